@@ -1,0 +1,199 @@
+"""Files that people write: text, and YAML read as Ansible reads it, with line numbers."""
+
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Self
+
+from remedis.errors import UsageError
+from remedis.units import format_size
+
+MAX_FILE_SIZE = 32 * 2**20
+MAX_DEPTH = 64
+MAX_VALUES = 2_000_000  # counted with every alias expanded
+
+_BOOLEANS = {
+    spelling: meaning
+    for words, meaning in (("yes true on", True), ("no false off", False))
+    for word in words.split()
+    for spelling in (word, word.title(), word.upper())
+}
+_INTEGER = re.compile(r"[-+]?(0|[1-9][0-9_]{0,60}|0[0-7_]{1,60}|0x[0-9a-fA-F][0-9a-fA-F_]{0,60})")
+_FLOAT = re.compile(r"[-+]?[0-9][0-9_]*\.[0-9_]*([eE][-+][0-9]+)?")
+
+
+class Integer(int):
+    """A number that remembers its spelling: the password 0123 is not 83."""
+
+    written: str
+
+    @classmethod
+    def spelt(cls, value: int, written: str) -> Self:
+        number = cls(value)
+        number.written = written
+        return number
+
+
+class Float(float):
+    written: str
+
+    @classmethod
+    def spelt(cls, value: float, written: str) -> Self:
+        number = cls(value)
+        number.written = written
+        return number
+
+
+class Unsafe(str):
+    """Text that is never rendered as a template."""
+
+
+@dataclass(frozen=True)
+class Vaulted:
+    """A value encrypted by ansible-vault."""
+
+
+class Map(dict[str, Any]):
+    """A mapping that knows where it and its keys were written."""
+
+    def __init__(self, path: Path, line: int) -> None:
+        super().__init__()
+        self.path = path
+        self.line = line
+        self.lines: dict[str, int] = {}
+
+    def place(self, key: str | None = None) -> str:
+        return f"{self.path}:{self.lines.get(key or '', self.line)}"
+
+
+def read_text(path: Path) -> str:
+    try:
+        with path.open(encoding="utf-8-sig") as file:
+            text = file.read(MAX_FILE_SIZE + 1)
+    except OSError as error:
+        raise UsageError(f"cannot read {path}: {error.strerror}") from None
+    except UnicodeDecodeError:
+        raise UsageError(f"{path} is not UTF-8 text; save it again with the encoding UTF-8") from None
+    if len(text) > MAX_FILE_SIZE:
+        raise UsageError(f"{path} is larger than the limit of {format_size(MAX_FILE_SIZE)}")
+    if "\0" in text:
+        raise UsageError(f"{path} holds NUL bytes; save it again with the encoding UTF-8")
+    return text
+
+
+def parse_yaml(text: str, path: Path, duplicates: list[str] | None = None) -> Any:
+    """A repeated key is an error, unless there is a list of `duplicates` to note it in."""
+    from ruamel.yaml import YAML
+    from ruamel.yaml.error import MarkedYAMLError, YAMLError
+
+    try:
+        return _Builder(YAML(typ="safe", pure=True).parse(text), path, duplicates).document()
+    except MarkedYAMLError as error:
+        # The parser's own message quotes the line, which may hold a password.
+        hint = "; indent with spaces" if "\\t" in str(error.problem) else ""
+        line = error.problem_mark.line + 1
+        raise UsageError(f"{path}:{line}: not valid YAML: {error.problem}{hint}") from None
+    except YAMLError as error:
+        raise UsageError(f"{path}: not valid YAML: {str(error).splitlines()[0]}") from None
+
+
+class _Builder:
+    """Builds values from parser events, so that a limit strikes before memory is spent."""
+
+    def __init__(self, events: Iterator[Any], path: Path, duplicates: list[str] | None) -> None:
+        self.events = events
+        self.path = path
+        self.duplicates = duplicates
+        self.anchors: dict[str, tuple[Any, int]] = {}
+        self.size = 0
+
+    def document(self) -> Any:
+        value = None
+        for event in self.events:
+            if _kind(event) == "DocumentStart":
+                found = self.value(next(self.events), 0)
+                if found is not None and value is not None:
+                    raise self.error(event, "a second YAML document starts here; a file holds only one")
+                value = value if found is None else found
+        return value
+
+    def value(self, event: Any, depth: int) -> Any:
+        if depth > MAX_DEPTH:
+            raise self.error(event, f"nested deeper than the limit of {MAX_DEPTH} levels")
+        kind, size_before = _kind(event), self.size
+        if kind == "Alias":
+            if event.anchor not in self.anchors:
+                raise self.error(event, "an alias without an anchor; quote text that starts with *")
+            value, size = self.anchors[event.anchor]
+            self.grow(event, size)
+            return value
+        self.grow(event, 1)
+        if kind == "Scalar":
+            value = self.scalar(event)
+        elif kind == "SequenceStart":
+            value = [self.value(item, depth + 1) for item in self.until("SequenceEnd")]
+        else:
+            value = self.mapping(event, depth + 1)
+        if event.anchor:
+            self.anchors[event.anchor] = value, self.size - size_before
+        return value
+
+    def mapping(self, start: Any, depth: int) -> Map:
+        mapping = Map(self.path, start.start_mark.line + 1)
+        merged: list[Any] = []
+        for event in self.until("MappingEnd"):
+            if _kind(event) != "Scalar":
+                raise self.error(event, "a key must be plain text; quote a value that starts with {{")
+            key, value = event.value, self.value(next(self.events), depth)
+            if key == "<<" and not event.style:
+                merged += value if isinstance(value, list) else [value]
+                continue
+            if key in mapping:
+                repeated = self.error(event, f"{key} is already set on line {mapping.lines[key]}")
+                if self.duplicates is None:
+                    raise repeated
+                self.duplicates.append(f"{repeated}; the later one wins")
+            mapping[key], mapping.lines[key] = value, event.start_mark.line + 1
+        for source in merged:
+            if not isinstance(source, Map):
+                raise self.error(start, "<< merges mappings only")
+            for key in source.keys() - mapping.keys():
+                mapping[key], mapping.lines[key] = source[key], source.lines[key]
+        return mapping
+
+    def scalar(self, event: Any) -> Any:
+        text, tag = event.value, event.tag or ""
+        if tag in ("!vault", "!vault-encrypted"):
+            return Vaulted()
+        if tag == "!unsafe":
+            return Unsafe(text)
+        if tag.startswith("!"):
+            raise self.error(event, "an unknown YAML tag; quote text that starts with !")
+        if tag.endswith(":str") or (event.style and not tag):
+            return text
+        if text in ("", "~", "null", "Null", "NULL"):
+            return None
+        digits = text.replace("_", "")
+        if _INTEGER.fullmatch(text):
+            octal = re.match(r"[-+]?0[0-7]", digits)
+            return Integer.spelt(int(digits, 8 if octal else 0), text)
+        if _FLOAT.fullmatch(text):
+            return Float.spelt(float(digits), text)
+        return _BOOLEANS.get(text, text)
+
+    def until(self, end: str) -> Iterator[Any]:
+        while _kind(event := next(self.events)) != end:
+            yield event
+
+    def grow(self, event: Any, size: int) -> None:
+        self.size += size
+        if self.size > MAX_VALUES:
+            raise self.error(event, f"more than the limit of {MAX_VALUES:,} values, with aliases expanded")
+
+    def error(self, event: Any, problem: str) -> UsageError:
+        return UsageError(f"{self.path}:{event.start_mark.line + 1}: {problem}")
+
+
+def _kind(event: object) -> str:
+    return type(event).__name__.removesuffix("Event")

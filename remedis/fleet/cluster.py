@@ -1,0 +1,75 @@
+"""Hash slots, and a cluster as one of its nodes sees it."""
+
+import re
+from binascii import crc_hqx
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+
+from remedis.server.connection import Server
+
+SLOTS = 16384
+
+
+def slot_of(key: bytes) -> int:
+    if (start := key.find(b"{")) >= 0 and (end := key.find(b"}", start)) > start + 1:
+        key = key[start + 1 : end]
+    return crc_hqx(key, 0) % SLOTS
+
+
+def as_ranges(slots: Iterable[int]) -> list[tuple[int, int]]:
+    """Runs of consecutive slots, both ends included."""
+    ranges: list[tuple[int, int]] = []
+    for slot in sorted(slots):
+        if ranges and ranges[-1][1] == slot - 1:
+            ranges[-1] = ranges[-1][0], slot
+        else:
+            ranges.append((slot, slot))
+    return ranges
+
+
+@dataclass
+class Node:
+    """A line of CLUSTER NODES. Only a node's own line shows its open slots."""
+
+    id: str
+    host: str
+    port: int
+    hostname: str
+    flags: set[str]
+    primary_id: str | None
+    ranges: list[tuple[int, int]] = field(default_factory=list)
+    migrating: dict[int, str] = field(default_factory=dict)
+    importing: dict[int, str] = field(default_factory=dict)
+
+    @property
+    def is_primary(self) -> bool:
+        return "master" in self.flags
+
+    @property
+    def failing(self) -> bool:
+        return bool(self.flags & {"fail", "fail?", "noaddr"})
+
+    @property
+    def slots(self) -> list[int]:
+        return [slot for first, last in self.ranges for slot in range(first, last + 1)]
+
+
+def read_nodes(server: Server) -> list[Node]:
+    lines = server.call("CLUSTER", "NODES").decode(errors="replace").splitlines()
+    nodes = [_parse_node(line) for line in lines if line]
+    return sorted((node for node in nodes if "handshake" not in node.flags), key=lambda node: node.id)
+
+
+def _parse_node(line: str) -> Node:
+    identity, address, flags, primary, _, _, _, _, *slots = line.split()
+    address, _, extras = address.partition(",")
+    host, _, port = address.partition("@")[0].rpartition(":")
+    hostname = extras.partition(",")[0]
+    node = Node(identity, host, int(port), hostname, set(flags.split(",")), None if primary == "-" else primary)
+    for entry in slots:
+        if opened := re.fullmatch(r"\[(\d+)-([<>])-(\w+)\]", entry):
+            (node.migrating if opened[2] == ">" else node.importing)[int(opened[1])] = opened[3]
+        else:
+            first, _, last = entry.partition("-")
+            node.ranges.append((int(first), int(last or first)))
+    return node

@@ -1,0 +1,192 @@
+"""One Redis process, as an inventory or a URL describes it."""
+
+import os
+import re
+import shlex
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from pathlib import Path
+from typing import Any, TypeVar
+from urllib.parse import parse_qsl, quote, unquote, urlsplit
+
+from remedis.documents import Unsafe
+from remedis.errors import UsageError
+from remedis.fleet.templating import Definition, Variables, to_bool
+from remedis.options import as_written
+from remedis.server.endpoint import Endpoint, SshTarget, Tls
+
+T = TypeVar("T")
+
+_URL_PARAMETERS = {
+    "db": "db",
+    "username": "redis_username",
+    "password": "redis_password",
+    "ssl_ca_certs": "redis_tls_ca",
+    "ssl_certfile": "redis_tls_cert",
+    "ssl_keyfile": "redis_tls_key",
+}
+_SSH_FLAGS = {"-J": "proxyjump", "-F": "configfile", "-i": "identityfile", "-l": "user", "-p": "port"}
+
+
+@dataclass(frozen=True)
+class FileAccess:
+    """How to reach a server's files: over SSH, or on this machine where `ssh` is None."""
+
+    ssh: SshTarget | None
+    become: str | None
+
+
+@dataclass(eq=False)
+class Host:
+    name: str
+    variables: Variables
+    # The flags that select this host again, for the commands that findings suggest.
+    selector: dict[str, str] = field(default_factory=dict)
+    db: int | None = None  # from a URL's path
+    listed: bool = True  # False for a peer that a server told us about
+
+    def get(self, name: str, convert: Callable[[Any], T]) -> T | None:
+        if (value := self.variables.resolve(name)) is None:
+            return None
+        try:
+            return convert(value)
+        except ValueError as error:
+            raise UsageError(f"{self.variables.place(name)}: {name} of {self.name}: {error}") from None
+
+    def text(self, *names: str) -> str | None:
+        """The first of these variables that is set."""
+        return next(filter(None, (self.get(name, as_written) for name in names)), None)
+
+    @property
+    def groups(self) -> list[str]:
+        return list(self.variables.facts.get("group_names", []))
+
+    @cached_property
+    def machine(self) -> str:
+        return self.text("ansible_host", "ansible_ssh_host") or self.name
+
+    @cached_property
+    def sentinel_service(self) -> str | None:
+        return self.text("redis_sentinel_master")
+
+    @cached_property
+    def endpoint(self) -> Endpoint:
+        tunnel = self.get("redis_tunnel", to_bool)
+        tls = None
+        if self.get("redis_tls", to_bool):
+            tls = Tls(*(self.get(f"redis_tls_{part}", self._file) for part in ("ca", "cert", "key")))
+        return Endpoint(
+            host=self.text("redis_host") or self.machine,
+            port=self.get("redis_port", _port) or 6379,
+            socket=self.text("redis_socket"),
+            username=self.text("redis_username"),
+            password=self.text("redis_password") or os.environ.get("REDISCLI_AUTH") or None,
+            tls=tls,
+            tunnel=self._ssh if tunnel else None,
+        )
+
+    @cached_property
+    def file_access(self) -> FileAccess | None:
+        implied = "ssh" if self.text("ansible_user", "ansible_ssh_user") else ""
+        connection = (self.text("ansible_connection") or implied).lower().removeprefix("ansible.builtin.")
+        if connection not in ("local", "ssh", "smart", "paramiko", "paramiko_ssh"):
+            return None
+        become = (self.text("ansible_become_user") or "root") if self.get("ansible_become", to_bool) else None
+        return FileAccess(None if connection == "local" else self._ssh, become)
+
+    def peer(self, address: str, port: int, name: str | None = None) -> "Host":
+        """Another server, reached with this host's credentials."""
+        changed: dict[str, Any] = {"redis_host": address, "redis_port": port}
+        changed |= dict.fromkeys(["redis_socket", "redis_sentinel_master", "redis_weight"])
+        changed["ansible_host"] = self.machine
+        if not (self.endpoint.tunnel or address in (self.endpoint.host, self.machine) or is_loopback(address)):
+            changed["ansible_host"] = address
+            if self.text("ansible_connection") == "local":
+                changed["ansible_connection"] = "none"
+        variables = self.variables.extended({key: Definition(value, self.name) for key, value in changed.items()})
+        return replace(self, name=name or Endpoint(address, port).address, variables=variables, listed=False)
+
+    @cached_property
+    def _ssh(self) -> SshTarget:
+        key_file = self.text("ansible_ssh_private_key_file", "ansible_private_key_file")
+        options = [self.get(f"ansible_ssh_{kind}_args", _ssh_options) or () for kind in ("extra", "common")]
+        return SshTarget(
+            host=self.machine,
+            port=self.get("ansible_port", _port) or self.get("ansible_ssh_port", _port),
+            user=self.text("ansible_user", "ansible_ssh_user"),
+            key_file=key_file and str(Path(key_file).expanduser()),
+            options=(*options[0], *options[1]),
+        )
+
+    def _file(self, value: object) -> str:
+        path = Path(as_written(value)).expanduser()
+        for candidate in (path, self.variables.facts.get("inventory_dir", ".") / path):
+            if candidate.is_file():
+                return str(candidate)
+        raise ValueError(f"there is no file {path}")
+
+
+def is_loopback(address: str) -> bool:
+    return address in ("localhost", "::1", "") or address.startswith("127.")
+
+
+def host_from_url(url: str) -> Host:
+    """No message here repeats the URL, since a malformed one can hide its password anywhere."""
+    scheme = url.partition("://")[0].lower()
+    if scheme not in ("redis", "rediss", "valkey", "valkeys", "unix") or "://" not in url:
+        raise UsageError("--url must start with redis://, rediss:// or unix://")
+    malformed = UsageError(
+        "--url is not of the form redis://[user:password@]host[:port][/db]. Percent-encode "
+        "the characters @ / ? # in a password, or give it in REDISCLI_AUTH."
+    )
+    try:
+        parts = urlsplit(url)
+        port = 6379 if parts.port is None else _port(parts.port)
+        given = {_URL_PARAMETERS[name]: value for name, value in parse_qsl(parts.query, strict_parsing=True)}
+    except (ValueError, KeyError):
+        raise malformed from None
+    db = given.pop("db", "") or ("" if scheme == "unix" else parts.path.strip("/"))
+    located = parts.path and not parts.hostname if scheme == "unix" else parts.hostname
+    if not located or parts.fragment or not re.fullmatch(r"[0-9]{0,9}", db):
+        raise malformed
+    values: dict[str, Any] = {
+        "redis_host": parts.hostname or "localhost",
+        "redis_port": port,
+        "redis_socket": unquote(parts.path) if scheme == "unix" else None,
+        "redis_username": unquote(parts.username or ""),
+        "redis_password": unquote(parts.password or ""),
+        "redis_tls": scheme in ("rediss", "valkeys"),
+        **given,
+    }
+    name = Endpoint(values["redis_host"], port, values["redis_socket"]).address
+    login = quote(values["redis_username"], safe="") + "@" if values["redis_username"] else ""
+    public = "&".join(
+        f"{key}={quote(given[var])}" for key, var in _URL_PARAMETERS.items() if "tls" in var and var in given
+    )
+    defined = {key: Definition(Unsafe(v) if isinstance(v, str) else v, "--url") for key, v in values.items()}
+    return Host(
+        name,
+        Variables(defined, {"inventory_hostname": name, "group_names": []}),
+        {"url": f"{scheme}://{login}{name}" + (f"?{public}" if public else "")},
+        int(db) if db else None,
+    )
+
+
+def _port(value: object) -> int:
+    text = as_written(value).strip()
+    if not re.fullmatch(r"[0-9]{1,5}", text) or not 0 < int(text) < 65536:
+        raise ValueError(f"expected a port from 1 to 65535, not {text!r}")
+    return int(text)
+
+
+def _ssh_options(value: object) -> tuple[tuple[str, str], ...]:
+    options = []
+    words = iter(shlex.split(as_written(value)))
+    for word in words:
+        if word[:2] == "-o":
+            name, *rest = re.split(r"\s*[=\s]\s*", word[2:] or next(words, ""), maxsplit=1)
+            options.append((name.lower(), "".join(rest)))
+        elif word[:2] in _SSH_FLAGS:
+            options.append((_SSH_FLAGS[word[:2]], word[2:] or next(words, "")))
+    return tuple(options)

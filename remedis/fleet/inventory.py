@@ -1,0 +1,165 @@
+"""Hosts, groups and variables, with Ansible's precedence."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+from graphlib import CycleError, TopologicalSorter
+from pathlib import Path
+from typing import Any
+
+from remedis.documents import Map, parse_yaml, read_text
+from remedis.errors import UsageError
+from remedis.fleet.templating import Definition, Variables, definitions
+
+MAX_HOSTS = 100_000
+_VARS_SUFFIXES = ("", ".yml", ".yaml", ".json")
+
+
+@dataclass
+class Group:
+    hosts: dict[str, None] = field(default_factory=dict)  # a set that keeps its order
+    parents: set[str] = field(default_factory=set)
+    variables: dict[str, Definition] = field(default_factory=dict)
+
+
+class Inventory:
+    """Filled by the readers in `sources`, and only read from then on."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self.vars_folders = [folder]
+        self.groups = {"all": Group(), "ungrouped": Group()}
+        self.hosts: dict[str, dict[str, Definition]] = {}
+        self.warnings: list[str] = []
+        self._vars_files: dict[Path, dict[str, Definition] | None] = {}
+        self._found_files: dict[tuple[str, str], list[Path]] = {}
+
+    def group(self, name: str) -> Group:
+        return self.groups.setdefault(name, Group())
+
+    def add_host(self, name: str, group: str, variables: Mapping[str, Definition], place: str) -> None:
+        self.hosts.setdefault(name, {}).update(variables)
+        self.group(group).hosts[name] = None
+        if len(self.hosts) > MAX_HOSTS:
+            raise UsageError(f"{place}: more than the limit of {MAX_HOSTS:,} hosts")
+
+    @cached_property
+    def members(self) -> dict[str, list[str]]:
+        """Each group's hosts, those of its children included."""
+        members: dict[str, list[str]] = {name: [] for name in self.groups}
+        for host in self.hosts:
+            for group in self.groups_of(host):
+                members[group].append(host)
+        return members
+
+    def groups_of(self, host: str) -> list[str]:
+        """From the group whose variables count least to the one whose count most."""
+        found = set(self._direct_groups.get(host) or ["ungrouped"])
+        pending = list(found)
+        while pending:
+            new = self.groups[pending.pop()].parents - found
+            found |= new
+            pending += new
+        return sorted(found | {"all"}, key=self._ranks.__getitem__)
+
+    def variables(self, host: str) -> Variables:
+        groups = self.groups_of(host)
+        encrypted: list[Path] = []
+        defined: dict[str, Definition] = {}
+        for group in groups:
+            defined |= self.groups[group].variables
+        for tier in (groups[:1], groups[1:]):
+            for folder in self.vars_folders:
+                for group in tier:
+                    defined |= self._read_vars(folder / "group_vars", group, encrypted)
+        defined |= self.hosts[host]
+        for folder in self.vars_folders:
+            defined |= self._read_vars(folder / "host_vars", host, encrypted)
+        facts = {
+            "inventory_hostname": host,
+            "inventory_hostname_short": host.partition(".")[0],
+            "inventory_dir": str(self.folder.absolute()),
+            "group_names": sorted(groups[1:]),
+            "groups": self.members,
+            "hostvars": _HostVars(self),
+        }
+        return Variables(defined, facts, tuple(encrypted))
+
+    @cached_property
+    def _direct_groups(self) -> dict[str, list[str]]:
+        direct: dict[str, list[str]] = {}
+        for name, group in self.groups.items():
+            if name not in ("all", "ungrouped"):
+                for host in group.hosts:
+                    direct.setdefault(host, []).append(name)
+        return direct
+
+    @cached_property
+    def _ranks(self) -> dict[str, tuple[int, int, str]]:
+        graph = {name: group.parents | ({"all"} - {name}) for name, group in self.groups.items()}
+        ranks: dict[str, tuple[int, int, str]] = {}
+        try:
+            for name in TopologicalSorter(graph).static_order():
+                depth = max((ranks[parent][0] + 1 for parent in graph[name]), default=0)
+                ranks[name] = depth, self._priority(name), name
+        except CycleError as error:
+            raise UsageError(f"groups are their own children: {' > '.join(error.args[1])}") from None
+        return ranks
+
+    def _priority(self, group: str) -> int:
+        value, place = self.groups[group].variables.get("ansible_group_priority", (1, ""))
+        try:
+            return int(value)
+        except (TypeError, ValueError):
+            raise UsageError(f"{place}: ansible_group_priority must be a whole number") from None
+
+    def _read_vars(self, folder: Path, name: str, encrypted: list[Path]) -> dict[str, Definition]:
+        if (str(folder), name) not in self._found_files:
+            candidates = (folder / (name + suffix) for suffix in _VARS_SUFFIXES)
+            found = [path for path in candidates if "/" not in name and path.exists()]
+            self.warnings += [f"{path} is ignored, as in Ansible, since {found[0]} exists" for path in found[1:]]
+            self._found_files[str(folder), name] = list(_vars_files(found[0])) if found else []
+        merged: dict[str, Definition] = {}
+        for path in self._found_files[str(folder), name]:
+            if path not in self._vars_files:
+                self._vars_files[path] = self._parse_vars(path)
+            if (variables := self._vars_files[path]) is None:
+                encrypted.append(path)
+            else:
+                merged |= variables
+        return merged
+
+    def _parse_vars(self, path: Path) -> dict[str, Definition] | None:
+        text = read_text(path)
+        if text.startswith("$ANSIBLE_VAULT"):
+            self.warnings.append(f"{path} is encrypted, so remedis does not see the variables in it")
+            return None
+        document = parse_yaml(text, path, self.warnings)
+        if document is not None and not isinstance(document, Map):
+            raise UsageError(f"{path}: expected variables as YAML, one `name: value` to a line")
+        return definitions(document) if document else {}
+
+
+def _vars_files(path: Path) -> Iterator[Path]:
+    if not path.is_dir():
+        yield path
+        return
+    for entry in sorted(path.iterdir()):
+        if not entry.name.startswith(".") and not entry.name.endswith("~") and entry.suffix in _VARS_SUFFIXES:
+            yield from _vars_files(entry)
+
+
+class _HostVars(Mapping[str, Any]):
+    def __init__(self, inventory: Inventory) -> None:
+        self._inventory = inventory
+
+    def __getitem__(self, host: str) -> Variables:
+        if host not in self._inventory.hosts:
+            raise KeyError(host)
+        return self._inventory.variables(host)
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._inventory.hosts)
+
+    def __len__(self) -> int:
+        return len(self._inventory.hosts)

@@ -1,0 +1,222 @@
+"""Readers for Ansible's inventory formats: INI, YAML and the JSON of `ansible-inventory --list`."""
+
+import ast
+import itertools
+import json
+import math
+import re
+import shlex
+import string
+import warnings
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from remedis.documents import Float, Integer, Map, Unsafe, Vaulted, parse_yaml, read_text
+from remedis.errors import UsageError
+from remedis.fleet.inventory import MAX_HOSTS, Inventory
+from remedis.fleet.templating import VAULT_CURE, Definition, definitions
+from remedis.text import did_you_mean
+
+_IGNORED_NAMES = ("group_vars", "host_vars", "vars_plugins")
+_IGNORED_ENDINGS = (*".pyc .pyo .swp .bak .rpm .md .txt .rst .orig .cfg .retry".split(), "~")  # noqa: SIM905
+_SECTION = re.compile(r"\[([^:\]\s]+)(?::(\w+))?\]\s*(?:[#;].*)?")
+_RANGE = re.compile(r"\[([0-9]{0,9}|[a-zA-Z]):([0-9]{1,9}|[a-zA-Z])(?::([1-9][0-9]{0,8}))?\]")
+_WITH_PORT = re.compile(r"(?:\[([0-9a-fA-F]*:[0-9a-fA-F]*:[0-9a-fA-F:.]*)\]|((?:[^:\[\]]|\[[^\]]*\])+)):([0-9]+)")
+_HOST_NAME = re.compile(r"[\w.@/+%-]+|[0-9a-fA-F]*:[0-9a-fA-F]*:[\w:.%]*")
+_DYNAMIC = "remedis runs no inventory scripts or plugins. Save the output of `ansible-inventory --list` and use that."
+
+
+def load_inventory(path: Path) -> Inventory:
+    if not path.exists():
+        raise UsageError(
+            f"there is no inventory at {path}. Give one with --inventory, name a server with --url, "
+            "or start one with `remedis init DIR`."
+        )
+    inventory = Inventory(path if path.is_dir() else path.parent)
+    for file in _files(path):
+        _read(file, inventory)
+    if not inventory.hosts:
+        raise UsageError(f"the inventory {path} lists no hosts")
+    return inventory
+
+
+def _files(path: Path) -> Iterator[Path]:
+    if not path.is_dir():
+        yield path
+        return
+    for entry in sorted(path.iterdir()):
+        name = entry.name
+        if not (name.startswith(".") or name in _IGNORED_NAMES or name.endswith(_IGNORED_ENDINGS)):
+            yield from _files(entry)
+
+
+def _read(path: Path, inventory: Inventory) -> None:
+    text = read_text(path)
+    if text.startswith("$ANSIBLE_VAULT"):
+        raise UsageError(f"{path} is encrypted. {VAULT_CURE}")
+    if text.startswith("#!"):
+        raise UsageError(f"{path} is a script, and {_DYNAMIC}")
+    lines = (line.strip() for line in text.split("\n"))
+    first = next((line for line in lines if line and line[0] not in "#;"), "")
+    if first.startswith("{") and path.suffix.lower() not in (".yml", ".yaml"):
+        _read_json(text, path, inventory)
+    elif path.suffix.lower() in (".yml", ".yaml") or re.match(r"---|\S+:(\s|$)", first):
+        _read_groups(parse_yaml(text, path, inventory.warnings), str(path), inventory)
+    else:
+        _read_ini(text, path, inventory)
+
+
+def _read_ini(text: str, path: Path, inventory: Inventory) -> None:
+    group, kind = "ungrouped", "hosts"
+    declared = set(inventory.groups)
+    mentioned: dict[str, str] = {}
+    for number, raw in enumerate(text.split("\n"), 1):
+        line, place = raw.strip(), f"{path}:{number}"
+        if not line or line[0] in "#;":
+            continue
+        if section := _SECTION.fullmatch(line):
+            group, kind = section[1], (section[2] or "hosts").lower()
+            if kind not in ("hosts", "vars", "children"):
+                raise UsageError(f"{place}: a section is [group], [group:vars] or [group:children]")
+            inventory.group(group)
+            if kind == "vars":
+                mentioned.setdefault(group, place)
+            else:
+                declared.add(group)
+        elif line.startswith("[") and line.endswith("]"):
+            raise UsageError(f"{place}: a section's name cannot hold spaces")
+        elif kind == "children":
+            child = line.partition("#")[0].strip()
+            inventory.group(child).parents.add(group)
+            mentioned.setdefault(child, place)
+        elif kind == "vars":
+            inventory.group(group).variables.update(_assignments([line], place))
+        else:
+            try:
+                pattern, *words = shlex.split(line, comments=True)
+            except ValueError as error:
+                raise UsageError(f"{place}: {str(error).lower()}") from None
+            _add_hosts(pattern, group, _assignments(words, place), place, inventory)
+    for name, place in mentioned.items():
+        if name not in declared:
+            raise UsageError(f"{place}: there is no group {name}.{did_you_mean(name, declared)}")
+
+
+def _assignments(words: list[str], place: str) -> dict[str, Definition]:
+    assigned = {}
+    for word in words:
+        name, equals, value = (part.strip() for part in word.partition("="))
+        if not equals or not re.fullmatch(r"[\w.-]+", name):
+            raise UsageError(f"{place}: expected name=value; on a host's line, quote a value with spaces")
+        assigned[name] = Definition(_literal(value), place)
+    return assigned
+
+
+def _literal(text: str) -> Any:
+    """Ansible reads an INI value as a Python literal where it can."""
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            value = ast.literal_eval(text)
+    except (ValueError, SyntaxError, TypeError, MemoryError, RecursionError):
+        return text
+    written = text.partition(" #")[0].strip()
+    if type(value) is int:
+        return Integer.spelt(value, written)
+    if type(value) is float:
+        return Float.spelt(value, written)
+    if isinstance(value, tuple):
+        return list(value)
+    return value if value is None or isinstance(value, str | bool | list | dict) else text
+
+
+def _read_json(text: str, path: Path, inventory: Inventory) -> None:
+    def restore(pairs: list[tuple[str, Any]]) -> Any:
+        mapping = Map(path, 1)
+        mapping.update(pairs)
+        if "__ansible_vault" in mapping:
+            return Vaulted()
+        return Unsafe(mapping["__ansible_unsafe"]) if "__ansible_unsafe" in mapping else mapping
+
+    try:
+        document = json.loads(text, object_pairs_hook=restore)
+    except json.JSONDecodeError as error:
+        raise UsageError(f"{path}:{error.lineno}: not valid JSON: {error.msg}") from None
+    except (RecursionError, ValueError):
+        raise UsageError(f"{path}: holds a value that is too deeply nested or too long") from None
+    meta = _mapping(document.pop("_meta", None), str(path), "_meta")
+    _read_groups(document, str(path), inventory)
+    for host, variables in _mapping(meta.get("hostvars"), str(path), "hostvars").items():
+        inventory.add_host(host, "all", definitions(_mapping(variables, str(path), host)), str(path))
+
+
+def _read_groups(groups: Any, place: str, inventory: Inventory, parent: str | None = None) -> None:
+    groups = _mapping(groups, place, "groups", names=parent is not None)
+    if parent is None and isinstance(groups.get("plugin"), str):
+        raise UsageError(f"{groups.place('plugin')}: {_DYNAMIC}")
+    for name, body in groups.items():
+        here = groups.place(name)
+        group = inventory.group(name)
+        if parent:
+            group.parents.add(parent)
+        body = _mapping(body, here, f"group {name}")
+        for key in body.keys() - {"hosts", "vars", "children"}:
+            hint = did_you_mean(key, ["hosts", "vars", "children"])
+            raise UsageError(f"{body.place(key)}: a group has hosts, vars and children, not {key}.{hint}")
+        group.variables.update(definitions(_mapping(body.get("vars"), here, "vars")))
+        hosts = _mapping(body.get("hosts"), here, "hosts", names=True)
+        for pattern, variables in hosts.items():
+            line = hosts.place(pattern)
+            _add_hosts(pattern, name, definitions(_mapping(variables, line, pattern)), line, inventory)
+        _read_groups(body.get("children"), here, inventory, name)
+
+
+def _mapping(value: Any, place: str, what: str, *, names: bool = False) -> Map:
+    """With `names`, one name or a list of them stands for a mapping without values."""
+    if isinstance(value, Map):
+        return value
+    listed = [value] if isinstance(value, str) else value
+    if value is not None and not (names and isinstance(listed, list) and all(isinstance(n, str) for n in listed)):
+        raise UsageError(f"{place}: expected a mapping for {what}")
+    path, _, line = place.rpartition(":")
+    mapping = Map(Path(path), int(line)) if line.isdigit() else Map(Path(place), 1)
+    mapping.update(dict.fromkeys(listed or ()))
+    return mapping
+
+
+def _add_hosts(pattern: str, group: str, variables: Mapping[str, Definition], place: str, inventory: Inventory) -> None:
+    if with_port := _WITH_PORT.fullmatch(pattern):
+        pattern = with_port[1] or with_port[2]
+        # As in Ansible, this is the port for SSH.
+        variables = {"ansible_port": Definition(int(with_port[3][:9]), place), **variables}
+    for name in _expand(pattern, place):
+        if not _HOST_NAME.fullmatch(name):
+            raise UsageError(f"{place}: this line does not start with a host name or a range such as db[01:09]")
+        inventory.add_host(name, group, variables, place)
+
+
+def _expand(pattern: str, place: str) -> Iterator[str]:
+    pieces = _RANGE.split(pattern)
+    choices = [[pieces[0]]]
+    for index in range(1, len(pieces), 4):
+        first, last, step, literal = pieces[index : index + 4]
+        choices += [_range(first or "0", last, int(step or 1), place), [literal]]
+        if math.prod(map(len, choices)) > MAX_HOSTS:
+            raise UsageError(f"{place}: the ranges give more than the limit of {MAX_HOSTS:,} hosts")
+    return map("".join, itertools.product(*choices))
+
+
+def _range(first: str, last: str, step: int, place: str) -> list[str]:
+    if first.isalpha() and last.isalpha():
+        letters = string.ascii_letters
+        values = list(letters[letters.index(first) : letters.index(last) + 1 : step])
+    elif first.isdigit() and last.isdigit():
+        width = len(first) if first.startswith("0") and len(first) > 1 else 0
+        if width and width != len(last):
+            raise UsageError(f"{place}: both ends of [{first}:{last}] need the same number of digits")
+        values = [str(n).zfill(width) for n in range(int(first), int(last) + 1, step)[: MAX_HOSTS + 1]]
+    else:
+        values = []
+    if not values:
+        raise UsageError(f"{place}: the range [{first}:{last}] is empty")
+    return values

@@ -1,0 +1,121 @@
+"""Who holds a keyspace's data right now."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from remedis.errors import Disrupted, Failure
+from remedis.fleet.cluster import SLOTS, Node
+from remedis.fleet.fleet import Fleet
+from remedis.fleet.host import Host
+from remedis.fleet.members import Member, identify, node_host, replicas_in, service_hosts
+from remedis.server.connection import Session
+
+_MAX_CHAIN = 8
+
+
+@dataclass
+class Shard:
+    primary: Host
+    replicas: list[Host]
+    node: Node | None = None
+
+
+@dataclass
+class Layout:
+    shards: list[Shard]
+    witness: Member  # the server that this picture comes from
+    hosts_by_id: dict[str, Host] = field(default_factory=dict)
+
+
+class Surveyor:
+    """Finds a keyspace again after a fault, through any server that it has seen in it."""
+
+    def __init__(self, members: Sequence[Member], fleet: Fleet, session: Session) -> None:
+        self._fleet = fleet
+        self._session = session
+        self._members = members
+        self._known = {member.host.name: member.host for member in members}
+        self._node_ids = {node.id for member in members for node in member.nodes}
+        self._listed = {n.id: m.host for m in members for n in m.nodes if "myself" in n.flags}
+        self._by_run_id = {member.run_id: member.host for member in members}
+        self._lineages = {member.lineage for member in members}
+        self._primaries = {member.host.name for member in members if member.is_primary}
+
+    def survey(self) -> Layout:
+        problem: Failure | None = None
+        sentinels = [sentinel for member in self._members for sentinel in member.sentinels]
+        for start in sentinels or list(self._known.values()):
+            try:
+                layout = self._from(start)
+            except Failure as failure:
+                problem = problem or failure
+                continue
+            hosts = [host for shard in layout.shards for host in (shard.primary, *shard.replicas)]
+            # Ask first, next time, the server that answered this time.
+            self._known = {layout.witness.host.name: layout.witness.host} | {h.name: h for h in hosts} | self._known
+            return layout
+        assert problem
+        raise problem
+
+    def _from(self, start: Host) -> Layout:
+        if start.sentinel_service:
+            member = self._identify(service_hosts(start, self._session, self._fleet)[0])
+            if not member.is_primary:
+                raise Disrupted(f"Sentinel names {member.host.name} as the primary, but it is a replica")
+        else:
+            member = self._identify(start)
+            if self._node_ids:
+                return self._cluster(member)
+            member = self._primary_above(member)
+        replicas = [
+            self._fleet.locate(member.host, replica["ip"], int(replica["port"]))
+            for replica in replicas_in(member.replication)
+            if replica["state"] == "online" and int(replica["port"])
+        ]
+        return Layout([Shard(member.host, replicas)], member)
+
+    def _primary_above(self, member: Member) -> Member:
+        for _ in range(_MAX_CHAIN):
+            if member.is_primary:
+                break
+            upstream = member.replication
+            member = self._identify(
+                self._fleet.locate(member.host, upstream["master_host"], int(upstream["master_port"]))
+            )
+        history = {member.lineage, member.replication.get("master_replid2", "")}
+        # An address can mean another server from here than it does from the replica.
+        if not member.is_primary or not (history & self._lineages or member.host.name in self._primaries):
+            raise Disrupted(
+                f"cannot confirm that {member.host.name} is the primary of this data; "
+                "list the primary itself, or wait until the replica has synchronised"
+            )
+        self._lineages.add(member.lineage)
+        self._primaries = {member.host.name}
+        return member
+
+    def _cluster(self, member: Member) -> Layout:
+        nodes = member.nodes
+        if not self._node_ids & {node.id for node in nodes}:
+            raise Disrupted(f"{member.host.name} has left the cluster")
+        hosts = {node.id: self._listed.get(node.id) or node_host(node, member.host, self._fleet) for node in nodes}
+        owners = sorted((node for node in nodes if node.is_primary and node.ranges), key=lambda node: node.ranges)
+        if (served := sum(last - first + 1 for node in owners for first, last in node.ranges)) < SLOTS:
+            raise Disrupted(f"the cluster serves only {served:,} of its {SLOTS:,} slots")
+        empty = [node for node in nodes if node.is_primary and not node.ranges and not node.failing]
+        shards = [
+            Shard(
+                hosts[node.id],
+                [hosts[n.id] for n in nodes if n.primary_id == node.id and not n.failing],
+                node,
+            )
+            for node in owners + empty
+        ]
+        return Layout(shards, member, hosts)
+
+    def _identify(self, host: Host) -> Member:
+        server = self._session.connect(host.endpoint)
+        try:
+            return identify(self._by_run_id.get(server.about.get("run_id", ""), host), server)
+        finally:
+            server.close()
+            self._session.servers.remove(server)

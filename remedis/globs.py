@@ -1,0 +1,40 @@
+"""Redis's glob patterns, for names that are matched here and not on a server."""
+
+import re
+
+_TOKEN = re.compile(rb"\\.|\[\^?(?:\\.|[^\]])*\]?|.", re.DOTALL)
+_CLASS_ITEM = re.compile(rb"\\(.)|([^\]])-(.)|([^\]])", re.DOTALL)
+
+
+def compile_glob(pattern: bytes) -> re.Pattern[bytes]:
+    """A regular expression whose `fullmatch` agrees with SCAN's MATCH."""
+    pieces = [b""]
+    for token in _TOKEN.findall(pattern):
+        if token == b"*":
+            pieces.append(b"")
+        else:
+            pieces[-1] += _one_byte(token)
+    if len(pieces) == 1:
+        return re.compile(pieces[0], re.DOTALL)
+    # Atomic groups keep a pattern with many stars from backtracking exponentially.
+    middle = b"".join(b"(?>.*?%b)" % piece for piece in pieces[1:-1])
+    return re.compile(pieces[0] + middle + b".*" + pieces[-1], re.DOTALL)
+
+
+def escape_glob(literal: bytes) -> bytes:
+    return re.sub(rb"[*?\[\]\\]", rb"\\\g<0>", literal)
+
+
+def _one_byte(token: bytes) -> bytes:
+    if token == b"?":
+        return b"."
+    if not token.startswith(b"["):
+        return re.escape(token[-1:])
+    negated = token.startswith(b"[^")
+    members: set[int] = set()
+    for escaped, low, high, single in _CLASS_ITEM.findall(token[1 + negated :]):
+        ends = escaped or single or low + high
+        members.update(range(min(ends), max(ends) + 1))
+    if negated:
+        members = set(range(256)) - members
+    return b"[%b]" % b"".join(b"\\x%02x" % member for member in members) if members else b"(?!)"

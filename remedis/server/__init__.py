@@ -1,0 +1,1 @@
+"""One server: its connection, what it can do, its pace, and its files."""

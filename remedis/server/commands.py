@@ -1,0 +1,43 @@
+"""Which commands only read, and where a command's key is."""
+
+from remedis.server.wire import Command
+
+# What a connection may send while an operation plans. Anything that is not listed counts as a write.
+_READS = frozenset(
+    """
+    ASKING AUTH COMMAND DBSIZE ECHO EXISTS INFO PING PUBSUB READONLY ROLE SCAN SELECT SUBSCRIBE TIME WAIT
+    RANDOMKEY TYPE PTTL PEXPIRETIME GET GETRANGE MGET STRLEN LINDEX LLEN LRANGE
+    HEXISTS HGET HGETALL HLEN HMGET HPEXPIRETIME HSCAN HSTRLEN SCARD SISMEMBER SRANDMEMBER SSCAN
+    ZCARD ZCOUNT ZRANGE ZRANGEBYSCORE ZREVRANGE ZREVRANGEBYSCORE ZSCAN ZSCORE
+    XINFO XLEN XPENDING XRANGE XREVRANGE OBJECT
+    """.split()  # noqa: SIM905
+)
+_READING_SUBCOMMANDS = {
+    "ACL": {"GETUSER", "LIST", "USERS", "WHOAMI"},
+    "CLIENT": {"ID", "LIST"},
+    "CLUSTER": {
+        *("COUNTKEYSINSLOT", "GETKEYSINSLOT", "GETSLOTMIGRATIONS", "INFO", "MYID", "NODES", "SLOT-STATS"),
+    },
+    "CONFIG": {"GET"},
+    "LATENCY": {"HISTORY", "LATEST"},
+    "MEMORY": {"USAGE"},
+    "MODULE": {"LIST"},
+    "SENTINEL": {"MASTER", "MASTERS", "SLAVES"},
+    "SLOWLOG": {"GET", "LEN"},
+}
+_KEY_POSITIONS = {"EVAL": 3, "MEMORY": 2, "OBJECT": 2, "XGROUP": 2, "XINFO": 2}
+
+
+def only_reads(command: Command) -> bool:
+    name = command[0]
+    return (
+        name in _READS
+        or (len(command) > 1 and command[1] in _READING_SUBCOMMANDS.get(str(name), ()))
+        or command[:3] == ("CLUSTER", "MIGRATION", "STATUS")
+    )
+
+
+def key_of(command: Command) -> bytes:
+    key = command[_KEY_POSITIONS.get(str(command[0]), 1)]
+    assert isinstance(key, bytes)
+    return key

@@ -1,0 +1,279 @@
+"""A conversation with one server, timed by the server's own clock."""
+
+import threading
+import time
+from collections.abc import Collection, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
+
+from remedis.errors import Disrupted, Failure, Refused, Unreachable
+from remedis.server.commands import only_reads
+from remedis.server.endpoint import Endpoint
+from remedis.server.pacing import BatchSize
+from remedis.server.refusals import explain
+from remedis.server.wire import Argument, Command, ErrorReply, Wire, pack, pack_each
+
+if TYPE_CHECKING:
+    from remedis.server.ssh import SshPool
+
+REPLY_TIMEOUT = 10.0
+_TIME = pack([("TIME",)])
+
+
+class Network:
+    """What all connections of a run share."""
+
+    def __init__(self, timeout: float = 3.0) -> None:
+        self.timeout = timeout
+        self._lock = threading.Lock()
+        self._ssh: SshPool | None = None
+
+    @property
+    def ssh(self) -> "SshPool":
+        with self._lock:
+            if self._ssh is None:
+                from remedis.server.ssh import SshPool
+
+                self._ssh = SshPool(self.timeout)
+            return self._ssh
+
+    def open(self, endpoint: Endpoint) -> Wire:
+        tunnel = self.ssh.tunnel(endpoint.tunnel, endpoint) if endpoint.tunnel else None
+        return Wire(endpoint, self.timeout, tunnel)
+
+    def close(self) -> None:
+        if self._ssh:
+            self._ssh.close()
+
+
+@dataclass
+class Session:
+    """The connections of one job, and the time that they have cost the servers."""
+
+    network: Network = field(default_factory=Network)
+    budget: float = 0.002
+    may_write: bool = False  # the runner opens this gate only while an operation applies a step
+    busy: float = 0.0
+    longest: float = 0.0
+    servers: list["Server"] = field(default_factory=list)
+
+    def connect(self, endpoint: Endpoint, db: int = 0) -> "Server":
+        self.servers.append(server := Server(endpoint, self, db))
+        return server
+
+    def batch_size(self, start: int = 16, limit: int = 4096) -> BatchSize:
+        return BatchSize(self.budget, start, limit)
+
+    def close(self) -> None:
+        while self.servers:
+            self.servers.pop().close()
+
+
+class Server:
+    """Connects on first use. It repeats a lost read, and never a lost write."""
+
+    def __init__(self, endpoint: Endpoint, session: Session, db: int = 0) -> None:
+        self.endpoint = endpoint
+        self.session = session
+        self.db = db
+        self.spent = 0.0  # seconds that the last pipeline held the server
+        self.writes = 0
+        self.read_from_replica = False
+        self._wire: Wire | None = None
+        self._about: dict[str, str] = {}
+        self._clock_offset: float | None = None
+        self._round_trip = 0.0
+        self._offered: dict[str, bool] = {}
+
+    def call(self, *command: Argument) -> Any:
+        return self.pipeline([command])[0]
+
+    def attempt(self, *command: Argument) -> Any:
+        """`call`, or None where the command is renamed away or outside the user's ACL."""
+        try:
+            return self.call(*command)
+        except Refused as refusal:
+            if refusal.forbidden:
+                return None
+            raise
+
+    def pipeline(self, commands: Sequence[Command], allow: Collection[str] = ()) -> list[Any]:
+        """One batch. An error raises, unless its code is allowed: then it is an ErrorReply."""
+        return self._exchange(pack(commands), len(commands), all(map(only_reads, commands)), allow)
+
+    def each(
+        self, prefix: Command, keys: Sequence[bytes], suffix: Command = (), allow: Collection[str] = ()
+    ) -> list[Any]:
+        """One batch of the same command on many keys."""
+        return self._exchange(pack_each(prefix, keys, suffix), len(keys), only_reads(prefix), allow)
+
+    def info(self, section: str) -> dict[str, str]:
+        return parse_info(self.call("INFO", section))
+
+    def config(self, pattern: str) -> dict[str, str]:
+        """Settings by name; none where the server hides CONFIG."""
+        words = [word.decode(errors="surrogateescape") for word in self.attempt("CONFIG", "GET", pattern) or []]
+        return dict(zip(words[::2], words[1::2], strict=True))
+
+    def offers(self, command: str) -> bool:
+        if command not in self._offered:
+            self._offered[command] = bool(self.call("COMMAND", "INFO", command)[0])
+        return self._offered[command]
+
+    @property
+    def about(self) -> dict[str, str]:
+        """INFO's server section, which does not change while the process lives."""
+        if not self._about:
+            self.wire()
+        return self._about
+
+    @cached_property
+    def release(self) -> "Release":
+        return Release.of(self.about)
+
+    def now_ms(self) -> int:
+        """The time by the server's clock, which is the one that expires keys."""
+        self.wire()
+        return int((time.time() + (self._clock_offset or 0.0)) * 1000)
+
+    def wire(self) -> Wire:
+        if self._wire is None:
+            wire = self.session.network.open(self.endpoint)
+            try:
+                self._greet(wire)
+            except Failure:
+                wire.close()
+                raise
+            wire.socket.settimeout(max(REPLY_TIMEOUT, self.session.network.timeout))
+            self._wire = wire
+        return self._wire
+
+    def close(self) -> None:
+        if self._wire:
+            self._wire.close()
+        self._wire = None
+
+    def _exchange(self, packed: bytes, count: int, reading: bool, allow: Collection[str]) -> list[Any]:
+        if not reading and not self.session.may_write:
+            raise AssertionError("an operation tried to write while it was planning")
+        if not count:
+            self.spent = 0.0
+            return []
+        self.writes += not reading
+        if reading and self._wire:
+            with suppress(_Lost):
+                return self._timed(packed, count, allow)
+        return self._timed(packed, count, allow)
+
+    def _timed(self, packed: bytes, count: int, allow: Collection[str]) -> list[Any]:
+        wire = self.wire()
+        clocked = self._clock_offset is not None
+        errors_before, started = wire.errors, time.perf_counter()
+        try:
+            wire.send(_TIME + packed + _TIME if clocked else packed)
+            replies = wire.receive(count + 2 * clocked)
+        except Failure as failure:
+            self.close()
+            raise _Lost(str(failure)) from None
+        self.spent = max(0.0, time.perf_counter() - started - self._round_trip)
+        if clocked:
+            end, start = replies.pop(), replies.pop(0)
+            if isinstance(start, list) and isinstance(end, list):
+                self.spent = max(0.0, _seconds(end) - _seconds(start))
+        if not packed.startswith(_WAIT):  # WAIT blocks us, and nobody else
+            self.session.busy += self.spent
+            self.session.longest = max(self.session.longest, self.spent)
+        if wire.errors != errors_before:
+            for reply in replies:
+                if isinstance(reply, ErrorReply) and reply.code not in allow:
+                    raise explain(reply, self.endpoint)
+        return replies
+
+    def _greet(self, wire: Wire) -> None:
+        endpoint = self.endpoint
+        login: list[Command] = []
+        if endpoint.password or endpoint.username:
+            user = (endpoint.username,) if endpoint.username else ()
+            login.append(("AUTH", *user, (endpoint.password or "").encode(errors="surrogateescape")))
+        needed: list[Command] = [("INFO", "server")]
+        needed += [("SELECT", self.db)] * bool(self.db) + [("READONLY",)] * self.read_from_replica
+        try:
+            wire.send(pack([*login, ("CLIENT", "SETNAME", "remedis"), *needed]))
+            replies = wire.receive(len(login) + 1 + len(needed))
+            del replies[len(login)]  # the name is a courtesy, which an ACL may refuse
+            for reply in replies:
+                if isinstance(reply, ErrorReply) and "without any password configured" not in str(reply):
+                    break
+            else:
+                reply = None
+                self._time_the_link(wire)
+        except Disrupted as lost:
+            hint = "redis_tls_cert" if endpoint.tls else "redis_tls, if it wants TLS"
+            raise Unreachable(f"{lost}. Check that the server is up, and {hint}.") from None
+        if reply is not None:
+            raise explain(reply, endpoint)
+        about = parse_info(replies[len(login)])
+        if self._about and about.get("run_id") != self._about.get("run_id"):
+            # Cursors and plans belong to the process that they were made with.
+            raise Disrupted(f"{endpoint.address} has restarted")
+        self._about = about
+
+    def _time_the_link(self, wire: Wire) -> None:
+        """Where TIME is forbidden, a batch costs its round trip less that of an empty one."""
+        trips = []
+        for _ in range(3):
+            started = time.perf_counter()
+            wire.send(_TIME)
+            (clock,) = wire.receive(1)
+            trips.append(time.perf_counter() - started)
+            if isinstance(clock, list):
+                self._clock_offset = _seconds(clock) + trips[-1] / 2 - time.time()
+                break
+        self._round_trip = min(trips)
+
+
+_WAIT = b"*3\r\n$4\r\nWAIT\r\n"
+
+
+class _Lost(Disrupted):
+    """The connection broke, so whether the server ran the batch is unknown."""
+
+
+@dataclass(frozen=True)
+class Release:
+    engine: str
+    version: tuple[int, ...]
+
+    @classmethod
+    def of(cls, info: dict[str, str]) -> "Release":
+        engine = "valkey" if "valkey_version" in info else "redis"
+        number = info.get(f"{engine}_version", "0").partition("-")[0]
+        return cls(engine, tuple(int(part) for part in number.split(".") if part.isdigit()))
+
+    @property
+    def number(self) -> str:
+        return ".".join(map(str, self.version))
+
+    def __str__(self) -> str:
+        return f"{self.engine.title()} {self.number}"
+
+
+def parse_info(reply: bytes) -> dict[str, str]:
+    lines = reply.decode(errors="surrogateescape").split("\r\n")
+    return dict(line.split(":", 1) for line in lines if ":" in line and not line.startswith("#"))
+
+
+def parse_fields(value: str) -> dict[str, str]:
+    """An INFO value such as 'keys=3,expires=0'."""
+    return dict(item.split("=", 1) for item in value.split(",") if "=" in item)
+
+
+def as_dict(flat: Sequence[Any]) -> dict[str, Any]:
+    """A reply that alternates names and values."""
+    return {name.decode(): value for name, value in zip(flat[::2], flat[1::2], strict=True)}
+
+
+def _seconds(clock: list[bytes]) -> float:
+    return int(clock[0]) + int(clock[1]) / 1e6

@@ -1,0 +1,48 @@
+"""Error replies, turned into messages that say what to do."""
+
+import re
+
+from remedis.errors import Disrupted, Failure, Refused
+from remedis.server.endpoint import Endpoint
+from remedis.server.wire import ErrorReply
+
+_PASSING = {
+    "LOADING": "is still loading its data; wait until `INFO persistence` shows loading:0, then run again",
+    "BUSY": "is busy with a script; wait for it, or end it with SCRIPT KILL",
+    "READONLY": "has become a replica",
+    "MASTERDOWN": "is a replica that has lost its primary",
+    "NOREPLICAS": "refuses writes until enough replicas are connected (min-replicas-to-write)",
+    "CLUSTERDOWN": "says that the cluster is down",
+    "TRYAGAIN": "is moving the key's slot",
+    "MOVED": "no longer holds the key's slot",
+    "ASK": "is moving the key's slot",
+    "UNBLOCKED": "changed its role",
+}
+_PASSWORD_CURE = "redis_password in the inventory, or the environment variable REDISCLI_AUTH"
+
+
+def explain(reply: ErrorReply, endpoint: Endpoint) -> Failure:
+    # A server echoes the arguments of a command that it does not know, and they may be secret.
+    said = re.sub(r",? with args beginning with.*", "", str(reply), flags=re.DOTALL)
+    user = endpoint.username or "default"
+    if reply.code in _PASSING:
+        return Disrupted(f"{endpoint.address} {_PASSING[reply.code]}")
+    match reply.code:
+        case "NOAUTH":
+            message = f"the server wants a password. Set {_PASSWORD_CURE}."
+        case "WRONGPASS":
+            message = (
+                f"wrong password for user {user}, or the user is disabled. Check redis_username and {_PASSWORD_CURE}."
+            )
+        case "NOPERM":
+            message = f"user {user} lacks an ACL right: {said.removeprefix('NOPERM ')}. {_grant(said, user)}"
+        case "OOM":
+            message = "the server is over maxmemory and refuses this write. Free memory, then run again."
+        case _:
+            message = f"the server said: {said}"
+    return Refused(message, said)
+
+
+def _grant(said: str, user: str) -> str:
+    command = re.search(r"'([\w|-]+)' command", said)
+    return f"Grant it with: ACL SETUSER {user} " + (f"+{command[1]}" if command else "~<key pattern>")

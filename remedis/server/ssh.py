@@ -1,0 +1,165 @@
+"""SSH connections, one for each machine, for commands and for tunnels."""
+
+import logging
+import socket
+import threading
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass, field
+from typing import Any
+from urllib.parse import urlsplit
+
+import paramiko
+
+from remedis.errors import Failure, Unreachable
+from remedis.server.endpoint import Endpoint, SshTarget
+from remedis.server.ssh_config import known_keys, look_up
+
+_SESSIONS = 5  # sshd allows ten on a connection, and is slow to notice that one has ended
+_MAX_JUMPS = 8
+
+logging.getLogger("paramiko").addHandler(logging.NullHandler())  # else it prints tracebacks
+
+
+@dataclass
+class _Link:
+    client: paramiko.SSHClient | None = None
+    failure: Failure | None = None
+    lock: threading.Lock = field(default_factory=threading.Lock)
+    sessions: threading.Semaphore = field(default_factory=lambda: threading.Semaphore(_SESSIONS))
+
+
+class _UnknownHostKey(paramiko.MissingHostKeyPolicy):
+    def missing_host_key(self, client: paramiko.SSHClient, hostname: str, key: paramiko.PKey) -> None:
+        raise Failure(
+            f"the SSH host key of {hostname} is unknown ({key.fingerprint}). Check that fingerprint, then "
+            "connect once with ssh, or add the key to known_hosts with ssh-keyscan."
+        )
+
+
+class SshPool:
+    def __init__(self, timeout: float) -> None:
+        self._timeout = timeout
+        self._links: dict[SshTarget, _Link] = {}
+
+    def run(self, target: SshTarget, command: str, stdin: bytes, timeout: float) -> tuple[int, bytes, bytes]:
+        transport = self._transport(target)
+        try:
+            with self._links[target].sessions, transport.open_session(timeout=timeout) as channel:
+                channel.settimeout(timeout)
+                channel.exec_command(command)
+                with suppress(OSError):  # a command that fails early reads no input
+                    channel.sendall(stdin)
+                    channel.shutdown_write()
+                output, errors = channel.makefile("rb").read(), channel.makefile_stderr("rb").read()
+                return channel.recv_exit_status(), output, errors
+        except (OSError, EOFError, paramiko.SSHException) as error:
+            raise Failure(f"SSH to {target.host} failed: {str(error) or 'no answer in time'}") from None
+
+    def tunnel(self, target: SshTarget, endpoint: Endpoint) -> socket.socket:
+        """A real socket, since TLS and the reply parser need one, that is pumped through a channel."""
+        if endpoint.socket:
+            raise Failure("redis_tunnel cannot reach a Unix socket; use redis_port")
+        channel = self._forward(target, endpoint.host, endpoint.port)
+        ours, theirs = socket.socketpair()
+
+        def pump(read: Callable[[int], bytes], write: Callable[[bytes], None]) -> None:
+            with suppress(OSError, EOFError):
+                while data := read(2**16):
+                    write(data)
+            with suppress(OSError, EOFError):
+                theirs.shutdown(socket.SHUT_RDWR)
+                theirs.close()
+                channel.close()
+
+        for ends in ((theirs.recv, channel.sendall), (channel.recv, theirs.sendall)):
+            threading.Thread(target=pump, args=ends, daemon=True).start()
+        return ours
+
+    def close(self) -> None:
+        for link in reversed(self._links.values()):
+            if link.client:
+                link.client.close()
+
+    def _forward(self, via: SshTarget, host: str, port: int, jumps: int = 0) -> paramiko.Channel:
+        transport = self._transport(via, jumps)
+        try:
+            return transport.open_channel("direct-tcpip", (host, port), ("127.0.0.1", 0), timeout=self._timeout)
+        except (OSError, EOFError, paramiko.SSHException) as error:
+            cause = getattr(error, "text", error)
+            raise Unreachable(f"cannot connect to {host}:{port} through {via.host}: {cause}") from None
+
+    def _transport(self, target: SshTarget, jumps: int = 0) -> paramiko.Transport:
+        link = self._links.setdefault(target, _Link())
+        if jumps > _MAX_JUMPS or not link.lock.acquire(timeout=self._timeout * 10):
+            raise Failure(f"the ProxyJump settings for {target.host} go round in a circle")
+        try:
+            if link.failure:  # a dead machine costs one timeout, however many servers it has
+                raise link.failure
+            transport = link.client and link.client.get_transport()
+            if not (transport and transport.is_active()):
+                try:
+                    link.client = self._connect(target, jumps)
+                except Failure as failure:
+                    link.failure = None if link.client else failure
+                    raise
+                transport = link.client.get_transport()
+            assert transport
+            return transport
+        finally:
+            link.lock.release()
+
+    def _connect(self, target: SshTarget, jumps: int) -> paramiko.SSHClient:
+        options = look_up(target)
+        host, port = options["hostname"], options["port"]
+        name = host if port == 22 else f"[{host}]:{port}"
+        client = paramiko.SSHClient()
+        client.set_missing_host_key_policy(_UnknownHostKey())
+        for key in known_keys(options.get("hostkeyalias", name), options):
+            client.get_host_keys().add(name, key.get_name(), key)
+        try:
+            client.connect(
+                host,
+                port,
+                options["user"],
+                key_filename=options["identityfile"] or None,
+                sock=self._route(options, jumps),
+                timeout=self._timeout,
+                banner_timeout=self._timeout * 2,
+                allow_agent=not (options["identityfile"] and options.get("identitiesonly") == "yes"),
+            )
+        except (Failure, OSError, EOFError, ValueError, paramiko.SSHException) as error:
+            reached = bool((transport := client.get_transport()) and transport.is_active())
+            client.close()
+            raise _explain(error, name, options["user"], reached) from None
+        if transport := client.get_transport():
+            transport.set_keepalive(30)
+            if isinstance(transport.sock, socket.socket):
+                transport.sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        return client
+
+    def _route(self, options: dict[str, Any], jumps: int) -> Any:
+        if (hops := options.get("proxyjump", "none")) != "none":
+            earlier, _, last = hops.rpartition(",")
+            hop = urlsplit("ssh://" + last.strip().removeprefix("ssh://"))
+            inherited = [(name, options[name]) for name in ("configfile", "userknownhostsfile") if name in options]
+            chain = [("proxyjump", earlier)] if earlier else []
+            via = SshTarget(hop.hostname or "", hop.port, hop.username, options=(*inherited, *chain))
+            return self._forward(via, options["hostname"], options["port"], jumps + 1)
+        return paramiko.ProxyCommand(options["proxycommand"]) if options.get("proxycommand") else None
+
+
+def _explain(error: Exception, name: str, user: str | None, reached: bool) -> Failure:
+    if isinstance(error, Failure):
+        return error
+    if isinstance(error, paramiko.BadHostKeyException):
+        return Failure(
+            f"the SSH host key of {name} has changed, to {error.key.fingerprint}. If the machine was rebuilt, "
+            f"remove the old key with `ssh-keygen -R '{name}'` and connect once with ssh."
+        )
+    if reached:
+        return Failure(
+            f"SSH to {name} accepted no key for {user or 'this user'}. Check ansible_user and "
+            "ansible_ssh_private_key_file; a key with a passphrase must be in ssh-agent."
+        )
+    return Unreachable(f"cannot reach {name} by SSH: {getattr(error, 'strerror', None) or error}")

@@ -1,0 +1,133 @@
+"""A socket and hiredis's parser. Nothing here ever sends a command twice."""
+
+import socket
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import hiredis
+
+from remedis.errors import Disrupted, Failure, Unreachable
+from remedis.server.endpoint import Endpoint, Tls
+
+Argument = bytes | str | int | float
+Command = tuple[Argument, ...]
+
+_pack_command: Any = hiredis.pack_command
+_NOT_YET = object()
+
+
+class ErrorReply(Exception):
+    """An error as one reply among a pipeline's."""
+
+    @property
+    def code(self) -> str:
+        return str(self).partition(" ")[0]
+
+
+def pack(commands: Iterable[Command]) -> bytes:
+    return b"".join(map(_pack_command, commands))
+
+
+def pack_each(prefix: Command, keys: Sequence[bytes], suffix: Command = ()) -> bytes:
+    """One command for each key. A format string packs these three times faster than hiredis does."""
+    head, tail = (_pack_command(part).partition(b"\n")[2] if part else b"" for part in (prefix, suffix))
+    arguments = b"*%d\r\n" % (len(prefix) + 1 + len(suffix))
+    layout = b"%b$%%d\r\n%%b\r\n%b" % (arguments + head.replace(b"%", b"%%"), tail.replace(b"%", b"%%"))
+    return b"".join([layout % (len(key), key) for key in keys])
+
+
+class Wire:
+    def __init__(self, endpoint: Endpoint, timeout: float, tunnel: socket.socket | None = None) -> None:
+        self.address = endpoint.address
+        self.errors = 0  # counted as they are parsed, so that clean replies need no second look
+        self._reader = hiredis.Reader(replyError=self._error_reply, notEnoughData=_NOT_YET)
+        self._buffer = bytearray(2**16)
+        try:
+            self.socket = tunnel or _connect(endpoint, timeout)
+            self.socket.settimeout(timeout)
+            if endpoint.tls:
+                self.socket = _secure(self.socket, endpoint, endpoint.tls)
+        except (OSError, UnicodeError) as error:
+            raise Unreachable(f"cannot connect to {self.address}: {_cause(error)}") from None
+
+    def send(self, packed: bytes) -> None:
+        try:
+            self.socket.sendall(packed)
+        except OSError as error:
+            raise self._lost(_cause(error)) from None
+
+    def receive(self, count: int) -> list[Any]:
+        replies: list[Any] = []
+        parse = self._reader.gets
+        try:
+            for _ in range(count):
+                while (reply := parse()) is _NOT_YET:
+                    if not (size := self.socket.recv_into(self._buffer)):
+                        # A server that turns us away says why, and then hangs up.
+                        said = [str(reply) for reply in replies if isinstance(reply, ErrorReply)]
+                        raise self._lost(said[0][:200] if said else "the server closed it")
+                    self._reader.feed(self._buffer, 0, size)  # type: ignore[arg-type]
+                replies.append(reply)
+        except OSError as error:
+            raise self._lost(_cause(error)) from None
+        except hiredis.ProtocolError:
+            self.close()
+            raise Failure(f"{self.address} does not speak the Redis protocol; check the port") from None
+        return replies
+
+    def close(self) -> None:
+        self.socket.close()
+
+    def _error_reply(self, message: str) -> Exception:
+        self.errors += 1
+        return ErrorReply(message)
+
+    def _lost(self, cause: str) -> Disrupted:
+        self.close()
+        return Disrupted(f"lost the connection to {self.address}: {cause}")
+
+
+def _connect(endpoint: Endpoint, timeout: float) -> socket.socket:
+    if not endpoint.socket:
+        connection = socket.create_connection((endpoint.host, endpoint.port), timeout)
+        connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+        return connection
+    connection = socket.socket(socket.AF_UNIX)
+    connection.settimeout(timeout)
+    try:
+        connection.connect(endpoint.socket)
+    except OSError:
+        connection.close()
+        raise
+    return connection
+
+
+def _secure(connection: socket.socket, endpoint: Endpoint, tls: Tls) -> socket.socket:
+    import ssl
+
+    try:
+        context = ssl.create_default_context(cafile=tls.ca)
+        # Python 3.13's strict mode refuses the CAs that Redis's own script generates.
+        context.verify_flags &= ~ssl.VERIFY_X509_STRICT
+        if tls.cert:
+            context.load_cert_chain(tls.cert, tls.key, password="")
+    except OSError as error:
+        connection.close()
+        raise Failure(
+            f"cannot load redis_tls_ca, redis_tls_cert or redis_tls_key: {_cause(error)}. "
+            "They must be PEM files, and the key must have no passphrase."
+        ) from None
+    try:
+        return context.wrap_socket(connection, server_hostname=endpoint.host)
+    except ssl.SSLCertVerificationError as error:
+        raise Failure(
+            f"the certificate of {endpoint.address} is not trusted: {error.verify_message.rstrip('.')}. "
+            "Set redis_tls_ca to the CA that signed it, and redis_host to a name that it holds."
+        ) from None
+
+
+def _cause(error: Exception) -> str:
+    if isinstance(error, TimeoutError):
+        return "no answer in time"
+    return str(getattr(error, "strerror", None) or error)

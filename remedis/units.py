@@ -1,0 +1,38 @@
+"""Durations and sizes, as operators and redis.conf write them."""
+
+import re
+from decimal import Decimal
+
+_SECONDS = {"us": "0.000001", "ms": "0.001", "s": "1", "m": "60", "h": "3600", "d": "86400", "w": "604800"}
+_BYTES = {"": 1, "b": 1, "k": 10**3, "kb": 2**10, "m": 10**6, "mb": 2**20, "g": 10**9, "gb": 2**30}
+_QUANTITY = re.compile(r"\s*([0-9]{1,20}(?:\.[0-9]{1,9})?)\s*([a-zA-Z]*)\s*")
+
+
+def parse_duration(text: str) -> float:
+    """Seconds. A capital M is refused, since people write it for months."""
+    match = _QUANTITY.fullmatch(text)
+    if not match or match[2].lower() not in _SECONDS or match[2] == "M":
+        raise ValueError(f"{text!r} is not a duration; write a number and a unit: 500ms, 5s, 30m, 2h or 7d")
+    return float(Decimal(match[1]) * Decimal(_SECONDS[match[2].lower()]))
+
+
+def parse_size(text: str) -> int:
+    """Bytes. As in redis.conf, 1mb is 2^20 and 1m is 10^6."""
+    match = _QUANTITY.fullmatch(text)
+    if not match or match[2].lower() not in _BYTES:
+        raise ValueError(f"{text!r} is not a size; write it as in redis.conf: 4096, 512kb, 10mb or 1gb")
+    return int(Decimal(match[1]) * _BYTES[match[2].lower()])
+
+
+def format_size(size: float) -> str:
+    for unit, factor in (("GB", 2**30), ("MB", 2**20), ("KB", 2**10)):
+        if abs(size) >= factor:
+            return f"{size / factor:,.1f} {unit}"
+    return f"{size:.0f} B"
+
+
+def format_duration(seconds: float) -> str:
+    for unit, factor in (("d", 86400), ("h", 3600), ("m", 60), ("s", 1)):
+        if abs(seconds) >= factor:
+            return f"{round(seconds / factor, 1):g}{unit}"
+    return f"{round(seconds * 1000, 1):g}ms"
