@@ -1,0 +1,129 @@
+"""The lines of an archive: JSON, each with a checksum that also covers the lines before it."""
+
+import base64
+import json
+import re
+import zlib
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, BinaryIO, Literal
+
+from remedis.errors import Failure
+
+VERSION = 1
+HEADER = {"record": "header", "format": "remedis-archive", "version": VERSION}
+_SIGNATURE = re.compile(rb'\{"record":"header","format":"remedis-archive","version":(\d+)')
+_CHECKSUM_LENGTH = len(b',"crc":"00000000"}\n')
+
+Side = Literal["head", "tail"]
+
+
+@dataclass(slots=True)
+class Batch:
+    """Elements that leave one key together. The shape of `items` follows the type."""
+
+    key: bytes
+    type: str
+    length: int  # of the key, before they left
+    items: list[Any]
+    expires_at: int | None = None
+    side: Side | None = None  # the end of a list that they were at
+    repeats: bool = False  # the list goes on as the batch begins, so it looks the same without it
+    stream: dict[str, Any] | None = None  # a deleted stream's IDs and groups, in its last batch
+    empties: bool = False  # nothing of the key is left afterwards
+
+    @property
+    def count(self) -> int:
+        return self.length if self.type == "string" else len(self.items)
+
+
+def batch_record(batch: Batch, number: int, source: str, db: int) -> dict[str, Any]:
+    record = {"record": "batch", "n": number, "source": source, "db": db}
+    record |= {"key": batch.key, "type": batch.type, "length": batch.length, "count": batch.count}
+    optional = {name: getattr(batch, name) for name in ("expires_at", "side", "repeats", "empties", "stream")}
+    return record | {name: value for name, value in optional.items() if value} | {"items": batch.items}
+
+
+def parse_batch(line: bytes) -> Batch:
+    record = json.loads(line)
+    return Batch(
+        to_bytes(record["key"]),
+        record["type"],
+        record["length"],
+        to_bytes(record["items"]),
+        record.get("expires_at"),
+        record.get("side"),
+        record.get("repeats", False),
+        to_bytes(record.get("stream")),
+        record.get("empties", False),
+    )
+
+
+def seal(record: dict[str, Any], checksum: int) -> tuple[bytes, int]:
+    """The record's line, and the checksum that the next line builds on."""
+    body = _ENCODER.encode(record)[:-1].encode()
+    checksum = zlib.crc32(body, checksum)
+    return body + b',"crc":"%08x"}\n' % checksum, checksum
+
+
+def to_bytes(value: Any) -> Any:
+    if isinstance(value, str):
+        return value.encode()
+    if isinstance(value, list):
+        return [item.encode() if type(item) is str else to_bytes(item) for item in value]
+    if isinstance(value, dict):
+        if "base64" in value:
+            return base64.b64decode(value["base64"])
+        return {name: to_bytes(item) for name, item in value.items()}
+    return value
+
+
+def _to_json(data: bytes) -> object:
+    try:
+        return data.decode()
+    except UnicodeDecodeError:
+        return {"base64": base64.b64encode(data).decode()}
+
+
+_ENCODER = json.JSONEncoder(separators=(",", ":"), ensure_ascii=False, default=_to_json, check_circular=False)
+
+
+class Verifier:
+    """Reads an archive from the start, and refuses one that is damaged."""
+
+    def __init__(self, file: BinaryIO, path: Path) -> None:
+        self._file = file
+        self._path = path
+        self.checksum = 0
+        self.size = 0  # of the whole lines; a run that was killed can leave half a line after them
+        self.finished = False  # whether the last run closed it
+
+    def __iter__(self) -> Iterator[tuple[int, dict[str, Any]]]:
+        """Each record, without its items, and its offset."""
+        self._check_signature()
+        for number, line in enumerate(self._file, 1):
+            if not line.endswith(b"\n"):
+                self.finished = False
+                return
+            body = memoryview(line)[:-_CHECKSUM_LENGTH]
+            self.checksum = zlib.crc32(body, self.checksum)
+            if line[-_CHECKSUM_LENGTH:] != b',"crc":"%08x"}\n' % self.checksum:
+                cause = "its line endings were changed" if line.endswith(b"\r\n") else "its checksum is wrong"
+                raise Failure(f"{self._path} is damaged at line {number:,} (byte {self.size:,}): {cause}")
+            items = line.find(b',"items":')
+            record = json.loads(line if items < 0 else line[:items] + b"}")
+            self.finished = record["record"] == "end"
+            yield self.size, record
+            self.size += len(line)
+
+    def _check_signature(self) -> None:
+        self._file.seek(0)
+        start = self._file.read(200)
+        self._file.seek(0)
+        if seal(HEADER, 0)[0].startswith(start):
+            return
+        if not (signature := _SIGNATURE.match(start)):
+            raise Failure(f"{self._path} is not a remedis archive")
+        if int(signature[1]) > VERSION:
+            raise Failure(f"{self._path} was written by a newer remedis (format {int(signature[1])}); upgrade this one")

@@ -1,0 +1,122 @@
+"""Reading an archive key by key, through an index on disk."""
+
+import fcntl
+import os
+import sqlite3
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from dataclasses import dataclass
+from itertools import groupby
+from operator import itemgetter
+from pathlib import Path
+from typing import BinaryIO, NamedTuple
+
+from remedis.archive.format import Batch, Verifier, parse_batch, to_bytes
+from remedis.archive.writer import lock
+from remedis.errors import Failure
+
+
+class Part(NamedTuple):
+    """Where a batch is, and what planning needs to know of it."""
+
+    number: int
+    offset: int
+    type: str
+    elements: int
+    expires_at: int | None
+    run: int
+    deletes: bool  # it is the last batch of a key that `delete` removed
+    in_doubt: bool
+
+
+@dataclass(slots=True)
+class Entry:
+    """What an archive holds of one key: batches from the newest to the oldest."""
+
+    db: int
+    key: bytes
+    parts: list[Part]
+    older: list[Part]  # of an earlier key with the same name
+
+
+class Reader:
+    def __init__(self, file: BinaryIO, path: Path, index: sqlite3.Connection) -> None:
+        self._file = file
+        self._index = index
+        self.identity = ""  # stays the same when runs are appended, or the file is moved
+        index.execute(
+            "CREATE TABLE part (n INTEGER PRIMARY KEY, offset, type, count, expires_at, run, deletes, in_doubt, "
+            "source, db, key)"
+        )
+        verifier = Verifier(file, path)
+        run, task = 0, ""
+        for offset, record in verifier:
+            match record["record"]:
+                case "run":
+                    run, task = run + 1, record["task"]
+                    self.identity = self.identity or record["started"]
+                case "batch":
+                    deletes = task == "delete" and record.get("empties", False)
+                    known = (
+                        record["n"],
+                        offset,
+                        record["type"],
+                        record["count"],
+                        record.get("expires_at"),
+                        run,
+                        deletes,
+                    )
+                    where = record["source"], record["db"], to_bytes(record["key"])
+                    index.execute("INSERT INTO part VALUES (?, ?, ?, ?, ?, ?, ?, 1, ?, ?, ?)", (*known, *where))
+                case "settled":
+                    index.executemany("UPDATE part SET in_doubt = 0 WHERE n = ?", zip(record["removed"]))
+                    index.executemany("DELETE FROM part WHERE n = ?", zip(record["kept"]))
+        index.execute("CREATE INDEX by_key ON part (source, db, key)")
+        self.finished = verifier.finished
+        self.sources: list[str] = [source for (source,) in index.execute("SELECT DISTINCT source FROM part")]
+
+    def databases(self, sources: list[str]) -> list[int]:
+        return [db for (db,) in self._select("DISTINCT db", sources, "ORDER BY db")]
+
+    def count_keys(self, sources: list[str]) -> int:
+        return sum(1 for _ in self._select("DISTINCT db, key", sources, ""))
+
+    def entries(self, sources: list[str]) -> Iterator[Entry]:
+        for (db, key), rows in groupby(self._select("*", sources, "ORDER BY db, key, n DESC"), itemgetter(9, 10)):
+            parts = [Part(*row[:8]) for row in rows]
+            ends = (
+                index
+                for index, part in enumerate(parts)
+                if part.type != parts[0].type or (index and part.deletes and part.run != parts[index - 1].run)
+            )
+            end = next(ends, len(parts))
+            yield Entry(db, key, parts[:end], parts[end:])
+
+    def batch(self, part: Part) -> Batch:
+        pieces, at = [b""], part.offset
+        while b"\n" not in pieces[-1]:
+            pieces.append(os.pread(self._file.fileno(), 1024 << min(len(pieces) * 2 - 2, 14), at))
+            if not pieces[-1]:
+                raise Failure("the archive was cut short while it was being read")
+            at += len(pieces[-1])
+        return parse_batch(b"".join(pieces).partition(b"\n")[0])
+
+    def _select(self, columns: str, sources: list[str], order: str) -> sqlite3.Cursor:
+        marks = ",".join("?" * len(sources))
+        return self._index.execute(f"SELECT {columns} FROM part WHERE source IN ({marks}) {order}", sources)
+
+
+@contextmanager
+def open_for_reading(path: Path) -> Iterator[Reader]:
+    """Checks the whole file first."""
+    try:
+        file = path.open("rb")
+    except OSError as error:
+        raise Failure(f"cannot read {path}: {error.strerror}") from None
+    with file, closing(sqlite3.connect("", check_same_thread=False)) as index:
+        lock(file, path, fcntl.LOCK_SH)
+        try:
+            reader = Reader(file, path, index)
+        except sqlite3.Error as error:
+            raise Failure(f"cannot index {path} in the temporary folder: {error}") from None
+        yield reader

@@ -1,0 +1,142 @@
+"""Appending to an archive, so that a kill at any byte loses nothing."""
+
+import fcntl
+import os
+import threading
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import Any, BinaryIO
+
+from remedis.archive.format import HEADER, Batch, Verifier, batch_record, parse_batch, seal
+from remedis.errors import Failure
+
+
+class Writer:
+    """A batch is written and synced, then removed from the server, then settled. Until then it is in doubt."""
+
+    def __init__(self, file: BinaryIO, path: Path, task: str) -> None:
+        self._file = file
+        self._path = path
+        self._task = task
+        self._lock = threading.RLock()
+        self._doubts: dict[int, tuple[str, int, int]] = {}  # number: source, database, offset
+        self._last_number = 0
+        self._run_recorded = False
+        verifier = Verifier(file, path)
+        for offset, record in verifier:
+            if record["record"] == "batch":
+                self._last_number = record["n"]
+                self._doubts[record["n"]] = record["source"], record["db"], offset
+            elif record["record"] == "settled":
+                for number in record["removed"] + record["kept"]:
+                    del self._doubts[number]
+        self._size, self._checksum, self._finished = verifier.size, verifier.checksum, verifier.finished
+        if os.fstat(file.fileno()).st_size > self._size:
+            file.truncate(self._size)  # half a line was never synced, so its data never left the server
+        if not self._size:
+            self._append([HEADER], sync=True)
+            _sync_folder(path)
+
+    def save(self, batches: Sequence[Batch], source: str, db: int) -> list[int]:
+        """Returns, with the batches' numbers, once they are on disk."""
+        with self._lock:
+            if not self._run_recorded:
+                started = datetime.now(UTC).isoformat(timespec="microseconds")
+                self._append([{"record": "run", "task": self._task, "started": started}], sync=False)
+                self._run_recorded = True
+            numbers = list(range(self._last_number + 1, self._last_number + 1 + len(batches)))
+            records = [batch_record(batch, n, source, db) for n, batch in zip(numbers, batches, strict=True)]
+            for number, offset in zip(numbers, self._append(records, sync=True), strict=True):
+                self._doubts[number] = source, db, offset
+            self._last_number += len(batches)
+            return numbers
+
+    def settle(self, outcomes: dict[int, bool]) -> None:
+        """Note which batches were removed. If this line is lost, the next run looks at the server."""
+        if not outcomes:
+            return
+        removed, kept = ([n for n, gone in outcomes.items() if gone is which] for which in (True, False))
+        with self._lock:
+            self._append([{"record": "settled", "removed": removed, "kept": kept}], sync=False)
+            for number in outcomes:
+                del self._doubts[number]
+
+    def in_doubt(self, sources: Collection[str], db: int) -> dict[int, Batch]:
+        with self._lock, self._path.open("rb") as file:
+            doubts = {}
+            for number, (source, batch_db, offset) in self._doubts.items():
+                if source in sources and batch_db == db:
+                    file.seek(offset)
+                    doubts[number] = parse_batch(file.readline())
+            return doubts
+
+    def close(self) -> None:
+        if not self._finished:
+            with suppress(Failure):  # the disk is full, which the run has already reported
+                self._append([{"record": "end"}], sync=True)
+
+    def _append(self, records: Sequence[dict[str, Any]], *, sync: bool) -> list[int]:
+        lines, offsets, checksum, size = [], [], self._checksum, self._size
+        for record in records:
+            line, checksum = seal(record, checksum)
+            lines.append(line)
+            offsets.append(size)
+            size += len(line)
+        data, descriptor = memoryview(b"".join(lines)), self._file.fileno()
+        try:
+            while data:
+                data = data[os.pwrite(descriptor, data, size - len(data)) :]
+            if sync:
+                os.fsync(descriptor)
+        except OSError as error:
+            with suppress(OSError):
+                os.ftruncate(descriptor, self._size)
+            raise Failure(
+                f"cannot write to {self._path}: {error.strerror}. Nothing more is removed; "
+                "make room, and run again with the same file."
+            ) from None
+        self._checksum, self._size, self._finished = checksum, size, False
+        return offsets
+
+
+@contextmanager
+def open_for_writing(path: Path, task: str) -> Iterator[Writer]:
+    check_writable(path)
+    try:
+        # The archive holds the data itself, so only its owner may read it.
+        file = os.fdopen(os.open(path, os.O_RDWR | os.O_CREAT, 0o600), "r+b")
+    except OSError as error:
+        raise Failure(f"cannot open {path}: {error.strerror}") from None
+    with file:
+        lock(file, path, fcntl.LOCK_EX)
+        writer = Writer(file, path, task)
+        try:
+            yield writer
+        finally:
+            writer.close()
+
+
+def check_writable(path: Path) -> None:
+    if path.exists() and not path.is_file():
+        raise Failure(f"{path} is not a plain file, so it cannot keep an archive")
+    if not path.parent.is_dir():
+        raise Failure(f"cannot create {path}: there is no folder {path.parent}")
+    if not os.access(path if path.exists() else path.parent, os.W_OK):
+        raise Failure(f"cannot write to {path}: permission denied")
+
+
+def lock(file: BinaryIO, path: Path, mode: int) -> None:
+    try:
+        fcntl.flock(file, mode | fcntl.LOCK_NB)
+    except BlockingIOError:
+        raise Failure(f"another remedis run is using {path}") from None
+
+
+def _sync_folder(path: Path) -> None:
+    folder = os.open(path.resolve().parent, os.O_RDONLY)
+    try:
+        os.fsync(folder)
+    finally:
+        os.close(folder)

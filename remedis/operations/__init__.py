@@ -1,0 +1,22 @@
+"""The tasks. Each is one module that holds one `Operation`, named after it."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from remedis.operations.base import Operation
+
+# The summaries are here so that `remedis --help` can answer without importing a task.
+CATALOG = {
+    "hosts": "List the selected hosts, with their engine, version and role.",
+    "harden": "Turn on lazy freeing and a finer slowlog, and make the settings survive a restart.",
+    "trim": "Shrink lists, sorted sets, hashes, sets and streams in small batches.",
+    "delete": "Remove keys without stalling the server.",
+    "expire": "Give a TTL to keys that have none.",
+    "restore": "Put back what trim or delete saved with --archive.",
+}
+
+
+def load(name: str) -> "type[Operation[Any]]":
+    operation: type[Operation[Any]] = getattr(import_module(f"{__name__}.{name}"), name.title())
+    return operation

@@ -1,0 +1,3 @@
+from remedis.operations.harden.operation import Harden
+
+__all__ = ["Harden"]

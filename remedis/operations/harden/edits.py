@@ -1,0 +1,120 @@
+"""Edits to the text of config files. Nothing here touches a file or a server."""
+
+import difflib
+import re
+from collections.abc import Collection, Sequence
+
+from remedis.assets import render
+from remedis.operations.harden import guard
+from remedis.operations.harden.goals import Goal, is_secret
+from remedis.results import Diff
+from remedis.server.conf import Configuration, Directive, canonical, directives_in, join_words, lines_of
+from remedis.text import HIDDEN
+
+_TEMPLATE = "redis-block.conf.j2"
+# Settings whose lines add up, and how many words make a line that Redis 6 accepts.
+_ADDITIVE = {"save": 2, "client-output-buffer-limit": 4}
+_SEVERAL_WORDS = {
+    "bind",
+    "latency-tracking-info-percentiles",
+    "oom-score-adj-values",
+    "shutdown-on-sigint",
+    "shutdown-on-sigterm",
+}
+
+
+class Draft:
+    """Changes to a configuration's files, line by line."""
+
+    def __init__(self, configuration: Configuration) -> None:
+        self._configuration = configuration
+        self._lines = {path: lines_of(text) for path, text in configuration.texts.items()}
+        self._added: list[str] = []
+
+    def set(self, goal: Goal) -> None:
+        main, lines = self._configuration.main, self._configuration.all(goal.name)
+        if width := _ADDITIVE.get(goal.name):
+            words = goal.value.split()
+            groups = [words[start : start + width] for start in range(0, len(words), width)]
+            for line in lines:
+                superseded = goal.name == "save" or line.arguments[:1] in [group[:1] for group in groups]
+                if line.path == main and superseded and len(line.arguments) <= width:
+                    self._lines[main][line.index] = ""
+            # `save ""` clears the points of earlier files, and the server's own.
+            for group in [[""]] * (goal.name == "save") + groups:
+                self.add([goal.name, *group])
+            return
+        arguments = (goal.value.split() or [""]) if goal.name in _SEVERAL_WORDS else [goal.value]
+        # Other servers may share an included file. They can share the baseline too, but not one host's own value.
+        if lines and (lines[-1].path == main or not goal.exact):
+            self.rewrite(lines[-1], arguments)
+        else:
+            self.add([goal.name, *arguments])
+
+    def rewrite(self, line: Directive, arguments: list[str]) -> None:
+        old = self._lines[line.path][line.index]
+        self._lines[line.path][line.index] = re.sub(
+            r"^(\s*\S+[ \t]*).*?(\r?\n?)$",
+            lambda parts: parts[1] + " " * (not parts[1][-1].isspace()) + join_words(arguments) + parts[2],
+            old,
+            count=1,
+        )
+
+    def extend(self, line: Directive, words: list[str]) -> None:
+        old = self._lines[line.path][line.index]
+        self._lines[line.path][line.index] = " ".join([old.rstrip(), *words]) + old[len(old.rstrip("\r\n")) :]
+
+    def add(self, words: list[str]) -> None:
+        self._added.append(join_words(words))
+
+    def texts(self) -> dict[str, str]:
+        """The files that change, with their new text."""
+        texts = {path: "".join(lines) for path, lines in self._lines.items()}
+        if self._added:
+            text = texts[self._configuration.main]
+            block = render(_TEMPLATE, lines=self._added, with_heading=_heading() not in text)
+            block = "\n" * (text[-1:] not in ("", "\n")) + block
+            texts[self._configuration.main] = text + (block.replace("\n", "\r\n") if "\r\n" in text else block)
+        return {path: text for path, text in texts.items() if text != self._configuration.texts[path]}
+
+
+def lines_for(name: str, directives: Sequence[Directive]) -> list[Directive]:
+    if user := guard.user_of(name):
+        return [line for line in directives if line.name == "user" and line.arguments[:1] == [user]]
+    return [line for line in directives if line.name == canonical(name)]
+
+
+def revert(text: str, backup: str, names: Collection[str]) -> str:
+    """`text`, with the lines of these settings as the backup has them."""
+    lines, old_lines = lines_of(text), lines_of(backup)
+    now, then = list(directives_in(text, "")), list(directives_in(backup, ""))
+    for name in names:
+        current = lines_for(name, now)
+        originals = [old_lines[line.index].removesuffix("\n") + "\n" for line in lines_for(name, then)]
+        for line in current:
+            lines[line.index] = originals.pop(0) if originals else ""
+        lines += originals
+    reverted = "".join(lines)
+    heading = _heading()
+    return re.sub(rf"\r?\n{re.escape(heading)}\r?\n\Z", "", reverted) if heading not in backup else reverted
+
+
+def diff(path: str, old: str, new: str) -> Diff:
+    """Without lines of context, which could hold secrets of their own."""
+    lines = difflib.unified_diff(old.splitlines(), new.splitlines(), path, path, n=0, lineterm="")
+    return Diff(path, [_hide_secrets(line) for line in lines])
+
+
+def _hide_secrets(line: str) -> str:
+    name = (line[1:].split() or [""])[0].lower()
+    if line.startswith(("---", "+++", "@@")):
+        return line
+    if name == "user":
+        return re.sub(r"""(?<=\s)("[<>#!](\\.|[^"\\])*"|'[<>#!][^']*'|[<>#!]\S+)""", HIDDEN, line)
+    if name.startswith("#"):
+        return f"{line[0]}# {HIDDEN}" if is_secret(line.lower()) else line
+    return f"{line[0]}{name} {HIDDEN}" if is_secret(name) or name == "rename-command" else line
+
+
+def _heading() -> str:
+    return render(_TEMPLATE, lines=[], with_heading=True).strip()

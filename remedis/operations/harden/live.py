@@ -1,0 +1,38 @@
+"""Settings on the running server."""
+
+from collections.abc import Iterable
+
+from remedis.errors import Refused
+from remedis.operations.harden import guard
+from remedis.operations.harden.goals import is_secret
+from remedis.server.connection import Server
+
+
+def read_live(server: Server, names: Iterable[str]) -> dict[str, str]:
+    """The values of those settings that the server has."""
+    values = {}
+    settings = []
+    for name in names:
+        if not (user := guard.user_of(name)):
+            settings.append(name)
+        elif (rules := guard.live_rules(server).get(user)) is not None:
+            values[name] = guard.allowed(rules, server)
+    # Before 7.0, CONFIG GET takes one name.
+    for name, reply in zip(settings, server.pipeline([("CONFIG", "GET", name) for name in settings]), strict=True):
+        if reply:
+            values[name] = (reply[1] or b"").decode(errors="surrogateescape")
+    return values
+
+
+def set_live(server: Server, name: str, value: str) -> str | None:
+    """Returns the server's objection, if it has one to this value."""
+    try:
+        if user := guard.user_of(name):
+            server.call("ACL", "SETUSER", user, *guard.rules_for(value, server))
+        else:
+            server.call("CONFIG", "SET", name, value.encode(errors="surrogateescape"))
+    except Refused as refusal:
+        if refusal.forbidden:
+            raise
+        return "the server refuses this value" if is_secret(name) else str(refusal)
+    return None

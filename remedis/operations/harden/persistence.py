@@ -1,0 +1,227 @@
+"""The ways to make settings survive a restart."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from hashlib import sha256
+
+from remedis.errors import Refused
+from remedis.operations.base import Target
+from remedis.operations.harden import guard, ledger, risks
+from remedis.operations.harden.edits import diff
+from remedis.operations.harden.files import NO_FILE, ConfigFiles
+from remedis.operations.harden.goals import Goal, is_secret
+from remedis.operations.harden.ledger import Record, Undo
+from remedis.results import Change, Diff, Finding
+from remedis.server.conf import Configuration
+from remedis.server.machine import FileTrouble
+
+
+@dataclass
+class Outcome:
+    """What persisting does, or would do."""
+
+    verdict: str  # for the result's message
+    effects: list[Change | Diff] = field(default_factory=list)
+    obstacles: dict[str, str] = field(default_factory=dict)
+    notes: list[Finding] = field(default_factory=list)
+
+    def findings(self) -> Iterator[Finding]:
+        by_reason: dict[str, list[str]] = {}
+        for name, reason in self.obstacles.items():
+            by_reason.setdefault(reason, []).append(name)
+        for reason, names in by_reason.items():
+            message = f"will not survive a restart: {reason}. --persist none accepts that."
+            yield Finding("not-persisted", "critical", ", ".join(names), message)
+        yield from self.notes
+
+
+class LiveOnly:
+    """--persist none. The others build on it, and keep the record's lists up to date."""
+
+    def __init__(self, target: Target, record: Record) -> None:
+        self.target = target
+        self.record = record
+
+    def plan(self, goals: Sequence[Goal]) -> Outcome:
+        return Outcome("live only")
+
+    def apply(self, goals: Sequence[Goal], undo: Undo) -> Outcome:
+        return Outcome("live only")
+
+    def settle(self, goals: Sequence[Goal], outcome: Outcome, *, proven: bool) -> Outcome:
+        record = self.record
+        saved = {goal.name for goal in goals} - outcome.obstacles.keys()
+        newly = saved & set(record.unsaved)
+        record.unsaved = [name for name in record.unsaved if name not in saved]
+        record.unproven = sorted(set(record.unproven) - saved if proven else {*record.unproven, *newly})
+        return outcome
+
+    def overrides(self, goals: Sequence[Goal]) -> dict[str, str]:
+        reason = "it was saved before, and a restart lost it; look for it on the command line or in an included file"
+        return {goal.name: reason for goal in goals if goal.name in self.record.overridden}
+
+
+class BlindRewrite(LiveOnly):
+    """CONFIG REWRITE, where the files cannot be seen."""
+
+    def __init__(self, target: Target, record: Record, *, forced: bool) -> None:
+        super().__init__(target, record)
+        self._forced = forced
+
+    def plan(self, goals: Sequence[Goal]) -> Outcome:
+        outcome = Outcome("persistence not verified", obstacles=self.overrides(goals))
+        pending = [goal.name for goal in goals if self._forced or goal.name in self.record.unsaved]
+        if not pending:
+            return outcome
+        main = self.target.server.about.get("config_file")
+        in_acl_file = [name for name in pending if guard.user_of(name) and self._acl_file]
+        if in_acl_file:
+            outcome.effects.append(Change(self._acl_file, None, "ACL SAVE"))
+        if not (pending := [name for name in pending if name not in in_acl_file]):
+            return outcome
+        if not main:
+            outcome.obstacles |= dict.fromkeys(pending, NO_FILE)
+        elif not self._forced and (risk := next(risks.foreseen(self.target.server), None)):
+            reason = (
+                f"CONFIG REWRITE was not run, because {risk}. Set ansible_connection so that remedis can edit "
+                "the file, or check the file and force it with --persist rewrite"
+            )
+            outcome.obstacles |= dict.fromkeys(pending, reason)
+        else:
+            outcome.effects.append(Change(main, None, "CONFIG REWRITE"))
+        return outcome
+
+    def apply(self, goals: Sequence[Goal], undo: Undo) -> Outcome:
+        outcome, server = self.plan(goals), self.target.server
+        for effect in list(outcome.effects):
+            assert isinstance(effect, Change)
+            undo.rewritten = True
+            ledger.save(self.target, self.record)
+            try:
+                server.call(*str(effect.after).split())
+            except Refused as refusal:
+                outcome.effects.remove(effect)
+                reason = (
+                    f"{effect.after} failed ({refusal}); make the file's folder writable, "
+                    "or change the file at its source"
+                )
+                outcome.obstacles |= {
+                    goal.name: reason for goal in goals if self._forced or goal.name in self.record.unsaved
+                }
+        if outcome.effects and any(server.config(name).get(name) for name in ("requirepass", "masterauth")):
+            message = "CONFIG REWRITE can leave the file readable by all, with its passwords; check its mode"
+            outcome.notes.append(Finding("file-mode", "warning", server.about["config_file"], message))
+        return self.settle(goals, outcome, proven=False)
+
+    @property
+    def _acl_file(self) -> str:
+        return self.target.server.config("aclfile").get("aclfile", "")
+
+
+class FileEdit(LiveOnly):
+    """The smallest edit that takes effect."""
+
+    def __init__(self, target: Target, record: Record) -> None:
+        super().__init__(target, record)
+        self.files = ConfigFiles(target)
+
+    def plan(self, goals: Sequence[Goal]) -> Outcome:
+        edit = self.files.plan(goals)
+        return self.judge(goals, [diff(path, edit.old[path], text) for path, text in edit.new.items()], edit.obstacles)
+
+    def apply(self, goals: Sequence[Goal], undo: Undo) -> Outcome:
+        files = self.files
+        with files.machine.lock:
+            edit = files.plan(goals)  # again, since a neighbour's edit may have come between
+            undo.saved |= {goal.name: None if is_secret(goal.name) else goal.value for goal in edit.goals}
+            outcome = self.judge(goals, [], edit.obstacles)
+            try:
+                for path, text in edit.new.items():
+                    backup = self.back_up(path, undo, text)
+                    files.write(path, text)
+                    outcome.effects.append(diff(path, edit.old[path], text))
+                    outcome.notes.append(Finding("backup", "info", path, f"the old file is {backup}"))
+                if edit.new:
+                    outcome.obstacles |= self.read_back(files.load(), edit.goals)
+            except FileTrouble as trouble:
+                outcome.obstacles |= {goal.name: f"the file cannot be written: {trouble}" for goal in edit.goals}
+        return self.settle(goals, outcome, proven=files.arguments is not None)
+
+    def judge(self, goals: Sequence[Goal], effects: list[Change | Diff], obstacles: dict[str, str]) -> Outcome:
+        if self.files.arguments is not None:
+            return Outcome("persisted", effects, dict(obstacles))
+        return Outcome("persisted (the command line is not verified)", effects, self.overrides(goals) | obstacles)
+
+    def back_up(self, path: str, undo: Undo, new_text: str) -> str:
+        backup = self.files.machine.back_up(path, hidden=path != self.files.main)
+        undo.files[path] = [undo.files.get(path, [backup])[0], fingerprint(new_text)]
+        ledger.save(self.target, self.record)
+        return backup
+
+    def read_back(self, configuration: Configuration, goals: Sequence[Goal]) -> dict[str, str]:
+        lost = {}
+        for goal in goals:
+            if not self.files.lasts(configuration, goal):
+                lines = configuration.all(goal.name)
+                winner = (
+                    lines[-1].place if lines and self.files.on_command_line(goal.name) is None else "the command line"
+                )
+                lost[goal.name] = f"{winner} still sets another value; --persist edit changes the line that wins"
+        return lost
+
+
+class CheckedRewrite(FileEdit):
+    """--persist rewrite with file access: backed up, read back, and taken back if it does harm."""
+
+    def plan(self, goals: Sequence[Goal]) -> Outcome:
+        if not self.files.main:
+            return super().plan(goals)
+        self.files.load()
+        return self.judge(goals, [Change(self.files.main, None, "CONFIG REWRITE")], {})
+
+    def apply(self, goals: Sequence[Goal], undo: Undo) -> Outcome:
+        files, server = self.files, self.target.server
+        if not files.main:
+            return super().apply(goals, undo)
+        outcome = self.judge(goals, [], {})
+        with files.machine.lock:
+            before, link = files.load(), files.machine.link_target(files.main)
+            old = before.texts[files.main]
+            try:
+                backup = self.back_up(files.main, undo, old)
+                try:
+                    server.call("CONFIG", "REWRITE")
+                    after = files.load()
+                    harm = next(risks.damage(before, after, server.release, files.arguments), None)
+                except FileTrouble as trouble:
+                    after, harm = before, str(trouble)
+                harm = harm or risks.known_fault(server.release, server.config("save").get("save"))
+                new = old if harm else after.texts[files.main]
+                # The server has put a plain file of its own in the place of whatever was there.
+                if link:
+                    files.machine.relink(files.main, link)
+                files.write(files.main, new, like=backup)
+            except (FileTrouble, Refused) as trouble:
+                harm, new = None, old
+                outcome.obstacles = {goal.name: f"the rewrite failed: {trouble}" for goal in goals}
+        if harm:
+            reason = (
+                f"the old file is back, because after the rewrite {harm}; --persist edit changes only what is needed"
+            )
+            outcome.obstacles = dict.fromkeys((goal.name for goal in goals), reason)
+        elif not outcome.obstacles:
+            # A rewrite leaves out a value that is the server's default, so silence is right too.
+            stated = [
+                g for g in goals if files.saved(after, g.name) is not None or files.on_command_line(g.name) is not None
+            ]
+            outcome.obstacles |= self.read_back(after, stated)
+        if new != old:
+            undo.saved |= {goal.name: None if is_secret(goal.name) else goal.value for goal in goals}
+            undo.files[files.main][1] = fingerprint(new)
+            outcome.effects.append(diff(files.main, old, new))
+            outcome.notes.append(Finding("backup", "info", files.main, f"the old file is {backup}"))
+        return self.settle(goals, outcome, proven=files.arguments is not None)
+
+
+def fingerprint(text: str) -> str:
+    return sha256(text.encode(errors="surrogateescape")).hexdigest()

@@ -1,0 +1,94 @@
+"""When CONFIG REWRITE would leave a server that does not start, or not as it was."""
+
+from collections import Counter
+from collections.abc import Iterator
+from hashlib import sha256
+
+from remedis.errors import Refused
+from remedis.operations.harden import guard
+from remedis.server.conf import Configuration
+from remedis.server.connection import Release, Server, parse_fields
+
+_BUILT_IN_MODULES = {"vectorset", "lua"}
+_STOCK_RULES = {
+    "on",
+    "nopass",
+    "sanitize-payload",
+    "~*",
+    "&*",
+    "+@all",
+    "alldbs",
+    "-keys",
+    "-flushall",
+    "-flushdb",
+}
+
+
+def foreseen(server: Server) -> Iterator[str]:
+    """The risks that the protocol shows, without a look at the files."""
+    if fault := known_fault(server.release, server.config("save").get("save")):
+        yield fault
+    refuses_duplicates = server.release.version >= (7,)
+    lines = server.call("INFO", "modules").decode(errors="replace").splitlines()
+    modules = {parse_fields(line[7:])["name"] for line in lines if line.startswith("module:")} - _BUILT_IN_MODULES
+    if modules and refuses_duplicates:
+        yield (
+            f"if the module {min(modules)} is loaded by an include or on the command line, "
+            "a rewrite loads it twice and the server no longer starts"
+        )
+    if server.config("aclfile").get("aclfile"):
+        return
+    try:
+        users = guard.live_rules(server)
+    except Refused as refusal:
+        if not refusal.forbidden:
+            raise
+        yield "ACL LIST is not allowed, so it is unknown whether a rewrite would define a user twice"
+        return
+    default = users.pop("default", [])
+    password = server.config("requirepass").get("requirepass", "")
+    hashes = {rule for rule in default if rule.startswith("#")}
+    if hashes != ({"#" + password_hash(password)} if password else set()):
+        yield "the default user's password is set through ACL, so a rewrite leaves a stale or a second line for it"
+    elif refuses_duplicates and (users or set(default) - hashes - _STOCK_RULES):
+        yield (
+            f"if the ACL user {min(users, default='default')} comes from an include, "
+            "a rewrite defines it twice and the server no longer starts"
+        )
+
+
+def known_fault(release: Release, save: str | None) -> str | None:
+    if release.engine != "redis":
+        return None
+    if release.version == (6, 0, 7):
+        return "Redis 6.0.7 rewrites oom-score-adj-values in a form that it cannot start with"
+    if (6, 2, 0) <= release.version <= (6, 2, 1) and not save:
+        return f'{release} drops `save ""` in a rewrite, which turns snapshots on again'
+    if release.version == (7, 0, 0):
+        return "Redis 7.0.0 drops include and rename-command lines in a rewrite"
+    return None
+
+
+def startup_faults(configuration: Configuration, release: Release) -> Iterator[str]:
+    """What would stop a server from starting with these files."""
+    for name, what in (("loadmodule", "module"), ("user", "ACL user"))[: 1 + (release.version >= (7,))]:
+        seen = Counter(line.arguments[0] for line in configuration.all(name) if line.arguments)
+        yield from (f"the {what} {first} is defined twice" for first, times in seen.items() if times > 1)
+
+
+def damage(before: Configuration, after: Configuration, release: Release, arguments: list[str] | None) -> Iterator[str]:
+    """What a rewrite has broken."""
+    yield from startup_faults(after, release)
+    for name in ("include", "rename-command"):
+        if len(after.all(name)) < len(before.all(name)):
+            yield f"{name} lines are lost"
+    if len(after.all("loadmodule")) > len(before.all("loadmodule")) and (
+        arguments is None or "--loadmodule" in arguments
+    ):
+        yield "a module from the command line is loaded by the file too"
+    if len(after.all("user")) > len(before.all("user")) and "--user" in (arguments or ()):
+        yield "an ACL user from the command line is defined in the file too"
+
+
+def password_hash(password: str) -> str:
+    return sha256(password.encode(errors="surrogateescape")).hexdigest()

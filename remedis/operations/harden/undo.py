@@ -1,0 +1,98 @@
+"""--undo: back to before the last run, except for what someone has changed since."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from remedis.errors import Failure
+from remedis.operations.base import Target
+from remedis.operations.events import Effect, Event, Step, Summary
+from remedis.operations.harden import ledger
+from remedis.operations.harden.edits import diff, revert
+from remedis.operations.harden.files import ConfigFiles
+from remedis.operations.harden.goals import Goal, same
+from remedis.operations.harden.ledger import Record, Undo
+from remedis.operations.harden.live import read_live, set_live
+from remedis.operations.harden.persistence import BlindRewrite, fingerprint
+from remedis.results import Change, Finding
+from remedis.text import count
+
+
+@dataclass
+class Reversal:
+    record: Record
+    changes: list[Change]
+    texts: dict[str, tuple[str, str]]  # path: now, and as it is to be
+    rewrite: BlindRewrite | None
+
+
+def plan_undo(target: Target, *, force_rewrite: bool) -> Iterator[Step[Reversal] | Event]:
+    record = ledger.load(target)
+    if not (undo := record.undo):
+        yield Summary(f"nothing to undo: {target.run.state.folder} has no record of a change here")
+        return
+    if undo.files and not target.host.file_access:
+        raise Failure("the last run edited files, so undoing it needs ansible_connection too")
+    live, changes = read_live(target.server, undo.live), []
+    for name, (before, after) in undo.live.items():
+        if before is None or after is None:
+            yield Finding("not-undone", "warning", name, "left as it is: remedis keeps no passwords")
+        elif name in live and live[name] != before:
+            if same(name, after, live[name]):
+                changes.append(Change(name, live[name], before))
+            else:
+                yield Finding("changed-since", "warning", name, f"left at {live[name]}, which someone has set since")
+    texts = {}
+    if undo.files:
+        files = ConfigFiles(target)
+        configuration = files.load()
+        ours = [
+            name
+            for name, value in undo.saved.items()
+            if value is not None and Goal(name, value).met_by(files.saved(configuration, name))
+        ]
+        for path, (backup, written) in undo.files.items():
+            text, old = files.read(path), files.read(backup)
+            if fingerprint(text) == written and None not in undo.saved.values():
+                texts[path] = text, old
+            elif text != old:
+                texts[path] = text, revert(text, old, ours)
+                yield Finding("changed-since", "info", path, "it was edited since, and those edits stay")
+    texts = {path: pair for path, pair in texts.items() if pair[0] != pair[1]}
+    rewrite = BlindRewrite(target, record, forced=force_rewrite) if undo.rewritten else None
+    effects: list[Effect] = [*changes, *(diff(path, *pair) for path, pair in texts.items())]
+    yield Summary(f"would restore {count(len(changes), 'setting')}")
+    yield Step(Reversal(record, changes, texts, rewrite), effects)
+
+
+def apply_undo(reversal: Reversal, target: Target) -> Iterator[Event]:
+    record, server = reversal.record, target.server
+    verdict = "live only"
+    for change in reversal.changes:
+        objection = set_live(server, change.subject, str(change.after))
+        if objection or read_live(server, [change.subject]).get(change.subject) != change.after:
+            raise Failure(f"{change.subject}: {objection or 'the server did not take the old value'}")
+        yield change
+    for path, (text, restored) in reversal.texts.items():
+        files = ConfigFiles(target)
+        with files.machine.lock:
+            if files.read(path) not in (text, restored):
+                raise Failure(f"{path} has just been edited; run again")
+            files.machine.back_up(path, hidden=path != files.main)
+            files.write(path, restored)
+            if files.read(path) != restored:
+                raise Failure(f"{path} does not read back as it was written")
+        verdict = "persisted"
+        yield diff(path, text, restored)
+    assert record.undo
+    names = list(record.undo.live)
+    if reversal.rewrite:
+        record.unsaved += names
+        outcome = reversal.rewrite.apply([Goal(name, "") for name in names], Undo())
+        yield from outcome.effects
+        yield from outcome.findings()
+        verdict = outcome.verdict
+        if outcome.obstacles:
+            yield Summary(f"restored {count(len(reversal.changes), 'setting')}, live only")
+            return
+    ledger.save(target, Record(record.run_id, [name for name in record.unsaved if name not in names]))
+    yield Summary(f"restored {count(len(reversal.changes), 'setting')}, {verdict}")

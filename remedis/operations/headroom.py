@@ -1,0 +1,52 @@
+"""Room for new data. A server that evicts makes room by dropping keys that nobody asked to remove."""
+
+from dataclasses import dataclass
+
+from remedis.errors import Failure
+from remedis.fleet.keyspace import Keyspace
+from remedis.server.connection import Server
+from remedis.units import format_size
+
+_RESERVE = 0.05  # of maxmemory, for the application's own growth and for buffers
+
+
+@dataclass(frozen=True)
+class Memory:
+    used: int
+    limit: int  # 0 where there is none
+    policy: str
+
+    @classmethod
+    def of(cls, server: Server) -> "Memory":
+        info = server.info("memory")
+        used = int(info["used_memory"]) - int(info.get("mem_not_counted_for_evict", 0))
+        return cls(used, int(info.get("maxmemory", 0)), info.get("maxmemory_policy", "noeviction"))
+
+    @property
+    def room(self) -> int | None:
+        return max(0, int(self.limit * (1 - _RESERVE)) - self.used) if self.limit else None
+
+    def require(self, needed: int, address: str) -> None:
+        if self.room is not None and needed > self.room:
+            harm = "refuse writes" if self.policy == "noeviction" else f"evict keys ({self.policy})"
+            raise Failure(
+                f"{address} has {format_size(self.room)} of room below its maxmemory, less a reserve of "
+                f"{_RESERVE:.0%}, and about {format_size(needed)} is needed: it would {harm}. "
+                "Raise maxmemory or free some memory, then run again."
+            )
+
+
+class Headroom:
+    """Checks before each batch, on the servers that have a limit."""
+
+    def __init__(self, keyspace: Keyspace) -> None:
+        self._keyspace = keyspace
+        self._unlimited: set[Server] = set()
+
+    def require(self, needed: int) -> None:
+        for server in self._keyspace.primaries:
+            if server not in self._unlimited:
+                memory = Memory.of(server)
+                memory.require(needed, server.endpoint.address)
+                if not memory.limit:
+                    self._unlimited.add(server)

@@ -1,0 +1,109 @@
+"""The base of the operations that take --key or --match."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any, ClassVar, Self
+
+from pydantic import Field, model_validator
+
+from remedis.errors import UsageError
+from remedis.fleet.host import Host
+from remedis.fleet.keyspace import Keyspace, Page
+from remedis.operations.base import Operation, Run, Scope
+from remedis.operations.events import Progress, Work
+from remedis.options import Count, Glob, Name, Repeated
+from remedis.results import Finding
+from remedis.server.pacing import BatchSize
+from remedis.server.wire import Command
+from remedis.text import show
+
+LENGTH_COMMANDS = {
+    "list": "LLEN",
+    "zset": "ZCARD",
+    "hash": "HLEN",
+    "set": "SCARD",
+    "stream": "XLEN",
+    "string": "STRLEN",
+}
+UNITS = {
+    "list": "elements",
+    "zset": "members",
+    "hash": "fields",
+    "set": "members",
+    "stream": "entries",
+    "string": "bytes",
+}
+TYPE_NAMES = {"zset": "sorted set"}
+
+
+class DatabaseOperation(Operation[Work]):
+    """Works on one database of each keyspace."""
+
+    scope: ClassVar[Scope] = Scope.KEYSPACE
+
+    db: Count | None = Field(None, description="The database (default: the one in --url, else 0).")
+
+    def database(self, host: Host) -> int:
+        if self.db is not None and host.db is not None and self.db != host.db:
+            raise UsageError(f"--db says {self.db}, but the URL of {host.name} says {host.db}")
+        return self.db or host.db or 0
+
+
+class KeyOperation(DatabaseOperation[Work]):
+    key: Repeated[Name] = Field((), description="A key, taken literally even if it holds *. Repeatable.")
+    match: Glob | None = Field(None, description="Every key that matches this pattern, as in SCAN.")
+
+    @model_validator(mode="after")
+    def _one_way_to_name_keys(self) -> Self:
+        if bool(self.key) == (self.match is not None):
+            both = ", not both" if self.key else ""
+            raise ValueError(f"name the keys with --key NAME or with --match GLOB{both}")
+        return self
+
+    @property
+    def needs_confirmation(self) -> bool:
+        return True
+
+    def prepare(self, run: Run, hosts: Sequence[Host]) -> None:
+        for host in hosts:
+            self.database(host)
+
+    def pages(self, keyspace: Keyspace) -> Iterator[Page]:
+        if self.match is None:
+            keys = list(dict.fromkeys(self.key))
+            return iter([Page(keys, len(keys), len(keys))])
+        return keyspace.scan(self.match)
+
+    def missing(self, key: bytes) -> Iterator[Finding]:
+        """A named key that is not there deserves a word, since its name may be misspelt."""
+        if self.match is None:
+            hint = "; --key is literal, and --match takes a pattern" if b"*" in key else ""
+            yield Finding("no-such-key", "info", show(key), f"there is no such key{hint}")
+
+
+def scanning(page: Page) -> Progress:
+    return Progress("scanning", page.scanned, page.total)
+
+
+def ask_each(
+    keyspace: Keyspace, size: BatchSize, prefix: Command, keys: Sequence[bytes], suffix: Command = ()
+) -> list[Any]:
+    """The same command for each key, in as many batches as the budget needs."""
+    replies: list[Any] = []
+    while len(replies) < len(keys):
+        batch = keys[len(replies) : len(replies) + size.value]
+        replies += keyspace.each(prefix, batch, suffix, allow=("WRONGTYPE",))
+        size.observe(keyspace.spent, len(batch))
+    return replies
+
+
+def describe(keyspace: Keyspace, size: BatchSize, keys: Sequence[bytes]) -> list[tuple[bytes, str, int]]:
+    """Each key with its type and length. A key that is gone has the type 'none'."""
+    types = [kind.decode() for kind in ask_each(keyspace, size, ("TYPE",), keys)]
+    lengths: dict[bytes, Any] = {}
+    for kind in LENGTH_COMMANDS.keys() & types:
+        alike = [key for key, found in zip(keys, types, strict=True) if found == kind]
+        lengths.update(zip(alike, ask_each(keyspace, size, (LENGTH_COMMANDS[kind],), alike), strict=True))
+    return [
+        (key, kind, length) if isinstance(length := lengths.get(key, 0), int) else (key, "none", 0)
+        for key, kind in zip(keys, types, strict=True)
+    ]

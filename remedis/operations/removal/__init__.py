@@ -1,0 +1,1 @@
+"""Taking elements out of keys a batch at a time, for trim and delete."""

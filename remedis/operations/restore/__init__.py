@@ -1,0 +1,3 @@
+from remedis.operations.restore.operation import Restore
+
+__all__ = ["Restore"]

@@ -1,0 +1,196 @@
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Annotated, Any, ClassVar, Literal, Self
+
+from pydantic import Field, model_validator
+
+from remedis.errors import Failure
+from remedis.fleet.host import Host
+from remedis.fleet.keyspace import Keyspace
+from remedis.operations.base import Run, Target
+from remedis.operations.events import Effect, Event, Progress, Step, Tally
+from remedis.operations.keys import TYPE_NAMES, UNITS, KeyOperation, describe, scanning
+from remedis.operations.removal.cut import Cut
+from remedis.operations.removal.ordered import EndCut, ScoreCut
+from remedis.operations.removal.scanned import ScanCut
+from remedis.operations.removal.shredder import Shredder, prepare_archive
+from remedis.operations.removal.streams import StreamCut
+from remedis.options import Count, File, Glob, Metavar, Number, Period, flag
+from remedis.results import Change, Finding
+from remedis.text import count, show
+
+_GOALS = {
+    "keep_first": ("list",),
+    "keep_last": ("list", "stream"),
+    "keep_highest": ("zset",),
+    "keep_lowest": ("zset",),
+    "drop_below": ("zset",),
+    "drop_matching": ("hash", "set", "zset"),
+    "older_than": ("stream", "zset"),
+}
+# Scores that pass for a time between 1973 and 5138.
+_PLAUSIBLE = {"s": (1e8, 1e11), "ms": (1e11, 1e14)}
+_UNIT_NAMES = {"s": "seconds", "ms": "milliseconds"}
+
+Work = tuple[Shredder, list[Cut]]
+
+
+class Trim(KeyOperation[Work]):
+    """Shrink lists, sorted sets, hashes, sets and streams in small batches.
+
+    Give one goal. Under --match, keys of a type that the goal does not fit are skipped and counted.
+    Stream entries that a consumer group has not read or not acknowledged always stay.
+    """
+
+    example: ClassVar[str] = "remedis trim --match 'rank:daily:*' --keep-highest 10000 --check"
+
+    keep_first: Count | None = Field(None, description="Lists: keep the N elements at the head (left).")
+    keep_last: Count | None = Field(
+        None, description="Lists: keep the N elements at the tail (right). Streams: keep the N newest."
+    )
+    keep_highest: Count | None = Field(None, description="Sorted sets: keep the N highest scores.")
+    keep_lowest: Count | None = Field(None, description="Sorted sets: keep the N lowest scores.")
+    drop_below: Annotated[Number, Metavar("SCORE")] | None = Field(
+        None, description="Sorted sets: drop the members with a score below this."
+    )
+    drop_matching: Glob | None = Field(
+        None, description="Hashes, sets and sorted sets: drop the fields or members that match."
+    )
+    older_than: Period | None = Field(
+        None, description="Streams, and sorted sets with --score-unit: drop what is older than this."
+    )
+    score_unit: Literal["s", "ms"] | None = Field(
+        None, description="With --older-than: scores are Unix times in seconds, or in milliseconds."
+    )
+    archive: File | None = Field(None, description="Save what is removed to this file first, for `restore`.")
+
+    @model_validator(mode="after")
+    def _one_goal(self) -> Self:
+        given = [goal for goal in _GOALS if getattr(self, goal) is not None]
+        if not given:
+            raise ValueError(f"give a goal: one of {', '.join(map(flag, _GOALS))}")
+        if len(given) > 1:
+            raise ValueError(f"give one goal, not {' and '.join(map(flag, given))}")
+        if self.score_unit and self.older_than is None:
+            raise ValueError("--score-unit goes with --older-than")
+        return self
+
+    @property
+    def _goal(self) -> str:
+        return next(goal for goal in _GOALS if getattr(self, goal) is not None)
+
+    def prepare(self, run: Run, hosts: Sequence[Host]) -> None:
+        super().prepare(run, hosts)
+        prepare_archive(run, self.archive, self.task())
+
+    def plan(self, target: Target) -> Iterator[Step[Work] | Event]:
+        keyspace, size = target.keyspace, target.session.batch_size()
+        shredder = Shredder(target, self.archive, self.task())
+        now_ms = keyspace.primaries[0].now_ms()
+        for page in self.pages(keyspace):
+            cuts: list[Cut] = []
+            for key, kind, length in describe(keyspace, size, list(dict.fromkeys(page.keys))):
+                if kind == "none":
+                    yield from self.missing(key)
+                elif not self._fits(kind):
+                    if self.match is None:
+                        raise Failure(self._misfit(key, kind))
+                    yield Tally(skipped_keys=1)
+                elif doubt := self._doubt_scores(keyspace, key, kind):
+                    if self.match is None:
+                        raise Failure(f"{show(key)}: {doubt}")
+                    yield Finding("score-unit", "critical", show(key), doubt)
+                else:
+                    yield Tally(matched_keys=1)
+                    cuts.append(self._cut(keyspace, key, kind, length, now_ms))
+            yield scanning(page)
+            if cuts := [cut for cut in cuts if cut.goal > 0]:
+                if target.run.check:
+                    yield from _preview(shredder, cuts)
+                yield Step((shredder, cuts), _effects(cuts))
+
+    def apply(self, work: Work, target: Target) -> Iterator[Event]:
+        shredder, cuts = work
+        total = sum(cut.goal for cut in cuts)
+        for cut in shredder.rounds(cuts):
+            done = sum(min(cut.worked, cut.goal) for cut in cuts)
+            yield Progress(show(cut.key), done, total, UNITS[cut.type], _effects(cuts))
+        for cut in cuts:
+            yield from cut.findings
+
+    def summarise(self, counts: Mapping[str, int], check: bool) -> str:
+        if keys := counts["keys"]:
+            removed = f"{count(counts['elements'], 'element')} from {count(keys, 'key')}"
+            said = f"{'would remove' if check else 'removed'} {removed}"
+            said += f", saved in {self.archive}" if self.archive else ""
+        else:
+            said = f"nothing to remove from {count(counts['matched_keys'], 'key')}"
+        if skipped := counts["skipped_keys"]:
+            said += f"; skipped {count(skipped, 'key')} of another type"
+        return said
+
+    def _fits(self, kind: str) -> bool:
+        return kind in _GOALS[self._goal] and not (kind == "zset" and self.older_than and not self.score_unit)
+
+    def _misfit(self, key: bytes, kind: str) -> str:
+        what = f"{show(key)} is a {TYPE_NAMES.get(kind, kind)}"
+        if kind in _GOALS[self._goal]:
+            return f"{what}: say with --score-unit s or --score-unit ms what its scores count"
+        fitting = [flag(goal) for goal, kinds in _GOALS.items() if kind in kinds]
+        cure = f"use {' or '.join(fitting)}" if fitting else "it cannot be trimmed, but `delete` removes it"
+        return f"{what}, which {flag(self._goal)} does not fit; {cure}"
+
+    def _doubt_scores(self, keyspace: Keyspace, key: bytes, kind: str) -> str | None:
+        """Seconds taken for milliseconds are all in 1970, and would all be dropped."""
+        if kind != "zset" or not self.score_unit:
+            return None
+        ends = keyspace.pipeline(
+            [
+                ("ZRANGE", key, 0, 0, "WITHSCORES"),
+                ("ZREVRANGEBYSCORE", key, "(+inf", "-inf", "WITHSCORES", "LIMIT", 0, 1),
+            ]
+        )
+        for score in (float(end[1]) for end in ends if end and float(end[1]) != float("inf")):
+            unit = next((unit for unit, (low, high) in _PLAUSIBLE.items() if low <= score < high), None)
+            if unit != self.score_unit:
+                looks = f"looks like {_UNIT_NAMES[unit]} (--score-unit {unit})" if unit else "does not look like a time"
+                return f"refused, since the score {score:.15g} {looks}; --drop-below takes a score as it is"
+        return None
+
+    def _cut(self, keyspace: Keyspace, key: bytes, kind: str, length: int, now_ms: int) -> Cut:
+        common: dict[str, Any] = {"key": key, "type": kind, "before": length, "keyspace": keyspace}
+        common["archiving"] = self.archive is not None
+        if self.drop_matching is not None:
+            return ScanCut(**common, goal=length, pattern=self.drop_matching)
+        bound = self.drop_below
+        if self.older_than is not None:
+            before_ms = now_ms - int(self.older_than * 1000)
+            if kind == "stream":
+                return StreamCut(**common, goal=length if before_ms > 0 else 0, before_ms=before_ms)
+            bound = before_ms / (1000 if self.score_unit == "s" else 1)
+        if bound is not None:
+            return ScoreCut(**common, goal=keyspace.call("ZCOUNT", key, "-inf", f"({bound!r}"), bound=bound)
+        keep = getattr(self, self._goal)
+        if kind == "stream":
+            return StreamCut(**common, goal=length - keep, keep=keep)
+        side: Literal["head", "tail"] = "head" if self._goal in ("keep_last", "keep_highest") else "tail"
+        return EndCut(**common, goal=length - keep, side=side, keep=keep)
+
+
+def _preview(shredder: Shredder, cuts: list[Cut]) -> Iterator[Event]:
+    """Work out what each cut would remove: by arithmetic, or else by walking the key."""
+    walked = [cut for cut in cuts if isinstance(cut, ScanCut | StreamCut)]
+    for cut in cuts:
+        cut.archiving = False
+        cut.removed = 0 if isinstance(cut, ScanCut | StreamCut) else cut.goal
+    for cut in shredder.rounds(walked):
+        yield Progress(f"counting in {show(cut.key)}", cut.worked, cut.goal, UNITS[cut.type])
+    for cut in cuts:
+        cut.length = cut.before - cut.removed
+        yield from cut.findings
+
+
+def _effects(cuts: list[Cut]) -> list[Effect]:
+    # A write whose reply was lost shows in the length, though not in the count.
+    trimmed = [(cut, removed) for cut in cuts if (removed := max(cut.removed, cut.before - cut.length)) > 0]
+    changes: list[Effect] = [Change(show(cut.key), cut.before, cut.length, UNITS[cut.type]) for cut, _ in trimmed]
+    return [*changes, Tally(keys=len(trimmed), elements=sum(removed for _, removed in trimmed))]

@@ -1,0 +1,1 @@
+"""Runs operations: hosts in parallel, check mode, pacing, recovery and interruption."""

@@ -1,0 +1,37 @@
+"""Stopping a run at a safe point."""
+
+import threading
+import time
+
+from remedis.results import StopReason
+
+
+class Stopped(Exception):
+    """Raised in a job at a safe point, to end it."""
+
+
+class Control:
+    def __init__(self) -> None:
+        self.reason: StopReason | None = None
+        self._deadline = float("inf")
+        self._signalled = threading.Event()
+
+    def limit(self, seconds: float | None) -> None:
+        self._deadline = time.monotonic() + (seconds or float("inf"))
+
+    def stop(self, reason: StopReason) -> None:
+        self.reason = reason
+        self._signalled.set()
+
+    @property
+    def stopping(self) -> bool:
+        if self.reason is None and time.monotonic() >= self._deadline:
+            self.stop("max-runtime")
+        return self.reason is not None
+
+    def sleep(self, seconds: float = 0.0) -> None:
+        """Wait, or raise Stopped as soon as the run is to end."""
+        if seconds > 0:
+            self._signalled.wait(min(seconds, self._deadline - time.monotonic()))
+        if self.stopping:
+            raise Stopped

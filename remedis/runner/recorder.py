@@ -1,0 +1,78 @@
+"""Turns an operation's events into a result of bounded size, and into the audit log."""
+
+from collections import Counter
+from dataclasses import asdict
+
+from remedis.operations.events import Changes, Effect, Summary, Tally
+from remedis.results import Change, Diff, Finding, Result, Table
+from remedis.state import State
+from remedis.text import show_all
+
+MAX_LISTED = 1000
+
+
+class Recorder:
+    def __init__(self, result: Result, audit: State | None) -> None:
+        self.result = result
+        self.changes = 0
+        self.summary = ""
+        self._audit = audit
+        self._done: Counter[str] = Counter()
+        self._seen: Counter[str] = Counter()
+        self._findings: dict[tuple[str, str], Finding] = {}
+        self._left_out: Counter[str] = Counter()
+
+    def record(self, event: Effect | Finding | Table | Summary, *, planning: bool = False) -> None:
+        result = self.result
+        match event:
+            case Tally():
+                (self._seen if planning else self._done).update(event)
+            case Change():
+                self._list([event], 1)
+                self.log(asdict(event))
+            case Changes(keys=keys, before=before, after=after) if keys:
+                names = show_all(keys if self._audit else keys[:MAX_LISTED])
+                room = MAX_LISTED - len(result.changes)
+                self._list([Change(name, before, after) for name in names[:room]], len(keys))
+                self.log({"subjects": names, "before": before, "after": after})
+            case Diff():
+                self.changes += 1
+                result.diffs.append(event)
+                self.log({"subject": event.path, "diff": event.lines})
+            case Finding():
+                identity = event.code, event.subject
+                if len(self._findings) < MAX_LISTED or identity in self._findings or event.code not in self._left_out:
+                    self._findings[identity] = event
+                    self._left_out[event.code] += 0
+                else:
+                    self._left_out[event.code] += 1
+            case Table():
+                result.tables = [table for table in result.tables if table.name != event.name] + [event]
+            case Summary():
+                self.summary = event.text
+
+    def log(self, entry: dict[str, object]) -> None:
+        if self._audit:
+            self._audit.audit(self.result.task, self.result.host, entry)
+
+    def start_over(self, *, keep_effects: bool) -> None:
+        """The plan starts again, so what it saw will be seen again."""
+        self._seen.clear()
+        if not keep_effects:
+            self._done.clear()
+            self.changes = self.result.changes_omitted = 0
+            self.result.changes, self.result.diffs = [], []
+
+    def finish(self) -> None:
+        self.result.counts = {name: self._seen[name] + self._done[name] for name in self._seen | self._done}
+        self.result.findings = [*self._findings.values()] + [
+            Finding("more-findings", "info", code, f"and {number:,} more like this")
+            for code, number in self._left_out.items()
+            if number
+        ]
+
+    def _list(self, changes: list[Change], number: int) -> None:
+        listed = changes[: MAX_LISTED - len(self.result.changes)]
+        self.result.changes += listed
+        self.result.changes_omitted += number - len(listed)
+        self.changes += number

@@ -1,0 +1,150 @@
+"""Calls on the selected hosts, all at once, and sorts them into jobs as they answer."""
+
+from collections.abc import Iterator, Mapping
+from concurrent.futures import FIRST_COMPLETED, ThreadPoolExecutor, wait
+from dataclasses import dataclass, replace
+from typing import Any
+
+from remedis.errors import Failure, Unreachable, UsageError
+from remedis.fleet.fleet import Fleet
+from remedis.fleet.host import Host
+from remedis.fleet.members import Member, identify, replicas_in, service_hosts
+from remedis.fleet.topology import Surveyor
+from remedis.operations.base import Operation, Scope
+from remedis.results import Result, Status
+from remedis.server.connection import Network, Session
+
+# A call costs a server next to nothing, and a wide pool keeps dead hosts from queueing behind each other.
+_CALLERS = 64
+
+
+@dataclass(frozen=True)
+class Order:
+    """A job to run."""
+
+    operation: Operation[Any]
+    host: Host
+    members: tuple[Member, ...]
+    after: tuple[str, ...] = ()  # hosts whose jobs must end first
+
+
+class RollCall:
+    def __init__(self, assigned: Mapping[Host, Operation[Any]], fleet: Fleet, network: Network) -> None:
+        self._assigned = dict(assigned)
+        self._fleet = fleet
+        self._network = network
+        self.selected = {host.name: host for host in assigned}
+        # Hosts that were found through another come right after it.
+        self.positions: dict[str, tuple[int, ...]] = {name: (i,) for i, name in enumerate(self.selected)}
+        self._groups: dict[str, list[Member]] = {}
+        self._sentinels: dict[str, list[Host]] = {}  # by the primary that they name
+        self._served: dict[tuple[str, str], str] = {}
+
+    def __iter__(self) -> Iterator[Order | Result]:
+        with ThreadPoolExecutor(_CALLERS) as pool:
+            calls = {pool.submit(self._call, host): host for host in self._assigned}
+            while calls:
+                for future in wait(calls, return_when=FIRST_COMPLETED).done:
+                    host = calls.pop(future)
+                    try:
+                        answer = future.result()
+                    except (Failure, UsageError) as failure:
+                        status: Status = "unreachable" if isinstance(failure, Unreachable) else "failed"
+                        yield Result(self._assigned[host].task(), host.name, status, str(failure))
+                        continue
+                    for peer in self._newcomers(host, answer):
+                        calls[pool.submit(self._call, peer)] = peer
+                    if isinstance(answer, Member):
+                        yield from self._admit(answer)
+                    else:
+                        self._sentinels.setdefault(answer[0].name, []).append(host)
+                        names = ", ".join(peer.name for peer in answer)
+                        message = f"a Sentinel; {host.sentinel_service} is on {names}"
+                        yield Result(self._assigned[host].task(), host.name, "skipped", message)
+        while self._groups:
+            yield from self._release(next(iter(self._groups)))
+
+    def _call(self, host: Host) -> Member | list[Host]:
+        session = Session(self._network)
+        try:
+            if not host.sentinel_service:
+                return identify(host, session.connect(host.endpoint))
+            found = service_hosts(host, session, self._fleet)
+            return found if self._assigned[host].reach is Scope.SERVER else found[:1]
+        finally:
+            session.close()
+
+    def _newcomers(self, host: Host, answer: Member | list[Host]) -> Iterator[Host]:
+        operation = self._assigned[host]
+        if isinstance(answer, Member):
+            answer = [peer for peer in answer.peers(self._fleet) if not peer.listed] if operation.discovers else []
+        for peer in answer:
+            if peer.name not in self.selected:
+                self.selected[peer.name] = peer
+                self._assigned[peer] = operation
+                self.positions[peer.name] = (*self.positions[host.name], len(self.positions))
+                yield peer
+
+    def _admit(self, member: Member) -> Iterator[Order | Result]:
+        """Release a group as soon as it is whole, so that a dead host elsewhere does not delay it."""
+        by_server = self._assigned[member.host].reach is Scope.SERVER
+        identity = member.lineage if by_server else member.keyspace_id
+        group = self._groups.setdefault(identity, [])
+        group.append(member)
+        if member.nodes and not by_server:
+            size = len(member.nodes)
+        else:
+            primary = next((other for other in group if other.is_primary), None)
+            size = 1 + len(replicas_in(primary.replication)) if primary else len(group) + 1
+        if len({other.run_id for other in group}) >= size:
+            yield from self._release(identity)
+
+    def _release(self, identity: str) -> Iterator[Order | Result]:
+        group = sorted(self._groups.pop(identity), key=lambda member: self.positions[member.host.name])
+        if self._assigned[group[0].host].reach is Scope.SERVER:
+            replicas: list[str] = []
+            for member in sorted(group, key=lambda member: member.is_primary):
+                if skipped := self._duplicate(member.run_id, member.host, "server"):
+                    yield skipped
+                    continue
+                yield Order(self._assigned[member.host], member.host, (member,), tuple(replicas) * member.is_primary)
+                replicas.append(member.host.name)
+            return
+        group = [replace(member, sentinels=self._sentinels.setdefault(member.host.name, [])) for member in group]
+        earlier: tuple[str, ...] = ()
+        for member in sorted(group, key=lambda member: not member.is_primary):
+            operation = self._assigned[member.host]
+            members = (member, *(other for other in group if other is not member))
+            if operation.reach is Scope.SHARD:
+                yield from self._shards(operation, members)
+                return
+            if skipped := self._duplicate(identity, member.host, "keyspace"):
+                yield skipped
+            else:
+                yield Order(operation, member.host, members, earlier)
+                earlier = (member.host.name,)
+
+    def _shards(self, operation: Operation[Any], members: tuple[Member, ...]) -> Iterator[Order | Result]:
+        first = members[0].host
+        session = Session(self._network)
+        try:
+            shards = Surveyor(members, self._fleet, session).survey().shards
+        except Failure as failure:
+            yield Result(operation.task(), first.name, "failed", str(failure))
+            return
+        covered: dict[str, str] = {}
+        for shard in shards:
+            host = shard.primary
+            self.positions.setdefault(host.name, (*self.positions[first.name], len(self.positions)))
+            covered |= dict.fromkeys([replica.name for replica in shard.replicas], host.name)
+            if self._served.setdefault((host.name, ""), first.name) == first.name:
+                yield Order(operation, host, members)
+        for name in dict.fromkeys(member.host.name for member in members):
+            if all(shard.primary.name != name for shard in shards):
+                yield Result(operation.task(), name, "skipped", f"same keyspace as {covered.get(name, first.name)}")
+
+    def _duplicate(self, identity: str, host: Host, what: str) -> Result | None:
+        operation = self._assigned[host]
+        if (first := self._served.setdefault((identity, repr(dict(operation))), host.name)) == host.name:
+            return None
+        return Result(operation.task(), host.name, "skipped", f"same {what} as {first}")

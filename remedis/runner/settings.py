@@ -1,0 +1,49 @@
+"""The flags that all tasks share."""
+
+from typing import Annotated, Self
+
+from pydantic import Field, model_validator
+
+from remedis.options import Duration, File, Folder, Metavar, Options, Period, Positive, Repeated, Text, Url, as_typed
+
+
+class Settings(Options):
+    inventory: Annotated[File, Metavar("PATH")] | None = Field(
+        None,
+        description="An Ansible inventory, file or folder (default: $REMEDIS_INVENTORY, then ./inventory).",
+    )
+    url: Repeated[Url] = Field(
+        (),
+        repr=False,
+        description="A server without an inventory: redis://, rediss:// or unix://. Repeatable. "
+        "REDISCLI_AUTH can give the password.",
+    )
+    limit: Annotated[Text, Metavar("PATTERN")] | None = Field(
+        None, description="An Ansible host pattern: cache, a:b, a:&b, a:!b, web*."
+    )
+    check: bool = Field(False, description="Show the plan and write nothing. --dry means the same.")
+    yes: bool = Field(False, description="Go ahead with work that removes or moves data, without asking.")
+    forks: Positive = Field(16, description="How many hosts to work on at once.")
+    serial: Positive | None = Field(None, description="Roll through N hosts at a time; stop at the first failure.")
+    budget: Period = Field(as_typed("2ms"), description="The longest that one batch should hold a server.")
+    duty: Annotated[Positive, Field(le=100), Metavar("PERCENT")] = Field(
+        50, description="The share of a server's time that remedis may use; 100 never rests."
+    )
+    max_lag: Period = Field(as_typed("1s"), description="Wait while a replica is further behind than this.")
+    pause_file: File | None = Field(None, description="Wait while this file exists.")
+    max_runtime: Period | None = Field(None, description="Stop cleanly after this long, with exit 4.")
+    timeout: Period = Field(as_typed("3s"), description="How long a host may take to answer at first.")
+    recover_for: Duration = Field(
+        as_typed("60s"), description="How long to keep trying after a lost connection or a failover."
+    )
+    state_dir: Folder | None = Field(
+        None,
+        description="For journals, cursors and the audit log "
+        "(default: $REMEDIS_STATE_DIR, then the user's state folder).",
+    )
+
+    @model_validator(mode="after")
+    def _one_source_of_hosts(self) -> Self:
+        if self.inventory and self.url:
+            raise ValueError("give --inventory or --url, not both")
+        return self

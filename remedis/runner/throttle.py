@@ -1,0 +1,90 @@
+"""Between batches: rest, and wait while the fleet needs it."""
+
+import time
+from collections import deque
+from collections.abc import Callable, Sequence
+
+from remedis.fleet.members import replicas_in
+from remedis.runner.control import Control
+from remedis.runner.settings import Settings
+from remedis.server.connection import Server, Session
+from remedis.units import format_duration
+
+POLL = 0.1
+_ACK_PERIOD = 1.1  # how often a replica reports its offset when nobody asks
+
+
+class Throttle:
+    def __init__(self, settings: Settings, control: Control, session: Session, say: Callable[[str], None]) -> None:
+        self._settings = settings
+        self._control = control
+        self._session = session
+        self._say = say
+        self._watches: dict[Server, _Watch] = {}
+        self._busy = 0.0
+        self._rested_at = time.monotonic()
+        self._polled_at = 0.0
+
+    def rest(self) -> None:
+        """Keep to --duty. Time that went on our own work or on the network counts as rest."""
+        due = self._rested_at + (self._session.busy - self._busy) * 100 / self._settings.duty
+        if self._settings.duty < 100 and (owed := due - time.monotonic()) > 0:
+            time.sleep(min(owed, 1.0))
+        self._busy, self._rested_at = self._session.busy, time.monotonic()
+
+    def wait(self, written_to: Sequence[Server]) -> None:
+        """Return when there is no reason to wait, or raise Stopped."""
+        self._control.sleep()
+        if time.monotonic() - self._polled_at < POLL:
+            return
+        while reason := self._reason(written_to):
+            self._say(reason)
+            self._control.sleep(POLL)
+        self._polled_at = time.monotonic()
+
+    def _reason(self, written_to: Sequence[Server]) -> str | None:
+        if (pause_file := self._settings.pause_file) and pause_file.exists():
+            return f"{pause_file} exists"
+        for server in written_to:
+            watch = self._watches.setdefault(server, _Watch(server))
+            if reason := watch.replica_lag(self._settings.max_lag) or watch.growing_backlog():
+                return reason
+        return None
+
+
+class _Watch:
+    """The health of one primary. Lag is the age of the oldest write that a replica has not confirmed."""
+
+    def __init__(self, server: Server) -> None:
+        self._server = server
+        self._offsets: deque[tuple[int, float]] = deque()
+        self._writes = 0
+        self._backlog = 0
+
+    def replica_lag(self, allowed: float) -> str | None:
+        info = self._server.info("replication")
+        if not (replicas := replicas_in(info)):
+            return None
+        slowest = min(replicas, key=lambda replica: (replica["state"] == "online", int(replica["offset"])))
+        name, now = f"replica {slowest['ip']}:{slowest['port']}", time.monotonic()
+        if slowest["state"] != "online":
+            return f"{name} is synchronising"
+        offset, confirmed = int(info["master_repl_offset"]), int(slowest["offset"])
+        if self._writes != self._server.writes:
+            self._writes = self._server.writes
+            # WAIT makes the replicas report at once.
+            asked = self._server.attempt("WAIT", len(replicas), 1) is not None
+            self._offsets.append((offset, now if asked else now + _ACK_PERIOD))
+        while self._offsets and self._offsets[0][0] <= confirmed:
+            self._offsets.popleft()
+        lag = now - self._offsets[0][1] if self._offsets else 0.0
+        if confirmed < offset:
+            lag = max(lag, int(slowest["lag"]) - 2)  # whole seconds of silence, of which two can be normal
+        return f"{name} is {format_duration(lag)} behind" if lag > allowed else None
+
+    def growing_backlog(self) -> str | None:
+        before, self._backlog = (
+            self._backlog,
+            int(self._server.info("memory").get("lazyfree_pending_objects", 0)),
+        )
+        return f"the lazy-free backlog grows ({self._backlog:,} keys)" if self._backlog > before > 0 else None
