@@ -1,0 +1,90 @@
+"""What benchmarks share. A benchmark is a function named bench_* that yields figures."""
+
+import json
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from dataclasses import dataclass
+from pathlib import Path
+
+from remedis.sandbox.servers import find_server
+
+# A process that we start inherits our peak memory, so a small one stands between and reports on its child.
+_WATCHER = """
+import os, sys, time
+started = time.perf_counter()
+_, status, usage = os.wait4(os.posix_spawnp(sys.argv[2], sys.argv[2:], os.environ), 0)
+open(sys.argv[1], "w").write(f"{time.perf_counter() - started} {usage.ru_maxrss} {os.waitstatus_to_exitcode(status)}")
+"""
+
+
+@dataclass
+class Figure:
+    work: str
+    measured: str  # ours, the peer's and their ratio
+    target: str = ""
+    met: bool | None = None
+
+
+@dataclass
+class Cost:
+    seconds: float
+    megabytes: float
+    output: str
+
+    @property
+    def report(self):
+        return json.loads(self.output)
+
+
+def timed(*command, ok=(0,), **options):
+    """Run a program, and measure its time and its peak memory, start-up included."""
+    environment = {name: value for name, value in os.environ.items() if name != "PYTHONDONTWRITEBYTECODE"}
+    with tempfile.NamedTemporaryFile("r") as usage:
+        words = [sys.executable, "-S", "-c", _WATCHER, usage.name, *map(str, command)]
+        done = subprocess.run(words, capture_output=True, stdin=subprocess.DEVNULL, **{"env": environment, **options})
+        seconds, peak, code = usage.read().split()
+    output = done.stdout.decode(errors="replace")
+    if int(code) not in ok:
+        raise RuntimeError(f"{command[:4]} exited with {code}: {output[-1500:]}{done.stderr[-1500:]}")
+    return Cost(float(seconds), int(peak) / (2**20 if sys.platform == "darwin" else 2**10), output)
+
+
+def remedis(sandbox, *words, ok=(0,)):
+    return timed(sys.executable, "-m", "remedis", *words, "--json", "--state-dir", sandbox.folder / "state", ok=ok)
+
+
+def clocked(action):
+    started = time.perf_counter()
+    action()
+    return time.perf_counter() - started
+
+
+def program(name, beside=None):
+    """redis-cli or another tool from the same package as the server."""
+    beside_server = Path(beside or find_server()).with_name(name)
+    return beside_server if beside_server.exists() else name
+
+
+def matrix_server(name):
+    """One of the servers that `./run bench` installs, such as redis-8.8."""
+    return next(path for path in os.environ["REMEDIS_MATRIX"].split(os.pathsep) if name in path)
+
+
+def faster(work, ours, peer_name, peer, least):
+    measured = f"{ours:.2f} s; {peer_name} {peer:.2f} s: {peer / ours:.1f}x faster"
+    return Figure(work, measured, f"at least {least:g}x", peer / ours >= least)
+
+
+def memory(work, cost, most):
+    return Figure(work, f"{cost.megabytes:.0f} MB", f"under {most} MB", cost.megabytes < most)
+
+
+def scaling(work, small, large, factor=10):
+    """Linear time with a third to spare for noise, and the same memory within 15 MB."""
+    ratio = large.seconds / small.seconds
+    measured = f"{ratio:.1f}x the time; {large.megabytes:.0f} MB against {small.megabytes:.0f} MB"
+    met = ratio <= factor * 4 / 3 and large.megabytes <= small.megabytes + 15
+    return Figure(work, measured, "linear time, the same memory", met)

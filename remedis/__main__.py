@@ -1,0 +1,3 @@
+from remedis.cli.program import main
+
+raise SystemExit(main())

@@ -1,0 +1,31 @@
+"""Running tasks from Python."""
+
+from contextlib import closing
+from typing import Any
+
+from remedis.errors import UsageError
+from remedis.operations.base import Operation
+from remedis.output.delivery import Courier
+from remedis.results import Report
+from remedis.runner.control import Control
+from remedis.runner.engine import Engine
+from remedis.runner.observer import Observer
+from remedis.runner.settings import Settings
+
+
+def run(operation: Operation[Any], **shared: Any) -> Report:
+    """Run one task and return its report, whose `to_dict()` is what --json prints.
+
+    The keywords are the shared flags: `inventory`, `url`, `limit`, `check`, `yes`, `budget` and so on.
+    Bad input raises UsageError, and nothing is changed. A host that fails is a result, not an exception.
+    """
+    settings = Settings(**shared)
+    if operation.needs_confirmation and not (settings.yes or settings.check):
+        raise UsageError(f"{operation.task()} changes data: pass yes=True, or check=True to see its plan")
+    return execute(operation, settings, Courier(), Control())
+
+
+def execute(operation: Operation[Any], settings: Settings, observer: Observer, control: Control) -> Report:
+    with closing(Engine(settings, observer, control)) as engine:
+        engine.run(engine.assign(operation))
+        return engine.report

@@ -1,0 +1,1 @@
+"""The `remedis` program and the Invoke tasks, both made from the operations."""

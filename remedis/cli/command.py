@@ -1,0 +1,141 @@
+"""A command: its flags, its help, and how it runs to an exit code."""
+
+import signal
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+from remedis.api import execute
+from remedis.cli.flags import JSON, Flag, describe, documentation, flags_of, parse
+from remedis.errors import Failure, UsageError
+from remedis.operations.base import Operation
+from remedis.options import Options
+from remedis.output.screen import Screen
+from remedis.results import Report
+from remedis.runner.control import Control
+from remedis.runner.settings import Settings
+
+
+@dataclass
+class Command:
+    name: str
+    model: type[Options]
+    example: str
+    action: Callable[[dict[str, Any], Screen], int]
+    on_fleet: bool = True  # whether it takes the shared flags
+    positional: str | None = None
+
+    @cached_property
+    def own_flags(self) -> list[Flag]:
+        return flags_of(self.model)
+
+    @cached_property
+    def shared_flags(self) -> list[Flag]:
+        return [*flags_of(Settings), JSON] if self.on_fleet else []
+
+    @property
+    def usage(self) -> str:
+        positional = [flag.metavar for flag in self.own_flags if flag.field == self.positional]
+        return " ".join(["remedis", self.name, *positional, "[FLAGS]"])
+
+    def help(self) -> str:
+        sections = [f"usage: {self.usage}", documentation(self.model), f"example:\n  {self.example}"]
+        if own := [flag for flag in self.own_flags if flag.field != self.positional]:
+            sections.append(f"flags:\n{describe(own)}")
+        if self.shared_flags:
+            sections.append(f"flags that tasks share:\n{describe(self.shared_flags)}")
+        return "\n\n".join(sections) + "\n"
+
+    def parse(self, words: Sequence[str]) -> dict[str, Any]:
+        """The flags' values. Exits after --help, and with 2 after a mistake."""
+        if {"--help", "-h"} & set(words):
+            sys.stdout.write(self.help())
+            raise SystemExit(0)
+        try:
+            given = parse(words, [*self.own_flags, *self.shared_flags], self.positional)
+            if (
+                self.positional
+                and self.positional not in given
+                and self.model.model_fields[self.positional].is_required()
+            ):
+                raise UsageError(f"the {self.positional} is missing: {self.usage}")
+        except UsageError as mistake:
+            Screen(json="--json" in words).error(f"{self.name}: {mistake}")
+            raise SystemExit(2) from None
+        return given
+
+    def run(self, given: dict[str, Any]) -> int:
+        sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
+        screen = Screen(json=bool(given.get("json")))
+        try:
+            return self.action(given, screen)
+        except UsageError as mistake:
+            screen.error(f"{self.name}: {mistake}")
+            return 2
+        except Failure as failure:
+            screen.error(f"{self.name}: {failure}", exit_code=1)
+            return 1
+        except KeyboardInterrupt:
+            return 130
+        finally:
+            screen.close()
+
+
+def for_operation(model: type[Operation[Any]]) -> Command:
+    def action(given: dict[str, Any], screen: Screen) -> int:
+        operation = model.of(given)
+        return carry_out(
+            lambda settings, control: execute(operation, settings, screen, control),
+            Settings.of(given),
+            screen,
+            needs_confirmation=operation.needs_confirmation,
+        )
+
+    return Command(model.task(), model, model.example, action)
+
+
+def carry_out(
+    work: Callable[[Settings, Control], Report],
+    settings: Settings,
+    screen: Screen,
+    *,
+    needs_confirmation: bool,
+) -> int:
+    """Show the plan and ask, where that is due; then do the work."""
+    if needs_confirmation and not (settings.yes or settings.check):
+        if not screen.can_ask:
+            raise UsageError(
+                "this changes data, and there is no terminal to ask in. Add --yes, or --check to see the plan."
+            )
+        with stop_on_signals() as control:
+            plan = work(settings.model_copy(update={"check": True}), control)
+        if plan.stopped or not any(result.status == "changed" for result in plan.results):
+            plan.check = False
+            screen.finish(plan)
+            return plan.exit_code
+        if not screen.confirm("Go ahead?"):
+            raise UsageError("not confirmed; nothing was changed")
+    with stop_on_signals() as control:
+        report = work(settings, control)
+    screen.finish(report)
+    return report.exit_code
+
+
+@contextmanager
+def stop_on_signals() -> Iterator[Control]:
+    """The first signal stops at a safe point. A second one kills, which the next run makes good."""
+    control = Control()
+
+    def stop(number: int, _frame: object) -> None:
+        signal.signal(number, signal.SIG_DFL)
+        control.stop("SIGINT" if number == signal.SIGINT else "SIGTERM")
+
+    before = {number: signal.signal(number, stop) for number in (signal.SIGINT, signal.SIGTERM)}
+    try:
+        yield control
+    finally:
+        for number, handler in before.items():
+            signal.signal(number, handler)

@@ -1,0 +1,109 @@
+"""Flags made from the fields of a model, and a strict reading of the command line."""
+
+import inspect
+import shutil
+import textwrap
+import types
+import typing
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from remedis.errors import UsageError
+from remedis.options import Metavar, Options, flag
+from remedis.text import did_you_mean
+
+ALIASES = {"-i": "--inventory", "--dry": "--check"}
+
+
+@dataclass(frozen=True)
+class Flag:
+    field: str
+    metavar: str  # empty for a switch
+    repeatable: bool
+    help: str
+    choices: tuple[str, ...] = ()
+
+    @property
+    def name(self) -> str:
+        return flag(self.field)
+
+    @property
+    def usage(self) -> str:
+        return f"{self.name} {self.metavar}".rstrip()
+
+
+JSON = Flag("json", "", False, "Print one JSON document on standard output, and nothing else there.")
+
+
+def flags_of(model: type[Options]) -> list[Flag]:
+    found = []
+    for name, field in model.model_fields.items():
+        parts = [*_unwrap(field.annotation), *field.metadata]
+        choices = next((typing.get_args(part) for part in parts if typing.get_origin(part) is Literal), ())
+        words = [part.word for part in parts if isinstance(part, Metavar)]
+        metavar = "" if field.annotation is bool else "|".join(choices) or words[-1]
+        repeatable = any(typing.get_origin(part) in (tuple, dict) for part in parts)
+        text = field.description or ""
+        if not field.is_required() and field.default not in (None, False, (), {}):
+            text = f"{text.removesuffix('.')} (default: {field.default})."
+        found.append(Flag(name, metavar, repeatable, text, choices))
+    return found
+
+
+def parse(words: Sequence[str], flags: Sequence[Flag], positional: str | None) -> dict[str, Any]:
+    """Refuses whatever could make a run do other than the operator meant."""
+    by_name = {flag.name: flag for flag in flags if flag.field != positional}
+    given: dict[str, Any] = {}
+    rest = iter(words)
+    for word in rest:
+        name, equals, value = word.partition("=")
+        name = ALIASES.get(name, name)
+        if word == "--":
+            raise UsageError("arguments after -- are not taken; remove the --")
+        if not word.startswith("-") and positional and positional not in given:
+            given[positional] = word
+            continue
+        if not word.startswith("-"):
+            # It is not repeated, since it may be half of a password.
+            after = f" after {flag(next(reversed(given)))}" if given else ""
+            raise UsageError(f"a stray word{after}. Quote a pattern, and repeat a flag for each of its values.")
+        if name not in by_name:
+            raise UsageError(f"there is no flag {name}.{did_you_mean(name, by_name) or ' See --help.'}")
+        known = by_name[name]
+        if not known.metavar:
+            if equals:
+                raise UsageError(f"{name} takes no value")
+            given[known.field] = True
+            continue
+        if not equals and ((value := next(rest, "--")).startswith("--") or value in ALIASES):
+            raise UsageError(f"{name} needs a value: {known.usage}")
+        if known.repeatable:
+            given[known.field] = [*given.pop(known.field, []), value]
+        elif known.field in given:
+            raise UsageError(f"{name} is given twice")
+        else:
+            given[known.field] = value
+    return given
+
+
+def describe(flags: Sequence[Flag]) -> str:
+    width = max(60, min(shutil.get_terminal_size().columns, 110))
+    lines = []
+    for known in flags:
+        usage = f"  {known.usage}" + (", -i" if known.field == "inventory" else "")
+        wrapped = textwrap.wrap(known.help, width - 27, break_on_hyphens=False)
+        lines += [usage] if len(usage) > 25 else [usage.ljust(27) + wrapped.pop(0)]
+        lines += [" " * 27 + line for line in wrapped]
+    return "\n".join(lines)
+
+
+def documentation(model: type[Options]) -> str:
+    return inspect.cleandoc(model.__doc__ or "")
+
+
+def _unwrap(annotation: Any) -> Iterator[Any]:
+    yield annotation
+    if typing.get_origin(annotation) in (typing.Annotated, typing.Union, types.UnionType, tuple):
+        for argument in typing.get_args(annotation):
+            yield from _unwrap(argument)

@@ -1,0 +1,45 @@
+"""The `remedis` program. It imports only the task that is asked for, so that it starts at once."""
+
+import sys
+from collections.abc import Sequence
+
+from remedis import __version__
+from remedis.cli import catalog
+from remedis.text import did_you_mean, hide_url_passwords, printable
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    words = list(sys.argv[1:] if arguments is None else arguments)
+    if words[:1] in (["--dry"], ["--help"], ["-h"]) and len(words) > 1:  # Invoke's order
+        words[:2] = words[1], words[0]
+    name = words[0] if words else ""
+    if name in ("--help", "-h", "help", ""):
+        (sys.stdout if name else sys.stderr).write(_overview())
+        return 0 if name else 2
+    if name in ("--version", "-V"):
+        sys.stdout.write(f"remedis {__version__}\n")
+        return 0
+    if name not in catalog.SUMMARIES:
+        sys.stderr.write(no_such_task(name, list(catalog.SUMMARIES)))
+        return 2
+    try:
+        command = catalog.load(name)
+        return command.run(command.parse(words[1:]))
+    except SystemExit as early:
+        return int(early.code or 0)
+
+
+def no_such_task(name: str, known: list[str]) -> str:
+    if name.startswith("-"):
+        return "remedis: name the task first, and then its flags: remedis TASK --help\n"
+    shown = printable(hide_url_passwords(name))
+    return f"remedis: there is no task {shown}.{did_you_mean(name, known) or ' See remedis --help.'}\n"
+
+
+def _overview() -> str:
+    tasks = "".join(f"  {name:<11} {summary}\n" for name, summary in catalog.SUMMARIES.items())
+    return (
+        "usage: remedis TASK [FLAGS]\n\nRepair Redis and Valkey fleets while they serve traffic.\n\n"
+        f"tasks:\n{tasks}\n"
+        "`remedis TASK --help` shows a task's flags and an example. With --check, a task only shows its plan.\n"
+    )

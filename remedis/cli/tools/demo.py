@@ -1,0 +1,43 @@
+import signal
+from typing import Annotated, Any
+
+from pydantic import Field
+
+from remedis import operations
+from remedis.api import execute
+from remedis.cli import catalog
+from remedis.cli.command import Command, stop_on_signals
+from remedis.demo import big_keys
+from remedis.demo.stage import Stage
+from remedis.options import Number, Options
+from remedis.output.screen import Screen
+from remedis.results import Report
+from remedis.runner.settings import Settings
+from remedis.sandbox.servers import Sandbox
+
+
+class Demo(Options):
+    """Replay two production incidents on real local servers, and cure them.
+
+    Every figure is measured as it runs. The servers and their data go when it ends.
+    """
+
+    scale: Annotated[Number, Field(ge=0.02, le=10)] = Field(1, description="The size of the data; 1 is the incidents'.")
+
+
+def _demo(given: dict[str, Any], screen: Screen) -> int:
+    def perform(words: list[str]) -> Report:
+        flags = catalog.load(words[0]).parse(words[1:])
+        with stop_on_signals() as control:
+            return execute(operations.load(words[0]).of(flags), Settings.of(flags), screen, control)
+
+    options = Demo.of(given)
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that the servers are stopped then too
+    with Sandbox() as sandbox:
+        stage = Stage(sandbox, screen, perform, options.scale)
+        big_keys.replay(stage)
+    screen.say("\nNext: `remedis sandbox` starts servers to practise on.", "dim")
+    return 0
+
+
+COMMAND = Command("demo", Demo, "remedis demo", _demo, on_fleet=False)

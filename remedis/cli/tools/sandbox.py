@@ -1,0 +1,42 @@
+from contextlib import suppress
+from typing import Any
+
+from pydantic import Field
+
+from remedis.cli.command import Command, stop_on_signals
+from remedis.options import Options, Period
+from remedis.output.screen import Screen
+from remedis.runner.control import Stopped
+from remedis.sandbox.practice import SUGGESTIONS, start_practice_fleet
+from remedis.sandbox.servers import Sandbox
+
+
+class Practice(Options):
+    """Start real local servers with an inventory to practise on, until Ctrl-C.
+
+    There is a standalone server with the big keys of an incident, a primary with a replica, and a skewed
+    cluster of three. They listen on free loopback ports, and they and their data go when this ends.
+    """
+
+    max_runtime: Period | None = Field(None, description="Stop after this long.")
+
+
+def _sandbox(given: dict[str, Any], screen: Screen) -> int:
+    options = Practice.of(given)
+    with stop_on_signals() as control, Sandbox() as sandbox:
+        screen.say(f"Starting servers with {sandbox.program} ...", "dim")
+        inventory = start_practice_fleet(sandbox)
+        for server in sandbox.servers:
+            screen.say(f"  {server.name:<14} {server.url}")
+        screen.say(f"\nIn another terminal:\n  export REMEDIS_INVENTORY={inventory}")
+        screen.say("\n".join(f"  {line}" for line in SUGGESTIONS), "bold")
+        screen.say("\nIn a checkout, write ./run for remedis. Ctrl-C stops the servers and removes their data.")
+        control.limit(options.max_runtime)
+        with suppress(Stopped):
+            while True:
+                control.sleep(60)
+    screen.say("Stopped.")
+    return 0
+
+
+COMMAND = Command("sandbox", Practice, "remedis sandbox", _sandbox, on_fleet=False)

@@ -1,0 +1,1 @@
+"""The incidents, replayed on local servers and cured by remedis."""

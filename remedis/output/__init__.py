@@ -1,0 +1,1 @@
+"""The only code that prints, writes reports or sends notifications."""

@@ -1,0 +1,118 @@
+"""Results as lines of text with a style each, the same for a terminal and for a pipe."""
+
+from collections import Counter
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from remedis.results import Change, ColumnKind, Finding, Report, Result, Table, Value
+from remedis.text import printable
+from remedis.units import format_duration, format_size
+
+SHOWN = 20
+_STATUS_STYLES = {
+    "ok": "green",
+    "changed": "yellow",
+    "skipped": "cyan",
+    "failed": "red",
+    "unreachable": "bold red",
+}
+_SEVERITY_STYLES = {"info": "cyan", "warning": "magenta", "critical": "red"}
+_DIFF_STYLES = {"+": "green", "-": "red", "@": "cyan"}
+_BAR_WIDTH = 20
+
+
+class Line(NamedTuple):
+    text: str
+    style: str = ""
+
+
+def banner(title: str, width: int) -> Iterator[Line]:
+    yield Line("")
+    yield Line(f"{printable(title)} ".ljust(width, "*").rstrip(), "bold")
+
+
+def result_lines(result: Result, *, tables: bool) -> Iterator[Line]:
+    ignored = " (ignored)" if result.ignored else ""
+    yield Line(
+        printable(f"{result.status}: [{result.host}] {result.message}{ignored}"),
+        _STATUS_STYLES[result.status],
+    )
+    for table in result.tables if tables else ():
+        yield from (Line("  " + line.text, line.style) for line in table_lines(table))
+    for change in result.changes[:SHOWN]:
+        yield from _change_lines(change)
+    if more := len(result.changes[SHOWN:]) + result.changes_omitted:
+        yield Line(f"  ... and {more:,} more", "dim")
+    for diff in result.diffs:
+        for text in diff.lines:
+            yield Line("  " + printable(text.expandtabs()), _DIFF_STYLES.get(text[:1], ""))
+    shown: Counter[str] = Counter()
+    for finding in result.findings:
+        shown[finding.code] += 1
+        if shown[finding.code] <= SHOWN:
+            yield from finding_lines(finding, said=f"{finding.subject}: {finding.message}" in result.message)
+    for code, number in shown.items():
+        if number > SHOWN:
+            yield Line(f"  ... and {number - SHOWN:,} more of {code}; --json lists them", "dim")
+
+
+def finding_lines(finding: Finding, *, said: bool = False) -> Iterator[Line]:
+    if not said:
+        text = f"  {finding.severity}: {finding.subject}: {finding.message}"
+        yield Line(printable(text), _SEVERITY_STYLES[finding.severity])
+    if finding.remedy:
+        yield Line(printable(f"    $ {finding.remedy}"), "bold")
+
+
+def table_lines(table: Table) -> Iterator[Line]:
+    """Columns are never cut or wrapped, so that a key can be copied. Commands go on a line of their own."""
+    kinds = list(table.columns.values())
+    scale = max((v for row in table.rows for v, k in zip(row, kinds, strict=True) if k == "bar" and v), default=1)
+    names = [name.replace("_", " ").upper() for name in table.columns]
+    rows = [[format_cell(v, kind, float(scale)) for v, kind in zip(row, kinds, strict=True)] for row in table.rows]
+    inline = [index for index, kind in enumerate(kinds) if kind != "command" and any(row[index] for row in rows)]
+    widths = {index: min(60, max(len(row[index]) for row in (names, *rows))) for index in inline}
+    for row in (names, *rows):
+        cells = (row[i].ljust(widths[i]) if kinds[i] in ("text", "bar") else row[i].rjust(widths[i]) for i in inline)
+        yield Line("  ".join(cells).rstrip(), "bold" if row is names else "")
+        for cell, kind in zip(row, kinds, strict=True):
+            if kind == "command" and cell and row is not names:
+                yield Line(f"    $ {cell}", "dim")
+
+
+def format_cell(value: Value, kind: ColumnKind, scale: float = 1.0) -> str:
+    if value is None or isinstance(value, str):
+        return printable(value or "")
+    match kind:
+        case "bytes":
+            return format_size(value)
+        case "growth":
+            return ("+" if value > 0 else "") + format_size(value)
+        case "seconds":
+            return format_duration(value)
+        case "percent":
+            return f"{value:.0f}%" if value >= 10 or not value else f"{value:.2g}%"
+        case "bar":
+            return ("#" * round(_BAR_WIDTH * value / scale)).ljust(_BAR_WIDTH, ".") + f" {value:.2f}x"
+    return f"{value:,}" if kind == "count" else str(value)
+
+
+def recap_lines(report: Report) -> Iterator[Line]:
+    tallies: dict[str, Counter[str]] = {}
+    for result in report.results:
+        tally = tallies.setdefault(printable(result.host), Counter())
+        tally["ignored" if result.ignored else result.status] += 1
+        tally["ok"] += result.status == "changed"  # as in Ansible, a change is a success too
+    width = max(map(len, tallies), default=0)
+    for host, tally in tallies.items():
+        columns = ("ok", "changed", "unreachable", "failed", "skipped", "ignored")
+        worst = next((status for status in ("unreachable", "failed", "changed", "ok") if tally[status]), "skipped")
+        numbers = "  ".join(f"{name}={tally[name]}" for name in columns)
+        yield Line(f"{host.ljust(width)} : {numbers}", _STATUS_STYLES[worst])
+
+
+def _change_lines(change: Change) -> Iterator[Line]:
+    for sign, value in (("-", change.before), ("+", change.after)):
+        if value is not None:
+            shown = f"{value:,} {change.unit}".rstrip() if isinstance(value, int) else str(value) or '""'
+            yield Line(printable(f"  {sign} {change.subject}  {shown}"), _DIFF_STYLES[sign])

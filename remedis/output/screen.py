@@ -1,0 +1,134 @@
+"""What the operator sees: plain lines in a pipe, colour and progress bars in a terminal."""
+
+import json
+import os
+import sys
+import threading
+import time
+from collections.abc import Iterable
+from typing import TYPE_CHECKING, TextIO
+
+from remedis.operations.events import Progress
+from remedis.output.delivery import Courier
+from remedis.output.lines import Line, banner, finding_lines, recap_lines, result_lines, table_lines
+from remedis.results import Finding, Report, Result, Table
+from remedis.text import hide_url_passwords, printable
+
+if TYPE_CHECKING:
+    from remedis.output.terminal import Terminal
+
+_HEARTBEAT = 10.0  # seconds between progress lines in a log
+
+
+class Screen(Courier):
+    """With `json`, standard output carries the report alone; a person's view goes to standard error."""
+
+    def __init__(self, *, json: bool = False) -> None:
+        self._json = json
+        self._stream = sys.stderr if json else sys.stdout
+        self._lock = threading.RLock()
+        self._said: dict[str, tuple[str, float]] = {}
+        self._terminal: Terminal | None = None
+        if self._stream.isatty() and os.environ.get("TERM") != "dumb":
+            from remedis.output import terminal
+
+            self._terminal = terminal.Terminal(self._stream)
+        self._silent = json and not self._stream.isatty()
+
+    @property
+    def can_ask(self) -> bool:
+        return sys.stdin is not None and sys.stdin.isatty() and self._stream.isatty()
+
+    def play(self, name: str) -> None:
+        self._banner(f"PLAY [{name}]")
+
+    def task(self, name: str, check: bool) -> None:
+        self._banner(f"{'PLAN' if check else 'TASK'} [{name}]")
+
+    def warning(self, text: str) -> None:
+        self.show([Line(printable(f"warning: {text}"), "magenta")])
+
+    def progress(self, host: str, progress: Progress) -> None:
+        if self._terminal:
+            with self._lock:
+                self._terminal.progress(host, progress)
+        elif time.monotonic() - self._said.setdefault(host, ("", time.monotonic()))[1] > _HEARTBEAT:
+            total = f" of {progress.total:,}" if progress.total else ""
+            self._log(host, f"{progress.label}: {progress.done:,}{total} {progress.unit}")
+
+    def waiting(self, host: str, reason: str) -> None:
+        if self._terminal:
+            with self._lock:
+                self._terminal.waiting(host, reason)
+            return
+        said, when = self._said.get(host, ("", 0.0))
+        text = f"waiting: {reason}"
+        if said.split()[:2] != text.split()[:2] or time.monotonic() - when > _HEARTBEAT:
+            self._log(host, text)
+
+    def news(self, host: str, finding: Finding) -> None:
+        self.show(Line(f"[{printable(host)}]{line.text}", line.style) for line in finding_lines(finding))
+
+    def result(self, result: Result, shared_tables: bool) -> None:
+        with self._lock:
+            if self._terminal:
+                self._terminal.finished(result.host)
+            self.show(result_lines(result, tables=not shared_tables))
+
+    def table(self, table: Table) -> None:
+        if table.rows:
+            self.show([Line(""), *table_lines(table)])
+
+    def finish(self, report: Report) -> None:
+        self._banner("RECAP")
+        self.show(recap_lines(report))
+        if report.check:
+            self.show([Line("This was a check: nothing was changed.", "dim")])
+        if self._json:
+            self.document(report.to_dict())
+
+    def confirm(self, question: str) -> bool:
+        _write(self._stream, f"\n{question} [y/N] ")
+        return sys.stdin.readline().strip().lower() in ("y", "yes")
+
+    def say(self, text: str = "", style: str = "") -> None:
+        self.show(Line(printable(line), style) for line in text.split("\n"))
+
+    def show(self, lines: Iterable[Line]) -> None:
+        with self._lock:
+            if self._terminal:
+                self._terminal.show(lines)
+            elif not self._silent:
+                _write(self._stream, "".join(line.text + "\n" for line in lines))
+
+    @staticmethod
+    def document(value: object) -> None:
+        _write(sys.stdout, json.dumps(value, indent=2) + "\n")
+
+    def error(self, message: str, exit_code: int = 2) -> None:
+        self.close()
+        message = hide_url_passwords(message)
+        _write(sys.stderr, f"remedis: {printable(message)}\n")
+        if self._json:
+            self.document({"check": False, "results": [], "error": message, "exit_code": exit_code})
+
+    def close(self) -> None:
+        if self._terminal:
+            self._terminal.close()
+
+    def _banner(self, title: str) -> None:
+        self.show(banner(title, min(self._terminal.width, 100) if self._terminal else 0))
+
+    def _log(self, host: str, text: str) -> None:
+        """Progress goes to standard error, where it cannot spoil --json."""
+        self._said[host] = text, time.monotonic()
+        _write(sys.stderr, printable(f"[{host}] {text}") + "\n")
+
+
+def _write(stream: TextIO, text: str) -> None:
+    try:
+        stream.write(text)
+        stream.flush()
+    except OSError:
+        # `| head` has closed the pipe, or the log's disk is full. The work goes on.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())

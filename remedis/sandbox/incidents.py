@@ -1,0 +1,75 @@
+"""The keys of the incidents, at their real element counts or a fraction of them."""
+
+from collections.abc import Callable, Iterable, Sequence
+from itertools import count as numbers
+from itertools import islice
+
+from remedis.fleet.cluster import read_nodes, slot_of
+from remedis.sandbox.servers import LocalServer
+from remedis.server.wire import Argument, Command
+
+COUPONS, COUPON_COUNT = b"promo:activity:20200909:coupons", 1_803_421
+RANKING, RANKING_COUNT = b"rank:daily:20200908", 892_341
+PROFILES, PROFILE_COUNT = b"user:profile:cache", 512_004
+SNAPSHOT = b"item:snapshot:88213"
+
+_PER_COMMAND = 500
+
+
+def send_all(server: LocalServer, commands: Iterable[Command], per_batch: int = 2000) -> None:
+    remaining = iter(commands)
+    while batch := list(islice(remaining, per_batch)):
+        server.client.pipeline(batch)
+
+
+def fill(server: LocalServer, prefix: Command, count: int, element: Callable[[int], tuple[Argument, ...]]) -> None:
+    """`prefix` with the arguments of elements 0 to count - 1."""
+    spans = (range(start, min(count, start + _PER_COMMAND)) for start in range(0, count, _PER_COMMAND))
+    send_all(server, ((*prefix, *[part for number in span for part in element(number)]) for span in spans), 20)
+
+
+def coupon(number: int, size: int = 100) -> bytes:
+    return (b'{"coupon":%d,"terms":"' % number).ljust(size - 2, b"x") + b'"}'
+
+
+def profile(number: int) -> bytes:
+    return b'{"name":"user %d","level":%d,"vip":false,"tags":["new","app"]}' % (number, number % 60)
+
+
+def load_coupons(server: LocalServer, count: int = COUPON_COUNT, size: int = 100) -> None:
+    """The incident's coupons took 700 bytes each."""
+    fill(server, ("RPUSH", COUPONS), count, lambda number: (coupon(number, size),))
+
+
+def load_ranking(server: LocalServer, count: int = RANKING_COUNT) -> None:
+    fill(server, ("ZADD", RANKING), count, lambda number: (number, b"player:%d" % number))
+
+
+def load_profiles(server: LocalServer, count: int = PROFILE_COUNT) -> None:
+    fill(server, ("HSET", PROFILES), count, lambda number: (number, profile(number)))
+
+
+def load_small_keys(server: LocalServer, count: int, pattern: bytes = b"session:%d") -> None:
+    fill(server, ("MSET",), count, lambda number: (pattern % number, b"value-%d" % number))
+
+
+def load_incident_a(server: LocalServer, scale: float = 1.0) -> None:
+    load_coupons(server, int(COUPON_COUNT * scale))
+    load_ranking(server, int(RANKING_COUNT * scale))
+    load_profiles(server, int(PROFILE_COUNT * scale))
+    server.call("SET", SNAPSHOT, b"x" * 2 * 2**20)
+    server.call("SLOWLOG", "RESET")
+
+
+def wallet_key(number: int) -> bytes:
+    return b"walletMember5%017d" % number
+
+
+def load_incident_b(primaries: Sequence[LocalServer], keys: int, skew: float = 1.5) -> None:
+    """Keys with a TTL, of which the first node holds `skew` times as many as each of the others."""
+    share = keys / (skew + len(primaries) - 1)
+    for index, server in enumerate(primaries):
+        (own,) = (set(node.slots) for node in read_nodes(server.client) if "myself" in node.flags)
+        here = (key for key in map(wallet_key, numbers(1)) if slot_of(key) in own)
+        wanted = round(share * (1 if index else skew))
+        send_all(server, (("SET", key, 1, "EX", 86_400) for key in islice(here, wanted)))

@@ -1,0 +1,40 @@
+import pytest
+from hypothesis import HealthCheck, settings
+
+from remedis.sandbox.servers import Sandbox
+from tests.support.servers import client
+
+settings.register_profile(
+    "seeded", derandomize=True, deadline=None, database=None, max_examples=100, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True)
+def state_dir(tmp_path, monkeypatch):
+    monkeypatch.setenv("REMEDIS_STATE_DIR", str(tmp_path / "state"))
+    for name in ("REDISCLI_AUTH", "REMEDIS_INVENTORY"):
+        monkeypatch.delenv(name, raising=False)
+    return tmp_path / "state"
+
+
+@pytest.fixture
+def sandbox():
+    """Every server has a password, so that every task is tested as a password user."""
+    with Sandbox(password="s3cret-Pw") as sandbox:
+        yield sandbox
+
+
+@pytest.fixture
+def server(sandbox):
+    return sandbox.server()
+
+
+@pytest.fixture
+def db(server):
+    return client(server)
+
+
+@pytest.fixture
+def cluster(sandbox):
+    return sandbox.cluster()

@@ -1,0 +1,68 @@
+"""Running the program as a user does."""
+
+import io
+import json
+import os
+import subprocess
+import sys
+from contextlib import redirect_stderr, redirect_stdout
+from dataclasses import dataclass
+from pathlib import Path
+
+from remedis.cli.program import main
+
+ROOT = Path(__file__).parents[2]
+
+
+@dataclass
+class Outcome:
+    code: int
+    out: str
+    err: str
+
+    @property
+    def text(self):
+        return self.out + self.err
+
+    @property
+    def json(self):
+        return json.loads(self.out)
+
+    @property
+    def results(self):
+        return {result["host"]: result for result in self.json["results"]}
+
+    @property
+    def result(self):
+        """The one result that is not a skipped host's."""
+        (only,) = [result for result in self.json["results"] if result["status"] != "skipped"]
+        return only
+
+    @property
+    def findings(self):
+        """By code."""
+        return {finding["code"]: finding for result in self.json["results"] for finding in result["findings"]}
+
+
+def remedis(*words):
+    """Run the program in this process, which is quick. It has no terminal."""
+    out, err = (io.TextIOWrapper(io.BytesIO(), encoding="utf-8", write_through=True) for _ in range(2))
+    with redirect_stdout(out), redirect_stderr(err):
+        code = main([str(word) for word in words])
+    return Outcome(code, out.buffer.getvalue().decode(), err.buffer.getvalue().decode())
+
+
+def start(*words, program=("-m", "remedis"), **options):
+    """Start the program as a process of its own, to signal or to kill it."""
+    environment = {name: value for name, value in os.environ.items() if name != "PYTHONDONTWRITEBYTECODE"}
+    pipes = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+    return subprocess.Popen([sys.executable, *program, *map(str, words)], **{"env": environment, **pipes, **options})
+
+
+def finish(process, timeout=120):
+    out, err = process.communicate(timeout=timeout)
+    return Outcome(process.returncode, out, err)
+
+
+def invoke(*words):
+    return finish(start(*words, program=("-m", "invoke", "--write-pyc"), cwd=ROOT))

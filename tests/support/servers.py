@@ -1,0 +1,40 @@
+"""Looking at servers through redis-py, so that remedis's own client is not the judge of its work."""
+
+import redis
+from redis.backoff import NoBackoff
+from redis.retry import Retry
+
+
+def client(server, db=0, **options):
+    options = {"password": server.password, "protocol": 2, "retry": Retry(NoBackoff(), 0), **options}
+    return redis.Redis("127.0.0.1", server.port, db=db, socket_timeout=30, **options)
+
+
+def cluster_client(nodes):
+    return redis.RedisCluster("127.0.0.1", nodes[0].port, password=nodes[0].password, protocol=2)
+
+
+def value_of(connection, key):
+    kind = connection.type(key).decode()
+    read = {
+        "none": lambda: None,
+        "string": lambda: connection.get(key),
+        "list": lambda: connection.lrange(key, 0, -1),
+        "set": lambda: connection.smembers(key),
+        "hash": lambda: connection.hgetall(key),
+        "zset": lambda: connection.zrange(key, 0, -1, withscores=True),
+        "stream": lambda: connection.xrange(key),
+    }
+    return read[kind]()
+
+
+def snapshot(connection):
+    """Every key's value, and whether it has a TTL."""
+    return {key: (value_of(connection, key), connection.pttl(key) > 0) for key in connection.scan_iter(count=1000)}
+
+
+def calls(server):
+    """How often each command has run since CONFIG RESETSTAT."""
+    return {
+        name.removeprefix("cmdstat_"): stats["calls"] for name, stats in client(server).info("commandstats").items()
+    }
