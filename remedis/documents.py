@@ -105,7 +105,8 @@ class _Builder:
         self.events = events
         self.path = path
         self.duplicates = duplicates
-        self.anchors: dict[str, tuple[Any, int]] = {}
+        self.anchors: dict[str, tuple[Any, int, int]] = {}  # the value, its size and its height
+        self.deepest = 0
         self.size = 0
 
     def document(self) -> Any:
@@ -119,16 +120,15 @@ class _Builder:
         return value
 
     def value(self, event: Any, depth: int) -> Any:
-        if depth > MAX_DEPTH:
-            raise self.error(event, f"nested deeper than the limit of {MAX_DEPTH} levels")
-        kind, size_before = _kind(event), self.size
+        kind, size_before, deepest_before = _kind(event), self.size, self.deepest
         if kind == "Alias":
             if event.anchor not in self.anchors:
                 raise self.error(event, "an alias without an anchor; quote text that starts with *")
-            value, size = self.anchors[event.anchor]
-            self.grow(event, size)
+            value, size, height = self.anchors[event.anchor]
+            self.grow(event, size, depth + height)
             return value
-        self.grow(event, 1)
+        self.deepest = 0
+        self.grow(event, 1, depth)
         if kind == "Scalar":
             value = self.scalar(event)
         elif kind == "SequenceStart":
@@ -136,7 +136,8 @@ class _Builder:
         else:
             value = self.mapping(event, depth + 1)
         if event.anchor:
-            self.anchors[event.anchor] = value, self.size - size_before
+            self.anchors[event.anchor] = value, self.size - size_before, self.deepest - depth
+        self.deepest = max(self.deepest, deepest_before)
         return value
 
     def mapping(self, start: Any, depth: int) -> Map:
@@ -158,7 +159,7 @@ class _Builder:
         for source in merged:
             if not isinstance(source, Map):
                 raise self.error(start, "<< merges mappings only")
-            for key in source.keys() - mapping.keys():
+            for key in [key for key in source if key not in mapping]:
                 mapping[key], mapping.lines[key] = source[key], source.lines[key]
         return mapping
 
@@ -186,8 +187,11 @@ class _Builder:
         while _kind(event := next(self.events)) != end:
             yield event
 
-    def grow(self, event: Any, size: int) -> None:
+    def grow(self, event: Any, size: int, depth: int) -> None:
         self.size += size
+        self.deepest = max(self.deepest, depth)
+        if depth > MAX_DEPTH:
+            raise self.error(event, f"nested deeper than the limit of {MAX_DEPTH} levels")
         if self.size > MAX_VALUES:
             raise self.error(event, f"more than the limit of {MAX_VALUES:,} values, with aliases expanded")
 

@@ -38,6 +38,7 @@ class Fleet:
     def host(self, name: str) -> Host:
         if name not in self._hosts:
             self._hosts[name] = Host(name, self._inventory.variables(name), {**self._selector, "limit": name})
+            self.warnings += self._hosts[name].slips()
         return self._hosts[name]
 
     def select(self, *patterns: str | None) -> list[Host]:

@@ -1,11 +1,12 @@
 """One Redis process, as an inventory or a URL describes it."""
 
+import difflib
 import os
 import re
 import shlex
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cache, cached_property
 from pathlib import Path
 from typing import Any, TypeVar
 from urllib.parse import parse_qsl, quote, unquote, urlsplit
@@ -15,6 +16,7 @@ from remedis.errors import UsageError
 from remedis.fleet.templating import Definition, Variables, to_bool
 from remedis.options import as_written
 from remedis.server.endpoint import Endpoint, SshTarget, Tls
+from remedis.text import did_you_mean
 
 T = TypeVar("T")
 
@@ -26,6 +28,26 @@ _URL_PARAMETERS = {
     "ssl_certfile": "redis_tls_cert",
     "ssl_keyfile": "redis_tls_key",
 }
+_VARIABLES = [
+    f"redis_{name}"
+    for name in [
+        "host",
+        "port",
+        "socket",
+        "username",
+        "password",
+        "tls",
+        "tls_ca",
+        "tls_cert",
+        "tls_key",
+        "sentinel_master",
+        "sentinel_username",
+        "sentinel_password",
+        "tunnel",
+        "config",
+        "weight",
+    ]
+] + ["ansible_host", "ansible_connection"]
 _SSH_FLAGS = {"-J": "proxyjump", "-F": "configfile", "-i": "identityfile", "-l": "user", "-p": "port"}
 
 
@@ -57,6 +79,12 @@ class Host:
     def text(self, *names: str) -> str | None:
         """The first of these variables that is set."""
         return next(filter(None, (self.get(name, as_written) for name in names)), None)
+
+    def slips(self) -> Iterator[str]:
+        """Warnings of variables that are nearly one of ours, which would silently keep its default."""
+        for name, (_, place) in self.variables.defined.items():
+            if (meant := _nearly(name)) and meant not in self.variables:
+                yield f"{place}: remedis does not read {name}. Did you mean {meant}?"
 
     @property
     def groups(self) -> list[str]:
@@ -90,7 +118,11 @@ class Host:
     def file_access(self) -> FileAccess | None:
         implied = "ssh" if self.text("ansible_user", "ansible_ssh_user") else ""
         connection = (self.text("ansible_connection") or implied).lower().removeprefix("ansible.builtin.")
-        if connection not in ("local", "ssh", "smart", "paramiko", "paramiko_ssh"):
+        if connection not in ("local", "ssh", "smart", "paramiko", "paramiko_ssh", "libssh"):
+            # Ansible has many other plugins, but a slip here would silently turn an edit into CONFIG REWRITE.
+            if hint := did_you_mean(connection, ["local", "ssh"]):
+                place = self.variables.place("ansible_connection")
+                raise UsageError(f"{place}: there is no ansible_connection {connection}.{hint}")
             return None
         become = (self.text("ansible_become_user") or "root") if self.get("ansible_become", to_bool) else None
         return FileAccess(None if connection == "local" else self._ssh, become)
@@ -100,10 +132,11 @@ class Host:
         changed: dict[str, Any] = {"redis_host": address, "redis_port": port}
         changed |= dict.fromkeys(["redis_socket", "redis_sentinel_master", "redis_weight"])
         changed["ansible_host"] = self.machine
-        if not (self.endpoint.tunnel or address in (self.endpoint.host, self.machine) or is_loopback(address)):
-            changed["ansible_host"] = address
-            if self.text("ansible_connection") == "local":
-                changed["ansible_connection"] = "none"
+        if not (address in (self.endpoint.host, self.machine) or is_loopback(address)):
+            if not self.endpoint.tunnel:
+                changed["ansible_host"] = address
+            if self.endpoint.tunnel or (self.file_access and not self.file_access.ssh):
+                changed["ansible_connection"] = "none"  # the files within reach are another machine's
         variables = self.variables.extended({key: Definition(value, self.name) for key, value in changed.items()})
         return replace(self, name=name or Endpoint(address, port).address, variables=variables, listed=False)
 
@@ -125,6 +158,11 @@ class Host:
             if candidate.is_file():
                 return str(candidate)
         raise ValueError(f"there is no file {path}")
+
+
+@cache
+def _nearly(name: str) -> str | None:
+    return next(iter(difflib.get_close_matches(name.lower(), _VARIABLES, n=1, cutoff=0.9)), None)
 
 
 def is_loopback(address: str) -> bool:

@@ -1,5 +1,6 @@
 """Hosts, groups and variables, with Ansible's precedence."""
 
+import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -12,6 +13,7 @@ from remedis.errors import UsageError
 from remedis.fleet.templating import Definition, Variables, definitions
 
 MAX_HOSTS = 100_000
+MAX_MENTIONS = 500_000  # of hosts, with every range expanded
 _VARS_SUFFIXES = ("", ".yml", ".yaml", ".json")
 
 
@@ -19,6 +21,7 @@ _VARS_SUFFIXES = ("", ".yml", ".yaml", ".json")
 class Group:
     hosts: dict[str, None] = field(default_factory=dict)  # a set that keeps its order
     parents: set[str] = field(default_factory=set)
+    children: dict[str, None] = field(default_factory=dict)
     variables: dict[str, Definition] = field(default_factory=dict)
 
 
@@ -33,23 +36,40 @@ class Inventory:
         self.warnings: list[str] = []
         self._vars_files: dict[Path, dict[str, Definition] | None] = {}
         self._found_files: dict[tuple[str, str], list[Path]] = {}
+        self._listings: dict[Path, dict[str, list[Path]]] = {}
+        self._mentions = 0
 
     def group(self, name: str) -> Group:
         return self.groups.setdefault(name, Group())
+
+    def add_child(self, name: str, parent: str) -> None:
+        self.group(name).parents.add(parent)
+        self.group(parent).children[name] = None
 
     def add_host(self, name: str, group: str, variables: Mapping[str, Definition], place: str) -> None:
         self.hosts.setdefault(name, {}).update(variables)
         self.group(group).hosts[name] = None
         if len(self.hosts) > MAX_HOSTS:
             raise UsageError(f"{place}: more than the limit of {MAX_HOSTS:,} hosts")
+        self._mentions += 1
+        if self._mentions > MAX_MENTIONS:
+            raise UsageError(f"{place}: hosts are listed more often than the limit of {MAX_MENTIONS:,} times")
 
     @cached_property
     def members(self) -> dict[str, list[str]]:
-        """Each group's hosts, those of its children included."""
-        members: dict[str, list[str]] = {name: [] for name in self.groups}
-        for host in self.hosts:
-            for group in self.groups_of(host):
-                members[group].append(host)
+        """Each group's hosts, those of its children included, in the order that `group[0]` counts in Ansible."""
+        hosts = {name: list(group.hosts) for name, group in self.groups.items()}
+        hosts["ungrouped"] = [host for host in (*hosts["ungrouped"], *self.hosts) if host not in self._direct_groups]
+        children = {name: list(group.children) for name, group in self.groups.items()}
+        children["all"] = ["ungrouped", *children["all"], *(n for n, g in self.groups.items() if not g.parents)]
+        _ = self._ranks  # refuses a cycle
+        members = {}
+        for name in self.groups:
+            family, seen = [name], {name}
+            for group in family:
+                family += (new := [child for child in children[group] if child not in seen])
+                seen.update(new)
+            members[name] = list(dict.fromkeys(host for group in family for host in hosts[group]))
         return members
 
     def groups_of(self, host: str) -> list[str]:
@@ -115,10 +135,7 @@ class Inventory:
 
     def _read_vars(self, folder: Path, name: str, encrypted: list[Path]) -> dict[str, Definition]:
         if (str(folder), name) not in self._found_files:
-            candidates = (folder / (name + suffix) for suffix in _VARS_SUFFIXES)
-            found = [path for path in candidates if "/" not in name and path.exists()]
-            self.warnings += [f"{path} is ignored, as in Ansible, since {found[0]} exists" for path in found[1:]]
-            self._found_files[str(folder), name] = list(_vars_files(found[0])) if found else []
+            self._found_files[str(folder), name] = self._find_vars(folder, name)
         merged: dict[str, Definition] = {}
         for path in self._found_files[str(folder), name]:
             if path not in self._vars_files:
@@ -128,6 +145,18 @@ class Inventory:
             else:
                 merged |= variables
         return merged
+
+    def _find_vars(self, folder: Path, name: str) -> list[Path]:
+        if folder not in self._listings:
+            self._listings[folder] = {}
+            for path in entries(folder) if folder.is_dir() else ():
+                self._listings[folder].setdefault(_loosely(path.name), []).append(path)
+        alike = self._listings[folder].get(_loosely(name), [])
+        found = [path for suffix in _VARS_SUFFIXES for path in alike if path.name == name + suffix]
+        self.warnings += [f"{path} is ignored, as in Ansible, since {found[0]} exists" for path in found[1:]]
+        if not found:
+            self.warnings += [f"{path} is ignored for {name}, as in Ansible; name it {name}.yml" for path in alike]
+        return list(_vars_files(found[0])) if found else []
 
     def _parse_vars(self, path: Path) -> dict[str, Definition] | None:
         text = read_text(path)
@@ -140,11 +169,23 @@ class Inventory:
         return definitions(document) if document else {}
 
 
+def _loosely(name: str) -> str:
+    """Without what Windows adds or ignores: Cache.YML and cache.yml.txt were meant for the group cache."""
+    return re.sub(r"(\.ya?ml|\.json)?(\.txt)?$", "", name.lower())
+
+
+def entries(folder: Path) -> list[Path]:
+    try:
+        return sorted(folder.iterdir())
+    except OSError as error:
+        raise UsageError(f"cannot read {folder}: {error.strerror}") from None
+
+
 def _vars_files(path: Path) -> Iterator[Path]:
     if not path.is_dir():
         yield path
         return
-    for entry in sorted(path.iterdir()):
+    for entry in entries(path):
         if not entry.name.startswith(".") and not entry.name.endswith("~") and entry.suffix in _VARS_SUFFIXES:
             yield from _vars_files(entry)
 

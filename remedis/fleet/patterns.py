@@ -19,7 +19,9 @@ def select(pattern: str, hosts: Collection[str], groups: Mapping[str, list[str]]
     if not terms or _TERM.sub("", pattern).count("[") or any(not term.lstrip("!&") for term in terms):
         raise UsageError(f"{pattern!r} is not a host pattern")
     unions = [term for term in terms if term[0] not in "&!"]
-    chosen = {host for term in unions for host in _match(term, hosts, groups)} if unions else set(hosts)
+    # As in Ansible, a name that is both a host and a group means the host, except after & or !.
+    chosen = {host for term in unions for host in ([term] if term in hosts else _match(term, hosts, groups))}
+    chosen = chosen if unions else set(hosts)
     for term in terms:
         if term[0] == "&":
             chosen &= set(_match(term[1:], hosts, groups))
@@ -41,8 +43,8 @@ def _terms(pattern: str, hosts: Collection[str]) -> list[str]:
 
 
 def _match(term: str, hosts: Collection[str], groups: Mapping[str, list[str]]) -> list[str]:
-    if term in hosts:
-        return [term]
+    if term in groups or term in hosts:
+        return groups.get(term, [term])
     if not term.startswith("~") and (subscript := _SUBSCRIPT.fullmatch(term)):
         found = _match(subscript[1], hosts, groups)
         if subscript[2]:

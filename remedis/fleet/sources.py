@@ -14,7 +14,7 @@ from typing import Any
 
 from remedis.documents import Float, Integer, Map, Unsafe, Vaulted, parse_yaml, read_text
 from remedis.errors import UsageError
-from remedis.fleet.inventory import MAX_HOSTS, Inventory
+from remedis.fleet.inventory import MAX_HOSTS, Inventory, entries
 from remedis.fleet.templating import VAULT_CURE, Definition, definitions
 from remedis.text import did_you_mean
 
@@ -45,7 +45,7 @@ def _files(path: Path) -> Iterator[Path]:
     if not path.is_dir():
         yield path
         return
-    for entry in sorted(path.iterdir()):
+    for entry in entries(path):
         name = entry.name
         if not (name.startswith(".") or name in _IGNORED_NAMES or name.endswith(_IGNORED_ENDINGS)):
             yield from _files(entry)
@@ -88,10 +88,16 @@ def _read_ini(text: str, path: Path, inventory: Inventory) -> None:
             raise UsageError(f"{place}: a section's name cannot hold spaces")
         elif kind == "children":
             child = line.partition("#")[0].strip()
-            inventory.group(child).parents.add(group)
+            inventory.add_child(child, group)
             mentioned.setdefault(child, place)
         elif kind == "vars":
-            inventory.group(group).variables.update(_assignments([line], place))
+            inventory.group(group).variables.update(assigned := _assignments([line], place))
+            ((name, (value, _)),) = assigned.items()
+            kept = isinstance(value, str) and line.endswith(value) and re.search(r"\s[#;]", value)
+            if kept and name.startswith(("redis_", "ansible_")):
+                inventory.warnings.append(
+                    f"{place}: as in Ansible, what looks like a comment is part of {name}; put the value in quotes"
+                )
         else:
             try:
                 pattern, *words = shlex.split(line, comments=True)
@@ -147,7 +153,7 @@ def _read_json(text: str, path: Path, inventory: Inventory) -> None:
     meta = _mapping(document.pop("_meta", None), str(path), "_meta")
     _read_groups(document, str(path), inventory)
     for host, variables in _mapping(meta.get("hostvars"), str(path), "hostvars").items():
-        inventory.add_host(host, "all", definitions(_mapping(variables, str(path), host)), str(path))
+        inventory.add_host(host, "ungrouped", definitions(_mapping(variables, str(path), host)), str(path))
 
 
 def _read_groups(groups: Any, place: str, inventory: Inventory, parent: str | None = None) -> None:
@@ -158,7 +164,7 @@ def _read_groups(groups: Any, place: str, inventory: Inventory, parent: str | No
         here = groups.place(name)
         group = inventory.group(name)
         if parent:
-            group.parents.add(parent)
+            inventory.add_child(name, parent)
         body = _mapping(body, here, f"group {name}")
         for key in body.keys() - {"hosts", "vars", "children"}:
             hint = did_you_mean(key, ["hosts", "vars", "children"])

@@ -88,9 +88,9 @@ class Variables(Mapping[str, Any]):
             return result
         except UndefinedError as error:
             missing = re.fullmatch(r"'(\w+)' is undefined", str(error))
-            hint = did_you_mean(missing[1], self) if missing else ""
-            if self.encrypted and not hint:
-                hint = f" It may be in {self.encrypted[0]}, which is encrypted. {VAULT_CURE}"
+            hint = did_you_mean(missing[1], set(self) - {name}) if missing else ""
+            if self.encrypted:
+                hint += f" It may be in {self.encrypted[0]}, which is encrypted. {VAULT_CURE}"
             raise UsageError(f"{place}: {error}.{hint}") from None
         except (TemplateError, ArithmeticError, LookupError, TypeError, ValueError, re.error) as error:
             raise UsageError(f"{place}: cannot evaluate {name}: {error}") from None

@@ -96,6 +96,10 @@ class RollCall:
         else:
             primary = next((other for other in group if other.is_primary), None)
             size = 1 + len(replicas_in(primary.replication)) if primary else len(group) + 1
+            if primary and by_server:  # a replica may have replicas of its own
+                ports = {str(other.host.endpoint.port) for other in group}
+                linked = all(other.is_primary or other.replication["master_port"] in ports for other in group)
+                size = 1 + sum(len(replicas_in(other.replication)) for other in group) if linked else len(group) + 1
         if len({other.run_id for other in group}) >= size:
             yield from self._release(identity)
 
@@ -103,11 +107,11 @@ class RollCall:
         group = sorted(self._groups.pop(identity), key=lambda member: self.positions[member.host.name])
         if self._assigned[group[0].host].reach is Scope.SERVER:
             replicas: list[str] = []
-            for member in sorted(group, key=lambda member: member.is_primary):
+            for member in sorted(group, key=_height):
                 if skipped := self._duplicate(member.run_id, member.host, "server"):
                     yield skipped
                     continue
-                yield Order(self._assigned[member.host], member.host, (member,), tuple(replicas) * member.is_primary)
+                yield Order(self._assigned[member.host], member.host, (member,), tuple(replicas) * any(_height(member)))
                 replicas.append(member.host.name)
             return
         group = [replace(member, sentinels=self._sentinels.setdefault(member.host.name, [])) for member in group]
@@ -148,3 +152,7 @@ class RollCall:
         if (first := self._served.setdefault((identity, repr(dict(operation))), host.name)) == host.name:
             return None
         return Result(operation.task(), host.name, "skipped", f"same {what} as {first}")
+
+
+def _height(member: Member) -> tuple[bool, bool]:
+    return member.is_primary, bool(replicas_in(member.replication))

@@ -11,7 +11,7 @@ from remedis.text import parse_name, quote
 MAX_INCLUDE_DEPTH = 16
 MAX_FILES = 1000
 
-_WORD = re.compile(r"""([^\s"']*)(?:("(?:[^"\\]|\\.)*")|'((?:\\'|[^'])*)')?(?:\s+|$)""", re.ASCII)
+_WORD = re.compile(r"""([^\s"']*)(?:("(?:[^"\\]|\\.)*")|'((?:\\'|[^'])*+)')?(?:\s+|$)""", re.ASCII)
 _ALIASES = {
     "commandlog-execution-slower-than": "slowlog-log-slower-than",
     "commandlog-slow-execution-max-len": "slowlog-max-len",
@@ -45,6 +45,17 @@ def join_words(words: list[str]) -> str:
         word if re.fullmatch(r"[!#-&(-\[\]-~]+", word) else quote(word.encode(errors="surrogateescape"))
         for word in words
     )
+
+
+def options_as_text(arguments: list[str]) -> str:
+    """A command line's options as lines of a file. A name and its value may share one argument."""
+    lines: list[list[str]] = []
+    for argument in arguments:
+        if argument.startswith("--"):
+            lines.append(argument[2:].split())
+        elif lines:
+            lines[-1].append(argument)
+    return "".join(join_words(words) + "\n" for words in lines)
 
 
 def lines_of(text: str) -> list[str]:
@@ -110,7 +121,9 @@ class Configuration:
                     folder = named if named.is_absolute() else PurePosixPath(working_folder)
                 elif directive.name == "include" and directive.arguments:
                     moves = any(other.name == "dir" and other.arguments not in (["."], ["./"]) for other in found)
-                    start = PurePosixPath(main).parent if moves else PurePosixPath(working_folder)
+                    start = (
+                        PurePosixPath(main).parent if moves and main.startswith("/") else PurePosixPath(working_folder)
+                    )
                     pattern = str((folder or start) / directive.arguments[0])
                     for included in expand(pattern) if re.search(r"[*?\[]", pattern) else [pattern]:
                         visit(included, depth + 1)

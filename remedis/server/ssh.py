@@ -25,7 +25,7 @@ logging.getLogger("paramiko").addHandler(logging.NullHandler())  # else it print
 class _Link:
     client: paramiko.SSHClient | None = None
     failure: Failure | None = None
-    lock: threading.Lock = field(default_factory=threading.Lock)
+    lock: threading.RLock = field(default_factory=threading.RLock)  # a jump host may name itself
     sessions: threading.Semaphore = field(default_factory=lambda: threading.Semaphore(_SESSIONS))
 
 
@@ -87,7 +87,10 @@ class SshPool:
             return transport.open_channel("direct-tcpip", (host, port), ("127.0.0.1", 0), timeout=self._timeout)
         except (OSError, EOFError, paramiko.SSHException) as error:
             cause = getattr(error, "text", error)
-            raise Unreachable(f"cannot connect to {host}:{port} through {via.host}: {cause}") from None
+            hint = ". If Redis listens on loopback only, set redis_host=127.0.0.1" * (
+                not jumps and not host.startswith("127.")
+            )
+            raise Unreachable(f"cannot connect to {host}:{port} through {via.host}: {cause}{hint}") from None
 
     def _transport(self, target: SshTarget, jumps: int = 0) -> paramiko.Transport:
         link = self._links.setdefault(target, _Link())

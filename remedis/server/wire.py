@@ -125,6 +125,11 @@ def _secure(connection: socket.socket, endpoint: Endpoint, tls: Tls) -> socket.s
             f"the certificate of {endpoint.address} is not trusted: {error.verify_message.rstrip('.')}. "
             "Set redis_tls_ca to the CA that signed it, and redis_host to a name that it holds."
         ) from None
+    except OSError as error:
+        raise Unreachable(
+            f"no TLS handshake with {endpoint.address}: {_cause(error)}. "
+            "Check that this is its TLS port, and redis_tls_cert; for a plain port, turn redis_tls off."
+        ) from None
 
 
 def _cause(error: Exception) -> str:

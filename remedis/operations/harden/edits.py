@@ -2,7 +2,9 @@
 
 import difflib
 import re
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
+from functools import cache
+from itertools import zip_longest
 
 from remedis.assets import render
 from remedis.operations.harden import guard
@@ -31,7 +33,8 @@ class Draft:
         self._lines = {path: lines_of(text) for path, text in configuration.texts.items()}
         self._added: list[str] = []
 
-    def set(self, goal: Goal) -> None:
+    def set(self, goal: Goal, may_edit: Callable[[str], bool]) -> None:
+        """`may_edit` is asked about an included file; where it says no, a later line overrides that file."""
         main, lines = self._configuration.main, self._configuration.all(goal.name)
         if width := _ADDITIVE.get(goal.name):
             words = goal.value.split()
@@ -46,7 +49,7 @@ class Draft:
             return
         arguments = (goal.value.split() or [""]) if goal.name in _SEVERAL_WORDS else [goal.value]
         # Other servers may share an included file. They can share the baseline too, but not one host's own value.
-        if lines and (lines[-1].path == main or not goal.exact):
+        if lines and (lines[-1].path == main or (not goal.exact and may_edit(lines[-1].path))):
             self.rewrite(lines[-1], arguments)
         else:
             self.add([goal.name, *arguments])
@@ -86,35 +89,44 @@ def lines_for(name: str, directives: Sequence[Directive]) -> list[Directive]:
 
 def revert(text: str, backup: str, names: Collection[str]) -> str:
     """`text`, with the lines of these settings as the backup has them."""
-    lines, old_lines = lines_of(text), lines_of(backup)
-    now, then = list(directives_in(text, "")), list(directives_in(backup, ""))
-    for name in names:
-        current = lines_for(name, now)
-        originals = [old_lines[line.index].removesuffix("\n") + "\n" for line in lines_for(name, then)]
-        for line in current:
-            lines[line.index] = originals.pop(0) if originals else ""
-        lines += originals
-    reverted = "".join(lines)
+    now, then = lines_of(text), lines_of(backup)
+    ours_now, ours_then = (
+        {line.index for name in names for line in lines_for(name, directives)}
+        for directives in (list(directives_in(text, "")), list(directives_in(backup, "")))
+    )
+    # Each line returns to its old place, since what it means depends on the includes around it.
+    matcher = difflib.SequenceMatcher(None, [line.strip() for line in then], [line.strip() for line in now])
+    lines = []
+    for _, old_start, old_end, start, end in matcher.get_opcodes():
+        old, new = range(old_start, old_end), range(start, end)
+        for old_index, index in zip_longest(old, new):
+            lines += [then[old_index]] if old_index in ours_then else []
+            lines += [now[index]] if index is not None and index not in ours_now else []
+    reverted = "".join([line.removesuffix("\n") + "\n" for line in lines[:-1]] + lines[-1:])
     heading = _heading()
     return re.sub(rf"\r?\n{re.escape(heading)}\r?\n\Z", "", reverted) if heading not in backup else reverted
 
 
 def diff(path: str, old: str, new: str) -> Diff:
     """Without lines of context, which could hold secrets of their own."""
-    lines = difflib.unified_diff(old.splitlines(), new.splitlines(), path, path, n=0, lineterm="")
+    before, after = ([line.rstrip("\r\n") for line in lines_of(text)] for text in (old, new))
+    lines = difflib.unified_diff(before, after, path, path, n=0, lineterm="")
     return Diff(path, [_hide_secrets(line) for line in lines])
 
 
 def _hide_secrets(line: str) -> str:
-    name = (line[1:].split() or [""])[0].lower()
+    name = (line[1:].split() or [""])[0].lower().strip("\"'")
     if line.startswith(("---", "+++", "@@")):
         return line
     if name == "user":
         return re.sub(r"""(?<=\s)("[<>#!](\\.|[^"\\])*"|'[<>#!][^']*'|[<>#!]\S+)""", HIDDEN, line)
+    if name == "loadmodule" and len(words := line[1:].split()) > 2:
+        return f"{line[0]}{name} {words[1]} {HIDDEN}"  # a module's arguments can hold passwords
     if name.startswith("#"):
         return f"{line[0]}# {HIDDEN}" if is_secret(line.lower()) else line
     return f"{line[0]}{name} {HIDDEN}" if is_secret(name) or name == "rename-command" else line
 
 
+@cache
 def _heading() -> str:
     return render(_TEMPLATE, lines=[], with_heading=True).strip()

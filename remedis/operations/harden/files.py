@@ -8,10 +8,12 @@ from pathlib import PurePosixPath
 from remedis.operations.base import Target
 from remedis.operations.harden import guard
 from remedis.operations.harden.edits import Draft, lines_for
-from remedis.operations.harden.goals import Goal, right_by_default
+from remedis.operations.harden.goals import Goal, departs_from_baseline, right_by_default
 from remedis.operations.harden.risks import password_hash, startup_faults
-from remedis.server.conf import Configuration, canonical, directives_in
+from remedis.server.conf import Configuration, directives_in, options_as_text
 from remedis.server.machine import FileTrouble, Machine
+
+_COMMAND_LINE = "the command line"
 
 
 @dataclass
@@ -39,10 +41,9 @@ class ConfigFiles:
     def load(self) -> Configuration:
         """The files as they are now, the ACL file among them."""
         self._check_machine()
-        folder = self._server.config("dir").get("dir") or str(PurePosixPath(self.main).parent)
-        configuration = Configuration.load(self.main, self.read, self.machine.expand, folder)
-        if acl_file := configuration.value("aclfile"):
-            path = str(PurePosixPath(folder) / acl_file)
+        configuration = Configuration.load(self.main, self.read, self.machine.expand, self._folder)
+        if acl_file := self._acl_file(configuration):
+            path = str(PurePosixPath(self._folder) / acl_file)
             configuration.texts[path] = self.read(path)
             # An ACL file has no quoting, so a quote in it is an ordinary character.
             configuration.directives += directives_in(
@@ -52,7 +53,19 @@ class ConfigFiles:
 
     @cached_property
     def arguments(self) -> list[str] | None:
-        return self.machine.arguments(self._server.about["process_id"])
+        pid = self._server.about.get("process_id", "0")
+        return self.machine.arguments(pid) if self._runs_here else None
+
+    @cached_property
+    def command_line(self) -> Configuration:
+        """Its options and what they include, which the server reads after the file."""
+        text = options_as_text(self.arguments or [])
+        return Configuration.load(
+            _COMMAND_LINE,
+            lambda path: text if path == _COMMAND_LINE else self.read(path),
+            self.machine.expand,
+            self._folder,
+        )
 
     def saved(self, configuration: Configuration, name: str) -> str | None:
         if not (user := guard.user_of(name)):
@@ -68,18 +81,12 @@ class ConfigFiles:
         return right_by_default(goal, self._server.release) if value is None else goal.met_by(value)
 
     def on_command_line(self, name: str) -> str | None:
-        options: dict[str, list[str]] = {}
-        values: list[str] = []
-        for word in (part for argument in self.arguments or () for part in (argument.split() or [""])):
-            if word.startswith("--"):
-                values = options[canonical(word[2:])] = []
-            else:
-                values.append(word)
-        return " ".join(options[canonical(name)]) if canonical(name) in options else None
+        return self.saved(self.command_line, name) if lines_for(name, self.command_line.directives) else None
 
     def plan(self, goals: Sequence[Goal]) -> Edit:
         try:
             configuration = self.load() if self.main else Configuration("")
+            _ = self.command_line
         except FileTrouble as trouble:
             return Edit(obstacles=dict.fromkeys((goal.name for goal in goals), _cure(trouble)))
         edit, draft = Edit(configuration.texts), Draft(configuration)
@@ -87,7 +94,7 @@ class ConfigFiles:
         for goal in goals:
             if broken:
                 edit.obstacles[goal.name] = f"the server would not start with its files as they are: {broken}"
-            elif self.lasts(configuration, goal):
+            elif self.lasts(configuration, goal) and not self._exposed(configuration, goal):
                 continue
             elif self.on_command_line(goal.name) is not None:
                 edit.obstacles[goal.name] = (
@@ -108,14 +115,32 @@ class ConfigFiles:
             edit.goals = []
         return edit
 
+    def _exposed(self, configuration: Configuration, goal: Goal) -> bool:
+        """Whether hardening a neighbour that shares an included file would take this value away."""
+        lines = configuration.all(goal.name)
+        included = bool(lines) and lines[-1].path != self.main
+        return included and departs_from_baseline(goal) and self.on_command_line(goal.name) is None
+
+    def _may_edit(self, path: str) -> bool:
+        try:
+            self.machine.check_replaceable(path)
+        except FileTrouble:
+            return False
+        return True
+
+    def _acl_file(self, configuration: Configuration) -> str | None:
+        """The running server's counts too, since a command line that cannot be read may name it."""
+        named = self.on_command_line("aclfile") or configuration.value("aclfile")
+        return named or self._server.config("aclfile").get("aclfile")
+
     def _draft(self, draft: Draft, configuration: Configuration, goal: Goal) -> str | None:
-        has_acl_file = bool(configuration.value("aclfile"))
+        has_acl_file = bool(self._acl_file(configuration))
         if goal.name == "requirepass" and (
             has_acl_file or lines_for(guard.PREFIX + "default", configuration.directives)
         ):
             return "an ACL rule for the default user overrides requirepass at the start; change the password there"
         if not (user := guard.user_of(goal.name)):
-            draft.set(goal)
+            draft.set(goal, self._may_edit)
             return None
         rules = guard.rules_for(goal.value, self._server)
         if lines := lines_for(goal.name, configuration.directives):
@@ -126,14 +151,25 @@ class ConfigFiles:
         # A `user default` line replaces the stock user, so it must say all that the files implied.
         password = self.on_command_line("requirepass") or configuration.value("requirepass")
         login = "#" + password_hash(password) if password else "nopass"
+        if {rule for rule in guard.live_rules(self._server)[user] if rule[0] == "#" or rule == "nopass"} != {login}:
+            return "the default user's password is not the one in the files; add a `user default` line with it first"
         channels = ["&*"] * (self._server.release.version >= (6, 2))
         draft.add(["user", "default", "on", login, "~*", *channels, "+@all", *rules])
         return None
 
+    @cached_property
+    def _folder(self) -> str:
+        return self._server.config("dir").get("dir") or str(PurePosixPath(self.main).parent)
+
+    @cached_property
+    def _runs_here(self) -> bool:
+        title = self.machine.title(self._server.about.get("process_id", "0"))
+        program = PurePosixPath(self._server.about.get("executable") or "redis").name
+        return any(name in title for name in (program, "redis", "valkey"))
+
     def _check_machine(self) -> None:
-        pid = self._server.about.get("process_id", "0")
-        program = PurePosixPath(self._server.about.get("executable", "redis")).name
-        if not any(name in self.machine.title(pid) for name in (program, "redis", "valkey")):
+        if not self._runs_here:
+            pid = self._server.about.get("process_id", "0")
             raise FileTrouble(
                 f"{self.machine.name} has no server with process id {pid}, so its {self.main} may be another's. "
                 "For a server in a container, set ansible_connection=none"

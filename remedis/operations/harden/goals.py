@@ -3,7 +3,7 @@
 import re
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from remedis.server.conf import canonical
 from remedis.server.connection import Release
@@ -25,6 +25,11 @@ class Goal:
         if self.stricter and re.fullmatch(r"-?\d+", value):
             return self.stricter(int(value))
         return same(self.name, self.value, value)
+
+    def vetted(self, live: str) -> "Goal":
+        """A value that is live already is never sent, so only the server's own spelling is known to start."""
+        whole = self.name != "client-output-buffer-limit"  # the other classes may hold temporary values
+        return replace(self, value=live) if self.exact and whole and self.met_by(live) else self
 
 
 LAZY_FREEING = (
@@ -51,6 +56,10 @@ def right_by_default(goal: Goal, release: Release) -> bool:
     """Whether the goal needs no line in the file."""
     lazy_by_default = release.engine == "valkey" and release.version >= (8,)
     return lazy_by_default and goal.name in LAZY_FREEING and goal.met_by("yes")
+
+
+def departs_from_baseline(goal: Goal) -> bool:
+    return any(base.name == canonical(goal.name) and not base.met_by(goal.value) for base in BASELINE)
 
 
 def is_secret(name: str) -> bool:

@@ -26,6 +26,8 @@ def _settings(given: object) -> dict[str, str]:
     for name, value in as_pairs(given).items():
         if not re.fullmatch(r"[A-Za-z][\w.-]*", name):
             raise ValueError("a setting's name holds only letters, digits and dashes")
+        if canonical(name) == "replicaof":
+            raise ValueError(f"{name} is a role, not a setting; change it with REPLICAOF or a failover")
         if value is None:
             raise ValueError(f'{name} has no value; write "" for an empty one')
         words = value if isinstance(value, list) else [value]
@@ -41,6 +43,7 @@ class Work:
     goals: list[Goal]
     live: dict[str, str]
     persistence: LiveOnly
+    unsaved: list[str]  # by earlier runs
 
 
 class Harden(Operation[Work | Reversal]):
@@ -105,24 +108,27 @@ class Harden(Operation[Work | Reversal]):
                 hint = did_you_mean(goal.name, target.server.config("*"))
                 raise Failure(f"{target.server.release} has no setting {goal.name}; nothing was changed.{hint}")
             yield Finding("not-available", "info", goal.name, f"skipped: {target.server.release} lacks this setting")
-        goals = [goal for goal in goals if goal.name in live]
+        goals = [goal.vetted(live[goal.name]) for goal in goals if goal.name in live]
         if self.guard_user:
             goals.append(guard.guard_goal(self.guard_user, target.server))
             live |= read_live(target.server, [goals[-1].name])
         unmet = [goal for goal in goals if not goal.met_by(live[goal.name])]
-        persistence = self._persistence(target, _updated_record(target, goals, unmet))
+        record = _current_record(target, goals, unmet)
+        unsaved, record.unsaved = record.unsaved, sorted({*record.unsaved, *(goal.name for goal in unmet)})
+        persistence = self._persistence(target, record)
         outcome = persistence.plan(goals)
         changes = [_change(goal.name, live[goal.name], goal.value) for goal in unmet]
         if target.run.check or not (changes or outcome.effects):
             yield from _report(len(changes), outcome, would=target.run.check)
         if changes or outcome.effects:
-            yield Step(Work(goals, live, persistence), [*changes, *outcome.effects])
+            yield Step(Work(goals, live, persistence, unsaved), [*changes, *outcome.effects])
 
     def apply(self, work: Work | Reversal, target: Target) -> Iterator[Event]:
         if isinstance(work, Reversal):
             yield from apply_undo(work, target)
             return
         record, goals, changed = work.persistence.record, [], 0
+        last_undo = record.undo
         undo = record.undo = record.undo if record.undo and not record.undo.complete else Undo()
         unmet = [goal for goal in work.goals if not goal.met_by(work.live[goal.name])]
         for goal in unmet:
@@ -140,9 +146,10 @@ class Harden(Operation[Work | Reversal]):
                 if now != work.live[goal.name]:
                     changed += 1
                     yield _change(goal.name, work.live[goal.name], now)
+                elif goal.name not in work.unsaved:
+                    record.unsaved.remove(goal.name)
                 if objection:  # and so it must stay out of the file, where it would stop the start
                     yield Finding("refused", "critical", goal.name, objection)
-                    record.unsaved.remove(goal.name)
                     continue
                 if not goal.met_by(now):
                     message = f"the server turned the value into {shown(goal.name, now)}"
@@ -152,9 +159,10 @@ class Harden(Operation[Work | Reversal]):
             goals.append(goal)
         outcome = work.persistence.apply(goals, undo)
         undo.complete = not outcome.obstacles
+        if not (changed or outcome.effects):  # --undo is still about the last run that changed something
+            record.undo = last_undo
         ledger.save(target, record)
-        # Beside changed settings, the rewrite goes without saying.
-        yield from (effect for effect in outcome.effects if not (changed and isinstance(effect, Change)))
+        yield from outcome.effects
         yield from _report(changed, outcome, would=False)
 
     def _persistence(self, target: Target, record: Record) -> LiveOnly:
@@ -172,7 +180,7 @@ class Harden(Operation[Work | Reversal]):
                 yield Finding("unlisted-peer", "warning", peer.name, message, target.command("harden", discover=True))
 
 
-def _updated_record(target: Target, goals: Sequence[Goal], unmet: Sequence[Goal]) -> Record:
+def _current_record(target: Target, goals: Sequence[Goal], unmet: Sequence[Goal]) -> Record:
     """A restart is the real test of what an earlier run saved."""
     record, run_id = ledger.load(target), target.server.about.get("run_id", "")
     wrong = [goal.name for goal in unmet]
@@ -180,8 +188,9 @@ def _updated_record(target: Target, goals: Sequence[Goal], unmet: Sequence[Goal]
         wanted_then = record.undo.live if record.undo else {}
         same_goal = {goal.name for goal in goals if goal.met_by(wanted_then.get(goal.name, [None, goal.value])[1])}
         lost = {*record.unproven, *record.overridden} & same_goal & set(wrong)
-        record = Record(run_id, overridden=sorted(lost), undo=record.undo)
-    record.unsaved = sorted({*record.unsaved, *wrong})
+        earlier, record = record, Record(run_id, overridden=sorted(lost), undo=record.undo)
+        if earlier.run_id and not target.run.check:  # else a later CONFIG SET would look like the restart's doing
+            ledger.save(target, record)
     return record
 
 

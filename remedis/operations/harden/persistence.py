@@ -7,7 +7,7 @@ from hashlib import sha256
 from remedis.errors import Refused
 from remedis.operations.base import Target
 from remedis.operations.harden import guard, ledger, risks
-from remedis.operations.harden.edits import diff
+from remedis.operations.harden.edits import diff, lines_for
 from remedis.operations.harden.files import NO_FILE, ConfigFiles
 from remedis.operations.harden.goals import Goal, is_secret
 from remedis.operations.harden.ledger import Record, Undo
@@ -57,7 +57,10 @@ class LiveOnly:
         return outcome
 
     def overrides(self, goals: Sequence[Goal]) -> dict[str, str]:
-        reason = "it was saved before, and a restart lost it; look for it on the command line or in an included file"
+        reason = (
+            "it was saved before, and is wrong again since a restart. Look for it on the command line or in an "
+            "included file; the next restart that keeps it clears this"
+        )
         return {goal.name: reason for goal in goals if goal.name in self.record.overridden}
 
 
@@ -162,7 +165,7 @@ class FileEdit(LiveOnly):
         lost = {}
         for goal in goals:
             if not self.files.lasts(configuration, goal):
-                lines = configuration.all(goal.name)
+                lines = lines_for(goal.name, configuration.directives)
                 winner = (
                     lines[-1].place if lines and self.files.on_command_line(goal.name) is None else "the command line"
                 )
@@ -174,14 +177,13 @@ class CheckedRewrite(FileEdit):
     """--persist rewrite with file access: backed up, read back, and taken back if it does harm."""
 
     def plan(self, goals: Sequence[Goal]) -> Outcome:
-        if not self.files.main:
+        if not self._can_check():
             return super().plan(goals)
-        self.files.load()
         return self.judge(goals, [Change(self.files.main, None, "CONFIG REWRITE")], {})
 
     def apply(self, goals: Sequence[Goal], undo: Undo) -> Outcome:
         files, server = self.files, self.target.server
-        if not files.main:
+        if not self._can_check():
             return super().apply(goals, undo)
         outcome = self.judge(goals, [], {})
         with files.machine.lock:
@@ -221,6 +223,17 @@ class CheckedRewrite(FileEdit):
             outcome.effects.append(diff(files.main, old, new))
             outcome.notes.append(Finding("backup", "info", files.main, f"the old file is {backup}"))
         return self.settle(goals, outcome, proven=files.arguments is not None)
+
+    def _can_check(self) -> bool:
+        """Where it cannot, the edit meets the same obstacle and names it."""
+        if not self.files.main:
+            return False
+        try:
+            self.files.load()
+            self.files.machine.check_replaceable(self.files.main)
+        except FileTrouble:
+            return False
+        return True
 
 
 def fingerprint(text: str) -> str:
