@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from remedis.api import run as run
     from remedis.errors import UsageError as UsageError
+    from remedis.operations.bigkeys import Bigkeys as Bigkeys
     from remedis.operations.delete import Delete as Delete
     from remedis.operations.expire import Expire as Expire
     from remedis.operations.harden import Harden as Harden

@@ -15,9 +15,9 @@ _PLAIN = re.compile(rb"[!#-~]*")
 _URL_SECRET = re.compile(r"(?<=://)\S*@|(?<=password=)[^&\s]*")
 
 
-def quote(name: bytes) -> str:
-    """redis-cli's quoted form."""
-    body = "".join(_ESCAPES.get(b) or (chr(b) if 0x20 <= b < 0x7F else f"\\x{b:02x}") for b in name)
+def quote(name: bytes, also: bytes = b"") -> str:
+    """redis-cli's quoted form. The characters in `also` are escaped too."""
+    body = "".join(_ESCAPES.get(b) or (chr(b) if 0x20 <= b < 0x7F and b not in also else f"\\x{b:02x}") for b in name)
     return f'"{body}"'
 
 

@@ -14,6 +14,7 @@ CATALOG = {
     "delete": "Remove keys without stalling the server.",
     "expire": "Give a TTL to keys that have none.",
     "restore": "Put back what trim or delete saved with --archive.",
+    "bigkeys": "Find big keys and families of keys, on running servers or in a dump file.",
 }
 
 

@@ -83,8 +83,6 @@ class Operation(Options, Generic[Work]):
 
     scope: ClassVar[Scope]
     example: ClassVar[str]
-    # Whether a critical finding is news (exit 3), as in a report, or means that the task failed (exit 1).
-    reports: ClassVar[bool] = False
     keeps_state: ClassVar[bool] = True  # whether it needs the state folder
     # Whether to plan again if the keyspace turns out to have moved during the run.
     rechecks: ClassVar[bool] = True
@@ -100,6 +98,11 @@ class Operation(Options, Generic[Work]):
 
     @property
     def needs_confirmation(self) -> bool:
+        return False
+
+    @property
+    def reports(self) -> bool:
+        """Whether a critical finding is news (exit 3), and not a sign that the task failed (exit 1)."""
         return False
 
     @property

@@ -47,7 +47,8 @@ def result_lines(result: Result, *, tables: bool) -> Iterator[Line]:
         for text in diff.lines:
             yield Line("  " + printable(text.expandtabs()), _DIFF_STYLES.get(text[:1], ""))
     shown: Counter[str] = Counter()
-    for finding in result.findings:
+    tabled = {cell for table in result.tables for row in table.rows for cell in row if cell}
+    for finding in (finding for finding in result.findings if finding.remedy not in tabled):
         shown[finding.code] += 1
         if shown[finding.code] <= SHOWN:
             yield from finding_lines(finding, said=f"{finding.subject}: {finding.message}" in result.message)

@@ -8,7 +8,7 @@ import time
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, TextIO
 
-from remedis.operations.events import Progress
+from remedis.operations.events import Delivery, Notice, Progress
 from remedis.output.delivery import Courier
 from remedis.output.lines import Line, banner, finding_lines, recap_lines, result_lines, table_lines
 from remedis.results import Finding, Report, Result, Table
@@ -78,6 +78,10 @@ class Screen(Courier):
     def table(self, table: Table) -> None:
         if table.rows:
             self.show([Line(""), *table_lines(table)])
+
+    def deliver(self, delivery: Delivery) -> None:
+        super().deliver(delivery)
+        self.say("Posted the summary." if isinstance(delivery, Notice) else f"Wrote {delivery.path}", "dim")
 
     def finish(self, report: Report) -> None:
         self._banner("RECAP")

@@ -139,6 +139,8 @@ class Engine:
         session = Session(self._network, self.settings.budget)
         target = Target(run, self.fleet, session, order.host, order.members, selected, operation.database(order.host))
         result = Job(operation, target, self.settings, self.control, self.observer).run()
+        if operation.reach is Scope.LOCAL and result.failed:
+            raise UsageError(result.message)  # with no server involved, the input is at fault
         self.observer.result(result, type(operation).conclude is not Operation.conclude)
         return result
 

@@ -14,7 +14,7 @@ _READS = frozenset(
 )
 _READING_SUBCOMMANDS = {
     "ACL": {"GETUSER", "LIST", "USERS", "WHOAMI"},
-    "CLIENT": {"ID", "LIST"},
+    "CLIENT": {"ID", "LIST", "NO-TOUCH"},
     "CLUSTER": {
         *("COUNTKEYSINSLOT", "GETKEYSINSLOT", "GETSLOTMIGRATIONS", "INFO", "MYID", "NODES", "SLOT-STATS"),
     },

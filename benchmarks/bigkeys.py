@@ -1,0 +1,107 @@
+"""Finding big keys, live and in a dump."""
+
+import random
+import resource
+import subprocess
+import sys
+import time
+
+from benchmarks.harness import Figure, faster, memory, program, remedis, scaling, timed
+from remedis.errors import UsageError
+from remedis.rdb.dump import Dump
+from remedis.sandbox.incidents import COUPONS, PROFILES, RANKING, load_incident_a, load_small_keys
+from remedis.sandbox.servers import Sandbox
+from tests.support.dumps import load_variety, mutate
+
+MILLION = 10**6
+_FUZZ_CASES = 20_000
+
+
+def bench_live_and_offline():
+    with Sandbox() as sandbox:
+        server = sandbox.server("slowlog-log-slower-than 5000")
+        load_small_keys(server, MILLION)
+        load_incident_a(server)
+        dump = server.folder / "dump.rdb"
+
+        def live():
+            return remedis(sandbox, "bigkeys", "--url", server.url, "--duty", 100, ok=(3,))
+
+        def offline():
+            return remedis(sandbox, "bigkeys", "--rdb", dump, ok=(3,))
+
+        small_live = live()
+        slow = server.call("SLOWLOG", "LEN")
+        peer = timed(program("redis-cli"), "-p", server.port, "--memkeys")
+        yield faster(
+            "bigkeys, live: a million keys and the incident's",
+            small_live.seconds,
+            "redis-cli --memkeys",
+            peer.seconds,
+            4,
+        )
+        yield memory("the same: memory", small_live, 120)
+        yield Figure("the same: entries in the 5 ms slowlog", str(slow), "0", not slow)
+
+        _save(server)
+        small_offline = min((offline() for _ in range(3)), key=lambda cost: cost.seconds)
+        check = min(timed(program("redis-check-rdb"), dump).seconds for _ in range(3))
+        ratio = small_offline.seconds / check
+        measured = f"{small_offline.seconds:.2f} s; redis-check-rdb {check:.2f} s: {ratio:.1f}x its time"
+        yield Figure("bigkeys --rdb: the same keys", measured, "at most 2x", ratio <= 2)
+        for name, cost in (("live", small_live), ("--rdb", small_offline)):
+            sizes = {row["key"].encode(): row["size"] for row in cost.report["tables"]["keys"]}
+            exact = {key: server.call("MEMORY", "USAGE", key, "SAMPLES", 0) for key in (COUPONS, RANKING, PROFILES)}
+            error = max(abs(sizes[key] / size - 1) for key, size in exact.items())
+            yield Figure(
+                f"bigkeys {name}: worst error against MEMORY USAGE SAMPLES 0",
+                f"{error:.1%}",
+                "within 15%",
+                error < 0.15,
+            )
+
+        load_small_keys(server, 10 * MILLION)
+        yield scaling("bigkeys, live: ten million keys", small_live, live())
+        _save(server)
+        yield scaling("bigkeys --rdb: ten million keys", small_offline, offline())
+
+
+def bench_fuzz():
+    with Sandbox() as sandbox:
+        server = sandbox.server()
+        load_variety(server, 8)
+        _save(server)
+        fuzzer = subprocess.run(
+            [sys.executable, "-m", __name__, server.folder], capture_output=True, text=True, timeout=900
+        )
+    measured = fuzzer.stdout.strip() or fuzzer.stderr.strip().splitlines()[-1]
+    yield Figure(
+        f"{_FUZZ_CASES:,} mutated dumps, under 512 MB of address space", measured, "no crash", not fuzzer.returncode
+    )
+
+
+def _save(server):
+    server.call("BGSAVE")
+    while server.client.info("persistence")["rdb_bgsave_in_progress"] == "1":
+        time.sleep(0.1)
+
+
+def _fuzz(folder):
+    resource.setrlimit(resource.RLIMIT_AS, (512 * 2**20,) * 2)
+    dump, chance, refused, slowest = (folder / "dump.rdb").read_bytes(), random.Random(1), 0, 0.0
+    for case in range(_FUZZ_CASES):
+        (folder / "fuzz.rdb").write_bytes(mutate(dump, chance))
+        started = time.process_time()
+        try:
+            with (folder / "fuzz.rdb").open("rb") as file:
+                list(Dump(file, "fuzz.rdb").pages(0 if case % 2 else 2**20))
+        except UsageError:
+            refused += 1
+        slowest = max(slowest, time.process_time() - started)
+    print(f"no crash; {refused:,} refused; the slowest took {slowest * 1000:.0f} ms")
+
+
+if __name__ == "__main__":
+    from pathlib import Path
+
+    _fuzz(Path(sys.argv[1]))

@@ -1,0 +1,3 @@
+from remedis.operations.bigkeys.operation import Bigkeys
+
+__all__ = ["Bigkeys"]

@@ -1,0 +1,84 @@
+"""A fresh dump, fetched as a replica would fetch it."""
+
+import os
+import shutil
+from collections.abc import Iterator
+from typing import BinaryIO
+
+from remedis.errors import Disrupted, Failure
+from remedis.fleet.host import Host
+from remedis.operations.base import Target
+from remedis.operations.events import Event, Pause, Progress
+from remedis.results import Finding
+from remedis.server.connection import Server
+from remedis.server.machine import Machine
+from remedis.server.refusals import explain
+from remedis.server.wire import ErrorReply, pack
+from remedis.units import format_size
+
+_MARK_LENGTH = 40
+_SPARE = 256 * 2**20  # disk that is never used
+_SILENCE = 60.0  # a server sends a newline every second while it saves
+
+
+def announce(target: Target, host: Host, server: Server) -> Iterator[Event]:
+    """Say what the dump will cost, and refuse where a disk is known to be too small."""
+    # A dump is nearly always smaller than the data in memory.
+    most = int(server.info("memory")["used_memory"])
+    folder = next(path for path in (target.run.state.folder, *target.run.state.folder.parents) if path.exists())
+    _require_room(shutil.disk_usage(folder).free, most, f"{folder} here; choose another with --state-dir")
+    cost = f"forks, and sends up to {format_size(most)}, which {target.run.state.folder} holds while it is read"
+    if server.config("repl-diskless-sync").get("repl-diskless-sync") != "yes":
+        there = server.config("dir").get("dir")
+        cost += f". It first writes the dump to its own disk{f', in {there}' * bool(there)} (repl-diskless-sync is off)"
+        if there and (access := host.file_access):
+            report = Machine(target.session.network, access.ssh, access.become).run('df -Pk -- "$1"', there)
+            _require_room(int(report.splitlines()[-1].split()[3]) * 1024, most, f"{there} on {host.name}")
+        else:
+            cost += "; the room there is not verified"
+    yield Finding("snapshot", "warning" if "not verified" in cost else "info", host.name, cost)
+    if not target.run.check:
+        yield Pause(0, f"{host.name} {cost}")
+
+
+def fetch(server: Server, file: BinaryIO) -> Iterator[Event]:
+    wire = server.wire()
+    try:
+        wire.send(pack([("REPLCONF", "capa", "eof"), ("REPLCONF", "rdb-only", "1")]))
+        wire.receive(2)  # Redis 6.0 does not know the second, and only goes on to send what we do not read
+        wire.send(pack([("SYNC",)]))
+        wire.socket.settimeout(_SILENCE)
+        with wire.socket.makefile("rb") as stream:
+            while (line := stream.readline(200)) == b"\n":
+                yield Progress("waiting for the dump")
+            if line.startswith(b"-"):
+                raise explain(ErrorReply(line[1:].decode(errors="replace").strip()), server.endpoint)
+            # The length comes first, or else a mark that comes again at the end.
+            mark = line[5 : 5 + _MARK_LENGTH] if line.startswith(b"$EOF:") else None
+            total, done, tail = None if mark else int(line[1:] or -1), 0, b""
+            while tail != mark and done != total:
+                if not (data := stream.read1(2**20 if total is None else max(0, min(2**20, total - done)))):
+                    raise Disrupted(f"{server.endpoint.address} broke off the dump")
+                _write(file, data)
+                done, tail = done + len(data), (tail + data[-_MARK_LENGTH:])[-_MARK_LENGTH:]
+                yield Progress("fetching the dump", done, total, "bytes")
+    except OSError as error:
+        raise Disrupted(f"lost the dump from {server.endpoint.address}: {error.strerror or error}") from None
+    finally:
+        server.close()
+    file.truncate(done - (_MARK_LENGTH if mark else 0))
+
+
+def _write(file: BinaryIO, data: bytes) -> None:
+    disk = os.fstatvfs(file.fileno())
+    _require_room(disk.f_bavail * disk.f_frsize, len(data), "the state folder; choose another with --state-dir")
+    try:
+        file.write(data)
+        file.flush()
+    except OSError as error:
+        raise Failure(f"cannot keep the dump in the state folder: {error.strerror}") from None
+
+
+def _require_room(free: int, needed: int, where: str) -> None:
+    if free - _SPARE < needed:
+        raise Failure(f"the dump may take {format_size(needed)}, and only {format_size(free)} is free in {where}")

@@ -1,0 +1,1 @@
+"""Dump files. Nothing here knows of servers."""

@@ -1,0 +1,131 @@
+"""Lengths and strings: what everything in a dump is made of."""
+
+import mmap
+
+import lzf
+
+from remedis.errors import UsageError
+
+_INTEGER_WIDTHS = {0xC0: 1, 0xC1: 2, 0xC2: 4}
+_LZF = 0xC3
+_MOST_EXPANSION = 100  # LZF turns three bytes into 264 at most
+
+
+class Damaged(UsageError):
+    """The dump cannot be read on from here."""
+
+
+class Cursor:
+    """Never trusts a length: one that points past the end is refused before anything is allocated."""
+
+    def __init__(self, data: mmap.mmap, name: str) -> None:
+        self.data = data
+        self.name = name
+        self.at = 0
+
+    def damaged(self, cause: str, at: int | None = None) -> Damaged:
+        return Damaged(f"{self.name}: at offset {self.at if at is None else at:d}: {cause}")
+
+    def skip(self, size: int) -> None:
+        if size > len(self.data) - self.at:
+            raise self.damaged(
+                f"the file ends {size - len(self.data) + self.at:,} bytes short; it is truncated or damaged"
+            )
+        self.at += size
+
+    def take(self, size: int) -> bytes:
+        self.skip(size)
+        return self.data[self.at - size : self.at]
+
+    def byte(self) -> int:
+        return self.take(1)[0]
+
+    def length(self) -> int:
+        first = self.byte()
+        if first < 0x80:
+            return first if first < 0x40 else (first & 0x3F) << 8 | self.byte()
+        if first > 0x81:
+            raise self.damaged(f"0x{first:02x} does not start a length", self.at - 1)
+        return int.from_bytes(self.take(4 if first == 0x80 else 8))
+
+    def lengths(self, number: int) -> None:
+        for _ in range(number):
+            self.length()
+
+    def count(self) -> int:
+        """A number of things to come, each of at least one byte."""
+        start, number = self.at, self.length()
+        if number > len(self.data) - self.at:
+            raise self.damaged(
+                f"{number:,} elements cannot fit in the rest of the file; it is truncated or damaged", start
+            )
+        return number
+
+    def string(self) -> bytes:
+        start, first = self.at, self.byte()
+        if width := _INTEGER_WIDTHS.get(first):
+            return b"%d" % int.from_bytes(self.take(width), "little", signed=True)
+        if first != _LZF:
+            self.at = start
+            return self.take(self.length())
+        packed, size = self._compressed(start)
+        try:
+            unpacked: bytes | None = lzf.decompress(self.take(packed), size)
+        except ValueError:
+            unpacked = None
+        if unpacked is None or len(unpacked) != size:
+            raise self.damaged("compressed data is damaged", start)
+        return unpacked
+
+    def skip_string(self) -> int:
+        """Returns its length, without unpacking it."""
+        start, first = self.at, self.byte()
+        if first < 0x40:
+            self.skip(first)
+            return first
+        if first == _LZF:
+            packed, size = self._compressed(start)
+            self.skip(packed)
+            return size
+        self.at = start
+        if first in _INTEGER_WIDTHS:
+            return len(self.string())
+        self.skip(size := self.length())
+        return size
+
+    def string_lengths(self, number: int, gap: int = 0) -> list[int]:
+        """Skips strings, each followed by `gap` bytes. This loop is where big keys spend their time."""
+        data, at, step = self.data, self.at, 1 + gap
+        found: list[int] = []
+        note = found.append
+        try:
+            for _ in range(number):
+                first = data[at]
+                if first < 0x40:
+                    at += first + step
+                    note(first)
+                elif first < 0x80:
+                    size = (first & 0x3F) << 8 | data[at + 1]
+                    at += size + step + 1
+                    note(size)
+                elif 0xC0 <= first <= 0xC2:  # an integer, which has about this many digits
+                    at += (1, 2, 4)[first - 0xC0] + step
+                    note((2, 5, 6)[first - 0xC0])
+                elif first == _LZF and (packed := data[at + 1]) < 0x40 and (size := data[at + 2]) < 0x80:
+                    wide = size >= 0x40
+                    note((size & 0x3F) << 8 | data[at + 3] if wide else size)
+                    at += packed + step + 2 + wide
+                else:
+                    self.at = at
+                    note(self.skip_string())
+                    at = self.at + gap
+        except IndexError:
+            at = max(at, len(data) + 1)
+        self.skip(at - self.at)
+        return found
+
+    def _compressed(self, start: int) -> tuple[int, int]:
+        packed, size = self.length(), self.length()
+        if not 0 < size <= min(packed * _MOST_EXPANSION, 2**32 - 1):
+            raise self.damaged(f"{packed:,} compressed bytes cannot hold {size:,}", start)
+        return packed, size

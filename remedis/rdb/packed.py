@@ -1,0 +1,79 @@
+"""The compact encodings. Each function gives the length of every entry, and raises IndexError on damage."""
+
+_LISTPACK_INTEGERS = {0xF1: 2, 0xF2: 3, 0xF3: 4, 0xF4: 8}
+_ZIPLIST_INTEGERS = {0xC0: 2, 0xD0: 4, 0xE0: 8, 0xF0: 3, 0xFE: 1}
+_END = 0xFF
+
+
+def _digits(raw: bytes) -> int:
+    return len(str(int.from_bytes(raw, "little", signed=True)))
+
+
+def listpack(blob: bytes) -> list[int]:
+    found, at = [], 6
+    while (first := blob[at]) != _END:
+        if first < 0x80:
+            size, length = 1, len(str(first))
+        elif first < 0xC0:
+            length = first & 0x3F
+            size = 1 + length
+        elif first < 0xE0:
+            number = (first & 0x1F) << 8 | blob[at + 1]
+            size, length = 2, len(str(number - (number >> 12) * 8192))
+        elif first < 0xF0:
+            length = (first & 0x0F) << 8 | blob[at + 1]
+            size = 2 + length
+        elif first == 0xF0:
+            length = int.from_bytes(blob[at + 1 : at + 5], "little")
+            size = 5 + length
+        elif width := _LISTPACK_INTEGERS.get(first):
+            size, length = 1 + width, _digits(blob[at + 1 : at + 1 + width])
+        else:
+            raise IndexError
+        found.append(length)
+        # An entry ends with its own size, in seven bits to a byte.
+        at += size + (1 if size < 128 else 2 + (size >= 16_383) + (size >= 2_097_151) + (size >= 268_435_455))
+    return found
+
+
+def ziplist(blob: bytes) -> list[int]:
+    found, at = [], 10
+    while blob[at] != _END:
+        at += 5 if blob[at] == 0xFE else 1  # the size of the entry before
+        first = blob[at]
+        if first < 0xC0:
+            header = (1, 2, 5)[first >> 6]
+            length = int.from_bytes(
+                blob[at + 1 : at + 5] if header == 5 else bytes([first & 0x3F]) + blob[at + 1 : at + header]
+            )
+            at += header + length
+        elif width := _ZIPLIST_INTEGERS.get(first):
+            length = _digits(blob[at + 1 : at + 1 + width])
+            at += 1 + width
+        elif 0xF1 <= first <= 0xFD:
+            length = len(str(first - 0xF1))
+            at += 1
+        else:
+            raise IndexError
+        found.append(length)
+    return found
+
+
+def zipmap(blob: bytes) -> list[int]:
+    found: list[int] = []
+    at = 1
+    while (length := blob[at]) != _END:
+        if length == 0xFE:
+            length = int.from_bytes(blob[at + 1 : at + 5], "little")
+            at += 4
+        # A value has a count of spare bytes before it, and those bytes after it.
+        at += 1 + length + (1 + blob[at + 1] if len(found) % 2 else 0)
+        found.append(length)
+    return found
+
+
+def intset(blob: bytes) -> list[int]:
+    width, count = (int.from_bytes(blob[start : start + 4], "little") for start in (0, 4))
+    if width not in (2, 4, 8) or len(blob) != 8 + width * count:
+        raise IndexError
+    return [_digits(blob[at : at + width]) for at in range(8, len(blob), width)]
