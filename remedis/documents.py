@@ -23,26 +23,24 @@ _INTEGER = re.compile(r"[-+]?(0|[1-9][0-9_]{0,60}|0[0-7_]{1,60}|0x[0-9a-fA-F][0-
 _FLOAT = re.compile(r"[-+]?[0-9][0-9_]*\.[0-9_]*([eE][-+][0-9]+)?")
 
 
-class Integer(int):
+class _Spelt:
     """A number that remembers its spelling: the password 0123 is not 83."""
 
     written: str
 
     @classmethod
-    def spelt(cls, value: int, written: str) -> Self:
-        number = cls(value)
-        number.written = written
-        return number
-
-
-class Float(float):
-    written: str
-
-    @classmethod
     def spelt(cls, value: float, written: str) -> Self:
-        number = cls(value)
+        number = cls(value)  # type: ignore[call-arg]
         number.written = written
         return number
+
+
+class Integer(_Spelt, int):
+    pass
+
+
+class Float(_Spelt, float):
+    pass
 
 
 class Unsafe(str):

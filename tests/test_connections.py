@@ -27,7 +27,7 @@ def run(sandbox):
         (path := sandbox.folder / "hosts.json").write_text(
             json.dumps({"all": {"hosts": hosts or {"a": {}}, "vars": shared}})
         )
-        outcome = remedis(task, "-i", path, "--json", *flags)
+        outcome = remedis(task, "-i", path, "--json", *flags, *["--timeout", "30s"] * ("--timeout" not in flags))
         assert sandbox.password not in outcome.text
         return outcome
 
@@ -45,7 +45,8 @@ def failure(outcome):
 
 
 def persisted(outcome):
-    return outcome.code == 0 and all(", persisted" in result["message"] for result in outcome.results.values())
+    assert outcome.code == 0, outcome.text
+    return all(", persisted" in result["message"] for result in outcome.results.values())
 
 
 def test_hosts_lists_address_groups_engine_version_and_role(sandbox, server):

@@ -3,6 +3,8 @@ import re
 
 import pytest
 
+from remedis.operations.harden import operation
+from remedis.operations.harden.goals import Goal
 from tests.support.cli import ROOT, remedis
 from tests.support.servers import client
 
@@ -92,6 +94,14 @@ def test_a_run_that_changes_nothing_leaves_the_one_before_to_undo(harden, server
     assert setting(server, "slowlog-max-len") == "128"
 
 
+def test_a_baseline_setting_that_the_server_lacks_is_skipped_and_named(harden, server, monkeypatch):
+    monkeypatch.setattr(operation, "BASELINE", (*operation.BASELINE, Goal("from-a-later-release", "yes")))
+    outcome = harden()
+    assert (outcome.code, outcome.findings["not-available"]["subject"]) == (0, "from-a-later-release")
+    server.restart()
+    assert hardened(server)
+
+
 def test_an_unknown_setting_fails_before_any_change(harden, server):
     outcome = harden("--set", "maxmemory-polcy=noeviction")
     assert outcome.code == 1
@@ -159,13 +169,14 @@ def test_replicas_go_before_their_primaries_along_a_chain(sandbox, state_dir, fl
 
 def test_an_unlisted_replica_is_named_and_discover_includes_it(sandbox, server):
     replica, inventory = sandbox.replica(server), sandbox.inventory(True, cache=[server])
-    warning = remedis("harden", "-i", inventory, "--json").findings["unlisted-peer"]
+    warning = remedis("harden", "-i", inventory, "--json", "--set", "hz=20").findings["unlisted-peer"]
     assert warning["subject"] == f"127.0.0.1:{replica.port}"
     assert not hardened(replica)
     outcome = remedis(*warning["remedy"].split()[1:], "--json")
     assert "unlisted-peer" not in outcome.findings
     replica.restart()
     assert hardened(replica)
+    assert setting(replica, "hz") == "20"
 
 
 def test_discover_finds_a_whole_cluster_from_one_member(cluster):

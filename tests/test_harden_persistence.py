@@ -350,7 +350,19 @@ def test_values_of_every_shape_come_back_after_a_restart(harden, sandbox):
 def test_a_refused_value_stays_out_of_the_file(harden, server):
     outcome = harden(server, "--set", "maxmemory-policy=sometimes")
     assert (outcome.code, outcome.findings["refused"]["subject"]) == (1, "maxmemory-policy")
+    assert "refuses 'sometimes'" in outcome.result["message"]
     assert survives(server)
+
+
+@pytest.mark.serverless
+@pytest.mark.parametrize("version", [(6, 0, 7), (6, 2, 1), (7, 0, 0)])
+def test_a_release_whose_rewrite_does_damage_is_not_asked_to_rewrite(harden, server, monkeypatch, version):
+    """No package has these releases, so a real server is taken for one."""
+    monkeypatch.setattr(Release, "of", lambda _: Release("redis", version))
+    old = server.config_file.read_text()
+    assert ".".join(map(str, version)) in harden(server, files=False).findings["not-persisted"]["message"]
+    assert server.config_file.read_text() == old
+    assert hardened(server)
 
 
 @pytest.mark.parametrize("way", ["edit", "blind", "checked rewrite"])
@@ -378,6 +390,16 @@ def test_undo_leaves_what_someone_has_changed_since(harden, sandbox):
     server.restart()
     names = (SLOW, "slowlog-max-len", "timeout", "latency-monitor-threshold")
     assert [setting(server, name) for name in names] == ["20000", "3000", "77", "0"]
+
+
+def test_undo_keeps_an_edit_made_between_a_failed_run_and_the_next(harden, sandbox):
+    server = sandbox.server(arguments=[f"--{SLOW}", "20000"])
+    harden(server)
+    server.config_file.write_text(server.config_file.read_text() + "timeout 77\n")
+    harden(server, "--set", "hz=20")
+    assert harden(server, "--undo").code == 0
+    server.restart()
+    assert (setting(server, "timeout"), setting(server, "hz")) == ("77", "10")
 
 
 def test_undo_takes_back_the_last_run_only(harden, server):

@@ -100,6 +100,8 @@ def aliases(count, width):
         ({"hosts": "db[9:1]"}, "hosts:1: the range"),
         ({"hosts": "[cache]\na\n[cahce:vars]\nx=1"}, "hosts:3: there is no group cahce. Did you mean cache"),
         ({"hosts": "a redis_password=my Secret"}, "hosts:1: expected name=value"),
+        ({"hosts": "[a:children]\nredis_password=Secret"}, "variables go under"),
+        ({"host_vars__a": "redis_password: 'x{% Secret'"}, "mark literal text with !unsafe"),
         ({"hosts": "a redis_port=70000"}, "hosts:1: redis_port of a"),
         ({"hosts": "a redis_tls=maybe"}, "expected yes or no"),
         ({"hosts": "a ansible_connection=shh"}, "Did you mean ssh"),

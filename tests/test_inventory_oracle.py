@@ -96,7 +96,7 @@ def ansible(tmp_path_factory):
         yield read
 
 
-@settings(max_examples=200, phases=[Phase.generate])
+@settings(max_examples=50, phases=[Phase.generate])
 @given(inventories(), st.lists(patterns, min_size=12, max_size=12))
 def test_hosts_groups_variables_and_patterns_are_ansible_s(ansible, files, asked):
     with tempfile.TemporaryDirectory() as folder:

@@ -71,6 +71,7 @@ def _read_ini(text: str, path: Path, inventory: Inventory) -> None:
     group, kind = "ungrouped", "hosts"
     declared = set(inventory.groups)
     mentioned: dict[str, str] = {}
+    awaited: dict[str, list[str]] = {}  # a child joins its parents when it is declared, which sets their hosts' order
     for number, raw in enumerate(text.split("\n"), 1):
         line, place = raw.strip(), f"{path}:{number}"
         if not line or line[0] in "#;":
@@ -84,11 +85,18 @@ def _read_ini(text: str, path: Path, inventory: Inventory) -> None:
                 mentioned.setdefault(group, place)
             else:
                 declared.add(group)
+                for parent in awaited.pop(group, ()):
+                    inventory.add_child(group, parent)
         elif line.startswith("[") and line.endswith("]"):
             raise UsageError(f"{place}: a section's name cannot hold spaces")
         elif kind == "children":
             child = line.partition("#")[0].strip()
-            inventory.add_child(child, group)
+            if "=" in child:
+                raise UsageError(f"{place}: expected a group's name; variables go under [{group}:vars]")
+            if child in declared:
+                inventory.add_child(child, group)
+            else:
+                awaited.setdefault(child, []).append(group)
             mentioned.setdefault(child, place)
         elif kind == "vars":
             inventory.group(group).variables.update(assigned := _assignments([line], place))

@@ -79,7 +79,7 @@ class Variables(Mapping[str, Any]):
             return [self._lazily(item, place, name) for item in value]
         if not isinstance(value, str) or isinstance(value, Unsafe) or not ("{{" in value or "{%" in value):
             return value
-        from jinja2 import TemplateError, Undefined, UndefinedError
+        from jinja2 import TemplateError, TemplateSyntaxError, Undefined, UndefinedError
 
         try:
             result = _compile(value)({_SCOPE: self})
@@ -93,6 +93,8 @@ class Variables(Mapping[str, Any]):
                 hint += f" It may be in {self.encrypted[0]}, which is encrypted. {VAULT_CURE}"
             raise UsageError(f"{place}: {error}.{hint}") from None
         except (TemplateError, ArithmeticError, LookupError, TypeError, ValueError, re.error) as error:
+            if isinstance(error, TemplateSyntaxError) and re.search("pass|auth", name):  # its message quotes the text
+                raise UsageError(f"{place}: {name} is not a valid template; mark literal text with !unsafe") from None
             raise UsageError(f"{place}: cannot evaluate {name}: {error}") from None
 
 

@@ -34,5 +34,7 @@ def set_live(server: Server, name: str, value: str) -> str | None:
     except Refused as refusal:
         if refusal.forbidden:
             raise
-        return "the server refuses this value" if is_secret(name) else str(refusal)
+        if is_secret(name):
+            return "the server refuses this value"
+        return f"the server refuses {value!r}: {refusal.reply.removeprefix('ERR ').rpartition(' - ')[2]}"
     return None

@@ -177,7 +177,13 @@ class Harden(Operation[Work | Reversal]):
             first_to_say = target.run.first_time(("unlisted", peer.name))
             if not peer.listed and peer.name not in target.selected and first_to_say:
                 message = "shares this data but is not in the inventory, and settings do not replicate"
-                yield Finding("unlisted-peer", "warning", peer.name, message, target.command("harden", discover=True))
+                yield Finding("unlisted-peer", "warning", peer.name, message, self._again(target))
+
+    def _again(self, target: Target) -> str:
+        """This run's command with --discover, less any password."""
+        pairs = [f"{name}={value}" for name, value in self.set.items() if not is_secret(name)]
+        persist = None if self.persist == "auto" else self.persist
+        return target.command("harden", discover=True, set=pairs, persist=persist, guard_user=self.guard_user)
 
 
 def _current_record(target: Target, goals: Sequence[Goal], unmet: Sequence[Goal]) -> Record:

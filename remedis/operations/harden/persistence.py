@@ -140,7 +140,7 @@ class FileEdit(LiveOnly):
             outcome = self.judge(goals, [], edit.obstacles)
             try:
                 for path, text in edit.new.items():
-                    backup = self.back_up(path, undo, text)
+                    backup = self.back_up(path, undo, edit.old[path], text)
                     files.write(path, text)
                     outcome.effects.append(diff(path, edit.old[path], text))
                     outcome.notes.append(Finding("backup", "info", path, f"the old file is {backup}"))
@@ -155,9 +155,11 @@ class FileEdit(LiveOnly):
             return Outcome("persisted", effects, dict(obstacles))
         return Outcome("persisted (the command line is not verified)", effects, self.overrides(goals) | obstacles)
 
-    def back_up(self, path: str, undo: Undo, new_text: str) -> str:
+    def back_up(self, path: str, undo: Undo, old: str, new: str) -> str:
         backup = self.files.machine.back_up(path, hidden=path != self.files.main)
-        undo.files[path] = [undo.files.get(path, [backup])[0], fingerprint(new_text)]
+        first, written = undo.files.get(path, [backup, fingerprint(old)])
+        # After someone's edit between the two halves of a run, the first backup must not come back whole.
+        undo.files[path] = [first, fingerprint(new) if written == fingerprint(old) else ""]
         ledger.save(self.target, self.record)
         return backup
 
@@ -190,7 +192,7 @@ class CheckedRewrite(FileEdit):
             before, link = files.load(), files.machine.link_target(files.main)
             old = before.texts[files.main]
             try:
-                backup = self.back_up(files.main, undo, old)
+                backup = self.back_up(files.main, undo, old, old)
                 try:
                     server.call("CONFIG", "REWRITE")
                     after = files.load()
@@ -219,7 +221,7 @@ class CheckedRewrite(FileEdit):
             outcome.obstacles |= self.read_back(after, stated)
         if new != old:
             undo.saved |= {goal.name: None if is_secret(goal.name) else goal.value for goal in goals}
-            undo.files[files.main][1] = fingerprint(new)
+            undo.files[files.main][1] = undo.files[files.main][1] and fingerprint(new)
             outcome.effects.append(diff(files.main, old, new))
             outcome.notes.append(Finding("backup", "info", files.main, f"the old file is {backup}"))
         return self.settle(goals, outcome, proven=files.arguments is not None)
