@@ -62,6 +62,12 @@ def test_a_huge_string_needs_an_explicit_flag(delete, db):
     assert (delete("--key", "blob", "--allow-stall").code, db.keys()) == (0, [])
 
 
+def test_allow_stall_saves_the_look_at_each_key(delete, server, db):
+    load_small_keys(server, 3000)
+    assert delete("--match", "session:*", "--allow-stall").result["counts"]["keys"] == 3000
+    assert (db.dbsize(), [name for name in calls(server) if name.startswith("memory")]) == (0, [])
+
+
 def test_a_missing_key_is_ok_and_mentioned(delete, db):
     db.set("ab", 1)
     outcome = delete("--key", "a*")

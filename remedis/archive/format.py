@@ -15,6 +15,8 @@ VERSION = 1
 HEADER = {"record": "header", "format": "remedis-archive", "version": VERSION}
 _SIGNATURE = re.compile(rb'\{"record":"header","format":"remedis-archive","version":(\d+)')
 _CHECKSUM_LENGTH = len(b',"crc":"00000000"}\n')
+# A kill leaves the start of a line. A whole line with another byte in place of its newline is damage.
+_OVERRUN = re.compile(rb',"crc":"[0-9a-f]{8}"\}[^\0]')
 
 Side = Literal["head", "tail"]
 
@@ -103,7 +105,7 @@ class Verifier:
         """Each record, without its items, and its offset."""
         self._check_signature()
         for number, line in enumerate(self._file, 1):
-            if not line.endswith(b"\n"):
+            if not line.endswith(b"\n") and not _OVERRUN.fullmatch(line[-_CHECKSUM_LENGTH:]):
                 self.finished = False
                 return
             body = memoryview(line)[:-_CHECKSUM_LENGTH]

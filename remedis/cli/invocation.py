@@ -13,6 +13,7 @@ from typing import Any
 from invoke.collection import Collection
 from invoke.context import Context
 from invoke.exceptions import Exit
+from invoke.program import Program
 from invoke.tasks import Task
 
 from remedis.cli import catalog
@@ -53,10 +54,14 @@ def _task_on_command_line(argv: Sequence[str]) -> tuple[str, list[str]]:
     program = Path(argv[0])
     if (program.parent.name if program.name == "__main__.py" else program.stem) not in ("invoke", "inv"):
         return "", []
+    core_flags = Program().initial_context.flags
     for index, word in enumerate(argv[1:], 1):
         if word in _CORE_QUERIES:
             break
-        if not word.startswith("-") and argv[index - 1] not in _CORE_FLAGS_WITH_VALUE:
+        if argv[index - 1] in _CORE_FLAGS_WITH_VALUE or word == "--":
+            continue
+        # A flag that is not Invoke's own stands where the task should, and is refused as one.
+        if (word.partition("=")[0] if word.startswith("--") else word[:2]) not in core_flags:
             before = [flag for flag in argv[1:index] if flag in ("-h", "--help", "--dry", "--")]
             return word, [*argv[index + 1 :], *before]
     return "", []

@@ -81,8 +81,10 @@ def write_guarded(keyspace: Keyspace, units: Sequence[Guarded]) -> list[bool]:
         for index, reply in zip(scripted, replies, strict=True):
             done[index] = reply == 1
     spent = keyspace.spent if scripted else 0.0
-    if plain := [write for unit in units if not unit.guards for write in unit.writes]:
-        keyspace.pipeline(plain)
+    if plain := [(index, write) for index, unit in enumerate(units) if not unit.guards for write in unit.writes]:
+        replies = keyspace.pipeline([write for _, write in plain], allow=("WRONGTYPE",))
+        for (index, _), reply in zip(plain, replies, strict=True):
+            done[index] &= not isinstance(reply, ErrorReply)  # a key of another type has taken its place
         spent = max(spent, keyspace.spent)
     watched: dict[object, list[int]] = {}
     for index, unit in enumerate(units):

@@ -1,15 +1,24 @@
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar, Literal
 
 from pydantic import Field
 
 from remedis.errors import Failure
 from remedis.fleet.host import Host
-from remedis.fleet.keyspace import Keyspace
+from remedis.fleet.keyspace import Keyspace, Page
 from remedis.operations.base import Run, Target
 from remedis.operations.events import Changes, Effect, Event, Progress, Step, Tally
-from remedis.operations.keys import LENGTH_COMMANDS, TYPE_NAMES, UNITS, KeyOperation, describe, scanning
+from remedis.operations.keys import (
+    KEYS_PER_STEP,
+    LENGTH_COMMANDS,
+    TYPE_NAMES,
+    UNITS,
+    KeyOperation,
+    describe,
+    removing,
+    scanning,
+)
 from remedis.operations.measure import Scales
 from remedis.operations.removal.cut import Cut
 from remedis.operations.removal.ordered import EndCut
@@ -66,25 +75,33 @@ class Delete(KeyOperation[Work]):
         in_chunks = bool(self.archive) or self.method == "chunks" or not keyspace.offers("unlink")
         shredder = Shredder(target, self.archive, self.task(), allow_stall=self.allow_stall)
         scales, looks, unlinks = Scales(keyspace), target.session.batch_size(), target.session.batch_size()
-        for page in self.pages(keyspace):
-            found = scales.weigh(page.keys) if self.min_size else scales.screen(page.keys)
-            sizes = {key: size for key, size in zip(page.keys, found, strict=True) if size}
+        describe_all = in_chunks or self.match is None
+        # Where no size can hold a key back, looking at each one would only double the work.
+        blind = self.allow_stall and not (describe_all or self.min_size or target.run.check)
+        pages = self.pages(keyspace)
+        for page in _in_steps(pages) if describe_all else pages:
+            if blind:
+                sizes = dict.fromkeys(page.keys, 1)
+            else:
+                found = scales.weigh(page.keys) if self.min_size else scales.screen(page.keys)
+                sizes = {key: size for key, size in zip(page.keys, found, strict=True) if size}
             if self.match is None:
                 yield from (finding for key in page.keys if key not in sizes for finding in self.missing(key))
             if self.min_size:
-                matched, sizes = (
-                    len(sizes),
-                    {key: size for key, size in sizes.items() if size >= self.min_size},
-                )
+                matched = len(sizes)
+                sizes = {key: size for key, size in sizes.items() if size >= self.min_size}
                 yield Tally(smaller_keys=matched - len(sizes))
-            everything = in_chunks or self.match is None
-            notable = [key for key, size in sizes.items() if everything or size >= _WORTH_DESCRIBING]
+            notable = []
+            if describe_all or max(sizes.values(), default=0) >= _WORTH_DESCRIBING:
+                notable = [key for key, size in sizes.items() if describe_all or size >= _WORTH_DESCRIBING]
             work = Work(shredder, unlinks, [], {}, scanning(page))
             for key, kind, length in describe(keyspace, looks, notable):
                 if obstacle := self._obstacle(target, key, kind, length):
                     del sizes[key]
                     yield obstacle
-                elif kind != "none":
+                elif kind == "none":
+                    del sizes[key]
+                else:
                     work.described[key] = _description(kind, length)
                     if in_chunks and (cut := self._cut(keyspace, key, kind, length)):
                         work.cuts.append(cut)
@@ -94,10 +111,10 @@ class Delete(KeyOperation[Work]):
                 yield work.progress
 
     def apply(self, work: Work, target: Target) -> Iterator[Event]:
-        keyspace, total = target.keyspace, sum(cut.goal for cut in work.cuts)
+        keyspace = target.keyspace
         for cut in work.shredder.rounds(work.cuts) if work.cuts else ():
-            done = sum(min(cut.worked, cut.goal) for cut in work.cuts)
-            yield Progress(show(cut.key), done, total, "elements", _effects(work, self._emptied(work)))
+            progress = removing(cut.key, cut.goal, UNITS[cut.type], cut.worked, work.progress)
+            yield replace(progress, so_far=_effects(work, self._emptied(work)))
         for cut in work.cuts:
             yield from cut.findings
         if self.archive:  # never an UNLINK here: it could take data that has come since
@@ -157,6 +174,12 @@ class Delete(KeyOperation[Work]):
 
     def _emptied(self, work: Work) -> list[bytes]:
         return [cut.key for cut in work.cuts if cut.done and not cut.findings and (self.archive or not cut.length)]
+
+
+def _in_steps(pages: Iterator[Page]) -> Iterator[Page]:
+    for page in pages:
+        for start in range(0, len(page.keys) or 1, KEYS_PER_STEP):
+            yield replace(page, keys=page.keys[start : start + KEYS_PER_STEP])
 
 
 def _description(kind: str, length: int) -> str:

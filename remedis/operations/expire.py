@@ -1,9 +1,9 @@
 import random
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import ClassVar
+from typing import ClassVar, Self
 
-from pydantic import Field
+from pydantic import Field, model_validator
 
 from remedis.fleet.guarded import Guarded, NoAtomicWrite, write_guarded
 from remedis.fleet.keyspace import Keyspace
@@ -19,6 +19,7 @@ from remedis.units import format_duration, format_size
 
 _BIG = 2**20
 _NO_TTL = -1
+_LONGEST = 36_500 * 86_400  # on an old server, a TTL that overflows deletes its key
 
 
 @dataclass
@@ -40,6 +41,12 @@ class Expire(KeyOperation[Work]):
     jitter: Duration = Field(
         as_typed("0s"), description="Add up to this much at random, so that they do not all go at once."
     )
+
+    @model_validator(mode="after")
+    def _within_a_century(self) -> Self:
+        if self.ttl + self.jitter > _LONGEST:
+            raise ValueError(f"--ttl and --jitter may add up to {format_duration(_LONGEST)} at most")
+        return self
 
     def plan(self, target: Target) -> Iterator[Step[Work] | Event]:
         keyspace = target.keyspace

@@ -33,6 +33,8 @@ UNITS = {
     "string": "bytes",
 }
 TYPE_NAMES = {"zset": "sorted set"}
+KEYS_PER_STEP = 256  # a step's effects are listed anew after each batch
+_OWN_BAR = 10_000  # elements
 
 
 class DatabaseOperation(Operation[Work]):
@@ -82,6 +84,13 @@ class KeyOperation(DatabaseOperation[Work]):
 
 def scanning(page: Page) -> Progress:
     return Progress("scanning", page.scanned, page.total)
+
+
+def removing(key: bytes, goal: int, unit: str, done: int, overall: Progress) -> Progress:
+    """A big key has a bar of its own. Small ones move the scan's, which knows how much is left in all."""
+    if goal >= _OWN_BAR or not overall.total or overall.total <= 1:
+        return Progress(show(key), min(done, goal), goal, unit)
+    return Progress(show(key), overall.done, overall.total)
 
 
 def ask_each(

@@ -1,4 +1,5 @@
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import Field, model_validator
@@ -8,7 +9,16 @@ from remedis.fleet.host import Host
 from remedis.fleet.keyspace import Keyspace
 from remedis.operations.base import Run, Target
 from remedis.operations.events import Effect, Event, Progress, Step, Tally
-from remedis.operations.keys import TYPE_NAMES, UNITS, KeyOperation, describe, scanning
+from remedis.operations.keys import (
+    KEYS_PER_STEP,
+    TYPE_NAMES,
+    UNITS,
+    KeyOperation,
+    ask_each,
+    describe,
+    removing,
+    scanning,
+)
 from remedis.operations.removal.cut import Cut
 from remedis.operations.removal.ordered import EndCut, ScoreCut
 from remedis.operations.removal.scanned import ScanCut
@@ -16,6 +26,8 @@ from remedis.operations.removal.shredder import Shredder, prepare_archive
 from remedis.operations.removal.streams import StreamCut
 from remedis.options import Count, File, Glob, Metavar, Number, Period, flag
 from remedis.results import Change, Finding
+from remedis.server.pacing import BatchSize
+from remedis.server.wire import ErrorReply
 from remedis.text import count, show
 
 _GOALS = {
@@ -29,9 +41,11 @@ _GOALS = {
 }
 # Scores that pass for a time between 1973 and 5138.
 _PLAUSIBLE = {"s": (1e8, 1e11), "ms": (1e11, 1e14)}
+# +inf is how applications say "never".
+_ENDS = (("ZRANGEBYSCORE", ("-inf", "(+inf")), ("ZREVRANGEBYSCORE", ("(+inf", "-inf")))
 _UNIT_NAMES = {"s": "seconds", "ms": "milliseconds"}
 
-Work = tuple[Shredder, list[Cut]]
+Work = tuple[Shredder, list[Cut], Progress]
 
 
 class Trim(KeyOperation[Work]):
@@ -86,34 +100,41 @@ class Trim(KeyOperation[Work]):
         keyspace, size = target.keyspace, target.session.batch_size()
         shredder = Shredder(target, self.archive, self.task())
         now_ms = keyspace.primaries[0].now_ms()
+        bound = self._score_bound(now_ms)
         for page in self.pages(keyspace):
             cuts: list[Cut] = []
-            for key, kind, length in describe(keyspace, size, list(dict.fromkeys(page.keys))):
-                if kind == "none":
+            found = describe(keyspace, size, list(dict.fromkeys(page.keys)))
+            scored = [key for key, kind, _ in found if kind == "zset" and bound is not None]
+            below = dict(
+                zip(scored, ask_each(keyspace, size, ("ZCOUNT",), scored, ("-inf", f"({bound!r}")), strict=True)
+            )
+            doubts = self._doubt_scores(keyspace, size, scored)
+            for key, kind, length in found:
+                if kind == "none" or isinstance(below.get(key), ErrorReply):
                     yield from self.missing(key)
                 elif not self._fits(kind):
                     if self.match is None:
                         raise Failure(self._misfit(key, kind))
                     yield Tally(skipped_keys=1)
-                elif doubt := self._doubt_scores(keyspace, key, kind):
+                elif key in doubts:
                     if self.match is None:
-                        raise Failure(f"{show(key)}: {doubt}")
-                    yield Finding("score-unit", "critical", show(key), doubt)
+                        raise Failure(f"{show(key)}: {doubts[key]}")
+                    yield Finding("score-unit", "critical", show(key), doubts[key])
                 else:
                     yield Tally(matched_keys=1)
-                    cuts.append(self._cut(keyspace, key, kind, length, now_ms))
+                    cuts.append(self._cut(keyspace, key, kind, length, now_ms, below.get(key, 0)))
             yield scanning(page)
-            if cuts := [cut for cut in cuts if cut.goal > 0]:
+            cuts = [cut for cut in cuts if cut.goal > 0]
+            for start in range(0, len(cuts), KEYS_PER_STEP):
+                some = cuts[start : start + KEYS_PER_STEP]
                 if target.run.check:
-                    yield from _preview(shredder, cuts)
-                yield Step((shredder, cuts), _effects(cuts))
+                    yield from _preview(shredder, some)
+                yield Step((shredder, some, scanning(page)), _effects(some))
 
     def apply(self, work: Work, target: Target) -> Iterator[Event]:
-        shredder, cuts = work
-        total = sum(cut.goal for cut in cuts)
+        shredder, cuts, overall = work
         for cut in shredder.rounds(cuts):
-            done = sum(min(cut.worked, cut.goal) for cut in cuts)
-            yield Progress(show(cut.key), done, total, UNITS[cut.type], _effects(cuts))
+            yield replace(removing(cut.key, cut.goal, UNITS[cut.type], cut.worked, overall), so_far=_effects(cuts))
         for cut in cuts:
             yield from cut.findings
 
@@ -139,36 +160,40 @@ class Trim(KeyOperation[Work]):
         cure = f"use {' or '.join(fitting)}" if fitting else "it cannot be trimmed, but `delete` removes it"
         return f"{what}, which {flag(self._goal)} does not fit; {cure}"
 
-    def _doubt_scores(self, keyspace: Keyspace, key: bytes, kind: str) -> str | None:
-        """Seconds taken for milliseconds are all in 1970, and would all be dropped."""
-        if kind != "zset" or not self.score_unit:
-            return None
-        ends = keyspace.pipeline(
-            [
-                ("ZRANGE", key, 0, 0, "WITHSCORES"),
-                ("ZREVRANGEBYSCORE", key, "(+inf", "-inf", "WITHSCORES", "LIMIT", 0, 1),
-            ]
-        )
-        for score in (float(end[1]) for end in ends if end and float(end[1]) != float("inf")):
-            unit = next((unit for unit, (low, high) in _PLAUSIBLE.items() if low <= score < high), None)
-            if unit != self.score_unit:
-                looks = f"looks like {_UNIT_NAMES[unit]} (--score-unit {unit})" if unit else "does not look like a time"
-                return f"refused, since the score {score:.15g} {looks}; --drop-below takes a score as it is"
-        return None
+    def _score_bound(self, now_ms: int) -> float | None:
+        if self.older_than is not None and self.score_unit:
+            return (now_ms - int(self.older_than * 1000)) / (1000 if self.score_unit == "s" else 1)
+        return self.drop_below
 
-    def _cut(self, keyspace: Keyspace, key: bytes, kind: str, length: int, now_ms: int) -> Cut:
+    def _doubt_scores(self, keyspace: Keyspace, size: BatchSize, keys: list[bytes]) -> dict[bytes, str]:
+        """Seconds taken for milliseconds are all in 1970, and would all be dropped."""
+        doubts: dict[bytes, str] = {}
+        for command, span in _ENDS if self.score_unit else ():
+            ends = ask_each(keyspace, size, (command,), keys, (*span, "WITHSCORES", "LIMIT", 0, 1))
+            for key, end in zip(keys, ends, strict=True):
+                if not isinstance(end, list) or not end:
+                    continue
+                score = float(end[1])
+                unit = next((unit for unit, (low, high) in _PLAUSIBLE.items() if low <= score < high), None)
+                if unit != self.score_unit:
+                    looks = (
+                        f"looks like {_UNIT_NAMES[unit]} (--score-unit {unit})" if unit else "does not look like a time"
+                    )
+                    doubts.setdefault(
+                        key, f"refused, since the score {score:.15g} {looks}; --drop-below takes a score as it is"
+                    )
+        return doubts
+
+    def _cut(self, keyspace: Keyspace, key: bytes, kind: str, length: int, now_ms: int, below: int) -> Cut:
         common: dict[str, Any] = {"key": key, "type": kind, "before": length, "keyspace": keyspace}
         common["archiving"] = self.archive is not None
         if self.drop_matching is not None:
             return ScanCut(**common, goal=length, pattern=self.drop_matching)
-        bound = self.drop_below
-        if self.older_than is not None:
+        if self.older_than is not None and kind == "stream":
             before_ms = now_ms - int(self.older_than * 1000)
-            if kind == "stream":
-                return StreamCut(**common, goal=length if before_ms > 0 else 0, before_ms=before_ms)
-            bound = before_ms / (1000 if self.score_unit == "s" else 1)
-        if bound is not None:
-            return ScoreCut(**common, goal=keyspace.call("ZCOUNT", key, "-inf", f"({bound!r}"), bound=bound)
+            return StreamCut(**common, goal=length if before_ms > 0 else 0, before_ms=before_ms)
+        if (bound := self._score_bound(now_ms)) is not None:
+            return ScoreCut(**common, goal=below, bound=bound)
         keep = getattr(self, self._goal)
         if kind == "stream":
             return StreamCut(**common, goal=length - keep, keep=keep)

@@ -4,8 +4,8 @@ from collections.abc import Iterable
 from typing import TextIO
 
 from rich.console import Console
-from rich.progress import BarColumn, ProgressColumn, Task, TaskID, TextColumn
 from rich.progress import Progress as Bars
+from rich.progress import ProgressColumn, Task, TaskID
 from rich.table import Column
 from rich.text import Text
 
@@ -14,26 +14,36 @@ from remedis.output.lines import Line
 from remedis.text import printable
 from remedis.units import format_duration
 
+_BAR_WIDTH = 12
 
-class _State(ProgressColumn):
+
+class _Row(ProgressColumn):
+    """One line for a host, whatever the width: a line that wraps is not wiped when the bar ends."""
+
+    def __init__(self, console: Console) -> None:
+        super().__init__(Column(no_wrap=True))
+        self._console = console
+
     def render(self, task: Task) -> Text:
         if task.fields["waiting"]:
-            return Text(f"waiting: {task.fields['waiting']}", "magenta")
+            return Text.assemble(task.fields["host"], (f"  waiting: {task.fields['waiting']}", "magenta"))
         parts = [f"{int(task.completed):,} {task.fields['unit']}"]
-        if task.speed:
+        if task.speed and task.speed > 0:
             parts.append(f"{task.speed:,.0f}/s")
-        if task.time_remaining:
+        if task.time_remaining and task.time_remaining > 0:
             parts.append(f"{format_duration(task.time_remaining)} left")
-        return Text("  ".join(parts))
+        filled = round(task.percentage / 100 * _BAR_WIDTH)
+        state = Text.assemble(" ", ("━" * filled, "green"), ("─" * (_BAR_WIDTH - filled), "dim"), " ", "  ".join(parts))
+        name = Text(task.description)
+        name.truncate(max(10, self._console.width - state.cell_len - 1), overflow="ellipsis")
+        return name + state
 
 
 class Terminal:
     def __init__(self, stream: TextIO) -> None:
         self._console = Console(file=stream, highlight=False)
         self._bars = Bars(
-            TextColumn("{task.description}", markup=False, table_column=Column(no_wrap=True, max_width=44)),
-            BarColumn(bar_width=16),
-            _State(),
+            _Row(self._console),
             console=self._console,
             transient=True,
             refresh_per_second=5,
@@ -41,6 +51,7 @@ class Terminal:
             redirect_stderr=False,
         )
         self._tasks: dict[str, tuple[TaskID, str]] = {}
+        self._done: dict[str, int] = {}
 
     @property
     def width(self) -> int:
@@ -52,9 +63,11 @@ class Terminal:
 
     def progress(self, host: str, progress: Progress) -> None:
         task, unit = self._task(host)
-        if unit != progress.unit:  # the rate of one unit says nothing about another
+        # The rate of one unit says nothing about another, and the next key starts from nought.
+        if unit != progress.unit or progress.done < self._done.get(host, 0):
             self._bars.reset(task, completed=progress.done)
             self._tasks[host] = task, progress.unit
+        self._done[host] = progress.done
         description = printable(f"{host}  {progress.label}")
         self._bars.update(
             task,
@@ -80,6 +93,7 @@ class Terminal:
 
     def _task(self, host: str) -> tuple[TaskID, str]:
         if host not in self._tasks:
-            self._tasks[host] = self._bars.add_task(printable(host), total=None, unit="", waiting=""), ""
+            name = printable(host)
+            self._tasks[host] = self._bars.add_task(name, total=None, host=name, unit="", waiting=""), ""
             self._bars.start()
         return self._tasks[host]

@@ -29,9 +29,13 @@ class Control:
             self.stop("max-runtime")
         return self.reason is not None
 
-    def sleep(self, seconds: float = 0.0) -> None:
-        """Wait, or raise Stopped as soon as the run is to end."""
+    def wait(self, seconds: float) -> None:
+        """Wait, but no longer than until the run is to end."""
         if seconds > 0:
             self._signalled.wait(min(seconds, self._deadline - time.monotonic()))
+
+    def sleep(self, seconds: float = 0.0) -> None:
+        """Wait, or raise Stopped as soon as the run is to end."""
+        self.wait(seconds)
         if self.stopping:
             raise Stopped

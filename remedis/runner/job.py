@@ -50,6 +50,7 @@ class Job:
         self._started = False
         self._faults = 0
         self._troubled_since: float | None = None
+        self._recovered_at = 0.0
         self._so_far: Sequence[Effect] = ()
 
     def run(self) -> Result:
@@ -154,8 +155,12 @@ class Job:
                 self._observer.news(self._name, event)
 
     def _pace(self) -> None:
+        if self._lock:
+            self._lock.strengthen()
         writing = self._on_keyspace and self._started and not self._operation.reports
         self._throttle.wait(self._target.keyspace.primaries if writing else ())
+        if time.monotonic() - self._recovered_at > self._settings.recover_for:
+            self._troubled_since = None  # a long scan or wait has gone well, so the next fault is a new one
 
     def _recover(self, fault: Disrupted) -> bool:
         """Find the keyspace again. Returns whether it is on other servers than before."""
@@ -169,6 +174,7 @@ class Job:
             try:
                 keyspace.refresh()
                 self._take_lock()
+                self._recovered_at = time.monotonic()
                 return keyspace.fingerprint != before
             except Disrupted as again:
                 fault = again

@@ -1,17 +1,21 @@
 """One run at a time on a keyspace, across machines.
 
-The lock is a subscription: it writes nothing, works on a full server, and ends with its process.
+The lock is a subscription: it writes nothing and ends with its process. Redis 8.8 takes no subscriber
+over maxmemory, and there the name of a connection stands in until there is room.
 """
 
+import os
 import random
+import re
 import time
+from contextlib import suppress
 
 from remedis.errors import Failure, Refused
 from remedis.fleet.keyspace import Keyspace
 from remedis.results import Finding
 from remedis.server.connection import Server
 from remedis.server.refusals import explain
-from remedis.server.wire import ErrorReply, pack
+from remedis.server.wire import Argument, ErrorReply, pack
 
 _TRIES = 6
 
@@ -20,6 +24,10 @@ class Lock:
     def __init__(self, name: str) -> None:
         self._name = name
         self._channel = f"remedis:lock:{name}"
+        self._token = os.urandom(8).hex()
+        # A server can go on counting a subscription that we have lost. This channel tells ours from a rival's.
+        self._own_channel = f"remedis:run:{self._token}"
+        self._by_name: list[Server] = []
         self._subscribers: list[Server] = []
 
     def acquire(self, keyspace: Keyspace) -> Finding | None:
@@ -39,23 +47,51 @@ class Lock:
                     "warning",
                     self._channel,
                     "cannot tell whether another run is at work here: "
-                    "this user needs SUBSCRIBE, PUBSUB and the channels remedis:*",
+                    "this user needs SUBSCRIBE, PUBSUB and the channels remedis:*, and CLIENT on a full server",
                 )
             self.release()
             time.sleep(random.uniform(0.02, 0.2))  # two runs that start together see each other
         raise Failure(
             f"another remedis run ({self._name}) is at work on this keyspace. Wait for it, or stop it; "
-            "`CLIENT LIST TYPE pubsub` shows where it runs."
+            "`CLIENT LIST` shows where it runs."
         )
 
+    def strengthen(self) -> None:
+        """Subscribe where a full server would not let us, since runs that find room look only for subscribers."""
+        for holder in list(self._by_name):
+            with suppress(Failure):
+                if self._subscribe(holder):
+                    self._by_name.remove(holder)
+
     def release(self) -> None:
+        self._by_name.clear()
         while self._subscribers:
             self._subscribers.pop().close()
 
     def _alone_on(self, primary: Server) -> bool:
-        self._subscribers.append(subscriber := Server(primary.endpoint, primary.session))
-        wire = subscriber.wire()
-        wire.send(pack([("SUBSCRIBE", self._channel)]))
-        if isinstance(reply := wire.receive(1)[0], ErrorReply):
-            raise explain(reply, primary.endpoint)
-        return bool(primary.call("PUBSUB", "NUMSUB", self._channel)[1] == 1)
+        self._subscribers.append(holder := Server(primary.endpoint, primary.session))
+        if not self._subscribe(holder):
+            self._by_name.append(holder)
+            prefix, own = f"{self._channel}:".encode(), self._token.encode()
+            _send(holder, "CLIENT", "SETNAME", prefix + own)
+            clients = primary.call("CLIENT", "LIST", "TYPE", "normal")
+            if set(re.findall(rb" name=%b(\w+) " % re.escape(prefix), clients)) - {own}:
+                return False
+        _, everyone, _, ours = primary.call("PUBSUB", "NUMSUB", self._channel, self._own_channel)
+        return bool(everyone == ours)
+
+    def _subscribe(self, holder: Server) -> bool:
+        try:
+            _send(holder, "SUBSCRIBE", self._channel, self._own_channel)
+        except Refused as refusal:
+            if refusal.code != "OOM":
+                raise
+            return False
+        return True
+
+
+def _send(holder: Server, *command: Argument) -> None:
+    wire = holder.wire()
+    wire.send(pack([command]))
+    if isinstance(reply := wire.receive(1)[0], ErrorReply):
+        raise explain(reply, holder.endpoint)

@@ -1,7 +1,6 @@
 """Turns an operation's events into a result of bounded size, and into the audit log."""
 
 from collections import Counter
-from dataclasses import asdict
 
 from remedis.operations.events import Changes, Effect, Summary, Tally
 from remedis.results import Change, Diff, Finding, Result, Table
@@ -27,9 +26,9 @@ class Recorder:
         match event:
             case Tally():
                 (self._seen if planning else self._done).update(event)
-            case Change():
+            case Change(subject=subject, before=before, after=after, unit=unit):
                 self._list([event], 1)
-                self.log(asdict(event))
+                self.log({"subject": subject, "before": before, "after": after, "unit": unit})
             case Changes(keys=keys, before=before, after=after) if keys:
                 names = show_all(keys if self._audit else keys[:MAX_LISTED])
                 room = MAX_LISTED - len(result.changes)

@@ -8,9 +8,11 @@ from remedis.fleet.members import replicas_in
 from remedis.runner.control import Control
 from remedis.runner.settings import Settings
 from remedis.server.connection import Server, Session
+from remedis.text import count
 from remedis.units import format_duration
 
 POLL = 0.1
+_LONGEST_REST = 10.0  # a batch that took far longer than any budget was held up by something else
 _ACK_PERIOD = 1.1  # how often a replica reports its offset when nobody asks
 
 
@@ -29,7 +31,7 @@ class Throttle:
         """Keep to --duty. Time that went on our own work or on the network counts as rest."""
         due = self._rested_at + (self._session.busy - self._busy) * 100 / self._settings.duty
         if self._settings.duty < 100 and (owed := due - time.monotonic()) > 0:
-            time.sleep(min(owed, 1.0))
+            self._control.wait(min(owed, _LONGEST_REST))
         self._busy, self._rested_at = self._session.busy, time.monotonic()
 
     def wait(self, written_to: Sequence[Server]) -> None:
@@ -83,8 +85,9 @@ class _Watch:
         return f"{name} is {format_duration(lag)} behind" if lag > allowed else None
 
     def growing_backlog(self) -> str | None:
-        before, self._backlog = (
-            self._backlog,
-            int(self._server.info("memory").get("lazyfree_pending_objects", 0)),
-        )
-        return f"the lazy-free backlog grows ({self._backlog:,} keys)" if self._backlog > before > 0 else None
+        """Once it grows, wait until it is back where it was. A mere halt in its growth would let it creep up."""
+        backlog = int(self._server.info("memory").get("lazyfree_pending_objects", 0))
+        if backlog > self._backlog > 0:
+            return f"the lazy-free backlog has grown to {count(backlog, 'key')}"
+        self._backlog = backlog
+        return None

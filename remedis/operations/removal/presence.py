@@ -9,8 +9,11 @@ from remedis.server.wire import Command
 _SLICE = 256
 
 
-def compare(keyspace: Keyspace, batch: Batch) -> tuple[int, int]:
-    """How many of the items of a hash, set, sorted set, stream or string are missing, and how many differ."""
+def compare(keyspace: Keyspace, batch: Batch, expired_by: int = 0) -> tuple[int, int]:
+    """How many of the items of a hash, set, sorted set, stream or string are missing, and how many differ.
+
+    A field whose TTL ended by `expired_by` is not missed.
+    """
     key, missing, different = batch.key, 0, 0
     if batch.type == "string":
         (value,), piece = batch.items, _SLICE * 1024
@@ -23,7 +26,7 @@ def compare(keyspace: Keyspace, batch: Batch) -> tuple[int, int]:
         items = batch.items[start : start + _SLICE]
         for item, found in zip(items, keyspace.pipeline([_probe(batch, item) for item in items]), strict=True):
             if found in (None, 0, []):
-                missing += 1
+                missing += not (batch.type == "hash" and len(item) > 2 and item[2] <= expired_by)
             elif batch.type == "zset":
                 different += float(found) != float(item[1])
             elif batch.type != "set":

@@ -48,8 +48,8 @@ class StreamCut(Cut):
             if not entries:
                 return None
         cursor = id_after(entries[-1][0])
-        # XAUTOCLAIM came with XTRIM's MINID, and unlike an option it can be asked for.
-        if self.keyspace.offers("xautoclaim"):
+        # Redis 6.0 has no MINID, and 6.2.6's can take newer entries too. Subcommands came with 7.0.
+        if self.keyspace.offers("xgroup|create"):
             writes: list[Command] = [("XTRIM", key, "MINID", cursor)]
         else:
             writes = in_slices(("XDEL", key), [entry[0] for entry in entries])

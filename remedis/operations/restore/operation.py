@@ -12,7 +12,6 @@ from remedis.globs import compile_glob
 from remedis.operations.base import Run, Target
 from remedis.operations.events import Event, Progress, Step, Tally
 from remedis.operations.keys import TYPE_NAMES, DatabaseOperation, describe
-from remedis.operations.removal.presence import compare
 from remedis.operations.restore.journal import open_journal
 from remedis.operations.restore.restorer import Fresh, Gradual, Restorer, restored
 from remedis.options import Count, File, Glob, Text
@@ -116,7 +115,7 @@ class Restore(DatabaseOperation[Work]):
                 message = "the archive also holds an earlier key of this name, which is left out"
                 yield Finding("older-version", "warning", show(key), message)
             if kind != "none":
-                yield from self._plan_existing(restorer, entry, kind, length, target)
+                yield from self._plan_existing(restorer, entry, kind, length)
             elif newest.expires_at and newest.expires_at <= now and not self.ignore_ttl:
                 message = "not restored: its TTL has run out since; --ignore-ttl restores it without one"
                 yield Finding("expired", "warning", show(key), message)
@@ -132,9 +131,7 @@ class Restore(DatabaseOperation[Work]):
             ]
             yield Step((restorer, Fresh(fresh, progress)), effects)
 
-    def _plan_existing(
-        self, restorer: Restorer, entry: Entry, kind: str, length: int, target: Target
-    ) -> Iterator[Step[Work] | Event]:
+    def _plan_existing(self, restorer: Restorer, entry: Entry, kind: str, length: int) -> Iterator[Step[Work] | Event]:
         newest, mark = entry.parts[0], restorer.journal.mark(entry)
         if kind != newest.type:
             yield self._conflict(entry, f"it is a {TYPE_NAMES.get(kind, kind)} now", mergeable=False)
@@ -147,7 +144,7 @@ class Restore(DatabaseOperation[Work]):
             missing = not restorer.is_whole(restorer.reader.batch(entry.parts[-1])) or bool(mark)
         else:
             for part in entry.parts:
-                absent, changed = compare(target.keyspace, restorer.reader.batch(part))
+                absent, changed = restorer.compare(restorer.reader.batch(part))
                 missing, different = missing + absent, different + changed
                 yield Progress(f"comparing {show(entry.key)}")
         deleted = newest.deletes and not newest.in_doubt

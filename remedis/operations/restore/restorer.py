@@ -130,7 +130,12 @@ class Restorer:
         """Whether the server holds the batch's items, as they were."""
         if self._keyspace.call("TYPE", batch.key).decode() != batch.type:
             return False
-        return list_holds(self._keyspace, batch) if batch.type == "list" else compare(self._keyspace, batch) == (0, 0)
+        return list_holds(self._keyspace, batch) if batch.type == "list" else self.compare(batch) == (0, 0)
+
+    def compare(self, batch: Batch) -> tuple[int, int]:
+        """How many of the batch's items a restore would add, and how many have another value now."""
+        timed = self._keep_ttls and self._keyspace.offers("hpexpireat")
+        return compare(self._keyspace, batch, self._keyspace.primary_of(batch.key).now_ms() if timed else 0)
 
     def _never_left(self, part: Part, batch: Batch, mark: Mark, start: int) -> bool:
         return bool(part.in_doubt) and not start and not mark.in_flight and still_there(self._keyspace, batch)

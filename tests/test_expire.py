@@ -1,0 +1,65 @@
+import pytest
+
+from remedis.sandbox.incidents import fill, load_small_keys
+from tests.support.cleanup import either_way, run
+from tests.support.proxy import Proxy
+from tests.support.servers import client, cluster_client
+
+
+def test_only_keys_without_a_ttl_get_one(server, db):
+    db.set("k:bare", 1)
+    db.set("k:short", 1, ex=1000)
+    db.set("k:long", 1, ex=90_000)
+    db.set("other", 1)
+    flags = ("--match", "k:*", "--ttl", "1h")
+    plan = run("expire", server, *flags, "--check").result
+    assert db.ttl("k:bare") == -1
+    assert plan["counts"] == run("expire", server, *flags).result["counts"] == {"keys": 1, "keys_with_ttl": 2}
+    assert [db.ttl(f"k:{name}") for name in ("bare", "short", "long")] == pytest.approx([3600, 1000, 90_000], abs=240)
+    assert db.ttl("other") == -1
+    assert run("expire", server, *flags).result["status"] == "ok"
+
+
+def test_jitter_only_adds(server, db):
+    load_small_keys(server, 500)
+    assert run("expire", server, "--match", "*", "--ttl", "1d", "--jitter", "1d").code == 0
+    days = [left / 86_400_000 for left in server.client.each(("PTTL",), db.keys())]
+    assert 0.997 < min(days) < 1.1
+    assert 1.9 < max(days) <= 2
+
+
+def test_a_pattern_covers_a_whole_cluster(cluster):
+    cluster_client(cluster).mset_nonatomic({f"k:{number}": 1 for number in range(600)})
+    assert run("expire", cluster[2], "--match", "k:*", "--ttl", "1h").result["counts"]["keys"] == 600
+    assert sum(client(node).info("keyspace")["db0"]["expires"] for node in cluster) == 600
+
+
+@either_way
+@pytest.mark.parametrize("maxmemory", [0, 1], ids=["with room", "over maxmemory"])
+def test_a_ttl_that_the_application_sets_meanwhile_stays(sandbox, lines, maxmemory):
+    db = client(server := sandbox.server(*lines))
+    db.mset({"raced": 1, "quiet": 1})
+    db.config_set("maxmemory", maxmemory)
+    with Proxy(server) as proxy:
+        proxy.before("PEXPIRE", lambda: db.expire("raced", 90_000))
+        assert run("expire", proxy, "--match", "*", "--ttl", "1h").result["counts"]["keys"] == 1
+    assert [db.ttl("raced"), db.ttl("quiet")] == pytest.approx([90_000, 3600], abs=240)
+
+
+@pytest.mark.parametrize(("lazy", "warned"), [("no", ["big"]), ("yes", [])])
+def test_it_warns_where_a_big_key_would_expire_on_the_command_thread(sandbox, lazy, warned):
+    server = sandbox.server(f"lazyfree-lazy-expire {lazy}")
+    fill(server, ("HSET", b"big"), 50_000, lambda number: (number, number))
+    server.call("HSET", "small", 1, 1)
+    findings = run("expire", server, "--match", "*", "--ttl", "1h", "--check").result["findings"]
+    assert [finding["subject"] for finding in findings] == warned
+    assert all(finding["remedy"].startswith("remedis harden") for finding in findings)
+
+
+@pytest.mark.serverless
+@pytest.mark.parametrize(
+    "flags", [(), ("--ttl", "0s"), ("--ttl", "300"), ("--ttl", "5m", "--jitter", "-1m"), ("--ttl", "9999999999999999d")]
+)
+def test_a_ttl_that_makes_no_sense_is_refused(server, db, flags):
+    db.set("key", 1)
+    assert (run("expire", server, "--key", "key", *flags).code, db.ttl("key")) == (2, -1)
