@@ -1,0 +1,3 @@
+from remedis.operations.split.operation import Split
+
+__all__ = ["Split"]

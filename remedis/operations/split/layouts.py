@@ -1,0 +1,99 @@
+"""Where each field of the source goes. Nothing here touches a server."""
+
+import json
+import re
+from dataclasses import dataclass
+from hashlib import blake2b
+from itertools import chain, count
+from typing import Any, Literal, NamedTuple
+from zlib import crc32
+
+from remedis.fleet.cluster import slot_of
+from remedis.server.wire import pack
+
+MAX_MEMBERS = 1000
+Kind = Literal["json", "string", "prefix", "buckets"]
+Content = bytes | dict[bytes, bytes]
+
+_SPACE = r"[ \t\r\n]*"
+_MEMBER = re.compile(rf'{_SPACE}([{{,]){_SPACE}"((?:[^"\\\x00-\x1f]++|\\.)*+)"{_SPACE}:{_SPACE}')
+# Numbers stay text, so that 1.10 and a 20-digit id are not rounded.
+_scan_value: Any = json.JSONDecoder(parse_int=str, parse_float=str).scan_once  # type: ignore[attr-defined]
+
+
+class Misfit(ValueError):
+    """A field that the layout has no place for."""
+
+
+class Place(NamedTuple):
+    key: bytes
+    field: bytes | None  # None where the whole key belongs to one field of the source
+
+
+@dataclass(frozen=True)
+class Layout:
+    kind: Kind
+    source: bytes
+    head: bytes  # --into, before and after its *
+    tail: bytes
+    separator: bytes
+    buckets: int
+    retired: bytes
+
+    @property
+    def shares_keys(self) -> bool:
+        return self.kind in ("prefix", "buckets")
+
+    def place(self, field: bytes) -> Place:
+        inner = None
+        if self.kind == "prefix":
+            field, found, inner = field.partition(self.separator)
+            if not (found and field):
+                raise Misfit("its name has no prefix and separator")
+        elif self.kind == "buckets":
+            field, inner = b"%d" % (crc32(field) % self.buckets), field
+        key = self.head + field + self.tail
+        if key in (self.source, self.retired):
+            raise Misfit("its target would be the source itself")
+        return Place(key, inner)
+
+    def content(self, value: bytes) -> Content:
+        return members_of(value) if self.kind == "json" else value
+
+
+def members_of(value: bytes) -> dict[bytes, bytes]:
+    """A JSON object's members. A string loses its quotes; anything else is the text that was written."""
+    members: dict[bytes, bytes] = {}
+    at = found = 0
+    try:
+        text = value.decode()
+        while (member := _MEMBER.match(text, at)) and (member[1] == "{") == (not found):
+            name, start = member[2], member.end()
+            parsed, at = _scan_value(text, start)
+            name = json.loads(f'"{name}"') if "\\" in name else name
+            members[name.encode()] = (parsed if type(parsed) is str else text[start:at]).encode()
+            found += 1
+    except (ValueError, StopIteration, RecursionError):
+        raise Misfit("its value is not valid JSON in UTF-8") from None
+    if not found or text[at:].strip(" \t\r\n") != "}":
+        empty = re.fullmatch(rb"\s*\{\s*\}\s*", value)
+        raise Misfit("a hash cannot be empty" if empty else "its value is not a JSON object")
+    if len(members) < found:
+        raise Misfit("its object has a name twice")
+    if found > MAX_MEMBERS:
+        raise Misfit(f"its object has more than the limit of {MAX_MEMBERS:,} members")
+    return members
+
+
+def fingerprint(content: Content) -> int:
+    """64 bits, as SQLite stores them. Journals hold these, so the method must never change."""
+    if isinstance(content, dict):
+        content = pack([tuple(chain.from_iterable(sorted(content.items())))])
+    return int.from_bytes(blake2b(content, digest_size=8).digest(), signed=True)
+
+
+def retired_name(source: bytes) -> bytes:
+    """A name in the source's own slot, so that RENAME works in a cluster."""
+    suffix = b":remedis-retired"
+    tags = chain([b"{%b}" % source, source], (b"{%d}%b" % (number, source) for number in count()))
+    return next(name + suffix for name in tags if slot_of(name + suffix) == slot_of(source))

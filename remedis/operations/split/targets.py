@@ -1,0 +1,116 @@
+"""Reading and writing the targets. Every write is conditional on what was read."""
+
+from collections.abc import Sequence
+from itertools import chain
+from typing import Any, NamedTuple
+
+from remedis.errors import Disrupted
+from remedis.fleet.guarded import Guarded, write_guarded
+from remedis.fleet.keyspace import Keyspace
+from remedis.operations.split.layouts import MAX_MEMBERS, Content, Layout, Place
+from remedis.server.wire import Command, ErrorReply
+
+ALIEN = {b"": b"another type, or far more than we would write"}
+
+
+class Cell(NamedTuple):
+    """What one field of the source should be at its target."""
+
+    place: Place
+    content: Content | None
+    expires_at: int | None
+
+
+class Targets:
+    def __init__(self, keyspace: Keyspace, layout: Layout) -> None:
+        self._keyspace = keyspace
+        self._layout = layout
+        self.key_expires_at: int | None = None  # the source's own TTL, which shared hashes get as a whole
+
+    def existing(self, keys: Sequence[bytes]) -> set[bytes]:
+        keyspace = self._keyspace
+        if not keys or not (keyspace.is_cluster or keyspace.call("EXISTS", *keys)):
+            return set()
+        return {key for key, exists in zip(keys, keyspace.each(("EXISTS",), keys), strict=True) if exists}
+
+    def read(self, places: Sequence[Place]) -> list[Content | None]:
+        replies = self._keyspace.pipeline([self._read(place) for place in places], allow=("WRONGTYPE",))
+        return [_content(reply) for reply in replies]
+
+    def create(self, cells: Sequence[Cell]) -> list[bool]:
+        """Make each cell unless it exists."""
+        keyspace = self._keyspace
+        if any(cell.expires_at for cell in cells):
+            return self.replace([(cell, None, True) for cell in cells])
+        if self._layout.kind == "json":
+            if not keyspace.is_cluster and self._create_together(cells):
+                return [True] * len(cells)
+            return self.replace([(cell, None, False) for cell in cells])
+        commands: list[Any] = [
+            ("SET", key, content, "NX") if inner is None else ("HSETNX", key, inner, content)
+            for (key, inner), content, _ in cells
+        ]
+        return [reply in (1, b"OK") for reply in keyspace.pipeline(commands, allow=("WRONGTYPE",))]
+
+    def replace(self, changes: Sequence[tuple[Cell, Content | None, bool]]) -> list[bool]:
+        """Each is a cell, what its target must still hold, and whether its TTL is to be set."""
+        units = [
+            Guarded(cell.place.key, self._guards(cell.place, old), self._writes(cell, old) + self._ttl(cell) * set_ttl)
+            for cell, old, set_ttl in changes
+        ]
+        return write_guarded(self._keyspace, units)
+
+    def _create_together(self, cells: Sequence[Cell]) -> bool:
+        """One transaction for a batch of hashes is several times quicker than a script for each."""
+        server, keys = self._keyspace.primaries[0], [cell.place.key for cell in cells]
+        wire = server.wire()
+        taken = server.pipeline([("WATCH", *keys), ("EXISTS", *keys)])[1]
+        writes = [] if taken else [self._writes(cell, None)[0] for cell in cells]
+        if server.wire() is not wire:
+            raise Disrupted("the connection broke during a WATCH")
+        spent = server.spent
+        done = server.pipeline([("MULTI",), *writes, ("EXEC",)])[-1]
+        self._keyspace.spent = max(spent, server.spent)
+        return bool(done)
+
+    def _read(self, place: Place) -> Command:
+        if place.field is not None:
+            return ("HGET", place.key, place.field)
+        # Not HGETALL: a key that is not ours may be huge.
+        return ("HSCAN", place.key, 0, "COUNT", 2 * MAX_MEMBERS) if self._layout.kind == "json" else ("GET", place.key)
+
+    def _guards(self, place: Place, old: Content | None) -> list[tuple[Command, Any]]:
+        if isinstance(old, dict):
+            return [(("HLEN", place.key), len(old)), (("HMGET", place.key, *old), list(old.values()))]
+        if old is None and place.field is None:
+            return [(("EXISTS", place.key), 0)]
+        return [(self._read(place), old)]
+
+    def _writes(self, cell: Cell, old: Content | None) -> list[Command]:
+        (key, inner), content, _ = cell
+        if content is None:
+            return [self._keyspace.unlink(key) if inner is None else ("HDEL", key, inner)]
+        if not isinstance(content, dict):
+            return [("SET", key, content, "KEEPTTL") if inner is None else ("HSET", key, inner, content)]
+        dropped = [name for name in old if name not in content] if isinstance(old, dict) else []
+        write: Command = ("HSET", key, *chain.from_iterable(content.items()))
+        return [write, ("HDEL", key, *dropped)] if dropped else [write]
+
+    def _ttl(self, cell: Cell) -> list[Command]:
+        (key, inner), content, expires_at = cell
+        if content is None:
+            return []
+        of_key = expires_at if inner is None else self.key_expires_at
+        commands: list[Command] = [("PEXPIREAT", key, of_key) if of_key else ("PERSIST", key)]
+        if inner is not None and expires_at and expires_at != of_key:  # HSET has cleared the field's old TTL
+            commands.append(("HPEXPIREAT", key, expires_at, "FIELDS", 1, inner))
+        return commands
+
+
+def _content(reply: Any) -> Content | None:
+    if isinstance(reply, ErrorReply):
+        return ALIEN
+    if not isinstance(reply, list):
+        return None if reply is None else bytes(reply)
+    cursor, flat = reply
+    return ALIEN if cursor != b"0" else dict(zip(flat[::2], flat[1::2], strict=True)) or None
