@@ -1,0 +1,3 @@
+from remedis.operations.rebalance.operation import Rebalance
+
+__all__ = ["Rebalance"]

@@ -1,0 +1,83 @@
+"""Moving slots by the servers' own atomic migration: Redis 8.4 and Valkey 9 each have one."""
+
+import time
+from collections.abc import Iterator, Sequence
+from itertools import chain
+from typing import Any
+
+from remedis.errors import Disrupted, Failure, Refused
+from remedis.fleet.cluster import as_ranges
+from remedis.operations.events import Event, Progress
+from remedis.operations.rebalance.nodes import Peer
+from remedis.server.connection import Server, as_dict
+
+# Each task forks the source once. Between tasks the run can pause or stop.
+TASK_SLOTS = 8192
+TASK_KEYS = 1_000_000
+TASK_RANGES = 500
+_DONE = (b"completed", b"success")
+_FAILED = (b"failed", b"canceled", b"cancelled")
+_MAX_RETRIES = 3  # Redis tries a failed import again for ever
+
+
+def obstacle(source: Peer, target: Peer) -> str | None:
+    """Why these two cannot use it, if they cannot."""
+    if not any(
+        all(peer.server.offers(name) for peer in (source, target))
+        for name in ("cluster|migration", "cluster|migrateslots")
+    ):
+        return f"{source.server.release} and {target.server.release} have no atomic migration in common"
+    valkey = source.server.offers("cluster|migrateslots")
+    if valkey and target.host.endpoint.password and source.server.config("masterauth").get("masterauth") == "":
+        return f"{source.name} needs masterauth to log in to {target.name}"
+    return None
+
+
+def tasks(server: Server) -> list[dict[str, Any]]:
+    if server.offers("cluster|migration"):
+        return [as_dict(task) for task in server.call("CLUSTER", "MIGRATION", "STATUS", "ALL")]
+    if server.offers("cluster|migrateslots"):
+        return [as_dict(task) for task in server.call("CLUSTER", "GETSLOTMIGRATIONS")]
+    return []
+
+
+def busy(server: Server) -> bool:
+    """A migration goes on after the client that started it has died."""
+    return any(task["state"] not in (*_DONE, *_FAILED) for task in tasks(server))
+
+
+def move(source: Peer, target: Peer, slots: Sequence[int], progress: Progress) -> Iterator[Event]:
+    # Redis is told on the target, and Valkey on the source.
+    on_target = target.server.offers("cluster|migration")
+    server = (target if on_target else source).server
+    ends = list(chain.from_iterable(as_ranges(slots)))
+    earlier = {_identity(task) for task in tasks(server)}
+    try:
+        if on_target:
+            server.call("CLUSTER", "MIGRATION", "IMPORT", *ends)
+        else:
+            server.call("CLUSTER", "MIGRATESLOTS", "SLOTSRANGE", *ends, "NODE", target.id)
+    except Refused as refusal:
+        if refusal.code != "ERR":
+            raise
+        raise Disrupted(f"the migration was not taken: {refusal}") from None
+    started = time.monotonic()
+    while True:
+        time.sleep(min(0.2, 0.005 + (time.monotonic() - started) / 20))
+        if not (task := next((task for task in tasks(server) if _identity(task) not in earlier), None)):
+            raise Disrupted("the server has forgotten the migration")
+        if task["state"] in _DONE:
+            return
+        if task.get("retries", 0) > _MAX_RETRIES:
+            server.call("CLUSTER", "MIGRATION", "CANCEL", "ID", task["id"])
+        elif task["state"] not in _FAILED or (on_target and task["state"] == b"failed"):
+            yield progress
+            continue
+        why = (task.get("last_error") or task.get("message") or task["state"]).decode(errors="replace")
+        raise Failure(
+            f"the migration from {source.name} to {target.name} failed, and its slots stay where they were: {why}"
+        )
+
+
+def _identity(task: dict[str, Any]) -> object:
+    return task.get("id") or task.get("name")

@@ -1,0 +1,75 @@
+"""What must hold before a slot moves, and what the operator should know."""
+
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+
+from remedis.errors import Failure
+from remedis.operations.headroom import Memory
+from remedis.operations.rebalance.loads import Contents
+from remedis.operations.rebalance.nodes import Cluster, Peer
+from remedis.results import Finding
+from remedis.server.connection import Release, Server
+
+Moves = Mapping[tuple[str, str], Sequence[int]]
+
+# The RDB version that DUMP payloads carry, by the first release to use it.
+_PAYLOADS = {
+    "redis": [((8, 8), 14), ((8, 6), 13), ((7, 4), 12), ((7, 2), 11), ((7, 0), 10), ((), 9)],
+    "valkey": [((9, 0), 80), ((), 11)],
+}
+# How long MIGRATE holds the source for a megabyte of memory.
+_SECONDS_PER_MB = {"string": 0.004}
+_COLLECTION_SECONDS_PER_MB = 0.012
+
+
+def payloads_fit(source: Release, target: Release) -> bool:
+    written, read = (
+        next(number for first, number in _PAYLOADS[release.engine] if release.version >= first)
+        for release in (source, target)
+    )
+    return written <= read and (source.engine == target.engine or written <= 11)
+
+
+def require_fit(source: Peer, target: Peer, *, classic: bool) -> None:
+    if not payloads_fit(source.server.release, target.server.release):
+        raise Failure(
+            f"{target.name} ({target.server.release}) cannot load what {source.name} ({source.server.release}) "
+            "would send; finish the upgrade first"
+        )
+    if classic and source.server.info("keyspace").keys() - {"db0"}:
+        raise Failure(f"{source.name} has keys in several databases, which only --method atomic moves")
+
+
+def require_memory(cluster: Cluster, moves: Moves, keys: Sequence[int], contents: Contents) -> None:
+    """An atomic import ignores maxmemory, and a classic one evicts or fails half way."""
+    needs: Counter[str] = Counter()
+    for (source, target), slots in moves.items():
+        by_mean = _bytes_per_key(cluster.peers[source].server) * sum(keys[slot] for slot in slots)
+        by_scan = sum(contents.size[slot] + 32 * keys[slot] for slot in slots)  # with a place in the tables
+        needs[target] += by_scan if source in contents.scanned else int(by_mean)
+    for target, needed in needs.items():
+        Memory.of(cluster.peers[target].server).require(needed, cluster.peers[target].name)
+
+
+def stall_of(server: Server, key: bytes, size: int) -> tuple[str, float]:
+    """The key's type, and about how long MIGRATE would hold the server for it."""
+    reply = server.pipeline([("TYPE", key)], allow=("ASK", "MOVED"))[0]
+    kind = reply.decode() if isinstance(reply, bytes) else "none"
+    return kind, 0.0 if kind == "none" else size / 2**20 * _SECONDS_PER_MB.get(kind, _COLLECTION_SECONDS_PER_MB)
+
+
+def resyncs(cluster: Cluster, drained: Sequence[Peer]) -> Iterator[Finding]:
+    name = "cluster-allow-replica-migration"
+    for peer in drained:
+        followers = cluster.replicas_of(peer)
+        if peer.server.config(name).get(name, "yes") == "yes":
+            who = f"it and its replicas ({', '.join(followers)})" if followers else "it"
+            message = (
+                f"once it has no slots, {who} will resynchronise from the last slot's new owner, which forks for that"
+            )
+            yield Finding("resync", "warning" if followers else "info", peer.name, message)
+
+
+def _bytes_per_key(server: Server) -> float:
+    memory = server.info("memory")
+    return (int(memory["used_memory"]) - int(memory.get("used_memory_startup", 0))) / max(1, int(server.call("DBSIZE")))

@@ -1,0 +1,99 @@
+"""How much each slot holds, and how busy it is."""
+
+import time
+from collections import Counter
+from collections.abc import Generator, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Literal
+
+from remedis.fleet.cluster import SLOTS, slot_of
+from remedis.fleet.keyspace import scan_server
+from remedis.operations.events import Event, Progress
+from remedis.operations.measure import Scales
+from remedis.operations.rebalance.nodes import Peer, count_keys
+from remedis.operations.traffic import sample_traffic
+from remedis.server.connection import as_dict
+
+By = Literal["keys", "bytes", "ops", "slots"]
+STATS_SETTING = "cluster-slot-stats-enabled"
+_NOTABLE = 2**18  # bytes
+
+
+@dataclass
+class Contents:
+    """What scans have found."""
+
+    scanned: set[str] = field(default_factory=set)  # node ids
+    size: list[int] = field(default_factory=lambda: [0] * SLOTS)
+    largest: list[int] = field(default_factory=lambda: [0] * SLOTS)
+    notable: dict[int, bytes] = field(default_factory=dict)  # a slot's largest key, if it is big
+
+    def scan(self, peer: Peer) -> Iterator[Event]:
+        if peer.id in self.scanned:
+            return
+        scales, total = Scales(peer.server), peer.server.call("DBSIZE")
+        for keys, visited in scan_server(peer.server, b"*", 4096):
+            self.note(keys, scales.weigh(keys))
+            yield Progress(f"sizing the keys of {peer.name}", min(visited, total), total)
+        self.scanned.add(peer.id)
+
+    def note(self, keys: Sequence[bytes], sizes: Sequence[int]) -> None:
+        for key, slot, size in zip(keys, map(slot_of, keys), sizes, strict=True):
+            self.size[slot] += size
+            if size > self.largest[slot]:
+                self.largest[slot] = size
+                if size >= _NOTABLE:
+                    self.notable[slot] = key
+
+
+def keys_by_slot(primaries: Sequence[Peer]) -> Generator[Event, None, list[int]]:
+    counts = [0] * SLOTS
+    for peer in primaries:
+        for batch in count_keys(peer.server, peer.own.slots):
+            for slot, keys in batch.items():
+                counts[slot] = keys
+            yield Progress(f"counting the keys of {peer.name}")
+    return counts
+
+
+def bytes_by_slot(primaries: Sequence[Peer], contents: Contents) -> Generator[Event, None, list[int]]:
+    """Redis counts memory for each slot only if it was started so."""
+    if counted := (yield from _statistic(primaries, "memory-bytes")):
+        return counted
+    for peer in primaries:
+        yield from contents.scan(peer)
+    return contents.size
+
+
+def ops_by_slot(primaries: Sequence[Peer], seconds: float) -> Generator[Event, None, list[int]]:
+    """CPU time where the servers count it for each slot, and else commands seen by MONITOR."""
+    if before := (yield from _statistic(primaries, "cpu-usec")):
+        until = time.monotonic() + seconds
+        while (left := until - time.monotonic()) > 0:
+            time.sleep(min(left, 0.1))
+            yield Progress("sampling the traffic", int(seconds - left), int(seconds), "s")
+        after = (yield from _statistic(primaries, "cpu-usec")) or before
+        return [max(0, later - earlier) for earlier, later in zip(before, after, strict=True)]
+    by_slot: Counter[int] = Counter()
+    for traffic in (yield from sample_traffic([peer.server for peer in primaries], seconds)):
+        for key, commands in traffic.items():
+            by_slot[slot_of(key)] += commands
+    return [by_slot[slot] for slot in range(SLOTS)]
+
+
+def _statistic(primaries: Sequence[Peer], name: str) -> Generator[Event, None, list[int] | None]:
+    """A figure of CLUSTER SLOT-STATS, if every node keeps it."""
+    values = [0] * SLOTS
+    for peer in primaries:
+        if not peer.server.offers("cluster|slot-stats"):
+            return None
+        for first, last in peer.own.ranges:
+            for start in range(first, last + 1, 512):
+                for slot, stats in peer.server.call(
+                    "CLUSTER", "SLOT-STATS", "SLOTSRANGE", start, min(last, start + 511)
+                ):
+                    if name not in (figures := as_dict(stats)):
+                        return None
+                    values[slot] = figures[name]
+                yield Progress(f"reading the statistics of {peer.name}")
+    return values

@@ -1,0 +1,71 @@
+"""A short, bounded sample of which keys the clients use."""
+
+import re
+import selectors
+import ssl
+import time
+from collections import Counter
+from collections.abc import Generator, Sequence
+from contextlib import ExitStack, closing
+
+from remedis.errors import Disrupted
+from remedis.operations.events import Event, Progress
+from remedis.server.connection import Server
+from remedis.server.refusals import explain
+from remedis.server.wire import ErrorReply, pack
+from remedis.text import parse_name
+
+# MONITOR slows a server down and buffers for us, so the sample ends early on a busy one.
+MOST_COMMANDS = 100_000
+MOST_BYTES = 32 * 2**20
+_WORD = rb'("(?:[^"\\]++|\\.)*+")'
+_LINE = re.compile(rb'^\+[\d.]+ \[\d+ (?!lua\])\S+\] "([\w.]+)" %b(?: %b(?: %b)?)?' % ((_WORD,) * 3), re.MULTILINE)
+SCRIPTS = {b"eval", b"evalsha", b"eval_ro", b"evalsha_ro", b"fcall", b"fcall_ro"}
+
+
+def sample_traffic(
+    servers: Sequence[Server], seconds: float, most: int = MOST_COMMANDS
+) -> Generator[Event, None, list[Counter[bytes]]]:
+    """Commands for each key, on each server, over the same stretch of time."""
+    seen: list[Counter[tuple[bytes, ...]]] = [Counter() for _ in servers]
+    rests, commands, received = [b""] * len(servers), [0] * len(servers), [0] * len(servers)
+    with ExitStack() as stack:
+        ready = stack.enter_context(selectors.DefaultSelector())
+        for index, server in enumerate(servers):
+            wire = stack.enter_context(closing(Server(server.endpoint, server.session))).wire()
+            wire.send(pack([("MONITOR",)]))
+            if isinstance(reply := wire.receive(1)[0], ErrorReply):
+                raise explain(reply, server.endpoint)
+            wire.socket.setblocking(False)
+            ready.register(wire.socket, selectors.EVENT_READ, (index, wire.socket))
+        until = time.monotonic() + seconds
+        while (left := until - time.monotonic()) > 0 and max(commands) < most and max(received) < MOST_BYTES:
+            for event, _ in ready.select(min(left, 0.1)):
+                index, connection = event.data
+                try:
+                    if not (data := connection.recv(2**18)):
+                        raise ConnectionResetError
+                except (BlockingIOError, ssl.SSLWantReadError):
+                    continue
+                except OSError:
+                    raise Disrupted(f"lost the connection to {servers[index].endpoint.address}") from None
+                lines, _, rests[index] = (rests[index] + data).rpartition(b"\n")
+                found = _LINE.findall(lines)
+                # Only a script's key is as far on as the third word; elsewhere that may be a large value.
+                seen[index].update(words if words[0].lower() in SCRIPTS else words[:2] for words in found)
+                commands[index] += len(found)
+                received[index] += len(data)
+            # Not a point to pause at: the servers would buffer all the while.
+            yield Progress("sampling the traffic", max(commands), None, "commands", safe=False)
+    return [_by_key(server, words) for server, words in zip(servers, seen, strict=True)]
+
+
+def _by_key(server: Server, seen: Counter[tuple[bytes, ...]]) -> Counter[bytes]:
+    names = list({words[0].lower() for words in seen})
+    described = server.call("COMMAND", "INFO", *names) if names else []
+    keyed = {name for name, about in zip(names, described, strict=True) if about and about[3] == 1}
+    keys: Counter[bytes] = Counter()
+    for (name, *words), times in seen.items():
+        if name.lower() in keyed or (len(words) == 3 and words[1] != b'"0"' and words[2]):
+            keys[parse_name(words[-1].decode("ascii", "replace"))] += times
+    return keys
