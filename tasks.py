@@ -1,5 +1,6 @@
 """The Invoke collection: every remedis task, plus those for working on remedis itself."""
 
+import os
 import shlex
 import sys
 
@@ -27,10 +28,30 @@ def test(context: Context, only: str = "") -> None:
     context.run(f"{PYTEST} -k {shlex.quote(only)}")
 
 
+@task
+def matrix(context: Context) -> None:
+    """Run the tests that depend on the server on Redis 6.2, 7.0, 7.4 and 8.8, and Valkey 9.1."""
+    for server in os.environ["REMEDIS_MATRIX"].split(os.pathsep):
+        context.run(f"{shlex.quote(server)} --version && {PYTEST} -m 'not serverless'", env={"REMEDIS_SERVER": server})
+
+
+@task(help={"count": "How many faults.", "seed": "Where the choice of operations and faults starts."})
+def faults(context: Context, count: int = 500, seed: int = 1) -> None:
+    """Take every writing operation through many faults, and compare each end state with a model."""
+    context.run(f"{PYTHON} -m tests.faults {count:d} {seed:d}")
+
+
+@task
+def docs(context: Context) -> None:
+    """Write the task reference and the playbooks' schema, which are made from the operations."""
+    context.run(f"{PYTHON} -m remedis.cli.reference > docs/tasks.md")
+    context.run(f"{PYTHON} -m remedis schema > playbooks/schema.json")
+
+
 @task(help={"only": "Run only the benchmarks whose name holds this word."})
 def bench(context: Context, only: str = "") -> None:
     """Measure every figure in docs/benchmarks.md, each beside its peer."""
     context.run(f"{PYTHON} -m benchmarks {shlex.quote(only)}")
 
 
-namespace = collection(lint, test, bench)
+namespace = collection(lint, test, matrix, faults, docs, bench)

@@ -4,14 +4,19 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from remedis.api import play as play
     from remedis.api import run as run
     from remedis.errors import UsageError as UsageError
     from remedis.operations.bigkeys import Bigkeys as Bigkeys
     from remedis.operations.delete import Delete as Delete
+    from remedis.operations.doctor import Doctor as Doctor
     from remedis.operations.expire import Expire as Expire
     from remedis.operations.harden import Harden as Harden
     from remedis.operations.hosts import Hosts as Hosts
+    from remedis.operations.rebalance import Rebalance as Rebalance
     from remedis.operations.restore import Restore as Restore
+    from remedis.operations.slowlog import Slowlog as Slowlog
+    from remedis.operations.split import Split as Split
     from remedis.operations.trim import Trim as Trim
     from remedis.results import Change as Change
     from remedis.results import Finding as Finding
@@ -20,7 +25,9 @@ if TYPE_CHECKING:
 
 __version__ = "0.1.0"
 
-_HOMES = {"run": "api", "UsageError": "errors"} | dict.fromkeys(["Change", "Finding", "Report", "Result"], "results")
+_HOMES = {"run": "api", "play": "api", "UsageError": "errors"} | dict.fromkeys(
+    ["Change", "Finding", "Report", "Result"], "results"
+)
 
 
 def __getattr__(name: str) -> Any:

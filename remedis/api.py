@@ -1,6 +1,7 @@
 """Running tasks from Python."""
 
 from contextlib import closing
+from pathlib import Path
 from typing import Any
 
 from remedis.errors import UsageError
@@ -23,6 +24,19 @@ def run(operation: Operation[Any], **shared: Any) -> Report:
     if operation.needs_confirmation and not (settings.yes or settings.check):
         raise UsageError(f"{operation.task()} changes data: pass yes=True, or check=True to see its plan")
     return execute(operation, settings, Courier(), Control())
+
+
+def play(file: str | Path, **given: Any) -> Report:
+    """Run a playbook. The keywords are `var`, `tags`, `skip_tags` and `only`, and the shared flags as for `run`."""
+    from remedis.playbook.options import PlayOptions
+    from remedis.playbook.player import Player
+
+    own = {name: given.pop(name) for name in PlayOptions.model_fields.keys() & given.keys()}
+    settings = Settings(**given)
+    player = Player(PlayOptions.of({"file": file, **own}), settings)
+    if player.vet() and not (settings.yes or settings.check):
+        raise UsageError("this playbook changes data: pass yes=True, or check=True to see its plan")
+    return player.play(settings, Courier(), Control())
 
 
 def execute(operation: Operation[Any], settings: Settings, observer: Observer, control: Control) -> Report:

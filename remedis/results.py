@@ -65,6 +65,7 @@ class Result:
     counts: dict[str, int] = field(default_factory=dict)
     diffs: list[Diff] = field(default_factory=list)
     tables: list[Table] = field(default_factory=list)
+    same_as: str | None = None  # for a skipped host: the one whose result covers it
     unfinished: bool = False
     ignored: bool = False
 

@@ -204,12 +204,13 @@ def test_the_page_draws_its_treemap_and_sorts_in_a_browser(bigkeys, db, tmp_path
         [...document.querySelectorAll("#keys th")].find(th => th.textContent == "elements").click();
         const whole = treemap.offsetWidth * treemap.offsetHeight;
         const covered = [...treemap.children].reduce((sum, box) => sum + box.offsetWidth * box.offsetHeight, 0);
-        document.body.textContent = `covered=${Math.round(covered / whole * 20) * 5} title=${document.title.length > 1} ` +
+        document.body.textContent = `covered=${Math.round(covered / whole * 20) * 5} ` +
+            `title=${document.title.length > 1} ` +
             [...document.querySelectorAll("#keys tbody td:first-child")].map(td => td.dataset.sort[0]).join("");
     </script>"""
     page.write_text(page.read_text().replace("</body>", script))
     quiet = [f"--disable-{what}" for what in ("gpu", "quic", "background-networking", "component-update", "sync")]
-    command = ["chromium", "--headless", *quiet.split(), *["--no-sandbox"] * (os.geteuid() == 0)]
+    command = ["chromium", "--headless", "--no-first-run", *quiet, *["--no-sandbox"] * (os.geteuid() == 0)]
     command += [f"--user-data-dir={tmp_path / 'profile'}", "--dump-dom", page.as_uri()]
     dom = subprocess.run(command, capture_output=True, text=True, timeout=120).stdout
     assert re.search(r"<body>(.*)", dom)[1].startswith("covered=100 title=true a&lt;b")

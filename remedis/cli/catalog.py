@@ -9,9 +9,13 @@ if TYPE_CHECKING:
     from remedis.cli.command import Command
 
 TOOLS = {
+    "play": "Run a playbook.",
+    "schedule": "Turn a playbook's schedules into systemd timers, cron entries or Kubernetes CronJobs.",
     "init": "Make a starter folder with an inventory and playbooks.",
     "sandbox": "Start local servers with an inventory, to practise on.",
     "demo": "Replay the incidents on local servers, and cure them.",
+    "schema": "Print the JSON Schema of playbooks, for editors.",
+    "completion": "Print a completion script for bash, zsh or fish.",
 }
 SUMMARIES = operations.CATALOG | TOOLS
 

@@ -25,7 +25,7 @@ def replay(stage: Stage) -> None:
     stage.heading("One DEL stops the shop")
     # Redis's defaults, which Valkey has since changed.
     shop = stage.sandbox.server("lazyfree-lazy-user-del no", "lazyfree-lazy-expire no", name="shop")
-    inventory = stage.sandbox.inventory(file_access=True, shops=[shop])
+    stage.use(stage.sandbox.inventory(shops=[shop]))
     _load(stage, shop)
     stage.say("A clean-up job runs plain commands, while a second client pings:")
     plain = []
@@ -36,15 +36,15 @@ def replay(stage: Stage) -> None:
         typed = " ".join(word.decode() if isinstance(word, bytes) else str(word) for word in command)
         stage.screen.say(f"  {typed}: the client waited {format_duration(pause.worst)}", "red")
 
-    stage.heading("The same clean-up with remedis")
+    stage.heading("What the doctor says, its advice followed, and the same clean-up with remedis")
+    stage.follow_advice(stage.remedis("remedis doctor"), "not-hardened")
     shop.call("FLUSHALL")
     _load(stage, shop)
-    stage.remedis("remedis harden", inventory)
     shop.call("SLOWLOG", "RESET")
     rows: list[list[Value]] = []
     for (work, _, cure), before in zip(_CLEAN_UP, plain, strict=True):
         with pinging(shop) as pause:
-            stage.remedis(cure, inventory)
+            stage.remedis(cure)
         rows.append([work, before, pause.worst])
     stage.heading("The longest pause that the pinging client suffered")
     stage.screen.table(Table("pauses", {"work": "text", "plain_command": "seconds", "remedis": "seconds"}, rows))

@@ -1,5 +1,6 @@
 """Runs the demo's commands for real, and tells what happens."""
 
+import os
 import shlex
 from collections.abc import Callable
 from pathlib import Path
@@ -26,10 +27,18 @@ class Stage:
     def say(self, text: str) -> None:
         self.screen.say(text)
 
-    def remedis(self, command: str, inventory: Path) -> Report:
+    def use(self, inventory: Path) -> None:
+        os.environ |= {"REMEDIS_INVENTORY": str(inventory), "REMEDIS_STATE_DIR": str(self.sandbox.folder / "state")}
+
+    def follow_advice(self, report: Report, code: str, more: str = "") -> None:
+        advice = [finding.remedy for result in report.results for finding in result.findings if finding.code == code]
+        if not advice:
+            raise Failure(f"the demo expected doctor to find {code}, and it did not")
+        self.remedis(f"{advice[0]} {more}".rstrip())
+
+    def remedis(self, command: str) -> Report:
         self.screen.say(f"\n$ {command}", "bold")
-        own = ["--inventory", str(inventory), "--state-dir", str(self.sandbox.folder / "state")]
-        report = self._perform([*shlex.split(command)[1:], *own])
+        report = self._perform(shlex.split(command)[1:])
         if report.stopped:
             raise KeyboardInterrupt
         if failed := next((result for result in report.results if result.failed), None):

@@ -19,6 +19,7 @@ from remedis.server.endpoint import Endpoint, SshTarget, Tls
 from remedis.text import did_you_mean
 
 T = TypeVar("T")
+LOCALHOST = "localhost"
 
 _URL_PARAMETERS = {
     "db": "db",
@@ -163,6 +164,11 @@ class Host:
 @cache
 def _nearly(name: str) -> str | None:
     return next(iter(difflib.get_close_matches(name.lower(), _VARIABLES, n=1, cutoff=0.9)), None)
+
+
+def localhost() -> Host:
+    """For work that needs no server."""
+    return Host(LOCALHOST, Variables({}, {"inventory_hostname": LOCALHOST, "group_names": []}))
 
 
 def is_loopback(address: str) -> bool:

@@ -15,6 +15,10 @@ CATALOG = {
     "expire": "Give a TTL to keys that have none.",
     "restore": "Put back what trim or delete saved with --archive.",
     "bigkeys": "Find big keys and families of keys, on running servers or in a dump file.",
+    "split": "Split a big hash into many keys while the application writes to it.",
+    "rebalance": "Even out a cluster by keys, bytes or traffic.",
+    "slowlog": "Digest the fleet's slow commands, and ship them as events.",
+    "doctor": "Say what is wrong with the fleet, and which command cures it.",
 }
 
 

@@ -120,6 +120,11 @@ class Operation(Options, Generic[Work]):
         """Runs that share this name take turns on a keyspace."""
         return self.task() if self.needs_confirmation else None
 
+    @property
+    def spans_hosts(self) -> bool:
+        """Whether it ends with one report on all its hosts."""
+        return type(self).conclude is not Operation.conclude
+
     def database(self, host: Host) -> int:
         return 0
 

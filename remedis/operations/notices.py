@@ -23,6 +23,10 @@ def check_urls(urls: Sequence[str]) -> None:
             )
 
 
+def inert_line(text: str) -> str:
+    return "".join(f"\\x{ord(char):02x}" if char in _MARKUP.decode() else char for char in text)
+
+
 def inert(shown: str) -> str:
     """A name that no chat takes for a mention or a link, and that --key still accepts."""
     name = parse_name(shown)

@@ -57,6 +57,8 @@ class Screen(Courier):
             self._log(host, f"{progress.label}: {progress.done:,}{total} {progress.unit}")
 
     def waiting(self, host: str, reason: str) -> None:
+        if not reason:  # only idle
+            return
         if self._terminal:
             with self._lock:
                 self._terminal.waiting(host, reason)

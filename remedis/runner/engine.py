@@ -2,12 +2,11 @@
 
 from collections.abc import Iterable, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor, wait
-from functools import cached_property
 from typing import Any
 
 from remedis.errors import Failure, UsageError
 from remedis.fleet.fleet import Fleet
-from remedis.fleet.host import Host
+from remedis.fleet.host import LOCALHOST, Host, localhost
 from remedis.operations.base import Operation, Run, Scope, Target
 from remedis.results import Report, Result, Table
 from remedis.runner.control import Control
@@ -18,7 +17,7 @@ from remedis.runner.settings import Settings
 from remedis.server.connection import Network, Session
 from remedis.state import State
 
-LOCALHOST = "localhost"
+_UNLIMITED = 10**6  # a pool starts threads only as it needs them
 Assignment = Mapping[Host, Operation[Any]]
 
 
@@ -32,20 +31,21 @@ class Engine:
         self.report = Report(settings.check)
         self._state = State(settings.state_dir)
         self._network = Network(settings.timeout)
-        if fleet:
-            self.fleet = fleet
+        self._fleet = fleet
+        # For the last task: the selected host through which each host with a result was found.
+        self.origins: dict[str, str] = {}
         control.limit(settings.max_runtime)
 
-    @cached_property
+    @property
     def fleet(self) -> Fleet:
-        return Fleet(self.settings.inventory, self.settings.url)
+        self._fleet = self._fleet or Fleet(self.settings.inventory, self.settings.url)
+        return self._fleet
 
     def assign(self, operation: Operation[Any]) -> Assignment:
         """The operation for each selected host."""
         if operation.reach is Scope.LOCAL:
-            self.fleet = Fleet(None, [f"redis://{LOCALHOST}"])
-            self.fleet.select()[0].name = LOCALHOST
-            return dict.fromkeys(self.fleet.select(), operation)
+            self._fleet = Fleet(None, [f"redis://{LOCALHOST}"])  # so that no inventory is needed
+            return {localhost(): operation}
         if not (hosts := self.fleet.select(self.settings.limit)):
             raise UsageError(f"--limit {self.settings.limit} matches no host")
         return dict.fromkeys(hosts, operation)
@@ -53,8 +53,9 @@ class Engine:
     def run(self, assigned: Assignment, title: str | None = None) -> list[Result]:
         first = next(iter(assigned.values()))
         run = Run(self._state, self.settings.check, self.observer.deliver)
+        self.origins = {}
         with run.resources:
-            self.prepare(assigned, run)
+            self._prepare(assigned, run)
             self.observer.task(title or first.task(), run.check)
             if first.reach is Scope.LOCAL:
                 results = self._in_parallel([Order(op, host, ()) for host, op in assigned.items()], run, {})
@@ -65,7 +66,13 @@ class Engine:
         self.report.stopped = self.control.reason
         return results
 
-    def prepare(self, assigned: Assignment, run: Run) -> None:
+    def vet(self, assigned: Assignment) -> None:
+        """Raise the UsageError that `run` would, without creating anything."""
+        run = Run(self._state, True, self.observer.deliver)
+        with run.resources:
+            self._prepare(assigned, run)
+
+    def _prepare(self, assigned: Assignment, run: Run) -> None:
         """Everything that can be refused before a server is touched."""
         hosts_by_operation: dict[int, tuple[Operation[Any], list[Host]]] = {}
         for host, operation in assigned.items():
@@ -84,24 +91,24 @@ class Engine:
                 self.report.warnings.append(warning)
                 self.observer.warning(warning)
 
+    def rolling_order(self, assigned: Assignment) -> list[str]:
+        return list(_in_rolling_order(RollCall(assigned, self.fleet, self._network)))
+
     def close(self) -> None:
         self._network.close()
 
     def _roll(self, roll_call: RollCall, run: Run) -> list[Result]:
-        if self.settings.serial:
+        selected = list(roll_call.selected)
+        if self.settings.serial and not roll_call.endless:
             results = self._in_batches(roll_call, run, self.settings.serial)
         else:
-            results = self._in_parallel(roll_call, run, roll_call.selected)
+            results = self._in_parallel(roll_call, run, roll_call.selected, endless=roll_call.endless)
+        self.origins = {name: selected[position[0]] for name, position in roll_call.positions.items()}
         return sorted(results, key=lambda result: roll_call.positions[result.host])
 
     def _in_batches(self, roll_call: RollCall, run: Run, size: int) -> list[Result]:
-        items = {(item.host if isinstance(item, Result) else item.host.name): item for item in roll_call}
-        queue: dict[str, Order | Result] = {}
-        for name in sorted(items, key=roll_call.positions.__getitem__):
-            item = items[name]
-            queue |= {earlier: items[earlier] for earlier in (*(item.after if isinstance(item, Order) else ()), name)}
         results: list[Result] = []
-        ordered = list(queue.values())
+        ordered = list(_in_rolling_order(roll_call).values())
         for start in range(0, len(ordered), size):
             batch = ordered[start : start + size]
             if failed := next((result.host for result in results if result.failed), None):
@@ -115,18 +122,21 @@ class Engine:
             results += self._in_parallel(batch, run, roll_call.selected)
         return results
 
-    def _in_parallel(self, items: Iterable[Order | Result], run: Run, selected: Mapping[str, Host]) -> list[Result]:
+    def _in_parallel(
+        self, items: Iterable[Order | Result], run: Run, selected: Mapping[str, Host], *, endless: bool = False
+    ) -> list[Result]:
+        """Jobs that never end cannot take turns, so they all run at once."""
         results: list[Result] = []
         jobs: dict[str, Future[Result]] = {}
         # The pool starts jobs in the order given, so one that waits for an earlier one cannot deadlock it.
-        with ThreadPoolExecutor(self.settings.forks) as pool:
+        with ThreadPoolExecutor(_UNLIMITED if endless else self.settings.forks) as pool:
             try:
                 for item in items:
                     if isinstance(item, Result):
                         results.append(item)
                         self.observer.result(item, False)
                     else:
-                        earlier = [jobs[name] for name in item.after if name in jobs]
+                        earlier = [jobs[name] for name in item.after if name in jobs and not endless]
                         jobs[item.host.name] = pool.submit(self._work, item, earlier, run, selected)
                 return results + [job.result() for job in jobs.values()]
             except BaseException:
@@ -141,7 +151,7 @@ class Engine:
         result = Job(operation, target, self.settings, self.control, self.observer).run()
         if operation.reach is Scope.LOCAL and result.failed:
             raise UsageError(result.message)  # with no server involved, the input is at fault
-        self.observer.result(result, type(operation).conclude is not Operation.conclude)
+        self.observer.result(result, operation.spans_hosts)
         return result
 
     def _conclude(self, operation: Operation[Any], run: Run, results: list[Result]) -> None:
@@ -155,3 +165,13 @@ class Engine:
             except Failure as failure:
                 self.report.results.append(failed := Result(operation.task(), LOCALHOST, "failed", str(failure)))
                 self.observer.result(failed, False)
+
+
+def _in_rolling_order(roll_call: RollCall) -> dict[str, Order | Result]:
+    """By host: the inventory's order, except that replicas come just before their primary."""
+    items = {(item.host if isinstance(item, Result) else item.host.name): item for item in roll_call}
+    queue: dict[str, Order | Result] = {}
+    for name in sorted(items, key=roll_call.positions.__getitem__):
+        item = items[name]
+        queue |= {earlier: items[earlier] for earlier in (*(item.after if isinstance(item, Order) else ()), name)}
+    return queue

@@ -31,6 +31,7 @@ class Order:
 class RollCall:
     def __init__(self, assigned: Mapping[Host, Operation[Any]], fleet: Fleet, network: Network) -> None:
         self._assigned = dict(assigned)
+        self.endless = any(operation.endless for operation in assigned.values())
         self._fleet = fleet
         self._network = network
         self.selected = {host.name: host for host in assigned}
@@ -60,7 +61,7 @@ class RollCall:
                         self._sentinels.setdefault(answer[0].name, []).append(host)
                         names = ", ".join(peer.name for peer in answer)
                         message = f"a Sentinel; {host.sentinel_service} is on {names}"
-                        yield Result(self._assigned[host].task(), host.name, "skipped", message)
+                        yield Result(self._assigned[host].task(), host.name, "skipped", message, same_as=answer[0].name)
         while self._groups:
             yield from self._release(next(iter(self._groups)))
 
@@ -145,13 +146,14 @@ class RollCall:
                 yield Order(operation, host, members)
         for name in dict.fromkeys(member.host.name for member in members):
             if all(shard.primary.name != name for shard in shards):
-                yield Result(operation.task(), name, "skipped", f"same keyspace as {covered.get(name, first.name)}")
+                other = covered.get(name, shards[0].primary.name)
+                yield Result(operation.task(), name, "skipped", f"same keyspace as {other}", same_as=other)
 
     def _duplicate(self, identity: str, host: Host, what: str) -> Result | None:
         operation = self._assigned[host]
         if (first := self._served.setdefault((identity, repr(dict(operation))), host.name)) == host.name:
             return None
-        return Result(operation.task(), host.name, "skipped", f"same {what} as {first}")
+        return Result(operation.task(), host.name, "skipped", f"same {what} as {first}", same_as=first)
 
 
 def _height(member: Member) -> tuple[bool, bool]:

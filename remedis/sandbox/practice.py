@@ -6,9 +6,11 @@ from remedis.sandbox.incidents import load_incident_a, load_incident_b, load_sma
 from remedis.sandbox.servers import Sandbox
 
 SUGGESTIONS = (
-    "remedis hosts",
+    "remedis doctor",
+    "remedis bigkeys",
     "remedis harden --check",
     "remedis trim --limit shop --match 'rank:*' --keep-highest 10000",
+    "remedis rebalance --limit wallet",
 )
 
 

@@ -35,3 +35,8 @@ class Endpoint:
         if self.socket:
             return self.socket
         return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"
+
+    @property
+    def identity(self) -> str:
+        """For the state folder: the same whether the server is named by an inventory or by a URL."""
+        return f"{self.tunnel.host}/{self.address}" if self.tunnel else self.address

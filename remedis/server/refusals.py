@@ -27,6 +27,8 @@ def explain(reply: ErrorReply, endpoint: Endpoint) -> Failure:
     user = endpoint.username or "default"
     if reply.code in _PASSING:
         return Disrupted(f"{endpoint.address} {_PASSING[reply.code]}")
+    if "replica instances" in said or "only with masters" in said:
+        return Disrupted(f"{endpoint.address} {_PASSING['READONLY']}")
     match reply.code:
         case "NOAUTH":
             message = f"the server wants a password. Set {_PASSWORD_CURE}."

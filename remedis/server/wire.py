@@ -1,7 +1,9 @@
 """A socket and hiredis's parser. Nothing here ever sends a command twice."""
 
 import socket
+import struct
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from typing import Any
 
 import hiredis
@@ -83,6 +85,9 @@ class Wire:
         return ErrorReply(message)
 
     def _lost(self, cause: str) -> Disrupted:
+        with suppress(OSError):
+            # Drop what is still unsent, or the kernel could deliver a write after we have looked again.
+            self.socket.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
         self.close()
         return Disrupted(f"lost the connection to {self.address}: {cause}")
 

@@ -7,7 +7,7 @@ from remedis import operations
 from remedis.api import execute
 from remedis.cli import catalog
 from remedis.cli.command import Command, stop_on_signals
-from remedis.demo import big_keys
+from remedis.demo import big_keys, hot_node
 from remedis.demo.stage import Stage
 from remedis.options import Number, Options
 from remedis.output.screen import Screen
@@ -36,6 +36,7 @@ def _demo(given: dict[str, Any], screen: Screen) -> int:
     with Sandbox() as sandbox:
         stage = Stage(sandbox, screen, perform, options.scale)
         big_keys.replay(stage)
+        hot_node.replay(stage)
     screen.say("\nNext: `remedis sandbox` starts servers to practise on.", "dim")
     return 0
 

@@ -31,7 +31,9 @@ class Record:
 
 def load(target: Target) -> Record:
     with target.run.state.database("harden", VERSION, _SCHEMA, create=False) as database:
-        row = database.execute("SELECT record FROM servers WHERE server = ?", (_identity(target),)).fetchone()
+        row = database.execute(
+            "SELECT record FROM servers WHERE server = ?", (target.host.endpoint.identity,)
+        ).fetchone()
     stored = json.loads(row[0]) if row else {}
     undo = stored.pop("undo", None)
     return Record(**stored, undo=Undo(**undo) if undo else None)
@@ -39,10 +41,6 @@ def load(target: Target) -> Record:
 
 def save(target: Target, record: Record) -> None:
     with target.run.state.database("harden", VERSION, _SCHEMA) as database, database:
-        database.execute("REPLACE INTO servers VALUES (?, ?)", (_identity(target), json.dumps(asdict(record))))
-
-
-def _identity(target: Target) -> str:
-    """The same whether the server is named by an inventory or by a URL."""
-    endpoint = target.host.endpoint
-    return f"{endpoint.tunnel.host}/{endpoint.address}" if endpoint.tunnel else endpoint.address
+        database.execute(
+            "REPLACE INTO servers VALUES (?, ?)", (target.host.endpoint.identity, json.dumps(asdict(record)))
+        )

@@ -1,0 +1,16 @@
+from typing import Any
+
+from remedis.cli.command import Command
+from remedis.output.screen import Screen
+from remedis.playbook.schedule import ScheduleOptions, Scheduler
+from remedis.runner.settings import Settings
+
+
+def _schedule(given: dict[str, Any], screen: Screen) -> int:
+    report = Scheduler(ScheduleOptions.of(given), Settings.of(given), screen).run()
+    screen.finish(report)
+    return report.exit_code
+
+
+_EXAMPLE = "remedis schedule playbooks/nightly-trim.yml --duty 20 --max-runtime 30m --install"
+COMMAND = Command("schedule", ScheduleOptions, _EXAMPLE, _schedule, positional="file")

@@ -1,0 +1,3 @@
+from remedis.operations.doctor.operation import Doctor
+
+__all__ = ["Doctor"]

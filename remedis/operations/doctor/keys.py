@@ -1,0 +1,98 @@
+"""Checks of the data, from a bounded sample."""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterator
+
+from remedis.fleet.keyspace import scan_server
+from remedis.operations.bigkeys.live import databases
+from remedis.operations.bigkeys.remedies import remedy_for
+from remedis.operations.doctor.patient import NotApplicable, Patient
+from remedis.operations.events import Event, Progress, Tally
+from remedis.operations.families import Families
+from remedis.operations.keys import TYPE_NAMES
+from remedis.operations.measure import Scales
+from remedis.operations.traffic import sample_traffic
+from remedis.results import Finding
+from remedis.server.connection import Server
+from remedis.text import show
+from remedis.units import format_duration, format_size
+
+SAMPLE = 20_000  # keys of each primary
+_BIG, _HUGE, _SLOW_TO_FREE = 5 * 2**20, 10 * 2**20, 2**20
+_LEAST_FAMILY = 20
+_FEW = 0.2  # the share of a family, at most, whose missing TTL looks like an accident
+_BUSY = 100  # commands a second
+_HOT = 0.25
+
+
+def sampled_keys(patient: Patient) -> Iterator[Event]:
+    if not patient.is_primary:
+        raise NotApplicable
+    sizes = {db: int(stats["keys"]) for db, stats in databases(patient.server).items()}
+    for db, total in sizes.items():
+        server = patient.target.session.connect(patient.server.endpoint, db)
+        quota, scales = max(500, SAMPLE * total // sum(sizes.values())), Scales(server)
+        sample: dict[bytes, tuple[int, int]] = {}
+        for keys, _ in scan_server(server, b"*", 1000):
+            found = zip(keys, scales.weigh(keys), scales.ask(("PTTL",), keys), strict=True)
+            sample |= {key: (size, ttl) for key, size, ttl in found if size and ttl is not None and ttl != -2}
+            yield Progress("sampling keys", len(sample), min(quota, total))
+            if len(sample) >= quota:
+                break
+        yield Tally(keys=total, sampled_keys=min(total, len(sample)))
+        yield from _big_keys(patient, server, sample)
+        yield from _missing_ttls(patient, db, sample)
+
+
+def hot_keys(patient: Patient) -> Iterator[Event]:
+    if patient.commands_per_second < _BUSY:
+        return
+    (traffic,) = yield from sample_traffic([patient.server], patient.sample_for, SAMPLE)
+    for key, commands in traffic.most_common(3):
+        if commands >= max(_BUSY * patient.sample_for / 2, traffic.total() * _HOT, 50):
+            message = f"takes {commands / traffic.total():.0%} of the {traffic.total():,} commands that were sampled"
+            if patient.target.members[0].nodes:
+                yield patient.finding("hot-key", "warning", show(key), message, "rebalance", by="ops", check=True)
+            else:
+                yield patient.finding("hot-key", "warning", show(key), message, "slowlog")
+
+
+def _big_keys(patient: Patient, server: Server, sample: dict[bytes, tuple[int, int]]) -> Iterator[Finding]:
+    lazy = server.config("lazyfree-lazy-expire").get("lazyfree-lazy-expire") == "yes"
+    for key, (size, ttl) in sorted(sample.items(), key=lambda item: -item[1][0])[:20]:
+        if size < _SLOW_TO_FREE:
+            return
+        kind = server.call("TYPE", key).decode(errors="replace")
+        what = f"a {TYPE_NAMES.get(kind, kind)} of about {format_size(size)}"
+        if size >= _BIG:
+            remedy = remedy_for(key, kind, None, server.db, patient.target.host.selector)
+            yield Finding("big-key", "critical" if size >= _HUGE else "warning", show(key), what, remedy)
+        if ttl >= 0 and not lazy and kind != "string":
+            message = f"{what} expires in {format_duration(ttl / 1000)}, and without lazy expiry that stalls the server"
+            yield patient.finding("blocking-expiry", "warning", show(key), message, "harden")
+
+
+def _missing_ttls(patient: Patient, db: int, sample: dict[bytes, tuple[int, int]]) -> Iterator[Finding]:
+    families = Families()
+    families.add(
+        list(sample),
+        [size for size, _ in sample.values()],
+        [i for i, (_, ttl) in enumerate(sample.values()) if ttl >= 0],
+    )
+    suspects = {
+        name for name, f in families.largest() if f.keys >= _LEAST_FAMILY and 0 < f.keys - f.with_ttl <= f.keys * _FEW
+    }
+    members: dict[bytes, dict[bytes, int]] = defaultdict(dict)
+    for key, (_, ttl) in sample.items() if suspects else ():
+        members[families.name_of(key)][key] = ttl
+    for name in sorted(suspects & members.keys() - {b"*"}):
+        lasting = [key for key, ttl in members[name].items() if ttl < 0]
+        longest = f"{math.ceil(max(members[name].values()) / 1000)}s"
+        message = (
+            f"{len(lasting):,} of {len(members[name]):,} sampled keys lack the TTL that the "
+            f"rest have, such as {show(lasting[0])}"
+        )
+        yield patient.finding(
+            "missing-ttl", "warning", show(name), message, "expire", match=name, ttl=longest, db=db or None
+        )

@@ -1,0 +1,132 @@
+"""Checks of how a server is running."""
+
+import time
+from collections.abc import Iterator
+
+from remedis.errors import Failure
+from remedis.fleet.members import replicas_in
+from remedis.operations.doctor.patient import NotApplicable, Patient, watch
+from remedis.operations.events import Event
+from remedis.operations.headroom import Memory
+from remedis.operations.slowlog.entries import read_entries
+from remedis.results import Finding
+from remedis.text import show
+from remedis.units import format_duration, format_size
+
+_STALL = 0.025  # seconds; the baseline's latency threshold
+_MOST_STALLS = 5
+_ACK_WAIT = 2.2  # a replica reports its offset once a second
+_NEARLY_FULL = 0.9
+_LATENCY_CAUSES = {
+    "expire-del": ("freeing a key that expired", "harden"),
+    "expire-cycle": ("expiring keys", "harden"),
+    "eviction-del": ("freeing a key that was evicted", "harden"),
+    "eviction-cycle": ("evicting keys", "harden"),
+    "fork": ("a fork, which takes longer the more data there is", "bigkeys"),
+    "command": ("a command that is no longer in the slowlog", "slowlog"),
+}
+
+
+def slow_commands(patient: Patient) -> Iterator[Event]:
+    server = patient.server
+    if int(server.config("slowlog-log-slower-than").get("slowlog-log-slower-than", 0)) < 0:
+        raise Failure("the slowlog is switched off")
+    oldest = server.now_ms() / 1000 - patient.since
+    recent = sorted((entry for entry in read_entries(server) if entry.time >= oldest), key=lambda entry: entry.seconds)
+    patient.metrics["worst_stall_seconds"] = recent[-1].seconds if recent else 0.0
+    worst = {
+        (entry.command, entry.key): entry for entry in recent if entry.seconds >= min(_STALL, patient.client_timeout)
+    }
+    for entry in sorted(worst.values(), key=lambda entry: -entry.seconds)[:_MOST_STALLS]:
+        subject = entry.command + ("" if entry.key is None else f" {show(entry.key)}")
+        yield _stall(
+            patient,
+            subject,
+            f"from {entry.client or 'a script'} held",
+            entry.seconds,
+            entry.time,
+            entry.remedy(patient.target),
+        )
+
+
+def latency_events(patient: Patient) -> Iterator[Event]:
+    server = patient.server
+    if server.config("latency-monitor-threshold").get("latency-monitor-threshold") == "0":
+        raise Failure("the latency monitor is off, so stalls outside commands go unseen")
+    oldest, known = server.now_ms() / 1000 - patient.since, patient.metrics.get("worst_stall_seconds", 0.0)
+    for name, *_ in server.call("LATENCY", "LATEST"):
+        event = name.decode(errors="replace")
+        recent = [
+            (milliseconds / 1000, at) for at, milliseconds in server.call("LATENCY", "HISTORY", name) if at >= oldest
+        ]
+        seconds, at = max(recent, default=(0.0, 0))
+        explained = "command" in event and seconds <= known + 0.002
+        if seconds >= min(_STALL, patient.client_timeout) and not explained:
+            cause, task = _LATENCY_CAUSES.get(event, (f"the event {event}", "slowlog"))
+            patient.metrics["worst_stall_seconds"] = max(seconds, patient.metrics.get("worst_stall_seconds", 0.0))
+            yield _stall(patient, event, f"{cause} held", seconds, at, patient.target.command(task))
+
+
+def lazy_free_backlog(patient: Patient) -> Iterator[Event]:
+    def pending() -> int:
+        return int(patient.server.info("memory")["lazyfree_pending_objects"])
+
+    first = patient.metrics["lazyfree_pending_objects"] = pending()
+    for tick in watch(patient.sample_for if first else 0, "watching the lazy-free backlog"):
+        if (now := pending()) < first:
+            return
+        patient.metrics["lazyfree_pending_objects"] = now
+        yield tick
+    if first:
+        last = int(patient.metrics["lazyfree_pending_objects"])
+        message = (
+            f"{first:,} keys waited to be freed, and {format_duration(patient.sample_for)} later "
+            f"{last:,}; their memory is still taken"
+        )
+        yield patient.finding("lazy-free-backlog", "warning", "lazyfree_pending_objects", message, "bigkeys")
+
+
+def replication(patient: Patient) -> Iterator[Event]:
+    info = patient.server.info("replication")
+    if info.get("master_link_status") == "down":
+        message = (
+            "this replica has no link to its primary, "
+            f"{info['master_host']}:{info['master_port']}, so its data grows stale"
+        )
+        yield patient.finding("replica-lag", "critical", "replication", message, "hosts")
+    if not replicas_in(info):
+        if patient.is_primary:
+            raise NotApplicable
+        return
+    offset, started = int(info["master_repl_offset"]), time.monotonic()
+    ticks = watch(_ACK_WAIT, "waiting for the replicas")
+    while (behind := [r for r in replicas_in(info) if r["state"] != "online" or int(r["offset"]) < offset]) and (
+        tick := next(ticks, None)
+    ):
+        yield tick
+        info = patient.server.info("replication")
+    patient.metrics["replicas_behind"] = len(behind)
+    for replica in behind:
+        gap = format_size(int(info["master_repl_offset"]) - int(replica["offset"]))
+        waited = format_duration(max(time.monotonic() - started, int(replica["lag"])))
+        message = f"is {gap} and at least {waited} behind" if replica["state"] == "online" else "is still synchronising"
+        yield patient.finding("replica-lag", "warning", f"{replica['ip']}:{replica['port']}", message, "slowlog")
+
+
+def memory(patient: Patient) -> Iterator[Event]:
+    usage = Memory.of(patient.server)
+    patient.metrics |= {"memory_used_bytes": usage.used, "memory_limit_bytes": usage.limit}
+    if usage.limit and usage.used >= usage.limit * _NEARLY_FULL:
+        refuses = usage.policy == "noeviction"
+        message = f"{format_size(usage.used)} of {format_size(usage.limit)} is used; at the limit it "
+        message += "refuses writes" if refuses else f"evicts keys ({usage.policy})"
+        severe = refuses and usage.used >= usage.limit * 0.98
+        yield patient.finding("memory", "critical" if severe else "warning", "maxmemory", message, "bigkeys")
+
+
+def _stall(patient: Patient, subject: str, cause: str, seconds: float, at: int, remedy: str) -> Finding:
+    ago = format_duration(max(1, round(patient.server.now_ms() / 1000 - at)))
+    message = f"{cause} the server for {format_duration(seconds)}, {ago} ago"
+    if critical := seconds > patient.client_timeout:
+        message += f". Clients give up after {format_duration(patient.client_timeout)}, retry, and so write twice"
+    return Finding("stall", "critical" if critical else "warning", subject, message, remedy)

@@ -1,0 +1,3 @@
+from remedis.operations.slowlog.operation import Slowlog
+
+__all__ = ["Slowlog"]

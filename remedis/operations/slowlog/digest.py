@@ -1,0 +1,80 @@
+"""Slow commands summed up by command and key family."""
+
+import threading
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+
+from remedis.operations.base import Target
+from remedis.operations.families import MAX_FAMILIES, OTHERS, family_of
+from remedis.operations.slowlog.entries import Entry
+from remedis.results import ColumnKind, Table, Value
+from remedis.text import show
+
+_MOST_NAMES = 1000
+_COLUMNS: dict[str, ColumnKind] = {
+    "command": "text",
+    "count": "count",
+    "worst": "seconds",
+    "total": "seconds",
+    "hosts": "text",
+    "clients": "text",
+    "family": "text",
+    "remedy": "command",
+}
+
+
+@dataclass
+class _Group:
+    count: int = 0
+    total: float = 0.0
+    worst: float = -1.0
+    remedy: str = ""  # for the worst entry
+    hosts: Counter[str] = field(default_factory=Counter)
+    clients: Counter[str] = field(default_factory=Counter)
+
+
+class Digest:
+    def __init__(self) -> None:
+        self._groups: dict[tuple[str, bytes | None], _Group] = {}
+        self._lock = threading.Lock()
+
+    def add(self, target: Target, entries: Sequence[Entry]) -> None:
+        with self._lock:
+            for entry in entries:
+                name = entry.command, None if entry.key is None else family_of(entry.key)
+                if name not in self._groups and len(self._groups) >= MAX_FAMILIES:
+                    name = entry.command, OTHERS
+                group = self._groups.setdefault(name, _Group())
+                group.count, group.total = group.count + 1, group.total + entry.seconds
+                if entry.seconds > group.worst:
+                    group.worst, group.remedy = entry.seconds, entry.remedy(target)
+                group.hosts[target.host.name] += 1
+                if len(group.clients) < _MOST_NAMES:
+                    group.clients[entry.client_name or entry.client.rpartition(":")[0]] += 1
+
+    def table(self, limit: int) -> Table:
+        rows: list[list[Value]] = [
+            [
+                command,
+                g.count,
+                g.worst,
+                g.total,
+                _leading(g.hosts),
+                _leading(g.clients),
+                (family and show(family)) or None,
+                g.remedy,
+            ]
+            for (command, family), g in sorted(self._groups.items(), key=lambda item: -item[1].total)[:limit]
+        ]
+        return Table("digest", _COLUMNS, rows)
+
+
+@contextmanager
+def open_digest() -> Iterator[Digest]:
+    yield Digest()
+
+
+def _leading(names: Counter[str]) -> str:
+    return ",".join(name for name, _ in names.most_common(2)) + f",+{len(names) - 2}" * (len(names) > 2)

@@ -1,0 +1,95 @@
+"""Slowlog entries: reading them, and what to do about each kind."""
+
+import re
+from dataclasses import dataclass
+from typing import Any
+
+from remedis.operations.base import Target
+from remedis.operations.bigkeys.remedies import remedy_for
+from remedis.operations.traffic import SCRIPTS
+from remedis.server.connection import Server
+from remedis.text import printable
+
+MOST_ENTRIES = 16_384
+_FREEING = {"DEL", "UNLINK", "GETDEL", "FLUSHALL", "FLUSHDB"}
+# Commands whose cost grows with a whole key, by the key's type.
+_WHOLE_KEY = {
+    **dict.fromkeys(["HGETALL", "HKEYS", "HVALS"], "hash"),
+    **dict.fromkeys(["LRANGE", "LTRIM", "LREM", "LINSERT"], "list"),
+    **dict.fromkeys(["ZRANGE", "ZREVRANGE", "ZRANGEBYSCORE", "ZREVRANGEBYSCORE", "ZRANGEBYLEX"], "zset"),
+    **dict.fromkeys(["ZREMRANGEBYRANK", "ZREMRANGEBYSCORE", "ZREMRANGEBYLEX"], "zset"),
+    **dict.fromkeys(["XRANGE", "XREVRANGE", "XTRIM"], "stream"),
+    **dict.fromkeys(["SMEMBERS", "SUNION", "SINTER", "SDIFF", "SORT", "SORT_RO"], None),
+}
+_DANGEROUS = {"KEYS", *_FREEING, *_WHOLE_KEY} - {"UNLINK"}
+_WITH_SUBCOMMAND = {
+    "ACL",
+    "CLIENT",
+    "CLUSTER",
+    "CONFIG",
+    "DEBUG",
+    "FUNCTION",
+    "MEMORY",
+    "OBJECT",
+    "SCRIPT",
+    "XGROUP",
+    "XINFO",
+}
+_WITH_SECRETS = {"ACL", "AUTH", "CONFIG", "HELLO", "MIGRATE", "SENTINEL"}
+_CUT_SHORT = re.compile(rb"\.\.\. \(\d+ more bytes\)$")
+
+
+@dataclass(frozen=True)
+class Entry:
+    id: int
+    time: int
+    seconds: float
+    command: str
+    key: bytes | None
+    arguments: list[bytes]  # none where they may hold a password
+    client: str
+    client_name: str
+
+    @property
+    def dangerous(self) -> bool:
+        return self.command in _DANGEROUS
+
+    def remedy(self, target: Target) -> str:
+        if self.command in _FREEING:
+            return target.command("harden")
+        if self.command == "KEYS":
+            return target.command("harden", guard_user="default", check=True)
+        if (kind := _WHOLE_KEY.get(self.command)) and self.key and not _CUT_SHORT.search(self.key):
+            return remedy_for(self.key, kind, None, 0, target.host.selector)
+        return target.command("bigkeys")
+
+
+def read_entries(server: Server, after: int = -1) -> list[Entry]:
+    """Those with an id above `after`, oldest first. The server lists only from the newest, so ask for more and more."""
+    wanted = 64
+    while len(raw := server.call("SLOWLOG", "GET", wanted)) == wanted < MOST_ENTRIES and raw[-1][0] > after + 1:
+        wanted *= 4
+    raw = [entry for entry in reversed(raw) if entry[0] > after]
+    names = list({entry[3][0].lower() for entry in raw})
+    described = server.call("COMMAND", "INFO", *names) if names else []
+    first_keys = {name: about[3] for name, about in zip(names, described, strict=True) if about}
+    return [_entry(entry, first_keys.get(entry[3][0].lower(), 0)) for entry in raw]
+
+
+def _entry(raw: list[Any], first_key: int) -> Entry:
+    words = raw[3]
+    name = printable(words[0].decode(errors="replace").upper())
+    command = name
+    if name in _WITH_SUBCOMMAND and len(words) > 1:
+        command += " " + printable(words[1].decode(errors="replace").upper())
+    if name == "KEYS":
+        first_key = 1
+    elif words[0].lower() in SCRIPTS:
+        first_key = 3 * (words[2:3] != [b"0"])
+    elif command in ("MEMORY USAGE", "XINFO STREAM"):
+        first_key = 2
+    key = words[first_key] if 0 < first_key < len(words) and name not in _WITH_SECRETS else None
+    client, client_name = (printable(text.decode(errors="replace")) for text in raw[4:6])
+    return Entry(
+        raw[0], raw[1], raw[2] / 1e6, command, key, [] if name in _WITH_SECRETS else words[1:], client, client_name
+    )

@@ -1,0 +1,143 @@
+from collections.abc import Generator, Iterator, Mapping, Sequence
+from typing import ClassVar, Self
+
+from pydantic import Field, model_validator
+
+from remedis.errors import Disrupted, Failure
+from remedis.fleet.host import Host
+from remedis.operations import notices
+from remedis.operations.base import Operation, Run, Scope, Target
+from remedis.operations.events import Event, Notice, Pause, Tally
+from remedis.operations.reports import check_destination
+from remedis.operations.slowlog import cursors
+from remedis.operations.slowlog.cursors import Cursor, Purpose
+from remedis.operations.slowlog.digest import open_digest
+from remedis.operations.slowlog.entries import Entry, read_entries
+from remedis.operations.slowlog.shipping import ship
+from remedis.options import Count, File, Period, Repeated, Url, as_typed
+from remedis.results import Finding, Result, Table
+from remedis.server.connection import Server
+from remedis.text import count, show
+from remedis.units import format_duration
+
+
+class Slowlog(Operation[None]):
+    """Digest the fleet's slow commands, and ship them as events.
+
+    A slow DEL, KEYS, HGETALL, FLUSHALL or their kin is critical (exit 3) the first time that it is seen.
+    The servers' slowlogs are never reset.
+    """
+
+    scope: ClassVar[Scope] = Scope.SERVER
+    example: ClassVar[str] = "remedis slowlog --ndjson /var/log/remedis/slowlog.ndjson --follow"
+
+    ndjson: File | None = Field(None, description="Append new entries here, as Elastic Common Schema events.")
+    with_values: bool = Field(False, description="Ship the commands' arguments too, which hold your users' data.")
+    follow: bool = Field(False, description="Keep watching until stopped.")
+    interval: Period = Field(as_typed("1s"), description="With --follow: how often to look.")
+    top: Count = Field(20, description="How many rows of the digest to show.")
+    notify: Repeated[Url] = Field((), repr=False, description=notices.HELP)
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        if self.with_values and not self.ndjson:
+            raise ValueError("--with-values goes with --ndjson")
+        return self
+
+    @property
+    def reports(self) -> bool:
+        return True
+
+    @property
+    def endless(self) -> bool:
+        return self.follow
+
+    def prepare(self, run: Run, hosts: Sequence[Host]) -> None:
+        check_destination("--ndjson", self.ndjson)
+        notices.check_urls(self.notify)
+
+    def plan(self, target: Target) -> Iterator[Event]:
+        server, digested = target.server, Cursor()
+        while True:
+            try:
+                digested = yield from self._look(target, server, digested)
+            except Disrupted as fault:
+                if not self.follow:
+                    raise
+                server.close()
+                server = Server(server.endpoint, target.session)  # which may find another process there
+                yield Pause(self.interval, str(fault))
+                continue
+            if not self.follow or target.run.check:
+                return
+            yield Pause(self.interval, "")
+
+    def summarise(self, counts: Mapping[str, int], check: bool) -> str:
+        said = f"{count(counts['entries'], 'slow command')}, {counts['new']:,} new"
+        return said + f", {counts['shipped']:,} shipped" * bool(self.ndjson and not check)
+
+    def conclude(self, run: Run, results: Sequence[Result]) -> Iterator[Table]:
+        yield run.shared(open_digest).table(self.top)
+
+    def _look(self, target: Target, server: Server, digested: Cursor) -> Generator[Event, None, Cursor]:
+        purpose: Purpose = "notified" if self.notify else "seen"
+        run_id, cursor = server.about["run_id"], cursors.load(target, purpose)
+        last = cursor.position(run_id)
+        entries = read_entries(server, min(last, digested.position(run_id)))
+        if digested.run_id == run_id and not entries:
+            return digested
+        fresh = [entry for entry in entries if entry.id > digested.position(run_id)]
+        target.run.shared(open_digest).add(target, fresh)
+        new = [entry for entry in entries if entry.id > last]
+        lost = new[0].id - last - 1 if new and cursor.run_id else 0
+        if self.ndjson and not target.run.check:
+            shipped, lost = ship(target, server, entries, self.ndjson, values=self.with_values)
+            yield Tally(shipped=shipped)
+        yield Tally(entries=len(fresh), new=len(new), lost=lost)
+        if lost:
+            message = f"{count(lost, 'entry')} left the slowlog unseen: it is too short for this pace, or it was reset"
+            yield Finding(
+                "entries-lost",
+                "warning",
+                target.host.name,
+                message,
+                target.command("harden", set="slowlog-max-len=4096"),
+            )
+        alarms = _alarms(target, new)
+        yield from alarms
+        newest = Cursor(run_id, max([last, *(entry.id for entry in new)]))
+        if not target.run.check:
+            try:
+                if alarms and self.notify:
+                    lines = [f"{notices.inert(alarm.subject)}: {alarm.message}" for alarm in alarms]
+                    target.run.deliver(
+                        Notice(self.notify, f"Slow commands on {target.host.name}", notices.abridged(lines), True)
+                    )
+                cursors.save(target, purpose, newest)
+            except Failure as failure:  # the cursor stays, so the next look tries again
+                if not self.follow:
+                    raise
+                yield Finding("not-notified", "warning", target.host.name, str(failure))
+        return newest
+
+
+def _alarms(target: Target, entries: Sequence[Entry]) -> list[Finding]:
+    alike: dict[tuple[str, bytes | None], list[Entry]] = {}
+    for entry in entries:
+        if entry.dangerous:
+            alike.setdefault((entry.command, entry.key), []).append(entry)
+    alarms = []
+    for (command, key), some in alike.items():
+        worst = max(some, key=lambda entry: entry.seconds)
+        message = f"{command} from {worst.client or 'a script'} held the server for {format_duration(worst.seconds)}"
+        message += f", the worst of {len(some):,}" * (len(some) > 1)
+        alarms.append(
+            Finding(
+                f"slow-{command.lower()}",
+                "critical",
+                command if key is None else show(key),
+                message,
+                worst.remedy(target),
+            )
+        )
+    return alarms

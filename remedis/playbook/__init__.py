@@ -1,0 +1,1 @@
+"""Playbooks: plays, variables, conditions, loops and schedules."""

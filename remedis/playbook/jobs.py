@@ -1,0 +1,67 @@
+"""The files that make a scheduler run a play."""
+
+import json
+import re
+import shlex
+from dataclasses import dataclass
+from typing import Literal
+from zlib import crc32
+
+from remedis.assets import render
+from remedis.errors import UsageError
+from remedis.playbook.cron import on_calendar, portable
+
+Format = Literal["systemd", "cron", "kubernetes"]
+ENVIRONMENT_FILE = "/etc/remedis/env"
+_GRACE = 300  # seconds past --max-runtime, before the scheduler kills the job
+
+
+@dataclass(frozen=True)
+class Job:
+    name: str
+    title: str
+    schedule: str
+    command: list[str]
+    folder: str
+    user: str
+    seconds: int
+    image: str
+    system_wide: bool
+
+    def files(self, format: Format) -> dict[str, str]:
+        """By file name."""
+        if not all(text.isprintable() for text in (*self.command, self.folder, self.title)):
+            raise UsageError(f"the job {self.name} would hold a line break or another control character")
+        values = {"job": self, "limit": self.seconds + _GRACE, "environment_file": ENVIRONMENT_FILE}
+        if format == "kubernetes":
+            # Kubernetes expands $(NAME) in arguments.
+            arguments = json.dumps([word.replace("$", "$$") for word in self.command[1:]])
+            schedule = portable(self.schedule, for_kubernetes=True)
+            return {f"{self.name}.yaml": render("cronjob.yaml.j2", **values, schedule=schedule, arguments=arguments)}
+        if format == "cron":
+            command, folder = " ".join(map(_cron_word, self.command)), _cron_word(self.folder)
+            schedule = portable(self.schedule, for_kubernetes=False)
+            return {self.name: render("cron.j2", **values, schedule=schedule, command=command, folder=folder)}
+        text = {"title": self.title.replace("%", "%%").rstrip("\\"), "folder": self.folder.replace("%", "%%")}
+        return {
+            f"{self.name}.service": render(
+                "systemd.service.j2", **values, **text, command=" ".join(map(_unit_word, self.command))
+            ),
+            f"{self.name}.timer": render("systemd.timer.j2", **text, calendars=on_calendar(self.schedule)),
+        }
+
+
+def job_name(play: str) -> str:
+    """Valid for a unit, for a file in cron.d, and for a CronJob, which allows 52 characters."""
+    slug = re.sub(r"[^a-z0-9]+", "-", play.lower())[:44].strip("-")
+    return f"remedis-{slug or format(crc32(play.encode()), '08x')}"
+
+
+def _cron_word(word: str) -> str:
+    """cron turns a bare % into a line break. Outside the quotes, its backslash cannot pair with one in the word."""
+    return "\\%".join(map(shlex.quote, word.split("%")))
+
+
+def _unit_word(word: str) -> str:
+    escaped = word.replace("%", "%%").replace("$", "$$")
+    return escaped if re.fullmatch(r"[\w@%+=:,./-]+", word) else json.dumps(escaped, ensure_ascii=False)

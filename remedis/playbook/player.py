@@ -1,0 +1,240 @@
+"""Checks a playbook for every host, and then runs it."""
+
+import re
+from collections.abc import Iterator, Sequence
+from contextlib import closing
+from itertools import zip_longest
+from pathlib import Path
+from typing import Any
+
+from remedis.errors import UsageError
+from remedis.fleet.fleet import Fleet
+from remedis.fleet.host import LOCALHOST, Host, localhost
+from remedis.fleet.templating import Variables
+from remedis.operations.base import Operation, Scope
+from remedis.operations.hosts import Hosts
+from remedis.playbook.model import Play, Step, load_playbook
+from remedis.playbook.options import PlayOptions, split_tags
+from remedis.playbook.rendering import Call, Pending, calls, ignores_errors
+from remedis.results import Report, Result
+from remedis.runner.control import Control
+from remedis.runner.engine import Engine
+from remedis.runner.observer import Observer
+from remedis.runner.settings import Settings
+from remedis.text import did_you_mean
+
+Registered = dict[str, dict[str, Any]]  # by host, then by name
+
+
+class Player:
+    def __init__(self, options: PlayOptions, settings: Settings) -> None:
+        self._options = options
+        self._settings = settings
+        self._extra = options.definitions
+        self.plays = load_playbook(options.file)
+        if options.only:
+            names = [play.name for play in self.plays]
+            if options.only not in names:
+                raise UsageError(f"{options.file} has no play named {options.only}.{did_you_mean(options.only, names)}")
+            self.plays = [play for play in self.plays if play.name == options.only]
+        self._tags, self._skipped_tags = split_tags(options.tags), split_tags(options.skip_tags)
+        known = {tag for play in self.plays for step in play.steps for tag in step.tags} | {"all"}
+        for tag in sorted((self._tags | self._skipped_tags) - known):
+            raise UsageError(f"no step of {options.file} has the tag {tag}.{did_you_mean(tag, known)}")
+        self.fleet = Fleet(settings.inventory, settings.url, options.file.parent)
+
+    def vet(self) -> bool:
+        """Refuse whatever can be refused now. Returns whether the playbook needs confirming."""
+        pending: Registered = {}
+        written: set[Path] = set()
+        confirm = False
+        if not any([self.hosts(play) for play in self.plays]):  # noqa: C419
+            raise UsageError(f"--limit {self._settings.limit} leaves no host for any play")
+        with closing(Engine(self._settings, Observer(), Control(), self.fleet)) as engine:
+            for play in self.plays:
+                hosts = self.hosts(play)
+                self._batch_sizes(play, len(hosts))
+                for step in self._steps(play):
+                    files: set[Path] = set()
+                    for host in hosts:
+                        variables = self._variables(play, step, host, pending)
+                        ignores_errors(step, variables)
+                        for call in calls(step, variables):
+                            operation = call.operation
+                            confirm |= operation.needs_confirmation if operation else call.undecided
+                            paths = {value for _, value in operation or () if isinstance(value, Path)}
+                            # A file that an earlier step is to write cannot be looked at yet.
+                            if operation and not call.undecided and not paths & written:
+                                self._vet_call(engine, step, host, operation)
+                            files |= paths
+                        if step.register:
+                            pending.setdefault(host.name, {})[step.register] = Pending()
+                    written |= files
+        return confirm
+
+    def play(self, settings: Settings, observer: Observer, control: Control) -> Report:
+        registered: Registered = {}
+        failed: set[str] = set()
+        with closing(Engine(settings.model_copy(update={"serial": None}), observer, control, self.fleet)) as engine:
+            for play in self.plays:
+                for batch in self._batches(play, engine):
+                    observer.play(play.name)
+                    failed_before = len(failed)
+                    for step in self._steps(play):
+                        if hosts := [host for host in batch if host.name not in failed]:
+                            failed |= self._run_step(engine, play, step, hosts, registered)
+                        if control.reason:
+                            return engine.report
+                    if len(failed) > failed_before and (self._settings.serial or "serial" in play.source):
+                        engine.report.warnings.append(
+                            f"{play.name}: a host failed, so no later batch or play was started"
+                        )
+                        observer.warning(engine.report.warnings[-1])
+                        return engine.report
+            return engine.report
+
+    def hosts(self, play: Play) -> list[Host]:
+        place = play.source.place("hosts")
+        pattern = self.render(play, "hosts", play.hosts)
+        pattern = ",".join(map(str, pattern)) if isinstance(pattern, list) else str(pattern)
+        if pattern == LOCALHOST and LOCALHOST not in self.fleet.names:
+            return [localhost()]
+        limited = set(self.fleet.select(self._settings.limit))
+        try:
+            return [host for host in self.fleet.select(pattern) if host in limited]
+        except UsageError as error:
+            raise UsageError(f"{place}: {error}") from None
+
+    def render(self, play: Play, keyword: str, value: Any) -> Any:
+        """A keyword of the play, which sees no host's variables."""
+        variables = Variables({**play.variables, **self._extra}, {"groups": self.fleet.groups})
+        return variables.render(value, play.source.place(keyword), keyword)
+
+    def _steps(self, play: Play) -> Iterator[Step]:
+        for step in play.steps:
+            asked_for = step.tags & {*self._tags, "always"}
+            by_default = "never" not in step.tags and (not self._tags or "all" in self._tags)
+            if (asked_for or by_default) and not step.tags & self._skipped_tags:
+                yield step
+
+    def _variables(self, play: Play, step: Step, host: Host, registered: Registered) -> Variables:
+        facts = {"playbook_dir": str(self._options.file.parent.absolute()), "ansible_check_mode": self._settings.check}
+        defined = {**play.variables, **step.variables, **self._extra}
+        return host.variables.extended(defined, facts | registered.get(host.name, {}))
+
+    def _batch_sizes(self, play: Play, hosts: int) -> list[int]:
+        serial = self._settings.serial or self.render(play, "serial", play.source.get("serial", "100%"))
+        sizes = []
+        for size in serial if isinstance(serial, list) and serial else [serial]:
+            if not (given := re.fullmatch(r"([1-9]\d{0,8})(%?)", str(size))):
+                raise UsageError(f"{play.source.place('serial')}: serial is a number, a percentage or a list of them")
+            sizes.append(max(1, int(given[1]) * hosts // 100) if given[2] else int(given[1]))
+        return sizes
+
+    def _batches(self, play: Play, engine: Engine) -> Iterator[list[Host]]:
+        hosts = self.hosts(play)
+        sizes = self._batch_sizes(play, len(hosts))
+        if sizes[0] < len(hosts):
+            order = engine.rolling_order(dict.fromkeys(hosts, Hosts()))
+            hosts.sort(key=lambda host: order.index(host.name))
+        while hosts:
+            size = sizes.pop(0) if len(sizes) > 1 else sizes[0]
+            yield hosts[:size]
+            hosts = hosts[size:]
+
+    def _vet_call(self, engine: Engine, step: Step, host: Host, operation: Operation[Any]) -> None:
+        try:
+            if host.name not in self.fleet.names and operation.reach is not Scope.LOCAL:
+                raise UsageError(f"{step.task} needs a server, and {host.name} is not in the inventory")
+            engine.vet({host: operation})
+        except UsageError as error:
+            raise UsageError(f"{step.source.place(step.task)}: {error}") from None
+
+    def _run_step(
+        self, engine: Engine, play: Play, step: Step, hosts: Sequence[Host], registered: Registered
+    ) -> set[str]:
+        """Returns the hosts that have failed."""
+        turns: dict[Host, list[Call]] = {}
+        outcomes: dict[Host, list[tuple[Call, list[Result]]]] = {host: [] for host in hosts}
+        ignoring = set()
+        for host in hosts:
+            variables = self._variables(play, step, host, registered)
+            try:
+                turns[host] = list(calls(step, variables))
+                ignoring |= {host} if ignores_errors(step, variables) else set()
+            except UsageError as error:  # from a registered result; by now data may have changed
+                outcomes[host].append(
+                    (Call(None, step.name), [_note(engine, Result(step.task, host.name, "failed", str(error)))])
+                )
+        for turn in zip_longest(*turns.values()):
+            due = {host: call for host, call in zip(turns, turn, strict=True) if call}
+            for host, results in self._run_turn(engine, step, due).items():
+                outcomes[host].append((due[host], results))
+            if engine.control.reason:
+                break
+        failed = set()
+        for host, done in outcomes.items():
+            results = [result for _, some in done for result in some]
+            for result in results:
+                result.ignored |= result.status == "failed" and host in ignoring
+            failed |= {host.name} if any(result.failed and not result.ignored for result in results) else set()
+            if step.register:
+                value = _registered(results)
+                if "loop" in step.source:
+                    value["results"] = [{**_registered(some), "item": call.item} for call, some in done]
+                registered.setdefault(host.name, {})[step.register] = value
+        return failed
+
+    def _run_turn(self, engine: Engine, step: Step, due: dict[Host, Call]) -> dict[Host, list[Result]]:
+        first = next(iter(due.values()))
+        title = first.name + f" ({first.item})" * ("loop" in step.source and "item" not in step.name)
+        groups: dict[str, dict[Host, Operation[Any]]] = {}
+        for host, call in due.items():
+            if operation := call.operation:
+                # Hosts share a report only if they ask for the same one.
+                groups.setdefault(repr(dict(operation)) if operation.spans_hosts else "", {})[host] = operation
+        answers: dict[Host, list[Result]] = {}
+        for assigned in groups.values():
+            host, operation = next(iter(assigned.items()))
+            local, start = operation.reach is Scope.LOCAL, len(engine.report.results)
+            try:
+                engine.run({host: operation} if local else assigned, title)
+            except UsageError as error:
+                for each in assigned:
+                    _note(engine, Result(step.task, each.name, "failed", str(error)))
+            results = engine.report.results[start:]
+            answers |= {each: results if local else _covering(each, results, engine) for each in assigned}
+        if not groups:
+            engine.observer.task(title, engine.settings.check)
+        for host in due:
+            if host not in answers:
+                answers[host] = [_note(engine, Result(step.task, host.name, "skipped", "its condition is false"))]
+        return answers
+
+
+def _note(engine: Engine, result: Result) -> Result:
+    engine.report.results.append(result)
+    engine.observer.result(result, False)
+    return result
+
+
+def _covering(host: Host, results: Sequence[Result], engine: Engine) -> list[Result]:
+    """A member of a keyspace shares the outcome of the member that did the work, failure included."""
+    names = {host.name}
+    for _ in range(3):  # a Sentinel names a primary, which may be one of several names for a server
+        names |= {result.same_as for result in results if result.host in names and result.same_as}
+    names.add(LOCALHOST)  # where a report that could not be delivered is recorded
+    return [r for r in results if not r.same_as and (r.host in names or engine.origins.get(r.host) in names)]
+
+
+def _registered(results: Sequence[Result]) -> dict[str, Any]:
+    """The worst of the results as --json has it, with Ansible's usual fields."""
+    order = ["skipped", "ok", "changed", "failed", "unreachable"]
+    worst = max(results, key=lambda result: order.index(result.status), default=Result("", "", "skipped"))
+    return worst.to_dict() | {
+        "findings": [finding for result in results for finding in result.to_dict()["findings"]],
+        "msg": worst.message,
+        "changed": any(result.status == "changed" for result in results),
+        "failed": worst.failed,
+        "skipped": worst.status == "skipped",
+    }
