@@ -182,11 +182,13 @@ class Keyspace:
 def scan_server(server: Server, match: bytes, limit: int) -> Iterator[tuple[list[bytes], int]]:
     """Pages of one server's keys, each with about how many keys have been visited so far."""
     size = server.session.batch_size(limit=limit)
-    cursor, visited = b"0", 0
+    ask, visited = server.ask_ahead("SCAN", 0, "MATCH", match, "COUNT", size.value), 0
     while True:
-        cursor, keys = server.call("SCAN", cursor, "MATCH", match, "COUNT", size.value)
+        cursor, keys = ask()
         visited += size.value
         size.observe(server.spent, size.value)
+        if cursor != b"0":
+            ask = server.ask_ahead("SCAN", cursor, "MATCH", match, "COUNT", size.value)
         yield keys, visited
         if cursor == b"0":
             return

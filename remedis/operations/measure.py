@@ -28,11 +28,11 @@ _WINDOW_BYTES = 2**18
 class Scales:
     def __init__(self, where: Keyspace | Server) -> None:
         self._where = where
-        self._sizes = [where.session.batch_size(start=max(16, samples), limit=2**16) for samples in (16, *SAMPLES[1:])]
+        self._sizes = [where.session.batch_size(start=max(16, samples), limit=2**16) for samples in SAMPLES]
 
     def screen(self, keys: Sequence[bytes]) -> list[int | None]:
-        """Exact for strings and small collections. None for a key that is gone."""
-        return self.ask(("MEMORY", "USAGE"), keys, ("SAMPLES", SAMPLES[0]))
+        """The cheapest look: exact for strings, and rough for collections. None for a key that is gone."""
+        return self.ask(("MEMORY", "USAGE"), keys)
 
     def ask(self, prefix: Command, keys: Sequence[bytes], suffix: Command = ()) -> list[int | None]:
         """A quick command on each key, in batches."""
@@ -46,9 +46,7 @@ class Scales:
 
     def weigh(self, keys: Sequence[bytes]) -> list[int]:
         """Exact up to SAMPLES[-1] elements, or as many nodes of a list or stream; 0 for a key that is gone."""
-        return self.refine(keys, [size or 0 for size in self.screen(keys)])
-
-    def refine(self, keys: Sequence[bytes], found: list[int]) -> list[int]:
+        found = [size or 0 for size in self.ask(("MEMORY", "USAGE"), keys, ("SAMPLES", SAMPLES[0]))]
         for last, samples, size in zip(SAMPLES, SAMPLES[1:], self._sizes[1:], strict=False):
             if max(found, default=0) <= last * _LEAST_ELEMENT:
                 break

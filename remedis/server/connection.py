@@ -2,7 +2,7 @@
 
 import threading
 import time
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -63,6 +63,10 @@ class Session:
         self.servers.append(server := Server(endpoint, self, db))
         return server
 
+    def charge(self, seconds: float) -> None:
+        self.busy += seconds
+        self.longest = max(self.longest, seconds)
+
     def batch_size(self, start: int = 16, limit: int = 4096) -> BatchSize:
         return BatchSize(self.budget, start, limit)
 
@@ -82,6 +86,7 @@ class Server:
         self.writes = 0
         self.read_from_replica = False
         self._wire: Wire | None = None
+        self._ahead: list[tuple[Any, float]] | None = None  # where the reply to a read sent ahead is to go
         self._about: dict[str, str] = {}
         self._clock_offset: float | None = None
         self._round_trip = 0.0
@@ -108,6 +113,30 @@ class Server:
     ) -> list[Any]:
         """One batch of the same command on many keys."""
         return self._exchange(pack_each(prefix, keys, suffix), len(keys), only_reads(prefix), allow)
+
+    def ask_ahead(self, *command: Argument) -> Callable[[], Any]:
+        """Send a read now and take its reply later, so that the server works while we do."""
+        assert only_reads(command)
+        kept: list[tuple[Any, float]] = []
+        if self._wire and self._clock_offset is not None and self._ahead is None:
+            try:
+                self._wire.send(_TIME + pack([command]) + _TIME)
+                self._ahead = kept
+            except Disrupted:
+                self.close()
+
+        def reply() -> Any:
+            if self._wire and self._ahead is kept:
+                try:
+                    self._catch_up(self._wire)
+                except Failure:
+                    self.close()
+            if not kept:  # it was not sent, or was lost or refused: the ordinary way deals with all of those
+                return self.call(*command)
+            answer, self.spent = kept[0]
+            return answer
+
+        return reply
 
     def info(self, section: str) -> dict[str, str]:
         return parse_info(self.call("INFO", section))
@@ -153,7 +182,15 @@ class Server:
     def close(self) -> None:
         if self._wire:
             self._wire.close()
-        self._wire = None
+        self._wire = self._ahead = None
+
+    def _catch_up(self, wire: Wire) -> None:
+        if (kept := self._ahead) is not None:
+            self._ahead = None
+            start, answer, end = replies = wire.receive(3)
+            if ErrorReply not in map(type, replies):
+                kept.append((answer, spent := max(0.0, _seconds(end) - _seconds(start))))
+                self.session.charge(spent)
 
     def _exchange(self, packed: bytes, count: int, reading: bool, allow: Collection[str]) -> list[Any]:
         if not reading and not self.session.may_write:
@@ -173,6 +210,7 @@ class Server:
         errors_before, started = wire.errors, time.perf_counter()
         try:
             wire.send(_TIME + packed + _TIME if clocked else packed)
+            self._catch_up(wire)
             replies = wire.receive(count + 2 * clocked)
         except Failure as failure:
             self.close()
@@ -183,8 +221,7 @@ class Server:
             if isinstance(start, list) and isinstance(end, list):
                 self.spent = max(0.0, _seconds(end) - _seconds(start))
         if not packed.startswith(_WAIT):  # WAIT blocks us, and nobody else
-            self.session.busy += self.spent
-            self.session.longest = max(self.session.longest, self.spent)
+            self.session.charge(self.spent)
         if wire.errors != errors_before:
             for reply in replies:
                 if isinstance(reply, ErrorReply) and reply.code not in allow:
