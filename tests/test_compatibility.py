@@ -1,0 +1,112 @@
+"""What was released keeps working. The files in samples/ are never changed, only added to."""
+
+import json
+import sqlite3
+from contextlib import closing
+from pathlib import Path
+
+import pytest
+
+from tests.support.cli import remedis
+from tests.support.interface import public_names
+from tests.support.samples import load_archived, load_split, node_id
+from tests.support.servers import client, snapshot
+
+SAMPLES = Path(__file__).with_name("samples")
+
+
+@pytest.fixture
+def stored(state_dir):
+    """Put a sample in the state folder, as if it had been made on this server."""
+
+    def store(name, server, node=""):
+        script = (SAMPLES / name).read_text().replace("sample:6379", f"127.0.0.1:{server.port}")
+        script = script.replace("RUN_ID", server.client.about["run_id"]).replace("NODE_ID", node)
+        (path := state_dir / script.split()[1]).parent.mkdir(parents=True, exist_ok=True)
+        with closing(sqlite3.connect(path)) as database:
+            database.executescript(script)
+        return path
+
+    return store
+
+
+def run(server, *words):
+    return remedis(*words, "--url", server.url, "--yes", "--json")
+
+
+@pytest.mark.serverless
+def test_every_public_name_is_still_there_and_every_new_one_is_listed():
+    released, now = set(json.loads((SAMPLES / "interface.json").read_text())), set(public_names())
+    assert released - now == set(), "these were released, and scripts depend on them"
+    assert now - released == set(), "add these to samples/interface.json"
+
+
+def test_an_archive_restores(server, db):
+    load_archived(original := client(server, 1))
+    assert run(server, "restore", "--archive", SAMPLES / "archive-1.ndjson").code == 0
+    assert snapshot(db) == snapshot(original)
+    assert db.xpending("stream", "billing") == original.xpending("stream", "billing")
+
+
+def test_a_restore_journal_keeps_a_list_from_being_restored_twice(stored, server, db):
+    db.rpush("log", "pushed since", *range(10))
+    stored("restore-1.sql", server)
+    assert run(server, "restore", "--archive", SAMPLES / "archive-1-trim.ndjson").result["status"] == "ok"
+    assert db.llen("log") == 11
+
+
+def test_an_undo_record_undoes(stored, server, db):
+    db.config_set("hz", 20)
+    stored("harden-1.sql", server)
+    assert run(server, "harden", "--undo").code == 0
+    assert db.config_get("hz") == {"hz": "10"}
+
+
+def test_a_split_goes_on_from_its_journal(stored, server, db):
+    load_split(db)
+    db.hset("user:1", mapping={"name": "Ann", "tags": "[1]"})
+    db.hset("user:2", "name", "Bob")
+    db.hset("users", "1", '{"name":"Anna"}')
+    stored("split-1.sql", server)
+    counts = run(server, "split", "--key", "users").result["counts"]
+    assert (counts["updated"], counts["fields"], db.hgetall("user:1")) == (1, 2, {b"name": b"Anna"})
+
+
+def test_a_slowlog_cursor_keeps_entries_from_being_shipped_again(stored, server, db, tmp_path):
+    db.config_set("slowlog-log-slower-than", 0)
+    db.keys()
+    db.config_set("slowlog-log-slower-than", 10**7)
+    stored("slowlog-1.sql", server)
+    outcome = run(server, "slowlog", "--ndjson", tmp_path / "events.ndjson")
+    assert (outcome.code, outcome.result["counts"]["entries"], (tmp_path / "events.ndjson").read_text()) == (0, 2, "")
+
+
+def test_an_earlier_report_gives_growth(stored, server, db):
+    db.rpush("log", *[b"x" * 1000] * 100)
+    stored("bigkeys-1.sql", server)
+    (row,) = run(server, "bigkeys", "--min-size", 0).json["tables"]["keys"]
+    assert 0 < row["size"] - row["growth"] < 1000
+
+
+def test_a_rebalance_closes_the_slots_in_its_journal(stored, cluster):
+    with closing(sqlite3.connect(stored("rebalance-1.sql", cluster[0], node_id(cluster[0])))) as database:
+        slot = json.loads(database.execute("SELECT record FROM unfinished").fetchone()[0])["ranges"][0][0]
+    cluster[1].call("CLUSTER", "SETSLOT", slot, "IMPORTING", node_id(cluster[0]))
+    assert run(cluster[0], "rebalance").result["counts"]["repaired"] == 1
+
+
+def test_the_audit_log_keeps_its_old_lines_and_their_fields(server, db, state_dir):
+    state_dir.mkdir()
+    (log := state_dir / "audit.ndjson").write_text(old := (SAMPLES / "audit-1.ndjson").read_text())
+    db.mset({"a": 1, "b": 2})
+    run(server, "delete", "--key", "a")
+    run(server, "delete", "--match", "b")
+    new = [json.loads(line) for line in log.read_text().removeprefix(old).splitlines()]
+    assert log.read_text().startswith(old)
+    assert all(any(json.loads(line).keys() <= entry.keys() for entry in new) for line in old.splitlines())
+
+
+def test_a_format_from_the_future_is_refused(stored, server):
+    with closing(sqlite3.connect(stored("harden-1.sql", server))) as database:
+        database.execute("PRAGMA user_version=99")
+    assert "newer remedis" in run(server, "harden", "--undo").result["message"]
