@@ -243,3 +243,14 @@ class TestRepair:
         assert (refused.code, keys[5].decode() in refused.result["message"]) == (1, True)
         assert rebalance(source, "--repair", "--prefer", "source").code == 0
         assert cluster_client(cluster).hget(keys[5], "v") == b"newer"
+
+
+def test_a_target_that_could_not_load_the_data_is_refused(sandbox):
+    programs = [path for path in os.environ.get("REMEDIS_MATRIX", "").split(os.pathsep) if "redis-6.2" in path]
+    if not programs or sandbox.server().client.release.version[:2] not in [(7, 0), (7, 4)]:
+        pytest.skip("needs the matrix's Redis 6.2, and a Redis 7 that can share a cluster with it")
+    load_incident_b(nodes := sandbox.cluster(), 300)
+    sandbox.program = programs[0]
+    sandbox.join([*nodes, old := sandbox.cluster_node()])
+    outcome = rebalance(nodes[0])
+    assert (outcome.code, "finish the upgrade" in outcome.result["message"], own(old).slots) == (1, True, [])

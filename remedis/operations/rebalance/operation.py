@@ -7,9 +7,10 @@ from remedis.errors import Failure
 from remedis.fleet.host import Host
 from remedis.operations.base import Operation, Run, Scope, Target
 from remedis.operations.events import Event, Step
-from remedis.operations.rebalance.balancer import Balancer, Work
+from remedis.operations.rebalance.balancer import Balancer
 from remedis.operations.rebalance.loads import By
 from remedis.operations.rebalance.nodes import Cluster
+from remedis.operations.rebalance.work import Work
 from remedis.options import Metavar, Number, Period, Repeated, Text, as_typed, as_written
 from remedis.results import Finding
 from remedis.text import count, did_you_mean
