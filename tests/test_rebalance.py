@@ -1,4 +1,5 @@
 import itertools
+import json
 import os
 import signal
 import threading
@@ -11,6 +12,7 @@ from remedis.sandbox.incidents import fill, load_incident_b, wallet_key
 from remedis.sandbox.servers import HOST, wait_until
 from tests.support.cli import finish, remedis, start
 from tests.support.servers import calls, client, cluster_client
+from tests.support.tls import Authority
 
 KEYS = 7000
 
@@ -243,6 +245,22 @@ class TestRepair:
         assert (refused.code, keys[5].decode() in refused.result["message"]) == (1, True)
         assert rebalance(source, "--repair", "--prefer", "source").code == 0
         assert cluster_client(cluster).hget(keys[5], "v") == b"newer"
+
+
+def test_a_cluster_that_speaks_only_tls_is_rebalanced(sandbox, tmp_path):
+    authority = Authority(tmp_path / "tls")
+    nodes = [
+        authority.serve(sandbox, "cluster-enabled yes", "tls-cluster yes", "tls-replication yes") for _ in range(2)
+    ]
+    nodes[0].call("CLUSTER", "ADDSLOTS", *range(16384))
+    nodes[1].call("CLUSTER", "MEET", HOST, nodes[0].tls_port)
+    wait_until(lambda: all(b"state:ok" in node.call("CLUSTER", "INFO") for node in nodes), "the cluster is up")
+    nodes[0].client.pipeline([("SET", f"k{number}", 1) for number in range(1000)])
+    variables = {"ansible_host": HOST, "redis_port": nodes[0].tls_port, "redis_password": sandbox.password}
+    (tmp_path / "hosts.yml").write_text(json.dumps({"all": {"hosts": {"first": variables | authority.variables}}}))
+    outcome = remedis("rebalance", "-i", tmp_path / "hosts.yml", "--yes", "--duty", 100)
+    assert outcome.code == 0, outcome.text
+    assert held(nodes) == [pytest.approx(500, rel=0.05)] * 2
 
 
 def test_a_target_that_could_not_load_the_data_is_refused(sandbox):

@@ -92,6 +92,7 @@ def for_operation(model: type[Operation[Any]]) -> Command:
             Settings.of(given),
             screen,
             needs_confirmation=operation.needs_confirmation,
+            plan_shows_all=operation.plan_shows_all,
         )
 
     return Command(model.task(), model, model.example, action)
@@ -103,6 +104,7 @@ def carry_out(
     screen: Screen,
     *,
     needs_confirmation: bool,
+    plan_shows_all: bool,
 ) -> int:
     """Show the plan and ask, where that is due; then do the work."""
     if needs_confirmation and not (settings.yes or settings.check):
@@ -112,7 +114,7 @@ def carry_out(
             )
         with stop_on_signals() as control:
             plan = work(settings.model_copy(update={"check": True}), control)
-        if plan.stopped or not any(result.status == "changed" for result in plan.results):
+        if plan.stopped or (plan_shows_all and not any(result.status == "changed" for result in plan.results)):
             plan.check = False
             screen.finish(plan)
             return plan.exit_code

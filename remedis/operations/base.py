@@ -101,6 +101,11 @@ class Operation(Options, Generic[Work]):
         return False
 
     @property
+    def plan_shows_all(self) -> bool:
+        """Whether a plan without changes proves that there is nothing to do."""
+        return True
+
+    @property
     def reports(self) -> bool:
         """Whether a critical finding is news (exit 3), and not a sign that the task failed (exit 1)."""
         return False

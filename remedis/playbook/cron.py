@@ -54,6 +54,9 @@ def portable(expression: str, *, for_kubernetes: bool) -> str:
     cron, fields = parse_cron(expression), normal_form(expression).split()
     if for_kubernetes and cron.day_and and "*" not in (fields[2], fields[4]):
         raise ValueError("Kubernetes reads a step in the day together with a weekday otherwise than cron does")
+    # Spelt out, such a field would lose the * that makes cron ask for both the day and the weekday.
+    if any(field.startswith("*") and "," in field for field in (fields[2], fields[4])):
+        raise ValueError("schedulers disagree on a list of days that starts with *; write the days out")
     values = [cron.minutes, cron.hours, cron.days, cron.months, _weekdays(cron)]
     return " ".join(
         field if re.fullmatch(r"\*(/\d+)?", field) else ",".join(map(str, sorted(numbers)))

@@ -13,6 +13,7 @@ from remedis.playbook.cron import on_calendar, portable
 
 Format = Literal["systemd", "cron", "kubernetes"]
 ENVIRONMENT_FILE = "/etc/remedis/env"
+_LONGEST_CRON_COMMAND = 998
 _GRACE = 300  # seconds past --max-runtime, before the scheduler kills the job
 
 
@@ -41,7 +42,13 @@ class Job:
         if format == "cron":
             command, folder = " ".join(map(_cron_word, self.command)), _cron_word(self.folder)
             schedule = portable(self.schedule, for_kubernetes=False)
-            return {self.name: render("cron.j2", **values, schedule=schedule, command=command, folder=folder)}
+            entry = render("cron.j2", **values, schedule=schedule, command=command, folder=folder)
+            if len(entry.splitlines()[-1].removeprefix(schedule).encode()) > _LONGEST_CRON_COMMAND:
+                raise UsageError(
+                    f"cron takes a command of at most {_LONGEST_CRON_COMMAND} bytes, and that of {self.name} is "
+                    "longer; move its --var values into the playbook"
+                )
+            return {self.name: entry}
         text = {"title": self.title.replace("%", "%%").rstrip("\\"), "folder": self.folder.replace("%", "%%")}
         return {
             f"{self.name}.service": render(
@@ -58,8 +65,9 @@ def job_name(play: str) -> str:
 
 
 def _cron_word(word: str) -> str:
-    """cron turns a bare % into a line break. Outside the quotes, its backslash cannot pair with one in the word."""
-    return "\\%".join(map(shlex.quote, word.split("%")))
+    """cron turns a bare % into a line break. Some crons also halve two backslashes, so a quote follows each one."""
+    pieces = filter(None, re.split(r"(%)|(?<=\\)", word))
+    return "".join("\\%" if piece == "%" else shlex.quote(piece) for piece in pieces) or "''"
 
 
 def _unit_word(word: str) -> str:

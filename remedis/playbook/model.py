@@ -17,7 +17,7 @@ from remedis.text import did_you_mean
 
 PLAY_KEYS = ("name", "hosts", "vars", "serial", "tasks", "tags", "schedule", "gather_facts")
 STEP_KEYS = ("name", "loop", "when", "tags", "register", "ignore_errors", "vars")
-_INVENTORY_ONLY = re.compile(
+INVENTORY_ONLY = re.compile(
     r"ansible_\w+|redis_(host|port|socket|username|password|tls\w*|sentinel\w+|tunnel|config|weight)"
 )
 _ANSIBLE_KEYWORDS = frozenset(
@@ -47,6 +47,11 @@ class Step:
         return operations.load(self.task)
 
     @property
+    def may_remove(self) -> bool:
+        """Whether any options could make its task need confirming."""
+        return self.operation.needs_confirmation is not Operation.needs_confirmation
+
+    @property
     def conditions(self) -> list[Any]:
         when = self.source.get("when", [])
         return when if isinstance(when, list) else [when]
@@ -70,7 +75,7 @@ def load_playbook(path: Path) -> list[Play]:
 
 
 def _play(source: Map) -> Play:
-    for key in source.keys() - PLAY_KEYS:
+    for key in sorted(source.keys() - PLAY_KEYS, key=source.lines.__getitem__):
         raise _unknown(source, key, "a play has no keyword", PLAY_KEYS)
     if source.get("gather_facts"):
         raise UsageError(f"{source.place('gather_facts')}: remedis gathers no facts; set gather_facts to false")
@@ -115,6 +120,9 @@ def _step(source: Map, play_tags: frozenset[str]) -> Step:
 
 
 def _unknown(source: Map, key: str, complaint: str, known: tuple[str, ...]) -> UsageError:
+    task = next((name for name in source if name in operations.CATALOG), None)
+    if task and key in operations.load(task).model_fields:
+        return UsageError(f"{source.place(key)}: {key} is an option of {task}: indent it further than {task}")
     if key in _ANSIBLE_KEYWORDS or key.startswith("with_"):
         cure = "; use loop" if key.startswith("with_") else " here"
         return UsageError(f"{source.place(key)}: remedis does not support Ansible's {key}{cure}")
@@ -143,6 +151,6 @@ def _variables(source: Map) -> dict[str, Definition]:
     if not isinstance(variables := source.get("vars"), Map | None):
         raise UsageError(f"{source.place('vars')}: vars takes `name: value` lines")
     for name in variables or ():
-        if _INVENTORY_ONLY.fullmatch(name):
+        if INVENTORY_ONLY.fullmatch(name):
             raise UsageError(f"{source.place('vars')}: {name} has an effect only in the inventory; move it there")
     return definitions(variables) if variables else {}

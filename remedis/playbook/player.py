@@ -1,19 +1,20 @@
 """Checks a playbook for every host, and then runs it."""
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import closing
 from itertools import zip_longest
 from pathlib import Path
 from typing import Any
 
+from remedis.documents import read_text
 from remedis.errors import UsageError
 from remedis.fleet.fleet import Fleet
 from remedis.fleet.host import LOCALHOST, Host, localhost
 from remedis.fleet.templating import Variables
 from remedis.operations.base import Operation, Scope
 from remedis.operations.hosts import Hosts
-from remedis.playbook.model import Play, Step, load_playbook
+from remedis.playbook.model import INVENTORY_ONLY, Play, Step, load_playbook
 from remedis.playbook.options import PlayOptions, split_tags
 from remedis.playbook.rendering import Call, Pending, calls, ignores_errors
 from remedis.results import Report, Result
@@ -32,13 +33,13 @@ class Player:
         self._settings = settings
         self._extra = options.definitions
         self.plays = load_playbook(options.file)
+        known = {tag for play in self.plays for step in play.steps for tag in step.tags} | {"all", "always", "never"}
         if options.only:
             names = [play.name for play in self.plays]
             if options.only not in names:
                 raise UsageError(f"{options.file} has no play named {options.only}.{did_you_mean(options.only, names)}")
             self.plays = [play for play in self.plays if play.name == options.only]
         self._tags, self._skipped_tags = split_tags(options.tags), split_tags(options.skip_tags)
-        known = {tag for play in self.plays for step in play.steps for tag in step.tags} | {"all"}
         for tag in sorted((self._tags | self._skipped_tags) - known):
             raise UsageError(f"no step of {options.file} has the tag {tag}.{did_you_mean(tag, known)}")
         self.fleet = Fleet(settings.inventory, settings.url, options.file.parent)
@@ -48,6 +49,7 @@ class Player:
         pending: Registered = {}
         written: set[Path] = set()
         confirm = False
+        self._vet_extra_variables()
         if not any([self.hosts(play) for play in self.plays]):  # noqa: C419
             raise UsageError(f"--limit {self._settings.limit} leaves no host for any play")
         with closing(Engine(self._settings, Observer(), Control(), self.fleet)) as engine:
@@ -61,7 +63,7 @@ class Player:
                         ignores_errors(step, variables)
                         for call in calls(step, variables):
                             operation = call.operation
-                            confirm |= operation.needs_confirmation if operation else call.undecided
+                            confirm |= operation.needs_confirmation if operation else call.undecided and step.may_remove
                             paths = {value for _, value in operation or () if isinstance(value, Path)}
                             # A file that an earlier step is to write cannot be looked at yet.
                             if operation and not call.undecided and not paths & written:
@@ -82,9 +84,9 @@ class Player:
                     failed_before = len(failed)
                     for step in self._steps(play):
                         if hosts := [host for host in batch if host.name not in failed]:
+                            if _stops_before(engine, step, hosts):
+                                return engine.report
                             failed |= self._run_step(engine, play, step, hosts, registered)
-                        if control.reason:
-                            return engine.report
                     if len(failed) > failed_before and (self._settings.serial or "serial" in play.source):
                         engine.report.warnings.append(
                             f"{play.name}: a host failed, so no later batch or play was started"
@@ -110,17 +112,39 @@ class Player:
         variables = Variables({**play.variables, **self._extra}, {"groups": self.fleet.groups})
         return variables.render(value, play.source.place(keyword), keyword)
 
+    def _vet_extra_variables(self) -> None:
+        """With a misspelt --var, the default would decide how much is removed."""
+        if not self._extra:
+            return
+        inherited = {
+            str(definition.value)
+            for play in self.plays
+            for host in self.hosts(play)
+            for definition in host.variables.defined.values()
+        }
+        templates = [read_text(self._options.file), *(text for text in inherited if "{" in text)]
+        words = set(re.findall(r"\w+", " ".join(templates)))
+        for name in self._extra:
+            if INVENTORY_ONLY.fullmatch(name):
+                raise UsageError(f"--var {name} has an effect only in the inventory; set it there")
+            if name not in words:
+                declared = {each for play in self.plays for each in play.variables}
+                hint = did_you_mean(name, declared) or did_you_mean(name, words)
+                raise UsageError(f"--var {name}: {self._options.file} uses no such variable.{hint}")
+
     def _steps(self, play: Play) -> Iterator[Step]:
         for step in play.steps:
             asked_for = step.tags & {*self._tags, "always"}
             by_default = "never" not in step.tags and (not self._tags or "all" in self._tags)
-            if (asked_for or by_default) and not step.tags & self._skipped_tags:
+            skipped = step.tags & self._skipped_tags or ("all" in self._skipped_tags and "always" not in step.tags)
+            if (asked_for or by_default) and not skipped:
                 yield step
 
     def _variables(self, play: Play, step: Step, host: Host, registered: Registered) -> Variables:
         facts = {"playbook_dir": str(self._options.file.parent.absolute()), "ansible_check_mode": self._settings.check}
         defined = {**play.variables, **step.variables, **self._extra}
-        return host.variables.extended(defined, facts | registered.get(host.name, {}))
+        results = {name: value for name, value in registered.get(host.name, {}).items() if name not in self._extra}
+        return host.variables.extended(defined, facts | results)
 
     def _batch_sizes(self, play: Play, hosts: int) -> list[int]:
         serial = self._settings.serial or self.render(play, "serial", play.source.get("serial", "100%"))
@@ -168,10 +192,10 @@ class Player:
                 )
         for turn in zip_longest(*turns.values()):
             due = {host: call for host, call in zip(turns, turn, strict=True) if call}
+            if _stops_before(engine, step, due):
+                break
             for host, results in self._run_turn(engine, step, due).items():
                 outcomes[host].append((due[host], results))
-            if engine.control.reason:
-                break
         failed = set()
         for host, done in outcomes.items():
             results = [result for _, some in done for result in some]
@@ -210,6 +234,16 @@ class Player:
             if host not in answers:
                 answers[host] = [_note(engine, Result(step.task, host.name, "skipped", "its condition is false"))]
         return answers
+
+
+def _stops_before(engine: Engine, step: Step, hosts: Iterable[Host]) -> bool:
+    """A run that stops between two steps has work left, although each step that it began is done."""
+    engine.report.stopped = reason = engine.control.reason
+    if reason and not any(result.unfinished for result in engine.report.results):
+        engine.observer.task(step.name, engine.settings.check)
+        for host in hosts:
+            _note(engine, Result(step.task, host.name, "skipped", f"not started: stopped by {reason}", unfinished=True))
+    return bool(reason)
 
 
 def _note(engine: Engine, result: Result) -> Result:

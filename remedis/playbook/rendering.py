@@ -25,6 +25,9 @@ class Pending:
         raise NotYet
 
     __getattr__ = __getitem__ = __iter__ = __str__ = __bool__ = __len__ = __contains__ = _refuse
+    __eq__ = __ne__ = __lt__ = __le__ = __gt__ = __ge__ = __hash__ = __int__ = __float__ = __neg__ = _refuse
+    __add__ = __sub__ = __mul__ = __truediv__ = __floordiv__ = __mod__ = _refuse
+    __radd__ = __rsub__ = __rmul__ = __rtruediv__ = __rfloordiv__ = _refuse
 
 
 @dataclass(frozen=True)
@@ -44,7 +47,13 @@ def calls(step: Step, variables: Variables) -> Iterator[Call]:
     try:
         items = _render(step.source["loop"], step.source.place("loop"), "loop", variables)
     except NotYet:
-        items = [Pending()]
+        # A test such as `item is string` gives an answer for the stand-in that says nothing of the real items.
+        unknown = variables.extended(facts={"item": Pending()})
+        if "item" in str(step.conditions) and _ruled_out(step, unknown):
+            yield Call(None, step.name, undecided=True)
+        else:
+            yield _call(step, unknown, None)
+        return
     except UsageError:
         # As in Ansible, `when: names is defined` guards a loop over names.
         if _ruled_out(step, variables.extended(facts={"item": Pending()})):

@@ -1,12 +1,11 @@
-"""Renders a playbook's schedules, and puts them in place."""
+"""Turns a playbook's scheduled plays into jobs."""
 
-import difflib
 import getpass
 import os
 import re
 import sys
 from datetime import UTC, datetime
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 from typing import Annotated, Self
 
 from pydantic import Field, model_validator
@@ -16,11 +15,12 @@ from remedis.fleet.host import LOCALHOST
 from remedis.operations.harden.goals import is_secret
 from remedis.options import Folder, Metavar, Text, flag
 from remedis.playbook.cron import next_runs
+from remedis.playbook.installer import Installer
 from remedis.playbook.jobs import Format, Job, job_name
 from remedis.playbook.model import Play
 from remedis.playbook.options import PlayOptions
 from remedis.playbook.player import Player
-from remedis.results import Change, Diff, Finding, Report, Result, Table
+from remedis.results import Diff, Report, Result, Table
 from remedis.runner.observer import Observer
 from remedis.runner.settings import Settings
 from remedis.server.connection import Network
@@ -30,12 +30,6 @@ from remedis.text import did_you_mean
 
 _DEFAULT_RUNTIME = 3600.0
 _DURATIONS = {"budget", "max_lag", "max_runtime", "timeout", "recover_for"}
-_WRITE = 'set -e; mkdir -p -- "$1"; cat >"$1/.$2.new"; chmod 644 "$1/.$2.new"; mv -f -- "$1/.$2.new" "$1/$2"'
-_ENABLE = """
-[ -d /run/systemd/system ] || { echo absent; exit; }
-[ "$3" = same ] && systemctl $1 is-enabled -q "$2" && systemctl $1 is-active -q "$2" && { echo already; exit; }
-systemctl $1 daemon-reload && systemctl $1 enable -q "$2" && systemctl $1 restart "$2" && systemctl $1 is-active -q "$2"
-"""
 
 
 class ScheduleOptions(PlayOptions):
@@ -122,6 +116,8 @@ class Scheduler:
         for play in plays:
             if sum(job_name(other.name) == job_name(play.name) for other in player.plays) > 1:
                 raise UsageError(f"{play.source.place('name')}: a scheduled play needs a name of its own")
+            if not player.hosts(play):
+                raise UsageError(f"{play.source.place('hosts')}: {play.name} would run on no host; see --only")
             try:
                 job = self._job(play)
                 jobs.append((job, job.files(options.format)))
@@ -181,31 +177,13 @@ class Scheduler:
             return
         access = self._player.fleet.host(options.on).file_access if options.on else None
         machine = Machine(self._network, *((access.ssh, access.become) if access else (None, None)))
-        folder = options.out or self._usual_folder(job)
+        installer = Installer(machine, options.format, options.out, check)
         if options.install:
-            needed = [job.command[0], str(options.file.absolute()), job.folder]
-            needed += [word.partition("=")[2] for word in job.command if word.startswith("--inventory=")]
-            if missing := machine.run(
-                'for path; do [ -e "$path" ] || command -v "$path" >/dev/null || echo "$path"; done', *needed
-            ):
-                raise Failure(
-                    f"{machine.name} lacks {missing.decode(errors='replace').splitlines()[0]}; "
-                    "copy it there, or see --program"
-                )
-        for name, text in files.items():
-            path = str(PurePosixPath(folder) / name)
-            old = machine.run('[ ! -e "$1" ] || cat -- "$1"', path).decode(errors="replace")
-            if old == text:
-                continue
-            if not check:
-                machine.run(_WRITE, folder, name, stdin=text.encode())
-                if machine.read(path) != text.encode():
-                    raise Failure(f"{path} does not read back as it was written")
-            lines = difflib.unified_diff(old.splitlines(), text.splitlines(), path, path, n=0, lineterm="")
-            result.diffs.append(Diff(path, list(lines)))
-            result.changes.append(Change(path, "an older job" if old else None, "written"))
-        if options.install and options.format == "systemd" and not check:
-            self._start_timer(job, machine, result)
+            inventory = [word.partition("=")[2] for word in job.command if word.startswith("--inventory=")]
+            installer.require([job.command[0], str(options.file.absolute()), job.folder, *inventory])
+        installer.write(job, files, result)
+        if options.install:
+            installer.start(job, result)
         result.status = "changed" if result.changes else "ok"
         if options.install and not check and result.changes:
             (state := State(self._settings.state_dir)).prepare()
@@ -213,24 +191,3 @@ class Scheduler:
                 state.audit(
                     "schedule", result.host, {"subject": change.subject, "before": change.before, "after": change.after}
                 )
-
-    def _usual_folder(self, job: Job) -> Path:
-        if self._options.format == "cron":
-            return Path("/etc/cron.d")
-        return Path("/etc/systemd/system") if job.system_wide else Path("~/.config/systemd/user").expanduser()
-
-    def _start_timer(self, job: Job, machine: Machine, result: Result) -> None:
-        timer, scope = f"{job.name}.timer", "--system" if job.system_wide else "--user"
-        state = (
-            b"absent"
-            if self._options.out
-            else machine.run(_ENABLE, scope, timer, "new" if result.changes else "same").strip()
-        )
-        if state == b"absent":
-            cause = "its files are not in systemd's folder" if self._options.out else "systemd is not running there"
-            result.findings.append(Finding("not-started", "warning", timer, f"is not started, since {cause}"))
-        elif state != b"already":
-            result.changes.append(Change(timer, None, "enabled and started"))
-        if not job.system_wide:
-            message = "runs only while you are logged in, unless you run `loginctl enable-linger`"
-            result.findings.append(Finding("user-timer", "warning", timer, message))

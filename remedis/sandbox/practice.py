@@ -14,13 +14,13 @@ SUGGESTIONS = (
 )
 
 
-def start_practice_fleet(sandbox: Sandbox) -> Path:
+def start_practice_fleet(sandbox: Sandbox, scale: float = 0.2) -> Path:
     """Returns its inventory."""
     shop = sandbox.server(name="shop")
-    load_incident_a(shop, scale=0.2)
+    load_incident_a(shop, scale)
     cache = sandbox.server(name="cache-a")
-    load_small_keys(cache, 20_000)
+    load_small_keys(cache, int(100_000 * scale))
     replica = sandbox.replica(cache, name="cache-b")
     wallet = sandbox.cluster(name="wallet")
-    load_incident_b(wallet, 35_000)
+    load_incident_b(wallet, int(175_000 * scale))
     return sandbox.inventory(file_access=True, standalone=[shop], cache=[cache, replica], wallet=wallet)

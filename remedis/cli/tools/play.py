@@ -16,6 +16,7 @@ def _play(given: dict[str, Any], screen: Screen) -> int:
         settings,
         screen,
         needs_confirmation=player.vet(),
+        plan_shows_all=False,  # reports are written, and some conditions hold, only in the real run
     )
 
 

@@ -14,6 +14,7 @@ from remedis.text import parse_name
 
 MAX_RULES = 10_000
 _LINE = re.compile(r"""("(?:[^"\\]|\\.)*"|'[^']*'|[^\s,;=]+?)(?:\s*[,;=]\s*|:?\s+)(\S.*?)(?:\s+#.*)?""")
+_CURLY_QUOTES = "\u2018\u201c\u201e\u00ab"
 _HEADINGS = {"pattern", "patterns", "key", "keys", "match", "glob"}
 
 
@@ -34,6 +35,10 @@ def open_owners(path: Path | None) -> Iterator[Owners]:
     for place, pattern, team in _rules(path) if path else ():
         if not pattern or not team:
             raise UsageError(f"{place}: expected a pattern and a team, such as `promo:*  marketing`")
+        if "*" in team and "*" not in pattern:
+            raise UsageError(f"{place}: the pattern must come first, and the team second")
+        if pattern[0] in _CURLY_QUOTES:
+            raise UsageError(f"{place}: {pattern} is in curly quotes, and would match no key; use straight ones")
         if teams.setdefault(parse_name(pattern), team) != team:
             raise UsageError(f"{place}: {pattern} already belongs to {teams[parse_name(pattern)]}")
         if len(teams) > MAX_RULES:

@@ -59,7 +59,6 @@ def hot_keys(patient: Patient) -> Iterator[Event]:
 
 
 def _big_keys(patient: Patient, server: Server, sample: dict[bytes, tuple[int, int]]) -> Iterator[Finding]:
-    lazy = server.config("lazyfree-lazy-expire").get("lazyfree-lazy-expire") == "yes"
     for key, (size, ttl) in sorted(sample.items(), key=lambda item: -item[1][0])[:20]:
         if size < _SLOW_TO_FREE:
             return
@@ -68,9 +67,13 @@ def _big_keys(patient: Patient, server: Server, sample: dict[bytes, tuple[int, i
         if size >= _BIG:
             remedy = remedy_for(key, kind, None, server.db, patient.target.host.selector)
             yield Finding("big-key", "critical" if size >= _HUGE else "warning", show(key), what, remedy)
-        if ttl >= 0 and not lazy and kind != "string":
+        if ttl >= 0 and kind != "string" and _expiry_blocks(server):
             message = f"{what} expires in {format_duration(ttl / 1000)}, and without lazy expiry that stalls the server"
             yield patient.finding("blocking-expiry", "warning", show(key), message, "harden")
+
+
+def _expiry_blocks(server: Server) -> bool:
+    return server.config("lazyfree-lazy-expire").get("lazyfree-lazy-expire") == "no"
 
 
 def _missing_ttls(patient: Patient, db: int, sample: dict[bytes, tuple[int, int]]) -> Iterator[Finding]:

@@ -5,7 +5,7 @@ from typing import ClassVar
 
 from pydantic import Field
 
-from remedis.errors import Failure
+from remedis.errors import Disrupted, Failure
 from remedis.fleet.host import Host
 from remedis.operations import notices
 from remedis.operations.base import Operation, Run, Scope, Target
@@ -83,6 +83,8 @@ class Doctor(Operation[None]):
             except NotApplicable:
                 continue
             except Failure as failure:
+                if isinstance(failure, Disrupted):
+                    target.server.info("server")  # if it is this server that has gone, the host must fail
                 verdict = "not_checked"
                 yield Finding("not-checked", "info", name, f"could not be checked: {failure}")
             yield Tally({verdict: 1})

@@ -29,8 +29,10 @@ def drift(patient: Patient) -> Iterator[Event]:
     target = patient.target
     if not (replicas := replicas_in(target.members[0].replication)):
         raise NotApplicable
-    names = [*_SHARED, *(goal.name for goal, _ in _goals(patient) if not is_secret(goal.name))]
+    goals = _goals(patient)
+    names = [*_SHARED, *(goal.name for goal, _ in goals if not is_secret(goal.name))]
     ours = read_live(patient.server, dict.fromkeys(names))
+    unhardened = {goal.name for goal, value in goals if not goal.met_by(value)}
     for replica in (
         target.fleet.locate(target.host, line["ip"], int(line["port"])) for line in replicas if int(line["port"])
     ):
@@ -39,8 +41,11 @@ def drift(patient: Patient) -> Iterator[Event]:
             evidence = ", ".join(
                 f"{name} is {value} there and {ours[name]} here" for name, value in list(different.items())[:3]
             )
-            flags = {"set": [f"{name}={ours[name]}" for name in different], "discover": not replica.listed}
-            remedy = command_line("harden", **flags, **replica.selector)
+            # Where it is the primary that is wrong, its values are no example to follow.
+            if copied := [f"{name}={ours[name]}" for name in different if name not in unhardened]:
+                remedy = command_line("harden", set=copied, discover=not replica.listed, **replica.selector)
+            else:
+                remedy = target.command("harden")
             yield Finding("replica-differs", "warning", replica.name, evidence, remedy)
 
 

@@ -8,7 +8,7 @@ from remedis.fleet.members import replicas_in
 from remedis.operations.doctor.patient import NotApplicable, Patient, watch
 from remedis.operations.events import Event
 from remedis.operations.headroom import Memory
-from remedis.operations.slowlog.entries import read_entries
+from remedis.operations.slowlog.entries import read_entries, switched_off
 from remedis.results import Finding
 from remedis.text import show
 from remedis.units import format_duration, format_size
@@ -29,8 +29,6 @@ _LATENCY_CAUSES = {
 
 def slow_commands(patient: Patient) -> Iterator[Event]:
     server = patient.server
-    if int(server.config("slowlog-log-slower-than").get("slowlog-log-slower-than", 0)) < 0:
-        raise Failure("the slowlog is switched off")
     oldest = server.now_ms() / 1000 - patient.since
     recent = sorted((entry for entry in read_entries(server) if entry.time >= oldest), key=lambda entry: entry.seconds)
     patient.metrics["worst_stall_seconds"] = recent[-1].seconds if recent else 0.0
@@ -47,14 +45,14 @@ def slow_commands(patient: Patient) -> Iterator[Event]:
             entry.time,
             entry.remedy(patient.target),
         )
+    if switched_off(server):
+        raise Failure("the slowlog is switched off")
 
 
 def latency_events(patient: Patient) -> Iterator[Event]:
     server = patient.server
-    if server.config("latency-monitor-threshold").get("latency-monitor-threshold") == "0":
-        raise Failure("the latency monitor is off, so stalls outside commands go unseen")
     oldest, known = server.now_ms() / 1000 - patient.since, patient.metrics.get("worst_stall_seconds", 0.0)
-    for name, *_ in server.call("LATENCY", "LATEST"):
+    for name, *_ in (latest := server.call("LATENCY", "LATEST")):
         event = name.decode(errors="replace")
         recent = [
             (milliseconds / 1000, at) for at, milliseconds in server.call("LATENCY", "HISTORY", name) if at >= oldest
@@ -65,6 +63,11 @@ def latency_events(patient: Patient) -> Iterator[Event]:
             cause, task = _LATENCY_CAUSES.get(event, (f"the event {event}", "slowlog"))
             patient.metrics["worst_stall_seconds"] = max(seconds, patient.metrics.get("worst_stall_seconds", 0.0))
             yield _stall(patient, event, f"{cause} held", seconds, at, patient.target.command(task))
+    threshold = server.config("latency-monitor-threshold").get("latency-monitor-threshold")
+    if threshold == "0":
+        raise Failure("the latency monitor is off, so stalls outside commands go unseen")
+    if threshold is None and not latest:
+        raise Failure("the latency monitor has no events, and without CONFIG there is no telling whether it is on")
 
 
 def lazy_free_backlog(patient: Patient) -> Iterator[Event]:

@@ -1,5 +1,6 @@
 """Moving slots by the servers' own atomic migration: Redis 8.4 and Valkey 9 each have one."""
 
+import re
 import time
 from collections.abc import Iterator, Sequence
 from itertools import chain
@@ -42,7 +43,9 @@ def tasks(server: Server) -> list[dict[str, Any]]:
 
 
 def busy(server: Server) -> bool:
-    """A migration goes on after the client that started it has died."""
+    """A migration goes on after the client that started it has died, and so does the removal of what has moved."""
+    if re.search(rb"active_trim_running:[1-9]", server.call("CLUSTER", "INFO")):
+        return True
     return any(task["state"] not in (*_DONE, *_FAILED) for task in tasks(server))
 
 

@@ -14,7 +14,7 @@ from remedis.operations.rebalance.meter import Meter
 from remedis.operations.rebalance.mover import Mover, moved, spans
 from remedis.operations.rebalance.nodes import AGREEMENT_TIMEOUT, Cluster, agreement
 from remedis.operations.rebalance.work import Events, Work
-from remedis.results import Change
+from remedis.results import Change, Finding
 from remedis.text import count
 
 if TYPE_CHECKING:
@@ -45,6 +45,12 @@ class Balancer:
                 f"{count(len(foreign), 'slot')} ({spans(foreign)}) stand open from another move. If nothing is at "
                 f"work on them, close them with `{self._target.command('rebalance', repair=True)}`."
             )
+        if suspects and (hiders := repair.hiders(self.cluster)):
+            yield Step(Work(partial(repair.reveal, self.cluster, suspects)))
+            self.cluster = Cluster(self._keyspace)
+            if self._target.run.check:
+                message = "hides keys that are stranded in other nodes' slots; only the real run can look for them"
+                yield Finding("not-checked", "info", hiders[0].name, message)
         # A slot whose keys are on several other nodes takes a round for each.
         for _ in range(len(self.cluster.primaries) + 2):
             if not (fixes := (yield from repair.diagnose(self.cluster, suspects))):

@@ -167,8 +167,12 @@ class ClassicMover:
 
 
 def set_slots(server: Server, slots: Sequence[int], *state: Argument) -> None:
+    send_slot_commands(server, [("CLUSTER", "SETSLOT", slot, *state) for slot in slots])
+
+
+def send_slot_commands(server: Server, commands: Sequence[Command]) -> list[Any]:
     try:
-        server.pipeline([("CLUSTER", "SETSLOT", slot, *state) for slot in slots])
+        return server.pipeline(commands)
     except Refused as refusal:
         if refusal.code != "ERR" or refusal.forbidden:
             raise

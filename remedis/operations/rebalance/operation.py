@@ -59,6 +59,10 @@ class Rebalance(Operation[Work]):
     def needs_confirmation(self) -> bool:
         return True
 
+    @property
+    def plan_shows_all(self) -> bool:
+        return not self.repair
+
     def prepare(self, run: Run, hosts: Sequence[Host]) -> None:
         for host in hosts:
             host.get("redis_weight", read_weight)

@@ -1,10 +1,12 @@
 """Closing slots that a move left open, or whose keys it left on two nodes."""
 
-from collections.abc import Collection, Generator
+from collections.abc import Collection, Generator, Iterator
 from dataclasses import dataclass
+from itertools import chain, compress
 
 from remedis.errors import Failure
 from remedis.operations.events import Event, Progress
+from remedis.operations.rebalance.classic import send_slot_commands
 from remedis.operations.rebalance.nodes import Cluster, Peer, count_keys
 
 
@@ -15,6 +17,32 @@ class Fix:
     slot: int
     source: Peer | None
     target: Peer
+
+
+def hiders(cluster: Cluster) -> list[Peer]:
+    """With its atomic migration, Redis began to hide the keys of a slot that the node neither owns nor imports."""
+    return [peer for peer in cluster.primaries if peer.server.offers("cluster|migration")]
+
+
+def reveal(cluster: Cluster, suspects: Collection[int]) -> Iterator[Event]:
+    """Have each such node import each slot for a moment, and go on importing those in which it has keys."""
+    owners = cluster.owners
+    for peer in hiders(cluster):
+        flagged = {*peer.own.importing, *peer.own.migrating}
+        slots = [slot for slot in sorted(suspects) if owners[slot] not in ("", peer.id) and slot not in flagged]
+        size = peer.server.session.batch_size(start=16, limit=256)
+        while batch := slots[: size.value]:
+            del slots[: len(batch)]
+            opening = {slot: ("CLUSTER", "SETSLOT", slot, "IMPORTING", owners[slot]) for slot in batch}
+            probes = [
+                (opening[slot], ("CLUSTER", "COUNTKEYSINSLOT", slot), ("CLUSTER", "SETSLOT", slot, "STABLE"))
+                for slot in batch
+            ]
+            counts = send_slot_commands(peer.server, list(chain.from_iterable(probes)))[1::3]
+            size.observe(peer.server.spent, len(batch))
+            if holding := list(compress(opening.values(), counts)):
+                send_slot_commands(peer.server, holding)
+            yield Progress(f"looking for hidden keys on {peer.name}")
 
 
 def diagnose(cluster: Cluster, suspects: Collection[int]) -> Generator[Event, None, list[Fix]]:

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 
 from remedis.operations.base import Target
-from remedis.operations.families import MAX_FAMILIES, OTHERS, family_of
+from remedis.operations.families import MAX_FAMILIES, OTHERS
 from remedis.operations.slowlog.entries import Entry
 from remedis.results import ColumnKind, Table, Value
 from remedis.text import show
@@ -43,7 +43,7 @@ class Digest:
     def add(self, target: Target, entries: Sequence[Entry]) -> None:
         with self._lock:
             for entry in entries:
-                name = entry.command, None if entry.key is None else family_of(entry.key)
+                name = entry.command, entry.family
                 if name not in self._groups and len(self._groups) >= MAX_FAMILIES:
                     name = entry.command, OTHERS
                 group = self._groups.setdefault(name, _Group())

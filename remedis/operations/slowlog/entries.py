@@ -6,6 +6,7 @@ from typing import Any
 
 from remedis.operations.base import Target
 from remedis.operations.bigkeys.remedies import remedy_for
+from remedis.operations.families import family_of
 from remedis.operations.traffic import SCRIPTS
 from remedis.server.connection import Server
 from remedis.text import printable
@@ -54,6 +55,11 @@ class Entry:
     def dangerous(self) -> bool:
         return self.command in _DANGEROUS
 
+    @property
+    def family(self) -> bytes | None:
+        """What KEYS takes is a pattern already."""
+        return self.key if self.key is None or self.command == "KEYS" else family_of(self.key)
+
     def remedy(self, target: Target) -> str:
         if self.command in _FREEING:
             return target.command("harden")
@@ -62,6 +68,11 @@ class Entry:
         if (kind := _WHOLE_KEY.get(self.command)) and self.key and not _CUT_SHORT.search(self.key):
             return remedy_for(self.key, kind, None, 0, target.host.selector)
         return target.command("bigkeys")
+
+
+def switched_off(server: Server) -> bool:
+    settings = server.config("slowlog-*")
+    return int(settings.get("slowlog-log-slower-than", 0)) < 0 or settings.get("slowlog-max-len") == "0"
 
 
 def read_entries(server: Server, after: int = -1) -> list[Entry]:

@@ -12,7 +12,7 @@ from remedis.operations.reports import check_destination
 from remedis.operations.slowlog import cursors
 from remedis.operations.slowlog.cursors import Cursor, Purpose
 from remedis.operations.slowlog.digest import open_digest
-from remedis.operations.slowlog.entries import Entry, read_entries
+from remedis.operations.slowlog.entries import Entry, read_entries, switched_off
 from remedis.operations.slowlog.shipping import ship
 from remedis.options import Count, File, Period, Repeated, Url, as_typed
 from remedis.results import Finding, Result, Table
@@ -58,6 +58,9 @@ class Slowlog(Operation[None]):
 
     def plan(self, target: Target) -> Iterator[Event]:
         server, digested = target.server, Cursor()
+        if switched_off(server):
+            message = "is switched off, so slow commands go unrecorded"
+            yield Finding("slowlog-off", "warning", "slowlog", message, target.command("harden"))
         while True:
             try:
                 digested = yield from self._look(target, server, digested)

@@ -11,7 +11,6 @@ from typing import Any, BinaryIO
 
 from remedis.errors import Failure
 from remedis.operations.base import Target
-from remedis.operations.families import family_of
 from remedis.operations.slowlog import cursors
 from remedis.operations.slowlog.cursors import Cursor
 from remedis.operations.slowlog.entries import Entry
@@ -70,7 +69,7 @@ def _event(entry: Entry, target: Target, server: Server, values: bool) -> dict[s
     """The redis.slowlog fields are those of Filebeat's own Redis module."""
     slowlog: dict[str, Any] = {"id": entry.id, "cmd": entry.command, "duration": {"us": round(entry.seconds * 1e6)}}
     if entry.key is not None:
-        slowlog |= {"key": show(entry.key), "family": show(family_of(entry.key))}
+        slowlog |= {"key": show(entry.key), "family": show(entry.family or b"")}
     if values:
         slowlog["args"] = [show(argument) for argument in entry.arguments]
     address, _, port = entry.client.rpartition(":")
