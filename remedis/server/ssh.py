@@ -1,11 +1,14 @@
 """SSH connections, one for each machine, for commands and for tunnels."""
 
 import logging
+import os
 import socket
+import subprocess
 import threading
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
 
@@ -29,12 +32,34 @@ class _Link:
     sessions: threading.Semaphore = field(default_factory=lambda: threading.Semaphore(_SESSIONS))
 
 
-class _UnknownHostKey(paramiko.MissingHostKeyPolicy):
+class _HostKeys(paramiko.MissingHostKeyPolicy):
+    """paramiko's own check remembers one key of each type, where known_hosts may list several."""
+
+    def __init__(self, known: list[paramiko.PKey]) -> None:
+        self._known = known
+
+    def transport(self, sock: Any, **arguments: Any) -> paramiko.Transport:
+        """One that asks for a type of key that is on record."""
+        transport = _Transport(sock, **arguments)
+        security, types = transport.get_security_options(), {key.get_name() for key in self._known}
+        types |= {"rsa-sha2-512", "rsa-sha2-256"} if "ssh-rsa" in types else set()
+        security.key_types = sorted(security.key_types, key=lambda name: name not in types)
+        return transport
+
     def missing_host_key(self, client: paramiko.SSHClient, hostname: str, key: paramiko.PKey) -> None:
-        raise Failure(
-            f"the SSH host key of {hostname} is unknown ({key.fingerprint}). Check that fingerprint, then "
-            "connect once with ssh, or add the key to known_hosts with ssh-keyscan."
-        )
+        if not self._known:
+            raise Failure(
+                f"the SSH host key of {hostname} is unknown ({key.fingerprint}). Check that fingerprint, then "
+                "connect once with ssh, or add the key to known_hosts with ssh-keyscan."
+            )
+        if key not in self._known:
+            raise paramiko.BadHostKeyException(hostname, key, self._known[0])
+
+
+class _Transport(paramiko.Transport):
+    def auth_interactive_dumb(self, *_: Any, **__: Any) -> list[str]:
+        """paramiko would ask for a second factor on standard input, from any thread."""
+        raise Failure("the SSH server wants a password or a second factor after the key, which remedis cannot give")
 
 
 class SshPool:
@@ -47,12 +72,15 @@ class SshPool:
         try:
             with self._links[target].sessions, transport.open_session(timeout=timeout) as channel:
                 channel.settimeout(timeout)
-                channel.exec_command(command)
+                channel.exec_command(os.fsencode(command))  # a path need not be UTF-8
                 with suppress(OSError):  # a command that fails early reads no input
                     channel.sendall(stdin)
                     channel.shutdown_write()
                 output, errors = channel.makefile("rb").read(), channel.makefile_stderr("rb").read()
-                return channel.recv_exit_status(), output, errors
+                # After a lost connection, the output ends early and the status is -1.
+                if not channel.status_event.wait(timeout) or channel.exit_status < 0:
+                    raise EOFError("the command was cut off")
+                return channel.exit_status, output, errors
         except (OSError, EOFError, paramiko.SSHException) as error:
             raise Failure(f"SSH to {target.host} failed: {str(error) or 'no answer in time'}") from None
 
@@ -117,39 +145,70 @@ class SshPool:
         host, port = options["hostname"], options["port"]
         name = host if port == 22 else f"[{host}]:{port}"
         client = paramiko.SSHClient()
-        client.set_missing_host_key_policy(_UnknownHostKey())
-        for key in known_keys(options.get("hostkeyalias", name), options):
-            client.get_host_keys().add(name, key.get_name(), key)
+        host_keys = _HostKeys(known_keys(options.get("hostkeyalias", name), options))
+        client.set_missing_host_key_policy(host_keys)
+        files = options["identityfile"]
+        only_these = bool(files) and options.get("identitiesonly", "").lower() in ("yes", "true")
         try:
             client.connect(
                 host,
                 port,
                 options["user"],
-                key_filename=options["identityfile"] or None,
+                key_filename=files or None,
                 sock=self._route(options, jumps),
                 timeout=self._timeout,
                 banner_timeout=self._timeout * 2,
-                allow_agent=not (options["identityfile"] and options.get("identitiesonly") == "yes"),
+                # With IdentitiesOnly, ssh still asks the agent for a key whose file it cannot use itself.
+                allow_agent=not only_these or not all(map(_is_unlocked, files)),
+                look_for_keys=not files,
+                transport_factory=host_keys.transport,
             )
         except (Failure, OSError, EOFError, ValueError, paramiko.SSHException) as error:
-            reached = bool((transport := client.get_transport()) and transport.is_active())
+            reached = bool(
+                (transport := client.get_transport()) and transport.is_active() and transport.initial_kex_done
+            )
             client.close()
             raise _explain(error, name, options["user"], reached) from None
         if transport := client.get_transport():
             transport.set_keepalive(30)
-            if isinstance(transport.sock, socket.socket):
+            if isinstance(transport.sock, socket.socket) and transport.sock.family != socket.AF_UNIX:
                 transport.sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         return client
 
     def _route(self, options: dict[str, Any], jumps: int) -> Any:
-        if (hops := options.get("proxyjump", "none")) != "none":
+        if (hops := options.get("proxyjump", "none")).lower() != "none":
             earlier, _, last = hops.rpartition(",")
             hop = urlsplit("ssh://" + last.strip().removeprefix("ssh://"))
             inherited = [(name, options[name]) for name in ("configfile", "userknownhostsfile") if name in options]
             chain = [("proxyjump", earlier)] if earlier else []
             via = SshTarget(hop.hostname or "", hop.port, hop.username, options=(*inherited, *chain))
             return self._forward(via, options["hostname"], options["port"], jumps + 1)
-        return paramiko.ProxyCommand(options["proxycommand"]) if options.get("proxycommand") else None
+        command = options.get("proxycommand", "none")
+        return None if command.lower() == "none" else _Proxy(command)
+
+
+class _Proxy(socket.socket):
+    """paramiko's ProxyCommand runs no shell, and spins until the timeout once the command has ended."""
+
+    def __init__(self, command: str) -> None:
+        ours, theirs = socket.socketpair()
+        super().__init__(fileno=ours.detach())
+        with theirs:
+            self._process = subprocess.Popen(
+                f"exec {command}", shell=True, stdin=theirs.fileno(), stdout=theirs.fileno(), stderr=subprocess.DEVNULL
+            )
+
+    def close(self) -> None:
+        super().close()
+        self._process.kill()
+        self._process.wait()
+
+
+def _is_unlocked(key_file: str) -> bool:
+    try:
+        return bool(paramiko.PKey.from_path(Path(key_file)))
+    except (OSError, TypeError, ValueError, paramiko.SSHException, paramiko.pkey.UnknownKeyType):
+        return False
 
 
 def _explain(error: Exception, name: str, user: str | None, reached: bool) -> Failure:
