@@ -20,18 +20,7 @@ from remedis.cli import catalog
 from remedis.cli.command import Command
 from remedis.cli.program import no_such_task
 
-_CORE_FLAGS_WITH_VALUE = {
-    "-c",
-    "--collection",
-    "-r",
-    "--search-root",
-    "-f",
-    "--config",
-    "-T",
-    "--command-timeout",
-    "--hide",
-}
-_CORE_QUERIES = {"-l", "--list", "--complete", "-V", "--version"}
+_CORE_QUERIES = {"list", "complete", "version"}
 
 
 def collection(*own_tasks: Any) -> Collection:
@@ -40,6 +29,9 @@ def collection(*own_tasks: Any) -> Collection:
     asked, words = _task_on_command_line(sys.argv)
     if asked and asked not in catalog.SUMMARIES and asked not in namespace:
         sys.stderr.write(no_such_task(asked, [*catalog.SUMMARIES, *namespace.task_names]))
+        raise SystemExit(2)
+    if asked not in catalog.SUMMARIES and "--" in words and catalog.SUMMARIES.keys() & words[: words.index("--")]:
+        sys.stderr.write("remedis: Invoke would drop what comes after --; take the -- out\n")
         raise SystemExit(2)
     if asked in catalog.SUMMARIES:
         command = catalog.load(asked)
@@ -55,15 +47,23 @@ def _task_on_command_line(argv: Sequence[str]) -> tuple[str, list[str]]:
     if (program.parent.name if program.name == "__main__.py" else program.stem) not in ("invoke", "inv"):
         return "", []
     core_flags = Program().initial_context.flags
+    is_value = False
     for index, word in enumerate(argv[1:], 1):
-        if word in _CORE_QUERIES:
-            break
-        if argv[index - 1] in _CORE_FLAGS_WITH_VALUE or word == "--":
+        if is_value or word == "--":
+            is_value = False
             continue
+        first = word.partition("=")[0] if word.startswith("--") else word[:2]
         # A flag that is not Invoke's own stands where the task should, and is refused as one.
-        if (word.partition("=")[0] if word.startswith("--") else word[:2]) not in core_flags:
+        if first not in core_flags:
             before = [flag for flag in argv[1:index] if flag in ("-h", "--help", "--dry", "--")]
             return word, [*argv[index + 1 :], *before]
+        # Short flags may be run together, as in -ef FILE.
+        apart = word.startswith("--") or core_flags[first].takes_value
+        names = [first] if apart else [f"-{letter}" for letter in word[1:]]
+        flags = [core_flags[name] for name in names if name in core_flags]
+        if any(flag.name in _CORE_QUERIES for flag in flags):
+            break
+        is_value = flags[-1].takes_value and not flags[-1].optional and (word == first or not apart)
     return "", []
 
 
