@@ -13,9 +13,14 @@ from remedis.options import as_written
 from remedis.text import parse_name
 
 MAX_RULES = 10_000
-_LINE = re.compile(r"""("(?:[^"\\]|\\.)*"|'[^']*'|[^\s,;=]+?)(?:\s*[,;=]\s*|:?\s+)(\S.*?)(?:\s+#.*)?""")
+MAX_LINE = 1000
+_LINE = re.compile(
+    r"""("(?:[^"\\]|\\.)*"|'[^']*'|(?>\[[^\s\]]*\]|[^\s,;=])+?)"""  # the pattern
+    r"""(?:\s*(?:=>|[,;=])\s*|\s+(?:->?|\|)\s+|:?\s+)([^\s#].*?)(?:\s+#.*)?"""
+)
 _CURLY_QUOTES = "\u2018\u201c\u201e\u00ab"
-_HEADINGS = {"pattern", "patterns", "key", "keys", "match", "glob"}
+_HEADINGS = {"pattern", "patterns", "key", "keys", "match", "glob", "key pattern"}
+_TEAM_HEADINGS = {"team", "teams", "owner", "owners"}
 
 
 class Owners:
@@ -33,10 +38,14 @@ class Owners:
 def open_owners(path: Path | None) -> Iterator[Owners]:
     teams: dict[bytes, str] = {}
     for place, pattern, team in _rules(path) if path else ():
+        if len(pattern) > MAX_LINE:
+            raise UsageError(f"{place}: the pattern is longer than the limit of {MAX_LINE:,} characters")
         if not pattern or not team:
             raise UsageError(f"{place}: expected a pattern and a team, such as `promo:*  marketing`")
-        if "*" in team and "*" not in pattern:
-            raise UsageError(f"{place}: the pattern must come first, and the team second")
+        if "*" in team:
+            raise UsageError(f"{place}: one pattern must come first, and the team second; quote one with , ; or =")
+        if not pattern.isprintable():
+            raise UsageError(f"{place}: {pattern!a} holds an invisible character; retype it")
         if pattern[0] in _CURLY_QUOTES:
             raise UsageError(f"{place}: {pattern} is in curly quotes, and would match no key; use straight ones")
         if teams.setdefault(parse_name(pattern), team) != team:
@@ -53,19 +62,29 @@ def _rules(path: Path) -> Iterator[tuple[str, str, str]]:
     if path.suffix.lower() in (".yml", ".yaml", ".json"):
         yield from _from_yaml(parse_yaml(text, path), path)
         return
+    columns: list[int] = []  # of the pattern and the team, where a heading names them
     for number, raw in enumerate(text.split("\n"), 1):
-        line = raw.strip()
+        line, place = raw.strip(), f"{path}:{number}"
         if not line.strip(",; \t") or line.startswith("#") or re.fullmatch(r"sep=.|---", line):
             continue
+        if len(line) > MAX_LINE:
+            raise UsageError(f"{place}: the line is longer than the limit of {MAX_LINE:,} characters")
         if path.suffix.lower() in (".csv", ".tsv"):
-            rows = (next(csv.reader([line[:4096]], delimiter=mark, skipinitialspace=True)) for mark in ",;\t")
-            cells = [cell.strip() for cell in max(rows, key=len) if cell.strip()]
+            rows = (next(csv.reader([raw], delimiter=mark, skipinitialspace=True)) for mark in ",;\t")
+            cells = [cell.strip() for cell in max(rows, key=len)]
         else:
             cells = [_unquoted(cell) for cell in parts.groups()] if (parts := _LINE.fullmatch(line)) else []
-        if len(cells) == 2 and cells[1].lower() in _HEADINGS:
-            raise UsageError(f"{path}:{number}: the pattern must come first, and the team second")
-        if not cells or cells[0].lower() not in _HEADINGS:
-            yield f"{path}:{number}", *((cells[0], cells[1]) if len(cells) == 2 else ("", ""))
+        if heading := _columns(cells):
+            columns = heading
+            continue
+        cells = [cells[at] for at in columns if at < len(cells)] if columns else [cell for cell in cells if cell]
+        yield place, *((cells[0], cells[1]) if len(cells) == 2 else ("", ""))
+
+
+def _columns(cells: list[str]) -> list[int]:
+    """Empty unless the row is a heading."""
+    found = [[at for at, cell in enumerate(cells) if cell.lower() in names] for names in (_HEADINGS, _TEAM_HEADINGS)]
+    return [places[0] for places in found] if all(found) else []
 
 
 def _unquoted(cell: str) -> str:
