@@ -12,6 +12,7 @@ from remedis.units import format_size
 MAX_FILE_SIZE = 32 * 2**20
 MAX_DEPTH = 64
 MAX_VALUES = 2_000_000  # counted with every alias expanded
+CHARACTERS_PER_VALUE = 32  # so that a long text counts as many values
 
 _BOOLEANS = {
     spelling: meaning
@@ -21,6 +22,13 @@ _BOOLEANS = {
 }
 _INTEGER = re.compile(r"[-+]?(0|[1-9][0-9_]{0,60}|0[0-7_]{1,60}|0x[0-9a-fA-F][0-9a-fA-F_]{0,60})")
 _FLOAT = re.compile(r"[-+]?[0-9][0-9_]*\.[0-9_]*([eE][-+][0-9]+)?")
+_TAGS = {"!unsafe", *(f"tag:yaml.org,2002:{name}" for name in ("str", "int", "float", "bool", "null", "seq", "map"))}
+_INVISIBLE = "[\u00a0\u202f\u3000\u200b\u2060\ufeff]"
+# What a web page or a word processor leaves in text, where it looks like YAML's own spaces and quotes.
+_PASTED = {
+    "a no-break or zero-width space": re.compile(rf"(\A|:|\A-){_INVISIBLE}|{_INVISIBLE}\Z"),
+    "curly quotes": re.compile("\\A[\u2018\u201c\u201e].*[\u2019\u201c\u201d]\\Z"),
+}
 
 
 class _Spelt:
@@ -34,6 +42,9 @@ class _Spelt:
         number.written = written
         return number
 
+    def __str__(self) -> str:
+        return self.written
+
 
 class Integer(_Spelt, int):
     pass
@@ -45,6 +56,15 @@ class Float(_Spelt, float):
 
 class Unsafe(str):
     """Text that is never rendered as a template."""
+
+
+class Constants(list[Any]):
+    """A list of scalars without a template, which need not be searched for one each time that it is used."""
+
+
+def sequence(items: list[Any]) -> list[Any]:
+    constant = all("{" not in item if isinstance(item, str) else isinstance(item, int | float) for item in items)
+    return Constants(items) if constant else items
 
 
 @dataclass(frozen=True)
@@ -80,29 +100,38 @@ def read_text(path: Path) -> str:
     return text
 
 
-def parse_yaml(text: str, path: Path, duplicates: list[str] | None = None) -> Any:
-    """A repeated key is an error, unless there is a list of `duplicates` to note it in."""
+def parse_yaml(text: str, path: Path, warnings: list[str] | None = None) -> Any:
+    """What is valid but hardly meant, such as a repeated key, is an error unless there are `warnings` to add it to."""
     from ruamel.yaml import YAML
     from ruamel.yaml.error import MarkedYAMLError, YAMLError
 
+    # The parser would take minutes to count that far.
+    if text.count("\n") + text.count(",") > MAX_VALUES:
+        raise UsageError(f"{path}: more lines and commas than the limit of {MAX_VALUES:,} values")
     try:
-        return _Builder(YAML(typ="safe", pure=True).parse(text), path, duplicates).document()
+        return _Builder(YAML(typ="safe", pure=True).parse(text), path, warnings).document()
     except MarkedYAMLError as error:
         # The parser's own message quotes the line, which may hold a password.
         hint = "; indent with spaces" if "\\t" in str(error.problem) else ""
         line = error.problem_mark.line + 1
+        for number, near in enumerate(text.split("\n", line)[:line], 1):
+            if number >= line - 1 and re.search(_INVISIBLE, near):
+                hint = f"; line {number} has a no-break or zero-width space"
         raise UsageError(f"{path}:{line}: not valid YAML: {error.problem}{hint}") from None
     except YAMLError as error:
-        raise UsageError(f"{path}: not valid YAML: {str(error).splitlines()[0]}") from None
+        line = text.count("\n", 0, getattr(error, "position", 0)) + 1
+        raise UsageError(f"{path}:{line}: not valid YAML: {str(error).splitlines()[0]}") from None
+    except (AssertionError, OverflowError, ValueError):  # how the parser meets a bad %YAML line or escape
+        raise UsageError(f"{path}: not valid YAML: a bad %YAML version, or a bad \\u or \\U in double quotes") from None
 
 
 class _Builder:
     """Builds values from parser events, so that a limit strikes before memory is spent."""
 
-    def __init__(self, events: Iterator[Any], path: Path, duplicates: list[str] | None) -> None:
+    def __init__(self, events: Iterator[Any], path: Path, warnings: list[str] | None) -> None:
         self.events = events
         self.path = path
-        self.duplicates = duplicates
+        self.warnings = warnings
         self.anchors: dict[str, tuple[Any, int, int]] = {}  # the value, its size and its height
         self.deepest = 0
         self.size = 0
@@ -117,7 +146,7 @@ class _Builder:
                 value = value if found is None else found
         return value
 
-    def value(self, event: Any, depth: int) -> Any:
+    def value(self, event: Any, depth: int, unsafe: bool = False) -> Any:
         kind, size_before, deepest_before = _kind(event), self.size, self.deepest
         if kind == "Alias":
             if event.anchor not in self.anchors:
@@ -127,32 +156,36 @@ class _Builder:
             return value
         self.deepest = 0
         self.grow(event, 1, depth)
-        if kind == "Scalar":
-            value = self.scalar(event)
+        tag = event.tag or ""
+        unsafe |= tag == "!unsafe"
+        if tag in ("!vault", "!vault-encrypted") and kind == "Scalar":
+            value = Vaulted()
+        elif tag and tag not in _TAGS:
+            raise self.error(event, "an unknown YAML tag; quote text that starts with !")
+        elif kind == "Scalar":
+            value = self.scalar(event, tag)
+            value = Unsafe(value) if unsafe and isinstance(value, str) else value
         elif kind == "SequenceStart":
-            value = [self.value(item, depth + 1) for item in self.until("SequenceEnd")]
+            value = sequence([self.value(item, depth + 1, unsafe) for item in self.until("SequenceEnd")])
         else:
-            value = self.mapping(event, depth + 1)
+            value = self.mapping(event, depth + 1, unsafe)
         if event.anchor:
             self.anchors[event.anchor] = value, self.size - size_before, self.deepest - depth
         self.deepest = max(self.deepest, deepest_before)
         return value
 
-    def mapping(self, start: Any, depth: int) -> Map:
+    def mapping(self, start: Any, depth: int, unsafe: bool) -> Map:
         mapping = Map(self.path, start.start_mark.line + 1)
         merged: list[Any] = []
         for event in self.until("MappingEnd"):
             if _kind(event) != "Scalar":
                 raise self.error(event, "a key must be plain text; quote a value that starts with {{")
-            key, value = event.value, self.value(next(self.events), depth)
+            key, value = self.text(event), self.value(next(self.events), depth, unsafe)
             if key == "<<" and not event.style:
                 merged += value if isinstance(value, list) else [value]
                 continue
             if key in mapping:
-                repeated = self.error(event, f"{key} is already set on line {mapping.lines[key]}")
-                if self.duplicates is None:
-                    raise repeated
-                self.duplicates.append(f"{repeated}; the later one wins")
+                self.doubt(event, f"{key} is already set on line {mapping.lines[key]}", "; the later one wins")
             mapping[key], mapping.lines[key] = value, event.start_mark.line + 1
         for source in merged:
             if not isinstance(source, Map):
@@ -161,15 +194,20 @@ class _Builder:
                 mapping[key], mapping.lines[key] = source[key], source.lines[key]
         return mapping
 
-    def scalar(self, event: Any) -> Any:
-        text, tag = event.value, event.tag or ""
-        if tag in ("!vault", "!vault-encrypted"):
-            return Vaulted()
-        if tag == "!unsafe":
-            return Unsafe(text)
-        if tag.startswith("!"):
-            raise self.error(event, "an unknown YAML tag; quote text that starts with !")
-        if tag.endswith(":str") or (event.style and not tag):
+    def text(self, event: Any) -> str:
+        text: str = event.value
+        self.grow(event, len(text) // CHARACTERS_PER_VALUE, 0)
+        if text.isascii():
+            return text
+        for what, pasted in _PASTED.items():
+            if not event.style and pasted.search(text):
+                self.doubt(event, f"YAML reads {what} as part of the text; retype it, or put it in straight quotes")
+        # JSON writes an emoji as two escapes, which the parser leaves apart.
+        return text.encode("utf-16", "surrogatepass").decode("utf-16")
+
+    def scalar(self, event: Any, tag: str) -> Any:
+        text = self.text(event)
+        if tag.endswith((":str", "!unsafe")) or (event.style and not tag):
             return text
         if text in ("", "~", "null", "Null", "NULL"):
             return None
@@ -192,6 +230,11 @@ class _Builder:
             raise self.error(event, f"nested deeper than the limit of {MAX_DEPTH} levels")
         if self.size > MAX_VALUES:
             raise self.error(event, f"more than the limit of {MAX_VALUES:,} values, with aliases expanded")
+
+    def doubt(self, event: Any, problem: str, outcome: str = "") -> None:
+        if self.warnings is None:
+            raise self.error(event, problem)
+        self.warnings.append(f"{self.error(event, problem)}{outcome}")
 
     def error(self, event: Any, problem: str) -> UsageError:
         return UsageError(f"{self.path}:{event.start_mark.line + 1}: {problem}")

@@ -8,12 +8,13 @@ from graphlib import CycleError, TopologicalSorter
 from pathlib import Path
 from typing import Any
 
-from remedis.documents import Map, parse_yaml, read_text
+from remedis.documents import MAX_DEPTH, MAX_VALUES, Map, parse_yaml, read_text
 from remedis.errors import UsageError
 from remedis.fleet.templating import Definition, Variables, definitions
 
 MAX_HOSTS = 100_000
 MAX_MENTIONS = 500_000  # of hosts, with every range expanded
+MAX_MEMBERSHIPS = 5_000_000  # of hosts and groups in groups, counted through every level
 _VARS_SUFFIXES = ("", ".yml", ".yaml", ".json")
 
 
@@ -38,6 +39,7 @@ class Inventory:
         self._found_files: dict[tuple[str, str], list[Path]] = {}
         self._listings: dict[Path, dict[str, list[Path]]] = {}
         self._mentions = 0
+        self._host_values = 0
 
     def group(self, name: str) -> Group:
         return self.groups.setdefault(name, Group())
@@ -51,6 +53,9 @@ class Inventory:
         self.group(group).hosts[name] = None
         if len(self.hosts) > MAX_HOSTS:
             raise UsageError(f"{place}: more than the limit of {MAX_HOSTS:,} hosts")
+        self._host_values += len(variables)
+        if self._host_values > MAX_VALUES:
+            raise UsageError(f"{place}: more than the limit of {MAX_VALUES:,} host variables; set them on a group")
         self._mentions += 1
         if self._mentions > MAX_MENTIONS:
             raise UsageError(f"{place}: hosts are listed more often than the limit of {MAX_MENTIONS:,} times")
@@ -62,13 +67,17 @@ class Inventory:
         hosts["ungrouped"] = [host for host in (*hosts["ungrouped"], *self.hosts) if host not in self._direct_groups]
         children = {name: list(group.children) for name, group in self.groups.items()}
         children["all"] = ["ungrouped", *children["all"], *(n for n, g in self.groups.items() if not g.parents)]
+        children["all"] = list(dict.fromkeys(children["all"]))
         _ = self._ranks  # refuses a cycle
-        members = {}
+        members, memberships = {}, 0
         for name in self.groups:
             family, seen = [name], {name}
             for group in family:
                 family += (new := [child for child in children[group] if child not in seen])
                 seen.update(new)
+                memberships += len(children[group]) + len(hosts[group])
+            if memberships > MAX_MEMBERSHIPS:
+                raise UsageError(f"{self.folder}: the groups have more than the limit of {MAX_MEMBERSHIPS:,} members")
             members[name] = list(dict.fromkeys(host for group in family for host in hosts[group]))
         return members
 
@@ -121,6 +130,8 @@ class Inventory:
         try:
             for name in TopologicalSorter(graph).static_order():
                 depth = max((ranks[parent][0] + 1 for parent in graph[name]), default=0)
+                if depth > MAX_DEPTH:
+                    raise UsageError(f"the group {name} is nested deeper than the limit of {MAX_DEPTH} levels")
                 ranks[name] = depth, self._priority(name), name
         except CycleError as error:
             raise UsageError(f"groups are their own children: {' > '.join(error.args[1])}") from None
@@ -130,7 +141,7 @@ class Inventory:
         value, place = self.groups[group].variables.get("ansible_group_priority", (1, ""))
         try:
             return int(value)
-        except (TypeError, ValueError):
+        except (TypeError, ValueError, OverflowError):
             raise UsageError(f"{place}: ansible_group_priority must be a whole number") from None
 
     def _read_vars(self, folder: Path, name: str, encrypted: list[Path]) -> dict[str, Definition]:
@@ -156,7 +167,7 @@ class Inventory:
         self.warnings += [f"{path} is ignored, as in Ansible, since {found[0]} exists" for path in found[1:]]
         if not found:
             self.warnings += [f"{path} is ignored for {name}, as in Ansible; name it {name}.yml" for path in alike]
-        return list(_vars_files(found[0])) if found else []
+        return list(_vars_files(found[0], self.warnings)) if found else []
 
     def _parse_vars(self, path: Path) -> dict[str, Definition] | None:
         text = read_text(path)
@@ -181,13 +192,17 @@ def entries(folder: Path) -> list[Path]:
         raise UsageError(f"cannot read {folder}: {error.strerror}") from None
 
 
-def _vars_files(path: Path) -> Iterator[Path]:
+def _vars_files(path: Path, warnings: list[str]) -> Iterator[Path]:
     if not path.is_dir():
         yield path
         return
     for entry in entries(path):
-        if not entry.name.startswith(".") and not entry.name.endswith("~") and entry.suffix in _VARS_SUFFIXES:
-            yield from _vars_files(entry)
+        if entry.name.startswith(".") or entry.name.endswith("~"):
+            continue
+        if entry.suffix in _VARS_SUFFIXES:
+            yield from _vars_files(entry, warnings)
+        elif re.search(r"\.(ya?ml|json)(\.txt)?$", entry.name, re.IGNORECASE):
+            warnings.append(f"{entry} is ignored, as in Ansible; name it {_loosely(entry.name)}.yml")
 
 
 class _HostVars(Mapping[str, Any]):

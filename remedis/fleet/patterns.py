@@ -10,7 +10,8 @@ from remedis.errors import UsageError
 from remedis.text import did_you_mean
 
 _TERM = re.compile(r"(?:[^\s:\[\]]|\[[^\]]*\])+")
-_SUBSCRIPT = re.compile(r"(.+)\[(?:(-?[0-9]+)|([0-9]+)[:-]([0-9]*))\]")
+_REGEX_END = re.compile(r"(?<!\(\?):(?![^\[]*\])")  # a colon, but not that of (?: or [:]
+_SUBSCRIPT = re.compile(r"(.+)\[(?:(-?[0-9]{1,9})|([0-9]{1,9})[:-]([0-9]{0,9}))\]")
 
 
 def select(pattern: str, hosts: Collection[str], groups: Mapping[str, list[str]]) -> list[str]:
@@ -33,10 +34,17 @@ def select(pattern: str, hosts: Collection[str], groups: Mapping[str, list[str]]
 def _terms(pattern: str, hosts: Collection[str]) -> list[str]:
     terms = []
     for part in (part.strip() for part in pattern.split(",")):
-        if part.lstrip("!&") in hosts or part.lstrip("!&").startswith("~"):
+        if part.lstrip("!&") in hosts:
             terms.append(part)
+        elif part.lstrip("!&").startswith("~"):
+            regex, *rest = _REGEX_END.split(part, maxsplit=1)
+            terms += [regex, *_terms("".join(rest), hosts)]
         elif part.startswith("@"):
-            terms += read_text(Path(part[1:])).split()
+            lines = read_text(Path(part[1:])).splitlines()
+            # Without a name, `@FILE,!a` would mean every host but a.
+            if not (names := [name for line in lines for name in line.partition("#")[0].split()]):
+                raise UsageError(f"{part[1:]} names no hosts")
+            terms += names
         else:
             terms += _TERM.findall(part)
     return terms
@@ -56,7 +64,7 @@ def _match(term: str, hosts: Collection[str], groups: Mapping[str, list[str]]) -
         return found
     try:
         matches = re.compile(term[1:] if term.startswith("~") else fnmatch.translate(term)).match
-    except re.error as error:
+    except (re.error, OverflowError, RecursionError) as error:
         raise UsageError(f"{term} is not a regular expression: {error}") from None
     matched_groups = [name for name in groups if matches(name)]
     found = [host for name in matched_groups for host in groups[name]] + [*filter(matches, hosts)]

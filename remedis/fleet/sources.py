@@ -1,6 +1,7 @@
 """Readers for Ansible's inventory formats: INI, YAML and the JSON of `ansible-inventory --list`."""
 
 import ast
+import io
 import itertools
 import json
 import math
@@ -12,14 +13,17 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from remedis.documents import Float, Integer, Map, Unsafe, Vaulted, parse_yaml, read_text
+from remedis.documents import Float, Integer, Map, Unsafe, Vaulted, parse_yaml, read_text, sequence
 from remedis.errors import UsageError
 from remedis.fleet.inventory import MAX_HOSTS, Inventory, entries
 from remedis.fleet.templating import VAULT_CURE, Definition, definitions
 from remedis.text import did_you_mean
 
+MAX_LINE = 100_000  # of an INI file; the time to split a word grows with the square of its length
+MAX_NAME = 255
 _IGNORED_NAMES = ("group_vars", "host_vars", "vars_plugins")
 _IGNORED_ENDINGS = (*".pyc .pyo .swp .bak .rpm .md .txt .rst .orig .cfg .retry".split(), "~")  # noqa: SIM905
+_YAML_START = re.compile(r"---|%YAML|\S+:(\s|$)")
 _SECTION = re.compile(r"\[([^:\]\s]+)(?::(\w+))?\]\s*(?:[#;].*)?")
 _RANGE = re.compile(r"\[([0-9]{0,9}|[a-zA-Z]):([0-9]{1,9}|[a-zA-Z])(?::([1-9][0-9]{0,8}))?\]")
 _WITH_PORT = re.compile(r"(?:\[([0-9a-fA-F]*:[0-9a-fA-F]*:[0-9a-fA-F:.]*)\]|((?:[^:\[\]]|\[[^\]]*\])+)):([0-9]+)")
@@ -34,21 +38,23 @@ def load_inventory(path: Path) -> Inventory:
             "or start one with `remedis init DIR`."
         )
     inventory = Inventory(path if path.is_dir() else path.parent)
-    for file in _files(path):
+    for file in _files(path, inventory.warnings):
         _read(file, inventory)
     if not inventory.hosts:
-        raise UsageError(f"the inventory {path} lists no hosts")
+        raise UsageError("; ".join([f"the inventory {path} lists no hosts", *inventory.warnings[:1]]))
     return inventory
 
 
-def _files(path: Path) -> Iterator[Path]:
+def _files(path: Path, warnings: list[str]) -> Iterator[Path]:
     if not path.is_dir():
         yield path
         return
     for entry in entries(path):
         name = entry.name
+        if re.fullmatch(r"(hosts|inventory|.+\.(ini|ya?ml|json))\.txt", name, re.IGNORECASE):  # as Notepad saves it
+            warnings.append(f"{entry} is ignored, as in Ansible; name it {entry.stem}")
         if not (name.startswith(".") or name in _IGNORED_NAMES or name.endswith(_IGNORED_ENDINGS)):
-            yield from _files(entry)
+            yield from _files(entry, warnings)
 
 
 def _read(path: Path, inventory: Inventory) -> None:
@@ -57,11 +63,12 @@ def _read(path: Path, inventory: Inventory) -> None:
         raise UsageError(f"{path} is encrypted. {VAULT_CURE}")
     if text.startswith("#!"):
         raise UsageError(f"{path} is a script, and {_DYNAMIC}")
-    lines = (line.strip() for line in text.split("\n"))
+    lines = (line[0].strip() for line in re.finditer(r".+", text))
     first = next((line for line in lines if line and line[0] not in "#;"), "")
-    if first.startswith("{") and path.suffix.lower() not in (".yml", ".yaml"):
+    braced = first.startswith("{") and path.suffix.lower() not in (".yml", ".yaml")
+    if braced or (first and path.suffix.lower() == ".json" and not _YAML_START.match(first)):
         _read_json(text, path, inventory)
-    elif path.suffix.lower() in (".yml", ".yaml") or re.match(r"---|\S+:(\s|$)", first):
+    elif path.suffix.lower() in (".yml", ".yaml") or _YAML_START.match(first):
         _read_groups(parse_yaml(text, path, inventory.warnings), str(path), inventory)
     else:
         _read_ini(text, path, inventory)
@@ -72,10 +79,12 @@ def _read_ini(text: str, path: Path, inventory: Inventory) -> None:
     declared = set(inventory.groups)
     mentioned: dict[str, str] = {}
     awaited: dict[str, list[str]] = {}  # a child joins its parents when it is declared, which sets their hosts' order
-    for number, raw in enumerate(text.split("\n"), 1):
+    for number, raw in enumerate(io.StringIO(text), 1):
         line, place = raw.strip(), f"{path}:{number}"
         if not line or line[0] in "#;":
             continue
+        if len(line) > MAX_LINE:
+            raise UsageError(f"{place}: the line is longer than the limit of {MAX_LINE:,} characters")
         if section := _SECTION.fullmatch(line):
             group, kind = section[1], (section[2] or "hosts").lower()
             if kind not in ("hosts", "vars", "children"):
@@ -88,7 +97,7 @@ def _read_ini(text: str, path: Path, inventory: Inventory) -> None:
                 for parent in awaited.pop(group, ()):
                     inventory.add_child(group, parent)
         elif line.startswith("[") and line.endswith("]"):
-            raise UsageError(f"{place}: a section's name cannot hold spaces")
+            raise UsageError(f"{place}: a section is [group], [group:vars] or [group:children], without spaces")
         elif kind == "children":
             child = line.partition("#")[0].strip()
             if "=" in child:
@@ -101,6 +110,7 @@ def _read_ini(text: str, path: Path, inventory: Inventory) -> None:
         elif kind == "vars":
             inventory.group(group).variables.update(assigned := _assignments([line], place))
             ((name, (value, _)),) = assigned.items()
+            _note_curly_quotes(assigned, inventory)
             kept = isinstance(value, str) and line.endswith(value) and re.search(r"\s[#;]", value)
             if kept and name.startswith(("redis_", "ansible_")):
                 inventory.warnings.append(
@@ -111,10 +121,20 @@ def _read_ini(text: str, path: Path, inventory: Inventory) -> None:
                 pattern, *words = shlex.split(line, comments=True)
             except ValueError as error:
                 raise UsageError(f"{place}: {str(error).lower()}") from None
-            _add_hosts(pattern, group, _assignments(words, place), place, inventory)
+            _note_curly_quotes(assigned := _assignments(words, place), inventory)
+            name = next(reversed(assigned), "")
+            if name.startswith(("redis_", "ansible_")) and f"{words[-1]}#" in line:
+                inventory.warnings.append(f"{place}: as in Ansible, {name} ends at the #; put the value in quotes")
+            _add_hosts(pattern, group, assigned, place, inventory)
     for name, place in mentioned.items():
         if name not in declared:
             raise UsageError(f"{place}: there is no group {name}.{did_you_mean(name, declared)}")
+
+
+def _note_curly_quotes(assigned: Mapping[str, Definition], inventory: Inventory) -> None:
+    for name, (value, place) in assigned.items():
+        if isinstance(value, str) and value.startswith(("\u2018", "\u201c", "\u201e")):
+            inventory.warnings.append(f"{place}: the curly quotes are part of {name}; use straight ones")
 
 
 def _assignments(words: list[str], place: str) -> dict[str, Definition]:
@@ -139,26 +159,29 @@ def _literal(text: str) -> Any:
         return Integer.spelt(value, written)
     if type(value) is float:
         return Float.spelt(value, written)
-    if isinstance(value, tuple):
-        return list(value)
-    return value if value is None or isinstance(value, str | bool | list | dict) else text
+    if isinstance(value, tuple | list):
+        return sequence(list(value))
+    return value if value is None or isinstance(value, str | bool | dict) else text
 
 
 def _read_json(text: str, path: Path, inventory: Inventory) -> None:
     def restore(pairs: list[tuple[str, Any]]) -> Any:
         mapping = Map(path, 1)
-        mapping.update(pairs)
+        for key, value in pairs:
+            if key in mapping:
+                inventory.warnings.append(f"{path}: {key} is set twice; the later one wins")
+            mapping[key] = sequence(value) if isinstance(value, list) else value
         if "__ansible_vault" in mapping:
             return Vaulted()
         return Unsafe(mapping["__ansible_unsafe"]) if "__ansible_unsafe" in mapping else mapping
 
     try:
-        document = json.loads(text, object_pairs_hook=restore)
+        document = json.loads(text, object_pairs_hook=restore, parse_float=lambda n: Float.spelt(float(n), n))
     except json.JSONDecodeError as error:
         raise UsageError(f"{path}:{error.lineno}: not valid JSON: {error.msg}") from None
     except (RecursionError, ValueError):
         raise UsageError(f"{path}: holds a value that is too deeply nested or too long") from None
-    meta = _mapping(document.pop("_meta", None), str(path), "_meta")
+    meta = _mapping(_mapping(document, str(path), "groups").pop("_meta", None), str(path), "_meta")
     _read_groups(document, str(path), inventory)
     for host, variables in _mapping(meta.get("hostvars"), str(path), "hostvars").items():
         inventory.add_host(host, "ungrouped", definitions(_mapping(variables, str(path), host)), str(path))
@@ -199,6 +222,8 @@ def _mapping(value: Any, place: str, what: str, *, names: bool = False) -> Map:
 
 
 def _add_hosts(pattern: str, group: str, variables: Mapping[str, Definition], place: str, inventory: Inventory) -> None:
+    if len(pattern) > MAX_NAME:
+        raise UsageError(f"{place}: a host's name is longer than the limit of {MAX_NAME} characters")
     if with_port := _WITH_PORT.fullmatch(pattern):
         pattern = with_port[1] or with_port[2]
         # As in Ansible, this is the port for SSH.

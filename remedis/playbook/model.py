@@ -84,6 +84,8 @@ def _play(source: Map) -> Play:
             raise UsageError(f"{source.place(key)}: a play needs {key}")
     if not isinstance(source["tasks"], list) or not all(isinstance(step, Map) for step in source["tasks"]):
         raise UsageError(f"{source.place('tasks')}: tasks is a list of steps, each starting with `- name:`")
+    if isinstance(source["hosts"], list) and None in source["hosts"]:
+        raise UsageError(f"{source.place('hosts')}: hosts has an empty item; quote a pattern that starts with &")
     hosts, schedule = ",".join(_texts(source, "hosts")), _text(source, "schedule")
     try:
         if schedule and "{{" not in schedule:
@@ -144,7 +146,14 @@ def _text(source: Map, key: str) -> str | None:
 
 
 def _tags(source: Map) -> frozenset[str]:
-    return frozenset(tag.strip() for listed in _texts(source, "tags") for tag in listed.split(","))
+    tags = frozenset(tag.strip() for listed in _texts(source, "tags") for tag in listed.split(","))
+    # Either would let a step run that was meant to be held back.
+    for tag in sorted(tags):
+        if "{{" in tag or "{%" in tag:
+            raise UsageError(f"{source.place('tags')}: a tag cannot be a template; use when")
+        if tag.lower() in ("always", "never") and not tag.islower():
+            raise UsageError(f"{source.place('tags')}: write the tag {tag} as {tag.lower()}")
+    return tags
 
 
 def _variables(source: Map) -> dict[str, Definition]:

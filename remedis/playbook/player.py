@@ -1,9 +1,10 @@
 """Checks a playbook for every host, and then runs it."""
 
 import re
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import closing
-from itertools import zip_longest
+from itertools import islice, zip_longest
 from pathlib import Path
 from typing import Any
 
@@ -101,9 +102,11 @@ class Player:
         pattern = ",".join(map(str, pattern)) if isinstance(pattern, list) else str(pattern)
         if pattern == LOCALHOST and LOCALHOST not in self.fleet.names:
             return [localhost()]
-        limited = set(self.fleet.select(self._settings.limit))
+        limit = self._settings.limit
+        if limit is not None:
+            self.fleet.select(limit)  # a mistake in it is not the play's
         try:
-            return [host for host in self.fleet.select(pattern) if host in limited]
+            return self.fleet.select(pattern, limit)
         except UsageError as error:
             raise UsageError(f"{place}: {error}") from None
 
@@ -116,13 +119,13 @@ class Player:
         """With a misspelt --var, the default would decide how much is removed."""
         if not self._extra:
             return
-        inherited = {
-            str(definition.value)
+        inherited = {  # by identity, since hosts share their groups' values
+            id(definition.value): definition.value
             for play in self.plays
             for host in self.hosts(play)
             for definition in host.variables.defined.values()
         }
-        templates = [read_text(self._options.file), *(text for text in inherited if "{" in text)]
+        templates = [read_text(self._options.file), *(text for text in map(str, inherited.values()) if "{" in text)]
         words = set(re.findall(r"\w+", " ".join(templates)))
         for name in self._extra:
             if INVENTORY_ONLY.fullmatch(name):
@@ -159,12 +162,11 @@ class Player:
         hosts = self.hosts(play)
         sizes = self._batch_sizes(play, len(hosts))
         if sizes[0] < len(hosts):
-            order = engine.rolling_order(dict.fromkeys(hosts, Hosts()))
-            hosts.sort(key=lambda host: order.index(host.name))
-        while hosts:
-            size = sizes.pop(0) if len(sizes) > 1 else sizes[0]
-            yield hosts[:size]
-            hosts = hosts[size:]
+            order = {name: rank for rank, name in enumerate(engine.rolling_order(dict.fromkeys(hosts, Hosts())))}
+            hosts.sort(key=lambda host: order[host.name])
+        waiting = iter(hosts)
+        while batch := list(islice(waiting, sizes.pop(0) if len(sizes) > 1 else sizes[0])):
+            yield batch
 
     def _vet_call(self, engine: Engine, step: Step, host: Host, operation: Operation[Any]) -> None:
         try:
@@ -227,7 +229,7 @@ class Player:
                 for each in assigned:
                     _note(engine, Result(step.task, each.name, "failed", str(error)))
             results = engine.report.results[start:]
-            answers |= {each: results if local else _covering(each, results, engine) for each in assigned}
+            answers |= dict.fromkeys(assigned, results) if local else _covering(assigned, results, engine)
         if not groups:
             engine.observer.task(title, engine.settings.check)
         for host in due:
@@ -252,13 +254,24 @@ def _note(engine: Engine, result: Result) -> Result:
     return result
 
 
-def _covering(host: Host, results: Sequence[Result], engine: Engine) -> list[Result]:
+def _covering(hosts: Iterable[Host], results: Sequence[Result], engine: Engine) -> dict[Host, list[Result]]:
     """A member of a keyspace shares the outcome of the member that did the work, failure included."""
-    names = {host.name}
-    for _ in range(3):  # a Sentinel names a primary, which may be one of several names for a server
-        names |= {result.same_as for result in results if result.host in names and result.same_as}
-    names.add(LOCALHOST)  # where a report that could not be delivered is recorded
-    return [r for r in results if not r.same_as and (r.host in names or engine.origins.get(r.host) in names)]
+    same_as: dict[str, set[str]] = defaultdict(set)
+    positions: dict[str | None, set[int]] = defaultdict(set)
+    for position, result in enumerate(results):
+        if result.same_as:
+            same_as[result.host].add(result.same_as)
+        else:
+            positions[result.host].add(position)
+            positions[engine.origins.get(result.host)].add(position)
+    covering = {}
+    for host in hosts:
+        names = {host.name}
+        for _ in range(3):  # a Sentinel names a primary, which may be one of several names for a server
+            names |= {other for name in names for other in same_as[name]}
+        names.add(LOCALHOST)  # where a report that could not be delivered is recorded
+        covering[host] = [results[at] for at in sorted({at for name in names for at in positions[name]})]
+    return covering
 
 
 def _registered(results: Sequence[Result]) -> dict[str, Any]:

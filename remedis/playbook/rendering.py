@@ -109,7 +109,9 @@ def _ruled_out(step: Step, variables: Variables) -> bool | None:
     place, decided = step.source.place("when"), True
     for condition in step.conditions:
         try:
-            expression = condition if not isinstance(condition, str) or "{{" in condition else f"{{{{ {condition} }}}}"
+            bare = isinstance(condition, str) and "{{" not in condition
+            # In a statement a backslash escapes, as it does in Ansible's conditions.
+            expression = f"{{% set _holds = {condition} %}}{{{{ _holds }}}}" if bare else condition
             holds = _render(expression, place, "when", variables)
         except NotYet:
             decided = False
