@@ -6,7 +6,7 @@ import pytest
 from ruamel.yaml import YAML
 
 import remedis as library
-from tests.support.cli import ROOT, remedis
+from tests.support.cli import ROOT, invoke, remedis
 from tests.support.servers import client, cluster_client
 
 SHIPPED = ROOT / "playbooks"
@@ -135,6 +135,10 @@ def test_a_report_that_waits_for_a_registered_result_needs_no_confirming(play):
         ("- delete: {key: b, key: c}", 5, "already set"),
         ("- delete: {key: b, budget: 1ms}", 5, "Give --budget"),
         ("- delete: {match: '{{ p }}*'}\n  vars: {p: ''}", 5, "is a variable empty?"),
+        ("- delete: {key: b}\n  tags: Never", 6, "write the tag Never as never"),
+        ("- delete: {key: b}\n  tags: '{{ when }}'", 6, "cannot be a template"),
+        ("- delete:\n    match: \u201cb*\u201d", 6, "curly quotes"),
+        ("- delete:\n    key: b\u00a0\n  name: x", 6, "no-break"),
         ("- {delete: {key: b}, harden: }", 5, "one task"),
     ],
 )
@@ -268,3 +272,42 @@ def test_the_rebalance_playbook_evens_out_a_cluster(cluster, shipped):
     sizes = [client(node).dbsize() for node in cluster]
     assert sum(sizes) == before
     assert max(sizes) < before * 0.4
+
+
+@pytest.mark.serverless
+def test_an_intersection_that_yaml_takes_for_an_anchor_does_not_widen_a_play(play, db):
+    outcome = play("- delete: {key: a}", "--yes", head="- hosts:\n  - all\n  - &staging\n  tasks:\n")
+    assert (outcome.code, lengths(db)) == (2, [10, 10, 10])
+    assert "quote a pattern that starts with &" in outcome.text
+
+
+@pytest.mark.serverless
+def test_a_backslash_escapes_in_a_condition_and_not_between_braces(play, db):
+    step = r"""
+        - delete:
+            key: >-
+              {{ 'xa' | regex_replace('x(\w)', '\1') }}
+          when: keep is match('\\d')
+    """
+    assert (play(step, "--yes").code, lengths(db)) == (0, [0, 10, 10])
+
+
+@pytest.mark.serverless
+def test_a_file_beside_the_playbook_wins_over_one_in_the_working_folder(play, db, tmp_path):
+    (tmp_path / "README.md").write_text("b")
+    outcome = play("""- delete: {key: "{{ lookup('file', 'README.md') }}"}""", "--yes")
+    assert (outcome.code, lengths(db)) == (0, [10, 0, 10])
+
+
+@pytest.mark.serverless
+@pytest.mark.parametrize(
+    ("line", "code", "said"),
+    [
+        ("-F json --list", 0, '"play"'),
+        ("-eT 5 play --help", 0, "Run a playbook"),
+        ("--help lint play book.yml --yes -- --check", 2, "would drop what comes after --"),
+    ],
+)
+def test_invoke_s_own_flags_are_read_as_invoke_reads_them(line, code, said):
+    outcome = invoke(*line.split())
+    assert (outcome.code, said in outcome.text) == (code, True)
