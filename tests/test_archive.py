@@ -118,8 +118,8 @@ def test_an_archive_is_private_json_lines_with_the_documented_checksum(server, d
         records.append(json.loads(line))
         checksum = zlib.crc32(line.rpartition(b',"crc":')[0], checksum)
         assert records[-1]["crc"] == f"{checksum:08x}"
-    assert [record["record"] for record in records] == ["header", "run", "batch", "settled", "end"]
-    assert records[2]["items"] == ["plain", {"base64": base64.b64encode(b"\xff").decode()}]
+    assert [record["record"] for record in records] == ["header", "run", "source", "batch", "settled", "end"]
+    assert records[3]["items"] == ["plain", {"base64": base64.b64encode(b"\xff").decode()}]
     assert archive.stat().st_mode & 0o777 == 0o600
 
 
@@ -289,7 +289,7 @@ batches = st.builds(
 
 def _write(folder, saved):
     with open_for_writing(path := Path(folder) / "archive", "trim") as writer:
-        writer.settle(dict.fromkeys(writer.save(saved, "host", 0), True))
+        writer.settle(dict.fromkeys(writer.save(saved, "host", {"host"}, 0), True))
     return path
 
 

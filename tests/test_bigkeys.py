@@ -245,3 +245,10 @@ class TestProperties:
         for size, box in zip(sizes, tile(sizes, 2.8), strict=True):
             assert box.width * box.height / 100**2 == pytest.approx(size / sum(sizes))
             assert max(box.left + box.width, box.top + box.height) < 100.01
+
+
+def test_a_dead_cluster_node_is_one_result_and_the_others_are_scanned(sandbox):
+    nodes = sandbox.cluster("cluster-node-timeout 60000")
+    nodes[2].stop()
+    outcome = remedis("bigkeys", "-i", sandbox.inventory(all=nodes), "--json")
+    assert [result["status"] for result in outcome.json["results"]] == ["ok", "ok", "unreachable"]

@@ -52,7 +52,7 @@ def test_it_shows_before_it_acts_reports_what_it_did_and_converges(task, sandbox
         server.call("CONFIG", "RESETSTAT")
     plan = run(task, servers[0].url, "--check").result
     sent = {tuple(name.upper().split("|")) for server in servers for name in calls(server)}
-    handshake = {("CLIENT", "SETNAME"), ("CONFIG", "RESETSTAT"), ("MONITOR",)}
+    handshake = {("CLIENT", "SETNAME"), ("CLIENT", "SETINFO"), ("CONFIG", "RESETSTAT"), ("MONITOR",)}
     # Redis 6 does not count subcommands apart, so there only the state can tell.
     containers = {(name,) for name in ("CLIENT", "CONFIG", "CLUSTER", "MEMORY", "ACL", "SLOWLOG", "LATENCY")}
     assert [command for command in sent - handshake - containers if not only_reads(command)] == []

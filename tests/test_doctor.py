@@ -204,6 +204,15 @@ def test_an_open_slot(cluster, doctor):
     assert "open-slots" not in problems(doctor(cluster))
 
 
+def test_a_dead_primary_is_critical_from_any_other_node(cluster, doctor):
+    assert not {"node-down", "cluster-down"} & problems(doctor(cluster[:1]))
+    cluster[2].stop()
+    outcome = doctor(cluster[:1])
+    assert (outcome.code, outcome.findings["node-down"]["subject"]) == (3, f"127.0.0.1:{cluster[2].port}")
+    wait_until(lambda: b"master,fail " in cluster[0].call("CLUSTER", "NODES"), "the others have noticed")
+    assert "10,922 of" in doctor(cluster[:1]).findings["cluster-down"]["message"]
+
+
 def test_a_check_that_cannot_run_says_so_and_does_not_pass(sandbox, doctor):
     managed = sandbox.server('rename-command CONFIG ""', 'rename-command SLOWLOG ""')
     result = doctor([managed], file_access=False).result

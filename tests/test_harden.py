@@ -223,3 +223,14 @@ def test_the_rights_in_the_manual_are_enough_and_each_is_needed(sandbox):
             assert outcome.code == bool(missing), (command, missing, outcome.text)
             assert not missing or f"ACL SETUSER ops +{missing[1:].partition('|')[0]}" in outcome.text
             server.stop()
+
+
+@pytest.mark.parametrize("already", [[], ["maxmemory", "3mb"]], ids=["a lower limit", "a policy that evicts"])
+def test_a_setting_that_would_evict_at_once_needs_a_flag(server, db, already):
+    db.mset({f"k{number}": b"x" * 100_000 for number in range(60)})
+    if already:
+        db.config_set(*already)
+    words = ["harden", "--url", server.url, "--set", "maxmemory=3MB", "--set", "maxmemory-policy=allkeys-lru"]
+    for refused in (remedis(*words, "--check"), remedis(*words)):
+        assert (refused.code, "would evict keys" in refused.out, db.dbsize()) == (1, True, 60)
+    assert (remedis(*words, "--allow-eviction").code, db.dbsize() < 60) == (0, True)

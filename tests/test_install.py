@@ -48,7 +48,12 @@ def test_the_pinned_requirements_hold_no_urls():
 
 @pytest.mark.parametrize(
     ("typed", "offered"),
-    [("reb", "rebalance"), ("trim --keep-h", "--keep-highest"), ("harden --persist e", "edit")],
+    [
+        ("reb", "rebalance"),
+        ("trim --keep-h", "--keep-highest"),
+        ("harden --persist e", "edit"),
+        ("split --phase = v", "verify"),
+    ],
 )
 def test_bash_completes_tasks_flags_and_choices(typed, offered):
     script = remedis("completion", "bash").out

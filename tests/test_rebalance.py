@@ -164,7 +164,8 @@ def moving(nodes, *flags):
 
 def test_ctrl_c_finishes_the_open_slots(skewed):
     (process := moving(skewed)).send_signal(signal.SIGINT)
-    assert finish(process).code == 130
+    outcome = finish(process)
+    assert (outcome.code, "AFTER" in outcome.out) == (130, False)
     assert not any(own(node).migrating or own(node).importing for node in skewed)
     assert sum(held(skewed)) == KEYS
 

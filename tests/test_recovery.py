@@ -19,7 +19,7 @@ from tests.support.cleanup import (
     numbers,
     run,
 )
-from tests.support.cli import finish
+from tests.support.cli import finish, remedis
 from tests.support.proxy import Proxy
 from tests.support.servers import client, snapshot, value_of
 
@@ -174,6 +174,21 @@ def test_it_follows_a_sentinel_failover(sandbox, server, archive, pause_file, cr
     assert outcome.code == 0, outcome.text
     wait_until(lambda: replica.client.info("replication")["role"] == "master", "the replica is promoted")
     assert_nothing_lost_or_repeated(client(replica), archive)
+
+
+@pytest.mark.parametrize("dies", [True, False], ids=["the primary dies", "the replica goes its own way"])
+def test_an_archive_belongs_to_the_heir_of_a_dead_primary_only(sandbox, server, archive, dies):
+    replica = sandbox.replica(server)
+    load_list(server, 100)
+    words = ["-i", sandbox.inventory(all=[server, replica]), "--archive", archive, "--yes"]
+    assert remedis("trim", *words, "--key", "log", "--keep-last", 60).code == 0
+    replica.call("REPLICAOF", "NO", "ONE")
+    if dies:
+        server.stop()
+    remedis("trim", *words, *KEEP_TEN)
+    remedis("restore", *words)
+    assert client(replica).lrange("log", 0, -1) == numbers(0 if dies else 40, 100)
+    assert dies or client(server).lrange("log", 0, -1) == numbers(0, 100)
 
 
 def test_it_follows_a_cluster_failover(sandbox, archive, pause_file):

@@ -114,6 +114,18 @@ def test_a_dangerous_command_is_critical_once_and_check_does_not_use_that_up(ser
     assert [slowlog("--check").code, slowlog().code, slowlog().code] == [3, 3, 0]
 
 
+def test_our_own_slow_batches_are_one_row_and_no_alarm(server, db, slowlog):
+    db.rpush("log", 1, 2, 3)
+    db.config_set("slowlog-log-slower-than", 0)
+    remedis("trim", "--url", server.url, "--key", "log", "--keep-last", 1, "--yes")
+    db.config_set("slowlog-log-slower-than", NEVER)
+    outcome = slowlog()
+    assert (outcome.code, {row["command"] for row in outcome.json["tables"]["digest"]} - {"AUTH"}) == (
+        0,
+        {"(batches)", "CONFIG SET"},
+    )
+
+
 @pytest.mark.serverless
 def test_a_notice_is_posted_once_even_after_a_look_by_hand_or_a_failed_post(server, slowlog):
     slow(server, "DEL big:1")

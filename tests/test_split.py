@@ -117,6 +117,7 @@ def test_check_shows_samples_memory_and_misfits(split, server, db):
     assert {finding["subject"] for finding in plan["findings"]} == {"list", "empty", "twice", "broken"}
     split("copy", *begin("json"))
     assert plan["tables"]["memory"][0]["needed"] == pytest.approx(db.info("memory")["used_memory"] - used, rel=0.45)
+    assert "not ready" in split("cutover", "--check").result["message"]
     assert (split("cutover").code, db.exists(SOURCE)) == (1, 1)
 
 

@@ -50,11 +50,14 @@ class Reader:
         )
         verifier = Verifier(file, path)
         run, task = 0, ""
+        names: dict[str, set[str]] = {}
         for offset, record in verifier:
             match record["record"]:
                 case "run":
                     run, task = run + 1, record["task"]
                     self.identity = self.identity or record["started"]
+                case "source":
+                    names[record["source"]] = set(record["names"])
                 case "batch":
                     deletes = task == "delete" and record.get("empties", False)
                     known = (
@@ -73,7 +76,8 @@ class Reader:
                     index.executemany("DELETE FROM part WHERE n = ?", zip(record["kept"]))
         index.execute("CREATE INDEX by_key ON part (source, db, key)")
         self.finished = verifier.finished
-        self.sources: list[str] = [source for (source,) in index.execute("SELECT DISTINCT source FROM part")]
+        # Each with the other names of its keyspace.
+        self.sources = {name: names.get(name, set()) for (name,) in index.execute("SELECT DISTINCT source FROM part")}
 
     def databases(self, sources: list[str]) -> list[int]:
         return [db for (db,) in self._select("DISTINCT db", sources, "ORDER BY db")]

@@ -22,6 +22,7 @@ class Writer:
         self._task = task
         self._lock = threading.RLock()
         self._doubts: dict[int, tuple[str, int, int]] = {}  # number: source, database, offset
+        self.sources: dict[str, set[str]] = {}  # each with the other names of its keyspace
         self._last_number = 0
         self._run_recorded = False
         verifier = Verifier(file, path)
@@ -29,6 +30,8 @@ class Writer:
             if record["record"] == "batch":
                 self._last_number = record["n"]
                 self._doubts[record["n"]] = record["source"], record["db"], offset
+            elif record["record"] == "source":
+                self.sources[record["source"]] = set(record["names"])
             elif record["record"] == "settled":
                 for number in record["removed"] + record["kept"]:
                     del self._doubts[number]
@@ -39,13 +42,16 @@ class Writer:
             self._append([HEADER], sync=True)
             _sync_folder(path)
 
-    def save(self, batches: Sequence[Batch], source: str, db: int) -> list[int]:
+    def save(self, batches: Sequence[Batch], source: str, names: set[str], db: int) -> list[int]:
         """Returns, with the batches' numbers, once they are on disk."""
         with self._lock:
             if not self._run_recorded:
                 started = datetime.now(UTC).isoformat(timespec="microseconds")
                 self._append([{"record": "run", "task": self._task, "started": started}], sync=False)
                 self._run_recorded = True
+            if not names <= (known := self.sources.get(source, set())):
+                self._append([{"record": "source", "source": source, "names": sorted(names | known)}], sync=False)
+                self.sources = {**self.sources, source: names | known}  # a new one, since other hosts may be reading
             numbers = list(range(self._last_number + 1, self._last_number + 1 + len(batches)))
             records = [batch_record(batch, n, source, db) for n, batch in zip(numbers, batches, strict=True)]
             for number, offset in zip(numbers, self._append(records, sync=True), strict=True):

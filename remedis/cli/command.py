@@ -9,7 +9,7 @@ from functools import cached_property
 from typing import Any
 
 from remedis.api import execute
-from remedis.cli.flags import JSON, Flag, describe, documentation, flags_of, parse
+from remedis.cli.flags import JSON, Flag, describe, documentation, flags_of, parse, refilled
 from remedis.errors import Failure, UsageError
 from remedis.operations.base import Operation
 from remedis.options import Options
@@ -42,7 +42,7 @@ class Command:
         return " ".join(["remedis", self.name, *positional, "[FLAGS]"])
 
     def help(self) -> str:
-        sections = [f"usage: {self.usage}", documentation(self.model), f"example:\n  {self.example}"]
+        sections = [f"usage: {self.usage}", refilled(documentation(self.model)), f"example:\n  {self.example}"]
         if own := [flag for flag in self.own_flags if flag.field != self.positional]:
             sections.append(f"flags:\n{describe(own)}")
         if self.shared_flags:

@@ -14,6 +14,7 @@ from remedis.options import Metavar, Options, flag
 from remedis.text import did_you_mean
 
 ALIASES = {"-i": "--inventory", "--dry": "--check"}
+_ANSIBLE_FLAGS = {"-e": "--var", "--extra-vars": "--var", "-l": "--limit", "-t": "--tags", "-C": "--check"}
 
 
 @dataclass(frozen=True)
@@ -67,9 +68,11 @@ def parse(words: Sequence[str], flags: Sequence[Flag], positional: str | None) -
         if not word.startswith("-"):
             # It is not repeated, since it may be half of a password.
             after = f" after {flag(next(reversed(given)))}" if given else ""
-            raise UsageError(f"a stray word{after}. Quote a pattern, and repeat a flag for each of its values.")
+            cure = "Quote a pattern, and repeat a flag for each of its values." if given else "Hosts go after --limit."
+            raise UsageError(f"a stray word{after}. {cure}")
         if name not in by_name:
-            raise UsageError(f"there is no flag {name}.{did_you_mean(name, by_name) or ' See --help.'}")
+            hint = did_you_mean(_ANSIBLE_FLAGS.get(name, name), by_name)
+            raise UsageError(f"there is no flag {name}.{hint or ' See --help.'}")
         known = by_name[name]
         if not known.metavar:
             if equals:
@@ -88,11 +91,10 @@ def parse(words: Sequence[str], flags: Sequence[Flag], positional: str | None) -
 
 
 def describe(flags: Sequence[Flag]) -> str:
-    width = max(60, min(shutil.get_terminal_size().columns, 110))
     lines = []
     for known in flags:
         usage = f"  {known.usage}" + (", -i" if known.field == "inventory" else "")
-        wrapped = textwrap.wrap(known.help, width - 27, break_on_hyphens=False)
+        wrapped = textwrap.wrap(known.help, _width() - 27, break_on_hyphens=False)
         lines += [usage] if len(usage) > 25 else [usage.ljust(27) + wrapped.pop(0)]
         lines += [" " * 27 + line for line in wrapped]
     return "\n".join(lines)
@@ -100,6 +102,14 @@ def describe(flags: Sequence[Flag]) -> str:
 
 def documentation(model: type[Options]) -> str:
     return inspect.cleandoc(model.__doc__ or "")
+
+
+def refilled(text: str) -> str:
+    return "\n\n".join(textwrap.fill(part, _width(), break_on_hyphens=False) for part in text.split("\n\n"))
+
+
+def _width() -> int:
+    return max(60, min(shutil.get_terminal_size().columns, 110))
 
 
 def _unwrap(annotation: Any) -> Iterator[Any]:

@@ -10,10 +10,12 @@ from remedis.text import did_you_mean, hide_url_passwords, printable
 
 def main(arguments: Sequence[str] | None = None) -> int:
     words = list(sys.argv[1:] if arguments is None else arguments)
+    if words[:1] == ["help"]:
+        words[0] = "--help"
     if words[:1] in (["--dry"], ["--help"], ["-h"]) and len(words) > 1:  # Invoke's order
         words[:2] = words[1], words[0]
     name = words[0] if words else ""
-    if name in ("--help", "-h", "help", ""):
+    if name in ("--help", "-h", ""):
         (sys.stdout if name else sys.stderr).write(_overview())
         return 0 if name else 2
     if name in ("--version", "-V"):

@@ -29,26 +29,11 @@ _URL_PARAMETERS = {
     "ssl_certfile": "redis_tls_cert",
     "ssl_keyfile": "redis_tls_key",
 }
-_VARIABLES = [
-    f"redis_{name}"
-    for name in [
-        "host",
-        "port",
-        "socket",
-        "username",
-        "password",
-        "tls",
-        "tls_ca",
-        "tls_cert",
-        "tls_key",
-        "sentinel_master",
-        "sentinel_username",
-        "sentinel_password",
-        "tunnel",
-        "config",
-        "weight",
-    ]
-] + ["ansible_host", "ansible_connection"]
+_VARIABLES = """
+    redis_host redis_port redis_socket redis_username redis_password redis_tls redis_tls_ca redis_tls_cert redis_tls_key
+    redis_sentinel_master redis_sentinel_username redis_sentinel_password redis_tunnel redis_config redis_weight
+    ansible_host ansible_connection ansible_user ansible_port ansible_become
+""".split()  # noqa: SIM905
 _SSH_FLAGS = {"-J": "proxyjump", "-F": "configfile", "-i": "identityfile", "-l": "user", "-p": "port"}
 
 

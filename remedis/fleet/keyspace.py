@@ -1,6 +1,6 @@
 """One set of keys: a primary with its replicas, or a whole cluster."""
 
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence, Set
 from dataclasses import dataclass
 from typing import Any
 
@@ -81,6 +81,15 @@ class Keyspace:
             (primary.about.get("run_id"), shard.node and shard.node.ranges)
             for shard, primary in zip(layout.shards, primaries, strict=True)
         ]
+
+    def recognise(self, recorded: Mapping[str, Set[str]]) -> list[str]:
+        """Which of these names were this keyspace's. Each comes with the others that its keyspace had at the time.
+
+        A primary that has died is known through its heir. One that lives on apart from us has other data now.
+        """
+        own = [name for name in recorded if name in self.names]
+        former = (name for name, others in recorded.items() if name not in own and others & self.names)
+        return own + [name for name in former if not self._lives_apart(name)]
 
     def server(self, host: Host) -> Server:
         if host.name not in self._servers:
@@ -177,6 +186,14 @@ class Keyspace:
                 lagging = len(replicas_in(server.info("replication"))) >= expected
                 raise Disrupted(f"a replica of {server.endpoint.address} {'lags' if lagging else 'has left'}")
             self._writes_confirmed[server] = server.writes
+
+    def _lives_apart(self, name: str) -> bool:
+        if name not in self.fleet.names:
+            return False
+        try:
+            return self.session.connect(self.fleet.host(name).endpoint).info("replication").get("role") == "master"
+        except Disrupted:
+            return False
 
 
 def scan_server(server: Server, match: bytes, limit: int) -> Iterator[tuple[list[bytes], int]]:

@@ -35,6 +35,8 @@ class Surveyor:
         self._session = session
         self._members = members
         self._known = {member.host.name: member.host for member in members}
+        for member in members[:1] if members[0].nodes else ():
+            self._known |= {peer.name: self._known.get(peer.name, peer) for peer in member.peers(fleet)}
         self._node_ids = {node.id for member in members for node in member.nodes}
         self._listed = {n.id: m.host for m in members for n in m.nodes if "myself" in n.flags}
         self._by_run_id = {member.run_id: member.host for member in members}
@@ -43,6 +45,7 @@ class Surveyor:
 
     def survey(self) -> Layout:
         problem: Failure | None = None
+        doubtful: Layout | None = None
         sentinels = [sentinel for member in self._members for sentinel in member.sentinels]
         for start in sentinels or list(self._known.values()):
             try:
@@ -50,10 +53,16 @@ class Surveyor:
             except Failure as failure:
                 problem = problem or failure
                 continue
+            # A node that was importing a slot when its source died never hears who has taken that slot over.
+            if any(shard.node and shard.node.failing for shard in layout.shards):
+                doubtful = doubtful or layout
+                continue
             hosts = [host for shard in layout.shards for host in (shard.primary, *shard.replicas)]
             # Ask first, next time, the server that answered this time.
             self._known = {layout.witness.host.name: layout.witness.host} | {h.name: h for h in hosts} | self._known
             return layout
+        if doubtful:
+            return doubtful
         assert problem
         raise problem
 

@@ -144,7 +144,8 @@ class Trim(KeyOperation[Work]):
             said = f"{'would remove' if check else 'removed'} {removed}"
             said += f", saved in {self.archive}" if self.archive else ""
         else:
-            said = f"nothing to remove from {count(counts['matched_keys'], 'key')}"
+            matched = counts["matched_keys"]
+            said = f"nothing to remove from {count(matched, 'key')}" if matched else "no key to trim"
         if skipped := counts["skipped_keys"]:
             said += f"; skipped {count(skipped, 'key')} of another type"
         return said

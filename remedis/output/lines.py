@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from remedis.results import Change, ColumnKind, Finding, Report, Result, Table, Value
-from remedis.text import printable
+from remedis.text import count, printable
 from remedis.units import format_duration, format_size
 
 SHOWN = 20
@@ -16,14 +16,15 @@ _STATUS_STYLES = {
     "failed": "red",
     "unreachable": "bold red",
 }
-_SEVERITY_STYLES = {"info": "cyan", "warning": "magenta", "critical": "red"}
+_SEVERITY_STYLES = {"critical": "red", "warning": "magenta", "info": "cyan"}
 _DIFF_STYLES = {"+": "green", "-": "red", "@": "cyan"}
-_BAR_WIDTH = 20
+_BAR_WIDTH = 12
 
 
 class Line(NamedTuple):
     text: str
     style: str = ""
+    prose: bool = False  # a terminal may break it between words
 
 
 def banner(title: str, width: int) -> Iterator[Line]:
@@ -36,6 +37,7 @@ def result_lines(result: Result, *, tables: bool) -> Iterator[Line]:
     yield Line(
         printable(f"{result.status}: [{result.host}] {result.message}{ignored}"),
         _STATUS_STYLES[result.status],
+        prose=True,
     )
     for table in result.tables if tables else ():
         yield from (Line("  " + line.text, line.style) for line in table_lines(table))
@@ -48,19 +50,20 @@ def result_lines(result: Result, *, tables: bool) -> Iterator[Line]:
             yield Line("  " + printable(text.expandtabs()), _DIFF_STYLES.get(text[:1], ""))
     shown: Counter[str] = Counter()
     tabled = {cell for table in result.tables for row in table.rows for cell in row if cell}
-    for finding in (finding for finding in result.findings if finding.remedy not in tabled):
+    untabled = (finding for finding in result.findings if finding.remedy not in tabled)
+    for finding in sorted(untabled, key=lambda finding: list(_SEVERITY_STYLES).index(finding.severity)):
         shown[finding.code] += 1
         if shown[finding.code] <= SHOWN:
             yield from finding_lines(finding, said=f"{finding.subject}: {finding.message}" in result.message)
     for code, number in shown.items():
         if number > SHOWN:
-            yield Line(f"  ... and {number - SHOWN:,} more of {code}; --json lists them", "dim")
+            yield Line(f"  ... and {number - SHOWN:,} more like these ({code}); see --json", "dim")
 
 
 def finding_lines(finding: Finding, *, said: bool = False) -> Iterator[Line]:
     if not said:
         text = f"  {finding.severity}: {finding.subject}: {finding.message}"
-        yield Line(printable(text), _SEVERITY_STYLES[finding.severity])
+        yield Line(printable(text), _SEVERITY_STYLES[finding.severity], prose=True)
     if finding.remedy:
         yield Line(printable(f"    $ {finding.remedy}"), "bold")
 
@@ -110,6 +113,10 @@ def recap_lines(report: Report) -> Iterator[Line]:
         worst = next((status for status in ("unreachable", "failed", "changed", "ok") if tally[status]), "skipped")
         numbers = "  ".join(f"{name}={tally[name]}" for name in columns)
         yield Line(f"{host.ljust(width)} : {numbers}", _STATUS_STYLES[worst])
+    found = Counter(finding.severity for result in report.results for finding in result.findings)
+    if found["critical"] or found["warning"]:
+        style = _SEVERITY_STYLES["critical" if found["critical"] else "warning"]
+        yield Line(f"Findings: {found['critical']:,} critical, {count(found['warning'], 'warning')}", style)
 
 
 def _change_lines(change: Change) -> Iterator[Line]:

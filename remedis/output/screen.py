@@ -46,7 +46,7 @@ class Screen(Courier):
         self._banner(f"{'PLAN' if check else 'TASK'} [{name}]")
 
     def warning(self, text: str) -> None:
-        self.show([Line(printable(f"warning: {text}"), "magenta")])
+        self.show([Line(printable(f"warning: {text}"), "magenta", prose=True)])
 
     def progress(self, host: str, progress: Progress) -> None:
         if self._terminal:
@@ -95,7 +95,11 @@ class Screen(Courier):
 
     def confirm(self, question: str) -> bool:
         _write(self._stream, f"\n{question} [y/N] ")
-        return sys.stdin.readline().strip().lower() in ("y", "yes")
+        try:
+            return sys.stdin.readline().strip().lower() in ("y", "yes")
+        except KeyboardInterrupt:
+            self.say("\nNothing was changed.", "dim")
+            raise
 
     def say(self, text: str = "", style: str = "") -> None:
         self.show(Line(printable(line), style) for line in text.split("\n"))

@@ -1,5 +1,6 @@
 """Colour and live progress, by rich."""
 
+import textwrap
 from collections.abc import Iterable
 from typing import TextIO
 
@@ -58,7 +59,7 @@ class Terminal:
         return self._console.width
 
     def show(self, lines: Iterable[Line]) -> None:
-        text = Text("\n").join(Text(line.text, line.style) for line in lines)
+        text = Text("\n").join(Text(self._folded(line), line.style) for line in lines)
         self._console.print(text, soft_wrap=True)
 
     def progress(self, host: str, progress: Progress) -> None:
@@ -90,6 +91,14 @@ class Terminal:
     def close(self) -> None:
         if self._bars.live.is_started:
             self._bars.stop()
+
+    def _folded(self, line: Line) -> str:
+        # Inside quotes, a space may be part of a key's name.
+        if not line.prose or '"' in line.text or "`" in line.text:
+            return line.text
+        return textwrap.fill(
+            line.text, self.width, subsequent_indent="      ", break_long_words=False, break_on_hyphens=False
+        )
 
     def _task(self, host: str) -> tuple[TaskID, str]:
         if host not in self._tasks:

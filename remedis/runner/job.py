@@ -1,5 +1,6 @@
 """One operation on one target, from its plan to its result."""
 
+import sqlite3
 import time
 from collections import Counter
 from collections.abc import Generator, Iterator, Sequence
@@ -63,6 +64,8 @@ class Job:
         except (Failure, UsageError) as failure:
             lost = isinstance(failure, Unreachable) and not self._started
             result.status, problem = "unreachable" if lost else "failed", str(failure)
+        except sqlite3.Error as error:  # in `apply`, which is outside the plan's own handling of its journal
+            result.status, problem = "failed", f"cannot keep the journal in {self._target.run.state.folder}: {error}"
         finally:
             if self._lock:
                 self._lock.release()

@@ -40,6 +40,7 @@ class RollCall:
         self._groups: dict[str, list[Member]] = {}
         self._sentinels: dict[str, list[Host]] = {}  # by the primary that they name
         self._served: dict[tuple[str, str], str] = {}
+        self._absent: set[str] = set()
 
     def __iter__(self) -> Iterator[Order | Result]:
         with ThreadPoolExecutor(_CALLERS) as pool:
@@ -51,6 +52,7 @@ class RollCall:
                         answer = future.result()
                     except (Failure, UsageError) as failure:
                         status: Status = "unreachable" if isinstance(failure, Unreachable) else "failed"
+                        self._absent.add(host.name)
                         yield Result(self._assigned[host].task(), host.name, status, str(failure))
                         continue
                     for peer in self._newcomers(host, answer):
@@ -142,7 +144,7 @@ class RollCall:
             host = shard.primary
             self.positions.setdefault(host.name, (*self.positions[first.name], len(self.positions)))
             covered |= dict.fromkeys([replica.name for replica in shard.replicas], host.name)
-            if self._served.setdefault((host.name, ""), first.name) == first.name:
+            if host.name not in self._absent and self._served.setdefault((host.name, ""), first.name) == first.name:
                 yield Order(operation, host, members)
         for name in dict.fromkeys(member.host.name for member in members):
             if all(shard.primary.name != name for shard in shards):

@@ -64,7 +64,9 @@ class LocalServer:
         return f"redis://{f':{self.password}@' if self.password else ''}{HOST}:{self.port}"
 
     def connect(self, db: int = 0) -> Server:
-        return Server(Endpoint(HOST, self.port, password=self.password), Session(may_write=True), db)
+        return Server(
+            Endpoint(HOST, self.port, password=self.password), Session(may_write=True, name="application"), db
+        )
 
     def call(self, *command: Argument) -> Any:
         return self.client.call(*command)

@@ -18,6 +18,7 @@ from remedis.server.wire import Argument, Command, ErrorReply, Wire, pack, pack_
 if TYPE_CHECKING:
     from remedis.server.ssh import SshPool
 
+CLIENT_NAME = "remedis"
 REPLY_TIMEOUT = 10.0
 _TIME = pack([("TIME",)])
 
@@ -55,6 +56,7 @@ class Session:
     network: Network = field(default_factory=Network)
     budget: float = 0.002
     may_write: bool = False  # the runner opens this gate only while an operation applies a step
+    name: str = CLIENT_NAME
     busy: float = 0.0
     longest: float = 0.0
     servers: list["Server"] = field(default_factory=list)
@@ -237,7 +239,7 @@ class Server:
         needed: list[Command] = [("INFO", "server")]
         needed += [("SELECT", self.db)] * bool(self.db) + [("READONLY",)] * self.read_from_replica
         try:
-            wire.send(pack([*login, ("CLIENT", "SETNAME", "remedis"), *needed]))
+            wire.send(pack([*login, ("CLIENT", "SETNAME", self.session.name), *needed]))
             replies = wire.receive(len(login) + 1 + len(needed))
             del replies[len(login)]  # the name is a courtesy, which an ACL may refuse
             for reply in replies:

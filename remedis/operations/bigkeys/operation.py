@@ -104,7 +104,7 @@ class Bigkeys(Operation[None]):
         yield from reporter.findings(name)
         yield reporter.key_table(self.top, name)
         yield Summary(
-            f"{big:,} of {count(keys, 'key')} ({format_size(size)}) from {format_size(self.min_size)} up{origin}"
+            f"{count(keys, 'key')} in {format_size(size)}, {big:,} of {format_size(self.min_size)} or more{origin}"
         )
 
     def summarise(self, counts: Mapping[str, int], check: bool) -> str:
@@ -163,5 +163,6 @@ class Bigkeys(Operation[None]):
                 found.append(BigKey(name, key.db, key.name, *what, expires_at, ttl))
             census.add(found)
             yield Progress("reading the dump", dump.position, dump.size, "bytes")
-        yield from (Finding("dump", "warning", name, warning) for warning in dump.warnings)
+        if dump.warnings:
+            yield Finding("dump", "warning", name, "; ".join(dump.warnings))
         return families

@@ -12,6 +12,8 @@ _TRIMS = {"list": "keep_last", "stream": "keep_last", "zset": "keep_highest"}
 
 def remedy_for(key: bytes, kind: str, elements: int | None, db: int, selector: Mapping[str, str]) -> str:
     where: dict[str, object] = {"db": db or None, **selector}
+    if retired := re.fullmatch(rb"\{([^{}]+)\}:remedis-retired", key):
+        return command_line("split", key=retired[1], phase="cleanup", **where)
     slug = re.sub(rb"[^A-Za-z0-9]+", b"-", key[:60]).strip(b"-").decode() or f"key-{crc32(key):08x}"
     archive = f"{slug}.ndjson"
     if kind in _TRIMS and (elements is None or elements > 100):

@@ -2,12 +2,14 @@
 
 from collections.abc import Callable, Iterator
 
-from remedis.errors import Failure
+from remedis.errors import Failure, Unreachable
+from remedis.fleet.cluster import SLOTS
 from remedis.operations.doctor.patient import NotApplicable, Patient, watch
 from remedis.operations.events import Event
 from remedis.operations.rebalance.nodes import Cluster, Peer
 from remedis.operations.rebalance.operation import read_weight
 from remedis.server.connection import parse_fields
+from remedis.text import count
 from remedis.units import format_size
 
 _SKEWED = 1.15
@@ -15,12 +17,25 @@ _ENOUGH = {"keys": 1000, "bytes": 16 * 2**20, "ops": 200}  # below these, a skew
 _OURS = {"memory", "pttl", "scan", "time", "info", "type", "cluster", "config", "client", "command", "auth", "replconf"}
 
 
+def nodes(patient: Patient) -> Iterator[Event]:
+    """Needs no other node, since it is for when they are gone."""
+    target = patient.target
+    if not (view := (member := target.members[0]).nodes):
+        raise NotApplicable
+    if (served := sum(len(node.slots) for node in view if "fail" not in node.flags)) < SLOTS:
+        message = f"this node knows of a live owner for only {served:,} of the {SLOTS:,} slots"
+        yield patient.finding("cluster-down", "critical", "slots", message, "hosts")
+    for peer in member.peers(target.fleet) if target.run.first_time(("nodes", member.keyspace_id)) else ():
+        try:
+            target.session.connect(peer.endpoint).wire()
+        except Unreachable as failure:
+            yield patient.finding("node-down", "critical", peer.name, str(failure), "hosts")
+
+
 def open_slots(patient: Patient) -> Iterator[Event]:
     cluster = _cluster(patient, "open slots")
-    for name, why in cluster.unreachable.items():
-        yield patient.finding("node-down", "critical", name, why, "hosts")
     if slots := sorted(cluster.open_slots):
-        message = f"{len(slots):,} stand open, such as {slots[0]}; unless a move is running, it was cut off"
+        message = f"{count(len(slots), 'slot')} open, such as {slots[0]}; unless a move is running, it was cut off"
         yield patient.finding("open-slots", "warning", "slots", message, "rebalance", repair=True)
 
 

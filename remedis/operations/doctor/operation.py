@@ -30,6 +30,7 @@ CHECKS: dict[str, Check] = {
     "replication": vitals.replication,
     "memory": vitals.memory,
     "sampled keys": keys.sampled_keys,
+    "cluster nodes": cluster.nodes,
     "open slots": cluster.open_slots,
     "cluster skew": cluster.skew,
 }
@@ -94,7 +95,7 @@ class Doctor(Operation[None]):
         said = f"{count(counts['passed'], 'check')} passed"
         said += f", {counts['with_findings']} found something" * bool(counts["with_findings"])
         said += f", {counts['not_checked']} could not run" * bool(counts["not_checked"])
-        return said + f"; {counts['sampled_keys']:,} of {counts['keys']:,} keys sampled" * (
+        return said + f"; {counts['sampled_keys']:,} of {counts['keys']:,} keys sampled, and bigkeys looks at all" * (
             counts["sampled_keys"] < counts["keys"]
         )
 

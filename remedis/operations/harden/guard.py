@@ -26,7 +26,7 @@ def user_of(name: str) -> str | None:
 def guard_goal(user: str, server: Server) -> Goal:
     users = live_rules(server)
     if user not in users:
-        raise Failure(f"there is no ACL user {user}.{did_you_mean(user, users)}")
+        raise Failure(f"there is no ACL user named {user!r}.{did_you_mean(user, users)}")
     # Nearly everything logs in as `default`, and neither of us sends these commands. A named user that we
     # or the replicas depend on is another matter: it is not the application's, so this is a mistake.
     if user != "default" and user == server.endpoint.username:

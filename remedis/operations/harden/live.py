@@ -1,11 +1,14 @@
 """Settings on the running server."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
-from remedis.errors import Refused
+from remedis.errors import Failure, Refused
 from remedis.operations.harden import guard
 from remedis.operations.harden.goals import is_secret
+from remedis.operations.headroom import Memory
+from remedis.results import Change
 from remedis.server.connection import Server
+from remedis.units import format_size, parse_size
 
 
 def read_live(server: Server, names: Iterable[str]) -> dict[str, str]:
@@ -22,6 +25,25 @@ def read_live(server: Server, names: Iterable[str]) -> dict[str, str]:
         if reply:
             values[name] = (reply[1] or b"").decode(errors="surrogateescape")
     return values
+
+
+def require_room(server: Server, changes: Sequence[Change]) -> None:
+    """`3mb` for `3gb` would empty a fleet."""
+    new = {change.subject: str(change.after).lower() for change in changes}
+    if "maxmemory" not in new and new.get("maxmemory-policy", "noeviction") == "noeviction":
+        return
+    memory = Memory.of(server)
+    try:
+        limit = parse_size(new.get("maxmemory", str(memory.limit)))
+    except ValueError:
+        return  # the server will refuse it
+    if 0 < limit < memory.used:
+        evicts = new.get("maxmemory-policy", memory.policy) != "noeviction"
+        raise Failure(
+            f"{format_size(memory.used)} is in use, so with a maxmemory of {format_size(limit)} the server would "
+            f"{'evict keys' if evicts else 'refuse writes'} at once; nothing was changed. If that is what you want, "
+            "add --allow-eviction."
+        )
 
 
 def set_live(server: Server, name: str, value: str) -> str | None:

@@ -12,7 +12,7 @@ from remedis.operations.events import Event, Step, Summary
 from remedis.operations.harden import guard, ledger
 from remedis.operations.harden.goals import BASELINE, Goal, is_secret, shown
 from remedis.operations.harden.ledger import Record, Undo
-from remedis.operations.harden.live import read_live, set_live
+from remedis.operations.harden.live import read_live, require_room, set_live
 from remedis.operations.harden.persistence import BlindRewrite, CheckedRewrite, FileEdit, LiveOnly, Outcome
 from remedis.operations.harden.undo import Reversal, apply_undo, plan_undo
 from remedis.options import Metavar, Text, as_pairs, as_written
@@ -68,6 +68,7 @@ class Harden(Operation[Work | Reversal]):
     guard_user: Annotated[Text, Metavar("USER")] | None = Field(
         None, description="Take KEYS, FLUSHALL and FLUSHDB away from this ACL user."
     )
+    allow_eviction: bool = Field(False, description="Also set a maxmemory that is below the memory in use.")
     undo: bool = Field(False, description="Restore what the last run changed, unless someone has changed it since.")
 
     @model_validator(mode="after")
@@ -94,6 +95,8 @@ class Harden(Operation[Work | Reversal]):
     def plan(self, target: Target) -> Iterator[Step[Work | Reversal] | Event]:
         if self.undo:
             for event in plan_undo(target, force_rewrite=self.persist == "rewrite"):
+                if isinstance(event, Step) and not self.allow_eviction:
+                    require_room(target.server, event.work.changes)
                 yield Step(event.work, event.effects) if isinstance(event, Step) else event
             return
         goals = self.goals(target.host)
@@ -118,6 +121,8 @@ class Harden(Operation[Work | Reversal]):
         persistence = self._persistence(target, record)
         outcome = persistence.plan(goals)
         changes = [_change(goal.name, live[goal.name], goal.value) for goal in unmet]
+        if not self.allow_eviction:
+            require_room(target.server, changes)
         if target.run.check or not (changes or outcome.effects):
             yield from _report(len(changes), outcome, would=target.run.check)
         if changes or outcome.effects:

@@ -42,9 +42,11 @@ class Balancer:
         suspects: Collection[int] = range(SLOTS) if self._options.repair else self._record.slots
         if foreign := sorted(self.cluster.open_slots - set(suspects)):
             raise Failure(
-                f"{count(len(foreign), 'slot')} ({spans(foreign)}) stand open from another move. If nothing is at "
+                f"another move has left {count(len(foreign), 'slot')} open ({spans(foreign)}). If nothing is at "
                 f"work on them, close them with `{self._target.command('rebalance', repair=True)}`."
             )
+        for peer, corrections in repair.misinformed(self.cluster).items():
+            yield Step(Work(partial(repair.inform, peer, corrections)))
         if suspects and (hiders := repair.hiders(self.cluster)):
             yield Step(Work(partial(repair.reveal, self.cluster, suspects)))
             self.cluster = Cluster(self._keyspace)
@@ -79,7 +81,8 @@ class Balancer:
         checks.require_memory(cluster, moves, keys, self._contents)
         yield from checks.resyncs(cluster, [p for p in cluster.primaries if p.own.ranges and p.id not in plan.owners])
         before, after = (owners, load), (plan.owners, load)
-        yield outcome.bars(cluster.peers, weights, before, after)
+        if self._target.run.check or not moves:  # else a run that is stopped would show its plan as its result
+            yield outcome.bars(cluster.peers, weights, before, after)
         total, done = sum(map(len, moves.values())), 0
         for (source, target), slots in moves.items():
             pair = cluster.peers[source], cluster.peers[target]

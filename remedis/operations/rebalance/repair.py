@@ -8,6 +8,7 @@ from remedis.errors import Failure
 from remedis.operations.events import Event, Progress
 from remedis.operations.rebalance.classic import send_slot_commands
 from remedis.operations.rebalance.nodes import Cluster, Peer, count_keys
+from remedis.server.wire import Command
 
 
 @dataclass(frozen=True)
@@ -17,6 +18,22 @@ class Fix:
     slot: int
     source: Peer | None
     target: Peer
+
+
+def misinformed(cluster: Cluster) -> dict[Peer, list[Command]]:
+    """A node takes no news of a slot that it imports. After its source's failover it is down until it is told."""
+    owners = cluster.owners
+    corrections: dict[Peer, list[Command]] = {}
+    for peer in cluster.primaries:
+        believed = {slot: node.id for node in peer.view for slot in node.slots} if peer.own.importing else {}
+        if wrong := [slot for slot in peer.own.importing if owners[slot] not in ("", peer.id, believed.get(slot))]:
+            corrections[peer] = [("CLUSTER", "SETSLOT", slot, "NODE", owners[slot]) for slot in wrong]
+    return corrections
+
+
+def inform(peer: Peer, corrections: list[Command]) -> Iterator[Event]:
+    send_slot_commands(peer.server, corrections)
+    yield Progress(f"telling {peer.name} of a failover")
 
 
 def hiders(cluster: Cluster) -> list[Peer]:

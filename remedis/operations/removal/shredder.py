@@ -35,11 +35,12 @@ def prepare_archive(run: Run, path: Path | None, task: str) -> None:
 class Shredder:
     def __init__(self, target: Target, archive: Path | None, task: str, *, allow_stall: bool = False) -> None:
         self._keyspace = target.keyspace
-        self._source = target.host.name
         self._allow_stall = allow_stall
         self._writer: Writer | None = None
         if archive and not target.run.check:
             self._writer = target.run.shared(open_for_writing, archive, task)
+        # A keyspace keeps the name that it has in the archive, whichever member leads to it now.
+        self._sources = [*self._keyspace.recognise(self._writer.sources if self._writer else {}), target.host.name]
         # An archived batch travels and is hashed, so a jump in the elements' size costs more.
         self._size = target.session.batch_size(limit=1024 if archive else 4096)
         self._spent = 0.0
@@ -48,7 +49,7 @@ class Shredder:
     def settle_doubts(self) -> None:
         """Find out what became of the batches that were on their way when a run or a connection was cut."""
         if self._writer:
-            doubts = self._writer.in_doubt(self._keyspace.names, self._keyspace.db)
+            doubts = self._writer.in_doubt({*self._sources, *self._keyspace.names}, self._keyspace.db)
             self._writer.settle({n: not still_there(self._keyspace, batch) for n, batch in doubts.items()})
 
     def rounds(self, cuts: Sequence[Cut]) -> Iterator[Cut]:
@@ -116,7 +117,9 @@ class Shredder:
         batches = [batch for _, batch in saved]
         for batch, expires_at in zip(batches, self._keyspace.expiries([b.key for b in batches]), strict=True):
             batch.expires_at = expires_at
-        numbers = self._writer.save(batches, self._source, self._keyspace.db) if batches else []
+        numbers = (
+            self._writer.save(batches, self._sources[0], self._keyspace.names, self._keyspace.db) if batches else []
+        )
         try:
             taken = self._write(bites)
         except (Refused, NoAtomicWrite):

@@ -15,6 +15,7 @@ CREATE TABLE IF NOT EXISTS restored (
     newest INTEGER, floor INTEGER, position INTEGER, in_flight INTEGER, length INTEGER, created INTEGER, done INTEGER,
     PRIMARY KEY (archive, db, key, target)
 );
+CREATE TABLE IF NOT EXISTS targets (target TEXT, name TEXT, PRIMARY KEY (target, name));
 """
 
 
@@ -34,6 +35,12 @@ class Journal:
         self._database = database
         self._archive = archive
         self._target = target
+        known: dict[str, set[str]] = {}
+        for name, other in database.execute("SELECT target, name FROM targets"):
+            known.setdefault(name, set()).add(other)
+        # After a failover the keyspace goes by another member's name.
+        self._former_names = set(target.keyspace.recognise(known))
+        self._names_noted: set[str] = set()
 
     def mark(self, entry: Entry) -> Mark | None:
         keyspace = self._target.keyspace
@@ -41,12 +48,14 @@ class Journal:
             "SELECT * FROM restored WHERE archive = ? AND db = ? AND key = ? ORDER BY rowid DESC",
             (self._archive, keyspace.db, entry.key),
         )
-        # After a failover the keyspace goes by another member's name.
-        return next((Mark(*row[4:]) for row in rows if row[3] in keyspace.names), None)
+        return next((Mark(*row[4:]) for row in rows if row[3] in keyspace.names | self._former_names), None)
 
     def save(self, entry: Entry, mark: Mark) -> None:
         where = self._archive, self._target.keyspace.db, entry.key, self._target.host.name
+        new = self._target.keyspace.names - self._names_noted
+        self._names_noted |= new
         with self._database:
+            self._database.executemany("REPLACE INTO targets VALUES (?, ?)", [(where[-1], name) for name in new])
             self._database.execute(f"REPLACE INTO restored VALUES ({','.join('?' * 11)})", (*where, *astuple(mark)))
 
 

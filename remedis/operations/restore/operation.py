@@ -90,7 +90,7 @@ class Restore(DatabaseOperation[Work]):
     def _sources(self, reader: Reader, target: Target) -> list[str]:
         """Data goes back where it came from. It goes elsewhere only where that cannot be a mistake."""
         names = target.keyspace.names
-        if not self.source and (own := [source for source in reader.sources if source in names]):
+        if not self.source and (own := target.keyspace.recognise(reader.sources)):
             return own
         if not self.source and any(source in target.selected for source in reader.sources):
             return []
@@ -98,7 +98,7 @@ class Restore(DatabaseOperation[Work]):
             raise Failure("several keyspaces are selected, and the archive is not theirs; choose one with --limit")
         if not self.source and len(reader.sources) > 1:
             raise Failure(f"the archive is from {', '.join(reader.sources)}; choose one with --source")
-        return [self.source] if self.source else reader.sources
+        return [self.source] if self.source else list(reader.sources)
 
     def _plan_page(
         self, restorer: Restorer, entries: list[Entry], progress: Progress, target: Target

@@ -43,13 +43,13 @@ class Digest:
     def add(self, target: Target, entries: Sequence[Entry]) -> None:
         with self._lock:
             for entry in entries:
-                name = entry.command, entry.family
+                name = ("(batches)", None) if entry.ours else (entry.command, entry.family)
                 if name not in self._groups and len(self._groups) >= MAX_FAMILIES:
                     name = entry.command, OTHERS
                 group = self._groups.setdefault(name, _Group())
                 group.count, group.total = group.count + 1, group.total + entry.seconds
                 if entry.seconds > group.worst:
-                    group.worst, group.remedy = entry.seconds, entry.remedy(target)
+                    group.worst, group.remedy = entry.seconds, "" if entry.ours else entry.remedy(target)
                 group.hosts[target.host.name] += 1
                 if len(group.clients) < _MOST_NAMES:
                     group.clients[entry.client_name or entry.client.rpartition(":")[0]] += 1

@@ -8,7 +8,7 @@ from remedis.operations.base import Target
 from remedis.operations.bigkeys.remedies import remedy_for
 from remedis.operations.families import family_of
 from remedis.operations.traffic import SCRIPTS
-from remedis.server.connection import Server
+from remedis.server.connection import CLIENT_NAME, Server
 from remedis.text import printable
 
 MOST_ENTRIES = 16_384
@@ -52,8 +52,12 @@ class Entry:
     client_name: str
 
     @property
+    def ours(self) -> bool:
+        return self.client_name == CLIENT_NAME
+
+    @property
     def dangerous(self) -> bool:
-        return self.command in _DANGEROUS
+        return self.command in _DANGEROUS and not self.ours
 
     @property
     def family(self) -> bytes | None:

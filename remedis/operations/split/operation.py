@@ -119,6 +119,10 @@ class Split(DatabaseOperation[Work]):
                 yield from forecast.run()
                 yield from forecast.tables()
                 forecast.require_room()
+                problems = reconciler.problems
+                blocking = problems["misfits"] + problems["conflicts"] * (not self.prefer)
+                if blocking and self.phase == "cutover" and not phases.retired:
+                    raise Failure(f"not ready for the cutover, because of {count(blocking, 'difference')}")
                 effects += self._forecast_effects(forecast.counts, reconciler.layout)
             if target.run.check:
                 effects += self._phase_effects(journal, phases, reconciler.layout)
@@ -139,11 +143,11 @@ class Split(DatabaseOperation[Work]):
             return f"ready for the {self.phase}"
         verbs = {"created": "create", "updated": "update", "deleted": "delete"}
         done = [f"{verb if check else past} {counts[past]:,}" for past, verb in verbs.items() if counts[past]]
-        said = f"{'would ' * check}{', '.join(done)} of the fields' targets" if done else "the targets are current"
+        said = f"{'would ' * check}{', '.join(done)} of the targets" if done else "the targets are current"
         if self.phase == "cleanup":
             said = f"{said}; " * bool(done) + "the journal is closed"
-        said += f", in {count(counts['keys'], 'new key')}" * bool(counts["keys"])
-        said += f"; {counts['left_to_the_application']:,} are the application's" * bool(
+        said += f", in {count(counts['keys'], 'new key')}" * (counts["keys"] not in (0, counts["created"]))
+        said += f"; {counts['left_to_the_application']:,} left to the application" * bool(
             counts["left_to_the_application"]
         )
         problems = [count(counts[name], name[:-1]) for name in ("conflicts", "misfits") if counts[name]]

@@ -68,10 +68,11 @@ class Phases:
                 yield from self.copy(label)
                 # A write just after the scan passed its field waits for the rest of this pass, and then the next.
                 label = f"following, lag {format_duration(time.monotonic() - started)}"
+                left = self._reconciler.problems.total()
                 while not watch.changed() and not self._reconciler.problems["raced"]:
                     if time.monotonic() - started > _PASS_ANYWAY:
                         break
-                    yield Pause(_POLL, "in sync, lag 0s")
+                    yield Pause(_POLL, "in sync, lag 0s" + f", but for {count(left, 'field')}" * bool(left))
 
     def cutover(self, quiet_for: float) -> Iterator[Event]:
         if not self.retired:

@@ -267,5 +267,5 @@ def size_of(content: Content | None) -> int:
 def _effects(what: str, cells: Sequence[Cell]) -> Iterator[Event]:
     if cells:
         keys = list(dict.fromkeys(cell.place.key for cell in cells))
-        yield Changes(keys, None if what == "created" else "outdated", None if what == "deleted" else what)
+        yield Changes(keys, None if what == "created" else "our copy", None if what == "deleted" else what)
         yield Tally({what: len(cells)})

@@ -1,0 +1,1 @@
+"""Takes every writing operation through faults, under a writing client, and compares the end state with a model."""
