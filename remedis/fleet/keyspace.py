@@ -30,7 +30,11 @@ class Page:
 class Keyspace:
     """Sends each command to the primary of its key, and follows the cluster's redirections."""
 
-    def __init__(self, members: Sequence[Member], fleet: Fleet, session: Session, db: int = 0) -> None:
+    def __init__(
+        self, members: Sequence[Member], fleet: Fleet, session: Session, db: int = 0, only: Host | None = None
+    ) -> None:
+        """With `only`, it is that host's shard alone, whatever becomes of the others."""
+        self._only = only
         self.fleet = fleet
         self.session = session
         self.db = db
@@ -58,6 +62,8 @@ class Keyspace:
     def refresh(self) -> None:
         """Look again. `fingerprint` changes when keys may have moved, or writes may have been lost."""
         layout = self._surveyor.survey()
+        if self._only and len(layout.shards) > 1:
+            layout.shards = [layout.shard_of(self._only)]
         for name, server in list(self._servers.items()):
             try:
                 server.call("INFO", "server")

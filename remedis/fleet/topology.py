@@ -26,6 +26,12 @@ class Layout:
     witness: Member  # the server that this picture comes from
     hosts_by_id: dict[str, Host] = field(default_factory=dict)
 
+    def shard_of(self, member: Host) -> Shard:
+        for shard in self.shards:
+            if member.name in (host.name for host in (shard.primary, *shard.replicas)):
+                return shard
+        raise Failure(f"{member.name} has left the cluster since the run began; run again")
+
 
 class Surveyor:
     """Finds a keyspace again after a fault, through any server that it has seen in it."""

@@ -64,6 +64,7 @@ class Target:
     members: Sequence[Member]  # the selected servers of this keyspace; in SERVER scope, the one server
     selected: Mapping[str, Host]  # all hosts of the run
     db: int = 0
+    one_shard: bool = False
 
     @cached_property
     def server(self) -> Server:
@@ -71,7 +72,7 @@ class Target:
 
     @cached_property
     def keyspace(self) -> Keyspace:
-        return Keyspace(self.members, self.fleet, self.session, self.db)
+        return Keyspace(self.members, self.fleet, self.session, self.db, self.host if self.one_shard else None)
 
     def command(self, task: str, **flags: object) -> str:
         """A command that runs `task` on this target, for a finding's remedy."""

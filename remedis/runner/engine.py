@@ -147,7 +147,8 @@ class Engine:
         wait(earlier)
         operation = order.operation
         session = Session(self._network, self.settings.budget)
-        target = Target(run, self.fleet, session, order.host, order.members, selected, operation.database(order.host))
+        db, one_shard = operation.database(order.host), operation.reach is Scope.SHARD
+        target = Target(run, self.fleet, session, order.host, order.members, selected, db, one_shard)
         result = Job(operation, target, self.settings, self.control, self.observer).run()
         if operation.reach is Scope.LOCAL and result.failed:
             raise UsageError(result.message)  # with no server involved, the input is at fault

@@ -13,7 +13,7 @@ from tests.faults.victim import Victim
 from tests.faults.workloads import WORKLOADS, shared_flags
 
 FAULTS = ("kill", "cut", "restart", "failover", "disk")
-_PER_COMMAND = 3
+_PER_TRIAL = 7  # points at which a fault is due; a run may end before it reaches them
 
 
 class Application(threading.Thread):
@@ -58,14 +58,14 @@ class Trial:
             self._application = Application(self._workload)
             try:
                 for words in runs:
-                    self._finish(words) if words else self._application.stop()
+                    self._finish(words, max(2, _PER_TRIAL // (len(runs) - 1))) if words else self._application.stop()
             finally:
                 self._application.stop()
             self._workload.check()
 
-    def _finish(self, words):
-        for attempt in range(_PER_COMMAND + 2):
-            halt_at = {int(self.kind.sends * self._chance.random() ** 2) for _ in range(_PER_COMMAND - attempt)}
+    def _finish(self, words, points):
+        for attempt in range(points + 2):
+            halt_at = {int(self.kind.sends * self._chance.random() ** 2) for _ in range(points - attempt)}
             victim = Victim([*words, *shared_flags(self._stage)], halt_at)
             faults = []
             while victim.halts():

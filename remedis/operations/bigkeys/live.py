@@ -6,7 +6,7 @@ from contextlib import suppress
 from remedis.errors import Failure, Refused
 from remedis.fleet.host import Host
 from remedis.fleet.keyspace import scan_server
-from remedis.fleet.topology import Shard, Surveyor
+from remedis.fleet.topology import Shard
 from remedis.operations.base import Target
 from remedis.operations.bigkeys.census import BigKey, Census
 from remedis.operations.events import Event, Progress
@@ -23,17 +23,8 @@ _DOUBT = 8  # a sample of 4,096 elements may still be this many times too small
 _SLICE = 64
 
 
-def own_shard(target: Target) -> Shard:
-    """The shard that this job is for, also after its primary has changed."""
-    shards = Surveyor(target.members, target.fleet, target.session).survey().shards  # another may be down
-    for shard in shards:
-        if len(shards) == 1 or target.host.name in (host.name for host in (shard.primary, *shard.replicas)):
-            return shard
-    raise Failure("this primary has left the cluster since the run began; run again")
-
-
 def healthy_replica(target: Target, shard: Shard) -> Host | None:
-    lineage = target.session.connect(shard.primary.endpoint).info("replication").get("master_replid")
+    lineage = target.keyspace.server(shard.primary).info("replication").get("master_replid")
     for replica in shard.replicas:
         with suppress(Failure):
             info = target.session.connect(replica.endpoint).info("replication")
@@ -69,7 +60,7 @@ class LiveScan:
 
     def _connect(self, db: int) -> Server:
         server = self._target.session.connect(self._host.endpoint, db)
-        server.read_from_replica = self._on_replica and bool(self._target.members[0].nodes)
+        server.read_from_replica = self._on_replica and self._target.keyspace.is_cluster
         return server
 
     def _size_page(self, server: Server, scales: Scales, keys: list[bytes], total: int, timed: int) -> Iterator[Event]:

@@ -10,7 +10,7 @@ from remedis.operations import notices
 from remedis.operations.base import Operation, Run, Scope, Target
 from remedis.operations.bigkeys import history, snapshot
 from remedis.operations.bigkeys.census import BigKey, Census, open_census
-from remedis.operations.bigkeys.live import LiveScan, healthy_replica, own_shard
+from remedis.operations.bigkeys.live import LiveScan, healthy_replica
 from remedis.operations.bigkeys.owners import open_owners
 from remedis.operations.bigkeys.report import Reporter
 from remedis.operations.events import Delivery, Event, Progress, Summary, Tally
@@ -130,7 +130,7 @@ class Bigkeys(Operation[None]):
         return Reporter(census, owners, self.min_size, min(self.warn, self.critical), self.critical)
 
     def _read_server(self, target: Target, census: Census) -> Generator[Event, None, tuple[Families, str] | None]:
-        shard = own_shard(target)
+        (shard,) = target.keyspace.layout.shards
         replica = healthy_replica(target, shard)
         host, origin = replica or shard.primary, f", read from {replica.name}" if replica else ""
         if not self.snapshot:
