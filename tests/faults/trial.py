@@ -69,7 +69,7 @@ class Trial:
             victim = Victim([*words, *shared_flags(self._stage)], halt_at)
             faults = []
             while victim.halts():
-                faults.append(self._strike(victim))
+                faults.append(self._strike(victim, faults))
             outcome = victim.outcome()
             self.story.append(f"{' '.join(map(str, words))}: {faults} at sends {sorted(halt_at)}: exit {outcome.code}")
             if outcome.code == 0:
@@ -79,9 +79,11 @@ class Trial:
             assert self._workload.mend(outcome) or not set(faults) <= set(self.kind.survives)
         raise AssertionError("it does not finish")
 
-    def _strike(self, victim):
+    def _strike(self, victim, earlier):
         chance, stage = self._chance, self._stage
-        fault = chance.choice(["kill", "cut", "restart", "disk", *["failover"] * 2 * bool(stage.replicas)])
+        fault = chance.choice(
+            ["kill", "cut", "restart"] + ["disk"] * ("disk" not in earlier) + ["failover"] * 2 * bool(stage.replicas)
+        )
         self.struck[fault] += 1
         if fault in ("restart", "failover"):
             with self._crashing(victim, failover=fault == "failover") as primary:
