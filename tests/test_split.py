@@ -3,6 +3,7 @@ import random
 import signal
 import threading
 import time
+from itertools import product
 from zlib import crc32
 
 import pytest
@@ -320,6 +321,18 @@ class TestProperties:
         except Misfit:
             return
         assert {name.encode() for name in json.loads(text)} == members.keys()
+
+    def test_the_quick_path_reads_every_near_miss_as_the_parser_does(self):
+        def reading(value):
+            try:
+                return members_of(value.encode())
+            except Misfit as misfit:
+                return str(misfit)
+
+        valid = '{"a":"x,y", "b": -1.50e3,"c":[1, "]",null],"d":"","e":[]}'
+        for at, typo, replaced in product(range(len(valid) + 1), ["", *'{}[]":,01.a \\\né'], (0, 1)):
+            text = valid[:at] + typo + valid[at + replaced :]
+            assert reading(text) == reading(" " + text)  # a leading space takes it off the quick path
 
     @given(st.text("ab{}", min_size=1, max_size=6).map(str.encode))
     def test_the_retired_source_stays_in_its_slot(self, key):

@@ -43,6 +43,10 @@ class Headroom:
         self._keyspace = keyspace
         self._unlimited: set[Server] = set()
 
+    @property
+    def matters(self) -> bool:
+        return not self._unlimited.issuperset(self._keyspace.primaries)
+
     def require(self, needed: int) -> None:
         for server in self._keyspace.primaries:
             if server not in self._unlimited:

@@ -87,7 +87,9 @@ class Journal:
 
     def intend(self, rows: Iterable[tuple[bytes, int, int | None, int]]) -> None:
         """Before new targets are made."""
-        self._database.executemany("INSERT INTO fresh VALUES (?, ?, ?, ?)", rows)
+        # sqlite3 looks for an adapter for each bytes and None, which takes longer than the insert.
+        native = [(bytearray(name), source, expires_at or 0, written) for name, source, expires_at, written in rows]
+        self._database.executemany("INSERT INTO fresh VALUES (?, ?, nullif(?, 0), ?)", native)
         self.commit()
 
     def confirm(self, failed: Sequence[bytes]) -> None:

@@ -46,7 +46,7 @@ class Reconciler:
         self.problems: Counter[str] = Counter()  # of the last pass
         self._prefer = prefer
         self._headroom = Headroom(keyspace)
-        self._creations = keyspace.session.batch_size(limit=400)  # WATCH slows down with the square of this
+        self._creations = keyspace.session.batch_size(limit=200)  # WATCH slows down with the square of this
         self._looks = keyspace.session.batch_size(limit=1024)
         self._updates = keyspace.session.batch_size(limit=1024)
 
@@ -227,7 +227,7 @@ class Reconciler:
         return bool(case.cell.expires_at) or (case.row is not None and case.row.expires_at is not None)
 
     def _make_room(self, cells: Sequence[Cell]) -> None:
-        if cells:
+        if cells and self._headroom.matters:
             self._headroom.require(sum(_MEMORY_PER_FIELD + size_of(cell.content) for cell in cells))
 
     def _misfit(self, name: bytes, misfit: Misfit) -> Finding:
