@@ -1,5 +1,6 @@
 """The `remedis` program. It imports only the task that is asked for, so that it starts at once."""
 
+import gc
 import sys
 from collections.abc import Sequence
 
@@ -24,6 +25,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     if name not in catalog.SUMMARIES:
         sys.stderr.write(no_such_task(name, list(catalog.SUMMARIES)))
         return 2
+    gc.set_threshold(50_000)  # a batch makes thousands of tuples and no cycles
     try:
         command = catalog.load(name)
         return command.run(command.parse(words[1:]))

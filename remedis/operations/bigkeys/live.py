@@ -1,7 +1,8 @@
 """Sizing every key of a running server."""
 
-from collections.abc import Generator, Iterator
+from collections.abc import Generator, Iterable, Iterator
 from contextlib import suppress
+from typing import NamedTuple
 
 from remedis.errors import Failure, Refused
 from remedis.fleet.host import Host
@@ -38,6 +39,25 @@ def databases(server: Server) -> dict[int, dict[str, str]]:
     return {int(name[2:]): parse_fields(line) for name, line in server.info("keyspace").items()}
 
 
+class _Page(NamedTuple):
+    keys: list[bytes]
+    sizes: list[int]
+    with_ttl: Iterable[int]
+    asked: list[int] | None
+
+
+def _look_at(scales: Scales, keys: list[bytes], total: int, timed: int) -> _Page:
+    sizes = scales.weigh(keys)
+    if not all(sizes):
+        keys, sizes = [key for key, size in zip(keys, sizes, strict=True) if size], [size for size in sizes if size]
+    if not 0 < timed < total:
+        return _Page(keys, sizes, range(len(keys) if timed else 0), None)
+    asked = sample_of(keys, 1 if total <= _ALL_TTLS_UP_TO else _TTL_STRIDE)
+    ttls = scales.ask(("PTTL",), [keys[index] for index in asked])
+    with_ttl = [index for index, ttl in zip(asked, ttls, strict=True) if ttl is not None and ttl >= 0]
+    return _Page(keys, sizes, with_ttl, asked)
+
+
 class LiveScan:
     def __init__(self, target: Target, host: Host, census: Census, floor: int, *, on_replica: bool) -> None:
         self.families = Families()
@@ -52,10 +72,12 @@ class LiveScan:
         total, done = sum(int(db["keys"]) for db in stats.values()), 0
         for db, fields in stats.items():
             server, keys_here = self._connect(db), int(fields["keys"])
-            scales = Scales(server)
+            scales, page = Scales(server), _Page([], [], (), None)
             for keys, visited in scan_server(server, b"*", 4096):
-                yield from self._size_page(server, scales, keys, keys_here, int(fields["expires"]))
+                yield from self._count(server, page)  # the one before, while the server works on the next SCAN
+                page = _look_at(scales, keys, keys_here, int(fields["expires"]))
                 yield Progress(f"scanning db {db}", done + min(visited, keys_here), total)
+            yield from self._count(server, page)
             done += keys_here
 
     def _connect(self, db: int) -> Server:
@@ -63,21 +85,12 @@ class LiveScan:
         server.read_from_replica = self._on_replica and self._target.keyspace.is_cluster
         return server
 
-    def _size_page(self, server: Server, scales: Scales, keys: list[bytes], total: int, timed: int) -> Iterator[Event]:
-        sizes = scales.weigh(keys)
-        if not all(sizes):
-            keys, sizes = [key for key, size in zip(keys, sizes, strict=True) if size], [size for size in sizes if size]
-        if 0 < timed < total:
-            asked = sample_of(keys, 1 if total <= _ALL_TTLS_UP_TO else _TTL_STRIDE)
-            ttls = scales.ask(("PTTL",), [keys[index] for index in asked])
-            with_ttl = [index for index, ttl in zip(asked, ttls, strict=True) if ttl is not None and ttl >= 0]
-            self.families.add(keys, sizes, with_ttl, asked)
-        else:
-            self.families.add(keys, sizes, range(len(keys) if timed else 0))
+    def _count(self, server: Server, page: _Page) -> Iterator[Event]:
+        self.families.add(*page)
         # Below this, a key has too few elements for the sample to have missed any.
         least = min(self._floor, max(self._floor // _DOUBT, SAMPLES[-1] * 24))
-        if max(sizes, default=0) >= least:
-            candidates = [(key, size) for key, size in zip(keys, sizes, strict=True) if size >= least]
+        if max(page.sizes, default=0) >= least:
+            candidates = [(key, size) for key, size in zip(page.keys, page.sizes, strict=True) if size >= least]
             for start in range(0, len(candidates), _SLICE):
                 try:
                     yield from self._describe(server, dict(candidates[start : start + _SLICE]))
