@@ -181,6 +181,13 @@ def test_after_a_kill_the_next_run_finishes_the_work(sandbox, failover):
     process.kill()
     finish(process)
     if failover:
+        wait_until(  # a replica that claims a slot which has just moved gets no votes
+            lambda: (
+                sorted(n.ranges for n in read_nodes(nodes[3].client) if n.ranges)
+                == sorted(own(node).ranges for node in nodes[:3])
+            ),
+            "the replica knows the map",
+        )
         nodes[3].call("CLUSTER", "FAILOVER")
         wait_until(
             lambda: all(nodes[3].port in [n.port for n in read_nodes(p.client) if n.ranges] for p in nodes),
