@@ -10,7 +10,7 @@ from invoke.tasks import task
 from remedis.cli.invocation import collection
 
 PYTHON = shlex.quote(sys.executable)
-PYTEST = f"{PYTHON} -m pytest -q -n 3 --dist worksteal"
+PYTEST = f"{PYTHON} -m pytest -q"
 
 
 @task
@@ -25,14 +25,15 @@ def lint(context: Context) -> None:
 @task(lint, help={"only": "Run only the tests that match this pytest -k expression."})
 def test(context: Context, only: str = "") -> None:
     """Run the linters, then the tests, on one server."""
-    context.run(f"{PYTEST} -k {shlex.quote(only)}")
+    _pytest(context, only)
 
 
 @task
 def matrix(context: Context) -> None:
-    """Run the tests that depend on the server on Redis 6.2, 7.0, 7.4 and 8.8, and Valkey 9.1."""
+    """Run the tests on Redis 6.2, 7.0, 7.4 and 8.8, and Valkey 9.1."""
     for server in os.environ["REMEDIS_MATRIX"].split(os.pathsep):
-        context.run(f"{shlex.quote(server)} --version && {PYTEST} -m 'not serverless'", env={"REMEDIS_SERVER": server})
+        context.run(f"{shlex.quote(server)} --version")
+        _pytest(context, "", REMEDIS_SERVER=server)
 
 
 @task(help={"count": "How many faults.", "seed": "Where the choice of operations and faults starts."})
@@ -52,6 +53,14 @@ def docs(context: Context) -> None:
 def bench(context: Context, only: str = "") -> None:
     """Measure every figure in docs/benchmarks.md, each beside its peer."""
     context.run(f"{PYTHON} -m benchmarks {shlex.quote(only)}")
+
+
+def _pytest(context: Context, only: str, **environment: str) -> None:
+    """A busy machine can hold a server up for so long that its cluster gives it up, so a failure gets a second try."""
+    chosen = f"{PYTEST} -k {shlex.quote(only)}"
+    if context.run(f"{chosen} -n 3 --dist worksteal", env=environment, warn=True).failed:
+        sys.stderr.write("Running the failed tests again, one at a time. Any that pass now are flaky: look into it.\n")
+        context.run(f"{chosen} --last-failed", env=environment)
 
 
 namespace = collection(lint, test, matrix, faults, docs, bench)

@@ -109,7 +109,6 @@ def test_field_ttls_are_kept_and_an_expired_field_is_not_missed(server, db, arch
     assert run("restore", server, "--archive", archive).result["status"] == "ok"
 
 
-@pytest.mark.serverless
 def test_an_archive_is_private_json_lines_with_the_documented_checksum(server, db, archive):
     db.rpush("log", "plain", b"\xff", "kept")
     assert run("trim", server, "--key", "log", "--keep-last", 1, "--archive", archive).code == 0
@@ -123,7 +122,6 @@ def test_an_archive_is_private_json_lines_with_the_documented_checksum(server, d
     assert archive.stat().st_mode & 0o777 == 0o600
 
 
-@pytest.mark.serverless
 def test_a_check_makes_no_file_and_a_run_with_no_work_adds_nothing(server, archive):
     load_list(server, 10)
     flags = ("--key", "log", "--keep-last", 1, "--archive", archive)
@@ -156,7 +154,6 @@ def test_a_run_cut_at_any_byte_loses_and_repeats_nothing(server, db, archive, va
         assert db.lrange("log", 0, -1) == values, size
 
 
-@pytest.mark.serverless
 def test_a_full_disk_stops_the_removal(server, db, archive):
     load_list(server, 30_000)
     flags = ("--key", "log", "--archive", archive)
@@ -234,7 +231,6 @@ def _lines(change):
     return lambda data: b"".join(change(data.splitlines(keepends=True)))
 
 
-@pytest.mark.serverless
 @pytest.mark.parametrize(
     ("damage", "words"),
     [
@@ -261,7 +257,6 @@ def test_a_damaged_file_is_neither_restored_nor_added_to(server, db, archive, da
     assert (db.keys(), archive.read_bytes()) == ([b"other"], damaged)
 
 
-@pytest.mark.serverless
 def test_an_archive_that_cannot_be_written_is_refused_at_the_start(server, db, archive):
     db.set("key", 1)
     with archive.open("w") as held:
@@ -293,7 +288,6 @@ def _write(folder, saved):
     return path
 
 
-@pytest.mark.serverless
 @settings(max_examples=40)
 @given(st.lists(batches, min_size=1, max_size=4))
 def test_any_batch_reads_back_as_it_was_written(saved):
@@ -302,7 +296,6 @@ def test_any_batch_reads_back_as_it_was_written(saved):
         assert [reader.batch(part) for part in parts] == saved
 
 
-@pytest.mark.serverless
 @settings(max_examples=60)
 @given(batches, st.data())
 def test_any_flipped_bit_is_noticed(batch, data):

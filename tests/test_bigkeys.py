@@ -102,7 +102,7 @@ def test_every_node_of_a_cluster_is_covered_once(sandbox, how):
         node.call("WAIT", 1, 5000)
     outcome = remedis("bigkeys", "--url", nodes[4].url, "--url", nodes[0].url, "--json", *how)
     assert sorted(row["key"] for row in outcome.json["tables"]["keys"]) == sorted(f"blob:{n}" for n in range(12))
-    assert sum("read from" in result["message"] for result in outcome.json["results"]) == 3
+    assert sum("read from" in result["message"] for result in outcome.json["results"]) == 3, outcome.text
 
 
 @pytest.mark.parametrize("diskless", ["yes", "no"])
@@ -194,7 +194,6 @@ def test_a_failed_notification_fails_the_run_and_keeps_the_files(bigkeys, db, tm
     assert bigkeys("--notify", "nonsense://x").code == 2
 
 
-@pytest.mark.serverless
 @pytest.mark.skipif(not shutil.which("chromium"), reason="needs chromium")
 def test_the_page_draws_its_treemap_and_sorts_in_a_browser(bigkeys, db, tmp_path):
     for key, megabytes, elements in (("b", 3, 1), ("a", 2, 300), (AWKWARD[1], 1, 20)):
@@ -216,7 +215,6 @@ def test_the_page_draws_its_treemap_and_sorts_in_a_browser(bigkeys, db, tmp_path
     assert re.search(r"<body>(.*)", dom)[1].startswith("covered=100 title=true a&lt;b")
 
 
-@pytest.mark.serverless
 class TestProperties:
     @given(st.binary(max_size=40) | st.text("ab1:-*[\\", max_size=300).map(str.encode))
     def test_a_key_belongs_to_its_family_and_reads_back_from_its_text(self, key):

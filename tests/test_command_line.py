@@ -14,7 +14,6 @@ from remedis.sandbox.servers import Sandbox
 from tests.support.cli import invoke, remedis, start
 from tests.support.servers import client
 
-pytestmark = pytest.mark.serverless
 programs = pytest.mark.parametrize("program", [remedis, invoke])
 WHOLE = [b"1", b"2", b"3"]
 

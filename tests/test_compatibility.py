@@ -34,7 +34,6 @@ def run(server, *words):
     return remedis(*words, "--url", server.url, "--yes", "--json")
 
 
-@pytest.mark.serverless
 def test_every_public_name_is_still_there_and_every_new_one_is_listed():
     released, now = set(json.loads((SAMPLES / "interface.json").read_text())), set(public_names())
     assert released - now == set(), "these were released, and scripts depend on them"

@@ -48,13 +48,11 @@ def edited(texts, goal, may_edit=True):
     return texts | draft.texts()
 
 
-@pytest.mark.serverless
 @given(st.lists(words, max_size=4))
 def test_words_that_are_written_read_back_the_same(arguments):
     assert split_words(join_words(["name", *arguments])) == ["name", *arguments]
 
 
-@pytest.mark.serverless
 @given(files(), goals, st.booleans())
 def test_an_edit_sets_its_value_and_keeps_all_else(texts, goal, may_edit):
     new = edited(texts, goal, may_edit)
@@ -67,7 +65,6 @@ def test_an_edit_sets_its_value_and_keeps_all_else(texts, goal, may_edit):
         ] == comments
 
 
-@pytest.mark.serverless
 @given(files(), goals)
 def test_reverting_an_edit_gives_the_old_values_and_keeps_a_later_line(texts, goal):
     new = edited(texts, goal)
@@ -77,7 +74,6 @@ def test_reverting_an_edit_gives_the_old_values_and_keeps_a_later_line(texts, go
     assert load(reverted).value("maxclients") == "7"
 
 
-@pytest.mark.serverless
 @given(
     words, st.sampled_from(["requirepass", '"MasterAuth"', "tls-key-file-pass", "loadmodule /m.so", "# requirepass"])
 )

@@ -15,7 +15,6 @@ from tests.test_harden import hardened
 
 # ruff: noqa: F811
 pytestmark = pytest.mark.usefixtures("home")
-serverless = pytest.mark.serverless
 
 
 @pytest.fixture
@@ -97,7 +96,6 @@ def test_a_server_that_is_loading_says_to_wait(sandbox, run, db):
     assert "still loading" in failure(run("harden", redis_port=server.port))
 
 
-@serverless
 def test_dead_hosts_are_unreachable_and_the_others_are_served(sandbox, run, server):
     with socket.create_server((HOST, 0)) as silent:
         ports = {"silent": silent.getsockname()[1], "closed": sandbox.free_port(), "alive": server.port}
@@ -130,7 +128,6 @@ def test_tls_works_with_a_client_certificate_and_says_what_is_missing(sandbox, r
     assert remedis("hosts", "--url", f"rediss://:{server.password}@{HOST}:{server.tls_port}?{query}").code == 0
 
 
-@serverless
 def test_a_certificate_for_another_name_is_refused(sandbox, run, authority):
     server = authority.serve(sandbox, certificate=authority.issue("elsewhere", "127.0.0.9"))
     assert "not trusted" in failure(run("hosts", redis_port=server.tls_port, **authority.variables))
@@ -148,7 +145,6 @@ def test_a_sentinel_stands_for_its_primary_and_replicas(sandbox, run, server):
     assert all("slowlog-max-len 1024" in each.config_file.read_text() for each in (server, replica))
 
 
-@serverless
 def test_several_servers_share_one_ssh_connection_and_survive_a_restart(sandbox, run, sshd):
     servers = [sandbox.server() for _ in range(7)]
     hosts = {server.name: {"redis_port": server.port} for server in servers}
@@ -158,7 +154,6 @@ def test_several_servers_share_one_ssh_connection_and_survive_a_restart(sandbox,
     assert hardened(servers[-1])
 
 
-@serverless
 def test_a_key_with_a_passphrase_works_through_the_agent(sandbox, run, sshd, server, monkeypatch):
     variables = {"redis_port": server.port, **sshd.variables}
     with agent(sandbox.folder / "agent.sock", sshd.key) as path:
@@ -169,7 +164,6 @@ def test_a_key_with_a_passphrase_works_through_the_agent(sandbox, run, sshd, ser
         assert persisted(run("harden", **{**variables, "ansible_ssh_private_key_file": None}))
 
 
-@serverless
 @pytest.mark.parametrize("where", ["ssh_config", "inventory"])
 def test_ssh_config_with_an_include_and_a_jump_host(sandbox, run, sshd, server, home, where):
     with Sshd(sandbox.folder / "bastion", sandbox.free_port(), home) as bastion:
@@ -188,13 +182,11 @@ def test_ssh_config_with_an_include_and_a_jump_host(sandbox, run, sshd, server, 
         assert (bastion.logins, sshd.logins) == (1, 1)
 
 
-@serverless
 def test_a_jump_host_that_jumps_through_itself_is_named(run, sshd, server, home):
     (home / ".ssh/config").write_text(f"Host *\n ProxyJump {HOST}:{sshd.port}\n")
     assert "circle" in failure(run("harden", redis_port=server.port, **sshd.variables))
 
 
-@serverless
 def test_become_goes_through_sudo_and_says_when_that_wants_a_password(run, sshd, server):
     variables = {"redis_port": server.port, "ansible_become": True, **sshd.variables}
     assert "sudo without a password" in failure(run("harden", ansible_become_user="forbidden", **variables))
@@ -203,7 +195,6 @@ def test_become_goes_through_sudo_and_says_when_that_wants_a_password(run, sshd,
     assert sshd.sudo_calls[-1] == "-n -u root"
 
 
-@serverless
 def test_a_tunnel_carries_tls_and_names_a_closed_port(sandbox, run, sshd, authority):
     server, tunnel = authority.serve(sandbox), {"redis_tunnel": True, **sshd.variables}
     assert run("hosts", redis_port=server.tls_port, **authority.variables, **tunnel).code == 0
@@ -212,7 +203,6 @@ def test_a_tunnel_carries_tls_and_names_a_closed_port(sandbox, run, sshd, author
     assert (closed["status"], "through" in closed["message"]) == ("unreachable", True)
 
 
-@serverless
 def test_only_the_host_key_on_record_is_accepted(sandbox, run, sshd, server, home):
     known_hosts, other = home / ".ssh/known_hosts", public(make_key(sandbox.folder / "other"))
     for text, cure in [
@@ -228,7 +218,6 @@ def test_only_the_host_key_on_record_is_accepted(sandbox, run, sshd, server, hom
     assert persisted(run("harden", redis_port=server.port, **sshd.variables))
 
 
-@serverless
 def test_a_wrong_key_a_missing_key_and_a_dead_sshd_change_nothing(sandbox, run, sshd, server):
     def harden(**changed):
         return run("harden", redis_port=server.port, **{**sshd.variables, **changed})

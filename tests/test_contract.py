@@ -41,7 +41,7 @@ def state(servers):
     data = [
         sorted(client(server).scan_iter(count=5000)) if clustered else snapshot(client(server)) for server in servers
     ]
-    return data, slots, [server.client.config("*lazy*") for server in servers]
+    return data, slots, [server.client.config("slowlog-*") for server in servers]
 
 
 @every_operation
@@ -55,6 +55,7 @@ def test_it_shows_before_it_acts_reports_what_it_did_and_converges(task, sandbox
     handshake = {("CLIENT", "SETNAME"), ("CLIENT", "SETINFO"), ("CONFIG", "RESETSTAT"), ("MONITOR",)}
     # Redis 6 does not count subcommands apart, so there only the state can tell.
     containers = {(name,) for name in ("CLIENT", "CONFIG", "CLUSTER", "MEMORY", "ACL", "SLOWLOG", "LATENCY")}
+    containers.add(("CLUSTER", "MIGRATION"))  # nor does any count its STATUS apart
     assert [command for command in sent - handshake - containers if not only_reads(command)] == []
     assert (state(servers), servers[0].config_file.read_text()) == (before, file_before)
 

@@ -221,7 +221,6 @@ def test_a_check_that_cannot_run_says_so_and_does_not_pass(sandbox, doctor):
     assert "4 could not run" in result["message"]
 
 
-@pytest.mark.serverless
 def test_metrics_and_a_notice_cover_a_dead_host_too(sandbox, server, doctor, tmp_path):
     dead = sandbox.server(start=False)
     with webhook() as (url, posts):
@@ -234,7 +233,6 @@ def test_metrics_and_a_notice_cover_a_dead_host_too(sandbox, server, doctor, tmp
     assert [dead.name in post["message"] and "settings" in post["message"] for post in posts] == [True]
 
 
-@pytest.mark.serverless
 @pytest.mark.skipif(not shutil.which("promtool"), reason="no promtool; ./run test installs it")
 def test_prometheus_accepts_the_alert_rules():
     done = subprocess.run(["promtool", "check", "rules", ROOT / "templates/alerts.yml"], capture_output=True, text=True)

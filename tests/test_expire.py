@@ -56,7 +56,6 @@ def test_it_warns_where_a_big_key_would_expire_on_the_command_thread(sandbox, la
     assert all(finding["remedy"].startswith("remedis harden") for finding in findings)
 
 
-@pytest.mark.serverless
 @pytest.mark.parametrize(
     "flags", [(), ("--ttl", "0s"), ("--ttl", "300"), ("--ttl", "5m", "--jitter", "-1m"), ("--ttl", "9999999999999999d")]
 )

@@ -109,7 +109,6 @@ def test_an_unknown_setting_fails_before_any_change(harden, server):
     assert setting(server, "slowlog-max-len") == "128"
 
 
-@pytest.mark.serverless
 @pytest.mark.parametrize(
     "flags",
     ["--set timeout", "--set *=1", "--set slaveof=", "--persist edit", "--persist maybe", "--undo --set hz=5"],
@@ -186,7 +185,6 @@ def test_discover_finds_a_whole_cluster_from_one_member(cluster):
     assert all(map(hardened, cluster))
 
 
-@pytest.mark.serverless
 def test_serial_stops_at_the_first_failure(sandbox):
     servers = [sandbox.server(), sandbox.server('rename-command CONFIG ""'), sandbox.server()]
     outcome = remedis("harden", "-i", sandbox.inventory(cache=servers), "--serial", 1, "--json")

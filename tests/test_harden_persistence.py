@@ -354,7 +354,6 @@ def test_a_refused_value_stays_out_of_the_file(harden, server):
     assert survives(server)
 
 
-@pytest.mark.serverless
 @pytest.mark.parametrize("version", [(6, 0, 7), (6, 2, 1), (7, 0, 0)])
 def test_a_release_whose_rewrite_does_damage_is_not_asked_to_rewrite(harden, server, monkeypatch, version):
     """No package has these releases, so a real server is taken for one."""

@@ -9,8 +9,6 @@ import pytest
 
 from tests.support.cli import ROOT, finish, remedis, start
 
-pytestmark = pytest.mark.serverless
-
 
 def test_the_wheel_needs_no_checkout(tmp_path, server):
     build = [sys.executable, "-m", "build", "--wheel", "--no-isolation", "--outdir", tmp_path, ROOT]

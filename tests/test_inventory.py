@@ -18,7 +18,6 @@ from tests.support.cli import ROOT, remedis
 from tests.support.sshd import agent, home, make_key, public, sshd  # noqa: F401
 
 # ruff: noqa: F811
-pytestmark = pytest.mark.serverless
 
 INI = "[cache]\na redis_port=7001\nb\n\n[staging]\nb\n\n[cache:vars]\nredis_password=café\n"
 YAML = "cache:\n  hosts:\n    a:\n      redis_port: 7001\n    b:\n  vars:\n    redis_password: café\n"

@@ -14,8 +14,6 @@ from hypothesis import strategies as st
 from remedis.errors import UsageError
 from remedis.fleet.fleet import Fleet
 
-pytestmark = pytest.mark.serverless
-
 GROUPS = ["web", "cache", "eu", "db_1", "zone"]
 HOSTS = ["a", "b.example.com", "n[1:3]", "n2", "m[08:10]", "x-[a:c]", "s[0:4:2]", "10.0.0.1", "p:2222"]
 NAMES = ["one", "two", "ansible_port"]

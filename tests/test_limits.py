@@ -11,8 +11,6 @@ from remedis.operations.bigkeys.owners import open_owners
 from remedis.playbook.model import load_playbook
 from remedis.playbook.rendering import calls
 
-pytestmark = pytest.mark.serverless
-
 
 @pytest.mark.parametrize(
     "template",

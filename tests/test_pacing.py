@@ -39,7 +39,6 @@ def held(server, pause_file):
     process.communicate()
 
 
-@pytest.mark.serverless
 def test_batches_start_small_grow_and_shrink_at_once():
     size, sizes = BatchSize(0.002), []
     for cost in [1e-6] * 10 + [1e-4] * 2:
@@ -69,7 +68,6 @@ def test_many_sorted_sets_share_their_round_trips(server, db):
     assert calls(server)["time"] < 500  # two for each batch
 
 
-@pytest.mark.serverless
 def test_a_low_duty_rests_for_the_time_that_the_server_spent(server, db):
     fill(server, ("ZADD", b"rank"), 20_000, lambda number: (number, number))
     db.config_resetstat()
@@ -93,7 +91,6 @@ def test_it_waits_while_a_replica_lags(sandbox, server, db):
         assert (finish(process).code, db.llen("log")) == (0, 10)
 
 
-@pytest.mark.serverless
 def test_it_waits_while_the_pause_file_exists(held, db, pause_file):
     length = db.llen("log")
     db.blpop(["nothing"], 0.3)
@@ -104,20 +101,20 @@ def test_it_waits_while_the_pause_file_exists(held, db, pause_file):
 
 def test_it_waits_while_the_lazy_free_backlog_grows(server, db):
     load_list(server, 3000)
-    for number in range(1, 4):
+    rounds = range(1, 8)  # the server may free a database before we look, so there are several chances
+    for number in rounds:
         other = client(server, number)
-        for start in range(0, 40_000 * number, 20_000):
+        for start in range(0, 20_000 * number, 20_000):
             other.mset(dict.fromkeys(range(start, start + 20_000), 1))
     flushes = (client(server, number) for number in count(1))
     with Proxy(server) as proxy:
-        proxy.before("LTRIM", lambda: time.sleep(0.15), at=[1, 2, 3])  # time for several looks at the backlog
-        proxy.before("memory", lambda: next(flushes).flushdb(asynchronous=True), range(1, 4))
+        proxy.before("LTRIM", lambda: time.sleep(0.15), rounds)  # time for a look at the backlog
+        proxy.before("memory", lambda: next(flushes).flushdb(asynchronous=True), rounds)
         outcome = run("trim", proxy, *KEEP_TEN)
     assert "waiting: the lazy-free backlog" in outcome.err
     assert (outcome.code, db.llen("log")) == (0, 10)
 
 
-@pytest.mark.serverless
 def test_max_runtime_stops_with_exit_4_and_the_next_run_finishes(server, db):
     load_list(server, SIZE)
     with Proxy(server) as proxy:
@@ -128,7 +125,6 @@ def test_max_runtime_stops_with_exit_4_and_the_next_run_finishes(server, db):
     assert (run("trim", server, *KEEP_TEN, "--max-runtime", "1h").code, db.llen("log")) == (0, 10)
 
 
-@pytest.mark.serverless
 @pytest.mark.parametrize(("number", "code"), [(signal.SIGINT, 130), (signal.SIGTERM, 143)])
 def test_a_signal_stops_it_with_a_true_report(held, db, number, code):
     held.send_signal(number)

@@ -47,7 +47,6 @@ def test_a_loop_runs_the_items_that_its_condition_allows_and_converges(play, db)
     assert statuses(play(step, "--yes")) == ["ok", "skipped", "ok"]
 
 
-@pytest.mark.serverless
 @pytest.mark.parametrize(("flags", "left"), [([], [7, 2, 3]), (["--var", "keep=5"], [7, 5, 5])])
 def test_var_beats_the_step_which_beats_the_play_which_beats_the_inventory(
     sandbox, server, db, play, book, flags, left
@@ -64,7 +63,6 @@ def test_var_beats_the_step_which_beats_the_play_which_beats_the_inventory(
     assert lengths(db) == left
 
 
-@pytest.mark.serverless
 @pytest.mark.parametrize(
     ("flags", "left"),
     [
@@ -85,7 +83,6 @@ def test_tags_choose_steps_as_in_ansible(play, db, flags, left):
     assert lengths(db) == left
 
 
-@pytest.mark.serverless
 def test_an_ignored_failure_is_registered_and_the_play_goes_on(play, db):
     steps = """
         - {trim: {key: a, keep_highest: 1}, register: tried, ignore_errors: true}
@@ -96,7 +93,6 @@ def test_an_ignored_failure_is_registered_and_the_play_goes_on(play, db):
     assert (outcome.code, statuses(outcome), lengths(db)) == (0, ["failed", "changed", "skipped"], [10, 0, 10])
 
 
-@pytest.mark.serverless
 @pytest.mark.parametrize("condition", ["item == 'b'", "item is string and item < 'c'", "item in ['b']"])
 def test_a_removal_that_waits_for_a_registered_result_still_needs_confirming(play, db, condition):
     steps = f"""
@@ -109,13 +105,11 @@ def test_a_removal_that_waits_for_a_registered_result_still_needs_confirming(pla
     assert (play(steps, "--yes").code, lengths(db)) == (0, [10, 0, 10])
 
 
-@pytest.mark.serverless
 def test_a_report_that_waits_for_a_registered_result_needs_no_confirming(play):
     outcome = play("- {hosts: , register: seen}\n- slowlog: {top: '{{ seen.findings | length + 1 }}'}")
     assert statuses(outcome) == ["ok", "ok"]
 
 
-@pytest.mark.serverless
 @pytest.mark.parametrize(
     ("step", "line", "said"),
     [
@@ -149,7 +143,6 @@ def test_a_mistake_in_a_later_step_is_named_before_anything_changes(play, db, st
     assert said in outcome.text
 
 
-@pytest.mark.serverless
 @pytest.mark.parametrize(
     ("flags", "said"),
     [
@@ -165,7 +158,6 @@ def test_a_flag_that_would_have_no_effect_is_refused(play, db, flags, said):
     assert said in outcome.text
 
 
-@pytest.mark.serverless
 def test_steps_that_the_time_cap_left_out_give_exit_4(play, db):
     outcome = play("- {hosts: , when: false}\n- delete: {key: a}", "--yes", "--max-runtime", "0.001ms")
     assert (outcome.code, outcome.json["stopped"], lengths(db)) == (4, "max-runtime", [10, 10, 10])
@@ -180,7 +172,6 @@ def test_a_failed_keyspace_takes_all_its_members_out_and_the_others_go_on(sandbo
     assert [result["host"] for result in outcome.json["results"] if result["task"] == "hosts"] == [server.name]
 
 
-@pytest.mark.serverless
 def test_serial_takes_a_batch_through_every_step_and_stops_at_a_failure(sandbox, book):
     servers = [sandbox.server(name=name) for name in "xyz"]
     client(servers[1]).set("rank", "not a zset")
@@ -190,7 +181,6 @@ def test_serial_takes_a_batch_through_every_step_and_stops_at_a_failure(sandbox,
     assert outcome.code == 1
 
 
-@pytest.mark.serverless
 @pytest.mark.parametrize(("start", "newline"), [("\ufeff", "\r\n"), ("---\n# é\n", "  \n\n")])
 def test_a_playbook_is_read_as_editors_save_it(server, db, book, start, newline):
     db.mset({"007": 1, "7": 1, "café": 1})
@@ -200,7 +190,6 @@ def test_a_playbook_is_read_as_editors_save_it(server, db, book, start, newline)
     assert db.keys() == [b"7"]
 
 
-@pytest.mark.serverless
 def test_python_runs_a_playbook_only_when_told_yes(server, db, book):
     db.rpush("a", *range(10))
     path = book("- trim: {key: a, keep_first: '{{ keep }}'}")
@@ -210,7 +199,6 @@ def test_python_runs_a_playbook_only_when_told_yes(server, db, book):
     assert db.llen("a") == 4
 
 
-@pytest.mark.serverless
 def test_the_schema_takes_the_shipped_playbooks_and_no_misspelt_option():
     validator = jsonschema.Draft202012Validator(json.loads((SHIPPED / "schema.json").read_text()))
     valid = {path.stem for path in SHIPPED.glob("*.yml") if validator.is_valid(YAML(typ="safe").load(path))}
@@ -274,14 +262,12 @@ def test_the_rebalance_playbook_evens_out_a_cluster(cluster, shipped):
     assert max(sizes) < before * 0.4
 
 
-@pytest.mark.serverless
 def test_an_intersection_that_yaml_takes_for_an_anchor_does_not_widen_a_play(play, db):
     outcome = play("- delete: {key: a}", "--yes", head="- hosts:\n  - all\n  - &staging\n  tasks:\n")
     assert (outcome.code, lengths(db)) == (2, [10, 10, 10])
     assert "quote a pattern that starts with &" in outcome.text
 
 
-@pytest.mark.serverless
 def test_a_backslash_escapes_in_a_condition_and_not_between_braces(play, db):
     step = r"""
         - delete:
@@ -292,14 +278,12 @@ def test_a_backslash_escapes_in_a_condition_and_not_between_braces(play, db):
     assert (play(step, "--yes").code, lengths(db)) == (0, [0, 10, 10])
 
 
-@pytest.mark.serverless
 def test_a_file_beside_the_playbook_wins_over_one_in_the_working_folder(play, db, tmp_path):
     (tmp_path / "README.md").write_text("b")
     outcome = play("""- delete: {key: "{{ lookup('file', 'README.md') }}"}""", "--yes")
     assert (outcome.code, lengths(db)) == (0, [10, 0, 10])
 
 
-@pytest.mark.serverless
 @pytest.mark.parametrize(
     ("line", "code", "said"),
     [

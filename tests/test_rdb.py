@@ -28,7 +28,6 @@ def report(dump, tmp_path, min_size=0):
 
 
 @public
-@pytest.mark.serverless
 @pytest.mark.parametrize("name", [name for name, keys in EXPECTED.items() if keys is not None])
 def test_a_public_dump_holds_what_a_server_finds_in_it(name, tmp_path):
     _, rows = report(PUBLIC / name, tmp_path)
@@ -48,7 +47,6 @@ def test_a_public_dump_holds_what_a_server_finds_in_it(name, tmp_path):
 
 
 @public
-@pytest.mark.serverless
 @pytest.mark.parametrize("name", [name for name, keys in EXPECTED.items() if keys is None])
 def test_a_public_dump_that_no_plain_server_loads(name):
     outcome = remedis("bigkeys", "--rdb", PUBLIC / name, "--min-size", 0)

@@ -10,8 +10,6 @@ from remedis.operations.rebalance.checks import payloads_fit
 from remedis.operations.rebalance.planner import plan, shares
 from remedis.server.connection import Release
 
-pytestmark = pytest.mark.serverless
-
 
 @st.composite
 def clusters(draw):

@@ -105,7 +105,6 @@ def test_its_own_stranded_lock_does_not_keep_it_out(server, db):
     assert db.lrange("log", 0, -1) == LAST_TEN
 
 
-@pytest.mark.serverless
 @pytest.mark.parametrize("server_stays", [False, True], ids=["the server is gone", "every write is cut"])
 def test_it_gives_up_after_a_while(server, server_stays):
     load_list(server, SIZE)
@@ -117,7 +116,6 @@ def test_it_gives_up_after_a_while(server, server_stays):
     assert outcome.result["counts"]["elements"] == SIZE - server.call("LLEN", "log") > 0
 
 
-@pytest.mark.serverless
 def test_faults_far_apart_in_one_scan_are_each_waited_out(server):
     load_small_keys(server, 5000)
     with Proxy(server) as proxy:

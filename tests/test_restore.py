@@ -143,7 +143,6 @@ def test_keys_return_to_their_own_server_and_database(sandbox, archive):
     assert client(other, 2).get("key") == b"b2"
 
 
-@pytest.mark.serverless
 def test_an_archive_without_an_end_needs_a_flag(server, db, archive, save, restore):
     load_list(server, 100)
     save()

@@ -15,7 +15,6 @@ from remedis.playbook.cron import next_runs, on_calendar, portable
 from tests.support.cli import remedis
 from tests.support.sshd import home, sshd  # noqa: F401
 
-pytestmark = pytest.mark.serverless
 needs_systemd = pytest.mark.skipif(
     not shutil.which("systemd-analyze"), reason="no systemd-analyze; ./run test installs it"
 )

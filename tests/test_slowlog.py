@@ -126,7 +126,6 @@ def test_our_own_slow_batches_are_one_row_and_no_alarm(server, db, slowlog):
     )
 
 
-@pytest.mark.serverless
 def test_a_notice_is_posted_once_even_after_a_look_by_hand_or_a_failed_post(server, slowlog):
     slow(server, "DEL big:1")
     slowlog()

@@ -298,7 +298,6 @@ def test_a_cluster_split_goes_on_through_a_failover(sandbox):
     assert {key: value for node in nodes[3:] for key, value in targets(client(node)).items()} == wanted
 
 
-@pytest.mark.serverless
 class TestProperties:
     json_values = st.recursive(
         st.none() | st.booleans() | st.integers() | st.floats(allow_nan=False, allow_infinity=False) | st.text(),

@@ -80,7 +80,6 @@ class Machine:
         return value and value.decode()
 
 
-@pytest.mark.serverless
 @pytest.mark.parametrize("seed", range(2))
 @pytest.mark.parametrize("layout", ["json", "string", "prefix"])
 def test_no_order_of_writes_passes_and_kills_leaves_a_wrong_target(server, db, state_dir, layout, seed):
