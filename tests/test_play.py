@@ -37,6 +37,11 @@ def statuses(outcome):
     return [result["status"] for result in outcome.json["results"]]
 
 
+def test_a_loop_without_items_says_that_it_is_skipped(play):
+    steps = "- {delete: {key: '{{ item }}'}, loop: [], register: gone}\n- {hosts: , when: 'gone.results == []'}"
+    assert statuses(play(steps, "--yes")) == ["skipped", "ok"]
+
+
 def test_a_loop_runs_the_items_that_its_condition_allows_and_converges(play, db):
     step = "- trim: {key: '{{ item }}', keep_first: '{{ keep }}'}\n  loop: [a, b, c]\n  when: [keep > 0, item != 'b']"
     assert statuses(play(step, "--check")) == ["changed", "skipped", "changed"]

@@ -192,6 +192,10 @@ class Player:
                 outcomes[host].append(
                     (Call(None, step.name), [_note(engine, Result(step.task, host.name, "failed", str(error)))])
                 )
+        if idle := [host for host, some in turns.items() if not some]:
+            engine.observer.task(step.name, engine.settings.check)
+            for host in idle:
+                _note(engine, Result(step.task, host.name, "skipped", "its loop has no items"))
         for turn in zip_longest(*turns.values()):
             due = {host: call for host, call in zip(turns, turn, strict=True) if call}
             if _stops_before(engine, step, due):

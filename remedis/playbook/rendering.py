@@ -59,8 +59,10 @@ def calls(step: Step, variables: Variables) -> Iterator[Call]:
         if _ruled_out(step, variables.extended(facts={"item": Pending()})):
             return
         raise
-    if not isinstance(items, list) or len(items) > MAX_LOOP:
-        raise UsageError(f"{step.source.place('loop')}: loop takes a list of at most {MAX_LOOP:,} items")
+    if not isinstance(items, list):
+        raise UsageError(f'{step.source.place("loop")}: loop takes a list, such as [a, b] or "{{{{ names }}}}"')
+    if len(items) > MAX_LOOP:
+        raise UsageError(f"{step.source.place('loop')}: loop takes at most {MAX_LOOP:,} items, not {len(items):,}")
     for item in items:
         yield _call(step, variables.extended(facts={"item": item}), item)
 

@@ -28,6 +28,11 @@ from remedis.server.machine import Machine
 from remedis.state import State
 from remedis.text import did_you_mean
 
+_HOW_TO_START = {
+    "systemd": "copy its files to /etc/systemd/system and enable the timer",
+    "cron": "copy its file to /etc/cron.d",
+    "kubernetes": "give its file to kubectl apply",
+}
 _DEFAULT_RUNTIME = 3600.0
 _DURATIONS = {"budget", "max_lag", "max_runtime", "timeout", "recover_for"}
 
@@ -184,6 +189,8 @@ class Scheduler:
         installer.write(job, files, result)
         if options.install:
             installer.start(job, result)
+        else:
+            result.message += f", once you {_HOW_TO_START[options.format]}"
         result.status = "changed" if result.changes else "ok"
         if options.install and not check and result.changes:
             (state := State(self._settings.state_dir)).prepare()
