@@ -235,8 +235,8 @@ class Dump:
         while self._summed < end:
             start, stop = self._summed, min(end, self._summed + _WINDOW)
             self._checksum = self._crc.calc(self._data[start:stop], self._checksum)
-            aligned = start - start % mmap.PAGESIZE
-            self._data.madvise(mmap.MADV_DONTNEED, aligned, stop - aligned)
+            behind = max(0, start - start % mmap.PAGESIZE - _WINDOW)  # a fault maps the pages around it back in
+            self._data.madvise(mmap.MADV_DONTNEED, behind, stop - behind)
             self._summed = stop
 
     def _check_ending(self) -> None:
