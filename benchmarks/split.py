@@ -35,7 +35,7 @@ def bench_copy():
     )
     yield memory("the same: memory", ours, 150)
     yield Figure("the same: entries in the 5 ms slowlog", str(slow), "0", not slow)
-    yield scaling("split: 512,004 fields against a tenth of them", _copy(PROFILE_COUNT // 10)[0], ours)
+    yield scaling("split: ten times the fields", ours, _copy(PROFILE_COUNT * 10)[0])
 
 
 def bench_follow():
