@@ -236,3 +236,13 @@ def test_keys_that_move_behind_the_scan_are_still_deleted(sandbox):
         outcome = run("delete", proxy, "--match", "*")
     assert (outcome.code, outcome.result["counts"]["keys"]) == (0, 300)
     assert first.call("DBSIZE") == second.call("DBSIZE") == 0
+
+
+def test_it_waits_for_one_node_while_its_work_on_another_goes_well(sandbox):
+    first, second = sandbox.cluster(primaries=2)
+    first.call("HSET", "{b}", "kept", 1)
+    second.call("HSET", "{a}", "kept", 1, "old", 1)
+    second.call("SAVE")
+    second.restart()  # and says CLUSTERDOWN for two seconds
+    outcome = run("trim", first, "--match", "*", "--drop-matching", "old", "--duty", 100)
+    assert (outcome.code, second.call("HKEYS", "{a}")) == (0, [b"kept"]), outcome.text

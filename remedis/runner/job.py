@@ -1,5 +1,6 @@
 """One operation on one target, from its plan to its result."""
 
+import itertools
 import sqlite3
 import time
 from collections import Counter
@@ -78,8 +79,10 @@ class Job:
             return
         keyspace = self._target.keyspace
         self._take_lock()
-        for _ in range(_MAX_PASSES):
+        unsettled_since = None
+        for passes in itertools.count(1):
             fingerprint, changes = keyspace.fingerprint, self._recorder.changes
+            why = "the keyspace keeps moving between servers"
             try:
                 self._pass()
                 if self._check or not self._operation.rechecks:
@@ -92,10 +95,16 @@ class Job:
                 self._take_lock()
             except Disrupted as fault:
                 self._recover(fault)
+                why = str(fault).rstrip(".")
             except _Moved:
                 pass
             self._recorder.start_over(keep_effects=not self._check)
-        raise Failure("the keyspace keeps moving between servers; run again when it has settled")
+            # While one node is down, each pass can get something done on the others, and so looks like progress.
+            unsettled_since = unsettled_since or time.monotonic()
+            overdue = time.monotonic() - unsettled_since > self._settings.recover_for
+            if overdue and passes >= _MAX_PASSES and not self._operation.endless:
+                raise Failure(f"{why}; run again when it has settled")
+            self._control.sleep(min(0.5, (passes - 1) / 100))
 
     def _pass(self) -> None:
         with _closing(self._operation.plan(self._target)) as plan:
