@@ -4,7 +4,7 @@ import os
 import signal
 
 from remedis.fleet.cluster import read_nodes
-from remedis.sandbox.servers import wait_until
+from remedis.sandbox.servers import HOST, wait_until
 from tests.support.servers import client, cluster_client, snapshot
 
 _DURABLE = ("appendonly yes", "appendfsync no", "auto-aof-rewrite-percentage 0")
@@ -14,6 +14,7 @@ class Standalone:
     def __init__(self, sandbox):
         self.sandbox = sandbox
         self.replicas = {}  # by primary
+        self.dead = []
         self.primaries = self._start()
         self.inventory = self._inventory()
         self.settle()
@@ -59,6 +60,15 @@ class Sentinel(Standalone):
     def promote(self, crashed):
         heir = super().promote(crashed)
         wait_until(lambda: self._named() == heir.port, "Sentinel has promoted the replica", 60)
+        self.dead.append(crashed)
+
+    def revive(self):
+        while self.dead:
+            (heir,), server = self.primaries, self.dead.pop()
+            server.start()
+            server.call("REPLICAOF", HOST, heir.port)
+            self.replicas[heir] = server
+        self.settle()
 
     def _start(self):
         (primary,) = super()._start()

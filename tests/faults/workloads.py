@@ -271,6 +271,13 @@ class Harden(Workload):
     def runs(self):
         return [["harden", "--set", "maxmemory-policy=volatile-lru"], None]
 
+    def mend(self, outcome):
+        """A dead server is not hardened, so no run succeeds until it is back."""
+        if self.stage.dead:
+            self.stage.revive()
+            return True
+        return False
+
     def check(self):
         wanted = {"maxmemory-policy": "volatile-lru", "slowlog-max-len": "1024", "lazyfree-lazy-expire": "yes"}
         for server in self.stage.servers:
