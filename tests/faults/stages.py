@@ -5,6 +5,7 @@ import signal
 
 from remedis.fleet.cluster import read_nodes
 from remedis.sandbox.servers import HOST, wait_until
+from remedis.server.connection import as_dict
 from tests.support.servers import client, cluster_client, snapshot
 
 _DURABLE = ("appendonly yes", "appendfsync no", "auto-aof-rewrite-percentage 0")
@@ -62,6 +63,9 @@ class Sentinel(Standalone):
         wait_until(lambda: self._named() == heir.port, "Sentinel has promoted the replica", 60)
         self.dead.append(crashed)
 
+    def await_failover(self):
+        wait_until(lambda: b"failover" not in self._flags(), "Sentinel has finished", 60)
+
     def revive(self):
         while self.dead:
             (heir,), server = self.primaries, self.dead.pop()
@@ -80,6 +84,9 @@ class Sentinel(Standalone):
         path = self.sandbox.inventory(file_access=True, all=[self._sentinel])
         path.write_text(path.read_text() + "redis_sentinel_master=cache\n")
         return path
+
+    def _flags(self):
+        return as_dict(self._sentinel.call("SENTINEL", "MASTER", "cache"))["flags"]
 
     def _named(self):
         return int(self._sentinel.call("SENTINEL", "GET-MASTER-ADDR-BY-NAME", "cache")[1])

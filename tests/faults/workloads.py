@@ -44,6 +44,9 @@ class Workload:
 
     def mend(self, outcome):
         """What the manual tells an operator to do about a failure, beside running again. True if there is something."""
+        if too_soon := "run again when Sentinel has finished" in outcome.text:
+            self.stage.await_failover()
+        return too_soon
 
     def check(self):
         found = self.stage.contents()
@@ -273,10 +276,11 @@ class Harden(Workload):
 
     def mend(self, outcome):
         """A dead server is not hardened, so no run succeeds until it is back."""
-        if self.stage.dead:
-            self.stage.revive()
-            return True
-        return False
+        if not self.stage.dead:
+            return False
+        self.stage.await_failover()
+        self.stage.revive()
+        return True
 
     def check(self):
         wanted = {"maxmemory-policy": "volatile-lru", "slowlog-max-len": "1024", "lazyfree-lazy-expire": "yes"}
