@@ -4,6 +4,7 @@ import re
 from binascii import crc_hqx
 from collections.abc import Iterable
 from dataclasses import dataclass, field
+from itertools import pairwise
 
 from remedis.server.connection import Server
 
@@ -18,13 +19,10 @@ def slot_of(key: bytes) -> int:
 
 def as_ranges(slots: Iterable[int]) -> list[tuple[int, int]]:
     """Runs of consecutive slots, both ends included."""
-    ranges: list[tuple[int, int]] = []
-    for slot in sorted(slots):
-        if ranges and ranges[-1][1] == slot - 1:
-            ranges[-1] = ranges[-1][0], slot
-        else:
-            ranges.append((slot, slot))
-    return ranges
+    ordered = sorted(slots)
+    gaps = [slot for last, first in pairwise(ordered) if first - last > 1 for slot in (last, first)]
+    ends = ordered[:1] + gaps + ordered[-1:]
+    return list(zip(ends[::2], ends[1::2], strict=True))
 
 
 @dataclass

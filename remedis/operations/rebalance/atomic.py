@@ -66,7 +66,7 @@ def move(source: Peer, target: Peer, slots: Sequence[int], progress: Progress) -
         raise Disrupted(f"the migration was not taken: {refusal}") from None
     started = time.monotonic()
     while True:
-        time.sleep(min(0.2, 0.005 + (time.monotonic() - started) / 20))
+        time.sleep(min(0.2, 0.002 + (time.monotonic() - started) / 50))
         if not (task := next((task for task in tasks(server) if _identity(task) not in earlier), None)):
             raise Disrupted("the server has forgotten the migration")
         if task["state"] in _DONE:

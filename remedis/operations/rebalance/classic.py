@@ -12,7 +12,7 @@ from remedis.server.connection import Server
 from remedis.server.wire import Argument, Command, ErrorReply
 from remedis.text import show
 
-WINDOW = 16  # more open slots are hardly faster, and make the clients' pauses longer
+WINDOW = 64  # each change of a window's state makes a node save its map to disk; more slots are hardly faster
 WINDOW_KEYS = 5000  # so that Ctrl-C, which finishes the open slots, is quick
 _BYTES_PER_KEY = 2048  # a bigger key counts as several
 _MIGRATE_COST = 8  # what a MIGRATE costs beside its keys, in keys
@@ -49,6 +49,7 @@ class ClassicMover:
         self._allow_stall = allow_stall
         self._prefer = prefer
         self._size = source.server.session.batch_size(start=64)
+        self._claims = target.server.session.batch_size(start=8)
         self._timeouts = 0
         self._target_wants_password = True
 
@@ -74,13 +75,20 @@ class ClassicMover:
                 if not pending[slot]:
                     del pending[slot]
             yield progress
-        set_slots(target.server, slots, "NODE", target.id)
+        self._claim(slots)
         try:
             set_slots(source.server, slots, "NODE", target.id)
         except Disrupted:
             # A node that has lost its last slot turns into a replica, and has no more use for the news.
             if source.server.info("replication")["role"] == "master":
                 raise
+
+    def _claim(self, slots: Sequence[int]) -> None:
+        """In batches, since the target tells every node of the cluster about each slot."""
+        while batch := slots[: self._claims.value]:
+            set_slots(self._target.server, batch, "NODE", self._target.id)
+            self._claims.observe(self._target.server.spent, len(batch))
+            slots = slots[len(batch) :]
 
     def _keys_in(self, slots: Sequence[int]) -> dict[int, list[bytes]]:
         listed = self._source.server.pipeline([self._list(slot) for slot in slots])

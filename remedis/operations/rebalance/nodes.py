@@ -103,7 +103,7 @@ def count_keys(server: Server, slots: Sequence[int]) -> Iterator[dict[int, int]]
     """Keys in each slot, a batch at a time."""
     size, start = server.session.batch_size(start=256), 0
     while batch := slots[start : start + size.value]:
-        counts = server.pipeline([("CLUSTER", "COUNTKEYSINSLOT", slot) for slot in batch])
+        counts = server.each(("CLUSTER", "COUNTKEYSINSLOT"), [b"%d" % slot for slot in batch])
         size.observe(server.spent, len(batch))
         start += len(batch)
         yield dict(zip(batch, counts, strict=True))
