@@ -42,7 +42,8 @@ class Shredder:
         # A keyspace keeps the name that it has in the archive, whichever member leads to it now.
         self._sources = [*self._keyspace.recognise(self._writer.sources if self._writer else {}), target.host.name]
         # An archived batch travels and is hashed, so a jump in the elements' size costs more.
-        self._size = target.session.batch_size(limit=1024 if archive else 4096)
+        # Any batch can meet a table that has begun to shrink, where an element costs three times as much.
+        self._size = target.session.batch_size(limit=1024 if archive else 2048)
         self._spent = 0.0
         self.settle_doubts()
 
