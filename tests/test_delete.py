@@ -62,6 +62,14 @@ def test_a_huge_string_needs_an_explicit_flag(delete, db):
     assert (delete("--key", "blob", "--allow-stall").code, db.keys()) == (0, [])
 
 
+@pytest.mark.parametrize("method", ["auto", "chunks"])
+def test_big_strings_do_not_share_a_batch(delete, server, db, method):
+    for number in range(6):
+        db.setrange(f"blob:{number}", 17 * 2**20, "x")
+    assert delete("--match", "blob:*", "--method", method).result["counts"]["keys"] == 6
+    assert db.info("commandstats")["cmdstat_unlink"]["calls"] == 6
+
+
 def test_allow_stall_saves_the_look_at_each_key(delete, server, db):
     load_small_keys(server, 3000)
     assert delete("--match", "session:*", "--allow-stall").result["counts"]["keys"] == 3000

@@ -1,5 +1,7 @@
+from bisect import bisect_right
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from itertools import accumulate
 from typing import Any, ClassVar, Literal
 
 from pydantic import Field
@@ -34,6 +36,7 @@ from remedis.units import format_size
 
 # Even UNLINK frees a string on the command thread, at about 0.12 ms a megabyte.
 HUGE_STRING = 32 * 2**20
+_BYTES_PER_KEY = 2**13  # freeing this much takes as long as removing a small key
 _WORTH_DESCRIBING = 2**20
 
 
@@ -45,8 +48,19 @@ class Work:
     described: dict[bytes, str]  # what the bigger ones are, for the report
     progress: Progress
     cuts: list[Cut] = field(default_factory=list)
+    weights: Sequence[int] = ()  # of the keys before each position, counted in small keys
     position: int = 0
     in_flight: bool = False
+
+    def take(self, sizes: Mapping[bytes, int]) -> None:
+        self.keys, self.weights = list(sizes), range(len(sizes) + 1)
+        if max(sizes.values(), default=0) >= _BYTES_PER_KEY:
+            self.weights = [0, *accumulate(1 + size // _BYTES_PER_KEY for size in sizes.values())]
+
+    def next_batch(self) -> tuple[list[bytes], int]:
+        start, weights = self.position, self.weights
+        end = max(start + 1, bisect_right(weights, weights[start] + self.size.value) - 1)
+        return self.keys[start:end], weights[end] - weights[start]
 
 
 class Delete(KeyOperation[Work]):
@@ -105,7 +119,7 @@ class Delete(KeyOperation[Work]):
                     work.described[key] = _description(kind, length)
                     if in_chunks and (cut := self._cut(keyspace, key, kind, length)):
                         work.cuts.append(cut)
-            work.keys = list(sizes)
+            work.take(sizes)
             yield (Step(work, _effects(work, work.keys) if target.run.check else ()) if sizes else work.progress)
             if target.run.check:
                 yield work.progress
@@ -119,7 +133,8 @@ class Delete(KeyOperation[Work]):
             yield from cut.findings
         if self.archive:  # never an UNLINK here: it could take data that has come since
             return
-        while batch := work.keys[work.position : work.position + work.size.value]:
+        while work.position < len(work.keys):
+            batch, weight = work.next_batch()
             present = batch
             if work.in_flight:  # the last reply was lost
                 present = [key for key, exists in zip(batch, keyspace.each(("EXISTS",), batch), strict=True) if exists]
@@ -128,7 +143,7 @@ class Delete(KeyOperation[Work]):
                 keyspace.each(keyspace.unlink(), present)
             elif present:
                 keyspace.call(*keyspace.unlink(*present))
-            work.size.observe(keyspace.spent, len(present))
+            work.size.observe(keyspace.spent, weight * len(present) // len(batch))
             work.position, work.in_flight = work.position + len(batch), False
             progress = work.progress
             yield Progress("deleting", progress.done, progress.total, so_far=_effects(work, work.keys[: work.position]))
