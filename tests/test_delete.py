@@ -70,6 +70,13 @@ def test_big_strings_do_not_share_a_batch(delete, server, db, method):
     assert db.info("commandstats")["cmdstat_unlink"]["calls"] == 6
 
 
+@pytest.mark.parametrize("archived", [False, True], ids=["plain", "archived"])
+def test_a_few_huge_elements_go_one_at_a_time(delete, db, tmp_path, archived):
+    db.rpush("jobs", *[bytes(2**21)] * 8)
+    assert delete("--key", "jobs", *["--archive", tmp_path / "a.ndjson"] * archived).code == 0
+    assert (db.dbsize(), db.info("commandstats")["cmdstat_ltrim"]["calls"]) == (0, 8)
+
+
 def test_allow_stall_saves_the_look_at_each_key(delete, server, db):
     load_small_keys(server, 3000)
     assert delete("--match", "session:*", "--allow-stall").result["counts"]["keys"] == 3000

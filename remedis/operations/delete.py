@@ -38,6 +38,10 @@ from remedis.units import format_size
 HUGE_STRING = 32 * 2**20
 _BYTES_PER_KEY = 2**13  # freeing this much takes as long as removing a small key
 _WORTH_DESCRIBING = 2**20
+# UNLINK also frees a collection of up to 64 elements on the command thread, however big they are.
+# With fewer than 8, finding them one by one would stall the server for as long.
+_FEW_ELEMENTS = range(8, 65)
+_SLOW_TO_FREE = 8 * 2**20
 
 
 @dataclass
@@ -117,7 +121,9 @@ class Delete(KeyOperation[Work]):
                     del sizes[key]
                 else:
                     work.described[key] = _description(kind, length)
-                    if in_chunks and (cut := self._cut(keyspace, key, kind, length)):
+                    few_but_big = length in _FEW_ELEMENTS and sizes[key] > _SLOW_TO_FREE
+                    chunked = in_chunks or (few_but_big and self.method == "auto" and not self.allow_stall)
+                    if chunked and (cut := self._cut(keyspace, key, kind, length)):
                         work.cuts.append(cut)
             work.take(sizes)
             yield (Step(work, _effects(work, work.keys) if target.run.check else ()) if sizes else work.progress)

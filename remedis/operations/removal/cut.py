@@ -44,6 +44,7 @@ class Cut:
     worked: int = 0
     cursor: bytes = b""
     ramp: int = FIRST_BITE  # each key starts small, since its elements may be heavier than the last one's
+    heft: int = 0  # how many small elements one of its own counts as; 0 until it is weighed
     conflicts: int = 0
     done: bool = False
     findings: list[Finding] = field(default_factory=list)

@@ -17,13 +17,15 @@ class ScanCut(Cut):
 
     def look(self, most: int) -> Look:
         key, (scan, remove) = self.key, _COMMANDS[self.type]
+        # NOVALUES came with TTLs on fields in Redis, and before them in Valkey.
+        bare = self.type == "hash" and not self.archiving and self.keyspace.offers("hpexpiretime")
         self.length, (cursor, found) = yield [
             (LENGTH_COMMANDS[self.type], key),
-            (scan, key, self.cursor or b"0", "MATCH", self.pattern, "COUNT", most),
+            (scan, key, self.cursor or b"0", "MATCH", self.pattern, "COUNT", most, *["NOVALUES"] * bare),
         ]
         if not (length := self.length):
             return None
-        names = list(dict.fromkeys(found if self.type == "set" else found[::2]))
+        names = list(dict.fromkeys(found if bare or self.type == "set" else found[::2]))
         guards: list[tuple[Command, Any]] = []
         items: list[Any] = []
         if self.archiving and self.type == "set":

@@ -12,6 +12,7 @@ from remedis.archive.writer import Writer, check_writable, open_for_writing
 from remedis.errors import Disrupted, Failure, Refused
 from remedis.fleet.guarded import NoAtomicWrite, write_guarded
 from remedis.operations.base import Run, Target
+from remedis.operations.keys import ask_each
 from remedis.operations.removal.cut import Bite, Cut
 from remedis.operations.removal.presence import still_there
 from remedis.results import Finding, Severity
@@ -19,6 +20,7 @@ from remedis.server.wire import Command, ErrorReply
 from remedis.text import show
 
 _KEY_COST = 8  # what a key costs beside its elements, in elements
+_SMALL_ELEMENT = 1024  # bytes
 _MAX_CONFLICTS = 40  # in a row, on one key
 
 
@@ -44,6 +46,7 @@ class Shredder:
         # An archived batch travels and is hashed, so a jump in the elements' size costs more.
         # Any batch can meet a table that has begun to shrink, where an element costs three times as much.
         self._size = target.session.batch_size(limit=1024 if archive else 2048)
+        self._weighings = target.session.batch_size()
         self._spent = 0.0
         self.settle_doubts()
 
@@ -57,22 +60,35 @@ class Shredder:
         """Yields, after each batch, the first cut in it. While planning it looks and counts, without removing."""
         self.settle_doubts()
         queue = deque(cut for cut in cuts if not cut.done)
+        self._weigh([cut for cut in queue if not cut.heft])
         while queue:
             room = self._size.value
             shares: list[tuple[Cut, int]] = []
             while queue and (not shares or room >= _cost(queue[0], room)):
                 cut = queue.popleft()
-                shares.append((cut, min(room, cut.ramp)))
+                shares.append((cut, _share(cut, room)))
                 room -= _cost(cut, room)
             self._spent = 0.0
             bites = self._look(shares)
             taken = self._take(bites) if self._keyspace.session.may_write else [True] * len(bites)
             for (cut, bite), confirmed in zip(bites, taken, strict=True):
                 self._account(cut, bite, confirmed)
-            weight = sum(max(bite.count, bite.weight) for _, bite in bites) + _KEY_COST * len(shares)
+            weight = sum(max(bite.count, bite.weight) * cut.heft for cut, bite in bites) + _KEY_COST * len(shares)
             self._size.observe(self._spent, weight)
             queue.extendleft(cut for cut, _ in reversed(shares) if not cut.done)
             yield shares[0][0]
+
+    def _weigh(self, cuts: Sequence[Cut]) -> None:
+        """The first bite cannot be sized by an earlier one, and a few elements of megabytes are a stall."""
+        keys = [cut.key for cut in cuts if cut.type != "string"]
+        sizes = {}
+        try:
+            sizes = dict(zip(keys, ask_each(self._keyspace, self._weighings, ("MEMORY", "USAGE"), keys), strict=True))
+        except Refused as refusal:
+            if not refusal.forbidden:
+                raise
+        for cut in cuts:
+            cut.heft = 1 + (sizes.get(cut.key) or 0) // max(cut.length, 1) // _SMALL_ELEMENT
 
     def _look(self, shares: list[tuple[Cut, int]]) -> list[tuple[Cut, Bite]]:
         """Advance the cuts' looks side by side, so that they share their round trips."""
@@ -167,10 +183,14 @@ class Shredder:
             _give_up(cut, "outpaced", "critical" if cut.whole and cut.archiving else "warning", message)
 
 
+def _share(cut: Cut, room: int) -> int:
+    return max(1, min(room // cut.heft, cut.ramp))
+
+
 def _cost(cut: Cut, room: int) -> int:
     if cut.type == "string":
         return cut.goal + _KEY_COST
-    return min(max(room, 1), cut.ramp, max(cut.goal - cut.worked, 1)) + _KEY_COST
+    return min(_share(cut, room), max(cut.goal - cut.worked, 1)) * cut.heft + _KEY_COST
 
 
 def _give_up(cut: Cut, code: str, severity: Severity, message: str) -> None:

@@ -32,7 +32,7 @@ class Source:
 
     def pages(self) -> Iterator[Fields]:
         """Every field that is there from start to end, at least once. Batches are pooled, for the journal's sake."""
-        size, cursor = self._keyspace.session.batch_size(limit=_PAGE), b"0"
+        size, cursor = self._keyspace.session.batch_size(start=1, limit=_PAGE), b"0"
         page: Fields = {}
         spent = 0.0
         while True:
