@@ -6,7 +6,7 @@ import subprocess
 import sys
 import time
 
-from benchmarks.harness import Figure, faster, memory, program, remedis, scaling, timed
+from benchmarks.harness import Figure, faster, medians, memory, program, remedis, scaling, timed
 from remedis.errors import UsageError
 from remedis.rdb.dump import Dump
 from remedis.sandbox.incidents import COUPONS, PROFILES, RANKING, load_incident_a, load_small_keys
@@ -22,17 +22,18 @@ def bench_live_and_offline():
         server = sandbox.server("slowlog-log-slower-than 5000")
         load_small_keys(server, MILLION)
         load_incident_a(server)
-        dump = server.folder / "dump.rdb"
+        dump, slow = server.folder / "dump.rdb", []
 
         def live():
-            return remedis(sandbox, "bigkeys", "--url", server.url, "--duty", 100, ok=(3,))
+            server.call("SLOWLOG", "RESET")
+            cost = remedis(sandbox, "bigkeys", "--url", server.url, "--duty", 100, ok=(3,))
+            slow.append(server.call("SLOWLOG", "LEN"))
+            return cost
 
         def offline():
             return remedis(sandbox, "bigkeys", "--rdb", dump, ok=(3,))
 
-        small_live = live()
-        slow = server.call("SLOWLOG", "LEN")
-        peer = timed(program("redis-cli"), "-p", server.port, "--memkeys")
+        small_live, peer = medians(live, lambda: timed(program("redis-cli"), "-p", server.port, "--memkeys"))
         yield faster(
             "bigkeys, live: a million keys and the incident's",
             small_live.seconds,
@@ -41,13 +42,12 @@ def bench_live_and_offline():
             4,
         )
         yield memory("the same: memory", small_live, 120)
-        yield Figure("the same: entries in the 5 ms slowlog", str(slow), "0", not slow)
+        yield Figure("the same: entries in the 5 ms slowlog", str(sum(slow)), "0", not any(slow))
 
         _save(server)
-        small_offline = min((offline() for _ in range(3)), key=lambda cost: cost.seconds)
-        check = min(timed(program("redis-check-rdb"), dump).seconds for _ in range(3))
-        ratio = small_offline.seconds / check
-        measured = f"{small_offline.seconds:.2f} s; redis-check-rdb {check:.2f} s: {ratio:.1f}x its time"
+        small_offline, check = medians(offline, lambda: timed(program("redis-check-rdb"), dump))
+        ratio = small_offline.seconds / check.seconds
+        measured = f"{small_offline.seconds:.2f} s; redis-check-rdb {check.seconds:.2f} s: {ratio:.1f}x its time"
         yield Figure("bigkeys --rdb: the same keys", measured, "at most 2x", ratio <= 2)
         for name, cost in (("live", small_live), ("--rdb", small_offline)):
             sizes = {row["key"].encode(): row["size"] for row in cost.report["tables"]["keys"]}

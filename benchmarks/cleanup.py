@@ -2,8 +2,9 @@
 
 import os
 import shlex
+from functools import partial
 
-from benchmarks.harness import Figure, clocked, faster, memory, program, remedis, scaling, timed
+from benchmarks.harness import Figure, clocked, faster, medians, memory, program, remedis, scaling, timed
 from remedis.sandbox import incidents
 from remedis.sandbox.incidents import COUPON_COUNT, COUPONS, PROFILES, RANKING, RANKING_COUNT
 from remedis.sandbox.pinger import pinging
@@ -118,8 +119,10 @@ def bench_delete():
             cli = f"{shlex.quote(os.fspath(program('redis-cli')))} -p {server.port}"
             return timed("sh", "-c", f"{cli} --scan --pattern 'session:*' | xargs {cli} unlink")
 
-        peer = "redis-cli --scan | xargs redis-cli unlink", emptied(KEYS, pipe).seconds
-        unchecked, small = emptied(KEYS, ours("--allow-stall")), emptied(KEYS, ours())
+        piped, unchecked, small = medians(
+            *(partial(emptied, KEYS, way) for way in (pipe, ours("--allow-stall"), ours()))
+        )
+        peer = "redis-cli --scan | xargs redis-cli unlink", piped.seconds
         yield faster("Delete a million small keys by pattern, with --duty 100", small.seconds, *peer, 2)
         yield faster("The same with --allow-stall: like the peer, no look at sizes", unchecked.seconds, *peer, 2)
         large = emptied(KEYS * 10, ours())

@@ -56,6 +56,12 @@ def remedis(sandbox, *words, ok=(0,)):
     return timed(sys.executable, "-m", "remedis", *words, "--json", "--state-dir", sandbox.folder / "state", ok=ok)
 
 
+def medians(*measures):
+    """The median cost of each, of three runs taken in turn, so that a slow minute of the machine hits all alike."""
+    rounds = [[measure() for measure in measures] for _ in range(3)]
+    return [sorted(costs, key=lambda cost: cost.seconds)[1] for costs in zip(*rounds, strict=True)]
+
+
 def clocked(action):
     started = time.perf_counter()
     action()

@@ -1,8 +1,9 @@
 """Draining a node, and planning for a big cluster."""
 
 import random
+from functools import partial
 
-from benchmarks.harness import Figure, clocked, faster, matrix_server, program, remedis, timed
+from benchmarks.harness import Figure, clocked, faster, matrix_server, medians, program, remedis, timed
 from remedis.fleet.cluster import SLOTS
 from remedis.operations.rebalance.planner import plan
 from remedis.sandbox.incidents import load_incident_b
@@ -12,7 +13,7 @@ from remedis.sandbox.servers import HOST, Sandbox
 _KEYS = 900_000  # a third of them on the node that is drained
 
 
-def _drain(server, method):
+def _drain(server, method, pauses):
     with Sandbox(server) as sandbox:
         nodes = sandbox.cluster("cluster-allow-replica-migration no", "cluster-node-timeout 15000")
         load_incident_b(nodes, _KEYS, skew=1)
@@ -26,18 +27,18 @@ def _drain(server, method):
                     program("redis-cli", server), "--cluster", "rebalance", address, "--cluster-weight", f"{identity}=0"
                 )
         assert nodes[1].call("DBSIZE") + nodes[2].call("DBSIZE") == _KEYS
-        return cost.seconds, f"{pause.worst * 1000:.0f} ms"
+        pauses[method] = max(pauses.get(method, 0), pause.worst * 1000)
+        return cost
 
 
 def bench_drain():
-    server = matrix_server("redis-8.8")
-    peer, peer_pause = _drain(server, None)
-    for method, least in (("classic", 3), ("atomic", 20)):
-        ours, pause = _drain(server, method)
-        yield faster(
-            f"rebalance, {method}: drain 5,461 slots with 300,000 keys, on Redis 8.8", ours, "redis-cli", peer, least
-        )
-        yield Figure("the same: a pinging client's worst pause", f"{pause}; under redis-cli {peer_pause}")
+    server, pauses = matrix_server("redis-8.8"), {}
+    peer, classic, atomic = medians(*(partial(_drain, server, way, pauses) for way in (None, "classic", "atomic")))
+    for method, ours, least in (("classic", classic, 3), ("atomic", atomic, 20)):
+        work = f"rebalance, {method}: drain 5,461 slots with 300,000 keys, on Redis 8.8"
+        yield faster(work, ours.seconds, "redis-cli", peer.seconds, least)
+        measured = f"{pauses[method]:.0f} ms; under redis-cli {pauses[None]:.0f} ms"
+        yield Figure("the same: a pinging client's worst pause", measured)
 
 
 def bench_planner():

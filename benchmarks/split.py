@@ -8,14 +8,14 @@ import time
 
 import redis
 
-from benchmarks.harness import Figure, faster, memory, remedis, scaling, timed
+from benchmarks.harness import Figure, faster, medians, memory, remedis, scaling, timed
 from remedis.sandbox.incidents import PROFILE_COUNT, PROFILES, load_profiles
 from remedis.sandbox.servers import Sandbox, wait_until
 
 _SPLIT = ("split", "--key", PROFILES.decode(), "--into", "user:profile:*", "--layout", "json")
 
 
-def _copy(fields, plain=False):
+def _copy(fields, slow, plain=False):
     with Sandbox() as sandbox:
         server = sandbox.server("slowlog-log-slower-than 5000")
         load_profiles(server, fields)
@@ -25,17 +25,19 @@ def _copy(fields, plain=False):
         else:
             cost = remedis(sandbox, *_SPLIT, "--url", server.url, "--duty", 100)
         assert server.call("DBSIZE") == fields + 1
-        return cost, server.call("SLOWLOG", "LEN")
+        slow.append(server.call("SLOWLOG", "LEN"))
+        return cost
 
 
 def bench_copy():
-    (ours, slow), (peer, _) = _copy(PROFILE_COUNT), _copy(PROFILE_COUNT, plain=True)
+    slow = []
+    ours, peer = medians(lambda: _copy(PROFILE_COUNT, slow), lambda: _copy(PROFILE_COUNT, [], plain=True))
     yield faster(
         "split: copy 512,004 JSON fields, with the journal", ours.seconds, "a redis-py pipeline", peer.seconds, 1
     )
     yield memory("the same: memory", ours, 150)
-    yield Figure("the same: entries in the 5 ms slowlog", str(slow), "0", not slow)
-    yield scaling("split: ten times the fields", ours, _copy(PROFILE_COUNT * 10)[0])
+    yield Figure("the same: entries in the 5 ms slowlog", str(sum(slow)), "0", not any(slow))
+    yield scaling("split: ten times the fields", ours, _copy(PROFILE_COUNT * 10, []))
 
 
 def bench_follow():
