@@ -12,7 +12,7 @@ from remedis.archive.writer import Writer, check_writable, open_for_writing
 from remedis.errors import Disrupted, Failure, Refused
 from remedis.fleet.guarded import NoAtomicWrite, write_guarded
 from remedis.operations.base import Run, Target
-from remedis.operations.keys import ask_each
+from remedis.operations.measure import Scales
 from remedis.operations.removal.cut import Bite, Cut
 from remedis.operations.removal.presence import still_there
 from remedis.results import Finding, Severity
@@ -46,7 +46,7 @@ class Shredder:
         # An archived batch travels and is hashed, so a jump in the elements' size costs more.
         # Any batch can meet a table that has begun to shrink, where an element costs three times as much.
         self._size = target.session.batch_size(limit=1024 if archive else 2048)
-        self._weighings = target.session.batch_size()
+        self._scales = Scales(self._keyspace)
         self._spent = 0.0
         self.settle_doubts()
 
@@ -83,7 +83,7 @@ class Shredder:
         keys = [cut.key for cut in cuts if cut.type != "string"]
         sizes = {}
         try:
-            sizes = dict(zip(keys, ask_each(self._keyspace, self._weighings, ("MEMORY", "USAGE"), keys), strict=True))
+            sizes = dict(zip(keys, self._scales.screen(keys), strict=True))
         except Refused as refusal:
             if not refusal.forbidden:
                 raise
