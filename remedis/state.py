@@ -4,6 +4,7 @@ import json
 import os
 import socket
 import sqlite3
+import time
 from collections.abc import Iterator, Mapping
 from contextlib import closing, contextmanager
 from datetime import UTC, datetime
@@ -13,6 +14,7 @@ from pathlib import Path
 from remedis.errors import Failure, UsageError
 
 AUDIT_VERSION = 1
+_LOCK_WAIT = 30  # seconds
 
 
 class State:
@@ -55,12 +57,12 @@ class State:
             if create:
                 path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
             where = path if create or path.exists() else ":memory:"
-            with closing(sqlite3.connect(where, timeout=30, check_same_thread=False)) as database:
+            with closing(sqlite3.connect(where, timeout=_LOCK_WAIT, check_same_thread=False)) as database:
                 (found,) = database.execute("PRAGMA user_version").fetchone()
                 if found > version:
                     raise Failure(f"{path} was written by a newer remedis (format {found}); upgrade this one")
                 if not found:
-                    database.execute("PRAGMA journal_mode=WAL")
+                    _switch_to_wal(database)
                     database.executescript(f"BEGIN IMMEDIATE; {schema} PRAGMA user_version={version}; COMMIT;")
                 database.execute("PRAGMA synchronous=NORMAL")
                 yield database
@@ -79,3 +81,16 @@ class State:
         except (KeyError, OSError):  # a container's user may have no name
             user = str(os.getuid())
         return f"{user}@{socket.gethostname()}"
+
+
+def _switch_to_wal(database: sqlite3.Connection) -> None:
+    """This statement fails at once, whatever the timeout, while another connection is creating the file."""
+    deadline = time.monotonic() + _LOCK_WAIT
+    while True:
+        try:
+            database.execute("PRAGMA journal_mode=WAL")
+            return
+        except sqlite3.OperationalError as error:
+            if error.sqlite_errorcode != sqlite3.SQLITE_BUSY or time.monotonic() > deadline:
+                raise
+        time.sleep(0.01)

@@ -1,5 +1,7 @@
 import json
 import signal
+import sqlite3
+import threading
 
 import pytest
 
@@ -155,3 +157,11 @@ def test_follow_ships_through_a_rotation_and_a_restart_until_it_is_stopped(serve
 def test_a_slowlog_that_is_off_is_not_taken_for_a_quiet_one(db, slowlog, setting):
     db.config_set(*setting)
     assert list(slowlog().findings) == ["slowlog-off"]
+
+
+def test_a_state_file_that_another_run_is_creating_is_waited_for(slowlog, log, state_dir):
+    state_dir.mkdir()
+    other = sqlite3.connect(state_dir / "slowlog.sqlite", check_same_thread=False)
+    other.execute("BEGIN IMMEDIATE")
+    threading.Timer(2, other.close).start()
+    assert slowlog("--ndjson", log).code == 0
