@@ -2,6 +2,7 @@
 
 import logging
 import os
+import shlex
 import socket
 import subprocess
 import threading
@@ -20,6 +21,9 @@ from remedis.server.ssh_config import known_keys, look_up
 
 _SESSIONS = 5  # sshd allows ten on a connection, and is slow to notice that one has ended
 _MAX_JUMPS = 8
+# If a command ends first, paramiko can send the end of its input after the channel has closed, and sshd then drops
+# the whole connection. So every command waits for that end.
+_UNTIL_INPUT_ENDS = ("sh", "-c", '(eval "$1"); code=$?; cat >/dev/null; exit $code', "sh")
 
 logging.getLogger("paramiko").addHandler(logging.NullHandler())  # else it prints tracebacks
 
@@ -68,12 +72,13 @@ class SshPool:
         self._links: dict[SshTarget, _Link] = {}
 
     def run(self, target: SshTarget, command: str, stdin: bytes, timeout: float) -> tuple[int, bytes, bytes]:
+        command = shlex.join([*_UNTIL_INPUT_ENDS, command])
         transport = self._transport(target)
         try:
             with self._links[target].sessions, transport.open_session(timeout=timeout) as channel:
                 channel.settimeout(timeout)
                 channel.exec_command(os.fsencode(command))  # a path need not be UTF-8
-                with suppress(OSError):  # a command that fails early reads no input
+                with suppress(OSError):  # a login shell that refuses us reads no input
                     channel.sendall(stdin)
                     channel.shutdown_write()
                 output, errors = channel.makefile("rb").read(), channel.makefile_stderr("rb").read()
