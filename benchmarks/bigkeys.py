@@ -22,12 +22,12 @@ def bench_live_and_offline():
         server = sandbox.server("slowlog-log-slower-than 5000")
         load_small_keys(server, MILLION)
         load_incident_a(server)
-        dump, slow = server.folder / "dump.rdb", []
+        dump = server.folder / "dump.rdb"
 
         def live():
             server.call("SLOWLOG", "RESET")
             cost = remedis(sandbox, "bigkeys", "--url", server.url, "--duty", 100, ok=(3,))
-            slow.append(server.call("SLOWLOG", "LEN"))
+            cost.slow = server.call("SLOWLOG", "LEN")
             return cost
 
         def offline():
@@ -42,7 +42,7 @@ def bench_live_and_offline():
             4,
         )
         yield memory("the same: memory", small_live, 120)
-        yield Figure("the same: entries in the 5 ms slowlog", str(sum(slow)), "0", not any(slow))
+        yield Figure("the same: entries in the 5 ms slowlog", str(small_live.slow), "0", not small_live.slow)
 
         _save(server)
         small_offline, check = medians(offline, lambda: timed(program("redis-check-rdb"), dump))

@@ -6,7 +6,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from remedis.sandbox.servers import find_server
@@ -33,6 +33,8 @@ class Cost:
     seconds: float
     megabytes: float
     output: str
+    slow: int = 0  # entries in the server's slowlog, where they were counted
+    pause: float = 0.0  # a pinging client's worst, where one pinged
 
     @property
     def report(self):
@@ -57,9 +59,19 @@ def remedis(sandbox, *words, ok=(0,)):
 
 
 def medians(*measures):
-    """The median cost of each, of three runs taken in turn, so that a slow minute of the machine hits all alike."""
+    """The median cost of each, of three runs taken in turn, so that a slow minute of the machine hits all alike.
+
+    Harm is not averaged away: the slowlog entries are those of all three, and the pause is the worst.
+    """
     rounds = [[measure() for measure in measures] for _ in range(3)]
-    return [sorted(costs, key=lambda cost: cost.seconds)[1] for costs in zip(*rounds, strict=True)]
+    return [
+        replace(
+            sorted(costs, key=lambda cost: cost.seconds)[1],
+            slow=sum(cost.slow for cost in costs),
+            pause=max(cost.pause for cost in costs),
+        )
+        for costs in zip(*rounds, strict=True)
+    ]
 
 
 def clocked(action):

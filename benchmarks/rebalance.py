@@ -13,7 +13,7 @@ from remedis.sandbox.servers import HOST, Sandbox
 _KEYS = 900_000  # a third of them on the node that is drained
 
 
-def _drain(server, method, pauses):
+def _drain(server, method):
     with Sandbox(server) as sandbox:
         nodes = sandbox.cluster("cluster-allow-replica-migration no", "cluster-node-timeout 15000")
         load_incident_b(nodes, _KEYS, skew=1)
@@ -27,17 +27,17 @@ def _drain(server, method, pauses):
                     program("redis-cli", server), "--cluster", "rebalance", address, "--cluster-weight", f"{identity}=0"
                 )
         assert nodes[1].call("DBSIZE") + nodes[2].call("DBSIZE") == _KEYS
-        pauses[method] = max(pauses.get(method, 0), pause.worst * 1000)
+        cost.pause = pause.worst
         return cost
 
 
 def bench_drain():
-    server, pauses = matrix_server("redis-8.8"), {}
-    peer, classic, atomic = medians(*(partial(_drain, server, way, pauses) for way in (None, "classic", "atomic")))
+    server = matrix_server("redis-8.8")
+    peer, classic, atomic = medians(*(partial(_drain, server, way) for way in (None, "classic", "atomic")))
     for method, ours, least in (("classic", classic, 3), ("atomic", atomic, 20)):
         work = f"rebalance, {method}: drain 5,461 slots with 300,000 keys, on Redis 8.8"
         yield faster(work, ours.seconds, "redis-cli", peer.seconds, least)
-        measured = f"{pauses[method]:.0f} ms; under redis-cli {pauses[None]:.0f} ms"
+        measured = f"{ours.pause * 1000:.0f} ms; under redis-cli {peer.pause * 1000:.0f} ms"
         yield Figure("the same: a pinging client's worst pause", measured)
 
 

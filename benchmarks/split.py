@@ -15,7 +15,7 @@ from remedis.sandbox.servers import Sandbox, wait_until
 _SPLIT = ("split", "--key", PROFILES.decode(), "--into", "user:profile:*", "--layout", "json")
 
 
-def _copy(fields, slow, plain=False):
+def _copy(fields, plain=False):
     with Sandbox() as sandbox:
         server = sandbox.server("slowlog-log-slower-than 5000")
         load_profiles(server, fields)
@@ -25,19 +25,18 @@ def _copy(fields, slow, plain=False):
         else:
             cost = remedis(sandbox, *_SPLIT, "--url", server.url, "--duty", 100)
         assert server.call("DBSIZE") == fields + 1
-        slow.append(server.call("SLOWLOG", "LEN"))
+        cost.slow = server.call("SLOWLOG", "LEN")
         return cost
 
 
 def bench_copy():
-    slow = []
-    ours, peer = medians(lambda: _copy(PROFILE_COUNT, slow), lambda: _copy(PROFILE_COUNT, [], plain=True))
+    ours, peer = medians(lambda: _copy(PROFILE_COUNT), lambda: _copy(PROFILE_COUNT, plain=True))
     yield faster(
         "split: copy 512,004 JSON fields, with the journal", ours.seconds, "a redis-py pipeline", peer.seconds, 1
     )
     yield memory("the same: memory", ours, 150)
-    yield Figure("the same: entries in the 5 ms slowlog", str(sum(slow)), "0", not any(slow))
-    yield scaling("split: ten times the fields", ours, _copy(PROFILE_COUNT * 10, []))
+    yield Figure("the same: entries in the 5 ms slowlog", str(ours.slow), "0", not ours.slow)
+    yield scaling("split: ten times the fields", ours, _copy(PROFILE_COUNT * 10))
 
 
 def bench_follow():
