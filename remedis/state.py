@@ -5,7 +5,7 @@ import os
 import socket
 import sqlite3
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
 from datetime import UTC, datetime
 from functools import cached_property
@@ -16,9 +16,15 @@ from remedis.errors import Failure, UsageError
 AUDIT_VERSION = 1
 _LOCK_WAIT = 30  # seconds
 
+# One step from a format to the next: SQL, or a function. It runs in a transaction, which it must not commit.
+Migration = str | Callable[[sqlite3.Connection], None]
+
 
 class State:
-    def __init__(self, folder: Path | None) -> None:
+    """The state folder. With `check`, no database in it is created or migrated: an old one is read from a copy."""
+
+    def __init__(self, folder: Path | None, *, check: bool = False) -> None:
+        self._check = check
         self._chosen = folder or os.environ.get("REMEDIS_STATE_DIR")
 
     @cached_property
@@ -50,24 +56,35 @@ class State:
             raise Failure(f"cannot write the audit log in {self.folder}: {error.strerror}") from None
 
     @contextmanager
-    def database(self, name: str, version: int, schema: str, *, create: bool = True) -> Iterator[sqlite3.Connection]:
-        """A SQLite file with a schema version. Without `create`, a missing one reads as empty."""
+    def database(
+        self, name: str, migrations: Sequence[Migration], *, create: bool = True
+    ) -> Iterator[sqlite3.Connection]:
+        """A SQLite file in its newest format: version N is what the first N migrations make.
+
+        Without `create`, a missing file reads as empty. A released migration is never changed; add another.
+        """
         path = self.folder / f"{name}.sqlite"
         try:
-            if create:
-                path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-            where = path if create or path.exists() else ":memory:"
-            with closing(sqlite3.connect(where, timeout=_LOCK_WAIT, check_same_thread=False)) as database:
-                (found,) = database.execute("PRAGMA user_version").fetchone()
-                if found > version:
+            with closing(self._connect(path, len(migrations), create=create)) as database:
+                database.execute("PRAGMA synchronous=FULL")
+                _migrate(database, migrations)
+                if (found := _version(database)) > len(migrations):
                     raise Failure(f"{path} was written by a newer remedis (format {found}); upgrade this one")
-                if not found:
-                    _switch_to_wal(database)
-                    database.executescript(f"BEGIN IMMEDIATE; {schema} PRAGMA user_version={version}; COMMIT;")
-                database.execute("PRAGMA synchronous=NORMAL")
                 yield database
         except sqlite3.Error as error:
             raise Failure(f"cannot use {path}: {error}") from None
+
+    def _connect(self, path: Path, version: int, *, create: bool) -> sqlite3.Connection:
+        if create and not self._check:
+            path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+        elif not path.exists():
+            return _open(":memory:")
+        database = _open(path)
+        if not self._check or _version(database) >= version:
+            return database
+        with closing(database):
+            database.backup(copy := _open(""))  # a temporary file, which SQLite deletes
+        return copy
 
     def _open_audit_log(self) -> int:
         return os.open(self.folder / "audit.ndjson", os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o600)
@@ -81,6 +98,41 @@ class State:
         except (KeyError, OSError):  # a container's user may have no name
             user = str(os.getuid())
         return f"{user}@{socket.gethostname()}"
+
+
+def _open(where: Path | str) -> sqlite3.Connection:
+    return sqlite3.connect(where, timeout=_LOCK_WAIT, check_same_thread=False)
+
+
+def _version(database: sqlite3.Connection) -> int:
+    return int(database.execute("PRAGMA user_version").fetchone()[0])
+
+
+def _migrate(database: sqlite3.Connection, migrations: Sequence[Migration]) -> None:
+    if not _version(database):
+        _switch_to_wal(database)
+    while _version(database) < len(migrations):
+        with database:
+            database.execute("BEGIN IMMEDIATE")
+            # Another run may have taken this step while we waited for the lock.
+            if (version := _version(database)) >= len(migrations):
+                return
+            migration = migrations[version]
+            if isinstance(migration, str):
+                _run_script(database, migration)
+            else:
+                migration(database)
+            database.execute(f"PRAGMA user_version={version + 1}")
+
+
+def _run_script(database: sqlite3.Connection, script: str) -> None:
+    """`executescript` would commit the transaction first."""
+    statement = ""
+    for piece in script.split(";"):
+        statement += piece + ";"
+        if sqlite3.complete_statement(statement):
+            database.execute(statement)
+            statement = ""
 
 
 def _switch_to_wal(database: sqlite3.Connection) -> None:

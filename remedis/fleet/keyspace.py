@@ -40,6 +40,7 @@ class Keyspace:
         self.db = db
         self.is_cluster = bool(members[0].nodes)
         self.names = {host.name for member in members for host in (member.host, *member.sentinels)}
+        self.sentinels = [sentinel for member in members for sentinel in member.sentinels]
         self.spent = 0.0  # the longest that the last pipeline held any one server
         self.scripting = True  # until a server refuses it
         self._surveyor = Surveyor(members, fleet, session)

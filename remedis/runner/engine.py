@@ -29,7 +29,7 @@ class Engine:
         self.observer = observer
         self.control = control
         self.report = Report(settings.check)
-        self._state = State(settings.state_dir)
+        self._state = State(settings.state_dir, check=settings.check)
         self._network = Network(settings.timeout)
         self._fleet = fleet
         # For the last task: the selected host through which each host with a result was found.

@@ -6,7 +6,6 @@ from dataclasses import dataclass
 
 from remedis.state import State
 
-VERSION = 1
 REMEMBERED = 10_000  # keys of each host
 FAMILY = -1  # in place of a database
 _SCHEMA = """
@@ -22,14 +21,14 @@ class Earlier:
 
 
 def recall(state: State, source: str) -> Earlier | None:
-    with state.database("bigkeys", VERSION, _SCHEMA, create=False) as database:
+    with state.database("bigkeys", [_SCHEMA], create=False) as database:
         report = database.execute("SELECT taken FROM reports WHERE source = ?", (source,)).fetchone()
         rows = database.execute("SELECT db, name, size FROM sizes WHERE source = ?", (source,))
         return Earlier(report[0], {(db, name): size for db, name, size in rows}) if report else None
 
 
 def remember(state: State, source: str, sizes: Iterable[tuple[int, bytes, int]]) -> None:
-    with state.database("bigkeys", VERSION, _SCHEMA) as database, database:
+    with state.database("bigkeys", [_SCHEMA]) as database, database:
         database.execute("REPLACE INTO reports VALUES (?, ?)", (source, time.time()))
         database.execute("DELETE FROM sizes WHERE source = ?", (source,))
         database.executemany("REPLACE INTO sizes VALUES (?, ?, ?, ?)", ((source, *row) for row in sizes))

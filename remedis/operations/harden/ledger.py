@@ -5,7 +5,6 @@ from dataclasses import asdict, dataclass, field
 
 from remedis.operations.base import Target
 
-VERSION = 1
 _SCHEMA = "CREATE TABLE IF NOT EXISTS servers (server TEXT PRIMARY KEY, record TEXT);"
 
 
@@ -30,7 +29,7 @@ class Record:
 
 
 def load(target: Target) -> Record:
-    with target.run.state.database("harden", VERSION, _SCHEMA, create=False) as database:
+    with target.run.state.database("harden", [_SCHEMA], create=False) as database:
         row = database.execute(
             "SELECT record FROM servers WHERE server = ?", (target.host.endpoint.identity,)
         ).fetchone()
@@ -40,7 +39,7 @@ def load(target: Target) -> Record:
 
 
 def save(target: Target, record: Record) -> None:
-    with target.run.state.database("harden", VERSION, _SCHEMA) as database, database:
+    with target.run.state.database("harden", [_SCHEMA]) as database, database:
         database.execute(
             "REPLACE INTO servers VALUES (?, ?)", (target.host.endpoint.identity, json.dumps(asdict(record)))
         )

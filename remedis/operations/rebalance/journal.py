@@ -5,7 +5,6 @@ from dataclasses import asdict, dataclass, field
 
 from remedis.operations.base import Target
 
-VERSION = 1
 _SCHEMA = "CREATE TABLE IF NOT EXISTS unfinished (node TEXT PRIMARY KEY, record TEXT);"
 
 
@@ -21,7 +20,7 @@ class Record:
 
 def load(target: Target) -> Record:
     """A cluster has no name, so a record is filed under one of its nodes."""
-    with target.run.state.database("rebalance", VERSION, _SCHEMA, create=False) as database:
+    with target.run.state.database("rebalance", [_SCHEMA], create=False) as database:
         rows = database.execute("SELECT node, record FROM unfinished").fetchall()
     return next(
         (Record(**json.loads(text)) for node, text in rows if node in target.keyspace.layout.hosts_by_id), Record()
@@ -30,7 +29,7 @@ def load(target: Target) -> Record:
 
 def save(target: Target, record: Record) -> None:
     nodes = list(target.keyspace.layout.hosts_by_id)
-    with target.run.state.database("rebalance", VERSION, _SCHEMA) as database, database:
+    with target.run.state.database("rebalance", [_SCHEMA]) as database, database:
         database.executemany("DELETE FROM unfinished WHERE node = ?", zip(nodes))
         if record != Record():
             database.execute("INSERT INTO unfinished VALUES (?, ?)", (nodes[0], json.dumps(asdict(record))))

@@ -8,7 +8,6 @@ from dataclasses import astuple, dataclass
 from remedis.archive.reader import Entry
 from remedis.operations.base import Target
 
-VERSION = 1
 _SCHEMA = """
 CREATE TABLE IF NOT EXISTS restored (
     archive TEXT, db INTEGER, key BLOB, target TEXT,
@@ -61,5 +60,5 @@ class Journal:
 
 @contextmanager
 def open_journal(archive: str, target: Target) -> Iterator[Journal]:
-    with target.run.state.database("restore", VERSION, _SCHEMA, create=not target.run.check) as database:
+    with target.run.state.database("restore", [_SCHEMA], create=not target.run.check) as database:
         yield Journal(database, archive, target)

@@ -5,7 +5,6 @@ from typing import Literal
 
 from remedis.operations.base import Target
 
-VERSION = 1
 _SCHEMA = """
 CREATE TABLE IF NOT EXISTS cursors (
     server TEXT, purpose TEXT, run_id TEXT, last_id INTEGER, file TEXT, offset INTEGER, PRIMARY KEY (server, purpose)
@@ -30,12 +29,12 @@ class Cursor:
 
 
 def load(target: Target, purpose: Purpose) -> Cursor:
-    with target.run.state.database("slowlog", VERSION, _SCHEMA, create=False) as database:
+    with target.run.state.database("slowlog", [_SCHEMA], create=False) as database:
         query = "SELECT run_id, last_id, file, offset FROM cursors WHERE server = ? AND purpose = ?"
         return Cursor(*database.execute(query, (target.host.endpoint.identity, purpose)).fetchone() or ())
 
 
 def save(target: Target, purpose: Purpose, cursor: Cursor) -> None:
-    with target.run.state.database("slowlog", VERSION, _SCHEMA) as database, database:
+    with target.run.state.database("slowlog", [_SCHEMA]) as database, database:
         row = target.host.endpoint.identity, purpose, cursor.run_id, cursor.last_id, cursor.file, cursor.offset
         database.execute("REPLACE INTO cursors VALUES (?, ?, ?, ?, ?, ?)", row)

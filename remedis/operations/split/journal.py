@@ -11,7 +11,6 @@ from typing import Any, Literal
 from remedis.operations.base import Target
 from remedis.operations.split.rules import Row, Status
 
-VERSION = 1
 # A first copy appends to `fresh`, which is sorted into `fields` in one go. Inserting at random into
 # an index would cost a page of disk for each field.
 _SCHEMA = """
@@ -133,10 +132,10 @@ def open_journal(target: Target, source: bytes, *, create: bool) -> Iterator[Jou
     stem = "split/" + sha256(b"%d:%b" % (keyspace.db, source)).hexdigest()[:16]
     name = f"{stem}-{sha256(target.host.name.encode()).hexdigest()[:8]}"
     for path in sorted(state.folder.glob(f"{stem}-*.sqlite")):
-        with state.database(f"split/{path.stem}", VERSION, _SCHEMA, create=False) as database:
+        with state.database(f"split/{path.stem}", [_SCHEMA], create=False) as database:
             if servers & set(Journal(database).about.servers):
                 name = f"split/{path.stem}"
-    with state.database(name, VERSION, _SCHEMA, create=create) as database:
+    with state.database(name, [_SCHEMA], create=create) as database:
         database.execute("PRAGMA cache_size=-16000")
         journal = Journal(database)
         journal.about.servers = sorted(servers | set(journal.about.servers))
