@@ -156,6 +156,10 @@ def localhost() -> Host:
     return Host(LOCALHOST, Variables({}, {"inventory_hostname": LOCALHOST, "group_names": []}))
 
 
+def is_port(number: int) -> bool:
+    return 0 < number < 65536
+
+
 def is_loopback(address: str) -> bool:
     return address in ("localhost", "::1", "") or address.startswith("127.")
 
@@ -204,7 +208,7 @@ def host_from_url(url: str) -> Host:
 
 def _port(value: object) -> int:
     text = as_written(value).strip()
-    if not re.fullmatch(r"[0-9]{1,5}", text) or not 0 < int(text) < 65536:
+    if not re.fullmatch(r"[0-9]{1,5}", text) or not is_port(int(text)):
         raise ValueError(f"expected a port from 1 to 65535, not {text!r}")
     return int(text)
 

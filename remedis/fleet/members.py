@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from remedis.errors import Disrupted, Failure, Refused
 from remedis.fleet.cluster import Node, read_nodes
 from remedis.fleet.fleet import Fleet
-from remedis.fleet.host import Host
+from remedis.fleet.host import Host, is_port
 from remedis.server.connection import Server, Session, as_dict, parse_fields
 from remedis.text import did_you_mean
 
@@ -36,17 +36,28 @@ class Member:
     def peers(self, fleet: Fleet) -> list[Host]:
         """Its cluster's other nodes, or else its primary and its replicas."""
         if self.nodes:
-            others = [node for node in self.nodes if not node.flags & {"myself", "noaddr"}]
+            others = [node for node in self.nodes if is_port(node.port) and not node.flags & {"myself", "noaddr"}]
             return [node_host(node, self.host, fleet) for node in others]
-        addresses = [(replica["ip"], replica["port"]) for replica in replicas_in(self.replication)]
+        addresses = replica_addresses(self.replication)
         if not self.is_primary:
-            addresses.append((self.replication["master_host"], self.replication["master_port"]))
-        return [fleet.locate(self.host, address, int(port)) for address, port in addresses if int(port)]
+            addresses.append((self.replication["master_host"], int(self.replication["master_port"])))
+        return [fleet.locate(self.host, address, port) for address, port in addresses if is_port(port)]
 
 
 def replicas_in(replication: dict[str, str]) -> list[dict[str, str]]:
-    """The replicas in INFO's replication section: ip, port, state, offset and lag."""
-    return [parse_fields(value) for name, value in replication.items() if re.fullmatch(r"slave\d+", name)]
+    """The replicas in INFO's replication section: ip, port, state, offset and lag.
+
+    INFO also lists clients that only read the stream or fetch a dump, such as `redis-cli --replica`. Those name
+    no port and confirm no offset. A real replica on a Unix socket has no port either, but it does confirm.
+    """
+    listed = [parse_fields(value) for name, value in replication.items() if re.fullmatch(r"slave\d+", name)]
+    return [entry for entry in listed if is_port(int(entry["port"])) or int(entry["offset"]) > 0]
+
+
+def replica_addresses(replication: dict[str, str], *, online_only: bool = False) -> list[tuple[str, int]]:
+    """Where the replicas listen, for those that can be reached over the network."""
+    replicas = [replica for replica in replicas_in(replication) if replica["state"] == "online" or not online_only]
+    return [(replica["ip"], int(replica["port"])) for replica in replicas if is_port(int(replica["port"]))]
 
 
 def node_host(node: Node, witness: Host, fleet: Fleet) -> Host:
@@ -89,7 +100,9 @@ def service_hosts(sentinel: Host, session: Session, fleet: Fleet) -> list[Host]:
     promoting = b"failover_in_progress" in primary["flags"]
     if promoting or any(b"promoted" in replica["flags"] for replica in replicas):
         raise Disrupted(f"{service} is failing over; run again when Sentinel has finished")
-    return [fleet.locate(sentinel, node["ip"].decode(), int(node["port"])) for node in (primary, *replicas)]
+    # Sentinel remembers every client that has ever asked its primary for a dump, as a replica on port 0.
+    addresses = [(node["ip"].decode(), int(node["port"])) for node in (primary, *replicas)]
+    return [fleet.locate(sentinel, address, port) for address, port in addresses if is_port(port)]
 
 
 def _services(sentinel: Server) -> list[str]:

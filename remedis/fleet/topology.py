@@ -7,7 +7,7 @@ from remedis.errors import Disrupted, Failure
 from remedis.fleet.cluster import SLOTS, Node
 from remedis.fleet.fleet import Fleet
 from remedis.fleet.host import Host
-from remedis.fleet.members import Member, identify, node_host, replicas_in, service_hosts
+from remedis.fleet.members import Member, identify, node_host, replica_addresses, service_hosts
 from remedis.server.connection import Session
 
 _MAX_CHAIN = 8
@@ -82,11 +82,8 @@ class Surveyor:
             if self._node_ids:
                 return self._cluster(member)
             member = self._primary_above(member)
-        replicas = [
-            self._fleet.locate(member.host, replica["ip"], int(replica["port"]))
-            for replica in replicas_in(member.replication)
-            if replica["state"] == "online" and int(replica["port"])
-        ]
+        addresses = replica_addresses(member.replication, online_only=True)
+        replicas = [self._fleet.locate(member.host, address, port) for address, port in addresses]
         return Layout([Shard(member.host, replicas)], member)
 
     def _primary_above(self, member: Member) -> Member:

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from remedis.errors import Failure
-from remedis.fleet.members import replicas_in
+from remedis.fleet.members import replica_addresses
 from remedis.operations.doctor.patient import NotApplicable, Patient
 from remedis.operations.events import Event
 from remedis.operations.harden import Harden, ledger
@@ -27,15 +27,14 @@ def hardening(patient: Patient) -> Iterator[Event]:
 
 def drift(patient: Patient) -> Iterator[Event]:
     target = patient.target
-    if not (replicas := replicas_in(target.members[0].replication)):
+    if not (addresses := replica_addresses(target.members[0].replication)):
         raise NotApplicable
     goals = _goals(patient)
     names = [*_SHARED, *(goal.name for goal, _ in goals if not is_secret(goal.name))]
     ours = read_live(patient.server, dict.fromkeys(names))
     unhardened = {goal.name for goal, value in goals if not goal.met_by(value)}
-    for replica in (
-        target.fleet.locate(target.host, line["ip"], int(line["port"])) for line in replicas if int(line["port"])
-    ):
+    for address, port in addresses:
+        replica = target.fleet.locate(target.host, address, port)
         theirs = read_live(target.session.connect(replica.endpoint), ours)
         if different := {name: value for name, value in theirs.items() if value != ours[name]}:
             evidence = ", ".join(
