@@ -36,7 +36,9 @@ class Layout:
 class Surveyor:
     """Finds a keyspace again after a fault, through any server that it has seen in it."""
 
-    def __init__(self, members: Sequence[Member], fleet: Fleet, session: Session) -> None:
+    def __init__(self, members: Sequence[Member], fleet: Fleet, session: Session, served_only: bool = False) -> None:
+        """With `served_only`, a cluster may have slots that no live node serves, and failed nodes are no shards."""
+        self._served_only = served_only
         self._fleet = fleet
         self._session = session
         self._members = members
@@ -111,7 +113,9 @@ class Surveyor:
             raise Disrupted(f"{member.host.name} has left the cluster")
         hosts = {node.id: self._listed.get(node.id) or node_host(node, member.host, self._fleet) for node in nodes}
         owners = sorted((node for node in nodes if node.is_primary and node.ranges), key=lambda node: node.ranges)
-        if (served := sum(last - first + 1 for node in owners for first, last in node.ranges)) < SLOTS:
+        if self._served_only:
+            owners = [node for node in owners if not node.failing]
+        elif (served := sum(last - first + 1 for node in owners for first, last in node.ranges)) < SLOTS:
             raise Disrupted(f"the cluster serves only {served:,} of its {SLOTS:,} slots")
         empty = [node for node in nodes if node.is_primary and not node.ranges and not node.failing]
         shards = [
