@@ -1,5 +1,12 @@
 """What can go wrong, sorted by what the operator has to do about it."""
 
+import re
+
+# How servers and managed services say that a command is off limits.
+_FORBIDDEN = re.compile(
+    r"NOPERM|ERR .*(unknown (sub)?command|unsupported|not (allowed|supported|available)|is disabled)", re.IGNORECASE
+)
+
 
 class UsageError(Exception):
     """Bad flags or a bad input file. Nothing was changed; the exit code is 2."""
@@ -28,4 +35,4 @@ class Refused(Failure):
     @property
     def forbidden(self) -> bool:
         """Whether the command is off limits here: renamed, disabled or outside the user's ACL."""
-        return self.code == "NOPERM" or self.reply.lower().startswith(("err unknown command", "err unknown subcommand"))
+        return bool(_FORBIDDEN.match(self.reply))

@@ -8,7 +8,8 @@ from remedis.errors import Disrupted, Failure, Refused
 from remedis.fleet.cluster import SLOTS, read_nodes, slot_of
 from remedis.fleet.fleet import Fleet
 from remedis.fleet.host import Host
-from remedis.fleet.members import Member, replicas_in
+from remedis.fleet.members import Member
+from remedis.fleet.replication import ReplicaConfirmation
 from remedis.fleet.topology import Surveyor
 from remedis.server.commands import key_of
 from remedis.server.connection import Server, Session
@@ -45,7 +46,7 @@ class Keyspace:
         self.scripting = True  # until a server refuses it
         self._surveyor = Surveyor(members, fleet, session)
         self._servers: dict[str, Server] = {}
-        self._writes_confirmed: dict[Server, int] = {}
+        self._replication: dict[Server, ReplicaConfirmation] = {}
         self.fingerprint: object = None
         self.use(db)
 
@@ -84,6 +85,7 @@ class Keyspace:
                     self._owners[first : last + 1] = [primary] * (last - first + 1)
             self.names |= {host.name for host in (shard.primary, *shard.replicas)}
         self.layout, self.primaries = layout, primaries
+        self._replication.clear()
         self.fingerprint = [
             (primary.about.get("run_id"), shard.node and shard.node.ranges)
             for shard, primary in zip(layout.shards, primaries, strict=True)
@@ -183,16 +185,11 @@ class Keyspace:
             done += keys_here
 
     def await_replicas(self) -> None:
-        """Return once a failover can no longer undo what this session has written."""
-        for server in list(self._servers.values()):
-            if self._writes_confirmed.get(server, 0) == server.writes:
-                continue
-            shard = next((s for s in self.layout.shards if self.server(s.primary) is server), None)
-            expected = len(shard.replicas) if shard else 0
-            if expected and (confirmed := server.attempt("WAIT", expected, 1000)) is not None and confirmed < expected:
-                lagging = len(replicas_in(server.info("replication"))) >= expected
-                raise Disrupted(f"a replica of {server.endpoint.address} {'lags' if lagging else 'has left'}")
-            self._writes_confirmed[server] = server.writes
+        """Return once a failover can no longer undo what this session has written, or an earlier run."""
+        for shard, primary in zip(self.layout.shards, self.primaries, strict=True):
+            if primary not in self._replication:
+                self._replication[primary] = ReplicaConfirmation(primary, [self.server(h) for h in shard.replicas])
+            self._replication[primary].wait()
 
     def _lives_apart(self, name: str) -> bool:
         if name not in self.fleet.names:
@@ -205,14 +202,17 @@ class Keyspace:
 
 def scan_server(server: Server, match: bytes, limit: int) -> Iterator[tuple[list[bytes], int]]:
     """Pages of one server's keys, each with about how many keys have been visited so far."""
-    size = server.session.batch_size(limit=limit)
-    ask, visited = server.ask_ahead("SCAN", 0, "MATCH", match, "COUNT", size.value), 0
+    batches = server.session.batches(limit=limit)
+    count, visited = batches.size, 0
+    reply = server.ask_ahead("SCAN", 0, "MATCH", match, "COUNT", count)
     while True:
-        cursor, keys = ask()
-        visited += size.value
-        size.observe(server.spent, size.value)
+        with batches.step() as step:
+            cursor, keys = reply()
+            step.seconds = server.spent  # it was sent ahead, and may have been read during other work
+        visited += count
         if cursor != b"0":
-            ask = server.ask_ahead("SCAN", cursor, "MATCH", match, "COUNT", size.value)
+            count = batches.size
+            reply = server.ask_ahead("SCAN", cursor, "MATCH", match, "COUNT", count)
         yield keys, visited
         if cursor == b"0":
             return

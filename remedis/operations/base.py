@@ -14,7 +14,7 @@ from remedis.fleet.keyspace import Keyspace
 from remedis.fleet.members import Member
 from remedis.operations.events import Deliver, Delivery, Event, Step, Work
 from remedis.options import Options
-from remedis.results import Result, Table
+from remedis.results import Finding, Result, Table
 from remedis.server.connection import Server, Session
 from remedis.state import State
 from remedis.text import command_line
@@ -36,6 +36,7 @@ class Run:
     state: State
     check: bool
     deliver: Deliver
+    allow_touch: bool = False
     resources: ExitStack = field(default_factory=ExitStack)
     _shared: dict[object, Any] = field(default_factory=dict)
     _lock: threading.RLock = field(default_factory=threading.RLock)
@@ -73,6 +74,21 @@ class Target:
     @cached_property
     def keyspace(self) -> Keyspace:
         return Keyspace(self.members, self.fleet, self.session, self.db, self.host if self.one_shard else None)
+
+    @property
+    def may_read_keys(self) -> bool:
+        """False for a plan on a server where a look inside a key, even for its length, resets its idle time."""
+        if not self.run.check or self.run.allow_touch:
+            return True
+        return all(primary.keeps_idle_times for primary in self.keyspace.primaries)
+
+    def keys_not_read(self) -> Finding:
+        """What to tell the operator where `may_read_keys` is false."""
+        message = (
+            "this plan goes by types and sizes alone: without CLIENT NO-TOUCH (Redis 7.2), reading a key resets "
+            "its idle time. Add --allow-touch for an exact plan"
+        )
+        return Finding("keys-not-read", "info", self.host.name, message)
 
     def command(self, task: str, **flags: object) -> str:
         """A command that runs `task` on this target, for a finding's remedy."""

@@ -19,8 +19,17 @@ class Memory:
     @classmethod
     def of(cls, server: Server) -> "Memory":
         info = server.info("memory")
-        used = int(info["used_memory"]) - int(info.get("mem_not_counted_for_evict", 0))
+        used = int(info.get("used_memory", 0)) - int(info.get("mem_not_counted_for_evict", 0))
         return cls(used, int(info.get("maxmemory", 0)), info.get("maxmemory_policy", "noeviction"))
+
+    @property
+    def free(self) -> int:
+        return max(0, self.limit - self.used)
+
+    @property
+    def evicts(self) -> bool:
+        """Whether going over the limit costs keys."""
+        return bool(self.limit) and self.policy != "noeviction"
 
     @property
     def room(self) -> int | None:

@@ -52,7 +52,7 @@ class Engine:
 
     def run(self, assigned: Assignment, title: str | None = None) -> list[Result]:
         first = next(iter(assigned.values()))
-        run = Run(self._state, self.settings.check, self.observer.deliver)
+        run = Run(self._state, self.settings.check, self.observer.deliver, self.settings.allow_touch)
         self.origins = {}
         with run.resources:
             self._prepare(assigned, run)
@@ -146,7 +146,7 @@ class Engine:
     def _work(self, order: Order, earlier: list[Future[Result]], run: Run, selected: Mapping[str, Host]) -> Result:
         wait(earlier)
         operation = order.operation
-        session = Session(self._network, self.settings.budget)
+        session = Session(self._network, budget=self.settings.budget)
         db, one_shard = operation.database(order.host), operation.reach is Scope.SHARD
         target = Target(run, self.fleet, session, order.host, order.members, selected, db, one_shard)
         result = Job(operation, target, self.settings, self.control, self.observer).run()

@@ -47,6 +47,7 @@ class Job:
         self._result = Result(operation.task(), self._name)
         self._recorder = Recorder(self._result, None if self._check else target.run.state)
         self._throttle = Throttle(settings, control, target.session, self._say_waiting)
+        target.session.rest = self._throttle.rest
         self._on_keyspace = operation.reach in (Scope.KEYSPACE, Scope.SHARD)
         self._lock = Lock(name) if (name := operation.lock_name) and not self._check else None
         self._started = False

@@ -22,6 +22,9 @@ class Settings(Options):
         None, description="An Ansible host pattern: cache, a:b, a:&b, a:!b, web*."
     )
     check: bool = Field(False, description="Show the plan and write nothing. --dry means the same.")
+    allow_touch: bool = Field(
+        False, description="Before Redis 7.2: let a plan read inside keys, which resets their idle time."
+    )
     yes: bool = Field(False, description="Go ahead with work that removes or moves data, without asking.")
     forks: Positive = Field(16, description="How many hosts to work on at once.")
     serial: Positive | None = Field(None, description="Roll through N hosts at a time; stop at the first failure.")

@@ -1,5 +1,6 @@
 """Which commands only read, and where a command's key is."""
 
+from remedis.server.scripts import ReadOnlyScript
 from remedis.server.wire import Command
 
 # What a connection may send while an operation plans. Anything that is not listed counts as a write.
@@ -7,7 +8,7 @@ _READS = frozenset(
     """
     ASKING AUTH COMMAND DBSIZE ECHO EXISTS INFO PING PUBSUB READONLY ROLE SCAN SELECT SUBSCRIBE TIME WAIT
     RANDOMKEY TYPE PTTL PEXPIRETIME GET GETRANGE MGET STRLEN LINDEX LLEN LRANGE
-    HEXISTS HGET HGETALL HLEN HMGET HPEXPIRETIME HSCAN HSTRLEN SCARD SISMEMBER SRANDMEMBER SSCAN
+    HEXISTS HGET HGETALL HKEYS HLEN HMGET HPEXPIRETIME HSCAN HSTRLEN SCARD SISMEMBER SRANDMEMBER SSCAN
     ZCARD ZCOUNT ZRANGE ZRANGEBYSCORE ZREVRANGE ZREVRANGEBYSCORE ZSCAN ZSCORE
     XINFO XLEN XPENDING XRANGE XREVRANGE OBJECT
     """.split()  # noqa: SIM905
@@ -33,6 +34,7 @@ def only_reads(command: Command) -> bool:
     return (
         name in _READS
         or (len(command) > 1 and command[1] in _READING_SUBCOMMANDS.get(str(name), ()))
+        or (name == "EVAL" and isinstance(command[1], ReadOnlyScript))
         or command[:3] == ("CLUSTER", "MIGRATION", "STATUS")
     )
 

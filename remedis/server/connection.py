@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 from remedis.errors import Disrupted, Failure, Refused, Unreachable
 from remedis.server.commands import only_reads
 from remedis.server.endpoint import Endpoint
-from remedis.server.pacing import BatchSize
+from remedis.server.pacing import Pacer
 from remedis.server.refusals import explain
 from remedis.server.wire import Argument, Command, ErrorReply, Wire, pack, pack_each
 
@@ -21,6 +21,13 @@ if TYPE_CHECKING:
 CLIENT_NAME = "remedis"
 REPLY_TIMEOUT = 10.0
 _TIME = pack([("TIME",)])
+# Without COMMAND, these are sent with no arguments. Each needs some, so it cannot run.
+_SAFE_TO_PROBE = frozenset(
+    [
+        *("unlink", "pexpiretime", "hpexpireat", "hpexpiretime", "xautoclaim", "xgroup|create"),
+        *("cluster|migration", "cluster|migrateslots", "cluster|slot-stats"),
+    ]
+)
 
 
 class Network:
@@ -50,27 +57,28 @@ class Network:
 
 
 @dataclass
-class Session:
-    """The connections of one job, and the time that they have cost the servers."""
+class Session(Pacer):
+    """The connections of one job."""
 
     network: Network = field(default_factory=Network)
-    budget: float = 0.002
     may_write: bool = False  # the runner opens this gate only while an operation applies a step
     name: str = CLIENT_NAME
-    busy: float = 0.0
-    longest: float = 0.0
     servers: list["Server"] = field(default_factory=list)
+    # By server process: the ids of the connections that were lost with a write on its way.
+    to_fence: dict[str, list[int | None]] = field(default_factory=dict)
+    unfenced: set[str] = field(default_factory=set)  # addresses at which such a write may still arrive
 
     def connect(self, endpoint: Endpoint, db: int = 0) -> "Server":
         self.servers.append(server := Server(endpoint, self, db))
         return server
 
-    def charge(self, seconds: float) -> None:
-        self.busy += seconds
-        self.longest = max(self.longest, seconds)
-
-    def batch_size(self, start: int = 16, limit: int = 4096) -> BatchSize:
-        return BatchSize(self.budget, start, limit)
+    def require_fenced(self) -> None:
+        """Call this before concluding, from a look at the server, that an unconfirmed write did not happen."""
+        if self.unfenced:
+            raise Failure(
+                f"a write to {min(self.unfenced)} got no reply and may still arrive, since this user cannot close "
+                "the lost connection (CLIENT ID, CLIENT KILL). Run again when the network is sound."
+            )
 
     def close(self) -> None:
         while self.servers:
@@ -78,7 +86,11 @@ class Session:
 
 
 class Server:
-    """Connects on first use. It repeats a lost read, and never a lost write."""
+    """Connects on first use. It repeats a lost read, and never a lost write.
+
+    A lost write can be held up in the network, and arrive late. So its connection is fenced, by CLIENT KILL,
+    before the session sends that server anything else.
+    """
 
     def __init__(self, endpoint: Endpoint, session: Session, db: int = 0) -> None:
         self.endpoint = endpoint
@@ -86,7 +98,10 @@ class Server:
         self.db = db
         self.spent = 0.0  # seconds that the last pipeline held the server
         self.writes = 0
+        self.connections = 0  # how often it has connected
         self.read_from_replica = False
+        self._client_id: int | None = None
+        self._no_touch = False
         self._wire: Wire | None = None
         self._ahead: list[tuple[Any, float]] | None = None  # where the reply to a read sent ahead is to go
         self._about: dict[str, str] = {}
@@ -144,14 +159,26 @@ class Server:
         return parse_info(self.call("INFO", section))
 
     def config(self, pattern: str) -> dict[str, str]:
-        """Settings by name; none where the server hides CONFIG."""
-        words = [word.decode(errors="surrogateescape") for word in self.attempt("CONFIG", "GET", pattern) or []]
+        """Settings by name; none where the server hides CONFIG, whatever error it answers."""
+        (reply,) = self.pipeline([("CONFIG", "GET", pattern)], allow=("ERR", "NOPERM"))
+        if isinstance(reply, ErrorReply):
+            return {}
+        words = [(word or b"").decode(errors="surrogateescape") for word in reply]
         return dict(zip(words[::2], words[1::2], strict=True))
 
     def offers(self, command: str) -> bool:
+        """Whether the server knows a command, or a subcommand such as 'xgroup|create'."""
         if command not in self._offered:
-            self._offered[command] = bool(self.call("COMMAND", "INFO", command)[0])
+            (described,) = self.pipeline([("COMMAND", "INFO", command)], allow=("ERR", "NOPERM"))
+            known = self._probe(command) if isinstance(described, ErrorReply) else bool(described and described[0])
+            self._offered[command] = known
         return self._offered[command]
+
+    @property
+    def keeps_idle_times(self) -> bool:
+        """Whether our reads leave the keys' idle times alone (CLIENT NO-TOUCH, from Redis 7.2 on)."""
+        self.wire()
+        return self._no_touch
 
     @property
     def about(self) -> dict[str, str]:
@@ -179,6 +206,7 @@ class Server:
                 raise
             wire.socket.settimeout(max(REPLY_TIMEOUT, self.session.network.timeout))
             self._wire = wire
+            self.connections += 1
         return self._wire
 
     def close(self) -> None:
@@ -192,7 +220,7 @@ class Server:
             start, answer, end = replies = wire.receive(3)
             if ErrorReply not in map(type, replies):
                 kept.append((answer, spent := max(0.0, _seconds(end) - _seconds(start))))
-                self.session.charge(spent)
+                self.session.charge(spent, to_batch=False)
 
     def _exchange(self, packed: bytes, count: int, reading: bool, allow: Collection[str]) -> list[Any]:
         if not reading and not self.session.may_write:
@@ -200,11 +228,41 @@ class Server:
         if not count:
             self.spent = 0.0
             return []
-        self.writes += not reading
         if reading and self._wire:
             with suppress(_Lost):
+                self._fence()
                 return self._timed(packed, count, allow)
-        return self._timed(packed, count, allow)
+        self._fence()
+        if reading:
+            return self._timed(packed, count, allow)
+        self.writes += 1
+        try:
+            return self._timed(packed, count, allow)
+        except _Lost:
+            self.session.to_fence.setdefault(self._process, []).append(self._client_id)
+            raise
+
+    @property
+    def _process(self) -> str:
+        """Client ids mean something only to the process that gave them."""
+        return self.about.get("run_id") or self.endpoint.address
+
+    def _fence(self) -> None:
+        self.wire()
+        lost = self.session.to_fence.get(self._process)
+        while lost:
+            killed = None
+            if lost[-1] is not None:
+                (killed,) = self._timed(pack([("CLIENT", "KILL", "ID", lost[-1])]), 1, ("ERR", "NOPERM"))
+            if not isinstance(killed, int):
+                self.session.unfenced.add(self.endpoint.address)
+            lost.pop()
+
+    def _probe(self, command: str) -> bool:
+        if command not in _SAFE_TO_PROBE:
+            return False
+        (reply,) = self._timed(pack([tuple(command.split("|"))]), 1, ("ERR", "NOPERM", "OOM", "READONLY"))
+        return f"wrong number of arguments for '{command}'" in str(reply).lower()
 
     def _timed(self, packed: bytes, count: int, allow: Collection[str]) -> list[Any]:
         wire = self.wire()
@@ -237,11 +295,19 @@ class Server:
             user = (endpoint.username,) if endpoint.username else ()
             login.append(("AUTH", *user, (endpoint.password or "").encode(errors="surrogateescape")))
         needed: list[Command] = [("INFO", "server")]
-        needed += [("SELECT", self.db)] * bool(self.db) + [("READONLY",)] * self.read_from_replica
+        if self.db:
+            needed.append(("SELECT", self.db))
+        if self.read_from_replica:
+            needed.append(("READONLY",))
+        # An old server or a narrow ACL may refuse any of these.
+        optional: list[Command] = [
+            ("CLIENT", "SETNAME", self.session.name),
+            ("CLIENT", "ID"),
+            ("CLIENT", "NO-TOUCH", "ON"),
+        ]
         try:
-            wire.send(pack([*login, ("CLIENT", "SETNAME", self.session.name), *needed]))
-            replies = wire.receive(len(login) + 1 + len(needed))
-            del replies[len(login)]  # the name is a courtesy, which an ACL may refuse
+            wire.send(pack([*login, *needed, *optional]))
+            *replies, _, client_id, no_touch = wire.receive(len(login) + len(needed) + len(optional))
             for reply in replies:
                 if isinstance(reply, ErrorReply) and "without any password configured" not in str(reply):
                     break
@@ -258,6 +324,8 @@ class Server:
             # Cursors and plans belong to the process that they were made with.
             raise Disrupted(f"{endpoint.address} has restarted")
         self._about = about
+        self._client_id = client_id if isinstance(client_id, int) else None
+        self._no_touch = not isinstance(no_touch, ErrorReply)
 
     def _time_the_link(self, wire: Wire) -> None:
         """Where TIME is forbidden, a batch costs its round trip less that of an empty one."""

@@ -1,7 +1,49 @@
-"""Batch sizes that follow the time a server really spends."""
+"""Batches that follow the time a server really spends, and never exceed a budget of bytes."""
 
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import TypeVar
+
+T = TypeVar("T")
+
+MAX_BATCH_BYTES = 256 * 1024
+BYTES_PER_ELEMENT = 256  # a bigger value counts as several elements
 # Aim below the budget: the next batch is an estimate, and servers are noisy.
 _AIM = 0.6
+
+
+@dataclass(slots=True)
+class Step:
+    """One batch while it runs."""
+
+    size: int  # how many elements it may take
+    done: int  # how many it took; the caller corrects this where it differs from `size`
+    seconds: float = 0.0  # the longest that one of its requests held a server
+
+
+@dataclass(kw_only=True)
+class Pacer:
+    """The time that one job has cost the servers, and the batches that are under way."""
+
+    budget: float = 0.002
+    busy: float = 0.0
+    longest: float = 0.0
+    rest: Callable[[], None] = lambda: None  # the runner's way to keep to --duty
+    running: list[Step] = field(default_factory=list)
+
+    def charge(self, seconds: float, *, to_batch: bool = True) -> None:
+        self.busy += seconds
+        self.longest = max(self.longest, seconds)
+        if to_batch and self.running:
+            innermost = self.running[-1]
+            innermost.seconds = max(innermost.seconds, seconds)
+
+    def batches(self, start: int = 16, limit: int = 4096) -> "Batches":
+        return Batches(self, start, limit)
+
+    def batch_size(self, start: int = 16, limit: int = 4096) -> "BatchSize":
+        return BatchSize(self.budget, start, limit)
 
 
 class BatchSize:
@@ -18,3 +60,67 @@ class BatchSize:
             self.value = max(1, fitting)
         elif items * 2 >= self.value:  # a batch that was far from full says little about a full one
             self.value = max(self.value, min(fitting, self.value * 2, self._limit))
+
+
+class Batches:
+    """The batches of one kind of work. Each is sized before it runs, timed while it runs, and followed by a rest."""
+
+    def __init__(self, pacer: Pacer, start: int, limit: int) -> None:
+        self._pacer = pacer
+        self._size = BatchSize(pacer.budget, start, limit)
+
+    @property
+    def size(self) -> int:
+        return self._size.value
+
+    @contextmanager
+    def step(self) -> Iterator[Step]:
+        """One batch: the requests that are sent inside the `with` block."""
+        running, step = self._pacer.running, Step(self.size, self.size)
+        running.append(step)
+        try:
+            yield step
+        finally:
+            running[:] = [other for other in running if other is not step]
+        self._size.observe(step.seconds, step.done)
+        self._pacer.rest()
+
+    def steps(self) -> Iterator[Step]:
+        """Batches without end, for work that follows a cursor or drains a queue."""
+        while True:
+            with self.step() as step:
+                yield step
+
+    def split(
+        self,
+        items: Sequence[T],
+        size_of: Callable[[T], int] | None = None,
+        *,
+        max_bytes: int = MAX_BATCH_BYTES,
+        bytes_per_element: int = BYTES_PER_ELEMENT,
+    ) -> Iterator[Sequence[T]]:
+        """The items, a batch at a time. With `size_of`, a batch holds at most `max_bytes`, or else one item."""
+        start = 0
+        while start < len(items):
+            with self.step() as step:
+                batch = items[start : start + step.size]
+                step.done = len(batch)
+                if size_of:
+                    count, step.done = _fit(list(map(size_of, batch)), step.size, max_bytes, bytes_per_element)
+                    batch = batch[:count]
+                start += len(batch)
+                yield batch
+
+
+def _fit(sizes: list[int], room: int, max_bytes: int, bytes_per_element: int) -> tuple[int, int]:
+    """How many of the items fit in a batch, and how many elements those count as."""
+    if max(sizes) < bytes_per_element and sum(sizes) <= max_bytes:
+        return len(sizes), len(sizes)
+    total_bytes = weight = 0
+    for count, size in enumerate(sizes):
+        item_weight = 1 + size // bytes_per_element
+        if count and (total_bytes + size > max_bytes or weight + item_weight > room):
+            return count, weight
+        total_bytes += size
+        weight += item_weight
+    return len(sizes), weight

@@ -14,7 +14,7 @@ import threading
 import time
 from collections.abc import Callable, Container
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
 
 import hiredis
@@ -29,9 +29,19 @@ class Rule:
     word: bytes
     at: Container[int]  # which matches, counted from 1
     action: Callable[[], object] | None = None
-    cut: Literal["before", "after", None] = None
+    cut: Literal["before", "after", "hold", None] = None
     seen: int = 0
     fired: int = 0
+    held: list = field(default_factory=list)
+
+    def release(self):
+        """Deliver the requests that were held, and wait until the server has run them, unless it has hung up."""
+        while self.held:
+            link, request, replies = self.held.pop()
+            with suppress(OSError):
+                link.upstream.sendall(request)
+                link.upstream.shutdown(socket.SHUT_WR)
+            replies.join()
 
 
 class Proxy:
@@ -71,6 +81,10 @@ class Proxy:
         """Cut the connection once the server has run the command. `then` runs before the client notices."""
         return self._add(Rule(word.encode(), at, then, "after"))
 
+    def hold(self, word, at=(1,)):
+        """Cut the client off, and keep its request. The rule's `release()` delivers it late, on the old connection."""
+        return self._add(Rule(word.encode(), at, None, "hold"))
+
     def strand(self):
         """Cut every connection on the client's side only, as a firewall does that forgets them."""
         for link in list(self._links):
@@ -104,6 +118,13 @@ class Proxy:
                 packed = []
                 while (command := reader.gets()) is not False:
                     for rule in self._due(command):
+                        if rule.cut == "hold":
+                            link.muted = True
+                            packed += map(hiredis.pack_command, map(tuple, [command, *iter(reader.gets, False)]))
+                            rule.held.append((link, b"".join(packed), replies))
+                            self._act(rule)
+                            _hang_up(link.client)
+                            return
                         if rule.cut:
                             link.muted = True
                             packed += [hiredis.pack_command(tuple(command))] * (rule.cut == "after")

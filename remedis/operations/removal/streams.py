@@ -4,26 +4,14 @@ from collections.abc import Generator
 from dataclasses import dataclass
 from typing import Any
 
-from remedis.archive.format import Batch
-from remedis.fleet.guarded import Guarded, in_slices
-from remedis.operations.removal.cut import Bite, Cut, Look
+from remedis.fleet.guarded import in_slices
+from remedis.operations.removal.cut import Cut, Look
+from remedis.operations.removal.stream_ids import id_after, id_order
+from remedis.operations.removal.stream_state import last_batch
 from remedis.results import Finding
 from remedis.server.connection import as_dict
 from remedis.server.wire import Command
 from remedis.text import show
-
-_PENDING_PAGE = 500
-
-
-def id_order(entry_id: bytes) -> tuple[int, int]:
-    milliseconds, _, sequence = entry_id.partition(b"-")
-    return int(milliseconds), int(sequence)
-
-
-def id_after(entry_id: bytes) -> bytes:
-    """Redis 6.0 has no exclusive ranges."""
-    milliseconds, sequence = id_order(entry_id)
-    return b"%d-%d" % ((milliseconds, sequence + 1) if sequence < 2**64 - 1 else (milliseconds + 1, 0))
 
 
 @dataclass
@@ -42,7 +30,8 @@ class StreamCut(Cut):
             length -= self.removed  # a plan walks on without removing
         entries = entries[: max(0, length - self.keep)]
         if not entries:
-            return (yield from self._close()) if self.whole else None
+            self.cursor = b""
+            return (yield from last_batch(self.keyspace, key)) if self.whole else None
         if not self.whole:
             entries = yield from self._not_needed(entries)
             if not entries:
@@ -93,41 +82,3 @@ class StreamCut(Cut):
             )
             self.findings.append(Finding("held-by-group", "warning", show(self.key), message))
         return free
-
-    def _close(self) -> Look:
-        """The last bite of a stream that is archived whole: its IDs and its groups."""
-        key = self.key
-        (exists,) = yield [("EXISTS", key)]
-        if not exists:
-            return None
-        read_groups: Command = ("XINFO", "GROUPS", key)
-        info, listed = yield [("XINFO", "STREAM", key), read_groups]
-        groups = []
-        for group in map(as_dict, listed):
-            (consumers,) = yield [("XINFO", "CONSUMERS", key, group["name"])]
-            pending: list[Any] = []
-            while True:
-                start = id_after(pending[-1][0]) if pending else b"-"
-                (page,) = yield [("XPENDING", key, group["name"], start, "+", _PENDING_PAGE)]
-                now = self.keyspace.primary_of(key).now_ms()
-                pending += [[entry, consumer, now - idle, deliveries] for entry, consumer, idle, deliveries in page]
-                if len(page) < _PENDING_PAGE:
-                    break
-            groups.append(
-                {
-                    "name": group["name"],
-                    "last_delivered_id": group["last-delivered-id"],
-                    "entries_read": group.get("entries-read"),
-                    "consumers": [as_dict(consumer)["name"] for consumer in consumers],
-                    "pending": pending,
-                }
-            )
-        about = as_dict(info)
-        stream = {
-            "last_id": about["last-generated-id"],
-            "entries_added": about.get("entries-added"),
-            "groups": groups,
-        }
-        self.cursor = b""
-        unit = Guarded(key, [(("XLEN", key), 0), (read_groups, listed)], [self.keyspace.unlink(key)])
-        return Bite(unit, 0, 0, Batch(key, "stream", 0, [], stream=stream, empties=True), last=True)

@@ -1,0 +1,50 @@
+"""What a stream holds beside its entries: its IDs, its groups and their pending entries."""
+
+from typing import Any
+
+from remedis.archive.format import Batch
+from remedis.fleet.guarded import Guarded
+from remedis.fleet.keyspace import Keyspace
+from remedis.operations.removal.cut import Bite, Look
+from remedis.operations.removal.stream_ids import MAX_ID, id_after
+from remedis.server.connection import as_dict
+from remedis.server.wire import Command
+
+_PENDING_PAGE = 500
+
+
+def last_batch(keyspace: Keyspace, key: bytes) -> Look:
+    """The last batch of a stream that is archived whole: its IDs and its groups."""
+    (exists,) = yield [("EXISTS", key)]
+    if not exists:
+        return None
+    read_groups: Command = ("XINFO", "GROUPS", key)
+    info, listed = yield [("XINFO", "STREAM", key), read_groups]
+    groups = []
+    for group in map(as_dict, listed):
+        (consumers,) = yield [("XINFO", "CONSUMERS", key, group["name"])]
+        pending: list[Any] = []
+        while True:
+            start = id_after(pending[-1][0]) if pending else b"-"
+            (page,) = yield [("XPENDING", key, group["name"], start, "+", _PENDING_PAGE)]
+            now = keyspace.primary_of(key).now_ms()
+            pending += [[entry, consumer, now - idle, deliveries] for entry, consumer, idle, deliveries in page]
+            if len(page) < _PENDING_PAGE or page[-1][0] == MAX_ID:
+                break
+        groups.append(
+            {
+                "name": group["name"],
+                "last_delivered_id": group["last-delivered-id"],
+                "entries_read": group.get("entries-read"),
+                "consumers": [as_dict(consumer)["name"] for consumer in consumers],
+                "pending": pending,
+            }
+        )
+    about = as_dict(info)
+    stream = {
+        "last_id": about["last-generated-id"],
+        "entries_added": about.get("entries-added"),
+        "groups": groups,
+    }
+    unit = Guarded(key, [(("XLEN", key), 0), (read_groups, listed)], [keyspace.unlink(key)])
+    return Bite(unit, 0, 0, Batch(key, "stream", 0, [], stream=stream, empties=True), last=True)

@@ -1,0 +1,52 @@
+"""Work on many keys that shares its round trips."""
+
+from collections.abc import Generator, Sequence
+from typing import Any, TypeVar
+
+from remedis.errors import Failure
+from remedis.fleet.keyspace import Keyspace
+from remedis.server.connection import Server
+from remedis.server.refusals import explain
+from remedis.server.wire import Command, ErrorReply
+
+T = TypeVar("T")
+
+# A generator that yields read commands and is sent their replies. An error reply is raised inside it.
+Reads = Generator[list[Command], list[Any], T]
+
+_ERRORS_OF_ONE_KEY = ("WRONGTYPE", "NOGROUP", "NOPERM", "ERR")
+
+
+def run_reads(where: Keyspace | Server, reads: Reads[T]) -> T:
+    (outcome,) = run_together(where, [reads])
+    if isinstance(outcome, Failure):
+        raise outcome
+    return outcome
+
+
+def run_together(where: Keyspace | Server, all_reads: Sequence[Reads[T]]) -> list[T | Failure]:
+    """Advance the reads side by side, with one pipeline for each round. Gives each one's result, or its failure."""
+    endpoint = (where.primaries[0] if isinstance(where, Keyspace) else where).endpoint
+    outcomes: dict[int, T | Failure] = {}
+    waiting: dict[int, Any] = dict.fromkeys(range(len(all_reads)))
+    while waiting:
+        commands: list[Command] = []
+        spans = {}
+        for index, replies in waiting.items():
+            reads = all_reads[index]
+            try:
+                if replies and ErrorReply in map(type, replies):
+                    error = next(reply for reply in replies if isinstance(reply, ErrorReply))
+                    asked = reads.throw(explain(error, endpoint))
+                else:
+                    asked = reads.send(replies)
+            except StopIteration as end:
+                outcomes[index] = end.value
+            except Failure as failure:
+                outcomes[index] = failure
+            else:
+                spans[index] = slice(len(commands), len(commands) + len(asked))
+                commands += asked
+        answers = where.pipeline(commands, allow=_ERRORS_OF_ONE_KEY)
+        waiting = {index: answers[span] for index, span in spans.items()}
+    return [outcomes[index] for index in range(len(all_reads))]
