@@ -36,3 +36,6 @@ class Refused(Failure):
     def forbidden(self) -> bool:
         """Whether the command is off limits here: renamed, disabled or outside the user's ACL."""
         return bool(_FORBIDDEN.match(self.reply))
+
+    def forbids(self, command: str) -> bool:
+        return self.forbidden and command in self.reply.lower()

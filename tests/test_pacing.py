@@ -56,7 +56,7 @@ def test_a_slow_link_does_not_shrink_the_batches(sandbox, lines):
     with Proxy(server, delay=0.02) as proxy:
         assert run("trim", proxy, *KEEP_TEN, "--budget", "10ms").code == 0
     assert client(server).lrange("log", 0, -1) == numbers(0, 10)
-    assert calls(server)["ltrim"] < 60
+    assert calls(server)["eval"] < 60
 
 
 def test_many_sorted_sets_share_their_round_trips(server, db):
@@ -254,3 +254,18 @@ def test_a_big_tie_is_trimmed_on_a_full_server_without_scripts(sandbox):
         assert (outcome.code, db.zrange("rank", 0, -1)) == (0, numbers(4990, 5000))
     else:
         assert (outcome.code, "Allow EVAL" in outcome.result["message"], db.zcard("rank")) == (1, True, 5000)
+
+
+@pytest.mark.parametrize("rival", [False, True], ids=["alone", "a rival has taken it"])
+def test_a_lock_that_is_killed_is_taken_again_or_ends_the_run(held, server, db, pause_file, rival):
+    length = db.llen("log")
+    db.client_kill_filter(_type="pubsub")
+    with client(server).pubsub() as other:
+        if rival:
+            other.subscribe("remedis:lock:trim")
+            other.get_message(timeout=5)
+        db.config_resetstat()
+        pause_file.unlink()
+        outcome = finish(held)
+    assert calls(server)["subscribe"] >= 1
+    assert (outcome.code, db.llen("log")) == ((1, length) if rival else (0, 10))

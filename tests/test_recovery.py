@@ -1,10 +1,14 @@
+import json
 import random
+import signal
 import time
 from concurrent.futures import Future
 
 import pytest
 
+from remedis import api
 from remedis.fleet.cluster import slot_of
+from remedis.operations.hosts import Hosts
 from remedis.sandbox.incidents import load_small_keys
 from remedis.sandbox.servers import HOST, wait_until
 from tests.support.cleanup import (
@@ -52,8 +56,8 @@ def test_trims_are_exact_after_lost_replies(server, db, archive, archiving):
     load_collections(server, 1000)
     for key, goal, write, removed in [
         ("list", ("--keep-last", 100), "LTRIM", 900),
-        ("zset", ("--drop-below", 50), "ZREMRANGEBYRANK" if archiving else "ZREMRANGEBYSCORE", 350),
-        ("zset", ("--keep-lowest", 100), "ZREMRANGEBYRANK", 550),
+        ("zset", ("--drop-below", 90), "ZREMRANGEBYRANK", 630),
+        ("zset", ("--keep-lowest", 100), "ZREMRANGEBYRANK", 270),
         ("hash", ("--drop-matching", "m?[0-4]*"), "HDEL", 495),
         ("set", ("--drop-matching", "m?[0-4]*"), "SREM", 495),
         ("stream", ("--keep-last", 100), stream_write(server), 900),
@@ -246,3 +250,30 @@ def test_it_waits_for_one_node_while_its_work_on_another_goes_well(sandbox):
     second.restart()  # and says CLUSTERDOWN for two seconds
     outcome = run("trim", first, "--match", "*", "--drop-matching", "old", "--duty", 100)
     assert (outcome.code, second.call("HKEYS", "{a}")) == (0, [b"kept"]), outcome.text
+
+
+@pytest.mark.parametrize("fault", ["WAIT is forbidden", "WAIT is cut off"])
+def test_a_batch_is_not_settled_before_the_replica_has_it(sandbox, archive, fault):
+    server = sandbox.server(*['rename-command WAIT ""'] * (fault == "WAIT is forbidden"))
+    replica = sandbox.replica(server)
+    load_list(server, 2000)
+    with Proxy(server) as proxy:
+        proxy.before("LTRIM", lambda: replica.process.send_signal(signal.SIGSTOP), at=[2])
+        proxy.before("LTRIM", lambda: proxy.cut_before("WAIT"), at=[2] * (fault == "WAIT is cut off"))
+        outcome = run("trim", proxy, *KEEP_TEN, "--archive", archive, "--max-runtime", "3s")
+    records = [json.loads(line) for line in archive.read_bytes().splitlines()]
+    assert (outcome.code, sum(len(record.get("removed", ())) for record in records)) == (4, 1)
+
+
+def test_an_unexpected_exception_fails_its_host_alone(sandbox):
+    class Brittle(Hosts):
+        def plan(self, target):
+            if target.host.endpoint.port == broken.port:
+                raise KeyError(sandbox.password)
+            return super().plan(target)
+
+    broken, sound = sandbox.server(), sandbox.server()
+    report = api.run(Brittle(), url=[broken.url, sound.url])
+    assert (report.exit_code, [result.status for result in report.results]) == (1, ["failed", "ok"])
+    assert "unexpected KeyError" in report.results[0].message
+    assert sandbox.password not in report.results[0].message

@@ -1,55 +1,27 @@
 """Writes that happen only if a key still holds what was read from it.
 
 A script does this without minding writes to other parts of the key, and it runs over maxmemory, where
-MULTI fails on Redis 7.0 and earlier. Where scripting is forbidden, WATCH takes its place.
+MULTI fails on Redis 7.0 and earlier. WATCH takes its place where scripting is forbidden. It also goes first
+for big values, which Lua is slow to take in: the comparison is then made here, not on the server.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from hashlib import sha1
 from typing import Any
 
 from remedis.errors import Disrupted, Failure, Refused
 from remedis.fleet.cluster import slot_of
+from remedis.fleet.guarded_script import MAX_ARGUMENTS as MAX_ARGUMENTS
+from remedis.fleet.guarded_script import AtLeast as AtLeast
+from remedis.fleet.guarded_script import IfTimeAllows, as_script, flatten
 from remedis.fleet.keyspace import Keyspace
 from remedis.server.connection import Server
+from remedis.server.pacing import MAX_BATCH_BYTES
 from remedis.server.refusals import explain
 from remedis.server.wire import Argument, Command, ErrorReply
 
-MAX_ARGUMENTS = 4000  # Lua's unpack stops near 8,000
-
-# ARGV is a run of commands, each led by its length and by what it must answer; '' marks a write.
-_SCRIPT = """
-local function flatten(reply, out)
-  if type(reply) == 'table' then
-    for i = 1, #reply do flatten(reply[i], out) end
-  elseif type(reply) == 'string' then
-    out[#out + 1] = struct.pack('>I4c0', #reply, reply)
-  else
-    out[#out + 1] = reply and string.format(':%.0f', reply) or '-'
-  end
-  return out
-end
-local at = 1
-while at <= #ARGV do
-  local length, expected = tonumber(ARGV[at]), ARGV[at + 1]
-  local reply = redis.pcall(unpack(ARGV, at + 2, at + 1 + length))
-  if type(reply) == 'table' and reply.err then
-    return expected ~= '' and string.find(reply.err, 'WRONGTYPE') and 0 or reply
-  elseif #expected == 40 then
-    if redis.sha1hex(table.concat(flatten(reply, {}))) ~= expected then return 0 end
-  elseif expected ~= '' and reply < tonumber(expected) then
-    return 0
-  end
-  at = at + 2 + length
-end
-return 1
-"""
-
-
-@dataclass(frozen=True, slots=True)
-class AtLeast:
-    minimum: int
+# The replies of a unit's writes, or None if they were not made.
+Outcome = list[Any] | None
 
 
 @dataclass(frozen=True, slots=True)
@@ -61,6 +33,15 @@ class Guarded:
     writes: Sequence[Command]
     heavy: bool = False  # the guards are too much for one batch, so only WATCH will do
 
+    @property
+    def needs_script(self) -> bool:
+        return bool(self.guards) or IfTimeAllows in map(type, self.writes)
+
+    @property
+    def compares_big_values(self) -> bool:
+        values = (flatten(expected) for _, expected in self.guards if isinstance(expected, bytes | list))
+        return self.heavy or sum(sum(map(len, some)) for some in values) > 2 * MAX_BATCH_BYTES
+
 
 class NoAtomicWrite(Failure):
     """Neither a script nor a transaction can run here."""
@@ -68,35 +49,29 @@ class NoAtomicWrite(Failure):
 
 def write_guarded(keyspace: Keyspace, units: Sequence[Guarded]) -> list[bool]:
     """For each unit, whether its guards held and its writes were made."""
-    done = [True] * len(units)
-    scripted = [i for i, unit in enumerate(units) if unit.guards and not unit.heavy and keyspace.scripting]
-    if scripted:
-        try:
-            replies = keyspace.pipeline([_as_script(units[index]) for index in scripted])
-        except Refused as refusal:
-            if not (refusal.forbidden and "eval" in refusal.reply.lower()):
-                raise
-            keyspace.scripting = False
-            return write_guarded(keyspace, units)
-        for index, reply in zip(scripted, replies, strict=True):
-            done[index] = reply == 1
-    spent = keyspace.spent if scripted else 0.0
-    if plain := [(index, write) for index, unit in enumerate(units) if not unit.guards for write in unit.writes]:
-        replies = keyspace.pipeline([write for _, write in plain], allow=("WRONGTYPE",))
-        for (index, _), reply in zip(plain, replies, strict=True):
-            done[index] &= not isinstance(reply, ErrorReply)  # a key of another type has taken its place
+    return [outcome is not None for outcome in run_guarded(keyspace, units)]
+
+
+def run_guarded(keyspace: Keyspace, units: Sequence[Guarded]) -> list[Outcome]:
+    """Each unit's outcome."""
+    outcomes: dict[int, Outcome] = {}
+    light = {index: unit for index, unit in enumerate(units) if not unit.compares_big_values}
+    scripted = {index: unit for index, unit in light.items() if unit.needs_script}
+    spent = 0.0
+    if scripted and (replies := _by_script(keyspace, list(scripted.values()))) is not None:
+        outcomes.update(zip(scripted, replies, strict=True))
+        spent = keyspace.spent
+    if plain := {index: unit for index, unit in light.items() if index not in outcomes and not unit.guards}:
+        outcomes.update(zip(plain, _unguarded(keyspace, list(plain.values())), strict=True))
         spent = max(spent, keyspace.spent)
-    watched: dict[object, list[int]] = {}
-    for index, unit in enumerate(units):
-        if unit.guards and (unit.heavy or not keyspace.scripting):
-            together = unit.key if unit.heavy else keyspace.is_cluster and slot_of(unit.key)
-            watched.setdefault(together, []).append(index)
-    for indexes in watched.values():
-        for index, outcome in zip(indexes, _watch(keyspace, [units[i] for i in indexes]), strict=True):
-            done[index] = outcome
+    by_slot: dict[int, list[int]] = {}
+    for index in sorted(light.keys() - outcomes.keys()):
+        by_slot.setdefault(slot_of(units[index].key) if keyspace.is_cluster else 0, []).append(index)
+    for indexes in by_slot.values():
+        outcomes.update(zip(indexes, _by_watch(keyspace, [units[index] for index in indexes]), strict=True))
         spent = max(spent, keyspace.spent)
     keyspace.spent = spent
-    return done
+    return [outcomes[index] if index in light else _with_big_values(keyspace, unit) for index, unit in enumerate(units)]
 
 
 def in_slices(prefix: Command, arguments: Sequence[Argument], width: int = 1) -> list[Command]:
@@ -105,28 +80,99 @@ def in_slices(prefix: Command, arguments: Sequence[Argument], width: int = 1) ->
     return [(*prefix, *arguments[start : start + step]) for start in range(0, len(arguments), step)]
 
 
-def _as_script(unit: Guarded) -> Command:
-    arguments: list[Argument] = []
-    for read, expected in unit.guards:
-        digest = expected.minimum if isinstance(expected, AtLeast) else _digest(expected)
-        arguments += (len(read), digest, *read)
-    for write in unit.writes:
-        arguments += (len(write), b"", *write)
-    return ("EVAL", _SCRIPT, 1, unit.key, *arguments)
+def _by_script(keyspace: Keyspace, units: Sequence[Guarded]) -> list[Outcome] | None:
+    """None where scripts are not allowed."""
+    session = keyspace.session
+    if not session.scripting:
+        return None
+    try:
+        replies = keyspace.pipeline([as_script(unit.key, unit.guards, unit.writes, session.budget) for unit in units])
+    except Refused as refusal:
+        if not refusal.forbids("eval"):
+            raise
+        session.scripting = False
+        return None
+    return [reply if isinstance(reply, list) else None for reply in replies]
 
 
-def _digest(reply: Any) -> str:
-    return sha1(b"".join(_flatten(reply)), usedforsecurity=False).hexdigest()
+def _unguarded(keyspace: Keyspace, units: Sequence[Guarded]) -> list[Outcome]:
+    replies = iter(keyspace.pipeline([write for unit in units for write in unit.writes], allow=("WRONGTYPE",)))
+    outcomes = [[next(replies) for _ in unit.writes] for unit in units]
+    # The error means that a key of another type has taken its place.
+    return [None if ErrorReply in map(type, outcome) else outcome for outcome in outcomes]
 
 
-def _flatten(reply: Any) -> Iterator[bytes]:
-    for item in reply if isinstance(reply, list) else [reply]:
-        if isinstance(item, bytes):
-            yield len(item).to_bytes(4) + item
-        elif isinstance(item, list):
-            yield from _flatten(item)
-        else:
-            yield b"-" if item is None else b":%d" % item
+def _with_big_values(keyspace: Keyspace, unit: Guarded) -> Outcome:
+    """A script is the second choice, for a key that is too busy for WATCH and a server that is too full for MULTI."""
+    refusal = None
+    try:
+        if (outcomes := _transact(keyspace, [unit])) is not None:
+            return outcomes[0]
+    except NoAtomicWrite as no_transaction:
+        refusal = no_transaction
+    if not unit.heavy and (outcomes := _by_script(keyspace, [unit])) is not None:
+        return outcomes[0]
+    if refusal:
+        raise refusal
+    return None
+
+
+def _by_watch(keyspace: Keyspace, units: list[Guarded]) -> list[Outcome]:
+    # While a slot is open, its keys may be on two nodes.
+    if (len(units) == 1 or not keyspace.has_open_slots) and (outcomes := _transact(keyspace, units)) is not None:
+        return outcomes
+    if len(units) == 1:
+        return [None]
+    # One busy key must not hold up the others.
+    return [outcome for unit in units for outcome in _by_watch(keyspace, [unit])]
+
+
+def _transact(keyspace: Keyspace, units: list[Guarded]) -> list[Outcome] | None:
+    """None if a watched key was written meanwhile."""
+    server, lead = _route(keyspace, units[0].key)
+    try:
+        held = _watch_and_compare(server, lead, units)
+        keyspace.spent = server.spent
+        writes = [write for unit, holds in zip(units, held, strict=True) if holds for write in unit.writes]
+        replies = _execute(server, lead, writes)
+    except Failure:
+        server.close()  # which ends the WATCH too
+        raise
+    keyspace.spent = max(keyspace.spent, server.spent)
+    if replies is None:
+        return None
+    remaining = iter(replies)
+    return [[next(remaining) for _ in unit.writes] if holds else None for unit, holds in zip(units, held, strict=True)]
+
+
+def _route(keyspace: Keyspace, key: bytes) -> tuple[Server, list[Command]]:
+    """The server that has the key, and what must lead each command there."""
+    server = keyspace.primary_of(key)
+    if keyspace.is_cluster:
+        (answer,) = server.pipeline([("EXISTS", key)], allow=("MOVED", "ASK"))
+        if isinstance(answer, ErrorReply):
+            server, asking = keyspace.follow(answer)
+            return server, [("ASKING",)] if asking else []
+    return server, []
+
+
+def _watch_and_compare(server: Server, lead: list[Command], units: list[Guarded]) -> list[bool]:
+    def send(commands: Sequence[Command]) -> list[Any]:
+        replies = server.pipeline([part for command in commands for part in (*lead, command)], ("WRONGTYPE",))
+        return replies[len(lead) :: len(lead) + 1]
+
+    wire = server.wire()
+    watch: Command = ("WATCH", *(unit.key for unit in units))
+    if units[0].compares_big_values:
+        send([watch])
+        held = [all(_holds(send([read])[0], expected) for read, expected in units[0].guards)]
+    else:
+        replies = iter(send([watch, *(read for unit in units for read, _ in unit.guards)])[1:])
+        matches = [[_holds(next(replies), expected) for _, expected in unit.guards] for unit in units]
+        held = list(map(all, matches))
+    if server.wire() is not wire:
+        raise Disrupted("the connection broke during a WATCH")
+    return held
 
 
 def _holds(reply: Any, expected: Any) -> bool:
@@ -135,44 +181,9 @@ def _holds(reply: Any, expected: Any) -> bool:
     return bool(reply == expected)
 
 
-def _watch(keyspace: Keyspace, units: list[Guarded]) -> list[bool]:
-    server, asking = keyspace.primary_of(units[0].key), False
-    (answer,) = server.pipeline([("EXISTS", units[0].key)], allow=("MOVED", "ASK"))
-    if isinstance(answer, ErrorReply):
-        server, asking = keyspace.follow(answer)
-    if len(units) > 1 and keyspace.has_open_slots:  # keys of one slot may be on two nodes
-        return [outcome for unit in units for outcome in _watch(keyspace, [unit])]
+def _execute(server: Server, lead: list[Command], writes: list[Command]) -> list[Any] | None:
     try:
-        held = _transact(keyspace, server, [("ASKING",)] * asking, units)
-    except Failure:
-        server.close()  # which ends the WATCH too
-        raise
-    if held is None and len(units) > 1:  # one busy key must not hold up the others
-        return [outcome for unit in units for outcome in _watch(keyspace, [unit])]
-    return held or [False]
-
-
-def _transact(keyspace: Keyspace, server: Server, lead: list[Command], units: list[Guarded]) -> list[bool] | None:
-    def send(commands: Sequence[Command]) -> list[Any]:
-        replies = server.pipeline([part for command in commands for part in (*lead, command)], ("WRONGTYPE",))
-        keyspace.spent = max(keyspace.spent, server.spent)
-        return replies[len(lead) :: len(lead) + 1]
-
-    keyspace.spent = 0.0
-    wire = server.wire()
-    reads = [read for unit in units for read, _ in unit.guards]
-    watch: Command = ("WATCH", *(unit.key for unit in units))
-    if units[0].heavy:
-        send([watch])
-        replies = (send([read])[0] for read in reads)
-    else:
-        replies = (reply for reply in send([watch, *reads])[1:])
-    held = [all([_holds(next(replies), expected) for _, expected in unit.guards]) for unit in units]  # noqa: C419
-    if server.wire() is not wire:
-        raise Disrupted("the connection broke during a WATCH")
-    writes = [write for unit, holds in zip(units, held, strict=True) if holds for write in unit.writes]
-    try:
-        outcome = server.pipeline([*lead, ("MULTI",), *writes, ("EXEC",)])[-1]
+        replies: list[Any] | None = server.pipeline([*lead, ("MULTI",), *writes, ("EXEC",)])[-1]
     except Refused as refusal:
         if refusal.code != "OOM":
             raise
@@ -180,8 +191,7 @@ def _transact(keyspace: Keyspace, server: Server, lead: list[Command], units: li
             "the server is over maxmemory and refuses transactions, and a script cannot be used. "
             "Allow EVAL for this user, or free some memory first."
         ) from None
-    keyspace.spent = max(keyspace.spent, server.spent)
-    for reply in outcome or ():
+    for reply in replies or ():
         if isinstance(reply, ErrorReply):
             raise explain(reply, server.endpoint)
-    return None if outcome is None else held
+    return replies

@@ -43,7 +43,6 @@ class Keyspace:
         self.names = {host.name for member in members for host in (member.host, *member.sentinels)}
         self.sentinels = [sentinel for member in members for sentinel in member.sentinels]
         self.spent = 0.0  # the longest that the last pipeline held any one server
-        self.scripting = True  # until a server refuses it
         self._surveyor = Surveyor(members, fleet, session)
         self._servers: dict[str, Server] = {}
         self._replication: dict[Server, ReplicaConfirmation] = {}

@@ -29,6 +29,7 @@ class ElementTooLarge(Failure):
             harm = "cannot be handled without a stall. To accept that, add"
         self.cause = f"an element of {format_size(size)} {harm} --allow-stall"
         self.key = key
+        self.size = size
         self.code = "would-evict" if would_evict else "would-stall"
         super().__init__(f"{show(key)}: {self.cause}")
 

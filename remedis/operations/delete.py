@@ -1,73 +1,83 @@
-from bisect import bisect_right
+"""The `delete` task."""
+
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from itertools import accumulate
 from typing import Any, ClassVar, Literal
 
 from pydantic import Field
 
-from remedis.errors import Failure
+from remedis.errors import Failure, Refused
 from remedis.fleet.host import Host
 from remedis.fleet.keyspace import Keyspace, Page
 from remedis.operations.base import Run, Target
 from remedis.operations.events import Changes, Effect, Event, Progress, Step, Tally
-from remedis.operations.keys import (
-    KEYS_PER_STEP,
-    LENGTH_COMMANDS,
-    TYPE_NAMES,
-    UNITS,
-    KeyOperation,
-    describe,
-    removing,
-    scanning,
-)
-from remedis.operations.measure import Scales
+from remedis.operations.key_types import LENGTH_COMMANDS, TYPE_NAMES, UNITS, KeyInfo, describe
+from remedis.operations.keys import KEYS_PER_STEP, KeyOperation, removing, scanning
+from remedis.operations.measure import FREED_AT_ONCE, Scales
+from remedis.operations.reading import ElementTooLarge
+from remedis.operations.removal.archiving import Archiver, prepare_archive
 from remedis.operations.removal.cut import Cut
 from remedis.operations.removal.ordered import EndCut
 from remedis.operations.removal.scanned import ScanCut
-from remedis.operations.removal.shredder import Shredder, prepare_archive
+from remedis.operations.removal.shredder import LARGEST_GENTLE_FREE, Shredder
 from remedis.operations.removal.streams import StreamCut
-from remedis.operations.removal.strings import BYTES_PER_ELEMENT, StringCut
+from remedis.operations.removal.strings import StringCut
+from remedis.operations.round_trips import run_reads
 from remedis.options import File, Size
 from remedis.results import Change, Finding
-from remedis.server.pacing import BatchSize
+from remedis.server.pacing import BYTES_PER_ELEMENT, Batches
 from remedis.text import count, show
 from remedis.units import format_size
 
-# Even UNLINK frees a string on the command thread, at about 0.12 ms a megabyte.
-HUGE_STRING = 32 * 2**20
 _BYTES_PER_KEY = 2**13  # freeing this much takes as long as removing a small key
 _WORTH_DESCRIBING = 2**20
-# UNLINK also frees a collection of up to 64 elements on the command thread, however big they are.
-# With fewer than 8, finding them one by one would stall the server for as long.
-_FEW_ELEMENTS = range(8, 65)
 _SLOW_TO_FREE = 8 * 2**20
+_WORTH_CHUNKING = 8  # with fewer elements, finding them one by one stalls the server as long as freeing them all
 
 
 @dataclass
-class Work:
+class Deletion:
+    """A page of keys to delete, and how far that has come."""
+
     shredder: Shredder
-    size: BatchSize
-    keys: list[bytes]
-    described: dict[bytes, str]  # what the bigger ones are, for the report
+    batches: Batches
     progress: Progress
-    cuts: list[Cut] = field(default_factory=list)
-    weights: Sequence[int] = ()  # of the keys before each position, counted in small keys
-    position: int = 0
-    in_flight: bool = False
+    sizes: dict[bytes, int]  # of the keys that are still to go by UNLINK
+    cuts: list[Cut] = field(default_factory=list)  # the keys that go in chunks
+    described: dict[bytes, str] = field(default_factory=dict)  # what the bigger ones are, for the report
+    sent: list[bytes] = field(default_factory=list)  # the keys that UNLINK has answered for
+    unlinked: int = 0  # how many of those it found
+    in_flight: Sequence[bytes] = ()
 
-    def take(self, sizes: Mapping[bytes, int]) -> None:
-        self.keys, self.weights = list(sizes), range(len(sizes) + 1)
-        if max(sizes.values(), default=0) >= _BYTES_PER_KEY:
-            self.weights = [0, *accumulate(1 + size // _BYTES_PER_KEY for size in sizes.values())]
+    def note_unlinked(self, keys: Sequence[bytes], found: int) -> None:
+        for key in keys:
+            del self.sizes[key]
+        self.sent += keys
+        self.unlinked += found
+        self.in_flight = ()
 
-    def next_batch(self) -> tuple[list[bytes], int]:
-        start, weights = self.position, self.weights
-        end = max(start + 1, bisect_right(weights, weights[start] + self.size.value) - 1)
-        return self.keys[start:end], weights[end] - weights[start]
+    def planned(self) -> list[Effect]:
+        keys = [*(cut.key for cut in self.cuts), *self.sizes]
+        return [Tally(keys=len(keys)), *self._changes(keys)]
+
+    def so_far(self) -> list[Effect]:
+        emptied = [cut.key for cut in self.cuts if cut.deleted]
+        effects = [Tally(keys=len(emptied) + self.unlinked), *self._changes(emptied + self.sent)]
+        if partial := [cut for cut in self.cuts if cut.removed and not cut.deleted]:
+            effects += [Change(show(cut.key), cut.before, cut.length, UNITS[cut.type]) for cut in partial]
+            effects.append(Tally(partly_deleted_keys=len(partial)))
+        if removed := sum(cut.removed for cut in self.cuts):
+            effects.append(Tally(removed_elements=removed))
+        return effects
+
+    def _changes(self, keys: list[bytes]) -> list[Effect]:
+        if not self.described:
+            return [Changes(keys, "key", None)]
+        described: list[Effect] = [Change(show(k), self.described[k], None) for k in keys if k in self.described]
+        return [*described, Changes([key for key in keys if key not in self.described], "key", None)]
 
 
-class Delete(KeyOperation[Work]):
+class Delete(KeyOperation[Deletion]):
     """Remove keys without stalling the server: by UNLINK, or a chunk at a time.
 
     With --archive, each chunk is saved, and then removed only if it is unchanged.
@@ -80,121 +90,188 @@ class Delete(KeyOperation[Work]):
     )
     min_size: Size | None = Field(None, description="Only keys that take at least this much memory.")
     archive: File | None = Field(None, description="Save the keys to this file first, for `restore`.")
-    allow_stall: bool = Field(False, description="Also remove strings over 32 MB, which no server frees gently.")
+    allow_stall: bool = Field(False, description="Also remove strings and elements that are too big to go gently.")
 
     def prepare(self, run: Run, hosts: Sequence[Host]) -> None:
         super().prepare(run, hosts)
         prepare_archive(run, self.archive, self.task())
 
-    def plan(self, target: Target) -> Iterator[Step[Work] | Event]:
-        keyspace = target.keyspace
-        if self.method == "unlink" and not keyspace.offers("unlink"):
+    def plan(self, target: Target) -> Iterator[Step[Deletion] | Event]:
+        if self.method == "unlink" and not target.keyspace.offers("unlink"):
             raise Failure("this server has no UNLINK; use --method chunks")
-        in_chunks = bool(self.archive) or self.method == "chunks" or not keyspace.offers("unlink")
-        shredder = Shredder(target, self.archive, self.task(), allow_stall=self.allow_stall)
-        scales, looks, unlinks = Scales(keyspace), target.session.batch_size(), target.session.batch_size()
-        describe_all = in_chunks or self.match is None
-        # Where no size can hold a key back, looking at each one would only double the work.
-        blind = self.allow_stall and not (describe_all or self.min_size or target.run.check)
-        pages = self.pages(keyspace)
-        for page in _in_steps(pages) if describe_all else pages:
-            if blind:
-                sizes = dict.fromkeys(page.keys, 1)
-            else:
-                found = scales.weigh(page.keys) if self.min_size else scales.screen(page.keys)
-                sizes = {key: size for key, size in zip(page.keys, found, strict=True) if size}
-            if self.match is None:
-                yield from (finding for key in page.keys if key not in sizes for finding in self.missing(key))
-            if self.min_size:
-                matched = len(sizes)
-                sizes = {key: size for key, size in sizes.items() if size >= self.min_size}
-                yield Tally(smaller_keys=matched - len(sizes))
-            notable = []
-            if describe_all or max(sizes.values(), default=0) >= _WORTH_DESCRIBING:
-                notable = [key for key, size in sizes.items() if describe_all or size >= _WORTH_DESCRIBING]
-            work = Work(shredder, unlinks, [], {}, scanning(page))
-            for key, kind, length in describe(keyspace, looks, notable):
-                if obstacle := self._obstacle(target, key, kind, length):
-                    del sizes[key]
-                    yield obstacle
-                elif kind == "none":
-                    del sizes[key]
-                else:
-                    work.described[key] = _description(kind, length)
-                    few_but_big = length in _FEW_ELEMENTS and sizes[key] > _SLOW_TO_FREE
-                    chunked = in_chunks or (few_but_big and self.method == "auto" and not self.allow_stall)
-                    if chunked and (cut := self._cut(keyspace, key, kind, length)):
-                        work.cuts.append(cut)
-            work.take(sizes)
-            yield (Step(work, _effects(work, work.keys) if target.run.check else ()) if sizes else work.progress)
-            if target.run.check:
-                yield work.progress
+        return _Planner(self, target).steps()
 
-    def apply(self, work: Work, target: Target) -> Iterator[Event]:
-        keyspace = target.keyspace
-        for cut in work.shredder.rounds(work.cuts) if work.cuts else ():
+    def apply(self, work: Deletion, target: Target) -> Iterator[Event]:
+        for cut in work.shredder.rounds(work.cuts):
             progress = removing(cut.key, cut.goal, UNITS[cut.type], cut.worked, work.progress)
-            yield replace(progress, so_far=_effects(work, self._emptied(work)))
+            yield replace(progress, so_far=work.so_far())
         for cut in work.cuts:
             yield from cut.findings
-        if self.archive:  # never an UNLINK here: it could take data that has come since
-            return
-        while work.position < len(work.keys):
-            batch, weight = work.next_batch()
-            present = batch
-            if work.in_flight:  # the last reply was lost
-                present = [key for key, exists in zip(batch, keyspace.each(("EXISTS",), batch), strict=True) if exists]
-            work.in_flight = True
-            if keyspace.is_cluster:
-                keyspace.each(keyspace.unlink(), present)
-            elif present:
-                keyspace.call(*keyspace.unlink(*present))
-            work.size.observe(keyspace.spent, weight * len(present) // len(batch))
-            work.position, work.in_flight = work.position + len(batch), False
-            progress = work.progress
-            yield Progress("deleting", progress.done, progress.total, so_far=_effects(work, work.keys[: work.position]))
+        yield from _unlink(work, target.keyspace)
 
     def summarise(self, counts: Mapping[str, int], check: bool) -> str:
-        said = "no key to delete"
-        if counts["keys"]:
-            said = f"{'would delete' if check else 'deleted'} {count(counts['keys'], 'key')}"
-        if counts["partly_deleted_keys"]:
-            said = f"deleted {count(counts['keys'], 'key')} and part of {counts['partly_deleted_keys']:,} more"
-        if self.archive and (counts["keys"] or counts["partly_deleted_keys"]):
+        keys, partly = counts["keys"], counts["partly_deleted_keys"]
+        said = f"{'would delete' if check else 'deleted'} {count(keys, 'key')}" if keys else "no key to delete"
+        if partly:
+            said = f"deleted {count(keys, 'key')} and part of {partly:,} more"
+            said += f" ({count(counts['removed_elements'], 'element')} in all)"
+        if self.archive and (keys or partly):
             said += f", saved in {self.archive}"
         if counts["smaller_keys"]:
             said += f"; left {count(counts['smaller_keys'], 'key')} below {format_size(self.min_size or 0)}"
         return said
 
-    def _obstacle(self, target: Target, key: bytes, kind: str, length: int) -> Finding | None:
-        if self.archive and kind not in (*LENGTH_COMMANDS, "none"):
-            message = f"left in place: a value of type {kind} cannot be archived"
-            return Finding("cannot-archive", "critical", show(key), message)
-        if kind == "string" and length > HUGE_STRING and not self.allow_stall:
-            message = f"left in place: freeing a string of {format_size(length)} holds the server for several ms"
-            flags = {"key": key, "db": target.db or None, "archive": self.archive, "allow_stall": True}
-            return Finding("would-stall", "critical", show(key), message, target.command("delete", **flags))
+
+def _unlink(work: Deletion, keyspace: Keyspace) -> Iterator[Progress]:
+    progress = Progress("deleting", work.progress.done, work.progress.total)
+    if work.in_flight:  # the last reply was lost
+        exists = keyspace.each(("EXISTS",), work.in_flight)
+        gone = [key for key, found in zip(work.in_flight, exists, strict=True) if not found]
+        work.note_unlinked(gone, len(gone))
+        yield replace(progress, so_far=work.so_far())
+    batches = work.batches.split(
+        list(work.sizes), work.sizes.__getitem__, max_bytes=2 * _SLOW_TO_FREE, bytes_per_element=_BYTES_PER_KEY
+    )
+    for batch in batches:
+        work.in_flight = batch
+        if keyspace.is_cluster:
+            work.note_unlinked(batch, sum(keyspace.each(keyspace.unlink(), batch)))
+        else:
+            work.note_unlinked(batch, keyspace.call(*keyspace.unlink(*batch)))
+        yield replace(progress, so_far=work.so_far())
+
+
+class _Planner:
+    """Sorts the keys of one keyspace: those for UNLINK, those that go in chunks, and those that must stay."""
+
+    def __init__(self, options: Delete, target: Target) -> None:
+        self._options = options
+        self._target = target
+        self._keyspace = keyspace = target.keyspace
+        self._in_chunks = bool(options.archive) or options.method == "chunks" or not keyspace.offers("unlink")
+        self._describe_all = self._in_chunks or options.match is None
+        archiver = Archiver.of(target, options.archive, options.task())
+        self._shredder = Shredder(target, archiver, allow_stall=options.allow_stall)
+        self._scales = Scales(keyspace, may_read_keys=target.may_read_keys)
+        self._looks, self._unlinks = target.session.batches(), target.session.batches()
+
+    def steps(self) -> Iterator[Step[Deletion] | Event]:
+        pages, check = self._options.pages(self._keyspace), self._target.run.check
+        for page in _in_steps(pages) if self._describe_all else pages:
+            work = Deletion(self._shredder, self._unlinks, scanning(page), self._sizes(page.keys))
+            yield from self._select(page, work.sizes)
+            yield from self._sort(work)
+            if work.sizes or work.cuts:
+                yield Step(work, work.planned() if check else ())
+            yield work.progress
+        yield from self._scales.findings(self._target.host.name)
+        yield from self._shredder.reader.findings(self._target.host.name)
+
+    def _sizes(self, keys: list[bytes]) -> dict[bytes, int]:
+        options = self._options
+        if options.allow_stall and not (self._describe_all or options.min_size or self._target.run.check):
+            return dict.fromkeys(keys, 1)  # no size can hold a key back, and asking would double the work
+        found = self._scales.weigh(keys) if options.min_size else self._scales.screen(keys)
+        return {key: size for key, size in zip(keys, found, strict=True) if size}
+
+    def _select(self, page: Page, sizes: dict[bytes, int]) -> Iterator[Event]:
+        options = self._options
+        if options.match is None:
+            yield from (finding for key in page.keys if key not in sizes for finding in options.missing(key))
+        if options.min_size and (self._scales.has_memory_usage or self._target.may_read_keys):
+            smaller = [key for key, size in sizes.items() if size < options.min_size]
+            for key in smaller:
+                del sizes[key]
+            yield Tally(smaller_keys=len(smaller))
+
+    def _sort(self, work: Deletion) -> Iterator[Finding]:
+        """Takes the keys that UNLINK must not have out of `work.sizes`."""
+        least = 0 if self._describe_all else _WORTH_DESCRIBING
+        if max(work.sizes.values(), default=-1) < least:
+            return
+        notable = [key for key, size in work.sizes.items() if size >= least]
+        may_read = self._target.may_read_keys
+        if not may_read:
+            yield self._target.keys_not_read()
+        for info in describe(self._keyspace, self._looks, notable, lengths=may_read):
+            size = work.sizes[info.key]
+            if obstacle := self._obstacle(info, size):
+                yield obstacle
+            elif info.type != "none":
+                work.described[info.key] = _description(info, size)
+                if not (cut := self._cut(info, size)):
+                    continue
+                work.cuts.append(cut)
+            del work.sizes[info.key]
+
+    def _obstacle(self, info: KeyInfo, size: int) -> Finding | None:
+        options = self._options
+        if options.archive and info.type not in (*LENGTH_COMMANDS, "none"):
+            message = f"left in place: a value of type {info.type} cannot be archived"
+            return Finding("cannot-archive", "critical", show(info.key), message)
+        if options.allow_stall or size < _WORTH_DESCRIBING or not (problem := self._too_big(info, size)):
+            return None
+        flags = {"key": info.key, "db": self._target.db or None, "archive": options.archive, "allow_stall": True}
+        remedy = self._target.command("delete", **flags)
+        return Finding(problem[0], "critical", show(info.key), f"left in place: {problem[1]}", remedy)
+
+    def _too_big(self, info: KeyInfo, size: int) -> tuple[str, str] | None:
+        """A finding's code and cause, where the key cannot go gently."""
+        key, kind, length = info
+        if kind == "string":
+            at_once = size if length is None else length
+        elif not length:
+            return None
+        elif length < _WORTH_CHUNKING and not self._in_chunks:
+            at_once = size
+        else:
+            at_once = self._largest_element(key, kind, length, size)
+        if at_once > LARGEST_GENTLE_FREE and (self._in_chunks or kind == "string" or self._freed_at_once(info)):
+            return "would-stall", f"freeing {format_size(at_once)} in one piece holds the server for several ms"
+        if self._options.archive and kind != "string":
+            try:
+                self._shredder.reader.require_gentle(key, at_once)
+            except ElementTooLarge as too_large:
+                return too_large.code, too_large.cause
         return None
 
-    def _cut(self, keyspace: Keyspace, key: bytes, kind: str, length: int) -> Cut | None:
-        common: dict[str, Any] = {
-            "key": key,
-            "type": kind,
-            "before": length,
-            "keyspace": keyspace,
-            "whole": True,
-        }
-        common["archiving"] = self.archive is not None
-        if kind == "string":
-            return StringCut(**common, goal=length // BYTES_PER_ELEMENT + 1) if self.archive else None
-        if kind == "stream" and self.archive:
-            return StreamCut(**common, goal=length)
-        if kind in ("hash", "set"):
-            return ScanCut(**common, goal=length)
-        return EndCut(**common, goal=length) if kind in LENGTH_COMMANDS else None
+    def _largest_element(self, key: bytes, kind: str, length: int, size: int) -> int:
+        """As far as that can be told without reading one."""
+        reader = self._shredder.reader
+        try:
+            names = run_reads(self._keyspace, reader.all_field_names(key, length)) if kind == "hash" else None
+            sizes = run_reads(self._keyspace, reader.value_sizes(key, names)) if names else None
+        except Refused as refusal:
+            if refusal.code != "WRONGTYPE":
+                raise
+            return 0
+        return max(sizes) if sizes else size * 3 // 4 // length  # the allocator rounds up by as much as a quarter
 
-    def _emptied(self, work: Work) -> list[bytes]:
-        return [cut.key for cut in work.cuts if cut.done and not cut.findings and (self.archive or not cut.length)]
+    def _freed_at_once(self, info: KeyInfo) -> bool:
+        """Whether UNLINK would free the key on the command thread."""
+        key, kind, length = info
+        if length is None or length <= FREED_AT_ONCE or kind not in ("list", "stream"):
+            return length is not None and length <= FREED_AT_ONCE
+        # These count their nodes, which no command tells. If few nodes are uneven, a larger sample changes nothing.
+        one, some, many = (self._scales.sample({key: length}, n).get(key, 0) for n in (1, FREED_AT_ONCE, 4096))
+        return some == many and abs(one - many) > many / 10
+
+    def _cut(self, info: KeyInfo, size: int) -> Cut | None:
+        key, kind, length = info
+        options = self._options
+        if length is None:
+            return None
+        if not self._in_chunks:
+            may_choose = options.method == "auto" and not options.allow_stall
+            if not (may_choose and size > _SLOW_TO_FREE and length >= _WORTH_CHUNKING and self._freed_at_once(info)):
+                return None
+        archiving = options.archive is not None
+        common: dict[str, Any] = {"keyspace": self._keyspace, "whole": True, "archiving": archiving}
+        if kind == "string":
+            return StringCut(key, kind, length, length // BYTES_PER_ELEMENT + 1, **common) if archiving else None
+        if kind == "stream" and archiving:
+            return StreamCut(key, kind, length, length, **common)
+        return (ScanCut if kind in ("hash", "set") else EndCut)(key, kind, length, length, **common)
 
 
 def _in_steps(pages: Iterator[Page]) -> Iterator[Page]:
@@ -203,19 +280,8 @@ def _in_steps(pages: Iterator[Page]) -> Iterator[Page]:
             yield replace(page, keys=page.keys[start : start + KEYS_PER_STEP])
 
 
-def _description(kind: str, length: int) -> str:
-    name = TYPE_NAMES.get(kind, kind)
-    return f"{name} of {length:,} {UNITS[kind]}" if kind in UNITS else name
-
-
-def _effects(work: Work, gone: list[bytes]) -> list[Effect]:
-    effects: list[Effect] = [Tally(keys=len(gone))]
-    if not work.described:
-        return [*effects, Changes(gone, "key", None)]
-    effects += [Change(show(key), work.described[key], None) for key in gone if key in work.described]
-    effects.append(Changes([key for key in gone if key not in work.described], "key", None))
-    finished = set(gone)
-    if partial := [cut for cut in work.cuts if cut.removed and cut.key not in finished]:
-        effects += [Change(show(cut.key), cut.before, cut.length, UNITS[cut.type]) for cut in partial]
-        effects.append(Tally(partly_deleted_keys=len(partial)))
-    return effects
+def _description(info: KeyInfo, size: int) -> str:
+    name = TYPE_NAMES.get(info.type, info.type)
+    if info.length is not None:
+        return f"{name} of {info.length:,} {UNITS[info.type]}"
+    return f"{name} of {format_size(size)}" if size > 1 else name

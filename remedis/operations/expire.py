@@ -1,6 +1,9 @@
+"""The `expire` task."""
+
 import random
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from itertools import compress
 from typing import ClassVar, Self
 
 from pydantic import Field, model_validator
@@ -9,26 +12,32 @@ from remedis.fleet.guarded import Guarded, NoAtomicWrite, write_guarded
 from remedis.fleet.keyspace import Keyspace
 from remedis.operations.base import Target
 from remedis.operations.events import Changes, Effect, Event, Progress, Step, Tally
-from remedis.operations.keys import KeyOperation, ask_each, scanning
+from remedis.operations.headroom import Memory
+from remedis.operations.keys import KeyOperation, scanning
 from remedis.operations.measure import Scales
+from remedis.operations.round_trips import ask_each
 from remedis.options import Duration, Period, as_typed
 from remedis.results import Finding
-from remedis.server.pacing import BatchSize
+from remedis.server.pacing import Batches
 from remedis.text import count, show
 from remedis.units import format_duration, format_size
 
 _BIG = 2**20
 _NO_TTL = -1
+_NEARLY_FULL = 0.9  # of maxmemory
+_LAZY_EXPIRE = "lazyfree-lazy-expire"
 _LONGEST = 36_500 * 86_400  # on an old server, a TTL that overflows deletes its key
 
 
 @dataclass
 class Work:
+    """A page of keys without a TTL, and how many of them have been dealt with."""
+
     keys: list[bytes]
-    size: BatchSize
+    batches: Batches
     progress: Progress
     position: int = 0
-    in_flight: bool = False
+    in_flight: Sequence[bytes] = ()
     given: list[bytes] = field(default_factory=list)
 
 
@@ -49,40 +58,41 @@ class Expire(KeyOperation[Work]):
         return self
 
     def plan(self, target: Target) -> Iterator[Step[Work] | Event]:
-        keyspace = target.keyspace
-        looks, writes, scales = target.session.batch_size(), target.session.batch_size(), Scales(keyspace)
-        name = "lazyfree-lazy-expire"
-        blocking = {server for server in keyspace.primaries if server.config(name).get(name) != "yes"}
+        keyspace, looks, writes = target.keyspace, target.session.batches(), target.session.batches()
+        scales = Scales(keyspace, may_read_keys=target.may_read_keys)
+        blocking = {server for server in keyspace.primaries if server.config(_LAZY_EXPIRE).get(_LAZY_EXPIRE) != "yes"}
+        evictions = list(_eviction_warnings(keyspace))
         for page in self.pages(keyspace):
             ttls = dict(zip(page.keys, ask_each(keyspace, looks, ("PTTL",), page.keys), strict=True))
             keys = [key for key, ttl in ttls.items() if ttl == _NO_TTL]
             yield from (finding for key, ttl in ttls.items() if ttl < _NO_TTL for finding in self.missing(key))
             yield Tally(keys_with_ttl=sum(ttl >= 0 for ttl in ttls.values()))
-            at_risk = [key for key in keys if keyspace.primary_of(key) in blocking] if blocking else []
-            for key, size in zip(at_risk, scales.weigh(at_risk), strict=True):
-                if size >= _BIG and keyspace.call("TYPE", key) != b"string":
-                    message = (
-                        f"this key of {format_size(size)} will stall the server when it expires, unless {name} is yes"
-                    )
-                    yield Finding("blocking-expiry", "warning", show(key), message, target.command("harden"))
+            if blocking:
+                yield from _stall_warnings(target, scales, [k for k in keys if keyspace.primary_of(k) in blocking])
             yield scanning(page)
             if keys:
+                yield from evictions
                 yield Step(Work(keys, writes, scanning(page)), self._effects(keys))
+        yield from scales.findings(target.host.name)
 
     def apply(self, work: Work, target: Target) -> Iterator[Event]:
         keyspace = target.keyspace
-        while batch := work.keys[work.position : work.position + work.size.value]:
-            todo = batch
-            if work.in_flight:  # the last reply was lost
-                ttls = dict(zip(batch, keyspace.each(("PTTL",), batch), strict=True))
-                todo = [key for key, ttl in ttls.items() if ttl == _NO_TTL]
-            work.in_flight = True
-            lives = {key: max(1, round((self.ttl + random.uniform(0, self.jitter)) * 1000)) for key in todo}
-            passed_over = {key for key, given in zip(todo, _expire(keyspace, lives), strict=True) if not given}
-            work.size.observe(keyspace.spent, len(todo))
-            work.given += [key for key in batch if key not in passed_over]
-            work.position, work.in_flight = work.position + len(batch), False
-            yield Progress("expiring", work.progress.done, work.progress.total, so_far=self._effects([*work.given]))
+        progress = Progress("expiring", work.progress.done, work.progress.total)
+        if work.in_flight:  # the last reply was lost
+            ttls = keyspace.each(("PTTL",), work.in_flight)
+            longest = (self.ttl + self.jitter) * 1000
+            ours = [key for key, ttl in zip(work.in_flight, ttls, strict=True) if 0 <= ttl <= longest]
+            work.given += ours
+            done = set(ours)
+            work.keys, work.position = [key for key in work.keys[work.position :] if key not in done], 0
+            work.in_flight = ()
+            yield replace(progress, so_far=self._effects([*work.given]))
+        for batch in work.batches.split(work.keys[work.position :]):
+            work.in_flight = batch
+            lives = {key: max(1, round((self.ttl + random.uniform(0, self.jitter)) * 1000)) for key in batch}
+            work.given += compress(batch, _expire(keyspace, lives))
+            work.position, work.in_flight = work.position + len(batch), ()
+            yield replace(progress, so_far=self._effects([*work.given]))
 
     def summarise(self, counts: Mapping[str, int], check: bool) -> str:
         said = (
@@ -95,6 +105,27 @@ class Expire(KeyOperation[Work]):
     def _effects(self, keys: list[bytes]) -> list[Effect]:
         spread = f" + up to {format_duration(self.jitter)}" if self.jitter else ""
         return [Changes(keys, "no TTL", f"TTL {format_duration(self.ttl)}{spread}"), Tally(keys=len(keys))]
+
+
+def _stall_warnings(target: Target, scales: Scales, keys: list[bytes]) -> Iterator[Finding]:
+    for key, size in zip(keys, scales.weigh(keys), strict=True):
+        if size >= _BIG and target.keyspace.call("TYPE", key) != b"string":
+            message = (
+                f"this key of {format_size(size)} will stall the server when it expires, unless {_LAZY_EXPIRE} is yes"
+            )
+            yield Finding("blocking-expiry", "warning", show(key), message, target.command("harden"))
+
+
+def _eviction_warnings(keyspace: Keyspace) -> Iterator[Finding]:
+    """A volatile policy evicts only keys that have a TTL, so giving one takes away their protection."""
+    for server in keyspace.primaries:
+        memory = Memory.of(server)
+        if memory.policy.startswith("volatile") and memory.evicts and memory.used >= memory.limit * _NEARLY_FULL:
+            message = (
+                f"is at {memory.used / memory.limit:.0%} of maxmemory under {memory.policy}: "
+                "keys that get a TTL can be evicted at once, long before it runs out"
+            )
+            yield Finding("evicted-early", "warning", server.endpoint.address, message)
 
 
 def _expire(keyspace: Keyspace, lives: dict[bytes, int]) -> list[bool]:

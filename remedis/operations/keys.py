@@ -1,7 +1,7 @@
 """The base of the operations that take --key or --match."""
 
 from collections.abc import Iterator, Sequence
-from typing import Any, ClassVar, Self
+from typing import ClassVar, Self
 
 from pydantic import Field, model_validator
 
@@ -12,27 +12,8 @@ from remedis.operations.base import Operation, Run, Scope
 from remedis.operations.events import Progress, Work
 from remedis.options import Count, Glob, Name, Repeated
 from remedis.results import Finding
-from remedis.server.pacing import BatchSize
-from remedis.server.wire import Command
 from remedis.text import show
 
-LENGTH_COMMANDS = {
-    "list": "LLEN",
-    "zset": "ZCARD",
-    "hash": "HLEN",
-    "set": "SCARD",
-    "stream": "XLEN",
-    "string": "STRLEN",
-}
-UNITS = {
-    "list": "elements",
-    "zset": "members",
-    "hash": "fields",
-    "set": "members",
-    "stream": "entries",
-    "string": "bytes",
-}
-TYPE_NAMES = {"zset": "sorted set"}
 KEYS_PER_STEP = 256  # a step's effects are listed anew after each batch
 _OWN_BAR = 10_000  # elements
 
@@ -91,28 +72,3 @@ def removing(key: bytes, goal: int, unit: str, done: int, overall: Progress) -> 
     if goal >= _OWN_BAR or not overall.total or overall.total <= 1:
         return Progress(show(key), min(done, goal), goal, unit)
     return Progress(show(key), overall.done, overall.total)
-
-
-def ask_each(
-    keyspace: Keyspace, size: BatchSize, prefix: Command, keys: Sequence[bytes], suffix: Command = ()
-) -> list[Any]:
-    """The same command for each key, in as many batches as the budget needs."""
-    replies: list[Any] = []
-    while len(replies) < len(keys):
-        batch = keys[len(replies) : len(replies) + size.value]
-        replies += keyspace.each(prefix, batch, suffix, allow=("WRONGTYPE",))
-        size.observe(keyspace.spent, len(batch))
-    return replies
-
-
-def describe(keyspace: Keyspace, size: BatchSize, keys: Sequence[bytes]) -> list[tuple[bytes, str, int]]:
-    """Each key with its type and length. A key that is gone has the type 'none'."""
-    types = [kind.decode() for kind in ask_each(keyspace, size, ("TYPE",), keys)]
-    lengths: dict[bytes, Any] = {}
-    for kind in LENGTH_COMMANDS.keys() & types:
-        alike = [key for key, found in zip(keys, types, strict=True) if found == kind]
-        lengths.update(zip(alike, ask_each(keyspace, size, (LENGTH_COMMANDS[kind],), alike), strict=True))
-    return [
-        (key, kind, length) if isinstance(length := lengths.get(key, 0), int) else (key, "none", 0)
-        for key, kind in zip(keys, types, strict=True)
-    ]

@@ -4,140 +4,98 @@ MEMORY USAGE looks at five elements unless told otherwise, and can then be twent
 them is a stall. So each key is asked again with a larger sample, for as long as it may be larger than the last.
 """
 
-from collections import Counter
-from collections.abc import Generator, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import pairwise
+from typing import Any
 
+from remedis.errors import Refused
 from remedis.fleet.keyspace import Keyspace
-from remedis.operations.events import Progress
-from remedis.rdb.memory import Model
+from remedis.operations.estimates import estimate_sizes
+from remedis.operations.round_trips import ask_each
+from remedis.results import Finding
 from remedis.server.connection import Server
-from remedis.server.wire import Command, ErrorReply
-from remedis.text import show
+from remedis.server.wire import Command
 
 SAMPLES = (32, 512, 4096)
+THOROUGH = (*SAMPLES, 32_768, 131_072)  # the last holds a server for several milliseconds
+# UNLINK frees a collection of up to this many elements, or nodes of a list or stream, on the command thread.
+FREED_AT_ONCE = 64
 _LEAST_ELEMENT = 24  # bytes; no element of a sampled encoding takes less
-_STRIDE = 3
-_LEAST_READ = 50_000  # elements
-_MOST_READ = 256 * 2**20  # bytes
-_PRECISION = 0.015  # the standard error that ends a walk
-_LIST_REACH = 128 * 2**20  # bytes from either end
-_WINDOW_BYTES = 2**18
+_MEMORY_USAGE = ("MEMORY", "USAGE")
 
 
 class Scales:
-    def __init__(self, where: Keyspace | Server) -> None:
+    """Sizes keys by MEMORY USAGE, and by lengths and samples where a server has no such command.
+
+    Without `may_read_keys` it does not look inside keys, so on such a server each key that exists has size 1.
+    """
+
+    def __init__(self, where: Keyspace | Server, *, may_read_keys: bool = True) -> None:
+        self.has_memory_usage = True  # until a server refuses it
         self._where = where
-        self._sizes = [where.session.batch_size(start=max(16, samples), limit=2**16) for samples in SAMPLES]
+        self._may_read_keys = may_read_keys
+        self._batches = {0: where.session.batches(start=32, limit=2**16)}  # by the size of the sample
 
     def screen(self, keys: Sequence[bytes]) -> list[int | None]:
-        """The cheapest look: exact for strings, and rough for collections. None for a key that is gone."""
-        return self.ask(("MEMORY", "USAGE"), keys)
+        """A quick look: exact for whatever UNLINK frees at once, and rough for the rest. None for a missing key."""
+        return self._usage(keys, FREED_AT_ONCE + 1)
 
-    def ask(self, prefix: Command, keys: Sequence[bytes], suffix: Command = ()) -> list[int | None]:
+    def ask(self, prefix: Command, keys: Sequence[bytes], suffix: Command = ()) -> list[Any]:
         """A quick command on each key, in batches."""
-        size = self._sizes[0]
-        found: list[int | None] = []
-        while len(found) < len(keys):
-            batch = keys[len(found) : len(found) + size.value]
-            found += self._each(prefix, batch, suffix)
-            size.observe(self._where.spent, len(batch))
-        return found
+        return ask_each(self._where, self._batches[0], prefix, keys, suffix)
 
-    def weigh(self, keys: Sequence[bytes]) -> list[int]:
-        """Exact up to SAMPLES[-1] elements, or as many nodes of a list or stream; 0 for a key that is gone."""
-        found = [size or 0 for size in self.ask(("MEMORY", "USAGE"), keys, ("SAMPLES", SAMPLES[0]))]
-        for last, samples, size in zip(SAMPLES, SAMPLES[1:], self._sizes[1:], strict=False):
-            if max(found, default=0) <= last * _LEAST_ELEMENT:
+    def sample(self, lengths: Mapping[bytes, int], samples: int) -> dict[bytes, int]:
+        """The sizes of keys whose lengths are known, by MEMORY USAGE alone. Empty where that is missing."""
+        keys = list(lengths)
+        return dict(zip(keys, self._weighted(keys, lengths, samples) or (), strict=False))
+
+    def weigh(self, keys: Sequence[bytes], samples: Sequence[int] = SAMPLES) -> list[int]:
+        """Exact up to samples[-1] elements, or as many nodes of a list or stream; 0 for a key that is gone."""
+        found = [size or 0 for size in self._usage(keys, samples[0])]
+        for last, larger in pairwise(samples):
+            if not self.has_memory_usage or max(found, default=0) <= last * _LEAST_ELEMENT:
                 break
-            unsure = [index for index, known in enumerate(found) if known > last * _LEAST_ELEMENT]
-            while unsure:
-                batch: list[int] = []
-                weight = 0
-                while unsure and weight < size.value:
-                    batch.append(unsure.pop())
-                    weight += min(samples, found[batch[-1]] // _LEAST_ELEMENT)
-                replies = self._each(("MEMORY", "USAGE"), [keys[i] for i in batch], ("SAMPLES", samples))
-                size.observe(self._where.spent, weight)
-                for index, reply in zip(batch, replies, strict=True):
-                    found[index] = reply or 0
+            unsure = [index for index, size in enumerate(found) if size > last * _LEAST_ELEMENT]
+            most_elements = {keys[index]: found[index] // _LEAST_ELEMENT for index in unsure}
+            sizes = self._weighted([keys[index] for index in unsure], most_elements, larger)
+            for index, size in zip(unsure, sizes or (), strict=False):
+                found[index] = size
         return found
 
-    def _each(self, prefix: Command, keys: Sequence[bytes], suffix: Command) -> list[int | None]:
-        if isinstance(self._where, Keyspace):
-            return self._where.each(prefix, keys, suffix)
-        # To one node, a key that has moved to another is gone.
-        replies = self._where.each(prefix, keys, suffix, allow=("MOVED", "ASK"))
-        if ErrorReply not in map(type, replies):
-            return replies
-        return [None if isinstance(reply, ErrorReply) else reply for reply in replies]
+    def findings(self, subject: str) -> Iterator[Finding]:
+        if not self.has_memory_usage:
+            way = "estimated from lengths and a few elements" if self._may_read_keys else "not known"
+            yield Finding("sizes-estimated", "info", subject, f"MEMORY USAGE is not available, so sizes are {way}")
 
+    def _usage(self, keys: Sequence[bytes], samples: int) -> list[int | None]:
+        if self.has_memory_usage:
+            try:
+                return self.ask(_MEMORY_USAGE, keys, ("SAMPLES", samples))
+            except Refused as refusal:
+                self._do_without(refusal)
+        return estimate_sizes(self._where, self._batches[0], keys, may_read_keys=self._may_read_keys)
 
-@dataclass(frozen=True)
-class Weight:
-    size: int
-    largest: int | None = None  # the longest element that was seen, if elements were read
+    def _weighted(self, keys: Sequence[bytes], lengths: Mapping[bytes, int], samples: int) -> list[int] | None:
+        """In batches that count the elements which the server is to look at."""
+        if not self.has_memory_usage:
+            return None
+        if samples not in self._batches:
+            self._batches[samples] = self._where.session.batches(start=max(samples, 4096), limit=2**18)
+        try:
+            sizes = ask_each(
+                self._where,
+                self._batches[samples],
+                _MEMORY_USAGE,
+                keys,
+                ("SAMPLES", samples),
+                weight_of=lambda key: 16 + min(samples, lengths[key]),
+            )
+        except Refused as refusal:
+            self._do_without(refusal)
+            return None
+        return [size or 0 for size in sizes]
 
-
-def weigh_closely(
-    server: Server, key: bytes, kind: str, length: int, sampled: int
-) -> Generator[Progress, None, Weight]:
-    """Improve on `Scales.weigh` for a key with more elements than it samples."""
-    samples, size = SAMPLES[-1], sampled
-    # Some servers know a key's size at once, and a list has few nodes: go on while asking stays cheap.
-    while samples < length and kind != "string":
-        size = server.call("MEMORY", "USAGE", key, "SAMPLES", samples) or 0
-        if server.spent * _STRIDE > server.session.budget:
-            return (yield from _walk(server, key, kind, length, size)) if kind in _WALKS else Weight(size)
-        samples *= _STRIDE
-        yield Progress(f"measuring {show(key)}")
-    return Weight(size if samples == SAMPLES[-1] else server.call("MEMORY", "USAGE", key, "SAMPLES", samples) or 0)
-
-
-def _walk(server: Server, key: bytes, kind: str, length: int, sampled: int) -> Generator[Progress, None, Weight]:
-    """Read elements from all over the key, until their mean size is known well enough."""
-    model = Model(server.release.engine == "valkey", server.release.version)
-    seen = largest = 0
-    total = squares = 0.0
-    for windows, elements in enumerate(_WALKS[kind](server, key, kind, length, sampled), 1):
-        lengths = list(map(len, elements))
-        shapes = Counter(zip(lengths[::2], lengths[1::2], strict=True) if kind == "hash" else zip(lengths))
-        if number := shapes.total():
-            weight = sum(model.element(kind, *shape) * times for shape, times in shapes.items())
-            seen, total, squares = seen + number, total + weight, squares + weight**2 / number
-            largest = max(largest, *lengths)
-        yield Progress(f"measuring {show(key)}", seen, length, "elements")
-        relative_variance = (squares * seen / total**2 - 1) / windows if total else 1.0
-        if total > _MOST_READ or (seen >= _LEAST_READ and windows >= 64 and relative_variance < _PRECISION**2):
-            break
-    if not seen:
-        return Weight(sampled)
-    return Weight(int(total / seen * length) + (0 if kind == "list" else model.table(length)), largest)
-
-
-def _by_scan(server: Server, key: bytes, kind: str, length: int, sampled: int) -> Iterator[list[bytes]]:
-    """A hash table's order is random, so any part of a scan is a fair sample."""
-    size, cursor = server.session.batch_size(limit=1024), b"0"
-    while True:
-        cursor, elements = server.call("HSCAN" if kind == "hash" else "SSCAN", key, cursor, "COUNT", size.value)
-        size.observe(server.spent, size.value)
-        yield elements
-        if cursor == b"0":
-            return
-
-
-def _by_position(server: Server, key: bytes, kind: str, length: int, sampled: int) -> Iterator[list[bytes]]:
-    """Windows in an order that covers the whole key evenly at every stage."""
-    # Reaching the middle of a huge list is a stall in itself, so only its two ends are sampled.
-    reach = length * _LIST_REACH // max(sampled, 1) if kind == "list" else length
-    width = max(1, min(256, _WINDOW_BYTES * length // max(sampled, 1)))
-    windows = -(-min(length, 2 * reach) // width)
-    bits, size = windows.bit_length(), server.session.batch_size(limit=width)
-    for turn in range(1 << bits):
-        if (window := int(f"{turn:0{bits}b}"[::-1], 2)) < windows:
-            start = window * width + (max(0, length - 2 * reach) if window * width >= reach else 0)
-            yield server.call("LRANGE" if kind == "list" else "ZRANGE", key, start, start + size.value - 1)
-            size.observe(server.spent, size.value)
-
-
-_WALKS = {"hash": _by_scan, "set": _by_scan, "list": _by_position, "zset": _by_position}
+    def _do_without(self, refusal: Refused) -> None:
+        if refusal.code not in ("ERR", "NOPERM"):
+            raise refusal
+        self.has_memory_usage = False

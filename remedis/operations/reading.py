@@ -54,8 +54,7 @@ class ValueReader:
         self.budget = ByteBudget(where, allow_stall=allow_stall)
         self.took_small_steps = False
         self._where = where
-        self._scripting = True  # these three hold until a server refuses
-        self._field_sizes = True
+        self._field_sizes = True  # these two hold until a server refuses
         self._field_names = True
         self._batches = where.session.batches(limit=2048)
         self._field_batches = where.session.batches(start=64, limit=2048)
@@ -248,14 +247,14 @@ class ValueReader:
         self, script: ReadOnlyScript, key: bytes, count: int, max_step: int, *arguments: Argument
     ) -> Reads[list[Any] | None]:
         """None where scripts are not allowed."""
-        if self._scripting:
+        if self._where.session.scripting:
             try:
                 (reply,) = yield [("EVAL", script, 1, key, count, self.budget.for_batch(key), max_step, *arguments)]
                 return list(reply)
             except Refused as refusal:
-                if not (refusal.forbidden and "eval" in refusal.reply.lower()):
+                if not refusal.forbids("eval"):
                     raise
-                self._scripting = False
+                self._where.session.scripting = False
         self.took_small_steps = True
         return None
 

@@ -1,11 +1,12 @@
 """Work on many keys that shares its round trips."""
 
-from collections.abc import Generator, Sequence
+from collections.abc import Callable, Generator, Sequence
 from typing import Any, TypeVar
 
 from remedis.errors import Failure
 from remedis.fleet.keyspace import Keyspace
 from remedis.server.connection import Server
+from remedis.server.pacing import Batches
 from remedis.server.refusals import explain
 from remedis.server.wire import Command, ErrorReply
 
@@ -15,6 +16,25 @@ T = TypeVar("T")
 Reads = Generator[list[Command], list[Any], T]
 
 _ERRORS_OF_ONE_KEY = ("WRONGTYPE", "NOGROUP", "NOPERM", "ERR")
+_NO_LIMIT = 2**62
+
+
+def ask_each(
+    where: Keyspace | Server,
+    batches: Batches,
+    prefix: Command,
+    keys: Sequence[bytes],
+    suffix: Command = (),
+    weight_of: Callable[[bytes], int] | None = None,
+) -> list[Any]:
+    """The same quick command for each key. None for one that has another type, or has moved off this one server."""
+    allowed = ("WRONGTYPE",) if isinstance(where, Keyspace) else ("WRONGTYPE", "MOVED", "ASK")
+    replies: list[Any] = []
+    for batch in batches.split(keys, weight_of, max_bytes=_NO_LIMIT, bytes_per_element=1):
+        replies += where.each(prefix, batch, suffix, allow=allowed)
+    if ErrorReply not in map(type, replies):
+        return replies
+    return [None if isinstance(reply, ErrorReply) else reply for reply in replies]
 
 
 def run_reads(where: Keyspace | Server, reads: Reads[T]) -> T:

@@ -1,4 +1,6 @@
-from collections.abc import Iterator, Mapping, Sequence
+"""The `trim` task."""
+
+from collections.abc import Generator, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Annotated, Any, ClassVar, Literal, Self
 
@@ -9,26 +11,21 @@ from remedis.fleet.host import Host
 from remedis.fleet.keyspace import Keyspace
 from remedis.operations.base import Run, Target
 from remedis.operations.events import Effect, Event, Progress, Step, Tally
-from remedis.operations.keys import (
-    KEYS_PER_STEP,
-    TYPE_NAMES,
-    UNITS,
-    KeyOperation,
-    ask_each,
-    describe,
-    removing,
-    scanning,
-)
+from remedis.operations.key_types import TYPE_NAMES, UNITS, KeyInfo, describe
+from remedis.operations.keys import KEYS_PER_STEP, KeyOperation, removing, scanning
+from remedis.operations.measure import Scales
+from remedis.operations.removal.archiving import Archiver, prepare_archive
 from remedis.operations.removal.cut import Cut
 from remedis.operations.removal.ordered import EndCut, ScoreCut
 from remedis.operations.removal.scanned import ScanCut
-from remedis.operations.removal.shredder import Shredder, prepare_archive
+from remedis.operations.removal.shredder import Shredder
 from remedis.operations.removal.streams import StreamCut
+from remedis.operations.round_trips import ask_each
 from remedis.options import Count, File, Glob, Metavar, Number, Period, flag
 from remedis.results import Change, Finding
-from remedis.server.pacing import BatchSize
-from remedis.server.wire import ErrorReply
+from remedis.server.pacing import Batches
 from remedis.text import count, show
+from remedis.units import format_size
 
 _GOALS = {
     "keep_first": ("list",),
@@ -76,6 +73,7 @@ class Trim(KeyOperation[Work]):
         None, description="With --older-than: scores are Unix times in seconds, or in milliseconds."
     )
     archive: File | None = Field(None, description="Save what is removed to this file first, for `restore`.")
+    allow_stall: bool = Field(False, description="Also remove elements that are too big to go gently.")
 
     @model_validator(mode="after")
     def _one_goal(self) -> Self:
@@ -97,39 +95,24 @@ class Trim(KeyOperation[Work]):
         prepare_archive(run, self.archive, self.task())
 
     def plan(self, target: Target) -> Iterator[Step[Work] | Event]:
-        keyspace, size = target.keyspace, target.session.batch_size()
-        shredder = Shredder(target, self.archive, self.task())
-        now_ms = keyspace.primaries[0].now_ms()
-        bound = self._score_bound(now_ms)
+        keyspace, looks = target.keyspace, target.session.batches()
+        shredder = Shredder(target, Archiver.of(target, self.archive, self.task()), allow_stall=self.allow_stall)
+        now_ms, may_read = keyspace.primaries[0].now_ms(), target.may_read_keys
         for page in self.pages(keyspace):
-            cuts: list[Cut] = []
-            found = describe(keyspace, size, list(dict.fromkeys(page.keys)))
-            scored = [key for key, kind, _ in found if kind == "zset" and bound is not None]
-            below = dict(
-                zip(scored, ask_each(keyspace, size, ("ZCOUNT",), scored, ("-inf", f"({bound!r}")), strict=True)
-            )
-            doubts = self._doubt_scores(keyspace, size, scored)
-            for key, kind, length in found:
-                if kind == "none" or isinstance(below.get(key), ErrorReply):
-                    yield from self.missing(key)
-                elif not self._fits(kind):
-                    if self.match is None:
-                        raise Failure(self._misfit(key, kind))
-                    yield Tally(skipped_keys=1)
-                elif key in doubts:
-                    if self.match is None:
-                        raise Failure(f"{show(key)}: {doubts[key]}")
-                    yield Finding("score-unit", "critical", show(key), doubts[key])
-                else:
-                    yield Tally(matched_keys=1)
-                    cuts.append(self._cut(keyspace, key, kind, length, now_ms, below.get(key, 0)))
+            found = describe(keyspace, looks, list(dict.fromkeys(page.keys)), lengths=may_read)
+            fitting = yield from self._fitting(found)
+            if may_read:
+                cuts = yield from self._cuts(keyspace, looks, fitting, now_ms)
+            else:
+                cuts = []
+                yield from self._plan_unread(target, fitting)
             yield scanning(page)
-            cuts = [cut for cut in cuts if cut.goal > 0]
             for start in range(0, len(cuts), KEYS_PER_STEP):
                 some = cuts[start : start + KEYS_PER_STEP]
                 if target.run.check:
                     yield from _preview(shredder, some)
                 yield Step((shredder, some, scanning(page)), _effects(some))
+        yield from shredder.reader.findings(target.host.name)
 
     def apply(self, work: Work, target: Target) -> Iterator[Event]:
         shredder, cuts, overall = work
@@ -143,12 +126,61 @@ class Trim(KeyOperation[Work]):
             removed = f"{count(counts['elements'], 'element')} from {count(keys, 'key')}"
             said = f"{'would remove' if check else 'removed'} {removed}"
             said += f", saved in {self.archive}" if self.archive else ""
+        elif unread := counts["unread_keys"]:
+            said = f"may trim {count(unread, 'key')}"
         else:
             matched = counts["matched_keys"]
             said = f"nothing to remove from {count(matched, 'key')}" if matched else "no key to trim"
         if skipped := counts["skipped_keys"]:
             said += f"; skipped {count(skipped, 'key')} of another type"
         return said
+
+    def _fitting(self, found: list[KeyInfo]) -> Generator[Event, None, list[KeyInfo]]:
+        """The keys whose type the goal fits."""
+        fitting = []
+        for info in found:
+            if info.type == "none":
+                yield from self.missing(info.key)
+            elif self._fits(info.type):
+                fitting.append(info)
+            elif self.match is None:
+                raise Failure(self._misfit(info.key, info.type))
+            else:
+                yield Tally(skipped_keys=1)
+        return fitting
+
+    def _cuts(
+        self, keyspace: Keyspace, looks: Batches, found: list[KeyInfo], now_ms: int
+    ) -> Generator[Event, None, list[Cut]]:
+        """A removal for each key that has something to remove."""
+        bound = self._score_bound(now_ms)
+        scored = [info.key for info in found if info.type == "zset" and bound is not None]
+        below = dict(zip(scored, ask_each(keyspace, looks, ("ZCOUNT",), scored, ("-inf", f"({bound!r}")), strict=True))
+        doubts = self._doubt_scores(keyspace, looks, scored)
+        for key, doubt in doubts.items():
+            if self.match is None:
+                raise Failure(f"{show(key)}: {doubt}")
+            yield Finding("score-unit", "critical", show(key), doubt)
+        cuts = [
+            self._cut(keyspace, key, kind, length or 0, now_ms, below.get(key) or 0)
+            for key, kind, length in found
+            if key not in doubts
+        ]
+        yield Tally(matched_keys=len(cuts))
+        return [cut for cut in cuts if cut.goal > 0]
+
+    def _plan_unread(self, target: Target, found: list[KeyInfo]) -> Iterator[Event]:
+        """The plan where a key's length cannot be had without resetting its idle time."""
+        keep = getattr(self, self._goal) if self._goal.startswith("keep") else 0
+        sizes = Scales(target.keyspace, may_read_keys=False).screen([info.key for info in found])
+        for (key, kind, _), size in zip(found, sizes, strict=True):
+            yield Tally(matched_keys=1)
+            name = TYPE_NAMES.get(kind, kind)
+            outcome = f"at most {keep:,} {UNITS[kind]}" if keep else f"trimmed by {flag(self._goal)}"
+            yield Change(show(key), f"{name} of {format_size(size)}" if size and size > 1 else name, outcome)
+            yield Tally(unread_keys=1)
+        if found:
+            yield target.keys_not_read()
 
     def _fits(self, kind: str) -> bool:
         return kind in _GOALS[self._goal] and not (kind == "zset" and self.older_than and not self.score_unit)
@@ -166,22 +198,22 @@ class Trim(KeyOperation[Work]):
             return (now_ms - int(self.older_than * 1000)) / (1000 if self.score_unit == "s" else 1)
         return self.drop_below
 
-    def _doubt_scores(self, keyspace: Keyspace, size: BatchSize, keys: list[bytes]) -> dict[bytes, str]:
+    def _doubt_scores(self, keyspace: Keyspace, looks: Batches, keys: list[bytes]) -> dict[bytes, str]:
         """Seconds taken for milliseconds are all in 1970, and would all be dropped."""
         doubts: dict[bytes, str] = {}
         for command, span in _ENDS if self.score_unit else ():
-            ends = ask_each(keyspace, size, (command,), keys, (*span, "WITHSCORES", "LIMIT", 0, 1))
+            ends = ask_each(keyspace, looks, (command,), keys, (*span, "WITHSCORES", "LIMIT", 0, 1))
             for key, end in zip(keys, ends, strict=True):
                 if not isinstance(end, list) or not end:
                     continue
                 score = float(end[1])
                 unit = next((unit for unit, (low, high) in _PLAUSIBLE.items() if low <= score < high), None)
                 if unit != self.score_unit:
-                    looks = (
+                    seems = (
                         f"looks like {_UNIT_NAMES[unit]} (--score-unit {unit})" if unit else "does not look like a time"
                     )
                     doubts.setdefault(
-                        key, f"refused, since the score {score:.15g} {looks}; --drop-below takes a score as it is"
+                        key, f"refused, since the score {score:.15g} {seems}; --drop-below takes a score as it is"
                     )
         return doubts
 
@@ -216,7 +248,6 @@ def _preview(shredder: Shredder, cuts: list[Cut]) -> Iterator[Event]:
 
 
 def _effects(cuts: list[Cut]) -> list[Effect]:
-    # A write whose reply was lost shows in the length, though not in the count.
-    trimmed = [(cut, removed) for cut in cuts if (removed := max(cut.removed, cut.before - cut.length)) > 0]
-    changes: list[Effect] = [Change(show(cut.key), cut.before, cut.length, UNITS[cut.type]) for cut, _ in trimmed]
-    return [*changes, Tally(keys=len(trimmed), elements=sum(removed for _, removed in trimmed))]
+    trimmed = [cut for cut in cuts if cut.removed]
+    changes: list[Effect] = [Change(show(cut.key), cut.before, cut.length, UNITS[cut.type]) for cut in trimmed]
+    return [*changes, Tally(keys=len(trimmed), elements=sum(cut.removed for cut in trimmed))]

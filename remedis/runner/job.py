@@ -18,6 +18,7 @@ from remedis.runner.observer import Observer
 from remedis.runner.recorder import Recorder
 from remedis.runner.settings import Settings
 from remedis.runner.throttle import Throttle
+from remedis.runner.unexpected import describe_unexpected
 from remedis.text import count
 from remedis.units import format_duration
 
@@ -68,6 +69,8 @@ class Job:
             result.status, problem = "unreachable" if lost else "failed", str(failure)
         except sqlite3.Error as error:  # in `apply`, which is outside the plan's own handling of its journal
             result.status, problem = "failed", f"cannot keep the journal in {self._target.run.state.folder}: {error}"
+        except Exception as error:  # a fault of ours must not cost the other hosts their reports
+            result.status, problem = "failed", describe_unexpected(error)
         finally:
             if self._lock:
                 self._lock.release()
@@ -168,10 +171,10 @@ class Job:
                 self._observer.news(self._name, event)
 
     def _pace(self) -> None:
-        if self._lock:
-            self._lock.strengthen()
         writing = self._on_keyspace and self._started and not self._operation.reports
         self._throttle.wait(self._target.keyspace.primaries if writing else ())
+        if self._lock and not self._lock.is_held():
+            self._take_lock()
         if time.monotonic() - self._recovered_at > self._settings.recover_for:
             self._troubled_since = None  # a long scan or wait has gone well, so the next fault is a new one
 

@@ -7,8 +7,8 @@ over maxmemory, and there the name of a connection stands in until there is room
 import os
 import random
 import re
+import select
 import time
-from contextlib import suppress
 
 from remedis.errors import Failure, Refused
 from remedis.fleet.keyspace import Keyspace
@@ -18,9 +18,12 @@ from remedis.server.refusals import explain
 from remedis.server.wire import Argument, ErrorReply, pack
 
 _TRIES = 6
+_ASK_EVERY = 1.0  # seconds
 
 
 class Lock:
+    """One task's lock on all primaries of a keyspace."""
+
     def __init__(self, name: str) -> None:
         self._name = name
         self._channel = f"remedis:lock:{name}"
@@ -28,7 +31,8 @@ class Lock:
         # A server can go on counting a subscription that we have lost. This channel tells ours from a rival's.
         self._own_channel = f"remedis:run:{self._token}"
         self._by_name: list[Server] = []
-        self._subscribers: list[Server] = []
+        self._subscribers: dict[Server, Server] = {}  # by the job's own connection to each primary
+        self._asked_at = 0.0
 
     def acquire(self, keyspace: Keyspace) -> Finding | None:
         """Take the lock, or take it again after a fault. Returns a warning where it cannot be had."""
@@ -56,20 +60,34 @@ class Lock:
             "`CLIENT LIST` shows where it runs."
         )
 
-    def strengthen(self) -> None:
-        """Subscribe where a full server would not let us, since runs that find room look only for subscribers."""
+    def is_held(self) -> bool:
+        """False once a connection of the lock has been closed, as by CLIENT KILL, or a server has lost it."""
+        # Runs that find room look only for subscribers, so subscribe as soon as a full server lets us.
         for holder in list(self._by_name):
-            with suppress(Failure):
+            try:
                 if self._subscribe(holder):
                     self._by_name.remove(holder)
+            except Failure:
+                return False
+        # Nothing is ever published on our channels, so a readable socket is a closed one.
+        sockets = select.poll()
+        for holder in self._subscribers.values():
+            sockets.register(holder.wire().socket, select.POLLIN)
+        if sockets.poll(0):
+            return False
+        if time.monotonic() - self._asked_at < _ASK_EVERY:
+            return True
+        self._asked_at = time.monotonic()
+        subscribed = (primary for primary, holder in self._subscribers.items() if holder not in self._by_name)
+        return all(primary.call("PUBSUB", "NUMSUB", self._own_channel)[1] for primary in subscribed)
 
     def release(self) -> None:
         self._by_name.clear()
         while self._subscribers:
-            self._subscribers.pop().close()
+            self._subscribers.popitem()[1].close()
 
     def _alone_on(self, primary: Server) -> bool:
-        self._subscribers.append(holder := Server(primary.endpoint, primary.session))
+        holder = self._subscribers[primary] = Server(primary.endpoint, primary.session)
         if not self._subscribe(holder):
             self._by_name.append(holder)
             prefix, own = f"{self._channel}:".encode(), self._token.encode()
@@ -83,6 +101,7 @@ class Lock:
     def _subscribe(self, holder: Server) -> bool:
         try:
             _send(holder, "SUBSCRIBE", self._channel, self._own_channel)
+            holder.wire().receive(1)  # each channel has a reply of its own
         except Refused as refusal:
             if refusal.code != "OOM":
                 raise

@@ -12,6 +12,7 @@ from remedis.fleet.members import Member, identify, replicas_in, service_hosts
 from remedis.fleet.topology import Surveyor
 from remedis.operations.base import Operation, Scope
 from remedis.results import Result, Status
+from remedis.runner.unexpected import describe_unexpected
 from remedis.server.connection import Network, Session
 
 # A call costs a server next to nothing, and a wide pool keeps dead hosts from queueing behind each other.
@@ -50,12 +51,12 @@ class RollCall:
                     host = calls.pop(future)
                     try:
                         answer = future.result()
-                    except (Failure, UsageError) as failure:
-                        status: Status = "unreachable" if isinstance(failure, Unreachable) else "failed"
+                        newcomers = list(self._newcomers(host, answer))
+                    except Exception as error:
                         self._absent.add(host.name)
-                        yield Result(self._assigned[host].task(), host.name, status, str(failure))
+                        yield _failed(self._assigned[host], host, error)
                         continue
-                    for peer in self._newcomers(host, answer):
+                    for peer in newcomers:
                         calls[pool.submit(self._call, peer)] = peer
                     if isinstance(answer, Member):
                         yield from self._admit(answer)
@@ -136,8 +137,8 @@ class RollCall:
         session = Session(self._network)
         try:
             shards = Surveyor(members, self._fleet, session).survey().shards
-        except Failure as failure:
-            yield Result(operation.task(), first.name, "failed", str(failure))
+        except Exception as error:
+            yield replace(_failed(operation, first, error), status="failed")
             return
         covered: dict[str, str] = {}
         for shard in shards:
@@ -156,6 +157,12 @@ class RollCall:
         if (first := self._served.setdefault((identity, repr(dict(operation))), host.name)) == host.name:
             return None
         return Result(operation.task(), host.name, "skipped", f"same {what} as {first}", same_as=first)
+
+
+def _failed(operation: Operation[Any], host: Host, error: Exception) -> Result:
+    status: Status = "unreachable" if isinstance(error, Unreachable) else "failed"
+    message = str(error) if isinstance(error, Failure | UsageError) else describe_unexpected(error)
+    return Result(operation.task(), host.name, status, message)
 
 
 def _height(member: Member) -> tuple[bool, bool]:

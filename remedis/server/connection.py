@@ -63,6 +63,7 @@ class Session(Pacer):
     network: Network = field(default_factory=Network)
     may_write: bool = False  # the runner opens this gate only while an operation applies a step
     name: str = CLIENT_NAME
+    scripting: bool = True  # until a server refuses EVAL
     servers: list["Server"] = field(default_factory=list)
     # By server process: the ids of the connections that were lost with a write on its way.
     to_fence: dict[str, list[int | None]] = field(default_factory=dict)

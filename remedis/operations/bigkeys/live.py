@@ -10,10 +10,11 @@ from remedis.fleet.keyspace import scan_server
 from remedis.fleet.topology import Shard
 from remedis.operations.base import Target
 from remedis.operations.bigkeys.census import BigKey, Census
+from remedis.operations.element_walk import Weight, weigh_closely
 from remedis.operations.events import Event, Progress
 from remedis.operations.families import Families, sample_of
-from remedis.operations.keys import LENGTH_COMMANDS
-from remedis.operations.measure import SAMPLES, Scales, Weight, weigh_closely
+from remedis.operations.key_types import LENGTH_COMMANDS
+from remedis.operations.measure import SAMPLES, Scales
 from remedis.results import Finding
 from remedis.server.connection import Server, parse_fields
 

@@ -12,7 +12,7 @@ from remedis.operations.bigkeys.owners import Owners
 from remedis.operations.bigkeys.remedies import remedy_for
 from remedis.operations.events import CsvFile, HtmlFile, Notice
 from remedis.operations.families import Families, Family
-from remedis.operations.keys import TYPE_NAMES, UNITS
+from remedis.operations.key_types import TYPE_NAMES, UNITS
 from remedis.operations.notices import abridged, inert
 from remedis.results import ColumnKind, Finding, Result, Severity, Table, Value
 from remedis.text import count, show

@@ -10,7 +10,7 @@ from remedis.operations.bigkeys.remedies import remedy_for
 from remedis.operations.doctor.patient import NotApplicable, Patient
 from remedis.operations.events import Event, Progress, Tally
 from remedis.operations.families import Families
-from remedis.operations.keys import TYPE_NAMES
+from remedis.operations.key_types import TYPE_NAMES
 from remedis.operations.measure import Scales
 from remedis.operations.traffic import sample_traffic
 from remedis.results import Finding

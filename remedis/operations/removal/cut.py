@@ -1,36 +1,47 @@
-"""A cut is the work on one key. It looks, and names the next bite."""
+"""The removal of elements from one key, a batch at a time."""
 
-from collections.abc import Generator
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 from remedis.archive.format import Batch
 from remedis.fleet.guarded import Guarded
+from remedis.fleet.guarded_script import IfTimeAllows
 from remedis.fleet.keyspace import Keyspace
-from remedis.results import Finding
+from remedis.operations.key_types import LENGTH_COMMANDS
+from remedis.operations.reading import ValueReader
+from remedis.operations.round_trips import Reads
+from remedis.results import Finding, Severity
 from remedis.server.wire import Command
+from remedis.text import show
 
 FIRST_BITE = 32
+# Elements that are freed unseen between two looks at the clock. At a megabyte each, they take 8 ms.
+_FREED_IN_A_STEP = 64
+_FREED_WITHOUT_SCRIPTS = 256
 
 
 @dataclass(slots=True)
 class Bite:
+    """One batch of a removal."""
+
     unit: Guarded
-    count: int  # elements that it removes
+    count: int  # elements that it is to remove; with none, it removes the key itself
     length: int  # of the key before it
     batch: Batch | None = None  # what must be on disk first
     weight: int = 0  # the work that it took, where that is more than `count`
+    size: int = 0  # bytes of values that its guards compare
     last: bool = False
     cursor: bytes = b""
 
 
-# Yields reads, is sent their replies, and returns the next bite: None when nothing is left to take.
-Look = Generator[list[Command], list[Any], Bite | None]
+# The reads that find the next batch, or None when nothing is left to remove.
+Look = Reads[Bite | None]
 
 
 @dataclass
 class Cut:
-    """Keeps its place across lost connections: it moves on only when a bite is confirmed."""
+    """The removal from one key. It keeps its place across lost connections, and moves on only when confirmed."""
 
     key: bytes
     type: str
@@ -40,11 +51,13 @@ class Cut:
     archiving: bool = False
     whole: bool = False  # the key is being deleted
     length: int = field(init=False)
-    removed: int = 0
+    removed: int = 0  # as the server's replies counted them
+    deleted: bool = False  # whether it was our write that ended the key
     worked: int = 0
     cursor: bytes = b""
     ramp: int = FIRST_BITE  # each key starts small, since its elements may be heavier than the last one's
     heft: int = 0  # how many small elements one of its own counts as; 0 until it is weighed
+    small_size: int | None = None  # its bytes, if they are known and one batch can carry them all
     conflicts: int = 0
     done: bool = False
     findings: list[Finding] = field(default_factory=list)
@@ -52,7 +65,25 @@ class Cut:
     def __post_init__(self) -> None:
         self.length = self.before
 
-    def look(self, most: int) -> Look:
+    @property
+    def small(self) -> bool:
+        return self.small_size is not None
+
+    @property
+    def reads_values(self) -> bool:
+        """Whether finding a batch means reading elements, and not only counting them."""
+        return True
+
+    @property
+    def read_length(self) -> Command:
+        return (LENGTH_COMMANDS[self.type], self.key)
+
+    @property
+    def step(self) -> int:
+        """How many elements one command may free without a look at their sizes."""
+        return max(1, _FREED_IN_A_STEP // self.heft)
+
+    def look(self, reader: ValueReader, most: int) -> Look:
         raise NotImplementedError
 
     def conflict(self) -> None:
@@ -60,13 +91,38 @@ class Cut:
         self.conflicts += 1
         self.ramp = max(1, self.ramp // 2)
 
+    def give_up(self, code: str, severity: Severity, message: str, remedy: str = "") -> None:
+        self.done = True
+        self.findings.append(Finding(code, severity, show(self.key), message, remedy))
+
+    def limit_unseen(self, reader: ValueReader, count: int) -> int:
+        """Only a script can stop when the elements turn out to be big, so without one a batch stays small."""
+        if self.keyspace.session.scripting or self.small or count <= _FREED_WITHOUT_SCRIPTS:
+            return count
+        reader.took_small_steps = True
+        return _FREED_WITHOUT_SCRIPTS
+
     def bite(
         self,
         length: int,
         count: int,
-        writes: list[Command],
-        guards: list[tuple[Command, Any]] | None = None,
+        writes: Sequence[Command],
+        guards: Sequence[tuple[Command, Any]] = (),
         items: list[Any] | None = None,
     ) -> Bite:
+        """The key's length is read after the writes. It is read before them too for LTRIM, which tells no count."""
+        if writes:
+            before = [self.read_length] if self.type == "list" else []
+            writes = [*before, *writes, self.read_length]
         batch = Batch(self.key, self.type, length, items, empties=count >= length) if items else None
-        return Bite(Guarded(self.key, guards or (), writes), count, length, batch)
+        return Bite(Guarded(self.key, guards, writes), count, length, batch)
+
+    def count_removed(self, replies: list[Any]) -> int:
+        """From the replies to the writes of `bite`."""
+        if self.type == "list":
+            return int(replies[0] - replies[-1])
+        return sum(filter(None, replies[:-1]))
+
+
+def while_time_allows(writes: list[Command]) -> list[Command]:
+    return [IfTimeAllows(write) for write in writes] if len(writes) > 1 else writes

@@ -1,38 +1,72 @@
-"""Cuts from an end of a list or a sorted set. Each write says where to end up, never how far to step."""
+"""Removals from an end of a list or a sorted set. Each write says where to end up, or is conditional."""
 
 from dataclasses import dataclass
+from itertools import chain
+from typing import Any
 
 from remedis.archive.format import Side
-from remedis.fleet.guarded import AtLeast
-from remedis.operations.keys import LENGTH_COMMANDS
-from remedis.operations.removal.cut import Cut, Look
+from remedis.fleet.guarded import AtLeast, Guarded
+from remedis.operations.reading import ElementTooLarge, ValueReader, range_command
+from remedis.operations.removal.cut import Bite, Cut, Look, while_time_allows
+from remedis.operations.round_trips import Reads
 from remedis.server.wire import Command
 
 _LOOK_BEYOND = 16
 _SMALL_TIE = 1024
 
 
-def pairs(flat: list[bytes]) -> list[list[bytes]]:
-    return [flat[index : index + 2] for index in range(0, len(flat), 2)]
+@dataclass
+class _OrderedCut(Cut):
+    """What the removals by position share. A sorted set's head is its lowest scores."""
+
+    side: Side = "head"
+
+    @property
+    def reads_values(self) -> bool:
+        return self.archiving
+
+    def _read_end(self, reader: ValueReader, count: int, skip: int = 0) -> Reads[list[Any]]:
+        first = skip if self.side == "head" else -skip - 1
+        return reader.next_range(self.key, self.type, first, count, self.small)
+
+    def _archived(self, length: int, items: list[Any], guards: list[tuple[Command, Any]]) -> Bite:
+        """Exactly the saved elements go, if they are still there."""
+        count, at_head, scored = len(items), self.side == "head", self.type == "zset"
+        first, last = (0, count - 1) if at_head else (-count, -1)
+        values = list(chain.from_iterable(items)) if scored else items
+        if count > 1 and not self.small:
+            # If others have removed elements, the range may hold big ones by now. Its inner end tells, and cheaply.
+            inner = last if at_head else first
+            expected = items[inner] if scored else [items[inner]]
+            guards.append((range_command(self.key, self.type, inner, inner), expected))
+        guards.append((range_command(self.key, self.type, first, last), values))
+        if scored:
+            write: Command = ("ZREMRANGEBYRANK", self.key, first, last)
+        else:
+            write = ("LTRIM", self.key, count, -1) if at_head else ("LTRIM", self.key, 0, -count - 1)
+        bite = self.bite(length, count, [write], guards, items)
+        bite.size = sum(map(len, values))
+        return bite
 
 
 @dataclass
-class EndCut(Cut):
-    """Drops elements from one end until `keep` are left. A sorted set's head is its lowest scores."""
+class EndCut(_OrderedCut):
+    """Drops elements from one end until `keep` are left."""
 
-    side: Side = "head"
     keep: int = 0
 
-    def look(self, most: int) -> Look:
-        (length,) = yield [(LENGTH_COMMANDS[self.type], self.key)]
+    def look(self, reader: ValueReader, most: int) -> Look:
+        (length,) = yield [self.read_length]
         self.length = length
         if (count := min(most, length - self.keep)) <= 0:
-            return None
+            return (yield from self._unlink_empty_stream()) if self.type == "stream" else None
         if self.archiving:
-            return (yield from self._read(length, count))
+            return (yield from self._read(reader, length, count))
         # The far end goes first, so that readers never see a gap, and the goal holds at every moment.
-        bite = self.bite(length, count, [self._shrink_to(length - count)])
-        bite.last = length - count == self.keep
+        count = self.limit_unseen(reader, count)
+        stops = [] if self.small else range(length - self.step, length - count, -self.step)
+        bite = self.bite(length, count, while_time_allows([self._shrink_to(n) for n in (*stops, length - count)]))
+        bite.last = length - count == self.keep and self.type != "stream"
         return bite
 
     def conflict(self) -> None:
@@ -49,67 +83,75 @@ class EndCut(Cut):
             return ("LTRIM", self.key, 1, 0)
         return ("LTRIM", self.key, *((-length, -1) if self.side == "head" else (0, length - 1)))
 
-    def _read(self, length: int, count: int) -> Look:
-        """With an archive, exactly the saved elements go, under a guard that they are still there."""
-        at_head = self.side == "head"
-        span = (0, count - 1) if at_head else (-count, -1)
-        enough = ((LENGTH_COMMANDS[self.type], self.key), AtLeast(self.keep + count))
-        if self.type == "zset":
-            read: Command = ("ZRANGE", self.key, *span, "WITHSCORES")
-            (found,) = yield [read]
-            write: Command = ("ZREMRANGEBYRANK", self.key, *span)
-            items, repeats = pairs(found), False
-        else:
-            read = ("LRANGE", self.key, *span)
-            extra = min(count, _LOOK_BEYOND)
-            beyond = (count, count + extra - 1) if at_head else (-count - extra, -count - 1)
-            found, further = yield [read, ("LRANGE", self.key, *beyond)]
-            write = ("LTRIM", self.key, *((count, -1) if at_head else (0, -count - 1)))
-            items, repeats = found, further == (found[:extra] if at_head else found[-extra:])
-        if len(items) < count:  # it has shrunk since the look at its length
-            return self.bite(len(items), 0, [])
-        bite = self.bite(length, count, [write], [enough, (read, found)], items)
+    def _unlink_empty_stream(self) -> Look:
+        """Other types vanish with their last element."""
+        (exists,) = yield [("EXISTS", self.key)]
+        if not exists:
+            return None
+        return Bite(Guarded(self.key, [(self.read_length, 0)], [self.keyspace.unlink(self.key)]), 0, 0, last=True)
+
+    def _read(self, reader: ValueReader, length: int, count: int) -> Look:
+        if not (items := (yield from self._read_end(reader, count))):  # it has shrunk since the look at its length
+            return self.bite(length, 0, [])
+        bite = self._archived(length, items, [(self.read_length, AtLeast(self.keep + len(items)))])
         if bite.batch and self.type == "list":
-            bite.batch.side, bite.batch.repeats = self.side, repeats
-        bite.last = length - count == self.keep and not self.whole
+            bite.batch.side = self.side
+            bite.batch.repeats = len(items) < length and (yield from self._goes_on_alike(reader, items))
+        bite.last = length - len(items) == self.keep and not self.whole
         return bite
+
+    def _goes_on_alike(self, reader: ValueReader, items: list[bytes]) -> Reads[bool]:
+        """Whether the list would start as it does now, once these items have left."""
+        try:
+            further = yield from self._read_end(reader, min(len(items), _LOOK_BEYOND), skip=len(items))
+        except ElementTooLarge:
+            return False
+        return bool(further) and further == (items[: len(further)] if self.side == "head" else items[-len(further) :])
 
 
 @dataclass
-class ScoreCut(Cut):
+class ScoreCut(_OrderedCut):
     """Drops the members of a sorted set whose score is below a bound."""
 
     bound: float = 0.0
 
-    def look(self, most: int) -> Look:
-        key = self.key
-        count_below: Command = ("ZCOUNT", key, "-inf", f"({self.bound!r}")
-        self.length, below = yield [("ZCARD", key), count_below]
-        length, count = self.length, min(most, below)
+    def look(self, reader: ValueReader, most: int) -> Look:
+        self.length, below = yield [self.read_length, self._count_below]
         if not below:
             return None
+        length, count = self.length, min(most, below)
         if self.archiving:
-            (found,) = yield [("ZRANGE", key, 0, count - 1, "WITHSCORES")]
-            items = [item for item in pairs(found) if float(item[1]) < self.bound]
-            if not (count := len(items)):
+            items = [item for item in (yield from self._read_end(reader, count)) if float(item[1]) < self.bound]
+            if not items:
                 return None
-            guard = (("ZRANGE", key, 0, count - 1, "WITHSCORES"), found[: count * 2])
-            bite = self.bite(length, count, [("ZREMRANGEBYRANK", key, 0, count - 1)], [guard], items)
-        elif count == below:
-            bite = self.bite(length, count, [("ZREMRANGEBYSCORE", key, "-inf", count_below[-1])])
+            bite = self._archived(length, items, [])
+        elif count == below and (self.small or count <= self.step):
+            bite = self.bite(length, count, [("ZREMRANGEBYSCORE", self.key, "-inf", self._count_below[-1])])
+        elif self.keyspace.session.scripting:
+            bite = self._by_rank(length, count)
         else:
-            return (yield from self._by_score(length, count, count_below))
-        bite.last = count == below
+            bite = yield from self._by_score(reader, length, self.limit_unseen(reader, count))
+        bite.last = bite.count == below
         return bite
 
-    def _by_score(self, length: int, count: int, count_below: Command) -> Look:
-        (edge,) = yield [("ZRANGE", self.key, count - 1, count - 1, "WITHSCORES")]
-        if not edge or float(edge[1]) >= self.bound:
+    @property
+    def _count_below(self) -> Command:
+        return ("ZCOUNT", self.key, "-inf", f"({self.bound!r}")
+
+    def _by_rank(self, length: int, count: int) -> Bite:
+        """A rank is safe only while enough members are below the bound."""
+        steps = [min(self.step, count - done) for done in range(0, count, self.step)]
+        writes: list[Command] = [("ZREMRANGEBYRANK", self.key, 0, step - 1) for step in steps]
+        return self.bite(length, count, while_time_allows(writes), [(self._count_below, AtLeast(count))])
+
+    def _by_score(self, reader: ValueReader, length: int, count: int) -> Reads[Bite]:
+        """A write by score needs no guard, so it suits a busy key where there are no scripts."""
+        edge = yield from self._read_end(reader, 1, skip=count - 1)
+        if not edge or float(score := edge[0][1]) >= self.bound:
             return self.bite(length, 0, [])
-        up_to, under = yield [("ZCOUNT", self.key, "-inf", limit) for limit in (edge[1], b"(" + edge[1])]
+        up_to, under = yield [("ZCOUNT", self.key, "-inf", limit) for limit in (score, b"(" + score)]
         if up_to <= max(count, _SMALL_TIE):
-            return self.bite(length, up_to, [("ZREMRANGEBYSCORE", self.key, "-inf", edge[1])])
+            return self.bite(length, up_to, [("ZREMRANGEBYSCORE", self.key, "-inf", score)])
         if under:
-            return self.bite(length, under, [("ZREMRANGEBYSCORE", self.key, "-inf", b"(" + edge[1])])
-        # More members share this score than fit in a batch. A rank is safe only while enough are below the bound.
-        return self.bite(length, count, [("ZREMRANGEBYRANK", self.key, 0, count - 1)], [(count_below, AtLeast(count))])
+            return self.bite(length, under, [("ZREMRANGEBYSCORE", self.key, "-inf", b"(" + score)])
+        return self._by_rank(length, count)  # more members share this score than fit in a batch

@@ -1,53 +1,86 @@
-"""Cuts that find their elements by HSCAN, SSCAN or ZSCAN."""
+"""Removals that find their elements by HSCAN, SSCAN or ZSCAN."""
 
 from dataclasses import dataclass
-from typing import Any
 
-from remedis.fleet.guarded import MAX_ARGUMENTS, in_slices
-from remedis.operations.keys import LENGTH_COMMANDS
-from remedis.operations.removal.cut import Cut, Look
+from remedis.fleet.guarded import MAX_ARGUMENTS, AtLeast, in_slices
+from remedis.globs import compile_glob
+from remedis.operations.reading import ValueReader
+from remedis.operations.removal.cut import Bite, Cut, Look, while_time_allows
+from remedis.operations.round_trips import Reads
 from remedis.server.wire import Command
 
-_COMMANDS = {"hash": ("HSCAN", "HDEL"), "set": ("SSCAN", "SREM"), "zset": ("ZSCAN", "ZREM")}
+_REMOVE_COMMANDS = {"hash": "HDEL", "set": "SREM", "zset": "ZREM"}
 
 
 @dataclass
 class ScanCut(Cut):
+    """Drops the fields or members that match a pattern."""
+
     pattern: bytes = b"*"
 
-    def look(self, most: int) -> Look:
-        key, (scan, remove) = self.key, _COMMANDS[self.type]
-        # NOVALUES came with TTLs on fields in Redis, and before them in Valkey.
-        bare = self.type == "hash" and not self.archiving and self.keyspace.offers("hpexpiretime")
-        self.length, (cursor, found) = yield [
-            (LENGTH_COMMANDS[self.type], key),
-            (scan, key, self.cursor or b"0", "MATCH", self.pattern, "COUNT", most, *["NOVALUES"] * bare),
-        ]
-        if not (length := self.length):
+    def look(self, reader: ValueReader, most: int) -> Look:
+        (self.length,) = yield [self.read_length]
+        if not self.length:
             return None
-        names = list(dict.fromkeys(found if bare or self.type == "set" else found[::2]))
-        guards: list[tuple[Command, Any]] = []
-        items: list[Any] = []
-        if self.archiving and self.type == "set":
-            items = names  # a member has no value that could change
-        elif self.archiving and self.type == "zset" and names:
+        cursor, names = yield from self._next_names(reader, most)
+        if not names or not self.keyspace.session.may_write:
+            bite = self.bite(self.length, len(names), [])
+        elif self.archiving:
+            bite = yield from self._archived(reader, names)
+        else:
+            bite = self._unarchived(names[: self.limit_unseen(reader, min(len(names), 2 * most))])
+        bite.weight = min(most, self.length)
+        # What did not fit in this batch is found again from the same cursor.
+        finished = bite.count == len(names)
+        bite.cursor = cursor if finished else self.cursor
+        # A key that is being deleted is scanned again, for what was added behind the cursor.
+        bite.last = finished and cursor == b"0" and not self.whole
+        return bite
+
+    def _next_names(self, reader: ValueReader, most: int) -> Reads[tuple[bytes, list[bytes]]]:
+        if self.type == "hash" and not self.small and self.heft > 1 and not self.cursor:
+            names = yield from reader.all_field_names(self.key, self.length)
+            if names is not None:
+                return b"0", list(filter(compile_glob(self.pattern).fullmatch, names))
+        cursor = self.cursor or b"0"
+        cursor, names = yield from reader.next_names(self.key, self.type, cursor, self.pattern, most, self.small)
+        return cursor, list(dict.fromkeys(names))
+
+    def _unarchived(self, names: list[bytes]) -> Bite:
+        step = MAX_ARGUMENTS if self.small else self.step
+        remove = _REMOVE_COMMANDS[self.type]
+        writes: list[Command] = [(remove, self.key, *names[at : at + step]) for at in range(0, len(names), step)]
+        return self.bite(self.length, len(names), while_time_allows(writes))
+
+    def _archived(self, reader: ValueReader, names: list[bytes]) -> Reads[Bite]:
+        if self.type == "hash":
+            return (yield from self._archived_fields(reader, names))
+        writes = in_slices((_REMOVE_COMMANDS[self.type], self.key), names)
+        if self.type == "set":  # a member has no value that could change
+            bite = self.bite(self.length, len(names), writes, [(self.read_length, AtLeast(len(names)))], names)
+        else:
             # ZSCAN can round a score that ZSCORE gives exactly.
-            reads: list[Command] = [("ZSCORE", key, name) for name in names]
+            reads: list[Command] = [("ZSCORE", self.key, name) for name in names]
             scores = yield reads
-            guards = list(zip(reads, scores, strict=True))
             items = [[name, score] for name, score in zip(names, scores, strict=True) if score is not None]
-        elif self.archiving and names:
-            values = dict(zip(found[::2], found[1::2], strict=True))
-            guards = [(read, [values[name] for name in read[2:]]) for read in in_slices(("HMGET", key), names)]
-            items = [list(item) for item in values.items()]
-            if self.keyspace.offers("hpexpiretime"):
-                replies = yield field_expiries(key, names)
-                for item, expires_at in zip(items, (at for reply in replies for at in reply), strict=True):
-                    item += [expires_at] * (expires_at > 0)
-        bite = self.bite(length, len(names), in_slices((remove, key), names), guards, items)
-        bite.weight, bite.cursor = min(most, length), cursor
-        # A key that is being archived whole is scanned again, for what was added behind the cursor.
-        bite.last = cursor == b"0" and not (self.whole and self.archiving)
+            bite = self.bite(self.length, len(names), writes, list(zip(reads, scores, strict=True)), items)
+        bite.size = sum(map(len, names))
+        return bite
+
+    def _archived_fields(self, reader: ValueReader, names: list[bytes]) -> Reads[Bite]:
+        found = yield from reader.next_values(self.key, names, self.small)
+        names = names[: len(found)]
+        values = dict(zip(names, found, strict=True))
+        expected = (found[start : start + MAX_ARGUMENTS] for start in range(0, len(found), MAX_ARGUMENTS))
+        guards = list(zip(in_slices(("HMGET", self.key), names), expected, strict=True))
+        items: list[list[object]] = [[name, value] for name, value in values.items() if value is not None]
+        if items and self.keyspace.offers("hpexpiretime"):
+            replies = yield field_expiries(self.key, [name for name, value in values.items() if value is not None])
+            for item, expires_at in zip(items, (at for reply in replies for at in reply), strict=True):
+                if expires_at > 0:
+                    item.append(expires_at)
+        bite = self.bite(self.length, len(names), in_slices(("HDEL", self.key), names), guards, items)
+        bite.size = sum(map(len, filter(None, found)))
         return bite
 
 

@@ -1,29 +1,29 @@
-"""The one bite that archives and removes a string."""
+"""The one batch that archives and removes a string."""
 
 from dataclasses import dataclass
 from typing import Any
 
 from remedis.archive.format import Batch
 from remedis.fleet.guarded import Guarded
+from remedis.operations.reading import ValueReader
 from remedis.operations.removal.cut import Bite, Cut, Look
+from remedis.server.pacing import BYTES_PER_ELEMENT as BYTES_PER_ELEMENT
 from remedis.server.wire import Command
-
-BYTES_PER_ELEMENT = 256  # a string counts as this many bytes to an element, to size batches
-_PIECE = 256 * 1024
 
 
 @dataclass
 class StringCut(Cut):
-    def look(self, most: int) -> Look:
+    """Saves a string, which is read in pieces, and unlinks it if it is unchanged."""
+
+    def look(self, reader: ValueReader, most: int) -> Look:
         key = self.key
-        exists, self.length = yield [("EXISTS", key), ("STRLEN", key)]
-        if not exists:
+        if (pieces := (yield from reader.string_pieces(key))) is None:
+            self.length = 0
             return None
-        guards: list[tuple[Command, Any]] = [(("EXISTS", key), 1), (("STRLEN", key), self.length)]
-        for start in range(0, self.length, _PIECE):
-            read: Command = ("GETRANGE", key, start, start + _PIECE - 1)
-            guards.append((read, (yield [read])[0]))
-        value = b"".join(piece for _, piece in guards[2:])
-        unit = Guarded(key, guards, [self.keyspace.unlink(key)], heavy=self.length > _PIECE)
+        value = b"".join(piece for _, piece in pieces)
+        self.length = len(value)
+        guards: list[tuple[Command, Any]] = [(("EXISTS", key), 1), (self.read_length, self.length), *pieces]
+        unit = Guarded(key, guards, [self.keyspace.unlink(key)], heavy=len(pieces) > 1)
         batch = Batch(key, "string", self.length, [value], empties=True)
-        return Bite(unit, 0, 0, batch, weight=min(self.length, _PIECE) // BYTES_PER_ELEMENT, last=True)
+        weight = len(pieces[0][1]) // BYTES_PER_ELEMENT if pieces else 0
+        return Bite(unit, 0, 0, batch, weight=weight, size=self.length, last=True)

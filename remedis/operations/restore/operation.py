@@ -11,7 +11,8 @@ from remedis.fleet.host import Host
 from remedis.globs import compile_glob
 from remedis.operations.base import Run, Target
 from remedis.operations.events import Event, Progress, Step, Tally
-from remedis.operations.keys import TYPE_NAMES, DatabaseOperation, describe
+from remedis.operations.key_types import TYPE_NAMES, describe
+from remedis.operations.keys import DatabaseOperation
 from remedis.operations.restore.journal import open_journal
 from remedis.operations.restore.restorer import Fresh, Gradual, Restorer, restored
 from remedis.options import Count, File, Glob, Text
@@ -105,7 +106,7 @@ class Restore(DatabaseOperation[Work]):
     ) -> Iterator[Step[Work] | Event]:
         keyspace, fresh = target.keyspace, []
         now = keyspace.primaries[0].now_ms()
-        found = describe(keyspace, target.session.batch_size(start=128), [entry.key for entry in entries])
+        found = describe(keyspace, target.session.batches(start=128), [entry.key for entry in entries])
         for entry, (key, kind, length) in zip(entries, found, strict=True):
             if self.merge and entry.parts[0].type != "string":
                 entry.parts += [part for part in entry.older if part.type == entry.parts[0].type]
@@ -115,7 +116,7 @@ class Restore(DatabaseOperation[Work]):
                 message = "the archive also holds an earlier key of this name, which is left out"
                 yield Finding("older-version", "warning", show(key), message)
             if kind != "none":
-                yield from self._plan_existing(restorer, entry, kind, length)
+                yield from self._plan_existing(restorer, entry, kind, length or 0)
             elif newest.expires_at and newest.expires_at <= now and not self.ignore_ttl:
                 message = "not restored: its TTL has run out since; --ignore-ttl restores it without one"
                 yield Finding("expired", "warning", show(key), message)

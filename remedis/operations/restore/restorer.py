@@ -12,7 +12,7 @@ from remedis.fleet.guarded import Guarded, write_guarded
 from remedis.operations.base import Target
 from remedis.operations.events import Effect, Event, Progress, Tally
 from remedis.operations.headroom import Headroom
-from remedis.operations.keys import LENGTH_COMMANDS, UNITS
+from remedis.operations.key_types import LENGTH_COMMANDS, UNITS
 from remedis.operations.removal.presence import compare, list_holds, still_there
 from remedis.operations.removal.stream_ids import id_order
 from remedis.operations.restore.journal import Journal, Mark

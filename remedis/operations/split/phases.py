@@ -133,9 +133,7 @@ class Phases:
         keyspace = self._keyspace
         if self._journal.about.stage == "cut" and (length := keyspace.call("HLEN", self._retired)):
             if not keyspace.offers("unlink"):
-                for cut in Shredder(self._target, None, "split").rounds(
-                    [ScanCut(self._retired, "hash", length, length, keyspace)]
-                ):
+                for cut in Shredder(self._target).rounds([ScanCut(self._retired, "hash", length, length, keyspace)]):
                     yield Progress("removing the retired source", cut.removed, length, "fields")
             keyspace.call(*keyspace.unlink(self._retired))
             yield Change(show(self._retired), f"hash of {length:,} fields", None)

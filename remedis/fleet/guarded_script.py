@@ -1,0 +1,111 @@
+"""The script behind a conditional write: it compares, and then writes."""
+
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from remedis.server.scripts import GARBAGE_COLLECTION
+from remedis.server.wire import Argument, Command
+
+MAX_ARGUMENTS = 4000  # Lua's unpack stops near 8,000
+_NIL = os.urandom(12).hex().encode()  # stands for a nil reply, which no value can be mistaken for
+
+
+@dataclass(frozen=True, slots=True)
+class AtLeast:
+    """In place of an expected reply: any number from this one up."""
+
+    minimum: int
+
+
+class IfTimeAllows(tuple[Argument, ...]):
+    """A write that the script leaves out once the batch has used up its time. Its reply is then None."""
+
+    __slots__ = ()
+
+
+# After _NIL and the seconds allowed, ARGV is a run of entries:
+# a role, the number of words in the command, the number of expected values, the words, and the values.
+_SCRIPT = (
+    GARBAGE_COLLECTION
+    + """
+local null, allowed, compared = ARGV[1], tonumber(ARGV[2]), 0
+local function equal(reply)
+  if type(reply) == 'table' and not reply.ok then
+    for i = 1, #reply do
+      if reply[i] == ARGV[compared + 1] then compared = compared + 1
+      elseif not equal(reply[i]) then return false end
+    end
+    return true
+  end
+  if type(reply) == 'table' then reply = reply.ok
+  elseif type(reply) == 'number' then reply = string.format('%.0f', reply) end
+  compared = compared + 1
+  return (reply or null) == ARGV[compared]
+end
+
+-- From Redis 7.2 on, TIME stands still inside a script. From 7.4 on there is os.clock.
+local system, started, steps = rawget(_G, 'os'), nil, 0
+local function clock()
+  if system and system.clock then return system.clock() end
+  local time = redis.pcall('TIME')
+  return time.err and 0 or time[1] + time[2] / 1e6
+end
+local function has_time()
+  local now = clock()
+  started, steps = started or now, steps + 1
+  return now - started < allowed and (now > started or steps <= 4)
+end
+
+local function run()
+  local at, replies, in_time = 3, {}, true
+  while at <= #ARGV do
+    local role, last_word = ARGV[at], at + 2 + ARGV[at + 1]
+    local last_value, reply = last_word + ARGV[at + 2], false
+    if role == 'step' then in_time = in_time and has_time() end
+    if role ~= 'step' or in_time then reply = redis.pcall(unpack(ARGV, at + 3, last_word)) end
+    if type(reply) == 'table' and reply.err then
+      return #replies == 0 and string.find(reply.err, 'WRONGTYPE') and 0 or reply
+    elseif role == 'equal' then
+      compared = last_word
+      if not equal(reply) or compared ~= last_value then return 0 end
+    elseif role == 'at-least' then
+      if reply < tonumber(ARGV[last_value]) then return 0 end
+    else
+      replies[#replies + 1] = reply
+    end
+    at = last_value + 1
+  end
+  return replies
+end
+local outcome = run()
+collect_garbage()
+return outcome
+"""
+).encode()
+
+
+def as_script(key: bytes, guards: Sequence[tuple[Command, Any]], writes: Sequence[Command], seconds: float) -> Command:
+    """The EVAL. It answers with the writes' replies, or with 0 if a guard does not hold."""
+    arguments: list[Argument] = [_NIL, f"{seconds:.6f}"]
+    for read, expected in guards:
+        if isinstance(expected, AtLeast):
+            arguments += ("at-least", len(read), 1, *read, expected.minimum)
+        else:
+            values = flatten(expected)
+            arguments += ("equal", len(read), len(values), *read, *values)
+    for write in writes:
+        arguments += ("step" if isinstance(write, IfTimeAllows) else "write", len(write), 0, *write)
+    return ("EVAL", _SCRIPT, 1, key, *arguments)
+
+
+def flatten(reply: Any) -> list[bytes]:
+    """The values in a reply, as the script spells them."""
+    if not isinstance(reply, list):
+        if isinstance(reply, bytes):
+            return [reply]
+        return [_NIL if reply is None else b"%d" % reply]
+    if set(map(type, reply)) <= {bytes}:
+        return reply
+    return [value for item in reply for value in flatten(item)]
