@@ -50,7 +50,7 @@ def test_it_shows_before_it_acts_reports_what_it_did_and_converges(task, sandbox
     before, file_before = state(servers), servers[0].config_file.read_text()
     for server in servers:
         server.call("CONFIG", "RESETSTAT")
-    plan = run(task, servers[0].url, "--check").result
+    plan = run(task, servers[0].url, "--check", "--allow-touch").result
     sent = {tuple(name.upper().split("|")) for server in servers for name in calls(server)}
     handshake = {("CLIENT", "SETNAME"), ("CLIENT", "SETINFO"), ("CONFIG", "RESETSTAT"), ("MONITOR",)}
     # Redis 6 does not count subcommands apart, so there only the state can tell.

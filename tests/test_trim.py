@@ -69,7 +69,7 @@ def test_drop_matching_serves_hashes_sets_and_sorted_sets(trim, db):
     db.sadd("c:set", *names)
     db.zadd("c:zset", dict.fromkeys(names, 1))
     db.rpush("c:list", *names)
-    plan = trim("--match", "c:*", "--drop-matching", "tmp:*", "--check").result
+    plan = trim("--match", "c:*", "--drop-matching", "tmp:*", "--check", "--allow-touch").result
     done = trim("--match", "c:*", "--drop-matching", "tmp:*").result
     kept = {name.encode() for name in names if name.startswith("keep")}
     assert set(db.hkeys("c:hash")) == db.smembers("c:set") == set(db.zrange("c:zset", 0, -1)) == kept
@@ -147,7 +147,7 @@ def events(server):
 
 @pytest.mark.parametrize("goal", [("--keep-last", 30), ("--older-than", "30d")])
 def test_a_stream_keeps_its_newest_entries(trim, db, events, goal):
-    assert trim("--key", "events", *goal, "--check").result["counts"]["elements"] == 970
+    assert trim("--key", "events", *goal, "--check", "--allow-touch").result["counts"]["elements"] == 970
     assert trim("--key", "events", *goal).result["counts"]["elements"] == 970
     assert [entry_id for entry_id, _ in db.xrange("events")] == events[-30:]
 

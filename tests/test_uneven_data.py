@@ -4,6 +4,7 @@ import json
 
 import pytest
 
+from remedis.fleet.guarded_script import IfTimeAllows, as_script
 from remedis.sandbox.incidents import fill, load_small_keys, send_all
 from remedis.server.pacing import MAX_BATCH_BYTES
 from tests.support.cleanup import NO_SCRIPTS, archived_items, either_way, load_collections, load_list, numbers, run
@@ -77,18 +78,14 @@ def test_an_element_that_does_not_fit_in_free_memory_stays(server, archive):
     assert outcome.result["counts"]["elements"] == len(archived_items(archive)) == TINY + 8 - db.llen("uneven")
 
 
-@pytest.mark.parametrize("kind", ["list", "zset"])
-def test_freeing_stops_when_the_elements_turn_out_to_be_big(server, db, kind):
-    load_uneven(server, kind, 600, 100_000)
-    db.config_resetstat()
-    with Proxy(server) as proxy:
-        lengths = []
-        length_of = db.llen if kind == "list" else db.zcard
-        proxy.before("EVAL", lambda: lengths.append(length_of("uneven")), range(1, 10**6))
-        goal = "--keep-last" if kind == "list" else "--keep-highest"
-        assert run("trim", proxy, "--key", "uneven", goal, 1, "--budget", "500us").code == 0
-    assert length_of("uneven") == 1
-    assert any(1 < length < 600 for length in lengths), lengths
+@pytest.mark.parametrize("lines", [(), ('rename-command TIME ""',)], ids=["with TIME", "without"])
+def test_freeing_stops_when_its_time_is_up(sandbox, lines):
+    load_list(server := sandbox.server(*lines), 10_000)
+    steps = [IfTimeAllows(("LTRIM", b"log", -length, -1)) for length in range(9990, 0, -10)]
+    *replies, length = server.call(*as_script(b"log", [], [*steps, ("LLEN", b"log")], 1e-6))
+    done = replies.count(b"OK")
+    assert 1 <= done < len(steps)
+    assert (replies[done:], length) == ([None] * (len(steps) - done), 10_000 - 10 * done)
 
 
 def test_big_values_are_compared_outside_lua(server, db, archive):

@@ -55,7 +55,7 @@ end
 local function has_time()
   local now = clock()
   started, steps = started or now, steps + 1
-  return now - started < allowed and (now > started or steps <= 4)
+  return steps == 1 or (now - started < allowed and (now > started or steps <= 4))
 end
 
 local function run()

@@ -13,6 +13,7 @@ from remedis.fleet.replication import ReplicaConfirmation
 from remedis.fleet.topology import Surveyor
 from remedis.server.commands import key_of
 from remedis.server.connection import Server, Session
+from remedis.server.scripts import ReadOnlyScript
 from remedis.server.wire import Argument, Command, ErrorReply
 
 _REDIRECTS = ("MOVED", "ASK")
@@ -43,6 +44,7 @@ class Keyspace:
         self.names = {host.name for member in members for host in (member.host, *member.sentinels)}
         self.sentinels = [sentinel for member in members for sentinel in member.sentinels]
         self.spent = 0.0  # the longest that the last pipeline held any one server
+        self._scripts_tried = False
         self._surveyor = Surveyor(members, fleet, session)
         self._servers: dict[str, Server] = {}
         self._replication: dict[Server, ReplicaConfirmation] = {}
@@ -109,6 +111,12 @@ class Keyspace:
 
     def offers(self, command: str) -> bool:
         return all(primary.offers(command) for primary in self.primaries)
+
+    def allows_scripts(self) -> bool:
+        if not self._scripts_tried:
+            self.session.scripting &= self.primaries[0].attempt("EVAL", ReadOnlyScript(b"return 1"), 0) is not None
+            self._scripts_tried = True
+        return self.session.scripting
 
     def call(self, *command: Argument) -> Any:
         return self.pipeline([command])[0]

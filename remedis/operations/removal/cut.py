@@ -97,7 +97,7 @@ class Cut:
 
     def limit_unseen(self, reader: ValueReader, count: int) -> int:
         """Only a script can stop when the elements turn out to be big, so without one a batch stays small."""
-        if self.keyspace.session.scripting or self.small or count <= _FREED_WITHOUT_SCRIPTS:
+        if self.small or count <= _FREED_WITHOUT_SCRIPTS or self.keyspace.allows_scripts():
             return count
         reader.took_small_steps = True
         return _FREED_WITHOUT_SCRIPTS

@@ -127,7 +127,7 @@ class ScoreCut(_OrderedCut):
             bite = self._archived(length, items, [])
         elif count == below and (self.small or count <= self.step):
             bite = self.bite(length, count, [("ZREMRANGEBYSCORE", self.key, "-inf", self._count_below[-1])])
-        elif self.keyspace.session.scripting:
+        elif self.keyspace.allows_scripts():
             bite = self._by_rank(length, count)
         else:
             bite = yield from self._by_score(reader, length, self.limit_unseen(reader, count))
