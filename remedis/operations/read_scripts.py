@@ -50,9 +50,10 @@ local function read()
 end
 """)
 
-# ARGV: 4 and 5 the range of ids, 6 '1' to leave out the entries' fields.
+# ARGV: 4 and 5 the range of ids. Entries never change, and are slow to pass through Lua, so this only measures.
+# It finds the id of the last entry that fits, or else that of the first entry, which does not.
 STREAM = _script("""
-local from, to, ids_only, cursor = ARGV[4], ARGV[5], ARGV[6] == '1', false
+local from, to, cursor = ARGV[4], ARGV[5], false
 local function read()
   local last
   while seen < count do
@@ -60,23 +61,26 @@ local function read()
     local page = redis.call('XRANGE', key, last or from, to, 'COUNT', last and step + 1 or step)
     local before, start = bytes, last and 2 or 1
     for i = start, #page do
-      local size, fields = 0, page[i][2]
-      for j = 1, #fields do size = size + #fields[j] end
-      bytes = bytes + size
-      if bytes > budget and not (ids_only and total == 0) then return size end
-      total = total + 1
-      found[total] = ids_only and {page[i][1], {}} or page[i]
+      local fields = page[i][2]
+      for j = 1, #fields do bytes = bytes + #fields[j] end
+      if bytes > budget then
+        if found[1] then return 0 end
+        found[1] = page[i][1]
+        return bytes
+      end
+      found[1] = page[i][1]
     end
     if #page - start + 1 < step or bytes * 2 > budget then break end
-    seen, last = seen + step, page[#page][1]
-    next_step(bytes - before)
+    seen, last = seen + step, found[1]
+    if step < max_step or seen + step > count then next_step(bytes - before) end
   end
   return 0
 end
 """)
 
 # ARGV: 4 the command, 5 the cursor, 6 the pattern, 7 the largest name that may be returned.
-# A cursor cannot stop inside a step, so a step is returned whole or not at all. Values and scores are left out.
+# It finds a list of names for each step, without values or scores. A cursor cannot stop inside a step,
+# so a step is returned whole or not at all.
 SCAN = _script("""
 local command, cursor, pattern, largest = ARGV[4], ARGV[5], ARGV[6], tonumber(ARGV[7])
 local width = command == 'SSCAN' and 1 or 2
@@ -91,10 +95,12 @@ local function read()
       if width == 2 then values = values + #page[i + 1] end
     end
     if longest > largest or (seen > 0 and bytes + names - longest > budget) then return longest end
-    for i = 1, #page, width do
-      total = total + 1
-      found[total] = page[i]
+    if width == 2 then
+      local flat = page
+      page = {}
+      for i = 1, #flat / 2 do page[i] = flat[2 * i - 1] end
     end
+    found[#found + 1] = page
     cursor, seen, bytes = reply[1], seen + step, bytes + names + values
     next_step(names + values)
   until cursor == '0' or seen >= count or bytes >= budget

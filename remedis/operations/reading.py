@@ -7,7 +7,7 @@ values and strings, we ask. Elsewhere a script reads a few elements at a time, a
 from bisect import bisect_right
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
-from itertools import accumulate
+from itertools import accumulate, chain
 from typing import Any
 
 from remedis.errors import Refused
@@ -26,7 +26,7 @@ SCAN_COMMANDS = {"hash": "HSCAN", "set": "SSCAN", "zset": "ZSCAN"}
 # A list, sorted set or stream can turn to big elements all at once, so its steps are short.
 _ORDERED_STEP = 8
 # A hash table's order is random, so big elements show early, or are rare.
-_SCAN_STEP = 64
+_SCAN_STEP = 256
 _PLAIN_STEP = 16  # without scripts
 _PLAIN_STEP_ELEMENT = 2**20  # a plain step must fit in free memory even if its elements have this size
 _FEW_FIELDS = 1024
@@ -154,14 +154,14 @@ class ValueReader:
         read_plainly = partial(self._plain_entries, key, start, end)
         if small:
             return (yield from read_plainly(count, []))
-        reply = yield from self._run_script(read_scripts.STREAM, key, count, _ORDERED_STEP, start, end, int(ids_only))
+        reply = yield from self._run_script(read_scripts.STREAM, key, count, _ORDERED_STEP, start, end)
         if reply is None:
             return (yield from self._in_plain_steps(key, count, read_plainly))
-        entries, stopped_at, _ = reply
-        if stopped_at and not entries:
-            self.require_gentle(key, stopped_at)
-            return (yield from read_plainly(1, []))
-        return list(entries)
+        last_ids, too_big, _ = reply
+        if too_big and ids_only:
+            return [[last_ids[0], []]]
+        self.require_gentle(key, too_big)
+        return (yield from self._plain_entries(key, start, last_ids[0], count, [])) if last_ids else []
 
     def next_names(
         self, key: bytes, kind: str, cursor: bytes, pattern: bytes, count: int, small: bool = False
@@ -179,9 +179,9 @@ class ValueReader:
             if reply is None:
                 count = min(count, self._plain_step(key))
                 break
-            names, stopped_at, next_cursor = reply
-            if names or next_cursor != cursor or not stopped_at:
-                return next_cursor, names
+            steps, stopped_at, next_cursor = reply
+            if steps:
+                return next_cursor, list(chain.from_iterable(steps))
             self.require_gentle(key, stopped_at)  # or else there is room for it by now
         ((cursor, found),) = yield [(scan, key, cursor, "MATCH", pattern, "COUNT", count)]
         return cursor, found if kind == "set" else found[::2]

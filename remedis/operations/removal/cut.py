@@ -1,6 +1,6 @@
 """The removal of elements from one key, a batch at a time."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -16,9 +16,8 @@ from remedis.server.wire import Command
 from remedis.text import show
 
 FIRST_BITE = 32
-# Elements that are freed unseen between two looks at the clock. At a megabyte each, they take 8 ms.
-_FREED_IN_A_STEP = 64
-_FREED_WITHOUT_SCRIPTS = 256
+# Elements that are freed unseen by one command. At a megabyte each, they take 30 ms.
+_FREED_IN_A_STEP = 256
 
 
 @dataclass(slots=True)
@@ -97,10 +96,10 @@ class Cut:
 
     def limit_unseen(self, reader: ValueReader, count: int) -> int:
         """Only a script can stop when the elements turn out to be big, so without one a batch stays small."""
-        if self.small or count <= _FREED_WITHOUT_SCRIPTS or self.keyspace.allows_scripts():
+        if self.small or count <= _FREED_IN_A_STEP or self.keyspace.allows_scripts():
             return count
         reader.took_small_steps = True
-        return _FREED_WITHOUT_SCRIPTS
+        return _FREED_IN_A_STEP
 
     def bite(
         self,
@@ -116,6 +115,12 @@ class Cut:
             writes = [*before, *writes, self.read_length]
         batch = Batch(self.key, self.type, length, items, empties=count >= length) if items else None
         return Bite(Guarded(self.key, guards, writes), count, length, batch)
+
+    def shrink(self, reader: ValueReader, length: int, count: int, shrink_to: Callable[[int], Command]) -> Bite:
+        """A batch that frees up to `count` elements unseen, in steps that each name the length to end at."""
+        count = self.limit_unseen(reader, count)
+        stops = [] if self.small else range(length - self.step, length - count, -self.step)
+        return self.bite(length, count, while_time_allows([shrink_to(stop) for stop in (*stops, length - count)]))
 
     def count_removed(self, replies: list[Any]) -> int:
         """From the replies to the writes of `bite`."""

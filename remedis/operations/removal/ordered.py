@@ -63,10 +63,8 @@ class EndCut(_OrderedCut):
         if self.archiving:
             return (yield from self._read(reader, length, count))
         # The far end goes first, so that readers never see a gap, and the goal holds at every moment.
-        count = self.limit_unseen(reader, count)
-        stops = [] if self.small else range(length - self.step, length - count, -self.step)
-        bite = self.bite(length, count, while_time_allows([self._shrink_to(n) for n in (*stops, length - count)]))
-        bite.last = length - count == self.keep and self.type != "stream"
+        bite = self.shrink(reader, length, count, self._shrink_to)
+        bite.last = length - bite.count == self.keep and self.type != "stream"
         return bite
 
     def conflict(self) -> None:

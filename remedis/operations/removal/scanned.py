@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from remedis.fleet.guarded import MAX_ARGUMENTS, AtLeast, in_slices
 from remedis.globs import compile_glob
 from remedis.operations.reading import ValueReader
-from remedis.operations.removal.cut import Bite, Cut, Look, while_time_allows
+from remedis.operations.removal.cut import Bite, Cut, Look
 from remedis.operations.round_trips import Reads
 from remedis.server.wire import Command
 
@@ -28,7 +28,9 @@ class ScanCut(Cut):
         elif self.archiving:
             bite = yield from self._archived(reader, names)
         else:
-            bite = self._unarchived(names[: self.limit_unseen(reader, min(len(names), 2 * most))])
+            # A hash's values are freed unseen. They come in random order, so their mean size does not jump.
+            some = names[: 2 * most] if self.heft > 1 else names
+            bite = self.bite(self.length, len(some), [(_REMOVE_COMMANDS[self.type], self.key, *some)])
         bite.weight = min(most, self.length)
         # What did not fit in this batch is found again from the same cursor.
         finished = bite.count == len(names)
@@ -45,12 +47,6 @@ class ScanCut(Cut):
         cursor = self.cursor or b"0"
         cursor, names = yield from reader.next_names(self.key, self.type, cursor, self.pattern, most, self.small)
         return cursor, list(dict.fromkeys(names))
-
-    def _unarchived(self, names: list[bytes]) -> Bite:
-        step = MAX_ARGUMENTS if self.small else self.step
-        remove = _REMOVE_COMMANDS[self.type]
-        writes: list[Command] = [(remove, self.key, *names[at : at + step]) for at in range(0, len(names), step)]
-        return self.bite(self.length, len(names), while_time_allows(writes))
 
     def _archived(self, reader: ValueReader, names: list[bytes]) -> Reads[Bite]:
         if self.type == "hash":

@@ -205,7 +205,7 @@ def _account(cut: Cut, bite: Bite, replies: list[int]) -> None:
 def _advance(cut: Cut, bite: Bite, removed: int, length: int, *, complete: bool = True) -> None:
     """`complete` is false if the server left out some of the batch's writes."""
     cut.removed += removed
-    cut.worked += max(bite.count, bite.weight, 1) if complete else removed
+    cut.worked += max(removed, bite.weight, 1)
     cut.length, cut.conflicts = length, 0
     cut.ramp = min(cut.ramp * 2, 2**16)
     unlinked = bool(bite.unit.writes) and not bite.count

@@ -1,11 +1,11 @@
 """Removals from the old end of a stream."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal, NamedTuple
 
-from remedis.fleet.guarded import in_slices
+from remedis.fleet.guarded import AtLeast, in_slices
 from remedis.operations.reading import ValueReader
-from remedis.operations.removal.cut import Bite, Cut, Look
+from remedis.operations.removal.cut import Bite, Cut, Look, while_time_allows
 from remedis.operations.removal.stream_ids import MAX_ID, id_after, id_order
 from remedis.operations.removal.stream_state import last_batch
 from remedis.operations.round_trips import Reads
@@ -14,6 +14,16 @@ from remedis.server.connection import as_dict
 from remedis.server.wire import Command
 from remedis.text import show
 
+_NODE = 100  # entries, by default
+
+
+class Needed(NamedTuple):
+    """The first entry that a consumer group still needs."""
+
+    first: tuple[int, int]
+    group: bytes
+    lacking: Literal["read", "acknowledged"]
+
 
 @dataclass
 class StreamCut(Cut):
@@ -21,20 +31,26 @@ class StreamCut(Cut):
 
     keep: int = 0
     before_ms: int | None = None
+    _by_nodes: bool = True
+    _removed_before_nodes: int = -1  # `removed` before the last try at dropping whole nodes
 
     def look(self, reader: ValueReader, most: int) -> Look:
         (length,) = yield [self.read_length]
         self.length = length
         if not self.keyspace.session.may_write:
             length -= self.removed  # a plan walks on without removing
+        count = min(most, length - self.keep)
+        needed = (yield from self._first_needed()) if count > 0 and not self.whole else None
+        if count > 0 and not self.archiving and (bite := self._unread(reader, length, count, needed)):
+            return bite
         entries: list[Any] = []
-        if (count := min(most, length - self.keep)) > 0:
+        if count > 0:
             start, ids_only = self.cursor or b"-", not self.archiving
             entries = yield from reader.next_entries(self.key, start, self._end, count, self.small, ids_only)
         if not entries:
             self.cursor = b""
             return (yield from last_batch(self.keyspace, self.key)) if self.whole else None
-        if not self.whole and not (entries := (yield from self._not_needed(entries))):
+        if needed and not (entries := self._before(needed, entries)):
             return None
         bite = self._up_to(length, entries)
         at_the_end = entries[-1][0] == MAX_ID
@@ -42,10 +58,35 @@ class StreamCut(Cut):
         bite.last = not self.whole and (at_the_end or length - len(entries) == self.keep)
         return bite
 
+    def _unread(self, reader: ValueReader, length: int, count: int, needed: Needed | None) -> Bite | None:
+        """A batch that needs no look at the entries, where there is one."""
+        key = self.key
+        if needed is None and self.before_ms is None:
+            count = count if self.keyspace.session.may_write else length - self.keep
+            bite = self.shrink(reader, length, count, lambda stop: ("XTRIM", key, "MAXLEN", stop))
+            bite.last = length - bite.count == self.keep
+            return bite
+        # A try that found no whole node to drop leaves the rest to batches that read.
+        self._by_nodes &= self.removed > self._removed_before_nodes
+        possible = self._by_nodes and self.keyspace.session.may_write and self._has_minid
+        if not (possible and min(count, self.step) >= _NODE and self.keyspace.allows_scripts()):
+            return None
+        self._removed_before_nodes = self.removed
+        bounds = [needed.first] if needed else []
+        bounds += [(self.before_ms, 0)] if self.before_ms else []
+        bound = b"%d-%d" % min(*bounds, id_order(MAX_ID))
+        limits = [min(self.step, count - done) for done in range(0, count, self.step)]
+        writes = while_time_allows([("XTRIM", key, "MINID", "~", bound, "LIMIT", limit) for limit in limits])
+        return self.bite(length, count, writes, [(self.read_length, AtLeast(self.keep + count))])
+
+    @property
+    def _has_minid(self) -> bool:
+        # Redis 6.0 has no MINID, and 6.2.6's can take newer entries too. Subcommands came with 7.0.
+        return self.keyspace.offers("xgroup|create")
+
     def _up_to(self, length: int, entries: list[Any]) -> Bite:
         key, newest = self.key, entries[-1][0]
-        # Redis 6.0 has no MINID, and 6.2.6's can take newer entries too. Subcommands came with 7.0.
-        if self.keyspace.offers("xgroup|create") and newest != MAX_ID:
+        if self._has_minid and newest != MAX_ID:
             writes: list[Command] = [("XTRIM", key, "MINID", id_after(newest))]
         else:
             writes = in_slices(("XDEL", key), [entry[0] for entry in entries])
@@ -67,27 +108,24 @@ class StreamCut(Cut):
     def _end(self) -> bytes:
         return b"+" if self.before_ms is None else b"%d" % (self.before_ms - 1)
 
-    def _not_needed(self, entries: list[Any]) -> Reads[list[Any]]:
-        """Those before the first entry that a group has not read, or has not acknowledged."""
+    def _first_needed(self) -> Reads[Needed | None]:
+        """None for a stream without groups."""
         (listed,) = yield [("XINFO", "GROUPS", self.key)]
         if not (groups := [as_dict(group) for group in listed]):
-            return entries
+            return None
         pending = yield [("XPENDING", self.key, group["name"], "-", "+", 1) for group in groups]
-        needs = [
-            (
-                id_order(oldest[0][0] if oldest else id_after(group["last-delivered-id"])),
-                group["name"],
-                bool(oldest),
-            )
-            for group, oldest in zip(groups, pending, strict=True)
-        ]
-        needs += [(id_order(id_after(group["last-delivered-id"])), group["name"], False) for group in groups]
-        first, name, unacknowledged = min(needs)
-        free = [entry for entry in entries if id_order(entry[0]) < first]
+        needs = [Needed(id_order(id_after(group["last-delivered-id"])), group["name"], "read") for group in groups]
+        for group, oldest in zip(groups, pending, strict=True):
+            if oldest:
+                needs.append(Needed(id_order(oldest[0][0]), group["name"], "acknowledged"))
+        return min(needs)
+
+    def _before(self, needed: Needed, entries: list[Any]) -> list[Any]:
+        free = [entry for entry in entries if id_order(entry[0]) < needed.first]
         if not free:
             message = (
-                f"entries from {entries[0][0].decode()} on stay, since group {show(name)} "
-                f"has not {'acknowledged' if unacknowledged else 'read'} them"
+                f"entries from {entries[0][0].decode()} on stay, since group {show(needed.group)} "
+                f"has not {needed.lacking} them"
             )
             self.findings.append(Finding("held-by-group", "warning", show(self.key), message))
         return free
