@@ -90,7 +90,7 @@ def bench_trim_from_afar():
         with Proxy(server, delay=0.02) as proxy:
             cost = _trim_ranking(sandbox, proxy.url)
         slow = server.call("SLOWLOG", "LEN")
-        batches = int(server.client.info("commandstats")["cmdstat_zremrangebyrank"].split(",")[0].partition("=")[2])
+        batches = int(server.client.info("commandstats")["cmdstat_eval"].split(",")[0].partition("=")[2])
         size = (RANKING_COUNT - KEEP) // batches
         yield Figure(
             "Trim the incident's zset over a link with a 20 ms round trip",

@@ -5,9 +5,10 @@ import json
 import pytest
 
 from remedis.fleet.guarded_script import IfTimeAllows, as_script
-from remedis.sandbox.incidents import fill, load_small_keys, send_all
+from remedis.sandbox.incidents import COUPONS, RANKING, fill, fill_cache, load_incident_a, load_small_keys, send_all
 from remedis.server.pacing import MAX_BATCH_BYTES
 from tests.support.cleanup import NO_SCRIPTS, archived_items, either_way, load_collections, load_list, numbers, run
+from tests.support.cli import invoke
 from tests.support.proxy import Proxy
 from tests.support.servers import calls, client, snapshot, value_of
 
@@ -36,10 +37,8 @@ def load_uneven(server, kind, big_count, big_size):
 
 def make_nearly_full(server, share, policy="allkeys-lru"):
     load_small_keys(server, 5000)
-    db = client(server)
-    db.config_set("maxmemory-policy", policy)
-    db.config_set("maxmemory", int(db.info("memory")["used_memory"] / share))
-    return db
+    fill_cache(server, share, policy)
+    return client(server)
 
 
 def evicted(db):
@@ -241,3 +240,24 @@ def test_without_scripts_an_unarchived_trim_says_that_it_takes_small_steps(sandb
     load_list(server := sandbox.server(NO_SCRIPTS), 5000)
     outcome = run("trim", server, "--key", "log", "--keep-last", 10, "--budget", "50ms")
     assert (list(outcome.findings), client(server).lrange("log", 0, -1)) == (["small-steps"], numbers(4990, 5000))
+
+
+def test_incident_a_is_cured_on_a_full_cache_of_uneven_data(sandbox, server, archive):
+    load_incident_a(server, scale=0.02)
+    db = client(server)
+    for number in range(20):
+        db.rpush(COUPONS, (b"%d" % number).ljust(MB, b"x"))
+        db.zadd(RANKING, {(b"%d" % number).ljust(100_000, b"x"): 5000 + number / 100})
+    coupons, top = db.lrange(COUPONS, 0, -1), db.zrange(RANKING, -10_000, -1)
+    make_nearly_full(server, 0.97)
+    keys, where = db.dbsize(), ("-i", sandbox.inventory(file_access=True, all=[server]), "--yes")
+    for words in [
+        ("harden",),
+        ("trim", "--key", RANKING.decode(), "--keep-highest", 10_000),
+        ("delete", "--key", COUPONS.decode(), "--archive", archive),
+    ]:
+        outcome = invoke(*words, *where)
+        assert (outcome.code, evicted(db)) == (0, 0), outcome.text
+    assert (db.dbsize(), db.zrange(RANKING, 0, -1)) == (keys - 1, top)
+    assert [item.encode() for item in archived_items(archive)] == coupons
+    assert db.config_get("lazyfree-lazy-user-del") == {"lazyfree-lazy-user-del": "yes"}

@@ -53,6 +53,12 @@ def load_small_keys(server: LocalServer, count: int, pattern: bytes = b"session:
     fill(server, ("MSET",), count, lambda number: (pattern % number, b"value-%d" % number))
 
 
+def fill_cache(server: LocalServer, share: float, policy: str = "allkeys-lru") -> None:
+    """Set maxmemory so that what the server holds is this share of it."""
+    server.call("CONFIG", "SET", "maxmemory-policy", policy)
+    server.call("CONFIG", "SET", "maxmemory", int(int(server.client.info("memory")["used_memory"]) / share))
+
+
 def load_incident_a(server: LocalServer, scale: float = 1.0) -> None:
     load_coupons(server, int(COUPON_COUNT * scale))
     load_ranking(server, int(RANKING_COUNT * scale))
