@@ -15,6 +15,9 @@ from tests.test_harden import hardened, setting
 
 SLOW = "slowlog-log-slower-than"
 MODULE = """
+static int flag;
+static int get_flag(const char *name, void *data) { return flag; }
+static int set_flag(const char *name, int value, void *data, void *error) { flag = value; return 0; }
 int RedisModule_OnLoad(void *context, void **arguments, int count) {
     int (*find)(const char *, void *) = ((void **)context)[0];
     int (*taken)(const char *);
@@ -23,6 +26,12 @@ int RedisModule_OnLoad(void *context, void **arguments, int count) {
     find("RedisModule_SetModuleAttribs", &describe);
     if (taken("tiny")) return 1;
     describe(context, "tiny", 1, 1);
+    int (*add_setting)(void *, const char *, int, unsigned, void *, void *, void *, void *);
+    int (*load_settings)(void *);
+    if (find("RedisModule_RegisterBoolConfig", &add_setting) || find("RedisModule_LoadConfigs", &load_settings))
+        return 0;
+    add_setting(context, "flag", 0, 0, get_flag, set_flag, 0, 0);
+    load_settings(context);
     return 0;
 }
 """
@@ -463,3 +472,76 @@ def test_a_guard_on_a_user_that_no_file_defines_fails_with_the_cure(harden, serv
     assert not may_run_keys(server)
     assert not any("rewrite" in name for name in calls(server))
     assert survives(server)
+
+
+@with_and_without_files
+def test_a_guard_on_default_lets_the_aof_load_the_same_data(harden, sandbox, files):
+    server = sandbox.server("appendonly yes", "appendfsync always")
+    client(server).set("flushed", 1)
+    client(server).pipeline().flushdb().set("kept", 1).execute()
+    outcome = harden(server, "--guard-user", "default", files=files)
+    assert harden(server, "--guard-user", "default", files=files).result["changes"] == []
+    server.restart()
+    assert list(client(server).scan_iter()) == [b"kept"]
+    assert not may_run_keys(server, "default", server.password)
+    assert ("not-guarded" in outcome.findings) == ("-flushdb" not in client(server).acl_list()[0])
+
+
+def test_a_guard_works_without_command(harden, sandbox):
+    server = sandbox.server('rename-command COMMAND ""', APP)
+    assert harden(server, "--guard-user", "app").code == 0
+    assert not may_run_keys(server)
+
+
+@with_and_without_files
+@pytest.mark.parametrize("persist", ["auto", "rewrite"])
+def test_a_setting_that_is_live_only_stays_out_of_the_file(harden, server, files, persist):
+    outcome = harden(server, "--set", "watchdog-period=5000", "--persist", persist, files=files)
+    assert setting(server, "watchdog-period") == "5000"
+    server.restart()
+    assert hardened(server)
+    lasted = setting(server, "watchdog-period") == "5000"
+    assert outcome.code == (0 if lasted else 1)
+    assert lasted or "live only" in outcome.findings["not-persisted"]["message"]
+
+
+def test_the_server_starts_with_every_setting_that_it_takes_live(harden, server):
+    current = client(server).config_get("*")
+    replies = server.client.pipeline([("CONFIG", "SET", *pair) for pair in current.items()], allow=("ERR",))
+    settable = [name for name, reply in zip(current, replies, strict=True) if reply == b"OK"]
+    harden(server, *(f"--set={name}={current[name]}" for name in settable))
+    assert len(server.config_file.read_text().splitlines()) > 100
+    server.restart()
+    assert client(server).ping()
+
+
+def test_a_setting_of_a_module_that_was_loaded_live_stays_out_of_the_file(harden, sandbox, server, module):
+    if not client(server).config_get("enable-module-command"):
+        pytest.skip("modules have no settings on this server")
+    server = sandbox.server("enable-module-command yes")
+    server.call("MODULE", "LOAD", str(module))
+    assert "live only" in harden(server, "--set", "tiny.flag=yes").findings["not-persisted"]["message"]
+    assert survives(server)
+    server = sandbox.server(f"loadmodule {module}")
+    assert harden(server, "--set", "tiny.flag=yes").code == 0
+    server.restart()
+    assert setting(server, "tiny.flag") == "yes"
+
+
+def test_another_process_may_edit_the_file_between_our_read_and_our_write(harden, sandbox, server, monkeypatch):
+    back_up, others = Machine.back_up, []
+
+    def back_up_and_be_overtaken(machine, path, **options):
+        backup = back_up(machine, path, **options)
+        if not others:
+            flags = ["--set", "hz=33", "--state-dir", sandbox.folder / "other"]
+            others.append(finish(start("harden", "-i", sandbox.folder / "inventory.ini", *flags)))
+        return backup
+
+    monkeypatch.setattr(Machine, "back_up", back_up_and_be_overtaken)
+    assert (harden(server, "--set", "timeout=77").code, others[0].code) == (0, 0)
+    server.restart()
+    assert (setting(server, "hz"), setting(server, "timeout")) == ("33", "77")
+    assert harden(server, "--undo").code == 0
+    server.restart()
+    assert (setting(server, "hz"), setting(server, "timeout")) == ("33", "0")

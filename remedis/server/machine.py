@@ -27,16 +27,24 @@ owner=$(ls -lnd -- "$file" | awk '{print $3}')
     { echo "$file belongs to another user than $(id -un)" >&2; exit 1; }
 """
 # The new file starts as a copy of the model, which gives it the mode, the owner and the attributes.
+# The input is the new content, and then, if $4 is given, the $4 bytes that the file must still hold.
 _REPLACE = """
 set -e
 file=$(readlink -f -- "$1"); model=${3:-$file}; new=$(dirname -- "$file")/.remedis.$$.new
 trap 'rm -f -- "$new"' EXIT
 identity() { ls -lnd -- "$1" | awk '{print substr($1, 1, 10), $3, $4}'; }
 cp -a -- "$model" "$new"
-if [ -w "$new" ]; then cat >"$new"; else chmod u+w "$new"; cat >"$new"; chmod u-w "$new"; fi
-[ "$(wc -c <"$new")" -eq "$2" ] || { echo "the transfer was cut short" >&2; exit 1; }
+read_only=; [ -w "$new" ] || { read_only=yes; chmod u+w "$new"; }
+cat >"$new"
+[ "$(wc -c <"$new")" -eq $(($2 + ${4:-0})) ] || { echo "the transfer was cut short" >&2; exit 1; }
+expected=$(tail -c +$(($2 + 1)) "$new" | cksum)
+dd if=/dev/null of="$new" bs=1 seek="$2" 2>/dev/null
+[ -z "$read_only" ] || chmod u-w "$new"
 [ "$(identity "$new")" = "$(identity "$model")" ] || { echo "cannot keep its owner and mode" >&2; exit 1; }
 sync "$new" 2>/dev/null || sync
+# The kernel frees this lock on the folder however the script ends. Some file systems have no such locks.
+if command -v flock >/dev/null; then exec 9<"$(dirname -- "$file")"; flock 9 2>/dev/null || true; fi
+[ -z "$4" ] || [ "$(cksum <"$file")" = "$expected" ] || { echo changed; exit; }
 mv -f -- "$new" "$file"
 sync "$(dirname -- "$file")" 2>/dev/null || true
 """
@@ -60,7 +68,7 @@ class Machine:
 
     @property
     def lock(self) -> threading.Lock:
-        """Held during an edit, since servers on one machine can share files."""
+        """Held during an edit, since servers on one machine can share files. Other processes meet `replace`."""
         return _locks.setdefault(self.name, threading.Lock())
 
     def run(self, script: str, *arguments: object, stdin: bytes = b"") -> bytes:
@@ -106,9 +114,17 @@ class Machine:
         self.run('cp -a -- "$1" "$2" || { rm -f -- "$2"; exit 1; }', file, backup)
         return str(backup)
 
-    def replace(self, path: str, content: bytes, like: str = "") -> None:
-        """Swap the content atomically. A symlink stays one; the mode and owner stay, or become those of `like`."""
-        self.run(_REPLACE, path, len(content), like, stdin=content)
+    def replace(self, path: str, content: bytes, like: str = "", *, expected: bytes | None = None) -> None:
+        """Swap the content atomically. A symlink stays one; the mode and owner stay, or become those of `like`.
+
+        With `expected` it is a compare-and-set, which raises FileChanged if the file holds anything else.
+        """
+        expected_size = "" if expected is None else len(expected)
+        if self.run(_REPLACE, path, len(content), like, expected_size, stdin=content + (expected or b"")):
+            raise FileChanged(f"someone else has just edited {path}; run again")
+
+    def remove(self, path: str) -> None:
+        self.run('rm -f -- "$1"', path)
 
     def link_target(self, path: str) -> str | None:
         return self.run('readlink -- "$1" || true', path).decode(errors="surrogateescape").rstrip("\n") or None
@@ -148,3 +164,7 @@ class Machine:
 
 class FileTrouble(Failure):
     """The machine was reached, but a file could not be read or written."""
+
+
+class FileChanged(FileTrouble):
+    """A file was edited between our reading it and our writing it."""

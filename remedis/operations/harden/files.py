@@ -9,7 +9,7 @@ from remedis.operations.base import Target
 from remedis.operations.harden import guard
 from remedis.operations.harden.edits import Draft, lines_for
 from remedis.operations.harden.goals import Goal, departs_from_baseline, right_by_default
-from remedis.operations.harden.risks import password_hash, startup_faults
+from remedis.operations.harden.risks import live_only, module_not_loaded, password_hash, startup_faults
 from remedis.server.conf import Configuration, directives_in, options_as_text
 from remedis.server.machine import FileTrouble, Machine
 
@@ -35,8 +35,10 @@ class ConfigFiles:
     def read(self, path: str) -> str:
         return self.machine.read(path).decode(errors="surrogateescape")
 
-    def write(self, path: str, text: str, like: str = "") -> None:
-        self.machine.replace(path, text.encode(errors="surrogateescape"), like)
+    def write(self, path: str, text: str, like: str = "", *, expected: str | None) -> None:
+        """Raises FileChanged unless the file still holds the `expected` text."""
+        old = None if expected is None else expected.encode(errors="surrogateescape")
+        self.machine.replace(path, text.encode(errors="surrogateescape"), like, expected=old)
 
     def load(self) -> Configuration:
         """The files as they are now, the ACL file among them."""
@@ -96,13 +98,7 @@ class ConfigFiles:
                 edit.obstacles[goal.name] = f"the server would not start with its files as they are: {broken}"
             elif self.lasts(configuration, goal) and not self._exposed(configuration, goal):
                 continue
-            elif self.on_command_line(goal.name) is not None:
-                edit.obstacles[goal.name] = (
-                    "the server's command line overrides the file; change it there, in its unit or container"
-                )
-            elif not self.main:
-                edit.obstacles[goal.name] = NO_FILE
-            elif obstacle := self._draft(draft, configuration, goal):
+            elif obstacle := self._obstacle(configuration, goal) or self._draft(draft, configuration, goal):
                 edit.obstacles[goal.name] = obstacle
             else:
                 edit.goals.append(goal)
@@ -114,6 +110,18 @@ class ConfigFiles:
             edit.obstacles |= dict.fromkeys((goal.name for goal in edit.goals), _cure(trouble))
             edit.goals = []
         return edit
+
+    def _obstacle(self, configuration: Configuration, goal: Goal) -> str | None:
+        """Why no line in a file can make this value last."""
+        if reason := live_only(goal.name, self._server.release):
+            return reason
+        if self.on_command_line(goal.name) is not None:
+            return "the server's command line overrides the file; change it there, in its unit or container"
+        if not self.main:
+            return NO_FILE
+        if guard.user_of(goal.name):
+            return None
+        return module_not_loaded(goal.name, self._server, configuration, self.command_line)
 
     def _exposed(self, configuration: Configuration, goal: Goal) -> bool:
         """Whether hardening a neighbour that shares an included file would take this value away."""

@@ -1,11 +1,12 @@
 """--guard-user: a goal whose value is the dangerous commands that an ACL user may still run."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Generator, Sequence
 
 from remedis.errors import Failure
 from remedis.operations.harden.goals import Goal
-from remedis.server.connection import Server
+from remedis.results import Finding
+from remedis.server.connection import Release, Server
 from remedis.text import did_you_mean
 
 PREFIX = "user "
@@ -41,6 +42,31 @@ def guard_goal(user: str, server: Server) -> Goal:
     return Goal(PREFIX + user, NONE, exact=True)
 
 
+def safe_for_aof(goal: Goal, server: Server, *, turns_aof_on: bool) -> Generator[Finding, None, Goal | None]:
+    """As much of a guard as lets the server load the same data after a restart."""
+    has_aof = turns_aof_on or server.info("persistence").get("aof_enabled") == "1"
+    flushes = [command.upper() for command in _existing(server) if command != "keys"]
+    if user_of(goal.name) != "default" or not (has_aof and flushes and _loads_aof_as_default(server.release)):
+        return goal
+    cause = (
+        f"{server.release} loads its AOF as this user, and would skip a flush inside MULTI or a script, "
+        "so that flushed data came back at a restart"
+    )
+    if not set(flushes) <= set(allowed(live_rules(server)["default"], server).split()):
+        grant = " ".join("+" + command.lower() for command in flushes)
+        message = f"may not flush, which is unsafe: {cause}. Run ACL SETUSER default {grant}, and save that"
+        yield Finding("not-guarded", "critical", goal.name, message)
+        return None
+    message = f"loses only KEYS, and keeps {' and '.join(flushes)}: {cause}. Give the application a user of its own"
+    yield Finding("not-guarded", "critical", goal.name, message)
+    return Goal(goal.name, " ".join(flushes), exact=True)
+
+
+def _loads_aof_as_default(release: Release) -> bool:
+    """A fault of Redis from 7.0 on, which 8.8 no longer has, and of Valkey."""
+    return release.engine == "valkey" or (7,) <= release.version < (8, 8)
+
+
 def live_rules(server: Server) -> dict[str, list[str]]:
     lines = [line.decode(errors="surrogateescape").split() for line in server.call("ACL", "LIST")]
     return {words[1]: words[2:] for words in lines}
@@ -70,4 +96,6 @@ def rules_for(value: str, server: Server) -> list[str]:
 
 def _existing(server: Server) -> list[str]:
     """A rule for a command that is renamed away would stop some servers from starting."""
+    if not server.offers("info"):  # COMMAND is hidden. ACL SETUSER then refuses such a rule before it is saved.
+        return list(_CATEGORIES)
     return [command for command in _CATEGORIES if server.offers(command)]

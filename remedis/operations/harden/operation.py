@@ -1,5 +1,7 @@
+"""The harden task."""
+
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Generator, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Annotated, ClassVar, Literal, Self
 
@@ -18,6 +20,7 @@ from remedis.operations.harden.undo import Reversal, apply_undo, plan_undo
 from remedis.options import Metavar, Text, as_pairs, as_written
 from remedis.results import Change, Finding
 from remedis.server.conf import canonical
+from remedis.server.connection import Server
 from remedis.text import count, did_you_mean
 
 
@@ -106,15 +109,8 @@ class Harden(Operation[Work | Reversal]):
             yield from _managed(refusal, goals)
             return
         yield from self._unlisted_peers(target)
-        for goal in (goal for goal in goals if goal.name not in live):
-            if goal.exact:
-                hint = did_you_mean(goal.name, target.server.config("*"))
-                raise Failure(f"{target.server.release} has no setting {goal.name}; nothing was changed.{hint}")
-            yield Finding("not-available", "info", goal.name, f"skipped: {target.server.release} lacks this setting")
-        goals = [goal.vetted(live[goal.name]) for goal in goals if goal.name in live]
-        if self.guard_user:
-            goals.append(guard.guard_goal(self.guard_user, target.server))
-            live |= read_live(target.server, [goals[-1].name])
+        goals = yield from self._possible_goals(target.server, goals, live)
+        live |= read_live(target.server, [goal.name for goal in goals if guard.user_of(goal.name)])
         unmet = [goal for goal in goals if not goal.met_by(live[goal.name])]
         record = _current_record(target, goals, unmet)
         unsaved, record.unsaved = record.unsaved, sorted({*record.unsaved, *(goal.name for goal in unmet)})
@@ -127,6 +123,23 @@ class Harden(Operation[Work | Reversal]):
             yield from _report(len(changes), outcome, would=target.run.check)
         if changes or outcome.effects:
             yield Step(Work(goals, live, persistence, unsaved), [*changes, *outcome.effects])
+
+    def _possible_goals(
+        self, server: Server, goals: Sequence[Goal], live: Mapping[str, str]
+    ) -> Generator[Finding, None, list[Goal]]:
+        """The settings that this server has, and the guard."""
+        for goal in (goal for goal in goals if goal.name not in live):
+            if goal.exact:
+                hint = did_you_mean(goal.name, server.config("*"))
+                raise Failure(f"{server.release} has no setting {goal.name}; nothing was changed.{hint}")
+            yield Finding("not-available", "info", goal.name, f"skipped: {server.release} lacks this setting")
+        possible = [goal.vetted(live[goal.name]) for goal in goals if goal.name in live]
+        if self.guard_user:
+            turns_aof_on = any(goal.name == "appendonly" and goal.met_by("yes") for goal in possible)
+            whole = guard.guard_goal(self.guard_user, server)
+            if safe := (yield from guard.safe_for_aof(whole, server, turns_aof_on=turns_aof_on)):
+                possible.append(safe)
+        return possible
 
     def apply(self, work: Work | Reversal, target: Target) -> Iterator[Event]:
         if isinstance(work, Reversal):
@@ -218,7 +231,7 @@ def _report(changes: int, outcome: Outcome, *, would: bool) -> Iterator[Event]:
 
 
 def _managed(refusal: Refused, goals: Sequence[Goal]) -> Iterator[Finding]:
-    if refusal.code == "NOPERM" or not refusal.forbidden:
+    if refusal.code != "ERR":
         raise refusal
     wanted: Mapping[str, object] = {goal.name: shown(goal.name, goal.value) for goal in goals}
     message = "is renamed or disabled, as on a managed service. Set these parameters in its console: "

@@ -8,12 +8,14 @@ from remedis.errors import Refused
 from remedis.operations.base import Target
 from remedis.operations.harden import guard, ledger, risks
 from remedis.operations.harden.edits import diff, lines_for
-from remedis.operations.harden.files import NO_FILE, ConfigFiles
+from remedis.operations.harden.files import NO_FILE, ConfigFiles, Edit
 from remedis.operations.harden.goals import Goal, is_secret
 from remedis.operations.harden.ledger import Record, Undo
 from remedis.results import Change, Diff, Finding
 from remedis.server.conf import Configuration
-from remedis.server.machine import FileTrouble
+from remedis.server.machine import FileChanged, FileTrouble
+
+_EDIT_ATTEMPTS = 20
 
 
 @dataclass
@@ -63,6 +65,11 @@ class LiveOnly:
         )
         return {goal.name: reason for goal in goals if goal.name in self.record.overridden}
 
+    def live_only(self, goals: Sequence[Goal]) -> dict[str, str]:
+        """The settings that a rewrite silently leaves out."""
+        release = self.target.server.release
+        return {goal.name: reason for goal in goals if (reason := risks.live_only(goal.name, release))}
+
 
 class BlindRewrite(LiveOnly):
     """CONFIG REWRITE, where the files cannot be seen."""
@@ -72,8 +79,9 @@ class BlindRewrite(LiveOnly):
         self._forced = forced
 
     def plan(self, goals: Sequence[Goal]) -> Outcome:
-        outcome = Outcome("persistence not verified", obstacles=self.overrides(goals))
-        pending = [goal.name for goal in goals if self._forced or goal.name in self.record.unsaved]
+        outcome = Outcome("persistence not verified", obstacles=self.overrides(goals) | self.live_only(goals))
+        savable = [goal.name for goal in goals if not self.live_only([goal])]
+        pending = [name for name in savable if self._forced or name in self.record.unsaved]
         if not pending:
             return outcome
         main = self.target.server.about.get("config_file")
@@ -133,22 +141,36 @@ class FileEdit(LiveOnly):
         return self.judge(goals, [diff(path, edit.old[path], text) for path, text in edit.new.items()], edit.obstacles)
 
     def apply(self, goals: Sequence[Goal], undo: Undo) -> Outcome:
-        files = self.files
+        files, outcome = self.files, self.judge(goals, [], {})
         with files.machine.lock:
-            edit = files.plan(goals)  # again, since a neighbour's edit may have come between
-            undo.saved |= {goal.name: None if is_secret(goal.name) else goal.value for goal in edit.goals}
-            outcome = self.judge(goals, [], edit.obstacles)
-            try:
-                for path, text in edit.new.items():
-                    backup = self.back_up(path, undo, edit.old[path], text)
-                    files.write(path, text)
-                    outcome.effects.append(diff(path, edit.old[path], text))
-                    outcome.notes.append(Finding("backup", "info", path, f"the old file is {backup}"))
-                if edit.new:
-                    outcome.obstacles |= self.read_back(files.load(), edit.goals)
-            except FileTrouble as trouble:
-                outcome.obstacles |= {goal.name: f"the file cannot be written: {trouble}" for goal in edit.goals}
+            for _ in range(_EDIT_ATTEMPTS):
+                edit = files.plan(goals)  # again, since another run's edit may have come between
+                undo.saved |= {goal.name: None if is_secret(goal.name) else goal.value for goal in edit.goals}
+                try:
+                    lost = self._write(edit, undo, outcome)
+                    break
+                except FileTrouble as trouble:
+                    lost = {goal.name: f"the file cannot be written: {trouble}" for goal in edit.goals}
+                    if not isinstance(trouble, FileChanged):
+                        break
+        outcome.obstacles |= edit.obstacles | lost
         return self.settle(goals, outcome, proven=files.arguments is not None)
+
+    def _write(self, edit: Edit, undo: Undo, outcome: Outcome) -> dict[str, str]:
+        """Returns the settings that do not read back."""
+        for path, text in edit.new.items():
+            recorded = dict(undo.files)
+            backup = self.back_up(path, undo, edit.old[path], text)
+            try:
+                self.files.write(path, text, expected=edit.old[path])
+            except FileChanged:  # --undo must not bring back a file without the other edit
+                undo.files = recorded
+                ledger.save(self.target, self.record)
+                self.files.machine.remove(backup)
+                raise
+            outcome.effects.append(diff(path, edit.old[path], text))
+            outcome.notes.append(Finding("backup", "info", path, f"the old file is {backup}"))
+        return self.read_back(self.files.load(), edit.goals) if edit.new else {}
 
     def judge(self, goals: Sequence[Goal], effects: list[Change | Diff], obstacles: dict[str, str]) -> Outcome:
         if self.files.arguments is not None:
@@ -181,7 +203,7 @@ class CheckedRewrite(FileEdit):
     def plan(self, goals: Sequence[Goal]) -> Outcome:
         if not self._can_check():
             return super().plan(goals)
-        return self.judge(goals, [Change(self.files.main, None, "CONFIG REWRITE")], {})
+        return self.judge(goals, [Change(self.files.main, None, "CONFIG REWRITE")], self.live_only(goals))
 
     def apply(self, goals: Sequence[Goal], undo: Undo) -> Outcome:
         files, server = self.files, self.target.server
@@ -204,7 +226,8 @@ class CheckedRewrite(FileEdit):
                 # The server has put a plain file of its own in the place of whatever was there.
                 if link:
                     files.machine.relink(files.main, link)
-                files.write(files.main, new, like=backup)
+                rewritten = old if link else new
+                files.write(files.main, new, like=backup, expected=None if harm else rewritten)
             except (FileTrouble, Refused) as trouble:
                 harm, new = None, old
                 outcome.obstacles = {goal.name: f"the rewrite failed: {trouble}" for goal in goals}
@@ -218,7 +241,7 @@ class CheckedRewrite(FileEdit):
             stated = [
                 g for g in goals if files.saved(after, g.name) is not None or files.on_command_line(g.name) is not None
             ]
-            outcome.obstacles |= self.read_back(after, stated)
+            outcome.obstacles |= self.read_back(after, stated) | self.live_only(goals)
         if new != old:
             undo.saved |= {goal.name: None if is_secret(goal.name) else goal.value for goal in goals}
             undo.files[files.main][1] = undo.files[files.main][1] and fingerprint(new)

@@ -3,11 +3,12 @@
 from collections import Counter
 from collections.abc import Iterator
 from hashlib import sha256
+from pathlib import PurePosixPath
 
 from remedis.errors import Refused
 from remedis.operations.harden import guard
 from remedis.server.conf import Configuration
-from remedis.server.connection import Release, Server, parse_fields
+from remedis.server.connection import Release, Server, as_dict, parse_fields
 
 _BUILT_IN_MODULES = {"vectorset", "lua"}
 _STOCK_RULES = {
@@ -21,6 +22,8 @@ _STOCK_RULES = {
     "-keys",
     "-flushall",
     "-flushdb",
+    "+flushall",
+    "+flushdb",
 }
 
 
@@ -69,8 +72,36 @@ def known_fault(release: Release, save: str | None) -> str | None:
     return None
 
 
+def live_only(name: str, release: Release) -> str | None:
+    """Why no config file may hold this setting, if CONFIG SET takes it and the parser of files does not."""
+    if name == "watchdog-period" and release.version < (7,):
+        return f"it is live only, since {release} does not start with it in a config file"
+    return None
+
+
+def module_not_loaded(name: str, server: Server, *configurations: Configuration) -> str | None:
+    """A server does not start with the setting of a module that was loaded only by MODULE LOAD."""
+    module, dot, _ = name.partition(".")
+    if not dot or module in _BUILT_IN_MODULES:
+        return None
+    lines = [line for configuration in configurations for line in configuration.all("loadmodule") if line.arguments]
+    at_start = {PurePosixPath(line.arguments[0]).name for line in lines}
+    for loaded in map(as_dict, server.attempt("MODULE", "LIST") or []):
+        if loaded["name"].decode(errors="replace").lower() == module:
+            path = loaded.get("path", b"").decode(errors="surrogateescape")
+            if not path or PurePosixPath(path).name in at_start:
+                return None
+    return (
+        f"it is live only, since remedis cannot see that the module {module} is loaded at the start, and without "
+        "it the server would not start with this setting. Add its loadmodule line, and allow MODULE LIST"
+    )
+
+
 def startup_faults(configuration: Configuration, release: Release) -> Iterator[str]:
     """What would stop a server from starting with these files."""
+    for line in configuration.directives:
+        if live_only(line.name, release):
+            yield f"{line.place} sets {line.name}, which this release takes only live; remove that line"
     for name, what in (("loadmodule", "module"), ("user", "ACL user"))[: 1 + (release.version >= (7,))]:
         seen = Counter(line.arguments[0] for line in configuration.all(name) if line.arguments)
         yield from (f"the {what} {first} is defined twice" for first, times in seen.items() if times > 1)

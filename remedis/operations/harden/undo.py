@@ -75,10 +75,10 @@ def apply_undo(reversal: Reversal, target: Target) -> Iterator[Event]:
     for path, (text, restored) in reversal.texts.items():
         files = ConfigFiles(target)
         with files.machine.lock:
-            if files.read(path) not in (text, restored):
+            if (current := files.read(path)) not in (text, restored):
                 raise Failure(f"{path} has just been edited; run again")
             files.machine.back_up(path, hidden=path != files.main)
-            files.write(path, restored)
+            files.write(path, restored, expected=current)
             if files.read(path) != restored:
                 raise Failure(f"{path} does not read back as it was written")
         verdict = "persisted"
