@@ -6,7 +6,9 @@ import subprocess
 
 import pytest
 
+from remedis.fleet.fleet import Fleet
 from remedis.sandbox.servers import HOST
+from remedis.server.ssh_config import look_up
 from tests.support.cli import remedis
 from tests.support.servers import client
 from tests.support.sshd import Sshd, agent, home, make_key, public, sshd  # noqa: F401
@@ -226,3 +228,48 @@ def test_a_wrong_key_a_missing_key_and_a_dead_sshd_change_nothing(sandbox, run, 
     assert "there is no file" in failure(harden(ansible_ssh_private_key_file="absent"))
     assert harden(ansible_port=sandbox.free_port()).result["status"] == "unreachable"
     assert not hardened(server)
+
+
+@pytest.mark.parametrize("environment", [None, "s3cret-Pw", "another"])
+def test_a_lone_password_in_a_url_is_never_shown(server, tmp_path, monkeypatch, state_dir, environment):
+    if environment:
+        monkeypatch.setenv("REDISCLI_AUTH", environment)
+    url = f"redis://{server.password}@{HOST}:{server.port}"
+    (book := tmp_path / "book.yml").write_text('- {name: x, hosts: all, schedule: "0 3 * * *", tasks: [{harden: {}}]}')
+    outcomes = [remedis(*words, "--url", url) for words in (["doctor", "--json"], ["harden"], ["schedule", book])]
+    assert [outcome.code for outcome in outcomes] == ([1, 1, 2] if environment == "another" else [0, 0, 2])
+    stored = b"".join(path.read_bytes() for path in state_dir.glob("*"))
+    assert server.password not in "".join(outcome.text for outcome in outcomes) + stored.decode(errors="replace")
+
+
+def test_a_user_name_in_a_url_stays_in_remedies_and_jobs(sandbox, tmp_path, monkeypatch):
+    server = sandbox.server("user ops on >pw ~* +@all")
+    url = f"redis://ops@{HOST}:{server.port}"
+    (book := tmp_path / "book.yml").write_text('- {name: x, hosts: all, schedule: "0 3 * * *", tasks: [{harden: {}}]}')
+    assert remedis("schedule", book, "--url", url.replace("ops@", "ops:@")).code == 0
+    monkeypatch.setenv("REDISCLI_AUTH", "pw")
+    assert remedis("schedule", book, "--url", url).code == 0
+    remedy = remedis("doctor", "--url", url, "--json").findings["not-hardened"]["remedy"]
+    assert remedis(*remedy.split()[1:], "--persist", "none").code == 0
+    assert hardened(server)
+
+
+@pytest.mark.parametrize("peer_certificate", ["localhost", HOST])
+def test_a_peer_may_hold_the_name_that_the_user_gave_or_its_own(sandbox, run, authority, peer_certificate):
+    primary = authority.serve(sandbox, certificate=authority.issue("primary", peer_certificate))
+    lines = [f"replicaof {HOST} {primary.tls_port}", "tls-replication yes", "tls-auth-clients no"]
+    replica = authority.serve(sandbox, *lines, certificate=authority.issue("replica", "localhost"))
+    variables = {"redis_port": replica.tls_port, **authority.variables}
+    outcome = run("harden", "--discover", "--check", redis_host="localhost", **variables)
+    assert (outcome.code, len(outcome.results)) == (0, 2), outcome.text
+    assert "redis_tls_server_name" in failure(run("hosts", **variables))
+    assert run("hosts", redis_tls_server_name="localhost", **variables).code == 0
+    assert "not trusted" in failure(run("hosts", redis_host="localhost", redis_tls_server_name="other", **variables))
+
+
+def test_ssh_common_args_beat_extra_args(tmp_path):
+    (inventory := tmp_path / "hosts.ini").write_text(
+        "db ansible_connection=ssh ansible_ssh_common_args='-o User=common' ansible_ssh_extra_args='-l extra -p 23'"
+    )
+    options = look_up(Fleet(inventory, []).host("db").file_access.ssh)
+    assert (options["user"], options["port"]) == ("common", 23)

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field, replace
 from functools import cache, cached_property
 from pathlib import Path
 from typing import Any, TypeVar
-from urllib.parse import parse_qsl, quote, unquote, urlsplit
+from urllib.parse import SplitResult, parse_qsl, quote, unquote, urlsplit
 
 from remedis.documents import Unsafe
 from remedis.errors import UsageError
@@ -28,11 +28,13 @@ _URL_PARAMETERS = {
     "ssl_ca_certs": "redis_tls_ca",
     "ssl_certfile": "redis_tls_cert",
     "ssl_keyfile": "redis_tls_key",
+    "ssl_server_name": "redis_tls_server_name",
 }
+_LOGIN_VARIABLES = {"redis_username", "redis_password"}
 _VARIABLES = """
     redis_host redis_port redis_socket redis_username redis_password redis_tls redis_tls_ca redis_tls_cert redis_tls_key
     redis_sentinel_master redis_sentinel_username redis_sentinel_password redis_tunnel redis_config redis_weight
-    ansible_host ansible_connection ansible_user ansible_port ansible_become
+    redis_tls_server_name ansible_host ansible_connection ansible_user ansible_port ansible_become
 """.split()  # noqa: SIM905
 _SSH_FLAGS = {"-J": "proxyjump", "-F": "configfile", "-i": "identityfile", "-l": "user", "-p": "port"}
 
@@ -53,6 +55,8 @@ class Host:
     selector: dict[str, str] = field(default_factory=dict)
     db: int | None = None  # from a URL's path
     listed: bool = True  # False for a peer that a server told us about
+    given_address: str | None = None  # for such a peer: the address that the user gave, of the host that led to it
+    username_is_guess: bool = False  # see Endpoint
 
     def get(self, name: str, convert: Callable[[Any], T]) -> T | None:
         if (value := self.variables.resolve(name)) is None:
@@ -87,18 +91,27 @@ class Host:
     @cached_property
     def endpoint(self) -> Endpoint:
         tunnel = self.get("redis_tunnel", to_bool)
-        tls = None
+        address, tls = self.text("redis_host") or self.machine, None
         if self.get("redis_tls", to_bool):
-            tls = Tls(*(self.get(f"redis_tls_{part}", self._file) for part in ("ca", "cert", "key")))
+            ca, cert, key = (self.get(f"redis_tls_{part}", self._file) for part in ("ca", "cert", "key"))
+            tls = Tls(ca, cert, key, self._server_names(address))
         return Endpoint(
-            host=self.text("redis_host") or self.machine,
+            host=address,
             port=self.get("redis_port", _port) or 6379,
             socket=self.text("redis_socket"),
             username=self.text("redis_username"),
             password=self.text("redis_password") or os.environ.get("REDISCLI_AUTH") or None,
             tls=tls,
             tunnel=self._ssh if tunnel else None,
+            username_is_guess=self.username_is_guess,
         )
+
+    def _server_names(self, address: str) -> tuple[str, ...]:
+        """Nodes often announce IP addresses and share one certificate, for the name of the whole service."""
+        if stated := self.text("redis_tls_server_name"):
+            return (stated,)
+        names = dict.fromkeys([address, self.given_address or address])
+        return tuple(sorted(names, key=_is_ip_address))
 
     @cached_property
     def file_access(self) -> FileAccess | None:
@@ -124,18 +137,20 @@ class Host:
             if self.endpoint.tunnel or (self.file_access and not self.file_access.ssh):
                 changed["ansible_connection"] = "none"  # the files within reach are another machine's
         variables = self.variables.extended({key: Definition(value, self.name) for key, value in changed.items()})
-        return replace(self, name=name or Endpoint(address, port).address, variables=variables, listed=False)
+        name, given = name or Endpoint(address, port).address, self.given_address or self.endpoint.host
+        return replace(self, name=name, variables=variables, listed=False, given_address=given)
 
     @cached_property
     def _ssh(self) -> SshTarget:
         key_file = self.text("ansible_ssh_private_key_file", "ansible_private_key_file")
-        options = [self.get(f"ansible_ssh_{kind}_args", _ssh_options) or () for kind in ("extra", "common")]
+        # In the order of Ansible's ssh command, where the first mention of an option wins.
+        common, extra = (self.get(f"ansible_ssh_{kind}_args", _ssh_options) or () for kind in ("common", "extra"))
         return SshTarget(
             host=self.machine,
             port=self.get("ansible_port", _port) or self.get("ansible_ssh_port", _port),
             user=self.text("ansible_user", "ansible_ssh_user"),
             key_file=key_file and str(Path(key_file).expanduser()),
-            options=(*options[0], *options[1]),
+            options=(*common, *extra),
         )
 
     def _file(self, value: object) -> str:
@@ -154,6 +169,10 @@ def _nearly(name: str) -> str | None:
 def localhost() -> Host:
     """For work that needs no server."""
     return Host(LOCALHOST, Variables({}, {"inventory_hostname": LOCALHOST, "group_names": []}))
+
+
+def _is_ip_address(address: str) -> bool:
+    return ":" in address or address.replace(".", "").isdigit()
 
 
 def is_port(number: int) -> bool:
@@ -183,17 +202,19 @@ def host_from_url(url: str) -> Host:
     located = parts.path and not parts.hostname if scheme == "unix" else parts.hostname
     if not located or parts.fragment or not re.fullmatch(r"[0-9]{0,9}", db):
         raise malformed
+    username, password = _login(parts, given)
     values: dict[str, Any] = {
         "redis_host": parts.hostname or "localhost",
         "redis_port": port,
         "redis_socket": unquote(parts.path) if scheme == "unix" else None,
-        "redis_username": unquote(parts.username or ""),
-        "redis_password": unquote(parts.password or ""),
+        "redis_username": username,
+        "redis_password": password,
         "redis_tls": scheme in ("rediss", "valkeys"),
-        **given,
+        **{variable: value for variable, value in given.items() if "tls" in variable},
     }
     name = Endpoint(values["redis_host"], port, values["redis_socket"]).address
-    login = quote(values["redis_username"], safe="") + "@" if values["redis_username"] else ""
+    # The colon keeps a user name from being taken for a password.
+    login = quote(username, safe="") + ":@" if username else ""
     public = "&".join(
         f"{key}={quote(given[var])}" for key, var in _URL_PARAMETERS.items() if "tls" in var and var in given
     )
@@ -203,7 +224,20 @@ def host_from_url(url: str) -> Host:
         Variables(defined, {"inventory_hostname": name, "group_names": []}),
         {"url": f"{scheme}://{login}{name}" + (f"?{public}" if public else "")},
         int(db) if db else None,
+        username_is_guess=bool(username) and parts.password is None and not given.keys() & _LOGIN_VARIABLES,
     )
+
+
+def _login(parts: SplitResult, parameters: dict[str, str]) -> tuple[str, str]:
+    """The user name and the password in a URL.
+
+    A lone word before the @ is the password, as in redis-cli, unless another password is given.
+    """
+    username, password = unquote(parts.username or ""), unquote(parts.password or "")
+    other_password = parameters.get("redis_password") or os.environ.get("REDISCLI_AUTH")
+    if parts.password is None and (not other_password or other_password == username):
+        username, password = "", username
+    return parameters.get("redis_username", username), parameters.get("redis_password", password)
 
 
 def _port(value: object) -> int:

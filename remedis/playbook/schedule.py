@@ -4,6 +4,7 @@ import getpass
 import os
 import re
 import sys
+from contextlib import closing
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Annotated, Self
@@ -11,7 +12,7 @@ from typing import Annotated, Self
 from pydantic import Field, model_validator
 
 from remedis.errors import Failure, UsageError
-from remedis.fleet.host import LOCALHOST
+from remedis.fleet.host import LOCALHOST, host_from_url
 from remedis.operations.harden.goals import is_secret
 from remedis.options import Folder, Metavar, Text, flag
 from remedis.playbook.cron import next_runs
@@ -23,7 +24,7 @@ from remedis.playbook.player import Player
 from remedis.results import Diff, Report, Result, Table
 from remedis.runner.observer import Observer
 from remedis.runner.settings import Settings
-from remedis.server.connection import Network
+from remedis.server.connection import Network, Session
 from remedis.server.machine import Machine
 from remedis.state import State
 from remedis.text import did_you_mean
@@ -98,10 +99,8 @@ class Scheduler:
 
     def _jobs(self) -> list[tuple[Job, dict[str, str]]]:
         options, player = self._options, self._player
-        if any(re.search(r"://[^@]*:.*@|password=", url) for url in self._settings.url):
-            raise UsageError(
-                "a job holds no secret: take the password out of --url, and put REDISCLI_AUTH in its environment"
-            )
+        for url in self._settings.url:
+            self._require_no_password(url)
         if options.on and options.on not in player.fleet.names:
             raise UsageError(
                 f"--on: the inventory has no host {options.on}.{did_you_mean(options.on, player.fleet.names)}"
@@ -129,6 +128,21 @@ class Scheduler:
             except ValueError as error:
                 raise UsageError(f"{play.source.place('schedule')}: {error}") from None
         return jobs
+
+    def _require_no_password(self, url: str) -> None:
+        host = host_from_url(url)
+        cure = (
+            "a job holds no secret: take the password out of --url, and put REDISCLI_AUTH in its environment. "
+            "Write a user name as redis://USER:@host"
+        )
+        if host.text("redis_password"):
+            raise UsageError(cure)
+        if host.username_is_guess:  # only a login shows that the word is a user name
+            try:
+                with closing(Session(self._network)) as session:
+                    session.connect(host.endpoint).wire()
+            except Failure:
+                raise UsageError(cure) from None
 
     def _job(self, play: Play) -> Job:
         options, settings = self._options, self._settings

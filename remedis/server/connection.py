@@ -4,7 +4,7 @@ import threading
 import time
 from collections.abc import Callable, Collection, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
@@ -13,7 +13,7 @@ from remedis.server.commands import only_reads
 from remedis.server.endpoint import Endpoint
 from remedis.server.pacing import Pacer
 from remedis.server.refusals import explain
-from remedis.server.wire import Argument, Command, ErrorReply, Wire, pack, pack_each
+from remedis.server.wire import Argument, Command, ErrorReply, NameMismatch, Wire, pack, pack_each
 
 if TYPE_CHECKING:
     from remedis.server.ssh import SshPool
@@ -49,7 +49,12 @@ class Network:
 
     def open(self, endpoint: Endpoint) -> Wire:
         tunnel = self.ssh.tunnel(endpoint.tunnel, endpoint) if endpoint.tunnel else None
-        return Wire(endpoint, self.timeout, tunnel)
+        try:
+            return Wire(endpoint, self.timeout, tunnel)
+        except NameMismatch:
+            if not endpoint.tls or len(endpoint.tls.server_names) < 2:
+                raise
+            return self.open(replace(endpoint, tls=replace(endpoint.tls, server_names=endpoint.tls.server_names[1:])))
 
     def close(self) -> None:
         if self._ssh:

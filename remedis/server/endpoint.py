@@ -5,9 +5,12 @@ from dataclasses import dataclass, field
 
 @dataclass(frozen=True)
 class Tls:
+    """The files for a TLS connection, and the names that the server's certificate may hold."""
+
     ca: str | None = None
     cert: str | None = None
     key: str | None = None
+    server_names: tuple[str, ...] = ()  # tried in turn; if there is none, the endpoint's host
 
 
 @dataclass(frozen=True)
@@ -25,10 +28,12 @@ class Endpoint:
     host: str
     port: int = 6379
     socket: str | None = None
-    username: str | None = None
+    username: str | None = field(default=None, repr=False)
     password: str | None = field(default=None, repr=False)
     tls: Tls | None = None
     tunnel: SshTarget | None = None
+    # From redis://WORD@host, where the word may be a password. It is not shown until a login has proved it a name.
+    username_is_guess: bool = False
 
     @property
     def address(self) -> str:

@@ -32,6 +32,11 @@ def explain(reply: ErrorReply, endpoint: Endpoint) -> Failure:
     match reply.code:
         case "NOAUTH":
             message = f"the server wants a password. Set {_PASSWORD_CURE}."
+        case "WRONGPASS" if endpoint.username_is_guess:
+            message = (
+                "wrong password or user. With REDISCLI_AUTH set, the word before the @ in --url is a user name; "
+                "if it is the password, unset REDISCLI_AUTH or write redis://:PASSWORD@host."
+            )
         case "WRONGPASS":
             message = (
                 f"wrong password for user {user}, or the user is disabled. Check redis_username and {_PASSWORD_CURE}."

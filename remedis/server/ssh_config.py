@@ -28,6 +28,7 @@ def look_up(target: SshTarget) -> dict[str, Any]:
     if not re.fullmatch(r"[\w:][\w.:%+@/-]*", target.host):
         raise Failure(f"{target.host!r} is not a host name that SSH can use")
     given = dict(reversed(target.options))  # the first mention wins, as in ssh
+    given |= {name: value for name, value in target.options if name == "configfile"}  # but the last -F does
     path = Path(given.get("configfile", "~/.ssh/config")).expanduser()
     if given.get("configfile", "none") != "none" and not path.exists():
         raise Failure(f"there is no SSH config file {path}")

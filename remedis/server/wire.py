@@ -16,6 +16,7 @@ Command = tuple[Argument, ...]
 
 _pack_command: Any = hiredis.pack_command
 _NOT_YET = object()
+_NAME_MISMATCHES = (62, 64)  # OpenSSL's codes for a wrong host name and a wrong IP address
 
 
 class ErrorReply(Exception):
@@ -24,6 +25,10 @@ class ErrorReply(Exception):
     @property
     def code(self) -> str:
         return str(self).partition(" ")[0]
+
+
+class NameMismatch(Failure):
+    """A certificate from a trusted CA that does not hold the name that was asked for."""
 
 
 def pack(commands: Iterable[Command]) -> bytes:
@@ -124,12 +129,12 @@ def _secure(connection: socket.socket, endpoint: Endpoint, tls: Tls) -> socket.s
             "They must be PEM files, and the key must have no passphrase."
         ) from None
     try:
-        return context.wrap_socket(connection, server_hostname=endpoint.host)
+        return context.wrap_socket(connection, server_hostname=next(iter(tls.server_names), endpoint.host))
     except ssl.SSLCertVerificationError as error:
-        raise Failure(
-            f"the certificate of {endpoint.address} is not trusted: {error.verify_message.rstrip('.')}. "
-            "Set redis_tls_ca to the CA that signed it, and redis_host to a name that it holds."
-        ) from None
+        cause = f"the certificate of {endpoint.address} is not trusted: {error.verify_message.rstrip('.')}"
+        if error.verify_code in _NAME_MISMATCHES:
+            raise NameMismatch(f"{cause}. Set redis_tls_server_name to a name that it holds.") from None
+        raise Failure(f"{cause}. Set redis_tls_ca to the CA that signed it.") from None
     except OSError as error:
         raise Unreachable(
             f"no TLS handshake with {endpoint.address}: {_cause(error)}. "

@@ -22,7 +22,8 @@ class Authority:
         self.server, self.client = self.issue("server"), self.issue("client")
 
     def issue(self, name, address="127.0.0.1"):
-        names = x509.SubjectAlternativeName([x509.IPAddress(ipaddress.ip_address(address))])
+        held = x509.IPAddress(ipaddress.ip_address(address)) if address[0].isdigit() else x509.DNSName(address)
+        names = x509.SubjectAlternativeName([held])
         return self._issue(name, ec.generate_private_key(ec.SECP256R1()), names)
 
     @property
