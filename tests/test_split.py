@@ -4,7 +4,6 @@ import signal
 import threading
 import time
 from itertools import product
-from zlib import crc32
 
 import pytest
 from hypothesis import given
@@ -12,67 +11,15 @@ from hypothesis import strategies as st
 
 from remedis.fleet.cluster import slot_of
 from remedis.operations.split.layouts import Misfit, members_of, retired_name
-from remedis.sandbox.incidents import fill
 from remedis.sandbox.servers import wait_until
 from tests.support.cli import finish, remedis, start
-from tests.support.servers import client, cluster_client, snapshot, value_of
-
-SOURCE = "user:cache"
-RETIRED = "{user:cache}:remedis-retired"
-LAYOUTS = {
-    "json": ["--layout", "json"],
-    "string": ["--layout", "string"],
-    "prefix": ["--layout", "prefix"],
-    "buckets": ["--layout", "buckets", "--buckets", 7],
-}
-
-
-def expected(layout, fields):
-    """The targets, worked out here from the source's fields."""
-    targets = {}
-    for name, value in fields.items():
-        if layout == "json":
-            targets[b"u:" + name] = {k.encode(): str(v).encode() for k, v in json.loads(value).items()}
-        elif layout == "string":
-            targets[b"u:" + name] = value
-        else:
-            part, inner = name.split(b":", 1) if layout == "prefix" else (b"%d" % (crc32(name) % 7), name)
-            targets.setdefault(b"u:" + part, {})[inner] = value
-    return targets
-
-
-def targets(db):
-    return {key: value_of(db, key) for key in db.scan_iter("u:*", count=5000)}
-
-
-def field(number):
-    return f"{number // 3}:{'abc'[number % 3]}"
-
-
-def load(server, count):
-    fill(server, ("HSET", SOURCE), count, lambda number: (field(number), f'{{"n":{number},"v":"old"}}'))
-
-
-def begin(layout):
-    return ["--into", "u:*", *LAYOUTS[layout]]
+from tests.support.servers import client, cluster_client, snapshot
+from tests.support.split import LAYOUTS, RETIRED, SOURCE, begin, expected, field, load, splitter, targets
 
 
 @pytest.fixture
 def split(server):
-    return lambda phase, *flags: remedis(
-        "split",
-        "--url",
-        server.url,
-        "--key",
-        SOURCE,
-        "--phase",
-        phase,
-        "--quiet-for",
-        "50ms",
-        "--yes",
-        "--json",
-        *flags,
-    )
+    return splitter("--url", server.url)
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)

@@ -3,13 +3,15 @@
 import json
 import sqlite3
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import asdict, dataclass, field
 from hashlib import sha256
 from typing import Any, Literal
 
+from remedis.fleet.identity import KeyspaceIdentity, Match
 from remedis.operations.base import Target
-from remedis.operations.split.rules import Row, Status
+from remedis.operations.split.rules import UNKNOWN, Row, Status
+from remedis.state import Migration
 
 # A first copy appends to `fresh`, which is sorted into `fields` in one go. Inserting at random into
 # an index would cost a page of disk for each field.
@@ -23,22 +25,27 @@ CREATE TABLE IF NOT EXISTS fresh (field BLOB, source INTEGER, expires_at INTEGER
 CREATE TABLE IF NOT EXISTS owned (key BLOB PRIMARY KEY) WITHOUT ROWID;
 """
 _AT_ONCE = 500
+_UPTIME_ERROR = 2  # seconds
 
-Stage = Literal["new", "copying", "cutting", "cut", "rolling-back", "rolled-back", "closed"]
+Stage = Literal["new", "copying", "cutting", "cut", "cleaning", "rolling-back", "rolled-back", "closed"]
 
 
 @dataclass
 class About:
+    """What the journal knows of the split as a whole."""
+
     stage: Stage = "new"
     options: dict[str, Any] = field(default_factory=dict)
-    servers: list[str] = field(default_factory=list)  # names and addresses that the keyspace has gone by
-    run_ids: dict[str, str] = field(default_factory=dict)  # of the primaries, by address
-    restarted: bool = False  # if so, a missing target may be lost, not deleted
+    identity: dict[str, Any] = field(default_factory=dict)  # the keyspace's, when it was last written to
+    restarted: bool = False  # if so, a target that differs may have lost our write
+    most_fields: int = 0  # the source's greatest length since a mass deletion was last approved
     expires_at: int | None = None  # the source's
     confirmed: int = 0  # rows of `fresh` up to this one are on the server
 
 
 class Journal:
+    """The SQLite file of one split. It is a hint: what counts as verified is read from the servers."""
+
     def __init__(self, database: sqlite3.Connection) -> None:
         self._database = database
         stored = database.execute("SELECT about FROM split").fetchone()
@@ -75,6 +82,11 @@ class Journal:
     def fields_with(self, ids: Sequence[int]) -> list[bytes]:
         return [name for (name,) in self._where_in("SELECT field FROM fields WHERE id", ids)]
 
+    def sample(self, count: int) -> list[bytes]:
+        """About this many fields, from all over the journal."""
+        last = self.last_id
+        return self.fields_with(range(1, last + 1, 1 + last // count))
+
     def put(self, rows: dict[bytes, Row | None]) -> None:
         self._database.executemany("DELETE FROM fields WHERE field = ?", [[n] for n, row in rows.items() if not row])
         self._database.executemany(
@@ -85,21 +97,25 @@ class Journal:
         self._database.commit()
 
     def intend(self, rows: Iterable[tuple[bytes, int, int | None, int]]) -> None:
-        """Before new targets are made."""
+        """Record fields whose targets are about to be created."""
         # sqlite3 looks for an adapter for each bytes and None, which takes longer than the insert.
         native = [(bytearray(name), source, expires_at or 0, written) for name, source, expires_at, written in rows]
         self._database.executemany("INSERT INTO fresh VALUES (?, ?, nullif(?, 0), ?)", native)
         self.commit()
 
     def confirm(self, failed: Sequence[bytes]) -> None:
-        """After they are."""
+        """Mark the intended fields as copied, except these. Call it once the targets are written."""
         unconfirmed = "DELETE FROM fresh WHERE rowid > ? AND field = ?"
         self._database.executemany(unconfirmed, [(self.about.confirmed, name) for name in failed])
         self.about.confirmed = self._database.execute("SELECT coalesce(max(rowid), 0) FROM fresh").fetchone()[0]
         self.commit()
 
+    @property
+    def has_fresh_rows(self) -> bool:
+        return bool(self._database.execute("SELECT 1 FROM fresh").fetchone())
+
     def merge(self) -> None:
-        if not self._database.execute("SELECT 1 FROM fresh").fetchone():
+        if not self.has_fresh_rows:
             return
         self._database.execute(
             "REPLACE INTO fields SELECT NULL, field, source, expires_at, written, NULL, "
@@ -123,20 +139,76 @@ class Journal:
             yield from self._database.execute(f"{query} IN ({','.join('?' * len(some))})", some).fetchall()
 
 
+class Seen:
+    """Which of the journal's rows a pass has met. The others have left the source."""
+
+    def __init__(self, journal: Journal) -> None:
+        self._journal = journal
+        self._last = journal.last_id
+        self._bits = bytearray(self._last // 8 + 1)
+        self.any = self._last > 0
+
+    def mark(self, row_id: int) -> None:
+        if row_id <= self._last:
+            self._bits[row_id >> 3] |= 1 << (row_id & 7)
+
+    def unseen(self) -> Iterator[list[bytes]]:
+        for start in range(0, len(self._bits), 512):
+            gaps = ((at, byte) for at, byte in enumerate(self._bits[start : start + 512], start) if byte != 0xFF)
+            ids = [at * 8 + bit for at, byte in gaps for bit in range(8) if not byte >> bit & 1]
+            if names := self._journal.fields_with([row_id for row_id in ids if row_id <= self._last]):
+                yield names
+
+
+def _identify_by_servers(database: sqlite3.Connection) -> None:
+    """Version 1 knew a keyspace by its names in an inventory too, and forgot which targets it had rewritten."""
+    database.execute("UPDATE fields SET previous = ? WHERE status = ?", (UNKNOWN, Status.OURS))
+    for (stored,) in database.execute("SELECT about FROM split").fetchall():
+        about = json.loads(stored)
+        about["identity"] = KeyspaceIdentity.from_version_1(about.pop("servers"), about.pop("run_ids")).to_json()
+        database.execute("UPDATE split SET about = ?", [json.dumps(about)])
+
+
+_MIGRATIONS: list[Migration] = [_SCHEMA, _identify_by_servers]
+
+
 @contextmanager
-def open_journal(target: Target, source: bytes, *, create: bool) -> Iterator[Journal]:
+def open_journal(target: Target, source: bytes, *, create: bool, read_only: bool) -> Iterator[Journal]:
     """The journal of this key on this keyspace, under whichever of its members it was begun."""
     state, keyspace = target.run.state, target.keyspace
-    hosts = [host for shard in keyspace.layout.shards for host in (shard.primary, *shard.replicas)]
-    servers = keyspace.names | {host.endpoint.identity for host in hosts}
+    identity = KeyspaceIdentity.of(keyspace)
     stem = "split/" + sha256(b"%d:%b" % (keyspace.db, source)).hexdigest()[:16]
-    name = f"{stem}-{sha256(target.host.name.encode()).hexdigest()[:8]}"
+    recorded = {}
     for path in sorted(state.folder.glob(f"{stem}-*.sqlite")):
-        with state.database(f"split/{path.stem}", [_SCHEMA], create=False) as database:
-            if servers & set(Journal(database).about.servers):
-                name = f"split/{path.stem}"
-    with state.database(name, [_SCHEMA], create=create) as database:
+        with state.database(f"split/{path.stem}", _MIGRATIONS, create=False) as database:
+            if stored := Journal(database).about.identity:
+                recorded[f"split/{path.stem}"] = KeyspaceIdentity.from_json(stored)
+    found, match = identity.find(recorded, keyspace)
+    with ExitStack() as stack:
+        name = found or f"{stem}-{_file_suffix(identity)}"
+        database = stack.enter_context(state.database(name, _MIGRATIONS, create=create))
+        if read_only and Journal(database).has_fresh_rows:
+            # Merging them is a write, and another run may be in the middle of adding them.
+            database.backup(copy := stack.enter_context(closing(sqlite3.connect(""))))
+            database = copy
         database.execute("PRAGMA cache_size=-16000")
         journal = Journal(database)
-        journal.about.servers = sorted(servers | set(journal.about.servers))
+        if found:
+            journal.about.restarted |= _has_restarted(identity, recorded[found], match)
+        journal.about.identity = identity.to_json()
+        journal.merge()
         yield journal
+
+
+def _file_suffix(identity: KeyspaceIdentity) -> str:
+    servers = sorted([*identity.primaries.items(), *zip(identity.replication_ids), *zip(identity.node_ids)])
+    return sha256(json.dumps(servers).encode()).hexdigest()[:16]
+
+
+def _has_restarted(now: KeyspaceIdentity, before: KeyspaceIdentity, match: Match) -> bool:
+    """Writes that the replicas confirmed survive a failover. A primary that restarts may have lost some."""
+    if now.primaries == before.primaries:
+        return False
+    replaced = any(before.primaries.get(address, run_id) != run_id for address, run_id in now.primaries.items())
+    started_since = now.run_ids != before.run_ids and 0 < before.seen_at < now.running_since - _UPTIME_ERROR
+    return replaced or started_since or match is Match.ADDRESS

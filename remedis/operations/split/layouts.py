@@ -35,12 +35,16 @@ class Misfit(ValueError):
 
 
 class Place(NamedTuple):
+    """A target: a key, or a field of one."""
+
     key: bytes
     field: bytes | None  # None where the whole key belongs to one field of the source
 
 
 @dataclass(frozen=True)
 class Layout:
+    """The rule that maps a field of the source to its target."""
+
     kind: Kind
     source: bytes
     head: bytes  # --into, before and after its *
@@ -52,6 +56,10 @@ class Layout:
     @property
     def shares_keys(self) -> bool:
         return self.kind in ("prefix", "buckets")
+
+    @property
+    def pattern(self) -> bytes:
+        return self.head + b"*" + self.tail
 
     def place(self, field: bytes) -> Place:
         inner = None

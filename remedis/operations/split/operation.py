@@ -1,5 +1,6 @@
-from collections import Counter
-from collections.abc import Callable, Iterator, Mapping
+"""The `split` task: its options, and which phase runs."""
+
+from collections.abc import Callable, Generator, Iterator, Mapping
 from functools import cached_property, partial
 from typing import Annotated, ClassVar, Literal, Self
 
@@ -10,31 +11,23 @@ from remedis.operations.base import Target
 from remedis.operations.events import Effect, Event, Step, Summary, Tally
 from remedis.operations.headroom import Memory
 from remedis.operations.keys import DatabaseOperation
-from remedis.operations.split import survey
+from remedis.operations.split.cleanup import Cleanup
+from remedis.operations.split.examiner import Examiner
+from remedis.operations.split.forecast import Forecast
 from remedis.operations.split.journal import About, Journal, open_journal
 from remedis.operations.split.layouts import Kind, Layout, fingerprint, retired_name
+from remedis.operations.split.limits import DeletionLimit
 from remedis.operations.split.phases import Phases
 from remedis.operations.split.reconciler import Preference, Reconciler
+from remedis.operations.split.rollback import Rollback
+from remedis.operations.split.source import require_hash
+from remedis.operations.split.stages import Stages
 from remedis.options import Duration, Glob, Metavar, Name, Positive, as_typed, flag
-from remedis.results import Change, Finding
+from remedis.results import Change, Finding, Severity
 from remedis.text import count, parse_name, show
 
 Phase = Literal["copy", "follow", "verify", "cutover", "rollback", "cleanup"]
 Work = Callable[[], Iterator[Event]]
-
-_AFTER_CUTOVER = "the cutover has been made; go on with --phase cleanup, or go back with --phase rollback"
-_OUT_OF_ORDER = {
-    ("cut", "copy"): _AFTER_CUTOVER,
-    ("cut", "follow"): _AFTER_CUTOVER,
-    ("cutting", "copy"): "a cutover was cut off; finish it with --phase cutover, or go back with --phase rollback",
-    ("cutting", "follow"): "a cutover was cut off; finish it with --phase cutover, or go back with --phase rollback",
-    ("cutting", "cleanup"): "a cutover was cut off; finish it with --phase cutover first",
-    ("copying", "cleanup"): "the source is still in use; run --phase cutover first, or give up with --phase rollback",
-    (
-        "rolled-back",
-        "cutover",
-    ): "the split was rolled back; take it up again with --phase copy, or end it with --phase cleanup",
-}
 
 
 class Split(DatabaseOperation[Work]):
@@ -62,8 +55,11 @@ class Split(DatabaseOperation[Work]):
     phase: Phase = Field("copy", description="What to do now.")
     quiet_for: Duration = Field(as_typed("10s"), description="How long the source must be unchanged before a cutover.")
     prefer: Preference | None = Field(
-        None, description="Settle conflicts: overwrite the targets that remedis made, or keep every target as it is."
+        None,
+        description="Which side is right. source: overwrite the targets that remedis made, and delete or copy again "
+        "many at once. target: keep every target as it is, even if many are gone.",
     )
+    allow_stall: bool = Field(False, description="Also copy and read fields that are too big to be handled gently.")
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
@@ -92,48 +88,24 @@ class Split(DatabaseOperation[Work]):
         return None if self.phase == "verify" else f"split:{fingerprint(self.key) % 2**32:08x}"
 
     def plan(self, target: Target) -> Iterator[Step[Work] | Event]:
-        copying = self.phase in ("copy", "follow")
-        with open_journal(target, self.key, create=copying and not target.run.check) as journal:
+        read_only = target.run.check or self.phase == "verify"
+        with open_journal(target, self.key, create=self._copies and not read_only, read_only=read_only) as journal:
             if journal.about.stage == "closed" and self.phase == "cleanup":
-                yield Summary("this split is finished and cleaned up")
+                yield from self._already_closed(target)
                 return
-            reconciler = Reconciler(target.keyspace, self._layout(journal, target), journal, self.prefer)
-            phases = Phases(target, reconciler, trust_emptiness=self.prefer == "source")
-            self._check_order(journal.about, phases)
-            _note_restarts(journal.about, target)
-            if phases.retired and target.keyspace.call("EXISTS", self.key):
+            examiner = Examiner(target.keyspace, self._layout(journal, target), journal, allow_stall=self.allow_stall)
+            stages = Stages(target, examiner.layout, journal)
+            stages.catch_up()
+            stages.require_order(self.phase)
+            if stages.retired and target.keyspace.call("EXISTS", self.key):
+                severity: Severity = "warning" if self.phase in ("cleanup", "rollback") else "critical"
                 message = "old code has created it again since the cutover, and those writes reach no target"
-                yield Finding(
-                    "source-recreated",
-                    "warning" if self.phase in ("cleanup", "rollback") else "critical",
-                    show(self.key),
-                    message,
-                )
-            if self.phase == "verify":
-                yield from self._verify(reconciler, phases)
-                return
-            effects: list[Effect] = []
-            limited = any(Memory.of(server).limit for server in target.keyspace.primaries)
-            if (target.run.check and self.phase not in ("rollback", "cleanup")) or (copying and limited):
-                forecast = survey.Forecast(reconciler, phases.source())
-                yield from forecast.run()
-                yield from forecast.tables()
-                forecast.require_room()
-                problems = reconciler.problems
-                blocking = problems["misfits"] + problems["conflicts"] * (not self.prefer)
-                if blocking and self.phase == "cutover" and not phases.retired:
-                    raise Failure(f"not ready for the cutover, because of {count(blocking, 'difference')}")
-                effects += self._forecast_effects(forecast.counts, reconciler.layout)
-            if target.run.check:
-                effects += self._phase_effects(journal, phases, reconciler.layout)
-            work = partial(phases.cutover, self.quiet_for) if self.phase == "cutover" else getattr(phases, self.phase)
-            yield Step(work, effects)
-            if not target.run.check:
-                yield Tally(
-                    fields=len(journal),
-                    conflicts=reconciler.problems["conflicts"],
-                    misfits=reconciler.problems["misfits"],
-                )
+                yield Finding("source-recreated", severity, show(self.key), message)
+            if target.may_read_keys:
+                yield from self._plan_phase(target, examiner, stages)
+            else:
+                yield from self._plan_without_reading(target, examiner, stages)
+            yield from examiner.values.findings(show(self.key))
 
     def apply(self, work: Work, target: Target) -> Iterator[Event]:
         return work()
@@ -141,17 +113,21 @@ class Split(DatabaseOperation[Work]):
     def summarise(self, counts: Mapping[str, int], check: bool) -> str:
         if check and self.phase in ("cutover", "rollback", "cleanup"):
             return f"ready for the {self.phase}"
-        verbs = {"created": "create", "updated": "update", "deleted": "delete"}
-        done = [f"{verb if check else past} {counts[past]:,}" for past, verb in verbs.items() if counts[past]]
-        said = f"{'would ' * check}{', '.join(done)} of the targets" if done else "the targets are current"
+        parts = []
+        if done := _describe_writes(counts, check):
+            parts.append(done)
         if self.phase == "cleanup":
-            said = f"{said}; " * bool(done) + "the journal is closed"
-        said += f", in {count(counts['keys'], 'new key')}" * (counts["keys"] not in (0, counts["created"]))
-        said += f"; {counts['left_to_the_application']:,} left to the application" * bool(
-            counts["left_to_the_application"]
-        )
-        problems = [count(counts[name], name[:-1]) for name in ("conflicts", "misfits") if counts[name]]
-        return said + f", except for {' and '.join(problems)}" * bool(problems)
+            parts.append("the journal is closed")
+        if left := counts["left_to_the_application"]:
+            parts.append(f"{left:,} left to the application")
+        said = "; ".join(parts) or "nothing to carry over"
+        nouns = {"conflicts": "conflict", "misfits": "misfit", "lost": "lost target"}
+        problems = [count(counts[name], noun) for name, noun in nouns.items() if counts[name]]
+        return f"{said}, except for {' and '.join(problems)}" if problems else said
+
+    @property
+    def _copies(self) -> bool:
+        return self.phase in ("copy", "follow")
 
     @cached_property
     def _given(self) -> dict[str, object]:
@@ -163,7 +139,7 @@ class Split(DatabaseOperation[Work]):
     def _layout(self, journal: Journal, target: Target) -> Layout:
         about = journal.about
         if about.stage in ("new", "closed"):
-            if self.phase not in ("copy", "follow"):
+            if not self._copies:
                 raise Failure(
                     f"{target.run.state.folder} has no journal of a split of {show(self.key)}. "
                     "Start with --phase copy, or point --state-dir at the folder that the copy used."
@@ -173,7 +149,7 @@ class Split(DatabaseOperation[Work]):
             if not target.keyspace.call("EXISTS", self.key):
                 raise Failure(f"there is no key {show(self.key)}")
             about = journal.about = About(
-                options={"separator": ":", "buckets": 0, **self._given}, servers=about.servers
+                options={"separator": ":", "buckets": 0, **self._given}, identity=about.identity
             )
         for name, value in self._given.items():
             if value != about.options[name]:
@@ -185,52 +161,105 @@ class Split(DatabaseOperation[Work]):
         separator, buckets = parse_name(about.options["separator"]), about.options["buckets"]
         return Layout(about.options["layout"], self.key, head, tail, separator, buckets, retired_name(self.key))
 
-    def _check_order(self, about: About, phases: Phases) -> None:
-        if about.stage == "cutting" and not phases.retired:
-            about.stage = "copying"
-        if about.stage == "rolling-back" and self.phase != "rollback":
-            raise Failure("a rollback was cut off; finish it with --phase rollback")
-        if cure := _OUT_OF_ORDER.get((about.stage, self.phase)):
-            raise Failure(f"--phase {self.phase} is out of order: {cure}")
-        if about.stage == "cut" and not phases.retired and self.phase != "cleanup":
-            raise Failure(f"the retired source, {show(retired_name(self.key))}, is gone; only --phase cleanup is left")
+    def _plan_phase(self, target: Target, examiner: Examiner, stages: Stages) -> Iterator[Step[Work] | Event]:
+        limit = DeletionLimit(target, examiner.journal, approved=self.prefer == "source")
+        reconciler = Reconciler(examiner, limit, self.prefer)
+        phases = Phases(reconciler, stages)
+        if self.phase == "verify":
+            yield from _verify(phases)
+            return
+        cleanup = Cleanup(target, reconciler, phases, stages, allow_stall=self.allow_stall)
+        effects: list[Effect] = []
+        if self._needs_forecast(target):
+            effects += yield from self._forecast(reconciler, phases, stages)
+        if target.run.check and self.phase == "cleanup":
+            yield from cleanup.foresee()
+        if target.run.check:
+            effects += self._phase_effects(examiner, stages)
+        works: dict[Phase, Work] = {
+            "copy": phases.copy,
+            "follow": phases.follow,
+            "cutover": partial(phases.cutover, self.quiet_for),
+            "rollback": Rollback(target, examiner, stages).run,
+            "cleanup": cleanup.run,
+        }
+        yield Step(works[self.phase], effects)
+        if not target.run.check:
+            problems = examiner.problems
+            yield Tally(fields=len(examiner.journal), conflicts=problems["conflicts"], misfits=problems["misfits"])
+            if problems["lost"]:
+                yield Tally(lost=problems["lost"])
 
-    def _verify(self, reconciler: Reconciler, phases: Phases) -> Iterator[Event]:
-        counts: Counter[str] = Counter()
-        yield from survey.verify(reconciler, phases.source(), counts)
-        yield Tally(counts)
-        theirs = counts["changed_targets"] + counts["deleted_targets"]
-        said = f"{count(counts['differences'], 'difference')}; {counts['current']:,} targets are current"
-        yield Summary(said + f", and the application has changed {theirs:,}" * bool(theirs))
+    def _plan_without_reading(self, target: Target, examiner: Examiner, stages: Stages) -> Iterator[Step[Work] | Event]:
+        """Even HLEN would reset the source's idle time, so this tells only which keys would be written."""
+        require_hash(target.keyspace, stages.source_key)
+        yield target.keys_not_read()
+        effects = list(self._phase_effects(examiner, stages))
+        if self._copies:
+            effects.append(Change(show(examiner.layout.pattern), None, "the source's fields, where they differ"))
+        yield Step(lambda: iter(()), effects)
+        yield Summary(f"would run --phase {self.phase}; the fields and their targets were not read")
 
-    def _forecast_effects(self, counts: Counter[str], layout: Layout) -> Iterator[Effect]:
+    def _needs_forecast(self, target: Target) -> bool:
+        if target.run.check:
+            return self._copies or self.phase == "cutover"
+        return self._copies and any(Memory.of(server).limit for server in target.keyspace.primaries)
+
+    def _forecast(self, reconciler: Reconciler, phases: Phases, stages: Stages) -> Generator[Event, None, list[Effect]]:
+        if self.phase == "cutover" and not stages.retired:
+            phases.require_renamable()
+        forecast = Forecast(reconciler, phases.source())
+        yield from forecast.run()
+        yield from forecast.tables()
+        forecast.require_room()
+        if self.phase == "cutover":
+            forecast.require_ready_for_cutover()
+        counts = forecast.counts
         if pending := counts["created"] + counts["updated"] + counts["deleted"]:
-            yield Change(show(layout.head + b"*" + layout.tail), None, pending, "fields carried over")
-            yield Tally(counts)
+            return [
+                Change(show(reconciler.examiner.layout.pattern), None, pending, "fields carried over"),
+                Tally(counts),
+            ]
+        return []
 
-    def _phase_effects(self, journal: Journal, phases: Phases, layout: Layout) -> Iterator[Effect]:
+    def _phase_effects(self, examiner: Examiner, stages: Stages) -> Iterator[Effect]:
+        journal, layout = examiner.journal, examiner.layout
         key, retired = show(self.key), show(layout.retired)
-        if self.phase == "cutover" and not phases.retired:
+        if self.phase == "cutover" and not stages.retired:
             yield Change(key, "the source", f"renamed to {retired}")
         elif self.phase == "cutover" and journal.about.stage == "cutting":
             yield Change(f"split of {key}", "cut off", "cut over")
-        elif self.phase == "rollback" and phases.retired:
+        elif self.phase == "rollback" and stages.retired:
             yield Change(key, f"retired as {retired}", "the source")
         elif self.phase == "rollback" and journal.about.stage != "rolled-back":
             yield Change(f"split of {key}", "under way", "rolled back")
         elif self.phase == "cleanup":
-            if phases.retired:
+            if stages.retired:
                 yield Change(retired, "the retired source", None)
             elif journal.about.stage == "rolled-back":
-                yield Change(
-                    show(layout.head + b"*" + layout.tail), f"those of our {len(journal):,} that are untouched", None
-                )
+                yield Change(show(layout.pattern), f"those of our {len(journal):,} that are untouched", None)
             yield Change(f"journal of {key}", "open", "closed")
 
+    def _already_closed(self, target: Target) -> Iterator[Event]:
+        if target.keyspace.call("EXISTS", retired := retired_name(self.key)):
+            message = "it is back, as after a restart from an older dump; check the targets before you delete it"
+            yield Finding("source-returned", "warning", show(retired), message)
+        yield Summary("this split is finished, and its journal is closed")
 
-def _note_restarts(about: About, target: Target) -> None:
-    """Writes that the replicas confirmed survive a failover. A primary that restarts may have lost some."""
-    for server in target.keyspace.primaries:
-        run_id = server.about.get("run_id", "")
-        about.restarted |= about.run_ids.get(server.endpoint.address, run_id) != run_id
-    about.run_ids = {server.endpoint.address: server.about.get("run_id", "") for server in target.keyspace.primaries}
+
+def _verify(phases: Phases) -> Iterator[Event]:
+    verification = yield from phases.verify()
+    yield from verification.findings()
+    yield Tally(verification.counts)
+    yield Summary(f"{count(verification.counts['differences'], 'difference')}; {verification.describe()}")
+
+
+def _describe_writes(counts: Mapping[str, int], check: bool) -> str:
+    verbs = {"created": "create", "updated": "update", "deleted": "delete"}
+    done = ", ".join(f"{verb if check else past} {counts[past]:,}" for past, verb in verbs.items() if counts[past])
+    if not done:
+        return ""
+    said = f"would {done} of the targets" if check else f"{done} of the targets"
+    if counts["keys"] not in (0, counts["created"]):
+        said += f", in {count(counts['keys'], 'new key')}"
+    return said

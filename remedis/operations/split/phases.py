@@ -1,66 +1,71 @@
-"""The phases that write. Each can be run again, from wherever it was cut off."""
+"""Copy, follow and the cutover. Each can be run again, from wherever it was cut off."""
 
 import time
-from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
 from contextlib import closing
 
 from remedis.errors import Failure, Refused
-from remedis.globs import escape_glob
-from remedis.operations.base import Target
+from remedis.fleet.keyspace import Keyspace
+from remedis.fleet.replication import ReplicaConfirmation
 from remedis.operations.events import Event, Pause, Progress, Summary, Tally
-from remedis.operations.keys import scanning
-from remedis.operations.removal.scanned import ScanCut
-from remedis.operations.removal.shredder import Shredder
-from remedis.operations.split import survey
-from remedis.operations.split.reconciler import Case, Reconciler, Seen
-from remedis.operations.split.rules import Verdict
+from remedis.operations.split.examiner import Case
+from remedis.operations.split.limits import many_are_gone
+from remedis.operations.split.reconciler import Reconciler
 from remedis.operations.split.source import Source, Watch
+from remedis.operations.split.stages import Stages
+from remedis.operations.split.verification import Verification, gone_finding
 from remedis.results import Change, Finding
 from remedis.text import count, show
 from remedis.units import format_duration
 
 _POLL = 0.05
 _PASS_ANYWAY = 60.0  # seconds; a write can fall between one WATCH and the next
-_FEW = 100
+_SAMPLE = 500  # targets
 
 
 class Phases:
-    def __init__(self, target: Target, reconciler: Reconciler, *, trust_emptiness: bool) -> None:
-        self._target = target
-        self._keyspace = target.keyspace
-        self._reconciler = reconciler
-        self._journal = reconciler.journal
-        self._key, self._retired = reconciler.layout.source, reconciler.layout.retired
-        self._trust_emptiness = trust_emptiness
-        self._told: set[Finding] = set()
+    """The phases that lead from the source to the targets."""
 
-    @property
-    def retired(self) -> bool:
-        """Whether the source has been renamed aside. A kill can leave the journal one step behind the server."""
-        stage = self._journal.about.stage
-        return stage in ("cutting", "cut", "rolling-back") and bool(self._keyspace.call("EXISTS", self._retired))
+    def __init__(self, reconciler: Reconciler, stages: Stages) -> None:
+        self._reconciler = reconciler
+        self._stages = stages
+        self._examiner = examiner = reconciler.examiner
+        self._keyspace, self._journal = examiner.keyspace, examiner.journal
+        self._key, self._retired = examiner.layout.source, examiner.layout.retired
+        self._told: set[Finding] = set()
+        self._first_pass_done = False
+        self._renaming = False  # a rename has been sent, and not yet reported
 
     def source(self) -> Source:
-        source = self._reconciler.open(self._retired if self.retired else self._key)
-        if not source.length and len(self._journal) > _FEW and not self._trust_emptiness:
-            raise Failure(
-                f"{show(source.key)} is gone, and carrying that over would delete "
-                f"{count(len(self._journal), 'target')}. "
-                "If that is right, add --prefer source."
-            )
+        """Begin a pass."""
+        source = self._examiner.open(self._stages.source_key)
+        self._reconciler.limit.begin_pass(source)
         return source
 
-    def copy(self, label: str = "copying") -> Iterator[Event]:
-        if self._journal.about.stage not in ("cutting", "cut"):
+    def verify(self, *, departed: bool = True) -> Generator[Progress, None, Verification]:
+        verification = Verification(self._examiner, self.source(), accept_gone=self._reconciler.prefer == "target")
+        yield from verification.run(departed=departed)
+        return verification
+
+    def copy(self, label: str = "copying", *, delete: bool = True) -> Iterator[Event]:
+        if not self._stages.retired:
             self._journal.enter("copying")
-        for event in self._reconciler.run(self.source(), label):
+        self._journal.merge()
+        gone = 0
+        if not self._first_pass_done:
+            gone = yield from self._count_if_many_gone()
+        source, copy_gone = self.source(), gone > 0 and self._reconciler.prefer == "source"
+        for event in self._reconciler.run(source, label, copy_gone=copy_gone, delete=delete):
             if not isinstance(event, Finding) or event not in self._told:
                 yield event
             if isinstance(event, Finding) and len(self._told) < 10_000:
                 self._told.add(event)
+        self._first_pass_done = True
+        if gone and not copy_gone:
+            yield gone_finding(source, gone, "warning")
 
     def follow(self) -> Iterator[Event]:
+        problems = self._examiner.problems
         with closing(Watch(self._keyspace, self._key)) as watch:
             label = "copying"
             while True:
@@ -68,92 +73,59 @@ class Phases:
                 yield from self.copy(label)
                 # A write just after the scan passed its field waits for the rest of this pass, and then the next.
                 label = f"following, lag {format_duration(time.monotonic() - started)}"
-                left = self._reconciler.problems.total()
-                while not watch.changed() and not self._reconciler.problems["raced"]:
-                    if time.monotonic() - started > _PASS_ANYWAY:
-                        break
-                    yield Pause(_POLL, "in sync, lag 0s" + f", but for {count(left, 'field')}" * bool(left))
+                waiting = "in sync, lag 0s"
+                if problems.total():
+                    waiting += f", but for {count(problems.total(), 'field')}"
+                while not watch.changed() and not problems["raced"] and time.monotonic() - started < _PASS_ANYWAY:
+                    yield Pause(_POLL, waiting)
 
     def cutover(self, quiet_for: float) -> Iterator[Event]:
-        if not self.retired:
-            if self._keyspace.call("EXISTS", self._retired):
-                raise Failure(f"{show(self._retired)} exists, and is not from this split; rename or delete it first")
+        self._stages.catch_up()
+        verification = None
+        if not self._stages.retired:
+            self.require_renamable()
             with closing(Watch(self._keyspace, self._key)) as watch:
-                yield from self._rename_when_quiet(watch, quiet_for)
+                verification = yield from self._rename_when_quiet(watch, quiet_for)
+        if self._renaming:
+            self._renaming = False
             yield Change(show(self._key), "the source", f"renamed to {show(self._retired)}")
-            self._keyspace.await_replicas()
+        confirm_replicas(self._keyspace)
         # Where the rename could not be made conditional, a write may have slipped in before it.
-        yield from self.copy("checking for late writes")
+        for event in self.copy("checking for late writes"):
+            if isinstance(event, Tally | Finding):
+                verification = None
+            yield event
         self._journal.enter("cut")
-        if late := self._reconciler.problems.total():
-            raise Failure(
-                f"the source is retired, but {count(late, 'late write')} could not be carried over; see the findings"
-            )
-        yield Summary(f"{count(len(self._journal), 'field')} verified; the source is retired as {show(self._retired)}")
+        verification = verification or (yield from self.verify())
+        yield from verification.findings()
+        verification.require_complete()
+        yield from self._warn_of_expiry(verification.source)
+        yield Tally(verified=verification.counts["verified"])
+        yield Summary(f"{verification.describe()}; the source is retired as {show(self._retired)}")
 
-    def rollback(self) -> Iterator[Event]:
-        if self.retired:
-            self._journal.enter("rolling-back")
-            if not self._keyspace.call("RENAMENX", self._retired, self._key):
-                self._journal.enter("cut")
-                aside = self._target.command(
-                    "delete", key=self._key, archive="recreated.ndjson", db=self._keyspace.db or None
-                )
-                raise Failure(
-                    f"old code has created {show(self._key)} again, and a rollback would overwrite it. Save it with "
-                    f"`{aside}`, roll back, and then `restore --merge` that file."
-                )
-            self._keyspace.await_replicas()
-            yield Change(show(self._key), f"retired as {show(self._retired)}", "the source")
-        elif self._journal.about.stage != "rolled-back":
-            yield Change(f"split of {show(self._key)}", "under way", "rolled back")
-        self._journal.enter("rolled-back")
-        yield from self.written_since()
+    def require_renamable(self) -> None:
+        if self._keyspace.call("EXISTS", self._retired):
+            raise self._name_taken()
+        if not self._keyspace.call("EXISTS", self._key):
+            raise Failure(f"{show(self._key)} is gone, so there is nothing to cut over from")
 
-    def written_since(self) -> Iterator[Event]:
-        """The targets that hold something which the source lacks."""
-        layout, written = self._reconciler.layout, 0
-        for case in self._journalled("looking at the targets"):
-            if not isinstance(case, Case):
-                yield case
-            elif case.row and case.verdict is not Verdict.WRITE:
-                written += 1
-                message = (
-                    f"the application has {'deleted' if case.held is None else 'written'} it; the source lacks that"
-                )
-                yield Finding("written-since", "warning", show(case.cell.place.key), message)
-        for page in self._keyspace.scan(escape_glob(layout.head) + b"*" + escape_glob(layout.tail)):
-            for key in self._not_only_ours([key for key in page.keys if key not in (self._key, self._retired)]):
-                written += 1
-                yield Finding("written-since", "warning", show(key), "it holds data that remedis did not write")
-            yield scanning(page)
-        yield Summary(f"the source is in place; {count(written, 'target')} written by others")
-
-    def cleanup(self) -> Iterator[Event]:
-        keyspace = self._keyspace
-        if self._journal.about.stage == "cut" and (length := keyspace.call("HLEN", self._retired)):
-            if not keyspace.offers("unlink"):
-                for cut in Shredder(self._target).rounds([ScanCut(self._retired, "hash", length, length, keyspace)]):
-                    yield Progress("removing the retired source", cut.removed, length, "fields")
-            keyspace.call(*keyspace.unlink(self._retired))
-            yield Change(show(self._retired), f"hash of {length:,} fields", None)
-        elif self._journal.about.stage == "rolled-back":
-            ours: list[Case] = []
-            for case in self._journalled("removing our targets"):
+    def _count_if_many_gone(self) -> Generator[Progress, None, int]:
+        """A pass trusts the journal for fields that have not changed, so the first one checks that trust."""
+        if not self._journal.last_id:
+            return 0
+        if self._reconciler.prefer != "source":
+            names, gone = self._journal.sample(_SAMPLE), 0
+            for case in self._examiner.look_up(self.source(), names, Progress("sampling the targets")):
                 if isinstance(case, Progress):
-                    yield from self._reconciler.write(ours, case)
-                    ours = []
                     yield case
-                elif isinstance(case, Case) and case.verdict is Verdict.WRITE:
-                    ours.append(case)
-                elif isinstance(case, Case) and case.held is not None:
-                    yield Tally(left_to_the_application=1)
-        keyspace.await_replicas()
-        self._journal.enter("closed")
-        yield Change(f"journal of {show(self._key)}", "open", "closed")
+                elif isinstance(case, Case):
+                    gone += case.is_gone
+            if not many_are_gone(gone, len(names)):
+                return 0
+        verification = yield from self.verify(departed=False)
+        return verification.counts["deleted_targets"] if verification.many_gone else 0
 
-    def _rename_when_quiet(self, watch: Watch, quiet_for: float) -> Iterator[Event]:
-        self._journal.enter("copying")
+    def _rename_when_quiet(self, watch: Watch, quiet_for: float) -> Generator[Event, None, Verification]:
         while True:
             quiet_since = time.monotonic()
             yield from self.copy("reconciling")
@@ -162,63 +134,44 @@ class Phases:
             if changed:
                 yield Pause(_POLL, "until old code stops writing to the source")
                 continue
-            counts: Counter[str] = Counter()
-            differences: list[Finding] = []
-            for event in survey.verify(self._reconciler, self.source(), counts):
-                if not isinstance(event, Finding):
-                    yield event
-                elif len(differences) < 1000:
-                    differences.append(event)
+            verification = yield from self.verify()
             if watch.changed():
                 continue
-            yield from differences
-            if counts["differences"]:
-                raise Failure(f"the source stays in place, because of {count(counts['differences'], 'difference')}")
-            self._journal.enter("cutting")
+            yield from verification.findings()
+            verification.require_complete()
             if self._rename(watch):
-                return
-            self._journal.enter("copying")
+                return verification
 
     def _rename(self, watch: Watch) -> bool:
-        if not self._keyspace.call("EXISTS", self._key):
-            raise Failure(f"{show(self._key)} is gone, so there is nothing to cut over from")
+        """False if the source has changed since it was verified."""
+        self.require_renamable()
+        self._journal.enter("cutting")
+        self._renaming = True
         try:
-            return watch.unless_changed(("RENAMENX", self._key, self._retired))
+            reply = watch.rename_unless_changed(self._retired)
         except Refused as refusal:
             if refusal.code != "OOM":
                 raise
-        # Over maxmemory, Redis 7.0 and earlier refuse a transaction.
-        return bool(self._keyspace.call("RENAMENX", self._key, self._retired))
+            # Over maxmemory, Redis 7.0 and earlier refuse a transaction.
+            reply = self._keyspace.call("RENAMENX", self._key, self._retired)
+        if reply != 1:
+            self._journal.enter("copying")
+        if reply == 0:
+            raise self._name_taken()
+        return reply == 1
 
-    def _journalled(self, label: str) -> Iterator[Case | Event]:
-        """Each field of the journal as if it had left the source: WRITE then means that its target is untouched."""
-        self._journal.merge()
-        done, total = 0, len(self._journal)
-        for names in Seen(self._journal).unseen():
-            for batch in self._reconciler.batches(names):
-                yield from self._reconciler.examine(batch, {})
-                done += len(batch)
-                yield Progress(label, done, total, "fields")
+    def _name_taken(self) -> Failure:
+        return Failure(f"{show(self._retired)} exists, and is not from this split; rename or delete it first")
 
-    def _not_only_ours(self, keys: list[bytes]) -> Iterator[bytes]:
-        layout = self._reconciler.layout
-        if not layout.shares_keys:
-            names = {key[len(layout.head) : len(key) - len(layout.tail)]: key for key in keys}
-            known = self._journal.rows(list(names))
-            yield from (key for name, key in names.items() if name not in known)
-            return
-        owned = self._journal.owned(keys)
-        for key in keys:
-            if key not in owned or self._has_other_fields(key):
-                yield key
+    def _warn_of_expiry(self, source: Source) -> Iterator[Finding]:
+        if source.expires_at:
+            left = max(0, source.expires_at - self._keyspace.primaries[0].now_ms()) // 1000
+            message = f"the targets have its TTL, and expire in {format_duration(left)} unless new code renews them"
+            yield Finding("targets-expire", "warning", show(self._key), message)
 
-    def _has_other_fields(self, key: bytes) -> bool:
-        layout = self._reconciler.layout
-        prefix = key[len(layout.head) : len(key) - len(layout.tail)] + layout.separator
-        if self._keyspace.call("TYPE", key) != b"hash":
-            return True
-        for page in Source(self._keyspace, key, None).pages():
-            names = [prefix + inner if layout.kind == "prefix" else inner for inner in page]
-            if len(self._journal.rows(names)) < len(names):
-                return True
-        return False
+
+def confirm_replicas(keyspace: Keyspace) -> None:
+    """Wait until the replicas have all that their primaries hold now, whoever wrote it."""
+    for shard, primary in zip(keyspace.layout.shards, keyspace.primaries, strict=True):
+        primary.info("server")  # this fails if it has restarted since we looked
+        ReplicaConfirmation(primary, [keyspace.server(host) for host in shard.replicas]).wait()

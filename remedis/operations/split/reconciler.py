@@ -1,267 +1,263 @@
 """A pass over the source that brings the targets up to date."""
 
-from collections import Counter
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
-from typing import Literal, TypeVar
+from dataclasses import replace
+from itertools import compress
+from typing import Literal
 
-from remedis.fleet.keyspace import Keyspace
+from remedis.errors import Failure
 from remedis.operations.events import Changes, Event, Progress, Tally
 from remedis.operations.headroom import Headroom
-from remedis.operations.split.journal import Journal
-from remedis.operations.split.layouts import Content, Layout, Misfit, fingerprint
-from remedis.operations.split.rules import Row, Status, Verdict, judge, resolve
-from remedis.operations.split.source import Fields, Source
-from remedis.operations.split.targets import ALIEN, Cell, Targets
+from remedis.operations.split.examiner import Case, Examiner
+from remedis.operations.split.journal import Seen
+from remedis.operations.split.layouts import Misfit, fingerprint
+from remedis.operations.split.limits import DeletionLimit
+from remedis.operations.split.rules import Row, Status, Verdict
+from remedis.operations.split.source import TTL_JITTER_MS, Fields, Source
+from remedis.operations.split.targets import Cell, TargetWriter, size_of
 from remedis.results import Finding
-from remedis.server.pacing import BatchSize
-from remedis.text import show
 
-T = TypeVar("T")
 Preference = Literal["source", "target"]
 _MOST_DEFERRED = 20_000
 _MEMORY_PER_FIELD = 300  # bytes beside its value, at most
 
 
-@dataclass(slots=True)
-class Case:
-    """One field, seen from all three sides."""
-
-    name: bytes
-    cell: Cell
-    row: Row | None
-    wanted: Row
-    held: Content | None
-    verdict: Verdict
-    foreign: bool  # its target key is not one that we made
-    settled: bool  # whether `row` is what the journal has
-
-
 class Reconciler:
-    def __init__(self, keyspace: Keyspace, layout: Layout, journal: Journal, prefer: Preference | None) -> None:
-        self.keyspace = keyspace
-        self.layout = layout
-        self.journal = journal
-        self.targets = Targets(keyspace, layout)
-        self.problems: Counter[str] = Counter()  # of the last pass
-        self._prefer = prefer
-        self._headroom = Headroom(keyspace)
-        self._creations = keyspace.session.batch_size(limit=200)  # WATCH slows down with the square of this
-        self._looks = keyspace.session.batch_size(limit=1024)
-        self._updates = keyspace.session.batch_size(limit=1024)
+    """Writes the targets. The journal hears of each write before the server does, so a kill in between is harmless."""
 
-    def open(self, key: bytes) -> Source:
-        self.journal.merge()
-        self.problems.clear()
-        source = Source(self.keyspace, key, self.journal.about.expires_at)
-        self.targets.key_expires_at = self.journal.about.expires_at = source.expires_at
-        return source
+    def __init__(self, examiner: Examiner, limit: DeletionLimit, prefer: Preference | None) -> None:
+        self.examiner = examiner
+        self.limit = limit
+        self.prefer = prefer
+        self._keyspace, self._layout, self._journal = examiner.keyspace, examiner.layout, examiner.journal
+        self._writer = TargetWriter(self._keyspace, self._layout, examiner.targets)
+        self._headroom = Headroom(self._keyspace)
+        self._creations = self._keyspace.session.batches(limit=200)  # WATCH slows down with the square of this
+        self._updates = self._keyspace.session.batches(limit=1024)
+        self._copy_gone = False
+        # Writes whose reply was lost, by field: what each did, and the fingerprint that it leaves.
+        self._unanswered: dict[bytes, tuple[str, int | None]] = {}
 
-    def run(self, source: Source, label: str) -> Iterator[Event]:
-        """Fields that are new are copied in bulk. Those that changed, or went, get the three-way rule."""
-        journal, seen, done = self.journal, Seen(self.journal), 0
-        thorough = self._prefer is not None and journal.about.restarted
+    def run(self, source: Source, label: str, *, copy_gone: bool = False, delete: bool = True) -> Iterator[Event]:
+        """Fields that are new are copied in bulk. Those that changed, or went, get the three-way rule.
+
+        With `copy_gone`, targets that are gone are made again, although the application may have deleted them.
+        """
+        journal, seen, done = self._journal, Seen(self._journal), 0
+        self._copy_gone, self._writer.key_expires_at = copy_gone, source.expires_at
         deferred: list[bytes] = []
         for page in source.pages():
             done += len(page)
             progress = Progress(label, done, max(done, source.length), "fields")
-            changed = []
-            for name, row_id, known, expires_at, status in journal.sources(list(page)) if seen.any else ():
-                seen.mark(row_id)
-                value, expiry = page.pop(name)
-                if fingerprint(value) != known or expiry != expires_at or status == Status.IN_DOUBT or thorough:
-                    changed.append(name)
-            yield from self._reconcile(source, changed, progress)
+            if seen.any:
+                yield from self._reconcile(source, self._take_changed(page, seen), progress)
             yield from self._create(page, deferred, progress)
             if len(deferred) > _MOST_DEFERRED:
                 journal.merge()
-                yield from self._reconcile(source, deferred, progress)
+                yield from self._reconcile(source, list(dict.fromkeys(deferred)), progress)
                 deferred = []
             yield progress
         progress = Progress(label, done, done, "fields")
-        for names in seen.unseen():
-            yield from self._reconcile(source, names, progress)
         journal.merge()
         yield from self._reconcile(source, list(dict.fromkeys(deferred)), progress)
-        journal.about.restarted &= not thorough
+        if delete:
+            yield from self._delete_departed(source, seen, progress)
+        # Such a pass has looked at every target.
+        journal.about.restarted &= bool(self.examiner.problems["lost"] or self.examiner.problems["raced"])
         journal.commit()
 
-    def examine(self, names: Sequence[bytes], fields: Fields) -> Iterator[Case | Finding]:
-        """Compare, in one batch, without writing. A name that is not in `fields` has left the source."""
-        cells = {}
-        for name in names:
-            try:
-                value, expires_at = fields.get(name, (None, None))
-                cells[name] = Cell(
-                    self.layout.place(name), None if value is None else self.layout.content(value), expires_at
-                )
-            except Misfit as misfit:
-                yield self._misfit(name, misfit)
-        rows, foreign = self.journal.rows(list(cells)), self._foreign_hashes(list(cells.values()))
-        contents = self.targets.read([cell.place for cell in cells.values()])
-        self._looks.observe(self.keyspace.spent, len(cells))
-        for (name, cell), held in zip(cells.items(), contents, strict=True):
-            target = None if held is None else fingerprint(held)
-            row = resolve(rows.get(name), target)
-            wanted = Row(None, None, None)
-            if cell.content is not None:
-                wanted = Row(fingerprint(fields[name][0]), cell.expires_at, fingerprint(cell.content))
-            verdict = judge(row, wanted, target)
-            alien = cell.place.key in foreign or (not self.layout.shares_keys and row is None and held is not None)
-            if alien and verdict is Verdict.WRITE:
-                verdict = Verdict.CONFLICT
-            yield Case(name, cell, row, wanted, held, verdict, alien or held is ALIEN, row == rows.get(name))
-
-    def batches(self, items: Sequence[T], size: BatchSize | None = None) -> Iterator[Sequence[T]]:
-        start = 0
-        while batch := items[start : start + (size or self._looks).value]:
-            start += len(batch)
-            yield batch
-
-    def conflict(self, case: Case) -> Finding:
-        self.problems["conflicts"] += 1
-        cause = "it exists, and remedis did not make it" if case.foreign else "it and its field have both changed"
-        message = f"{cause}, so field {show(case.name)} is not carried over; --prefer settles that"
-        return Finding("conflict", "warning", show(case.cell.place.key), message)
-
-    def lost(self, case: Case) -> bool:
-        """After a restart, a target that is gone may never have reached the disk."""
-        ours = case.row is not None and case.row.status == Status.OURS
-        return self.journal.about.restarted and ours and case.verdict is Verdict.THEIRS and case.held is None
+    def would_write(self, case: Case) -> bool:
+        if case.verdict is Verdict.WRITE or (self._copy_gone and case.is_gone):
+            return True
+        return self.prefer == "source" and (case.lost or case.verdict is Verdict.CONFLICT) and not case.foreign
 
     def write(self, cases: Sequence[Case], progress: Progress) -> Iterator[Event]:
-        """The journal hears of each write before the server does, so a kill in between is harmless."""
-        for batch in self.batches(cases, self._updates):
-            previous = [None if case.held is None else fingerprint(case.held) for case in batch]
-            if self.layout.shares_keys:
-                self.journal.own(case.cell.place.key for case in batch if case.cell.content is not None)
-            self.journal.put(
-                {
-                    case.name: case.wanted._replace(previous=before, status=Status.IN_DOUBT)
-                    for case, before in zip(batch, previous, strict=True)
-                }
+        self._require_room([(case.cell, size_of(case.cell.content), size_of(case.held)) for case in cases])
+        max_bytes = self.examiner.targets.batch_bytes(case.cell.place.key for case in cases)
+        for batch in self._updates.split(cases, _bytes_to_write, max_bytes=max_bytes):
+            if self._layout.shares_keys:
+                self._journal.own(case.cell.place.key for case in batch if case.cell.content is not None)
+            self._journal.put(
+                {c.name: c.wanted._replace(previous=c.held_fingerprint, status=Status.IN_DOUBT) for c in batch}
             )
-            made = self.targets.replace([(case.cell, case.held, self._sets_ttl(case)) for case in batch])
-            self._updates.observe(self.keyspace.spent, len(batch))
-            self.keyspace.await_replicas()
+            unanswered = {case.name: (case.action, case.wanted.written) for case in batch if not case.matches}
+            self._unanswered |= unanswered
+            made = self._writer.replace([(case.cell, case.held, _sets_ttl(case)) for case in batch])
+            for name in unanswered:
+                del self._unanswered[name]
             outcomes = list(zip(batch, made, strict=True))
-            self.journal.put({c.name: (c.wanted if c.wanted.source else None) if ok else c.row for c, ok in outcomes})
-            self.problems["raced"] += made.count(False)
-            done = [case for case, ok in outcomes if ok]
-            yield from _effects("deleted", [case.cell for case in done if case.cell.content is None])
-            written = [case for case in done if case.cell.content is not None]
-            yield from _effects("created", [case.cell for case in written if case.held is None])
-            yield from _effects("updated", [case.cell for case in written if case.held is not None])
+            for action in ("deleted", "created", "updated"):
+                yield from _effects(action, [case.cell for case, ok in outcomes if ok and case.action == action])
+            self._keyspace.await_replicas()
+            self._journal.put({case.name: _row_after_write(case) if ok else case.row for case, ok in outcomes})
+            self.examiner.problems["raced"] += made.count(False)
             yield progress
 
-    def _reconcile(self, source: Source, names: Sequence[bytes], progress: Progress) -> Iterator[Event]:
-        for batch in self.batches(names):
-            notes: dict[bytes, Row | None] = {}
-            writes = []
-            for case in self.examine(batch, source.read(batch)):
-                if isinstance(case, Finding):
-                    yield case
-                    continue
-                disputed = case.verdict is Verdict.CONFLICT or self.lost(case)
-                if case.verdict is Verdict.WRITE or (disputed and self._prefer == "source" and not case.foreign):
-                    writes.append(case)
-                elif case.verdict is Verdict.AGREED or (disputed and self._prefer == "target"):
-                    notes[case.name] = case.wanted._replace(status=Status.THEIRS) if case.wanted.source else None
-                    yield Tally(left_to_the_application=1)
-                else:
-                    notes |= {} if case.settled else {case.name: case.row}
-                    yield from [self.conflict(case)] if case.verdict is Verdict.CONFLICT else ()
-            self.journal.put(notes)
-            self._make_room([case.cell for case in writes if case.held is None])
+    def count_unanswered(self, cases: Sequence[Case]) -> Iterator[Event]:
+        """The effects of those writes whose reply was lost, and which the targets show to have happened."""
+        done: dict[str, list[Cell]] = {}
+        for case in cases:
+            action, written = self._unanswered.pop(case.name, ("", None))
+            if action and written == case.held_fingerprint:
+                done.setdefault(action, []).append(case.cell)
+        for action, cells in done.items():
+            yield from _effects(action, cells)
+
+    def _take_changed(self, page: Fields, seen: Seen) -> list[bytes]:
+        """Remove from the page the fields that the journal knows. Returns those whose targets need a look."""
+        look_at_all = self._copy_gone or self._journal.about.restarted
+        changed = []
+        for name, row_id, known, expires_at, status in self._journal.sources(list(page)):
+            seen.mark(row_id)
+            value, expiry = page.pop(name)
+            if look_at_all or fingerprint(value) != known or expiry != expires_at or status == Status.IN_DOUBT:
+                changed.append(name)
+        return changed
+
+    def _delete_departed(self, source: Source, seen: Seen, progress: Progress) -> Iterator[Event]:
+        """Deletions come last, when their number is known."""
+        length = self.limit.require_intact(source)
+        if not self.limit.allows(sum(map(len, seen.unseen())), length):
+            deletions = 0  # fewer, if the application has deleted targets itself
+            for names in seen.unseen():
+                for case in self.examiner.look_up(source, names, progress):
+                    if isinstance(case, Progress):
+                        yield case
+                    elif isinstance(case, Case) and case.action == "deleted" and self.would_write(case):
+                        deletions += 1
+            self.limit.require(source, deletions, length)
+        for names in seen.unseen():
+            yield from self._reconcile(source, names, progress, delete=True)
+        self.limit.end_pass(length)
+
+    def _reconcile(
+        self, source: Source, names: Sequence[bytes], progress: Progress, *, delete: bool = False
+    ) -> Iterator[Event]:
+        for batch, fields in source.read(names):
+            examined = list(self.examiner.examine(batch, fields))
+            yield from (finding for finding in examined if isinstance(finding, Finding))
+            cases = [case for case in examined if isinstance(case, Case)]
+            yield from self.count_unanswered(cases)
+            yield from self._leave([case for case in cases if not self.would_write(case)])
+            # A field that went after the scan met it waits for the next pass, which counts it with the others.
+            writes = [case for case in cases if self.would_write(case) and (delete or case.action != "deleted")]
             yield from self.write(writes, progress)
             yield progress
 
+    def _leave(self, cases: Sequence[Case]) -> Iterator[Event]:
+        """Bring the journal up to date on targets whose values stay as they are."""
+        notes: dict[bytes, Row | None] = {}
+        theirs = []
+        for case in cases:
+            disputed = case.lost or case.verdict is Verdict.CONFLICT
+            if disputed and self.prefer != "target":
+                yield self.examiner.dispute(case)
+            elif self._went_back_with_its_field(case):
+                notes[case.name] = _row_after_write(case)
+            elif disputed or case.verdict is Verdict.AGREED:
+                theirs.append(case)
+                notes[case.name] = None if case.action == "deleted" else case.wanted._replace(status=Status.THEIRS)
+            if not case.settled:
+                notes.setdefault(case.name, case.row)
+        yield from self._extend_ttls(theirs)
+        self._journal.put(notes)
+        if theirs:
+            yield Tally(left_to_the_application=len(theirs))
+
+    def _went_back_with_its_field(self, case: Case) -> bool:
+        """After a restart from an older dump both sides have changed alike, and the target is still ours."""
+        ours = case.row is not None and case.row.status == Status.OURS and not case.lost
+        return self._journal.about.restarted and ours and case.verdict is Verdict.AGREED and case.matches
+
+    def _extend_ttls(self, cases: Sequence[Case]) -> Iterator[Event]:
+        """A target that the application has written must not expire by a TTL of ours that the source has shed."""
+        given = {}
+        for case in cases:
+            old = case.row.expires_at if case.row else None
+            new = self._writer.expiry_of_key(case.cell)
+            if old and case.action == "updated" and not case.foreign and (new is None or new > old):
+                given[case.cell.place.key] = case.cell, old
+        expiries = zip(given.values(), self.examiner.targets.expiries(list(given)), strict=True)
+        cells = [cell for (cell, old), actual in expiries if actual and abs(actual - old) < TTL_JITTER_MS]
+        for batch in self._updates.split(cells):
+            made = self._writer.set_ttls(batch)
+            yield from _effects("updated", [cell for cell, ok in zip(batch, made, strict=True) if ok])
+            self._keyspace.await_replicas()
+
     def _create(self, fields: Fields, deferred: list[bytes], progress: Progress) -> Iterator[Event]:
         """A field whose target exists is deferred: the scan may have given it twice, and the target be ours."""
-        layout, cells = self.layout, {}
+        layout, cells = self._layout, {}
         for name, (value, expires_at) in fields.items():
             try:
                 cells[name] = Cell(layout.place(name), layout.content(value), expires_at)
             except Misfit as misfit:
-                yield self._misfit(name, misfit)
-        taken: set[bytes] = set()
-        for batch in self.batches(list(cells.values()), self._creations):
-            taken |= self._occupied(batch)
-        deferred += [name for name, cell in cells.items() if cell.place.key in taken]
-        if not (names := [name for name, cell in cells.items() if cell.place.key not in taken]):
-            return
-        self._make_room([cells[name] for name in names])
-        if layout.shares_keys:
-            self.journal.own({cells[name].place.key for name in names})
-        self.journal.intend(
-            (name, fingerprint(fields[name][0]), fields[name][1], fingerprint(cells[name].content or b""))
-            for name in names
-        )
+                yield self.examiner.misfit(name, misfit)
+        if taken := self._occupied(list(cells.values())):
+            deferred += [name for name, cell in cells.items() if cell.place.key in taken]
+            cells = {name: cell for name, cell in cells.items() if cell.place.key not in taken}
+        if cells:
+            yield from self._create_free(fields, cells, deferred, replace(progress, safe=False))
+
+    def _create_free(
+        self, fields: Fields, cells: dict[bytes, Cell], failed_so_far: list[bytes], progress: Progress
+    ) -> Iterator[Event]:
+        # A target holds no more than its field's value.
+        sizes = {name: len(name) + len(fields[name][0]) for name in cells}
+        self._require_room([(cell, sizes[name], 0) for name, cell in cells.items()])
+        if self._layout.shares_keys:
+            self._journal.own({cell.place.key for cell in cells.values()})
+        written = {name: fingerprint(cell.content or b"") for name, cell in cells.items()}
+        self._journal.intend((name, fingerprint(fields[name][0]), fields[name][1], written[name]) for name in cells)
+        max_bytes = self.examiner.targets.batch_bytes(cell.place.key for cell in cells.values())
         made: list[bool] = []
-        for some in self.batches(names, self._creations):
-            made += self.targets.create([cells[name] for name in some])
-            self._creations.observe(self.keyspace.spent, len(some))
-            yield Progress(progress.label, progress.done, progress.total, "fields", safe=False)
-        self.keyspace.await_replicas()
-        failed = [name for name, ok in zip(names, made, strict=True) if not ok]
-        self.journal.confirm(failed)
-        deferred += failed
-        yield from _effects("created", [cells[name] for name, ok in zip(names, made, strict=True) if ok])
+        try:
+            for names in self._creations.split(list(cells), sizes.__getitem__, max_bytes=max_bytes):
+                made += self._writer.create([cells[name] for name in names])
+                yield progress
+            self._keyspace.await_replicas()
+        except Failure:
+            self._unanswered |= {name: ("created", written[name]) for name in list(cells)[len(made) :]}
+            yield from _effects("created", list(compress(cells.values(), made)))
+            raise
+        failed = [name for name, ok in zip(cells, made, strict=True) if not ok]
+        self._journal.confirm(failed)
+        failed_so_far += failed
+        yield from _effects("created", list(compress(cells.values(), made)))
 
     def _occupied(self, cells: Sequence[Cell]) -> set[bytes]:
-        if not self.layout.shares_keys:
-            return self.targets.existing([cell.place.key for cell in cells])
+        targets = self.examiner.targets
+        if not self._layout.shares_keys:
+            return targets.existing([cell.place.key for cell in cells])
         # Looking first keeps a kill from making the application's field look like ours.
-        contents = self.targets.read([cell.place for cell in cells])
-        filled = {cell.place.key for cell, held in zip(cells, contents, strict=True) if held is not None}
-        return filled | self._foreign_hashes(cells)
+        filled = compress(cells, targets.filled([cell.place for cell in cells]))
+        return {cell.place.key for cell in filled} | self.examiner.foreign_hashes(cells)
 
-    def _foreign_hashes(self, cells: Sequence[Cell]) -> set[bytes]:
-        if not self.layout.shares_keys:
-            return set()
-        keys = list({cell.place.key for cell in cells})
-        return self.targets.existing(list(set(keys) - self.journal.owned(keys)))
-
-    def _sets_ttl(self, case: Case) -> bool:
-        """A TTL that the application gave the target stays, unless the source's has changed."""
-        return bool(case.cell.expires_at) or (case.row is not None and case.row.expires_at is not None)
-
-    def _make_room(self, cells: Sequence[Cell]) -> None:
-        if cells and self._headroom.matters:
-            self._headroom.require(sum(_MEMORY_PER_FIELD + size_of(cell.content) for cell in cells))
-
-    def _misfit(self, name: bytes, misfit: Misfit) -> Finding:
-        self.problems["misfits"] += 1
-        return Finding(
-            "misfit", "warning", show(name), f"this field does not fit the layout {self.layout.kind}: {misfit}"
-        )
+    def _require_room(self, writes: Sequence[tuple[Cell, int, int]]) -> None:
+        """Each write is a cell, its new size and its old size."""
+        if not writes:
+            return
+        cell, new, old = max(writes, key=lambda write: max(write[1:]))
+        self.examiner.values.require_gentle(cell.place.key, max(new, old))
+        if self._headroom.matters:
+            self._headroom.require(sum(max(0, new - old) if old else new + _MEMORY_PER_FIELD for _, new, old in writes))
 
 
-class Seen:
-    """Which of the journal's rows a pass has met. The others have left the source."""
-
-    def __init__(self, journal: Journal) -> None:
-        self._journal = journal
-        self._last = journal.last_id
-        self._bits = bytearray(self._last // 8 + 1)
-        self.any = self._last > 0
-
-    def mark(self, row_id: int) -> None:
-        if row_id <= self._last:
-            self._bits[row_id >> 3] |= 1 << (row_id & 7)
-
-    def unseen(self) -> Iterator[list[bytes]]:
-        for start in range(0, len(self._bits), 512):
-            gaps = ((at, byte) for at, byte in enumerate(self._bits[start : start + 512], start) if byte != 0xFF)
-            ids = [at * 8 + bit for at, byte in gaps for bit in range(8) if not byte >> bit & 1]
-            if names := self._journal.fields_with([row_id for row_id in ids if row_id <= self._last]):
-                yield names
+def _bytes_to_write(case: Case) -> int:
+    """The compare-and-set reads the old value."""
+    return size_of(case.cell.content) + size_of(case.held)
 
 
-def size_of(content: Content | None) -> int:
-    if isinstance(content, dict):
-        return sum(map(len, content)) + sum(map(len, content.values()))
-    return len(content or b"")
+def _sets_ttl(case: Case) -> bool:
+    """A TTL that the application gave the target stays, unless the source's has changed."""
+    return case.lost or bool(case.cell.expires_at) or (case.row is not None and case.row.expires_at is not None)
+
+
+def _row_after_write(case: Case) -> Row | None:
+    if case.action == "deleted":
+        return None
+    if case.row and case.row.written == case.wanted.written:
+        return case.wanted._replace(previous=case.row.previous)
+    return case.wanted._replace(previous=case.row.written if case.row else None)
 
 
 def _effects(what: str, cells: Sequence[Cell]) -> Iterator[Event]:

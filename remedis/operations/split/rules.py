@@ -5,6 +5,8 @@ from typing import NamedTuple
 
 
 class Status(IntEnum):
+    """Who has written a target, as far as the journal knows."""
+
     OURS = 0  # we wrote `written` to the target
     IN_DOUBT = 1  # we set out to; the target holds that or `previous`
     THEIRS = 2  # the application has written the target, so we never will
@@ -16,11 +18,13 @@ class Row(NamedTuple):
     source: int | None
     expires_at: int | None
     written: int | None
-    previous: int | None = None
+    previous: int | None = None  # what the target held before our last write
     status: Status = Status.OURS
 
 
 class Verdict(Enum):
+    """Which side has changed since the journal's row was written."""
+
     CURRENT = auto()  # the target is as we left it, and the source has not changed
     THEIRS = auto()  # only the target has changed
     AGREED = auto()  # both have changed, to the same
@@ -28,19 +32,27 @@ class Verdict(Enum):
     CONFLICT = auto()
 
 
-_UNKNOWN = 0
+UNKNOWN = 0  # a fingerprint or an expiry that equals no other
 
 
 def resolve(row: Row | None, target: int | None) -> Row | None:
     """Settle a write that was cut off, by what the target holds."""
     if row is None or row.status != Status.IN_DOUBT:
         return row
-    if target == row.written:
-        return None if target is None else Row(row.source, row.expires_at, target)
-    if target is None and row.previous is None:
+    if target is None and None in (row.written, row.previous):
         return None
+    if target == row.written:
+        # Where a write changes only the TTL, the value does not show whether it happened.
+        return Row(row.source, UNKNOWN if target == row.previous else row.expires_at, target, row.previous)
     # The write did not happen, or the application has written since. Either way the source counts as changed.
-    return Row(_UNKNOWN, _UNKNOWN, row.previous)
+    return Row(UNKNOWN, UNKNOWN, row.previous)
+
+
+def has_expired(row: Row, wanted: Row, target: int | None, now_ms: int) -> bool:
+    """Whether the target went by the TTL that we gave it, while its field got a new one."""
+    due = bool(row.expires_at and row.expires_at <= now_ms)
+    renewed = wanted.source is not None and wanted.expires_at != row.expires_at
+    return target is None and row.status == Status.OURS and due and renewed
 
 
 def judge(row: Row | None, wanted: Row, target: int | None) -> Verdict:
@@ -49,6 +61,8 @@ def judge(row: Row | None, wanted: Row, target: int | None) -> Verdict:
     untouched = target == known.written and known.status == Status.OURS
     if (known.source, known.expires_at) == (wanted.source, wanted.expires_at):
         return Verdict.CURRENT if untouched else Verdict.THEIRS
+    if target is None and wanted.written is None:
+        return Verdict.AGREED
     if untouched:
         return Verdict.WRITE
     # A new TTL alone is no reason to stop the migration over a target that is the application's now.

@@ -1,4 +1,4 @@
-"""Reading and writing the targets. Every write is conditional on what was read."""
+"""Writing the targets. Every write is conditional on what was read."""
 
 from collections.abc import Sequence
 from itertools import chain
@@ -7,10 +7,9 @@ from typing import Any, NamedTuple
 from remedis.errors import Disrupted
 from remedis.fleet.guarded import Guarded, write_guarded
 from remedis.fleet.keyspace import Keyspace
-from remedis.operations.split.layouts import MAX_MEMBERS, Content, Layout, Place
-from remedis.server.wire import Command, ErrorReply
-
-ALIEN = {b"": b"another type, or far more than we would write"}
+from remedis.operations.split.layouts import Content, Layout, Place
+from remedis.operations.split.target_reader import TargetReader
+from remedis.server.wire import Command
 
 
 class Cell(NamedTuple):
@@ -21,21 +20,20 @@ class Cell(NamedTuple):
     expires_at: int | None
 
 
-class Targets:
-    def __init__(self, keyspace: Keyspace, layout: Layout) -> None:
+def size_of(content: Content | None) -> int:
+    if isinstance(content, dict):
+        return sum(map(len, content)) + sum(map(len, content.values()))
+    return len(content or b"")
+
+
+class TargetWriter:
+    """Sends one batch of writes, and tells from the replies which were made."""
+
+    def __init__(self, keyspace: Keyspace, layout: Layout, reader: TargetReader) -> None:
         self._keyspace = keyspace
         self._layout = layout
+        self._reader = reader
         self.key_expires_at: int | None = None  # the source's own TTL, which shared hashes get as a whole
-
-    def existing(self, keys: Sequence[bytes]) -> set[bytes]:
-        keyspace = self._keyspace
-        if not keys or not (keyspace.is_cluster or keyspace.call("EXISTS", *keys)):
-            return set()
-        return {key for key, exists in zip(keys, keyspace.each(("EXISTS",), keys), strict=True) if exists}
-
-    def read(self, places: Sequence[Place]) -> list[Content | None]:
-        replies = self._keyspace.pipeline([self._read(place) for place in places], allow=("WRONGTYPE",))
-        return [_content(reply) for reply in replies]
 
     def create(self, cells: Sequence[Cell]) -> list[bool]:
         """Make each cell unless it exists."""
@@ -54,11 +52,20 @@ class Targets:
 
     def replace(self, changes: Sequence[tuple[Cell, Content | None, bool]]) -> list[bool]:
         """Each is a cell, what its target must still hold, and whether its TTL is to be set."""
-        units = [
-            Guarded(cell.place.key, self._guards(cell.place, old), self._writes(cell, old) + self._ttl(cell) * set_ttl)
-            for cell, old, set_ttl in changes
-        ]
+        units = []
+        for cell, old, set_ttl in changes:
+            writes = self._writes(cell, old)
+            if set_ttl:
+                writes += self._ttl(cell)
+            units.append(Guarded(cell.place.key, self._guards(cell.place, old), writes))
         return write_guarded(self._keyspace, units)
+
+    def set_ttls(self, cells: Sequence[Cell]) -> list[bool]:
+        """Give the keys of these cells their TTL, and leave their values alone."""
+        return [reply == 1 for reply in self._keyspace.pipeline([self._ttl(cell)[0] for cell in cells])]
+
+    def expiry_of_key(self, cell: Cell) -> int | None:
+        return cell.expires_at if cell.place.field is None else self.key_expires_at
 
     def _create_together(self, cells: Sequence[Cell]) -> bool:
         """One transaction for a batch of hashes is several times quicker than a script for each."""
@@ -68,23 +75,15 @@ class Targets:
         writes = [] if taken else [self._writes(cell, None)[0] for cell in cells]
         if server.wire() is not wire:
             raise Disrupted("the connection broke during a WATCH")
-        spent = server.spent
-        done = server.pipeline([("MULTI",), *writes, ("EXEC",)])[-1]
-        self._keyspace.spent = max(spent, server.spent)
-        return bool(done)
-
-    def _read(self, place: Place) -> Command:
-        if place.field is not None:
-            return ("HGET", place.key, place.field)
-        # Not HGETALL: a key that is not ours may be huge.
-        return ("HSCAN", place.key, 0, "COUNT", 2 * MAX_MEMBERS) if self._layout.kind == "json" else ("GET", place.key)
+        replies = server.pipeline([("MULTI",), *writes, ("EXEC",)])[-1]
+        return bool(replies) and all(isinstance(reply, int) for reply in replies)
 
     def _guards(self, place: Place, old: Content | None) -> list[tuple[Command, Any]]:
         if isinstance(old, dict):
             return [(("HLEN", place.key), len(old)), (("HMGET", place.key, *old), list(old.values()))]
         if old is None and place.field is None:
             return [(("EXISTS", place.key), 0)]
-        return [(self._read(place), old)]
+        return [(self._reader.command(place), old)]
 
     def _writes(self, cell: Cell, old: Content | None) -> list[Command]:
         (key, inner), content, _ = cell
@@ -100,17 +99,8 @@ class Targets:
         (key, inner), content, expires_at = cell
         if content is None:
             return []
-        of_key = expires_at if inner is None else self.key_expires_at
+        of_key = self.expiry_of_key(cell)
         commands: list[Command] = [("PEXPIREAT", key, of_key) if of_key else ("PERSIST", key)]
         if inner is not None and expires_at and expires_at != of_key:  # HSET has cleared the field's old TTL
             commands.append(("HPEXPIREAT", key, expires_at, "FIELDS", 1, inner))
         return commands
-
-
-def _content(reply: Any) -> Content | None:
-    if isinstance(reply, ErrorReply):
-        return ALIEN
-    if not isinstance(reply, list):
-        return None if reply is None else bytes(reply)
-    cursor, flat = reply
-    return ALIEN if cursor != b"0" else dict(zip(flat[::2], flat[1::2], strict=True)) or None

@@ -1,0 +1,96 @@
+"""Going back to the source, and listing what it lacks."""
+
+from collections.abc import Iterator
+
+from remedis.errors import Failure
+from remedis.globs import escape_glob
+from remedis.operations.base import Target
+from remedis.operations.events import Event, Progress, Summary
+from remedis.operations.keys import scanning
+from remedis.operations.split.examiner import Case, Examiner
+from remedis.operations.split.journal import Seen
+from remedis.operations.split.phases import confirm_replicas
+from remedis.operations.split.rules import Verdict
+from remedis.operations.split.stages import Stages
+from remedis.results import Change, Finding
+from remedis.text import count, show
+
+
+class Rollback:
+    """Gives the source its name back. The targets stay until the cleanup."""
+
+    def __init__(self, target: Target, examiner: Examiner, stages: Stages) -> None:
+        self._target = target
+        self._examiner = examiner
+        self._stages = stages
+        self._keyspace, self._layout, self._journal = examiner.keyspace, examiner.layout, examiner.journal
+        self._key, self._retired = self._layout.source, self._layout.retired
+
+    def run(self) -> Iterator[Event]:
+        if self._stages.retired:
+            self._keyspace.session.require_fenced()
+            self._rename_back()
+            yield Change(show(self._key), f"retired as {show(self._retired)}", "the source")
+        elif self._journal.about.stage != "rolled-back":
+            yield Change(f"split of {show(self._key)}", "under way", "rolled back")
+        confirm_replicas(self._keyspace)
+        self._journal.enter("rolled-back")
+        written = 0
+        for event in self._written_since():
+            written += isinstance(event, Finding)
+            yield event
+        if self._keyspace.call("EXISTS", self._key):
+            yield Summary(f"the source is in place; {count(written, 'target')} written by others")
+        else:
+            yield Finding("source-gone", "warning", show(self._key), "it is gone, so the targets may be the last copy")
+            yield Summary("the split is rolled back, but the source is gone")
+
+    def _rename_back(self) -> None:
+        self._journal.enter("rolling-back")
+        if not self._keyspace.call("RENAMENX", self._retired, self._key):
+            self._journal.enter("cut")
+            aside = self._target.command(
+                "delete", key=self._key, archive="recreated.ndjson", db=self._keyspace.db or None
+            )
+            raise Failure(
+                f"old code has created {show(self._key)} again, and a rollback would overwrite it. Save it with "
+                f"`{aside}`, roll back, and then `restore --merge` that file."
+            )
+
+    def _written_since(self) -> Iterator[Finding | Progress]:
+        """The targets that hold something which the source lacks."""
+        done, total = 0, len(self._journal)
+        for names in Seen(self._journal).unseen():
+            # Judged as if its field had left the source, an untouched target gets the verdict WRITE.
+            for case in self._examiner.examine(names, {}):
+                if isinstance(case, Case) and case.row and case.verdict is not Verdict.WRITE:
+                    deed = "deleted" if case.held is None else "written"
+                    message = f"the application has {deed} it; the source lacks that"
+                    yield Finding("written-since", "warning", show(case.cell.place.key), message)
+            done += len(names)
+            yield Progress("looking at the targets", done, total, "fields")
+        for page in self._keyspace.scan(escape_glob(self._layout.head) + b"*" + escape_glob(self._layout.tail)):
+            for key in self._not_only_ours([key for key in page.keys if key not in (self._key, self._retired)]):
+                yield Finding("written-since", "warning", show(key), "it holds data that remedis did not write")
+            yield scanning(page)
+
+    def _not_only_ours(self, keys: list[bytes]) -> list[bytes]:
+        if self._layout.shares_keys:
+            owned = self._journal.owned(keys)
+            return [key for key in keys if key not in owned or self._has_other_fields(key)]
+        known = self._journal.rows(list(map(self._variable_part, keys)))
+        return [key for key in keys if self._variable_part(key) not in known]
+
+    def _has_other_fields(self, key: bytes) -> bool:
+        if self._keyspace.call("TYPE", key) != b"hash":
+            return True
+        prefix = self._variable_part(key) + self._layout.separator if self._layout.kind == "prefix" else b""
+        for page in self._examiner.values.pages(key, "hash"):
+            names = list({prefix + inner for inner, _ in page})
+            if len(self._journal.rows(names)) < len(names):
+                return True
+        return False
+
+    def _variable_part(self, key: bytes) -> bytes:
+        """What stands for the * of --into."""
+        return key[len(self._layout.head) : len(key) - len(self._layout.tail)]

@@ -1,0 +1,97 @@
+"""A pass that only compares. Verify, the cutover and the cleanup all decide by it."""
+
+from collections import Counter
+from collections.abc import Iterator
+
+from remedis.errors import Failure
+from remedis.operations.events import Progress
+from remedis.operations.split.examiner import Case, Examiner
+from remedis.operations.split.limits import many_are_gone
+from remedis.operations.split.rules import Verdict
+from remedis.operations.split.source import Source
+from remedis.results import Finding, Severity
+from remedis.text import count, show
+
+_STALE = {"created": "is missing", "updated": "is out of date", "deleted": "outlives its field"}
+_MOST_KEPT = 1000  # findings
+_WAYS_ON = (
+    "If they have expired or were evicted, --prefer source copies them again. "
+    "If the application has deleted them, --prefer target accepts that"
+)
+
+
+class Verification:
+    """What the targets held when they were compared with the source, in this run."""
+
+    def __init__(self, examiner: Examiner, source: Source, *, accept_gone: bool) -> None:
+        self.source = source
+        self.counts: Counter[str] = Counter()
+        self._examiner = examiner
+        self._accept_gone = accept_gone
+        self._differences: list[Finding] = []
+
+    def run(self, *, departed: bool = True) -> Iterator[Progress]:
+        """Without `departed`, targets whose fields have left the source are not looked at."""
+        for case in self._examiner.survey(self.source, "verifying", departed=departed):
+            if isinstance(case, Progress):
+                yield case
+            elif isinstance(case, Finding):
+                self._differs(case)
+            else:
+                self._count(case)
+
+    @property
+    def many_gone(self) -> bool:
+        total = max(self.source.length, len(self._examiner.journal))
+        return not self._accept_gone and many_are_gone(self.counts["deleted_targets"], total)
+
+    def findings(self, severity: Severity = "critical") -> Iterator[Finding]:
+        for finding in self._differences:
+            yield Finding(finding.code, severity, finding.subject, finding.message)
+        if gone := self.counts["deleted_targets"]:
+            yield gone_finding(self.source, gone, severity if self.many_gone else "warning")
+
+    def require_complete(self) -> None:
+        """Raise unless the targets can stand in for the source."""
+        if differences := self.counts["differences"]:
+            raise Failure(f"{show(self.source.key)} stays in place, because of {count(differences, 'difference')}")
+        if self.many_gone:
+            raise gone_failure(self.source, self.counts["deleted_targets"])
+
+    def describe(self) -> str:
+        parts = [f"{count(self.counts['verified'], 'field')} verified"]
+        if changed := self.counts["changed_targets"]:
+            parts.append(f"{count(changed, 'target')} changed by the application")
+        if gone := self.counts["deleted_targets"]:
+            parts.append(f"{count(gone, 'target')} gone")
+        return ", ".join(parts)
+
+    def _count(self, case: Case) -> None:
+        if case.lost or case.verdict is Verdict.CONFLICT:
+            self._differs(self._examiner.dispute(case))
+        elif case.verdict is Verdict.WRITE:
+            message = f"the target of field {show(case.name)} {_STALE[case.action]}"
+            self._differs(Finding("difference", "warning", show(case.cell.place.key), message))
+        elif case.is_gone:
+            self.counts["deleted_targets"] += 1
+        elif case.matches:
+            self.counts.update(verified=1, current=1)
+        elif case.held is not None:
+            self.counts["changed_targets"] += 1
+
+    def _differs(self, finding: Finding) -> None:
+        self.counts["differences"] += 1
+        if len(self._differences) < _MOST_KEPT:
+            self._differences.append(finding)
+
+
+def gone_finding(source: Source, gone: int, severity: Severity) -> Finding:
+    message = (
+        f"{gone:,} of its fields have lost their targets. Unless the application deletes targets, "
+        "look for expiry and eviction"
+    )
+    return Finding("targets-gone", severity, show(source.key), message)
+
+
+def gone_failure(source: Source, gone: int) -> Failure:
+    return Failure(f"{show(source.key)} stays in place, because {gone:,} of its targets are gone. {_WAYS_ON}.")
