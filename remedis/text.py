@@ -1,6 +1,5 @@
 """Key names as text that is safe to print and can be pasted back."""
 
-import os
 import re
 import shlex
 from collections.abc import Iterable, Sequence
@@ -37,7 +36,7 @@ def show_all(names: Sequence[bytes]) -> list[str]:
 
 def parse_name(text: str) -> bytes:
     """The inverse of `show`."""
-    raw = os.fsencode(text)
+    raw = text.encode(errors="surrogateescape")  # UTF-8 whatever the locale, as in `show`
     if not (quoted := _QUOTED.fullmatch(raw)):
         return raw
     return _ESCAPE.sub(

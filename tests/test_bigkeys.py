@@ -5,7 +5,6 @@ import re
 import shlex
 import shutil
 import subprocess
-import time
 
 import pytest
 from hypothesis import given
@@ -15,8 +14,9 @@ from remedis.globs import compile_glob
 from remedis.operations.families import MAX_FAMILIES, Families, family_of
 from remedis.output.treemap import tile
 from remedis.sandbox.incidents import fill, load_small_keys
+from remedis.sandbox.servers import wait_until
 from remedis.text import parse_name, show
-from tests.support.cli import remedis
+from tests.support.cli import finish, remedis, start
 from tests.support.servers import calls, client, cluster_client
 from tests.support.webhook import webhook
 
@@ -45,7 +45,7 @@ def test_keys_are_listed_by_bytes_from_every_database(bigkeys, server, db):
     db.expire("page", 3600)
     fill(server, ("RPUSH", b"many"), 50_000, lambda number: (b"%030d" % number,))
     client(server, 7).rpush("few", *[b"x" * 4 * MB] * 3)
-    outcome = bigkeys()
+    outcome = bigkeys("--allow-touch")
     rows = outcome.json["tables"]["keys"]
     assert [(row["key"], row["db"], row["type"], row["elements"], row["severity"]) for row in rows] == [
         ("few", 7, "list", 3, "critical"),
@@ -66,19 +66,72 @@ def test_uneven_collections_are_measured_closely(bigkeys, server, db, count):
     fill(server, ("SADD", b"set"), count, lambda n: (b"m" + element(n, n % 25 == 0),))
     fill(server, ("ZADD", b"zset"), count, lambda n: (n, element(n, n > count * 0.9)))
     fill(server, ("RPUSH", b"list"), count, lambda n: (element(n, n > count * 0.9),))
-    rows = table(bigkeys("--min-size", "200kb", "--budget", "1ms"), "keys", "key")
+    rows = table(bigkeys("--min-size", "200kb", "--budget", "1ms", "--allow-touch"), "keys", "key")
     for key in ("hash", "set", "zset", "list"):
         assert rows[key]["size"] == pytest.approx(db.memory_usage(key, samples=0), rel=0.15), key
 
 
-def test_a_scan_leaves_idle_times_alone(sandbox):
-    server = sandbox.server("maxmemory-policy allkeys-lru")
+@pytest.mark.parametrize("policy", ["allkeys-lru", "noeviction"])
+@pytest.mark.parametrize("task", [["bigkeys"], ["bigkeys", "--check"], ["doctor"]])
+def test_a_scan_leaves_idle_times_alone(sandbox, policy, task):
+    server = sandbox.server(f"maxmemory-policy {policy}")
     db = client(server)
     db.rpush("big", *[b"x" * 1000] * 6000)
-    db.set("small", 1)
-    time.sleep(2.2)
-    assert "big" in table(remedis("bigkeys", "--url", server.url, "--json"), "keys", "key")
-    assert min(db.object("idletime", key) for key in ("big", "small")) >= 2
+    db.set("small", "text")
+    for key in ("big", "small"):
+        db.restore(key, 0, db.dump(key), replace=True, idletime=5000)
+    assert "big" in remedis(*task, "--url", server.url, "--json").out.split('"')
+    assert min(db.object("idletime", key) for key in ("big", "small")) >= 5000
+    assert (
+        remedis("bigkeys", "--url", server.url, "--json", "--allow-touch").json["tables"]["keys"][0]["elements"] == 6000
+    )
+
+
+@pytest.mark.parametrize("task", ["bigkeys", "doctor", "slowlog"])
+def test_a_report_evicts_nothing_from_a_nearly_full_cache(sandbox, task):
+    server = sandbox.server("maxmemory-policy allkeys-lru", "slowlog-log-slower-than 0", "slowlog-max-len 1000")
+    db = client(server)
+    fill(server, ("ZADD", b"uneven"), 20_000, lambda n: (n, b"%d" % n + b"x" * (200_000 if n >= 19_950 else 0)))
+    server.client.pipeline([("EXISTS", *[b"x" * 200] * 32)] * 1000)
+    db.config_set("slowlog-log-slower-than", 10**9)
+    server.client.close()
+    db.config_set("maxmemory", db.info("memory")["used_memory"] + MB)
+    outcome = remedis(task, "--url", server.url, "--json", "--allow-touch")
+    assert outcome.code in (0, 3)
+    assert (db.info("stats")["evicted_keys"], db.exists("uneven")) == (0, 1)
+    assert ("slowlog-cut" in outcome.findings) == (task != "bigkeys")
+
+
+def test_a_snapshot_leaves_no_dump_on_a_server_that_saves_none(sandbox):
+    server = sandbox.server("repl-diskless-sync no")
+    flags = ["bigkeys", "--url", server.url, "--snapshot", "--allow-fork"]
+    refused = remedis(*flags)
+    assert (refused.code, "rdb-del-sync-files" in refused.text, "sync" in calls(server)) == (1, True, False)
+    server.call("CONFIG", "SET", "rdb-del-sync-files", "yes")
+    assert remedis(*flags).code == 0
+    wait_until(lambda: not (server.folder / "dump.rdb").exists(), "the dump is gone")
+
+
+def test_a_snapshot_leaves_no_replica_in_sentinel(sandbox):
+    server = sandbox.server("repl-diskless-sync yes", "repl-diskless-sync-delay 60")
+    run = start("bigkeys", "--url", server.url, "--snapshot", "--allow-fork")
+    wait_until(lambda: run.poll() is not None or "slave0" in server.client.info("replication"), "the dump is asked for")
+    sentinel = sandbox.sentinel(server, "shop", replicas=0)
+    run_id = server.client.about["run_id"].encode()
+    wait_until(lambda: run_id in sentinel.call("SENTINEL", "MASTER", "shop"), "Sentinel has read INFO")
+    server.call("CONFIG", "SET", "repl-diskless-sync-delay", 0)
+    outcome = finish(run)
+    assert outcome.code == 0, outcome.text
+    assert sentinel.call("SENTINEL", "SLAVES", "shop") == []
+
+
+def test_accented_names_work_under_an_ascii_locale(server, db, tmp_path):
+    db.set("café:1", 1)
+    (owners := tmp_path / "owners.csv").write_text("café:*,équipe\n", encoding="utf-8")
+    ascii_locale = {**os.environ, "LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}
+    flags = ["--url", server.url, "--owners", owners, "--min-size", 0, "--json"]
+    (row,) = finish(start("bigkeys", *flags, env=ascii_locale)).json["tables"]["keys"]
+    assert (row["key"], row["owner"]) == ("café:1", "équipe")
 
 
 def test_a_healthy_replica_does_the_work(sandbox, server, db):
@@ -147,6 +200,8 @@ def test_families_show_their_ttls_owners_and_growth(bigkeys, server, db, tmp_pat
         ("owners.txt", "promo:*: sales\n"),
         ("owners.txt", '"promo:*" = sales\n'),
         ("owners.csv", 'Pattern;Team\r\n"promo:*";sales\r\n;\r\n'),
+        ("owners.csv", "Who owns what,,\nExported 2025-01-02,by,ops\n\npattern,,team\npromo:*,,sales\n"),
+        ("owners.csv", ",team,pattern,\n,sales,promo:*,\n"),
         ("owners.yml", "promo:*: sales\n"),
         ("owners.yml", "sales:\n  - promo:*\n"),
     ],

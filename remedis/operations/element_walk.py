@@ -32,7 +32,7 @@ class Weight:
 
 
 def weigh_closely(
-    server: Server, key: bytes, kind: str, length: int, sampled: int
+    server: Server, key: bytes, kind: str, length: int, sampled: int, *, may_read_keys: bool = True
 ) -> Generator[Progress, None, Weight]:
     """Improve on `Scales.weigh` for a key with more elements than it samples."""
     samples, size = SAMPLES[-1], sampled
@@ -50,7 +50,7 @@ def weigh_closely(
             break
         samples *= _STRIDE
         yield Progress(f"measuring {show(key)}")
-    if kind not in _WALKS:
+    if kind not in _WALKS or not may_read_keys:
         return Weight(size)
     try:
         return (yield from _walk(server, key, kind, length, size))

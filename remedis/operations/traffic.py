@@ -10,6 +10,7 @@ from contextlib import ExitStack, closing
 
 from remedis.errors import Disrupted
 from remedis.operations.events import Event, Progress
+from remedis.operations.key_positions import first_key_positions
 from remedis.server.connection import Server
 from remedis.server.refusals import explain
 from remedis.server.wire import ErrorReply, pack
@@ -61,11 +62,9 @@ def sample_traffic(
 
 
 def _by_key(server: Server, seen: Counter[tuple[bytes, ...]]) -> Counter[bytes]:
-    names = list({words[0].lower() for words in seen})
-    described = server.call("COMMAND", "INFO", *names) if names else []
-    keyed = {name for name, about in zip(names, described, strict=True) if about and about[3] == 1}
+    positions = first_key_positions(server, (words[0].lower() for words in seen))
     keys: Counter[bytes] = Counter()
     for (name, *words), times in seen.items():
-        if name.lower() in keyed or (len(words) == 3 and words[1] != b'"0"' and words[2]):
+        if positions.get(name.lower()) == 1 or (len(words) == 3 and words[1] != b'"0"' and words[2]):
             keys[parse_name(words[-1].decode("ascii", "replace"))] += times
     return keys

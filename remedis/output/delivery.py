@@ -10,11 +10,12 @@ from typing import TextIO
 from remedis.assets import render
 from remedis.errors import Failure
 from remedis.operations.events import CsvFile, Delivery, HtmlFile, MetricsFile, Notice
+from remedis.output.chat import post
 from remedis.output.lines import format_cell
 from remedis.output.treemap import tile
 from remedis.results import Value
 from remedis.runner.observer import Observer
-from remedis.text import printable, quote
+from remedis.text import quote
 
 
 class Courier(Observer):
@@ -22,7 +23,7 @@ class Courier(Observer):
 
     def deliver(self, delivery: Delivery) -> None:
         if isinstance(delivery, Notice):
-            _notify(delivery)
+            post(delivery)
             return
         with _replacing(delivery.path) as file:
             match delivery:
@@ -69,21 +70,3 @@ def _exposition(metrics: MetricsFile) -> str:
             gauges[name] = Gauge(name, description, list(labels), registry=registry)
         (gauges[name].labels(**labels) if labels else gauges[name]).set(value)
     return generate_latest(registry).decode()
-
-
-def _notify(notice: Notice) -> None:
-    import apprise
-
-    failed = []
-    for number, url in enumerate(notice.urls, 1):
-        sender = apprise.Apprise(url)
-        sent = sender.notify(
-            title=notice.title,
-            body="\n".join(map(printable, notice.lines)) or "Nothing to report.",
-            notify_type=apprise.NotifyType.FAILURE if notice.critical else apprise.NotifyType.INFO,
-            body_format=apprise.NotifyFormat.TEXT,
-        )
-        if not sent:  # Apprise's own account of why may quote the token
-            failed.append(f"--notify number {number} ({url.partition(':')[0]})")
-    if failed:
-        raise Failure(f"could not post to {', '.join(failed)}. `apprise -vv -b test URL` shows why.")

@@ -81,7 +81,8 @@ class Machine:
         else:
             try:
                 # In a session of its own, Ctrl-C cannot cut an edit in half.
-                done = subprocess.run(words, input=stdin, capture_output=True, timeout=_TIMEOUT, start_new_session=True)
+                raw = [word.encode(errors="surrogateescape") for word in words]  # UTF-8 whatever the locale
+                done = subprocess.run(raw, input=stdin, capture_output=True, timeout=_TIMEOUT, start_new_session=True)
             except (OSError, subprocess.TimeoutExpired) as error:
                 raise Failure(f"cannot run {words[0]}: {getattr(error, 'strerror', 'no answer in time')}") from None
             code, output, errors = done.returncode, done.stdout, done.stderr

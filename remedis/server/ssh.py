@@ -1,7 +1,6 @@
 """SSH connections, one for each machine, for commands and for tunnels."""
 
 import logging
-import os
 import shlex
 import socket
 import subprocess
@@ -77,7 +76,7 @@ class SshPool:
         try:
             with self._links[target].sessions, transport.open_session(timeout=timeout) as channel:
                 channel.settimeout(timeout)
-                channel.exec_command(os.fsencode(command))  # a path need not be UTF-8
+                channel.exec_command(command.encode(errors="surrogateescape"))  # a path need not be UTF-8
                 with suppress(OSError):  # a login shell that refuses us reads no input
                     channel.sendall(stdin)
                     channel.shutdown_write()

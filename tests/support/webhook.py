@@ -7,7 +7,7 @@ from http.server import BaseHTTPRequestHandler, HTTPServer
 
 
 @contextmanager
-def webhook(status=200):
+def webhook(status=200, answer=None):
     """Yields an Apprise URL, and the list that the posted documents go to."""
     posts = []
 
@@ -16,6 +16,8 @@ def webhook(status=200):
             posts.append(json.loads(self.rfile.read(int(self.headers["Content-Length"]))))
             self.send_response(status)
             self.end_headers()
+            if answer is not None:
+                self.wfile.write(json.dumps(answer).encode())
 
         def log_message(self, *_):
             pass

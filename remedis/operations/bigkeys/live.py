@@ -13,16 +13,19 @@ from remedis.operations.bigkeys.census import BigKey, Census
 from remedis.operations.element_walk import Weight, weigh_closely
 from remedis.operations.events import Event, Progress
 from remedis.operations.families import Families, sample_of
+from remedis.operations.headroom import Memory
 from remedis.operations.key_types import LENGTH_COMMANDS
 from remedis.operations.measure import SAMPLES, Scales
 from remedis.results import Finding
 from remedis.server.connection import Server, parse_fields
+from remedis.server.wire import ErrorReply
 
 _MOST_REPLICA_SILENCE = 15  # seconds; an idle primary pings every ten
 _ALL_TTLS_UP_TO = 100_000  # keys in a database; beyond that, one TTL in `_TTL_STRIDE` is read
 _TTL_STRIDE = 8
 _DOUBT = 8  # a sample of 4,096 elements may still be this many times too small
-_SLICE = 64
+_LEAST_ELEMENT = 16  # bytes
+_IN_USE = 1  # seconds of idle time, which is the resolution of the server's clock for it
 
 
 def healthy_replica(target: Target, shard: Shard) -> Host | None:
@@ -40,7 +43,14 @@ def databases(server: Server) -> dict[int, dict[str, str]]:
     return {int(name[2:]): parse_fields(line) for name, line in server.info("keyspace").items()}
 
 
+def has_memory_usage(server: Server) -> bool:
+    (reply,) = server.pipeline([("MEMORY", "USAGE", b"")], allow=("ERR", "NOPERM", "MOVED", "ASK"))
+    return not (isinstance(reply, ErrorReply) and reply.code in ("ERR", "NOPERM"))
+
+
 class _Page(NamedTuple):
+    """The keys of one SCAN reply, as `Families.add` takes them."""
+
     keys: list[bytes]
     sizes: list[int]
     with_ttl: Iterable[int]
@@ -60,6 +70,8 @@ def _look_at(scales: Scales, keys: list[bytes], total: int, timed: int) -> _Page
 
 
 class LiveScan:
+    """A scan of every database of one server."""
+
     def __init__(self, target: Target, host: Host, census: Census, floor: int, *, on_replica: bool) -> None:
         self.families = Families()
         self._target = target
@@ -67,19 +79,52 @@ class LiveScan:
         self._census = census
         self._floor = floor
         self._on_replica = on_replica
+        self._batches = target.session.batches(limit=64)
+        self._touches_all = False
+        self._unread = 0  # big keys that were not read, to keep their idle times
 
     def run(self) -> Iterator[Event]:
         stats = databases(self._connect(0))
         total, done = sum(int(db["keys"]) for db in stats.values()), 0
         for db, fields in stats.items():
             server, keys_here = self._connect(db), int(fields["keys"])
-            scales, page = Scales(server), _Page([], [], (), None)
+            scales, page = (yield from self._scales(server)), _Page([], [], (), None)
             for keys, visited in scan_server(server, b"*", 4096):
                 yield from self._count(server, page)  # the one before, while the server works on the next SCAN
                 page = _look_at(scales, keys, keys_here, int(fields["expires"]))
                 yield Progress(f"scanning db {db}", done + min(visited, keys_here), total)
             yield from self._count(server, page)
             done += keys_here
+            if self._target.run.first_time(("sizes", self._host.name, scales.has_memory_usage)):
+                yield from scales.findings(self._host.name)
+        if self._unread:
+            message = (
+                "some big keys are not counted, and sized by a sample: without CLIENT NO-TOUCH (Redis 7.2), reading "
+                "a key resets its idle time. Use a replica or --snapshot, or add --allow-touch"
+            )
+            yield Finding("no-touch-missing", "info", self._host.name, message)
+
+    def _scales(self, server: Server) -> Generator[Event, None, Scales]:
+        """Without MEMORY USAGE, the only way to size a key is to read from it."""
+        if not self._may_read_all(server) and not has_memory_usage(server):
+            cause = "there is neither MEMORY USAGE nor CLIENT NO-TOUCH, so sizing the keys resets their idle time"
+            if self._target.run.check or Memory.of(server).policy.endswith(("lru", "lfu")):
+                raise Failure(f"{cause}. Use a replica or --snapshot, or add --allow-touch.")
+            if self._target.run.first_time(("touched", self._host.name)):
+                yield Finding("no-touch-missing", "info", self._host.name, f"{cause}, which its policy does not use")
+            self._touches_all = True
+        return Scales(server)
+
+    def _may_read_all(self, server: Server) -> bool:
+        """A read on a replica leaves the primary's idle times alone."""
+        run = self._target.run
+        return server.keeps_idle_times or run.allow_touch or self._touches_all or (self._on_replica and not run.check)
+
+    def _may_read(self, server: Server, key: bytes) -> bool:
+        if self._may_read_all(server):
+            return True
+        (idle,) = server.pipeline([("OBJECT", "IDLETIME", key)], allow=("ERR", "NOPERM", "MOVED", "ASK"))
+        return isinstance(idle, int) and idle <= _IN_USE and not self._target.run.check
 
     def _connect(self, db: int) -> Server:
         server = self._target.session.connect(self._host.endpoint, db)
@@ -92,45 +137,42 @@ class LiveScan:
         least = min(self._floor, max(self._floor // _DOUBT, SAMPLES[-1] * 24))
         if max(page.sizes, default=0) >= least:
             candidates = [(key, size) for key, size in zip(page.keys, page.sizes, strict=True) if size >= least]
-            for start in range(0, len(candidates), _SLICE):
+            for batch in self._batches.split(candidates):
                 try:
-                    yield from self._describe(server, dict(candidates[start : start + _SLICE]))
+                    yield from self._describe(server, dict(batch))
                 except Refused as refusal:
                     if refusal.code != "WRONGTYPE":  # else a key was replaced under us, and is no longer what we saw
                         raise
 
     def _describe(self, server: Server, sizes: dict[bytes, int]) -> Iterator[Event]:
-        may_touch = yield from self._may_touch(server)
         asks = [ask for key in sizes for ask in (("TYPE", key), ("OBJECT", "ENCODING", key), ("PTTL", key))]
-        replies, now = server.pipeline(asks, allow=("MOVED", "ASK")), server.now_ms()
+        # A managed service may lack OBJECT.
+        replies, now = server.pipeline(asks, allow=("MOVED", "ASK", "ERR")), server.now_ms()
         found = []
         for index, (key, size) in enumerate(sizes.items()):
-            raw_type, encoding, ttl = replies[3 * index : 3 * index + 3]
-            if not isinstance(encoding, bytes) or not isinstance(ttl, int):  # gone, or moved to another node
-                continue
-            kind, weight, length = raw_type.decode(errors="replace"), Weight(size), None
-            if may_touch and kind in LENGTH_COMMANDS and (size >= self._floor or kind != "string"):
-                length = server.call(LENGTH_COMMANDS[kind], key)
-                weight = yield from weigh_closely(server, key, kind, length, size)
-                self.families.resize(key, weight.size - size)
+            raw_type, raw_encoding, ttl = replies[3 * index : 3 * index + 3]
+            if not isinstance(raw_type, bytes) or not isinstance(ttl, int) or raw_type == b"none" or ttl == -2:
+                continue  # gone, or moved to another node
+            kind = raw_type.decode(errors="replace")
+            weight, length = yield from self._measure(server, key, kind, size)
+            self.families.resize(key, weight.size - size)
             if weight.size >= self._floor:
                 expiry = (now + ttl, ttl / 1000) if ttl >= 0 else (None, None)
                 largest = length if kind == "string" else weight.largest
-                what = kind, encoding.decode(), weight.size, length, largest
+                encoding = raw_encoding.decode() if isinstance(raw_encoding, bytes) else ""
+                what = kind, encoding, weight.size, length, largest
                 found.append(BigKey(self._target.host.name, server.db, key, *what, *expiry))
         self._census.add(found)
 
-    def _may_touch(self, server: Server) -> Generator[Event, None, bool]:
-        """Before Redis 7.2, counting a key's elements resets its idle time. Sizing it never does."""
-        if server.attempt("CLIENT", "NO-TOUCH", "ON") or self._on_replica:
-            return True
-        policy = server.info("memory").get("maxmemory_policy", "")
-        if matters := policy.endswith(("lru", "lfu")):
-            message = (
-                "big keys are not counted, and sized by a sample: a closer look would "
-                f"keep them from eviction ({policy})"
-            )
-        else:
-            message = f"counting the big keys' elements reset their idle time, which {policy} does not use"
-        yield Finding("no-touch-missing", "info", self._host.name, f"{message}. A replica or --snapshot avoids this")
-        return not matters
+    def _measure(
+        self, server: Server, key: bytes, kind: str, sampled: int
+    ) -> Generator[Event, None, tuple[Weight, int | None]]:
+        """A key's size, and its length if that may be read."""
+        if kind not in LENGTH_COMMANDS or (kind == "string" and sampled < self._floor):
+            return Weight(sampled), None
+        if self._may_read(server, key):
+            length = server.call(LENGTH_COMMANDS[kind], key)
+            return (yield from weigh_closely(server, key, kind, length, sampled)), length
+        self._unread += 1
+        most_elements = sampled // _LEAST_ELEMENT
+        return (yield from weigh_closely(server, key, kind, most_elements, sampled, may_read_keys=False)), None

@@ -62,23 +62,40 @@ def _rules(path: Path) -> Iterator[tuple[str, str, str]]:
     if path.suffix.lower() in (".yml", ".yaml", ".json"):
         yield from _from_yaml(parse_yaml(text, path), path)
         return
+    rows = list(_rows(text, path))
     columns: list[int] = []  # of the pattern and the team, where a heading names them
+    for place, cells in rows[_title_rows(rows) :]:
+        if heading := _columns(cells):
+            columns = heading
+            continue
+        pair = [cells[at] for at in columns if at < len(cells)] if columns else [cell for cell in cells if cell]
+        yield place, *((pair[0], pair[1]) if len(pair) == 2 else ("", ""))
+
+
+def _rows(text: str, path: Path) -> Iterator[tuple[str, list[str]]]:
+    """The place and the cells of each line that is not blank or a comment."""
     for number, raw in enumerate(text.split("\n"), 1):
         line, place = raw.strip(), f"{path}:{number}"
-        if not line.strip(",; \t") or line.startswith("#") or re.fullmatch(r"sep=.|---", line):
+        if not line.strip(',; \t"') or line.startswith("#") or re.fullmatch(r"sep=.|---", line):
             continue
         if len(line) > MAX_LINE:
             raise UsageError(f"{place}: the line is longer than the limit of {MAX_LINE:,} characters")
         if path.suffix.lower() in (".csv", ".tsv"):
-            rows = (next(csv.reader([raw], delimiter=mark, skipinitialspace=True)) for mark in ",;\t")
-            cells = [cell.strip() for cell in max(rows, key=len)]
+            readings = (next(csv.reader([raw], delimiter=mark, skipinitialspace=True)) for mark in ",;\t")
+            yield place, [cell.strip() for cell in max(readings, key=len)]
         else:
-            cells = [_unquoted(cell) for cell in parts.groups()] if (parts := _LINE.fullmatch(line)) else []
-        if heading := _columns(cells):
-            columns = heading
-            continue
-        cells = [cells[at] for at in columns if at < len(cells)] if columns else [cell for cell in cells if cell]
-        yield place, *((cells[0], cells[1]) if len(cells) == 2 else ("", ""))
+            parts = _LINE.fullmatch(line)
+            yield place, [_unquoted(cell) for cell in parts.groups()] if parts else []
+
+
+def _title_rows(rows: list[tuple[str, list[str]]]) -> int:
+    """How many rows stand above the heading. A row with a pattern in it is no title."""
+    for index, (_, cells) in enumerate(rows):
+        if _columns(cells):
+            return index
+        if any("*" in cell for cell in cells):
+            break
+    return 0
 
 
 def _columns(cells: list[str]) -> list[int]:

@@ -17,6 +17,8 @@ from remedis.server.wire import ErrorReply, pack
 from remedis.units import format_size
 
 _MARK_LENGTH = 40
+# Sentinel remembers for ever each replica that it sees, even on port 0, but it skips one whose port is not valid.
+_NO_PORT = -1
 _SPARE = 256 * 2**20  # disk that is never used
 _SILENCE = 60.0  # a server sends a newline every second while it saves
 
@@ -29,8 +31,10 @@ def announce(target: Target, host: Host, server: Server) -> Iterator[Event]:
     _require_room(shutil.disk_usage(folder).free, most, f"{folder} here; choose another with --state-dir")
     cost = f"forks, and sends up to {format_size(most)}, which {target.run.state.folder} holds while it is read"
     if server.config("repl-diskless-sync").get("repl-diskless-sync") != "yes":
+        _require_no_stale_dump(host, server)
         there = server.config("dir").get("dir")
-        cost += f". It first writes the dump to its own disk{f', in {there}' * bool(there)} (repl-diskless-sync is off)"
+        disk = f"its own disk, in {there}" if there else "its own disk"
+        cost += f". It first writes the dump to {disk} (repl-diskless-sync is off)"
         if there and (access := host.file_access):
             report = Machine(target.session.network, access.ssh, access.become).run('df -Pk -- "$1"', there)
             _require_room(int(report.splitlines()[-1].split()[3]) * 1024, most, f"{there} on {host.name}")
@@ -41,11 +45,27 @@ def announce(target: Target, host: Host, server: Server) -> Iterator[Event]:
         yield Pause(0, f"{host.name} {cost}")
 
 
+def _require_no_stale_dump(host: Host, server: Server) -> None:
+    """A server that keeps nothing on disk would load the dump at its next start, however old it is by then."""
+    names = ("save", "appendonly", "rdb-del-sync-files", "repl-diskless-load")
+    save, appendonly, deletes_dump, diskless_load = (server.config(name).get(name) for name in names)
+    # A replica has the dump of its last full sync on disk anyway.
+    has_dump = server.info("replication").get("role") != "master" and diskless_load in ("disabled", None)
+    if save or appendonly == "yes" or deletes_dump == "yes" or has_dump:
+        return
+    doubt = "saves no dumps" if save == "" else "may save no dumps (CONFIG GET is not available)"
+    raise Failure(
+        f"{host.name} {doubt}, and this one would stay on its disk and bring deleted keys back at a restart. "
+        "Scan it live, or first set repl-diskless-sync or rdb-del-sync-files to yes."
+    )
+
+
 def fetch(server: Server, file: BinaryIO) -> Iterator[Event]:
     wire = server.wire()
     try:
-        wire.send(pack([("REPLCONF", "capa", "eof"), ("REPLCONF", "rdb-only", "1")]))
-        wire.receive(2)  # Redis 6.0 does not know the second, and only goes on to send what we do not read
+        options = [("listening-port", _NO_PORT), ("capa", "eof"), ("rdb-only", "1")]
+        wire.send(pack([("REPLCONF", *option) for option in options]))
+        wire.receive(len(options))  # Redis 6.0 does not know the last, and only goes on to send what we do not read
         wire.send(pack([("SYNC",)]))
         wire.socket.settimeout(_SILENCE)
         with wire.socket.makefile("rb") as stream:

@@ -4,15 +4,17 @@ import math
 from collections import defaultdict
 from collections.abc import Iterator
 
+from remedis.errors import Failure
 from remedis.fleet.keyspace import scan_server
-from remedis.operations.bigkeys.live import databases
+from remedis.operations.bigkeys.live import databases, has_memory_usage
 from remedis.operations.bigkeys.remedies import remedy_for
 from remedis.operations.doctor.patient import NotApplicable, Patient
 from remedis.operations.events import Event, Progress, Tally
 from remedis.operations.families import Families
+from remedis.operations.headroom import Memory
 from remedis.operations.key_types import TYPE_NAMES
 from remedis.operations.measure import Scales
-from remedis.operations.traffic import sample_traffic
+from remedis.operations.traffic import MOST_BYTES, sample_traffic
 from remedis.results import Finding
 from remedis.server.connection import Server
 from remedis.text import show
@@ -30,9 +32,10 @@ def sampled_keys(patient: Patient) -> Iterator[Event]:
     if not patient.is_primary:
         raise NotApplicable
     sizes = {db: int(stats["keys"]) for db, stats in databases(patient.server).items()}
+    may_read_keys = patient.server.keeps_idle_times or patient.target.run.allow_touch
     for db, total in sizes.items():
         server = patient.target.session.connect(patient.server.endpoint, db)
-        quota, scales = max(500, SAMPLE * total // sum(sizes.values())), Scales(server)
+        quota, scales = max(500, SAMPLE * total // sum(sizes.values())), Scales(server, may_read_keys=may_read_keys)
         sample: dict[bytes, tuple[int, int]] = {}
         for keys, _ in scan_server(server, b"*", 1000):
             found = zip(keys, scales.weigh(keys), scales.ask(("PTTL",), keys), strict=True)
@@ -43,11 +46,20 @@ def sampled_keys(patient: Patient) -> Iterator[Event]:
         yield Tally(keys=total, sampled_keys=min(total, len(sample)))
         yield from _big_keys(patient, server, sample)
         yield from _missing_ttls(patient, db, sample)
+        if may_read_keys and patient.target.run.first_time(("sizes", patient.target.host.name)):
+            yield from scales.findings(patient.target.host.name)
+    if sizes and not may_read_keys and not has_memory_usage(patient.server):
+        raise Failure("without MEMORY USAGE, looking for big keys resets idle times; --allow-touch accepts that")
 
 
 def hot_keys(patient: Patient) -> Iterator[Event]:
     if patient.commands_per_second < _BUSY:
         return
+    memory = Memory.of(patient.server)
+    if memory.limit and memory.free < 2 * MOST_BYTES:
+        raise Failure(
+            f"MONITOR buffers the clients' values on the server, which has only {format_size(memory.free)} free"
+        )
     (traffic,) = yield from sample_traffic([patient.server], patient.sample_for, SAMPLE)
     for key, commands in traffic.most_common(3):
         if commands >= max(_BUSY * patient.sample_for / 2, traffic.total() * _HOT, 50):

@@ -67,4 +67,6 @@ def persistence(patient: Patient) -> Iterator[Event]:
 def _goals(patient: Patient) -> list[tuple[Goal, str]]:
     goals = Harden.of({}).goals(patient.target.host)
     live = read_live(patient.server, [goal.name for goal in goals])
+    if not live:
+        raise Failure("CONFIG GET shows none of the settings")
     return [(goal, live[goal.name]) for goal in goals if goal.name in live]

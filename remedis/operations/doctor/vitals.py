@@ -30,7 +30,8 @@ _LATENCY_CAUSES = {
 def slow_commands(patient: Patient) -> Iterator[Event]:
     server = patient.server
     oldest = server.now_ms() / 1000 - patient.since
-    recent = sorted((entry for entry in read_entries(server) if entry.time >= oldest), key=lambda entry: entry.seconds)
+    entries = yield from read_entries(server)
+    recent = sorted((entry for entry in entries if entry.time >= oldest), key=lambda entry: entry.seconds)
     patient.metrics["worst_stall_seconds"] = recent[-1].seconds if recent else 0.0
     worst = {
         (entry.command, entry.key): entry for entry in recent if entry.seconds >= min(_STALL, patient.client_timeout)
@@ -72,7 +73,9 @@ def latency_events(patient: Patient) -> Iterator[Event]:
 
 def lazy_free_backlog(patient: Patient) -> Iterator[Event]:
     def pending() -> int:
-        return int(patient.server.info("memory")["lazyfree_pending_objects"])
+        if (keys := patient.server.info("memory").get("lazyfree_pending_objects")) is None:
+            raise Failure("INFO does not show the backlog")
+        return int(keys)
 
     first = patient.metrics["lazyfree_pending_objects"] = pending()
     for tick in watch(patient.sample_for if first else 0, "watching the lazy-free backlog"):

@@ -108,6 +108,9 @@ class Harden(Operation[Work | Reversal]):
         except Refused as refusal:
             yield from _managed(refusal, goals)
             return
+        if not live:  # some services answer every CONFIG GET with nothing
+            yield _config_hidden(goals)
+            return
         yield from self._unlisted_peers(target)
         goals = yield from self._possible_goals(target.server, goals, live)
         live |= read_live(target.server, [goal.name for goal in goals if guard.user_of(goal.name)])
@@ -233,6 +236,10 @@ def _report(changes: int, outcome: Outcome, *, would: bool) -> Iterator[Event]:
 def _managed(refusal: Refused, goals: Sequence[Goal]) -> Iterator[Finding]:
     if refusal.code != "ERR":
         raise refusal
+    yield _config_hidden(goals)
+
+
+def _config_hidden(goals: Sequence[Goal]) -> Finding:
     wanted: Mapping[str, object] = {goal.name: shown(goal.name, goal.value) for goal in goals}
     message = "is renamed or disabled, as on a managed service. Set these parameters in its console: "
-    yield Finding("config-hidden", "critical", "CONFIG", message + ", ".join(f"{n}={v}" for n, v in wanted.items()))
+    return Finding("config-hidden", "critical", "CONFIG", message + ", ".join(f"{n}={v}" for n, v in wanted.items()))

@@ -1,17 +1,24 @@
 """Slowlog entries: reading them, and what to do about each kind."""
 
 import re
+from collections.abc import Generator
 from dataclasses import dataclass
 from typing import Any
 
 from remedis.operations.base import Target
 from remedis.operations.bigkeys.remedies import remedy_for
 from remedis.operations.families import family_of
+from remedis.operations.headroom import Memory
+from remedis.operations.key_positions import first_key_positions
 from remedis.operations.traffic import SCRIPTS
+from remedis.results import Finding
 from remedis.server.connection import CLIENT_NAME, Server
 from remedis.text import printable
 
+UNKNOWN_CLIENT = "an unknown client"
 MOST_ENTRIES = 16_384
+_LARGEST_ENTRY = 5500  # bytes in a reply: 32 arguments, each cut to 128 bytes
+_SMALLEST_REPLY = 64 * 1024  # bytes that may be asked for even on a full server
 _FREEING = {"DEL", "UNLINK", "GETDEL", "FLUSHALL", "FLUSHDB"}
 # Commands whose cost grows with a whole key, by the key's type.
 _WHOLE_KEY = {
@@ -42,6 +49,8 @@ _CUT_SHORT = re.compile(rb"\.\.\. \(\d+ more bytes\)$")
 
 @dataclass(frozen=True)
 class Entry:
+    """One slow command."""
+
     id: int
     time: int
     seconds: float
@@ -79,16 +88,27 @@ def switched_off(server: Server) -> bool:
     return int(settings.get("slowlog-log-slower-than", 0)) < 0 or settings.get("slowlog-max-len") == "0"
 
 
-def read_entries(server: Server, after: int = -1) -> list[Entry]:
-    """Those with an id above `after`, oldest first. The server lists only from the newest, so ask for more and more."""
-    wanted = 64
+def read_entries(server: Server, after: int = -1) -> Generator[Finding, None, list[Entry]]:
+    """Those with an id above `after`, oldest first.
+
+    The server lists only from the newest, so this asks for more and more, while the reply fits in its free memory.
+    """
+    memory = Memory.of(server)
+    allowed = max(_SMALLEST_REPLY, memory.free // 2) if memory.limit else MOST_ENTRIES * _LARGEST_ENTRY
+    wanted = min(64, allowed // _LARGEST_ENTRY)
     while len(raw := server.call("SLOWLOG", "GET", wanted)) == wanted < MOST_ENTRIES and raw[-1][0] > after + 1:
-        wanted *= 4
-    raw = [entry for entry in reversed(raw) if entry[0] > after]
-    names = list({entry[3][0].lower() for entry in raw})
-    described = server.call("COMMAND", "INFO", *names) if names else []
-    first_keys = {name: about[3] for name, about in zip(names, described, strict=True) if about}
+        if (more := (allowed - sum(map(_reply_size, raw))) // _LARGEST_ENTRY) < 1:
+            message = f"only its newest {wanted:,} entries were read, since the server has no memory for a longer reply"
+            yield Finding("slowlog-cut", "info", "slowlog", message)
+            break
+        wanted = min(wanted * 4, wanted + more, MOST_ENTRIES)
+    raw = [entry for entry in reversed(raw) if entry[0] > after and entry[3]]
+    first_keys = first_key_positions(server, (entry[3][0].lower() for entry in raw))
     return [_entry(entry, first_keys.get(entry[3][0].lower(), 0)) for entry in raw]
+
+
+def _reply_size(raw: list[Any]) -> int:
+    return 100 + sum(len(word) + 8 for word in raw[3])
 
 
 def _entry(raw: list[Any], first_key: int) -> Entry:
@@ -104,7 +124,9 @@ def _entry(raw: list[Any], first_key: int) -> Entry:
     elif command in ("MEMORY USAGE", "XINFO STREAM"):
         first_key = 2
     key = words[first_key] if 0 < first_key < len(words) and name not in _WITH_SECRETS else None
-    client, client_name = (printable(text.decode(errors="replace")) for text in raw[4:6])
+    # Redis Cloud names no client. Its entries have four fields, or a fifth about the command's complexity.
+    client_fields = raw[4:6] if len(raw) >= 6 else [UNKNOWN_CLIENT.encode(), b""]
+    client, client_name = (printable(text.decode(errors="replace")) for text in client_fields)
     return Entry(
         raw[0], raw[1], raw[2] / 1e6, command, key, [] if name in _WITH_SECRETS else words[1:], client, client_name
     )

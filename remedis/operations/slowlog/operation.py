@@ -1,13 +1,15 @@
+"""The slowlog task."""
+
 from collections.abc import Generator, Iterator, Mapping, Sequence
 from typing import ClassVar, Self
 
 from pydantic import Field, model_validator
 
-from remedis.errors import Disrupted, Failure
+from remedis.errors import Disrupted, Failure, Refused
 from remedis.fleet.host import Host
 from remedis.operations import notices
 from remedis.operations.base import Operation, Run, Scope, Target
-from remedis.operations.events import Event, Notice, Pause, Tally
+from remedis.operations.events import Event, Notice, Pause, Summary, Tally
 from remedis.operations.reports import check_destination
 from remedis.operations.slowlog import cursors
 from remedis.operations.slowlog.cursors import Cursor, Purpose
@@ -57,10 +59,23 @@ class Slowlog(Operation[None]):
         notices.check_urls(self.notify)
 
     def plan(self, target: Target) -> Iterator[Event]:
-        server, digested = target.server, Cursor()
+        server = target.server
+        try:
+            server.call("SLOWLOG", "GET", 0)
+        except Refused as refusal:
+            if refusal.code != "ERR":
+                raise
+            message = "is renamed or disabled, as on a managed service. Look for slow commands in its console"
+            yield Finding("slowlog-hidden", "warning", "SLOWLOG", message)
+            yield Summary("the slow commands are not known")
+            return
         if switched_off(server):
             message = "is switched off, so slow commands go unrecorded"
             yield Finding("slowlog-off", "warning", "slowlog", message, target.command("harden"))
+        yield from self._watch(target, server)
+
+    def _watch(self, target: Target, server: Server) -> Iterator[Event]:
+        digested = Cursor()
         while True:
             try:
                 digested = yield from self._look(target, server, digested)
@@ -84,9 +99,9 @@ class Slowlog(Operation[None]):
 
     def _look(self, target: Target, server: Server, digested: Cursor) -> Generator[Event, None, Cursor]:
         purpose: Purpose = "notified" if self.notify else "seen"
-        run_id, cursor = server.about["run_id"], cursors.load(target, purpose)
+        run_id, cursor = server.about.get("run_id", ""), cursors.load(target, purpose)
         last = cursor.position(run_id)
-        entries = read_entries(server, min(last, digested.position(run_id)))
+        entries = yield from read_entries(server, min(last, digested.position(run_id)))
         if digested.run_id == run_id and not entries:
             return digested
         fresh = [entry for entry in entries if entry.id > digested.position(run_id)]

@@ -13,7 +13,7 @@ from remedis.errors import Failure
 from remedis.operations.base import Target
 from remedis.operations.slowlog import cursors
 from remedis.operations.slowlog.cursors import Cursor
-from remedis.operations.slowlog.entries import Entry
+from remedis.operations.slowlog.entries import UNKNOWN_CLIENT, Entry
 from remedis.server.connection import Server
 from remedis.text import show
 
@@ -23,7 +23,7 @@ _LONGEST_LINE = 2**16
 
 def ship(target: Target, server: Server, entries: Sequence[Entry], path: Path, *, values: bool) -> tuple[int, int]:
     """Returns how many entries were shipped, and how many the server had dropped before we saw them."""
-    run_id = server.about["run_id"]
+    run_id = server.about.get("run_id", "")
     try:
         # Opened each time, so that a rotated file is followed. The lock keeps hosts and runs apart.
         with path.open("a+b") as file:
@@ -72,11 +72,10 @@ def _event(entry: Entry, target: Target, server: Server, values: bool) -> dict[s
         slowlog |= {"key": show(entry.key), "family": show(entry.family or b"")}
     if values:
         slowlog["args"] = [show(argument) for argument in entry.arguments]
-    address, _, port = entry.client.rpartition(":")
     return {
         "@timestamp": datetime.fromtimestamp(entry.time, UTC).strftime("%Y-%m-%dT%H:%M:%SZ"),
         "event": {
-            "id": f"{server.about['run_id']}-{entry.id}",
+            "id": f"{server.about.get('run_id', '')}-{entry.id}",
             "kind": "event",
             "category": ["database"],
             "dataset": "redis.slowlog",
@@ -92,7 +91,14 @@ def _event(entry: Entry, target: Target, server: Server, values: bool) -> dict[s
             "version": server.release.number,
             "address": server.endpoint.address,
         },
-        "client": {"address": address.strip("[]"), "port": int(port)} if port.isdigit() else {"address": entry.client},
+        "client": _client(entry),
         "labels": {"client_name": entry.client_name},
         "redis": {"slowlog": slowlog},
     }
+
+
+def _client(entry: Entry) -> dict[str, Any]:
+    if entry.client == UNKNOWN_CLIENT:
+        return {}
+    address, _, port = entry.client.rpartition(":")
+    return {"address": address.strip("[]"), "port": int(port)} if port.isdigit() else {"address": entry.client}
