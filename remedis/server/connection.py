@@ -312,8 +312,10 @@ class Server:
             ("CLIENT", "NO-TOUCH", "ON"),
         ]
         try:
-            wire.send(pack([*login, *needed, *optional]))
-            *replies, _, client_id, no_touch = wire.receive(len(login) + len(needed) + len(optional))
+            wire.send(pack([*login, *optional, *needed]))  # the name first, so that the slowlog shows the rest as ours
+            answers = wire.receive(len(login) + len(optional) + len(needed))
+            _, client_id, no_touch, *replies = answers[len(login) :]
+            replies = answers[: len(login)] + replies
             for reply in replies:
                 if isinstance(reply, ErrorReply) and "without any password configured" not in str(reply):
                     break
