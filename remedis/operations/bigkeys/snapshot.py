@@ -63,7 +63,7 @@ def _require_no_stale_dump(host: Host, server: Server) -> None:
 def fetch(server: Server, file: BinaryIO) -> Iterator[Event]:
     wire = server.wire()
     try:
-        options = [("listening-port", _NO_PORT), ("capa", "eof"), ("rdb-only", "1")]
+        options = [("listening-port", str(_NO_PORT)), ("capa", "eof"), ("rdb-only", "1")]
         wire.send(pack([("REPLCONF", *option) for option in options]))
         wire.receive(len(options))  # Redis 6.0 does not know the last, and only goes on to send what we do not read
         wire.send(pack([("SYNC",)]))
