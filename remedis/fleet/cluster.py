@@ -38,6 +38,7 @@ class Node:
     ranges: list[tuple[int, int]] = field(default_factory=list)
     migrating: dict[int, str] = field(default_factory=dict)
     importing: dict[int, str] = field(default_factory=dict)
+    bus_port: int = 0
 
     @property
     def is_primary(self) -> bool:
@@ -61,9 +62,11 @@ def read_nodes(server: Server) -> list[Node]:
 def _parse_node(line: str) -> Node:
     identity, address, flags, primary, _, _, _, _, *slots = line.split()
     address, _, extras = address.partition(",")
-    host, _, port = address.partition("@")[0].rpartition(":")
+    address, _, bus_port = address.partition("@")
+    host, _, port = address.rpartition(":")
     hostname = extras.partition(",")[0]
     node = Node(identity, host, int(port), hostname, set(flags.split(",")), None if primary == "-" else primary)
+    node.bus_port = int(bus_port or 0)
     for entry in slots:
         if opened := re.fullmatch(r"\[(\d+)-([<>])-(\w+)\]", entry):
             (node.migrating if opened[2] == ">" else node.importing)[int(opened[1])] = opened[3]

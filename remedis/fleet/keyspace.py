@@ -33,7 +33,13 @@ class Keyspace:
     """Sends each command to the primary of its key, and follows the cluster's redirections."""
 
     def __init__(
-        self, members: Sequence[Member], fleet: Fleet, session: Session, db: int = 0, only: Host | None = None
+        self,
+        members: Sequence[Member],
+        fleet: Fleet,
+        session: Session,
+        db: int = 0,
+        only: Host | None = None,
+        served_only: bool = False,
     ) -> None:
         """With `only`, it is that host's shard alone, whatever becomes of the others."""
         self._only = only
@@ -45,7 +51,7 @@ class Keyspace:
         self.sentinels = [sentinel for member in members for sentinel in member.sentinels]
         self.spent = 0.0  # the longest that the last pipeline held any one server
         self._scripts_tried = False
-        self._surveyor = Surveyor(members, fleet, session)
+        self._surveyor = Surveyor(members, fleet, session, served_only)
         self._servers: dict[str, Server] = {}
         self._replication: dict[Server, ReplicaConfirmation] = {}
         self.fingerprint: object = None

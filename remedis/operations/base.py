@@ -66,6 +66,8 @@ class Target:
     selected: Mapping[str, Host]  # all hosts of the run
     db: int = 0
     one_shard: bool = False
+    served_only: bool = False  # whether the keyspace may be a cluster with slots that no node serves
+    done_writing: bool = False  # an operation sets this after its last write, so that replicas no longer hold it up
 
     @cached_property
     def server(self) -> Server:
@@ -73,7 +75,9 @@ class Target:
 
     @cached_property
     def keyspace(self) -> Keyspace:
-        return Keyspace(self.members, self.fleet, self.session, self.db, self.host if self.one_shard else None)
+        return Keyspace(
+            self.members, self.fleet, self.session, self.db, self.host if self.one_shard else None, self.served_only
+        )
 
     @property
     def may_read_keys(self) -> bool:
@@ -103,6 +107,7 @@ class Operation(Options, Generic[Work]):
     keeps_state: ClassVar[bool] = True  # whether it needs the state folder
     # Whether to plan again if the keyspace turns out to have moved during the run.
     rechecks: ClassVar[bool] = True
+    repairs_cluster: ClassVar[bool] = False  # whether it works on a cluster with slots that no node serves
 
     @classmethod
     def task(cls) -> str:

@@ -148,7 +148,17 @@ class Engine:
         operation = order.operation
         session = Session(self._network, budget=self.settings.budget)
         db, one_shard = operation.database(order.host), operation.reach is Scope.SHARD
-        target = Target(run, self.fleet, session, order.host, order.members, selected, db, one_shard)
+        target = Target(
+            run,
+            self.fleet,
+            session,
+            order.host,
+            order.members,
+            selected,
+            db,
+            one_shard,
+            order.operation.repairs_cluster,
+        )
         result = Job(operation, target, self.settings, self.control, self.observer).run()
         if operation.reach is Scope.LOCAL and result.failed:
             raise UsageError(result.message)  # with no server involved, the input is at fault

@@ -172,6 +172,7 @@ class Job:
 
     def _pace(self) -> None:
         writing = self._on_keyspace and self._started and not self._operation.reports
+        writing = writing and not self._target.done_writing
         self._throttle.wait(self._target.keyspace.primaries if writing else ())
         if self._lock and not self._lock.is_held():
             self._take_lock()

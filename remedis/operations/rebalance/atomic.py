@@ -10,12 +10,16 @@ from remedis.errors import Disrupted, Failure, Refused
 from remedis.fleet.cluster import as_ranges
 from remedis.operations.events import Event, Progress
 from remedis.operations.rebalance.nodes import Peer
+from remedis.operations.rebalance.replicas import ReplicaWatch
 from remedis.server.connection import Server, as_dict
 
 # Each task forks the source once. Between tasks the run can pause or stop.
 TASK_SLOTS = 8192
 TASK_KEYS = 1_000_000
 TASK_RANGES = 500
+# Where the target has replicas, a task's keys are copied first.
+SPOOLED_TASK_KEYS = 100_000
+SPOOLED_TASK_BYTES = 64 * 2**20
 _DONE = (b"completed", b"success")
 _FAILED = (b"failed", b"canceled", b"cancelled")
 _MAX_RETRIES = 3  # Redis tries a failed import again for ever
@@ -49,7 +53,7 @@ def busy(server: Server) -> bool:
     return any(task["state"] not in (*_DONE, *_FAILED) for task in tasks(server))
 
 
-def move(source: Peer, target: Peer, slots: Sequence[int], progress: Progress) -> Iterator[Event]:
+def move(source: Peer, target: Peer, slots: Sequence[int], watch: ReplicaWatch, progress: Progress) -> Iterator[Event]:
     # Redis is told on the target, and Valkey on the source.
     on_target = target.server.offers("cluster|migration")
     server = (target if on_target else source).server
@@ -71,11 +75,16 @@ def move(source: Peer, target: Peer, slots: Sequence[int], progress: Progress) -
             raise Disrupted("the server has forgotten the migration")
         if task["state"] in _DONE:
             return
+        if watch.replicas and not watch.all_connected():
+            cancel = ("MIGRATION", "CANCEL", "ID", task["id"]) if on_target else ("CANCELSLOTMIGRATIONS",)
+            server.pipeline([("CLUSTER", *cancel)], allow=("ERR",))  # it may have ended just now
+            raise Disrupted(f"a replica of {target.name} has stopped following it")
         if task.get("retries", 0) > _MAX_RETRIES:
             server.call("CLUSTER", "MIGRATION", "CANCEL", "ID", task["id"])
         elif task["state"] not in _FAILED or (on_target and task["state"] == b"failed"):
             yield progress
             continue
+        target.server.call("PING")  # a target that is down is no final failure
         why = (task.get("last_error") or task.get("message") or task["state"]).decode(errors="replace")
         raise Failure(
             f"the migration from {source.name} to {target.name} failed, and its slots stay where they were: {why}"

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 
 from remedis.errors import Failure
 from remedis.operations.headroom import Memory
+from remedis.operations.rebalance import atomic
 from remedis.operations.rebalance.loads import Contents
 from remedis.operations.rebalance.nodes import Cluster, Peer
 from remedis.results import Finding
@@ -30,21 +31,19 @@ def payloads_fit(source: Release, target: Release) -> bool:
     return written <= read and (source.engine == target.engine or written <= 11)
 
 
-def require_fit(source: Peer, target: Peer, *, classic: bool) -> None:
+def require_fit(source: Peer, target: Peer) -> None:
     if not payloads_fit(source.server.release, target.server.release):
         raise Failure(
             f"{target.name} ({target.server.release}) cannot load what {source.name} ({source.server.release}) "
             "would send; finish the upgrade first"
         )
-    if classic and source.server.info("keyspace").keys() - {"db0"}:
-        raise Failure(f"{source.name} has keys in several databases, which only --method atomic moves")
 
 
 def require_memory(cluster: Cluster, moves: Moves, keys: Sequence[int], contents: Contents) -> None:
     """An atomic import ignores maxmemory, and a classic one evicts or fails half way."""
     needs: Counter[str] = Counter()
     for (source, target), slots in moves.items():
-        by_mean = _bytes_per_key(cluster.peers[source].server) * sum(keys[slot] for slot in slots)
+        by_mean = _bytes_per_key(cluster.peers[source]) * sum(keys[slot] for slot in slots)
         by_scan = sum(contents.size[slot] + 32 * keys[slot] for slot in slots)  # with a place in the tables
         needs[target] += by_scan if source in contents.scanned else int(by_mean)
     for target, needed in needs.items():
@@ -56,6 +55,20 @@ def stall_of(server: Server, key: bytes, size: int) -> tuple[str, float]:
     reply = server.pipeline([("TYPE", key)], allow=("ASK", "MOVED"))[0]
     kind = reply.decode() if isinstance(reply, bytes) else "none"
     return kind, 0.0 if kind == "none" else size / 2**20 * _SECONDS_PER_MB.get(kind, _COLLECTION_SECONDS_PER_MB)
+
+
+def risks(source: Peer, target: Peer, *, is_atomic: bool, method: str) -> Iterator[Finding]:
+    if source.has_replicas and not target.has_replicas:
+        yield Finding("no-replica", "warning", target.name, "has no replica, so the keys that move there have one copy")
+    elif is_atomic and target.has_replicas:
+        message = (
+            "an atomic migration does not wait for its replicas. Each task's keys are copied first, but if it fails "
+            "over in mid-move, what clients wrote during that task is lost. --method classic avoids this"
+        )
+        yield Finding("atomic-risk", "warning", target.name, message)
+    elif method == "auto" and target.has_replicas and not atomic.obstacle(source, target):
+        message = "gets its slots by MIGRATE, since an atomic migration does not wait for its replicas"
+        yield Finding("classic-method", "info", target.name, message)
 
 
 def resyncs(cluster: Cluster, drained: Sequence[Peer]) -> Iterator[Finding]:
@@ -70,6 +83,12 @@ def resyncs(cluster: Cluster, drained: Sequence[Peer]) -> Iterator[Finding]:
             yield Finding("resync", "warning" if followers else "info", peer.name, message)
 
 
-def _bytes_per_key(server: Server) -> float:
-    memory = server.info("memory")
-    return (int(memory["used_memory"]) - int(memory.get("used_memory_startup", 0))) / max(1, int(server.call("DBSIZE")))
+def largest_gentle(stall_limit: float) -> float:
+    """The size up to which a key of any type moves within the limit."""
+    return stall_limit / _COLLECTION_SECONDS_PER_MB * 2**20
+
+
+def _bytes_per_key(peer: Peer) -> float:
+    memory = peer.server.info("memory")
+    keys = sum(int(server.call("DBSIZE")) for server in peer.databases())
+    return (int(memory.get("used_memory", 0)) - int(memory.get("used_memory_startup", 0))) / max(1, keys)

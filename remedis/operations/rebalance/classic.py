@@ -1,21 +1,29 @@
 """Moving slots key by key with MIGRATE, a small window at a time."""
 
-from collections.abc import Iterator, Sequence
-from typing import Any, Literal
+from collections.abc import Callable, Iterator, Sequence
+from itertools import groupby
+from pathlib import Path
+from typing import Literal
 
-from remedis.errors import Disrupted, Failure, Refused
+from remedis.errors import Disrupted, Failure
 from remedis.operations.events import Event, Progress
-from remedis.operations.rebalance.loads import Contents
-from remedis.operations.rebalance.nodes import Peer
+from remedis.operations.measure import THOROUGH, Scales
+from remedis.operations.rebalance import copies
+from remedis.operations.rebalance.loads import NOTABLE
+from remedis.operations.rebalance.nodes import Peer, set_slots
+from remedis.operations.rebalance.replicas import ReplicaWatch
+from remedis.operations.rebalance.spool import NOT_SAVED, REDIRECTS, Spool
 from remedis.results import Finding
 from remedis.server.connection import Server
+from remedis.server.pacing import MAX_BATCH_BYTES
 from remedis.server.wire import Argument, Command, ErrorReply
 from remedis.text import show
 
 WINDOW = 64  # each change of a window's state makes a node save its map to disk; more slots are hardly faster
 WINDOW_KEYS = 5000  # so that Ctrl-C, which finishes the open slots, is quick
+_LISTED_KEYS = 2000  # of one slot at a time
+_ROUND_BYTES = 16 * 2**20  # the most that is on its way before the target's replicas must confirm it
 _BYTES_PER_KEY = 2048  # a bigger key counts as several
-_MIGRATE_COST = 8  # what a MIGRATE costs beside its keys, in keys
 _TIMEOUT_MS = 2000  # for each read or write, during which the source serves nobody
 _STALL_TIMEOUT_MS = 60_000
 _MAX_TIMEOUTS = 5
@@ -34,48 +42,52 @@ def windows(slots: Sequence[int], keys: Sequence[int], most_slots: int, most_key
 
 
 class ClassicMover:
+    """Moves keys in rounds: copy them to the spool, MIGRATE them, and wait until the target's replicas have them."""
+
     def __init__(
         self,
         source: Peer,
         target: Peer,
-        contents: Contents,
+        folder: Path,
+        require_gentle: Callable[[Server, bytes, int], None],
         *,
         allow_stall: bool,
         prefer: Literal["source", "target"] | None = None,
     ) -> None:
         self._source = source
         self._target = target
-        self._contents = contents
+        self._folder = folder
+        self._require_gentle = require_gentle
         self._allow_stall = allow_stall
         self._prefer = prefer
-        self._size = source.server.session.batch_size(start=64)
-        self._claims = target.server.session.batch_size(start=8)
+        self._address = source.address_of(target)
+        self._batches = source.server.session.batches(start=32)
+        self._claims = target.server.session.batches(start=8)
+        self._scales: dict[int, Scales] = {}
         self._timeouts = 0
         self._target_wants_password = True
+        # The round under way: the source's database, and each key's slot and size.
+        self._server = source.server
+        self._slots: dict[bytes, int] = {}
+        self._sizes: dict[bytes, int] = {}
 
-    def move(self, slots: Sequence[int], progress: Progress) -> Iterator[Event]:
+    def move(self, slots: Sequence[int], watch: ReplicaWatch, progress: Progress) -> Iterator[Event]:
         """Any other order of these steps loses keys, or sends clients round in circles."""
         source, target = self._source, self._target
         set_slots(target.server, slots, "IMPORTING", source.id)
         set_slots(source.server, slots, "MIGRATING", target.id)
-        if self._allow_stall:
-            source.server.wire().socket.settimeout(2 * _STALL_TIMEOUT_MS / 1000)
-        pending = self._keys_in(slots)
-        while pending:
-            batch, weight = self._next_batch(pending)
-            # What is left is read in the same batch, before a client can change it.
-            commands = [command for slot, keys in batch.items() for command in (self._migrate(keys), self._list(slot))]
-            replies = source.server.pipeline(commands, allow=("IOERR", "ERR"))
-            self._size.observe(source.server.spent, weight)
-            for (slot, keys), outcome, left in zip(batch.items(), replies[::2], replies[1::2], strict=True):
-                pending[slot] = left
-                if isinstance(outcome, ErrorReply):
-                    yield from self._mend(outcome, [key for key in keys if key in left])
-                    pending[slot] = source.server.call(*self._list(slot))
-                if not pending[slot]:
-                    del pending[slot]
-            yield progress
-        self._claim(slots)
+        # From here on the source takes no new key in these slots, so no other database can get one.
+        for server in source.databases():
+            if self._allow_stall:
+                server.wire().socket.settimeout(2 * _STALL_TIMEOUT_MS / 1000)
+            while self._begin_round(server, slots):
+                if watch.replicas:
+                    yield from self._send_with_spool(watch, progress)
+                else:
+                    yield from self._send(None, set(), progress)
+        # In batches, since the target tells every node of the cluster about each slot.
+        for batch in self._claims.split(slots):
+            set_slots(target.server, batch, "NODE", target.id)
         try:
             set_slots(source.server, slots, "NODE", target.id)
         except Disrupted:
@@ -83,42 +95,72 @@ class ClassicMover:
             if source.server.info("replication")["role"] == "master":
                 raise
 
-    def _claim(self, slots: Sequence[int]) -> None:
-        """In batches, since the target tells every node of the cluster about each slot."""
-        while batch := slots[: self._claims.value]:
-            set_slots(self._target.server, batch, "NODE", self._target.id)
-            self._claims.observe(self._target.server.spent, len(batch))
-            slots = slots[len(batch) :]
-
-    def _keys_in(self, slots: Sequence[int]) -> dict[int, list[bytes]]:
-        listed = self._source.server.pipeline([self._list(slot) for slot in slots])
-        return {slot: keys for slot, keys in zip(slots, listed, strict=True) if keys}
-
-    def _list(self, slot: int) -> Command:
-        # Never fewer than a batch takes, so a key that a MIGRATE left behind is sure to be listed.
-        return ("CLUSTER", "GETKEYSINSLOT", slot, 400)
-
-    def _next_batch(self, pending: dict[int, list[bytes]]) -> tuple[dict[int, list[bytes]], int]:
-        batch: dict[int, list[bytes]] = {}
-        weight = 0
-        for slot, keys in pending.items():
-            each = 1 + self._contents.largest[slot] // _BYTES_PER_KEY
-            room = (self._size.value - weight) // each
-            if room < min(len(keys), _MIGRATE_COST) and batch:
+    def _begin_round(self, server: Server, slots: Sequence[int]) -> bool:
+        """Keys are sized now, since they may have grown since the plan. False if none is left."""
+        listed = server.pipeline([("CLUSTER", "GETKEYSINSLOT", slot, _LISTED_KEYS) for slot in slots])
+        self._server, self._sizes = server, {}
+        self._slots = {key: slot for slot, keys in zip(slots, listed, strict=True) for key in keys}
+        if server.db not in self._scales:
+            self._scales[server.db] = Scales(server)
+        total = 0
+        for key, size in zip(self._slots, self._scales[server.db].weigh(list(self._slots), THOROUGH), strict=True):
+            if total and total + size > _ROUND_BYTES:
                 break
-            batch[slot] = keys[: max(1, room)]
-            weight += _MIGRATE_COST + each * len(batch[slot])
-        return batch, weight
+            if size >= NOTABLE:
+                self._require_gentle(server, key, size)
+            self._sizes[key] = size
+            total += size
+        return bool(self._sizes)
+
+    def _send_with_spool(self, watch: ReplicaWatch, progress: Progress) -> Iterator[Event]:
+        spool = Spool(self._source.id, watch.position(), atomic=False)
+        for _ in spool.copy(self._server, self._sizes, float("inf")):
+            yield progress
+        yield from spool.findings()
+        spool.save(self._folder)
+        sent: set[bytes] = set()
+        try:
+            yield from self._send(spool, sent, progress)
+            spool.offset_after = watch.position().offset
+            yield from watch.confirm(progress)
+        except BaseException:
+            # Keys that have not left may yet be deleted on the source, and must not come back then.
+            spool.keys = {(db, key): saved for (db, key), saved in spool.keys.items() if key in sent}
+            spool.save(self._folder)
+            raise
+        spool.remove(self._folder)
+
+    def _send(self, spool: Spool | None, sent: set[bytes], progress: Progress) -> Iterator[Event]:
+        server, sizes = self._server, self._sizes
+        most_bytes = spool.batch_bytes if spool else MAX_BATCH_BYTES
+        for batch in self._batches.split(
+            list(sizes), sizes.__getitem__, max_bytes=most_bytes, bytes_per_element=_BYTES_PER_KEY
+        ):
+            by_slot = {slot: list(keys) for slot, keys in groupby(batch, self._slots.__getitem__)}
+            commands: list[Command] = []
+            for slot, keys in by_slot.items():
+                # What is left is read in the same batch, before a client can change it.
+                commands += [self._migrate(keys), ("CLUSTER", "GETKEYSINSLOT", slot, 2 * len(keys))]
+            # The values are read again as they leave, so that the spool has what clients wrote in between.
+            saved = [key for key in batch if spool.keys.get((server.db, key)) != NOT_SAVED] if spool else []
+            reads = Spool.reads(saved)
+            sent.update(batch)
+            replies = server.pipeline(reads + commands, allow=("IOERR", "ERR", *REDIRECTS))
+            if spool:
+                spool.note(server, saved, replies[: len(reads)])
+            outcomes = replies[len(reads) :]
+            for keys, outcome, left in zip(by_slot.values(), outcomes[::2], outcomes[1::2], strict=True):
+                if isinstance(outcome, ErrorReply):
+                    yield from self._mend(outcome, [key for key in keys if key in left])
+            yield progress
 
     def _migrate(self, keys: Sequence[bytes], *options: Argument) -> Command:
-        # The address is the one by which the source knows the target, which need not be ours.
-        node = next(node for node in self._source.view if node.id == self._target.id)
         login = self._target.host.endpoint
         if login.password and self._target_wants_password:
             password = login.password.encode(errors="surrogateescape")
             options += ("AUTH2", login.username, password) if login.username else ("AUTH", password)
         timeout = _STALL_TIMEOUT_MS if self._allow_stall else _TIMEOUT_MS
-        return ("MIGRATE", node.host, node.port, "", 0, timeout, *options, "KEYS", *keys)
+        return ("MIGRATE", *self._address, "", self._server.db, timeout, *options, "KEYS", *keys)
 
     def _mend(self, error: ErrorReply, keys: list[bytes]) -> Iterator[Event]:
         said = str(error)
@@ -145,13 +187,13 @@ class ClassicMover:
                 f"{self._source.name} keeps timing out on {self._target.name}; check the network between them"
             )
         self._target.server.call("PING")
-        here = [key for key in keys if _exists(self._source.server, key)]
+        here = [key for key in keys if copies.exists(self._server, key)]
         if here and isinstance(
-            outcome := self._source.server.pipeline([self._migrate(here, "REPLACE")], ("IOERR",))[0], ErrorReply
+            outcome := self._server.pipeline([self._migrate(here, "REPLACE")], ("IOERR",))[0], ErrorReply
         ):
             yield from self._mend(outcome, here)
         for key in keys:
-            if key not in here and _exists(self._target.server, key):
+            if key not in here and copies.exists(self._target.database(self._server.db), key):
                 message = (
                     f"it was deleted on {self._source.name} while its MIGRATE timed out, so the copy "
                     f"on {self._target.name} may be stale"
@@ -159,51 +201,17 @@ class ClassicMover:
                 yield Finding("maybe-revived", "warning", show(key), message)
 
     def _settle_copies(self, keys: list[bytes]) -> None:
-        source, target = self._source, self._target
+        source, target = self._server, self._target.database(self._server.db)
         for key in keys:
-            if not (_exists(source.server, key) and _exists(target.server, key)):
+            if not (copies.exists(source, key) and copies.exists(target, key)):
                 continue
             if self._prefer == "target":
-                source.server.call("UNLINK", key)
-            elif self._prefer == "source" or _value(source.server, key) == _value(target.server, key):
-                source.server.call(*self._migrate([key], "REPLACE"))
+                source.call("UNLINK", key)
+            elif self._prefer == "source" or copies.are_equal(source, target, key, self._sizes[key]):
+                source.call(*self._migrate([key], "REPLACE"))
             else:
                 raise Failure(
-                    f"{show(key)} has different values on {source.name}, which clients read now, and on {target.name}. "
-                    "Its slot stays open. Look at both, then run --repair with --prefer source or --prefer target."
+                    f"{show(key)} has different values on {self._source.name}, which clients read now, and on "
+                    f"{self._target.name}. Its slot stays open. Look at both, then run --repair with "
+                    "--prefer source or --prefer target."
                 )
-
-
-def set_slots(server: Server, slots: Sequence[int], *state: Argument) -> None:
-    send_slot_commands(server, [("CLUSTER", "SETSLOT", slot, *state) for slot in slots])
-
-
-def send_slot_commands(server: Server, commands: Sequence[Command]) -> list[Any]:
-    try:
-        return server.pipeline(commands)
-    except Refused as refusal:
-        if refusal.code != "ERR" or refusal.forbidden:
-            raise
-        # The slot's owner or a node's role is not what we saw.
-        raise Disrupted(f"{server.endpoint.address}: {refusal}") from None
-
-
-def _ask(server: Server, *command: Argument) -> Any:
-    return server.pipeline([("ASKING",), command], allow=("ASK",))[1]
-
-
-def _exists(server: Server, key: bytes) -> bool:
-    return bool(_ask(server, "EXISTS", key) == 1)
-
-
-def _value(server: Server, key: bytes) -> object:
-    """Two servers dump the same hash or set in different orders."""
-    if not (scan := {b"hash": "HSCAN", b"set": "SSCAN"}.get(_ask(server, "TYPE", key))):
-        return _ask(server, "DUMP", key)
-    cursor = b"0"
-    items: set[tuple[bytes, ...]] = set()
-    while True:
-        cursor, flat = _ask(server, scan, key, cursor, "COUNT", 500)
-        items.update(zip(flat[::2], flat[1::2], strict=True) if scan == "HSCAN" else zip(flat))
-        if cursor == b"0":
-            return items

@@ -9,14 +9,14 @@ from typing import Literal
 from remedis.fleet.cluster import SLOTS, slot_of
 from remedis.fleet.keyspace import scan_server
 from remedis.operations.events import Event, Progress
-from remedis.operations.measure import Scales
+from remedis.operations.measure import THOROUGH, Scales
 from remedis.operations.rebalance.nodes import Peer, count_keys
 from remedis.operations.traffic import sample_traffic
 from remedis.server.connection import as_dict
 
 By = Literal["keys", "bytes", "ops", "slots"]
 STATS_SETTING = "cluster-slot-stats-enabled"
-_NOTABLE = 2**18  # bytes
+NOTABLE = 2**18  # bytes
 
 
 @dataclass
@@ -26,42 +26,46 @@ class Contents:
     scanned: set[str] = field(default_factory=set)  # node ids
     size: list[int] = field(default_factory=lambda: [0] * SLOTS)
     largest: list[int] = field(default_factory=lambda: [0] * SLOTS)
-    notable: dict[int, bytes] = field(default_factory=dict)  # a slot's largest key, if it is big
+    notable: dict[int, tuple[int, bytes]] = field(default_factory=dict)  # a slot's largest key, if big: db and name
 
-    def scan(self, peer: Peer) -> Iterator[Event]:
+    def scan(self, peer: Peer, *, may_read_keys: bool = True) -> Iterator[Event]:
         if peer.id in self.scanned:
             return
-        scales, total = Scales(peer.server), peer.server.call("DBSIZE")
-        for keys, visited in scan_server(peer.server, b"*", 4096):
-            self.note(keys, scales.weigh(keys))
-            yield Progress(f"sizing the keys of {peer.name}", min(visited, total), total)
+        for server in peer.databases():
+            scales, total = Scales(server, may_read_keys=may_read_keys), server.call("DBSIZE")
+            for keys, visited in scan_server(server, b"*", 4096):
+                self.note(server.db, keys, scales.weigh(keys, THOROUGH))
+                yield Progress(f"sizing the keys of {peer.name}", min(visited, total), total)
+            yield from scales.findings(peer.name)
         self.scanned.add(peer.id)
 
-    def note(self, keys: Sequence[bytes], sizes: Sequence[int]) -> None:
+    def note(self, db: int, keys: Sequence[bytes], sizes: Sequence[int]) -> None:
         for key, slot, size in zip(keys, map(slot_of, keys), sizes, strict=True):
             self.size[slot] += size
             if size > self.largest[slot]:
                 self.largest[slot] = size
-                if size >= _NOTABLE:
-                    self.notable[slot] = key
+                if size >= NOTABLE:
+                    self.notable[slot] = db, key
 
 
 def keys_by_slot(primaries: Sequence[Peer]) -> Generator[Event, None, list[int]]:
     counts = [0] * SLOTS
     for peer in primaries:
-        for batch in count_keys(peer.server, peer.own.slots):
+        for batch in count_keys(peer, peer.own.slots):
             for slot, keys in batch.items():
                 counts[slot] = keys
             yield Progress(f"counting the keys of {peer.name}")
     return counts
 
 
-def bytes_by_slot(primaries: Sequence[Peer], contents: Contents) -> Generator[Event, None, list[int]]:
+def bytes_by_slot(
+    primaries: Sequence[Peer], contents: Contents, *, may_read_keys: bool
+) -> Generator[Event, None, list[int]]:
     """Redis counts memory for each slot only if it was started so."""
     if counted := (yield from _statistic(primaries, "memory-bytes")):
         return counted
     for peer in primaries:
-        yield from contents.scan(peer)
+        yield from contents.scan(peer, may_read_keys=may_read_keys)
     return contents.size
 
 

@@ -29,7 +29,7 @@ class Meter:
         primaries, by = cluster.primaries, self._options.by
         keys = load = yield from loads.keys_by_slot(primaries)
         if by == "bytes":
-            load = yield from loads.bytes_by_slot(primaries, contents)
+            load = yield from loads.bytes_by_slot(primaries, contents, may_read_keys=self._target.may_read_keys)
         elif by == "ops":
             load = []
             if self._target.run.check:

@@ -2,25 +2,32 @@
 
 import time
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
 
-from remedis.errors import Disrupted, Failure
-from remedis.fleet.cluster import SLOTS, Node, read_nodes
+from remedis.errors import Disrupted, Failure, Refused
+from remedis.fleet.cluster import SLOTS, Node, as_ranges, read_nodes
 from remedis.fleet.host import Host
 from remedis.fleet.keyspace import Keyspace
 from remedis.operations.events import Event, Progress
-from remedis.server.connection import Server
+from remedis.server.connection import Server, as_dict
+from remedis.server.wire import Argument, Command
 
 AGREEMENT_TIMEOUT = 30.0
+_BUS_OFFSET = 10_000
 
 
 @dataclass(eq=False)
 class Peer:
+    """One node, and the cluster as it saw it."""
+
     host: Host
     server: Server
     view: list[Node]
+    _databases: dict[int, Server] = field(default_factory=dict)
 
-    @property
+    @cached_property
     def own(self) -> Node:
         return next(node for node in self.view if "myself" in node.flags)
 
@@ -31,6 +38,42 @@ class Peer:
     @property
     def name(self) -> str:
         return self.host.name
+
+    @property
+    def has_replicas(self) -> bool:
+        return any(node.primary_id == self.id for node in self.view)
+
+    def database(self, db: int) -> Server:
+        if db == self.server.db:
+            return self.server
+        if db not in self._databases:
+            self._databases[db] = self.server.session.connect(self.host.endpoint, db)
+        return self._databases[db]
+
+    def databases(self) -> list[Server]:
+        """Those that hold keys now. Valkey can have several in a cluster, and counts a slot's keys in each apart."""
+        numbers = {int(name[2:]) for name in self.server.info("keyspace") if name[2:].isdecimal()}
+        return [self.database(db) for db in sorted(numbers | {0})]
+
+    def address_of(self, other: "Peer") -> tuple[str, int]:
+        """Where this node's MIGRATE reaches another. CLUSTER NODES gives the port of our own kind, TLS or plain."""
+        node = next(node for node in self.view if node.id == other.id)
+        setting = self.server.config("tls-cluster").get("tls-cluster")
+        if setting and (setting == "yes") == bool(self.host.endpoint.tls):
+            return node.host, node.port
+        ports = self._ports_of(other)
+        if setting:
+            return node.host, ports.get("tls-port" if setting == "yes" else "port") or node.port
+        usual = node.bus_port - _BUS_OFFSET
+        return node.host, usual if usual in ports.values() else node.port
+
+    def _ports_of(self, other: "Peer") -> dict[str, int]:
+        names = ("port", "tls-port")
+        (shards,) = self.server.pipeline([("CLUSTER", "SHARDS")], allow=("ERR", "NOPERM"))
+        if not isinstance(shards, list):
+            return {name: int(other.server.config(name).get(name, 0)) for name in names}
+        nodes = [as_dict(node) for shard in shards for node in as_dict(shard)["nodes"]]
+        return {name: node.get(name, 0) for node in nodes if node["id"].decode() == other.id for name in names}
 
 
 class Cluster:
@@ -99,11 +142,29 @@ def agreement(keyspace: Keyspace, seconds: float = AGREEMENT_TIMEOUT) -> Iterato
         yield Progress("waiting for all nodes to agree")
 
 
-def count_keys(server: Server, slots: Sequence[int]) -> Iterator[dict[int, int]]:
-    """Keys in each slot, a batch at a time."""
-    size, start = server.session.batch_size(start=256), 0
-    while batch := slots[start : start + size.value]:
-        counts = server.each(("CLUSTER", "COUNTKEYSINSLOT"), [b"%d" % slot for slot in batch])
-        size.observe(server.spent, len(batch))
-        start += len(batch)
-        yield dict(zip(batch, counts, strict=True))
+def count_keys(peer: Peer, slots: Sequence[int]) -> Iterator[dict[int, int]]:
+    """Keys in each slot, in all databases, a batch at a time."""
+    databases = peer.databases()
+    for batch in peer.server.session.batches(start=256).split(slots):
+        numbers = [b"%d" % slot for slot in batch]
+        counts = [server.each(("CLUSTER", "COUNTKEYSINSLOT"), numbers) for server in databases]
+        yield dict(zip(batch, map(sum, zip(*counts, strict=True)), strict=True))
+
+
+def set_slots(server: Server, slots: Sequence[int], *state: Argument) -> None:
+    send_slot_commands(server, [("CLUSTER", "SETSLOT", slot, *state) for slot in slots])
+
+
+def send_slot_commands(server: Server, commands: Sequence[Command]) -> list[Any]:
+    try:
+        return server.pipeline(commands)
+    except Refused as refusal:
+        if refusal.code != "ERR" or refusal.forbidden:
+            raise
+        # The slot's owner or a node's role is not what we saw.
+        raise Disrupted(f"{server.endpoint.address}: {refusal}") from None
+
+
+def spans(slots: Sequence[int], most: int | None = 6) -> str:
+    ranges = [f"{first}-{last}" if first < last else str(first) for first, last in as_ranges(slots)]
+    return ", ".join([*ranges[:most], "..."] if most and len(ranges) > most else ranges)

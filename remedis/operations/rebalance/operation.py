@@ -26,6 +26,7 @@ class Rebalance(Operation[Work]):
     scope: ClassVar[Scope] = Scope.KEYSPACE
     example: ClassVar[str] = "remedis rebalance --limit wallet --by bytes --check"
     rechecks: ClassVar[bool] = False
+    repairs_cluster: ClassVar[bool] = True
 
     by: By = Field("keys", description="What to even out.")
     threshold: Annotated[Number, Field(ge=0.1, le=100), Metavar("PERCENT")] = Field(
@@ -36,7 +37,8 @@ class Rebalance(Operation[Work]):
         (), description="Move every slot off this node, given by its name, address or id. Repeatable."
     )
     method: Literal["auto", "atomic", "classic"] = Field(
-        "auto", description="auto is atomic migration where the servers have it, and else MIGRATE."
+        "auto",
+        description="auto is atomic where the servers have that and the target has no replica, and else MIGRATE.",
     )
     stall_limit: Period = Field(
         as_typed("25ms"), description="A key whose MIGRATE would hold a server longer than this pins its slot."
@@ -88,6 +90,8 @@ class Rebalance(Operation[Work]):
         parts = []
         if counts["repaired"] or self.repair:
             parts.append(f"{'would close' if check else 'closed'} {count(counts['repaired'], 'open slot')}")
+        if counts["restored"]:
+            parts.append(f"restored {count(counts['restored'], 'key')}")
         if counts["slots"]:
             parts.append(
                 f"{'would move' if check else 'moved'} {count(counts['slots'], 'slot')} "
@@ -119,8 +123,9 @@ class Rebalance(Operation[Work]):
 
     def _attempt(self, target: Target) -> Iterator[Step[Work] | Event]:
         balancer = Balancer(self, target)
-        yield from balancer.close_open_slots()
-        if not self.repair and not (target.run.check and balancer.cluster.open_slots):
+        yield from balancer.recover()
+        unsettled = balancer.cluster.open_slots or (balancer.resuming and not all(balancer.cluster.owners))
+        if not self.repair and not (target.run.check and unsettled):
             yield from balancer.balance()
         yield from balancer.finish()
 

@@ -1,13 +1,14 @@
 """Closing slots that a move left open, or whose keys it left on two nodes."""
 
-from collections.abc import Collection, Generator, Iterator
+from collections.abc import Collection, Generator, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import chain, compress
 
-from remedis.errors import Failure
-from remedis.operations.events import Event, Progress
-from remedis.operations.rebalance.classic import send_slot_commands
-from remedis.operations.rebalance.nodes import Cluster, Peer, count_keys
+from remedis.errors import Disrupted, Failure
+from remedis.fleet.cluster import SLOTS
+from remedis.operations.events import Effect, Event, Progress
+from remedis.operations.rebalance.journal import Transfer
+from remedis.operations.rebalance.nodes import Cluster, Peer, count_keys, send_slot_commands, set_slots, spans
 from remedis.server.wire import Command
 
 
@@ -36,6 +37,54 @@ def inform(peer: Peer, corrections: list[Command]) -> Iterator[Event]:
     yield Progress(f"telling {peer.name} of a failover")
 
 
+def new_owners(cluster: Cluster, transfers: Sequence[Transfer]) -> dict[Peer, list[int]]:
+    """Who gets the slots that a target took just before it failed, unknown to the replica that took over."""
+    owners = cluster.owners
+    assigned: dict[Peer, list[int]] = {}
+    for transfer in transfers:
+        unowned = [slot for slot in transfer.slots if not owners[slot]]
+        holders = _holders(cluster, unowned)
+        # A slot that is still with a dead source is for that node's replica to take.
+        slots = [slot for slot in unowned if transfer.source not in holders[slot]]
+        if slots and (successor := transfer.confirmed.successor(cluster)):
+            shard = {transfer.confirmed.node, *transfer.confirmed.replicas}
+            assigned.setdefault(successor, []).extend(slot for slot in slots if holders[slot] <= shard)
+    return {peer: slots for peer, slots in assigned.items() if slots}
+
+
+def assign(cluster: Cluster, owner: Peer, slots: Sequence[int], effects: Sequence[Effect]) -> Iterator[Event]:
+    for peer in sorted(cluster.primaries, key=lambda peer: peer is not owner):
+        for batch in peer.server.session.batches(start=8).split(slots):
+            set_slots(peer.server, batch, "NODE", owner.id)
+            yield Progress(f"giving slots to {owner.name}", so_far=effects, safe=False)
+        if peer is owner:
+            send_slot_commands(owner.server, [("CLUSTER", "BUMPEPOCH")])  # so that its claim beats the dead node's
+
+
+def require_live_owners(cluster: Cluster) -> None:
+    """A slot is never taken from a node that is down, since its keys may come back with that node or its replica."""
+    owners = cluster.owners
+    holders = _holders(cluster, [slot for slot in range(SLOTS) if not owners[slot]])
+    primaries = {peer.id for peer in cluster.primaries}
+    if stuck := [slot for slot, nodes in holders.items() if nodes - primaries]:
+        down = holders[stuck[0]] - primaries
+        node = next(node for peer in cluster.primaries for node in peer.view if node.id in down)
+        problem = f"slots {spans(stuck)} are with {node.host}:{node.port}, which is down"
+        if any(peer.own.primary_id in down or peer.id in down for peer in cluster.peers.values()):
+            raise Disrupted(f"{problem}, and no replica has taken over")
+        raise Disrupted(f"{problem}. Bring it back, or give it up with CLUSTER FORGET and run --repair")
+
+
+def _holders(cluster: Cluster, slots: Sequence[int]) -> dict[int, set[str]]:
+    """By slot: the nodes that any primary takes for its owner."""
+    holders: dict[int, set[str]] = {slot: set() for slot in slots}
+    if holders:
+        for node in chain.from_iterable(peer.view for peer in cluster.primaries):
+            for slot in holders.keys() & node.slots:
+                holders[slot].add(node.id)
+    return holders
+
+
 def hiders(cluster: Cluster) -> list[Peer]:
     """With its atomic migration, Redis began to hide the keys of a slot that the node neither owns nor imports."""
     return [peer for peer in cluster.primaries if peer.server.offers("cluster|migration")]
@@ -47,16 +96,13 @@ def reveal(cluster: Cluster, suspects: Collection[int]) -> Iterator[Event]:
     for peer in hiders(cluster):
         flagged = {*peer.own.importing, *peer.own.migrating}
         slots = [slot for slot in sorted(suspects) if owners[slot] not in ("", peer.id) and slot not in flagged]
-        size = peer.server.session.batch_size(start=16, limit=256)
-        while batch := slots[: size.value]:
-            del slots[: len(batch)]
+        for batch in peer.server.session.batches(start=16, limit=256).split(slots):
             opening = {slot: ("CLUSTER", "SETSLOT", slot, "IMPORTING", owners[slot]) for slot in batch}
             probes = [
                 (opening[slot], ("CLUSTER", "COUNTKEYSINSLOT", slot), ("CLUSTER", "SETSLOT", slot, "STABLE"))
                 for slot in batch
             ]
             counts = send_slot_commands(peer.server, list(chain.from_iterable(probes)))[1::3]
-            size.observe(peer.server.spent, len(batch))
             if holding := list(compress(opening.values(), counts)):
                 send_slot_commands(peer.server, holding)
             yield Progress(f"looking for hidden keys on {peer.name}")
@@ -67,7 +113,7 @@ def diagnose(cluster: Cluster, suspects: Collection[int]) -> Generator[Event, No
     owners, slots = cluster.owners, sorted({*suspects, *cluster.open_slots})
     strays: dict[int, list[Peer]] = {}
     for peer in cluster.primaries:
-        for counts in count_keys(peer.server, [slot for slot in slots if owners[slot] != peer.id]):
+        for counts in count_keys(peer, [slot for slot in slots if owners[slot] != peer.id]):
             for slot in filter(counts.__getitem__, counts):
                 strays.setdefault(slot, []).append(peer)
             yield Progress(f"looking for stray keys on {peer.name}")
@@ -78,10 +124,20 @@ def diagnose(cluster: Cluster, suspects: Collection[int]) -> Generator[Event, No
     ]
 
 
+def _neighbour(cluster: Cluster, slot: int) -> Peer:
+    """For a slot of which no node shows a key: the node that others take for its owner, or that has the nearest."""
+    believed = _holders(cluster, [slot])[slot]
+
+    def distance(peer: Peer) -> int:
+        return min((abs(slot - end) for span in peer.own.ranges for end in span), default=SLOTS)
+
+    return min(cluster.primaries, key=lambda peer: (peer.id not in believed, distance(peer)))
+
+
 def _fix(cluster: Cluster, slot: int, owner: Peer | None, strays: list[Peer]) -> Fix:
     importers = [peer for peer in cluster.primaries if slot in peer.own.importing and peer is not owner]
     if not owner:  # the source was told that the move is over, and the target was not
-        if len(candidates := strays or importers) != 1:
+        if len(candidates := strays or importers or [_neighbour(cluster, slot)]) != 1:
             raise Failure(
                 f"no node claims slot {slot}, and it is not clear which should; assign it with CLUSTER SETSLOT"
             )

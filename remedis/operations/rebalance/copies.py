@@ -1,0 +1,59 @@
+"""A key that is on both nodes of an open slot. No more is read from the target than the source's copy holds."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from remedis.server.connection import Server
+from remedis.server.wire import Argument, Command
+
+_PAGE = 32  # elements
+
+
+def exists(server: Server, key: bytes) -> bool:
+    return bool(_ask(server, "EXISTS", key) == 1)
+
+
+def are_equal(source: Server, target: Server, key: bytes, size: int) -> bool:
+    """`size` is that of the source's copy, which is known to be small enough to move."""
+    if (kind := _ask(source, "TYPE", key)) != _ask(target, "TYPE", key):
+        return False
+    if kind in (b"hash", b"set"):
+        return _same_elements(source, target, key, is_hash=kind == b"hash")
+    theirs = target.pipeline([("ASKING",), ("MEMORY", "USAGE", key, "SAMPLES", 4096)], allow=("ERR", "NOPERM"))[1]
+    if isinstance(theirs, int) and theirs > 4 * size + 4096:
+        return False
+    return bool(_ask(source, "DUMP", key) == _ask(target, "DUMP", key))
+
+
+def _same_elements(source: Server, target: Server, key: bytes, *, is_hash: bool) -> bool:
+    """Two servers dump the same hash or set in different orders."""
+    length, scan = ("HLEN", "HSCAN") if is_hash else ("SCARD", "SSCAN")
+    if _ask(source, length, key) != _ask(target, length, key):
+        return False
+    cursor = b"0"
+    for step in source.session.batches(limit=_PAGE).steps():
+        if not isinstance(page := _ask(source, scan, key, cursor, "COUNT", step.size), list):
+            return False
+        cursor, flat = page
+        if not _holds(target, key, flat, is_hash=is_hash):
+            return False
+        if cursor == b"0":
+            break
+    return True
+
+
+def _holds(target: Server, key: bytes, flat: Sequence[bytes], *, is_hash: bool) -> bool:
+    if not is_hash:
+        return all(reply == 1 for reply in _ask_all(target, [("SISMEMBER", key, member) for member in flat]))
+    names, values = flat[::2], list(flat[1::2])
+    if _ask_all(target, [("HSTRLEN", key, name) for name in names]) != list(map(len, values)):
+        return False
+    return _ask_all(target, [("HGET", key, name) for name in names]) == values
+
+
+def _ask(server: Server, *command: Argument) -> Any:
+    return _ask_all(server, [command])[0]
+
+
+def _ask_all(server: Server, commands: Sequence[Command]) -> list[Any]:
+    return server.pipeline([part for command in commands for part in (("ASKING",), command)], allow=("ASK",))[1::2]
