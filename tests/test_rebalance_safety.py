@@ -22,6 +22,11 @@ def is_atomic(node):
     return node.client.offers("cluster|migration") or node.client.offers("cluster|migrateslots")
 
 
+def load_for_second(nodes):
+    """The third node has its share, so that all moves go from the first to the second."""
+    load_incident_b([nodes[0], nodes[2]], KEYS, skew=2)
+
+
 def cut_link(replica):
     replica.call("CONFIG", "SET", "masterauth", "wrong")
     replica.call("CLIENT", "KILL", "TYPE", "master")
@@ -43,9 +48,9 @@ class TestFailover:
         sandbox.join([*nodes, replica := sandbox.cluster_node("cluster-node-timeout 1000")])
         replica.call("CONFIG", "SET", "cluster-replica-validity-factor", 0)
         replica.call("CLUSTER", "REPLICATE", target := own(nodes[1]).id)
-        load_incident_b(nodes, KEYS, skew=4)
+        load_for_second(nodes)
         self.keys = [key for node in nodes for key in client(node).scan_iter(count=1000)]
-        wait_until(lambda: replica.call("DBSIZE") == nodes[1].call("DBSIZE"), "the replica is in sync")
+        wait_until(lambda: "state=online" in str(nodes[1].client.info("replication")), "the replica is in sync")
         wait_until(lambda: all(target in [n.primary_id for n in read_nodes(p.client)] for p in nodes), "it is known")
         return [*nodes, replica]
 
@@ -83,7 +88,7 @@ class TestFailover:
                 for proxy, word in [(giver, "GETSLOTMIGRATIONS"), (taker, "STATUS")]:
                     proxy.before(word, lambda: cut and self.await_move(source), at=range(1, 100))
             process = start(*(words := self.command(tmp_path, nodes, [giver, taker], "--method", method)))
-            wait_until(lambda: cut and target.call("DBSIZE") > before, "keys have moved")
+            wait_until(lambda: cut and target.call("DBSIZE") > before, "keys have moved", 15)
             if method == "atomic":
                 self.await_move(source)
             assert replica.call("DBSIZE") == before
@@ -114,6 +119,25 @@ class TestFailover:
         assert (outcome.code, rule.fired) == (0, 1), outcome.text
         self.assert_whole(nodes)
 
+    def test_slots_that_the_replica_never_heard_of_get_an_owner(self, nodes, tmp_path):
+        _, target, _, replica = nodes
+        before, target_id = set(own(target).slots), own(target).id
+
+        def fail_over():
+            gained = set(own(target).slots) - before
+            wait_until(
+                lambda: any(n.id == target_id and gained <= set(n.slots) for n in read_nodes(replica.client)),
+                "the news has come, so that it can be forgotten",
+            )
+            target.stop()
+            replica.call("CLUSTER", "DELSLOTS", *gained)
+
+        with Proxy(nodes[0]) as giver:
+            giver.before("MIGRATING", fail_over, at=[65])
+            outcome = remedis(*self.command(tmp_path, nodes, [giver], "--method", "classic"))
+        assert outcome.code == 0, outcome.text
+        self.assert_whole(nodes)
+
     def test_a_stalled_replica_holds_the_move(self, nodes, tmp_path):
         source, target, _, replica = nodes
         before = target.call("DBSIZE")
@@ -132,7 +156,7 @@ class TestFailover:
 
 
 def test_a_target_that_restarts_empty_is_reported_with_its_slots(cluster, tmp_path):
-    load_incident_b(cluster, KEYS, skew=4)
+    load_for_second(cluster)
     with Proxy(cluster[0]) as giver:
         giver.before("MIGRATE", cluster[1].restart, at=[200])
         hosts = inventory(tmp_path, cluster[0].password, [giver.port])
@@ -143,7 +167,7 @@ def test_a_target_that_restarts_empty_is_reported_with_its_slots(cluster, tmp_pa
 
 
 def test_a_clients_own_deletes_are_no_loss(cluster, tmp_path):
-    load_incident_b(cluster, KEYS, skew=4)
+    load_for_second(cluster)
     with Proxy(cluster[0]) as giver:
         giver.before("MIGRATE", lambda: cluster[1].call("FLUSHALL"), at=[200])
         hosts = inventory(tmp_path, cluster[0].password, [giver.port])

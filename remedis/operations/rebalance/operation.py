@@ -38,7 +38,7 @@ class Rebalance(Operation[Work]):
     )
     method: Literal["auto", "atomic", "classic"] = Field(
         "auto",
-        description="auto is atomic where the servers have that and the target has no replica, and else MIGRATE.",
+        description="auto is atomic where the servers have it and the target has no replica; else MIGRATE.",
     )
     stall_limit: Period = Field(
         as_typed("25ms"), description="A key whose MIGRATE would hold a server longer than this pins its slot."
