@@ -71,6 +71,7 @@ class Balancer:
             self.cluster = Cluster(self._keyspace)
 
     def _settle(self, spool: Spool) -> Events:
+        self._target.session.require_fenced()  # a late MIGRATE would move keys that are in no spool
         successor = spool.before.successor(self.cluster)
         if recovery.needs_restore(spool, successor):
             change = Change(f"up to {count(len(spool.keys), 'key')}", "lost in a failover", "restored")
