@@ -29,7 +29,7 @@ def load_for_second(nodes):
 
 def cut_link(replica):
     replica.call("CONFIG", "SET", "masterauth", "wrong")
-    replica.call("CLIENT", "KILL", "TYPE", "master")
+    assert replica.call("CLIENT", "KILL", "TYPE", "master") == 1
 
 
 def inventory(tmp_path, password, ports):
@@ -51,6 +51,7 @@ class TestFailover:
         load_for_second(nodes)
         self.keys = [key for node in nodes for key in client(node).scan_iter(count=1000)]
         wait_until(lambda: "state=online" in str(nodes[1].client.info("replication")), "the replica is in sync")
+        wait_until(lambda: replica.client.info("replication")["master_link_status"] == "up", "its link is up")
         wait_until(lambda: all(target in [n.primary_id for n in read_nodes(p.client)] for p in nodes), "it is known")
         return [*nodes, replica]
 
