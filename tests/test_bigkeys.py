@@ -202,6 +202,8 @@ def test_families_show_their_ttls_owners_and_growth(bigkeys, server, db, tmp_pat
         ("owners.csv", 'Pattern;Team\r\n"promo:*";sales\r\n;\r\n'),
         ("owners.csv", "Who owns what,,\nExported 2025-01-02,by,ops\n\npattern,,team\npromo:*,,sales\n"),
         ("owners.csv", ",team,pattern,\n,sales,promo:*,\n"),
+        ("owners.csv", "```csv\npromo:*,,sales\n```\n"),
+        ("owners.txt", ",promo:*,,sales,\n"),
         ("owners.yml", "promo:*: sales\n"),
         ("owners.yml", "sales:\n  - promo:*\n"),
     ],

@@ -99,14 +99,7 @@ class Scheduler:
 
     def _jobs(self) -> list[tuple[Job, dict[str, str]]]:
         options, player = self._options, self._player
-        for url in self._settings.url:
-            self._require_no_password(url)
-        if options.on and options.on not in player.fleet.names:
-            raise UsageError(
-                f"--on: the inventory has no host {options.on}.{did_you_mean(options.on, player.fleet.names)}"
-            )
-        if options.on and not player.fleet.host(options.on).file_access:
-            raise UsageError(f"--on: {options.on} needs ansible_connection or ansible_user")
+        self._validate_hosts()
         if not (plays := [play for play in player.plays if play.schedule]):
             raise UsageError(f'no play of {options.file} has a schedule, such as `schedule: "30 3 * * *"`')
         try:
@@ -128,6 +121,17 @@ class Scheduler:
             except ValueError as error:
                 raise UsageError(f"{play.source.place('schedule')}: {error}") from None
         return jobs
+
+    def _validate_hosts(self) -> None:
+        options, player = self._options, self._player
+        for url in self._settings.url:
+            self._require_no_password(url)
+        if options.on and options.on not in player.fleet.names:
+            raise UsageError(
+                f"--on: the inventory has no host {options.on}.{did_you_mean(options.on, player.fleet.names)}"
+            )
+        if options.on and not player.fleet.host(options.on).file_access:
+            raise UsageError(f"--on: {options.on} needs ansible_connection or ansible_user")
 
     def _require_no_password(self, url: str) -> None:
         host = host_from_url(url)

@@ -16,7 +16,7 @@ MAX_RULES = 10_000
 MAX_LINE = 1000
 _LINE = re.compile(
     r"""("(?:[^"\\]|\\.)*"|'[^']*'|(?>\[[^\s\]]*\]|[^\s,;=])+?)"""  # the pattern
-    r"""(?:\s*(?:=>|[,;=])\s*|\s+(?:->?|\|)\s+|:?\s+)([^\s#].*?)(?:\s+#.*)?"""
+    r"""(?:\s*(?:=>|=|[,;][,;\s]*)\s*|\s+(?:->?|\|)\s+|:?\s+)([^\s#].*?)(?:\s+#.*)?"""
 )
 _CURLY_QUOTES = "\u2018\u201c\u201e\u00ab"
 _HEADINGS = {"pattern", "patterns", "key", "keys", "match", "glob", "key pattern"}
@@ -40,6 +40,8 @@ def open_owners(path: Path | None) -> Iterator[Owners]:
     for place, pattern, team in _rules(path) if path else ():
         if len(pattern) > MAX_LINE:
             raise UsageError(f"{place}: the pattern is longer than the limit of {MAX_LINE:,} characters")
+        if team and not pattern:
+            raise UsageError(f"{place}: the team {team} has no pattern")
         if not pattern or not team:
             raise UsageError(f"{place}: expected a pattern and a team, such as `promo:*  marketing`")
         if "*" in team:
@@ -76,7 +78,7 @@ def _rows(text: str, path: Path) -> Iterator[tuple[str, list[str]]]:
     """The place and the cells of each line that is not blank or a comment."""
     for number, raw in enumerate(text.split("\n"), 1):
         line, place = raw.strip(), f"{path}:{number}"
-        if not line.strip(',; \t"') or line.startswith("#") or re.fullmatch(r"sep=.|---", line):
+        if not line.strip(',; \t"') or line.startswith(("#", "```")) or re.fullmatch(r"sep=.|---", line):
             continue
         if len(line) > MAX_LINE:
             raise UsageError(f"{place}: the line is longer than the limit of {MAX_LINE:,} characters")
@@ -84,7 +86,7 @@ def _rows(text: str, path: Path) -> Iterator[tuple[str, list[str]]]:
             readings = (next(csv.reader([raw], delimiter=mark, skipinitialspace=True)) for mark in ",;\t")
             yield place, [cell.strip() for cell in max(readings, key=len)]
         else:
-            parts = _LINE.fullmatch(line)
+            parts = _LINE.fullmatch(line.strip(",; \t"))
             yield place, [_unquoted(cell) for cell in parts.groups()] if parts else []
 
 

@@ -150,12 +150,8 @@ class Harden(Operation[Work | Reversal]):
             return
         record, goals, changed = work.persistence.record, [], 0
         last_undo = record.undo
-        undo = record.undo = record.undo if record.undo and not record.undo.complete else Undo()
         unmet = [goal for goal in work.goals if not goal.met_by(work.live[goal.name])]
-        for goal in unmet:
-            before = undo.live.get(goal.name, [work.live[goal.name]])[0]
-            undo.live[goal.name] = [None, None] if is_secret(goal.name) else [before, goal.value]
-        ledger.save(target, record)
+        undo = _record_undo(target, record, unmet, work.live)
         for goal in work.goals:
             if goal in unmet:
                 try:
@@ -219,6 +215,16 @@ def _current_record(target: Target, goals: Sequence[Goal], unmet: Sequence[Goal]
         if earlier.run_id and not target.run.check:  # else a later CONFIG SET would look like the restart's doing
             ledger.save(target, record)
     return record
+
+
+def _record_undo(target: Target, record: Record, unmet: Sequence[Goal], live: Mapping[str, str]) -> Undo:
+    """Before the first change, so that a kill loses nothing."""
+    undo = record.undo = record.undo if record.undo and not record.undo.complete else Undo()
+    for goal in unmet:
+        before = undo.live.get(goal.name, [live[goal.name]])[0]
+        undo.live[goal.name] = [None, None] if is_secret(goal.name) else [before, goal.value]
+    ledger.save(target, record)
+    return undo
 
 
 def _change(name: str, before: str, after: str) -> Change:

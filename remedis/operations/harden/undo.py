@@ -1,6 +1,6 @@
 """--undo: back to before the last run, except for what someone has changed since."""
 
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
 from dataclasses import dataclass
 
 from remedis.errors import Failure
@@ -41,27 +41,33 @@ def plan_undo(target: Target, *, force_rewrite: bool) -> Iterator[Step[Reversal]
                 changes.append(Change(name, live[name], before))
             else:
                 yield Finding("changed-since", "warning", name, f"left at {live[name]}, which someone has set since")
-    texts = {}
+    texts: dict[str, tuple[str, str]] = {}
     if undo.files:
-        files = ConfigFiles(target)
-        configuration = files.load()
-        ours = [
-            name
-            for name, value in undo.saved.items()
-            if value is not None and Goal(name, value).met_by(files.saved(configuration, name))
-        ]
-        for path, (backup, written) in undo.files.items():
-            text, old = files.read(path), files.read(backup)
-            if fingerprint(text) == written and None not in undo.saved.values():
-                texts[path] = text, old
-            elif text != old:
-                texts[path] = text, revert(text, old, ours)
-                yield Finding("changed-since", "info", path, "it was edited since, and those edits stay")
+        texts = yield from _reverted_texts(target, undo)
     texts = {path: pair for path, pair in texts.items() if pair[0] != pair[1]}
     rewrite = BlindRewrite(target, record, forced=force_rewrite) if undo.rewritten else None
     effects: list[Effect] = [*changes, *(diff(path, *pair) for path, pair in texts.items())]
     yield Summary(f"would restore {count(len(changes), 'setting')}")
     yield Step(Reversal(record, changes, texts, rewrite), effects)
+
+
+def _reverted_texts(target: Target, undo: Undo) -> Generator[Finding, None, dict[str, tuple[str, str]]]:
+    texts = {}
+    files = ConfigFiles(target)
+    configuration = files.load()
+    ours = [
+        name
+        for name, value in undo.saved.items()
+        if value is not None and Goal(name, value).met_by(files.saved(configuration, name))
+    ]
+    for path, (backup, written) in undo.files.items():
+        text, old = files.read(path), files.read(backup)
+        if fingerprint(text) == written and None not in undo.saved.values():
+            texts[path] = text, old
+        elif text != old:
+            texts[path] = text, revert(text, old, ours)
+            yield Finding("changed-since", "info", path, "it was edited since, and those edits stay")
+    return texts
 
 
 def apply_undo(reversal: Reversal, target: Target) -> Iterator[Event]:
