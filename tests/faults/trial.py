@@ -1,128 +1,154 @@
-"""One trial: a workload on a topology, run again and again through faults until it is done."""
+"""One trial: a workload on a topology, whose commands are run again and again through faults until they are done."""
 
-import itertools
 import random
-import threading
-import time
 import traceback
 from collections import Counter
-from contextlib import contextmanager
+from contextlib import ExitStack
+from dataclasses import dataclass
 
 from remedis.sandbox.servers import Sandbox
+from tests.faults.faults import CRASHES, FAULTS, NEED_A_REPLICA, UNDO_WORK
+from tests.faults.stages import Standalone
 from tests.faults.victim import Victim
-from tests.faults.workloads import WORKLOADS, shared_flags
+from tests.support.cli import remedis
 
-FAULTS = ("kill", "cut", "restart", "failover", "disk")
-_PER_TRIAL = 7  # points at which a fault is due; a run may end before it reaches them
+MIXED = "mixed"  # in place of a fault's name: all that the workload lists
+_MOST_CRASHES = 3  # in one trial; each takes seconds
+_SPARE_RUNS = 3  # after the last fault
 
 
-class Application(threading.Thread):
-    """Writes all the time, but for the moments in which a server is down: so no write of its own is in doubt."""
+@dataclass
+class Verdict:
+    """How a trial ended."""
 
-    def __init__(self, workload):
-        super().__init__(daemon=True)
-        self.turn = threading.Lock()
-        self._workload, self._running, self._error = workload, True, None
-        self.start()
-
-    def run(self):
-        try:
-            for number in itertools.takewhile(lambda _: self._running, itertools.count()):
-                with self.turn:
-                    self._workload.write(number)
-                time.sleep(0.002)
-        except Exception as error:
-            self._error = error
-
-    def stop(self):
-        self._running = False
-        self.join()
-        if self._error:
-            raise self._error
+    struck: Counter
+    complaint: str  # the whole story if it went wrong, and else empty
 
 
 class Trial:
-    def __init__(self, seed):
-        self.kind = WORKLOADS[seed % len(WORKLOADS)]
+    """Plays the operator for a workload, and strikes with faults while remedis runs."""
+
+    def __init__(self, workload_class, fault, seed):
+        self.chance = random.Random(f"{workload_class.__name__} {fault} {seed}")
         self.struck = Counter()
         self.story = []
-        self._seed = seed
-        self._chance = random.Random(seed)
+        self._workload_class = workload_class
+        self._faults = workload_class.faults if fault == MIXED else (fault,)
+        self._cleanup = ExitStack()
 
     def run(self):
-        with Sandbox(password="s3cret-Pw") as sandbox:
-            self._stage = self._chance.choice(self.kind.stages)(sandbox)
-            self.story.append(f"{self.kind.__name__} on {type(self._stage).__name__}")
-            self._workload = self.kind(self._stage, random.Random(self._seed))
-            runs = self._workload.runs()
-            self._application = Application(self._workload)
+        stages = self._workload_class.stages
+        if set(self._faults) <= NEED_A_REPLICA:
+            stages = [stage for stage in stages if stage is not Standalone]
+        with self._cleanup:
+            self.stage = self.start(self.chance.choice(stages))
+            self.archive = self.stage.sandbox.folder / "saved.ndjson"
+            self.story.append(f"on {type(self.stage).__name__}")
+            self.workload = self._workload_class(self)
+            self.workload.load()
+            self.stage.save_dumps()
+            self.workload.application.start()
             try:
-                for words in runs:
-                    self._finish(words, max(2, _PER_TRIAL // (len(runs) - 1))) if words else self._application.stop()
+                self.workload.run()
             finally:
-                self._application.stop()
-            self._workload.check()
+                self.workload.application.stop()
+            self.workload.check()
 
-    def _finish(self, words, points):
-        for attempt in range(points + 2):
-            halt_at = {int(self.kind.sends * self._chance.random() ** 2) for _ in range(points - attempt)}
-            victim = Victim([*words, *shared_flags(self._stage)], halt_at)
-            faults = []
-            while victim.halts():
-                faults.append(self._strike(victim, faults))
-            outcome = victim.outcome()
-            self.story.append(f"{' '.join(map(str, words))}: {faults} at sends {sorted(halt_at)}: exit {outcome.code}")
-            if outcome.code == 0:
+    def start(self, stage_class):
+        """Start a fleet. All fleets of a trial have the same host names, and share one state folder."""
+        return stage_class(self._cleanup.enter_context(Sandbox(password="s3cret-Pw")))
+
+    def run_calmly(self, *words, stage=None, exits=(0,)):
+        """Run a command once, with no fault."""
+        outcome = remedis(*words, *self._shared_flags(stage or self.stage))
+        self._record(words, "no fault", outcome)
+        assert outcome.code in exits, f"exit {outcome.code}"
+        return outcome
+
+    def run_interrupted(self, *words, action):
+        """Run a command once, and call `action` soon after its first write."""
+        victim = self._launch(words, {self.chance.randrange(1, 4)})
+        assert victim.halts(), "the run ended too soon"
+        action()
+        victim.resume()
+        victim.halts()
+        outcome = victim.outcome()
+        self._record(words, action.__name__, outcome)
+        assert outcome.code in (0, 1), f"exit {outcome.code}"
+        return outcome
+
+    def finish(self, *words):
+        """Run a command through faults, again and again, until it succeeds."""
+        workload, faults_left = self.workload, self.workload.faults_per_command
+        for _ in range(faults_left + _SPARE_RUNS):
+            outcome, faults = self._run_through_faults(words, faults_left)
+            faults_left -= len(faults)
+            assert outcome.code in (0, 1, -9), f"exit {outcome.code}"
+            if outcome.code != 0:
+                excused = workload.follow_advice(outcome) or not set(faults) <= set(workload.survives)
+                assert excused, "this run should have succeeded"
+            elif not UNDO_WORK.intersection(faults):
                 return
-            self.story.append(outcome.text[:1500])
-            assert outcome.code in (1, -9)
-            assert self._workload.mend(outcome) or not set(faults) <= set(self.kind.survives)
         raise AssertionError("it does not finish")
 
-    def _strike(self, victim, earlier):
-        chance, stage = self._chance, self._stage
-        fault = chance.choice(
-            ["kill", "cut", "restart"] + ["disk"] * ("disk" not in earlier) + ["failover"] * 2 * bool(stage.replicas)
-        )
-        self.struck[fault] += 1
-        if fault in ("restart", "failover"):
-            with self._crashing(victim, failover=fault == "failover") as primary:
-                stage.promote(primary) if fault == "failover" else primary.restart()
-            return fault
-        if chance.random() < 0.7:
-            victim.send()
-        if fault == "kill":
+    def _run_through_faults(self, words, count):
+        halt_at = {int(self.workload.sends * self.chance.random() ** 2) for _ in range(count)}
+        if count and not self.struck and min(halt_at) > 2:  # a short run must meet a fault too
+            halt_at = halt_at - {min(halt_at)} | {self.chance.randrange(3)}
+        victim, faults = self._launch(words, halt_at), []
+        try:
+            while victim.halts():
+                self._strike(victim, faults)
+        finally:
             victim.kill()
-        elif fault == "cut":
-            victim.resume("cut")
-        else:
-            archive = self._workload.archive
-            victim.resume("fill", (archive.stat().st_size if archive.exists() else 0) + chance.randrange(300))
-        return fault
+            outcome = victim.outcome()
+            self._record(words, f"{faults} at sends {sorted(halt_at)}", outcome)
+        return outcome, faults
 
-    @contextmanager
-    def _crashing(self, victim, *, failover):
-        stage = self._stage
-        primary = self._chance.choice(stage.primaries)
-        with self._application.turn:
-            stage.settle()
-            if lossy := failover and self.kind.may_lose_writes and self._chance.random() < 0.6:
-                stage.isolate(primary)
-            victim.send()
-            time.sleep(0.02)  # for the server to run it
-            if not lossy:
-                stage.settle()
-            primary.stop()
+    def _strike(self, victim, faults):
+        possible = [name for name in self._faults if self._is_possible(name, faults)]
+        if not possible:
             victim.resume()
-            yield primary
-            stage.settle()
+            return
+        name = self.chance.choice(possible)
+        faults.append(name)
+        self.struck[name] += 1
+        FAULTS[name](self, victim)
+        if name in CRASHES:
+            self.stage.await_healthy()
+
+    def _is_possible(self, fault, earlier_in_run):
+        if fault in NEED_A_REPLICA and not self.stage.replicas:
+            return False
+        if fault in CRASHES:
+            return sum(self.struck[name] for name in CRASHES) < _MOST_CRASHES
+        return fault != "disk" or "disk" not in earlier_in_run
+
+    def _launch(self, words, halt_at):
+        self.stage.await_healthy()
+        return Victim([*words, *self._shared_flags(self.stage)], halt_at)
+
+    def _shared_flags(self, stage):
+        state = self.stage.sandbox.folder / "state"
+        budget = self.workload.budget
+        return ["-i", stage.inventory, "--state-dir", state, "--yes", "--json", "--budget", budget, "--duty", 100]
+
+    def _record(self, words, faults, outcome):
+        self.story.append(f"{' '.join(map(str, words))}: {faults}: exit {outcome.code}")
+        if outcome.out:
+            results = [result for result in outcome.json["results"] if result["status"] != "skipped"]
+            for result in results:
+                codes = sorted({finding["code"] for finding in result["findings"]})
+                self.story.append(f"    {result['host']}: {result['message'][:500]} {codes}")
+        if outcome.code != 0 and outcome.err:
+            self.story.append(f"    {outcome.err[-1000:]}")
 
 
-def attempt(seed):
-    """The workload's name, the faults that struck, and the whole story if it went wrong."""
-    trial, complaint = Trial(seed), ""
+def attempt(workload_class, fault, seed):
+    trial = Trial(workload_class, fault, seed)
     try:
         trial.run()
     except Exception:
-        complaint = "\n".join([f"\nseed {seed} failed:", *trial.story, traceback.format_exc()])
-    return trial.kind.__name__, trial.struck, complaint
+        title = f"\nFailed: --workload {workload_class.__name__} --fault {fault} --seed {seed}"
+        return Verdict(trial.struck, "\n".join([title, *trial.story, traceback.format_exc(-3)]))
+    return Verdict(trial.struck, "")

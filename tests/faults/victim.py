@@ -7,21 +7,27 @@ import re
 import resource
 import socket
 import threading
+import time
 import traceback
 from contextlib import suppress
 
 from remedis import operations
 from tests.support.cli import Outcome, remedis
 
+# A command that writes, as an argument or as a quoted word in a script.
 _WRITE = re.compile(
-    rb"\r\n(EVAL|EXEC|SET|SETSLOT|UNLINK|[LX]TRIM|[HX]DEL|[SZ]REM\w*|[LR]PUSH|[SZX]ADD|HSETNX|PEXPIRE|MIGRATE\w*|IMPORT)\r\n"
+    rb"""[\n'"](EXEC|SET|SETSLOT|UNLINK|RENAMENX|[LX]TRIM|[HX]DEL|[SZ]REM\w*|[LR]PUSH|[HSZX]ADD|HSET\w*|PEXPIRE\w*"""
+    rb"""|MIGRATE\w*|RESTORE\S*|IMPORT)[\r'"]"""
 )
-_PATIENCE = 180
+_PATIENCE = 120  # seconds
 _FORKS = multiprocessing.get_context("forkserver")
-_FORKS.set_forkserver_preload([__name__, *(f"remedis.operations.{task}" for task in operations.CATALOG)])
+_FORKS.set_forkserver_preload([__name__, *(operations.load(task).__module__ for task in operations.CATALOG)])
+_sendall = socket.socket.sendall
 
 
 class Victim:
+    """One run of remedis, as the harness controls it."""
+
     def __init__(self, words, halt_at):
         """`halt_at` holds the numbers of sends, counted from the first write."""
         self._pipe, theirs = _FORKS.Pipe()
@@ -40,12 +46,20 @@ class Victim:
         self._pipe.send(("send", None))
         self._receive()
 
-    def resume(self, order=None, argument=None):
-        self._pipe.send((order or "resume", argument))
+    def resume(self, order="resume", argument=None):
+        """Let it go on, after one of the orders that `_Link` knows."""
+        self._pipe.send((order, argument))
+
+    def run_for(self, seconds):
+        """Let it go on, past any halt, for this long or until it ends."""
+        deadline = time.monotonic() + seconds
+        self.resume()
+        while (left := deadline - time.monotonic()) > 0 and self._pipe.poll(left) and self.halts():
+            self.resume()
 
     def kill(self):
         self._process.kill()
-        self._outcome = Outcome(-9, "", "")
+        self._outcome = self._outcome or Outcome(-9, "", "")
 
     def outcome(self):
         self._process.join()
@@ -59,35 +73,78 @@ class Victim:
         return self._pipe.recv()
 
 
-def _run(words, halt_at, pipe):
-    sendall, sends, writing = socket.socket.sendall, itertools.count(), False
-    one_thread = threading.Lock()
+class _Link:
+    """Stands between remedis and its sockets, inside its process, and carries out the harness's orders.
 
-    def halting_sendall(connection, data):
-        nonlocal writing
-        writing = writing or bool(_WRITE.search(data))
-        if not writing or next(sends) not in halt_at:
-            return sendall(connection, data)
-        with one_thread:
-            return halt(connection, data)
+    cut:  the connection breaks.
+    fill: no file can grow beyond the given size.
+    hold: the next write stays on the link while its connection breaks. It arrives just before the write after it.
+    """
 
-    def halt(connection, data):
-        pipe.send(None)
-        order, argument = pipe.recv()
-        if sent := order == "send":
+    def __init__(self, halt_at, pipe):
+        self._halt_at, self._pipe = halt_at, pipe
+        self._sends = itertools.count()
+        self._has_written = self._hold_next_write = False
+        self._held = None
+        self._one_thread = threading.Lock()
+
+    def sendall(self, connection, data):
+        is_write = bool(_WRITE.search(data))
+        self._has_written = self._has_written or is_write
+        if self._has_written and next(self._sends) in self._halt_at:
+            with self._one_thread:
+                if self._halt(connection, data):
+                    return
+        if is_write:
+            self.deliver_held_write()
+        if is_write and self._hold_next_write:
+            self._hold(connection, data)
+        else:
+            _sendall(connection, data)
+
+    def deliver_held_write(self):
+        held, self._held = self._held, None
+        if held:
+            connection, data = held
+            with connection, suppress(OSError):
+                connection.settimeout(5)
+                _sendall(connection, data)
+                connection.recv(1)  # the server has run it, or has closed the connection
+
+    def _halt(self, connection, data):
+        """Wait for an order. True if the data has been sent meanwhile."""
+        self._pipe.send(None)
+        order, argument = self._pipe.recv()
+        sent = order == "send"
+        if sent:
             with suppress(OSError):
-                sendall(connection, data)
-            pipe.send(None)
-            order, argument = pipe.recv()
+                _sendall(connection, data)
+            self._pipe.send(None)
+            order, argument = self._pipe.recv()
         if order == "cut":
             with suppress(OSError):
                 connection.shutdown(socket.SHUT_RDWR)
         elif order == "fill":
             resource.setrlimit(resource.RLIMIT_FSIZE, (argument, resource.RLIM_INFINITY))
-        return None if sent else sendall(connection, data)
+        elif order == "hold":
+            self._hold_next_write = True
+        return sent
 
-    socket.socket.sendall = halting_sendall
+    def _hold(self, connection, data):
+        """Keep the server's side of the connection open, and leave remedis a socket whose peer has gone."""
+        self._hold_next_write = False
+        self._held = connection.dup(), bytes(data)
+        broken, peer = socket.socketpair()
+        with broken, peer:
+            os.dup2(broken.fileno(), connection.fileno())
+
+
+def _run(words, halt_at, pipe):
+    link = _Link(halt_at, pipe)
+    socket.socket.sendall = lambda connection, data: link.sendall(connection, data)
     try:
-        pipe.send(remedis(*words))
+        outcome = remedis(*words)
     except BaseException:
-        pipe.send(Outcome(os.EX_SOFTWARE, "", traceback.format_exc(-6)))
+        outcome = Outcome(os.EX_SOFTWARE, "", traceback.format_exc(-6))
+    link.deliver_held_write()
+    pipe.send(outcome)

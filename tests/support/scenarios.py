@@ -4,9 +4,13 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from remedis.sandbox.incidents import fill, load_incident_b, load_small_keys
+from remedis.sandbox.servers import wait_until
 from tests.support.cli import remedis
+from tests.support.servers import client
 
 SIZE = 3000
+LARGE = 50_000  # bytes in a large element
+ROOM = 3 * 2**20  # bytes left in a nearly full cache
 BYSTANDER = b"{bystander}"
 
 
@@ -27,6 +31,23 @@ class Scenario:
             _load(servers[0])
         self.prepare(servers, folder)
         return servers
+
+
+def uneven(tiny, large):
+    """Distinct elements: tiny ones, and then large ones, for which no batch before them gives warning."""
+    return [b"%d" % number for number in range(tiny)] + [(b"%d" % number).ljust(LARGE, b"x") for number in range(large)]
+
+
+def fill_cache(server):
+    """Make the server an allkeys-lru cache with little room left."""
+    db = client(server)
+    wait_until(lambda: all(int(c["tot-mem"]) < LARGE * 4 for c in db.client_list()), "the buffers of the load are freed")
+    db.config_set("maxmemory-policy", "allkeys-lru")
+    db.config_set("maxmemory", db.info("memory")["used_memory"] + ROOM)
+
+
+def evicted_keys(server):
+    return client(server).info("stats")["evicted_keys"]
 
 
 def _load(server):

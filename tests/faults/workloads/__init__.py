@@ -1,0 +1,29 @@
+"""For each writing task: its data, what the application does meanwhile, and what must be true at the end."""
+
+from tests.faults.workloads import fleet, removal, restore, split
+
+WORKLOADS = {
+    workload.__name__: workload
+    for workload in (
+        removal.Trim,
+        removal.TrimWithArchive,
+        removal.TrimFullCache,
+        removal.TrimVanishingKey,
+        removal.Delete,
+        removal.DeleteWithArchive,
+        removal.DeleteFullCache,
+        removal.DeleteKeyMadeAgain,
+        removal.Expire,
+        restore.Restore,
+        restore.RestoreAfterOldDump,
+        restore.RestoreOnTwoFleets,
+        split.Split,
+        split.SplitOnTwoFleets,
+        split.SplitSourceMadeAgain,
+        split.SplitSourceVanishes,
+        split.SplitTtlRenewed,
+        split.SplitTtlRenewedTooLate,
+        fleet.Rebalance,
+        fleet.Harden,
+    )
+}
