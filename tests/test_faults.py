@@ -1,11 +1,20 @@
+"""A short run of the fault harness: each workload with its faults mixed, and the gravest faults alone."""
+
 import pytest
 
-from tests.faults.trial import attempt
+from tests.faults.trial import MIXED, attempt
 from tests.faults.workloads import WORKLOADS
 
+CASES = [
+    *((name, MIXED) for name in WORKLOADS),
+    ("TrimWithArchive", "late"),
+    ("Restore", "late"),
+    ("Rebalance", "cut_link"),
+]
 
-@pytest.mark.parametrize("seed", range(len(WORKLOADS)), ids=[workload.__name__ for workload in WORKLOADS])
-def test_faults_lose_nothing(seed):
-    _, struck, complaint = attempt(seed)
-    assert not complaint, complaint
-    assert struck
+
+@pytest.mark.parametrize(("workload", "fault"), CASES)
+def test_faults_lose_nothing(workload, fault):
+    verdict = attempt(WORKLOADS[workload], fault, seed=1)
+    assert not verdict.complaint, verdict.complaint
+    assert verdict.struck or not WORKLOADS[workload].faults

@@ -1,4 +1,4 @@
-"""The faults. Each is a function that gets the trial and a remedis that is about to send, and lets it go on or kills it."""
+"""The faults. Each gets the trial and a remedis that is about to send, and must let it go on or kill it."""
 
 import time
 

@@ -28,10 +28,11 @@ _sendall = socket.socket.sendall
 class Victim:
     """One run of remedis, as the harness controls it."""
 
-    def __init__(self, words, halt_at):
-        """`halt_at` holds the numbers of sends, counted from the first write."""
+    def __init__(self, words, halt_at, *, writes=True):
+        """`halt_at` holds the numbers of sends, counted from the first write, or from the start if it never writes."""
         self._pipe, theirs = _FORKS.Pipe()
-        self._process = _FORKS.Process(target=_run, args=([str(word) for word in words], halt_at, theirs), daemon=True)
+        arguments = ([str(word) for word in words], halt_at, writes, theirs)
+        self._process = _FORKS.Process(target=_run, args=arguments, daemon=True)
         self._process.start()
         theirs.close()
         self._outcome = None
@@ -81,17 +82,18 @@ class _Link:
     hold: the next write stays on the link while its connection breaks. It arrives just before the write after it.
     """
 
-    def __init__(self, halt_at, pipe):
+    def __init__(self, halt_at, writes, pipe):
         self._halt_at, self._pipe = halt_at, pipe
         self._sends = itertools.count()
-        self._has_written = self._hold_next_write = False
+        self._counting = not writes
+        self._hold_next_write = False
         self._held = None
         self._one_thread = threading.Lock()
 
     def sendall(self, connection, data):
         is_write = bool(_WRITE.search(data))
-        self._has_written = self._has_written or is_write
-        if self._has_written and next(self._sends) in self._halt_at:
+        self._counting = self._counting or is_write
+        if self._counting and next(self._sends) in self._halt_at:
             with self._one_thread:
                 if self._halt(connection, data):
                     return
@@ -139,8 +141,8 @@ class _Link:
             os.dup2(broken.fileno(), connection.fileno())
 
 
-def _run(words, halt_at, pipe):
-    link = _Link(halt_at, pipe)
+def _run(words, halt_at, writes, pipe):
+    link = _Link(halt_at, writes, pipe)
     socket.socket.sendall = lambda connection, data: link.sendall(connection, data)
     try:
         outcome = remedis(*words)

@@ -1,34 +1,41 @@
-"""For each operation: servers with work to do, and the flags that do it."""
+"""For each task: servers with uneven data and work to do, and the flags that do it."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from remedis.sandbox.incidents import fill, load_incident_b, load_small_keys
-from remedis.sandbox.servers import wait_until
 from tests.support.cli import remedis
 from tests.support.servers import client
 
 SIZE = 3000
 LARGE = 50_000  # bytes in a large element
 ROOM = 3 * 2**20  # bytes left in a nearly full cache
+LARGE_KEY = b"large-key:"  # in the name of each large key of the cluster
 BYSTANDER = b"{bystander}"
+ARCHIVE = "new.ndjson"
 
 
 @dataclass
 class Scenario:
+    """How to try one task. Its name in SCENARIOS starts with the task's."""
+
     flags: list
     prepare: Callable = lambda servers, folder: None
     changes: bool = True
     cluster: bool = False
     then: list = field(default_factory=list)  # flags of further runs, which a full life cycle takes
     exits: tuple = (0,)
+    counts: tuple = ()  # the counts in its result that the contract compares with the servers
+    adds_data: bool = False  # so it may refuse a full cache
 
     def start(self, sandbox, folder, *lines):
         servers = sandbox.cluster(*lines) if self.cluster else [sandbox.server(*lines)]
         if self.cluster:
             load_incident_b(servers, 2000)
+            _load_heavy_slot(servers[0])
         else:
             _load(servers[0])
+            _load_large_elements(servers[0])
         self.prepare(servers, folder)
         return servers
 
@@ -40,8 +47,9 @@ def uneven(tiny, large):
 
 def fill_cache(server):
     """Make the server an allkeys-lru cache with little room left."""
+    server.client.close()
     db = client(server)
-    wait_until(lambda: all(int(c["tot-mem"]) < LARGE * 4 for c in db.client_list()), "the buffers of the load are freed")
+    db.client_kill_filter(_type="normal", skipme=True)  # their buffers would count as data, and then be freed
     db.config_set("maxmemory-policy", "allkeys-lru")
     db.config_set("maxmemory", db.info("memory")["used_memory"] + ROOM)
 
@@ -64,6 +72,25 @@ def _load(server):
     server.call("RPUSH", BYSTANDER, 1, 2, 3)
 
 
+def _load_large_elements(server):
+    db = client(server)
+    db.rpush("big:list", *uneven(0, large=100))
+    server.client.pipeline(
+        [("XADD", b"big:events", f"{n + 1}-0", "n", v) for n, v in enumerate(uneven(1000, large=60))]
+    )
+    for number, element in enumerate(uneven(0, large=30)):
+        db.zadd("big:zset", {element: SIZE - 200 + number})
+        db.hset("big:hash", f"large{number}", b'{"n":"%b"}' % element)
+        db.sadd("big:set", element)
+        db.set(f"big:string:{number}", element)
+
+
+def _load_heavy_slot(server):
+    """Many large keys in a slot of the first node. A plan by keys is likely to move it."""
+    for number, element in enumerate(uneven(0, large=40)):
+        server.call("SET", b"{b}%b%d" % (LARGE_KEY, number), element)
+
+
 def _archive(servers, folder):
     words = ["--url", servers[0].url, "--match", "big:*", "--archive", folder / "kept.ndjson", "--yes"]
     assert remedis("delete", *words).code == 0
@@ -77,19 +104,24 @@ def _stall(servers, folder):
 
 _SPLIT = ["--key", "big:hash", "--quiet-for", "1ms", "--phase"]
 _TRIMS = [["--keep-highest", 100], ["--drop-below", SIZE - 50], ["--drop-matching", "[fm]1*"]]
+_KEEP_LAST = ["--match", "big:*", "--keep-last", 20]
 SCENARIOS = {
     "hosts": Scenario([], changes=False),
     "harden": Scenario([]),
-    "trim": Scenario(["--match", "big:*", "--keep-last", 20], then=[["--match", "big:*", *goal] for goal in _TRIMS]),
-    "delete": Scenario(["--match", "[bs][ie]*"]),
-    "expire": Scenario(["--match", "session:*", "--ttl", "1h"]),
-    "restore": Scenario(["--archive", "kept.ndjson"], _archive),
+    "trim": Scenario(_KEEP_LAST, then=[["--match", "big:*", *goal] for goal in _TRIMS], counts=("keys", "elements")),
+    "trim --archive": Scenario([*_KEEP_LAST, "--archive", ARCHIVE], counts=("keys", "elements")),
+    "delete": Scenario(["--match", "[bs][ie]*"], counts=("keys",)),
+    "delete --archive": Scenario(["--match", "[bs][ie]*", "--archive", ARCHIVE], counts=("keys",)),
+    "expire": Scenario(["--match", "session:*", "--ttl", "1h"], counts=("keys",)),
+    "restore": Scenario(["--archive", "kept.ndjson"], _archive, counts=("keys",), adds_data=True),
     "bigkeys": Scenario(["--min-size", "1kb"], changes=False),
     "split": Scenario(
         [*_SPLIT, "copy", "--into", "user:*", "--layout", "json"],
         then=[[*_SPLIT, phase] for phase in ("verify", "cutover", "rollback", "cleanup")],
+        counts=("created",),
+        adds_data=True,
     ),
-    "rebalance": Scenario(["--method", "classic"], cluster=True),
+    "rebalance": Scenario(["--method", "classic"], cluster=True, counts=("keys", "slots"), adds_data=True),
     "slowlog": Scenario([], _stall, changes=False, exits=(0, 3)),
     "doctor": Scenario(["--client-timeout", "1m"], changes=False),
 }
