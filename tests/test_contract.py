@@ -13,7 +13,7 @@ from tests.support.cli import ROOT, remedis
 from tests.support.meter import metered
 from tests.support.proxy import Proxy
 from tests.support.scenarios import ARCHIVE, LARGE, SCENARIOS, SIZE, evicted_keys, fill_cache
-from tests.support.servers import calls, client, snapshot
+from tests.support.servers import calls, client, quick_snapshot
 
 every_scenario = pytest.mark.parametrize("task", SCENARIOS)
 # A batch stops once it has passed 256 KB, so it may end with a few large elements more.
@@ -46,7 +46,7 @@ class State:
 
     @classmethod
     def of(cls, servers):
-        held = [snapshot(client(server)) for server in servers]
+        held = [quick_snapshot(client(server)) for server in servers]
         ranges = servers[0].call("CLUSTER", "SLOTS") if len(servers) > 1 else []
         return cls(
             data={key: value for keys in held for key, value in keys.items()},
@@ -137,8 +137,11 @@ def test_no_command_takes_a_big_key_in_one_go(task, sandbox, tmp_path):
 def make_idle(server):
     db = client(server)
     keys = list(db.scan_iter(count=5000))
-    for key in keys:
-        db.restore(key, max(0, db.pttl(key)), db.dump(key), replace=True, idletime=IDLE_SECONDS)
+    ttls, dumps = (server.client.pipeline([(command, key) for key in keys]) for command in ("PTTL", "DUMP"))
+    pipeline = db.pipeline(transaction=False)
+    for key, ttl, dump in zip(keys, ttls, dumps, strict=True):
+        pipeline.restore(key, max(0, ttl), dump, replace=True, idletime=IDLE_SECONDS)
+    pipeline.execute()
     return keys
 
 
@@ -159,8 +162,8 @@ def test_check_leaves_no_trace(task, sandbox, tmp_path):
     for server, keys in idle_keys.items():
         # The statistics include the commands that a script has called.
         assert [command for command in calls(server) if may_change_something(server, command)] == []
-        db = client(server)
-        assert [key for key in keys if db.object("idletime", key) < IDLE_SECONDS] == []
+        idle_times = server.client.pipeline([("OBJECT", "IDLETIME", key) for key in keys])
+        assert [key for key, idle in zip(keys, idle_times, strict=True) if idle < IDLE_SECONDS] == []
     assert State.of(servers) == before
     assert not (tmp_path / ARCHIVE).exists()
 
@@ -233,7 +236,7 @@ def assert_finished(task, servers, before, calm_ending):
     if ARCHIVE in SCENARIOS[task].flags:
         restored = remedis("restore", "--url", servers[0].url, "--archive", ARCHIVE, "--yes", "--db", 1)
         assert restored.code == 0, restored.text
-        left, saved = calm_ending, snapshot(client(servers[0], db=1))
+        left, saved = calm_ending, quick_snapshot(client(servers[0], db=1))
         for key, (value, _) in before.items():
             if key not in left:
                 assert saved[key][0] == value, key

@@ -7,7 +7,7 @@ from contextlib import suppress
 import redis
 
 from remedis.sandbox.servers import HOST, wait_until
-from tests.support.servers import client, snapshot
+from tests.support.servers import client, quick_snapshot
 
 _DURABLE = ("appendonly yes", "appendfsync no", "auto-aof-rewrite-percentage 0")
 
@@ -31,7 +31,7 @@ class Stage:
 
     def contents(self):
         """Every key's value, and whether it has a TTL."""
-        return {key: held for primary in self.primaries for key, held in snapshot(client(primary)).items()}
+        return {key: held for primary in self.primaries for key, held in quick_snapshot(client(primary)).items()}
 
     def may_have_lost(self, write):
         """It had no reply, or had not reached the replica that took over, or came after the dump that was loaded."""

@@ -14,7 +14,7 @@ class Transfer:
     """The bytes that went one way on a connection before any went the other way."""
 
     size: int = 0
-    request: bytes = field(default=b"", compare=False)  # how it began, to name it in a failure
+    request: bytes = field(default=b"", compare=False)  # its two ends, to name it in a failure
 
 
 class Meter:
@@ -26,7 +26,7 @@ class Meter:
 
     def sent(self, connection, data):
         data = bytes(data)
-        request = self._requests.setdefault(connection, Transfer(0, data[:200]))
+        request = self._requests.setdefault(connection, Transfer(0, data[:100] + b" ... " + data[-100:]))
         request.size += len(data)
         if b"\nMIGRATE\r" in data:  # it makes the server send the values
             request.size += data.count(LARGE_KEY) * LARGE

@@ -15,7 +15,10 @@ def cluster_client(nodes):
 
 
 def value_of(connection, key):
-    kind = connection.type(key).decode()
+    return _read(connection, key, connection.type(key).decode())
+
+
+def _read(connection, key, kind):
     read = {
         "none": lambda: None,
         "string": lambda: connection.get(key),
@@ -31,6 +34,17 @@ def value_of(connection, key):
 def snapshot(connection):
     """Every key's value, and whether it has a TTL."""
     return {key: (value_of(connection, key), connection.pttl(key) > 0) for key in connection.scan_iter(count=1000)}
+
+
+def quick_snapshot(connection):
+    """A snapshot in two pipelines, for a server that nothing writes to and that has room for one large reply."""
+    keys, pipeline = list(connection.scan_iter(count=5000)), connection.pipeline(transaction=False)
+    for key in keys:
+        pipeline.type(key).pttl(key)
+    about = pipeline.execute()
+    for key, kind in zip(keys, about[::2], strict=True):
+        _read(pipeline, key, kind.decode())
+    return {key: (value, ttl > 0) for key, value, ttl in zip(keys, pipeline.execute(), about[1::2], strict=True)}
 
 
 def calls(server):
