@@ -36,10 +36,10 @@ def matrix(context: Context) -> None:
         _pytest(context, "", REMEDIS_SERVER=server)
 
 
-@task(help={"count": "How many faults.", "seed": "Where the choice of operations and faults starts."})
-def faults(context: Context, count: int = 500, seed: int = 1) -> None:
-    """Take every writing operation through many faults, and compare each end state with a model."""
-    context.run(f"{PYTHON} -m tests.faults {count:d} {seed:d}")
+@task(help={"rounds": "How many seeds to try.", "seed": "The first seed."})
+def faults(context: Context, rounds: int = 1, seed: int = 1) -> None:
+    """Take every writing task through each fault, and compare each end state with a model."""
+    context.run(f"{PYTHON} -m tests.faults --rounds {rounds:d} --seed {seed:d}")
 
 
 @task

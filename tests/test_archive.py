@@ -13,7 +13,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from remedis.archive.format import Batch
+from remedis.archive.format import Batch, Source
 from remedis.archive.reader import open_for_reading
 from remedis.archive.writer import open_for_writing
 from remedis.errors import Failure
@@ -284,7 +284,7 @@ batches = st.builds(
 
 def _write(folder, saved):
     with open_for_writing(path := Path(folder) / "archive", "trim") as writer:
-        writer.settle(dict.fromkeys(writer.save(saved, "host", {"host"}, 0), True))
+        writer.settle(dict.fromkeys(writer.save(saved, "host", Source(), 0), True))
     return path
 
 

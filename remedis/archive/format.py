@@ -40,6 +40,18 @@ class Batch:
         return self.length if self.type == "string" else len(self.items)
 
 
+@dataclass(frozen=True)
+class Source:
+    """The keyspace that batches came from."""
+
+    names: frozenset[str] = frozenset()  # of its hosts
+    identity: dict[str, Any] | None = None  # a KeyspaceIdentity; the first release wrote none
+
+    @classmethod
+    def of(cls, record: dict[str, Any]) -> "Source":
+        return cls(frozenset(record["names"]), record.get("identity"))
+
+
 def batch_record(batch: Batch, number: int, source: str, db: int) -> dict[str, Any]:
     record = {"record": "batch", "n": number, "source": source, "db": db}
     record |= {"key": batch.key, "type": batch.type, "length": batch.length, "count": batch.count}
@@ -99,6 +111,7 @@ class Verifier:
         self._path = path
         self.checksum = 0
         self.size = 0  # of the whole lines; a run that was killed can leave half a line after them
+        self.line_size = 0
         self.finished = False  # whether the last run closed it
 
     def __iter__(self) -> Iterator[tuple[int, dict[str, Any]]]:
@@ -116,6 +129,7 @@ class Verifier:
             items = line.find(b',"items":')
             record = json.loads(line if items < 0 else line[:items] + b"}")
             self.finished = record["record"] == "end"
+            self.line_size = len(line)
             yield self.size, record
             self.size += len(line)
 

@@ -11,7 +11,7 @@ from operator import itemgetter
 from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
-from remedis.archive.format import Batch, Verifier, parse_batch, to_bytes
+from remedis.archive.format import Batch, Source, Verifier, parse_batch, to_bytes
 from remedis.archive.writer import lock
 from remedis.errors import Failure
 
@@ -27,6 +27,7 @@ class Part(NamedTuple):
     run: int
     deletes: bool  # it is the last batch of a key that `delete` removed
     in_doubt: bool
+    size: int  # of its line, which no item exceeds
 
 
 @dataclass(slots=True)
@@ -46,18 +47,18 @@ class Reader:
         self.identity = ""  # stays the same when runs are appended, or the file is moved
         index.execute(
             "CREATE TABLE part (n INTEGER PRIMARY KEY, offset, type, count, expires_at, run, deletes, in_doubt, "
-            "source, db, key)"
+            "size, source, db, key)"
         )
         verifier = Verifier(file, path)
         run, task = 0, ""
-        names: dict[str, set[str]] = {}
+        names: dict[str, Source] = {}
         for offset, record in verifier:
             match record["record"]:
                 case "run":
                     run, task = run + 1, record["task"]
                     self.identity = self.identity or record["started"]
                 case "source":
-                    names[record["source"]] = set(record["names"])
+                    names[record["source"]] = Source.of(record)
                 case "batch":
                     deletes = task == "delete" and record.get("empties", False)
                     known = (
@@ -69,15 +70,16 @@ class Reader:
                         run,
                         deletes,
                     )
-                    where = record["source"], record["db"], to_bytes(record["key"])
-                    index.execute("INSERT INTO part VALUES (?, ?, ?, ?, ?, ?, ?, 1, ?, ?, ?)", (*known, *where))
+                    where = verifier.line_size, record["source"], record["db"], to_bytes(record["key"])
+                    index.execute("INSERT INTO part VALUES (?, ?, ?, ?, ?, ?, ?, 1, ?, ?, ?, ?)", (*known, *where))
                 case "settled":
                     index.executemany("UPDATE part SET in_doubt = 0 WHERE n = ?", zip(record["removed"]))
                     index.executemany("DELETE FROM part WHERE n = ?", zip(record["kept"]))
         index.execute("CREATE INDEX by_key ON part (source, db, key)")
         self.finished = verifier.finished
-        # Each with the other names of its keyspace.
-        self.sources = {name: names.get(name, set()) for (name,) in index.execute("SELECT DISTINCT source FROM part")}
+        self.sources = {
+            name: names.get(name, Source()) for (name,) in index.execute("SELECT DISTINCT source FROM part")
+        }
 
     def databases(self, sources: list[str]) -> list[int]:
         return [db for (db,) in self._select("DISTINCT db", sources, "ORDER BY db")]
@@ -86,8 +88,8 @@ class Reader:
         return sum(1 for _ in self._select("DISTINCT db, key", sources, ""))
 
     def entries(self, sources: list[str]) -> Iterator[Entry]:
-        for (db, key), rows in groupby(self._select("*", sources, "ORDER BY db, key, n DESC"), itemgetter(9, 10)):
-            parts = [Part(*row[:8]) for row in rows]
+        for (db, key), rows in groupby(self._select("*", sources, "ORDER BY db, key, n DESC"), itemgetter(10, 11)):
+            parts = [Part(*row[:9]) for row in rows]
             ends = (
                 index
                 for index, part in enumerate(parts)

@@ -6,10 +6,11 @@ import threading
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from datetime import UTC, datetime
+from itertools import chain, count
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from remedis.archive.format import HEADER, Batch, Verifier, batch_record, parse_batch, seal
+from remedis.archive.format import HEADER, Batch, Source, Verifier, batch_record, parse_batch, seal
 from remedis.errors import Failure
 
 
@@ -22,16 +23,18 @@ class Writer:
         self._task = task
         self._lock = threading.RLock()
         self._doubts: dict[int, tuple[str, int, int]] = {}  # number: source, database, offset
-        self.sources: dict[str, set[str]] = {}  # each with the other names of its keyspace
+        self.sources: dict[str, Source] = {}
+        self._reserved: set[str] = set()
         self._last_number = 0
         self._run_recorded = False
         verifier = Verifier(file, path)
         for offset, record in verifier:
             if record["record"] == "batch":
                 self._last_number = record["n"]
+                self.sources.setdefault(record["source"], Source())
                 self._doubts[record["n"]] = record["source"], record["db"], offset
             elif record["record"] == "source":
-                self.sources[record["source"]] = set(record["names"])
+                self.sources[record["source"]] = Source.of(record)
             elif record["record"] == "settled":
                 for number in record["removed"] + record["kept"]:
                     del self._doubts[number]
@@ -42,16 +45,25 @@ class Writer:
             self._append([HEADER], sync=True)
             _sync_folder(path)
 
-    def save(self, batches: Sequence[Batch], source: str, names: set[str], db: int) -> list[int]:
+    def new_source(self, *choices: str) -> str:
+        """The first of these names that no other keyspace has in this file, or else the last with a number."""
+        with self._lock:
+            numbered = (f"{choices[-1]}-{number}" for number in count(2))
+            name = next(name for name in chain(choices, numbered) if name not in self.sources.keys() | self._reserved)
+            self._reserved.add(name)
+            return name
+
+    def save(self, batches: Sequence[Batch], source: str, about: Source, db: int) -> list[int]:
         """Returns, with the batches' numbers, once they are on disk."""
         with self._lock:
             if not self._run_recorded:
                 started = datetime.now(UTC).isoformat(timespec="microseconds")
                 self._append([{"record": "run", "task": self._task, "started": started}], sync=False)
                 self._run_recorded = True
-            if not names <= (known := self.sources.get(source, set())):
-                self._append([{"record": "source", "source": source, "names": sorted(names | known)}], sync=False)
-                self.sources = {**self.sources, source: names | known}  # a new one, since other hosts may be reading
+            if about != self.sources.get(source):
+                record = {"record": "source", "source": source, "names": sorted(about.names)}
+                self._append([{**record, "identity": about.identity}], sync=False)
+                self.sources = {**self.sources, source: about}  # a new one, since other hosts may be reading
             numbers = list(range(self._last_number + 1, self._last_number + 1 + len(batches)))
             records = [batch_record(batch, n, source, db) for n, batch in zip(numbers, batches, strict=True)]
             for number, offset in zip(numbers, self._append(records, sync=True), strict=True):

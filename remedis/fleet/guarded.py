@@ -57,20 +57,15 @@ def run_guarded(keyspace: Keyspace, units: Sequence[Guarded]) -> list[Outcome]:
     outcomes: dict[int, Outcome] = {}
     light = {index: unit for index, unit in enumerate(units) if not unit.compares_big_values}
     scripted = {index: unit for index, unit in light.items() if unit.needs_script}
-    spent = 0.0
     if scripted and (replies := _by_script(keyspace, list(scripted.values()))) is not None:
         outcomes.update(zip(scripted, replies, strict=True))
-        spent = keyspace.spent
     if plain := {index: unit for index, unit in light.items() if index not in outcomes and not unit.guards}:
         outcomes.update(zip(plain, _unguarded(keyspace, list(plain.values())), strict=True))
-        spent = max(spent, keyspace.spent)
     by_slot: dict[int, list[int]] = {}
     for index in sorted(light.keys() - outcomes.keys()):
         by_slot.setdefault(slot_of(units[index].key) if keyspace.is_cluster else 0, []).append(index)
     for indexes in by_slot.values():
         outcomes.update(zip(indexes, _by_watch(keyspace, [units[index] for index in indexes]), strict=True))
-        spent = max(spent, keyspace.spent)
-    keyspace.spent = spent
     return [outcomes[index] if index in light else _with_big_values(keyspace, unit) for index, unit in enumerate(units)]
 
 
@@ -132,13 +127,11 @@ def _transact(keyspace: Keyspace, units: list[Guarded]) -> list[Outcome] | None:
     server, lead = _route(keyspace, units[0].key)
     try:
         held = _watch_and_compare(server, lead, units)
-        keyspace.spent = server.spent
         writes = [write for unit, holds in zip(units, held, strict=True) if holds for write in unit.writes]
         replies = _execute(server, lead, writes)
     except Failure:
         server.close()  # which ends the WATCH too
         raise
-    keyspace.spent = max(keyspace.spent, server.spent)
     if replies is None:
         return None
     remaining = iter(replies)

@@ -69,11 +69,10 @@ class KeyspaceIdentity:
     @classmethod
     def of_server(cls, server: Server) -> Self:
         """One server on its own, for what it does not share with its replicas, such as settings and the slowlog."""
-        about, address = server.info("server"), _address(server.endpoint)
-        now = time.time()
+        about, address, now = server.about, _address(server.endpoint), time.time()
         uptime = about.get("uptime_in_seconds", "")
         # The server counts whole seconds, so it may have started up to one later.
-        running_since = now - int(uptime) + 1 if uptime.isdigit() else 0.0
+        running_since = server.connected_at - int(uptime) + 1 if uptime.isdigit() else 0.0
         return cls({address: _run_id(about)}, frozenset([address]), seen_at=now, running_since=running_since)
 
     @classmethod
@@ -103,6 +102,11 @@ class KeyspaceIdentity:
     @property
     def run_ids(self) -> frozenset[str]:
         return frozenset(filter(None, self.primaries.values()))
+
+    def search_terms(self) -> list[str]:
+        """Words of which every matching identity holds at least one."""
+        addresses = [address.partition(_VIA)[0] for address in self.addresses]
+        return [*addresses, *self.run_ids, *self.replication_ids, *self.node_ids, *self.sentinels]
 
     def match(self, recorded: "KeyspaceIdentity", keyspace: "Keyspace | None" = None) -> Match:
         """Whether an earlier identity was this one's. Pass the keyspace, unless this is a server on its own.

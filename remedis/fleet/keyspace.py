@@ -1,6 +1,6 @@
 """One set of keys: a primary with its replicas, or a whole cluster."""
 
-from collections.abc import Collection, Iterator, Mapping, Sequence, Set
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -47,9 +47,7 @@ class Keyspace:
         self.session = session
         self.db = db
         self.is_cluster = bool(members[0].nodes)
-        self.names = {host.name for member in members for host in (member.host, *member.sentinels)}
         self.sentinels = [sentinel for member in members for sentinel in member.sentinels]
-        self.spent = 0.0  # the longest that the last pipeline held any one server
         self._scripts_tried = False
         self._surveyor = Surveyor(members, fleet, session, served_only)
         self._servers: dict[str, Server] = {}
@@ -90,22 +88,12 @@ class Keyspace:
                 self.has_open_slots |= bool(own.migrating or own.importing)
                 for first, last in shard.node.ranges:
                     self._owners[first : last + 1] = [primary] * (last - first + 1)
-            self.names |= {host.name for host in (shard.primary, *shard.replicas)}
         self.layout, self.primaries = layout, primaries
         self._replication.clear()
         self.fingerprint = [
             (primary.about.get("run_id"), shard.node and shard.node.ranges)
             for shard, primary in zip(layout.shards, primaries, strict=True)
         ]
-
-    def recognise(self, recorded: Mapping[str, Set[str]]) -> list[str]:
-        """Which of these names were this keyspace's. Each comes with the others that its keyspace had at the time.
-
-        A primary that has died is known through its heir. One that lives on apart from us has other data now.
-        """
-        own = [name for name in recorded if name in self.names]
-        former = (name for name, others in recorded.items() if name not in own and others & self.names)
-        return own + [name for name in former if not self._lives_apart(name)]
 
     def server(self, host: Host) -> Server:
         if host.name not in self._servers:
@@ -129,11 +117,8 @@ class Keyspace:
 
     def pipeline(self, commands: Sequence[Command], allow: Collection[str] = ()) -> list[Any]:
         if not self.is_cluster:
-            replies = self.primaries[0].pipeline(commands, allow)
-            self.spent = self.primaries[0].spent
-            return replies
-        self.spent = 0.0
-        replies = [None] * len(commands)
+            return self.primaries[0].pipeline(commands, allow)
+        replies: list[Any] = [None] * len(commands)
         pending = [(index, self.primary_of(key_of(command)), False) for index, command in enumerate(commands)]
         for _ in range(_MAX_REDIRECTS):
             by_route: dict[tuple[Server, bool], list[int]] = {}
@@ -145,7 +130,6 @@ class Keyspace:
                 if asking:
                     batch = [part for command in batch for part in (("ASKING",), command)]
                 answers = server.pipeline(batch, (*allow, *_REDIRECTS))
-                self.spent = max(self.spent, server.spent)
                 for index, answer in zip(indexes, answers[1::2] if asking else answers, strict=True):
                     replies[index] = answer
                     # A redirected command has not run, so sending it on repeats nothing.
@@ -160,9 +144,7 @@ class Keyspace:
     ) -> list[Any]:
         if self.is_cluster:
             return self.pipeline([(*prefix, key, *suffix) for key in keys], allow)
-        replies = self.primaries[0].each(prefix, keys, suffix, allow)
-        self.spent = self.primaries[0].spent
-        return replies
+        return self.primaries[0].each(prefix, keys, suffix, allow)
 
     def unlink(self, *keys: bytes) -> Command:
         """DEL stands in only where UNLINK is renamed away, and callers then empty big keys first."""
@@ -203,14 +185,6 @@ class Keyspace:
             if primary not in self._replication:
                 self._replication[primary] = ReplicaConfirmation(primary, [self.server(h) for h in shard.replicas])
             self._replication[primary].wait()
-
-    def _lives_apart(self, name: str) -> bool:
-        if name not in self.fleet.names:
-            return False
-        try:
-            return self.session.connect(self.fleet.host(name).endpoint).info("replication").get("role") == "master"
-        except Disrupted:
-            return False
 
 
 def scan_server(server: Server, match: bytes, limit: int) -> Iterator[tuple[list[bytes], int]]:

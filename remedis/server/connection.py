@@ -105,6 +105,7 @@ class Server:
         self.spent = 0.0  # seconds that the last pipeline held the server
         self.writes = 0
         self.connections = 0  # how often it has connected
+        self.connected_at = 0.0  # when `about` was read, in seconds since 1970
         self.read_from_replica = False
         self._client_id: int | None = None
         self._no_touch = False
@@ -331,7 +332,7 @@ class Server:
         if self._about and about.get("run_id") != self._about.get("run_id"):
             # Cursors and plans belong to the process that they were made with.
             raise Disrupted(f"{endpoint.address} has restarted")
-        self._about = about
+        self._about, self.connected_at = about, time.time()
         self._client_id = client_id if isinstance(client_id, int) else None
         self._no_touch = not isinstance(no_touch, ErrorReply)
 

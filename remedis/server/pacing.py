@@ -42,9 +42,6 @@ class Pacer:
     def batches(self, start: int = 16, limit: int = 4096) -> "Batches":
         return Batches(self, start, limit)
 
-    def batch_size(self, start: int = 16, limit: int = 4096) -> "BatchSize":
-        return BatchSize(self.budget, start, limit)
-
 
 class BatchSize:
     """Starts small, doubles while there is room, and shrinks at once after a slow batch."""

@@ -79,7 +79,7 @@ class Bigkeys(Operation[None]):
     def plan(self, target: Target) -> Iterator[Event]:
         census, reporter = target.run.shared(open_census), self._reporter(target.run)
         name = str(self.rdb) if self.rdb else target.host.name
-        source = str(self.rdb.resolve()) if self.rdb else target.host.endpoint.identity
+        source = self.rdb.resolve() if self.rdb else target.keyspace
         census.start(name, {} if self.rdb else target.host.selector)
         if self.rdb:
             try:

@@ -2,10 +2,17 @@
 
 import json
 from dataclasses import asdict, dataclass, field
+from functools import partial
 
+from remedis.fleet.identity import KeyspaceIdentity
+from remedis.fleet.identity_index import claim_record_id, find_record_id, index_addresses
 from remedis.operations.base import Target
+from remedis.state import Migration
 
-_SCHEMA = "CREATE TABLE IF NOT EXISTS servers (server TEXT PRIMARY KEY, record TEXT);"
+_MIGRATIONS: list[Migration] = [
+    "CREATE TABLE IF NOT EXISTS servers (server TEXT PRIMARY KEY, record TEXT);",
+    partial(index_addresses, query="SELECT server FROM servers"),
+]
 
 
 @dataclass
@@ -29,17 +36,16 @@ class Record:
 
 
 def load(target: Target) -> Record:
-    with target.run.state.database("harden", [_SCHEMA], create=False) as database:
-        row = database.execute(
-            "SELECT record FROM servers WHERE server = ?", (target.host.endpoint.identity,)
-        ).fetchone()
+    with target.run.state.database("harden", _MIGRATIONS, create=False) as database:
+        server = find_record_id(database, KeyspaceIdentity.of_server(target.server))
+        row = database.execute("SELECT record FROM servers WHERE server = ?", (server,)).fetchone()
     stored = json.loads(row[0]) if row else {}
     undo = stored.pop("undo", None)
     return Record(**stored, undo=Undo(**undo) if undo else None)
 
 
 def save(target: Target, record: Record) -> None:
-    with target.run.state.database("harden", [_SCHEMA]) as database, database:
-        database.execute(
-            "REPLACE INTO servers VALUES (?, ?)", (target.host.endpoint.identity, json.dumps(asdict(record)))
-        )
+    identity = KeyspaceIdentity.of_server(target.server)
+    with target.run.state.database("harden", _MIGRATIONS) as database, database:
+        server = claim_record_id(database, identity)
+        database.execute("REPLACE INTO servers VALUES (?, ?)", (server, json.dumps(asdict(record))))

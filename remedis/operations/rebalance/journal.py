@@ -5,6 +5,7 @@ import sqlite3
 from dataclasses import asdict, dataclass, field
 
 from remedis.fleet.identity import KeyspaceIdentity
+from remedis.fleet.identity_index import claim_record_id, create_index, find_record_id
 from remedis.operations.base import Target
 from remedis.operations.rebalance.replicas import Position
 
@@ -30,20 +31,18 @@ class Record:
         return {slot for first, last in self.ranges for slot in range(first, last + 1)}
 
 
-def _file_by_identity(database: sqlite3.Connection) -> None:
-    database.execute("CREATE TABLE runs (identity TEXT, record TEXT)")
-    for node, record in database.execute("SELECT node, record FROM unfinished").fetchall():
-        identity = KeyspaceIdentity.from_version_1(node_ids=[node])
-        database.execute("INSERT INTO runs VALUES (?, ?)", (json.dumps(identity.to_json()), record))
-    database.execute("DROP TABLE unfinished")
+def _index_node_ids(database: sqlite3.Connection) -> None:
+    nodes = [node for (node,) in database.execute("SELECT node FROM unfinished")]
+    create_index(database, {node: KeyspaceIdentity.from_version_1(node_ids=[node]) for node in nodes})
 
 
-_MIGRATIONS = ("CREATE TABLE IF NOT EXISTS unfinished (node TEXT PRIMARY KEY, record TEXT);", _file_by_identity)
+_MIGRATIONS = ("CREATE TABLE IF NOT EXISTS unfinished (node TEXT PRIMARY KEY, record TEXT);", _index_node_ids)
 
 
 def load(target: Target) -> Record:
     with target.run.state.database("rebalance", _MIGRATIONS, create=False) as database:
-        row = database.execute("SELECT record FROM runs WHERE rowid = ?", (_find(database, target),)).fetchone()
+        cluster = find_record_id(database, KeyspaceIdentity.of(target.keyspace), target.keyspace)
+        row = database.execute("SELECT record FROM unfinished WHERE node = ?", (cluster,)).fetchone()
     stored = json.loads(row[0]) if row else {}
     transfers = [
         Transfer(**{**transfer, "confirmed": Position(**transfer["confirmed"])})
@@ -53,14 +52,6 @@ def load(target: Target) -> Record:
 
 
 def save(target: Target, record: Record) -> None:
-    identity = json.dumps(KeyspaceIdentity.of(target.keyspace).to_json())
     with target.run.state.database("rebalance", _MIGRATIONS) as database, database:
-        database.execute("DELETE FROM runs WHERE rowid = ?", (_find(database, target),))
-        if record != Record():
-            database.execute("INSERT INTO runs VALUES (?, ?)", (identity, json.dumps(asdict(record))))
-
-
-def _find(database: sqlite3.Connection, target: Target) -> int | None:
-    rows = database.execute("SELECT rowid, identity FROM runs")
-    identities = {int(row): KeyspaceIdentity.from_json(json.loads(text)) for row, text in rows}
-    return KeyspaceIdentity.of(target.keyspace).find(identities, target.keyspace)[0]
+        cluster = claim_record_id(database, KeyspaceIdentity.of(target.keyspace), target.keyspace)
+        database.execute("REPLACE INTO unfinished VALUES (?, ?)", (cluster, json.dumps(asdict(record))))

@@ -4,11 +4,13 @@ from collections import deque
 from collections.abc import Sequence
 from pathlib import Path
 
-from remedis.archive.format import Verifier
+from remedis.archive.format import Source, Verifier
 from remedis.archive.writer import check_writable, open_for_writing
+from remedis.fleet.identity import KeyspaceIdentity
 from remedis.operations.base import Run, Target
 from remedis.operations.removal.cut import Bite
 from remedis.operations.removal.presence import still_there
+from remedis.operations.removal.sources import identified_sources, member_names
 
 
 def prepare_archive(run: Run, path: Path | None, task: str) -> None:
@@ -29,7 +31,11 @@ class Archiver:
         self._keyspace = target.keyspace
         self._writer = target.run.shared(open_for_writing, path, task)
         # A keyspace keeps the name that it has in the archive, whichever member leads to it now.
-        self._sources = [*self._keyspace.recognise(self._writer.sources), target.host.name]
+        identity = KeyspaceIdentity.of(self._keyspace)
+        name = target.host.name
+        self._sources = identified_sources(self._writer.sources, identity, target)
+        self._sources = self._sources or [self._writer.new_source(name, f"{name}@{min(identity.primaries)}")]
+        self._about = Source(frozenset(member_names(target)), identity.to_json())
         self._numbers: list[int | None] = []  # in the archive, of the batches that were saved last
         self.resolve_unconfirmed()
 
@@ -43,7 +49,7 @@ class Archiver:
         batches = [bite.batch for bite in bites if bite.batch]
         for batch, expires_at in zip(batches, keyspace.expiries([batch.key for batch in batches]), strict=True):
             batch.expires_at = expires_at
-        numbers = iter(self._writer.save(batches, self._sources[0], keyspace.names, keyspace.db) if batches else [])
+        numbers = iter(self._writer.save(batches, self._sources[0], self._about, keyspace.db) if batches else [])
         self._numbers = [next(numbers) if bite.batch else None for bite in bites]
 
     def confirm(self, removed: Sequence[bool]) -> None:
@@ -59,7 +65,7 @@ class Archiver:
         Returns, for those that were saved last, whether each has left the server.
         """
         keyspace = self._keyspace
-        doubts = self._writer.in_doubt({*self._sources, *keyspace.names}, keyspace.db)
+        doubts = self._writer.in_doubt(self._sources, keyspace.db)
         gone = {number: not still_there(keyspace, batch) for number, batch in doubts.items()}
         if any(gone.values()):
             keyspace.await_replicas()

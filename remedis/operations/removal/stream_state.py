@@ -28,7 +28,11 @@ def last_batch(keyspace: Keyspace, key: bytes) -> Look:
             start = id_after(pending[-1][0]) if pending else b"-"
             (page,) = yield [("XPENDING", key, group["name"], start, "+", _PENDING_PAGE)]
             now = keyspace.primary_of(key).now_ms()
-            pending += [[entry, consumer, now - idle, deliveries] for entry, consumer, idle, deliveries in page]
+            # After XNACK an entry has no consumer, and an idle time of -1.
+            pending += [
+                [entry, consumer, now - idle if idle >= 0 else 0, deliveries]
+                for entry, consumer, idle, deliveries in page
+            ]
             if len(page) < _PENDING_PAGE or page[-1][0] == MAX_ID:
                 break
         groups.append(
@@ -46,5 +50,10 @@ def last_batch(keyspace: Keyspace, key: bytes) -> Look:
         "entries_added": about.get("entries-added"),
         "groups": groups,
     }
+    if about.get("max-deleted-entry-id", b"0-0") != b"0-0":
+        stream["max_deleted_id"] = about["max-deleted-entry-id"]
+    if "idmp-duration" in about:
+        fields = {"duration": "idmp-duration", "maxsize": "idmp-maxsize", "producers": "pids-tracked"}
+        stream["idempotence"] = {name: about[field] for name, field in fields.items()}
     unit = Guarded(key, [(("XLEN", key), 0), (read_groups, listed)], [keyspace.unlink(key)])
     return Bite(unit, 0, 0, Batch(key, "stream", 0, [], stream=stream, empties=True), last=True)

@@ -86,8 +86,10 @@ class StreamCut(Cut):
 
     def _up_to(self, length: int, entries: list[Any]) -> Bite:
         key, newest = self.key, entries[-1][0]
-        if self._has_minid and newest != MAX_ID:
-            writes: list[Command] = [("XTRIM", key, "MINID", id_after(newest))]
+        if newest == MAX_ID:  # no entry can follow it, and no MINID
+            writes: list[Command] = [("XTRIM", key, "MAXLEN", 0)]
+        elif self._has_minid:
+            writes = [("XTRIM", key, "MINID", id_after(newest))]
         else:
             writes = in_slices(("XDEL", key), [entry[0] for entry in entries])
         if not self.archiving:

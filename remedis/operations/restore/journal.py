@@ -1,4 +1,4 @@
-"""How far each key of an archive has been put back."""
+"""What earlier runs did to each key of an archive. It is a hint: the server's data decides."""
 
 import sqlite3
 from collections.abc import Iterator
@@ -6,59 +6,83 @@ from contextlib import contextmanager
 from dataclasses import astuple, dataclass
 
 from remedis.archive.reader import Entry
+from remedis.fleet.identity import KeyspaceIdentity
+from remedis.fleet.identity_index import claim_record_id, create_index, find_record_id
 from remedis.operations.base import Target
+from remedis.operations.removal.sources import member_names
 
 _SCHEMA = """
 CREATE TABLE IF NOT EXISTS restored (
-    archive TEXT, db INTEGER, key BLOB, target TEXT,
-    newest INTEGER, floor INTEGER, position INTEGER, in_flight INTEGER, length INTEGER, created INTEGER, done INTEGER,
-    PRIMARY KEY (archive, db, key, target)
+    archive TEXT, db INTEGER, key BLOB, target TEXT, newest INTEGER, floor INTEGER, position INTEGER,
+    in_flight INTEGER, length INTEGER, created INTEGER, done INTEGER, PRIMARY KEY (archive, db, key, target)
 );
 CREATE TABLE IF NOT EXISTS targets (target TEXT, name TEXT, PRIMARY KEY (target, name));
 """
 
 
+def _add_identities(database: sqlite3.Connection) -> None:
+    create_index(database, {})
+    database.execute("ALTER TABLE restored ADD COLUMN run_id TEXT DEFAULT ''")
+    database.execute("ALTER TABLE restored ADD COLUMN base INTEGER")
+
+
+_MIGRATIONS = (_SCHEMA, _add_identities)
+
+
 @dataclass
 class Mark:
+    """How far the restore of one key had come."""
+
     newest: int  # the newest batch of this restore
-    floor: int = 0  # batches up to this one were put back by an earlier restore
-    position: int = 0  # elements that are back
+    floor: int = 0  # a list's batches up to this one were put back by an earlier restore
+    position: int = 0  # list elements that are back
     in_flight: int = 0  # list elements whose push was not confirmed
     length: int = 0  # of the list before that push
     created: bool = False
     done: bool = False
+    run_id: str = ""  # of the key's primary; under another one, confirmed writes may be lost
+    base: int | None = None  # the list's length without the restored elements
 
 
 class Journal:
-    def __init__(self, database: sqlite3.Connection, archive: str, target: Target) -> None:
+    """The marks of one archive on one keyspace."""
+
+    def __init__(self, database: sqlite3.Connection, archive: str, target: Target, identity: KeyspaceIdentity) -> None:
         self._database = database
         self._archive = archive
-        self._target = target
-        known: dict[str, set[str]] = {}
-        for name, other in database.execute("SELECT target, name FROM targets"):
-            known.setdefault(name, set()).add(other)
-        # After a failover the keyspace goes by another member's name.
-        self._former_names = set(target.keyspace.recognise(known))
-        self._names_noted: set[str] = set()
+        self._keyspace = target.keyspace
+        self._identity = identity
+        self._id = find_record_id(database, identity, target.keyspace)
+        # Version 1 has only names, which another fleet can share. Its marks have no run id, so none is trusted.
+        names = member_names(target) | identity.addresses
+        self._named = {name for name, other in database.execute("SELECT target, name FROM targets") if other in names}
+        self._identity_saved = False
 
     def mark(self, entry: Entry) -> Mark | None:
-        keyspace = self._target.keyspace
         rows = self._database.execute(
             "SELECT * FROM restored WHERE archive = ? AND db = ? AND key = ? ORDER BY rowid DESC",
-            (self._archive, keyspace.db, entry.key),
+            (self._archive, self._keyspace.db, entry.key),
         )
-        return next((Mark(*row[4:]) for row in rows if row[3] in keyspace.names | self._former_names), None)
+        return next((Mark(*row[4:]) for row in rows if row[3] == self._id or row[3] in self._named), None)
+
+    def is_current(self, entry: Entry, mark: Mark) -> bool:
+        """Whether the mark was made on the very process that has the key now."""
+        return mark.run_id in self._identity.run_ids and mark.run_id == self._run_id(entry)
 
     def save(self, entry: Entry, mark: Mark) -> None:
-        where = self._archive, self._target.keyspace.db, entry.key, self._target.host.name
-        new = self._target.keyspace.names - self._names_noted
-        self._names_noted |= new
+        mark.run_id = self._run_id(entry)
         with self._database:
-            self._database.executemany("REPLACE INTO targets VALUES (?, ?)", [(where[-1], name) for name in new])
-            self._database.execute(f"REPLACE INTO restored VALUES ({','.join('?' * 11)})", (*where, *astuple(mark)))
+            if not self._identity_saved:
+                self._id = claim_record_id(self._database, self._identity, self._keyspace)
+            row = self._archive, self._keyspace.db, entry.key, self._id, *astuple(mark)
+            self._database.execute(f"REPLACE INTO restored VALUES ({','.join('?' * len(row))})", row)
+        self._identity_saved = True
+
+    def _run_id(self, entry: Entry) -> str:
+        return self._keyspace.primary_of(entry.key).about.get("run_id", "")
 
 
 @contextmanager
-def open_journal(archive: str, target: Target) -> Iterator[Journal]:
-    with target.run.state.database("restore", [_SCHEMA], create=not target.run.check) as database:
-        yield Journal(database, archive, target)
+def open_journal(archive: str, target: Target, identity: KeyspaceIdentity) -> Iterator[Journal]:
+    with target.run.state.database("restore", _MIGRATIONS) as database:
+        yield Journal(database, archive, target, identity)

@@ -1,3 +1,5 @@
+"""The restore task."""
+
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import groupby, islice
 from operator import attrgetter
@@ -8,13 +10,17 @@ from pydantic import Field
 from remedis.archive.reader import Entry, Reader, open_for_reading
 from remedis.errors import Failure, UsageError
 from remedis.fleet.host import Host
+from remedis.fleet.identity import KeyspaceIdentity
 from remedis.globs import compile_glob
 from remedis.operations.base import Run, Target
 from remedis.operations.events import Event, Progress, Step, Tally
-from remedis.operations.key_types import TYPE_NAMES, describe
+from remedis.operations.key_types import describe
 from remedis.operations.keys import DatabaseOperation
+from remedis.operations.reading import ElementTooLarge
+from remedis.operations.removal.sources import identified_sources, member_names, named_sources
 from remedis.operations.restore.journal import open_journal
-from remedis.operations.restore.restorer import Fresh, Gradual, Restorer, restored
+from remedis.operations.restore.planner import KeyPlanner
+from remedis.operations.restore.restorer import SMALL_KEY_BYTES, SMALL_KEY_ELEMENTS, Fresh, Gradual, Restorer, restored
 from remedis.options import Count, File, Glob, Text
 from remedis.results import Finding
 from remedis.text import count, did_you_mean, show
@@ -40,6 +46,11 @@ class Restore(DatabaseOperation[Work]):
     merge: bool = Field(False, description="Add a deleted key's elements to a key that exists again.")
     ignore_ttl: bool = Field(False, description="Restore without TTLs, also keys whose time has passed.")
     unfinished: bool = Field(False, description="Accept an archive whose run was killed, or that was cut short.")
+    allow_stall: bool = Field(False, description="Also restore strings and elements that are too big to go gently.")
+
+    @property
+    def plan_shows_all(self) -> bool:
+        return False  # a plan may not be allowed to look inside the keys
 
     @property
     def needs_confirmation(self) -> bool:
@@ -58,14 +69,15 @@ class Restore(DatabaseOperation[Work]):
 
     def plan(self, target: Target) -> Iterator[Step[Work] | Event]:
         reader, keyspace = target.run.shared(open_for_reading, self.archive), target.keyspace
-        sources = self._sources(reader, target)
+        identity = KeyspaceIdentity.of(keyspace)
+        sources = self._sources(reader, target, identity)
         chosen_db = self.db is not None or target.host.db is not None
         if chosen_db and len(reader.databases(sources)) > 1:
             raise Failure("the archive holds several databases, which cannot all go into one; leave out --db")
         wanted = compile_glob(self.match or b"*").fullmatch
         total, done = reader.count_keys(sources), 0
-        with open_journal(reader.identity, target) as journal:
-            restorer = Restorer(reader, journal, target, keep_ttls=not self.ignore_ttl)
+        with open_journal(reader.identity, target, identity) as journal:
+            restorer = Restorer(reader, journal, target, keep_ttls=not self.ignore_ttl, allow_stall=self.allow_stall)
             for db, entries in groupby(reader.entries(sources), attrgetter("db")):
                 if not chosen_db and db != keyspace.db:
                     keyspace.await_replicas()
@@ -75,10 +87,17 @@ class Restore(DatabaseOperation[Work]):
                     progress = Progress("reading", done, total)
                     yield from self._plan_page(restorer, [e for e in page if wanted(e.key)], progress, target)
                     yield progress
+            yield from restorer.presence.values.findings(target.host.name)
 
     def apply(self, work: Work, target: Target) -> Iterator[Event]:
         restorer, job = work
-        return restorer.create(job) if isinstance(job, Fresh) else restorer.extend(job)
+        if isinstance(job, Fresh):
+            yield from restorer.create(job)
+            return
+        try:
+            yield from restorer.extend(job)
+        finally:
+            job.resumed = True
 
     def summarise(self, counts: Mapping[str, int], check: bool) -> str:
         said = (
@@ -86,16 +105,19 @@ class Restore(DatabaseOperation[Work]):
             if counts["keys"]
             else "nothing to restore"
         )
+        if counts["unread_keys"]:
+            unread = f"would compare {count(counts['unread_keys'], 'key')} that the server has"
+            return f"{said}; {unread}" if counts["keys"] else unread
         return said + (f"; {counts['present_keys']:,} already there" if counts["present_keys"] else "")
 
-    def _sources(self, reader: Reader, target: Target) -> list[str]:
+    def _sources(self, reader: Reader, target: Target, identity: KeyspaceIdentity) -> list[str]:
         """Data goes back where it came from. It goes elsewhere only where that cannot be a mistake."""
-        names = target.keyspace.names
-        if not self.source and (own := target.keyspace.recognise(reader.sources)):
-            return own
-        if not self.source and any(source in target.selected for source in reader.sources):
-            return []
-        if not target.selected.keys() <= names:
+        others = target.selected.keys() - member_names(target)
+        if not self.source:
+            own = identified_sources(reader.sources, identity, target) + named_sources(reader.sources, identity, target)
+            if own or (others & reader.sources.keys() and target.host.name not in reader.sources):
+                return sorted(set(own))
+        if others:
             raise Failure("several keyspaces are selected, and the archive is not theirs; choose one with --limit")
         if not self.source and len(reader.sources) > 1:
             raise Failure(f"the archive is from {', '.join(reader.sources)}; choose one with --source")
@@ -104,71 +126,56 @@ class Restore(DatabaseOperation[Work]):
     def _plan_page(
         self, restorer: Restorer, entries: list[Entry], progress: Progress, target: Target
     ) -> Iterator[Step[Work] | Event]:
-        keyspace, fresh = target.keyspace, []
-        now = keyspace.primaries[0].now_ms()
-        found = describe(keyspace, target.session.batches(start=128), [entry.key for entry in entries])
+        keys, may_read = [entry.key for entry in entries], target.may_read_keys
+        found = describe(target.keyspace, target.session.batches(start=128), keys, lengths=may_read)
+        fresh: list[Entry] = []
         for entry, (key, kind, length) in zip(entries, found, strict=True):
-            if self.merge and entry.parts[0].type != "string":
-                entry.parts += [part for part in entry.older if part.type == entry.parts[0].type]
-                entry.older = [part for part in entry.older if part.type != entry.parts[0].type]
-            newest = entry.parts[0]
-            if entry.older:
-                message = "the archive also holds an earlier key of this name, which is left out"
-                yield Finding("older-version", "warning", show(key), message)
-            if kind != "none":
-                yield from self._plan_existing(restorer, entry, kind, length or 0)
-            elif newest.expires_at and newest.expires_at <= now and not self.ignore_ttl:
-                message = "not restored: its TTL has run out since; --ignore-ttl restores it without one"
-                yield Finding("expired", "warning", show(key), message)
-            elif newest.type == "string" or (len(entry.parts) == 1 and newest.type != "stream"):
-                fresh.append(entry)
-            else:
-                yield _step(restorer, restorer.gradual(entry, restorer.journal.mark(entry), None))
+            yield from self._choose_parts(entry)
+            try:
+                if kind == "none":
+                    yield from self._plan_absent(restorer, entry, fresh)
+                elif may_read or kind != entry.parts[0].type:
+                    for event in KeyPlanner(restorer, entry, length or 0, merge=self.merge).plan(kind):
+                        yield _step(restorer, event) if isinstance(event, Gradual) else event
+                else:
+                    yield from _not_read(target)
+            except ElementTooLarge as error:
+                yield Finding(error.code, "critical", show(key), f"not restored: {error.cause}")
         if fresh:
-            effects = [
-                effect
-                for entry in fresh
-                for effect in restored(entry.key, entry.parts[0].type, None, entry.parts[0].elements)
-            ]
+            effects = [e for new in fresh for e in restored(new.key, new.parts[0].type, None, new.parts[0].elements)]
             yield Step((restorer, Fresh(fresh, progress)), effects)
 
-    def _plan_existing(self, restorer: Restorer, entry: Entry, kind: str, length: int) -> Iterator[Step[Work] | Event]:
-        newest, mark = entry.parts[0], restorer.journal.mark(entry)
-        if kind != newest.type:
-            yield self._conflict(entry, f"it is a {TYPE_NAMES.get(kind, kind)} now", mergeable=False)
-            return
-        if mark and mark.newest == newest.number:
-            yield Tally(present_keys=1) if mark.done else _step(restorer, Gradual(entry, mark, length))
-            return
-        missing = different = 0
-        if kind == "list":  # a restore ends with the oldest batch
-            missing = not restorer.is_whole(restorer.reader.batch(entry.parts[-1])) or bool(mark)
+    def _choose_parts(self, entry: Entry) -> Iterator[Finding]:
+        kind = entry.parts[0].type
+        if self.merge and kind != "string":
+            entry.parts += [part for part in entry.older if part.type == kind]
+            entry.older = [part for part in entry.older if part.type != kind]
+        if entry.older:
+            message = "the archive also holds an earlier key of this name, which is left out"
+            yield Finding("older-version", "warning", show(entry.key), message)
+
+    def _plan_absent(self, restorer: Restorer, entry: Entry, fresh: list[Entry]) -> Iterator[Step[Work] | Event]:
+        """A key that one batch brings back is added to `fresh`."""
+        newest = entry.parts[0]
+        small = len(entry.parts) == 1 and newest.elements <= SMALL_KEY_ELEMENTS and newest.size <= SMALL_KEY_BYTES
+        if newest.expires_at and not self.ignore_ttl and newest.expires_at <= restorer.keyspace.primaries[0].now_ms():
+            message = "not restored: its TTL has run out since; --ignore-ttl restores it without one"
+            yield Finding("expired", "warning", show(entry.key), message)
+        elif newest.type == "string" or (small and newest.type != "stream"):
+            restorer.require_gentle(entry)
+            fresh.append(entry)
         else:
-            for part in entry.parts:
-                absent, changed = restorer.compare(restorer.reader.batch(part))
-                missing, different = missing + absent, different + changed
-                yield Progress(f"comparing {show(entry.key)}")
-        deleted = newest.deletes and not newest.in_doubt
-        if not missing and not different:
-            yield Tally(present_keys=1)
-        elif kind in ("string", "stream"):
-            reason = "it has another value now" if kind == "string" else "a stream takes no entries before those it has"
-            yield self._conflict(entry, reason, mergeable=False)
-        elif deleted and not self.merge:
-            yield self._conflict(entry, "it exists again, with other contents", mergeable=True)
-        elif missing:
-            yield _step(restorer, restorer.gradual(entry, mark, length), None if kind == "list" else missing)
-        else:
-            message = f"kept the server's newer value of {count(different, 'archived element')}"
-            yield Finding("newer-data", "warning", show(entry.key), message)
-
-    def _conflict(self, entry: Entry, reason: str, *, mergeable: bool) -> Finding:
-        cure = "--merge adds what it lacks, and " * mergeable + "--db or another server takes it as it was"
-        return Finding("conflict", "critical", show(entry.key), f"not restored: {reason}; {cure}")
+            yield _step(restorer, restorer.whole_key(entry))
 
 
-def _step(restorer: Restorer, work: Gradual, missing: int | None = None) -> Step[Work]:
-    entry, mark = work.entry, work.mark
-    if missing is None:
-        missing = sum(part.elements for part in entry.parts if part.number > mark.floor) - mark.position
-    return Step((restorer, work), restored(entry.key, entry.parts[0].type, work.before, (work.before or 0) + missing))
+def _step(restorer: Restorer, work: Gradual) -> Step[Work]:
+    restorer.require_gentle(entry := work.entry)
+    after = (work.before or 0) + work.missing
+    return Step((restorer, work), restored(entry.key, entry.parts[0].type, work.before, after))
+
+
+def _not_read(target: Target) -> Iterator[Event]:
+    """The plan for a key that exists, where a look inside it would reset its idle time."""
+    if target.run.first_time(("keys-not-read", target.host.name)):
+        yield target.keys_not_read()
+    yield Tally(unread_keys=1)

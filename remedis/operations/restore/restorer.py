@@ -1,34 +1,32 @@
 """Putting keys back: small ones whole and many at a time, big ones batch by batch under a journal."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import islice
 from typing import Any
 
 from remedis.archive.format import Batch
-from remedis.archive.reader import Entry, Part, Reader
-from remedis.errors import Disrupted, Failure
+from remedis.archive.reader import Entry, Reader
 from remedis.fleet.guarded import Guarded, write_guarded
 from remedis.operations.base import Target
 from remedis.operations.events import Effect, Event, Progress, Tally
 from remedis.operations.headroom import Headroom
 from remedis.operations.key_types import LENGTH_COMMANDS, UNITS
-from remedis.operations.removal.presence import compare, list_holds, still_there
+from remedis.operations.reading import size_of
+from remedis.operations.removal.presence import Presence
 from remedis.operations.removal.stream_ids import id_order
 from remedis.operations.restore.journal import Journal, Mark
-from remedis.operations.restore.writes import (
-    additions,
-    field_ttls,
-    in_push_order,
-    size_of,
-    stream_state,
-    weight_of,
-)
+from remedis.operations.restore.lists import ArchivedList, parts_that_left
+from remedis.operations.restore.streams import lost_state, missing_groups, stream_writes
+from remedis.operations.restore.writes import additions, field_ttls, in_push_order
 from remedis.results import Change, Finding
-from remedis.text import count, show
+from remedis.server.pacing import BYTES_PER_ELEMENT
+from remedis.text import show
 
 _ELEMENT_OVERHEAD = 100  # bytes of memory, at most, beside an element's own
-_SMALL = 256  # the heaviest key that is made in one go
+_KEY_COST = 4  # in elements
+SMALL_KEY_ELEMENTS = 256  # a key of up to this many, and this many bytes, is made in one go
+SMALL_KEY_BYTES = 64 * 1024
 
 
 @dataclass
@@ -43,179 +41,224 @@ class Fresh:
 
 @dataclass
 class Gradual:
+    """One key that comes back over many batches."""
+
     entry: Entry
     mark: Mark
     before: int | None  # the key's length, if it exists
+    missing: int
+    resumed: bool = False  # an earlier attempt was cut off
+    added: int = 0  # by the replies
+    passed: int = 0  # items that have been sent, in a key that is no list
 
 
 class Restorer:
-    def __init__(self, reader: Reader, journal: Journal, target: Target, *, keep_ttls: bool) -> None:
+    """Writes an archive's keys into one keyspace."""
+
+    def __init__(self, reader: Reader, journal: Journal, target: Target, *, keep_ttls: bool, allow_stall: bool) -> None:
         self.reader = reader
         self.journal = journal
-        self._keyspace = target.keyspace
+        self.keyspace = target.keyspace
+        self.presence = Presence(target.keyspace, allow_stall=allow_stall)
+        self._budget = self.presence.values.budget
         self._keep_ttls = keep_ttls
-        self._size = target.session.batch_size(limit=1024)
+        self._batches = target.session.batches(limit=1024)
         self._headroom = Headroom(target.keyspace)
 
+    def require_gentle(self, entry: Entry) -> None:
+        """Raise ElementTooLarge before any of the key is written."""
+        for part in entry.parts:
+            if part.size > self._budget.for_element(entry.key):
+                self._budget.require_gentle(entry.key, max(map(size_of, self.reader.batch(part).items), default=0))
+
+    def whole_key(self, entry: Entry) -> Gradual:
+        """The work for a key that is absent."""
+        newest, earlier, floor = entry.parts[0], self.journal.mark(entry), 0
+        if newest.type == "list":
+            entry.parts = parts_that_left(self.reader, entry.parts)
+            if earlier and self.journal.is_current(entry, earlier):
+                floor = earlier.newest if earlier.done and earlier.newest < newest.number else earlier.floor
+        missing = sum(part.elements for part in entry.parts if part.number > floor)
+        return Gradual(entry, Mark(newest.number, floor, created=True, base=0), None, missing)
+
     def create(self, work: Fresh) -> Iterator[Event]:
-        keyspace = self._keyspace
         while work.position < len(work.entries):
-            batches: list[Batch] = []
-            weight = 0
-            for entry in islice(work.entries, work.position, None):
-                batch = self.reader.batch(entry.parts[0])
-                heaviness = 4 + sum(map(weight_of, batch.items))
-                if batches and weight + heaviness > self._size.value:
-                    break
-                batches.append(batch)
-                weight += heaviness
-            self._make_room([item for batch in batches for item in batch.items])
-            if weight > _SMALL and len(batches) == 1 and batches[0].type != "string":
-                yield from self.extend(self.gradual(work.entries[work.position], None, None))
-                made = [True]
-            else:
-                made = write_guarded(keyspace, [self._creation(batch) for batch in batches])
-                self._size.observe(keyspace.spent, weight)
-            for batch, created in zip(batches, made, strict=True):
+            with self._batches.step() as step:
+                batches, step.done = self._next_keys(work, step.size)
+                self._make_room([item for batch in batches for item in batch.items])
+                units = [self._creation(batch) for batch in batches]
+                made = write_guarded(self.keyspace, units)
+            for batch, unit, created in zip(batches, units, made, strict=True):
                 # A big string is set without a guard, and a lost reply hides what was made: look at those.
-                if (created and size_of(batch.items) < _SMALL * 256) or self.is_whole(batch):
+                if (created and unit.guards) or self.presence.holds(batch):
                     work.effects += restored(batch.key, batch.type, None, batch.count)
-                    yield from self._lost_field_ttls(batch, batch.items)
+                    yield from self._lost_field_ttls(batch)
                 else:
                     yield Finding("conflict", "critical", show(batch.key), "not restored: it has just been created")
             work.position += len(batches)
             yield Progress("restoring", work.progress.done, work.progress.total, so_far=[*work.effects])
 
-    def gradual(self, entry: Entry, mark: Mark | None, length: int | None) -> Gradual:
-        newest = entry.parts[0].number
-        if mark is None or mark.newest != newest or length is None:
-            floor = mark.floor if mark else 0
-            if mark and mark.done and mark.newest != newest:
-                floor = mark.newest
-            mark = Mark(newest, floor, created=length is None)
-        return Gradual(entry, mark, length)
-
     def extend(self, work: Gradual) -> Iterator[Event]:
+        entry, kind = work.entry, work.entry.parts[0].type
+        if kind == "list":
+            yield from self._push(work)
+        else:
+            self.journal.save(entry, work.mark)
+            yield from self._add(work)
+        if kind == "stream":
+            yield from self._finish_stream(work)
+        self._set_expiry(work)
+        self.keyspace.await_replicas()
+        work.mark.done = True
+        self.journal.save(entry, work.mark)
+        length = self.keyspace.call(LENGTH_COMMANDS[kind], entry.key)
+        if length < (work.before or 0) + work.added:
+            message = "it lost elements while it was being restored; run again to see whether any archived one is gone"
+            yield Finding("changed-meanwhile", "warning" if length else "critical", show(entry.key), message)
+        yield self._progress(work, length)
+
+    def keeps_ttl_of(self, batch: Batch, item: Any) -> bool:
+        return batch.type == "hash" and len(item) > 2 and self._keep_ttls and self.keyspace.offers("hpexpireat")
+
+    def has_expired(self, batch: Batch, item: Any) -> bool:
+        return self.keeps_ttl_of(batch, item) and item[2] <= self.keyspace.primary_of(batch.key).now_ms()
+
+    def last_entry_id(self, key: bytes) -> tuple[int, int]:
+        newest = self.keyspace.call("XREVRANGE", key, "+", "-", "COUNT", 1)
+        return id_order(newest[0][0]) if newest else (0, 0)
+
+    def _push(self, work: Gradual) -> Iterator[Event]:
         """Undo the removals from the last to the first, so each batch meets the end of the list that it left."""
-        entry, mark, keyspace = work.entry, work.mark, self._keyspace
-        kind = entry.parts[0].type
+        entry, mark, keyspace = work.entry, work.mark, self.keyspace
         parts = [part for part in entry.parts if part.number > mark.floor]
-        total, passed, differing = sum(part.elements for part in parts), 0, 0
-        self.journal.save(entry, mark)
-        for part in reversed(parts) if kind == "stream" else parts:
-            start, passed = mark.position - passed, passed + part.elements
+        length, passed = keyspace.call("LLEN", entry.key), 0
+        if mark.in_flight:  # a push is the one write that is not safe to repeat
+            position = ArchivedList(self.reader, self.presence, entry.key, parts, length).position(mark, current=True)
+            if not position or position <= mark.position:
+                keyspace.session.require_fenced()
+            work.added += max(0, (position or 0) - mark.position)
+            mark.position, mark.in_flight = position or 0, 0
+        for part in parts:
+            start, passed = max(0, mark.position - passed), passed + part.elements
             if start >= part.elements:
                 continue
             batch = self.reader.batch(part)
-            if self._never_left(part, batch, mark, start):
-                mark.position = passed
+            for items in self._split(entry.key, in_push_order(batch)[start:]):
+                mark.in_flight, mark.length = len(items), length
+                self.journal.save(entry, mark)
+                length = keyspace.pipeline(additions(batch, items))[-1]
+                keyspace.await_replicas()
+                mark.position, mark.in_flight, work.added = mark.position + len(items), 0, work.added + len(items)
+                yield self._progress(work, length)
+
+    def _add(self, work: Gradual) -> Iterator[Event]:
+        entry, kind, passed = work.entry, work.entry.parts[0].type, 0
+        top = self.last_entry_id(entry.key) if kind == "stream" else (0, 0)
+        for part in reversed(entry.parts) if kind == "stream" else entry.parts:
+            passed += part.elements
+            if passed <= work.passed:
                 continue
-            items = in_push_order(batch)
-            start += self._landed(batch, items[start:], mark)
-            differing += 0 if mark.created or kind not in ("hash", "zset") else compare(keyspace, batch)[1]
-            while start < len(items):
-                some = self._next_items(items, start)
-                yield from self._add(entry, mark, batch, some)
-                start += len(some)
-                so_far = restored(entry.key, kind, work.before, keyspace.call(LENGTH_COMMANDS[kind], entry.key))
-                yield Progress(show(entry.key), mark.position, total, UNITS[kind], so_far)
-        yield from self._finish(entry, mark)
-        if differing:
-            message = f"kept the server's newer value of {count(differing, 'archived element')}"
-            yield Finding("newer-data", "warning", show(entry.key), message)
-        so_far = restored(entry.key, kind, work.before, keyspace.call(LENGTH_COMMANDS[kind], entry.key))
-        yield Progress(show(entry.key), total, total, UNITS[kind], so_far)
+            batch = self.reader.batch(part)
+            if kind == "stream":
+                batch.items = [item for item in batch.items if id_order(item[0]) > top]
+                top = id_order(batch.items[-1][0]) if batch.items else top
+            for items in self._split(entry.key, batch.items):
+                work.added += self._write(work, batch, items)
+                yield self._progress(work, (work.before or 0) + work.added)
+            yield from self._lost_field_ttls(batch)
+            work.passed = passed
 
-    def is_whole(self, batch: Batch) -> bool:
-        """Whether the server holds the batch's items, as they were."""
-        if self._keyspace.call("TYPE", batch.key).decode() != batch.type:
-            return False
-        return list_holds(self._keyspace, batch) if batch.type == "list" else self.compare(batch) == (0, 0)
+    def _write(self, work: Gradual, batch: Batch, items: Sequence[Any]) -> int:
+        """Returns how many elements were added."""
+        timed = [item for item in items if self.keeps_ttl_of(batch, item)] if batch.type == "hash" else []
+        plain = [item for item in items if len(item) < 3] if timed else items
+        replies = self.keyspace.pipeline(additions(batch, plain))
+        added = len(replies) if batch.type == "stream" else sum(replies)
+        if timed:
+            added += self._write_timed_fields(work, batch, [i for i in timed if not self.has_expired(batch, i)])
+        self.keyspace.await_replicas()
+        return added
 
-    def compare(self, batch: Batch) -> tuple[int, int]:
-        """How many of the batch's items a restore would add, and how many have another value now."""
-        timed = self._keep_ttls and self._keyspace.offers("hpexpireat")
-        return compare(self._keyspace, batch, self._keyspace.primary_of(batch.key).now_ms() if timed else 0)
+    def _write_timed_fields(self, work: Gradual, batch: Batch, items: list[Any]) -> int:
+        """A field and its TTL go in together, so that no kill can come between them."""
+        key = batch.key
+        while True:
+            exists = self.keyspace.pipeline([("HEXISTS", key, item[0]) for item in items])
+            absent = [item for item, there in zip(items, exists, strict=True) if not there]
+            guards = [(("HEXISTS", key, item[0]), 0) for item in absent]
+            unit = Guarded(key, guards, additions(batch, absent) + field_ttls(key, absent))
+            if not absent or write_guarded(self.keyspace, [unit])[0]:
+                break
+            self.keyspace.session.rest()
+        if work.resumed and len(absent) < len(items):  # the first release set a TTL after its field
+            same = [item for item, same in self.presence.compare(Batch(key, "hash", 0, items)) if same]
+            self.keyspace.pipeline([("HPEXPIREAT", key, item[2], "NX", "FIELDS", 1, item[0]) for item in same])
+        return len(absent)
 
-    def _never_left(self, part: Part, batch: Batch, mark: Mark, start: int) -> bool:
-        return bool(part.in_doubt) and not start and not mark.in_flight and still_there(self._keyspace, batch)
+    def _finish_stream(self, work: Gradual) -> Iterator[Event]:
+        keyspace, key = self.keyspace, work.entry.key
+        if not (stream := self.reader.batch(work.entry.parts[0]).stream):
+            return
+        # The groups of a finished restore may be in use, and must not be wound back.
+        finished_before = work.before is not None and not work.resumed
+        groups = missing_groups(keyspace, key, stream) if finished_before else stream["groups"]
+        for commands in self._batches.split(list(stream_writes(keyspace, key, stream, groups))):
+            keyspace.pipeline(commands, allow=("BUSYGROUP",))
+            yield Progress(f"groups of {show(key)}")
+        if lost := list(lost_state(keyspace, key, stream)):
+            yield Finding("stream-state-lost", "warning", show(key), f"it is back without {'; '.join(lost)}")
 
-    def _landed(self, batch: Batch, rest: list[Any], mark: Mark) -> int:
-        """How many of the items that come next are there already, after a write that was not confirmed."""
-        landed = 0
-        if batch.type == "stream":
-            newest = self._keyspace.call("XREVRANGE", batch.key, "+", "-", "COUNT", 1)
-            landed = sum(id_order(item[0]) <= id_order(newest[0][0]) for item in rest) if newest else 0
-            if landed and compare(self._keyspace, Batch(batch.key, "stream", 0, rest[:landed])) != (0, 0):
-                raise Failure(f"{show(batch.key)} has got newer entries, and a stream takes no older ones after them")
-        elif mark.in_flight:
-            sent = rest[: mark.in_flight]
-            pushed = Batch(batch.key, "list", mark.length + len(sent), sent, side=batch.side)
-            pushed.items = in_push_order(pushed)
-            unchanged = self._keyspace.call("LLEN", batch.key) == mark.length
-            landed = len(sent) if not unchanged and list_holds(self._keyspace, pushed) else 0
-        mark.position, mark.in_flight = mark.position + landed, 0
-        return landed
+    def _set_expiry(self, work: Gradual) -> None:
+        if work.mark.created and self._keep_ttls and (expires_at := work.entry.parts[0].expires_at):
+            self.keyspace.call("PEXPIREAT", work.entry.key, expires_at)
 
-    def _next_items(self, items: list[Any], start: int) -> list[Any]:
-        end, weight = start, 0
-        while end < len(items) and weight < self._size.value:
-            weight += weight_of(items[end])
-            end += 1
-        return items[start:end]
+    def _split(self, key: bytes, items: list[Any]) -> Iterator[Sequence[Any]]:
+        for some in self._batches.split(items, size_of, max_bytes=self._budget.for_batch(key)):
+            self._budget.require_gentle(key, size_of(some[0]))
+            self._make_room(some)
+            yield some
 
-    def _add(self, entry: Entry, mark: Mark, batch: Batch, items: list[Any]) -> Iterator[Finding]:
-        keyspace = self._keyspace
-        self._make_room(items)
-        if batch.type == "list":  # the one write that is not safe to repeat
-            mark.in_flight, mark.length = len(items), keyspace.call("LLEN", batch.key)
-            if mark.created and mark.position and not mark.length:
-                mark.position = mark.in_flight = 0
-                raise Disrupted(f"{show(batch.key)} vanished while it was being restored")
-            self.journal.save(entry, mark)
-        replies = keyspace.pipeline(additions(batch, items))
-        self._size.observe(keyspace.spent, sum(map(weight_of, items)))
-        if batch.type == "hash" and self._keep_ttls and keyspace.offers("hpexpireat"):
-            added = [item for item, new in zip(items, replies, strict=True) if new or mark.created]
-            keyspace.pipeline(field_ttls(batch.key, added))
-        yield from self._lost_field_ttls(batch, items)
-        keyspace.await_replicas()
-        mark.position, mark.in_flight = mark.position + len(items), 0
-        self.journal.save(entry, mark)
-
-    def _finish(self, entry: Entry, mark: Mark) -> Iterator[Event]:
-        keyspace, newest = self._keyspace, entry.parts[0]
-        if newest.type == "stream" and (stream := self.reader.batch(newest).stream):
-            commands = stream_state(keyspace, entry.key, stream)
-            while some := list(islice(commands, min(self._size.value, _SMALL))):
-                keyspace.pipeline(some, allow=("BUSYGROUP",))
-                yield Progress(f"groups of {show(entry.key)}")
-        if mark.created and newest.expires_at and self._keep_ttls:
-            keyspace.call("PEXPIREAT", entry.key, newest.expires_at)
-        keyspace.await_replicas()
-        mark.done = True
-        self.journal.save(entry, mark)
+    def _next_keys(self, work: Fresh, room: int) -> tuple[list[Batch], int]:
+        """The keys of the next batch, and how many elements they count as."""
+        batches: list[Batch] = []
+        weight = size = 0
+        max_bytes = self._budget.for_batch(work.entries[work.position].key)
+        for entry in islice(work.entries, work.position, None):
+            part = entry.parts[0]
+            cost = _KEY_COST + (1 if part.type == "string" else part.elements) + part.size // BYTES_PER_ELEMENT
+            if batches and (weight + cost > room or size + part.size > max_bytes):
+                break
+            batches.append(self.reader.batch(part))
+            weight, size = weight + cost, size + part.size
+        return batches, weight
 
     def _creation(self, batch: Batch) -> Guarded:
         key, expires_at = batch.key, self._keep_ttls and batch.expires_at
         writes = additions(batch, in_push_order(batch))
-        if batch.type == "string" and size_of(batch.items) >= _SMALL * 256:  # a script would copy it twice
-            left = max(1, (expires_at or 0) - self._keyspace.primary_of(key).now_ms())
+        if batch.type == "string" and batch.length >= SMALL_KEY_BYTES:  # a script would copy it twice
+            self._budget.require_gentle(key, batch.length)
+            left = max(1, (expires_at or 0) - self.keyspace.primary_of(key).now_ms())
             return Guarded(key, (), [(*writes[0], "PX", left) if expires_at else writes[0]])
-        if batch.type == "hash" and self._keep_ttls and self._keyspace.offers("hpexpireat"):
-            writes += field_ttls(key, batch.items)
+        if batch.type == "hash":
+            writes += field_ttls(key, [item for item in batch.items if self.keeps_ttl_of(batch, item)])
         if expires_at:
             writes.append(("PEXPIREAT", key, expires_at))
         return Guarded(key, [(("EXISTS", key), 0)], writes)
 
-    def _lost_field_ttls(self, batch: Batch, items: list[Any]) -> Iterator[Finding]:
-        timed = batch.type == "hash" and self._keep_ttls and any(len(item) > 2 for item in items)
-        if timed and not self._keyspace.offers("hpexpireat"):
+    def _lost_field_ttls(self, batch: Batch) -> Iterator[Finding]:
+        timed = batch.type == "hash" and self._keep_ttls and any(len(item) > 2 for item in batch.items)
+        if timed and not self.keyspace.offers("hpexpireat"):
             message = "this server has no TTLs for hash fields, so its fields are back without theirs"
             yield Finding("field-ttls-lost", "warning", show(batch.key), message)
 
-    def _make_room(self, items: list[Any]) -> None:
-        self._headroom.require(size_of(items) + _ELEMENT_OVERHEAD * len(items))
+    def _make_room(self, items: Sequence[Any]) -> None:
+        if self._headroom.matters:
+            self._headroom.require(size_of(items) + _ELEMENT_OVERHEAD * len(items))
+
+    def _progress(self, work: Gradual, length: int) -> Progress:
+        key, kind = work.entry.key, work.entry.parts[0].type
+        so_far = restored(key, kind, work.before, length)
+        return Progress(show(key), min(work.added, work.missing), work.missing, UNITS[kind], so_far)
 
 
 def restored(key: bytes, kind: str, before: int | None, after: int) -> list[Effect]:

@@ -1,15 +1,20 @@
 """How far each server's slowlog has been dealt with."""
 
 from dataclasses import dataclass
+from functools import partial
 from typing import Literal
 
-from remedis.operations.base import Target
+from remedis.fleet.identity import KeyspaceIdentity
+from remedis.fleet.identity_index import claim_record_id, find_record_id, index_addresses
+from remedis.server.connection import Server
+from remedis.state import Migration, State
 
 _SCHEMA = """
 CREATE TABLE IF NOT EXISTS cursors (
     server TEXT, purpose TEXT, run_id TEXT, last_id INTEGER, file TEXT, offset INTEGER, PRIMARY KEY (server, purpose)
 );
 """
+_MIGRATIONS: list[Migration] = [_SCHEMA, partial(index_addresses, query="SELECT DISTINCT server FROM cursors")]
 # Each has a cursor of its own, so that a look by hand takes nothing from the job that ships or alerts.
 Purpose = Literal["seen", "notified", "shipped"]
 
@@ -28,13 +33,15 @@ class Cursor:
         return self.last_id if run_id == self.run_id else -1
 
 
-def load(target: Target, purpose: Purpose) -> Cursor:
-    with target.run.state.database("slowlog", [_SCHEMA], create=False) as database:
+def load(state: State, server: Server, purpose: Purpose) -> Cursor:
+    with state.database("slowlog", _MIGRATIONS, create=False) as database:
+        record_id = find_record_id(database, KeyspaceIdentity.of_server(server))
         query = "SELECT run_id, last_id, file, offset FROM cursors WHERE server = ? AND purpose = ?"
-        return Cursor(*database.execute(query, (target.host.endpoint.identity, purpose)).fetchone() or ())
+        return Cursor(*database.execute(query, (record_id, purpose)).fetchone() or ())
 
 
-def save(target: Target, purpose: Purpose, cursor: Cursor) -> None:
-    with target.run.state.database("slowlog", [_SCHEMA]) as database, database:
-        row = target.host.endpoint.identity, purpose, cursor.run_id, cursor.last_id, cursor.file, cursor.offset
+def save(state: State, server: Server, purpose: Purpose, cursor: Cursor) -> None:
+    with state.database("slowlog", _MIGRATIONS) as database, database:
+        record_id = claim_record_id(database, KeyspaceIdentity.of_server(server))
+        row = record_id, purpose, cursor.run_id, cursor.last_id, cursor.file, cursor.offset
         database.execute("REPLACE INTO cursors VALUES (?, ?, ?, ?, ?, ?)", row)

@@ -99,7 +99,7 @@ class Slowlog(Operation[None]):
 
     def _look(self, target: Target, server: Server, digested: Cursor) -> Generator[Event, None, Cursor]:
         purpose: Purpose = "notified" if self.notify else "seen"
-        run_id, cursor = server.about.get("run_id", ""), cursors.load(target, purpose)
+        run_id, cursor = server.about.get("run_id", ""), cursors.load(target.run.state, server, purpose)
         last = cursor.position(run_id)
         entries = yield from read_entries(server, min(last, digested.position(run_id)))
         if digested.run_id == run_id and not entries:
@@ -131,7 +131,7 @@ class Slowlog(Operation[None]):
                     target.run.deliver(
                         Notice(self.notify, f"Slow commands on {target.host.name}", notices.abridged(lines), True)
                     )
-                cursors.save(target, purpose, newest)
+                cursors.save(target.run.state, server, purpose, newest)
             except Failure as failure:  # the cursor stays, so the next look tries again
                 if not self.follow:
                     raise

@@ -6,6 +6,7 @@ import os
 import re
 from collections.abc import Sequence
 from datetime import UTC, datetime
+from functools import partial
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -24,22 +25,28 @@ _LONGEST_LINE = 2**16
 def ship(target: Target, server: Server, entries: Sequence[Entry], path: Path, *, values: bool) -> tuple[int, int]:
     """Returns how many entries were shipped, and how many the server had dropped before we saw them."""
     run_id = server.about.get("run_id", "")
+    save_cursor = partial(cursors.save, target.run.state, server, "shipped")
     try:
         # Opened each time, so that a rotated file is followed. The lock keeps hosts and runs apart.
         with path.open("a+b") as file:
             fcntl.flock(file, fcntl.LOCK_EX)
             _end_last_line(file)
-            cursor = _recovered(cursors.load(target, "shipped"))
+            cursor = _recovered(cursors.load(target.run.state, server, "shipped"))
             last = cursor.position(run_id)
             if not (new := [entry for entry in entries if entry.id > last]):
-                cursors.save(target, "shipped", Cursor(run_id, last))
+                save_cursor(Cursor(run_id, last))
                 return 0, 0
-            cursors.save(target, "shipped", Cursor(run_id, last, str(path.resolve()), file.seek(0, os.SEEK_END)))
+            cursors.save(
+                target.run.state,
+                server,
+                "shipped",
+                Cursor(run_id, last, str(path.resolve()), file.seek(0, os.SEEK_END)),
+            )
             events = (json.dumps(_event(entry, target, server, values), separators=(",", ":")) for entry in new)
             file.write("".join(event + "\n" for event in events).encode())
             file.flush()
             os.fsync(file.fileno())
-            cursors.save(target, "shipped", Cursor(run_id, new[-1].id))
+            save_cursor(Cursor(run_id, new[-1].id))
     except OSError as error:
         raise Failure(f"cannot write to {path}: {error.strerror}") from None
     return len(new), new[0].id - last - 1 if cursor.run_id else 0
