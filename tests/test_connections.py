@@ -166,6 +166,19 @@ def test_a_key_with_a_passphrase_works_through_the_agent(sandbox, run, sshd, ser
         assert persisted(run("harden", **{**variables, "ansible_ssh_private_key_file": None}))
 
 
+def test_identity_agent_names_the_agent(sandbox, run, sshd, server, home):
+    variables = {"redis_port": server.port, **sshd.variables, "ansible_ssh_private_key_file": None}
+    with agent(sandbox.folder / "agent.sock", sshd.key) as path:
+        assert "accepted no key" in failure(run("harden", **variables))
+        (home / ".ssh/config").write_text(f"IdentityAgent {path}\n")
+        assert persisted(run("harden", **variables))
+
+
+def test_a_broken_ssh_config_is_named_with_its_line(run, sshd, server, home):
+    (home / ".ssh/config").write_text("Host *\n  Prot 22\n")
+    assert "config: line 2" in failure(run("harden", redis_port=server.port, **sshd.variables))
+
+
 @pytest.mark.parametrize("where", ["ssh_config", "inventory"])
 def test_ssh_config_with_an_include_and_a_jump_host(sandbox, run, sshd, server, home, where):
     with Sshd(sandbox.folder / "bastion", sandbox.free_port(), home) as bastion:
@@ -186,7 +199,7 @@ def test_ssh_config_with_an_include_and_a_jump_host(sandbox, run, sshd, server, 
 
 def test_a_jump_host_that_jumps_through_itself_is_named(run, sshd, server, home):
     (home / ".ssh/config").write_text(f"Host *\n ProxyJump {HOST}:{sshd.port}\n")
-    assert "circle" in failure(run("harden", redis_port=server.port, **sshd.variables))
+    assert "loop" in failure(run("harden", redis_port=server.port, **sshd.variables))
 
 
 def test_become_goes_through_sudo_and_says_when_that_wants_a_password(run, sshd, server):
@@ -272,4 +285,4 @@ def test_ssh_common_args_beat_extra_args(tmp_path):
         "db ansible_connection=ssh ansible_ssh_common_args='-o User=common' ansible_ssh_extra_args='-l extra -p 23'"
     )
     options = look_up(Fleet(inventory, []).host("db").file_access.ssh)
-    assert (options["user"], options["port"]) == ("common", 23)
+    assert (options.user, options.port) == ("common", 23)

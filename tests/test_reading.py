@@ -2,7 +2,8 @@
 
 import pytest
 
-from remedis.operations.reading import ElementTooLarge, ValueReader, size_of
+from remedis.operations.byte_budget import ElementTooLarge
+from remedis.operations.reading import ValueReader, size_of
 from remedis.sandbox.incidents import fill
 from remedis.server.pacing import MAX_BATCH_BYTES
 from tests.support.cleanup import either_way

@@ -5,7 +5,7 @@ from remedis.results import Table, Value
 from remedis.sandbox.incidents import COUPONS, PROFILES, RANKING, load_incident_a
 from remedis.sandbox.pinger import pinging
 from remedis.sandbox.servers import LocalServer
-from remedis.server.wire import Command
+from remedis.server.protocol import Command
 from remedis.text import count
 from remedis.units import format_duration
 

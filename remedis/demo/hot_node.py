@@ -7,7 +7,7 @@ from remedis.demo.stage import Stage
 from remedis.errors import Disrupted
 from remedis.sandbox.incidents import load_incident_b, wallet_key
 from remedis.sandbox.servers import LocalServer
-from remedis.server.wire import pack
+from remedis.server.protocol import pack
 
 _CLIENT_TIMEOUT = 0.5
 _STALL = 1.0

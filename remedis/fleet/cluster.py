@@ -1,9 +1,9 @@
 """Hash slots, and a cluster as one of its nodes sees it."""
 
 import re
-from binascii import crc_hqx
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
+from functools import cache
 from itertools import pairwise
 
 from remedis.server.connection import Server
@@ -12,9 +12,14 @@ SLOTS = 16384
 
 
 def slot_of(key: bytes) -> int:
-    if (start := key.find(b"{")) >= 0 and (end := key.find(b"}", start)) > start + 1:
-        key = key[start + 1 : end]
-    return crc_hqx(key, 0) % SLOTS
+    return _key_slot()(key)
+
+
+@cache
+def _key_slot() -> Callable[[bytes], int]:
+    from redis.crc import key_slot  # slow to import, and --help does not need it
+
+    return key_slot
 
 
 def as_ranges(slots: Iterable[int]) -> list[tuple[int, int]]:

@@ -7,8 +7,9 @@ from functools import cache, cached_property
 from pathlib import Path
 
 from remedis.errors import UsageError
-from remedis.fleet.host import Host, host_from_url, is_loopback
+from remedis.fleet.host import Host, is_loopback
 from remedis.fleet.patterns import select
+from remedis.fleet.urls import host_from_url
 
 
 class Fleet:

@@ -17,8 +17,8 @@ from remedis.fleet.guarded_script import IfTimeAllows, as_script, flatten
 from remedis.fleet.keyspace import Keyspace
 from remedis.server.connection import Server
 from remedis.server.pacing import MAX_BATCH_BYTES
+from remedis.server.protocol import Argument, Command, ErrorReply
 from remedis.server.refusals import explain
-from remedis.server.wire import Argument, Command, ErrorReply
 
 # The replies of a unit's writes, or None if they were not made.
 Outcome = list[Any] | None

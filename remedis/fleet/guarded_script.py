@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from remedis.server.protocol import Argument, Command
 from remedis.server.scripts import GARBAGE_COLLECTION
-from remedis.server.wire import Argument, Command
 
 MAX_ARGUMENTS = 4000  # Lua's unpack stops near 8,000
 _NIL = os.urandom(12).hex().encode()  # stands for a nil reply, which no value can be mistaken for

@@ -9,9 +9,7 @@ from dataclasses import dataclass, field, replace
 from functools import cache, cached_property
 from pathlib import Path
 from typing import Any, TypeVar
-from urllib.parse import SplitResult, parse_qsl, quote, unquote, urlsplit
 
-from remedis.documents import Unsafe
 from remedis.errors import UsageError
 from remedis.fleet.templating import Definition, Variables, to_bool
 from remedis.options import as_written
@@ -21,16 +19,6 @@ from remedis.text import did_you_mean
 T = TypeVar("T")
 LOCALHOST = "localhost"
 
-_URL_PARAMETERS = {
-    "db": "db",
-    "username": "redis_username",
-    "password": "redis_password",
-    "ssl_ca_certs": "redis_tls_ca",
-    "ssl_certfile": "redis_tls_cert",
-    "ssl_keyfile": "redis_tls_key",
-    "ssl_server_name": "redis_tls_server_name",
-}
-_LOGIN_VARIABLES = {"redis_username", "redis_password"}
 _VARIABLES = """
     redis_host redis_port redis_socket redis_username redis_password redis_tls redis_tls_ca redis_tls_cert redis_tls_key
     redis_sentinel_master redis_sentinel_username redis_sentinel_password redis_tunnel redis_config redis_weight
@@ -181,63 +169,6 @@ def is_port(number: int) -> bool:
 
 def is_loopback(address: str) -> bool:
     return address in ("localhost", "::1", "") or address.startswith("127.")
-
-
-def host_from_url(url: str) -> Host:
-    """No message here repeats the URL, since a malformed one can hide its password anywhere."""
-    scheme = url.partition("://")[0].lower()
-    if scheme not in ("redis", "rediss", "valkey", "valkeys", "unix") or "://" not in url:
-        raise UsageError("--url must start with redis://, rediss:// or unix://")
-    malformed = UsageError(
-        "--url is not of the form redis://[user:password@]host[:port][/db]. Percent-encode "
-        "the characters @ / ? # in a password, or give it in REDISCLI_AUTH."
-    )
-    try:
-        parts = urlsplit(url)
-        port = 6379 if parts.port is None else _port(parts.port)
-        given = {_URL_PARAMETERS[name]: value for name, value in parse_qsl(parts.query, strict_parsing=True)}
-    except (ValueError, KeyError):
-        raise malformed from None
-    db = given.pop("db", "") or ("" if scheme == "unix" else parts.path.strip("/"))
-    located = parts.path and not parts.hostname if scheme == "unix" else parts.hostname
-    if not located or parts.fragment or not re.fullmatch(r"[0-9]{0,9}", db):
-        raise malformed
-    username, password = _login(parts, given)
-    values: dict[str, Any] = {
-        "redis_host": parts.hostname or "localhost",
-        "redis_port": port,
-        "redis_socket": unquote(parts.path) if scheme == "unix" else None,
-        "redis_username": username,
-        "redis_password": password,
-        "redis_tls": scheme in ("rediss", "valkeys"),
-        **{variable: value for variable, value in given.items() if "tls" in variable},
-    }
-    name = Endpoint(values["redis_host"], port, values["redis_socket"]).address
-    # The colon keeps a user name from being taken for a password.
-    login = quote(username, safe="") + ":@" if username else ""
-    public = "&".join(
-        f"{key}={quote(given[var])}" for key, var in _URL_PARAMETERS.items() if "tls" in var and var in given
-    )
-    defined = {key: Definition(Unsafe(v) if isinstance(v, str) else v, "--url") for key, v in values.items()}
-    return Host(
-        name,
-        Variables(defined, {"inventory_hostname": name, "group_names": []}),
-        {"url": f"{scheme}://{login}{name}" + (f"?{public}" if public else "")},
-        int(db) if db else None,
-        username_is_guess=bool(username) and parts.password is None and not given.keys() & _LOGIN_VARIABLES,
-    )
-
-
-def _login(parts: SplitResult, parameters: dict[str, str]) -> tuple[str, str]:
-    """The user name and the password in a URL.
-
-    A lone word before the @ is the password, as in redis-cli, unless another password is given.
-    """
-    username, password = unquote(parts.username or ""), unquote(parts.password or "")
-    other_password = parameters.get("redis_password") or os.environ.get("REDISCLI_AUTH")
-    if parts.password is None and (not other_password or other_password == username):
-        username, password = "", username
-    return parameters.get("redis_username", username), parameters.get("redis_password", password)
 
 
 def _port(value: object) -> int:

@@ -13,8 +13,8 @@ from remedis.fleet.replication import ReplicaConfirmation
 from remedis.fleet.topology import Surveyor
 from remedis.server.commands import key_of
 from remedis.server.connection import Server, Session
+from remedis.server.protocol import Argument, Command, ErrorReply
 from remedis.server.scripts import ReadOnlyScript
-from remedis.server.wire import Argument, Command, ErrorReply
 
 _REDIRECTS = ("MOVED", "ASK")
 _MAX_REDIRECTS = 5

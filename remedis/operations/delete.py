@@ -10,11 +10,11 @@ from remedis.errors import Failure, Refused
 from remedis.fleet.host import Host
 from remedis.fleet.keyspace import Keyspace, Page
 from remedis.operations.base import Run, Target
+from remedis.operations.byte_budget import ElementTooLarge
 from remedis.operations.events import Changes, Effect, Event, Progress, Step, Tally
 from remedis.operations.key_types import LENGTH_COMMANDS, TYPE_NAMES, UNITS, KeyInfo, describe
 from remedis.operations.keys import KEYS_PER_STEP, KeyOperation, removing, scanning
 from remedis.operations.measure import FREED_AT_ONCE, Scales
-from remedis.operations.reading import ElementTooLarge
 from remedis.operations.removal.archiving import Archiver, prepare_archive
 from remedis.operations.removal.cut import Cut
 from remedis.operations.removal.ordered import EndCut

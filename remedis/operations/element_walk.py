@@ -4,9 +4,10 @@ from collections import Counter
 from collections.abc import Generator, Iterator
 from dataclasses import dataclass
 
+from remedis.operations.byte_budget import ElementTooLarge
 from remedis.operations.events import Progress
 from remedis.operations.measure import SAMPLES
-from remedis.operations.reading import ElementTooLarge, ValueReader
+from remedis.operations.reading import ValueReader
 from remedis.operations.round_trips import run_reads
 from remedis.rdb.memory import Model
 from remedis.server.connection import Server

@@ -4,8 +4,9 @@ from collections.abc import Sequence
 
 from remedis.errors import Failure, Refused
 from remedis.fleet.keyspace import Keyspace
+from remedis.operations.byte_budget import ElementTooLarge
 from remedis.operations.key_types import KeyInfo, describe
-from remedis.operations.reading import ElementTooLarge, ValueReader, size_of
+from remedis.operations.reading import ValueReader, size_of
 from remedis.operations.round_trips import Reads, run_together
 from remedis.server.connection import Server
 from remedis.server.pacing import Batches

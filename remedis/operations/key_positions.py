@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 
 from remedis.server.connection import Server
-from remedis.server.wire import ErrorReply
+from remedis.server.protocol import ErrorReply
 
 # For servers without COMMAND: the common commands whose first argument is a key.
 _KEY_FIRST = frozenset(

@@ -14,7 +14,7 @@ from remedis.operations.estimates import estimate_sizes
 from remedis.operations.round_trips import ask_each
 from remedis.results import Finding
 from remedis.server.connection import Server
-from remedis.server.wire import Command
+from remedis.server.protocol import Command
 
 SAMPLES = (32, 512, 4096)
 THOROUGH = (*SAMPLES, 32_768, 131_072)  # the last holds a server for several milliseconds

@@ -19,8 +19,8 @@ from remedis.operations.removal.stream_ids import MAX_ID, id_after
 from remedis.operations.round_trips import Reads, run_reads
 from remedis.results import Finding
 from remedis.server.connection import Server
+from remedis.server.protocol import Argument, Command
 from remedis.server.scripts import ReadOnlyScript
-from remedis.server.wire import Argument, Command
 
 SCAN_COMMANDS = {"hash": "HSCAN", "set": "SSCAN", "zset": "ZSCAN"}
 # A list, sorted set or stream can turn to big elements all at once, so its steps are short.

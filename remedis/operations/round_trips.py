@@ -7,8 +7,8 @@ from remedis.errors import Failure
 from remedis.fleet.keyspace import Keyspace
 from remedis.server.connection import Server
 from remedis.server.pacing import Batches
+from remedis.server.protocol import Command, ErrorReply
 from remedis.server.refusals import explain
-from remedis.server.wire import Command, ErrorReply
 
 T = TypeVar("T")
 

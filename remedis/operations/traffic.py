@@ -12,8 +12,8 @@ from remedis.errors import Disrupted
 from remedis.operations.events import Event, Progress
 from remedis.operations.key_positions import first_key_positions
 from remedis.server.connection import Server
+from remedis.server.protocol import ErrorReply, pack
 from remedis.server.refusals import explain
-from remedis.server.wire import ErrorReply, pack
 from remedis.text import parse_name
 
 # MONITOR slows a server down and buffers for us, so the sample ends early on a busy one.

@@ -12,7 +12,8 @@ from typing import Annotated, Self
 from pydantic import Field, model_validator
 
 from remedis.errors import Failure, UsageError
-from remedis.fleet.host import LOCALHOST, host_from_url
+from remedis.fleet.host import LOCALHOST
+from remedis.fleet.urls import host_from_url
 from remedis.operations.harden.goals import is_secret
 from remedis.options import Folder, Metavar, Text, flag
 from remedis.playbook.cron import next_runs
@@ -24,8 +25,9 @@ from remedis.playbook.player import Player
 from remedis.results import Diff, Report, Result, Table
 from remedis.runner.observer import Observer
 from remedis.runner.settings import Settings
-from remedis.server.connection import Network, Session
+from remedis.server.connection import Session
 from remedis.server.machine import Machine
+from remedis.server.network import Network
 from remedis.state import State
 from remedis.text import did_you_mean
 

@@ -14,7 +14,8 @@ from remedis.runner.job import Job
 from remedis.runner.observer import Observer
 from remedis.runner.rollcall import Order, RollCall
 from remedis.runner.settings import Settings
-from remedis.server.connection import Network, Session
+from remedis.server.connection import Session
+from remedis.server.network import Network
 from remedis.state import State
 
 _UNLIMITED = 10**6  # a pool starts threads only as it needs them

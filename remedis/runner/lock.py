@@ -14,8 +14,8 @@ from remedis.errors import Failure, Refused
 from remedis.fleet.keyspace import Keyspace
 from remedis.results import Finding
 from remedis.server.connection import Server
+from remedis.server.protocol import Argument, ErrorReply, pack
 from remedis.server.refusals import explain
-from remedis.server.wire import Argument, ErrorReply, pack
 
 _TRIES = 6
 _ASK_EVERY = 1.0  # seconds

@@ -13,7 +13,8 @@ from remedis.fleet.topology import Surveyor
 from remedis.operations.base import Operation, Scope
 from remedis.results import Result, Status
 from remedis.runner.unexpected import describe_unexpected
-from remedis.server.connection import Network, Session
+from remedis.server.connection import Session
+from remedis.server.network import Network
 
 # A call costs a server next to nothing, and a wide pool keeps dead hosts from queueing behind each other.
 _CALLERS = 64

@@ -6,7 +6,7 @@ from itertools import islice
 
 from remedis.fleet.cluster import read_nodes, slot_of
 from remedis.sandbox.servers import LocalServer
-from remedis.server.wire import Argument, Command
+from remedis.server.protocol import Argument, Command
 
 COUPONS, COUPON_COUNT = b"promo:activity:20200909:coupons", 1_803_421
 RANKING, RANKING_COUNT = b"rank:daily:20200908", 892_341

@@ -14,7 +14,7 @@ from dataclasses import dataclass
 from remedis.sandbox.servers import HOST, LocalServer
 from remedis.server.connection import Server, Session
 from remedis.server.endpoint import Endpoint
-from remedis.server.wire import pack
+from remedis.server.protocol import pack
 
 
 @dataclass

@@ -18,7 +18,7 @@ from remedis.fleet.cluster import SLOTS, read_nodes
 from remedis.server.conf import join_words
 from remedis.server.connection import Server, Session
 from remedis.server.endpoint import Endpoint
-from remedis.server.wire import Argument
+from remedis.server.protocol import Argument
 
 HOST = "127.0.0.1"
 _BUS_OFFSET = 10_000

@@ -1,7 +1,7 @@
 """Which commands only read, and where a command's key is."""
 
+from remedis.server.protocol import Command
 from remedis.server.scripts import ReadOnlyScript
-from remedis.server.wire import Command
 
 # What a connection may send while an operation plans. Anything that is not listed counts as a write.
 _READS = frozenset(

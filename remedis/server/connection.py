@@ -1,22 +1,22 @@
 """A conversation with one server, timed by the server's own clock."""
 
-import threading
 import time
 from collections.abc import Callable, Collection, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
-from remedis.errors import Disrupted, Failure, Refused, Unreachable
+from remedis.errors import Disrupted, Failure, Refused
 from remedis.server.commands import only_reads
 from remedis.server.endpoint import Endpoint
+from remedis.server.network import Network
 from remedis.server.pacing import Pacer
+from remedis.server.protocol import Argument, Command, ErrorReply, pack, pack_each
 from remedis.server.refusals import explain
-from remedis.server.wire import Argument, Command, ErrorReply, NameMismatch, Wire, pack, pack_each
 
 if TYPE_CHECKING:
-    from remedis.server.ssh import SshPool
+    from remedis.server.wire import Wire
 
 CLIENT_NAME = "remedis"
 REPLY_TIMEOUT = 10.0
@@ -28,37 +28,6 @@ _SAFE_TO_PROBE = frozenset(
         *("cluster|migration", "cluster|migrateslots", "cluster|slot-stats"),
     ]
 )
-
-
-class Network:
-    """What all connections of a run share."""
-
-    def __init__(self, timeout: float = 3.0) -> None:
-        self.timeout = timeout
-        self._lock = threading.Lock()
-        self._ssh: SshPool | None = None
-
-    @property
-    def ssh(self) -> "SshPool":
-        with self._lock:
-            if self._ssh is None:
-                from remedis.server.ssh import SshPool
-
-                self._ssh = SshPool(self.timeout)
-            return self._ssh
-
-    def open(self, endpoint: Endpoint) -> Wire:
-        tunnel = self.ssh.tunnel(endpoint.tunnel, endpoint) if endpoint.tunnel else None
-        try:
-            return Wire(endpoint, self.timeout, tunnel)
-        except NameMismatch:
-            if not endpoint.tls or len(endpoint.tls.server_names) < 2:
-                raise
-            return self.open(replace(endpoint, tls=replace(endpoint.tls, server_names=endpoint.tls.server_names[1:])))
-
-    def close(self) -> None:
-        if self._ssh:
-            self._ssh.close()
 
 
 @dataclass
@@ -203,7 +172,7 @@ class Server:
         self.wire()
         return int((time.time() + (self._clock_offset or 0.0)) * 1000)
 
-    def wire(self) -> Wire:
+    def wire(self) -> "Wire":
         if self._wire is None:
             wire = self.session.network.open(self.endpoint)
             try:
@@ -221,7 +190,7 @@ class Server:
             self._wire.close()
         self._wire = self._ahead = None
 
-    def _catch_up(self, wire: Wire) -> None:
+    def _catch_up(self, wire: "Wire") -> None:
         if (kept := self._ahead) is not None:
             self._ahead = None
             start, answer, end = replies = wire.receive(3)
@@ -295,12 +264,8 @@ class Server:
                     raise explain(reply, self.endpoint)
         return replies
 
-    def _greet(self, wire: Wire) -> None:
+    def _greet(self, wire: "Wire") -> None:
         endpoint = self.endpoint
-        login: list[Command] = []
-        if endpoint.password or endpoint.username:
-            user = (endpoint.username,) if endpoint.username else ()
-            login.append(("AUTH", *user, (endpoint.password or "").encode(errors="surrogateescape")))
         needed: list[Command] = [("INFO", "server")]
         if self.db:
             needed.append(("SELECT", self.db))
@@ -313,22 +278,16 @@ class Server:
             ("CLIENT", "NO-TOUCH", "ON"),
         ]
         try:
-            wire.send(pack([*login, *optional, *needed]))  # the name first, so that the slowlog shows the rest as ours
-            answers = wire.receive(len(login) + len(optional) + len(needed))
-            _, client_id, no_touch, *replies = answers[len(login) :]
-            replies = answers[: len(login)] + replies
-            for reply in replies:
-                if isinstance(reply, ErrorReply) and "without any password configured" not in str(reply):
-                    break
-            else:
-                reply = None
+            wire.send(pack([*optional, *needed]))  # the name first, so that the slowlog shows the rest as ours
+            _, client_id, no_touch, *replies = wire.receive(len(optional) + len(needed))
+            refusal = next((reply for reply in replies if isinstance(reply, ErrorReply)), None)
+            if refusal is None:
                 self._time_the_link(wire)
         except Disrupted as lost:
-            hint = "redis_tls_cert" if endpoint.tls else "redis_tls, if it wants TLS"
-            raise Unreachable(f"{lost}. Check that the server is up, and {hint}.") from None
-        if reply is not None:
-            raise explain(reply, endpoint)
-        about = parse_info(replies[len(login)])
+            raise wire.lost_at_once(lost) from None
+        if refusal is not None:
+            raise explain(refusal, endpoint)
+        about = parse_info(replies[0])
         if self._about and about.get("run_id") != self._about.get("run_id"):
             # Cursors and plans belong to the process that they were made with.
             raise Disrupted(f"{endpoint.address} has restarted")
@@ -336,7 +295,7 @@ class Server:
         self._client_id = client_id if isinstance(client_id, int) else None
         self._no_touch = not isinstance(no_touch, ErrorReply)
 
-    def _time_the_link(self, wire: Wire) -> None:
+    def _time_the_link(self, wire: "Wire") -> None:
         """Where TIME is forbidden, a batch costs its round trip less that of an empty one."""
         trips = []
         for _ in range(3):

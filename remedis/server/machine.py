@@ -12,8 +12,8 @@ from datetime import UTC, datetime
 from pathlib import PurePosixPath
 
 from remedis.errors import Failure
-from remedis.server.connection import Network
 from remedis.server.endpoint import SshTarget
+from remedis.server.network import Network
 
 MAX_FILE_SIZE = 8 * 2**20
 _TIMEOUT = 30.0

@@ -4,7 +4,7 @@ import re
 
 from remedis.errors import Disrupted, Failure, Refused
 from remedis.server.endpoint import Endpoint
-from remedis.server.wire import ErrorReply
+from remedis.server.protocol import ErrorReply
 
 _PASSING = {
     "LOADING": "is still loading its data; wait until `INFO persistence` shows loading:0, then run again",

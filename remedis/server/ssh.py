@@ -16,7 +16,8 @@ import paramiko
 
 from remedis.errors import Failure, Unreachable
 from remedis.server.endpoint import Endpoint, SshTarget
-from remedis.server.ssh_config import known_keys, look_up
+from remedis.server.known_hosts import known_keys
+from remedis.server.ssh_config import SshSettings, look_up
 
 _SESSIONS = 5  # sshd allows ten on a connection, and is slow to notice that one has ended
 _MAX_JUMPS = 8
@@ -65,7 +66,34 @@ class _Transport(paramiko.Transport):
         raise Failure("the SSH server wants a password or a second factor after the key, which remedis cannot give")
 
 
+class _Agent(paramiko.agent.AgentSSH):
+    """The agent at a given socket, for IdentityAgent. Like ssh, it has no keys if nothing answers there."""
+
+    def __init__(self, path: str) -> None:
+        super().__init__()
+        connection = socket.socket(socket.AF_UNIX)
+        try:
+            connection.connect(path or "/")
+        except OSError:
+            connection.close()
+        else:
+            self._connect(connection)  # type: ignore[attr-defined]
+
+    def close(self) -> None:
+        self._close()  # type: ignore[attr-defined]
+
+
+class _Client(paramiko.SSHClient):
+    """A client that may use another agent than the one in the environment."""
+
+    def __init__(self, agent: str | None) -> None:
+        super().__init__()
+        self._agent = None if agent is None else _Agent(agent)
+
+
 class SshPool:
+    """One connection for each machine and login, opened on first use."""
+
     def __init__(self, timeout: float) -> None:
         self._timeout = timeout
         self._links: dict[SshTarget, _Link] = {}
@@ -145,21 +173,20 @@ class SshPool:
             link.lock.release()
 
     def _connect(self, target: SshTarget, jumps: int) -> paramiko.SSHClient:
-        options = look_up(target)
-        host, port = options["hostname"], options["port"]
+        settings = look_up(target)
+        host, port, files = settings.hostname, settings.port, settings.key_files
         name = host if port == 22 else f"[{host}]:{port}"
-        client = paramiko.SSHClient()
-        host_keys = _HostKeys(known_keys(options.get("hostkeyalias", name), options))
+        client = _Client(settings.agent)
+        host_keys = _HostKeys(known_keys(settings.host_key_name, settings.known_hosts_files))
         client.set_missing_host_key_policy(host_keys)
-        files = options["identityfile"]
-        only_these = bool(files) and options.get("identitiesonly", "").lower() in ("yes", "true")
+        only_these = bool(files) and settings.identities_only
         try:
             client.connect(
                 host,
                 port,
-                options["user"],
-                key_filename=files or None,
-                sock=self._route(options, jumps),
+                settings.user,
+                key_filename=files or None,  # type: ignore[arg-type]
+                sock=self._route(target, settings, jumps),
                 timeout=self._timeout,
                 banner_timeout=self._timeout * 2,
                 # With IdentitiesOnly, ssh still asks the agent for a key whose file it cannot use itself.
@@ -172,23 +199,25 @@ class SshPool:
                 (transport := client.get_transport()) and transport.is_active() and transport.initial_kex_done
             )
             client.close()
-            raise _explain(error, name, options["user"], reached) from None
+            raise _explain(error, name, settings.user, reached) from None
         if transport := client.get_transport():
             transport.set_keepalive(30)
             if isinstance(transport.sock, socket.socket) and transport.sock.family != socket.AF_UNIX:
                 transport.sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         return client
 
-    def _route(self, options: dict[str, Any], jumps: int) -> Any:
-        if (hops := options.get("proxyjump", "none")).lower() != "none":
-            earlier, _, last = hops.rpartition(",")
-            hop = urlsplit("ssh://" + last.strip().removeprefix("ssh://"))
-            inherited = [(name, options[name]) for name in ("configfile", "userknownhostsfile") if name in options]
-            chain = [("proxyjump", earlier)] if earlier else []
-            via = SshTarget(hop.hostname or "", hop.port, hop.username, options=(*inherited, *chain))
-            return self._forward(via, options["hostname"], options["port"], jumps + 1)
-        command = options.get("proxycommand", "none")
-        return None if command.lower() == "none" else _Proxy(command)
+    def _route(self, target: SshTarget, settings: SshSettings, jumps: int) -> Any:
+        """The channel or socket that leads to the machine; None to connect directly."""
+        if not settings.proxy_jump:
+            return _Proxy(settings.proxy_command) if settings.proxy_command else None
+        earlier, _, last = settings.proxy_jump.rpartition(",")
+        hop = urlsplit("ssh://" + last.strip().removeprefix("ssh://"))
+        options = [(name, value) for name, value in target.options if name == "configfile"]
+        options.append(("userknownhostsfile", " ".join(map(str, settings.known_hosts_files))))
+        if earlier:
+            options.append(("proxyjump", earlier))
+        via = SshTarget(hop.hostname or "", hop.port, hop.username, options=tuple(options))
+        return self._forward(via, settings.hostname, settings.port, jumps + 1)
 
 
 class _Proxy(socket.socket):

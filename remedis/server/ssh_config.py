@@ -1,127 +1,128 @@
-"""What OpenSSH's own files say about a host, where paramiko needs help to read them."""
+"""The SSH settings for a machine, as `ssh -G` resolves them from the inventory and from OpenSSH's own files."""
 
 import getpass
-import glob
+import os
+import pwd
 import re
-import shlex
-from collections.abc import Iterable, Iterator
+import shutil
+import subprocess
 from contextlib import suppress
-from fnmatch import fnmatchcase
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
-
-from paramiko import HostKeys, PKey, SSHConfig, SSHException
-from paramiko.hostkeys import HostKeyEntry, InvalidHostKey
 
 from remedis.errors import Failure
 from remedis.server.endpoint import SshTarget
 
-_MAX_INCLUDE_DEPTH = 16
-_SETTING = re.compile(r"\s*(\w+)[\s=]+(\S.*)")
-_UP_TO_COMMENT = re.compile(r"""(?:"[^"]*"|'[^']*'|(?<=\S)#|[^#])*""")
-_CRITERIA = ("host", "originalhost", "user", "localuser", "exec")
+_TIMEOUT = 30  # seconds; `Match exec` can run anything
+# ssh lists these among others when no key is named. paramiko looks for the usual keys by itself.
+_DEFAULT_KEYS = {"~/.ssh/id_rsa", "~/.ssh/id_ecdsa", "~/.ssh/id_ecdsa_sk", "~/.ssh/id_ed25519"}
 
 
-def look_up(target: SshTarget) -> dict[str, Any]:
-    """The ssh_config options for a target, under those that the inventory gives."""
+@dataclass(frozen=True)
+class SshSettings:
+    """What paramiko needs to connect to one machine."""
+
+    hostname: str
+    port: int
+    user: str
+    key_files: list[str]
+    identities_only: bool
+    agent: str | None  # its socket; None for the one in the environment, and empty for no agent
+    host_key_name: str
+    known_hosts_files: list[Path]
+    proxy_jump: str | None
+    proxy_command: str | None
+
+
+def look_up(target: SshTarget) -> SshSettings:
     # ProxyCommand and Match exec hand the name to a shell, and a peer's name comes from a server.
     if not re.fullmatch(r"[\w:][\w.:%+@/-]*", target.host):
         raise Failure(f"{target.host!r} is not a host name that SSH can use")
-    given = dict(reversed(target.options))  # the first mention wins, as in ssh
-    given |= {name: value for name, value in target.options if name == "configfile"}  # but the last -F does
-    path = Path(given.get("configfile", "~/.ssh/config")).expanduser()
-    if given.get("configfile", "none") != "none" and not path.exists():
-        raise Failure(f"there is no SSH config file {path}")
-    # The inventory's port and user go in too, since %p, %r and `Match user` must see them.
-    settings = [("port", target.port), ("user", target.user), *target.options]
-    inline = [f"{name} {value}" for name, value in settings if value and name != "configfile"]
-    try:
-        config = SSHConfig.from_text("\n".join([*_translated(inline, [], 0), *_included(path, [], 0)]))
-        options: dict[str, Any] = dict(config.lookup(target.host))
-        options["port"] = int(options.get("port", 22))
-    except (SSHException, ValueError, OSError, KeyError) as error:
-        raise Failure(f"cannot read {path}: {error}") from None
-    if "configfile" in given:
-        options["configfile"] = str(path)  # for the jump hosts
-    options["user"] = options.get("user") or getpass.getuser()
-    tokens = {"h": options["hostname"], "n": target.host, "p": options["port"], "r": options["user"], "%": "%"}
-    tokens |= {"d": Path.home(), "k": options.get("hostkeyalias", target.host)}
-    if "route" in options:
-        keyword, _, route = options.pop("route").partition(" ")
-        options[keyword] = route
-    for keyword in options.keys() & {"proxycommand", "proxyjump", "userknownhostsfile"}:
-        options[keyword] = re.sub("%(.)", lambda token: str(tokens.get(token[1], token[0])), options[keyword])
-    keys = filter(None, [target.key_file, *options.get("identityfile", [])])
-    options["identityfile"] = [str(file) for key in keys if (file := Path(key).expanduser()).is_file()]
     if target.key_file and not Path(target.key_file).expanduser().is_file():
         raise Failure(f"ansible_ssh_private_key_file: there is no file {target.key_file}")
-    return options
+    listed = _resolve(target)
+    first = dict(reversed(listed))  # the first mention wins, as in ssh
+    hostname, port = first.get("hostname", target.host), int(first.get("port", 22))
+    user = first.get("user") or getpass.getuser()
+    tokens = {"h": hostname, "n": target.host, "p": port, "r": user, "%": "%", "d": Path.home()}
+    tokens["k"] = first.get("hostkeyalias", target.host)
+
+    def expand(text: str) -> str:
+        return re.sub("%(.)", lambda token: str(tokens.get(token[1], token[0])), text)
+
+    def setting(name: str) -> str | None:
+        return None if first.get(name, "none").lower() == "none" else expand(first[name])
+
+    keys = [value for name, value in listed if name == "identityfile"]
+    keys = [] if set(keys) >= _DEFAULT_KEYS else keys
+    key_files = [_path(expand(key)) for key in ([target.key_file, *keys] if target.key_file else keys)]
+    known_hosts = [
+        *first.get("userknownhostsfile", "~/.ssh/known_hosts ~/.ssh/known_hosts2").split(),
+        *first.get("globalknownhostsfile", "/etc/ssh/ssh_known_hosts").split(),
+    ]
+    return SshSettings(
+        hostname=hostname,
+        port=port,
+        user=user,
+        key_files=[str(path) for path in key_files if path.is_file()],
+        identities_only=first.get("identitiesonly", "").lower() in ("yes", "true"),
+        agent=_agent(expand(first.get("identityagent", "SSH_AUTH_SOCK"))),
+        host_key_name=first.get("hostkeyalias") or (hostname if port == 22 else f"[{hostname}]:{port}"),
+        known_hosts_files=[_path(expand(file)) for file in known_hosts],
+        proxy_jump=setting("proxyjump"),
+        proxy_command=setting("proxycommand"),
+    )
 
 
-def known_keys(name: str, options: dict[str, Any]) -> list[PKey]:
-    """The keys on record for a host, less those that are revoked."""
-    files = options.get("userknownhostsfile", "~/.ssh/known_hosts ~/.ssh/known_hosts2").split()
-    files += options.get("globalknownhostsfile", "/etc/ssh/ssh_known_hosts").split()
-    paths = [path for file in files if (path := Path(file).expanduser()).is_file()]
-    lines = [line.split() for path in paths for line in path.read_text(errors="replace").splitlines()]
-    revoked = {words[3] for words in lines if words[:1] == ["@revoked"] and len(words) > 3}
-    keys = []
-    for words in lines:
-        # paramiko cannot read @cert-authority lines, nor check a host's certificate.
-        if len(words) < 3 or words[0][0] in "#@" or words[2] in revoked:
-            continue
-        with suppress(InvalidHostKey, SSHException, ValueError, AssertionError):
-            if _lists(words[0], name.lower()) and (entry := HostKeyEntry.from_line(" ".join(words[:3]))) and entry.key:
-                keys.append(entry.key)
-    return keys
+def _resolve(target: SshTarget) -> list[tuple[str, str]]:
+    given = [(name, str(value)) for name, value in (("port", target.port), ("user", target.user)) if value]
+    given += [(name, value) for name, value in target.options if name != "configfile"]
+    config_file = _config_file(target)
+    if not shutil.which("ssh"):
+        if config_file or Path("~/.ssh/config").expanduser().exists():
+            raise Failure("reading an SSH config file needs the program ssh; install the OpenSSH client")
+        return given
+    words = ["ssh", "-G", "-T", *(["-F", config_file] if config_file else [])]
+    words += [f"-o{name} {value}" for name, value in given]
+    try:
+        done = subprocess.run(
+            [*words, "--", target.host], capture_output=True, stdin=subprocess.DEVNULL, timeout=_TIMEOUT
+        )
+    except subprocess.TimeoutExpired:
+        raise Failure(f"`ssh -G {target.host}` gave no answer in time") from None
+    if done.returncode:
+        said = os.fsdecode(done.stderr).strip().partition("\n")[0].strip()
+        raise Failure(f"cannot read the SSH settings for {target.host}: {said}")
+    lines = (line.partition(" ") for line in os.fsdecode(done.stdout).splitlines())
+    return [(name, value) for name, _, value in lines]
 
 
-def _lists(field: str, name: str) -> bool:
-    """Whether the first field of a known_hosts line covers a name. Its brackets are literal."""
-    if field.startswith("|1|"):
-        return HostKeys.hash_host(name, field) == field
-    patterns = field.lower().replace("[", "[[]").split(",")
-    matching = [pattern for pattern in patterns if fnmatchcase(name, pattern.removeprefix("!"))]
-    return bool(matching) and not any(pattern.startswith("!") for pattern in matching)
+def _config_file(target: SshTarget) -> str | None:
+    """What to give ssh's -F, if anything."""
+    if named := dict(target.options).get("configfile"):
+        if named != "none" and not Path(named).expanduser().exists():
+            raise Failure(f"there is no SSH config file {named}")
+        return str(Path(named).expanduser())
+    own = Path.home() / ".ssh/config"
+    return str(own) if Path.home() != _account_home() and own.exists() else None
 
 
-def _included(path: Path, outer: list[str], depth: int) -> Iterator[str]:
-    if path.is_file() and depth <= _MAX_INCLUDE_DEPTH:
-        yield from _translated(path.read_text(errors="replace").splitlines(), outer, depth)
+def _path(text: str) -> Path:
+    """ssh takes the home folder from the user's account, and we take it from $HOME."""
+    path, account = Path(text).expanduser(), _account_home() / ".ssh"
+    moved = Path.home() / ".ssh" / path.relative_to(account) if path.is_relative_to(account) else path
+    return moved if moved.exists() else path
 
 
-def _translated(lines: Iterable[str], outer: list[str], depth: int) -> Iterator[str]:
-    """Config lines in a form that paramiko reads as ssh does. `outer` is the condition that an Include stands under."""
-    condition, opened = outer, False
-    for line in lines:
-        if not (setting := _SETTING.match(line)):
-            continue
-        keyword, value = setting[1].lower(), setting[2].strip()
-        if keyword != "proxycommand":
-            value = _UP_TO_COMMENT.findall(value)[0].strip()
-        opened &= keyword not in ("host", "match", "include")
-        if keyword == "host":
-            condition = [*outer, "originalhost", ",".join(shlex.split(value))]
-        elif keyword == "match":
-            condition = [*outer, *_criteria(value)]
-        elif keyword == "include":
-            for pattern in shlex.split(value):
-                for found in sorted(glob.glob(str(Path("~/.ssh").expanduser() / Path(pattern).expanduser()))):  # noqa: PTH207
-                    yield from _included(Path(found), condition, depth + 1)
-        else:
-            if not opened:
-                yield f"Match {shlex.join(condition) or 'all'}"
-                opened = True
-            # Of ProxyCommand and ProxyJump the first wins, so they share a keyword.
-            yield f"route {keyword} {value}" if keyword in ("proxycommand", "proxyjump") else f"{keyword} {value}"
+def _account_home() -> Path:
+    with suppress(KeyError):
+        return Path(pwd.getpwuid(os.getuid()).pw_dir)
+    return Path.home()
 
 
-def _criteria(match: str) -> Iterator[str]:
-    """paramiko takes a criterion that it does not know, or one with a capital, for one that holds."""
-    words = iter(shlex.split(match))
-    for word in map(str.lower, words):
-        if word.lstrip("!") in ("canonical", "final"):
-            yield word
-        elif word != "all":
-            argument = next(words, "")
-            yield from (word, argument) if word.lstrip("!") in _CRITERIA else ("originalhost", "!*")
+def _agent(setting: str) -> str | None:
+    if setting == "SSH_AUTH_SOCK":
+        return None
+    if setting.startswith("$"):
+        return os.environ.get(setting[1:], "")
+    return "" if setting.lower() == "none" else str(_path(setting))

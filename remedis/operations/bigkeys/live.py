@@ -18,7 +18,7 @@ from remedis.operations.key_types import LENGTH_COMMANDS
 from remedis.operations.measure import SAMPLES, Scales
 from remedis.results import Finding
 from remedis.server.connection import Server, parse_fields
-from remedis.server.wire import ErrorReply
+from remedis.server.protocol import ErrorReply
 
 _MOST_REPLICA_SILENCE = 15  # seconds; an idle primary pings every ten
 _ALL_TTLS_UP_TO = 100_000  # keys in a database; beyond that, one TTL in `_TTL_STRIDE` is read

@@ -12,8 +12,8 @@ from remedis.operations.events import Event, Pause, Progress
 from remedis.results import Finding
 from remedis.server.connection import Server
 from remedis.server.machine import Machine
+from remedis.server.protocol import ErrorReply, pack
 from remedis.server.refusals import explain
-from remedis.server.wire import ErrorReply, pack
 from remedis.units import format_size
 
 _MARK_LENGTH = 40

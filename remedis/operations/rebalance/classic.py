@@ -16,7 +16,7 @@ from remedis.operations.rebalance.spool import NOT_SAVED, REDIRECTS, Spool
 from remedis.results import Finding
 from remedis.server.connection import Server
 from remedis.server.pacing import MAX_BATCH_BYTES
-from remedis.server.wire import Argument, Command, ErrorReply
+from remedis.server.protocol import Argument, Command, ErrorReply
 from remedis.text import show
 
 WINDOW = 64  # each change of a window's state makes a node save its map to disk; more slots are hardly faster

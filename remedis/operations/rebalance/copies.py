@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from remedis.server.connection import Server
-from remedis.server.wire import Argument, Command
+from remedis.server.protocol import Argument, Command
 
 _PAGE = 32  # elements
 

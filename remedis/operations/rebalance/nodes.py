@@ -12,7 +12,7 @@ from remedis.fleet.host import Host
 from remedis.fleet.keyspace import Keyspace
 from remedis.operations.events import Event, Progress
 from remedis.server.connection import Server, as_dict
-from remedis.server.wire import Argument, Command
+from remedis.server.protocol import Argument, Command
 
 AGREEMENT_TIMEOUT = 30.0
 _BUS_OFFSET = 10_000

@@ -9,7 +9,7 @@ from remedis.operations.rebalance.journal import Transfer
 from remedis.operations.rebalance.nodes import Cluster, Peer, count_keys, set_slots, spans
 from remedis.operations.rebalance.spool import Spool
 from remedis.results import Change, Finding
-from remedis.server.wire import Command, ErrorReply
+from remedis.server.protocol import Command, ErrorReply
 from remedis.text import count, show
 
 

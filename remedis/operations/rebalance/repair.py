@@ -9,7 +9,7 @@ from remedis.fleet.cluster import SLOTS
 from remedis.operations.events import Effect, Event, Progress
 from remedis.operations.rebalance.journal import Transfer
 from remedis.operations.rebalance.nodes import Cluster, Peer, count_keys, send_slot_commands, set_slots, spans
-from remedis.server.wire import Command
+from remedis.server.protocol import Command
 
 
 @dataclass(frozen=True)

@@ -20,7 +20,7 @@ from remedis.operations.rebalance.replicas import Position
 from remedis.results import Finding
 from remedis.server.connection import Server
 from remedis.server.pacing import MAX_BATCH_BYTES
-from remedis.server.wire import Command, pack
+from remedis.server.protocol import Command, pack
 from remedis.text import show
 
 VERSION = 1

@@ -12,7 +12,7 @@ from remedis.operations.key_types import LENGTH_COMMANDS
 from remedis.operations.reading import ValueReader
 from remedis.operations.round_trips import Reads
 from remedis.results import Finding, Severity
-from remedis.server.wire import Command
+from remedis.server.protocol import Command
 from remedis.text import show
 
 FIRST_BITE = 32

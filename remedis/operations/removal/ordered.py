@@ -5,11 +5,13 @@ from itertools import chain
 from typing import Any
 
 from remedis.archive.format import Side
-from remedis.fleet.guarded import AtLeast, Guarded
-from remedis.operations.reading import ElementTooLarge, ValueReader, range_command
+from remedis.fleet.guarded import Guarded
+from remedis.fleet.guarded_script import AtLeast
+from remedis.operations.byte_budget import ElementTooLarge
+from remedis.operations.reading import ValueReader, range_command
 from remedis.operations.removal.cut import Bite, Cut, Look, while_time_allows
 from remedis.operations.round_trips import Reads
-from remedis.server.wire import Command
+from remedis.server.protocol import Command
 
 _LOOK_BEYOND = 16
 _SMALL_TIE = 1024

@@ -5,7 +5,8 @@ from typing import Any
 
 from remedis.archive.format import Batch
 from remedis.fleet.keyspace import Keyspace
-from remedis.operations.reading import ElementTooLarge, ValueReader, size_of
+from remedis.operations.byte_budget import ElementTooLarge
+from remedis.operations.reading import ValueReader, size_of
 from remedis.operations.removal.stream_ids import id_after
 from remedis.operations.round_trips import run_reads
 

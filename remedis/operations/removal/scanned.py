@@ -2,12 +2,13 @@
 
 from dataclasses import dataclass
 
-from remedis.fleet.guarded import MAX_ARGUMENTS, AtLeast, in_slices
+from remedis.fleet.guarded import in_slices
+from remedis.fleet.guarded_script import MAX_ARGUMENTS, AtLeast
 from remedis.globs import compile_glob
 from remedis.operations.reading import ValueReader
 from remedis.operations.removal.cut import Bite, Cut, Look
 from remedis.operations.round_trips import Reads
-from remedis.server.wire import Command
+from remedis.server.protocol import Command
 
 _REMOVE_COMMANDS = {"hash": "HDEL", "set": "SREM", "zset": "ZREM"}
 

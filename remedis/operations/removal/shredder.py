@@ -8,8 +8,9 @@ from dataclasses import replace
 from remedis.errors import Failure, Refused
 from remedis.fleet.guarded import NoAtomicWrite, Outcome, run_guarded
 from remedis.operations.base import Target
+from remedis.operations.byte_budget import ElementTooLarge
 from remedis.operations.measure import Scales
-from remedis.operations.reading import ElementTooLarge, ValueReader
+from remedis.operations.reading import ValueReader
 from remedis.operations.removal.archiving import Archiver
 from remedis.operations.removal.cut import Bite, Cut
 from remedis.operations.round_trips import run_together

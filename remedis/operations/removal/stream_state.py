@@ -8,7 +8,7 @@ from remedis.fleet.keyspace import Keyspace
 from remedis.operations.removal.cut import Bite, Look
 from remedis.operations.removal.stream_ids import MAX_ID, id_after
 from remedis.server.connection import as_dict
-from remedis.server.wire import Command
+from remedis.server.protocol import Command
 
 _PENDING_PAGE = 500
 

@@ -3,7 +3,8 @@
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
-from remedis.fleet.guarded import AtLeast, in_slices
+from remedis.fleet.guarded import in_slices
+from remedis.fleet.guarded_script import AtLeast
 from remedis.operations.reading import ValueReader
 from remedis.operations.removal.cut import Bite, Cut, Look, while_time_allows
 from remedis.operations.removal.stream_ids import MAX_ID, id_after, id_order
@@ -11,7 +12,7 @@ from remedis.operations.removal.stream_state import last_batch
 from remedis.operations.round_trips import Reads
 from remedis.results import Finding
 from remedis.server.connection import as_dict
-from remedis.server.wire import Command
+from remedis.server.protocol import Command
 from remedis.text import show
 
 _NODE = 100  # entries, by default

@@ -8,7 +8,7 @@ from remedis.fleet.guarded import Guarded
 from remedis.operations.reading import ValueReader
 from remedis.operations.removal.cut import Bite, Cut, Look
 from remedis.server.pacing import BYTES_PER_ELEMENT as BYTES_PER_ELEMENT
-from remedis.server.wire import Command
+from remedis.server.protocol import Command
 
 
 @dataclass

@@ -13,10 +13,10 @@ from remedis.fleet.host import Host
 from remedis.fleet.identity import KeyspaceIdentity
 from remedis.globs import compile_glob
 from remedis.operations.base import Run, Target
+from remedis.operations.byte_budget import ElementTooLarge
 from remedis.operations.events import Event, Progress, Step, Tally
 from remedis.operations.key_types import describe
 from remedis.operations.keys import DatabaseOperation
-from remedis.operations.reading import ElementTooLarge
 from remedis.operations.removal.sources import identified_sources, member_names, named_sources
 from remedis.operations.restore.journal import open_journal
 from remedis.operations.restore.planner import KeyPlanner

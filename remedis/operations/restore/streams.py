@@ -6,7 +6,7 @@ from typing import Any
 from remedis.fleet.keyspace import Keyspace
 from remedis.operations.removal.stream_ids import id_order
 from remedis.server.connection import as_dict
-from remedis.server.wire import Command
+from remedis.server.protocol import Command
 
 
 def missing_groups(keyspace: Keyspace, key: bytes, stream: dict[str, Any]) -> list[Any]:

@@ -5,7 +5,7 @@ from typing import Any
 
 from remedis.archive.format import Batch
 from remedis.fleet.guarded import in_slices
-from remedis.server.wire import Command
+from remedis.server.protocol import Command
 
 
 def in_push_order(batch: Batch) -> list[Any]:

@@ -8,7 +8,7 @@ from remedis.fleet.keyspace import Keyspace
 from remedis.operations.reading import ValueReader
 from remedis.operations.removal.scanned import field_expiries
 from remedis.server.connection import Server, parse_fields
-from remedis.server.wire import ErrorReply
+from remedis.server.protocol import ErrorReply
 from remedis.text import show
 
 TTL_JITTER_MS = 1000  # before 7.0 an expiry is worked out from PTTL, and so differs a little each time

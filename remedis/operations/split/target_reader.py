@@ -8,7 +8,7 @@ from remedis.fleet.keyspace import Keyspace
 from remedis.operations.reading import ValueReader
 from remedis.operations.split.layouts import MAX_MEMBERS, Content, Layout, Place
 from remedis.server.pacing import MAX_BATCH_BYTES
-from remedis.server.wire import Command, ErrorReply
+from remedis.server.protocol import Command, ErrorReply
 
 ALIEN = {b"": b"another type, or far more than we would write"}
 _ASSUMED_SIZE = 8 * 1024  # where no size can be asked for, this makes the steps small

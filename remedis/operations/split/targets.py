@@ -9,7 +9,7 @@ from remedis.fleet.guarded import Guarded, write_guarded
 from remedis.fleet.keyspace import Keyspace
 from remedis.operations.split.layouts import Content, Layout, Place
 from remedis.operations.split.target_reader import TargetReader
-from remedis.server.wire import Command
+from remedis.server.protocol import Command
 
 
 class Cell(NamedTuple):

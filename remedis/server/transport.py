@@ -1,0 +1,127 @@
+"""redis-py's connections, with retries off, through an SSH tunnel where one is given, and with a bulk parser.
+
+redis-py takes longer to import than `--help` takes to answer, so only `Network.open` imports this module.
+"""
+
+import socket
+import ssl
+from typing import Any
+
+import hiredis
+import redis
+from redis.backoff import NoBackoff
+from redis.retry import Retry
+
+from remedis.errors import Failure
+from remedis.server.endpoint import Endpoint
+from remedis.server.protocol import ErrorReply
+
+_NOT_YET = object()
+
+
+class BulkParser:
+    """Reads a pipeline's replies in one call, which is five times quicker than one call for each."""
+
+    socket: socket.socket
+
+    def __init__(self, socket_read_size: int) -> None:
+        self.errors = 0  # counted as they are parsed, so that clean replies need no second look
+        self._buffer = bytearray(socket_read_size)
+        self._reader = hiredis.Reader(replyError=self._error_reply, notEnoughData=_NOT_YET)
+
+    def on_connect(self, connection: Any) -> None:
+        self.socket = connection._sock
+
+    def on_disconnect(self) -> None:
+        pass
+
+    def read_response(self, **_: object) -> Any:
+        """redis-py calls this for the login alone. A server that has no password takes any."""
+        (reply,) = self.read_replies(1)
+        if not isinstance(reply, ErrorReply):
+            return reply
+        if "without any password configured" in str(reply):
+            return b"OK"
+        raise reply
+
+    def read_replies(self, count: int) -> list[Any]:
+        replies: list[Any] = []
+        parse = self._reader.gets
+        for _ in range(count):
+            while (reply := parse()) is _NOT_YET:
+                if not (size := self.socket.recv_into(self._buffer)):
+                    # A server that turns us away says why, and then hangs up.
+                    said = [str(reply) for reply in replies if isinstance(reply, ErrorReply)]
+                    raise ConnectionError(said[0][:200] if said else "the server closed it")
+                self._reader.feed(self._buffer, 0, size)  # type: ignore[arg-type]
+            replies.append(reply)
+        return replies
+
+    def _error_reply(self, message: str) -> Exception:
+        self.errors += 1
+        return ErrorReply(message)
+
+
+class _TcpConnection(redis.Connection):
+    """A connection over TCP, or over a tunnel's socket."""
+
+    tunnel: socket.socket | None = None
+    reached = False  # whether anything answered at the address
+
+    def _connect(self) -> Any:
+        connected = self.tunnel or super()._connect()  # type: ignore[no-untyped-call]
+        connected.settimeout(self.socket_timeout)
+        self.reached = True
+        return connected
+
+
+class _TlsConnection(redis.SSLConnection, _TcpConnection):
+    """A TLS connection whose certificate may hold another name than the address."""
+
+    server_name = ""
+
+    def _wrap_socket_with_ssl(self, sock: socket.socket) -> Any:
+        self.host = self.server_name or self.host
+        return super()._wrap_socket_with_ssl(sock)  # type: ignore[no-untyped-call]
+
+    def _build_ssl_context(self) -> ssl.SSLContext:
+        """redis-py would trust the system's CAs beside redis_tls_ca."""
+        try:
+            context = ssl.create_default_context(cafile=self.ca_certs)
+            # Python 3.13's strict mode refuses the CAs that Redis's own script generates.
+            context.verify_flags &= ~ssl.VERIFY_X509_STRICT
+            if self.certfile:
+                context.load_cert_chain(self.certfile, self.keyfile, password="")
+        except OSError as error:
+            raise Failure(
+                f"cannot load redis_tls_ca, redis_tls_cert or redis_tls_key: {error.strerror or error}. "
+                "They must be PEM files, and the key must have no passphrase."
+            ) from None
+        return context
+
+
+def make_connection(endpoint: Endpoint, timeout: float, tunnel: socket.socket | None) -> Any:
+    """A connection that is not yet open, and never sends a command again, as redis-py's would after a timeout."""
+    options: dict[str, Any] = {
+        "username": endpoint.username,
+        "password": endpoint.password or ("" if endpoint.username else None),
+        "encoding_errors": "surrogateescape",
+        "socket_timeout": timeout,
+        "socket_connect_timeout": timeout,
+        "retry": Retry(NoBackoff(), 0),
+        "parser_class": BulkParser,
+        # These two keep the handshake to what old servers and narrow ACLs accept.
+        "protocol": 2,
+        "driver_info": None,
+    }
+    if endpoint.socket:
+        return redis.UnixDomainSocketConnection(endpoint.socket, **options)  # type: ignore[abstract, no-untyped-call]
+    options |= {"host": endpoint.host, "port": endpoint.port}
+    connection: _TcpConnection
+    if tls := endpoint.tls:
+        connection = _TlsConnection(ssl_ca_certs=tls.ca, ssl_certfile=tls.cert, ssl_keyfile=tls.key, **options)
+        connection.server_name = next(iter(tls.server_names), "")
+    else:
+        connection = _TcpConnection(**options)  # type: ignore[no-untyped-call]
+    connection.tunnel = tunnel
+    return connection
