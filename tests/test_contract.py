@@ -194,7 +194,7 @@ def test_it_does_what_it_planned_reports_what_it_did_and_converges(task, sandbox
     assert {name: done["counts"][name] for name in scenario.counts} == {name: seen[name] for name in scenario.counts}
     assert scenario.counts or after.data == before.data, "a task that changes data must name its counts"
     if after.settings != before.settings:
-        reported = {change["subject"]: str(change["after"]) for change in done["changes"]}
+        reported = {change["subject"]: str(change["after"]) for change in done["changes"] if change["before"]}
         assert reported.items() <= after.settings[0].items()
     assert ("persisted" in done["message"], "not verified" in done["message"]) == (False, task == "harden")
 

@@ -197,6 +197,7 @@ class TestTheLastCopy:
         load(server, 30)
         split("copy", *begin("string"))
         split("cutover")
+        db.config_set("repl-timeout", 6)
         replica.process.send_signal(signal.SIGSTOP)
         db.set(f"u:{field(0)}", "only on the primary")
         outcome = split("cleanup")

@@ -7,18 +7,21 @@ for big values, which Lua is slow to take in: the comparison is then made here, 
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import chain
 from typing import Any
 
 from remedis.errors import Disrupted, Failure, Refused
 from remedis.fleet.cluster import slot_of
 from remedis.fleet.guarded_script import MAX_ARGUMENTS as MAX_ARGUMENTS
 from remedis.fleet.guarded_script import AtLeast as AtLeast
-from remedis.fleet.guarded_script import IfTimeAllows, as_script, flatten
+from remedis.fleet.guarded_script import IfTimeAllows, as_script, flatten, script_arguments
 from remedis.fleet.keyspace import Keyspace
 from remedis.server.connection import Server
 from remedis.server.pacing import MAX_BATCH_BYTES
 from remedis.server.protocol import Argument, Command, ErrorReply
 from remedis.server.refusals import explain
+
+_SCRIPTS_AT_ONCE = 100  # each carries 2 KB of Lua
 
 # The replies of a unit's writes, or None if they were not made.
 Outcome = list[Any] | None
@@ -80,8 +83,16 @@ def _by_script(keyspace: Keyspace, units: Sequence[Guarded]) -> list[Outcome] | 
     session = keyspace.session
     if not session.scripting:
         return None
+    # In a cluster a script may name the keys of one slot only.
+    groups = [[unit] for unit in units] if keyspace.is_cluster else [units]
+    scripts = [
+        as_script([unit.key for unit in group], [script_arguments(u.guards, u.writes) for u in group], session.budget)
+        for group in groups
+    ]
+    replies: list[Any] = []
     try:
-        replies = keyspace.pipeline([as_script(unit.key, unit.guards, unit.writes, session.budget) for unit in units])
+        for start in range(0, len(scripts), _SCRIPTS_AT_ONCE):
+            replies += chain.from_iterable(keyspace.pipeline(scripts[start : start + _SCRIPTS_AT_ONCE]))
     except Refused as refusal:
         if not refusal.forbids("eval"):
             raise

@@ -1,7 +1,7 @@
 """The script behind a conditional write: it compares, and then writes."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -25,7 +25,7 @@ class IfTimeAllows(tuple[Argument, ...]):
     __slots__ = ()
 
 
-# After _NIL and the seconds allowed, ARGV is a run of entries:
+# After _NIL and the seconds allowed, ARGV has for each key the number of its arguments, and then a run of entries:
 # a role, the number of words in the command, the number of expected values, the words, and the values.
 _SCRIPT = (
     GARBAGE_COLLECTION
@@ -58,9 +58,10 @@ local function has_time()
   return steps == 1 or (now - started < allowed and (now > started or steps <= 4))
 end
 
-local function run()
-  local at, replies, in_time = 3, {}, true
-  while at <= #ARGV do
+local function run(at, last)
+  local replies, in_time = {}, true
+  steps = 0
+  while at <= last do
     local role, last_word = ARGV[at], at + 2 + ARGV[at + 1]
     local last_value, reply = last_word + ARGV[at + 2], false
     if role == 'step' then in_time = in_time and has_time() end
@@ -79,16 +80,28 @@ local function run()
   end
   return replies
 end
-local outcome = run()
+local outcomes, at = {}, 3
+for i = 1, #KEYS do
+  local last = at + ARGV[at]
+  outcomes[i] = run(at + 1, last)
+  if outcomes[i] ~= 0 and outcomes[i].err then return outcomes[i] end
+  at = last + 1
+end
 collect_garbage()
-return outcome
+return outcomes
 """
 ).encode()
 
 
-def as_script(key: bytes, guards: Sequence[tuple[Command, Any]], writes: Sequence[Command], seconds: float) -> Command:
-    """The EVAL. It answers with the writes' replies, or with 0 if a guard does not hold."""
-    arguments: list[Argument] = [_NIL, f"{seconds:.6f}"]
+def as_script(keys: Sequence[bytes], arguments: Iterable[list[Argument]], seconds: float) -> Command:
+    """The EVAL. For each key it answers with the writes' replies, or with 0 if a guard does not hold."""
+    counted = (word for words in arguments for word in (len(words), *words))
+    return ("EVAL", _SCRIPT, len(keys), *keys, _NIL, f"{seconds:.6f}", *counted)
+
+
+def script_arguments(guards: Sequence[tuple[Command, Any]], writes: Sequence[Command]) -> list[Argument]:
+    """The part of the EVAL that is about one key."""
+    arguments: list[Argument] = []
     for read, expected in guards:
         if isinstance(expected, AtLeast):
             arguments += ("at-least", len(read), 1, *read, expected.minimum)
@@ -97,7 +110,7 @@ def as_script(key: bytes, guards: Sequence[tuple[Command, Any]], writes: Sequenc
             arguments += ("equal", len(read), len(values), *read, *values)
     for write in writes:
         arguments += ("step" if isinstance(write, IfTimeAllows) else "write", len(write), 0, *write)
-    return ("EVAL", _SCRIPT, 1, key, *arguments)
+    return arguments
 
 
 def flatten(reply: Any) -> list[bytes]:

@@ -8,6 +8,7 @@ from remedis.server.connection import Server
 from remedis.units import format_size
 
 _RESERVE = 0.05  # of maxmemory, for the application's own growth and for buffers
+_LEAST_RESERVE = 2**20  # a few connections with a batch each
 
 
 @dataclass(frozen=True)
@@ -32,15 +33,19 @@ class Memory:
         return bool(self.limit) and self.policy != "noeviction"
 
     @property
+    def reserve(self) -> int:
+        return max(_LEAST_RESERVE, int(self.limit * _RESERVE))
+
+    @property
     def room(self) -> int | None:
-        return max(0, int(self.limit * (1 - _RESERVE)) - self.used) if self.limit else None
+        return max(0, self.free - self.reserve) if self.limit else None
 
     def require(self, needed: int, address: str) -> None:
         if self.room is not None and needed > self.room:
             harm = "refuse writes" if self.policy == "noeviction" else f"evict keys ({self.policy})"
             raise Failure(
                 f"{address} has {format_size(self.room)} of room below its maxmemory, less a reserve of "
-                f"{_RESERVE:.0%}, and about {format_size(needed)} is needed: it would {harm}. "
+                f"{format_size(self.reserve)}, and about {format_size(needed)} is needed: it would {harm}. "
                 "Raise maxmemory or free some memory, then run again."
             )
 

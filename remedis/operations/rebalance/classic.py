@@ -7,6 +7,7 @@ from typing import Literal
 
 from remedis.errors import Disrupted, Failure
 from remedis.operations.events import Event, Progress
+from remedis.operations.headroom import Memory
 from remedis.operations.measure import THOROUGH, Scales
 from remedis.operations.rebalance import copies
 from remedis.operations.rebalance.loads import NOTABLE
@@ -110,6 +111,8 @@ class ClassicMover:
                 self._require_gentle(server, key, size)
             self._sizes[key] = size
             total += size
+        if total:  # the plan has checked this, but clients fill the target too
+            Memory.of(self._target.server).require(total, self._target.name)
         return bool(self._sizes)
 
     def _send_with_spool(self, watch: ReplicaWatch, progress: Progress) -> Iterator[Event]:
