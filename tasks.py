@@ -25,15 +25,15 @@ def lint(context: Context) -> None:
 @task(lint, help={"only": "Run only the tests that match this pytest -k expression."})
 def test(context: Context, only: str = "") -> None:
     """Run the linters, then the tests, on one server."""
-    _pytest(context, only)
+    _pytest(context, "-k", only)
 
 
 @task
 def matrix(context: Context) -> None:
-    """Run the tests on Redis 6.2, 7.0, 7.4 and 8.8, and Valkey 9.1."""
+    """Run the tests that depend on the server on Redis 6.2, 7.0, 7.4 and 8.8, and Valkey 9.1."""
     for server in os.environ["REMEDIS_MATRIX"].split(os.pathsep):
         context.run(f"{shlex.quote(server)} --version")
-        _pytest(context, "", REMEDIS_SERVER=server)
+        _pytest(context, "-m", "not no_server and not any_server", REMEDIS_SERVER=server)
 
 
 @task(help={"rounds": "How many seeds to try.", "seed": "The first seed."})
@@ -55,12 +55,9 @@ def bench(context: Context, only: str = "") -> None:
     context.run(f"{PYTHON} -m benchmarks {shlex.quote(only)}")
 
 
-def _pytest(context: Context, only: str, **environment: str) -> None:
-    """A busy machine can hold a server up for so long that its cluster gives it up, so a failure gets a second try."""
-    chosen = f"{PYTEST} -k {shlex.quote(only)}"
-    if context.run(f"{chosen} -n 3 --dist worksteal", env=environment, warn=True).failed:
-        sys.stderr.write("Running the failed tests again, one at a time. Any that pass now are flaky: look into it.\n")
-        context.run(f"{chosen} --last-failed", env=environment)
+def _pytest(context: Context, *arguments: str, **environment: str) -> None:
+    # Most tests wait for servers, so more of them than there are cores run at once.
+    context.run(f"{PYTEST} -n 5 --dist worksteal {shlex.join(arguments)}", env=environment)
 
 
 namespace = collection(lint, test, matrix, faults, docs, bench)

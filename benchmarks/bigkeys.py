@@ -7,7 +7,7 @@ import sys
 import time
 
 from benchmarks.harness import Figure, faster, medians, memory, program, remedis, scaling, timed
-from remedis.errors import UsageError
+from remedis.core.errors import UsageError
 from remedis.rdb.dump import Dump
 from remedis.sandbox.incidents import COUPONS, PROFILES, RANKING, load_incident_a, load_small_keys
 from remedis.sandbox.servers import Sandbox

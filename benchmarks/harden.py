@@ -10,8 +10,8 @@ from contextlib import ExitStack
 from platformdirs import user_cache_path
 
 from benchmarks.harness import Figure, faster, memory, program, remedis, timed
-from remedis.operations.harden.goals import BASELINE
 from remedis.sandbox.servers import HOST, Sandbox
+from remedis.toolkit.config.goals import BASELINE
 
 SERVERS = 50
 DEAD = 5

@@ -22,6 +22,8 @@ open(sys.argv[1], "w").write(f"{time.perf_counter() - started} {usage.ru_maxrss}
 
 @dataclass
 class Figure:
+    """One row of the table of results."""
+
     work: str
     measured: str  # ours, the peer's and their ratio
     target: str = ""
@@ -30,6 +32,8 @@ class Figure:
 
 @dataclass
 class Cost:
+    """The time and the peak memory of one run of a program."""
+
     seconds: float
     megabytes: float
     output: str

@@ -1,9 +1,9 @@
 """Clean-up of elements that jump in size, on a nearly full allkeys-lru cache: the longest command, and evictions."""
 
 from benchmarks.harness import Figure, remedis
+from remedis.core.units import format_size
 from remedis.sandbox import incidents
 from remedis.sandbox.servers import Sandbox
-from remedis.units import format_size
 
 MB = 2**20
 TINY = 20_000

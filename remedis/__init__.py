@@ -1,12 +1,30 @@
-"""Repair Redis and Valkey fleets while they serve traffic. The Python API is in docs/python.md."""
+"""Repair Redis and Valkey fleets while they serve traffic. The Python API is in docs/scripting.md."""
 
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from invoke.collection import Collection
+
     from remedis.api import play as play
     from remedis.api import run as run
-    from remedis.errors import UsageError as UsageError
+    from remedis.core.errors import Failure as Failure
+    from remedis.core.errors import UsageError as UsageError
+    from remedis.core.results import Change as Change
+    from remedis.core.results import Finding as Finding
+    from remedis.core.results import Report as Report
+    from remedis.core.results import Result as Result
+    from remedis.core.results import Table as Table
+    from remedis.framework.context import ApplyContext as ApplyContext
+    from remedis.framework.context import PlanContext as PlanContext
+    from remedis.framework.context import Scope as Scope
+    from remedis.framework.events import Changes as Changes
+    from remedis.framework.events import Progress as Progress
+    from remedis.framework.events import Step as Step
+    from remedis.framework.events import Tally as Tally
+    from remedis.framework.operation import Impact as Impact
+    from remedis.framework.operation import Operation as Operation
+    from remedis.framework.operation import PlanAgain as PlanAgain
     from remedis.operations.bigkeys import Bigkeys as Bigkeys
     from remedis.operations.delete import Delete as Delete
     from remedis.operations.doctor import Doctor as Doctor
@@ -18,23 +36,35 @@ if TYPE_CHECKING:
     from remedis.operations.slowlog import Slowlog as Slowlog
     from remedis.operations.split import Split as Split
     from remedis.operations.trim import Trim as Trim
-    from remedis.results import Change as Change
-    from remedis.results import Finding as Finding
-    from remedis.results import Report as Report
-    from remedis.results import Result as Result
+    from remedis.toolkit.selection.options import KeyOperation as KeyOperation
 
 __version__ = "0.1.0"
 
-_HOMES = {"run": "api", "play": "api", "UsageError": "errors"} | dict.fromkeys(
-    ["Change", "Finding", "Report", "Result"], "results"
-)
+_NAMES_BY_MODULE = {
+    "api": ("run", "play"),
+    "core.errors": ("Failure", "UsageError"),
+    "core.results": ("Change", "Finding", "Report", "Result", "Table"),
+    "framework.context": ("ApplyContext", "PlanContext", "Scope"),
+    "framework.events": ("Changes", "Progress", "Step", "Tally"),
+    "framework.operation": ("Impact", "Operation", "PlanAgain"),
+    "toolkit.selection.options": ("KeyOperation",),
+}
+
+
+def collection() -> "Collection":
+    """Every task as an Invoke collection, to add to a team's own."""
+    from remedis.cli.invocation import collection
+
+    return collection()
 
 
 def __getattr__(name: str) -> Any:
     """Import on first use, so that the program starts at once."""
-    if name in _HOMES:
-        return getattr(import_module(f"remedis.{_HOMES[name]}"), name)
-    operations = import_module("remedis.operations")
-    if name.istitle() and name.lower() in operations.CATALOG:
-        return operations.load(name.lower())
+    for module, names in _NAMES_BY_MODULE.items():
+        if name in names:
+            return getattr(import_module(f"remedis.{module}"), name)
+    registry = import_module("remedis.framework.registry")
+    for task in registry.BUILT_IN:
+        if registry.class_name(task) == name:
+            return registry.load(task)
     raise AttributeError(f"module 'remedis' has no attribute {name!r}")

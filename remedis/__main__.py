@@ -1,3 +1,5 @@
+"""`python -m remedis`."""
+
 from remedis.cli.program import main
 
 raise SystemExit(main())

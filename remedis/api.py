@@ -4,10 +4,10 @@ from contextlib import closing
 from pathlib import Path
 from typing import Any
 
-from remedis.errors import UsageError
-from remedis.operations.base import Operation
-from remedis.output.delivery import Courier
-from remedis.results import Report
+from remedis.core.errors import UsageError
+from remedis.core.results import Report
+from remedis.framework.operation import Operation
+from remedis.output.delivery import ReportSender
 from remedis.runner.control import Control
 from remedis.runner.engine import Engine
 from remedis.runner.observer import Observer
@@ -23,7 +23,7 @@ def run(operation: Operation[Any], **shared: Any) -> Report:
     settings = Settings(**shared)
     if operation.needs_confirmation and not (settings.yes or settings.check):
         raise UsageError(f"{operation.task()} changes data: pass yes=True, or check=True to see its plan")
-    return execute(operation, settings, Courier(), Control())
+    return execute(operation, settings, ReportSender(), Control())
 
 
 def play(file: str | Path, **given: Any) -> Report:
@@ -34,9 +34,9 @@ def play(file: str | Path, **given: Any) -> Report:
     own = {name: given.pop(name) for name in PlayOptions.model_fields.keys() & given.keys()}
     settings = Settings(**given)
     player = Player(PlayOptions.of({"file": file, **own}), settings)
-    if player.vet() and not (settings.yes or settings.check):
+    if player.validate() and not (settings.yes or settings.check):
         raise UsageError("this playbook changes data: pass yes=True, or check=True to see its plan")
-    return player.play(settings, Courier(), Control())
+    return player.play(settings, ReportSender(), Control())
 
 
 def execute(operation: Operation[Any], settings: Settings, observer: Observer, control: Control) -> Report:

@@ -38,3 +38,17 @@ def db(server):
 @pytest.fixture
 def cluster(sandbox):
     return sandbox.cluster()
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if "sandbox" not in item.fixturenames and not item.get_closest_marker("needs_server"):
+            item.add_marker(pytest.mark.no_server)
+
+
+@pytest.fixture(autouse=True)
+def no_server_means_none(request, monkeypatch):
+    """A test that starts a server without saying so fails, and is not quietly left out of the matrix."""
+    if request.node.get_closest_marker("no_server"):
+        monkeypatch.setenv("REMEDIS_SERVER", "this test is marked no_server")

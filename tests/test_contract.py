@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import pytest
 import redis
 
-from remedis import operations
+from remedis.framework import registry
 from tests.faults.model import assert_same
 from tests.faults.victim import Victim
 from tests.support.cli import ROOT, remedis
@@ -88,7 +88,7 @@ def life_cycle(task, url, *more):
 
 
 def test_every_task_has_a_scenario():
-    assert {name.split()[0] for name in SCENARIOS} == set(operations.CATALOG)
+    assert {name.split()[0] for name in SCENARIOS} == set(registry.summaries())
 
 
 # 1. It never causes the stall that it came to cure.

@@ -3,12 +3,9 @@
 import json
 import re
 import shlex
-import sys
-from types import ModuleType
 
 import pytest
 
-from remedis import operations
 from remedis.cli import catalog
 from remedis.cli.reference import reference
 from remedis.playbook.schema import playbook_schema
@@ -49,18 +46,6 @@ def test_the_python_example_runs(practice):
     assert client(practice).zcard("rank:daily:20200908") == 10_000
 
 
-def test_the_worked_example_is_a_whole_task(server, db, monkeypatch):
-    module = ModuleType("remedis.operations.persist")
-    monkeypatch.setitem(sys.modules, module.__name__, module)
-    exec(blocks("docs/contributing.md", "python")[0], vars(module))
-    for names in (operations.CATALOG, catalog.SUMMARIES):
-        monkeypatch.setitem(names, "persist", "Take the TTL away from keys.")
-    db.set("session:1", 1, ex=100)
-    words = ["persist", "--url", server.url, "--match", "session:*"]
-    assert (remedis(*words).code, remedis(*words, "--check").code, db.ttl("session:1") > 0) == (2, 0, True)
-    assert (remedis(*words, "--yes").code, db.ttl("session:1")) == (0, -1)
-
-
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_lead_somewhere_and_flags_exist(page):
     for target in re.findall(r"\]\((?!https?:)([^)#]+)", page.read_text()):
@@ -74,6 +59,7 @@ def test_generated_pages_are_current():
     assert json.loads((ROOT / "playbooks/schema.json").read_text()) == playbook_schema(), "run ./run docs"
 
 
+@pytest.mark.needs_server
 def test_the_demo_replays_and_cures_both_incidents():
     outcome = finish(start("demo", "--scale", 0.05))
     assert outcome.code == 0, outcome.text

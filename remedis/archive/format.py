@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, BinaryIO, Literal
 
-from remedis.errors import Failure
+from remedis.core.errors import Failure
 
 VERSION = 1
 HEADER = {"record": "header", "format": "remedis-archive", "version": VERSION}
@@ -41,14 +41,14 @@ class Batch:
 
 
 @dataclass(frozen=True)
-class Source:
+class ArchiveSource:
     """The keyspace that batches came from."""
 
     names: frozenset[str] = frozenset()  # of its hosts
     identity: dict[str, Any] | None = None  # a KeyspaceIdentity; the first release wrote none
 
     @classmethod
-    def of(cls, record: dict[str, Any]) -> "Source":
+    def of(cls, record: dict[str, Any]) -> "ArchiveSource":
         return cls(frozenset(record["names"]), record.get("identity"))
 
 

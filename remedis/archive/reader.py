@@ -11,9 +11,9 @@ from operator import itemgetter
 from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
-from remedis.archive.format import Batch, Source, Verifier, parse_batch, to_bytes
+from remedis.archive.format import ArchiveSource, Batch, Verifier, parse_batch, to_bytes
 from remedis.archive.writer import lock
-from remedis.errors import Failure
+from remedis.core.errors import Failure
 
 
 class Part(NamedTuple):
@@ -31,7 +31,7 @@ class Part(NamedTuple):
 
 
 @dataclass(slots=True)
-class Entry:
+class ArchivedKey:
     """What an archive holds of one key: batches from the newest to the oldest."""
 
     db: int
@@ -40,7 +40,9 @@ class Entry:
     older: list[Part]  # of an earlier key with the same name
 
 
-class Reader:
+class ArchiveReader:
+    """An archive that has been verified and indexed."""
+
     def __init__(self, file: BinaryIO, path: Path, index: sqlite3.Connection) -> None:
         self._file = file
         self._index = index
@@ -51,14 +53,14 @@ class Reader:
         )
         verifier = Verifier(file, path)
         run, task = 0, ""
-        names: dict[str, Source] = {}
+        names: dict[str, ArchiveSource] = {}
         for offset, record in verifier:
             match record["record"]:
                 case "run":
                     run, task = run + 1, record["task"]
                     self.identity = self.identity or record["started"]
                 case "source":
-                    names[record["source"]] = Source.of(record)
+                    names[record["source"]] = ArchiveSource.of(record)
                 case "batch":
                     deletes = task == "delete" and record.get("empties", False)
                     known = (
@@ -78,7 +80,7 @@ class Reader:
         index.execute("CREATE INDEX by_key ON part (source, db, key)")
         self.finished = verifier.finished
         self.sources = {
-            name: names.get(name, Source()) for (name,) in index.execute("SELECT DISTINCT source FROM part")
+            name: names.get(name, ArchiveSource()) for (name,) in index.execute("SELECT DISTINCT source FROM part")
         }
 
     def databases(self, sources: list[str]) -> list[int]:
@@ -87,7 +89,7 @@ class Reader:
     def count_keys(self, sources: list[str]) -> int:
         return sum(1 for _ in self._select("DISTINCT db, key", sources, ""))
 
-    def entries(self, sources: list[str]) -> Iterator[Entry]:
+    def entries(self, sources: list[str]) -> Iterator[ArchivedKey]:
         for (db, key), rows in groupby(self._select("*", sources, "ORDER BY db, key, n DESC"), itemgetter(10, 11)):
             parts = [Part(*row[:9]) for row in rows]
             ends = (
@@ -96,7 +98,7 @@ class Reader:
                 if part.type != parts[0].type or (index and part.deletes and part.run != parts[index - 1].run)
             )
             end = next(ends, len(parts))
-            yield Entry(db, key, parts[:end], parts[end:])
+            yield ArchivedKey(db, key, parts[:end], parts[end:])
 
     def batch(self, part: Part) -> Batch:
         pieces, at = [b""], part.offset
@@ -113,7 +115,7 @@ class Reader:
 
 
 @contextmanager
-def open_for_reading(path: Path) -> Iterator[Reader]:
+def open_for_reading(path: Path) -> Iterator[ArchiveReader]:
     """Checks the whole file first."""
     try:
         file = path.open("rb")
@@ -122,7 +124,7 @@ def open_for_reading(path: Path) -> Iterator[Reader]:
     with file, closing(sqlite3.connect("", check_same_thread=False)) as index:
         lock(file, path, fcntl.LOCK_SH)
         try:
-            reader = Reader(file, path, index)
+            reader = ArchiveReader(file, path, index)
         except sqlite3.Error as error:
             raise Failure(f"cannot index {path} in the temporary folder: {error}") from None
         yield reader

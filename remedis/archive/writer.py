@@ -10,11 +10,12 @@ from itertools import chain, count
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from remedis.archive.format import HEADER, Batch, Source, Verifier, batch_record, parse_batch, seal
-from remedis.errors import Failure
+from remedis.archive.format import HEADER, ArchiveSource, Batch, Verifier, batch_record, parse_batch, seal
+from remedis.core.errors import Failure
+from remedis.core.files import sync_folder
 
 
-class Writer:
+class ArchiveWriter:
     """A batch is written and synced, then removed from the server, then settled. Until then it is in doubt."""
 
     def __init__(self, file: BinaryIO, path: Path, task: str) -> None:
@@ -23,7 +24,7 @@ class Writer:
         self._task = task
         self._lock = threading.RLock()
         self._doubts: dict[int, tuple[str, int, int]] = {}  # number: source, database, offset
-        self.sources: dict[str, Source] = {}
+        self.sources: dict[str, ArchiveSource] = {}
         self._reserved: set[str] = set()
         self._last_number = 0
         self._run_recorded = False
@@ -31,10 +32,10 @@ class Writer:
         for offset, record in verifier:
             if record["record"] == "batch":
                 self._last_number = record["n"]
-                self.sources.setdefault(record["source"], Source())
+                self.sources.setdefault(record["source"], ArchiveSource())
                 self._doubts[record["n"]] = record["source"], record["db"], offset
             elif record["record"] == "source":
-                self.sources[record["source"]] = Source.of(record)
+                self.sources[record["source"]] = ArchiveSource.of(record)
             elif record["record"] == "settled":
                 for number in record["removed"] + record["kept"]:
                     del self._doubts[number]
@@ -43,7 +44,7 @@ class Writer:
             file.truncate(self._size)  # half a line was never synced, so its data never left the server
         if not self._size:
             self._append([HEADER], sync=True)
-            _sync_folder(path)
+            sync_folder(path)
 
     def new_source(self, *choices: str) -> str:
         """The first of these names that no other keyspace has in this file, or else the last with a number."""
@@ -53,7 +54,7 @@ class Writer:
             self._reserved.add(name)
             return name
 
-    def save(self, batches: Sequence[Batch], source: str, about: Source, db: int) -> list[int]:
+    def save(self, batches: Sequence[Batch], source: str, about: ArchiveSource, db: int) -> list[int]:
         """Returns, with the batches' numbers, once they are on disk."""
         with self._lock:
             if not self._run_recorded:
@@ -120,7 +121,7 @@ class Writer:
 
 
 @contextmanager
-def open_for_writing(path: Path, task: str) -> Iterator[Writer]:
+def open_for_writing(path: Path, task: str) -> Iterator[ArchiveWriter]:
     check_writable(path)
     try:
         # The archive holds the data itself, so only its owner may read it.
@@ -129,7 +130,7 @@ def open_for_writing(path: Path, task: str) -> Iterator[Writer]:
         raise Failure(f"cannot open {path}: {error.strerror}") from None
     with file:
         lock(file, path, fcntl.LOCK_EX)
-        writer = Writer(file, path, task)
+        writer = ArchiveWriter(file, path, task)
         try:
             yield writer
         finally:
@@ -150,11 +151,3 @@ def lock(file: BinaryIO, path: Path, mode: int) -> None:
         fcntl.flock(file, mode | fcntl.LOCK_NB)
     except BlockingIOError:
         raise Failure(f"another remedis run is using {path}") from None
-
-
-def _sync_folder(path: Path) -> None:
-    folder = os.open(path.resolve().parent, os.O_RDONLY)
-    try:
-        os.fsync(folder)
-    finally:
-        os.close(folder)

@@ -10,17 +10,19 @@ from typing import Any
 
 from remedis.api import execute
 from remedis.cli.flags import JSON, Flag, describe, documentation, flags_of, parse, refilled
-from remedis.errors import Failure, UsageError
-from remedis.operations.base import Operation
-from remedis.options import Options
+from remedis.core.errors import Failure, UsageError
+from remedis.core.options import Options
+from remedis.core.results import Report
+from remedis.framework.operation import Operation
 from remedis.output.screen import Screen
-from remedis.results import Report
 from remedis.runner.control import Control
 from remedis.runner.settings import Settings
 
 
 @dataclass
-class Command:
+class CliCommand:
+    """A task or a tool, as the command line offers it."""
+
     name: str
     model: type[Options]
     example: str
@@ -51,21 +53,22 @@ class Command:
 
     def parse(self, words: Sequence[str]) -> dict[str, Any]:
         """The flags' values. Exits after --help, and with 2 after a mistake."""
+        return self.parse_until(words, lambda _: False)[0]
+
+    def parse_until(self, words: Sequence[str], is_task: Callable[[str], bool]) -> tuple[dict[str, Any], list[str]]:
+        """As `parse`, for a chain of tasks. It also returns the words from the next task's name on."""
         if {"--help", "-h"} & set(words):
             sys.stdout.write(self.help())
             raise SystemExit(0)
         try:
-            given = parse(words, [*self.own_flags, *self.shared_flags], self.positional)
-            if (
-                self.positional
-                and self.positional not in given
-                and self.model.model_fields[self.positional].is_required()
-            ):
+            given, rest = parse(words, [*self.own_flags, *self.shared_flags], self.positional, is_task)
+            required = self.positional and self.model.model_fields[self.positional].is_required()
+            if required and self.positional not in given:
                 raise UsageError(f"the {self.positional} is missing: {self.usage}")
         except UsageError as mistake:
             Screen(json="--json" in words).error(f"{self.name}: {mistake}")
             raise SystemExit(2) from None
-        return given
+        return given, rest
 
     def run(self, given: dict[str, Any]) -> int:
         sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
@@ -84,7 +87,7 @@ class Command:
             screen.close()
 
 
-def for_operation(model: type[Operation[Any]]) -> Command:
+def for_operation(model: type[Operation[Any]]) -> CliCommand:
     def action(given: dict[str, Any], screen: Screen) -> int:
         operation = model.of(given)
         return carry_out(
@@ -92,10 +95,10 @@ def for_operation(model: type[Operation[Any]]) -> Command:
             Settings.of(given),
             screen,
             needs_confirmation=operation.needs_confirmation,
-            plan_shows_all=operation.plan_shows_all,
         )
 
-    return Command(model.task(), model, model.example, action)
+    example = model.example if "example" in vars(model) else f"remedis {model.task()} --check"
+    return CliCommand(model.task(), model, example, action)
 
 
 def carry_out(
@@ -104,7 +107,6 @@ def carry_out(
     screen: Screen,
     *,
     needs_confirmation: bool,
-    plan_shows_all: bool,
 ) -> int:
     """Show the plan and ask, where that is due; then do the work."""
     if needs_confirmation and not (settings.yes or settings.check):
@@ -114,7 +116,7 @@ def carry_out(
             )
         with stop_on_signals() as control:
             plan = work(settings.model_copy(update={"check": True}), control)
-        if plan.stopped or (plan_shows_all and not any(result.status == "changed" for result in plan.results)):
+        if plan.stopped or not plan.has_work:
             plan.check = False
             screen.finish(plan)
             return plan.exit_code

@@ -5,20 +5,23 @@ import shutil
 import textwrap
 import types
 import typing
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from remedis.errors import UsageError
-from remedis.options import Metavar, Options, flag
-from remedis.text import did_you_mean
+from remedis.core.errors import UsageError
+from remedis.core.options import Metavar, Options, flag
+from remedis.core.text import did_you_mean
 
 ALIASES = {"-i": "--inventory", "--dry": "--check"}
+_NEVER_A_VALUE = ("-i", "-C")
 _ANSIBLE_FLAGS = {"-e": "--var", "--extra-vars": "--var", "-l": "--limit", "-t": "--tags", "-C": "--check"}
 
 
 @dataclass(frozen=True)
 class Flag:
+    """One field of a model, as a flag."""
+
     field: str
     metavar: str  # empty for a switch
     repeatable: bool
@@ -43,7 +46,7 @@ def flags_of(model: type[Options]) -> list[Flag]:
         parts = [*_unwrap(field.annotation), *field.metadata]
         choices = next((typing.get_args(part) for part in parts if typing.get_origin(part) is Literal), ())
         words = [part.word for part in parts if isinstance(part, Metavar)]
-        metavar = "" if field.annotation is bool else "|".join(choices) or words[-1]
+        metavar = "" if field.annotation is bool else "|".join(choices) or ["VALUE", *words][-1]
         repeatable = any(typing.get_origin(part) in (tuple, dict) for part in parts)
         text = field.description or ""
         if not field.is_required() and field.default not in (None, False, (), {}):
@@ -52,8 +55,13 @@ def flags_of(model: type[Options]) -> list[Flag]:
     return found
 
 
-def parse(words: Sequence[str], flags: Sequence[Flag], positional: str | None) -> dict[str, Any]:
-    """Refuses whatever could make a run do other than the operator meant."""
+def parse(
+    words: Sequence[str], flags: Sequence[Flag], positional: str | None, ends_at: Callable[[str], bool]
+) -> tuple[dict[str, Any], list[str]]:
+    """The flags' values, and the words from the first that `ends_at` takes for another task's name.
+
+    It refuses whatever could make a run do other than the operator meant.
+    """
     by_name = {flag.name: flag for flag in flags if flag.field != positional}
     given: dict[str, Any] = {}
     rest = iter(words)
@@ -66,28 +74,41 @@ def parse(words: Sequence[str], flags: Sequence[Flag], positional: str | None) -
             given[positional] = word
             continue
         if not word.startswith("-"):
-            # It is not repeated, since it may be half of a password.
-            after = f" after {flag(next(reversed(given)))}" if given else ""
-            cure = "Quote a pattern, and repeat a flag for each of its values." if given else "Hosts go after --limit."
-            raise UsageError(f"a stray word{after}. {cure}")
+            if ends_at(word):
+                return given, [word, *rest]
+            raise _stray_word(given)
         if name not in by_name:
             hint = did_you_mean(_ANSIBLE_FLAGS.get(name, name), by_name)
             raise UsageError(f"there is no flag {name}.{hint or ' See --help.'}")
-        known = by_name[name]
-        if not known.metavar:
-            if equals:
-                raise UsageError(f"{name} takes no value")
-            given[known.field] = True
-            continue
-        if not equals and ((value := next(rest, "--")).startswith("--") or value in ALIASES):
-            raise UsageError(f"{name} needs a value: {known.usage}")
-        if known.repeatable:
-            given[known.field] = [*given.pop(known.field, []), value]
-        elif known.field in given:
-            raise UsageError(f"{name} is given twice")
-        else:
-            given[known.field] = value
-    return given
+        _store(by_name[name], value if equals else None, rest, given)
+    return given, []
+
+
+def _store(known: Flag, value: str | None, rest: Iterator[str], given: dict[str, Any]) -> None:
+    """`value` is what stood after an =. Without one, a flag that needs a value takes the next word."""
+    if not known.metavar:
+        if value is not None:
+            raise UsageError(f"{known.name} takes no value")
+        given[known.field] = True
+        return
+    if value is None:
+        value = next(rest, "--")
+        if value.startswith("--") or value in _NEVER_A_VALUE:
+            raise UsageError(f"{known.name} needs a value: {known.usage}")
+    if known.repeatable:
+        given[known.field] = [*given.pop(known.field, []), value]
+    elif known.field in given:
+        raise UsageError(f"{known.name} is given twice")
+    else:
+        given[known.field] = value
+
+
+def _stray_word(given: dict[str, Any]) -> UsageError:
+    """The word is not repeated, since it may be half of a password."""
+    if not given:
+        return UsageError("a stray word. Hosts go after --limit.")
+    last = flag(next(reversed(given)))
+    return UsageError(f"a stray word after {last}. Quote a pattern, and repeat a flag for each of its values.")
 
 
 def describe(flags: Sequence[Flag]) -> str:

@@ -1,115 +1,153 @@
-"""The commands as Invoke tasks.
+"""The commands as Invoke tasks, alone or inside a team's own collection.
 
-Invoke's own parser drops whatever follows --, takes a flag for another's value, can run a task on --help,
-and exits with 1 after a mistake. So a command line that names one of our tasks gets our strict reading first.
+Invoke's parser drops whatever follows --, takes a flag for another's value, can run a task on --help, and exits
+with 1 after a mistake. So our tasks' flags are read by our own parser, before any task runs, and Invoke is handed
+the values. The flags of other tasks are left to Invoke.
 """
 
+import inspect
+import json
 import sys
-from collections.abc import Sequence
-from inspect import Parameter, Signature
-from pathlib import Path
+from collections.abc import Iterator
 from typing import Any
 
 from invoke.collection import Collection
 from invoke.context import Context
 from invoke.exceptions import Exit
+from invoke.parser.argument import Argument
+from invoke.parser.context import ParserContext
 from invoke.program import Program
 from invoke.tasks import Task
 
 from remedis.cli import catalog
-from remedis.cli.command import Command
-from remedis.cli.program import no_such_task
+from remedis.cli.program import no_such_task, warn_of_broken_plug_ins
+from remedis.framework import registry
 
-_CORE_QUERIES = {"list", "complete", "version"}
+_VALUES = "parsed_flags"  # the one argument through which Invoke passes on what we have read
 
 
 def collection(*own_tasks: Any) -> Collection:
-    """Every remedis task, plus a project's own."""
+    """Every remedis task, plus a project's own, which win where the names are the same."""
     namespace = Collection(*own_tasks)
-    asked, words = _task_on_command_line(sys.argv)
-    if asked and asked not in catalog.SUMMARIES and asked not in namespace:
-        sys.stderr.write(no_such_task(asked, [*catalog.SUMMARIES, *namespace.task_names]))
-        raise SystemExit(2)
-    if asked not in catalog.SUMMARIES and "--" in words and catalog.SUMMARIES.keys() & words[: words.index("--")]:
-        sys.stderr.write("remedis: Invoke would drop what comes after --; take the -- out\n")
-        raise SystemExit(2)
-    if asked in catalog.SUMMARIES:
-        command = catalog.load(asked)
-        namespace.add_task(_task(command, command.parse(words)))
-    else:
-        for name in catalog.SUMMARIES:
-            namespace.add_task(_task(catalog.load(name), None))
+    for name, summary in catalog.summaries().items():
+        if name not in namespace:
+            namespace.add_task(RemedisTask(name, summary))
     return namespace
 
 
-def _task_on_command_line(argv: Sequence[str]) -> tuple[str, list[str]]:
-    program = Path(argv[0])
-    if (program.parent.name if program.name == "__main__.py" else program.stem) not in ("invoke", "inv"):
-        return "", []
-    core_flags = Program().initial_context.flags
-    is_value = False
-    for index, word in enumerate(argv[1:], 1):
-        if is_value or word == "--":
-            is_value = False
-            continue
-        first = word.partition("=")[0] if word.startswith("--") else word[:2]
-        # A flag that is not Invoke's own stands where the task should, and is refused as one.
-        if first not in core_flags:
-            before = [flag for flag in argv[1:index] if flag in ("-h", "--help", "--dry", "--")]
-            return word, [*argv[index + 1 :], *before]
-        # Short flags may be run together, as in -ef FILE.
-        apart = word.startswith("--") or core_flags[first].takes_value
-        names = [first] if apart else [f"-{letter}" for letter in word[1:]]
-        flags = [core_flags[name] for name in names if name in core_flags]
-        if any(flag.name in _CORE_QUERIES for flag in flags):
-            break
-        is_value = flags[-1].takes_value and not flags[-1].optional and (word == first or not apart)
-    return "", []
+class RemedisTask(Task[Any]):
+    """One command. It is imported only when it runs, or when Invoke needs its flags for completion."""
 
+    def __init__(self, name: str, summary: str) -> None:
+        def body(context: Context, /, **values: Any) -> None:
+            _run(name, context, json.loads(values[_VALUES]) if _VALUES in values else values)
 
-def _task(command: Command, strictly_read: dict[str, Any] | None) -> Task[Any]:
-    flags = [*command.own_flags, *command.shared_flags]
+        body.__name__, body.__doc__ = name, summary
+        super().__init__(body, positional=[], auto_shortflags=False)
 
-    def body(context: Context, **values: Any) -> None:
-        given = strictly_read
-        if given is None:  # called from another task, or after one
-            given = {name: value for name, value in values.items() if value is not False and value not in (None, [])}
-        if context.config.run.dry:
-            if not command.on_fleet:
-                raise Exit(f"{command.name} has no dry run", 2)
-            given = {**given, "check": True}
-        if code := command.run(given):
-            raise Exit(code=code)
-
-    def parameter(name: str, default: object) -> Parameter:
-        return Parameter(name, Parameter.KEYWORD_ONLY, default=default)
-
-    body.__name__, body.__doc__ = command.name, catalog.SUMMARIES[command.name]
-    body.__signature__ = Signature(  # type: ignore[attr-defined]
-        [Parameter("context", Parameter.POSITIONAL_OR_KEYWORD)]
-        + [parameter(flag.field, None if flag.metavar else False) for flag in flags]
-    )
-    # Invoke must see the positional word, or it would take it for another task's name.
-    has_word = command.positional in (strictly_read or {})
-    return _Task(
-        body,
-        help={flag.field: flag.help for flag in flags},
-        iterable=[flag.field for flag in flags if flag.repeatable],
-        positional=[command.positional] if command.positional and has_word else [],
-        auto_shortflags=False,
-    )
-
-
-class _Task(Task[Any]):
-    def arg_opts(self, name: str, default: Any, taken_names: set[str]) -> dict[str, Any]:
-        options = super().arg_opts(name, default, taken_names)
-        if name == "inventory":
-            options["names"] = [*options["names"], "i"]
-        return options
+    def get_arguments(self, ignore_unknown_help: bool | None = None) -> list[Argument]:
+        program = _running_program()
+        if program and not program.args.complete.value:
+            _read_command_line(program)
+            return [Argument(_VALUES.replace("_", "-"), attr_name=_VALUES, default="{}")]
+        command = catalog.load(self.name)
+        return [
+            Argument(flag.name[2:], kind=str if flag.metavar else bool, help=flag.help, attr_name=flag.field)
+            for flag in (*command.own_flags, *command.shared_flags)
+        ]
 
     def __eq__(self, other: object) -> bool:
         # Invoke would take tasks that share a body's code for one task.
-        return self is other
+        return isinstance(other, RemedisTask) and other.name == self.name
 
     def __hash__(self) -> int:
         return hash(self.name)
+
+
+def _run(name: str, context: Context, given: dict[str, Any]) -> None:
+    command = catalog.load(name)
+    known = {flag.field for flag in (*command.own_flags, *command.shared_flags)}
+    if unknown := sorted(given.keys() - known):  # from a call in another task
+        raise Exit(f"remedis: {name} has no option {unknown[0]}", 2)
+    if context.config.run.dry:
+        if not command.on_fleet:
+            raise Exit(f"remedis: {name} has no dry run", 2)
+        given = {**given, "check": True}
+    if code := command.run({field: value for field, value in given.items() if value is not None}):
+        raise Exit(code=code)
+
+
+def _running_program() -> Program | None:
+    """Invoke has no hook between loading tasks and parsing their flags, except its call of `get_arguments`."""
+    frame = inspect.currentframe()
+    while frame and not isinstance(frame.f_locals.get("self"), Program):
+        frame = frame.f_back
+    return frame.f_locals["self"] if frame else None
+
+
+def _read_command_line(program: Program) -> None:
+    """Replace the flags of each of our tasks on the command line by their values."""
+    if getattr(program, "read_by_remedis", False):
+        return
+    program.read_by_remedis = True  # type: ignore[attr-defined]
+    root, words = program.collection, list(program.core.unparsed)
+    asked_about = program.args.help.value
+    named = [root[word].name for word in (str(asked_about), *words) if _is_ours(root, word)]
+    if program.args.list.value or set(named) - set(registry.BUILT_IN):
+        warn_of_broken_plug_ins()
+    if _is_ours(root, str(asked_about)):
+        catalog.load(root[asked_about].name).parse(["--help"])
+    if named and "--" in program.argv:
+        raise Exit("remedis: Invoke would drop what comes after --; take the -- out", 2)
+    # Where our tasks are not in a sub-collection, a misspelt task is a mistake of ours to report.
+    if (
+        words
+        and not _is_task(root, words[0])
+        and (named or any(isinstance(t, RemedisTask) for t in root.tasks.values()))
+    ):
+        sys.stderr.write(no_such_task(words[0], list(root.task_names)))
+        raise Exit(code=2)
+    program.core.unparsed = list(_rewritten(root, words))
+
+
+def _rewritten(root: Collection, words: list[str]) -> Iterator[str]:
+    while words:
+        name, *words = words
+        yield name
+        if _is_ours(root, name):
+            given, words = catalog.load(root[name].name).parse_until(words, lambda word: _is_task(root, word))
+            yield from (f"--{_VALUES.replace('_', '-')}", json.dumps(given))
+        elif _is_task(root, name):
+            taken = _words_of_other_task(root[name], words, root)
+            yield from words[:taken]
+            words = words[taken:]
+
+
+def _words_of_other_task(task: Task[Any], words: list[str], root: Collection) -> int:
+    """How many words belong to a task that is not ours. A value of its own may be the name of one of our tasks."""
+    parser = ParserContext(args=task.get_arguments(ignore_unknown_help=True))
+    positional = [argument for argument in parser.positional_args if argument.value is None]
+    takes_value = False
+    for index, word in enumerate(words):
+        flag = parser.flags.get(parser.flags.aliases.get(word.partition("=")[0], word.partition("=")[0]))
+        if takes_value:
+            takes_value = False
+        elif flag:
+            takes_value = flag.takes_value and not flag.optional and "=" not in word
+            positional = [argument for argument in positional if argument is not flag]
+        elif positional and not word.startswith("-"):
+            del positional[0]
+        elif _is_task(root, word):
+            return index
+    return len(words)
+
+
+def _is_ours(root: Collection, word: str) -> bool:
+    return _is_task(root, word) and isinstance(root[word], RemedisTask)
+
+
+def _is_task(root: Collection, word: str) -> bool:
+    try:
+        return bool(word) and word in root
+    except ValueError:  # it names a sub-collection that has no default task
+        return False

@@ -6,7 +6,8 @@ from collections.abc import Sequence
 
 from remedis import __version__
 from remedis.cli import catalog
-from remedis.text import did_you_mean, hide_url_passwords, printable
+from remedis.core.text import did_you_mean, hide_url_passwords, printable
+from remedis.framework import registry
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -16,14 +17,16 @@ def main(arguments: Sequence[str] | None = None) -> int:
     if words[:1] in (["--dry"], ["--help"], ["-h"]) and len(words) > 1:  # Invoke's order
         words[:2] = words[1], words[0]
     name = words[0] if words else ""
+    if name not in registry.BUILT_IN:  # a built-in task loads no plug-in, so none can get in its way
+        warn_of_broken_plug_ins()
     if name in ("--help", "-h", ""):
         (sys.stdout if name else sys.stderr).write(_overview())
         return 0 if name else 2
     if name in ("--version", "-V"):
         sys.stdout.write(f"remedis {__version__}\n")
         return 0
-    if name not in catalog.SUMMARIES:
-        sys.stderr.write(no_such_task(name, list(catalog.SUMMARIES)))
+    if not catalog.exists(name):
+        sys.stderr.write(no_such_task(name, list(catalog.summaries())))
         return 2
     gc.set_threshold(50_000)  # a batch makes thousands of tuples and no cycles
     try:
@@ -31,6 +34,11 @@ def main(arguments: Sequence[str] | None = None) -> int:
         return command.run(command.parse(words[1:]))
     except SystemExit as early:
         return int(early.code or 0)
+
+
+def warn_of_broken_plug_ins() -> None:
+    for warning in registry.plug_ins().warnings:
+        sys.stderr.write(f"remedis: warning: {printable(warning)}\n")
 
 
 def no_such_task(name: str, known: list[str]) -> str:
@@ -41,7 +49,7 @@ def no_such_task(name: str, known: list[str]) -> str:
 
 
 def _overview() -> str:
-    tasks = "".join(f"  {name:<11} {summary}\n" for name, summary in catalog.SUMMARIES.items())
+    tasks = "".join(f"  {name:<11} {summary}\n" for name, summary in catalog.summaries().items())
     return (
         "usage: remedis TASK [FLAGS]\n\nRepair Redis and Valkey fleets while they serve traffic.\n\n"
         f"tasks:\n{tasks}\n"

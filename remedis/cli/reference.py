@@ -8,7 +8,7 @@ from remedis.cli.flags import Flag, documentation
 
 
 def reference() -> str:
-    commands = [catalog.load(name) for name in catalog.SUMMARIES]
+    commands = [catalog.load(name) for name in catalog.summaries()]
     parts = [
         "# Task reference",
         "`./run docs` makes this page from the tasks themselves. In a playbook or in Python, `--keep-last` is\n"

@@ -3,8 +3,8 @@
 import time
 from collections.abc import Sequence
 
-from remedis.demo.stage import Stage
-from remedis.errors import Disrupted
+from remedis.core.errors import TransientError
+from remedis.demo.presenter import Presenter
 from remedis.sandbox.incidents import load_incident_b, wallet_key
 from remedis.sandbox.servers import LocalServer
 from remedis.server.protocol import pack
@@ -14,32 +14,32 @@ _STALL = 1.0
 _BUSY = "for i = 1, ARGV[1] do end"
 
 
-def replay(stage: Stage) -> None:
-    stage.heading("A hot node makes a write run twice")
-    nodes = stage.sandbox.cluster("cluster-node-timeout 15000", name="wallet")
-    load_incident_b(nodes, max(3500, int(35_000 * stage.scale)))
-    stage.use(stage.sandbox.inventory(file_access=True, wallets=nodes))
-    stage.say(f"Three nodes with equal slots hold {_keys(nodes)} keys.")
+def replay(presenter: Presenter) -> None:
+    presenter.heading("A hot node makes a write run twice")
+    nodes = presenter.sandbox.cluster("cluster-node-timeout 15000", name="wallet")
+    load_incident_b(nodes, max(3500, int(35_000 * presenter.scale)))
+    presenter.use(presenter.sandbox.inventory(file_access=True, wallets=nodes))
+    presenter.say(f"Three nodes with equal slots hold {_keys(nodes)} keys.")
     hot = nodes[0]
     key = next(
         key for key in map(wallet_key, range(10**6)) if hot.client.pipeline([("EXISTS", key)], ("MOVED",)) == [1]
     )
     hot.call("DEL", key)
-    stage.say("The application guards against double submission: INCRBY, and EXPIRE if that gave 1.")
+    presenter.say("The application guards against double submission: INCRBY, and EXPIRE if that gave 1.")
     answer = _submit_during_a_stall(hot, key)
-    stage.screen.say(
+    presenter.screen.say(
         f"  The full node stalls, the client's 500ms timeout fires, and it retries: INCRBY answers {answer}.", "red"
     )
-    stage.screen.say(
+    presenter.screen.say(
         f"  The EXPIRE is never sent. TTL {key.decode()} is {hot.call('TTL', key)}: locked out for ever.", "red"
     )
 
-    stage.heading("What the doctor says, and its advice followed")
-    report = stage.remedis("remedis doctor --limit wallet-1 --sample-for 200ms")
-    stage.follow_advice(report, "missing-ttl", "--yes")
-    stage.say(f"\nTTL {key.decode()} is now {hot.call('TTL', key)}.")
-    stage.follow_advice(report, "skew-keys", "--yes")
-    stage.say(
+    presenter.heading("What the doctor says, and its advice followed")
+    report = presenter.remedis("remedis doctor --limit wallet-1 --sample-for 200ms")
+    presenter.follow_advice(report, "missing-ttl", "--yes")
+    presenter.say(f"\nTTL {key.decode()} is now {hot.call('TTL', key)}.")
+    presenter.follow_advice(report, "skew-keys", "--yes")
+    presenter.say(
         f"\nThe nodes now hold {_keys(nodes)} keys. In the application, one SET key token NX EX 5 replaces the pair."
     )
 
@@ -57,7 +57,7 @@ def _submit_during_a_stall(node: LocalServer, key: bytes) -> int:
     first.send(pack([("INCRBY", key, 1)]))
     try:
         return int(first.receive(1)[0])
-    except Disrupted:
+    except TransientError:
         return int(retry.call("INCRBY", key, 1))
 
 

@@ -6,32 +6,34 @@ from typing import Any, ClassVar, Literal
 
 from pydantic import Field
 
-from remedis.errors import Failure, Refused
-from remedis.fleet.host import Host
-from remedis.fleet.keyspace import Keyspace, Page
-from remedis.operations.base import Run, Target
-from remedis.operations.byte_budget import ElementTooLarge
-from remedis.operations.events import Changes, Effect, Event, Progress, Step, Tally
-from remedis.operations.key_types import LENGTH_COMMANDS, TYPE_NAMES, UNITS, KeyInfo, describe
-from remedis.operations.keys import KEYS_PER_STEP, KeyOperation, removing, scanning
-from remedis.operations.measure import FREED_AT_ONCE, Scales
-from remedis.operations.removal.archiving import Archiver, prepare_archive
-from remedis.operations.removal.cut import Cut
-from remedis.operations.removal.ordered import EndCut
-from remedis.operations.removal.scanned import ScanCut
-from remedis.operations.removal.shredder import LARGEST_GENTLE_FREE, Shredder
-from remedis.operations.removal.streams import StreamCut
-from remedis.operations.removal.strings import StringCut
-from remedis.operations.round_trips import run_reads
-from remedis.options import File, Size
-from remedis.results import Change, Finding
+from remedis.core.errors import CommandError, Failure
+from remedis.core.options import File, Size
+from remedis.core.results import Change, Finding
+from remedis.core.text import count, show
+from remedis.core.units import format_size
+from remedis.framework.context import ApplyContext, PlanContext, Run
+from remedis.framework.events import Changes, Effect, Event, Progress, Step, Tally
+from remedis.inventory.host import Host
+from remedis.keyspace.keyspace import Keyspace
+from remedis.keyspace.scan import Page
 from remedis.server.pacing import BYTES_PER_ELEMENT, Batches
-from remedis.text import count, show
-from remedis.units import format_size
+from remedis.toolkit.key_types import LENGTH_COMMANDS, TYPE_NAMES, UNITS, KeyInfo, describe
+from remedis.toolkit.reading.byte_budget import ElementTooLarge
+from remedis.toolkit.reading.round_trips import run_reads
+from remedis.toolkit.removal.archiving import Archiver, prepare_archive
+from remedis.toolkit.removal.key_removal import KeyRemoval
+from remedis.toolkit.removal.ordered import EndRemoval
+from remedis.toolkit.removal.remover import LARGEST_GENTLE_FREE, BatchRemover
+from remedis.toolkit.removal.scanned import ScanRemoval
+from remedis.toolkit.removal.streams import StreamRemoval
+from remedis.toolkit.removal.strings import StringRemoval
+from remedis.toolkit.selection.options import KEYS_PER_STEP, KeyOperation, removing, scanning
+from remedis.toolkit.sizing.sizer import FREED_AT_ONCE, KeySizer
 
 _BYTES_PER_KEY = 2**13  # freeing this much takes as long as removing a small key
 _WORTH_DESCRIBING = 2**20
 _SLOW_TO_FREE = 8 * 2**20
+_MOST_IN_A_NODE = {"list": 4096, "stream": 100}  # elements, by default
 _WORTH_CHUNKING = 8  # with fewer elements, finding them one by one stalls the server as long as freeing them all
 
 
@@ -39,11 +41,11 @@ _WORTH_CHUNKING = 8  # with fewer elements, finding them one by one stalls the s
 class Deletion:
     """A page of keys to delete, and how far that has come."""
 
-    shredder: Shredder
+    remover: BatchRemover
     batches: Batches
     progress: Progress
     sizes: dict[bytes, int]  # of the keys that are still to go by UNLINK
-    cuts: list[Cut] = field(default_factory=list)  # the keys that go in chunks
+    removals: list[KeyRemoval] = field(default_factory=list)  # the keys that go in chunks
     described: dict[bytes, str] = field(default_factory=dict)  # what the bigger ones are, for the report
     sent: list[bytes] = field(default_factory=list)  # the keys that UNLINK has answered for
     unlinked: int = 0  # how many of those it found
@@ -57,16 +59,18 @@ class Deletion:
         self.in_flight = ()
 
     def planned(self) -> list[Effect]:
-        keys = [*(cut.key for cut in self.cuts), *self.sizes]
+        keys = [*(removal.key for removal in self.removals), *self.sizes]
         return [Tally(keys=len(keys)), *self._changes(keys)]
 
     def so_far(self) -> list[Effect]:
-        emptied = [cut.key for cut in self.cuts if cut.deleted]
+        emptied = [removal.key for removal in self.removals if removal.deleted]
         effects = [Tally(keys=len(emptied) + self.unlinked), *self._changes(emptied + self.sent)]
-        if partial := [cut for cut in self.cuts if cut.removed and not cut.deleted]:
-            effects += [Change(show(cut.key), cut.before, cut.length, UNITS[cut.type]) for cut in partial]
+        if partial := [removal for removal in self.removals if removal.removed and not removal.deleted]:
+            effects += [
+                Change(show(removal.key), removal.before, removal.length, UNITS[removal.type]) for removal in partial
+            ]
             effects.append(Tally(partly_deleted_keys=len(partial)))
-        if removed := sum(cut.removed for cut in self.cuts):
+        if removed := sum(removal.removed for removal in self.removals):
             effects.append(Tally(removed_elements=removed))
         return effects
 
@@ -96,18 +100,18 @@ class Delete(KeyOperation[Deletion]):
         super().prepare(run, hosts)
         prepare_archive(run, self.archive, self.task())
 
-    def plan(self, target: Target) -> Iterator[Step[Deletion] | Event]:
-        if self.method == "unlink" and not target.keyspace.offers("unlink"):
+    def plan(self, context: PlanContext) -> Iterator[Step[Deletion] | Event]:
+        if self.method == "unlink" and not context.keyspace.offers("unlink"):
             raise Failure("this server has no UNLINK; use --method chunks")
-        return _Planner(self, target).steps()
+        return _Planner(self, context).steps()
 
-    def apply(self, work: Deletion, target: Target) -> Iterator[Event]:
-        for cut in work.shredder.rounds(work.cuts):
-            progress = removing(cut.key, cut.goal, UNITS[cut.type], cut.worked, work.progress)
+    def apply(self, work: Deletion, context: ApplyContext) -> Iterator[Event]:
+        for removal in work.remover.remove(work.removals, context.keyspace):
+            progress = removing(removal.key, removal.goal, UNITS[removal.type], removal.worked, work.progress)
             yield replace(progress, so_far=work.so_far())
-        for cut in work.cuts:
-            yield from cut.findings
-        yield from _unlink(work, target.keyspace)
+        for removal in work.removals:
+            yield from removal.findings
+        yield from _unlink(work, context.keyspace)
 
     def summarise(self, counts: Mapping[str, int], check: bool) -> str:
         keys, partly = counts["keys"], counts["partly_deleted_keys"]
@@ -144,41 +148,41 @@ def _unlink(work: Deletion, keyspace: Keyspace) -> Iterator[Progress]:
 class _Planner:
     """Sorts the keys of one keyspace: those for UNLINK, those that go in chunks, and those that must stay."""
 
-    def __init__(self, options: Delete, target: Target) -> None:
+    def __init__(self, options: Delete, context: PlanContext) -> None:
         self._options = options
-        self._target = target
-        self._keyspace = keyspace = target.keyspace
+        self._context = context
+        self._keyspace = keyspace = context.keyspace
         self._in_chunks = bool(options.archive) or options.method == "chunks" or not keyspace.offers("unlink")
         self._describe_all = self._in_chunks or options.match is None
-        archiver = Archiver.of(target, options.archive, options.task())
-        self._shredder = Shredder(target, archiver, allow_stall=options.allow_stall)
-        self._scales = Scales(keyspace, may_read_keys=target.may_read_keys)
-        self._looks, self._unlinks = target.session.batches(), target.session.batches()
+        archiver = Archiver.of(context, options.archive, options.task())
+        self._remover = BatchRemover(context, archiver, allow_stall=options.allow_stall)
+        self._sizer = KeySizer(keyspace, may_read_keys=context.may_read_keys)
+        self._lookups, self._unlinks = context.session.batches(), context.session.batches()
 
     def steps(self) -> Iterator[Step[Deletion] | Event]:
-        pages, check = self._options.pages(self._keyspace), self._target.run.check
+        pages, check = self._options.pages(self._context), self._context.run.check
         for page in _in_steps(pages) if self._describe_all else pages:
-            work = Deletion(self._shredder, self._unlinks, scanning(page), self._sizes(page.keys))
+            work = Deletion(self._remover, self._unlinks, scanning(page), self._sizes(page.keys))
             yield from self._select(page, work.sizes)
             yield from self._sort(work)
-            if work.sizes or work.cuts:
+            if work.sizes or work.removals:
                 yield Step(work, work.planned() if check else ())
             yield work.progress
-        yield from self._scales.findings(self._target.host.name)
-        yield from self._shredder.reader.findings(self._target.host.name)
+        yield from self._sizer.findings(self._context.host.name)
+        yield from self._remover.reader.findings(self._context.host.name)
 
     def _sizes(self, keys: list[bytes]) -> dict[bytes, int]:
         options = self._options
-        if options.allow_stall and not (self._describe_all or options.min_size or self._target.run.check):
+        if options.allow_stall and not (self._describe_all or options.min_size or self._context.run.check):
             return dict.fromkeys(keys, 1)  # no size can hold a key back, and asking would double the work
-        found = self._scales.weigh(keys) if options.min_size else self._scales.screen(keys)
+        found = self._sizer.measure(keys) if options.min_size else self._sizer.estimate(keys)
         return {key: size for key, size in zip(keys, found, strict=True) if size}
 
     def _select(self, page: Page, sizes: dict[bytes, int]) -> Iterator[Event]:
         options = self._options
         if options.match is None:
             yield from (finding for key in page.keys if key not in sizes for finding in options.missing(key))
-        if options.min_size and (self._scales.has_memory_usage or self._target.may_read_keys):
+        if options.min_size and (self._sizer.has_memory_usage or self._context.may_read_keys):
             smaller = [key for key, size in sizes.items() if size < options.min_size]
             for key in smaller:
                 del sizes[key]
@@ -190,18 +194,18 @@ class _Planner:
         if max(work.sizes.values(), default=-1) < least:
             return
         notable = [key for key, size in work.sizes.items() if size >= least]
-        may_read = self._target.may_read_keys
+        may_read = self._context.may_read_keys
         if not may_read:
-            yield self._target.keys_not_read()
-        for info in describe(self._keyspace, self._looks, notable, lengths=may_read):
+            yield self._context.keys_not_read()
+        for info in describe(self._keyspace, self._lookups, notable, lengths=may_read):
             size = work.sizes[info.key]
             if obstacle := self._obstacle(info, size):
                 yield obstacle
             elif info.type != "none":
                 work.described[info.key] = _description(info, size)
-                if not (cut := self._cut(info, size)):
+                if not (removal := self._removal(info, size)):
                     continue
-                work.cuts.append(cut)
+                work.removals.append(removal)
             del work.sizes[info.key]
 
     def _obstacle(self, info: KeyInfo, size: int) -> Finding | None:
@@ -211,8 +215,8 @@ class _Planner:
             return Finding("cannot-archive", "critical", show(info.key), message)
         if options.allow_stall or size < _WORTH_DESCRIBING or not (problem := self._too_big(info, size)):
             return None
-        flags = {"key": info.key, "db": self._target.db or None, "archive": options.archive, "allow_stall": True}
-        remedy = self._target.command("delete", **flags)
+        flags = {"key": info.key, "db": self._context.db or None, "archive": options.archive, "allow_stall": True}
+        remedy = self._context.command("delete", **flags)
         return Finding(problem[0], "critical", show(info.key), f"left in place: {problem[1]}", remedy)
 
     def _too_big(self, info: KeyInfo, size: int) -> tuple[str, str] | None:
@@ -230,18 +234,18 @@ class _Planner:
             return "would-stall", f"freeing {format_size(at_once)} in one piece holds the server for several ms"
         if self._options.archive and kind != "string":
             try:
-                self._shredder.reader.require_gentle(key, at_once)
+                self._remover.reader.require_gentle(key, at_once)
             except ElementTooLarge as too_large:
                 return too_large.code, too_large.cause
         return None
 
     def _largest_element(self, key: bytes, kind: str, length: int, size: int) -> int:
         """As far as that can be told without reading one."""
-        reader = self._shredder.reader
+        reader = self._remover.reader
         try:
             names = run_reads(self._keyspace, reader.all_field_names(key, length)) if kind == "hash" else None
             sizes = run_reads(self._keyspace, reader.value_sizes(key, names)) if names else None
-        except Refused as refusal:
+        except CommandError as refusal:
             if refusal.code != "WRONGTYPE":
                 raise
             return 0
@@ -253,10 +257,12 @@ class _Planner:
         if length is None or length <= FREED_AT_ONCE or kind not in ("list", "stream"):
             return length is not None and length <= FREED_AT_ONCE
         # These count their nodes, which no command tells. If few nodes are uneven, a larger sample changes nothing.
-        one, some, many = (self._scales.sample({key: length}, n).get(key, 0) for n in (1, FREED_AT_ONCE, 4096))
+        one, some, many = (self._sizer.sample({key: length}, n).get(key, 0) for n in (1, FREED_AT_ONCE, 4096))
+        if one == some == many:  # Redis 8.8 samples nothing, and so shows nothing of the nodes
+            return length <= FREED_AT_ONCE * _MOST_IN_A_NODE[kind]
         return some == many and abs(one - many) > many / 10
 
-    def _cut(self, info: KeyInfo, size: int) -> Cut | None:
+    def _removal(self, info: KeyInfo, size: int) -> KeyRemoval | None:
         key, kind, length = info
         options = self._options
         if length is None:
@@ -268,10 +274,10 @@ class _Planner:
         archiving = options.archive is not None
         common: dict[str, Any] = {"keyspace": self._keyspace, "whole": True, "archiving": archiving}
         if kind == "string":
-            return StringCut(key, kind, length, length // BYTES_PER_ELEMENT + 1, **common) if archiving else None
+            return StringRemoval(key, kind, length, length // BYTES_PER_ELEMENT + 1, **common) if archiving else None
         if kind == "stream" and archiving:
-            return StreamCut(key, kind, length, length, **common)
-        return (ScanCut if kind in ("hash", "set") else EndCut)(key, kind, length, length, **common)
+            return StreamRemoval(key, kind, length, length, **common)
+        return (ScanRemoval if kind in ("hash", "set") else EndRemoval)(key, kind, length, length, **common)
 
 
 def _in_steps(pages: Iterator[Page]) -> Iterator[Page]:

@@ -8,19 +8,20 @@ from typing import ClassVar, Self
 
 from pydantic import Field, model_validator
 
-from remedis.fleet.guarded import Guarded, NoAtomicWrite, write_guarded
-from remedis.fleet.keyspace import Keyspace
-from remedis.operations.base import Target
-from remedis.operations.events import Changes, Effect, Event, Progress, Step, Tally
-from remedis.operations.headroom import Memory
-from remedis.operations.keys import KeyOperation, scanning
-from remedis.operations.measure import Scales
-from remedis.operations.round_trips import ask_each
-from remedis.options import Duration, Period, as_typed
-from remedis.results import Finding
+from remedis.core.options import Duration, Period, as_typed
+from remedis.core.results import Finding
+from remedis.core.text import count, show
+from remedis.core.units import format_duration, format_size
+from remedis.framework.context import ApplyContext, PlanContext
+from remedis.framework.events import Changes, Effect, Event, Progress, Step, Tally
+from remedis.keyspace.conditional import ConditionalWrite, write_conditionally
+from remedis.keyspace.keyspace import Keyspace, ReadOnlyKeyspace
+from remedis.keyspace.transaction import NoAtomicWrite
 from remedis.server.pacing import Batches
-from remedis.text import count, show
-from remedis.units import format_duration, format_size
+from remedis.toolkit.headroom import Memory
+from remedis.toolkit.reading.round_trips import ask_each
+from remedis.toolkit.selection.options import KeyOperation, scanning
+from remedis.toolkit.sizing.sizer import KeySizer
 
 _BIG = 2**20
 _NO_TTL = -1
@@ -30,7 +31,7 @@ _LONGEST = 36_500 * 86_400  # on an old server, a TTL that overflows deletes its
 
 
 @dataclass
-class Work:
+class Expiry:
     """A page of keys without a TTL, and how many of them have been dealt with."""
 
     keys: list[bytes]
@@ -41,7 +42,7 @@ class Work:
     given: list[bytes] = field(default_factory=list)
 
 
-class Expire(KeyOperation[Work]):
+class Expire(KeyOperation[Expiry]):
     """Give a TTL to keys that have none. A TTL that a key already has is never changed."""
 
     example: ClassVar[str] = "remedis expire --match 'walletMember*' --ttl 5m --jitter 1m"
@@ -57,26 +58,26 @@ class Expire(KeyOperation[Work]):
             raise ValueError(f"--ttl and --jitter may add up to {format_duration(_LONGEST)} at most")
         return self
 
-    def plan(self, target: Target) -> Iterator[Step[Work] | Event]:
-        keyspace, looks, writes = target.keyspace, target.session.batches(), target.session.batches()
-        scales = Scales(keyspace, may_read_keys=target.may_read_keys)
-        blocking = {server for server in keyspace.primaries if server.config(_LAZY_EXPIRE).get(_LAZY_EXPIRE) != "yes"}
+    def plan(self, context: PlanContext) -> Iterator[Step[Expiry] | Event]:
+        keyspace, lookups, writes = context.keyspace, context.session.batches(), context.session.batches()
+        sizer = KeySizer(keyspace, may_read_keys=context.may_read_keys)
+        blocking = {server for server in keyspace.primaries if server.setting(_LAZY_EXPIRE) != "yes"}
         evictions = list(_eviction_warnings(keyspace))
-        for page in self.pages(keyspace):
-            ttls = dict(zip(page.keys, ask_each(keyspace, looks, ("PTTL",), page.keys), strict=True))
+        for page in self.pages(context):
+            ttls = dict(zip(page.keys, ask_each(keyspace, lookups, ("PTTL",), page.keys), strict=True))
             keys = [key for key, ttl in ttls.items() if ttl == _NO_TTL]
             yield from (finding for key, ttl in ttls.items() if ttl < _NO_TTL for finding in self.missing(key))
             yield Tally(keys_with_ttl=sum(ttl >= 0 for ttl in ttls.values()))
             if blocking:
-                yield from _stall_warnings(target, scales, [k for k in keys if keyspace.primary_of(k) in blocking])
+                yield from _stall_warnings(context, sizer, [k for k in keys if keyspace.primary_of(k) in blocking])
             yield scanning(page)
             if keys:
                 yield from evictions
-                yield Step(Work(keys, writes, scanning(page)), self._effects(keys))
-        yield from scales.findings(target.host.name)
+                yield Step(Expiry(keys, writes, scanning(page)), self._effects(keys))
+        yield from sizer.findings(context.host.name)
 
-    def apply(self, work: Work, target: Target) -> Iterator[Event]:
-        keyspace = target.keyspace
+    def apply(self, work: Expiry, context: ApplyContext) -> Iterator[Event]:
+        keyspace = context.keyspace
         progress = Progress("expiring", work.progress.done, work.progress.total)
         if work.in_flight:  # the last reply was lost
             ttls = keyspace.each(("PTTL",), work.in_flight)
@@ -107,16 +108,16 @@ class Expire(KeyOperation[Work]):
         return [Changes(keys, "no TTL", f"TTL {format_duration(self.ttl)}{spread}"), Tally(keys=len(keys))]
 
 
-def _stall_warnings(target: Target, scales: Scales, keys: list[bytes]) -> Iterator[Finding]:
-    for key, size in zip(keys, scales.weigh(keys), strict=True):
-        if size >= _BIG and target.keyspace.call("TYPE", key) != b"string":
+def _stall_warnings(context: PlanContext, sizer: KeySizer, keys: list[bytes]) -> Iterator[Finding]:
+    for key, size in zip(keys, sizer.measure(keys), strict=True):
+        if size >= _BIG and context.keyspace.call("TYPE", key) != b"string":
             message = (
                 f"this key of {format_size(size)} will stall the server when it expires, unless {_LAZY_EXPIRE} is yes"
             )
-            yield Finding("blocking-expiry", "warning", show(key), message, target.command("harden"))
+            yield Finding("blocking-expiry", "warning", show(key), message, context.command("harden"))
 
 
-def _eviction_warnings(keyspace: Keyspace) -> Iterator[Finding]:
+def _eviction_warnings(keyspace: ReadOnlyKeyspace) -> Iterator[Finding]:
     """A volatile policy evicts only keys that have a TTL, so giving one takes away their protection."""
     for server in keyspace.primaries:
         memory = Memory.of(server)
@@ -133,8 +134,10 @@ def _expire(keyspace: Keyspace, lives: dict[bytes, int]) -> list[bool]:
     if keyspace.offers("pexpiretime"):  # it came with PEXPIRE's NX
         return [reply == 1 for reply in keyspace.pipeline([("PEXPIRE", key, ms, "NX") for key, ms in lives.items()])]
     try:
-        units = [Guarded(key, [(("PTTL", key), _NO_TTL)], [("PEXPIRE", key, ms)]) for key, ms in lives.items()]
-        return write_guarded(keyspace, units)
+        writes = [
+            ConditionalWrite(key, [(("PTTL", key), _NO_TTL)], [("PEXPIRE", key, ms)]) for key, ms in lives.items()
+        ]
+        return write_conditionally(keyspace, writes)
     except NoAtomicWrite:
         # Read and set back to back, and put back a TTL that the application has just set.
         pairs = [command for key, ms in lives.items() for command in (("PTTL", key), ("PEXPIRE", key, ms))]

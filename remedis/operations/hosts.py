@@ -1,9 +1,12 @@
+"""The `hosts` task."""
+
 from collections.abc import Iterator, Sequence
 from typing import ClassVar
 
-from remedis.operations.base import Operation, Run, Scope, Target
-from remedis.operations.events import Event, Summary
-from remedis.results import Result, Table
+from remedis.core.results import Result, Table
+from remedis.framework.context import PlanContext, Run, Scope
+from remedis.framework.events import Event, Summary
+from remedis.framework.operation import Impact, Operation
 
 
 class Hosts(Operation[None]):
@@ -13,18 +16,18 @@ class Hosts(Operation[None]):
     """
 
     scope: ClassVar[Scope] = Scope.SERVER
-    keeps_state: ClassVar[bool] = False
+    impact: ClassVar[Impact] = Impact.REPORTS
     example: ClassVar[str] = "remedis hosts --limit 'cache:!staging'"
 
-    def plan(self, target: Target) -> Iterator[Event]:
-        (member,) = target.members
-        release, address = target.server.release, target.host.endpoint.address
+    def plan(self, context: PlanContext) -> Iterator[Event]:
+        (member,) = context.members
+        release, address = context.server.release, context.host.endpoint.address
         role = ("cluster " if member.nodes else "") + ("primary" if member.is_primary else "replica")
         yield Summary(f"{release}, {role}, at {address}")
         yield Table(
             "hosts",
             dict.fromkeys(["host", "address", "groups", "engine", "version", "role"], "text"),
-            [[target.host.name, address, ",".join(target.host.groups), release.engine, release.number, role]],
+            [[context.host.name, address, ",".join(context.host.groups), release.engine, release.number, role]],
         )
 
     def conclude(self, run: Run, results: Sequence[Result]) -> Iterator[Table]:

@@ -2,30 +2,30 @@
 
 from collections.abc import Generator, Iterator, Mapping, Sequence
 from dataclasses import replace
-from typing import Annotated, Any, ClassVar, Literal, Self
+from typing import Annotated, Any, ClassVar, Literal, NamedTuple, Self
 
 from pydantic import Field, model_validator
 
-from remedis.errors import Failure
-from remedis.fleet.host import Host
-from remedis.fleet.keyspace import Keyspace
-from remedis.operations.base import Run, Target
-from remedis.operations.events import Effect, Event, Progress, Step, Tally
-from remedis.operations.key_types import TYPE_NAMES, UNITS, KeyInfo, describe
-from remedis.operations.keys import KEYS_PER_STEP, KeyOperation, removing, scanning
-from remedis.operations.measure import Scales
-from remedis.operations.removal.archiving import Archiver, prepare_archive
-from remedis.operations.removal.cut import Cut
-from remedis.operations.removal.ordered import EndCut, ScoreCut
-from remedis.operations.removal.scanned import ScanCut
-from remedis.operations.removal.shredder import Shredder
-from remedis.operations.removal.streams import StreamCut
-from remedis.operations.round_trips import ask_each
-from remedis.options import Count, File, Glob, Metavar, Number, Period, flag
-from remedis.results import Change, Finding
+from remedis.core.errors import Failure
+from remedis.core.options import Count, File, Glob, Metavar, Number, Period, flag
+from remedis.core.results import Change, Finding
+from remedis.core.text import count, show
+from remedis.core.units import format_size
+from remedis.framework.context import ApplyContext, PlanContext, Run
+from remedis.framework.events import Effect, Event, Progress, Step, Tally
+from remedis.inventory.host import Host
+from remedis.keyspace.keyspace import ReadOnlyKeyspace
 from remedis.server.pacing import Batches
-from remedis.text import count, show
-from remedis.units import format_size
+from remedis.toolkit.key_types import TYPE_NAMES, UNITS, KeyInfo, describe
+from remedis.toolkit.reading.round_trips import ask_each
+from remedis.toolkit.removal.archiving import Archiver, prepare_archive
+from remedis.toolkit.removal.key_removal import KeyRemoval
+from remedis.toolkit.removal.ordered import EndRemoval, ScoreRemoval
+from remedis.toolkit.removal.remover import BatchRemover
+from remedis.toolkit.removal.scanned import ScanRemoval
+from remedis.toolkit.removal.streams import StreamRemoval
+from remedis.toolkit.selection.options import KEYS_PER_STEP, KeyOperation, removing, scanning
+from remedis.toolkit.sizing.sizer import KeySizer
 
 _GOALS = {
     "keep_first": ("list",),
@@ -42,10 +42,16 @@ _PLAUSIBLE = {"s": (1e8, 1e11), "ms": (1e11, 1e14)}
 _ENDS = (("ZRANGEBYSCORE", ("-inf", "(+inf")), ("ZREVRANGEBYSCORE", ("(+inf", "-inf")))
 _UNIT_NAMES = {"s": "seconds", "ms": "milliseconds"}
 
-Work = tuple[Shredder, list[Cut], Progress]
+
+class Trimming(NamedTuple):
+    """Some keys to trim, and how far the scan that found them has come."""
+
+    remover: BatchRemover
+    removals: list[KeyRemoval]
+    progress: Progress
 
 
-class Trim(KeyOperation[Work]):
+class Trim(KeyOperation[Trimming]):
     """Shrink lists, sorted sets, hashes, sets and streams in small batches.
 
     Give one goal. Under --match, keys of a type that the goal does not fit are skipped and counted.
@@ -94,32 +100,35 @@ class Trim(KeyOperation[Work]):
         super().prepare(run, hosts)
         prepare_archive(run, self.archive, self.task())
 
-    def plan(self, target: Target) -> Iterator[Step[Work] | Event]:
-        keyspace, looks = target.keyspace, target.session.batches()
-        shredder = Shredder(target, Archiver.of(target, self.archive, self.task()), allow_stall=self.allow_stall)
-        now_ms, may_read = keyspace.primaries[0].now_ms(), target.may_read_keys
-        for page in self.pages(keyspace):
-            found = describe(keyspace, looks, list(dict.fromkeys(page.keys)), lengths=may_read)
+    def plan(self, context: PlanContext) -> Iterator[Step[Trimming] | Event]:
+        keyspace, lookups = context.keyspace, context.session.batches()
+        remover = BatchRemover(context, Archiver.of(context, self.archive, self.task()), allow_stall=self.allow_stall)
+        now_ms, may_read = keyspace.primaries[0].now_ms(), context.may_read_keys
+        for page in self.pages(context):
+            found = describe(keyspace, lookups, list(dict.fromkeys(page.keys)), lengths=may_read)
             fitting = yield from self._fitting(found)
             if may_read:
-                cuts = yield from self._cuts(keyspace, looks, fitting, now_ms)
+                removals = yield from self._removals(keyspace, lookups, fitting, now_ms)
             else:
-                cuts = []
-                yield from self._plan_unread(target, fitting)
+                removals = []
+                yield from self._plan_unread(context, fitting)
             yield scanning(page)
-            for start in range(0, len(cuts), KEYS_PER_STEP):
-                some = cuts[start : start + KEYS_PER_STEP]
-                if target.run.check:
-                    yield from _preview(shredder, some)
-                yield Step((shredder, some, scanning(page)), _effects(some))
-        yield from shredder.reader.findings(target.host.name)
+            for start in range(0, len(removals), KEYS_PER_STEP):
+                some = removals[start : start + KEYS_PER_STEP]
+                if context.run.check:
+                    yield from _preview(remover, some)
+                yield Step(Trimming(remover, some, scanning(page)), _effects(some))
+        yield from remover.reader.findings(context.host.name)
 
-    def apply(self, work: Work, target: Target) -> Iterator[Event]:
-        shredder, cuts, overall = work
-        for cut in shredder.rounds(cuts):
-            yield replace(removing(cut.key, cut.goal, UNITS[cut.type], cut.worked, overall), so_far=_effects(cuts))
-        for cut in cuts:
-            yield from cut.findings
+    def apply(self, work: Trimming, context: ApplyContext) -> Iterator[Event]:
+        remover, removals, overall = work
+        for removal in remover.remove(removals, context.keyspace):
+            yield replace(
+                removing(removal.key, removal.goal, UNITS[removal.type], removal.worked, overall),
+                so_far=_effects(removals),
+            )
+        for removal in removals:
+            yield from removal.findings
 
     def summarise(self, counts: Mapping[str, int], check: bool) -> str:
         if keys := counts["keys"]:
@@ -149,30 +158,32 @@ class Trim(KeyOperation[Work]):
                 yield Tally(skipped_keys=1)
         return fitting
 
-    def _cuts(
-        self, keyspace: Keyspace, looks: Batches, found: list[KeyInfo], now_ms: int
-    ) -> Generator[Event, None, list[Cut]]:
+    def _removals(
+        self, keyspace: ReadOnlyKeyspace, lookups: Batches, found: list[KeyInfo], now_ms: int
+    ) -> Generator[Event, None, list[KeyRemoval]]:
         """A removal for each key that has something to remove."""
         bound = self._score_bound(now_ms)
         scored = [info.key for info in found if info.type == "zset" and bound is not None]
-        below = dict(zip(scored, ask_each(keyspace, looks, ("ZCOUNT",), scored, ("-inf", f"({bound!r}")), strict=True))
-        doubts = self._doubt_scores(keyspace, looks, scored)
-        for key, doubt in doubts.items():
+        below = dict(
+            zip(scored, ask_each(keyspace, lookups, ("ZCOUNT",), scored, ("-inf", f"({bound!r}")), strict=True)
+        )
+        problems = self._implausible_scores(keyspace, lookups, scored)
+        for key, problem in problems.items():
             if self.match is None:
-                raise Failure(f"{show(key)}: {doubt}")
-            yield Finding("score-unit", "critical", show(key), doubt)
-        cuts = [
-            self._cut(keyspace, key, kind, length or 0, now_ms, below.get(key) or 0)
+                raise Failure(f"{show(key)}: {problem}")
+            yield Finding("score-unit", "critical", show(key), problem)
+        removals = [
+            self._removal(keyspace, key, kind, length or 0, now_ms, below.get(key) or 0)
             for key, kind, length in found
-            if key not in doubts
+            if key not in problems
         ]
-        yield Tally(matched_keys=len(cuts))
-        return [cut for cut in cuts if cut.goal > 0]
+        yield Tally(matched_keys=len(removals))
+        return [removal for removal in removals if removal.goal > 0]
 
-    def _plan_unread(self, target: Target, found: list[KeyInfo]) -> Iterator[Event]:
+    def _plan_unread(self, context: PlanContext, found: list[KeyInfo]) -> Iterator[Event]:
         """The plan where a key's length cannot be had without resetting its idle time."""
         keep = getattr(self, self._goal) if self._goal.startswith("keep") else 0
-        sizes = Scales(target.keyspace, may_read_keys=False).screen([info.key for info in found])
+        sizes = KeySizer(context.keyspace, may_read_keys=False).estimate([info.key for info in found])
         for (key, kind, _), size in zip(found, sizes, strict=True):
             yield Tally(matched_keys=1)
             name = TYPE_NAMES.get(kind, kind)
@@ -180,7 +191,7 @@ class Trim(KeyOperation[Work]):
             yield Change(show(key), f"{name} of {format_size(size)}" if size and size > 1 else name, outcome)
             yield Tally(unread_keys=1)
         if found:
-            yield target.keys_not_read()
+            yield context.keys_not_read()
 
     def _fits(self, kind: str) -> bool:
         return kind in _GOALS[self._goal] and not (kind == "zset" and self.older_than and not self.score_unit)
@@ -198,11 +209,13 @@ class Trim(KeyOperation[Work]):
             return (now_ms - int(self.older_than * 1000)) / (1000 if self.score_unit == "s" else 1)
         return self.drop_below
 
-    def _doubt_scores(self, keyspace: Keyspace, looks: Batches, keys: list[bytes]) -> dict[bytes, str]:
+    def _implausible_scores(self, keyspace: ReadOnlyKeyspace, lookups: Batches, keys: list[bytes]) -> dict[bytes, str]:
         """Seconds taken for milliseconds are all in 1970, and would all be dropped."""
-        doubts: dict[bytes, str] = {}
-        for command, span in _ENDS if self.score_unit else ():
-            ends = ask_each(keyspace, looks, (command,), keys, (*span, "WITHSCORES", "LIMIT", 0, 1))
+        problems: dict[bytes, str] = {}
+        if not self.score_unit:
+            return problems
+        for command, span in _ENDS:
+            ends = ask_each(keyspace, lookups, (command,), keys, (*span, "WITHSCORES", "LIMIT", 0, 1))
             for key, end in zip(keys, ends, strict=True):
                 if not isinstance(end, list) or not end:
                     continue
@@ -212,42 +225,46 @@ class Trim(KeyOperation[Work]):
                     seems = (
                         f"looks like {_UNIT_NAMES[unit]} (--score-unit {unit})" if unit else "does not look like a time"
                     )
-                    doubts.setdefault(
+                    problems.setdefault(
                         key, f"refused, since the score {score:.15g} {seems}; --drop-below takes a score as it is"
                     )
-        return doubts
+        return problems
 
-    def _cut(self, keyspace: Keyspace, key: bytes, kind: str, length: int, now_ms: int, below: int) -> Cut:
+    def _removal(
+        self, keyspace: ReadOnlyKeyspace, key: bytes, kind: str, length: int, now_ms: int, below: int
+    ) -> KeyRemoval:
         common: dict[str, Any] = {"key": key, "type": kind, "before": length, "keyspace": keyspace}
         common["archiving"] = self.archive is not None
         if self.drop_matching is not None:
-            return ScanCut(**common, goal=length, pattern=self.drop_matching)
+            return ScanRemoval(**common, goal=length, pattern=self.drop_matching)
         if self.older_than is not None and kind == "stream":
             before_ms = now_ms - int(self.older_than * 1000)
-            return StreamCut(**common, goal=length if before_ms > 0 else 0, before_ms=before_ms)
+            return StreamRemoval(**common, goal=length if before_ms > 0 else 0, before_ms=before_ms)
         if (bound := self._score_bound(now_ms)) is not None:
-            return ScoreCut(**common, goal=below, bound=bound)
+            return ScoreRemoval(**common, goal=below, bound=bound)
         keep = getattr(self, self._goal)
         if kind == "stream":
-            return StreamCut(**common, goal=length - keep, keep=keep)
+            return StreamRemoval(**common, goal=length - keep, keep=keep)
         side: Literal["head", "tail"] = "head" if self._goal in ("keep_last", "keep_highest") else "tail"
-        return EndCut(**common, goal=length - keep, side=side, keep=keep)
+        return EndRemoval(**common, goal=length - keep, side=side, keep=keep)
 
 
-def _preview(shredder: Shredder, cuts: list[Cut]) -> Iterator[Event]:
-    """Work out what each cut would remove: by arithmetic, or else by walking the key."""
-    walked = [cut for cut in cuts if isinstance(cut, ScanCut | StreamCut)]
-    for cut in cuts:
-        cut.archiving = False
-        cut.removed = 0 if isinstance(cut, ScanCut | StreamCut) else cut.goal
-    for cut in shredder.rounds(walked):
-        yield Progress(f"counting in {show(cut.key)}", cut.worked, cut.goal, UNITS[cut.type])
-    for cut in cuts:
-        cut.length = cut.before - cut.removed
-        yield from cut.findings
+def _preview(remover: BatchRemover, removals: list[KeyRemoval]) -> Iterator[Event]:
+    """Work out what each removal would remove: by arithmetic, or else by walking the key."""
+    walked = [removal for removal in removals if isinstance(removal, ScanRemoval | StreamRemoval)]
+    for removal in removals:
+        removal.archiving = False
+        removal.removed = 0 if isinstance(removal, ScanRemoval | StreamRemoval) else removal.goal
+    for removal in remover.count(walked):
+        yield Progress(f"counting in {show(removal.key)}", removal.worked, removal.goal, UNITS[removal.type])
+    for removal in removals:
+        removal.length = removal.before - removal.removed
+        yield from removal.findings
 
 
-def _effects(cuts: list[Cut]) -> list[Effect]:
-    trimmed = [cut for cut in cuts if cut.removed]
-    changes: list[Effect] = [Change(show(cut.key), cut.before, cut.length, UNITS[cut.type]) for cut in trimmed]
-    return [*changes, Tally(keys=len(trimmed), elements=sum(cut.removed for cut in trimmed))]
+def _effects(removals: list[KeyRemoval]) -> list[Effect]:
+    trimmed = [removal for removal in removals if removal.removed]
+    changes: list[Effect] = [
+        Change(show(removal.key), removal.before, removal.length, UNITS[removal.type]) for removal in trimmed
+    ]
+    return [*changes, Tally(keys=len(trimmed), elements=sum(removal.removed for removal in trimmed))]

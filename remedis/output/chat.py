@@ -2,9 +2,9 @@
 
 from typing import Any
 
-from remedis.errors import Failure
-from remedis.operations.events import Notice
-from remedis.text import printable
+from remedis.core.errors import Failure
+from remedis.core.text import printable
+from remedis.framework.events import Notice
 
 _CUT_NOTE = "\n... cut to fit this service's limit"
 _TITLE_SEPARATOR = "\r\n"

@@ -4,9 +4,9 @@ from collections import Counter
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from remedis.results import Change, ColumnKind, Finding, Report, Result, Table, Value
-from remedis.text import count, printable
-from remedis.units import format_duration, format_size
+from remedis.core.results import Change, ColumnKind, Finding, Report, Result, Table, Value
+from remedis.core.text import count, printable
+from remedis.core.units import format_duration, format_size
 
 SHOWN = 20
 _STATUS_STYLES = {
@@ -22,6 +22,8 @@ _BAR_WIDTH = 12
 
 
 class Line(NamedTuple):
+    """One line of output, with rich's name for its style."""
+
     text: str
     style: str = ""
     prose: bool = False  # a terminal may break it between words
@@ -39,8 +41,8 @@ def result_lines(result: Result, *, tables: bool) -> Iterator[Line]:
         _STATUS_STYLES[result.status],
         prose=True,
     )
-    for table in result.tables if tables else ():
-        yield from (Line("  " + line.text, line.style) for line in table_lines(table))
+    if tables:
+        yield from (Line("  " + line.text, line.style) for table in result.tables for line in table_lines(table))
     for change in result.changes[:SHOWN]:
         yield from _change_lines(change)
     if more := len(result.changes[SHOWN:]) + result.changes_omitted:

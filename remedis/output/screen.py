@@ -8,11 +8,11 @@ import time
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, TextIO
 
-from remedis.operations.events import Delivery, Notice, Progress
-from remedis.output.delivery import Courier
+from remedis.core.results import Finding, Report, Result, Table
+from remedis.core.text import hide_url_passwords, printable
+from remedis.framework.events import Delivery, Notice, Progress
+from remedis.output.delivery import ReportSender
 from remedis.output.lines import Line, banner, finding_lines, recap_lines, result_lines, table_lines
-from remedis.results import Finding, Report, Result, Table
-from remedis.text import hide_url_passwords, printable
 
 if TYPE_CHECKING:
     from remedis.output.terminal import Terminal
@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 _HEARTBEAT = 10.0  # seconds between progress lines in a log
 
 
-class Screen(Courier):
+class Screen(ReportSender):
     """With `json`, standard output carries the report alone; a person's view goes to standard error."""
 
     def __init__(self, *, json: bool = False) -> None:

@@ -10,10 +10,10 @@ from rich.progress import ProgressColumn, Task, TaskID
 from rich.table import Column
 from rich.text import Text
 
-from remedis.operations.events import Progress
+from remedis.core.text import printable
+from remedis.core.units import format_duration
+from remedis.framework.events import Progress
 from remedis.output.lines import Line
-from remedis.text import printable
-from remedis.units import format_duration
 
 _BAR_WIDTH = 12
 
@@ -41,6 +41,8 @@ class _Row(ProgressColumn):
 
 
 class Terminal:
+    """Lines in colour, above a progress bar for each host that is at work."""
+
     def __init__(self, stream: TextIO) -> None:
         self._console = Console(file=stream, highlight=False)
         self._bars = Bars(

@@ -5,15 +5,15 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from remedis import operations
-from remedis.documents import Map, parse_yaml, read_text
-from remedis.errors import UsageError
-from remedis.fleet.templating import Definition, definitions
-from remedis.operations.base import Operation
-from remedis.options import as_written, flag
-from remedis.playbook.cron import parse_cron
+from remedis.core.cron import parse_cron
+from remedis.core.documents import Map, parse_yaml, read_text
+from remedis.core.errors import UsageError
+from remedis.core.options import as_written, flag
+from remedis.core.text import did_you_mean
+from remedis.framework import registry
+from remedis.framework.operation import Impact, Operation
+from remedis.inventory.templating import Definition, definitions
 from remedis.runner.settings import Settings
-from remedis.text import did_you_mean
 
 PLAY_KEYS = ("name", "hosts", "vars", "serial", "tasks", "tags", "schedule", "gather_facts")
 STEP_KEYS = ("name", "loop", "when", "tags", "register", "ignore_errors", "vars")
@@ -33,7 +33,9 @@ _ANSIBLE_KEYWORDS = frozenset(
 
 
 @dataclass(frozen=True)
-class Step:
+class PlaybookStep:
+    """One item of `tasks`, before any template in it is rendered."""
+
     source: Map
     task: str
     options: Map
@@ -44,12 +46,12 @@ class Step:
 
     @property
     def operation(self) -> type[Operation[Any]]:
-        return operations.load(self.task)
+        return registry.load(step_names()[self.task])
 
     @property
     def may_remove(self) -> bool:
         """Whether any options could make its task need confirming."""
-        return self.operation.needs_confirmation is not Operation.needs_confirmation
+        return self.operation.impact is Impact.REMOVES
 
     @property
     def conditions(self) -> list[Any]:
@@ -59,12 +61,19 @@ class Step:
 
 @dataclass(frozen=True)
 class Play:
+    """Steps, and the hosts that they run on."""
+
     source: Map
     name: str
     hosts: str
     variables: dict[str, Definition]
-    steps: list[Step]
+    steps: list[PlaybookStep]
     schedule: str | None
+
+
+def step_names() -> dict[str, str]:
+    """The task that each step's name stands for. A playbook writes add_node, and may write add-node."""
+    return {name: task for task in registry.summaries() for name in (task.replace("-", "_"), task)}
 
 
 def load_playbook(path: Path) -> list[Play]:
@@ -75,7 +84,8 @@ def load_playbook(path: Path) -> list[Play]:
 
 
 def _play(source: Map) -> Play:
-    for key in sorted(source.keys() - PLAY_KEYS, key=source.lines.__getitem__):
+    if unknown := source.keys() - PLAY_KEYS:
+        key = min(unknown, key=source.lines.__getitem__)
         raise _unknown(source, key, "a play has no keyword", PLAY_KEYS)
     if source.get("gather_facts"):
         raise UsageError(f"{source.place('gather_facts')}: remedis gathers no facts; set gather_facts to false")
@@ -96,18 +106,20 @@ def _play(source: Map) -> Play:
     return Play(source, _text(source, "name") or hosts, hosts, _variables(source), steps, schedule)
 
 
-def _step(source: Map, play_tags: frozenset[str]) -> Step:
-    for key in source.keys() - {*STEP_KEYS, *operations.CATALOG}:
-        raise _unknown(source, key, "there is no task or keyword", (*operations.CATALOG, *STEP_KEYS))
-    tasks = [key for key in source if key in operations.CATALOG]
+def _step(source: Map, play_tags: frozenset[str]) -> PlaybookStep:
+    if unknown := source.keys() - {*STEP_KEYS, *step_names()}:
+        key = min(unknown)
+        raise _unknown(source, key, "there is no task or keyword", (*registry.summaries(), *STEP_KEYS))
+    tasks = [key for key in source if key in step_names()]
     if len(tasks) != 1:
         raise UsageError(f"{source.place()}: a step runs one task, and this has {' and '.join(tasks) or 'none'}")
     (task,) = tasks
     options = Map(source.path, source.lines[task]) if source[task] is None else source[task]
     if not isinstance(options, Map):
         raise UsageError(f"{source.place(task)}: write the options of {task} as `name: value` lines below it")
-    known = operations.load(task).model_fields
-    for name in options.keys() - known.keys():
+    known = registry.load(step_names()[task]).model_fields
+    if unknown := options.keys() - known.keys():
+        name = min(unknown)
         hint = did_you_mean(name, known)
         if name in STEP_KEYS:
             hint = " It belongs to the step: indent it as far as the task's name."
@@ -116,14 +128,14 @@ def _step(source: Map, play_tags: frozenset[str]) -> Step:
         raise UsageError(f"{options.place(name)}: {task} has no option {name}.{hint}")
     if (register := _text(source, "register")) and not re.fullmatch(r"[A-Za-z_]\w*", register):
         raise UsageError(f"{source.place('register')}: register takes a variable's name")
-    return Step(
+    return PlaybookStep(
         source, task, options, _text(source, "name") or task, play_tags | _tags(source), _variables(source), register
     )
 
 
 def _unknown(source: Map, key: str, complaint: str, known: tuple[str, ...]) -> UsageError:
-    task = next((name for name in source if name in operations.CATALOG), None)
-    if task and key in operations.load(task).model_fields:
+    task = next((name for name in source if name in step_names()), None)
+    if task and key in registry.load(step_names()[task]).model_fields:
         return UsageError(f"{source.place(key)}: {key} is an option of {task}: indent it further than {task}")
     if key in _ANSIBLE_KEYWORDS or key.startswith("with_"):
         cure = "; use loop" if key.startswith("with_") else " here"

@@ -6,9 +6,9 @@ from typing import Annotated, Any
 
 from pydantic import BeforeValidator, Field
 
-from remedis.documents import parse_yaml
-from remedis.fleet.templating import Definition
-from remedis.options import File, Metavar, Options, Repeated, Text, as_pairs
+from remedis.core.documents import parse_yaml
+from remedis.core.options import File, Metavar, Options, Repeated, Text, as_pairs
+from remedis.inventory.templating import Definition
 
 # Other text stays text, so that a value such as `no` or `a: b` is not taken for YAML.
 _TYPED = re.compile(r"-?\d+(\.\d+)?|[Tt]rue|[Ff]alse|\[.*\]")

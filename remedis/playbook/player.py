@@ -4,31 +4,35 @@ import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import closing
-from itertools import islice, zip_longest
+from itertools import zip_longest
 from pathlib import Path
 from typing import Any
 
-from remedis.documents import read_text
-from remedis.errors import UsageError
-from remedis.fleet.fleet import Fleet
-from remedis.fleet.host import LOCALHOST, Host, localhost
-from remedis.fleet.templating import Variables
-from remedis.operations.base import Operation, Scope
+from remedis.core.documents import read_text
+from remedis.core.errors import UsageError
+from remedis.core.results import Report, Result
+from remedis.core.text import did_you_mean
+from remedis.framework.context import Scope
+from remedis.framework.operation import Operation, spans_hosts
+from remedis.inventory.fleet import Fleet
+from remedis.inventory.host import LOCALHOST, Host, localhost
+from remedis.inventory.templating import Variables
 from remedis.operations.hosts import Hosts
-from remedis.playbook.model import INVENTORY_ONLY, Play, Step, load_playbook
+from remedis.playbook.model import INVENTORY_ONLY, Play, PlaybookStep, load_playbook
 from remedis.playbook.options import PlayOptions, split_tags
 from remedis.playbook.rendering import Call, Pending, calls, ignores_errors
-from remedis.results import Report, Result
 from remedis.runner.control import Control
 from remedis.runner.engine import Engine
 from remedis.runner.observer import Observer
+from remedis.runner.serial import batch_sizes, in_batches
 from remedis.runner.settings import Settings
-from remedis.text import did_you_mean
 
 Registered = dict[str, dict[str, Any]]  # by host, then by name
 
 
 class Player:
+    """One playbook on one inventory."""
+
     def __init__(self, options: PlayOptions, settings: Settings) -> None:
         self._options = options
         self._settings = settings
@@ -41,16 +45,16 @@ class Player:
                 raise UsageError(f"{options.file} has no play named {options.only}.{did_you_mean(options.only, names)}")
             self.plays = [play for play in self.plays if play.name == options.only]
         self._tags, self._skipped_tags = split_tags(options.tags), split_tags(options.skip_tags)
-        for tag in sorted((self._tags | self._skipped_tags) - known):
+        if tag := min((self._tags | self._skipped_tags) - known, default=None):
             raise UsageError(f"no step of {options.file} has the tag {tag}.{did_you_mean(tag, known)}")
         self.fleet = Fleet(settings.inventory, settings.url, options.file.parent)
 
-    def vet(self) -> bool:
+    def validate(self) -> bool:
         """Refuse whatever can be refused now. Returns whether the playbook needs confirming."""
         pending: Registered = {}
         written: set[Path] = set()
         confirm = False
-        self._vet_extra_variables()
+        self._validate_extra_variables()
         if not any([self.hosts(play) for play in self.plays]):  # noqa: C419
             raise UsageError(f"--limit {self._settings.limit} leaves no host for any play")
         with closing(Engine(self._settings, Observer(), Control(), self.fleet)) as engine:
@@ -68,7 +72,7 @@ class Player:
                             paths = {value for _, value in operation or () if isinstance(value, Path)}
                             # A file that an earlier step is to write cannot be looked at yet.
                             if operation and not call.undecided and not paths & written:
-                                self._vet_call(engine, step, host, operation)
+                                self._validate_call(engine, step, host, operation)
                             files |= paths
                         if step.register:
                             pending.setdefault(host.name, {})[step.register] = Pending()
@@ -79,6 +83,7 @@ class Player:
         registered: Registered = {}
         failed: set[str] = set()
         with closing(Engine(settings.model_copy(update={"serial": None}), observer, control, self.fleet)) as engine:
+            engine.report.has_work = True  # reports are written, and some conditions hold, only in the real run
             for play in self.plays:
                 for batch in self._batches(play, engine):
                     observer.play(play.name)
@@ -108,14 +113,14 @@ class Player:
         try:
             return self.fleet.select(pattern, limit)
         except UsageError as error:
-            raise UsageError(f"{place}: {error}") from None
+            raise error.at(place) from None
 
     def render(self, play: Play, keyword: str, value: Any) -> Any:
         """A keyword of the play, which sees no host's variables."""
         variables = Variables({**play.variables, **self._extra}, {"groups": self.fleet.groups})
         return variables.render(value, play.source.place(keyword), keyword)
 
-    def _vet_extra_variables(self) -> None:
+    def _validate_extra_variables(self) -> None:
         """With a misspelt --var, the default would decide how much is removed."""
         if not self._extra:
             return
@@ -135,7 +140,7 @@ class Player:
                 hint = did_you_mean(name, declared) or did_you_mean(name, words)
                 raise UsageError(f"--var {name}: {self._options.file} uses no such variable.{hint}")
 
-    def _steps(self, play: Play) -> Iterator[Step]:
+    def _steps(self, play: Play) -> Iterator[PlaybookStep]:
         for step in play.steps:
             asked_for = step.tags & {*self._tags, "always"}
             by_default = "never" not in step.tags and (not self._tags or "all" in self._tags)
@@ -143,7 +148,7 @@ class Player:
             if (asked_for or by_default) and not skipped:
                 yield step
 
-    def _variables(self, play: Play, step: Step, host: Host, registered: Registered) -> Variables:
+    def _variables(self, play: Play, step: PlaybookStep, host: Host, registered: Registered) -> Variables:
         facts = {"playbook_dir": str(self._options.file.parent.absolute()), "ansible_check_mode": self._settings.check}
         defined = {**play.variables, **step.variables, **self._extra}
         results = {name: value for name, value in registered.get(host.name, {}).items() if name not in self._extra}
@@ -151,12 +156,10 @@ class Player:
 
     def _batch_sizes(self, play: Play, hosts: int) -> list[int]:
         serial = self._settings.serial or self.render(play, "serial", play.source.get("serial", "100%"))
-        sizes = []
-        for size in serial if isinstance(serial, list) and serial else [serial]:
-            if not (given := re.fullmatch(r"([1-9]\d{0,8})(%?)", str(size))):
-                raise UsageError(f"{play.source.place('serial')}: serial is a number, a percentage or a list of them")
-            sizes.append(max(1, int(given[1]) * hosts // 100) if given[2] else int(given[1]))
-        return sizes
+        try:
+            return batch_sizes(serial, hosts)
+        except UsageError as error:
+            raise error.at(play.source.place("serial")) from None
 
     def _batches(self, play: Play, engine: Engine) -> Iterator[list[Host]]:
         hosts = self.hosts(play)
@@ -164,20 +167,18 @@ class Player:
         if sizes[0] < len(hosts):
             order = {name: rank for rank, name in enumerate(engine.rolling_order(dict.fromkeys(hosts, Hosts())))}
             hosts.sort(key=lambda host: order[host.name])
-        waiting = iter(hosts)
-        while batch := list(islice(waiting, sizes.pop(0) if len(sizes) > 1 else sizes[0])):
-            yield batch
+        return in_batches(hosts, sizes)
 
-    def _vet_call(self, engine: Engine, step: Step, host: Host, operation: Operation[Any]) -> None:
+    def _validate_call(self, engine: Engine, step: PlaybookStep, host: Host, operation: Operation[Any]) -> None:
         try:
-            if host.name not in self.fleet.names and operation.reach is not Scope.LOCAL:
+            if host.name not in self.fleet.names and operation.behaviour.scope is not Scope.LOCAL:
                 raise UsageError(f"{step.task} needs a server, and {host.name} is not in the inventory")
-            engine.vet({host: operation})
+            engine.validate({host: operation})
         except UsageError as error:
-            raise UsageError(f"{step.source.place(step.task)}: {error}") from None
+            raise error.at(step.source.place(step.task)) from None
 
     def _run_step(
-        self, engine: Engine, play: Play, step: Step, hosts: Sequence[Host], registered: Registered
+        self, engine: Engine, play: Play, step: PlaybookStep, hosts: Sequence[Host], registered: Registered
     ) -> set[str]:
         """Returns the hosts that have failed."""
         turns: dict[Host, list[Call]] = {}
@@ -202,31 +203,22 @@ class Player:
                 break
             for host, results in self._run_turn(engine, step, due).items():
                 outcomes[host].append((due[host], results))
-        failed = set()
-        for host, done in outcomes.items():
-            results = [result for _, some in done for result in some]
-            for result in results:
-                result.ignored |= result.status == "failed" and host in ignoring
-            failed |= {host.name} if any(result.failed and not result.ignored for result in results) else set()
-            if step.register:
-                value = _registered(results)
-                if "loop" in step.source:
-                    value["results"] = [{**_registered(some), "item": call.item} for call, some in done]
-                registered.setdefault(host.name, {})[step.register] = value
-        return failed
+        return _record(step, outcomes, ignoring, registered)
 
-    def _run_turn(self, engine: Engine, step: Step, due: dict[Host, Call]) -> dict[Host, list[Result]]:
+    def _run_turn(self, engine: Engine, step: PlaybookStep, due: dict[Host, Call]) -> dict[Host, list[Result]]:
         first = next(iter(due.values()))
-        title = first.name + f" ({first.item})" * ("loop" in step.source and "item" not in step.name)
+        title = first.name
+        if "loop" in step.source and "item" not in step.name:
+            title += f" ({first.item})"
         groups: dict[str, dict[Host, Operation[Any]]] = {}
         for host, call in due.items():
             if operation := call.operation:
                 # Hosts share a report only if they ask for the same one.
-                groups.setdefault(repr(dict(operation)) if operation.spans_hosts else "", {})[host] = operation
+                groups.setdefault(repr(dict(operation)) if spans_hosts(operation) else "", {})[host] = operation
         answers: dict[Host, list[Result]] = {}
         for assigned in groups.values():
             host, operation = next(iter(assigned.items()))
-            local, start = operation.reach is Scope.LOCAL, len(engine.report.results)
+            local, start = operation.behaviour.scope is Scope.LOCAL, len(engine.report.results)
             try:
                 engine.run({host: operation} if local else assigned, title)
             except UsageError as error:
@@ -242,7 +234,7 @@ class Player:
         return answers
 
 
-def _stops_before(engine: Engine, step: Step, hosts: Iterable[Host]) -> bool:
+def _stops_before(engine: Engine, step: PlaybookStep, hosts: Iterable[Host]) -> bool:
     """A run that stops between two steps has work left, although each step that it began is done."""
     engine.report.stopped = reason = engine.control.reason
     if reason and not any(result.unfinished for result in engine.report.results):
@@ -289,3 +281,23 @@ def _registered(results: Sequence[Result]) -> dict[str, Any]:
         "failed": worst.failed,
         "skipped": worst.status == "skipped",
     }
+
+
+def _record(
+    step: PlaybookStep,
+    outcomes: dict[Host, list[tuple[Call, list[Result]]]],
+    ignoring: set[Host],
+    registered: Registered,
+) -> set[str]:
+    failed = set()
+    for host, done in outcomes.items():
+        results = [result for _, some in done for result in some]
+        for result in results:
+            result.ignored |= result.status == "failed" and host in ignoring
+        failed |= {host.name} if any(result.failed and not result.ignored for result in results) else set()
+        if step.register:
+            value = _registered(results)
+            if "loop" in step.source:
+                value["results"] = [{**_registered(some), "item": call.item} for call, some in done]
+            registered.setdefault(host.name, {})[step.register] = value
+    return failed

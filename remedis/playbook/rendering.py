@@ -4,12 +4,12 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, NoReturn
 
-from remedis.errors import UsageError
-from remedis.fleet.templating import Variables, referenced_names, to_bool
-from remedis.operations.base import Operation
-from remedis.options import BadOption, flag
-from remedis.playbook.model import Step
-from remedis.text import did_you_mean
+from remedis.core.errors import UsageError
+from remedis.core.options import BadOption, flag, to_bool
+from remedis.core.text import did_you_mean
+from remedis.framework.operation import Operation
+from remedis.inventory.templating import Variables
+from remedis.playbook.model import PlaybookStep
 
 MAX_LOOP = 10_000
 
@@ -40,7 +40,7 @@ class Call:
     undecided: bool = False  # it waits for a registered result
 
 
-def calls(step: Step, variables: Variables) -> Iterator[Call]:
+def calls(step: PlaybookStep, variables: Variables) -> Iterator[Call]:
     if "loop" not in step.source:
         yield _call(step, variables, None)
         return
@@ -67,7 +67,7 @@ def calls(step: Step, variables: Variables) -> Iterator[Call]:
         yield _call(step, variables.extended(facts={"item": item}), item)
 
 
-def ignores_errors(step: Step, variables: Variables) -> bool:
+def ignores_errors(step: PlaybookStep, variables: Variables) -> bool:
     place = step.source.place("ignore_errors")
     try:
         return to_bool(_render(step.source.get("ignore_errors", False), place, "ignore_errors", variables))
@@ -77,7 +77,7 @@ def ignores_errors(step: Step, variables: Variables) -> bool:
         raise UsageError(f"{place}: ignore_errors: {error}") from None
 
 
-def _call(step: Step, variables: Variables, item: Any) -> Call:
+def _call(step: PlaybookStep, variables: Variables, item: Any) -> Call:
     if (ruled_out := _ruled_out(step, variables)) is True:
         return Call(None, step.name, item)
     given, waiting = {}, set()
@@ -106,7 +106,7 @@ def _call(step: Step, variables: Variables, item: Any) -> Call:
     return Call(operation, title, item, undecided=ruled_out is None)
 
 
-def _ruled_out(step: Step, variables: Variables) -> bool | None:
+def _ruled_out(step: PlaybookStep, variables: Variables) -> bool | None:
     """None where that is not known yet."""
     place, decided = step.source.place("when"), True
     for condition in step.conditions:
@@ -134,8 +134,10 @@ def _render(value: Any, place: str, name: str, variables: Variables) -> Any:
             raise NotYet
         return rendered
     except NotYet:
+        from remedis.inventory.jinja import referenced_names
+
         # The rest of the expression was not reached, but its names can be checked.
         if isinstance(value, str) and "default" not in value and "defined" not in value:
-            for unknown in sorted(name for name in referenced_names(value) if name not in variables):
+            if unknown := min(referenced_names(value) - set(variables), default=None):
                 raise UsageError(f"{place}: '{unknown}' is undefined.{did_you_mean(unknown, variables)}") from None
         raise

@@ -2,7 +2,8 @@
 
 from typing import Any
 
-from remedis import operations
+from remedis.framework import registry
+from remedis.playbook.model import step_names
 
 _TEMPLATE = {"type": "string", "pattern": r"\{\{"}
 _TEXTS = {"type": ["string", "array"], "items": {"type": "string"}}
@@ -12,7 +13,7 @@ def playbook_schema() -> dict[str, Any]:
     step = {
         "type": "object",
         "additionalProperties": False,
-        "oneOf": [{"required": [task]} for task in operations.CATALOG],
+        "oneOf": [{"required": [task]} for task in step_names()],
         "properties": {
             "name": {"type": "string"},
             "loop": {"anyOf": [{"type": "array"}, _TEMPLATE], "description": "Run once for each item."},
@@ -21,7 +22,7 @@ def playbook_schema() -> dict[str, Any]:
             "register": {"type": "string", "description": "Keep the result in this variable."},
             "ignore_errors": {"type": ["boolean", "string"]},
             "vars": {"type": "object"},
-            **{task: _options(task) for task in operations.CATALOG},
+            **{name: _options(task) for name, task in step_names().items()},
         },
     }
     play = {
@@ -48,9 +49,9 @@ def playbook_schema() -> dict[str, Any]:
 
 
 def _options(task: str) -> dict[str, Any]:
-    model = operations.load(task).model_json_schema()
+    model = registry.load(task).model_json_schema()
     return {
-        "description": operations.CATALOG[task],
+        "description": registry.summaries()[task],
         "type": "object" if "required" in model else ["object", "null"],
         "additionalProperties": False,
         "required": model.get("required", []),
@@ -62,4 +63,4 @@ def _option(field: dict[str, Any]) -> dict[str, Any]:
     own = {name: value for name, value in field.items() if name in ("type", "enum", "items", "minimum", "maximum")}
     forms = [form for form in field.get("anyOf", [own]) if form.get("type") != "null"]
     forms += [form["items"] for form in forms if "items" in form]  # one value stands for a list of one
-    return {"description": field["description"], "anyOf": [*forms, _TEMPLATE]}
+    return {"description": field.get("description", ""), "anyOf": [*forms, _TEMPLATE]}

@@ -4,7 +4,7 @@ import mmap
 
 import lzf
 
-from remedis.errors import UsageError
+from remedis.core.errors import UsageError
 
 _INTEGER_WIDTHS = {0xC0: 1, 0xC1: 2, 0xC2: 4}
 _LZF = 0xC3
@@ -15,7 +15,7 @@ class Damaged(UsageError):
     """The dump cannot be read on from here."""
 
 
-class Cursor:
+class DumpCursor:
     """Never trusts a length: one that points past the end is refused before anything is allocated."""
 
     def __init__(self, data: mmap.mmap, name: str) -> None:

@@ -4,27 +4,32 @@ import mmap
 import os
 import re
 import stat
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cache
 from typing import BinaryIO
 
 import anycrc
 
-from remedis.rdb.cursor import Cursor, Damaged
+from remedis.rdb.cursor import Damaged, DumpCursor
 from remedis.rdb.memory import Model, allocated, string_size
-from remedis.rdb.values import BLOBS, Value, ValueReader
+from remedis.rdb.values import BLOBS, DumpValueReader, Value
 
 _NEWEST = {b"REDIS": 14, b"VALKEY": 80}
 # For a dump that does not name its writer: the first release with its format.
 _FIRST_RELEASES = {10: (7, 0), 11: (7, 2), 12: (7, 4), 13: (8, 6), 14: (8, 8), 80: (9, 0)}
 _PAGE = 8192
+# Opcodes that only lengths follow: the tables' sizes, a slot's sizes, and a key's idle time (0x6B in Redis Enterprise).
+_LENGTHS_AFTER = {0xFB: 2, 0xF4: 3, 0xF8: 1, 0x6B: 1}
 _WINDOW = 8 * 2**20
 _SHORT = 2**14
 
 
 @dataclass(frozen=True, slots=True)
 class Key:
+    """A key of a dump that is described in full."""
+
     db: int
     name: bytes
     value: Value  # its size includes the key's own
@@ -32,7 +37,7 @@ class Key:
 
 
 @dataclass(slots=True)
-class Page:
+class DumpPage:
     """Consecutive keys of one database. Only the big ones get a record of their own."""
 
     db: int
@@ -51,6 +56,8 @@ def _value_costs() -> list[list[int]]:
 
 
 class Dump:
+    """An RDB file, read from start to end in bounded memory."""
+
     def __init__(self, file: BinaryIO, name: str) -> None:
         status = os.fstat(file.fileno())
         if not stat.S_ISREG(status.st_mode):
@@ -61,7 +68,7 @@ class Dump:
         self.warnings: list[str] = []
         self.facts: dict[bytes, bytes] = {}  # what the dump says of itself
         self._data = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
-        self._cursor = Cursor(self._data, name)
+        self._cursor = DumpCursor(self._data, name)
         self._crc = anycrc.Model("CRC64-REDIS")
         self._checksum = self._summed = 0
         self._read_header()
@@ -76,9 +83,9 @@ class Dump:
     def saved_at_ms(self) -> int | None:
         return int(seconds) * 1000 if re.fullmatch(rb"\d{1,11}", seconds := self.facts.get(b"ctime", b"")) else None
 
-    def pages(self, detail_from: int) -> Iterator[Page]:
+    def pages(self, detail_from: int) -> Iterator[DumpPage]:
         """Keys of at least `detail_from` bytes are described in full. The checksum is checked at the end."""
-        cursor, page, expires_at = self._cursor, Page(0), None
+        cursor, page, expires_at = self._cursor, DumpPage(0), None
         while True:
             if expires_at is None:
                 self._skim(page, detail_from)
@@ -86,7 +93,7 @@ class Dump:
             if code in (0xFE, 0xFF) or len(page.names) >= _PAGE or start - self._summed > _WINDOW:
                 self._sum_up_to(start)
                 yield page
-                page = Page(page.db)
+                page = DumpPage(page.db)
             if code == 0xFF:
                 self._check_ending()
                 return
@@ -101,56 +108,41 @@ class Dump:
                 self._read_key(code, page, expires_at, detail_from)
                 expires_at = None
 
-    def _skim(self, page: Page, detail_from: int) -> None:
-        """Take a run of small keys whose value is one string. Most of a dump is this, so it is all inline."""
+    def _skim(self, page: DumpPage, detail_from: int) -> None:
+        """Take a run of small keys whose value is one string. Most of a dump is this, so the usual case is inline."""
         data, at, names, sizes = self._data, self._cursor.at, page.names, page.sizes
         key_costs, value_costs = self._key_costs, self._value_costs
-        try:
+        # Another type, a long name or value, or the end of the file: `_read_key` tells which.
+        with suppress(IndexError):
             for index in range(len(names), _PAGE):
-                here = at
-                timed = (code := data[here]) == 0xFC
+                code = data[at]
+                here, timed = at, code == 0xFC
                 if timed:
-                    code = data[here := here + 9]
-                if code >= 0xF8:  # the idle time or the frequency, where the server evicts
-                    if code > 0xF9 or (code == 0xF8 and data[here + 1] > 0x80):
-                        break
-                    here += 2 if code == 0xF9 else (2, 3, 6)[data[here + 1] >> 6]
+                    here += 9
                     code = data[here]
-                if (length := data[here + 1]) >= 0x40:
-                    if length >= 0x80:
-                        break
-                    length = (length & 0x3F) << 8 | data[(here := here + 1) + 1]
-                costs, end = value_costs[code], here + 2 + length
-                if (first := data[end]) < 0x40:
-                    size, after = costs[first], end + 1 + first
-                elif first < 0x80:
-                    first = (first & 0x3F) << 8 | data[end + 1]
-                    size, after = costs[first], end + 2 + first
-                elif 0xC0 <= first <= 0xC2 and not code:
-                    size, after = 0, end + (2, 3, 5)[first - 0xC0]
-                elif first == 0xC3:
-                    spans, after = [], end + 1
-                    for _ in "compressed", "whole":
-                        wide = (first := data[after]) >= 0x40
-                        spans.append((first - 0x40) << 8 | data[after + 1] if wide else first)
-                        after += 1 + wide
-                    if spans[0] >= _SHORT:
-                        break
-                    size, after = costs[spans[1]], after + spans[0]
+                if code >= 0xF8:
+                    here = _after_eviction_data(data, here)
+                    code = data[here]
+                length, start = data[here + 1], here + 2
+                if length >= 0x40:
+                    length, start = _short_length(data, here + 1)
+                end = start + length
+                first = data[end]
+                if first < 0x40:
+                    size, after = value_costs[code][first], end + 1 + first
                 else:
+                    size, after = _other_value(data, end, code, value_costs[code])
+                size += key_costs[length]
+                if size >= detail_from:
                     break
-                if (size := size + key_costs[length]) >= detail_from:
-                    break
-                names.append(data[here + 2 : end])
+                names.append(data[start:end])
                 sizes.append(size)
                 if timed:
                     page.with_ttl.append(index)
                 at = after
-        except IndexError:
-            pass  # another type, a long value or the end of the file: the careful path tells which
         self._cursor.skip(at - self._cursor.at)
 
-    def _read_key(self, code: int, page: Page, expires_at: int | None, detail_from: int) -> None:
+    def _read_key(self, code: int, page: DumpPage, expires_at: int | None, detail_from: int) -> None:
         cursor, start = self._cursor, self._cursor.at - 1
         if code > 28 or code in (6, 8):
             raise self._unknown(code, start)
@@ -179,16 +171,9 @@ class Dump:
         cursor = self._cursor
         match code:
             case 0xFA:
-                name, value = cursor.string(), cursor.string()
-                if name in (b"redis-ver", b"valkey-ver", b"ctime") and name not in self.facts:
-                    self.facts[name] = value
-                    self._choose_model()
-            case 0xFB:  # the sizes of the tables
-                cursor.lengths(2)
+                self._note_fact(cursor.string(), cursor.string())
             case 0xF9:  # the key's frequency
                 cursor.skip(1)
-            case 0xF8 | 0x6B:  # the key's idle time, as Redis and as Redis Enterprise write it
-                cursor.length()
             case 0xF7:  # a module's own data
                 cursor.lengths(3)
                 self._values.skip_module_data()
@@ -197,8 +182,6 @@ class Dump:
                 cursor.string_lengths(1 + bool(cursor.length()))
             case 0xF5:  # a library of functions
                 cursor.skip_string()
-            case 0xF4:  # a slot and its sizes
-                cursor.lengths(3)
             case 0xF3 if self._engine == b"VALKEY":  # an import of slots that is under way
                 cursor.skip_string()
                 cursor.lengths(2 * cursor.count())
@@ -207,8 +190,14 @@ class Dump:
                     cursor.skip(4)
                     self._values.skip_module_data()
             case _:
-                return False
+                cursor.lengths(_LENGTHS_AFTER.get(code, 0))
+                return code in _LENGTHS_AFTER
         return True
+
+    def _note_fact(self, name: bytes, value: bytes) -> None:
+        if name in (b"redis-ver", b"valkey-ver", b"ctime") and name not in self.facts:
+            self.facts[name] = value
+            self._choose_model()
 
     def _read_header(self) -> None:
         start = self._data[:9]
@@ -227,7 +216,7 @@ class Dump:
         if not version or version[0] > 100:  # a development build calls itself 255.255.255
             version = _FIRST_RELEASES.get(self._version, (8, 8) if self._too_new else (6, 0))
         model = Model(self._engine == b"VALKEY" or b"valkey-ver" in self.facts, version)
-        self._values = ValueReader(self._cursor, model, valkey_format=self._engine == b"VALKEY")
+        self._values = DumpValueReader(self._cursor, model, valkey_format=self._engine == b"VALKEY")
         self._key_costs = [model.key(length) for length in range(512)]
 
     def _sum_up_to(self, end: int) -> None:
@@ -254,3 +243,35 @@ class Dump:
             self.warnings.append(
                 f"{self.size - cursor.at:,} bytes after the dump were not read; is it an append-only file?"
             )
+
+
+def _after_eviction_data(data: mmap.mmap, at: int) -> int:
+    """A server that evicts stores each key's frequency or idle time before it. Any other opcode is an IndexError."""
+    if data[at] == 0xF9:
+        return at + 2
+    if data[at] != 0xF8 or data[at + 1] > 0x80:
+        raise IndexError
+    return at + (2, 3, 6)[data[at + 1] >> 6]
+
+
+def _short_length(data: mmap.mmap, at: int) -> tuple[int, int]:
+    """A length of one or two bytes, and where it ends. Any other is an IndexError."""
+    first = data[at]
+    if first >= 0x80:
+        raise IndexError
+    return (first, at + 1) if first < 0x40 else ((first & 0x3F) << 8 | data[at + 1], at + 2)
+
+
+def _other_value(data: mmap.mmap, at: int, code: int, costs: Sequence[int]) -> tuple[int, int]:
+    """The memory and the end of a value that is an integer, is compressed, or has 64 bytes or more."""
+    first = data[at]
+    if first >> 6 == 1:
+        length = (first & 0x3F) << 8 | data[at + 1]
+        return costs[length], at + 2 + length
+    if 0xC0 <= first <= 0xC2 and code == 0:
+        return 0, at + (2, 3, 5)[first - 0xC0]
+    if first != 0xC3:
+        raise IndexError
+    compressed, at = _short_length(data, at + 1)
+    whole, at = _short_length(data, at)
+    return costs[whole], at + compressed

@@ -28,6 +28,8 @@ def string_size(length: int) -> int:
 
 @dataclass(frozen=True)
 class Model:
+    """How much memory one release takes for keys and elements."""
+
     valkey: bool
     version: tuple[int, ...]
 

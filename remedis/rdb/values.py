@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from remedis.rdb import packed
-from remedis.rdb.cursor import Cursor
+from remedis.rdb.cursor import DumpCursor
 from remedis.rdb.memory import Model, allocated, string_size
 
 _CHUNK = 2**15  # elements at a time, so that memory does not grow with a key
@@ -38,6 +38,8 @@ _HASH_WITH_TTLS = Blob("hash", "listpackex", packed.listpack, 3)
 
 @dataclass(slots=True)
 class Value:
+    """What a value is and how much memory it takes, without its content."""
+
     type: str
     encoding: str
     size: int
@@ -45,8 +47,10 @@ class Value:
     largest: int | None = 0
 
 
-class ValueReader:
-    def __init__(self, cursor: Cursor, model: Model, *, valkey_format: bool) -> None:
+class DumpValueReader:
+    """Sizes the value at a dump's cursor, and moves past it."""
+
+    def __init__(self, cursor: DumpCursor, model: Model, *, valkey_format: bool) -> None:
         self.model = model
         self._cursor = cursor
         self._valkey_format = valkey_format  # types 22 and up mean different things to the two engines
@@ -63,15 +67,17 @@ class ValueReader:
             return self._blob(BLOBS[code], detail)
         if self._valkey_format and code > 21:
             return self._elements("hash", self._fields_with_ttls(after=True)) if code == 22 else None
+        return self._collection(code, detail)
+
+    def _collection(self, code: int, detail: bool) -> Value | None:
+        cursor = self._cursor
         match code:
             case 1 | 2:
                 return self._elements("list" if code == 1 else "set", self._members(0))
-            case 3:
-                return self._elements("zset", self._members_with_text_scores)
+            case 3 | 5:
+                return self._elements("zset", self._members_with_text_scores if code == 3 else self._members(8))
             case 4:
                 return self._elements("hash", self._fields)
-            case 5:
-                return self._elements("zset", self._members(8))
             case 7:
                 return self._module()
             case 14 | 18:

@@ -3,7 +3,7 @@
 import threading
 import time
 
-from remedis.results import StopReason
+from remedis.core.results import StopReason
 
 
 class Stopped(Exception):
@@ -11,6 +11,8 @@ class Stopped(Exception):
 
 
 class Control:
+    """Whether a run is to stop, because of a signal or of --max-runtime."""
+
     def __init__(self) -> None:
         self.reason: StopReason | None = None
         self._deadline = float("inf")

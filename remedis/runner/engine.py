@@ -4,19 +4,21 @@ from collections.abc import Iterable, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from typing import Any
 
-from remedis.errors import Failure, UsageError
-from remedis.fleet.fleet import Fleet
-from remedis.fleet.host import LOCALHOST, Host, localhost
-from remedis.operations.base import Operation, Run, Scope, Target
-from remedis.results import Report, Result, Table
+from remedis.core.errors import Failure, UsageError
+from remedis.core.results import Report, Result, Table
+from remedis.framework.context import PlanContext, Run, Scope
+from remedis.framework.operation import Impact, Operation, spans_hosts
+from remedis.inventory.fleet import Fleet
+from remedis.inventory.host import LOCALHOST, Host, localhost
 from remedis.runner.control import Control
 from remedis.runner.job import Job
+from remedis.runner.job_planner import JobPlanner, JobSpec
 from remedis.runner.observer import Observer
-from remedis.runner.rollcall import Order, RollCall
+from remedis.runner.serial import in_batches
 from remedis.runner.settings import Settings
-from remedis.server.connection import Session
 from remedis.server.network import Network
-from remedis.state import State
+from remedis.server.session import Session
+from remedis.state.folder import State
 
 _UNLIMITED = 10**6  # a pool starts threads only as it needs them
 Assignment = Mapping[Host, Operation[Any]]
@@ -44,7 +46,7 @@ class Engine:
 
     def assign(self, operation: Operation[Any]) -> Assignment:
         """The operation for each selected host."""
-        if operation.reach is Scope.LOCAL:
+        if operation.behaviour.scope is Scope.LOCAL:
             self._fleet = Fleet(None, [f"redis://{LOCALHOST}"])  # so that no inventory is needed
             return {localhost(): operation}
         if not (hosts := self.fleet.select(self.settings.limit)):
@@ -58,16 +60,17 @@ class Engine:
         with run.resources:
             self._prepare(assigned, run)
             self.observer.task(title or first.task(), run.check)
-            if first.reach is Scope.LOCAL:
-                results = self._in_parallel([Order(op, host, ()) for host, op in assigned.items()], run, {})
+            if first.behaviour.scope is Scope.LOCAL:
+                results = self._in_parallel([JobSpec(op, host, ()) for host, op in assigned.items()], run, {})
             else:
-                results = self._roll(RollCall(assigned, self.fleet, self._network), run)
+                results = self._run_jobs(JobPlanner(assigned, self.fleet, self._network), run)
             self.report.results += results
+            self.report.has_work |= run.has_work
             self._conclude(first, run, results)
         self.report.stopped = self.control.reason
         return results
 
-    def vet(self, assigned: Assignment) -> None:
+    def validate(self, assigned: Assignment) -> None:
         """Raise the UsageError that `run` would, without creating anything."""
         run = Run(self._state, True, self.observer.deliver)
         with run.resources:
@@ -77,10 +80,10 @@ class Engine:
         """Everything that can be refused before a server is touched."""
         hosts_by_operation: dict[int, tuple[Operation[Any], list[Host]]] = {}
         for host, operation in assigned.items():
-            if operation.reach is not Scope.LOCAL:
+            if operation.behaviour.scope is not Scope.LOCAL:
                 _ = host.endpoint, host.sentinel_service
             hosts_by_operation.setdefault(id(operation), (operation, []))[1].append(host)
-        if not run.check and any(operation.keeps_state for operation in assigned.values()):
+        if not run.check and any(each.behaviour.impact is not Impact.REPORTS for each in assigned.values()):
             self._state.prepare()
         for operation, hosts in hosts_by_operation.values():
             try:
@@ -93,38 +96,36 @@ class Engine:
                 self.observer.warning(warning)
 
     def rolling_order(self, assigned: Assignment) -> list[str]:
-        return list(_in_rolling_order(RollCall(assigned, self.fleet, self._network)))
+        return list(_in_rolling_order(JobPlanner(assigned, self.fleet, self._network)))
 
     def close(self) -> None:
         self._network.close()
 
-    def _roll(self, roll_call: RollCall, run: Run) -> list[Result]:
-        selected = list(roll_call.selected)
-        if self.settings.serial and not roll_call.endless:
-            results = self._in_batches(roll_call, run, self.settings.serial)
+    def _run_jobs(self, planner: JobPlanner, run: Run) -> list[Result]:
+        selected = list(planner.selected)
+        if self.settings.serial and not planner.endless:
+            results = self._in_batches(planner, run, self.settings.serial)
         else:
-            results = self._in_parallel(roll_call, run, roll_call.selected, endless=roll_call.endless)
-        self.origins = {name: selected[position[0]] for name, position in roll_call.positions.items()}
-        return sorted(results, key=lambda result: roll_call.positions[result.host])
+            results = self._in_parallel(planner, run, planner.selected, endless=planner.endless)
+        self.origins = {name: selected[position[0]] for name, position in planner.positions.items()}
+        return sorted(results, key=lambda result: planner.positions[result.host])
 
-    def _in_batches(self, roll_call: RollCall, run: Run, size: int) -> list[Result]:
+    def _in_batches(self, planner: JobPlanner, run: Run, size: int) -> list[Result]:
         results: list[Result] = []
-        ordered = list(_in_rolling_order(roll_call).values())
-        for start in range(0, len(ordered), size):
-            batch = ordered[start : start + size]
+        for batch in in_batches(list(_in_rolling_order(planner).values()), [size]):
             if failed := next((result.host for result in results if result.failed), None):
                 message = f"not started, since {failed} failed"
                 batch = [
                     Result(item.operation.task(), item.host.name, "skipped", message)
-                    if isinstance(item, Order)
+                    if isinstance(item, JobSpec)
                     else item
                     for item in batch
                 ]
-            results += self._in_parallel(batch, run, roll_call.selected)
+            results += self._in_parallel(batch, run, planner.selected)
         return results
 
     def _in_parallel(
-        self, items: Iterable[Order | Result], run: Run, selected: Mapping[str, Host], *, endless: bool = False
+        self, items: Iterable[JobSpec | Result], run: Run, selected: Mapping[str, Host], *, endless: bool = False
     ) -> list[Result]:
         """Jobs that never end cannot take turns, so they all run at once."""
         results: list[Result] = []
@@ -144,26 +145,16 @@ class Engine:
                 self.control.stop("SIGINT")  # leaving the pool waits for the jobs, so have them end
                 raise
 
-    def _work(self, order: Order, earlier: list[Future[Result]], run: Run, selected: Mapping[str, Host]) -> Result:
+    def _work(self, spec: JobSpec, earlier: list[Future[Result]], run: Run, selected: Mapping[str, Host]) -> Result:
         wait(earlier)
-        operation = order.operation
+        operation = spec.operation
         session = Session(self._network, budget=self.settings.budget)
-        db, one_shard = operation.database(order.host), operation.reach is Scope.SHARD
-        target = Target(
-            run,
-            self.fleet,
-            session,
-            order.host,
-            order.members,
-            selected,
-            db,
-            one_shard,
-            order.operation.repairs_cluster,
-        )
-        result = Job(operation, target, self.settings, self.control, self.observer).run()
-        if operation.reach is Scope.LOCAL and result.failed:
+        scope, db = operation.behaviour.scope, operation.database(spec.host)
+        context = PlanContext(run, self.fleet, session, spec.host, spec.members, selected, scope, db)
+        result = Job(operation, context, self.settings, self.control, self.observer).run()
+        if operation.behaviour.scope is Scope.LOCAL and result.failed:
             raise UsageError(result.message)  # with no server involved, the input is at fault
-        self.observer.result(result, operation.spans_hosts)
+        self.observer.result(result, spans_hosts(operation))
         return result
 
     def _conclude(self, operation: Operation[Any], run: Run, results: list[Result]) -> None:
@@ -179,11 +170,11 @@ class Engine:
                 self.observer.result(failed, False)
 
 
-def _in_rolling_order(roll_call: RollCall) -> dict[str, Order | Result]:
+def _in_rolling_order(planner: JobPlanner) -> dict[str, JobSpec | Result]:
     """By host: the inventory's order, except that replicas come just before their primary."""
-    items = {(item.host if isinstance(item, Result) else item.host.name): item for item in roll_call}
-    queue: dict[str, Order | Result] = {}
-    for name in sorted(items, key=roll_call.positions.__getitem__):
+    items = {(item.host if isinstance(item, Result) else item.host.name): item for item in planner}
+    queue: dict[str, JobSpec | Result] = {}
+    for name in sorted(items, key=planner.positions.__getitem__):
         item = items[name]
-        queue |= {earlier: items[earlier] for earlier in (*(item.after if isinstance(item, Order) else ()), name)}
+        queue |= {earlier: items[earlier] for earlier in (*(item.after if isinstance(item, JobSpec) else ()), name)}
     return queue

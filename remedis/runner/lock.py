@@ -10,10 +10,11 @@ import re
 import select
 import time
 
-from remedis.errors import Failure, Refused
-from remedis.fleet.keyspace import Keyspace
-from remedis.results import Finding
-from remedis.server.connection import Server
+from remedis.core.errors import CommandError, Failure
+from remedis.core.results import Finding
+from remedis.keyspace.keyspace import ReadOnlyKeyspace
+from remedis.server.connection import ReadOnlyServer
+from remedis.server.link import Link
 from remedis.server.protocol import Argument, ErrorReply, pack
 from remedis.server.refusals import explain
 
@@ -30,11 +31,11 @@ class Lock:
         self._token = os.urandom(8).hex()
         # A server can go on counting a subscription that we have lost. This channel tells ours from a rival's.
         self._own_channel = f"remedis:run:{self._token}"
-        self._by_name: list[Server] = []
-        self._subscribers: dict[Server, Server] = {}  # by the job's own connection to each primary
+        self._by_name: list[Link] = []
+        self._subscribers: dict[ReadOnlyServer, Link] = {}  # by the job's own connection to each primary
         self._asked_at = 0.0
 
-    def acquire(self, keyspace: Keyspace) -> Finding | None:
+    def acquire(self, keyspace: ReadOnlyKeyspace) -> Finding | None:
         """Take the lock, or take it again after a fault. Returns a warning where it cannot be had."""
         for _ in range(_TRIES):
             self.release()
@@ -42,7 +43,7 @@ class Lock:
                 # Each node counts only its own subscribers, and any node can fail over.
                 if all(self._alone_on(primary) for primary in keyspace.primaries):
                     return None
-            except Refused as refusal:
+            except CommandError as refusal:
                 if not refusal.forbidden:
                     raise
                 self.release()
@@ -86,8 +87,8 @@ class Lock:
         while self._subscribers:
             self._subscribers.popitem()[1].close()
 
-    def _alone_on(self, primary: Server) -> bool:
-        holder = self._subscribers[primary] = Server(primary.endpoint, primary.session)
+    def _alone_on(self, primary: ReadOnlyServer) -> bool:
+        holder = self._subscribers[primary] = Link(primary.endpoint, primary.session)
         if not self._subscribe(holder):
             self._by_name.append(holder)
             prefix, own = f"{self._channel}:".encode(), self._token.encode()
@@ -98,18 +99,18 @@ class Lock:
         _, everyone, _, ours = primary.call("PUBSUB", "NUMSUB", self._channel, self._own_channel)
         return bool(everyone == ours)
 
-    def _subscribe(self, holder: Server) -> bool:
+    def _subscribe(self, holder: Link) -> bool:
         try:
             _send(holder, "SUBSCRIBE", self._channel, self._own_channel)
             holder.wire().receive(1)  # each channel has a reply of its own
-        except Refused as refusal:
+        except CommandError as refusal:
             if refusal.code != "OOM":
                 raise
             return False
         return True
 
 
-def _send(holder: Server, *command: Argument) -> None:
+def _send(holder: Link, *command: Argument) -> None:
     wire = holder.wire()
     wire.send(pack([command]))
     if isinstance(reply := wire.receive(1)[0], ErrorReply):

@@ -1,7 +1,7 @@
 """How a run tells the outside what is happening."""
 
-from remedis.operations.events import Delivery, Progress
-from remedis.results import Finding, Result, Table
+from remedis.core.results import Finding, Result, Table
+from remedis.framework.events import Delivery, Progress
 
 
 class Observer:

@@ -2,15 +2,17 @@
 
 from collections import Counter
 
-from remedis.operations.events import Changes, Effect, Summary, Tally
-from remedis.results import Change, Diff, Finding, Result, Table
-from remedis.state import State
-from remedis.text import show_all
+from remedis.core.results import Change, Diff, Finding, Result, Table
+from remedis.core.text import show_all
+from remedis.framework.events import Changes, Effect, Summary, Tally
+from remedis.state.folder import State
 
 MAX_LISTED = 1000
 
 
 class Recorder:
+    """Collects the changes, counts, findings and tables of one job."""
+
     def __init__(self, result: Result, audit: State | None) -> None:
         self.result = result
         self.changes = 0

@@ -4,10 +4,24 @@ from typing import Annotated, Self
 
 from pydantic import Field, model_validator
 
-from remedis.options import Duration, File, Folder, Metavar, Options, Period, Positive, Repeated, Text, Url, as_typed
+from remedis.core.options import (
+    Duration,
+    File,
+    Folder,
+    Metavar,
+    Options,
+    Period,
+    Positive,
+    Repeated,
+    Text,
+    Url,
+    as_typed,
+)
 
 
 class Settings(Options):
+    """Which hosts to work on, whether to write, and at what pace."""
+
     inventory: Annotated[File, Metavar("PATH")] | None = Field(
         None,
         description="An Ansible inventory, file or folder (default: $REMEDIS_INVENTORY, then ./inventory).",

@@ -4,12 +4,13 @@ import time
 from collections import deque
 from collections.abc import Callable, Sequence
 
-from remedis.fleet.members import replicas_in
+from remedis.core.text import count
+from remedis.core.units import format_duration
+from remedis.keyspace.members import replicas_in
 from remedis.runner.control import Control
 from remedis.runner.settings import Settings
-from remedis.server.connection import Server, Session
-from remedis.text import count
-from remedis.units import format_duration
+from remedis.server.connection import ReadOnlyServer
+from remedis.server.session import Session
 
 POLL = 0.1
 _LONGEST_REST = 10.0  # a batch that took far longer than any budget was held up by something else
@@ -17,12 +18,14 @@ _ACK_PERIOD = 1.1  # how often a replica reports its offset when nobody asks
 
 
 class Throttle:
+    """Holds one job to --duty, --max-lag and --pause-file."""
+
     def __init__(self, settings: Settings, control: Control, session: Session, say: Callable[[str], None]) -> None:
         self._settings = settings
         self._control = control
         self._session = session
         self._say = say
-        self._watches: dict[Server, _Watch] = {}
+        self._health: dict[ReadOnlyServer, _PrimaryHealth] = {}
         self._busy = 0.0
         self._rested_at = time.monotonic()
         self._polled_at = 0.0
@@ -34,7 +37,7 @@ class Throttle:
             self._control.wait(min(owed, _LONGEST_REST))
         self._busy, self._rested_at = self._session.busy, time.monotonic()
 
-    def wait(self, written_to: Sequence[Server]) -> None:
+    def wait(self, written_to: Sequence[ReadOnlyServer]) -> None:
         """Return when there is no reason to wait, or raise Stopped."""
         self._control.sleep()
         if time.monotonic() - self._polled_at < POLL:
@@ -44,20 +47,20 @@ class Throttle:
             self._control.sleep(POLL)
         self._polled_at = time.monotonic()
 
-    def _reason(self, written_to: Sequence[Server]) -> str | None:
+    def _reason(self, written_to: Sequence[ReadOnlyServer]) -> str | None:
         if (pause_file := self._settings.pause_file) and pause_file.exists():
             return f"{pause_file} exists"
         for server in written_to:
-            watch = self._watches.setdefault(server, _Watch(server))
-            if reason := watch.replica_lag(self._settings.max_lag) or watch.growing_backlog():
+            health = self._health.setdefault(server, _PrimaryHealth(server))
+            if reason := health.replica_lag(self._settings.max_lag) or health.growing_backlog():
                 return reason
         return None
 
 
-class _Watch:
+class _PrimaryHealth:
     """The health of one primary. Lag is the age of the oldest write that a replica has not confirmed."""
 
-    def __init__(self, server: Server) -> None:
+    def __init__(self, server: ReadOnlyServer) -> None:
         self._server = server
         self._offsets: deque[tuple[int, float]] = deque()
         self._writes = 0
@@ -72,8 +75,8 @@ class _Watch:
         if slowest["state"] != "online":
             return f"{name} is synchronising"
         offset, confirmed = int(info["master_repl_offset"]), int(slowest["offset"])
-        if self._writes != self._server.writes:
-            self._writes = self._server.writes
+        if self._writes != self._server.link.writes:
+            self._writes = self._server.link.writes
             # WAIT makes the replicas report at once.
             asked = self._server.attempt("WAIT", len(replicas), 1) is not None
             self._offsets.append((offset, now if asked else now + _ACK_PERIOD))

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Sequence
 from itertools import count as numbers
 from itertools import islice
 
-from remedis.fleet.cluster import read_nodes, slot_of
+from remedis.keyspace.cluster import read_nodes, slot_of
 from remedis.sandbox.servers import LocalServer
 from remedis.server.protocol import Argument, Command
 

@@ -12,19 +12,22 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 
 from remedis.sandbox.servers import HOST, LocalServer
-from remedis.server.connection import Server, Session
 from remedis.server.endpoint import Endpoint
+from remedis.server.link import Link
 from remedis.server.protocol import pack
+from remedis.server.session import Session
 
 
 @dataclass
-class Pause:
+class WorstPause:
+    """The longest that a ping waited for its reply."""
+
     worst: float = 0.0  # seconds; known once the block has ended
 
 
 @contextmanager
-def pinging(*servers: LocalServer) -> Iterator[Pause]:
-    pause, pingers = Pause(), []
+def pinging(*servers: LocalServer) -> Iterator[WorstPause]:
+    pause, pingers = WorstPause(), []
     for server in servers:
         command = [sys.executable, "-m", __name__, str(server.port)]
         pingers.append(pinger := subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, bufsize=0))
@@ -38,7 +41,7 @@ def pinging(*servers: LocalServer) -> Iterator[Pause]:
 
 
 def _ping_until_input_ends(port: int) -> None:
-    wire = Server(Endpoint(HOST, port, password=sys.stdin.readline().strip() or None), Session()).wire()
+    wire = Link(Endpoint(HOST, port, password=sys.stdin.readline().strip() or None), Session()).wire()
     ping, worst = pack([("PING",)]), 0.0
     sys.stdout.write("ready\n")
     sys.stdout.flush()

@@ -13,12 +13,14 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, Self
 
-from remedis.errors import Failure, UsageError
-from remedis.fleet.cluster import SLOTS, read_nodes
+from remedis.core.errors import Failure, UsageError
+from remedis.keyspace.cluster import SLOTS, read_nodes
 from remedis.server.conf import join_words
-from remedis.server.connection import Server, Session
+from remedis.server.connection import Server
 from remedis.server.endpoint import Endpoint
+from remedis.server.link import Link
 from remedis.server.protocol import Argument
+from remedis.server.session import Session
 
 HOST = "127.0.0.1"
 _BUS_OFFSET = 10_000
@@ -49,6 +51,8 @@ def wait_until(condition: Callable[[], object], what: str, seconds: float = 30.0
 
 
 class LocalServer:
+    """One server process of a sandbox, and a client for it."""
+
     def __init__(self, name: str, folder: Path, port: int, command: list[str], password: str | None) -> None:
         self.name = name
         self.folder = folder
@@ -64,9 +68,7 @@ class LocalServer:
         return f"redis://{f':{self.password}@' if self.password else ''}{HOST}:{self.port}"
 
     def connect(self, db: int = 0) -> Server:
-        return Server(
-            Endpoint(HOST, self.port, password=self.password), Session(may_write=True, name="application"), db
-        )
+        return Server(Link(Endpoint(HOST, self.port, password=self.password), Session(name="application"), db))
 
     def call(self, *command: Argument) -> Any:
         return self.client.call(*command)
@@ -212,7 +214,8 @@ class Sandbox:
         lines = []
         for group, servers in groups.items():
             lines += [f"[{group}]", *(f"{server.name} redis_port={server.port}" for server in servers), ""]
-        lines += ["[all:vars]", f"ansible_host={HOST}", *["ansible_connection=local"] * file_access]
+        lines += ["[all:vars]", f"ansible_host={HOST}"]
+        lines += ["ansible_connection=local"] if file_access else []
         lines += [f"redis_password={self.password!r}"] if self.password else []
         (path := self.folder / "inventory.ini").write_text("\n".join(lines) + "\n")
         return path

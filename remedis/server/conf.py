@@ -5,8 +5,8 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from pathlib import PurePosixPath
 
-from remedis.server.machine import FileTrouble
-from remedis.text import parse_name, quote
+from remedis.core.errors import FileAccessError, UnusableConfig
+from remedis.core.text import parse_name, quote
 
 MAX_INCLUDE_DEPTH = 16
 MAX_FILES = 1000
@@ -65,6 +65,8 @@ def lines_of(text: str) -> list[str]:
 
 @dataclass(frozen=True)
 class Directive:
+    """One line of a config file that sets something."""
+
     name: str  # canonical
     arguments: list[str]
     path: str
@@ -80,9 +82,9 @@ def directives_in(text: str, path: str) -> Iterator[Directive]:
         try:
             words = split_words(line)
         except ValueError as error:
-            raise FileTrouble(f"the server could not start with line {path}:{index + 1}: {error}") from None
+            raise UnusableConfig(f"the server could not start with line {path}:{index + 1}: {error}") from None
         if line.startswith("\ufeff"):
-            raise FileTrouble(f"the server could not start with {path}: it begins with a byte order mark")
+            raise UnusableConfig(f"the server could not start with {path}: it begins with a byte order mark")
         if words:
             yield Directive(canonical(words[0]), words[1:], path, index)
 
@@ -110,7 +112,7 @@ class Configuration:
                 or len(configuration.directives) > 10**6
                 or len(configuration.texts) > MAX_FILES
             ):
-                raise FileTrouble(f"{path} is included too deeply, or includes itself")
+                raise FileAccessError(f"{path} is included too deeply, or includes itself")
             if path not in configuration.texts:
                 configuration.texts[path] = read(path)
             found = list(directives_in(configuration.texts[path], path))

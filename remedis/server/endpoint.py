@@ -14,7 +14,9 @@ class Tls:
 
 
 @dataclass(frozen=True)
-class SshTarget:
+class SshLogin:
+    """A machine, and how to log in to it by SSH."""
+
     host: str
     port: int | None = None
     user: str | None = None
@@ -25,13 +27,15 @@ class SshTarget:
 
 @dataclass(frozen=True)
 class Endpoint:
+    """A server's address and login."""
+
     host: str
     port: int = 6379
     socket: str | None = None
     username: str | None = field(default=None, repr=False)
     password: str | None = field(default=None, repr=False)
     tls: Tls | None = None
-    tunnel: SshTarget | None = None
+    tunnel: SshLogin | None = None
     # From redis://WORD@host, where the word may be a password. It is not shown until a login has proved it a name.
     username_is_guess: bool = False
 

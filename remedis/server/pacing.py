@@ -14,7 +14,7 @@ _AIM = 0.6
 
 
 @dataclass(slots=True)
-class Step:
+class RunningBatch:
     """One batch while it runs."""
 
     size: int  # how many elements it may take
@@ -30,7 +30,7 @@ class Pacer:
     busy: float = 0.0
     longest: float = 0.0
     rest: Callable[[], None] = lambda: None  # the runner's way to keep to --duty
-    running: list[Step] = field(default_factory=list)
+    running: list[RunningBatch] = field(default_factory=list)
 
     def charge(self, seconds: float, *, to_batch: bool = True) -> None:
         self.busy += seconds
@@ -71,9 +71,9 @@ class Batches:
         return self._size.value
 
     @contextmanager
-    def step(self) -> Iterator[Step]:
+    def step(self) -> Iterator[RunningBatch]:
         """One batch: the requests that are sent inside the `with` block."""
-        running, step = self._pacer.running, Step(self.size, self.size)
+        running, step = self._pacer.running, RunningBatch(self.size, self.size)
         running.append(step)
         try:
             yield step
@@ -82,7 +82,7 @@ class Batches:
         self._size.observe(step.seconds, step.done)
         self._pacer.rest()
 
-    def steps(self) -> Iterator[Step]:
+    def steps(self) -> Iterator[RunningBatch]:
         """Batches without end, for work that follows a cursor or drains a queue."""
         while True:
             with self.step() as step:

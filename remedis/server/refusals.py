@@ -2,7 +2,7 @@
 
 import re
 
-from remedis.errors import Disrupted, Failure, Refused
+from remedis.core.errors import CommandError, Failure, Loading, TransientError
 from remedis.server.endpoint import Endpoint
 from remedis.server.protocol import ErrorReply
 
@@ -26,9 +26,10 @@ def explain(reply: ErrorReply, endpoint: Endpoint) -> Failure:
     said = re.sub(r",? with args beginning with.*", "", str(reply), flags=re.DOTALL)
     user = endpoint.username or "default"
     if reply.code in _PASSING:
-        return Disrupted(f"{endpoint.address} {_PASSING[reply.code]}")
+        kind = Loading if reply.code == "LOADING" else TransientError
+        return kind(f"{endpoint.address} {_PASSING[reply.code]}")
     if "replica instances" in said or "only with masters" in said:
-        return Disrupted(f"{endpoint.address} {_PASSING['READONLY']}")
+        return TransientError(f"{endpoint.address} {_PASSING['READONLY']}")
     match reply.code:
         case "NOAUTH":
             message = f"the server wants a password. Set {_PASSWORD_CURE}."
@@ -47,7 +48,7 @@ def explain(reply: ErrorReply, endpoint: Endpoint) -> Failure:
             message = "the server is over maxmemory and refuses this write. Free memory, then run again."
         case _:
             message = f"the server said: {said}"
-    return Refused(message, said)
+    return CommandError(message, said)
 
 
 def _grant(said: str, user: str) -> str:

@@ -14,8 +14,8 @@ from urllib.parse import urlsplit
 
 import paramiko
 
-from remedis.errors import Failure, Unreachable
-from remedis.server.endpoint import Endpoint, SshTarget
+from remedis.core.errors import Failure, Unreachable
+from remedis.server.endpoint import Endpoint, SshLogin
 from remedis.server.known_hosts import known_keys
 from remedis.server.ssh_config import SshSettings, look_up
 
@@ -29,14 +29,16 @@ logging.getLogger("paramiko").addHandler(logging.NullHandler())  # else it print
 
 
 @dataclass
-class _Link:
+class _SshConnection:
+    """The connection to one machine, or the failure that it met."""
+
     client: paramiko.SSHClient | None = None
     failure: Failure | None = None
     lock: threading.RLock = field(default_factory=threading.RLock)  # a jump host may name itself
     sessions: threading.Semaphore = field(default_factory=lambda: threading.Semaphore(_SESSIONS))
 
 
-class _HostKeys(paramiko.MissingHostKeyPolicy):
+class _HostKeyPolicy(paramiko.MissingHostKeyPolicy):
     """paramiko's own check remembers one key of each type, where known_hosts may list several."""
 
     def __init__(self, known: list[paramiko.PKey]) -> None:
@@ -61,6 +63,8 @@ class _HostKeys(paramiko.MissingHostKeyPolicy):
 
 
 class _Transport(paramiko.Transport):
+    """A transport that never prompts."""
+
     def auth_interactive_dumb(self, *_: Any, **__: Any) -> list[str]:
         """paramiko would ask for a second factor on standard input, from any thread."""
         raise Failure("the SSH server wants a password or a second factor after the key, which remedis cannot give")
@@ -96,13 +100,13 @@ class SshPool:
 
     def __init__(self, timeout: float) -> None:
         self._timeout = timeout
-        self._links: dict[SshTarget, _Link] = {}
+        self._connections: dict[SshLogin, _SshConnection] = {}
 
-    def run(self, target: SshTarget, command: str, stdin: bytes, timeout: float) -> tuple[int, bytes, bytes]:
+    def run(self, login: SshLogin, command: str, stdin: bytes, timeout: float) -> tuple[int, bytes, bytes]:
         command = shlex.join([*_UNTIL_INPUT_ENDS, command])
-        transport = self._transport(target)
+        transport = self._transport(login)
         try:
-            with self._links[target].sessions, transport.open_session(timeout=timeout) as channel:
+            with self._connections[login].sessions, transport.open_session(timeout=timeout) as channel:
                 channel.settimeout(timeout)
                 channel.exec_command(command.encode(errors="surrogateescape"))  # a path need not be UTF-8
                 with suppress(OSError):  # a login shell that refuses us reads no input
@@ -114,13 +118,13 @@ class SshPool:
                     raise EOFError("the command was cut off")
                 return channel.exit_status, output, errors
         except (OSError, EOFError, paramiko.SSHException) as error:
-            raise Failure(f"SSH to {target.host} failed: {str(error) or 'no answer in time'}") from None
+            raise Failure(f"SSH to {login.host} failed: {str(error) or 'no answer in time'}") from None
 
-    def tunnel(self, target: SshTarget, endpoint: Endpoint) -> socket.socket:
+    def tunnel(self, login: SshLogin, endpoint: Endpoint) -> socket.socket:
         """A real socket, since TLS and the reply parser need one, that is pumped through a channel."""
         if endpoint.socket:
             raise Failure("redis_tunnel cannot reach a Unix socket; use redis_port")
-        channel = self._forward(target, endpoint.host, endpoint.port)
+        channel = self._forward(login, endpoint.host, endpoint.port)
         ours, theirs = socket.socketpair()
 
         def pump(read: Callable[[int], bytes], write: Callable[[bytes], None]) -> None:
@@ -137,47 +141,47 @@ class SshPool:
         return ours
 
     def close(self) -> None:
-        for link in reversed(self._links.values()):
-            if link.client:
-                link.client.close()
+        for connection in reversed(self._connections.values()):
+            if connection.client:
+                connection.client.close()
 
-    def _forward(self, via: SshTarget, host: str, port: int, jumps: int = 0) -> paramiko.Channel:
+    def _forward(self, via: SshLogin, host: str, port: int, jumps: int = 0) -> paramiko.Channel:
         transport = self._transport(via, jumps)
         try:
             return transport.open_channel("direct-tcpip", (host, port), ("127.0.0.1", 0), timeout=self._timeout)
         except (OSError, EOFError, paramiko.SSHException) as error:
             cause = getattr(error, "text", error)
-            hint = ". If Redis listens on loopback only, set redis_host=127.0.0.1" * (
-                not jumps and not host.startswith("127.")
-            )
+            hint = ""
+            if not jumps and not host.startswith("127."):
+                hint = ". If Redis listens on loopback only, set redis_host=127.0.0.1"
             raise Unreachable(f"cannot connect to {host}:{port} through {via.host}: {cause}{hint}") from None
 
-    def _transport(self, target: SshTarget, jumps: int = 0) -> paramiko.Transport:
-        link = self._links.setdefault(target, _Link())
-        if jumps > _MAX_JUMPS or not link.lock.acquire(timeout=self._timeout * 10):
-            raise Failure(f"the ProxyJump settings for {target.host} go round in a circle")
+    def _transport(self, login: SshLogin, jumps: int = 0) -> paramiko.Transport:
+        connection = self._connections.setdefault(login, _SshConnection())
+        if jumps > _MAX_JUMPS or not connection.lock.acquire(timeout=self._timeout * 10):
+            raise Failure(f"the ProxyJump settings for {login.host} go round in a circle")
         try:
-            if link.failure:  # a dead machine costs one timeout, however many servers it has
-                raise link.failure
-            transport = link.client and link.client.get_transport()
+            if connection.failure:  # a dead machine costs one timeout, however many servers it has
+                raise connection.failure
+            transport = connection.client and connection.client.get_transport()
             if not (transport and transport.is_active()):
                 try:
-                    link.client = self._connect(target, jumps)
+                    connection.client = self._connect(login, jumps)
                 except Failure as failure:
-                    link.failure = None if link.client else failure
+                    connection.failure = None if connection.client else failure
                     raise
-                transport = link.client.get_transport()
+                transport = connection.client.get_transport()
             assert transport
             return transport
         finally:
-            link.lock.release()
+            connection.lock.release()
 
-    def _connect(self, target: SshTarget, jumps: int) -> paramiko.SSHClient:
-        settings = look_up(target)
+    def _connect(self, login: SshLogin, jumps: int) -> paramiko.SSHClient:
+        settings = look_up(login)
         host, port, files = settings.hostname, settings.port, settings.key_files
         name = host if port == 22 else f"[{host}]:{port}"
         client = _Client(settings.agent)
-        host_keys = _HostKeys(known_keys(settings.host_key_name, settings.known_hosts_files))
+        host_keys = _HostKeyPolicy(known_keys(settings.host_key_name, settings.known_hosts_files))
         client.set_missing_host_key_policy(host_keys)
         only_these = bool(files) and settings.identities_only
         try:
@@ -186,7 +190,7 @@ class SshPool:
                 port,
                 settings.user,
                 key_filename=files or None,  # type: ignore[arg-type]
-                sock=self._route(target, settings, jumps),
+                sock=self._route(login, settings, jumps),
                 timeout=self._timeout,
                 banner_timeout=self._timeout * 2,
                 # With IdentitiesOnly, ssh still asks the agent for a key whose file it cannot use itself.
@@ -206,17 +210,17 @@ class SshPool:
                 transport.sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         return client
 
-    def _route(self, target: SshTarget, settings: SshSettings, jumps: int) -> Any:
+    def _route(self, login: SshLogin, settings: SshSettings, jumps: int) -> Any:
         """The channel or socket that leads to the machine; None to connect directly."""
         if not settings.proxy_jump:
             return _Proxy(settings.proxy_command) if settings.proxy_command else None
         earlier, _, last = settings.proxy_jump.rpartition(",")
         hop = urlsplit("ssh://" + last.strip().removeprefix("ssh://"))
-        options = [(name, value) for name, value in target.options if name == "configfile"]
+        options = [(name, value) for name, value in login.options if name == "configfile"]
         options.append(("userknownhostsfile", " ".join(map(str, settings.known_hosts_files))))
         if earlier:
             options.append(("proxyjump", earlier))
-        via = SshTarget(hop.hostname or "", hop.port, hop.username, options=tuple(options))
+        via = SshLogin(hop.hostname or "", hop.port, hop.username, options=tuple(options))
         return self._forward(via, settings.hostname, settings.port, jumps + 1)
 
 

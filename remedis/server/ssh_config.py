@@ -10,8 +10,8 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from remedis.errors import Failure
-from remedis.server.endpoint import SshTarget
+from remedis.core.errors import Failure
+from remedis.server.endpoint import SshLogin
 
 _TIMEOUT = 30  # seconds; `Match exec` can run anything
 # ssh lists these among others when no key is named. paramiko looks for the usual keys by itself.
@@ -34,18 +34,18 @@ class SshSettings:
     proxy_command: str | None
 
 
-def look_up(target: SshTarget) -> SshSettings:
+def look_up(login: SshLogin) -> SshSettings:
     # ProxyCommand and Match exec hand the name to a shell, and a peer's name comes from a server.
-    if not re.fullmatch(r"[\w:][\w.:%+@/-]*", target.host):
-        raise Failure(f"{target.host!r} is not a host name that SSH can use")
-    if target.key_file and not Path(target.key_file).expanduser().is_file():
-        raise Failure(f"ansible_ssh_private_key_file: there is no file {target.key_file}")
-    listed = _resolve(target)
+    if not re.fullmatch(r"[\w:][\w.:%+@/-]*", login.host):
+        raise Failure(f"{login.host!r} is not a host name that SSH can use")
+    if login.key_file and not Path(login.key_file).expanduser().is_file():
+        raise Failure(f"ansible_ssh_private_key_file: there is no file {login.key_file}")
+    listed = _resolve(login)
     first = dict(reversed(listed))  # the first mention wins, as in ssh
-    hostname, port = first.get("hostname", target.host), int(first.get("port", 22))
+    hostname, port = first.get("hostname", login.host), int(first.get("port", 22))
     user = first.get("user") or getpass.getuser()
-    tokens = {"h": hostname, "n": target.host, "p": port, "r": user, "%": "%", "d": Path.home()}
-    tokens["k"] = first.get("hostkeyalias", target.host)
+    tokens = {"h": hostname, "n": login.host, "p": port, "r": user, "%": "%", "d": Path.home()}
+    tokens["k"] = first.get("hostkeyalias", login.host)
 
     def expand(text: str) -> str:
         return re.sub("%(.)", lambda token: str(tokens.get(token[1], token[0])), text)
@@ -55,7 +55,7 @@ def look_up(target: SshTarget) -> SshSettings:
 
     keys = [value for name, value in listed if name == "identityfile"]
     keys = [] if set(keys) >= _DEFAULT_KEYS else keys
-    key_files = [_path(expand(key)) for key in ([target.key_file, *keys] if target.key_file else keys)]
+    key_files = [_path(expand(key)) for key in ([login.key_file, *keys] if login.key_file else keys)]
     known_hosts = [
         *first.get("userknownhostsfile", "~/.ssh/known_hosts ~/.ssh/known_hosts2").split(),
         *first.get("globalknownhostsfile", "/etc/ssh/ssh_known_hosts").split(),
@@ -74,10 +74,10 @@ def look_up(target: SshTarget) -> SshSettings:
     )
 
 
-def _resolve(target: SshTarget) -> list[tuple[str, str]]:
-    given = [(name, str(value)) for name, value in (("port", target.port), ("user", target.user)) if value]
-    given += [(name, value) for name, value in target.options if name != "configfile"]
-    config_file = _config_file(target)
+def _resolve(login: SshLogin) -> list[tuple[str, str]]:
+    given = [(name, str(value)) for name, value in (("port", login.port), ("user", login.user)) if value]
+    given += [(name, value) for name, value in login.options if name != "configfile"]
+    config_file = _config_file(login)
     if not shutil.which("ssh"):
         if config_file or Path("~/.ssh/config").expanduser().exists():
             raise Failure("reading an SSH config file needs the program ssh; install the OpenSSH client")
@@ -86,20 +86,20 @@ def _resolve(target: SshTarget) -> list[tuple[str, str]]:
     words += [f"-o{name} {value}" for name, value in given]
     try:
         done = subprocess.run(
-            [*words, "--", target.host], capture_output=True, stdin=subprocess.DEVNULL, timeout=_TIMEOUT
+            [*words, "--", login.host], capture_output=True, stdin=subprocess.DEVNULL, timeout=_TIMEOUT
         )
     except subprocess.TimeoutExpired:
-        raise Failure(f"`ssh -G {target.host}` gave no answer in time") from None
+        raise Failure(f"`ssh -G {login.host}` gave no answer in time") from None
     if done.returncode:
         said = os.fsdecode(done.stderr).strip().partition("\n")[0].strip()
-        raise Failure(f"cannot read the SSH settings for {target.host}: {said}")
+        raise Failure(f"cannot read the SSH settings for {login.host}: {said}")
     lines = (line.partition(" ") for line in os.fsdecode(done.stdout).splitlines())
     return [(name, value) for name, _, value in lines]
 
 
-def _config_file(target: SshTarget) -> str | None:
+def _config_file(login: SshLogin) -> str | None:
     """What to give ssh's -F, if anything."""
-    if named := dict(target.options).get("configfile"):
+    if named := dict(login.options).get("configfile"):
         if named != "none" and not Path(named).expanduser().exists():
             raise Failure(f"there is no SSH config file {named}")
         return str(Path(named).expanduser())

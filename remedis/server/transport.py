@@ -12,7 +12,7 @@ import redis
 from redis.backoff import NoBackoff
 from redis.retry import Retry
 
-from remedis.errors import Failure
+from remedis.core.errors import Failure
 from remedis.server.endpoint import Endpoint
 from remedis.server.protocol import ErrorReply
 

@@ -9,7 +9,7 @@ from typing import Any
 import hiredis
 import redis
 
-from remedis.errors import Disrupted, Failure, Unreachable
+from remedis.core.errors import Failure, TransientError, Unreachable
 from remedis.server.endpoint import Endpoint
 from remedis.server.protocol import ErrorReply
 from remedis.server.refusals import explain
@@ -68,12 +68,12 @@ class Wire:
         hint = "redis_tls_cert" if self._endpoint.tls else "redis_tls, if it wants TLS"
         return Unreachable(f"{cause}. Check that the server is up, and {hint}.")
 
-    def _lost(self, error: BaseException) -> Disrupted:
+    def _lost(self, error: BaseException) -> TransientError:
         with suppress(OSError):
             # Drop what is still unsent, or the kernel could deliver a write after we have looked again.
             self.socket.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
         self.close()
-        return Disrupted(f"lost the connection to {self._endpoint.address}: {_cause(error)}")
+        return TransientError(f"lost the connection to {self._endpoint.address}: {_cause(error)}")
 
     def _not_redis(self) -> Failure:
         return Failure(f"{self._endpoint.address} does not speak the Redis protocol; check the port")

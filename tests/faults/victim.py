@@ -11,7 +11,7 @@ import time
 import traceback
 from contextlib import suppress
 
-from remedis import operations
+from remedis.framework import registry
 from tests.support.cli import Outcome, remedis
 
 # A command that writes, as an argument or as a quoted word in a script.
@@ -21,7 +21,7 @@ _WRITE = re.compile(
 )
 _PATIENCE = 120  # seconds
 _FORKS = multiprocessing.get_context("forkserver")
-_FORKS.set_forkserver_preload([__name__, *(operations.load(task).__module__ for task in operations.CATALOG)])
+_FORKS.set_forkserver_preload([__name__, *(registry.load(task).__module__ for task in registry.summaries())])
 _sendall = socket.socket.sendall
 
 

@@ -3,15 +3,15 @@
 from dataclasses import fields
 
 import remedis
-from remedis import operations
 from remedis.cli import catalog
+from remedis.core.results import Change, Finding, Report, Result
+from remedis.framework import registry
 from remedis.playbook.model import PLAY_KEYS, STEP_KEYS
-from remedis.results import Change, Finding, Report, Result
 
 
 def public_names():
     names = []
-    for command in map(catalog.load, catalog.SUMMARIES):
+    for command in map(catalog.load, catalog.summaries()):
         names.append(f"task {command.name}" + " with shared flags" * command.on_fleet)
         for owner, flags in ((command.name, command.own_flags), ("shared", command.shared_flags)):
             for flag in flags:
@@ -22,5 +22,16 @@ def public_names():
         f"json {model.__name__.lower()}.{field.name}" for model in (Result, Change, Finding) for field in fields(model)
     ]
     names += [f"play {key}" for key in PLAY_KEYS] + [f"step {key}" for key in STEP_KEYS]
-    api = ["run", "play", "UsageError", "Report", "Result", "Change", "Finding", *map(str.title, operations.CATALOG)]
+    api = [
+        "run",
+        "play",
+        "UsageError",
+        "Report",
+        "Result",
+        "Change",
+        "Finding",
+        *map(registry.class_name, registry.BUILT_IN),
+    ]
+    api += ["collection", "Operation", "KeyOperation", "PlanContext", "ApplyContext", "Scope", "Impact", "PlanAgain"]
+    api += ["Step", "Progress", "Changes", "Tally", "Table", "Failure"]
     return sorted({*names, *(f"python {name}" for name in api if hasattr(remedis, name))})

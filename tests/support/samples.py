@@ -1,6 +1,6 @@
 """The data that the files in tests/samples were made from."""
 
-from remedis.fleet.cluster import read_nodes
+from remedis.keyspace.cluster import read_nodes
 
 
 def load_archived(db):

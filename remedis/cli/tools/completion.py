@@ -1,11 +1,13 @@
+"""The `completion` command."""
+
 from typing import Any, Literal
 
 from pydantic import Field
 
-from remedis.assets import render
 from remedis.cli import catalog
-from remedis.cli.command import Command
-from remedis.options import Options
+from remedis.cli.command import CliCommand
+from remedis.core.assets import render
+from remedis.core.options import Options
 from remedis.output.screen import Screen
 
 
@@ -17,12 +19,12 @@ class Completion(Options):
 
 def _completion(given: dict[str, Any], screen: Screen) -> int:
     shell, tasks = Completion.of(given).shell, {}
-    for command in map(catalog.load, catalog.SUMMARIES):
+    for command in map(catalog.load, catalog.summaries()):
         tasks[command.name] = [f for f in (*command.own_flags, *command.shared_flags) if f.field != command.positional]
     screen.say(render("completion.fish.j2" if shell == "fish" else "completion.sh.j2", tasks=tasks, shell=shell))
     return 0
 
 
-COMMAND = Command(
+COMMAND = CliCommand(
     "completion", Completion, 'eval "$(remedis completion bash)"', _completion, on_fleet=False, positional="shell"
 )

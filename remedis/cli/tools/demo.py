@@ -1,17 +1,19 @@
+"""The `demo` command."""
+
 import signal
 from typing import Annotated, Any
 
 from pydantic import Field
 
-from remedis import operations
 from remedis.api import execute
 from remedis.cli import catalog
-from remedis.cli.command import Command, stop_on_signals
+from remedis.cli.command import CliCommand, stop_on_signals
+from remedis.core.options import Number, Options
+from remedis.core.results import Report
 from remedis.demo import big_keys, hot_node
-from remedis.demo.stage import Stage
-from remedis.options import Number, Options
+from remedis.demo.presenter import Presenter
+from remedis.framework import registry
 from remedis.output.screen import Screen
-from remedis.results import Report
 from remedis.runner.settings import Settings
 from remedis.sandbox.servers import Sandbox
 
@@ -29,16 +31,16 @@ def _demo(given: dict[str, Any], screen: Screen) -> int:
     def perform(words: list[str]) -> Report:
         flags = catalog.load(words[0]).parse(words[1:])
         with stop_on_signals() as control:
-            return execute(operations.load(words[0]).of(flags), Settings.of(flags), screen, control)
+            return execute(registry.load(words[0]).of(flags), Settings.of(flags), screen, control)
 
     options = Demo.of(given)
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that the servers are stopped then too
     with Sandbox() as sandbox:
-        stage = Stage(sandbox, screen, perform, options.scale)
-        big_keys.replay(stage)
-        hot_node.replay(stage)
+        presenter = Presenter(sandbox, screen, perform, options.scale)
+        big_keys.replay(presenter)
+        hot_node.replay(presenter)
     screen.say("\nNext: `remedis sandbox` starts servers to practise on.", "dim")
     return 0
 
 
-COMMAND = Command("demo", Demo, "remedis demo", _demo, on_fleet=False)
+COMMAND = CliCommand("demo", Demo, "remedis demo", _demo, on_fleet=False)

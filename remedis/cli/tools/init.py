@@ -1,12 +1,14 @@
+"""The `init` command."""
+
 from pathlib import Path
 from typing import Any
 
 from pydantic import Field
 
-from remedis.assets import asset
-from remedis.cli.command import Command
-from remedis.errors import UsageError
-from remedis.options import Folder, Options
+from remedis.cli.command import CliCommand
+from remedis.core.assets import asset
+from remedis.core.errors import UsageError
+from remedis.core.options import Folder, Options
 from remedis.output.screen import Screen
 
 
@@ -40,4 +42,4 @@ def _copy(source: Path, copy: Path, screen: Screen) -> None:
     screen.say(f"created  {copy}", "green")
 
 
-COMMAND = Command("init", Init, "remedis init ops", _init, on_fleet=False, positional="folder")
+COMMAND = CliCommand("init", Init, "remedis init ops", _init, on_fleet=False, positional="folder")

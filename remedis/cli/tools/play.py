@@ -1,6 +1,8 @@
+"""The `play` command."""
+
 from typing import Any
 
-from remedis.cli.command import Command, carry_out
+from remedis.cli.command import CliCommand, carry_out
 from remedis.output.screen import Screen
 from remedis.playbook.options import PlayOptions
 from remedis.runner.settings import Settings
@@ -15,11 +17,10 @@ def _play(given: dict[str, Any], screen: Screen) -> int:
         lambda settings, control: player.play(settings, screen, control),
         settings,
         screen,
-        needs_confirmation=player.vet(),
-        plan_shows_all=False,  # reports are written, and some conditions hold, only in the real run
+        needs_confirmation=player.validate(),
     )
 
 
-COMMAND = Command(
+COMMAND = CliCommand(
     "play", PlayOptions, "remedis play playbooks/nightly-trim.yml --var keep=500 --check", _play, positional="file"
 )

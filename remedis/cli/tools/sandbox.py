@@ -1,10 +1,12 @@
+"""The `sandbox` command."""
+
 from contextlib import suppress
 from typing import Any
 
 from pydantic import Field
 
-from remedis.cli.command import Command, stop_on_signals
-from remedis.options import Options, Period
+from remedis.cli.command import CliCommand, stop_on_signals
+from remedis.core.options import Options, Period
 from remedis.output.screen import Screen
 from remedis.runner.control import Stopped
 from remedis.sandbox.practice import SUGGESTIONS, start_practice_fleet
@@ -39,4 +41,4 @@ def _sandbox(given: dict[str, Any], screen: Screen) -> int:
     return 0
 
 
-COMMAND = Command("sandbox", Practice, "remedis sandbox", _sandbox, on_fleet=False)
+COMMAND = CliCommand("sandbox", Practice, "remedis sandbox", _sandbox, on_fleet=False)

@@ -1,9 +1,11 @@
+"""The `schedule` command."""
+
 from typing import Any
 
-from remedis.cli.command import Command
+from remedis.cli.command import CliCommand
 from remedis.output.screen import Screen
-from remedis.playbook.schedule import ScheduleOptions, Scheduler
 from remedis.runner.settings import Settings
+from remedis.schedule.scheduler import ScheduleOptions, Scheduler
 
 
 def _schedule(given: dict[str, Any], screen: Screen) -> int:
@@ -13,4 +15,4 @@ def _schedule(given: dict[str, Any], screen: Screen) -> int:
 
 
 _EXAMPLE = "remedis schedule playbooks/nightly-trim.yml --duty 20 --max-runtime 30m --install"
-COMMAND = Command("schedule", ScheduleOptions, _EXAMPLE, _schedule, positional="file")
+COMMAND = CliCommand("schedule", ScheduleOptions, _EXAMPLE, _schedule, positional="file")

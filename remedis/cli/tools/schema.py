@@ -1,7 +1,9 @@
+"""The `schema` command."""
+
 from typing import Any
 
-from remedis.cli.command import Command
-from remedis.options import Options
+from remedis.cli.command import CliCommand
+from remedis.core.options import Options
 from remedis.output.screen import Screen
 from remedis.playbook.schema import playbook_schema
 
@@ -15,4 +17,4 @@ def _schema(given: dict[str, Any], screen: Screen) -> int:
     return 0
 
 
-COMMAND = Command("schema", Schema, "remedis schema > playbooks/schema.json", _schema, on_fleet=False)
+COMMAND = CliCommand("schema", Schema, "remedis schema > playbooks/schema.json", _schema, on_fleet=False)

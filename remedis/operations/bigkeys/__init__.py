@@ -1,3 +1,5 @@
+"""The `bigkeys` task."""
+
 from remedis.operations.bigkeys.operation import Bigkeys
 
 __all__ = ["Bigkeys"]

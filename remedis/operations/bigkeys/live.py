@@ -4,21 +4,20 @@ from collections.abc import Generator, Iterable, Iterator
 from contextlib import suppress
 from typing import NamedTuple
 
-from remedis.errors import Failure, Refused
-from remedis.fleet.host import Host
-from remedis.fleet.keyspace import scan_server
-from remedis.fleet.topology import Shard
-from remedis.operations.base import Target
-from remedis.operations.bigkeys.census import BigKey, Census
-from remedis.operations.element_walk import Weight, weigh_closely
-from remedis.operations.events import Event, Progress
-from remedis.operations.families import Families, sample_of
-from remedis.operations.headroom import Memory
-from remedis.operations.key_types import LENGTH_COMMANDS
-from remedis.operations.measure import SAMPLES, Scales
-from remedis.results import Finding
-from remedis.server.connection import Server, parse_fields
-from remedis.server.protocol import ErrorReply
+from remedis.core.errors import CommandError, Failure
+from remedis.core.results import Finding
+from remedis.framework.context import PlanContext
+from remedis.framework.events import Event, Progress
+from remedis.inventory.host import Host
+from remedis.keyspace.scan import scan_server
+from remedis.keyspace.topology import Shard
+from remedis.operations.bigkeys.index import BigKey, BigKeyIndex
+from remedis.server.connection import ReadOnlyServer
+from remedis.toolkit.families import Families, sample_of
+from remedis.toolkit.headroom import Memory
+from remedis.toolkit.key_types import LENGTH_COMMANDS
+from remedis.toolkit.sizing.element_walk import KeySize, measure_closely
+from remedis.toolkit.sizing.sizer import SAMPLES, KeySizer, has_memory_usage
 
 _MOST_REPLICA_SILENCE = 15  # seconds; an idle primary pings every ten
 _ALL_TTLS_UP_TO = 100_000  # keys in a database; beyond that, one TTL in `_TTL_STRIDE` is read
@@ -28,27 +27,18 @@ _LEAST_ELEMENT = 16  # bytes
 _IN_USE = 1  # seconds of idle time, which is the resolution of the server's clock for it
 
 
-def healthy_replica(target: Target, shard: Shard) -> Host | None:
-    lineage = target.keyspace.server(shard.primary).info("replication").get("master_replid")
+def healthy_replica(context: PlanContext, shard: Shard) -> Host | None:
+    replication_id = context.keyspace.server(shard.primary).info("replication").get("master_replid")
     for replica in shard.replicas:
         with suppress(Failure):
-            info = target.session.connect(replica.endpoint).info("replication")
-            in_sync = info.get("master_link_status") == "up" and info.get("master_replid") == lineage
+            info = context.session.connect(replica.endpoint).info("replication")
+            in_sync = info.get("master_link_status") == "up" and info.get("master_replid") == replication_id
             if in_sync and int(info["master_last_io_seconds_ago"]) <= _MOST_REPLICA_SILENCE:
                 return replica
     return None
 
 
-def databases(server: Server) -> dict[int, dict[str, str]]:
-    return {int(name[2:]): parse_fields(line) for name, line in server.info("keyspace").items()}
-
-
-def has_memory_usage(server: Server) -> bool:
-    (reply,) = server.pipeline([("MEMORY", "USAGE", b"")], allow=("ERR", "NOPERM", "MOVED", "ASK"))
-    return not (isinstance(reply, ErrorReply) and reply.code in ("ERR", "NOPERM"))
-
-
-class _Page(NamedTuple):
+class _SizedKeys(NamedTuple):
     """The keys of one SCAN reply, as `Families.add` takes them."""
 
     keys: list[bytes]
@@ -57,46 +47,46 @@ class _Page(NamedTuple):
     asked: list[int] | None
 
 
-def _look_at(scales: Scales, keys: list[bytes], total: int, timed: int) -> _Page:
-    sizes = scales.weigh(keys)
+def _look_at(sizer: KeySizer, keys: list[bytes], total: int, timed: int) -> _SizedKeys:
+    sizes = sizer.measure(keys)
     if not all(sizes):
         keys, sizes = [key for key, size in zip(keys, sizes, strict=True) if size], [size for size in sizes if size]
     if not 0 < timed < total:
-        return _Page(keys, sizes, range(len(keys) if timed else 0), None)
+        return _SizedKeys(keys, sizes, range(len(keys) if timed else 0), None)
     asked = sample_of(keys, 1 if total <= _ALL_TTLS_UP_TO else _TTL_STRIDE)
-    ttls = scales.ask(("PTTL",), [keys[index] for index in asked])
+    ttls = sizer.ask(("PTTL",), [keys[index] for index in asked])
     with_ttl = [index for index, ttl in zip(asked, ttls, strict=True) if ttl is not None and ttl >= 0]
-    return _Page(keys, sizes, with_ttl, asked)
+    return _SizedKeys(keys, sizes, with_ttl, asked)
 
 
 class LiveScan:
     """A scan of every database of one server."""
 
-    def __init__(self, target: Target, host: Host, census: Census, floor: int, *, on_replica: bool) -> None:
+    def __init__(self, context: PlanContext, host: Host, index: BigKeyIndex, floor: int, *, on_replica: bool) -> None:
         self.families = Families()
-        self._target = target
+        self._context = context
         self._host = host
-        self._census = census
+        self._census = index
         self._floor = floor
         self._on_replica = on_replica
-        self._batches = target.session.batches(limit=64)
+        self._batches = context.session.batches(limit=64)
         self._touches_all = False
         self._unread = 0  # big keys that were not read, to keep their idle times
 
     def run(self) -> Iterator[Event]:
-        stats = databases(self._connect(0))
+        stats = self._connect(0).databases()
         total, done = sum(int(db["keys"]) for db in stats.values()), 0
         for db, fields in stats.items():
             server, keys_here = self._connect(db), int(fields["keys"])
-            scales, page = (yield from self._scales(server)), _Page([], [], (), None)
+            sizer, page = (yield from self._sizer(server)), _SizedKeys([], [], (), None)
             for keys, visited in scan_server(server, b"*", 4096):
                 yield from self._count(server, page)  # the one before, while the server works on the next SCAN
-                page = _look_at(scales, keys, keys_here, int(fields["expires"]))
+                page = _look_at(sizer, keys, keys_here, int(fields["expires"]))
                 yield Progress(f"scanning db {db}", done + min(visited, keys_here), total)
             yield from self._count(server, page)
             done += keys_here
-            if self._target.run.first_time(("sizes", self._host.name, scales.has_memory_usage)):
-                yield from scales.findings(self._host.name)
+            if self._context.run.first_time(("sizes", self._host.name, sizer.has_memory_usage)):
+                yield from sizer.findings(self._host.name)
         if self._unread:
             message = (
                 "some big keys are not counted, and sized by a sample: without CLIENT NO-TOUCH (Redis 7.2), reading "
@@ -104,34 +94,33 @@ class LiveScan:
             )
             yield Finding("no-touch-missing", "info", self._host.name, message)
 
-    def _scales(self, server: Server) -> Generator[Event, None, Scales]:
+    def _sizer(self, server: ReadOnlyServer) -> Generator[Event, None, KeySizer]:
         """Without MEMORY USAGE, the only way to size a key is to read from it."""
         if not self._may_read_all(server) and not has_memory_usage(server):
             cause = "there is neither MEMORY USAGE nor CLIENT NO-TOUCH, so sizing the keys resets their idle time"
-            if self._target.run.check or Memory.of(server).policy.endswith(("lru", "lfu")):
+            if self._context.run.check or Memory.of(server).policy.endswith(("lru", "lfu")):
                 raise Failure(f"{cause}. Use a replica or --snapshot, or add --allow-touch.")
-            if self._target.run.first_time(("touched", self._host.name)):
+            if self._context.run.first_time(("touched", self._host.name)):
                 yield Finding("no-touch-missing", "info", self._host.name, f"{cause}, which its policy does not use")
             self._touches_all = True
-        return Scales(server)
+        return KeySizer(server)
 
-    def _may_read_all(self, server: Server) -> bool:
+    def _may_read_all(self, server: ReadOnlyServer) -> bool:
         """A read on a replica leaves the primary's idle times alone."""
-        run = self._target.run
+        run = self._context.run
         return server.keeps_idle_times or run.allow_touch or self._touches_all or (self._on_replica and not run.check)
 
-    def _may_read(self, server: Server, key: bytes) -> bool:
+    def _may_read(self, server: ReadOnlyServer, key: bytes) -> bool:
         if self._may_read_all(server):
             return True
         (idle,) = server.pipeline([("OBJECT", "IDLETIME", key)], allow=("ERR", "NOPERM", "MOVED", "ASK"))
-        return isinstance(idle, int) and idle <= _IN_USE and not self._target.run.check
+        return isinstance(idle, int) and idle <= _IN_USE and not self._context.run.check
 
-    def _connect(self, db: int) -> Server:
-        server = self._target.session.connect(self._host.endpoint, db)
-        server.read_from_replica = self._on_replica and self._target.keyspace.is_cluster
-        return server
+    def _connect(self, db: int) -> ReadOnlyServer:
+        in_cluster = self._on_replica and self._context.keyspace.is_cluster
+        return self._context.session.connect(self._host.endpoint, db, as_replica_reader=in_cluster)
 
-    def _count(self, server: Server, page: _Page) -> Iterator[Event]:
+    def _count(self, server: ReadOnlyServer, page: _SizedKeys) -> Iterator[Event]:
         self.families.add(*page)
         # Below this, a key has too few elements for the sample to have missed any.
         least = min(self._floor, max(self._floor // _DOUBT, SAMPLES[-1] * 24))
@@ -140,17 +129,17 @@ class LiveScan:
             for batch in self._batches.split(candidates):
                 try:
                     yield from self._describe(server, dict(batch))
-                except Refused as refusal:
+                except CommandError as refusal:
                     if refusal.code != "WRONGTYPE":  # else a key was replaced under us, and is no longer what we saw
                         raise
 
-    def _describe(self, server: Server, sizes: dict[bytes, int]) -> Iterator[Event]:
+    def _describe(self, server: ReadOnlyServer, sizes: dict[bytes, int]) -> Iterator[Event]:
         asks = [ask for key in sizes for ask in (("TYPE", key), ("OBJECT", "ENCODING", key), ("PTTL", key))]
         # A managed service may lack OBJECT.
         replies, now = server.pipeline(asks, allow=("MOVED", "ASK", "ERR")), server.now_ms()
         found = []
-        for index, (key, size) in enumerate(sizes.items()):
-            raw_type, raw_encoding, ttl = replies[3 * index : 3 * index + 3]
+        for position, (key, size) in enumerate(sizes.items()):
+            raw_type, raw_encoding, ttl = replies[3 * position : 3 * position + 3]
             if not isinstance(raw_type, bytes) or not isinstance(ttl, int) or raw_type == b"none" or ttl == -2:
                 continue  # gone, or moved to another node
             kind = raw_type.decode(errors="replace")
@@ -161,18 +150,18 @@ class LiveScan:
                 largest = length if kind == "string" else weight.largest
                 encoding = raw_encoding.decode() if isinstance(raw_encoding, bytes) else ""
                 what = kind, encoding, weight.size, length, largest
-                found.append(BigKey(self._target.host.name, server.db, key, *what, *expiry))
+                found.append(BigKey(self._context.host.name, server.db, key, *what, *expiry))
         self._census.add(found)
 
     def _measure(
-        self, server: Server, key: bytes, kind: str, sampled: int
-    ) -> Generator[Event, None, tuple[Weight, int | None]]:
+        self, server: ReadOnlyServer, key: bytes, kind: str, sampled: int
+    ) -> Generator[Event, None, tuple[KeySize, int | None]]:
         """A key's size, and its length if that may be read."""
         if kind not in LENGTH_COMMANDS or (kind == "string" and sampled < self._floor):
-            return Weight(sampled), None
+            return KeySize(sampled), None
         if self._may_read(server, key):
             length = server.call(LENGTH_COMMANDS[kind], key)
-            return (yield from weigh_closely(server, key, kind, length, sampled)), length
+            return (yield from measure_closely(server, key, kind, length, sampled)), length
         self._unread += 1
         most_elements = sampled // _LEAST_ELEMENT
-        return (yield from weigh_closely(server, key, kind, most_elements, sampled, may_read_keys=False)), None
+        return (yield from measure_closely(server, key, kind, most_elements, sampled, may_read_keys=False)), None

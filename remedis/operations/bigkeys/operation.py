@@ -1,28 +1,32 @@
+"""The options and the plan of `bigkeys`."""
+
 import tempfile
 from collections.abc import Generator, Iterator, Mapping, Sequence
 from typing import BinaryIO, ClassVar, Self
 
 from pydantic import Field, model_validator
 
-from remedis.errors import Failure, UsageError
-from remedis.fleet.host import Host
-from remedis.operations import notices
-from remedis.operations.base import Operation, Run, Scope, Target
+from remedis.core.errors import Failure, UsageError
+from remedis.core.options import Count, File, Repeated, Size, Url, as_typed
+from remedis.core.results import Finding, Result, Table
+from remedis.core.text import count
+from remedis.core.units import format_size
+from remedis.framework.context import ApplyContext, PlanContext, Run, Scope
+from remedis.framework.events import Delivery, Event, Progress, Step, Summary, Tally
+from remedis.framework.operation import Behaviour, Impact, Operation
+from remedis.inventory.host import Host
 from remedis.operations.bigkeys import history, snapshot
-from remedis.operations.bigkeys.census import BigKey, Census, open_census
+from remedis.operations.bigkeys.index import BigKey, BigKeyIndex, open_index
 from remedis.operations.bigkeys.live import LiveScan, healthy_replica
 from remedis.operations.bigkeys.owners import open_owners
 from remedis.operations.bigkeys.report import Reporter
-from remedis.operations.events import Delivery, Event, Progress, Summary, Tally
-from remedis.operations.families import Families
-from remedis.operations.reports import check_destination
-from remedis.options import Count, File, Repeated, Size, Url, as_typed
-from remedis.results import Finding, Result, Table
-from remedis.text import count
-from remedis.units import format_size
+from remedis.operations.bigkeys.snapshot import Download
+from remedis.toolkit import notices
+from remedis.toolkit.families import Families
+from remedis.toolkit.report_files import check_destination
 
 
-class Bigkeys(Operation[None]):
+class Bigkeys(Operation[Download]):
     """Find big keys and families of keys, on running servers or in a dump file.
 
     A live scan covers every database, reads from a replica where there is a healthy one, and changes
@@ -30,8 +34,8 @@ class Bigkeys(Operation[None]):
     """
 
     scope: ClassVar[Scope] = Scope.SHARD
+    impact: ClassVar[Impact] = Impact.REPORTS
     example: ClassVar[str] = "remedis bigkeys --owners owners.txt --html report.html"
-    rechecks: ClassVar[bool] = False
 
     rdb: File | None = Field(None, description="Read this dump file, and no server.")
     snapshot: bool = Field(False, description="Fetch a fresh dump from a replica and read that.")
@@ -59,12 +63,8 @@ class Bigkeys(Operation[None]):
         return self
 
     @property
-    def reach(self) -> Scope:
-        return Scope.LOCAL if self.rdb else Scope.SHARD
-
-    @property
-    def reports(self) -> bool:
-        return True
+    def behaviour(self) -> Behaviour:
+        return Behaviour(Scope.LOCAL if self.rdb else self.scope, self.impact)
 
     @property
     def _floor(self) -> int:
@@ -75,44 +75,49 @@ class Bigkeys(Operation[None]):
         check_destination("--csv", self.csv)
         check_destination("--html", self.html)
         notices.check_urls(self.notify)
+        if not run.check:
+            run.state.prepare()
 
-    def plan(self, target: Target) -> Iterator[Event]:
-        census, reporter = target.run.shared(open_census), self._reporter(target.run)
-        name = str(self.rdb) if self.rdb else target.host.name
-        source = self.rdb.resolve() if self.rdb else target.keyspace
-        census.start(name, {} if self.rdb else target.host.selector)
+    def plan(self, context: PlanContext) -> Iterator[Step[Download] | Event]:
+        index, reporter = context.run.shared(open_index), self._reporter(context.run)
+        name = str(self.rdb) if self.rdb else context.host.name
+        source = self.rdb.resolve() if self.rdb else context.keyspace
+        index.start(name, {} if self.rdb else context.host.selector)
         if self.rdb:
             try:
                 file = self.rdb.open("rb")
             except OSError as error:
                 raise UsageError(f"cannot read {self.rdb}: {error.strerror}") from None
             with file:
-                families = yield from self._read_dump(file, name, census)
+                families = yield from self._read_dump(file, name, index)
             origin = ""
-        elif found := (yield from self._read_server(target, census)):
+        elif found := (yield from self._read_server(context, index)):
             families, origin = found
         else:
             return
-        census.families[name], census.earlier[name] = families, history.recall(target.run.state, source)
+        index.families[name], index.earlier[name] = families, history.recall(context.run.state, source)
         largest = families.largest()
-        if not target.run.check:
-            sizes = [(key.db, key.key, key.size) for key in census.largest(0, name, history.REMEMBERED)]
+        if not context.run.check:
+            sizes = [(key.db, key.key, key.size) for key in index.largest(0, name, history.REMEMBERED)]
             sizes += [(history.FAMILY, pattern, family.size) for pattern, family in largest]
-            history.remember(target.run.state, source, sizes)
+            history.remember(context.run.state, source, sizes)
         keys, size = sum(family.keys for _, family in largest), sum(family.size for _, family in largest)
-        yield Tally(keys=keys, bytes=size, big_keys=(big := census.count(self.min_size, name)))
+        yield Tally(keys=keys, bytes=size, big_keys=(big := index.count(self.min_size, name)))
         yield from reporter.findings(name)
         yield reporter.key_table(self.top, name)
         yield Summary(
             f"{count(keys, 'key')} in {format_size(size)}, {big:,} of {format_size(self.min_size)} or more{origin}"
         )
 
+    def apply(self, work: Download, context: ApplyContext) -> Iterator[Event]:
+        return snapshot.fetch(context.writable(work.server), work.file)
+
     def summarise(self, counts: Mapping[str, int], check: bool) -> str:
         return "would fetch a dump" if check and self.snapshot else ""
 
     def conclude(self, run: Run, results: Sequence[Result]) -> Iterator[Table | Delivery]:
         reporter = self._reporter(run)
-        scanned = bool(reporter.census.families)
+        scanned = bool(reporter.index.families)
         if scanned:
             yield reporter.key_table(self.top)
             yield reporter.family_table(self.top)
@@ -126,30 +131,32 @@ class Bigkeys(Operation[None]):
             yield reporter.notice(self.notify, self.top, results)
 
     def _reporter(self, run: Run) -> Reporter:
-        census, owners = run.shared(open_census), run.shared(open_owners, self.owners)
-        return Reporter(census, owners, self.min_size, min(self.warn, self.critical), self.critical)
+        index, owners = run.shared(open_index), run.shared(open_owners, self.owners)
+        return Reporter(index, owners, self.min_size, min(self.warn, self.critical), self.critical)
 
-    def _read_server(self, target: Target, census: Census) -> Generator[Event, None, tuple[Families, str] | None]:
-        (shard,) = target.keyspace.layout.shards
-        replica = healthy_replica(target, shard)
+    def _read_server(
+        self, context: PlanContext, index: BigKeyIndex
+    ) -> Generator[Step[Download] | Event, None, tuple[Families, str] | None]:
+        (shard,) = context.keyspace.topology.shards
+        replica = healthy_replica(context, shard)
         host, origin = replica or shard.primary, f", read from {replica.name}" if replica else ""
         if not self.snapshot:
-            scan = LiveScan(target, host, census, self._floor, on_replica=bool(replica))
+            scan = LiveScan(context, host, index, self._floor, on_replica=bool(replica))
             yield from scan.run()
             return scan.families, origin
         if not replica and not self.allow_fork:
             raise Failure(
                 "there is no healthy replica, and a dump makes the primary fork. Scan it live, or add --allow-fork."
             )
-        server = target.session.connect(host.endpoint)
-        yield from snapshot.announce(target, host, server)
-        if target.run.check:
+        server = context.session.connect(host.endpoint)
+        yield from snapshot.announce(context, host, server)
+        if context.run.check:
             return None
-        with tempfile.TemporaryFile(dir=target.run.state.folder) as file:
-            yield from snapshot.fetch(server, file)
-            return (yield from self._read_dump(file, target.host.name, census)), origin
+        with tempfile.TemporaryFile(dir=context.run.state.folder) as file:
+            yield Step(Download(server, file), idempotent=False)
+            return (yield from self._read_dump(file, context.host.name, index)), origin
 
-    def _read_dump(self, file: BinaryIO, name: str, census: Census) -> Generator[Event, None, Families]:
+    def _read_dump(self, file: BinaryIO, name: str, index: BigKeyIndex) -> Generator[Event, None, Families]:
         from remedis.rdb.dump import Dump
 
         dump, families = Dump(file, name), Families()
@@ -161,7 +168,7 @@ class Bigkeys(Operation[None]):
                 ttl = (expires_at - now) / 1000 if expires_at is not None and now else None
                 what = value.type, value.encoding, value.size, value.elements, value.largest
                 found.append(BigKey(name, key.db, key.name, *what, expires_at, ttl))
-            census.add(found)
+            index.add(found)
             yield Progress("reading the dump", dump.position, dump.size, "bytes")
         if dump.warnings:
             yield Finding("dump", "warning", name, "; ".join(dump.warnings))

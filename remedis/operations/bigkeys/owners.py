@@ -6,11 +6,11 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from remedis.documents import Map, parse_yaml, read_text
-from remedis.errors import UsageError
-from remedis.globs import compile_glob
-from remedis.options import as_written
-from remedis.text import parse_name
+from remedis.core.documents import Map, parse_yaml, read_text
+from remedis.core.errors import UsageError
+from remedis.core.globs import compile_glob
+from remedis.core.options import as_written
+from remedis.core.text import parse_name
 
 MAX_RULES = 10_000
 MAX_LINE = 1000
@@ -37,26 +37,33 @@ class Owners:
 @contextmanager
 def open_owners(path: Path | None) -> Iterator[Owners]:
     teams: dict[bytes, str] = {}
-    for place, pattern, team in _rules(path) if path else ():
-        if len(pattern) > MAX_LINE:
-            raise UsageError(f"{place}: the pattern is longer than the limit of {MAX_LINE:,} characters")
-        if team and not pattern:
-            raise UsageError(f"{place}: the team {team} has no pattern")
-        if not pattern or not team:
-            raise UsageError(f"{place}: expected a pattern and a team, such as `promo:*  marketing`")
-        if "*" in team:
-            raise UsageError(f"{place}: one pattern must come first, and the team second; quote one with , ; or =")
-        if not pattern.isprintable():
-            raise UsageError(f"{place}: {pattern!a} holds an invisible character; retype it")
-        if pattern[0] in _CURLY_QUOTES:
-            raise UsageError(f"{place}: {pattern} is in curly quotes, and would match no key; use straight ones")
+    if not path:
+        yield Owners(teams)
+        return
+    for place, pattern, team in _rules(path):
+        _validate_rule(place, pattern, team)
         if teams.setdefault(parse_name(pattern), team) != team:
             raise UsageError(f"{place}: {pattern} already belongs to {teams[parse_name(pattern)]}")
         if len(teams) > MAX_RULES:
             raise UsageError(f"{place}: more than the limit of {MAX_RULES:,} patterns")
-    if path and not teams:
+    if not teams:
         raise UsageError(f"{path} names no owners")
     yield Owners(teams)
+
+
+def _validate_rule(place: str, pattern: str, team: str) -> None:
+    if len(pattern) > MAX_LINE:
+        raise UsageError(f"{place}: the pattern is longer than the limit of {MAX_LINE:,} characters")
+    if team and not pattern:
+        raise UsageError(f"{place}: the team {team} has no pattern")
+    if not pattern or not team:
+        raise UsageError(f"{place}: expected a pattern and a team, such as `promo:*  marketing`")
+    if "*" in team:
+        raise UsageError(f"{place}: one pattern must come first, and the team second; quote one with , ; or =")
+    if not pattern.isprintable():
+        raise UsageError(f"{place}: {pattern!a} holds an invisible character; retype it")
+    if pattern[0] in _CURLY_QUOTES:
+        raise UsageError(f"{place}: {pattern} is in curly quotes, and would match no key; use straight ones")
 
 
 def _rules(path: Path) -> Iterator[tuple[str, str, str]]:

@@ -6,17 +6,17 @@ from datetime import UTC, datetime, timedelta
 from functools import cached_property
 from pathlib import Path
 
-from remedis.operations.bigkeys.census import BigKey, Census
+from remedis.core.results import ColumnKind, Finding, Result, Severity, Table, Value
+from remedis.core.text import count, show
+from remedis.core.units import format_size
+from remedis.framework.events import CsvFile, HtmlFile, Notice
 from remedis.operations.bigkeys.history import FAMILY
+from remedis.operations.bigkeys.index import BigKey, BigKeyIndex
 from remedis.operations.bigkeys.owners import Owners
-from remedis.operations.bigkeys.remedies import remedy_for
-from remedis.operations.events import CsvFile, HtmlFile, Notice
-from remedis.operations.families import Families, Family
-from remedis.operations.key_types import TYPE_NAMES, UNITS
-from remedis.operations.notices import abridged, inert
-from remedis.results import ColumnKind, Finding, Result, Severity, Table, Value
-from remedis.text import count, show
-from remedis.units import format_size
+from remedis.toolkit.families import Families, Family
+from remedis.toolkit.key_types import TYPE_NAMES, UNITS
+from remedis.toolkit.notices import abridged, escape_markup
+from remedis.toolkit.remedies import remedy_for
 
 _CSV_HEADER = "database,type,key,size_in_bytes,encoding,num_elements,len_largest_element,expiry,host,owner"
 _KEY_COLUMNS: dict[str, ColumnKind] = {
@@ -47,7 +47,7 @@ _HTML_ROWS = 1000
 class Reporter:
     """Judges and presents what a census holds."""
 
-    census: Census
+    index: BigKeyIndex
     owners: Owners
     min_size: int
     warn: int
@@ -57,15 +57,19 @@ class Reporter:
         return "critical" if key.size >= self.critical else "warning" if key.size >= self.warn else None
 
     def findings(self, host: str) -> Iterator[Finding]:
-        for key in self.census.largest(self.warn, host):
+        for key in self.index.largest(self.warn, host):
             owner = self.owners.of(key.key)
-            message = _description(key) + f" in db {key.db}" * bool(key.db) + f", owned by {owner}" * bool(owner)
+            message = _description(key)
+            if key.db:
+                message += f" in db {key.db}"
+            if owner:
+                message += f", owned by {owner}"
             yield Finding("big-key", self.severity(key) or "info", show(key.key), message, self._remedy(key))
 
     def key_table(self, limit: int, host: str | None = None) -> Table:
         rows: list[list[Value]] = []
-        for key in self.census.largest(self.min_size, host, limit):
-            earlier = self.census.earlier.get(key.host)
+        for key in self.index.largest(self.min_size, host, limit):
+            earlier = self.index.earlier.get(key.host)
             before = earlier.sizes.get((key.db, key.key)) if earlier else None
             measures = [key.size, None if before is None else key.size - before, key.elements, key.ttl]
             labels = [self.severity(key), self.owners.of(key.key) or None, show(key.key), self._remedy(key)]
@@ -74,7 +78,7 @@ class Reporter:
 
     def family_table(self, limit: int) -> Table:
         # A sum over hosts can be compared only if every one of them was in the last report.
-        reports = [self.census.earlier.get(host) for host in self.census.families]
+        reports = [self.index.earlier.get(host) for host in self.index.families]
         rows: list[list[Value]] = []
         for name, family in self._families[:limit]:
             growth = None
@@ -91,18 +95,18 @@ class Reporter:
                 *("string" if key.type == "string" else key.encoding, key.elements, key.largest),
                 *(_timestamp(key.expires_at), key.host, self.owners.of(key.key)),
             ]
-            for key in self.census.largest(self.min_size)
+            for key in self.index.largest(self.min_size)
         )
         return CsvFile(path, _CSV_HEADER.split(","), rows)
 
     def html(self, path: Path, top: int, results: Sequence[Result]) -> HtmlFile:
-        taken = [earlier.taken for earlier in self.census.earlier.values() if earlier]
+        taken = [earlier.taken for earlier in self.index.earlier.values() if earlier]
         values = {
             "headline": self._headline(),
             "taken": f"{datetime.now(UTC):%Y-%m-%d %H:%M} UTC",
             "since": f"{datetime.fromtimestamp(min(taken), UTC):%Y-%m-%d %H:%M} UTC" if taken else None,
             "keys": self.key_table(top),
-            "big_keys": self.census.count(self.min_size),
+            "big_keys": self.index.count(self.min_size),
             "min_size": format_size(self.min_size),
             "families": self.family_table(_HTML_ROWS),
             "gaps": _gaps(results),
@@ -111,27 +115,28 @@ class Reporter:
 
     def notice(self, urls: Sequence[str], top: int, results: Sequence[Result]) -> Notice:
         lines = []
-        for key in self.census.largest(self.min_size, limit=top):
+        for key in self.index.largest(self.min_size, limit=top):
             owner = self.owners.of(key.key)
-            lines.append(f"{inert(show(key.key))} on {key.host}: {_description(key)}" + f" ({owner})" * bool(owner))
-        critical = self.census.count(self.critical) > 0
+            line = f"{escape_markup(show(key.key))} on {key.host}: {_description(key)}"
+            lines.append(f"{line} ({owner})" if owner else line)
+        critical = self.index.count(self.critical) > 0
         return Notice(urls, f"Big keys: {self._headline()}", [*abridged(_gaps(results)), *abridged(lines)], critical)
 
     @cached_property
     def _families(self) -> list[tuple[bytes, Family]]:
         together = Families()
-        for families in self.census.families.values():
+        for families in self.index.families.values():
             together.absorb(families)
         return together.largest()
 
     def _headline(self) -> str:
-        critical, keys = self.census.count(self.critical), sum(family.keys for _, family in self._families)
+        critical, keys = self.index.count(self.critical), sum(family.keys for _, family in self._families)
         size = format_size(sum(family.size for _, family in self._families))
-        warnings = count(self.census.count(self.warn) - critical, "warning")
+        warnings = count(self.index.count(self.warn) - critical, "warning")
         return f"{critical:,} critical and {warnings} among {count(keys, 'key')} ({size})"
 
     def _remedy(self, key: BigKey) -> str:
-        return remedy_for(key.key, key.type, key.elements, key.db, self.census.selectors[key.host])
+        return remedy_for(key.key, key.type, key.elements, key.db, self.index.selectors[key.host])
 
 
 def _description(key: BigKey) -> str:

@@ -3,18 +3,17 @@
 import os
 import shutil
 from collections.abc import Iterator
-from typing import BinaryIO
+from typing import BinaryIO, NamedTuple
 
-from remedis.errors import Disrupted, Failure
-from remedis.fleet.host import Host
-from remedis.operations.base import Target
-from remedis.operations.events import Event, Pause, Progress
-from remedis.results import Finding
-from remedis.server.connection import Server
-from remedis.server.machine import Machine
+from remedis.core.errors import Failure, TransientError
+from remedis.core.results import Finding
+from remedis.core.units import format_size
+from remedis.framework.context import PlanContext
+from remedis.framework.events import Event, Pause, Progress
+from remedis.inventory.host import Host
+from remedis.server.connection import ReadOnlyServer, Server
 from remedis.server.protocol import ErrorReply, pack
 from remedis.server.refusals import explain
-from remedis.units import format_size
 
 _MARK_LENGTH = 40
 # Sentinel remembers for ever each replica that it sees, even on port 0, but it skips one whose port is not valid.
@@ -23,32 +22,40 @@ _SPARE = 256 * 2**20  # disk that is never used
 _SILENCE = 60.0  # a server sends a newline every second while it saves
 
 
-def announce(target: Target, host: Host, server: Server) -> Iterator[Event]:
+class Download(NamedTuple):
+    """A dump to fetch. It makes the server fork, so a plan cannot do it."""
+
+    server: ReadOnlyServer
+    file: BinaryIO
+
+
+def announce(context: PlanContext, host: Host, server: ReadOnlyServer) -> Iterator[Event]:
     """Say what the dump will cost, and refuse where a disk is known to be too small."""
     # A dump is nearly always smaller than the data in memory.
     most = int(server.info("memory")["used_memory"])
-    folder = next(path for path in (target.run.state.folder, *target.run.state.folder.parents) if path.exists())
+    folder = next(path for path in (context.run.state.folder, *context.run.state.folder.parents) if path.exists())
     _require_room(shutil.disk_usage(folder).free, most, f"{folder} here; choose another with --state-dir")
-    cost = f"forks, and sends up to {format_size(most)}, which {target.run.state.folder} holds while it is read"
-    if server.config("repl-diskless-sync").get("repl-diskless-sync") != "yes":
+    cost = f"forks, and sends up to {format_size(most)}, which {context.run.state.folder} holds while it is read"
+    room_is_known = True
+    if server.setting("repl-diskless-sync") != "yes":
         _require_no_stale_dump(host, server)
-        there = server.config("dir").get("dir")
+        there = server.setting("dir")
         disk = f"its own disk, in {there}" if there else "its own disk"
         cost += f". It first writes the dump to {disk} (repl-diskless-sync is off)"
-        if there and (access := host.file_access):
-            report = Machine(target.session.network, access.ssh, access.become).run('df -Pk -- "$1"', there)
-            _require_room(int(report.splitlines()[-1].split()[3]) * 1024, most, f"{there} on {host.name}")
+        if there and host.file_access:
+            _require_room(context.machine_of(host).free_space(there), most, f"{there} on {host.name}")
         else:
+            room_is_known = False
             cost += "; the room there is not verified"
-    yield Finding("snapshot", "warning" if "not verified" in cost else "info", host.name, cost)
-    if not target.run.check:
+    yield Finding("snapshot", "info" if room_is_known else "warning", host.name, cost)
+    if not context.run.check:
         yield Pause(0, f"{host.name} {cost}")
 
 
-def _require_no_stale_dump(host: Host, server: Server) -> None:
+def _require_no_stale_dump(host: Host, server: ReadOnlyServer) -> None:
     """A server that keeps nothing on disk would load the dump at its next start, however old it is by then."""
     names = ("save", "appendonly", "rdb-del-sync-files", "repl-diskless-load")
-    save, appendonly, deletes_dump, diskless_load = (server.config(name).get(name) for name in names)
+    save, appendonly, deletes_dump, diskless_load = (server.setting(name) for name in names)
     # A replica has the dump of its last full sync on disk anyway.
     has_dump = server.info("replication").get("role") != "master" and diskless_load in ("disabled", None)
     if save or appendonly == "yes" or deletes_dump == "yes" or has_dump:
@@ -78,12 +85,12 @@ def fetch(server: Server, file: BinaryIO) -> Iterator[Event]:
             total, done, tail = None if mark else int(line[1:] or -1), 0, b""
             while tail != mark and done != total:
                 if not (data := stream.read1(2**20 if total is None else max(0, min(2**20, total - done)))):
-                    raise Disrupted(f"{server.endpoint.address} broke off the dump")
+                    raise TransientError(f"{server.endpoint.address} broke off the dump")
                 _write(file, data)
                 done, tail = done + len(data), (tail + data[-_MARK_LENGTH:])[-_MARK_LENGTH:]
                 yield Progress("fetching the dump", done, total, "bytes")
     except OSError as error:
-        raise Disrupted(f"lost the dump from {server.endpoint.address}: {error.strerror or error}") from None
+        raise TransientError(f"lost the dump from {server.endpoint.address}: {error.strerror or error}") from None
     finally:
         server.close()
     file.truncate(done - (_MARK_LENGTH if mark else 0))

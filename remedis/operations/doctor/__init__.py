@@ -1,3 +1,5 @@
+"""The `doctor` task."""
+
 from remedis.operations.doctor.operation import Doctor
 
 __all__ = ["Doctor"]

@@ -1,3 +1,5 @@
+"""The options and the plan of `doctor`."""
+
 import time
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
@@ -5,18 +7,19 @@ from typing import ClassVar
 
 from pydantic import Field
 
-from remedis.errors import Disrupted, Failure
-from remedis.fleet.host import Host
-from remedis.operations import notices
-from remedis.operations.base import Operation, Run, Scope, Target
+from remedis.core.errors import Failure, TransientError
+from remedis.core.options import File, Period, Repeated, Url, as_typed
+from remedis.core.results import Finding, Result, Table
+from remedis.core.text import count
+from remedis.framework.context import PlanContext, Run, Scope
+from remedis.framework.events import Delivery, Event, MetricsFile, Notice, Tally
+from remedis.framework.operation import Impact, Operation
+from remedis.inventory.host import Host
 from remedis.operations.doctor import cluster, keys, settings, vitals
-from remedis.operations.doctor.patient import Check, NotApplicable, Patient
-from remedis.operations.events import Delivery, Event, MetricsFile, Notice, Tally
-from remedis.operations.harden import Harden
-from remedis.operations.reports import check_destination
-from remedis.options import File, Period, Repeated, Url, as_typed
-from remedis.results import Finding, Result, Table
-from remedis.text import count
+from remedis.operations.doctor.check import Check, CheckContext, NotApplicable
+from remedis.toolkit import notices
+from remedis.toolkit.config.goals import goals_for
+from remedis.toolkit.report_files import check_destination
 
 # Those that watch the traffic come before those that add to it.
 CHECKS: dict[str, Check] = {
@@ -51,8 +54,8 @@ class Doctor(Operation[None]):
     """
 
     scope: ClassVar[Scope] = Scope.SERVER
+    impact: ClassVar[Impact] = Impact.REPORTS
     example: ClassVar[str] = "remedis doctor --client-timeout 200ms"
-    keeps_state: ClassVar[bool] = False
 
     client_timeout: Period = Field(
         as_typed("500ms"), description="The applications' timeout. A longer stall is critical."
@@ -62,42 +65,40 @@ class Doctor(Operation[None]):
     prometheus: File | None = Field(None, description="Write metrics here, for node_exporter's textfile collector.")
     notify: Repeated[Url] = Field((), repr=False, description=notices.HELP + " Only if something is wrong.")
 
-    @property
-    def reports(self) -> bool:
-        return True
-
     def prepare(self, run: Run, hosts: Sequence[Host]) -> None:
         check_destination("--prometheus", self.prometheus)
         notices.check_urls(self.notify)
         for host in hosts:
-            Harden.of({}).goals(host)
+            goals_for(host)
 
-    def plan(self, target: Target) -> Iterator[Event]:
-        rate = int(target.server.info("stats").get("instantaneous_ops_per_sec", 0))
-        patient = Patient(target, self.client_timeout, self.since, self.sample_for, rate)
-        for name, check in CHECKS.items():
+    def plan(self, context: PlanContext) -> Iterator[Event]:
+        rate = int(context.server.info("stats").get("instantaneous_ops_per_sec", 0))
+        check = CheckContext(context, self.client_timeout, self.since, self.sample_for, rate)
+        for name, run_check in CHECKS.items():
             verdict = "passed"
             try:
-                for event in check(patient):
+                for event in run_check(check):
                     verdict = "with_findings" if isinstance(event, Finding) else verdict
                     yield event
             except NotApplicable:
                 continue
             except Failure as failure:
-                if isinstance(failure, Disrupted):
-                    target.server.info("server")  # if it is this server that has gone, the host must fail
+                if isinstance(failure, TransientError):
+                    context.server.info("server")  # if it is this server that has gone, the host must fail
                 verdict = "not_checked"
                 yield Finding("not-checked", "info", name, f"could not be checked: {failure}")
             yield Tally({verdict: 1})
-        yield Table("metrics", dict.fromkeys(patient.metrics, "count"), [list(patient.metrics.values())])
+        yield Table("metrics", dict.fromkeys(check.metrics, "count"), [list(check.metrics.values())])
 
     def summarise(self, counts: Mapping[str, int], check: bool) -> str:
         said = f"{count(counts['passed'], 'check')} passed"
-        said += f", {counts['with_findings']} found something" * bool(counts["with_findings"])
-        said += f", {counts['not_checked']} could not run" * bool(counts["not_checked"])
-        return said + f"; {counts['sampled_keys']:,} of {counts['keys']:,} keys sampled, and bigkeys looks at all" * (
-            counts["sampled_keys"] < counts["keys"]
-        )
+        if counts["with_findings"]:
+            said += f", {counts['with_findings']} found something"
+        if counts["not_checked"]:
+            said += f", {counts['not_checked']} could not run"
+        if counts["sampled_keys"] < counts["keys"]:
+            said += f"; {counts['sampled_keys']:,} of {counts['keys']:,} keys sampled, and bigkeys looks at all"
+        return said
 
     def conclude(self, run: Run, results: Sequence[Result]) -> Iterator[Table | Delivery]:
         if run.check:
@@ -107,7 +108,9 @@ class Doctor(Operation[None]):
         problems = [(r.host, f) for r in results for f in r.findings if f.severity != "info"]
         problems.sort(key=lambda problem: problem[1].severity)
         lines = [f"{result.host}: {result.message}" for result in results if result.failed]
-        lines += [notices.inert_line(f"{host}: {f.severity}: {f.subject}: {f.message}") for host, f in problems]
+        lines += [
+            notices.escape_markup_in_line(f"{host}: {f.severity}: {f.subject}: {f.message}") for host, f in problems
+        ]
         if self.notify and lines:
             critical = any(finding.severity == "critical" for _, finding in problems)
             yield Notice(

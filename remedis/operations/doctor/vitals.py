@@ -3,15 +3,15 @@
 import time
 from collections.abc import Iterator
 
-from remedis.errors import Failure
-from remedis.fleet.members import replicas_in
-from remedis.operations.doctor.patient import NotApplicable, Patient, watch
-from remedis.operations.events import Event
-from remedis.operations.headroom import Memory
-from remedis.operations.slowlog.entries import read_entries, switched_off
-from remedis.results import Finding
-from remedis.text import show
-from remedis.units import format_duration, format_size
+from remedis.core.errors import Failure
+from remedis.core.results import Finding
+from remedis.core.text import show
+from remedis.core.units import format_duration, format_size
+from remedis.framework.events import Event
+from remedis.keyspace.members import replicas_in
+from remedis.operations.doctor.check import CheckContext, NotApplicable, watch
+from remedis.toolkit.headroom import Memory
+from remedis.toolkit.slowlog import read_entries, switched_off
 
 _STALL = 0.025  # seconds; the baseline's latency threshold
 _MOST_STALLS = 5
@@ -27,32 +27,32 @@ _LATENCY_CAUSES = {
 }
 
 
-def slow_commands(patient: Patient) -> Iterator[Event]:
-    server = patient.server
-    oldest = server.now_ms() / 1000 - patient.since
+def slow_commands(check: CheckContext) -> Iterator[Event]:
+    server = check.server
+    oldest = server.now_ms() / 1000 - check.since
     entries = yield from read_entries(server)
     recent = sorted((entry for entry in entries if entry.time >= oldest), key=lambda entry: entry.seconds)
-    patient.metrics["worst_stall_seconds"] = recent[-1].seconds if recent else 0.0
+    check.metrics["worst_stall_seconds"] = recent[-1].seconds if recent else 0.0
     worst = {
-        (entry.command, entry.key): entry for entry in recent if entry.seconds >= min(_STALL, patient.client_timeout)
+        (entry.command, entry.key): entry for entry in recent if entry.seconds >= min(_STALL, check.client_timeout)
     }
     for entry in sorted(worst.values(), key=lambda entry: -entry.seconds)[:_MOST_STALLS]:
         subject = entry.command + ("" if entry.key is None else f" {show(entry.key)}")
         yield _stall(
-            patient,
+            check,
             subject,
             f"from {entry.client or 'a script'} held",
             entry.seconds,
             entry.time,
-            entry.remedy(patient.target),
+            entry.remedy(check.context),
         )
     if switched_off(server):
         raise Failure("the slowlog is switched off")
 
 
-def latency_events(patient: Patient) -> Iterator[Event]:
-    server = patient.server
-    oldest, known = server.now_ms() / 1000 - patient.since, patient.metrics.get("worst_stall_seconds", 0.0)
+def latency_events(check: CheckContext) -> Iterator[Event]:
+    server = check.server
+    oldest, known = server.now_ms() / 1000 - check.since, check.metrics.get("worst_stall_seconds", 0.0)
     for name, *_ in (latest := server.call("LATENCY", "LATEST")):
         event = name.decode(errors="replace")
         recent = [
@@ -60,48 +60,48 @@ def latency_events(patient: Patient) -> Iterator[Event]:
         ]
         seconds, at = max(recent, default=(0.0, 0))
         explained = "command" in event and seconds <= known + 0.002
-        if seconds >= min(_STALL, patient.client_timeout) and not explained:
+        if seconds >= min(_STALL, check.client_timeout) and not explained:
             cause, task = _LATENCY_CAUSES.get(event, (f"the event {event}", "slowlog"))
-            patient.metrics["worst_stall_seconds"] = max(seconds, patient.metrics.get("worst_stall_seconds", 0.0))
-            yield _stall(patient, event, f"{cause} held", seconds, at, patient.target.command(task))
-    threshold = server.config("latency-monitor-threshold").get("latency-monitor-threshold")
+            check.metrics["worst_stall_seconds"] = max(seconds, check.metrics.get("worst_stall_seconds", 0.0))
+            yield _stall(check, event, f"{cause} held", seconds, at, check.context.command(task))
+    threshold = server.setting("latency-monitor-threshold")
     if threshold == "0":
         raise Failure("the latency monitor is off, so stalls outside commands go unseen")
     if threshold is None and not latest:
         raise Failure("the latency monitor has no events, and without CONFIG there is no telling whether it is on")
 
 
-def lazy_free_backlog(patient: Patient) -> Iterator[Event]:
+def lazy_free_backlog(check: CheckContext) -> Iterator[Event]:
     def pending() -> int:
-        if (keys := patient.server.info("memory").get("lazyfree_pending_objects")) is None:
+        if (keys := check.server.info("memory").get("lazyfree_pending_objects")) is None:
             raise Failure("INFO does not show the backlog")
         return int(keys)
 
-    first = patient.metrics["lazyfree_pending_objects"] = pending()
-    for tick in watch(patient.sample_for if first else 0, "watching the lazy-free backlog"):
+    first = check.metrics["lazyfree_pending_objects"] = pending()
+    for tick in watch(check.sample_for if first else 0, "watching the lazy-free backlog"):
         if (now := pending()) < first:
             return
-        patient.metrics["lazyfree_pending_objects"] = now
+        check.metrics["lazyfree_pending_objects"] = now
         yield tick
     if first:
-        last = int(patient.metrics["lazyfree_pending_objects"])
+        last = int(check.metrics["lazyfree_pending_objects"])
         message = (
-            f"{first:,} keys waited to be freed, and {format_duration(patient.sample_for)} later "
+            f"{first:,} keys waited to be freed, and {format_duration(check.sample_for)} later "
             f"{last:,}; their memory is still taken"
         )
-        yield patient.finding("lazy-free-backlog", "warning", "lazyfree_pending_objects", message, "bigkeys")
+        yield check.finding("lazy-free-backlog", "warning", "lazyfree_pending_objects", message, "bigkeys")
 
 
-def replication(patient: Patient) -> Iterator[Event]:
-    info = patient.server.info("replication")
+def replication(check: CheckContext) -> Iterator[Event]:
+    info = check.server.info("replication")
     if info.get("master_link_status") == "down":
         message = (
             "this replica has no link to its primary, "
             f"{info['master_host']}:{info['master_port']}, so its data grows stale"
         )
-        yield patient.finding("replica-lag", "critical", "replication", message, "hosts")
+        yield check.finding("replica-lag", "critical", "replication", message, "hosts")
     if not replicas_in(info):
-        if patient.is_primary:
+        if check.is_primary:
             raise NotApplicable
         return
     offset, started = int(info["master_repl_offset"]), time.monotonic()
@@ -110,29 +110,29 @@ def replication(patient: Patient) -> Iterator[Event]:
         tick := next(ticks, None)
     ):
         yield tick
-        info = patient.server.info("replication")
-    patient.metrics["replicas_behind"] = len(behind)
+        info = check.server.info("replication")
+    check.metrics["replicas_behind"] = len(behind)
     for replica in behind:
         gap = format_size(int(info["master_repl_offset"]) - int(replica["offset"]))
         waited = format_duration(max(time.monotonic() - started, int(replica["lag"])))
         message = f"is {gap} and at least {waited} behind" if replica["state"] == "online" else "is still synchronising"
-        yield patient.finding("replica-lag", "warning", f"{replica['ip']}:{replica['port']}", message, "slowlog")
+        yield check.finding("replica-lag", "warning", f"{replica['ip']}:{replica['port']}", message, "slowlog")
 
 
-def memory(patient: Patient) -> Iterator[Event]:
-    usage = Memory.of(patient.server)
-    patient.metrics |= {"memory_used_bytes": usage.used, "memory_limit_bytes": usage.limit}
+def memory(check: CheckContext) -> Iterator[Event]:
+    usage = Memory.of(check.server)
+    check.metrics |= {"memory_used_bytes": usage.used, "memory_limit_bytes": usage.limit}
     if usage.limit and usage.used >= usage.limit * _NEARLY_FULL:
         refuses = usage.policy == "noeviction"
         message = f"{format_size(usage.used)} of {format_size(usage.limit)} is used; at the limit it "
         message += "refuses writes" if refuses else f"evicts keys ({usage.policy})"
         severe = refuses and usage.used >= usage.limit * 0.98
-        yield patient.finding("memory", "critical" if severe else "warning", "maxmemory", message, "bigkeys")
+        yield check.finding("memory", "critical" if severe else "warning", "maxmemory", message, "bigkeys")
 
 
-def _stall(patient: Patient, subject: str, cause: str, seconds: float, at: int, remedy: str) -> Finding:
-    ago = format_duration(max(1, round(patient.server.now_ms() / 1000 - at)))
+def _stall(check: CheckContext, subject: str, cause: str, seconds: float, at: int, remedy: str) -> Finding:
+    ago = format_duration(max(1, round(check.server.now_ms() / 1000 - at)))
     message = f"{cause} the server for {format_duration(seconds)}, {ago} ago"
-    if critical := seconds > patient.client_timeout:
-        message += f". Clients give up after {format_duration(patient.client_timeout)}, retry, and so write twice"
+    if critical := seconds > check.client_timeout:
+        message += f". Clients give up after {format_duration(check.client_timeout)}, retry, and so write twice"
     return Finding("stall", "critical" if critical else "warning", subject, message, remedy)

@@ -4,22 +4,23 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from hashlib import sha256
 
-from remedis.errors import Refused
-from remedis.operations.base import Target
-from remedis.operations.harden import guard, ledger, risks
-from remedis.operations.harden.edits import diff, lines_for
-from remedis.operations.harden.files import NO_FILE, ConfigFiles, Edit
-from remedis.operations.harden.goals import Goal, is_secret
-from remedis.operations.harden.ledger import Record, Undo
-from remedis.results import Change, Diff, Finding
+from remedis.core.errors import CommandError, FileAccessError, FileChanged
+from remedis.core.results import Change, Diff, Finding
+from remedis.core.text import is_secret
+from remedis.framework.context import ApplyContext, PlanContext
 from remedis.server.conf import Configuration
-from remedis.server.machine import FileChanged, FileTrouble
+from remedis.server.machine import Machine
+from remedis.toolkit.config import guard, ledger, risks
+from remedis.toolkit.config.edits import diff, lines_for
+from remedis.toolkit.config.files import NO_FILE, ConfigFiles, Edit
+from remedis.toolkit.config.goals import Goal
+from remedis.toolkit.config.ledger import HardenRecord, Undo
 
 _EDIT_ATTEMPTS = 20
 
 
 @dataclass
-class Outcome:
+class PersistOutcome:
     """What persisting does, or would do."""
 
     verdict: str  # for the result's message
@@ -40,17 +41,17 @@ class Outcome:
 class LiveOnly:
     """--persist none. The others build on it, and keep the record's lists up to date."""
 
-    def __init__(self, target: Target, record: Record) -> None:
-        self.target = target
+    def __init__(self, context: PlanContext, record: HardenRecord) -> None:
+        self.context = context
         self.record = record
 
-    def plan(self, goals: Sequence[Goal]) -> Outcome:
-        return Outcome("live only")
+    def plan(self, goals: Sequence[Goal]) -> PersistOutcome:
+        return PersistOutcome("live only")
 
-    def apply(self, goals: Sequence[Goal], undo: Undo) -> Outcome:
-        return Outcome("live only")
+    def apply(self, goals: Sequence[Goal], undo: Undo, context: ApplyContext) -> PersistOutcome:
+        return PersistOutcome("live only")
 
-    def settle(self, goals: Sequence[Goal], outcome: Outcome, *, proven: bool) -> Outcome:
+    def settle(self, goals: Sequence[Goal], outcome: PersistOutcome, *, proven: bool) -> PersistOutcome:
         record = self.record
         saved = {goal.name for goal in goals} - outcome.obstacles.keys()
         newly = saved & set(record.unsaved)
@@ -67,24 +68,24 @@ class LiveOnly:
 
     def live_only(self, goals: Sequence[Goal]) -> dict[str, str]:
         """The settings that a rewrite silently leaves out."""
-        release = self.target.server.release
+        release = self.context.server.release
         return {goal.name: reason for goal in goals if (reason := risks.live_only(goal.name, release))}
 
 
 class BlindRewrite(LiveOnly):
     """CONFIG REWRITE, where the files cannot be seen."""
 
-    def __init__(self, target: Target, record: Record, *, forced: bool) -> None:
-        super().__init__(target, record)
+    def __init__(self, context: PlanContext, record: HardenRecord, *, forced: bool) -> None:
+        super().__init__(context, record)
         self._forced = forced
 
-    def plan(self, goals: Sequence[Goal]) -> Outcome:
-        outcome = Outcome("persistence not verified", obstacles=self.overrides(goals) | self.live_only(goals))
+    def plan(self, goals: Sequence[Goal]) -> PersistOutcome:
+        outcome = PersistOutcome("persistence not verified", obstacles=self.overrides(goals) | self.live_only(goals))
         savable = [goal.name for goal in goals if not self.live_only([goal])]
         pending = [name for name in savable if self._forced or name in self.record.unsaved]
         if not pending:
             return outcome
-        main = self.target.server.about.get("config_file")
+        main = self.context.server.about.get("config_file")
         in_acl_file = [name for name in pending if guard.user_of(name) and self._acl_file]
         if in_acl_file:
             outcome.effects.append(Change(self._acl_file, None, "ACL SAVE"))
@@ -92,7 +93,7 @@ class BlindRewrite(LiveOnly):
             return outcome
         if not main:
             outcome.obstacles |= dict.fromkeys(pending, NO_FILE)
-        elif not self._forced and (risk := next(risks.foreseen(self.target.server), None)):
+        elif not self._forced and (risk := next(risks.foreseen(self.context.server), None)):
             reason = (
                 f"CONFIG REWRITE was not run, because {risk}. Set ansible_connection so that remedis can edit "
                 "the file, or check the file and force it with --persist rewrite"
@@ -102,15 +103,15 @@ class BlindRewrite(LiveOnly):
             outcome.effects.append(Change(main, None, "CONFIG REWRITE"))
         return outcome
 
-    def apply(self, goals: Sequence[Goal], undo: Undo) -> Outcome:
-        outcome, server = self.plan(goals), self.target.server
+    def apply(self, goals: Sequence[Goal], undo: Undo, context: ApplyContext) -> PersistOutcome:
+        outcome, server = self.plan(goals), context.server
         for effect in list(outcome.effects):
             assert isinstance(effect, Change)
             undo.rewritten = True
-            ledger.save(self.target, self.record)
+            ledger.save(self.context, self.record)
             try:
                 server.call(*str(effect.after).split())
-            except Refused as refusal:
+            except CommandError as refusal:
                 outcome.effects.remove(effect)
                 reason = (
                     f"{effect.after} failed ({refusal}); make the file's folder writable, "
@@ -119,70 +120,72 @@ class BlindRewrite(LiveOnly):
                 outcome.obstacles |= {
                     goal.name: reason for goal in goals if self._forced or goal.name in self.record.unsaved
                 }
-        if outcome.effects and any(server.config(name).get(name) for name in ("requirepass", "masterauth")):
+        if outcome.effects and any(server.setting(name) for name in ("requirepass", "masterauth")):
             message = "CONFIG REWRITE can leave the file readable by all, with its passwords; check its mode"
             outcome.notes.append(Finding("file-mode", "warning", server.about["config_file"], message))
         return self.settle(goals, outcome, proven=False)
 
     @property
     def _acl_file(self) -> str:
-        return self.target.server.config("aclfile").get("aclfile", "")
+        return self.context.server.config("aclfile").get("aclfile", "")
 
 
 class FileEdit(LiveOnly):
     """The smallest edit that takes effect."""
 
-    def __init__(self, target: Target, record: Record) -> None:
-        super().__init__(target, record)
-        self.files = ConfigFiles(target)
+    def __init__(self, context: PlanContext, record: HardenRecord) -> None:
+        super().__init__(context, record)
+        self.files = ConfigFiles(context)
 
-    def plan(self, goals: Sequence[Goal]) -> Outcome:
+    def plan(self, goals: Sequence[Goal]) -> PersistOutcome:
         edit = self.files.plan(goals)
         return self.judge(goals, [diff(path, edit.old[path], text) for path, text in edit.new.items()], edit.obstacles)
 
-    def apply(self, goals: Sequence[Goal], undo: Undo) -> Outcome:
+    def apply(self, goals: Sequence[Goal], undo: Undo, context: ApplyContext) -> PersistOutcome:
         files, outcome = self.files, self.judge(goals, [], {})
-        with files.machine.lock:
+        with context.machine.lock:
             for _ in range(_EDIT_ATTEMPTS):
                 edit = files.plan(goals)  # again, since another run's edit may have come between
                 undo.saved |= {goal.name: None if is_secret(goal.name) else goal.value for goal in edit.goals}
                 try:
-                    lost = self._write(edit, undo, outcome)
+                    lost = self._write(context.machine, edit, undo, outcome)
                     break
-                except FileTrouble as trouble:
-                    lost = {goal.name: f"the file cannot be written: {trouble}" for goal in edit.goals}
-                    if not isinstance(trouble, FileChanged):
+                except FileAccessError as error:
+                    lost = {goal.name: f"the file cannot be written: {error}" for goal in edit.goals}
+                    if not isinstance(error, FileChanged):
                         break
         outcome.obstacles |= edit.obstacles | lost
         return self.settle(goals, outcome, proven=files.arguments is not None)
 
-    def _write(self, edit: Edit, undo: Undo, outcome: Outcome) -> dict[str, str]:
+    def _write(self, machine: Machine, edit: Edit, undo: Undo, outcome: PersistOutcome) -> dict[str, str]:
         """Returns the settings that do not read back."""
         for path, text in edit.new.items():
             recorded = dict(undo.files)
-            backup = self.back_up(path, undo, edit.old[path], text)
+            backup = self.back_up(machine, path, undo, edit.old[path], text)
             try:
-                self.files.write(path, text, expected=edit.old[path])
+                self.files.write(machine, path, text, expected=edit.old[path])
             except FileChanged:  # --undo must not bring back a file without the other edit
                 undo.files = recorded
-                ledger.save(self.target, self.record)
-                self.files.machine.remove(backup)
+                ledger.save(self.context, self.record)
+                machine.remove(backup)
                 raise
             outcome.effects.append(diff(path, edit.old[path], text))
             outcome.notes.append(Finding("backup", "info", path, f"the old file is {backup}"))
         return self.read_back(self.files.load(), edit.goals) if edit.new else {}
 
-    def judge(self, goals: Sequence[Goal], effects: list[Change | Diff], obstacles: dict[str, str]) -> Outcome:
+    def judge(self, goals: Sequence[Goal], effects: list[Change | Diff], obstacles: dict[str, str]) -> PersistOutcome:
         if self.files.arguments is not None:
-            return Outcome("persisted", effects, dict(obstacles))
-        return Outcome("persisted (the command line is not verified)", effects, self.overrides(goals) | obstacles)
+            return PersistOutcome("persisted", effects, dict(obstacles))
+        return PersistOutcome(
+            "persisted (the command line is not verified)", effects, self.overrides(goals) | obstacles
+        )
 
-    def back_up(self, path: str, undo: Undo, old: str, new: str) -> str:
-        backup = self.files.machine.back_up(path, hidden=path != self.files.main)
+    def back_up(self, machine: Machine, path: str, undo: Undo, old: str, new: str) -> str:
+        backup = machine.back_up(path, hidden=path != self.files.main)
         first, written = undo.files.get(path, [backup, fingerprint(old)])
         # After someone's edit between the two halves of a run, the first backup must not come back whole.
         undo.files[path] = [first, fingerprint(new) if written == fingerprint(old) else ""]
-        ledger.save(self.target, self.record)
+        ledger.save(self.context, self.record)
         return backup
 
     def read_back(self, configuration: Configuration, goals: Sequence[Goal]) -> dict[str, str]:
@@ -200,37 +203,37 @@ class FileEdit(LiveOnly):
 class CheckedRewrite(FileEdit):
     """--persist rewrite with file access: backed up, read back, and taken back if it does harm."""
 
-    def plan(self, goals: Sequence[Goal]) -> Outcome:
+    def plan(self, goals: Sequence[Goal]) -> PersistOutcome:
         if not self._can_check():
             return super().plan(goals)
         return self.judge(goals, [Change(self.files.main, None, "CONFIG REWRITE")], self.live_only(goals))
 
-    def apply(self, goals: Sequence[Goal], undo: Undo) -> Outcome:
-        files, server = self.files, self.target.server
+    def apply(self, goals: Sequence[Goal], undo: Undo, context: ApplyContext) -> PersistOutcome:
+        files, server, machine = self.files, context.server, context.machine
         if not self._can_check():
-            return super().apply(goals, undo)
+            return super().apply(goals, undo, context)
         outcome = self.judge(goals, [], {})
-        with files.machine.lock:
+        with machine.lock:
             before, link = files.load(), files.machine.link_target(files.main)
             old = before.texts[files.main]
             try:
-                backup = self.back_up(files.main, undo, old, old)
+                backup = self.back_up(machine, files.main, undo, old, old)
                 try:
                     server.call("CONFIG", "REWRITE")
                     after = files.load()
                     harm = next(risks.damage(before, after, server.release, files.arguments), None)
-                except FileTrouble as trouble:
-                    after, harm = before, str(trouble)
-                harm = harm or risks.known_fault(server.release, server.config("save").get("save"))
+                except FileAccessError as error:
+                    after, harm = before, str(error)
+                harm = harm or risks.known_fault(server.release, server.setting("save"))
                 new = old if harm else after.texts[files.main]
                 # The server has put a plain file of its own in the place of whatever was there.
                 if link:
-                    files.machine.relink(files.main, link)
+                    machine.relink(files.main, link)
                 rewritten = old if link else new
-                files.write(files.main, new, like=backup, expected=None if harm else rewritten)
-            except (FileTrouble, Refused) as trouble:
+                files.write(machine, files.main, new, like=backup, expected=None if harm else rewritten)
+            except (FileAccessError, CommandError) as error:
                 harm, new = None, old
-                outcome.obstacles = {goal.name: f"the rewrite failed: {trouble}" for goal in goals}
+                outcome.obstacles = {goal.name: f"the rewrite failed: {error}" for goal in goals}
         if harm:
             reason = (
                 f"the old file is back, because after the rewrite {harm}; --persist edit changes only what is needed"
@@ -256,7 +259,7 @@ class CheckedRewrite(FileEdit):
         try:
             self.files.load()
             self.files.machine.check_replaceable(self.files.main)
-        except FileTrouble:
+        except FileAccessError:
             return False
         return True
 

@@ -3,36 +3,38 @@
 from collections.abc import Generator, Iterator
 from dataclasses import dataclass
 
-from remedis.errors import Failure
-from remedis.operations.base import Target
-from remedis.operations.events import Effect, Event, Step, Summary
-from remedis.operations.harden import ledger
-from remedis.operations.harden.edits import diff, revert
-from remedis.operations.harden.files import ConfigFiles
-from remedis.operations.harden.goals import Goal, same
-from remedis.operations.harden.ledger import Record, Undo
-from remedis.operations.harden.live import read_live, set_live
+from remedis.core.errors import Failure
+from remedis.core.results import Change, Finding
+from remedis.core.text import count
+from remedis.framework.context import ApplyContext, PlanContext
+from remedis.framework.events import Effect, Event, Step, Summary
 from remedis.operations.harden.persistence import BlindRewrite, fingerprint
-from remedis.results import Change, Finding
-from remedis.text import count
+from remedis.toolkit.config import ledger
+from remedis.toolkit.config.edits import diff, revert
+from remedis.toolkit.config.files import ConfigFiles
+from remedis.toolkit.config.goals import Goal, same
+from remedis.toolkit.config.ledger import HardenRecord, Undo
+from remedis.toolkit.config.live import read_live, set_live
 
 
 @dataclass
 class Reversal:
-    record: Record
+    """The settings and the files to put back."""
+
+    record: HardenRecord
     changes: list[Change]
     texts: dict[str, tuple[str, str]]  # path: now, and as it is to be
     rewrite: BlindRewrite | None
 
 
-def plan_undo(target: Target, *, force_rewrite: bool) -> Iterator[Step[Reversal] | Event]:
-    record = ledger.load(target)
+def plan_undo(context: PlanContext, *, force_rewrite: bool) -> Iterator[Step[Reversal] | Event]:
+    record = ledger.load(context)
     if not (undo := record.undo):
-        yield Summary(f"nothing to undo: {target.run.state.folder} has no record of a change here")
+        yield Summary(f"nothing to undo: {context.run.state.folder} has no record of a change here")
         return
-    if undo.files and not target.host.file_access:
+    if undo.files and not context.host.file_access:
         raise Failure("the last run edited files, so undoing it needs ansible_connection too")
-    live, changes = read_live(target.server, undo.live), []
+    live, changes = read_live(context.server, undo.live), []
     for name, (before, after) in undo.live.items():
         if before is None or after is None:
             yield Finding("not-undone", "warning", name, "left as it is: remedis keeps no passwords")
@@ -43,17 +45,17 @@ def plan_undo(target: Target, *, force_rewrite: bool) -> Iterator[Step[Reversal]
                 yield Finding("changed-since", "warning", name, f"left at {live[name]}, which someone has set since")
     texts: dict[str, tuple[str, str]] = {}
     if undo.files:
-        texts = yield from _reverted_texts(target, undo)
+        texts = yield from _reverted_texts(context, undo)
     texts = {path: pair for path, pair in texts.items() if pair[0] != pair[1]}
-    rewrite = BlindRewrite(target, record, forced=force_rewrite) if undo.rewritten else None
+    rewrite = BlindRewrite(context, record, forced=force_rewrite) if undo.rewritten else None
     effects: list[Effect] = [*changes, *(diff(path, *pair) for path, pair in texts.items())]
     yield Summary(f"would restore {count(len(changes), 'setting')}")
     yield Step(Reversal(record, changes, texts, rewrite), effects)
 
 
-def _reverted_texts(target: Target, undo: Undo) -> Generator[Finding, None, dict[str, tuple[str, str]]]:
+def _reverted_texts(context: PlanContext, undo: Undo) -> Generator[Finding, None, dict[str, tuple[str, str]]]:
     texts = {}
-    files = ConfigFiles(target)
+    files = ConfigFiles(context)
     configuration = files.load()
     ours = [
         name
@@ -70,8 +72,8 @@ def _reverted_texts(target: Target, undo: Undo) -> Generator[Finding, None, dict
     return texts
 
 
-def apply_undo(reversal: Reversal, target: Target) -> Iterator[Event]:
-    record, server = reversal.record, target.server
+def apply_undo(reversal: Reversal, context: ApplyContext) -> Iterator[Event]:
+    record, server = reversal.record, context.server
     verdict = "live only"
     for change in reversal.changes:
         objection = set_live(server, change.subject, str(change.after))
@@ -79,12 +81,12 @@ def apply_undo(reversal: Reversal, target: Target) -> Iterator[Event]:
             raise Failure(f"{change.subject}: {objection or 'the server did not take the old value'}")
         yield change
     for path, (text, restored) in reversal.texts.items():
-        files = ConfigFiles(target)
-        with files.machine.lock:
+        files = ConfigFiles(context)
+        with context.machine.lock:
             if (current := files.read(path)) not in (text, restored):
                 raise Failure(f"{path} has just been edited; run again")
-            files.machine.back_up(path, hidden=path != files.main)
-            files.write(path, restored, expected=current)
+            context.machine.back_up(path, hidden=path != files.main)
+            files.write(context.machine, path, restored, expected=current)
             if files.read(path) != restored:
                 raise Failure(f"{path} does not read back as it was written")
         verdict = "persisted"
@@ -93,12 +95,12 @@ def apply_undo(reversal: Reversal, target: Target) -> Iterator[Event]:
     names = list(record.undo.live)
     if reversal.rewrite:
         record.unsaved += names
-        outcome = reversal.rewrite.apply([Goal(name, "") for name in names], Undo())
+        outcome = reversal.rewrite.apply([Goal(name, "") for name in names], Undo(), context)
         yield from outcome.effects
         yield from outcome.findings()
         verdict = outcome.verdict
         if outcome.obstacles:
             yield Summary(f"restored {count(len(reversal.changes), 'setting')}, live only")
             return
-    ledger.save(target, Record(record.run_id, [name for name in record.unsaved if name not in names]))
+    ledger.save(context, HardenRecord(record.run_id, [name for name in record.unsaved if name not in names]))
     yield Summary(f"restored {count(len(reversal.changes), 'setting')}, {verdict}")

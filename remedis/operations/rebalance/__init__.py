@@ -1,3 +1,5 @@
+"""The `rebalance` task."""
+
 from remedis.operations.rebalance.operation import Rebalance
 
 __all__ = ["Rebalance"]

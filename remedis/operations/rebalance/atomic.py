@@ -6,12 +6,14 @@ from collections.abc import Iterator, Sequence
 from itertools import chain
 from typing import Any
 
-from remedis.errors import Disrupted, Failure, Refused
-from remedis.fleet.cluster import as_ranges
-from remedis.operations.events import Event, Progress
-from remedis.operations.rebalance.nodes import Peer
+from remedis.core.errors import CommandError, Failure, TransientError
+from remedis.framework.context import ApplyContext
+from remedis.framework.events import Event, Progress
+from remedis.keyspace.cluster import as_ranges
 from remedis.operations.rebalance.replicas import ReplicaWatch
-from remedis.server.connection import Server, as_dict
+from remedis.server.connection import ReadOnlyServer
+from remedis.server.info import as_dict
+from remedis.toolkit.cluster_view import NodeView
 
 # Each task forks the source once. Between tasks the run can pause or stop.
 TASK_SLOTS = 8192
@@ -25,7 +27,7 @@ _FAILED = (b"failed", b"canceled", b"cancelled")
 _MAX_RETRIES = 3  # Redis tries a failed import again for ever
 
 
-def obstacle(source: Peer, target: Peer) -> str | None:
+def obstacle(source: NodeView, target: NodeView) -> str | None:
     """Why these two cannot use it, if they cannot."""
     if not any(
         all(peer.server.offers(name) for peer in (source, target))
@@ -33,12 +35,12 @@ def obstacle(source: Peer, target: Peer) -> str | None:
     ):
         return f"{source.server.release} and {target.server.release} have no atomic migration in common"
     valkey = source.server.offers("cluster|migrateslots")
-    if valkey and target.host.endpoint.password and source.server.config("masterauth").get("masterauth") == "":
+    if valkey and target.host.endpoint.password and source.server.setting("masterauth") == "":
         return f"{source.name} needs masterauth to log in to {target.name}"
     return None
 
 
-def tasks(server: Server) -> list[dict[str, Any]]:
+def tasks(server: ReadOnlyServer) -> list[dict[str, Any]]:
     if server.offers("cluster|migration"):
         return [as_dict(task) for task in server.call("CLUSTER", "MIGRATION", "STATUS", "ALL")]
     if server.offers("cluster|migrateslots"):
@@ -46,17 +48,24 @@ def tasks(server: Server) -> list[dict[str, Any]]:
     return []
 
 
-def busy(server: Server) -> bool:
+def busy(server: ReadOnlyServer) -> bool:
     """A migration goes on after the client that started it has died, and so does the removal of what has moved."""
     if re.search(rb"active_trim_running:[1-9]", server.call("CLUSTER", "INFO")):
         return True
     return any(task["state"] not in (*_DONE, *_FAILED) for task in tasks(server))
 
 
-def move(source: Peer, target: Peer, slots: Sequence[int], watch: ReplicaWatch, progress: Progress) -> Iterator[Event]:
+def move(
+    context: ApplyContext,
+    source: NodeView,
+    target: NodeView,
+    slots: Sequence[int],
+    watch: ReplicaWatch,
+    progress: Progress,
+) -> Iterator[Event]:
     # Redis is told on the target, and Valkey on the source.
     on_target = target.server.offers("cluster|migration")
-    server = (target if on_target else source).server
+    server = context.writable((target if on_target else source).server)
     ends = list(chain.from_iterable(as_ranges(slots)))
     earlier = {_identity(task) for task in tasks(server)}
     try:
@@ -64,21 +73,21 @@ def move(source: Peer, target: Peer, slots: Sequence[int], watch: ReplicaWatch, 
             server.call("CLUSTER", "MIGRATION", "IMPORT", *ends)
         else:
             server.call("CLUSTER", "MIGRATESLOTS", "SLOTSRANGE", *ends, "NODE", target.id)
-    except Refused as refusal:
+    except CommandError as refusal:
         if refusal.code != "ERR":
             raise
-        raise Disrupted(f"the migration was not taken: {refusal}") from None
+        raise TransientError(f"the migration was not taken: {refusal}") from None
     started = time.monotonic()
     while True:
         time.sleep(min(0.2, 0.002 + (time.monotonic() - started) / 50))
         if not (task := next((task for task in tasks(server) if _identity(task) not in earlier), None)):
-            raise Disrupted("the server has forgotten the migration")
+            raise TransientError("the server has forgotten the migration")
         if task["state"] in _DONE:
             return
         if watch.replicas and not watch.all_connected():
             cancel = ("MIGRATION", "CANCEL", "ID", task["id"]) if on_target else ("CANCELSLOTMIGRATIONS",)
             server.pipeline([("CLUSTER", *cancel)], allow=("ERR",))  # it may have ended just now
-            raise Disrupted(f"a replica of {target.name} has stopped following it")
+            raise TransientError(f"a replica of {target.name} has stopped following it")
         if task.get("retries", 0) > _MAX_RETRIES:
             server.call("CLUSTER", "MIGRATION", "CANCEL", "ID", task["id"])
         elif task["state"] not in _FAILED or (on_target and task["state"] == b"failed"):

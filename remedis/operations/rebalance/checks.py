@@ -3,13 +3,14 @@
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 
-from remedis.errors import Failure
-from remedis.operations.headroom import Memory
+from remedis.core.errors import Failure
+from remedis.core.results import Finding
 from remedis.operations.rebalance import atomic
 from remedis.operations.rebalance.loads import Contents
-from remedis.operations.rebalance.nodes import Cluster, Peer
-from remedis.results import Finding
-from remedis.server.connection import Release, Server
+from remedis.server.connection import ReadOnlyServer
+from remedis.server.info import Release
+from remedis.toolkit.cluster_view import ClusterView, NodeView
+from remedis.toolkit.headroom import Memory
 
 Moves = Mapping[tuple[str, str], Sequence[int]]
 
@@ -31,7 +32,7 @@ def payloads_fit(source: Release, target: Release) -> bool:
     return written <= read and (source.engine == target.engine or written <= 11)
 
 
-def require_fit(source: Peer, target: Peer) -> None:
+def require_fit(source: NodeView, target: NodeView) -> None:
     if not payloads_fit(source.server.release, target.server.release):
         raise Failure(
             f"{target.name} ({target.server.release}) cannot load what {source.name} ({source.server.release}) "
@@ -39,7 +40,7 @@ def require_fit(source: Peer, target: Peer) -> None:
         )
 
 
-def require_memory(cluster: Cluster, moves: Moves, keys: Sequence[int], contents: Contents) -> None:
+def require_memory(cluster: ClusterView, moves: Moves, keys: Sequence[int], contents: Contents) -> None:
     """An atomic import ignores maxmemory, and a classic one evicts or fails half way."""
     needs: Counter[str] = Counter()
     for (source, target), slots in moves.items():
@@ -50,14 +51,14 @@ def require_memory(cluster: Cluster, moves: Moves, keys: Sequence[int], contents
         Memory.of(cluster.peers[target].server).require(needed, cluster.peers[target].name)
 
 
-def stall_of(server: Server, key: bytes, size: int) -> tuple[str, float]:
+def stall_of(server: ReadOnlyServer, key: bytes, size: int) -> tuple[str, float]:
     """The key's type, and about how long MIGRATE would hold the server for it."""
     reply = server.pipeline([("TYPE", key)], allow=("ASK", "MOVED"))[0]
     kind = reply.decode() if isinstance(reply, bytes) else "none"
     return kind, 0.0 if kind == "none" else size / 2**20 * _SECONDS_PER_MB.get(kind, _COLLECTION_SECONDS_PER_MB)
 
 
-def risks(source: Peer, target: Peer, *, is_atomic: bool, method: str) -> Iterator[Finding]:
+def risks(source: NodeView, target: NodeView, *, is_atomic: bool, method: str) -> Iterator[Finding]:
     if source.has_replicas and not target.has_replicas:
         yield Finding("no-replica", "warning", target.name, "has no replica, so the keys that move there have one copy")
     elif is_atomic and target.has_replicas:
@@ -71,7 +72,7 @@ def risks(source: Peer, target: Peer, *, is_atomic: bool, method: str) -> Iterat
         yield Finding("classic-method", "info", target.name, message)
 
 
-def resyncs(cluster: Cluster, drained: Sequence[Peer]) -> Iterator[Finding]:
+def resyncs(cluster: ClusterView, drained: Sequence[NodeView]) -> Iterator[Finding]:
     name = "cluster-allow-replica-migration"
     for peer in drained:
         followers = cluster.replicas_of(peer)
@@ -88,7 +89,7 @@ def largest_gentle(stall_limit: float) -> float:
     return stall_limit / _COLLECTION_SECONDS_PER_MB * 2**20
 
 
-def _bytes_per_key(peer: Peer) -> float:
+def _bytes_per_key(peer: NodeView) -> float:
     memory = peer.server.info("memory")
     keys = sum(int(server.call("DBSIZE")) for server in peer.databases())
     return (int(memory.get("used_memory", 0)) - int(memory.get("used_memory_startup", 0))) / max(1, keys)

@@ -2,23 +2,23 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from itertools import groupby
-from pathlib import Path
 from typing import Literal
 
-from remedis.errors import Disrupted, Failure
-from remedis.operations.events import Event, Progress
-from remedis.operations.headroom import Memory
-from remedis.operations.measure import THOROUGH, Scales
+from remedis.core.errors import Failure, TransientError
+from remedis.core.results import Finding
+from remedis.core.text import show
+from remedis.framework.context import ApplyContext
+from remedis.framework.events import Event, Progress
 from remedis.operations.rebalance import copies
 from remedis.operations.rebalance.loads import NOTABLE
-from remedis.operations.rebalance.nodes import Peer, set_slots
 from remedis.operations.rebalance.replicas import ReplicaWatch
 from remedis.operations.rebalance.spool import NOT_SAVED, REDIRECTS, Spool
-from remedis.results import Finding
-from remedis.server.connection import Server
+from remedis.server.connection import ReadOnlyServer, Server
 from remedis.server.pacing import MAX_BATCH_BYTES
 from remedis.server.protocol import Argument, Command, ErrorReply
-from remedis.text import show
+from remedis.toolkit.cluster_view import NodeView, set_slots
+from remedis.toolkit.headroom import Memory
+from remedis.toolkit.sizing.sizer import THOROUGH, KeySizer
 
 WINDOW = 64  # each change of a window's state makes a node save its map to disk; more slots are hardly faster
 WINDOW_KEYS = 5000  # so that Ctrl-C, which finishes the open slots, is quick
@@ -47,38 +47,40 @@ class ClassicMover:
 
     def __init__(
         self,
-        source: Peer,
-        target: Peer,
-        folder: Path,
-        require_gentle: Callable[[Server, bytes, int], None],
+        context: ApplyContext,
+        source: NodeView,
+        target: NodeView,
+        require_gentle: Callable[[ReadOnlyServer, bytes, int], None],
         *,
         allow_stall: bool,
         prefer: Literal["source", "target"] | None = None,
     ) -> None:
         self._source = source
         self._target = target
-        self._folder = folder
+        self._context = context
+        self._folder = context.run.state.folder
         self._require_gentle = require_gentle
         self._allow_stall = allow_stall
         self._prefer = prefer
         self._address = source.address_of(target)
         self._batches = source.server.session.batches(start=32)
         self._claims = target.server.session.batches(start=8)
-        self._scales: dict[int, Scales] = {}
+        self._sizer: dict[int, KeySizer] = {}
         self._timeouts = 0
         self._target_wants_password = True
         # The round under way: the source's database, and each key's slot and size.
-        self._server = source.server
+        self._server = context.writable(source.server)
         self._slots: dict[bytes, int] = {}
         self._sizes: dict[bytes, int] = {}
 
     def move(self, slots: Sequence[int], watch: ReplicaWatch, progress: Progress) -> Iterator[Event]:
         """Any other order of these steps loses keys, or sends clients round in circles."""
         source, target = self._source, self._target
-        set_slots(target.server, slots, "IMPORTING", source.id)
-        set_slots(source.server, slots, "MIGRATING", target.id)
+        giver, taker = self._context.writable(source.server), self._context.writable(target.server)
+        set_slots(taker, slots, "IMPORTING", source.id)
+        set_slots(giver, slots, "MIGRATING", target.id)
         # From here on the source takes no new key in these slots, so no other database can get one.
-        for server in source.databases():
+        for server in map(self._context.writable, source.databases()):
             if self._allow_stall:
                 server.wire().socket.settimeout(2 * _STALL_TIMEOUT_MS / 1000)
             while self._begin_round(server, slots):
@@ -88,10 +90,10 @@ class ClassicMover:
                     yield from self._send(None, set(), progress)
         # In batches, since the target tells every node of the cluster about each slot.
         for batch in self._claims.split(slots):
-            set_slots(target.server, batch, "NODE", target.id)
+            set_slots(taker, batch, "NODE", target.id)
         try:
-            set_slots(source.server, slots, "NODE", target.id)
-        except Disrupted:
+            set_slots(giver, slots, "NODE", target.id)
+        except TransientError:
             # A node that has lost its last slot turns into a replica, and has no more use for the news.
             if source.server.info("replication")["role"] == "master":
                 raise
@@ -101,10 +103,10 @@ class ClassicMover:
         listed = server.pipeline([("CLUSTER", "GETKEYSINSLOT", slot, _LISTED_KEYS) for slot in slots])
         self._server, self._sizes = server, {}
         self._slots = {key: slot for slot, keys in zip(slots, listed, strict=True) for key in keys}
-        if server.db not in self._scales:
-            self._scales[server.db] = Scales(server)
+        if server.db not in self._sizer:
+            self._sizer[server.db] = KeySizer(server)
         total = 0
-        for key, size in zip(self._slots, self._scales[server.db].weigh(list(self._slots), THOROUGH), strict=True):
+        for key, size in zip(self._slots, self._sizer[server.db].measure(list(self._slots), THOROUGH), strict=True):
             if total and total + size > _ROUND_BYTES:
                 break
             if size >= NOTABLE:
@@ -154,7 +156,7 @@ class ClassicMover:
             outcomes = replies[len(reads) :]
             for keys, outcome, left in zip(by_slot.values(), outcomes[::2], outcomes[1::2], strict=True):
                 if isinstance(outcome, ErrorReply):
-                    yield from self._mend(outcome, [key for key in keys if key in left])
+                    yield from self._handle_error(outcome, [key for key in keys if key in left])
             yield progress
 
     def _migrate(self, keys: Sequence[bytes], *options: Argument) -> Command:
@@ -165,20 +167,20 @@ class ClassicMover:
         timeout = _STALL_TIMEOUT_MS if self._allow_stall else _TIMEOUT_MS
         return ("MIGRATE", *self._address, "", self._server.db, timeout, *options, "KEYS", *keys)
 
-    def _mend(self, error: ErrorReply, keys: list[bytes]) -> Iterator[Event]:
+    def _handle_error(self, error: ErrorReply, keys: list[bytes]) -> Iterator[Event]:
         said = str(error)
         if "without any password configured" in said and self._target_wants_password:
             self._target_wants_password = False
         elif error.code == "IOERR":
             yield from self._after_timeout(keys)
         elif "BUSYKEY" in said:
-            self._settle_copies(keys)
+            self._resolve_duplicates(keys)
         elif "OOM" in said:
             raise Failure(
                 f"{self._target.name} is out of memory. Raise its maxmemory and run again, which closes the open slots."
             )
         elif any(word in said for word in ("MOVED", "CLUSTERDOWN", "LOADING", "READONLY", "TRYAGAIN")):
-            raise Disrupted(f"{self._target.name} is changing its role")
+            raise TransientError(f"{self._target.name} is changing its role")
         else:
             raise Failure(f"MIGRATE from {self._source.name} to {self._target.name} failed: {said}")
 
@@ -194,7 +196,7 @@ class ClassicMover:
         if here and isinstance(
             outcome := self._server.pipeline([self._migrate(here, "REPLACE")], ("IOERR",))[0], ErrorReply
         ):
-            yield from self._mend(outcome, here)
+            yield from self._handle_error(outcome, here)
         for key in keys:
             if key not in here and copies.exists(self._target.database(self._server.db), key):
                 message = (
@@ -203,7 +205,7 @@ class ClassicMover:
                 )
                 yield Finding("maybe-revived", "warning", show(key), message)
 
-    def _settle_copies(self, keys: list[bytes]) -> None:
+    def _resolve_duplicates(self, keys: list[bytes]) -> None:
         source, target = self._server, self._target.database(self._server.db)
         for key in keys:
             if not (copies.exists(source, key) and copies.exists(target, key)):

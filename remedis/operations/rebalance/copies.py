@@ -3,17 +3,17 @@
 from collections.abc import Sequence
 from typing import Any
 
-from remedis.server.connection import Server
+from remedis.server.connection import ReadOnlyServer
 from remedis.server.protocol import Argument, Command
 
 _PAGE = 32  # elements
 
 
-def exists(server: Server, key: bytes) -> bool:
+def exists(server: ReadOnlyServer, key: bytes) -> bool:
     return bool(_ask(server, "EXISTS", key) == 1)
 
 
-def are_equal(source: Server, target: Server, key: bytes, size: int) -> bool:
+def are_equal(source: ReadOnlyServer, target: ReadOnlyServer, key: bytes, size: int) -> bool:
     """`size` is that of the source's copy, which is known to be small enough to move."""
     if (kind := _ask(source, "TYPE", key)) != _ask(target, "TYPE", key):
         return False
@@ -25,7 +25,7 @@ def are_equal(source: Server, target: Server, key: bytes, size: int) -> bool:
     return bool(_ask(source, "DUMP", key) == _ask(target, "DUMP", key))
 
 
-def _same_elements(source: Server, target: Server, key: bytes, *, is_hash: bool) -> bool:
+def _same_elements(source: ReadOnlyServer, target: ReadOnlyServer, key: bytes, *, is_hash: bool) -> bool:
     """Two servers dump the same hash or set in different orders."""
     length, scan = ("HLEN", "HSCAN") if is_hash else ("SCARD", "SSCAN")
     if _ask(source, length, key) != _ask(target, length, key):
@@ -42,7 +42,7 @@ def _same_elements(source: Server, target: Server, key: bytes, *, is_hash: bool)
     return True
 
 
-def _holds(target: Server, key: bytes, flat: Sequence[bytes], *, is_hash: bool) -> bool:
+def _holds(target: ReadOnlyServer, key: bytes, flat: Sequence[bytes], *, is_hash: bool) -> bool:
     if not is_hash:
         return all(reply == 1 for reply in _ask_all(target, [("SISMEMBER", key, member) for member in flat]))
     names, values = flat[::2], list(flat[1::2])
@@ -51,9 +51,9 @@ def _holds(target: Server, key: bytes, flat: Sequence[bytes], *, is_hash: bool) 
     return _ask_all(target, [("HGET", key, name) for name in names]) == values
 
 
-def _ask(server: Server, *command: Argument) -> Any:
+def _ask(server: ReadOnlyServer, *command: Argument) -> Any:
     return _ask_all(server, [command])[0]
 
 
-def _ask_all(server: Server, commands: Sequence[Command]) -> list[Any]:
+def _ask_all(server: ReadOnlyServer, commands: Sequence[Command]) -> list[Any]:
     return server.pipeline([part for command in commands for part in (("ASKING",), command)], allow=("ASK",))[1::2]

@@ -4,9 +4,9 @@ import json
 import sqlite3
 from dataclasses import asdict, dataclass, field
 
-from remedis.fleet.identity import KeyspaceIdentity
-from remedis.fleet.identity_index import claim_record_id, create_index, find_record_id
-from remedis.operations.base import Target
+from remedis.framework.context import PlanContext
+from remedis.keyspace.identity import KeyspaceIdentity
+from remedis.keyspace.identity_index import claim_record_id, create_index, find_record_id
 from remedis.operations.rebalance.replicas import Position
 
 
@@ -21,7 +21,9 @@ class Transfer:
 
 
 @dataclass
-class Record:
+class RebalanceRecord:
+    """The journal's entry for one cluster. `ranges` are the slots that may be open."""
+
     ranges: list[list[int]] = field(default_factory=list)
     stats_turned_on: list[str] = field(default_factory=list)  # node ids
     transfers: list[Transfer] = field(default_factory=list)
@@ -39,19 +41,19 @@ def _index_node_ids(database: sqlite3.Connection) -> None:
 _MIGRATIONS = ("CREATE TABLE IF NOT EXISTS unfinished (node TEXT PRIMARY KEY, record TEXT);", _index_node_ids)
 
 
-def load(target: Target) -> Record:
-    with target.run.state.database("rebalance", _MIGRATIONS, create=False) as database:
-        cluster = find_record_id(database, KeyspaceIdentity.of(target.keyspace), target.keyspace)
+def load(context: PlanContext) -> RebalanceRecord:
+    with context.run.state.database("rebalance", _MIGRATIONS, create=False) as database:
+        cluster = find_record_id(database, KeyspaceIdentity.of(context.keyspace), context.keyspace)
         row = database.execute("SELECT record FROM unfinished WHERE node = ?", (cluster,)).fetchone()
     stored = json.loads(row[0]) if row else {}
     transfers = [
         Transfer(**{**transfer, "confirmed": Position(**transfer["confirmed"])})
         for transfer in stored.pop("transfers", ())
     ]
-    return Record(**stored, transfers=transfers)
+    return RebalanceRecord(**stored, transfers=transfers)
 
 
-def save(target: Target, record: Record) -> None:
-    with target.run.state.database("rebalance", _MIGRATIONS) as database, database:
-        cluster = claim_record_id(database, KeyspaceIdentity.of(target.keyspace), target.keyspace)
+def save(context: PlanContext, record: RebalanceRecord) -> None:
+    with context.run.state.database("rebalance", _MIGRATIONS) as database, database:
+        cluster = claim_record_id(database, KeyspaceIdentity.of(context.keyspace), context.keyspace)
         database.execute("REPLACE INTO unfinished VALUES (?, ?)", (cluster, json.dumps(asdict(record))))

@@ -6,13 +6,13 @@ from collections.abc import Generator, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
-from remedis.fleet.cluster import SLOTS, slot_of
-from remedis.fleet.keyspace import scan_server
-from remedis.operations.events import Event, Progress
-from remedis.operations.measure import THOROUGH, Scales
-from remedis.operations.rebalance.nodes import Peer, count_keys
-from remedis.operations.traffic import sample_traffic
-from remedis.server.connection import as_dict
+from remedis.framework.events import Event, Progress
+from remedis.keyspace.cluster import SLOTS, slot_of
+from remedis.keyspace.scan import scan_server
+from remedis.server.info import as_dict
+from remedis.toolkit.cluster_view import NodeView, count_keys
+from remedis.toolkit.sizing.sizer import THOROUGH, KeySizer
+from remedis.toolkit.traffic import sample_traffic
 
 By = Literal["keys", "bytes", "ops", "slots"]
 STATS_SETTING = "cluster-slot-stats-enabled"
@@ -28,15 +28,15 @@ class Contents:
     largest: list[int] = field(default_factory=lambda: [0] * SLOTS)
     notable: dict[int, tuple[int, bytes]] = field(default_factory=dict)  # a slot's largest key, if big: db and name
 
-    def scan(self, peer: Peer, *, may_read_keys: bool = True) -> Iterator[Event]:
+    def scan(self, peer: NodeView, *, may_read_keys: bool = True) -> Iterator[Event]:
         if peer.id in self.scanned:
             return
         for server in peer.databases():
-            scales, total = Scales(server, may_read_keys=may_read_keys), server.call("DBSIZE")
+            sizer, total = KeySizer(server, may_read_keys=may_read_keys), server.call("DBSIZE")
             for keys, visited in scan_server(server, b"*", 4096):
-                self.note(server.db, keys, scales.weigh(keys, THOROUGH))
+                self.note(server.db, keys, sizer.measure(keys, THOROUGH))
                 yield Progress(f"sizing the keys of {peer.name}", min(visited, total), total)
-            yield from scales.findings(peer.name)
+            yield from sizer.findings(peer.name)
         self.scanned.add(peer.id)
 
     def note(self, db: int, keys: Sequence[bytes], sizes: Sequence[int]) -> None:
@@ -48,7 +48,7 @@ class Contents:
                     self.notable[slot] = db, key
 
 
-def keys_by_slot(primaries: Sequence[Peer]) -> Generator[Event, None, list[int]]:
+def keys_by_slot(primaries: Sequence[NodeView]) -> Generator[Event, None, list[int]]:
     counts = [0] * SLOTS
     for peer in primaries:
         for batch in count_keys(peer, peer.own.slots):
@@ -59,7 +59,7 @@ def keys_by_slot(primaries: Sequence[Peer]) -> Generator[Event, None, list[int]]
 
 
 def bytes_by_slot(
-    primaries: Sequence[Peer], contents: Contents, *, may_read_keys: bool
+    primaries: Sequence[NodeView], contents: Contents, *, may_read_keys: bool
 ) -> Generator[Event, None, list[int]]:
     """Redis counts memory for each slot only if it was started so."""
     if counted := (yield from _statistic(primaries, "memory-bytes")):
@@ -69,7 +69,7 @@ def bytes_by_slot(
     return contents.size
 
 
-def ops_by_slot(primaries: Sequence[Peer], seconds: float) -> Generator[Event, None, list[int]]:
+def ops_by_slot(primaries: Sequence[NodeView], seconds: float) -> Generator[Event, None, list[int]]:
     """CPU time where the servers count it for each slot, and else commands seen by MONITOR."""
     if before := (yield from _statistic(primaries, "cpu-usec")):
         until = time.monotonic() + seconds
@@ -85,7 +85,7 @@ def ops_by_slot(primaries: Sequence[Peer], seconds: float) -> Generator[Event, N
     return [by_slot[slot] for slot in range(SLOTS)]
 
 
-def _statistic(primaries: Sequence[Peer], name: str) -> Generator[Event, None, list[int] | None]:
+def _statistic(primaries: Sequence[NodeView], name: str) -> Generator[Event, None, list[int] | None]:
     """A figure of CLUSTER SLOT-STATS, if every node keeps it."""
     values = [0] * SLOTS
     for peer in primaries:

@@ -2,18 +2,14 @@
 
 from collections import Counter
 from collections.abc import Iterator
-from typing import TYPE_CHECKING
 
-from remedis.fleet.cluster import SLOTS
-from remedis.operations.events import Event, Tally
+from remedis.core.results import ColumnKind, Finding, Table, Value
+from remedis.core.text import count, show
+from remedis.framework.events import Event, Tally
+from remedis.keyspace.cluster import SLOTS
 from remedis.operations.rebalance import planner
-from remedis.operations.rebalance.nodes import Peer
-from remedis.results import ColumnKind, Finding, Table, Value
-from remedis.text import count, show
-
-if TYPE_CHECKING:
-    from remedis.operations.rebalance.operation import Rebalance
-
+from remedis.operations.rebalance.options import RebalanceOptions
+from remedis.toolkit.cluster_view import NodeView
 
 _COLUMNS: dict[str, ColumnKind] = {
     "node": "text",
@@ -25,7 +21,7 @@ _COLUMNS: dict[str, ColumnKind] = {
 }
 
 
-def bars(peers: dict[str, Peer], weights: dict[str, float], *states: tuple[list[str], list[int]]) -> Table:
+def share_table(peers: dict[str, NodeView], weights: dict[str, float], *states: tuple[list[str], list[int]]) -> Table:
     """Each state, before and after, is the slots' owners and their loads."""
     rows: dict[str, list[Value]] = {node: [peers[node].name, f"{weight:g}"] for node, weight in weights.items()}
     for owners, load in states:
@@ -35,9 +31,9 @@ def bars(peers: dict[str, Peer], weights: dict[str, float], *states: tuple[list[
     return Table("nodes", _COLUMNS, list(rows.values()))
 
 
-def verdict(
-    options: "Rebalance",
-    peers: dict[str, Peer],
+def report_balance(
+    options: RebalanceOptions,
+    peers: dict[str, NodeView],
     owners: list[str],
     load: list[int],
     weights: dict[str, float],

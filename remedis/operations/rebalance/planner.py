@@ -3,7 +3,7 @@
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
-from remedis.fleet.cluster import as_ranges
+from remedis.keyspace.cluster import as_ranges
 
 # Aim inside the threshold, so that ordinary traffic does not undo the balance at once.
 _AIM = 0.8
@@ -13,7 +13,9 @@ _BRIDGE = 16  # empty slots that go along to keep a range whole
 
 
 @dataclass(frozen=True)
-class Plan:
+class SlotPlan:
+    """The owner that each slot is to have, and whether that meets the threshold."""
+
     owners: list[str]  # by slot
     balanced: bool
 
@@ -41,13 +43,13 @@ def plan(
     weights: Mapping[str, float],
     threshold: float,
     pinned: Collection[int] = (),
-) -> Plan:
+) -> SlotPlan:
     """`threshold` is a fraction. A node of weight 0 is drained, and a pinned slot stays where it is."""
     loads = loads if any(loads) else [1.0] * len(owners)
-    best = _Board(owners, loads, weights, threshold, pinned)
+    best = _Assignment(owners, loads, weights, threshold, pinned)
     best.drain()
     while not best.balanced:
-        trial = _Board(best.owners, loads, weights, threshold, pinned)
+        trial = _Assignment(best.owners, loads, weights, threshold, pinned)
         for _ in range(_MAX_ROUNDS):
             if trial.balanced or not (trial.level() or trial.nudge()):
                 break
@@ -55,10 +57,12 @@ def plan(
         if not trial.balanced and trial.worst > best.worst - threshold:
             break
         best = trial
-    return Plan(best.owners, best.balanced and not any(best.slots[node] for node in weights if not weights[node]))
+    return SlotPlan(best.owners, best.balanced and not any(best.slots[node] for node in weights if not weights[node]))
 
 
-class _Board:
+class _Assignment:
+    """Slots and their owners while a plan is worked out."""
+
     def __init__(
         self,
         owners: Sequence[str],

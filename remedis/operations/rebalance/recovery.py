@@ -2,26 +2,29 @@
 
 from collections.abc import Collection, Iterator, Sequence
 
-from remedis.errors import Disrupted
-from remedis.fleet.cluster import slot_of
-from remedis.operations.events import Effect, Event, Progress, Tally
+from remedis.core.errors import TransientError
+from remedis.core.results import Change, Finding
+from remedis.core.text import count, show
+from remedis.framework.context import ApplyContext
+from remedis.framework.events import Effect, Event, Progress, Tally
+from remedis.framework.steps import Action
+from remedis.keyspace.cluster import slot_of
 from remedis.operations.rebalance.journal import Transfer
-from remedis.operations.rebalance.nodes import Cluster, Peer, count_keys, set_slots, spans
 from remedis.operations.rebalance.spool import Spool
-from remedis.results import Change, Finding
+from remedis.server.connection import Server
 from remedis.server.protocol import Command, ErrorReply
-from remedis.text import count, show
+from remedis.toolkit.cluster_view import ClusterView, NodeView, count_keys, set_slots, spans
 
 
-def needs_restore(spool: Spool, successor: Peer | None) -> bool:
+def needs_restore(spool: Spool, successor: NodeView | None) -> bool:
     inherited = spool.before.inherited_by(successor)
     return inherited < (float("inf") if spool.offset_after is None else spool.offset_after)
 
 
-class SpoolRestore:
+class SpoolRestore(Action):
     """Restores the spooled keys that no node has. It never overwrites a key."""
 
-    def __init__(self, cluster: Cluster, spool: Spool, successor: Peer | None) -> None:
+    def __init__(self, cluster: ClusterView, spool: Spool, successor: NodeView | None) -> None:
         self._cluster = cluster
         self._spool = spool
         self._successor = successor
@@ -29,41 +32,46 @@ class SpoolRestore:
         self._present: list[bytes] = []
         self._lost: list[bytes] = []
 
-    def run(self) -> Iterator[Event]:
+    def effects(self) -> Sequence[Effect]:
+        return [Change(f"up to {count(len(self._spool.keys), 'key')}", "lost in a failover", "restored")]
+
+    def run(self, context: ApplyContext) -> Iterator[Event]:
         owners = self._cluster.owners
         by_slot: dict[tuple[int, int], list[bytes]] = {}
         for db, key in self._spool.keys:
             by_slot.setdefault((slot_of(key), db), []).append(key)
         for (slot, db), keys in by_slot.items():
             if not (owner := self._cluster.peers.get(owners[slot])):
-                raise Disrupted(f"slot {slot} has no owner yet")
+                raise TransientError(f"slot {slot} has no owner yet")
             # The source of an atomic migration keeps every key for as long as it has the slot.
             if not self._spool.atomic or owner is self._successor:
-                yield from self._restore_slot(slot, db, keys, owner)
+                yield from self._restore_slot(context, slot, db, keys, owner)
         yield from self._findings()
 
-    def _restore_slot(self, slot: int, db: int, keys: list[bytes], owner: Peer) -> Iterator[Event]:
+    def _restore_slot(
+        self, context: ApplyContext, slot: int, db: int, keys: list[bytes], owner: NodeView
+    ) -> Iterator[Event]:
         holder, saved = self._successor or owner, self._spool.keys
         if holder is not owner:
-            set_slots(holder.server, [slot], "IMPORTING", owner.id)
+            set_slots(context.writable(holder.server), [slot], "IMPORTING", owner.id)
         elif slot in owner.own.migrating:
-            set_slots(owner.server, [slot], "STABLE")
+            set_slots(context.writable(owner.server), [slot], "STABLE")
         for batch in holder.server.session.batches(start=64).split(keys, lambda key: len(saved[db, key][1])):
             absent = batch
             if holder is not owner:
                 found = owner.database(db).each(("EXISTS",), batch, allow=("ASK",))
                 absent = [key for key, exists in zip(batch, found, strict=True) if exists != 1]
-            self._restore_batch(holder, db, absent)
+            self._restore_batch(context.writable(holder.database(db)), absent)
             done = len(self._restored)
             effects: list[Effect] = [Change(count(done, "key"), "lost in a failover", "restored"), Tally(restored=done)]
             yield Progress("restoring keys", so_far=effects if done else (), safe=False)
 
-    def _restore_batch(self, holder: Peer, db: int, keys: Sequence[bytes]) -> None:
+    def _restore_batch(self, server: Server, keys: Sequence[bytes]) -> None:
         commands: list[Command] = []
         for key in keys:
-            expiry, payload = self._spool.keys[db, key]
+            expiry, payload = self._spool.keys[server.db, key]
             commands += [("ASKING",), ("RESTORE", key, expiry, payload, "ABSTTL") if payload else ("EXISTS", key)]
-        for key, reply in zip(keys, holder.database(db).pipeline(commands, allow=("BUSYKEY",))[1::2], strict=True):
+        for key, reply in zip(keys, server.pipeline(commands, allow=("BUSYKEY",))[1::2], strict=True):
             if isinstance(reply, ErrorReply):
                 self._present.append(key)
             elif reply == 0:
@@ -96,7 +104,7 @@ class SpoolRestore:
             yield Finding("keys-missing", "critical", f"slots {spans(sorted(partial), most=None)}", message)
 
 
-def account(cluster: Cluster, transfer: Transfer, were_open: Collection[int]) -> Iterator[Event]:
+def account(cluster: ClusterView, transfer: Transfer, were_open: Collection[int]) -> Iterator[Event]:
     """Counts are compared only where the target has lost part of its history, since clients delete keys too."""
     successor = transfer.confirmed.successor(cluster)
     if transfer.confirmed.inherited_by(successor) >= transfer.confirmed.offset:
@@ -116,7 +124,7 @@ def account(cluster: Cluster, transfer: Transfer, were_open: Collection[int]) ->
         yield Finding("keys-missing", "critical", f"slots {spans(sorted(missing), most=None)}", message)
 
 
-def _expired_since_restart(successor: Peer | None, transfer: Transfer) -> int:
+def _expired_since_restart(successor: NodeView | None, transfer: Transfer) -> int:
     if not successor or successor.id != transfer.confirmed.node:
         return 0
     while_loading = successor.server.info("persistence").get("rdb_last_load_keys_expired", 0)

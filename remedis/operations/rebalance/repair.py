@@ -4,12 +4,15 @@ from collections.abc import Collection, Generator, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import chain, compress
 
-from remedis.errors import Disrupted, Failure
-from remedis.fleet.cluster import SLOTS
-from remedis.operations.events import Effect, Event, Progress
+from remedis.core.errors import Failure, TransientError
+from remedis.core.results import Change
+from remedis.framework.context import ApplyContext
+from remedis.framework.events import Effect, Event, Progress, Tally
+from remedis.framework.steps import Action
+from remedis.keyspace.cluster import SLOTS
 from remedis.operations.rebalance.journal import Transfer
-from remedis.operations.rebalance.nodes import Cluster, Peer, count_keys, send_slot_commands, set_slots, spans
 from remedis.server.protocol import Command
+from remedis.toolkit.cluster_view import ClusterView, NodeView, count_keys, send_slot_commands, set_slots, spans
 
 
 @dataclass(frozen=True)
@@ -17,14 +20,14 @@ class Fix:
     """With a `source`, finish the move. Without, `target` has all the keys and only the flags are wrong."""
 
     slot: int
-    source: Peer | None
-    target: Peer
+    source: NodeView | None
+    target: NodeView
 
 
-def misinformed(cluster: Cluster) -> dict[Peer, list[Command]]:
+def misinformed(cluster: ClusterView) -> dict[NodeView, list[Command]]:
     """A node takes no news of a slot that it imports. After its source's failover it is down until it is told."""
     owners = cluster.owners
-    corrections: dict[Peer, list[Command]] = {}
+    corrections: dict[NodeView, list[Command]] = {}
     for peer in cluster.primaries:
         believed = {slot: node.id for node in peer.view for slot in node.slots} if peer.own.importing else {}
         if wrong := [slot for slot in peer.own.importing if owners[slot] not in ("", peer.id, believed.get(slot))]:
@@ -32,15 +35,22 @@ def misinformed(cluster: Cluster) -> dict[Peer, list[Command]]:
     return corrections
 
 
-def inform(peer: Peer, corrections: list[Command]) -> Iterator[Event]:
-    send_slot_commands(peer.server, corrections)
-    yield Progress(f"telling {peer.name} of a failover")
+@dataclass
+class InformNode(Action):
+    """Tell an importing node who has taken over from its source."""
+
+    node: NodeView
+    corrections: list[Command]
+
+    def run(self, context: ApplyContext) -> Iterator[Event]:
+        send_slot_commands(context.writable(self.node.server), self.corrections)
+        yield Progress(f"telling {self.node.name} of a failover")
 
 
-def new_owners(cluster: Cluster, transfers: Sequence[Transfer]) -> dict[Peer, list[int]]:
+def new_owners(cluster: ClusterView, transfers: Sequence[Transfer]) -> dict[NodeView, list[int]]:
     """Who gets the slots that a target took just before it failed, unknown to the replica that took over."""
     owners = cluster.owners
-    assigned: dict[Peer, list[int]] = {}
+    assigned: dict[NodeView, list[int]] = {}
     for transfer in transfers:
         unowned = [slot for slot in transfer.slots if not owners[slot]]
         holders = _holders(cluster, unowned)
@@ -52,16 +62,29 @@ def new_owners(cluster: Cluster, transfers: Sequence[Transfer]) -> dict[Peer, li
     return {peer: slots for peer, slots in assigned.items() if slots}
 
 
-def assign(cluster: Cluster, owner: Peer, slots: Sequence[int], effects: Sequence[Effect]) -> Iterator[Event]:
-    for peer in sorted(cluster.primaries, key=lambda peer: peer is not owner):
-        for batch in peer.server.session.batches(start=8).split(slots):
-            set_slots(peer.server, batch, "NODE", owner.id)
-            yield Progress(f"giving slots to {owner.name}", so_far=effects, safe=False)
-        if peer is owner:
-            send_slot_commands(owner.server, [("CLUSTER", "BUMPEPOCH")])  # so that its claim beats the dead node's
+@dataclass
+class AssignSlots(Action):
+    """Give slots that no live node claims to one node."""
+
+    cluster: ClusterView
+    owner: NodeView
+    slots: Sequence[int]
+
+    def effects(self) -> Sequence[Effect]:
+        return [Change(f"slots {spans(self.slots)}", "no owner", self.owner.name), Tally(repaired=len(self.slots))]
+
+    def run(self, context: ApplyContext) -> Iterator[Event]:
+        owner = self.owner
+        for peer in sorted(self.cluster.primaries, key=lambda peer: peer is not owner):
+            server = context.writable(peer.server)
+            for batch in context.session.batches(start=8).split(self.slots):
+                set_slots(server, batch, "NODE", owner.id)
+                yield Progress(f"giving slots to {owner.name}", so_far=self.effects(), safe=False)
+            if peer is owner:
+                send_slot_commands(server, [("CLUSTER", "BUMPEPOCH")])  # so that its claim beats the dead node's
 
 
-def require_live_owners(cluster: Cluster) -> None:
+def require_live_owners(cluster: ClusterView) -> None:
     """A slot is never taken from a node that is down, since its keys may come back with that node or its replica."""
     owners = cluster.owners
     holders = _holders(cluster, [slot for slot in range(SLOTS) if not owners[slot]])
@@ -71,11 +94,11 @@ def require_live_owners(cluster: Cluster) -> None:
         node = next(node for peer in cluster.primaries for node in peer.view if node.id in down)
         problem = f"slots {spans(stuck)} are with {node.host}:{node.port}, which is down"
         if any(peer.own.primary_id in down or peer.id in down for peer in cluster.peers.values()):
-            raise Disrupted(f"{problem}, and no replica has taken over")
-        raise Disrupted(f"{problem}. Bring it back, or give it up with CLUSTER FORGET and run --repair")
+            raise TransientError(f"{problem}, and no replica has taken over")
+        raise TransientError(f"{problem}. Bring it back, or give it up with CLUSTER FORGET and run --repair")
 
 
-def _holders(cluster: Cluster, slots: Sequence[int]) -> dict[int, set[str]]:
+def _holders(cluster: ClusterView, slots: Sequence[int]) -> dict[int, set[str]]:
     """By slot: the nodes that any primary takes for its owner."""
     holders: dict[int, set[str]] = {slot: set() for slot in slots}
     if holders:
@@ -85,33 +108,41 @@ def _holders(cluster: Cluster, slots: Sequence[int]) -> dict[int, set[str]]:
     return holders
 
 
-def hiders(cluster: Cluster) -> list[Peer]:
+def nodes_hiding_keys(cluster: ClusterView) -> list[NodeView]:
     """With its atomic migration, Redis began to hide the keys of a slot that the node neither owns nor imports."""
     return [peer for peer in cluster.primaries if peer.server.offers("cluster|migration")]
 
 
-def reveal(cluster: Cluster, suspects: Collection[int]) -> Iterator[Event]:
+@dataclass
+class RevealHiddenKeys(Action):
     """Have each such node import each slot for a moment, and go on importing those in which it has keys."""
-    owners = cluster.owners
-    for peer in hiders(cluster):
-        flagged = {*peer.own.importing, *peer.own.migrating}
-        slots = [slot for slot in sorted(suspects) if owners[slot] not in ("", peer.id) and slot not in flagged]
-        for batch in peer.server.session.batches(start=16, limit=256).split(slots):
-            opening = {slot: ("CLUSTER", "SETSLOT", slot, "IMPORTING", owners[slot]) for slot in batch}
-            probes = [
-                (opening[slot], ("CLUSTER", "COUNTKEYSINSLOT", slot), ("CLUSTER", "SETSLOT", slot, "STABLE"))
-                for slot in batch
+
+    cluster: ClusterView
+    suspects: Collection[int]
+
+    def run(self, context: ApplyContext) -> Iterator[Event]:
+        owners = self.cluster.owners
+        for peer in nodes_hiding_keys(self.cluster):
+            flagged = {*peer.own.importing, *peer.own.migrating}
+            slots = [
+                slot for slot in sorted(self.suspects) if owners[slot] not in ("", peer.id) and slot not in flagged
             ]
-            counts = send_slot_commands(peer.server, list(chain.from_iterable(probes)))[1::3]
-            if holding := list(compress(opening.values(), counts)):
-                send_slot_commands(peer.server, holding)
-            yield Progress(f"looking for hidden keys on {peer.name}")
+            for batch in peer.server.session.batches(start=16, limit=256).split(slots):
+                opening = {slot: ("CLUSTER", "SETSLOT", slot, "IMPORTING", owners[slot]) for slot in batch}
+                probes = [
+                    (opening[slot], ("CLUSTER", "COUNTKEYSINSLOT", slot), ("CLUSTER", "SETSLOT", slot, "STABLE"))
+                    for slot in batch
+                ]
+                counts = send_slot_commands(context.writable(peer.server), list(chain.from_iterable(probes)))[1::3]
+                if holding := list(compress(opening.values(), counts)):
+                    send_slot_commands(context.writable(peer.server), holding)
+                yield Progress(f"looking for hidden keys on {peer.name}")
 
 
-def diagnose(cluster: Cluster, suspects: Collection[int]) -> Generator[Event, None, list[Fix]]:
+def diagnose(cluster: ClusterView, suspects: Collection[int]) -> Generator[Event, None, list[Fix]]:
     """A fix for each slot that needs one. It never picks an owner by counting keys: every key is kept."""
     owners, slots = cluster.owners, sorted({*suspects, *cluster.open_slots})
-    strays: dict[int, list[Peer]] = {}
+    strays: dict[int, list[NodeView]] = {}
     for peer in cluster.primaries:
         for counts in count_keys(peer, [slot for slot in slots if owners[slot] != peer.id]):
             for slot in filter(counts.__getitem__, counts):
@@ -124,17 +155,17 @@ def diagnose(cluster: Cluster, suspects: Collection[int]) -> Generator[Event, No
     ]
 
 
-def _neighbour(cluster: Cluster, slot: int) -> Peer:
+def _neighbour(cluster: ClusterView, slot: int) -> NodeView:
     """For a slot of which no node shows a key: the node that others take for its owner, or that has the nearest."""
     believed = _holders(cluster, [slot])[slot]
 
-    def distance(peer: Peer) -> int:
+    def distance(peer: NodeView) -> int:
         return min((abs(slot - end) for span in peer.own.ranges for end in span), default=SLOTS)
 
     return min(cluster.primaries, key=lambda peer: (peer.id not in believed, distance(peer)))
 
 
-def _fix(cluster: Cluster, slot: int, owner: Peer | None, strays: list[Peer]) -> Fix:
+def _fix(cluster: ClusterView, slot: int, owner: NodeView | None, strays: list[NodeView]) -> Fix:
     importers = [peer for peer in cluster.primaries if slot in peer.own.importing and peer is not owner]
     if not owner:  # the source was told that the move is over, and the target was not
         if len(candidates := strays or importers or [_neighbour(cluster, slot)]) != 1:

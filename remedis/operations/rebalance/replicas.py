@@ -5,12 +5,12 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Self
 
-from remedis.errors import Disrupted, Failure
-from remedis.fleet.cluster import read_nodes
-from remedis.fleet.keyspace import Keyspace
-from remedis.fleet.members import replicas_in
-from remedis.operations.events import Event, Pause, Progress
-from remedis.operations.rebalance.nodes import Cluster, Peer
+from remedis.core.errors import Failure, TransientError
+from remedis.framework.events import Event, Pause, Progress
+from remedis.keyspace.cluster import read_nodes
+from remedis.keyspace.keyspace import ReadOnlyKeyspace
+from remedis.keyspace.members import replicas_in
+from remedis.toolkit.cluster_view import ClusterView, NodeView
 
 _CONFIRM_SECONDS = 3.0  # with slots open; a replica reports its offset once a second
 _HOLD_SECONDS = 60.0
@@ -28,14 +28,14 @@ class Position:
     offset: int
 
     @classmethod
-    def of(cls, peer: Peer, replicas: list[str]) -> Self:
+    def of(cls, peer: NodeView, replicas: list[str]) -> Self:
         info = peer.server.info("replication")
         if info["role"] != "master":
-            raise Disrupted(f"{peer.name} has become a replica")
+            raise TransientError(f"{peer.name} has become a replica")
         run_id = peer.server.about.get("run_id", "")
         return cls(peer.id, replicas, run_id, info.get("master_replid", ""), int(info.get("master_repl_offset", 0)))
 
-    def successor(self, cluster: Cluster) -> Peer | None:
+    def successor(self, cluster: ClusterView) -> NodeView | None:
         """The primary of that shard now. None if the cluster has forgotten the whole shard."""
         known = {node.id for peer in cluster.primaries for node in peer.view}
         own = cluster.peers.get(self.node)
@@ -45,10 +45,10 @@ class Position:
             if node in primaries:
                 return primaries[node]
         if known & {self.node, *self.replicas}:
-            raise Disrupted(f"node {self.node} was given slots and is down, and no replica has taken over")
+            raise TransientError(f"node {self.node} was given slots and is down, and no replica has taken over")
         return None
 
-    def inherited_by(self, peer: Peer | None) -> float:
+    def inherited_by(self, peer: NodeView | None) -> float:
         """Up to which offset a primary has this stream: all of it if nothing happened, and -1 for none."""
         if peer is None:
             return -1
@@ -66,7 +66,7 @@ class Position:
 class ReplicaWatch:
     """The replicas of one primary. One that is failing counts too: it can come back, and be promoted."""
 
-    def __init__(self, keyspace: Keyspace, primary: Peer) -> None:
+    def __init__(self, keyspace: ReadOnlyKeyspace, primary: NodeView) -> None:
         self._keyspace = keyspace
         self._primary = primary
         self._out_of_reach: set[str] = set()
@@ -81,7 +81,7 @@ class ReplicaWatch:
         position, started = self.position(), time.monotonic()
         while not self._reached(position):
             if (waited := time.monotonic() - started) > _CONFIRM_SECONDS:
-                raise Disrupted(f"a replica of {self._primary.name} has stopped following it")
+                raise TransientError(f"a replica of {self._primary.name} has stopped following it")
             time.sleep(min(0.05, 0.0005 + waited / 4))
             yield progress
         self.confirmed = position
@@ -122,7 +122,7 @@ class ReplicaWatch:
         return len(online) >= len(self.replicas) and all(self._has(node, position) for node in self.replicas)
 
     def _has(self, node: str, position: Position) -> bool:
-        host = self._keyspace.layout.hosts_by_id.get(node)
+        host = self._keyspace.topology.hosts_by_id.get(node)
         if not host or node in self._out_of_reach:
             return False
         try:

@@ -4,7 +4,6 @@ The file is a line of JSON and then one RESP array, with four items for each key
 """
 
 import json
-import os
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field
@@ -13,15 +12,16 @@ from typing import Any, Self
 
 import hiredis
 
-from remedis.errors import Failure
-from remedis.operations.base import Target
-from remedis.operations.headroom import Memory
+from remedis.core.errors import Failure
+from remedis.core.files import replacing
+from remedis.core.results import Finding
+from remedis.core.text import show
+from remedis.framework.context import PlanContext
 from remedis.operations.rebalance.replicas import Position
-from remedis.results import Finding
-from remedis.server.connection import Server
+from remedis.server.connection import ReadOnlyServer
 from remedis.server.pacing import MAX_BATCH_BYTES
 from remedis.server.protocol import Command, pack
-from remedis.text import show
+from remedis.toolkit.headroom import Memory
 
 VERSION = 1
 REDIRECTS = ("ASK", "MOVED")
@@ -31,6 +31,8 @@ _LEAST_REPLY = 16 * 1024  # fits in the buffer that a connection has anyway
 
 @dataclass
 class Spool:
+    """The keys of one round of a move, and the target's place in its replication stream."""
+
     source: str
     before: Position  # the target's, when the replicas had everything
     atomic: bool
@@ -41,14 +43,14 @@ class Spool:
     batch_bytes: int = MAX_BATCH_BYTES  # the most that the source has room to reply with
 
     @classmethod
-    def left_behind(cls, target: Target) -> Iterator[Self]:
+    def left_behind(cls, context: PlanContext) -> Iterator[Self]:
         """Those of this cluster. A file is named after its source and its target."""
-        nodes = target.keyspace.layout.hosts_by_id
-        for path in sorted(target.run.state.folder.glob("rebalance-*.spool")):
+        nodes = context.keyspace.topology.hosts_by_id
+        for path in sorted(context.run.state.folder.glob("rebalance-*.spool")):
             if any(node in nodes for node in path.stem.split("-")[1:]):
                 yield cls._read(path)
 
-    def copy(self, server: Server, sizes: dict[bytes, int], most_bytes: float) -> Iterator[None]:
+    def copy(self, server: ReadOnlyServer, sizes: dict[bytes, int], most_bytes: float) -> Iterator[None]:
         """Read these keys, a batch at a time. One above `most_bytes`, or without room for its reply, is only named."""
         memory = Memory.of(server)
         room = max(_LEAST_REPLY, memory.free // 2) if memory.evicts else 2**62
@@ -65,7 +67,7 @@ class Spool:
     def reads(keys: Sequence[bytes]) -> list[Command]:
         return [(name, key) for name in ("DUMP", "PTTL") for key in keys]
 
-    def note(self, server: Server, keys: Sequence[bytes], replies: Sequence[Any]) -> None:
+    def note(self, server: ReadOnlyServer, keys: Sequence[bytes], replies: Sequence[Any]) -> None:
         """Take in the replies to `reads`."""
         now, db = server.now_ms(), server.db
         for key, payload, ttl in zip(keys, replies, replies[len(keys) :], strict=False):
@@ -93,19 +95,9 @@ class Spool:
         }
         items: Command = tuple(item for name, saved in self.keys.items() for item in (*name, *saved))
         path = self._path(folder)
-        with _file_errors(path):
-            draft = path.with_suffix(".draft")
-            with os.fdopen(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600), "wb") as file:
-                file.write(json.dumps(header).encode() + b"\n")
-                file.write(pack([items]) if items else b"*0\r\n")
-                file.flush()
-                os.fsync(file.fileno())
-            draft.replace(path)
-            directory = os.open(folder, os.O_RDONLY)
-            try:
-                os.fsync(directory)
-            finally:
-                os.close(directory)
+        with _file_errors(path), replacing(path, 0o600) as file:
+            file.write(json.dumps(header).encode() + b"\n")
+            file.write(pack([items]) if items else b"*0\r\n")
 
     def remove(self, folder: Path) -> None:
         with _file_errors(path := self._path(folder)):

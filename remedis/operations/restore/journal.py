@@ -5,11 +5,11 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import astuple, dataclass
 
-from remedis.archive.reader import Entry
-from remedis.fleet.identity import KeyspaceIdentity
-from remedis.fleet.identity_index import claim_record_id, create_index, find_record_id
-from remedis.operations.base import Target
-from remedis.operations.removal.sources import member_names
+from remedis.archive.reader import ArchivedKey
+from remedis.framework.context import PlanContext
+from remedis.keyspace.identity import KeyspaceIdentity
+from remedis.keyspace.identity_index import claim_record_id, create_index, find_record_id
+from remedis.toolkit.removal.archive_sources import member_names
 
 _SCHEMA = """
 CREATE TABLE IF NOT EXISTS restored (
@@ -30,7 +30,7 @@ _MIGRATIONS = (_SCHEMA, _add_identities)
 
 
 @dataclass
-class Mark:
+class RestorePoint:
     """How far the restore of one key had come."""
 
     newest: int  # the newest batch of this restore
@@ -44,32 +44,34 @@ class Mark:
     base: int | None = None  # the list's length without the restored elements
 
 
-class Journal:
+class RestoreJournal:
     """The marks of one archive on one keyspace."""
 
-    def __init__(self, database: sqlite3.Connection, archive: str, target: Target, identity: KeyspaceIdentity) -> None:
+    def __init__(
+        self, database: sqlite3.Connection, archive: str, context: PlanContext, identity: KeyspaceIdentity
+    ) -> None:
         self._database = database
         self._archive = archive
-        self._keyspace = target.keyspace
+        self._keyspace = context.keyspace
         self._identity = identity
-        self._id = find_record_id(database, identity, target.keyspace)
+        self._id = find_record_id(database, identity, context.keyspace)
         # Version 1 has only names, which another fleet can share. Its marks have no run id, so none is trusted.
-        names = member_names(target) | identity.addresses
+        names = member_names(context) | identity.addresses
         self._named = {name for name, other in database.execute("SELECT target, name FROM targets") if other in names}
         self._identity_saved = False
 
-    def mark(self, entry: Entry) -> Mark | None:
+    def mark(self, entry: ArchivedKey) -> RestorePoint | None:
         rows = self._database.execute(
             "SELECT * FROM restored WHERE archive = ? AND db = ? AND key = ? ORDER BY rowid DESC",
             (self._archive, self._keyspace.db, entry.key),
         )
-        return next((Mark(*row[4:]) for row in rows if row[3] == self._id or row[3] in self._named), None)
+        return next((RestorePoint(*row[4:]) for row in rows if row[3] == self._id or row[3] in self._named), None)
 
-    def is_current(self, entry: Entry, mark: Mark) -> bool:
+    def is_current(self, entry: ArchivedKey, mark: RestorePoint) -> bool:
         """Whether the mark was made on the very process that has the key now."""
         return mark.run_id in self._identity.run_ids and mark.run_id == self._run_id(entry)
 
-    def save(self, entry: Entry, mark: Mark) -> None:
+    def save(self, entry: ArchivedKey, mark: RestorePoint) -> None:
         mark.run_id = self._run_id(entry)
         with self._database:
             if not self._identity_saved:
@@ -78,11 +80,11 @@ class Journal:
             self._database.execute(f"REPLACE INTO restored VALUES ({','.join('?' * len(row))})", row)
         self._identity_saved = True
 
-    def _run_id(self, entry: Entry) -> str:
+    def _run_id(self, entry: ArchivedKey) -> str:
         return self._keyspace.primary_of(entry.key).about.get("run_id", "")
 
 
 @contextmanager
-def open_journal(archive: str, target: Target, identity: KeyspaceIdentity) -> Iterator[Journal]:
-    with target.run.state.database("restore", _MIGRATIONS) as database:
-        yield Journal(database, archive, target, identity)
+def open_journal(archive: str, context: PlanContext, identity: KeyspaceIdentity) -> Iterator[RestoreJournal]:
+    with context.run.state.database("restore", _MIGRATIONS) as database:
+        yield RestoreJournal(database, archive, context, identity)

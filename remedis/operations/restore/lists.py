@@ -3,16 +3,16 @@
 from collections.abc import Iterator
 from itertools import chain, islice
 
-from remedis.archive.reader import Part, Reader
-from remedis.operations.removal.presence import Presence
-from remedis.operations.restore.journal import Mark
+from remedis.archive.reader import ArchiveReader, Part
+from remedis.operations.restore.journal import RestorePoint
 from remedis.operations.restore.writes import in_push_order
+from remedis.toolkit.removal.presence import Presence
 
 _CONVINCING = 16  # fewer matching elements than this can be chance
 _PAGE = 1024
 
 
-def parts_that_left(reader: Reader, parts: list[Part]) -> list[Part]:
+def parts_that_left(reader: ArchiveReader, parts: list[Part]) -> list[Part]:
     """Without the batches in doubt that a later run found still in the list, and archived again."""
     left = parts[:1]
     for part in parts[1:]:
@@ -29,7 +29,7 @@ def parts_that_left(reader: Reader, parts: list[Part]) -> list[Part]:
 class ArchivedList:
     """A list's archived elements, from the newest batch to the oldest. A position counts them in push order."""
 
-    def __init__(self, reader: Reader, presence: Presence, key: bytes, parts: list[Part], length: int) -> None:
+    def __init__(self, reader: ArchiveReader, presence: Presence, key: bytes, parts: list[Part], length: int) -> None:
         self._reader = reader
         self._presence = presence
         self._key = key
@@ -39,7 +39,7 @@ class ArchivedList:
         self.total = sum(part.elements for part in parts)
         self._left_behind = self._newest.length - self._newest.count
 
-    def position(self, mark: Mark | None, *, current: bool) -> int | None:
+    def position(self, mark: RestorePoint | None, *, current: bool) -> int | None:
         """How many elements are back, or None if that cannot be told. `current`: no restart since the mark."""
         if mark is None:
             return self._position_without_mark()

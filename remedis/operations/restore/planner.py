@@ -6,16 +6,16 @@ from dataclasses import replace
 from typing import Any
 
 from remedis.archive.format import Batch
-from remedis.archive.reader import Entry
-from remedis.operations.events import Event, Progress, Tally
-from remedis.operations.key_types import TYPE_NAMES
-from remedis.operations.removal.stream_ids import id_order
-from remedis.operations.restore.journal import Mark
+from remedis.archive.reader import ArchivedKey
+from remedis.core.results import Finding
+from remedis.core.text import count, show
+from remedis.framework.events import Event, Progress, Tally
+from remedis.operations.restore.context import KeyRestore, RestoreContext
+from remedis.operations.restore.journal import RestorePoint
 from remedis.operations.restore.lists import ArchivedList, parts_that_left
-from remedis.operations.restore.restorer import Gradual, Restorer
 from remedis.operations.restore.streams import missing_groups
-from remedis.results import Finding
-from remedis.text import count, show
+from remedis.toolkit.key_types import TYPE_NAMES
+from remedis.toolkit.stream_ids import id_order
 
 _EXISTS_AGAIN = "it exists again, with other contents"
 
@@ -23,20 +23,20 @@ _EXISTS_AGAIN = "it exists again, with other contents"
 class KeyPlanner:
     """Plans one key that is on the server. It yields events, and the work if there is any."""
 
-    def __init__(self, restorer: Restorer, entry: Entry, length: int, *, merge: bool) -> None:
-        self._restorer = restorer
-        self._keyspace = restorer.keyspace
+    def __init__(self, restore: RestoreContext, entry: ArchivedKey, length: int, *, merge: bool) -> None:
+        self._restore = restore
+        self._keyspace = restore.keyspace
         self._entry = entry
         self._length = length
         self._merge = merge
         self._newest = entry.parts[0]
-        self._earlier = restorer.journal.mark(entry)
+        self._earlier = restore.journal.mark(entry)
         self._mark = self._earlier if self._earlier and self._earlier.newest == self._newest.number else None
-        self._current = bool(self._earlier and restorer.journal.is_current(entry, self._earlier))
+        self._current = bool(self._earlier and restore.journal.is_current(entry, self._earlier))
         self._unfinished = bool(self._mark and not self._mark.done)
         self._needs_merge = self._newest.deletes and not self._newest.in_doubt and not merge
 
-    def plan(self, kind: str) -> Iterator[Event | Gradual]:
+    def plan(self, kind: str) -> Iterator[Event | KeyRestore]:
         if kind != self._newest.type:
             yield self._conflict(f"it is a {TYPE_NAMES.get(kind, kind)} now")
         elif kind == "list":
@@ -46,14 +46,14 @@ class KeyPlanner:
             yield from self._plan_stream(found) if kind == "stream" else self._plan_others(found)
 
     def _compare(self) -> Generator[Event, None, Counter[str]]:
-        restorer, found = self._restorer, Counter[str]()
+        restore, found = self._restore, Counter[str]()
         different: set[bytes] = set()
         for part in reversed(self._entry.parts):  # an element's newest copy has the last word
-            batch = restorer.reader.batch(part)
-            compared = list(restorer.presence.compare(batch))
+            batch = restore.reader.batch(part)
+            compared = list(restore.presence.compare(batch))
             for item, same in compared:
                 if same is None:
-                    found["missing"] += not restorer.has_expired(batch, item)
+                    found["missing"] += not restore.has_expired(batch, item)
                 elif same:
                     found["same"] += 1
                     different.discard(_name(item))
@@ -65,11 +65,11 @@ class KeyPlanner:
         return found
 
     def _without_ttl(self, batch: Batch, items: list[Any]) -> int:
-        timed = [item[0] for item in items if self._restorer.keeps_ttl_of(batch, item)]
+        timed = [item[0] for item in items if self._restore.keeps_ttl_of(batch, item)]
         replies = self._keyspace.pipeline([("HPEXPIRETIME", batch.key, "FIELDS", 1, name) for name in timed])
         return replies.count([-1])
 
-    def _plan_others(self, found: Counter[str]) -> Iterator[Event | Gradual]:
+    def _plan_others(self, found: Counter[str]) -> Iterator[Event | KeyRestore]:
         # A key that we made, and that holds nothing but archived elements, is ours whatever has befallen the server.
         ours = self._mark and ((self._unfinished and self._current) or found["same"] >= self._length)
         changed = found["different"] + (0 if self._unfinished else found["without_ttl"])
@@ -86,8 +86,8 @@ class KeyPlanner:
             if found["missing"] or self._unfinished:
                 yield self._work(found["missing"], created=bool(ours and self._mark and self._mark.created))
 
-    def _plan_stream(self, found: Counter[str]) -> Iterator[Event | Gradual]:
-        key, stream = self._entry.key, self._restorer.reader.batch(self._newest).stream
+    def _plan_stream(self, found: Counter[str]) -> Iterator[Event | KeyRestore]:
+        key, stream = self._entry.key, self._restore.reader.batch(self._newest).stream
         lacks_groups = stream and missing_groups(self._keyspace, key, stream)
         if found["different"] or (found["missing"] and not (self._mark and self._is_start_of_archive(found))):
             yield self._conflict("a stream takes no entries before those it has")
@@ -99,13 +99,13 @@ class KeyPlanner:
             yield Tally(present_keys=1)
 
     def _is_start_of_archive(self, found: Counter[str]) -> bool:
-        top, reader = self._restorer.last_entry_id(self._entry.key), self._restorer.reader
+        top, reader = self._restore.last_entry_id(self._entry.key), self._restore.reader
         below = sum(id_order(item[0]) <= top for part in self._entry.parts for item in reader.batch(part).items)
         return found["same"] >= max(self._length, below)
 
-    def _plan_list(self) -> Iterator[Event | Gradual]:
+    def _plan_list(self) -> Iterator[Event | KeyRestore]:
         entry = self._entry
-        entry.parts = parts_that_left(self._restorer.reader, entry.parts)
+        entry.parts = parts_that_left(self._restore.reader, entry.parts)
         floor = self._mark.floor if self._mark else self._floor()
         archived = self._list_between(floor, self._newest.number)
         position = archived.position(self._mark, current=self._current)
@@ -144,11 +144,11 @@ class KeyPlanner:
 
     def _list_between(self, floor: int, newest: int) -> ArchivedList:
         parts = [part for part in self._entry.parts if floor < part.number <= newest]
-        return ArchivedList(self._restorer.reader, self._restorer.presence, self._entry.key, parts, self._length)
+        return ArchivedList(self._restore.reader, self._restore.presence, self._entry.key, parts, self._length)
 
-    def _work(self, missing: int, *, created: bool) -> Gradual:
-        mark = Mark(self._newest.number, created=created)
-        return Gradual(self._entry, mark, self._length, missing, resumed=self._unfinished)
+    def _work(self, missing: int, *, created: bool) -> KeyRestore:
+        mark = RestorePoint(self._newest.number, created=created)
+        return KeyRestore(self._entry, mark, self._length, missing, resumed=self._unfinished)
 
     def _conflict(self, reason: str, *, mergeable: bool = False) -> Finding:
         cure = "--db or another server takes it as it was"

@@ -1,27 +1,23 @@
 """Putting keys back: small ones whole and many at a time, big ones batch by batch under a journal."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
 from itertools import islice
 from typing import Any
 
 from remedis.archive.format import Batch
-from remedis.archive.reader import Entry, Reader
-from remedis.fleet.guarded import Guarded, write_guarded
-from remedis.operations.base import Target
-from remedis.operations.events import Effect, Event, Progress, Tally
-from remedis.operations.headroom import Headroom
-from remedis.operations.key_types import LENGTH_COMMANDS, UNITS
-from remedis.operations.reading import size_of
-from remedis.operations.removal.presence import Presence
-from remedis.operations.removal.stream_ids import id_order
-from remedis.operations.restore.journal import Journal, Mark
-from remedis.operations.restore.lists import ArchivedList, parts_that_left
+from remedis.core.results import Change, Finding
+from remedis.core.text import show
+from remedis.framework.events import Effect, Event, Progress, Tally
+from remedis.keyspace.conditional import ConditionalWrite, write_conditionally
+from remedis.keyspace.keyspace import Keyspace
+from remedis.operations.restore.context import KeyRestore, NewKeys, RestoreContext
+from remedis.operations.restore.lists import ArchivedList
 from remedis.operations.restore.streams import lost_state, missing_groups, stream_writes
 from remedis.operations.restore.writes import additions, field_ttls, in_push_order
-from remedis.results import Change, Finding
 from remedis.server.pacing import BYTES_PER_ELEMENT
-from remedis.text import show
+from remedis.toolkit.key_types import LENGTH_COMMANDS, UNITS
+from remedis.toolkit.reading.values import size_of
+from remedis.toolkit.stream_ids import id_order
 
 _ELEMENT_OVERHEAD = 100  # bytes of memory, at most, beside an element's own
 _KEY_COST = 4  # in elements
@@ -29,68 +25,30 @@ SMALL_KEY_ELEMENTS = 256  # a key of up to this many, and this many bytes, is ma
 SMALL_KEY_BYTES = 64 * 1024
 
 
-@dataclass
-class Fresh:
-    """Keys that are absent, and that one batch each brings back."""
-
-    entries: list[Entry]
-    progress: Progress
-    position: int = 0
-    effects: list[Effect] = field(default_factory=list)
-
-
-@dataclass
-class Gradual:
-    """One key that comes back over many batches."""
-
-    entry: Entry
-    mark: Mark
-    before: int | None  # the key's length, if it exists
-    missing: int
-    resumed: bool = False  # an earlier attempt was cut off
-    added: int = 0  # by the replies
-    passed: int = 0  # items that have been sent, in a key that is no list
-
-
 class Restorer:
     """Writes an archive's keys into one keyspace."""
 
-    def __init__(self, reader: Reader, journal: Journal, target: Target, *, keep_ttls: bool, allow_stall: bool) -> None:
-        self.reader = reader
-        self.journal = journal
-        self.keyspace = target.keyspace
-        self.presence = Presence(target.keyspace, allow_stall=allow_stall)
-        self._budget = self.presence.values.budget
-        self._keep_ttls = keep_ttls
-        self._batches = target.session.batches(limit=1024)
-        self._headroom = Headroom(target.keyspace)
+    def __init__(self, restore: RestoreContext, keyspace: Keyspace) -> None:
+        self.reader = restore.reader
+        self.journal = restore.journal
+        self.presence = restore.presence
+        self.keyspace = keyspace
+        self._restore = restore
+        self._budget = restore.budget
+        self._keep_ttls = restore.keep_ttls
+        self._batches = restore.batches
+        self._headroom = restore.headroom
 
-    def require_gentle(self, entry: Entry) -> None:
-        """Raise ElementTooLarge before any of the key is written."""
-        for part in entry.parts:
-            if part.size > self._budget.for_element(entry.key):
-                self._budget.require_gentle(entry.key, max(map(size_of, self.reader.batch(part).items), default=0))
-
-    def whole_key(self, entry: Entry) -> Gradual:
-        """The work for a key that is absent."""
-        newest, earlier, floor = entry.parts[0], self.journal.mark(entry), 0
-        if newest.type == "list":
-            entry.parts = parts_that_left(self.reader, entry.parts)
-            if earlier and self.journal.is_current(entry, earlier):
-                floor = earlier.newest if earlier.done and earlier.newest < newest.number else earlier.floor
-        missing = sum(part.elements for part in entry.parts if part.number > floor)
-        return Gradual(entry, Mark(newest.number, floor, created=True, base=0), None, missing)
-
-    def create(self, work: Fresh) -> Iterator[Event]:
+    def create(self, work: NewKeys) -> Iterator[Event]:
         while work.position < len(work.entries):
             with self._batches.step() as step:
                 batches, step.done = self._next_keys(work, step.size)
                 self._make_room([item for batch in batches for item in batch.items])
-                units = [self._creation(batch) for batch in batches]
-                made = write_guarded(self.keyspace, units)
-            for batch, unit, created in zip(batches, units, made, strict=True):
+                writes = [self._creation(batch) for batch in batches]
+                made = write_conditionally(self.keyspace, writes)
+            for batch, write, created in zip(batches, writes, made, strict=True):
                 # A big string is set without a guard, and a lost reply hides what was made: look at those.
-                if (created and unit.guards) or self.presence.holds(batch):
+                if (created and write.guards) or self.presence.holds(batch):
                     work.effects += restored(batch.key, batch.type, None, batch.count)
                     yield from self._lost_field_ttls(batch)
                 else:
@@ -98,7 +56,7 @@ class Restorer:
             work.position += len(batches)
             yield Progress("restoring", work.progress.done, work.progress.total, so_far=[*work.effects])
 
-    def extend(self, work: Gradual) -> Iterator[Event]:
+    def extend(self, work: KeyRestore) -> Iterator[Event]:
         entry, kind = work.entry, work.entry.parts[0].type
         if kind == "list":
             yield from self._push(work)
@@ -117,17 +75,7 @@ class Restorer:
             yield Finding("changed-meanwhile", "warning" if length else "critical", show(entry.key), message)
         yield self._progress(work, length)
 
-    def keeps_ttl_of(self, batch: Batch, item: Any) -> bool:
-        return batch.type == "hash" and len(item) > 2 and self._keep_ttls and self.keyspace.offers("hpexpireat")
-
-    def has_expired(self, batch: Batch, item: Any) -> bool:
-        return self.keeps_ttl_of(batch, item) and item[2] <= self.keyspace.primary_of(batch.key).now_ms()
-
-    def last_entry_id(self, key: bytes) -> tuple[int, int]:
-        newest = self.keyspace.call("XREVRANGE", key, "+", "-", "COUNT", 1)
-        return id_order(newest[0][0]) if newest else (0, 0)
-
-    def _push(self, work: Gradual) -> Iterator[Event]:
+    def _push(self, work: KeyRestore) -> Iterator[Event]:
         """Undo the removals from the last to the first, so each batch meets the end of the list that it left."""
         entry, mark, keyspace = work.entry, work.mark, self.keyspace
         parts = [part for part in entry.parts if part.number > mark.floor]
@@ -151,9 +99,9 @@ class Restorer:
                 mark.position, mark.in_flight, work.added = mark.position + len(items), 0, work.added + len(items)
                 yield self._progress(work, length)
 
-    def _add(self, work: Gradual) -> Iterator[Event]:
+    def _add(self, work: KeyRestore) -> Iterator[Event]:
         entry, kind, passed = work.entry, work.entry.parts[0].type, 0
-        top = self.last_entry_id(entry.key) if kind == "stream" else (0, 0)
+        top = self._restore.last_entry_id(entry.key) if kind == "stream" else (0, 0)
         for part in reversed(entry.parts) if kind == "stream" else entry.parts:
             passed += part.elements
             if passed <= work.passed:
@@ -168,26 +116,28 @@ class Restorer:
             yield from self._lost_field_ttls(batch)
             work.passed = passed
 
-    def _write(self, work: Gradual, batch: Batch, items: Sequence[Any]) -> int:
+    def _write(self, work: KeyRestore, batch: Batch, items: Sequence[Any]) -> int:
         """Returns how many elements were added."""
-        timed = [item for item in items if self.keeps_ttl_of(batch, item)] if batch.type == "hash" else []
+        timed = [item for item in items if self._restore.keeps_ttl_of(batch, item)] if batch.type == "hash" else []
         plain = [item for item in items if len(item) < 3] if timed else items
         replies = self.keyspace.pipeline(additions(batch, plain))
         added = len(replies) if batch.type == "stream" else sum(replies)
         if timed:
-            added += self._write_timed_fields(work, batch, [i for i in timed if not self.has_expired(batch, i)])
+            added += self._write_timed_fields(
+                work, batch, [i for i in timed if not self._restore.has_expired(batch, i)]
+            )
         self.keyspace.await_replicas()
         return added
 
-    def _write_timed_fields(self, work: Gradual, batch: Batch, items: list[Any]) -> int:
+    def _write_timed_fields(self, work: KeyRestore, batch: Batch, items: list[Any]) -> int:
         """A field and its TTL go in together, so that no kill can come between them."""
         key = batch.key
         while True:
             exists = self.keyspace.pipeline([("HEXISTS", key, item[0]) for item in items])
             absent = [item for item, there in zip(items, exists, strict=True) if not there]
             guards = [(("HEXISTS", key, item[0]), 0) for item in absent]
-            unit = Guarded(key, guards, additions(batch, absent) + field_ttls(key, absent))
-            if not absent or write_guarded(self.keyspace, [unit])[0]:
+            write = ConditionalWrite(key, guards, additions(batch, absent) + field_ttls(key, absent))
+            if not absent or write_conditionally(self.keyspace, [write])[0]:
                 break
             self.keyspace.session.rest()
         if work.resumed and len(absent) < len(items):  # the first release set a TTL after its field
@@ -195,7 +145,7 @@ class Restorer:
             self.keyspace.pipeline([("HPEXPIREAT", key, item[2], "NX", "FIELDS", 1, item[0]) for item in same])
         return len(absent)
 
-    def _finish_stream(self, work: Gradual) -> Iterator[Event]:
+    def _finish_stream(self, work: KeyRestore) -> Iterator[Event]:
         keyspace, key = self.keyspace, work.entry.key
         if not (stream := self.reader.batch(work.entry.parts[0]).stream):
             return
@@ -208,7 +158,7 @@ class Restorer:
         if lost := list(lost_state(keyspace, key, stream)):
             yield Finding("stream-state-lost", "warning", show(key), f"it is back without {'; '.join(lost)}")
 
-    def _set_expiry(self, work: Gradual) -> None:
+    def _set_expiry(self, work: KeyRestore) -> None:
         if work.mark.created and self._keep_ttls and (expires_at := work.entry.parts[0].expires_at):
             self.keyspace.call("PEXPIREAT", work.entry.key, expires_at)
 
@@ -218,7 +168,7 @@ class Restorer:
             self._make_room(some)
             yield some
 
-    def _next_keys(self, work: Fresh, room: int) -> tuple[list[Batch], int]:
+    def _next_keys(self, work: NewKeys, room: int) -> tuple[list[Batch], int]:
         """The keys of the next batch, and how many elements they count as."""
         batches: list[Batch] = []
         weight = size = 0
@@ -232,18 +182,18 @@ class Restorer:
             weight, size = weight + cost, size + part.size
         return batches, weight
 
-    def _creation(self, batch: Batch) -> Guarded:
+    def _creation(self, batch: Batch) -> ConditionalWrite:
         key, expires_at = batch.key, self._keep_ttls and batch.expires_at
         writes = additions(batch, in_push_order(batch))
         if batch.type == "string" and batch.length >= SMALL_KEY_BYTES:  # a script would copy it twice
             self._budget.require_gentle(key, batch.length)
             left = max(1, (expires_at or 0) - self.keyspace.primary_of(key).now_ms())
-            return Guarded(key, (), [(*writes[0], "PX", left) if expires_at else writes[0]])
+            return ConditionalWrite(key, (), [(*writes[0], "PX", left) if expires_at else writes[0]])
         if batch.type == "hash":
-            writes += field_ttls(key, [item for item in batch.items if self.keeps_ttl_of(batch, item)])
+            writes += field_ttls(key, [item for item in batch.items if self._restore.keeps_ttl_of(batch, item)])
         if expires_at:
             writes.append(("PEXPIREAT", key, expires_at))
-        return Guarded(key, [(("EXISTS", key), 0)], writes)
+        return ConditionalWrite(key, [(("EXISTS", key), 0)], writes)
 
     def _lost_field_ttls(self, batch: Batch) -> Iterator[Finding]:
         timed = batch.type == "hash" and self._keep_ttls and any(len(item) > 2 for item in batch.items)
@@ -255,7 +205,7 @@ class Restorer:
         if self._headroom.matters:
             self._headroom.require(size_of(items) + _ELEMENT_OVERHEAD * len(items))
 
-    def _progress(self, work: Gradual, length: int) -> Progress:
+    def _progress(self, work: KeyRestore, length: int) -> Progress:
         key, kind = work.entry.key, work.entry.parts[0].type
         so_far = restored(key, kind, work.before, length)
         return Progress(show(key), min(work.added, work.missing), work.missing, UNITS[kind], so_far)

@@ -3,18 +3,20 @@
 from collections.abc import Iterator
 from typing import Any
 
-from remedis.fleet.keyspace import Keyspace
-from remedis.operations.removal.stream_ids import id_order
-from remedis.server.connection import as_dict
+from remedis.keyspace.keyspace import ReadOnlyKeyspace
+from remedis.server.info import as_dict
 from remedis.server.protocol import Command
+from remedis.toolkit.stream_ids import id_order
 
 
-def missing_groups(keyspace: Keyspace, key: bytes, stream: dict[str, Any]) -> list[Any]:
+def missing_groups(keyspace: ReadOnlyKeyspace, key: bytes, stream: dict[str, Any]) -> list[Any]:
     there = {as_dict(group)["name"] for group in keyspace.call("XINFO", "GROUPS", key)}
     return [group for group in stream["groups"] if group["name"] not in there]
 
 
-def stream_writes(keyspace: Keyspace, key: bytes, stream: dict[str, Any], groups: list[Any]) -> Iterator[Command]:
+def stream_writes(
+    keyspace: ReadOnlyKeyspace, key: bytes, stream: dict[str, Any], groups: list[Any]
+) -> Iterator[Command]:
     """The last ID and these groups, for a stream whose entries are back."""
     counts_reads = keyspace.offers("xgroup|create")  # subcommands and read counters both came with 7.0
     about = as_dict(keyspace.call("XINFO", "STREAM", key)) if keyspace.call("EXISTS", key) else {}
@@ -37,7 +39,7 @@ def stream_writes(keyspace: Keyspace, key: bytes, stream: dict[str, Any], groups
         yield from _pending_writes(keyspace, key, group)
 
 
-def lost_state(keyspace: Keyspace, key: bytes, stream: dict[str, Any]) -> Iterator[str]:
+def lost_state(keyspace: ReadOnlyKeyspace, key: bytes, stream: dict[str, Any]) -> Iterator[str]:
     """What the restored stream lacks, in words."""
     pending = {group["name"]: group["pending"] for group in map(as_dict, keyspace.call("XINFO", "GROUPS", key))}
     if any(pending.get(group["name"], 0) < len(group["pending"]) for group in stream["groups"]):
@@ -51,7 +53,7 @@ def lost_state(keyspace: Keyspace, key: bytes, stream: dict[str, Any]) -> Iterat
         yield "the ids of its idempotent producers, which no command reads, so a message sent again is added again"
 
 
-def _pending_writes(keyspace: Keyspace, key: bytes, group: dict[str, Any]) -> Iterator[Command]:
+def _pending_writes(keyspace: ReadOnlyKeyspace, key: bytes, group: dict[str, Any]) -> Iterator[Command]:
     name = group["name"]
     if keyspace.offers("xautoclaim"):  # it came with CREATECONSUMER
         yield from (("XGROUP", "CREATECONSUMER", key, name, consumer) for consumer in group["consumers"])

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from remedis.archive.format import Batch
-from remedis.fleet.guarded import in_slices
+from remedis.keyspace.conditional import in_slices
 from remedis.server.protocol import Command
 
 

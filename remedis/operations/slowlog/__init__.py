@@ -1,3 +1,5 @@
+"""The `slowlog` task."""
+
 from remedis.operations.slowlog.operation import Slowlog
 
 __all__ = ["Slowlog"]

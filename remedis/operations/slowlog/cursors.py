@@ -4,10 +4,10 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Literal
 
-from remedis.fleet.identity import KeyspaceIdentity
-from remedis.fleet.identity_index import claim_record_id, find_record_id, index_addresses
-from remedis.server.connection import Server
-from remedis.state import Migration, State
+from remedis.keyspace.identity import KeyspaceIdentity
+from remedis.keyspace.identity_index import claim_record_id, find_record_id, index_addresses
+from remedis.server.connection import ReadOnlyServer
+from remedis.state.folder import Migration, State
 
 _SCHEMA = """
 CREATE TABLE IF NOT EXISTS cursors (
@@ -20,7 +20,7 @@ Purpose = Literal["seen", "notified", "shipped"]
 
 
 @dataclass(frozen=True)
-class Cursor:
+class SlowlogCursor:
     """Ids start again when a server restarts, and go on after SLOWLOG RESET."""
 
     run_id: str = ""
@@ -33,14 +33,14 @@ class Cursor:
         return self.last_id if run_id == self.run_id else -1
 
 
-def load(state: State, server: Server, purpose: Purpose) -> Cursor:
+def load(state: State, server: ReadOnlyServer, purpose: Purpose) -> SlowlogCursor:
     with state.database("slowlog", _MIGRATIONS, create=False) as database:
         record_id = find_record_id(database, KeyspaceIdentity.of_server(server))
         query = "SELECT run_id, last_id, file, offset FROM cursors WHERE server = ? AND purpose = ?"
-        return Cursor(*database.execute(query, (record_id, purpose)).fetchone() or ())
+        return SlowlogCursor(*database.execute(query, (record_id, purpose)).fetchone() or ())
 
 
-def save(state: State, server: Server, purpose: Purpose, cursor: Cursor) -> None:
+def save(state: State, server: ReadOnlyServer, purpose: Purpose, cursor: SlowlogCursor) -> None:
     with state.database("slowlog", _MIGRATIONS) as database, database:
         record_id = claim_record_id(database, KeyspaceIdentity.of_server(server))
         row = record_id, purpose, cursor.run_id, cursor.last_id, cursor.file, cursor.offset

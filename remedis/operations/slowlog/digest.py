@@ -6,11 +6,11 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 
-from remedis.operations.base import Target
-from remedis.operations.families import MAX_FAMILIES, OTHERS
-from remedis.operations.slowlog.entries import Entry
-from remedis.results import ColumnKind, Table, Value
-from remedis.text import show
+from remedis.core.results import ColumnKind, Table, Value
+from remedis.core.text import show
+from remedis.framework.context import PlanContext
+from remedis.toolkit.families import MAX_FAMILIES, OTHERS
+from remedis.toolkit.slowlog import SlowlogEntry
 
 _MOST_NAMES = 1000
 _COLUMNS: dict[str, ColumnKind] = {
@@ -27,6 +27,8 @@ _COLUMNS: dict[str, ColumnKind] = {
 
 @dataclass
 class _Group:
+    """The entries of one command on one family of keys."""
+
     count: int = 0
     total: float = 0.0
     worst: float = -1.0
@@ -36,11 +38,13 @@ class _Group:
 
 
 class Digest:
+    """The slow commands of all hosts, in groups."""
+
     def __init__(self) -> None:
         self._groups: dict[tuple[str, bytes | None], _Group] = {}
         self._lock = threading.Lock()
 
-    def add(self, target: Target, entries: Sequence[Entry]) -> None:
+    def add(self, context: PlanContext, entries: Sequence[SlowlogEntry]) -> None:
         with self._lock:
             for entry in entries:
                 name = ("(batches)", None) if entry.ours else (entry.command, entry.family)
@@ -49,8 +53,8 @@ class Digest:
                 group = self._groups.setdefault(name, _Group())
                 group.count, group.total = group.count + 1, group.total + entry.seconds
                 if entry.seconds > group.worst:
-                    group.worst, group.remedy = entry.seconds, "" if entry.ours else entry.remedy(target)
-                group.hosts[target.host.name] += 1
+                    group.worst, group.remedy = entry.seconds, "" if entry.ours else entry.remedy(context)
+                group.hosts[context.host.name] += 1
                 if len(group.clients) < _MOST_NAMES:
                     group.clients[entry.client_name or entry.client.rpartition(":")[0]] += 1
 
@@ -77,4 +81,5 @@ def open_digest() -> Iterator[Digest]:
 
 
 def _leading(names: Counter[str]) -> str:
-    return ",".join(name for name, _ in names.most_common(2)) + f",+{len(names) - 2}" * (len(names) > 2)
+    leading = ",".join(name for name, _ in names.most_common(2))
+    return f"{leading},+{len(names) - 2}" if len(names) > 2 else leading

@@ -1,26 +1,28 @@
-"""The slowlog task."""
+"""The options and the plan of `slowlog`."""
 
 from collections.abc import Generator, Iterator, Mapping, Sequence
 from typing import ClassVar, Self
 
 from pydantic import Field, model_validator
 
-from remedis.errors import Disrupted, Failure, Refused
-from remedis.fleet.host import Host
-from remedis.operations import notices
-from remedis.operations.base import Operation, Run, Scope, Target
-from remedis.operations.events import Event, Notice, Pause, Summary, Tally
-from remedis.operations.reports import check_destination
+from remedis.core.errors import CommandError, Failure, TransientError
+from remedis.core.options import Count, File, Period, Repeated, Url, as_typed
+from remedis.core.results import Finding, Result, Table
+from remedis.core.text import count, show
+from remedis.core.units import format_duration
+from remedis.framework.context import PlanContext, Run, Scope
+from remedis.framework.events import Event, Notice, Pause, Summary, Tally
+from remedis.framework.operation import Behaviour, Impact, Operation
+from remedis.inventory.host import Host
 from remedis.operations.slowlog import cursors
-from remedis.operations.slowlog.cursors import Cursor, Purpose
+from remedis.operations.slowlog.cursors import Purpose, SlowlogCursor
 from remedis.operations.slowlog.digest import open_digest
-from remedis.operations.slowlog.entries import Entry, read_entries, switched_off
 from remedis.operations.slowlog.shipping import ship
-from remedis.options import Count, File, Period, Repeated, Url, as_typed
-from remedis.results import Finding, Result, Table
-from remedis.server.connection import Server
-from remedis.text import count, show
-from remedis.units import format_duration
+from remedis.server.connection import ReadOnlyServer
+from remedis.server.link import Link
+from remedis.toolkit import notices
+from remedis.toolkit.report_files import check_destination
+from remedis.toolkit.slowlog import SlowlogEntry, read_entries, switched_off
 
 
 class Slowlog(Operation[None]):
@@ -31,6 +33,7 @@ class Slowlog(Operation[None]):
     """
 
     scope: ClassVar[Scope] = Scope.SERVER
+    impact: ClassVar[Impact] = Impact.REPORTS
     example: ClassVar[str] = "remedis slowlog --ndjson /var/log/remedis/slowlog.ndjson --follow"
 
     ndjson: File | None = Field(None, description="Append new entries here, as Elastic Common Schema events.")
@@ -47,22 +50,20 @@ class Slowlog(Operation[None]):
         return self
 
     @property
-    def reports(self) -> bool:
-        return True
-
-    @property
-    def endless(self) -> bool:
-        return self.follow
+    def behaviour(self) -> Behaviour:
+        return Behaviour(self.scope, self.impact, endless=self.follow)
 
     def prepare(self, run: Run, hosts: Sequence[Host]) -> None:
         check_destination("--ndjson", self.ndjson)
         notices.check_urls(self.notify)
+        if not run.check:
+            run.state.prepare()
 
-    def plan(self, target: Target) -> Iterator[Event]:
-        server = target.server
+    def plan(self, context: PlanContext) -> Iterator[Event]:
+        server = context.server
         try:
             server.call("SLOWLOG", "GET", 0)
-        except Refused as refusal:
+        except CommandError as refusal:
             if refusal.code != "ERR":
                 raise
             message = "is renamed or disabled, as on a managed service. Look for slow commands in its console"
@@ -71,45 +72,47 @@ class Slowlog(Operation[None]):
             return
         if switched_off(server):
             message = "is switched off, so slow commands go unrecorded"
-            yield Finding("slowlog-off", "warning", "slowlog", message, target.command("harden"))
-        yield from self._watch(target, server)
+            yield Finding("slowlog-off", "warning", "slowlog", message, context.command("harden"))
+        yield from self._watch(context, server)
 
-    def _watch(self, target: Target, server: Server) -> Iterator[Event]:
-        digested = Cursor()
+    def _watch(self, context: PlanContext, server: ReadOnlyServer) -> Iterator[Event]:
+        digested = SlowlogCursor()
         while True:
             try:
-                digested = yield from self._look(target, server, digested)
-            except Disrupted as fault:
+                digested = yield from self._look(context, server, digested)
+            except TransientError as fault:
                 if not self.follow:
                     raise
                 server.close()
-                server = Server(server.endpoint, target.session)  # which may find another process there
+                server = ReadOnlyServer(Link(server.endpoint, context.session))  # which may find another process there
                 yield Pause(self.interval, str(fault))
                 continue
-            if not self.follow or target.run.check:
+            if not self.follow or context.run.check:
                 return
             yield Pause(self.interval, "")
 
     def summarise(self, counts: Mapping[str, int], check: bool) -> str:
         said = f"{count(counts['entries'], 'slow command')}, {counts['new']:,} new"
-        return said + f", {counts['shipped']:,} shipped" * bool(self.ndjson and not check)
+        return f"{said}, {counts['shipped']:,} shipped" if self.ndjson and not check else said
 
     def conclude(self, run: Run, results: Sequence[Result]) -> Iterator[Table]:
         yield run.shared(open_digest).table(self.top)
 
-    def _look(self, target: Target, server: Server, digested: Cursor) -> Generator[Event, None, Cursor]:
+    def _look(
+        self, context: PlanContext, server: ReadOnlyServer, digested: SlowlogCursor
+    ) -> Generator[Event, None, SlowlogCursor]:
         purpose: Purpose = "notified" if self.notify else "seen"
-        run_id, cursor = server.about.get("run_id", ""), cursors.load(target.run.state, server, purpose)
+        run_id, cursor = server.about.get("run_id", ""), cursors.load(context.run.state, server, purpose)
         last = cursor.position(run_id)
         entries = yield from read_entries(server, min(last, digested.position(run_id)))
         if digested.run_id == run_id and not entries:
             return digested
         fresh = [entry for entry in entries if entry.id > digested.position(run_id)]
-        target.run.shared(open_digest).add(target, fresh)
+        context.run.shared(open_digest).add(context, fresh)
         new = [entry for entry in entries if entry.id > last]
         lost = new[0].id - last - 1 if new and cursor.run_id else 0
-        if self.ndjson and not target.run.check:
-            shipped, lost = ship(target, server, entries, self.ndjson, values=self.with_values)
+        if self.ndjson and not context.run.check:
+            shipped, lost = ship(context, server, entries, self.ndjson, values=self.with_values)
             yield Tally(shipped=shipped)
         yield Tally(entries=len(fresh), new=len(new), lost=lost)
         if lost:
@@ -117,30 +120,30 @@ class Slowlog(Operation[None]):
             yield Finding(
                 "entries-lost",
                 "warning",
-                target.host.name,
+                context.host.name,
                 message,
-                target.command("harden", set="slowlog-max-len=4096"),
+                context.command("harden", set="slowlog-max-len=4096"),
             )
-        alarms = _alarms(target, new)
+        alarms = _alarms(context, new)
         yield from alarms
-        newest = Cursor(run_id, max([last, *(entry.id for entry in new)]))
-        if not target.run.check:
+        newest = SlowlogCursor(run_id, max([last, *(entry.id for entry in new)]))
+        if not context.run.check:
             try:
                 if alarms and self.notify:
-                    lines = [f"{notices.inert(alarm.subject)}: {alarm.message}" for alarm in alarms]
-                    target.run.deliver(
-                        Notice(self.notify, f"Slow commands on {target.host.name}", notices.abridged(lines), True)
+                    lines = [f"{notices.escape_markup(alarm.subject)}: {alarm.message}" for alarm in alarms]
+                    context.run.deliver(
+                        Notice(self.notify, f"Slow commands on {context.host.name}", notices.abridged(lines), True)
                     )
-                cursors.save(target.run.state, server, purpose, newest)
+                cursors.save(context.run.state, server, purpose, newest)
             except Failure as failure:  # the cursor stays, so the next look tries again
                 if not self.follow:
                     raise
-                yield Finding("not-notified", "warning", target.host.name, str(failure))
+                yield Finding("not-notified", "warning", context.host.name, str(failure))
         return newest
 
 
-def _alarms(target: Target, entries: Sequence[Entry]) -> list[Finding]:
-    alike: dict[tuple[str, bytes | None], list[Entry]] = {}
+def _alarms(context: PlanContext, entries: Sequence[SlowlogEntry]) -> list[Finding]:
+    alike: dict[tuple[str, bytes | None], list[SlowlogEntry]] = {}
     for entry in entries:
         if entry.dangerous:
             alike.setdefault((entry.command, entry.key), []).append(entry)
@@ -148,14 +151,15 @@ def _alarms(target: Target, entries: Sequence[Entry]) -> list[Finding]:
     for (command, key), some in alike.items():
         worst = max(some, key=lambda entry: entry.seconds)
         message = f"{command} from {worst.client or 'a script'} held the server for {format_duration(worst.seconds)}"
-        message += f", the worst of {len(some):,}" * (len(some) > 1)
+        if len(some) > 1:
+            message += f", the worst of {len(some):,}"
         alarms.append(
             Finding(
                 f"slow-{command.lower()}",
                 "critical",
                 command if key is None else show(key),
                 message,
-                worst.remedy(target),
+                worst.remedy(context),
             )
         )
     return alarms

@@ -10,43 +10,45 @@ from functools import partial
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from remedis.errors import Failure
-from remedis.operations.base import Target
+from remedis.core.errors import Failure
+from remedis.core.text import show
+from remedis.framework.context import PlanContext
 from remedis.operations.slowlog import cursors
-from remedis.operations.slowlog.cursors import Cursor
-from remedis.operations.slowlog.entries import UNKNOWN_CLIENT, Entry
-from remedis.server.connection import Server
-from remedis.text import show
+from remedis.operations.slowlog.cursors import SlowlogCursor
+from remedis.server.connection import ReadOnlyServer
+from remedis.toolkit.slowlog import UNKNOWN_CLIENT, SlowlogEntry
 
 _START = b'{"@timestamp":'
 _LONGEST_LINE = 2**16
 
 
-def ship(target: Target, server: Server, entries: Sequence[Entry], path: Path, *, values: bool) -> tuple[int, int]:
+def ship(
+    context: PlanContext, server: ReadOnlyServer, entries: Sequence[SlowlogEntry], path: Path, *, values: bool
+) -> tuple[int, int]:
     """Returns how many entries were shipped, and how many the server had dropped before we saw them."""
     run_id = server.about.get("run_id", "")
-    save_cursor = partial(cursors.save, target.run.state, server, "shipped")
+    save_cursor = partial(cursors.save, context.run.state, server, "shipped")
     try:
         # Opened each time, so that a rotated file is followed. The lock keeps hosts and runs apart.
         with path.open("a+b") as file:
             fcntl.flock(file, fcntl.LOCK_EX)
             _end_last_line(file)
-            cursor = _recovered(cursors.load(target.run.state, server, "shipped"))
+            cursor = _recovered(cursors.load(context.run.state, server, "shipped"))
             last = cursor.position(run_id)
             if not (new := [entry for entry in entries if entry.id > last]):
-                save_cursor(Cursor(run_id, last))
+                save_cursor(SlowlogCursor(run_id, last))
                 return 0, 0
             cursors.save(
-                target.run.state,
+                context.run.state,
                 server,
                 "shipped",
-                Cursor(run_id, last, str(path.resolve()), file.seek(0, os.SEEK_END)),
+                SlowlogCursor(run_id, last, str(path.resolve()), file.seek(0, os.SEEK_END)),
             )
-            events = (json.dumps(_event(entry, target, server, values), separators=(",", ":")) for entry in new)
+            events = (json.dumps(_event(entry, context, server, values), separators=(",", ":")) for entry in new)
             file.write("".join(event + "\n" for event in events).encode())
             file.flush()
             os.fsync(file.fileno())
-            save_cursor(Cursor(run_id, new[-1].id))
+            save_cursor(SlowlogCursor(run_id, new[-1].id))
     except OSError as error:
         raise Failure(f"cannot write to {path}: {error.strerror}") from None
     return len(new), new[0].id - last - 1 if cursor.run_id else 0
@@ -62,17 +64,17 @@ def _end_last_line(file: BinaryIO) -> None:
         file.write(b"\n")
 
 
-def _recovered(cursor: Cursor) -> Cursor:
+def _recovered(cursor: SlowlogCursor) -> SlowlogCursor:
     if not cursor.file or not Path(cursor.file).is_file():
         return cursor
     with Path(cursor.file).open("rb") as file:
         file.seek(cursor.offset or 0)
         ours = re.compile(rb'"event":\{"id":"%b-(\d+)".*\n' % cursor.run_id.encode())
         ids = (int(found[1]) for line in file if (found := ours.search(line)))
-        return Cursor(cursor.run_id, max(cursor.last_id, max(ids, default=-1)))
+        return SlowlogCursor(cursor.run_id, max(cursor.last_id, max(ids, default=-1)))
 
 
-def _event(entry: Entry, target: Target, server: Server, values: bool) -> dict[str, Any]:
+def _event(entry: SlowlogEntry, context: PlanContext, server: ReadOnlyServer, values: bool) -> dict[str, Any]:
     """The redis.slowlog fields are those of Filebeat's own Redis module."""
     slowlog: dict[str, Any] = {"id": entry.id, "cmd": entry.command, "duration": {"us": round(entry.seconds * 1e6)}}
     if entry.key is not None:
@@ -92,7 +94,7 @@ def _event(entry: Entry, target: Target, server: Server, values: bool) -> dict[s
         "ecs": {"version": "8.11.0"},
         "log": {"level": "critical" if entry.dangerous else "warning"},
         "message": f"{entry.command} {slowlog.get('key', '')}".strip(),
-        "host": {"name": target.host.name},
+        "host": {"name": context.host.name},
         "service": {
             "type": server.release.engine,
             "version": server.release.number,
@@ -104,7 +106,7 @@ def _event(entry: Entry, target: Target, server: Server, values: bool) -> dict[s
     }
 
 
-def _client(entry: Entry) -> dict[str, Any]:
+def _client(entry: SlowlogEntry) -> dict[str, Any]:
     if entry.client == UNKNOWN_CLIENT:
         return {}
     address, _, port = entry.client.rpartition(":")

@@ -1,3 +1,5 @@
+"""The `split` task."""
+
 from remedis.operations.split.operation import Split
 
 __all__ = ["Split"]

@@ -5,20 +5,20 @@ from collections import Counter
 from collections.abc import Iterator
 from contextlib import closing
 
-from remedis.errors import Failure
-from remedis.operations.events import Event
-from remedis.operations.headroom import Memory
-from remedis.operations.split.examiner import Case
+from remedis.core.errors import Failure
+from remedis.core.results import Table, Value
+from remedis.core.text import count, show
+from remedis.framework.events import Event
+from remedis.operations.split.comparer import FieldState
 from remedis.operations.split.limits import many_are_gone
-from remedis.operations.split.reconciler import Reconciler
+from remedis.operations.split.migration import SplitRun
 from remedis.operations.split.rules import Verdict
-from remedis.operations.split.source import Source
+from remedis.operations.split.source import SourceHash
 from remedis.operations.split.targets import Cell, size_of
 from remedis.operations.split.verification import gone_failure, gone_finding
 from remedis.rdb.memory import Model, allocated, string_size
-from remedis.results import Table, Value
-from remedis.server.connection import Server
-from remedis.text import count, show
+from remedis.server.connection import ReadOnlyServer
+from remedis.toolkit.headroom import Memory
 
 _SAMPLES = 5
 _COMPACT_ENTRIES, _COMPACT_BYTES = 128, 64  # the servers' default limits for a listpack
@@ -28,37 +28,37 @@ _TABLE_SLOT, _TTL = 16, 40
 class Forecast:
     """What a copy would do, and the memory that it needs."""
 
-    def __init__(self, reconciler: Reconciler, source: Source) -> None:
+    def __init__(self, split: SplitRun, source: SourceHash) -> None:
         self.counts: Counter[str] = Counter()
-        self._reconciler = reconciler
-        self._examiner = reconciler.examiner
+        self._split = split
+        self._comparer = split.comparer
         self._source = source
         self._gone = 0
         self._samples: list[list[Value]] = []
-        self._needs: Counter[Server] = Counter()
-        release = self._examiner.keyspace.primaries[0].release
+        self._needs: Counter[ReadOnlyServer] = Counter()
+        release = self._comparer.keyspace.primaries[0].release
         self._model = Model(release.engine == "valkey", release.version)
 
     def run(self) -> Iterator[Event]:
         with closing(sqlite3.connect("")) as keys:
             keys.execute("CREATE TABLE seen (key BLOB PRIMARY KEY) WITHOUT ROWID")
-            for case in self._examiner.survey(self._source, "planning"):
-                if not isinstance(case, Case):
-                    yield case
-                elif self._reconciler.would_write(case):
-                    self._count(case, keys)
-                elif case.lost or case.verdict is Verdict.CONFLICT:
-                    yield self._examiner.dispute(case)
-                elif case.is_gone:
+            for state in self._comparer.compare_all(self._source, "planning"):
+                if not isinstance(state, FieldState):
+                    yield state
+                elif self._split.would_write(state):
+                    self._count(state, keys)
+                elif state.lost or state.verdict is Verdict.CONFLICT:
+                    yield self._comparer.dispute(state)
+                elif state.is_gone:
                     self._gone += 1
-        if self._many_gone and self._reconciler.prefer == "source":
+        if self._many_gone and self._split.prefer == "source":
             self.counts["created"] += self._gone
         elif self._many_gone:
             yield gone_finding(self._source, self._gone, "warning")
-        self._reconciler.limit.require(self._source, self.counts["deleted"], self._source.length)
+        self._split.limit.require(self._source, self.counts["deleted"], self._source.length)
 
     def require_ready_for_cutover(self) -> None:
-        problems, prefer = self._examiner.problems, self._reconciler.prefer
+        problems, prefer = self._comparer.problems, self._split.prefer
         blocking = problems["misfits"] if prefer else problems.total()
         if blocking:
             raise Failure(f"not ready for the cutover, because of {count(blocking, 'difference')}")
@@ -79,27 +79,27 @@ class Forecast:
 
     @property
     def _many_gone(self) -> bool:
-        return many_are_gone(self._gone, len(self._examiner.journal))
+        return many_are_gone(self._gone, len(self._comparer.journal))
 
-    def _count(self, case: Case, keys: sqlite3.Connection) -> None:
-        self.counts[case.action] += 1
-        if case.action == "created":
-            key, inner = case.cell.place
+    def _count(self, state: FieldState, keys: sqlite3.Connection) -> None:
+        self.counts[state.action] += 1
+        if state.action == "created":
+            key, inner = state.cell.place
             new = inner is None or keys.execute("INSERT OR IGNORE INTO seen VALUES (?)", [key]).rowcount
-            self._add(case, bool(new))
+            self._add(state, bool(new))
 
-    def _add(self, case: Case, new_key: bool) -> None:
-        key, expires_at = case.cell.place.key, case.cell.expires_at
+    def _add(self, state: FieldState, new_key: bool) -> None:
+        key, expires_at = state.cell.place.key, state.cell.expires_at
         self.counts["keys"] += new_key
-        needed = self._memory(case.cell)
+        needed = self._memory(state.cell)
         if new_key:
             needed += self._model.key(len(key)) + _TABLE_SLOT + (_TTL if expires_at else 0)
-        self._needs[self._examiner.keyspace.primary_of(key)] += needed
+        self._needs[self._comparer.keyspace.primary_of(key)] += needed
         if len(self._samples) < _SAMPLES:
-            self._samples.append([show(case.name), show(key), _describe(case.cell)])
+            self._samples.append([show(state.name), show(key), _describe(state.cell)])
 
     def _memory(self, cell: Cell) -> int:
-        layout, inner = self._examiner.layout, cell.place.field
+        layout, inner = self._comparer.layout, cell.place.field
         if not isinstance(cell.content, dict) and inner is None:
             return string_size(size_of(cell.content))
         pairs = cell.content if isinstance(cell.content, dict) else {inner or b"": cell.content or b""}

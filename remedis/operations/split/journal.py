@@ -8,10 +8,10 @@ from dataclasses import asdict, dataclass, field
 from hashlib import sha256
 from typing import Any, Literal
 
-from remedis.fleet.identity import KeyspaceIdentity, Match
-from remedis.operations.base import Target
+from remedis.framework.context import PlanContext
+from remedis.keyspace.identity import KeyspaceIdentity, Match
 from remedis.operations.split.rules import UNKNOWN, Row, Status
-from remedis.state import Migration
+from remedis.state.folder import Migration
 
 # A first copy appends to `fresh`, which is sorted into `fields` in one go. Inserting at random into
 # an index would cost a page of disk for each field.
@@ -31,7 +31,7 @@ Stage = Literal["new", "copying", "cutting", "cut", "cleaning", "rolling-back", 
 
 
 @dataclass
-class About:
+class SplitState:
     """What the journal knows of the split as a whole."""
 
     stage: Stage = "new"
@@ -43,13 +43,13 @@ class About:
     confirmed: int = 0  # rows of `fresh` up to this one are on the server
 
 
-class Journal:
+class SplitJournal:
     """The SQLite file of one split. It is a hint: what counts as verified is read from the servers."""
 
     def __init__(self, database: sqlite3.Connection) -> None:
         self._database = database
         stored = database.execute("SELECT about FROM split").fetchone()
-        self.about = About(**json.loads(stored[0])) if stored else About()
+        self.about = SplitState(**json.loads(stored[0])) if stored else SplitState()
 
     def commit(self) -> None:
         self._database.execute("REPLACE INTO split (rowid, about) VALUES (1, ?)", [json.dumps(asdict(self.about))])
@@ -139,10 +139,10 @@ class Journal:
             yield from self._database.execute(f"{query} IN ({','.join('?' * len(some))})", some).fetchall()
 
 
-class Seen:
+class SeenRows:
     """Which of the journal's rows a pass has met. The others have left the source."""
 
-    def __init__(self, journal: Journal) -> None:
+    def __init__(self, journal: SplitJournal) -> None:
         self._journal = journal
         self._last = journal.last_id
         self._bits = bytearray(self._last // 8 + 1)
@@ -173,26 +173,26 @@ _MIGRATIONS: list[Migration] = [_SCHEMA, _identify_by_servers]
 
 
 @contextmanager
-def open_journal(target: Target, source: bytes, *, create: bool, read_only: bool) -> Iterator[Journal]:
+def open_journal(context: PlanContext, source: bytes, *, create: bool, read_only: bool) -> Iterator[SplitJournal]:
     """The journal of this key on this keyspace, under whichever of its members it was begun."""
-    state, keyspace = target.run.state, target.keyspace
+    state, keyspace = context.run.state, context.keyspace
     identity = KeyspaceIdentity.of(keyspace)
     stem = "split/" + sha256(b"%d:%b" % (keyspace.db, source)).hexdigest()[:16]
     recorded = {}
     for path in sorted(state.folder.glob(f"{stem}-*.sqlite")):
         with state.database(f"split/{path.stem}", _MIGRATIONS, create=False) as database:
-            if stored := Journal(database).about.identity:
+            if stored := SplitJournal(database).about.identity:
                 recorded[f"split/{path.stem}"] = KeyspaceIdentity.from_json(stored)
     found, match = identity.find(recorded, keyspace)
     with ExitStack() as stack:
         name = found or f"{stem}-{_file_suffix(identity)}"
         database = stack.enter_context(state.database(name, _MIGRATIONS, create=create))
-        if read_only and Journal(database).has_fresh_rows:
+        if read_only and SplitJournal(database).has_fresh_rows:
             # Merging them is a write, and another run may be in the middle of adding them.
             database.backup(copy := stack.enter_context(closing(sqlite3.connect(""))))
             database = copy
         database.execute("PRAGMA cache_size=-16000")
-        journal = Journal(database)
+        journal = SplitJournal(database)
         if found:
             journal.about.restarted |= _has_restarted(identity, recorded[found], match)
         journal.about.identity = identity.to_json()

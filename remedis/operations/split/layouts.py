@@ -8,7 +8,7 @@ from itertools import chain, count
 from typing import Any, Literal, NamedTuple
 from zlib import crc32
 
-from remedis.fleet.cluster import slot_of
+from remedis.keyspace.cluster import slot_of
 
 MAX_MEMBERS = 1000
 Kind = Literal["json", "string", "prefix", "buckets"]
@@ -30,7 +30,7 @@ _SIMPLE_MEMBER = re.compile(
 )
 
 
-class Misfit(ValueError):
+class LayoutMismatch(ValueError):
     """A field that the layout has no place for."""
 
 
@@ -66,12 +66,12 @@ class Layout:
         if self.kind == "prefix":
             field, found, inner = field.partition(self.separator)
             if not (found and field):
-                raise Misfit("its name has no prefix and separator")
+                raise LayoutMismatch("its name has no prefix and separator")
         elif self.kind == "buckets":
             field, inner = b"%d" % (crc32(field) % self.buckets), field
         key = self.head + field + self.tail
         if key in (self.source, self.retired):
-            raise Misfit("its target would be the source itself")
+            raise LayoutMismatch("its target would be the source itself")
         return Place(key, inner)
 
     def content(self, value: bytes) -> Content:
@@ -97,14 +97,14 @@ def _parse_object(value: bytes) -> dict[bytes, bytes]:
             members[name.encode()] = (parsed if type(parsed) is str else text[start:at]).encode()
             found += 1
     except (ValueError, StopIteration, RecursionError):
-        raise Misfit("its value is not valid JSON in UTF-8") from None
+        raise LayoutMismatch("its value is not valid JSON in UTF-8") from None
     if not found or text[at:].strip(" \t\r\n") != "}":
         empty = re.fullmatch(rb"\s*\{\s*\}\s*", value)
-        raise Misfit("a hash cannot be empty" if empty else "its value is not a JSON object")
+        raise LayoutMismatch("a hash cannot be empty" if empty else "its value is not a JSON object")
     if len(members) < found:
-        raise Misfit("its object has a name twice")
+        raise LayoutMismatch("its object has a name twice")
     if found > MAX_MEMBERS:
-        raise Misfit(f"its object has more than the limit of {MAX_MEMBERS:,} members")
+        raise LayoutMismatch(f"its object has more than the limit of {MAX_MEMBERS:,} members")
     return members
 
 

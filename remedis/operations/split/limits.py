@@ -3,11 +3,11 @@
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 
-from remedis.errors import Failure
-from remedis.operations.base import Target
-from remedis.operations.split.journal import Journal
-from remedis.operations.split.source import Source
-from remedis.text import count, show
+from remedis.core.errors import Failure
+from remedis.core.text import count, show
+from remedis.framework.context import PlanContext
+from remedis.operations.split.journal import SplitJournal
+from remedis.operations.split.source import SourceHash
 
 _FEW = 10
 
@@ -37,11 +37,11 @@ def _approval(given: bool, *_whose: object) -> AbstractContextManager[_Approval]
 class DeletionLimit:
     """Stops a pass before it deletes many targets, as it would after the source was deleted, expired or evicted."""
 
-    def __init__(self, target: Target, journal: Journal, *, approved: bool) -> None:
+    def __init__(self, context: PlanContext, journal: SplitJournal, *, approved: bool) -> None:
         self._journal = journal
-        self._approval = target.run.shared(_approval, approved, target.host.name)  # it outlives a new plan
+        self._approval = context.run.shared(_approval, approved, context.host.name)  # it outlives a new plan
 
-    def begin_pass(self, source: Source) -> None:
+    def begin_pass(self, source: SourceHash) -> None:
         about, approval = self._journal.about, self._approval
         if approval.unused and not approval.measured:
             about.most_fields, approval.measured = source.length, True
@@ -63,7 +63,7 @@ class DeletionLimit:
             return False
         return self._approval.unused or (length > 0 and not is_mass_deletion(deletions, most))
 
-    def require(self, source: Source, deletions: int, length: int) -> None:
+    def require(self, source: SourceHash, deletions: int, length: int) -> None:
         if self.allows(deletions, length):
             return
         state = f"has lost many fields, and has {length:,} now" if length else "is gone"
@@ -73,7 +73,7 @@ class DeletionLimit:
             "last copy. To delete them all the same, run --phase copy with --prefer source."
         )
 
-    def require_intact(self, source: Source) -> int:
+    def require_intact(self, source: SourceHash) -> int:
         """Stop if the source has collapsed since this pass began. Returns its length."""
         length = source.current_length()
         if source.length and (not length or is_mass_deletion(source.length - length, source.length)):

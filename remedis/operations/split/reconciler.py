@@ -3,21 +3,20 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from itertools import compress
-from typing import Literal
 
-from remedis.errors import Failure
-from remedis.operations.events import Changes, Event, Progress, Tally
-from remedis.operations.headroom import Headroom
-from remedis.operations.split.examiner import Case, Examiner
-from remedis.operations.split.journal import Seen
-from remedis.operations.split.layouts import Misfit, fingerprint
-from remedis.operations.split.limits import DeletionLimit
+from remedis.core.errors import Failure
+from remedis.core.results import Finding
+from remedis.framework.events import Changes, Event, Progress, Tally
+from remedis.keyspace.keyspace import Keyspace
+from remedis.operations.split.comparer import FieldState
+from remedis.operations.split.journal import SeenRows
+from remedis.operations.split.layouts import LayoutMismatch, fingerprint
+from remedis.operations.split.migration import SplitRun
 from remedis.operations.split.rules import Row, Status, Verdict
-from remedis.operations.split.source import TTL_JITTER_MS, Fields, Source
+from remedis.operations.split.source import TTL_JITTER_MS, Fields, SourceHash
 from remedis.operations.split.targets import Cell, TargetWriter, size_of
-from remedis.results import Finding
+from remedis.toolkit.headroom import Headroom
 
-Preference = Literal["source", "target"]
 _MOST_DEFERRED = 20_000
 _MEMORY_PER_FIELD = 300  # bytes beside its value, at most
 
@@ -25,12 +24,13 @@ _MEMORY_PER_FIELD = 300  # bytes beside its value, at most
 class Reconciler:
     """Writes the targets. The journal hears of each write before the server does, so a kill in between is harmless."""
 
-    def __init__(self, examiner: Examiner, limit: DeletionLimit, prefer: Preference | None) -> None:
-        self.examiner = examiner
-        self.limit = limit
-        self.prefer = prefer
-        self._keyspace, self._layout, self._journal = examiner.keyspace, examiner.layout, examiner.journal
-        self._writer = TargetWriter(self._keyspace, self._layout, examiner.targets)
+    def __init__(self, split: SplitRun, keyspace: Keyspace) -> None:
+        self.comparer = comparer = split.comparer
+        self.limit = split.limit
+        self.prefer = split.prefer
+        self._split = split
+        self._keyspace, self._layout, self._journal = keyspace, split.layout, split.journal
+        self._writer = TargetWriter(self._keyspace, self._layout, comparer.targets)
         self._headroom = Headroom(self._keyspace)
         self._creations = self._keyspace.session.batches(limit=200)  # WATCH slows down with the square of this
         self._updates = self._keyspace.session.batches(limit=1024)
@@ -38,12 +38,12 @@ class Reconciler:
         # Writes whose reply was lost, by field: what each did, and the fingerprint that it leaves.
         self._unanswered: dict[bytes, tuple[str, int | None]] = {}
 
-    def run(self, source: Source, label: str, *, copy_gone: bool = False, delete: bool = True) -> Iterator[Event]:
+    def run(self, source: SourceHash, label: str, *, copy_gone: bool = False, delete: bool = True) -> Iterator[Event]:
         """Fields that are new are copied in bulk. Those that changed, or went, get the three-way rule.
 
         With `copy_gone`, targets that are gone are made again, although the application may have deleted them.
         """
-        journal, seen, done = self._journal, Seen(self._journal), 0
+        journal, seen, done = self._journal, SeenRows(self._journal), 0
         self._copy_gone, self._writer.key_expires_at = copy_gone, source.expires_at
         deferred: list[bytes] = []
         for page in source.pages():
@@ -63,47 +63,45 @@ class Reconciler:
         if delete:
             yield from self._delete_departed(source, seen, progress)
         # Such a pass has looked at every target.
-        journal.about.restarted &= bool(self.examiner.problems["lost"] or self.examiner.problems["raced"])
+        journal.about.restarted &= bool(self.comparer.problems["lost"] or self.comparer.problems["raced"])
         journal.commit()
 
-    def would_write(self, case: Case) -> bool:
-        if case.verdict is Verdict.WRITE or (self._copy_gone and case.is_gone):
-            return True
-        return self.prefer == "source" and (case.lost or case.verdict is Verdict.CONFLICT) and not case.foreign
+    def would_write(self, state: FieldState) -> bool:
+        return self._split.would_write(state) or (self._copy_gone and state.is_gone)
 
-    def write(self, cases: Sequence[Case], progress: Progress) -> Iterator[Event]:
-        self._require_room([(case.cell, size_of(case.cell.content), size_of(case.held)) for case in cases])
-        max_bytes = self.examiner.targets.batch_bytes(case.cell.place.key for case in cases)
-        for batch in self._updates.split(cases, _bytes_to_write, max_bytes=max_bytes):
+    def write(self, states: Sequence[FieldState], progress: Progress) -> Iterator[Event]:
+        self._require_room([(state.cell, size_of(state.cell.content), size_of(state.held)) for state in states])
+        max_bytes = self.comparer.targets.batch_bytes(state.cell.place.key for state in states)
+        for batch in self._updates.split(states, _bytes_to_write, max_bytes=max_bytes):
             if self._layout.shares_keys:
-                self._journal.own(case.cell.place.key for case in batch if case.cell.content is not None)
+                self._journal.own(state.cell.place.key for state in batch if state.cell.content is not None)
             self._journal.put(
                 {c.name: c.wanted._replace(previous=c.held_fingerprint, status=Status.IN_DOUBT) for c in batch}
             )
-            unanswered = {case.name: (case.action, case.wanted.written) for case in batch if not case.matches}
+            unanswered = {state.name: (state.action, state.wanted.written) for state in batch if not state.matches}
             self._unanswered |= unanswered
-            made = self._writer.replace([(case.cell, case.held, _sets_ttl(case)) for case in batch])
+            made = self._writer.replace([(state.cell, state.held, _sets_ttl(state)) for state in batch])
             for name in unanswered:
                 del self._unanswered[name]
             outcomes = list(zip(batch, made, strict=True))
             for action in ("deleted", "created", "updated"):
-                yield from _effects(action, [case.cell for case, ok in outcomes if ok and case.action == action])
+                yield from _effects(action, [state.cell for state, ok in outcomes if ok and state.action == action])
             self._keyspace.await_replicas()
-            self._journal.put({case.name: _row_after_write(case) if ok else case.row for case, ok in outcomes})
-            self.examiner.problems["raced"] += made.count(False)
+            self._journal.put({state.name: _row_after_write(state) if ok else state.row for state, ok in outcomes})
+            self.comparer.problems["raced"] += made.count(False)
             yield progress
 
-    def count_unanswered(self, cases: Sequence[Case]) -> Iterator[Event]:
+    def count_unanswered(self, states: Sequence[FieldState]) -> Iterator[Event]:
         """The effects of those writes whose reply was lost, and which the targets show to have happened."""
         done: dict[str, list[Cell]] = {}
-        for case in cases:
-            action, written = self._unanswered.pop(case.name, ("", None))
-            if action and written == case.held_fingerprint:
-                done.setdefault(action, []).append(case.cell)
+        for state in states:
+            action, written = self._unanswered.pop(state.name, ("", None))
+            if action and written == state.held_fingerprint:
+                done.setdefault(action, []).append(state.cell)
         for action, cells in done.items():
             yield from _effects(action, cells)
 
-    def _take_changed(self, page: Fields, seen: Seen) -> list[bytes]:
+    def _take_changed(self, page: Fields, seen: SeenRows) -> list[bytes]:
         """Remove from the page the fields that the journal knows. Returns those whose targets need a look."""
         look_at_all = self._copy_gone or self._journal.about.restarted
         changed = []
@@ -114,16 +112,16 @@ class Reconciler:
                 changed.append(name)
         return changed
 
-    def _delete_departed(self, source: Source, seen: Seen, progress: Progress) -> Iterator[Event]:
+    def _delete_departed(self, source: SourceHash, seen: SeenRows, progress: Progress) -> Iterator[Event]:
         """Deletions come last, when their number is known."""
         length = self.limit.require_intact(source)
         if not self.limit.allows(sum(map(len, seen.unseen())), length):
             deletions = 0  # fewer, if the application has deleted targets itself
             for names in seen.unseen():
-                for case in self.examiner.look_up(source, names, progress):
-                    if isinstance(case, Progress):
-                        yield case
-                    elif isinstance(case, Case) and case.action == "deleted" and self.would_write(case):
+                for state in self.comparer.look_up(source, names, progress):
+                    if isinstance(state, Progress):
+                        yield state
+                    elif isinstance(state, FieldState) and state.action == "deleted" and self.would_write(state):
                         deletions += 1
             self.limit.require(source, deletions, length)
         for names in seen.unseen():
@@ -131,53 +129,53 @@ class Reconciler:
         self.limit.end_pass(length)
 
     def _reconcile(
-        self, source: Source, names: Sequence[bytes], progress: Progress, *, delete: bool = False
+        self, source: SourceHash, names: Sequence[bytes], progress: Progress, *, delete: bool = False
     ) -> Iterator[Event]:
         for batch, fields in source.read(names):
-            examined = list(self.examiner.examine(batch, fields))
-            yield from (finding for finding in examined if isinstance(finding, Finding))
-            cases = [case for case in examined if isinstance(case, Case)]
-            yield from self.count_unanswered(cases)
-            yield from self._leave([case for case in cases if not self.would_write(case)])
+            compared = list(self.comparer.compare(batch, fields))
+            yield from (finding for finding in compared if isinstance(finding, Finding))
+            states = [state for state in compared if isinstance(state, FieldState)]
+            yield from self.count_unanswered(states)
+            yield from self._leave([state for state in states if not self.would_write(state)])
             # A field that went after the scan met it waits for the next pass, which counts it with the others.
-            writes = [case for case in cases if self.would_write(case) and (delete or case.action != "deleted")]
+            writes = [state for state in states if self.would_write(state) and (delete or state.action != "deleted")]
             yield from self.write(writes, progress)
             yield progress
 
-    def _leave(self, cases: Sequence[Case]) -> Iterator[Event]:
+    def _leave(self, states: Sequence[FieldState]) -> Iterator[Event]:
         """Bring the journal up to date on targets whose values stay as they are."""
         notes: dict[bytes, Row | None] = {}
         theirs = []
-        for case in cases:
-            disputed = case.lost or case.verdict is Verdict.CONFLICT
+        for state in states:
+            disputed = state.lost or state.verdict is Verdict.CONFLICT
             if disputed and self.prefer != "target":
-                yield self.examiner.dispute(case)
-            elif self._went_back_with_its_field(case):
-                notes[case.name] = _row_after_write(case)
-            elif disputed or case.verdict is Verdict.AGREED:
-                theirs.append(case)
-                notes[case.name] = None if case.action == "deleted" else case.wanted._replace(status=Status.THEIRS)
-            if not case.settled:
-                notes.setdefault(case.name, case.row)
+                yield self.comparer.dispute(state)
+            elif self._went_back_with_its_field(state):
+                notes[state.name] = _row_after_write(state)
+            elif disputed or state.verdict is Verdict.AGREED:
+                theirs.append(state)
+                notes[state.name] = None if state.action == "deleted" else state.wanted._replace(status=Status.THEIRS)
+            if not state.settled:
+                notes.setdefault(state.name, state.row)
         yield from self._extend_ttls(theirs)
         self._journal.put(notes)
         if theirs:
             yield Tally(left_to_the_application=len(theirs))
 
-    def _went_back_with_its_field(self, case: Case) -> bool:
+    def _went_back_with_its_field(self, state: FieldState) -> bool:
         """After a restart from an older dump both sides have changed alike, and the target is still ours."""
-        ours = case.row is not None and case.row.status == Status.OURS and not case.lost
-        return self._journal.about.restarted and ours and case.verdict is Verdict.AGREED and case.matches
+        ours = state.row is not None and state.row.status == Status.OURS and not state.lost
+        return self._journal.about.restarted and ours and state.verdict is Verdict.AGREED and state.matches
 
-    def _extend_ttls(self, cases: Sequence[Case]) -> Iterator[Event]:
+    def _extend_ttls(self, states: Sequence[FieldState]) -> Iterator[Event]:
         """A target that the application has written must not expire by a TTL of ours that the source has shed."""
         given = {}
-        for case in cases:
-            old = case.row.expires_at if case.row else None
-            new = self._writer.expiry_of_key(case.cell)
-            if old and case.action == "updated" and not case.foreign and (new is None or new > old):
-                given[case.cell.place.key] = case.cell, old
-        expiries = zip(given.values(), self.examiner.targets.expiries(list(given)), strict=True)
+        for state in states:
+            old = state.row.expires_at if state.row else None
+            new = self._writer.expiry_of_key(state.cell)
+            if old and state.action == "updated" and not state.foreign and (new is None or new > old):
+                given[state.cell.place.key] = state.cell, old
+        expiries = zip(given.values(), self.comparer.targets.expiries(list(given)), strict=True)
         cells = [cell for (cell, old), actual in expiries if actual and abs(actual - old) < TTL_JITTER_MS]
         for batch in self._updates.split(cells):
             made = self._writer.set_ttls(batch)
@@ -190,8 +188,8 @@ class Reconciler:
         for name, (value, expires_at) in fields.items():
             try:
                 cells[name] = Cell(layout.place(name), layout.content(value), expires_at)
-            except Misfit as misfit:
-                yield self.examiner.misfit(name, misfit)
+            except LayoutMismatch as misfit:
+                yield self.comparer.misfit(name, misfit)
         if taken := self._occupied(list(cells.values())):
             deferred += [name for name, cell in cells.items() if cell.place.key in taken]
             cells = {name: cell for name, cell in cells.items() if cell.place.key not in taken}
@@ -208,7 +206,7 @@ class Reconciler:
             self._journal.own({cell.place.key for cell in cells.values()})
         written = {name: fingerprint(cell.content or b"") for name, cell in cells.items()}
         self._journal.intend((name, fingerprint(fields[name][0]), fields[name][1], written[name]) for name in cells)
-        max_bytes = self.examiner.targets.batch_bytes(cell.place.key for cell in cells.values())
+        max_bytes = self.comparer.targets.batch_bytes(cell.place.key for cell in cells.values())
         made: list[bool] = []
         try:
             for names in self._creations.split(list(cells), sizes.__getitem__, max_bytes=max_bytes):
@@ -225,39 +223,39 @@ class Reconciler:
         yield from _effects("created", list(compress(cells.values(), made)))
 
     def _occupied(self, cells: Sequence[Cell]) -> set[bytes]:
-        targets = self.examiner.targets
+        targets = self.comparer.targets
         if not self._layout.shares_keys:
             return targets.existing([cell.place.key for cell in cells])
         # Looking first keeps a kill from making the application's field look like ours.
         filled = compress(cells, targets.filled([cell.place for cell in cells]))
-        return {cell.place.key for cell in filled} | self.examiner.foreign_hashes(cells)
+        return {cell.place.key for cell in filled} | self.comparer.foreign_hashes(cells)
 
     def _require_room(self, writes: Sequence[tuple[Cell, int, int]]) -> None:
         """Each write is a cell, its new size and its old size."""
         if not writes:
             return
         cell, new, old = max(writes, key=lambda write: max(write[1:]))
-        self.examiner.values.require_gentle(cell.place.key, max(new, old))
+        self.comparer.values.require_gentle(cell.place.key, max(new, old))
         if self._headroom.matters:
             self._headroom.require(sum(max(0, new - old) if old else new + _MEMORY_PER_FIELD for _, new, old in writes))
 
 
-def _bytes_to_write(case: Case) -> int:
+def _bytes_to_write(state: FieldState) -> int:
     """The compare-and-set reads the old value."""
-    return size_of(case.cell.content) + size_of(case.held)
+    return size_of(state.cell.content) + size_of(state.held)
 
 
-def _sets_ttl(case: Case) -> bool:
+def _sets_ttl(state: FieldState) -> bool:
     """A TTL that the application gave the target stays, unless the source's has changed."""
-    return case.lost or bool(case.cell.expires_at) or (case.row is not None and case.row.expires_at is not None)
+    return state.lost or bool(state.cell.expires_at) or (state.row is not None and state.row.expires_at is not None)
 
 
-def _row_after_write(case: Case) -> Row | None:
-    if case.action == "deleted":
+def _row_after_write(state: FieldState) -> Row | None:
+    if state.action == "deleted":
         return None
-    if case.row and case.row.written == case.wanted.written:
-        return case.wanted._replace(previous=case.row.previous)
-    return case.wanted._replace(previous=case.row.written if case.row else None)
+    if state.row and state.row.written == state.wanted.written:
+        return state.wanted._replace(previous=state.row.previous)
+    return state.wanted._replace(previous=state.row.written if state.row else None)
 
 
 def _effects(what: str, cells: Sequence[Cell]) -> Iterator[Event]:

@@ -1,39 +1,44 @@
 """Going back to the source, and listing what it lacks."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
-from remedis.errors import Failure
-from remedis.globs import escape_glob
-from remedis.operations.base import Target
-from remedis.operations.events import Event, Progress, Summary
-from remedis.operations.keys import scanning
-from remedis.operations.split.examiner import Case, Examiner
-from remedis.operations.split.journal import Seen
-from remedis.operations.split.phases import confirm_replicas
+from remedis.core.errors import Failure
+from remedis.core.globs import escape_glob
+from remedis.core.results import Change, Finding
+from remedis.core.text import count, show
+from remedis.framework.context import ApplyContext
+from remedis.framework.events import Effect, Event, Progress, Summary
+from remedis.operations.split.comparer import FieldState
+from remedis.operations.split.copy import SplitStep
+from remedis.operations.split.journal import SeenRows
+from remedis.operations.split.migration import SplitRun
 from remedis.operations.split.rules import Verdict
-from remedis.operations.split.stages import Stages
-from remedis.results import Change, Finding
-from remedis.text import count, show
+from remedis.toolkit.selection.options import scanning
 
 
-class Rollback:
+class RollBack(SplitStep):
     """Gives the source its name back. The targets stay until the cleanup."""
 
-    def __init__(self, target: Target, examiner: Examiner, stages: Stages) -> None:
-        self._target = target
-        self._examiner = examiner
-        self._stages = stages
-        self._keyspace, self._layout, self._journal = examiner.keyspace, examiner.layout, examiner.journal
-        self._key, self._retired = self._layout.source, self._layout.retired
+    def __init__(self, split: SplitRun) -> None:
+        super().__init__(split)
+        self._comparer = split.comparer
+        self._keyspace, self._layout, self._journal = split.keyspace, split.layout, split.journal
+        self._key, self._retired = split.key, split.retired_key
 
-    def run(self) -> Iterator[Event]:
-        if self._stages.retired:
-            self._keyspace.session.require_fenced()
-            self._rename_back()
-            yield Change(show(self._key), f"retired as {show(self._retired)}", "the source")
-        elif self._journal.about.stage != "rolled-back":
-            yield Change(f"split of {show(self._key)}", "under way", "rolled back")
-        confirm_replicas(self._keyspace)
+    def effects(self) -> Sequence[Effect]:
+        if self._split.stages.retired:
+            return [Change(show(self._key), f"retired as {show(self._retired)}", "the source")]
+        if self._journal.about.stage != "rolled-back":
+            return [Change(f"split of {show(self._key)}", "under way", "rolled back")]
+        return []
+
+    def run(self, context: ApplyContext) -> Iterator[Event]:
+        effects = self.effects()
+        if self._split.stages.retired:
+            context.session.require_fenced()
+            self._rename_back(context)
+        yield from effects
+        self._split.confirm_replicas()
         self._journal.enter("rolled-back")
         written = 0
         for event in self._written_since():
@@ -45,13 +50,11 @@ class Rollback:
             yield Finding("source-gone", "warning", show(self._key), "it is gone, so the targets may be the last copy")
             yield Summary("the split is rolled back, but the source is gone")
 
-    def _rename_back(self) -> None:
+    def _rename_back(self, context: ApplyContext) -> None:
         self._journal.enter("rolling-back")
-        if not self._keyspace.call("RENAMENX", self._retired, self._key):
+        if not context.keyspace.call("RENAMENX", self._retired, self._key):
             self._journal.enter("cut")
-            aside = self._target.command(
-                "delete", key=self._key, archive="recreated.ndjson", db=self._keyspace.db or None
-            )
+            aside = context.command("delete", key=self._key, archive="recreated.ndjson", db=self._keyspace.db or None)
             raise Failure(
                 f"old code has created {show(self._key)} again, and a rollback would overwrite it. Save it with "
                 f"`{aside}`, roll back, and then `restore --merge` that file."
@@ -60,13 +63,13 @@ class Rollback:
     def _written_since(self) -> Iterator[Finding | Progress]:
         """The targets that hold something which the source lacks."""
         done, total = 0, len(self._journal)
-        for names in Seen(self._journal).unseen():
+        for names in SeenRows(self._journal).unseen():
             # Judged as if its field had left the source, an untouched target gets the verdict WRITE.
-            for case in self._examiner.examine(names, {}):
-                if isinstance(case, Case) and case.row and case.verdict is not Verdict.WRITE:
-                    deed = "deleted" if case.held is None else "written"
+            for state in self._comparer.compare(names, {}):
+                if isinstance(state, FieldState) and state.row and state.verdict is not Verdict.WRITE:
+                    deed = "deleted" if state.held is None else "written"
                     message = f"the application has {deed} it; the source lacks that"
-                    yield Finding("written-since", "warning", show(case.cell.place.key), message)
+                    yield Finding("written-since", "warning", show(state.cell.place.key), message)
             done += len(names)
             yield Progress("looking at the targets", done, total, "fields")
         for page in self._keyspace.scan(escape_glob(self._layout.head) + b"*" + escape_glob(self._layout.tail)):
@@ -85,7 +88,7 @@ class Rollback:
         if self._keyspace.call("TYPE", key) != b"hash":
             return True
         prefix = self._variable_part(key) + self._layout.separator if self._layout.kind == "prefix" else b""
-        for page in self._examiner.values.pages(key, "hash"):
+        for page in self._comparer.values.pages(key, "hash"):
             names = list({prefix + inner for inner, _ in page})
             if len(self._journal.rows(names)) < len(names):
                 return True

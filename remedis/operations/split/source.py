@@ -3,13 +3,13 @@
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from remedis.errors import Disrupted, Failure
-from remedis.fleet.keyspace import Keyspace
-from remedis.operations.reading import ValueReader
-from remedis.operations.removal.scanned import field_expiries
-from remedis.server.connection import Server, parse_fields
-from remedis.server.protocol import ErrorReply
-from remedis.text import show
+from remedis.core.errors import Failure
+from remedis.core.text import show
+from remedis.keyspace.keyspace import Keyspace, ReadOnlyKeyspace
+from remedis.keyspace.transaction import Transaction
+from remedis.server.info import parse_fields
+from remedis.toolkit.reading.values import ValueReader
+from remedis.toolkit.removal.scanned import field_expiries
 
 TTL_JITTER_MS = 1000  # before 7.0 an expiry is worked out from PTTL, and so differs a little each time
 _PAGE_FIELDS, _PAGE_BYTES = 2000, 4 * 2**20
@@ -18,15 +18,17 @@ _PAGE_FIELDS, _PAGE_BYTES = 2000, 4 * 2**20
 Fields = dict[bytes, tuple[bytes, int | None]]
 
 
-def require_hash(keyspace: Keyspace, key: bytes) -> None:
+def require_hash(keyspace: ReadOnlyKeyspace, key: bytes) -> None:
     if (kind := keyspace.call("TYPE", key).decode()) not in ("hash", "none"):
         raise Failure(f"{show(key)} is a {kind}, and split takes a hash")
 
 
-class Source:
+class SourceHash:
     """One pass's view of the hash that is being split. Its length and its TTL are those at the start."""
 
-    def __init__(self, keyspace: Keyspace, reader: ValueReader, key: bytes, expired_at_before: int | None) -> None:
+    def __init__(
+        self, keyspace: ReadOnlyKeyspace, reader: ValueReader, key: bytes, expired_at_before: int | None
+    ) -> None:
         self.key = key
         self.bytes_scanned = 0
         self._keyspace = keyspace
@@ -71,27 +73,23 @@ class Source:
         }
 
 
-class Watch:
-    """WATCH as a change feed: it costs the server nothing, and needs no setting."""
+class SourceWatch:
+    """WATCH as a sign that the source has changed: it costs the server nothing, and needs no setting."""
 
     def __init__(self, keyspace: Keyspace, key: bytes) -> None:
         self._key = key
-        self._server = Server(keyspace.primary_of(key).endpoint, keyspace.session, keyspace.db)
-        self._server.call("WATCH", key)
+        self._server = keyspace.writable(keyspace.session.connect(keyspace.primary_of(key).endpoint, keyspace.db))
+        self._transaction = Transaction(self._server)
+        self._transaction.watch([key])
 
     def changed(self) -> bool:
         """Since the last time that this was asked."""
-        return self._server.pipeline([("MULTI",), ("EXEC",), ("WATCH", self._key)])[1] is None
+        return self._transaction.commit([], watch_again=[self._key]) is None
 
     def rename_unless_changed(self, new_name: bytes) -> int | None:
         """The reply to RENAMENX, or None if the key has changed and it did not run."""
-        rename = ("RENAMENX", self._key, new_name)
-        replies = self._server.pipeline([("MULTI",), rename, ("EXEC",), ("WATCH", self._key)])[2]
-        if replies is None:
-            return None
-        if isinstance(replies[0], ErrorReply):
-            raise Disrupted(str(replies[0]))
-        return int(replies[0])
+        replies = self._transaction.commit([("RENAMENX", self._key, new_name)], watch_again=[self._key])
+        return None if replies is None else int(replies[0])
 
     def close(self) -> None:
         self._server.close()

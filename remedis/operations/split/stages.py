@@ -1,11 +1,11 @@
 """Which stage a split is in, by its journal and by the keys that exist, and which phases may follow."""
 
-from remedis.errors import Failure
-from remedis.operations.base import Target
-from remedis.operations.split.journal import Journal
+from remedis.core.errors import Failure
+from remedis.core.text import show
+from remedis.framework.context import PlanContext
+from remedis.operations.split.journal import SplitJournal
 from remedis.operations.split.layouts import Layout
 from remedis.operations.split.limits import is_mass_deletion
-from remedis.text import show
 
 _AFTER_CUTOVER = "the cutover has been made; go on with --phase cleanup, or go back with --phase rollback"
 _CUT_OFF = "a cutover was cut off; finish it with --phase cutover, or go back with --phase rollback"
@@ -25,9 +25,9 @@ _MUST_FINISH = {"rolling-back": "rollback", "cleaning": "cleanup"}
 class Stages:
     """A kill can leave the journal a step behind the server, and a restart can leave it ahead."""
 
-    def __init__(self, target: Target, layout: Layout, journal: Journal) -> None:
-        self._target = target
-        self._keyspace = target.keyspace
+    def __init__(self, context: PlanContext, layout: Layout, journal: SplitJournal) -> None:
+        self._context = context
+        self._keyspace = context.keyspace
         self._journal = journal
         self._key, self._retired = layout.source, layout.retired
 
@@ -65,7 +65,7 @@ class Stages:
         """Whether the key with the retired name is our source. Someone else may have taken that name first."""
         if self._keyspace.call("TYPE", self._retired) != b"hash":
             return False
-        if not self._target.may_read_keys:
+        if not self._context.may_read_keys:
             return True
         copied, retired = len(self._journal), self._keyspace.call("HLEN", self._retired)
         if self._keyspace.call("TYPE", self._key) != b"hash":

@@ -3,14 +3,14 @@
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from remedis.errors import Refused
-from remedis.fleet.keyspace import Keyspace
-from remedis.operations.reading import ValueReader
+from remedis.core.errors import CommandError
+from remedis.keyspace.keyspace import ReadOnlyKeyspace
 from remedis.operations.split.layouts import MAX_MEMBERS, Content, Layout, Place
 from remedis.server.pacing import MAX_BATCH_BYTES
 from remedis.server.protocol import Command, ErrorReply
+from remedis.toolkit.reading.values import ValueReader
 
-ALIEN = {b"": b"another type, or far more than we would write"}
+UNRECOGNISED = {b"": b"another type, or far more than we would write"}
 _ASSUMED_SIZE = 8 * 1024  # where no size can be asked for, this makes the steps small
 _LEAST_MEMBER = 4  # bytes that a field of a hash takes
 
@@ -18,18 +18,18 @@ _LEAST_MEMBER = 4  # bytes that a field of a hash takes
 class TargetReader:
     """What the targets hold, in batches that are bounded by time and by bytes."""
 
-    def __init__(self, keyspace: Keyspace, layout: Layout, values: ValueReader) -> None:
+    def __init__(self, keyspace: ReadOnlyKeyspace, layout: Layout, values: ValueReader) -> None:
         self._keyspace = keyspace
         self._layout = layout
         self._values = values
-        self._looks = keyspace.session.batches(limit=1024)
+        self._lookups = keyspace.session.batches(limit=1024)
         self._reads = keyspace.session.batches(limit=1024)
         self._forbidden: set[object] = set()  # names of commands
 
     def existing(self, keys: Sequence[bytes]) -> set[bytes]:
         keyspace = self._keyspace
         found: set[bytes] = set()
-        for batch in self._looks.split(keys):
+        for batch in self._lookups.split(keys):
             if keyspace.is_cluster or keyspace.call("EXISTS", *batch):
                 found.update(
                     key for key, exists in zip(batch, keyspace.each(("EXISTS",), batch), strict=True) if exists
@@ -44,7 +44,7 @@ class TargetReader:
         return [reply != 0 for reply in replies]
 
     def expiries(self, keys: Sequence[bytes]) -> list[int | None]:
-        return [at for batch in self._looks.split(keys) for at in self._keyspace.expiries(batch)]
+        return [at for batch in self._lookups.split(keys) for at in self._keyspace.expiries(batch)]
 
     def read(self, places: Sequence[Place]) -> list[Content | None]:
         max_bytes = self.batch_bytes(place.key for place in places)
@@ -52,7 +52,7 @@ class TargetReader:
         plain = []
         for place, size in zip(places, self._sizes(places), strict=True):
             if size is None:
-                contents[place] = ALIEN
+                contents[place] = UNRECOGNISED
             elif size <= max_bytes:
                 plain.append((place, size))
             elif self._layout.kind == "json":
@@ -122,9 +122,9 @@ class TargetReader:
             return None
         replies = []
         try:
-            for batch in self._looks.split(commands):
+            for batch in self._lookups.split(commands):
                 replies += self._keyspace.pipeline(batch, allow=("WRONGTYPE",))
-        except Refused as refusal:
+        except CommandError as refusal:
             if not refusal.forbidden:
                 raise
             self._forbidden.add(commands[0][0])
@@ -134,8 +134,8 @@ class TargetReader:
 
 def _content(reply: Any) -> Content | None:
     if isinstance(reply, ErrorReply):
-        return ALIEN
+        return UNRECOGNISED
     if not isinstance(reply, list):
         return None if reply is None else bytes(reply)
     cursor, flat = reply
-    return ALIEN if cursor != b"0" else dict(zip(flat[::2], flat[1::2], strict=True)) or None
+    return UNRECOGNISED if cursor != b"0" else dict(zip(flat[::2], flat[1::2], strict=True)) or None

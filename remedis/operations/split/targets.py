@@ -4,9 +4,9 @@ from collections.abc import Sequence
 from itertools import chain
 from typing import Any, NamedTuple
 
-from remedis.errors import Disrupted
-from remedis.fleet.guarded import Guarded, write_guarded
-from remedis.fleet.keyspace import Keyspace
+from remedis.keyspace.conditional import ConditionalWrite, write_conditionally
+from remedis.keyspace.keyspace import Keyspace
+from remedis.keyspace.transaction import Transaction
 from remedis.operations.split.layouts import Content, Layout, Place
 from remedis.operations.split.target_reader import TargetReader
 from remedis.server.protocol import Command
@@ -52,13 +52,13 @@ class TargetWriter:
 
     def replace(self, changes: Sequence[tuple[Cell, Content | None, bool]]) -> list[bool]:
         """Each is a cell, what its target must still hold, and whether its TTL is to be set."""
-        units = []
+        conditional = []
         for cell, old, set_ttl in changes:
             writes = self._writes(cell, old)
             if set_ttl:
                 writes += self._ttl(cell)
-            units.append(Guarded(cell.place.key, self._guards(cell.place, old), writes))
-        return write_guarded(self._keyspace, units)
+            conditional.append(ConditionalWrite(cell.place.key, self._guards(cell.place, old), writes))
+        return write_conditionally(self._keyspace, conditional)
 
     def set_ttls(self, cells: Sequence[Cell]) -> list[bool]:
         """Give the keys of these cells their TTL, and leave their values alone."""
@@ -69,14 +69,10 @@ class TargetWriter:
 
     def _create_together(self, cells: Sequence[Cell]) -> bool:
         """One transaction for a batch of hashes is several times quicker than a script for each."""
-        server, keys = self._keyspace.primaries[0], [cell.place.key for cell in cells]
-        wire = server.wire()
-        taken = server.pipeline([("WATCH", *keys), ("EXISTS", *keys)])[1]
-        writes = [] if taken else [self._writes(cell, None)[0] for cell in cells]
-        if server.wire() is not wire:
-            raise Disrupted("the connection broke during a WATCH")
-        replies = server.pipeline([("MULTI",), *writes, ("EXEC",)])[-1]
-        return bool(replies) and all(isinstance(reply, int) for reply in replies)
+        keys = [cell.place.key for cell in cells]
+        transaction = Transaction(self._keyspace.writable(self._keyspace.primaries[0]))
+        (taken,) = transaction.watch(keys, [("EXISTS", *keys)])
+        return bool(transaction.commit([] if taken else [self._writes(cell, None)[0] for cell in cells]))
 
     def _guards(self, place: Place, old: Content | None) -> list[tuple[Command, Any]]:
         if isinstance(old, dict):

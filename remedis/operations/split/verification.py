@@ -3,14 +3,14 @@
 from collections import Counter
 from collections.abc import Iterator
 
-from remedis.errors import Failure
-from remedis.operations.events import Progress
-from remedis.operations.split.examiner import Case, Examiner
+from remedis.core.errors import Failure
+from remedis.core.results import Finding, Severity
+from remedis.core.text import count, show
+from remedis.framework.events import Progress
+from remedis.operations.split.comparer import FieldComparer, FieldState
 from remedis.operations.split.limits import many_are_gone
 from remedis.operations.split.rules import Verdict
-from remedis.operations.split.source import Source
-from remedis.results import Finding, Severity
-from remedis.text import count, show
+from remedis.operations.split.source import SourceHash
 
 _STALE = {"created": "is missing", "updated": "is out of date", "deleted": "outlives its field"}
 _MOST_KEPT = 1000  # findings
@@ -23,26 +23,26 @@ _WAYS_ON = (
 class Verification:
     """What the targets held when they were compared with the source, in this run."""
 
-    def __init__(self, examiner: Examiner, source: Source, *, accept_gone: bool) -> None:
+    def __init__(self, comparer: FieldComparer, source: SourceHash, *, accept_gone: bool) -> None:
         self.source = source
         self.counts: Counter[str] = Counter()
-        self._examiner = examiner
+        self._comparer = comparer
         self._accept_gone = accept_gone
         self._differences: list[Finding] = []
 
     def run(self, *, departed: bool = True) -> Iterator[Progress]:
         """Without `departed`, targets whose fields have left the source are not looked at."""
-        for case in self._examiner.survey(self.source, "verifying", departed=departed):
-            if isinstance(case, Progress):
-                yield case
-            elif isinstance(case, Finding):
-                self._differs(case)
+        for state in self._comparer.compare_all(self.source, "verifying", departed=departed):
+            if isinstance(state, Progress):
+                yield state
+            elif isinstance(state, Finding):
+                self._differs(state)
             else:
-                self._count(case)
+                self._count(state)
 
     @property
     def many_gone(self) -> bool:
-        total = max(self.source.length, len(self._examiner.journal))
+        total = max(self.source.length, len(self._comparer.journal))
         return not self._accept_gone and many_are_gone(self.counts["deleted_targets"], total)
 
     def findings(self, severity: Severity = "critical") -> Iterator[Finding]:
@@ -66,17 +66,17 @@ class Verification:
             parts.append(f"{count(gone, 'target')} gone")
         return ", ".join(parts)
 
-    def _count(self, case: Case) -> None:
-        if case.lost or case.verdict is Verdict.CONFLICT:
-            self._differs(self._examiner.dispute(case))
-        elif case.verdict is Verdict.WRITE:
-            message = f"the target of field {show(case.name)} {_STALE[case.action]}"
-            self._differs(Finding("difference", "warning", show(case.cell.place.key), message))
-        elif case.is_gone:
+    def _count(self, state: FieldState) -> None:
+        if state.lost or state.verdict is Verdict.CONFLICT:
+            self._differs(self._comparer.dispute(state))
+        elif state.verdict is Verdict.WRITE:
+            message = f"the target of field {show(state.name)} {_STALE[state.action]}"
+            self._differs(Finding("difference", "warning", show(state.cell.place.key), message))
+        elif state.is_gone:
             self.counts["deleted_targets"] += 1
-        elif case.matches:
+        elif state.matches:
             self.counts.update(verified=1, current=1)
-        elif case.held is not None:
+        elif state.held is not None:
             self.counts["changed_targets"] += 1
 
     def _differs(self, finding: Finding) -> None:
@@ -85,7 +85,7 @@ class Verification:
             self._differences.append(finding)
 
 
-def gone_finding(source: Source, gone: int, severity: Severity) -> Finding:
+def gone_finding(source: SourceHash, gone: int, severity: Severity) -> Finding:
     message = (
         f"{gone:,} of its fields have lost their targets. Unless the application deletes targets, "
         "look for expiry and eviction"
@@ -93,5 +93,5 @@ def gone_finding(source: Source, gone: int, severity: Severity) -> Finding:
     return Finding("targets-gone", severity, show(source.key), message)
 
 
-def gone_failure(source: Source, gone: int) -> Failure:
+def gone_failure(source: SourceHash, gone: int) -> Failure:
     return Failure(f"{show(source.key)} stays in place, because {gone:,} of its targets are gone. {_WAYS_ON}.")

@@ -1,0 +1,50 @@
+"""Writing a file on this machine so that a reader, or a crash, never meets half of it."""
+
+import io
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import BinaryIO, TextIO
+
+from remedis.core.errors import Failure
+
+
+@contextmanager
+def replacing(path: Path, mode: int = 0o666) -> Iterator[BinaryIO]:
+    """A new file, which takes the place of `path` once it is whole and synced. A device or a pipe is written to."""
+    if path.exists() and not path.is_file():
+        with path.open("wb") as device:
+            yield device
+        return
+    final = path.resolve()
+    draft = final.with_name(f".{final.name}.{os.getpid()}.tmp")
+    try:
+        with os.fdopen(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, mode), "wb") as file:
+            yield file
+            file.flush()
+            os.fsync(file.fileno())
+        draft.replace(final)
+        sync_folder(final)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def sync_folder(path: Path) -> None:
+    """Make a file's name as durable as its content."""
+    folder = os.open(path.resolve().parent, os.O_RDONLY)
+    try:
+        os.fsync(folder)
+    finally:
+        os.close(folder)
+
+
+@contextmanager
+def replacing_text(path: Path, mode: int = 0o666) -> Iterator[TextIO]:
+    try:
+        with replacing(path, mode) as file:
+            text = io.TextIOWrapper(file, encoding="utf-8", errors="backslashreplace", newline="")
+            yield text
+            text.detach()
+    except OSError as error:
+        raise Failure(f"cannot write {path}: {error.strerror}") from None

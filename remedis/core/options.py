@@ -1,0 +1,169 @@
+"""The base of every set of options, and the kinds of value that options take."""
+
+import math
+import re
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from datetime import timedelta
+from pathlib import Path
+from typing import Annotated, Any, Self, TypeVar
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, ValidationError, WithJsonSchema
+
+from remedis.core.errors import UsageError
+from remedis.core.text import did_you_mean, hide_url_passwords, parse_name
+from remedis.core.units import parse_duration, parse_size
+
+T = TypeVar("T")
+
+
+class BadOption(UsageError):
+    """A UsageError that knows which option is at fault, so a playbook can point at its line."""
+
+    def __init__(self, message: str, option: str | None) -> None:
+        super().__init__(message)
+        self.option = option
+
+
+class Options(BaseModel):
+    """Fields written once, for flags, help, playbook steps, the JSON Schema and Python."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid", defer_build=True, validate_default=True)
+
+    def __init__(self, **given: Any) -> None:
+        try:
+            super().__init__(**given)
+        except ValidationError as invalid:
+            raise self._explain(invalid.errors()[0]) from None
+
+    @classmethod
+    def of(cls, given: Mapping[str, Any]) -> Self:
+        """Build from those entries of `given` that are this model's fields."""
+        return cls(**{name: value for name, value in given.items() if name in cls.model_fields})
+
+    @classmethod
+    def _explain(cls, error: Mapping[str, Any]) -> BadOption:
+        option = str(error["loc"][0]) if error["loc"] else None
+        if option and error["type"] == "extra_forbidden":
+            return BadOption(f"there is no option {option}.{did_you_mean(option, cls.model_fields)}", option)
+        if error["type"] == "value_error":
+            problem = str(error["ctx"]["error"])
+        elif error["type"] == "missing":
+            problem = "is required"
+        else:
+            problem = f"{error['msg'].removeprefix('Input ')}, not {error['input']!r}"
+        return BadOption(hide_url_passwords(f"{flag(option)}: {problem}" if option else problem), option)
+
+
+@dataclass(frozen=True)
+class Metavar:
+    """What stands for the value in --help."""
+
+    word: str
+
+
+def flag(field: str) -> str:
+    return "--" + field.replace("_", "-")
+
+
+def as_typed(default: str) -> Any:
+    """A default as a user would type it, which is how --help shows it."""
+    return default
+
+
+def as_written(value: object) -> str:
+    """A scalar's text. A number from a file keeps its spelling, so that key 010 is not key 8."""
+    if isinstance(value, bool) or not isinstance(value, str | int | float | Path):
+        raise ValueError(f"expected text, but this reads as {type(value).__name__}; put it in quotes")
+    return getattr(value, "written", None) or str(value)
+
+
+def as_pairs(given: object) -> dict[str, Any]:
+    """A mapping, or repeated NAME=VALUE."""
+    if isinstance(given, Mapping):
+        return {str(name): value for name, value in given.items()}
+    items = given if isinstance(given, list | tuple) else [given]
+    if not all(isinstance(item, str) and "=" in item[1:] for item in items):
+        raise ValueError("expected NAME=VALUE")
+    return {name.strip(): value for name, _, value in (str(item).partition("=") for item in items)}
+
+
+def _filled(value: object) -> str:
+    if not (text := as_written(value)):
+        raise ValueError("is empty")
+    return text
+
+
+def _name(value: object) -> bytes:
+    return value if isinstance(value, bytes) else parse_name(_filled(value))
+
+
+def _pattern(value: object) -> bytes:
+    if not (pattern := _name(value)):
+        raise ValueError("is empty")
+    return pattern
+
+
+def _count(value: object) -> int:
+    text = as_written(value).strip()
+    if not re.fullmatch(r"[0-9]+(_[0-9]{3})*", text) or len(text) > 18:
+        raise ValueError(f"expected a whole number, 0 or more, not {text!r}")
+    return int(text)
+
+
+def _positive(value: object) -> int:
+    if not (number := _count(value)):
+        raise ValueError("must be at least 1")
+    return number
+
+
+def _number(value: object) -> float:
+    try:
+        if math.isfinite(number := float(as_written(value))):
+            return number
+    except ValueError:
+        pass
+    raise ValueError(f"expected a number, not {value!r}")
+
+
+def _duration(value: object) -> float:
+    return value.total_seconds() if isinstance(value, timedelta) else parse_duration(as_written(value))
+
+
+def _period(value: object) -> float:
+    if (seconds := _duration(value)) <= 0:
+        raise ValueError("must be longer than zero")
+    return seconds
+
+
+def _listed(value: object) -> object:
+    return tuple(value) if isinstance(value, list | tuple) else (value,)
+
+
+def _reads(reader: Callable[[Any], object]) -> BeforeValidator:
+    return BeforeValidator(reader)
+
+
+_SCALAR = WithJsonSchema({"type": ["string", "number"]})
+_STRING = WithJsonSchema({"type": "string"})
+
+Text = Annotated[str, _reads(_filled), _SCALAR, Metavar("NAME")]
+Url = Annotated[str, _reads(_filled), Metavar("URL")]
+Name = Annotated[bytes, _reads(_name), _SCALAR, Metavar("NAME")]
+Glob = Annotated[bytes, _reads(_pattern), _SCALAR, Metavar("GLOB")]
+Count = Annotated[int, _reads(_count), Metavar("N")]
+Positive = Annotated[int, _reads(_positive), Metavar("N")]
+Number = Annotated[float, _reads(_number), Metavar("NUMBER")]
+Size = Annotated[int, _reads(lambda value: parse_size(as_written(value))), _SCALAR, Metavar("SIZE")]
+Duration = Annotated[float, _reads(_duration), _STRING, Metavar("DURATION")]
+Period = Annotated[float, _reads(_period), _STRING, Metavar("DURATION")]
+File = Annotated[Path, _reads(lambda value: Path(_filled(value)).expanduser()), _STRING, Metavar("FILE")]
+Folder = Annotated[File, Metavar("DIR")]
+Repeated = Annotated[tuple[T, ...], _reads(_listed)]
+
+
+def to_bool(value: object) -> bool:
+    word = str(value).strip().lower()
+    if word not in ("yes", "true", "on", "1", "no", "false", "off", "0"):
+        raise ValueError(f"expected yes or no, not {value!r}")
+    return word in ("yes", "true", "on", "1")

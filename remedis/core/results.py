@@ -1,0 +1,120 @@
+"""What a run reports. `Report.to_dict()` is the document that --json prints."""
+
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass, field
+from typing import Any, Literal
+
+Status = Literal["ok", "changed", "skipped", "failed", "unreachable"]
+Severity = Literal["info", "warning", "critical"]
+StopReason = Literal["max-runtime", "SIGINT", "SIGTERM"]
+Value = str | int | float | bool | None
+ColumnKind = Literal["text", "count", "bytes", "growth", "seconds", "percent", "bar", "command"]
+
+
+@dataclass(frozen=True, slots=True)
+class Change:
+    """One thing before and after. None means that it does not exist."""
+
+    subject: str
+    before: Value
+    after: Value
+    unit: str = ""
+
+
+@dataclass(frozen=True, slots=True)
+class Finding:
+    """Something that the operator should know, and the command that deals with it."""
+
+    code: str
+    severity: Severity
+    subject: str
+    message: str
+    remedy: str = ""
+
+
+@dataclass(frozen=True, slots=True)
+class Table:
+    """Rows of plain values. A column's kind tells the output how to show it."""
+
+    name: str
+    columns: dict[str, ColumnKind]
+    rows: Sequence[Sequence[Value]]
+
+    def records(self) -> list[dict[str, Value]]:
+        return [dict(zip(self.columns, row, strict=True)) for row in self.rows]
+
+
+@dataclass(frozen=True, slots=True)
+class Diff:
+    """An edit to a file, in unified format, with secrets hidden."""
+
+    path: str
+    lines: Sequence[str]
+
+
+@dataclass(slots=True)
+class Result:
+    """What one task did on one host."""
+
+    task: str
+    host: str
+    status: Status = "ok"
+    message: str = ""
+    changes: list[Change] = field(default_factory=list)
+    findings: list[Finding] = field(default_factory=list)
+    longest_batch_ms: float = 0.0
+    changes_omitted: int = 0
+    counts: dict[str, int] = field(default_factory=dict)
+    diffs: list[Diff] = field(default_factory=list)
+    tables: list[Table] = field(default_factory=list)
+    same_as: str | None = None  # for a skipped host: the one whose result covers it
+    unfinished: bool = False
+    ignored: bool = False
+
+    @property
+    def failed(self) -> bool:
+        return self.status in ("failed", "unreachable")
+
+    def to_dict(self) -> dict[str, Any]:
+        return {**asdict(self), "tables": _by_name(self.tables)}
+
+
+@dataclass(slots=True)
+class Report:
+    """What a whole run did. Its own tables span the hosts."""
+
+    check: bool
+    results: list[Result] = field(default_factory=list)
+    tables: list[Table] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
+    stopped: StopReason | None = None
+    has_work: bool = False  # of a check: whether the real run would have anything to do
+
+    @property
+    def exit_code(self) -> int:
+        if self.stopped in ("SIGINT", "SIGTERM"):
+            return 130 if self.stopped == "SIGINT" else 143
+        counted = [result for result in self.results if not result.ignored]
+        if any(result.failed for result in counted):
+            return 1
+        if any(result.unfinished for result in counted):
+            return 4
+        critical = any(finding.severity == "critical" for result in counted for finding in result.findings)
+        return 3 if critical else 0
+
+    def to_dict(self) -> dict[str, Any]:
+        return {
+            "check": self.check,
+            "results": [result.to_dict() for result in self.results],
+            "tables": _by_name(self.tables),
+            "warnings": self.warnings,
+            "stopped": self.stopped,
+            "exit_code": self.exit_code,
+        }
+
+
+def _by_name(tables: list[Table]) -> dict[str, list[dict[str, Value]]]:
+    named: dict[str, list[dict[str, Value]]] = {}
+    for table in tables:
+        named.setdefault(table.name, []).extend(table.records())
+    return named

@@ -1,0 +1,94 @@
+"""Key names as text that is safe to print and can be pasted back."""
+
+import re
+import shlex
+from collections.abc import Iterable, Sequence
+
+HIDDEN = "********"
+
+_ESCAPES = {0x5C: "\\\\", 0x22: '\\"', 0x0A: "\\n", 0x0D: "\\r", 0x09: "\\t", 0x07: "\\a", 0x08: "\\b"}
+_UNESCAPES = {b"n": b"\n", b"r": b"\r", b"t": b"\t", b"a": b"\a", b"b": b"\b"}
+_QUOTED = re.compile(rb'"((?:[^"\\]|\\.)*)"', re.DOTALL)
+_ESCAPE = re.compile(rb"\\(?:x([0-9a-fA-F]{2})|(.))", re.DOTALL)
+_PLAIN = re.compile(rb"[!#-~]*")
+_URL_SECRET = re.compile(r"(?<=://)\S*@|(?<=password=)[^&\s]*")
+
+
+def quote(name: bytes, also: bytes = b"") -> str:
+    """redis-cli's quoted form. The characters in `also` are escaped too."""
+    body = "".join(_ESCAPES.get(b) or (chr(b) if 0x20 <= b < 0x7F and b not in also else f"\\x{b:02x}") for b in name)
+    return f'"{body}"'
+
+
+def show(name: bytes) -> str:
+    """The name itself where that cannot be misread, else its quoted form."""
+    text = name.decode(errors="surrogateescape")
+    plain = text and text.isprintable() and text == text.strip() and not text.startswith('"')
+    return text if plain else quote(name)
+
+
+def show_all(names: Sequence[bytes]) -> list[str]:
+    """`show` for a page of names, which are nearly always plain ASCII."""
+    if names and all(names) and _PLAIN.fullmatch(b"".join(names)):
+        return b" ".join(names).decode().split(" ")
+    return [show(name) for name in names]
+
+
+def parse_name(text: str) -> bytes:
+    """The inverse of `show`."""
+    raw = text.encode(errors="surrogateescape")  # UTF-8 whatever the locale, as in `show`
+    if not (quoted := _QUOTED.fullmatch(raw)):
+        return raw
+    return _ESCAPE.sub(
+        lambda escape: bytes([int(escape[1], 16)]) if escape[1] else _UNESCAPES.get(escape[2], escape[2]),
+        quoted[1],
+    )
+
+
+def printable(text: str) -> str:
+    """Disarm control characters in text that others wrote."""
+    if text.isprintable():
+        return text
+    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
+
+
+def hide_url_passwords(text: str) -> str:
+    return _URL_SECRET.sub(lambda secret: f"{HIDDEN}@" if secret[0].endswith("@") else HIDDEN, text)
+
+
+def command_line(task: str, **flags: object) -> str:
+    """A remedis command for a shell. None and False leave a flag out; a list repeats it."""
+    words = ["remedis", task]
+    for name, given in flags.items():
+        flag = "--" + name.replace("_", "-")
+        for value in given if isinstance(given, list) else [given]:
+            if value is True:
+                words.append(flag)
+            elif value is not None and value is not False:
+                text = show(value) if isinstance(value, bytes) else str(value)
+                words.append(flag + ("=" if text.startswith("-") else " ") + shlex.quote(text))
+    return " ".join(words)
+
+
+def did_you_mean(word: str, known: Iterable[str]) -> str:
+    import difflib
+
+    by_folded = {name.lower(): name for name in known}
+    closest = difflib.get_close_matches(word.lower(), by_folded, n=1)
+    return f" Did you mean {by_folded[closest[0]]}?" if closest else ""
+
+
+def count(number: int, noun: str) -> str:
+    """'1 key', '2,000 keys', '3 entries'."""
+    plural = noun[:-1] + "ies" if noun.endswith("ry") else noun + "s"
+    return f"{number:,} {noun if number == 1 else plural}"
+
+
+def is_secret(name: str) -> bool:
+    return bool(re.search(r"pass|auth$|secret|token", name))
+
+
+def first_few(items: Sequence[str], most: int = 3) -> str:
+    """'a, b, c, and 4 more'."""
+    listed = ", ".join(items[:most])
+    return f"{listed}, and {len(items) - most:,} more" if len(items) > most else listed

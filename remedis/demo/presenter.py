@@ -1,0 +1,48 @@
+"""Runs the demo's commands for real, and tells what happens."""
+
+import os
+import shlex
+from collections.abc import Callable
+from pathlib import Path
+
+from remedis.core.errors import Failure
+from remedis.core.results import Report
+from remedis.output.screen import Screen
+from remedis.sandbox.servers import Sandbox
+
+# Takes a task's name and its flags, as typed.
+Perform = Callable[[list[str]], Report]
+
+
+class Presenter:
+    """Prints each command of the demo, and runs it."""
+
+    def __init__(self, sandbox: Sandbox, screen: Screen, perform: Perform, scale: float) -> None:
+        self.sandbox = sandbox
+        self.screen = screen
+        self.scale = scale
+        self._perform = perform
+
+    def heading(self, text: str) -> None:
+        self.screen.say(f"\n== {text}", "bold cyan")
+
+    def say(self, text: str) -> None:
+        self.screen.say(text)
+
+    def use(self, inventory: Path) -> None:
+        os.environ |= {"REMEDIS_INVENTORY": str(inventory), "REMEDIS_STATE_DIR": str(self.sandbox.folder / "state")}
+
+    def follow_advice(self, report: Report, code: str, more: str = "") -> None:
+        advice = [finding.remedy for result in report.results for finding in result.findings if finding.code == code]
+        if not advice:
+            raise Failure(f"the demo expected doctor to find {code}, and it did not")
+        self.remedis(f"{advice[0]} {more}".rstrip())
+
+    def remedis(self, command: str) -> Report:
+        self.screen.say(f"\n$ {command}", "bold")
+        report = self._perform(shlex.split(command)[1:])
+        if report.stopped:
+            raise KeyboardInterrupt
+        if failed := next((result for result in report.results if result.failed), None):
+            raise Failure(f"the demo's `{command}` failed: {failed.message}")
+        return report

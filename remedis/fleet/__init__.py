@@ -1,1 +1,0 @@
-"""Which servers there are: the inventory, host patterns, and how servers belong together."""

@@ -1,0 +1,154 @@
+"""What a task is given to work with. Its plan gets connections that can only read."""
+
+import threading
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager, ExitStack
+from dataclasses import dataclass, field, fields
+from enum import Enum, auto
+from functools import cached_property
+from typing import Any, TypeVar, cast
+
+from remedis.core.errors import Failure
+from remedis.core.results import Finding
+from remedis.core.text import command_line
+from remedis.framework.events import Deliver
+from remedis.inventory.fleet import Fleet
+from remedis.inventory.host import Host
+from remedis.keyspace.keyspace import Keyspace, ReadOnlyKeyspace
+from remedis.keyspace.members import Member
+from remedis.keyspace.routing import Router
+from remedis.server.connection import ReadOnlyServer, Server
+from remedis.server.machine import Machine, ReadOnlyMachine
+from remedis.server.session import Session
+from remedis.server.shell import Shell
+from remedis.state.folder import State
+
+T = TypeVar("T")
+
+
+class Scope(Enum):
+    """What one job of a task covers."""
+
+    SERVER = auto()  # each server, replicas before their primary
+    SERVER_AND_PEERS = auto()  # the same, with the replicas and cluster nodes that the inventory lacks
+    KEYSPACE = auto()  # a primary or a whole cluster, once however many members are listed
+    SHARD = auto()  # each primary of each keyspace, in parallel
+    TOPOLOGY = auto()  # as KEYSPACE, for a task that moves slots or roles itself, and may meet slots without an owner
+    LOCAL = auto()  # no server at all
+
+    @property
+    def is_per_server(self) -> bool:
+        return self in (Scope.SERVER, Scope.SERVER_AND_PEERS)
+
+    @property
+    def has_keyspace(self) -> bool:
+        return self in (Scope.KEYSPACE, Scope.SHARD, Scope.TOPOLOGY)
+
+
+@dataclass
+class Run:
+    """What the hosts of one task share."""
+
+    state: State
+    check: bool
+    deliver: Deliver
+    allow_touch: bool = False
+    has_work: bool = False  # whether a plan has found a step to take, or could not tell
+    resources: ExitStack = field(default_factory=ExitStack)
+    _shared: dict[object, Any] = field(default_factory=dict)
+    _lock: threading.RLock = field(default_factory=threading.RLock)
+
+    def shared(self, opener: Callable[..., AbstractContextManager[T]], *arguments: object) -> T:
+        """`opener(*arguments)`, entered once for all hosts and left when the task ends."""
+        with self._lock:
+            if (opener, arguments) not in self._shared:
+                self._shared[opener, arguments] = self.resources.enter_context(opener(*arguments))
+            return cast(T, self._shared[opener, arguments])
+
+    def first_time(self, what: object) -> bool:
+        """True for one caller only, so that hosts do not repeat each other."""
+        token = object()
+        return self._shared.setdefault(what, token) is token
+
+
+@dataclass
+class PlanContext:
+    """The host that a plan is about. None of its connections can write, to a server or to a file."""
+
+    run: Run
+    fleet: Fleet
+    session: Session
+    host: Host
+    members: Sequence[Member]  # the selected servers of this keyspace; for a task on each server, that one
+    selected: Mapping[str, Host]  # all hosts of the run
+    scope: Scope
+    db: int = 0
+
+    @cached_property
+    def server(self) -> ReadOnlyServer:
+        return self.session.connect(self.host.endpoint)
+
+    @cached_property
+    def keyspace(self) -> ReadOnlyKeyspace:
+        only = self.host if self.scope is Scope.SHARD else None
+        served_only = self.scope is Scope.TOPOLOGY
+        return ReadOnlyKeyspace(Router(self.members, self.fleet, self.session, self.db, only, served_only))
+
+    @property
+    def machine(self) -> ReadOnlyMachine:
+        return self.machine_of(self.host)
+
+    def machine_of(self, host: Host) -> ReadOnlyMachine:
+        return ReadOnlyMachine(self._shell(host))
+
+    @property
+    def may_read_keys(self) -> bool:
+        """False for a plan on a server where a look inside a key, even for its length, resets its idle time."""
+        if not self.run.check or self.run.allow_touch:
+            return True
+        return all(primary.keeps_idle_times for primary in self.keyspace.primaries)
+
+    def keys_not_read(self) -> Finding:
+        """What to tell the operator where `may_read_keys` is false. Such a plan cannot rule out work."""
+        self.run.has_work = True
+        message = (
+            "this plan goes by types and sizes alone: without CLIENT NO-TOUCH (Redis 7.2), reading a key resets "
+            "its idle time. Add --allow-touch for an exact plan"
+        )
+        return Finding("keys-not-read", "info", self.host.name, message)
+
+    def command(self, task: str, **flags: object) -> str:
+        """A command that runs `task` on this host, for a finding's remedy."""
+        return command_line(task, **flags, **self.host.selector)
+
+    def _shell(self, host: Host) -> Shell:
+        if not host.file_access:
+            raise Failure(f"{host.name} needs ansible_connection (local or ssh), so that remedis can reach its machine")
+        return host.file_access.shell(self.session.network)
+
+
+class ApplyContext(PlanContext):
+    """The same host while a step is applied. Its connections are the plan's, and can write."""
+
+    def __init__(self, plan: PlanContext) -> None:
+        super().__init__(*(getattr(plan, each.name) for each in fields(plan)))
+        self._plan = plan
+
+    @cached_property
+    def server(self) -> Server:
+        return self.writable(self._plan.server)
+
+    @cached_property
+    def keyspace(self) -> Keyspace:
+        return Keyspace(self._plan.keyspace.router)
+
+    @property
+    def machine(self) -> Machine:
+        return self.machine_of(self.host)
+
+    def machine_of(self, host: Host) -> Machine:
+        return Machine(self._shell(host))
+
+    def writable(self, server: ReadOnlyServer) -> Server:
+        """For another server that the plan has connected to."""
+        return Server(server.link)

@@ -1,0 +1,108 @@
+"""What an operation yields to the runner."""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Generic, TypeVar
+
+from remedis.core.results import Change, Diff, Finding, Table, Value
+
+Work = TypeVar("Work")
+
+
+@dataclass(frozen=True, slots=True)
+class Changes:
+    """The same change to a page of keys, without an object for each."""
+
+    keys: Sequence[bytes]
+    before: Value
+    after: Value
+
+
+class Tally(dict[str, int]):
+    """Numbers to add to the result's counts."""
+
+
+@dataclass(frozen=True, slots=True)
+class Summary:
+    """The result's message, where counts cannot tell it."""
+
+    text: str
+
+
+Effect = Change | Changes | Tally | Diff
+
+
+@dataclass(frozen=True, slots=True)
+class Progress:
+    """A batch is done. The runner paces, pauses and stops here.
+
+    `so_far` is what the current step has done. The last one is recorded however the step ends,
+    so an interrupted run still reports its work.
+    """
+
+    label: str
+    done: int = 0
+    total: int | None = None
+    unit: str = "keys"
+    so_far: Sequence[Effect] = ()
+    safe: bool = True  # False in the middle of something that must not be left half done
+
+
+@dataclass(frozen=True, slots=True)
+class Pause:
+    """Wait, without being deaf to signals."""
+
+    seconds: float
+    reason: str
+
+
+@dataclass(frozen=True, slots=True)
+class Step(Generic[Work]):
+    """Work for `apply`, and the effects that --check shows in its place."""
+
+    work: Work
+    effects: Sequence[Effect] = ()
+    idempotent: bool = True  # if not, a fault in the middle of it is followed by a new plan, and not by a retry
+
+
+@dataclass(frozen=True)
+class CsvFile:
+    """Rows to write as CSV."""
+
+    path: Path
+    header: Sequence[str]
+    rows: Iterable[Sequence[Value]]
+
+
+@dataclass(frozen=True)
+class HtmlFile:
+    """A page to render from a template."""
+
+    path: Path
+    template: str
+    values: Mapping[str, object]
+
+
+@dataclass(frozen=True)
+class MetricsFile:
+    """Gauges for Prometheus: name, help, labels and value."""
+
+    path: Path
+    samples: Sequence[tuple[str, str, Mapping[str, str], float]]
+
+
+@dataclass(frozen=True)
+class Notice:
+    """A message for chats, mail or webhooks."""
+
+    urls: Sequence[str]
+    title: str
+    lines: Sequence[str]
+    critical: bool
+
+
+# Things that leave the program. Operations describe them, and the output layer sends them.
+Delivery = CsvFile | HtmlFile | MetricsFile | Notice
+Deliver = Callable[[Delivery], None]
+Event = Effect | Finding | Table | Summary | Progress | Pause

@@ -1,0 +1,96 @@
+"""A task: its options, a plan that only reads, and steps that apply it."""
+
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from enum import Enum, auto
+from typing import Any, ClassVar, Generic
+
+from remedis.core.options import Options
+from remedis.core.results import Result, Table
+from remedis.framework.context import ApplyContext, PlanContext, Run, Scope
+from remedis.framework.events import Delivery, Event, Step, Work
+from remedis.inventory.host import Host
+
+
+class Impact(Enum):
+    """What a task does to the servers."""
+
+    REPORTS = auto()  # nothing; a critical finding is news (exit 3), and no failure of the task (exit 1)
+    CHANGES = auto()  # it adds data or changes settings, without asking
+    REMOVES = auto()  # it removes or moves data, or interrupts clients, and so needs confirming
+
+
+@dataclass(frozen=True)
+class Behaviour:
+    """All that the runner needs to know about how to run a task."""
+
+    scope: Scope
+    impact: Impact
+    endless: bool = False  # it runs until it is stopped
+
+
+class PlanAgain(Exception):
+    """Raised by `plan` or `apply` when what the plan saw no longer holds. The runner starts a new plan."""
+
+
+class Operation(Options, Generic[Work]):
+    """A task. Its fields are its flags, and its docstring is its help."""
+
+    scope: ClassVar[Scope]
+    impact: ClassVar[Impact]  # the most that any options can make it do
+    example: ClassVar[str] = ""
+
+    @classmethod
+    def task(cls) -> str:
+        """Its name on the command line: add-node for the class AddNode."""
+        return re.sub(r"(?<!^)(?=[A-Z])", "-", cls.__name__).lower()
+
+    @classmethod
+    def check_definition(cls) -> None:
+        """Raise TypeError for a class that the runner could not run."""
+        if missing := [name for name in ("scope", "impact") if not hasattr(cls, name)]:
+            raise TypeError(f"it declares no {' and no '.join(missing)}")
+        if cls.plan is Operation.plan:
+            raise TypeError("it has no plan method")
+        cls.model_json_schema()  # which also builds the model, and so finds a field of an unknown type
+
+    @property
+    def behaviour(self) -> Behaviour:
+        """Override this where options change the scope, or lessen the impact."""
+        return Behaviour(self.scope, self.impact)
+
+    @property
+    def needs_confirmation(self) -> bool:
+        return self.behaviour.impact is Impact.REMOVES
+
+    def lock_name(self) -> str:
+        """Runs that write to a keyspace take turns, if they share this name."""
+        return self.task()
+
+    def database(self, host: Host) -> int:
+        return 0
+
+    def prepare(self, run: Run, hosts: Sequence[Host]) -> None:
+        """Check inputs before any server is touched, raising UsageError."""
+
+    def plan(self, context: PlanContext) -> Iterator[Step[Work] | Event]:
+        """Look, and yield what there is to do. After a failover it starts again."""
+        raise NotImplementedError
+
+    def apply(self, work: Work, context: ApplyContext) -> Iterator[Event]:
+        """Do one step, yielding after each batch. After a lost reply it gets an idempotent step's work again."""
+        raise NotImplementedError
+
+    def summarise(self, counts: Mapping[str, int], check: bool) -> str:
+        """The result's message. A count that was never made reads as 0."""
+        return ""
+
+    def conclude(self, run: Run, results: Sequence[Result]) -> Iterator[Table | Delivery]:
+        """What spans the hosts, once all are done."""
+        return iter(())
+
+
+def spans_hosts(operation: Operation[Any]) -> bool:
+    """Whether the task ends with one report on all its hosts."""
+    return type(operation).conclude is not Operation.conclude

@@ -1,0 +1,111 @@
+"""The list of tasks: those that are built in, and those that other packages add through an entry point."""
+
+import re
+import sys
+from functools import cache
+from importlib import import_module
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from remedis.framework.operation import Operation
+
+ENTRY_POINT_GROUP = "remedis.tasks"
+
+# The summaries are here so that `remedis --help` can answer without importing a task.
+BUILT_IN = {
+    "hosts": "List the selected hosts, with their engine, version and role.",
+    "harden": "Turn on lazy freeing and a finer slowlog, and make the settings survive a restart.",
+    "trim": "Shrink lists, sorted sets, hashes, sets and streams in small batches.",
+    "delete": "Remove keys without stalling the server.",
+    "expire": "Give a TTL to keys that have none.",
+    "restore": "Put back what trim or delete saved with --archive.",
+    "bigkeys": "Find big keys and families of keys, on running servers or in a dump file.",
+    "split": "Split a big hash into many keys while the application writes to it.",
+    "rebalance": "Even out a cluster by keys, bytes or traffic.",
+    "slowlog": "Digest the fleet's slow commands, and ship them as events.",
+    "doctor": "Say what is wrong with the fleet, and which command cures it.",
+}
+
+# Commands that are no tasks on a fleet. A plug-in cannot take their names.
+TOOLS = {
+    "play": "Run a playbook.",
+    "schedule": "Turn a playbook's schedules into systemd timers, cron entries or Kubernetes CronJobs.",
+    "init": "Make a starter folder with an inventory and playbooks.",
+    "sandbox": "Start local servers with an inventory, to practise on.",
+    "demo": "Replay the incidents on local servers, and cure them.",
+    "schema": "Print the JSON Schema of playbooks, for editors.",
+    "completion": "Print a completion script for bash, zsh or fish.",
+}
+_TASK_NAME = re.compile(r"[a-z][a-z0-9]*(-[a-z][a-z0-9]*)*")
+
+
+class PlugIns:
+    """The tasks that installed packages add, and a warning for each that cannot be used."""
+
+    def __init__(self) -> None:
+        self.tasks: dict[str, type[Operation[Any]]] = {}
+        self.warnings: list[str] = []
+
+    def add(self, entry_point: Any) -> None:
+        name = entry_point.name.replace("_", "-")
+        try:
+            self.tasks[name] = self._load(name, entry_point)
+        except (Exception, SystemExit) as error:  # whatever another package does, our own tasks must run
+            cause = f"{type(error).__name__}: {error}".partition("\n")[0]
+            self.warnings.append(f"the plug-in task {name} ({entry_point.value}) is left out: {cause}")
+
+    def _load(self, name: str, entry_point: Any) -> "type[Operation[Any]]":
+        from remedis.framework.operation import Operation
+
+        if not _TASK_NAME.fullmatch(name):
+            raise ValueError("a task's name is lower-case words with hyphens")
+        if name in BUILT_IN or name in TOOLS or name in self.tasks:
+            raise ValueError("another task has this name")
+        model = entry_point.load()
+        if not (isinstance(model, type) and issubclass(model, Operation)):
+            raise TypeError("it does not extend remedis.Operation")
+        model.check_definition()
+        if model.task() == name:
+            return model
+        return type(class_name(name), (model,), {"__doc__": model.__doc__, "__module__": model.__module__})
+
+
+def class_name(task: str) -> str:
+    return task.title().replace("-", "")
+
+
+def exists(task: str) -> bool:
+    return task in BUILT_IN or task in plug_ins().tasks
+
+
+def summaries() -> dict[str, str]:
+    """Every task's name, and one line about it."""
+    added = {name: (model.__doc__ or "").strip().partition("\n")[0] for name, model in plug_ins().tasks.items()}
+    return BUILT_IN | added
+
+
+def load(task: str) -> "type[Operation[Any]]":
+    if task not in BUILT_IN:
+        return plug_ins().tasks[task]
+    model: type[Operation[Any]] = getattr(
+        import_module(f"remedis.operations.{task.replace('-', '_')}"), class_name(task)
+    )
+    return model
+
+
+@cache
+def plug_ins() -> PlugIns:
+    found = PlugIns()
+    if _any_package_has_tasks():
+        from importlib.metadata import entry_points
+
+        for entry_point in sorted(entry_points(group=ENTRY_POINT_GROUP), key=lambda each: each.name):
+            found.add(entry_point)
+    return found
+
+
+def _any_package_has_tasks() -> bool:
+    """Importing importlib.metadata takes as long as all the rest of --help."""
+    files = (file for folder in sys.path for file in Path(folder).glob("*-info/entry_points.txt"))
+    return any(ENTRY_POINT_GROUP.encode() in file.read_bytes() for file in files)

@@ -1,0 +1,28 @@
+"""For a task with several kinds of step: work that knows how to do itself."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
+from typing import ClassVar
+
+from remedis.framework.context import ApplyContext
+from remedis.framework.events import Effect, Event, Step
+
+
+class Action(ABC):
+    """One step of a plan. The plan makes it from what it has read, and `run` is the only part that writes."""
+
+    idempotent: ClassVar[bool] = False
+
+    def effects(self) -> Sequence[Effect]:
+        """What it is to change."""
+        return ()
+
+    @abstractmethod
+    def run(self, context: ApplyContext) -> Iterator[Event]: ...
+
+    def as_step(self) -> "Step[Action]":
+        return Step(self, self.effects(), self.idempotent)
+
+
+# What the `plan` of such a task yields.
+Actions = Iterator[Step[Action] | Event]

@@ -1,0 +1,1 @@
+"""Hosts and their variables, from Ansible's inventories or from URLs."""

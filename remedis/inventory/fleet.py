@@ -1,0 +1,85 @@
+"""The hosts that a run may touch."""
+
+import os
+import socket
+from collections.abc import Sequence
+from functools import cache, cached_property
+from pathlib import Path
+
+from remedis.core.errors import UsageError
+from remedis.inventory.host import Host, is_loopback
+from remedis.inventory.patterns import select
+from remedis.inventory.urls import host_from_url
+
+
+class Fleet:
+    """The hosts of an inventory, or those that --url names."""
+
+    def __init__(self, inventory: Path | None, urls: Sequence[str], playbook_dir: Path | None = None) -> None:
+        self._hosts: dict[str, Host] = {}
+        self.warnings: list[str] = []
+        if urls:
+            for host in map(host_from_url, urls):
+                if self._hosts.setdefault(host.name, host).db != host.db:
+                    raise UsageError(f"--url names two databases of {host.name}; run once for each")
+            self.names = dict.fromkeys(self._hosts)
+            self.groups = {"all": list(self.names)}
+            return
+        from remedis.inventory.sources import load_inventory
+
+        path = inventory or Path(os.environ.get("REMEDIS_INVENTORY") or "inventory").expanduser()
+        self._inventory = load_inventory(path)
+        if playbook_dir:
+            self._inventory.vars_folders.append(playbook_dir)
+        self._selector = {"inventory": str(inventory)} if inventory else {}
+        self.names = dict.fromkeys(self._inventory.hosts)
+        self.groups = self._inventory.members
+        self.warnings = self._inventory.warnings
+
+    def host(self, name: str) -> Host:
+        if name not in self._hosts:
+            self._hosts[name] = Host(name, self._inventory.variables(name), {**self._selector, "limit": name})
+            self.warnings += self._hosts[name].typo_warnings()
+        return self._hosts[name]
+
+    def select(self, *patterns: str | None) -> list[Host]:
+        """The hosts that match every pattern."""
+        matches = [set(select(pattern, self.names, self.groups)) for pattern in patterns if pattern is not None]
+        return [self.host(name) for name in self.names if all(name in match for match in matches)]
+
+    def locate(self, seed_node: Host, address: str, port: int) -> Host:
+        """The host at an address that `witness` announced: a listed one if there is one."""
+        here = seed_node.endpoint
+        if is_loopback(address) and not is_loopback(here.host) and not here.tunnel:
+            address = here.host  # the witness's loopback is not ours
+        found = seed_node.peer(address, port)
+        candidates = self._by_port.get(port, [])
+        wanted = _machine(found)
+        by_name = (host for host in candidates if _machine(host) == wanted)
+        by_address = (host for host in candidates if _addresses(_machine(host)) & _addresses(wanted))
+        return next(by_name, None) or next(by_address, found)
+
+    @cached_property
+    def _by_port(self) -> dict[int, list[Host]]:
+        by_port: dict[int, list[Host]] = {}
+        for name in self.names:
+            try:
+                host = self.host(name)
+                if not host.sentinel_service:
+                    by_port.setdefault(host.endpoint.port, []).append(host)
+            except UsageError:
+                continue  # a host that this run did not select need not be usable
+        return by_port
+
+
+def _machine(host: Host) -> str:
+    endpoint = host.endpoint
+    return endpoint.tunnel.host if endpoint.tunnel and is_loopback(endpoint.host) else endpoint.host
+
+
+@cache
+def _addresses(name: str) -> frozenset[str]:
+    try:
+        return frozenset(str(found[4][0]) for found in socket.getaddrinfo(name, None))
+    except (OSError, UnicodeError):
+        return frozenset()

@@ -1,0 +1,226 @@
+"""Hosts, groups and variables, with Ansible's precedence."""
+
+import re
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+from graphlib import CycleError, TopologicalSorter
+from pathlib import Path
+from typing import Any
+
+from remedis.core.documents import MAX_DEPTH, MAX_VALUES, Map, parse_yaml, read_text
+from remedis.core.errors import UsageError
+from remedis.inventory.templating import Definition, Variables, definitions
+
+MAX_HOSTS = 100_000
+MAX_MENTIONS = 500_000  # of hosts, with every range expanded
+MAX_MEMBERSHIPS = 5_000_000  # of hosts and groups in groups, counted through every level
+_VARS_SUFFIXES = ("", ".yml", ".yaml", ".json")
+
+
+@dataclass
+class Group:
+    """A group as the inventory states it, without what its children add."""
+
+    hosts: dict[str, None] = field(default_factory=dict)  # a set that keeps its order
+    parents: set[str] = field(default_factory=set)
+    children: dict[str, None] = field(default_factory=dict)
+    variables: dict[str, Definition] = field(default_factory=dict)
+
+
+class Inventory:
+    """Filled by the readers in `sources`, and only read from then on."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self.vars_folders = [folder]
+        self.groups = {"all": Group(), "ungrouped": Group()}
+        self.hosts: dict[str, dict[str, Definition]] = {}
+        self.warnings: list[str] = []
+        self._vars_files: dict[Path, dict[str, Definition] | None] = {}
+        self._found_files: dict[tuple[str, str], list[Path]] = {}
+        self._listings: dict[Path, dict[str, list[Path]]] = {}
+        self._mentions = 0
+        self._host_values = 0
+
+    def group(self, name: str) -> Group:
+        return self.groups.setdefault(name, Group())
+
+    def add_child(self, name: str, parent: str) -> None:
+        self.group(name).parents.add(parent)
+        self.group(parent).children[name] = None
+
+    def add_host(self, name: str, group: str, variables: Mapping[str, Definition], place: str) -> None:
+        self.hosts.setdefault(name, {}).update(variables)
+        self.group(group).hosts[name] = None
+        if len(self.hosts) > MAX_HOSTS:
+            raise UsageError(f"{place}: more than the limit of {MAX_HOSTS:,} hosts")
+        self._host_values += len(variables)
+        if self._host_values > MAX_VALUES:
+            raise UsageError(f"{place}: more than the limit of {MAX_VALUES:,} host variables; set them on a group")
+        self._mentions += 1
+        if self._mentions > MAX_MENTIONS:
+            raise UsageError(f"{place}: hosts are listed more often than the limit of {MAX_MENTIONS:,} times")
+
+    @cached_property
+    def members(self) -> dict[str, list[str]]:
+        """Each group's hosts, those of its children included, in the order that `group[0]` counts in Ansible."""
+        hosts = {name: list(group.hosts) for name, group in self.groups.items()}
+        hosts["ungrouped"] = [host for host in (*hosts["ungrouped"], *self.hosts) if host not in self._direct_groups]
+        children = {name: list(group.children) for name, group in self.groups.items()}
+        children["all"] = ["ungrouped", *children["all"], *(n for n, g in self.groups.items() if not g.parents)]
+        children["all"] = list(dict.fromkeys(children["all"]))
+        _ = self._ranks  # refuses a cycle
+        members, memberships = {}, 0
+        for name in self.groups:
+            family, seen = [name], {name}
+            for group in family:
+                family += (new := [child for child in children[group] if child not in seen])
+                seen.update(new)
+                memberships += len(children[group]) + len(hosts[group])
+            if memberships > MAX_MEMBERSHIPS:
+                raise UsageError(f"{self.folder}: the groups have more than the limit of {MAX_MEMBERSHIPS:,} members")
+            members[name] = list(dict.fromkeys(host for group in family for host in hosts[group]))
+        return members
+
+    def groups_of(self, host: str) -> list[str]:
+        """From the group whose variables count least to the one whose count most."""
+        found = set(self._direct_groups.get(host) or ["ungrouped"])
+        pending = list(found)
+        while pending:
+            new = self.groups[pending.pop()].parents - found
+            found |= new
+            pending += new
+        return sorted(found | {"all"}, key=self._ranks.__getitem__)
+
+    def variables(self, host: str) -> Variables:
+        groups = self.groups_of(host)
+        encrypted: list[Path] = []
+        defined: dict[str, Definition] = {}
+        for group in groups:
+            defined |= self.groups[group].variables
+        for tier in (groups[:1], groups[1:]):
+            for folder in self.vars_folders:
+                for group in tier:
+                    defined |= self._read_vars(folder / "group_vars", group, encrypted)
+        defined |= self.hosts[host]
+        for folder in self.vars_folders:
+            defined |= self._read_vars(folder / "host_vars", host, encrypted)
+        facts = {
+            "inventory_hostname": host,
+            "inventory_hostname_short": host.partition(".")[0],
+            "inventory_dir": str(self.folder.absolute()),
+            "group_names": sorted(groups[1:]),
+            "groups": self.members,
+            "hostvars": _HostVars(self),
+        }
+        return Variables(defined, facts, tuple(encrypted))
+
+    @cached_property
+    def _direct_groups(self) -> dict[str, list[str]]:
+        direct: dict[str, list[str]] = {}
+        for name, group in self.groups.items():
+            if name not in ("all", "ungrouped"):
+                for host in group.hosts:
+                    direct.setdefault(host, []).append(name)
+        return direct
+
+    @cached_property
+    def _ranks(self) -> dict[str, tuple[int, int, str]]:
+        graph = {name: group.parents | ({"all"} - {name}) for name, group in self.groups.items()}
+        ranks: dict[str, tuple[int, int, str]] = {}
+        try:
+            for name in TopologicalSorter(graph).static_order():
+                depth = max((ranks[parent][0] + 1 for parent in graph[name]), default=0)
+                if depth > MAX_DEPTH:
+                    raise UsageError(f"the group {name} is nested deeper than the limit of {MAX_DEPTH} levels")
+                ranks[name] = depth, self._priority(name), name
+        except CycleError as error:
+            raise UsageError(f"groups are their own children: {' > '.join(error.args[1])}") from None
+        return ranks
+
+    def _priority(self, group: str) -> int:
+        value, place = self.groups[group].variables.get("ansible_group_priority", (1, ""))
+        try:
+            return int(value)
+        except (TypeError, ValueError, OverflowError):
+            raise UsageError(f"{place}: ansible_group_priority must be a whole number") from None
+
+    def _read_vars(self, folder: Path, name: str, encrypted: list[Path]) -> dict[str, Definition]:
+        if (str(folder), name) not in self._found_files:
+            self._found_files[str(folder), name] = self._find_vars(folder, name)
+        merged: dict[str, Definition] = {}
+        for path in self._found_files[str(folder), name]:
+            if path not in self._vars_files:
+                self._vars_files[path] = self._parse_vars(path)
+            if (variables := self._vars_files[path]) is None:
+                encrypted.append(path)
+            else:
+                merged |= variables
+        return merged
+
+    def _find_vars(self, folder: Path, name: str) -> list[Path]:
+        if folder not in self._listings:
+            self._listings[folder] = {}
+            if folder.is_dir():
+                for path in entries(folder):
+                    self._listings[folder].setdefault(_loosely(path.name), []).append(path)
+        alike = self._listings[folder].get(_loosely(name), [])
+        found = [path for suffix in _VARS_SUFFIXES for path in alike if path.name == name + suffix]
+        self.warnings += [f"{path} is ignored, as in Ansible, since {found[0]} exists" for path in found[1:]]
+        if not found:
+            self.warnings += [f"{path} is ignored for {name}, as in Ansible; name it {name}.yml" for path in alike]
+        return list(_vars_files(found[0], self.warnings)) if found else []
+
+    def _parse_vars(self, path: Path) -> dict[str, Definition] | None:
+        text = read_text(path)
+        if text.startswith("$ANSIBLE_VAULT"):
+            self.warnings.append(f"{path} is encrypted, so remedis does not see the variables in it")
+            return None
+        document = parse_yaml(text, path, self.warnings)
+        if document is not None and not isinstance(document, Map):
+            raise UsageError(f"{path}: expected variables as YAML, one `name: value` to a line")
+        return definitions(document) if document else {}
+
+
+def _loosely(name: str) -> str:
+    """Without what Windows adds or ignores: Cache.YML and cache.yml.txt were meant for the group cache."""
+    return re.sub(r"(\.ya?ml|\.json)?(\.txt)?$", "", name.lower())
+
+
+def entries(folder: Path) -> list[Path]:
+    try:
+        return sorted(folder.iterdir())
+    except OSError as error:
+        raise UsageError(f"cannot read {folder}: {error.strerror}") from None
+
+
+def _vars_files(path: Path, warnings: list[str]) -> Iterator[Path]:
+    if not path.is_dir():
+        yield path
+        return
+    for entry in entries(path):
+        if entry.name.startswith(".") or entry.name.endswith("~"):
+            continue
+        if entry.suffix in _VARS_SUFFIXES:
+            yield from _vars_files(entry, warnings)
+        elif re.search(r"\.(ya?ml|json)(\.txt)?$", entry.name, re.IGNORECASE):
+            warnings.append(f"{entry} is ignored, as in Ansible; name it {_loosely(entry.name)}.yml")
+
+
+class _HostVars(Mapping[str, Any]):
+    """Ansible's `hostvars`: every host's variables, gathered when asked for."""
+
+    def __init__(self, inventory: Inventory) -> None:
+        self._inventory = inventory
+
+    def __getitem__(self, host: str) -> Variables:
+        if host not in self._inventory.hosts:
+            raise KeyError(host)
+        return self._inventory.variables(host)
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._inventory.hosts)
+
+    def __len__(self) -> int:
+        return len(self._inventory.hosts)

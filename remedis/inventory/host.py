@@ -1,0 +1,197 @@
+"""One Redis process, as an inventory or a URL describes it."""
+
+import difflib
+import os
+import re
+import shlex
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field, replace
+from functools import cache, cached_property
+from pathlib import Path
+from typing import Any, TypeVar
+
+from remedis.core.errors import UsageError
+from remedis.core.options import as_written, to_bool
+from remedis.core.text import did_you_mean
+from remedis.inventory.templating import Definition, Variables
+from remedis.server.endpoint import Endpoint, SshLogin, Tls
+from remedis.server.network import Network
+from remedis.server.shell import Shell
+
+T = TypeVar("T")
+LOCALHOST = "localhost"
+
+_VARIABLES = """
+    redis_host redis_port redis_socket redis_username redis_password redis_tls redis_tls_ca redis_tls_cert redis_tls_key
+    redis_sentinel_master redis_sentinel_username redis_sentinel_password redis_tunnel redis_config redis_weight
+    redis_tls_server_name ansible_host ansible_connection ansible_user ansible_port ansible_become
+""".split()  # noqa: SIM905
+_SSH_FLAGS = {"-J": "proxyjump", "-F": "configfile", "-i": "identityfile", "-l": "user", "-p": "port"}
+
+
+@dataclass(frozen=True)
+class FileAccess:
+    """How to reach a server's files: over SSH, or on this machine where `ssh` is None."""
+
+    ssh: SshLogin | None
+    become: str | None
+
+    def shell(self, network: Network) -> Shell:
+        return Shell(network, self.ssh, self.become)
+
+
+@dataclass(eq=False)
+class Host:
+    """A name and its variables, which say how to reach the server and its machine."""
+
+    name: str
+    variables: Variables
+    # The flags that select this host again, for the commands that findings suggest.
+    selector: dict[str, str] = field(default_factory=dict)
+    db: int | None = None  # from a URL's path
+    listed: bool = True  # False for a peer that a server told us about
+    given_address: str | None = None  # for such a peer: the address that the user gave, of the host that led to it
+    username_is_guess: bool = False  # see Endpoint
+
+    def get(self, name: str, convert: Callable[[Any], T]) -> T | None:
+        if (value := self.variables.resolve(name)) is None:
+            return None
+        try:
+            return convert(value)
+        except ValueError as error:
+            raise UsageError(f"{self.variables.place(name)}: {name} of {self.name}: {error}") from None
+
+    def text(self, *names: str) -> str | None:
+        """The first of these variables that is set."""
+        return next(filter(None, (self.get(name, as_written) for name in names)), None)
+
+    def typo_warnings(self) -> Iterator[str]:
+        """Warnings of variables that are nearly one of ours, which would silently keep its default."""
+        for name, (_, place) in self.variables.defined.items():
+            if (meant := _nearly(name)) and meant not in self.variables:
+                yield f"{place}: remedis does not read {name}. Did you mean {meant}?"
+
+    @property
+    def groups(self) -> list[str]:
+        return list(self.variables.facts.get("group_names", []))
+
+    @cached_property
+    def machine(self) -> str:
+        return self.text("ansible_host", "ansible_ssh_host") or self.name
+
+    @cached_property
+    def sentinel_service(self) -> str | None:
+        return self.text("redis_sentinel_master")
+
+    @cached_property
+    def endpoint(self) -> Endpoint:
+        tunnel = self.get("redis_tunnel", to_bool)
+        address, tls = self.text("redis_host") or self.machine, None
+        if self.get("redis_tls", to_bool):
+            ca, cert, key = (self.get(f"redis_tls_{part}", self._file) for part in ("ca", "cert", "key"))
+            tls = Tls(ca, cert, key, self._server_names(address))
+        return Endpoint(
+            host=address,
+            port=self.get("redis_port", _port) or 6379,
+            socket=self.text("redis_socket"),
+            username=self.text("redis_username"),
+            password=self.text("redis_password") or os.environ.get("REDISCLI_AUTH") or None,
+            tls=tls,
+            tunnel=self._ssh if tunnel else None,
+            username_is_guess=self.username_is_guess,
+        )
+
+    def _server_names(self, address: str) -> tuple[str, ...]:
+        """Nodes often announce IP addresses and share one certificate, for the name of the whole service."""
+        if stated := self.text("redis_tls_server_name"):
+            return (stated,)
+        names = dict.fromkeys([address, self.given_address or address])
+        return tuple(sorted(names, key=_is_ip_address))
+
+    @cached_property
+    def file_access(self) -> FileAccess | None:
+        implied = "ssh" if self.text("ansible_user", "ansible_ssh_user") else ""
+        connection = (self.text("ansible_connection") or implied).lower().removeprefix("ansible.builtin.")
+        if connection not in ("local", "ssh", "smart", "paramiko", "paramiko_ssh", "libssh"):
+            # Ansible has many other plugins, but a slip here would silently turn an edit into CONFIG REWRITE.
+            if hint := did_you_mean(connection, ["local", "ssh"]):
+                place = self.variables.place("ansible_connection")
+                raise UsageError(f"{place}: there is no ansible_connection {connection}.{hint}")
+            return None
+        become = (self.text("ansible_become_user") or "root") if self.get("ansible_become", to_bool) else None
+        return FileAccess(None if connection == "local" else self._ssh, become)
+
+    def peer(self, address: str, port: int, name: str | None = None) -> "Host":
+        """Another server, reached with this host's credentials."""
+        changed: dict[str, Any] = {"redis_host": address, "redis_port": port}
+        changed |= dict.fromkeys(["redis_socket", "redis_sentinel_master", "redis_weight"])
+        changed["ansible_host"] = self.machine
+        if not (address in (self.endpoint.host, self.machine) or is_loopback(address)):
+            if not self.endpoint.tunnel:
+                changed["ansible_host"] = address
+            if self.endpoint.tunnel or (self.file_access and not self.file_access.ssh):
+                changed["ansible_connection"] = "none"  # the files within reach are another machine's
+        variables = self.variables.extended({key: Definition(value, self.name) for key, value in changed.items()})
+        name, given = name or Endpoint(address, port).address, self.given_address or self.endpoint.host
+        return replace(self, name=name, variables=variables, listed=False, given_address=given)
+
+    @cached_property
+    def _ssh(self) -> SshLogin:
+        key_file = self.text("ansible_ssh_private_key_file", "ansible_private_key_file")
+        # In the order of Ansible's ssh command, where the first mention of an option wins.
+        common, extra = (self.get(f"ansible_ssh_{kind}_args", _ssh_options) or () for kind in ("common", "extra"))
+        return SshLogin(
+            host=self.machine,
+            port=self.get("ansible_port", _port) or self.get("ansible_ssh_port", _port),
+            user=self.text("ansible_user", "ansible_ssh_user"),
+            key_file=key_file and str(Path(key_file).expanduser()),
+            options=(*common, *extra),
+        )
+
+    def _file(self, value: object) -> str:
+        path = Path(as_written(value)).expanduser()
+        for candidate in (path, self.variables.facts.get("inventory_dir", ".") / path):
+            if candidate.is_file():
+                return str(candidate)
+        raise ValueError(f"there is no file {path}")
+
+
+@cache
+def _nearly(name: str) -> str | None:
+    return next(iter(difflib.get_close_matches(name.lower(), _VARIABLES, n=1, cutoff=0.9)), None)
+
+
+def localhost() -> Host:
+    """For work that needs no server."""
+    return Host(LOCALHOST, Variables({}, {"inventory_hostname": LOCALHOST, "group_names": []}))
+
+
+def _is_ip_address(address: str) -> bool:
+    return ":" in address or address.replace(".", "").isdigit()
+
+
+def is_port(number: int) -> bool:
+    return 0 < number < 65536
+
+
+def is_loopback(address: str) -> bool:
+    return address in ("localhost", "::1", "") or address.startswith("127.")
+
+
+def _port(value: object) -> int:
+    text = as_written(value).strip()
+    if not re.fullmatch(r"[0-9]{1,5}", text) or not is_port(int(text)):
+        raise ValueError(f"expected a port from 1 to 65535, not {text!r}")
+    return int(text)
+
+
+def _ssh_options(value: object) -> tuple[tuple[str, str], ...]:
+    options = []
+    words = iter(shlex.split(as_written(value)))
+    for word in words:
+        if word[:2] == "-o":
+            name, *rest = re.split(r"\s*[=\s]\s*", word[2:] or next(words, ""), maxsplit=1)
+            options.append((name.lower(), "".join(rest)))
+        elif word[:2] in _SSH_FLAGS:
+            options.append((_SSH_FLAGS[word[:2]], word[2:] or next(words, "")))
+    return tuple(options)

@@ -1,0 +1,173 @@
+"""Jinja2 as Ansible sets it up, in a sandbox. Jinja2 is slow to import, so this module is imported on first use."""
+
+import base64
+import functools
+import os
+import re
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from jinja2 import ChainableUndefined, Environment, StrictUndefined, TemplateSyntaxError, meta, nodes, pass_context
+from jinja2.lexer import Lexer
+from jinja2.nativetypes import NativeCodeGenerator
+from jinja2.runtime import Context
+from jinja2.sandbox import ImmutableSandboxedEnvironment
+
+from remedis.core.documents import read_text
+from remedis.core.options import to_bool
+from remedis.inventory.template_limits import UnsetVariable, as_plain_value, metered, multiply, power
+
+SCOPE = "__variables__"  # the name under which a template gets its variables
+_METER = "__metered__"
+
+
+def _joined(output: Iterable[Any]) -> Any:
+    """A template that puts out one value keeps its type, as in Ansible."""
+    if len(parts := list(output)) == 1:
+        return parts[0]
+    if any(part is None for part in parts):
+        raise ValueError("a variable in it has no value")
+    return "".join(str(as_plain_value(part) if isinstance(part, list | tuple | dict) else part) for part in parts)
+
+
+@functools.lru_cache(maxsize=1024)
+def compile_template(source: str) -> Callable[[dict[str, Any]], Any]:
+    environment = _environment()
+    return environment.from_string(_meter(environment.parse(source))).render
+
+
+def _meter(node: Any) -> Any:
+    """Pass whatever can grow or repeat through `_metered`."""
+
+    def visit(child: Any, repeated: bool) -> Any:
+        if not isinstance(child, nodes.Node):
+            return child
+        child = _meter(child)
+        grows = isinstance(child, nodes.Filter | nodes.Call | nodes.Concat | nodes.BinExpr)
+        # The call of a {% call %} block and the filter of a {% filter %} block must stay what they are.
+        if (grows or repeated) and not isinstance(node, nodes.CallBlock | nodes.FilterBlock):
+            return nodes.Filter(child, _METER, [], [], None, None, lineno=child.lineno, environment=child.environment)
+        return child
+
+    for name, field in node.iter_fields():
+        repeated = name == "iter" or isinstance(node, nodes.Output)
+        children = [visit(child, repeated) for child in field] if isinstance(field, list) else visit(field, repeated)
+        setattr(node, name, children)
+    return node
+
+
+def referenced_names(source: str) -> set[str]:
+
+    try:
+        return meta.find_undeclared_variables(_meter(_environment().parse(source)))
+    except TemplateSyntaxError as error:
+        raise ValueError(error.message) from None
+
+
+def _combine(*given: Any, recursive: bool = False) -> dict[str, Any]:
+    combined: dict[str, Any] = {}
+    for mapping in (each for one in given for each in (one if isinstance(one, list) else [one])):
+        for key, value in mapping.items():
+            both = recursive and isinstance(value, Mapping) and isinstance(combined.get(key), Mapping)
+            combined[key] = _combine(combined[key], value, recursive=True) if both else value
+    return combined
+
+
+def _find_file(path: Path, variables: Any) -> Path:
+    """As in Ansible, a file beside the playbook wins over one in the working folder."""
+    folders = [Path(variables.facts.get(name, ".")) for name in ("playbook_dir", "inventory_dir")]
+    candidates = [where / path for folder in folders for where in (folder / "files", folder)]
+    return next((candidate for candidate in candidates if candidate.is_file()), path)
+
+
+class RawStringLexer(Lexer):
+    """As in Ansible, a backslash between {{ and }} stands for itself: '\\1' is a group, not the character 1."""
+
+    def tokeniter(self, *arguments: Any, **named: Any) -> Iterator[tuple[int, str, str]]:
+        inside = False
+        for line, kind, text in super().tokeniter(*arguments, **named):
+            inside = kind == "variable_begin" or (inside and kind != "variable_end")
+            yield line, kind, text.replace("\\", "\\\\") if inside and kind == "string" else text
+
+
+class AnsibleEnvironment(ImmutableSandboxedEnvironment):
+    """A sandbox in which a template of one value keeps that value's type."""
+
+    code_generator_class = NativeCodeGenerator
+    concat = staticmethod(_joined)
+    intercepted_binops = frozenset(["*", "**"])
+
+    @functools.cached_property
+    def lexer(self) -> Lexer:
+        return RawStringLexer(self)
+
+
+class ChainedUndefined(ChainableUndefined, StrictUndefined):
+    """So that `a.b | default(1)` holds without an a."""
+
+
+class LazyContext(Context):
+    """Looks a variable up only when a template asks for it."""
+
+    def resolve_or_missing(self, key: str) -> Any:
+        variables = self.parent[SCOPE]
+        if key in variables and key not in self.vars:
+            return variables[key]
+        return super().resolve_or_missing(key)
+
+
+class FalseUndefined(StrictUndefined):
+    """A missing value that may be tested, and not used."""
+
+    def __bool__(self) -> bool:  # type: ignore[override]
+        return False
+
+
+@pass_context
+def _lookup(context: Context, plugin: str, term: str, default: str | None = None) -> Any:
+    match plugin.removeprefix("ansible.builtin."):
+        case "env":
+            # Ansible gives '' for an unset variable, which would turn a prefix and * into every key.
+            unset = FalseUndefined(hint=f"the environment variable {term} is not set, or is empty", exc=UnsetVariable)  # type: ignore[arg-type]
+            return os.environ.get(term) or (unset if default is None else default)
+        case "file":
+            return read_text(_find_file(Path(term).expanduser(), context.parent[SCOPE])).rstrip()
+    raise ValueError(f"lookup('{plugin}') is not supported; there are lookup('env') and lookup('file')")
+
+
+def _mandatory(value: Any, msg: str | None = None) -> Any:
+    if isinstance(value, StrictUndefined):
+        raise ValueError(msg or value._undefined_message)
+    return value
+
+
+@functools.cache
+def _environment() -> Environment:
+    environment = AnsibleEnvironment(undefined=ChainedUndefined, trim_blocks=True, optimized=False)
+    environment.context_class = LazyContext
+    environment.binop_table.update({"*": multiply, "**": power})
+    environment.globals["lookup"] = _lookup
+    del environment.globals["lipsum"]
+    environment.policies["json.dumps_kwargs"] = {"default": dict}
+    # Asking for the context keeps Jinja2 from evaluating it while it compiles.
+    environment.filters[_METER] = pass_context(lambda _, value: metered(value))
+    environment.filters.update(
+        bool=to_bool,
+        mandatory=_mandatory,
+        ternary=lambda test, yes, no, none=None: none if test is None and none is not None else yes if test else no,
+        b64decode=lambda text: base64.b64decode(text).decode(),
+        combine=_combine,
+        regex_replace=lambda text, pattern, new="": re.sub(pattern, new, str(text)),
+        split=lambda text, separator=None, most=-1: text.split(separator, most),
+    )
+    environment.tests.update(
+        changed=lambda result: result["changed"],
+        failed=lambda result: result["failed"],
+        skipped=lambda result: result["skipped"],
+        succeeded=lambda result: not result["failed"],
+        success=lambda result: not result["failed"],
+        match=lambda text, pattern: bool(re.match(pattern, str(text))),
+        search=lambda text, pattern: bool(re.search(pattern, str(text))),
+    )
+    return environment

@@ -1,0 +1,280 @@
+"""Readers for Ansible's inventory formats: INI, YAML and the JSON of `ansible-inventory --list`."""
+
+import ast
+import io
+import itertools
+import json
+import math
+import re
+import shlex
+import string
+import warnings
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from remedis.core.documents import Float, Integer, Map, Unsafe, Vaulted, parse_yaml, read_text, sequence
+from remedis.core.errors import UsageError
+from remedis.core.text import did_you_mean
+from remedis.inventory.groups import MAX_HOSTS, Inventory, entries
+from remedis.inventory.templating import VAULT_CURE, Definition, definitions
+
+MAX_LINE = 100_000  # of an INI file; the time to split a word grows with the square of its length
+MAX_NAME = 255
+_IGNORED_NAMES = ("group_vars", "host_vars", "vars_plugins")
+_IGNORED_ENDINGS = (*".pyc .pyo .swp .bak .rpm .md .txt .rst .orig .cfg .retry".split(), "~")  # noqa: SIM905
+_YAML_START = re.compile(r"---|%YAML|\S+:(\s|$)")
+_SECTION = re.compile(r"\[([^:\]\s]+)(?::(\w+))?\]\s*(?:[#;].*)?")
+_RANGE = re.compile(r"\[([0-9]{0,9}|[a-zA-Z]):([0-9]{1,9}|[a-zA-Z])(?::([1-9][0-9]{0,8}))?\]")
+_WITH_PORT = re.compile(r"(?:\[([0-9a-fA-F]*:[0-9a-fA-F]*:[0-9a-fA-F:.]*)\]|((?:[^:\[\]]|\[[^\]]*\])+)):([0-9]+)")
+_HOST_NAME = re.compile(r"[\w.@/+%-]+|[0-9a-fA-F]*:[0-9a-fA-F]*:[\w:.%]*")
+_DYNAMIC = "remedis runs no inventory scripts or plugins. Save the output of `ansible-inventory --list` and use that."
+
+
+def load_inventory(path: Path) -> Inventory:
+    if not path.exists():
+        raise UsageError(
+            f"there is no inventory at {path}. Give one with --inventory, name a server with --url, "
+            "or start one with `remedis init DIR`."
+        )
+    inventory = Inventory(path if path.is_dir() else path.parent)
+    for file in _files(path, inventory.warnings):
+        _read(file, inventory)
+    if not inventory.hosts:
+        raise UsageError("; ".join([f"the inventory {path} lists no hosts", *inventory.warnings[:1]]))
+    return inventory
+
+
+def _files(path: Path, warnings: list[str]) -> Iterator[Path]:
+    if not path.is_dir():
+        yield path
+        return
+    for entry in entries(path):
+        name = entry.name
+        if re.fullmatch(r"(hosts|inventory|.+\.(ini|ya?ml|json))\.txt", name, re.IGNORECASE):  # as Notepad saves it
+            warnings.append(f"{entry} is ignored, as in Ansible; name it {entry.stem}")
+        if not (name.startswith(".") or name in _IGNORED_NAMES or name.endswith(_IGNORED_ENDINGS)):
+            yield from _files(entry, warnings)
+
+
+def _read(path: Path, inventory: Inventory) -> None:
+    text = read_text(path)
+    if text.startswith("$ANSIBLE_VAULT"):
+        raise UsageError(f"{path} is encrypted. {VAULT_CURE}")
+    if text.startswith("#!"):
+        raise UsageError(f"{path} is a script, and {_DYNAMIC}")
+    lines = (line[0].strip() for line in re.finditer(r".+", text))
+    first = next((line for line in lines if line and line[0] not in "#;"), "")
+    braced = first.startswith("{") and path.suffix.lower() not in (".yml", ".yaml")
+    if braced or (first and path.suffix.lower() == ".json" and not _YAML_START.match(first)):
+        _read_json(text, path, inventory)
+    elif path.suffix.lower() in (".yml", ".yaml") or _YAML_START.match(first):
+        _read_groups(parse_yaml(text, path, inventory.warnings), str(path), inventory)
+    else:
+        _IniReader(inventory).read(text, path)
+
+
+class _IniReader:
+    """Reads one INI file into an inventory, a line at a time."""
+
+    def __init__(self, inventory: Inventory) -> None:
+        self._inventory = inventory
+        self._group, self._kind = "ungrouped", "hosts"
+        self._declared = set(inventory.groups)
+        self._mentioned: dict[str, str] = {}  # groups that must be declared somewhere, and where they were named
+        # A child joins its parents when it is declared, which sets the order of their hosts.
+        self._waiting_parents: dict[str, list[str]] = {}
+
+    def read(self, text: str, path: Path) -> None:
+        readers = {"hosts": self._host, "vars": self._variable, "children": self._child}
+        for number, raw in enumerate(io.StringIO(text), 1):
+            line, place = raw.strip(), f"{path}:{number}"
+            if not line or line[0] in "#;":
+                continue
+            if len(line) > MAX_LINE:
+                raise UsageError(f"{place}: the line is longer than the limit of {MAX_LINE:,} characters")
+            if section := _SECTION.fullmatch(line):
+                self._section(section[1], (section[2] or "hosts").lower(), place)
+            elif line.startswith("[") and line.endswith("]"):
+                raise UsageError(f"{place}: a section is [group], [group:vars] or [group:children], without spaces")
+            else:
+                readers[self._kind](line, place)
+        for name, place in self._mentioned.items():
+            if name not in self._declared:
+                raise UsageError(f"{place}: there is no group {name}.{did_you_mean(name, self._declared)}")
+
+    def _section(self, group: str, kind: str, place: str) -> None:
+        if kind not in ("hosts", "vars", "children"):
+            raise UsageError(f"{place}: a section is [group], [group:vars] or [group:children]")
+        self._group, self._kind = group, kind
+        self._inventory.group(group)
+        if kind == "vars":
+            self._mentioned.setdefault(group, place)
+            return
+        self._declared.add(group)
+        for parent in self._waiting_parents.pop(group, ()):
+            self._inventory.add_child(group, parent)
+
+    def _child(self, line: str, place: str) -> None:
+        child = line.partition("#")[0].strip()
+        if "=" in child:
+            raise UsageError(f"{place}: expected a group's name; variables go under [{self._group}:vars]")
+        if child in self._declared:
+            self._inventory.add_child(child, self._group)
+        else:
+            self._waiting_parents.setdefault(child, []).append(self._group)
+        self._mentioned.setdefault(child, place)
+
+    def _variable(self, line: str, place: str) -> None:
+        assigned = _assignments([line], place)
+        self._inventory.group(self._group).variables.update(assigned)
+        ((name, (value, _)),) = assigned.items()
+        _note_curly_quotes(assigned, self._inventory)
+        has_comment = isinstance(value, str) and line.endswith(value) and re.search(r"\s[#;]", value)
+        if has_comment and name.startswith(("redis_", "ansible_")):
+            self._inventory.warnings.append(
+                f"{place}: as in Ansible, what looks like a comment is part of {name}; put the value in quotes"
+            )
+
+    def _host(self, line: str, place: str) -> None:
+        try:
+            pattern, *words = shlex.split(line, comments=True)
+        except ValueError as error:
+            raise UsageError(f"{place}: {str(error).lower()}") from None
+        assigned = _assignments(words, place)
+        _note_curly_quotes(assigned, self._inventory)
+        name = next(reversed(assigned), "")
+        if name.startswith(("redis_", "ansible_")) and f"{words[-1]}#" in line:
+            self._inventory.warnings.append(f"{place}: as in Ansible, {name} ends at the #; put the value in quotes")
+        _add_hosts(pattern, self._group, assigned, place, self._inventory)
+
+
+def _note_curly_quotes(assigned: Mapping[str, Definition], inventory: Inventory) -> None:
+    for name, (value, place) in assigned.items():
+        if isinstance(value, str) and value.startswith(("\u2018", "\u201c", "\u201e")):
+            inventory.warnings.append(f"{place}: the curly quotes are part of {name}; use straight ones")
+
+
+def _assignments(words: list[str], place: str) -> dict[str, Definition]:
+    assigned = {}
+    for word in words:
+        name, equals, value = (part.strip() for part in word.partition("="))
+        if not equals or not re.fullmatch(r"[\w.-]+", name):
+            raise UsageError(f"{place}: expected name=value; on a host's line, quote a value with spaces")
+        assigned[name] = Definition(_literal(value), place)
+    return assigned
+
+
+def _literal(text: str) -> Any:
+    """Ansible reads an INI value as a Python literal where it can."""
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            value = ast.literal_eval(text)
+    except (ValueError, SyntaxError, TypeError, MemoryError, RecursionError):
+        return text
+    written = text.partition(" #")[0].strip()
+    if type(value) is int:
+        return Integer.spelt(value, written)
+    if type(value) is float:
+        return Float.spelt(value, written)
+    if isinstance(value, tuple | list):
+        return sequence(list(value))
+    return value if value is None or isinstance(value, str | bool | dict) else text
+
+
+def _read_json(text: str, path: Path, inventory: Inventory) -> None:
+    def restore(pairs: list[tuple[str, Any]]) -> Any:
+        mapping = Map(path, 1)
+        for key, value in pairs:
+            if key in mapping:
+                inventory.warnings.append(f"{path}: {key} is set twice; the later one wins")
+            mapping[key] = sequence(value) if isinstance(value, list) else value
+        if "__ansible_vault" in mapping:
+            return Vaulted()
+        return Unsafe(mapping["__ansible_unsafe"]) if "__ansible_unsafe" in mapping else mapping
+
+    try:
+        document = json.loads(text, object_pairs_hook=restore, parse_float=lambda n: Float.spelt(float(n), n))
+    except json.JSONDecodeError as error:
+        raise UsageError(f"{path}:{error.lineno}: not valid JSON: {error.msg}") from None
+    except (RecursionError, ValueError):
+        raise UsageError(f"{path}: holds a value that is too deeply nested or too long") from None
+    meta = _mapping(_mapping(document, str(path), "groups").pop("_meta", None), str(path), "_meta")
+    _read_groups(document, str(path), inventory)
+    for host, variables in _mapping(meta.get("hostvars"), str(path), "hostvars").items():
+        inventory.add_host(host, "ungrouped", definitions(_mapping(variables, str(path), host)), str(path))
+
+
+def _read_groups(groups: Any, place: str, inventory: Inventory, parent: str | None = None) -> None:
+    groups = _mapping(groups, place, "groups", names=parent is not None)
+    if parent is None and isinstance(groups.get("plugin"), str):
+        raise UsageError(f"{groups.place('plugin')}: {_DYNAMIC}")
+    for name, body in groups.items():
+        here = groups.place(name)
+        group = inventory.group(name)
+        if parent:
+            inventory.add_child(name, parent)
+        body = _mapping(body, here, f"group {name}")
+        if unknown := body.keys() - {"hosts", "vars", "children"}:
+            key = min(unknown)
+            hint = did_you_mean(key, ["hosts", "vars", "children"])
+            raise UsageError(f"{body.place(key)}: a group has hosts, vars and children, not {key}.{hint}")
+        group.variables.update(definitions(_mapping(body.get("vars"), here, "vars")))
+        hosts = _mapping(body.get("hosts"), here, "hosts", names=True)
+        for pattern, variables in hosts.items():
+            line = hosts.place(pattern)
+            _add_hosts(pattern, name, definitions(_mapping(variables, line, pattern)), line, inventory)
+        _read_groups(body.get("children"), here, inventory, name)
+
+
+def _mapping(value: Any, place: str, what: str, *, names: bool = False) -> Map:
+    """With `names`, one name or a list of them stands for a mapping without values."""
+    if isinstance(value, Map):
+        return value
+    listed = [value] if isinstance(value, str) else value
+    if value is not None and not (names and isinstance(listed, list) and all(isinstance(n, str) for n in listed)):
+        raise UsageError(f"{place}: expected a mapping for {what}")
+    path, _, line = place.rpartition(":")
+    mapping = Map(Path(path), int(line)) if line.isdigit() else Map(Path(place), 1)
+    mapping.update(dict.fromkeys(listed or ()))
+    return mapping
+
+
+def _add_hosts(pattern: str, group: str, variables: Mapping[str, Definition], place: str, inventory: Inventory) -> None:
+    if len(pattern) > MAX_NAME:
+        raise UsageError(f"{place}: a host's name is longer than the limit of {MAX_NAME} characters")
+    if with_port := _WITH_PORT.fullmatch(pattern):
+        pattern = with_port[1] or with_port[2]
+        # As in Ansible, this is the port for SSH.
+        variables = {"ansible_port": Definition(int(with_port[3][:9]), place), **variables}
+    for name in _expand(pattern, place):
+        if not _HOST_NAME.fullmatch(name):
+            raise UsageError(f"{place}: this line does not start with a host name or a range such as db[01:09]")
+        inventory.add_host(name, group, variables, place)
+
+
+def _expand(pattern: str, place: str) -> Iterator[str]:
+    pieces = _RANGE.split(pattern)
+    choices = [[pieces[0]]]
+    for index in range(1, len(pieces), 4):
+        first, last, step, literal = pieces[index : index + 4]
+        choices += [_range(first or "0", last, int(step or 1), place), [literal]]
+        if math.prod(map(len, choices)) > MAX_HOSTS:
+            raise UsageError(f"{place}: the ranges give more than the limit of {MAX_HOSTS:,} hosts")
+    return map("".join, itertools.product(*choices))
+
+
+def _range(first: str, last: str, step: int, place: str) -> list[str]:
+    if first.isalpha() and last.isalpha():
+        letters = string.ascii_letters
+        values = list(letters[letters.index(first) : letters.index(last) + 1 : step])
+    elif first.isdigit() and last.isdigit():
+        width = len(first) if first.startswith("0") and len(first) > 1 else 0
+        if width and width != len(last):
+            raise UsageError(f"{place}: both ends of [{first}:{last}] need the same number of digits")
+        values = [str(n).zfill(width) for n in range(int(first), int(last) + 1, step)[: MAX_HOSTS + 1]]
+    else:
+        values = []
+    if not values:
+        raise UsageError(f"{place}: the range [{first}:{last}] is empty")
+    return values

@@ -1,0 +1,137 @@
+"""Variables, rendered only when something asks for them."""
+
+import re
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from remedis.core.documents import Constants, Map, Unsafe, Vaulted
+from remedis.core.errors import MissingEnvironment, UsageError
+from remedis.core.text import did_you_mean
+from remedis.inventory.template_limits import MAX_WORK, TooCostly, UnsetVariable, as_plain_value, spend, work_left
+
+_TEMPLATE_WORK = 20  # what it costs to start on a template
+_MISTAKES = (ArithmeticError, AssertionError, AttributeError, LookupError, SyntaxError, TypeError, ValueError, re.error)
+
+
+class Definition(NamedTuple):
+    """A variable's value as it was written, and the file and line."""
+
+    value: Any
+    place: str
+
+
+def definitions(mapping: Map) -> dict[str, Definition]:
+    return {name: Definition(value, mapping.place(name)) for name, value in mapping.items()}
+
+
+class Variables(Mapping[str, Any]):
+    """A host's variables. One that nothing uses is never evaluated, so it may be vaulted or broken."""
+
+    def __init__(
+        self, defined: Mapping[str, Definition], facts: Mapping[str, Any], encrypted: tuple[Path, ...] = ()
+    ) -> None:
+        self.defined = defined
+        self.facts = facts  # values that are never rendered: inventory_hostname, a registered result
+        self.encrypted = encrypted
+
+    def extended(
+        self, defined: Mapping[str, Definition] | None = None, facts: Mapping[str, Any] | None = None
+    ) -> "Variables":
+        return Variables({**self.defined, **(defined or {})}, {**self.facts, **(facts or {})}, self.encrypted)
+
+    def __getitem__(self, name: str) -> Any:
+        if name in self.facts:
+            return self.facts[name]
+        return self._lazily(*self.defined[name], name)
+
+    def __contains__(self, name: object) -> bool:
+        return name in self.facts or name in self.defined
+
+    def __iter__(self) -> Iterator[str]:
+        return iter({**self.defined, **self.facts})
+
+    def __len__(self) -> int:
+        return len(self.defined.keys() | self.facts.keys())
+
+    def place(self, name: str) -> str:
+        return self.defined[name].place
+
+    def resolve(self, name: str) -> Any:
+        """The variable's value, rendered all the way down; None if it is not set."""
+        return self.render(*self.defined[name], name) if name in self.defined else None
+
+    def render(self, value: Any, place: str, name: str = "this value") -> Any:
+        outer = work_left.set(MAX_WORK)
+        try:
+            return as_plain_value(self._lazily(value, place, name))
+        except RecursionError:
+            raise UsageError(f"{place}: {name} is defined in terms of itself, or nested too deeply") from None
+        except (TooCostly, MemoryError):
+            raise UsageError(f"{place}: {name} takes more than the limit of {MAX_WORK:,} steps to evaluate") from None
+        finally:
+            work_left.reset(outer)
+
+    def _lazily(self, value: Any, place: str, name: str) -> Any:
+        if isinstance(value, Vaulted):
+            raise UsageError(f"{place}: {name} is encrypted. {VAULT_CURE}")
+        if isinstance(value, dict):
+            return _Nested(value, lambda key: self._lazily(value[key], place, f"{name}.{key}"))
+        if isinstance(value, list) and not isinstance(value, Constants):
+            spend(len(value))
+            return [self._lazily(item, place, name) for item in value]
+        if not isinstance(value, str) or isinstance(value, Unsafe) or not ("{{" in value or "{%" in value):
+            return value
+        return self._evaluate(value, place, name)
+
+    def _evaluate(self, value: str, place: str, name: str) -> Any:
+        from jinja2 import TemplateError, TemplateSyntaxError, Undefined, UndefinedError
+
+        from remedis.inventory.jinja import SCOPE, compile_template
+
+        try:
+            spend(_TEMPLATE_WORK)
+            result = compile_template(value)({SCOPE: self})
+            if isinstance(result, Undefined):
+                str(result)  # raises, with the name
+            # Jinja2 drops a last line break, which Ansible puts back on text.
+            lost = isinstance(result, str) and value.endswith("\n") and not result.endswith("\n")
+            return result + "\n" if lost else result
+        except UnsetVariable as error:
+            raise MissingEnvironment(f"{place}: {error}.") from None
+        except UndefinedError as error:
+            missing = re.fullmatch(r"'(\w+)' is undefined", str(error))
+            hint = did_you_mean(missing[1], set(self) - {name}) if missing else ""
+            if self.encrypted:
+                hint += f" It may be in {self.encrypted[0]}, which is encrypted. {VAULT_CURE}"
+            raise UsageError(f"{place}: {error}.{hint}") from None
+        except (TemplateError, *_MISTAKES) as error:
+            if isinstance(error, TemplateSyntaxError) and re.search("pass|auth", name):  # its message quotes the text
+                raise UsageError(f"{place}: {name} is not a valid template; mark literal text with !unsafe") from None
+            raise UsageError(f"{place}: cannot evaluate {name}: {error}") from None
+
+
+VAULT_CURE = (
+    "remedis does not open Ansible vaults: export the value, and set the variable to "
+    "\"{{ lookup('env', 'NAME') }}\", or read it from a file with lookup('file', 'PATH')."
+)
+
+
+class _Nested(Mapping[str, Any]):
+    """A mapping whose values are rendered when they are read."""
+
+    def __init__(self, raw: Mapping[str, Any], render: Callable[[str], Any]) -> None:
+        self._raw = raw
+        self._render = render
+
+    def __getitem__(self, key: str) -> Any:
+        return self._render(key if key in self._raw else str(key))
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._raw)
+
+    def __len__(self) -> int:
+        return len(self._raw)
+
+    def __repr__(self) -> str:
+        return repr(as_plain_value(self))

@@ -1,0 +1,1 @@
+"""One set of keys on many servers: topology, identity, routing and conditional writes."""

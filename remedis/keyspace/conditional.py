@@ -1,0 +1,172 @@
+"""Writes that happen only if a key still holds what was read from it.
+
+A script does this without minding writes to other parts of the key, and it runs over maxmemory, where
+MULTI fails on Redis 7.0 and earlier. WATCH takes its place where scripting is forbidden. It also goes first
+for big values, which Lua is slow to take in: the comparison is then made here, not on the server.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import chain, compress, islice
+from typing import Any
+
+from remedis.core.errors import CommandError
+from remedis.keyspace.cluster import slot_of
+from remedis.keyspace.conditional_script import MAX_ARGUMENTS as MAX_ARGUMENTS
+from remedis.keyspace.conditional_script import AtLeast as AtLeast
+from remedis.keyspace.conditional_script import IfTimeAllows, as_script, flatten, script_arguments
+from remedis.keyspace.keyspace import Keyspace
+from remedis.keyspace.transaction import NoAtomicWrite, Transaction
+from remedis.server.pacing import MAX_BATCH_BYTES
+from remedis.server.protocol import Argument, Command, ErrorReply
+
+_SCRIPTS_AT_ONCE = 100  # each carries 2 KB of Lua
+
+# The replies of a change's writes, or None if they were not made.
+Replies = list[Any] | None
+
+
+@dataclass(frozen=True, slots=True)
+class ConditionalWrite:
+    """Writes to one key, and the reads that must first give the expected replies."""
+
+    key: bytes
+    guards: Sequence[tuple[Command, Any]]
+    writes: Sequence[Command]
+    heavy: bool = False  # the guards are too much for one batch, so only WATCH will do
+
+    @property
+    def needs_script(self) -> bool:
+        return bool(self.guards) or IfTimeAllows in map(type, self.writes)
+
+    @property
+    def compares_big_values(self) -> bool:
+        values = (flatten(expected) for _, expected in self.guards if isinstance(expected, bytes | list))
+        return self.heavy or sum(sum(map(len, some)) for some in values) > 2 * MAX_BATCH_BYTES
+
+
+def write_conditionally(keyspace: Keyspace, changes: Sequence[ConditionalWrite]) -> list[bool]:
+    """For each change, whether its guards held and its writes were made."""
+    return [outcome is not None for outcome in run_conditionally(keyspace, changes)]
+
+
+def run_conditionally(keyspace: Keyspace, changes: Sequence[ConditionalWrite]) -> list[Replies]:
+    """Each change's outcome."""
+    outcomes: dict[int, Replies] = {}
+    light = {index: change for index, change in enumerate(changes) if not change.compares_big_values}
+    scripted = {index: change for index, change in light.items() if change.needs_script}
+    if scripted and (replies := _by_script(keyspace, list(scripted.values()))) is not None:
+        outcomes.update(zip(scripted, replies, strict=True))
+    if plain := {index: change for index, change in light.items() if index not in outcomes and not change.guards}:
+        outcomes.update(zip(plain, _unguarded(keyspace, list(plain.values())), strict=True))
+    by_slot: dict[int, list[int]] = {}
+    for index in sorted(light.keys() - outcomes.keys()):
+        by_slot.setdefault(slot_of(changes[index].key) if keyspace.is_cluster else 0, []).append(index)
+    for indexes in by_slot.values():
+        outcomes.update(zip(indexes, _by_watch(keyspace, [changes[index] for index in indexes]), strict=True))
+    return [
+        outcomes[index] if index in light else _with_big_values(keyspace, change)
+        for index, change in enumerate(changes)
+    ]
+
+
+def in_slices(prefix: Command, arguments: Sequence[Argument], width: int = 1) -> list[Command]:
+    """One command, cut into several that a script can unpack. `width` arguments belong together."""
+    step = MAX_ARGUMENTS // width * width
+    return [(*prefix, *arguments[start : start + step]) for start in range(0, len(arguments), step)]
+
+
+def _by_script(keyspace: Keyspace, changes: Sequence[ConditionalWrite]) -> list[Replies] | None:
+    """None where scripts are not allowed."""
+    session = keyspace.session
+    if not session.scripting:
+        return None
+    # In a cluster a script may name the keys of one slot only.
+    groups = [[change] for change in changes] if keyspace.is_cluster else [changes]
+    scripts = [
+        as_script(
+            [change.key for change in group], [script_arguments(u.guards, u.writes) for u in group], session.budget
+        )
+        for group in groups
+    ]
+    replies: list[Any] = []
+    try:
+        for start in range(0, len(scripts), _SCRIPTS_AT_ONCE):
+            replies += chain.from_iterable(keyspace.pipeline(scripts[start : start + _SCRIPTS_AT_ONCE]))
+    except CommandError as refusal:
+        if not refusal.forbids("eval"):
+            raise
+        session.scripting = False
+        return None
+    return [reply if isinstance(reply, list) else None for reply in replies]
+
+
+def _unguarded(keyspace: Keyspace, changes: Sequence[ConditionalWrite]) -> list[Replies]:
+    replies = iter(keyspace.pipeline([write for change in changes for write in change.writes], allow=("WRONGTYPE",)))
+    outcomes = [[next(replies) for _ in change.writes] for change in changes]
+    # The error means that a key of another type has taken its place.
+    return [None if ErrorReply in map(type, outcome) else outcome for outcome in outcomes]
+
+
+def _with_big_values(keyspace: Keyspace, change: ConditionalWrite) -> Replies:
+    """A script is the second choice, for a key that is too busy for WATCH and a server that is too full for MULTI."""
+    refusal = None
+    try:
+        if (outcomes := _transact(keyspace, [change])) is not None:
+            return outcomes[0]
+    except NoAtomicWrite as no_transaction:
+        refusal = no_transaction
+    if not change.heavy and (outcomes := _by_script(keyspace, [change])) is not None:
+        return outcomes[0]
+    if refusal:
+        raise refusal
+    return None
+
+
+def _by_watch(keyspace: Keyspace, changes: list[ConditionalWrite]) -> list[Replies]:
+    # While a slot is open, its keys may be on two nodes.
+    if (len(changes) == 1 or not keyspace.has_open_slots) and (outcomes := _transact(keyspace, changes)) is not None:
+        return outcomes
+    if len(changes) == 1:
+        return [None]
+    # One busy key must not hold up the others.
+    return [outcome for change in changes for outcome in _by_watch(keyspace, [change])]
+
+
+def _transact(keyspace: Keyspace, changes: list[ConditionalWrite]) -> list[Replies] | None:
+    """None if a watched key was written meanwhile."""
+    transaction = _transaction_on(keyspace, changes[0].key)
+    held = _watch_and_compare(transaction, changes)
+    replies = transaction.commit([write for change in compress(changes, held) for write in change.writes])
+    if replies is None:
+        return None
+    remaining = iter(replies)
+    return [
+        list(islice(remaining, len(change.writes))) if holds else None
+        for change, holds in zip(changes, held, strict=True)
+    ]
+
+
+def _transaction_on(keyspace: Keyspace, key: bytes) -> Transaction:
+    server, asking = keyspace.primary_of(key), False
+    if keyspace.is_cluster:
+        (answer,) = server.pipeline([("EXISTS", key)], allow=("MOVED", "ASK"))
+        if isinstance(answer, ErrorReply):
+            server, asking = keyspace.router.follow(answer)
+    return Transaction(keyspace.writable(server), asking=asking)
+
+
+def _watch_and_compare(transaction: Transaction, changes: list[ConditionalWrite]) -> list[bool]:
+    keys = [change.key for change in changes]
+    if changes[0].compares_big_values:
+        transaction.watch(keys)
+        return [all(_holds(transaction.read([read])[0], expected) for read, expected in changes[0].guards)]
+    replies = iter(transaction.watch(keys, [read for change in changes for read, _ in change.guards]))
+    matches = [[_holds(next(replies), expected) for _, expected in change.guards] for change in changes]
+    return list(map(all, matches))
+
+
+def _holds(reply: Any, expected: Any) -> bool:
+    if isinstance(expected, AtLeast):
+        return isinstance(reply, int) and reply >= expected.minimum
+    return bool(reply == expected)

@@ -1,0 +1,224 @@
+"""Whether two runs mean the same data, judged by what the servers report. A name in an inventory proves nothing."""
+
+import re
+import time
+from collections.abc import Iterable, Mapping
+from contextlib import closing
+from dataclasses import asdict, dataclass, field, replace
+from enum import IntEnum
+from typing import TYPE_CHECKING, Any, Self, TypeVar
+
+from remedis.core.errors import Failure, TransientError
+from remedis.keyspace.cluster import read_nodes
+from remedis.server.connection import ReadOnlyServer
+from remedis.server.endpoint import Endpoint
+
+if TYPE_CHECKING:
+    from remedis.keyspace.keyspace import ReadOnlyKeyspace
+
+T = TypeVar("T")
+
+_VIA = " via "
+_ADDRESS = re.compile(r"(?:(?P<tunnel>[^/]+)/)?(?:(?P<socket>/.+)|\[?(?P<host>[^/\]]+)\]?:(?P<port>\d+))")
+
+
+class Match(IntEnum):
+    """How sure it is that a record was made on the keyspace at hand. NONE is false, and the others are true."""
+
+    NONE = 0
+    # Only an address agrees. The server has restarted, or a new one has taken its place: nothing tells these apart.
+    ADDRESS = 1
+    # A run id, a replication id or a node id agrees. The data can still be older, as after a restart from a dump.
+    SAME = 2
+
+
+@dataclass(frozen=True)
+class KeyspaceIdentity:
+    """What a keyspace's servers said of themselves at one time.
+
+    Ids change with every restart and failover, so store the current identity again whenever a record is used.
+    """
+
+    primaries: Mapping[str, str] = field(default_factory=dict)  # address: run id, which is empty if not reported
+    addresses: frozenset[str] = frozenset()  # of all members
+    replication_ids: frozenset[str] = frozenset()  # the primary's current one, and the one that it inherited
+    node_ids: frozenset[str] = frozenset()
+    sentinels: frozenset[str] = frozenset()  # each is an address and a service
+    # By our own clock, in seconds since 1970. Both are 0 where they are not known.
+    seen_at: float = field(default=0.0, compare=False)
+    running_since: float = field(default=0.0, compare=False)
+
+    @classmethod
+    def of(cls, keyspace: "ReadOnlyKeyspace") -> Self:
+        topology = keyspace.topology
+        members = [host for shard in topology.shards for host in (shard.primary, *shard.replicas)]
+        addresses = frozenset(_address(host.endpoint) for host in members)
+        if keyspace.is_cluster:
+            primaries = {_address(server.endpoint): _run_id(server.about) for server in keyspace.primaries}
+            return cls(primaries, addresses, node_ids=frozenset(topology.hosts_by_id), seen_at=time.time())
+        (primary,) = keyspace.primaries
+        replication = primary.info("replication")
+        ids = (replication.get(name, "") for name in ("master_replid", "master_replid2"))
+        return replace(
+            cls.of_server(primary),
+            addresses=addresses,
+            replication_ids=frozenset(filter(_is_id, ids)),
+            sentinels=frozenset(f"{_address(host.endpoint)} {host.sentinel_service}" for host in keyspace.sentinels),
+        )
+
+    @classmethod
+    def of_server(cls, server: ReadOnlyServer) -> Self:
+        """One server on its own, for what it does not share with its replicas, such as settings and the slowlog."""
+        about, address, now = server.about, _address(server.endpoint), time.time()
+        uptime = about.get("uptime_in_seconds", "")
+        # The server counts whole seconds, so it may have started up to one later.
+        running_since = server.link.connected_at - int(uptime) + 1 if uptime.isdigit() else 0.0
+        return cls({address: _run_id(about)}, frozenset([address]), seen_at=now, running_since=running_since)
+
+    @classmethod
+    def from_version_1(
+        cls, names: Iterable[str] = (), primaries: Mapping[str, str] | None = None, node_ids: Iterable[str] = ()
+    ) -> Self:
+        """From a record of the first release. Of `names` only addresses count. `primaries` has run ids by address."""
+        addresses = frozenset(filter(_ADDRESS.fullmatch, names))
+        known = {}
+        for address, run_id in (primaries or {}).items():
+            # A primary's address was at times stored without its tunnel.
+            tunnelled = (full for full in sorted(addresses) if full.endswith(f"/{address}"))
+            if _ADDRESS.fullmatch(address):
+                known[next(tunnelled, address)] = run_id if _is_id(run_id) else ""
+        return cls(known, addresses.union(known), node_ids=frozenset(node_ids))
+
+    @classmethod
+    def from_json(cls, stored: Mapping[str, Any]) -> Self:
+        sets = (frozenset(stored[name]) for name in ("addresses", "replication_ids", "node_ids", "sentinels"))
+        addresses, replication_ids, node_ids, sentinels = sets
+        return cls(stored["primaries"], addresses, replication_ids, node_ids, sentinels, stored["seen_at"])
+
+    def to_json(self) -> dict[str, Any]:
+        fields = {name: value for name, value in asdict(self).items() if name != "running_since"}
+        return {name: sorted(value) if isinstance(value, frozenset) else value for name, value in fields.items()}
+
+    @property
+    def run_ids(self) -> frozenset[str]:
+        return frozenset(filter(None, self.primaries.values()))
+
+    def search_terms(self) -> list[str]:
+        """Words of which every matching identity holds at least one."""
+        addresses = [address.partition(_VIA)[0] for address in self.addresses]
+        return [*addresses, *self.run_ids, *self.replication_ids, *self.node_ids, *self.sentinels]
+
+    def match(self, recorded: "KeyspaceIdentity", keyspace: "ReadOnlyKeyspace | None" = None) -> Match:
+        """Whether an earlier identity was this one's. Pass the keyspace, unless this is a server on its own.
+
+        A promoted replica and a detached one report the same ids. So this may ask the recorded primary whether
+        it lives on apart from us, in which case the record is that server's.
+        """
+        match = self._compare(recorded)
+        if not match or keyspace is None:
+            return match
+        if self.node_ids and recorded.node_ids:
+            return Match.NONE if self._cluster_lives_apart(recorded, keyspace) else match
+        if self.run_ids & recorded.run_ids or self.sentinels & recorded.sentinels:
+            return match
+        return Match.NONE if self._primary_lives_apart(recorded, keyspace) else match
+
+    def find(
+        self, records: Mapping[T, "KeyspaceIdentity"], keyspace: "ReadOnlyKeyspace | None" = None
+    ) -> tuple[T | None, Match]:
+        """The record that matches best, and of equal ones the newest."""
+        matches = {key: self.match(recorded, keyspace) for key, recorded in records.items()}
+        best = max(filter(matches.get, records), key=lambda key: (matches[key], records[key].seen_at), default=None)
+        return best, Match.NONE if best is None else matches[best]
+
+    def _compare(self, recorded: "KeyspaceIdentity") -> Match:
+        if self.node_ids and recorded.node_ids:
+            return Match.SAME if self.node_ids & recorded.node_ids else Match.NONE
+        if recorded.node_ids or (self.node_ids and recorded.seen_at):
+            return Match.NONE  # only one of the two is a cluster
+        if self.run_ids & recorded.run_ids or self.replication_ids & recorded.replication_ids:
+            return Match.SAME
+        if self.sentinels & recorded.sentinels:
+            return Match.ADDRESS
+        if self._was_another_server(recorded):
+            return Match.NONE
+        # Two fleets may well have replicas at one private address, so a primary must be part of the match.
+        ours, our_primaries = (recorded._spelled(addresses) for addresses in (self.addresses, self.primaries))
+        shared = our_primaries & recorded.addresses or ours & set(recorded.primaries or recorded.addresses)
+        return Match.ADDRESS if shared else Match.NONE
+
+    def _was_another_server(self, recorded: "KeyspaceIdentity") -> bool:
+        """A process that was already running when another was seen at its address is no restart of that one."""
+        if not (self.run_ids and recorded.run_ids and self.primaries.keys() == recorded.primaries.keys()):
+            return False
+        return 0 < self.running_since < recorded.seen_at
+
+    def _spelled(self, addresses: Iterable[str]) -> set[str]:
+        """Addresses as this record would have them: the first release left out how a tunnel was reached."""
+        return {address if self.seen_at else address.partition(_VIA)[0] for address in addresses}
+
+    def _primary_lives_apart(self, recorded: "KeyspaceIdentity", keyspace: "ReadOnlyKeyspace") -> bool:
+        for address in recorded.primaries.keys() - recorded._spelled(self.addresses):
+            try:
+                with closing(_connect(address, keyspace)) as server:
+                    run_id = _run_id(server.about)
+                    if run_id in self.run_ids or server.info("replication").get("role") != "master":
+                        continue
+                    # One that came back empty after a failover has no claim to the data.
+                    if run_id == recorded.primaries[address] or server.info("keyspace"):
+                        return True
+            except TransientError:
+                continue
+            except Failure:
+                return True  # it is up, and does not take our login
+        return False
+
+    def _cluster_lives_apart(self, recorded: "KeyspaceIdentity", keyspace: "ReadOnlyKeyspace") -> bool:
+        """A node keeps its id through CLUSTER RESET, so it can carry it into another cluster."""
+        kept = len(self.node_ids & recorded.node_ids)
+        if kept * 2 > len(recorded.node_ids):
+            return False
+        for address in recorded.addresses - self.addresses:
+            try:
+                with closing(_connect(address, keyspace)) as server:
+                    theirs = {node.id for node in read_nodes(server) if not node.failing} - self.node_ids
+            except Failure:
+                continue
+            if len(theirs & recorded.node_ids) > kept:
+                return True
+        return False
+
+
+def _is_id(text: str) -> bool:
+    """Managed services leave ids out, or fill them with zeros."""
+    return re.fullmatch(r"[0-9a-f]{40}", text) is not None and text != "0" * 40
+
+
+def _run_id(about: Mapping[str, str]) -> str:
+    run_id = about.get("run_id", "")
+    return run_id if _is_id(run_id) else ""
+
+
+def _address(endpoint: Endpoint) -> str:
+    """Behind a tunnel the address is often the loopback, so the way to the machine is part of it."""
+    if not endpoint.tunnel:
+        return endpoint.address
+    options = dict(reversed(endpoint.tunnel.options))  # as in ssh, the first value counts
+    way = [options.get("hostname"), endpoint.tunnel.port or options.get("port"), options.get("proxyjump")]
+    details = " ".join(str(part) for part in way if part and str(part) != "22")
+    return endpoint.identity + _VIA + details if details else endpoint.identity
+
+
+def _connect(address: str, keyspace: "ReadOnlyKeyspace") -> ReadOnlyServer:
+    """To a former member, with its own login if it is listed, and otherwise with that of the primary."""
+    parts = _ADDRESS.fullmatch(address.partition(_VIA)[0])
+    primary = keyspace.topology.shards[0].primary
+    if not parts:
+        raise TransientError(f"{address} is no address")
+    if parts["socket"]:
+        endpoint = replace(primary.endpoint, socket=parts["socket"])
+    else:
+        endpoint = keyspace.fleet.locate(primary, parts["host"], int(parts["port"])).endpoint
+    if parts["tunnel"] and endpoint.tunnel:
+        endpoint = replace(endpoint, tunnel=replace(endpoint.tunnel, host=parts["tunnel"]))
+    return keyspace.session.connect(endpoint)

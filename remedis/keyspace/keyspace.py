@@ -1,0 +1,113 @@
+"""One set of keys, a primary with its replicas or a whole cluster, as a task sees it."""
+
+from collections.abc import Collection, Iterator, Sequence
+from typing import Any
+
+from remedis.inventory.host import Host
+from remedis.keyspace.routing import Router
+from remedis.keyspace.scan import Page, scan_server
+from remedis.keyspace.topology import Topology
+from remedis.server.connection import ReadOnlyServer, Server
+from remedis.server.protocol import Argument, Command
+from remedis.server.scripts import ReadOnlyScript
+
+
+class ReadOnlyKeyspace:
+    """Reads keys, each from its primary."""
+
+    def __init__(self, router: Router) -> None:
+        self.router = router
+        self.fleet = router.fleet
+        self.session = router.session
+        self.is_cluster = router.is_cluster
+        self.sentinels = router.sentinels
+
+    @property
+    def db(self) -> int:
+        return self.router.db
+
+    @property
+    def topology(self) -> Topology:
+        return self.router.topology
+
+    @property
+    def has_open_slots(self) -> bool:
+        return self.router.has_open_slots
+
+    @property
+    def primaries(self) -> Sequence[ReadOnlyServer]:
+        return self.router.primaries
+
+    def server(self, host: Host) -> ReadOnlyServer:
+        return self.router.server(host)
+
+    def primary_of(self, key: bytes) -> ReadOnlyServer:
+        return self.router.primary_of(key)
+
+    def use(self, db: int) -> None:
+        self.router.use(db)
+
+    def offers(self, command: str) -> bool:
+        return all(primary.offers(command) for primary in self.primaries)
+
+    def allows_scripts(self) -> bool:
+        if not self.router.scripts_tried:
+            self.session.scripting &= self.primaries[0].attempt("EVAL", ReadOnlyScript(b"return 1"), 0) is not None
+            self.router.scripts_tried = True
+        return self.session.scripting
+
+    def call(self, *command: Argument) -> Any:
+        return self.pipeline([command])[0]
+
+    def pipeline(self, commands: Sequence[Command], allow: Collection[str] = ()) -> list[Any]:
+        return self.router.route(
+            commands, allow, lambda server, batch, codes: self._view(server).pipeline(batch, codes)
+        )
+
+    def each(
+        self, prefix: Command, keys: Sequence[bytes], suffix: Command = (), allow: Collection[str] = ()
+    ) -> list[Any]:
+        if self.is_cluster:
+            return self.pipeline([(*prefix, key, *suffix) for key in keys], allow)
+        return self._view(self.primaries[0]).each(prefix, keys, suffix, allow)
+
+    def unlink(self, *keys: bytes) -> Command:
+        """DEL stands in only where UNLINK is renamed away, and callers then empty big keys first."""
+        return ("UNLINK" if self.offers("unlink") else "DEL", *keys)
+
+    def expiries(self, keys: Sequence[bytes]) -> list[int | None]:
+        """When each key expires, in milliseconds since 1970."""
+        if self.offers("pexpiretime"):
+            return [at if at > 0 else None for at in self.each(("PEXPIRETIME",), keys)]
+        now = self.primaries[0].now_ms()
+        return [now + left if left >= 0 else None for left in self.each(("PTTL",), keys)]
+
+    def scan(self, match: bytes, limit: int = 4096) -> Iterator[Page]:
+        """Every key that matches, a page at a time; a key may come twice."""
+        sizes = [int(primary.call("DBSIZE")) for primary in self.primaries]
+        done = 0
+        for primary, keys_here in zip(self.primaries, sizes, strict=True):
+            for keys, visited in scan_server(primary, match, limit):
+                yield Page(keys, done + min(visited, keys_here), sum(sizes))
+            done += keys_here
+
+    def await_replicas(self) -> None:
+        """Return once a failover can no longer undo what this session has written, or an earlier run."""
+        self.router.await_replicas()
+
+    def _view(self, server: ReadOnlyServer) -> ReadOnlyServer:
+        return server
+
+
+class Keyspace(ReadOnlyKeyspace):
+    """Reads and writes keys, each on its primary."""
+
+    def writable(self, server: ReadOnlyServer) -> Server:
+        return Server(server.link)
+
+    def _view(self, server: ReadOnlyServer) -> Server:
+        return self.writable(server)
+
+
+# Where keys can be read: a whole keyspace, or one of its servers.
+Readable = ReadOnlyKeyspace | ReadOnlyServer

@@ -1,0 +1,141 @@
+"""Which server has a key right now."""
+
+from collections.abc import Callable, Collection, Sequence
+from typing import Any
+
+from remedis.core.errors import CommandError, Failure, TransientError
+from remedis.inventory.fleet import Fleet
+from remedis.inventory.host import Host
+from remedis.keyspace.cluster import SLOTS, read_nodes, slot_of
+from remedis.keyspace.members import Member
+from remedis.keyspace.replication import ReplicaConfirmation
+from remedis.keyspace.topology import TopologyResolver
+from remedis.server.commands import key_of
+from remedis.server.connection import ReadOnlyServer
+from remedis.server.protocol import Command, ErrorReply
+from remedis.server.session import Session
+
+_REDIRECTS = ("MOVED", "ASK")
+_MAX_REDIRECTS = 5
+# Sends a batch to one server, and returns errors with the given codes as replies.
+Send = Callable[[ReadOnlyServer, Sequence[Command], Collection[str]], list[Any]]
+
+
+class Router:
+    """The connections to a keyspace's servers, and the owner of each slot."""
+
+    def __init__(
+        self,
+        members: Sequence[Member],
+        fleet: Fleet,
+        session: Session,
+        db: int = 0,
+        only: Host | None = None,
+        served_only: bool = False,
+    ) -> None:
+        """With `only`, it is that host's shard alone, whatever becomes of the others."""
+        self._only = only
+        self.fleet = fleet
+        self.session = session
+        self.db = db
+        self.is_cluster = bool(members[0].nodes)
+        self.sentinels = [sentinel for member in members for sentinel in member.sentinels]
+        self.scripts_tried = False
+        self._resolver = TopologyResolver(members, fleet, session, served_only)
+        self._servers: dict[str, ReadOnlyServer] = {}
+        self._replication: dict[ReadOnlyServer, ReplicaConfirmation] = {}
+        self.fingerprint: object = None
+        self.use(db)
+
+    def use(self, db: int) -> None:
+        while self._servers:
+            self._servers.popitem()[1].close()
+        self.db = db
+        try:
+            self.refresh()
+        except CommandError as refusal:
+            if "DB index" in refusal.reply or "cluster mode" in refusal.reply:
+                raise Failure(f"there is no database {db} here; choose another with --db") from None
+            raise
+
+    def refresh(self) -> None:
+        """Look again. `fingerprint` changes when keys may have moved, or writes may have been lost."""
+        topology = self._resolver.resolve()
+        if self._only and len(topology.shards) > 1:
+            topology.shards = [topology.shard_of(self._only)]
+        for name, server in list(self._servers.items()):
+            try:
+                server.call("INFO", "server")
+            except Failure:
+                server.close()
+                del self._servers[name]
+        primaries = [self.server(shard.primary) for shard in topology.shards]
+        self._owners = primaries[:1] * SLOTS
+        self.has_open_slots = False
+        for shard, primary in zip(topology.shards, primaries, strict=True):
+            if shard.node:
+                (own,) = (node for node in read_nodes(primary) if "myself" in node.flags)
+                if shard.node.ranges and not own.is_primary:
+                    raise TransientError(f"{shard.primary.name} has become a replica")
+                self.has_open_slots |= bool(own.migrating or own.importing)
+                for first, last in shard.node.ranges:
+                    self._owners[first : last + 1] = [primary] * (last - first + 1)
+        self.topology, self.primaries = topology, primaries
+        self._replication.clear()
+        self.fingerprint = [
+            (primary.about.get("run_id"), shard.node and shard.node.ranges)
+            for shard, primary in zip(topology.shards, primaries, strict=True)
+        ]
+
+    def server(self, host: Host) -> ReadOnlyServer:
+        if host.name not in self._servers:
+            self._servers[host.name] = self.session.connect(host.endpoint, self.db)
+        return self._servers[host.name]
+
+    def primary_of(self, key: bytes) -> ReadOnlyServer:
+        return self._owners[slot_of(key) if self.is_cluster else 0]
+
+    def route(self, commands: Sequence[Command], allow: Collection[str], send: Send) -> list[Any]:
+        """Send each command to the primary of its key, and follow the cluster's redirections."""
+        if not self.is_cluster:
+            return send(self.primaries[0], commands, allow)
+        replies: list[Any] = [None] * len(commands)
+        pending = [(index, self.primary_of(key_of(command)), False) for index, command in enumerate(commands)]
+        for _ in range(_MAX_REDIRECTS):
+            by_route: dict[tuple[ReadOnlyServer, bool], list[int]] = {}
+            for index, server, asking in pending:
+                by_route.setdefault((server, asking), []).append(index)
+            pending = []
+            for (server, asking), indexes in by_route.items():
+                batch = [commands[index] for index in indexes]
+                if asking:
+                    batch = [part for command in batch for part in (("ASKING",), command)]
+                answers = send(server, batch, (*allow, *_REDIRECTS))
+                for index, answer in zip(indexes, answers[1::2] if asking else answers, strict=True):
+                    replies[index] = answer
+                    # A redirected command has not run, so sending it on repeats nothing.
+                    if isinstance(answer, ErrorReply) and answer.code in _REDIRECTS:
+                        pending.append((index, *self.follow(answer)))
+            if not pending:
+                return replies
+        raise TransientError("the cluster's nodes keep redirecting to each other")
+
+    def follow(self, redirect: ErrorReply) -> tuple[ReadOnlyServer, bool]:
+        """The server that a MOVED or an ASK names, and whether it needs ASKING."""
+        _, slot, address = str(redirect).split()
+        host, _, port = address.rpartition(":")
+        seed_node = self.topology.seed_node
+        known = (node.id for node in seed_node.nodes if host in (node.host, node.hostname) and node.port == int(port))
+        node_id = next(known, None)
+        found = self.topology.hosts_by_id[node_id] if node_id else self.fleet.locate(seed_node.host, host, int(port))
+        server = self.server(found)
+        if redirect.code == "MOVED":
+            self._owners[int(slot)] = server
+        return server, redirect.code == "ASK"
+
+    def await_replicas(self) -> None:
+        """Return once a failover can no longer undo what this session has written, or an earlier run."""
+        for shard, primary in zip(self.topology.shards, self.primaries, strict=True):
+            if primary not in self._replication:
+                self._replication[primary] = ReplicaConfirmation(primary, [self.server(h) for h in shard.replicas])
+            self._replication[primary].wait()

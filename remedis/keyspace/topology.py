@@ -1,0 +1,139 @@
+"""Who holds a keyspace's data right now."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from remedis.core.errors import Failure, TransientError
+from remedis.inventory.fleet import Fleet
+from remedis.inventory.host import Host
+from remedis.keyspace.cluster import SLOTS, Node
+from remedis.keyspace.members import Member, identify, node_host, replica_addresses, service_hosts
+from remedis.server.session import Session
+
+_MAX_CHAIN = 8
+
+
+@dataclass
+class Shard:
+    """A primary and its replicas. In a cluster, `node` has its slots."""
+
+    primary: Host
+    replicas: list[Host]
+    node: Node | None = None
+
+
+@dataclass
+class Topology:
+    """A keyspace's shards, as one server saw them."""
+
+    shards: list[Shard]
+    seed_node: Member  # the server that this picture comes from
+    hosts_by_id: dict[str, Host] = field(default_factory=dict)
+
+    def shard_of(self, member: Host) -> Shard:
+        for shard in self.shards:
+            if member.name in (host.name for host in (shard.primary, *shard.replicas)):
+                return shard
+        raise Failure(f"{member.name} has left the cluster since the run began; run again")
+
+
+class TopologyResolver:
+    """Finds a keyspace again after a fault, through any server that it has seen in it."""
+
+    def __init__(self, members: Sequence[Member], fleet: Fleet, session: Session, served_only: bool = False) -> None:
+        """With `served_only`, a cluster may have slots that no live node serves, and failed nodes are no shards."""
+        self._served_only = served_only
+        self._fleet = fleet
+        self._session = session
+        self._members = members
+        self._known = {member.host.name: member.host for member in members}
+        if members[0].nodes:
+            self._known |= {peer.name: self._known.get(peer.name, peer) for peer in members[0].peers(fleet)}
+        self._node_ids = {node.id for member in members for node in member.nodes}
+        self._listed = {n.id: m.host for m in members for n in m.nodes if "myself" in n.flags}
+        self._by_run_id = {member.run_id: member.host for member in members}
+        self._replication_ids = {member.replication_id for member in members}
+        self._primaries = {member.host.name for member in members if member.is_primary}
+
+    def resolve(self) -> Topology:
+        problem: Failure | None = None
+        doubtful: Topology | None = None
+        sentinels = [sentinel for member in self._members for sentinel in member.sentinels]
+        for start in sentinels or list(self._known.values()):
+            try:
+                topology = self._from(start)
+            except Failure as failure:
+                problem = problem or failure
+                continue
+            # A node that was importing a slot when its source died never hears who has taken that slot over.
+            if any(shard.node and shard.node.failing for shard in topology.shards):
+                doubtful = doubtful or topology
+                continue
+            hosts = [host for shard in topology.shards for host in (shard.primary, *shard.replicas)]
+            # Ask first, next time, the server that answered this time.
+            self._known = (
+                {topology.seed_node.host.name: topology.seed_node.host} | {h.name: h for h in hosts} | self._known
+            )
+            return topology
+        if doubtful:
+            return doubtful
+        assert problem
+        raise problem
+
+    def _from(self, start: Host) -> Topology:
+        if start.sentinel_service:
+            member = self._identify(service_hosts(start, self._session, self._fleet)[0])
+            if not member.is_primary:
+                raise TransientError(f"Sentinel names {member.host.name} as the primary, but it is a replica")
+        else:
+            member = self._identify(start)
+            if self._node_ids:
+                return self._cluster(member)
+            member = self._primary_above(member)
+        addresses = replica_addresses(member.replication, online_only=True)
+        replicas = [self._fleet.locate(member.host, address, port) for address, port in addresses]
+        return Topology([Shard(member.host, replicas)], member)
+
+    def _primary_above(self, member: Member) -> Member:
+        for _ in range(_MAX_CHAIN):
+            if member.is_primary:
+                break
+            upstream = member.replication
+            member = self._identify(
+                self._fleet.locate(member.host, upstream["master_host"], int(upstream["master_port"]))
+            )
+        history = {member.replication_id, member.replication.get("master_replid2", "")}
+        # An address can mean another server from here than it does from the replica.
+        if not member.is_primary or not (history & self._replication_ids or member.host.name in self._primaries):
+            raise TransientError(
+                f"cannot confirm that {member.host.name} is the primary of this data; "
+                "list the primary itself, or wait until the replica has synchronised"
+            )
+        self._replication_ids.add(member.replication_id)
+        self._primaries = {member.host.name}
+        return member
+
+    def _cluster(self, member: Member) -> Topology:
+        nodes = member.nodes
+        if not self._node_ids & {node.id for node in nodes}:
+            raise TransientError(f"{member.host.name} has left the cluster")
+        hosts = {node.id: self._listed.get(node.id) or node_host(node, member.host, self._fleet) for node in nodes}
+        owners = sorted((node for node in nodes if node.is_primary and node.ranges), key=lambda node: node.ranges)
+        if self._served_only:
+            owners = [node for node in owners if not node.failing]
+        elif (served := sum(last - first + 1 for node in owners for first, last in node.ranges)) < SLOTS:
+            raise TransientError(f"the cluster serves only {served:,} of its {SLOTS:,} slots")
+        empty = [node for node in nodes if node.is_primary and not node.ranges and not node.failing]
+        shards = [
+            Shard(
+                hosts[node.id],
+                [hosts[n.id] for n in nodes if n.primary_id == node.id and not n.failing],
+                node,
+            )
+            for node in owners + empty
+        ]
+        return Topology(shards, member, hosts)
+
+    def _identify(self, host: Host) -> Member:
+        with self._session.connect_briefly(host.endpoint) as server:
+            return identify(self._by_run_id.get(server.about.get("run_id", ""), host), server)

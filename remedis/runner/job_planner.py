@@ -1,0 +1,180 @@
+"""Asks the selected hosts what they are, all at once, and sorts them into jobs as they answer."""
+
+from collections.abc import Iterator, Mapping
+from concurrent.futures import FIRST_COMPLETED, ThreadPoolExecutor, wait
+from dataclasses import dataclass, replace
+from typing import Any
+
+from remedis.core.errors import Failure, Unreachable, UsageError
+from remedis.core.results import Result, Status
+from remedis.framework.context import Scope
+from remedis.framework.operation import Operation
+from remedis.inventory.fleet import Fleet
+from remedis.inventory.host import Host
+from remedis.keyspace.members import Member, identify, replicas_in, service_hosts
+from remedis.keyspace.topology import TopologyResolver
+from remedis.runner.unexpected import describe_unexpected
+from remedis.server.network import Network
+from remedis.server.session import Session
+
+# This first look costs a server next to nothing, and a wide pool keeps dead hosts from queueing behind each other.
+_PARALLEL_CONNECTIONS = 64
+
+
+@dataclass(frozen=True)
+class JobSpec:
+    """A job to run."""
+
+    operation: Operation[Any]
+    host: Host
+    members: tuple[Member, ...]
+    after: tuple[str, ...] = ()  # hosts whose jobs must end first
+
+
+class JobPlanner:
+    """Yields a job for each server or keyspace, and a result for each host that needs none or is down."""
+
+    def __init__(self, assigned: Mapping[Host, Operation[Any]], fleet: Fleet, network: Network) -> None:
+        self._assigned = dict(assigned)
+        self.endless = any(operation.behaviour.endless for operation in assigned.values())
+        self._fleet = fleet
+        self._network = network
+        self.selected = {host.name: host for host in assigned}
+        # Hosts that were found through another come right after it.
+        self.positions: dict[str, tuple[int, ...]] = {name: (i,) for i, name in enumerate(self.selected)}
+        self._groups: dict[str, list[Member]] = {}
+        self._sentinels: dict[str, list[Host]] = {}  # by the primary that they name
+        self._served: dict[tuple[str, str], str] = {}
+        self._absent: set[str] = set()
+
+    def __iter__(self) -> Iterator[JobSpec | Result]:
+        with ThreadPoolExecutor(_PARALLEL_CONNECTIONS) as pool:
+            pending = {pool.submit(self._identify, host): host for host in self._assigned}
+            while pending:
+                for future in wait(pending, return_when=FIRST_COMPLETED).done:
+                    host = pending.pop(future)
+                    try:
+                        answer = future.result()
+                        new_hosts = list(self._new_hosts(host, answer))
+                    except Exception as error:
+                        self._absent.add(host.name)
+                        yield _failed(self._assigned[host], host, error)
+                        continue
+                    for peer in new_hosts:
+                        pending[pool.submit(self._identify, peer)] = peer
+                    if isinstance(answer, Member):
+                        yield from self._add_to_group(answer)
+                    else:
+                        self._sentinels.setdefault(answer[0].name, []).append(host)
+                        names = ", ".join(peer.name for peer in answer)
+                        message = f"a Sentinel; {host.sentinel_service} is on {names}"
+                        yield Result(self._assigned[host].task(), host.name, "skipped", message, same_as=answer[0].name)
+        while self._groups:
+            yield from self._jobs_of_group(next(iter(self._groups)))
+
+    def _identify(self, host: Host) -> Member | list[Host]:
+        session = Session(self._network)
+        try:
+            if not host.sentinel_service:
+                return identify(host, session.connect(host.endpoint))
+            found = service_hosts(host, session, self._fleet)
+            return found if self._assigned[host].behaviour.scope.is_per_server else found[:1]
+        finally:
+            session.close()
+
+    def _new_hosts(self, host: Host, answer: Member | list[Host]) -> Iterator[Host]:
+        operation = self._assigned[host]
+        if isinstance(answer, Member):
+            if operation.behaviour.scope is not Scope.SERVER_AND_PEERS:
+                return
+            answer = [peer for peer in answer.peers(self._fleet) if not peer.listed]
+        for peer in answer:
+            if peer.name not in self.selected:
+                self.selected[peer.name] = peer
+                self._assigned[peer] = operation
+                self.positions[peer.name] = (*self.positions[host.name], len(self.positions))
+                yield peer
+
+    def _add_to_group(self, member: Member) -> Iterator[JobSpec | Result]:
+        """Release a group as soon as it is whole, so that a dead host elsewhere does not delay it."""
+        by_server = self._assigned[member.host].behaviour.scope.is_per_server
+        identity = member.replication_id if by_server else member.keyspace_id
+        group = self._groups.setdefault(identity, [])
+        group.append(member)
+        if member.nodes and not by_server:
+            size = len(member.nodes)
+        else:
+            primary = next((other for other in group if other.is_primary), None)
+            size = 1 + len(replicas_in(primary.replication)) if primary else len(group) + 1
+            if primary and by_server:  # a replica may have replicas of its own
+                ports = {str(other.host.endpoint.port) for other in group}
+                linked = all(other.is_primary or other.replication["master_port"] in ports for other in group)
+                size = 1 + sum(len(replicas_in(other.replication)) for other in group) if linked else len(group) + 1
+        if len({other.run_id for other in group}) >= size:
+            yield from self._jobs_of_group(identity)
+
+    def _jobs_of_group(self, identity: str) -> Iterator[JobSpec | Result]:
+        group = sorted(self._groups.pop(identity), key=lambda member: self.positions[member.host.name])
+        if self._assigned[group[0].host].behaviour.scope.is_per_server:
+            replicas: list[str] = []
+            for member in sorted(group, key=_depth_rank):
+                if skipped := self._duplicate(member.run_id, member.host, "server"):
+                    yield skipped
+                    continue
+                yield JobSpec(
+                    self._assigned[member.host],
+                    member.host,
+                    (member,),
+                    tuple(replicas) if any(_depth_rank(member)) else (),
+                )
+                replicas.append(member.host.name)
+            return
+        group = [replace(member, sentinels=self._sentinels.setdefault(member.host.name, [])) for member in group]
+        earlier: tuple[str, ...] = ()
+        for member in sorted(group, key=lambda member: not member.is_primary):
+            operation = self._assigned[member.host]
+            members = (member, *(other for other in group if other is not member))
+            if operation.behaviour.scope is Scope.SHARD:
+                yield from self._shards(operation, members)
+                return
+            if skipped := self._duplicate(identity, member.host, "keyspace"):
+                yield skipped
+            else:
+                yield JobSpec(operation, member.host, members, earlier)
+                earlier = (member.host.name,)
+
+    def _shards(self, operation: Operation[Any], members: tuple[Member, ...]) -> Iterator[JobSpec | Result]:
+        first = members[0].host
+        session = Session(self._network)
+        try:
+            shards = TopologyResolver(members, self._fleet, session).resolve().shards
+        except Exception as error:
+            yield replace(_failed(operation, first, error), status="failed")
+            return
+        covered: dict[str, str] = {}
+        for shard in shards:
+            host = shard.primary
+            self.positions.setdefault(host.name, (*self.positions[first.name], len(self.positions)))
+            covered |= dict.fromkeys([replica.name for replica in shard.replicas], host.name)
+            if host.name not in self._absent and self._served.setdefault((host.name, ""), first.name) == first.name:
+                yield JobSpec(operation, host, members)
+        for name in dict.fromkeys(member.host.name for member in members):
+            if all(shard.primary.name != name for shard in shards):
+                other = covered.get(name, shards[0].primary.name)
+                yield Result(operation.task(), name, "skipped", f"same keyspace as {other}", same_as=other)
+
+    def _duplicate(self, identity: str, host: Host, what: str) -> Result | None:
+        operation = self._assigned[host]
+        if (first := self._served.setdefault((identity, repr(dict(operation))), host.name)) == host.name:
+            return None
+        return Result(operation.task(), host.name, "skipped", f"same {what} as {first}", same_as=first)
+
+
+def _failed(operation: Operation[Any], host: Host, error: Exception) -> Result:
+    status: Status = "unreachable" if isinstance(error, Unreachable) else "failed"
+    message = str(error) if isinstance(error, Failure | UsageError) else describe_unexpected(error)
+    return Result(operation.task(), host.name, status, message)
+
+
+def _depth_rank(member: Member) -> tuple[bool, bool]:
+    return member.is_primary, bool(replicas_in(member.replication))

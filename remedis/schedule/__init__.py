@@ -1,0 +1,1 @@
+"""Jobs for systemd, cron and Kubernetes, made from a playbook's schedules."""

@@ -1,0 +1,219 @@
+"""Turns a playbook's scheduled plays into jobs."""
+
+import getpass
+import os
+import re
+import sys
+from contextlib import closing
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import Annotated, Self
+
+from pydantic import Field, model_validator
+
+from remedis.core.cron import next_runs
+from remedis.core.errors import Failure, MissingEnvironment, UsageError
+from remedis.core.options import Folder, Metavar, Text, flag
+from remedis.core.results import Diff, Report, Result, Table
+from remedis.core.text import did_you_mean, is_secret
+from remedis.inventory.host import LOCALHOST, FileAccess
+from remedis.inventory.urls import host_from_url
+from remedis.playbook.model import Play
+from remedis.playbook.options import PlayOptions
+from remedis.playbook.player import Player
+from remedis.runner.observer import Observer
+from remedis.runner.settings import Settings
+from remedis.schedule.installer import Installer
+from remedis.schedule.jobs import Format, ScheduledJob, job_name
+from remedis.server.machine import Machine
+from remedis.server.network import Network
+from remedis.server.session import Session
+from remedis.state.folder import State
+
+_HOW_TO_START = {
+    "systemd": "copy its files to /etc/systemd/system and enable the timer",
+    "cron": "copy its file to /etc/cron.d",
+    "kubernetes": "give its file to kubectl apply",
+}
+_DEFAULT_RUNTIME = 3600.0
+_DURATIONS = {"budget", "max_lag", "max_runtime", "timeout", "recover_for"}
+
+
+class ScheduleOptions(PlayOptions):
+    """Turn each play that has a `schedule` into a job for systemd, cron or Kubernetes.
+
+    The job runs the play with --yes and with the shared flags given here. It cannot overlap itself, stops at
+    --max-runtime (default: 1h), and holds no secret: it reads those from /etc/remedis/env, or from a Secret.
+    Without --out or --install, the files are only shown.
+    """
+
+    format: Format = Field("systemd", description="The scheduler to write jobs for.")
+    out: Folder | None = Field(None, description="Write the files here. With --install: in place of the usual folder.")
+    install: bool = Field(False, description="Put the files in place, and start the timer.")
+    on: Annotated[Text, Metavar("HOST")] | None = Field(
+        None, description="With --install: on this inventory host's machine, which needs the same files and paths."
+    )
+    program: Annotated[Text, Metavar("PATH")] | None = Field(None, description="The job's remedis (default: this one).")
+    user: Text | None = Field(None, description="Who runs the job (default: you).")
+    image: Text = Field("remedis:latest", description="With --format kubernetes: the container image.")
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        if self.install and self.format == "kubernetes":
+            raise ValueError(
+                "remedis does not talk to Kubernetes; write the CronJob with --out, and `kubectl apply` it"
+            )
+        if self.on and not self.install:
+            raise ValueError("--on goes with --install")
+        for name, value in self.var.items():
+            if is_secret(name.lower()) or "://" in str(value):
+                raise ValueError(
+                    f"--var {name} may be a secret, and a job holds none; use lookup('env', ...) in the playbook"
+                )
+        return self
+
+
+class Scheduler:
+    """Makes a job of each scheduled play, and shows, writes or installs it."""
+
+    def __init__(self, options: ScheduleOptions, settings: Settings, observer: Observer) -> None:
+        self._options = options
+        self._settings = settings
+        self._observer = observer
+        self._player = Player(options, settings)
+        self._network = Network(settings.timeout)
+        self._report = Report(settings.check)
+
+    def run(self) -> Report:
+        jobs = self._jobs()
+        self._observer.task("schedule", self._settings.check)
+        try:
+            for job, files in jobs:
+                result = Result("schedule", self._options.on or LOCALHOST)
+                try:
+                    self._place(job, files, result)
+                except Failure as failure:
+                    result.status, result.message = "failed", f"{job.name}: {failure}"
+                self._report.results.append(result)
+                self._observer.result(result, False)
+        finally:
+            self._network.close()
+        return self._report
+
+    def _jobs(self) -> list[tuple[ScheduledJob, dict[str, str]]]:
+        options, player = self._options, self._player
+        self._validate_hosts()
+        if not (plays := [play for play in player.plays if play.schedule]):
+            raise UsageError(f'no play of {options.file} has a schedule, such as `schedule: "30 3 * * *"`')
+        try:
+            player.validate()
+        except MissingEnvironment as error:
+            self._report.warnings.append(f"the playbook is not fully checked, and the job will need this: {error}")
+            self._observer.warning(self._report.warnings[-1])
+        jobs = []
+        for play in plays:
+            if sum(job_name(other.name) == job_name(play.name) for other in player.plays) > 1:
+                raise UsageError(f"{play.source.place('name')}: a scheduled play needs a name of its own")
+            if not player.hosts(play):
+                raise UsageError(f"{play.source.place('hosts')}: {play.name} would run on no host; see --only")
+            try:
+                job = self._job(play)
+                jobs.append((job, job.files(options.format)))
+            except ValueError as error:
+                raise UsageError(f"{play.source.place('schedule')}: {error}") from None
+        return jobs
+
+    def _validate_hosts(self) -> None:
+        options, player = self._options, self._player
+        for url in self._settings.url:
+            self._require_no_password(url)
+        if options.on and options.on not in player.fleet.names:
+            raise UsageError(
+                f"--on: the inventory has no host {options.on}.{did_you_mean(options.on, player.fleet.names)}"
+            )
+        if options.on and not player.fleet.host(options.on).file_access:
+            raise UsageError(f"--on: {options.on} needs ansible_connection or ansible_user")
+
+    def _require_no_password(self, url: str) -> None:
+        host = host_from_url(url)
+        cure = (
+            "a job holds no secret: take the password out of --url, and put REDISCLI_AUTH in its environment. "
+            "Write a user name as redis://USER:@host"
+        )
+        if host.text("redis_password"):
+            raise UsageError(cure)
+        if host.username_is_guess:  # only a login shows that the word is a user name
+            try:
+                with closing(Session(self._network)) as session:
+                    session.connect(host.endpoint).connect()
+            except Failure:
+                raise UsageError(cure) from None
+
+    def _job(self, play: Play) -> ScheduledJob:
+        options, settings = self._options, self._settings
+        in_pod = options.format == "kubernetes"
+        given = {name: getattr(settings, name) for name in sorted(settings.model_fields_set - {"check", "yes"})}
+        given["max_runtime"] = settings.max_runtime or _DEFAULT_RUNTIME
+        if not settings.url:
+            inventory = settings.inventory or Path(os.environ.get("REMEDIS_INVENTORY") or "inventory")
+            given["inventory"] = "/config/inventory" if in_pod else inventory.absolute()
+        if in_pod or settings.state_dir or os.environ.get("REMEDIS_STATE_DIR"):
+            given["state_dir"] = "/state" if in_pod else State(settings.state_dir).folder
+        given |= {"only": play.name, "tags": options.tags, "skip_tags": options.skip_tags}
+        given["var"] = tuple(f"{name}={value}" for name, value in options.var.items())
+        command = [options.program] if options.program else ["remedis"] if in_pod else [sys.executable, "-m", "remedis"]
+        command += ["play", f"/config/{options.file.name}" if in_pod else str(options.file.absolute()), "--yes"]
+        for name, value in given.items():
+            for each in value if isinstance(value, tuple) else [value]:
+                command.append(
+                    f"{flag(name)}={each:.6f}".rstrip("0").rstrip(".") + "s"
+                    if name in _DURATIONS
+                    else f"{flag(name)}={each}"
+                )
+        remote = self._player.fleet.host(options.on).file_access if options.on else None
+        user = options.user or (remote and remote.ssh and remote.ssh.user) or getpass.getuser()
+        if not re.fullmatch(r"\w[\w.-]*", user):
+            raise UsageError(f"--user: {user!r} is not a user's name")
+        schedule = str(self._player.render(play, "schedule", play.schedule))
+        system_wide = bool(remote) or os.geteuid() == 0 or not options.install
+        seconds = round(given["max_runtime"])
+        return ScheduledJob(
+            job_name(play.name),
+            play.name,
+            schedule,
+            command,
+            str(Path.cwd()),
+            user,
+            seconds,
+            options.image,
+            system_wide,
+        )
+
+    def _place(self, job: ScheduledJob, files: dict[str, str], result: Result) -> None:
+        options, check = self._options, self._settings.check
+        now = datetime.now(UTC) if options.format == "kubernetes" else datetime.now().astimezone()
+        runs = [[f"{run:%a %Y-%m-%d %H:%M}"] for run in next_runs(job.schedule, now.replace(tzinfo=None))]
+        result.tables.append(Table("next_runs", {"next_run": "text"}, runs))
+        zone = "UTC" if options.format == "kubernetes" else "the machine's own time"
+        result.message = f"{job.name} runs at {job.schedule}, in {zone}"
+        if not (options.out or options.install):
+            result.diffs = [Diff(name, [f"--- {name}", *text.splitlines()]) for name, text in files.items()]
+            return
+        access = self._player.fleet.host(options.on).file_access if options.on else None
+        machine = Machine((access or FileAccess(None, None)).shell(self._network))
+        installer = Installer(machine, options.format, options.out, check)
+        if options.install:
+            inventory = [word.partition("=")[2] for word in job.command if word.startswith("--inventory=")]
+            installer.require([job.command[0], str(options.file.absolute()), job.folder, *inventory])
+        installer.write(job, files, result)
+        if options.install:
+            installer.start(job, result)
+        else:
+            result.message += f", once you {_HOW_TO_START[options.format]}"
+        result.status = "changed" if result.changes else "ok"
+        if options.install and not check and result.changes:
+            (state := State(self._settings.state_dir)).prepare()
+            for change in result.changes:
+                state.audit(
+                    "schedule", result.host, {"subject": change.subject, "before": change.before, "after": change.after}
+                )

@@ -1,0 +1,40 @@
+"""A connection on which only the server talks."""
+
+import socket
+import ssl
+
+from remedis.core.errors import TransientError
+from remedis.server.link import Link
+from remedis.server.protocol import Command, ErrorReply, pack
+from remedis.server.refusals import explain
+
+
+class Feed:
+    """What a server sends after one command such as MONITOR. Nothing more can be sent to it."""
+
+    def __init__(self, link: Link, command: Command) -> None:
+        self._link = link
+        wire = link.wire()
+        wire.send(pack([command]))
+        if isinstance(reply := wire.receive(1)[0], ErrorReply):
+            link.close()
+            raise explain(reply, link.endpoint)
+        self._socket: socket.socket = wire.socket
+        self._socket.setblocking(False)
+
+    def fileno(self) -> int:
+        return self._socket.fileno()
+
+    def read(self, most_bytes: int) -> bytes:
+        """What has arrived, which may be nothing."""
+        try:
+            if data := self._socket.recv(most_bytes):
+                return data
+        except (BlockingIOError, ssl.SSLWantReadError):
+            return b""
+        except OSError:
+            pass
+        raise TransientError(f"lost the connection to {self._link.endpoint.address}")
+
+    def close(self) -> None:
+        self._link.close()

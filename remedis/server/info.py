@@ -1,0 +1,41 @@
+"""What INFO and other descriptive replies say, as Python values."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+
+@dataclass(frozen=True)
+class Release:
+    """An engine and its version."""
+
+    engine: str
+    version: tuple[int, ...]
+
+    @classmethod
+    def of(cls, info: dict[str, str]) -> "Release":
+        engine = "valkey" if "valkey_version" in info else "redis"
+        number = info.get(f"{engine}_version", "0").partition("-")[0]
+        return cls(engine, tuple(int(part) for part in number.split(".") if part.isdigit()))
+
+    @property
+    def number(self) -> str:
+        return ".".join(map(str, self.version))
+
+    def __str__(self) -> str:
+        return f"{self.engine.title()} {self.number}"
+
+
+def parse_info(reply: bytes) -> dict[str, str]:
+    lines = reply.decode(errors="surrogateescape").split("\r\n")
+    return dict(line.split(":", 1) for line in lines if ":" in line and not line.startswith("#"))
+
+
+def parse_fields(value: str) -> dict[str, str]:
+    """An INFO value such as 'keys=3,expires=0'."""
+    return dict(item.split("=", 1) for item in value.split(",") if "=" in item)
+
+
+def as_dict(flat: Sequence[Any]) -> dict[str, Any]:
+    """A reply that alternates names and values."""
+    return {name.decode(): value for name, value in zip(flat[::2], flat[1::2], strict=True)}

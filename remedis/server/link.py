@@ -1,0 +1,218 @@
+"""One connection to one server: it logs in, times each batch by the server's clock, and fences a lost write."""
+
+import time
+from collections.abc import Callable, Collection
+from contextlib import suppress
+from typing import TYPE_CHECKING, Any
+
+from remedis.core.errors import Failure, TransientError
+from remedis.server.endpoint import Endpoint
+from remedis.server.info import parse_info
+from remedis.server.protocol import Command, ErrorReply, pack
+from remedis.server.refusals import explain
+
+if TYPE_CHECKING:
+    from remedis.server.session import Session
+    from remedis.server.wire import Wire
+
+REPLY_TIMEOUT = 10.0
+_TIME = pack([("TIME",)])
+_WAIT = b"*3\r\n$4\r\nWAIT\r\n"
+
+
+class _Lost(TransientError):
+    """The connection broke, so whether the server ran the batch is unknown."""
+
+
+class Link:
+    """Connects on first use. It repeats a lost read, and never a lost write.
+
+    A lost write can be held up in the network, and arrive late. So its connection is fenced, by CLIENT KILL,
+    before the session sends that server anything else.
+    """
+
+    def __init__(self, endpoint: Endpoint, session: "Session", db: int = 0, *, as_replica_reader: bool = False) -> None:
+        self.endpoint = endpoint
+        self.session = session
+        self.db = db
+        self.spent = 0.0  # seconds that the last pipeline held the server
+        self.writes = 0
+        self.connections = 0  # how often it has connected
+        self.connected_at = 0.0  # when `about` was read, in seconds since 1970
+        self.no_touch = False
+        self.offered: dict[str, bool] = {}  # what is known of the server's commands
+        self._as_replica_reader = as_replica_reader
+        self._client_id: int | None = None
+        self._wire: Wire | None = None
+        self._ahead: list[tuple[Any, float]] | None = None  # where the reply to a read sent ahead is to go
+        self._about: dict[str, str] = {}
+        self._clock_offset: float | None = None
+        self._round_trip = 0.0
+
+    @property
+    def about(self) -> dict[str, str]:
+        """INFO's server section, which does not change while the process lives."""
+        if not self._about:
+            self.wire()
+        return self._about
+
+    def now_ms(self) -> int:
+        """The time by the server's clock, which is the one that expires keys."""
+        self.wire()
+        return int((time.time() + (self._clock_offset or 0.0)) * 1000)
+
+    def wire(self) -> "Wire":
+        if self._wire is None:
+            wire = self.session.network.open(self.endpoint)
+            try:
+                self._greet(wire)
+            except Failure:
+                wire.close()
+                raise
+            wire.socket.settimeout(max(REPLY_TIMEOUT, self.session.network.timeout))
+            self._wire = wire
+            self.connections += 1
+        return self._wire
+
+    def close(self) -> None:
+        if self._wire:
+            self._wire.close()
+        self._wire = self._ahead = None
+
+    def exchange(self, packed: bytes, count: int, allow: Collection[str], *, reading: bool) -> list[Any]:
+        """Send packed commands, and return their replies. An error raises, unless its code is allowed."""
+        if not count:
+            self.spent = 0.0
+            return []
+        if reading and self._wire:
+            with suppress(_Lost):
+                self._fence()
+                return self._timed(packed, count, allow)
+        self._fence()
+        if reading:
+            return self._timed(packed, count, allow)
+        self.writes += 1
+        try:
+            return self._timed(packed, count, allow)
+        except _Lost:
+            self.session.to_fence.setdefault(self._process, []).append(self._client_id)
+            raise
+
+    def read_ahead(self, command: Command) -> Callable[[], Any]:
+        """Send a read now and take its reply later, so that the server works while we do."""
+        kept: list[tuple[Any, float]] = []
+        if self._wire and self._clock_offset is not None and self._ahead is None:
+            try:
+                self._wire.send(_TIME + pack([command]) + _TIME)
+                self._ahead = kept
+            except TransientError:
+                self.close()
+
+        def reply() -> Any:
+            if self._wire and self._ahead is kept:
+                try:
+                    self._catch_up(self._wire)
+                except Failure:
+                    self.close()
+            if not kept:  # it was not sent, or was lost or refused: the ordinary way deals with all of those
+                return self.exchange(pack([command]), 1, (), reading=True)[0]
+            answer, self.spent = kept[0]
+            return answer
+
+        return reply
+
+    def _catch_up(self, wire: "Wire") -> None:
+        if (kept := self._ahead) is not None:
+            self._ahead = None
+            start, answer, end = replies = wire.receive(3)
+            if ErrorReply not in map(type, replies):
+                kept.append((answer, spent := max(0.0, _seconds(end) - _seconds(start))))
+                self.session.charge(spent, to_batch=False)
+
+    @property
+    def _process(self) -> str:
+        """Client ids mean something only to the process that gave them."""
+        return self.about.get("run_id") or self.endpoint.address
+
+    def _fence(self) -> None:
+        self.wire()
+        lost = self.session.to_fence.get(self._process)
+        while lost:
+            killed = None
+            if lost[-1] is not None:
+                (killed,) = self._timed(pack([("CLIENT", "KILL", "ID", lost[-1])]), 1, ("ERR", "NOPERM"))
+            if not isinstance(killed, int):
+                self.session.unfenced.add(self.endpoint.address)
+            lost.pop()
+
+    def _timed(self, packed: bytes, count: int, allow: Collection[str]) -> list[Any]:
+        wire = self.wire()
+        clocked = self._clock_offset is not None
+        errors_before, started = wire.errors, time.perf_counter()
+        try:
+            wire.send(_TIME + packed + _TIME if clocked else packed)
+            self._catch_up(wire)
+            replies = wire.receive(count + 2 if clocked else count)
+        except Failure as failure:
+            self.close()
+            raise _Lost(str(failure)) from None
+        self.spent = max(0.0, time.perf_counter() - started - self._round_trip)
+        if clocked:
+            end, start = replies.pop(), replies.pop(0)
+            if isinstance(start, list) and isinstance(end, list):
+                self.spent = max(0.0, _seconds(end) - _seconds(start))
+        if not packed.startswith(_WAIT):  # WAIT blocks us, and nobody else
+            self.session.charge(self.spent)
+        if wire.errors != errors_before:
+            for reply in replies:
+                if isinstance(reply, ErrorReply) and reply.code not in allow:
+                    raise explain(reply, self.endpoint)
+        return replies
+
+    def _greet(self, wire: "Wire") -> None:
+        endpoint = self.endpoint
+        needed: list[Command] = [("INFO", "server")]
+        if self.db:
+            needed.append(("SELECT", self.db))
+        if self._as_replica_reader:
+            needed.append(("READONLY",))
+        # An old server or a narrow ACL may refuse any of these.
+        optional: list[Command] = [
+            ("CLIENT", "SETNAME", self.session.name),
+            ("CLIENT", "ID"),
+            ("CLIENT", "NO-TOUCH", "ON"),
+        ]
+        try:
+            wire.send(pack([*optional, *needed]))  # the name first, so that the slowlog shows the rest as ours
+            _, client_id, no_touch, *replies = wire.receive(len(optional) + len(needed))
+            refusal = next((reply for reply in replies if isinstance(reply, ErrorReply)), None)
+            if refusal is None:
+                self._time_the_link(wire)
+        except TransientError as lost:
+            raise wire.lost_at_once(lost) from None
+        if refusal is not None:
+            raise explain(refusal, endpoint)
+        about = parse_info(replies[0])
+        if self._about and about.get("run_id") != self._about.get("run_id"):
+            # Cursors and plans belong to the process that they were made with.
+            raise TransientError(f"{endpoint.address} has restarted")
+        self._about, self.connected_at = about, time.time()
+        self._client_id = client_id if isinstance(client_id, int) else None
+        self.no_touch = not isinstance(no_touch, ErrorReply)
+
+    def _time_the_link(self, wire: "Wire") -> None:
+        """Where TIME is forbidden, a batch costs its round trip less that of an empty one."""
+        trips = []
+        for _ in range(3):
+            started = time.perf_counter()
+            wire.send(_TIME)
+            (clock,) = wire.receive(1)
+            trips.append(time.perf_counter() - started)
+            if isinstance(clock, list):
+                self._clock_offset = _seconds(clock) + trips[-1] / 2 - time.time()
+                break
+        self._round_trip = min(trips)
+
+
+def _seconds(clock: list[bytes]) -> float:
+    return int(clock[0]) + int(clock[1]) / 1e6

@@ -1,0 +1,1 @@
+"""What remedis stores between runs. Nothing is kept on the servers."""

@@ -1,0 +1,148 @@
+"""The state folder: journals, cursors and the audit log. Nothing is kept on the servers."""
+
+import json
+import os
+import socket
+import sqlite3
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import closing, contextmanager
+from datetime import UTC, datetime
+from functools import cached_property
+from pathlib import Path
+
+from remedis.core.errors import Failure, UsageError
+
+AUDIT_VERSION = 1
+_LOCK_WAIT = 30  # seconds
+
+# One step from a format to the next: SQL, or a function. It runs in a transaction, which it must not commit.
+Migration = str | Callable[[sqlite3.Connection], None]
+
+
+class State:
+    """The state folder. With `check`, no database in it is created or migrated: an old one is read from a copy."""
+
+    def __init__(self, folder: Path | None, *, check: bool = False) -> None:
+        self._check = check
+        self._chosen = folder or os.environ.get("REMEDIS_STATE_DIR")
+
+    @cached_property
+    def folder(self) -> Path:
+        if self._chosen:
+            return Path(self._chosen).expanduser().absolute()
+        from platformdirs import user_state_path
+
+        return user_state_path("remedis")
+
+    def prepare(self) -> None:
+        """Refuse to start a run whose changes could not be recorded."""
+        try:
+            self.folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+            os.close(self._open_audit_log())
+        except OSError as error:
+            raise UsageError(
+                f"cannot write to the state folder {self.folder}: {error.strerror}. Choose another with --state-dir."
+            ) from None
+
+    def audit(self, task: str, host: str, entry: Mapping[str, object]) -> None:
+        when = datetime.now(UTC).isoformat(timespec="milliseconds")
+        line = {"version": AUDIT_VERSION, "when": when, "who": self._who, "task": task, "host": host, **entry}
+        try:
+            # One write to a file in append mode, so that lines from parallel runs do not mix.
+            with open(self._open_audit_log(), "ab") as log:  # noqa: PTH123
+                log.write(json.dumps(line).encode() + b"\n")
+        except OSError as error:
+            raise Failure(f"cannot write the audit log in {self.folder}: {error.strerror}") from None
+
+    @contextmanager
+    def database(
+        self, name: str, migrations: Sequence[Migration], *, create: bool = True
+    ) -> Iterator[sqlite3.Connection]:
+        """A SQLite file in its newest format: version N is what the first N migrations make.
+
+        Without `create`, a missing file reads as empty. A released migration is never changed; add another.
+        """
+        path = self.folder / f"{name}.sqlite"
+        try:
+            with closing(self._connect(path, len(migrations), create=create)) as database:
+                database.execute("PRAGMA synchronous=FULL")
+                _migrate(database, migrations)
+                if (found := _version(database)) > len(migrations):
+                    raise Failure(f"{path} was written by a newer remedis (format {found}); upgrade this one")
+                yield database
+        except sqlite3.Error as error:
+            raise Failure(f"cannot use {path}: {error}") from None
+
+    def _connect(self, path: Path, version: int, *, create: bool) -> sqlite3.Connection:
+        if create and not self._check:
+            path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+        elif not path.exists():
+            return _open(":memory:")
+        database = _open(path)
+        if not self._check or _version(database) >= version:
+            return database
+        with closing(database):
+            database.backup(copy := _open(""))  # a temporary file, which SQLite deletes
+        return copy
+
+    def _open_audit_log(self) -> int:
+        return os.open(self.folder / "audit.ndjson", os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o600)
+
+    @cached_property
+    def _who(self) -> str:
+        import getpass
+
+        try:
+            user = os.environ.get("SUDO_USER") or getpass.getuser()
+        except (KeyError, OSError):  # a container's user may have no name
+            user = str(os.getuid())
+        return f"{user}@{socket.gethostname()}"
+
+
+def _open(where: Path | str) -> sqlite3.Connection:
+    return sqlite3.connect(where, timeout=_LOCK_WAIT, check_same_thread=False)
+
+
+def _version(database: sqlite3.Connection) -> int:
+    return int(database.execute("PRAGMA user_version").fetchone()[0])
+
+
+def _migrate(database: sqlite3.Connection, migrations: Sequence[Migration]) -> None:
+    if not _version(database):
+        _switch_to_wal(database)
+    while _version(database) < len(migrations):
+        with database:
+            database.execute("BEGIN IMMEDIATE")
+            # Another run may have taken this step while we waited for the lock.
+            if (version := _version(database)) >= len(migrations):
+                return
+            migration = migrations[version]
+            if isinstance(migration, str):
+                _run_script(database, migration)
+            else:
+                migration(database)
+            database.execute(f"PRAGMA user_version={version + 1}")
+
+
+def _run_script(database: sqlite3.Connection, script: str) -> None:
+    """`executescript` would commit the transaction first."""
+    statement = ""
+    for piece in script.split(";"):
+        statement += piece + ";"
+        if sqlite3.complete_statement(statement):
+            database.execute(statement)
+            statement = ""
+
+
+def _switch_to_wal(database: sqlite3.Connection) -> None:
+    """This statement fails at once, whatever the timeout, while another connection is creating the file."""
+    deadline = time.monotonic() + _LOCK_WAIT
+    while True:
+        try:
+            database.execute("PRAGMA journal_mode=WAL")
+            return
+        except sqlite3.OperationalError as error:
+            if error.sqlite_errorcode != sqlite3.SQLITE_BUSY or time.monotonic() > deadline:
+                raise
+        time.sleep(0.01)

@@ -1,0 +1,134 @@
+"""Edits to the text of config files. Nothing here touches a file or a server."""
+
+import difflib
+import re
+from collections.abc import Callable, Collection, Sequence
+from functools import cache
+from itertools import zip_longest
+
+from remedis.core.assets import render
+from remedis.core.results import Diff
+from remedis.core.text import HIDDEN, is_secret
+from remedis.server.conf import Configuration, Directive, canonical, directives_in, join_words, lines_of
+from remedis.toolkit.config import guard
+from remedis.toolkit.config.goals import Goal
+
+_TEMPLATE = "redis-block.conf.j2"
+# Settings whose lines add up, and how many words make a line that Redis 6 accepts.
+_ADDITIVE = {"save": 2, "client-output-buffer-limit": 4}
+_SEVERAL_WORDS = {
+    "bind",
+    "latency-tracking-info-percentiles",
+    "oom-score-adj-values",
+    "shutdown-on-sigint",
+    "shutdown-on-sigterm",
+}
+
+
+class Draft:
+    """Changes to a configuration's files, line by line."""
+
+    def __init__(self, configuration: Configuration) -> None:
+        self._configuration = configuration
+        self._lines = {path: lines_of(text) for path, text in configuration.texts.items()}
+        self._added: list[str] = []
+
+    def set(self, goal: Goal, may_edit: Callable[[str], bool]) -> None:
+        """`may_edit` is asked about an included file; where it says no, a later line overrides that file."""
+        main, lines = self._configuration.main, self._configuration.all(goal.name)
+        if width := _ADDITIVE.get(goal.name):
+            words = goal.value.split()
+            groups = [words[start : start + width] for start in range(0, len(words), width)]
+            for line in lines:
+                superseded = goal.name == "save" or line.arguments[:1] in [group[:1] for group in groups]
+                if line.path == main and superseded and len(line.arguments) <= width:
+                    self._lines[main][line.index] = ""
+            if goal.name == "save":
+                self.add(["save", ""])  # which clears the points of earlier files, and the server's own
+            for group in groups:
+                self.add([goal.name, *group])
+            return
+        arguments = (goal.value.split() or [""]) if goal.name in _SEVERAL_WORDS else [goal.value]
+        # Other servers may share an included file. They can share the baseline too, but not one host's own value.
+        if lines and (lines[-1].path == main or (not goal.exact and may_edit(lines[-1].path))):
+            self.rewrite(lines[-1], arguments)
+        else:
+            self.add([goal.name, *arguments])
+
+    def rewrite(self, line: Directive, arguments: list[str]) -> None:
+        old = self._lines[line.path][line.index]
+        self._lines[line.path][line.index] = re.sub(
+            r"^(\s*\S+[ \t]*).*?(\r?\n?)$",
+            lambda parts: (parts[1] if parts[1][-1].isspace() else parts[1] + " ") + join_words(arguments) + parts[2],
+            old,
+            count=1,
+        )
+
+    def extend(self, line: Directive, words: list[str]) -> None:
+        old = self._lines[line.path][line.index]
+        self._lines[line.path][line.index] = " ".join([old.rstrip(), *words]) + old[len(old.rstrip("\r\n")) :]
+
+    def add(self, words: list[str]) -> None:
+        self._added.append(join_words(words))
+
+    def texts(self) -> dict[str, str]:
+        """The files that change, with their new text."""
+        texts = {path: "".join(lines) for path, lines in self._lines.items()}
+        if self._added:
+            text = texts[self._configuration.main]
+            block = render(_TEMPLATE, lines=self._added, with_heading=_heading() not in text)
+            if text and not text.endswith("\n"):
+                block = "\n" + block
+            texts[self._configuration.main] = text + (block.replace("\n", "\r\n") if "\r\n" in text else block)
+        return {path: text for path, text in texts.items() if text != self._configuration.texts[path]}
+
+
+def lines_for(name: str, directives: Sequence[Directive]) -> list[Directive]:
+    if user := guard.user_of(name):
+        return [line for line in directives if line.name == "user" and line.arguments[:1] == [user]]
+    return [line for line in directives if line.name == canonical(name)]
+
+
+def revert(text: str, backup: str, names: Collection[str]) -> str:
+    """`text`, with the lines of these settings as the backup has them."""
+    now, then = lines_of(text), lines_of(backup)
+    ours_now, ours_then = (
+        {line.index for name in names for line in lines_for(name, directives)}
+        for directives in (list(directives_in(text, "")), list(directives_in(backup, "")))
+    )
+    # Each line returns to its old place, since what it means depends on the includes around it.
+    matcher = difflib.SequenceMatcher(None, [line.strip() for line in then], [line.strip() for line in now])
+    lines = []
+    for _, old_start, old_end, start, end in matcher.get_opcodes():
+        old, new = range(old_start, old_end), range(start, end)
+        for old_index, index in zip_longest(old, new):
+            lines += [then[old_index]] if old_index in ours_then else []
+            lines += [now[index]] if index is not None and index not in ours_now else []
+    reverted = "".join([line.removesuffix("\n") + "\n" for line in lines[:-1]] + lines[-1:])
+    heading = _heading()
+    return re.sub(rf"\r?\n{re.escape(heading)}\r?\n\Z", "", reverted) if heading not in backup else reverted
+
+
+def diff(path: str, old: str, new: str) -> Diff:
+    """Without lines of context, which could hold secrets of their own."""
+    before, after = ([line.rstrip("\r\n") for line in lines_of(text)] for text in (old, new))
+    lines = difflib.unified_diff(before, after, path, path, n=0, lineterm="")
+    return Diff(path, [_hide_secrets(line) for line in lines])
+
+
+def _hide_secrets(line: str) -> str:
+    name = (line[1:].split() or [""])[0].lower().strip("\"'")
+    if line.startswith(("---", "+++", "@@")):
+        return line
+    if name == "user":
+        return re.sub(r"""(?<=\s)("[<>#!](\\.|[^"\\])*"|'[<>#!][^']*'|[<>#!]\S+)""", HIDDEN, line)
+    if name == "loadmodule" and len(words := line[1:].split()) > 2:
+        return f"{line[0]}{name} {words[1]} {HIDDEN}"  # a module's arguments can hold passwords
+    if name.startswith("#"):
+        return f"{line[0]}# {HIDDEN}" if is_secret(line.lower()) else line
+    return f"{line[0]}{name} {HIDDEN}" if is_secret(name) or name == "rename-command" else line
+
+
+@cache
+def _heading() -> str:
+    return render(_TEMPLATE, lines=[], with_heading=True).strip()

@@ -1,0 +1,197 @@
+"""A server's configuration on disk: what a restart would give, and the edit that makes it right."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import PurePosixPath
+
+from remedis.core.errors import FileAccessError, UnusableConfig
+from remedis.framework.context import PlanContext
+from remedis.server.conf import Configuration, directives_in, options_as_text
+from remedis.server.machine import Machine
+from remedis.toolkit.config import guard
+from remedis.toolkit.config.edits import Draft, lines_for
+from remedis.toolkit.config.goals import Goal, departs_from_baseline, right_by_default
+from remedis.toolkit.config.risks import live_only, module_not_loaded, password_hash, startup_faults
+
+_COMMAND_LINE = "the command line"
+
+
+@dataclass
+class Edit:
+    """The text of some files before and after, by path."""
+
+    old: dict[str, str] = field(default_factory=dict)
+    new: dict[str, str] = field(default_factory=dict)
+    goals: list[Goal] = field(default_factory=list)  # those that it brings about
+    obstacles: dict[str, str] = field(default_factory=dict)  # by setting: why it cannot last, and the cure
+
+
+class ConfigFiles:
+    """One server's config files, its ACL file and its command line."""
+
+    def __init__(self, context: PlanContext) -> None:
+        self.machine = context.machine
+        self._server = context.server
+        self.main = self._server.about.get("config_file", "")
+
+    def read(self, path: str) -> str:
+        return self.machine.read(path).decode(errors="surrogateescape")
+
+    @staticmethod
+    def write(machine: Machine, path: str, text: str, like: str = "", *, expected: str | None) -> None:
+        """Raises FileChanged unless the file still holds the `expected` text."""
+        old = None if expected is None else expected.encode(errors="surrogateescape")
+        machine.replace(path, text.encode(errors="surrogateescape"), like, expected=old)
+
+    def load(self) -> Configuration:
+        """The files as they are now, the ACL file among them."""
+        self._check_machine()
+        configuration = Configuration.load(self.main, self.read, self.machine.expand, self._folder)
+        if acl_file := self._acl_file(configuration):
+            path = str(PurePosixPath(self._folder) / acl_file)
+            configuration.texts[path] = self.read(path)
+            # An ACL file has no quoting, so a quote in it is an ordinary character.
+            configuration.directives += directives_in(
+                configuration.texts[path].replace('"', "_").replace("'", "_"), path
+            )
+        return configuration
+
+    @cached_property
+    def arguments(self) -> list[str] | None:
+        pid = self._server.about.get("process_id", "0")
+        return self.machine.process(pid).arguments() if self._runs_here else None
+
+    @cached_property
+    def command_line(self) -> Configuration:
+        """Its options and what they include, which the server reads after the file."""
+        text = options_as_text(self.arguments or [])
+        return Configuration.load(
+            _COMMAND_LINE,
+            lambda path: text if path == _COMMAND_LINE else self.read(path),
+            self.machine.expand,
+            self._folder,
+        )
+
+    def saved(self, configuration: Configuration, name: str) -> str | None:
+        if not (user := guard.user_of(name)):
+            return configuration.value(name)
+        if lines := lines_for(name, configuration.directives):
+            return guard.allowed(lines[-1].arguments[1:], self._server)
+        return guard.allowed(["+@all"], self._server) if user == "default" else None
+
+    def lasts(self, configuration: Configuration, goal: Goal) -> bool:
+        value = self.on_command_line(goal.name)
+        if value is None:
+            value = self.saved(configuration, goal.name)
+        return right_by_default(goal, self._server.release) if value is None else goal.met_by(value)
+
+    def on_command_line(self, name: str) -> str | None:
+        return self.saved(self.command_line, name) if lines_for(name, self.command_line.directives) else None
+
+    def plan(self, goals: Sequence[Goal]) -> Edit:
+        try:
+            configuration = self.load() if self.main else Configuration("")
+            _ = self.command_line
+        except FileAccessError as error:
+            return Edit(obstacles=dict.fromkeys((goal.name for goal in goals), _cure(error)))
+        edit, draft = Edit(configuration.texts), Draft(configuration)
+        broken = next(startup_faults(configuration, self._server.release), None)
+        for goal in goals:
+            if broken:
+                edit.obstacles[goal.name] = f"the server would not start with its files as they are: {broken}"
+            elif self.lasts(configuration, goal) and not self._exposed(configuration, goal):
+                continue
+            elif obstacle := self._obstacle(configuration, goal) or self._draft(draft, configuration, goal):
+                edit.obstacles[goal.name] = obstacle
+            else:
+                edit.goals.append(goal)
+        try:
+            for path in (texts := draft.texts()):
+                self.machine.check_replaceable(path)
+            edit.new = texts
+        except FileAccessError as error:
+            edit.obstacles |= dict.fromkeys((goal.name for goal in edit.goals), _cure(error))
+            edit.goals = []
+        return edit
+
+    def _obstacle(self, configuration: Configuration, goal: Goal) -> str | None:
+        """Why no line in a file can make this value last."""
+        if reason := live_only(goal.name, self._server.release):
+            return reason
+        if self.on_command_line(goal.name) is not None:
+            return "the server's command line overrides the file; change it there, in its unit or container"
+        if not self.main:
+            return NO_FILE
+        if guard.user_of(goal.name):
+            return None
+        return module_not_loaded(goal.name, self._server, configuration, self.command_line)
+
+    def _exposed(self, configuration: Configuration, goal: Goal) -> bool:
+        """Whether hardening a neighbour that shares an included file would take this value away."""
+        lines = configuration.all(goal.name)
+        included = bool(lines) and lines[-1].path != self.main
+        return included and departs_from_baseline(goal) and self.on_command_line(goal.name) is None
+
+    def _may_edit(self, path: str) -> bool:
+        try:
+            self.machine.check_replaceable(path)
+        except FileAccessError:
+            return False
+        return True
+
+    def _acl_file(self, configuration: Configuration) -> str | None:
+        """The running server's counts too, since a command line that cannot be read may name it."""
+        named = self.on_command_line("aclfile") or configuration.value("aclfile")
+        return named or self._server.setting("aclfile")
+
+    def _draft(self, draft: Draft, configuration: Configuration, goal: Goal) -> str | None:
+        has_acl_file = bool(self._acl_file(configuration))
+        if goal.name == "requirepass" and (
+            has_acl_file or lines_for(guard.PREFIX + "default", configuration.directives)
+        ):
+            return "an ACL rule for the default user overrides requirepass at the start; change the password there"
+        if not (user := guard.user_of(goal.name)):
+            draft.set(goal, self._may_edit)
+            return None
+        rules = guard.rules_for(goal.value, self._server)
+        if lines := lines_for(goal.name, configuration.directives):
+            draft.extend(lines[-1], rules)
+            return None
+        if user != "default" or has_acl_file:
+            return f"no file defines the user {user}; save it first, with ACL SAVE or a `user` line"
+        # A `user default` line replaces the stock user, so it must say all that the files implied.
+        password = self.on_command_line("requirepass") or configuration.value("requirepass")
+        login = "#" + password_hash(password) if password else "nopass"
+        if {rule for rule in guard.live_rules(self._server)[user] if rule[0] == "#" or rule == "nopass"} != {login}:
+            return "the default user's password is not the one in the files; add a `user default` line with it first"
+        channels = ["&*"] if self._server.release.version >= (6, 2) else []
+        draft.add(["user", "default", "on", login, "~*", *channels, "+@all", *rules])
+        return None
+
+    @cached_property
+    def _folder(self) -> str:
+        return self._server.setting("dir") or str(PurePosixPath(self.main).parent)
+
+    @cached_property
+    def _runs_here(self) -> bool:
+        title = self.machine.process(self._server.about.get("process_id", "0")).title()
+        program = PurePosixPath(self._server.about.get("executable") or "redis").name
+        return any(name in title for name in (program, "redis", "valkey"))
+
+    def _check_machine(self) -> None:
+        if not self._runs_here:
+            pid = self._server.about.get("process_id", "0")
+            raise UnusableConfig(
+                f"{self.machine.name} has no server with process id {pid}, so its {self.main} may be another's. "
+                "For a server in a container, set ansible_connection=none"
+            )
+
+
+NO_FILE = "the server was started without a config file; give it one, or put the settings on its command line"
+
+
+def _cure(error: FileAccessError) -> str:
+    if isinstance(error, UnusableConfig):
+        return str(error)
+    return f"{error}; set ansible_become, or change the file at its source (a ConfigMap, an image)"

@@ -1,0 +1,132 @@
+"""The baseline, and when two spellings of a value mean the same."""
+
+import re
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from dataclasses import dataclass, replace
+
+from remedis.core.options import as_pairs, as_written
+from remedis.core.text import HIDDEN, is_secret
+from remedis.core.units import parse_size
+from remedis.inventory.host import Host
+from remedis.server.conf import canonical
+from remedis.server.info import Release
+
+
+@dataclass(frozen=True)
+class Goal:
+    """A setting, and the value that it should have."""
+
+    name: str
+    value: str
+    # For a baseline setting: which numbers are at least as strict.
+    stricter: Callable[[int], bool] | None = None
+    exact: bool = False  # the user asked for it
+
+    def met_by(self, value: str | None) -> bool:
+        if value is None:
+            return False
+        if self.stricter and re.fullmatch(r"-?\d+", value):
+            return self.stricter(int(value))
+        return same(self.name, self.value, value)
+
+    def as_the_server_spells_it(self, live: str) -> "Goal":
+        """A value that is live already is never sent, so only the server's own spelling is known to start."""
+        whole = self.name != "client-output-buffer-limit"  # the other classes may hold temporary values
+        return replace(self, value=live) if self.exact and whole and self.met_by(live) else self
+
+
+LAZY_FREEING = (
+    "lazyfree-lazy-eviction",
+    "lazyfree-lazy-expire",
+    "lazyfree-lazy-server-del",
+    "lazyfree-lazy-user-del",
+    "lazyfree-lazy-user-flush",
+    "replica-lazy-flush",
+)
+BASELINE = (
+    *(Goal(name, "yes") for name in LAZY_FREEING),
+    Goal("slowlog-log-slower-than", "5000", lambda microseconds: 0 <= microseconds <= 5000),
+    Goal("slowlog-max-len", "1024", lambda entries: entries >= 1024),
+    Goal("latency-monitor-threshold", "25", lambda milliseconds: 0 < milliseconds <= 25),
+)
+
+_EVERY_EVENT = set("g$lshzxet")
+_FLAG_SETS = ("shutdown-on-sigint", "shutdown-on-sigterm")
+_FREE_TEXT = re.compile(r"pass|auth$|user$|file|dir$|name$|template$|-ip$|cipher|ident$")
+
+
+def right_by_default(goal: Goal, release: Release) -> bool:
+    """Whether the goal needs no line in the file."""
+    lazy_by_default = release.engine == "valkey" and release.version >= (8,)
+    return lazy_by_default and goal.name in LAZY_FREEING and goal.met_by("yes")
+
+
+def departs_from_baseline(goal: Goal) -> bool:
+    return any(base.name == canonical(goal.name) and not base.met_by(goal.value) for base in BASELINE)
+
+
+def shown(name: str, value: str | None) -> str | None:
+    return HIDDEN if value and is_secret(name) else value
+
+
+def same(name: str, wanted: str, actual: str) -> bool:
+    name = canonical(name)
+    if wanted == actual:
+        return True
+    if name == "notify-keyspace-events":
+        return _events(wanted) == _events(actual)
+    if name == "client-output-buffer-limit":  # setting one class leaves the others as they are
+        return _buffer_limits(wanted).items() <= _buffer_limits(actual).items()
+    if name in _FLAG_SETS:
+        return set(wanted.lower().split()) == set(actual.lower().split())
+    if name == "oom-score-adj":
+        return wanted.lower().replace("relative", "yes") == actual.lower().replace("relative", "yes")
+    return not _FREE_TEXT.search(name) and _words(wanted) == _words(actual)
+
+
+def _words(value: str) -> list[object]:
+    return [_number(word) for word in value.lower().split()]
+
+
+def _number(word: str) -> object:
+    with suppress(ValueError):
+        return float(word) if "." in word else parse_size(word)
+    return word
+
+
+def _events(flags: str) -> set[str]:
+    """A stands for a list that grows with each release, and a server writes it when the list is whole."""
+    present = set(flags)
+    if "A" in present or present >= _EVERY_EVENT | {"d"}:
+        return present - _EVERY_EVENT - {"d"} | {"A"}
+    return present
+
+
+def _buffer_limits(value: str) -> dict[object, list[object]]:
+    words = _words(value.lower().replace("slave", "replica"))
+    return {words[index]: words[index + 1 : index + 4] for index in range(0, len(words), 4)}
+
+
+def read_settings(given: object) -> dict[str, str]:
+    settings = {}
+    for name, value in as_pairs(given).items():
+        if not re.fullmatch(r"[A-Za-z][\w.-]*", name):
+            raise ValueError("a setting's name holds only letters, digits and dashes")
+        if canonical(name) == "replicaof":
+            raise ValueError(f"{name} is a role, not a setting; change it with REPLICAOF or a failover")
+        if value is None:
+            raise ValueError(f'{name} has no value; write "" for an empty one')
+        words = value if isinstance(value, list) else [value]
+        # YAML reads yes and no as booleans.
+        text = " ".join(("yes" if word else "no") if isinstance(word, bool) else as_written(word) for word in words)
+        quoted = len(text) > 1 and text[0] == text[-1] == '"' and not is_secret(name)
+        settings[name.lower()] = text[1:-1] if quoted else text
+    return settings
+
+
+def goals_for(host: Host, asked: Mapping[str, str] | None = None) -> list[Goal]:
+    """The baseline, then the host's redis_config, then what is asked for. A later value wins."""
+    exact = {**(host.get("redis_config", read_settings) or {}), **(asked or {})}
+    goals = [*BASELINE, *(Goal(name, value, exact=True) for name, value in exact.items())]
+    return list({canonical(goal.name): goal for goal in goals}.values())

@@ -1,0 +1,62 @@
+"""Settings on the running server."""
+
+from collections.abc import Iterable, Sequence
+
+from remedis.core.errors import CommandError, Failure
+from remedis.core.results import Change
+from remedis.core.text import is_secret
+from remedis.core.units import format_size, parse_size
+from remedis.server.connection import ReadOnlyServer, Server
+from remedis.toolkit.config import guard
+from remedis.toolkit.headroom import Memory
+
+
+def read_live(server: ReadOnlyServer, names: Iterable[str]) -> dict[str, str]:
+    """The values of those settings that the server has."""
+    values = {}
+    settings = []
+    for name in names:
+        if not (user := guard.user_of(name)):
+            settings.append(name)
+        elif (rules := guard.live_rules(server).get(user)) is not None:
+            values[name] = guard.allowed(rules, server)
+    # Before 7.0, CONFIG GET takes one name.
+    for name, reply in zip(settings, server.pipeline([("CONFIG", "GET", name) for name in settings]), strict=True):
+        if reply:
+            values[name] = (reply[1] or b"").decode(errors="surrogateescape")
+    return values
+
+
+def require_room(server: ReadOnlyServer, changes: Sequence[Change]) -> None:
+    """`3mb` for `3gb` would empty a fleet."""
+    new = {change.subject: str(change.after).lower() for change in changes}
+    if "maxmemory" not in new and new.get("maxmemory-policy", "noeviction") == "noeviction":
+        return
+    memory = Memory.of(server)
+    try:
+        limit = parse_size(new.get("maxmemory", str(memory.limit)))
+    except ValueError:
+        return  # the server will refuse it
+    if 0 < limit < memory.used:
+        evicts = new.get("maxmemory-policy", memory.policy) != "noeviction"
+        raise Failure(
+            f"{format_size(memory.used)} is in use, so with a maxmemory of {format_size(limit)} the server would "
+            f"{'evict keys' if evicts else 'refuse writes'} at once; nothing was changed. If that is what you want, "
+            "add --allow-eviction."
+        )
+
+
+def set_live(server: Server, name: str, value: str) -> str | None:
+    """Returns the server's objection, if it has one to this value."""
+    try:
+        if user := guard.user_of(name):
+            server.call("ACL", "SETUSER", user, *guard.rules_for(value, server))
+        else:
+            server.call("CONFIG", "SET", name, value.encode(errors="surrogateescape"))
+    except CommandError as refusal:
+        if refusal.forbidden:
+            raise
+        if is_secret(name):
+            return "the server refuses this value"
+        return f"the server refuses {value!r}: {refusal.reply.removeprefix('ERR ').rpartition(' - ')[2]}"
+    return None

@@ -1,0 +1,72 @@
+"""Room for new data. A server that evicts makes room by dropping keys that nobody asked to remove."""
+
+from dataclasses import dataclass
+
+from remedis.core.errors import Failure
+from remedis.core.units import format_size
+from remedis.keyspace.keyspace import ReadOnlyKeyspace
+from remedis.server.connection import ReadOnlyServer
+
+_RESERVE = 0.05  # of maxmemory, for the application's own growth and for buffers
+_LEAST_RESERVE = 2**20  # a few connections with a batch each
+
+
+@dataclass(frozen=True)
+class Memory:
+    """A server's memory in use, its maxmemory and its eviction policy."""
+
+    used: int
+    limit: int  # 0 where there is none
+    policy: str
+
+    @classmethod
+    def of(cls, server: ReadOnlyServer) -> "Memory":
+        info = server.info("memory")
+        used = int(info.get("used_memory", 0)) - int(info.get("mem_not_counted_for_evict", 0))
+        return cls(used, int(info.get("maxmemory", 0)), info.get("maxmemory_policy", "noeviction"))
+
+    @property
+    def free(self) -> int:
+        return max(0, self.limit - self.used)
+
+    @property
+    def evicts(self) -> bool:
+        """Whether going over the limit costs keys."""
+        return bool(self.limit) and self.policy != "noeviction"
+
+    @property
+    def reserve(self) -> int:
+        return max(_LEAST_RESERVE, int(self.limit * _RESERVE))
+
+    @property
+    def room(self) -> int | None:
+        return max(0, self.free - self.reserve) if self.limit else None
+
+    def require(self, needed: int, address: str) -> None:
+        if self.room is not None and needed > self.room:
+            harm = "refuse writes" if self.policy == "noeviction" else f"evict keys ({self.policy})"
+            raise Failure(
+                f"{address} has {format_size(self.room)} of room below its maxmemory, less a reserve of "
+                f"{format_size(self.reserve)}, and about {format_size(needed)} is needed: it would {harm}. "
+                "Raise maxmemory or free some memory, then run again."
+            )
+
+
+class Headroom:
+    """Checks before each batch, on the servers that have a limit."""
+
+    def __init__(self, keyspace: ReadOnlyKeyspace) -> None:
+        self._keyspace = keyspace
+        self._unlimited: set[ReadOnlyServer] = set()
+
+    @property
+    def matters(self) -> bool:
+        return not self._unlimited.issuperset(self._keyspace.primaries)
+
+    def require(self, needed: int) -> None:
+        for server in self._keyspace.primaries:
+            if server not in self._unlimited:
+                memory = Memory.of(server)
+                memory.require(needed, server.endpoint.address)
+                if not memory.limit:
+                    self._unlimited.add(server)

@@ -1,0 +1,39 @@
+"""What tasks with --notify share."""
+
+from collections.abc import Sequence
+
+from remedis.core.errors import UsageError
+from remedis.core.text import parse_name, quote
+
+HELP = "Post a summary to this Apprise URL: Slack, DingTalk, Feishu, WeCom, mail, a webhook. Repeatable."
+MAX_LINES = 10
+_MARKUP = b"<>&@`[]"
+
+
+def check_urls(urls: Sequence[str]) -> None:
+    if not urls:
+        return
+    import apprise
+
+    for number, url in enumerate(urls, 1):
+        if not apprise.Apprise().add(url):  # the URL is not repeated, since it holds a token
+            raise UsageError(
+                f"--notify number {number} is not a URL that Apprise knows. "
+                "A plain webhook is json://host/path, or jsons:// for HTTPS."
+            )
+
+
+def escape_markup_in_line(text: str) -> str:
+    return "".join(f"\\x{ord(char):02x}" if char in _MARKUP.decode() else char for char in text)
+
+
+def escape_markup(shown: str) -> str:
+    """A name that no chat takes for a mention or a link, and that --key still accepts."""
+    name = parse_name(shown)
+    return quote(name, also=_MARKUP) if set(name) & set(_MARKUP) else shown
+
+
+def abridged(lines: Sequence[str]) -> list[str]:
+    if len(lines) <= MAX_LINES:
+        return list(lines)
+    return [*lines[:MAX_LINES], f"... and {len(lines) - MAX_LINES:,} more"]

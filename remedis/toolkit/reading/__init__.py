@@ -1,0 +1,1 @@
+"""Reading users' values in batches that are bounded by bytes."""

@@ -1,0 +1,41 @@
+"""Which of an archive's sources are the keyspace at hand."""
+
+from collections.abc import Mapping
+
+from remedis.archive.format import ArchiveSource
+from remedis.framework.context import PlanContext
+from remedis.keyspace.identity import KeyspaceIdentity
+
+
+def member_names(context: PlanContext) -> set[str]:
+    listed = [host for member in context.members for host in (member.host, *member.sentinels)]
+    found = [host for shard in context.keyspace.topology.shards for host in (shard.primary, *shard.replicas)]
+    return {host.name for host in listed + found}
+
+
+def identified_sources(
+    sources: Mapping[str, ArchiveSource], identity: KeyspaceIdentity, context: PlanContext
+) -> list[str]:
+    """Those that the servers' own reports tie to this keyspace."""
+    return [name for name, source in sources.items() if identity.match(_recorded(name, source), context.keyspace)]
+
+
+def named_sources(sources: Mapping[str, ArchiveSource], identity: KeyspaceIdentity, context: PlanContext) -> list[str]:
+    """Those of the first release, which has only host names, read as today's inventory has them.
+
+    This says where the operator means the data to go. It proves nothing about what is there.
+    """
+    fleet, own_names, found = context.fleet, member_names(context), []
+    for name, source in sources.items():
+        if source.identity is None and own_names & {name, *source.names}:
+            primary = {fleet.host(name).endpoint.identity: ""} if name in fleet.names else {}
+            ours = [address.partition(" ")[0] for address in identity.addresses]
+            if name in own_names or identity.match(KeyspaceIdentity.from_version_1(ours, primary), context.keyspace):
+                found.append(name)
+    return found
+
+
+def _recorded(name: str, source: ArchiveSource) -> KeyspaceIdentity:
+    if source.identity is None:
+        return KeyspaceIdentity.from_version_1(source.names, {name: ""})
+    return KeyspaceIdentity.from_json(source.identity)

@@ -1,0 +1,1 @@
+"""Choosing the keys that a task works on."""

@@ -1,0 +1,1 @@
+"""How much memory keys take, found without a stall."""

@@ -1,0 +1,187 @@
+import json
+import os
+import re
+import shlex
+import shutil
+import subprocess
+from datetime import datetime
+
+import pytest
+from hypothesis import assume, given, settings
+from hypothesis import strategies as st
+from ruamel.yaml import YAML
+
+from remedis.core.cron import next_runs, on_calendar, portable
+from tests.support.cli import remedis
+from tests.support.sshd import home, sshd  # noqa: F401
+
+pytestmark = [pytest.mark.any_server]
+
+needs_systemd = pytest.mark.skipif(
+    not shutil.which("systemd-analyze"), reason="no systemd-analyze; ./run test installs it"
+)
+AWKWARD = '100% "it\'s" $HOME `id` \\n;'
+BOOK = """
+- name: Nightly trim
+  hosts: all
+  schedule: "30 3 * * *"
+  vars: {key: log}
+  tasks:
+    - trim: {key: "{{ key }}", keep_first: 2}
+- name: Only by hand
+  hosts: all
+  tasks:
+    - delete: {match: "*"}
+"""
+START = datetime(2031, 1, 30, 12, 0, 30)
+
+
+@pytest.fixture
+def book(tmp_path, monkeypatch):
+    (folder := tmp_path / "ops at 100%").mkdir()
+    monkeypatch.chdir(folder)
+    (folder / "book.yml").write_text(BOOK)
+    return folder / "book.yml"
+
+
+@pytest.fixture
+def out(tmp_path):
+    return tmp_path / "out"
+
+
+@pytest.fixture
+def schedule(sandbox, server, book, out):
+    inventory = sandbox.inventory(cache=[server])
+    return lambda *flags: remedis("schedule", book, "-i", inventory, "--out", out, "--json", *flags)
+
+
+def cron_command(path):
+    """What cron hands to the shell: the line after its five times and its user, up to the first bare %."""
+    command = path.read_text().splitlines()[-1].split(None, 6)[6]
+    return re.split(r"(?<!\\)%", command)[0].replace("\\%", "%")
+
+
+def unit_command(path):
+    """ExecStart as systemd splits it."""
+    line = re.search(r"^ExecStart=(.*)", path.read_text(), re.MULTILINE)[1]
+    words = [json.loads(word) if word[0] == '"' else word for word in re.findall(r'"(?:[^"\\]|\\.)*"|\S+', line)]
+    assert not re.search("[%$]", line.replace("%%", "").replace("$$", ""))
+    return [word.replace("%%", "%").replace("$$", "$") for word in words]
+
+
+@pytest.mark.parametrize("format", ["cron", "systemd"])
+def test_the_job_runs_its_play_alone_without_a_terminal_and_holds_no_secret(
+    schedule, server, db, out, tmp_path, format
+):
+    db.rpush(AWKWARD, *range(5))
+    outcome = schedule("--format", format, "--var", f"key={AWKWARD}", "--duty", 20)
+    assert [run["next_run"][-5:] for run in outcome.result["tables"]["next_runs"]] == ["03:30"] * 3
+    assert not any(server.password in path.read_text() for path in out.iterdir())
+    if format == "cron":
+        command = ["sh", "-c", cron_command(out / "remedis-nightly-trim")]
+    else:
+        command = unit_command(out / "remedis-nightly-trim.service")
+    assert "--max-runtime=3600s" in shlex.join(command)
+    subprocess.run(command, env={"PATH": os.defpath, "HOME": tmp_path}, stdin=subprocess.DEVNULL, check=True)
+    assert db.lrange(AWKWARD, 0, -1) == [b"0", b"1"]
+
+
+def test_a_cron_job_does_not_start_beside_itself(schedule, db, out, tmp_path):
+    db.rpush("log", *range(5))
+    schedule("--format", "cron")
+    second = ["sh", "-c", cron_command(out / "remedis-nightly-trim")]
+    done = subprocess.run(["flock", tmp_path / ".remedis-nightly-trim.lock", *second], env={"HOME": tmp_path})
+    assert (done.returncode, db.llen("log")) == (1, 5)
+
+
+@needs_systemd
+def test_systemd_finds_no_fault_in_the_units(schedule, out):
+    schedule("--var", f"key={AWKWARD}")
+    done = subprocess.run(["systemd-analyze", "verify", *out.iterdir()], capture_output=True, text=True)
+    assert (done.returncode, "remedis" in done.stdout + done.stderr) == (0, False), done.stderr
+
+
+def test_the_cronjob_cannot_overlap_has_a_cap_and_takes_its_arguments_as_text(schedule, out):
+    schedule("--format", "kubernetes", "--max-runtime", "10m", "--var", "key=$(HOME): 'x' #")
+    spec = YAML(typ="safe").load(out / "remedis-nightly-trim.yaml")["spec"]
+    job = spec["jobTemplate"]["spec"]
+    assert (spec["schedule"], spec["concurrencyPolicy"], job["activeDeadlineSeconds"]) == ("30 3 * * *", "Forbid", 900)
+    arguments = job["template"]["spec"]["containers"][0]["args"]
+    assert arguments[:3] == ["play", "/config/book.yml", "--yes"]
+    assert "--var=key=$$(HOME): 'x' #" in arguments
+
+
+@pytest.mark.parametrize("remote", [False, True], ids=["here", "over ssh"])
+def test_install_changes_only_what_differs(request, server, book, out, tmp_path, remote):
+    variables = {"ansible_host": "127.0.0.1", "redis_port": server.port, "redis_password": server.password}
+    variables |= request.getfixturevalue("sshd").variables if remote else {}
+    (inventory := tmp_path / "hosts.yml").write_text(json.dumps({"all": {"hosts": {"ops": variables}}}))
+    words = ["schedule", book, "-i", inventory, "--install", "--out", out, "--json", *["--on", "ops"] * remote]
+    assert (remedis(*words, "--check").result["status"], out.exists()) == ("changed", False)
+    assert [remedis(*words).result["status"] for _ in range(2)] == ["changed", "ok"]
+    book.write_text(BOOK.replace("30 3", "45 4"))
+    outcome = remedis(*words)
+    assert [change["subject"] for change in outcome.result["changes"]] == [str(out / "remedis-nightly-trim.timer")]
+    assert "not-started" in outcome.findings
+    assert "lacks /nowhere/remedis" in remedis(*words, "--program", "/nowhere/remedis").result["message"]
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "flags", "said"),
+    [
+        ("30 3 * * *", "61 3 * * *", [], "book.yml:4"),
+        ("30 3 * * *", "0 30 3 * * *", [], "five plain fields"),
+        ('  schedule: "30 3 * * *"\n', "", [], "has a schedule"),
+        ("keep_first", "keep_frist", [], "Did you mean keep_first?"),
+        ("Only by hand", "nightly  TRIM", [], "a name of its own"),
+        ("", "", ["--var", "password=hunter2"], "may be a secret"),
+        ("", "", ["--var", "key=a\nExecStartPre=/bin/false"], "line break"),
+        ("", "", ["--user", "root\nUser=x"], "--user"),
+    ],
+)
+def test_a_job_that_would_go_wrong_is_refused(schedule, book, out, old, new, flags, said):
+    book.write_text(BOOK.replace(old, new))
+    outcome = schedule(*flags)
+    assert (outcome.code, said in outcome.text, out.exists()) == (2, True, False), outcome.text
+
+
+def test_a_password_in_a_url_never_reaches_a_job(server, book):
+    outcome = remedis("schedule", book, "--url", server.url)
+    assert (outcome.code, server.password in outcome.text) == (2, False)
+
+
+def cron_field(low, high, *names):
+    number = st.integers(low, high)
+    span = st.tuples(number, number).map(lambda ends: "{}-{}".format(*sorted(ends)))
+    stepped = st.builds("{}/{}".format, st.just("*") | span, st.integers(2, 7))
+    part = st.one_of(number.map(str), span, *map(st.just, names))
+    return st.just("*") | stepped | st.lists(part, min_size=1, max_size=3).map(",".join)
+
+
+expressions = st.tuples(
+    cron_field(0, 59),
+    cron_field(0, 23),
+    cron_field(1, 28),
+    cron_field(1, 12, "feb", "OCT"),
+    cron_field(0, 7, "mon", "Sun"),
+).map(" ".join)
+
+
+@needs_systemd
+@settings(max_examples=60)
+@given(expressions | st.sampled_from(["@daily", "@weekly", "0 0 31 * *", "0 0 29 2 *"]))
+def test_the_timer_fires_when_the_cron_expression_does(expression):
+    command = ["systemd-analyze", "calendar", "--iterations=8", f"--base-time={START}", *on_calendar(expression)]
+    said = subprocess.run(command, env={**os.environ, "TZ": "UTC"}, capture_output=True, text=True, check=True).stdout
+    fires = sorted(set(re.findall(r"(?:Next elapse|Iter\w*\.? #\d+): \w+ (.{19})", said)))
+    assert fires[:8] == [str(run) for run in next_runs(expression, START, 8)]
+
+
+@given(expressions, st.booleans())
+def test_the_portable_form_means_the_same(expression, for_kubernetes):
+    try:
+        plain = portable(expression, for_kubernetes=for_kubernetes)
+    except ValueError:
+        assume(False)
+    assert re.fullmatch(r"[\d*/, ]+", plain)
+    assert next_runs(plain, START, 30) == next_runs(expression, START, 30)
