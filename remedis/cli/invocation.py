@@ -24,6 +24,7 @@ from remedis.cli.program import no_such_task, warn_of_broken_plug_ins
 from remedis.framework import registry
 
 _VALUES = "parsed_flags"  # the one argument through which Invoke passes on what we have read
+_VALUES_FLAG = "--parsed-flags"
 
 
 def collection(*own_tasks: Any) -> Collection:
@@ -49,7 +50,7 @@ class RemedisTask(Task[Any]):
         program = _running_program()
         if program and not program.args.complete.value:
             _read_command_line(program)
-            return [Argument(_VALUES.replace("_", "-"), attr_name=_VALUES, default="{}")]
+            return [Argument(_VALUES_FLAG[2:], attr_name=_VALUES, default="{}")]
         command = catalog.load(self.name)
         return [
             Argument(flag.name[2:], kind=str if flag.metavar else bool, help=flag.help, attr_name=flag.field)
@@ -97,8 +98,6 @@ def _read_command_line(program: Program) -> None:
         warn_of_broken_plug_ins()
     if _is_ours(root, str(asked_about)):
         catalog.load(root[asked_about].name).parse(["--help"])
-    if named and "--" in program.argv:
-        raise Exit("remedis: Invoke would drop what comes after --; take the -- out", 2)
     # Where our tasks are not in a sub-collection, a misspelt task is a mistake of ours to report.
     if (
         words
@@ -108,6 +107,8 @@ def _read_command_line(program: Program) -> None:
         sys.stderr.write(no_such_task(words[0], list(root.task_names)))
         raise Exit(code=2)
     program.core.unparsed = list(_rewritten(root, words))
+    if _VALUES_FLAG in program.core.unparsed and "--" in program.argv:
+        raise Exit("remedis: Invoke would drop what comes after --; take the -- out", 2)
 
 
 def _rewritten(root: Collection, words: list[str]) -> Iterator[str]:
@@ -116,7 +117,7 @@ def _rewritten(root: Collection, words: list[str]) -> Iterator[str]:
         yield name
         if _is_ours(root, name):
             given, words = catalog.load(root[name].name).parse_until(words, lambda word: _is_task(root, word))
-            yield from (f"--{_VALUES.replace('_', '-')}", json.dumps(given))
+            yield from (_VALUES_FLAG, json.dumps(given))
         elif _is_task(root, name):
             taken = _words_of_other_task(root[name], words, root)
             yield from words[:taken]

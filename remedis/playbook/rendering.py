@@ -138,6 +138,7 @@ def _render(value: Any, place: str, name: str, variables: Variables) -> Any:
 
         # The rest of the expression was not reached, but its names can be checked.
         if isinstance(value, str) and "default" not in value and "defined" not in value:
-            if unknown := min(referenced_names(value) - set(variables), default=None):
+            unknown = min(referenced_names(value) - set(variables), default=None)
+            if unknown:
                 raise UsageError(f"{place}: '{unknown}' is undefined.{did_you_mean(unknown, variables)}") from None
         raise
