@@ -53,7 +53,7 @@ class RemedisTask(Task[Any]):
             return [Argument(_VALUES_FLAG[2:], attr_name=_VALUES, default="{}")]
         command = catalog.load(self.name)
         return [
-            Argument(flag.name[2:], kind=str if flag.metavar else bool, help=flag.help, attr_name=flag.field)
+            Argument(flag.name[2:], kind=str if flag.metavar else bool, help=flag.help)
             for flag in (*command.own_flags, *command.shared_flags)
         ]
 

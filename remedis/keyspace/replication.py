@@ -26,7 +26,7 @@ class ReplicaConfirmation:
         self._connections: int | None = None
 
     def wait(self) -> None:
-        """Raises Disrupted if a replica does not confirm in time."""
+        """Raises TransientError if a replica does not confirm in time."""
         primary = self._primary
         if not self._replicas or self._writes == primary.link.writes:
             return

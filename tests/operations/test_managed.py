@@ -5,7 +5,7 @@ import json
 import pytest
 
 from remedis.sandbox.incidents import fill
-from remedis.server.connection import Server
+from remedis.server.connection import ReadOnlyServer
 from tests.support.cli import remedis
 from tests.support.servers import client
 
@@ -50,13 +50,13 @@ def test_slow_commands_have_their_keys_without_command(managed):
 
 @pytest.mark.parametrize("extra", [[], [b"Complexity info: N:1"]])
 def test_slowlog_entries_may_name_no_client(sandbox, monkeypatch, tmp_path, extra):
-    server, call = sandbox.server("slowlog-log-slower-than 0"), Server.call
+    server, call = sandbox.server("slowlog-log-slower-than 0"), ReadOnlyServer.call
 
     def as_redis_cloud(self, *command):
         reply = call(self, *command)
         return [entry[:4] + extra for entry in reply] if command[:2] == ("SLOWLOG", "GET") else reply
 
-    monkeypatch.setattr(Server, "call", as_redis_cloud)
+    monkeypatch.setattr(ReadOnlyServer, "call", as_redis_cloud)
     client(server).delete("old")
     outcome = remedis("slowlog", "--url", server.url, "--json", "--ndjson", tmp_path / "log")
     assert "DEL from an unknown client" in outcome.findings["slow-del"]["message"]
