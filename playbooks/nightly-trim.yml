@@ -8,12 +8,13 @@
     keep: 10000
     finished_campaigns: []
   tasks:
-    - name: Keep the top of each leaderboard
-      trim:
-        match: "rank:daily:*"
-        keep_highest: "{{ keep }}"
-      when: keep > 0
-      tags: [leaderboards]
+    - name: Keep the top of each leaderboard, and enforce the inventory's redis_retention
+      prune:
+        rules: "{{ redis_retention | default([], true) + (leaderboards if keep > 0 else []) }}"
+      vars:
+        leaderboards:
+          - trim: {match: "rank:daily:*", keep_highest: "{{ keep }}"}
+      tags: [leaderboards, retention]
 
     - name: Archive and drop the coupons of {{ item }}
       delete:

@@ -18,6 +18,9 @@ _CHECKSUM_LENGTH = len(b',"crc":"00000000"}\n')
 # A kill leaves the start of a line. A whole line with another byte in place of its newline is damage.
 _OVERRUN = re.compile(rb',"crc":"[0-9a-f]{8}"\}[^\0]')
 
+# The type of a batch of pending entries. Its `stream` has their consumer group.
+GROUP = "group"
+
 Side = Literal["head", "tail"]
 
 

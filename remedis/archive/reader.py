@@ -6,12 +6,12 @@ import sqlite3
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
-from itertools import groupby
+from itertools import groupby, takewhile
 from operator import itemgetter
 from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
-from remedis.archive.format import ArchiveSource, Batch, Verifier, parse_batch, to_bytes
+from remedis.archive.format import GROUP, ArchiveSource, Batch, Verifier, parse_batch, to_bytes
 from remedis.archive.writer import lock
 from remedis.core.errors import Failure
 
@@ -28,6 +28,8 @@ class Part(NamedTuple):
     deletes: bool  # it is the last batch of a key that `delete` removed
     in_doubt: bool
     size: int  # of its line, which no item exceeds
+    empties: bool  # nothing of the key, or of the group, was left afterwards
+    run_id: str  # as in the history; empty for the first release
 
 
 @dataclass(slots=True)
@@ -38,6 +40,8 @@ class ArchivedKey:
     key: bytes
     parts: list[Part]
     older: list[Part]  # of an earlier key with the same name
+    groups: list[Part]  # consumer groups and pending entries, taken from a stream that stayed
+    later_runs: list[str]  # when one run is read: the runs that took from this key after it, the last one first
 
 
 class ArchiveReader:
@@ -49,31 +53,35 @@ class ArchiveReader:
         self.identity = ""  # stays the same when runs are appended, or the file is moved
         index.execute(
             "CREATE TABLE part (n INTEGER PRIMARY KEY, offset, type, count, expires_at, run, deletes, in_doubt, "
-            "size, source, db, key)"
+            "size, empties, run_id, source, db, key)"
         )
         verifier = Verifier(file, path)
-        run, task = 0, ""
+        run, task, run_id = 0, "", ""
         names: dict[str, ArchiveSource] = {}
         for offset, record in verifier:
             match record["record"]:
                 case "run":
-                    run, task = run + 1, record["task"]
+                    run, task, run_id = run + 1, record["task"], record.get("id", "")
                     self.identity = self.identity or record["started"]
                 case "source":
                     names[record["source"]] = ArchiveSource.of(record)
                 case "batch":
-                    deletes = task == "delete" and record.get("empties", False)
-                    known = (
-                        record["n"],
-                        offset,
-                        record["type"],
-                        record["count"],
-                        record.get("expires_at"),
-                        run,
-                        deletes,
+                    empties = record.get("empties", False)
+                    part = Part(
+                        number=record["n"],
+                        offset=offset,
+                        type=record["type"],
+                        elements=record["count"],
+                        expires_at=record.get("expires_at"),
+                        run=run,
+                        deletes=task == "delete" and empties,
+                        in_doubt=True,
+                        size=verifier.line_size,
+                        empties=empties,
+                        run_id=run_id,
                     )
-                    where = verifier.line_size, record["source"], record["db"], to_bytes(record["key"])
-                    index.execute("INSERT INTO part VALUES (?, ?, ?, ?, ?, ?, ?, 1, ?, ?, ?, ?)", (*known, *where))
+                    row = *part, record["source"], record["db"], to_bytes(record["key"])
+                    index.execute("INSERT INTO part VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)", row)
                 case "settled":
                     index.executemany("UPDATE part SET in_doubt = 0 WHERE n = ?", zip(record["removed"]))
                     index.executemany("DELETE FROM part WHERE n = ?", zip(record["kept"]))
@@ -89,16 +97,23 @@ class ArchiveReader:
     def count_keys(self, sources: list[str]) -> int:
         return sum(1 for _ in self._select("DISTINCT db, key", sources, ""))
 
-    def entries(self, sources: list[str]) -> Iterator[ArchivedKey]:
-        for (db, key), rows in groupby(self._select("*", sources, "ORDER BY db, key, n DESC"), itemgetter(10, 11)):
-            parts = [Part(*row[:9]) for row in rows]
-            ends = (
-                index
-                for index, part in enumerate(parts)
-                if part.type != parts[0].type or (index and part.deletes and part.run != parts[index - 1].run)
-            )
-            end = next(ends, len(parts))
-            yield ArchivedKey(db, key, parts[:end], parts[end:])
+    def has_run(self, run_id: str) -> bool:
+        return bool(self._index.execute("SELECT 1 FROM part WHERE run_id = ? LIMIT 1", [run_id]).fetchone())
+
+    def entries(self, sources: list[str], run_id: str | None = None) -> Iterator[ArchivedKey]:
+        """With `run_id`, only what that run saved."""
+        for (db, key), rows in groupby(self._select("*", sources, "ORDER BY db, key, n DESC"), itemgetter(-2, -1)):
+            parts, later_runs = [Part(*row[:-3]) for row in rows], []
+            if run_id:
+                later = takewhile(lambda part: part.run_id != run_id, parts)
+                later_runs = list(dict.fromkeys(part.run_id for part in later))
+                parts = [part for part in parts if part.run_id == run_id]
+            if parts:
+                data = [part for part in parts if part.type != GROUP]
+                end = _end_of_newest_key(data)
+                yield ArchivedKey(
+                    db, key, data[:end], data[end:], [part for part in parts if part.type == GROUP], later_runs
+                )
 
     def batch(self, part: Part) -> Batch:
         pieces, at = [b""], part.offset
@@ -112,6 +127,14 @@ class ArchiveReader:
     def _select(self, columns: str, sources: list[str], order: str) -> sqlite3.Cursor:
         marks = ",".join("?" * len(sources))
         return self._index.execute(f"SELECT {columns} FROM part WHERE source IN ({marks}) {order}", sources)
+
+
+def _end_of_newest_key(parts: list[Part]) -> int:
+    """The parts from this index on are of an earlier key with the same name."""
+    for index, part in enumerate(parts[1:], 1):
+        if part.type != parts[0].type or (part.deletes and part.run != parts[index - 1].run):
+            return index
+    return len(parts)
 
 
 @contextmanager

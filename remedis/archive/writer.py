@@ -18,16 +18,16 @@ from remedis.core.files import sync_folder
 class ArchiveWriter:
     """A batch is written and synced, then removed from the server, then settled. Until then it is in doubt."""
 
-    def __init__(self, file: BinaryIO, path: Path, task: str) -> None:
+    def __init__(self, file: BinaryIO, path: Path, run_id: str) -> None:
         self._file = file
         self._path = path
-        self._task = task
+        self._run_id = run_id
         self._lock = threading.RLock()
         self._doubts: dict[int, tuple[str, int, int]] = {}  # number: source, database, offset
         self.sources: dict[str, ArchiveSource] = {}
         self._reserved: set[str] = set()
         self._last_number = 0
-        self._run_recorded = False
+        self._task = ""  # of the last run record that we wrote
         verifier = Verifier(file, path)
         for offset, record in verifier:
             if record["record"] == "batch":
@@ -54,13 +54,13 @@ class ArchiveWriter:
             self._reserved.add(name)
             return name
 
-    def save(self, batches: Sequence[Batch], source: str, about: ArchiveSource, db: int) -> list[int]:
+    def save(self, batches: Sequence[Batch], source: str, about: ArchiveSource, db: int, task: str) -> list[int]:
         """Returns, with the batches' numbers, once they are on disk."""
         with self._lock:
-            if not self._run_recorded:
+            if task != self._task:
                 started = datetime.now(UTC).isoformat(timespec="microseconds")
-                self._append([{"record": "run", "task": self._task, "started": started}], sync=False)
-                self._run_recorded = True
+                self._append([{"record": "run", "task": task, "started": started, "id": self._run_id}], sync=False)
+                self._task = task
             if about != self.sources.get(source):
                 record = {"record": "source", "source": source, "names": sorted(about.names)}
                 self._append([{**record, "identity": about.identity}], sync=False)
@@ -121,7 +121,7 @@ class ArchiveWriter:
 
 
 @contextmanager
-def open_for_writing(path: Path, task: str) -> Iterator[ArchiveWriter]:
+def open_for_writing(path: Path, run_id: str) -> Iterator[ArchiveWriter]:
     check_writable(path)
     try:
         # The archive holds the data itself, so only its owner may read it.
@@ -130,7 +130,7 @@ def open_for_writing(path: Path, task: str) -> Iterator[ArchiveWriter]:
         raise Failure(f"cannot open {path}: {error.strerror}") from None
     with file:
         lock(file, path, fcntl.LOCK_EX)
-        writer = ArchiveWriter(file, path, task)
+        writer = ArchiveWriter(file, path, run_id)
         try:
             yield writer
         finally:

@@ -8,15 +8,16 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
-from remedis.api import execute
 from remedis.cli.flags import JSON, Flag, describe, documentation, flags_of, parse, refilled
 from remedis.core.errors import Failure, UsageError
 from remedis.core.options import Options
-from remedis.core.results import Report
 from remedis.framework.operation import Operation
 from remedis.output.screen import Screen
+from remedis.runnable import Runnable, runnable_for
 from remedis.runner.control import Control
+from remedis.runner.request import Request
 from remedis.runner.settings import Settings
+from remedis.state.plan import Plan
 
 
 @dataclass
@@ -41,6 +42,8 @@ class CliCommand:
     @property
     def usage(self) -> str:
         positional = [flag.metavar for flag in self.own_flags if flag.field == self.positional]
+        if self.positional and not self.model.model_fields[self.positional].is_required():
+            positional = [f"[{word}]" for word in positional]
         return " ".join(["remedis", self.name, *positional, "[FLAGS]"])
 
     def help(self) -> str:
@@ -89,41 +92,31 @@ class CliCommand:
 
 def for_operation(model: type[Operation[Any]]) -> CliCommand:
     def action(given: dict[str, Any], screen: Screen) -> int:
-        operation = model.of(given)
-        return carry_out(
-            lambda settings, control: execute(operation, settings, screen, control),
-            Settings.of(given),
-            screen,
-            needs_confirmation=operation.needs_confirmation,
-        )
+        return carry_out(runnable_for(model.of(given)), Settings.of(given), screen)
 
     example = model.example if "example" in vars(model) else f"remedis {model.task()} --check"
-    return CliCommand(model.task(), model, example, action)
+    return CliCommand(model.task(), model, example, action, positional=model.positional)
 
 
-def carry_out(
-    work: Callable[[Settings, Control], Report],
-    settings: Settings,
-    screen: Screen,
-    *,
-    needs_confirmation: bool,
-) -> int:
-    """Show the plan and ask, where that is due; then do the work."""
-    if needs_confirmation and not (settings.yes or settings.check):
+def carry_out(work: Runnable, settings: Settings, screen: Screen) -> int:
+    """Show the plan and ask, where that is due; then do the work, and no more than was shown."""
+    approved = None
+    if not (settings.yes or settings.check) and work.needs_confirmation(settings):
         if not screen.can_ask:
             raise UsageError(
                 "this changes data, and there is no terminal to ask in. Add --yes, or --check to see the plan."
             )
+        approved = Plan()
         with stop_on_signals() as control:
-            plan = work(settings.model_copy(update={"check": True}), control)
-        if plan.stopped or not plan.has_work:
-            plan.check = False
-            screen.finish(plan)
-            return plan.exit_code
+            shown = work.perform(Request(settings, screen, control, planned=approved).with_settings(check=True))
+        if shown.stopped or not shown.has_work:
+            shown.check = False
+            screen.finish(shown)
+            return shown.exit_code
         if not screen.confirm("Go ahead?"):
             raise UsageError("not confirmed; nothing was changed")
     with stop_on_signals() as control:
-        report = work(settings, control)
+        report = work.perform(Request(settings, screen, control, approved=approved))
     screen.finish(report)
     return report.exit_code
 

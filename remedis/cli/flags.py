@@ -3,14 +3,13 @@
 import inspect
 import shutil
 import textwrap
-import types
 import typing
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
 from remedis.core.errors import UsageError
-from remedis.core.options import Metavar, Options, flag
+from remedis.core.options import Options, flag, metavar_of, type_parts
 from remedis.core.text import did_you_mean
 
 ALIASES = {"-i": "--inventory", "--dry": "--check"}
@@ -43,10 +42,9 @@ JSON = Flag("json", "", False, "Print one JSON document on standard output, and 
 def flags_of(model: type[Options]) -> list[Flag]:
     found = []
     for name, field in model.model_fields.items():
-        parts = [*_unwrap(field.annotation), *field.metadata]
+        parts = [*type_parts(field.annotation), *field.metadata]
         choices = next((typing.get_args(part) for part in parts if typing.get_origin(part) is Literal), ())
-        words = [part.word for part in parts if isinstance(part, Metavar)]
-        metavar = "" if field.annotation is bool else "|".join(choices) or ["VALUE", *words][-1]
+        metavar = "" if field.annotation is bool else "|".join(choices) or metavar_of(field)
         repeatable = any(typing.get_origin(part) in (tuple, dict) for part in parts)
         text = field.description or ""
         if not field.is_required() and field.default not in (None, False, (), {}):
@@ -131,10 +129,3 @@ def refilled(text: str) -> str:
 
 def _width() -> int:
     return max(60, min(shutil.get_terminal_size().columns, 110))
-
-
-def _unwrap(annotation: Any) -> Iterator[Any]:
-    yield annotation
-    if typing.get_origin(annotation) in (typing.Annotated, typing.Union, types.UnionType, tuple):
-        for argument in typing.get_args(annotation):
-            yield from _unwrap(argument)

@@ -69,3 +69,9 @@ class MissingEnvironment(UsageError):
 
 class ReadOnlyError(TypeError):
     """A task tried to write through a connection that can only read. That is a bug in the task."""
+
+
+def exit_code_of(error: BaseException) -> int:
+    if isinstance(error, KeyboardInterrupt):
+        return 130
+    return 2 if isinstance(error, UsageError) else 1

@@ -2,12 +2,13 @@
 
 import io
 import os
+import stat
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import BinaryIO, TextIO
 
-from remedis.core.errors import Failure
+from remedis.core.errors import Failure, UsageError
 
 
 @contextmanager
@@ -48,3 +49,13 @@ def replacing_text(path: Path, mode: int = 0o666) -> Iterator[TextIO]:
             text.detach()
     except OSError as error:
         raise Failure(f"cannot write {path}: {error.strerror}") from None
+
+
+def version_of(path: Path) -> object:
+    """Changes when a file does, so that what was read from it can be cached. A pipe can be read only once."""
+    try:
+        status = path.stat()
+    except OSError as error:
+        raise UsageError(f"cannot read {path}: {error.strerror}") from None
+    changed = (status.st_ctime_ns, status.st_size) if stat.S_ISREG(status.st_mode) else None
+    return status.st_dev, status.st_ino, changed

@@ -1,6 +1,8 @@
 """Redis's glob patterns, for names that are matched here and not on a server."""
 
+import os
 import re
+from collections.abc import Iterable, Sequence
 
 _TOKEN = re.compile(rb"\\.|\[\^?(?:\\.|[^\]])*\]?|.", re.DOTALL)
 _CLASS_ITEM = re.compile(rb"\\(.)|([^\]])-(.)|([^\]])", re.DOTALL)
@@ -38,3 +40,16 @@ def _one_byte(token: bytes) -> bytes:
     if negated:
         members = set(range(256)) - members
     return b"[%b]" % b"".join(b"\\x%02x" % member for member in members) if members else b"(?!)"
+
+
+def compile_globs(patterns: Iterable[bytes]) -> re.Pattern[bytes]:
+    """One expression for any of the patterns. With none, it matches nothing."""
+    return re.compile(b"|".join(compile_glob(pattern).pattern for pattern in patterns) or b"(?!)", re.DOTALL)
+
+
+def covering_glob(patterns: Sequence[bytes]) -> bytes:
+    """One pattern for SCAN that matches whatever any of these does."""
+    if len(set(patterns)) == 1:
+        return patterns[0]
+    literal_starts = [re.split(rb"[*?\[\\]", pattern, maxsplit=1)[0] for pattern in patterns]
+    return (os.path.commonprefix(literal_starts) or b"") + b"*"  # noqa: RUF071

@@ -2,17 +2,20 @@
 
 import math
 import re
-from collections.abc import Callable, Mapping
+import types
+import typing
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from datetime import timedelta
 from pathlib import Path
 from typing import Annotated, Any, Self, TypeVar
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, ValidationError, WithJsonSchema
+from pydantic.fields import FieldInfo
 
 from remedis.core.errors import UsageError
-from remedis.core.text import did_you_mean, hide_url_passwords, parse_name
-from remedis.core.units import parse_duration, parse_size
+from remedis.core.text import HIDDEN, did_you_mean, hide_url_passwords, is_secret, parse_name, show
+from remedis.core.units import exact_duration, exact_size, parse_duration, parse_size
 
 T = TypeVar("T")
 
@@ -41,6 +44,21 @@ class Options(BaseModel):
         """Build from those entries of `given` that are this model's fields."""
         return cls(**{name: value for name, value in given.items() if name in cls.model_fields})
 
+    def as_given(self) -> dict[str, Any]:
+        """The options that were set, as a playbook would write them. Passwords and tokens are hidden."""
+        given = {}
+        for name, field in type(self).model_fields.items():
+            if name in self.model_fields_set and (value := getattr(self, name)) is not None:
+                given[name] = _written(value, metavar_of(field))
+        return given
+
+    def as_flags(self) -> dict[str, object]:
+        """`as_given`, for `command_line`."""
+        flags: dict[str, object] = {}
+        for name, value in self.as_given().items():
+            flags[name] = [f"{key}={item}" for key, item in value.items()] if isinstance(value, dict) else value
+        return flags
+
     @classmethod
     def _explain(cls, error: Mapping[str, Any]) -> BadOption:
         option = str(error["loc"][0]) if error["loc"] else None
@@ -60,6 +78,35 @@ class Metavar:
     """What stands for the value in --help."""
 
     word: str
+
+
+def type_parts(annotation: Any) -> Iterator[Any]:
+    """A field's type, and every type and annotation inside it."""
+    yield annotation
+    if typing.get_origin(annotation) in (typing.Annotated, typing.Union, types.UnionType, tuple):
+        for argument in typing.get_args(annotation):
+            yield from type_parts(argument)
+
+
+def metavar_of(field: FieldInfo) -> str:
+    words = [part.word for part in (*type_parts(field.annotation), *field.metadata) if isinstance(part, Metavar)]
+    return words[-1] if words else "VALUE"
+
+
+def _written(value: Any, metavar: str) -> Any:
+    if isinstance(value, tuple | list):
+        return [_written(item, metavar) for item in value]
+    if isinstance(value, Mapping):
+        return {name: HIDDEN if is_secret(name) else _written(item, "") for name, item in value.items()}
+    if isinstance(value, bytes):
+        return show(value)
+    if metavar == "DURATION":
+        return exact_duration(value)
+    if metavar == "SIZE":
+        return exact_size(value)
+    if metavar == "URL":  # the address of a chat holds its token
+        return hide_url_passwords(value) if re.match(r"(rediss?|valkeys?|unix)://", value) else HIDDEN
+    return value if isinstance(value, bool | int | float) else str(value)
 
 
 def flag(field: str) -> str:
@@ -104,7 +151,7 @@ def _pattern(value: object) -> bytes:
     return pattern
 
 
-def _count(value: object) -> int:
+def parse_count(value: object) -> int:
     text = as_written(value).strip()
     if not re.fullmatch(r"[0-9]+(_[0-9]{3})*", text) or len(text) > 18:
         raise ValueError(f"expected a whole number, 0 or more, not {text!r}")
@@ -112,7 +159,7 @@ def _count(value: object) -> int:
 
 
 def _positive(value: object) -> int:
-    if not (number := _count(value)):
+    if not (number := parse_count(value)):
         raise ValueError("must be at least 1")
     return number
 
@@ -151,7 +198,7 @@ Text = Annotated[str, _reads(_filled), _SCALAR, Metavar("NAME")]
 Url = Annotated[str, _reads(_filled), Metavar("URL")]
 Name = Annotated[bytes, _reads(_name), _SCALAR, Metavar("NAME")]
 Glob = Annotated[bytes, _reads(_pattern), _SCALAR, Metavar("GLOB")]
-Count = Annotated[int, _reads(_count), Metavar("N")]
+Count = Annotated[int, _reads(parse_count), Metavar("N")]
 Positive = Annotated[int, _reads(_positive), Metavar("N")]
 Number = Annotated[float, _reads(_number), Metavar("NUMBER")]
 Size = Annotated[int, _reads(lambda value: parse_size(as_written(value))), _SCALAR, Metavar("SIZE")]

@@ -8,7 +8,7 @@ Status = Literal["ok", "changed", "skipped", "failed", "unreachable"]
 Severity = Literal["info", "warning", "critical"]
 StopReason = Literal["max-runtime", "SIGINT", "SIGTERM"]
 Value = str | int | float | bool | None
-ColumnKind = Literal["text", "count", "bytes", "growth", "seconds", "percent", "bar", "command"]
+ColumnKind = Literal["text", "count", "bytes", "growth", "seconds", "percent", "bar", "command", "detail", "hidden"]
 
 
 @dataclass(frozen=True, slots=True)
@@ -39,6 +39,7 @@ class Table:
     name: str
     columns: dict[str, ColumnKind]
     rows: Sequence[Sequence[Value]]
+    most_shown: int | None = None  # with more rows, a terminal shows those at both ends
 
     def records(self) -> list[dict[str, Value]]:
         return [dict(zip(self.columns, row, strict=True)) for row in self.rows]
@@ -88,6 +89,7 @@ class Report:
     tables: list[Table] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
     stopped: StopReason | None = None
+    run: str | None = None  # its id in the history; a check has none
     has_work: bool = False  # of a check: whether the real run would have anything to do
 
     @property
@@ -104,6 +106,7 @@ class Report:
 
     def to_dict(self) -> dict[str, Any]:
         return {
+            "run": self.run,
             "check": self.check,
             "results": [result.to_dict() for result in self.results],
             "tables": _by_name(self.tables),

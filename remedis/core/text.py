@@ -56,9 +56,9 @@ def hide_url_passwords(text: str) -> str:
     return _URL_SECRET.sub(lambda secret: f"{HIDDEN}@" if secret[0].endswith("@") else HIDDEN, text)
 
 
-def command_line(task: str, **flags: object) -> str:
+def command_line(task: str, /, *positional: str, **flags: object) -> str:
     """A remedis command for a shell. None and False leave a flag out; a list repeats it."""
-    words = ["remedis", task]
+    words = ["remedis", task, *map(shlex.quote, positional)]
     for name, given in flags.items():
         flag = "--" + name.replace("_", "-")
         for value in given if isinstance(given, list) else [given]:

@@ -36,3 +36,15 @@ def format_duration(seconds: float) -> str:
         if abs(seconds) >= factor:
             return f"{round(seconds / factor, 1):g}{unit}"
     return f"{round(seconds * 1000, 1):g}ms"
+
+
+def exact_duration(seconds: float) -> str:
+    """A duration as an operator would type it, so that `parse_duration` gives it back."""
+    value = Decimal(repr(seconds))
+    unit = next((unit for unit in ("d", "h", "m", "s", "ms") if not value % Decimal(_SECONDS[unit])), "us")
+    return f"{(value / Decimal(_SECONDS[unit])).normalize():f}{unit}"
+
+
+def exact_size(size: int) -> str:
+    unit = next((unit for unit in ("gb", "mb", "kb") if size and not size % _BYTES[unit]), "")
+    return f"{size // _BYTES[unit]}{unit}"

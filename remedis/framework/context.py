@@ -1,5 +1,6 @@
 """What a task is given to work with. Its plan gets connections that can only read."""
 
+import re
 import threading
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack
@@ -9,11 +10,14 @@ from functools import cached_property
 from typing import Any, TypeVar, cast
 
 from remedis.core.errors import Failure
-from remedis.core.results import Finding
+from remedis.core.globs import compile_globs
+from remedis.core.results import Finding, Table
 from remedis.core.text import command_line
+from remedis.framework.approval import JobPlan
 from remedis.framework.events import Deliver
 from remedis.inventory.fleet import Fleet
 from remedis.inventory.host import Host
+from remedis.keyspace.identity import KeyspaceIdentity
 from remedis.keyspace.keyspace import Keyspace, ReadOnlyKeyspace
 from remedis.keyspace.members import Member
 from remedis.keyspace.routing import Router
@@ -22,6 +26,7 @@ from remedis.server.machine import Machine, ReadOnlyMachine
 from remedis.server.session import Session
 from remedis.server.shell import Shell
 from remedis.state.folder import State
+from remedis.state.history import RunHistory
 
 T = TypeVar("T")
 
@@ -50,9 +55,12 @@ class Run:
     """What the hosts of one task share."""
 
     state: State
+    history: RunHistory
     check: bool
     deliver: Deliver
     allow_touch: bool = False
+    duty: int = 100
+    bound: bool = False  # an approved plan names the keys
     has_work: bool = False  # whether a plan has found a step to take, or could not tell
     resources: ExitStack = field(default_factory=ExitStack)
     _shared: dict[object, Any] = field(default_factory=dict)
@@ -83,6 +91,10 @@ class PlanContext:
     selected: Mapping[str, Host]  # all hosts of the run
     scope: Scope
     db: int = 0
+    planned: JobPlan | None = None  # where a check lists what it would change
+    approved: JobPlan | None = None  # the most that this run may change
+    # Takes an event where none can be yielded, as when a plan is cut short.
+    report: Callable[[Finding | Table], None] = lambda _: None
 
     @cached_property
     def server(self) -> ReadOnlyServer:
@@ -93,6 +105,33 @@ class PlanContext:
         only = self.host if self.scope is Scope.SHARD else None
         served_only = self.scope is Scope.TOPOLOGY
         return ReadOnlyKeyspace(Router(self.members, self.fleet, self.session, self.db, only, served_only))
+
+    def identity(self) -> KeyspaceIdentity:
+        """Of what this job covers: the keyspace, or the one server."""
+        if self.scope.has_keyspace:
+            return KeyspaceIdentity.of(self.keyspace)
+        return KeyspaceIdentity.of_server(self.server)
+
+    @property
+    def database(self) -> int:
+        """The one in use now. A task may work through several."""
+        return self.keyspace.db if self.scope.has_keyspace else self.db
+
+    @cached_property
+    def member_hosts(self) -> list[Host]:
+        """Every server and Sentinel of the keyspace that is known, selected or not."""
+        selected = [host for member in self.members for host in (member.host, *member.sentinels)]
+        found = [host for shard in self.keyspace.topology.shards for host in (shard.primary, *shard.replicas)]
+        return list({host.name: host for host in found + selected}.values())
+
+    @cached_property
+    def protected(self) -> re.Pattern[bytes] | None:
+        """The keys that no task may change. What is set for one member holds for the whole keyspace."""
+        patterns = {pattern for host in self.member_hosts for pattern in host.protected}
+        return compile_globs(patterns) if patterns else None
+
+    def protects(self, key: bytes) -> bool:
+        return bool(self.protected and self.protected.fullmatch(key))
 
     @property
     def machine(self) -> ReadOnlyMachine:
@@ -111,6 +150,8 @@ class PlanContext:
     def keys_not_read(self) -> Finding:
         """What to tell the operator where `may_read_keys` is false. Such a plan cannot rule out work."""
         self.run.has_work = True
+        if self.planned:
+            self.planned.section.unread = True
         message = (
             "this plan goes by types and sizes alone: without CLIENT NO-TOUCH (Redis 7.2), reading a key resets "
             "its idle time. Add --allow-touch for an exact plan"

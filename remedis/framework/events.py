@@ -6,6 +6,8 @@ from pathlib import Path
 from typing import Generic, TypeVar
 
 from remedis.core.results import Change, Diff, Finding, Table, Value
+from remedis.core.text import parse_name
+from remedis.state.history import UndoBy
 
 Work = TypeVar("Work")
 
@@ -64,6 +66,25 @@ class Step(Generic[Work]):
     work: Work
     effects: Sequence[Effect] = ()
     idempotent: bool = True  # if not, a fault in the middle of it is followed by a new plan, and not by a retry
+    undo_by: UndoBy | None = None  # for `remedis undo`; without it, the step cannot be taken back
+    # What an approved plan must list for this step to run. By default, the subjects of its effects.
+    items: Sequence[bytes] | None = None
+
+    def plan_items(self) -> Sequence[bytes]:
+        return subjects(self.effects) if self.items is None else self.items
+
+
+def subjects(effects: Iterable[Effect]) -> list[bytes]:
+    """The keys, settings and files that these effects change."""
+    found: list[bytes] = []
+    for effect in effects:
+        if isinstance(effect, Changes):
+            found += effect.keys
+        elif isinstance(effect, Change):
+            found.append(parse_name(effect.subject))
+        elif isinstance(effect, Diff):
+            found.append(parse_name(effect.path))
+    return found
 
 
 @dataclass(frozen=True)

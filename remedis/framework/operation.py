@@ -40,6 +40,9 @@ class Operation(Options, Generic[Work]):
     scope: ClassVar[Scope]
     impact: ClassVar[Impact]  # the most that any options can make it do
     example: ClassVar[str] = ""
+    positional: ClassVar[str | None] = None  # the field that is given without a flag
+    recorded: ClassVar[bool] = True  # whether its runs go into the history
+    no_undo: ClassVar[str] = "it keeps no record to undo it by"  # what `undo` says of a step without `undo_by`
 
     @classmethod
     def task(cls) -> str:
@@ -64,9 +67,18 @@ class Operation(Options, Generic[Work]):
     def needs_confirmation(self) -> bool:
         return self.behaviour.impact is Impact.REMOVES
 
-    def lock_name(self) -> str:
-        """Runs that write to a keyspace take turns, if they share this name."""
-        return self.task()
+    def lock_name(self) -> str | None:
+        """Runs that share this name take turns on a server or keyspace. With None, a run takes no lock."""
+        writes = self.behaviour.impact is not Impact.REPORTS
+        return self.task() if writes and self.behaviour.scope.has_keyspace else None
+
+    def options_for(self, host: Host) -> dict[str, Any]:
+        """All that decides what it does on this host. A plan or a cursor holds only while this stays the same."""
+        return self.as_given()
+
+    def plans_first(self, host: Host) -> bool:
+        """Whether it must know its whole plan, on all hosts, before its first change."""
+        return False
 
     def database(self, host: Host) -> int:
         return 0

@@ -17,11 +17,15 @@ class Action(ABC):
         """What it is to change."""
         return ()
 
+    def plan_items(self) -> Sequence[bytes]:
+        """What an approved plan must list for it to run. Nothing, where the task's options say it all."""
+        return ()
+
     @abstractmethod
     def run(self, context: ApplyContext) -> Iterator[Event]: ...
 
     def as_step(self) -> "Step[Action]":
-        return Step(self, self.effects(), self.idempotent)
+        return Step(self, self.effects(), self.idempotent, items=self.plan_items())
 
 
 # What the `plan` of such a task yields.

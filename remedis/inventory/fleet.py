@@ -5,6 +5,7 @@ import socket
 from collections.abc import Sequence
 from functools import cache, cached_property
 from pathlib import Path
+from typing import Any
 
 from remedis.core.errors import UsageError
 from remedis.inventory.host import Host, is_loopback
@@ -24,11 +25,13 @@ class Fleet:
                     raise UsageError(f"--url names two databases of {host.name}; run once for each")
             self.names = dict.fromkeys(self._hosts)
             self.groups = {"all": list(self.names)}
+            self.source: dict[str, Any] = {"url": [host.selector["url"] for host in self._hosts.values()]}
             return
         from remedis.inventory.sources import load_inventory
 
         path = inventory or Path(os.environ.get("REMEDIS_INVENTORY") or "inventory").expanduser()
         self._inventory = load_inventory(path)
+        self.source = {"inventory": str(path)}  # the flags that give these hosts again, with no password
         if playbook_dir:
             self._inventory.vars_folders.append(playbook_dir)
         self._selector = {"inventory": str(inventory)} if inventory else {}
@@ -48,10 +51,10 @@ class Fleet:
         return [self.host(name) for name in self.names if all(name in match for match in matches)]
 
     def locate(self, seed_node: Host, address: str, port: int) -> Host:
-        """The host at an address that `witness` announced: a listed one if there is one."""
+        """The host at an address that `seed_node` announced: a listed one if there is one."""
         here = seed_node.endpoint
         if is_loopback(address) and not is_loopback(here.host) and not here.tunnel:
-            address = here.host  # the witness's loopback is not ours
+            address = here.host  # that server's loopback is not ours
         found = seed_node.peer(address, port)
         candidates = self._by_port.get(port, [])
         wanted = _machine(found)

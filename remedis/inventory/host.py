@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 
 from remedis.core.errors import UsageError
 from remedis.core.options import as_written, to_bool
-from remedis.core.text import did_you_mean
+from remedis.core.text import did_you_mean, parse_name
 from remedis.inventory.templating import Definition, Variables
 from remedis.server.endpoint import Endpoint, SshLogin, Tls
 from remedis.server.network import Network
@@ -24,7 +24,8 @@ LOCALHOST = "localhost"
 _VARIABLES = """
     redis_host redis_port redis_socket redis_username redis_password redis_tls redis_tls_ca redis_tls_cert redis_tls_key
     redis_sentinel_master redis_sentinel_username redis_sentinel_password redis_tunnel redis_config redis_weight
-    redis_tls_server_name ansible_host ansible_connection ansible_user ansible_port ansible_become
+    redis_tls_server_name redis_protect redis_retention
+    ansible_host ansible_connection ansible_user ansible_port ansible_become
 """.split()  # noqa: SIM905
 _SSH_FLAGS = {"-J": "proxyjump", "-F": "configfile", "-i": "identityfile", "-l": "user", "-p": "port"}
 
@@ -82,6 +83,11 @@ class Host:
     @cached_property
     def sentinel_service(self) -> str | None:
         return self.text("redis_sentinel_master")
+
+    @cached_property
+    def protected(self) -> tuple[bytes, ...]:
+        """The patterns of the keys that no task may change."""
+        return self.get("redis_protect", _patterns) or ()
 
     @cached_property
     def endpoint(self) -> Endpoint:
@@ -183,6 +189,14 @@ def _port(value: object) -> int:
     if not re.fullmatch(r"[0-9]{1,5}", text) or not is_port(int(text)):
         raise ValueError(f"expected a port from 1 to 65535, not {text!r}")
     return int(text)
+
+
+def _patterns(value: object) -> tuple[bytes, ...]:
+    if isinstance(value, str) and re.search(r"^\[.*\]$|[,\s]", value):
+        raise ValueError(f"""{value!r} may be one pattern or several; write a list, such as ["a:*", "b:*"]""")
+    if isinstance(value, dict):
+        raise ValueError("expected a list of patterns")
+    return tuple(parse_name(as_written(pattern)) for pattern in (value if isinstance(value, list) else [value]))
 
 
 def _ssh_options(value: object) -> tuple[tuple[str, str], ...]:

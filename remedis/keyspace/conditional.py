@@ -14,7 +14,7 @@ from remedis.core.errors import CommandError
 from remedis.keyspace.cluster import slot_of
 from remedis.keyspace.conditional_script import MAX_ARGUMENTS as MAX_ARGUMENTS
 from remedis.keyspace.conditional_script import AtLeast as AtLeast
-from remedis.keyspace.conditional_script import IfTimeAllows, as_script, flatten, script_arguments
+from remedis.keyspace.conditional_script import Between, IfTimeAllows, OneOf, as_script, flatten, script_arguments
 from remedis.keyspace.keyspace import Keyspace
 from remedis.keyspace.transaction import NoAtomicWrite, Transaction
 from remedis.server.pacing import MAX_BATCH_BYTES
@@ -169,4 +169,8 @@ def _watch_and_compare(transaction: Transaction, changes: list[ConditionalWrite]
 def _holds(reply: Any, expected: Any) -> bool:
     if isinstance(expected, AtLeast):
         return isinstance(reply, int) and reply >= expected.minimum
+    if isinstance(expected, Between):
+        return isinstance(reply, int) and expected.minimum <= reply <= expected.maximum
+    if isinstance(expected, OneOf):
+        return reply in expected.replies
     return bool(reply == expected)

@@ -19,6 +19,21 @@ class AtLeast:
     minimum: int
 
 
+@dataclass(frozen=True, slots=True)
+class OneOf:
+    """In place of an expected reply: any of these."""
+
+    replies: tuple[bytes, ...]
+
+
+@dataclass(frozen=True, slots=True)
+class Between:
+    """In place of an expected reply: any number from one to the other."""
+
+    minimum: int
+    maximum: int
+
+
 class IfTimeAllows(tuple[Argument, ...]):
     """A write that the script leaves out once the batch has used up its time. Its reply is then None."""
 
@@ -72,7 +87,13 @@ local function run(at, last)
       compared = last_word
       if not equal(reply) or compared ~= last_value then return 0 end
     elseif role == 'at-least' then
-      if reply < tonumber(ARGV[last_value]) then return 0 end
+      if not reply or reply < tonumber(ARGV[last_value]) then return 0 end
+    elseif role == 'between' then
+      if reply < tonumber(ARGV[last_value - 1]) or reply > tonumber(ARGV[last_value]) then return 0 end
+    elseif role == 'one-of' then
+      local found = false
+      for i = last_word + 1, last_value do compared = i - 1 found = found or equal(reply) end
+      if not found then return 0 end
     else
       replies[#replies + 1] = reply
     end
@@ -105,6 +126,10 @@ def script_arguments(guards: Sequence[tuple[Command, Any]], writes: Sequence[Com
     for read, expected in guards:
         if isinstance(expected, AtLeast):
             arguments += ("at-least", len(read), 1, *read, expected.minimum)
+        elif isinstance(expected, Between):
+            arguments += ("between", len(read), 2, *read, expected.minimum, expected.maximum)
+        elif isinstance(expected, OneOf):
+            arguments += ("one-of", len(read), len(expected.replies), *read, *expected.replies)
         else:
             values = flatten(expected)
             arguments += ("equal", len(read), len(values), *read, *values)

@@ -1,5 +1,6 @@
 """One set of keys, a primary with its replicas or a whole cluster, as a task sees it."""
 
+from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
 from typing import Any
 
@@ -82,14 +83,23 @@ class ReadOnlyKeyspace:
         now = self.primaries[0].now_ms()
         return [now + left if left >= 0 else None for left in self.each(("PTTL",), keys)]
 
-    def scan(self, match: bytes, limit: int = 4096) -> Iterator[Page]:
-        """Every key that matches, a page at a time; a key may come twice."""
+    def scan(self, match: bytes, limit: int = 4096, position: Sequence[int] = ()) -> Iterator[Page]:
+        """Every key that matches, a page at a time; a key may come twice. `position` is that of an earlier page."""
         sizes = [int(primary.call("DBSIZE")) for primary in self.primaries]
-        done = 0
-        for primary, keys_here in zip(self.primaries, sizes, strict=True):
-            for keys, visited in scan_server(primary, match, limit):
-                yield Page(keys, done + min(visited, keys_here), sum(sizes))
-            done += keys_here
+        first, start, visited_before = position or (0, 0, 0)
+        for index, primary in enumerate(self.primaries[first:], first):
+            for keys, visited, cursor in scan_server(primary, match, limit, start):
+                here = min(visited_before + visited, sizes[index])
+                after = (index, cursor, here) if cursor else (index + 1, 0, 0)
+                yield Page(keys, sum(sizes[:index]) + here, sum(sizes), after)
+            start = visited_before = 0
+
+    def databases(self) -> dict[int, int]:
+        """Those that hold keys, each with their number."""
+        keys: Counter[int] = Counter()
+        for primary in self.primaries:
+            keys.update({db: int(fields["keys"]) for db, fields in primary.databases().items()})
+        return dict(sorted(keys.items()))
 
     def await_replicas(self) -> None:
         """Return once a failover can no longer undo what this session has written, or an earlier run."""

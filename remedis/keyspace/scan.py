@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from remedis.server.connection import ReadOnlyServer
 
@@ -13,13 +14,21 @@ class Page:
     keys: list[bytes]
     scanned: int
     total: int
+    position: tuple[int, ...] = ()  # from which a later scan can go on after these keys
 
 
-def scan_server(server: ReadOnlyServer, match: bytes, limit: int) -> Iterator[tuple[list[bytes], int]]:
-    """Pages of one server's keys, each with about how many keys have been visited so far."""
+class ScanReply(NamedTuple):
+    """One server's answer to one SCAN, and about how many keys have been visited so far."""
+
+    keys: list[bytes]
+    visited: int
+    cursor: int
+
+
+def scan_server(server: ReadOnlyServer, match: bytes, limit: int, start: int = 0) -> Iterator[ScanReply]:
     batches = server.session.batches(limit=limit)
     count, visited = batches.size, 0
-    reply = server.ask_ahead("SCAN", 0, "MATCH", match, "COUNT", count)
+    reply = server.ask_ahead("SCAN", start, "MATCH", match, "COUNT", count)
     while True:
         with batches.step() as step:
             cursor, keys = reply()
@@ -28,6 +37,6 @@ def scan_server(server: ReadOnlyServer, match: bytes, limit: int) -> Iterator[tu
         if cursor != b"0":
             count = batches.size
             reply = server.ask_ahead("SCAN", cursor, "MATCH", match, "COUNT", count)
-        yield keys, visited
+        yield ScanReply(keys, visited, int(cursor))
         if cursor == b"0":
             return

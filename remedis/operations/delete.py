@@ -1,35 +1,41 @@
 """The `delete` task."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar, Literal
 
 from pydantic import Field
 
 from remedis.core.errors import CommandError, Failure
-from remedis.core.options import File, Size
+from remedis.core.options import File
 from remedis.core.results import Change, Finding
 from remedis.core.text import count, show
 from remedis.core.units import format_size
 from remedis.framework.context import ApplyContext, PlanContext, Run
 from remedis.framework.events import Changes, Effect, Event, Progress, Step, Tally
 from remedis.inventory.host import Host
+from remedis.keyspace.conditional import ConditionalWrite, run_conditionally
 from remedis.keyspace.keyspace import Keyspace
 from remedis.keyspace.scan import Page
 from remedis.server.pacing import BYTES_PER_ELEMENT, Batches
+from remedis.state.history import UndoBy
 from remedis.toolkit.key_types import LENGTH_COMMANDS, TYPE_NAMES, UNITS, KeyInfo, describe
 from remedis.toolkit.reading.byte_budget import ElementTooLarge
 from remedis.toolkit.reading.round_trips import run_reads
-from remedis.toolkit.removal.archiving import Archiver, prepare_archive
+from remedis.toolkit.removal.archiving import Archiver, prepare_archive, undo_by_archive
 from remedis.toolkit.removal.key_removal import KeyRemoval
 from remedis.toolkit.removal.ordered import EndRemoval
 from remedis.toolkit.removal.remover import LARGEST_GENTLE_FREE, BatchRemover
 from remedis.toolkit.removal.scanned import ScanRemoval
 from remedis.toolkit.removal.streams import StreamRemoval
 from remedis.toolkit.removal.strings import StringRemoval
-from remedis.toolkit.selection.options import KEYS_PER_STEP, KeyOperation, removing, scanning
-from remedis.toolkit.sizing.sizer import FREED_AT_ONCE, KeySizer
+from remedis.toolkit.selection.filters import ServerFilters
+from remedis.toolkit.selection.options import KEYS_PER_STEP, KeyOperation, removing
+from remedis.toolkit.selection.rule import KeyStep, PagePlanner
+from remedis.toolkit.selection.selector import scanning
+from remedis.toolkit.sizing.sizer import FREED_AT_ONCE
 
+_MOST_UNLINKED_IN_A_STEP = 8192
 _BYTES_PER_KEY = 2**13  # freeing this much takes as long as removing a small key
 _WORTH_DESCRIBING = 2**20
 _SLOW_TO_FREE = 8 * 2**20
@@ -42,13 +48,17 @@ class Deletion:
     """A page of keys to delete, and how far that has come."""
 
     remover: BatchRemover
+    filters: ServerFilters
     batches: Batches
     progress: Progress
     sizes: dict[bytes, int]  # of the keys that are still to go by UNLINK
+    memory: dict[bytes, int] = field(default_factory=dict)  # what each key takes, where that is known
     removals: list[KeyRemoval] = field(default_factory=list)  # the keys that go in chunks
     described: dict[bytes, str] = field(default_factory=dict)  # what the bigger ones are, for the report
     sent: list[bytes] = field(default_factory=list)  # the keys that UNLINK has answered for
     unlinked: int = 0  # how many of those it found
+    freed: int = 0
+    spared: int = 0  # keys that no longer passed the filters
     in_flight: Sequence[bytes] = ()
 
     def note_unlinked(self, keys: Sequence[bytes], found: int) -> None:
@@ -56,15 +66,27 @@ class Deletion:
             del self.sizes[key]
         self.sent += keys
         self.unlinked += found
+        if self.memory and keys:
+            self.freed += sum(map(self.memory.__getitem__, keys)) * found // len(keys)
         self.in_flight = ()
 
-    def planned(self) -> list[Effect]:
-        keys = [*(removal.key for removal in self.removals), *self.sizes]
-        return [Tally(keys=len(keys)), *self._changes(keys)]
+    def spare(self, keys: Collection[bytes]) -> None:
+        for key in keys:
+            del self.sizes[key]
+        self.spared += len(keys)
+
+    def planned(self, undo_by: UndoBy) -> KeyStep["Deletion"]:
+        sizes = {key: self.memory.get(key, 0) for key in (*(removal.key for removal in self.removals), *self.sizes)}
+        effects = [Tally(keys=len(sizes), bytes=sum(sizes.values())), *self._changes(list(sizes))]
+        return KeyStep(self, effects, undo_by=undo_by, sizes=sizes)
 
     def so_far(self) -> list[Effect]:
         emptied = [removal.key for removal in self.removals if removal.deleted]
         effects = [Tally(keys=len(emptied) + self.unlinked), *self._changes(emptied + self.sent)]
+        if freed := self.freed + sum(self.memory.get(key, 0) for key in emptied):
+            effects.append(Tally(bytes=freed))
+        if spared := self.spared + sum(removal.spared for removal in self.removals):
+            effects.append(Tally(spared_keys=spared))
         if partial := [removal for removal in self.removals if removal.removed and not removal.deleted]:
             effects += [
                 Change(show(removal.key), removal.before, removal.length, UNITS[removal.type]) for removal in partial
@@ -92,18 +114,17 @@ class Delete(KeyOperation[Deletion]):
     method: Literal["auto", "unlink", "chunks"] = Field(
         "auto", description="auto is UNLINK where the server has it; chunks empties each collection first."
     )
-    min_size: Size | None = Field(None, description="Only keys that take at least this much memory.")
     archive: File | None = Field(None, description="Save the keys to this file first, for `restore`.")
     allow_stall: bool = Field(False, description="Also remove strings and elements that are too big to go gently.")
 
     def prepare(self, run: Run, hosts: Sequence[Host]) -> None:
         super().prepare(run, hosts)
-        prepare_archive(run, self.archive, self.task())
+        prepare_archive(run, self.archive)
 
-    def plan(self, context: PlanContext) -> Iterator[Step[Deletion] | Event]:
+    def planner(self, context: PlanContext, filters: ServerFilters) -> PagePlanner:
         if self.method == "unlink" and not context.keyspace.offers("unlink"):
             raise Failure("this server has no UNLINK; use --method chunks")
-        return _Planner(self, context).steps()
+        return _Planner(self, context, filters)
 
     def apply(self, work: Deletion, context: ApplyContext) -> Iterator[Event]:
         for removal in work.remover.remove(work.removals, context.keyspace):
@@ -116,14 +137,14 @@ class Delete(KeyOperation[Deletion]):
     def summarise(self, counts: Mapping[str, int], check: bool) -> str:
         keys, partly = counts["keys"], counts["partly_deleted_keys"]
         said = f"{'would delete' if check else 'deleted'} {count(keys, 'key')}" if keys else "no key to delete"
+        if counts["bytes"]:
+            said += f" ({format_size(counts['bytes'])})"
         if partly:
             said = f"deleted {count(keys, 'key')} and part of {partly:,} more"
             said += f" ({count(counts['removed_elements'], 'element')} in all)"
         if self.archive and (keys or partly):
             said += f", saved in {self.archive}"
-        if counts["smaller_keys"]:
-            said += f"; left {count(counts['smaller_keys'], 'key')} below {format_size(self.min_size or 0)}"
-        return said
+        return said + self.left_alone(counts)
 
 
 def _unlink(work: Deletion, keyspace: Keyspace) -> Iterator[Progress]:
@@ -136,57 +157,63 @@ def _unlink(work: Deletion, keyspace: Keyspace) -> Iterator[Progress]:
     batches = work.batches.split(
         list(work.sizes), work.sizes.__getitem__, max_bytes=2 * _SLOW_TO_FREE, bytes_per_element=_BYTES_PER_KEY
     )
-    for batch in batches:
-        work.in_flight = batch
-        if keyspace.is_cluster:
+    for planned in batches:
+        batch = work.in_flight = work.filters.recheck(list(planned))
+        if len(batch) < len(planned):
+            work.spare(set(planned) - set(batch))
+        if work.filters.has_conditions:
+            unlink = keyspace.unlink()
+            writes = [ConditionalWrite(key, work.filters.conditions(key), [(*unlink, key)]) for key in batch]
+            outcomes = dict(zip(batch, run_conditionally(keyspace, writes), strict=True))
+            work.spare([key for key, replies in outcomes.items() if replies is None])
+            gone = [key for key, replies in outcomes.items() if replies is not None]
+            work.note_unlinked(gone, sum(replies[0] for replies in outcomes.values() if replies))
+        elif keyspace.is_cluster or not batch:
             work.note_unlinked(batch, sum(keyspace.each(keyspace.unlink(), batch)))
         else:
             work.note_unlinked(batch, keyspace.call(*keyspace.unlink(*batch)))
         yield replace(progress, so_far=work.so_far())
 
 
-class _Planner:
+class _Planner(PagePlanner):
     """Sorts the keys of one keyspace: those for UNLINK, those that go in chunks, and those that must stay."""
 
-    def __init__(self, options: Delete, context: PlanContext) -> None:
+    def __init__(self, options: Delete, context: PlanContext, filters: ServerFilters) -> None:
         self._options = options
         self._context = context
+        self._filters = filters
         self._keyspace = keyspace = context.keyspace
         self._in_chunks = bool(options.archive) or options.method == "chunks" or not keyspace.offers("unlink")
-        self._describe_all = self._in_chunks or options.match is None
-        archiver = Archiver.of(context, options.archive, options.task())
-        self._remover = BatchRemover(context, archiver, allow_stall=options.allow_stall)
-        self._sizer = KeySizer(keyspace, may_read_keys=context.may_read_keys)
+        self._describe_all = self._in_chunks or bool(options.key and not filters.reading_hides_use)
+        archiver = Archiver.of(context, options.archive, "delete")
+        self._remover = BatchRemover(context, filters, archiver, allow_stall=options.allow_stall)
+        self._sizer = filters.sizer
         self._lookups, self._unlinks = context.session.batches(), context.session.batches()
 
-    def steps(self) -> Iterator[Step[Deletion] | Event]:
-        pages, check = self._options.pages(self._context), self._context.run.check
-        for page in _in_steps(pages) if self._describe_all else pages:
-            work = Deletion(self._remover, self._unlinks, scanning(page), self._sizes(page.keys))
-            yield from self._select(page, work.sizes)
+    def plan(self, page: Page) -> Iterator[Step[Deletion] | Event]:
+        undo_by = undo_by_archive(self._options.archive)
+        per_step = KEYS_PER_STEP if self._describe_all else _MOST_UNLINKED_IN_A_STEP
+        for start in range(0, len(page.keys), per_step):
+            keys = page.keys[start : start + per_step]
+            work = self._sized(keys, scanning(page))
+            if len(work.sizes) < len(keys):
+                yield from self._options.missing([key for key in keys if key not in work.sizes])
             yield from self._sort(work)
             if work.sizes or work.removals:
-                yield Step(work, work.planned() if check else ())
-            yield work.progress
-        yield from self._sizer.findings(self._context.host.name)
-        yield from self._remover.reader.findings(self._context.host.name)
+                yield work.planned(undo_by) if self._context.run.check else Step(work, undo_by=undo_by)
 
-    def _sizes(self, keys: list[bytes]) -> dict[bytes, int]:
-        options = self._options
-        if options.allow_stall and not (self._describe_all or options.min_size or self._context.run.check):
-            return dict.fromkeys(keys, 1)  # no size can hold a key back, and asking would double the work
-        found = self._sizer.measure(keys) if options.min_size else self._sizer.estimate(keys)
-        return {key: size for key, size in zip(keys, found, strict=True) if size}
+    def findings(self) -> Iterator[Finding]:
+        return self._remover.reader.findings(self._context.host.name)
 
-    def _select(self, page: Page, sizes: dict[bytes, int]) -> Iterator[Event]:
-        options = self._options
-        if options.match is None:
-            yield from (finding for key in page.keys if key not in sizes for finding in options.missing(key))
-        if options.min_size and (self._sizer.has_memory_usage or self._context.may_read_keys):
-            smaller = [key for key, size in sizes.items() if size < options.min_size]
-            for key in smaller:
-                del sizes[key]
-            yield Tally(smaller_keys=len(smaller))
+    def _sized(self, keys: list[bytes], progress: Progress) -> Deletion:
+        work = Deletion(self._remover, self._filters, self._unlinks, progress, {})
+        if self._options.allow_stall and not (self._describe_all or self._context.run.check):
+            work.sizes = dict.fromkeys(keys, 1)  # no size can hold a key back, and asking would double the work
+            return work
+        work.sizes = {key: size for key, size in zip(keys, self._sizer.estimate(keys), strict=True) if size}
+        if self._sizer.knows_sizes:
+            work.memory = self._sizer.refine(work.sizes)
+        return work
 
     def _sort(self, work: Deletion) -> Iterator[Finding]:
         """Takes the keys that UNLINK must not have out of `work.sizes`."""
@@ -194,10 +221,16 @@ class _Planner:
         if max(work.sizes.values(), default=-1) < least:
             return
         notable = [key for key, size in work.sizes.items() if size >= least]
-        may_read = self._context.may_read_keys
-        if not may_read:
+        may_read = self._filters.may_read_keys
+        if not self._context.may_read_keys:
             yield self._context.keys_not_read()
-        for info in describe(self._keyspace, self._lookups, notable, lengths=may_read):
+        if may_read and self._filters.reading_hides_use:  # the last look before we hide it
+            passing = self._filters.recheck(notable)
+            work.spare(set(notable) - set(passing))
+            notable = passing
+        found = describe(self._keyspace, self._lookups, notable, lengths=may_read)
+        self._filters.note_read(notable if may_read else ())
+        for info in found:
             size = work.sizes[info.key]
             if obstacle := self._obstacle(info, size):
                 yield obstacle
@@ -215,7 +248,7 @@ class _Planner:
             return Finding("cannot-archive", "critical", show(info.key), message)
         if options.allow_stall or size < _WORTH_DESCRIBING or not (problem := self._too_big(info, size)):
             return None
-        flags = {"key": info.key, "db": self._context.db or None, "archive": options.archive, "allow_stall": True}
+        flags = {"key": info.key, "db": self._keyspace.db or None, "archive": options.archive, "allow_stall": True}
         remedy = self._context.command("delete", **flags)
         return Finding(problem[0], "critical", show(info.key), f"left in place: {problem[1]}", remedy)
 
@@ -278,12 +311,6 @@ class _Planner:
         if kind == "stream" and archiving:
             return StreamRemoval(key, kind, length, length, **common)
         return (ScanRemoval if kind in ("hash", "set") else EndRemoval)(key, kind, length, length, **common)
-
-
-def _in_steps(pages: Iterator[Page]) -> Iterator[Page]:
-    for page in pages:
-        for start in range(0, len(page.keys) or 1, KEYS_PER_STEP):
-            yield replace(page, keys=page.keys[start : start + KEYS_PER_STEP])
 
 
 def _description(info: KeyInfo, size: int) -> str:

@@ -1,6 +1,7 @@
 """The `expire` task."""
 
 import random
+import time
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import compress
@@ -16,17 +17,22 @@ from remedis.framework.context import ApplyContext, PlanContext
 from remedis.framework.events import Changes, Effect, Event, Progress, Step, Tally
 from remedis.keyspace.conditional import ConditionalWrite, write_conditionally
 from remedis.keyspace.keyspace import Keyspace, ReadOnlyKeyspace
+from remedis.keyspace.scan import Page
 from remedis.keyspace.transaction import NoAtomicWrite
 from remedis.server.pacing import Batches
+from remedis.state.history import GivenTtls, UndoBy
 from remedis.toolkit.headroom import Memory
 from remedis.toolkit.reading.round_trips import ask_each
-from remedis.toolkit.selection.options import KeyOperation, scanning
-from remedis.toolkit.sizing.sizer import KeySizer
+from remedis.toolkit.selection.filters import NO_TTL, ServerFilters
+from remedis.toolkit.selection.options import KeyOperation
+from remedis.toolkit.selection.rule import KeyStep, PagePlanner
+from remedis.toolkit.selection.selector import scanning
 
 _BIG = 2**20
-_NO_TTL = -1
 _NEARLY_FULL = 0.9  # of maxmemory
 _LAZY_EXPIRE = "lazyfree-lazy-expire"
+_SLOWEST_WRITE = 10_000  # ms, for a batch of which only the intent was recorded
+_PTTL_ERROR = 250  # ms, where a server has no PEXPIRETIME
 _LONGEST = 36_500 * 86_400  # on an old server, a TTL that overflows deletes its key
 
 
@@ -35,11 +41,13 @@ class Expiry:
     """A page of keys without a TTL, and how many of them have been dealt with."""
 
     keys: list[bytes]
+    filters: ServerFilters
     batches: Batches
     progress: Progress
     position: int = 0
     in_flight: Sequence[bytes] = ()
     given: list[bytes] = field(default_factory=list)
+    spared: int = 0  # keys that got a TTL from someone else, or no longer passed the filters
 
 
 class Expire(KeyOperation[Expiry]):
@@ -58,23 +66,8 @@ class Expire(KeyOperation[Expiry]):
             raise ValueError(f"--ttl and --jitter may add up to {format_duration(_LONGEST)} at most")
         return self
 
-    def plan(self, context: PlanContext) -> Iterator[Step[Expiry] | Event]:
-        keyspace, lookups, writes = context.keyspace, context.session.batches(), context.session.batches()
-        sizer = KeySizer(keyspace, may_read_keys=context.may_read_keys)
-        blocking = {server for server in keyspace.primaries if server.setting(_LAZY_EXPIRE) != "yes"}
-        evictions = list(_eviction_warnings(keyspace))
-        for page in self.pages(context):
-            ttls = dict(zip(page.keys, ask_each(keyspace, lookups, ("PTTL",), page.keys), strict=True))
-            keys = [key for key, ttl in ttls.items() if ttl == _NO_TTL]
-            yield from (finding for key, ttl in ttls.items() if ttl < _NO_TTL for finding in self.missing(key))
-            yield Tally(keys_with_ttl=sum(ttl >= 0 for ttl in ttls.values()))
-            if blocking:
-                yield from _stall_warnings(context, sizer, [k for k in keys if keyspace.primary_of(k) in blocking])
-            yield scanning(page)
-            if keys:
-                yield from evictions
-                yield Step(Expiry(keys, writes, scanning(page)), self._effects(keys))
-        yield from sizer.findings(context.host.name)
+    def planner(self, context: PlanContext, filters: ServerFilters) -> PagePlanner:
+        return _Planner(self, context, filters)
 
     def apply(self, work: Expiry, context: ApplyContext) -> Iterator[Event]:
         keyspace = context.keyspace
@@ -87,13 +80,16 @@ class Expire(KeyOperation[Expiry]):
             done = set(ours)
             work.keys, work.position = [key for key in work.keys[work.position :] if key not in done], 0
             work.in_flight = ()
-            yield replace(progress, so_far=self._effects([*work.given]))
+            yield replace(progress, so_far=self.effects([*work.given]))
         for batch in work.batches.split(work.keys[work.position :]):
-            work.in_flight = batch
-            lives = {key: max(1, round((self.ttl + random.uniform(0, self.jitter)) * 1000)) for key in batch}
-            work.given += compress(batch, _expire(keyspace, lives))
+            keys = work.in_flight = work.filters.recheck(list(batch))
+            lives = {key: max(1, round((self.ttl + random.uniform(0, self.jitter)) * 1000)) for key in keys}
+            given = _expire_and_record(context, lives, work.filters)
+            work.given += given
+            work.spared += len(batch) - len(given)
             work.position, work.in_flight = work.position + len(batch), ()
-            yield replace(progress, so_far=self._effects([*work.given]))
+            spared = [Tally(spared_keys=work.spared)] if work.spared else []
+            yield replace(progress, so_far=[*self.effects([*work.given]), *spared])
 
     def summarise(self, counts: Mapping[str, int], check: bool) -> str:
         said = (
@@ -101,15 +97,46 @@ class Expire(KeyOperation[Expiry]):
             if counts["keys"]
             else "no key lacks a TTL"
         )
-        return said + (f"; {counts['keys_with_ttl']:,} had one already" if counts["keys_with_ttl"] else "")
+        if counts["keys_with_ttl"]:
+            said += f"; {counts['keys_with_ttl']:,} had one already"
+        return said + self.left_alone(counts)
 
-    def _effects(self, keys: list[bytes]) -> list[Effect]:
+    def effects(self, keys: list[bytes]) -> list[Effect]:
         spread = f" + up to {format_duration(self.jitter)}" if self.jitter else ""
         return [Changes(keys, "no TTL", f"TTL {format_duration(self.ttl)}{spread}"), Tally(keys=len(keys))]
 
 
-def _stall_warnings(context: PlanContext, sizer: KeySizer, keys: list[bytes]) -> Iterator[Finding]:
-    for key, size in zip(keys, sizer.measure(keys), strict=True):
+class _Planner(PagePlanner):
+    """Finds the keys without a TTL."""
+
+    def __init__(self, options: Expire, context: PlanContext, filters: ServerFilters) -> None:
+        self._options = options
+        self._context = context
+        self._filters = filters
+        self._lookups, self._writes = context.session.batches(), context.session.batches()
+        self._blocking = {server for server in context.keyspace.primaries if server.setting(_LAZY_EXPIRE) != "yes"}
+        self._evictions = list(_eviction_warnings(context.keyspace))
+
+    def plan(self, page: Page) -> Iterator[Step[Expiry] | Event]:
+        context, keyspace, sizer = self._context, self._context.keyspace, self._filters.sizer
+        ttls = dict(zip(page.keys, ask_each(keyspace, self._lookups, ("PTTL",), page.keys), strict=True))
+        yield from self._options.missing([key for key, ttl in ttls.items() if ttl < NO_TTL])
+        yield Tally(keys_with_ttl=sum(ttl >= 0 for ttl in ttls.values()))
+        if not (keys := [key for key, ttl in ttls.items() if ttl == NO_TTL]):
+            return
+        at_risk = [key for key in keys if keyspace.primary_of(key) in self._blocking] if self._blocking else []
+        measured = keys if context.run.check else at_risk
+        sizes = dict(zip(measured, sizer.measure(measured), strict=True))
+        yield from _stall_warnings(context, {key: sizes[key] for key in at_risk})
+        yield from self._evictions
+        effects = [*self._options.effects(keys), Tally(expiring_bytes=sum(sizes.values()))]
+        yield KeyStep(
+            Expiry(keys, self._filters, self._writes, scanning(page)), effects, undo_by=UndoBy("ttls"), sizes=sizes
+        )
+
+
+def _stall_warnings(context: PlanContext, sizes: dict[bytes, int]) -> Iterator[Finding]:
+    for key, size in sizes.items():
         if size >= _BIG and context.keyspace.call("TYPE", key) != b"string":
             message = (
                 f"this key of {format_size(size)} will stall the server when it expires, unless {_LAZY_EXPIRE} is yes"
@@ -129,19 +156,39 @@ def _eviction_warnings(keyspace: ReadOnlyKeyspace) -> Iterator[Finding]:
             yield Finding("evicted-early", "warning", server.endpoint.address, message)
 
 
-def _expire(keyspace: Keyspace, lives: dict[bytes, int]) -> list[bool]:
-    """Set each TTL only if the key still has none, and tell which were set."""
-    if keyspace.offers("pexpiretime"):  # it came with PEXPIRE's NX
+def _expire_and_record(context: ApplyContext, lives: dict[bytes, int], filters: ServerFilters) -> list[bytes]:
+    """Returns the keys that got their TTL. `undo` knows a TTL as ours by the time at which it runs out."""
+    keyspace, history, host = context.keyspace, context.run.history, context.host.name
+    clocks = {primary: primary.now_ms() for primary in keyspace.primaries}
+    earliest = min(clocks.values())
+    intended = {key: clocks.get(keyspace.primary_of(key), earliest) + life for key, life in lives.items()}
+    record = history.save_ttls(host, keyspace.db, GivenTtls(intended, _SLOWEST_WRITE))
+    started = time.monotonic()
+    given = list(compress(lives, _expire(keyspace, lives, filters)))
+    found = keyspace.expiries(given)
+    most_off = (time.monotonic() - started) * 1000 + _SLOWEST_WRITE / 10
+    ours = {key: at for key, at in zip(given, found, strict=True) if at and abs(at - intended[key]) <= most_off}
+    slack = 0 if keyspace.offers("pexpiretime") else _PTTL_ERROR
+    history.save_ttls(host, keyspace.db, GivenTtls(ours, slack), replacing=record)
+    return given
+
+
+def _expire(keyspace: Keyspace, lives: dict[bytes, int], filters: ServerFilters) -> list[bool]:
+    """Set each TTL only if the key still has none and passes the filters, and tell which were set."""
+    if keyspace.offers("pexpiretime") and not filters.has_conditions:  # it came with PEXPIRE's NX
         return [reply == 1 for reply in keyspace.pipeline([("PEXPIRE", key, ms, "NX") for key, ms in lives.items()])]
     try:
         writes = [
-            ConditionalWrite(key, [(("PTTL", key), _NO_TTL)], [("PEXPIRE", key, ms)]) for key, ms in lives.items()
+            ConditionalWrite(key, [*filters.conditions(key), (("PTTL", key), NO_TTL)], [("PEXPIRE", key, ms)])
+            for key, ms in lives.items()
         ]
         return write_conditionally(keyspace, writes)
     except NoAtomicWrite:
+        if filters.has_conditions:
+            raise
         # Read and set back to back, and put back a TTL that the application has just set.
         pairs = [command for key, ms in lives.items() for command in (("PTTL", key), ("PEXPIRE", key, ms))]
         before = keyspace.pipeline(pairs)[::2]
         if overwritten := [("PEXPIRE", key, ttl) for key, ttl in zip(lives, before, strict=True) if ttl >= 0]:
             keyspace.pipeline(overwritten)
-        return [ttl == _NO_TTL for ttl in before]
+        return [ttl == NO_TTL for ttl in before]

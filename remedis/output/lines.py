@@ -9,6 +9,7 @@ from remedis.core.text import count, printable
 from remedis.core.units import format_duration, format_size
 
 SHOWN = 20
+_BESIDE_A_PLAN = 5
 _STATUS_STYLES = {
     "ok": "green",
     "changed": "yellow",
@@ -18,6 +19,7 @@ _STATUS_STYLES = {
 }
 _SEVERITY_STYLES = {"critical": "red", "warning": "magenta", "info": "cyan"}
 _DIFF_STYLES = {"+": "green", "-": "red", "@": "cyan"}
+_NOT_INLINE = ("command", "detail", "hidden")
 _BAR_WIDTH = 12
 
 
@@ -42,10 +44,12 @@ def result_lines(result: Result, *, tables: bool) -> Iterator[Line]:
         prose=True,
     )
     if tables:
-        yield from (Line("  " + line.text, line.style) for table in result.tables for line in table_lines(table))
-    for change in result.changes[:SHOWN]:
+        yield from (line._replace(text="  " + line.text) for table in result.tables for line in table_lines(table))
+    # A plan's table stands for its keys, and shows what the first few of them would hide.
+    listed = _BESIDE_A_PLAN if any(table.name == "plan" for table in result.tables) else SHOWN
+    for change in result.changes[:listed]:
         yield from _change_lines(change)
-    if more := len(result.changes[SHOWN:]) + result.changes_omitted:
+    if more := len(result.changes[listed:]) + result.changes_omitted:
         yield Line(f"  ... and {more:,} more", "dim")
     for diff in result.diffs:
         for text in diff.lines:
@@ -71,19 +75,32 @@ def finding_lines(finding: Finding, *, said: bool = False) -> Iterator[Line]:
 
 
 def table_lines(table: Table) -> Iterator[Line]:
-    """Columns are never cut or wrapped, so that a key can be copied. Commands go on a line of their own."""
+    """Columns are never cut or wrapped, so that a key can be copied. Commands and details get lines of their own."""
+    shown, half = table.rows, (table.most_shown or 0) // 2
+    if left_out := max(0, len(shown) - 2 * half) if half else 0:
+        shown = [*shown[:half], *shown[-half:]]
     kinds = list(table.columns.values())
-    scale = max((v for row in table.rows for v, k in zip(row, kinds, strict=True) if k == "bar" and v), default=1)
+    scale = max((v for row in shown for v, k in zip(row, kinds, strict=True) if k == "bar" and v), default=1)
     names = [name.replace("_", " ").upper() for name in table.columns]
-    rows = [[format_cell(v, kind, float(scale)) for v, kind in zip(row, kinds, strict=True)] for row in table.rows]
-    inline = [index for index, kind in enumerate(kinds) if kind != "command" and any(row[index] for row in rows)]
+    rows = [[format_cell(v, kind, float(scale)) for v, kind in zip(row, kinds, strict=True)] for row in shown]
+    inline = [index for index, kind in enumerate(kinds) if kind not in _NOT_INLINE and any(row[index] for row in rows)]
     widths = {index: min(60, max(len(row[index]) for row in (names, *rows))) for index in inline}
-    for row in (names, *rows):
+
+    def aligned(row: list[str]) -> str:
         cells = (row[i].ljust(widths[i]) if kinds[i] in ("text", "bar") else row[i].rjust(widths[i]) for i in inline)
-        yield Line("  ".join(cells).rstrip(), "bold" if row is names else "")
-        for cell, kind in zip(row, kinds, strict=True):
-            if kind == "command" and cell and row is not names:
+        return "  ".join(cells).rstrip()
+
+    if rows:
+        yield Line(aligned(names), "bold")
+    for number, row in enumerate(rows):
+        if left_out and number == half:
+            yield Line(f"... and {left_out:,} rows between these; see --json", "dim")
+        yield Line(aligned(row))
+        for name, cell, kind in zip(table.columns, row, kinds, strict=True):
+            if cell and kind == "command":
                 yield Line(f"    $ {cell}", "dim")
+            elif cell and kind == "detail":
+                yield Line(f"    {name}: {cell}", prose=True)
 
 
 def format_cell(value: Value, kind: ColumnKind, scale: float = 1.0) -> str:

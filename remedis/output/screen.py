@@ -45,6 +45,9 @@ class Screen(ReportSender):
     def task(self, name: str, check: bool) -> None:
         self._banner(f"{'PLAN' if check else 'TASK'} [{name}]")
 
+    def note(self, text: str) -> None:
+        self.say(text, "dim")
+
     def warning(self, text: str) -> None:
         self.show([Line(printable(f"warning: {text}"), "magenta", prose=True)])
 
@@ -90,6 +93,8 @@ class Screen(ReportSender):
         self.show(recap_lines(report))
         if report.check:
             self.show([Line("This was a check: nothing was changed.", "dim")])
+        elif report.run and any(result.status == "changed" for result in report.results):
+            self.show([Line(f"This was run {report.run}.", "dim")])
         if self._json:
             self.document(report.to_dict())
 
@@ -120,7 +125,7 @@ class Screen(ReportSender):
         message = hide_url_passwords(message)
         _write(sys.stderr, f"remedis: {printable(message)}\n")
         if self._json:
-            self.document({"check": False, "results": [], "error": message, "exit_code": exit_code})
+            self.document({"run": None, "check": False, "results": [], "error": message, "exit_code": exit_code})
 
     def close(self) -> None:
         if self._terminal:

@@ -7,7 +7,7 @@ from typing import Annotated, Any
 from pydantic import BeforeValidator, Field
 
 from remedis.core.documents import parse_yaml
-from remedis.core.options import File, Metavar, Options, Repeated, Text, as_pairs
+from remedis.core.options import File, Metavar, Options, Repeated, Text, Url, as_pairs
 from remedis.inventory.templating import Definition
 
 # Other text stays text, so that a value such as `no` or `a: b` is not taken for YAML.
@@ -30,6 +30,7 @@ class PlayOptions(Options):
         (), description="Not the steps with one of these tags."
     )
     only: Text | None = Field(None, description="Only the play with this name.")
+    notify: Repeated[Url] = Field((), repr=False, description="Post to this Apprise URL if the run fails. Repeatable.")
 
     @property
     def definitions(self) -> dict[str, Definition]:

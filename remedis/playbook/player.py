@@ -3,17 +3,16 @@
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import closing
 from itertools import zip_longest
 from pathlib import Path
 from typing import Any
 
 from remedis.core.documents import read_text
 from remedis.core.errors import UsageError
-from remedis.core.results import Report, Result
+from remedis.core.results import Result
 from remedis.core.text import did_you_mean
 from remedis.framework.context import Scope
-from remedis.framework.operation import Operation, spans_hosts
+from remedis.framework.operation import Impact, Operation, spans_hosts
 from remedis.inventory.fleet import Fleet
 from remedis.inventory.host import LOCALHOST, Host, localhost
 from remedis.inventory.templating import Variables
@@ -21,9 +20,8 @@ from remedis.operations.hosts import Hosts
 from remedis.playbook.model import INVENTORY_ONLY, Play, PlaybookStep, load_playbook
 from remedis.playbook.options import PlayOptions, split_tags
 from remedis.playbook.rendering import Call, Pending, calls, ignores_errors
-from remedis.runner.control import Control
 from remedis.runner.engine import Engine
-from remedis.runner.observer import Observer
+from remedis.runner.request import Request
 from remedis.runner.serial import batch_sizes, in_batches
 from remedis.runner.settings import Settings
 
@@ -36,6 +34,7 @@ class Player:
     def __init__(self, options: PlayOptions, settings: Settings) -> None:
         self._options = options
         self._settings = settings
+        self._unsure: set[str] = set()  # results that a check has registered after a step that would change something
         self._extra = options.definitions
         self.plays = load_playbook(options.file)
         known = {tag for play in self.plays for step in play.steps for tag in step.tags} | {"all", "always", "never"}
@@ -57,7 +56,7 @@ class Player:
         self._validate_extra_variables()
         if not any([self.hosts(play) for play in self.plays]):  # noqa: C419
             raise UsageError(f"--limit {self._settings.limit} leaves no host for any play")
-        with closing(Engine(self._settings, Observer(), Control(), self.fleet)) as engine:
+        with Engine(Request(self._settings), self.fleet) as engine:
             for play in self.plays:
                 hosts = self.hosts(play)
                 self._batch_sizes(play, len(hosts))
@@ -79,27 +78,24 @@ class Player:
                     written |= files
         return confirm
 
-    def play(self, settings: Settings, observer: Observer, control: Control) -> Report:
+    def play(self, engine: Engine) -> None:
         registered: Registered = {}
         failed: set[str] = set()
-        with closing(Engine(settings.model_copy(update={"serial": None}), observer, control, self.fleet)) as engine:
-            engine.report.has_work = True  # reports are written, and some conditions hold, only in the real run
-            for play in self.plays:
-                for batch in self._batches(play, engine):
-                    observer.play(play.name)
-                    failed_before = len(failed)
-                    for step in self._steps(play):
-                        if hosts := [host for host in batch if host.name not in failed]:
-                            if _stops_before(engine, step, hosts):
-                                return engine.report
-                            failed |= self._run_step(engine, play, step, hosts, registered)
-                    if len(failed) > failed_before and (self._settings.serial or "serial" in play.source):
-                        engine.report.warnings.append(
-                            f"{play.name}: a host failed, so no later batch or play was started"
-                        )
-                        observer.warning(engine.report.warnings[-1])
-                        return engine.report
-            return engine.report
+        engine.fleet, engine.request = self.fleet, engine.request.with_settings(serial=None)
+        engine.begin(writes=False)
+        engine.report.has_work = True  # reports are written, and some conditions hold, only in the real run
+        for play in self.plays:
+            for batch in self._batches(play, engine):
+                engine.observer.play(play.name)
+                failed_before = len(failed)
+                for step in self._steps(play):
+                    if hosts := [host for host in batch if host.name not in failed]:
+                        if _stops_before(engine, step, hosts):
+                            return
+                        failed |= self._run_step(engine, play, step, hosts, registered)
+                if len(failed) > failed_before and (self._settings.serial or "serial" in play.source):
+                    engine.warn(f"{play.name}: a host failed, so no later batch or play was started")
+                    return
 
     def hosts(self, play: Play) -> list[Host]:
         place = play.source.place("hosts")
@@ -187,22 +183,26 @@ class Player:
         for host in hosts:
             variables = self._variables(play, step, host, registered)
             try:
-                turns[host] = list(calls(step, variables))
+                turns[host] = list(calls(step, variables, self._unsure))
                 ignoring |= {host} if ignores_errors(step, variables) else set()
             except UsageError as error:  # from a registered result; by now data may have changed
                 outcomes[host].append(
-                    (Call(None, step.name), [_note(engine, Result(step.task, host.name, "failed", str(error)))])
+                    (Call(None, step.name), [engine.add_result(Result(step.task, host.name, "failed", str(error)))])
                 )
         if idle := [host for host, some in turns.items() if not some]:
             engine.observer.task(step.name, engine.settings.check)
             for host in idle:
-                _note(engine, Result(step.task, host.name, "skipped", "its loop has no items"))
+                engine.add_result(Result(step.task, host.name, "skipped", "its loop has no items"))
         for turn in zip_longest(*turns.values()):
             due = {host: call for host, call in zip(turns, turn, strict=True) if call}
             if _stops_before(engine, step, due):
                 break
             for host, results in self._run_turn(engine, step, due).items():
                 outcomes[host].append((due[host], results))
+        if engine.settings.check and step.register:
+            would_change = any(result.status == "changed" for result in engine.report.results)
+            if would_change or step.operation.impact is not Impact.REPORTS:
+                self._unsure.add(step.register)
         return _record(step, outcomes, ignoring, registered)
 
     def _run_turn(self, engine: Engine, step: PlaybookStep, due: dict[Host, Call]) -> dict[Host, list[Result]]:
@@ -210,6 +210,8 @@ class Player:
         title = first.name
         if "loop" in step.source and "item" not in step.name:
             title += f" ({first.item})"
+        if any(call.undecided for call in due.values()):
+            title += " (may run: its condition is not known yet)"
         groups: dict[str, dict[Host, Operation[Any]]] = {}
         for host, call in due.items():
             if operation := call.operation:
@@ -223,14 +225,18 @@ class Player:
                 engine.run({host: operation} if local else assigned, title)
             except UsageError as error:
                 for each in assigned:
-                    _note(engine, Result(step.task, each.name, "failed", str(error)))
+                    engine.add_result(Result(step.task, each.name, "failed", str(error)))
             results = engine.report.results[start:]
+            if any(due[each].undecided for each in assigned):
+                for result in results:
+                    result.message = f"may run: {result.message}"
             answers |= dict.fromkeys(assigned, results) if local else _covering(assigned, results, engine)
         if not groups:
             engine.observer.task(title, engine.settings.check)
         for host in due:
             if host not in answers:
-                answers[host] = [_note(engine, Result(step.task, host.name, "skipped", "its condition is false"))]
+                why = "may run, but cannot be planned yet" if due[host].undecided else "its condition is false"
+                answers[host] = [engine.add_result(Result(step.task, host.name, "skipped", why))]
         return answers
 
 
@@ -240,14 +246,10 @@ def _stops_before(engine: Engine, step: PlaybookStep, hosts: Iterable[Host]) -> 
     if reason and not any(result.unfinished for result in engine.report.results):
         engine.observer.task(step.name, engine.settings.check)
         for host in hosts:
-            _note(engine, Result(step.task, host.name, "skipped", f"not started: stopped by {reason}", unfinished=True))
+            engine.add_result(
+                Result(step.task, host.name, "skipped", f"not started: stopped by {reason}", unfinished=True)
+            )
     return bool(reason)
-
-
-def _note(engine: Engine, result: Result) -> Result:
-    engine.report.results.append(result)
-    engine.observer.result(result, False)
-    return result
 
 
 def _covering(hosts: Iterable[Host], results: Sequence[Result], engine: Engine) -> dict[Host, list[Result]]:

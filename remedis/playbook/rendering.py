@@ -1,13 +1,14 @@
 """A step, with one host's variables, as the operations that it stands for."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from typing import Any, NoReturn
 
 from remedis.core.errors import UsageError
-from remedis.core.options import BadOption, flag, to_bool
+from remedis.core.options import BadOption, to_bool
 from remedis.core.text import did_you_mean
 from remedis.framework.operation import Operation
+from remedis.framework.written import step_operation
 from remedis.inventory.templating import Variables
 from remedis.playbook.model import PlaybookStep
 
@@ -40,9 +41,10 @@ class Call:
     undecided: bool = False  # it waits for a registered result
 
 
-def calls(step: PlaybookStep, variables: Variables) -> Iterator[Call]:
+def calls(step: PlaybookStep, variables: Variables, unsure: Collection[str] = ()) -> Iterator[Call]:
+    """`unsure` names the results that a check has registered, and that the real run may see otherwise."""
     if "loop" not in step.source:
-        yield _call(step, variables, None)
+        yield _call(step, variables, None, unsure)
         return
     try:
         items = _render(step.source["loop"], step.source.place("loop"), "loop", variables)
@@ -64,7 +66,7 @@ def calls(step: PlaybookStep, variables: Variables) -> Iterator[Call]:
     if len(items) > MAX_LOOP:
         raise UsageError(f"{step.source.place('loop')}: loop takes at most {MAX_LOOP:,} items, not {len(items):,}")
     for item in items:
-        yield _call(step, variables.extended(facts={"item": item}), item)
+        yield _call(step, variables.extended(facts={"item": item}), item, unsure)
 
 
 def ignores_errors(step: PlaybookStep, variables: Variables) -> bool:
@@ -77,9 +79,19 @@ def ignores_errors(step: PlaybookStep, variables: Variables) -> bool:
         raise UsageError(f"{place}: ignore_errors: {error}") from None
 
 
-def _call(step: PlaybookStep, variables: Variables, item: Any) -> Call:
-    if (ruled_out := _ruled_out(step, variables)) is True:
+def _call(step: PlaybookStep, variables: Variables, item: Any, unsure: Collection[str] = ()) -> Call:
+    ruled_out = _ruled_out(step, variables.extended(facts=dict.fromkeys(unsure, Pending())))
+    if ruled_out:
         return Call(None, step.name, item)
+    try:
+        return _rendered_call(step, variables, item, undecided=ruled_out is None)
+    except UsageError:
+        if unsure and ruled_out is None and _ruled_out(step, variables):  # its options need what the check lacks
+            return Call(None, step.name, item, undecided=True)
+        raise
+
+
+def _rendered_call(step: PlaybookStep, variables: Variables, item: Any, *, undecided: bool) -> Call:
     given, waiting = {}, set()
     for name, value in {**step.options, "": step.name}.items():
         place = step.options.place(name) if name else step.source.place("name")
@@ -87,23 +99,16 @@ def _call(step: PlaybookStep, variables: Variables, item: Any) -> Call:
             given[name] = _render(value, place, name or "name", variables)
         except NotYet:
             waiting.add(name)
-        if given.get(name) is None and name not in waiting:
-            raise UsageError(f"{place}: {name} has no value")
-    title = str(given.pop("", step.name))
-    if "{{" in str(step.options.get("match")) and not str(given.get("match", "?")).strip("*"):
-        raise UsageError(f"{step.options.place('match')}: match came out as {given['match']!r}; is a variable empty?")
+    title = str(given.pop("", None) or step.name)
     try:
-        operation = step.operation(**given)
+        operation = step_operation(step.operation, step.task, given, step.options, step.options.place)
     except BadOption as bad:
         if waiting - {""} and bad.option not in given:
             return Call(None, title, item, undecided=True)
-        message = str(bad)
-        for name in sorted(step.operation.model_fields, key=len, reverse=True):
-            message = message.replace(flag(name), name)
-        raise UsageError(f"{step.options.place(bad.option)}: {step.task}: {message}") from None
+        raise
     if waiting - {""}:
         return Call(None, title, item, undecided=True)
-    return Call(operation, title, item, undecided=ruled_out is None)
+    return Call(operation, title, item, undecided=undecided)
 
 
 def _ruled_out(step: PlaybookStep, variables: Variables) -> bool | None:

@@ -1,161 +1,223 @@
 """Takes tasks through a fleet."""
 
-from collections.abc import Iterable, Mapping
-from concurrent.futures import Future, ThreadPoolExecutor, wait
-from typing import Any
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, Self
 
-from remedis.core.errors import Failure, UsageError
+from remedis.core.errors import Failure, UsageError, exit_code_of
 from remedis.core.results import Report, Result, Table
-from remedis.framework.context import PlanContext, Run, Scope
-from remedis.framework.operation import Impact, Operation, spans_hosts
+from remedis.framework.composite import Composite
+from remedis.framework.context import Run, Scope
+from remedis.framework.operation import Impact, Operation
 from remedis.inventory.fleet import Fleet
 from remedis.inventory.host import LOCALHOST, Host, localhost
-from remedis.runner.control import Control
-from remedis.runner.job import Job
-from remedis.runner.job_planner import JobPlanner, JobSpec
-from remedis.runner.observer import Observer
-from remedis.runner.serial import in_batches
+from remedis.runner.dispatcher import Assignment, Dispatcher, in_rolling_order
+from remedis.runner.job_planner import JobPlanner
+from remedis.runner.limits import Limits
+from remedis.runner.observer import ProgressOnly
+from remedis.runner.request import Request
 from remedis.runner.settings import Settings
 from remedis.server.network import Network
-from remedis.server.session import Session
 from remedis.state.folder import State
-
-_UNLIMITED = 10**6  # a pool starts threads only as it needs them
-Assignment = Mapping[Host, Operation[Any]]
+from remedis.state.history import RunHistory
+from remedis.state.plan import Plan
 
 
 class Engine:
     """One run: any number of tasks, and one report."""
 
-    def __init__(self, settings: Settings, observer: Observer, control: Control, fleet: Fleet | None = None) -> None:
-        self.settings = settings
-        self.observer = observer
-        self.control = control
-        self.report = Report(settings.check)
-        self._state = State(settings.state_dir, check=settings.check)
-        self._network = Network(settings.timeout)
+    def __init__(self, request: Request, fleet: Fleet | None = None) -> None:
+        self.request = request
+        self.observer = request.observer
+        self.control = request.control
+        self.report = Report(self.settings.check)
+        self.state = State(self.settings.state_dir, check=self.settings.check)
+        self._history = RunHistory(self.state)
+        self._network = Network(self.settings.timeout)
         self._fleet = fleet
+        self._recorded = 0  # how many of the report's results the history has
         # For the last task: the selected host through which each host with a result was found.
         self.origins: dict[str, str] = {}
-        control.limit(settings.max_runtime)
+        self.control.limit(self.settings.max_runtime)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, _kind: object, error: BaseException | None, _traceback: object) -> None:
+        self._network.close()
+        with closing(self._history):
+            if error and self.settings.yes:  # nobody may be watching
+                self.begin(writes=False)
+            if self.report.run:
+                self._record_results()
+                with self._warning_of_failure():
+                    self._history.end(exit_code_of(error) if error else self.report.exit_code, str(error or ""))
+
+    @property
+    def settings(self) -> Settings:
+        return self.request.settings
 
     @property
     def fleet(self) -> Fleet:
         self._fleet = self._fleet or Fleet(self.settings.inventory, self.settings.url)
         return self._fleet
 
+    @fleet.setter
+    def fleet(self, fleet: Fleet) -> None:
+        self._fleet = fleet
+
+    @property
+    def fleet_flags(self) -> dict[str, Any]:
+        """The shared flags that select these hosts again."""
+        limit = {"limit": self.settings.limit} if self.settings.limit else {}
+        return {**self._fleet.source, **limit} if self._fleet else {}
+
     def assign(self, operation: Operation[Any]) -> Assignment:
         """The operation for each selected host."""
         if operation.behaviour.scope is Scope.LOCAL:
             self._fleet = Fleet(None, [f"redis://{LOCALHOST}"])  # so that no inventory is needed
             return {localhost(): operation}
+        if isinstance(operation, Composite):
+            with self._new_run(check=True) as run:
+                self.request = replace(self.request, settings=self.settings.on_fleet(operation.fleet(run)))
         if not (hosts := self.fleet.select(self.settings.limit)):
             raise UsageError(f"--limit {self.settings.limit} matches no host")
         return dict.fromkeys(hosts, operation)
 
     def run(self, assigned: Assignment, title: str | None = None) -> list[Result]:
-        first = next(iter(assigned.values()))
-        run = Run(self._state, self.settings.check, self.observer.deliver, self.settings.allow_touch)
-        self.origins = {}
-        with run.resources:
+        start = len(self.report.results)
+        self._run(assigned, title, Limits(self.request.planned, self.request.approved))
+        self._record_results()
+        return self.report.results[start:]
+
+    def validate(self, assigned: Assignment) -> None:
+        """Raise the UsageError that `run` would, without creating anything."""
+        with self._new_run(check=True) as run:
             self._prepare(assigned, run)
+
+    def add_result(self, result: Result) -> Result:
+        """One that no job has made."""
+        self.report.results.append(result)
+        self.observer.result(result, False)
+        return result
+
+    def warn(self, warning: str) -> None:
+        if warning not in self.report.warnings:
+            self.report.warnings.append(warning)
+            self.observer.warning(warning)
+
+    def begin(self, *, writes: bool) -> None:
+        """Enter the run in the history. Only a run that writes is refused if that cannot be done."""
+        if self.report.run or self.settings.check or not self.request.command:
+            return
+        fleet = self.fleet_flags
+        if "inventory" in fleet:
+            fleet["inventory"] = str(Path(fleet["inventory"]).absolute())
+        try:
+            self._history.begin(self.request.command, fleet)
+            self.report.run = self.state.run_id
+        except (UsageError, Failure) as problem:
+            if writes:
+                raise UsageError(str(problem)) from None
+
+    def _run(self, assigned: Assignment, title: str | None, limits: Limits) -> None:
+        first = next(iter(assigned.values()))
+        self.origins = {}
+        with self._new_run(check=self.settings.check) as run:
+            if isinstance(first, Composite):
+                self._run_subtasks(first, list(assigned), run, limits)
+                return
+            run.bound = limits.approved is not None
+            self._prepare(assigned, run)
+            if first.recorded:
+                self.begin(writes=_writes(assigned))
             self.observer.task(title or first.task(), run.check)
-            if first.behaviour.scope is Scope.LOCAL:
-                results = self._in_parallel([JobSpec(op, host, ()) for host, op in assigned.items()], run, {})
-            else:
-                results = self._run_jobs(JobPlanner(assigned, self.fleet, self._network), run)
+            if not (run.check or limits.approved) and any(each.plans_first(host) for host, each in assigned.items()):
+                limits.approved = self._plan_quietly(assigned)
+            results = self._run_jobs(assigned, self.request, run, limits)
             self.report.results += results
             self.report.has_work |= run.has_work
             self._conclude(first, run, results)
         self.report.stopped = self.control.reason
+
+    def _run_subtasks(self, composite: Composite, hosts: list[Host], run: Run, outer: Limits) -> None:
+        subtasks = list(composite.subtasks(run))
+        self.begin(writes=True)
+        for subtask in subtasks:
+            if isinstance(subtask, Result):
+                self.observer.task(composite.task(), run.check)
+                self.add_result(subtask)
+                continue
+            start, limits = (
+                len(self.report.results),
+                Limits(outer.planned, outer.approved or subtask.plan, subtask.origins),
+            )
+            named = {name for origin in subtask.origins or () for name in origin.selected}
+            chosen = [host for host in hosts if host.name in named] or hosts
+            self._run(dict.fromkeys(chosen, subtask.operation), subtask.title, limits)
+            if self.control.reason:
+                return
+            if not any(result.failed for result in self.report.results[start:]) and not self.settings.narrowed:
+                for host in limits.missed(subtask):
+                    message = "not done: it is not among the selected hosts, or its address leads to other data now"
+                    self.add_result(Result(composite.task(), host, "failed", message))
+
+    def _plan_quietly(self, assigned: Assignment) -> Plan:
+        plan, quiet = Plan(), replace(self.request, observer=ProgressOnly(self.observer))
+        with self._new_run(check=True) as run:
+            run.allow_touch = True  # the run that follows reads these keys anyway
+            self._run_jobs(assigned, quiet, run, Limits(planned=plan))
+        return plan
+
+    @contextmanager
+    def _new_run(self, *, check: bool) -> Iterator[Run]:
+        run = Run(
+            self.state, self._history, check, self.observer.deliver, self.settings.allow_touch, self.settings.duty
+        )
+        with run.resources:
+            yield run
+
+    def _run_jobs(self, assigned: Assignment, request: Request, run: Run, limits: Limits) -> list[Result]:
+        dispatcher = Dispatcher(request, self.fleet, self._network, run, limits)
+        results = dispatcher.run(assigned)
+        self.origins = dispatcher.origins
         return results
 
-    def validate(self, assigned: Assignment) -> None:
-        """Raise the UsageError that `run` would, without creating anything."""
-        run = Run(self._state, True, self.observer.deliver)
-        with run.resources:
-            self._prepare(assigned, run)
+    def _record_results(self) -> None:
+        if self.report.run:
+            with self._warning_of_failure():
+                self._history.add_results(self.report.results[self._recorded :])
+            self._recorded = len(self.report.results)
+
+    @contextmanager
+    def _warning_of_failure(self) -> Iterator[None]:
+        """The work is done by now, and its report matters more than its record."""
+        try:
+            yield
+        except Failure as failure:
+            self.warn(str(failure))
 
     def _prepare(self, assigned: Assignment, run: Run) -> None:
         """Everything that can be refused before a server is touched."""
         hosts_by_operation: dict[int, tuple[Operation[Any], list[Host]]] = {}
         for host, operation in assigned.items():
             if operation.behaviour.scope is not Scope.LOCAL:
-                _ = host.endpoint, host.sentinel_service
+                _ = host.endpoint, host.sentinel_service, host.protected
             hosts_by_operation.setdefault(id(operation), (operation, []))[1].append(host)
-        if not run.check and any(each.behaviour.impact is not Impact.REPORTS for each in assigned.values()):
-            self._state.prepare()
+        if not run.check and _writes(assigned):
+            self.state.prepare()
         for operation, hosts in hosts_by_operation.values():
             try:
                 operation.prepare(run, hosts)
             except Failure as failure:
                 raise UsageError(str(failure)) from None
         for warning in dict.fromkeys(self.fleet.warnings):
-            if warning not in self.report.warnings:
-                self.report.warnings.append(warning)
-                self.observer.warning(warning)
+            self.warn(warning)
 
     def rolling_order(self, assigned: Assignment) -> list[str]:
-        return list(_in_rolling_order(JobPlanner(assigned, self.fleet, self._network)))
-
-    def close(self) -> None:
-        self._network.close()
-
-    def _run_jobs(self, planner: JobPlanner, run: Run) -> list[Result]:
-        selected = list(planner.selected)
-        if self.settings.serial and not planner.endless:
-            results = self._in_batches(planner, run, self.settings.serial)
-        else:
-            results = self._in_parallel(planner, run, planner.selected, endless=planner.endless)
-        self.origins = {name: selected[position[0]] for name, position in planner.positions.items()}
-        return sorted(results, key=lambda result: planner.positions[result.host])
-
-    def _in_batches(self, planner: JobPlanner, run: Run, size: int) -> list[Result]:
-        results: list[Result] = []
-        for batch in in_batches(list(_in_rolling_order(planner).values()), [size]):
-            if failed := next((result.host for result in results if result.failed), None):
-                message = f"not started, since {failed} failed"
-                batch = [
-                    Result(item.operation.task(), item.host.name, "skipped", message)
-                    if isinstance(item, JobSpec)
-                    else item
-                    for item in batch
-                ]
-            results += self._in_parallel(batch, run, planner.selected)
-        return results
-
-    def _in_parallel(
-        self, items: Iterable[JobSpec | Result], run: Run, selected: Mapping[str, Host], *, endless: bool = False
-    ) -> list[Result]:
-        """Jobs that never end cannot take turns, so they all run at once."""
-        results: list[Result] = []
-        jobs: dict[str, Future[Result]] = {}
-        # The pool starts jobs in the order given, so one that waits for an earlier one cannot deadlock it.
-        with ThreadPoolExecutor(_UNLIMITED if endless else self.settings.forks) as pool:
-            try:
-                for item in items:
-                    if isinstance(item, Result):
-                        results.append(item)
-                        self.observer.result(item, False)
-                    else:
-                        earlier = [jobs[name] for name in item.after if name in jobs and not endless]
-                        jobs[item.host.name] = pool.submit(self._work, item, earlier, run, selected)
-                return results + [job.result() for job in jobs.values()]
-            except BaseException:
-                self.control.stop("SIGINT")  # leaving the pool waits for the jobs, so have them end
-                raise
-
-    def _work(self, spec: JobSpec, earlier: list[Future[Result]], run: Run, selected: Mapping[str, Host]) -> Result:
-        wait(earlier)
-        operation = spec.operation
-        session = Session(self._network, budget=self.settings.budget)
-        scope, db = operation.behaviour.scope, operation.database(spec.host)
-        context = PlanContext(run, self.fleet, session, spec.host, spec.members, selected, scope, db)
-        result = Job(operation, context, self.settings, self.control, self.observer).run()
-        if operation.behaviour.scope is Scope.LOCAL and result.failed:
-            raise UsageError(result.message)  # with no server involved, the input is at fault
-        self.observer.result(result, spans_hosts(operation))
-        return result
+        return list(in_rolling_order(JobPlanner(assigned, self.fleet, self._network)))
 
     def _conclude(self, operation: Operation[Any], run: Run, results: list[Result]) -> None:
         for item in operation.conclude(run, results):
@@ -166,15 +228,8 @@ class Engine:
             try:
                 self.observer.deliver(item)
             except Failure as failure:
-                self.report.results.append(failed := Result(operation.task(), LOCALHOST, "failed", str(failure)))
-                self.observer.result(failed, False)
+                self.add_result(Result(operation.task(), LOCALHOST, "failed", str(failure)))
 
 
-def _in_rolling_order(planner: JobPlanner) -> dict[str, JobSpec | Result]:
-    """By host: the inventory's order, except that replicas come just before their primary."""
-    items = {(item.host if isinstance(item, Result) else item.host.name): item for item in planner}
-    queue: dict[str, JobSpec | Result] = {}
-    for name in sorted(items, key=planner.positions.__getitem__):
-        item = items[name]
-        queue |= {earlier: items[earlier] for earlier in (*(item.after if isinstance(item, JobSpec) else ()), name)}
-    return queue
+def _writes(assigned: Assignment) -> bool:
+    return any(operation.behaviour.impact is not Impact.REPORTS for operation in assigned.values())

@@ -6,6 +6,8 @@ import time
 from collections import Counter
 from collections.abc import Generator, Iterator, Sequence
 from contextlib import closing
+from dataclasses import replace
+from functools import cached_property
 from typing import Any, cast
 
 from remedis.core.errors import Failure, TransientError, Unreachable, UsageError
@@ -15,13 +17,14 @@ from remedis.core.units import format_duration
 from remedis.framework.context import ApplyContext, PlanContext, Scope
 from remedis.framework.events import Effect, Event, Pause, Progress, Step
 from remedis.framework.operation import Impact, Operation, PlanAgain
-from remedis.runner.control import Control, Stopped
+from remedis.runner.control import Stopped
+from remedis.runner.limits import Limits, require_approved
 from remedis.runner.lock import Lock
-from remedis.runner.observer import Observer
 from remedis.runner.recorder import Recorder
-from remedis.runner.settings import Settings
+from remedis.runner.request import Request
 from remedis.runner.throttle import Throttle
 from remedis.runner.unexpected import describe_unexpected
+from remedis.state.history import UndoBy, UndoRecord
 
 _MAX_PASSES = 100
 _KEEPS_MOVING = "the keyspace keeps moving between servers"
@@ -34,26 +37,28 @@ class Job:
         self,
         operation: Operation[Any],
         context: PlanContext,
-        settings: Settings,
-        control: Control,
-        observer: Observer,
+        request: Request,
+        limits: Limits,
     ) -> None:
         self._operation = operation
         self._context = context
-        self._apply_context = ApplyContext(context)
-        self._settings = settings
-        self._control = control
-        self._observer = observer
+        self._limits = limits
+        self._settings = request.settings
+        self._control = request.control
+        self._observer = request.observer
         self._check = context.run.check
         self._name = context.host.name
         self._result = Result(operation.task(), self._name)
-        self._recorder = Recorder(self._result, None if self._check else context.run.state)
-        self._throttle = Throttle(settings, control, context.session, self._say_waiting)
+        self._recorder = Recorder(self._result, None if self._check else context)
+        context.report = self._recorder.record
+        self._throttle = Throttle(self._settings, self._control, context.session, self._say_waiting)
         context.session.rest = self._throttle.rest
         self._behaviour = operation.behaviour
         self._on_keyspace = self._behaviour.scope.has_keyspace
         self._writes_to_keyspace = self._on_keyspace and self._behaviour.impact is not Impact.REPORTS
-        self._lock = Lock(operation.lock_name()) if self._writes_to_keyspace and not self._check else None
+        lock_name = None if self._check else operation.lock_name()
+        self._lock = Lock(lock_name) if lock_name else None
+        self._undo_records: set[UndoBy] = set()
         self._started = False
         self._faults = 0
         self._troubled_since: float | None = None
@@ -64,6 +69,9 @@ class Job:
         result, problem = self._result, ""
         try:
             self._control.sleep()
+            if not self._limits.covers(self._context):
+                return replace(result, status="skipped", message="that run changed nothing here")
+            self._limits.attach(self._operation, self._context)
             self._converge()
         except Stopped:
             result.unfinished = True
@@ -82,13 +90,14 @@ class Job:
 
     def _converge(self) -> None:
         """Plan and apply, again and again if need be, until a pass has seen the servers hold still."""
-        if self._on_keyspace:
-            self._take_lock()
+        self._take_lock()
         unsettled_since = None
         for passes in itertools.count(1):
             if not (why := self._attempt()):
                 return
             self._recorder.start_over(keep_effects=not self._check)
+            if planned := self._context.planned:
+                planned.plan.clear(planned.section)
             # While one node is down, each pass can get something done on the others, and so looks like progress.
             unsettled_since = unsettled_since or time.monotonic()
             overdue = time.monotonic() - unsettled_since > self._settings.recover_for
@@ -126,18 +135,36 @@ class Job:
             for event in plan:
                 if not isinstance(event, Step):
                     self._handle(event, planning=True)
-                elif self._check:
-                    self._context.run.has_work = True
-                    for effect in event.effects:
-                        self._recorder.record(effect)
+                    continue
+                require_approved(event, self._context)
+                if self._check:
+                    self._show(event)
                 else:
                     self._step(event)
 
-    def _step(self, step: Step[Any]) -> None:
-        if not self._started and self._behaviour.impact is not Impact.REPORTS:
-            # Written ahead, so that even a run that is killed leaves a trace.
+    def _show(self, step: Step[Any]) -> None:
+        self._context.run.has_work = True
+        self._recorder.record_all(step.effects)
+        if self._context.planned:
+            self._context.planned.add(step.plan_items(), self._context.database)
+
+    def _write_ahead(self, step: Step[Any]) -> None:
+        """So that even a run that is killed leaves a trace, and can be undone."""
+        if not self._started:
             self._recorder.log({"started": True})
             self._started = True
+        undo_by = step.undo_by or UndoBy("nothing", self._operation.no_undo)
+        if undo_by not in self._undo_records:
+            context = self._context
+            hosts = [host for member in context.members for host in (member.host, *member.sentinels)]
+            selected = [host.name for host in hosts if host.name in context.selected]
+            record = UndoRecord(self._result.task, self._name, selected, context.identity().to_json(), undo_by)
+            context.run.history.add_undo_record(record)
+            self._undo_records.add(undo_by)
+
+    def _step(self, step: Step[Any]) -> None:
+        if self._behaviour.impact is not Impact.REPORTS:
+            self._write_ahead(step)
         try:
             while True:
                 try:
@@ -153,8 +180,11 @@ class Job:
                         raise PlanAgain(str(fault).rstrip(".")) from None
         finally:
             so_far, self._so_far = self._so_far, ()
-            for effect in so_far:
-                self._recorder.record(effect)
+            self._recorder.record_all(so_far)
+
+    @cached_property
+    def _apply_context(self) -> ApplyContext:
+        return ApplyContext(self._context)
 
     def _apply(self, work: object) -> None:
         with _closing(self._operation.apply(work, self._apply_context)) as events:
@@ -206,8 +236,10 @@ class Job:
         raise Failure(f"gave up after {waited}: {str(fault).rstrip('.')}. Running again finishes the work.")
 
     def _take_lock(self) -> None:
-        if self._lock and (warning := self._lock.acquire(self._context.keyspace)):
-            self._recorder.record(warning)
+        if self._lock:
+            servers = self._context.keyspace.primaries if self._on_keyspace else [self._context.server]
+            if warning := self._lock.acquire(servers):
+                self._recorder.record(warning)
 
     def _say_waiting(self, reason: str) -> None:
         self._observer.waiting(self._name, reason)
@@ -218,6 +250,8 @@ class Job:
             message = f"went on after {count(self._faults, 'lost connection')} or change of servers"
             recorder.record(Finding("recovered", "info", self._name, message))
         recorder.finish()
+        if planned := self._context.planned:
+            planned.section.result, planned.section.problem = result, problem
         result.longest_batch_ms = round(self._context.session.longest * 1000, 3)
         done = recorder.summary or self._operation.summarise(Counter(result.counts), self._check)
         critical = [finding for finding in result.findings if finding.severity == "critical"]

@@ -9,10 +9,10 @@ import random
 import re
 import select
 import time
+from collections.abc import Sequence
 
 from remedis.core.errors import CommandError, Failure
 from remedis.core.results import Finding
-from remedis.keyspace.keyspace import ReadOnlyKeyspace
 from remedis.server.connection import ReadOnlyServer
 from remedis.server.link import Link
 from remedis.server.protocol import Argument, ErrorReply, pack
@@ -35,13 +35,13 @@ class Lock:
         self._subscribers: dict[ReadOnlyServer, Link] = {}  # by the job's own connection to each primary
         self._asked_at = 0.0
 
-    def acquire(self, keyspace: ReadOnlyKeyspace) -> Finding | None:
+    def acquire(self, primaries: Sequence[ReadOnlyServer]) -> Finding | None:
         """Take the lock, or take it again after a fault. Returns a warning where it cannot be had."""
         for _ in range(_TRIES):
             self.release()
             try:
                 # Each node counts only its own subscribers, and any node can fail over.
-                if all(self._alone_on(primary) for primary in keyspace.primaries):
+                if all(self._alone_on(primary) for primary in primaries):
                     return None
             except CommandError as refusal:
                 if not refusal.forbidden:

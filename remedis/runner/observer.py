@@ -11,6 +11,8 @@ class Observer:
 
     def task(self, name: str, check: bool) -> None: ...
 
+    def note(self, text: str) -> None: ...
+
     def warning(self, text: str) -> None: ...
 
     def progress(self, host: str, progress: Progress) -> None: ...
@@ -27,3 +29,16 @@ class Observer:
 
     def deliver(self, delivery: Delivery) -> None:
         raise NotImplementedError
+
+
+class ProgressOnly(Observer):
+    """For a pass whose results are not the run's."""
+
+    def __init__(self, observer: Observer) -> None:
+        self._observer = observer
+
+    def progress(self, host: str, progress: Progress) -> None:
+        self._observer.progress(host, progress)
+
+    def waiting(self, host: str, reason: str) -> None:
+        self._observer.waiting(host, reason)

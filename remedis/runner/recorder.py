@@ -1,19 +1,21 @@
 """Turns an operation's events into a result of bounded size, and into the audit log."""
 
 from collections import Counter
+from collections.abc import Sequence
 
 from remedis.core.results import Change, Diff, Finding, Result, Table
 from remedis.core.text import show_all
+from remedis.framework.context import PlanContext
 from remedis.framework.events import Changes, Effect, Summary, Tally
-from remedis.state.folder import State
 
 MAX_LISTED = 1000
+_LOGGED_ONE_BY_ONE = 1  # more changes in a step share a line, which takes a fifth of the room
 
 
 class Recorder:
     """Collects the changes, counts, findings and tables of one job."""
 
-    def __init__(self, result: Result, audit: State | None) -> None:
+    def __init__(self, result: Result, audit: PlanContext | None) -> None:
         self.result = result
         self.changes = 0
         self.summary = ""
@@ -52,9 +54,20 @@ class Recorder:
             case Summary():
                 self.summary = event.text
 
+    def record_all(self, effects: Sequence[Effect]) -> None:
+        """The effects of one step."""
+        changes = [effect for effect in effects if isinstance(effect, Change)]
+        if len(changes) > _LOGGED_ONE_BY_ONE:
+            self._list(changes, len(changes))
+            self.log({"changes": [(change.subject, change.before, change.after, change.unit) for change in changes]})
+            effects = [effect for effect in effects if not isinstance(effect, Change)]
+        for effect in effects:
+            self.record(effect)
+
     def log(self, entry: dict[str, object]) -> None:
-        if self._audit:
-            self._audit.audit(self.result.task, self.result.host, entry)
+        if context := self._audit:
+            database = context.database if context.scope.has_keyspace else None
+            context.run.state.audit(self.result.task, self.result.host, {"db": database, **entry})
 
     def start_over(self, *, keep_effects: bool) -> None:
         """The plan starts again, so what it saw will be seen again."""

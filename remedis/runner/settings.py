@@ -1,6 +1,7 @@
 """The flags that all tasks share."""
 
-from typing import Annotated, Self
+from collections.abc import Mapping
+from typing import Annotated, Any, Self
 
 from pydantic import Field, model_validator
 
@@ -36,6 +37,7 @@ class Settings(Options):
         None, description="An Ansible host pattern: cache, a:b, a:&b, a:!b, web*."
     )
     check: bool = Field(False, description="Show the plan and write nothing. --dry means the same.")
+    save_plan: File | None = Field(None, description="As --check, and save the plan to this file for `apply`.")
     allow_touch: bool = Field(
         False, description="Before Redis 7.2: let a plan read inside keys, which resets their idle time."
     )
@@ -59,8 +61,28 @@ class Settings(Options):
         "(default: $REMEDIS_STATE_DIR, then the user's state folder).",
     )
 
+    @model_validator(mode="before")
+    @classmethod
+    def _saving_a_plan_is_a_check(cls, given: dict[str, Any]) -> dict[str, Any]:
+        return {**given, "check": True} if given.get("save_plan") else given
+
     @model_validator(mode="after")
     def _one_source_of_hosts(self) -> Self:
         if self.inventory and self.url:
             raise ValueError("give --inventory or --url, not both")
         return self
+
+    def on_fleet(self, flags: Mapping[str, Any]) -> Self:
+        """These settings on the hosts of an earlier run, unless they name hosts themselves."""
+        earlier = Settings(**flags)
+        update: dict[str, Any] = {} if self.url else {"limit": self.limit or earlier.limit}
+        if not (self.inventory or self.url):
+            update |= {"inventory": earlier.inventory, "url": earlier.url}
+        changed = self.model_copy(update=update)
+        changed.model_fields_set.difference_update(update.keys() - self.model_fields_set)
+        return changed
+
+    @property
+    def narrowed(self) -> bool:
+        """Whether the operator has asked for some hosts only."""
+        return "limit" in self.model_fields_set

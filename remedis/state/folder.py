@@ -13,7 +13,7 @@ from pathlib import Path
 
 from remedis.core.errors import Failure, UsageError
 
-AUDIT_VERSION = 1
+AUDIT_VERSION = 2
 _LOCK_WAIT = 30  # seconds
 
 # One step from a format to the next: SQL, or a function. It runs in a transaction, which it must not commit.
@@ -25,6 +25,7 @@ class State:
 
     def __init__(self, folder: Path | None, *, check: bool = False) -> None:
         self._check = check
+        self.run_id = f"{datetime.now(UTC):%Y%m%d-%H%M%S}-{os.urandom(3).hex()}"
         self._chosen = folder or os.environ.get("REMEDIS_STATE_DIR")
 
     @cached_property
@@ -47,11 +48,12 @@ class State:
 
     def audit(self, task: str, host: str, entry: Mapping[str, object]) -> None:
         when = datetime.now(UTC).isoformat(timespec="milliseconds")
-        line = {"version": AUDIT_VERSION, "when": when, "who": self._who, "task": task, "host": host, **entry}
+        line = {"version": AUDIT_VERSION, "when": when, "who": self.who, "run": self.run_id}
+        line |= {"task": task, "host": host, **entry}
         try:
             # One write to a file in append mode, so that lines from parallel runs do not mix.
             with open(self._open_audit_log(), "ab") as log:  # noqa: PTH123
-                log.write(json.dumps(line).encode() + b"\n")
+                log.write(json.dumps(line, separators=(",", ":")).encode() + b"\n")
         except OSError as error:
             raise Failure(f"cannot write the audit log in {self.folder}: {error.strerror}") from None
 
@@ -90,7 +92,7 @@ class State:
         return os.open(self.folder / "audit.ndjson", os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o600)
 
     @cached_property
-    def _who(self) -> str:
+    def who(self) -> str:
         import getpass
 
         try:

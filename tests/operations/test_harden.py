@@ -3,7 +3,7 @@ import re
 
 import pytest
 
-from remedis.operations.harden import operation
+from remedis.toolkit.config import goals
 from remedis.toolkit.config.goals import Goal
 from tests.support.cli import ROOT, remedis
 from tests.support.servers import client
@@ -95,7 +95,7 @@ def test_a_run_that_changes_nothing_leaves_the_one_before_to_undo(harden, server
 
 
 def test_a_baseline_setting_that_the_server_lacks_is_skipped_and_named(harden, server, monkeypatch):
-    monkeypatch.setattr(operation, "BASELINE", (*operation.BASELINE, Goal("from-a-later-release", "yes")))
+    monkeypatch.setattr(goals, "BASELINE", (*goals.BASELINE, Goal("from-a-later-release", "yes")))
     outcome = harden()
     assert (outcome.code, outcome.findings["not-available"]["subject"]) == (0, "from-a-later-release")
     server.restart()

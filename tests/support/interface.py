@@ -16,6 +16,8 @@ def public_names():
         for owner, flags in ((command.name, command.own_flags), ("shared", command.shared_flags)):
             for flag in flags:
                 kind = " repeatable" if flag.repeatable else " value" if flag.metavar else ""
+                if flag.name == "--match" and flag.repeatable:  # it was released as a single value
+                    names.append(f"flag {owner} --match value")
                 names += [f"flag {owner} {flag.name}{kind}", *(f"flag {owner} {flag.name} {c}" for c in flag.choices)]
     names += [f"json report.{name}" for name in Report(False).to_dict()]
     names += [

@@ -5,7 +5,6 @@ from typing import Annotated, Any
 
 from pydantic import Field
 
-from remedis.api import execute
 from remedis.cli import catalog
 from remedis.cli.command import CliCommand, stop_on_signals
 from remedis.core.options import Number, Options
@@ -14,6 +13,8 @@ from remedis.demo import big_keys, hot_node
 from remedis.demo.presenter import Presenter
 from remedis.framework import registry
 from remedis.output.screen import Screen
+from remedis.runnable import OneTask
+from remedis.runner.request import Request
 from remedis.runner.settings import Settings
 from remedis.sandbox.servers import Sandbox
 
@@ -31,7 +32,7 @@ def _demo(given: dict[str, Any], screen: Screen) -> int:
     def perform(words: list[str]) -> Report:
         flags = catalog.load(words[0]).parse(words[1:])
         with stop_on_signals() as control:
-            return execute(registry.load(words[0]).of(flags), Settings.of(flags), screen, control)
+            return OneTask(registry.load(words[0]).of(flags)).perform(Request(Settings.of(flags), screen, control))
 
     options = Demo.of(given)
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that the servers are stopped then too

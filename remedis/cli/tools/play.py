@@ -5,20 +5,12 @@ from typing import Any
 from remedis.cli.command import CliCommand, carry_out
 from remedis.output.screen import Screen
 from remedis.playbook.options import PlayOptions
+from remedis.runnable import Playbook
 from remedis.runner.settings import Settings
 
 
 def _play(given: dict[str, Any], screen: Screen) -> int:
-    from remedis.playbook.player import Player
-
-    settings = Settings.of(given)
-    player = Player(PlayOptions.of(given), settings)
-    return carry_out(
-        lambda settings, control: player.play(settings, screen, control),
-        settings,
-        screen,
-        needs_confirmation=player.validate(),
-    )
+    return carry_out(Playbook(PlayOptions.of(given)), Settings.of(given), screen)
 
 
 COMMAND = CliCommand(

@@ -1,10 +1,11 @@
 """Sizing every key of a running server."""
 
-from collections.abc import Generator, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator
 from contextlib import suppress
 from typing import NamedTuple
 
 from remedis.core.errors import CommandError, Failure
+from remedis.core.globs import covering_glob
 from remedis.core.results import Finding
 from remedis.framework.context import PlanContext
 from remedis.framework.events import Event, Progress
@@ -16,6 +17,8 @@ from remedis.server.connection import ReadOnlyServer
 from remedis.toolkit.families import Families, sample_of
 from remedis.toolkit.headroom import Memory
 from remedis.toolkit.key_types import LENGTH_COMMANDS
+from remedis.toolkit.selection.choice import KeyFilters
+from remedis.toolkit.selection.filters import with_type_and_ttl
 from remedis.toolkit.sizing.element_walk import KeySize, measure_closely
 from remedis.toolkit.sizing.sizer import SAMPLES, KeySizer, has_memory_usage
 
@@ -66,21 +69,24 @@ class LiveScan:
         self.families = Families()
         self._context = context
         self._host = host
-        self._census = index
+        self._index = index
         self._floor = floor
         self._on_replica = on_replica
         self._batches = context.session.batches(limit=64)
         self._touches_all = False
         self._unread = 0  # big keys that were not read, to keep their idle times
 
-    def run(self) -> Iterator[Event]:
-        stats = self._connect(0).databases()
+    def run(self, filters: KeyFilters, covers: Callable[[int], bool]) -> Iterator[Event]:
+        stats = {db: fields for db, fields in self._connect(0).databases().items() if covers(db)}
+        match, passing_names = covering_glob(filters.match or [b"*"]), filters.name_filter()
+        lookups = self._context.session.batches(start=64)
         total, done = sum(int(db["keys"]) for db in stats.values()), 0
         for db, fields in stats.items():
             server, keys_here = self._connect(db), int(fields["keys"])
             sizer, page = (yield from self._sizer(server)), _SizedKeys([], [], (), None)
-            for keys, visited in scan_server(server, b"*", 4096):
+            for names, visited, _ in scan_server(server, match, 4096):
                 yield from self._count(server, page)  # the one before, while the server works on the next SCAN
+                keys = with_type_and_ttl(filters, server, lookups, passing_names(names))
                 page = _look_at(sizer, keys, keys_here, int(fields["expires"]))
                 yield Progress(f"scanning db {db}", done + min(visited, keys_here), total)
             yield from self._count(server, page)
@@ -151,7 +157,7 @@ class LiveScan:
                 encoding = raw_encoding.decode() if isinstance(raw_encoding, bytes) else ""
                 what = kind, encoding, weight.size, length, largest
                 found.append(BigKey(self._context.host.name, server.db, key, *what, *expiry))
-        self._census.add(found)
+        self._index.add(found)
 
     def _measure(
         self, server: ReadOnlyServer, key: bytes, kind: str, sampled: int

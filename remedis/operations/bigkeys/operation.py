@@ -2,7 +2,8 @@
 
 import tempfile
 from collections.abc import Generator, Iterator, Mapping, Sequence
-from typing import BinaryIO, ClassVar, Self
+from dataclasses import replace
+from typing import TYPE_CHECKING, BinaryIO, ClassVar, Self
 
 from pydantic import Field, model_validator
 
@@ -24,9 +25,13 @@ from remedis.operations.bigkeys.snapshot import Download
 from remedis.toolkit import notices
 from remedis.toolkit.families import Families
 from remedis.toolkit.report_files import check_destination
+from remedis.toolkit.selection.choice import Databases, KeyFilters
+
+if TYPE_CHECKING:
+    from remedis.rdb.dump import DumpPage
 
 
-class Bigkeys(Operation[Download]):
+class Bigkeys(Operation[Download], KeyFilters):
     """Find big keys and families of keys, on running servers or in a dump file.
 
     A live scan covers every database, reads from a replica where there is a healthy one, and changes
@@ -40,6 +45,7 @@ class Bigkeys(Operation[Download]):
     rdb: File | None = Field(None, description="Read this dump file, and no server.")
     snapshot: bool = Field(False, description="Fetch a fresh dump from a replica and read that.")
     allow_fork: bool = Field(False, description="With --snapshot: use the primary where it has no healthy replica.")
+    db: Databases | None = Field(None, description="Only this database (default: all).")
     min_size: Size = Field(as_typed("1mb"), description="List keys from this size up.")
     top: Count = Field(20, description="How many keys and families to show. The CSV has them all.")
     warn: Size = Field(as_typed("5mb"), description="A key of this size is a warning.")
@@ -53,6 +59,8 @@ class Bigkeys(Operation[Download]):
     def _consistent(self) -> Self:
         if self.rdb and self.snapshot:
             raise ValueError("give --rdb or --snapshot, not both")
+        if self.type and (self.rdb or self.snapshot):
+            raise ValueError("--type needs a live scan; the CSV of a dump has a column for the type")
         if self.allow_fork and not self.snapshot:
             raise ValueError("--allow-fork goes with --snapshot")
         if {"warn", "critical"} <= self.model_fields_set and self.warn > self.critical:
@@ -69,6 +77,13 @@ class Bigkeys(Operation[Download]):
     @property
     def _floor(self) -> int:
         return min(self.min_size, self.warn, self.critical)
+
+    @property
+    def _is_filtered(self) -> bool:
+        return bool(self.match or self.exclude or self.type or self.no_ttl or isinstance(self.db, int))
+
+    def covers(self, db: int) -> bool:
+        return self.db in (None, "all", db)
 
     def prepare(self, run: Run, hosts: Sequence[Host]) -> None:
         run.shared(open_owners, self.owners)
@@ -95,9 +110,11 @@ class Bigkeys(Operation[Download]):
             families, origin = found
         else:
             return
-        index.families[name], index.earlier[name] = families, history.recall(context.run.state, source)
+        index.families[name], index.earlier[name] = families, None
+        if not self._is_filtered:  # a part of the keys says nothing about growth
+            index.earlier[name] = history.recall(context.run.state, source)
         largest = families.largest()
-        if not context.run.check:
+        if not (context.run.check or self._is_filtered):
             sizes = [(key.db, key.key, key.size) for key in index.largest(0, name, history.REMEMBERED)]
             sizes += [(history.FAMILY, pattern, family.size) for pattern, family in largest]
             history.remember(context.run.state, source, sizes)
@@ -142,7 +159,7 @@ class Bigkeys(Operation[Download]):
         host, origin = replica or shard.primary, f", read from {replica.name}" if replica else ""
         if not self.snapshot:
             scan = LiveScan(context, host, index, self._floor, on_replica=bool(replica))
-            yield from scan.run()
+            yield from scan.run(self, self.covers)
             return scan.families, origin
         if not replica and not self.allow_fork:
             raise Failure(
@@ -160,7 +177,8 @@ class Bigkeys(Operation[Download]):
         from remedis.rdb.dump import Dump
 
         dump, families = Dump(file, name), Families()
-        for page in dump.pages(self._floor):
+        for whole_page in dump.pages(self._floor):
+            page = self._filtered(whole_page) if self._is_filtered else whole_page
             families.add(page.names, page.sizes, page.with_ttl)
             now, found = dump.saved_at_ms, []
             for key in page.big:
@@ -173,3 +191,15 @@ class Bigkeys(Operation[Download]):
         if dump.warnings:
             yield Finding("dump", "warning", name, "; ".join(dump.warnings))
         return families
+
+    def _filtered(self, page: "DumpPage") -> "DumpPage":
+        timed = {page.names[index] for index in page.with_ttl}
+        kept = set(self.name_filter()(page.names) if self.covers(page.db) else ())
+        if self.no_ttl:
+            kept -= timed
+        names = [name for name in page.names if name in kept]
+        sizes = [size for name, size in zip(page.names, page.sizes, strict=True) if name in kept]
+        with_ttl = [index for index, name in enumerate(names) if name in timed]
+        return replace(
+            page, names=names, sizes=sizes, with_ttl=with_ttl, big=[key for key in page.big if key.name in kept]
+        )

@@ -36,7 +36,7 @@ def sampled_keys(check: CheckContext) -> Iterator[Event]:
         server = check.context.session.connect(check.server.endpoint, db)
         quota, sizer = max(500, SAMPLE * total // sum(sizes.values())), KeySizer(server, may_read_keys=may_read_keys)
         sample: dict[bytes, tuple[int, int]] = {}
-        for keys, _ in scan_server(server, b"*", 1000):
+        for keys, _, _ in scan_server(server, b"*", 1000):
             found = zip(keys, sizer.measure(keys), sizer.ask(("PTTL",), keys), strict=True)
             sample |= {key: (size, ttl) for key, size, ttl in found if size and ttl is not None and ttl != -2}
             yield Progress("sampling keys", len(sample), min(quota, total))

@@ -1,5 +1,6 @@
 """The options and the plan of `harden`."""
 
+import os
 from collections.abc import Generator, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Annotated, ClassVar, Literal, Self
@@ -11,12 +12,13 @@ from remedis.core.options import Metavar, Text
 from remedis.core.results import Change, Finding
 from remedis.core.text import count, did_you_mean, is_secret
 from remedis.framework.context import ApplyContext, PlanContext, Run, Scope
-from remedis.framework.events import Event, Step, Summary
+from remedis.framework.events import Event, Step, Summary, subjects
 from remedis.framework.operation import Behaviour, Impact, Operation
 from remedis.inventory.host import Host
 from remedis.operations.harden.persistence import BlindRewrite, CheckedRewrite, FileEdit, LiveOnly, PersistOutcome
 from remedis.operations.harden.undo import Reversal, apply_undo, plan_undo
 from remedis.server.connection import ReadOnlyServer
+from remedis.state.history import UndoBy
 from remedis.toolkit.config import guard, ledger
 from remedis.toolkit.config.goals import Goal, goals_for, read_settings, shown
 from remedis.toolkit.config.ledger import HardenRecord, Undo
@@ -42,6 +44,7 @@ class Harden(Operation[SettingsChange | Reversal]):
 
     scope: ClassVar[Scope] = Scope.SERVER
     impact: ClassVar[Impact] = Impact.CHANGES
+    no_undo: ClassVar[str] = "it was an undo itself; run harden again"
     example: ClassVar[str] = "remedis harden --limit cache --set maxmemory-policy=allkeys-lru --check"
 
     set: Annotated[dict[str, str], BeforeValidator(read_settings), Metavar("NAME=VALUE")] = Field(
@@ -58,11 +61,14 @@ class Harden(Operation[SettingsChange | Reversal]):
     )
     allow_eviction: bool = Field(False, description="Also set a maxmemory that is below the memory in use.")
     undo: bool = Field(False, description="Restore what the last run changed, unless someone has changed it since.")
+    run: Text | None = Field(None, description="With --undo: this run, and not the last one.")
 
     @model_validator(mode="after")
     def _undo_alone(self) -> Self:
         if self.undo and (self.set or self.guard_user):
             raise ValueError("--undo restores the last run as a whole, and takes no --set or --guard-user")
+        if self.run and not self.undo:
+            raise ValueError("--run goes with --undo")
         return self
 
     @property
@@ -77,7 +83,7 @@ class Harden(Operation[SettingsChange | Reversal]):
 
     def plan(self, context: PlanContext) -> Iterator[Step[SettingsChange | Reversal] | Event]:
         if self.undo:
-            for event in plan_undo(context, force_rewrite=self.persist == "rewrite"):
+            for event in plan_undo(context, self.run, force_rewrite=self.persist == "rewrite"):
                 if isinstance(event, Step) and not self.allow_eviction:
                     require_room(context.server, event.work.changes)
                 yield Step(event.work, event.effects) if isinstance(event, Step) else event
@@ -105,7 +111,11 @@ class Harden(Operation[SettingsChange | Reversal]):
         if context.run.check or not (changes or outcome.effects):
             yield from _report(len(changes), outcome, would=context.run.check)
         if changes or outcome.effects:
-            yield Step(SettingsChange(goals, live, persistence, unsaved), [*changes, *outcome.effects])
+            items = [os.fsencode(f"{change.subject} = {change.after}") for change in changes] + subjects(
+                outcome.effects
+            )
+            work, undo_by = SettingsChange(goals, live, persistence, unsaved), UndoBy("settings")
+            yield Step(work, [*changes, *outcome.effects], undo_by=undo_by, items=items)
 
     def _possible_goals(
         self, server: ReadOnlyServer, goals: Sequence[Goal], live: Mapping[str, str]
@@ -200,6 +210,7 @@ def _current_record(context: PlanContext, goals: Sequence[Goal], unmet: Sequence
 def _record_undo(context: PlanContext, record: HardenRecord, unmet: Sequence[Goal], live: Mapping[str, str]) -> Undo:
     """Before the first change, so that a kill loses nothing."""
     undo = record.undo = record.undo if record.undo and not record.undo.complete else Undo()
+    undo.runs = list(dict.fromkeys([*undo.runs, context.run.state.run_id]))
     for goal in unmet:
         before = undo.live.get(goal.name, [live[goal.name]])[0]
         undo.live[goal.name] = [None, None] if is_secret(goal.name) else [before, goal.value]

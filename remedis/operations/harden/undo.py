@@ -1,7 +1,7 @@
 """--undo: back to before the last run, except for what someone has changed since."""
 
 from collections.abc import Generator, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from remedis.core.errors import Failure
 from remedis.core.results import Change, Finding
@@ -22,16 +22,23 @@ class Reversal:
     """The settings and the files to put back."""
 
     record: HardenRecord
+    undo: Undo
     changes: list[Change]
     texts: dict[str, tuple[str, str]]  # path: now, and as it is to be
     rewrite: BlindRewrite | None
 
 
-def plan_undo(context: PlanContext, *, force_rewrite: bool) -> Iterator[Step[Reversal] | Event]:
-    record = ledger.load(context)
-    if not (undo := record.undo):
+def plan_undo(context: PlanContext, run_id: str | None, *, force_rewrite: bool) -> Iterator[Step[Reversal] | Event]:
+    last = ledger.load(context).undo
+    undos = ledger.undos_of_run(context, run_id) if run_id else list(filter(None, [last]))
+    if not undos:
         yield Summary(f"nothing to undo: {context.run.state.folder} has no record of a change here")
-        return
+    for undo in undos:
+        yield from _plan_reversal(context, undo, force_rewrite=force_rewrite)
+
+
+def _plan_reversal(context: PlanContext, undo: Undo, *, force_rewrite: bool) -> Iterator[Step[Reversal] | Event]:
+    record = ledger.load(context)
     if undo.files and not context.host.file_access:
         raise Failure("the last run edited files, so undoing it needs ansible_connection too")
     live, changes = read_live(context.server, undo.live), []
@@ -50,7 +57,7 @@ def plan_undo(context: PlanContext, *, force_rewrite: bool) -> Iterator[Step[Rev
     rewrite = BlindRewrite(context, record, forced=force_rewrite) if undo.rewritten else None
     effects: list[Effect] = [*changes, *(diff(path, *pair) for path, pair in texts.items())]
     yield Summary(f"would restore {count(len(changes), 'setting')}")
-    yield Step(Reversal(record, changes, texts, rewrite), effects)
+    yield Step(Reversal(record, undo, changes, texts, rewrite), effects)
 
 
 def _reverted_texts(context: PlanContext, undo: Undo) -> Generator[Finding, None, dict[str, tuple[str, str]]]:
@@ -91,8 +98,7 @@ def apply_undo(reversal: Reversal, context: ApplyContext) -> Iterator[Event]:
                 raise Failure(f"{path} does not read back as it was written")
         verdict = "persisted"
         yield diff(path, text, restored)
-    assert record.undo
-    names = list(record.undo.live)
+    names = list(reversal.undo.live)
     if reversal.rewrite:
         record.unsaved += names
         outcome = reversal.rewrite.apply([Goal(name, "") for name in names], Undo(), context)
@@ -102,5 +108,7 @@ def apply_undo(reversal: Reversal, context: ApplyContext) -> Iterator[Event]:
         if outcome.obstacles:
             yield Summary(f"restored {count(len(reversal.changes), 'setting')}, live only")
             return
-    ledger.save(context, HardenRecord(record.run_id, [name for name in record.unsaved if name not in names]))
+    unsaved = [name for name in record.unsaved if name not in names]
+    undid_the_last = record.undo is None or record.undo.runs == reversal.undo.runs
+    ledger.save(context, HardenRecord(record.run_id, unsaved) if undid_the_last else replace(record, unsaved=unsaved))
     yield Summary(f"restored {count(len(reversal.changes), 'setting')}, {verdict}")

@@ -1,11 +1,13 @@
 """What earlier runs did to each key of an archive. It is a hint: the server's data decides."""
 
+import copy
 import sqlite3
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import astuple, dataclass
 
 from remedis.archive.reader import ArchivedKey
+from remedis.core.text import show
 from remedis.framework.context import PlanContext
 from remedis.keyspace.identity import KeyspaceIdentity
 from remedis.keyspace.identity_index import claim_record_id, create_index, find_record_id
@@ -48,10 +50,16 @@ class RestoreJournal:
     """The marks of one archive on one keyspace."""
 
     def __init__(
-        self, database: sqlite3.Connection, archive: str, context: PlanContext, identity: KeyspaceIdentity
+        self,
+        database: sqlite3.Connection,
+        archive: str,
+        run_id: str | None,
+        context: PlanContext,
+        identity: KeyspaceIdentity,
     ) -> None:
         self._database = database
-        self._archive = archive
+        self._whole_archive = archive
+        self._archive = f"{archive} {run_id}" if run_id else archive  # one run's part has marks of its own
         self._keyspace = context.keyspace
         self._identity = identity
         self._id = find_record_id(database, identity, context.keyspace)
@@ -61,9 +69,26 @@ class RestoreJournal:
         self._identity_saved = False
 
     def mark(self, entry: ArchivedKey) -> RestorePoint | None:
+        return self._mark(entry, self._archive)
+
+    def run_restored(self, entry: ArchivedKey, run_id: str) -> bool:
+        mark = self._mark(entry, f"{self._whole_archive} {run_id}")
+        return bool(mark and mark.done)
+
+    def whole_archive_restored(self, entry: ArchivedKey) -> bool:
+        mark = self._mark(entry, self._whole_archive)
+        return bool(mark and mark.done and mark.newest >= entry.parts[0].number and self.is_current(entry, mark))
+
+    def for_group(self, name: bytes) -> "RestoreJournal":
+        """The marks of the consumer groups of this name."""
+        journal = copy.copy(self)
+        journal._archive = f"{self._archive} group {show(name)}"
+        return journal
+
+    def _mark(self, entry: ArchivedKey, archive: str) -> RestorePoint | None:
         rows = self._database.execute(
             "SELECT * FROM restored WHERE archive = ? AND db = ? AND key = ? ORDER BY rowid DESC",
-            (self._archive, self._keyspace.db, entry.key),
+            (archive, self._keyspace.db, entry.key),
         )
         return next((RestorePoint(*row[4:]) for row in rows if row[3] == self._id or row[3] in self._named), None)
 
@@ -85,6 +110,8 @@ class RestoreJournal:
 
 
 @contextmanager
-def open_journal(archive: str, context: PlanContext, identity: KeyspaceIdentity) -> Iterator[RestoreJournal]:
+def open_journal(
+    archive: str, run_id: str | None, context: PlanContext, identity: KeyspaceIdentity
+) -> Iterator[RestoreJournal]:
     with context.run.state.database("restore", _MIGRATIONS) as database:
-        yield RestoreJournal(database, archive, context, identity)
+        yield RestoreJournal(database, archive, run_id, context, identity)

@@ -5,7 +5,7 @@ from itertools import chain, islice
 
 from remedis.archive.reader import ArchiveReader, Part
 from remedis.operations.restore.journal import RestorePoint
-from remedis.operations.restore.writes import in_push_order
+from remedis.toolkit.removal.additions import in_push_order
 from remedis.toolkit.removal.presence import Presence
 
 _CONVINCING = 16  # fewer matching elements than this can be chance

@@ -13,10 +13,10 @@ from remedis.keyspace.keyspace import Keyspace
 from remedis.operations.restore.context import KeyRestore, NewKeys, RestoreContext
 from remedis.operations.restore.lists import ArchivedList
 from remedis.operations.restore.streams import lost_state, missing_groups, stream_writes
-from remedis.operations.restore.writes import additions, field_ttls, in_push_order
 from remedis.server.pacing import BYTES_PER_ELEMENT
 from remedis.toolkit.key_types import LENGTH_COMMANDS, UNITS
 from remedis.toolkit.reading.values import size_of
+from remedis.toolkit.removal.additions import additions, field_ttls, in_push_order
 from remedis.toolkit.stream_ids import id_order
 
 _ELEMENT_OVERHEAD = 100  # bytes of memory, at most, beside an element's own

@@ -18,14 +18,13 @@ def stream_writes(
     keyspace: ReadOnlyKeyspace, key: bytes, stream: dict[str, Any], groups: list[Any]
 ) -> Iterator[Command]:
     """The last ID and these groups, for a stream whose entries are back."""
-    counts_reads = keyspace.offers("xgroup|create")  # subcommands and read counters both came with 7.0
     about = as_dict(keyspace.call("XINFO", "STREAM", key)) if keyspace.call("EXISTS", key) else {}
     if not about:  # the only way to make an empty stream
         yield ("XGROUP", "CREATE", key, "remedis", 0, "MKSTREAM")
         yield ("XGROUP", "DESTROY", key, "remedis")
     if stream["last_id"] != b"0-0" and id_order(about.get("last-generated-id", b"0-0")) <= id_order(stream["last_id"]):
         counters = {"ENTRIESADDED": stream["entries_added"], "MAXDELETEDID": stream.get("max_deleted_id")}
-        known = [word for pair in counters.items() if counts_reads and pair[1] for word in pair]
+        known = [word for pair in counters.items() if _counts_reads(keyspace) and pair[1] for word in pair]
         yield ("XSETID", key, stream["last_id"], *known)
     idempotence = stream.get("idempotence")
     if idempotence and keyspace.offers("xcfgset"):
@@ -33,10 +32,18 @@ def stream_writes(
         if (duration, size) != (about.get("idmp-duration"), about.get("idmp-maxsize")):
             yield ("XCFGSET", key, "IDMP-DURATION", duration, "IDMP-MAXSIZE", size)
     for group in groups:
-        yield ("XGROUP", "CREATE", key, group["name"], group["last_delivered_id"], "MKSTREAM")
-        if counts_reads and (read := group["entries_read"]) is not None:  # after XSETID, which caps it
-            yield ("XGROUP", "SETID", key, group["name"], group["last_delivered_id"], "ENTRIESREAD", read)
-        yield from _pending_writes(keyspace, key, group)
+        yield from group_creation(keyspace, key, group)  # after XSETID, which caps its counter
+        yield from pending_writes(keyspace, key, group)
+
+
+def group_creation(keyspace: ReadOnlyKeyspace, key: bytes, group: dict[str, Any]) -> Iterator[Command]:
+    yield ("XGROUP", "CREATE", key, group["name"], group["last_delivered_id"], "MKSTREAM")
+    if _counts_reads(keyspace) and (read := group["entries_read"]) is not None:
+        yield ("XGROUP", "SETID", key, group["name"], group["last_delivered_id"], "ENTRIESREAD", read)
+
+
+def _counts_reads(keyspace: ReadOnlyKeyspace) -> bool:
+    return keyspace.offers("xgroup|create")  # subcommands and read counters both came with 7.0
 
 
 def lost_state(keyspace: ReadOnlyKeyspace, key: bytes, stream: dict[str, Any]) -> Iterator[str]:
@@ -53,7 +60,7 @@ def lost_state(keyspace: ReadOnlyKeyspace, key: bytes, stream: dict[str, Any]) -
         yield "the ids of its idempotent producers, which no command reads, so a message sent again is added again"
 
 
-def _pending_writes(keyspace: ReadOnlyKeyspace, key: bytes, group: dict[str, Any]) -> Iterator[Command]:
+def pending_writes(keyspace: ReadOnlyKeyspace, key: bytes, group: dict[str, Any]) -> Iterator[Command]:
     name = group["name"]
     if keyspace.offers("xautoclaim"):  # it came with CREATECONSUMER
         yield from (("XGROUP", "CREATECONSUMER", key, name, consumer) for consumer in group["consumers"])

@@ -117,7 +117,7 @@ class RemoveRetiredSource(SplitStep):
             return bool(keyspace.call("UNLINK", key))
         self._split.journal.enter("cleaning")  # half a source must not be rolled back to
         removal = ScanRemoval(key, "hash", length, length, keyspace, whole=True)
-        for _ in BatchRemover(context, allow_stall=self._split.allow_stall).remove([removal], keyspace):
+        for _ in BatchRemover(context, None, None, allow_stall=self._split.allow_stall).remove([removal], keyspace):
             yield Progress("removing the retired source", removal.removed, length, "fields")
         yield from removal.findings
         if keyspace.call("EXISTS", key):

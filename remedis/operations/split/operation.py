@@ -78,8 +78,8 @@ class Split(DatabaseOperation[Action]):
         removes = self.phase in ("cutover", "rollback", "cleanup") or self.prefer == "source"
         return Behaviour(self.scope, Impact.REMOVES if removes else Impact.CHANGES, endless=self.phase == "follow")
 
-    def lock_name(self) -> str:
-        return f"split:{fingerprint(self.key) % 2**32:08x}"
+    def lock_name(self) -> str | None:
+        return super().lock_name() and f"split:{fingerprint(self.key) % 2**32:08x}"
 
     def plan(self, context: PlanContext) -> Actions:
         read_only = context.run.check or self.phase == "verify"

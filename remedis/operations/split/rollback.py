@@ -13,7 +13,7 @@ from remedis.operations.split.copy import SplitStep
 from remedis.operations.split.journal import SeenRows
 from remedis.operations.split.migration import SplitRun
 from remedis.operations.split.rules import Verdict
-from remedis.toolkit.selection.options import scanning
+from remedis.toolkit.selection.selector import scanning
 
 
 class RollBack(SplitStep):

@@ -3,6 +3,7 @@
 import json
 from dataclasses import asdict, dataclass, field
 from functools import partial
+from uuid import uuid4
 
 from remedis.framework.context import PlanContext
 from remedis.keyspace.identity import KeyspaceIdentity
@@ -12,6 +13,7 @@ from remedis.state.folder import Migration
 _MIGRATIONS: list[Migration] = [
     "CREATE TABLE IF NOT EXISTS servers (server TEXT PRIMARY KEY, record TEXT);",
     partial(index_addresses, query="SELECT server FROM servers"),
+    "CREATE TABLE undos (server TEXT, id TEXT, undo TEXT, PRIMARY KEY (server, id));",
 ]
 
 
@@ -24,6 +26,8 @@ class Undo:
     files: dict[str, list[str]] = field(default_factory=dict)  # path: its backup, the SHA-256 of the new text
     rewritten: bool = False  # by CONFIG REWRITE, unseen
     complete: bool = False  # if not, the next run is its second half
+    runs: list[str] = field(default_factory=list)  # their ids in the history
+    id: str = field(default_factory=lambda: uuid4().hex)
 
 
 @dataclass
@@ -51,3 +55,15 @@ def save(context: PlanContext, record: HardenRecord) -> None:
     with context.run.state.database("harden", _MIGRATIONS) as database, database:
         server = claim_record_id(database, identity)
         database.execute("REPLACE INTO servers VALUES (?, ?)", (server, json.dumps(asdict(record))))
+        if record.undo and record.undo.runs:
+            row = server, record.undo.id, json.dumps(asdict(record.undo))
+            database.execute("REPLACE INTO undos VALUES (?, ?, ?)", row)
+
+
+def undos_of_run(context: PlanContext, run_id: str) -> list[Undo]:
+    """From the newest. A playbook may have hardened the server in several steps."""
+    with context.run.state.database("harden", _MIGRATIONS, create=False) as database:
+        server = find_record_id(database, KeyspaceIdentity.of_server(context.server))
+        query = "SELECT undo FROM undos WHERE server = ? AND instr(undo, ?) ORDER BY rowid DESC"
+        found = [Undo(**json.loads(stored)) for (stored,) in database.execute(query, (server, run_id))]
+    return [undo for undo in found if run_id in undo.runs]

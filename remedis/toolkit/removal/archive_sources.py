@@ -7,12 +7,6 @@ from remedis.framework.context import PlanContext
 from remedis.keyspace.identity import KeyspaceIdentity
 
 
-def member_names(context: PlanContext) -> set[str]:
-    listed = [host for member in context.members for host in (member.host, *member.sentinels)]
-    found = [host for shard in context.keyspace.topology.shards for host in (shard.primary, *shard.replicas)]
-    return {host.name for host in listed + found}
-
-
 def identified_sources(
     sources: Mapping[str, ArchiveSource], identity: KeyspaceIdentity, context: PlanContext
 ) -> list[str]:
@@ -33,6 +27,10 @@ def named_sources(sources: Mapping[str, ArchiveSource], identity: KeyspaceIdenti
             if name in own_names or identity.match(KeyspaceIdentity.from_version_1(ours, primary), context.keyspace):
                 found.append(name)
     return found
+
+
+def member_names(context: PlanContext) -> set[str]:
+    return {host.name for host in context.member_hosts}
 
 
 def _recorded(name: str, source: ArchiveSource) -> KeyspaceIdentity:

@@ -8,15 +8,16 @@ from remedis.archive.format import ArchiveSource, Verifier
 from remedis.archive.writer import check_writable, open_for_writing
 from remedis.framework.context import PlanContext, Run
 from remedis.keyspace.identity import KeyspaceIdentity
+from remedis.state.history import UndoBy
 from remedis.toolkit.removal.archive_sources import identified_sources, member_names
 from remedis.toolkit.removal.key_removal import RemovalBatch
 from remedis.toolkit.removal.presence import still_there
 
 
-def prepare_archive(run: Run, path: Path | None, task: str) -> None:
+def prepare_archive(run: Run, path: Path | None) -> None:
     """Refuse a file that cannot be added to, before any server is touched."""
     if path and not run.check:
-        run.shared(open_for_writing, path, task)
+        run.shared(open_for_writing, path.absolute(), run.state.run_id)
     elif path:
         check_writable(path)
         if path.exists():
@@ -24,12 +25,19 @@ def prepare_archive(run: Run, path: Path | None, task: str) -> None:
                 deque(Verifier(file, path), maxlen=0)
 
 
+def undo_by_archive(path: Path | None) -> UndoBy:
+    if path:
+        return UndoBy("archive", str(path.absolute()))
+    return UndoBy("nothing", "it removed data without --archive, so there is no copy")
+
+
 class Archiver:
     """Saves the batches of one keyspace, and keeps track of those whose removal is not confirmed."""
 
     def __init__(self, context: PlanContext, path: Path, task: str) -> None:
         self._keyspace = context.keyspace
-        self._writer = context.run.shared(open_for_writing, path, task)
+        self._writer = context.run.shared(open_for_writing, path.absolute(), context.run.state.run_id)
+        self._task = task
         # A keyspace keeps the name that it has in the archive, whichever member leads to it now.
         identity = KeyspaceIdentity.of(self._keyspace)
         name = context.host.name
@@ -49,7 +57,9 @@ class Archiver:
         batches = [batch.archived for batch in planned if batch.archived]
         for batch, expires_at in zip(batches, keyspace.expiries([batch.key for batch in batches]), strict=True):
             batch.expires_at = expires_at
-        numbers = iter(self._writer.save(batches, self._sources[0], self._about, keyspace.db) if batches else [])
+        numbers = iter(
+            self._writer.save(batches, self._sources[0], self._about, keyspace.db, self._task) if batches else []
+        )
         self._numbers = [next(numbers) if batch.archived else None for batch in planned]
 
     def confirm(self, removed: Sequence[bool]) -> None:

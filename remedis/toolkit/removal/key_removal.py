@@ -9,9 +9,9 @@ from remedis.core.results import Finding, Severity
 from remedis.core.text import show
 from remedis.keyspace.conditional import ConditionalWrite
 from remedis.keyspace.conditional_script import IfTimeAllows
-from remedis.keyspace.keyspace import ReadOnlyKeyspace
+from remedis.keyspace.keyspace import Keyspace, ReadOnlyKeyspace
 from remedis.server.protocol import Command
-from remedis.toolkit.key_types import LENGTH_COMMANDS
+from remedis.toolkit.key_types import LENGTH_COMMANDS, UNITS
 from remedis.toolkit.reading.round_trips import Reads
 from remedis.toolkit.reading.values import ValueReader
 
@@ -32,6 +32,7 @@ class RemovalBatch:
     size: int = 0  # bytes of values that its guards compare
     last: bool = False
     cursor: bytes = b""
+    items: list[Any] = field(default_factory=list)  # what it removes, where that was read
 
 
 # The reads that find the next batch, or None when nothing is left to remove.
@@ -60,6 +61,8 @@ class KeyRemoval:
     small_size: int | None = None  # its bytes, if they are known and one batch can carry them all
     conflicts: int = 0
     done: bool = False
+    spared: bool = False  # the key no longer passes the filters that chose it
+    samples: list[bytes] = field(default_factory=list)  # some of the names that a dry run has found
     findings: list[Finding] = field(default_factory=list)
 
     def __post_init__(self) -> None:
@@ -82,6 +85,10 @@ class KeyRemoval:
     def step(self) -> int:
         """How many elements one command may free without a look at their sizes."""
         return max(1, _FREED_IN_A_STEP // self.element_weight)
+
+    @property
+    def unit(self) -> str:
+        return UNITS[self.type]
 
     def next_batch(self, reader: ValueReader, most: int) -> NextBatch:
         raise NotImplementedError
@@ -115,7 +122,7 @@ class KeyRemoval:
             before = [self.read_length] if self.type == "list" else []
             writes = [*before, *writes, self.read_length]
         archived = Batch(self.key, self.type, length, items, empties=count >= length) if items else None
-        return RemovalBatch(ConditionalWrite(self.key, guards, writes), count, length, archived)
+        return RemovalBatch(ConditionalWrite(self.key, guards, writes), count, length, archived, items=items or [])
 
     def shrink(self, reader: ValueReader, length: int, count: int, shrink_to: Callable[[int], Command]) -> RemovalBatch:
         """A batch that frees up to `count` elements unseen, in steps that each name the length to end at."""
@@ -123,11 +130,20 @@ class KeyRemoval:
         stops = [] if self.small else range(length - self.step, length - count, -self.step)
         return self.batch(length, count, while_time_allows([shrink_to(stop) for stop in (*stops, length - count)]))
 
-    def count_removed(self, replies: list[Any]) -> int:
-        """From the replies to the writes of `batch`."""
-        if self.type == "list":
-            return int(replies[0] - replies[-1])
-        return sum(filter(None, replies[:-1]))
+    def outcome(self, batch: RemovalBatch, replies: list[Any]) -> tuple[int, int]:
+        """How many elements the writes of `batch` have removed, and how many are left."""
+        removed = replies[0] - replies[-1] if self.type == "list" else sum(filter(None, replies[:-1]))
+        return int(removed), int(replies[-1])
+
+    def removed_unseen(self, batch: RemovalBatch) -> int | None:
+        """How many elements of a batch whose reply was lost have gone. None if it was not carried out."""
+        if not batch.count:
+            return None if self.keyspace.call("EXISTS", self.key) else 0
+        (length,) = self.keyspace.pipeline([self.read_length], allow=("WRONGTYPE",))
+        return min(batch.count, batch.length - length) if isinstance(length, int) and length < batch.length else None
+
+    def after_write(self, keyspace: Keyspace, batch: RemovalBatch) -> None:
+        """For a removal that must look again once a batch has gone."""
 
 
 def while_time_allows(writes: list[Command]) -> list[Command]:

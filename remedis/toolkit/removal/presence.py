@@ -3,8 +3,9 @@
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from remedis.archive.format import Batch
+from remedis.archive.format import GROUP, Batch
 from remedis.keyspace.keyspace import ReadOnlyKeyspace
+from remedis.server.protocol import Command
 from remedis.toolkit.reading.byte_budget import ElementTooLarge
 from remedis.toolkit.reading.round_trips import run_reads
 from remedis.toolkit.reading.values import ValueReader, size_of
@@ -36,6 +37,8 @@ class Presence:
 
     def holds(self, batch: Batch) -> bool:
         """Whether the server holds all of the batch's items, as they were."""
+        if batch.type == GROUP:
+            return self._group_holds(batch)
         if self._keyspace.call("TYPE", batch.key).decode() != batch.type:
             return False
         if batch.type == "list":
@@ -60,6 +63,14 @@ class Presence:
         if self.list_has(batch.key, from_own_end, batch.items):
             return not batch.repeats or now == length
         return now > length and self.list_has(batch.key, from_other_end, batch.items)
+
+    def _group_holds(self, batch: Batch) -> bool:
+        """A batch goes whole, so its first pending entry speaks for all."""
+        assert batch.stream
+        first = batch.items[0][0] if batch.items else b"0-0"
+        look: Command = ("XPENDING", batch.key, batch.stream["name"], first, first, 1)
+        (found,) = self._keyspace.pipeline([look], allow=("NOGROUP", "WRONGTYPE"))
+        return isinstance(found, list) and bool(found or not batch.items)
 
     def _compare_members(self, batch: Batch) -> Iterator[tuple[Any, bool | None]]:
         key, budget = batch.key, self.values.budget

@@ -18,6 +18,7 @@ from remedis.toolkit.reading.round_trips import run_together
 from remedis.toolkit.reading.values import ValueReader
 from remedis.toolkit.removal.archiving import Archiver
 from remedis.toolkit.removal.key_removal import KeyRemoval, RemovalBatch
+from remedis.toolkit.selection.filters import ServerFilters
 from remedis.toolkit.sizing.sizer import KeySizer
 
 # Even UNLINK frees a string on the command thread, at about 0.12 ms a megabyte. So it is with one element.
@@ -33,9 +34,17 @@ Planned = list[tuple[KeyRemoval, RemovalBatch]]
 class BatchRemover:
     """Runs removals in batches that are bounded by time and by bytes."""
 
-    def __init__(self, context: PlanContext, archiver: Archiver | None = None, *, allow_stall: bool = False) -> None:
+    def __init__(
+        self,
+        context: PlanContext,
+        filters: ServerFilters | None,
+        archiver: Archiver | None,
+        *,
+        allow_stall: bool = False,
+    ) -> None:
         self.reader = ValueReader(context.keyspace, allow_stall)
         self._keyspace = context.keyspace
+        self._filters = filters
         self._archiver = archiver
         self._allow_stall = allow_stall
         # Any batch can meet a table that has begun to shrink, where an element costs three times as much.
@@ -45,7 +54,7 @@ class BatchRemover:
 
     def remove(self, removals: Sequence[KeyRemoval], keyspace: Keyspace) -> Iterator[KeyRemoval]:
         """Yields, after each batch, the first removal in it."""
-        self._resolve_unconfirmed()
+        self._resolve_unconfirmed(keyspace)
         return self._in_batches(removals, partial(self._remove, keyspace))
 
     def count(self, removals: Sequence[KeyRemoval]) -> Iterator[KeyRemoval]:
@@ -101,18 +110,44 @@ class BatchRemover:
 
     def _find_batches(self, shares: list[tuple[KeyRemoval, int]]) -> Planned:
         planned = []
+        self._spare_changed_keys([removal for removal, _ in shares if not removal.dry_run])
+        shares = [(removal, most) for removal, most in shares if not removal.done]
         lengths = [removal.length for removal, _ in shares]
         outcomes = run_together(self._keyspace, [removal.next_batch(self.reader, most) for removal, most in shares])
+        if self._filters:
+            self._filters.note_read(removal.key for removal, _ in shares)
         for (removal, _), last_length, outcome in zip(shares, lengths, outcomes, strict=True):
             if isinstance(outcome, Failure):
                 _stop_at(removal, outcome)
             elif outcome:
-                planned.append((removal, outcome))
+                planned.append((removal, self._guarded(outcome)))
             elif last_length and not removal.length:
                 _note_vanished(removal)
             else:
                 removal.done = True
         return planned
+
+    def _spare_changed_keys(self, removals: list[KeyRemoval]) -> None:
+        """End the removals whose key has been used, or given a TTL, since it was chosen."""
+        if not self._filters:
+            return
+        for begun in (False, True):
+            some = {removal.key: removal for removal in removals if bool(removal.removed) is begun}
+            refused = any(removal.conflicts for removal in some.values())
+            passing = self._filters.recheck(list(some), untouched=not begun, at_once=refused)
+            for removal in map(some.__getitem__, some.keys() - set(passing)):
+                removal.done = removal.spared = True
+                if begun:
+                    message = (
+                        f"it was used or changed after {removal.removed:,} {removal.unit} had gone; the rest stays"
+                    )
+                    removal.give_up("changed-meanwhile", "warning", message)
+
+    def _guarded(self, batch: RemovalBatch) -> RemovalBatch:
+        write = batch.write
+        if self._filters and write.writes and (conditions := self._filters.conditions(write.key)):
+            batch.write = replace(write, guards=[*conditions, *write.guards])
+        return batch
 
     def _remove(self, keyspace: Keyspace, planned: Planned) -> None:
         if self._archiver:
@@ -122,7 +157,7 @@ class BatchRemover:
             outcomes = self._write(keyspace, planned)
         except (CommandError, NoAtomicWrite):
             with suppress(Failure):
-                self._resolve_unconfirmed()
+                self._resolve_unconfirmed(keyspace)
             raise
         if self._archiver:
             self._archiver.confirm([outcome is not None for outcome in outcomes])
@@ -130,6 +165,7 @@ class BatchRemover:
         for (removal, batch), replies in zip(planned, outcomes, strict=True):
             if replies is not None:
                 _account(removal, batch, replies)
+                removal.after_write(keyspace, batch)
             elif not removal.done:
                 self._note_conflict(removal)
 
@@ -153,23 +189,18 @@ class BatchRemover:
         removal.give_up("would-stall", "critical", message)
         return None
 
-    def _resolve_unconfirmed(self) -> None:
+    def _resolve_unconfirmed(self, keyspace: Keyspace) -> None:
         """Find out what became of the batch that was on its way when the connection was lost."""
         if self._archiver:
             outcomes = zip(self._unconfirmed, self._archiver.resolve_unconfirmed(), strict=False)
             removed = [batch.count if gone else None for (_, batch), gone in outcomes]
         else:
-            removed = [self._removed_since(removal, batch) for removal, batch in self._unconfirmed]
+            removed = [removal.removed_unseen(batch) for removal, batch in self._unconfirmed]
         for (removal, batch), count in zip(self._unconfirmed, removed, strict=False):
             if count is not None and batch.write.writes:
                 _advance(removal, batch, count, batch.length - count, complete=count == batch.count)
+                removal.after_write(keyspace, batch)
         self._unconfirmed = []
-
-    def _removed_since(self, removal: KeyRemoval, batch: RemovalBatch) -> int | None:
-        if not batch.count:
-            return None if self._keyspace.call("EXISTS", removal.key) else 0
-        (length,) = self._keyspace.pipeline([removal.read_length], allow=("WRONGTYPE",))
-        return min(batch.count, batch.length - length) if isinstance(length, int) and length < batch.length else None
 
     def _note_conflict(self, removal: KeyRemoval) -> None:
         removal.conflict()
@@ -217,7 +248,7 @@ def _account(removal: KeyRemoval, batch: RemovalBatch, replies: list[int]) -> No
     if not batch.count:
         _advance(removal, batch, 0, batch.length)
         return
-    removed, length = removal.count_removed(replies), replies[-1]
+    removed, length = removal.outcome(batch, replies)
     if not removed and not length:
         _note_vanished(removal)
     else:

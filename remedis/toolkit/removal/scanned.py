@@ -11,6 +11,7 @@ from remedis.toolkit.reading.values import ValueReader
 from remedis.toolkit.removal.key_removal import KeyRemoval, NextBatch, RemovalBatch
 
 _REMOVE_COMMANDS = {"hash": "HDEL", "set": "SREM", "zset": "ZREM"}
+_SAMPLES = 32
 
 
 @dataclass
@@ -24,9 +25,11 @@ class ScanRemoval(KeyRemoval):
         if not self.length:
             return None
         cursor, names = yield from self._next_names(reader, most)
+        names = yield from self._chosen(names)
         if not names or self.dry_run:
+            self.samples += names[: _SAMPLES - len(self.samples)]
             batch = self.batch(self.length, len(names), [])
-        elif self.archiving:
+        elif self._reads_first:
             batch = yield from self._archived(reader, names)
         else:
             # A hash's values are freed unseen. They come in random order, so their mean size does not jump.
@@ -39,6 +42,15 @@ class ScanRemoval(KeyRemoval):
         # A key that is being deleted is scanned again, for what was added behind the cursor.
         batch.last = finished and cursor == b"0" and not self.whole
         return batch
+
+    @property
+    def _reads_first(self) -> bool:
+        return self.archiving
+
+    def _chosen(self, names: list[bytes]) -> Reads[list[bytes]]:
+        """Those of the matching names that are to go."""
+        yield from ()
+        return names
 
     def _next_names(self, reader: ValueReader, most: int) -> Reads[tuple[bytes, list[bytes]]]:
         if self.type == "hash" and not self.small and self.element_weight > 1 and not self.cursor:

@@ -27,12 +27,7 @@ def last_batch(keyspace: ReadOnlyKeyspace, key: bytes) -> NextBatch:
         while True:
             start = id_after(pending[-1][0]) if pending else b"-"
             (page,) = yield [("XPENDING", key, group["name"], start, "+", _PENDING_PAGE)]
-            now = keyspace.primary_of(key).now_ms()
-            # After XNACK an entry has no consumer, and an idle time of -1.
-            pending += [
-                [entry, consumer, now - idle if idle >= 0 else 0, deliveries]
-                for entry, consumer, idle, deliveries in page
-            ]
+            pending += pending_items(page, keyspace.primary_of(key).now_ms())
             if len(page) < _PENDING_PAGE or page[-1][0] == MAX_ID:
                 break
         groups.append(
@@ -57,3 +52,8 @@ def last_batch(keyspace: ReadOnlyKeyspace, key: bytes) -> NextBatch:
         stream["idempotence"] = {name: about[field] for name, field in fields.items()}
     write = ConditionalWrite(key, [(("XLEN", key), 0), (read_groups, listed)], [keyspace.unlink(key)])
     return RemovalBatch(write, 0, 0, Batch(key, "stream", 0, [], stream=stream, empties=True), last=True)
+
+
+def pending_items(page: list[Any], now_ms: int) -> list[Any]:
+    """XPENDING's reply, with the time of delivery in place of the idle time. After XNACK that is -1."""
+    return [[entry, consumer, now_ms - idle if idle >= 0 else 0, times] for entry, consumer, idle, times in page]

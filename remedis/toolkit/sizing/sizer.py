@@ -40,6 +40,16 @@ class KeySizer:
         """A quick look: exact for whatever UNLINK frees at once, and rough for the rest. None for a missing key."""
         return self._usage(keys, FREED_AT_ONCE + 1)
 
+    def refine(self, estimates: Mapping[bytes, int]) -> dict[bytes, int]:
+        """A closer look at those results of `estimate` that may be rough."""
+        exact_up_to = FREED_AT_ONCE * _LEAST_ELEMENT
+        most_elements = {key: size // _LEAST_ELEMENT for key, size in estimates.items() if size > exact_up_to}
+        return {**estimates, **self.sample(most_elements, SAMPLES[-1])}
+
+    @property
+    def knows_sizes(self) -> bool:
+        return self.has_memory_usage or self._may_read_keys
+
     def ask(self, prefix: Command, keys: Sequence[bytes], suffix: Command = ()) -> list[Any]:
         """A quick command on each key, in batches."""
         return ask_each(self._where, self._batches[0], prefix, keys, suffix)

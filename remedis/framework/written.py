@@ -1,0 +1,34 @@
+"""An operation from a step that someone has written, in a playbook or a policy."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from remedis.core.errors import UsageError
+from remedis.core.options import BadOption, flag
+from remedis.framework.operation import Operation
+
+
+def step_operation(
+    model: type[Operation[Any]],
+    task: str,
+    given: Mapping[str, Any],
+    written: Mapping[str, Any],
+    place_of: Callable[[str | None], str],
+) -> Operation[Any]:
+    """`given` is `written` with its templates rendered. An error names the line, and the option as it is written."""
+    for name, value in given.items():
+        if value is None:  # read as "not given", it would drop a filter
+            raise UsageError(f"{place_of(name)}: {name} has no value")
+        if name in ("match", "type") and value == []:
+            raise UsageError(f"{place_of(name)}: {name} is an empty list; is a variable empty?")
+    if "{{" in str(written.get("match")) and "match" in given:
+        patterns = given["match"] if isinstance(given["match"], list) else [given["match"]]
+        if not all(str(pattern).strip("*") for pattern in patterns):
+            raise UsageError(f"{place_of('match')}: match came out as {given['match']!r}; is a variable empty?")
+    try:
+        return model(**given)
+    except BadOption as bad:
+        message = str(bad)
+        for name in sorted(model.model_fields, key=len, reverse=True):
+            message = message.replace(flag(name), name)
+        raise BadOption(f"{place_of(bad.option)}: {task}: {message}", bad.option) from None

@@ -1,0 +1,65 @@
+"""How much memory a trim would free. A key's elements may differ in size, so some of those that go are looked at."""
+
+from statistics import fmean
+
+from remedis.core.errors import CommandError
+from remedis.toolkit.reading.byte_budget import ElementTooLarge
+from remedis.toolkit.reading.round_trips import run_reads
+from remedis.toolkit.reading.values import ValueReader, size_of
+from remedis.toolkit.removal.groups import GroupRemoval, OrphanRemoval
+from remedis.toolkit.removal.key_removal import KeyRemoval
+from remedis.toolkit.removal.ordered import EndRemoval, ScoreRemoval
+from remedis.toolkit.removal.scanned import ScanRemoval
+
+_WORTH_SAMPLING = 64 * 1024  # bytes
+_PLACES = 24
+_ELEMENT_OVERHEAD = {"list": 3, "stream": 12, "set": 45, "hash": 65, "zset": 95}  # bytes, about
+_PENDING_ENTRY = 85  # bytes, about
+_CLOSE = 1.4  # a sample that is within this factor of the key's mean shows that its elements are alike
+
+
+def would_free(reader: ValueReader, removal: KeyRemoval, size: int) -> int:
+    """For a removal that has been counted, from a key of `size` bytes."""
+    if isinstance(removal, GroupRemoval | OrphanRemoval):
+        return min(size, removal.removed * _PENDING_ENTRY)
+    in_proportion = size * removal.removed // max(removal.before, 1)
+    if size < _WORTH_SAMPLING or not removal.length:
+        return in_proportion
+    try:
+        going, staying = _sample(reader, removal)
+    except CommandError:  # the key has just been replaced, or this user may not read it
+        return in_proportion
+    if not going:
+        return in_proportion
+    overhead = _ELEMENT_OVERHEAD[removal.type]
+    by_sample = removal.removed * (fmean(going) + overhead)
+    if staying and 1 / _CLOSE < (fmean(going) + overhead) / (fmean(staying) + overhead) < _CLOSE:
+        return in_proportion
+    if staying and by_sample > removal.length * (fmean(staying) + overhead) * 10:
+        return max(int(by_sample), size - int(removal.length * (fmean(staying) + overhead)))
+    if not staying and 1 / _CLOSE < by_sample / max(in_proportion, 1) < _CLOSE:
+        return in_proportion
+    return int(by_sample)
+
+
+def _sample(reader: ValueReader, removal: KeyRemoval) -> tuple[list[int], list[int]]:
+    """The sizes of some elements that go, and where they can be had cheaply, of some that stay."""
+    key, names = removal.key, removal.samples
+    if isinstance(removal, ScanRemoval):
+        values = run_reads(removal.keyspace, reader.value_sizes(key, names)) if removal.type == "hash" else None
+        return [len(name) + value for name, value in zip(names, values or [0] * len(names), strict=True)], []
+    if not isinstance(removal, EndRemoval | ScoreRemoval):
+        return [], []
+    head = removal.removed if removal.side == "head" else removal.length
+    first, second = _sizes(reader, removal, 0, head), _sizes(reader, removal, head, removal.before - head)
+    return (first, second) if removal.side == "head" else (second, first)
+
+
+def _sizes(reader: ValueReader, removal: KeyRemoval, start: int, count: int) -> list[int]:
+    sizes: list[int] = []
+    for index in sorted({start + count * (2 * place + 1) // (2 * _PLACES) for place in range(_PLACES)}):
+        try:
+            sizes += map(size_of, reader.range(removal.key, removal.type, index, 1))
+        except ElementTooLarge as too_large:
+            sizes.append(too_large.size)
+    return sizes

@@ -1,0 +1,42 @@
+"""`play --notify`: word of a failed run, for a job that nobody watches."""
+
+import socket
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from remedis.core.errors import Failure, UsageError
+from remedis.core.text import hide_url_passwords
+from remedis.framework.events import Notice
+from remedis.playbook.options import PlayOptions
+from remedis.runner.engine import Engine
+from remedis.toolkit.notices import abridged, check_urls, escape_markup_in_line
+
+_NO_FAILURE = (0, 3, 4)  # exit codes: done, a report's finding, and work left for the next run
+
+
+@contextmanager
+def notifying_of_failure(options: PlayOptions, engine: Engine) -> Iterator[None]:
+    check_urls(options.notify)
+    try:
+        yield
+    except (UsageError, Failure) as error:
+        _post(options, engine, [str(error)])
+        raise
+    report = engine.report
+    if report.exit_code not in _NO_FAILURE:
+        failed = [result for result in report.results if result.failed and not result.ignored]
+        lines = [f"{result.host}: {result.task}: {result.message}" for result in failed]
+        _post(options, engine, lines or [f"stopped by {report.stopped}"])
+
+
+def _post(options: PlayOptions, engine: Engine, lines: list[str]) -> None:
+    if not options.notify or engine.settings.check:
+        return
+    lines = abridged([escape_markup_in_line(hide_url_passwords(line)) for line in lines])
+    if engine.report.run:
+        lines.append(f"More: remedis history {engine.report.run}")
+    title = escape_markup_in_line(f"{options.file.name} failed on {socket.gethostname()}")
+    try:
+        engine.observer.deliver(Notice(options.notify, title, lines, critical=True))
+    except Failure as failure:
+        engine.warn(str(failure))

@@ -1,0 +1,153 @@
+"""What one command runs, with its entry in the history and its saved plan."""
+
+import hashlib
+from abc import ABC, abstractmethod
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from remedis.core.documents import read_text
+from remedis.core.errors import UsageError
+from remedis.core.options import Options
+from remedis.core.results import Report, Result
+from remedis.core.text import HIDDEN, command_line
+from remedis.framework.operation import Operation
+from remedis.operations.apply import Apply
+from remedis.output.lines import result_lines
+from remedis.runner.engine import Engine
+from remedis.runner.request import Request
+from remedis.runner.settings import Settings
+from remedis.state.plan import Plan
+from remedis.state.plan_file import PlanSource, load_plan, save_plan
+from remedis.toolkit.report_files import check_destination
+
+if TYPE_CHECKING:
+    from remedis.playbook.options import PlayOptions
+
+_LONGEST_COMMAND = 4000  # characters, in the history
+
+
+class Runnable(ABC):
+    """What one command runs: a task, a playbook, or a playbook's saved plan."""
+
+    def __init__(self, name: str, options: Options, positional: str | None) -> None:
+        self.name = name
+        self._options = options
+        self._positional = positional
+
+    @abstractmethod
+    def needs_confirmation(self, settings: Settings) -> bool: ...
+
+    @abstractmethod
+    def _run(self, engine: Engine) -> None: ...
+
+    def perform(self, request: Request) -> Report:
+        settings = request.settings
+        if settings.save_plan:
+            check_destination("--save-plan", settings.save_plan)
+            if HIDDEN in str(self._source({}).options):
+                raise UsageError("--save-plan writes no password; move it from the command line to the inventory")
+            request = replace(request, planned=Plan())
+        with Engine(replace(request, command=self._command(settings))) as engine:
+            self._run(engine)
+        if settings.save_plan and request.planned:
+            self._save(settings.save_plan, request.planned, engine)
+        return engine.report
+
+    def _save(self, path: Path, plan: Plan, engine: Engine) -> None:
+        if engine.report.stopped or not plan.sections:
+            cause = "the run was stopped" if engine.report.stopped else "no task that changes anything was planned"
+            engine.warn(f"{path} was not written: {cause}")
+            return
+        save_plan(path, plan, self._source(engine.fleet_flags), engine.state.who, _explain)
+        engine.observer.note(f"Wrote {path}. To carry it out: {command_line('apply', str(path))}")
+
+    def _source(self, fleet: dict[str, Any]) -> PlanSource:
+        return PlanSource(self.name, self._options.as_given(), fleet)
+
+    def _command(self, settings: Settings) -> str:
+        flags = self._options.as_flags()
+        words = [str(flags.pop(self._positional))] if self._positional in flags else []
+        command = command_line(self.name, *words, **flags, **settings.as_flags())
+        return command if len(command) <= _LONGEST_COMMAND else command[:_LONGEST_COMMAND] + " ..."
+
+
+class OneTask(Runnable):
+    """One task."""
+
+    def __init__(self, operation: Operation[Any]) -> None:
+        super().__init__(operation.task(), operation, operation.positional)
+        self._operation = operation
+
+    def needs_confirmation(self, settings: Settings) -> bool:
+        return self._operation.needs_confirmation
+
+    def _run(self, engine: Engine) -> None:
+        engine.run(engine.assign(self._operation))
+
+
+class Playbook(Runnable):
+    """A playbook."""
+
+    def __init__(self, options: "PlayOptions") -> None:
+        super().__init__("play", options, "file")
+        self._play = options
+
+    def needs_confirmation(self, settings: Settings) -> bool:
+        from remedis.playbook.player import Player
+
+        return Player(self._play, settings).validate()
+
+    def _run(self, engine: Engine) -> None:
+        from remedis.playbook.notification import notifying_of_failure
+        from remedis.playbook.player import Player
+
+        with notifying_of_failure(self._play, engine):
+            player = Player(self._play, engine.settings)
+            player.validate()
+            player.play(engine)
+
+    def _source(self, fleet: dict[str, Any]) -> PlanSource:
+        options = self._play.as_given()
+        options.pop("notify", None)
+        return PlanSource(self.name, options, fleet, _sha256(self._play.file))
+
+
+class SavedPlaybook(Runnable):
+    """`apply`, for the plan of a playbook. The playbook runs again, since its conditions must."""
+
+    def __init__(self, operation: Apply) -> None:
+        super().__init__(operation.task(), operation, operation.positional)
+        self._file = operation.file
+
+    def needs_confirmation(self, settings: Settings) -> bool:
+        return True
+
+    def _run(self, engine: Engine) -> None:
+        from remedis.playbook.options import PlayOptions
+        from remedis.playbook.player import Player
+
+        plan, source = load_plan(self._file)
+        options = PlayOptions(**source.options)
+        if _sha256(options.file) != source.playbook_sha256:
+            raise UsageError(f"{options.file} has changed since {self._file} was made. Make the plan again.")
+        plan.begin_applying()
+        settings = engine.settings.on_fleet(source.fleet)
+        engine.request = replace(engine.request, settings=settings, approved=engine.request.approved or plan)
+        player = Player(options, settings)
+        player.validate()
+        player.play(engine)
+
+
+def runnable_for(operation: Operation[Any]) -> Runnable:
+    if isinstance(operation, Apply) and load_plan(operation.file)[1].task == "play":
+        return SavedPlaybook(operation)
+    return OneTask(operation)
+
+
+def _explain(result: Result) -> list[str]:
+    return [line.text for line in result_lines(result, tables=True)]
+
+
+def _sha256(playbook: Path) -> str:
+    return hashlib.sha256(read_text(playbook).encode()).hexdigest()

@@ -1,0 +1,104 @@
+"""The jobs of one task: in parallel, or a few at a time."""
+
+from collections.abc import Iterable, Mapping
+from concurrent.futures import Future, ThreadPoolExecutor, wait
+from typing import Any
+
+from remedis.core.errors import UsageError
+from remedis.core.results import Result
+from remedis.framework.context import PlanContext, Run, Scope
+from remedis.framework.operation import Operation, spans_hosts
+from remedis.inventory.fleet import Fleet
+from remedis.inventory.host import Host
+from remedis.runner.job import Job
+from remedis.runner.job_planner import JobPlanner, JobSpec
+from remedis.runner.limits import Limits
+from remedis.runner.request import Request
+from remedis.runner.serial import in_batches
+from remedis.server.network import Network
+from remedis.server.session import Session
+
+_UNLIMITED = 10**6  # a pool starts threads only as it needs them
+
+Assignment = Mapping[Host, Operation[Any]]
+
+
+class Dispatcher:
+    """Runs a job for each server or keyspace."""
+
+    def __init__(self, request: Request, fleet: Fleet, network: Network, run: Run, limits: Limits) -> None:
+        self._request = request
+        self._fleet = fleet
+        self._network = network
+        self._run = run
+        self._limits = limits
+        self.origins: dict[str, str] = {}  # the selected host through which each host with a result was found
+
+    def run(self, assigned: Assignment) -> list[Result]:
+        if next(iter(assigned.values())).behaviour.scope is Scope.LOCAL:
+            return self._in_parallel([JobSpec(operation, host, ()) for host, operation in assigned.items()], {})
+        planner = JobPlanner(assigned, self._fleet, self._network)
+        selected = list(planner.selected)
+        if self._request.settings.serial and not planner.endless:
+            results = self._in_batches(planner, self._request.settings.serial)
+        else:
+            results = self._in_parallel(planner, planner.selected, endless=planner.endless)
+        self.origins = {name: selected[position[0]] for name, position in planner.positions.items()}
+        return sorted(results, key=lambda result: planner.positions[result.host])
+
+    def _in_batches(self, planner: JobPlanner, size: int) -> list[Result]:
+        results: list[Result] = []
+        for batch in in_batches(list(in_rolling_order(planner).values()), [size]):
+            if failed := next((result.host for result in results if result.failed), None):
+                message = f"not started, since {failed} failed"
+                batch = [
+                    Result(item.operation.task(), item.host.name, "skipped", message)
+                    if isinstance(item, JobSpec)
+                    else item
+                    for item in batch
+                ]
+            results += self._in_parallel(batch, planner.selected)
+        return results
+
+    def _in_parallel(
+        self, items: Iterable[JobSpec | Result], selected: Mapping[str, Host], *, endless: bool = False
+    ) -> list[Result]:
+        """Jobs that never end cannot take turns, so they all run at once."""
+        results: list[Result] = []
+        jobs: dict[str, Future[Result]] = {}
+        # The pool starts jobs in the order given, so one that waits for an earlier one cannot deadlock it.
+        with ThreadPoolExecutor(_UNLIMITED if endless else self._request.settings.forks) as pool:
+            try:
+                for item in items:
+                    if isinstance(item, Result):
+                        results.append(item)
+                        self._request.observer.result(item, False)
+                    else:
+                        earlier = [jobs[name] for name in item.after if name in jobs and not endless]
+                        jobs[item.host.name] = pool.submit(self._work, item, earlier, selected)
+                return results + [job.result() for job in jobs.values()]
+            except BaseException:
+                self._request.control.stop("SIGINT")  # leaving the pool waits for the jobs, so have them end
+                raise
+
+    def _work(self, spec: JobSpec, earlier: list[Future[Result]], selected: Mapping[str, Host]) -> Result:
+        wait(earlier)
+        operation = spec.operation
+        session = Session(self._network, budget=self._request.settings.budget)
+        scope, db = operation.behaviour.scope, operation.database(spec.host)
+        context = PlanContext(self._run, self._fleet, session, spec.host, spec.members, selected, scope, db)
+        result = Job(operation, context, self._request, self._limits).run()
+        if operation.behaviour.scope is Scope.LOCAL and result.failed:
+            raise UsageError(result.message)  # with no server involved, the input is at fault
+        self._request.observer.result(result, spans_hosts(operation))
+        return result
+
+
+def in_rolling_order(planner: JobPlanner) -> dict[str, JobSpec | Result]:
+    """By host: the inventory's order, except that replicas come just before their primary."""
+    items = {(item.host if isinstance(item, Result) else item.host.name): item for item in planner}
+    queue: dict[str, JobSpec | Result] = {}
+    for name in sorted(items, key=planner.positions.__getitem__):
+        item = items[name]
+        queue |= {earlier: items[earlier] for earlier in (*(item.after if isinstance(item, JobSpec) else ()), name)}
+    return queue

@@ -1,0 +1,253 @@
+"""Every run that was not a check: who ran what, how it ended, and what it takes to undo it."""
+
+import fcntl
+import json
+import sqlite3
+import threading
+import time
+import zlib
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal, NamedTuple
+
+from remedis.core.errors import Failure, UsageError
+from remedis.core.results import Result
+from remedis.core.text import hide_url_passwords, parse_name, printable, show_all
+from remedis.state.folder import State
+
+_SCHEMA = """
+CREATE TABLE runs (
+    id TEXT PRIMARY KEY, started REAL, who TEXT, command TEXT, fleet TEXT, ended REAL, exit_code INTEGER, error TEXT
+);
+CREATE INDEX runs_by_start ON runs (started);
+CREATE TABLE results (run TEXT, task TEXT, host TEXT, status TEXT, message TEXT, counts TEXT);
+CREATE INDEX results_by_run ON results (run);
+CREATE TABLE undo_records (run TEXT, task TEXT, host TEXT, selected TEXT, identity TEXT, kind TEXT, detail TEXT);
+CREATE INDEX undo_records_by_run ON undo_records (run);
+CREATE TABLE ttls (run TEXT, host TEXT, db INTEGER, slack_ms INTEGER, expiries BLOB);
+CREATE INDEX ttls_by_run ON ttls (run, host, db);
+"""
+_MIGRATIONS = (_SCHEMA,)
+_KEEP_UNEVENTFUL = 90 * 86_400  # seconds
+
+Outcome = Literal["ok", "changed", "critical", "failed", "refused", "stopped", "killed", "running"]
+_OUTCOMES: dict[int, Outcome] = {1: "failed", 2: "refused", 3: "critical"}
+
+
+class UndoBy(NamedTuple):
+    """What takes a step back. `detail` is the archive's path, or the reason why nothing can."""
+
+    kind: Literal["archive", "ttls", "settings", "nothing"]
+    detail: str = ""
+
+
+class UndoRecord(NamedTuple):
+    """Says that a run began to change one server or keyspace. It is written before the change."""
+
+    task: str
+    host: str
+    selected: list[str]  # the inventory's hosts that led to it
+    identity: dict[str, Any]
+    undo_by: UndoBy
+
+
+class PastResult(NamedTuple):
+    """What one task did on one host."""
+
+    task: str
+    host: str
+    status: str
+    message: str
+    counts: dict[str, int]
+
+
+class GivenTtls(NamedTuple):
+    """Keys that got a TTL, each with the time at which it expires, give or take `slack_ms`."""
+
+    expiries: dict[bytes, int]
+    slack_ms: int
+
+
+@dataclass(frozen=True)
+class PastRun:
+    """One run, as the history has it."""
+
+    id: str
+    started: float
+    who: str
+    command: str
+    fleet: dict[str, Any]  # the shared flags that select its hosts again
+    ended: float | None
+    exit_code: int | None
+    error: str
+    outcome: Outcome
+    results: list[PastResult]
+    undo_records: list[UndoRecord]
+
+    @property
+    def went_wrong(self) -> bool:
+        return self.outcome in ("failed", "refused", "killed")
+
+    @property
+    def archives(self) -> list[str]:
+        ways = (record.undo_by for record in self.undo_records)
+        return list(dict.fromkeys(way.detail for way in ways if way.kind == "archive"))
+
+
+class RunHistory:
+    """The history in one state folder. It writes the run of that `State`, and reads any. Threads may share it."""
+
+    def __init__(self, state: State) -> None:
+        self._state = state
+        self._resources = ExitStack()
+        self._lock = threading.RLock()
+        self._connection: sqlite3.Connection | None = None
+
+    def begin(self, command: str, fleet: Mapping[str, Any]) -> None:
+        self._state.prepare()
+        self._resources.enter_context(_held(self._marker(self._state.run_id)))
+        row = self._state.run_id, time.time(), self._state.who, printable(command), json.dumps(fleet)
+        with self._transaction(create=True) as database:
+            database.execute("INSERT INTO runs VALUES (?, ?, ?, ?, ?, NULL, NULL, '')", row)
+            _forget_uneventful_runs(database)
+
+    def add_results(self, results: Iterable[Result]) -> None:
+        rows = [
+            (self._state.run_id, r.task, printable(r.host), r.status, printable(r.message), json.dumps(r.counts))
+            for r in results
+            if not r.same_as
+        ]
+        with self._transaction() as database:
+            database.executemany("INSERT INTO results VALUES (?, ?, ?, ?, ?, ?)", rows)
+
+    def add_undo_record(self, record: UndoRecord) -> None:
+        where = printable(record.host), json.dumps(record.selected), json.dumps(record.identity)
+        row = self._state.run_id, record.task, *where, *record.undo_by
+        with self._transaction() as database:
+            database.execute("INSERT INTO undo_records VALUES (?, ?, ?, ?, ?, ?, ?)", row)
+
+    def save_ttls(self, host: str, db: int, given: GivenTtls, replacing: int | None = None) -> int:
+        """Returns a number by which a more exact record can replace this one."""
+        pairs = [show_all(list(given.expiries)), list(given.expiries.values())]
+        packed = zlib.compress(json.dumps(pairs).encode(), 1)
+        with self._transaction() as database:
+            row = replacing, self._state.run_id, printable(host), db, given.slack_ms, packed
+            added = database.execute(
+                "REPLACE INTO ttls (rowid, run, host, db, slack_ms, expiries) VALUES (?, ?, ?, ?, ?, ?)", row
+            )
+            return added.lastrowid or 0
+
+    def end(self, exit_code: int, error: str = "") -> None:
+        with self._transaction() as database:
+            ending = time.time(), exit_code, printable(hide_url_passwords(error)), self._state.run_id
+            database.execute("UPDATE runs SET ended = ?, exit_code = ?, error = ? WHERE id = ?", ending)
+
+    def close(self) -> None:
+        self._resources.close()
+        self._connection = None
+
+    def runs(self, since: float = 0) -> Iterator[PastRun]:
+        """Other runs than this one, from the newest."""
+        query = "SELECT id FROM runs WHERE started >= ? AND id != ? ORDER BY started DESC"
+        for (run_id,) in self._select(query, since, self._state.run_id):
+            yield self._read(run_id)
+
+    def find(self, run_id: str) -> PastRun:
+        """The run with this id, or with an id that starts or ends so."""
+        word = run_id.strip().lower()
+        query = "SELECT id FROM runs WHERE id != ?1 AND (instr(id, ?2) = 1 OR substr(id, -length(?2)) = ?2) LIMIT 2"
+        found = self._select(query, self._state.run_id, printable(word))
+        if len(found) > 1:
+            raise UsageError(f"several runs fit {run_id}; give the whole id, as `remedis history` shows it")
+        if not found:
+            raise UsageError(f"there is no run {run_id} in {self._state.folder}; `remedis history` lists the runs")
+        return self._read(found[0][0])
+
+    def given_ttls(self, run_id: str, host: str) -> Iterator[tuple[int, GivenTtls]]:
+        """Batch by batch, each with its database."""
+        for (row,) in self._select("SELECT rowid FROM ttls WHERE run = ? AND host = ? ORDER BY db", run_id, host):
+            ((db, slack_ms, packed),) = self._select("SELECT db, slack_ms, expiries FROM ttls WHERE rowid = ?", row)
+            names, times = json.loads(zlib.decompress(packed))
+            yield db, GivenTtls(dict(zip(map(parse_name, names), times, strict=True)), slack_ms)
+
+    def _read(self, run_id: str) -> PastRun:
+        is_running = _is_held(self._marker(run_id))  # asked first, so that a run which ends just now is not "killed"
+        ((_, started, who, command, fleet, ended, code, error),) = self._select(
+            "SELECT * FROM runs WHERE id = ?", run_id
+        )
+        results = [
+            PastResult(task, host, status, message, json.loads(counts))
+            for _, task, host, status, message, counts in self._select("SELECT * FROM results WHERE run = ?", run_id)
+        ]
+        records = [
+            UndoRecord(task, host, json.loads(selected), json.loads(identity), UndoBy(*way))
+            for _, task, host, selected, identity, *way in self._select(
+                "SELECT * FROM undo_records WHERE run = ?", run_id
+            )
+        ]
+        outcome: Outcome
+        if code is None:
+            outcome = "running" if is_running else "killed"
+        elif code:
+            outcome = _OUTCOMES.get(code, "stopped")
+        else:
+            outcome = "changed" if any(result.status == "changed" for result in results) else "ok"
+        return PastRun(run_id, started, who, command, json.loads(fleet), ended, code, error, outcome, results, records)
+
+    def _marker(self, run_id: str) -> Path:
+        return self._state.folder / "running" / run_id
+
+    def _select(self, query: str, *values: object) -> list[Any]:
+        with self._transaction() as database:
+            return database.execute(query, values).fetchall()
+
+    @contextmanager
+    def _transaction(self, *, create: bool = False) -> Iterator[sqlite3.Connection]:
+        with self._lock:
+            if not self._connection:
+                opened = self._state.database("history", _MIGRATIONS, create=create)
+                self._connection = self._resources.enter_context(opened)
+                # A kill loses nothing at this level, and a record for each batch costs no wait for the disk.
+                self._connection.execute("PRAGMA synchronous=NORMAL")
+            try:
+                with self._connection:
+                    yield self._connection
+            except sqlite3.Error as error:
+                raise Failure(f"cannot keep the history in {self._state.folder}: {error}") from None
+
+
+def _forget_uneventful_runs(database: sqlite3.Connection) -> None:
+    """A report that runs every minute must not fill the disk."""
+    uneventful = "SELECT id FROM runs WHERE started < ? AND exit_code = 0 AND id NOT IN (SELECT run FROM undo_records)"
+    before = [time.time() - _KEEP_UNEVENTFUL]
+    database.execute(f"DELETE FROM results WHERE run IN ({uneventful})", before)
+    database.execute(f"DELETE FROM runs WHERE id IN ({uneventful})", before)
+
+
+@contextmanager
+def _held(marker: Path) -> Iterator[None]:
+    """A lock on a file ends with its process, however that ends."""
+    try:
+        marker.parent.mkdir(exist_ok=True)
+        file = marker.open("wb")
+    except OSError as error:
+        raise UsageError(f"cannot write to {marker.parent}: {error.strerror}") from None
+    with file:
+        fcntl.flock(file, fcntl.LOCK_EX)
+        try:
+            yield
+        finally:
+            marker.unlink(missing_ok=True)
+
+
+def _is_held(marker: Path) -> bool:
+    try:
+        with marker.open("rb") as file:
+            fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return True
+    except OSError:
+        return False
+    return False

@@ -1,0 +1,147 @@
+"""A plan as a list of all that it would change, kept in a temporary file. Once approved, it limits a run."""
+
+import json
+import os
+import sqlite3
+import threading
+import time
+import weakref
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import closing
+from dataclasses import dataclass, field
+from itertools import groupby, islice
+from operator import itemgetter
+from typing import Any, NamedTuple
+
+from remedis.core.errors import Failure
+from remedis.core.results import Result
+from remedis.core.text import parse_name, show_all
+
+_PAGE = 2000
+
+
+@dataclass(eq=False)
+class PlanSection:
+    """What one task, with one set of options, would change on one server or keyspace.
+
+    Its items are keys, or for other tasks a line each, such as a setting with its value.
+    """
+
+    task: str
+    options: dict[str, Any]
+    host: str
+    identity: dict[str, Any]
+    clock_ms: int  # the server's, for goals such as --older-than
+    unread: bool = False  # it was made without a look inside the keys
+    problem: str = ""  # why it could not be planned to the end
+    result: Result | None = None  # of the check that made it
+    counts: Counter[int] = field(default_factory=Counter)  # of items, by the number of their rule
+    number: int = 0
+    used: bool = False
+
+
+class ItemPage(NamedTuple):
+    """Some items of one database, which one rule has chosen."""
+
+    db: int
+    rule: int
+    items: list[bytes]
+
+
+class Plan:
+    """The sections of one run. Threads may share it."""
+
+    def __init__(self) -> None:
+        self.sections: list[PlanSection] = []
+        self.id = os.urandom(16).hex()
+        self.made_at = time.time()
+        self.applied_at: float | None = None  # for a plan from a file
+        self._by_step: dict[str, list[PlanSection]] = {}
+        self._lock = threading.RLock()
+        self._indexed: set[int] = set()
+        self._database = sqlite3.connect("", check_same_thread=False)
+        weakref.finalize(self, self._database.close)
+        self._database.executescript(
+            """
+            PRAGMA journal_mode=OFF;
+            CREATE TABLE pages (section, db, rule, items);
+            CREATE INDEX by_section ON pages (section, db);
+            CREATE TABLE items (section, db, item, PRIMARY KEY (section, db, item)) WITHOUT ROWID;
+            """
+        )
+
+    def begin_applying(self) -> None:
+        self.applied_at = time.time()
+        for section in self.sections:
+            section.used = False
+
+    def add_section(self, section: PlanSection) -> PlanSection:
+        with self._lock:
+            section.number = len(self.sections)
+            self.sections.append(section)
+            self._by_step.setdefault(_step(section.task, section.options), []).append(section)
+        return section
+
+    def sections_for(self, task: str, options: Mapping[str, Any]) -> list[PlanSection]:
+        return self._by_step.get(_step(task, options), [])
+
+    def add(self, section: PlanSection, page: ItemPage) -> None:
+        if page.items:
+            self.add_shown(section, page.db, page.rule, show_all(page.items))
+
+    def add_shown(self, section: PlanSection, db: int, rule: int, shown: Sequence[str]) -> None:
+        self._execute("INSERT INTO pages VALUES (?, ?, ?, ?)", section.number, db, rule, "\n".join(shown))
+        section.counts[rule] += len(shown)
+
+    def clear(self, section: PlanSection) -> None:
+        self._execute("DELETE FROM pages WHERE section = ?", section.number)
+        section.counts.clear()
+
+    def databases(self, section: PlanSection) -> list[int]:
+        query = "SELECT DISTINCT db FROM pages WHERE section = ? ORDER BY db"
+        return [db for (db,) in self._execute(query, section.number)]
+
+    def pages(self, section: PlanSection, db: int, skip: int = 0) -> Iterator[ItemPage]:
+        query = "SELECT rowid FROM pages WHERE section = ? AND db = ? ORDER BY rowid"
+        for (row,) in self._execute(query, section.number, db)[skip:]:
+            ((rule, text),) = self._execute("SELECT rule, items FROM pages WHERE rowid = ?", row)
+            items = list(map(parse_name, text.split("\n"))) if '"' in text else text.encode().split(b"\n")
+            yield ItemPage(db, rule, items)
+
+    def sorted_pages(self, section: PlanSection) -> Iterator[ItemPage]:
+        """Each item once, in an order that makes two plans easy to compare."""
+        with closing(sqlite3.connect("")) as sorter:
+            sorter.execute("CREATE TABLE items (db, rule, item)")
+            for db in self.databases(section):
+                for page in self.pages(section, db):
+                    sorter.executemany(f"INSERT INTO items VALUES ({db:d}, {page.rule:d}, ?)", zip(page.items))
+            rows = sorter.execute("SELECT * FROM items GROUP BY db, rule, item ORDER BY db, rule, item")
+            for (db, rule), group in groupby(rows, itemgetter(0, 1)):
+                while items := list(map(itemgetter(2), islice(group, _PAGE))):
+                    yield ItemPage(db, rule, items)
+
+    def listed(self, section: PlanSection, db: int, items: Iterable[bytes]) -> set[bytes]:
+        """Those of the items that the section has."""
+        with self._lock:
+            if section.number not in self._indexed:
+                self._index(section)
+            query = "SELECT 1 FROM items WHERE section = ? AND db = ? AND item = ?"
+            return {item for item in items if self._execute(query, section.number, db, item)}
+
+    def _index(self, section: PlanSection) -> None:
+        for page in self.sorted_pages(section):
+            insert = f"INSERT OR IGNORE INTO items VALUES ({section.number:d}, {page.db:d}, ?)"
+            self._database.executemany(insert, zip(page.items))
+        self._indexed.add(section.number)
+
+    def _execute(self, query: str, *values: object) -> list[Any]:
+        try:
+            with self._lock:
+                return self._database.execute(query, values).fetchall()
+        except sqlite3.Error as error:
+            raise Failure(f"cannot keep the plan in the temporary folder: {error}") from None
+
+
+def _step(task: str, options: Mapping[str, Any]) -> str:
+    return json.dumps([task, options], sort_keys=True)

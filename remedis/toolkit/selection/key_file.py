@@ -1,0 +1,150 @@
+"""--keys-from: a file of key names, or the CSV of `bigkeys`. It is checked whole, and kept on disk."""
+
+import csv
+import hashlib
+import re
+import sqlite3
+import sys
+import threading
+import weakref
+from collections.abc import Collection, Iterator
+from functools import lru_cache, partial
+from itertools import chain
+from pathlib import Path
+from typing import Any, TextIO
+
+from remedis.core.errors import UsageError
+from remedis.core.files import version_of
+from remedis.core.text import parse_name, printable
+
+LONGEST_LINE = 2**17  # characters, which is the most that Python's CSV reader takes in a field
+_PAGE = 2000
+_DELIMITERS = ",;\t"
+_QUOTED = re.compile(r'"(?:[^"\\]|\\.)*"')
+_NUMBERED = re.compile(r' *\d+\) "')  # as redis-cli lists keys in a terminal
+
+# The host and the database, where the file says them, and the key.
+Row = tuple[str | None, int | None, bytes]
+
+
+class KeyFile:
+    """The keys that a file names. Threads may share it."""
+
+    def __init__(self, name: str, file: TextIO) -> None:
+        self.name = name
+        self._checksum = hashlib.sha256()
+        self._lock = threading.Lock()
+        self._database = sqlite3.connect("", check_same_thread=False)
+        weakref.finalize(self, self._database.close)
+        try:
+            self._database.execute("CREATE TABLE listed (host, db, key)")
+            self._database.executemany("INSERT INTO listed VALUES (?, ?, ?)", self._rows(file))
+            self._database.execute(
+                "CREATE TABLE keys AS SELECT * FROM listed GROUP BY db, key, host ORDER BY db, key, host"
+            )
+        except sqlite3.Error as error:
+            raise UsageError(f"cannot keep the keys of {name} in the temporary folder: {error}") from None
+        self.digest = self._checksum.hexdigest()
+        # For each host and database: the first row, the last row, and how many there are.
+        self._spans = self._select("SELECT host, db, min(rowid), max(rowid), count() FROM keys GROUP BY host, db")
+
+    @property
+    def hosts(self) -> set[str]:
+        return {host for host, *_ in self._spans if host}
+
+    def databases(self, hosts: Collection[str]) -> set[int | None]:
+        """Those with keys for these hosts. None stands for keys whose database the file does not say."""
+        return {db for host, db, *_ in self._spans if host is None or host in hosts}
+
+    def count(self, hosts: Collection[str], db: int | None) -> int:
+        return sum(span[4] for span in self._spans_of(hosts, db))
+
+    def pages(self, hosts: Collection[str], db: int | None, skip: int = 0) -> Iterator[list[bytes]]:
+        spans = self._spans_of(hosts, db)
+        first, last = min(span[2] for span in spans), max(span[3] for span in spans)
+        for start in range(first + skip * _PAGE, last + 1, _PAGE):
+            rows = self._select(
+                "SELECT host, key FROM keys WHERE rowid BETWEEN ? AND ?", start, min(last, start + _PAGE - 1)
+            )
+            yield list(dict.fromkeys(key for host, key in rows if host is None or host in hosts))
+
+    def _spans_of(self, hosts: Collection[str], db: int | None) -> list[Any]:
+        return [span for span in self._spans if span[1] == db and (span[0] is None or span[0] in hosts)]
+
+    def _select(self, query: str, *values: object) -> list[Any]:
+        with self._lock:
+            return self._database.execute(query, values).fetchall()
+
+    def _rows(self, file: TextIO) -> Iterator[Row]:
+        lines = enumerate(self._lines(file), 1)
+        filled = ((number, line) for number, line in lines if line.strip())
+        if not (first := next(filled, None)):
+            return
+        for delimiter in _DELIMITERS:
+            header = [cell.strip(' "').lower() for cell in first[1].split(delimiter)]
+            if "key" in header and {"database", "type", "size_in_bytes", "host", "db"} & set(header):
+                yield from self._csv_rows(filled, header, delimiter)
+                return
+        for number, line in chain([first], filled):
+            yield None, None, self._name(line, number)
+
+    def _lines(self, file: TextIO) -> Iterator[str]:
+        for number, line in enumerate(iter(partial(file.readline, LONGEST_LINE + 1), ""), 1):
+            if len(line) > LONGEST_LINE:
+                raise self._mistake(number, f"the line is longer than the limit of {LONGEST_LINE:,} characters")
+            if "\0" in line:
+                raise self._mistake(number, "it holds NUL bytes; save the file with the encoding UTF-8")
+            self._checksum.update(line.encode(errors="surrogateescape"))
+            yield line.removesuffix("\n")
+
+    def _csv_rows(self, lines: Iterator[tuple[int, str]], header: list[str], delimiter: str) -> Iterator[Row]:
+        for number, line in lines:
+            try:
+                (cells,) = csv.reader([line], delimiter=delimiter, strict=True)
+            except csv.Error:
+                raise self._mistake(number, "a quote is out of place, or not closed") from None
+            if not any(cell.strip() for cell in cells):  # a spreadsheet's empty row
+                continue
+            if len(cells) != len(header):
+                raise self._mistake(number, f"it has {len(cells)} columns, and the header has {len(header)}")
+            row = dict(zip(header, cells, strict=True))
+            database = row.get("database", row.get("db", "")).strip()
+            if database and not re.fullmatch("[0-9]{1,9}", database):
+                raise self._mistake(number, f"the database is {database!r}, and not a number")
+            if not row["key"]:
+                raise self._mistake(number, "the key is empty")
+            host = printable(row.get("host", "").strip())
+            yield host or None, int(database) if database else None, self._name(row["key"], number)
+
+    def _name(self, text: str, number: int) -> bytes:
+        bare = text.strip()
+        if bare.startswith('"'):
+            if not _QUOTED.fullmatch(bare):
+                raise self._mistake(
+                    number, 'a name that starts with " must end with one, and write an inner one as \\"'
+                )
+            return parse_name(bare)
+        if _NUMBERED.match(text):
+            raise self._mistake(number, "this is redis-cli's numbered list; make the file with `redis-cli --scan`")
+        if bare != text:
+            raise self._mistake(number, "the name starts or ends with a space; remove it, or put the name in quotes")
+        return text.encode(errors="surrogateescape")
+
+    def _mistake(self, number: int, cause: str) -> UsageError:
+        return UsageError(f"{self.name}:{number}: {cause}")
+
+
+def load_key_file(path: Path) -> KeyFile:
+    """It is read once, though a plan, a run and several hosts ask for it."""
+    return _load(path, sys.stdin if str(path) == "-" else version_of(path))
+
+
+@lru_cache(maxsize=4)
+def _load(path: Path, _version: object) -> KeyFile:
+    from_stdin = str(path) == "-"
+    try:
+        source = sys.stdin.fileno() if from_stdin else path
+        with open(source, encoding="utf-8-sig", errors="surrogateescape", closefd=not from_stdin) as file:
+            return KeyFile("standard input" if from_stdin else str(path), file)
+    except OSError as error:
+        raise UsageError(f"cannot read {path}: {error.strerror}") from None
