@@ -15,7 +15,7 @@ from tests.support.proxy import Proxy
 from tests.support.scenarios import ARCHIVE, LARGE, SCENARIOS, SIZE, evicted_keys, fill_cache
 from tests.support.servers import calls, client, quick_snapshot
 
-every_scenario = pytest.mark.parametrize("task", SCENARIOS)
+every_scenario = pytest.mark.parametrize("task", [name for name in SCENARIOS if SCENARIOS[name].uses_server])
 # A batch stops once it has passed 256 KB, so it may end with a few large elements more.
 MOST_BYTES = 256 * 1024 + 5 * LARGE
 IDLE_SECONDS = 100_000
@@ -24,6 +24,7 @@ HARMLESS_ADMIN = re.compile(
     r"acl|client|cluster|config|latency|module|slowlog|monitor|role|(acl|client|module)\|list|config\|(get|resetstat)"
     r"|slowlog\|(get|len)|latency\|(latest|history)|cluster\|(migration|getslotmigrations)"
 )
+_TASKS_WITHIN = {"prune": "trim expire", "apply": "delete", "undo": "restore"}
 NOT_IN_REDIS_6_0 = (
     "COPY GETDEL GETEX HRANDFIELD ZRANDMEMBER ZMSCORE SMISMEMBER LMOVE ZRANGESTORE XAUTOCLAIM FAILOVER RESET"
 )
@@ -74,7 +75,17 @@ class State:
 
 
 def words(task, url, *more, flags=None):
-    return [task.split()[0], "--url", url, "--yes", "--json", "--duty", 100, *(flags or SCENARIOS[task].flags), *more]
+    return [
+        task.split()[0],
+        "--url",
+        url,
+        "--yes",
+        "--json",
+        "--duty",
+        100,
+        *map(str, flags or SCENARIOS[task].flags),
+        *more,
+    ]
 
 
 def run(task, url, *more, flags=None):
@@ -212,7 +223,7 @@ def calm_ending(task, calm_endings, sandbox, tmp_path):
     """The data after a run that nothing disturbs. It is kept, since a second test needs it."""
     if task not in calm_endings:
         servers = SCENARIOS[task].start(sandbox, tmp_path)
-        run(task, servers[0].url, "--state-dir", tmp_path / "calm")
+        run(task, servers[0].url)
         calm_endings[task] = State.of(servers).data
         for archive in tmp_path.glob("*.ndjson"):
             archive.unlink()
@@ -279,7 +290,7 @@ def documented_rights(*rows):
 @every_scenario
 def test_it_needs_no_more_than_its_documented_acl(task, sandbox, tmp_path):
     servers = SCENARIOS[task].start(sandbox, tmp_path)
-    offers, rows = servers[0].client.offers, ["all", *task.split()]
+    offers, rows = servers[0].client.offers, ["all", *_TASKS_WITHIN.get(task, task).split()]
     rows += ["Redis 7.0 and later"] * offers("pexpiretime") + ["servers with TTLs on hash fields"] * offers(
         "hpexpireat"
     )

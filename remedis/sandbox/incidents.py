@@ -5,7 +5,7 @@ from itertools import count as numbers
 from itertools import islice
 
 from remedis.keyspace.cluster import read_nodes, slot_of
-from remedis.sandbox.servers import LocalServer
+from remedis.sandbox.servers import LocalServer, wait_until
 from remedis.server.protocol import Argument, Command
 
 COUPONS, COUPON_COUNT = b"promo:activity:20200909:coupons", 1_803_421
@@ -79,3 +79,10 @@ def load_incident_b(primaries: Sequence[LocalServer], keys: int, skew: float = 1
         here = (key for key in map(wallet_key, numbers(1)) if slot_of(key) in own)
         wanted = round(share * (1 if index else skew))
         send_all(server, (("SET", key, 1, "EX", 86_400) for key in islice(here, wanted)))
+
+
+def fragment(server: LocalServer, keys: int) -> None:
+    """Make many keys, and delete four in five."""
+    send_all(server, (("SET", b"cached:%d" % number, b"x" * 200) for number in range(keys)))
+    send_all(server, (("DEL", b"cached:%d" % number) for number in range(keys) if number % 5))
+    wait_until(lambda: int(server.client.info("memory")["allocator_frag_bytes"]) > 100 * keys, "INFO shows it")

@@ -1,6 +1,7 @@
 import pytest
 
 from remedis.sandbox.incidents import fill, load_small_keys
+from tests.support.cleanup import without_bytes
 from tests.support.cli import remedis
 from tests.support.servers import calls, client, cluster_client
 
@@ -50,7 +51,7 @@ def test_min_size_is_not_fooled_by_the_first_elements(delete, server, db):
     fill(server, ("ZADD", b"heavy-at-the-start"), 2000, lambda n: (n, b"%d" % n + b"x" * (3000 if n < 40 else 0)))
     result = delete("--match", "*", "--min-size", "1MB").result
     assert db.keys() == [b"heavy-at-the-start"]
-    assert result["counts"] == {"smaller_keys": 1, "keys": 1}
+    assert without_bytes(result["counts"]) == {"smaller_keys": 1, "keys": 1}
 
 
 def test_a_huge_string_needs_an_explicit_flag(delete, db):

@@ -1,7 +1,7 @@
 import pytest
 
 from remedis.sandbox.incidents import fill, load_small_keys
-from tests.support.cleanup import either_way, run
+from tests.support.cleanup import either_way, run, without_bytes
 from tests.support.proxy import Proxy
 from tests.support.servers import client, cluster_client
 
@@ -14,7 +14,11 @@ def test_only_keys_without_a_ttl_get_one(server, db):
     flags = ("--match", "k:*", "--ttl", "1h")
     plan = run("expire", server, *flags, "--check").result
     assert db.ttl("k:bare") == -1
-    assert plan["counts"] == run("expire", server, *flags).result["counts"] == {"keys": 1, "keys_with_ttl": 2}
+    assert (
+        without_bytes(plan["counts"])
+        == run("expire", server, *flags).result["counts"]
+        == {"keys": 1, "keys_with_ttl": 2}
+    )
     assert [db.ttl(f"k:{name}") for name in ("bare", "short", "long")] == pytest.approx([3600, 1000, 90_000], abs=240)
     assert db.ttl("other") == -1
     assert run("expire", server, *flags).result["status"] == "ok"

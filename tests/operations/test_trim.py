@@ -3,6 +3,7 @@ import time
 import pytest
 
 from remedis.sandbox.incidents import fill
+from tests.support.cleanup import without_bytes
 from tests.support.cli import remedis
 from tests.support.servers import calls, client, cluster_client, snapshot
 
@@ -74,7 +75,11 @@ def test_drop_matching_serves_hashes_sets_and_sorted_sets(trim, db):
     kept = {name.encode() for name in names if name.startswith("keep")}
     assert set(db.hkeys("c:hash")) == db.smembers("c:set") == set(db.zrange("c:zset", 0, -1)) == kept
     assert db.llen("c:list") == 4000
-    assert plan["counts"] == done["counts"] == {"matched_keys": 3, "skipped_keys": 1, "keys": 3, "elements": 6000}
+    assert (
+        without_bytes(plan["counts"])
+        == without_bytes(done["counts"])
+        == {"matched_keys": 3, "skipped_keys": 1, "keys": 3, "elements": 6000}
+    )
 
 
 def test_a_named_key_of_the_wrong_type_stops_the_run_and_names_the_right_flag(trim, db):

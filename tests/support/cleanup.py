@@ -105,3 +105,22 @@ def hold_midway(server, pause_file, *words):
     db.client_unpause()
     wait_for_line(process, "exists")
     return process
+
+
+def make_idle(server, *keys, days=30):
+    db = client(server)
+    for key in keys:
+        db.restore(key, max(0, db.pttl(key)), db.dump(key), replace=True, idletime=days * 86_400)
+
+
+def idle_strings(server, *keys):
+    client(server).mset(dict.fromkeys(keys, "some text"))
+    make_idle(server, *keys)
+
+
+def left(db):
+    return sorted(key.decode() for key in db.scan_iter(count=1000))
+
+
+def without_bytes(counts):
+    return {name: number for name, number in counts.items() if not name.endswith("bytes")}

@@ -3,11 +3,12 @@
 import io
 import json
 import os
+import pty
 import signal
 import subprocess
 import sys
 import threading
-from contextlib import redirect_stderr, redirect_stdout
+from contextlib import redirect_stderr, redirect_stdout, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -71,3 +72,28 @@ def finish(process, timeout=120):
 
 def invoke(*words):
     return finish(start(*words, program=("-m", "invoke", "--write-pyc"), cwd=ROOT))
+
+
+class Dialogue:
+    """The program in a terminal of its own, stopped at its question."""
+
+    def __init__(self, *words):
+        self._terminal, theirs = pty.openpty()
+        environment = {**os.environ, "TERM": "dumb"}
+        self._process = start(*words, stdin=theirs, stdout=theirs, stderr=theirs, env=environment)
+        os.close(theirs)
+        self.plan = self._read_until("[y/N]")
+        assert "[y/N]" in self.plan, self.plan
+
+    def answer(self, text):
+        os.write(self._terminal, f"{text}\n".encode())
+        said = self._read_until(None)
+        os.close(self._terminal)
+        return Outcome(self._process.wait(60), said, "")
+
+    def _read_until(self, words):
+        said = ""
+        with suppress(OSError):  # the other side has closed
+            while not (words and words in said) and (data := os.read(self._terminal, 2**16)):
+                said += data.decode(errors="replace")
+        return said

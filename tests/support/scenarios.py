@@ -15,6 +15,17 @@ BYSTANDER = b"{bystander}"
 ARCHIVE = "new.ndjson"
 
 
+class LastArchivingRun:
+    """Stands for a run's id in a scenario's flags, since that is known only once it has been prepared."""
+
+    def __str__(self):
+        runs = remedis("history", "--json").result["tables"]["runs"]
+        return [run["run"] for run in runs if run["archive"]][-1]
+
+
+LAST_RUN = LastArchivingRun()
+
+
 @dataclass
 class Scenario:
     """How to try one task. Its name in SCENARIOS starts with the task's."""
@@ -27,6 +38,7 @@ class Scenario:
     exits: tuple = (0,)
     counts: tuple = ()  # the counts in its result that the contract compares with the servers
     adds_data: bool = False  # so it may refuse a full cache
+    uses_server: bool = True
 
     def start(self, sandbox, folder, *lines):
         servers = sandbox.cluster(*lines) if self.cluster else [sandbox.server(*lines)]
@@ -96,6 +108,13 @@ def _archive(servers, folder):
     assert remedis("delete", *words).code == 0
 
 
+def _save_plan(servers, folder):
+    assert (
+        remedis("delete", "--url", servers[0].url, "--match", "[bs][ie]*", "--save-plan", folder / "saved.plan").code
+        == 0
+    )
+
+
 def _stall(servers, folder):
     servers[0].call("CONFIG", "SET", "slowlog-log-slower-than", 0)
     servers[0].call("HGETALL", b"big:hash")
@@ -104,6 +123,7 @@ def _stall(servers, folder):
 
 _SPLIT = ["--key", "big:hash", "--quiet-for", "1ms", "--phase"]
 _TRIMS = [["--keep-highest", 100], ["--drop-below", SIZE - 50], ["--drop-matching", "[fm]1*"]]
+_POLICY = "[{trim: {match: 'big:*', keep_last: 20}}, {expire: {match: 'session:*', ttl: 1h, type: string}}]"
 _KEEP_LAST = ["--match", "big:*", "--keep-last", 20]
 SCENARIOS = {
     "hosts": Scenario([], changes=False),
@@ -113,6 +133,11 @@ SCENARIOS = {
     "delete": Scenario(["--match", "[bs][ie]*"], counts=("keys",)),
     "delete --archive": Scenario(["--match", "[bs][ie]*", "--archive", ARCHIVE], counts=("keys",)),
     "expire": Scenario(["--match", "session:*", "--ttl", "1h"], counts=("keys",)),
+    "prune": Scenario(["--rules", _POLICY], counts=("keys",)),
+    "reclaim": Scenario([], changes=False),
+    "apply": Scenario(["saved.plan"], _save_plan, counts=("keys",)),
+    "history": Scenario([], changes=False, uses_server=False),
+    "undo": Scenario([LAST_RUN], _archive, counts=("keys",), adds_data=True),
     "restore": Scenario(["--archive", "kept.ndjson"], _archive, counts=("keys",), adds_data=True),
     "bigkeys": Scenario(["--min-size", "1kb"], changes=False),
     "split": Scenario(

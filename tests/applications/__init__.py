@@ -1,0 +1,1 @@
+"""Real applications, at work while remedis cleans up after them."""

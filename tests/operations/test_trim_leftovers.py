@@ -1,0 +1,103 @@
+"""The goals of trim for stale tag sets, dead consumer groups and orphaned pending entries."""
+
+import time
+
+import pytest
+
+from tests.support.cleanup import either_way, groups_of, run
+from tests.support.proxy import Proxy
+from tests.support.servers import client, cluster_client, snapshot
+
+
+@pytest.fixture(params=["standalone", "cluster"])
+def place(request, sandbox):
+    if request.param == "cluster":
+        nodes = sandbox.cluster()
+        return nodes[0], cluster_client(nodes)
+    return (server := sandbox.server()), client(server)
+
+
+def test_members_whose_key_is_gone_go_and_come_back(place, tmp_path):
+    server, db = place
+    db.sadd("tag:set", *range(700)), db.sadd("tag:all-gone", "x")
+    db.zadd("tag:zset", {number: number / 3 for number in range(700)})
+    db.hset("tag:hash", mapping=dict.fromkeys(range(700), "v"))
+    for number in range(0, 700, 7):
+        db.set(f"item:{number}", 1)
+    before, flags = snapshot(db), ["--match", "tag:*", "--drop-missing", "item:*"]
+    plan = run("trim", server, *flags, "--check", "--allow-touch").result
+    done = run("trim", server, *flags, "--archive", tmp_path / "f")
+    assert plan["counts"]["elements"] == done.result["counts"]["elements"] == 1801
+    assert db.smembers("tag:set") == set(db.zrange("tag:zset", 0, -1)) == {b"%d" % n for n in range(0, 700, 7)}
+    assert (run("undo", server, done.json["run"]).code, snapshot(db)) == (0, before)
+
+
+def test_a_template_that_fits_no_member_is_refused(server, db):
+    db.sadd("tag", 1, 2), db.set("item:1", 1)
+    outcome = run("trim", server, "--key", "tag", "--drop-missing", "items:*")
+    assert (outcome.code, "no-member-has-key" in outcome.findings, db.scard("tag")) == (1, True, 2)
+
+
+@either_way
+def test_a_member_whose_key_appears_just_before_the_write_stays(sandbox, lines):
+    db = client(server := sandbox.server(*lines))
+    db.zadd("tag", {1: 1, 2: 2.5, 3: 3}), db.set("item:1", 1)
+    with Proxy(server) as proxy:
+        proxy.before("ZREM", lambda: db.set("item:2", 1))
+        assert run("trim", proxy, "--key", "tag", "--drop-missing", "item:*").result["counts"]["elements"] == 1
+    assert db.zrange("tag", 0, -1, withscores=True) == [(b"1", 1), (b"2", 2.5)]
+
+
+def load_stream(db, entries=900):
+    for number in range(1, entries + 1):
+        db.xadd("events", {"n": number}, f"{number}-0")
+    for group in ("dead", "live"):
+        db.xgroup_create("events", group, 0)
+        db.xreadgroup(group, "worker", {"events": ">"}, count=entries - 100)
+
+
+def test_a_group_goes_and_comes_back_with_its_pending_entries(place, tmp_path):
+    server, db = place
+    load_stream(db)
+    before, flags = groups_of(db, "events"), ["--key", "events", "--drop-group", "dead"]
+    plan = run("trim", server, *flags, "--check", "--allow-touch").result["counts"]
+    done = run("trim", server, *flags, "--archive", tmp_path / "f")
+    assert [(c["groups"], c["elements"]) for c in (plan, done.result["counts"])] == [(1, 800)] * 2
+    assert (groups_of(db, "events"), db.xlen("events")) == ({b"live": before[b"live"]}, 900)
+    assert (run("undo", server, done.json["run"]).code, groups_of(db, "events")) == (0, before)
+    assert run("undo", server, done.json["run"]).result["status"] == "ok"
+
+
+def test_only_a_group_that_nobody_reads_is_idle(server, db):
+    load_stream(db)
+    db.xgroup_create("events", "caught-up", "$")
+    db.xreadgroup("caught-up", "poller", {"events": ">"})
+    time.sleep(3.1)
+    db.xreadgroup("caught-up", "poller", {"events": ">"}), db.xreadgroup("live", "worker", {"events": ">"}, count=1)
+    assert run("trim", server, "--key", "events", "--drop-groups-idle", "3s").result["counts"]["groups"] == 1
+    assert groups_of(db, "events").keys() == {b"live", b"caught-up"}
+
+
+def test_only_pending_entries_without_a_message_go(place, tmp_path):
+    server, db = place
+    load_stream(db)
+    db.xtrim("events", 400, approximate=False), db.xdel("events", "700-0")
+    flags = ["--match", "*", "--drop-orphans"]
+    plan = run("trim", server, *flags, "--check", "--allow-touch").result
+    done = run("trim", server, *flags, "--archive", tmp_path / "f")
+    assert plan["counts"]["elements"] == done.result["counts"]["elements"] == 2 * 501
+    assert [db.xpending("events", group)["pending"] for group in ("dead", "live")] == [299, 299]
+    assert run("trim", server, *flags).result["status"] == "ok"
+    assert "messages are gone" in run("undo", server, done.json["run"]).findings["stream-state-lost"]["message"]
+
+
+@pytest.mark.parametrize("word", ["XACK", "DESTROY"])
+@pytest.mark.parametrize("cut", ["cut_before", "cut_after"])
+def test_a_lost_reply_loses_no_pending_entry(server, db, tmp_path, word, cut):
+    load_stream(db)
+    before = groups_of(db, "events")
+    with Proxy(server) as proxy:
+        getattr(proxy, cut)(word)
+        done = run("trim", proxy, "--key", "events", "--drop-group", "dead", "--archive", tmp_path / "f")
+    assert (done.result["counts"]["groups"], done.result["counts"]["elements"]) == (1, 800)
+    assert (run("undo", server, done.json["run"]).code, groups_of(db, "events")) == (0, before)

@@ -1,0 +1,240 @@
+"""The filters that trim, delete and expire share."""
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from remedis.core.globs import compile_glob, compile_globs, covering_glob
+from remedis.sandbox.incidents import load_small_keys
+from remedis.sandbox.servers import wait_until
+from tests.support.cleanup import either_way, idle_strings, left, load_list, make_idle, run
+from tests.support.cli import finish, remedis, start
+from tests.support.proxy import Proxy
+from tests.support.servers import client, cluster_client
+
+IDLE = ["--match", "*", "--idle", "14d"]
+
+
+def test_a_key_must_pass_every_filter(server, db):
+    idle_strings(server, "login:1", "login:admin:1", "visit:1", "login:timed", "other")
+    db.rpush("login:list", "a")
+    db.expire("login:timed", 1000)
+    make_idle(server, "login:list", "login:timed")
+    db.set("login:used", "some text")
+    flags = ["--match", "login:*", "--match", "visit:*", "--exclude", "*admin*", "--type", "STRING", "--no-ttl"]
+    assert run("delete", server, *flags, "--idle", "14d").result["counts"]["keys"] == 2
+    assert left(db) == ["login:admin:1", "login:list", "login:timed", "login:used", "other"]
+
+
+def test_every_database_and_a_hint_where_a_pattern_finds_nothing(server):
+    for number in (1, 5):
+        client(server, number).set("a", 1)
+    assert "1 (1 key), 5 (1 key)" in run("delete", server, "--match", "a").findings["other-databases"]["message"]
+    plan = run("delete", server, "--match", "a", "--db", "all", "--check").result
+    assert [row["db"] for row in plan["tables"]["plan"]] == [1, 5]
+    assert run("delete", server, "--match", "a", "--db", "all").result["counts"]["keys"] == 2
+    assert client(server).info("keyspace") == {}
+
+
+@pytest.mark.parametrize("task", [["delete"], ["expire", "--ttl", "1h"], ["trim", "--keep-last", 1]])
+def test_max_keys_counts_all_hosts_and_then_changes_none(sandbox, task):
+    servers = [sandbox.server(), sandbox.server()]
+    for server in servers:
+        for key in "abc":
+            client(server).rpush(key, 1, 2)
+    words = [*task, "-i", sandbox.inventory(cache=servers), "--match", "*", "--json", "--yes"]
+    for more in (["--check"], []):
+        outcome = remedis(*words, "--max-keys", 5, *more)
+        assert (outcome.code, "6 keys would change" in outcome.findings["too-many-keys"]["message"]) == (1, True)
+        assert [(client(s).llen(key), client(s).ttl(key)) for s in servers for key in "abc"] == [(2, -1)] * 6
+    assert [result["counts"]["keys"] for result in remedis(*words, "--max-keys", 6).json["results"]] == [3, 3]
+
+
+@either_way
+@pytest.mark.parametrize("task", [["delete"], ["delete", "--archive", "a"], ["trim", "--keep-last", 1]])
+def test_a_key_that_gets_a_ttl_just_before_the_write_stays(sandbox, lines, task, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    db = client(server := sandbox.server(*lines))
+    for key in "ab":
+        db.rpush(key, 1, 2, 3)
+    with Proxy(server) as proxy:
+        proxy.before("LTRIM" if len(task) > 1 else "UNLINK", lambda: db.expire("a", 500), at=(1,))
+        counts = run(task[0], proxy, *task[1:], "--match", "*", "--no-ttl").result["counts"]
+    assert (db.llen("a"), db.llen("b") <= 1, counts["keys"], counts["spared_keys"]) == (3, True, 1, 1)
+
+
+@pytest.mark.parametrize(("task", "write"), [(["delete"], "UNLINK"), (["expire", "--ttl", "1h"], "PEXPIRE")])
+def test_a_key_that_is_read_just_before_the_write_stays(server, db, task, write):
+    idle_strings(server, "a", "b")
+    with Proxy(server) as proxy:
+        proxy.before(write, lambda: db.get("a"))
+        counts = run(task[0], proxy, *task[1:], *IDLE).result["counts"]
+    assert (db.ttl("a"), db.ttl("b") != -1, counts["keys"], counts["spared_keys"]) == (-1, True, 1, 1)
+
+
+@pytest.mark.parametrize("task", [["delete", "--archive", "a"], ["trim", "--keep-last", 0]])
+def test_our_own_reads_do_not_make_a_key_look_used(server, db, task, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    load_list(server, 5000)
+    make_idle(server, "log")
+    for more in (["--check", "--allow-touch"], ["--max-keys", 1]):
+        assert run(task[0], server, *task[1:], *IDLE, *more).result["status"] == "changed"
+    assert left(db) == []
+
+
+def test_a_read_on_any_replica_is_a_use(sandbox, server, db):
+    replica = sandbox.replica(server)
+    further = sandbox.replica(replica)
+    idle_strings(server, "a", "b", "c")
+    wait_until(lambda: client(further).exists("c") and client(further).object("idletime", "c") > 100, "they are copied")
+    client(replica).get("a"), client(further).get("b")
+    assert run("delete", server, *IDLE).code == 0
+    assert left(db) == ["a", "b"]
+
+
+def test_a_read_on_a_clusters_replica_is_a_use(sandbox):
+    nodes = sandbox.cluster(primaries=1, replicas=1)
+    idle_strings(nodes[0], "{t}a", "{t}b")
+    nodes[0].call("WAIT", 1, 10_000)
+    nodes[1].client.pipeline([("READONLY",), ("GET", b"{t}a")])
+    assert run("delete", nodes[0], *IDLE).code == 0
+    assert left(cluster_client(nodes)) == ["{t}a"]
+
+
+def test_a_small_integer_in_use_stays(server, db):
+    db.set("old", 7)
+    make_idle(server, "old")  # where integers are shared, this makes every 7 look idle
+    db.set("counter", 7)
+    run("delete", server, *IDLE)
+    assert db.exists("counter")
+
+
+def test_keys_stay_under_an_lfu_policy(server, db):
+    idle_strings(server, "a")
+    db.config_set("maxmemory-policy", "allkeys-lfu")
+    outcome = run("delete", server, *IDLE)
+    assert (outcome.code, left(db)) == (1, ["a"])
+    assert "allkeys-lfu" in outcome.findings["idle-unknown"]["message"]
+
+
+def test_keys_stay_while_the_server_saves(server, db):
+    idle_strings(server, "a")
+    db.config_set("rdb-key-save-delay", 30_000_000)
+    db.bgsave()
+    db.get("a")
+    assert "saved a dump" in run("delete", server, *IDLE).findings["idle-unknown"]["message"]
+    assert left(db) == ["a"]
+    db.execute_command("FLUSHALL")  # which ends the child
+
+
+def test_keys_stay_after_a_failover_unless_the_operator_vouches(sandbox, server, db):
+    replica = sandbox.replica(server)
+    idle_strings(server, "a")
+    server.call("WAIT", 1, 10_000)
+    db.get("a")
+    server.stop()
+    replica.call("REPLICAOF", "NO", "ONE")
+    assert "--trust-idle" in run("delete", replica, *IDLE).findings["idle-unknown"]["message"]
+    assert left(client(replica)) == ["a"]
+    assert run("delete", replica, *IDLE, "--trust-idle").result["counts"]["keys"] == 1
+
+
+@pytest.mark.parametrize("task", [["delete"], ["expire", "--ttl", "1h"], ["trim", "--keep-last", 1]])
+def test_what_one_member_protects_is_counted_and_left(sandbox, server, db, tmp_path, task):
+    replica = sandbox.replica(server)
+    (tmp_path / "hosts").write_text(
+        f"[all]\nmain redis_port={server.port} redis_protect=\"['celery*']\"\nother redis_port={replica.port}\n"
+        f"[all:vars]\nredis_host=127.0.0.1\nredis_password={server.password}\n"
+    )
+    for key in ("celery", "log"):
+        db.rpush(key, 1, 2)
+    words = [*task, "-i", tmp_path / "hosts", "--limit", "other", "--yes", "--json"]
+    counts = remedis(*words, "--match", "*").result["counts"]
+    assert (counts["keys"], counts["protected_keys"]) == (1, 1)
+    assert "protected" in remedis(*words, "--key", "celery").findings
+    assert (db.llen("celery"), db.ttl("celery")) == (2, -1)
+
+
+NAMES = 'a\n"b c "\n"\\xff"\né\n'
+CSV = 'database,type,key,size_in_bytes,host\n0,string,a,1,\n0,string,"""b c """,1,\n,string,"""\\xff""",1,\n0,string,é,1,\n'
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        NAMES,
+        "\ufeff\r\n" + NAMES.replace("\n", "\r\n\r\n") + "a\r\nnot-there",
+        NAMES.replace("\n", "\r"),
+        CSV + "1,string,stays,1,\n0,string,stays,1,another-host\n",
+        "\ufeff"
+        + CSV.replace("database,type,key", '"Database",Type,KEY').replace(",", ";").replace("\n", "\r\n")
+        + ";;;;",
+    ],
+)
+def test_a_file_of_keys_as_people_save_it(server, db, tmp_path, text):
+    db.mset(dict.fromkeys(["a", "b c ", b"\xff", "é", "stays"], 1))
+    (tmp_path / "keys").write_bytes(text.encode())
+    assert run("delete", server, "--keys-from", tmp_path / "keys").result["counts"]["keys"] == 4
+    assert left(db) == ["stays"]
+
+
+@pytest.mark.parametrize(
+    ("data", "said"),
+    [
+        (b"a\nb \n", "keys:2: the name starts or ends with a space"),
+        (b'a\n"b\n', "keys:2: a name that starts with"),
+        (b'1) "a"\n', "keys:1: this is redis-cli's numbered list"),
+        ("a\n".encode("utf-16"), "keys:1: it holds NUL bytes"),
+        (b"database,key\n0,a\nx,b\n", "keys:3: the database is 'x'"),
+        (b"database,key\n0,a\n0\n", "keys:3: it has 1 columns"),
+        (b"a\n" + b"x" * 200_000, "keys:2: the line is longer"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_a_bad_file_of_keys_changes_nothing(server, db, tmp_path, data, said):
+    db.set("a", 1)
+    (tmp_path / "keys").write_bytes(data)
+    outcome = run("delete", server, "--keys-from", tmp_path / "keys")
+    assert (outcome.code, said in outcome.err, left(db)) == (2, True, ["a"]), outcome.text
+
+
+def test_the_csv_of_bigkeys_goes_through_a_pipe_to_its_own_hosts(sandbox, tmp_path):
+    first, second = sandbox.server(), sandbox.server()
+    client(first, 2).set("=big", "x" * 5000)
+    client(first).set("=big", "small"), client(second, 2).set("=big", "small")
+    shared = ["-i", sandbox.inventory(cache=[first, second])]
+    remedis("bigkeys", *shared, "--min-size", "4kb", "--match", "=*", "--type", "string", "--csv", tmp_path / "big.csv")
+    with (tmp_path / "big.csv").open() as file:
+        assert finish(start("delete", *shared, "--keys-from", "-", "--max-keys", 1, "--yes", stdin=file)).code == 0
+    assert [client(first, 2).dbsize(), client(first).dbsize(), client(second, 2).dbsize()] == [0, 1, 1]
+
+
+def test_a_scan_that_is_stopped_goes_on_from_its_cursor(server, db):
+    load_small_keys(server, 60_000)
+    db.mset({f"rare:{number}": 1 for number in range(20)})
+    flags = ["--match", "rare:*", "--max-runtime", "300ms", "--budget", "100us", "--duty", 3]
+    outcomes = [run("delete", server, *flags)]
+    while outcomes[-1].code == 4 and len(outcomes) < 300:
+        outcomes.append(run("delete", server, *flags))
+    assert (len(outcomes) > 1, outcomes[-1].code, db.dbsize()) == (True, 0, 60_000)
+    assert "resumed" in outcomes[-1].findings
+    assert "resumed" not in run("delete", server, "--match", "rare:*").findings
+
+
+def test_a_cursor_is_void_after_a_restart(server, db):
+    load_small_keys(server, 60_000)
+    flags = ["--match", "session:*", "--ttl", "1h"]
+    assert run("expire", server, *flags, "--max-runtime", "500ms", "--duty", 1).code == 4
+    server.restart()
+    load_small_keys(server, 60_000)
+    assert run("expire", server, *flags).result["counts"]["keys"] == 60_000
+
+
+globs = st.text("ab*?[]\\", min_size=1, max_size=5).map(str.encode)
+
+
+@given(st.lists(globs, min_size=1, max_size=3), st.text("ab*[]\\", max_size=5).map(str.encode))
+def test_one_scan_covers_all_its_patterns(patterns, name):
+    matches = any(compile_glob(pattern).fullmatch(name) for pattern in patterns)
+    assert bool(compile_globs(patterns).fullmatch(name)) == matches
+    assert compile_glob(covering_glob(patterns)).fullmatch(name) or not matches
