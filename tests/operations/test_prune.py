@@ -25,11 +25,12 @@ def in_a_folder_of_its_own(tmp_path, monkeypatch):
 def loaded(server, db):
     db.mset({"celery-task-meta-1": "x", "tmp:1": "x", "session:1": "x", "celery": "x"})
     db.zadd("rank:daily:1", {"a": 1, "b": 2, "c": 3})
-    idle_strings(server, "session:old", "session:admin:1")
-    db.move("session:old", 1), db.move("session:admin:1", 1)
-    client(server, 1).restore("session:old", 0, client(server, 1).dump("session:old"), replace=True, idletime=2 * 10**6)
-    client(server, 1).set("session:new", "x")
-    return [snapshot(client(server, number)) for number in (0, 1)]
+    sessions = client(server, 1)
+    sessions.mset(dict.fromkeys(["session:old", "session:admin:1", "session:new"], "x"))
+    before = [snapshot(db), snapshot(sessions)]
+    for key in ("session:old", "session:admin:1"):
+        sessions.restore(key, 0, sessions.dump(key), replace=True, idletime=2 * 10**6)
+    return before
 
 
 @pytest.mark.parametrize("text", [POLICY, "\ufeff---" + POLICY.replace("\n", "\r\n\r\n")], ids=["clean", "BOM, CRLF"])
@@ -64,8 +65,9 @@ def test_the_nightly_playbook_enforces_the_inventorys_policy(server, db, tmp_pat
     db.mset({"tmp:1": 1, "stays": 1})
     db.zadd("rank:daily:1", {"a": 1, "b": 2, "c": 3})
     (tmp_path / "hosts.yml").write_text(
-        f"all:\n  hosts:\n    cache: {{redis_host: 127.0.0.1, redis_port: {server.port}, redis_password: {server.password}}}\n"
-        "  vars:\n    prefix: tmp\n    redis_retention:\n      - delete: {match: '{{ prefix }}:*'}\n"
+        f"all:\n  hosts:\n    cache: {{redis_host: 127.0.0.1, redis_port: {server.port}}}\n"
+        f"  vars:\n    redis_password: {server.password}\n"
+        "    prefix: tmp\n    redis_retention:\n      - delete: {match: '{{ prefix }}:*'}\n"
     )
     assert remedis("prune", "-i", "hosts.yml", "--check", "--json").result["counts"]["keys"] == 1
     assert remedis("play", ROOT / "playbooks/nightly-trim.yml", "-i", "hosts.yml", "--var", "keep=1", "--yes").code == 0

@@ -156,7 +156,8 @@ def test_what_one_member_protects_is_counted_and_left(sandbox, server, db, tmp_p
 
 
 NAMES = 'a\n"b c "\n"\\xff"\né\n'
-CSV = 'database,type,key,size_in_bytes,host\n0,string,a,1,\n0,string,"""b c """,1,\n,string,"""\\xff""",1,\n0,string,é,1,\n'
+CSV = 'database,type,key,size_in_bytes,host\n0,string,a,1,\n'
+CSV += '0,string,"""b c """,1,\n,string,"""\\xff""",1,\n0,string,é,1,\n'
 
 
 @pytest.mark.parametrize(
