@@ -10,7 +10,7 @@ from typing import Any
 from remedis.core.errors import UsageError
 from remedis.inventory.host import Host, is_loopback
 from remedis.inventory.patterns import select
-from remedis.inventory.urls import host_from_url
+from remedis.inventory.urls import host_from_url, url_without_password
 
 
 class Fleet:
@@ -25,7 +25,7 @@ class Fleet:
                     raise UsageError(f"--url names two databases of {host.name}; run once for each")
             self.names = dict.fromkeys(self._hosts)
             self.groups = {"all": list(self.names)}
-            self.source: dict[str, Any] = {"url": [host.selector["url"] for host in self._hosts.values()]}
+            self.source: dict[str, Any] = {"url": [url_without_password(host) for host in self._hosts.values()]}
             return
         from remedis.inventory.sources import load_inventory
 

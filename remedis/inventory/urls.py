@@ -59,6 +59,14 @@ def host_from_url(url: str) -> Host:
     )
 
 
+def url_without_password(host: Host) -> str:
+    """For a host from a URL: one that leads to the same database, and is safe to store."""
+    url = host.selector["url"]
+    if host.username_is_guess:  # it may be a password after all
+        url = re.sub("(?<=://)[^/]*@", "", url)
+    return url if host.db is None else f"{url}{'&' if '?' in url else '?'}db={host.db}"
+
+
 def _check_form(parts: SplitResult, parameters: dict[str, str]) -> None:
     """redis-py passes over what it does not understand, such as the tail of a password with a / or a # in it."""
     unix = parts.scheme == "unix"

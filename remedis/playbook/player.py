@@ -20,6 +20,7 @@ from remedis.operations.hosts import Hosts
 from remedis.playbook.model import INVENTORY_ONLY, Play, PlaybookStep, load_playbook
 from remedis.playbook.options import PlayOptions, split_tags
 from remedis.playbook.rendering import Call, Pending, calls, ignores_errors
+from remedis.runner.dispatcher import Assignment
 from remedis.runner.engine import Engine
 from remedis.runner.request import Request
 from remedis.runner.serial import batch_sizes, in_batches
@@ -219,18 +220,7 @@ class Player:
                 groups.setdefault(repr(dict(operation)) if spans_hosts(operation) else "", {})[host] = operation
         answers: dict[Host, list[Result]] = {}
         for assigned in groups.values():
-            host, operation = next(iter(assigned.items()))
-            local, start = operation.behaviour.scope is Scope.LOCAL, len(engine.report.results)
-            try:
-                engine.run({host: operation} if local else assigned, title)
-            except UsageError as error:
-                for each in assigned:
-                    engine.add_result(Result(step.task, each.name, "failed", str(error)))
-            results = engine.report.results[start:]
-            if any(due[each].undecided for each in assigned):
-                for result in results:
-                    result.message = f"may run: {result.message}"
-            answers |= dict.fromkeys(assigned, results) if local else _covering(assigned, results, engine)
+            answers |= _run_group(engine, step, assigned, title, may_run=any(due[host].undecided for host in assigned))
         if not groups:
             engine.observer.task(title, engine.settings.check)
         for host in due:
@@ -303,3 +293,20 @@ def _record(
                 value["results"] = [{**_registered(some), "item": call.item} for call, some in done]
             registered.setdefault(host.name, {})[step.register] = value
     return failed
+
+
+def _run_group(
+    engine: Engine, step: PlaybookStep, assigned: Assignment, title: str, *, may_run: bool
+) -> dict[Host, list[Result]]:
+    host, operation = next(iter(assigned.items()))
+    local, start = operation.behaviour.scope is Scope.LOCAL, len(engine.report.results)
+    try:
+        engine.run({host: operation} if local else assigned, title)
+    except UsageError as error:
+        for each in assigned:
+            engine.add_result(Result(step.task, each.name, "failed", str(error)))
+    results = engine.report.results[start:]
+    if may_run:
+        for result in results:
+            result.message = f"may run: {result.message}"
+    return dict.fromkeys(assigned, results) if local else _covering(assigned, results, engine)

@@ -197,7 +197,7 @@ class RunHistory:
         return PastRun(run_id, started, who, command, json.loads(fleet), ended, code, error, outcome, results, records)
 
     def _marker(self, run_id: str) -> Path:
-        return self._state.folder / "running" / run_id
+        return self._state.folder / f"{run_id}.running"
 
     def _select(self, query: str, *values: object) -> list[Any]:
         with self._transaction() as database:
@@ -230,7 +230,6 @@ def _forget_uneventful_runs(database: sqlite3.Connection) -> None:
 def _held(marker: Path) -> Iterator[None]:
     """A lock on a file ends with its process, however that ends."""
     try:
-        marker.parent.mkdir(exist_ok=True)
         file = marker.open("wb")
     except OSError as error:
         raise UsageError(f"cannot write to {marker.parent}: {error.strerror}") from None

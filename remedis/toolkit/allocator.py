@@ -49,6 +49,13 @@ class Footprint:
         beyond_data = max(0, self.process - self.data)
         return min(beyond_data, self.fragmented + self.retained) if self.has_jemalloc else beyond_data
 
+    @property
+    def is_worth_reclaiming(self) -> bool:
+        """jemalloc gives empty pages back by itself within seconds, so only a great many of them count."""
+        if not self.has_jemalloc:
+            return self.matters(self.waste)
+        return self.matters(min(self.waste, self.fragmented + self.retained // 8))
+
     def matters(self, size: int) -> bool:
         return size > max(_WORTH_RECLAIMING, self.data * _WORTH_RECLAIMING_SHARE)
 

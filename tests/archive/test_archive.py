@@ -283,8 +283,8 @@ batches = st.builds(
 
 
 def _write(folder, saved):
-    with open_for_writing(path := Path(folder) / "archive", "trim") as writer:
-        writer.settle(dict.fromkeys(writer.save(saved, "host", ArchiveSource(), 0), True))
+    with open_for_writing(path := Path(folder) / "archive", "a-run") as writer:
+        writer.settle(dict.fromkeys(writer.save(saved, "host", ArchiveSource(), 0, "trim"), True))
     return path
 
 

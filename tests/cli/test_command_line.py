@@ -140,7 +140,7 @@ def test_python_gets_the_same_report_as_json(server, db, mode):
     db.pipeline().delete("log").rpush("log", *WHOLE).execute()
     printed = remedis("trim", "--url", server.url, "--key", "log", "--keep-first", 1, f"--{mode}", "--json").json
     for document in (report, printed):
-        del document["results"][0]["longest_batch_ms"]
+        del document["run"], document["results"][0]["longest_batch_ms"], document["results"][0]["tables"]
     assert report == printed
     assert report["results"][0]["status"] == "changed"
 

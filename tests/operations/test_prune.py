@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.support.cleanup import idle_strings, left, run
+from tests.support.cleanup import left, run
 from tests.support.cli import ROOT, remedis
 from tests.support.servers import calls, client, snapshot
 

@@ -52,3 +52,10 @@ def calls(server):
     return {
         name.removeprefix("cmdstat_"): stats["calls"] for name, stats in client(server).info("commandstats").items()
     }
+
+
+def await_replicas(primary, replicas=1):
+    """WAIT is about the writes of its own connection, so this makes one."""
+    with client(primary).pipeline(transaction=False) as pipeline:
+        pipeline.set("{barrier}", 1).delete("{barrier}").wait(replicas, 20_000)
+        assert pipeline.execute()[-1] >= replicas

@@ -10,7 +10,7 @@ from remedis.sandbox.servers import wait_until
 from tests.support.cleanup import either_way, idle_strings, left, load_list, make_idle, run
 from tests.support.cli import finish, remedis, start
 from tests.support.proxy import Proxy
-from tests.support.servers import client, cluster_client
+from tests.support.servers import await_replicas, client, cluster_client
 
 IDLE = ["--match", "*", "--idle", "14d"]
 
@@ -95,8 +95,9 @@ def test_a_read_on_any_replica_is_a_use(sandbox, server, db):
 def test_a_read_on_a_clusters_replica_is_a_use(sandbox):
     nodes = sandbox.cluster(primaries=1, replicas=1)
     idle_strings(nodes[0], "{t}a", "{t}b")
-    nodes[0].call("WAIT", 1, 10_000)
-    nodes[1].client.pipeline([("READONLY",), ("GET", b"{t}a")])
+    await_replicas(nodes[0])
+    reader = client(nodes[1], single_connection_client=True)
+    reader.readonly(), reader.get("{t}a")
     assert run("delete", nodes[0], *IDLE).code == 0
     assert left(cluster_client(nodes)) == ["{t}a"]
 
@@ -130,7 +131,7 @@ def test_keys_stay_while_the_server_saves(server, db):
 def test_keys_stay_after_a_failover_unless_the_operator_vouches(sandbox, server, db):
     replica = sandbox.replica(server)
     idle_strings(server, "a")
-    server.call("WAIT", 1, 10_000)
+    await_replicas(server)
     db.get("a")
     server.stop()
     replica.call("REPLICAOF", "NO", "ONE")
@@ -156,7 +157,7 @@ def test_what_one_member_protects_is_counted_and_left(sandbox, server, db, tmp_p
 
 
 NAMES = 'a\n"b c "\n"\\xff"\né\n'
-CSV = 'database,type,key,size_in_bytes,host\n0,string,a,1,\n'
+CSV = "database,type,key,size_in_bytes,host\n0,string,a,1,\n"
 CSV += '0,string,"""b c """,1,\n,string,"""\\xff""",1,\n0,string,é,1,\n'
 
 

@@ -1,7 +1,6 @@
 """Sizing every key of a running server."""
 
 from collections.abc import Callable, Generator, Iterable, Iterator
-from contextlib import suppress
 from typing import NamedTuple
 
 from remedis.core.errors import CommandError, Failure
@@ -11,7 +10,6 @@ from remedis.framework.context import PlanContext
 from remedis.framework.events import Event, Progress
 from remedis.inventory.host import Host
 from remedis.keyspace.scan import scan_server
-from remedis.keyspace.topology import Shard
 from remedis.operations.bigkeys.index import BigKey, BigKeyIndex
 from remedis.server.connection import ReadOnlyServer
 from remedis.toolkit.families import Families, sample_of
@@ -22,23 +20,11 @@ from remedis.toolkit.selection.filters import with_type_and_ttl
 from remedis.toolkit.sizing.element_walk import KeySize, measure_closely
 from remedis.toolkit.sizing.sizer import SAMPLES, KeySizer, has_memory_usage
 
-_MOST_REPLICA_SILENCE = 15  # seconds; an idle primary pings every ten
 _ALL_TTLS_UP_TO = 100_000  # keys in a database; beyond that, one TTL in `_TTL_STRIDE` is read
 _TTL_STRIDE = 8
 _DOUBT = 8  # a sample of 4,096 elements may still be this many times too small
 _LEAST_ELEMENT = 16  # bytes
 _IN_USE = 1  # seconds of idle time, which is the resolution of the server's clock for it
-
-
-def healthy_replica(context: PlanContext, shard: Shard) -> Host | None:
-    replication_id = context.keyspace.server(shard.primary).info("replication").get("master_replid")
-    for replica in shard.replicas:
-        with suppress(Failure):
-            info = context.session.connect(replica.endpoint).info("replication")
-            in_sync = info.get("master_link_status") == "up" and info.get("master_replid") == replication_id
-            if in_sync and int(info["master_last_io_seconds_ago"]) <= _MOST_REPLICA_SILENCE:
-                return replica
-    return None
 
 
 class _SizedKeys(NamedTuple):

@@ -18,12 +18,13 @@ from remedis.framework.operation import Behaviour, Impact, Operation
 from remedis.inventory.host import Host
 from remedis.operations.bigkeys import history, snapshot
 from remedis.operations.bigkeys.index import BigKey, BigKeyIndex, open_index
-from remedis.operations.bigkeys.live import LiveScan, healthy_replica
+from remedis.operations.bigkeys.live import LiveScan
 from remedis.operations.bigkeys.owners import open_owners
 from remedis.operations.bigkeys.report import Reporter
 from remedis.operations.bigkeys.snapshot import Download
 from remedis.toolkit import notices
 from remedis.toolkit.families import Families
+from remedis.toolkit.replicas import healthy_replica
 from remedis.toolkit.report_files import check_destination
 from remedis.toolkit.selection.choice import Databases, KeyFilters
 

@@ -14,10 +14,9 @@ from remedis.inventory.host import Host
 from remedis.server.connection import ReadOnlyServer, Server
 from remedis.server.protocol import ErrorReply, pack
 from remedis.server.refusals import explain
+from remedis.server.replication_stream import NO_PORT
 
 _MARK_LENGTH = 40
-# Sentinel remembers for ever each replica that it sees, even on port 0, but it skips one whose port is not valid.
-_NO_PORT = -1
 _SPARE = 256 * 2**20  # disk that is never used
 _SILENCE = 60.0  # a server sends a newline every second while it saves
 
@@ -70,7 +69,7 @@ def _require_no_stale_dump(host: Host, server: ReadOnlyServer) -> None:
 def fetch(server: Server, file: BinaryIO) -> Iterator[Event]:
     wire = server.wire()
     try:
-        options = [("listening-port", str(_NO_PORT)), ("capa", "eof"), ("rdb-only", "1")]
+        options = [("listening-port", str(NO_PORT)), ("capa", "eof"), ("rdb-only", "1")]
         wire.send(pack([("REPLCONF", *option) for option in options]))
         wire.receive(len(options))  # Redis 6.0 does not know the last, and only goes on to send what we do not read
         wire.send(pack([("SYNC",)]))

@@ -48,7 +48,7 @@ class Reclaim(Operation[Action]):
         if self.scripts and before.script_count:
             yield from self._flush_scripts(context, before)
         found = footprint(context.server)
-        if found.matters(found.waste):
+        if found.is_worth_reclaiming:
             if not found.has_jemalloc:
                 yield cannot_defragment(context, found, f"it is built with {found.allocator}, and not with jemalloc")
             elif context.server.setting("activedefrag") is None:

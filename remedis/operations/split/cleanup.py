@@ -15,9 +15,10 @@ from remedis.operations.split.journal import SeenRows
 from remedis.operations.split.limits import is_mass_deletion
 from remedis.operations.split.migration import SplitRun
 from remedis.operations.split.rules import Verdict
-from remedis.operations.split.source import SourceHash
+from remedis.operations.split.source import Source
 from remedis.operations.split.verification import Verification
 from remedis.server.pacing import MAX_BATCH_BYTES
+from remedis.toolkit.key_types import LENGTH_COMMANDS
 from remedis.toolkit.removal.remover import BatchRemover
 from remedis.toolkit.removal.scanned import ScanRemoval
 from remedis.toolkit.sizing.sizer import FREED_AT_ONCE
@@ -28,7 +29,7 @@ def plan_cleanup(split: SplitRun, context: PlanContext) -> Actions:
     if split.journal.about.stage == "rolled-back":
         keep_last_copies, length = False, 0
         if context.may_read_keys:
-            length = split.keyspace.call("HLEN", split.key)
+            length = split.keyspace.call(LENGTH_COMMANDS[split.layout.type], split.key)
             keep_last_copies = yield from _require_source(split)
         yield RemoveTargets(split, length, keep_last_copies=keep_last_copies).as_step()
     elif split.stages.retired:
@@ -90,7 +91,11 @@ class RemoveRetiredSource(SplitStep):
     """Remove the retired source, whose targets the plan has just verified."""
 
     def __init__(self, split: SplitRun, verification: Verification | None) -> None:
-        what = f"hash of {count(verification.source.length, 'field')}" if verification else "the retired source"
+        what = (
+            f"{split.layout.type} of {count(verification.source.length, 'field')}"
+            if verification
+            else "the retired source"
+        )
         super().__init__(split, [Change(show(split.retired_key), what, None)])
         self._verification = verification
         self._tried = False
@@ -109,14 +114,14 @@ class RemoveRetiredSource(SplitStep):
         yield Tally(verified=verification.counts["verified"])
         yield Summary(f"{verification.describe()}; the retired source is removed, and the journal is closed")
 
-    def _remove(self, context: ApplyContext, source: SourceHash) -> Generator[Event, None, bool]:
+    def _remove(self, context: ApplyContext, source: Source) -> Generator[Event, None, bool]:
         """False if it has expired, or someone else was quicker."""
         keyspace, key, length = context.keyspace, source.key, source.length
         few_but_big = length <= FREED_AT_ONCE and source.bytes_scanned > MAX_BATCH_BYTES
         if keyspace.offers("unlink") and not few_but_big:
             return bool(keyspace.call("UNLINK", key))
         self._split.journal.enter("cleaning")  # half a source must not be rolled back to
-        removal = ScanRemoval(key, "hash", length, length, keyspace, whole=True)
+        removal = ScanRemoval(key, self._split.layout.type, length, length, keyspace, whole=True)
         for _ in BatchRemover(context, None, None, allow_stall=self._split.allow_stall).remove([removal], keyspace):
             yield Progress("removing the retired source", removal.removed, length, "fields")
         yield from removal.findings

@@ -10,8 +10,19 @@ from remedis.framework.events import Progress
 from remedis.keyspace.keyspace import ReadOnlyKeyspace
 from remedis.operations.split.journal import SeenRows, SplitJournal
 from remedis.operations.split.layouts import Content, Layout, LayoutMismatch, fingerprint
-from remedis.operations.split.rules import UNKNOWN, Row, Status, Verdict, has_expired, judge, resolve
-from remedis.operations.split.source import TTL_JITTER_MS, Fields, SourceHash
+from remedis.operations.split.marks import Lead
+from remedis.operations.split.rules import (
+    UNKNOWN,
+    Row,
+    Status,
+    Verdict,
+    has_expired,
+    judge,
+    once_targets_lead,
+    resolve,
+    while_source_leads,
+)
+from remedis.operations.split.source import TTL_JITTER_MS, Fields, Source
 from remedis.operations.split.target_reader import UNRECOGNISED, TargetReader
 from remedis.operations.split.targets import Cell
 from remedis.toolkit.reading.values import ValueReader
@@ -30,6 +41,7 @@ class FieldState:
     verdict: Verdict
     foreign: bool  # its target key is not one that we made
     settled: bool  # whether `row` is what the journal has
+    value: bytes | None = None  # the field's
     lost: bool = False  # a restart may have undone our write
 
     @property
@@ -60,16 +72,26 @@ class FieldComparer:
         self.values = ValueReader(keyspace, allow_stall)
         self.targets = TargetReader(keyspace, layout, self.values)
         self.problems: Counter[str] = Counter()  # of the last pass
+        self.lead: Lead | None = None  # in a dual-write deploy
+        self.read_lead()
 
-    def open(self, key: bytes) -> SourceHash:
+    def read_lead(self) -> None:
+        """Another run may have changed it. After the cutover no side leads, as in a switch."""
+        about = self.journal.about
+        self.lead = (
+            self.journal.marks.lead if about.dual_write and about.stage in ("new", "copying", "cutting") else None
+        )
+
+    def open(self, key: bytes) -> Source:
         """Begin a pass."""
         self.problems.clear()
-        source = SourceHash(self.keyspace, self.values, key, self.journal.about.expires_at)
+        self.read_lead()
+        source = Source(self.keyspace, self.values, key, self.layout.type, self.journal.about.expires_at)
         self.journal.about.expires_at = source.expires_at
         return source
 
     def compare_all(
-        self, source: SourceHash, label: str, *, departed: bool = True
+        self, source: Source, label: str, *, departed: bool = True
     ) -> Iterator[FieldState | Finding | Progress]:
         """Every field of the source, and then, with `departed`, every field that only the journal has."""
         seen, done = SeenRows(self.journal), 0
@@ -84,11 +106,32 @@ class FieldComparer:
                 yield from self.look_up(source, names, Progress(label, done, done, "fields"))
 
     def look_up(
-        self, source: SourceHash, names: Sequence[bytes], progress: Progress
+        self, source: Source, names: Sequence[bytes], progress: Progress
     ) -> Iterator[FieldState | Finding | Progress]:
         for batch, fields in source.read(names):
             yield from self.compare(batch, fields)
             yield progress
+
+    def steady(
+        self, source: Source, names: Sequence[bytes]
+    ) -> Iterator[tuple[list[FieldState | Finding], list[bytes]]]:
+        """Batch by batch: the fields that did not change while their targets were read, and the names of the others.
+
+        Without the second look, a dual write between the two reads would show as an old field beside a new target.
+        """
+        for batch, fields in source.read(names):
+            compared = list(self.compare(batch, fields))
+            unequal = [s.name for s in compared if isinstance(s, FieldState) and s.held_fingerprint != s.wanted.written]
+            moving = {
+                name
+                for again, now in source.read(unequal if self.lead else [])
+                for name in again
+                if now.get(name) != fields.get(name)
+            }
+            yield (
+                [each for each in compared if not (isinstance(each, FieldState) and each.name in moving)],
+                list(moving),
+            )
 
     def compare(self, names: Sequence[bytes], fields: Fields) -> Iterator[FieldState | Finding]:
         """A name that is not in `fields` has left the source."""
@@ -108,14 +151,16 @@ class FieldComparer:
             wanted = Row(None, None, None)
             if cell.content is not None:
                 wanted = Row(fingerprint(fields[name][0]), cell.expires_at, fingerprint(cell.content))
-            states.append(self._judge(name, cell, rows.get(name), wanted, held, cell.place.key in foreign, now_ms))
-        if self.journal.about.restarted:
+            state = self._judge(name, cell, rows.get(name), wanted, held, cell.place.key in foreign, now_ms)
+            state.value = fields[name][0] if name in fields else None
+            states.append(self._by_lead(state) if self.lead else state)
+        if self.journal.about.restarted and self.lead != "source":
             self._mark_lost(states)
         yield from states
 
     def foreign_hashes(self, cells: Sequence[Cell]) -> set[bytes]:
         """Shared hashes that exist, and that we did not make."""
-        if not self.layout.shares_keys:
+        if not self.layout.shares_keys or self.journal.about.dual_write:  # there, the application makes them too
             return set()
         keys = list({cell.place.key for cell in cells})
         return self.targets.existing(list(set(keys) - self.journal.owned(keys)))
@@ -131,6 +176,10 @@ class FieldComparer:
             return Finding("lost", "warning", show(state.cell.place.key), message)
         self.problems["conflicts"] += 1
         cause = "it exists, and remedis did not make it" if state.foreign else "it and its field have both changed"
+        if state.verdict is Verdict.WRITE:
+            cause = "only its field has changed since the hand-over: old code is left, or new code has put a value back"
+        elif self.lead == "source":
+            cause = "it was there before the copy, with something else"
         message = f"{cause}, so field {show(state.name)} is not carried over; --prefer settles that"
         return Finding("conflict", "warning", show(state.cell.place.key), message)
 
@@ -155,6 +204,19 @@ class FieldComparer:
         return FieldState(
             name, cell, row, wanted, held, target, verdict, foreign or held is UNRECOGNISED, row == stored
         )
+
+    def _by_lead(self, state: FieldState) -> FieldState:
+        verdict, target = state.verdict, state.held_fingerprint
+        state.foreign = state.held is UNRECOGNISED
+        if state.foreign:
+            state.verdict = Verdict.CONFLICT
+        elif self.lead == "source":
+            state.verdict = while_source_leads(
+                verdict, state.row, state.wanted, target, copied=self.journal.about.copied
+            )
+        elif self.lead == "targets":
+            state.verdict = once_targets_lead(verdict, target)
+        return state
 
     def _mark_lost(self, states: Sequence[FieldState]) -> None:
         """An older dump lacks a target, or has it with an earlier value or TTL of ours."""

@@ -1,24 +1,19 @@
 """The step that brings the targets up to date, once or until it is stopped."""
 
-import time
 from collections.abc import Generator, Iterator, Sequence
-from contextlib import closing
 
 from remedis.core.results import Finding
-from remedis.core.text import count
-from remedis.core.units import format_duration
 from remedis.framework.context import ApplyContext
-from remedis.framework.events import Effect, Event, Pause, Progress
+from remedis.framework.events import Effect, Event, Progress
 from remedis.framework.steps import Action
 from remedis.operations.split.comparer import FieldState
 from remedis.operations.split.limits import many_are_gone
 from remedis.operations.split.migration import SplitRun
 from remedis.operations.split.reconciler import Reconciler
-from remedis.operations.split.source import SourceWatch
 from remedis.operations.split.verification import gone_finding
 
 POLL = 0.05  # seconds between two looks at the source
-_PASS_ANYWAY = 60.0  # seconds; a write can fall between one WATCH and the next
+_MOST_REMEMBERED = 10_000  # findings
 _SAMPLE = 500  # targets
 
 
@@ -41,7 +36,9 @@ class SplitStep(Action):
         self._reconciler = self._reconciler or Reconciler(self._split, context.keyspace)
         return self._reconciler
 
-    def copy(self, context: ApplyContext, label: str = "copying", *, delete: bool = True) -> Iterator[Event]:
+    def copy(
+        self, context: ApplyContext, label: str = "copying", *, delete: bool = True, look_at_all: bool = False
+    ) -> Iterator[Event]:
         """One pass over the source."""
         if not self._split.stages.retired:
             self._split.journal.enter("copying")
@@ -50,14 +47,21 @@ class SplitStep(Action):
         if not self._first_pass_done:
             gone = yield from self._count_if_many_gone()
         source, copy_gone = self._split.open_source(), gone > 0 and self._split.prefer == "source"
-        for event in self.reconciler(context).run(source, label, copy_gone=copy_gone, delete=delete):
-            if not isinstance(event, Finding) or event not in self._reported:
-                yield event
-            if isinstance(event, Finding) and len(self._reported) < 10_000:
-                self._reported.add(event)
+        reconciler = self.reconciler(context)
+        yield from self.once_each(
+            reconciler.run(source, label, copy_gone=copy_gone, delete=delete, look_at_all=look_at_all)
+        )
         self._first_pass_done = True
         if gone and not copy_gone:
             yield gone_finding(source, gone, "warning")
+
+    def once_each(self, events: Iterator[Event]) -> Iterator[Event]:
+        """Leave out the findings that an earlier pass has made."""
+        for event in events:
+            if not isinstance(event, Finding) or event not in self._reported:
+                yield event
+            if isinstance(event, Finding) and len(self._reported) < _MOST_REMEMBERED:
+                self._reported.add(event)
 
     def _count_if_many_gone(self) -> Generator[Progress, None, int]:
         """A pass trusts the journal for fields that have not changed, so the first one checks that trust."""
@@ -82,23 +86,14 @@ class CopyFields(SplitStep):
     """Carry over every field that differs. After the cutover, no target is deleted."""
 
     def run(self, context: ApplyContext) -> Iterator[Event]:
-        return self.copy(context, delete=not self._split.stages.retired)
+        take_back_the_lead(self._split)
+        return self.copy(
+            context, delete=not self._split.stages.retired, look_at_all=self._split.comparer.lead == "source"
+        )
 
 
-class FollowByScanning(SplitStep):
-    """Copy, and make another pass whenever the source has been written."""
-
-    def run(self, context: ApplyContext) -> Iterator[Event]:
-        problems = self._split.comparer.problems
-        with closing(SourceWatch(context.keyspace, self._split.key)) as watch:
-            label = "copying"
-            while True:
-                started = time.monotonic()
-                yield from self.copy(context, label)
-                # A write just after the scan passed its field waits for the rest of this pass, and then the next.
-                label = f"following, lag {format_duration(time.monotonic() - started)}"
-                waiting = "in sync, lag 0s"
-                if problems.total():
-                    waiting += f", but for {count(problems.total(), 'field')}"
-                while not watch.changed() and not problems["raced"] and time.monotonic() - started < _PASS_ANYWAY:
-                    yield Pause(POLL, waiting)
+def take_back_the_lead(split: SplitRun) -> None:
+    """With --prefer source, or by starting again after a rollback, the operator says that the source is read."""
+    about = split.journal.about
+    if about.dual_write and not split.stages.retired and (split.prefer == "source" or about.stage == "rolled-back"):
+        split.journal.marks.set("lead", "source")

@@ -4,8 +4,9 @@ import time
 from collections.abc import Generator, Iterator, Sequence
 from contextlib import closing
 
+from remedis.core.errors import Failure
 from remedis.core.results import Change, Finding
-from remedis.core.text import show
+from remedis.core.text import count, show
 from remedis.core.units import format_duration
 from remedis.framework.context import ApplyContext
 from remedis.framework.events import Effect, Event, Pause, Summary, Tally
@@ -13,7 +14,8 @@ from remedis.keyspace.keyspace import Keyspace
 from remedis.keyspace.transaction import NoAtomicWrite
 from remedis.operations.split.copy import POLL, SplitStep
 from remedis.operations.split.migration import SplitRun
-from remedis.operations.split.source import SourceHash, SourceWatch
+from remedis.operations.split.source import Source, SourceWatch
+from remedis.operations.split.usage import LOOK, look_at_usage
 from remedis.operations.split.verification import Verification
 
 
@@ -36,8 +38,11 @@ class CutOver(SplitStep):
     def run(self, context: ApplyContext) -> Iterator[Event]:
         self._split.stages.catch_up()
         verification = None
+        if self._split.comparer.lead == "unproven":
+            self._split.journal.marks.set("lead", "targets")
         if not self._split.stages.retired:
             self._split.require_renamable()
+            yield from self._require_no_readers(context)
             with closing(SourceWatch(context.keyspace, self._split.key)) as watch:
                 verification = yield from self._rename_when_quiet(context, watch, self._quiet_for)
         if self._renaming:
@@ -56,6 +61,21 @@ class CutOver(SplitStep):
         yield from self._warn_of_expiry(verification.source)
         yield Tally(verified=verification.counts["verified"])
         yield Summary(f"{verification.describe()}; the source is retired as {show(self._split.retired_key)}")
+
+    def _require_no_readers(self, context: ApplyContext) -> Iterator[Event]:
+        """In a rolling deploy, code that still reads the source would find nothing from the rename on."""
+        if not self._split.journal.about.dual_write or self._split.prefer == "target":
+            return
+        usage = yield from look_at_usage(context, self._split.key)
+        if usage is None:
+            message = "whether any code still reads it was not checked, since MONITOR or CLIENT LIST is not allowed"
+            yield Finding("not-checked", "warning", show(self._split.key), message)
+        elif usage.reads:
+            raise Failure(
+                f"{show(self._split.key)} stays in place: it had {count(usage.reads, 'read')} in "
+                f"{format_duration(LOOK)}. "
+                "Finish the deploy that moves the reads. If these do not matter, add --prefer target."
+            )
 
     def _rename_when_quiet(
         self, context: ApplyContext, watch: SourceWatch, quiet_for: float
@@ -92,7 +112,7 @@ class CutOver(SplitStep):
             raise self._split.name_taken()
         return reply == 1
 
-    def _warn_of_expiry(self, source: SourceHash) -> Iterator[Finding]:
+    def _warn_of_expiry(self, source: Source) -> Iterator[Finding]:
         if source.expires_at:
             left = max(0, source.expires_at - self._split.keyspace.primaries[0].now_ms()) // 1000
             message = f"the targets have its TTL, and expire in {format_duration(left)} unless new code renews them"

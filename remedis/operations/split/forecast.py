@@ -13,7 +13,7 @@ from remedis.operations.split.comparer import FieldState
 from remedis.operations.split.limits import many_are_gone
 from remedis.operations.split.migration import SplitRun
 from remedis.operations.split.rules import Verdict
-from remedis.operations.split.source import SourceHash
+from remedis.operations.split.source import Source
 from remedis.operations.split.targets import Cell, size_of
 from remedis.operations.split.verification import gone_failure, gone_finding
 from remedis.rdb.memory import Model, allocated, string_size
@@ -28,7 +28,7 @@ _TABLE_SLOT, _TTL = 16, 40
 class Forecast:
     """What a copy would do, and the memory that it needs."""
 
-    def __init__(self, split: SplitRun, source: SourceHash) -> None:
+    def __init__(self, split: SplitRun, source: Source) -> None:
         self.counts: Counter[str] = Counter()
         self._split = split
         self._comparer = split.comparer
@@ -47,7 +47,7 @@ class Forecast:
                     yield state
                 elif self._split.would_write(state):
                     self._count(state, keys)
-                elif state.lost or state.verdict is Verdict.CONFLICT:
+                elif state.lost or state.verdict in (Verdict.CONFLICT, Verdict.WRITE):
                     yield self._comparer.dispute(state)
                 elif state.is_gone:
                     self._gone += 1
@@ -106,7 +106,9 @@ class Forecast:
         entries = self._source.length // layout.buckets if layout.kind == "buckets" else len(pairs)
         if entries <= _COMPACT_ENTRIES and max(map(len, [*pairs, *pairs.values()])) <= _COMPACT_BYTES:
             return allocated(8 + size_of(pairs) + 5 * len(pairs))
-        fields = sum(self._model.element("hash", len(name), len(value)) + _TABLE_SLOT for name, value in pairs.items())
+        fields = sum(
+            self._model.element(layout.type, len(name), len(value)) + _TABLE_SLOT for name, value in pairs.items()
+        )
         return int(fields) + 100
 
 

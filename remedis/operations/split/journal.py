@@ -10,6 +10,7 @@ from typing import Any, Literal
 
 from remedis.framework.context import PlanContext
 from remedis.keyspace.identity import KeyspaceIdentity, Match
+from remedis.operations.split.marks import Marks
 from remedis.operations.split.rules import UNKNOWN, Row, Status
 from remedis.state.folder import Migration
 
@@ -41,13 +42,20 @@ class SplitState:
     most_fields: int = 0  # the source's greatest length since a mass deletion was last approved
     expires_at: int | None = None  # the source's
     confirmed: int = 0  # rows of `fresh` up to this one are on the server
+    copied: bool = False  # a pass has come to its end
+    stream: list[Any] | None = None  # the replication id and the offset up to which every change is carried over
+
+    @property
+    def dual_write(self) -> bool:
+        return self.options.get("deploy") == "dual-write"
 
 
 class SplitJournal:
     """The SQLite file of one split. It is a hint: what counts as verified is read from the servers."""
 
-    def __init__(self, database: sqlite3.Connection) -> None:
+    def __init__(self, database: sqlite3.Connection, marks: Marks | None = None) -> None:
         self._database = database
+        self.marks = marks or Marks(database)
         stored = database.execute("SELECT about FROM split").fetchone()
         self.about = SplitState(**json.loads(stored[0])) if stored else SplitState()
 
@@ -58,7 +66,7 @@ class SplitJournal:
     def enter(self, stage: Stage) -> None:
         self.about.stage = stage
         if stage == "closed":
-            for table in ("fields", "fresh", "owned"):
+            for table in ("fields", "fresh", "owned", "marks"):
                 self._database.execute(f"DELETE FROM {table}")
         self.commit()
         if stage == "closed":
@@ -169,7 +177,11 @@ def _identify_by_servers(database: sqlite3.Connection) -> None:
         database.execute("UPDATE split SET about = ?", [json.dumps(about)])
 
 
-_MIGRATIONS: list[Migration] = [_SCHEMA, _identify_by_servers]
+_MIGRATIONS: list[Migration] = [
+    _SCHEMA,
+    _identify_by_servers,
+    "CREATE TABLE marks (name TEXT PRIMARY KEY, value TEXT);",
+]
 
 
 @contextmanager
@@ -187,12 +199,13 @@ def open_journal(context: PlanContext, source: bytes, *, create: bool, read_only
     with ExitStack() as stack:
         name = found or f"{stem}-{_file_suffix(identity)}"
         database = stack.enter_context(state.database(name, _MIGRATIONS, create=create))
+        marks = Marks(database, frozen=context.run.check)
         if read_only and SplitJournal(database).has_fresh_rows:
             # Merging them is a write, and another run may be in the middle of adding them.
             database.backup(copy := stack.enter_context(closing(sqlite3.connect(""))))
             database = copy
         database.execute("PRAGMA cache_size=-16000")
-        journal = SplitJournal(database)
+        journal = SplitJournal(database, marks)
         if found:
             journal.about.restarted |= _has_restarted(identity, recorded[found], match)
         journal.about.identity = identity.to_json()

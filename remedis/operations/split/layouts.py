@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections.abc import Mapping
 from dataclasses import dataclass
 from hashlib import blake2b
 from itertools import chain, count
@@ -9,6 +10,7 @@ from typing import Any, Literal, NamedTuple
 from zlib import crc32
 
 from remedis.keyspace.cluster import slot_of
+from remedis.operations.split.elements import CollectionType
 
 MAX_MEMBERS = 1000
 Kind = Literal["json", "string", "prefix", "buckets"]
@@ -52,6 +54,8 @@ class Layout:
     separator: bytes
     buckets: int
     retired: bytes
+    type: CollectionType = "hash"  # of the source, and of the keys that its fields share
+    protected: re.Pattern[bytes] | None = None
 
     @property
     def shares_keys(self) -> bool:
@@ -72,7 +76,19 @@ class Layout:
         key = self.head + field + self.tail
         if key in (self.source, self.retired):
             raise LayoutMismatch("its target would be the source itself")
+        if self.protected and self.protected.fullmatch(key):
+            raise LayoutMismatch("redis_protect covers its target")
         return Place(key, inner)
+
+    def field_at(self, place: Place) -> bytes | None:
+        """The field of the source whose target this is, if there can be one."""
+        part = place.key[len(self.head) : len(place.key) - len(self.tail)]
+        if place.field is not None:
+            part = part + self.separator + place.field if self.kind == "prefix" else place.field
+        try:
+            return part if self.place(part) == place else None
+        except LayoutMismatch:
+            return None
 
     def content(self, value: bytes) -> Content:
         return members_of(value) if self.kind == "json" else value
@@ -106,6 +122,36 @@ def _parse_object(value: bytes) -> dict[bytes, bytes]:
     if found > MAX_MEMBERS:
         raise LayoutMismatch(f"its object has more than the limit of {MAX_MEMBERS:,} members")
     return members
+
+
+def bare_members(value: bytes) -> dict[bytes, bool]:
+    """For each member of a JSON object, whether it is written without quotes."""
+    return {name.encode(): not isinstance(member, str) for name, member in json.loads(value, parse_int=float).items()}
+
+
+def object_of(members: dict[bytes, bytes], bare: Mapping[bytes, bool]) -> bytes:
+    """The inverse of `members_of`. A hash has no types, so `bare` says which members were no strings before."""
+    order = {name: rank for rank, name in enumerate(bare)}
+    try:
+        written = [
+            b"%b:%b" % (_json_string(name), text if bare.get(name) and _is_bare_json(text) else _json_string(text))
+            for name, text in sorted(members.items(), key=lambda member: order.get(member[0], len(order)))
+        ]
+    except UnicodeDecodeError:
+        raise LayoutMismatch("its target holds bytes that are not UTF-8, which JSON cannot") from None
+    return b"{%b}" % b",".join(written)
+
+
+def _json_string(text: bytes) -> bytes:
+    return json.dumps(text.decode(), ensure_ascii=False).encode()
+
+
+def _is_bare_json(text: bytes) -> bool:
+    try:
+        value = b'{"a":%b}' % text
+        return members_of(value) == {b"a": text} and text not in (b"NaN", b"Infinity", b"-Infinity")
+    except LayoutMismatch:
+        return False
 
 
 def fingerprint(content: Content) -> int:

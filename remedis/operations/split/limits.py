@@ -7,7 +7,7 @@ from remedis.core.errors import Failure
 from remedis.core.text import count, show
 from remedis.framework.context import PlanContext
 from remedis.operations.split.journal import SplitJournal
-from remedis.operations.split.source import SourceHash
+from remedis.operations.split.source import Source
 
 _FEW = 10
 
@@ -41,7 +41,7 @@ class DeletionLimit:
         self._journal = journal
         self._approval = context.run.shared(_approval, approved, context.host.name)  # it outlives a new plan
 
-    def begin_pass(self, source: SourceHash) -> None:
+    def begin_pass(self, source: Source) -> None:
         about, approval = self._journal.about, self._approval
         if approval.unused and not approval.measured:
             about.most_fields, approval.measured = source.length, True
@@ -63,7 +63,7 @@ class DeletionLimit:
             return False
         return self._approval.unused or (length > 0 and not is_mass_deletion(deletions, most))
 
-    def require(self, source: SourceHash, deletions: int, length: int) -> None:
+    def require(self, source: Source, deletions: int, length: int) -> None:
         if self.allows(deletions, length):
             return
         state = f"has lost many fields, and has {length:,} now" if length else "is gone"
@@ -73,7 +73,7 @@ class DeletionLimit:
             "last copy. To delete them all the same, run --phase copy with --prefer source."
         )
 
-    def require_intact(self, source: SourceHash) -> int:
+    def require_intact(self, source: Source) -> int:
         """Stop if the source has collapsed since this pass began. Returns its length."""
         length = source.current_length()
         if source.length and (not length or is_mass_deletion(source.length - length, source.length)):

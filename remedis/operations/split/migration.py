@@ -13,7 +13,7 @@ from remedis.operations.split.journal import SplitJournal
 from remedis.operations.split.layouts import Layout
 from remedis.operations.split.limits import DeletionLimit
 from remedis.operations.split.rules import Verdict
-from remedis.operations.split.source import SourceHash
+from remedis.operations.split.source import Source
 from remedis.operations.split.stages import Stages
 from remedis.operations.split.verification import Verification
 
@@ -42,7 +42,7 @@ class SplitRun:
         self.stages = Stages(context, layout, journal)
         self.limit = DeletionLimit(context, journal, approved=prefer == "source")
 
-    def open_source(self) -> SourceHash:
+    def open_source(self) -> Source:
         """Begin a pass."""
         source = self.comparer.open(self.stages.source_key)
         self.limit.begin_pass(source)
@@ -55,7 +55,8 @@ class SplitRun:
 
     def would_write(self, state: FieldState) -> bool:
         if state.verdict is Verdict.WRITE:
-            return True
+            # Once the targets lead, the application may have put the old value back. A TTL alone is safe to carry.
+            return self.comparer.lead != "targets" or state.matches or self.prefer == "source"
         return self.prefer == "source" and (state.lost or state.verdict is Verdict.CONFLICT) and not state.foreign
 
     def require_renamable(self) -> None:
@@ -67,8 +68,10 @@ class SplitRun:
     def name_taken(self) -> Failure:
         return Failure(f"{show(self.retired_key)} exists, and is not from this split; rename or delete it first")
 
-    def confirm_replicas(self) -> None:
-        """Wait until the replicas have all that their primaries hold now, whoever wrote it."""
+    def confirm_replicas(self, of: bytes | None = None) -> None:
+        """Wait until the replicas have all that their primaries hold now, whoever wrote it. `of` picks one key's."""
         for shard, primary in zip(self.keyspace.topology.shards, self.keyspace.primaries, strict=True):
+            if of is not None and primary != self.keyspace.primary_of(of):
+                continue
             primary.info("server")  # this fails if it has restarted since we looked
             ReplicaConfirmation(primary, [self.keyspace.server(host) for host in shard.replicas]).wait()

@@ -2,7 +2,7 @@
 
 from collections.abc import Generator, Iterator, Mapping
 from functools import cached_property
-from typing import Annotated, ClassVar, Literal, Self
+from typing import Annotated, ClassVar, Literal, Self, cast, get_args
 
 from pydantic import Field, model_validator
 
@@ -14,32 +14,41 @@ from remedis.framework.context import ApplyContext, PlanContext
 from remedis.framework.events import Effect, Event, Summary, Tally
 from remedis.framework.operation import Behaviour, Impact
 from remedis.framework.steps import Action, Actions
+from remedis.operations.split.carry_back import CarryBack
 from remedis.operations.split.cleanup import plan_cleanup
-from remedis.operations.split.copy import CopyFields, FollowByScanning
+from remedis.operations.split.copy import CopyFields, take_back_the_lead
 from remedis.operations.split.cutover import CutOver
+from remedis.operations.split.elements import CollectionType
+from remedis.operations.split.follow import Follow, FollowBy
 from remedis.operations.split.forecast import Forecast
+from remedis.operations.split.handover import verify_and_hand_over
 from remedis.operations.split.journal import SplitJournal, SplitState, open_journal
 from remedis.operations.split.layouts import Kind, Layout, fingerprint, retired_name
 from remedis.operations.split.migration import Preference, SplitRun
 from remedis.operations.split.rollback import RollBack
-from remedis.operations.split.source import require_hash
+from remedis.operations.split.source import require_type
+from remedis.operations.split.status import report_status
 from remedis.toolkit.headroom import Memory
+from remedis.toolkit.key_types import LENGTH_COMMANDS, TYPE_NAMES
 from remedis.toolkit.selection.options import DatabaseOperation
+from remedis.toolkit.split_advice import advise_split
 
-Phase = Literal["copy", "follow", "verify", "cutover", "rollback", "cleanup"]
+Phase = Literal["copy", "follow", "verify", "cutover", "rollback", "cleanup", "status"]
 
 
 class Split(DatabaseOperation[Action]):
     """Split a big hash into many keys while the application writes to it.
 
-    The phases are copy, follow, verify, cutover and cleanup; rollback goes back. A journal in the state
-    folder keeps the options, so after the first copy --key and --phase are enough.
+    The phases are copy, follow, verify, cutover and cleanup; rollback goes back, and status says what is next.
+    A journal in the state folder keeps the options, so after the first copy --key and --phase are enough.
+    Sets and sorted sets are split by buckets.
     """
 
     impact: ClassVar[Impact] = Impact.REMOVES
+    no_undo: ClassVar[str] = "a split goes back by --phase rollback, until its cleanup"
     example: ClassVar[str] = "remedis split --key user:profile:cache --into 'user:profile:*' --layout json --check"
 
-    key: Name = Field(description="The hash to split.")
+    key: Name = Field(description="The hash, set or sorted set to split.")
     into: Annotated[Glob, Metavar("PATTERN")] | None = Field(
         None, description="The targets' names. Its one * stands for the field, the prefix or the bucket's number."
     )
@@ -53,7 +62,19 @@ class Split(DatabaseOperation[Action]):
     )
     buckets: Positive | None = Field(None, description="With --layout buckets: how many hashes.")
     phase: Phase = Field("copy", description="What to do now.")
-    quiet_for: Duration = Field(as_typed("10s"), description="How long the source must be unchanged before a cutover.")
+    deploy: Literal["dual-write", "switch"] | None = Field(
+        None,
+        description="How the application changes over. dual-write: in three rolling deploys. "
+        "switch (the default): all writers at once.",
+    )
+    follow_by: FollowBy = Field(
+        "auto", description="How follow learns of changes. auto reads a replica's stream if it can, and else scans."
+    )
+    carry_back: bool = Field(False, description="With rollback: write the application's later changes into the source.")
+    quiet_for: Duration = Field(
+        as_typed("10s"),
+        description="How long the source must be unchanged before a cutover, or verify watches the dual writes.",
+    )
     prefer: Preference | None = Field(
         None,
         description="Which side is right. source: overwrite the targets that remedis made, and delete or copy again "
@@ -69,11 +90,13 @@ class Split(DatabaseOperation[Action]):
             raise ValueError("--layout buckets and --buckets N go together")
         if self.layout and self.layout != "prefix" and self.separator not in (None, b":"):
             raise ValueError("--separator goes with --layout prefix")
+        if self.carry_back and self.phase != "rollback":
+            raise ValueError("--carry-back goes with --phase rollback")
         return self
 
     @property
     def behaviour(self) -> Behaviour:
-        if self.phase == "verify":
+        if self.phase in ("verify", "status"):
             return Behaviour(self.scope, Impact.REPORTS)
         removes = self.phase in ("cutover", "rollback", "cleanup") or self.prefer == "source"
         return Behaviour(self.scope, Impact.REMOVES if removes else Impact.CHANGES, endless=self.phase == "follow")
@@ -82,32 +105,102 @@ class Split(DatabaseOperation[Action]):
         return super().lock_name() and f"split:{fingerprint(self.key) % 2**32:08x}"
 
     def plan(self, context: PlanContext) -> Actions:
-        read_only = context.run.check or self.phase == "verify"
+        reports = self.behaviour.impact is Impact.REPORTS
+        if context.protects(self.key) and not reports:
+            raise Failure(f"redis_protect covers {show(self.key)}, so it is not split")
+        read_only = context.run.check or reports
         with open_journal(context, self.key, create=self._copies and not read_only, read_only=read_only) as journal:
-            if journal.about.stage == "closed" and self.phase == "cleanup":
+            if journal.about.stage == "closed" and self.phase in ("cleanup", "status"):
                 yield from self._already_closed(context)
-                return
-            split = SplitRun(
-                context, self._layout(journal, context), journal, self.prefer, allow_stall=self.allow_stall
+            elif (
+                journal.about.stage in ("new", "closed")
+                and not (self.into and self.layout)
+                and self._asks_for_advice(context)
+            ):
+                yield from self._advise(context)
+            else:
+                split = SplitRun(
+                    context, self._layout(journal, context), journal, self.prefer, allow_stall=self.allow_stall
+                )
+                split.stages.catch_up()
+                yield from report_status(split, context) if self.phase == "status" else self._plan_split(split, context)
+
+    def _plan_split(self, split: SplitRun, context: PlanContext) -> Actions:
+        stages = split.stages
+        stages.require_order(self.phase)
+        self._require_right_lead(split)
+        if stages.retired and context.keyspace.call("EXISTS", self.key):
+            severity: Severity = "warning" if self.phase in ("cleanup", "rollback") else "critical"
+            message = "old code has created it again since the cutover, and those writes reach no target"
+            yield Finding("source-recreated", severity, show(self.key), message)
+        if self._copies and context.run.check and not split.journal.about.dual_write:
+            message = (
+                "with --deploy switch, all writers must change to the new keys at once, or writes are lost. "
+                "For a rolling deploy, use --deploy dual-write"
             )
-            stages = split.stages
-            stages.catch_up()
-            stages.require_order(self.phase)
-            if stages.retired and context.keyspace.call("EXISTS", self.key):
-                severity: Severity = "warning" if self.phase in ("cleanup", "rollback") else "critical"
-                message = "old code has created it again since the cutover, and those writes reach no target"
-                yield Finding("source-recreated", severity, show(self.key), message)
-            if not context.may_read_keys:  # even HLEN would reset the source's idle time
-                require_hash(context.keyspace, stages.source_key)
-                yield context.keys_not_read()
-                yield Summary(f"would run --phase {self.phase}; the fields and their targets were not read")
-            yield from self._plan_phase(split, context)
-            yield from split.comparer.values.findings(show(self.key))
+            yield Finding("switch-at-once", "info", show(self.key), message)
+        if not context.may_read_keys:  # even HLEN would reset the source's idle time
+            require_type(context.keyspace, stages.source_key, split.layout.type)
+            yield context.keys_not_read()
+            yield Summary(f"would run --phase {self.phase}; the fields and their targets were not read")
+        yield from self._plan_phase(split, context)
+        yield from split.comparer.values.findings(show(self.key))
+
+    def _require_right_lead(self, split: SplitRun) -> None:
+        split.comparer.read_lead()
+        if self._copies and split.comparer.lead == "targets" and self.prefer != "source":
+            raise Failure(
+                "verify has handed over to the targets, so the source may hold older values, and is copied no more. "
+                "If no code reads the new keys yet, --prefer source goes back to copying."
+            )
+        if self.phase == "cutover" and split.comparer.lead == "source":
+            raise Failure("--phase cutover is out of order: in a dual-write deploy, --phase verify must have passed")
+        if self._copies and split.comparer.lead:
+            take_back_the_lead(split)
+
+    def _asks_for_advice(self, context: PlanContext) -> bool:
+        return self.phase == "status" or (self._copies and context.run.check)
+
+    def _advise(self, context: PlanContext) -> Iterator[Event]:
+        """For a key whose split has not begun."""
+        kind, options = self._source_type(context), {"check": True, "db": context.keyspace.db or None}
+        yield Summary("no split of it has begun")
+        if not context.may_read_keys:
+            message = "a look at its fields, to suggest a layout, would reset its idle time"
+            yield Finding(
+                "next-step",
+                "info",
+                show(self.key),
+                message,
+                context.command("split", key=self.key, allow_touch=True, **options),
+            )
+            return
+        advice = advise_split(context.keyspace, self.key, kind, context.keyspace.call(LENGTH_COMMANDS[kind], self.key))
+        flags = {**advice.options, "into": self.into or advice.options["into"], "deploy": self.deploy or "dual-write"}
+        message = f"the layout {advice.options['layout']} fits, since {advice.reason}"
+        yield Finding(
+            "next-step", "info", show(self.key), message, context.command("split", key=self.key, **flags, **options)
+        )
+
+    def _source_type(self, context: PlanContext) -> CollectionType:
+        kind = context.keyspace.call("TYPE", self.key).decode()
+        if kind == "none":
+            raise Failure(f"there is no key {show(self.key)}")
+        if kind not in get_args(CollectionType):
+            raise Failure(f"{show(self.key)} is a {kind}, and split takes a hash, a set or a sorted set")
+        if kind != "hash" and self.layout not in (None, "buckets"):
+            raise Failure(f"{show(self.key)} is a {TYPE_NAMES.get(kind, kind)}, which only --layout buckets fits")
+        return cast(CollectionType, kind)
 
     def apply(self, work: Action, context: ApplyContext) -> Iterator[Event]:
         return work.run(context)
 
     def summarise(self, counts: Mapping[str, int], check: bool) -> str:
+        if self.carry_back:
+            return (
+                f"{'would carry' if check else 'the source is in place; carried'} back "
+                f"{count(counts['carried_back'], 'field')}"
+            )
         if check and self.phase in ("cutover", "rollback", "cleanup"):
             return f"ready for the {self.phase}"
         parts = []
@@ -117,6 +210,8 @@ class Split(DatabaseOperation[Action]):
             parts.append("the journal is closed")
         if left := counts["left_to_the_application"]:
             parts.append(f"{left:,} left to the application")
+        if counts["dual_writes"]:
+            parts.append(f"{count(counts['dual_writes'], 'dual write')} seen")
         said = "; ".join(parts) or "nothing to carry over"
         nouns = {"conflicts": "conflict", "misfits": "misfit", "lost": "lost target"}
         problems = [count(counts[name], noun) for name, noun in nouns.items() if counts[name]]
@@ -130,7 +225,9 @@ class Split(DatabaseOperation[Action]):
     def _given(self) -> dict[str, object]:
         names = {"into": self.into and show(self.into), "separator": self.separator and show(self.separator)}
         return {
-            name: value for name, value in {**names, "layout": self.layout, "buckets": self.buckets}.items() if value
+            name: value
+            for name, value in {**names, "layout": self.layout, "buckets": self.buckets, "deploy": self.deploy}.items()
+            if value
         }
 
     def _layout(self, journal: SplitJournal, context: PlanContext) -> Layout:
@@ -142,12 +239,10 @@ class Split(DatabaseOperation[Action]):
                     "Start with --phase copy, or point --state-dir at the folder that the copy used."
                 )
             if not (self.into and self.layout):
-                raise Failure("a new split needs --into and --layout")
-            if not context.keyspace.call("EXISTS", self.key):
-                raise Failure(f"there is no key {show(self.key)}")
-            about = journal.about = SplitState(
-                options={"separator": ":", "buckets": 0, **self._given}, identity=about.identity
-            )
+                raise Failure("a new split needs --into and --layout; --check without them suggests some")
+            options = {"separator": ":", "buckets": 0, "type": self._source_type(context), **self._given}
+            about = journal.about = SplitState(options=options, identity=about.identity)
+        about.options = {"deploy": "switch", "type": "hash", **about.options}
         for name, value in self._given.items():
             if value != about.options[name]:
                 raise Failure(
@@ -156,23 +251,29 @@ class Split(DatabaseOperation[Action]):
                 )
         head, _, tail = parse_name(about.options["into"]).partition(b"*")
         separator, buckets = parse_name(about.options["separator"]), about.options["buckets"]
-        return Layout(about.options["layout"], self.key, head, tail, separator, buckets, retired_name(self.key))
+        kind, retired = about.options["layout"], retired_name(self.key)
+        return Layout(kind, self.key, head, tail, separator, buckets, retired, about.options["type"], context.protected)
 
     def _plan_phase(self, split: SplitRun, context: PlanContext) -> Actions:
         if self.phase == "verify":
             if context.may_read_keys:
-                yield from _verify(split)
+                before_handover = split.comparer.lead in ("source", "unproven")
+                yield from verify_and_hand_over(split, context, self.quiet_for) if before_handover else _verify(split)
             return
         if self.phase == "cleanup":
             yield from plan_cleanup(split, context)
         elif self.phase == "rollback":
-            yield RollBack(split).as_step()
+            changes = 0
+            if self.carry_back and context.may_read_keys:
+                changes = yield from CarryBack(split, split.stages.source_key).forecast()
+            yield RollBack(split, carry_back=self.carry_back, to_carry_back=changes).as_step()
         elif self.phase == "cutover":
             pending = yield from self._pending_writes(split, context)
             yield CutOver(split, self.quiet_for, pending).as_step()
         else:
             pending = yield from self._pending_writes(split, context)
-            yield (CopyFields if self.phase == "copy" else FollowByScanning)(split, pending).as_step()
+            step = CopyFields(split, pending) if self.phase == "copy" else Follow(split, pending, self.follow_by)
+            yield step.as_step()
         if not context.run.check:
             problems = split.comparer.problems
             yield Tally(fields=len(split.journal), conflicts=problems["conflicts"], misfits=problems["misfits"])

@@ -1,22 +1,25 @@
 """A pass over the source that brings the targets up to date."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from itertools import compress
 
 from remedis.core.errors import Failure
 from remedis.core.results import Finding
-from remedis.framework.events import Changes, Event, Progress, Tally
+from remedis.framework.events import Changes, Event, Pause, Progress, Tally
 from remedis.keyspace.keyspace import Keyspace
 from remedis.operations.split.comparer import FieldState
+from remedis.operations.split.elements import element_is
 from remedis.operations.split.journal import SeenRows
 from remedis.operations.split.layouts import LayoutMismatch, fingerprint
 from remedis.operations.split.migration import SplitRun
-from remedis.operations.split.rules import Row, Status, Verdict
-from remedis.operations.split.source import TTL_JITTER_MS, Fields, SourceHash
-from remedis.operations.split.targets import Cell, TargetWriter, size_of
+from remedis.operations.split.rules import UNKNOWN, Row, Status, Verdict
+from remedis.operations.split.source import TTL_JITTER_MS, Fields, Source
+from remedis.operations.split.targets import Cell, Replacement, TargetWriter, size_of
 from remedis.toolkit.headroom import Headroom
 
+SECOND_WRITE = 1.0  # seconds within which an application that has written the source has written the target too
+_THERE_BEFORE = Row(UNKNOWN, UNKNOWN, None, status=Status.THEIRS)
 _MOST_DEFERRED = 20_000
 _MEMORY_PER_FIELD = 300  # bytes beside its value, at most
 
@@ -25,33 +28,45 @@ class Reconciler:
     """Writes the targets. The journal hears of each write before the server does, so a kill in between is harmless."""
 
     def __init__(self, split: SplitRun, keyspace: Keyspace) -> None:
-        self.comparer = comparer = split.comparer
+        self.comparer = split.comparer
         self.limit = split.limit
         self.prefer = split.prefer
         self._split = split
         self._keyspace, self._layout, self._journal = keyspace, split.layout, split.journal
-        self._writer = TargetWriter(self._keyspace, self._layout, comparer.targets)
+        self._writer = TargetWriter(self._keyspace, self._layout)
         self._headroom = Headroom(self._keyspace)
         self._creations = self._keyspace.session.batches(limit=200)  # WATCH slows down with the square of this
         self._updates = self._keyspace.session.batches(limit=1024)
-        self._copy_gone = False
+        self._source_key = split.key
+        self._copy_gone = self._look_at_all = False
+        self.raced: set[bytes] = set()  # fields that changed under us, and need another look
+        self.may_write: Callable[[], bool] = lambda: True  # asked before each batch
         # Writes whose reply was lost, by field: what each did, and the fingerprint that it leaves.
         self._unanswered: dict[bytes, tuple[str, int | None]] = {}
 
-    def run(self, source: SourceHash, label: str, *, copy_gone: bool = False, delete: bool = True) -> Iterator[Event]:
+    def run(
+        self, source: Source, label: str, *, copy_gone: bool = False, delete: bool = True, look_at_all: bool = False
+    ) -> Iterator[Event]:
         """Fields that are new are copied in bulk. Those that changed, or went, get the three-way rule.
 
         With `copy_gone`, targets that are gone are made again, although the application may have deleted them.
         """
         journal, seen, done = self._journal, SeenRows(self._journal), 0
         self._copy_gone, self._writer.key_expires_at = copy_gone, source.expires_at
+        self._look_at_all = look_at_all or copy_gone or journal.about.restarted
+        self.raced.clear()
+        self._source_key = source.key
+        # Where the application writes the targets too, only the first copy may take a field as it was scanned.
+        in_bulk = self.comparer.lead is None or (self.comparer.lead == "source" and not journal.about.copied)
         deferred: list[bytes] = []
         for page in source.pages():
             done += len(page)
             progress = Progress(label, done, max(done, source.length), "fields")
             if seen.any:
                 yield from self._reconcile(source, self._take_changed(page, seen), progress)
-            yield from self._create(page, deferred, progress)
+            yield from (
+                self._create(page, deferred, progress) if in_bulk else self._reconcile(source, list(page), progress)
+            )
             if len(deferred) > _MOST_DEFERRED:
                 journal.merge()
                 yield from self._reconcile(source, list(dict.fromkeys(deferred)), progress)
@@ -64,7 +79,19 @@ class Reconciler:
             yield from self._delete_departed(source, seen, progress)
         # Such a pass has looked at every target.
         journal.about.restarted &= bool(self.comparer.problems["lost"] or self.comparer.problems["raced"])
+        journal.about.copied = True
         journal.commit()
+
+    def carry_over(self, source: Source, names: Sequence[bytes], progress: Progress) -> Iterator[Event]:
+        """These fields alone, which are known to have changed."""
+        self._copy_gone, self._writer.key_expires_at = False, source.expires_at
+        self.raced.clear()
+        self._source_key = source.key
+        departed: list[bytes] = []
+        yield from self._reconcile(source, names, progress, departed=departed)
+        if departed:
+            self.limit.require(source, len(departed), self.limit.require_intact(source))
+            yield from self._reconcile(source, departed, progress, delete=True)
 
     def would_write(self, state: FieldState) -> bool:
         return self._split.would_write(state) or (self._copy_gone and state.is_gone)
@@ -73,6 +100,9 @@ class Reconciler:
         self._require_room([(state.cell, size_of(state.cell.content), size_of(state.held)) for state in states])
         max_bytes = self.comparer.targets.batch_bytes(state.cell.place.key for state in states)
         for batch in self._updates.split(states, _bytes_to_write, max_bytes=max_bytes):
+            if not self.may_write():
+                self.raced.update(state.name for state in batch)
+                continue
             if self._layout.shares_keys:
                 self._journal.own(state.cell.place.key for state in batch if state.cell.content is not None)
             self._journal.put(
@@ -80,7 +110,7 @@ class Reconciler:
             )
             unanswered = {state.name: (state.action, state.wanted.written) for state in batch if not state.matches}
             self._unanswered |= unanswered
-            made = self._writer.replace([(state.cell, state.held, _sets_ttl(state)) for state in batch])
+            made = self._writer.replace([self._replacement(state) for state in batch])
             for name in unanswered:
                 del self._unanswered[name]
             outcomes = list(zip(batch, made, strict=True))
@@ -89,6 +119,7 @@ class Reconciler:
             self._keyspace.await_replicas()
             self._journal.put({state.name: _row_after_write(state) if ok else state.row for state, ok in outcomes})
             self.comparer.problems["raced"] += made.count(False)
+            self.raced.update(state.name for state, ok in outcomes if not ok)
             yield progress
 
     def count_unanswered(self, states: Sequence[FieldState]) -> Iterator[Event]:
@@ -103,7 +134,7 @@ class Reconciler:
 
     def _take_changed(self, page: Fields, seen: SeenRows) -> list[bytes]:
         """Remove from the page the fields that the journal knows. Returns those whose targets need a look."""
-        look_at_all = self._copy_gone or self._journal.about.restarted
+        look_at_all = self._look_at_all
         changed = []
         for name, row_id, known, expires_at, status in self._journal.sources(list(page)):
             seen.mark(row_id)
@@ -112,7 +143,7 @@ class Reconciler:
                 changed.append(name)
         return changed
 
-    def _delete_departed(self, source: SourceHash, seen: SeenRows, progress: Progress) -> Iterator[Event]:
+    def _delete_departed(self, source: Source, seen: SeenRows, progress: Progress) -> Iterator[Event]:
         """Deletions come last, when their number is known."""
         length = self.limit.require_intact(source)
         if not self.limit.allows(sum(map(len, seen.unseen())), length):
@@ -129,38 +160,83 @@ class Reconciler:
         self.limit.end_pass(length)
 
     def _reconcile(
-        self, source: SourceHash, names: Sequence[bytes], progress: Progress, *, delete: bool = False
+        self,
+        source: Source,
+        names: Sequence[bytes],
+        progress: Progress,
+        *,
+        delete: bool = False,
+        departed: list[bytes] | None = None,
     ) -> Iterator[Event]:
-        for batch, fields in source.read(names):
-            compared = list(self.comparer.compare(batch, fields))
+        """Without `delete`, a field that has gone is added to `departed`, or else waits for the next pass."""
+        for compared, moving in self.comparer.steady(source, names):
+            self.raced.update(moving)
+            self.comparer.problems["raced"] += len(moving)
             yield from (finding for finding in compared if isinstance(finding, Finding))
             states = [state for state in compared if isinstance(state, FieldState)]
             yield from self.count_unanswered(states)
             yield from self._leave([state for state in states if not self.would_write(state)])
-            # A field that went after the scan met it waits for the next pass, which counts it with the others.
-            writes = [state for state in states if self.would_write(state) and (delete or state.action != "deleted")]
+            writes = [state for state in states if self.would_write(state)]
+            if not delete:
+                if departed is not None:
+                    departed += [state.name for state in writes if state.action == "deleted"]
+                writes = [state for state in writes if state.action != "deleted"]
+            yield from self._notice_old_code(source, writes)
             yield from self.write(writes, progress)
             yield progress
+
+    def _notice_old_code(self, source: Source, writes: Sequence[FieldState]) -> Iterator[Event]:
+        """A field that stays ahead of its target was written by old code, so the reads cannot have moved."""
+        ahead = {state.name: state.wanted for state in writes if state.action != "created" and not state.matches}
+        if self.comparer.lead != "unproven" or not ahead:
+            return
+        yield Pause(SECOND_WRITE, "")
+        for compared, _ in self.comparer.steady(source, list(ahead)):
+            if any(
+                isinstance(state, FieldState) and state.verdict is Verdict.WRITE and not state.matches
+                for state in compared
+            ):
+                self._journal.marks.set("lead", "source")
+                self._journal.marks.set("look_at_all", True)
+                self.comparer.read_lead()
+
+    def _replacement(self, state: FieldState) -> Replacement:
+        """Where one script can see both keys, it makes sure that the field still has the value that it copies."""
+        layout, guards = self._layout, []
+        if self.comparer.lead and not self._keyspace.is_cluster:
+            guards.append(element_is(layout.type, self._source_key, state.name, state.value))
+        return Replacement(state.cell, state.held, _sets_ttl(state), guards)
 
     def _leave(self, states: Sequence[FieldState]) -> Iterator[Event]:
         """Bring the journal up to date on targets whose values stay as they are."""
         notes: dict[bytes, Row | None] = {}
         theirs = []
         for state in states:
-            disputed = state.lost or state.verdict is Verdict.CONFLICT
+            disputed = state.lost or state.verdict in (Verdict.CONFLICT, Verdict.WRITE)
             if disputed and self.prefer != "target":
                 yield self.comparer.dispute(state)
+                if self.comparer.lead == "source" and not state.row:
+                    notes[state.name] = _THERE_BEFORE
             elif self._went_back_with_its_field(state):
                 notes[state.name] = _row_after_write(state)
             elif disputed or state.verdict is Verdict.AGREED:
                 theirs.append(state)
-                notes[state.name] = None if state.action == "deleted" else state.wanted._replace(status=Status.THEIRS)
+                notes[state.name] = self._row_of_theirs(state)
             if not state.settled:
                 notes.setdefault(state.name, state.row)
         yield from self._extend_ttls(theirs)
         self._journal.put(notes)
-        if theirs:
+        if theirs and self.comparer.lead:
+            self._journal.marks.set("dual_writes", True)
+            yield Tally(dual_writes=len(theirs))
+        elif theirs:
             yield Tally(left_to_the_application=len(theirs))
+
+    def _row_of_theirs(self, state: FieldState) -> Row | None:
+        """After a dual write the two sides are in step again, so a later change to either shows."""
+        if state.action == "deleted":
+            return None
+        return state.wanted if self.comparer.lead else state.wanted._replace(status=Status.THEIRS)
 
     def _went_back_with_its_field(self, state: FieldState) -> bool:
         """After a restart from an older dump both sides have changed alike, and the target is still ours."""

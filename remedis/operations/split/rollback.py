@@ -7,9 +7,11 @@ from remedis.core.globs import escape_glob
 from remedis.core.results import Change, Finding
 from remedis.core.text import count, show
 from remedis.framework.context import ApplyContext
-from remedis.framework.events import Effect, Event, Progress, Summary
+from remedis.framework.events import Effect, Event, Progress, Summary, Tally
+from remedis.operations.split.carry_back import CarryBack
 from remedis.operations.split.comparer import FieldState
 from remedis.operations.split.copy import SplitStep
+from remedis.operations.split.elements import ElementReader
 from remedis.operations.split.journal import SeenRows
 from remedis.operations.split.migration import SplitRun
 from remedis.operations.split.rules import Verdict
@@ -19,13 +21,20 @@ from remedis.toolkit.selection.selector import scanning
 class RollBack(SplitStep):
     """Gives the source its name back. The targets stay until the cleanup."""
 
-    def __init__(self, split: SplitRun) -> None:
+    def __init__(self, split: SplitRun, *, carry_back: bool, to_carry_back: int = 0) -> None:
         super().__init__(split)
+        self._carry_back, self._to_carry_back = carry_back, to_carry_back
         self._comparer = split.comparer
         self._keyspace, self._layout, self._journal = split.keyspace, split.layout, split.journal
         self._key, self._retired = split.key, split.retired_key
 
     def effects(self) -> Sequence[Effect]:
+        if not self._to_carry_back:
+            return self._going_back()
+        carried = Change(show(self._key), None, self._to_carry_back, "fields carried back")
+        return [*self._going_back(), carried, Tally(carried_back=self._to_carry_back)]
+
+    def _going_back(self) -> list[Effect]:
         if self._split.stages.retired:
             return [Change(show(self._key), f"retired as {show(self._retired)}", "the source")]
         if self._journal.about.stage != "rolled-back":
@@ -33,13 +42,21 @@ class RollBack(SplitStep):
         return []
 
     def run(self, context: ApplyContext) -> Iterator[Event]:
-        effects = self.effects()
+        effects = self._going_back()
+        self._comparer.read_lead()
+        if self._journal.about.stage != "rolled-back":
+            self._journal.marks.set("rolled_back_from_targets", self._comparer.lead == "targets")
         if self._split.stages.retired:
             context.session.require_fenced()
             self._rename_back(context)
         yield from effects
         self._split.confirm_replicas()
         self._journal.enter("rolled-back")
+        self._comparer.read_lead()
+        if self._carry_back and self._keyspace.call("EXISTS", self._key):
+            yield from CarryBack(self._split, self._key).run(context.keyspace)
+            self._journal.marks.set("rolled_back_from_targets", False)
+            return
         written = 0
         for event in self._written_since():
             written += isinstance(event, Finding)
@@ -85,10 +102,10 @@ class RollBack(SplitStep):
         return [key for key in keys if self._variable_part(key) not in known]
 
     def _has_other_fields(self, key: bytes) -> bool:
-        if self._keyspace.call("TYPE", key) != b"hash":
+        if self._keyspace.call("TYPE", key) != self._layout.type.encode():
             return True
         prefix = self._variable_part(key) + self._layout.separator if self._layout.kind == "prefix" else b""
-        for page in self._comparer.values.pages(key, "hash"):
+        for page in ElementReader(self._keyspace, self._comparer.values, self._layout.type).pages(key):
             names = list({prefix + inner for inner, _ in page})
             if len(self._journal.rows(names)) < len(names):
                 return True

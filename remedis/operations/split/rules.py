@@ -67,3 +67,21 @@ def judge(row: Row | None, wanted: Row, target: int | None) -> Verdict:
         return Verdict.WRITE
     # A new TTL alone is no reason to stop the migration over a target that is the application's now.
     return Verdict.AGREED if target == wanted.written or known.source == wanted.source else Verdict.CONFLICT
+
+
+def while_source_leads(verdict: Verdict, row: Row | None, wanted: Row, target: int | None, *, copied: bool) -> Verdict:
+    """Until the reads move, a target is a copy of its field, whoever wrote it."""
+    if target == wanted.written:
+        return verdict if verdict in (Verdict.CURRENT, Verdict.WRITE) else Verdict.AGREED
+    was_there_before = row.status == Status.THEIRS if row else target is not None and not copied
+    return Verdict.CONFLICT if was_there_before else Verdict.WRITE
+
+
+def once_targets_lead(verdict: Verdict, target: int | None) -> Verdict:
+    """Once the reads may have moved, code may write a target alone. So no value of the source is newer than it.
+
+    A target that is as it was, beside a field that has changed, stays a difference: old code may be left.
+    """
+    if verdict is Verdict.CONFLICT or (verdict is Verdict.WRITE and target is None):
+        return Verdict.AGREED
+    return verdict

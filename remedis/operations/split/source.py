@@ -1,4 +1,4 @@
-"""Reading the source hash, and noticing when it changes."""
+"""Reading the source, and noticing when it changes."""
 
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -7,7 +7,9 @@ from remedis.core.errors import Failure
 from remedis.core.text import show
 from remedis.keyspace.keyspace import Keyspace, ReadOnlyKeyspace
 from remedis.keyspace.transaction import Transaction
+from remedis.operations.split.elements import CollectionType, ElementReader
 from remedis.server.info import parse_fields
+from remedis.toolkit.key_types import LENGTH_COMMANDS
 from remedis.toolkit.reading.values import ValueReader
 from remedis.toolkit.removal.scanned import field_expiries
 
@@ -18,38 +20,44 @@ _PAGE_FIELDS, _PAGE_BYTES = 2000, 4 * 2**20
 Fields = dict[bytes, tuple[bytes, int | None]]
 
 
-def require_hash(keyspace: ReadOnlyKeyspace, key: bytes) -> None:
-    if (kind := keyspace.call("TYPE", key).decode()) not in ("hash", "none"):
-        raise Failure(f"{show(key)} is a {kind}, and split takes a hash")
+def require_type(keyspace: ReadOnlyKeyspace, key: bytes, wanted: str) -> None:
+    if (kind := keyspace.call("TYPE", key).decode()) not in (wanted, "none"):
+        raise Failure(f"{show(key)} is a {kind} now, and this split is of a {wanted}")
 
 
-class SourceHash:
-    """One pass's view of the hash that is being split. Its length and its TTL are those at the start."""
+class Source:
+    """One pass's view of the key that is being split. Its length and its TTL are those at the start."""
 
     def __init__(
-        self, keyspace: ReadOnlyKeyspace, reader: ValueReader, key: bytes, expired_at_before: int | None
+        self,
+        keyspace: ReadOnlyKeyspace,
+        reader: ValueReader,
+        key: bytes,
+        kind: CollectionType,
+        expired_at_before: int | None,
     ) -> None:
         self.key = key
         self.bytes_scanned = 0
         self._keyspace = keyspace
-        self._reader = reader
-        require_hash(keyspace, key)
+        self._kind = kind
+        self._reader = ElementReader(keyspace, reader, kind)
+        require_type(keyspace, key, kind)
         self.length = self.current_length()
         (self.expires_at,) = keyspace.expiries([key])
         if self.expires_at and expired_at_before and abs(self.expires_at - expired_at_before) < TTL_JITTER_MS:
             self.expires_at = expired_at_before
         stats = parse_fields(keyspace.primary_of(key).info("keyspace").get(f"db{keyspace.db}", ""))
         timed_hashes = stats.get("subexpiry") or stats.get("keys_with_volatile_items")
-        self._field_ttls = keyspace.offers("hpexpiretime") and timed_hashes != "0"
+        self._field_ttls = kind == "hash" and keyspace.offers("hpexpiretime") and timed_hashes != "0"
 
     def current_length(self) -> int:
-        return int(self._keyspace.call("HLEN", self.key))
+        return int(self._keyspace.call(LENGTH_COMMANDS[self._kind], self.key))
 
     def pages(self) -> Iterator[Fields]:
         """Every field that is there from start to end, at least once. Batches are pooled, for the journal's sake."""
         page: Fields = {}
         page_start = self.bytes_scanned
-        for items in self._reader.pages(self.key, "hash"):
+        for items in self._reader.pages(self.key):
             page |= self._with_expiries(items)
             self.bytes_scanned += sum([len(value) for _, value in items])
             if len(page) >= _PAGE_FIELDS or self.bytes_scanned - page_start >= _PAGE_BYTES:
@@ -59,7 +67,7 @@ class SourceHash:
 
     def read(self, names: Sequence[bytes]) -> Iterator[tuple[list[bytes], Fields]]:
         """These names, a batch at a time, each with those of its fields that exist."""
-        for items in self._reader.field_pages(self.key, names):
+        for items in self._reader.read(self.key, names):
             yield [name for name, _ in items], self._with_expiries([item for item in items if item[1] is not None])
 
     def _with_expiries(self, items: Sequence[Any]) -> Fields:

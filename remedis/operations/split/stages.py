@@ -6,6 +6,7 @@ from remedis.framework.context import PlanContext
 from remedis.operations.split.journal import SplitJournal
 from remedis.operations.split.layouts import Layout
 from remedis.operations.split.limits import is_mass_deletion
+from remedis.toolkit.key_types import LENGTH_COMMANDS
 
 _AFTER_CUTOVER = "the cutover has been made; go on with --phase cleanup, or go back with --phase rollback"
 _CUT_OFF = "a cutover was cut off; finish it with --phase cutover, or go back with --phase rollback"
@@ -30,6 +31,7 @@ class Stages:
         self._keyspace = context.keyspace
         self._journal = journal
         self._key, self._retired = layout.source, layout.retired
+        self._type, self._length = layout.type.encode(), LENGTH_COMMANDS[layout.type]
 
     @property
     def retired(self) -> bool:
@@ -63,14 +65,14 @@ class Stages:
 
     def _was_renamed(self) -> bool:
         """Whether the key with the retired name is our source. Someone else may have taken that name first."""
-        if self._keyspace.call("TYPE", self._retired) != b"hash":
+        if self._keyspace.call("TYPE", self._retired) != self._type:
             return False
         if not self._context.may_read_keys:
             return True
-        copied, retired = len(self._journal), self._keyspace.call("HLEN", self._retired)
-        if self._keyspace.call("TYPE", self._key) != b"hash":
+        copied, retired = len(self._journal), self._keyspace.call(self._length, self._retired)
+        if self._keyspace.call("TYPE", self._key) != self._type:
             return not is_mass_deletion(copied - retired, copied)
-        return bool(abs(retired - copied) <= abs(self._keyspace.call("HLEN", self._key) - copied))
+        return bool(abs(retired - copied) <= abs(self._keyspace.call(self._length, self._key) - copied))
 
     def _exists(self, key: bytes) -> bool:
         return bool(self._keyspace.call("EXISTS", key))

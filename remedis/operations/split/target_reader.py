@@ -5,6 +5,7 @@ from typing import Any
 
 from remedis.core.errors import CommandError
 from remedis.keyspace.keyspace import ReadOnlyKeyspace
+from remedis.operations.split.elements import read_element, value_of_reply
 from remedis.operations.split.layouts import MAX_MEMBERS, Content, Layout, Place
 from remedis.server.pacing import MAX_BATCH_BYTES
 from remedis.server.protocol import Command, ErrorReply
@@ -38,7 +39,8 @@ class TargetReader:
 
     def filled(self, places: Sequence[Place]) -> list[bool]:
         """Whether these fields of shared hashes exist."""
-        replies = self._ask([("HEXISTS", key, inner or b"") for key, inner in places])
+        is_hash = self._layout.type == "hash"
+        replies = self._ask([("HEXISTS", key, inner or b"") for key, inner in places]) if is_hash else None
         if replies is None:
             return [held is not None for held in self.read(places)]
         return [reply != 0 for reply in replies]
@@ -68,7 +70,7 @@ class TargetReader:
 
     def command(self, place: Place) -> Command:
         if place.field is not None:
-            return ("HGET", place.key, place.field)
+            return read_element(self._layout.type, place.key, place.field)
         # Not HGETALL: a key that is not ours may be huge.
         return ("HSCAN", place.key, 0, "COUNT", 2 * MAX_MEMBERS) if self._layout.kind == "json" else ("GET", place.key)
 
@@ -86,6 +88,8 @@ class TargetReader:
         """In bytes. None for a hash with more fields than we would write."""
         if self._layout.kind == "json":
             return self._hash_sizes([place.key for place in places])
+        if self._layout.type != "hash":
+            return [len(place.field or b"") for place in places]
         return self._lengths([("STRLEN", key) if inner is None else ("HSTRLEN", key, inner) for key, inner in places])
 
     def _hash_sizes(self, keys: Sequence[bytes]) -> list[int | None]:
@@ -136,6 +140,6 @@ def _content(reply: Any) -> Content | None:
     if isinstance(reply, ErrorReply):
         return UNRECOGNISED
     if not isinstance(reply, list):
-        return None if reply is None else bytes(reply)
+        return value_of_reply(reply)
     cursor, flat = reply
     return UNRECOGNISED if cursor != b"0" else dict(zip(flat[::2], flat[1::2], strict=True)) or None

@@ -2,13 +2,13 @@
 
 from collections.abc import Sequence
 from itertools import chain
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 from remedis.keyspace.conditional import ConditionalWrite, write_conditionally
 from remedis.keyspace.keyspace import Keyspace
 from remedis.keyspace.transaction import Transaction
+from remedis.operations.split.elements import add_element, element_is, write_element
 from remedis.operations.split.layouts import Content, Layout, Place
-from remedis.operations.split.target_reader import TargetReader
 from remedis.server.protocol import Command
 
 
@@ -20,6 +20,15 @@ class Cell(NamedTuple):
     expires_at: int | None
 
 
+class Replacement(NamedTuple):
+    """A cell to write, and what its target must still hold."""
+
+    cell: Cell
+    old: Content | None
+    set_ttl: bool
+    more_guards: Sequence[tuple[Command, Any]] = ()
+
+
 def size_of(content: Content | None) -> int:
     if isinstance(content, dict):
         return sum(map(len, content)) + sum(map(len, content.values()))
@@ -29,35 +38,35 @@ def size_of(content: Content | None) -> int:
 class TargetWriter:
     """Sends one batch of writes, and tells from the replies which were made."""
 
-    def __init__(self, keyspace: Keyspace, layout: Layout, reader: TargetReader) -> None:
+    def __init__(self, keyspace: Keyspace, layout: Layout) -> None:
         self._keyspace = keyspace
         self._layout = layout
-        self._reader = reader
         self.key_expires_at: int | None = None  # the source's own TTL, which shared hashes get as a whole
 
     def create(self, cells: Sequence[Cell]) -> list[bool]:
         """Make each cell unless it exists."""
         keyspace = self._keyspace
         if any(cell.expires_at for cell in cells):
-            return self.replace([(cell, None, True) for cell in cells])
+            return self.replace([Replacement(cell, None, True) for cell in cells])
         if self._layout.kind == "json":
             if not keyspace.is_cluster and self._create_together(cells):
                 return [True] * len(cells)
-            return self.replace([(cell, None, False) for cell in cells])
+            return self.replace([Replacement(cell, None, False) for cell in cells])
         commands: list[Any] = [
-            ("SET", key, content, "NX") if inner is None else ("HSETNX", key, inner, content)
+            ("SET", key, content, "NX")
+            if inner is None
+            else add_element(self._layout.type, key, inner, cast(bytes, content))
             for (key, inner), content, _ in cells
         ]
         return [reply in (1, b"OK") for reply in keyspace.pipeline(commands, allow=("WRONGTYPE",))]
 
-    def replace(self, changes: Sequence[tuple[Cell, Content | None, bool]]) -> list[bool]:
-        """Each is a cell, what its target must still hold, and whether its TTL is to be set."""
+    def replace(self, changes: Sequence[Replacement]) -> list[bool]:
         conditional = []
-        for cell, old, set_ttl in changes:
+        for cell, old, set_ttl, more_guards in changes:
             writes = self._writes(cell, old)
             if set_ttl:
                 writes += self._ttl(cell)
-            conditional.append(ConditionalWrite(cell.place.key, self._guards(cell.place, old), writes))
+            conditional.append(ConditionalWrite(cell.place.key, [*self._guards(cell.place, old), *more_guards], writes))
         return write_conditionally(self._keyspace, conditional)
 
     def set_ttls(self, cells: Sequence[Cell]) -> list[bool]:
@@ -79,14 +88,16 @@ class TargetWriter:
             return [(("HLEN", place.key), len(old)), (("HMGET", place.key, *old), list(old.values()))]
         if old is None and place.field is None:
             return [(("EXISTS", place.key), 0)]
-        return [(self._reader.command(place), old)]
+        if place.field is not None:
+            return [element_is(self._layout.type, place.key, place.field, old)]
+        return [(("GET", place.key), old)]
 
     def _writes(self, cell: Cell, old: Content | None) -> list[Command]:
         (key, inner), content, _ = cell
-        if content is None:
-            return [self._keyspace.unlink(key) if inner is None else ("HDEL", key, inner)]
         if not isinstance(content, dict):
-            return [("SET", key, content, "KEEPTTL") if inner is None else ("HSET", key, inner, content)]
+            if inner is not None:
+                return [write_element(self._layout.type, key, inner, content)]
+            return [self._keyspace.unlink(key) if content is None else ("SET", key, content, "KEEPTTL")]
         dropped = [name for name in old if name not in content] if isinstance(old, dict) else []
         write: Command = ("HSET", key, *chain.from_iterable(content.items()))
         return [write, ("HDEL", key, *dropped)] if dropped else [write]

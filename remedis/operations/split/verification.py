@@ -10,9 +10,9 @@ from remedis.framework.events import Progress
 from remedis.operations.split.comparer import FieldComparer, FieldState
 from remedis.operations.split.limits import many_are_gone
 from remedis.operations.split.rules import Verdict
-from remedis.operations.split.source import SourceHash
+from remedis.operations.split.source import Source
 
-_STALE = {"created": "is missing", "updated": "is out of date", "deleted": "outlives its field"}
+STALE = {"created": "is missing", "updated": "is out of date", "deleted": "outlives its field"}
 _MOST_KEPT = 1000  # findings
 _WAYS_ON = (
     "If they have expired or were evicted, --prefer source copies them again. "
@@ -23,7 +23,7 @@ _WAYS_ON = (
 class Verification:
     """What the targets held when they were compared with the source, in this run."""
 
-    def __init__(self, comparer: FieldComparer, source: SourceHash, *, accept_gone: bool) -> None:
+    def __init__(self, comparer: FieldComparer, source: Source, *, accept_gone: bool) -> None:
         self.source = source
         self.counts: Counter[str] = Counter()
         self._comparer = comparer
@@ -67,10 +67,11 @@ class Verification:
         return ", ".join(parts)
 
     def _count(self, state: FieldState) -> None:
-        if state.lost or state.verdict is Verdict.CONFLICT:
+        unclear = self._comparer.lead == "targets" and state.verdict is Verdict.WRITE and not state.matches
+        if state.lost or state.verdict is Verdict.CONFLICT or unclear:
             self._differs(self._comparer.dispute(state))
         elif state.verdict is Verdict.WRITE:
-            message = f"the target of field {show(state.name)} {_STALE[state.action]}"
+            message = f"the target of field {show(state.name)} {STALE[state.action]}"
             self._differs(Finding("difference", "warning", show(state.cell.place.key), message))
         elif state.is_gone:
             self.counts["deleted_targets"] += 1
@@ -85,7 +86,7 @@ class Verification:
             self._differences.append(finding)
 
 
-def gone_finding(source: SourceHash, gone: int, severity: Severity) -> Finding:
+def gone_finding(source: Source, gone: int, severity: Severity) -> Finding:
     message = (
         f"{gone:,} of its fields have lost their targets. Unless the application deletes targets, "
         "look for expiry and eviction"
@@ -93,5 +94,5 @@ def gone_finding(source: SourceHash, gone: int, severity: Severity) -> Finding:
     return Finding("targets-gone", severity, show(source.key), message)
 
 
-def gone_failure(source: SourceHash, gone: int) -> Failure:
+def gone_failure(source: Source, gone: int) -> Failure:
     return Failure(f"{show(source.key)} stays in place, because {gone:,} of its targets are gone. {_WAYS_ON}.")

@@ -13,7 +13,7 @@ from remedis.toolkit.removal.scanned import ScanRemoval
 
 _WORTH_SAMPLING = 64 * 1024  # bytes
 _PLACES = 24
-_ELEMENT_OVERHEAD = {"list": 3, "stream": 12, "set": 45, "hash": 65, "zset": 95}  # bytes, about
+_ELEMENT_OVERHEAD = {"list": 3, "stream": 12, "set": 28, "hash": 32, "zset": 85}  # bytes, about
 _PENDING_ENTRY = 85  # bytes, about
 _CLOSE = 1.4  # a sample that is within this factor of the key's mean shows that its elements are alike
 
@@ -38,7 +38,7 @@ def would_free(reader: ValueReader, removal: KeyRemoval, size: int) -> int:
     if staying and by_sample > removal.length * (fmean(staying) + overhead) * 10:
         return max(int(by_sample), size - int(removal.length * (fmean(staying) + overhead)))
     if not staying and 1 / _CLOSE < by_sample / max(in_proportion, 1) < _CLOSE:
-        return in_proportion
+        return (in_proportion + int(by_sample)) // 2  # its table may or may not shrink with it
     return int(by_sample)
 
 

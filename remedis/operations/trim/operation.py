@@ -46,8 +46,7 @@ class Trim(TrimGoal, KeyOperation[Trimming]):
             yield replace(progress, so_far=work.effects())
         for removal in work.removals:
             yield from removal.findings
-        if work.before:
-            after = work.sizes()
+        if work.before and (after := work.sizes()):
             trimmed = (removal.key for removal in work.removals if removal.removed)
             yield Tally(bytes=sum(max(0, work.before[key] - after[key]) for key in trimmed))
 

@@ -51,7 +51,8 @@ class Trimming:
 
     def sizes(self) -> dict[bytes, int]:
         keys = [removal.key for removal in self.removals]
-        return dict(zip(keys, self.sizer.measure(keys), strict=True)) if self.sizer.has_memory_usage else {}
+        sizes = self.sizer.measure(keys) if self.sizer.has_memory_usage else []
+        return dict(zip(keys, sizes, strict=True)) if self.sizer.has_memory_usage else {}
 
     def effects(self) -> list[Effect]:
         trimmed = [removal for removal in self.removals if removal.removed]

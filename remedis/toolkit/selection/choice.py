@@ -69,7 +69,7 @@ class KeyChoice(KeyFilters):
     @model_validator(mode="after")
     def _names_keys(self) -> Self:
         if not (self.key or self.match or self.keys_from):
-            raise ValueError("name the keys with --key NAME, with --match GLOB or with --keys-from FILE")
+            raise ValueError("name the keys with --key NAME or with --match GLOB, or list them in --keys-from FILE")
         if self.key and (self.match or self.keys_from):
             other = "--match GLOB" if self.match else "--keys-from FILE"
             raise ValueError(f"name the keys with --key NAME or with {other}, not both")

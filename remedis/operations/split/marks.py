@@ -1,0 +1,66 @@
+"""What the runs of one split tell each other while they work side by side, through its journal."""
+
+import json
+import sqlite3
+import time
+from typing import Any, Literal, NamedTuple
+
+_BEAT_EVERY = 1.0  # seconds
+_PRESUMED_DEAD = 15.0  # seconds without a sign of life; a follower may wait for a replica that long
+
+# In a dual-write deploy, which side is right where a field and its target differ:
+#   source     the reads have not moved yet
+#   unproven   the two were verified, but no dual write had been seen; each keeps what only it has changed
+#   targets    verify has handed over, so the reads may have moved
+Lead = Literal["source", "unproven", "targets"]
+
+
+class Follower(NamedTuple):
+    """The last sign of life of a `follow`."""
+
+    at: float
+    by: str  # stream or scan
+    lag: float  # seconds
+
+
+class Marks:
+    """Small facts, each written at once. With `frozen`, for a check, none is stored."""
+
+    def __init__(self, database: sqlite3.Connection, *, frozen: bool = False) -> None:
+        self._database = database
+        self._unsaved: dict[str, Any] | None = {} if frozen else None
+        self._beat_at = 0.0
+
+    @property
+    def lead(self) -> Lead:
+        lead: Lead = self.get("lead") or "source"
+        return lead
+
+    @property
+    def follower(self) -> Follower | None:
+        last = self.get("follower")
+        return Follower(*last) if last and time.time() - last[0] < _PRESUMED_DEAD else None
+
+    @property
+    def on_trial(self) -> bool:
+        """Whether a `verify` is finding out if the targets stay right without `follow`."""
+        return bool(time.time() - (self.get("trial") or 0) < _PRESUMED_DEAD)
+
+    def beat(self, name: Literal["follower", "trial"], value: object) -> None:
+        """A sign of life. It runs out, since its run may be killed."""
+        if time.monotonic() - self._beat_at >= _BEAT_EVERY:
+            self.set(name, value)
+            self._beat_at = time.monotonic()
+
+    def get(self, name: str) -> Any:
+        if self._unsaved and name in self._unsaved:
+            return self._unsaved[name]
+        row = self._database.execute("SELECT value FROM marks WHERE name = ?", [name]).fetchone()
+        return json.loads(row[0]) if row else None
+
+    def set(self, name: str, value: object) -> None:
+        if self._unsaved is not None:
+            self._unsaved[name] = value
+        elif self.get(name) != value:
+            with self._database:
+                self._database.execute("REPLACE INTO marks VALUES (?, ?)", (name, json.dumps(value)))

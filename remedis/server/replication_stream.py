@@ -1,0 +1,100 @@
+"""The writes that a replica passes on, read as one of its own replicas would read them. It never asks for a dump."""
+
+import time
+from collections.abc import Mapping
+from typing import NamedTuple
+
+import hiredis
+
+from remedis.core.errors import Failure, TransientError
+from remedis.server.connection import Server
+from remedis.server.protocol import pack
+
+# Sentinel remembers for ever each replica that it sees, even on port 0, but it skips one whose port is not valid.
+NO_PORT = -1
+_MARGIN = 0.25  # of the backlog, which must not be about to drop the offset that we ask for
+_ACK_EVERY = 2.0  # seconds
+_POLL = 0.2  # seconds
+
+
+class StreamPosition(NamedTuple):
+    """How many bytes of one history of writes have been read."""
+
+    replication_id: str
+    offset: int
+
+
+class NoStream(Failure):
+    """This server cannot give its stream without a full synchronisation."""
+
+
+def head_of(replication: Mapping[str, str]) -> StreamPosition:
+    """Where a server's stream ends now, by INFO replication."""
+    return StreamPosition(replication["master_replid"], int(replication["master_repl_offset"]))
+
+
+def can_continue(replication: Mapping[str, str], position: StreamPosition) -> bool:
+    """Whether PSYNC would go on from there. If it would not, the server forks."""
+    if replication.get("repl_backlog_active") != "1":
+        return False
+    inherited = position.replication_id == replication.get("master_replid2")
+    if inherited and position.offset >= int(replication["second_repl_offset"]):
+        return False
+    if not inherited and position.replication_id != replication["master_replid"]:
+        return False
+    behind, size = head_of(replication).offset - position.offset, int(replication["repl_backlog_size"])
+    return 0 <= behind <= min(int(replication["repl_backlog_histlen"]), size * (1 - _MARGIN))
+
+
+class ReplicationStream:
+    """A connection that has sent PSYNC. One thread at a time may read it."""
+
+    def __init__(self, replica: Server, position: StreamPosition) -> None:
+        self._replica = replica
+        self._reader = hiredis.Reader()
+        self._acknowledged_at = 0.0
+        wire = replica.wire()
+        replica.pipeline([("REPLCONF", "listening-port", NO_PORT), ("REPLCONF", "capa", "psync2")])
+        replication = replica.info("replication")
+        if replication["role"] == "master" or not can_continue(replication, position):
+            raise NoStream(f"{replica.endpoint.address} has no backlog to go on from")
+        self._socket = wire.socket
+        wire.send(pack([("PSYNC", position.replication_id, position.offset + 1)]))
+        self.position = position._replace(replication_id=self._await_continue() or position.replication_id)
+        self._socket.settimeout(_POLL)
+
+    def read(self) -> list[list[bytes]]:
+        """The commands that have arrived, after a short wait if there are none."""
+        try:
+            if time.monotonic() - self._acknowledged_at > _ACK_EVERY:
+                # Offset 0 keeps the link alive, and can never pass for a replica that has the data.
+                self._socket.sendall(pack([("REPLCONF", "ACK", 0)]))
+                self._acknowledged_at = time.monotonic()
+            if not (data := self._socket.recv(2**18)):
+                raise ConnectionResetError
+        except TimeoutError:
+            return []
+        except OSError:
+            raise TransientError(f"{self._replica.endpoint.address} has ended its stream") from None
+        self._reader.feed(data)
+        commands = list(iter(self._reader.gets, False))
+        # Only whole commands count, and a server sends each in the one form that we would.
+        self.position = self.position._replace(offset=self.position.offset + len(pack(map(tuple, commands))))
+        return commands
+
+    def close(self) -> None:
+        self._replica.close()
+
+    def _await_continue(self) -> str:
+        """Returns the replication id, if the server names one."""
+        line = b""
+        try:
+            while not line.endswith(b"\r\n") and (byte := self._socket.recv(1)):  # what follows it is the stream
+                line += byte
+        except OSError:
+            line = b""
+        answer, _, replication_id = line.decode(errors="replace").strip().partition(" ")
+        if answer != "+CONTINUE":
+            self.close()
+            raise NoStream(f"{self._replica.endpoint.address} answers PSYNC with {answer.lstrip('+-') or 'nothing'}")
+        return replication_id

@@ -1,0 +1,22 @@
+"""Finding a replica that can stand in for its primary."""
+
+from contextlib import suppress
+
+from remedis.core.errors import Failure
+from remedis.framework.context import PlanContext
+from remedis.inventory.host import Host
+from remedis.keyspace.topology import Shard
+
+_MOST_REPLICA_SILENCE = 15  # seconds; an idle primary pings every ten
+
+
+def healthy_replica(context: PlanContext, shard: Shard) -> Host | None:
+    replication_id = context.keyspace.server(shard.primary).info("replication").get("master_replid")
+    for replica in shard.replicas:
+        with suppress(Failure):
+            with context.session.connect_briefly(replica.endpoint) as server:
+                info = server.info("replication")
+            in_sync = info.get("master_link_status") == "up" and info.get("master_replid") == replication_id
+            if in_sync and int(info["master_last_io_seconds_ago"]) <= _MOST_REPLICA_SILENCE:
+                return replica
+    return None
