@@ -27,6 +27,7 @@ from remedis.runner.unexpected import describe_unexpected
 from remedis.state.history import UndoBy, UndoRecord
 
 _MAX_PASSES = 100
+_SETTLING = 3.0  # seconds
 _KEEPS_MOVING = "the keyspace keeps moving between servers"
 
 
@@ -69,6 +70,8 @@ class Job:
         result, problem = self._result, ""
         try:
             self._control.sleep()
+            if self._on_keyspace:
+                self._find_keyspace()
             if not self._limits.covers(self._context):
                 return replace(result, status="skipped", message="that run changed nothing here")
             self._limits.attach(self._operation, self._context)
@@ -87,6 +90,18 @@ class Job:
                 self._lock.release()
             self._context.session.close()
         return self._conclude(problem)
+
+    def _find_keyspace(self) -> None:
+        """A run may begin in the middle of a failover, while the servers contradict each other."""
+        deadline = time.monotonic() + min(_SETTLING, self._settings.recover_for)
+        while True:
+            try:
+                _ = self._context.keyspace
+                return
+            except TransientError as fault:
+                if isinstance(fault, Unreachable) or time.monotonic() > deadline:
+                    raise
+            self._control.sleep(0.1)
 
     def _converge(self) -> None:
         """Plan and apply, again and again if need be, until a pass has seen the servers hold still."""

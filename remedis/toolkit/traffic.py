@@ -7,9 +7,8 @@ from collections import Counter
 from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import ExitStack, closing
 from typing import cast
-from urllib.parse import quote
 
-from remedis.core.text import parse_name
+from remedis.core.text import parse_name, quote
 from remedis.framework.events import Event, Progress
 from remedis.server.connection import ReadOnlyServer
 from remedis.server.feed import Feed

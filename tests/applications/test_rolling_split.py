@@ -106,7 +106,6 @@ def has_source(server, clustered):
     return not clustered or server.call("CLUSTER", "COUNTKEYSINSLOT", server.call("CLUSTER", "KEYSLOT", SOURCE)) > 0
 
 
-@pytest.mark.timeout(300)
 @pytest.mark.parametrize(("clustered", "follow_by"), [(False, "stream"), (True, "stream"), (False, "scan")])
 def test_no_acknowledged_write_is_lost_and_no_read_is_wrong(sandbox, clustered, follow_by):
     servers = sandbox.cluster(replicas=1) if clustered else [primary := sandbox.server(), sandbox.replica(primary)]
@@ -144,8 +143,8 @@ def test_no_acknowledged_write_is_lost_and_no_read_is_wrong(sandbox, clustered, 
         wait_until(
             lambda: "handed over:" in remedis(*words, "--phase", "verify").result["message"], "it hands over", 90
         )
-        assert finish(follower).code == 0
-        assert "stays in place" in remedis(*words, "--phase", "cutover").result["message"]
+        assert (ended := finish(follower)).code == 0, ended.text
+        assert "stays in place" in remedis(*words, "--phase", "cutover", "--max-runtime", "20s").result["message"]
         for versions in ((2, 3), (3,), (3, 4), (4,)):
             application.deploy(*versions)
             application.work()

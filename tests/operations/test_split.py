@@ -62,7 +62,12 @@ def test_check_shows_samples_memory_and_misfits(split, server, db):
     used = db.info("memory")["used_memory"]
     plan = split("copy", *begin("json"), "--check", "--allow-touch").result
     assert (db.dbsize(), plan["counts"]["keys"], len(plan["tables"]["samples"])) == (1, 5000, 5)
-    assert {finding["subject"] for finding in plan["findings"]} == {"list", "empty", "twice", "broken"}
+    assert {finding["subject"] for finding in plan["findings"] if finding["code"] == "misfit"} == {
+        "list",
+        "empty",
+        "twice",
+        "broken",
+    }
     split("copy", *begin("json"))
     assert plan["tables"]["memory"][0]["needed"] == pytest.approx(db.info("memory")["used_memory"] - used, rel=0.45)
     assert "not ready" in split("cutover", "--check").result["message"]

@@ -101,18 +101,30 @@ class CarryBack:
 
     def _differing(self) -> Iterator[list[FieldState]]:
         """First the fields that the journal knows, and then those that only their targets tell of."""
-        for names in chain(SeenRows(self._journal).unseen(), self._new_fields()):
+        for names in chain(
+            SeenRows(self._journal).unseen(), self._fields_of_new_targets(), self._fields_of_dual_writes()
+        ):
             for batch, fields in self._source.read(names):
                 compared = self._comparer.compare(batch, fields)
                 yield [s for s in compared if isinstance(s, FieldState) and s.held_fingerprint != s.wanted.written]
 
-    def _new_fields(self) -> Iterator[list[bytes]]:
+    def _fields_of_new_targets(self) -> Iterator[list[bytes]]:
         layout = self._layout
         for page in self._keyspace.scan(escape_glob(layout.head) + b"*" + escape_glob(layout.tail)):
             for places in self._places(page.keys):
                 names = [name for name in map(layout.field_at, places) if name is not None]
-                known = self._journal.rows(names)
-                yield [name for name in names if name not in known]
+                yield self._not_in_journal(names)
+
+    def _fields_of_dual_writes(self) -> Iterator[list[bytes]]:
+        """Made since the hand-over, and with no target now."""
+        if self._from_targets:
+            for page in self._source.pages():
+                compared = self._comparer.compare(self._not_in_journal(list(page)), page)
+                yield [state.name for state in compared if isinstance(state, FieldState) and state.held is None]
+
+    def _not_in_journal(self, names: list[bytes]) -> list[bytes]:
+        known = self._journal.rows(names)
+        return [name for name in names if name not in known]
 
     def _places(self, keys: list[bytes]) -> Iterator[list[Place]]:
         layout = self._layout

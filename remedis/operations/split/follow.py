@@ -51,7 +51,7 @@ class Follow(SplitStep):
         self.reconciler(context).may_write = self._may_write
         try:
             for event in self._follow(context):
-                self._marks.beat("follower", Follower(time.time(), self._by, self._lag))
+                self._marks.beat("follower", Follower.now(self._by, self._lag))
                 yield event
                 if isinstance(event, Pause):
                     yield from self._stand_by()
@@ -67,7 +67,7 @@ class Follow(SplitStep):
 
     def _stand_by(self) -> Iterator[Event]:
         while not self._may_write():
-            self._marks.beat("follower", Follower(time.time(), self._by, self._lag))
+            self._marks.beat("follower", Follower.now(self._by, self._lag))
             yield Pause(_TICK, "while verify finds out whether the application keeps the targets right")
 
     def _follow(self, context: ApplyContext) -> Iterator[Event]:

@@ -21,6 +21,23 @@ class Follower(NamedTuple):
     at: float
     by: str  # stream or scan
     lag: float  # seconds
+    machine: str
+    pid: int
+
+    @classmethod
+    def now(cls, by: str, lag: float) -> "Follower":
+        return cls(time.time(), by, lag, socket.gethostname(), os.getpid())
+
+    @property
+    def is_alive(self) -> bool:
+        if self.machine == socket.gethostname():
+            try:
+                os.kill(self.pid, 0)
+            except ProcessLookupError:
+                return False
+            except PermissionError:
+                pass
+        return time.time() - self.at < _PRESUMED_DEAD
 
 
 class Marks:
@@ -39,7 +56,7 @@ class Marks:
     @property
     def follower(self) -> Follower | None:
         last = self.get("follower")
-        return Follower(*last) if last and time.time() - last[0] < _PRESUMED_DEAD else None
+        return Follower(*last) if last and Follower(*last).is_alive else None
 
     @property
     def on_trial(self) -> bool:
