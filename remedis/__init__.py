@@ -25,17 +25,21 @@ if TYPE_CHECKING:
     from remedis.framework.operation import Impact as Impact
     from remedis.framework.operation import Operation as Operation
     from remedis.framework.operation import PlanAgain as PlanAgain
+    from remedis.operations.add_node import AddNode as AddNode
     from remedis.operations.apply import Apply as Apply
     from remedis.operations.bigkeys import Bigkeys as Bigkeys
     from remedis.operations.delete import Delete as Delete
     from remedis.operations.doctor import Doctor as Doctor
     from remedis.operations.expire import Expire as Expire
+    from remedis.operations.failover import Failover as Failover
     from remedis.operations.harden import Harden as Harden
     from remedis.operations.history import History as History
     from remedis.operations.hosts import Hosts as Hosts
     from remedis.operations.prune import Prune as Prune
     from remedis.operations.rebalance import Rebalance as Rebalance
     from remedis.operations.reclaim import Reclaim as Reclaim
+    from remedis.operations.remove_node import RemoveNode as RemoveNode
+    from remedis.operations.restart import Restart as Restart
     from remedis.operations.restore import Restore as Restore
     from remedis.operations.slowlog import Slowlog as Slowlog
     from remedis.operations.split import Split as Split

@@ -2,7 +2,7 @@
 
 import re
 import threading
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack
 from dataclasses import dataclass, field, fields
 from enum import Enum, auto
@@ -38,7 +38,8 @@ class Scope(Enum):
     SERVER_AND_PEERS = auto()  # the same, with the replicas and cluster nodes that the inventory lacks
     KEYSPACE = auto()  # a primary or a whole cluster, once however many members are listed
     SHARD = auto()  # each primary of each keyspace, in parallel
-    TOPOLOGY = auto()  # as KEYSPACE, for a task that moves slots or roles itself, and may meet slots without an owner
+    TOPOLOGY = auto()  # as KEYSPACE, for a task that moves slots itself, and may meet slots without an owner
+    GROUP = auto()  # a primary with its replicas, or a cluster, whose roles the task changes as part of its work
     LOCAL = auto()  # no server at all
 
     @property
@@ -47,7 +48,7 @@ class Scope(Enum):
 
     @property
     def has_keyspace(self) -> bool:
-        return self in (Scope.KEYSPACE, Scope.SHARD, Scope.TOPOLOGY)
+        return self in (Scope.KEYSPACE, Scope.SHARD, Scope.TOPOLOGY, Scope.GROUP)
 
 
 @dataclass
@@ -60,6 +61,9 @@ class Run:
     deliver: Deliver
     allow_touch: bool = False
     duty: int = 100
+    recover_for: float = 60.0  # seconds
+    fleet: Fleet | None = None  # once the hosts are selected
+    named: Collection[str] = ()  # the hosts that the operator has selected, without those found through them
     bound: bool = False  # an approved plan names the keys
     has_work: bool = False  # whether a plan has found a step to take, or could not tell
     resources: ExitStack = field(default_factory=ExitStack)
@@ -103,7 +107,7 @@ class PlanContext:
     @cached_property
     def keyspace(self) -> ReadOnlyKeyspace:
         only = self.host if self.scope is Scope.SHARD else None
-        served_only = self.scope is Scope.TOPOLOGY
+        served_only = self.scope in (Scope.TOPOLOGY, Scope.GROUP)
         return ReadOnlyKeyspace(Router(self.members, self.fleet, self.session, self.db, only, served_only))
 
     def identity(self) -> KeyspaceIdentity:
@@ -111,6 +115,10 @@ class PlanContext:
         if self.scope.has_keyspace:
             return KeyspaceIdentity.of(self.keyspace)
         return KeyspaceIdentity.of_server(self.server)
+
+    def on(self, host: Host) -> "PlanContext":
+        """The same job, for a look at another server."""
+        return PlanContext(self.run, self.fleet, self.session, host, self.members, self.selected, self.scope)
 
     @property
     def database(self) -> int:

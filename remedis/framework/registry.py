@@ -28,6 +28,10 @@ BUILT_IN = {
     "bigkeys": "Find big keys and families of keys, on running servers or in a dump file.",
     "split": "Split a big hash into many keys while the application writes to it.",
     "rebalance": "Even out a cluster by keys, bytes or traffic.",
+    "failover": "Hand a primary's role to a replica, with no acknowledged write lost.",
+    "restart": "Restart the selected servers one at a time, with no acknowledged write lost.",
+    "add-node": "Join the selected servers that are empty and in no cluster.",
+    "remove-node": "Take nodes out of a cluster.",
     "slowlog": "Digest the fleet's slow commands, and ship them as events.",
     "doctor": "Say what is wrong with the fleet, and which command cures it.",
 }

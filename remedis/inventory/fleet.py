@@ -3,13 +3,17 @@
 import os
 import socket
 from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import replace
 from functools import cache, cached_property
 from pathlib import Path
 from typing import Any
 
+from remedis.core.documents import Unsafe
 from remedis.core.errors import UsageError
 from remedis.inventory.host import Host, is_loopback
 from remedis.inventory.patterns import select
+from remedis.inventory.templating import Definition
 from remedis.inventory.urls import host_from_url, url_without_password
 
 
@@ -52,27 +56,52 @@ class Fleet:
 
     def locate(self, seed_node: Host, address: str, port: int) -> Host:
         """The host at an address that `seed_node` announced: a listed one if there is one."""
-        here = seed_node.endpoint
-        if is_loopback(address) and not is_loopback(here.host) and not here.tunnel:
-            address = here.host  # that server's loopback is not ours
-        found = seed_node.peer(address, port)
-        candidates = self._by_port.get(port, [])
-        wanted = _machine(found)
-        by_name = (host for host in candidates if _machine(host) == wanted)
-        by_address = (host for host in candidates if _addresses(_machine(host)) & _addresses(wanted))
-        return next(by_name, None) or next(by_address, found)
+        return _listed(_announced(seed_node, address, port), self._by_port.get(port, []))
+
+    def locate_sentinel(self, seed_node: Host, address: str, port: int, service: str | None = None) -> Host:
+        """As `locate`, for a Sentinel. Its service is that of `seed_node` unless one is given."""
+        service = service or seed_node.sentinel_service
+        found = _announced(seed_node, address, port)
+        watching = found.variables.extended({"redis_sentinel_master": Definition(Unsafe(service), seed_node.name)})
+        alike = [host for host in self.sentinels if host.endpoint.port == port and host.sentinel_service == service]
+        return _listed(replace(found, variables=watching), alike)
+
+    @cached_property
+    def usable(self) -> list[Host]:
+        """A host that this run did not select need not be usable."""
+        hosts = []
+        for name in self.names:
+            with suppress(UsageError):
+                host = self.host(name)
+                _ = host.endpoint, host.sentinel_service
+                hosts.append(host)
+        return hosts
+
+    @cached_property
+    def sentinels(self) -> list[Host]:
+        return [host for host in self.usable if host.sentinel_service]
 
     @cached_property
     def _by_port(self) -> dict[int, list[Host]]:
         by_port: dict[int, list[Host]] = {}
-        for name in self.names:
-            try:
-                host = self.host(name)
-                if not host.sentinel_service:
-                    by_port.setdefault(host.endpoint.port, []).append(host)
-            except UsageError:
-                continue  # a host that this run did not select need not be usable
+        for host in self.usable:
+            if not host.sentinel_service:
+                by_port.setdefault(host.endpoint.port, []).append(host)
         return by_port
+
+
+def _announced(seed_node: Host, address: str, port: int) -> Host:
+    here = seed_node.endpoint
+    if is_loopback(address) and not is_loopback(here.host) and not here.tunnel:
+        address = here.host  # that server's loopback is not ours
+    return seed_node.peer(address, port)
+
+
+def _listed(found: Host, candidates: Sequence[Host]) -> Host:
+    wanted = _machine(found)
+    by_name = (host for host in candidates if _machine(host) == wanted)
+    by_address = (host for host in candidates if _addresses(_machine(host)) & _addresses(wanted))
+    return next(by_name, None) or next(by_address, found)
 
 
 def _machine(host: Host) -> str:

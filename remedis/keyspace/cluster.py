@@ -44,6 +44,8 @@ class Node:
     migrating: dict[int, str] = field(default_factory=dict)
     importing: dict[int, str] = field(default_factory=dict)
     bus_port: int = 0
+    epoch: int = 0
+    linked: bool = True
 
     @property
     def is_primary(self) -> bool:
@@ -65,13 +67,13 @@ def read_nodes(server: ReadOnlyServer) -> list[Node]:
 
 
 def _parse_node(line: str) -> Node:
-    identity, address, flags, primary, _, _, _, _, *slots = line.split()
+    identity, address, flags, primary, _, _, epoch, link, *slots = line.split()
     address, _, extras = address.partition(",")
     address, _, bus_port = address.partition("@")
     host, _, port = address.rpartition(":")
     hostname = extras.partition(",")[0]
     node = Node(identity, host, int(port), hostname, set(flags.split(",")), None if primary == "-" else primary)
-    node.bus_port = int(bus_port or 0)
+    node.bus_port, node.epoch, node.linked = int(bus_port or 0), int(epoch), link == "connected"
     for entry in slots:
         if opened := re.fullmatch(r"\[(\d+)-([<>])-(\w+)\]", entry):
             (node.migrating if opened[2] == ">" else node.importing)[int(opened[1])] = opened[3]

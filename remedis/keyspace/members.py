@@ -91,7 +91,7 @@ def service_hosts(sentinel: Host, session: Session, fleet: Fleet) -> list[Host]:
     """The current primary of a Sentinel's service, then its replicas."""
     service = sentinel.sentinel_service
     assert service
-    server = _connect_to_sentinel(sentinel, session)
+    server = connect_to_sentinel(sentinel, session)
     try:
         if mode_of(server) != "sentinel":
             raise Failure("redis_sentinel_master is set, but this server is no Sentinel; check redis_port")
@@ -113,7 +113,7 @@ def _services(sentinel: ReadOnlyServer) -> list[str]:
     return [as_dict(service)["name"].decode(errors="replace") for service in sentinel.call("SENTINEL", "MASTERS")]
 
 
-def _connect_to_sentinel(host: Host, session: Session) -> ReadOnlyServer:
+def connect_to_sentinel(host: Host, session: Session) -> ReadOnlyServer:
     """A Sentinel often has no password where its servers have one, so theirs is only the second try."""
     login = replace(
         host.endpoint,

@@ -18,7 +18,7 @@ from remedis.runner.settings import Settings
 PLAY_KEYS = ("name", "hosts", "vars", "serial", "tasks", "tags", "schedule", "gather_facts")
 STEP_KEYS = ("name", "loop", "when", "tags", "register", "ignore_errors", "vars")
 INVENTORY_ONLY = re.compile(
-    r"ansible_\w+|redis_(host|port|socket|username|password|tls\w*|sentinel\w+|tunnel|config|weight|protect)"
+    r"ansible_\w+|redis_(host|port|socket|username|password|tls\w*|sentinel\w+|tunnel|config|weight|protect|restart_command|service|replica_of)"
 )
 _ANSIBLE_KEYWORDS = frozenset(
     """

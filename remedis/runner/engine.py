@@ -180,6 +180,7 @@ class Engine:
             yield run
 
     def _run_jobs(self, assigned: Assignment, request: Request, run: Run, limits: Limits) -> list[Result]:
+        run.named = [host.name for host in assigned]
         dispatcher = Dispatcher(request, self.fleet, self._network, run, limits)
         results = dispatcher.run(assigned)
         self.origins = dispatcher.origins
@@ -201,6 +202,7 @@ class Engine:
 
     def _prepare(self, assigned: Assignment, run: Run) -> None:
         """Everything that can be refused before a server is touched."""
+        run.fleet = self.fleet
         hosts_by_operation: dict[int, tuple[Operation[Any], list[Host]]] = {}
         for host, operation in assigned.items():
             if operation.behaviour.scope is not Scope.LOCAL:

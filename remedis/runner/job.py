@@ -17,9 +17,9 @@ from remedis.core.units import format_duration
 from remedis.framework.context import ApplyContext, PlanContext, Scope
 from remedis.framework.events import Effect, Event, Pause, Progress, Step
 from remedis.framework.operation import Impact, Operation, PlanAgain
+from remedis.keyspace.lock import Lock
 from remedis.runner.control import Stopped
 from remedis.runner.limits import Limits, require_approved
-from remedis.runner.lock import Lock
 from remedis.runner.recorder import Recorder
 from remedis.runner.request import Request
 from remedis.runner.throttle import Throttle
@@ -61,7 +61,7 @@ class Job:
         self._lock = Lock(lock_name) if lock_name else None
         self._undo_records: set[UndoBy] = set()
         self._started = False
-        self._faults = 0
+        self._faults = self._steps_taken = 0
         self._troubled_since: float | None = None
         self._recovered_at = 0.0
         self._so_far: Sequence[Effect] = ()
@@ -183,6 +183,9 @@ class Job:
         try:
             while True:
                 try:
+                    if self._behaviour.scope is Scope.GROUP and self._steps_taken:
+                        self._follow_roles()
+                    self._steps_taken += 1
                     self._pace()
                     self._apply(step.work)
                     self._troubled_since = None
@@ -225,6 +228,7 @@ class Job:
 
     def _pace(self) -> None:
         writing = self._writes_to_keyspace and self._started and not self._context.session.done_writing
+        writing &= self._behaviour.scope is not Scope.GROUP  # such a task waits for its replicas itself
         self._throttle.wait(self._context.keyspace.primaries if writing else ())
         if self._lock and not self._lock.is_held():
             self._take_lock()
@@ -249,6 +253,15 @@ class Job:
                 fault = again
         waited = format_duration(self._settings.recover_for)
         raise Failure(f"gave up after {waited}: {str(fault).rstrip('.')}. Running again finishes the work.")
+
+    def _follow_roles(self) -> None:
+        """The last step has changed a role or restarted a server, and the lock belongs on today's primaries."""
+        try:
+            self._context.keyspace.router.refresh()
+            self._take_lock()
+        except TransientError as fault:
+            self._recover(fault)
+            self._faults -= 1
 
     def _take_lock(self) -> None:
         if self._lock:

@@ -2,6 +2,7 @@
 
 import os
 import random
+import shlex
 import shutil
 import socket
 import subprocess
@@ -61,6 +62,7 @@ class LocalServer:
         self.password = password
         self.config_file = folder / "redis.conf"
         self.process: subprocess.Popen[bytes] | None = None
+        self.variables: dict[str, object] = {}  # its own, for an inventory
         self.client = self.connect()
 
     @property
@@ -105,6 +107,10 @@ class LocalServer:
         self.stop()
         self.start()
         wait_until(lambda: self.call("DBSIZE") is not None, f"{self.name} has loaded its data")
+
+    def put_on_machine(self, name: str) -> None:
+        """In the inventory only: it is still reached on the loopback."""
+        self.variables |= {"ansible_host": name, "redis_host": HOST}
 
 
 class Sandbox:
@@ -158,14 +164,16 @@ class Sandbox:
         wait_until(lambda: _in_sync(primary, replica), f"{replica.name} is in sync")
         return replica
 
-    def sentinel(self, primary: LocalServer, service: str, replicas: int = 1) -> LocalServer:
-        lines = [f"sentinel monitor {service} {HOST} {primary.port} 1"]
+    def sentinel(
+        self, primary: LocalServer, service: str, replicas: int = 1, quorum: int = 1, name: str | None = None
+    ) -> LocalServer:
+        lines = [f"sentinel monitor {service} {HOST} {primary.port} {quorum}"]
         lines += [
             f"sentinel down-after-milliseconds {service} 1500",
             f"sentinel failover-timeout {service} 5000",
         ]
         lines += [join_words(["sentinel", "auth-pass", service, self.password])] if self.password else []
-        sentinel = self._define(None, lines, ["--sentinel"], None)
+        sentinel = self._define(name, lines, ["--sentinel"], None)
         sentinel.start()
 
         def sees_replicas() -> bool:
@@ -173,6 +181,16 @@ class Sandbox:
 
         wait_until(sees_replicas, "Sentinel knows the replicas")
         return sentinel
+
+    def sentinels(self, primary: LocalServer, service: str, replicas: int = 1) -> list[LocalServer]:
+        """Three, with a quorum of two, that know each other."""
+        started = [self.sentinel(primary, service, replicas, 2, f"sentinel-{number}") for number in (1, 2, 3)]
+        for each in started:
+            each.variables["redis_sentinel_master"] = service
+        wait_until(
+            lambda: all(len(each.call("SENTINEL", "SENTINELS", service)) == 2 for each in started), "they have met"
+        )
+        return started
 
     def cluster(self, *lines: str, primaries: int = 3, replicas: int = 0, name: str = "node") -> list[LocalServer]:
         """The primaries, with equal slots, and then `replicas` for each."""
@@ -213,7 +231,13 @@ class Sandbox:
     def inventory(self, file_access: bool = False, **groups: Sequence[LocalServer]) -> Path:
         lines = []
         for group, servers in groups.items():
-            lines += [f"[{group}]", *(f"{server.name} redis_port={server.port}" for server in servers), ""]
+            lines.append(f"[{group}]")
+            for server in servers:
+                variables = {"redis_port": server.port, **server.variables}
+                lines.append(
+                    " ".join([server.name, *(f"{name}={shlex.quote(str(value))}" for name, value in variables.items())])
+                )
+            lines.append("")
         lines += ["[all:vars]", f"ansible_host={HOST}"]
         lines += ["ansible_connection=local"] if file_access else []
         lines += [f"redis_password={self.password!r}"] if self.password else []

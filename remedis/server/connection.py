@@ -1,10 +1,11 @@
 """One server as a task sees it: read-only while it plans, and writable while it applies."""
 
 from collections.abc import Callable, Collection, Sequence
+from contextlib import suppress
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
-from remedis.core.errors import CommandError, ReadOnlyError
+from remedis.core.errors import CommandError, ReadOnlyError, TransientError
 from remedis.server.commands import only_reads
 from remedis.server.feed import Feed
 from remedis.server.info import Release, parse_fields, parse_info
@@ -70,6 +71,10 @@ class ReadOnlyServer:
     def monitor(self) -> Feed:
         """The commands that the server runs from now on, on a connection of their own."""
         return Feed(Link(self.endpoint, self.session), ("MONITOR",))
+
+    def listen(self, channel: str) -> Feed:
+        """What is published on a channel from now on, on a connection of its own."""
+        return Feed(Link(self.endpoint, self.session), ("SUBSCRIBE", channel))
 
     def info(self, section: str) -> dict[str, str]:
         return parse_info(self.call("INFO", section))
@@ -152,3 +157,19 @@ class Server(ReadOnlyServer):
 
     def _send(self, packed: bytes, count: int, allow: Collection[str], *, reading: bool) -> list[Any]:
         return self.link.exchange(packed, count, allow, reading=reading)
+
+
+def send_together(*sends: tuple[Server, Command]) -> list[Any]:
+    """One command to each of several servers, all sent before any reply is awaited. An error is a reply."""
+    wires = [(server.wire(), pack([command])) for server, command in sends]
+    replies: list[Any] = []
+    for wire, packed in wires:
+        with suppress(TransientError):
+            wire.send(packed)
+    for (server, _), (wire, _) in zip(sends, wires, strict=True):
+        try:
+            replies += wire.receive(1)
+        except TransientError:
+            server.close()
+            replies.append(ErrorReply("nothing, and the connection is lost"))
+    return replies

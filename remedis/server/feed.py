@@ -1,5 +1,6 @@
 """A connection on which only the server talks."""
 
+import select
 import socket
 import ssl
 
@@ -24,6 +25,11 @@ class Feed:
 
     def fileno(self) -> int:
         return self._socket.fileno()
+
+    def wait(self, seconds: float) -> bytes:
+        """What arrives first within this time."""
+        select.select([self], [], [], seconds)
+        return self.read(2**16)
 
     def read(self, most_bytes: int) -> bytes:
         """What has arrived, which may be nothing."""

@@ -9,6 +9,7 @@ from remedis.core.errors import FileAccessError, FileChanged
 from remedis.server.process import Process
 from remedis.server.shell import TIMEOUT, Shell
 
+_BAD_LINE = "remedis-end-of-check"
 MAX_FILE_SIZE = 8 * 2**20
 
 _CAN_REPLACE = """
@@ -77,6 +78,14 @@ class ReadOnlyMachine:
     def free_space(self, folder: str) -> int:
         return int(self._shell.run('df -Pk -- "$1"', folder).splitlines()[-1].split()[3]) * 1024
 
+    def objection_to(self, program: str, line: str) -> str | None:
+        """What a server program says against a line of a config file. A bad line after it keeps it from starting."""
+        script = '[ -x "$1" ] && { "$1" - 2>&1 || true; } || echo "$2"'
+        said = self._shell.run(
+            script, program, _BAD_LINE, stdin=f"{line}\n{_BAD_LINE}\n".encode(errors="surrogateescape")
+        )
+        return None if _BAD_LINE.encode() in said else said.decode(errors="replace").strip().rpartition("\n")[2]
+
     def process(self, pid: str) -> Process:
         return Process(self._shell, pid)
 
@@ -113,5 +122,5 @@ class Machine(ReadOnlyMachine):
     def relink(self, path: str, target: str) -> None:
         self._shell.run('ln -s -- "$2" "$1.$$" && mv -f -- "$1.$$" "$1"', path, target)
 
-    def run(self, script: str, *arguments: object, timeout: float = TIMEOUT) -> bytes:
-        return self._shell.run(script, *arguments, timeout=timeout)
+    def run(self, script: str, *arguments: object, stdin: bytes = b"", timeout: float = TIMEOUT) -> bytes:
+        return self._shell.run(script, *arguments, stdin=stdin, timeout=timeout)

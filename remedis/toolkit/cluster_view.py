@@ -120,7 +120,8 @@ class ClusterView:
         if self.unreachable and not resuming:
             name, why = next(iter(self.unreachable.items()))
             raise Failure(
-                f"cannot reach {name}, so nothing is moved: {why} Bring it back, or remove it with CLUSTER FORGET."
+                f"cannot reach {name}, so nothing is moved: {why} Bring it back, or remove it with `remedis "
+                "remove-node --dead`."
             )
         for peer in self.primaries:
             if b"cluster_state:ok" not in peer.server.call("CLUSTER", "INFO"):

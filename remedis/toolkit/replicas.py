@@ -1,11 +1,14 @@
 """Finding a replica that can stand in for its primary."""
 
+from collections.abc import Iterable
 from contextlib import suppress
 
 from remedis.core.errors import Failure
 from remedis.framework.context import PlanContext
 from remedis.inventory.host import Host
 from remedis.keyspace.topology import Shard
+from remedis.server.connection import ReadOnlyServer
+from remedis.server.info import as_dict
 
 _MOST_REPLICA_SILENCE = 15  # seconds; an idle primary pings every ten
 
@@ -20,3 +23,16 @@ def healthy_replica(context: PlanContext, shard: Shard) -> Host | None:
             if in_sync and int(info["master_last_io_seconds_ago"]) <= _MOST_REPLICA_SILENCE:
                 return replica
     return None
+
+
+def lacks_masterauth(server: ReadOnlyServer, peers: Iterable[ReadOnlyServer]) -> bool:
+    """Whether it could not log in to one of these, if that became its primary."""
+    if server.setting("masterauth") != "":
+        return False
+    return any(peer.setting("requirepass") or (peer.setting("masterauth") and _wants_login(peer)) for peer in peers)
+
+
+def _wants_login(server: ReadOnlyServer) -> bool:
+    """Its default user may have a password through the ACL, or be switched off."""
+    about = server.attempt("ACL", "GETUSER", "default")
+    return bool(about) and not {b"on", b"nopass"} <= set(as_dict(about)["flags"])

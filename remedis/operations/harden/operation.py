@@ -1,7 +1,7 @@
 """The options and the plan of `harden`."""
 
 import os
-from collections.abc import Generator, Iterator, Mapping, Sequence
+from collections.abc import Collection, Generator, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Annotated, ClassVar, Literal, Self
 
@@ -15,11 +15,14 @@ from remedis.framework.context import ApplyContext, PlanContext, Run, Scope
 from remedis.framework.events import Event, Step, Summary, subjects
 from remedis.framework.operation import Behaviour, Impact, Operation
 from remedis.inventory.host import Host
+from remedis.operations.harden.at_restart import plan_at_restart
 from remedis.operations.harden.persistence import BlindRewrite, CheckedRewrite, FileEdit, LiveOnly, PersistOutcome
 from remedis.operations.harden.undo import Reversal, apply_undo, plan_undo
 from remedis.server.connection import ReadOnlyServer
 from remedis.state.history import UndoBy
 from remedis.toolkit.config import guard, ledger
+from remedis.toolkit.config.at_start import awaits_restart, needs_restart
+from remedis.toolkit.config.files import ConfigFiles
 from remedis.toolkit.config.goals import Goal, goals_for, read_settings, shown
 from remedis.toolkit.config.ledger import HardenRecord, Undo
 from remedis.toolkit.config.live import read_live, require_room, set_live
@@ -33,6 +36,7 @@ class SettingsChange:
     live: dict[str, str]
     persistence: LiveOnly
     unsaved: list[str]  # by earlier runs
+    file_only: Collection[str] = ()  # the names of those that are not set live
 
 
 class Harden(Operation[SettingsChange | Reversal]):
@@ -59,6 +63,8 @@ class Harden(Operation[SettingsChange | Reversal]):
     guard_user: Annotated[Text, Metavar("USER")] | None = Field(
         None, description="Take KEYS, FLUSHALL and FLUSHDB away from this ACL user."
     )
+    at_restart: bool = Field(False, description="Write --set and redis_config to the file only, for the next restart.")
+    masterauth: bool = Field(False, description="Set masterauth to the server's own password, where it has none.")
     allow_eviction: bool = Field(False, description="Also set a maxmemory that is below the memory in use.")
     undo: bool = Field(False, description="Restore what the last run changed, unless someone has changed it since.")
     run: Text | None = Field(None, description="With --undo: this run, and not the last one.")
@@ -67,6 +73,8 @@ class Harden(Operation[SettingsChange | Reversal]):
     def _undo_alone(self) -> Self:
         if self.undo and (self.set or self.guard_user):
             raise ValueError("--undo restores the last run as a whole, and takes no --set or --guard-user")
+        if self.at_restart and (self.persist not in ("auto", "edit") or self.guard_user or self.undo):
+            raise ValueError("--at-restart edits the file, and goes with no other --persist, --guard-user or --undo")
         if self.run and not self.undo:
             raise ValueError("--run goes with --undo")
         return self
@@ -78,8 +86,9 @@ class Harden(Operation[SettingsChange | Reversal]):
     def prepare(self, run: Run, hosts: Sequence[Host]) -> None:
         for host in hosts:
             goals_for(host, self.set)
-            if self.persist != "none" and not host.file_access and self.persist == "edit":
-                raise UsageError(f"--persist edit needs ansible_connection (local or ssh), which {host.name} lacks")
+            if not host.file_access and (self.persist == "edit" or self.at_restart):
+                editing = "--at-restart" if self.at_restart else "--persist edit"
+                raise UsageError(f"{editing} needs ansible_connection (local or ssh), which {host.name} lacks")
 
     def plan(self, context: PlanContext) -> Iterator[Step[SettingsChange | Reversal] | Event]:
         if self.undo:
@@ -99,8 +108,18 @@ class Harden(Operation[SettingsChange | Reversal]):
             return
         yield from self._unlisted_peers(context)
         goals = yield from self._possible_goals(context.server, goals, live)
+        yield from self._plan_goals(context, goals, live)
+
+    def _plan_goals(
+        self, context: PlanContext, goals: list[Goal], live: dict[str, str]
+    ) -> Iterator[Step[SettingsChange | Reversal] | Event]:
+        goals = [*goals, *self._masterauth_goal(context)]
+        live |= read_live(
+            context.server, [goal.name for goal in goals if goal.name not in live and not guard.user_of(goal.name)]
+        )
         live |= read_live(context.server, [goal.name for goal in goals if guard.user_of(goal.name)])
-        unmet = [goal for goal in goals if not goal.met_by(live[goal.name])]
+        goals, file_only = yield from self._split_by_restart(context, goals, live)
+        unmet = [goal for goal in goals if not goal.met_by(live[goal.name]) and goal.name not in file_only]
         record = _current_record(context, goals, unmet)
         unsaved, record.unsaved = record.unsaved, sorted({*record.unsaved, *(goal.name for goal in unmet)})
         persistence = self._persistence(context, record)
@@ -114,7 +133,7 @@ class Harden(Operation[SettingsChange | Reversal]):
             items = [os.fsencode(f"{change.subject} = {change.after}") for change in changes] + subjects(
                 outcome.effects
             )
-            work, undo_by = SettingsChange(goals, live, persistence, unsaved), UndoBy("settings")
+            work, undo_by = SettingsChange(goals, live, persistence, unsaved, file_only), UndoBy("settings")
             yield Step(work, [*changes, *outcome.effects], undo_by=undo_by, items=items)
 
     def _possible_goals(
@@ -134,13 +153,47 @@ class Harden(Operation[SettingsChange | Reversal]):
                 possible.append(safe)
         return possible
 
+    def _masterauth_goal(self, context: PlanContext) -> Iterator[Goal]:
+        if self.masterauth and context.server.setting("masterauth") == "":
+            login = context.host.endpoint
+            if not (password := context.server.setting("requirepass") or (not login.username and login.password)):
+                raise Failure("it has no requirepass to copy; set masterauth and masteruser in its redis_config")
+            yield Goal("masterauth", password, exact=True)
+
+    def _split_by_restart(
+        self, context: PlanContext, goals: list[Goal], live: Mapping[str, str]
+    ) -> Generator[Finding, None, tuple[list[Goal], list[str]]]:
+        """The goals to work on, and the names of those among them that go into the file alone."""
+        if self.at_restart:
+            asked = [goal for goal in goals if goal.exact]
+            yield from plan_at_restart(context, asked, live)
+            return asked, [goal.name for goal in asked if not goal.met_by(live[goal.name])]
+        fixed = [
+            goal for goal in goals if not goal.met_by(live[goal.name]) and needs_restart(goal.name, context.server)
+        ]
+        for goal in fixed:
+            if (
+                context.host.file_access
+                and not (edit := ConfigFiles(context).plan([goal])).goals
+                and not edit.obstacles
+            ):
+                yield awaits_restart(context, goal.name, live[goal.name], goal.value)
+            else:
+                remedy = context.command("harden", set=[f"{goal.name}={goal.value}"], at_restart=True)
+                yield Finding(
+                    "refused", "critical", goal.name, "it cannot be set on a running server; add --at-restart", remedy
+                )
+        return [goal for goal in goals if goal not in fixed], []
+
     def apply(self, work: SettingsChange | Reversal, context: ApplyContext) -> Iterator[Event]:
         if isinstance(work, Reversal):
             yield from apply_undo(work, context)
             return
         record, goals, changed = work.persistence.record, [], 0
         last_undo = record.undo
-        unmet = [goal for goal in work.goals if not goal.met_by(work.live[goal.name])]
+        unmet = [
+            goal for goal in work.goals if not goal.met_by(work.live[goal.name]) and goal.name not in work.file_only
+        ]
         undo = _record_undo(context, record, unmet, work.live)
         for goal in work.goals:
             if goal in unmet:
@@ -165,6 +218,11 @@ class Harden(Operation[SettingsChange | Reversal]):
                     undo.live[goal.name][1] = undo.live[goal.name][1] and now
             goals.append(goal)
         outcome = work.persistence.apply(goals, undo, context)
+        record.at_restart |= {
+            goal.name: shown(goal.name, goal.value) or ""
+            for goal in goals
+            if goal.name in work.file_only and goal.name not in outcome.obstacles
+        }
         undo.complete = not outcome.obstacles
         if not (changed or outcome.effects):  # --undo is still about the last run that changed something
             record.undo = last_undo

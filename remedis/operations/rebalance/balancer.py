@@ -1,6 +1,7 @@
 """One attempt at a cluster: close what is open, measure, plan, move, and measure again."""
 
 from collections.abc import Collection, Generator, Iterator, Sequence
+from dataclasses import replace
 
 from remedis.core.errors import Failure, TransientError
 from remedis.core.results import Finding
@@ -12,7 +13,7 @@ from remedis.keyspace.cluster import SLOTS
 from remedis.operations.rebalance import atomic, checks, journal, loads, outcome, planner, recovery, repair
 from remedis.operations.rebalance.load_meter import CloseRecord, LoadMeter
 from remedis.operations.rebalance.methods import MoveMethods
-from remedis.operations.rebalance.mover import CloseSlot, MoveSlots
+from remedis.operations.rebalance.mover import CloseSlot, MoveSlots, parse_move
 from remedis.operations.rebalance.options import RebalanceOptions
 from remedis.operations.rebalance.replicas import ReplicaWatch
 from remedis.operations.rebalance.spool import Spool
@@ -124,6 +125,7 @@ class Balancer:
             pair = cluster.peers[source], cluster.peers[target]
             checks.require_fit(*pair)
             yield from checks.risks(*pair, is_atomic=self._methods.is_atomic(*pair), method=options.method)
+        yield from checks.too_few_primaries(cluster, owners, plan.owners)
         checks.require_memory(cluster, moves, keys, self._contents)
         yield from checks.resyncs(cluster, [p for p in cluster.primaries if p.own.ranges and p.id not in plan.owners])
         before, after = (owners, load), (plan.owners, load)
@@ -156,6 +158,8 @@ class Balancer:
         cleared: set[int] = set()
         while True:
             plan = planner.plan(owners, load, weights, self._options.threshold / 100, pinned)
+            if self._context.approved:
+                plan = replace(plan, owners=self._approved_owners(owners, pinned))
             known = len(pinned)
             for (source, target), slots in plan.moves(owners).items():
                 giver, taker = self.cluster.peers[source], self.cluster.peers[target]
@@ -172,6 +176,15 @@ class Balancer:
                         yield finding
             if len(pinned) == known:
                 return plan
+
+    def _approved_owners(self, owners: list[str], pinned: Collection[int]) -> list[str]:
+        """Traffic shifts the loads, so a new plan would differ. The run makes the moves that were approved."""
+        assert self._context.approved
+        ids, planned = {peer.name: peer.id for peer in self.cluster.primaries}, list(owners)
+        for slot, source, target in filter(None, map(parse_move, self._context.approved.items())):
+            if owners[slot] == ids.get(source) and target in ids and slot not in pinned:
+                planned[slot] = ids[target]
+        return planned
 
 
 def _weights(cluster: ClusterView, drain: Sequence[str]) -> Generator[Finding, None, dict[str, float]]:

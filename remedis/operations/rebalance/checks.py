@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 
 from remedis.core.errors import Failure
 from remedis.core.results import Finding
+from remedis.core.text import first_few
 from remedis.operations.rebalance import atomic
 from remedis.operations.rebalance.loads import Contents
 from remedis.server.connection import ReadOnlyServer
@@ -59,7 +60,7 @@ def stall_of(server: ReadOnlyServer, key: bytes, size: int) -> tuple[str, float]
 
 
 def risks(source: NodeView, target: NodeView, *, is_atomic: bool, method: str) -> Iterator[Finding]:
-    if source.has_replicas and not target.has_replicas:
+    if not target.has_replicas and any(node.primary_id for node in source.view):
         yield Finding("no-replica", "warning", target.name, "has no replica, so the keys that move there have one copy")
     elif is_atomic and target.has_replicas:
         message = (
@@ -70,6 +71,14 @@ def risks(source: NodeView, target: NodeView, *, is_atomic: bool, method: str) -
     elif method == "auto" and target.has_replicas and not atomic.obstacle(source, target):
         message = "gets its slots by MIGRATE, since an atomic migration does not wait for its replicas"
         yield Finding("classic-method", "info", target.name, message)
+
+
+def too_few_primaries(cluster: ClusterView, before: Sequence[str], after: Sequence[str]) -> Iterator[Finding]:
+    """Only primaries with slots vote, and a failover needs a majority without the one that has failed."""
+    if len(set(after)) < min(3, len(set(before))):
+        left = first_few(sorted(cluster.peers[node].name for node in set(after)))
+        message = f"only {left} would have slots. With fewer than three such primaries, the cluster cannot fail over"
+        yield Finding("too-few-primaries", "warning", "the cluster", message)
 
 
 def resyncs(cluster: ClusterView, drained: Sequence[NodeView]) -> Iterator[Finding]:

@@ -1,5 +1,6 @@
 """Carries out moves and repairs, by whichever method two nodes have."""
 
+import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
@@ -10,7 +11,7 @@ from remedis.core.units import format_duration, format_size
 from remedis.framework.context import ApplyContext
 from remedis.framework.events import Effect, Event, Progress, Tally
 from remedis.framework.steps import Action
-from remedis.keyspace.cluster import as_ranges
+from remedis.keyspace.cluster import as_ranges, read_nodes
 from remedis.operations.rebalance import atomic, checks, classic, journal, repair
 from remedis.operations.rebalance.methods import MoveMethods
 from remedis.operations.rebalance.replicas import ReplicaWatch
@@ -66,6 +67,9 @@ class Mover:
             journal.save(self._context, self._record)
         # A node that takes slots before it has heard of the last move can leave the nodes with different maps.
         yield from await_agreement(self._context.keyspace)
+        # A replica that has missed the move would keep its old keys, out of every client's reach, once promoted.
+        if source.has_replicas and any("myself" in node.flags and node.ranges for node in read_nodes(source.server)):
+            yield from ReplicaWatch(keyspace, source).confirm(Progress(f"waiting for the replicas of {source.name}"))
 
     def close_slot(self, cluster: ClusterView, fix: repair.Fix) -> Iterator[Event]:
         slot, target = fix.slot, fix.target
@@ -166,6 +170,12 @@ def moved(source: NodeView, target: NodeView, slots: Sequence[int], keys: Sequen
     return [Change(subject, source.name, target.name), Tally(slots=len(slots), keys=moving)]
 
 
+def parse_move(item: bytes) -> tuple[int, str, str] | None:
+    """The slot, its source and its target, from an item of a plan."""
+    found = re.fullmatch(r"slot (\d+): (.+) -> (.+)", item.decode(errors="replace"))
+    return (int(found[1]), found[2], found[3]) if found else None
+
+
 @dataclass
 class MoveSlots(Action):
     """Move slots from one node to another. `done` and `total` count the slots of the whole plan."""
@@ -181,6 +191,9 @@ class MoveSlots(Action):
 
     def effects(self) -> Sequence[Effect]:
         return moved(self.source, self.target, self.slots, self.keys)
+
+    def plan_items(self) -> Sequence[bytes]:
+        return [f"slot {slot:05d}: {self.source.name} -> {self.target.name}".encode() for slot in self.slots]
 
     def run(self, context: ApplyContext) -> Iterator[Event]:
         mover = Mover(context, self.methods, self.record)

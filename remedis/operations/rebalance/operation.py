@@ -24,6 +24,7 @@ class Rebalance(RebalanceOptions, Operation[Action]):
 
     scope: ClassVar[Scope] = Scope.TOPOLOGY
     impact: ClassVar[Impact] = Impact.REMOVES
+    no_undo: ClassVar[str] = "it has lost nothing; another rebalance moves slots again"
     example: ClassVar[str] = "remedis rebalance --limit wallet --by bytes --check"
 
     def prepare(self, run: Run, hosts: Sequence[Host]) -> None:

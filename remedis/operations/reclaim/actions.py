@@ -10,10 +10,10 @@ from remedis.core.units import format_size
 from remedis.framework.context import ApplyContext, PlanContext
 from remedis.framework.events import Effect, Event, Pause, Progress, Tally
 from remedis.framework.steps import Action
-from remedis.operations.reclaim.borrowed import Borrowed, CannotBorrow, borrowing, put_back
 from remedis.server.connection import ReadOnlyServer, Server
 from remedis.server.protocol import Command
 from remedis.toolkit.allocator import Footprint, has_forked
+from remedis.toolkit.config.borrowed import Borrowed, BorrowedSettings, CannotBorrow
 
 _POLL = 0.1  # seconds
 _MOST_HZ = 500
@@ -34,7 +34,7 @@ class PutBack(Action):
         return [Change(name, ours, own) for name, (own, ours) in self.borrowed.items()]
 
     def run(self, context: ApplyContext) -> Iterator[Event]:
-        yield from put_back(context, self.borrowed)
+        yield from borrowed_settings(context).put_back(context.server, self.borrowed)
 
 
 @dataclass
@@ -77,7 +77,7 @@ class Compact(Action):
     def run(self, context: ApplyContext) -> Iterator[Event]:
         if self.before.matters(self.before.fragmented * 2):
             try:
-                with borrowing(context, _defrag_settings(context)):
+                with borrowed_settings(context).borrowing(context.server, _defrag_settings(context)):
                     yield from self._defragment(context.server)
             except CannotBorrow as refusal:
                 yield cannot_defragment(context, self.before, str(refusal))
@@ -124,6 +124,10 @@ class Compact(Action):
 
 def footprint(server: ReadOnlyServer) -> Footprint:
     return Footprint.of(server.info("memory"))
+
+
+def borrowed_settings(context: PlanContext) -> BorrowedSettings:
+    return BorrowedSettings(context.run.state, "reclaim")
 
 
 def cannot_defragment(context: PlanContext, found: Footprint, cause: str) -> Finding:

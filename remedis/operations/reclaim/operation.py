@@ -12,8 +12,14 @@ from remedis.framework.context import ApplyContext, PlanContext, Scope
 from remedis.framework.events import Event, Tally
 from remedis.framework.operation import Behaviour, Impact, Operation
 from remedis.framework.steps import Action, Actions
-from remedis.operations.reclaim.actions import Compact, FlushScripts, PutBack, cannot_defragment, footprint
-from remedis.operations.reclaim.borrowed import left_by_killed_run
+from remedis.operations.reclaim.actions import (
+    Compact,
+    FlushScripts,
+    PutBack,
+    borrowed_settings,
+    cannot_defragment,
+    footprint,
+)
 from remedis.toolkit.allocator import Footprint
 
 _FLUSHED_GENTLY = 2000  # scripts, where SCRIPT FLUSH has no ASYNC
@@ -43,7 +49,7 @@ class Reclaim(Operation[Action]):
 
     def plan(self, context: PlanContext) -> Actions:
         before = footprint(context.server)
-        if borrowed := left_by_killed_run(context):
+        if borrowed := borrowed_settings(context).left_by_killed_run(context.server):
             yield PutBack(borrowed).as_step()
         if self.scripts and before.script_count:
             yield from self._flush_scripts(context, before)

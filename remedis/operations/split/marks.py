@@ -1,6 +1,8 @@
 """What the runs of one split tell each other while they work side by side, through its journal."""
 
 import json
+import os
+import socket
 import sqlite3
 import time
 from typing import Any, Literal, NamedTuple

@@ -68,6 +68,9 @@ class Draft:
         old = self._lines[line.path][line.index]
         self._lines[line.path][line.index] = " ".join([old.rstrip(), *words]) + old[len(old.rstrip("\r\n")) :]
 
+    def remove(self, line: Directive) -> None:
+        self._lines[line.path][line.index] = ""
+
     def add(self, words: list[str]) -> None:
         self._added.append(join_words(words))
 

@@ -39,6 +39,7 @@ class HardenRecord:
     unproven: list[str] = field(default_factory=list)  # saved, but something unseen may override them
     overridden: list[str] = field(default_factory=list)  # saved, and yet a restart lost them
     undo: Undo | None = None
+    at_restart: dict[str, str] = field(default_factory=dict)  # values that are in the file alone; secrets are hidden
 
 
 def load(context: PlanContext) -> HardenRecord:

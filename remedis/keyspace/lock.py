@@ -87,6 +87,9 @@ class Lock:
         while self._subscribers:
             self._subscribers.popitem()[1].close()
 
+    def close(self) -> None:
+        self.release()
+
     def _alone_on(self, primary: ReadOnlyServer) -> bool:
         holder = self._subscribers[primary] = Link(primary.endpoint, primary.session)
         if not self._subscribe(holder):

@@ -1,0 +1,28 @@
+"""--at-restart: settings that go into the file alone. No CONFIG SET vouches for them, so the server's program does."""
+
+from collections.abc import Iterator, Mapping, Sequence
+
+from remedis.core.errors import Failure
+from remedis.core.results import Finding
+from remedis.core.text import is_secret
+from remedis.framework.context import PlanContext
+from remedis.server.conf import join_words
+from remedis.toolkit.config.at_start import awaits_restart
+from remedis.toolkit.config.goals import Goal
+
+_WITH_SIDE_EFFECTS = ("logfile", "dir")  # reading their line opens or enters a path
+
+
+def plan_at_restart(context: PlanContext, goals: Sequence[Goal], live: Mapping[str, str]) -> Iterator[Finding]:
+    """Raises Failure for a value with which the server would not start."""
+    program = context.server.about.get("executable", "")
+    for goal in goals:
+        if goal.met_by(live[goal.name]):
+            continue
+        if goal.name not in _WITH_SIDE_EFFECTS:
+            several = " " in live[goal.name] or goal.name in ("save", "bind")
+            line = join_words([goal.name, *((goal.value.split() or [""]) if several else [goal.value])])
+            if objection := context.machine.objection_to(program, line):
+                said = "its value is refused" if is_secret(goal.name) else objection
+                raise Failure(f"the server would not start with this {goal.name}: {said}. Nothing was changed.")
+        yield awaits_restart(context, goal.name, live[goal.name], goal.value)

@@ -1,0 +1,84 @@
+"""What must hold before a server is restarted."""
+
+import shlex
+from collections.abc import Collection, Iterator
+
+from remedis.core.errors import Failure, FileAccessError, UnusableConfig
+from remedis.core.results import Finding
+from remedis.core.text import count
+from remedis.framework.context import PlanContext
+from remedis.inventory.host import Host
+from remedis.toolkit.config.goals import Goal
+from remedis.toolkit.config.risks import startup_faults
+from remedis.toolkit.roles.group import Peer, ServerGroup
+from remedis.toolkit.roles.persistence import config_files, role_obstacle
+from remedis.toolkit.roles.planner import Roles, replicas_of
+
+
+def restart_script(host: Host) -> str | None:
+    if command := host.text("redis_restart_command"):
+        return command
+    service = host.text("redis_service")
+    return f"systemctl restart -- {shlex.quote(service)}" if service else None
+
+
+def is_durable(context: PlanContext, peer: Peer) -> bool:
+    """Whether it would come back with its data from its own disk, or has none to lose."""
+    server = peer.live
+    if not server.databases():
+        return True
+    persistence, files = server.info("persistence"), config_files(context, peer)
+    try:
+        saved_aof = files.lasts(files.load(), Goal("appendonly", "yes")) if files.main else None
+    except UnusableConfig:  # as in a container
+        saved_aof = None
+    has_aof = persistence.get("aof_enabled") == "1"
+    if saved_aof is not None and saved_aof != has_aof:  # it would start from the wrong file
+        return False
+    if has_aof:
+        return persistence.get("aof_last_write_status") == "ok" and persistence.get("aof_rewrite_in_progress") == "0"
+    return bool(server.setting("save")) and persistence.get("rdb_last_bgsave_status") == "ok"
+
+
+def check_server(context: PlanContext, group: ServerGroup, peer: Peer, roles: Roles) -> Iterator[Finding]:
+    """Raises Failure where the restart would go wrong."""
+    files, role = config_files(context, peer), roles[peer.name]
+    try:
+        fault = next(startup_faults(files.load(), peer.live.release), None) if files.main else None
+    except FileAccessError as error:
+        fault = None
+        yield Finding("not-checked", "info", peer.name, f"its config file was not checked: {error}")
+    if fault:
+        raise Failure(f"{peer.name} would not start with its files as they are: {fault}")
+    primary = group.peers[role.primary or peer.name]
+    replicas = sum(replica.healthy for replica in replicas_of(roles, primary.name))
+    for possible_primary in (primary, peer):
+        if replicas and int(possible_primary.live.setting("min-replicas-to-write") or 0) >= replicas:
+            raise Failure(
+                f"{possible_primary.name} has min-replicas-to-write {replicas} or more, so it would refuse "
+                "writes meanwhile"
+            )
+    if (
+        replicas
+        and not (group.is_cluster or group.sentinels or role.primary)
+        and (obstacle := role_obstacle(context, peer))
+    ):
+        raise Failure(f"{peer.name} would come back as a second primary, since its role cannot be saved: {obstacle}")
+    if not role.primary and role.serves and not replicas:
+        yield Finding("downtime", "warning", peer.name, "has no replica, so its keys are away until it has loaded them")
+
+
+def require_quorum(group: ServerGroup, roles: Roles, names: Collection[str]) -> None:
+    """Of the primaries that vote in a cluster. One that hands over first is never missed."""
+    voters = [role for role in roles.values() if role.serves and not role.primary]
+    alone = [role for role in voters if role.name in names and not replicas_of(roles, role.name)]
+    if group.is_cluster and alone and len(voters) > 1 and sum(role.healthy for role in voters) - 1 <= len(voters) // 2:
+        raise Failure(f"without {alone[0].name} most primaries would be away, and the whole cluster would stop")
+
+
+def require_sentinel_quorum(group: ServerGroup, name: str) -> None:
+    sentinels = group.sentinels
+    if (left := len(sentinels.live) - 1) < sentinels.needed:
+        raise Failure(
+            f"without {name} {count(left, 'Sentinel')} would be left, and a failover needs {sentinels.needed}"
+        )

@@ -1,0 +1,31 @@
+"""The settings that a server reads only when it starts. No command tells which these are."""
+
+from remedis.core.results import Finding
+from remedis.framework.context import PlanContext
+from remedis.server.connection import ReadOnlyServer
+from remedis.toolkit.config.goals import shown
+
+_ALWAYS = """
+    aclfile always-show-logo appenddirname appendfilename cluster-config-file cluster-enabled cluster-port daemonize
+    databases disable-thp enable-debug-command enable-module-command enable-protected-configs io-threads
+    io-threads-do-reads logfile pidfile rdbchecksum set-proc-title socket-mark-id supervised syslog-enabled
+    syslog-facility syslog-ident tcp-backlog unixsocket unixsocketgroup unixsocketperm
+    server_cpulist server-cpulist bio_cpulist bio-cpulist aof_rewrite_cpulist aof-rewrite-cpulist bgsave_cpulist
+    bgsave-cpulist cluster-databases mptcp repl-mptcp hash-seed rdma-bind rdma-completion-vector rdma-port rdma-rx-size
+""".split()  # noqa: SIM905
+_BEFORE_6_2 = ("port", "bind", "tls-port")
+_PROTECTED = ("dir", "dbfilename")  # from Redis 7.0 on, unless enable-protected-configs allows them
+
+
+def needs_restart(name: str, server: ReadOnlyServer) -> bool:
+    release = server.release
+    if name in _PROTECTED:
+        return server.setting("enable-protected-configs") == "no"
+    if name == "io-threads" and release.engine == "valkey" and release.version >= (9,):
+        return False
+    return name in _ALWAYS or (name in _BEFORE_6_2 and release.version < (6, 2))
+
+
+def awaits_restart(context: PlanContext, name: str, live: str, saved: str) -> Finding:
+    message = f"is {shown(name, live)}, and becomes {shown(name, saved)} at the next restart"
+    return Finding("awaits-restart", "info", name, message, context.command("restart", check=True))

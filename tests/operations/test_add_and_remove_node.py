@@ -1,0 +1,92 @@
+"""Growing and shrinking a fleet."""
+
+import pytest
+
+from remedis.keyspace.cluster import read_nodes
+from remedis.sandbox.incidents import load_incident_b
+from remedis.sandbox.servers import wait_until
+from tests.support.fleets import Fleet, Writer
+from tests.support.servers import client
+
+
+def known(server):
+    return sorted(node.port for node in read_nodes(server.client))
+
+
+def test_a_primary_and_its_replica_join_and_leave_again(sandbox):
+    fleet = Fleet(sandbox, "cluster")
+    old, replica, primary = list(fleet.servers), sandbox.cluster_node(name="new-b"), sandbox.cluster_node(name="new-a")
+    replica.variables["redis_replica_of"] = "new-a"
+    fleet.servers += [replica, primary]
+    plan = fleet.run("add-node", "--check")
+    assert ([name for name, result in plan.results.items() if result["status"] == "changed"], len(known(primary))) == (
+        ["new-b", "new-a"],
+        1,
+    )
+    with Writer(fleet) as writer:
+        outcome = fleet.run("add-node", "--limit", "new-*")
+        assert (outcome.code, [len(known(server)) for server in fleet.servers]) == (0, [8] * 8), outcome.text
+        assert client(replica).info("replication")["master_port"] == primary.port
+        assert {result["status"] for result in fleet.run("add-node").json["results"]} == {"ok"}
+        assert fleet.run("rebalance", "--by", "keys").code == 0
+        outcome = fleet.run("remove-node", "--node", "node-1", "--node", "node-4", "--node", "node-2")
+        assert (outcome.code, outcome.result["counts"]["failovers"]) == (0, 1), outcome.text
+        writer.await_more()
+    gone, fleet.servers = [old[0], old[3], old[1]], [old[2], *old[4:], replica, primary]
+    assert [known(server) for server in fleet.servers] == [sorted(server.port for server in fleet.servers)] * 5
+    assert [(known(server), server.call("DBSIZE")) for server in gone] == [([server.port], 0) for server in gone]
+    assert (writer.lost(), fleet.run("remove-node", "--node", f"127.0.0.1:{old[0].port}").result["status"]) == (
+        set(),
+        "ok",
+    )
+
+
+def test_a_server_with_keys_or_in_another_cluster_is_refused(sandbox):
+    fleet = Fleet(sandbox, "cluster", 0)
+    (used,), foreign = sandbox.cluster(primaries=1, name="used"), sandbox.cluster(primaries=2, name="foreign")
+    used.call("SET", "a", 1), used.call("CLUSTER", "DELSLOTS", *range(16384))
+    fleet.servers += [used, foreign[0]]
+    results = (
+        fleet.run("add-node", "--limit", "!foreign-1").results | fleet.run("add-node", "--limit", "!used-1").results
+    )
+    assert ("holds 1 key" in results["used-1"]["message"], "another cluster" in results["foreign-1"]["message"]) == (
+        True,
+        True,
+    )
+    assert len(known(fleet.servers[0])) == 3
+
+
+def test_a_replica_joins_under_sentinel_and_stays_one(sandbox):
+    fleet = Fleet(sandbox, "sentinel", 0)
+    fleet.servers.append(new := sandbox.server(name="new"))
+    new.variables["redis_replica_of"] = "cache-1"
+    fleet.servers[0].call("SET", "a", 1)
+    assert (fleet.run("add-node", "--limit", "new").code, client(new).get("a")) == (0, b"1")
+    new.restart()
+    assert fleet.primaries() == ["cache-1"]
+
+
+def test_the_replicas_of_a_node_without_slots_move_on(sandbox):
+    fleet = Fleet(sandbox, "cluster", 0)
+    fleet.servers += [sandbox.cluster_node(name="empty"), replica := sandbox.cluster_node(name="follower")]
+    replica.variables["redis_replica_of"] = "empty"
+    assert (fleet.run("add-node").code, fleet.run("remove-node", "--node", "empty").code) == (0, 0)
+    assert client(replica).info("replication")["master_port"] == fleet.servers[0].port
+
+
+@pytest.mark.parametrize("owns_slots", [False, True])
+def test_dead_forgets_only_a_node_without_slots(sandbox, owns_slots):
+    fleet = Fleet(sandbox, "cluster", 0)
+    sandbox.join([*fleet.servers, ghost := sandbox.cluster_node()])
+    (fleet.servers.pop() if owns_slots else ghost).stop()
+    wait_until(lambda: all(b"disconnected" in s.call("CLUSTER", "NODES") for s in fleet.servers), "they miss it")
+    assert (fleet.run("remove-node", "--dead").code, len(known(fleet.servers[0]))) == (int(owns_slots), 3 + owns_slots)
+
+
+def test_a_drain_warns_of_too_few_primaries_and_keeps_to_its_plan(sandbox, tmp_path):
+    fleet = Fleet(sandbox, "cluster", 0)
+    load_incident_b(fleet.servers, 3000)
+    assert "too-few-primaries" in fleet.run("rebalance", "--drain", "node-3", "--check").findings
+    planned = fleet.run("rebalance", "--save-plan", tmp_path / "plan").result["counts"]["slots"]
+    fleet.servers[2].client.pipeline([("SET", f"{{a}}{number}", 1) for number in range(3000)])
+    assert fleet.run("apply", tmp_path / "plan").result["counts"]["slots"] == planned

@@ -1,0 +1,95 @@
+"""Handing a primary's role over, under a client that counts its acknowledged writes."""
+
+import os
+import signal
+
+import pytest
+
+from remedis.sandbox.servers import wait_until
+from tests.support.cli import remedis
+from tests.support.fleets import Fleet, Writer
+from tests.support.servers import client
+
+
+@pytest.mark.parametrize(("kind", "replicas"), [("plain", 2), ("sentinel", 1), ("sentinel", 2), ("cluster", 1)])
+def test_no_acknowledged_write_is_lost_and_the_roles_last(sandbox, kind, replicas):
+    fleet = Fleet(sandbox, kind, replicas)
+    old, new = fleet.servers[0], fleet.servers[3 if kind == "cluster" else -1]
+    flags = ["--limit", old.name, *(["--to", new.name] if replicas > 1 else [])]
+    picture = fleet.run("failover", *flags, "--check").result["tables"]["topology"]
+    assert old.name in fleet.primaries()
+    with Writer(fleet) as writer:
+        outcome = fleet.run("failover", *flags)
+        assert (outcome.code, outcome.result["tables"]["topology"]) == (0, picture), outcome.text
+        writer.await_more()
+    assert (writer.lost(), new.name in fleet.primaries(), old.name in fleet.primaries()) == (set(), True, False)
+    assert fleet.run("failover", *flags).result["status"] == "ok"
+    assert "replica-priority 1\n" not in new.config_file.read_text()
+    assert client(new).config_get("replica-priority") == {"replica-priority": "100"}
+    for server in (old, new) if kind != "cluster" else ():
+        assert (f"replicaof 127.0.0.1 {new.port}" in server.config_file.read_text()) == (server is old)
+
+
+def test_sentinels_are_found_from_a_url_and_can_be_named(sandbox):
+    fleet = Fleet(sandbox, "sentinel")
+    assert remedis("failover", "--url", fleet.servers[0].url, "--yes").code == 0
+    assert fleet.primaries() == ["cache-2"]
+    outcome = fleet.run("failover", "--limit", "sentinels")
+    assert (outcome.code, fleet.primaries()) == (0, ["cache-1"]), outcome.text
+
+
+@pytest.mark.parametrize("kind", ["plain", "sentinel", "cluster"])
+def test_the_primary_goes_on_serving_if_its_replica_hangs(sandbox, kind):
+    fleet = Fleet(sandbox, kind)
+    with Writer(fleet) as writer:
+        os.kill(fleet.replica.process.pid, signal.SIGSTOP)
+        flags = ["--limit", fleet.servers[0].name, "--to", fleet.replica.name, "--timeout", "300ms"]
+        assert fleet.run("failover", *flags).code == 1
+        writer.await_more()
+        os.kill(fleet.replica.process.pid, signal.SIGCONT)
+    assert (writer.lost(), fleet.replica.name in fleet.primaries()) == (set(), False)
+
+
+def test_the_primary_goes_on_serving_if_sentinel_refuses(sandbox):
+    fleet = Fleet(sandbox, "sentinel")
+    for sentinel in fleet.sentinels:
+        if sentinel.client.pipeline([("ACL", "SETUSER", "default", "-sentinel|failover")], ("ERR",)) != [b"OK"]:
+            pytest.skip("this server cannot forbid a subcommand")
+    with Writer(fleet) as writer:
+        assert "goes on serving" in fleet.run("failover", "--limit", "cache-1").result["message"]
+        writer.await_more()
+    assert (writer.lost(), fleet.primaries()) == (set(), ["cache-1"])
+
+
+@pytest.mark.parametrize(
+    ("lines", "flags", "said"),
+    [
+        ((), [], "name the replica with --to"),
+        (('rename-command FAILOVER ""',), ["--to", "cache-2"], "cannot pause writes alone"),
+        (("replica-priority 0",), ["--to", "cache-2"], "never to be promoted"),
+    ],
+)
+def test_what_could_lose_writes_is_refused(sandbox, lines, flags, said):
+    fleet = Fleet(sandbox, "plain", lines=lines)
+    assert (said in fleet.run("failover", *flags).result["message"], fleet.primaries()) == (True, ["cache-1"])
+
+
+def test_a_primary_that_could_not_rejoin_stays_until_it_has_masterauth(sandbox):
+    fleet = Fleet(sandbox, "plain")
+    fleet.servers[0].call("CONFIG", "SET", "masterauth", "")
+    assert "no masterauth" in fleet.run("failover", "--to", "cache-2").result["message"]
+    assert sandbox.password not in fleet.run("harden", "--masterauth").text
+    assert (fleet.run("failover", "--to", "cache-2").code, fleet.run("failover", "--to", "cahce-2").code) == (0, 2)
+
+
+def test_spread_evens_out_the_primaries(sandbox):
+    fleet = Fleet(sandbox, "cluster")
+    for server, machine in zip(fleet.servers, "aaabcb", strict=True):
+        server.put_on_machine(machine)
+    assert "all selected" in fleet.run("failover").result["message"]
+    with Writer(fleet) as writer:
+        assert fleet.run("failover", "--spread").result["counts"]["failovers"] == 2
+    wait_until(lambda: len(fleet.primaries()) == 3, "the roles have settled")
+    machines = [server.variables["ansible_host"] for server in fleet.servers if server.name in fleet.primaries()]
+    assert (sorted(machines), writer.lost()) == (["a", "b", "c"], set())
+    assert fleet.run("failover", "--spread").result["status"] == "ok"

@@ -1,0 +1,117 @@
+"""Rolling restarts, and settings that await one."""
+
+import re
+
+import pytest
+
+from remedis.sandbox.servers import wait_until
+from remedis.toolkit.config.at_start import needs_restart
+from tests.support.cli import start
+from tests.support.fleets import Fleet, Supervisor, Writer
+from tests.support.servers import client
+
+
+@pytest.mark.parametrize("kind", ["plain", "sentinel", "cluster"])
+def test_every_server_is_restarted_once_and_no_write_is_lost(sandbox, kind):
+    fleet = Fleet(sandbox, kind)
+    everyone = fleet.servers + fleet.sentinels
+    with Supervisor(everyone) as supervisor, Writer(fleet) as writer:
+        assert (fleet.run("restart", "--check").result["counts"]["restarted"], supervisor.restarts) == (
+            len(everyone),
+            [],
+        )
+        outcome = fleet.run("restart")
+        assert outcome.code == 0, outcome.text
+        writer.await_more()
+        assert (sorted(supervisor.restarts), supervisor.restarts[0]) == (
+            sorted(s.name for s in everyone),
+            fleet.replica.name,
+        )
+        assert writer.lost() == set()
+        assert kind != "plain" or fleet.primaries() == ["cache-1"]
+
+
+@pytest.mark.parametrize("after", [1, 2])
+def test_a_killed_run_goes_on_and_restarts_no_server_twice(sandbox, after):
+    fleet = Fleet(sandbox, "plain")
+    with Supervisor(fleet.servers) as supervisor, Writer(fleet) as writer:
+        process = start(*fleet.words("restart"))
+        wait_until(lambda: len(supervisor.restarts) == after, "it has begun")
+        process.kill()
+        process.communicate()
+        wait_until(lambda: fleet.run("restart").code == 0, "it is finished")
+        assert (supervisor.restarts, fleet.primaries(), writer.lost()) == (["cache-2", "cache-1"], ["cache-1"], set())
+
+
+@pytest.mark.parametrize(
+    ("replicas", "lines", "said"),
+    [
+        (0, (), "would come back empty"),
+        (1, ("replica-priority 0",), "would copy whatever it comes back with"),
+        (1, ("min-replicas-to-write 1",), "would refuse writes"),
+    ],
+)
+def test_it_refuses_what_would_lose_data(sandbox, replicas, lines, said):
+    fleet = Fleet(sandbox, "plain", replicas, lines)
+    wait_until(lambda: fleet.servers[0].call("SET", "a", 1), "it takes writes")
+    with Supervisor(fleet.servers) as supervisor:
+        assert (said in fleet.run("restart").result["message"], supervisor.restarts) == (True, [])
+
+
+def test_an_aof_that_the_file_does_not_name_is_no_persistence(sandbox):
+    fleet = Fleet(sandbox, "plain", 0)
+    (server,) = fleet.servers
+    server.call("SET", "a", 1), server.call("CONFIG", "SET", "appendonly", "yes")
+    wait_until(lambda: client(server).info("persistence")["aof_rewrite_in_progress"] == 0, "it has its AOF")
+    with Supervisor(fleet.servers) as supervisor:
+        assert fleet.run("restart").code == 1
+        fleet.run("harden", "--set", "appendonly=yes")
+        assert (fleet.run("restart").code, len(supervisor.restarts), client(server).get("a")) == (0, 1, b"1")
+
+
+def test_it_keeps_the_sentinels_quorum(sandbox):
+    fleet = Fleet(sandbox, "sentinel")
+    fleet.sentinels[2].stop()
+    with Supervisor(fleet.sentinels) as supervisor:
+        assert "a failover needs 2" in fleet.run("restart", "--limit", "sentinel-1").result["message"]
+        assert supervisor.restarts == []
+
+
+def test_it_stops_at_the_first_failure(sandbox):
+    fleet = Fleet(sandbox, "plain", 2)
+    assert fleet.run("restart").code == 2
+    with Supervisor(fleet.servers) as supervisor:
+        fleet.replica.variables["redis_restart_command"] = "echo no such unit; exit 5"
+        assert "no such unit" in fleet.run("restart").result["message"]
+        assert supervisor.restarts == []
+
+
+def test_a_setting_that_needs_a_restart(sandbox):
+    fleet = Fleet(sandbox, "plain", 0)
+    (server,) = fleet.servers
+    for more in (["--check"], []):
+        outcome = fleet.run("harden", "--set", "databases=32", *more)
+        assert (outcome.code, "--at-restart" in outcome.findings["refused"]["remedy"]) == (1, True)
+    assert fleet.run("harden", "--set", "databases=none", "--at-restart").code == 1
+    outcome = fleet.run("harden", "--set", "databases=32", "--set", "hz=20", "--at-restart")
+    assert (outcome.code, client(server).config_get("hz")) == (0, {"hz": "10"}), outcome.text
+    assert fleet.run("harden", "--set", "databases=32", "--at-restart").result["status"] == "ok"
+    assert "databases" in str(fleet.run("doctor").findings["awaits-restart"])
+    with Supervisor(fleet.servers):
+        assert fleet.run("restart").code == 0
+        assert (client(server).config_get("databases"), "awaits-restart" in fleet.run("doctor").findings) == (
+            {"databases": "32"},
+            False,
+        )
+
+
+def test_the_list_of_settings_that_need_a_restart_is_the_servers_own(server):
+    settings = server.client.config("*")
+    settings = {name: value for name, value in settings.items() if name not in ("replicaof", "slaveof")}
+    replies = server.client.pipeline([("CONFIG", "SET", *setting) for setting in settings.items()], allow=("ERR",))
+    fixed = {
+        name
+        for name, reply in zip(settings, replies, strict=True)
+        if re.search("immutable|protected config|Unsupported CONFIG", str(reply))
+    }
+    assert fixed == {name for name in settings if needs_restart(name, server.client)}
