@@ -173,8 +173,15 @@ class Engine:
 
     @contextmanager
     def _new_run(self, *, check: bool) -> Iterator[Run]:
+        settings = self.settings
         run = Run(
-            self.state, self._history, check, self.observer.deliver, self.settings.allow_touch, self.settings.duty
+            self.state,
+            self._history,
+            check,
+            self.observer.deliver,
+            settings.allow_touch,
+            settings.duty,
+            settings.recover_for,
         )
         with run.resources:
             yield run

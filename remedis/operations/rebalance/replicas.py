@@ -100,7 +100,7 @@ class ReplicaWatch:
             if time.monotonic() - started > _HOLD_SECONDS:
                 raise Failure(
                     f"a replica of {name} does not follow it, so a failover would lose keys that move there. "
-                    "Bring it back, or remove it with CLUSTER FORGET, and run again."
+                    "Bring it back, or remove it with `remedis remove-node --dead`, and run again."
                 )
             self.replicas = ReplicaWatch(self._keyspace, self._primary).replicas
 

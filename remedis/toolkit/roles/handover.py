@@ -69,9 +69,8 @@ class HandOver(Action):
             group.look()
             yield from straighten(context, group)
         yield from group.wait(self._not_settled, patience)
-        if (
-            group.sentinels
-        ):  # it rewrites the files of the servers that it has reconfigured, and the old primary is none
+        # Sentinel rewrites the files of the servers that it has reconfigured, and the old primary is none of them.
+        if group.sentinels:
             yield from saved_roles(context, [group.peers[self.primary]])
 
     def _not_ready(self) -> str | None:

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 from remedis.core.errors import CommandError, FileAccessError
 from remedis.core.results import Finding
 from remedis.framework.context import ApplyContext, PlanContext
-from remedis.operations.rebalance.checks import risks
+from remedis.toolkit.config import risks
 from remedis.toolkit.config.edits import Draft
 from remedis.toolkit.config.files import ConfigFiles
 from remedis.toolkit.roles.group import Peer

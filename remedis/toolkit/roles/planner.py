@@ -121,7 +121,7 @@ def _restart_obstacle(roles: Roles, role: Role) -> str | None:
 def _removal_obstacle(roles: Roles, role: Role) -> str | None:
     if role.serves and not role.primary:
         return f"{role.name} owns slots, and is down. Bring it back, or let a replica take over"
-    if role.healthy and role.primary in roles and not roles[role.primary].healthy:
+    if role.healthy and role.primary and role.primary in roles and not roles[role.primary].healthy:
         return f"{role.name} may have the last copy of the data of {role.primary}, which is down"
     followers = [replica.name for replica in replicas_of(roles, role.name) if replica.healthy]
     return f"{followers[0]} still follows {role.name}" if followers else None
