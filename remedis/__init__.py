@@ -28,6 +28,7 @@ if TYPE_CHECKING:
     from remedis.operations.add_node import AddNode as AddNode
     from remedis.operations.apply import Apply as Apply
     from remedis.operations.bigkeys import Bigkeys as Bigkeys
+    from remedis.operations.clients import Clients as Clients
     from remedis.operations.delete import Delete as Delete
     from remedis.operations.doctor import Doctor as Doctor
     from remedis.operations.expire import Expire as Expire

@@ -8,8 +8,30 @@ groups:
         labels: {severity: critical}
         annotations:
           summary: "remedis cannot examine {{ $labels.host }}"
+      - alert: RedisWritesRefused
+        expr: remedis_incident{code="writes-refused"} == 1
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $labels.host }} refuses writes; `remedis doctor` has the cause and the cure"
+      - alert: RedisNoQuorum
+        expr: remedis_incident{code="no-quorum"} == 1
+        labels: {severity: critical}
+        annotations:
+          summary: "Sentinel cannot fail {{ $labels.host }} over; `remedis doctor` has the cause and the cure"
+      - alert: RedisClientsNearLimit
+        expr: remedis_incident{code="clients-near-limit"} == 1
+        for: 10m
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $labels.host }} is running out of connections; `remedis doctor` has the cause and the cure"
+      - alert: RedisClientBuffer
+        expr: remedis_incident{code="client-buffer"} == 1
+        for: 5m
+        labels: {severity: critical}
+        annotations:
+          summary: "One client takes the memory of {{ $labels.host }}; `remedis doctor` has the cause and the cure"
       - alert: RedisCriticalFinding
-        expr: remedis_findings{severity="critical"} > 0
+        expr: remedis_findings{severity="critical", code!~"writes-refused|no-quorum|clients-near-limit|client-buffer"} > 0
         labels: {severity: critical}
         annotations:
           summary: "{{ $labels.code }} on {{ $labels.host }}; `remedis doctor` has the evidence and the cure"

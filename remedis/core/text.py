@@ -56,18 +56,28 @@ def hide_url_passwords(text: str) -> str:
     return _URL_SECRET.sub(lambda secret: f"{HIDDEN}@" if secret[0].endswith("@") else HIDDEN, text)
 
 
-def command_line(task: str, /, *positional: str, **flags: object) -> str:
-    """A remedis command for a shell. None and False leave a flag out; a list repeats it."""
+class CommandLine(str):
+    """A remedis command for a shell, which remembers what it was made of."""
+
+    task: str
+    flags: dict[str, object]
+
+
+def command_line(task: str, /, *positional: str, **flags: object) -> CommandLine:
+    """None and False leave a flag out; a list repeats it."""
+    given = {name: value for name, value in flags.items() if value is not None and value is not False and value != []}
     words = ["remedis", task, *map(shlex.quote, positional)]
-    for name, given in flags.items():
+    for name, values in given.items():
         flag = "--" + name.replace("_", "-")
-        for value in given if isinstance(given, list) else [given]:
+        for value in values if isinstance(values, list) else [values]:
             if value is True:
                 words.append(flag)
-            elif value is not None and value is not False:
+            else:
                 text = show(value) if isinstance(value, bytes) else str(value)
                 words.append(flag + ("=" if text.startswith("-") else " ") + shlex.quote(text))
-    return " ".join(words)
+    line = CommandLine(" ".join(words))
+    line.task, line.flags = task, given
+    return line
 
 
 def did_you_mean(word: str, known: Iterable[str]) -> str:

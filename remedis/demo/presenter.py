@@ -36,7 +36,7 @@ class Presenter:
         advice = [finding.remedy for result in report.results for finding in result.findings if finding.code == code]
         if not advice:
             raise Failure(f"the demo expected doctor to find {code}, and it did not")
-        self.remedis(f"{advice[0]} {more}".rstrip())
+        self.remedis(f"{advice[0].replace(' --check', '')} {more}".rstrip())
 
     def remedis(self, command: str) -> Report:
         self.screen.say(f"\n$ {command}", "bold")

@@ -114,6 +114,14 @@ class MetricsFile:
 
 
 @dataclass(frozen=True)
+class TextFile:
+    """A file whose text is ready."""
+
+    path: Path
+    text: str
+
+
+@dataclass(frozen=True)
 class Notice:
     """A message for chats, mail or webhooks."""
 
@@ -124,6 +132,6 @@ class Notice:
 
 
 # Things that leave the program. Operations describe them, and the output layer sends them.
-Delivery = CsvFile | HtmlFile | MetricsFile | Notice
+Delivery = CsvFile | HtmlFile | MetricsFile | TextFile | Notice
 Deliver = Callable[[Delivery], None]
 Event = Effect | Finding | Table | Summary | Progress | Pause

@@ -10,6 +10,7 @@ from remedis.core.options import Options
 from remedis.core.results import Result, Table
 from remedis.framework.context import ApplyContext, PlanContext, Run, Scope
 from remedis.framework.events import Delivery, Event, Step, Work
+from remedis.framework.views import Layout, View
 from remedis.inventory.host import Host
 
 
@@ -41,6 +42,7 @@ class Operation(Options, Generic[Work]):
     impact: ClassVar[Impact]  # the most that any options can make it do
     example: ClassVar[str] = ""
     positional: ClassVar[str | None] = None  # the field that is given without a flag
+    forks: ClassVar[int | None] = None  # in place of the default of --forks, for a task that mostly waits
     recorded: ClassVar[bool] = True  # whether its runs go into the history
     no_undo: ClassVar[str] = "it keeps no record to undo it by"  # what `undo` says of a step without `undo_by`
 
@@ -66,6 +68,9 @@ class Operation(Options, Generic[Work]):
     @property
     def needs_confirmation(self) -> bool:
         return self.behaviour.impact is Impact.REMOVES
+
+    def layout(self, check: bool) -> Layout:
+        return Layout.EACH_HOST
 
     def lock_name(self) -> str | None:
         """Runs that share this name take turns on a server or keyspace. With None, a run takes no lock."""
@@ -98,7 +103,7 @@ class Operation(Options, Generic[Work]):
         """The result's message. A count that was never made reads as 0."""
         return ""
 
-    def conclude(self, run: Run, results: Sequence[Result]) -> Iterator[Table | Delivery]:
+    def conclude(self, run: Run, results: Sequence[Result]) -> Iterator[Table | Delivery | View]:
         """What spans the hosts, once all are done."""
         return iter(())
 

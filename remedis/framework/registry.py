@@ -33,6 +33,7 @@ BUILT_IN = {
     "add-node": "Join the selected servers that are empty and in no cluster.",
     "remove-node": "Take nodes out of a cluster.",
     "slowlog": "Digest the fleet's slow commands, and ship them as events.",
+    "clients": "Show connections by name, address and last command, and close the chosen ones.",
     "doctor": "Say what is wrong with the fleet, and which command cures it.",
 }
 

@@ -37,6 +37,10 @@ class Member:
     def keyspace_id(self) -> str:
         return self.nodes[0].id if self.nodes else self.replication_id
 
+    def primary(self, fleet: Fleet) -> Host:
+        """Of a replica."""
+        return fleet.locate(self.host, self.replication["master_host"], int(self.replication["master_port"]))
+
     def peers(self, fleet: Fleet) -> list[Host]:
         """Its cluster's other nodes, or else its primary and its replicas."""
         if self.nodes:

@@ -1,35 +1,75 @@
 """The `hosts` task."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import ClassVar
 
-from remedis.core.results import Result, Table
+from remedis.core.results import Result, Table, Value
+from remedis.core.text import count
 from remedis.framework.context import PlanContext, Run, Scope
 from remedis.framework.events import Event, Summary
 from remedis.framework.operation import Impact, Operation
+from remedis.framework.views import Branch, Layout, Tree
+from remedis.keyspace.cluster import Node
+
+_COLUMNS = ("host", "address", "groups", "engine", "version", "role", "primary", "cluster", "slots")
 
 
 class Hosts(Operation[None]):
-    """List the selected hosts: address, groups, engine, version and role.
+    """Show the selected hosts as a tree: clusters, primaries and their replicas, with engine and version.
 
-    A Sentinel is listed as the current primary and replicas of its service.
+    A Sentinel stands for the current primary and replicas of its service.
     """
 
     scope: ClassVar[Scope] = Scope.SERVER
     impact: ClassVar[Impact] = Impact.REPORTS
     example: ClassVar[str] = "remedis hosts --limit 'cache:!staging'"
 
-    def plan(self, context: PlanContext) -> Iterator[Event]:
-        (member,) = context.members
-        release, address = context.server.release, context.host.endpoint.address
-        role = ("cluster " if member.nodes else "") + ("primary" if member.is_primary else "replica")
-        yield Summary(f"{release}, {role}, at {address}")
-        yield Table(
-            "hosts",
-            dict.fromkeys(["host", "address", "groups", "engine", "version", "role"], "text"),
-            [[context.host.name, address, ",".join(context.host.groups), release.engine, release.number, role]],
-        )
+    def layout(self, check: bool) -> Layout:
+        return Layout.OVERVIEW
 
-    def conclude(self, run: Run, results: Sequence[Result]) -> Iterator[Table]:
-        if tables := [table for result in results for table in result.tables]:
-            yield Table("hosts", tables[0].columns, [table.rows[0] for table in tables])
+    def plan(self, context: PlanContext) -> Iterator[Event]:
+        (member,), host = context.members, context.host
+        release, address = context.server.release, host.endpoint.address
+        role = ("cluster " if member.nodes else "") + ("primary" if member.is_primary else "replica")
+        primary = None if member.is_primary else member.primary(context.fleet).name
+        own = [node for node in member.nodes if "myself" in node.flags]
+        row: list[Value] = [host.name, address, ",".join(host.groups), release.engine, release.number, role, primary]
+        row += [member.keyspace_id, _slots(own[0])] if own else [None, None]
+        yield Summary(f"{release}, {role}, at {address}")
+        yield Table("hosts", dict.fromkeys(_COLUMNS, "text"), [row])
+
+    def conclude(self, run: Run, results: Sequence[Result]) -> Iterator[Table | Tree]:
+        if not (tables := [table for result in results for table in result.tables]):
+            return
+        yield (table := Table("hosts", tables[0].columns, [table.rows[0] for table in tables]))
+        yield Tree(["host", "address", "release", "role", "groups"], _roots(table.records(), results))
+
+
+def _slots(node: Node) -> int:
+    return sum(last - first + 1 for first, last in node.ranges)
+
+
+def _roots(records: Sequence[Mapping[str, Value]], results: Sequence[Result]) -> list[Branch]:
+    branches = {record["host"]: _branch(record) for record in records}
+    roots: dict[object, Branch] = {}
+    for record in records:
+        branch = branches[record["host"]]
+        if record["primary"] in branches and record["primary"] != record["host"]:
+            branches[record["primary"]].children.append(branch)
+        elif record["cluster"]:
+            roots.setdefault(record["cluster"], Branch(["cluster"])).children.append(branch)
+        else:
+            roots[record["host"]] = branch
+    for result in results:
+        if result.same_as in branches:
+            role = "Sentinel" if "Sentinel" in result.message else "the same server"
+            branches[result.same_as].children.append(Branch([result.host, "", "", role]))
+    return list(roots.values())
+
+
+def _branch(record: Mapping[str, Value]) -> Branch:
+    role = "replica" if record["primary"] else "primary"
+    if record["cluster"] and not record["primary"]:
+        role += f", {count(int(record['slots'] or 0), 'slot')}"
+    release = f"{record['engine']} {record['version']}"
+    return Branch([str(record["host"]), str(record["address"]), release, role, str(record["groups"])])

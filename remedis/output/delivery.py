@@ -6,7 +6,7 @@ from remedis.core.assets import render
 from remedis.core.files import replacing_text
 from remedis.core.results import Value
 from remedis.core.text import quote
-from remedis.framework.events import CsvFile, Delivery, HtmlFile, MetricsFile, Notice
+from remedis.framework.events import CsvFile, Delivery, HtmlFile, MetricsFile, Notice, TextFile
 from remedis.output.chat import post
 from remedis.output.lines import format_cell
 from remedis.output.treemap import tile
@@ -30,6 +30,8 @@ class ReportSender(Observer):
                     file.write(render(delivery.template, **delivery.values, format_cell=format_cell, tile=tile))
                 case MetricsFile():
                     file.write(_exposition(delivery))
+                case TextFile():
+                    file.write(delivery.text)
 
 
 def _no_formula(cell: Value) -> Value:

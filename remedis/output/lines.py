@@ -1,7 +1,7 @@
 """Results as lines of text with a style each, the same for a terminal and for a pipe."""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from typing import NamedTuple
 
 from remedis.core.results import Change, ColumnKind, Finding, Report, Result, Table, Value
@@ -17,7 +17,7 @@ _STATUS_STYLES = {
     "failed": "red",
     "unreachable": "bold red",
 }
-_SEVERITY_STYLES = {"critical": "red", "warning": "magenta", "info": "cyan"}
+SEVERITY_STYLES = {"critical": "red", "warning": "magenta", "info": "cyan"}
 _DIFF_STYLES = {"+": "green", "-": "red", "@": "cyan"}
 _NOT_INLINE = ("command", "detail", "hidden")
 _BAR_WIDTH = 12
@@ -56,8 +56,8 @@ def result_lines(result: Result, *, tables: bool) -> Iterator[Line]:
             yield Line("  " + printable(text.expandtabs()), _DIFF_STYLES.get(text[:1], ""))
     shown: Counter[str] = Counter()
     tabled = {cell for table in result.tables for row in table.rows for cell in row if cell}
-    untabled = (finding for finding in result.findings if finding.remedy not in tabled)
-    for finding in sorted(untabled, key=lambda finding: list(_SEVERITY_STYLES).index(finding.severity)):
+    untabled = (finding for finding in result.findings if not _is_tabled(finding, tabled))
+    for finding in sorted(untabled, key=lambda finding: list(SEVERITY_STYLES).index(finding.severity)):
         shown[finding.code] += 1
         if shown[finding.code] <= SHOWN:
             yield from finding_lines(finding, said=f"{finding.subject}: {finding.message}" in result.message)
@@ -66,10 +66,14 @@ def result_lines(result: Result, *, tables: bool) -> Iterator[Line]:
             yield Line(f"  ... and {number - SHOWN:,} more like these ({code}); see --json", "dim")
 
 
+def _is_tabled(finding: Finding, cells: Collection[Value]) -> bool:
+    return finding.remedy in cells or (finding.code == "big-key" and finding.subject in cells)
+
+
 def finding_lines(finding: Finding, *, said: bool = False) -> Iterator[Line]:
     if not said:
         text = f"  {finding.severity}: {finding.subject}: {finding.message}"
-        yield Line(printable(text), _SEVERITY_STYLES[finding.severity], prose=True)
+        yield Line(printable(text), SEVERITY_STYLES[finding.severity], prose=True)
     if finding.remedy:
         yield Line(printable(f"    $ {finding.remedy}"), "bold")
 
@@ -120,12 +124,20 @@ def format_cell(value: Value, kind: ColumnKind, scale: float = 1.0) -> str:
     return f"{value:,}" if kind == "count" else str(value)
 
 
-def recap_lines(report: Report) -> Iterator[Line]:
+def recap_lines(report: Report, *, fold: bool = False) -> Iterator[Line]:
     tallies: dict[str, Counter[str]] = {}
     for result in report.results:
         tally = tallies.setdefault(printable(result.host), Counter())
         tally["ignored" if result.ignored else result.status] += 1
         tally["ok"] += result.status == "changed"  # as in Ansible, a change is a success too
+    if fold:
+        alike: dict[frozenset[tuple[str, int]], list[str]] = {}
+        for host, tally in tallies.items():
+            alike.setdefault(frozenset(tally.items()), []).append(host)
+        tallies = {
+            hosts[0] if len(hosts) == 1 else f"{len(hosts)} hosts ({hosts[0]}, ...)": tallies[hosts[0]]
+            for hosts in alike.values()
+        }
     width = max(map(len, tallies), default=0)
     for host, tally in tallies.items():
         columns = ("ok", "changed", "unreachable", "failed", "skipped", "ignored")
@@ -134,7 +146,7 @@ def recap_lines(report: Report) -> Iterator[Line]:
         yield Line(f"{host.ljust(width)} : {numbers}", _STATUS_STYLES[worst])
     found = Counter(finding.severity for result in report.results for finding in result.findings)
     if found["critical"] or found["warning"]:
-        style = _SEVERITY_STYLES["critical" if found["critical"] else "warning"]
+        style = SEVERITY_STYLES["critical" if found["critical"] else "warning"]
         yield Line(f"Findings: {found['critical']:,} critical, {count(found['warning'], 'warning')}", style)
 
 

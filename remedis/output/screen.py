@@ -5,14 +5,16 @@ import os
 import sys
 import threading
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, TextIO
 
 from remedis.core.results import Finding, Report, Result, Table
 from remedis.core.text import hide_url_passwords, printable
 from remedis.framework.events import Delivery, Notice, Progress
+from remedis.framework.views import Layout, View
 from remedis.output.delivery import ReportSender
 from remedis.output.lines import Line, banner, finding_lines, recap_lines, result_lines, table_lines
+from remedis.output.overview import folded_lines, view_lines
 
 if TYPE_CHECKING:
     from remedis.output.terminal import Terminal
@@ -28,6 +30,9 @@ class Screen(ReportSender):
         self._stream = sys.stderr if json else sys.stdout
         self._lock = threading.RLock()
         self._said: dict[str, tuple[str, float]] = {}
+        self._layout = Layout.EACH_HOST  # of the task at work
+        self._has_overview = False  # it stands for the tables of the task that has just ended
+        self._layouts: set[Layout] = set()  # of all tasks so far
         self._terminal: Terminal | None = None
         if self._stream.isatty() and os.environ.get("TERM") != "dumb":
             from remedis.output import terminal
@@ -40,9 +45,12 @@ class Screen(ReportSender):
         return sys.stdin is not None and sys.stdin.isatty() and self._stream.isatty()
 
     def play(self, name: str) -> None:
+        self._layouts.add(Layout.EACH_HOST)
         self._banner(f"PLAY [{name}]")
 
-    def task(self, name: str, check: bool) -> None:
+    def task(self, name: str, check: bool, layout: Layout = Layout.EACH_HOST) -> None:
+        self._layout = layout
+        self._layouts.add(layout)
         self._banner(f"{'PLAN' if check else 'TASK'} [{name}]")
 
     def note(self, text: str) -> None:
@@ -78,19 +86,31 @@ class Screen(ReportSender):
         with self._lock:
             if self._terminal:
                 self._terminal.finished(result.host)
-            self.show(result_lines(result, tables=not shared_tables))
+            if self._layout is Layout.EACH_HOST:
+                self.show(result_lines(result, tables=not shared_tables))
+
+    def hosts_done(self, results: Sequence[Result]) -> None:
+        if self._layout is Layout.FOLDED:
+            self.show(folded_lines(results))
+        elif self._layout is Layout.OVERVIEW:
+            self.show(folded_lines([result for result in results if result.failed or result.unfinished]))
+        self._has_overview, self._layout = self._layout is Layout.OVERVIEW, Layout.EACH_HOST
 
     def table(self, table: Table) -> None:
-        if table.rows:
+        if table.rows and not self._has_overview:
             self.show([Line(""), *table_lines(table)])
+
+    def view(self, view: View) -> None:
+        self.show(view_lines(view))
 
     def deliver(self, delivery: Delivery) -> None:
         super().deliver(delivery)
         self.say("Posted the summary." if isinstance(delivery, Notice) else f"Wrote {delivery.path}", "dim")
 
     def finish(self, report: Report) -> None:
-        self._banner("RECAP")
-        self.show(recap_lines(report))
+        if self._layouts != {Layout.OVERVIEW}:
+            self._banner("RECAP")
+            self.show(recap_lines(report, fold=self._layouts == {Layout.FOLDED}))
         if report.check:
             self.show([Line("This was a check: nothing was changed.", "dim")])
         elif report.run and any(result.status == "changed" for result in report.results):
@@ -110,6 +130,8 @@ class Screen(ReportSender):
         self.show(Line(printable(line), style) for line in text.split("\n"))
 
     def show(self, lines: Iterable[Line]) -> None:
+        if not (lines := list(lines)):
+            return
         with self._lock:
             if self._terminal:
                 self._terminal.show(lines)

@@ -32,10 +32,14 @@ class Dispatcher:
         self._network = network
         self._run = run
         self._limits = limits
+        self._forks = request.settings.forks
         self.origins: dict[str, str] = {}  # the selected host through which each host with a result was found
 
     def run(self, assigned: Assignment) -> list[Result]:
-        if next(iter(assigned.values())).behaviour.scope is Scope.LOCAL:
+        first = next(iter(assigned.values()))
+        if first.forks and "forks" not in self._request.settings.model_fields_set:
+            self._forks = first.forks
+        if first.behaviour.scope is Scope.LOCAL:
             return self._in_parallel([JobSpec(operation, host, ()) for host, operation in assigned.items()], {})
         planner = JobPlanner(assigned, self._fleet, self._network)
         selected = list(planner.selected)
@@ -67,7 +71,7 @@ class Dispatcher:
         results: list[Result] = []
         jobs: dict[str, Future[Result]] = {}
         # The pool starts jobs in the order given, so one that waits for an earlier one cannot deadlock it.
-        with ThreadPoolExecutor(_UNLIMITED if endless else self._request.settings.forks) as pool:
+        with ThreadPoolExecutor(_UNLIMITED if endless else self._forks) as pool:
             try:
                 for item in items:
                     if isinstance(item, Result):

@@ -11,6 +11,7 @@ from remedis.core.results import Report, Result, Table
 from remedis.framework.composite import Composite
 from remedis.framework.context import Run, Scope
 from remedis.framework.operation import Impact, Operation
+from remedis.framework.views import View
 from remedis.inventory.fleet import Fleet
 from remedis.inventory.host import LOCALHOST, Host, localhost
 from remedis.runner.dispatcher import Assignment, Dispatcher, in_rolling_order
@@ -133,12 +134,13 @@ class Engine:
             self._prepare(assigned, run)
             if first.recorded:
                 self.begin(writes=_writes(assigned))
-            self.observer.task(title or first.task(), run.check)
+            self.observer.task(title or first.task(), run.check, first.layout(run.check))
             if not (run.check or limits.approved) and any(each.plans_first(host) for host, each in assigned.items()):
                 limits.approved = self._plan_quietly(assigned)
             results = self._run_jobs(assigned, self.request, run, limits)
             self.report.results += results
             self.report.has_work |= run.has_work
+            self.observer.hosts_done(results)
             self._conclude(first, run, results)
         self.report.stopped = self.control.reason
 
@@ -233,6 +235,9 @@ class Engine:
             if isinstance(item, Table):
                 self.report.tables.append(item)
                 self.observer.table(item)
+                continue
+            if isinstance(item, View):
+                self.observer.view(item)
                 continue
             try:
                 self.observer.deliver(item)

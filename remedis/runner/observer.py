@@ -1,7 +1,10 @@
 """How a run tells the outside what is happening."""
 
+from collections.abc import Sequence
+
 from remedis.core.results import Finding, Result, Table
 from remedis.framework.events import Delivery, Progress
+from remedis.framework.views import Layout, View
 
 
 class Observer:
@@ -9,7 +12,7 @@ class Observer:
 
     def play(self, name: str) -> None: ...
 
-    def task(self, name: str, check: bool) -> None: ...
+    def task(self, name: str, check: bool, layout: Layout = Layout.EACH_HOST) -> None: ...
 
     def note(self, text: str) -> None: ...
 
@@ -25,7 +28,12 @@ class Observer:
     def result(self, result: Result, shared_tables: bool) -> None:
         """With `shared_tables`, the task will show its hosts' tables together when all are done."""
 
+    def hosts_done(self, results: Sequence[Result]) -> None:
+        """All results of the task, in the inventory's order."""
+
     def table(self, table: Table) -> None: ...
+
+    def view(self, view: View) -> None: ...
 
     def deliver(self, delivery: Delivery) -> None:
         raise NotImplementedError

@@ -133,6 +133,11 @@ class Sandbox:
             claim.close()
         shutil.rmtree(self.folder, ignore_errors=True)
 
+    def keep(self, connection: socket.socket) -> socket.socket:
+        """Open until the sandbox closes."""
+        self._reserved.append(connection)
+        return connection
+
     def free_port(self) -> int:
         """A port that stays ours through restarts: other sandboxes see the UDP port of the same number taken."""
         while True:

@@ -1,7 +1,7 @@
 """The files of the machine that a server runs on: read-only while a task plans, and writable while it applies."""
 
 import threading
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from datetime import UTC, datetime
 from pathlib import PurePosixPath
 
@@ -58,6 +58,13 @@ class ReadOnlyMachine:
         if len(content) > MAX_FILE_SIZE:
             raise FileAccessError(f"{path} is larger than the limit of {MAX_FILE_SIZE >> 20} MB")
         return content
+
+    def read_existing(self, paths: Sequence[str]) -> dict[str, str]:
+        """Small text files, in one round trip. Those that cannot be read are left out."""
+        texts = self._shell.run('for file; do cat -- "$file" 2>/dev/null; printf "\\0"; done', *paths)
+        return {
+            path: text for path, text in zip(paths, texts.decode(errors="replace").split("\0"), strict=False) if text
+        }
 
     def expand(self, pattern: str) -> list[str]:
         """The files that match a glob, in the order in which a server includes them."""

@@ -49,6 +49,11 @@ class Client(NamedTuple):
         return self.address.rpartition(":")[0]
 
     @property
+    def is_waiting(self) -> bool:
+        """Blocked, subscribed or monitoring: silent by design, and so never idle."""
+        return bool(set(self.flags) & set("bPO"))
+
+    @property
     def is_remedis(self) -> bool:
         return self.name == CLIENT_NAME or self.name.startswith(f"{CLIENT_NAME}:")
 

@@ -97,6 +97,12 @@ class Families:
     def name_of(self, key: bytes) -> bytes:
         return self._open(family_of(key))
 
+    def names_of(self, keys: Sequence[bytes]) -> list[bytes]:
+        """`name_of` in bulk."""
+        shapes = _shapes(keys)
+        names = {shape: self.name_of(key) for shape, key in dict(zip(shapes, keys, strict=True)).items()}
+        return [names[shape] for shape in shapes]
+
     def largest(self) -> list[tuple[bytes, Family]]:
         self._generalise()
         return sorted(self._families.items(), key=lambda item: (-item[1].size, item[0]))

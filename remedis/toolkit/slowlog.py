@@ -13,7 +13,7 @@ from remedis.server.session import CLIENT_NAME
 from remedis.toolkit.families import family_of
 from remedis.toolkit.headroom import Memory
 from remedis.toolkit.key_positions import first_key_positions
-from remedis.toolkit.remedies import remedy_for
+from remedis.toolkit.remedies import Advice, advise
 from remedis.toolkit.traffic import SCRIPTS
 
 UNKNOWN_CLIENT = "an unknown client"
@@ -74,14 +74,14 @@ class SlowlogEntry:
         """What KEYS takes is a pattern already."""
         return self.key if self.key is None or self.command == "KEYS" else family_of(self.key)
 
-    def remedy(self, context: PlanContext) -> str:
+    def advice(self, context: PlanContext) -> Advice:
         if self.command in _FREEING:
-            return context.command("harden")
+            return Advice(context.command("harden"))
         if self.command == "KEYS":
-            return context.command("harden", guard_user="default", check=True)
+            return Advice(context.command("harden", guard_user="default", check=True))
         if (kind := _WHOLE_KEY.get(self.command)) and self.key and not _CUT_SHORT.search(self.key):
-            return remedy_for(self.key, kind, None, 0, context.host.selector)
-        return context.command("bigkeys")
+            return advise(self.key, kind, None, 0, context.host.selector)
+        return Advice("", "Have that client do the work in smaller parts")
 
 
 def switched_off(server: ReadOnlyServer) -> bool:

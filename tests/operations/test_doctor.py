@@ -32,13 +32,13 @@ def doctor(sandbox, monkeypatch):
 def follow(finding):
     """Paste the remedy."""
     program, *words = shlex.split(finding["remedy"])
-    outcome = remedis(*words, "--yes")
+    outcome = remedis(*(word for word in words if word != "--check"), "--yes")
     assert (program, outcome.code) == ("remedis", 0), outcome.text
 
 
 def problems(outcome):
-    """On a busy machine any command can stall, so those are tested apart."""
-    return outcome.findings.keys() - {"stall"}
+    """On a busy machine any command can stall. That, and what depends on the machine, is tested apart."""
+    return outcome.findings.keys() - {"stall", "kernel", "same-machine"}
 
 
 @contextmanager
@@ -236,4 +236,4 @@ def test_metrics_and_a_notice_cover_a_dead_host_too(sandbox, server, doctor, tmp
 @pytest.mark.skipif(not shutil.which("promtool"), reason="no promtool; ./run test installs it")
 def test_prometheus_accepts_the_alert_rules():
     done = subprocess.run(["promtool", "check", "rules", ROOT / "templates/alerts.yml"], capture_output=True, text=True)
-    assert (done.returncode, "5 rules found" in done.stdout) == (0, True), done.stderr
+    assert (done.returncode, "9 rules found" in done.stdout) == (0, True), done.stderr

@@ -12,7 +12,8 @@ from remedis.sandbox.servers import wait_until
 from tests.support.cli import remedis
 from tests.support.servers import client
 
-_LOOK_AGAIN = (redis.RedisError, redis.exceptions.RedisClusterException, StopIteration)
+# RedisCluster raises AttributeError when it is sent to a node that it has not heard of.
+_LOOK_AGAIN = (redis.RedisError, redis.exceptions.RedisClusterException, StopIteration, AttributeError)
 
 
 class Supervisor:
@@ -120,8 +121,8 @@ class Writer:
         wait_until(lambda: len(self.acknowledged) >= goal, "writes are acknowledged", seconds)
 
     def lost(self):
-        connection = self._fleet.connect()
-        return self.acknowledged - {int(number) for key in self.KEYS for number in connection.smembers(key)}
+        acknowledged, connection = self.acknowledged.copy(), self._fleet.connect()  # the writer may go on meanwhile
+        return acknowledged - {int(number) for key in self.KEYS for number in connection.smembers(key)}
 
     def _write(self):
         connection, number, last = None, 0, time.monotonic()

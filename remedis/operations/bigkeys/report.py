@@ -13,10 +13,10 @@ from remedis.framework.events import CsvFile, HtmlFile, Notice
 from remedis.operations.bigkeys.history import FAMILY
 from remedis.operations.bigkeys.index import BigKey, BigKeyIndex
 from remedis.operations.bigkeys.owners import Owners
-from remedis.toolkit.families import Families, Family
+from remedis.toolkit.families import Families, Family, family_of
 from remedis.toolkit.key_types import TYPE_NAMES, UNITS
 from remedis.toolkit.notices import abridged, escape_markup
-from remedis.toolkit.remedies import remedy_for
+from remedis.toolkit.remedies import Advice, advise
 
 _CSV_HEADER = "database,type,key,size_in_bytes,encoding,num_elements,len_largest_element,expiry,host,owner"
 _KEY_COLUMNS: dict[str, ColumnKind] = {
@@ -31,6 +31,7 @@ _KEY_COLUMNS: dict[str, ColumnKind] = {
     "owner": "text",
     "key": "text",
     "remedy": "command",
+    "note": "detail",
 }
 _FAMILY_COLUMNS: dict[str, ColumnKind] = {
     "keys": "count",
@@ -64,7 +65,8 @@ class Reporter:
                 message += f" in db {key.db}"
             if owner:
                 message += f", owned by {owner}"
-            yield Finding("big-key", self.severity(key) or "info", show(key.key), message, self._remedy(key))
+            advice = self._advice(key)
+            yield Finding("big-key", self.severity(key) or "info", show(key.key), advice.after(message), advice.remedy)
 
     def key_table(self, limit: int, host: str | None = None) -> Table:
         rows: list[list[Value]] = []
@@ -72,7 +74,8 @@ class Reporter:
             earlier = self.index.earlier.get(key.host)
             before = earlier.sizes.get((key.db, key.key)) if earlier else None
             measures = [key.size, None if before is None else key.size - before, key.elements, key.ttl]
-            labels = [self.severity(key), self.owners.of(key.key) or None, show(key.key), self._remedy(key)]
+            remedy, note = self._advice(key)
+            labels = [self.severity(key), self.owners.of(key.key) or None, show(key.key), remedy, note]
             rows.append([key.host, key.db, key.type, *measures, *labels])
         return Table("keys", _KEY_COLUMNS, rows)
 
@@ -135,8 +138,15 @@ class Reporter:
         warnings = count(self.index.count(self.warn) - critical, "warning")
         return f"{critical:,} critical and {warnings} among {count(keys, 'key')} ({size})"
 
-    def _remedy(self, key: BigKey) -> str:
-        return remedy_for(key.key, key.type, key.elements, key.db, self.index.selectors[key.host])
+    @cached_property
+    def _family_names(self) -> set[bytes]:
+        return {name for name, _ in self._families}
+
+    def _advice(self, key: BigKey) -> Advice:
+        def exists(other: bytes) -> bool:
+            return family_of(other) in self._family_names
+
+        return advise(key.key, key.type, key.elements, key.db, self.index.selectors[key.host], exists)
 
 
 def _description(key: BigKey) -> str:

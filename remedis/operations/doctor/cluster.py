@@ -1,8 +1,9 @@
-"""Checks of a whole cluster, made by whichever of its members gets there first."""
+"""Checks of a whole cluster, which one of its nodes makes for all."""
 
 from collections.abc import Callable, Iterator
 
-from remedis.core.errors import Failure, Unreachable
+from remedis.core.errors import Failure
+from remedis.core.results import Finding
 from remedis.core.text import count
 from remedis.core.units import format_size
 from remedis.framework.events import Event
@@ -10,38 +11,53 @@ from remedis.keyspace.cluster import SLOTS
 from remedis.operations.doctor.check import CheckContext, NotApplicable, watch
 from remedis.server.info import parse_fields
 from remedis.toolkit.cluster_view import ClusterView, NodeView, read_weight
+from remedis.toolkit.roles.group import Peer, is_dead
 
 _SKEWED = 1.15
 _ENOUGH = {"keys": 1000, "bytes": 16 * 2**20, "ops": 200}  # below these, a skew is chance and does no harm
-_OURS = {"memory", "pttl", "scan", "time", "info", "type", "cluster", "config", "client", "command", "auth", "replconf"}
+_OURS = frozenset(
+    "acl auth client cluster command config dbsize info latency memory ping pttl pubsub replconf scan slowlog time type".split()  # noqa: SIM905
+)
 
 
 def nodes(check: CheckContext) -> Iterator[Event]:
     """Needs no other node, since it is for when they are gone."""
-    context = check.context
-    if not (view := (member := context.members[0]).nodes):
+    if not (view := check.member.nodes):
         raise NotApplicable
-    if (served := sum(len(node.slots) for node in view if "fail" not in node.flags)) < SLOTS:
-        message = f"this node knows of a live owner for only {served:,} of the {SLOTS:,} slots"
-        yield check.finding("cluster-down", "critical", "slots", message, "hosts")
-    if not context.run.first_time(("nodes", member.keyspace_id)):
-        return
-    for peer in member.peers(context.fleet):
-        try:
-            context.session.connect(peer.endpoint).connect()
-        except Unreachable as failure:
-            yield check.finding("node-down", "critical", peer.name, str(failure), "hosts")
+    if len(view) == 1 and not view[0].ranges:
+        yield Finding("not-joined", "info", "cluster", "this node is in no cluster yet; add-node joins it to one")
+    elif (served := sum(len(node.slots) for node in view if "fail" not in node.flags)) < SLOTS:
+        message = (
+            f"this node knows of a live owner for only {served:,} of the {SLOTS:,} slots. Start the failed "
+            "primary, or send CLUSTER FAILOVER TAKEOVER to a replica of it"
+        )
+        yield Finding("cluster-down", "critical", "slots", message)
+    for peer in check.group.peers.values() if check.examines_cluster else []:
+        if not (peer.server or peer.loading):
+            yield _absent(check, peer)
+
+
+def _absent(check: CheckContext, peer: Peer) -> Finding:
+    if not is_dead(check.group, peer):
+        return Finding("node-down", "critical", peer.name, "does not answer us, though the cluster still hears from it")
+    if peer.node and peer.node.ranges:
+        return Finding("node-down", "critical", peer.name, "is down, and owns slots. Start it")
+    if peer.is_primary or "noaddr" in (peer.node.flags if peer.node else ()):
+        message = "is down and owns no slots, but the cluster still counts it, and that blocks a rebalance"
+        return check.finding("ghost-node", "warning", peer.name, message, "remove-node", dead=True)
+    message = "is a replica, and is down. Start it, or remove it if it is gone for good"
+    return check.finding("node-down", "critical", peer.name, message, "remove-node", dead=True, check=True)
 
 
 def open_slots(check: CheckContext) -> Iterator[Event]:
-    cluster = _cluster(check, "open slots")
+    cluster = _cluster(check)
     if slots := sorted(cluster.open_slots):
         message = f"{count(len(slots), 'slot')} open, such as {slots[0]}; unless a move is running, it was cut off"
         yield check.finding("open-slots", "warning", "slots", message, "rebalance", repair=True)
 
 
 def skew(check: CheckContext) -> Iterator[Event]:
-    cluster = _cluster(check, "skew")
+    cluster = _cluster(check)
     stated = {peer: peer.host.get("redis_weight", read_weight) for peer in cluster.primaries}
     weights = {peer: 1.0 if weight is None else weight for peer, weight in stated.items() if weight != 0}
     if not weights or cluster.unreachable:
@@ -64,11 +80,10 @@ def skew(check: CheckContext) -> Iterator[Event]:
             yield check.finding(f"skew-{by}", "warning", fullest.name, message, "rebalance", by=by)
 
 
-def _cluster(check: CheckContext, name: str) -> ClusterView:
-    context = check.context
-    if not context.members[0].nodes or not context.run.first_time((name, context.members[0].keyspace_id)):
+def _cluster(check: CheckContext) -> ClusterView:
+    if not (check.examines_cluster and any(node.ranges for node in check.member.nodes)):
         raise NotApplicable
-    return ClusterView(context.keyspace)
+    return ClusterView(check.context.keyspace)
 
 
 def _commands(peer: NodeView) -> int:

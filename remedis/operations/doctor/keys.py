@@ -1,28 +1,23 @@
-"""Checks of the data, from a bounded sample."""
+"""Checks of single keys."""
 
-import math
-from collections import defaultdict
 from collections.abc import Iterator
 
 from remedis.core.errors import Failure
-from remedis.core.results import Finding
+from remedis.core.results import Finding, Severity
 from remedis.core.text import show
 from remedis.core.units import format_duration, format_size
-from remedis.framework.events import Event, Progress, Tally
-from remedis.keyspace.scan import scan_server
+from remedis.framework.events import Event, Tally
 from remedis.operations.doctor.check import CheckContext, NotApplicable
-from remedis.server.connection import ReadOnlyServer
-from remedis.toolkit.families import Families
-from remedis.toolkit.headroom import Memory
-from remedis.toolkit.key_types import TYPE_NAMES
-from remedis.toolkit.remedies import remedy_for
+from remedis.operations.doctor.sample import KeySample, SampledKey, take_sample
+from remedis.toolkit.key_types import LENGTH_COMMANDS, TYPE_NAMES
+from remedis.toolkit.remedies import Advice, advise
 from remedis.toolkit.sizing.sizer import KeySizer, has_memory_usage
 from remedis.toolkit.traffic import MOST_BYTES, sample_traffic
 
-SAMPLE = 20_000  # keys of each primary
+_SAMPLE = 20_000  # keys of one primary, at most
+_LEAST_SAMPLE = 500
+_FLEET_SAMPLE = 100_000  # so that a large fleet is still examined in seconds
 _BIG, _HUGE, _SLOW_TO_FREE = 5 * 2**20, 10 * 2**20, 2**20
-_LEAST_FAMILY = 20
-_FEW = 0.2  # the share of a family, at most, whose missing TTL looks like an accident
 _BUSY = 100  # commands a second
 _HOT = 0.25
 
@@ -34,17 +29,12 @@ def sampled_keys(check: CheckContext) -> Iterator[Event]:
     may_read_keys = check.server.keeps_idle_times or check.context.run.allow_touch
     for db, total in sizes.items():
         server = check.context.session.connect(check.server.endpoint, db)
-        quota, sizer = max(500, SAMPLE * total // sum(sizes.values())), KeySizer(server, may_read_keys=may_read_keys)
-        sample: dict[bytes, tuple[int, int]] = {}
-        for keys, _, _ in scan_server(server, b"*", 1000):
-            found = zip(keys, sizer.measure(keys), sizer.ask(("PTTL",), keys), strict=True)
-            sample |= {key: (size, ttl) for key, size, ttl in found if size and ttl is not None and ttl != -2}
-            yield Progress("sampling keys", len(sample), min(quota, total))
-            if len(sample) >= quota:
-                break
-        yield Tally(keys=total, sampled_keys=min(total, len(sample)))
-        yield from _big_keys(check, server, sample)
-        yield from _missing_ttls(check, db, sample)
+        quota = max(_LEAST_SAMPLE, _share_of_sample(check) * total // sum(sizes.values()))
+        sizer = KeySizer(server, may_read_keys=may_read_keys)
+        sample = yield from take_sample(server, sizer, quota, total)
+        check.samples.append(sample)
+        yield Tally(keys=total, sampled_keys=min(total, len(sample.keys)))
+        yield from _big_keys(check, sample, may_read_keys)
         if may_read_keys and check.context.run.first_time(("sizes", check.context.host.name)):
             yield from sizer.findings(check.context.host.name)
     if sizes and not may_read_keys and not has_memory_usage(check.server):
@@ -52,63 +42,46 @@ def sampled_keys(check: CheckContext) -> Iterator[Event]:
 
 
 def hot_keys(check: CheckContext) -> Iterator[Event]:
-    if check.commands_per_second < _BUSY:
+    if int(check.stats.get("instantaneous_ops_per_sec", 0)) < _BUSY:
         return
-    memory = Memory.of(check.server)
-    if memory.limit and memory.free < 2 * MOST_BYTES:
-        raise Failure(
-            f"MONITOR buffers the clients' values on the server, which has only {format_size(memory.free)} free"
-        )
-    (traffic,) = yield from sample_traffic([check.server], check.sample_for, SAMPLE)
+    if check.memory.limit and check.memory.free < 2 * MOST_BYTES:
+        free = format_size(check.memory.free)
+        raise Failure(f"MONITOR buffers the clients' values on the server, which has only {free} free")
+    (traffic,) = yield from sample_traffic([check.server], check.sample_for, _share_of_sample(check))
     for key, commands in traffic.most_common(3):
         if commands >= max(_BUSY * check.sample_for / 2, traffic.total() * _HOT, 50):
             message = f"takes {commands / traffic.total():.0%} of the {traffic.total():,} commands that were sampled"
-            if check.context.members[0].nodes:
+            if check.member.nodes:
                 yield check.finding("hot-key", "warning", show(key), message, "rebalance", by="ops", check=True)
             else:
-                yield check.finding("hot-key", "warning", show(key), message, "slowlog")
+                yield Finding("hot-key", "warning", show(key), f"{message}. Cache it in the clients, or spread it out")
 
 
-def _big_keys(check: CheckContext, server: ReadOnlyServer, sample: dict[bytes, tuple[int, int]]) -> Iterator[Finding]:
-    for key, (size, ttl) in sorted(sample.items(), key=lambda item: -item[1][0])[:20]:
-        if size < _SLOW_TO_FREE:
-            return
-        kind = server.call("TYPE", key).decode(errors="replace")
-        what = f"a {TYPE_NAMES.get(kind, kind)} of about {format_size(size)}"
-        if size >= _BIG:
-            remedy = remedy_for(key, kind, None, server.db, check.context.host.selector)
-            yield Finding("big-key", "critical" if size >= _HUGE else "warning", show(key), what, remedy)
-        if ttl >= 0 and kind != "string" and _expiry_blocks(server):
-            message = f"{what} expires in {format_duration(ttl / 1000)}, and without lazy expiry that stalls the server"
-            yield check.finding("blocking-expiry", "warning", show(key), message, "harden")
+def advice_on(check: CheckContext, sample: KeySample, key: SampledKey, may_read_keys: bool) -> Advice:
+    server = sample.server
 
+    def exists(other: bytes) -> bool:
+        return not check.member.nodes and bool(server.attempt("EXISTS", other))
 
-def _expiry_blocks(server: ReadOnlyServer) -> bool:
-    return server.setting("lazyfree-lazy-expire") == "no"
-
-
-def _missing_ttls(check: CheckContext, db: int, sample: dict[bytes, tuple[int, int]]) -> Iterator[Finding]:
-    families = Families()
-    families.add(
-        list(sample),
-        [size for size, _ in sample.values()],
-        [i for i, (_, ttl) in enumerate(sample.values()) if ttl >= 0],
+    length = (
+        server.attempt(LENGTH_COMMANDS[key.type], key.name) if may_read_keys and key.type in LENGTH_COMMANDS else None
     )
-    suspects = {
-        name for name, f in families.largest() if f.keys >= _LEAST_FAMILY and 0 < f.keys - f.with_ttl <= f.keys * _FEW
-    }
-    if not suspects:
-        return
-    members: dict[bytes, dict[bytes, int]] = defaultdict(dict)
-    for key, (_, ttl) in sample.items():
-        members[families.name_of(key)][key] = ttl
-    for name in sorted(suspects & members.keys() - {b"*"}):
-        lasting = [key for key, ttl in members[name].items() if ttl < 0]
-        longest = f"{math.ceil(max(members[name].values()) / 1000)}s"
-        message = (
-            f"{len(lasting):,} of {len(members[name]):,} sampled keys lack the TTL that the "
-            f"rest have, such as {show(lasting[0])}"
-        )
-        yield check.finding(
-            "missing-ttl", "warning", show(name), message, "expire", match=name, ttl=longest, db=db or None
-        )
+    return advise(key.name, key.type, length, server.db, check.context.host.selector, exists)
+
+
+def _share_of_sample(check: CheckContext) -> int:
+    return max(_LEAST_SAMPLE, min(_SAMPLE, _FLEET_SAMPLE // len(check.context.selected)))
+
+
+def _big_keys(check: CheckContext, sample: KeySample, may_read_keys: bool) -> Iterator[Finding]:
+    for key in sample.keys[:20]:
+        if key.size < _SLOW_TO_FREE:
+            return
+        what = f"a {TYPE_NAMES.get(key.type, key.type)} of about {format_size(key.size)}"
+        if key.size >= _BIG:
+            advice = advice_on(check, sample, key, may_read_keys)
+            severity: Severity = "critical" if key.size >= _HUGE else "warning"
+            yield Finding("big-key", severity, show(key.name), advice.after(what), advice.remedy)
+        if key.ttl >= 0 and key.type != "string" and check.server.setting("lazyfree-lazy-expire") == "no":
+            message = f"{what} expires in {format_duration(key.ttl / 1000)}; without lazy expiry that stalls the server"
+            yield check.finding("blocking-expiry", "warning", show(key.name), message, "harden")

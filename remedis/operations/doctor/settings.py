@@ -9,12 +9,14 @@ from remedis.framework.events import Event
 from remedis.keyspace.members import replica_addresses
 from remedis.operations.doctor.check import CheckContext, NotApplicable
 from remedis.toolkit.config import ledger
+from remedis.toolkit.config.at_start import awaits_restart
 from remedis.toolkit.config.files import ConfigFiles
-from remedis.toolkit.config.goals import BASELINE, Goal, goals_for, shown
+from remedis.toolkit.config.goals import BASELINE, Goal, goals_for, same, shown
 from remedis.toolkit.config.live import read_live
 
 # After a failover, a replica's own values of these decide how it behaves.
 _SHARED = (*(goal.name for goal in BASELINE), "maxmemory", "maxmemory-policy")
+_OFTEN_AT_RESTART = ("io-threads", "databases", "tcp-backlog", "cluster-enabled")  # also where a person edited the file
 
 
 def hardening(check: CheckContext) -> Iterator[Event]:
@@ -52,7 +54,9 @@ def persistence(check: CheckContext) -> Iterator[Event]:
     """Of the settings that are right now. The others are `hardening`'s."""
     context, right = check.context, [goal for goal, value in _goals(check) if goal.met_by(value)]
     if context.host.file_access:
-        edit = ConfigFiles(context).plan(right)
+        files = ConfigFiles(context)
+        yield from _awaiting_restart(check, files)
+        edit = files.plan(right)
         lost = dict.fromkeys((goal.name for goal in edit.goals), "the config file says otherwise") | edit.obstacles
     else:
         record = ledger.load(context)
@@ -62,6 +66,17 @@ def persistence(check: CheckContext) -> Iterator[Event]:
     if lost:
         message = f"would not survive a restart: {next(iter(lost.values()))}"
         yield check.finding("not-persisted", "warning", ", ".join(lost), message, "harden")
+
+
+def _awaiting_restart(check: CheckContext, files: ConfigFiles) -> Iterator[Finding]:
+    if not files.main:
+        return
+    configuration = files.load()
+    names = dict.fromkeys([*ledger.load(check.context).at_restart, *_OFTEN_AT_RESTART])
+    saved = {name: value for name in names if (value := files.saved(configuration, name)) is not None}
+    for name, live in read_live(check.server, saved).items():
+        if not same(name, saved[name], live) and not files.on_command_line(name):
+            yield awaits_restart(check.context, name, live, saved[name])
 
 
 def _goals(check: CheckContext) -> list[tuple[Goal, str]]:

@@ -1,29 +1,26 @@
-"""Checks of how a server is running."""
+"""Checks for stalls, and for a backlog of keys to free."""
 
-import time
 from collections.abc import Iterator
 
 from remedis.core.errors import Failure
 from remedis.core.results import Finding
 from remedis.core.text import show
-from remedis.core.units import format_duration, format_size
+from remedis.core.units import format_duration
 from remedis.framework.events import Event
-from remedis.keyspace.members import replicas_in
-from remedis.operations.doctor.check import CheckContext, NotApplicable, watch
-from remedis.toolkit.headroom import Memory
+from remedis.operations.doctor.check import CheckContext, watch
+from remedis.toolkit.remedies import Advice
 from remedis.toolkit.slowlog import read_entries, switched_off
 
 _STALL = 0.025  # seconds; the baseline's latency threshold
 _MOST_STALLS = 5
-_ACK_WAIT = 2.2  # a replica reports its offset once a second
-_NEARLY_FULL = 0.9
+# What each event is, and its cure where that is not lazy freeing.
 _LATENCY_CAUSES = {
-    "expire-del": ("freeing a key that expired", "harden"),
-    "expire-cycle": ("expiring keys", "harden"),
-    "eviction-del": ("freeing a key that was evicted", "harden"),
-    "eviction-cycle": ("evicting keys", "harden"),
-    "fork": ("a fork, which takes longer the more data there is", "bigkeys"),
-    "command": ("a command that is no longer in the slowlog", "slowlog"),
+    "expire-del": ("freeing a key that expired", ""),
+    "expire-cycle": ("expiring keys", ""),
+    "eviction-del": ("freeing a key that was evicted", ""),
+    "eviction-cycle": ("evicting keys", ""),
+    "fork": ("a fork", "Let a replica take the snapshots, or keep less data on each server"),
+    "command": ("a command that is no longer in the slowlog", "A longer slowlog would name the next one"),
 }
 
 
@@ -44,7 +41,7 @@ def slow_commands(check: CheckContext) -> Iterator[Event]:
             f"from {entry.client or 'a script'} held",
             entry.seconds,
             entry.time,
-            entry.remedy(check.context),
+            entry.advice(check.context),
         )
     if switched_off(server):
         raise Failure("the slowlog is switched off")
@@ -61,9 +58,10 @@ def latency_events(check: CheckContext) -> Iterator[Event]:
         seconds, at = max(recent, default=(0.0, 0))
         explained = "command" in event and seconds <= known + 0.002
         if seconds >= min(_STALL, check.client_timeout) and not explained:
-            cause, task = _LATENCY_CAUSES.get(event, (f"the event {event}", "slowlog"))
+            cause, cure = _LATENCY_CAUSES.get(event, (f"the event {event}", "LATENCY DOCTOR explains it"))
+            advice = Advice("", cure) if cure else Advice(check.context.command("harden"))
             check.metrics["worst_stall_seconds"] = max(seconds, check.metrics.get("worst_stall_seconds", 0.0))
-            yield _stall(check, event, f"{cause} held", seconds, at, check.context.command(task))
+            yield _stall(check, event, f"{cause} held", seconds, at, advice)
     threshold = server.setting("latency-monitor-threshold")
     if threshold == "0":
         raise Failure("the latency monitor is off, so stalls outside commands go unseen")
@@ -87,52 +85,14 @@ def lazy_free_backlog(check: CheckContext) -> Iterator[Event]:
         last = int(check.metrics["lazyfree_pending_objects"])
         message = (
             f"{first:,} keys waited to be freed, and {format_duration(check.sample_for)} later "
-            f"{last:,}; their memory is still taken"
+            f"{last:,}; their memory is still taken. Pause mass deletions until it has drained"
         )
-        yield check.finding("lazy-free-backlog", "warning", "lazyfree_pending_objects", message, "bigkeys")
+        yield Finding("lazy-free-backlog", "warning", "lazyfree_pending_objects", message)
 
 
-def replication(check: CheckContext) -> Iterator[Event]:
-    info = check.server.info("replication")
-    if info.get("master_link_status") == "down":
-        message = (
-            "this replica has no link to its primary, "
-            f"{info['master_host']}:{info['master_port']}, so its data grows stale"
-        )
-        yield check.finding("replica-lag", "critical", "replication", message, "hosts")
-    if not replicas_in(info):
-        if check.is_primary:
-            raise NotApplicable
-        return
-    offset, started = int(info["master_repl_offset"]), time.monotonic()
-    ticks = watch(_ACK_WAIT, "waiting for the replicas")
-    while (behind := [r for r in replicas_in(info) if r["state"] != "online" or int(r["offset"]) < offset]) and (
-        tick := next(ticks, None)
-    ):
-        yield tick
-        info = check.server.info("replication")
-    check.metrics["replicas_behind"] = len(behind)
-    for replica in behind:
-        gap = format_size(int(info["master_repl_offset"]) - int(replica["offset"]))
-        waited = format_duration(max(time.monotonic() - started, int(replica["lag"])))
-        message = f"is {gap} and at least {waited} behind" if replica["state"] == "online" else "is still synchronising"
-        yield check.finding("replica-lag", "warning", f"{replica['ip']}:{replica['port']}", message, "slowlog")
-
-
-def memory(check: CheckContext) -> Iterator[Event]:
-    usage = Memory.of(check.server)
-    check.metrics |= {"memory_used_bytes": usage.used, "memory_limit_bytes": usage.limit}
-    if usage.limit and usage.used >= usage.limit * _NEARLY_FULL:
-        refuses = usage.policy == "noeviction"
-        message = f"{format_size(usage.used)} of {format_size(usage.limit)} is used; at the limit it "
-        message += "refuses writes" if refuses else f"evicts keys ({usage.policy})"
-        severe = refuses and usage.used >= usage.limit * 0.98
-        yield check.finding("memory", "critical" if severe else "warning", "maxmemory", message, "bigkeys")
-
-
-def _stall(check: CheckContext, subject: str, cause: str, seconds: float, at: int, remedy: str) -> Finding:
+def _stall(check: CheckContext, subject: str, cause: str, seconds: float, at: int, advice: Advice) -> Finding:
     ago = format_duration(max(1, round(check.server.now_ms() / 1000 - at)))
     message = f"{cause} the server for {format_duration(seconds)}, {ago} ago"
     if critical := seconds > check.client_timeout:
         message += f". Clients give up after {format_duration(check.client_timeout)}, retry, and so write twice"
-    return Finding("stall", "critical" if critical else "warning", subject, message, remedy)
+    return Finding("stall", "critical" if critical else "warning", subject, advice.after(message), advice.remedy)

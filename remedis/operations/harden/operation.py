@@ -14,6 +14,7 @@ from remedis.core.text import count, did_you_mean, is_secret
 from remedis.framework.context import ApplyContext, PlanContext, Run, Scope
 from remedis.framework.events import Event, Step, Summary, subjects
 from remedis.framework.operation import Behaviour, Impact, Operation
+from remedis.framework.views import Layout
 from remedis.inventory.host import Host
 from remedis.operations.harden.at_restart import plan_at_restart
 from remedis.operations.harden.persistence import BlindRewrite, CheckedRewrite, FileEdit, LiveOnly, PersistOutcome
@@ -82,6 +83,9 @@ class Harden(Operation[SettingsChange | Reversal]):
     @property
     def behaviour(self) -> Behaviour:
         return Behaviour(Scope.SERVER_AND_PEERS if self.discover else self.scope, self.impact)
+
+    def layout(self, check: bool) -> Layout:
+        return Layout.FOLDED if check else Layout.EACH_HOST
 
     def prepare(self, run: Run, hosts: Sequence[Host]) -> None:
         for host in hosts:

@@ -8,7 +8,7 @@ from remedis.framework.context import PlanContext
 from remedis.operations.rebalance import atomic, checks, loads
 from remedis.operations.rebalance.options import RebalanceOptions
 from remedis.toolkit.cluster_view import NodeView
-from remedis.toolkit.remedies import remedy_for
+from remedis.toolkit.remedies import advise
 
 
 class MoveMethods:
@@ -39,6 +39,5 @@ class MoveMethods:
         message = f"pins slot {slot}: {cost}. Shrink it, or add --allow-stall"
         if self.options.method == "auto" and atomic.obstacle(peer, peer) is None:
             message += " or --method atomic"
-        return Finding(
-            "pinned", "warning", show(key), message, remedy_for(key, kind, None, db, self._context.host.selector)
-        )
+        advice = advise(key, kind, None, db, self._context.host.selector)
+        return Finding("pinned", "warning", show(key), advice.after(message), advice.remedy)

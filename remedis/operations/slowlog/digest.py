@@ -53,7 +53,7 @@ class Digest:
                 group = self._groups.setdefault(name, _Group())
                 group.count, group.total = group.count + 1, group.total + entry.seconds
                 if entry.seconds > group.worst:
-                    group.worst, group.remedy = entry.seconds, "" if entry.ours else entry.remedy(context)
+                    group.worst, group.remedy = entry.seconds, "" if entry.ours else entry.advice(context).remedy
                 group.hosts[context.host.name] += 1
                 if len(group.clients) < _MOST_NAMES:
                     group.clients[entry.client_name or entry.client.rpartition(":")[0]] += 1

@@ -159,7 +159,7 @@ def _alarms(context: PlanContext, entries: Sequence[SlowlogEntry]) -> list[Findi
                 "critical",
                 command if key is None else show(key),
                 message,
-                worst.remedy(context),
+                worst.advice(context).remedy,
             )
         )
     return alarms

@@ -17,7 +17,7 @@ from remedis.framework.operation import PlanAgain
 from remedis.framework.steps import Action
 from remedis.inventory.host import is_port
 from remedis.server.connection import ReadOnlyServer, Server, send_together
-from remedis.server.protocol import ErrorReply
+from remedis.server.protocol import ErrorReply, pack
 from remedis.server.replication_stream import head_of
 from remedis.toolkit.config.borrowed import BorrowedSettings
 from remedis.toolkit.replicas import lacks_masterauth
@@ -117,13 +117,18 @@ class HandOver(Action):
     def _in_plain_group(self, context: ApplyContext, address: tuple[str, int]) -> None:
         primary, replica = context.writable(self.group.peers[self.primary].live), self.group.peers[self.replica].live
         Notes(context.run.state, "handover").set({replica: True})
-        primary.call("FAILOVER", "TO", *address, "TIMEOUT", _CATCH_UP_MS)
+        with context.session.connect_briefly(replica.endpoint) as second_link:
+            prompter = context.writable(second_link).wire()
 
-        def has_ended() -> bool:
-            return primary.info("replication")["master_failover_state"] == "no-failover"
+            def has_ended() -> bool:
+                # A paused primary asks for no acknowledgement, and a replica sends one only each second by itself.
+                with suppress(TransientError):
+                    prompter.send(pack([("REPLCONF", "GETACK", "*")]))  # it has no reply
+                return primary.info("replication")["master_failover_state"] == "no-failover"
 
-        if not _within(2 * _CATCH_UP_MS / 1000, has_ended) and _role(replica) != "master":
-            primary.pipeline([("FAILOVER", "ABORT")], allow=("ERR",))
+            primary.call("FAILOVER", "TO", *address, "TIMEOUT", _CATCH_UP_MS)
+            if not _within(2 * _CATCH_UP_MS / 1000, has_ended) and _role(replica) != "master":
+                primary.pipeline([("FAILOVER", "ABORT")], allow=("ERR",))
         if _role(replica) != "master":
             raise Failure(f"{self.replica} has not taken over in time. {self.primary} goes on serving")
         if _role(primary) == "master":  # the replica took over just as we gave up

@@ -1,0 +1,64 @@
+"""The remedies as a playbook to review."""
+
+import json
+from collections.abc import Iterator, Sequence
+
+from remedis.core.errors import UsageError
+from remedis.core.text import CommandLine, printable, show
+from remedis.framework import registry
+from remedis.framework.operation import Impact
+from remedis.framework.views import Problem
+
+_HEAD = """\
+# The remedies that `remedis doctor` has found, the most urgent first. Read each before you run it.
+# A step tagged `never` removes data or interrupts clients. It runs only if --tags names its code.
+"""
+
+
+def playbook_of(problems: Sequence[Problem]) -> str:
+    plays = ["\n".join(_play(problem)) for problem in problems if problem.remedy or problem.severity != "info"]
+    has_steps = any("\n- name: " in play for play in plays)
+    return "\n".join([_HEAD, *(f"{play}\n" for play in plays), *([] if has_steps else ["- hosts: all\n  tasks: []\n"])])
+
+
+def _play(problem: Problem) -> Iterator[str]:
+    for line in [f"{problem.severity}: {problem.code} on {', '.join(problem.hosts)}", *problem.evidence]:
+        yield f"# {printable(line)}"
+    remedy = problem.remedy
+    if not isinstance(remedy, CommandLine) or not (step := _step(remedy)):
+        if remedy:
+            yield f"# By hand: {printable(remedy)}"
+        return
+    options, removes = step
+    yield f"- name: {problem.code}"
+    yield f"  hosts: {_scalar(remedy.flags.get('limit') or ','.join(problem.hosts))}"
+    yield "  tasks:"
+    yield f"    - {remedy.task.replace('-', '_')}:{'' if options else ' {}'}"
+    for name, value in options.items():
+        yield f"        {name}: {_scalar(value)}"
+    yield f"      tags: [{'never, ' if removes else ''}{problem.code}]"
+
+
+def _step(remedy: CommandLine) -> tuple[dict[str, object], bool] | None:
+    """Its options, and whether it removes anything. None for a command that only gives further advice."""
+    model = registry.load(remedy.task)
+    options = {name: _plain(value) for name, value in remedy.flags.items() if name in model.model_fields}
+    if remedy.task == "split" and "phase" not in options:
+        return None
+    try:
+        impact = model.of(options).behaviour.impact
+    except UsageError:
+        return None
+    return options, impact is Impact.REMOVES or "check" in remedy.flags
+
+
+def _plain(value: object) -> object:
+    if isinstance(value, list):
+        return [_plain(item) for item in value]
+    return show(value) if isinstance(value, bytes) else value
+
+
+def _scalar(value: object) -> str:
+    """JSON is YAML too. A key's name must not be read as a template."""
+    text = json.dumps(value, ensure_ascii=False)
+    return f"!unsafe {text}" if "{" in text else text

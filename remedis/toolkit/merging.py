@@ -1,0 +1,24 @@
+"""One command in place of the same command for each of several hosts."""
+
+from collections.abc import Mapping, Sequence
+
+from remedis.core.text import CommandLine, command_line
+
+_HOST_FLAGS = ("limit", "url")
+
+
+def without_hosts(remedy: str) -> str:
+    if not isinstance(remedy, CommandLine):
+        return remedy
+    return command_line(remedy.task, **{name: value for name, value in remedy.flags.items() if name not in _HOST_FLAGS})
+
+
+def for_all_hosts(remedies: Sequence[str], groups: Mapping[str, Sequence[str]] | None = None) -> str:
+    """They must be the same but for their hosts. Where those make up one of the groups, it is named instead."""
+    commands = [remedy for remedy in remedies if isinstance(remedy, CommandLine)]
+    if len(set(commands)) < 2:
+        return remedies[0]
+    names, urls = (list(dict.fromkeys(str(c.flags[flag]) for c in commands if flag in c.flags)) for flag in _HOST_FLAGS)
+    whole = [group for group, members in (groups or {}).items() if names and set(members) == set(names)]
+    limit = min(whole, key=lambda group: (group == "all", group), default=",".join(names))
+    return command_line(commands[0].task, **{**commands[0].flags, "limit": limit or None, "url": urls})

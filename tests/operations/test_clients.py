@@ -1,0 +1,61 @@
+"""`clients` shows connections, and closes only those that were chosen."""
+
+import time
+
+import pytest
+
+from remedis.sandbox.servers import wait_until
+from tests.support.cli import remedis
+from tests.support.servers import client
+
+
+def named(server, name):
+    (connection := client(server)).client_setname(name)
+    return connection
+
+
+def names(db):
+    return sorted(each["name"] for each in db.client_list() if each["name"].startswith("app"))
+
+
+def test_connections_are_grouped(server):
+    held = [named(server, name) for name in ("app-web", "app-web", "app-mail")]
+    rows = remedis("clients", "--url", server.url, "--name", "app-*", "--json").result["tables"]["clients"]
+    assert sorted((row["name"], row["clients"]) for row in rows) == [("app-mail", 1), ("app-web", 2)]
+    assert all(connection.ping() for connection in held)
+
+
+@pytest.mark.parametrize("flags", [["--yes"], ["--name", "app-*"]])
+def test_kill_needs_a_filter_and_a_yes(server, db, flags):
+    held = named(server, "app-web")
+    assert remedis("clients", "--url", server.url, "--kill", *flags).code == 2
+    assert held.client_getname() == "app-web"
+
+
+def test_kill_spares_replicas_and_sentinels(sandbox, server, db):
+    sandbox.replica(server)
+    sandbox.sentinel(server, "shop")
+    held = named(server, "app-web")
+    fleet = {each["id"] for each in held.client_list() if "S" in each["flags"] or "sentinel" in each["name"]}
+    outcome = remedis("clients", "--url", server.url, "--addr", "127.0.0.1", "--kill", "--yes", "--json")
+    left = client(server).client_list()
+    assert (outcome.code, len(fleet)) == (0, 3)
+    assert fleet <= {each["id"] for each in left}
+    assert "app-web" not in {each["name"] for each in left}
+
+
+def test_idle_spares_a_worker_that_waits_for_jobs(server, db):
+    worker, _leaked = named(server, "app-worker").connection_pool.get_connection(), named(server, "app-leak")
+    worker.send_command("BLPOP", "jobs", 0)
+    wait_until(lambda: db.info("clients")["blocked_clients"], "it waits")
+    time.sleep(2.1)
+    assert remedis("clients", "--url", server.url, "--name", "app-*", "--idle", "1s", "--kill", "--yes").code == 0
+    assert names(db) == ["app-worker"]
+
+
+def test_a_saved_plan_closes_no_connection_that_came_later(server, db, tmp_path):
+    _early = named(server, "app-early")
+    remedis("clients", "--url", server.url, "--name", "app-*", "--kill", "--save-plan", tmp_path / "kill.plan")
+    _late = named(server, "app-late")
+    remedis("apply", tmp_path / "kill.plan", "--url", server.url, "--yes")
+    assert "app-late" in names(db)
