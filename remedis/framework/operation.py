@@ -69,7 +69,7 @@ class Operation(Options, Generic[Work]):
     def needs_confirmation(self) -> bool:
         return self.behaviour.impact is Impact.REMOVES
 
-    def layout(self, check: bool) -> Layout:
+    def output_layout(self, check: bool) -> Layout:
         return Layout.EACH_HOST
 
     def lock_name(self) -> str | None:

@@ -24,7 +24,7 @@ class Hosts(Operation[None]):
     impact: ClassVar[Impact] = Impact.REPORTS
     example: ClassVar[str] = "remedis hosts --limit 'cache:!staging'"
 
-    def layout(self, check: bool) -> Layout:
+    def output_layout(self, check: bool) -> Layout:
         return Layout.OVERVIEW
 
     def plan(self, context: PlanContext) -> Iterator[Event]:

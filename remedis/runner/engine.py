@@ -134,7 +134,7 @@ class Engine:
             self._prepare(assigned, run)
             if first.recorded:
                 self.begin(writes=_writes(assigned))
-            self.observer.task(title or first.task(), run.check, first.layout(run.check))
+            self.observer.task(title or first.task(), run.check, first.output_layout(run.check))
             if not (run.check or limits.approved) and any(each.plans_first(host) for host, each in assigned.items()):
                 limits.approved = self._plan_quietly(assigned)
             results = self._run_jobs(assigned, self.request, run, limits)

@@ -15,9 +15,10 @@ from remedis.toolkit.roles.group import Peer, is_dead
 
 _SKEWED = 1.15
 _ENOUGH = {"keys": 1000, "bytes": 16 * 2**20, "ops": 200}  # below these, a skew is chance and does no harm
-_OURS = frozenset(
-    "acl auth client cluster command config dbsize info latency memory ping pttl pubsub replconf scan slowlog time type".split()  # noqa: SIM905
-)
+_OURS = {
+    *("acl", "auth", "client", "cluster", "command", "config", "dbsize", "info", "latency", "memory", "ping", "pttl"),
+    *("pubsub", "replconf", "scan", "slowlog", "time", "type"),
+}
 
 
 def nodes(check: CheckContext) -> Iterator[Event]:

@@ -91,7 +91,7 @@ class Doctor(Operation[None]):
     playbook: File | None = Field(None, description="Write the remedies here, as a playbook to review.")
     notify: Repeated[Url] = Field((), repr=False, description=notices.HELP + " Only if something is wrong.")
 
-    def layout(self, check: bool) -> Layout:
+    def output_layout(self, check: bool) -> Layout:
         return Layout.OVERVIEW
 
     def prepare(self, run: Run, hosts: Sequence[Host]) -> None:

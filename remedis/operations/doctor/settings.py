@@ -44,7 +44,7 @@ def drift(check: CheckContext) -> Iterator[Event]:
             )
             # Where it is the primary that is wrong, its values are no example to follow.
             if copied := [f"{name}={ours[name]}" for name in different if name not in unhardened]:
-                remedy = command_line("harden", set=copied, discover=not replica.listed, **replica.selector)
+                remedy: str = command_line("harden", set=copied, discover=not replica.listed, **replica.selector)
             else:
                 remedy = context.command("harden")
             yield Finding("replica-differs", "warning", replica.name, evidence, remedy)

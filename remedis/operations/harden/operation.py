@@ -84,7 +84,7 @@ class Harden(Operation[SettingsChange | Reversal]):
     def behaviour(self) -> Behaviour:
         return Behaviour(Scope.SERVER_AND_PEERS if self.discover else self.scope, self.impact)
 
-    def layout(self, check: bool) -> Layout:
+    def output_layout(self, check: bool) -> Layout:
         return Layout.FOLDED if check else Layout.EACH_HOST
 
     def prepare(self, run: Run, hosts: Sequence[Host]) -> None:
