@@ -1,11 +1,13 @@
 # yaml-language-server: $schema=schema.json
-# Read docs/split.md first. Copy with:   remedis play playbooks/split.yml --limit HOST
-# Once the new code is deployed:         remedis play playbooks/split.yml --limit HOST --tags cutover
-# Once it has proved itself:             remedis play playbooks/split.yml --limit HOST --tags cleanup
+# Read docs/split.md first. Each phase has a tag:
+#   once every instance writes both forms:   remedis play playbooks/split.yml --limit HOST -e deploy=dual-write
+#   once none reads the big hash any more:   remedis play playbooks/split.yml --limit HOST --tags cutover
+#   once the new code has proved itself:     remedis play playbooks/split.yml --limit HOST --tags cleanup
 - name: Split the profile cache
   hosts: all
   vars:
     source: user:profile:cache
+    deploy: switch
     quiet_for: 10s
   tasks:
     - name: Copy each profile to a hash of its own
@@ -13,6 +15,7 @@
         key: "{{ source }}"
         into: "user:profile:*"
         layout: json
+        deploy: "{{ deploy }}"
 
     - name: Verify, and retire the source
       split:

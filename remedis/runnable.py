@@ -1,12 +1,10 @@
 """What one command runs, with its entry in the history and its saved plan."""
 
-import hashlib
 from abc import ABC, abstractmethod
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from remedis.core.documents import read_text
 from remedis.core.errors import UsageError
 from remedis.core.options import Options
 from remedis.core.results import Report, Result
@@ -92,25 +90,29 @@ class Playbook(Runnable):
     def __init__(self, options: "PlayOptions") -> None:
         super().__init__("play", options, "file")
         self._play = options
+        self._sha256 = ""  # of its files, once they have been read
 
     def needs_confirmation(self, settings: Settings) -> bool:
-        from remedis.playbook.player import Player
+        from remedis.playbook.book import Book
+        from remedis.playbook.validation import validate
 
-        return Player(self._play, settings).validate()
+        return validate(Book(self._play, settings))
 
     def _run(self, engine: Engine) -> None:
+        from remedis.playbook.book import Book
         from remedis.playbook.notification import notifying_of_failure
         from remedis.playbook.player import Player
+        from remedis.playbook.validation import validate
 
         with notifying_of_failure(self._play, engine):
-            player = Player(self._play, engine.settings)
-            player.validate()
-            player.play(engine)
+            validate(book := Book(self._play, engine.settings))
+            self._sha256 = book.loader.sha256
+            Player(book, engine).play()
 
     def _source(self, fleet: dict[str, Any]) -> PlanSource:
         options = self._play.as_given()
         options.pop("notify", None)
-        return PlanSource(self.name, options, fleet, _sha256(self._play.file))
+        return PlanSource(self.name, options, fleet, self._sha256)
 
 
 class SavedPlaybook(Runnable):
@@ -124,19 +126,21 @@ class SavedPlaybook(Runnable):
         return True
 
     def _run(self, engine: Engine) -> None:
+        from remedis.playbook.book import Book
         from remedis.playbook.options import PlayOptions
         from remedis.playbook.player import Player
+        from remedis.playbook.validation import validate
 
         plan, source = load_plan(self._file)
-        options = PlayOptions(**source.options)
-        if _sha256(options.file) != source.playbook_sha256:
-            raise UsageError(f"{options.file} has changed since {self._file} was made. Make the plan again.")
+        options, settings = PlayOptions(**source.options), engine.settings.on_fleet(source.fleet)
+        validate(book := Book(options, settings))
+        if book.loader.sha256 != source.playbook_sha256:
+            raise UsageError(
+                f"{options.file} or a file in it has changed since {self._file} was made. Make the plan again."
+            )
         plan.begin_applying()
-        settings = engine.settings.on_fleet(source.fleet)
         engine.request = replace(engine.request, settings=settings, approved=engine.request.approved or plan)
-        player = Player(options, settings)
-        player.validate()
-        player.play(engine)
+        Player(book, engine).play()
 
 
 def runnable_for(operation: Operation[Any]) -> Runnable:
@@ -147,7 +151,3 @@ def runnable_for(operation: Operation[Any]) -> Runnable:
 
 def _explain(result: Result) -> list[str]:
     return [line.text for line in result_lines(result, tables=True)]
-
-
-def _sha256(playbook: Path) -> str:
-    return hashlib.sha256(read_text(playbook).encode()).hexdigest()

@@ -1,6 +1,9 @@
+import os
+
 import pytest
 from hypothesis import HealthCheck, settings
 
+from remedis.core.secrets import forget_secrets
 from remedis.sandbox.servers import Sandbox
 from tests.support.servers import client
 
@@ -13,8 +16,9 @@ settings.load_profile("seeded")
 @pytest.fixture(autouse=True)
 def state_dir(tmp_path, monkeypatch):
     monkeypatch.setenv("REMEDIS_STATE_DIR", str(tmp_path / "state"))
-    for name in ("REDISCLI_AUTH", "REMEDIS_INVENTORY"):
+    for name in ("REDISCLI_AUTH", "REMEDIS_INVENTORY", "REMEDIS_NOTIFY", *(n for n in os.environ if "ANSIBLE_" in n)):
         monkeypatch.delenv(name, raising=False)
+    forget_secrets()
     return tmp_path / "state"
 
 

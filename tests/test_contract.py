@@ -10,6 +10,7 @@ from remedis.framework import registry
 from tests.faults.model import assert_same
 from tests.faults.victim import Victim
 from tests.support.cli import ROOT, remedis
+from tests.support.fleets import ROLE_SCENARIOS
 from tests.support.meter import metered
 from tests.support.proxy import Proxy
 from tests.support.scenarios import ARCHIVE, LARGE, SCENARIOS, SIZE, evicted_keys, fill_cache
@@ -99,7 +100,7 @@ def life_cycle(task, url, *more):
 
 
 def test_every_task_has_a_scenario():
-    assert {name.split()[0] for name in SCENARIOS} == set(registry.summaries())
+    assert {name.split()[0] for name in SCENARIOS} | set(ROLE_SCENARIOS) == set(registry.summaries())
 
 
 # 1. It never causes the stall that it came to cure.

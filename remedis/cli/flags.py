@@ -1,6 +1,7 @@
 """Flags made from the fields of a model, and a strict reading of the command line."""
 
 import inspect
+import re
 import shutil
 import textwrap
 import typing
@@ -12,9 +13,17 @@ from remedis.core.errors import UsageError
 from remedis.core.options import Options, flag, metavar_of, type_parts
 from remedis.core.text import did_you_mean
 
-ALIASES = {"-i": "--inventory", "--dry": "--check"}
-_NEVER_A_VALUE = ("-i", "-C")
-_ANSIBLE_FLAGS = {"-e": "--var", "--extra-vars": "--var", "-l": "--limit", "-t": "--tags", "-C": "--check"}
+ALIASES = {
+    "-i": "--inventory",
+    "-l": "--limit",
+    "-C": "--check",
+    "--dry": "--check",
+    "-e": "--var",
+    "--extra-vars": "--var",
+    "-t": "--tags",
+}
+_NEVER_A_VALUE = ("-i", "-l", "-C", "-e")
+_SEVERAL_PAIRS = re.compile(r"\w+=[^\s'\"]*( +\w+=[^\s'\"]*)+")
 
 
 @dataclass(frozen=True)
@@ -76,9 +85,11 @@ def parse(
                 return given, [word, *rest]
             raise _stray_word(given)
         if name not in by_name:
-            hint = did_you_mean(_ANSIBLE_FLAGS.get(name, name), by_name)
+            hint = did_you_mean(name, by_name)
             raise UsageError(f"there is no flag {name}.{hint or ' See --help.'}")
         _store(by_name[name], value if equals else None, rest, given)
+        if name == "--var" and not word.startswith(name) and _SEVERAL_PAIRS.fullmatch(given["var"][-1]):
+            given["var"][-1:] = given["var"][-1].split()  # as Ansible reads -e "a=1 b=2"
     return given, []
 
 
@@ -112,7 +123,8 @@ def _stray_word(given: dict[str, Any]) -> UsageError:
 def describe(flags: Sequence[Flag]) -> str:
     lines = []
     for known in flags:
-        usage = f"  {known.usage}" + (", -i" if known.field == "inventory" else "")
+        short = [alias for alias, name in ALIASES.items() if name == known.name and len(alias) == 2]
+        usage = "  " + ", ".join([known.usage, *short])
         wrapped = textwrap.wrap(known.help, _width() - 27, break_on_hyphens=False)
         lines += [usage] if len(usage) > 25 else [usage.ljust(27) + wrapped.pop(0)]
         lines += [" " * 27 + line for line in wrapped]

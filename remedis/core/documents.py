@@ -71,6 +71,8 @@ def sequence(items: list[Any]) -> list[Any]:
 class Vaulted:
     """A value encrypted by ansible-vault."""
 
+    text: str
+
 
 class Map(dict[str, Any]):
     """A mapping that knows where it and its keys were written."""
@@ -159,7 +161,7 @@ class _Builder:
         tag = event.tag or ""
         unsafe |= tag == "!unsafe"
         if tag in ("!vault", "!vault-encrypted") and kind == "Scalar":
-            value = Vaulted()
+            value = Vaulted(event.value)
         elif tag and tag not in _TAGS:
             raise self.error(event, "an unknown YAML tag; quote text that starts with !")
         elif kind == "Scalar":

@@ -4,11 +4,15 @@ from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field
 from typing import Any, Literal
 
+from remedis.core.secrets import without_secrets
+
 Status = Literal["ok", "changed", "skipped", "failed", "unreachable"]
 Severity = Literal["info", "warning", "critical"]
 StopReason = Literal["max-runtime", "SIGINT", "SIGTERM"]
 Value = str | int | float | bool | None
 ColumnKind = Literal["text", "count", "bytes", "growth", "seconds", "percent", "bar", "command", "detail", "hidden"]
+RECAP_COLUMNS = ("ok", "changed", "unreachable", "failed", "skipped", "rescued", "ignored")
+_STATUSES = ("skipped", "ok", "changed", "failed", "unreachable")
 
 
 @dataclass(frozen=True, slots=True)
@@ -71,6 +75,9 @@ class Result:
     same_as: str | None = None  # for a skipped host: the one whose result covers it
     unfinished: bool = False
     ignored: bool = False
+    rescued: bool = False  # a block's rescue has taken over
+    step: int = 0  # in a playbook: the same number for all items of a loop
+    reply: Any = None  # of a playbook's redis step
 
     @property
     def failed(self) -> bool:
@@ -93,10 +100,23 @@ class Report:
     has_work: bool = False  # of a check: whether the real run would have anything to do
 
     @property
+    def recap(self) -> dict[str, dict[str, int]]:
+        """By host, counted as Ansible counts: a step once, whatever its loop; and a change is a success too."""
+        steps: dict[tuple[str, int], list[Result]] = {}
+        for position, result in enumerate(self.results):
+            steps.setdefault((result.host, result.step or -position), []).append(result)
+        recap: dict[str, dict[str, int]] = {}
+        for (host, _), results in steps.items():
+            tally = recap.setdefault(host, dict.fromkeys(RECAP_COLUMNS, 0))
+            for column in _counted_as(results):
+                tally[column] += 1
+        return recap
+
+    @property
     def exit_code(self) -> int:
         if self.stopped in ("SIGINT", "SIGTERM"):
             return 130 if self.stopped == "SIGINT" else 143
-        counted = [result for result in self.results if not result.ignored]
+        counted = [result for result in self.results if not (result.ignored or result.rescued)]
         if any(result.failed for result in counted):
             return 1
         if any(result.unfinished for result in counted):
@@ -105,15 +125,31 @@ class Report:
         return 3 if critical else 0
 
     def to_dict(self) -> dict[str, Any]:
-        return {
+        document = {
             "run": self.run,
             "check": self.check,
             "results": [result.to_dict() for result in self.results],
             "tables": _by_name(self.tables),
             "warnings": self.warnings,
             "stopped": self.stopped,
+            "recap": self.recap,
             "exit_code": self.exit_code,
         }
+        return dict(without_secrets(document))
+
+
+def worst_of(results: Sequence[Result]) -> Result:
+    return max(results, key=lambda result: _STATUSES.index(result.status), default=Result("", "", "skipped"))
+
+
+def _counted_as(results: Sequence[Result]) -> list[str]:
+    worst = worst_of(results)
+    changed = ["changed"] if any(result.status == "changed" for result in results) else []
+    if worst.ignored:
+        return ["ok", "ignored", *changed]
+    if worst.rescued:
+        return ["rescued"]
+    return ["ok", "changed"] if worst.status == "changed" else [worst.status]
 
 
 def _by_name(tables: list[Table]) -> dict[str, list[dict[str, Value]]]:

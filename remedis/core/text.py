@@ -4,7 +4,8 @@ import re
 import shlex
 from collections.abc import Iterable, Sequence
 
-HIDDEN = "********"
+from remedis.core.secrets import HIDDEN as HIDDEN
+from remedis.core.secrets import hide_secrets
 
 _ESCAPES = {0x5C: "\\\\", 0x22: '\\"', 0x0A: "\\n", 0x0D: "\\r", 0x09: "\\t", 0x07: "\\a", 0x08: "\\b"}
 _UNESCAPES = {b"n": b"\n", b"r": b"\r", b"t": b"\t", b"a": b"\a", b"b": b"\b"}
@@ -46,7 +47,8 @@ def parse_name(text: str) -> bytes:
 
 
 def printable(text: str) -> str:
-    """Disarm control characters in text that others wrote."""
+    """Disarm control characters in text that others wrote, and hide what came from a vault."""
+    text = hide_secrets(text)
     if text.isprintable():
         return text
     return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)

@@ -110,6 +110,21 @@ class PlanContext:
         served_only = self.scope in (Scope.TOPOLOGY, Scope.GROUP)
         return ReadOnlyKeyspace(Router(self.members, self.fleet, self.session, self.db, only, served_only))
 
+    def take_over(self, earlier: "PlanContext") -> None:
+        """The connections of the same job for a loop's last item. Any others that it has opened are closed."""
+        kept: dict[str, Any] = {
+            name: vars(earlier)[name]
+            for name in ("server", "keyspace", "member_hosts", "protected")
+            if name in vars(earlier)
+        }
+        vars(self).update(kept)
+        servers = [self.server] if "server" in kept else []
+        if "keyspace" in kept:
+            if self.keyspace.db != self.db:
+                self.keyspace.use(self.db)
+            servers += self.keyspace.router.servers
+        self.session.start_over(keep=[server.link for server in servers])
+
     def identity(self) -> KeyspaceIdentity:
         """Of what this job covers: the keyspace, or the one server."""
         if self.scope.has_keyspace:

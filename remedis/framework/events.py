@@ -32,6 +32,13 @@ class Summary:
     text: str
 
 
+@dataclass(frozen=True, slots=True)
+class Reply:
+    """What a server has answered, as plain values."""
+
+    value: object
+
+
 Effect = Change | Changes | Tally | Diff
 
 
@@ -134,4 +141,4 @@ class Notice:
 # Things that leave the program. Operations describe them, and the output layer sends them.
 Delivery = CsvFile | HtmlFile | MetricsFile | TextFile | Notice
 Deliver = Callable[[Delivery], None]
-Event = Effect | Finding | Table | Summary | Progress | Pause
+Event = Effect | Finding | Table | Summary | Reply | Progress | Pause

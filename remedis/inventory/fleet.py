@@ -11,19 +11,32 @@ from typing import Any
 
 from remedis.core.documents import Unsafe
 from remedis.core.errors import UsageError
+from remedis.inventory.ansible_config import AnsibleConfig
 from remedis.inventory.host import Host, is_loopback
 from remedis.inventory.patterns import select
 from remedis.inventory.templating import Definition
 from remedis.inventory.urls import host_from_url, url_without_password
+from remedis.inventory.vault import PasswordSource, Vault
 
 
 class Fleet:
     """The hosts of an inventory, or those that --url names."""
 
-    def __init__(self, inventory: Path | None, urls: Sequence[str], playbook_dir: Path | None = None) -> None:
+    def __init__(
+        self,
+        inventory: Path | None,
+        urls: Sequence[str],
+        playbook_dir: Path | None = None,
+        passwords: Sequence[PasswordSource] = (),
+    ) -> None:
         self._hosts: dict[str, Host] = {}
         self.warnings: list[str] = []
-        if urls:
+        self.by_node_id: dict[str, Host] = {}  # listed cluster nodes, as far as they have been asked
+        self.asked_for_id: set[str] = set()
+        self._aliases: dict[tuple[str, int], Host] = {}
+        config = AnsibleConfig() if playbook_dir or not urls else None
+        self.vault = Vault([*passwords, *(_configured_passwords(config) if config else ())])
+        if urls or not config:
             for host in map(host_from_url, urls):
                 if self._hosts.setdefault(host.name, host).db != host.db:
                     raise UsageError(f"--url names two databases of {host.name}; run once for each")
@@ -33,9 +46,13 @@ class Fleet:
             return
         from remedis.inventory.sources import load_inventory
 
-        path = inventory or Path(os.environ.get("REMEDIS_INVENTORY") or "inventory").expanduser()
-        self._inventory = load_inventory(path)
-        self.source = {"inventory": str(path)}  # the flags that give these hosts again, with no password
+        paths = _inventory_paths(inventory, config)
+        self._inventory = load_inventory(paths, self.vault)
+        names_inventory = paths[0].resolve() in [path.resolve() for path in config.inventories]
+        self._inventory.defaults = config.variables(names_inventory=names_inventory)
+        self._inventory.warnings += config.warnings
+        # The flags that give these hosts again, with no password. Several sources are found through ansible.cfg alone.
+        self.source = {"inventory": str(paths[0])} if len(paths) == 1 else {}
         if playbook_dir:
             self._inventory.vars_folders.append(playbook_dir)
         self._selector = {"inventory": str(inventory)} if inventory else {}
@@ -56,7 +73,13 @@ class Fleet:
 
     def locate(self, seed_node: Host, address: str, port: int) -> Host:
         """The host at an address that `seed_node` announced: a listed one if there is one."""
+        if (address, port) in self._aliases:
+            return self._aliases[address, port]
         return _listed(_announced(seed_node, address, port), self._by_port.get(port, []))
+
+    def add_alias(self, address: str, port: int, host: Host) -> None:
+        """A listed server announces this address, which is not the one that we reach it at."""
+        self._aliases[address, port] = host
 
     def locate_sentinel(self, seed_node: Host, address: str, port: int, service: str | None = None) -> Host:
         """As `locate`, for a Sentinel. Its service is that of `seed_node` unless one is given."""
@@ -88,6 +111,30 @@ class Fleet:
             if not host.sentinel_service:
                 by_port.setdefault(host.endpoint.port, []).append(host)
         return by_port
+
+
+def _inventory_paths(given: Path | None, config: AnsibleConfig) -> list[Path]:
+    if named := given or os.environ.get("REMEDIS_INVENTORY"):
+        return [Path(named).expanduser()]
+    default = Path("inventory")
+    is_narrowed = any(default.resolve() in path.resolve().parents for path in config.inventories)
+    if is_narrowed and default.is_dir():
+        config.warnings.append(f"./inventory is read as a whole, though Ansible reads {config.inventories[0]}; see -i")
+    return [default] if default.exists() or not config.inventories else config.inventories
+
+
+def _configured_passwords(config: AnsibleConfig) -> list[PasswordSource]:
+    sources = []
+    if file := config.get("vault_password_file"):
+        sources.append(PasswordSource(config.resolve("vault_password_file", file)))
+    for identity in config.items("vault_identity_list"):
+        label, _, file = identity.rpartition("@")
+        path = None if file == "prompt" else config.resolve("vault_identity_list", file)
+        sources.append(PasswordSource(path, label or "default"))
+    if config.get("ask_vault_pass").lower() in ("true", "yes", "1"):
+        sources.append(PasswordSource(None))
+    # A team's ansible.cfg may name a file that this user does not have, and does not need.
+    return [source for source in sources if not source.path or source.path.exists()]
 
 
 def _announced(seed_node: Host, address: str, port: int) -> Host:

@@ -1,16 +1,18 @@
 """Hosts, groups and variables, with Ansible's precedence."""
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from graphlib import CycleError, TopologicalSorter
 from pathlib import Path
 from typing import Any
 
-from remedis.core.documents import MAX_DEPTH, MAX_VALUES, Map, parse_yaml, read_text
+from remedis.core.documents import MAX_DEPTH, MAX_VALUES, read_text
 from remedis.core.errors import UsageError
-from remedis.inventory.templating import Definition, Variables, definitions
+from remedis.inventory.templating import Definition, Variables
+from remedis.inventory.vars_files import read_variables
+from remedis.inventory.vault import NO_PASSWORD, Vault, is_vault
 
 MAX_HOSTS = 100_000
 MAX_MENTIONS = 500_000  # of hosts, with every range expanded
@@ -31,9 +33,11 @@ class Group:
 class Inventory:
     """Filled by the readers in `sources`, and only read from then on."""
 
-    def __init__(self, folder: Path) -> None:
-        self.folder = folder
-        self.vars_folders = [folder]
+    def __init__(self, folders: Sequence[Path], vault: Vault) -> None:
+        self.folder = folders[0]
+        self.vars_folders = list(dict.fromkeys(folders))
+        self.vault = vault
+        self.defaults: dict[str, Definition] = {}  # from ansible.cfg
         self.groups = {"all": Group(), "ungrouped": Group()}
         self.hosts: dict[str, dict[str, Definition]] = {}
         self.warnings: list[str] = []
@@ -96,7 +100,7 @@ class Inventory:
     def variables(self, host: str) -> Variables:
         groups = self.groups_of(host)
         encrypted: list[Path] = []
-        defined: dict[str, Definition] = {}
+        defined = dict(self.defaults)
         for group in groups:
             defined |= self.groups[group].variables
         for tier in (groups[:1], groups[1:]):
@@ -114,7 +118,7 @@ class Inventory:
             "groups": self.members,
             "hostvars": _HostVars(self),
         }
-        return Variables(defined, facts, tuple(encrypted))
+        return Variables(defined, facts, tuple(encrypted), self.vault)
 
     @cached_property
     def _direct_groups(self) -> dict[str, list[str]]:
@@ -173,14 +177,10 @@ class Inventory:
         return list(_vars_files(found[0], self.warnings)) if found else []
 
     def _parse_vars(self, path: Path) -> dict[str, Definition] | None:
-        text = read_text(path)
-        if text.startswith("$ANSIBLE_VAULT"):
-            self.warnings.append(f"{path} is encrypted, so remedis does not see the variables in it")
+        if not self.vault and is_vault(read_text(path)):
+            self.warnings.append(f"{path} is encrypted, so remedis does not see the variables in it. {NO_PASSWORD}")
             return None
-        document = parse_yaml(text, path, self.warnings)
-        if document is not None and not isinstance(document, Map):
-            raise UsageError(f"{path}: expected variables as YAML, one `name: value` to a line")
-        return definitions(document) if document else {}
+        return read_variables(path, self.vault, self.warnings)
 
 
 def _loosely(name: str) -> str:

@@ -13,6 +13,7 @@ from typing import Any, TypeVar
 from remedis.core.errors import UsageError
 from remedis.core.options import as_written, to_bool
 from remedis.core.text import did_you_mean, parse_name
+from remedis.inventory.ansible_config import REMOTE_USER
 from remedis.inventory.templating import Definition, Variables
 from remedis.server.endpoint import Endpoint, SshLogin, Tls
 from remedis.server.network import Network
@@ -24,6 +25,7 @@ LOCALHOST = "localhost"
 _VARIABLES = """
     redis_host redis_port redis_socket redis_username redis_password redis_tls redis_tls_ca redis_tls_cert redis_tls_key
     redis_sentinel_master redis_sentinel_username redis_sentinel_password redis_tunnel redis_config redis_weight
+    redis_requirepass
     redis_tls_server_name redis_protect redis_retention redis_restart_command redis_service redis_replica_of
     ansible_host ansible_connection ansible_user ansible_port ansible_become
 """.split()  # noqa: SIM905
@@ -55,7 +57,9 @@ class Host:
     username_is_guess: bool = False  # see Endpoint
 
     def get(self, name: str, convert: Callable[[Any], T]) -> T | None:
-        if (value := self.variables.resolve(name)) is None:
+        """None if it is not set, which Ansible's roles also write as false or as an empty string."""
+        value = self.variables.resolve(name)
+        if value is None or value is False or value == "":
             return None
         try:
             return convert(value)
@@ -101,7 +105,7 @@ class Host:
             port=self.get("redis_port", _port) or 6379,
             socket=self.text("redis_socket"),
             username=self.text("redis_username"),
-            password=self.text("redis_password") or os.environ.get("REDISCLI_AUTH") or None,
+            password=self.text("redis_password", "redis_requirepass") or os.environ.get("REDISCLI_AUTH") or None,
             tls=tls,
             tunnel=self._ssh if tunnel else None,
             username_is_guess=self.username_is_guess,
@@ -150,7 +154,7 @@ class Host:
         return SshLogin(
             host=self.machine,
             port=self.get("ansible_port", _port) or self.get("ansible_ssh_port", _port),
-            user=self.text("ansible_user", "ansible_ssh_user"),
+            user=self.text("ansible_user", "ansible_ssh_user", REMOTE_USER),
             key_file=key_file and str(Path(key_file).expanduser()),
             options=(*common, *extra),
         )

@@ -2,9 +2,12 @@
 
 import base64
 import functools
+import json
 import os
 import re
+import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
@@ -14,9 +17,13 @@ from jinja2.nativetypes import NativeCodeGenerator
 from jinja2.runtime import Context
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
-from remedis.core.documents import read_text
+from remedis.core.documents import Unsafe, Vaulted, read_text
 from remedis.core.options import to_bool
+from remedis.core.text import HIDDEN
+from remedis.core.units import format_size, parse_size
 from remedis.inventory.template_limits import UnsetVariable, as_plain_value, metered, multiply, power
+from remedis.inventory.templating import is_masked
+from remedis.inventory.vault import is_vault
 
 SCOPE = "__variables__"  # the name under which a template gets its variables
 _METER = "__metered__"
@@ -127,13 +134,23 @@ class FalseUndefined(StrictUndefined):
 @pass_context
 def _lookup(context: Context, plugin: str, term: str, default: str | None = None) -> Any:
     match plugin.removeprefix("ansible.builtin."):
+        case "env" if is_masked(term):
+            return HIDDEN
         case "env":
             # Ansible gives '' for an unset variable, which would turn a prefix and * into every key.
             unset = FalseUndefined(hint=f"the environment variable {term} is not set, or is empty", exc=UnsetVariable)  # type: ignore[arg-type]
             return os.environ.get(term) or (unset if default is None else default)
         case "file":
-            return read_text(_find_file(Path(term).expanduser(), context.parent[SCOPE])).rstrip()
+            variables = context.parent[SCOPE]
+            text = read_text(_find_file(Path(term).expanduser(), variables))
+            return variables.render(Vaulted(text) if is_vault(text) else Unsafe(text), term, term).rstrip()
     raise ValueError(f"lookup('{plugin}') is not supported; there are lookup('env') and lookup('file')")
+
+
+def now(utc: bool = False, fmt: str | None = None, *, at: float | None = None) -> datetime | str:
+    """As Ansible's, which knows no time zone. `at` stands for the clock."""
+    moment = datetime.fromtimestamp(at or time.time(), UTC if utc else None).replace(tzinfo=None)
+    return moment.strftime(fmt) if fmt else moment
 
 
 def _mandatory(value: Any, msg: str | None = None) -> Any:
@@ -148,6 +165,7 @@ def _environment() -> Environment:
     environment.context_class = LazyContext
     environment.binop_table.update({"*": multiply, "**": power})
     environment.globals["lookup"] = _lookup
+    environment.globals["now"] = now
     del environment.globals["lipsum"]
     environment.policies["json.dumps_kwargs"] = {"default": dict}
     # Asking for the context keeps Jinja2 from evaluating it while it compiles.
@@ -157,6 +175,13 @@ def _environment() -> Environment:
         mandatory=_mandatory,
         ternary=lambda test, yes, no, none=None: none if test is None and none is not None else yes if test else no,
         b64decode=lambda text: base64.b64decode(text).decode(),
+        b64encode=lambda text: base64.b64encode(str(text).encode()).decode(),
+        to_json=lambda value: json.dumps(as_plain_value(value)),
+        from_json=json.loads,
+        dict2items=lambda mapping: [{"key": key, "value": value} for key, value in mapping.items()],
+        difference=lambda items, others: [item for item in items if item not in others],
+        human_readable=format_size,
+        human_to_bytes=lambda size: parse_size(str(size)),
         combine=_combine,
         regex_replace=lambda text, pattern, new="": re.sub(pattern, new, str(text)),
         split=lambda text, separator=None, most=-1: text.split(separator, most),

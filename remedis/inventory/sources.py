@@ -9,15 +9,18 @@ import re
 import shlex
 import string
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from remedis.core.documents import Float, Integer, Map, Unsafe, Vaulted, parse_yaml, read_text, sequence
 from remedis.core.errors import UsageError
 from remedis.core.text import did_you_mean
+from remedis.inventory.dynamic import is_dynamic, list_with_ansible
 from remedis.inventory.groups import MAX_HOSTS, Inventory, entries
-from remedis.inventory.templating import VAULT_CURE, Definition, definitions
+from remedis.inventory.templating import Definition, definitions
+from remedis.inventory.vars_files import as_secrets
+from remedis.inventory.vault import Vault, is_vault
 
 MAX_LINE = 100_000  # of an INI file; the time to split a word grows with the square of its length
 MAX_NAME = 255
@@ -28,20 +31,27 @@ _SECTION = re.compile(r"\[([^:\]\s]+)(?::(\w+))?\]\s*(?:[#;].*)?")
 _RANGE = re.compile(r"\[([0-9]{0,9}|[a-zA-Z]):([0-9]{1,9}|[a-zA-Z])(?::([1-9][0-9]{0,8}))?\]")
 _WITH_PORT = re.compile(r"(?:\[([0-9a-fA-F]*:[0-9a-fA-F]*:[0-9a-fA-F:.]*)\]|((?:[^:\[\]]|\[[^\]]*\])+)):([0-9]+)")
 _HOST_NAME = re.compile(r"[\w.@/+%-]+|[0-9a-fA-F]*:[0-9a-fA-F]*:[\w:.%]*")
-_DYNAMIC = "remedis runs no inventory scripts or plugins. Save the output of `ansible-inventory --list` and use that."
 
 
-def load_inventory(path: Path) -> Inventory:
-    if not path.exists():
-        raise UsageError(
-            f"there is no inventory at {path}. Give one with --inventory, name a server with --url, "
-            "or start one with `remedis init DIR`."
-        )
-    inventory = Inventory(path if path.is_dir() else path.parent)
-    for file in _files(path, inventory.warnings):
-        _read(file, inventory)
+def load_inventory(paths: Sequence[Path], vault: Vault) -> Inventory:
+    inventory = Inventory([path if path.is_dir() else path.parent for path in paths], vault)
+    for path in paths:
+        if not path.exists():
+            raise UsageError(
+                f"there is no inventory at {path}. Give one with --inventory, name a server with --url, "
+                "or start one with `remedis init DIR`."
+            )
+        texts = {file: read_text(file) for file in _files(path, inventory.warnings)}
+        if any(is_dynamic(file, text) for file, text in texts.items()):  # a plug-in may build on the files beside it
+            _read_json(list_with_ansible(path), path, inventory)
+            continue
+        for file, text in texts.items():
+            if is_vault(text):
+                _read_encrypted(vault.open(text, str(file)), file, inventory)
+            else:
+                _read(text, file, inventory)
     if not inventory.hosts:
-        raise UsageError("; ".join([f"the inventory {path} lists no hosts", *inventory.warnings[:1]]))
+        raise UsageError("; ".join([f"the inventory {paths[0]} lists no hosts", *inventory.warnings[:1]]))
     return inventory
 
 
@@ -57,12 +67,16 @@ def _files(path: Path, warnings: list[str]) -> Iterator[Path]:
             yield from _files(entry, warnings)
 
 
-def _read(path: Path, inventory: Inventory) -> None:
-    text = read_text(path)
-    if text.startswith("$ANSIBLE_VAULT"):
-        raise UsageError(f"{path} is encrypted. {VAULT_CURE}")
-    if text.startswith("#!"):
-        raise UsageError(f"{path} is a script, and {_DYNAMIC}")
+def _read_encrypted(text: str, path: Path, inventory: Inventory) -> None:
+    """Its names of hosts and groups are shown, and its values are not."""
+    _read(text, path, inventory)
+    for variables in (*inventory.hosts.values(), *(group.variables for group in inventory.groups.values())):
+        variables |= as_secrets(
+            {name: found for name, found in variables.items() if found.place.startswith(f"{path}:")}
+        )
+
+
+def _read(text: str, path: Path, inventory: Inventory) -> None:
     lines = (line[0].strip() for line in re.finditer(r".+", text))
     first = next((line for line in lines if line and line[0] not in "#;"), "")
     braced = first.startswith("{") and path.suffix.lower() not in (".yml", ".yaml")
@@ -190,7 +204,7 @@ def _read_json(text: str, path: Path, inventory: Inventory) -> None:
                 inventory.warnings.append(f"{path}: {key} is set twice; the later one wins")
             mapping[key] = sequence(value) if isinstance(value, list) else value
         if "__ansible_vault" in mapping:
-            return Vaulted()
+            return Vaulted(str(mapping["__ansible_vault"]))
         return Unsafe(mapping["__ansible_unsafe"]) if "__ansible_unsafe" in mapping else mapping
 
     try:
@@ -207,8 +221,6 @@ def _read_json(text: str, path: Path, inventory: Inventory) -> None:
 
 def _read_groups(groups: Any, place: str, inventory: Inventory, parent: str | None = None) -> None:
     groups = _mapping(groups, place, "groups", names=parent is not None)
-    if parent is None and isinstance(groups.get("plugin"), str):
-        raise UsageError(f"{groups.place('plugin')}: {_DYNAMIC}")
     for name, body in groups.items():
         here = groups.place(name)
         group = inventory.group(name)

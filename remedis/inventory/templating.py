@@ -2,15 +2,21 @@
 
 import re
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from remedis.core.documents import Constants, Map, Unsafe, Vaulted
 from remedis.core.errors import MissingEnvironment, UsageError
-from remedis.core.text import did_you_mean
+from remedis.core.secrets import hide_secrets, remember_secret
+from remedis.core.text import HIDDEN, did_you_mean, is_secret
 from remedis.inventory.template_limits import MAX_WORK, TooCostly, UnsetVariable, as_plain_value, spend, work_left
+from remedis.inventory.vault import NO_PASSWORD, Vault
 
 _TEMPLATE_WORK = 20  # what it costs to start on a template
+_LONGEST_PORT = 5  # digits; so short a number is a setting, and hiding it would spoil other numbers
 _MISTAKES = (ArithmeticError, AssertionError, AttributeError, LookupError, SyntaxError, TypeError, ValueError, re.error)
 
 
@@ -21,6 +27,46 @@ class Definition(NamedTuple):
     place: str
 
 
+@dataclass(frozen=True)
+class Secret:
+    """A value from a vault."""
+
+    value: Any
+
+
+@dataclass(frozen=True)
+class Settled:
+    """A value that has been rendered already, and how it looks with its secrets hidden."""
+
+    value: Any
+    shown: Any
+
+
+class NotYet(Exception):
+    """The value depends on a step that has not run so far."""
+
+
+class Undecided:
+    """Stands for a variable that a step may or may not have set by then."""
+
+
+_masking: ContextVar[bool] = ContextVar("masking", default=False)
+
+
+@contextmanager
+def secrets_masked() -> Iterator[None]:
+    """Within it, templates get stars for each secret, so that nothing made from one can show it."""
+    outer = _masking.set(True)
+    try:
+        yield
+    finally:
+        _masking.reset(outer)
+
+
+def is_masked(name: str) -> bool:
+    return _masking.get() and is_secret(name.lower())
+
+
 def definitions(mapping: Map) -> dict[str, Definition]:
     return {name: Definition(value, mapping.place(name)) for name, value in mapping.items()}
 
@@ -29,16 +75,23 @@ class Variables(Mapping[str, Any]):
     """A host's variables. One that nothing uses is never evaluated, so it may be vaulted or broken."""
 
     def __init__(
-        self, defined: Mapping[str, Definition], facts: Mapping[str, Any], encrypted: tuple[Path, ...] = ()
+        self,
+        defined: Mapping[str, Definition],
+        facts: Mapping[str, Any],
+        encrypted: tuple[Path, ...] = (),
+        vault: Vault | None = None,
     ) -> None:
         self.defined = defined
         self.facts = facts  # values that are never rendered: inventory_hostname, a registered result
-        self.encrypted = encrypted
+        self.encrypted = encrypted  # files that were left closed, for want of a password
+        self.vault = vault or Vault()
 
     def extended(
         self, defined: Mapping[str, Definition] | None = None, facts: Mapping[str, Any] | None = None
     ) -> "Variables":
-        return Variables({**self.defined, **(defined or {})}, {**self.facts, **(facts or {})}, self.encrypted)
+        return Variables(
+            {**self.defined, **(defined or {})}, {**self.facts, **(facts or {})}, self.encrypted, self.vault
+        )
 
     def __getitem__(self, name: str) -> Any:
         if name in self.facts:
@@ -73,8 +126,14 @@ class Variables(Mapping[str, Any]):
             work_left.reset(outer)
 
     def _lazily(self, value: Any, place: str, name: str) -> Any:
-        if isinstance(value, Vaulted):
-            raise UsageError(f"{place}: {name} is encrypted. {VAULT_CURE}")
+        if isinstance(value, Undecided):
+            raise NotYet
+        if isinstance(value, Settled):
+            return HIDDEN if is_masked(name) else value.shown if _masking.get() else value.value
+        if isinstance(value, Vaulted | Secret):
+            return HIDDEN if _masking.get() else self._reveal(value, f"{place}: {name}")
+        if value and not isinstance(value, bool | dict | list) and is_masked(name):
+            return HIDDEN
         if isinstance(value, dict):
             return _Nested(value, lambda key: self._lazily(value[key], place, f"{name}.{key}"))
         if isinstance(value, list) and not isinstance(value, Constants):
@@ -83,6 +142,12 @@ class Variables(Mapping[str, Any]):
         if not isinstance(value, str) or isinstance(value, Unsafe) or not ("{{" in value or "{%" in value):
             return value
         return self._evaluate(value, place, name)
+
+    def _reveal(self, value: Vaulted | Secret, what: str) -> Any:
+        plain = self.vault.open(value.text, what) if isinstance(value, Vaulted) else value.value
+        if isinstance(plain, str) or len(str(plain)) > _LONGEST_PORT:
+            remember_secret(str(plain))
+        return plain
 
     def _evaluate(self, value: str, place: str, name: str) -> Any:
         from jinja2 import TemplateError, TemplateSyntaxError, Undefined, UndefinedError
@@ -103,18 +168,12 @@ class Variables(Mapping[str, Any]):
             missing = re.fullmatch(r"'(\w+)' is undefined", str(error))
             hint = did_you_mean(missing[1], set(self) - {name}) if missing else ""
             if self.encrypted:
-                hint += f" It may be in {self.encrypted[0]}, which is encrypted. {VAULT_CURE}"
+                hint += f" It may be in {self.encrypted[0]}, which is encrypted. {NO_PASSWORD}"
             raise UsageError(f"{place}: {error}.{hint}") from None
         except (TemplateError, *_MISTAKES) as error:
             if isinstance(error, TemplateSyntaxError) and re.search("pass|auth", name):  # its message quotes the text
                 raise UsageError(f"{place}: {name} is not a valid template; mark literal text with !unsafe") from None
-            raise UsageError(f"{place}: cannot evaluate {name}: {error}") from None
-
-
-VAULT_CURE = (
-    "remedis does not open Ansible vaults: export the value, and set the variable to "
-    "\"{{ lookup('env', 'NAME') }}\", or read it from a file with lookup('file', 'PATH')."
-)
+            raise UsageError(hide_secrets(f"{place}: cannot evaluate {name}: {error}")) from None
 
 
 class _Nested(Mapping[str, Any]):

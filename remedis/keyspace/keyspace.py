@@ -85,6 +85,7 @@ class ReadOnlyKeyspace:
 
     def scan(self, match: bytes, limit: int = 4096, position: Sequence[int] = ()) -> Iterator[Page]:
         """Every key that matches, a page at a time; a key may come twice. `position` is that of an earlier page."""
+        self.router.scans += 1
         sizes = [int(primary.call("DBSIZE")) for primary in self.primaries]
         first, start, visited_before = position or (0, 0, 0)
         for index, primary in enumerate(self.primaries[first:], first):

@@ -1,7 +1,10 @@
 """A first look at a host: what it is, and which other servers it belongs with."""
 
 import re
+import threading
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing, suppress
 from dataclasses import dataclass, replace
 
 from remedis.core.errors import CommandError, Failure, Loading, TransientError
@@ -11,7 +14,11 @@ from remedis.inventory.host import Host, is_port
 from remedis.keyspace.cluster import Node, read_nodes
 from remedis.server.connection import ReadOnlyServer
 from remedis.server.info import as_dict, parse_fields
+from remedis.server.network import Network
 from remedis.server.session import Session
+
+_ASKED_AT_ONCE = 64
+_asking_for_ids = threading.Lock()
 
 
 @dataclass(frozen=True)
@@ -72,7 +79,34 @@ def node_host(node: Node, seed_node: Host, fleet: Fleet) -> Host:
     if "myself" in node.flags:
         return seed_node
     # A certificate is more likely to hold the announced name than the address.
-    return fleet.locate(seed_node, (seed_node.endpoint.tls and node.hostname) or node.host, node.port)
+    found = fleet.locate(seed_node, (seed_node.endpoint.tls and node.hostname) or node.host, node.port)
+    if found.listed:
+        return found
+    # Behind NAT or a port-forward, the inventory has another address for it than it announces.
+    with _asking_for_ids:
+        if node.id not in fleet.by_node_id:
+            _ask_for_ids(seed_node, fleet)
+    if node.id not in fleet.by_node_id:
+        return found
+    fleet.add_alias(node.host, node.port, fleet.by_node_id[node.id])
+    return fleet.by_node_id[node.id]
+
+
+def _ask_for_ids(seed_node: Host, fleet: Fleet) -> None:
+    """Each host that shares its smallest group with the seed is asked once."""
+    group = min(seed_node.groups, key=lambda name: len(fleet.groups.get(name, ())), default="all")
+    names = set(fleet.groups.get(group, ())) - fleet.asked_for_id - {seed_node.name}
+    if not (hosts := [host for host in fleet.usable if host.name in names and not host.sentinel_service]):
+        return
+    fleet.asked_for_id |= names
+
+    def ask(host: Host) -> None:
+        with suppress(Failure), closing(Session(network)) as session:
+            own = [node for node in identify(host, session.connect(host.endpoint)).nodes if "myself" in node.flags]
+            fleet.by_node_id |= {node.id: host for node in own}
+
+    with closing(Network()) as network, ThreadPoolExecutor(_ASKED_AT_ONCE) as pool:
+        list(pool.map(ask, hosts))
 
 
 def mode_of(server: ReadOnlyServer) -> str:

@@ -41,6 +41,7 @@ class Router:
         self.is_cluster = bool(members[0].nodes)
         self.sentinels = [sentinel for member in members for sentinel in member.sentinels]
         self.scripts_tried = False
+        self.scans = 0  # how many have been begun
         self._resolver = TopologyResolver(members, fleet, session, served_only)
         self._servers: dict[str, ReadOnlyServer] = {}
         self._replication: dict[ReadOnlyServer, ReplicaConfirmation] = {}
@@ -86,6 +87,10 @@ class Router:
             (primary.about.get("run_id"), shard.node and shard.node.ranges)
             for shard, primary in zip(topology.shards, primaries, strict=True)
         ]
+
+    @property
+    def servers(self) -> list[ReadOnlyServer]:
+        return list(self._servers.values())
 
     def server(self, host: Host) -> ReadOnlyServer:
         if host.name not in self._servers:

@@ -124,6 +124,8 @@ class TopologyResolver:
         elif (served := sum(last - first + 1 for node in owners for first, last in node.ranges)) < SLOTS:
             raise TransientError(f"the cluster serves only {served:,} of its {SLOTS:,} slots")
         empty = [node for node in nodes if node.is_primary and not node.ranges and not node.failing]
+        if self._served_only:  # the cluster takes a while to call a dead node failed
+            empty = [node for node in empty if node.linked]
         shards = [
             Shard(
                 hosts[node.id],

@@ -125,11 +125,7 @@ def format_cell(value: Value, kind: ColumnKind, scale: float = 1.0) -> str:
 
 
 def recap_lines(report: Report, *, fold: bool = False) -> Iterator[Line]:
-    tallies: dict[str, Counter[str]] = {}
-    for result in report.results:
-        tally = tallies.setdefault(printable(result.host), Counter())
-        tally["ignored" if result.ignored else result.status] += 1
-        tally["ok"] += result.status == "changed"  # as in Ansible, a change is a success too
+    tallies = {printable(host): tally for host, tally in report.recap.items()}
     if fold:
         alike: dict[frozenset[tuple[str, int]], list[str]] = {}
         for host, tally in tallies.items():
@@ -140,9 +136,8 @@ def recap_lines(report: Report, *, fold: bool = False) -> Iterator[Line]:
         }
     width = max(map(len, tallies), default=0)
     for host, tally in tallies.items():
-        columns = ("ok", "changed", "unreachable", "failed", "skipped", "ignored")
         worst = next((status for status in ("unreachable", "failed", "changed", "ok") if tally[status]), "skipped")
-        numbers = "  ".join(f"{name}={tally[name]}" for name in columns)
+        numbers = "  ".join(f"{name}={number}" for name, number in tally.items() if number or name != "rescued")
         yield Line(f"{host.ljust(width)} : {numbers}", _STATUS_STYLES[worst])
     found = Counter(finding.severity for result in report.results for finding in result.findings)
     if found["critical"] or found["warning"]:

@@ -2,6 +2,7 @@
 
 import json
 import os
+import signal
 import sys
 import threading
 import time
@@ -117,6 +118,16 @@ class Screen(ReportSender):
             self.show([Line(f"This was run {report.run}.", "dim")])
         if self._json:
             self.document(report.to_dict())
+
+    def ask(self, prompt: str) -> str | None:
+        if not self.can_ask:
+            return None
+        _write(self._stream, f"{printable(prompt)}: ")
+        before = signal.signal(signal.SIGINT, signal.default_int_handler)  # or Ctrl-C would wait for the line's end
+        try:
+            return sys.stdin.readline().strip()
+        finally:
+            signal.signal(signal.SIGINT, before)
 
     def confirm(self, question: str) -> bool:
         _write(self._stream, f"\n{question} [y/N] ")

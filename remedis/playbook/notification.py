@@ -1,7 +1,8 @@
 """`play --notify`: word of a failed run, for a job that nobody watches."""
 
+import os
 import socket
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 from remedis.core.errors import Failure, UsageError
@@ -16,7 +17,7 @@ _NO_FAILURE = (0, 3, 4)  # exit codes: done, a report's finding, and work left f
 
 @contextmanager
 def notifying_of_failure(options: PlayOptions, engine: Engine) -> Iterator[None]:
-    check_urls(options.notify)
+    check_urls(_urls(options))
     try:
         yield
     except (UsageError, Failure) as error:
@@ -24,19 +25,24 @@ def notifying_of_failure(options: PlayOptions, engine: Engine) -> Iterator[None]
         raise
     report = engine.report
     if report.exit_code not in _NO_FAILURE:
-        failed = [result for result in report.results if result.failed and not result.ignored]
+        failed = [result for result in report.results if result.failed and not (result.ignored or result.rescued)]
         lines = [f"{result.host}: {result.task}: {result.message}" for result in failed]
         _post(options, engine, lines or [f"stopped by {report.stopped}"])
 
 
+def _urls(options: PlayOptions) -> Sequence[str]:
+    """A scheduled job has them in its environment, since they hold tokens."""
+    return options.notify or os.environ.get("REMEDIS_NOTIFY", "").split()
+
+
 def _post(options: PlayOptions, engine: Engine, lines: list[str]) -> None:
-    if not options.notify or engine.settings.check:
+    if not _urls(options) or engine.settings.check:
         return
     lines = abridged([escape_markup_in_line(hide_url_passwords(line)) for line in lines])
     if engine.report.run:
         lines.append(f"More: remedis history {engine.report.run}")
     title = escape_markup_in_line(f"{options.file.name} failed on {socket.gethostname()}")
     try:
-        engine.observer.deliver(Notice(options.notify, title, lines, critical=True))
+        engine.observer.deliver(Notice(_urls(options), title, lines, critical=True))
     except Failure as failure:
         engine.warn(str(failure))

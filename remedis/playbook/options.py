@@ -1,6 +1,8 @@
 """The flags that choose what a playbook does."""
 
+import json
 import re
+from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -14,6 +16,17 @@ from remedis.inventory.templating import Definition
 _TYPED = re.compile(r"-?\d+(\.\d+)?|[Tt]rue|[Ff]alse|\[.*\]")
 
 
+def _extra_variables(given: object) -> dict[str, Any]:
+    """A file stands under its name, with the @."""
+    pairs: dict[str, Any] = {}
+    for item in given if isinstance(given, list | tuple) else [given]:
+        if isinstance(item, str) and item.startswith("@"):
+            pairs[item.removesuffix("=")] = ""
+        else:
+            pairs |= as_pairs(json.loads(item) if isinstance(item, str) and item.startswith("{") else item)
+    return pairs
+
+
 class PlayOptions(Options):
     """Run a playbook.
 
@@ -22,25 +35,28 @@ class PlayOptions(Options):
     """
 
     file: File = Field(description="The playbook.")
-    var: Annotated[dict[str, Any], BeforeValidator(as_pairs), Metavar("NAME=VALUE")] = Field(
-        {}, repr=False, description="A variable that wins over all others. Repeatable."
+    var: Annotated[dict[str, Any], BeforeValidator(_extra_variables), Metavar("NAME=VALUE")] = Field(
+        {}, repr=False, description="A variable that wins over all others; or @FILE, or a JSON object. Repeatable."
     )
     tags: Annotated[Repeated[Text], Metavar("A,B")] = Field((), description="Only the steps with one of these tags.")
     skip_tags: Annotated[Repeated[Text], Metavar("A,B")] = Field(
         (), description="Not the steps with one of these tags."
     )
     only: Text | None = Field(None, description="Only the play with this name.")
-    notify: Repeated[Url] = Field((), repr=False, description="Post to this Apprise URL if the run fails. Repeatable.")
+    notify: Repeated[Url] = Field(
+        (), repr=False, description="Post to this Apprise URL if the run fails (default: $REMEDIS_NOTIFY). Repeatable."
+    )
 
-    @property
-    def definitions(self) -> dict[str, Definition]:
-        return {
-            name: Definition(
-                parse_yaml(value, Path("--var")) if isinstance(value, str) and _TYPED.fullmatch(value) else value,
-                "--var",
-            )
-            for name, value in self.var.items()
-        }
+    def definitions(self, read_file: Callable[[Path], dict[str, Definition]]) -> dict[str, Definition]:
+        defined: dict[str, Definition] = {}
+        for name, value in self.var.items():
+            if name.startswith("@"):
+                defined |= read_file(Path(name[1:]).expanduser())
+            elif isinstance(value, str) and _TYPED.fullmatch(value):
+                defined[name] = Definition(parse_yaml(value, Path("--var")), "--var")
+            else:
+                defined[name] = Definition(value, "--var")
+        return defined
 
 
 def split_tags(given: tuple[str, ...]) -> set[str]:

@@ -1,26 +1,25 @@
-"""A step, with one host's variables, as the operations that it stands for."""
+"""A step's keywords and options, with one host's variables."""
 
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, NoReturn
 
+from remedis.core.documents import Constants, Map, Vaulted
 from remedis.core.errors import UsageError
-from remedis.core.options import BadOption, to_bool
-from remedis.core.text import did_you_mean
+from remedis.core.options import BadOption, as_written, to_bool
+from remedis.core.text import HIDDEN, did_you_mean
 from remedis.framework.operation import Operation
 from remedis.framework.written import step_operation
-from remedis.inventory.templating import Variables
-from remedis.playbook.model import PlaybookStep
+from remedis.inventory.templating import NotYet, Variables, secrets_masked
+from remedis.playbook.model import Condition, PlaybookStep
 
 MAX_LOOP = 10_000
-
-
-class NotYet(Exception):
-    """The value depends on a result that no step has registered so far."""
+NO_ITEM = object()  # for the one turn of a step without a loop
 
 
 class Pending:
-    """Stands for a registered result while the playbook is checked."""
+    """Stands for a registered result, or a loop's item, while the playbook is checked."""
 
     def _refuse(self, *_: object) -> NoReturn:
         raise NotYet
@@ -33,109 +32,143 @@ class Pending:
 
 @dataclass(frozen=True)
 class Call:
-    """One turn of a step's loop. Without an operation, `when` has ruled it out."""
+    """One turn of a step on one host."""
 
-    operation: Operation[Any] | None
     name: str
-    item: Any = None
-    undecided: bool = False  # it waits for a registered result
+    runs: bool | None  # None while its condition waits for a result
+    operation: Operation[Any] | None = None  # where it is to run, has a server, and its options are known
+
+    @property
+    def undecided(self) -> bool:
+        return self.runs is None
 
 
-def calls(step: PlaybookStep, variables: Variables, unsure: Collection[str] = ()) -> Iterator[Call]:
-    """`unsure` names the results that a check has registered, and that the real run may see otherwise."""
+def items_of(step: PlaybookStep, variables: Variables) -> Sequence[Any]:
+    """Raises NotYet for a loop over a result that is not there yet."""
     if "loop" not in step.source:
-        yield _call(step, variables, None, unsure)
-        return
+        return [NO_ITEM]
+    place = step.source.place("loop")
     try:
-        items = _render(step.source["loop"], step.source.place("loop"), "loop", variables)
-    except NotYet:
-        # A test such as `item is string` gives an answer for the stand-in that says nothing of the real items.
-        unknown = variables.extended(facts={"item": Pending()})
-        if "item" in str(step.conditions) and _ruled_out(step, unknown):
-            yield Call(None, step.name, undecided=True)
-        else:
-            yield _call(step, unknown, None)
-        return
+        items = render(step.source["loop"], place, "loop", variables)
     except UsageError:
         # As in Ansible, `when: names is defined` guards a loop over names.
-        if _ruled_out(step, variables.extended(facts={"item": Pending()})):
-            return
+        if holds(step.inherited.conditions, with_item(variables, Pending())) is False:
+            return []
         raise
     if not isinstance(items, list):
-        raise UsageError(f'{step.source.place("loop")}: loop takes a list, such as [a, b] or "{{{{ names }}}}"')
+        raise UsageError(f'{place}: loop takes a list, such as [a, b] or "{{{{ names }}}}"')
     if len(items) > MAX_LOOP:
-        raise UsageError(f"{step.source.place('loop')}: loop takes at most {MAX_LOOP:,} items, not {len(items):,}")
-    for item in items:
-        yield _call(step, variables.extended(facts={"item": item}), item, unsure)
+        raise UsageError(f"{place}: loop takes at most {MAX_LOOP:,} items, not {len(items):,}")
+    return items
 
 
-def ignores_errors(step: PlaybookStep, variables: Variables) -> bool:
-    place = step.source.place("ignore_errors")
+def with_item(variables: Variables, item: Any) -> Variables:
+    return variables if item is NO_ITEM else variables.extended(facts={"item": item})
+
+
+def is_on(step: PlaybookStep, keyword: str, variables: Variables) -> bool | None:
+    """One of ignore_errors, check_mode and run_once. None if it is not set, or not known yet."""
+    if keyword not in step.inherited.switches:
+        return None
+    value, place = step.inherited.switches[keyword]
     try:
-        return to_bool(_render(step.source.get("ignore_errors", False), place, "ignore_errors", variables))
+        return to_bool(render(value, place, keyword, variables))
     except NotYet:
-        return False
+        return None
     except ValueError as error:
-        raise UsageError(f"{place}: ignore_errors: {error}") from None
+        raise UsageError(f"{place}: {keyword}: {error}") from None
 
 
-def _call(step: PlaybookStep, variables: Variables, item: Any, unsure: Collection[str] = ()) -> Call:
-    ruled_out = _ruled_out(step, variables.extended(facts=dict.fromkeys(unsure, Pending())))
-    if ruled_out:
-        return Call(None, step.name, item)
+def number_of(source: Map, name: str, variables: Variables, default: float) -> float:
+    value = render(source.get(name, default), source.place(name), name, variables)
     try:
-        return _rendered_call(step, variables, item, undecided=ruled_out is None)
+        if 0 <= (number := float(as_written(value))) < 10**9:
+            return number
+    except ValueError:
+        pass
+    raise UsageError(f"{source.place(name)}: {name} takes a number, 0 or more")
+
+
+def call_of(step: PlaybookStep, variables: Variables, unsure: Collection[str] = ()) -> Call:
+    """`unsure` names the variables that a check has set, and that the real run may see otherwise."""
+    runs = holds(step.inherited.conditions, doubting(variables, unsure))
+    if runs is False:
+        return Call(step.name, False)
+    try:
+        title = _title(step, variables)
+        if step.is_local or step.task == "include_tasks":
+            return Call(title, runs)
+        operation = _operation(step, variables)
+        return Call(title, runs if operation else None, operation)
     except UsageError:
-        if unsure and ruled_out is None and _ruled_out(step, variables):  # its options need what the check lacks
-            return Call(None, step.name, item, undecided=True)
+        if unsure and runs is None and holds(step.inherited.conditions, variables) is False:
+            return Call(step.name, None)  # its options need what the check lacks
         raise
 
 
-def _rendered_call(step: PlaybookStep, variables: Variables, item: Any, *, undecided: bool) -> Call:
-    given, waiting = {}, set()
-    for name, value in {**step.options, "": step.name}.items():
-        place = step.options.place(name) if name else step.source.place("name")
-        try:
-            given[name] = _render(value, place, name or "name", variables)
-        except NotYet:
-            waiting.add(name)
-    title = str(given.pop("", None) or step.name)
+def doubting(variables: Variables, unsure: Collection[str]) -> Variables:
+    return variables.extended(facts=dict.fromkeys(unsure, Pending())) if unsure else variables
+
+
+def _title(step: PlaybookStep, variables: Variables) -> str:
+    try:
+        return str(shown(step.name, step.source.place("name"), "name", variables) or step.name)
+    except NotYet:
+        return step.name
+
+
+def _operation(step: PlaybookStep, variables: Variables) -> Operation[Any] | None:
+    """None while an option waits for a result. The others are checked all the same."""
+    given = {}
+    for name, value in step.options.items():
+        with suppress(NotYet):
+            given[name] = render(value, step.options.place(name), name, variables)
+    is_whole = len(given) == len(step.options)
     try:
         operation = step_operation(step.operation, step.task, given, step.options, step.options.place)
     except BadOption as bad:
-        if waiting - {""} and bad.option not in given:
-            return Call(None, title, item, undecided=True)
-        raise
-    if waiting - {""}:
-        return Call(None, title, item, undecided=True)
-    return Call(operation, title, item, undecided=undecided)
+        if is_whole or bad.option in given:
+            raise
+        return None
+    return operation if is_whole else None
 
 
-def _ruled_out(step: PlaybookStep, variables: Variables) -> bool | None:
-    """None where that is not known yet."""
-    place, decided = step.source.place("when"), True
-    for condition in step.conditions:
+def holds(conditions: Sequence[Condition], variables: Variables, keyword: str = "when") -> bool | None:
+    """Whether all are true. None where that is not known yet."""
+    decided = True
+    for condition, place in conditions:
         try:
             bare = isinstance(condition, str) and "{{" not in condition
             # In a statement a backslash escapes, as it does in Ansible's conditions.
             expression = f"{{% set _holds = {condition} %}}{{{{ _holds }}}}" if bare else condition
-            holds = _render(expression, place, "when", variables)
+            verdict = render(expression, place, keyword, variables)
         except NotYet:
             decided = False
             continue
-        if not isinstance(holds, bool):
-            raise UsageError(
-                f"{place}: when must be true or false, not {type(holds).__name__}; compare, or add `| bool`"
-            )
-        if not holds:
-            return True
-    return False if decided else None
+        if not isinstance(verdict, bool):
+            kind = type(verdict).__name__
+            raise UsageError(f"{place}: {keyword} must be true or false, not {kind}; compare, or add `| bool`")
+        if not verdict:
+            return False
+    return True if decided else None
 
 
-def _render(value: Any, place: str, name: str, variables: Variables) -> Any:
+def shown(value: Any, place: str, name: str, variables: Variables) -> Any:
+    """The value for a person, with stars for every secret in it."""
+    plain = render(value, place, name, variables)
+    if "{" not in str(value) and not isinstance(value, Vaulted | dict | list):
+        return plain
+    try:
+        with secrets_masked():
+            return render(value, place, name, variables)
+    except UsageError:  # it computes something from a secret
+        return HIDDEN
+
+
+def render(value: Any, place: str, name: str, variables: Variables) -> Any:
     try:
         rendered = variables.render(value, place, name)
-        if any(isinstance(part, Pending) for part in (rendered if isinstance(rendered, list) else [rendered])):
+        if _has_pending(rendered):
             raise NotYet
         return rendered
     except NotYet:
@@ -147,3 +180,9 @@ def _render(value: Any, place: str, name: str, variables: Variables) -> Any:
             if unknown:
                 raise UsageError(f"{place}: '{unknown}' is undefined.{did_you_mean(unknown, variables)}") from None
         raise
+
+
+def _has_pending(value: Any) -> bool:
+    if isinstance(value, list | dict) and not isinstance(value, Constants):
+        return any(map(_has_pending, value.values() if isinstance(value, dict) else value))
+    return isinstance(value, Pending)

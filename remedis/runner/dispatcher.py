@@ -10,6 +10,8 @@ from remedis.framework.context import PlanContext, Run, Scope
 from remedis.framework.operation import Operation, spans_hosts
 from remedis.inventory.fleet import Fleet
 from remedis.inventory.host import Host
+from remedis.keyspace.lock import Lock
+from remedis.runner.connections import JobResources, KeptConnections, can_keep
 from remedis.runner.job import Job
 from remedis.runner.job_planner import JobPlanner, JobSpec
 from remedis.runner.limits import Limits
@@ -26,12 +28,21 @@ Assignment = Mapping[Host, Operation[Any]]
 class Dispatcher:
     """Runs a job for each server or keyspace."""
 
-    def __init__(self, request: Request, fleet: Fleet, network: Network, run: Run, limits: Limits) -> None:
+    def __init__(
+        self,
+        request: Request,
+        fleet: Fleet,
+        network: Network,
+        run: Run,
+        limits: Limits,
+        kept: KeptConnections | None = None,
+    ) -> None:
         self._request = request
         self._fleet = fleet
         self._network = network
         self._run = run
         self._limits = limits
+        self._kept = kept
         self._forks = request.settings.forks
         self.origins: dict[str, str] = {}  # the selected host through which each host with a result was found
 
@@ -41,14 +52,30 @@ class Dispatcher:
             self._forks = first.forks
         if first.behaviour.scope is Scope.LOCAL:
             return self._in_parallel([JobSpec(operation, host, ()) for host, operation in assigned.items()], {})
+        if self._kept and not can_keep(assigned):
+            self._kept.close()
+            self._kept = None
         planner = JobPlanner(assigned, self._fleet, self._network)
         selected = list(planner.selected)
-        if self._request.settings.serial and not planner.endless:
+        if self._kept:
+            planner, results = self._with_kept(self._kept, assigned, planner)
+        elif self._request.settings.serial and not planner.endless:
             results = self._in_batches(planner, self._request.settings.serial)
         else:
             results = self._in_parallel(planner, planner.selected, endless=planner.endless)
         self.origins = {name: selected[position[0]] for name, position in planner.positions.items()}
         return sorted(results, key=lambda result: planner.positions[result.host])
+
+    def _with_kept(
+        self, kept: KeptConnections, assigned: Assignment, planner: JobPlanner
+    ) -> tuple[JobPlanner, list[Result]]:
+        if (jobs := kept.jobs_for(assigned)) is None:
+            kept.keep(assigned, jobs := list(planner), planner)
+        assert kept.planner
+        results = self._in_parallel(jobs, kept.planner.selected)
+        if any(result.failed or result.unfinished for result in results):
+            kept.close()
+        return kept.planner, results
 
     def _in_batches(self, planner: JobPlanner, size: int) -> list[Result]:
         results: list[Result] = []
@@ -70,6 +97,10 @@ class Dispatcher:
         """Jobs that never end cannot take turns, so they all run at once."""
         results: list[Result] = []
         jobs: dict[str, Future[Result]] = {}
+        if self._kept and isinstance(items, list) and len(items) == 1 and isinstance(items[0], JobSpec):
+            return [
+                self._work(items[0], [], selected)
+            ]  # a thread for each item of a loop would cost more than its work
         # The pool starts jobs in the order given, so one that waits for an earlier one cannot deadlock it.
         with ThreadPoolExecutor(_UNLIMITED if endless else self._forks) as pool:
             try:
@@ -88,10 +119,26 @@ class Dispatcher:
     def _work(self, spec: JobSpec, earlier: list[Future[Result]], selected: Mapping[str, Host]) -> Result:
         wait(earlier)
         operation = spec.operation
-        session = Session(self._network, budget=self._request.settings.budget)
+        lock_name = None if self._run.check else operation.lock_name()
+        resources = JobResources(Lock(lock_name) if lock_name else None)
+        if self._kept:
+            resources = self._kept.resources.setdefault(spec.host.name, resources)
+        session = (
+            resources.context.session
+            if resources.context
+            else Session(self._network, budget=self._request.settings.budget)
+        )
         scope, db = operation.behaviour.scope, operation.database(spec.host)
         context = PlanContext(self._run, self._fleet, session, spec.host, spec.members, selected, scope, db)
-        result = Job(operation, context, self._request, self._limits).run()
+        if resources.context:
+            context.take_over(resources.context)
+            resources.is_reused = True
+        resources.context = context
+        try:
+            result = Job(operation, context, self._request, self._limits, resources).run()
+        finally:
+            if not self._kept:
+                resources.close()
         if operation.behaviour.scope is Scope.LOCAL and result.failed:
             raise UsageError(result.message)  # with no server involved, the input is at fault
         self._request.observer.result(result, spans_hosts(operation))

@@ -1,10 +1,10 @@
 """Takes tasks through a fleet."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 
 from remedis.core.errors import Failure, UsageError, exit_code_of
 from remedis.core.results import Report, Result, Table
@@ -14,16 +14,20 @@ from remedis.framework.operation import Impact, Operation
 from remedis.framework.views import View
 from remedis.inventory.fleet import Fleet
 from remedis.inventory.host import LOCALHOST, Host, localhost
+from remedis.inventory.unrelated import limit_hint
+from remedis.runner.connections import KeptConnections
 from remedis.runner.dispatcher import Assignment, Dispatcher, in_rolling_order
 from remedis.runner.job_planner import JobPlanner
 from remedis.runner.limits import Limits
-from remedis.runner.observer import ProgressOnly
+from remedis.runner.observer import Observer, ProgressOnly
 from remedis.runner.request import Request
 from remedis.runner.settings import Settings
 from remedis.server.network import Network
 from remedis.state.folder import State
 from remedis.state.history import RunHistory
 from remedis.state.plan import Plan
+
+SomeObserver = TypeVar("SomeObserver", bound=Observer)
 
 
 class Engine:
@@ -38,6 +42,8 @@ class Engine:
         self._history = RunHistory(self.state)
         self._network = Network(self.settings.timeout)
         self._fleet = fleet
+        self._kept: KeptConnections | None = None
+        self._is_prepared = False
         self._recorded = 0  # how many of the report's results the history has
         # For the last task: the selected host through which each host with a result was found.
         self.origins: dict[str, str] = {}
@@ -52,7 +58,7 @@ class Engine:
             if error and self.settings.yes:  # nobody may be watching
                 self.begin(writes=False)
             if self.report.run:
-                self._record_results()
+                self.record_results()
                 with self._warning_of_failure():
                     self._history.end(exit_code_of(error) if error else self.report.exit_code, str(error or ""))
 
@@ -62,7 +68,7 @@ class Engine:
 
     @property
     def fleet(self) -> Fleet:
-        self._fleet = self._fleet or Fleet(self.settings.inventory, self.settings.url)
+        self._fleet = self._fleet or self.settings.fleet()
         return self._fleet
 
     @fleet.setter
@@ -90,7 +96,6 @@ class Engine:
     def run(self, assigned: Assignment, title: str | None = None) -> list[Result]:
         start = len(self.report.results)
         self._run(assigned, title, Limits(self.request.planned, self.request.approved))
-        self._record_results()
         return self.report.results[start:]
 
     def validate(self, assigned: Assignment) -> None:
@@ -104,6 +109,30 @@ class Engine:
         self.observer.result(result, False)
         return result
 
+    def withdraw(self, results: Sequence[Result]) -> None:
+        """Those of an attempt that changed nothing, and is made again."""
+        gone = set(map(id, results))
+        self.report.results[self._recorded :] = [r for r in self.report.results[self._recorded :] if id(r) not in gone]
+
+    @contextmanager
+    def observed_by(self, observer: SomeObserver) -> Iterator[SomeObserver]:
+        request = self.request
+        self.request, self.observer = replace(request, observer=observer), observer
+        try:
+            yield observer
+        finally:
+            self.request, self.observer = request, request.observer
+
+    @contextmanager
+    def keeping_connections(self, *, when: bool) -> Iterator[None]:
+        """For the items of a loop."""
+        with closing(KeptConnections()) as kept:
+            self._kept = kept if when else None
+            try:
+                yield
+            finally:
+                self._kept = None
+
     def warn(self, warning: str) -> None:
         if warning not in self.report.warnings:
             self.report.warnings.append(warning)
@@ -111,7 +140,7 @@ class Engine:
 
     def begin(self, *, writes: bool) -> None:
         """Enter the run in the history. Only a run that writes is refused if that cannot be done."""
-        if self.report.run or self.settings.check or not self.request.command:
+        if self.report.run or self.report.check or not self.request.command:
             return
         fleet = self.fleet_flags
         if "inventory" in fleet:
@@ -142,6 +171,9 @@ class Engine:
             self.report.has_work |= run.has_work
             self.observer.hosts_done(results)
             self._conclude(first, run, results)
+            silent = {result.host for result in results if result.status == "unreachable"}
+            if silent and not self.settings.limit and (hint := limit_hint(list(assigned), silent)):
+                self.warn(hint)
         self.report.stopped = self.control.reason
 
     def _run_subtasks(self, composite: Composite, hosts: list[Host], run: Run, outer: Limits) -> None:
@@ -190,12 +222,14 @@ class Engine:
 
     def _run_jobs(self, assigned: Assignment, request: Request, run: Run, limits: Limits) -> list[Result]:
         run.named = [host.name for host in assigned]
-        dispatcher = Dispatcher(request, self.fleet, self._network, run, limits)
+        dispatcher = Dispatcher(
+            request, self.fleet, self._network, run, limits, self._kept if request is self.request else None
+        )
         results = dispatcher.run(assigned)
         self.origins = dispatcher.origins
         return results
 
-    def _record_results(self) -> None:
+    def record_results(self) -> None:
         if self.report.run:
             with self._warning_of_failure():
                 self._history.add_results(self.report.results[self._recorded :])
@@ -217,8 +251,9 @@ class Engine:
             if operation.behaviour.scope is not Scope.LOCAL:
                 _ = host.endpoint, host.sentinel_service, host.protected
             hosts_by_operation.setdefault(id(operation), (operation, []))[1].append(host)
-        if not run.check and _writes(assigned):
+        if not (run.check or self._is_prepared) and _writes(assigned):
             self.state.prepare()
+            self._is_prepared = True
         for operation, hosts in hosts_by_operation.values():
             try:
                 operation.prepare(run, hosts)

@@ -17,7 +17,7 @@ from remedis.core.units import format_duration
 from remedis.framework.context import ApplyContext, PlanContext, Scope
 from remedis.framework.events import Effect, Event, Pause, Progress, Step
 from remedis.framework.operation import Impact, Operation, PlanAgain
-from remedis.keyspace.lock import Lock
+from remedis.runner.connections import JobResources
 from remedis.runner.control import Stopped
 from remedis.runner.limits import Limits, require_approved
 from remedis.runner.recorder import Recorder
@@ -27,6 +27,7 @@ from remedis.runner.unexpected import describe_unexpected
 from remedis.state.history import UndoBy, UndoRecord
 
 _MAX_PASSES = 100
+_BRIEF = 0.1  # seconds
 _SETTLING = 3.0  # seconds
 _KEEPS_MOVING = "the keyspace keeps moving between servers"
 
@@ -40,6 +41,7 @@ class Job:
         context: PlanContext,
         request: Request,
         limits: Limits,
+        resources: JobResources,
     ) -> None:
         self._operation = operation
         self._context = context
@@ -57,9 +59,8 @@ class Job:
         self._behaviour = operation.behaviour
         self._on_keyspace = self._behaviour.scope.has_keyspace
         self._writes_to_keyspace = self._on_keyspace and self._behaviour.impact is not Impact.REPORTS
-        lock_name = None if self._check else operation.lock_name()
-        self._lock = Lock(lock_name) if lock_name else None
-        self._undo_records: set[UndoBy] = set()
+        self._lock, self._undo_records = resources.lock, resources.undo_records
+        self._is_in_loop = resources.is_reused
         self._started = False
         self._faults = self._steps_taken = 0
         self._troubled_since: float | None = None
@@ -85,10 +86,6 @@ class Job:
             result.status, problem = "failed", f"cannot keep the journal in {self._context.run.state.folder}: {error}"
         except Exception as error:  # a fault of ours must not cost the other hosts their reports
             result.status, problem = "failed", describe_unexpected(error)
-        finally:
-            if self._lock:
-                self._lock.release()
-            self._context.session.close()
         return self._conclude(problem)
 
     def _find_keyspace(self) -> None:
@@ -124,9 +121,13 @@ class Job:
         """One pass. Returns why another is needed, if one is."""
         rechecks = self._behaviour.scope is Scope.KEYSPACE and not self._check
         fingerprint = self._context.keyspace.router.fingerprint if rechecks else None
-        changes = self._recorder.changes
+        changes, began = self._recorder.changes, time.monotonic()
+        scans = self._context.keyspace.router.scans if rechecks else 0
         try:
             self._pass()
+            # A named key is found wherever it has moved, and the next item of a loop would notice a failover.
+            if rechecks and self._is_in_loop and self._context.keyspace.router.scans == scans:
+                rechecks = time.monotonic() - began > _BRIEF
             if rechecks and self._has_moved(fingerprint, changed=self._recorder.changes > changes):
                 self._take_lock()
                 return _KEEPS_MOVING

@@ -1,6 +1,7 @@
 """How a run tells the outside what is happening."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 
 from remedis.core.results import Finding, Result, Table
 from remedis.framework.events import Delivery, Progress
@@ -35,6 +36,10 @@ class Observer:
 
     def view(self, view: View) -> None: ...
 
+    def ask(self, prompt: str) -> str | None:
+        """The operator's answer. None where there is nobody to ask."""
+        return None
+
     def deliver(self, delivery: Delivery) -> None:
         raise NotImplementedError
 
@@ -50,3 +55,36 @@ class ProgressOnly(Observer):
 
     def waiting(self, host: str, reason: str) -> None:
         self._observer.waiting(host, reason)
+
+
+class HeldBack(ProgressOnly):
+    """Keeps a task's results back, until it is known which of them count and as what."""
+
+    def __init__(self, observer: Observer) -> None:
+        super().__init__(observer)
+        self._held: list[tuple[Result | None, Callable[[], None]]] = []
+
+    def task(self, name: str, check: bool, layout: Layout = Layout.EACH_HOST) -> None:
+        self._held.append((None, partial(self._observer.task, name, check)))
+
+    def result(self, result: Result, shared_tables: bool) -> None:
+        self._held.append((result, partial(self._observer.result, result, shared_tables)))
+
+    def table(self, table: Table) -> None:
+        self._held.append((None, partial(self._observer.table, table)))
+
+    def warning(self, text: str) -> None:
+        self._observer.warning(text)
+
+    def ask(self, prompt: str) -> str | None:
+        return self._observer.ask(prompt)
+
+    def deliver(self, delivery: Delivery) -> None:
+        self._observer.deliver(delivery)
+
+    def show(self, without: Sequence[Result]) -> None:
+        dropped = set(map(id, without))
+        if any(result and id(result) not in dropped for result, _ in self._held):
+            for result, show in self._held:
+                if id(result) not in dropped:
+                    show()

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from remedis.core.results import Change, Diff, Finding, Result, Table
 from remedis.core.text import show_all
 from remedis.framework.context import PlanContext
-from remedis.framework.events import Changes, Effect, Summary, Tally
+from remedis.framework.events import Changes, Effect, Reply, Summary, Tally
 
 MAX_LISTED = 1000
 _LOGGED_ONE_BY_ONE = 1  # more changes in a step share a line, which takes a fifth of the room
@@ -25,7 +25,7 @@ class Recorder:
         self._findings: dict[tuple[str, str], Finding] = {}
         self._left_out: Counter[str] = Counter()
 
-    def record(self, event: Effect | Finding | Table | Summary, *, planning: bool = False) -> None:
+    def record(self, event: Effect | Finding | Table | Summary | Reply, *, planning: bool = False) -> None:
         result = self.result
         match event:
             case Tally():
@@ -53,6 +53,8 @@ class Recorder:
                 result.tables = [table for table in result.tables if table.name != event.name] + [event]
             case Summary():
                 self.summary = event.text
+            case Reply():
+                result.reply = event.value
 
     def record_all(self, effects: Sequence[Effect]) -> None:
         """The effects of one step."""

@@ -1,6 +1,7 @@
 """The flags that all tasks share."""
 
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Annotated, Any, Self
 
 from pydantic import Field, model_validator
@@ -18,6 +19,8 @@ from remedis.core.options import (
     Url,
     as_typed,
 )
+from remedis.inventory.fleet import Fleet
+from remedis.inventory.vault import PasswordSource
 
 
 class Settings(Options):
@@ -25,7 +28,7 @@ class Settings(Options):
 
     inventory: Annotated[File, Metavar("PATH")] | None = Field(
         None,
-        description="An Ansible inventory, file or folder (default: $REMEDIS_INVENTORY, then ./inventory).",
+        description="An Ansible inventory (default: $REMEDIS_INVENTORY, then ./inventory, then ansible.cfg's).",
     )
     url: Repeated[Url] = Field(
         (),
@@ -36,6 +39,10 @@ class Settings(Options):
     limit: Annotated[Text, Metavar("PATTERN")] | None = Field(
         None, description="An Ansible host pattern: cache, a:b, a:&b, a:!b, web*."
     )
+    vault_password_file: Repeated[File] = Field(
+        (), description="A file with a vault's password, or a script that prints it. Repeatable."
+    )
+    ask_vault_pass: bool = Field(False, description="Ask for the vault's password.")
     check: bool = Field(False, description="Show the plan and write nothing. --dry means the same.")
     save_plan: File | None = Field(None, description="As --check, and save the plan to this file for `apply`.")
     allow_touch: bool = Field(
@@ -71,6 +78,12 @@ class Settings(Options):
         if self.inventory and self.url:
             raise ValueError("give --inventory or --url, not both")
         return self
+
+    def fleet(self, playbook_dir: Path | None = None) -> Fleet:
+        passwords = [PasswordSource(path) for path in self.vault_password_file]
+        if self.ask_vault_pass:
+            passwords.append(PasswordSource(None))
+        return Fleet(self.inventory, self.url, playbook_dir, passwords)
 
     def on_fleet(self, flags: Mapping[str, Any]) -> Self:
         """These settings on the hosts of an earlier run, unless they name hosts themselves."""

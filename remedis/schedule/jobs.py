@@ -13,6 +13,7 @@ from remedis.core.errors import UsageError
 
 Format = Literal["systemd", "cron", "kubernetes"]
 ENVIRONMENT_FILE = "/etc/remedis/env"
+VAULT_PASSWORD_IN_POD = "/vault/password"
 _LONGEST_CRON_COMMAND = 998
 _GRACE = 300  # seconds past --max-runtime, before the scheduler kills the job
 
@@ -40,6 +41,7 @@ class ScheduledJob:
             # Kubernetes expands $(NAME) in arguments.
             arguments = json.dumps([word.replace("$", "$$") for word in self.command[1:]])
             schedule = portable(self.schedule, for_kubernetes=True)
+            values["has_vault"] = VAULT_PASSWORD_IN_POD in arguments
             return {f"{self.name}.yaml": render("cronjob.yaml.j2", **values, schedule=schedule, arguments=arguments)}
         if format == "cron":
             command, folder = " ".join(map(_cron_word, self.command)), _cron_word(self.folder)

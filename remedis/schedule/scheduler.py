@@ -18,13 +18,14 @@ from remedis.core.results import Diff, Report, Result, Table
 from remedis.core.text import did_you_mean, is_secret
 from remedis.inventory.host import LOCALHOST, FileAccess
 from remedis.inventory.urls import host_from_url
+from remedis.playbook.book import Book
 from remedis.playbook.model import Play
 from remedis.playbook.options import PlayOptions
-from remedis.playbook.player import Player
+from remedis.playbook.validation import validate
 from remedis.runner.observer import Observer
 from remedis.runner.settings import Settings
 from remedis.schedule.installer import Installer
-from remedis.schedule.jobs import Format, ScheduledJob, job_name
+from remedis.schedule.jobs import VAULT_PASSWORD_IN_POD, Format, ScheduledJob, job_name
 from remedis.server.machine import Machine
 from remedis.server.network import Network
 from remedis.server.session import Session
@@ -63,6 +64,10 @@ class ScheduleOptions(PlayOptions):
             raise ValueError(
                 "remedis does not talk to Kubernetes; write the CronJob with --out, and `kubectl apply` it"
             )
+        if self.notify:
+            raise ValueError(
+                "a --notify URL holds a token, and a job holds no secret; put REMEDIS_NOTIFY in its environment"
+            )
         if self.on and not self.install:
             raise ValueError("--on goes with --install")
         for name, value in self.var.items():
@@ -80,7 +85,7 @@ class Scheduler:
         self._options = options
         self._settings = settings
         self._observer = observer
-        self._player = Player(options, settings)
+        self._book = Book(options, settings)
         self._network = Network(settings.timeout)
         self._report = Report(settings.check)
 
@@ -101,20 +106,20 @@ class Scheduler:
         return self._report
 
     def _jobs(self) -> list[tuple[ScheduledJob, dict[str, str]]]:
-        options, player = self._options, self._player
+        options, book = self._options, self._book
         self._validate_hosts()
-        if not (plays := [play for play in player.plays if play.schedule]):
+        if not (plays := [play for play in book.plays if play.schedule]):
             raise UsageError(f'no play of {options.file} has a schedule, such as `schedule: "30 3 * * *"`')
         try:
-            player.validate()
+            validate(book)
         except MissingEnvironment as error:
             self._report.warnings.append(f"the playbook is not fully checked, and the job will need this: {error}")
             self._observer.warning(self._report.warnings[-1])
         jobs = []
         for play in plays:
-            if sum(job_name(other.name) == job_name(play.name) for other in player.plays) > 1:
+            if sum(job_name(other.name) == job_name(play.name) for other in book.plays) > 1:
                 raise UsageError(f"{play.source.place('name')}: a scheduled play needs a name of its own")
-            if not player.hosts(play):
+            if not book.hosts(play):
                 raise UsageError(f"{play.source.place('hosts')}: {play.name} would run on no host; see --only")
             try:
                 job = self._job(play)
@@ -124,14 +129,14 @@ class Scheduler:
         return jobs
 
     def _validate_hosts(self) -> None:
-        options, player = self._options, self._player
+        options, book = self._options, self._book
         for url in self._settings.url:
             self._require_no_password(url)
-        if options.on and options.on not in player.fleet.names:
+        if options.on and options.on not in book.fleet.names:
             raise UsageError(
-                f"--on: the inventory has no host {options.on}.{did_you_mean(options.on, player.fleet.names)}"
+                f"--on: the inventory has no host {options.on}.{did_you_mean(options.on, book.fleet.names)}"
             )
-        if options.on and not player.fleet.host(options.on).file_access:
+        if options.on and not book.fleet.host(options.on).file_access:
             raise UsageError(f"--on: {options.on} needs ansible_connection or ansible_user")
 
     def _require_no_password(self, url: str) -> None:
@@ -152,14 +157,19 @@ class Scheduler:
     def _job(self, play: Play) -> ScheduledJob:
         options, settings = self._options, self._settings
         in_pod = options.format == "kubernetes"
-        given = {name: getattr(settings, name) for name in sorted(settings.model_fields_set - {"check", "yes"})}
+        given = {
+            name: getattr(settings, name)
+            for name in sorted(settings.model_fields_set - {"check", "yes", "ask_vault_pass"})
+        }
         given["max_runtime"] = settings.max_runtime or _DEFAULT_RUNTIME
-        if not settings.url:
-            inventory = settings.inventory or Path(os.environ.get("REMEDIS_INVENTORY") or "inventory")
-            given["inventory"] = "/config/inventory" if in_pod else inventory.absolute()
+        if inventory := self._book.fleet.source.get("inventory"):
+            given["inventory"] = "/config/inventory" if in_pod else Path(inventory).absolute()
+        given["vault_password_file"] = self._password_files(in_pod)
         if in_pod or settings.state_dir or os.environ.get("REMEDIS_STATE_DIR"):
             given["state_dir"] = "/state" if in_pod else State(settings.state_dir).folder
         given |= {"only": play.name, "tags": options.tags, "skip_tags": options.skip_tags}
+        if in_pod and len(self._book.loader.texts) > 1:
+            self._observer.warning("the ConfigMap must hold every file that the playbook includes, at the same path")
         given["var"] = tuple(f"{name}={value}" for name, value in options.var.items())
         command = [options.program] if options.program else ["remedis"] if in_pod else [sys.executable, "-m", "remedis"]
         command += ["play", f"/config/{options.file.name}" if in_pod else str(options.file.absolute()), "--yes"]
@@ -168,13 +178,15 @@ class Scheduler:
                 command.append(
                     f"{flag(name)}={each:.6f}".rstrip("0").rstrip(".") + "s"
                     if name in _DURATIONS
+                    else flag(name)
+                    if each is True
                     else f"{flag(name)}={each}"
                 )
-        remote = self._player.fleet.host(options.on).file_access if options.on else None
+        remote = self._book.fleet.host(options.on).file_access if options.on else None
         user = options.user or (remote and remote.ssh and remote.ssh.user) or getpass.getuser()
         if not re.fullmatch(r"\w[\w.-]*", user):
             raise UsageError(f"--user: {user!r} is not a user's name")
-        schedule = str(self._player.render(play, "schedule", play.schedule))
+        schedule = str(self._book.render(play, "schedule", play.schedule))
         system_wide = bool(remote) or os.geteuid() == 0 or not options.install
         seconds = round(given["max_runtime"])
         return ScheduledJob(
@@ -189,6 +201,14 @@ class Scheduler:
             system_wide,
         )
 
+    def _password_files(self, in_pod: bool) -> tuple[Path, ...]:
+        """The job gets the names of the files, and never a password."""
+        sources = self._book.fleet.vault.sources
+        files = tuple(dict.fromkeys(source.path.absolute() for source in sources if source.path))
+        if sources and not files:
+            raise UsageError("a job cannot ask for the vault password; give --vault-password-file")
+        return (Path(VAULT_PASSWORD_IN_POD),) if in_pod and files else files
+
     def _place(self, job: ScheduledJob, files: dict[str, str], result: Result) -> None:
         options, check = self._options, self._settings.check
         now = datetime.now(UTC) if options.format == "kubernetes" else datetime.now().astimezone()
@@ -199,7 +219,7 @@ class Scheduler:
         if not (options.out or options.install):
             result.diffs = [Diff(name, [f"--- {name}", *text.splitlines()]) for name, text in files.items()]
             return
-        access = self._player.fleet.host(options.on).file_access if options.on else None
+        access = self._book.fleet.host(options.on).file_access if options.on else None
         machine = Machine((access or FileAccess(None, None)).shell(self._network))
         installer = Installer(machine, options.format, options.out, check)
         if options.install:

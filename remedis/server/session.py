@@ -1,6 +1,6 @@
 """The connections of one job."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import dataclass, field
 
@@ -44,6 +44,13 @@ class Session(Pacer):
                 f"a write to {min(self.unfenced)} got no reply and may still arrive, since this user cannot close "
                 "the lost connection (CLIENT ID, CLIENT KILL). Run again when the network is sound."
             )
+
+    def start_over(self, keep: Sequence[Link]) -> None:
+        """For the next job."""
+        for link in self.links:
+            if link not in keep:
+                link.close()
+        self.links, self.longest, self.done_writing = list(keep), 0.0, False
 
     def close(self) -> None:
         while self.links:

@@ -12,6 +12,7 @@ from functools import cached_property
 from pathlib import Path
 
 from remedis.core.errors import Failure, UsageError
+from remedis.core.secrets import without_secrets
 
 AUDIT_VERSION = 2
 _LOCK_WAIT = 30  # seconds
@@ -53,7 +54,7 @@ class State:
         try:
             # One write to a file in append mode, so that lines from parallel runs do not mix.
             with open(self._open_audit_log(), "ab") as log:  # noqa: PTH123
-                log.write(json.dumps(line, separators=(",", ":")).encode() + b"\n")
+                log.write(json.dumps(without_secrets(line), separators=(",", ":")).encode() + b"\n")
         except OSError as error:
             raise Failure(f"cannot write the audit log in {self.folder}: {error.strerror}") from None
 

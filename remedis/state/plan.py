@@ -16,6 +16,7 @@ from typing import Any, NamedTuple
 
 from remedis.core.errors import Failure
 from remedis.core.results import Result
+from remedis.core.secrets import without_secrets
 from remedis.core.text import parse_name, show_all
 
 _PAGE = 2000
@@ -144,4 +145,4 @@ class Plan:
 
 
 def _step(task: str, options: Mapping[str, Any]) -> str:
-    return json.dumps([task, options], sort_keys=True)
+    return json.dumps([task, without_secrets(dict(options))], sort_keys=True)

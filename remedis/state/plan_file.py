@@ -15,6 +15,7 @@ from typing import Any, TextIO
 from remedis.core.errors import UsageError
 from remedis.core.files import replacing_text, version_of
 from remedis.core.results import Result
+from remedis.core.secrets import hide_secrets, without_secrets
 from remedis.core.text import printable, show_all
 from remedis.state.plan import Plan, PlanSection
 
@@ -43,6 +44,8 @@ def save_plan(path: Path, plan: Plan, source: PlanSource, who: str, explain: Exp
     checksum = hashlib.sha256()
     with replacing_text(path) as file:
         for text in _lines(plan, source, who, explain):
+            if hide_secrets(text) != text:
+                raise UsageError(f"{path} was not written: a key or an address in the plan holds a value from a vault")
             if text:
                 checksum.update(text.encode() + b"\n")
             file.write(text + "\n")
@@ -57,7 +60,7 @@ def _lines(plan: Plan, source: PlanSource, who: str, explain: Explain) -> Iterat
     # Hosts finish in any order.
     for section in sorted(plan.sections, key=lambda s: (plan.sections_for(s.task, s.options)[0].number, s.host)):
         yield ""
-        yield _entry("step", {"task": section.task, "host": section.host, "options": section.options})
+        yield _entry("step", {"task": section.task, "host": section.host, "options": without_secrets(section.options)})
         if section.problem:
             yield _entry("problem", section.problem)
         yield _entry("keyspace", {"identity": section.identity, "clock_ms": section.clock_ms, "unread": section.unread})

@@ -8,8 +8,8 @@ from remedis.inventory import groups
 from remedis.inventory.fleet import Fleet
 from remedis.inventory.templating import Definition, Variables, definitions
 from remedis.operations.bigkeys.owners import open_owners
-from remedis.playbook.model import load_playbook
-from remedis.playbook.rendering import calls
+from remedis.playbook.loader import Loader
+from remedis.playbook.rendering import items_of
 
 
 @pytest.mark.parametrize(
@@ -72,10 +72,10 @@ def test_an_inventory_that_is_too_large_is_refused(tmp_path, monkeypatch, text, 
 
 def test_a_loop_takes_10_000_items_and_no_more(tmp_path):
     (tmp_path / "book.yml").write_text("- {hosts: all, tasks: [{hosts: , loop: '{{ range(n) }}'}]}")
-    (step,) = load_playbook(tmp_path / "book.yml")[0].steps
-    assert next(calls(step, Variables({}, {"n": 10_000})))
+    (step,) = Loader().playbook(tmp_path / "book.yml")[0].items
+    assert len(items_of(step, Variables({}, {"n": 10_000}))) == 10_000
     with pytest.raises(UsageError, match="at most 10,000 items"):
-        next(calls(step, Variables({}, {"n": 10_001})))
+        items_of(step, Variables({}, {"n": 10_001}))
 
 
 @pytest.mark.parametrize(

@@ -81,7 +81,7 @@ def test_dead_forgets_only_a_node_without_slots(sandbox, owns_slots):
     (fleet.servers.pop() if owns_slots else ghost).stop()
     wait_until(lambda: all(b"disconnected" in s.call("CLUSTER", "NODES") for s in fleet.servers), "they miss it")
     outcome = fleet.run("remove-node", "--dead")
-    assert (outcome.code, len(known(fleet.servers[0]))) == (int(owns_slots), 3), outcome.text
+    assert (outcome.code, len(known(fleet.servers[0]))) == (int(owns_slots), 3 + owns_slots), outcome.text
 
 
 def test_a_drain_warns_of_too_few_primaries_and_keeps_to_its_plan(sandbox, tmp_path):

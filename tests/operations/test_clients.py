@@ -15,7 +15,7 @@ def named(server, name):
 
 
 def names(db):
-    return sorted(each["name"] for each in db.client_list() if each["name"].startswith("app"))
+    return sorted(each["name"] for each in db.client_list() if each["name"].startswith("app-"))
 
 
 def test_connections_are_grouped(server):

@@ -96,7 +96,12 @@ def test_a_setting_that_needs_a_restart(sandbox):
     outcome = fleet.run("harden", "--set", "databases=32", "--set", "hz=20", "--at-restart")
     assert (outcome.code, client(server).config_get("hz")) == (0, {"hz": "10"}), outcome.text
     assert fleet.run("harden", "--set", "databases=32", "--at-restart").result["status"] == "ok"
-    assert "databases" in str(fleet.run("doctor").findings["awaits-restart"])
+    assert "databases" in [
+        f["subject"]
+        for r in fleet.run("doctor").json["results"]
+        for f in r["findings"]
+        if f["code"] == "awaits-restart"
+    ]
     with Supervisor(fleet.servers):
         assert fleet.run("restart").code == 0
         assert (client(server).config_get("databases"), "awaits-restart" in fleet.run("doctor").findings) == (

@@ -1,42 +1,18 @@
 import json
-import textwrap
 
 import jsonschema
 import pytest
 from ruamel.yaml import YAML
 
 import remedis as library
+from tests.playbook.conftest import HEAD, lengths, statuses
 from tests.support.cli import ROOT, invoke, remedis
+from tests.support.fleets import Fleet, Supervisor
 from tests.support.servers import client, cluster_client
 
 pytestmark = [pytest.mark.any_server]
 
 SHIPPED = ROOT / "playbooks"
-HEAD = "- hosts: all\n  vars: {keep: 2}\n  tasks:\n"
-
-
-@pytest.fixture
-def book(tmp_path):
-    def write(steps, head=HEAD):
-        (path := tmp_path / "book.yml").write_text(head + textwrap.indent(textwrap.dedent(steps).strip(), "    "))
-        return path
-
-    return write
-
-
-@pytest.fixture
-def play(book, server, db):
-    for key in "abc":
-        db.rpush(key, *range(10))
-    return lambda steps, *flags, **head: remedis("play", book(steps, **head), "--url", server.url, "--json", *flags)
-
-
-def lengths(db):
-    return [db.llen(key) for key in "abc"]
-
-
-def statuses(outcome):
-    return [result["status"] for result in outcome.json["results"]]
 
 
 def test_a_loop_without_items_says_that_it_is_skipped(play):
@@ -130,7 +106,7 @@ def test_a_report_that_waits_for_a_registered_result_needs_no_confirming(play):
         ("- delete: {key: b}\n  when: keep", 6, "true or false"),
         ("- delete: {key: b}\n  when: first.changed and kep > 1", 6, "Did you mean keep?"),
         ("- delete: {key: '{{ frist.msg }}'}", 5, "Did you mean first?"),
-        ("- delete: {key: b}\n  run_once: true", 6, "Ansible's run_once"),
+        ("- delete: {key: b}\n  delegate_to: a", 6, "Ansible's delegate_to"),
         ("- delete: {key: b}\n  with_items: [1]", 6, "use loop"),
         ("- delete: {key: b}\n  loop: spring", 6, "takes a list"),
         ("- delete: {key: b, key: c}", 5, "already set"),
@@ -302,3 +278,28 @@ def test_a_file_beside_the_playbook_wins_over_one_in_the_working_folder(play, db
 def test_invoke_s_own_flags_are_read_as_invoke_reads_them(line, code, said):
     outcome = invoke(*line.split())
     assert (outcome.code, said in outcome.text) == (code, True)
+
+
+def test_the_guarded_playbook_stops_at_its_bound(server, db, shipped):
+    db.mset({f"tmp:{number}": 1 for number in range(20)})
+    stopped = remedis("play", SHIPPED / "guarded-cleanup.yml", "--url", server.url, "--yes", "-e", "most=19")
+    assert (stopped.code, db.dbsize()) == (1, 20)
+    shipped("guarded-cleanup", [server])
+    assert db.dbsize() == 0
+
+
+def test_the_upgrade_playbook_restarts_each_server_and_checks_its_version(sandbox, shipped):
+    fleet = Fleet(sandbox, "plain")
+    with Supervisor(fleet.servers) as supervisor:
+        shipped("rolling-upgrade", fleet.servers, "-e", f"version={fleet.servers[0].client.release.number}")
+    assert supervisor.restarts == ["cache-2", "cache-1"]
+
+
+def test_the_playbook_that_replaces_a_machine(sandbox, shipped):
+    fleet = Fleet(sandbox, "cluster", 0)
+    fleet.servers[0].put_on_machine("old-box")
+    (new := sandbox.cluster_node(name="new")).variables["redis_replica_of"] = "node-1"
+    cluster_client(fleet.servers).set("b", 1)
+    shipped("replace-machine", [*fleet.servers, new], "-e", "old=old-box")
+    assert (client(new).info("replication")["role"], client(new).get("b")) == ("master", b"1")
+    assert len(new.call("CLUSTER", "NODES").splitlines()) == 3

@@ -136,3 +136,28 @@ class Writer:
                 continue
             self.acknowledged.add(number)
             self.longest_wait, last = max(self.longest_wait, time.monotonic() - last), time.monotonic()
+
+
+def _for_failover(sandbox):
+    fleet = Fleet(sandbox, "plain")
+    return fleet, ["--to", fleet.replica.name]
+
+
+def _for_add_node(sandbox):
+    fleet = Fleet(sandbox, "plain", 0)
+    fleet.servers.append(sandbox.server(name="spare"))
+    return fleet, ["--replica-of", "cache-1"]
+
+
+def _for_remove_node(sandbox):
+    fleet = Fleet(sandbox, "cluster", 0)
+    return fleet, ["--node", "node-3", "--limit", "node-1"]
+
+
+# For each task that changes roles: a fleet with work to do, and the flags that do it.
+ROLE_SCENARIOS = {
+    "failover": _for_failover,
+    "restart": lambda sandbox: (Fleet(sandbox, "plain"), []),
+    "add-node": _for_add_node,
+    "remove-node": _for_remove_node,
+}

@@ -148,5 +148,6 @@ SCENARIOS = {
     ),
     "rebalance": Scenario(["--method", "classic"], cluster=True, counts=("keys", "slots"), adds_data=True),
     "slowlog": Scenario([], _stall, changes=False, exits=(0, 3)),
+    "clients": Scenario([], changes=False),
     "doctor": Scenario(["--client-timeout", "1m"], changes=False),
 }

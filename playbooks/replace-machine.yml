@@ -1,0 +1,26 @@
+# yaml-language-server: $schema=schema.json
+# For a cluster. Start an empty server on the new machine for each one on the old, and list it in the inventory with
+# redis_replica_of: the primary of its shard. Afterwards, take the old hosts out of the inventory.
+# remedis play playbooks/replace-machine.yml --limit CLUSTER -e old=10.0.0.7
+- name: Replace a machine
+  hosts: all
+  tasks:
+    - name: Find the servers on the old machine
+      set_fact:
+        leaving: "{{ hostvars.values() | selectattr('ansible_host', 'defined') | selectattr('ansible_host', 'eq', old) | map(attribute='inventory_hostname') | list }}"
+      run_once: true
+
+    - name: There are some
+      assert:
+        that: leaving | length > 0
+        fail_msg: "No host has the ansible_host {{ old }}"
+      run_once: true
+
+    - name: Join the new servers
+      add_node:
+      when: inventory_hostname not in leaving
+
+    - name: Hand over, and take the old servers out
+      remove_node:
+        node: "{{ leaving }}"
+      when: inventory_hostname not in leaving

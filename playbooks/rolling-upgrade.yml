@@ -1,0 +1,23 @@
+# yaml-language-server: $schema=schema.json
+# Install the new server program on every machine first, without a restart. Then:
+# remedis play playbooks/rolling-upgrade.yml --limit GROUP -e version=7.4
+- name: Rolling upgrade
+  hosts: all
+  tasks:
+    - name: Look at the fleet
+      doctor:
+      register: health
+      failed_when: health.findings | selectattr('severity', 'eq', 'critical') | list | length > 0
+
+    - name: Restart, replicas first and with a failover before each primary
+      restart:
+
+    - name: Read the versions
+      hosts:
+      register: found
+
+    - name: Every server runs the new one
+      assert:
+        that: found.tables.hosts[0].version is match(version | string)
+        fail_msg: "It still runs {{ found.tables.hosts[0].version }}"
+      when: version is defined and not ansible_check_mode

@@ -1,0 +1,39 @@
+"""A real inventory has web and database hosts too."""
+
+import re
+from collections.abc import Collection, Sequence
+
+from remedis.core.text import first_few
+from remedis.inventory.host import Host
+
+_OURS = re.compile(r"redis|valkey|sentinel|keydb", re.IGNORECASE)
+
+
+def limit_hint(hosts: Sequence[Host], silent: Collection[str]) -> str | None:
+    """For the hosts that did not answer, and that nothing in the inventory ties to Redis."""
+    answering = [host for host in hosts if host.name not in silent]
+    proven = {group for host in answering for group in host.groups}
+    everywhere = _shared(hosts)
+    unrelated = [host for host in hosts if host.name in silent and not _looks_related(host, proven, everywhere)]
+    related = [host for host in hosts if host not in unrelated]
+    if not (unrelated and related):
+        return None
+    mixed = {group for host in unrelated for group in host.groups} | {"ungrouped"}
+    limit = dict.fromkeys(min(set(host.groups) - mixed, default=host.name) for host in related)
+    names = first_few([host.name for host in unrelated])
+    return f"{names} may have no Redis at all. To leave such hosts out, add --limit {','.join(limit)}"
+
+
+def _shared(hosts: Sequence[Host]) -> set[str]:
+    """The places of the variables that all hosts have, which therefore say nothing of any."""
+    return set.intersection(*(_places(host) for host in hosts))
+
+
+def _places(host: Host) -> set[str]:
+    return {f"{name} {found.place}" for name, found in host.variables.defined.items() if name.startswith("redis_")}
+
+
+def _looks_related(host: Host, proven: Collection[str], everywhere: set[str]) -> bool:
+    if _OURS.search(" ".join([host.name, *host.groups])) or _places(host) - everywhere:
+        return True
+    return all(group in proven for group in host.groups)

@@ -1,0 +1,41 @@
+"""Files of variables, which may be vaults."""
+
+from pathlib import Path
+from typing import Any
+
+from remedis.core.documents import Float, Integer, Map, Unsafe, parse_yaml, read_text
+from remedis.core.errors import UsageError
+from remedis.inventory.templating import Definition, Secret, definitions
+from remedis.inventory.vault import Vault, is_vault
+
+
+def read_variables(path: Path, vault: Vault, warnings: list[str] | None = None) -> dict[str, Definition]:
+    text = read_text(path)
+    if not (encrypted := is_vault(text)):
+        document = parse_yaml(text, path, warnings)
+    else:
+        document = parse_secret_yaml(vault.open(text, str(path)), path)
+    if document is not None and not isinstance(document, Map):
+        raise UsageError(f"{path}: expected variables as YAML, one `name: value` to a line")
+    found = definitions(document) if document else {}
+    return as_secrets(found) if encrypted else found
+
+
+def parse_secret_yaml(text: str, path: Path) -> Any:
+    try:
+        return parse_yaml(text, path, [])
+    except UsageError as error:  # the parser may quote a part of a value
+        raise UsageError(f"{str(error).partition(': ')[0]}: not valid YAML once it is decrypted") from None
+
+
+def as_secrets(found: dict[str, Definition]) -> dict[str, Definition]:
+    return {name: Definition(_marked(value), place) for name, (value, place) in found.items()}
+
+
+def _marked(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {name: _marked(item) for name, item in value.items()}
+    if isinstance(value, list):
+        return [_marked(item) for item in value]
+    is_template = isinstance(value, str) and not isinstance(value, Unsafe) and ("{{" in value or "{%" in value)
+    return Secret(value) if isinstance(value, str | Integer | Float) and not is_template else value

@@ -1,0 +1,110 @@
+"""A playbook on an inventory: its plays, their hosts, and the steps that the tags choose."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from remedis.core.errors import UsageError
+from remedis.core.text import did_you_mean
+from remedis.inventory.host import LOCALHOST, Host, localhost
+from remedis.inventory.templating import Definition, NotYet, Variables
+from remedis.inventory.vars_files import read_variables
+from remedis.playbook.loader import Loader
+from remedis.playbook.model import INVENTORY_ONLY, Include, Item, Play, PlaybookStep
+from remedis.playbook.options import PlayOptions, split_tags
+from remedis.playbook.rendering import render
+from remedis.runner.serial import batch_sizes
+from remedis.runner.settings import Settings
+
+
+class Book:
+    """All that both the validation and the run of a playbook look things up in."""
+
+    def __init__(self, options: PlayOptions, settings: Settings) -> None:
+        self.options = options
+        self.settings = settings
+        self.loader = Loader()
+        self.plays = self.loader.playbook(options.file)
+        if options.only:
+            names = [play.name for play in self.plays]
+            if options.only not in names:
+                raise UsageError(f"{options.file} has no play named {options.only}.{did_you_mean(options.only, names)}")
+            self.plays = [play for play in self.plays if play.name == options.only]
+        self.tags, self.skipped_tags = split_tags(options.tags), split_tags(options.skip_tags)
+        self.fleet = settings.fleet(options.file.parent)
+        self.vars_files: dict[Path, dict[str, Definition]] = {}
+        self.extra = options.definitions(self._read_vars)
+        self._localhost = localhost()
+
+    def hosts(self, play: Play) -> list[Host]:
+        pattern = self.render(play, "hosts", play.hosts)
+        pattern = ",".join(map(str, pattern)) if isinstance(pattern, list) else str(pattern)
+        if pattern == LOCALHOST and LOCALHOST not in self.fleet.names:
+            return [self._localhost]
+        limit = self.settings.limit
+        if limit is not None:
+            self.fleet.select(limit)  # a mistake in it is not the play's
+        try:
+            return self.fleet.select(pattern, limit)
+        except UsageError as error:
+            raise error.at(play.source.place("hosts")) from None
+
+    def render(self, play: Play, keyword: str, value: Any) -> Any:
+        """A keyword of the play, which sees no host's variables."""
+        facts = {"groups": self.fleet.groups, "playbook_dir": str(play.folder.absolute())}
+        variables = Variables({**play.variables, **self.extra}, facts, vault=self.fleet.vault)
+        if "{" in str(value):
+            with suppress(UsageError):  # the name of a file may need a host
+                variables = variables.extended(self.from_vars_files(play, variables) | self.extra)
+        return variables.render(value, play.source.place(keyword), keyword)
+
+    def batch_sizes(self, play: Play, hosts: int) -> list[int]:
+        serial = self.settings.serial or self.render(play, "serial", play.source.get("serial", "100%"))
+        try:
+            return batch_sizes(serial, hosts)
+        except UsageError as error:
+            raise error.at(play.source.place("serial")) from None
+
+    def is_chosen(self, step: PlaybookStep) -> bool:
+        tags = step.inherited.tags
+        asked_for = tags & {*self.tags, "always"}
+        by_default = "never" not in tags and (not self.tags or "all" in self.tags)
+        skipped = tags & self.skipped_tags or ("all" in self.skipped_tags and "always" not in tags)
+        return bool((asked_for or by_default) and not skipped)
+
+    def included(self, include: Include, variables: Variables) -> tuple[str, list[Item]]:
+        place = include.step.options.place()
+        try:
+            name = str(render(include.step.options["file"], place, "include_tasks", variables))
+        except NotYet:
+            raise UsageError(
+                f"{place}: the file's name depends on an earlier step, so it cannot be checked beforehand. Write an "
+                "include with a condition for each file"
+            ) from None
+        return name, self.loader.included(include, name)
+
+    def from_vars_files(self, play: Play, variables: Variables) -> dict[str, Definition]:
+        listed, place = play.source.get("vars_files") or [], play.source.place("vars_files")
+        found: dict[str, Definition] = {}
+        for entry in listed if isinstance(listed, list) else [listed]:
+            names = variables.extended(found | self.extra).render(entry, place, "vars_files")
+            paths = list(_candidates(play.folder, names if isinstance(names, list) else [names]))
+            if not (path := next((path for path in paths if path.is_file()), None)):
+                raise UsageError(f"{place}: there is no file {paths[0] if paths else 'in this list'}")
+            found |= self._read_vars(path)
+        return found
+
+    def _read_vars(self, path: Path) -> dict[str, Definition]:
+        if path not in self.vars_files:
+            self.vars_files[path] = read_variables(path, self.fleet.vault)
+            for name, (_, place) in self.vars_files[path].items():
+                if INVENTORY_ONLY.fullmatch(name):  # such a file often serves Ansible's roles too
+                    self.fleet.warnings.append(f"{place}: remedis connects by the inventory's {name}, not by this one")
+        return self.vars_files[path]
+
+
+def _candidates(folder: Path, names: Sequence[object]) -> Iterator[Path]:
+    for name in names:
+        path = Path(str(name)).expanduser()
+        yield from (folder / path, folder / "vars" / path)

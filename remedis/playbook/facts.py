@@ -1,0 +1,96 @@
+"""What the steps so far have set on each host, and the variables that a step sees."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+from remedis.inventory.host import LOCALHOST, Host, localhost
+from remedis.inventory.jinja import now
+from remedis.inventory.templating import Definition, Variables
+from remedis.playbook.book import Book
+from remedis.playbook.model import Play, PlaybookStep
+from remedis.playbook.rendering import NO_ITEM
+
+
+@dataclass(frozen=True)
+class IncludeArguments:
+    """What the includes around a step have passed to it."""
+
+    variables: dict[str, Definition] = field(default_factory=dict)
+    item: Any = NO_ITEM
+
+    def entering(self, include: PlaybookStep, item: Any) -> "IncludeArguments":
+        own = {name: include.inherited.variables[name] for name in include.source.get("vars") or ()}
+        return IncludeArguments(self.variables | own, self.item if item is NO_ITEM else item)
+
+
+class Facts:
+    """Set by set_fact and by register."""
+
+    def __init__(self, book: Book, clock: float | None = None) -> None:
+        """With `clock`, now() stands still, so that a run names the same files and keys as its plan did."""
+        self._book = book
+        self._clock = clock
+        self._facts: dict[str, dict[str, Definition]] = defaultdict(dict)
+        self._results: dict[str, dict[str, Any]] = defaultdict(dict)
+        self._of_plays: dict[tuple[int, str], Variables] = {}
+
+    def set(self, host: Host, facts: Mapping[str, Definition]) -> None:
+        self._facts[host.name] |= facts
+        for name in facts:
+            self._results[host.name].pop(name, None)
+
+    def register(self, host: Host, name: str, result: Any) -> None:
+        self._results[host.name][name] = result
+
+    def variables(self, play: Play, step: PlaybookStep, host: Host, arguments: IncludeArguments) -> Variables:
+        stronger = arguments.variables | self._book.extra
+        results = {name: value for name, value in self._results[host.name].items() if name not in stronger}
+        if arguments.item is not NO_ITEM:
+            results["item"] = arguments.item
+        return self._of_play(play, host).extended(step.inherited.variables | self._facts[host.name] | stronger, results)
+
+    def of_host(self, name: str) -> Variables:
+        fleet = self._book.fleet
+        host = localhost() if name == LOCALHOST and name not in fleet.names else fleet.host(name)
+        return host.variables.extended(self._facts[name] | self._book.extra, self._results[name])
+
+    def _of_play(self, play: Play, host: Host) -> Variables:
+        if (id(play), host.name) not in self._of_plays:
+            book = self._book
+            facts = {
+                "playbook_dir": str(play.folder.absolute()),
+                "ansible_check_mode": book.settings.check,
+                "groups": book.fleet.groups,
+                "hostvars": _HostVars(self, book.fleet.names),
+            }
+            functions = {"now": Definition(partial(now, at=self._clock), "")}
+            variables = Variables(
+                functions | dict(host.variables.defined) | play.variables,
+                {**host.variables.facts, **facts},
+                host.variables.encrypted,
+                book.fleet.vault,
+            )
+            self._of_plays[id(play), host.name] = variables.extended(book.from_vars_files(play, variables))
+        return self._of_plays[id(play), host.name]
+
+
+class _HostVars(Mapping[str, Variables]):
+    """Ansible's `hostvars`, with what the steps have set."""
+
+    def __init__(self, facts: Facts, names: Mapping[str, None]) -> None:
+        self._facts = facts
+        self._names = names
+
+    def __getitem__(self, name: str) -> Variables:
+        if name not in self._names and name != LOCALHOST:
+            raise KeyError(name)
+        return self._facts.of_host(name)
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._names)
+
+    def __len__(self) -> int:
+        return len(self._names)

@@ -1,0 +1,98 @@
+"""The steps that need no server: debug, assert, fail, set_fact and pause. Working one out changes nothing."""
+
+import json
+from dataclasses import dataclass, field
+from typing import Any
+
+from remedis.core.errors import UsageError
+from remedis.core.results import Status
+from remedis.core.secrets import remember_secret
+from remedis.core.text import hide_url_passwords
+from remedis.inventory.templating import Definition, NotYet, Settled, Variables
+from remedis.playbook.model import PlaybookStep, conditions_of
+from remedis.playbook.rendering import holds, number_of, render, shown
+
+
+@dataclass
+class LocalOutcome:
+    """What such a step says, and what is to follow from it."""
+
+    message: str
+    status: Status = "ok"
+    facts: dict[str, Definition] = field(default_factory=dict)
+    pause: float = 0.0  # seconds
+    asks: bool = False  # its message is a question to wait at
+
+
+def work_out(step: PlaybookStep, variables: Variables) -> LocalOutcome:
+    """Raises NotYet where it depends on a step that has not run."""
+    return {"debug": _debug, "assert": _assert, "fail": _fail, "set_fact": _set_fact, "pause": _pause}[step.task](
+        step, variables
+    )
+
+
+def _debug(step: PlaybookStep, variables: Variables) -> LocalOutcome:
+    options = step.options
+    if "msg" in options and "var" in options:
+        raise UsageError(f"{options.place('var')}: debug takes msg or var, not both")
+    if number_of(options, "verbosity", variables, 0):
+        return LocalOutcome("it asks for more verbosity", "skipped")
+    if "var" not in options:
+        return LocalOutcome(_text(step, "msg", variables, "Hello world!"))
+    name = str(render(options["var"], options.place("var"), "var", variables))
+    value = shown(f"{{{{ ({name}) | default('VARIABLE IS NOT DEFINED!') }}}}", options.place("var"), "var", variables)
+    return LocalOutcome(f"{name}: {_as_text(value)}")
+
+
+def _assert(step: PlaybookStep, variables: Variables) -> LocalOutcome:
+    if not (conditions := conditions_of(step.options, "that")):
+        raise UsageError(f"{step.options.place()}: assert needs that")
+    verdicts = []
+    for condition in conditions:
+        verdicts.append(holds([condition], variables, "that"))
+        if verdicts[-1] is False:
+            name = "fail_msg" if "fail_msg" in step.options else "msg"
+            return LocalOutcome(_text(step, name, variables, f"Assertion failed: {condition.expression}"), "failed")
+    if None in verdicts:
+        _text(step, "fail_msg", variables, "")  # so that a mistake in it is found before it is needed
+        raise NotYet
+    return LocalOutcome(_text(step, "success_msg", variables, "All assertions passed"))
+
+
+def _fail(step: PlaybookStep, variables: Variables) -> LocalOutcome:
+    return LocalOutcome(_text(step, "msg", variables, "Failed as requested from task"), "failed")
+
+
+def _set_fact(step: PlaybookStep, variables: Variables) -> LocalOutcome:
+    facts = {}
+    for name, written in step.options.items():
+        if name != "cacheable":
+            place = step.options.place(name)
+            value = render(written, place, name, variables)
+            masked = value if isinstance(value, bool) else shown(written, place, "the value", variables)
+            if isinstance(value, str) and masked != value:
+                remember_secret(value)
+            facts[name] = Definition(Settled(value, masked), place)
+    if not facts:
+        raise UsageError(f"{step.options.place()}: set_fact needs a `name: value` line")
+    return LocalOutcome(f"set {', '.join(facts)}", facts=facts)
+
+
+def _pause(step: PlaybookStep, variables: Variables) -> LocalOutcome:
+    options = step.options
+    if "seconds" in options and "minutes" in options:
+        raise UsageError(f"{options.place('minutes')}: pause takes seconds or minutes, not both")
+    if "seconds" not in options and "minutes" not in options:
+        return LocalOutcome(_text(step, "prompt", variables, "Press Enter to go on, or Ctrl-C to stop"), asks=True)
+    seconds = number_of(options, "seconds", variables, 0) + 60 * number_of(options, "minutes", variables, 0)
+    return LocalOutcome(_text(step, "prompt", variables, f"a pause of {seconds:g} s"), pause=seconds)
+
+
+def _text(step: PlaybookStep, name: str, variables: Variables, default: str) -> str:
+    if name not in step.options:
+        return default
+    return _as_text(shown(step.options[name], step.options.place(name), name, variables))
+
+
+def _as_text(value: Any) -> str:
+    return hide_url_passwords(value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=str))

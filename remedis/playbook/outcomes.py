@@ -1,0 +1,64 @@
+"""A step's results, as each host's outcome and as a registered variable."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import asdict, dataclass, field
+from typing import Any
+
+from remedis.core.results import Result, worst_of
+from remedis.inventory.host import LOCALHOST, Host
+
+
+@dataclass
+class Outcome:
+    """What one turn of a step came to on one host."""
+
+    results: list[Result]
+    more: dict[str, Any] = field(default_factory=dict)  # further fields to register
+
+    @property
+    def failed(self) -> bool:
+        return any(result.failed for result in self.results)
+
+    def as_registered(self) -> dict[str, Any]:
+        """The worst of the results as --json has it, with Ansible's usual fields."""
+        worst = worst_of(self.results)
+        return (
+            worst.to_dict()
+            | self.more
+            | {
+                "findings": [asdict(finding) for result in self.results for finding in result.findings],
+                "msg": worst.message,
+                "changed": any(result.status == "changed" for result in self.results),
+                "failed": worst.failed,
+                "skipped": worst.status == "skipped",
+            }
+        )
+
+    def overrule(self, *, failed: bool, why: str) -> None:
+        """A host that could not be reached stays so, and so does work that is left."""
+        for result in self.results:
+            if failed and not result.failed:
+                result.status, result.message = "failed", f"{why}: {result.message}"
+            elif not failed and result.status == "failed":
+                result.status = "changed" if result.changes else "ok"
+
+
+def covering(hosts: Iterable[Host], results: Sequence[Result], origins: Mapping[str, str]) -> dict[Host, list[Result]]:
+    """A member of a keyspace shares the outcome of the member that did the work, failure included."""
+    same_as: dict[str, set[str]] = defaultdict(set)
+    positions: dict[str | None, set[int]] = defaultdict(set)
+    for position, result in enumerate(results):
+        if result.same_as:
+            same_as[result.host].add(result.same_as)
+        else:
+            positions[result.host].add(position)
+            positions[origins.get(result.host)].add(position)
+    by_host = {}
+    for host in hosts:
+        names = {host.name}
+        for _ in range(3):  # a Sentinel names a primary, which may be one of several names for a server
+            names |= {other for name in names for other in same_as[name]}
+        names.add(LOCALHOST)  # where a report that could not be delivered is recorded
+        by_host[host] = [results[at] for at in sorted({at for name in names for at in positions[name]})]
+    return by_host

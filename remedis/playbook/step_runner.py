@@ -1,0 +1,312 @@
+"""Runs one step on its hosts: its loop, its retries, and what it registers."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import replace
+from itertools import count
+from typing import Any
+
+from remedis.core.errors import UsageError
+from remedis.core.results import Result, Status
+from remedis.core.text import HIDDEN
+from remedis.framework.context import Scope
+from remedis.framework.operation import Impact, Operation, spans_hosts
+from remedis.inventory.host import Host
+from remedis.inventory.templating import NotYet, Variables
+from remedis.playbook.facts import Facts, IncludeArguments
+from remedis.playbook.local_steps import LocalOutcome, work_out
+from remedis.playbook.model import Play, PlaybookStep, conditions_of
+from remedis.playbook.outcomes import Outcome, covering
+from remedis.playbook.rendering import (
+    NO_ITEM,
+    Call,
+    call_of,
+    doubting,
+    holds,
+    is_on,
+    items_of,
+    number_of,
+    with_item,
+)
+from remedis.runner.control import Stopped
+from remedis.runner.engine import Engine
+from remedis.runner.observer import HeldBack
+
+_RETRIES, _DELAY = 3, 5  # Ansible's defaults
+
+
+class StepRunner:
+    """One step, once."""
+
+    def __init__(
+        self,
+        engine: Engine,
+        facts: Facts,
+        unsure: set[str],
+        play: Play,
+        step: PlaybookStep,
+        arguments: IncludeArguments,
+    ) -> None:
+        """`unsure` names the variables that a check has set, and that the real run may see otherwise."""
+        self._engine = engine
+        self._facts = facts
+        self._unsure = unsure
+        self._play = play
+        self._step = step
+        self._arguments = arguments
+        self._turns: dict[Host, list[tuple[Any, Outcome]]] = {}
+        self._sharing: Sequence[Host] = ()  # under run_once: all hosts, which get what the first one sets
+
+    def run(self, hosts: Sequence[Host]) -> dict[Host, list[Result]]:
+        """Returns the hosts that have failed, with their results."""
+        engine, step, start = self._engine, self._step, len(self._engine.report.results)
+        if step.task == "pause" or self._is_on("run_once", hosts[0]):
+            hosts, self._sharing = hosts[:1], hosts
+        self._turns = {host: [] for host in hosts}
+        with self._check_mode(), engine.keeping_connections(when="loop" in step.source):
+            self._loop(self._items(hosts))
+        for result in engine.report.results[start:]:
+            result.step = start + 1
+        self._note_doubt()
+        failed = {}
+        for host, turns in self._turns.items():
+            results = [result for _, outcome in turns for result in outcome.results]
+            if any(result.status == "failed" for result in results) and self._is_on("ignore_errors", host):
+                for result in results:
+                    result.ignored |= result.status == "failed"
+            for receiver in self._sharing or [host]:
+                if step.register:
+                    self._facts.register(receiver, step.register, self._registered(turns, results))
+                if any(result.failed and not result.ignored for result in results):
+                    failed[receiver] = results
+        engine.record_results()
+        return failed
+
+    def _variables(self, host: Host, item: Any = NO_ITEM) -> Variables:
+        return with_item(self._facts.variables(self._play, self._step, host, self._arguments), item)
+
+    def _is_on(self, keyword: str, host: Host) -> bool | None:
+        try:
+            return is_on(self._step, keyword, self._variables(host))
+        except UsageError as error:
+            self._engine.warn(str(error))
+            return keyword == "check_mode"
+
+    @contextmanager
+    def _check_mode(self) -> Iterator[None]:
+        engine, request = self._engine, self._engine.request
+        wishes = {self._is_on("check_mode", each) for each in self._turns}
+        if True in wishes:  # it is no part of what is approved, and not bound by that
+            engine.request = replace(request.with_settings(check=True), planned=None, approved=None)
+        elif False in wishes and request.settings.check and not self._step.is_local:
+            if self._step.operation.impact is Impact.REPORTS:
+                engine.request = request.with_settings(check=False)
+            elif self._step.task != "redis":
+                engine.warn(f"{self._step.source.place()}: check_mode: false lets no step change a server in a check")
+        try:
+            yield
+        finally:
+            engine.request = request
+
+    def _items(self, hosts: Sequence[Host]) -> dict[Host, Sequence[Any]]:
+        items: dict[Host, Sequence[Any]] = {}
+        ends: dict[Host, tuple[Status, str]] = {}
+        for host in hosts:
+            try:
+                items[host] = items_of(self._step, self._variables(host))
+                if not items[host]:
+                    ends[host] = "skipped", "its loop has no items"
+            except UsageError as error:  # from a registered result; by now data may have changed
+                ends[host] = "failed", str(error)
+        if ends:
+            self._engine.observer.task(self._step.name, self._engine.settings.check)
+        for host, (status, message) in ends.items():
+            self._turns[host].append((NO_ITEM, self._outcome(host, status, message)))
+        return items
+
+    def _loop(self, items: Mapping[Host, Sequence[Any]]) -> None:
+        for index in range(max(map(len, items.values()), default=0)):
+            due = {host: some[index] for host, some in items.items() if index < len(some)}
+            if stops_before(self._engine, self._step, list(due)):
+                return
+            is_judged = self._step.repeats or "failed_when" in self._step.source
+            for host, outcome in (self._judged_turn(due) if is_judged else self._turn(due)).items():
+                self._turns[host].append((due[host], outcome))
+
+    def _judged_turn(self, due: Mapping[Host, Any]) -> dict[Host, Outcome]:
+        """Nothing is shown of an attempt until its conditions have had their say."""
+        engine, outcomes = self._engine, dict[Host, Outcome]()
+        for attempt in count(1):
+            with engine.observed_by(HeldBack(engine.observer)) as held:
+                outcomes |= self._turn(due)
+            verdicts = {
+                host: self._delay_before_retry(host, item, outcomes[host], attempt) for host, item in due.items()
+            }
+            due = {host: due[host] for host, delay in verdicts.items() if delay is not None}
+            superseded = [result for host in due for result in outcomes[host].results]
+            for result in superseded:
+                result.status = "changed" if result.changes else result.status
+            engine.withdraw([result for result in superseded if not result.changes])
+            held.show(without=[result for result in superseded if not result.changes])
+            if not due:
+                break
+            engine.observer.note(
+                f"{self._step.name}: not there yet on {', '.join(host.name for host in due)}; trying again"
+            )
+            with suppress(Stopped):
+                engine.control.sleep(max(delay or 0 for delay in verdicts.values()))
+            if stops_before(engine, self._step, list(due)):
+                break
+        return outcomes
+
+    def _delay_before_retry(self, host: Host, item: Any, outcome: Outcome, attempt: int) -> float | None:
+        """Applies failed_when and until. None if there is to be no further attempt."""
+        source = self._step.source
+        if all(result.status == "skipped" for result in outcome.results):
+            return None
+        outcome.more["attempts"] = attempt
+
+        def verdict(keyword: str) -> bool | None:
+            result = {self._step.register: outcome.as_registered()} if self._step.register else {}
+            return holds(conditions_of(source, keyword), self._variables(host, item).extended(facts=result), keyword)
+
+        try:
+            if "failed_when" in source:
+                outcome.overrule(failed=bool(verdict("failed_when")), why="failed_when is true")
+            if not self._step.repeats or (verdict("until") if "until" in source else not outcome.failed):
+                return None
+            if self._engine.report.check and self._would_change():  # what it waits for cannot happen in a check
+                return None
+            if attempt <= number_of(source, "retries", self._variables(host, item), _RETRIES):
+                return number_of(source, "delay", self._variables(host, item), _DELAY)
+            outcome.overrule(failed=True, why=f"until is still false at attempt {attempt}")
+        except UsageError as error:
+            outcome.overrule(failed=True, why=str(error))
+        return None
+
+    def _turn(self, due: Mapping[Host, Any]) -> dict[Host, Outcome]:
+        variables = {host: self._variables(host, item) for host, item in due.items()}
+        calls: dict[Host, Call] = {}
+        errors: dict[Host, str] = {}
+        for host in due:
+            try:
+                calls[host] = call_of(self._step, variables[host], () if self._step.is_local else self._unsure)
+            except UsageError as error:
+                calls[host], errors[host] = Call(self._step.name, False), str(error)
+        title = self._title(calls, *next(iter(due.items())))
+        outcomes = self._run_operations(calls, title)
+        if not outcomes:
+            self._engine.observer.task(title, self._engine.settings.check)
+        for host, call in calls.items():
+            if host in errors:
+                outcomes[host] = self._outcome(host, "failed", errors[host])
+            elif self._step.is_local and call.runs:
+                outcomes[host] = self._run_locally(host, variables[host])
+            elif host not in outcomes:
+                why = "may run, but cannot be planned yet" if call.undecided else "its condition is false"
+                outcomes[host] = self._outcome(host, "skipped", why)
+        return outcomes
+
+    def _title(self, calls: Mapping[Host, Call], host: Host, item: Any) -> str:
+        title = calls[host].name
+        if item is not NO_ITEM and "item" not in self._step.name:
+            title += f" ({item})"
+        if any(call.undecided for call in calls.values()):
+            title += " (may run: its condition is not known yet)"
+        return title
+
+    def _run_operations(self, calls: Mapping[Host, Call], title: str) -> dict[Host, Outcome]:
+        groups: dict[object, dict[Host, Operation[Any]]] = {}
+        for host, call in calls.items():
+            if operation := call.operation:
+                # Hosts share a report only if they ask for the same one.
+                kind = repr(dict(operation)) if spans_hosts(operation) else operation.behaviour.scope
+                groups.setdefault(kind, {})[host] = operation
+        outcomes: dict[Host, Outcome] = {}
+        for assigned in groups.values():
+            outcomes |= self._run_group(assigned, title, may_run=any(calls[host].undecided for host in assigned))
+        return outcomes
+
+    def _run_group(self, assigned: Mapping[Host, Operation[Any]], title: str, *, may_run: bool) -> dict[Host, Outcome]:
+        engine, (host, operation) = self._engine, next(iter(assigned.items()))
+        is_local, start = operation.behaviour.scope is Scope.LOCAL, len(engine.report.results)
+        try:
+            engine.run({host: operation} if is_local else assigned, title)
+        except UsageError as error:
+            for each in assigned:
+                self._outcome(each, "failed", str(error))
+        results = engine.report.results[start:]
+        for result in results if may_run else ():
+            result.message = f"may run: {result.message}"
+        by_host = dict.fromkeys(assigned, results) if is_local else covering(assigned, results, engine.origins)
+        return {host: Outcome(some) for host, some in by_host.items()}
+
+    def _run_locally(self, host: Host, variables: Variables) -> Outcome:
+        try:
+            local = work_out(self._step, variables)
+        except UsageError as error:
+            return self._outcome(host, "failed", str(error))
+        for receiver in self._sharing or [host]:
+            self._facts.set(receiver, local.facts)
+        if local.facts and self._unsure:
+            self._spread_doubt(local, variables)
+        more = self._pause(local)
+        password = host.endpoint.password if host.name in self._engine.fleet.names else None
+        message = (
+            local.message.replace(password, HIDDEN) if password and self._step.task != "set_fact" else local.message
+        )
+        return replace(self._outcome(host, local.status, message), more=more)
+
+    def _pause(self, local: LocalOutcome) -> dict[str, Any]:
+        engine = self._engine
+        if self._step.task != "pause":
+            return {}
+        if engine.report.check:
+            local.message += " (a check does not wait)"
+        elif local.asks:
+            if (answer := engine.observer.ask(local.message)) is not None:
+                return {"user_input": answer}
+            engine.warn(f"{self._step.source.place()}: there is no terminal to ask in, so the pause does not wait")
+        else:
+            with suppress(Stopped):
+                engine.control.sleep(local.pause)
+        return {"user_input": ""}
+
+    def _outcome(self, host: Host, status: Status, message: str) -> Outcome:
+        return Outcome([self._engine.add_result(Result(self._step.task, host.name, status, message))])
+
+    def _registered(self, turns: Sequence[tuple[Any, Outcome]], results: list[Result]) -> dict[str, Any]:
+        if "loop" not in self._step.source and turns:
+            return turns[0][1].as_registered()
+        each = [{**outcome.as_registered(), "item": item} for item, outcome in turns if item is not NO_ITEM]
+        return Outcome(results, {"results": each}).as_registered()
+
+    def _would_change(self) -> bool:
+        return any(result.status == "changed" for result in self._engine.report.results)
+
+    def _note_doubt(self) -> None:
+        step = self._step
+        if self._engine.report.check and step.register and not step.is_local:
+            writes = step.operation.impact is not Impact.REPORTS and step.task != "redis"
+            if writes or self._would_change():
+                self._unsure.add(step.register)
+
+    def _spread_doubt(self, local: LocalOutcome, variables: Variables) -> None:
+        doubted = doubting(variables, self._unsure)
+        try:
+            work_out(self._step, doubted)
+        except NotYet:
+            self._unsure.update(local.facts)
+        if holds(self._step.inherited.conditions, doubted) is None:
+            self._unsure.update(local.facts)
+
+
+def stops_before(engine: Engine, step: PlaybookStep, hosts: Sequence[Host]) -> bool:
+    """A run that stops between two steps has work left, although each step that it began is done."""
+    engine.report.stopped = reason = engine.control.reason
+    if reason and not any(result.unfinished for result in engine.report.results):
+        engine.observer.task(step.name, engine.settings.check)
+        for host in hosts:
+            message = f"not started: stopped by {reason}"
+            engine.add_result(Result(step.task, host.name, "skipped", message, unfinished=True))
+    return bool(reason)

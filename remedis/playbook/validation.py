@@ -1,0 +1,180 @@
+"""Checks every step of a playbook for every host, before the first one runs."""
+
+import re
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from remedis.core.errors import UsageError
+from remedis.core.text import did_you_mean
+from remedis.framework.context import Scope
+from remedis.framework.operation import Operation
+from remedis.inventory.host import Host
+from remedis.inventory.templating import Definition, NotYet, Undecided, Variables
+from remedis.playbook.book import Book
+from remedis.playbook.facts import Facts, IncludeArguments
+from remedis.playbook.local_steps import work_out
+from remedis.playbook.model import INVENTORY_ONLY, Block, Include, Item, Play, PlaybookStep, conditions_of
+from remedis.playbook.rendering import Call, Pending, call_of, holds, is_on, items_of, number_of, with_item
+from remedis.runner.engine import Engine
+from remedis.runner.request import Request
+
+
+def validate(book: Book) -> bool:
+    """Refuse whatever can be refused now. Returns whether the playbook needs confirming."""
+    if not any([book.hosts(play) for play in book.plays]):  # noqa: C419
+        raise UsageError(f"--limit {book.settings.limit} leaves no host for any play")
+    with Engine(Request(book.settings), book.fleet) as engine:
+        validator = _Validator(book, engine)
+        try:
+            for play in book.plays:
+                hosts = book.hosts(play)
+                book.batch_sizes(play, len(hosts))
+                validator.walk(play, play.items, hosts, IncludeArguments(), is_certain=True)
+        except UsageError:
+            if not any("{{" in text for text in book.loader.texts.values() if "include_tasks" in text):
+                _require_used_variables(book)  # a misspelt --var explains an undefined one
+            raise
+    _require_used_variables(book)
+    if tag := min((book.tags | book.skipped_tags) - book.loader.tags, default=None):
+        raise UsageError(f"no step of {book.options.file} has the tag {tag}.{did_you_mean(tag, book.loader.tags)}")
+    return validator.needs_confirmation
+
+
+class _Validator:
+    """Goes through the steps with stand-ins for their results."""
+
+    def __init__(self, book: Book, engine: Engine) -> None:
+        self._book = book
+        self._engine = engine
+        self._facts = Facts(book)
+        self._written: set[Path] = set()  # files that a step is to write, and that cannot be looked at yet
+        self.needs_confirmation = False
+
+    def walk(
+        self, play: Play, items: Sequence[Item], hosts: Sequence[Host], arguments: IncludeArguments, *, is_certain: bool
+    ) -> None:
+        """`is_certain` says that a host which gets past these items has run them all."""
+        for item in items:
+            if isinstance(item, Block):
+                self.walk(
+                    play, item.steps, hosts, arguments, is_certain=is_certain and not (item.rescue or item.always)
+                )
+                for host in hosts if item.rescue else ():
+                    for name in ("ansible_failed_task", "ansible_failed_result"):
+                        self._facts.register(host, name, Pending())
+                self.walk(play, item.rescue, hosts, arguments, is_certain=False)
+                self.walk(play, item.always, hosts, arguments, is_certain=is_certain)
+            elif isinstance(item, Include):
+                for host in hosts if self._book.is_chosen(item.step) else ():
+                    self._include(play, item, host, arguments, is_certain)
+            elif self._book.is_chosen(item):
+                self._step(play, item, hosts, arguments, is_certain)
+
+    def _turns(
+        self, play: Play, step: PlaybookStep, host: Host, arguments: IncludeArguments
+    ) -> Iterator[tuple[Any, Variables, Call]]:
+        variables = self._facts.variables(play, step, host, arguments)
+        try:
+            items = items_of(step, variables)
+        except NotYet:
+            # A test such as `item is string` gives an answer for the stand-in that says nothing of the real items.
+            unknown = with_item(variables, item := Pending())
+            by_item = any("item" in str(condition.expression) for condition in step.inherited.conditions)
+            call = call_of(step, unknown)
+            if call.runs is not False or by_item:
+                yield item, unknown, Call(call.name, None, call.operation if call.runs is not False else None)
+            return
+        for item in items:
+            turn = with_item(self._facts.variables(play, step, host, arguments) if step.is_local else variables, item)
+            if (call := call_of(step, turn)).runs is not False:
+                yield item, turn, call
+
+    def _include(self, play: Play, include: Include, host: Host, arguments: IncludeArguments, is_certain: bool) -> None:
+        for item, variables, call in self._turns(play, include.step, host, arguments):
+            _, items = self._book.included(include, variables)
+            self.walk(
+                play,
+                items,
+                [host],
+                arguments.entering(include.step, item),
+                is_certain=is_certain and not call.undecided,
+            )
+
+    def _step(
+        self, play: Play, step: PlaybookStep, hosts: Sequence[Host], arguments: IncludeArguments, is_certain: bool
+    ) -> None:
+        files: set[Path] = set()
+        for host in hosts:
+            variables = self._facts.variables(play, step, host, arguments)
+            is_on(step, "ignore_errors", variables)
+            only_checks, is_shared = is_on(step, "check_mode", variables), "run_once" in step.inherited.switches
+            for _, turn, call in self._turns(play, step, host, arguments):
+                _check_keywords(step, turn, call)
+                if step.is_local:
+                    self._local(step, host, turn, is_certain=is_certain and not call.undecided and not is_shared)
+                    continue
+                needs_yes = call.operation.needs_confirmation if call.operation else step.may_remove
+                self.needs_confirmation |= needs_yes and not only_checks
+                paths = {value for _, value in call.operation or () if isinstance(value, Path)}
+                if call.operation and not call.undecided and not paths & self._written:
+                    self._operation(step, host, call.operation)
+                files |= paths
+            if is_shared and step.task == "set_fact":
+                self._leave_open(host, list(step.options))
+            if step.register and is_certain:
+                self._facts.register(host, step.register, Pending())
+            elif step.register:
+                self._leave_open(host, [step.register])
+        self._written |= files
+
+    def _local(self, step: PlaybookStep, host: Host, variables: Variables, *, is_certain: bool) -> None:
+        try:
+            facts = work_out(step, variables).facts
+        except NotYet:
+            facts, is_certain = {}, False
+        if is_certain:
+            self._facts.set(host, facts)
+        elif step.task == "set_fact":
+            self._leave_open(host, list(step.options))
+
+    def _leave_open(self, host: Host, names: Sequence[str]) -> None:
+        self._facts.set(host, dict.fromkeys(names, Definition(Undecided(), "")))
+
+    def _operation(self, step: PlaybookStep, host: Host, operation: Operation[Any]) -> None:
+        try:
+            if host.name not in self._book.fleet.names and operation.behaviour.scope is not Scope.LOCAL:
+                raise UsageError(f"{step.task} needs a server, and {host.name} is not in the inventory")
+            self._engine.validate({host: operation})
+        except UsageError as error:
+            raise error.at(step.source.place(step.task)) from None
+
+
+def _check_keywords(step: PlaybookStep, variables: Variables, call: Call) -> None:
+    if step.repeats and step.task == "redis" and (not call.operation or call.operation.needs_confirmation):
+        raise UsageError(f"{step.source.place()}: a write is never sent again, so until and retries are for reads")
+    afterwards = variables.extended(facts={step.register: Pending()}) if step.register else variables
+    for keyword in ("failed_when", "until"):
+        holds(conditions_of(step.source, keyword), afterwards, keyword)
+    for keyword in {"retries", "delay"} & step.source.keys():
+        with suppress(NotYet):
+            number_of(step.source, keyword, variables, 0)
+
+
+def _require_used_variables(book: Book) -> None:
+    """With a misspelt --var, the default would decide how much is removed."""
+    if not (given := [name for name in book.options.var if not name.startswith("@")]):
+        return
+    sources = [host.variables.defined for play in book.plays for host in book.hosts(play)]
+    # By identity, since hosts share their groups' values.
+    values = {id(value): value for defined in (*sources, *book.vars_files.values()) for value, _ in defined.values()}
+    templates = [*book.loader.texts.values(), *(text for text in map(str, values.values()) if "{" in text)]
+    words = set(re.findall(r"\w+", " ".join(templates)))
+    for name in given:
+        if INVENTORY_ONLY.fullmatch(name):
+            raise UsageError(f"--var {name} has an effect only in the inventory; set it there")
+        if name not in words:
+            declared = {each for play in book.plays for each in play.variables}
+            hint = did_you_mean(name, declared) or did_you_mean(name, words)
+            raise UsageError(f"--var {name}: {book.options.file} uses no such variable.{hint}")

@@ -1,0 +1,75 @@
+"""A job's connections, lock and topology. The items of a loop hand them on, so that each need not start anew."""
+
+import time
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from remedis.core.results import Result
+from remedis.framework.context import PlanContext, Scope
+from remedis.framework.operation import Operation
+from remedis.inventory.host import Host
+from remedis.keyspace.lock import Lock
+from remedis.runner.job_planner import JobPlanner, JobSpec
+from remedis.state.history import UndoBy
+
+_FRESH_FOR = 5.0  # seconds; then the hosts are asked again what they are
+_KEPT_SCOPES = (Scope.SERVER, Scope.KEYSPACE)  # the tasks of the others change the topology, or are no loop's work
+
+
+@dataclass
+class JobResources:
+    """What a job holds."""
+
+    lock: Lock | None
+    undo_records: set[UndoBy] = field(default_factory=set)
+    is_reused: bool = False
+    context: PlanContext | None = None  # of the last job that used them
+
+    def close(self) -> None:
+        if self.lock:
+            self.lock.release()
+        if self.context:
+            self.context.session.close()
+
+
+class KeptConnections:
+    """Those of the last item of a loop, while the next one has the same jobs and nothing has gone wrong."""
+
+    def __init__(self) -> None:
+        self._shape: object = None
+        self._jobs: list[JobSpec | Result] = []
+        self._since = 0.0
+        self.planner: JobPlanner | None = None  # that made the jobs
+        self.resources: dict[str, JobResources] = {}
+
+    def jobs_for(self, assigned: Mapping[Host, Operation[Any]]) -> list[JobSpec | Result] | None:
+        if self._shape is None or self._shape != _shape(assigned) or time.monotonic() - self._since > _FRESH_FOR:
+            self.close()
+            return None
+        first = next(iter(assigned.values()))  # for a host that was found through another
+        return [
+            replace(job, operation=assigned.get(job.host, first)) if isinstance(job, JobSpec) else replace(job)
+            for job in self._jobs
+        ]
+
+    def keep(
+        self, assigned: Mapping[Host, Operation[Any]], jobs: Iterable[JobSpec | Result], planner: JobPlanner
+    ) -> None:
+        self.planner = planner
+        self._shape, self._since = _shape(assigned), time.monotonic()
+        self._jobs = [job if isinstance(job, JobSpec) else replace(job) for job in jobs]
+
+    def close(self) -> None:
+        self._shape = None
+        while self.resources:
+            self.resources.popitem()[1].close()
+
+
+def can_keep(assigned: Mapping[Host, Operation[Any]]) -> bool:
+    first, *others = assigned.values()
+    return first.behaviour.scope in _KEPT_SCOPES and not first.behaviour.endless and all(o == first for o in others)
+
+
+def _shape(assigned: Mapping[Host, Operation[Any]]) -> object:
+    return [(host, each.behaviour, each.database(host), each.lock_name()) for host, each in assigned.items()]
