@@ -88,7 +88,7 @@ def test_variables_that_remedis_does_not_use_are_never_evaluated(fleet):
     ],
 )
 def test_a_vaulted_value_that_is_needed_gets_the_way_round(fleet, files):
-    with pytest.raises(UsageError, match="encrypted.*--vault-password-file"):
+    with pytest.raises(UsageError, match=r"encrypted.*--vault-password-file"):
         endpoints(fleet(**files))
 
 

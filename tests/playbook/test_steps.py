@@ -74,7 +74,8 @@ def test_files_as_windows_saves_them_and_a_plan_that_covers_them(server, db, tmp
     db.mset({"café": 1, "b": 1})
     files = {
         "site.yml": "- ansible.builtin.import_playbook: plays/clean.yml",
-        "plays/clean.yml": "- hosts: all\n  vars_files: [names.yml]\n  tasks:\n    - include_tasks: drop.yml\n      loop: '{{ names }}'",
+        "plays/clean.yml": "- hosts: all\n  vars_files: [names.yml]\n  tasks:\n"
+        "    - include_tasks: drop.yml\n      loop: '{{ names }}'",
         "plays/vars/names.yml": "---\nnames: [café]",
         "plays/drop.yml": "- debug: msg='dropping {{ item }}'\n\n- delete: {key: '{{ item }}'}",
     }

@@ -108,11 +108,17 @@ class Writer:
         self._thread = threading.Thread(target=self._write)
 
     def __enter__(self):
-        self._thread.start()
-        self.await_more()
+        self.start()
         return self
 
     def __exit__(self, *_):
+        self.stop()
+
+    def start(self):
+        self._thread.start()
+        self.await_more()
+
+    def stop(self):
         self._stopping.set()
         self._thread.join()
 

@@ -1,6 +1,6 @@
 """For each writing task: its data, what the application does meanwhile, and what must be true at the end."""
 
-from tests.faults.workloads import fleet, removal, restore, split
+from tests.faults.workloads import fleet, removal, restore, roles, routines, split
 
 WORKLOADS = {
     workload.__name__: workload
@@ -25,5 +25,13 @@ WORKLOADS = {
         split.SplitTtlRenewedTooLate,
         fleet.Rebalance,
         fleet.Harden,
+        routines.Prune,
+        routines.ApplySavedPlan,
+        routines.Undo,
+        routines.DropDangling,
+        routines.Reclaim,
+        roles.Failover,
+        roles.Restart,
+        roles.AddAndRemoveNode,
     )
 }
