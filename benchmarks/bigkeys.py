@@ -6,7 +6,7 @@ import subprocess
 import sys
 import time
 
-from benchmarks.harness import Figure, faster, medians, memory, program, remedis, scaling, timed
+from benchmarks.harness import Figure, as_long, faster, medians, memory, program, remedis, scaling, timed
 from remedis.core.errors import UsageError
 from remedis.rdb.dump import Dump
 from remedis.sandbox.incidents import COUPONS, PROFILES, RANKING, load_incident_a, load_small_keys
@@ -36,19 +36,17 @@ def bench_live_and_offline():
         small_live, peer = medians(live, lambda: timed(program("redis-cli"), "-p", server.port, "--memkeys"))
         yield faster(
             "bigkeys, live: a million keys and the incident's",
-            small_live.seconds,
+            small_live,
             "redis-cli --memkeys",
-            peer.seconds,
-            4,
+            peer,
+            10,
         )
         yield memory("the same: memory", small_live, 120)
         yield Figure("the same: entries in the 5 ms slowlog", str(small_live.slow), "0", not small_live.slow)
 
         _save(server)
         small_offline, check = medians(offline, lambda: timed(program("redis-check-rdb"), dump))
-        ratio = small_offline.seconds / check.seconds
-        measured = f"{small_offline.seconds:.2f} s; redis-check-rdb {check.seconds:.2f} s: {ratio:.1f}x its time"
-        yield Figure("bigkeys --rdb: the same keys", measured, "at most 2x", ratio <= 2)
+        yield as_long("bigkeys --rdb: the same keys", small_offline, "redis-check-rdb", check, 1.5)
         for name, cost in (("live", small_live), ("--rdb", small_offline)):
             sizes = {row["key"].encode(): row["size"] for row in cost.report["tables"]["keys"]}
             exact = {key: server.call("MEMORY", "USAGE", key, "SAMPLES", 0) for key in (COUPONS, RANKING, PROFILES)}

@@ -4,7 +4,7 @@ import os
 import shlex
 from functools import partial
 
-from benchmarks.harness import Figure, clocked, faster, medians, memory, program, remedis, scaling, timed
+from benchmarks.harness import Figure, as_long, clocked, faster, medians, memory, program, remedis, scaling, timed
 from remedis.sandbox import incidents
 from remedis.sandbox.incidents import COUPON_COUNT, COUPONS, PROFILES, RANKING, RANKING_COUNT
 from remedis.sandbox.pinger import pinging
@@ -83,21 +83,20 @@ def bench_trim():
 
 def bench_trim_from_afar():
     with Sandbox() as sandbox:
-        server = sandbox.server("slowlog-log-slower-than 5000")
-        incidents.load_ranking(server)
-        server.call("CONFIG", "RESETSTAT")
-        server.call("SLOWLOG", "RESET")
-        with Proxy(server, delay=0.02) as proxy:
-            cost = _trim_ranking(sandbox, proxy.url)
-        slow = server.call("SLOWLOG", "LEN")
-        batches = int(server.client.info("commandstats")["cmdstat_eval"].split(",")[0].partition("=")[2])
-        size = (RANKING_COUNT - KEEP) // batches
-        yield Figure(
-            "Trim the incident's zset over a link with a 20 ms round trip",
-            f"{cost.seconds:.1f} s; {size:,} members a batch; {slow} slowlog entries",
-            "batches of at least 500",
-            size >= 500 and _holds_the_top(server),
-        )
+
+        def trim(delay):
+            incidents.load_ranking(server := sandbox.server("slowlog-log-slower-than 5000"))
+            server.call("SLOWLOG", "RESET")
+            with Proxy(server, delay=delay) as proxy:
+                cost = _trim_ranking(sandbox, proxy.url if delay else server.url)
+            cost.slow = server.call("SLOWLOG", "LEN")
+            assert _holds_the_top(server)
+            server.stop()
+            return cost
+
+        far, near = medians(partial(trim, 0.02), partial(trim, 0))
+        yield as_long("Trim the incident's zset over a link with a 20 ms round trip", far, "on loopback", near, 4)
+        yield Figure("The same: entries in the 5 ms slowlog", str(far.slow), "0", not far.slow)
 
 
 def bench_delete():
@@ -122,9 +121,9 @@ def bench_delete():
         piped, unchecked, small = medians(
             *(partial(emptied, KEYS, way) for way in (pipe, ours("--allow-stall"), ours()))
         )
-        peer = "redis-cli --scan | xargs redis-cli unlink", piped.seconds
-        yield faster("Delete a million small keys by pattern, with --duty 100", small.seconds, *peer, 2)
-        yield faster("The same with --allow-stall: like the peer, no look at sizes", unchecked.seconds, *peer, 2)
+        peer = "redis-cli --scan | xargs redis-cli unlink", piped
+        yield faster("Delete a million small keys by pattern, with --duty 100", small, *peer, 3)
+        yield faster("The same with --allow-stall: like the peer, no look at sizes", unchecked, *peer, 3)
         large = emptied(KEYS * 10, ours())
         yield scaling("Delete ten million", small, large)
         yield memory("The same: peak memory", large, MEMORY_LIMIT)

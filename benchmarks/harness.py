@@ -39,6 +39,7 @@ class Cost:
     output: str
     slow: int = 0  # entries in the server's slowlog, where they were counted
     pause: float = 0.0  # a pinging client's worst, where one pinged
+    runs: tuple = ()  # the seconds of each run, where this is their median
 
     @property
     def report(self):
@@ -73,6 +74,7 @@ def medians(*measures):
             sorted(costs, key=lambda cost: cost.seconds)[1],
             slow=sum(cost.slow for cost in costs),
             pause=max(cost.pause for cost in costs),
+            runs=tuple(cost.seconds for cost in costs),
         )
         for costs in zip(*rounds, strict=True)
     ]
@@ -96,8 +98,17 @@ def matrix_server(name):
 
 
 def faster(work, ours, peer_name, peer, least):
-    measured = f"{ours:.2f} s; {peer_name} {peer:.2f} s: {peer / ours:.1f}x faster"
-    return Figure(work, measured, f"at least {least:g}x", peer / ours >= least)
+    """Of two results of `medians`. The target must hold in each of their runs."""
+    worst = min(theirs / own for own, theirs in zip(ours.runs, peer.runs, strict=True))
+    measured = f"{ours.seconds:.2f} s; {peer_name} {peer.seconds:.2f} s: {peer.seconds / ours.seconds:.1f}x faster"
+    return Figure(work, f"{measured} (worst run {worst:.1f}x)", f"at least {least:g}x", worst >= least)
+
+
+def as_long(work, ours, peer_name, peer, most):
+    """As `faster`, for work that takes longer than its peer's."""
+    worst = max(own / theirs for own, theirs in zip(ours.runs, peer.runs, strict=True))
+    measured = f"{ours.seconds:.2f} s; {peer_name} {peer.seconds:.2f} s: {ours.seconds / peer.seconds:.1f}x as long"
+    return Figure(work, f"{measured} (worst run {worst:.1f}x)", f"at most {most:g}x", worst <= most)
 
 
 def memory(work, cost, most):

@@ -34,9 +34,9 @@ def _drain(server, method):
 def bench_drain():
     server = matrix_server("redis-8.8")
     peer, classic, atomic = medians(*(partial(_drain, server, way) for way in (None, "classic", "atomic")))
-    for method, ours, least in (("classic", classic, 3), ("atomic", atomic, 20)):
+    for method, ours, least in (("classic", classic, 4), ("atomic", atomic, 25)):
         work = f"rebalance, {method}: drain 5,461 slots with 300,000 keys, on Redis 8.8"
-        yield faster(work, ours.seconds, "redis-cli", peer.seconds, least)
+        yield faster(work, ours, "redis-cli", peer, least)
         measured = f"{ours.pause * 1000:.0f} ms; under redis-cli {peer.pause * 1000:.0f} ms"
         yield Figure("the same: a pinging client's worst pause", measured)
 

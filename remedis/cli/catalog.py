@@ -9,6 +9,13 @@ if TYPE_CHECKING:
     from remedis.cli.command import CliCommand
 
 
+def by_purpose() -> dict[str, dict[str, str]]:
+    """The summaries, under what an operator is trying to do."""
+    rest = summaries()
+    grouped = {purpose: {name: rest.pop(name) for name in names} for purpose, names in registry.PURPOSES.items()}
+    return grouped | {"Your own tasks": rest} if rest else grouped
+
+
 def summaries() -> dict[str, str]:
     return registry.summaries() | registry.TOOLS
 

@@ -49,9 +49,13 @@ def no_such_task(name: str, known: list[str]) -> str:
 
 
 def _overview() -> str:
-    tasks = "".join(f"  {name:<11} {summary}\n" for name, summary in catalog.summaries().items())
+    groups = [
+        "".join([f"{purpose}:\n", *(f"  {name:<11} {summary}\n" for name, summary in tasks.items())])
+        for purpose, tasks in catalog.by_purpose().items()
+    ]
+    tasks = "\n".join(groups)
     return (
         "usage: remedis TASK [FLAGS]\n\nRepair Redis and Valkey fleets while they serve traffic.\n\n"
-        f"tasks:\n{tasks}\n"
+        f"{tasks}\n"
         "`remedis TASK --help` shows a task's flags and an example. With --check, a task only shows its plan.\n"
     )

@@ -4,7 +4,7 @@ from remedis.core.results import Table, Value
 from remedis.core.text import count
 from remedis.core.units import format_duration
 from remedis.demo.presenter import Presenter
-from remedis.sandbox.incidents import COUPONS, PROFILES, RANKING, load_incident_a
+from remedis.sandbox.incidents import COUPONS, PROFILE_COUNT, PROFILES, RANKING, load_incident_a, load_profiles
 from remedis.sandbox.pinger import pinging
 from remedis.sandbox.servers import LocalServer
 from remedis.server.protocol import Command
@@ -52,7 +52,29 @@ def replay(presenter: Presenter) -> None:
     presenter.say(
         f"\nThe leaderboard has {count(left, 'member')} left, and the 5 ms slowlog has {count(slow, 'entry')}."
     )
+    _split_instead(presenter, shop)
     shop.stop()
+
+
+def _split_instead(presenter: Presenter, shop: LocalServer) -> None:
+    presenter.heading("The profiles are still needed after all: give each user a key")
+    load_profiles(shop, profiles := int(PROFILE_COUNT * presenter.scale / 10))
+    split = f"remedis split --key {PROFILES.decode()}"
+    presenter.remedis(f"{split} --into 'user:profile:*' --layout json --deploy dual-write --yes")
+    presenter.say("\nThe first deploy writes both forms:")
+    for command in (
+        ("HSET", PROFILES.decode(), "7", '{"name":"Ann"}'),
+        ("UNLINK", "user:profile:7"),
+        ("HSET", "user:profile:7", "name", "Ann"),
+    ):
+        shop.call(*command)
+        presenter.say(f"  {' '.join(command)}")
+    presenter.remedis(f"{split} --phase verify --quiet-for 200ms --yes")
+    presenter.say("\nThe second deploy reads the new keys, and the third stops writing the big hash.")
+    presenter.remedis(f"{split} --phase cutover --quiet-for 200ms --yes")
+    presenter.remedis(f"{split} --phase cleanup --yes")
+    name = shop.call("HGET", "user:profile:7", "name").decode()
+    presenter.say(f"\n{profiles:,} profiles have a key each, and user 7 is called {name}.")
 
 
 def _load(presenter: Presenter, shop: LocalServer) -> None:

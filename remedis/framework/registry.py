@@ -14,38 +14,47 @@ ENTRY_POINT_GROUP = "remedis.tasks"
 
 # The summaries are here so that `remedis --help` can answer without importing a task.
 BUILT_IN = {
-    "hosts": "List the selected hosts, with their engine, version and role.",
-    "harden": "Turn on lazy freeing and a finer slowlog, and make the settings survive a restart.",
-    "trim": "Shrink lists, sorted sets, hashes, sets and streams in small batches.",
+    "hosts": "Show the selected hosts as a tree, with version and role.",
+    "harden": "Turn on lazy freeing and other settings, so that they last.",
+    "trim": "Shrink lists, sets, hashes and streams in small batches.",
     "delete": "Remove keys without stalling the server.",
     "expire": "Give a TTL to keys that have none.",
     "prune": "Enforce a retention policy, in one scan.",
-    "reclaim": "Give memory that deleted keys have left behind back to the system.",
-    "apply": "Carry out a plan that --save-plan has written, and nothing more.",
-    "history": "List past runs: who ran what, how it ended, and what it changed.",
-    "undo": "Take back one run: its part of an archive, the TTLs that it gave, or its settings.",
+    "reclaim": "Give back the memory that deleted keys have left behind.",
+    "apply": "Carry out a plan that --save-plan wrote, and nothing more.",
+    "history": "List past runs: who, what, the outcome and the changes.",
+    "undo": "Take back one run: its archived data, TTLs or settings.",
     "restore": "Put back what trim or delete saved with --archive.",
-    "bigkeys": "Find big keys and families of keys, on running servers or in a dump file.",
-    "split": "Split a big hash into many keys while the application writes to it.",
+    "bigkeys": "Find big keys and families of keys, live or in a dump file.",
+    "split": "Split a big hash into many keys while it is in use.",
     "rebalance": "Even out a cluster by keys, bytes or traffic.",
-    "failover": "Hand a primary's role to a replica, with no acknowledged write lost.",
-    "restart": "Restart the selected servers one at a time, with no acknowledged write lost.",
+    "failover": "Hand a primary's role to a replica, with no write lost.",
+    "restart": "Restart servers one at a time, with no write lost.",
     "add-node": "Join the selected servers that are empty and in no cluster.",
     "remove-node": "Take nodes out of a cluster.",
     "slowlog": "Digest the fleet's slow commands, and ship them as events.",
-    "clients": "Show connections by name, address and last command, and close the chosen ones.",
+    "clients": "Show connections with their memory, and close chosen ones.",
     "doctor": "Say what is wrong with the fleet, and which command cures it.",
 }
 
 # Commands that are no tasks on a fleet. A plug-in cannot take their names.
 TOOLS = {
     "play": "Run a playbook.",
-    "schedule": "Turn a playbook's schedules into systemd timers, cron entries or Kubernetes CronJobs.",
+    "schedule": "Make systemd, cron or Kubernetes jobs from a playbook.",
     "init": "Make a starter folder with an inventory and playbooks.",
     "sandbox": "Start local servers with an inventory, to practise on.",
     "demo": "Replay the incidents on local servers, and cure them.",
     "schema": "Print the JSON Schema of playbooks, for editors.",
     "completion": "Print a completion script for bash, zsh or fish.",
+}
+# What an operator is trying to do, and the commands for it.
+PURPOSES = {
+    "Find what is wrong": ("doctor", "hosts", "bigkeys", "slowlog", "clients"),
+    "Free memory": ("trim", "delete", "expire", "prune", "reclaim", "split"),
+    "Change settings and servers": ("harden", "failover", "restart", "rebalance", "add-node", "remove-node"),
+    "Approve, look back and undo": ("apply", "history", "undo", "restore"),
+    "Make it routine": ("play", "schedule", "schema"),
+    "Get started": ("init", "sandbox", "demo", "completion"),
 }
 _TASK_NAME = re.compile(r"[a-z][a-z0-9]*(-[a-z][a-z0-9]*)*")
 

@@ -70,6 +70,14 @@ def run_conditionally(keyspace: Keyspace, changes: Sequence[ConditionalWrite]) -
     ]
 
 
+def run_spaced(keyspace: Keyspace, changes: Sequence[ConditionalWrite], interval: float) -> list[Replies]:
+    """Changes to one key, each a script of its own, `interval` seconds apart. None waits for the reply to the last."""
+    key, budget = changes[0].key, keyspace.session.budget
+    scripts = [as_script([key], [script_arguments(change.guards, change.writes)], budget) for change in changes]
+    replies = keyspace.writable(keyspace.primary_of(key)).write_spaced(scripts, interval, allow=("MOVED", "ASK"))
+    return [reply[0] if isinstance(reply, list) and isinstance(reply[0], list) else None for reply in replies]
+
+
 def in_slices(prefix: Command, arguments: Sequence[Argument], width: int = 1) -> list[Command]:
     """One command, cut into several that a script can unpack. `width` arguments belong together."""
     step = MAX_ARGUMENTS // width * width

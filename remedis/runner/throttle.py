@@ -40,7 +40,9 @@ class Throttle:
     def wait(self, written_to: Sequence[ReadOnlyServer]) -> None:
         """Return when there is no reason to wait, or raise Stopped."""
         self._control.sleep()
-        if time.monotonic() - self._polled_at < POLL:
+        # Over a slow link, the look itself must not take most of the time.
+        period = min(self._settings.max_lag / 2, 20 * max((server.link.round_trip for server in written_to), default=0))
+        if time.monotonic() - self._polled_at < max(POLL, period):
             return
         while reason := self._reason(written_to):
             self._say(reason)

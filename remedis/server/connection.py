@@ -151,6 +151,10 @@ class ReadOnlyServer:
 class Server(ReadOnlyServer):
     """A connection that can write too."""
 
+    def write_spaced(self, commands: Sequence[Command], interval: float, allow: Collection[str] = ()) -> list[Any]:
+        """For a slow link: each is a batch of its own, sent at its time and without waiting for the last reply."""
+        return self.link.write_spaced(commands, interval, allow)
+
     def wire(self) -> "Wire":
         """The bare connection, for what is no pair of request and reply, such as a replication stream."""
         return self.link.wire()

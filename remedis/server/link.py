@@ -1,7 +1,7 @@
 """One connection to one server: it logs in, times each batch by the server's clock, and fences a lost write."""
 
 import time
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
@@ -47,7 +47,7 @@ class Link:
         self._ahead: list[tuple[Any, float]] | None = None  # where the reply to a read sent ahead is to go
         self._about: dict[str, str] = {}
         self._clock_offset: float | None = None
-        self._round_trip = 0.0
+        self.round_trip = 0.0  # seconds, of a request that costs the server nothing
 
     @property
     def about(self) -> dict[str, str]:
@@ -97,6 +97,34 @@ class Link:
         except _Lost:
             self.session.to_fence.setdefault(self._process, []).append(self._client_id)
             raise
+
+    @property
+    def has_clock(self) -> bool:
+        return self._clock_offset is not None
+
+    def write_spaced(self, commands: Sequence[Command], interval: float, allow: Collection[str]) -> list[Any]:
+        """Send each write `interval` seconds after the last, and only then read the replies. Each is a batch."""
+        self._fence()
+        wire, replies = self.wire(), []
+        self.writes += 1
+        try:
+            for number, command in enumerate(commands):
+                time.sleep(interval if number else 0)
+                wire.send(_TIME + pack([command]) + _TIME)
+            self._catch_up(wire)
+            for _ in commands:
+                start, reply, end = wire.receive(3)
+                replies.append(reply)
+                if isinstance(start, list) and isinstance(end, list):
+                    self.session.charge(max(0.0, _seconds(end) - _seconds(start)))
+        except Failure as failure:
+            self.close()
+            self.session.to_fence.setdefault(self._process, []).append(self._client_id)
+            raise _Lost(str(failure)) from None
+        for reply in replies:
+            if isinstance(reply, ErrorReply) and reply.code not in allow:
+                raise explain(reply, self.endpoint)
+        return replies
 
     def read_ahead(self, command: Command) -> Callable[[], Any]:
         """Send a read now and take its reply later, so that the server works while we do."""
@@ -156,7 +184,7 @@ class Link:
         except Failure as failure:
             self.close()
             raise _Lost(str(failure)) from None
-        self.spent = max(0.0, time.perf_counter() - started - self._round_trip)
+        self.spent = max(0.0, time.perf_counter() - started - self.round_trip)
         if clocked:
             end, start = replies.pop(), replies.pop(0)
             if isinstance(start, list) and isinstance(end, list):
@@ -211,7 +239,7 @@ class Link:
             if isinstance(clock, list):
                 self._clock_offset = _seconds(clock) + trips[-1] / 2 - time.time()
                 break
-        self._round_trip = min(trips)
+        self.round_trip = min(trips)
 
 
 def _seconds(clock: list[bytes]) -> float:

@@ -10,7 +10,7 @@ T = TypeVar("T")
 MAX_BATCH_BYTES = 256 * 1024
 BYTES_PER_ELEMENT = 256  # a bigger value counts as several elements
 # Aim below the budget: the next batch is an estimate, and servers are noisy.
-_AIM = 0.6
+AIM = 0.6
 
 
 @dataclass(slots=True)
@@ -47,7 +47,7 @@ class BatchSize:
     """Starts small, doubles while there is room, and shrinks at once after a slow batch."""
 
     def __init__(self, budget: float, start: int = 16, limit: int = 4096) -> None:
-        self._aim = budget * _AIM
+        self._aim = budget * AIM
         self._limit = limit
         self.value = min(start, limit)
 

@@ -16,7 +16,7 @@ from tests.support.cleanup import (
     run,
     wait_for_line,
 )
-from tests.support.cli import finish
+from tests.support.cli import finish, remedis
 from tests.support.proxy import EVERY, Proxy
 from tests.support.servers import calls, client, snapshot
 
@@ -269,3 +269,31 @@ def test_a_lock_that_is_killed_is_taken_again_or_ends_the_run(held, server, db, 
         outcome = finish(held)
     assert calls(server)["subscribe"] >= 1
     assert (outcome.code, db.llen("log")) == ((1, length) if rival else (0, 10))
+
+
+@pytest.mark.parametrize("cut", [False, True])
+def test_over_a_slow_link_batches_go_ahead_and_the_count_is_exact(server, db, cut):
+    fill(server, ("RPUSH", b"log"), 150_000, lambda number: (number,))
+    with Proxy(server, delay=0.01) as proxy:
+        if cut:
+            proxy.cut_after("between", at=(5,))
+        outcome = remedis("trim", "--url", proxy.url, "--key", "log", "--keep-last", 10, "--yes", "--json")
+    assert (outcome.code, outcome.result["counts"]["elements"]) == (0, 149_990)
+    assert db.lrange("log", 0, -1) == [b"%d" % number for number in range(149_990, 150_000)]
+    assert ("recovered" in outcome.findings) == cut
+
+
+def test_a_batch_that_was_sent_ahead_frees_no_more_than_its_own_share(server, db):
+    fill(server, ("ZADD", b"rank"), 60_000, lambda number: (number, number))
+    grown = []
+
+    def grow():
+        fill(server, ("ZADD", b"rank"), 50_000, lambda number: (-1 - number, b"new %d" % number))
+        grown.append(db.zcard("rank"))
+
+    with Proxy(server, delay=0.01) as proxy:
+        proxy.before("between", grow)
+        proxy.before("between", lambda: grown.append(db.zcard("rank")), at=(20,))
+        outcome = remedis("trim", "--url", proxy.url, "--key", "rank", "--keep-highest", 10, "--yes", "--json")
+    assert (outcome.result["counts"]["elements"], db.zcard("rank")) == (109_990, 10)
+    assert grown[0] - grown[1] <= 20 * 2048

@@ -93,6 +93,10 @@ class KeyRemoval:
     def next_batch(self, reader: ValueReader, most: int) -> NextBatch:
         raise NotImplementedError
 
+    def batches_after(self, batch: RemovalBatch, reader: ValueReader, most: int) -> list[RemovalBatch]:
+        """Those that can be sent without the reply to this one, since each checks where the last has left the key."""
+        return []
+
     def conflict(self) -> None:
         """The key changed between the look and the write."""
         self.conflicts += 1

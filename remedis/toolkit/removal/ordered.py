@@ -1,12 +1,12 @@
 """Removals from an end of a list or a sorted set. Each write says where to end up, or is conditional."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import chain
 from typing import Any
 
 from remedis.archive.format import Side
 from remedis.keyspace.conditional import ConditionalWrite
-from remedis.keyspace.conditional_script import AtLeast
+from remedis.keyspace.conditional_script import AtLeast, Between
 from remedis.server.protocol import Command
 from remedis.toolkit.reading.byte_budget import ElementTooLarge
 from remedis.toolkit.reading.round_trips import Reads
@@ -68,6 +68,22 @@ class EndRemoval(_OrderedRemoval):
         batch = self.shrink(reader, length, count, self._shrink_to)
         batch.last = length - batch.count == self.keep and self.type != "stream"
         return batch
+
+    def batches_after(self, batch: RemovalBatch, reader: ValueReader, most: int) -> list[RemovalBatch]:
+        if self.archiving or not batch.count:
+            return []
+        following: list[RemovalBatch] = []
+        length = batch.length - batch.count
+        # The last one waits for its turn, so that the key's end is seen as always.
+        while len(following) < most and length - batch.count > self.keep:
+            ahead = self.shrink(reader, length, batch.count, self._shrink_to)
+            # If an earlier batch ran out of time, this one would have its rest to free as well.
+            ahead.write = replace(
+                ahead.write, guards=[(self.read_length, Between(length - self.step, length + self.step // 2))]
+            )
+            following.append(ahead)
+            length -= batch.count
+        return following
 
     def conflict(self) -> None:
         super().conflict()

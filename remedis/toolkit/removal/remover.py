@@ -9,10 +9,10 @@ from functools import partial
 from remedis.core.errors import CommandError, Failure
 from remedis.core.units import format_size
 from remedis.framework.context import PlanContext
-from remedis.keyspace.conditional import Replies, run_conditionally
+from remedis.keyspace.conditional import Replies, run_conditionally, run_spaced
 from remedis.keyspace.keyspace import Keyspace
 from remedis.keyspace.transaction import NoAtomicWrite
-from remedis.server.pacing import MAX_BATCH_BYTES
+from remedis.server.pacing import AIM, MAX_BATCH_BYTES
 from remedis.toolkit.reading.byte_budget import ElementTooLarge
 from remedis.toolkit.reading.round_trips import run_together
 from remedis.toolkit.reading.values import ValueReader
@@ -26,6 +26,9 @@ LARGEST_GENTLE_FREE = 32 * 2**20
 _KEY_COST = 8  # what a key costs beside its elements, in elements
 _SMALL_ELEMENT = 1024  # bytes
 _EXACT_UP_TO = 512  # elements; a key with more is sized by a sample
+_SLOW_LINK = 0.004  # seconds for a round trip
+_STEADY = 1024  # a key's batches have grown this far without trouble
+_MOST_AHEAD = 15  # batches; a network that holds them up can deliver them back to back
 _MAX_CONFLICTS = 40  # in a row, on one key
 
 Planned = list[tuple[KeyRemoval, RemovalBatch]]
@@ -49,6 +52,7 @@ class BatchRemover:
         self._allow_stall = allow_stall
         # Any batch can meet a table that has begun to shrink, where an element costs three times as much.
         self._batches = context.session.batches(limit=1024 if archiver else 2048)
+        self._interval = context.session.budget * AIM * 100 / context.run.duty  # between batches that are sent ahead
         self._sizer = KeySizer(self._keyspace)
         self._unconfirmed: Planned = []  # sent, with no reply yet
 
@@ -150,6 +154,9 @@ class BatchRemover:
         return batch
 
     def _remove(self, keyspace: Keyspace, planned: Planned) -> None:
+        if ahead := self._batches_ahead(planned):
+            self._remove_without_waiting(keyspace, planned[0][0], [planned[0][1], *ahead])
+            return
         if self._archiver:
             self._archiver.save([batch for _, batch in planned])
         self._unconfirmed = planned
@@ -168,6 +175,32 @@ class BatchRemover:
                 removal.after_write(keyspace, batch)
             elif not removal.done:
                 self._note_conflict(removal)
+
+    def _batches_ahead(self, planned: Planned) -> list[RemovalBatch]:
+        """Over a slow link, the wait for each reply would take far longer than the work."""
+        if len(planned) != 1:
+            return []
+        ((removal, batch),) = planned
+        link = self._keyspace.primary_of(removal.key).link
+        is_steady = removal.batch_limit >= _STEADY and not (removal.conflicts or batch.write.guards)
+        if link.round_trip < _SLOW_LINK or not (is_steady and link.has_clock and self._keyspace.allows_scripts()):
+            return []
+        return removal.batches_after(batch, self.reader, min(_MOST_AHEAD, int(3 * link.round_trip / self._interval)))
+
+    def _remove_without_waiting(self, keyspace: Keyspace, removal: KeyRemoval, batches: list[RemovalBatch]) -> None:
+        self._unconfirmed = [(removal, batch) for batch in batches]
+        try:
+            outcomes = run_spaced(keyspace, [batch.write for batch in batches], self._interval)
+        except CommandError:
+            with suppress(Failure):
+                self._resolve_unconfirmed(keyspace)
+            raise
+        self._unconfirmed = []
+        if outcomes[0] is None:
+            self._note_conflict(removal)
+        for batch, replies in zip(batches, outcomes, strict=True):
+            if replies is not None and not removal.done:
+                _account(removal, batch, replies)
 
     def _write(self, keyspace: Keyspace, planned: Planned) -> list[Replies]:
         light = iter(run_conditionally(keyspace, [batch.write for _, batch in planned if not batch.write.heavy]))
