@@ -45,7 +45,7 @@ def bench_fleet():
         yield Figure(f"harden {SERVERS} servers, editing and verifying their files", f"{edited.seconds:.2f} s")
         yield memory(f"harden {SERVERS} servers", max(ours, edited, key=lambda cost: cost.megabytes), 100)
         ansible = measure(lambda: _ansible(sandbox, servers))
-        yield faster(f"harden {SERVERS} servers", ours.seconds, "Ansible, live only,", ansible.seconds, 20)
+        yield faster(f"harden {SERVERS} servers", ours, "Ansible, live only,", ansible, 20)
 
 
 def bench_dead_hosts():

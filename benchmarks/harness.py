@@ -99,7 +99,9 @@ def matrix_server(name):
 
 def faster(work, ours, peer_name, peer, least):
     """Of two results of `medians`. The target must hold in each of their runs."""
-    worst = min(theirs / own for own, theirs in zip(ours.runs, peer.runs, strict=True))
+    worst = min(
+        theirs / own for own, theirs in zip(ours.runs or [ours.seconds], peer.runs or [peer.seconds], strict=True)
+    )
     measured = f"{ours.seconds:.2f} s; {peer_name} {peer.seconds:.2f} s: {peer.seconds / ours.seconds:.1f}x faster"
     return Figure(work, f"{measured} (worst run {worst:.1f}x)", f"at least {least:g}x", worst >= least)
 

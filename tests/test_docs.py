@@ -20,9 +20,9 @@ def blocks(page, language):
     return re.findall(rf"^```{language}\n(.*?)^```", (ROOT / page).read_text(), re.MULTILINE | re.DOTALL)
 
 
-def commands(page):
+def commands(page, starts=("remedis ",)):
     lines = [line for block in blocks(page, "sh") for line in block.replace("\\\n", " ").splitlines()]
-    return [shlex.split(line.partition(" > ")[0], comments=True)[1:] for line in lines if line.startswith("remedis ")]
+    return [shlex.split(line.partition(" > ")[0], comments=True)[1:] for line in lines if line.startswith(starts)]
 
 
 @pytest.fixture
@@ -35,10 +35,14 @@ def practice(sandbox, tmp_path, monkeypatch):
 @pytest.mark.parametrize("page", ["README.md", "docs/runbook-big-keys.md", "docs/runbook-hot-node.md", "docs/split.md"])
 def test_the_commands_of_a_runbook_run(page, practice):
     assert len(commands(page)) > 4
-    for words in commands(page):
+    for words in commands(page, ("remedis ", "redis-cli -p PORT ")):
+        if words[0] == "-p":
+            practice.call(*words[2:])
+            continue
         words = [word.replace("redis://localhost:6379", practice.url) for word in words]
         outcome = remedis(*words, *["--yes"] * catalog.load(words[0]).on_fleet)
         assert outcome.code in ((0, 3) if words[0] in ("doctor", "bigkeys", "slowlog") else (0,)), (words, outcome.text)
+        assert "verify" not in words or "handed over: the reads may move" in outcome.out
 
 
 def test_the_python_example_runs(practice):

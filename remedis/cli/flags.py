@@ -22,7 +22,7 @@ ALIASES = {
     "--extra-vars": "--var",
     "-t": "--tags",
 }
-_NEVER_A_VALUE = ("-i", "-l", "-C", "-e")
+_NEVER_A_VALUE = ("-i", "-C")
 _SEVERAL_PAIRS = re.compile(r"\w+=[^\s'\"]*( +\w+=[^\s'\"]*)+")
 
 

@@ -1,26 +1,32 @@
 """The task reference, docs/tasks.md, made from the commands."""
 
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from remedis.cli import catalog
 from remedis.cli.flags import Flag, documentation
 
 
 def reference() -> str:
-    commands = [catalog.load(name) for name in catalog.summaries()]
+    purposes = catalog.by_purpose()
     parts = [
         "# Task reference",
         "`./run docs` makes this page from the tasks themselves. In a playbook or in Python, `--keep-last` is\n"
         "`keep_last`. Durations need a unit (`500ms`, `5s`, `30m`, `2h`, `7d`). Sizes are as in redis.conf: `1mb` is\n"
         "2^20 and `1m` is 10^6.",
+        "| to | use |\n| --- | --- |\n" + "\n".join(_purpose(*each) for each in purposes.items()),
         "## Flags that tasks share",
-        _table(commands[0].shared_flags),
+        _table(catalog.load("hosts").shared_flags),
     ]
-    for command in commands:
+    for command in (catalog.load(name) for names in purposes.values() for name in names):
         parts += [f"## {command.name}", documentation(command.model), f"```sh\n{command.example}\n```"]
         parts += [_table(command.own_flags, command.positional)] if command.own_flags else []
     return "\n\n".join(parts) + "\n"
+
+
+def _purpose(purpose: str, names: Iterable[str]) -> str:
+    links = ", ".join(f"[{name}](#{name})" for name in names)
+    return f"| {purpose} | {links} |"
 
 
 def _table(flags: Sequence[Flag], positional: str | None = None) -> str:

@@ -29,7 +29,7 @@ def list_with_ansible(path: Path) -> str:
     try:
         done = subprocess.run(
             [program, f"--inventory={path}", "--list", "--export"],
-            env={**os.environ, **strict, "LC_ALL": "C.UTF-8"},
+            env={**os.environ, **strict, "LC_ALL": "C.UTF-8", "PYTHONWARNINGS": "ignore"},
             stdin=subprocess.DEVNULL,
             capture_output=True,
             encoding="utf-8",
@@ -40,5 +40,6 @@ def list_with_ansible(path: Path) -> str:
     except subprocess.TimeoutExpired:
         raise UsageError(f"{path}: ansible-inventory has not ended in {_TIMEOUT} s") from None
     if done.returncode:
-        raise UsageError(f"{path}: ansible-inventory has failed: {' '.join(done.stderr.split())[:600]}")
+        said = " ".join(done.stderr[max(0, done.stderr.find("[WARNING]")) :].split())
+        raise UsageError(f"{path}: `ansible-inventory --list` has failed: {said[:800]}")
     return done.stdout

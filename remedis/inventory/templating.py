@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from remedis.core.documents import Constants, Map, Unsafe, Vaulted
 from remedis.core.errors import MissingEnvironment, UsageError
 from remedis.core.secrets import hide_secrets, remember_secret
-from remedis.core.text import HIDDEN, did_you_mean, is_secret
+from remedis.core.text import HIDDEN, did_you_mean
 from remedis.inventory.template_limits import MAX_WORK, TooCostly, UnsetVariable, as_plain_value, spend, work_left
 from remedis.inventory.vault import NO_PASSWORD, Vault
 
@@ -50,6 +50,7 @@ class Undecided:
     """Stands for a variable that a step may or may not have set by then."""
 
 
+_SECRET_NAME = re.compile(r"pass(w|phrase|_|$)|auth$|secret|token|(^|_)pwd?$", re.IGNORECASE)
 _masking: ContextVar[bool] = ContextVar("masking", default=False)
 
 
@@ -64,7 +65,7 @@ def secrets_masked() -> Iterator[None]:
 
 
 def is_masked(name: str) -> bool:
-    return _masking.get() and is_secret(name.lower())
+    return _masking.get() and bool(_SECRET_NAME.search(name))
 
 
 def definitions(mapping: Map) -> dict[str, Definition]:

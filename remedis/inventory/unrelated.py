@@ -25,15 +25,15 @@ def limit_hint(hosts: Sequence[Host], silent: Collection[str]) -> str | None:
 
 
 def _shared(hosts: Sequence[Host]) -> set[str]:
-    """The places of the variables that all hosts have, which therefore say nothing of any."""
-    return set.intersection(*(_places(host) for host in hosts))
+    """The variables that all hosts have, which therefore say nothing of any."""
+    return set.intersection(*(_our_variables(host) for host in hosts))
 
 
-def _places(host: Host) -> set[str]:
-    return {f"{name} {found.place}" for name, found in host.variables.defined.items() if name.startswith("redis_")}
+def _our_variables(host: Host) -> set[str]:
+    return {name for name in host.variables.defined if name.startswith("redis_")}
 
 
 def _looks_related(host: Host, proven: Collection[str], everywhere: set[str]) -> bool:
-    if _OURS.search(" ".join([host.name, *host.groups])) or _places(host) - everywhere:
+    if _OURS.search(" ".join([host.name, *host.groups])) or _our_variables(host) - everywhere:
         return True
     return all(group in proven for group in host.groups)

@@ -11,8 +11,6 @@ from remedis.framework.operation import Impact, Operation
 from remedis.framework.views import Branch, Layout, Tree
 from remedis.keyspace.cluster import Node
 
-_COLUMNS = ("host", "address", "groups", "engine", "version", "role", "primary", "cluster", "slots")
-
 
 class Hosts(Operation[None]):
     """Show the selected hosts as a tree: clusters, primaries and their replicas, with engine and version.
@@ -33,16 +31,19 @@ class Hosts(Operation[None]):
         role = ("cluster " if member.nodes else "") + ("primary" if member.is_primary else "replica")
         primary = None if member.is_primary else member.primary(context.fleet).name
         own = [node for node in member.nodes if "myself" in node.flags]
-        row: list[Value] = [host.name, address, ",".join(host.groups), release.engine, release.number, role, primary]
-        row += [member.keyspace_id, _slots(own[0])] if own else [None, None]
+        row = [host.name, address, ",".join(host.groups), release.engine, release.number, role]
+        place = [host.name, primary, *((member.keyspace_id, _slots(own[0])) if own else (None, None))]
         yield Summary(f"{release}, {role}, at {address}")
-        yield Table("hosts", dict.fromkeys(_COLUMNS, "text"), [row])
+        yield Table("hosts", dict.fromkeys(["host", "address", "groups", "engine", "version", "role"], "text"), [row])
+        yield Table("topology", dict.fromkeys(["host", "primary", "cluster", "slots"], "text"), [place])
 
     def conclude(self, run: Run, results: Sequence[Result]) -> Iterator[Table | Tree]:
-        if not (tables := [table for result in results for table in result.tables]):
+        if not (answers := [result.tables for result in results if result.tables]):
             return
-        yield (table := Table("hosts", tables[0].columns, [table.rows[0] for table in tables]))
-        yield Tree(["host", "address", "release", "role", "groups"], _roots(table.records(), results))
+        for tables in zip(*answers, strict=True):
+            yield Table(tables[0].name, tables[0].columns, [table.rows[0] for table in tables])
+        records = [about.records()[0] | place.records()[0] for about, place in answers]
+        yield Tree(["host", "address", "release", "role", "groups"], _roots(records, results))
 
 
 def _slots(node: Node) -> int:

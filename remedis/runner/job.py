@@ -102,7 +102,8 @@ class Job:
 
     def _converge(self) -> None:
         """Plan and apply, again and again if need be, until a pass has seen the servers hold still."""
-        self._take_lock()
+        if not (self._is_in_loop and self._lock and self._lock.is_held()):
+            self._take_lock()
         unsettled_since = None
         for passes in itertools.count(1):
             if not (why := self._attempt()):

@@ -26,7 +26,7 @@ class Throttle:
         self._session = session
         self._say = say
         self._health: dict[ReadOnlyServer, _PrimaryHealth] = {}
-        self._busy = 0.0
+        self._busy = session.busy
         self._rested_at = time.monotonic()
         self._polled_at = 0.0
 

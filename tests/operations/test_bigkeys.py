@@ -239,7 +239,8 @@ def test_any_name_stays_text_and_its_remedy_can_be_pasted(bigkeys, server, db, t
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("REDISCLI_AUTH", server.password)
     for row in outcome.json["tables"]["keys"]:
-        assert remedis(*shlex.split(row["remedy"])[1:], "--yes").code == 0
+        words = [word for word in shlex.split(row["remedy"])[1:] if word != "--check"]
+        assert remedis(*words, "--yes").code == 0
     assert db.dbsize() == 0
 
 

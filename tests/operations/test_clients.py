@@ -45,8 +45,8 @@ def test_kill_spares_replicas_and_sentinels(sandbox, server, db):
 
 
 def test_idle_spares_a_worker_that_waits_for_jobs(server, db):
-    worker, _leaked = named(server, "app-worker").connection_pool.get_connection(), named(server, "app-leak")
-    worker.send_command("BLPOP", "jobs", 0)
+    owner, _leaked = named(server, "app-worker"), named(server, "app-leak")
+    owner.connection_pool.get_connection().send_command("BLPOP", "jobs", 0)
     wait_until(lambda: db.info("clients")["blocked_clients"], "it waits")
     time.sleep(2.1)
     assert remedis("clients", "--url", server.url, "--name", "app-*", "--idle", "1s", "--kill", "--yes").code == 0

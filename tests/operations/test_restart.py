@@ -36,8 +36,7 @@ def test_a_killed_run_goes_on_and_restarts_no_server_twice(sandbox, after):
     fleet = Fleet(sandbox, "plain")
     with Supervisor(fleet.servers) as supervisor, Writer(fleet) as writer:
         process = start(*fleet.words("restart"))
-        wait_until(lambda: len(supervisor.restarts) == after, "it has begun")
-        process.kill()
+        supervisor.before_restart = lambda: len(supervisor.restarts) == after and process.kill()
         process.communicate()
         wait_until(lambda: fleet.run("restart").code == 0, "it is finished")
         assert (supervisor.restarts, fleet.primaries(), writer.lost()) == (["cache-2", "cache-1"], ["cache-1"], set())

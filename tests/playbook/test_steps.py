@@ -13,7 +13,7 @@ from tests.support.servers import cluster_client
 
 GUARDED = """
     - {delete: {match: "[ab]"}, check_mode: true, register: plan}
-    - assert: {that: plan.counts.get('keys', 0) <= keep, fail_msg: "{{ plan.msg }}"}
+    - assert: {that: "plan.counts['keys'] <= keep", fail_msg: "{{ plan.msg }}"}
     - delete: {match: "[ab]", archive: "{{ playbook_dir }}/{{ now(true, '%Y-%m-%d') }}.ndjson"}
 """
 

@@ -21,6 +21,7 @@ class Supervisor:
 
     def __init__(self, servers):
         self.restarts = []
+        self.before_restart = lambda: None
         self._servers, self._stopping = servers, threading.Event()
         for server in servers:
             flag = server.folder / "restart"
@@ -40,6 +41,7 @@ class Supervisor:
             for server in self._servers:
                 if (flag := server.folder / "restart").exists():
                     self.restarts.append(server.name)
+                    self.before_restart()
                     os.kill(server.process.pid, signal.SIGTERM)
                     server.process.wait()
                     server.start()

@@ -48,6 +48,8 @@ class Follow(SplitStep):
 
     def run(self, context: ApplyContext) -> Iterator[Event]:
         take_back_the_lead(self._split)
+        # After a failover the run plans again, and for a moment there is no healthy replica.
+        self._has_streamed = not context.run.first_time(("follow", context.host.name))
         self.reconciler(context).may_write = self._may_write
         try:
             for event in self._follow(context):
