@@ -65,6 +65,7 @@ class Run:
     fleet: Fleet | None = None  # once the hosts are selected
     named: Collection[str] = ()  # the hosts that the operator has selected, without those found through them
     bound: bool = False  # an approved plan names the keys
+    in_loop: bool = False  # it is one item of a playbook's loop
     has_work: bool = False  # whether a plan has found a step to take, or could not tell
     resources: ExitStack = field(default_factory=ExitStack)
     _shared: dict[object, Any] = field(default_factory=dict)

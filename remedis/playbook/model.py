@@ -1,6 +1,7 @@
 """A playbook's structure, before any template in it is rendered."""
 
 import re
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -135,6 +136,15 @@ class Play:
     @property
     def folder(self) -> Path:
         return self.source.path.parent
+
+
+def steps_in(items: Sequence[Item]) -> Iterator[PlaybookStep]:
+    """Through all blocks. An include stands for the steps of its file."""
+    for item in items:
+        if isinstance(item, Block):
+            yield from steps_in([*item.steps, *item.rescue, *item.always])
+        else:
+            yield item.step if isinstance(item, Include) else item
 
 
 def step_names() -> dict[str, str]:

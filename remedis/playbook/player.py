@@ -10,7 +10,7 @@ from remedis.inventory.host import Host
 from remedis.operations.hosts import Hosts
 from remedis.playbook.book import Book
 from remedis.playbook.facts import Facts, IncludeArguments
-from remedis.playbook.model import Block, Include, Item, Play
+from remedis.playbook.model import Block, Include, Item, Play, steps_in
 from remedis.playbook.outcomes import Outcome
 from remedis.playbook.rendering import call_of, items_of, with_item
 from remedis.playbook.step_runner import StepRunner, stops_before
@@ -54,7 +54,7 @@ class Player:
     def _batches(self, play: Play) -> Iterator[list[Host]]:
         hosts = self._book.hosts(play)
         sizes = self._book.batch_sizes(play, len(hosts))
-        if sizes[0] < len(hosts) and _needs_servers(play.items):
+        if sizes[0] < len(hosts) and not all(step.is_local for step in steps_in(play.items)):
             order = self._engine.rolling_order(dict.fromkeys(hosts, Hosts()))
             ranks = {name: rank for rank, name in enumerate(order)}
             hosts.sort(key=lambda host: ranks[host.name])
@@ -86,7 +86,8 @@ class Player:
     def _block(self, play: Play, block: Block, hosts: Sequence[Host], arguments: IncludeArguments) -> Failures:
         """As in Ansible, a host that cannot be reached gets neither the rescue nor the rest."""
         failed = self._run(play, block.steps, hosts, arguments)
-        if block.rescue and not self._engine.control.reason:
+        has_rescue = any(map(self._book.is_chosen, steps_in(block.rescue)))  # the tags may have left it empty
+        if has_rescue and not self._engine.control.reason:
             rescued = [host for host in hosts if host in failed and not _is_unreachable(failed[host])]
             for result in (result for host in rescued for result in failed.pop(host)):
                 result.rescued |= result.failed
@@ -132,13 +133,3 @@ class Player:
 
 def _is_unreachable(results: Sequence[Result]) -> bool:
     return worst_of(results).status == "unreachable"
-
-
-def _needs_servers(items: Sequence[Item]) -> bool:
-    for item in items:
-        if isinstance(item, Block):
-            if _needs_servers([*item.steps, *item.rescue, *item.always]):
-                return True
-        elif isinstance(item, Include) or not item.is_local:
-            return True
-    return False

@@ -159,7 +159,7 @@ class Engine:
             if isinstance(first, Composite):
                 self._run_subtasks(first, list(assigned), run, limits)
                 return
-            run.bound = limits.approved is not None
+            run.bound, run.in_loop = limits.approved is not None, self._kept is not None
             self._prepare(assigned, run)
             if first.recorded:
                 self.begin(writes=_writes(assigned))

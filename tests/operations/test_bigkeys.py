@@ -223,7 +223,7 @@ def test_a_bad_owners_file_is_refused_with_its_place(bigkeys, tmp_path, content)
 
 def test_any_name_stays_text_and_its_remedy_can_be_pasted(bigkeys, server, db, tmp_path, monkeypatch):
     for key in AWKWARD:
-        db.sadd(key, b"x" * 2 * MB)
+        db.set(key, b"x" * 2 * MB)
     with webhook() as (url, posts):
         outcome = bigkeys("--csv", tmp_path / "keys.csv", "--html", tmp_path / "page.html", "--notify", url)
     header, *rows = csv.reader((tmp_path / "keys.csv").read_text().splitlines())

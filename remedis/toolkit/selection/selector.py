@@ -159,7 +159,7 @@ class KeySelector:
             self._table.add(db, describe(self._keyspace, self._types, keys, lengths=False), sizes)
             if context.planned:
                 context.planned.add(keys, db, rule.number)
-        elif not self._memory_before:
+        elif not (self._memory_before or context.run.in_loop):  # there it would take as long as the work
             self._memory_before = {server.endpoint.address: _used_memory(server) for server in self._keyspace.primaries}
         return replace(step, items=())  # the keys come from the approved plan, where there is one
 
