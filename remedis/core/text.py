@@ -97,7 +97,7 @@ def count(number: int, noun: str) -> str:
 
 
 def is_secret(name: str) -> bool:
-    return bool(re.search(r"pass|auth$|secret|token", name))
+    return bool(re.search(r"pass(?!ed|es|ive|ing)|auth$|secret|token|(^|_)pwd?$", name, re.IGNORECASE))
 
 
 def first_few(items: Sequence[str], most: int = 3) -> str:

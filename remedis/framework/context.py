@@ -11,7 +11,7 @@ from typing import Any, TypeVar, cast
 
 from remedis.core.errors import Failure
 from remedis.core.globs import compile_globs
-from remedis.core.results import Finding, Table
+from remedis.core.results import Finding, Result, Table
 from remedis.core.text import command_line
 from remedis.framework.approval import JobPlan
 from remedis.framework.events import Deliver
@@ -98,6 +98,7 @@ class PlanContext:
     db: int = 0
     planned: JobPlan | None = None  # where a check lists what it would change
     approved: JobPlan | None = None  # the most that this run may change
+    when_done: list[Callable[[Result], None]] = field(default_factory=list)  # called once, with the job's result
     # Takes an event where none can be yielded, as when a plan is cut short.
     report: Callable[[Finding | Table], None] = lambda _: None
 

@@ -10,6 +10,7 @@ from functools import cache, cached_property
 from pathlib import Path
 from typing import Any, TypeVar
 
+from remedis.core.documents import Unsafe
 from remedis.core.errors import UsageError
 from remedis.core.options import as_written, to_bool
 from remedis.core.text import did_you_mean, parse_name
@@ -133,13 +134,13 @@ class Host:
 
     def peer(self, address: str, port: int, name: str | None = None) -> "Host":
         """Another server, reached with this host's credentials."""
-        changed: dict[str, Any] = {"redis_host": address, "redis_port": port}
+        changed: dict[str, Any] = {"redis_host": Unsafe(address), "redis_port": port}
         changed |= dict.fromkeys(["redis_socket", "redis_sentinel_master", "redis_weight"])
         changed |= dict.fromkeys(["redis_restart_command", "redis_service", "redis_replica_of"])
         changed["ansible_host"] = self.machine
         if not (address in (self.endpoint.host, self.machine) or is_loopback(address)):
             if not self.endpoint.tunnel:
-                changed["ansible_host"] = address
+                changed["ansible_host"] = Unsafe(address)
             if self.endpoint.tunnel or (self.file_access and not self.file_access.ssh):
                 changed["ansible_connection"] = "none"  # the files within reach are another machine's
         variables = self.variables.extended({key: Definition(value, self.name) for key, value in changed.items()})

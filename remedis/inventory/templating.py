@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from remedis.core.documents import Constants, Map, Unsafe, Vaulted
 from remedis.core.errors import MissingEnvironment, UsageError
 from remedis.core.secrets import hide_secrets, remember_secret
-from remedis.core.text import HIDDEN, did_you_mean
+from remedis.core.text import HIDDEN, did_you_mean, is_secret
 from remedis.inventory.template_limits import MAX_WORK, TooCostly, UnsetVariable, as_plain_value, spend, work_left
 from remedis.inventory.vault import NO_PASSWORD, Vault
 
@@ -35,22 +35,21 @@ class Secret:
 
 
 @dataclass(frozen=True)
-class Settled:
+class RenderedValue:
     """A value that has been rendered already, and how it looks with its secrets hidden."""
 
     value: Any
     shown: Any
 
 
-class NotYet(Exception):
+class ValueNotKnown(Exception):
     """The value depends on a step that has not run so far."""
 
 
-class Undecided:
+class MaybeDefined:
     """Stands for a variable that a step may or may not have set by then."""
 
 
-_SECRET_NAME = re.compile(r"pass(w|phrase|_|$)|auth$|secret|token|(^|_)pwd?$", re.IGNORECASE)
 _masking: ContextVar[bool] = ContextVar("masking", default=False)
 
 
@@ -65,7 +64,13 @@ def secrets_masked() -> Iterator[None]:
 
 
 def is_masked(name: str) -> bool:
-    return _masking.get() and bool(_SECRET_NAME.search(name))
+    return _masking.get() and is_secret(name)
+
+
+def _without_passwords(value: Any) -> Any:
+    if not isinstance(value, dict):
+        return value
+    return {name: HIDDEN if is_masked(str(name)) else _without_passwords(item) for name, item in value.items()}
 
 
 def definitions(mapping: Map) -> dict[str, Definition]:
@@ -96,7 +101,7 @@ class Variables(Mapping[str, Any]):
 
     def __getitem__(self, name: str) -> Any:
         if name in self.facts:
-            return self.facts[name]
+            return _without_passwords(self.facts[name]) if name == "item" and _masking.get() else self.facts[name]
         return self._lazily(*self.defined[name], name)
 
     def __contains__(self, name: object) -> bool:
@@ -127,9 +132,9 @@ class Variables(Mapping[str, Any]):
             work_left.reset(outer)
 
     def _lazily(self, value: Any, place: str, name: str) -> Any:
-        if isinstance(value, Undecided):
-            raise NotYet
-        if isinstance(value, Settled):
+        if isinstance(value, MaybeDefined):
+            raise ValueNotKnown
+        if isinstance(value, RenderedValue):
             return HIDDEN if is_masked(name) else value.shown if _masking.get() else value.value
         if isinstance(value, Vaulted | Secret):
             return HIDDEN if _masking.get() else self._reveal(value, f"{place}: {name}")
@@ -172,7 +177,7 @@ class Variables(Mapping[str, Any]):
                 hint += f" It may be in {self.encrypted[0]}, which is encrypted. {NO_PASSWORD}"
             raise UsageError(f"{place}: {error}.{hint}") from None
         except (TemplateError, *_MISTAKES) as error:
-            if isinstance(error, TemplateSyntaxError) and re.search("pass|auth", name):  # its message quotes the text
+            if isinstance(error, TemplateSyntaxError) and is_secret(name):  # its message quotes the text
                 raise UsageError(f"{place}: {name} is not a valid template; mark literal text with !unsafe") from None
             raise UsageError(hide_secrets(f"{place}: cannot evaluate {name}: {error}")) from None
 

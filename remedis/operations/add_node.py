@@ -27,8 +27,8 @@ from remedis.server.network import Network
 from remedis.server.session import Session
 from remedis.toolkit.replicas import lacks_masterauth
 from remedis.toolkit.roles.group import Peer, ServerGroup, announced_address
-from remedis.toolkit.roles.operation import TOPOLOGY_LOCK, require_known
-from remedis.toolkit.roles.persistence import saved_roles
+from remedis.toolkit.roles.operation import TOPOLOGY_LOCK, host_called, require_known
+from remedis.toolkit.roles.persistence import save_roles
 from remedis.toolkit.roles.picture import topology_table
 from remedis.toolkit.roles.planner import Role
 
@@ -81,7 +81,7 @@ class Join(Action):
                 yield from group.wait(self._not_following, patience)
         yield from self.effects()
         if not group.is_cluster:
-            yield from saved_roles(context, [group.peers[self.host.name]])
+            yield from save_roles(context, [group.peers[self.host.name]])
 
     def _meet(self, context: ApplyContext) -> Iterator[Event]:
         """The new node greets every member, which is quicker than gossip."""
@@ -193,7 +193,7 @@ def _plan_join(group: ServerGroup, context: PlanContext, wanted: str | None) -> 
 def _seed(context: PlanContext, wanted: str | None) -> Member | None:
     """A server of the group to join. None if the host is in the only cluster that there is to join."""
     own = context.members[0]
-    if wanted and (primary := _identified(context, _host_called(context, wanted))):
+    if wanted and (primary := _identified(context, _primary_called(context, wanted))):
         if not own.nodes or any(node.ranges for node in primary.nodes):
             return primary
     elif wanted:
@@ -244,13 +244,10 @@ def _identify_once(host: Host, network: Network) -> AbstractContextManager[Membe
     return nullcontext(None)
 
 
-def _host_called(context: PlanContext, word: str) -> Host:
-    if word in context.fleet.names:
-        return context.fleet.host(word)
-    address, _, port = word.rpartition(":")
-    if not port.isdecimal():
+def _primary_called(context: PlanContext, word: str) -> Host:
+    if not (host := host_called(context, word)):
         raise Failure(f"name its primary by its host or its address, not {word}")
-    return context.fleet.locate(context.host, address, int(port))
+    return host
 
 
 def _await_turn(context: PlanContext, turn: threading.Lock, wanted: str | None) -> Iterator[Pause]:

@@ -19,8 +19,8 @@ from remedis.toolkit.roles.group import ServerGroup
 from remedis.toolkit.roles.handover import (
     borrowed_priority,
     hand_over,
+    repoint_and_save_roles,
     require_write_pause,
-    straighten,
     unfinished_handover,
 )
 from remedis.toolkit.roles.operation import GroupOperation, picture, require_known
@@ -31,6 +31,7 @@ from remedis.toolkit.roles.planner import (
     plan_spread,
     plan_step_down,
     replicas_of,
+    require_safe,
     roles_after,
 )
 
@@ -52,7 +53,7 @@ class FinishHandOver(Action):
             if self.group.peers[name].is_primary:  # Sentinel has saved our priority in its file
                 server.pipeline([("CONFIG", "REWRITE")], allow=("ERR",))
         if not self.group.sentinels:
-            yield from straighten(context, self.group)
+            yield from repoint_and_save_roles(context, self.group)
 
 
 class Failover(GroupOperation):
@@ -123,7 +124,7 @@ class Failover(GroupOperation):
         if not roles[peer.name].primary:
             return []
         require_write_pause(group)
-        roles_after(roles, promotion := Promote(peer.name))
+        require_safe(roles, promotion := Promote(peer.name))
         return [promotion]
 
     def _finish_earlier_run(self, group: ServerGroup, context: PlanContext) -> Actions:

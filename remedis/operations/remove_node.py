@@ -17,7 +17,7 @@ from remedis.framework.steps import Action, Actions
 from remedis.inventory.host import Host
 from remedis.toolkit.roles.group import ServerGroup, is_dead
 from remedis.toolkit.roles.handover import hand_over
-from remedis.toolkit.roles.operation import GroupOperation, picture, require_known
+from remedis.toolkit.roles.operation import GroupOperation, host_called, picture, require_known
 from remedis.toolkit.roles.planner import (
     Drain,
     Forget,
@@ -27,6 +27,7 @@ from remedis.toolkit.roles.planner import (
     Transition,
     plan_removal,
     replicas_of,
+    require_safe,
     roles_after,
 )
 
@@ -83,7 +84,7 @@ class ForgetNode(Action):
         yield from group.wait(self._not_ready, patience)
         if not (leaving := group.find(self.node_id)):
             return
-        roles_after(group.roles(), Forget(leaving.name))  # it may have been given slots or replicas since the plan
+        require_safe(group.roles(), Forget(leaving.name))  # it may have been given slots or replicas since the plan
         if leaving.server and leaving.is_primary and leaving.server.databases():
             raise Failure(
                 f"{self.name} still holds keys, though it has no slots; run "
@@ -135,6 +136,7 @@ class RemoveNode(GroupOperation):
         if not group.is_cluster or len(group.peers) == 1:
             yield Summary("it is in no cluster")
             return
+        self._look_for_forgotten(group, context)
         roles = before = group.roles()
         names = yield from self._leaving(group)
         if absent := [name for name, peer in group.peers.items() if names and not peer.server and name not in names]:
@@ -157,6 +159,13 @@ class RemoveNode(GroupOperation):
         if counts["slots"]:
             said += f", after moving {count(counts['slots'], 'slot')} with {count(counts['keys'], 'key')}"
         return said
+
+    def _look_for_forgotten(self, group: ServerGroup, context: PlanContext) -> None:
+        """A run that was cut off may have had the others forget a node, and not yet have reset it."""
+        if unknown := [word for word in self.node if not group.find(word)]:
+            for host in filter(None, (host_called(context, word) for word in unknown)):
+                group.expect(host)
+            group.look()
 
     def _leaving(self, group: ServerGroup) -> Generator[Finding, None, set[str]]:
         names = {peer.name for word in self.node if (peer := group.find(word))}

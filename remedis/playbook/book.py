@@ -8,10 +8,10 @@ from typing import Any
 from remedis.core.errors import UsageError
 from remedis.core.text import did_you_mean
 from remedis.inventory.host import LOCALHOST, Host, localhost
-from remedis.inventory.templating import Definition, NotYet, Variables
+from remedis.inventory.templating import Definition, ValueNotKnown, Variables
 from remedis.inventory.vars_files import read_variables
 from remedis.playbook.loader import Loader
-from remedis.playbook.model import INVENTORY_ONLY, Include, Item, Play, PlaybookStep
+from remedis.playbook.model import INVENTORY_ONLY, Entry, Include, Play, PlaybookStep
 from remedis.playbook.options import PlayOptions, split_tags
 from remedis.playbook.rendering import render
 from remedis.runner.serial import batch_sizes
@@ -73,11 +73,11 @@ class Book:
         skipped = tags & self.skipped_tags or ("all" in self.skipped_tags and "always" not in tags)
         return bool((asked_for or by_default) and not skipped)
 
-    def included(self, include: Include, variables: Variables) -> tuple[str, list[Item]]:
+    def included(self, include: Include, variables: Variables) -> tuple[str, list[Entry]]:
         place = include.step.options.place()
         try:
             name = str(render(include.step.options["file"], place, "include_tasks", variables))
-        except NotYet:
+        except ValueNotKnown:
             raise UsageError(
                 f"{place}: the file's name depends on an earlier step, so it cannot be checked beforehand. Write an "
                 "include with a condition for each file"

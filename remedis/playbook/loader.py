@@ -21,9 +21,9 @@ from remedis.playbook.model import (
     PLAY_KEYS,
     STEP_KEYS,
     Block,
+    Entry,
     Include,
     Inherited,
-    Item,
     Play,
     PlaybookStep,
     step_names,
@@ -44,7 +44,7 @@ class Loader:
         self.texts: dict[Path, str] = {}
         self.tags = {"all", "always", "never"}
         self._documents: dict[Path, Any] = {}
-        self._included: dict[tuple[int, Path], tuple[Include, list[Item]]] = {}
+        self._included: dict[tuple[int, Path], tuple[Include, list[Entry]]] = {}
         self._steps = 0
 
     @property
@@ -66,7 +66,7 @@ class Loader:
                 plays.append(self._play(source, around))
         return plays
 
-    def included(self, include: Include, name: str) -> list[Item]:
+    def included(self, include: Include, name: str) -> list[Entry]:
         path = self._find(name, include.step.source.place(include.step.task), include.around)
         if (id(include), path) not in self._included:
             self._included[id(include), path] = include, self._file_of_steps(path, include.around)
@@ -96,7 +96,7 @@ class Loader:
             raise UsageError(f"{source.place(keyword)}: {keyword} takes no template; include_tasks does")
         return name
 
-    def _file_of_steps(self, path: Path, around: Inherited) -> list[Item]:
+    def _file_of_steps(self, path: Path, around: Inherited) -> list[Entry]:
         return self._items(self._document(path) or [], f"{path}:1", "a file of tasks", around.in_file(path))
 
     def _play(self, source: Map, around: Inherited) -> Play:
@@ -120,7 +120,7 @@ class Loader:
         variables = variables_of(source) | around.variables
         return Play(source, text_of(source, "name") or hosts, hosts, variables, items, schedule)
 
-    def _items(self, listed: Any, place: str, what: str, around: Inherited) -> list[Item]:
+    def _items(self, listed: Any, place: str, what: str, around: Inherited) -> list[Entry]:
         if not isinstance(listed, list) or not all(isinstance(item, Map) for item in listed):
             raise UsageError(f"{place}: {what} is a list of steps, each starting with `- name:`")
         self._steps += len(listed)
@@ -128,7 +128,7 @@ class Loader:
             raise UsageError(f"{place}: the playbook has more than the limit of {MAX_STEPS:,} steps")
         return [self._item(_with_short_names(source), around) for source in listed]
 
-    def _item(self, source: Map, around: Inherited) -> Item:
+    def _item(self, source: Map, around: Inherited) -> Entry:
         inherited = inherit(around, source)
         self.tags |= inherited.tags
         if "block" in source:

@@ -7,8 +7,8 @@ from typing import Any
 from remedis.core.errors import UsageError
 from remedis.core.results import Status
 from remedis.core.secrets import remember_secret
-from remedis.core.text import hide_url_passwords
-from remedis.inventory.templating import Definition, NotYet, Settled, Variables
+from remedis.core.text import HIDDEN, hide_url_passwords
+from remedis.inventory.templating import Definition, RenderedValue, ValueNotKnown, Variables
 from remedis.playbook.model import PlaybookStep, conditions_of
 from remedis.playbook.rendering import holds, number_of, render, shown
 
@@ -25,7 +25,7 @@ class LocalOutcome:
 
 
 def work_out(step: PlaybookStep, variables: Variables) -> LocalOutcome:
-    """Raises NotYet where it depends on a step that has not run."""
+    """Raises ValueNotKnown where it depends on a step that has not run."""
     return {"debug": _debug, "assert": _assert, "fail": _fail, "set_fact": _set_fact, "pause": _pause}[step.task](
         step, variables
     )
@@ -55,7 +55,7 @@ def _assert(step: PlaybookStep, variables: Variables) -> LocalOutcome:
             return LocalOutcome(_text(step, name, variables, f"Assertion failed: {condition.expression}"), "failed")
     if None in verdicts:
         _text(step, "fail_msg", variables, "")  # so that a mistake in it is found before it is needed
-        raise NotYet
+        raise ValueNotKnown
     return LocalOutcome(_text(step, "success_msg", variables, "All assertions passed"))
 
 
@@ -70,9 +70,9 @@ def _set_fact(step: PlaybookStep, variables: Variables) -> LocalOutcome:
             place = step.options.place(name)
             value = render(written, place, name, variables)
             masked = value if isinstance(value, bool) else shown(written, place, "the value", variables)
-            if isinstance(value, str) and masked != value:
+            if isinstance(value, str) and HIDDEN in str(masked):
                 remember_secret(value)
-            facts[name] = Definition(Settled(value, masked), place)
+            facts[name] = Definition(RenderedValue(value, masked), place)
     if not facts:
         raise UsageError(f"{step.options.place()}: set_fact needs a `name: value` line")
     return LocalOutcome(f"set {', '.join(facts)}", facts=facts)

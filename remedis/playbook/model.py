@@ -114,12 +114,12 @@ class Include:
 class Block:
     """Steps, those for the hosts that fail in them, and those for all hosts afterwards."""
 
-    steps: "list[Item]"
-    rescue: "list[Item]" = field(default_factory=list)
-    always: "list[Item]" = field(default_factory=list)
+    steps: "list[Entry]"
+    rescue: "list[Entry]" = field(default_factory=list)
+    always: "list[Entry]" = field(default_factory=list)
 
 
-Item = PlaybookStep | Include | Block
+Entry = PlaybookStep | Include | Block
 
 
 @dataclass(frozen=True)
@@ -130,7 +130,7 @@ class Play:
     name: str
     hosts: str
     variables: dict[str, Definition]
-    items: list[Item]
+    items: list[Entry]
     schedule: str | None
 
     @property
@@ -138,7 +138,7 @@ class Play:
         return self.source.path.parent
 
 
-def steps_in(items: Sequence[Item]) -> Iterator[PlaybookStep]:
+def steps_in(items: Sequence[Entry]) -> Iterator[PlaybookStep]:
     """Through all blocks. An include stands for the steps of its file."""
     for item in items:
         if isinstance(item, Block):

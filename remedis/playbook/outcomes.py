@@ -44,7 +44,9 @@ class Outcome:
                 result.status = "changed" if result.changes else "ok"
 
 
-def covering(hosts: Iterable[Host], results: Sequence[Result], origins: Mapping[str, str]) -> dict[Host, list[Result]]:
+def results_by_host(
+    hosts: Iterable[Host], results: Sequence[Result], origins: Mapping[str, str]
+) -> dict[Host, list[Result]]:
     """A member of a keyspace shares the outcome of the member that did the work, failure included."""
     same_as: dict[str, set[str]] = defaultdict(set)
     positions: dict[str | None, set[int]] = defaultdict(set)
@@ -57,8 +59,9 @@ def covering(hosts: Iterable[Host], results: Sequence[Result], origins: Mapping[
     by_host = {}
     for host in hosts:
         names = {host.name}
-        for _ in range(3):  # a Sentinel names a primary, which may be one of several names for a server
-            names |= {other for name in names for other in same_as[name]}
+        # A Sentinel names a primary, which may be one of several names for a server.
+        while more := {other for name in names for other in same_as[name]} - names:
+            names |= more
         names.add(LOCALHOST)  # where a report that could not be delivered is recorded
         by_host[host] = [results[at] for at in sorted({at for name in names for at in positions[name]})]
     return by_host

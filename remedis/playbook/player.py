@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from remedis.core.errors import UsageError
 from remedis.core.results import Result, worst_of
@@ -10,7 +10,7 @@ from remedis.inventory.host import Host
 from remedis.operations.hosts import Hosts
 from remedis.playbook.book import Book
 from remedis.playbook.facts import Facts, IncludeArguments
-from remedis.playbook.model import Block, Include, Item, Play, steps_in
+from remedis.playbook.model import Block, Entry, Include, Play, steps_in
 from remedis.playbook.outcomes import Outcome
 from remedis.playbook.rendering import call_of, items_of, with_item
 from remedis.playbook.step_runner import StepRunner, stops_before
@@ -18,6 +18,14 @@ from remedis.runner.engine import Engine
 from remedis.runner.serial import in_batches
 
 Failures = dict[Host, list[Result]]
+
+
+class _Inclusion(NamedTuple):
+    """One file with one item of a loop, and the hosts that include it."""
+
+    item: Any
+    steps: list[Entry]
+    hosts: list[Host]
 
 
 class Player:
@@ -28,8 +36,7 @@ class Player:
         self._engine = engine
         plan = engine.request.approved or engine.request.planned
         self._facts = Facts(book, plan.made_at if plan else None)
-        self._unsure: set[str] = set()
-        self._failed_step = ""
+        self._check_only: set[str] = set()
 
     def play(self) -> None:
         book, engine = self._book, self._engine
@@ -42,9 +49,8 @@ class Player:
         for play in book.plays:
             for batch in self._batches(play):
                 engine.observer.play(play.name)
-                failed |= (
-                    now := self._run(play, play.items, [h for h in batch if h not in failed], IncludeArguments())
-                )
+                now = self._run(play, play.items, [host for host in batch if host not in failed], IncludeArguments())
+                failed |= now
                 if engine.report.stopped:
                     return
                 if now and (book.settings.serial or "serial" in play.source):
@@ -60,7 +66,7 @@ class Player:
             hosts.sort(key=lambda host: ranks[host.name])
         return in_batches(hosts, sizes)
 
-    def _run(self, play: Play, items: Sequence[Item], hosts: Sequence[Host], arguments: IncludeArguments) -> Failures:
+    def _run(self, play: Play, items: Sequence[Entry], hosts: Sequence[Host], arguments: IncludeArguments) -> Failures:
         failed: Failures = {}
         for item in items:
             if not (hosts := [host for host in hosts if host not in failed]):
@@ -76,7 +82,7 @@ class Player:
             if isinstance(item, Include):
                 failed |= self._include(play, item, hosts, arguments)
                 continue
-            now = StepRunner(self._engine, self._facts, self._unsure, play, step, arguments).run(hosts)
+            now = StepRunner(self._engine, self._facts, self._check_only, play, step, arguments).run(hosts)
             for host, results in now.items():
                 self._facts.register(host, "ansible_failed_task", {"name": step.name, "action": step.task})
                 self._facts.register(host, "ansible_failed_result", Outcome(results).as_registered())
@@ -102,7 +108,7 @@ class Player:
         engine, step = self._engine, include.step
         engine.observer.task(step.name, engine.settings.check)
         failed: Failures = {}
-        wanted: dict[tuple[str, str, int], tuple[Any, list[Item], list[Host]]] = {}
+        wanted: dict[tuple[str, str, int], _Inclusion] = {}
         for host in hosts:
             try:
                 files = list(self._files(play, include, host, arguments))
@@ -114,7 +120,9 @@ class Player:
             seen: Counter[tuple[str, str]] = Counter()
             for name, item, items in files:
                 seen[name, repr(item)] += 1
-                wanted.setdefault((name, repr(item), seen[name, repr(item)]), (item, items, []))[2].append(host)
+                wanted.setdefault((name, repr(item), seen[name, repr(item)]), _Inclusion(item, items, [])).hosts.append(
+                    host
+                )
                 engine.add_result(Result(step.task, host.name, "ok", f"included {name}"))
         for item, items, together in wanted.values():
             failed |= self._run(play, items, [h for h in together if h not in failed], arguments.entering(step, item))
@@ -122,11 +130,11 @@ class Player:
 
     def _files(
         self, play: Play, include: Include, host: Host, arguments: IncludeArguments
-    ) -> Iterator[tuple[str, Any, list[Item]]]:
+    ) -> Iterator[tuple[str, Any, list[Entry]]]:
         variables = self._facts.variables(play, include.step, host, arguments)
         for item in items_of(include.step, variables):
             turn = with_item(variables, item)
-            if call_of(include.step, turn, self._unsure).runs is not False:
+            if call_of(include.step, turn, self._check_only).runs is not False:
                 name, items = self._book.included(include, turn)
                 yield name, item, items
 

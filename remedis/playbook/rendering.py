@@ -8,21 +8,21 @@ from typing import Any, NoReturn
 from remedis.core.documents import Constants, Map, Vaulted
 from remedis.core.errors import UsageError
 from remedis.core.options import BadOption, as_written, to_bool
-from remedis.core.text import HIDDEN, did_you_mean
+from remedis.core.text import HIDDEN, did_you_mean, hide_url_passwords
 from remedis.framework.operation import Operation
 from remedis.framework.written import step_operation
-from remedis.inventory.templating import NotYet, Variables, secrets_masked
+from remedis.inventory.templating import ValueNotKnown, Variables, secrets_masked
 from remedis.playbook.model import Condition, PlaybookStep
 
 MAX_LOOP = 10_000
 NO_ITEM = object()  # for the one turn of a step without a loop
 
 
-class Pending:
+class UnknownValue:
     """Stands for a registered result, or a loop's item, while the playbook is checked."""
 
     def _refuse(self, *_: object) -> NoReturn:
-        raise NotYet
+        raise ValueNotKnown
 
     __getattr__ = __getitem__ = __iter__ = __str__ = __bool__ = __len__ = __contains__ = _refuse
     __eq__ = __ne__ = __lt__ = __le__ = __gt__ = __ge__ = __hash__ = __int__ = __float__ = __neg__ = _refuse
@@ -44,7 +44,7 @@ class Call:
 
 
 def items_of(step: PlaybookStep, variables: Variables) -> Sequence[Any]:
-    """Raises NotYet for a loop over a result that is not there yet."""
+    """Raises ValueNotKnown for a loop over a result that is not there yet."""
     if "loop" not in step.source:
         return [NO_ITEM]
     place = step.source.place("loop")
@@ -52,7 +52,7 @@ def items_of(step: PlaybookStep, variables: Variables) -> Sequence[Any]:
         items = render(step.source["loop"], place, "loop", variables)
     except UsageError:
         # As in Ansible, `when: names is defined` guards a loop over names.
-        if holds(step.inherited.conditions, with_item(variables, Pending())) is False:
+        if holds(step.inherited.conditions, with_item(variables, UnknownValue())) is False:
             return []
         raise
     if not isinstance(items, list):
@@ -60,6 +60,16 @@ def items_of(step: PlaybookStep, variables: Variables) -> Sequence[Any]:
     if len(items) > MAX_LOOP:
         raise UsageError(f"{place}: loop takes at most {MAX_LOOP:,} items, not {len(items):,}")
     return items
+
+
+def labels_of(step: PlaybookStep, items: Sequence[Any], variables: Variables) -> dict[int, str]:
+    """By the identity of each item: how it is shown, with its secrets hidden."""
+    if "loop" not in step.source or not items:
+        return {}
+    masked = shown(step.source["loop"], step.source.place("loop"), "loop", variables)
+    if not isinstance(masked, list) or len(masked) != len(items):
+        return {}
+    return {id(item): hide_url_passwords(str(label)) for item, label in zip(items, masked, strict=True)}
 
 
 def with_item(variables: Variables, item: Any) -> Variables:
@@ -73,7 +83,7 @@ def is_on(step: PlaybookStep, keyword: str, variables: Variables) -> bool | None
     value, place = step.inherited.switches[keyword]
     try:
         return to_bool(render(value, place, keyword, variables))
-    except NotYet:
+    except ValueNotKnown:
         return None
     except ValueError as error:
         raise UsageError(f"{place}: {keyword}: {error}") from None
@@ -89,9 +99,9 @@ def number_of(source: Map, name: str, variables: Variables, default: float) -> f
     raise UsageError(f"{source.place(name)}: {name} takes a number, 0 or more")
 
 
-def call_of(step: PlaybookStep, variables: Variables, unsure: Collection[str] = ()) -> Call:
-    """`unsure` names the variables that a check has set, and that the real run may see otherwise."""
-    runs = holds(step.inherited.conditions, doubting(variables, unsure))
+def call_of(step: PlaybookStep, variables: Variables, check_only: Collection[str] = ()) -> Call:
+    """`check_only` names the variables that a check has set, and that the real run may see otherwise."""
+    runs = holds(step.inherited.conditions, with_unknown(variables, check_only))
     if runs is False:
         return Call(step.name, False)
     try:
@@ -101,19 +111,19 @@ def call_of(step: PlaybookStep, variables: Variables, unsure: Collection[str] = 
         operation = _operation(step, variables)
         return Call(title, runs if operation else None, operation)
     except UsageError:
-        if unsure and runs is None and holds(step.inherited.conditions, variables) is False:
+        if check_only and runs is None and holds(step.inherited.conditions, variables) is False:
             return Call(step.name, None)  # its options need what the check lacks
         raise
 
 
-def doubting(variables: Variables, unsure: Collection[str]) -> Variables:
-    return variables.extended(facts=dict.fromkeys(unsure, Pending())) if unsure else variables
+def with_unknown(variables: Variables, check_only: Collection[str]) -> Variables:
+    return variables.extended(facts=dict.fromkeys(check_only, UnknownValue())) if check_only else variables
 
 
 def _title(step: PlaybookStep, variables: Variables) -> str:
     try:
         return str(shown(step.name, step.source.place("name"), "name", variables) or step.name)
-    except NotYet:
+    except ValueNotKnown:
         return step.name
 
 
@@ -121,7 +131,7 @@ def _operation(step: PlaybookStep, variables: Variables) -> Operation[Any] | Non
     """None while an option waits for a result. The others are checked all the same."""
     given = {}
     for name, value in step.options.items():
-        with suppress(NotYet):
+        with suppress(ValueNotKnown):
             given[name] = render(value, step.options.place(name), name, variables)
     is_whole = len(given) == len(step.options)
     try:
@@ -142,7 +152,7 @@ def holds(conditions: Sequence[Condition], variables: Variables, keyword: str = 
             # In a statement a backslash escapes, as it does in Ansible's conditions.
             expression = f"{{% set _holds = {condition} %}}{{{{ _holds }}}}" if bare else condition
             verdict = render(expression, place, keyword, variables)
-        except NotYet:
+        except ValueNotKnown:
             decided = False
             continue
         if not isinstance(verdict, bool):
@@ -168,10 +178,10 @@ def shown(value: Any, place: str, name: str, variables: Variables) -> Any:
 def render(value: Any, place: str, name: str, variables: Variables) -> Any:
     try:
         rendered = variables.render(value, place, name)
-        if _has_pending(rendered):
-            raise NotYet
+        if _has_unknown(rendered):
+            raise ValueNotKnown
         return rendered
-    except NotYet:
+    except ValueNotKnown:
         from remedis.inventory.jinja import referenced_names
 
         # The rest of the expression was not reached, but its names can be checked.
@@ -182,7 +192,7 @@ def render(value: Any, place: str, name: str, variables: Variables) -> Any:
         raise
 
 
-def _has_pending(value: Any) -> bool:
+def _has_unknown(value: Any) -> bool:
     if isinstance(value, list | dict) and not isinstance(value, Constants):
-        return any(map(_has_pending, value.values() if isinstance(value, dict) else value))
-    return isinstance(value, Pending)
+        return any(map(_has_unknown, value.values() if isinstance(value, dict) else value))
+    return isinstance(value, UnknownValue)

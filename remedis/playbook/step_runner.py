@@ -12,21 +12,22 @@ from remedis.core.text import HIDDEN
 from remedis.framework.context import Scope
 from remedis.framework.operation import Impact, Operation, spans_hosts
 from remedis.inventory.host import Host
-from remedis.inventory.templating import NotYet, Variables
+from remedis.inventory.templating import ValueNotKnown, Variables
 from remedis.playbook.facts import Facts, IncludeArguments
 from remedis.playbook.local_steps import LocalOutcome, work_out
 from remedis.playbook.model import Play, PlaybookStep, conditions_of
-from remedis.playbook.outcomes import Outcome, covering
+from remedis.playbook.outcomes import Outcome, results_by_host
 from remedis.playbook.rendering import (
     NO_ITEM,
     Call,
     call_of,
-    doubting,
     holds,
     is_on,
     items_of,
+    labels_of,
     number_of,
     with_item,
+    with_unknown,
 )
 from remedis.runner.control import Stopped
 from remedis.runner.engine import Engine
@@ -42,19 +43,20 @@ class StepRunner:
         self,
         engine: Engine,
         facts: Facts,
-        unsure: set[str],
+        check_only: set[str],
         play: Play,
         step: PlaybookStep,
         arguments: IncludeArguments,
     ) -> None:
-        """`unsure` names the variables that a check has set, and that the real run may see otherwise."""
+        """`check_only` names the variables that a check has set, and that the real run may see otherwise."""
         self._engine = engine
         self._facts = facts
-        self._unsure = unsure
+        self._check_only = check_only
         self._play = play
         self._step = step
         self._arguments = arguments
         self._turns: dict[Host, list[tuple[Any, Outcome]]] = {}
+        self._labels: dict[int, str] = {}  # by the identity of a loop's item
         self._sharing: Sequence[Host] = ()  # under run_once: all hosts, which get what the first one sets
 
     def run(self, hosts: Sequence[Host]) -> dict[Host, list[Result]]:
@@ -67,7 +69,7 @@ class StepRunner:
             self._loop(self._items(hosts))
         for result in engine.report.results[start:]:
             result.step = start + 1
-        self._note_doubt()
+        self._mark_result_check_only()
         failed = {}
         for host, turns in self._turns.items():
             results = [result for _, outcome in turns for result in outcome.results]
@@ -90,15 +92,15 @@ class StepRunner:
             return is_on(self._step, keyword, self._variables(host))
         except UsageError as error:
             self._engine.warn(str(error))
-            return keyword == "check_mode"
+            return keyword == "check_mode"  # the safe value of each
 
     @contextmanager
     def _check_mode(self) -> Iterator[None]:
         engine, request = self._engine, self._engine.request
-        wishes = {self._is_on("check_mode", each) for each in self._turns}
-        if True in wishes:  # it is no part of what is approved, and not bound by that
+        check_modes = {self._is_on("check_mode", each) for each in self._turns}
+        if True in check_modes:  # it needs no approval, and is left out of a saved plan
             engine.request = replace(request.with_settings(check=True), planned=None, approved=None)
-        elif False in wishes and request.settings.check and not self._step.is_local:
+        elif False in check_modes and request.settings.check and not self._step.is_local:
             if self._step.operation.impact is Impact.REPORTS:
                 engine.request = request.with_settings(check=False)
             elif self._step.task != "redis":
@@ -114,6 +116,7 @@ class StepRunner:
         for host in hosts:
             try:
                 items[host] = items_of(self._step, self._variables(host))
+                self._labels |= labels_of(self._step, items[host], self._variables(host))
                 if not items[host]:
                     ends[host] = "skipped", "its loop has no items"
             except UsageError as error:  # from a registered result; by now data may have changed
@@ -129,19 +132,17 @@ class StepRunner:
             due = {host: some[index] for host, some in items.items() if index < len(some)}
             if stops_before(self._engine, self._step, list(due)):
                 return
-            is_judged = self._step.repeats or "failed_when" in self._step.source
-            for host, outcome in (self._judged_turn(due) if is_judged else self._turn(due)).items():
+            has_conditions = self._step.repeats or "failed_when" in self._step.source
+            for host, outcome in (self._run_item_with_retries(due) if has_conditions else self._run_item(due)).items():
                 self._turns[host].append((due[host], outcome))
 
-    def _judged_turn(self, due: Mapping[Host, Any]) -> dict[Host, Outcome]:
+    def _run_item_with_retries(self, due: Mapping[Host, Any]) -> dict[Host, Outcome]:
         """Nothing is shown of an attempt until its conditions have had their say."""
         engine, outcomes = self._engine, dict[Host, Outcome]()
         for attempt in count(1):
             with engine.observed_by(HeldBack(engine.observer)) as held:
-                outcomes |= self._turn(due)
-            verdicts = {
-                host: self._delay_before_retry(host, item, outcomes[host], attempt) for host, item in due.items()
-            }
+                outcomes |= self._run_item(due)
+            verdicts = {host: self._apply_conditions(host, item, outcomes[host], attempt) for host, item in due.items()}
             due = {host: due[host] for host, delay in verdicts.items() if delay is not None}
             superseded = [result for host in due for result in outcomes[host].results]
             for result in superseded:
@@ -159,7 +160,7 @@ class StepRunner:
                 break
         return outcomes
 
-    def _delay_before_retry(self, host: Host, item: Any, outcome: Outcome, attempt: int) -> float | None:
+    def _apply_conditions(self, host: Host, item: Any, outcome: Outcome, attempt: int) -> float | None:
         """Applies failed_when and until. None if there is to be no further attempt."""
         source = self._step.source
         if all(result.status == "skipped" for result in outcome.results):
@@ -184,13 +185,13 @@ class StepRunner:
             outcome.overrule(failed=True, why=str(error))
         return None
 
-    def _turn(self, due: Mapping[Host, Any]) -> dict[Host, Outcome]:
+    def _run_item(self, due: Mapping[Host, Any]) -> dict[Host, Outcome]:
         variables = {host: self._variables(host, item) for host, item in due.items()}
         calls: dict[Host, Call] = {}
         errors: dict[Host, str] = {}
         for host in due:
             try:
-                calls[host] = call_of(self._step, variables[host], () if self._step.is_local else self._unsure)
+                calls[host] = call_of(self._step, variables[host], () if self._step.is_local else self._check_only)
             except UsageError as error:
                 calls[host], errors[host] = Call(self._step.name, False), str(error)
         title = self._title(calls, *next(iter(due.items())))
@@ -210,7 +211,7 @@ class StepRunner:
     def _title(self, calls: Mapping[Host, Call], host: Host, item: Any) -> str:
         title = calls[host].name
         if item is not NO_ITEM and "item" not in self._step.name:
-            title += f" ({item})"
+            title += f" ({self._labels.get(id(item), HIDDEN)})"
         if any(call.undecided for call in calls.values()):
             title += " (may run: its condition is not known yet)"
         return title
@@ -236,9 +237,10 @@ class StepRunner:
             for each in assigned:
                 self._outcome(each, "failed", str(error))
         results = engine.report.results[start:]
-        for result in results if may_run else ():
-            result.message = f"may run: {result.message}"
-        by_host = dict.fromkeys(assigned, results) if is_local else covering(assigned, results, engine.origins)
+        if may_run:
+            for result in results:
+                result.message = f"may run: {result.message}"
+        by_host = dict.fromkeys(assigned, results) if is_local else results_by_host(assigned, results, engine.origins)
         return {host: Outcome(some) for host, some in by_host.items()}
 
     def _run_locally(self, host: Host, variables: Variables) -> Outcome:
@@ -248,8 +250,8 @@ class StepRunner:
             return self._outcome(host, "failed", str(error))
         for receiver in self._sharing or [host]:
             self._facts.set(receiver, local.facts)
-        if local.facts and self._unsure:
-            self._spread_doubt(local, variables)
+        if local.facts and self._check_only:
+            self._mark_facts_check_only(local, variables)
         more = self._pause(local)
         password = host.endpoint.password if host.name in self._engine.fleet.names else None
         message = (
@@ -284,21 +286,21 @@ class StepRunner:
     def _would_change(self) -> bool:
         return any(result.status == "changed" for result in self._engine.report.results)
 
-    def _note_doubt(self) -> None:
+    def _mark_result_check_only(self) -> None:
         step = self._step
         if self._engine.report.check and step.register and not step.is_local:
             writes = step.operation.impact is not Impact.REPORTS and step.task != "redis"
             if writes or self._would_change():
-                self._unsure.add(step.register)
+                self._check_only.add(step.register)
 
-    def _spread_doubt(self, local: LocalOutcome, variables: Variables) -> None:
-        doubted = doubting(variables, self._unsure)
+    def _mark_facts_check_only(self, local: LocalOutcome, variables: Variables) -> None:
+        without_check_results = with_unknown(variables, self._check_only)
         try:
-            work_out(self._step, doubted)
-        except NotYet:
-            self._unsure.update(local.facts)
-        if holds(self._step.inherited.conditions, doubted) is None:
-            self._unsure.update(local.facts)
+            work_out(self._step, without_check_results)
+        except ValueNotKnown:
+            self._check_only.update(local.facts)
+        if holds(self._step.inherited.conditions, without_check_results) is None:
+            self._check_only.update(local.facts)
 
 
 def stops_before(engine: Engine, step: PlaybookStep, hosts: Sequence[Host]) -> bool:

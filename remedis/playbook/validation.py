@@ -11,19 +11,20 @@ from remedis.core.text import did_you_mean
 from remedis.framework.context import Scope
 from remedis.framework.operation import Operation
 from remedis.inventory.host import Host
-from remedis.inventory.templating import Definition, NotYet, Undecided, Variables
+from remedis.inventory.templating import Definition, MaybeDefined, ValueNotKnown, Variables
 from remedis.playbook.book import Book
 from remedis.playbook.facts import Facts, IncludeArguments
 from remedis.playbook.local_steps import work_out
-from remedis.playbook.model import INVENTORY_ONLY, Block, Include, Item, Play, PlaybookStep, conditions_of
-from remedis.playbook.rendering import Call, Pending, call_of, holds, is_on, items_of, number_of, with_item
+from remedis.playbook.model import INVENTORY_ONLY, Block, Entry, Include, Play, PlaybookStep, conditions_of
+from remedis.playbook.rendering import Call, UnknownValue, call_of, holds, is_on, items_of, number_of, with_item
 from remedis.runner.engine import Engine
 from remedis.runner.request import Request
 
 
 def validate(book: Book) -> bool:
     """Refuse whatever can be refused now. Returns whether the playbook needs confirming."""
-    if not any([book.hosts(play) for play in book.plays]):  # noqa: C419
+    hosts_by_play = [book.hosts(play) for play in book.plays]  # which raises for a bad pattern in any
+    if not any(hosts_by_play):
         raise UsageError(f"--limit {book.settings.limit} leaves no host for any play")
     with Engine(Request(book.settings), book.fleet) as engine:
         validator = _Validator(book, engine)
@@ -53,7 +54,13 @@ class _Validator:
         self.needs_confirmation = False
 
     def walk(
-        self, play: Play, items: Sequence[Item], hosts: Sequence[Host], arguments: IncludeArguments, *, is_certain: bool
+        self,
+        play: Play,
+        items: Sequence[Entry],
+        hosts: Sequence[Host],
+        arguments: IncludeArguments,
+        *,
+        is_certain: bool,
     ) -> None:
         """`is_certain` says that a host which gets past these items has run them all."""
         for item in items:
@@ -61,14 +68,15 @@ class _Validator:
                 self.walk(
                     play, item.steps, hosts, arguments, is_certain=is_certain and not (item.rescue or item.always)
                 )
-                for host in hosts if item.rescue else ():
-                    for name in ("ansible_failed_task", "ansible_failed_result"):
-                        self._facts.register(host, name, Pending())
+                if item.rescue or item.always:
+                    for host in hosts:
+                        self._leave_open(host, ["ansible_failed_task", "ansible_failed_result"])
                 self.walk(play, item.rescue, hosts, arguments, is_certain=False)
                 self.walk(play, item.always, hosts, arguments, is_certain=is_certain)
             elif isinstance(item, Include):
-                for host in hosts if self._book.is_chosen(item.step) else ():
-                    self._include(play, item, host, arguments, is_certain)
+                if self._book.is_chosen(item.step):
+                    for host in hosts:
+                        self._include(play, item, host, arguments, is_certain)
             elif self._book.is_chosen(item):
                 self._step(play, item, hosts, arguments, is_certain)
 
@@ -78,9 +86,9 @@ class _Validator:
         variables = self._facts.variables(play, step, host, arguments)
         try:
             items = items_of(step, variables)
-        except NotYet:
+        except ValueNotKnown:
             # A test such as `item is string` gives an answer for the stand-in that says nothing of the real items.
-            unknown = with_item(variables, item := Pending())
+            unknown = with_item(variables, item := UnknownValue())
             by_item = any("item" in str(condition.expression) for condition in step.inherited.conditions)
             call = call_of(step, unknown)
             if call.runs is not False or by_item:
@@ -124,7 +132,7 @@ class _Validator:
             if is_shared and step.task == "set_fact":
                 self._leave_open(host, list(step.options))
             if step.register and is_certain:
-                self._facts.register(host, step.register, Pending())
+                self._facts.register(host, step.register, UnknownValue())
             elif step.register:
                 self._leave_open(host, [step.register])
         self._written |= files
@@ -132,7 +140,7 @@ class _Validator:
     def _local(self, step: PlaybookStep, host: Host, variables: Variables, *, is_certain: bool) -> None:
         try:
             facts = work_out(step, variables).facts
-        except NotYet:
+        except ValueNotKnown:
             facts, is_certain = {}, False
         if is_certain:
             self._facts.set(host, facts)
@@ -140,7 +148,7 @@ class _Validator:
             self._leave_open(host, list(step.options))
 
     def _leave_open(self, host: Host, names: Sequence[str]) -> None:
-        self._facts.set(host, dict.fromkeys(names, Definition(Undecided(), "")))
+        self._facts.set(host, dict.fromkeys(names, Definition(MaybeDefined(), "")))
 
     def _operation(self, step: PlaybookStep, host: Host, operation: Operation[Any]) -> None:
         try:
@@ -154,11 +162,11 @@ class _Validator:
 def _check_keywords(step: PlaybookStep, variables: Variables, call: Call) -> None:
     if step.repeats and step.task == "redis" and (not call.operation or call.operation.needs_confirmation):
         raise UsageError(f"{step.source.place()}: a write is never sent again, so until and retries are for reads")
-    afterwards = variables.extended(facts={step.register: Pending()}) if step.register else variables
+    afterwards = variables.extended(facts={step.register: UnknownValue()}) if step.register else variables
     for keyword in ("failed_when", "until"):
         holds(conditions_of(step.source, keyword), afterwards, keyword)
     for keyword in {"retries", "delay"} & step.source.keys():
-        with suppress(NotYet):
+        with suppress(ValueNotKnown):
             number_of(step.source, keyword, variables, 0)
 
 

@@ -12,9 +12,9 @@ from remedis.inventory.fleet import Fleet
 from remedis.inventory.host import Host
 from remedis.keyspace.lock import Lock
 from remedis.runner.connections import JobResources, KeptConnections, can_keep
+from remedis.runner.constraints import JobConstraints
 from remedis.runner.job import Job
 from remedis.runner.job_planner import JobPlanner, JobSpec
-from remedis.runner.limits import Limits
 from remedis.runner.request import Request
 from remedis.runner.serial import in_batches
 from remedis.server.network import Network
@@ -34,14 +34,14 @@ class Dispatcher:
         fleet: Fleet,
         network: Network,
         run: Run,
-        limits: Limits,
+        constraints: JobConstraints,
         kept: KeptConnections | None = None,
     ) -> None:
         self._request = request
         self._fleet = fleet
         self._network = network
         self._run = run
-        self._limits = limits
+        self._constraints = constraints
         self._kept = kept
         self._forks = request.settings.forks
         self.origins: dict[str, str] = {}  # the selected host through which each host with a result was found
@@ -135,10 +135,12 @@ class Dispatcher:
             resources.is_reused = True
         resources.context = context
         try:
-            result = Job(operation, context, self._request, self._limits, resources).run()
+            result = Job(operation, context, self._request, self._constraints, resources).run()
         finally:
             if not self._kept:
                 resources.close()
+        for callback in context.when_done:
+            callback(result)
         if operation.behaviour.scope is Scope.LOCAL and result.failed:
             raise UsageError(result.message)  # with no server involved, the input is at fault
         self._request.observer.result(result, spans_hosts(operation))

@@ -16,9 +16,9 @@ from remedis.inventory.fleet import Fleet
 from remedis.inventory.host import LOCALHOST, Host, localhost
 from remedis.inventory.unrelated import limit_hint
 from remedis.runner.connections import KeptConnections
+from remedis.runner.constraints import JobConstraints
 from remedis.runner.dispatcher import Assignment, Dispatcher, in_rolling_order
 from remedis.runner.job_planner import JobPlanner
-from remedis.runner.limits import Limits
 from remedis.runner.observer import Observer, ProgressOnly
 from remedis.runner.request import Request
 from remedis.runner.settings import Settings
@@ -95,7 +95,7 @@ class Engine:
 
     def run(self, assigned: Assignment, title: str | None = None) -> list[Result]:
         start = len(self.report.results)
-        self._run(assigned, title, Limits(self.request.planned, self.request.approved))
+        self._run(assigned, title, JobConstraints(self.request.planned, self.request.approved))
         return self.report.results[start:]
 
     def validate(self, assigned: Assignment) -> None:
@@ -152,21 +152,24 @@ class Engine:
             if writes:
                 raise UsageError(str(problem)) from None
 
-    def _run(self, assigned: Assignment, title: str | None, limits: Limits) -> None:
+    def _run(self, assigned: Assignment, title: str | None, constraints: JobConstraints) -> None:
         first = next(iter(assigned.values()))
         self.origins = {}
         with self._new_run(check=self.settings.check) as run:
             if isinstance(first, Composite):
-                self._run_subtasks(first, list(assigned), run, limits)
+                self._run_subtasks(first, list(assigned), run, constraints)
                 return
-            run.bound, run.in_loop = limits.approved is not None, self._kept is not None
+            run.bound, run.in_loop = constraints.approved is not None, self._kept is not None
+            self._require_confirmation(assigned)
             self._prepare(assigned, run)
             if first.recorded:
                 self.begin(writes=_writes(assigned))
             self.observer.task(title or first.task(), run.check, first.output_layout(run.check))
-            if not (run.check or limits.approved) and any(each.plans_first(host) for host, each in assigned.items()):
-                limits.approved = self._plan_quietly(assigned)
-            results = self._run_jobs(assigned, self.request, run, limits)
+            if not (run.check or constraints.approved) and any(
+                each.plans_first(host) for host, each in assigned.items()
+            ):
+                constraints.approved = self._plan_quietly(assigned)
+            results = self._run_jobs(assigned, self.request, run, constraints)
             self.report.results += results
             self.report.has_work |= run.has_work
             self.observer.hosts_done(results)
@@ -176,7 +179,13 @@ class Engine:
                 self.warn(hint)
         self.report.stopped = self.control.reason
 
-    def _run_subtasks(self, composite: Composite, hosts: list[Host], run: Run, outer: Limits) -> None:
+    def _require_confirmation(self, assigned: Assignment) -> None:
+        """A playbook's validation can only predict which steps will run."""
+        is_confirmed = self.settings.check or self.settings.yes or self.request.approved is not None
+        if not is_confirmed and any(operation.needs_confirmation for operation in assigned.values()):
+            raise UsageError("not run: this step changes data, and the run was not confirmed. Add --yes")
+
+    def _run_subtasks(self, composite: Composite, hosts: list[Host], run: Run, outer: JobConstraints) -> None:
         subtasks = list(composite.subtasks(run))
         self.begin(writes=True)
         for subtask in subtasks:
@@ -184,17 +193,17 @@ class Engine:
                 self.observer.task(composite.task(), run.check)
                 self.add_result(subtask)
                 continue
-            start, limits = (
+            start, constraints = (
                 len(self.report.results),
-                Limits(outer.planned, outer.approved or subtask.plan, subtask.origins),
+                JobConstraints(outer.planned, outer.approved or subtask.plan, subtask.origins),
             )
             named = {name for origin in subtask.origins or () for name in origin.selected}
             chosen = [host for host in hosts if host.name in named] or hosts
-            self._run(dict.fromkeys(chosen, subtask.operation), subtask.title, limits)
+            self._run(dict.fromkeys(chosen, subtask.operation), subtask.title, constraints)
             if self.control.reason:
                 return
             if not any(result.failed for result in self.report.results[start:]) and not self.settings.narrowed:
-                for host in limits.missed(subtask):
+                for host in constraints.missed(subtask):
                     message = "not done: it is not among the selected hosts, or its address leads to other data now"
                     self.add_result(Result(composite.task(), host, "failed", message))
 
@@ -202,7 +211,7 @@ class Engine:
         plan, quiet = Plan(), replace(self.request, observer=ProgressOnly(self.observer))
         with self._new_run(check=True) as run:
             run.allow_touch = True  # the run that follows reads these keys anyway
-            self._run_jobs(assigned, quiet, run, Limits(planned=plan))
+            self._run_jobs(assigned, quiet, run, JobConstraints(planned=plan))
         return plan
 
     @contextmanager
@@ -220,10 +229,10 @@ class Engine:
         with run.resources:
             yield run
 
-    def _run_jobs(self, assigned: Assignment, request: Request, run: Run, limits: Limits) -> list[Result]:
+    def _run_jobs(self, assigned: Assignment, request: Request, run: Run, constraints: JobConstraints) -> list[Result]:
         run.named = [host.name for host in assigned]
         dispatcher = Dispatcher(
-            request, self.fleet, self._network, run, limits, self._kept if request is self.request else None
+            request, self.fleet, self._network, run, constraints, self._kept if request is self.request else None
         )
         results = dispatcher.run(assigned)
         self.origins = dispatcher.origins

@@ -18,8 +18,8 @@ from remedis.framework.context import ApplyContext, PlanContext, Scope
 from remedis.framework.events import Effect, Event, Pause, Progress, Step
 from remedis.framework.operation import Impact, Operation, PlanAgain
 from remedis.runner.connections import JobResources
+from remedis.runner.constraints import JobConstraints, require_approved
 from remedis.runner.control import Stopped
-from remedis.runner.limits import Limits, require_approved
 from remedis.runner.recorder import Recorder
 from remedis.runner.request import Request
 from remedis.runner.throttle import Throttle
@@ -27,8 +27,8 @@ from remedis.runner.unexpected import describe_unexpected
 from remedis.state.history import UndoBy, UndoRecord
 
 _MAX_PASSES = 100
-_BRIEF = 0.1  # seconds
-_SETTLING = 3.0  # seconds
+_SKIP_RECHECK_BELOW = 0.1  # seconds
+_TOPOLOGY_WAIT = 3.0  # seconds
 _KEEPS_MOVING = "the keyspace keeps moving between servers"
 
 
@@ -40,12 +40,12 @@ class Job:
         operation: Operation[Any],
         context: PlanContext,
         request: Request,
-        limits: Limits,
+        constraints: JobConstraints,
         resources: JobResources,
     ) -> None:
         self._operation = operation
         self._context = context
-        self._limits = limits
+        self._constraints = constraints
         self._settings = request.settings
         self._control = request.control
         self._observer = request.observer
@@ -63,7 +63,7 @@ class Job:
         self._is_in_loop = resources.is_reused
         self._started = False
         self._faults = self._steps_taken = 0
-        self._troubled_since: float | None = None
+        self._failing_since: float | None = None
         self._recovered_at = 0.0
         self._so_far: Sequence[Effect] = ()
 
@@ -73,9 +73,9 @@ class Job:
             self._control.sleep()
             if self._on_keyspace:
                 self._find_keyspace()
-            if not self._limits.covers(self._context):
+            if not self._constraints.covers(self._context):
                 return replace(result, status="skipped", message="that run changed nothing here")
-            self._limits.attach(self._operation, self._context)
+            self._constraints.attach(self._operation, self._context)
             self._converge()
         except Stopped:
             result.unfinished = True
@@ -90,7 +90,7 @@ class Job:
 
     def _find_keyspace(self) -> None:
         """A run may begin in the middle of a failover, while the servers contradict each other."""
-        deadline = time.monotonic() + min(_SETTLING, self._settings.recover_for)
+        deadline = time.monotonic() + min(_TOPOLOGY_WAIT, self._settings.recover_for)
         while True:
             try:
                 _ = self._context.keyspace
@@ -128,7 +128,7 @@ class Job:
             self._pass()
             # A named key is found wherever it has moved, and the next item of a loop would notice a failover.
             if rechecks and self._is_in_loop and self._context.keyspace.router.scans == scans:
-                rechecks = time.monotonic() - began > _BRIEF
+                rechecks = time.monotonic() - began > _SKIP_RECHECK_BELOW
             if rechecks and self._has_moved(fingerprint, changed=self._recorder.changes > changes):
                 self._take_lock()
                 return _KEEPS_MOVING
@@ -190,7 +190,7 @@ class Job:
                     self._steps_taken += 1
                     self._pace()
                     self._apply(step.work)
-                    self._troubled_since = None
+                    self._failing_since = None
                     return
                 except TransientError as fault:
                     if not self._on_keyspace:
@@ -214,13 +214,13 @@ class Job:
     def _handle(self, event: Event, *, planning: bool) -> None:
         if isinstance(event, Progress):
             if not planning and event.so_far and event.so_far != self._so_far:
-                self._so_far, self._troubled_since = event.so_far, None
+                self._so_far, self._failing_since = event.so_far, None
             self._observer.progress(self._name, event)
             self._throttle.rest()
             if event.safe:
                 self._pace()
         elif isinstance(event, Pause):
-            self._troubled_since = None
+            self._failing_since = None
             self._say_waiting(event.reason)
             self._control.sleep(event.seconds)
         else:
@@ -235,17 +235,17 @@ class Job:
         if self._lock and not self._lock.is_held():
             self._take_lock()
         if time.monotonic() - self._recovered_at > self._settings.recover_for:
-            self._troubled_since = None  # a long scan or wait has gone well, so the next fault is a new one
+            self._failing_since = None  # a long scan or wait has gone well, so the next fault is a new one
 
     def _recover(self, fault: TransientError) -> bool:
         """Find the keyspace again. Returns whether it is on other servers than before."""
         router = self._context.keyspace.router
         before = router.fingerprint
         self._faults += 1
-        self._troubled_since = self._troubled_since or time.monotonic()
-        while (troubled := time.monotonic() - self._troubled_since) <= self._settings.recover_for:
+        self._failing_since = self._failing_since or time.monotonic()
+        while (failing_for := time.monotonic() - self._failing_since) <= self._settings.recover_for:
             self._say_waiting(f"recovering: {fault}")
-            self._control.sleep(min(0.5, 0.01 + troubled / 4))
+            self._control.sleep(min(0.5, 0.01 + failing_for / 4))
             try:
                 router.refresh()
                 self._take_lock()

@@ -101,16 +101,8 @@ class JobPlanner:
         identity = member.replication_id if by_server else member.keyspace_id
         group = self._groups.setdefault(identity, [])
         group.append(member)
-        if member.nodes and not by_server:
-            size = len(member.nodes)
-        else:
-            primary = next((other for other in group if other.is_primary), None)
-            size = 1 + len(replicas_in(primary.replication)) if primary else len(group) + 1
-            if primary and by_server:  # a replica may have replicas of its own
-                ports = {str(other.host.endpoint.port) for other in group}
-                linked = all(other.is_primary or other.replication["master_port"] in ports for other in group)
-                size = 1 + sum(len(replicas_in(other.replication)) for other in group) if linked else len(group) + 1
-        if len({other.run_id for other in group}) >= size:
+        size = len(member.nodes) if member.nodes and not by_server else _expected_size(group, by_server)
+        if size is not None and len({other.run_id for other in group}) >= size:
             yield from self._jobs_of_group(identity)
 
     def _jobs_of_group(self, identity: str) -> Iterator[JobSpec | Result]:
@@ -121,11 +113,9 @@ class JobPlanner:
                 if skipped := self._duplicate(member.run_id, member.host, "server"):
                     yield skipped
                     continue
+                has_followers = member.is_primary or bool(replicas_in(member.replication))
                 yield JobSpec(
-                    self._assigned[member.host],
-                    member.host,
-                    (member,),
-                    tuple(replicas) if any(_depth_rank(member)) else (),
+                    self._assigned[member.host], member.host, (member,), tuple(replicas) if has_followers else ()
                 )
                 replicas.append(member.host.name)
             return
@@ -174,6 +164,18 @@ def _failed(operation: Operation[Any], host: Host, error: Exception) -> Result:
     status: Status = "unreachable" if isinstance(error, Unreachable) else "failed"
     message = str(error) if isinstance(error, Failure | UsageError) else describe_unexpected(error)
     return Result(operation.task(), host.name, status, message)
+
+
+def _expected_size(group: list[Member], by_server: bool) -> int | None:
+    """How many servers a replication group has. None while those that have answered cannot tell."""
+    if not (primary := next((member for member in group if member.is_primary), None)):
+        return None
+    if not by_server:
+        return 1 + len(replicas_in(primary.replication))
+    ports = {str(member.host.endpoint.port) for member in group}  # a replica may have replicas of its own
+    if not all(member.is_primary or member.replication["master_port"] in ports for member in group):
+        return None
+    return 1 + sum(len(replicas_in(member.replication)) for member in group)
 
 
 def _depth_rank(member: Member) -> tuple[bool, bool]:

@@ -9,7 +9,6 @@ from remedis.framework.context import PlanContext
 from remedis.framework.events import Changes, Effect, Reply, Summary, Tally
 
 MAX_LISTED = 1000
-_LOGGED_ONE_BY_ONE = 1  # more changes in a step share a line, which takes a fifth of the room
 
 
 class Recorder:
@@ -23,6 +22,7 @@ class Recorder:
         self._done: Counter[str] = Counter()
         self._seen: Counter[str] = Counter()
         self._findings: dict[tuple[str, str], Finding] = {}
+        self._listed_codes: set[str] = set()
         self._left_out: Counter[str] = Counter()
 
     def record(self, event: Effect | Finding | Table | Summary | Reply, *, planning: bool = False) -> None:
@@ -44,9 +44,13 @@ class Recorder:
                 self.log({"subject": event.path, "diff": event.lines})
             case Finding():
                 identity = event.code, event.subject
-                if len(self._findings) < MAX_LISTED or identity in self._findings or event.code not in self._left_out:
+                if (
+                    len(self._findings) < MAX_LISTED
+                    or identity in self._findings
+                    or event.code not in self._listed_codes
+                ):
                     self._findings[identity] = event
-                    self._left_out[event.code] += 0
+                    self._listed_codes.add(event.code)
                 else:
                     self._left_out[event.code] += 1
             case Table():
@@ -59,7 +63,7 @@ class Recorder:
     def record_all(self, effects: Sequence[Effect]) -> None:
         """The effects of one step."""
         changes = [effect for effect in effects if isinstance(effect, Change)]
-        if len(changes) > _LOGGED_ONE_BY_ONE:
+        if len(changes) > 1:  # they share a line, which takes a fifth of the room
             self._list(changes, len(changes))
             self.log({"changes": [(change.subject, change.before, change.after, change.unit) for change in changes]})
             effects = [effect for effect in effects if not isinstance(effect, Change)]
@@ -84,7 +88,6 @@ class Recorder:
         self.result.findings = [*self._findings.values()] + [
             Finding("more-findings", "info", code, f"and {number:,} more like this")
             for code, number in self._left_out.items()
-            if number
         ]
 
     def _list(self, changes: list[Change], number: int) -> None:

@@ -71,7 +71,7 @@ class ScheduleOptions(PlayOptions):
         if self.on and not self.install:
             raise ValueError("--on goes with --install")
         for name, value in self.var.items():
-            if is_secret(name.lower()) or "://" in str(value):
+            if is_secret(name) or "://" in str(value):
                 raise ValueError(
                     f"--var {name} may be a secret, and a job holds none; use lookup('env', ...) in the playbook"
                 )

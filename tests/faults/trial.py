@@ -58,6 +58,10 @@ class Trial:
         """Start a fleet. All fleets of a trial have the same host names, and share one state folder."""
         return stage_class(self._cleanup.enter_context(Sandbox(password="s3cret-Pw")))
 
+    def keep(self, resource):
+        """Until the trial ends."""
+        self._cleanup.enter_context(resource)
+
     def run_calmly(self, *words, stage=None, exits=(0,)):
         """Run a command once, with no fault."""
         outcome = remedis(*words, *self._shared_flags(stage or self.stage))

@@ -1,7 +1,6 @@
 """Generated playbooks, run by remedis and by ansible-core: the same messages in the same order, and the same recap."""
 
 import json
-import os
 import random
 import re
 
@@ -94,7 +93,7 @@ def playbook(seed, folder):
     return [*plays, {"hosts": "all", "gather_facts": False, "tasks": generator.steps(0)}]
 
 
-@pytest.mark.parametrize("seed", range(int(os.environ.get("ORACLE_SEEDS", 4))))
+@pytest.mark.parametrize("seed", range(4))
 def test_order_conditions_and_recap_are_those_of_ansible(seed, tmp_path):
     (tmp_path / "hosts").write_text("a n=1\nb n=2\nc n=3\n[all:vars]\nansible_connection=local\n")
     (tmp_path / "site.yml").write_text(json.dumps(playbook(seed, tmp_path)))

@@ -1,5 +1,6 @@
 """The steps and keywords with which a playbook guards itself, on real servers."""
 
+import re
 import threading
 from datetime import UTC, datetime
 
@@ -109,6 +110,7 @@ def test_a_write_whose_reply_is_lost_is_not_sent_again(book, server, db):
     ("command", "code", "said"),
     [
         ("[keys, '*']", 2, "bigkeys"),
+        ("[HSCAN, count, 0, COUNT, 5000000]", 2, "bigkeys"),
         ("[FLUSHALL]", 2, "ASYNC"),
         ("[HGETALL, big]", 1, "split"),
         ("[DEL, a, big]", 1, "Use delete"),
@@ -142,3 +144,19 @@ def test_a_loop_keeps_its_connections(play, db):
     assert list(outcome.json["recap"].values()) == [
         {"ok": 1, "changed": 1, "unreachable": 0, "failed": 0, "skipped": 0, "rescued": 0, "ignored": 0}
     ]
+
+
+@pytest.mark.parametrize(
+    "steps",
+    [
+        "- {block: [{hosts: }], rescue: [{debug: }]}\n- {delete: {key: a}, when: ansible_failed_task is not defined}",
+        "- {redis: {command: [PING]}, register: r}\n- {delete: {key: a}, when: r is mapping}",
+    ],
+)
+def test_no_condition_lets_a_removal_run_unconfirmed(play, db, steps):
+    assert (play(steps).code in (1, 2), lengths(db)) == (True, [10, 10, 10])
+
+
+def test_a_password_in_a_loop_is_not_shown(book, server):
+    step = "- {hosts: , loop: [{password: hunter22}, '{{ db_password }}'], vars: {db_password: swordfish}}"
+    assert not re.search("hunter22|swordfish", remedis("play", book(step), "--url", server.url).text)

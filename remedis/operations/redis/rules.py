@@ -37,6 +37,7 @@ _GENTLE = frozenset(
     XACK XADD XDEL XINFO XLEN ZADD ZCARD ZCOUNT ZINCRBY ZMSCORE ZRANK ZREM ZREVRANK ZSCORE
     """.split()  # noqa: SIM905
 )
+_COSTLY_OPTIONS = {"MEMORY": ("SAMPLES",), "XINFO": ("FULL",), "XADD": ("MAXLEN", "MINID")}
 _BY_INDEX = ("LRANGE", "ZRANGE", "ZREVRANGE", "GETRANGE", "ZREMRANGEBYRANK")
 _WITH_COUNT = ("LPOP", "RPOP", "SPOP", "ZPOPMIN", "ZPOPMAX", "SRANDMEMBER", "HRANDFIELD", "ZRANDMEMBER")
 _READS_A_PAGE = ("SCAN", "HSCAN", "SSCAN", "ZSCAN")
@@ -76,7 +77,7 @@ def suits_a_big_key(words: Sequence[str], kind: str) -> bool:
         return 0 < (_asked_for(words) or 0) <= _FEW
     if name == "XPENDING":
         return len(words) <= 3
-    takes_all = {"MEMORY": "SAMPLES", "XINFO": "FULL", "XADD": "MAXLEN"}.get(name) in words or "MINID" in words
+    takes_all = any(option in words for option in _COSTLY_OPTIONS.get(name, ()))
     return name in _READS_A_PAGE or (name in _GENTLE and not takes_all)
 
 
@@ -94,10 +95,10 @@ def task_for(name: str, kind: str) -> str:
 
 
 def _asked_for(words: Sequence[str]) -> int | None:
-    for option, distance in (("COUNT", 1), ("LIMIT", 2)):
-        if option in words:
-            return _number(words, words.index(option) + distance)
-    return None
+    """The largest number after COUNT or LIMIT, since a key or a pattern may have such a name too."""
+    distances = {"COUNT": 1, "LIMIT": 2}
+    numbers = [_number(words, position + distances[word]) for position, word in enumerate(words) if word in distances]
+    return max((number for number in numbers if number is not None), default=None)
 
 
 def _number(words: Sequence[str], position: int) -> int | None:

@@ -18,7 +18,7 @@ from remedis.server.connection import ReadOnlyServer
 from remedis.toolkit.roles.group import ServerGroup
 from remedis.toolkit.roles.handover import has_caught_up
 from remedis.toolkit.roles.persistence import save_role
-from remedis.toolkit.roles.planner import Reboot, roles_after
+from remedis.toolkit.roles.planner import Reboot, require_safe
 
 _COMMAND_TIMEOUT = 900.0  # seconds; a server may first have to save a large dump
 _COMMAND_GRACE = 30.0  # seconds for which the command of a killed run may still be at work
@@ -85,7 +85,7 @@ class RestartServer(_RestartStep):
         peer, roles = group.peers[name], group.roles()
         primary = roles[name].primary
         # The roles may have changed since the plan.
-        roles_after(
+        require_safe(
             {**roles, name: replace(roles[name], durable=not primary and is_durable(context, peer))}, Reboot(name)
         )
         if primary and not group.is_cluster and (obstacle := save_role(context, peer)) and not group.sentinels:

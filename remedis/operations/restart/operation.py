@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 from typing import ClassVar
 
 from remedis.core.errors import Failure, UsageError
-from remedis.core.results import Finding
+from remedis.core.results import Finding, Result
 from remedis.core.text import count, first_few
 from remedis.framework.context import PlanContext, Run
 from remedis.framework.events import Pause, Summary
@@ -34,7 +34,15 @@ class _Turns:
     """The groups of one run take turns, and the first failure stops them all."""
 
     lock: threading.Lock = field(default_factory=threading.Lock)
+    holder: str | None = None
     failed: str | None = None
+    sentinels: dict[object, str] = field(default_factory=dict)  # the job that restarts each; groups may share them
+
+    def end(self, result: Result) -> None:
+        if result.failed:
+            self.failed = self.failed or result.host
+        self.holder = None
+        self.lock.release()
 
 
 def _turns() -> AbstractContextManager[_Turns]:
@@ -63,17 +71,15 @@ class Restart(GroupOperation):
             yield from self._plan_round(group, context)
             return
         turns = context.run.shared(_turns)
-        while not turns.lock.acquire(timeout=0.2):
-            yield Pause(0, "for the restart of another group")
-        try:
-            if turns.failed not in (None, context.host.name):
-                yield Summary(f"not started, since {turns.failed} failed")
-                return
-            turns.failed = context.host.name  # until it has come to its end
+        if turns.holder != context.host.name:  # a job that plans again still has its turn
+            while not turns.lock.acquire(timeout=0.2):
+                yield Pause(0, "for the restart of another group")
+            turns.holder = context.host.name
+            context.when_done.append(turns.end)
+        if turns.failed:
+            yield Summary(f"not started, since {turns.failed} failed")
+        else:
             yield from self._plan_round(group, context)
-            turns.failed = None
-        finally:
-            turns.lock.release()
 
     def summarise(self, counts: Mapping[str, int], check: bool) -> str:
         if not counts["restarted"]:
@@ -103,11 +109,10 @@ class Restart(GroupOperation):
         actions = list(_actions(group, roles, plan, restarts))
         for sentinel in group.sentinels.live:
             name = sentinel.host.name
-            if (
-                name in servers
-                and name not in restarts.done
-                and context.run.first_time(("restart", sentinel.host.endpoint.identity))
-            ):
+            if name not in servers or name in restarts.done:
+                continue
+            claims = context.run.shared(_turns).sentinels
+            if claims.setdefault(sentinel.host.endpoint.identity, context.host.name) == context.host.name:
                 require_sentinel_quorum(group, name)
                 actions.append(RestartSentinel(group, restarts, sentinel.host))
         if not context.run.check:

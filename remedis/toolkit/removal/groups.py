@@ -66,7 +66,7 @@ class _PendingRemoval(KeyRemoval):
     def outcome(self, batch: RemovalBatch, replies: list[Any]) -> tuple[int, int]:
         return sum(replies), batch.length - sum(replies)
 
-    def removed_unseen(self, batch: RemovalBatch) -> int | None:
+    def removed_after_lost_reply(self, batch: RemovalBatch) -> int | None:
         described = Batch(self.key, GROUP, 0, batch.items, stream={"name": self.groups[0]})
         return None if Presence(self.keyspace).holds(described) else batch.count
 

@@ -106,7 +106,7 @@ class KeyRemoval:
         self.done = True
         self.findings.append(Finding(code, severity, show(self.key), message, remedy))
 
-    def limit_unseen(self, reader: ValueReader, count: int) -> int:
+    def limit_without_scripts(self, reader: ValueReader, count: int) -> int:
         """Only a script can stop when the elements turn out to be big, so without one a batch stays small."""
         if self.small or count <= _FREED_IN_A_STEP or self.keyspace.allows_scripts():
             return count
@@ -130,7 +130,7 @@ class KeyRemoval:
 
     def shrink(self, reader: ValueReader, length: int, count: int, shrink_to: Callable[[int], Command]) -> RemovalBatch:
         """A batch that frees up to `count` elements unseen, in steps that each name the length to end at."""
-        count = self.limit_unseen(reader, count)
+        count = self.limit_without_scripts(reader, count)
         stops = [] if self.small else range(length - self.step, length - count, -self.step)
         return self.batch(length, count, while_time_allows([shrink_to(stop) for stop in (*stops, length - count)]))
 
@@ -139,7 +139,7 @@ class KeyRemoval:
         removed = replies[0] - replies[-1] if self.type == "list" else sum(filter(None, replies[:-1]))
         return int(removed), int(replies[-1])
 
-    def removed_unseen(self, batch: RemovalBatch) -> int | None:
+    def removed_after_lost_reply(self, batch: RemovalBatch) -> int | None:
         """How many elements of a batch whose reply was lost have gone. None if it was not carried out."""
         if not batch.count:
             return None if self.keyspace.call("EXISTS", self.key) else 0

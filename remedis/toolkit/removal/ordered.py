@@ -148,7 +148,7 @@ class ScoreRemoval(_OrderedRemoval):
         elif self.keyspace.allows_scripts():
             batch = self._by_rank(length, count)
         else:
-            batch = yield from self._by_score(reader, length, self.limit_unseen(reader, count))
+            batch = yield from self._by_score(reader, length, self.limit_without_scripts(reader, count))
         batch.last = batch.count == below
         return batch
 

@@ -55,6 +55,7 @@ class BatchRemover:
         self._interval = context.session.budget * AIM * 100 / context.run.duty  # between batches that are sent ahead
         self._sizer = KeySizer(self._keyspace)
         self._unconfirmed: Planned = []  # sent, with no reply yet
+        self._written: deque[tuple[KeyRemoval, RemovalBatch]] = deque()  # still to be given to `after_write`
 
     def remove(self, removals: Sequence[KeyRemoval], keyspace: Keyspace) -> Iterator[KeyRemoval]:
         """Yields, after each batch, the first removal in it."""
@@ -172,9 +173,17 @@ class BatchRemover:
         for (removal, batch), replies in zip(planned, outcomes, strict=True):
             if replies is not None:
                 _account(removal, batch, replies)
-                removal.after_write(keyspace, batch)
+                self._written.append((removal, batch))
             elif not removal.done:
                 self._note_conflict(removal)
+        self._look_after_writes(keyspace)
+
+    def _look_after_writes(self, keyspace: Keyspace) -> None:
+        """A lost connection must not make us skip one."""
+        while self._written:
+            removal, batch = self._written[0]
+            removal.after_write(keyspace, batch)
+            self._written.popleft()
 
     def _batches_ahead(self, planned: Planned) -> list[RemovalBatch]:
         """Over a slow link, the wait for each reply would take far longer than the work."""
@@ -228,12 +237,13 @@ class BatchRemover:
             outcomes = zip(self._unconfirmed, self._archiver.resolve_unconfirmed(), strict=False)
             removed = [batch.count if gone else None for (_, batch), gone in outcomes]
         else:
-            removed = [removal.removed_unseen(batch) for removal, batch in self._unconfirmed]
+            removed = [removal.removed_after_lost_reply(batch) for removal, batch in self._unconfirmed]
         for (removal, batch), count in zip(self._unconfirmed, removed, strict=False):
             if count is not None and batch.write.writes:
                 _advance(removal, batch, count, batch.length - count, complete=count == batch.count)
-                removal.after_write(keyspace, batch)
+                self._written.append((removal, batch))
         self._unconfirmed = []
+        self._look_after_writes(keyspace)
 
     def _note_conflict(self, removal: KeyRemoval) -> None:
         removal.conflict()

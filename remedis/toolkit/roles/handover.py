@@ -23,12 +23,14 @@ from remedis.toolkit.config.borrowed import BorrowedSettings
 from remedis.toolkit.replicas import lacks_masterauth
 from remedis.toolkit.roles.group import Peer, ServerGroup
 from remedis.toolkit.roles.journal import Notes
-from remedis.toolkit.roles.persistence import saved_roles
+from remedis.toolkit.roles.persistence import save_roles
 from remedis.toolkit.roles.planner import Promote, Roles
 from remedis.toolkit.roles.sentinels import Sentinel
 
 _CATCH_UP_MS = 600  # the longest that writers wait for a replica, before the primary goes on as it was
 _PAUSE_MS = 2000  # under Sentinel; it ends by itself
+_LATEST_SWITCH = _PAUSE_MS / 1000 / 2  # seconds; half of the pause must be left for the switch
+_LATE_TAKEOVER = 0.3  # seconds
 _CLOSE_ENOUGH = 0.1  # seconds behind
 _CLUSTER_ATTEMPT = 5.5  # seconds; the servers give up after five
 _SENTINEL_ATTEMPT = 5.0
@@ -67,11 +69,11 @@ class HandOver(Action):
         yield from self.effects()
         if not (group.is_cluster or group.sentinels):
             group.look()
-            yield from straighten(context, group)
+            yield from repoint_and_save_roles(context, group)
         yield from group.wait(self._not_settled, patience)
         # Sentinel rewrites the files of the servers that it has reconfigured, and the old primary is none of them.
         if group.sentinels:
-            yield from saved_roles(context, [group.peers[self.primary]])
+            yield from save_roles(context, [group.peers[self.primary]])
 
     def _not_ready(self) -> str | None:
         group = self.group
@@ -128,7 +130,11 @@ class HandOver(Action):
 
             primary.call("FAILOVER", "TO", *address, "TIMEOUT", _CATCH_UP_MS)
             if not _within(2 * _CATCH_UP_MS / 1000, has_ended) and _role(replica) != "master":
-                primary.pipeline([("FAILOVER", "ABORT")], allow=("ERR",))
+                # The pause outlasts the abort, in case the replica takes over just then.
+                primary.pipeline(
+                    [("FAILOVER", "ABORT"), ("CLIENT", "PAUSE", _CATCH_UP_MS, "WRITE")], allow=("ERR", "NOPERM")
+                )
+                _within(_LATE_TAKEOVER, lambda: _role(replica) == "master")
         if _role(replica) != "master":
             raise Failure(f"{self.replica} has not taken over in time. {self.primary} goes on serving")
         if _role(primary) == "master":  # the replica took over just as we gave up
@@ -160,11 +166,15 @@ class HandOver(Action):
         group, sentinel = self.group, self.group.sentinels.live[0]
         assert sentinel.server
         primary, replica = context.writable(group.peers[self.primary].live), group.peers[self.replica].live
+        # With no valid port it can only fail, and shows whether we may demote this server.
+        (objection,) = primary.pipeline([("REPLICAOF", address[0], "no-port")], allow=("ERR",))
+        if "unknown command" in str(objection):
+            raise Failure(f"{self.primary} has no REPLICAOF, so it would take writes beside its successor")
         try:
             primary.call("CLIENT", "PAUSE", _PAUSE_MS, "WRITE")
             paused_at = time.monotonic()
             caught_up = has_caught_up(primary, replica, _CATCH_UP_MS / 1000)
-            if not caught_up or time.monotonic() - paused_at > _PAUSE_MS / 2000:
+            if not caught_up or time.monotonic() - paused_at > _LATEST_SWITCH:
                 raise Failure(f"{self.replica} has not caught up in time. {self.primary} goes on serving")
             # The demotion goes first, so that there are never two primaries. Nothing may come between the two.
             answers = send_together(
@@ -176,8 +186,10 @@ class HandOver(Action):
                 self._take_back(primary, refusal)
         finally:
             with suppress(Failure):
-                _twice(lambda: primary.call("CLIENT", "UNPAUSE"))
-        _twice(lambda: primary.call("CLIENT", "KILL", "TYPE", "normal"))  # as Sentinel would, so that they ask it again
+                _retry_once(lambda: primary.call("CLIENT", "UNPAUSE"))
+        _retry_once(
+            lambda: primary.call("CLIENT", "KILL", "TYPE", "normal")
+        )  # as Sentinel would, so that they ask it again
 
     def _take_back(self, primary: Server, refusal: ErrorReply | None) -> None:
         self.group.look()
@@ -215,7 +227,7 @@ def require_write_pause(group: ServerGroup) -> None:
         )
 
 
-def straighten(context: ApplyContext, group: ServerGroup) -> Iterator[Event]:
+def repoint_and_save_roles(context: ApplyContext, group: ServerGroup) -> Iterator[Event]:
     """Without Sentinel, the other replicas go on following the old primary, and no file has the new roles."""
     (primary,) = (peer for peer in group.live if peer.is_primary)
     address = group.address_of(primary)
@@ -224,7 +236,7 @@ def straighten(context: ApplyContext, group: ServerGroup) -> Iterator[Event]:
             context.writable(peer.live).call("REPLICAOF", *address)
             yield Change(peer.name, f"replica of {group.primary_of(peer)}", f"replica of {primary.name}")
     # The new primary last: if the old one came back as a primary beside it, both would take writes.
-    yield from saved_roles(context, sorted(group.live, key=lambda peer: peer.is_primary))
+    yield from save_roles(context, sorted(group.live, key=lambda peer: peer.is_primary))
     Notes(context.run.state, "handover").set({primary.live: None})
 
 
@@ -281,7 +293,7 @@ def _within(seconds: float, condition: Callable[[], bool]) -> bool:
         time.sleep(_TICK)
 
 
-def _twice(send: Callable[[], object]) -> None:
+def _retry_once(send: Callable[[], object]) -> None:
     """Sentinel kills the clients of a server that it reconfigures, ours too."""
     try:
         send()

@@ -13,6 +13,7 @@ from remedis.framework.context import ApplyContext, PlanContext, Run, Scope
 from remedis.framework.events import Event
 from remedis.framework.operation import Impact, Operation
 from remedis.framework.steps import Action, Actions
+from remedis.inventory.host import Host
 from remedis.toolkit.roles.group import ServerGroup
 from remedis.toolkit.roles.picture import topology_table
 from remedis.toolkit.roles.planner import Reboot, Roles, Transition, roles_after
@@ -56,3 +57,11 @@ def require_known(run: Run, option: str, words: Iterable[str]) -> None:
     for word in words:
         if word not in names and not re.fullmatch(r".+:[0-9]+|[0-9a-f]{40}", word):
             raise UsageError(f"{flag(option)}: there is no host {word}.{did_you_mean(word, names)}")
+
+
+def host_called(context: PlanContext, word: str) -> Host | None:
+    """By its name or its address."""
+    if word in context.fleet.names:
+        return context.fleet.host(word)
+    address, _, port = word.rpartition(":")
+    return context.fleet.locate(context.host, address, int(port)) if address and port.isdecimal() else None

@@ -41,7 +41,7 @@ def save_role(context: ApplyContext, peer: Peer) -> str | None:
     return None
 
 
-def saved_roles(context: ApplyContext, peers: Iterable[Peer]) -> Iterator[Finding]:
+def save_roles(context: ApplyContext, peers: Iterable[Peer]) -> Iterator[Finding]:
     for peer in peers:
         if obstacle := save_role(context, peer):
             message = f"a restart would give it its old role: {obstacle}. Change its replicaof line by hand"

@@ -78,6 +78,10 @@ def roles_after(roles: Roles, *transitions: Transition) -> dict[str, Role]:
     return now
 
 
+def require_safe(roles: Roles, *transitions: Transition) -> None:
+    roles_after(roles, *transitions)
+
+
 def _obstacle(roles: Roles, transition: Transition) -> str | None:
     match transition:
         case Promote(replica):
@@ -168,7 +172,7 @@ def plan_step_down(roles: Roles, primaries: Sequence[str], avoid: Collection[str
                 )
             raise UnsafeChange(f"{primary} has no healthy replica to hand over to")
         plan.append(Promote(replica))
-    roles_after(roles, *plan)
+    require_safe(roles, *plan)
     return plan
 
 
@@ -179,7 +183,7 @@ def plan_spread(roles: Roles) -> list[Transition]:
         now = roles_after(now, *failovers)
     # One failover for each shard is enough, however often the search has moved it.
     plan: list[Transition] = [Promote(name) for name in sorted(now) if roles[name].primary and not now[name].primary]
-    roles_after(roles, *plan)
+    require_safe(roles, *plan)
     return plan
 
 
@@ -210,7 +214,7 @@ def plan_restart(roles: Roles, names: Collection[str], *, fail_back: bool) -> li
             plan += [Promote(replica), Reboot(name), *([Promote(name)] if fail_back else [])]
         else:
             plan.append(Reboot(name))
-    roles_after(roles, *plan)
+    require_safe(roles, *plan)
     return plan
 
 
@@ -225,7 +229,7 @@ def plan_removal(roles: Roles, names: Collection[str]) -> list[Transition]:
             plan.append(Repoint(role.name, _neediest_primary(roles_after(roles, *plan), role, names)))
     now = roles_after(roles, *plan)
     plan += [Forget(name) for name in sorted(names, key=lambda name: (not now[name].primary, name))]
-    roles_after(roles, *plan)
+    require_safe(roles, *plan)
     return plan
 
 

@@ -51,8 +51,8 @@ class _RoleWorkload(Workload):
         self.application = self.writer = Writer(self.fleet)
 
     def run(self):
-        with self.stage.supervisor:
-            self.change_roles()
+        self.trial.keep(self.stage.supervisor)  # the servers that it starts end with its thread
+        self.change_roles()
         self.writer.await_more()
 
     def follow_advice(self, outcome):

@@ -16,7 +16,7 @@ from remedis.state.plan import Plan, PlanSection
 
 
 @dataclass
-class Limits:
+class JobConstraints:
     """What the jobs of one task may do, and where they list what they would do."""
 
     planned: Plan | None = None
