@@ -14,7 +14,7 @@
 
     - name: Stop if it is more than expected
       assert:
-        that: plan.counts.get('keys', 0) <= most
+        that: plan.counts['keys'] <= most
         fail_msg: "The limit is {{ most }} keys, and it {{ plan.msg }}"
 
     - name: Archive and delete

@@ -11,6 +11,7 @@ from typing import Any
 from remedis.cli.flags import JSON, Flag, describe, documentation, flags_of, parse, refilled
 from remedis.core.errors import Failure, UsageError
 from remedis.core.options import Options
+from remedis.core.results import Report
 from remedis.framework.operation import Operation
 from remedis.output.screen import Screen
 from remedis.runnable import Runnable, runnable_for
@@ -109,7 +110,7 @@ def carry_out(work: Runnable, settings: Settings, screen: Screen) -> int:
         approved = Plan()
         with stop_on_signals() as control:
             shown = work.perform(Request(settings, screen, control, planned=approved).with_settings(check=True))
-        if shown.stopped or not shown.has_work:
+        if shown.stopped or not shown.has_work or _is_refused(shown, approved):
             shown.check = False
             screen.finish(shown)
             return shown.exit_code
@@ -119,6 +120,12 @@ def carry_out(work: Runnable, settings: Settings, screen: Screen) -> int:
         report = work.perform(Request(settings, screen, control, approved=approved))
     screen.finish(report)
     return report.exit_code
+
+
+def _is_refused(shown: Report, plan: Plan) -> bool:
+    """Whether a guard has stopped the whole plan, so that a question would look like an offer to override it."""
+    is_over_limit = any(finding.subject == "--max-keys" for result in shown.results for finding in result.findings)
+    return shown.exit_code == 1 and (is_over_limit or not plan.sections)
 
 
 @contextmanager

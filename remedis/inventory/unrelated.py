@@ -1,6 +1,7 @@
 """A real inventory has web and database hosts too."""
 
 import re
+from collections import Counter
 from collections.abc import Collection, Sequence
 
 from remedis.core.text import first_few
@@ -19,7 +20,10 @@ def limit_hint(hosts: Sequence[Host], silent: Collection[str]) -> str | None:
     if not (unrelated and related):
         return None
     mixed = {group for host in unrelated for group in host.groups} | {"ungrouped"}
-    limit = dict.fromkeys(min(set(host.groups) - mixed, default=host.name) for host in related)
+    sizes = Counter(group for host in related for group in host.groups)
+    limit = dict.fromkeys(
+        max(sorted(set(host.groups) - mixed), key=sizes.__getitem__, default=host.name) for host in related
+    )
     names = first_few([host.name for host in unrelated])
     return f"{names} may have no Redis at all. To leave such hosts out, add --limit {','.join(limit)}"
 

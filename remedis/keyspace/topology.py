@@ -122,6 +122,8 @@ class TopologyResolver:
         if self._served_only:
             owners = [node for node in owners if not node.failing]
         elif (served := sum(last - first + 1 for node in owners for first, last in node.ranges)) < SLOTS:
+            if len(nodes) == 1 and not served:
+                raise Failure("this node is in no cluster, and has no slots; join it, or leave it out with --limit")
             raise TransientError(f"the cluster serves only {served:,} of its {SLOTS:,} slots")
         empty = [node for node in nodes if node.is_primary and not node.ranges and not node.failing]
         if self._served_only:  # the cluster takes a while to call a dead node failed

@@ -149,6 +149,8 @@ class RemoveNode(GroupOperation):
         for transition in plan:
             yield from self._steps(group, context, roles, transition)
             roles = roles_after(roles, transition)
+        for name in sorted(names & context.fleet.names.keys()):
+            yield Finding("still-listed", "info", name, "take it out of the inventory afterwards")
         if plan:
             yield picture(group, context, before, plan)
 

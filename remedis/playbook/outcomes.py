@@ -28,6 +28,7 @@ class Outcome:
             | self.more
             | {
                 "findings": [asdict(finding) for result in self.results for finding in result.findings],
+                "counts": {"keys": 0, "elements": 0, "bytes": 0} | worst.counts,  # so that a bound needs no default
                 "msg": worst.message,
                 "changed": any(result.status == "changed" for result in self.results),
                 "failed": worst.failed,

@@ -168,8 +168,10 @@ class Scheduler:
         if in_pod or settings.state_dir or os.environ.get("REMEDIS_STATE_DIR"):
             given["state_dir"] = "/state" if in_pod else State(settings.state_dir).folder
         given |= {"only": play.name, "tags": options.tags, "skip_tags": options.skip_tags}
-        if in_pod and len(self._book.loader.texts) > 1:
-            self._observer.warning("the ConfigMap must hold every file that the playbook includes, at the same path")
+        if in_pod and (len(self._book.loader.texts) > 1 or Path(inventory or "none").is_dir()):
+            self._observer.warning(
+                "a ConfigMap holds no folders: copy the repository to /config in the image, and drop that volume"
+            )
         given["var"] = tuple(f"{name}={value}" for name, value in options.var.items())
         command = [options.program] if options.program else ["remedis"] if in_pod else [sys.executable, "-m", "remedis"]
         command += ["play", f"/config/{options.file.name}" if in_pod else str(options.file.absolute()), "--yes"]

@@ -119,3 +119,14 @@ def test_the_list_of_settings_that_need_a_restart_is_the_servers_own(server):
         if re.search("immutable|protected config|Unsupported CONFIG", str(reply))
     }
     assert fixed == {name for name in settings if needs_restart(name, server.client)}
+
+
+def test_the_plan_names_what_the_restart_will_cost(sandbox):
+    fleet = Fleet(sandbox, "plain")
+    fleet.servers.append(sandbox.cluster_node(name="spare"))
+    with Supervisor(fleet.servers):
+        assert "not-persisted" not in fleet.run("restart", "--check").findings
+        fleet.replica.call("CONFIG", "SET", "maxmemory", "100mb")
+        outcome = fleet.run("restart", "--check")
+    assert (outcome.code, outcome.findings["downtime"]["subject"]) == (0, "cache-1")
+    assert "maxmemory 104857600" in outcome.findings["not-persisted"]["message"]

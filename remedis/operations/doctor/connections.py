@@ -34,7 +34,7 @@ def near_limit(check: CheckContext) -> Iterator[Event]:
     if len(leaked) < connected / 4:
         message += ". Make the clients' pools smaller, or allow more"
         yield check.finding(
-            "clients-near-limit", severity, "maxclients", message, "harden", set=[f"maxclients={2 * limit}"]
+            "clients-near-limit", severity, "maxclients", message, "harden", only=True, set=[f"maxclients={2 * limit}"]
         )
         return
     first, idle = leaked[0], max(1, median_low(client.idle for client in leaked) // 2)

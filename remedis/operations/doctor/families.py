@@ -55,7 +55,13 @@ def eviction(check: CheckContext) -> Iterator[Event]:
             "stay, and a full server refuses writes instead"
         )
         yield check.finding(
-            "eviction-risk", "warning", "maxmemory-policy", message, "harden", set=[f"maxmemory-policy={safe}"]
+            "eviction-risk",
+            "warning",
+            "maxmemory-policy",
+            message,
+            "harden",
+            only=True,
+            set=[f"maxmemory-policy={safe}"],
         )
     elif memory.policy.startswith("volatile") and with_ttl < keys / 100:
         severity: Severity = "warning" if memory.used >= memory.limit / 2 else "info"
@@ -76,6 +82,7 @@ def eviction(check: CheckContext) -> Iterator[Event]:
             "maxmemory-policy",
             message,
             "harden",
+            only=True,
             set=[f"maxmemory-policy={policy}"],
             check=not queue,
         )

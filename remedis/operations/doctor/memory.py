@@ -89,7 +89,7 @@ def account(check: CheckContext) -> Iterator[Event]:
 
 def raise_limit(check: CheckContext, *, check_only: bool = False) -> str:
     megabytes = math.ceil(max(check.memory.used, check.memory.limit) * _HEADROOM / 2**20) + 1
-    return check.context.command("harden", set=[f"maxmemory={megabytes}mb"], check=check_only)
+    return check.context.command("harden", only=True, set=[f"maxmemory={megabytes}mb"], check=check_only)
 
 
 def _parts(check: CheckContext, info: Mapping[str, str]) -> list[Part]:

@@ -73,7 +73,9 @@ def resync(check: CheckContext) -> Iterator[Event]:
         message += f"; there have been {syncs:,} full syncs"
     megabytes = math.ceil(max(_STOCK_LIMIT, 2 * needed) / 2**20)
     goal = f"client-output-buffer-limit=replica {megabytes}mb {megabytes // 2}mb 60"
-    yield check.finding("resync-risk", "warning", "client-output-buffer-limit", message, "harden", set=[goal])
+    yield check.finding(
+        "resync-risk", "warning", "client-output-buffer-limit", message, "harden", only=True, set=[goal]
+    )
 
 
 def masterauth(check: CheckContext) -> Iterator[Event]:
@@ -85,4 +87,4 @@ def masterauth(check: CheckContext) -> Iterator[Event]:
         peers.append(context.session.connect(context.fleet.locate(context.host, *addresses[0]).endpoint))
     if lacks_masterauth(check.server, peers):
         message = "its group wants a password and it has none to log in with, so after a failover it cannot follow"
-        yield check.finding("no-masterauth", "warning", "masterauth", message, "harden", masterauth=True)
+        yield check.finding("no-masterauth", "warning", "masterauth", message, "harden", only=True, masterauth=True)

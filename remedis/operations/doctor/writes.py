@@ -38,7 +38,7 @@ def _disk(check: CheckContext) -> Iterator[Finding]:
         folder = server.setting("dir")
         cause = (
             "its folder has been removed"
-            if folder == ""
+            if not folder and server.setting("save") is not None
             else f"look at the space and the rights in {folder or 'its folder'}"
         )
         if refuses:
@@ -48,11 +48,12 @@ def _disk(check: CheckContext) -> Iterator[Finding]:
                 "copy on disk; set that back once it saves again"
             )
             goal = ["stop-writes-on-bgsave-error=no"]
-            yield check.finding(_CODE, "critical", "disk", message, "harden", set=goal, persist="none")
+            yield check.finding(_CODE, "critical", "disk", message, "harden", only=True, set=goal, persist="none")
         else:
-            yield Finding(
-                "save-failing", "warning", "disk", f"its last snapshot failed, so a restart would lose data: {cause}"
-            )
+            message = f"its last snapshot failed, so a restart would lose data: {cause}"
+            if server.setting("stop-writes-on-bgsave-error") == "no":
+                message += ". Once it saves again, see whether stop-writes-on-bgsave-error is to stay off"
+            yield Finding("save-failing", "warning", "disk", message)
     elif refuses:
         yield Finding(_CODE, "critical", "disk", f"it answers: {pong}")
 
@@ -79,7 +80,7 @@ def _replicas(check: CheckContext) -> Iterator[Finding]:
             "take writes until then, which a failure could lose"
         )
         goal = [f"min-replicas-to-write={good}"]
-        yield check.finding(_CODE, "critical", "replicas", message, "harden", set=goal, persist="none")
+        yield check.finding(_CODE, "critical", "replicas", message, "harden", only=True, set=goal, persist="none")
 
 
 def _cluster(check: CheckContext) -> Iterator[Finding]:

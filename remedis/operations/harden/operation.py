@@ -60,6 +60,7 @@ class Harden(Operation[SettingsChange | Reversal]):
         description="auto edits the config file where remedis can reach it, "
         "and else runs CONFIG REWRITE unless that looks unsafe.",
     )
+    only: bool = Field(False, description="Change only --set and --masterauth: not the baseline, nor redis_config.")
     discover: bool = Field(False, description="Include replicas and cluster peers that the inventory lacks.")
     guard_user: Annotated[Text, Metavar("USER")] | None = Field(
         None, description="Take KEYS, FLUSHALL and FLUSHDB away from this ACL user."
@@ -111,6 +112,8 @@ class Harden(Operation[SettingsChange | Reversal]):
             yield _config_hidden(goals)
             return
         yield from self._unlisted_peers(context)
+        if self.only:
+            goals = [goal for goal in goals if goal.name in self.set]
         goals = yield from self._possible_goals(context.server, goals, live)
         yield from self._plan_goals(context, goals, live)
 
@@ -252,7 +255,9 @@ class Harden(Operation[SettingsChange | Reversal]):
         """This run's command with --discover, less any password."""
         pairs = [f"{name}={value}" for name, value in self.set.items() if not is_secret(name)]
         persist = None if self.persist == "auto" else self.persist
-        return context.command("harden", discover=True, set=pairs, persist=persist, guard_user=self.guard_user)
+        return context.command(
+            "harden", discover=True, only=self.only, set=pairs, persist=persist, guard_user=self.guard_user
+        )
 
 
 def _current_record(context: PlanContext, goals: Sequence[Goal], unmet: Sequence[Goal]) -> HardenRecord:

@@ -99,7 +99,8 @@ class RestartServer(_RestartStep):
             )
             context.writable(group.peers[name].live).call("REPLICAOF", *address)
         yield from group.wait(lambda: unsettled(group), context.run.recover_for)
-        if (now := _keys_without_ttl(group.peers[name].live)) < lasting // 2 + bool(lasting):
+        now = _keys_without_ttl(group.peers[name].live)
+        if lasting and now <= lasting // 2:
             raise Failure(f"{name} came back with {count(now, 'key')} that have no TTL, and it had {lasting:,}")
 
 

@@ -5,14 +5,28 @@ from collections.abc import Collection, Iterator
 
 from remedis.core.errors import Failure, FileAccessError, UnusableConfig
 from remedis.core.results import Finding
-from remedis.core.text import count
+from remedis.core.text import count, first_few
 from remedis.framework.context import PlanContext
 from remedis.inventory.host import Host
-from remedis.toolkit.config.goals import Goal
+from remedis.toolkit.config import ledger
+from remedis.toolkit.config.goals import Goal, right_by_default, same, shown
+from remedis.toolkit.config.live import read_live
 from remedis.toolkit.config.risks import startup_faults
 from remedis.toolkit.roles.group import Peer, ServerGroup
 from remedis.toolkit.roles.persistence import config_files, role_obstacle
 from remedis.toolkit.roles.planner import Roles, replicas_of
+
+# The settings whose loss would hurt most, with the value that a server has if no file names them.
+_DEFAULTS = {
+    "maxmemory": "0",
+    "maxmemory-policy": "noeviction",
+    "appendonly": "no",
+    "masterauth": "",
+    "requirepass": "",
+    "min-replicas-to-write": "0",
+    "notify-keyspace-events": "",
+    "stop-writes-on-bgsave-error": "yes",
+}
 
 
 def restart_script(host: Host) -> str | None:
@@ -50,6 +64,7 @@ def check_server(context: PlanContext, group: ServerGroup, peer: Peer, roles: Ro
         yield Finding("not-checked", "info", peer.name, f"its config file was not checked: {error}")
     if fault:
         raise Failure(f"{peer.name} would not start with its files as they are: {fault}")
+    yield from _unsaved_settings(context, peer)
     primary = group.peers[role.primary or peer.name]
     replicas = sum(replica.healthy for replica in replicas_of(roles, primary.name))
     for possible_primary in (primary, peer):
@@ -64,8 +79,33 @@ def check_server(context: PlanContext, group: ServerGroup, peer: Peer, roles: Ro
         and (obstacle := role_obstacle(context, peer))
     ):
         raise Failure(f"{peer.name} would come back as a second primary, since its role cannot be saved: {obstacle}")
+    if replicas and not (group.is_cluster or group.sentinels or role.primary):
+        message = "nothing tells its clients of a failover, so their writes fail until it is back and has caught up"
+        yield Finding("downtime", "warning", peer.name, message)
     if not role.primary and role.serves and not replicas:
         yield Finding("downtime", "warning", peer.name, "has no replica, so its keys are away until it has loaded them")
+
+
+def _unsaved_settings(context: PlanContext, peer: Peer) -> Iterator[Finding]:
+    """Those that were set live, and that the restart will take back."""
+    files, record = config_files(context, peer), ledger.load(context.on(peer.host))
+    try:
+        configuration = files.load()
+    except FileAccessError:
+        return
+    lost = []
+    for name, live in read_live(peer.live, {*_DEFAULTS, *record.unsaved} - record.at_restart.keys()).items():
+        saved = files.saved(configuration, name)
+        if not same(name, (_DEFAULTS.get(name, "") if saved is None else saved), live) and not right_by_default(
+            Goal(name, live), peer.live.release
+        ):
+            lost.append(f"{name} {shown(name, live)}")
+    if lost:
+        message = (
+            f"its config file lacks {first_few(sorted(lost), 5)}, so the restart takes that back. `harden --set` "
+            "saves it"
+        )
+        yield Finding("not-persisted", "warning", peer.name, message)
 
 
 def require_quorum(group: ServerGroup, roles: Roles, names: Collection[str]) -> None:

@@ -1,7 +1,7 @@
 """The options and the plan of `restart`."""
 
 import threading
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field, replace
 from typing import ClassVar
@@ -107,14 +107,7 @@ class Restart(GroupOperation):
             )
         plan = self._transitions(group, roles, names, restarts)
         actions = list(_actions(group, roles, plan, restarts))
-        for sentinel in group.sentinels.live:
-            name = sentinel.host.name
-            if name not in servers or name in restarts.done:
-                continue
-            claims = context.run.shared(_turns).sentinels
-            if claims.setdefault(sentinel.host.endpoint.identity, context.host.name) == context.host.name:
-                require_sentinel_quorum(group, name)
-                actions.append(RestartSentinel(group, restarts, sentinel.host))
+        actions += _sentinel_restarts(group, context, servers.keys() - restarts.done, restarts)
         if not context.run.check:
             restarts.save(servers)
         for action in actions:
@@ -152,6 +145,17 @@ def _selected(group: ServerGroup, context: PlanContext) -> dict[str, ReadOnlySer
         for host, server in found
         if server and host.name in context.run.named and restart_script(host)
     }
+
+
+def _sentinel_restarts(
+    group: ServerGroup, context: PlanContext, names: Collection[str], restarts: Round
+) -> Iterator[Action]:
+    claims = context.run.shared(_turns).sentinels
+    for sentinel in group.sentinels.live:
+        host = sentinel.host
+        if host.name in names and claims.setdefault(host.endpoint.identity, context.host.name) == context.host.name:
+            require_sentinel_quorum(group, host.name)
+            yield RestartSentinel(group, restarts, host)
 
 
 def _actions(group: ServerGroup, roles: Roles, plan: Sequence[Transition], restarts: Round) -> Iterator[Action]:

@@ -74,7 +74,7 @@ def roles_after(roles: Roles, *transitions: Transition) -> dict[str, Role]:
             raise UnsafeChange(problem)
         now = _apply(now, transition)
         assert all(role.primary in now for role in now.values() if role.primary and role.healthy), transition
-        assert any(role.serves and not role.primary for role in now.values()), transition
+        assert primaries_by_machine(now) or not primaries_by_machine(roles), transition
     return now
 
 

@@ -174,8 +174,9 @@ class KeySelector:
             most = self._rules[number].choice.max_keys
             if most is not None and total > most:
                 self._refused.add(number)
+                where = " on all hosts together" if len(self._context.selected) > 1 else ""
                 subject = f"rule {number}" if len(self._rules) > 1 else "--max-keys"
-                message = f"{count(total, 'key')} would change, and the limit is {most:,}, so none is changed"
+                message = f"{count(total, 'key')} would change{where}, and the limit is {most:,}, so none is changed"
                 yield number, Finding("too-many-keys", "critical", subject, message)
 
     def _other_databases(self) -> RuleEvents:
