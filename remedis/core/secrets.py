@@ -1,17 +1,33 @@
-"""The values that this process has taken from a vault, so that nothing which it writes can show them."""
+"""The values that this process has taken from a vault, and its passwords, so that nothing which it writes can show them."""
 
+import json
 from typing import Any
 
 HIDDEN = "********"
 _SHORTEST = 4  # characters; a shorter value would turn up by chance, in words and numbers of every kind
+_SHORTEST_PASSWORD = 8
 _NAMES = ("task", "host", "status", "code", "severity", "same_as", "run")  # fields that never come from a variable
 _known: list[str] = []
 
 
 def remember_secret(value: str) -> None:
+    """Also as JSON and Python would write it, and in the other letter case."""
     for part in (value.strip(), *value.splitlines()):
         if len(part) >= _SHORTEST and part not in _known:
-            _known[:] = sorted([*_known, part], key=len, reverse=True)
+            forms = {
+                part,
+                part.upper(),
+                json.dumps(part)[1:-1],
+                json.dumps(part, ensure_ascii=False)[1:-1],
+                repr(part)[1:-1],
+            }
+            _known[:] = sorted({*_known, *forms}, key=len, reverse=True)
+
+
+def remember_password(password: str) -> None:
+    """A server's. A short one or a plain word, such as "redis", would turn up in the names of hosts and keys."""
+    if len(password) >= _SHORTEST_PASSWORD and not (password.isalpha() and password.islower()):
+        remember_secret(password)
 
 
 def forget_secrets() -> None:

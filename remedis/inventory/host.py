@@ -13,6 +13,7 @@ from typing import Any, TypeVar
 from remedis.core.documents import Unsafe
 from remedis.core.errors import UsageError
 from remedis.core.options import as_written, to_bool
+from remedis.core.secrets import remember_password
 from remedis.core.text import did_you_mean, parse_name
 from remedis.inventory.ansible_config import REMOTE_USER
 from remedis.inventory.templating import Definition, Variables
@@ -101,12 +102,14 @@ class Host:
         if self.get("redis_tls", to_bool):
             ca, cert, key = (self.get(f"redis_tls_{part}", self._file) for part in ("ca", "cert", "key"))
             tls = Tls(ca, cert, key, self._server_names(address))
+        password = self.text("redis_password", "redis_requirepass") or os.environ.get("REDISCLI_AUTH") or None
+        remember_password(password or "")
         return Endpoint(
             host=address,
             port=self.get("redis_port", _port) or 6379,
             socket=self.text("redis_socket"),
             username=self.text("redis_username"),
-            password=self.text("redis_password", "redis_requirepass") or os.environ.get("REDISCLI_AUTH") or None,
+            password=password,
             tls=tls,
             tunnel=self._ssh if tunnel else None,
             username_is_guess=self.username_is_guess,

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from remedis.core.documents import Constants, Map, Unsafe, Vaulted
 from remedis.core.errors import MissingEnvironment, UsageError
-from remedis.core.secrets import hide_secrets, remember_secret
+from remedis.core.secrets import hide_secrets, remember_password, remember_secret
 from remedis.core.text import HIDDEN, did_you_mean, is_secret
 from remedis.inventory.template_limits import MAX_WORK, TooCostly, UnsetVariable, as_plain_value, spend, work_left
 from remedis.inventory.vault import NO_PASSWORD, Vault
@@ -108,10 +108,10 @@ class Variables(Mapping[str, Any]):
         return name in self.facts or name in self.defined
 
     def __iter__(self) -> Iterator[str]:
-        return iter({**self.defined, **self.facts})
+        return (name for name in {**self.defined, **self.facts} if name != "hostvars")  # which holds itself
 
     def __len__(self) -> int:
-        return len(self.defined.keys() | self.facts.keys())
+        return sum(1 for _ in self)
 
     def place(self, name: str) -> str:
         return self.defined[name].place
@@ -140,6 +140,8 @@ class Variables(Mapping[str, Any]):
             return HIDDEN if _masking.get() else self._reveal(value, f"{place}: {name}")
         if value and not isinstance(value, bool | dict | list) and is_masked(name):
             return HIDDEN
+        if isinstance(value, str) and "{" not in value and is_secret(name):
+            remember_password(value)
         if isinstance(value, dict):
             return _Nested(value, lambda key: self._lazily(value[key], place, f"{name}.{key}"))
         if isinstance(value, list) and not isinstance(value, Constants):

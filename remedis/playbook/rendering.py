@@ -186,7 +186,7 @@ def render(value: Any, place: str, name: str, variables: Variables) -> Any:
 
         # The rest of the expression was not reached, but its names can be checked.
         if isinstance(value, str) and "default" not in value and "defined" not in value:
-            unknown = min(referenced_names(value) - set(variables), default=None)
+            unknown = min((name for name in referenced_names(value) if name not in variables), default=None)
             if unknown:
                 raise UsageError(f"{place}: '{unknown}' is undefined.{did_you_mean(unknown, variables)}") from None
         raise

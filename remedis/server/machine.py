@@ -74,6 +74,9 @@ class ReadOnlyMachine:
     def check_replaceable(self, path: str) -> None:
         self._shell.run(_CAN_REPLACE, path)
 
+    def real_path(self, path: str) -> str:
+        return self._shell.run('readlink -f -- "$1" || true', path).decode(errors="surrogateescape").rstrip("\n")
+
     def link_target(self, path: str) -> str | None:
         return self._shell.run('readlink -- "$1" || true', path).decode(errors="surrogateescape").rstrip("\n") or None
 
@@ -107,7 +110,7 @@ class Machine(ReadOnlyMachine):
 
     def back_up(self, path: str, *, hidden: bool) -> str:
         """A hidden backup stays out of `include conf.d/*`."""
-        file = PurePosixPath(self._shell.run('readlink -f -- "$1"', path).decode(errors="surrogateescape").rstrip("\n"))
+        file = PurePosixPath(self.real_path(path))
         name = f".{file.name}" if hidden else file.name
         backup = file.with_name(f"{name}.remedis-{datetime.now(UTC):%Y%m%dT%H%M%S.%f}.bak")
         self._shell.run('cp -a -- "$1" "$2" || { rm -f -- "$2"; exit 1; }', file, backup)

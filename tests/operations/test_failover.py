@@ -5,9 +5,10 @@ import signal
 
 import pytest
 
+from remedis.sandbox.incidents import load_small_keys
 from remedis.sandbox.servers import wait_until
 from tests.support.cli import remedis
-from tests.support.fleets import Fleet, Writer
+from tests.support.fleets import Fleet, Supervisor, Writer
 from tests.support.servers import client
 
 
@@ -93,3 +94,21 @@ def test_spread_evens_out_the_primaries(sandbox):
     machines = [server.variables["ansible_host"] for server in fleet.servers if server.name in fleet.primaries()]
     assert (sorted(machines), writer.lost()) == (["a", "b", "c"], set())
     assert fleet.run("failover", "--spread").result["status"] == "ok"
+
+
+@pytest.mark.parametrize("task", ["failover", "restart"])
+@pytest.mark.parametrize("flaw", ["small maxmemory", "written to"])
+def test_a_replica_that_would_lose_the_data_is_not_promoted(sandbox, task, flaw):
+    fleet = Fleet(sandbox, "plain")
+    load_small_keys(fleet.servers[0], 60_000)
+    wait_until(lambda: fleet.replica.call("DBSIZE") == 60_000, "it has the keys")
+    replica = client(fleet.replica)
+    if flaw == "written to":
+        replica.config_set("replica-read-only", "no")
+        replica.flushall()
+    else:
+        replica.config_set("maxmemory-policy", "allkeys-lru")
+        replica.config_set("maxmemory", "3mb")
+    with Supervisor(fleet.servers):
+        outcome = fleet.run(task, "--limit", "cache-1", *["--to", "cache-2"] * (task == "failover"))
+    assert (outcome.code, fleet.primaries(), client(fleet.servers[0]).dbsize()) == (1, ["cache-1"], 60_000)

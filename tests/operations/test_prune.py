@@ -105,3 +105,10 @@ def test_a_bad_policy_changes_nothing(server, db, tmp_path, rule, said):
     (tmp_path / "policy.yml").write_text(f"- delete: {{match: a}}\n{rule}\n")
     outcome = run("prune", server, "--policy", "policy.yml")
     assert (outcome.code, said in outcome.err, left(db)) == (2, True, ["a"]), outcome.err
+
+
+def test_a_key_that_got_its_ttl_is_not_passed_to_a_later_rule(server, db):
+    db.set("s:1", 1)
+    rules = "[{expire: {match: 's:*', no_ttl: true, ttl: 1d}}, {delete: {match: 's:*'}}]"
+    assert [remedis("prune", "--url", server.url, "--rules", rules, "--yes").code for _ in range(2)] == [0, 0]
+    assert db.ttl("s:1") > 0

@@ -4,6 +4,7 @@ import re
 
 import pytest
 
+from remedis.sandbox.incidents import load_small_keys
 from remedis.sandbox.servers import wait_until
 from remedis.toolkit.config.at_start import needs_restart
 from tests.support.cli import start
@@ -130,3 +131,17 @@ def test_the_plan_names_what_the_restart_will_cost(sandbox):
         outcome = fleet.run("restart", "--check")
     assert (outcome.code, outcome.findings["downtime"]["subject"]) == (0, "cache-1")
     assert "maxmemory 104857600" in outcome.findings["not-persisted"]["message"]
+
+
+@pytest.mark.parametrize("line", ["maxmemory 2mb", "databases 4", "dbfilename other.rdb", "dir /"])
+def test_files_that_would_cost_data_are_refused(sandbox, line):
+    fleet = Fleet(sandbox, "plain", 0, lines=["save 900 1"])
+    (server,) = fleet.servers
+    load_small_keys(server, 60_000)
+    client(server, 9).set("far", 1)
+    with Supervisor(fleet.servers) as supervisor:
+        assert fleet.run("restart", "--check").code == 0
+        if line.startswith(("maxmemory", "databases")):
+            assert fleet.run("harden", "--at-restart", "--set", line.replace(" ", "=")).code == 1
+        server.config_file.write_text(f"{server.config_file.read_text()}{line}\n")
+        assert (fleet.run("restart").code, supervisor.restarts) == (1, [])

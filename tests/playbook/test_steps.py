@@ -160,3 +160,16 @@ def test_no_condition_lets_a_removal_run_unconfirmed(play, db, steps):
 def test_a_password_in_a_loop_is_not_shown(book, server):
     step = "- {hosts: , loop: [{password: hunter22}, '{{ db_password }}'], vars: {db_password: swordfish}}"
     assert not re.search("hunter22|swordfish", remedis("play", book(step), "--url", server.url).text)
+
+
+def test_debug_shows_a_hosts_variables_and_no_error_shows_its_password(sandbox, server, book):
+    steps = """
+        - debug: {var: "hostvars[inventory_hostname]"}
+        - redis: {command: [ACL, SETUSER, bob, "{{ redis_password }}"]}
+    """
+    outcome = remedis("play", book(steps), "-i", sandbox.inventory(cache=[server]), "--yes")
+    assert (outcome.code, f'"redis_port": {server.port}' in outcome.out, server.password in outcome.text) == (
+        1,
+        True,
+        False,
+    )

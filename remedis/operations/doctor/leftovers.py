@@ -83,7 +83,7 @@ def _dead_group(
         return
     if not run_reads(server, reader.next_entries(key.name, id_after(group.last_delivered_id), b"+", 1, ids_only=True)):
         return
-    if length >= _MANY_ENTRIES and not server.call("XINFO", "CONSUMERS", key.name, group.name):
+    if length >= _MANY_ENTRIES and not group.consumers:
         evidence = "has no consumer"
     elif run_reads(server, judge_group(reader, key.name, group, check.since, server.now_ms())):
         evidence = f"has not been read for {format_duration(check.since)}"

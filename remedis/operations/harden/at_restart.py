@@ -7,18 +7,24 @@ from remedis.core.results import Finding
 from remedis.core.text import is_secret
 from remedis.framework.context import PlanContext
 from remedis.server.conf import join_words
-from remedis.toolkit.config.at_start import awaits_restart
+from remedis.toolkit.config.at_start import awaits_restart, harm_at_start
 from remedis.toolkit.config.goals import Goal
 
 _WITH_SIDE_EFFECTS = ("logfile", "dir")  # reading their line opens or enters a path
 
 
-def plan_at_restart(context: PlanContext, goals: Sequence[Goal], live: Mapping[str, str]) -> Iterator[Finding]:
+def plan_at_restart(
+    context: PlanContext, goals: Sequence[Goal], live: Mapping[str, str], *, allow_eviction: bool
+) -> Iterator[Finding]:
     """Raises Failure for a value with which the server would not start."""
     program = context.server.about.get("executable", "")
     for goal in goals:
         if goal.met_by(live[goal.name]):
             continue
+        if (harm := harm_at_start(context.server, goal.name, goal.value)) and not (
+            allow_eviction and goal.name == "maxmemory"
+        ):
+            raise Failure(f"{harm}. Nothing was changed.")
         if goal.name not in _WITH_SIDE_EFFECTS:
             several = " " in live[goal.name] or goal.name in ("save", "bind")
             line = join_words([goal.name, *((goal.value.split() or [""]) if several else [goal.value])])

@@ -173,7 +173,7 @@ class Harden(Operation[SettingsChange | Reversal]):
         """The goals to work on, and the names of those among them that go into the file alone."""
         if self.at_restart:
             asked = [goal for goal in goals if goal.exact]
-            yield from plan_at_restart(context, asked, live)
+            yield from plan_at_restart(context, asked, live, allow_eviction=self.allow_eviction)
             return asked, [goal.name for goal in asked if not goal.met_by(live[goal.name])]
         fixed = [
             goal for goal in goals if not goal.met_by(live[goal.name]) and needs_restart(goal.name, context.server)

@@ -13,6 +13,7 @@ from pydantic import BeforeValidator, Field, WithJsonSchema, model_validator
 from remedis.core.errors import Failure, TransientError
 from remedis.core.options import as_written
 from remedis.core.results import Change
+from remedis.core.secrets import without_secrets
 from remedis.core.text import HIDDEN, is_secret, parse_name, show
 from remedis.core.units import format_size
 from remedis.framework.context import ApplyContext, PlanContext, Scope
@@ -164,7 +165,8 @@ class Redis(DatabaseOperation[Sequence[ReadOnlyServer]]):
             for index in range(1, len(reply), 2):
                 if reply[index] and is_secret(reply[index - 1]):
                     reply[index] = HIDDEN
-        said = reply if isinstance(reply, str) else json.dumps(reply, ensure_ascii=False)
+        shown = without_secrets(reply)  # before it is cut or escaped
+        said = shown if isinstance(shown, str) else json.dumps(shown, ensure_ascii=False)
         yield Reply(reply)
         yield Summary(f"{self._label}: {said[:_LONGEST_MESSAGE]}{'...' if said[_LONGEST_MESSAGE:] else ''}")
 

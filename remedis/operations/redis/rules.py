@@ -38,6 +38,7 @@ _GENTLE = frozenset(
     """.split()  # noqa: SIM905
 )
 _COSTLY_OPTIONS = {"MEMORY": ("SAMPLES",), "XINFO": ("FULL",), "XADD": ("MAXLEN", "MINID")}
+_FARTHEST_OFFSET = {"SETRANGE": 2**23, "SETBIT": 2**26}  # 8 MB
 _BY_INDEX = ("LRANGE", "ZRANGE", "ZREVRANGE", "GETRANGE", "ZREMRANGEBYRANK")
 _WITH_COUNT = ("LPOP", "RPOP", "SPOP", "ZPOPMIN", "ZPOPMAX", "SRANDMEMBER", "HRANDFIELD", "ZRANDMEMBER")
 _READS_A_PAGE = ("SCAN", "HSCAN", "SSCAN", "ZSCAN")
@@ -53,6 +54,8 @@ def refusal(words: Sequence[str]) -> str | None:
             return f"{name} is refused: without ASYNC it stalls the server. Add that, or use {_FLUSHES[name]}"
     if words[0] in _READS_A_PAGE and (_asked_for(words) or 0) > _FEW:
         return f"{words[0]} is refused: a COUNT above {_FEW:,} stalls the server. Use bigkeys"
+    if (_number(words, 2) or 0) > _FARTHEST_OFFSET.get(words[0], float("inf")):
+        return f"{words[0]} is refused: so far an offset makes a big key, and stalls the server"
     if words[0] in ("XREAD", "XREADGROUP") and "BLOCK" in words:
         return f"{words[0]} with BLOCK is refused. Use until"
     return None

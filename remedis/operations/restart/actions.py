@@ -16,11 +16,12 @@ from remedis.operations.restart.checks import is_durable, require_sentinel_quoru
 from remedis.operations.restart.progress import Round
 from remedis.server.connection import ReadOnlyServer
 from remedis.toolkit.roles.group import ServerGroup
-from remedis.toolkit.roles.handover import has_caught_up
 from remedis.toolkit.roles.persistence import save_role
 from remedis.toolkit.roles.planner import Reboot, require_safe
+from remedis.toolkit.roles.successor import has_caught_up
 
 _COMMAND_TIMEOUT = 900.0  # seconds; a server may first have to save a large dump
+_LONG_TTL_MS = 1_800_000
 _COMMAND_GRACE = 30.0  # seconds for which the command of a killed run may still be at work
 # The command comes on standard input, since it may hold a password. Its output goes to a file, since a server that it
 # leaves running would keep a pipe open.
@@ -90,7 +91,7 @@ class RestartServer(_RestartStep):
         )
         if primary and not group.is_cluster and (obstacle := save_role(context, peer)) and not group.sentinels:
             raise Failure(f"{name} would come back as a second primary, since its role cannot be saved: {obstacle}")
-        lasting = 0 if primary else _keys_without_ttl(peer.live)
+        lasting = 0 if primary else _lasting_keys(peer.live)
         address = group.address_of(group.peers[primary]) if primary and not group.is_cluster else None
         yield from self._restart(context)
         if address and group.peers[name].is_primary:
@@ -99,9 +100,9 @@ class RestartServer(_RestartStep):
             )
             context.writable(group.peers[name].live).call("REPLICAOF", *address)
         yield from group.wait(lambda: unsettled(group), context.run.recover_for)
-        now = _keys_without_ttl(group.peers[name].live)
+        now = sum(int(fields["keys"]) for fields in group.peers[name].live.databases().values())
         if lasting and now <= lasting // 2:
-            raise Failure(f"{name} came back with {count(now, 'key')} that have no TTL, and it had {lasting:,}")
+            raise Failure(f"{name} came back with {count(now, 'key')}, and it had {lasting:,} or more")
 
 
 class RestartSentinel(_RestartStep):
@@ -140,5 +141,9 @@ def unsettled(group: ServerGroup) -> str | None:
     return group.disagreement() if group.is_cluster else None
 
 
-def _keys_without_ttl(server: ReadOnlyServer) -> int:
-    return sum(int(fields["keys"]) - int(fields["expires"]) for fields in server.databases().values())
+def _lasting_keys(server: ReadOnlyServer) -> int:
+    """Those that cannot have expired in the time of a restart, by and large."""
+    return sum(
+        int(fields["keys"]) - (0 if int(fields.get("avg_ttl", 0)) > _LONG_TTL_MS else int(fields["expires"]))
+        for fields in server.databases().values()
+    )

@@ -8,7 +8,10 @@ from remedis.core.results import Finding
 from remedis.core.text import count, first_few
 from remedis.framework.context import PlanContext
 from remedis.inventory.host import Host
+from remedis.server.connection import ReadOnlyServer
 from remedis.toolkit.config import ledger
+from remedis.toolkit.config.at_start import harm_at_start
+from remedis.toolkit.config.files import ConfigFiles
 from remedis.toolkit.config.goals import Goal, right_by_default, same, shown
 from remedis.toolkit.config.live import read_live
 from remedis.toolkit.config.risks import startup_faults
@@ -46,12 +49,27 @@ def is_durable(context: PlanContext, peer: Peer) -> bool:
         saved_aof = files.lasts(files.load(), Goal("appendonly", "yes")) if files.main else None
     except UnusableConfig:  # as in a container
         saved_aof = None
+    if saved_aof is not None and not _would_load_its_own_files(server, files):
+        return False
     has_aof = persistence.get("aof_enabled") == "1"
     if saved_aof is not None and saved_aof != has_aof:  # it would start from the wrong file
         return False
     if has_aof:
         return persistence.get("aof_last_write_status") == "ok" and persistence.get("aof_rewrite_in_progress") == "0"
-    return bool(server.setting("save")) and persistence.get("rdb_last_bgsave_status") == "ok"
+    saves_as_it_stops = "nosave" not in (server.setting("shutdown-on-sigterm") or "")
+    return saves_as_it_stops and bool(server.setting("save")) and persistence.get("rdb_last_bgsave_status") == "ok"
+
+
+def _would_load_its_own_files(server: ReadOnlyServer, files: ConfigFiles) -> bool:
+    """A CONFIG SET may have had it save elsewhere than its files say."""
+    configuration = files.load()
+    name, folder = (files.on_command_line(each) or files.saved(configuration, each) for each in ("dbfilename", "dir"))
+    if server.setting("dbfilename") not in (None, name or "dump.rdb"):
+        return False
+    live_folder = server.setting("dir")
+    if not (folder and live_folder and folder.startswith("/")) or folder.rstrip("/") == live_folder:
+        return True
+    return files.machine.real_path(folder) == live_folder
 
 
 def check_server(context: PlanContext, group: ServerGroup, peer: Peer, roles: Roles) -> Iterator[Finding]:
@@ -87,12 +105,16 @@ def check_server(context: PlanContext, group: ServerGroup, peer: Peer, roles: Ro
 
 
 def _unsaved_settings(context: PlanContext, peer: Peer) -> Iterator[Finding]:
-    """Those that were set live, and that the restart will take back."""
+    """Those that were set live, and that the restart will take back. Raises Failure where that would cost data."""
     files, record = config_files(context, peer), ledger.load(context.on(peer.host))
     try:
         configuration = files.load()
     except FileAccessError:
         return
+    for name in ("maxmemory", "databases"):
+        value = files.on_command_line(name) or files.saved(configuration, name)
+        if value and (harm := harm_at_start(peer.live, name, value)):
+            raise Failure(f"{peer.name} is not restarted with its files as they are: {harm}")
     lost = []
     for name, live in read_live(peer.live, {*_DEFAULTS, *record.unsaved} - record.at_restart.keys()).items():
         saved = files.saved(configuration, name)

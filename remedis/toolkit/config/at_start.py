@@ -1,9 +1,13 @@
 """The settings that a server reads only when it starts. No command tells which these are."""
 
+from contextlib import suppress
+
 from remedis.core.results import Finding
+from remedis.core.units import format_size, parse_size
 from remedis.framework.context import PlanContext
 from remedis.server.connection import ReadOnlyServer
 from remedis.toolkit.config.goals import shown
+from remedis.toolkit.headroom import Memory
 
 _ALWAYS = """
     aclfile always-show-logo appenddirname appendfilename cluster-config-file cluster-enabled cluster-port daemonize
@@ -29,3 +33,18 @@ def needs_restart(name: str, server: ReadOnlyServer) -> bool:
 def awaits_restart(context: PlanContext, name: str, live: str, saved: str) -> Finding:
     message = f"is {shown(name, live)}, and becomes {shown(name, saved)} at the next restart"
     return Finding("awaits-restart", "info", name, message, context.command("restart", check=True))
+
+
+def harm_at_start(server: ReadOnlyServer, name: str, value: str) -> str | None:
+    """What a restart with this value would do to the data that the server holds now."""
+    if name == "databases" and value.isdecimal() and (highest := max(server.databases(), default=0)) >= int(value):
+        return f"database {highest} holds keys, so with `databases {value}` it would not start"
+    if name == "maxmemory":
+        memory = Memory.of(server)
+        with suppress(ValueError):
+            if 0 < (limit := parse_size(value.lower())) < memory.used and not 0 < memory.limit <= limit:
+                return (
+                    f"it holds {format_size(memory.used)}, so with `maxmemory {value}` it would evict keys or "
+                    "refuse writes"
+                )
+    return None

@@ -18,6 +18,8 @@ from remedis.toolkit.removal.presence import Presence
 from remedis.toolkit.removal.stream_state import pending_items
 from remedis.toolkit.stream_ids import MAX_ID, id_after, id_order
 
+_MOST_CONSUMERS = 10_000  # XINFO CONSUMERS lists them all at once, at about 0.4 µs each
+
 
 class ConsumerGroup(NamedTuple):
     """A consumer group, as XINFO GROUPS has it."""
@@ -26,12 +28,15 @@ class ConsumerGroup(NamedTuple):
     pending: int
     last_delivered_id: bytes
     entries_read: int | None
+    consumers: int
 
 
 def read_groups(key: bytes) -> Reads[list[ConsumerGroup]]:
     (listed,) = yield [("XINFO", "GROUPS", key)]
     return [
-        ConsumerGroup(group["name"], group["pending"], group["last-delivered-id"], group.get("entries-read"))
+        ConsumerGroup(
+            group["name"], group["pending"], group["last-delivered-id"], group.get("entries-read"), group["consumers"]
+        )
         for group in map(as_dict, listed)
     ]
 
@@ -40,6 +45,8 @@ def judge_group(
     reader: ValueReader, key: bytes, group: ConsumerGroup, seconds: float, now_ms: int
 ) -> Reads[bool | None]:
     """Whether no consumer has asked the group for anything in this time. None where the server cannot tell."""
+    if group.consumers > _MOST_CONSUMERS:
+        return None
     (listed,) = yield [("XINFO", "CONSUMERS", key, group.name)]
     consumers = [as_dict(consumer) for consumer in listed]
     if any(consumer["idle"] < seconds * 1000 for consumer in consumers):
@@ -119,6 +126,10 @@ class GroupRemoval(_PendingRemoval):
     def next_batch(self, reader: ValueReader, most: int) -> NextBatch:
         if not (group := (yield from self._current_group())):
             return None
+        if group.consumers > _MOST_CONSUMERS and not reader.allow_stall:
+            message = f"listing and freeing the {group.consumers:,} consumers of {show(group.name)} stalls the server"
+            self.findings.append(Finding("would-stall", "critical", show(self.key), f"{message}; add --allow-stall"))
+            return self._next_group()
         # A delivery or an acknowledgement changes this summary, so a group that wakes up is looked at again.
         read_summary: Command = ("XPENDING", self.key, group.name)
         (summary,) = yield [read_summary]

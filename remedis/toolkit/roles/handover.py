@@ -18,7 +18,6 @@ from remedis.framework.steps import Action
 from remedis.inventory.host import is_port
 from remedis.server.connection import ReadOnlyServer, Server, send_together
 from remedis.server.protocol import ErrorReply, pack
-from remedis.server.replication_stream import head_of
 from remedis.toolkit.config.borrowed import BorrowedSettings
 from remedis.toolkit.replicas import lacks_masterauth
 from remedis.toolkit.roles.group import Peer, ServerGroup
@@ -26,6 +25,7 @@ from remedis.toolkit.roles.journal import Notes
 from remedis.toolkit.roles.persistence import save_roles
 from remedis.toolkit.roles.planner import Promote, Roles
 from remedis.toolkit.roles.sentinels import Sentinel
+from remedis.toolkit.roles.successor import has_caught_up, require_fit_successor, within
 
 _CATCH_UP_MS = 600  # the longest that writers wait for a replica, before the primary goes on as it was
 _PAUSE_MS = 2000  # under Sentinel; it ends by itself
@@ -35,7 +35,6 @@ _CLOSE_ENOUGH = 0.1  # seconds behind
 _CLUSTER_ATTEMPT = 5.5  # seconds; the servers give up after five
 _SENTINEL_ATTEMPT = 5.0
 _SENTINEL_REFRESH = 12.0  # seconds; it asks each server for its INFO every ten
-_TICK = 0.005  # seconds
 
 
 @dataclass
@@ -84,6 +83,7 @@ class HandOver(Action):
             return f"{self.replica} is not in sync with {self.primary}"
         if not has_caught_up(primary.live, replica.live, _CLOSE_ENOUGH):
             return f"{self.replica} is behind {self.primary}"
+        require_fit_successor(primary, replica)
         return group.disagreement() if group.is_cluster else self._sentinels_not_ready()
 
     def _sentinels_not_ready(self) -> str | None:
@@ -113,7 +113,7 @@ class HandOver(Action):
     def _in_cluster(self, context: ApplyContext) -> None:
         replica = context.writable(self.group.peers[self.replica].live)
         replica.call("CLUSTER", "FAILOVER")
-        if not _within(_CLUSTER_ATTEMPT, lambda: _role(replica) == "master"):
+        if not within(_CLUSTER_ATTEMPT, lambda: _role(replica) == "master"):
             raise Failure(f"{self.replica} has not caught up, or got no votes. {self.primary} goes on serving")
 
     def _in_plain_group(self, context: ApplyContext, address: tuple[str, int]) -> None:
@@ -129,12 +129,12 @@ class HandOver(Action):
                 return primary.info("replication")["master_failover_state"] == "no-failover"
 
             primary.call("FAILOVER", "TO", *address, "TIMEOUT", _CATCH_UP_MS)
-            if not _within(2 * _CATCH_UP_MS / 1000, has_ended) and _role(replica) != "master":
+            if not within(2 * _CATCH_UP_MS / 1000, has_ended) and _role(replica) != "master":
                 # The pause outlasts the abort, in case the replica takes over just then.
                 primary.pipeline(
                     [("FAILOVER", "ABORT"), ("CLIENT", "PAUSE", _CATCH_UP_MS, "WRITE")], allow=("ERR", "NOPERM")
                 )
-                _within(_LATE_TAKEOVER, lambda: _role(replica) == "master")
+                within(_LATE_TAKEOVER, lambda: _role(replica) == "master")
         if _role(replica) != "master":
             raise Failure(f"{self.replica} has not taken over in time. {self.primary} goes on serving")
         if _role(primary) == "master":  # the replica took over just as we gave up
@@ -182,7 +182,7 @@ class HandOver(Action):
                 (context.writable(sentinel.server), ("SENTINEL", "FAILOVER", sentinel.service)),
             )
             refusal = next((answer for answer in answers if isinstance(answer, ErrorReply)), None)
-            if refusal or not _within(_SENTINEL_ATTEMPT, lambda: _has_switched(group, sentinel, self.replica)):
+            if refusal or not within(_SENTINEL_ATTEMPT, lambda: _has_switched(group, sentinel, self.replica)):
                 self._take_back(primary, refusal)
         finally:
             with suppress(Failure):
@@ -210,6 +210,7 @@ def hand_over(group: ServerGroup, roles: Roles, promotion: Promote) -> HandOver:
             f"{primary.name} has no masterauth, so it could not follow {replica.name}. Run `remedis harden "
             "--masterauth` first"
         )
+    require_fit_successor(primary, replica)
     if group.sentinels and not group.sentinels.live:
         raise Failure("none of its Sentinels answers")
     if group.is_cluster:
@@ -248,18 +249,6 @@ def borrowed_priority(context: PlanContext) -> BorrowedSettings:
     return BorrowedSettings(context.run.state, "failover")
 
 
-def has_caught_up(primary: ReadOnlyServer, replica: ReadOnlyServer, seconds: float) -> bool:
-    """Whether the replica gets, within this time, all that the primary has now."""
-    head = head_of(primary.info("replication"))
-
-    def has_it() -> bool:
-        theirs = replica.info("replication")
-        linked = theirs.get("master_link_status") == "up" and theirs["master_replid"] == head.replication_id
-        return linked and int(theirs["master_repl_offset"]) >= head.offset
-
-    return _within(seconds, has_it)
-
-
 def _replicas_seen(group: ServerGroup) -> dict[str, dict[str, Any]]:
     if not group.sentinels.live:
         raise TransientError("none of its Sentinels answers")
@@ -279,18 +268,6 @@ def _has_switched(group: ServerGroup, sentinel: Sentinel, name: str) -> bool:
 
 def _role(server: ReadOnlyServer) -> str:
     return server.info("replication")["role"]
-
-
-def _within(seconds: float, condition: Callable[[], bool]) -> bool:
-    """Writers may be waiting, so this is no place to stop or to pause at."""
-    deadline = time.monotonic() + seconds
-    while True:
-        with suppress(TransientError):
-            if condition():
-                return True
-        if time.monotonic() > deadline:
-            return False
-        time.sleep(_TICK)
 
 
 def _retry_once(send: Callable[[], object]) -> None:

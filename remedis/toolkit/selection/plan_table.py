@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 
 from remedis.core.results import ColumnKind, Table, Value
+from remedis.core.secrets import HIDDEN, hide_secrets
 from remedis.core.text import show
 from remedis.toolkit.families import Families
 from remedis.toolkit.key_types import KeyInfo
@@ -40,7 +41,19 @@ class PlanTable:
         # The rarest come last, where a terminal that leaves out the middle still shows them.
         found.sort(key=lambda row: (-row[3].keys, row[:3]))
         rows: list[list[Value]] = [
-            [db, show(pattern), kind, family.keys, family.size, show(family.example)]
+            [
+                db,
+                HIDDEN if _has_secret(family.example) else show(pattern),
+                kind,
+                family.keys,
+                family.size,
+                show(family.example),
+            ]
             for db, kind, pattern, family in found
         ]
         return Table("plan", _COLUMNS, rows, _MOST_SHOWN)
+
+
+def _has_secret(key: bytes) -> bool:
+    """Its pattern would show most of it."""
+    return hide_secrets(text := key.decode(errors="replace")) != text
