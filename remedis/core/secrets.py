@@ -1,4 +1,4 @@
-"""The values that this process has taken from a vault, and its passwords, so that nothing which it writes can show them."""
+"""Passwords and values from vaults that this process has seen, so that nothing which it writes shows them."""
 
 import json
 from typing import Any

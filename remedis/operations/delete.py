@@ -2,7 +2,8 @@
 
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, ClassVar, Literal
+from itertools import compress
+from typing import Any, ClassVar, Literal, cast
 
 from pydantic import Field
 
@@ -210,7 +211,8 @@ class _Planner(PagePlanner):
         if self._options.allow_stall and not (self._describe_all or self._context.run.check):
             work.sizes = dict.fromkeys(keys, 1)  # no size can hold a key back, and asking would double the work
             return work
-        work.sizes = {key: size for key, size in zip(keys, self._sizer.estimate(keys), strict=True) if size}
+        sizes = self._sizer.estimate(keys)
+        work.sizes = dict(compress(zip(keys, cast(list[int], sizes), strict=True), sizes))  # less those that are gone
         if self._sizer.knows_sizes:
             work.memory = self._sizer.refine(work.sizes)
         return work

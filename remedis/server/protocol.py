@@ -24,8 +24,15 @@ def pack(commands: Iterable[Command]) -> bytes:
 
 
 def pack_each(prefix: Command, keys: Sequence[bytes], suffix: Command = ()) -> bytes:
-    """One command for each key. A format string packs these three times faster than hiredis does."""
+    """One command for each key. Joining the keys with what stands between them is many times faster than hiredis."""
+    if not keys:
+        return b""
     head, tail = (_pack_command(part).partition(b"\n")[2] if part else b"" for part in (prefix, suffix))
-    arguments = b"*%d\r\n" % (len(prefix) + 1 + len(suffix))
-    layout = b"%b$%%d\r\n%%b\r\n%b" % (arguments + head.replace(b"%", b"%%"), tail.replace(b"%", b"%%"))
-    return b"".join([layout % (len(key), key) for key in keys])
+    start, end = b"*%d\r\n%b" % (len(prefix) + 1 + len(suffix), head), b"\r\n" + tail
+    lengths = list(map(len, keys))
+    before_key = {length: b"%b%b$%d\r\n" % (end, start, length) for length in set(lengths)}
+    parts = [end] * (2 * len(keys) + 1)
+    parts[:-1:2] = map(before_key.__getitem__, lengths)
+    parts[1::2] = keys
+    parts[0] = parts[0].removeprefix(end)
+    return b"".join(parts)

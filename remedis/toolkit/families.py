@@ -73,10 +73,13 @@ class Families:
         """`with_ttl` and `asked` are indexes. Without `asked`, every key's TTL is known."""
         # Keys that differ only in digits are grouped in bulk, so the patterns above run once for each group.
         shapes = _shapes(keys)
-        totals: dict[bytes, int] = defaultdict(int)
-        for shape, size in zip(shapes, sizes, strict=True):
-            totals[shape] += size
-        counts, examples = Counter(shapes), dict(zip(shapes, keys, strict=True))
+        counts = Counter(shapes)
+        if len(counts) == 1:
+            totals, examples = {shapes[0]: sum(sizes)}, {shapes[0]: keys[-1]}
+        else:
+            totals, examples = defaultdict(int), dict(zip(shapes, keys, strict=True))
+            for shape, size in zip(shapes, sizes, strict=True):
+                totals[shape] += size
         known = counts if asked is None else Counter(map(shapes.__getitem__, asked))
         timed = Counter(map(shapes.__getitem__, with_ttl))
         for shape, key in examples.items():

@@ -39,7 +39,7 @@ class ByteBudget:
 
     def __init__(self, where: Readable, *, allow_stall: bool = False) -> None:
         self._where = where
-        self._allow_stall = allow_stall
+        self.allow_stall = allow_stall
         self._memory: dict[ReadOnlyServer, tuple[float, Memory]] = {}
 
     def for_batch(self, key: bytes) -> int:
@@ -51,7 +51,7 @@ class ByteBudget:
 
     def for_element(self, key: bytes) -> int:
         """The largest single element that may be read or written."""
-        if self._allow_stall:
+        if self.allow_stall:
             return _NO_LIMIT
         memory = self._memory_of(key)
         if not memory.evicts:

@@ -126,7 +126,7 @@ class GroupRemoval(_PendingRemoval):
     def next_batch(self, reader: ValueReader, most: int) -> NextBatch:
         if not (group := (yield from self._current_group())):
             return None
-        if group.consumers > _MOST_CONSUMERS and not reader.allow_stall:
+        if group.consumers > _MOST_CONSUMERS and not reader.budget.allow_stall:
             message = f"listing and freeing the {group.consumers:,} consumers of {show(group.name)} stalls the server"
             self.findings.append(Finding("would-stall", "critical", show(self.key), f"{message}; add --allow-stall"))
             return self._next_group()

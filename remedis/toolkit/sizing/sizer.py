@@ -43,6 +43,8 @@ class KeySizer:
     def refine(self, estimates: Mapping[bytes, int]) -> dict[bytes, int]:
         """A closer look at those results of `estimate` that may be rough."""
         exact_up_to = FREED_AT_ONCE * _LEAST_ELEMENT
+        if max(estimates.values(), default=0) <= exact_up_to:
+            return dict(estimates)
         most_elements = {key: size // _LEAST_ELEMENT for key, size in estimates.items() if size > exact_up_to}
         return {**estimates, **self.sample(most_elements, SAMPLES[-1])}
 
