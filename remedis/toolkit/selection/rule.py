@@ -4,6 +4,7 @@ import re
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from itertools import filterfalse
 from typing import Any, Protocol
 
@@ -52,7 +53,6 @@ class ActiveRule:
         self.choice = rule.choice
         self.filters = ServerFilters(self.choice, context)
         self.planner = rule.planner(context, self.filters)
-        self.patterns = compile_globs(patterns_of(self.choice))
         self._excluded = compile_globs(self.choice.exclude).fullmatch
 
     def select(self, matching: list[bytes]) -> Selected:
@@ -66,11 +66,12 @@ class RuleMatcher:
 
     def __init__(self, rules: Sequence[ActiveRule]) -> None:
         self._rules = rules
-        # An empty group at the end of each rule's patterns tells which has matched.
-        self._from = [
-            re.compile(b"|".join(b"(?:%b)()" % rule.patterns.pattern for rule in rules[first:]), re.DOTALL)
-            for first in range(len(rules))
-        ]
+
+    @cached_property
+    def _from(self) -> list[re.Pattern[bytes]]:
+        """For each rule: its patterns and all later ones. An empty group after each rule's tells which has matched."""
+        patterns = [b"(?:%b)()" % compile_globs(patterns_of(rule.choice)).pattern for rule in self._rules]
+        return [re.compile(b"|".join(patterns[first:]), re.DOTALL) for first in range(len(patterns))]
 
     def distribute(self, names: Iterable[bytes], waiting: Sequence[list[bytes]], first: int = 0) -> None:
         """Add each name to the list of its rule, among the rules from index `first` on."""

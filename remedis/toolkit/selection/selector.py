@@ -108,14 +108,13 @@ class KeySelector:
     def _distribute(self, pages: list[Names], rules: list[ActiveRule], matcher: RuleMatcher) -> list[list[bytes]]:
         """For each rule, the names that it has the first look at."""
         waiting: list[list[bytes]] = [[] for _ in rules]
-        matched_by_server = (
-            isinstance(self._source, ScannedNames) and len(rules) == 1 and len(rules[0].choice.match) == 1
-        )
+        matched_by_server = isinstance(self._source, ScannedNames) and [len(rule.choice.match) for rule in rules] == [1]
+        all_match = len(rules) == 1 and (matched_by_server or type(self._source) is GivenNames)
         for page, number in pages:
             if number is not None:
                 if number not in self._refused:
                     waiting[number - 1] += page.keys
-            elif matched_by_server:
+            elif all_match:
                 waiting[0] += page.keys
             else:
                 matcher.distribute(page.keys, waiting)
