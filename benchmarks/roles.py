@@ -1,7 +1,5 @@
 """Failovers and restarts under a client that counts its acknowledged writes, beside the usual ways."""
 
-import time
-
 from benchmarks.harness import Figure, remedis
 from remedis.sandbox.servers import Sandbox, wait_until
 from tests.support.fleets import Fleet, Supervisor, Writer
@@ -12,11 +10,11 @@ def _under_writes(kind, change):
     """The writes that were lost, those that were acknowledged, and the writer's longest wait."""
     with Sandbox() as sandbox:
         fleet = Fleet(sandbox, kind)
-        with Supervisor(fleet.servers), Writer(fleet) as writer:
-            change(fleet)
-            writer.await_more(60)
-        time.sleep(0.2)
-        return len(writer.lost()), len(writer.acknowledged), writer.longest_wait
+        with Supervisor(fleet.servers):
+            with Writer(fleet) as writer:
+                change(fleet)
+                writer.await_more(60)
+            return len(writer.lost()), len(writer.acknowledged), writer.longest_wait
 
 
 def _said(lost, acknowledged, wait):

@@ -7,6 +7,9 @@ from pathlib import Path
 
 import pytest
 
+from remedis.state.cursors import open_cursor
+from remedis.state.folder import State
+from remedis.state.plan_file import load_plan
 from tests.support.cli import remedis
 from tests.support.interface import public_names
 from tests.support.samples import load_archived, load_split, node_id
@@ -54,9 +57,10 @@ def test_a_restore_journal_keeps_a_list_from_being_restored_twice(stored, server
     assert db.llen("log") == 11
 
 
-def test_an_undo_record_undoes(stored, server, db):
+@pytest.mark.parametrize("version", [1, 3])
+def test_an_undo_record_undoes(stored, server, db, version):
     db.config_set("hz", 20)
-    stored("harden-1.sql", server)
+    stored(f"harden-{version}.sql", server)
     assert run(server, "harden", "--undo").code == 0
     assert db.config_get("hz") == {"hz": "10"}
 
@@ -94,10 +98,12 @@ def test_a_rebalance_closes_the_slots_in_its_journal(stored, cluster):
     assert run(cluster[0], "rebalance").result["counts"]["repaired"] == 1
 
 
-def test_the_audit_log_keeps_its_old_lines_and_their_fields(server, db, state_dir):
+@pytest.mark.parametrize("version", [1, 2])
+def test_the_audit_log_keeps_its_old_lines_and_their_fields(server, db, state_dir, version):
     state_dir.mkdir()
-    (log := state_dir / "audit.ndjson").write_text(old := (SAMPLES / "audit-1.ndjson").read_text())
-    db.mset({"a": 1, "b": 2})
+    (log := state_dir / "audit.ndjson").write_text(old := (SAMPLES / f"audit-{version}.ndjson").read_text())
+    db.mset({"a": 1, "b": 2, "c": 3, "d": 4})
+    run(server, "delete", "--key", "c", "--key", "d")
     run(server, "delete", "--key", "a")
     run(server, "delete", "--match", "b")
     new = [json.loads(line) for line in log.read_text().removeprefix(old).splitlines()]
@@ -109,3 +115,51 @@ def test_a_format_from_the_future_is_refused(stored, server):
     with closing(sqlite3.connect(stored("harden-1.sql", server))) as database:
         database.execute("PRAGMA user_version=99")
     assert "newer remedis" in run(server, "harden", "--undo").result["message"]
+
+
+def test_a_history_lists_its_run_and_undoes_its_ttls(stored, server, db):
+    db.mset({"a": 1, "b": 2})
+    db.pexpireat("a", 3526371220240)
+    db.expire("b", 600)
+    stored("history-1.sql", server)
+    (past,) = remedis("history", "--json").result["tables"]["runs"]
+    assert (past["who"], run(server, "undo", past["run"]).code) == ("ops@bastion", 0)
+    assert (db.ttl("a"), db.ttl("b") > 0) == (-1, True)
+
+
+def test_a_saved_plan_opens_whole():
+    plan, source = load_plan(SAMPLES / "plan-1.txt")
+    keys = [key for page in plan.pages(plan.sections[0], 0) for key in page.items]
+    assert (source.task, keys) == ("delete", [b"old:1", b"old:\xff"])
+
+
+def test_a_cursor_opens(stored, server, state_dir):
+    stored("cursors-1.sql", server)
+    with open_cursor(State(state_dir), ["sample"]) as cursor:
+        assert cursor.position == [0, 0, 42, 10]
+
+
+def test_an_archived_group_restores(server, db):
+    db.xadd("events", {"n": 1}, id="1-1")
+    assert run(server, "restore", "--archive", SAMPLES / "archive-1-group.ndjson").code == 0
+    assert db.xpending("events", "billing")["pending"] == 1
+
+
+def test_a_borrowed_setting_is_put_back(stored, server, db):
+    db.config_set("active-defrag-cycle-min", 25)
+    stored("borrowed-2.sql", server)
+    assert (run(server, "reclaim").code, server.client.setting("active-defrag-cycle-min")) == (0, "1")
+
+
+def test_a_restart_that_was_cut_off_knows_its_server_as_done(stored, sandbox, server):
+    stored("roles-2.sql", server)
+    server.variables["redis_restart_command"] = "false"
+    outcome = remedis("restart", "-i", sandbox.inventory(True, cache=[server]), "--yes", "--json")
+    assert (outcome.result["status"], "resumed" in outcome.findings) == ("ok", True)
+
+
+def test_a_dual_write_split_goes_on_from_its_journal(stored, server, db):
+    load_split(db)
+    stored("split-3.sql", server)
+    (status,) = run(server, "split", "--key", "users", "--phase", "status").result["tables"]["status"]
+    assert (status["deploy"], status["stage"], status["fields"]) == ("dual-write", "copied", 2)

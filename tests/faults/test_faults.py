@@ -5,7 +5,7 @@ import pytest
 from tests.faults.trial import MIXED, attempt
 from tests.faults.workloads import WORKLOADS
 
-pytestmark = [pytest.mark.needs_server]
+pytestmark = [pytest.mark.needs_server, pytest.mark.any_server]  # ./run faults takes it through the other versions
 
 CASES = [
     *((name, MIXED) for name in WORKLOADS),

@@ -14,6 +14,8 @@ from tests.support.ansible import ansible
 from tests.support.cli import remedis
 from tests.support.servers import client
 
+pytestmark = [pytest.mark.any_server]
+
 PASSWORD, PREFIX = "s3cret-Pw", "tenant-8f3a"
 
 

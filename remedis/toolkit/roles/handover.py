@@ -12,7 +12,7 @@ from typing import Any
 from remedis.core.errors import Failure, TransientError
 from remedis.core.results import Change
 from remedis.framework.context import ApplyContext, PlanContext
-from remedis.framework.events import Effect, Event, Tally
+from remedis.framework.events import Effect, Event, Pause, Tally
 from remedis.framework.operation import PlanAgain
 from remedis.framework.steps import Action
 from remedis.inventory.host import is_port
@@ -30,6 +30,7 @@ from remedis.toolkit.roles.successor import has_caught_up, require_fit_successor
 _CATCH_UP_MS = 600  # the longest that writers wait for a replica, before the primary goes on as it was
 _PAUSE_MS = 2000  # under Sentinel; it ends by itself
 _LATEST_SWITCH = _PAUSE_MS / 1000 / 2  # seconds; half of the pause must be left for the switch
+_BEST_MOMENT = 0.5  # seconds after Sentinel has last asked the replica for its INFO
 _LATE_TAKEOVER = 0.3  # seconds
 _CLOSE_ENOUGH = 0.1  # seconds behind
 _CLUSTER_ATTEMPT = 5.5  # seconds; the servers give up after five
@@ -146,6 +147,7 @@ class HandOver(Action):
         priorities = {name: int(entry["slave-priority"]) for name, entry in seen.items()}
         rivals = [name for name in seen if name != self.replica and 0 < priorities[name] <= priorities[self.replica]]
         if not rivals:
+            yield from self._await_moment()
             self._switch(context, address)
             return
         if any(priorities[name] == 1 for name in rivals):
@@ -158,8 +160,22 @@ class HandOver(Action):
                 return self._not_ready() if heard else f"Sentinel has not heard that it is to choose {self.replica}"
 
             yield from self.group.wait(not_heard, _SENTINEL_REFRESH + context.run.recover_for)
+            yield from self._await_moment()
             self._switch(context, address)
         replica.pipeline([("CONFIG", "REWRITE")], allow=("ERR",))  # Sentinel's own rewrite has saved our priority
+
+    def _await_moment(self) -> Iterator[Pause]:
+        """Writers wait until Sentinel has seen the promotion, in an INFO that it asks for a second after its last.
+
+        The promotion takes it up to 0.3 s. So the wait is shortest if the failover starts half way through that second.
+        """
+        deadline = time.monotonic() + _SENTINEL_REFRESH
+        while time.monotonic() < deadline:
+            age = int(self._as_sentinel_sees(self.replica).get("info-refresh", 0)) / 1000
+            if age <= _BEST_MOMENT:
+                time.sleep(_BEST_MOMENT - age)
+                return
+            yield Pause(0.1, "for the moment at which Sentinel is quickest")
 
     def _switch(self, context: ApplyContext, address: tuple[str, int]) -> None:
         """SENTINEL FAILOVER alone lets the old primary take writes for ten seconds more, and then drops them."""

@@ -1,0 +1,6 @@
+-- cursors.sqlite
+BEGIN TRANSACTION;
+CREATE TABLE cursors (scan TEXT PRIMARY KEY, position TEXT, began REAL);
+INSERT INTO "cursors" VALUES('6c93b0ef7ca047af946b04e0e15a5bae383ba8910a245c30e3dbd33782788a10','[0, 0, 42, 10]',1.79837122053635549544e+09);
+COMMIT;
+PRAGMA user_version=1;
