@@ -31,6 +31,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
     gc.set_threshold(50_000)  # a batch makes thousands of tuples and no cycles
     try:
         command = catalog.load(name)
+        if arguments is None:  # as a program: what has been imported lasts until the end, and need not be searched
+            gc.freeze()
         return command.run(command.parse(words[1:]))
     except SystemExit as early:
         return int(early.code or 0)

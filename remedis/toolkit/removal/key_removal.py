@@ -52,6 +52,7 @@ class KeyRemoval:
     dry_run: bool = False  # it only counts what would go
     whole: bool = False  # the key is being deleted
     length: int = field(init=False)
+    length_seen_at: float = 0.0  # over a slow link, where a reply's length saves asking for it
     removed: int = 0  # as the server's replies counted them
     deleted: bool = False  # whether it was our write that ended the key
     worked: int = 0

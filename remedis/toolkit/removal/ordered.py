@@ -1,5 +1,6 @@
 """Removals from an end of a list or a sorted set. Each write says where to end up, or is conditional."""
 
+import time
 from dataclasses import dataclass, replace
 from itertools import chain
 from typing import Any
@@ -13,6 +14,7 @@ from remedis.toolkit.reading.round_trips import Reads
 from remedis.toolkit.reading.values import ValueReader, range_command
 from remedis.toolkit.removal.key_removal import KeyRemoval, NextBatch, RemovalBatch, while_time_allows
 
+_JUST_NOW = 0.005  # seconds
 _LOOK_BEYOND = 16
 _SMALL_TIE = 1024
 
@@ -58,8 +60,9 @@ class EndRemoval(_OrderedRemoval):
     keep: int = 0
 
     def next_batch(self, reader: ValueReader, most: int) -> NextBatch:
-        (length,) = yield [self.read_length]
-        self.length = length
+        if time.monotonic() - self.length_seen_at > _JUST_NOW or self.length - most <= self.keep:
+            (self.length,) = yield [self.read_length]
+        length = self.length
         if (count := min(most, length - self.keep)) <= 0:
             return (yield from self._unlink_empty_stream()) if self.type == "stream" else None
         if self.archiving:

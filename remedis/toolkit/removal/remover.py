@@ -1,5 +1,6 @@
 """Takes removals to their end: many small keys in one batch, a big key over many."""
 
+import time
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
@@ -210,6 +211,8 @@ class BatchRemover:
         for batch, replies in zip(batches, outcomes, strict=True):
             if replies is not None and not removal.done:
                 _account(removal, batch, replies)
+        if outcomes[-1] is not None:
+            removal.length_seen_at = time.monotonic()
 
     def _write(self, keyspace: Keyspace, planned: Planned) -> list[Replies]:
         light = iter(run_conditionally(keyspace, [batch.write for _, batch in planned if not batch.write.heavy]))
