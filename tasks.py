@@ -28,18 +28,20 @@ def test(context: Context, only: str = "") -> None:
     _pytest(context, "-k", only)
 
 
-@task
-def matrix(context: Context) -> None:
+@task(help={"skip": "Leave out this version, such as redis-7.4."})
+def matrix(context: Context, skip: str = "") -> None:
     """Run the tests that depend on the server on Redis 6.2, 7.0, 7.4 and 8.8, and Valkey 9.1."""
     for server in os.environ["REMEDIS_MATRIX"].split(os.pathsep):
+        if skip and skip in server:
+            continue
         context.run(f"{shlex.quote(server)} --version")
         _pytest(context, "-m", "not no_server and not any_server", REMEDIS_SERVER=server)
 
 
-@task(help={"rounds": "How many seeds to try.", "seed": "The first seed."})
-def faults(context: Context, rounds: int = 1, seed: int = 1) -> None:
+@task(help={"rounds": "How many seeds to try.", "seed": "The first seed.", "density": "This many times the faults."})
+def faults(context: Context, rounds: int = 1, seed: int = 1, density: int = 1) -> None:
     """Take every writing task through each fault, and compare each end state with a model."""
-    context.run(f"{PYTHON} -m tests.faults --rounds {rounds:d} --seed {seed:d}")
+    context.run(f"{PYTHON} -m tests.faults --rounds {rounds:d} --seed {seed:d} --density {density:d}")
 
 
 @task

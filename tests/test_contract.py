@@ -129,6 +129,7 @@ def test_a_nearly_full_cache_evicts_nothing(task, sandbox, tmp_path):
 
 
 @every_scenario
+@pytest.mark.any_server
 def test_no_command_takes_a_big_key_in_one_go(task, sandbox, tmp_path):
     """With a budget that nothing meets, batches must stay tiny. How long they take is for the benchmarks."""
     servers = SCENARIOS[task].start(sandbox, tmp_path)
@@ -257,6 +258,7 @@ def assert_finished(task, servers, before, calm_ending):
 
 
 @every_scenario
+@pytest.mark.any_server
 def test_a_killed_run_is_finished_by_running_it_again(task, calm_ending, sandbox, tmp_path, state_dir):
     servers = SCENARIOS[task].start(sandbox, tmp_path)
     before = State.of(servers).data

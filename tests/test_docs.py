@@ -64,6 +64,7 @@ def test_generated_pages_are_current():
 
 
 @pytest.mark.needs_server
+@pytest.mark.any_server
 def test_the_demo_replays_and_cures_both_incidents():
     outcome = finish(start("demo", "--scale", 0.05))
     assert outcome.code == 0, outcome.text

@@ -105,7 +105,7 @@ class Link:
     def write_spaced(self, commands: Sequence[Command], interval: float, allow: Collection[str]) -> list[Any]:
         """Send each write `interval` seconds after the last, and only then read the replies. Each is a batch."""
         self._fence()
-        wire, replies = self.wire(), []
+        wire, replies, times = self.wire(), [], []
         self.writes += 1
         try:
             for number, command in enumerate(commands):
@@ -116,11 +116,14 @@ class Link:
                 start, reply, end = wire.receive(3)
                 replies.append(reply)
                 if isinstance(start, list) and isinstance(end, list):
-                    self.session.charge(max(0.0, _seconds(end) - _seconds(start)))
+                    times.append(max(0.0, _seconds(end) - _seconds(start)))
         except Failure as failure:
             self.close()
             self.session.to_fence.setdefault(self._process, []).append(self._client_id)
             raise _Lost(str(failure)) from None
+        # Among many batches one is slow by chance, and it must not set the size of all the next.
+        for rank, seconds in enumerate(sorted(times)):
+            self.session.charge(seconds, to_batch=rank <= len(times) * 3 // 4)
         for reply in replies:
             if isinstance(reply, ErrorReply) and reply.code not in allow:
                 raise explain(reply, self.endpoint)

@@ -18,6 +18,7 @@ def parse_arguments():
     parser.add_argument("--fault", action="append", choices=_COLUMNS, help="only this one; repeatable")
     parser.add_argument("--seed", type=int, default=1, help="the first round's seed (default: 1)")
     parser.add_argument("--rounds", type=int, default=1, help="how many seeds to try (default: 1)")
+    parser.add_argument("--density", type=int, default=1, help="this many times the faults in each trial (default: 1)")
     parser.add_argument("--at-once", type=int, default=4, help="how many trials run at a time (default: 4)")
     return parser.parse_args()
 
@@ -42,7 +43,7 @@ def main():
         return "None of these workloads has any of these faults."
     trials, failures, struck = Counter(), Counter(), Counter()
     with ProcessPoolExecutor(options.at_once) as pool:
-        futures = [pool.submit(attempt, WORKLOADS[name], fault, seed) for name, fault, seed in cases]
+        futures = [pool.submit(attempt, WORKLOADS[name], fault, seed, options.density) for name, fault, seed in cases]
         for (name, fault, _), future in zip(cases, futures, strict=True):
             verdict = future.result()
             trials[name, fault] += 1

@@ -28,10 +28,11 @@ class Verdict:
 class Trial:
     """Plays the operator for a workload, and strikes with faults while remedis runs."""
 
-    def __init__(self, workload_class, fault, seed):
+    def __init__(self, workload_class, fault, seed, density=1):
         self.chance = random.Random(f"{workload_class.__name__} {fault} {seed}")
         self.struck = Counter()
         self.story = []
+        self._density = density
         self._workload_class = workload_class
         self._faults = workload_class.faults if fault == MIXED else (fault,)
         self._cleanup = ExitStack()
@@ -83,7 +84,7 @@ class Trial:
 
     def finish(self, *words):
         """Run a command through faults, again and again, until it succeeds."""
-        workload, faults_left = self.workload, self.workload.faults_per_command
+        workload, faults_left = self.workload, self.workload.faults_per_command * self._density
         for _ in range(faults_left + _SPARE_RUNS):
             outcome, faults = self._run_through_faults(words, faults_left)
             faults_left -= len(faults)
@@ -148,11 +149,11 @@ class Trial:
             self.story.append(f"    {outcome.err[-1000:]}")
 
 
-def attempt(workload_class, fault, seed):
-    trial = Trial(workload_class, fault, seed)
+def attempt(workload_class, fault, seed, density=1):
+    trial = Trial(workload_class, fault, seed, density)
     try:
         trial.run()
     except Exception:
-        title = f"\nFailed: --workload {workload_class.__name__} --fault {fault} --seed {seed}"
+        title = f"\nFailed: --workload {workload_class.__name__} --fault {fault} --seed {seed} --density {density}"
         return Verdict(trial.struck, "\n".join([title, *trial.story, traceback.format_exc(-3)]))
     return Verdict(trial.struck, "")

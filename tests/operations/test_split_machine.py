@@ -82,6 +82,7 @@ class Machine:
 
 @pytest.mark.parametrize("seed", range(2))
 @pytest.mark.parametrize("layout", ["json", "string", "prefix"])
+@pytest.mark.any_server
 def test_no_order_of_writes_passes_and_kills_leaves_a_wrong_target(server, db, state_dir, layout, seed):
     machine = Machine(server, db, state_dir, layout, seed)
     for _ in range(150):

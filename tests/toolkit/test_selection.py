@@ -240,3 +240,9 @@ def test_one_scan_covers_all_its_patterns(patterns, name):
     matches = any(compile_glob(pattern).fullmatch(name) for pattern in patterns)
     assert bool(compile_globs(patterns).fullmatch(name)) == matches
     assert compile_glob(covering_glob(patterns)).fullmatch(name) or not matches
+
+
+def test_a_csv_of_keys_with_a_title_above_its_header(server, db, tmp_path):
+    db.mset({"a": 1, "Old keys": 1})
+    (path := tmp_path / "keys.csv").write_text("sep=,\nOld keys\n\ndatabase,type,key\n0,string,a\n")
+    assert (remedis("delete", "--url", server.url, "--keys-from", path, "--yes").code, db.keys()) == (0, [b"Old keys"])

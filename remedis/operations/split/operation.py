@@ -128,6 +128,8 @@ class Split(DatabaseOperation[Action]):
     def _plan_split(self, split: SplitRun, context: PlanContext) -> Actions:
         stages = split.stages
         stages.require_order(self.phase)
+        if self._has_just_handed_over(split, context):
+            return
         self._require_right_lead(split)
         if stages.retired and context.keyspace.call("EXISTS", self.key):
             severity: Severity = "warning" if self.phase in ("cleanup", "rollback") else "critical"
@@ -146,8 +148,13 @@ class Split(DatabaseOperation[Action]):
         yield from self._plan_phase(split, context)
         yield from split.comparer.values.findings(show(self.key))
 
-    def _require_right_lead(self, split: SplitRun) -> None:
+    def _has_just_handed_over(self, split: SplitRun, context: PlanContext) -> bool:
+        """After a failover the runner plans again, even if `follow` has come to its end."""
         split.comparer.read_lead()
+        is_first_plan = context.run.first_time(("split", context.host.name))
+        return self.phase == "follow" and split.comparer.lead == "targets" and not is_first_plan
+
+    def _require_right_lead(self, split: SplitRun) -> None:
         if self._copies and split.comparer.lead == "targets" and self.prefer != "source":
             raise Failure(
                 "verify has handed over to the targets, so the source may hold older values, and is copied no more. "

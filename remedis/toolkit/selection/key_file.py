@@ -9,7 +9,7 @@ import threading
 import weakref
 from collections.abc import Collection, Iterator
 from functools import lru_cache, partial
-from itertools import chain
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any, TextIO
 
@@ -19,6 +19,7 @@ from remedis.core.text import parse_name, printable
 
 LONGEST_LINE = 2**17  # characters, which is the most that Python's CSV reader takes in a field
 _PAGE = 2000
+_MOST_TITLE_ROWS = 20  # above the header of a CSV
 _DELIMITERS = ",;\t"
 _QUOTED = re.compile(r'"(?:[^"\\]|\\.)*"')
 _NUMBERED = re.compile(r' *\d+\) "')  # as redis-cli lists keys in a terminal
@@ -78,14 +79,14 @@ class KeyFile:
     def _rows(self, file: TextIO) -> Iterator[Row]:
         lines = enumerate(self._lines(file), 1)
         filled = ((number, line) for number, line in lines if line.strip())
-        if not (first := next(filled, None)):
-            return
-        for delimiter in _DELIMITERS:
-            header = [cell.strip(' "').lower() for cell in first[1].split(delimiter)]
-            if "key" in header and {"database", "type", "size_in_bytes", "host", "db"} & set(header):
-                yield from self._csv_rows(filled, header, delimiter)
-                return
-        for number, line in chain([first], filled):
+        start = list(islice(filled, _MOST_TITLE_ROWS))
+        for position, (_, line) in enumerate(start):
+            for delimiter in _DELIMITERS:
+                header = [cell.strip(' "').lower() for cell in line.split(delimiter)]
+                if "key" in header and {"database", "type", "size_in_bytes", "host", "db"} & set(header):
+                    yield from self._csv_rows(chain(start[position + 1 :], filled), header, delimiter)
+                    return
+        for number, line in chain(start, filled):
             yield None, None, self._name(line, number)
 
     def _lines(self, file: TextIO) -> Iterator[str]:
