@@ -118,6 +118,8 @@ def test_a_format_from_the_future_is_refused(stored, server):
 
 
 def test_a_history_lists_its_run_and_undoes_its_ttls(stored, server, db):
+    if not server.client.offers("pexpiretime"):
+        pytest.skip("the sample has expiries to the millisecond, which this server cannot tell")
     db.mset({"a": 1, "b": 2})
     db.pexpireat("a", 3526371220240)
     db.expire("b", 600)

@@ -3,6 +3,7 @@
 redis-py takes longer to import than `--help` takes to answer, so only `Network.open` imports this module.
 """
 
+import re
 import socket
 import ssl
 from typing import Any
@@ -17,6 +18,8 @@ from remedis.server.endpoint import Endpoint
 from remedis.server.protocol import ErrorReply
 
 _NOT_YET = object()
+# Before Redis 7.0, the code of an error inside a script comes after this.
+_SCRIPT_PREFIX = re.compile(r"\A(ERR Error running script \(call to \w+\): )?(@user_script: ?\d+: )+-(?=[A-Z]+ )")
 
 
 class BulkParser:
@@ -59,7 +62,7 @@ class BulkParser:
 
     def _error_reply(self, message: str) -> Exception:
         self.errors += 1
-        return ErrorReply(message)
+        return ErrorReply(_SCRIPT_PREFIX.sub("", message))
 
 
 class _TcpConnection(redis.Connection):

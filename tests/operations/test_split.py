@@ -70,7 +70,7 @@ def test_check_shows_samples_memory_and_misfits(split, server, db):
     }
     split("copy", *begin("json"))
     assert plan["tables"]["memory"][0]["needed"] == pytest.approx(db.info("memory")["used_memory"] - used, rel=0.45)
-    assert "not ready" in split("cutover", "--check").result["message"]
+    assert "not ready" in split("cutover", "--check", "--allow-touch").result["message"]
     assert (split("cutover").code, db.exists(SOURCE)) == (1, 1)
 
 

@@ -60,7 +60,7 @@ def test_trims_are_exact_after_lost_replies(server, db, archive, archiving):
         ("zset", ("--keep-lowest", 100), "ZREMRANGEBYRANK", 270),
         ("hash", ("--drop-matching", "m?[0-4]*"), "HDEL", 495),
         ("set", ("--drop-matching", "m?[0-4]*"), "SREM", 495),
-        ("stream", ("--keep-last", 100), stream_write(server), 900),
+        ("stream", ("--keep-last", 100), stream_write(server) if archiving else "XTRIM", 900),
     ]:
         length, flags = len(value_of(db, key)), ("--archive", archive) * archiving
         archive.unlink(missing_ok=True)

@@ -11,7 +11,7 @@ from remedis.toolkit.headroom import Memory
 
 _ALWAYS = """
     aclfile always-show-logo appenddirname appendfilename cluster-config-file cluster-enabled cluster-port daemonize
-    databases disable-thp enable-debug-command enable-module-command enable-protected-configs io-threads
+    databases enable-debug-command enable-module-command enable-protected-configs io-threads
     io-threads-do-reads logfile pidfile rdbchecksum set-proc-title socket-mark-id supervised syslog-enabled
     syslog-facility syslog-ident tcp-backlog unixsocket unixsocketgroup unixsocketperm
     server_cpulist server-cpulist bio_cpulist bio-cpulist aof_rewrite_cpulist aof-rewrite-cpulist bgsave_cpulist
@@ -25,6 +25,8 @@ def needs_restart(name: str, server: ReadOnlyServer) -> bool:
     release = server.release
     if name in _PROTECTED:
         return server.setting("enable-protected-configs") == "no"
+    if name == "disable-thp":
+        return release.version >= (7,)
     if name == "io-threads" and release.engine == "valkey" and release.version >= (9,):
         return False
     return name in _ALWAYS or (name in _BEFORE_6_2 and release.version < (6, 2))
