@@ -29,13 +29,13 @@ def test_a_primary_and_its_replica_join_and_leave_again(sandbox):
         assert client(replica).info("replication")["master_port"] == primary.port
         assert {result["status"] for result in fleet.run("add-node").json["results"]} == {"ok"}
         assert fleet.run("rebalance", "--by", "keys").code == 0
-        outcome = fleet.run("remove-node", "--node", "node-1", "--node", "node-4", "--node", "node-2")
+        outcome = fleet.run("remove-node", "--node", "new-a", "--node", "new-b", "--node", "node-2")
         assert (outcome.code, outcome.result["counts"]["failovers"]) == (0, 1), outcome.text
         writer.await_more()
-    gone, fleet.servers = [old[0], old[3], old[1]], [old[2], *old[4:], replica, primary]
+    gone, fleet.servers = [primary, replica, old[1]], [old[0], *old[2:]]
     assert [known(server) for server in fleet.servers] == [sorted(server.port for server in fleet.servers)] * 5
     assert [(known(server), server.call("DBSIZE")) for server in gone] == [([server.port], 0) for server in gone]
-    assert (writer.lost(), fleet.run("remove-node", "--node", f"127.0.0.1:{old[0].port}").result["status"]) == (
+    assert (writer.lost(), fleet.run("remove-node", "--node", f"127.0.0.1:{old[1].port}").result["status"]) == (
         set(),
         "ok",
     )

@@ -7,12 +7,13 @@ from dataclasses import dataclass, field, replace
 from typing import ClassVar
 
 from remedis.core.errors import Failure, UsageError
-from remedis.core.results import Finding, Result
+from remedis.core.results import Finding, Result, Table
 from remedis.core.text import count, first_few
 from remedis.framework.context import PlanContext, Run
 from remedis.framework.events import Pause, Summary
 from remedis.framework.steps import Action, Actions
 from remedis.inventory.host import Host
+from remedis.keyspace.identity import KeyspaceIdentity
 from remedis.operations.restart.actions import RestartSentinel, RestartServer, unsettled
 from remedis.operations.restart.checks import (
     check_server,
@@ -21,7 +22,7 @@ from remedis.operations.restart.checks import (
     require_sentinel_quorum,
     restart_script,
 )
-from remedis.operations.restart.progress import Round
+from remedis.operations.restart.progress import Round, end_rounds
 from remedis.server.connection import ReadOnlyServer
 from remedis.toolkit.roles.group import ServerGroup
 from remedis.toolkit.roles.handover import hand_over, require_write_pause
@@ -35,6 +36,7 @@ class _Turns:
 
     lock: threading.Lock = field(default_factory=threading.Lock)
     holder: str | None = None
+    done: list[KeyspaceIdentity] = field(default_factory=list)  # the servers of the groups that have come to their end
     failed: str | None = None
     sentinels: dict[object, str] = field(default_factory=dict)  # the job that restarts each; groups may share them
 
@@ -81,6 +83,12 @@ class Restart(GroupOperation):
         else:
             yield from self._plan_round(group, context)
 
+    def conclude(self, run: Run, results: Sequence[Result]) -> Iterator[Table]:
+        """After a failure the operator runs it again, and then the groups that are done must stay so."""
+        yield from (table for result in results for table in result.tables)
+        if not (run.check or any(result.failed or result.unfinished for result in results)):
+            end_rounds(run.state, run.shared(_turns).done)
+
     def summarise(self, counts: Mapping[str, int], check: bool) -> str:
         if not counts["restarted"]:
             return "nothing is left to restart"
@@ -114,7 +122,7 @@ class Restart(GroupOperation):
             yield action.as_step()
         yield picture(group, context, roles, plan)
         if not context.run.check:
-            restarts.end(_selected(group, context).values())
+            context.run.shared(_turns).done += map(KeyspaceIdentity.of_server, _selected(group, context).values())
 
     def _transitions(self, group: ServerGroup, roles: Roles, names: Sequence[str], restarts: Round) -> list[Transition]:
         if any(not roles[name].primary and replicas_of(roles, name) for name in names):

@@ -5,6 +5,7 @@ from collections.abc import Collection, Iterable, Mapping
 from typing import NamedTuple
 
 from remedis.core.errors import Failure
+from remedis.keyspace.identity import KeyspaceIdentity
 from remedis.server.connection import ReadOnlyServer
 from remedis.state.folder import State
 from remedis.toolkit.roles.journal import Notes
@@ -41,8 +42,10 @@ class Round:
     def is_restarted(self, name: str, server: ReadOnlyServer) -> bool:
         return _run_id(server) != self.notes[name].run_id
 
-    def end(self, servers: Iterable[ReadOnlyServer]) -> None:
-        self._journal.set(dict.fromkeys(servers))
+
+def end_rounds(state: State, servers: Iterable[KeyspaceIdentity]) -> None:
+    """The next run begins anew."""
+    Notes(state, "restart").forget(servers)
 
 
 def _run_id(server: ReadOnlyServer) -> str:

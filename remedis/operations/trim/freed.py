@@ -22,6 +22,7 @@ def would_free(reader: ValueReader, removal: KeyRemoval, size: int) -> int:
     """For a removal that has been counted, from a key of `size` bytes."""
     if isinstance(removal, GroupRemoval | OrphanRemoval):
         return min(size, removal.removed * _PENDING_ENTRY)
+    size -= _lasting_table(removal, size)
     in_proportion = size * removal.removed // max(removal.before, 1)
     if size < _WORTH_SAMPLING or not removal.length:
         return in_proportion
@@ -40,6 +41,15 @@ def would_free(reader: ValueReader, removal: KeyRemoval, size: int) -> int:
     if not staying and 1 / _CLOSE < by_sample / max(in_proportion, 1) < _CLOSE:
         return (in_proportion + int(by_sample)) // 2  # its table may or may not shrink with it
     return int(by_sample)
+
+
+def _lasting_table(removal: KeyRemoval, size: int) -> int:
+    """Valkey's table shrinks only later, as the key is used. It has buckets of 64 bytes for seven elements each."""
+    is_valkey = removal.keyspace.primary_of(removal.key).release.engine == "valkey"
+    if not is_valkey or removal.type in ("list", "stream") or size < _WORTH_SAMPLING:
+        return 0
+    buckets = 1 << (removal.before // 7).bit_length()
+    return min(size // 2, 64 * buckets) if removal.length else 0
 
 
 def _sample(reader: ValueReader, removal: KeyRemoval) -> tuple[list[int], list[int]]:

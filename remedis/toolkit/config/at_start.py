@@ -15,7 +15,7 @@ _ALWAYS = """
     io-threads-do-reads logfile pidfile rdbchecksum set-proc-title socket-mark-id supervised syslog-enabled
     syslog-facility syslog-ident tcp-backlog unixsocket unixsocketgroup unixsocketperm
     server_cpulist server-cpulist bio_cpulist bio-cpulist aof_rewrite_cpulist aof-rewrite-cpulist bgsave_cpulist
-    bgsave-cpulist cluster-databases mptcp repl-mptcp hash-seed rdma-bind rdma-completion-vector rdma-port rdma-rx-size
+    bgsave-cpulist cluster-databases mptcp repl-mptcp hash-seed rdma-completion-vector rdma-rx-size
 """.split()  # noqa: SIM905
 _BEFORE_6_2 = ("port", "bind", "tls-port")
 _PROTECTED = ("dir", "dbfilename")  # from Redis 7.0 on, unless enable-protected-configs allows them

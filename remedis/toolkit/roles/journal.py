@@ -2,7 +2,7 @@
 
 import json
 import time
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from functools import partial
 from typing import Any
 
@@ -44,3 +44,9 @@ class Notes:
                     json.dumps(value),
                 )
                 database.execute("REPLACE INTO notes VALUES (?, ?, ?, ?)", row)
+
+    def forget(self, servers: Iterable[KeyspaceIdentity]) -> None:
+        with self._state.database("roles", _MIGRATIONS) as database, database:
+            for server in servers:
+                where = find_record_id(database, server), self._name
+                database.execute("DELETE FROM notes WHERE server = ? AND name = ?", where)
