@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 from remedis.core.globs import compile_glob, compile_globs, covering_glob
 from remedis.sandbox.incidents import load_small_keys
 from remedis.sandbox.servers import wait_until
+from remedis.toolkit.allocator import has_forked
 from tests.support.cleanup import either_way, idle_strings, left, load_list, make_idle, run
 from tests.support.cli import finish, remedis, start
 from tests.support.proxy import Proxy
@@ -82,11 +83,17 @@ def test_our_own_reads_do_not_make_a_key_look_used(server, db, task, tmp_path, m
     assert left(db) == []
 
 
+def await_no_fork(*servers):
+    """The child of a full sync lingers for a moment, and until it is gone a server notes no read."""
+    wait_until(lambda: not any(has_forked(server.client) for server in servers), "the full syncs have ended")
+
+
 def test_a_read_on_any_replica_is_a_use(sandbox, server, db):
     replica = sandbox.replica(server)
     further = sandbox.replica(replica)
     idle_strings(server, "a", "b", "c")
     wait_until(lambda: client(further).exists("c") and client(further).object("idletime", "c") > 100, "they are copied")
+    await_no_fork(server, replica)
     client(replica).get("a"), client(further).get("b")
     assert run("delete", server, *IDLE).code == 0
     assert left(db) == ["a", "b"]
@@ -96,6 +103,7 @@ def test_a_read_on_a_clusters_replica_is_a_use(sandbox):
     nodes = sandbox.cluster(primaries=1, replicas=1)
     idle_strings(nodes[0], "{t}a", "{t}b")
     await_replicas(nodes[0])
+    await_no_fork(nodes[0])
     reader = client(nodes[1], single_connection_client=True)
     reader.readonly(), reader.get("{t}a")
     assert run("delete", nodes[0], *IDLE).code == 0

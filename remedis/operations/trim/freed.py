@@ -22,7 +22,8 @@ def would_free(reader: ValueReader, removal: KeyRemoval, size: int) -> int:
     """For a removal that has been counted, from a key of `size` bytes."""
     if isinstance(removal, GroupRemoval | OrphanRemoval):
         return min(size, removal.removed * _PENDING_ENTRY)
-    size -= _lasting_table(removal, size)
+    table = _lasting_table(removal, size)
+    size -= table
     in_proportion = size * removal.removed // max(removal.before, 1)
     if size < _WORTH_SAMPLING or not removal.length:
         return in_proportion
@@ -32,7 +33,7 @@ def would_free(reader: ValueReader, removal: KeyRemoval, size: int) -> int:
         return in_proportion
     if not going:
         return in_proportion
-    overhead = _ELEMENT_OVERHEAD[removal.type]
+    overhead = _ELEMENT_OVERHEAD[removal.type] - table // max(removal.before, 1)
     by_sample = removal.removed * (fmean(going) + overhead)
     if staying and 1 / _CLOSE < (fmean(going) + overhead) / (fmean(staying) + overhead) < _CLOSE:
         return in_proportion
