@@ -197,7 +197,9 @@ class HandOver(Action):
                 (primary, ("REPLICAOF", *address)),
                 (context.writable(sentinel.server), ("SENTINEL", "FAILOVER", sentinel.service)),
             )
-            refusal = next((answer for answer in answers if isinstance(answer, ErrorReply)), None)
+            if isinstance(answers[0], ErrorReply):
+                self._insist_on_demotion(primary, address, paused_at)
+            refusal = answers[1] if isinstance(answers[1], ErrorReply) else None
             if refusal or not within(_SENTINEL_ATTEMPT, lambda: _has_switched(group, sentinel, self.replica)):
                 self._take_back(primary, refusal)
         finally:
@@ -206,6 +208,15 @@ class HandOver(Action):
         _retry_once(
             lambda: primary.call("CLIENT", "KILL", "TYPE", "normal")
         )  # as Sentinel would, so that they ask it again
+
+    def _insist_on_demotion(self, primary: Server, address: tuple[str, int], paused_at: float) -> None:
+        """Sentinel may have its order by now, and a primary that went on taking writes would lose them all."""
+        within(_SENTINEL_ATTEMPT, lambda: primary.call("REPLICAOF", *address).startswith(b"OK"))
+        if time.monotonic() - paused_at > _PAUSE_MS / 1000:
+            raise Failure(
+                f"{self.primary} could not be demoted before its pause ran out, while Sentinel was failing over. "
+                "Writes that it has taken since may be lost"
+            )
 
     def _take_back(self, primary: Server, refusal: ErrorReply | None) -> None:
         self.group.look()
