@@ -2,6 +2,7 @@
 
 import pytest
 
+from remedis.sandbox.servers import wait_until
 from tests.faults.victim import Victim
 from tests.support.cli import remedis
 from tests.support.fleets import ROLE_SCENARIOS, Supervisor, Writer
@@ -20,6 +21,8 @@ def scene(task, sandbox):
     fleet, flags = ROLE_SCENARIOS[task](sandbox)
     for key in KEYS:
         fleet.connect().rpush(key, *ELEMENTS)
+    if fleet.replica:
+        wait_until(lambda: fleet.replica.call("DBSIZE") == len(KEYS), "the replica has them")
     with Supervisor(fleet.servers):
         yield fleet, fleet.words(task, *flags)
 
