@@ -1,5 +1,7 @@
 """Inventories as teams really have them. Only the tests of SSH connect, to an sshd of their own."""
 
+import os
+import pwd
 import shutil
 import subprocess
 import sys
@@ -352,7 +354,8 @@ def test_identities_only_still_gets_a_locked_key_from_the_agent(over_ssh, sshd, 
 
 def test_a_command_that_is_cut_off_or_a_missing_config_is_a_failure_of_ssh(over_ssh, home):
     assert over_ssh(command="printf %s 'caf\udce9'") == b"caf\xe9"
-    with pytest.raises(Failure, match="cut off"):
-        over_ssh(command="kill -9 $$")
+    if pwd.getpwuid(os.getuid()).pw_shell.endswith("bash"):  # dash outlives its command, and reports an exit code
+        with pytest.raises(Failure, match="cut off"):
+            over_ssh(command="kill -9 $$")
     with pytest.raises(Failure, match="no SSH config file"):
         over_ssh(("configfile", str(home / "absent")))
