@@ -78,7 +78,7 @@ class Join(Action):
                         else ("REPLICAOF", *group.address_of(primary))
                     )
                 )
-                yield from group.wait(self._not_following, patience)
+                yield from group.wait(lambda: group.not_following(self.host.name, self.primary), patience)
         yield from self.effects()
         if not group.is_cluster:
             yield from save_roles(context, [group.peers[self.host.name]])
@@ -105,12 +105,6 @@ class Join(Action):
     def _primary_missing(self) -> str | None:
         primary = self.group.peers.get(self.primary or "")
         return None if primary and primary.is_healthy and primary.is_primary else f"{self.primary} is no live primary"
-
-    def _not_following(self) -> str | None:
-        peer = self.group.peers[self.host.name]
-        if not (peer.is_healthy and self.group.primary_of(peer) == self.primary):
-            return f"{self.host.name} has not synchronised with {self.primary}"
-        return self.group.disagreement() if self.group.is_cluster else None
 
 
 class AddNode(Operation[Action]):
@@ -269,5 +263,5 @@ def _require_alone(context: PlanContext) -> None:
 
 
 def _require_empty(server: ReadOnlyServer) -> None:
-    if keys := sum(int(fields["keys"]) for fields in server.databases().values()):
+    if keys := server.key_count():
         raise Failure(f"it holds {count(keys, 'key')}, which joining would strand or erase")

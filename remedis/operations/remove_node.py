@@ -53,16 +53,11 @@ class MoveReplica(Action):
         assert primary.node
         if group.primary_of(group.peers[self.replica]) != self.primary:
             context.writable(group.peers[self.replica].live).call("CLUSTER", "REPLICATE", primary.node.id)
-        yield from group.wait(self._not_following, context.run.recover_for)
+        yield from group.wait(lambda: group.not_following(self.replica, self.primary), context.run.recover_for)
         yield from self.effects()
 
     def _not_ready(self) -> str | None:
         return f"{self.replica} is synchronising" if self.group.peers[self.replica].is_catching_up else None
-
-    def _not_following(self) -> str | None:
-        peer = self.group.peers[self.replica]
-        following = peer.is_healthy and self.group.primary_of(peer) == self.primary
-        return self.group.disagreement() if following else f"{self.replica} has not synchronised with {self.primary}"
 
 
 @dataclass

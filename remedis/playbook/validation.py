@@ -29,8 +29,7 @@ def validate(book: Book) -> bool:
     with Engine(Request(book.settings), book.fleet) as engine:
         validator = _Validator(book, engine)
         try:
-            for play in book.plays:
-                hosts = book.hosts(play)
+            for play, hosts in zip(book.plays, hosts_by_play, strict=True):
                 book.batch_sizes(play, len(hosts))
                 validator.walk(play, play.items, hosts, IncludeArguments(), is_certain=True)
         except UsageError:

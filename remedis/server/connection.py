@@ -84,6 +84,10 @@ class ReadOnlyServer:
         listed = self.info("keyspace").items()
         return {int(name[2:]): parse_fields(line) for name, line in listed if name[2:].isdecimal()}
 
+    def key_count(self) -> int:
+        """In all databases."""
+        return sum(int(fields["keys"]) for fields in self.databases().values())
+
     def config(self, pattern: str) -> dict[str, str]:
         """Settings by name; none where the server hides CONFIG, whatever error it answers."""
         (reply,) = self.pipeline([("CONFIG", "GET", pattern)], allow=("ERR", "NOPERM"))

@@ -100,7 +100,7 @@ class RestartServer(_RestartStep):
             )
             context.writable(group.peers[name].live).call("REPLICAOF", *address)
         yield from group.wait(lambda: unsettled(group), context.run.recover_for)
-        now = sum(int(fields["keys"]) for fields in group.peers[name].live.databases().values())
+        now = group.peers[name].live.key_count()
         if lasting and now <= lasting // 2:
             raise Failure(f"{name} came back with {count(now, 'key')}, and it had {lasting:,} or more")
 

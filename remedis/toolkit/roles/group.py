@@ -166,6 +166,13 @@ class ServerGroup:
                 raise Failure(f"gave up after {format_duration(patience)}: {reason}")
             yield Pause(min(5 * _POLL, _POLL / 4 + (time.monotonic() - started) / 10), reason)
 
+    def not_following(self, replica: str, primary: str | None) -> str | None:
+        """Why it is not yet a healthy replica of that primary, and in a cluster known to all as one."""
+        peer = self.peers[replica]
+        if not (peer.is_healthy and self.primary_of(peer) == primary):
+            return f"{replica} has not synchronised with {primary}"
+        return self.disagreement() if self.is_cluster else None
+
     def disagreement(self) -> str | None:
         """In a cluster: where the live nodes differ about who is what. A failover gets no votes until they agree."""
         own = {peer.node.id: _facts(peer.node) for peer in self.live if peer.node}

@@ -30,11 +30,11 @@ def require_fit_successor(primary: Peer, replica: Peer) -> None:
             f"the primary it would {harm}. Give it the maxmemory and the policy of {primary.name}"
         )
     for _ in range(_COMPARISONS):  # a burst of writes can make one look wrong
-        before = _keys(primary.live)
+        before = primary.live.key_count()
         if not has_caught_up(primary.live, replica.live, _CATCH_UP):
             return  # the hand-over waits for that, and asks again
-        held = _keys(replica.live)
-        if held >= (expected := min(before, _keys(primary.live))) * 0.99:
+        held = replica.live.key_count()
+        if held >= (expected := min(before, primary.live.key_count())) * 0.99:
             return
     raise Failure(
         f"{replica.name} has caught up, and yet has only {count(held, 'key')} of the {expected:,} of {primary.name}. "
@@ -64,7 +64,3 @@ def within(seconds: float, condition: Callable[[], bool]) -> bool:
         if time.monotonic() > deadline:
             return False
         time.sleep(_TICK)
-
-
-def _keys(server: ReadOnlyServer) -> int:
-    return sum(int(fields["keys"]) for fields in server.databases().values())
