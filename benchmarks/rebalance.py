@@ -5,7 +5,7 @@ from functools import partial
 
 from benchmarks.harness import Figure, clocked, faster, matrix_server, medians, program, remedis, timed
 from remedis.keyspace.cluster import SLOTS
-from remedis.operations.rebalance.planner import plan
+from remedis.operations.topology.rebalance.planner import plan
 from remedis.sandbox.incidents import load_incident_b
 from remedis.sandbox.pinger import pinging
 from remedis.sandbox.servers import HOST, Sandbox

@@ -25,28 +25,28 @@ if TYPE_CHECKING:
     from remedis.framework.operation import Impact as Impact
     from remedis.framework.operation import Operation as Operation
     from remedis.framework.operation import PlanAgain as PlanAgain
-    from remedis.operations.add_node import AddNode as AddNode
-    from remedis.operations.apply import Apply as Apply
-    from remedis.operations.bigkeys import Bigkeys as Bigkeys
-    from remedis.operations.clients import Clients as Clients
-    from remedis.operations.delete import Delete as Delete
-    from remedis.operations.doctor import Doctor as Doctor
-    from remedis.operations.expire import Expire as Expire
-    from remedis.operations.failover import Failover as Failover
-    from remedis.operations.harden import Harden as Harden
-    from remedis.operations.history import History as History
-    from remedis.operations.hosts import Hosts as Hosts
-    from remedis.operations.prune import Prune as Prune
-    from remedis.operations.rebalance import Rebalance as Rebalance
-    from remedis.operations.reclaim import Reclaim as Reclaim
-    from remedis.operations.remove_node import RemoveNode as RemoveNode
-    from remedis.operations.restart import Restart as Restart
-    from remedis.operations.restore import Restore as Restore
-    from remedis.operations.slowlog import Slowlog as Slowlog
-    from remedis.operations.split import Split as Split
-    from remedis.operations.trim import Trim as Trim
-    from remedis.operations.undo import Undo as Undo
-    from remedis.toolkit.selection.options import KeyOperation as KeyOperation
+    from remedis.operations.cleanup.delete import Delete as Delete
+    from remedis.operations.cleanup.expire import Expire as Expire
+    from remedis.operations.cleanup.prune import Prune as Prune
+    from remedis.operations.cleanup.reclaim import Reclaim as Reclaim
+    from remedis.operations.cleanup.trim import Trim as Trim
+    from remedis.operations.data.restore import Restore as Restore
+    from remedis.operations.data.split import Split as Split
+    from remedis.operations.diagnose.bigkeys import Bigkeys as Bigkeys
+    from remedis.operations.diagnose.clients import Clients as Clients
+    from remedis.operations.diagnose.doctor import Doctor as Doctor
+    from remedis.operations.diagnose.hosts import Hosts as Hosts
+    from remedis.operations.diagnose.slowlog import Slowlog as Slowlog
+    from remedis.operations.runs.apply import Apply as Apply
+    from remedis.operations.runs.history import History as History
+    from remedis.operations.runs.undo import Undo as Undo
+    from remedis.operations.settings.harden import Harden as Harden
+    from remedis.operations.topology.add_node import AddNode as AddNode
+    from remedis.operations.topology.failover import Failover as Failover
+    from remedis.operations.topology.rebalance import Rebalance as Rebalance
+    from remedis.operations.topology.remove_node import RemoveNode as RemoveNode
+    from remedis.operations.topology.restart import Restart as Restart
+    from remedis.toolkit.keys.selection.options import KeyOperation as KeyOperation
 
 __version__ = "0.1.0"
 

@@ -10,14 +10,14 @@ from remedis.core.options import Options
 from remedis.core.results import Report, Result
 from remedis.core.text import HIDDEN, command_line
 from remedis.framework.operation import Operation
-from remedis.operations.apply import Apply
+from remedis.operations.runs.apply import Apply
 from remedis.output.lines import result_lines
 from remedis.runner.engine import Engine
 from remedis.runner.request import Request
 from remedis.runner.settings import Settings
 from remedis.state.plan import Plan
 from remedis.state.plan_file import PlanSource, load_plan, save_plan
-from remedis.toolkit.report_files import check_destination
+from remedis.toolkit.advice.report_files import check_destination
 
 if TYPE_CHECKING:
     from remedis.playbook.options import PlayOptions

@@ -47,12 +47,23 @@ TOOLS = {
     "schema": "Print the JSON Schema of playbooks, for editors.",
     "completion": "Print a completion script for bash, zsh or fish.",
 }
+# The folders of remedis/operations, and the tasks in each.
+SUBJECTS = {
+    "diagnose": ("doctor", "hosts", "bigkeys", "slowlog", "clients"),
+    "cleanup": ("trim", "delete", "expire", "prune", "reclaim"),
+    "data": ("split", "restore"),
+    "settings": ("harden",),
+    "topology": ("failover", "restart", "rebalance", "add-node", "remove-node"),
+    "runs": ("apply", "history", "undo"),
+}
 # What an operator is trying to do, and the commands for it.
 PURPOSES = {
-    "Find what is wrong": ("doctor", "hosts", "bigkeys", "slowlog", "clients"),
-    "Free memory": ("trim", "delete", "expire", "prune", "reclaim", "split"),
-    "Change settings and servers": ("harden", "failover", "restart", "rebalance", "add-node", "remove-node"),
-    "Approve, look back and undo": ("apply", "history", "undo", "restore"),
+    "Find what is wrong": SUBJECTS["diagnose"],
+    "Free memory": SUBJECTS["cleanup"],
+    "Move data": SUBJECTS["data"],
+    "Change settings": SUBJECTS["settings"],
+    "Change servers": SUBJECTS["topology"],
+    "Approve, look back and undo": SUBJECTS["runs"],
     "Make it routine": ("play", "schedule", "schema"),
     "Get started": ("init", "sandbox", "demo", "completion"),
 }
@@ -107,9 +118,9 @@ def summaries() -> dict[str, str]:
 def load(task: str) -> "type[Operation[Any]]":
     if task not in BUILT_IN:
         return plug_ins().tasks[task]
-    model: type[Operation[Any]] = getattr(
-        import_module(f"remedis.operations.{task.replace('-', '_')}"), class_name(task)
-    )
+    subject = next(subject for subject, tasks in SUBJECTS.items() if task in tasks)
+    module = import_module(f"remedis.operations.{subject}.{task.replace('-', '_')}")
+    model: type[Operation[Any]] = getattr(module, class_name(task))
     return model
 
 

@@ -8,7 +8,7 @@ from remedis.core.results import Result, Table
 from remedis.core.text import first_few, printable
 from remedis.framework.views import Branch, Digest, Problem, Tree, View
 from remedis.output.lines import SEVERITY_STYLES, Line, result_lines, table_lines
-from remedis.toolkit.merging import for_all_hosts, without_hosts
+from remedis.toolkit.advice.merging import for_all_hosts, without_hosts
 
 _MOST_HOSTS = 8
 _MOST_EVIDENCE = 3

@@ -10,7 +10,7 @@ from remedis.core.documents import Map
 from remedis.framework import registry
 from remedis.framework.operation import Impact, Operation
 from remedis.inventory.templating import Definition
-from remedis.operations.redis import Redis
+from remedis.operations.runs.redis import Redis
 
 PLAY_KEYS = (
     "name",

@@ -10,7 +10,7 @@ from remedis.core.text import hide_url_passwords
 from remedis.framework.events import Notice
 from remedis.playbook.options import PlayOptions
 from remedis.runner.engine import Engine
-from remedis.toolkit.notices import abridged, check_urls, escape_markup_in_line
+from remedis.toolkit.advice.notices import abridged, check_urls, escape_markup_in_line
 
 _NO_FAILURE = (0, 3, 4)  # exit codes: done, a report's finding, and work left for the next run
 

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from remedis.core.errors import UsageError
 from remedis.core.results import Result, worst_of
 from remedis.inventory.host import Host
-from remedis.operations.hosts import Hosts
+from remedis.operations.diagnose.hosts import Hosts
 from remedis.playbook.book import Book
 from remedis.playbook.facts import Facts, IncludeArguments
 from remedis.playbook.model import Block, Entry, Include, Play, steps_in

@@ -1,1 +1,1 @@
-"""What tasks share: selection, reading, sizing, removal, config files, cluster views and remedies."""
+"""What tasks share, in five layers: groups, config, activity, advice and keys."""

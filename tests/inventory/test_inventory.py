@@ -11,7 +11,7 @@ import pytest
 
 from remedis.core.errors import Failure, Unreachable, UsageError
 from remedis.inventory.fleet import Fleet
-from remedis.operations.bigkeys.owners import open_owners
+from remedis.operations.diagnose.bigkeys.owners import open_owners
 from remedis.sandbox.servers import HOST
 from remedis.server.endpoint import SshLogin
 from remedis.server.ssh import SshPool

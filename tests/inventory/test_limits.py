@@ -7,7 +7,7 @@ from remedis.core.errors import UsageError
 from remedis.inventory import groups
 from remedis.inventory.fleet import Fleet
 from remedis.inventory.templating import Definition, Variables, definitions
-from remedis.operations.bigkeys.owners import open_owners
+from remedis.operations.diagnose.bigkeys.owners import open_owners
 from remedis.playbook.loader import Loader
 from remedis.playbook.rendering import items_of
 

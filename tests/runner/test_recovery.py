@@ -8,7 +8,7 @@ import pytest
 
 from remedis import api
 from remedis.keyspace.cluster import slot_of
-from remedis.operations.hosts import Hosts
+from remedis.operations.diagnose.hosts import Hosts
 from remedis.sandbox.incidents import load_small_keys
 from remedis.sandbox.servers import HOST, wait_until
 from tests.support.cleanup import (

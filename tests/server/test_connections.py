@@ -9,7 +9,7 @@ import pytest
 from remedis.inventory.fleet import Fleet
 from remedis.sandbox.servers import HOST
 from remedis.server.ssh_config import look_up
-from tests.operations.test_harden import hardened
+from tests.operations.settings.test_harden import hardened
 from tests.support.cli import remedis
 from tests.support.servers import client
 from tests.support.sshd import Sshd, agent, home, make_key, public, sshd  # noqa: F401

@@ -4,8 +4,8 @@ import pytest
 
 from remedis.sandbox.incidents import fill
 from remedis.server.pacing import MAX_BATCH_BYTES
-from remedis.toolkit.reading.byte_budget import ElementTooLarge
-from remedis.toolkit.reading.values import ValueReader, size_of
+from remedis.toolkit.keys.reading.byte_budget import ElementTooLarge
+from remedis.toolkit.keys.reading.values import ValueReader, size_of
 from tests.support.cleanup import either_way
 
 BIG = 300_000

@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from remedis.toolkit.roles.planner import (
+from remedis.toolkit.groups.planner import (
     Forget,
     Promote,
     Reboot,

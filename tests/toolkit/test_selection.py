@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from remedis.core.globs import compile_glob, compile_globs, covering_glob
 from remedis.sandbox.incidents import load_small_keys
 from remedis.sandbox.servers import wait_until
-from remedis.toolkit.allocator import has_forked
+from remedis.toolkit.keys.allocator import has_forked
 from tests.support.cleanup import either_way, idle_strings, left, load_list, make_idle, run
 from tests.support.cli import finish, remedis, start
 from tests.support.proxy import Proxy

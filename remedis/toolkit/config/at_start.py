@@ -7,7 +7,7 @@ from remedis.core.units import format_size, parse_size
 from remedis.framework.context import PlanContext
 from remedis.server.connection import ReadOnlyServer
 from remedis.toolkit.config.goals import shown
-from remedis.toolkit.headroom import Memory
+from remedis.toolkit.keys.headroom import Memory
 
 _ALWAYS = """
     aclfile always-show-logo appenddirname appendfilename cluster-config-file cluster-enabled cluster-port daemonize

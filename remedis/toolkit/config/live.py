@@ -8,7 +8,7 @@ from remedis.core.text import is_secret
 from remedis.core.units import format_size, parse_size
 from remedis.server.connection import ReadOnlyServer, Server
 from remedis.toolkit.config import guard
-from remedis.toolkit.headroom import Memory
+from remedis.toolkit.keys.headroom import Memory
 
 
 def read_live(server: ReadOnlyServer, names: Iterable[str]) -> dict[str, str]:

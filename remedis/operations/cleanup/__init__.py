@@ -1,0 +1,1 @@
+"""The tasks that free memory."""

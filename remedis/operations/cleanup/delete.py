@@ -1,0 +1,322 @@
+"""The `delete` task."""
+
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from itertools import compress
+from typing import Any, ClassVar, Literal, cast
+
+from pydantic import Field
+
+from remedis.core.errors import CommandError, Failure
+from remedis.core.options import File
+from remedis.core.results import Change, Finding
+from remedis.core.text import count, show
+from remedis.core.units import format_size
+from remedis.framework.context import ApplyContext, PlanContext, Run
+from remedis.framework.events import Changes, Effect, Event, Progress, Step, Tally
+from remedis.inventory.host import Host
+from remedis.keyspace.conditional import ConditionalWrite, run_conditionally
+from remedis.keyspace.keyspace import Keyspace
+from remedis.keyspace.scan import Page
+from remedis.server.pacing import BYTES_PER_ELEMENT, Batches
+from remedis.state.history import UndoBy
+from remedis.toolkit.keys.key_types import LENGTH_COMMANDS, TYPE_NAMES, UNITS, KeyInfo, describe
+from remedis.toolkit.keys.reading.byte_budget import ElementTooLarge
+from remedis.toolkit.keys.reading.round_trips import run_reads
+from remedis.toolkit.keys.removal.archiving import Archiver, prepare_archive, undo_by_archive
+from remedis.toolkit.keys.removal.key_removal import KeyRemoval
+from remedis.toolkit.keys.removal.ordered import EndRemoval
+from remedis.toolkit.keys.removal.remover import LARGEST_GENTLE_FREE, BatchRemover
+from remedis.toolkit.keys.removal.scanned import ScanRemoval
+from remedis.toolkit.keys.removal.streams import StreamRemoval
+from remedis.toolkit.keys.removal.strings import StringRemoval
+from remedis.toolkit.keys.selection.filters import ServerFilters
+from remedis.toolkit.keys.selection.options import KEYS_PER_STEP, KeyOperation, removing
+from remedis.toolkit.keys.selection.rule import KeyStep, PagePlanner
+from remedis.toolkit.keys.selection.selector import scanning
+from remedis.toolkit.keys.sizing.sizer import FREED_AT_ONCE
+
+_MOST_UNLINKED_IN_A_STEP = 8192
+_BYTES_PER_KEY = 2**13  # freeing this much takes as long as removing a small key
+_WORTH_DESCRIBING = 2**20
+_SLOW_TO_FREE = 8 * 2**20
+_MOST_IN_A_NODE = {"list": 4096, "stream": 100}  # elements, by default
+_WORTH_CHUNKING = 8  # with fewer elements, finding them one by one stalls the server as long as freeing them all
+
+
+@dataclass
+class Deletion:
+    """A page of keys to delete, and how far that has come."""
+
+    remover: BatchRemover
+    filters: ServerFilters
+    batches: Batches
+    progress: Progress
+    sizes: dict[bytes, int]  # of the keys that are still to go by UNLINK
+    memory: dict[bytes, int] = field(default_factory=dict)  # what each key takes, where that is known
+    removals: list[KeyRemoval] = field(default_factory=list)  # the keys that go in chunks
+    described: dict[bytes, str] = field(default_factory=dict)  # what the bigger ones are, for the report
+    sent: list[bytes] = field(default_factory=list)  # the keys that UNLINK has answered for
+    unlinked: int = 0  # how many of those it found
+    freed: int = 0
+    spared: int = 0  # keys that no longer passed the filters
+    in_flight: Sequence[bytes] = ()
+
+    def note_unlinked(self, keys: Sequence[bytes], found: int) -> None:
+        for key in keys:
+            del self.sizes[key]
+        self.sent += keys
+        self.unlinked += found
+        if self.memory and keys:
+            self.freed += sum(map(self.memory.__getitem__, keys)) * found // len(keys)
+        self.in_flight = ()
+
+    def spare(self, keys: Collection[bytes]) -> None:
+        for key in keys:
+            del self.sizes[key]
+        self.spared += len(keys)
+
+    def planned(self, undo_by: UndoBy) -> KeyStep["Deletion"]:
+        sizes = {key: self.memory.get(key, 0) for key in (*(removal.key for removal in self.removals), *self.sizes)}
+        effects = [Tally(keys=len(sizes), bytes=sum(sizes.values())), *self._changes(list(sizes))]
+        return KeyStep(self, effects, undo_by=undo_by, sizes=sizes)
+
+    def so_far(self) -> list[Effect]:
+        emptied = [removal.key for removal in self.removals if removal.deleted]
+        effects = [Tally(keys=len(emptied) + self.unlinked), *self._changes(emptied + self.sent)]
+        if freed := self.freed + sum(self.memory.get(key, 0) for key in emptied):
+            effects.append(Tally(bytes=freed))
+        if spared := self.spared + sum(removal.spared for removal in self.removals):
+            effects.append(Tally(spared_keys=spared))
+        if partial := [removal for removal in self.removals if removal.removed and not removal.deleted]:
+            effects += [
+                Change(show(removal.key), removal.before, removal.length, UNITS[removal.type]) for removal in partial
+            ]
+            effects.append(Tally(partly_deleted_keys=len(partial)))
+        if removed := sum(removal.removed for removal in self.removals):
+            effects.append(Tally(removed_elements=removed))
+        return effects
+
+    def _changes(self, keys: list[bytes]) -> list[Effect]:
+        if not self.described:
+            return [Changes(keys, "key", None)]
+        described: list[Effect] = [Change(show(k), self.described[k], None) for k in keys if k in self.described]
+        return [*described, Changes([key for key in keys if key not in self.described], "key", None)]
+
+
+class Delete(KeyOperation[Deletion]):
+    """Remove keys without stalling the server: by UNLINK, or a chunk at a time.
+
+    With --archive, each chunk is saved, and then removed only if it is unchanged.
+    """
+
+    example: ClassVar[str] = "remedis delete --key promo:2020:coupons --archive coupons.ndjson"
+
+    method: Literal["auto", "unlink", "chunks"] = Field(
+        "auto", description="auto is UNLINK where the server has it; chunks empties each collection first."
+    )
+    archive: File | None = Field(None, description="Save the keys to this file first, for `restore`.")
+    allow_stall: bool = Field(False, description="Also remove strings and elements that are too big to go gently.")
+
+    def prepare(self, run: Run, hosts: Sequence[Host]) -> None:
+        super().prepare(run, hosts)
+        prepare_archive(run, self.archive)
+
+    def planner(self, context: PlanContext, filters: ServerFilters) -> PagePlanner:
+        if self.method == "unlink" and not context.keyspace.offers("unlink"):
+            raise Failure("this server has no UNLINK; use --method chunks")
+        return _Planner(self, context, filters)
+
+    def apply(self, work: Deletion, context: ApplyContext) -> Iterator[Event]:
+        for removal in work.remover.remove(work.removals, context.keyspace):
+            progress = removing(removal.key, removal.goal, UNITS[removal.type], removal.worked, work.progress)
+            yield replace(progress, so_far=work.so_far())
+        for removal in work.removals:
+            yield from removal.findings
+        yield from _unlink(work, context.keyspace)
+
+    def summarise(self, counts: Mapping[str, int], check: bool) -> str:
+        keys, partly = counts["keys"], counts["partly_deleted_keys"]
+        said = f"{'would delete' if check else 'deleted'} {count(keys, 'key')}" if keys else "no key to delete"
+        if counts["bytes"]:
+            said += f" ({format_size(counts['bytes'])})"
+        if partly:
+            said = f"deleted {count(keys, 'key')} and part of {partly:,} more"
+            said += f" ({count(counts['removed_elements'], 'element')} in all)"
+        if self.archive and (keys or partly):
+            said += f", saved in {self.archive}"
+        return said + self.left_alone(counts)
+
+
+def _unlink(work: Deletion, keyspace: Keyspace) -> Iterator[Progress]:
+    progress = Progress("deleting", work.progress.done, work.progress.total)
+    if work.in_flight:  # the last reply was lost
+        exists = keyspace.each(("EXISTS",), work.in_flight)
+        gone = [key for key, found in zip(work.in_flight, exists, strict=True) if not found]
+        work.note_unlinked(gone, len(gone))
+        yield replace(progress, so_far=work.so_far())
+    batches = work.batches.split(
+        list(work.sizes), work.sizes.__getitem__, max_bytes=2 * _SLOW_TO_FREE, bytes_per_element=_BYTES_PER_KEY
+    )
+    for planned in batches:
+        batch = work.in_flight = work.filters.recheck(list(planned))
+        if len(batch) < len(planned):
+            work.spare(set(planned) - set(batch))
+        if work.filters.has_conditions:
+            unlink = keyspace.unlink()
+            writes = [ConditionalWrite(key, work.filters.conditions(key), [(*unlink, key)]) for key in batch]
+            outcomes = dict(zip(batch, run_conditionally(keyspace, writes), strict=True))
+            work.spare([key for key, replies in outcomes.items() if replies is None])
+            gone = [key for key, replies in outcomes.items() if replies is not None]
+            work.note_unlinked(gone, sum(replies[0] for replies in outcomes.values() if replies))
+        elif keyspace.is_cluster or not batch:
+            work.note_unlinked(batch, sum(keyspace.each(keyspace.unlink(), batch)))
+        else:
+            work.note_unlinked(batch, keyspace.call(*keyspace.unlink(*batch)))
+        yield replace(progress, so_far=work.so_far())
+
+
+class _Planner(PagePlanner):
+    """Sorts the keys of one keyspace: those for UNLINK, those that go in chunks, and those that must stay."""
+
+    def __init__(self, options: Delete, context: PlanContext, filters: ServerFilters) -> None:
+        self._options = options
+        self._context = context
+        self._filters = filters
+        self._keyspace = keyspace = context.keyspace
+        self._in_chunks = bool(options.archive) or options.method == "chunks" or not keyspace.offers("unlink")
+        self._describe_all = self._in_chunks or bool(options.key and not filters.reading_hides_use)
+        archiver = Archiver.of(context, options.archive, "delete")
+        self._remover = BatchRemover(context, filters, archiver, allow_stall=options.allow_stall)
+        self._sizer = filters.sizer
+        self._lookups, self._unlinks = context.session.batches(), context.session.batches()
+
+    def plan(self, page: Page) -> Iterator[Step[Deletion] | Event]:
+        undo_by = undo_by_archive(self._options.archive)
+        per_step = KEYS_PER_STEP if self._describe_all else _MOST_UNLINKED_IN_A_STEP
+        for start in range(0, len(page.keys), per_step):
+            keys = page.keys[start : start + per_step]
+            work = self._sized(keys, scanning(page))
+            if len(work.sizes) < len(keys):
+                yield from self._options.missing([key for key in keys if key not in work.sizes])
+            yield from self._sort(work)
+            if work.sizes or work.removals:
+                yield work.planned(undo_by) if self._context.run.check else Step(work, undo_by=undo_by)
+
+    def findings(self) -> Iterator[Finding]:
+        return self._remover.reader.findings(self._context.host.name)
+
+    def _sized(self, keys: list[bytes], progress: Progress) -> Deletion:
+        work = Deletion(self._remover, self._filters, self._unlinks, progress, {})
+        if self._options.allow_stall and not (self._describe_all or self._context.run.check):
+            work.sizes = dict.fromkeys(keys, 1)  # no size can hold a key back, and asking would double the work
+            return work
+        sizes = self._sizer.estimate(keys)
+        work.sizes = dict(compress(zip(keys, cast(list[int], sizes), strict=True), sizes))  # less those that are gone
+        if self._sizer.knows_sizes:
+            work.memory = self._sizer.refine(work.sizes)
+        return work
+
+    def _sort(self, work: Deletion) -> Iterator[Finding]:
+        """Takes the keys that UNLINK must not have out of `work.sizes`."""
+        least = 0 if self._describe_all else _WORTH_DESCRIBING
+        if max(work.sizes.values(), default=-1) < least:
+            return
+        notable = [key for key, size in work.sizes.items() if size >= least]
+        may_read = self._filters.may_read_keys
+        if not self._context.may_read_keys:
+            yield self._context.keys_not_read()
+        if may_read and self._filters.reading_hides_use:  # the last look before we hide it
+            passing = self._filters.recheck(notable)
+            work.spare(set(notable) - set(passing))
+            notable = passing
+        found = describe(self._keyspace, self._lookups, notable, lengths=may_read)
+        self._filters.note_read(notable if may_read else ())
+        for info in found:
+            size = work.sizes[info.key]
+            if obstacle := self._obstacle(info, size):
+                yield obstacle
+            elif info.type != "none":
+                work.described[info.key] = _description(info, size)
+                if not (removal := self._removal(info, size)):
+                    continue
+                work.removals.append(removal)
+            del work.sizes[info.key]
+
+    def _obstacle(self, info: KeyInfo, size: int) -> Finding | None:
+        options = self._options
+        if options.archive and info.type not in (*LENGTH_COMMANDS, "none"):
+            message = f"left in place: a value of type {info.type} cannot be archived"
+            return Finding("cannot-archive", "critical", show(info.key), message)
+        if options.allow_stall or size < _WORTH_DESCRIBING or not (problem := self._too_big(info, size)):
+            return None
+        flags = {"key": info.key, "db": self._keyspace.db or None, "archive": options.archive, "allow_stall": True}
+        remedy = self._context.command("delete", **flags)
+        return Finding(problem[0], "critical", show(info.key), f"left in place: {problem[1]}", remedy)
+
+    def _too_big(self, info: KeyInfo, size: int) -> tuple[str, str] | None:
+        """A finding's code and cause, where the key cannot go gently."""
+        key, kind, length = info
+        if kind == "string":
+            at_once = size if length is None else length
+        elif not length:
+            return None
+        elif length < _WORTH_CHUNKING and not self._in_chunks:
+            at_once = size
+        else:
+            at_once = self._largest_element(key, kind, length, size)
+        if at_once > LARGEST_GENTLE_FREE and (self._in_chunks or kind == "string" or self._freed_at_once(info)):
+            return "would-stall", f"freeing {format_size(at_once)} in one piece holds the server for several ms"
+        if self._options.archive and kind != "string":
+            try:
+                self._remover.reader.require_gentle(key, at_once)
+            except ElementTooLarge as too_large:
+                return too_large.code, too_large.cause
+        return None
+
+    def _largest_element(self, key: bytes, kind: str, length: int, size: int) -> int:
+        """As far as that can be told without reading one."""
+        reader = self._remover.reader
+        try:
+            names = run_reads(self._keyspace, reader.all_field_names(key, length)) if kind == "hash" else None
+            sizes = run_reads(self._keyspace, reader.value_sizes(key, names)) if names else None
+        except CommandError as refusal:
+            if refusal.code != "WRONGTYPE":
+                raise
+            return 0
+        return max(sizes) if sizes else size * 3 // 4 // length  # the allocator rounds up by as much as a quarter
+
+    def _freed_at_once(self, info: KeyInfo) -> bool:
+        """Whether UNLINK would free the key on the command thread."""
+        key, kind, length = info
+        if length is None or length <= FREED_AT_ONCE or kind not in ("list", "stream"):
+            return length is not None and length <= FREED_AT_ONCE
+        # These count their nodes, which no command tells. If few nodes are uneven, a larger sample changes nothing.
+        one, some, many = (self._sizer.sample({key: length}, n).get(key, 0) for n in (1, FREED_AT_ONCE, 4096))
+        if one == some == many:  # Redis 8.8 samples nothing, and so shows nothing of the nodes
+            return length <= FREED_AT_ONCE * _MOST_IN_A_NODE[kind]
+        return some == many and abs(one - many) > many / 10
+
+    def _removal(self, info: KeyInfo, size: int) -> KeyRemoval | None:
+        key, kind, length = info
+        options = self._options
+        if length is None:
+            return None
+        if not self._in_chunks:
+            may_choose = options.method == "auto" and not options.allow_stall
+            if not (may_choose and size > _SLOW_TO_FREE and length >= _WORTH_CHUNKING and self._freed_at_once(info)):
+                return None
+        archiving = options.archive is not None
+        common: dict[str, Any] = {"keyspace": self._keyspace, "whole": True, "archiving": archiving}
+        if kind == "string":
+            return StringRemoval(key, kind, length, length // BYTES_PER_ELEMENT + 1, **common) if archiving else None
+        if kind == "stream" and archiving:
+            return StreamRemoval(key, kind, length, length, **common)
+        return (ScanRemoval if kind in ("hash", "set") else EndRemoval)(key, kind, length, length, **common)
+
+
+def _description(info: KeyInfo, size: int) -> str:
+    name = TYPE_NAMES.get(info.type, info.type)
+    if info.length is not None:
+        return f"{name} of {info.length:,} {UNITS[info.type]}"
+    return f"{name} of {format_size(size)}" if size > 1 else name

@@ -1,0 +1,194 @@
+"""The `expire` task."""
+
+import random
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from itertools import compress
+from typing import ClassVar, Self
+
+from pydantic import Field, model_validator
+
+from remedis.core.options import Duration, Period, as_typed
+from remedis.core.results import Finding
+from remedis.core.text import count, show
+from remedis.core.units import format_duration, format_size
+from remedis.framework.context import ApplyContext, PlanContext
+from remedis.framework.events import Changes, Effect, Event, Progress, Step, Tally
+from remedis.keyspace.conditional import ConditionalWrite, write_conditionally
+from remedis.keyspace.keyspace import Keyspace, ReadOnlyKeyspace
+from remedis.keyspace.scan import Page
+from remedis.keyspace.transaction import NoAtomicWrite
+from remedis.server.pacing import Batches
+from remedis.state.history import GivenTtls, UndoBy
+from remedis.toolkit.keys.headroom import Memory
+from remedis.toolkit.keys.reading.round_trips import ask_each
+from remedis.toolkit.keys.selection.filters import NO_TTL, ServerFilters
+from remedis.toolkit.keys.selection.options import KeyOperation
+from remedis.toolkit.keys.selection.rule import KeyStep, PagePlanner
+from remedis.toolkit.keys.selection.selector import scanning
+
+_BIG = 2**20
+_NEARLY_FULL = 0.9  # of maxmemory
+_LAZY_EXPIRE = "lazyfree-lazy-expire"
+_SLOWEST_WRITE = 10_000  # ms, for a batch of which only the intent was recorded
+_PTTL_ERROR = 250  # ms, where a server has no PEXPIRETIME
+_LONGEST = 36_500 * 86_400  # on an old server, a TTL that overflows deletes its key
+
+
+@dataclass
+class Expiry:
+    """A page of keys without a TTL, and how many of them have been dealt with."""
+
+    keys: list[bytes]
+    filters: ServerFilters
+    batches: Batches
+    progress: Progress
+    position: int = 0
+    in_flight: Sequence[bytes] = ()
+    given: list[bytes] = field(default_factory=list)
+    spared: int = 0  # keys that got a TTL from someone else, or no longer passed the filters
+
+
+class Expire(KeyOperation[Expiry]):
+    """Give a TTL to keys that have none. A TTL that a key already has is never changed."""
+
+    example: ClassVar[str] = "remedis expire --match 'walletMember*' --ttl 5m --jitter 1m"
+
+    ttl: Period = Field(description="How long the keys are to live.")
+    jitter: Duration = Field(
+        as_typed("0s"), description="Add up to this much at random, so that they do not all go at once."
+    )
+
+    @model_validator(mode="after")
+    def _within_a_century(self) -> Self:
+        if self.ttl + self.jitter > _LONGEST:
+            raise ValueError(f"--ttl and --jitter may add up to {format_duration(_LONGEST)} at most")
+        return self
+
+    def planner(self, context: PlanContext, filters: ServerFilters) -> PagePlanner:
+        return _Planner(self, context, filters)
+
+    def apply(self, work: Expiry, context: ApplyContext) -> Iterator[Event]:
+        keyspace = context.keyspace
+        progress = Progress("expiring", work.progress.done, work.progress.total)
+        if work.in_flight:  # the last reply was lost
+            ttls = keyspace.each(("PTTL",), work.in_flight)
+            longest = (self.ttl + self.jitter) * 1000
+            ours = [key for key, ttl in zip(work.in_flight, ttls, strict=True) if 0 <= ttl <= longest]
+            work.given += ours
+            done = set(ours)
+            work.keys, work.position = [key for key in work.keys[work.position :] if key not in done], 0
+            work.in_flight = ()
+            yield replace(progress, so_far=self.effects([*work.given]))
+        for batch in work.batches.split(work.keys[work.position :]):
+            keys = work.in_flight = work.filters.recheck(list(batch))
+            lives = {key: max(1, round((self.ttl + random.uniform(0, self.jitter)) * 1000)) for key in keys}
+            given = _expire_and_record(context, lives, work.filters)
+            work.given += given
+            work.spared += len(batch) - len(given)
+            work.position, work.in_flight = work.position + len(batch), ()
+            spared = [Tally(spared_keys=work.spared)] if work.spared else []
+            yield replace(progress, so_far=[*self.effects([*work.given]), *spared])
+
+    def summarise(self, counts: Mapping[str, int], check: bool) -> str:
+        said = (
+            f"{'would give' if check else 'gave'} {count(counts['keys'], 'key')} a TTL"
+            if counts["keys"]
+            else "no key lacks a TTL"
+        )
+        if counts["keys_with_ttl"]:
+            said += f"; {counts['keys_with_ttl']:,} had one already"
+        return said + self.left_alone(counts)
+
+    def effects(self, keys: list[bytes]) -> list[Effect]:
+        spread = f" + up to {format_duration(self.jitter)}" if self.jitter else ""
+        return [Changes(keys, "no TTL", f"TTL {format_duration(self.ttl)}{spread}"), Tally(keys=len(keys))]
+
+
+class _Planner(PagePlanner):
+    """Finds the keys without a TTL."""
+
+    def __init__(self, options: Expire, context: PlanContext, filters: ServerFilters) -> None:
+        self._options = options
+        self._context = context
+        self._filters = filters
+        self._lookups, self._writes = context.session.batches(), context.session.batches()
+        self._blocking = {server for server in context.keyspace.primaries if server.setting(_LAZY_EXPIRE) != "yes"}
+        self._evictions = list(_eviction_warnings(context.keyspace))
+
+    def plan(self, page: Page) -> Iterator[Step[Expiry] | Event]:
+        context, keyspace, sizer = self._context, self._context.keyspace, self._filters.sizer
+        ttls = dict(zip(page.keys, ask_each(keyspace, self._lookups, ("PTTL",), page.keys), strict=True))
+        yield from self._options.missing([key for key, ttl in ttls.items() if ttl < NO_TTL])
+        yield Tally(keys_with_ttl=sum(ttl >= 0 for ttl in ttls.values()))
+        if not (keys := [key for key, ttl in ttls.items() if ttl == NO_TTL]):
+            return
+        at_risk = [key for key in keys if keyspace.primary_of(key) in self._blocking] if self._blocking else []
+        measured = keys if context.run.check else at_risk
+        sizes = dict(zip(measured, sizer.measure(measured), strict=True))
+        yield from _stall_warnings(context, {key: sizes[key] for key in at_risk})
+        yield from self._evictions
+        effects = [*self._options.effects(keys), Tally(expiring_bytes=sum(sizes.values()))]
+        yield KeyStep(
+            Expiry(keys, self._filters, self._writes, scanning(page)), effects, undo_by=UndoBy("ttls"), sizes=sizes
+        )
+
+
+def _stall_warnings(context: PlanContext, sizes: dict[bytes, int]) -> Iterator[Finding]:
+    for key, size in sizes.items():
+        if size >= _BIG and context.keyspace.call("TYPE", key) != b"string":
+            message = (
+                f"this key of {format_size(size)} will stall the server when it expires, unless {_LAZY_EXPIRE} is yes"
+            )
+            yield Finding("blocking-expiry", "warning", show(key), message, context.command("harden"))
+
+
+def _eviction_warnings(keyspace: ReadOnlyKeyspace) -> Iterator[Finding]:
+    """A volatile policy evicts only keys that have a TTL, so giving one takes away their protection."""
+    for server in keyspace.primaries:
+        memory = Memory.of(server)
+        if memory.policy.startswith("volatile") and memory.evicts and memory.used >= memory.limit * _NEARLY_FULL:
+            message = (
+                f"is at {memory.used / memory.limit:.0%} of maxmemory under {memory.policy}: "
+                "keys that get a TTL can be evicted at once, long before it runs out"
+            )
+            yield Finding("evicted-early", "warning", server.endpoint.address, message)
+
+
+def _expire_and_record(context: ApplyContext, lives: dict[bytes, int], filters: ServerFilters) -> list[bytes]:
+    """Returns the keys that got their TTL. `undo` knows a TTL as ours by the time at which it runs out."""
+    keyspace, history, host = context.keyspace, context.run.history, context.host.name
+    clocks = {primary: primary.now_ms() for primary in keyspace.primaries}
+    earliest = min(clocks.values())
+    intended = {key: clocks.get(keyspace.primary_of(key), earliest) + life for key, life in lives.items()}
+    record = history.save_ttls(host, keyspace.db, GivenTtls(intended, _SLOWEST_WRITE))
+    started = time.monotonic()
+    given = list(compress(lives, _expire(keyspace, lives, filters)))
+    found = keyspace.expiries(given)
+    most_off = (time.monotonic() - started) * 1000 + _SLOWEST_WRITE / 10
+    ours = {key: at for key, at in zip(given, found, strict=True) if at and abs(at - intended[key]) <= most_off}
+    slack = 0 if keyspace.offers("pexpiretime") else _PTTL_ERROR
+    history.save_ttls(host, keyspace.db, GivenTtls(ours, slack), replacing=record)
+    return given
+
+
+def _expire(keyspace: Keyspace, lives: dict[bytes, int], filters: ServerFilters) -> list[bool]:
+    """Set each TTL only if the key still has none and passes the filters, and tell which were set."""
+    if keyspace.offers("pexpiretime") and not filters.has_conditions:  # it came with PEXPIRE's NX
+        return [reply == 1 for reply in keyspace.pipeline([("PEXPIRE", key, ms, "NX") for key, ms in lives.items()])]
+    try:
+        writes = [
+            ConditionalWrite(key, [*filters.conditions(key), (("PTTL", key), NO_TTL)], [("PEXPIRE", key, ms)])
+            for key, ms in lives.items()
+        ]
+        return write_conditionally(keyspace, writes)
+    except NoAtomicWrite:
+        if filters.has_conditions:
+            raise
+        # Read and set back to back, and put back a TTL that the application has just set.
+        pairs = [command for key, ms in lives.items() for command in (("PTTL", key), ("PEXPIRE", key, ms))]
+        before = keyspace.pipeline(pairs)[::2]
+        if overwritten := [("PEXPIRE", key, ttl) for key, ttl in zip(lives, before, strict=True) if ttl >= 0]:
+            keyspace.pipeline(overwritten)
+        return [ttl == NO_TTL for ttl in before]

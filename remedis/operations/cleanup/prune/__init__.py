@@ -1,0 +1,5 @@
+"""The `prune` task."""
+
+from remedis.operations.cleanup.prune.operation import Prune
+
+__all__ = ["Prune"]

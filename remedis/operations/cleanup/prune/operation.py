@@ -1,0 +1,158 @@
+"""The options and the plan of `prune`, and its report by rule."""
+
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import closing
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Annotated, Any, ClassVar, Self
+
+from pydantic import BeforeValidator, Field, model_validator
+
+from remedis.core.documents import parse_yaml, read_text
+from remedis.core.errors import Failure, UsageError
+from remedis.core.options import File, Metavar
+from remedis.core.results import ColumnKind, Table, Value
+from remedis.core.text import count
+from remedis.core.units import format_size
+from remedis.framework.context import ApplyContext, PlanContext, Run, Scope
+from remedis.framework.events import Effect, Event, Progress, Step, Summary, Tally
+from remedis.framework.operation import Impact, Operation
+from remedis.inventory.host import Host
+from remedis.operations.cleanup.prune.policy import PolicyRule, parse_policy
+from remedis.toolkit.keys.selection.options import KeyOperation, left_alone
+from remedis.toolkit.keys.selection.selector import KeySelector
+
+_VARIABLE = "redis_retention"
+_COLUMNS: dict[str, ColumnKind] = {
+    "rule": "count",
+    "name": "text",
+    "task": "hidden",
+    "keys": "count",
+    "elements": "hidden",
+    "bytes": "bytes",
+    "result": "detail",
+}
+
+
+@dataclass
+class RuleWork:
+    """A step of one rule, and that rule's counts."""
+
+    operation: KeyOperation[Any]
+    work: Any
+    counts: Counter[str]
+    _counted: Counter[str] = field(default_factory=Counter)
+
+    def note_progress(self, so_far: Sequence[Effect]) -> None:
+        """Each report of a step's progress replaces the one before."""
+        self.counts.subtract(self._counted)
+        self._counted = Counter()
+        _add(self._counted, so_far)
+        self.counts.update(self._counted)
+
+
+def _rules(value: object) -> object:
+    return parse_yaml(value, Path("--rules")) if isinstance(value, str) else value
+
+
+class Prune(Operation[RuleWork]):
+    """Enforce a retention policy, in one scan.
+
+    A policy is a list of trim, delete and expire steps, written as in a playbook. The first that selects a key
+    takes it. Without --policy, each host's is its redis_retention in the inventory.
+    """
+
+    scope: ClassVar[Scope] = Scope.KEYSPACE
+    impact: ClassVar[Impact] = Impact.REMOVES
+    example: ClassVar[str] = "remedis prune --policy retention.yml --check"
+
+    policy: File | None = Field(None, description="The file that holds the policy.")
+    rules: Annotated[list[dict[str, Any]], BeforeValidator(_rules), Metavar("YAML")] | None = Field(
+        None, description="The policy itself, for a playbook or Python."
+    )
+
+    @model_validator(mode="after")
+    def _one_policy(self) -> Self:
+        if self.policy and self.rules is not None:
+            raise ValueError("give --policy or --rules, not both")
+        return self
+
+    def plans_first(self, host: Host) -> bool:
+        return any(rule.operation.plans_first(host) for rule in self._policy(host))
+
+    def options_for(self, host: Host) -> dict[str, Any]:
+        return {"rules": [{rule.operation.task(): rule.operation.as_given()} for rule in self._policy(host)]}
+
+    def database(self, host: Host) -> int:
+        return host.db or 0
+
+    def prepare(self, run: Run, hosts: Sequence[Host]) -> None:
+        policies = {host: self._policy(host) for host in hosts}
+        if not any(policies.values()) and not self.policy and self.rules is None:
+            raise UsageError(f"there is no policy: give --policy FILE, or set {_VARIABLE} in the inventory")
+        for host, rules in policies.items():
+            for rule in rules:
+                rule.operation.prepare(run, [host])
+
+    def plan(self, context: PlanContext) -> Iterator[Step[RuleWork] | Event]:
+        if not (rules := self._policy_of_keyspace(context)):
+            yield Summary("no rule for this host")
+            return
+        counts = {number: Counter[str]() for number in range(len(rules) + 1)}
+        selector = KeySelector([rule.operation for rule in rules], context, self.options_for(context.host))
+        try:
+            with closing(selector.run()) as events:
+                for number, event in events:
+                    if isinstance(event, Step):
+                        _add(counts[number], event.effects if context.run.check else ())
+                        yield replace(event, work=RuleWork(rules[number - 1].operation, event.work, counts[number]))
+                    else:
+                        _add(counts[number], [event])
+                        yield event
+        finally:  # a run that is stopped reports by rule too
+            rows = [_row(number, rule, counts[number], context.run.check) for number, rule in enumerate(rules, 1)]
+            context.report(Table("rules", _COLUMNS, rows))
+
+    def apply(self, work: RuleWork, context: ApplyContext) -> Iterator[Event]:
+        for event in work.operation.apply(work.work, context):
+            if isinstance(event, Progress) and event.so_far:
+                work.note_progress(event.so_far)
+            _add(work.counts, [event])
+            yield event
+
+    def summarise(self, counts: Mapping[str, int], check: bool) -> str:
+        keys = counts["keys"] + counts["unread_keys"]
+        said = f"{'would change' if check else 'changed'} {count(keys, 'key')}" if keys else "nothing to prune"
+        if counts["bytes"]:
+            said += f", and {'free' if check else 'freed'} {format_size(counts['bytes'])}"
+        return said + left_alone(counts)
+
+    def _policy(self, host: Host) -> list[PolicyRule]:
+        if self.policy:
+            return parse_policy(parse_yaml(read_text(self.policy), self.policy), f"{self.policy}:1", host.variables)
+        if self.rules is not None:
+            return parse_policy(self.rules, "rules", host.variables)
+        written = host.variables.defined.get(_VARIABLE)
+        return parse_policy(written.value, written.place, host.variables) if written and written.value else []
+
+    def _policy_of_keyspace(self, context: PlanContext) -> list[PolicyRule]:
+        """The work is done once, so members that disagree would make it depend on which of them is the primary."""
+        own = self.options_for(context.host)
+        for member in context.members:
+            if (other := self.options_for(member.host)) != own and other["rules"]:
+                names = f"{context.host.name} and {member.host.name}"
+                raise Failure(f"{names} hold the same data, and differ in {_VARIABLE}; set it for their group")
+        return self._policy(context.host)
+
+
+def _add(counts: Counter[str], events: Iterable[object]) -> None:
+    for event in events:
+        if isinstance(event, Tally):
+            counts.update(event)
+
+
+def _row(number: int, rule: PolicyRule, counts: Counter[str], check: bool) -> list[Value]:
+    result = rule.operation.summarise(counts, check)
+    keys = counts["keys"] + counts["unread_keys"]
+    return [number, rule.name, rule.operation.task(), keys, counts["elements"], counts["bytes"], result]

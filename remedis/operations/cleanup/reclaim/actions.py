@@ -1,0 +1,149 @@
+"""The steps of `reclaim`."""
+
+import math
+import time
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from remedis.core.results import Change, Finding
+from remedis.core.units import format_size
+from remedis.framework.context import ApplyContext, PlanContext
+from remedis.framework.events import Effect, Event, Pause, Progress, Tally
+from remedis.framework.steps import Action
+from remedis.server.connection import ReadOnlyServer, Server
+from remedis.server.protocol import Command
+from remedis.toolkit.config.borrowed import Borrowed, BorrowedSettings, CannotBorrow
+from remedis.toolkit.keys.allocator import Footprint, has_forked
+
+_POLL = 0.1  # seconds
+_MOST_HZ = 500
+_MOST_CPU = 75  # percent, as in the servers' own limit
+_GENTLE_PURGE = 48 * 2**20  # bytes; MEMORY PURGE gives pages back on the command thread
+_DECAY_WAIT = 30  # seconds; jemalloc's own thread gives empty pages back within about ten
+_PATIENCE = 3  # seconds without progress, beside the time that the work has taken so far
+_PROGRESS = 0.02  # of what is fragmented
+
+
+@dataclass
+class PutBack(Action):
+    """Puts back the settings that a killed run has left."""
+
+    borrowed: Borrowed
+
+    def effects(self) -> Sequence[Effect]:
+        return [Change(name, ours, own) for name, (own, ours) in self.borrowed.items()]
+
+    def run(self, context: ApplyContext) -> Iterator[Event]:
+        yield from borrowed_settings(context).put_back(context.server, self.borrowed)
+
+
+@dataclass
+class FlushScripts(Action):
+    """Empties the script cache. A client that gets NOSCRIPT sends its script again."""
+
+    before: Footprint
+    command: Command
+
+    def effects(self) -> Sequence[Effect]:
+        return [Change("script cache", self.before.script_count, 0, "scripts"), Tally(scripts=self.before.script_count)]
+
+    def plan_items(self) -> Sequence[bytes]:
+        return [b"script cache"]
+
+    def run(self, context: ApplyContext) -> Iterator[Event]:
+        context.server.call(*self.command)
+        left = footprint(context.server).script_count
+        yield Change("script cache", self.before.script_count, left, "scripts")
+        yield Tally(scripts=max(0, self.before.script_count - left))
+        deadline = time.monotonic() + _DECAY_WAIT
+        while int(context.server.info("memory").get("lazyfree_pending_objects", 0)) and time.monotonic() < deadline:
+            yield Pause(_POLL, "the server is freeing the scripts")
+
+
+@dataclass
+class Compact(Action):
+    """Has the server move its data out of half-empty pages, and give the empty ones back."""
+
+    before: Footprint
+    allow_stall: bool
+
+    def effects(self) -> Sequence[Effect]:
+        process, waste = self.before.process, self.before.waste
+        return [Change("process", format_size(process), f"{format_size(process - waste)} at best"), Tally(bytes=waste)]
+
+    def plan_items(self) -> Sequence[bytes]:
+        return [b"process"]
+
+    def run(self, context: ApplyContext) -> Iterator[Event]:
+        if self.before.matters(self.before.fragmented * 2):
+            try:
+                with borrowed_settings(context).borrowing(context.server, _defrag_settings(context)):
+                    yield from self._defragment(context.server)
+            except CannotBorrow as refusal:
+                yield cannot_defragment(context, self.before, str(refusal))
+        yield from self._last_purge(context)
+        time.sleep(2 * _POLL)  # INFO's figures are renewed ten times a second
+        after = footprint(context.server)
+        if (freed := self.before.process - after.process) > self.before.process * _PROGRESS:
+            yield Change("process", format_size(self.before.process), format_size(after.process))
+            yield Tally(bytes=freed)
+
+    def _defragment(self, server: Server) -> Iterator[Event]:
+        least, started = self.before.fragmented, time.monotonic()
+        improved_at = started
+        # A pass over the keys may go by before the next gain, and none takes longer than all work so far.
+        while time.monotonic() - improved_at < _PATIENCE + (improved_at - started) / 2:
+            yield Pause(_POLL, "")
+            if has_forked(server):  # the server does not defragment then, and so this is no lack of progress
+                improved_at, started = improved_at + _POLL, started + _POLL
+                yield Pause(0, "the server is saving")
+                continue
+            now = footprint(server)
+            if now.retained < _GENTLE_PURGE:  # often, so that each is small
+                server.attempt("MEMORY", "PURGE")
+            if now.fragmented < least * (1 - _PROGRESS):
+                least, improved_at = now.fragmented, time.monotonic()
+            yield Progress(
+                "defragmenting", max(0, self.before.fragmented - now.fragmented), self.before.fragmented, "bytes"
+            )
+            if not now.matters(now.fragmented * 2):
+                return
+
+    def _last_purge(self, context: ApplyContext) -> Iterator[Event]:
+        server, deadline = context.server, time.monotonic() + _DECAY_WAIT
+        while (retained := footprint(server).retained) >= _GENTLE_PURGE and not self.allow_stall:
+            if time.monotonic() > deadline:
+                message = f"giving back {format_size(retained)} at once would stall the server"
+                yield Finding(
+                    "would-stall", "warning", "MEMORY PURGE", message, context.command("reclaim", allow_stall=True)
+                )
+                return
+            yield Pause(5 * _POLL, "the allocator is giving pages back")
+        server.attempt("MEMORY", "PURGE")
+
+
+def footprint(server: ReadOnlyServer) -> Footprint:
+    return Footprint.of(server.info("memory"))
+
+
+def borrowed_settings(context: PlanContext) -> BorrowedSettings:
+    return BorrowedSettings(context.run.state, "reclaim")
+
+
+def cannot_defragment(context: PlanContext, found: Footprint, cause: str) -> Finding:
+    message = f"it cannot defragment: {cause}. A restart would give back up to {format_size(found.waste)}"
+    return Finding("cannot-defragment", "warning", context.host.name, message, context.command("restart", check=True))
+
+
+def _defrag_settings(context: PlanContext) -> dict[str, str]:
+    """A server defragments for its share of each tick, so the ticks must be short enough for the budget."""
+    budget = context.session.budget / 2  # a tick does other work too
+    cpu = max(1, min(context.run.duty, _MOST_CPU, int(budget * _MOST_HZ * 100)))
+    return {
+        "hz": str(max(10, min(_MOST_HZ, math.ceil(cpu / 100 / budget)))),
+        "active-defrag-ignore-bytes": str(2**20),
+        "active-defrag-threshold-lower": "1",
+        "active-defrag-cycle-max": str(cpu),
+        "active-defrag-cycle-min": str(cpu),
+        "activedefrag": "yes",
+    }

@@ -1,0 +1,275 @@
+"""What a goal of `trim` means for each key."""
+
+import re
+from collections.abc import Generator, Iterator
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
+
+from remedis.archive.format import Side
+from remedis.core.errors import CommandError, Failure
+from remedis.core.options import flag
+from remedis.core.results import Change, Finding
+from remedis.core.text import first_few, show
+from remedis.core.units import format_size
+from remedis.framework.context import PlanContext
+from remedis.framework.events import Effect, Event, Progress, Step, Tally
+from remedis.keyspace.scan import Page
+from remedis.operations.cleanup.trim.freed import would_free
+from remedis.operations.cleanup.trim.scores import implausible_scores
+from remedis.toolkit.keys.key_types import TYPE_NAMES, UNITS, KeyInfo, describe
+from remedis.toolkit.keys.reading.round_trips import ask_each, run_reads, run_together
+from remedis.toolkit.keys.removal.archiving import Archiver, undo_by_archive
+from remedis.toolkit.keys.removal.dangling import DanglingRemoval, keys_named_by
+from remedis.toolkit.keys.removal.groups import ConsumerGroup, GroupRemoval, OrphanRemoval, judge_group, read_groups
+from remedis.toolkit.keys.removal.key_removal import KeyRemoval
+from remedis.toolkit.keys.removal.ordered import EndRemoval, ScoreRemoval
+from remedis.toolkit.keys.removal.remover import BatchRemover
+from remedis.toolkit.keys.removal.scanned import ScanRemoval
+from remedis.toolkit.keys.removal.streams import StreamRemoval
+from remedis.toolkit.keys.selection.filters import ServerFilters
+from remedis.toolkit.keys.selection.options import KEYS_PER_STEP
+from remedis.toolkit.keys.selection.rule import KeyStep, PagePlanner
+from remedis.toolkit.keys.selection.selector import scanning
+from remedis.toolkit.keys.selection.sources import source_of
+from remedis.toolkit.keys.sizing.sizer import KeySizer
+
+if TYPE_CHECKING:
+    from remedis.operations.cleanup.trim.operation import Trim
+
+Removals = Generator[Event, None, list[KeyRemoval]]
+
+
+@dataclass
+class Trimming:
+    """Some keys to trim, and how far the scan that found them has come."""
+
+    remover: BatchRemover
+    removals: list[KeyRemoval]
+    progress: Progress
+    sizer: KeySizer
+    before: dict[bytes, int] = field(default_factory=dict)  # the keys' sizes
+
+    def sizes(self) -> dict[bytes, int]:
+        keys = [removal.key for removal in self.removals]
+        sizes = self.sizer.measure(keys) if self.sizer.has_memory_usage else []
+        return dict(zip(keys, sizes, strict=True)) if self.sizer.has_memory_usage else {}
+
+    def effects(self) -> list[Effect]:
+        trimmed = [removal for removal in self.removals if removal.removed]
+        tally = Tally(keys=len(trimmed), elements=sum(removal.removed for removal in trimmed))
+        changes: list[Effect] = []
+        for removal in trimmed:
+            if isinstance(removal, GroupRemoval) and removal.dropped:
+                changes += [Change(show(removal.key), f"group {show(name)}", None) for name in removal.dropped]
+                tally["groups"] = tally.get("groups", 0) + len(removal.dropped)
+                tally["elements"] -= len(removal.dropped)
+            else:
+                changes.append(Change(show(removal.key), removal.before, removal.length, removal.unit))
+        if spared := sum(removal.spared for removal in self.removals):
+            tally["spared_keys"] = spared
+        return [*changes, tally]
+
+
+class TrimPlanner(PagePlanner):
+    """Makes a removal for each key that has something to remove."""
+
+    def __init__(self, options: "Trim", context: PlanContext, filters: ServerFilters) -> None:
+        self._options = options
+        self._context = context
+        self._keyspace = context.keyspace
+        self._filters = filters
+        self._lookups = context.session.batches()
+        archiver = Archiver.of(context, options.archive, "trim")
+        self._remover = BatchRemover(context, filters, archiver, allow_stall=options.allow_stall)
+        # What was not old enough for the plan that was approved stays.
+        clock = context.approved or context.planned
+        self._now_ms = clock.section.clock_ms if clock else self._keyspace.primaries[0].now_ms()
+        # An approved plan that has read the keys has made this check. It lists only those with something to drop.
+        was_checked = bool(context.approved and not context.approved.section.unread)
+        self._template_is_right: bool | None = None if options.drop_missing and not was_checked else True
+
+    def plan(self, page: Page) -> Iterator[Step[Trimming] | Event]:
+        may_read, keys = self._filters.may_read_keys, list(dict.fromkeys(page.keys))
+        found = describe(self._keyspace, self._lookups, keys, lengths=may_read)
+        self._filters.note_read(keys if may_read else ())
+        fitting = yield from self._fitting(found)
+        if not may_read:
+            yield from self._plan_unread(fitting)
+            return
+        if fitting and self._template_is_right is None:
+            self._template_is_right = yield from self._some_member_has_its_key()
+        removals = (yield from self._removals(fitting)) if self._template_is_right else []
+        for start in range(0, len(removals), KEYS_PER_STEP):
+            work = Trimming(self._remover, removals[start : start + KEYS_PER_STEP], scanning(page), self._filters.sizer)
+            if self._context.run.check:
+                yield from self._preview(work)
+            else:
+                yield Step(work, undo_by=undo_by_archive(self._options.archive))
+
+    def findings(self) -> Iterator[Finding]:
+        return self._remover.reader.findings(self._context.host.name)
+
+    def _fitting(self, found: list[KeyInfo]) -> Generator[Event, None, list[KeyInfo]]:
+        """The keys whose type the goal fits."""
+        options, fitting = self._options, []
+        yield from options.missing([info.key for info in found if info.type == "none"])
+        for info in found:
+            if options.fits(info.type):
+                fitting.append(info)
+            elif info.type != "none" and options.key:
+                raise Failure(options.misfit(info.key, info.type))
+            elif info.type != "none":
+                yield Tally(skipped_keys=1)
+        return fitting
+
+    def _removals(self, found: list[KeyInfo]) -> Removals:
+        options = self._options
+        if options.is_about_groups:
+            yield Tally(matched_keys=len(found))
+            return (yield from self._group_removals([info.key for info in found]))
+        bound = options.score_bound(self._now_ms)
+        scored = [info.key for info in found if info.type == "zset" and bound is not None]
+        counted = ask_each(self._keyspace, self._lookups, ("ZCOUNT",), scored, ("-inf", f"({bound!r}"))
+        below = dict(zip(scored, counted, strict=True))
+        problems = (
+            implausible_scores(options.score_unit, self._keyspace, self._lookups, scored) if options.score_unit else {}
+        )
+        for key, problem in problems.items():
+            if options.key:
+                raise Failure(f"{show(key)}: {problem}")
+            yield Finding("score-unit", "critical", show(key), problem)
+        removals = [self._removal(info, below.get(info.key) or 0) for info in found if info.key not in problems]
+        yield Tally(matched_keys=len(removals))
+        return [removal for removal in removals if removal.goal > 0]
+
+    def _common(self, key: bytes, kind: str, length: int) -> dict[str, Any]:
+        archiving = self._options.archive is not None and not self._context.run.check
+        return {"key": key, "type": kind, "before": length, "keyspace": self._keyspace, "archiving": archiving}
+
+    def _removal(self, info: KeyInfo, below: int) -> KeyRemoval:
+        options, length = self._options, info.length or 0
+        common = self._common(info.key, info.type, length)
+        if options.drop_matching is not None:
+            return ScanRemoval(**common, goal=length, pattern=options.drop_matching)
+        if options.drop_missing is not None:
+            return DanglingRemoval(**common, goal=length, template=options.drop_missing)
+        if options.older_than is not None and info.type == "stream":
+            before_ms = self._now_ms - int(options.older_than * 1000)
+            return StreamRemoval(**common, goal=length if before_ms > 0 else 0, before_ms=before_ms)
+        if (bound := options.score_bound(self._now_ms)) is not None:
+            return ScoreRemoval(**common, goal=below, bound=bound)
+        if info.type == "stream":
+            return StreamRemoval(**common, goal=length - options.keep, keep=options.keep)
+        side: Side = "head" if options.goal in ("keep_last", "keep_highest") else "tail"
+        return EndRemoval(**common, goal=length - options.keep, side=side, keep=options.keep)
+
+    def _group_removals(self, keys: list[bytes]) -> Removals:
+        options = self._options
+        removals: list[KeyRemoval] = []
+        for batch in self._lookups.split(keys):
+            for key, groups in zip(batch, run_together(self._keyspace, list(map(read_groups, batch))), strict=True):
+                if isinstance(groups, CommandError) and re.search("no such key|WRONGTYPE", groups.reply):
+                    continue
+                if isinstance(groups, Failure):
+                    raise groups
+                if not (chosen := (yield from self._chosen_groups(key, groups))):
+                    continue
+                pending, names = sum(group.pending for group in chosen), [group.name for group in chosen]
+                if options.drop_orphans:
+                    removals.append(OrphanRemoval(**self._common(key, "stream", pending), goal=pending, groups=names))
+                else:
+                    total, idle = pending + len(names), options.drop_groups_idle
+                    removals.append(
+                        GroupRemoval(**self._common(key, "stream", total), goal=total, groups=names, idle=idle)
+                    )
+        self._filters.note_read(keys)
+        return removals
+
+    def _chosen_groups(self, key: bytes, groups: list[ConsumerGroup]) -> Generator[Event, None, list[ConsumerGroup]]:
+        options = self._options
+        if options.drop_orphans:
+            return [group for group in groups if group.pending]
+        if not options.drop_groups_idle:
+            named = [group for group in groups if group.name == options.drop_group]
+            if options.key and not named:
+                has = first_few([show(group.name) for group in groups]) or "none"
+                yield Finding("no-such-group", "info", show(key), f"it has no such group; its groups: {has}")
+            return named
+        chosen = []
+        for group in groups:
+            reads = judge_group(self._remover.reader, key, group, options.drop_groups_idle, self._now_ms)
+            if is_idle := run_reads(self._keyspace, reads):
+                chosen.append(group)
+            elif is_idle is None:
+                message = "it stays: no entry has waited that long, and the server cannot tell whether anyone polls it"
+                flags = {"key": key, "db": self._keyspace.db or None, "drop_group": group.name, "check": True}
+                subject = f"group {show(group.name)} of {show(key)}"
+                yield Finding("idle-unknown", "warning", subject, message, self._context.command("trim", **flags))
+        return chosen
+
+    def _some_member_has_its_key(self) -> Generator[Event, None, bool]:
+        """Among all the keys that the patterns name. With the right template, the first page nearly always has one."""
+        options, template, example = self._options, self._options.drop_missing or b"", None
+        keep = options.name_filter()
+        for page, _ in source_of([options], self._context).pages(self._keyspace.db):
+            for info in describe(self._keyspace, self._lookups, keep(page.keys), lengths=False):
+                if not options.fits(info.type):
+                    continue
+                for names in self._names_in(info):
+                    named = keys_named_by(names, template)
+                    if any(ask_each(self._keyspace, self._lookups, ("EXISTS",), named)):
+                        return True
+                    example = example or next(iter(named), None)
+                    yield Progress("checking --drop-missing")
+        message = (
+            f"no member has its key (such as {show(example or template)}), so the pattern is probably wrong, and "
+            "nothing is dropped. If all of them are gone, use `delete`"
+        )
+        yield Finding("no-member-has-key", "critical", f"--drop-missing {show(template)}", message)
+        return False
+
+    def _names_in(self, info: KeyInfo) -> Iterator[list[bytes]]:
+        cursor = b"0"
+        for step in self._lookups.steps():
+            reads = self._remover.reader.next_names(info.key, info.type, cursor, b"*", step.size)
+            cursor, names = run_reads(self._keyspace, reads)
+            self._filters.note_read([info.key])
+            yield names
+            if cursor == b"0":
+                return
+
+    def _plan_unread(self, found: list[KeyInfo]) -> Iterator[Step[Any] | Event]:
+        """The plan where a key's length cannot be had without resetting its idle time."""
+        options, keys = self._options, [info.key for info in found]
+        sizes = {key: size or 0 for key, size in zip(keys, self._filters.sizer.estimate(keys), strict=True)}
+        effects: list[Effect] = [Tally(matched_keys=len(found), unread_keys=len(found))]
+        for key, kind, _ in found:
+            name = TYPE_NAMES.get(kind, kind)
+            outcome = f"at most {options.keep:,} {UNITS[kind]}" if options.keep else f"trimmed by {flag(options.goal)}"
+            effects.append(
+                Change(show(key), f"{name} of {format_size(sizes[key])}" if sizes[key] > 1 else name, outcome)
+            )
+        if found:
+            yield KeyStep(None, effects, sizes=sizes)
+            yield self._context.keys_not_read()
+
+    def _preview(self, work: Trimming) -> Iterator[Step[Trimming] | Event]:
+        """Work out what each removal would remove: by arithmetic, or else by walking the key."""
+        walked: list[KeyRemoval] = []
+        for removal in work.removals:
+            if isinstance(removal, ScanRemoval | StreamRemoval | OrphanRemoval):
+                walked.append(removal)
+            else:
+                removal.removed = removal.goal
+            if isinstance(removal, GroupRemoval):
+                removal.dropped = removal.groups
+        for removal in self._remover.count(walked):
+            yield Progress(f"counting in {show(removal.key)}", removal.worked, removal.goal, removal.unit)
+        for removal in work.removals:
+            removal.length = removal.before - removal.removed
+            yield from removal.findings
+        work.removals = [removal for removal in work.removals if removal.removed]
+        if work.removals:
+            sizes, reader = work.sizes(), self._remover.reader
+            freed = {removal.key: would_free(reader, removal, sizes.get(removal.key, 0)) for removal in work.removals}
+            yield KeyStep(work, [*work.effects(), Tally(bytes=sum(freed.values()))], sizes=freed)

@@ -1,0 +1,31 @@
+"""Whether the scores of a sorted set are times in the unit that the operator has named."""
+
+from remedis.keyspace.keyspace import ReadOnlyKeyspace
+from remedis.server.pacing import Batches
+from remedis.toolkit.keys.reading.round_trips import ask_each
+
+# Scores that pass for a time between 1973 and 5138.
+_PLAUSIBLE = {"s": (1e8, 1e11), "ms": (1e11, 1e14)}
+# +inf is how applications say "never".
+_ENDS = (("ZRANGEBYSCORE", ("-inf", "(+inf")), ("ZREVRANGEBYSCORE", ("(+inf", "-inf")))
+_UNIT_NAMES = {"s": "seconds", "ms": "milliseconds"}
+
+
+def implausible_scores(
+    score_unit: str, keyspace: ReadOnlyKeyspace, lookups: Batches, keys: list[bytes]
+) -> dict[bytes, str]:
+    """Seconds taken for milliseconds are all in 1970, and would all be dropped."""
+    problems: dict[bytes, str] = {}
+    for command, span in _ENDS:
+        ends = ask_each(keyspace, lookups, (command,), keys, (*span, "WITHSCORES", "LIMIT", 0, 1))
+        for key, end in zip(keys, ends, strict=True):
+            if not isinstance(end, list) or not end:
+                continue
+            score = float(end[1])
+            unit = next((unit for unit, (low, high) in _PLAUSIBLE.items() if low <= score < high), None)
+            if unit != score_unit:
+                seems = f"looks like {_UNIT_NAMES[unit]} (--score-unit {unit})" if unit else "does not look like a time"
+                problems.setdefault(
+                    key, f"refused, since the score {score:.15g} {seems}; --drop-below takes a score as it is"
+                )
+    return problems

@@ -1,0 +1,1 @@
+"""The tasks that move data between keys, servers and files."""

@@ -1,0 +1,117 @@
+"""What earlier runs did to each key of an archive. It is a hint: the server's data decides."""
+
+import copy
+import sqlite3
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import astuple, dataclass
+
+from remedis.archive.reader import ArchivedKey
+from remedis.core.text import show
+from remedis.framework.context import PlanContext
+from remedis.keyspace.identity import KeyspaceIdentity
+from remedis.keyspace.identity_index import claim_record_id, create_index, find_record_id
+from remedis.toolkit.keys.removal.archive_sources import member_names
+
+_SCHEMA = """
+CREATE TABLE IF NOT EXISTS restored (
+    archive TEXT, db INTEGER, key BLOB, target TEXT, newest INTEGER, floor INTEGER, position INTEGER,
+    in_flight INTEGER, length INTEGER, created INTEGER, done INTEGER, PRIMARY KEY (archive, db, key, target)
+);
+CREATE TABLE IF NOT EXISTS targets (target TEXT, name TEXT, PRIMARY KEY (target, name));
+"""
+
+
+def _add_identities(database: sqlite3.Connection) -> None:
+    create_index(database, {})
+    database.execute("ALTER TABLE restored ADD COLUMN run_id TEXT DEFAULT ''")
+    database.execute("ALTER TABLE restored ADD COLUMN base INTEGER")
+
+
+_MIGRATIONS = (_SCHEMA, _add_identities)
+
+
+@dataclass
+class RestorePoint:
+    """How far the restore of one key had come."""
+
+    newest: int  # the newest batch of this restore
+    floor: int = 0  # a list's batches up to this one were put back by an earlier restore
+    position: int = 0  # list elements that are back
+    in_flight: int = 0  # list elements whose push was not confirmed
+    length: int = 0  # of the list before that push
+    created: bool = False
+    done: bool = False
+    run_id: str = ""  # of the key's primary; under another one, confirmed writes may be lost
+    base: int | None = None  # the list's length without the restored elements
+
+
+class RestoreJournal:
+    """The marks of one archive on one keyspace."""
+
+    def __init__(
+        self,
+        database: sqlite3.Connection,
+        archive: str,
+        run_id: str | None,
+        context: PlanContext,
+        identity: KeyspaceIdentity,
+    ) -> None:
+        self._database = database
+        self._whole_archive = archive
+        self._archive = f"{archive} {run_id}" if run_id else archive  # one run's part has marks of its own
+        self._keyspace = context.keyspace
+        self._identity = identity
+        self._id = find_record_id(database, identity, context.keyspace)
+        # Version 1 has only names, which another fleet can share. Its marks have no run id, so none is trusted.
+        names = member_names(context) | identity.addresses
+        self._named = {name for name, other in database.execute("SELECT target, name FROM targets") if other in names}
+        self._identity_saved = False
+
+    def mark(self, entry: ArchivedKey) -> RestorePoint | None:
+        return self._mark(entry, self._archive)
+
+    def run_restored(self, entry: ArchivedKey, run_id: str) -> bool:
+        mark = self._mark(entry, f"{self._whole_archive} {run_id}")
+        return bool(mark and mark.done)
+
+    def whole_archive_restored(self, entry: ArchivedKey) -> bool:
+        mark = self._mark(entry, self._whole_archive)
+        return bool(mark and mark.done and mark.newest >= entry.parts[0].number and self.is_current(entry, mark))
+
+    def for_group(self, name: bytes) -> "RestoreJournal":
+        """The marks of the consumer groups of this name."""
+        journal = copy.copy(self)
+        journal._archive = f"{self._archive} group {show(name)}"
+        return journal
+
+    def _mark(self, entry: ArchivedKey, archive: str) -> RestorePoint | None:
+        rows = self._database.execute(
+            "SELECT * FROM restored WHERE archive = ? AND db = ? AND key = ? ORDER BY rowid DESC",
+            (archive, self._keyspace.db, entry.key),
+        )
+        return next((RestorePoint(*row[4:]) for row in rows if row[3] == self._id or row[3] in self._named), None)
+
+    def is_current(self, entry: ArchivedKey, mark: RestorePoint) -> bool:
+        """Whether the mark was made on the very process that has the key now."""
+        return mark.run_id in self._identity.run_ids and mark.run_id == self._run_id(entry)
+
+    def save(self, entry: ArchivedKey, mark: RestorePoint) -> None:
+        mark.run_id = self._run_id(entry)
+        with self._database:
+            if not self._identity_saved:
+                self._id = claim_record_id(self._database, self._identity, self._keyspace)
+            row = self._archive, self._keyspace.db, entry.key, self._id, *astuple(mark)
+            self._database.execute(f"REPLACE INTO restored VALUES ({','.join('?' * len(row))})", row)
+        self._identity_saved = True
+
+    def _run_id(self, entry: ArchivedKey) -> str:
+        return self._keyspace.primary_of(entry.key).about.get("run_id", "")
+
+
+@contextmanager
+def open_journal(
+    archive: str, run_id: str | None, context: PlanContext, identity: KeyspaceIdentity
+) -> Iterator[RestoreJournal]:
+    with context.run.state.database("restore", _MIGRATIONS) as database:
+        yield RestoreJournal(database, archive, run_id, context, identity)

@@ -1,0 +1,250 @@
+"""The options and the plan of `restore`."""
+
+from collections.abc import Generator, Iterator, Mapping, Sequence
+from dataclasses import replace
+from itertools import groupby, islice
+from operator import attrgetter
+from typing import ClassVar
+
+from pydantic import Field
+
+from remedis.archive.reader import ArchivedKey, ArchiveReader, open_for_reading
+from remedis.core.errors import Failure, UsageError
+from remedis.core.globs import compile_glob
+from remedis.core.options import Count, File, Glob, Text
+from remedis.core.results import Finding
+from remedis.core.text import count, did_you_mean, show
+from remedis.framework.context import ApplyContext, PlanContext, Run
+from remedis.framework.events import Event, Progress, Step, Tally
+from remedis.framework.operation import Impact
+from remedis.inventory.host import Host
+from remedis.keyspace.identity import KeyspaceIdentity
+from remedis.operations.data.restore.context import KeyRestore, NewKeys, RestoreContext
+from remedis.operations.data.restore.groups import GroupRestore, plan_groups, restore_groups
+from remedis.operations.data.restore.journal import open_journal
+from remedis.operations.data.restore.planner import KeyPlanner
+from remedis.operations.data.restore.restorer import SMALL_KEY_BYTES, SMALL_KEY_ELEMENTS, Restorer, restored
+from remedis.toolkit.keys.key_types import describe
+from remedis.toolkit.keys.reading.byte_budget import ElementTooLarge
+from remedis.toolkit.keys.removal.archive_sources import identified_sources, member_names, named_sources
+from remedis.toolkit.keys.selection.options import DatabaseOperation, left_alone
+
+_PAGE = 1000
+
+RestoreStep = tuple[RestoreContext, NewKeys | KeyRestore | GroupRestore]
+
+
+class Restore(DatabaseOperation[RestoreStep]):
+    """Put back what trim or delete saved with --archive, into any server or cluster.
+
+    Trimmed elements rejoin their key, and a value that is there now always stays. A deleted key
+    that exists again is reported and left alone, unless you add --merge.
+    """
+
+    impact: ClassVar[Impact] = Impact.REMOVES
+    no_undo: ClassVar[str] = "what it put back cannot be told from the application's data; use trim or delete"
+    example: ClassVar[str] = "remedis restore --archive coupons.ndjson --limit cache-a"
+
+    archive: File = Field(description="The archive to read.")
+    db: Count | None = Field(None, description="Restore into this database (default: the one each key came from).")
+    match: Glob | None = Field(None, description="Only the keys that match this pattern.")
+    source: Text | None = Field(None, description="Restore what came from this host, into the selected one.")
+    run: Text | None = Field(None, description="Only what this run saved, and no key that has changed since.")
+    merge: bool = Field(False, description="Add a deleted key's elements to a key that exists again.")
+    ignore_ttl: bool = Field(False, description="Restore without TTLs, also keys whose time has passed.")
+    unfinished: bool = Field(False, description="Accept an archive whose run was killed, or that was cut short.")
+    allow_stall: bool = Field(False, description="Also restore strings and elements that are too big to go gently.")
+
+    def prepare(self, run: Run, hosts: Sequence[Host]) -> None:
+        reader = run.shared(open_for_reading, self.archive)
+        if not reader.finished and not self.unfinished:
+            raise UsageError(
+                f"{self.archive} has no end: it was cut short, or the run that wrote it was killed. "
+                "Repeat that run to finish it, or add --unfinished to restore what it holds."
+            )
+        if self.source and self.source not in reader.sources:
+            hint = did_you_mean(self.source, reader.sources)
+            raise UsageError(f"{self.archive} holds nothing from {self.source}.{hint}")
+
+    def plan(self, context: PlanContext) -> Iterator[Step[RestoreStep] | Event]:
+        reader, keyspace = context.run.shared(open_for_reading, self.archive), context.keyspace
+        identity = KeyspaceIdentity.of(keyspace)
+        sources = self._sources(reader, context, identity)
+        chosen_db = self.db is not None or context.host.db is not None
+        if chosen_db and len(reader.databases(sources)) > 1:
+            raise Failure("the archive holds several databases, which cannot all go into one; leave out --db")
+        wanted = compile_glob(self.match or b"*").fullmatch
+        total, done = reader.count_keys(sources), 0
+        with open_journal(reader.identity, self.run, context, identity) as journal:
+            restore = RestoreContext(
+                reader, journal, context, keep_ttls=not self.ignore_ttl, allow_stall=self.allow_stall
+            )
+            for db, entries in groupby(reader.entries(sources, self.run), attrgetter("db")):
+                if not chosen_db and db != keyspace.db:
+                    keyspace.await_replicas()
+                    keyspace.use(db)
+                while page := list(islice(entries, _PAGE)):
+                    done += len(page)
+                    progress = Progress("reading", done, total)
+                    chosen = yield from _allowed([entry for entry in page if wanted(entry.key)], context)
+                    yield from self._plan_page(restore, [entry for entry in chosen if entry.parts], progress, context)
+                    yield from _plan_groups(restore, [entry for entry in chosen if entry.groups], context)
+                    yield progress
+            yield from restore.presence.values.findings(context.host.name)
+
+    def apply(self, work: RestoreStep, context: ApplyContext) -> Iterator[Event]:
+        restore, job = work
+        restorer = Restorer(restore, context.keyspace)
+        if isinstance(job, NewKeys):
+            yield from restorer.create(job)
+            return
+        if isinstance(job, GroupRestore):
+            yield from restore_groups(job, restore, context.keyspace)
+            return
+        try:
+            yield from restorer.extend(job)
+        finally:
+            job.resumed = True
+
+    def summarise(self, counts: Mapping[str, int], check: bool) -> str:
+        said = (
+            f"{'would restore' if check else 'restored'} {count(counts['keys'], 'key')}"
+            if counts["keys"]
+            else "nothing to restore"
+        )
+        if counts["unread_keys"]:
+            unread = f"would compare {count(counts['unread_keys'], 'key')} that the server has"
+            return f"{said}; {unread}" if counts["keys"] else unread
+        if counts["present_keys"]:
+            said += f"; {counts['present_keys']:,} already there"
+        return said + left_alone(counts)
+
+    def _sources(self, reader: ArchiveReader, context: PlanContext, identity: KeyspaceIdentity) -> list[str]:
+        """Data goes back where it came from. It goes elsewhere only where that cannot be a mistake."""
+        others = context.selected.keys() - member_names(context)
+        if not self.source:
+            own = identified_sources(reader.sources, identity, context) + named_sources(
+                reader.sources, identity, context
+            )
+            if own or self.run or (others & reader.sources.keys() and context.host.name not in reader.sources):
+                return sorted(set(own))
+        if others:
+            raise Failure("several keyspaces are selected, and the archive is not theirs; choose one with --limit")
+        if not self.source and len(reader.sources) > 1:
+            raise Failure(f"the archive is from {', '.join(reader.sources)}; choose one with --source")
+        return [self.source] if self.source else list(reader.sources)
+
+    def _plan_page(
+        self, restore: RestoreContext, entries: list[ArchivedKey], progress: Progress, context: PlanContext
+    ) -> Iterator[Step[RestoreStep] | Event]:
+        keys, may_read = [entry.key for entry in entries], context.may_read_keys
+        found = describe(context.keyspace, context.session.batches(start=128), keys, lengths=may_read)
+        fresh: list[ArchivedKey] = []
+        for entry, (key, kind, length) in zip(entries, found, strict=True):
+            yield from self._choose_parts(entry)
+            try:
+                if self.run and (reason := _changed_since(restore, entry, kind)):
+                    yield from _leave(Finding("changed-since", "warning", show(key), f"not restored: {reason}"))
+                elif self.run and kind == "list" and restore.journal.whole_archive_restored(entry):
+                    yield Tally(present_keys=1)
+                elif kind == "none":
+                    yield from self._plan_absent(restore, entry, fresh)
+                elif may_read or kind != entry.parts[0].type:
+                    yield from self._plan_present(restore, entry, kind, length or 0)
+                else:
+                    yield from _not_read(key, context)
+            except ElementTooLarge as error:
+                yield Finding(error.code, "critical", show(key), f"not restored: {error.cause}")
+        if fresh:
+            effects = [e for new in fresh for e in restored(new.key, new.parts[0].type, None, new.parts[0].elements)]
+            yield Step((restore, NewKeys(fresh, progress)), effects)
+
+    def _choose_parts(self, entry: ArchivedKey) -> Iterator[Finding]:
+        kind = entry.parts[0].type
+        if self.merge and kind != "string":
+            entry.parts += [part for part in entry.older if part.type == kind]
+            entry.older = [part for part in entry.older if part.type != kind]
+        if entry.older:
+            message = "the archive also holds an earlier key of this name, which is left out"
+            yield Finding("older-version", "warning", show(entry.key), message)
+
+    def _plan_present(
+        self, restore: RestoreContext, entry: ArchivedKey, kind: str, length: int
+    ) -> Iterator[Step[RestoreStep] | Event]:
+        for event in KeyPlanner(restore, entry, length, merge=self.merge).plan(kind):
+            if isinstance(event, KeyRestore):
+                yield _step(restore, event)
+            elif self.run and isinstance(event, Finding) and event.code == "conflict":
+                yield from _leave(replace(event, code="changed-since", severity="warning"))
+            else:
+                yield event
+
+    def _plan_absent(
+        self, restore: RestoreContext, entry: ArchivedKey, fresh: list[ArchivedKey]
+    ) -> Iterator[Step[RestoreStep] | Event]:
+        """A key that one batch brings back is added to `fresh`."""
+        newest = entry.parts[0]
+        small = len(entry.parts) == 1 and newest.elements <= SMALL_KEY_ELEMENTS and newest.size <= SMALL_KEY_BYTES
+        if newest.expires_at and not self.ignore_ttl and newest.expires_at <= restore.keyspace.primaries[0].now_ms():
+            message = "not restored: its TTL has run out since; --ignore-ttl restores it without one"
+            yield Finding("expired", "warning", show(entry.key), message)
+        elif newest.type == "string" or (small and newest.type != "stream"):
+            restore.require_gentle(entry)
+            fresh.append(entry)
+        else:
+            yield _step(restore, restore.whole_key(entry))
+
+
+def _step(restore: RestoreContext, work: KeyRestore) -> Step[RestoreStep]:
+    restore.require_gentle(entry := work.entry)
+    after = (work.before or 0) + work.missing
+    return Step((restore, work), restored(entry.key, entry.parts[0].type, work.before, after))
+
+
+def _not_read(key: bytes, context: PlanContext) -> Iterator[Event]:
+    """The plan for a key that exists, where a look inside it would reset its idle time."""
+    if context.run.first_time(("keys-not-read", context.host.name)):
+        yield context.keys_not_read()
+    if context.planned:
+        context.planned.add([key], context.database)
+    yield Tally(unread_keys=1)
+
+
+def _allowed(entries: list[ArchivedKey], context: PlanContext) -> Generator[Event, None, list[ArchivedKey]]:
+    """Those that are not protected, and that an approved plan has."""
+    allowed = [entry for entry in entries if not context.protects(entry.key)]
+    if len(allowed) < len(entries):
+        yield Tally(protected_keys=len(entries) - len(allowed))
+    if not context.approved:
+        return allowed
+    listed = context.approved.listed((entry.key for entry in allowed), context.database)
+    return [entry for entry in allowed if entry.key in listed]
+
+
+def _plan_groups(
+    restore: RestoreContext, entries: list[ArchivedKey], context: PlanContext
+) -> Iterator[Step[RestoreStep] | Event]:
+    for entry in entries:
+        if not context.may_read_keys:
+            yield from _not_read(entry.key, context)
+            continue
+        for event in plan_groups(restore, entry):
+            yield Step((restore, event), event.effects()) if isinstance(event, GroupRestore) else event
+
+
+def _changed_since(restore: RestoreContext, entry: ArchivedKey, kind: str) -> str | None:
+    """Why one run's part of a key cannot go back on its own."""
+    newest = entry.parts[0]
+    if kind == "none" and not (newest.empties or newest.in_doubt or restore.journal.mark(entry)):
+        return "it has been deleted since"
+    # Each batch of a list goes back to the end that it left, so the order of the runs is the order of the elements.
+    if newest.type == "list" and not restore.journal.whole_archive_restored(entry):
+        for later in entry.later_runs:
+            if not restore.journal.run_restored(entry, later):
+                return f"run {later} has taken from this list since; undo that one first"
+    return None
+
+
+def _leave(finding: Finding) -> Iterator[Event]:
+    yield finding
+    yield Tally(spared_keys=1)

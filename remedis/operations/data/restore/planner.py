@@ -1,0 +1,162 @@
+"""What a key that exists still lacks, found by looking at it."""
+
+from collections import Counter
+from collections.abc import Generator, Iterator
+from dataclasses import replace
+from typing import Any
+
+from remedis.archive.format import Batch
+from remedis.archive.reader import ArchivedKey
+from remedis.core.results import Finding
+from remedis.core.text import count, show
+from remedis.framework.events import Event, Progress, Tally
+from remedis.operations.data.restore.context import KeyRestore, RestoreContext
+from remedis.operations.data.restore.journal import RestorePoint
+from remedis.operations.data.restore.lists import ArchivedList, parts_that_left
+from remedis.operations.data.restore.streams import missing_groups
+from remedis.toolkit.keys.key_types import TYPE_NAMES
+from remedis.toolkit.keys.stream_ids import id_order
+
+_EXISTS_AGAIN = "it exists again, with other contents"
+
+
+class KeyPlanner:
+    """Plans one key that is on the server. It yields events, and the work if there is any."""
+
+    def __init__(self, restore: RestoreContext, entry: ArchivedKey, length: int, *, merge: bool) -> None:
+        self._restore = restore
+        self._keyspace = restore.keyspace
+        self._entry = entry
+        self._length = length
+        self._merge = merge
+        self._newest = entry.parts[0]
+        self._earlier = restore.journal.mark(entry)
+        self._mark = self._earlier if self._earlier and self._earlier.newest == self._newest.number else None
+        self._current = bool(self._earlier and restore.journal.is_current(entry, self._earlier))
+        self._unfinished = bool(self._mark and not self._mark.done)
+        self._needs_merge = self._newest.deletes and not self._newest.in_doubt and not merge
+
+    def plan(self, kind: str) -> Iterator[Event | KeyRestore]:
+        if kind != self._newest.type:
+            yield self._conflict(f"it is a {TYPE_NAMES.get(kind, kind)} now")
+        elif kind == "list":
+            yield from self._plan_list()
+        else:
+            found = yield from self._compare()
+            yield from self._plan_stream(found) if kind == "stream" else self._plan_others(found)
+
+    def _compare(self) -> Generator[Event, None, Counter[str]]:
+        restore, found = self._restore, Counter[str]()
+        different: set[bytes] = set()
+        for part in reversed(self._entry.parts):  # an element's newest copy has the last word
+            batch = restore.reader.batch(part)
+            compared = list(restore.presence.compare(batch))
+            for item, same in compared:
+                if same is None:
+                    found["missing"] += not restore.has_expired(batch, item)
+                elif same:
+                    found["same"] += 1
+                    different.discard(_name(item))
+                else:
+                    different.add(_name(item))
+            found["without_ttl"] += self._without_ttl(batch, [item for item, same in compared if same])
+            yield Progress(f"comparing {show(batch.key)}")
+        found["different"] = len(different)
+        return found
+
+    def _without_ttl(self, batch: Batch, items: list[Any]) -> int:
+        timed = [item[0] for item in items if self._restore.keeps_ttl_of(batch, item)]
+        replies = self._keyspace.pipeline([("HPEXPIRETIME", batch.key, "FIELDS", 1, name) for name in timed])
+        return replies.count([-1])
+
+    def _plan_others(self, found: Counter[str]) -> Iterator[Event | KeyRestore]:
+        # A key that we made, and that holds nothing but archived elements, is ours whatever has befallen the server.
+        ours = self._mark and ((self._unfinished and self._current) or found["same"] >= self._length)
+        changed = found["different"] + (0 if self._unfinished else found["without_ttl"])
+        if not (found["missing"] or changed or (self._unfinished and ours)):
+            yield Tally(present_keys=1)
+        elif self._newest.type == "string":
+            yield self._conflict("it has another value now")
+        elif self._needs_merge and not ours:
+            yield self._conflict(_EXISTS_AGAIN, mergeable=True)
+        else:
+            if changed:
+                message = f"kept the server's newer value of {count(changed, 'archived element')}"
+                yield Finding("newer-data", "warning", show(self._entry.key), message)
+            if found["missing"] or self._unfinished:
+                yield self._work(found["missing"], created=bool(ours and self._mark and self._mark.created))
+
+    def _plan_stream(self, found: Counter[str]) -> Iterator[Event | KeyRestore]:
+        key, stream = self._entry.key, self._restore.reader.batch(self._newest).stream
+        lacks_groups = stream and missing_groups(self._keyspace, key, stream)
+        if found["different"] or (found["missing"] and not (self._mark and self._is_start_of_archive(found))):
+            yield self._conflict("a stream takes no entries before those it has")
+        elif found["missing"] or self._unfinished or (lacks_groups and self._mark):
+            yield self._work(found["missing"], created=True)
+        elif lacks_groups:
+            yield self._conflict("it exists again, without all of its groups")
+        else:
+            yield Tally(present_keys=1)
+
+    def _is_start_of_archive(self, found: Counter[str]) -> bool:
+        top, reader = self._restore.last_entry_id(self._entry.key), self._restore.reader
+        below = sum(id_order(item[0]) <= top for part in self._entry.parts for item in reader.batch(part).items)
+        return found["same"] >= max(self._length, below)
+
+    def _plan_list(self) -> Iterator[Event | KeyRestore]:
+        entry = self._entry
+        entry.parts = parts_that_left(self._restore.reader, entry.parts)
+        floor = self._mark.floor if self._mark else self._floor()
+        archived = self._list_between(floor, self._newest.number)
+        position = archived.position(self._mark, current=self._current)
+        if position is None and not self._merge:
+            yield self._conflict("it was restored before, and only a part of that is in it now", mergeable=True)
+            return
+        position = position or 0
+        resumed = bool(self._mark and (position or self._current) and (position or not self._length))
+        if position < archived.total and self._needs_merge and not resumed:
+            yield self._conflict(_EXISTS_AGAIN, mergeable=True)
+            return
+        if not self._current and not archived.is_certain(position):
+            message = f"its values repeat and its length has changed, so {position:,} are only taken to be back"
+            yield Finding("list-uncertain", "warning", show(entry.key), message)
+        if position == archived.total and not self._unfinished:
+            yield Tally(present_keys=1)
+            return
+        if self._mark and self._mark.in_flight:
+            self._keyspace.session.require_fenced()
+        work = self._work(archived.total - position, created=bool(resumed and self._mark and self._mark.created))
+        work.mark = replace(work.mark, floor=floor, position=position, base=self._length - position)
+        yield work
+
+    def _floor(self) -> int:
+        """Batches that an earlier restore put back, before the list was trimmed again, must not go in twice."""
+        earlier = self._earlier
+        if not earlier:
+            return 0
+        if not earlier.done or not any(earlier.floor < part.number <= earlier.newest for part in self._entry.parts):
+            return earlier.floor
+        if self._current:
+            return earlier.newest
+        older = self._list_between(earlier.floor, earlier.newest)
+        is_back = older.scattered(older.total, self._list_between(earlier.newest, self._newest.number))
+        return earlier.newest if is_back else earlier.floor
+
+    def _list_between(self, floor: int, newest: int) -> ArchivedList:
+        parts = [part for part in self._entry.parts if floor < part.number <= newest]
+        return ArchivedList(self._restore.reader, self._restore.presence, self._entry.key, parts, self._length)
+
+    def _work(self, missing: int, *, created: bool) -> KeyRestore:
+        mark = RestorePoint(self._newest.number, created=created)
+        return KeyRestore(self._entry, mark, self._length, missing, resumed=self._unfinished)
+
+    def _conflict(self, reason: str, *, mergeable: bool = False) -> Finding:
+        cure = "--db or another server takes it as it was"
+        if mergeable:
+            cure = f"--merge adds the archived elements, and {cure}"
+        return Finding("conflict", "critical", show(self._entry.key), f"not restored: {reason}; {cure}")
+
+
+def _name(item: Any) -> bytes:
+    name: bytes = item[0] if isinstance(item, list) else item
+    return name

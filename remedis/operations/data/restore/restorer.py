@@ -1,0 +1,215 @@
+"""Putting keys back: small ones whole and many at a time, big ones batch by batch under a journal."""
+
+from collections.abc import Iterator, Sequence
+from itertools import islice
+from typing import Any
+
+from remedis.archive.format import Batch
+from remedis.core.results import Change, Finding
+from remedis.core.text import show
+from remedis.framework.events import Effect, Event, Progress, Tally
+from remedis.keyspace.conditional import ConditionalWrite, write_conditionally
+from remedis.keyspace.keyspace import Keyspace
+from remedis.operations.data.restore.context import KeyRestore, NewKeys, RestoreContext
+from remedis.operations.data.restore.lists import ArchivedList
+from remedis.operations.data.restore.streams import lost_state, missing_groups, stream_writes
+from remedis.server.pacing import BYTES_PER_ELEMENT
+from remedis.toolkit.keys.key_types import LENGTH_COMMANDS, UNITS
+from remedis.toolkit.keys.reading.values import size_of
+from remedis.toolkit.keys.removal.additions import additions, field_ttls, in_push_order
+from remedis.toolkit.keys.stream_ids import id_order
+
+_ELEMENT_OVERHEAD = 100  # bytes of memory, at most, beside an element's own
+_KEY_COST = 4  # in elements
+SMALL_KEY_ELEMENTS = 256  # a key of up to this many, and this many bytes, is made in one go
+SMALL_KEY_BYTES = 64 * 1024
+
+
+class Restorer:
+    """Writes an archive's keys into one keyspace."""
+
+    def __init__(self, restore: RestoreContext, keyspace: Keyspace) -> None:
+        self.reader = restore.reader
+        self.journal = restore.journal
+        self.presence = restore.presence
+        self.keyspace = keyspace
+        self._restore = restore
+        self._budget = restore.budget
+        self._keep_ttls = restore.keep_ttls
+        self._batches = restore.batches
+        self._headroom = restore.headroom
+
+    def create(self, work: NewKeys) -> Iterator[Event]:
+        while work.position < len(work.entries):
+            with self._batches.step() as step:
+                batches, step.done = self._next_keys(work, step.size)
+                self._make_room([item for batch in batches for item in batch.items])
+                writes = [self._creation(batch) for batch in batches]
+                made = write_conditionally(self.keyspace, writes)
+            for batch, write, created in zip(batches, writes, made, strict=True):
+                # A big string is set without a guard, and a lost reply hides what was made: look at those.
+                if (created and write.guards) or self.presence.holds(batch):
+                    work.effects += restored(batch.key, batch.type, None, batch.count)
+                    yield from self._lost_field_ttls(batch)
+                else:
+                    yield Finding("conflict", "critical", show(batch.key), "not restored: it has just been created")
+            work.position += len(batches)
+            yield Progress("restoring", work.progress.done, work.progress.total, so_far=[*work.effects])
+
+    def extend(self, work: KeyRestore) -> Iterator[Event]:
+        entry, kind = work.entry, work.entry.parts[0].type
+        if kind == "list":
+            yield from self._push(work)
+        else:
+            self.journal.save(entry, work.mark)
+            yield from self._add(work)
+        if kind == "stream":
+            yield from self._finish_stream(work)
+        self._set_expiry(work)
+        self.keyspace.await_replicas()
+        work.mark.done = True
+        self.journal.save(entry, work.mark)
+        length = self.keyspace.call(LENGTH_COMMANDS[kind], entry.key)
+        if length < (work.before or 0) + work.added:
+            message = "it lost elements while it was being restored; run again to see whether any archived one is gone"
+            yield Finding("changed-meanwhile", "warning" if length else "critical", show(entry.key), message)
+        yield self._progress(work, length)
+
+    def _push(self, work: KeyRestore) -> Iterator[Event]:
+        """Undo the removals from the last to the first, so each batch meets the end of the list that it left."""
+        entry, mark, keyspace = work.entry, work.mark, self.keyspace
+        parts = [part for part in entry.parts if part.number > mark.floor]
+        length, passed = keyspace.call("LLEN", entry.key), 0
+        if mark.in_flight:  # a push is the one write that is not safe to repeat
+            position = ArchivedList(self.reader, self.presence, entry.key, parts, length).position(mark, current=True)
+            if not position or position <= mark.position:
+                keyspace.session.require_fenced()
+            work.added += max(0, (position or 0) - mark.position)
+            mark.position, mark.in_flight = position or 0, 0
+        for part in parts:
+            start, passed = max(0, mark.position - passed), passed + part.elements
+            if start >= part.elements:
+                continue
+            batch = self.reader.batch(part)
+            for items in self._split(entry.key, in_push_order(batch)[start:]):
+                mark.in_flight, mark.length = len(items), length
+                self.journal.save(entry, mark)
+                length = keyspace.pipeline(additions(batch, items))[-1]
+                keyspace.await_replicas()
+                mark.position, mark.in_flight, work.added = mark.position + len(items), 0, work.added + len(items)
+                yield self._progress(work, length)
+
+    def _add(self, work: KeyRestore) -> Iterator[Event]:
+        entry, kind, passed = work.entry, work.entry.parts[0].type, 0
+        top = self._restore.last_entry_id(entry.key) if kind == "stream" else (0, 0)
+        for part in reversed(entry.parts) if kind == "stream" else entry.parts:
+            passed += part.elements
+            if passed <= work.passed:
+                continue
+            batch = self.reader.batch(part)
+            if kind == "stream":
+                batch.items = [item for item in batch.items if id_order(item[0]) > top]
+                top = id_order(batch.items[-1][0]) if batch.items else top
+            for items in self._split(entry.key, batch.items):
+                work.added += self._write(work, batch, items)
+                yield self._progress(work, (work.before or 0) + work.added)
+            yield from self._lost_field_ttls(batch)
+            work.passed = passed
+
+    def _write(self, work: KeyRestore, batch: Batch, items: Sequence[Any]) -> int:
+        """Returns how many elements were added."""
+        timed = [item for item in items if self._restore.keeps_ttl_of(batch, item)] if batch.type == "hash" else []
+        plain = [item for item in items if len(item) < 3] if timed else items
+        replies = self.keyspace.pipeline(additions(batch, plain))
+        added = len(replies) if batch.type == "stream" else sum(replies)
+        if timed:
+            added += self._write_timed_fields(
+                work, batch, [i for i in timed if not self._restore.has_expired(batch, i)]
+            )
+        self.keyspace.await_replicas()
+        return added
+
+    def _write_timed_fields(self, work: KeyRestore, batch: Batch, items: list[Any]) -> int:
+        """A field and its TTL go in together, so that no kill can come between them."""
+        key = batch.key
+        while True:
+            exists = self.keyspace.pipeline([("HEXISTS", key, item[0]) for item in items])
+            absent = [item for item, there in zip(items, exists, strict=True) if not there]
+            guards = [(("HEXISTS", key, item[0]), 0) for item in absent]
+            write = ConditionalWrite(key, guards, additions(batch, absent) + field_ttls(key, absent))
+            if not absent or write_conditionally(self.keyspace, [write])[0]:
+                break
+            self.keyspace.session.rest()
+        if work.resumed and len(absent) < len(items):  # the first release set a TTL after its field
+            same = [item for item, same in self.presence.compare(Batch(key, "hash", 0, items)) if same]
+            self.keyspace.pipeline([("HPEXPIREAT", key, item[2], "NX", "FIELDS", 1, item[0]) for item in same])
+        return len(absent)
+
+    def _finish_stream(self, work: KeyRestore) -> Iterator[Event]:
+        keyspace, key = self.keyspace, work.entry.key
+        if not (stream := self.reader.batch(work.entry.parts[0]).stream):
+            return
+        # The groups of a finished restore may be in use, and must not be wound back.
+        finished_before = work.before is not None and not work.resumed
+        groups = missing_groups(keyspace, key, stream) if finished_before else stream["groups"]
+        for commands in self._batches.split(list(stream_writes(keyspace, key, stream, groups))):
+            keyspace.pipeline(commands, allow=("BUSYGROUP",))
+            yield Progress(f"groups of {show(key)}")
+        if lost := list(lost_state(keyspace, key, stream)):
+            yield Finding("stream-state-lost", "warning", show(key), f"it is back without {'; '.join(lost)}")
+
+    def _set_expiry(self, work: KeyRestore) -> None:
+        if work.mark.created and self._keep_ttls and (expires_at := work.entry.parts[0].expires_at):
+            self.keyspace.call("PEXPIREAT", work.entry.key, expires_at)
+
+    def _split(self, key: bytes, items: list[Any]) -> Iterator[Sequence[Any]]:
+        for some in self._batches.split(items, size_of, max_bytes=self._budget.for_batch(key)):
+            self._budget.require_gentle(key, size_of(some[0]))
+            self._make_room(some)
+            yield some
+
+    def _next_keys(self, work: NewKeys, room: int) -> tuple[list[Batch], int]:
+        """The keys of the next batch, and how many elements they count as."""
+        batches: list[Batch] = []
+        weight = size = 0
+        max_bytes = self._budget.for_batch(work.entries[work.position].key)
+        for entry in islice(work.entries, work.position, None):
+            part = entry.parts[0]
+            cost = _KEY_COST + (1 if part.type == "string" else part.elements) + part.size // BYTES_PER_ELEMENT
+            if batches and (weight + cost > room or size + part.size > max_bytes):
+                break
+            batches.append(self.reader.batch(part))
+            weight, size = weight + cost, size + part.size
+        return batches, weight
+
+    def _creation(self, batch: Batch) -> ConditionalWrite:
+        key, expires_at = batch.key, self._keep_ttls and batch.expires_at
+        writes = additions(batch, in_push_order(batch))
+        if batch.type == "string" and batch.length >= SMALL_KEY_BYTES:  # a script would copy it twice
+            self._budget.require_gentle(key, batch.length)
+            left = max(1, (expires_at or 0) - self.keyspace.primary_of(key).now_ms())
+            return ConditionalWrite(key, (), [(*writes[0], "PX", left) if expires_at else writes[0]])
+        if batch.type == "hash":
+            writes += field_ttls(key, [item for item in batch.items if self._restore.keeps_ttl_of(batch, item)])
+        if expires_at:
+            writes.append(("PEXPIREAT", key, expires_at))
+        return ConditionalWrite(key, [(("EXISTS", key), 0)], writes)
+
+    def _lost_field_ttls(self, batch: Batch) -> Iterator[Finding]:
+        timed = batch.type == "hash" and self._keep_ttls and any(len(item) > 2 for item in batch.items)
+        if timed and not self.keyspace.offers("hpexpireat"):
+            message = "this server has no TTLs for hash fields, so its fields are back without theirs"
+            yield Finding("field-ttls-lost", "warning", show(batch.key), message)
+
+    def _make_room(self, items: Sequence[Any]) -> None:
+        if self._headroom.matters:
+            self._headroom.require(size_of(items) + _ELEMENT_OVERHEAD * len(items))
+
+    def _progress(self, work: KeyRestore, length: int) -> Progress:
+        key, kind = work.entry.key, work.entry.parts[0].type
+        so_far = restored(key, kind, work.before, length)
+        return Progress(show(key), min(work.added, work.missing), work.missing, UNITS[kind], so_far)
+
+
+def restored(key: bytes, kind: str, before: int | None, after: int) -> list[Effect]:
+    return [Change(show(key), before, after, UNITS[kind]), Tally(keys=1)]

@@ -1,0 +1,177 @@
+"""`rollback --carry-back`: the application's changes to the targets, written into the source."""
+
+from collections.abc import Generator, Iterator, Sequence
+from contextlib import suppress
+from itertools import chain
+
+from remedis.core.errors import Failure
+from remedis.core.globs import escape_glob
+from remedis.core.results import Finding, Severity
+from remedis.core.text import count, show
+from remedis.framework.events import Changes, Event, Progress, Tally
+from remedis.keyspace.conditional import ConditionalWrite, write_conditionally
+from remedis.keyspace.keyspace import Keyspace
+from remedis.operations.data.split.comparer import FieldState
+from remedis.operations.data.split.elements import ElementReader, element_is, write_element
+from remedis.operations.data.split.journal import SeenRows
+from remedis.operations.data.split.layouts import Content, LayoutMismatch, Place, bare_members, fingerprint, object_of
+from remedis.operations.data.split.limits import many_are_gone
+from remedis.operations.data.split.migration import SplitRun
+from remedis.operations.data.split.rules import Row, Verdict
+from remedis.operations.data.split.target_reader import UNRECOGNISED
+from remedis.toolkit.keys.headroom import Headroom
+from remedis.toolkit.keys.key_types import describe
+
+_SHOWN = 200  # bytes of a value, in a conflict
+_TYPE_SAMPLES = 200  # fields
+
+
+class CarryBack:
+    """Finds the targets that differ from their fields, and writes each field that has not changed itself."""
+
+    def __init__(self, split: SplitRun, source_key: bytes) -> None:
+        self._split = split
+        self._keyspace, self._layout, self._journal = split.keyspace, split.layout, split.journal
+        self._comparer = split.comparer
+        self._source = split.comparer.open(source_key)
+        self._batches = split.keyspace.session.batches(limit=512)
+        # Between the hand-over and the cutover the journal is behind on dual writes, and the targets are the truth.
+        self._from_targets = self._comparer.lead == "targets" or bool(
+            self._journal.marks.get("rolled_back_from_targets")
+        )
+        self._comparer.lead = None
+        self._usual_types: dict[bytes, bool] | None = None
+
+    def forecast(self) -> Generator[Event, None, int]:
+        """How many fields would change. Raises Failure if too many targets are gone to take that for deletions."""
+        changes = deletions = 0
+        for states in self._differing():
+            for state in states:
+                if self._is_theirs_alone(state):
+                    changes += 1
+                    deletions += state.held is None
+                elif state.verdict is not Verdict.WRITE:
+                    yield self._conflict(state)
+            yield Progress("looking at the targets")
+        if self._split.prefer != "target" and many_are_gone(deletions, self._source.length):
+            raise Failure(
+                f"{count(deletions, 'target')} are gone, so nothing is carried back. If the application has deleted "
+                "them, add --prefer target. If they were evicted, roll back without --carry-back."
+            )
+        return changes
+
+    def run(self, keyspace: Keyspace) -> Iterator[Event]:
+        headroom = Headroom(keyspace)
+        for states in self._differing():
+            planned = []
+            for state in filter(self._is_theirs_alone, states):
+                try:
+                    planned.append((state, self._value_of(state)))
+                except LayoutMismatch as misfit:
+                    yield Finding("misfit", "critical", show(state.cell.place.key), f"not carried back: {misfit}")
+            for batch in self._batches.split(planned, lambda pair: len(pair[1] or b"") + len(pair[0].value or b"")):
+                if headroom.matters:
+                    headroom.require(sum(len(value or b"") for _, value in batch))
+                yield from self._write(keyspace, batch)
+            yield Progress("carrying back")
+
+    def _write(self, keyspace: Keyspace, batch: Sequence[tuple[FieldState, bytes | None]]) -> Iterator[Event]:
+        kind, key = self._layout.type, self._source.key
+        writes = [
+            ConditionalWrite(key, [element_is(kind, key, s.name, s.value)], [write_element(kind, key, s.name, value)])
+            for s, value in batch
+        ]
+        made = write_conditionally(keyspace, writes)
+        keyspace.await_replicas()
+        rows: dict[bytes, Row | None] = {}
+        for (state, value), was_made in zip(batch, made, strict=True):
+            if not was_made:
+                yield Finding(
+                    "conflict", "critical", show(state.name), "not carried back: the field has just been written"
+                )
+            elif value is None:
+                rows[state.name] = None
+            else:
+                rows[state.name] = Row(
+                    fingerprint(value), state.cell.expires_at or self._source.expires_at, state.held_fingerprint
+                )
+        self._journal.put(rows)
+        yield Changes(list(rows), "the field as it was", "its target's value")
+        yield Tally(carried_back=len(rows))
+
+    def _differing(self) -> Iterator[list[FieldState]]:
+        """First the fields that the journal knows, and then those that only their targets tell of."""
+        for names in chain(
+            SeenRows(self._journal).unseen(), self._fields_of_new_targets(), self._fields_of_dual_writes()
+        ):
+            for batch, fields in self._source.read(names):
+                compared = self._comparer.compare(batch, fields)
+                yield [s for s in compared if isinstance(s, FieldState) and s.held_fingerprint != s.wanted.written]
+
+    def _fields_of_new_targets(self) -> Iterator[list[bytes]]:
+        layout = self._layout
+        for page in self._keyspace.scan(escape_glob(layout.head) + b"*" + escape_glob(layout.tail)):
+            for places in self._places(page.keys):
+                names = [name for name in map(layout.field_at, places) if name is not None]
+                yield self._not_in_journal(names)
+
+    def _fields_of_dual_writes(self) -> Iterator[list[bytes]]:
+        """Made since the hand-over, and with no target now."""
+        if self._from_targets:
+            for page in self._source.pages():
+                compared = self._comparer.compare(self._not_in_journal(list(page)), page)
+                yield [state.name for state in compared if isinstance(state, FieldState) and state.held is None]
+
+    def _not_in_journal(self, names: list[bytes]) -> list[bytes]:
+        known = self._journal.rows(names)
+        return [name for name in names if name not in known]
+
+    def _places(self, keys: list[bytes]) -> Iterator[list[Place]]:
+        layout = self._layout
+        wanted = "string" if layout.kind == "string" else layout.type
+        found = describe(self._keyspace, self._batches, keys, lengths=False)
+        keys = [info.key for info in found if info.type == wanted and info.key not in (layout.source, layout.retired)]
+        if not layout.shares_keys:
+            yield [Place(key, None) for key in keys]
+            return
+        reader = ElementReader(self._keyspace, self._comparer.values, layout.type)
+        for key in keys:
+            for items in reader.pages(key):
+                yield [Place(key, name) for name, _ in items]
+
+    def _is_theirs_alone(self, state: FieldState) -> bool:
+        if state.held is UNRECOGNISED or (state.verdict is Verdict.WRITE and not self._from_targets):
+            return False
+        field_is_unchanged = (state.row.source if state.row else None) == state.wanted.source
+        return field_is_unchanged or self._from_targets or self._split.prefer == "target"
+
+    def _value_of(self, state: FieldState) -> bytes | None:
+        if not isinstance(state.held, dict):
+            return state.held
+        own = bare_members(state.value) if state.value else {}
+        return object_of(state.held, own | {name: bare for name, bare in self._types().items() if name not in own})
+
+    def _types(self) -> dict[bytes, bool]:
+        """Which members are no strings in the source's other objects."""
+        if self._usual_types is None:
+            self._usual_types = {}
+            for _, fields in self._source.read(self._journal.sample(_TYPE_SAMPLES)):
+                for value, _ in fields.values():
+                    with suppress(ValueError, AttributeError, RecursionError):
+                        self._usual_types |= bare_members(value)
+        return self._usual_types
+
+    def _conflict(self, state: FieldState) -> Finding:
+        message = (
+            f"both have changed. Field {show(state.name)} has {_shown(state.value)}, and its target has "
+            f"{_shown(state.held)}. --prefer target carries it back, and --prefer source keeps the field"
+        )
+        severity: Severity = "info" if self._split.prefer == "source" else "critical"
+        return Finding("conflict", severity, show(state.cell.place.key), message)
+
+
+def _shown(content: Content | None) -> str:
+    if content is None:
+        return "nothing"
+    text = b", ".join(map(b"=".join, content.items())) if isinstance(content, dict) else content
+    return show(text[:_SHOWN]) + ("..." if len(text) > _SHOWN else "")

@@ -1,0 +1,172 @@
+"""Removing the copy that is no longer needed, once the other has been seen on the primaries and their replicas."""
+
+from collections.abc import Generator, Iterator
+
+from remedis.core.errors import Failure, TransientError
+from remedis.core.results import Change, Finding
+from remedis.core.text import count, show
+from remedis.framework.context import ApplyContext, PlanContext
+from remedis.framework.events import Event, Progress, Step, Summary, Tally
+from remedis.framework.operation import PlanAgain
+from remedis.framework.steps import Action, Actions
+from remedis.operations.data.split.comparer import FieldState
+from remedis.operations.data.split.copy import CopyFields, SplitStep
+from remedis.operations.data.split.journal import SeenRows
+from remedis.operations.data.split.limits import is_mass_deletion
+from remedis.operations.data.split.migration import SplitRun
+from remedis.operations.data.split.rules import Verdict
+from remedis.operations.data.split.source import Source
+from remedis.operations.data.split.verification import Verification
+from remedis.server.pacing import MAX_BATCH_BYTES
+from remedis.toolkit.keys.key_types import LENGTH_COMMANDS
+from remedis.toolkit.keys.removal.remover import BatchRemover
+from remedis.toolkit.keys.removal.scanned import ScanRemoval
+from remedis.toolkit.keys.sizing.sizer import FREED_AT_ONCE
+
+
+def plan_cleanup(split: SplitRun, context: PlanContext) -> Actions:
+    """After a cutover the retired source goes, and after a rollback the targets that only we have written."""
+    if split.journal.about.stage == "rolled-back":
+        keep_last_copies, length = False, 0
+        if context.may_read_keys:
+            length = split.keyspace.call(LENGTH_COMMANDS[split.layout.type], split.key)
+            keep_last_copies = yield from _require_source(split)
+        yield RemoveTargets(split, length, keep_last_copies=keep_last_copies).as_step()
+    elif split.stages.retired:
+        verification = None
+        if context.may_read_keys:
+            verification = yield from _require_targets(split, check=context.run.check)
+        yield RemoveRetiredSource(split, verification).as_step()
+    else:
+        yield Finding("source-gone", "info", show(split.retired_key), "it was gone already, so nothing was verified")
+    yield CloseJournal(split, [Change(f"journal of {show(split.key)}", "open", "closed")]).as_step()
+
+
+def _require_targets(split: SplitRun, *, check: bool) -> Generator[Step[Action] | Event, None, Verification]:
+    if split.prefer == "source":
+        yield CopyFields(split).as_step()
+    verification = yield from split.verify(departed=False)
+    if split.prefer == "target" or (split.prefer == "source" and check):  # a check has copied nothing
+        yield from verification.findings("warning")
+        return verification
+    yield from verification.findings()
+    if differences := verification.counts["differences"]:
+        raise Failure(
+            f"{show(split.retired_key)} stays in place, because of {count(differences, 'difference')}. "
+            "--prefer source carries them over first, and --prefer target accepts the targets as they are."
+        )
+    verification.require_complete()
+    return verification
+
+
+def _require_source(split: SplitRun) -> Generator[Progress, None, bool]:
+    """Returns whether to keep the targets whose fields the source lacks."""
+    if prefer := split.prefer:
+        return prefer == "target"
+    source, lacking = split.comparer.open(split.key), 0
+    for journalled in SeenRows(split.journal).unseen():
+        for names, fields in source.read(journalled):
+            lacking += len(names) - len(fields)
+            yield Progress("looking at the source")
+    total = max(split.journal.about.most_fields, len(split.journal))
+    if is_mass_deletion(lacking, total) or (lacking and not source.length):
+        raise Failure(
+            f"{show(split.key)} lacks {lacking:,} of the fields that were copied, so their targets may be the "
+            "last copy. --prefer target keeps those, and --prefer source removes them too."
+        )
+    return False
+
+
+def _confirm_replicas(split: SplitRun, context: PlanContext) -> None:
+    """Trying for longer would only wait until the primary gives up on the replica, and then go on without it."""
+    try:
+        split.confirm_replicas()
+    except TransientError as fault:
+        if not context.run.first_time(("unconfirmed cleanup", context.host.name)):
+            raise Failure(f"{fault}, so the cleanup stops; run it again when the replicas are in sync") from None
+        raise
+
+
+class RemoveRetiredSource(SplitStep):
+    """Remove the retired source, whose targets the plan has just verified."""
+
+    def __init__(self, split: SplitRun, verification: Verification | None) -> None:
+        what = (
+            f"{split.layout.type} of {count(verification.source.length, 'field')}"
+            if verification
+            else "the retired source"
+        )
+        super().__init__(split, [Change(show(split.retired_key), what, None)])
+        self._verification = verification
+        self._tried = False
+
+    def run(self, context: ApplyContext) -> Iterator[Event]:
+        split, verification = self._split, self._verification
+        assert verification  # only a check goes without
+        if self._tried and split.stages.retired:
+            raise PlanAgain  # the fault may have cost targets, so they are verified again
+        if not self._tried:
+            self._tried = True
+            _confirm_replicas(split, context)
+            if not (yield from self._remove(context, verification.source)):
+                return
+        yield from self._effects
+        yield Tally(verified=verification.counts["verified"])
+        yield Summary(f"{verification.describe()}; the retired source is removed, and the journal is closed")
+
+    def _remove(self, context: ApplyContext, source: Source) -> Generator[Event, None, bool]:
+        """False if it has expired, or someone else was quicker."""
+        keyspace, key, length = context.keyspace, source.key, source.length
+        few_but_big = length <= FREED_AT_ONCE and source.bytes_scanned > MAX_BATCH_BYTES
+        if keyspace.offers("unlink") and not few_but_big:
+            return bool(keyspace.call("UNLINK", key))
+        self._split.journal.enter("cleaning")  # half a source must not be rolled back to
+        removal = ScanRemoval(key, self._split.layout.type, length, length, keyspace, whole=True)
+        for _ in BatchRemover(context, None, None, allow_stall=self._split.allow_stall).remove([removal], keyspace):
+            yield Progress("removing the retired source", removal.removed, length, "fields")
+        yield from removal.findings
+        if keyspace.call("EXISTS", key):
+            raise Failure(f"{show(key)} is only partly removed; run --phase cleanup again")
+        return True
+
+
+class RemoveTargets(SplitStep):
+    """Remove the targets that nobody else has written. With `keep_last_copies`, those that the source lacks stay."""
+
+    def __init__(self, split: SplitRun, source_length: int, *, keep_last_copies: bool) -> None:
+        ours = f"those of our {len(split.journal):,} that are untouched"
+        super().__init__(split, [Change(show(split.layout.pattern), ours, None)])
+        self._keep_last_copies = keep_last_copies
+        self._planned_length = source_length
+
+    def run(self, context: ApplyContext) -> Iterator[Event]:
+        split, reconciler = self._split, self.reconciler(context)
+        source = split.comparer.open(split.key)
+        if source.length < self._planned_length // 2:
+            raise PlanAgain  # the targets may be the last copy by now
+        _confirm_replicas(split, context)
+        done, total = 0, len(split.journal)
+        for journalled in SeenRows(split.journal).unseen():
+            for names, fields in source.read(journalled):
+                reconciler.limit.require_intact(source)
+                # Judged as if its field had left the source, an untouched target gets the verdict WRITE.
+                states = [state for state in split.comparer.compare(names, {}) if isinstance(state, FieldState)]
+                yield from reconciler.count_unanswered(states)
+                ours = [state for state in states if state.verdict is Verdict.WRITE]
+                if self._keep_last_copies:
+                    ours = [state for state in ours if state.name in fields]
+                if left := sum(state.held is not None for state in states) - len(ours):
+                    yield Tally(left_to_the_application=left)
+                done += len(names)
+                progress = Progress("removing our targets", done, total, "fields")
+                yield from reconciler.write(ours, progress)
+                yield progress
+
+
+class CloseJournal(SplitStep):
+    """End the split."""
+
+    def run(self, context: ApplyContext) -> Iterator[Event]:
+        context.keyspace.await_replicas()
+        self._split.journal.enter("closed")
+        yield from self._effects

@@ -1,0 +1,235 @@
+"""Comparing fields with their targets and with the journal. Nothing here writes."""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from remedis.core.results import Finding
+from remedis.core.text import show
+from remedis.framework.events import Progress
+from remedis.keyspace.keyspace import ReadOnlyKeyspace
+from remedis.operations.data.split.journal import SeenRows, SplitJournal
+from remedis.operations.data.split.layouts import Content, Layout, LayoutMismatch, fingerprint
+from remedis.operations.data.split.marks import Lead
+from remedis.operations.data.split.rules import (
+    UNKNOWN,
+    Row,
+    Status,
+    Verdict,
+    has_expired,
+    judge,
+    once_targets_lead,
+    resolve,
+    while_source_leads,
+)
+from remedis.operations.data.split.source import TTL_JITTER_MS, Fields, Source
+from remedis.operations.data.split.target_reader import UNRECOGNISED, TargetReader
+from remedis.operations.data.split.targets import Cell
+from remedis.toolkit.keys.reading.values import ValueReader
+
+
+@dataclass(slots=True)
+class FieldState:
+    """One field, seen from all three sides."""
+
+    name: bytes
+    cell: Cell
+    row: Row | None
+    wanted: Row
+    held: Content | None
+    held_fingerprint: int | None
+    verdict: Verdict
+    foreign: bool  # its target key is not one that we made
+    settled: bool  # whether `row` is what the journal has
+    value: bytes | None = None  # the field's
+    lost: bool = False  # a restart may have undone our write
+
+    @property
+    def action(self) -> str:
+        """What a write would do to the target."""
+        if self.cell.content is None:
+            return "deleted"
+        return "created" if self.held is None else "updated"
+
+    @property
+    def matches(self) -> bool:
+        """Whether the target was seen with the field's value."""
+        return self.held is not None and self.held_fingerprint == self.wanted.written
+
+    @property
+    def is_gone(self) -> bool:
+        """Whether the target was copied, and has been deleted or evicted since."""
+        return self.verdict in (Verdict.THEIRS, Verdict.AGREED) and self.action == "created"
+
+
+class FieldComparer:
+    """Reads the source and the targets, and gives each field its verdict."""
+
+    def __init__(self, keyspace: ReadOnlyKeyspace, layout: Layout, journal: SplitJournal, *, allow_stall: bool) -> None:
+        self.keyspace = keyspace
+        self.layout = layout
+        self.journal = journal
+        self.values = ValueReader(keyspace, allow_stall)
+        self.targets = TargetReader(keyspace, layout, self.values)
+        self.problems: Counter[str] = Counter()  # of the last pass
+        self.lead: Lead | None = None  # in a dual-write deploy
+        self.read_lead()
+
+    def read_lead(self) -> None:
+        """Another run may have changed it. After the cutover no side leads, as in a switch."""
+        about = self.journal.about
+        self.lead = (
+            self.journal.marks.lead if about.dual_write and about.stage in ("new", "copying", "cutting") else None
+        )
+
+    def open(self, key: bytes) -> Source:
+        """Begin a pass."""
+        self.problems.clear()
+        self.read_lead()
+        source = Source(self.keyspace, self.values, key, self.layout.type, self.journal.about.expires_at)
+        self.journal.about.expires_at = source.expires_at
+        return source
+
+    def compare_all(
+        self, source: Source, label: str, *, departed: bool = True
+    ) -> Iterator[FieldState | Finding | Progress]:
+        """Every field of the source, and then, with `departed`, every field that only the journal has."""
+        seen, done = SeenRows(self.journal), 0
+        for page in source.pages():
+            for _, row_id, *_ in self.journal.sources(list(page)):
+                seen.mark(row_id)
+            yield from self.compare(list(page), page)
+            done += len(page)
+            yield Progress(label, done, max(done, source.length), "fields")
+        if departed:
+            for names in seen.unseen():
+                yield from self.look_up(source, names, Progress(label, done, done, "fields"))
+
+    def look_up(
+        self, source: Source, names: Sequence[bytes], progress: Progress
+    ) -> Iterator[FieldState | Finding | Progress]:
+        for batch, fields in source.read(names):
+            yield from self.compare(batch, fields)
+            yield progress
+
+    def steady(
+        self, source: Source, names: Sequence[bytes]
+    ) -> Iterator[tuple[list[FieldState | Finding], list[bytes]]]:
+        """Batch by batch: the fields that did not change while their targets were read, and the names of the others.
+
+        Without the second look, a dual write between the two reads would show as an old field beside a new target.
+        """
+        for batch, fields in source.read(names):
+            compared = list(self.compare(batch, fields))
+            unequal = [s.name for s in compared if isinstance(s, FieldState) and s.held_fingerprint != s.wanted.written]
+            moving = {
+                name
+                for again, now in source.read(unequal if self.lead else [])
+                for name in again
+                if now.get(name) != fields.get(name)
+            }
+            yield (
+                [each for each in compared if not (isinstance(each, FieldState) and each.name in moving)],
+                list(moving),
+            )
+
+    def compare(self, names: Sequence[bytes], fields: Fields) -> Iterator[FieldState | Finding]:
+        """A name that is not in `fields` has left the source."""
+        cells = {}
+        for name in names:
+            value, expires_at = fields.get(name, (None, None))
+            try:
+                content = None if value is None else self.layout.content(value)
+                cells[name] = Cell(self.layout.place(name), content, expires_at)
+            except LayoutMismatch as misfit:
+                yield self.misfit(name, misfit)
+        rows, foreign = self.journal.rows(list(cells)), self.foreign_hashes(list(cells.values()))
+        contents = self.targets.read([cell.place for cell in cells.values()])
+        now_ms = max(primary.now_ms() for primary in self.keyspace.primaries) + TTL_JITTER_MS
+        states = []
+        for (name, cell), held in zip(cells.items(), contents, strict=True):
+            wanted = Row(None, None, None)
+            if cell.content is not None:
+                wanted = Row(fingerprint(fields[name][0]), cell.expires_at, fingerprint(cell.content))
+            state = self._judge(name, cell, rows.get(name), wanted, held, cell.place.key in foreign, now_ms)
+            state.value = fields[name][0] if name in fields else None
+            states.append(self._by_lead(state) if self.lead else state)
+        if self.journal.about.restarted and self.lead != "source":
+            self._mark_lost(states)
+        yield from states
+
+    def foreign_hashes(self, cells: Sequence[Cell]) -> set[bytes]:
+        """Shared hashes that exist, and that we did not make."""
+        if not self.layout.shares_keys or self.journal.about.dual_write:  # there, the application makes them too
+            return set()
+        keys = list({cell.place.key for cell in cells})
+        return self.targets.existing(list(set(keys) - self.journal.owned(keys)))
+
+    def dispute(self, state: FieldState) -> Finding:
+        """The finding for a conflict, or for a target that a restart may have lost."""
+        if state.lost:
+            self.problems["lost"] += 1
+            message = (
+                f"it is {'gone' if state.held is None else 'not as remedis left it'}, and a server has restarted since "
+                "the copy: --prefer source copies it again, and --prefer target accepts it"
+            )
+            return Finding("lost", "warning", show(state.cell.place.key), message)
+        self.problems["conflicts"] += 1
+        cause = "it exists, and remedis did not make it" if state.foreign else "it and its field have both changed"
+        if state.verdict is Verdict.WRITE:
+            cause = "only its field has changed since the hand-over: old code is left, or new code has put a value back"
+        elif self.lead == "source":
+            cause = "it was there before the copy, with something else"
+        message = f"{cause}, so field {show(state.name)} is not carried over; --prefer settles that"
+        return Finding("conflict", "warning", show(state.cell.place.key), message)
+
+    def misfit(self, name: bytes, misfit: LayoutMismatch) -> Finding:
+        self.problems["misfits"] += 1
+        message = f"this field does not fit the layout {self.layout.kind}: {misfit}"
+        return Finding("misfit", "warning", show(name), message)
+
+    def _judge(
+        self, name: bytes, cell: Cell, stored: Row | None, wanted: Row, held: Content | None, foreign: bool, now_ms: int
+    ) -> FieldState:
+        target = None if held is None else fingerprint(held)
+        if stored and stored.status == Status.IN_DOUBT and (target != stored.written or target == stored.previous):
+            self.keyspace.session.require_fenced()
+        row = resolve(stored, target)
+        if row and has_expired(row, wanted, target, now_ms):
+            row = Row(UNKNOWN, UNKNOWN, None)
+        verdict = judge(row, wanted, target)
+        foreign |= not self.layout.shares_keys and row is None and held is not None
+        if foreign and verdict is Verdict.WRITE:
+            verdict = Verdict.CONFLICT
+        return FieldState(
+            name, cell, row, wanted, held, target, verdict, foreign or held is UNRECOGNISED, row == stored
+        )
+
+    def _by_lead(self, state: FieldState) -> FieldState:
+        verdict, target = state.verdict, state.held_fingerprint
+        state.foreign = state.held is UNRECOGNISED
+        if state.foreign:
+            state.verdict = Verdict.CONFLICT
+        elif self.lead == "source":
+            state.verdict = while_source_leads(
+                verdict, state.row, state.wanted, target, copied=self.journal.about.copied
+            )
+        elif self.lead == "targets":
+            state.verdict = once_targets_lead(verdict, target)
+        return state
+
+    def _mark_lost(self, states: Sequence[FieldState]) -> None:
+        """An older dump lacks a target, or has it with an earlier value or TTL of ours."""
+        matching = []
+        for state in states:
+            row = state.row
+            if not row or row.status != Status.OURS or state.verdict in (Verdict.WRITE, Verdict.CONFLICT):
+                continue
+            if state.matches:
+                matching.append(state)
+            elif state.cell.content is not None:
+                state.lost = state.held is None or row.previous is not None
+        expiries = self.targets.expiries([state.cell.place.key for state in matching])
+        for state, actual in zip(matching, expiries, strict=True):
+            wanted = state.cell.expires_at
+            state.lost = actual is not None and (wanted is None or actual < wanted - TTL_JITTER_MS)

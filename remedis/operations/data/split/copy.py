@@ -1,0 +1,99 @@
+"""The step that brings the targets up to date, once or until it is stopped."""
+
+from collections.abc import Generator, Iterator, Sequence
+
+from remedis.core.results import Finding
+from remedis.framework.context import ApplyContext
+from remedis.framework.events import Effect, Event, Progress
+from remedis.framework.steps import Action
+from remedis.operations.data.split.comparer import FieldState
+from remedis.operations.data.split.limits import many_are_gone
+from remedis.operations.data.split.migration import SplitRun
+from remedis.operations.data.split.reconciler import Reconciler
+from remedis.operations.data.split.verification import gone_finding
+
+POLL = 0.05  # seconds between two looks at the source
+_MOST_REMEMBERED = 10_000  # findings
+_SAMPLE = 500  # targets
+
+
+class SplitStep(Action):
+    """A step of a split. It can be run again, from wherever it was cut off."""
+
+    idempotent = True
+
+    def __init__(self, split: SplitRun, effects: Sequence[Effect] = ()) -> None:
+        self._split = split
+        self._effects = effects
+        self._reconciler: Reconciler | None = None  # it remembers unanswered writes from one try to the next
+        self._reported: set[Finding] = set()
+        self._first_pass_done = False
+
+    def effects(self) -> Sequence[Effect]:
+        return self._effects
+
+    def reconciler(self, context: ApplyContext) -> Reconciler:
+        self._reconciler = self._reconciler or Reconciler(self._split, context.keyspace)
+        return self._reconciler
+
+    def copy(
+        self, context: ApplyContext, label: str = "copying", *, delete: bool = True, look_at_all: bool = False
+    ) -> Iterator[Event]:
+        """One pass over the source."""
+        if not self._split.stages.retired:
+            self._split.journal.enter("copying")
+        self._split.journal.merge()
+        gone = 0
+        if not self._first_pass_done:
+            gone = yield from self._count_if_many_gone()
+        source, copy_gone = self._split.open_source(), gone > 0 and self._split.prefer == "source"
+        reconciler = self.reconciler(context)
+        yield from self.once_each(
+            reconciler.run(source, label, copy_gone=copy_gone, delete=delete, look_at_all=look_at_all)
+        )
+        self._first_pass_done = True
+        if gone and not copy_gone:
+            yield gone_finding(source, gone, "warning")
+
+    def once_each(self, events: Iterator[Event]) -> Iterator[Event]:
+        """Leave out the findings that an earlier pass has made."""
+        for event in events:
+            if not isinstance(event, Finding) or event not in self._reported:
+                yield event
+            if isinstance(event, Finding) and len(self._reported) < _MOST_REMEMBERED:
+                self._reported.add(event)
+
+    def _count_if_many_gone(self) -> Generator[Progress, None, int]:
+        """A pass trusts the journal for fields that have not changed, so the first one checks that trust."""
+        if not self._split.journal.last_id:
+            return 0
+        if self._split.prefer != "source":
+            names, gone = self._split.journal.sample(_SAMPLE), 0
+            for state in self._split.comparer.look_up(
+                self._split.open_source(), names, Progress("sampling the targets")
+            ):
+                if isinstance(state, Progress):
+                    yield state
+                elif isinstance(state, FieldState):
+                    gone += state.is_gone
+            if not many_are_gone(gone, len(names)):
+                return 0
+        verification = yield from self._split.verify(departed=False)
+        return verification.counts["deleted_targets"] if verification.many_gone else 0
+
+
+class CopyFields(SplitStep):
+    """Carry over every field that differs. After the cutover, no target is deleted."""
+
+    def run(self, context: ApplyContext) -> Iterator[Event]:
+        take_back_the_lead(self._split)
+        return self.copy(
+            context, delete=not self._split.stages.retired, look_at_all=self._split.comparer.lead == "source"
+        )
+
+
+def take_back_the_lead(split: SplitRun) -> None:
+    """With --prefer source, or by starting again after a rollback, the operator says that the source is read."""
+    about = split.journal.about
+    if about.dual_write and not split.stages.retired and (split.prefer == "source" or about.stage == "rolled-back"):
+        split.journal.marks.set("lead", "source")

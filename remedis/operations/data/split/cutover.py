@@ -1,0 +1,119 @@
+"""The step that retires the source, once it is quiet and its targets are verified."""
+
+import time
+from collections.abc import Generator, Iterator, Sequence
+from contextlib import closing
+
+from remedis.core.errors import Failure
+from remedis.core.results import Change, Finding
+from remedis.core.text import count, show
+from remedis.core.units import format_duration
+from remedis.framework.context import ApplyContext
+from remedis.framework.events import Effect, Event, Pause, Summary, Tally
+from remedis.keyspace.keyspace import Keyspace
+from remedis.keyspace.transaction import NoAtomicWrite
+from remedis.operations.data.split.copy import POLL, SplitStep
+from remedis.operations.data.split.migration import SplitRun
+from remedis.operations.data.split.source import Source, SourceWatch
+from remedis.operations.data.split.usage import LOOK, look_at_usage
+from remedis.operations.data.split.verification import Verification
+
+
+class CutOver(SplitStep):
+    """Rename the source aside, on the condition that nobody has written it since it was verified."""
+
+    def __init__(self, split: SplitRun, quiet_for: float, pending: Sequence[Effect]) -> None:
+        super().__init__(split, pending)
+        self._quiet_for = quiet_for
+        self._renamed = Change(show(split.key), "the source", f"renamed to {show(split.retired_key)}")
+        self._renaming = False  # a rename has been sent, and not yet reported
+
+    def effects(self) -> Sequence[Effect]:
+        if not self._split.stages.retired:
+            return [*self._effects, self._renamed]
+        if self._split.journal.about.stage == "cutting":
+            return [*self._effects, Change(f"split of {show(self._split.key)}", "cut off", "cut over")]
+        return self._effects
+
+    def run(self, context: ApplyContext) -> Iterator[Event]:
+        self._split.stages.catch_up()
+        verification = None
+        if self._split.comparer.lead == "unproven":
+            self._split.journal.marks.set("lead", "targets")
+        if not self._split.stages.retired:
+            self._split.require_renamable()
+            yield from self._require_no_readers(context)
+            with closing(SourceWatch(context.keyspace, self._split.key)) as watch:
+                verification = yield from self._rename_when_quiet(context, watch, self._quiet_for)
+        if self._renaming:
+            self._renaming = False
+            yield self._renamed
+        self._split.confirm_replicas()
+        # Where the rename could not be made conditional, a write may have slipped in before it.
+        for event in self.copy(context, "checking for late writes"):
+            if isinstance(event, Tally | Finding):
+                verification = None
+            yield event
+        self._split.journal.enter("cut")
+        verification = verification or (yield from self._split.verify())
+        yield from verification.findings()
+        verification.require_complete()
+        yield from self._warn_of_expiry(verification.source)
+        yield Tally(verified=verification.counts["verified"])
+        yield Summary(f"{verification.describe()}; the source is retired as {show(self._split.retired_key)}")
+
+    def _require_no_readers(self, context: ApplyContext) -> Iterator[Event]:
+        """In a rolling deploy, code that still reads the source would find nothing from the rename on."""
+        if not self._split.journal.about.dual_write or self._split.prefer == "target":
+            return
+        usage = yield from look_at_usage(context, self._split.key)
+        if usage is None:
+            message = "whether any code still reads it was not checked, since MONITOR or CLIENT LIST is not allowed"
+            yield Finding("not-checked", "warning", show(self._split.key), message)
+        elif usage.reads:
+            raise Failure(
+                f"{show(self._split.key)} stays in place: it had {count(usage.reads, 'read')} in "
+                f"{format_duration(LOOK)}. "
+                "Finish the deploy that moves the reads. If these do not matter, add --prefer target."
+            )
+
+    def _rename_when_quiet(
+        self, context: ApplyContext, watch: SourceWatch, quiet_for: float
+    ) -> Generator[Event, None, Verification]:
+        while True:
+            quiet_since = time.monotonic()
+            yield from self.copy(context, "reconciling")
+            while not (changed := watch.changed()) and (left := quiet_since + quiet_for - time.monotonic()) > 0:
+                yield Pause(min(POLL, left), f"until the source has been unchanged for {format_duration(quiet_for)}")
+            if changed:
+                yield Pause(POLL, "until old code stops writing to the source")
+                continue
+            verification = yield from self._split.verify()
+            if watch.changed():
+                continue
+            yield from verification.findings()
+            verification.require_complete()
+            if self._rename(context.keyspace, watch):
+                return verification
+
+    def _rename(self, keyspace: Keyspace, watch: SourceWatch) -> bool:
+        """False if the source has changed since it was verified."""
+        self._split.require_renamable()
+        self._split.journal.enter("cutting")
+        self._renaming = True
+        try:
+            reply = watch.rename_unless_changed(self._split.retired_key)
+        except NoAtomicWrite:
+            # Over maxmemory, Redis 7.0 and earlier refuse a transaction.
+            reply = keyspace.call("RENAMENX", self._split.key, self._split.retired_key)
+        if reply != 1:
+            self._split.journal.enter("copying")
+        if reply == 0:
+            raise self._split.name_taken()
+        return reply == 1
+
+    def _warn_of_expiry(self, source: Source) -> Iterator[Finding]:
+        if source.expires_at:
+            left = max(0, source.expires_at - self._split.keyspace.primaries[0].now_ms()) // 1000
+            message = f"the targets have its TTL, and expire in {format_duration(left)} unless new code renews them"
+            yield Finding("targets-expire", "warning", show(self._split.key), message)

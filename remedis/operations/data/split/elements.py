@@ -1,0 +1,79 @@
+"""The commands for one element of a hash, a set or a sorted set. A split treats all three as fields with values."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any, Literal
+
+from remedis.keyspace.keyspace import ReadOnlyKeyspace
+from remedis.server.protocol import Command
+from remedis.toolkit.keys.reading.round_trips import run_reads
+from remedis.toolkit.keys.reading.values import ValueReader
+
+CollectionType = Literal["hash", "set", "zset"]
+PRESENT = b"1"  # stands for the value of a set's member
+
+
+def read_element(kind: CollectionType, key: bytes, name: bytes) -> Command:
+    return ({"hash": "HGET", "set": "SISMEMBER", "zset": "ZSCORE"}[kind], key, name)
+
+
+def value_of_reply(reply: bytes | int | None) -> bytes | None:
+    if isinstance(reply, int):
+        return PRESENT if reply else None
+    return reply
+
+
+def element_is(kind: CollectionType, key: bytes, name: bytes, value: bytes | None) -> tuple[Command, Any]:
+    """A guard for a conditional write."""
+    return read_element(kind, key, name), int(value is not None) if kind == "set" else value
+
+
+def write_element(kind: CollectionType, key: bytes, name: bytes, value: bytes | None) -> Command:
+    """With None for the value, it removes the element."""
+    if value is None:
+        return ({"hash": "HDEL", "set": "SREM", "zset": "ZREM"}[kind], key, name)
+    if kind == "hash":
+        return ("HSET", key, name, value)
+    return ("SADD", key, name) if kind == "set" else ("ZADD", key, value, name)
+
+
+def add_element(kind: CollectionType, key: bytes, name: bytes, value: bytes) -> Command:
+    """It answers 1 if it has added the element, and leaves one that is there."""
+    if kind == "hash":
+        return ("HSETNX", key, name, value)
+    return ("SADD", key, name) if kind == "set" else ("ZADD", key, "NX", value, name)
+
+
+class ElementReader:
+    """Reads the elements of a collection, in batches that are bounded by time and by bytes."""
+
+    def __init__(self, keyspace: ReadOnlyKeyspace, values: ValueReader, kind: CollectionType) -> None:
+        self._keyspace = keyspace
+        self._values = values
+        self._kind = kind
+        self._batches = keyspace.session.batches(limit=1024)
+
+    def pages(self, key: bytes) -> Iterator[Sequence[Any]]:
+        """Pairs of a name and a value: each element that is there from start to end, at least once."""
+        if self._kind == "hash":
+            yield from self._values.pages(key, "hash")
+            return
+        cursor = b"0"
+        while True:
+            with self._batches.step() as step:
+                cursor, names = run_reads(
+                    self._keyspace, self._values.next_names(key, self._kind, cursor, b"*", step.size)
+                )
+            if self._kind == "set" or not names:
+                yield [(name, PRESENT) for name in names]
+            else:  # ZSCAN can round a score that ZSCORE gives exactly
+                yield from ([item for item in page if item[1] is not None] for page in self.read(key, names))
+            if cursor == b"0":
+                return
+
+    def read(self, key: bytes, names: Sequence[bytes]) -> Iterator[list[tuple[bytes, bytes | None]]]:
+        if self._kind == "hash":
+            yield from self._values.field_pages(key, names)
+            return
+        for batch in self._batches.split(names, len):
+            replies = self._keyspace.pipeline([read_element(self._kind, key, name) for name in batch])
+            yield list(zip(batch, map(value_of_reply, replies), strict=True))

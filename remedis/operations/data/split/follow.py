@@ -1,0 +1,217 @@
+"""The step that keeps the targets up to date until it is stopped, or until `verify` hands over."""
+
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import closing
+from typing import Literal
+
+from remedis.core.errors import Failure
+from remedis.core.results import Finding
+from remedis.core.text import count, show
+from remedis.core.units import format_duration
+from remedis.framework.context import ApplyContext
+from remedis.framework.events import Effect, Event, Pause, Progress, Summary
+from remedis.framework.operation import PlanAgain
+from remedis.keyspace.keyspace import ReadOnlyKeyspace
+from remedis.operations.data.split.changes import ChangeFeed
+from remedis.operations.data.split.copy import POLL, SplitStep, take_back_the_lead
+from remedis.operations.data.split.marks import Follower
+from remedis.operations.data.split.migration import SplitRun
+from remedis.operations.data.split.source import SourceWatch
+from remedis.server.connection import Server
+from remedis.server.link import Link
+from remedis.server.replication_stream import NoStream, ReplicationStream, StreamPosition, can_continue, head_of
+from remedis.toolkit.groups.replicas import healthy_replica
+
+FollowBy = Literal["auto", "stream", "scan"]
+
+_PASS_ANYWAY = 60.0  # seconds; a write can fall between one WATCH and the next
+_SCAN_POLL = 1.0  # seconds between two looks at a source that has been quiet for a while
+_CHECK_EVERY = 2.0  # seconds between two looks at the primary
+_RETRY_STREAM = 15.0  # seconds
+_TICK = 0.25  # seconds
+
+
+class HandedOver(Exception):
+    """`verify` has made the targets the truth."""
+
+
+class Follow(SplitStep):
+    """Follows a replica's stream where there is one, and else scans the source whenever it has been written."""
+
+    def __init__(self, split: SplitRun, effects: Sequence[Effect], follow_by: FollowBy) -> None:
+        super().__init__(split, effects)
+        self._follow_by = follow_by
+        self._marks = split.journal.marks
+        self._by, self._lag = "scan", 0.0
+        self._has_streamed = False
+
+    def run(self, context: ApplyContext) -> Iterator[Event]:
+        take_back_the_lead(self._split)
+        # After a failover the run plans again, and for a moment there is no healthy replica.
+        self._has_streamed = not context.run.first_time(("follow", context.host.name))
+        self.reconciler(context).may_write = self._may_write
+        try:
+            for event in self._follow(context):
+                self._marks.beat("follower", Follower.now(self._by, self._lag))
+                yield event
+                if isinstance(event, Pause):
+                    yield from self._stand_by()
+        except HandedOver:
+            yield Summary("verify has handed over to the targets, so there is nothing more to follow")
+        finally:
+            self._marks.set("follower", None)
+
+    def _may_write(self) -> bool:
+        if self._split.journal.about.dual_write and self._marks.lead == "targets":
+            raise HandedOver
+        return not (self._split.journal.about.dual_write and self._marks.on_trial)
+
+    def _stand_by(self) -> Iterator[Event]:
+        while not self._may_write():
+            self._marks.beat("follower", Follower.now(self._by, self._lag))
+            yield Pause(_TICK, "while verify finds out whether the application keeps the targets right")
+
+    def _follow(self, context: ApplyContext) -> Iterator[Event]:
+        while True:
+            try:
+                stream, resumed = self._attach(context)
+            except NoStream as obstacle:
+                yield from self._without_stream(context, obstacle)
+                continue
+            self._by, self._has_streamed = "stream", True
+            with closing(ChangeFeed(stream, self._split.key, context.keyspace.db)) as feed:
+                yield from self._follow_stream(context, feed, resumed=resumed)
+            yield Pause(POLL, "the replica's stream has ended")
+            self._look_again(context)
+
+    def _without_stream(self, context: ApplyContext, obstacle: NoStream) -> Iterator[Event]:
+        if self._follow_by == "stream" and not self._has_streamed:
+            raise Failure(f"cannot follow the stream: {obstacle}. --follow-by scan works without one.")
+        if self._follow_by != "scan":
+            message = f"following by scans, whose lag grows with the key, since {obstacle}"
+            yield from self.once_each(iter([Finding("following-by-scan", "warning", show(self._split.key), message)]))
+        self._by = "scan"
+        yield from self._follow_by_scanning(context)
+
+    def _attach(self, context: ApplyContext) -> tuple[ReplicationStream, bool]:
+        """Returns the stream, and whether it goes on from the saved position without a gap."""
+        keyspace, about = context.keyspace, self._split.journal.about
+        if self._follow_by == "scan":
+            raise NoStream("--follow-by says scan")
+        primary = keyspace.primary_of(self._split.key)
+        if primary not in keyspace.primaries:
+            raise PlanAgain
+        # A primary would count us as a replica, in WAIT and in min-replicas-to-write.
+        if not (replica := healthy_replica(context, keyspace.topology.shards[keyspace.primaries.index(primary)])):
+            raise NoStream("its primary has no healthy replica")
+        server = Server(Link(replica.endpoint, context.session))
+        try:
+            replication = server.info("replication")
+            saved = StreamPosition(*about.stream) if about.stream and not about.restarted else None
+            if saved and can_continue(replication, saved):
+                return ReplicationStream(server, saved), True
+            return ReplicationStream(server, head_of(replication)), False
+        except Failure as failure:
+            server.close()
+            raise NoStream(str(failure).rstrip(".")) from None
+
+    def _follow_stream(self, context: ApplyContext, feed: ChangeFeed, *, resumed: bool) -> Iterator[Event]:
+        reconciler, journal = self.reconciler(context), self._split.journal
+        health = _StreamHealth(context.keyspace, self._split.key, feed)
+        if not resumed:
+            journal.about.stream, start = None, feed.position
+            yield from self._pass(context, "copying")
+            journal.about.stream = None if reconciler.raced else list(start)
+        saved_at = 0.0
+        while not feed.fault and health.is_good():
+            pending = feed.take(0 if reconciler.raced else _TICK)
+            if pending.everything or self._marks.get("look_at_all"):
+                yield from self._pass(context, "catching up")
+            elif names := list({*pending.fields, *reconciler.raced}):
+                yield from self._carry_over(context, names)
+            self._lag = time.monotonic() - pending.since
+            if not reconciler.raced:
+                journal.about.stream = list(pending.position)
+            if time.monotonic() - saved_at > _TICK:
+                journal.commit()
+                saved_at = time.monotonic()
+            yield Pause(0, "" if pending.fields else "in sync, by the replica's stream")
+        journal.commit()
+
+    def _carry_over(self, context: ApplyContext, names: list[bytes]) -> Iterator[Event]:
+        if context.keyspace.is_cluster:  # else a target could keep a value that a failover takes from its field
+            self._split.confirm_replicas(of=self._split.key)
+        progress = Progress(f"following, lag {format_duration(self._lag)}", 0, None, "fields")
+        yield from self.once_each(self.reconciler(context).carry_over(self._split.open_source(), names, progress))
+
+    def _pass(self, context: ApplyContext, label: str) -> Iterator[Event]:
+        look_at_all = bool(self._marks.get("look_at_all"))
+        self._marks.set("look_at_all", False)
+        yield from self.copy(context, label, look_at_all=look_at_all)
+
+    def _follow_by_scanning(self, context: ApplyContext) -> Iterator[Event]:
+        """Until it is time to look for a replica again."""
+        problems, label = self._split.comparer.problems, "following" if self._first_pass_done else "copying"
+        retry_at = time.monotonic() + _RETRY_STREAM
+        self._split.journal.about.stream = None
+        with closing(SourceWatch(context.keyspace, self._split.key)) as watch:
+            while True:
+                started = time.monotonic()
+                yield from self._pass(context, label)
+                # A write just after the scan passed its field waits for the rest of this pass, and then the next.
+                self._lag, finished = time.monotonic() - started, time.monotonic()
+                label = f"following, lag {format_duration(self._lag)}"
+                waiting = f"in sync, but for {count(problems.total(), 'field')}" if problems.total() else "in sync"
+                while True:
+                    yield Pause(0, "")
+                    if self._follow_by != "scan" and time.monotonic() > retry_at:
+                        if self._has_replica(context):
+                            return
+                        retry_at = time.monotonic() + _RETRY_STREAM
+                    due = (
+                        problems["raced"] or self._marks.get("look_at_all") or time.monotonic() - started > _PASS_ANYWAY
+                    )
+                    if watch.changed() or due or self.reconciler(context).raced:
+                        break
+                    self._lag = 0.0
+                    yield Pause(min(_SCAN_POLL, max(POLL, (time.monotonic() - finished) / 4)), waiting)
+
+    def _has_replica(self, context: ApplyContext) -> bool:
+        self._look_again(context)
+        try:
+            self._attach(context)[0].close()
+        except NoStream:
+            return False
+        return True
+
+    def _look_again(self, context: ApplyContext) -> None:
+        router = context.keyspace.router
+        before = router.fingerprint
+        router.refresh()
+        if router.fingerprint != before:
+            raise PlanAgain
+
+
+class _StreamHealth:
+    """A replica that has lost its primary sends nothing, just as one does whose primary is idle."""
+
+    def __init__(self, keyspace: ReadOnlyKeyspace, key: bytes, feed: ChangeFeed) -> None:
+        self._keyspace = keyspace
+        self._key = key
+        self._feed = feed
+        self._primary = keyspace.primary_of(key)
+        self._checked_at = time.monotonic()
+        self._ours = self._theirs = 0  # the offsets at the last look
+
+    def is_good(self) -> bool:
+        if time.monotonic() - self._checked_at < _CHECK_EVERY:
+            return True
+        self._keyspace.call("EXISTS", self._key)  # which follows the key if its slot has moved
+        replication = self._primary.info("replication")
+        if replication["role"] != "master" or self._keyspace.primary_of(self._key) != self._primary:
+            raise PlanAgain
+        ours = self._feed.position.offset
+        stalled = ours == self._ours and ours < self._theirs
+        self._checked_at, self._ours, self._theirs = time.monotonic(), ours, head_of(replication).offset
+        return not stalled

@@ -1,0 +1,120 @@
+"""What a copy would do, for --check and for the check of free memory."""
+
+import sqlite3
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import closing
+
+from remedis.core.errors import Failure
+from remedis.core.results import Table, Value
+from remedis.core.text import count, show
+from remedis.framework.events import Event
+from remedis.operations.data.split.comparer import FieldState
+from remedis.operations.data.split.limits import many_are_gone
+from remedis.operations.data.split.migration import SplitRun
+from remedis.operations.data.split.rules import Verdict
+from remedis.operations.data.split.source import Source
+from remedis.operations.data.split.targets import Cell, size_of
+from remedis.operations.data.split.verification import gone_failure, gone_finding
+from remedis.rdb.memory import Model, allocated, string_size
+from remedis.server.connection import ReadOnlyServer
+from remedis.toolkit.keys.headroom import Memory
+
+_SAMPLES = 5
+_COMPACT_ENTRIES, _COMPACT_BYTES = 128, 64  # the servers' default limits for a listpack
+_TABLE_SLOT, _TTL = 16, 40
+
+
+class Forecast:
+    """What a copy would do, and the memory that it needs."""
+
+    def __init__(self, split: SplitRun, source: Source) -> None:
+        self.counts: Counter[str] = Counter()
+        self._split = split
+        self._comparer = split.comparer
+        self._source = source
+        self._gone = 0
+        self._samples: list[list[Value]] = []
+        self._needs: Counter[ReadOnlyServer] = Counter()
+        release = self._comparer.keyspace.primaries[0].release
+        self._model = Model(release.engine == "valkey", release.version)
+
+    def run(self) -> Iterator[Event]:
+        with closing(sqlite3.connect("")) as keys:
+            keys.execute("CREATE TABLE seen (key BLOB PRIMARY KEY) WITHOUT ROWID")
+            for state in self._comparer.compare_all(self._source, "planning"):
+                if not isinstance(state, FieldState):
+                    yield state
+                elif self._split.would_write(state):
+                    self._count(state, keys)
+                elif state.lost or state.verdict in (Verdict.CONFLICT, Verdict.WRITE):
+                    yield self._comparer.dispute(state)
+                elif state.is_gone:
+                    self._gone += 1
+        if self._many_gone and self._split.prefer == "source":
+            self.counts["created"] += self._gone
+        elif self._many_gone:
+            yield gone_finding(self._source, self._gone, "warning")
+        self._split.limit.require(self._source, self.counts["deleted"], self._source.length)
+
+    def require_ready_for_cutover(self) -> None:
+        problems, prefer = self._comparer.problems, self._split.prefer
+        blocking = problems["misfits"] if prefer else problems.total()
+        if blocking:
+            raise Failure(f"not ready for the cutover, because of {count(blocking, 'difference')}")
+        if self._many_gone and not prefer:
+            raise gone_failure(self._source, self._gone)
+
+    def tables(self) -> Iterator[Table]:
+        if self._samples:
+            yield Table("samples", dict.fromkeys(["field", "key", "holds"], "text"), self._samples)
+        if self._needs:
+            rooms = [(server, needed, Memory.of(server).room) for server, needed in self._needs.items()]
+            rows: list[list[Value]] = [[server.endpoint.address, needed, room] for server, needed, room in rooms]
+            yield Table("memory", {"server": "text", "needed": "bytes", "room": "bytes"}, rows)
+
+    def require_room(self) -> None:
+        for server, needed in self._needs.items():
+            Memory.of(server).require(needed, server.endpoint.address)
+
+    @property
+    def _many_gone(self) -> bool:
+        return many_are_gone(self._gone, len(self._comparer.journal))
+
+    def _count(self, state: FieldState, keys: sqlite3.Connection) -> None:
+        self.counts[state.action] += 1
+        if state.action == "created":
+            key, inner = state.cell.place
+            new = inner is None or keys.execute("INSERT OR IGNORE INTO seen VALUES (?)", [key]).rowcount
+            self._add(state, bool(new))
+
+    def _add(self, state: FieldState, new_key: bool) -> None:
+        key, expires_at = state.cell.place.key, state.cell.expires_at
+        self.counts["keys"] += new_key
+        needed = self._memory(state.cell)
+        if new_key:
+            needed += self._model.key(len(key)) + _TABLE_SLOT + (_TTL if expires_at else 0)
+        self._needs[self._comparer.keyspace.primary_of(key)] += needed
+        if len(self._samples) < _SAMPLES:
+            self._samples.append([show(state.name), show(key), _describe(state.cell)])
+
+    def _memory(self, cell: Cell) -> int:
+        layout, inner = self._comparer.layout, cell.place.field
+        if not isinstance(cell.content, dict) and inner is None:
+            return string_size(size_of(cell.content))
+        pairs = cell.content if isinstance(cell.content, dict) else {inner or b"": cell.content or b""}
+        entries = self._source.length // layout.buckets if layout.kind == "buckets" else len(pairs)
+        if entries <= _COMPACT_ENTRIES and max(map(len, [*pairs, *pairs.values()])) <= _COMPACT_BYTES:
+            return allocated(8 + size_of(pairs) + 5 * len(pairs))
+        fields = sum(
+            self._model.element(layout.type, len(name), len(value)) + _TABLE_SLOT for name, value in pairs.items()
+        )
+        return int(fields) + 100
+
+
+def _describe(cell: Cell) -> str:
+    """Names only: the values are the users' data."""
+    if isinstance(cell.content, dict):
+        names = list(map(show, cell.content))
+        return "fields " + ", ".join(names if len(names) <= 6 else [*names[:6], "..."])
+    return "a string" if cell.place.field is None else f"fields {show(cell.place.field)}"

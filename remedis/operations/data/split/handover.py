@@ -1,0 +1,126 @@
+"""`verify` in a dual-write deploy. Once it passes, the reads may move, and nothing copies the source any more.
+
+`follow` has to stop before any code writes a target alone: from then on the source can hold the older value, and
+no comparison tells which of two values is the newer. So the hand-over comes a whole deploy earlier. It is made only
+if the targets stay right while `follow` stands by, which shows that every writer writes both forms.
+"""
+
+import time
+from collections.abc import Generator, Iterator
+from dataclasses import dataclass, field, replace
+from itertools import islice
+
+from remedis.core.results import Finding
+from remedis.core.text import count, parse_name, show
+from remedis.core.units import format_duration
+from remedis.framework.context import PlanContext
+from remedis.framework.events import Event, Pause, Progress, Summary, Tally
+from remedis.operations.data.split.comparer import FieldState
+from remedis.operations.data.split.migration import SplitRun
+from remedis.operations.data.split.reconciler import SECOND_WRITE
+from remedis.operations.data.split.rules import Verdict
+from remedis.operations.data.split.verification import STALE
+
+_MOST_LISTED = 1000
+_MOST_SUSPECTS = 50_000
+_LOOKS = 5
+
+
+@dataclass
+class _Comparison:
+    """One look at every field. A difference counts only if it lasts, since a dual write may be half done."""
+
+    equal: int = 0
+    dual_writes: bool = False
+    suspects: dict[bytes, Finding] = field(default_factory=dict)
+    others: int = 0  # differences beyond those that are looked at again
+
+    @property
+    def differences(self) -> int:
+        return len(self.suspects) + self.others
+
+    def add(self, compared: FieldState | Finding) -> None:
+        if isinstance(compared, Finding):
+            self.suspects[parse_name(compared.subject)] = compared
+        elif compared.held_fingerprint == compared.wanted.written:
+            self.suspects.pop(compared.name, None)
+            self.equal += compared.held is not None
+            self.dual_writes |= compared.verdict is Verdict.AGREED
+        elif len(self.suspects) < _MOST_SUSPECTS or compared.name in self.suspects:
+            message = f"the target of field {show(compared.name)} {STALE[compared.action]}"
+            self.suspects[compared.name] = Finding("difference", "critical", show(compared.cell.place.key), message)
+        else:
+            self.others += 1
+
+
+def verify_and_hand_over(split: SplitRun, context: PlanContext, quiet_for: float) -> Iterator[Event]:
+    marks = split.journal.marks
+    found = yield from _compare(split)
+    dual_writes = found.dual_writes or marks.get("dual_writes")
+    if found.differences:
+        marks.set("look_at_all", True)
+        cure = "`follow` mends them now" if marks.follower else "--phase follow mends them"
+        yield from _report(found, f"{cure}, and then verify again")
+    elif not dual_writes:
+        marks.set("lead", "unproven")
+        message = (
+            "no dual write has been seen, so do not move the reads yet. Verify again once the new code has written"
+        )
+        yield Finding("no-dual-write", "warning", show(split.key), message)
+        yield from _report(found, "not handed over")
+    elif context.run.check:
+        yield from _report(found, "without --check, verify would try the hand-over")
+    elif (found := (yield from _trial(split, quiet_for))).differences:
+        message = "the targets fell behind without `follow`, so some code still writes the source alone"
+        yield Finding("old-code-writes", "critical", show(split.key), message)
+        yield from _report(found, "not handed over")
+    else:
+        yield from _report(found, "handed over: the reads may move to the new keys now")
+
+
+def _trial(split: SplitRun, quiet_for: float) -> Generator[Event, None, _Comparison]:
+    marks = split.journal.marks
+    try:
+        for event in _watch_without_follow(split, quiet_for, found := _Comparison()):
+            marks.beat("trial", time.time())
+            yield event
+        if not found.differences:
+            split.confirm_replicas()
+            marks.set("lead", "targets")
+        return found
+    finally:
+        marks.set("trial", None)
+
+
+def _watch_without_follow(split: SplitRun, quiet_for: float, found: _Comparison) -> Iterator[Event]:
+    until = time.monotonic() + quiet_for
+    yield Pause(0, "")
+    while (left := until - time.monotonic()) > 0:
+        yield Pause(
+            min(left, 0.5), f"{format_duration(quiet_for)} without follow, to see that every writer writes both forms"
+        )
+    yield from _compare(split, found)
+
+
+def _compare(split: SplitRun, found: _Comparison | None = None) -> Generator[Event, None, _Comparison]:
+    found, comparer, source = found or _Comparison(), split.comparer, split.open_source()
+    for compared in comparer.compare_all(source, "verifying"):
+        if isinstance(compared, Progress):
+            yield compared
+        else:
+            found.add(compared)
+    for _ in range(_LOOKS):
+        if not found.suspects or found.others:
+            break
+        yield Pause(SECOND_WRITE / _LOOKS, "")
+        for compared_again, _moving in comparer.steady(source, list(found.suspects)):
+            for each in compared_again:
+                found.add(each)
+    return found
+
+
+def _report(found: _Comparison, outcome: str) -> Iterator[Event]:
+    for finding in islice(found.suspects.values(), _MOST_LISTED):
+        yield replace(finding, severity="critical")
+    yield Tally(verified=found.equal, current=found.equal, differences=found.differences)
+    yield Summary(f"{count(found.differences, 'difference')}; {count(found.equal, 'field')} verified; {outcome}")

@@ -1,0 +1,227 @@
+"""What remedis last wrote for each field of one split, and which phase the split is in."""
+
+import json
+import sqlite3
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import ExitStack, closing, contextmanager
+from dataclasses import asdict, dataclass, field
+from hashlib import sha256
+from typing import Any, Literal
+
+from remedis.framework.context import PlanContext
+from remedis.keyspace.identity import KeyspaceIdentity, Match
+from remedis.operations.data.split.marks import Marks
+from remedis.operations.data.split.rules import UNKNOWN, Row, Status
+from remedis.state.folder import Migration
+
+# A first copy appends to `fresh`, which is sorted into `fields` in one go. Inserting at random into
+# an index would cost a page of disk for each field.
+_SCHEMA = """
+CREATE TABLE IF NOT EXISTS split (about TEXT);
+CREATE TABLE IF NOT EXISTS fields (
+    id INTEGER PRIMARY KEY, field BLOB UNIQUE, source INTEGER, expires_at INTEGER, written INTEGER,
+    previous INTEGER, status INTEGER
+);
+CREATE TABLE IF NOT EXISTS fresh (field BLOB, source INTEGER, expires_at INTEGER, written INTEGER);
+CREATE TABLE IF NOT EXISTS owned (key BLOB PRIMARY KEY) WITHOUT ROWID;
+"""
+_AT_ONCE = 500
+_UPTIME_ERROR = 2  # seconds
+
+Stage = Literal["new", "copying", "cutting", "cut", "cleaning", "rolling-back", "rolled-back", "closed"]
+
+
+@dataclass
+class SplitState:
+    """What the journal knows of the split as a whole."""
+
+    stage: Stage = "new"
+    options: dict[str, Any] = field(default_factory=dict)
+    identity: dict[str, Any] = field(default_factory=dict)  # the keyspace's, when it was last written to
+    restarted: bool = False  # if so, a target that differs may have lost our write
+    most_fields: int = 0  # the source's greatest length since a mass deletion was last approved
+    expires_at: int | None = None  # the source's
+    confirmed: int = 0  # rows of `fresh` up to this one are on the server
+    copied: bool = False  # a pass has come to its end
+    stream: list[Any] | None = None  # the replication id and the offset up to which every change is carried over
+
+    @property
+    def dual_write(self) -> bool:
+        return self.options.get("deploy") == "dual-write"
+
+
+class SplitJournal:
+    """The SQLite file of one split. It is a hint: what counts as verified is read from the servers."""
+
+    def __init__(self, database: sqlite3.Connection, marks: Marks | None = None) -> None:
+        self._database = database
+        self.marks = marks or Marks(database)
+        stored = database.execute("SELECT about FROM split").fetchone()
+        self.about = SplitState(**json.loads(stored[0])) if stored else SplitState()
+
+    def commit(self) -> None:
+        self._database.execute("REPLACE INTO split (rowid, about) VALUES (1, ?)", [json.dumps(asdict(self.about))])
+        self._database.commit()
+
+    def enter(self, stage: Stage) -> None:
+        self.about.stage = stage
+        if stage == "closed":
+            for table in ("fields", "fresh", "owned", "marks"):
+                self._database.execute(f"DELETE FROM {table}")
+        self.commit()
+        if stage == "closed":
+            self._database.execute("VACUUM")
+
+    def __len__(self) -> int:
+        return int(self._database.execute("SELECT count(*) FROM fields").fetchone()[0])
+
+    @property
+    def last_id(self) -> int:
+        return int(self._database.execute("SELECT coalesce(max(id), 0) FROM fields").fetchone()[0])
+
+    def sources(self, fields: Sequence[bytes]) -> Iterator[tuple[bytes, int, int | None, int | None, int]]:
+        """Field, id, source, expiry and status: all that a pass needs to skip a field that has not changed."""
+        return self._where_in("SELECT field, id, source, expires_at, status FROM fields WHERE field", fields)
+
+    def rows(self, fields: Sequence[bytes]) -> dict[bytes, Row]:
+        query = "SELECT field, source, expires_at, written, previous, status FROM fields WHERE field"
+        return {name: Row(*row) for name, *row in self._where_in(query, fields)}
+
+    def fields_with(self, ids: Sequence[int]) -> list[bytes]:
+        return [name for (name,) in self._where_in("SELECT field FROM fields WHERE id", ids)]
+
+    def sample(self, count: int) -> list[bytes]:
+        """About this many fields, from all over the journal."""
+        last = self.last_id
+        return self.fields_with(range(1, last + 1, 1 + last // count))
+
+    def put(self, rows: dict[bytes, Row | None]) -> None:
+        self._database.executemany("DELETE FROM fields WHERE field = ?", [[n] for n, row in rows.items() if not row])
+        self._database.executemany(
+            "INSERT INTO fields VALUES (NULL, ?1, ?2, ?3, ?4, ?5, ?6) ON CONFLICT (field) DO UPDATE "
+            "SET source = ?2, expires_at = ?3, written = ?4, previous = ?5, status = ?6",
+            [(name, *row) for name, row in rows.items() if row],
+        )
+        self._database.commit()
+
+    def intend(self, rows: Iterable[tuple[bytes, int, int | None, int]]) -> None:
+        """Record fields whose targets are about to be created."""
+        # sqlite3 looks for an adapter for each bytes and None, which takes longer than the insert.
+        native = [(bytearray(name), source, expires_at or 0, written) for name, source, expires_at, written in rows]
+        self._database.executemany("INSERT INTO fresh VALUES (?, ?, nullif(?, 0), ?)", native)
+        self.commit()
+
+    def confirm(self, failed: Sequence[bytes]) -> None:
+        """Mark the intended fields as copied, except these. Call it once the targets are written."""
+        unconfirmed = "DELETE FROM fresh WHERE rowid > ? AND field = ?"
+        self._database.executemany(unconfirmed, [(self.about.confirmed, name) for name in failed])
+        self.about.confirmed = self._database.execute("SELECT coalesce(max(rowid), 0) FROM fresh").fetchone()[0]
+        self.commit()
+
+    @property
+    def has_fresh_rows(self) -> bool:
+        return bool(self._database.execute("SELECT 1 FROM fresh").fetchone())
+
+    def merge(self) -> None:
+        if not self.has_fresh_rows:
+            return
+        self._database.execute(
+            "REPLACE INTO fields SELECT NULL, field, source, expires_at, written, NULL, "
+            "CASE WHEN rowid > ? THEN ? ELSE ? END FROM fresh ORDER BY field, rowid",
+            (self.about.confirmed, Status.IN_DOUBT, Status.OURS),
+        )
+        self._database.execute("DELETE FROM fresh")
+        self.about.confirmed = 0
+        self.commit()
+
+    def owned(self, keys: Sequence[bytes]) -> set[bytes]:
+        """Which of these hashes, that several fields share, did not exist until we made them."""
+        return {key for (key,) in self._where_in("SELECT key FROM owned WHERE key", keys)}
+
+    def own(self, keys: Iterable[bytes]) -> None:
+        self._database.executemany("INSERT OR IGNORE INTO owned VALUES (?)", zip(keys))
+
+    def _where_in(self, query: str, values: Sequence[object]) -> Iterator[Any]:
+        for start in range(0, len(values), _AT_ONCE):
+            some = values[start : start + _AT_ONCE]
+            yield from self._database.execute(f"{query} IN ({','.join('?' * len(some))})", some).fetchall()
+
+
+class SeenRows:
+    """Which of the journal's rows a pass has met. The others have left the source."""
+
+    def __init__(self, journal: SplitJournal) -> None:
+        self._journal = journal
+        self._last = journal.last_id
+        self._bits = bytearray(self._last // 8 + 1)
+        self.any = self._last > 0
+
+    def mark(self, row_id: int) -> None:
+        if row_id <= self._last:
+            self._bits[row_id >> 3] |= 1 << (row_id & 7)
+
+    def unseen(self) -> Iterator[list[bytes]]:
+        for start in range(0, len(self._bits), 512):
+            gaps = ((at, byte) for at, byte in enumerate(self._bits[start : start + 512], start) if byte != 0xFF)
+            ids = [at * 8 + bit for at, byte in gaps for bit in range(8) if not byte >> bit & 1]
+            if names := self._journal.fields_with([row_id for row_id in ids if row_id <= self._last]):
+                yield names
+
+
+def _identify_by_servers(database: sqlite3.Connection) -> None:
+    """Version 1 knew a keyspace by its names in an inventory too, and forgot which targets it had rewritten."""
+    database.execute("UPDATE fields SET previous = ? WHERE status = ?", (UNKNOWN, Status.OURS))
+    for (stored,) in database.execute("SELECT about FROM split").fetchall():
+        about = json.loads(stored)
+        about["identity"] = KeyspaceIdentity.from_version_1(about.pop("servers"), about.pop("run_ids")).to_json()
+        database.execute("UPDATE split SET about = ?", [json.dumps(about)])
+
+
+_MIGRATIONS: list[Migration] = [
+    _SCHEMA,
+    _identify_by_servers,
+    "CREATE TABLE marks (name TEXT PRIMARY KEY, value TEXT);",
+]
+
+
+@contextmanager
+def open_journal(context: PlanContext, source: bytes, *, create: bool, read_only: bool) -> Iterator[SplitJournal]:
+    """The journal of this key on this keyspace, under whichever of its members it was begun."""
+    state, keyspace = context.run.state, context.keyspace
+    identity = KeyspaceIdentity.of(keyspace)
+    stem = "split/" + sha256(b"%d:%b" % (keyspace.db, source)).hexdigest()[:16]
+    recorded = {}
+    for path in sorted(state.folder.glob(f"{stem}-*.sqlite")):
+        with state.database(f"split/{path.stem}", _MIGRATIONS, create=False) as database:
+            if stored := SplitJournal(database).about.identity:
+                recorded[f"split/{path.stem}"] = KeyspaceIdentity.from_json(stored)
+    found, match = identity.find(recorded, keyspace)
+    with ExitStack() as stack:
+        name = found or f"{stem}-{_file_suffix(identity)}"
+        database = stack.enter_context(state.database(name, _MIGRATIONS, create=create))
+        marks = Marks(database, frozen=context.run.check)
+        if read_only and SplitJournal(database).has_fresh_rows:
+            # Merging them is a write, and another run may be in the middle of adding them.
+            database.backup(copy := stack.enter_context(closing(sqlite3.connect(""))))
+            database = copy
+        database.execute("PRAGMA cache_size=-16000")
+        journal = SplitJournal(database, marks)
+        if found:
+            journal.about.restarted |= _has_restarted(identity, recorded[found], match)
+        journal.about.identity = identity.to_json()
+        journal.merge()
+        yield journal
+
+
+def _file_suffix(identity: KeyspaceIdentity) -> str:
+    servers = sorted([*identity.primaries.items(), *zip(identity.replication_ids), *zip(identity.node_ids)])
+    return sha256(json.dumps(servers).encode()).hexdigest()[:16]
+
+
+def _has_restarted(now: KeyspaceIdentity, before: KeyspaceIdentity, match: Match) -> bool:
+    """Writes that the replicas confirmed survive a failover. A primary that restarts may have lost some."""
+    if now.primaries == before.primaries:
+        return False
+    replaced = any(before.primaries.get(address, run_id) != run_id for address, run_id in now.primaries.items())
+    started_since = now.run_ids != before.run_ids and 0 < before.seen_at < now.running_since - _UPTIME_ERROR
+    return replaced or started_since or match is Match.ADDRESS

@@ -1,0 +1,84 @@
+"""How many targets may be deleted, or be missing, before a split stops and asks."""
+
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
+
+from remedis.core.errors import Failure
+from remedis.core.text import count, show
+from remedis.framework.context import PlanContext
+from remedis.operations.data.split.journal import SplitJournal
+from remedis.operations.data.split.source import Source
+
+_FEW = 10
+
+
+def is_mass_deletion(deleted: int, total: int) -> bool:
+    """Whether this is more than an application deletes in the course of its work."""
+    return deleted > max(_FEW, total // 2) or deleted > max(5000, total // 10) or deleted >= total > 1
+
+
+def many_are_gone(gone: int, total: int) -> bool:
+    """Stricter than `is_mass_deletion`, because the source is the last copy of these."""
+    return gone > min(1000, max(_FEW, total // 10), total // 2)
+
+
+@dataclass
+class _Approval:
+    """What is left of --prefer source in this run. It covers the source as the run found it, for one pass."""
+
+    unused: bool
+    measured: bool = False
+
+
+def _approval(given: bool, *_whose: object) -> AbstractContextManager[_Approval]:
+    return nullcontext(_Approval(given))
+
+
+class DeletionLimit:
+    """Stops a pass before it deletes many targets, as it would after the source was deleted, expired or evicted."""
+
+    def __init__(self, context: PlanContext, journal: SplitJournal, *, approved: bool) -> None:
+        self._journal = journal
+        self._approval = context.run.shared(_approval, approved, context.host.name)  # it outlives a new plan
+
+    def begin_pass(self, source: Source) -> None:
+        about, approval = self._journal.about, self._approval
+        if approval.unused and not approval.measured:
+            about.most_fields, approval.measured = source.length, True
+        about.most_fields = max(about.most_fields, source.length)
+        if not source.length:
+            self.require(source, len(self._journal), 0)
+
+    def end_pass(self, length: int) -> None:
+        about = self._journal.about
+        about.most_fields = max(about.most_fields, length)
+        self._approval.unused = False
+
+    def allows(self, deletions: int, length: int) -> bool:
+        """`length` is the source's. Its shrinkage counts too, so that many small passes add up."""
+        most = self._journal.about.most_fields
+        if not deletions:
+            return True
+        if most and (not length or is_mass_deletion(most - length, most)):
+            return False
+        return self._approval.unused or (length > 0 and not is_mass_deletion(deletions, most))
+
+    def require(self, source: Source, deletions: int, length: int) -> None:
+        if self.allows(deletions, length):
+            return
+        state = f"has lost many fields, and has {length:,} now" if length else "is gone"
+        raise Failure(
+            f"{show(source.key)} {state}. Carrying that over would delete {count(deletions, 'target')}, "
+            "so none is deleted. If the source was deleted, has expired or was evicted, the targets may be the "
+            "last copy. To delete them all the same, run --phase copy with --prefer source."
+        )
+
+    def require_intact(self, source: Source) -> int:
+        """Stop if the source has collapsed since this pass began. Returns its length."""
+        length = source.current_length()
+        if source.length and (not length or is_mass_deletion(source.length - length, source.length)):
+            raise Failure(
+                f"{show(source.key)} went from {count(source.length, 'field')} to {length:,} during the pass, "
+                "so no more targets are deleted. If that is right, run again with --prefer source."
+            )
+        return length

@@ -1,0 +1,341 @@
+"""A pass over the source that brings the targets up to date."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from itertools import compress
+
+from remedis.core.errors import Failure
+from remedis.core.results import Finding
+from remedis.framework.events import Changes, Event, Pause, Progress, Tally
+from remedis.keyspace.keyspace import Keyspace
+from remedis.operations.data.split.comparer import FieldState
+from remedis.operations.data.split.elements import element_is
+from remedis.operations.data.split.journal import SeenRows
+from remedis.operations.data.split.layouts import LayoutMismatch, fingerprint
+from remedis.operations.data.split.migration import SplitRun
+from remedis.operations.data.split.rules import UNKNOWN, Row, Status, Verdict
+from remedis.operations.data.split.source import TTL_JITTER_MS, Fields, Source
+from remedis.operations.data.split.targets import Cell, Replacement, TargetWriter, size_of
+from remedis.toolkit.keys.headroom import Headroom
+
+SECOND_WRITE = 1.0  # seconds within which an application that has written the source has written the target too
+_THERE_BEFORE = Row(UNKNOWN, UNKNOWN, None, status=Status.THEIRS)
+_MOST_DEFERRED = 20_000
+_MEMORY_PER_FIELD = 300  # bytes beside its value, at most
+
+
+class Reconciler:
+    """Writes the targets. The journal hears of each write before the server does, so a kill in between is harmless."""
+
+    def __init__(self, split: SplitRun, keyspace: Keyspace) -> None:
+        self.comparer = split.comparer
+        self.limit = split.limit
+        self.prefer = split.prefer
+        self._split = split
+        self._keyspace, self._layout, self._journal = keyspace, split.layout, split.journal
+        self._writer = TargetWriter(self._keyspace, self._layout)
+        self._headroom = Headroom(self._keyspace)
+        self._creations = self._keyspace.session.batches(limit=200)  # WATCH slows down with the square of this
+        self._updates = self._keyspace.session.batches(limit=1024)
+        self._source_key = split.key
+        self._copy_gone = self._look_at_all = False
+        self.raced: set[bytes] = set()  # fields that changed under us, and need another look
+        self.may_write: Callable[[], bool] = lambda: True  # asked before each batch
+        # Writes whose reply was lost, by field: what each did, and the fingerprint that it leaves.
+        self._unanswered: dict[bytes, tuple[str, int | None]] = {}
+
+    def run(
+        self, source: Source, label: str, *, copy_gone: bool = False, delete: bool = True, look_at_all: bool = False
+    ) -> Iterator[Event]:
+        """Fields that are new are copied in bulk. Those that changed, or went, get the three-way rule.
+
+        With `copy_gone`, targets that are gone are made again, although the application may have deleted them.
+        """
+        journal, seen, done = self._journal, SeenRows(self._journal), 0
+        self._copy_gone, self._writer.key_expires_at = copy_gone, source.expires_at
+        self._look_at_all = look_at_all or copy_gone or journal.about.restarted
+        self.raced.clear()
+        self._source_key = source.key
+        # Where the application writes the targets too, only the first copy may take a field as it was scanned.
+        in_bulk = self.comparer.lead is None or (self.comparer.lead == "source" and not journal.about.copied)
+        deferred: list[bytes] = []
+        for page in source.pages():
+            done += len(page)
+            progress = Progress(label, done, max(done, source.length), "fields")
+            if seen.any:
+                yield from self._reconcile(source, self._take_changed(page, seen), progress)
+            yield from (
+                self._create(page, deferred, progress) if in_bulk else self._reconcile(source, list(page), progress)
+            )
+            if len(deferred) > _MOST_DEFERRED:
+                journal.merge()
+                yield from self._reconcile(source, list(dict.fromkeys(deferred)), progress)
+                deferred = []
+            yield progress
+        progress = Progress(label, done, done, "fields")
+        journal.merge()
+        yield from self._reconcile(source, list(dict.fromkeys(deferred)), progress)
+        if delete:
+            yield from self._delete_departed(source, seen, progress)
+        # Such a pass has looked at every target.
+        journal.about.restarted &= bool(self.comparer.problems["lost"] or self.comparer.problems["raced"])
+        journal.about.copied = True
+        journal.commit()
+
+    def carry_over(self, source: Source, names: Sequence[bytes], progress: Progress) -> Iterator[Event]:
+        """These fields alone, which are known to have changed."""
+        self._copy_gone, self._writer.key_expires_at = False, source.expires_at
+        self.raced.clear()
+        self._source_key = source.key
+        departed: list[bytes] = []
+        yield from self._reconcile(source, names, progress, departed=departed)
+        if departed:
+            self.limit.require(source, len(departed), self.limit.require_intact(source))
+            yield from self._reconcile(source, departed, progress, delete=True)
+
+    def would_write(self, state: FieldState) -> bool:
+        return self._split.would_write(state) or (self._copy_gone and state.is_gone)
+
+    def write(self, states: Sequence[FieldState], progress: Progress) -> Iterator[Event]:
+        self._require_room([(state.cell, size_of(state.cell.content), size_of(state.held)) for state in states])
+        max_bytes = self.comparer.targets.batch_bytes(state.cell.place.key for state in states)
+        for batch in self._updates.split(states, _bytes_to_write, max_bytes=max_bytes):
+            if not self.may_write():
+                self.raced.update(state.name for state in batch)
+                continue
+            if self._layout.shares_keys:
+                self._journal.own(state.cell.place.key for state in batch if state.cell.content is not None)
+            self._journal.put(
+                {c.name: c.wanted._replace(previous=c.held_fingerprint, status=Status.IN_DOUBT) for c in batch}
+            )
+            unanswered = {state.name: (state.action, state.wanted.written) for state in batch if not state.matches}
+            self._unanswered |= unanswered
+            made = self._writer.replace([self._replacement(state) for state in batch])
+            for name in unanswered:
+                del self._unanswered[name]
+            outcomes = list(zip(batch, made, strict=True))
+            for action in ("deleted", "created", "updated"):
+                yield from _effects(action, [state.cell for state, ok in outcomes if ok and state.action == action])
+            self._keyspace.await_replicas()
+            self._journal.put({state.name: _row_after_write(state) if ok else state.row for state, ok in outcomes})
+            self.comparer.problems["raced"] += made.count(False)
+            self.raced.update(state.name for state, ok in outcomes if not ok)
+            yield progress
+
+    def count_unanswered(self, states: Sequence[FieldState]) -> Iterator[Event]:
+        """The effects of those writes whose reply was lost, and which the targets show to have happened."""
+        done: dict[str, list[Cell]] = {}
+        for state in states:
+            action, written = self._unanswered.pop(state.name, ("", None))
+            if action and written == state.held_fingerprint:
+                done.setdefault(action, []).append(state.cell)
+        for action, cells in done.items():
+            yield from _effects(action, cells)
+
+    def _take_changed(self, page: Fields, seen: SeenRows) -> list[bytes]:
+        """Remove from the page the fields that the journal knows. Returns those whose targets need a look."""
+        look_at_all = self._look_at_all
+        changed = []
+        for name, row_id, known, expires_at, status in self._journal.sources(list(page)):
+            seen.mark(row_id)
+            value, expiry = page.pop(name)
+            if look_at_all or fingerprint(value) != known or expiry != expires_at or status == Status.IN_DOUBT:
+                changed.append(name)
+        return changed
+
+    def _delete_departed(self, source: Source, seen: SeenRows, progress: Progress) -> Iterator[Event]:
+        """Deletions come last, when their number is known."""
+        length = self.limit.require_intact(source)
+        if not self.limit.allows(sum(map(len, seen.unseen())), length):
+            deletions = 0  # fewer, if the application has deleted targets itself
+            for names in seen.unseen():
+                for state in self.comparer.look_up(source, names, progress):
+                    if isinstance(state, Progress):
+                        yield state
+                    elif isinstance(state, FieldState) and state.action == "deleted" and self.would_write(state):
+                        deletions += 1
+            self.limit.require(source, deletions, length)
+        for names in seen.unseen():
+            yield from self._reconcile(source, names, progress, delete=True)
+        self.limit.end_pass(length)
+
+    def _reconcile(
+        self,
+        source: Source,
+        names: Sequence[bytes],
+        progress: Progress,
+        *,
+        delete: bool = False,
+        departed: list[bytes] | None = None,
+    ) -> Iterator[Event]:
+        """Without `delete`, a field that has gone is added to `departed`, or else waits for the next pass."""
+        for compared, moving in self.comparer.steady(source, names):
+            self.raced.update(moving)
+            self.comparer.problems["raced"] += len(moving)
+            yield from (finding for finding in compared if isinstance(finding, Finding))
+            states = [state for state in compared if isinstance(state, FieldState)]
+            yield from self.count_unanswered(states)
+            yield from self._leave([state for state in states if not self.would_write(state)])
+            writes = [state for state in states if self.would_write(state)]
+            if not delete:
+                if departed is not None:
+                    departed += [state.name for state in writes if state.action == "deleted"]
+                writes = [state for state in writes if state.action != "deleted"]
+            yield from self._notice_old_code(source, writes)
+            yield from self.write(writes, progress)
+            yield progress
+
+    def _notice_old_code(self, source: Source, writes: Sequence[FieldState]) -> Iterator[Event]:
+        """A field that stays ahead of its target was written by old code, so the reads cannot have moved."""
+        ahead = {state.name: state.wanted for state in writes if state.action != "created" and not state.matches}
+        if self.comparer.lead != "unproven" or not ahead:
+            return
+        yield Pause(SECOND_WRITE, "")
+        for compared, _ in self.comparer.steady(source, list(ahead)):
+            if any(
+                isinstance(state, FieldState) and state.verdict is Verdict.WRITE and not state.matches
+                for state in compared
+            ):
+                self._journal.marks.set("lead", "source")
+                self._journal.marks.set("look_at_all", True)
+                self.comparer.read_lead()
+
+    def _replacement(self, state: FieldState) -> Replacement:
+        """Where one script can see both keys, it makes sure that the field still has the value that it copies."""
+        layout, guards = self._layout, []
+        if self.comparer.lead and not self._keyspace.is_cluster:
+            guards.append(element_is(layout.type, self._source_key, state.name, state.value))
+        return Replacement(state.cell, state.held, _sets_ttl(state), guards)
+
+    def _leave(self, states: Sequence[FieldState]) -> Iterator[Event]:
+        """Bring the journal up to date on targets whose values stay as they are."""
+        notes: dict[bytes, Row | None] = {}
+        theirs = []
+        for state in states:
+            disputed = state.lost or state.verdict in (Verdict.CONFLICT, Verdict.WRITE)
+            if disputed and self.prefer != "target":
+                yield self.comparer.dispute(state)
+                if self.comparer.lead == "source" and not state.row:
+                    notes[state.name] = _THERE_BEFORE
+            elif self._went_back_with_its_field(state):
+                notes[state.name] = _row_after_write(state)
+            elif disputed or state.verdict is Verdict.AGREED:
+                theirs.append(state)
+                notes[state.name] = self._row_of_theirs(state)
+            if not state.settled:
+                notes.setdefault(state.name, state.row)
+        yield from self._extend_ttls(theirs)
+        self._journal.put(notes)
+        if theirs and self.comparer.lead:
+            self._journal.marks.set("dual_writes", True)
+            yield Tally(dual_writes=len(theirs))
+        elif theirs:
+            yield Tally(left_to_the_application=len(theirs))
+
+    def _row_of_theirs(self, state: FieldState) -> Row | None:
+        """After a dual write the two sides are in step again, so a later change to either shows."""
+        if state.action == "deleted":
+            return None
+        return state.wanted if self.comparer.lead else state.wanted._replace(status=Status.THEIRS)
+
+    def _went_back_with_its_field(self, state: FieldState) -> bool:
+        """After a restart from an older dump both sides have changed alike, and the target is still ours."""
+        ours = state.row is not None and state.row.status == Status.OURS and not state.lost
+        return self._journal.about.restarted and ours and state.verdict is Verdict.AGREED and state.matches
+
+    def _extend_ttls(self, states: Sequence[FieldState]) -> Iterator[Event]:
+        """A target that the application has written must not expire by a TTL of ours that the source has shed."""
+        given = {}
+        for state in states:
+            old = state.row.expires_at if state.row else None
+            new = self._writer.expiry_of_key(state.cell)
+            if old and state.action == "updated" and not state.foreign and (new is None or new > old):
+                given[state.cell.place.key] = state.cell, old
+        expiries = zip(given.values(), self.comparer.targets.expiries(list(given)), strict=True)
+        cells = [cell for (cell, old), actual in expiries if actual and abs(actual - old) < TTL_JITTER_MS]
+        for batch in self._updates.split(cells):
+            made = self._writer.set_ttls(batch)
+            yield from _effects("updated", [cell for cell, ok in zip(batch, made, strict=True) if ok])
+            self._keyspace.await_replicas()
+
+    def _create(self, fields: Fields, deferred: list[bytes], progress: Progress) -> Iterator[Event]:
+        """A field whose target exists is deferred: the scan may have given it twice, and the target be ours."""
+        layout, cells = self._layout, {}
+        for name, (value, expires_at) in fields.items():
+            try:
+                cells[name] = Cell(layout.place(name), layout.content(value), expires_at)
+            except LayoutMismatch as misfit:
+                yield self.comparer.misfit(name, misfit)
+        if taken := self._occupied(list(cells.values())):
+            deferred += [name for name, cell in cells.items() if cell.place.key in taken]
+            cells = {name: cell for name, cell in cells.items() if cell.place.key not in taken}
+        if cells:
+            yield from self._create_free(fields, cells, deferred, replace(progress, safe=False))
+
+    def _create_free(
+        self, fields: Fields, cells: dict[bytes, Cell], failed_so_far: list[bytes], progress: Progress
+    ) -> Iterator[Event]:
+        # A target holds no more than its field's value.
+        sizes = {name: len(name) + len(fields[name][0]) for name in cells}
+        self._require_room([(cell, sizes[name], 0) for name, cell in cells.items()])
+        if self._layout.shares_keys:
+            self._journal.own({cell.place.key for cell in cells.values()})
+        written = {name: fingerprint(cell.content or b"") for name, cell in cells.items()}
+        self._journal.intend((name, fingerprint(fields[name][0]), fields[name][1], written[name]) for name in cells)
+        max_bytes = self.comparer.targets.batch_bytes(cell.place.key for cell in cells.values())
+        made: list[bool] = []
+        try:
+            for names in self._creations.split(list(cells), sizes.__getitem__, max_bytes=max_bytes):
+                made += self._writer.create([cells[name] for name in names])
+                yield progress
+            self._keyspace.await_replicas()
+        except Failure:
+            self._unanswered |= {name: ("created", written[name]) for name in list(cells)[len(made) :]}
+            yield from _effects("created", list(compress(cells.values(), made)))
+            raise
+        failed = [name for name, ok in zip(cells, made, strict=True) if not ok]
+        self._journal.confirm(failed)
+        failed_so_far += failed
+        yield from _effects("created", list(compress(cells.values(), made)))
+
+    def _occupied(self, cells: Sequence[Cell]) -> set[bytes]:
+        targets = self.comparer.targets
+        if not self._layout.shares_keys:
+            return targets.existing([cell.place.key for cell in cells])
+        # Looking first keeps a kill from making the application's field look like ours.
+        filled = compress(cells, targets.filled([cell.place for cell in cells]))
+        return {cell.place.key for cell in filled} | self.comparer.foreign_hashes(cells)
+
+    def _require_room(self, writes: Sequence[tuple[Cell, int, int]]) -> None:
+        """Each write is a cell, its new size and its old size."""
+        if not writes:
+            return
+        cell, new, old = max(writes, key=lambda write: max(write[1:]))
+        self.comparer.values.require_gentle(cell.place.key, max(new, old))
+        if self._headroom.matters:
+            self._headroom.require(sum(max(0, new - old) if old else new + _MEMORY_PER_FIELD for _, new, old in writes))
+
+
+def _bytes_to_write(state: FieldState) -> int:
+    """The compare-and-set reads the old value."""
+    return size_of(state.cell.content) + size_of(state.held)
+
+
+def _sets_ttl(state: FieldState) -> bool:
+    """A TTL that the application gave the target stays, unless the source's has changed."""
+    return state.lost or bool(state.cell.expires_at) or (state.row is not None and state.row.expires_at is not None)
+
+
+def _row_after_write(state: FieldState) -> Row | None:
+    if state.action == "deleted":
+        return None
+    if state.row and state.row.written == state.wanted.written:
+        return state.wanted._replace(previous=state.row.previous)
+    return state.wanted._replace(previous=state.row.written if state.row else None)
+
+
+def _effects(what: str, cells: Sequence[Cell]) -> Iterator[Event]:
+    if cells:
+        keys = list(dict.fromkeys(cell.place.key for cell in cells))
+        yield Changes(keys, None if what == "created" else "our copy", None if what == "deleted" else what)
+        yield Tally({what: len(cells)})

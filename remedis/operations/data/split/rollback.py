@@ -1,0 +1,116 @@
+"""Going back to the source, and listing what it lacks."""
+
+from collections.abc import Iterator, Sequence
+
+from remedis.core.errors import Failure
+from remedis.core.globs import escape_glob
+from remedis.core.results import Change, Finding
+from remedis.core.text import count, show
+from remedis.framework.context import ApplyContext
+from remedis.framework.events import Effect, Event, Progress, Summary, Tally
+from remedis.operations.data.split.carry_back import CarryBack
+from remedis.operations.data.split.comparer import FieldState
+from remedis.operations.data.split.copy import SplitStep
+from remedis.operations.data.split.elements import ElementReader
+from remedis.operations.data.split.journal import SeenRows
+from remedis.operations.data.split.migration import SplitRun
+from remedis.operations.data.split.rules import Verdict
+from remedis.toolkit.keys.selection.selector import scanning
+
+
+class RollBack(SplitStep):
+    """Gives the source its name back. The targets stay until the cleanup."""
+
+    def __init__(self, split: SplitRun, *, carry_back: bool, to_carry_back: int = 0) -> None:
+        super().__init__(split)
+        self._carry_back, self._to_carry_back = carry_back, to_carry_back
+        self._comparer = split.comparer
+        self._keyspace, self._layout, self._journal = split.keyspace, split.layout, split.journal
+        self._key, self._retired = split.key, split.retired_key
+
+    def effects(self) -> Sequence[Effect]:
+        if not self._to_carry_back:
+            return self._going_back()
+        carried = Change(show(self._key), None, self._to_carry_back, "fields carried back")
+        return [*self._going_back(), carried, Tally(carried_back=self._to_carry_back)]
+
+    def _going_back(self) -> list[Effect]:
+        if self._split.stages.retired:
+            return [Change(show(self._key), f"retired as {show(self._retired)}", "the source")]
+        if self._journal.about.stage != "rolled-back":
+            return [Change(f"split of {show(self._key)}", "under way", "rolled back")]
+        return []
+
+    def run(self, context: ApplyContext) -> Iterator[Event]:
+        effects = self._going_back()
+        self._comparer.read_lead()
+        if self._journal.about.stage != "rolled-back":
+            self._journal.marks.set("rolled_back_from_targets", self._comparer.lead == "targets")
+        if self._split.stages.retired:
+            context.session.require_fenced()
+            self._rename_back(context)
+        yield from effects
+        self._split.confirm_replicas()
+        self._journal.enter("rolled-back")
+        self._comparer.read_lead()
+        if self._carry_back and self._keyspace.call("EXISTS", self._key):
+            yield from CarryBack(self._split, self._key).run(context.keyspace)
+            self._journal.marks.set("rolled_back_from_targets", False)
+            return
+        written = 0
+        for event in self._written_since():
+            written += isinstance(event, Finding)
+            yield event
+        if self._keyspace.call("EXISTS", self._key):
+            yield Summary(f"the source is in place; {count(written, 'target')} written by others")
+        else:
+            yield Finding("source-gone", "warning", show(self._key), "it is gone, so the targets may be the last copy")
+            yield Summary("the split is rolled back, but the source is gone")
+
+    def _rename_back(self, context: ApplyContext) -> None:
+        self._journal.enter("rolling-back")
+        if not context.keyspace.call("RENAMENX", self._retired, self._key):
+            self._journal.enter("cut")
+            aside = context.command("delete", key=self._key, archive="recreated.ndjson", db=self._keyspace.db or None)
+            raise Failure(
+                f"old code has created {show(self._key)} again, and a rollback would overwrite it. Save it with "
+                f"`{aside}`, roll back, and then `restore --merge` that file."
+            )
+
+    def _written_since(self) -> Iterator[Finding | Progress]:
+        """The targets that hold something which the source lacks."""
+        done, total = 0, len(self._journal)
+        for names in SeenRows(self._journal).unseen():
+            # Judged as if its field had left the source, an untouched target gets the verdict WRITE.
+            for state in self._comparer.compare(names, {}):
+                if isinstance(state, FieldState) and state.row and state.verdict is not Verdict.WRITE:
+                    deed = "deleted" if state.held is None else "written"
+                    message = f"the application has {deed} it; the source lacks that"
+                    yield Finding("written-since", "warning", show(state.cell.place.key), message)
+            done += len(names)
+            yield Progress("looking at the targets", done, total, "fields")
+        for page in self._keyspace.scan(escape_glob(self._layout.head) + b"*" + escape_glob(self._layout.tail)):
+            for key in self._not_only_ours([key for key in page.keys if key not in (self._key, self._retired)]):
+                yield Finding("written-since", "warning", show(key), "it holds data that remedis did not write")
+            yield scanning(page)
+
+    def _not_only_ours(self, keys: list[bytes]) -> list[bytes]:
+        if self._layout.shares_keys:
+            owned = self._journal.owned(keys)
+            return [key for key in keys if key not in owned or self._has_other_fields(key)]
+        known = self._journal.rows(list(map(self._variable_part, keys)))
+        return [key for key in keys if self._variable_part(key) not in known]
+
+    def _has_other_fields(self, key: bytes) -> bool:
+        if self._keyspace.call("TYPE", key) != self._layout.type.encode():
+            return True
+        prefix = self._variable_part(key) + self._layout.separator if self._layout.kind == "prefix" else b""
+        for page in ElementReader(self._keyspace, self._comparer.values, self._layout.type).pages(key):
+            names = list({prefix + inner for inner, _ in page})
+            if len(self._journal.rows(names)) < len(names):
+                return True
+        return False
+
+    def _variable_part(self, key: bytes) -> bytes:
+        """What stands for the * of --into."""
+        return key[len(self._layout.head) : len(key) - len(self._layout.tail)]

@@ -1,0 +1,78 @@
+"""Which stage a split is in, by its journal and by the keys that exist, and which phases may follow."""
+
+from remedis.core.errors import Failure
+from remedis.core.text import show
+from remedis.framework.context import PlanContext
+from remedis.operations.data.split.journal import SplitJournal
+from remedis.operations.data.split.layouts import Layout
+from remedis.operations.data.split.limits import is_mass_deletion
+from remedis.toolkit.keys.key_types import LENGTH_COMMANDS
+
+_AFTER_CUTOVER = "the cutover has been made; go on with --phase cleanup, or go back with --phase rollback"
+_CUT_OFF = "a cutover was cut off; finish it with --phase cutover, or go back with --phase rollback"
+_ROLLED_BACK = "the split was rolled back; take it up again with --phase copy, or end it with --phase cleanup"
+_OUT_OF_ORDER = {
+    ("cut", "copy"): _AFTER_CUTOVER,
+    ("cut", "follow"): _AFTER_CUTOVER,
+    ("cutting", "copy"): _CUT_OFF,
+    ("cutting", "follow"): _CUT_OFF,
+    ("cutting", "cleanup"): "a cutover was cut off; finish it with --phase cutover first",
+    ("copying", "cleanup"): "the source is still in use; run --phase cutover first, or give up with --phase rollback",
+    ("rolled-back", "cutover"): _ROLLED_BACK,
+}
+_MUST_FINISH = {"rolling-back": "rollback", "cleaning": "cleanup"}
+
+
+class Stages:
+    """A kill can leave the journal a step behind the server, and a restart can leave it ahead."""
+
+    def __init__(self, context: PlanContext, layout: Layout, journal: SplitJournal) -> None:
+        self._context = context
+        self._keyspace = context.keyspace
+        self._journal = journal
+        self._key, self._retired = layout.source, layout.retired
+        self._type, self._length = layout.type.encode(), LENGTH_COMMANDS[layout.type]
+
+    @property
+    def retired(self) -> bool:
+        """Whether the source has been renamed aside."""
+        stage = self._journal.about.stage
+        return stage in ("cutting", "cut", "cleaning", "rolling-back") and self._exists(self._retired)
+
+    @property
+    def source_key(self) -> bytes:
+        return self._retired if self.retired else self._key
+
+    def catch_up(self) -> None:
+        """Correct the journal's stage by what the server holds."""
+        about = self._journal.about
+        if about.stage == "cutting" and not self._was_renamed():
+            self._keyspace.session.require_fenced()
+            about.stage = "copying"
+        elif about.stage in ("copying", "rolled-back") and not self._exists(self._key) and self._was_renamed():
+            about.stage = "cutting"
+        elif about.stage == "cut" and about.restarted and not self.retired and self._exists(self._key):
+            about.stage = "copying"
+
+    def require_order(self, phase: str) -> None:
+        stage = self._journal.about.stage
+        if (unfinished := _MUST_FINISH.get(stage, phase)) != phase:
+            raise Failure(f"a {unfinished} was cut off; finish it with --phase {unfinished}")
+        if cure := _OUT_OF_ORDER.get((stage, phase)):
+            raise Failure(f"--phase {phase} is out of order: {cure}")
+        if stage == "cut" and not self.retired and phase != "cleanup":
+            raise Failure(f"the retired source, {show(self._retired)}, is gone; only --phase cleanup is left")
+
+    def _was_renamed(self) -> bool:
+        """Whether the key with the retired name is our source. Someone else may have taken that name first."""
+        if self._keyspace.call("TYPE", self._retired) != self._type:
+            return False
+        if not self._context.may_read_keys:
+            return True
+        copied, retired = len(self._journal), self._keyspace.call(self._length, self._retired)
+        if self._keyspace.call("TYPE", self._key) != self._type:
+            return not is_mass_deletion(copied - retired, copied)
+        return bool(abs(retired - copied) <= abs(self._keyspace.call(self._length, self._key) - copied))
+
+    def _exists(self, key: bytes) -> bool:
+        return bool(self._keyspace.call("EXISTS", key))

@@ -1,0 +1,113 @@
+"""Writing the targets. Every write is conditional on what was read."""
+
+from collections.abc import Sequence
+from itertools import chain
+from typing import Any, NamedTuple, cast
+
+from remedis.keyspace.conditional import ConditionalWrite, write_conditionally
+from remedis.keyspace.keyspace import Keyspace
+from remedis.keyspace.transaction import Transaction
+from remedis.operations.data.split.elements import add_element, element_is, write_element
+from remedis.operations.data.split.layouts import Content, Layout, Place
+from remedis.server.protocol import Command
+
+
+class Cell(NamedTuple):
+    """What one field of the source should be at its target."""
+
+    place: Place
+    content: Content | None
+    expires_at: int | None
+
+
+class Replacement(NamedTuple):
+    """A cell to write, and what its target must still hold."""
+
+    cell: Cell
+    old: Content | None
+    set_ttl: bool
+    more_guards: Sequence[tuple[Command, Any]] = ()
+
+
+def size_of(content: Content | None) -> int:
+    if isinstance(content, dict):
+        return sum(map(len, content)) + sum(map(len, content.values()))
+    return len(content or b"")
+
+
+class TargetWriter:
+    """Sends one batch of writes, and tells from the replies which were made."""
+
+    def __init__(self, keyspace: Keyspace, layout: Layout) -> None:
+        self._keyspace = keyspace
+        self._layout = layout
+        self.key_expires_at: int | None = None  # the source's own TTL, which shared hashes get as a whole
+
+    def create(self, cells: Sequence[Cell]) -> list[bool]:
+        """Make each cell unless it exists."""
+        keyspace = self._keyspace
+        if any(cell.expires_at for cell in cells):
+            return self.replace([Replacement(cell, None, True) for cell in cells])
+        if self._layout.kind == "json":
+            if not keyspace.is_cluster and self._create_together(cells):
+                return [True] * len(cells)
+            return self.replace([Replacement(cell, None, False) for cell in cells])
+        commands: list[Any] = [
+            ("SET", key, content, "NX")
+            if inner is None
+            else add_element(self._layout.type, key, inner, cast(bytes, content))
+            for (key, inner), content, _ in cells
+        ]
+        return [reply in (1, b"OK") for reply in keyspace.pipeline(commands, allow=("WRONGTYPE",))]
+
+    def replace(self, changes: Sequence[Replacement]) -> list[bool]:
+        conditional = []
+        for cell, old, set_ttl, more_guards in changes:
+            writes = self._writes(cell, old)
+            if set_ttl:
+                writes += self._ttl(cell)
+            conditional.append(ConditionalWrite(cell.place.key, [*self._guards(cell.place, old), *more_guards], writes))
+        return write_conditionally(self._keyspace, conditional)
+
+    def set_ttls(self, cells: Sequence[Cell]) -> list[bool]:
+        """Give the keys of these cells their TTL, and leave their values alone."""
+        return [reply == 1 for reply in self._keyspace.pipeline([self._ttl(cell)[0] for cell in cells])]
+
+    def expiry_of_key(self, cell: Cell) -> int | None:
+        return cell.expires_at if cell.place.field is None else self.key_expires_at
+
+    def _create_together(self, cells: Sequence[Cell]) -> bool:
+        """One transaction for a batch of hashes is several times quicker than a script for each."""
+        keys = [cell.place.key for cell in cells]
+        transaction = Transaction(self._keyspace.writable(self._keyspace.primaries[0]))
+        (taken,) = transaction.watch(keys, [("EXISTS", *keys)])
+        return bool(transaction.commit([] if taken else [self._writes(cell, None)[0] for cell in cells]))
+
+    def _guards(self, place: Place, old: Content | None) -> list[tuple[Command, Any]]:
+        if isinstance(old, dict):
+            return [(("HLEN", place.key), len(old)), (("HMGET", place.key, *old), list(old.values()))]
+        if old is None and place.field is None:
+            return [(("EXISTS", place.key), 0)]
+        if place.field is not None:
+            return [element_is(self._layout.type, place.key, place.field, old)]
+        return [(("GET", place.key), old)]
+
+    def _writes(self, cell: Cell, old: Content | None) -> list[Command]:
+        (key, inner), content, _ = cell
+        if not isinstance(content, dict):
+            if inner is not None:
+                return [write_element(self._layout.type, key, inner, content)]
+            return [self._keyspace.unlink(key) if content is None else ("SET", key, content, "KEEPTTL")]
+        dropped = [name for name in old if name not in content] if isinstance(old, dict) else []
+        write: Command = ("HSET", key, *chain.from_iterable(content.items()))
+        return [write, ("HDEL", key, *dropped)] if dropped else [write]
+
+    def _ttl(self, cell: Cell) -> list[Command]:
+        (key, inner), content, expires_at = cell
+        if content is None:
+            return []
+        of_key = self.expiry_of_key(cell)
+        commands: list[Command] = [("PEXPIREAT", key, of_key) if of_key else ("PERSIST", key)]
+        if inner is not None and expires_at and expires_at != of_key:  # HSET has cleared the field's old TTL
+            commands.append(("HPEXPIREAT", key, expires_at, "FIELDS", 1, inner))
+        return commands

@@ -1,0 +1,98 @@
+"""A pass that only compares. Verify, the cutover and the cleanup all decide by it."""
+
+from collections import Counter
+from collections.abc import Iterator
+
+from remedis.core.errors import Failure
+from remedis.core.results import Finding, Severity
+from remedis.core.text import count, show
+from remedis.framework.events import Progress
+from remedis.operations.data.split.comparer import FieldComparer, FieldState
+from remedis.operations.data.split.limits import many_are_gone
+from remedis.operations.data.split.rules import Verdict
+from remedis.operations.data.split.source import Source
+
+STALE = {"created": "is missing", "updated": "is out of date", "deleted": "outlives its field"}
+_MOST_KEPT = 1000  # findings
+_WAYS_ON = (
+    "If they have expired or were evicted, --prefer source copies them again. "
+    "If the application has deleted them, --prefer target accepts that"
+)
+
+
+class Verification:
+    """What the targets held when they were compared with the source, in this run."""
+
+    def __init__(self, comparer: FieldComparer, source: Source, *, accept_gone: bool) -> None:
+        self.source = source
+        self.counts: Counter[str] = Counter()
+        self._comparer = comparer
+        self._accept_gone = accept_gone
+        self._differences: list[Finding] = []
+
+    def run(self, *, departed: bool = True) -> Iterator[Progress]:
+        """Without `departed`, targets whose fields have left the source are not looked at."""
+        for state in self._comparer.compare_all(self.source, "verifying", departed=departed):
+            if isinstance(state, Progress):
+                yield state
+            elif isinstance(state, Finding):
+                self._differs(state)
+            else:
+                self._count(state)
+
+    @property
+    def many_gone(self) -> bool:
+        total = max(self.source.length, len(self._comparer.journal))
+        return not self._accept_gone and many_are_gone(self.counts["deleted_targets"], total)
+
+    def findings(self, severity: Severity = "critical") -> Iterator[Finding]:
+        for finding in self._differences:
+            yield Finding(finding.code, severity, finding.subject, finding.message)
+        if gone := self.counts["deleted_targets"]:
+            yield gone_finding(self.source, gone, severity if self.many_gone else "warning")
+
+    def require_complete(self) -> None:
+        """Raise unless the targets can stand in for the source."""
+        if differences := self.counts["differences"]:
+            raise Failure(f"{show(self.source.key)} stays in place, because of {count(differences, 'difference')}")
+        if self.many_gone:
+            raise gone_failure(self.source, self.counts["deleted_targets"])
+
+    def describe(self) -> str:
+        parts = [f"{count(self.counts['verified'], 'field')} verified"]
+        if changed := self.counts["changed_targets"]:
+            parts.append(f"{count(changed, 'target')} changed by the application")
+        if gone := self.counts["deleted_targets"]:
+            parts.append(f"{count(gone, 'target')} gone")
+        return ", ".join(parts)
+
+    def _count(self, state: FieldState) -> None:
+        unclear = self._comparer.lead == "targets" and state.verdict is Verdict.WRITE and not state.matches
+        if state.lost or state.verdict is Verdict.CONFLICT or unclear:
+            self._differs(self._comparer.dispute(state))
+        elif state.verdict is Verdict.WRITE:
+            message = f"the target of field {show(state.name)} {STALE[state.action]}"
+            self._differs(Finding("difference", "warning", show(state.cell.place.key), message))
+        elif state.is_gone:
+            self.counts["deleted_targets"] += 1
+        elif state.matches:
+            self.counts.update(verified=1, current=1)
+        elif state.held is not None:
+            self.counts["changed_targets"] += 1
+
+    def _differs(self, finding: Finding) -> None:
+        self.counts["differences"] += 1
+        if len(self._differences) < _MOST_KEPT:
+            self._differences.append(finding)
+
+
+def gone_finding(source: Source, gone: int, severity: Severity) -> Finding:
+    message = (
+        f"{gone:,} of its fields have lost their targets. Unless the application deletes targets, "
+        "look for expiry and eviction"
+    )
+    return Finding("targets-gone", severity, show(source.key), message)
+
+
+def gone_failure(source: Source, gone: int) -> Failure:
+    return Failure(f"{show(source.key)} stays in place, because {gone:,} of its targets are gone. {_WAYS_ON}.")

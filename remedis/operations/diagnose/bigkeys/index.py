@@ -1,0 +1,63 @@
+"""What a run has found, over all hosts. Big keys go to a temporary file, since there may be millions."""
+
+import sqlite3
+import threading
+from collections.abc import Iterable, Iterator
+from contextlib import closing, contextmanager
+from typing import NamedTuple
+
+from remedis.operations.diagnose.bigkeys.history import EarlierReport
+from remedis.toolkit.keys.families import Families
+
+
+class BigKey(NamedTuple):
+    """One big key on one host."""
+
+    host: str
+    db: int
+    key: bytes
+    type: str
+    encoding: str
+    size: int
+    elements: int | None
+    largest: int | None
+    expires_at: int | None  # milliseconds since 1970
+    ttl: float | None  # seconds, at the time of the scan or the dump
+
+
+class BigKeyIndex:
+    """The big keys and the families of all hosts, sorted by size."""
+
+    def __init__(self, database: sqlite3.Connection) -> None:
+        self._database = database
+        self._lock = threading.Lock()
+        self.families: dict[str, Families] = {}  # of the hosts that were scanned to the end
+        self.earlier: dict[str, EarlierReport | None] = {}
+        self.selectors: dict[str, dict[str, str]] = {}
+        columns = ", ".join(BigKey._fields)
+        database.execute(f"CREATE TABLE big ({columns}, PRIMARY KEY (host, db, key))")
+
+    def start(self, host: str, selector: dict[str, str]) -> None:
+        self.selectors[host] = selector
+        with self._lock:
+            self._database.execute("DELETE FROM big WHERE host = ?", (host,))
+
+    def add(self, keys: Iterable[BigKey]) -> None:
+        with self._lock:
+            self._database.executemany(f"REPLACE INTO big VALUES ({','.join('?' * len(BigKey._fields))})", keys)
+
+    def count(self, least: int, host: str | None = None) -> int:
+        query = "SELECT count(*) FROM big WHERE size >= ? AND host = coalesce(?, host)"
+        return int(self._database.execute(query, (least, host)).fetchone()[0])
+
+    def largest(self, least: int, host: str | None = None, limit: int = -1) -> Iterator[BigKey]:
+        query = (
+            "SELECT * FROM big WHERE size >= ? AND host = coalesce(?, host) ORDER BY size DESC, host, db, key LIMIT ?"
+        )
+        return map(BigKey._make, self._database.execute(query, (least, host, limit)))
+
+
+@contextmanager
+def open_index() -> Iterator[BigKeyIndex]:
+    with closing(sqlite3.connect("", check_same_thread=False)) as database:
+        yield BigKeyIndex(database)

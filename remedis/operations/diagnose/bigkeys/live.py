@@ -1,0 +1,159 @@
+"""Sizing every key of a running server."""
+
+from collections.abc import Callable, Generator, Iterable, Iterator
+from typing import NamedTuple
+
+from remedis.core.errors import CommandError, Failure
+from remedis.core.globs import covering_glob
+from remedis.core.results import Finding
+from remedis.framework.context import PlanContext
+from remedis.framework.events import Event, Progress
+from remedis.inventory.host import Host
+from remedis.keyspace.scan import scan_server
+from remedis.operations.diagnose.bigkeys.index import BigKey, BigKeyIndex
+from remedis.server.connection import ReadOnlyServer
+from remedis.toolkit.keys.families import Families, sample_of
+from remedis.toolkit.keys.headroom import Memory
+from remedis.toolkit.keys.key_types import LENGTH_COMMANDS
+from remedis.toolkit.keys.selection.choice import KeyFilters
+from remedis.toolkit.keys.selection.filters import with_type_and_ttl
+from remedis.toolkit.keys.sizing.element_walk import KeySize, measure_closely
+from remedis.toolkit.keys.sizing.sizer import SAMPLES, KeySizer, has_memory_usage
+
+_ALL_TTLS_UP_TO = 100_000  # keys in a database; beyond that, one TTL in `_TTL_STRIDE` is read
+_TTL_STRIDE = 8
+_DOUBT = 8  # a sample of 4,096 elements may still be this many times too small
+_LEAST_ELEMENT = 16  # bytes
+_IN_USE = 1  # seconds of idle time, which is the resolution of the server's clock for it
+
+
+class _SizedKeys(NamedTuple):
+    """The keys of one SCAN reply, as `Families.add` takes them."""
+
+    keys: list[bytes]
+    sizes: list[int]
+    with_ttl: Iterable[int]
+    asked: list[int] | None
+
+
+def _look_at(sizer: KeySizer, keys: list[bytes], total: int, timed: int) -> _SizedKeys:
+    sizes = sizer.measure(keys)
+    if not all(sizes):
+        keys, sizes = [key for key, size in zip(keys, sizes, strict=True) if size], [size for size in sizes if size]
+    if not 0 < timed < total:
+        return _SizedKeys(keys, sizes, range(len(keys) if timed else 0), None)
+    asked = sample_of(keys, 1 if total <= _ALL_TTLS_UP_TO else _TTL_STRIDE)
+    ttls = sizer.ask(("PTTL",), [keys[index] for index in asked])
+    with_ttl = [index for index, ttl in zip(asked, ttls, strict=True) if ttl is not None and ttl >= 0]
+    return _SizedKeys(keys, sizes, with_ttl, asked)
+
+
+class LiveScan:
+    """A scan of every database of one server."""
+
+    def __init__(self, context: PlanContext, host: Host, index: BigKeyIndex, floor: int, *, on_replica: bool) -> None:
+        self.families = Families()
+        self._context = context
+        self._host = host
+        self._index = index
+        self._floor = floor
+        self._on_replica = on_replica
+        self._batches = context.session.batches(limit=64)
+        self._touches_all = False
+        self._unread = 0  # big keys that were not read, to keep their idle times
+
+    def run(self, filters: KeyFilters, covers: Callable[[int], bool]) -> Iterator[Event]:
+        stats = {db: fields for db, fields in self._connect(0).databases().items() if covers(db)}
+        match, passing_names = covering_glob(filters.match or [b"*"]), filters.name_filter()
+        lookups = self._context.session.batches(start=64)
+        total, done = sum(int(db["keys"]) for db in stats.values()), 0
+        for db, fields in stats.items():
+            server, keys_here = self._connect(db), int(fields["keys"])
+            sizer, page = (yield from self._sizer(server)), _SizedKeys([], [], (), None)
+            for names, visited, _ in scan_server(server, match, 4096):
+                yield from self._count(server, page)  # the one before, while the server works on the next SCAN
+                keys = with_type_and_ttl(filters, server, lookups, passing_names(names))
+                page = _look_at(sizer, keys, keys_here, int(fields["expires"]))
+                yield Progress(f"scanning db {db}", done + min(visited, keys_here), total)
+            yield from self._count(server, page)
+            done += keys_here
+            if self._context.run.first_time(("sizes", self._host.name, sizer.has_memory_usage)):
+                yield from sizer.findings(self._host.name)
+        if self._unread:
+            message = (
+                "some big keys are not counted, and sized by a sample: without CLIENT NO-TOUCH (Redis 7.2), reading "
+                "a key resets its idle time. Use a replica or --snapshot, or add --allow-touch"
+            )
+            yield Finding("no-touch-missing", "info", self._host.name, message)
+
+    def _sizer(self, server: ReadOnlyServer) -> Generator[Event, None, KeySizer]:
+        """Without MEMORY USAGE, the only way to size a key is to read from it."""
+        if not self._may_read_all(server) and not has_memory_usage(server):
+            cause = "there is neither MEMORY USAGE nor CLIENT NO-TOUCH, so sizing the keys resets their idle time"
+            if self._context.run.check or Memory.of(server).policy.endswith(("lru", "lfu")):
+                raise Failure(f"{cause}. Use a replica or --snapshot, or add --allow-touch.")
+            if self._context.run.first_time(("touched", self._host.name)):
+                yield Finding("no-touch-missing", "info", self._host.name, f"{cause}, which its policy does not use")
+            self._touches_all = True
+        return KeySizer(server)
+
+    def _may_read_all(self, server: ReadOnlyServer) -> bool:
+        """A read on a replica leaves the primary's idle times alone."""
+        run = self._context.run
+        return server.keeps_idle_times or run.allow_touch or self._touches_all or (self._on_replica and not run.check)
+
+    def _may_read(self, server: ReadOnlyServer, key: bytes) -> bool:
+        if self._may_read_all(server):
+            return True
+        (idle,) = server.pipeline([("OBJECT", "IDLETIME", key)], allow=("ERR", "NOPERM", "MOVED", "ASK"))
+        return isinstance(idle, int) and idle <= _IN_USE and not self._context.run.check
+
+    def _connect(self, db: int) -> ReadOnlyServer:
+        in_cluster = self._on_replica and self._context.keyspace.is_cluster
+        return self._context.session.connect(self._host.endpoint, db, as_replica_reader=in_cluster)
+
+    def _count(self, server: ReadOnlyServer, page: _SizedKeys) -> Iterator[Event]:
+        self.families.add(*page)
+        # Below this, a key has too few elements for the sample to have missed any.
+        least = min(self._floor, max(self._floor // _DOUBT, SAMPLES[-1] * 24))
+        if max(page.sizes, default=0) >= least:
+            candidates = [(key, size) for key, size in zip(page.keys, page.sizes, strict=True) if size >= least]
+            for batch in self._batches.split(candidates):
+                try:
+                    yield from self._describe(server, dict(batch))
+                except CommandError as refusal:
+                    if refusal.code != "WRONGTYPE":  # else a key was replaced under us, and is no longer what we saw
+                        raise
+
+    def _describe(self, server: ReadOnlyServer, sizes: dict[bytes, int]) -> Iterator[Event]:
+        asks = [ask for key in sizes for ask in (("TYPE", key), ("OBJECT", "ENCODING", key), ("PTTL", key))]
+        # A managed service may lack OBJECT.
+        replies, now = server.pipeline(asks, allow=("MOVED", "ASK", "ERR")), server.now_ms()
+        found = []
+        for position, (key, size) in enumerate(sizes.items()):
+            raw_type, raw_encoding, ttl = replies[3 * position : 3 * position + 3]
+            if not isinstance(raw_type, bytes) or not isinstance(ttl, int) or raw_type == b"none" or ttl == -2:
+                continue  # gone, or moved to another node
+            kind = raw_type.decode(errors="replace")
+            weight, length = yield from self._measure(server, key, kind, size)
+            self.families.resize(key, weight.size - size)
+            if weight.size >= self._floor:
+                expiry = (now + ttl, ttl / 1000) if ttl >= 0 else (None, None)
+                largest = length if kind == "string" else weight.largest
+                encoding = raw_encoding.decode() if isinstance(raw_encoding, bytes) else ""
+                what = kind, encoding, weight.size, length, largest
+                found.append(BigKey(self._context.host.name, server.db, key, *what, *expiry))
+        self._index.add(found)
+
+    def _measure(
+        self, server: ReadOnlyServer, key: bytes, kind: str, sampled: int
+    ) -> Generator[Event, None, tuple[KeySize, int | None]]:
+        """A key's size, and its length if that may be read."""
+        if kind not in LENGTH_COMMANDS or (kind == "string" and sampled < self._floor):
+            return KeySize(sampled), None
+        if self._may_read(server, key):
+            length = server.call(LENGTH_COMMANDS[kind], key)
+            return (yield from measure_closely(server, key, kind, length, sampled)), length
+        self._unread += 1
+        most_elements = sampled // _LEAST_ELEMENT
+        return (yield from measure_closely(server, key, kind, most_elements, sampled, may_read_keys=False)), None

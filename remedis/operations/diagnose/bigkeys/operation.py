@@ -1,0 +1,206 @@
+"""The options and the plan of `bigkeys`."""
+
+import tempfile
+from collections.abc import Generator, Iterator, Mapping, Sequence
+from dataclasses import replace
+from typing import TYPE_CHECKING, BinaryIO, ClassVar, Self
+
+from pydantic import Field, model_validator
+
+from remedis.core.errors import Failure, UsageError
+from remedis.core.options import Count, File, Repeated, Size, Url, as_typed
+from remedis.core.results import Finding, Result, Table
+from remedis.core.text import count
+from remedis.core.units import format_size
+from remedis.framework.context import ApplyContext, PlanContext, Run, Scope
+from remedis.framework.events import Delivery, Event, Progress, Step, Summary, Tally
+from remedis.framework.operation import Behaviour, Impact, Operation
+from remedis.inventory.host import Host
+from remedis.operations.diagnose.bigkeys import history, snapshot
+from remedis.operations.diagnose.bigkeys.index import BigKey, BigKeyIndex, open_index
+from remedis.operations.diagnose.bigkeys.live import LiveScan
+from remedis.operations.diagnose.bigkeys.owners import open_owners
+from remedis.operations.diagnose.bigkeys.report import Reporter
+from remedis.operations.diagnose.bigkeys.snapshot import Download
+from remedis.toolkit.advice import notices
+from remedis.toolkit.advice.report_files import check_destination
+from remedis.toolkit.groups.replicas import healthy_replica
+from remedis.toolkit.keys.families import Families
+from remedis.toolkit.keys.selection.choice import Databases, KeyFilters
+
+if TYPE_CHECKING:
+    from remedis.rdb.dump import DumpPage
+
+
+class Bigkeys(Operation[Download], KeyFilters):
+    """Find big keys and families of keys, on running servers or in a dump file.
+
+    A live scan covers every database, reads from a replica where there is a healthy one, and changes
+    nothing. The exit code is 3 if a key reaches --critical.
+    """
+
+    scope: ClassVar[Scope] = Scope.SHARD
+    impact: ClassVar[Impact] = Impact.REPORTS
+    example: ClassVar[str] = "remedis bigkeys --owners owners.txt --html report.html"
+
+    rdb: File | None = Field(None, description="Read this dump file, and no server.")
+    snapshot: bool = Field(False, description="Fetch a fresh dump from a replica and read that.")
+    allow_fork: bool = Field(False, description="With --snapshot: use the primary where it has no healthy replica.")
+    db: Databases | None = Field(None, description="Only this database (default: all).")
+    min_size: Size = Field(as_typed("1mb"), description="List keys from this size up.")
+    top: Count = Field(20, description="How many keys and families to show. The CSV has them all.")
+    warn: Size = Field(as_typed("5mb"), description="A key of this size is a warning.")
+    critical: Size = Field(as_typed("10mb"), description="A key of this size is critical.")
+    owners: File | None = Field(None, description="A file that maps key patterns to teams.")
+    csv: File | None = Field(None, description="Write the keys here, in rdbtools' columns.")
+    html: File | None = Field(None, description="Write a self-contained page here.")
+    notify: Repeated[Url] = Field((), repr=False, description=notices.HELP)
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        if self.rdb and self.snapshot:
+            raise ValueError("give --rdb or --snapshot, not both")
+        if self.type and (self.rdb or self.snapshot):
+            raise ValueError("--type needs a live scan; the CSV of a dump has a column for the type")
+        if self.allow_fork and not self.snapshot:
+            raise ValueError("--allow-fork goes with --snapshot")
+        if {"warn", "critical"} <= self.model_fields_set and self.warn > self.critical:
+            raise ValueError("--warn must not be above --critical")
+        files = [path.resolve() for path in (self.rdb, self.owners, self.csv, self.html) if path]
+        if len(set(files)) < len(files):
+            raise ValueError("--rdb, --owners, --csv and --html must name different files")
+        return self
+
+    @property
+    def behaviour(self) -> Behaviour:
+        return Behaviour(Scope.LOCAL if self.rdb else self.scope, self.impact)
+
+    @property
+    def _floor(self) -> int:
+        return min(self.min_size, self.warn, self.critical)
+
+    @property
+    def _is_filtered(self) -> bool:
+        return bool(self.match or self.exclude or self.type or self.no_ttl or isinstance(self.db, int))
+
+    def covers(self, db: int) -> bool:
+        return self.db in (None, "all", db)
+
+    def prepare(self, run: Run, hosts: Sequence[Host]) -> None:
+        run.shared(open_owners, self.owners)
+        check_destination("--csv", self.csv)
+        check_destination("--html", self.html)
+        notices.check_urls(self.notify)
+        if not run.check:
+            run.state.prepare()
+
+    def plan(self, context: PlanContext) -> Iterator[Step[Download] | Event]:
+        index, reporter = context.run.shared(open_index), self._reporter(context.run)
+        name = str(self.rdb) if self.rdb else context.host.name
+        source = self.rdb.resolve() if self.rdb else context.keyspace
+        index.start(name, {} if self.rdb else context.host.selector)
+        if self.rdb:
+            try:
+                file = self.rdb.open("rb")
+            except OSError as error:
+                raise UsageError(f"cannot read {self.rdb}: {error.strerror}") from None
+            with file:
+                families = yield from self._read_dump(file, name, index)
+            origin = ""
+        elif found := (yield from self._read_server(context, index)):
+            families, origin = found
+        else:
+            return
+        index.families[name], index.earlier[name] = families, None
+        if not self._is_filtered:  # a part of the keys says nothing about growth
+            index.earlier[name] = history.recall(context.run.state, source)
+        largest = families.largest()
+        if not (context.run.check or self._is_filtered):
+            sizes = [(key.db, key.key, key.size) for key in index.largest(0, name, history.REMEMBERED)]
+            sizes += [(history.FAMILY, pattern, family.size) for pattern, family in largest]
+            history.remember(context.run.state, source, sizes)
+        keys, size = sum(family.keys for _, family in largest), sum(family.size for _, family in largest)
+        yield Tally(keys=keys, bytes=size, big_keys=(big := index.count(self.min_size, name)))
+        yield from reporter.findings(name)
+        yield reporter.key_table(self.top, name)
+        yield Summary(
+            f"{count(keys, 'key')} in {format_size(size)}, {big:,} of {format_size(self.min_size)} or more{origin}"
+        )
+
+    def apply(self, work: Download, context: ApplyContext) -> Iterator[Event]:
+        return snapshot.fetch(context.writable(work.server), work.file)
+
+    def summarise(self, counts: Mapping[str, int], check: bool) -> str:
+        return "would fetch a dump" if check and self.snapshot else ""
+
+    def conclude(self, run: Run, results: Sequence[Result]) -> Iterator[Table | Delivery]:
+        reporter = self._reporter(run)
+        scanned = bool(reporter.index.families)
+        if scanned:
+            yield reporter.key_table(self.top)
+            yield reporter.family_table(self.top)
+        if run.check:
+            return
+        if self.csv and scanned:
+            yield reporter.csv(self.csv)
+        if self.html and scanned:
+            yield reporter.html(self.html, self.top, results)
+        if self.notify:
+            yield reporter.notice(self.notify, self.top, results)
+
+    def _reporter(self, run: Run) -> Reporter:
+        index, owners = run.shared(open_index), run.shared(open_owners, self.owners)
+        return Reporter(index, owners, self.min_size, min(self.warn, self.critical), self.critical)
+
+    def _read_server(
+        self, context: PlanContext, index: BigKeyIndex
+    ) -> Generator[Step[Download] | Event, None, tuple[Families, str] | None]:
+        (shard,) = context.keyspace.topology.shards
+        replica = healthy_replica(context, shard)
+        host, origin = replica or shard.primary, f", read from {replica.name}" if replica else ""
+        if not self.snapshot:
+            scan = LiveScan(context, host, index, self._floor, on_replica=bool(replica))
+            yield from scan.run(self, self.covers)
+            return scan.families, origin
+        if not replica and not self.allow_fork:
+            raise Failure(
+                "there is no healthy replica, and a dump makes the primary fork. Scan it live, or add --allow-fork."
+            )
+        server = context.session.connect(host.endpoint)
+        yield from snapshot.announce(context, host, server)
+        if context.run.check:
+            return None
+        with tempfile.TemporaryFile(dir=context.run.state.folder) as file:
+            yield Step(Download(server, file), idempotent=False)
+            return (yield from self._read_dump(file, context.host.name, index)), origin
+
+    def _read_dump(self, file: BinaryIO, name: str, index: BigKeyIndex) -> Generator[Event, None, Families]:
+        from remedis.rdb.dump import Dump
+
+        dump, families = Dump(file, name), Families()
+        for whole_page in dump.pages(self._floor):
+            page = self._filtered(whole_page) if self._is_filtered else whole_page
+            families.add(page.names, page.sizes, page.with_ttl)
+            now, found = dump.saved_at_ms, []
+            for key in page.big:
+                value, expires_at = key.value, key.expires_at
+                ttl = (expires_at - now) / 1000 if expires_at is not None and now else None
+                what = value.type, value.encoding, value.size, value.elements, value.largest
+                found.append(BigKey(name, key.db, key.name, *what, expires_at, ttl))
+            index.add(found)
+            yield Progress("reading the dump", dump.position, dump.size, "bytes")
+        if dump.warnings:
+            yield Finding("dump", "warning", name, "; ".join(dump.warnings))
+        return families
+
+    def _filtered(self, page: "DumpPage") -> "DumpPage":
+        timed = {page.names[index] for index in page.with_ttl}
+        kept = set(self.name_filter()(page.names) if self.covers(page.db) else ())
+        if self.no_ttl:
+            kept -= timed
+        names = [name for name in page.names if name in kept]
+        sizes = [size for name, size in zip(page.names, page.sizes, strict=True) if name in kept]
+        with_ttl = [index for index, name in enumerate(names) if name in timed]
+        return replace(
+            page, names=names, sizes=sizes, with_ttl=with_ttl, big=[key for key in page.big if key.name in kept]
+        )

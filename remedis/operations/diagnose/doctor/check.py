@@ -1,0 +1,105 @@
+"""What every check gets to look at."""
+
+import time
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, closing, nullcontext, suppress
+from dataclasses import dataclass, field
+from functools import cached_property
+
+from remedis.core.errors import Failure
+from remedis.core.results import Finding, Severity
+from remedis.framework.context import PlanContext
+from remedis.framework.events import Event, Progress
+from remedis.inventory.host import Host
+from remedis.keyspace.members import Member, identify
+from remedis.operations.diagnose.doctor.sample import KeySample
+from remedis.server.connection import ReadOnlyServer
+from remedis.toolkit.activity.clients import Client, read_clients
+from remedis.toolkit.groups.group import ServerGroup
+from remedis.toolkit.keys.headroom import Memory
+
+
+def _cluster_examiners() -> AbstractContextManager[dict[str, Host]]:
+    return nullcontext({})
+
+
+@dataclass
+class CheckContext:
+    """One server, the thresholds of this run, and what its checks share."""
+
+    context: PlanContext
+    client_timeout: float
+    since: float
+    sample_for: float
+    resources: ExitStack
+    stats: dict[str, str]  # INFO's, from before our own looking added to them
+    errors: dict[str, str]  # the same, for its errorstats
+    started: float = field(default_factory=time.monotonic)
+    samples: list[KeySample] = field(default_factory=list)  # one for each database, once the keys have been sampled
+    found: list[Finding] = field(default_factory=list)  # by the checks so far
+    metrics: dict[str, float] = field(default_factory=dict)
+
+    @property
+    def server(self) -> ReadOnlyServer:
+        return self.context.server
+
+    @property
+    def member(self) -> Member:
+        return self.context.members[0]
+
+    @property
+    def is_primary(self) -> bool:
+        return self.member.is_primary
+
+    @cached_property
+    def memory(self) -> Memory:
+        return Memory.of(self.server)
+
+    @cached_property
+    def clients(self) -> list[Client]:
+        """The applications' connections. Ask only once INFO has shown a reason."""
+        return [client for client in read_clients(self.server) if not client.is_part_of_the_fleet]
+
+    @cached_property
+    def group(self) -> ServerGroup:
+        return self.resources.enter_context(closing(ServerGroup(self.context)))
+
+    @cached_property
+    def examines_cluster(self) -> bool:
+        """True for one node of each cluster: the first selected one that answers."""
+        if not self.member.nodes:
+            return False
+        examiners, cluster = self.context.run.shared(_cluster_examiners), self.member.keyspace_id
+        if cluster not in examiners:
+            examiners.setdefault(cluster, self._first_node())
+        return examiners[cluster] is self.context.host
+
+    def finding(self, code: str, severity: Severity, subject: str, message: str, task: str, **flags: object) -> Finding:
+        return Finding(code, severity, subject, message, self.context.command(task, **flags))
+
+    def _first_node(self) -> Host:
+        context = self.context
+        peers = {peer.name for peer in self.member.peers(context.fleet)}
+        for host in list(context.selected.values()):
+            if host is context.host:
+                break
+            if host.name in peers:
+                with suppress(Failure), context.session.connect_briefly(host.endpoint) as server:
+                    if identify(host, server).keyspace_id == self.member.keyspace_id:
+                        return host
+        return context.host
+
+
+Check = Callable[[CheckContext], Iterator[Event]]
+
+
+class NotApplicable(Exception):
+    """The check has nothing to say of this kind of server, and so neither passes nor fails."""
+
+
+def watch(seconds: float, label: str) -> Iterator[Progress]:
+    """Ticks for that long."""
+    until = time.monotonic() + seconds
+    while (left := until - time.monotonic()) > 0:
+        time.sleep(min(left, 0.1))
+        yield Progress(label)

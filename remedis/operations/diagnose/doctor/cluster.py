@@ -1,0 +1,93 @@
+"""Checks of a whole cluster, which one of its nodes makes for all."""
+
+from collections.abc import Callable, Iterator
+
+from remedis.core.errors import Failure
+from remedis.core.results import Finding
+from remedis.core.text import count
+from remedis.core.units import format_size
+from remedis.framework.events import Event
+from remedis.keyspace.cluster import SLOTS
+from remedis.operations.diagnose.doctor.check import CheckContext, NotApplicable, watch
+from remedis.server.info import parse_fields
+from remedis.toolkit.groups.cluster_view import ClusterView, NodeView, read_weight
+from remedis.toolkit.groups.group import Peer, is_dead
+
+_SKEWED = 1.15
+_ENOUGH = {"keys": 1000, "bytes": 16 * 2**20, "ops": 200}  # below these, a skew is chance and does no harm
+_OURS = {
+    *("acl", "auth", "client", "cluster", "command", "config", "dbsize", "info", "latency", "memory", "ping", "pttl"),
+    *("pubsub", "replconf", "scan", "slowlog", "time", "type"),
+}
+
+
+def nodes(check: CheckContext) -> Iterator[Event]:
+    """Needs no other node, since it is for when they are gone."""
+    if not (view := check.member.nodes):
+        raise NotApplicable
+    if len(view) == 1 and not view[0].ranges:
+        yield Finding("not-joined", "info", "cluster", "this node is in no cluster yet; add-node joins it to one")
+    elif (served := sum(len(node.slots) for node in view if "fail" not in node.flags)) < SLOTS:
+        message = (
+            f"this node knows of a live owner for only {served:,} of the {SLOTS:,} slots. Start the failed "
+            "primary, or send CLUSTER FAILOVER TAKEOVER to a replica of it"
+        )
+        yield Finding("cluster-down", "critical", "slots", message)
+    for peer in check.group.peers.values() if check.examines_cluster else []:
+        if not (peer.server or peer.loading):
+            yield _absent(check, peer)
+
+
+def _absent(check: CheckContext, peer: Peer) -> Finding:
+    if not is_dead(check.group, peer):
+        return Finding("node-down", "critical", peer.name, "does not answer us, though the cluster still hears from it")
+    if peer.node and peer.node.ranges:
+        return Finding("node-down", "critical", peer.name, "is down, and owns slots. Start it")
+    if peer.is_primary or "noaddr" in (peer.node.flags if peer.node else ()):
+        message = "is down and owns no slots, but the cluster still counts it, and that blocks a rebalance"
+        return check.finding("ghost-node", "warning", peer.name, message, "remove-node", dead=True)
+    message = "is a replica, and is down. Start it, or remove it if it is gone for good"
+    return check.finding("node-down", "critical", peer.name, message, "remove-node", dead=True, check=True)
+
+
+def open_slots(check: CheckContext) -> Iterator[Event]:
+    cluster = _cluster(check)
+    if slots := sorted(cluster.open_slots):
+        message = f"{count(len(slots), 'slot')} open, such as {slots[0]}; unless a move is running, it was cut off"
+        yield check.finding("open-slots", "warning", "slots", message, "rebalance", repair=True)
+
+
+def skew(check: CheckContext) -> Iterator[Event]:
+    cluster = _cluster(check)
+    stated = {peer: peer.host.get("redis_weight", read_weight) for peer in cluster.primaries}
+    weights = {peer: 1.0 if weight is None else weight for peer, weight in stated.items() if weight != 0}
+    if not weights or cluster.unreachable:
+        raise Failure("not every node answers" if weights else "no primary has a weight")
+    before = {peer: _commands(peer) for peer in weights}
+    yield from watch(check.sample_for, "comparing the nodes")
+    measures: dict[str, tuple[Callable[[NodeView], float], Callable[[float], str]]] = {
+        "keys": (lambda peer: int(peer.server.call("DBSIZE")), "{:,.0f} keys".format),
+        "ops": (lambda peer: (_commands(peer) - before[peer]) / check.sample_for, "{:,.0f} commands a second".format),
+        "bytes": (lambda peer: int(peer.server.info("memory")["used_memory_dataset"]), format_size),
+    }
+    for by, (measure, say) in measures.items():
+        loads = {peer: measure(peer) for peer in weights}
+        fullest = max(loads, key=lambda peer: loads[peer] / weights[peer])
+        fair = sum(loads.values()) * weights[fullest] / sum(weights.values())
+        # A count that is only chance exceeds its mean by about its square root.
+        chance = 3 * (fair / check.sample_for) ** 0.5 if by == "ops" else 0
+        if loads[fullest] >= _ENOUGH[by] and loads[fullest] > fair * _SKEWED + chance:
+            message = f"has {say(loads[fullest])}, {loads[fullest] / fair:.2f} times its share"
+            yield check.finding(f"skew-{by}", "warning", fullest.name, message, "rebalance", by=by)
+
+
+def _cluster(check: CheckContext) -> ClusterView:
+    if not (check.examines_cluster and any(node.ranges for node in check.member.nodes)):
+        raise NotApplicable
+    return ClusterView(check.context.keyspace)
+
+
+def _commands(peer: NodeView) -> int:
+    """Without those that remedis itself sends while it looks."""
+    stats = peer.server.info("commandstats").items()
+    return sum(int(parse_fields(line)["calls"]) for name, line in stats if name[8:].partition("|")[0] not in _OURS)

@@ -1,0 +1,87 @@
+"""Checks of single keys."""
+
+from collections.abc import Iterator
+
+from remedis.core.errors import Failure
+from remedis.core.results import Finding, Severity
+from remedis.core.text import show
+from remedis.core.units import format_duration, format_size
+from remedis.framework.events import Event, Tally
+from remedis.operations.diagnose.doctor.check import CheckContext, NotApplicable
+from remedis.operations.diagnose.doctor.sample import KeySample, SampledKey, take_sample
+from remedis.toolkit.activity.traffic import MOST_BYTES, sample_traffic
+from remedis.toolkit.advice.remedies import Advice, advise
+from remedis.toolkit.keys.key_types import LENGTH_COMMANDS, TYPE_NAMES
+from remedis.toolkit.keys.sizing.sizer import KeySizer, has_memory_usage
+
+_SAMPLE = 20_000  # keys of one primary, at most
+_LEAST_SAMPLE = 500
+_FLEET_SAMPLE = 100_000  # so that a large fleet is still examined in seconds
+_BIG, _HUGE, _SLOW_TO_FREE = 5 * 2**20, 10 * 2**20, 2**20
+_BUSY = 100  # commands a second
+_HOT = 0.25
+
+
+def sampled_keys(check: CheckContext) -> Iterator[Event]:
+    if not check.is_primary:
+        raise NotApplicable
+    sizes = {db: int(stats["keys"]) for db, stats in check.server.databases().items()}
+    may_read_keys = check.server.keeps_idle_times or check.context.run.allow_touch
+    for db, total in sizes.items():
+        server = check.context.session.connect(check.server.endpoint, db)
+        quota = max(_LEAST_SAMPLE, _share_of_sample(check) * total // sum(sizes.values()))
+        sizer = KeySizer(server, may_read_keys=may_read_keys)
+        sample = yield from take_sample(server, sizer, quota, total)
+        check.samples.append(sample)
+        yield Tally(keys=total, sampled_keys=min(total, len(sample.keys)))
+        yield from _big_keys(check, sample, may_read_keys)
+        if may_read_keys and check.context.run.first_time(("sizes", check.context.host.name)):
+            yield from sizer.findings(check.context.host.name)
+    if sizes and not may_read_keys and not has_memory_usage(check.server):
+        raise Failure("without MEMORY USAGE, looking for big keys resets idle times; --allow-touch accepts that")
+
+
+def hot_keys(check: CheckContext) -> Iterator[Event]:
+    if int(check.stats.get("instantaneous_ops_per_sec", 0)) < _BUSY:
+        return
+    if check.memory.limit and check.memory.free < 2 * MOST_BYTES:
+        free = format_size(check.memory.free)
+        raise Failure(f"MONITOR buffers the clients' values on the server, which has only {free} free")
+    (traffic,) = yield from sample_traffic([check.server], check.sample_for, _share_of_sample(check))
+    for key, commands in traffic.most_common(3):
+        if commands >= max(_BUSY * check.sample_for / 2, traffic.total() * _HOT, 50):
+            message = f"takes {commands / traffic.total():.0%} of the {traffic.total():,} commands that were sampled"
+            if check.member.nodes:
+                yield check.finding("hot-key", "warning", show(key), message, "rebalance", by="ops", check=True)
+            else:
+                yield Finding("hot-key", "warning", show(key), f"{message}. Cache it in the clients, or spread it out")
+
+
+def advice_on(check: CheckContext, sample: KeySample, key: SampledKey, may_read_keys: bool) -> Advice:
+    server = sample.server
+
+    def exists(other: bytes) -> bool:
+        return not check.member.nodes and bool(server.attempt("EXISTS", other))
+
+    length = (
+        server.attempt(LENGTH_COMMANDS[key.type], key.name) if may_read_keys and key.type in LENGTH_COMMANDS else None
+    )
+    return advise(key.name, key.type, length, server.db, check.context.host.selector, exists)
+
+
+def _share_of_sample(check: CheckContext) -> int:
+    return max(_LEAST_SAMPLE, min(_SAMPLE, _FLEET_SAMPLE // len(check.context.selected)))
+
+
+def _big_keys(check: CheckContext, sample: KeySample, may_read_keys: bool) -> Iterator[Finding]:
+    for key in sample.keys[:20]:
+        if key.size < _SLOW_TO_FREE:
+            return
+        what = f"a {TYPE_NAMES.get(key.type, key.type)} of about {format_size(key.size)}"
+        if key.size >= _BIG:
+            advice = advice_on(check, sample, key, may_read_keys)
+            severity: Severity = "critical" if key.size >= _HUGE else "warning"
+            yield Finding("big-key", severity, show(key.name), advice.after(what), advice.remedy)
+        if key.ttl >= 0 and key.type != "string" and check.server.setting("lazyfree-lazy-expire") == "no":
+            message = f"{what} expires in {format_duration(key.ttl / 1000)}; without lazy expiry that stalls the server"
+            yield check.finding("blocking-expiry", "warning", show(key.name), message, "harden")

@@ -1,0 +1,129 @@
+"""Checks of memory, and an account of where it is."""
+
+import math
+from collections.abc import Iterator, Mapping
+from typing import NamedTuple
+
+from remedis.core.results import Finding, Table
+from remedis.core.text import show
+from remedis.core.units import format_size
+from remedis.framework.events import Event
+from remedis.operations.diagnose.doctor.check import CheckContext
+from remedis.toolkit.keys.allocator import Footprint
+
+_NEARLY_FULL, _FULL = 0.9, 0.98  # of maxmemory
+_MANY_SCRIPTS = 2000  # no application writes this many by hand
+_FRAGMENTED, _FRAGMENTED_SHARE = 32 * 2**20, 0.5  # bytes, and the share of the data
+_HEADROOM = 1.25
+_FAMILIES_SHOWN = 5
+# The findings whose remedy gives back a part's memory.
+_CURES = {
+    "client buffers": ("client-buffer", "clients-near-limit"),
+    "scripts": ("script-cache",),
+    "fragmentation": ("fragmentation",),
+}
+
+
+class Part(NamedTuple):
+    """Memory that one thing takes."""
+
+    name: str
+    size: int
+    family: str | None = None
+
+
+def scripts(check: CheckContext) -> Iterator[Event]:
+    footprint = Footprint.of(check.server.info("memory"))
+    check.metrics["cached_scripts"] = footprint.script_count
+    if footprint.script_count >= _MANY_SCRIPTS or (
+        footprint.script_count > 100 and footprint.matters(footprint.scripts)
+    ):
+        message = (
+            f"{footprint.script_count:,} scripts take {format_size(footprint.scripts)}. A client writes values into "
+            "its scripts, and must pass them as KEYS and ARGV instead"
+        )
+        yield check.finding("script-cache", "warning", "scripts", message, "reclaim", scripts=True)
+
+
+def fragmentation(check: CheckContext) -> Iterator[Event]:
+    footprint = Footprint.of(check.server.info("memory"))
+    # The Lua engine's memory is in the process, and not in used_memory.
+    waste = (
+        min(footprint.waste, footprint.fragmented) if footprint.has_jemalloc else footprint.waste - footprint.scripts
+    )
+    if waste < max(_FRAGMENTED, footprint.data * _FRAGMENTED_SHARE):
+        return
+    message = (
+        f"the process takes {format_size(footprint.process)} for {format_size(footprint.data)} of data: removed keys "
+        f"have left {format_size(waste)} of gaps"
+    )
+    if footprint.has_jemalloc:
+        yield check.finding("fragmentation", "warning", "memory", message, "reclaim")
+    else:
+        message += f". With {footprint.allocator}, only a restart closes them"
+        yield check.finding("fragmentation", "warning", "memory", message, "restart", check=True)
+
+
+def account(check: CheckContext) -> Iterator[Event]:
+    usage = check.memory
+    check.metrics |= {"memory_used_bytes": usage.used, "memory_limit_bytes": usage.limit}
+    parts = _parts(check, check.server.info("memory"))
+    yield Table("memory", {"part": "text", "size": "bytes"}, [[part.name, part.size] for part in parts])
+    if not usage.limit or usage.used < usage.limit * _NEARLY_FULL:
+        return
+    refuses = usage.policy == "noeviction"
+    message = f"{format_size(usage.used)} of {format_size(usage.limit)} is used; at the limit it "
+    message += "refuses writes" if refuses else f"evicts keys ({usage.policy})"
+    message += ". It is in " + ", ".join(f"{part.name} ({format_size(part.size)})" for part in parts[:4])
+    if not (remedy := _cure_of(check, parts[0])):
+        message += ". Raise the limit only if the machine has room"
+        remedy = raise_limit(check, check_only=True)
+    yield Finding(
+        "memory",
+        "critical" if refuses and usage.used >= usage.limit * _FULL else "warning",
+        "maxmemory",
+        message,
+        remedy,
+    )
+
+
+def raise_limit(check: CheckContext, *, check_only: bool = False) -> str:
+    megabytes = math.ceil(max(check.memory.used, check.memory.limit) * _HEADROOM / 2**20) + 1
+    return check.context.command("harden", only=True, set=[f"maxmemory={megabytes}mb"], check=check_only)
+
+
+def _parts(check: CheckContext, info: Mapping[str, str]) -> list[Part]:
+    """The largest first. A family's size is an estimate from the sample."""
+
+    def size(name: str) -> int:
+        return int(info.get(name, 0))
+
+    footprint = Footprint.of(info)
+    replication = max(
+        size("mem_replication_backlog") + size("mem_clients_slaves"), size("mem_total_replication_buffers")
+    )
+    overheads = [
+        Part("client buffers", size("mem_clients_normal")),
+        Part("replication", replication),
+        Part("the AOF buffer", size("mem_aof_buffer")),
+        Part("the server itself", size("used_memory_startup")),
+    ]
+    keys = max(0, footprint.data - sum(part.size for part in overheads) - size("used_memory_scripts"))
+    families = [
+        Part(
+            f"keys {show(name)}",
+            round(sum(key.size for key in members) * (sample.scale if len(members) > 1 else 1)),
+            show(name),
+        )
+        for sample in check.samples
+        for name, members in sample.families.items()
+    ]
+    families = sorted(families, key=lambda part: -part.size)[:_FAMILIES_SHOWN]
+    others = Part("other keys" if families else "keys", keys - sum(part.size for part in families))
+    parts = [*families, others, *overheads, Part("scripts", footprint.scripts), Part("fragmentation", footprint.waste)]
+    return sorted((part for part in parts if part.size > 0), key=lambda part: -part.size)
+
+
+def _cure_of(check: CheckContext, part: Part) -> str:
+    cures = (found for found in check.found if found.code in _CURES.get(part.name, ()) or found.subject == part.family)
+    return next((found.remedy for found in cures if found.remedy), "")

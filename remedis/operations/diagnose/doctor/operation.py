@@ -1,0 +1,162 @@
+"""The options and the plan of `doctor`."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack
+from typing import ClassVar
+
+from pydantic import Field
+
+from remedis.core.errors import Failure, TransientError
+from remedis.core.options import File, Period, Repeated, Url, as_typed
+from remedis.core.results import Finding, Result, Table
+from remedis.core.text import count, first_few
+from remedis.framework.context import PlanContext, Run, Scope
+from remedis.framework.events import Delivery, Event, MetricsFile, Notice, Tally, TextFile
+from remedis.framework.operation import Impact, Operation
+from remedis.framework.views import Digest, Layout
+from remedis.inventory.host import Host
+from remedis.operations.diagnose.doctor import (
+    cluster,
+    connections,
+    families,
+    kernel,
+    keys,
+    leftovers,
+    memory,
+    metrics,
+    redundancy,
+    replication,
+    settings,
+    vitals,
+    writes,
+)
+from remedis.operations.diagnose.doctor.check import Check, CheckContext, NotApplicable
+from remedis.operations.diagnose.doctor.digest import digest_of
+from remedis.operations.diagnose.doctor.playbook import playbook_of
+from remedis.toolkit.advice import notices
+from remedis.toolkit.advice.report_files import check_destination
+from remedis.toolkit.config.goals import goals_for
+
+# Those that watch the traffic come before those that add to it, and the account of memory after its parts.
+CHECKS: dict[str, Check] = {
+    "lazy-free backlog": vitals.lazy_free_backlog,
+    "hot keys": keys.hot_keys,
+    "slow commands": vitals.slow_commands,
+    "latency events": vitals.latency_events,
+    "hardening": settings.hardening,
+    "replica settings": settings.drift,
+    "persistence": settings.persistence,
+    "kernel": kernel.kernel,
+    "replication": replication.lag,
+    "replica buffer": replication.resync,
+    "masterauth": replication.masterauth,
+    "connections": connections.near_limit,
+    "client buffers": connections.large_buffers,
+    "scripts": memory.scripts,
+    "fragmentation": memory.fragmentation,
+    "sampled keys": keys.sampled_keys,
+    "TTLs": families.missing_ttls,
+    "eviction policy": families.eviction,
+    "streams": leftovers.streams,
+    "sets": leftovers.dangling_members,
+    "memory": memory.account,
+    "writes": writes.refusals,
+    "cluster nodes": cluster.nodes,
+    "redundancy": redundancy.redundancy,
+    "open slots": cluster.open_slots,
+    "cluster skew": cluster.skew,
+}
+
+
+class Doctor(Operation[None]):
+    """Say what is wrong with the fleet, with the evidence and a command that cures it. It only reads.
+
+    It looks at writes, memory, clients, stalls, replication, failover, settings, a sample of the keys, and a
+    cluster's health. The exit code is 3 if a finding is critical.
+    """
+
+    scope: ClassVar[Scope] = Scope.SERVER
+    impact: ClassVar[Impact] = Impact.REPORTS
+    forks: ClassVar[int | None] = 128
+    example: ClassVar[str] = "remedis doctor --client-timeout 200ms"
+
+    client_timeout: Period = Field(
+        as_typed("500ms"), description="The applications' timeout. A longer stall is critical."
+    )
+    since: Period = Field(
+        as_typed("1h"), description="How far back a stall counts, and how long a consumer group may be silent."
+    )
+    sample_for: Period = Field(as_typed("1s"), description="How long to watch traffic and backlogs.")
+    prometheus: File | None = Field(None, description="Write metrics here, for node_exporter's textfile collector.")
+    playbook: File | None = Field(None, description="Write the remedies here, as a playbook to review.")
+    notify: Repeated[Url] = Field((), repr=False, description=notices.HELP + " Only if something is wrong.")
+
+    def output_layout(self, check: bool) -> Layout:
+        return Layout.OVERVIEW
+
+    def prepare(self, run: Run, hosts: Sequence[Host]) -> None:
+        check_destination("--prometheus", self.prometheus)
+        check_destination("--playbook", self.playbook)
+        notices.check_urls(self.notify)
+        for host in hosts:
+            goals_for(host)
+
+    def plan(self, context: PlanContext) -> Iterator[Event]:
+        stats, errors = context.server.info("stats"), context.server.info("errorstats")
+        with ExitStack() as resources:
+            check = CheckContext(context, self.client_timeout, self.since, self.sample_for, resources, stats, errors)
+            for name, run_check in CHECKS.items():
+                yield from _run(name, run_check, check)
+        yield Table("metrics", dict.fromkeys(check.metrics, "count"), [list(check.metrics.values())])
+
+    def summarise(self, counts: Mapping[str, int], check: bool) -> str:
+        said = f"{count(counts['passed'], 'check')} passed"
+        if counts["with_findings"]:
+            said += f", {counts['with_findings']} found something"
+        if counts["not_checked"]:
+            said += f", {counts['not_checked']} could not run"
+        if counts["sampled_keys"] < counts["keys"]:
+            said += f"; {counts['sampled_keys']:,} of {counts['keys']:,} keys sampled, and bigkeys looks at all"
+        return said
+
+    def conclude(self, run: Run, results: Sequence[Result]) -> Iterator[Delivery | Digest]:
+        for result in results:
+            if result.failed and (finding := connections.refused_connection(result.message)):
+                result.findings.append(finding)
+        digest = digest_of(results, run.fleet.groups if run.fleet else {})
+        yield digest
+        if run.check:
+            return
+        if self.playbook:
+            yield TextFile(self.playbook, playbook_of(digest.problems))
+        if self.prometheus:
+            yield MetricsFile(self.prometheus, list(metrics.samples(results)))
+        problems = [problem for problem in digest.problems if problem.severity != "info"]
+        lines = [f"{result.host}: {result.message}" for result in results if result.failed]
+        for problem in problems:
+            line = f"{first_few(problem.hosts)}: {problem.severity}: {problem.evidence[0]}"
+            lines.append(notices.escape_markup_in_line(line))
+        if self.notify and lines:
+            critical = any(problem.severity == "critical" for problem in problems)
+            yield Notice(
+                self.notify, f"remedis doctor: {count(len(lines), 'problem')}", notices.abridged(lines), critical
+            )
+
+
+def _run(name: str, run_check: Check, check: CheckContext) -> Iterator[Event]:
+    """A check that cannot run says so, and does not pass."""
+    verdict = "passed"
+    try:
+        for event in run_check(check):
+            if isinstance(event, Finding):
+                verdict = "with_findings"
+                check.found.append(event)
+            yield event
+    except NotApplicable:
+        return
+    except Failure as failure:
+        if isinstance(failure, TransientError):
+            check.server.info("server")  # if it is this server that has gone, the host must fail
+        verdict = "not_checked"
+        yield Finding("not-checked", "info", name, f"could not be checked: {failure}")
+    yield Tally({verdict: 1})

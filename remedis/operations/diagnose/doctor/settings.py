@@ -1,0 +1,87 @@
+"""Checks of the configuration."""
+
+from collections.abc import Iterator
+
+from remedis.core.errors import Failure
+from remedis.core.results import Finding
+from remedis.core.text import command_line, first_few, is_secret
+from remedis.framework.events import Event
+from remedis.keyspace.members import replica_addresses
+from remedis.operations.diagnose.doctor.check import CheckContext, NotApplicable
+from remedis.toolkit.config import ledger
+from remedis.toolkit.config.at_start import awaits_restart
+from remedis.toolkit.config.files import ConfigFiles
+from remedis.toolkit.config.goals import BASELINE, Goal, goals_for, same, shown
+from remedis.toolkit.config.live import read_live
+
+# After a failover, a replica's own values of these decide how it behaves.
+_SHARED = (*(goal.name for goal in BASELINE), "maxmemory", "maxmemory-policy")
+_OFTEN_AT_RESTART = ("io-threads", "databases", "tcp-backlog", "cluster-enabled")  # also where a person edited the file
+
+
+def hardening(check: CheckContext) -> Iterator[Event]:
+    if wrong := [
+        f"{goal.name} is {shown(goal.name, value)}" for goal, value in _goals(check) if not goal.met_by(value)
+    ]:
+        listed = first_few(wrong)
+        yield check.finding("not-hardened", "warning", "settings", listed, "harden")
+
+
+def drift(check: CheckContext) -> Iterator[Event]:
+    context = check.context
+    if not (addresses := replica_addresses(context.members[0].replication)):
+        raise NotApplicable
+    goals = _goals(check)
+    names = [*_SHARED, *(goal.name for goal, _ in goals if not is_secret(goal.name))]
+    ours = read_live(check.server, dict.fromkeys(names))
+    unhardened = {goal.name for goal, value in goals if not goal.met_by(value)}
+    for address, port in addresses:
+        replica = context.fleet.locate(context.host, address, port)
+        theirs = read_live(context.session.connect(replica.endpoint), ours)
+        if different := {name: value for name, value in theirs.items() if value != ours[name]}:
+            evidence = ", ".join(
+                f"{name} is {value} there and {ours[name]} here" for name, value in list(different.items())[:3]
+            )
+            # Where it is the primary that is wrong, its values are no example to follow.
+            if copied := [f"{name}={ours[name]}" for name in different if name not in unhardened]:
+                remedy: str = command_line("harden", set=copied, discover=not replica.listed, **replica.selector)
+            else:
+                remedy = context.command("harden")
+            yield Finding("replica-differs", "warning", replica.name, evidence, remedy)
+
+
+def persistence(check: CheckContext) -> Iterator[Event]:
+    """Of the settings that are right now. The others are `hardening`'s."""
+    context, right = check.context, [goal for goal, value in _goals(check) if goal.met_by(value)]
+    if context.host.file_access:
+        files = ConfigFiles(context)
+        yield from _awaiting_restart(check, files)
+        edit = files.plan(right)
+        lost = dict.fromkeys((goal.name for goal in edit.goals), "the config file says otherwise") | edit.obstacles
+    else:
+        record = ledger.load(context)
+        known = record.unsaved + record.overridden if record.run_id == check.server.about.get("run_id") else []
+        if not (lost := {goal.name: "harden could not save it" for goal in right if goal.name in known}):
+            raise Failure("the config file cannot be seen without ansible_connection")
+    if lost:
+        message = f"would not survive a restart: {next(iter(lost.values()))}"
+        yield check.finding("not-persisted", "warning", ", ".join(lost), message, "harden")
+
+
+def _awaiting_restart(check: CheckContext, files: ConfigFiles) -> Iterator[Finding]:
+    if not files.main:
+        return
+    configuration = files.load()
+    names = dict.fromkeys([*ledger.load(check.context).at_restart, *_OFTEN_AT_RESTART])
+    saved = {name: value for name in names if (value := files.saved(configuration, name)) is not None}
+    for name, live in read_live(check.server, saved).items():
+        if not same(name, saved[name], live) and not files.on_command_line(name):
+            yield awaits_restart(check.context, name, live, saved[name])
+
+
+def _goals(check: CheckContext) -> list[tuple[Goal, str]]:
+    goals = goals_for(check.context.host)
+    live = read_live(check.server, [goal.name for goal in goals])
+    if not live:
+        raise Failure("CONFIG GET shows none of the settings")
+    return [(goal, live[goal.name]) for goal in goals if goal.name in live]

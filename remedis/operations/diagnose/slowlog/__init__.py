@@ -1,0 +1,5 @@
+"""The `slowlog` task."""
+
+from remedis.operations.diagnose.slowlog.operation import Slowlog
+
+__all__ = ["Slowlog"]

@@ -1,0 +1,85 @@
+"""Slow commands summed up by command and key family."""
+
+import threading
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+
+from remedis.core.results import ColumnKind, Table, Value
+from remedis.core.text import show
+from remedis.framework.context import PlanContext
+from remedis.toolkit.activity.slowlog import SlowlogEntry
+from remedis.toolkit.keys.families import MAX_FAMILIES, OTHERS
+
+_MOST_NAMES = 1000
+_COLUMNS: dict[str, ColumnKind] = {
+    "command": "text",
+    "count": "count",
+    "worst": "seconds",
+    "total": "seconds",
+    "hosts": "text",
+    "clients": "text",
+    "family": "text",
+    "remedy": "command",
+}
+
+
+@dataclass
+class _Group:
+    """The entries of one command on one family of keys."""
+
+    count: int = 0
+    total: float = 0.0
+    worst: float = -1.0
+    remedy: str = ""  # for the worst entry
+    hosts: Counter[str] = field(default_factory=Counter)
+    clients: Counter[str] = field(default_factory=Counter)
+
+
+class Digest:
+    """The slow commands of all hosts, in groups."""
+
+    def __init__(self) -> None:
+        self._groups: dict[tuple[str, bytes | None], _Group] = {}
+        self._lock = threading.Lock()
+
+    def add(self, context: PlanContext, entries: Sequence[SlowlogEntry]) -> None:
+        with self._lock:
+            for entry in entries:
+                name = ("(batches)", None) if entry.ours else (entry.command, entry.family)
+                if name not in self._groups and len(self._groups) >= MAX_FAMILIES:
+                    name = entry.command, OTHERS
+                group = self._groups.setdefault(name, _Group())
+                group.count, group.total = group.count + 1, group.total + entry.seconds
+                if entry.seconds > group.worst:
+                    group.worst, group.remedy = entry.seconds, "" if entry.ours else entry.advice(context).remedy
+                group.hosts[context.host.name] += 1
+                if len(group.clients) < _MOST_NAMES:
+                    group.clients[entry.client_name or entry.client.rpartition(":")[0]] += 1
+
+    def table(self, limit: int) -> Table:
+        rows: list[list[Value]] = [
+            [
+                command,
+                g.count,
+                g.worst,
+                g.total,
+                _leading(g.hosts),
+                _leading(g.clients),
+                (family and show(family)) or None,
+                g.remedy,
+            ]
+            for (command, family), g in sorted(self._groups.items(), key=lambda item: -item[1].total)[:limit]
+        ]
+        return Table("digest", _COLUMNS, rows)
+
+
+@contextmanager
+def open_digest() -> Iterator[Digest]:
+    yield Digest()
+
+
+def _leading(names: Counter[str]) -> str:
+    leading = ",".join(name for name, _ in names.most_common(2))
+    return f"{leading},+{len(names) - 2}" if len(names) > 2 else leading

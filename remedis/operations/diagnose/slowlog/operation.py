@@ -1,0 +1,165 @@
+"""The options and the plan of `slowlog`."""
+
+from collections.abc import Generator, Iterator, Mapping, Sequence
+from typing import ClassVar, Self
+
+from pydantic import Field, model_validator
+
+from remedis.core.errors import CommandError, Failure, TransientError
+from remedis.core.options import Count, File, Period, Repeated, Url, as_typed
+from remedis.core.results import Finding, Result, Table
+from remedis.core.text import count, show
+from remedis.core.units import format_duration
+from remedis.framework.context import PlanContext, Run, Scope
+from remedis.framework.events import Event, Notice, Pause, Summary, Tally
+from remedis.framework.operation import Behaviour, Impact, Operation
+from remedis.inventory.host import Host
+from remedis.operations.diagnose.slowlog import cursors
+from remedis.operations.diagnose.slowlog.cursors import Purpose, SlowlogCursor
+from remedis.operations.diagnose.slowlog.digest import open_digest
+from remedis.operations.diagnose.slowlog.shipping import ship
+from remedis.server.connection import ReadOnlyServer
+from remedis.server.link import Link
+from remedis.toolkit.activity.slowlog import SlowlogEntry, read_entries, switched_off
+from remedis.toolkit.advice import notices
+from remedis.toolkit.advice.report_files import check_destination
+
+
+class Slowlog(Operation[None]):
+    """Digest the fleet's slow commands, and ship them as events.
+
+    A slow DEL, KEYS, HGETALL, FLUSHALL or their kin is critical (exit 3) the first time that it is seen.
+    The servers' slowlogs are never reset.
+    """
+
+    scope: ClassVar[Scope] = Scope.SERVER
+    impact: ClassVar[Impact] = Impact.REPORTS
+    example: ClassVar[str] = "remedis slowlog --ndjson /var/log/remedis/slowlog.ndjson --follow"
+
+    ndjson: File | None = Field(None, description="Append new entries here, as Elastic Common Schema events.")
+    with_values: bool = Field(False, description="Ship the commands' arguments too, which hold your users' data.")
+    follow: bool = Field(False, description="Keep watching until stopped.")
+    interval: Period = Field(as_typed("1s"), description="With --follow: how often to look.")
+    top: Count = Field(20, description="How many rows of the digest to show.")
+    notify: Repeated[Url] = Field((), repr=False, description=notices.HELP)
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        if self.with_values and not self.ndjson:
+            raise ValueError("--with-values goes with --ndjson")
+        return self
+
+    @property
+    def behaviour(self) -> Behaviour:
+        return Behaviour(self.scope, self.impact, endless=self.follow)
+
+    def prepare(self, run: Run, hosts: Sequence[Host]) -> None:
+        check_destination("--ndjson", self.ndjson)
+        notices.check_urls(self.notify)
+        if not run.check:
+            run.state.prepare()
+
+    def plan(self, context: PlanContext) -> Iterator[Event]:
+        server = context.server
+        try:
+            server.call("SLOWLOG", "GET", 0)
+        except CommandError as refusal:
+            if refusal.code != "ERR":
+                raise
+            message = "is renamed or disabled, as on a managed service. Look for slow commands in its console"
+            yield Finding("slowlog-hidden", "warning", "SLOWLOG", message)
+            yield Summary("the slow commands are not known")
+            return
+        if switched_off(server):
+            message = "is switched off, so slow commands go unrecorded"
+            yield Finding("slowlog-off", "warning", "slowlog", message, context.command("harden"))
+        yield from self._watch(context, server)
+
+    def _watch(self, context: PlanContext, server: ReadOnlyServer) -> Iterator[Event]:
+        digested = SlowlogCursor()
+        while True:
+            try:
+                digested = yield from self._look(context, server, digested)
+            except TransientError as fault:
+                if not self.follow:
+                    raise
+                server.close()
+                server = ReadOnlyServer(Link(server.endpoint, context.session))  # which may find another process there
+                yield Pause(self.interval, str(fault))
+                continue
+            if not self.follow or context.run.check:
+                return
+            yield Pause(self.interval, "")
+
+    def summarise(self, counts: Mapping[str, int], check: bool) -> str:
+        said = f"{count(counts['entries'], 'slow command')}, {counts['new']:,} new"
+        return f"{said}, {counts['shipped']:,} shipped" if self.ndjson and not check else said
+
+    def conclude(self, run: Run, results: Sequence[Result]) -> Iterator[Table]:
+        yield run.shared(open_digest).table(self.top)
+
+    def _look(
+        self, context: PlanContext, server: ReadOnlyServer, digested: SlowlogCursor
+    ) -> Generator[Event, None, SlowlogCursor]:
+        purpose: Purpose = "notified" if self.notify else "seen"
+        run_id, cursor = server.about.get("run_id", ""), cursors.load(context.run.state, server, purpose)
+        last = cursor.position(run_id)
+        entries = yield from read_entries(server, min(last, digested.position(run_id)))
+        if digested.run_id == run_id and not entries:
+            return digested
+        fresh = [entry for entry in entries if entry.id > digested.position(run_id)]
+        context.run.shared(open_digest).add(context, fresh)
+        new = [entry for entry in entries if entry.id > last]
+        lost = new[0].id - last - 1 if new and cursor.run_id else 0
+        if self.ndjson and not context.run.check:
+            shipped, lost = ship(context, server, entries, self.ndjson, values=self.with_values)
+            yield Tally(shipped=shipped)
+        yield Tally(entries=len(fresh), new=len(new), lost=lost)
+        if lost:
+            message = f"{count(lost, 'entry')} left the slowlog unseen: it is too short for this pace, or it was reset"
+            yield Finding(
+                "entries-lost",
+                "warning",
+                context.host.name,
+                message,
+                context.command("harden", set="slowlog-max-len=4096"),
+            )
+        alarms = _alarms(context, new)
+        yield from alarms
+        newest = SlowlogCursor(run_id, max([last, *(entry.id for entry in new)]))
+        if not context.run.check:
+            try:
+                if alarms and self.notify:
+                    lines = [f"{notices.escape_markup(alarm.subject)}: {alarm.message}" for alarm in alarms]
+                    context.run.deliver(
+                        Notice(self.notify, f"Slow commands on {context.host.name}", notices.abridged(lines), True)
+                    )
+                cursors.save(context.run.state, server, purpose, newest)
+            except Failure as failure:  # the cursor stays, so the next look tries again
+                if not self.follow:
+                    raise
+                yield Finding("not-notified", "warning", context.host.name, str(failure))
+        return newest
+
+
+def _alarms(context: PlanContext, entries: Sequence[SlowlogEntry]) -> list[Finding]:
+    alike: dict[tuple[str, bytes | None], list[SlowlogEntry]] = {}
+    for entry in entries:
+        if entry.dangerous:
+            alike.setdefault((entry.command, entry.key), []).append(entry)
+    alarms = []
+    for (command, key), some in alike.items():
+        worst = max(some, key=lambda entry: entry.seconds)
+        message = f"{command} from {worst.client or 'a script'} held the server for {format_duration(worst.seconds)}"
+        if len(some) > 1:
+            message += f", the worst of {len(some):,}"
+        alarms.append(
+            Finding(
+                f"slow-{command.lower()}",
+                "critical",
+                command if key is None else show(key),
+                message,
+                worst.advice(context).remedy,
+            )
+        )
+    return alarms

@@ -1,5 +1,0 @@
-"""The `doctor` task."""
-
-from remedis.operations.doctor.operation import Doctor
-
-__all__ = ["Doctor"]

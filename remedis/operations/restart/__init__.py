@@ -1,5 +1,0 @@
-"""The `restart` task."""
-
-from remedis.operations.restart.operation import Restart
-
-__all__ = ["Restart"]

@@ -1,0 +1,1 @@
+"""The tasks that approve, look back on and undo runs."""

@@ -1,0 +1,5 @@
+"""The `undo` task."""
+
+from remedis.operations.runs.undo.operation import Undo
+
+__all__ = ["Undo"]

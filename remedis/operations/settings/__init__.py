@@ -1,0 +1,1 @@
+"""The tasks that change settings and logins."""

@@ -1,0 +1,315 @@
+"""The options and the plan of `harden`."""
+
+import os
+from collections.abc import Collection, Generator, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Annotated, ClassVar, Literal, Self
+
+from pydantic import BeforeValidator, Field, model_validator
+
+from remedis.core.errors import CommandError, Failure, UsageError
+from remedis.core.options import Metavar, Text
+from remedis.core.results import Change, Finding
+from remedis.core.text import count, did_you_mean, is_secret
+from remedis.framework.context import ApplyContext, PlanContext, Run, Scope
+from remedis.framework.events import Event, Step, Summary, subjects
+from remedis.framework.operation import Behaviour, Impact, Operation
+from remedis.framework.views import Layout
+from remedis.inventory.host import Host
+from remedis.operations.settings.harden.at_restart import plan_at_restart
+from remedis.operations.settings.harden.persistence import (
+    BlindRewrite,
+    CheckedRewrite,
+    FileEdit,
+    LiveOnly,
+    PersistOutcome,
+)
+from remedis.operations.settings.harden.undo import Reversal, apply_undo, plan_undo
+from remedis.server.connection import ReadOnlyServer
+from remedis.state.history import UndoBy
+from remedis.toolkit.config import guard, ledger
+from remedis.toolkit.config.at_start import awaits_restart, needs_restart
+from remedis.toolkit.config.files import ConfigFiles
+from remedis.toolkit.config.goals import Goal, goals_for, read_settings, shown
+from remedis.toolkit.config.ledger import HardenRecord, Undo
+from remedis.toolkit.config.live import read_live, require_room, set_live
+
+
+@dataclass
+class SettingsChange:
+    """The wanted settings of one server, its live values, and the way to persist them."""
+
+    goals: list[Goal]
+    live: dict[str, str]
+    persistence: LiveOnly
+    unsaved: list[str]  # by earlier runs
+    file_only: Collection[str] = ()  # the names of those that are not set live
+
+
+class Harden(Operation[SettingsChange | Reversal]):
+    """Turn on lazy freeing and a finer slowlog, and make the settings survive a restart.
+
+    A value that is already stricter than the baseline stays. The inventory's redis_config, and then
+    --set, are exact and win. Replicas go before their primaries.
+    """
+
+    scope: ClassVar[Scope] = Scope.SERVER
+    impact: ClassVar[Impact] = Impact.CHANGES
+    no_undo: ClassVar[str] = "it was an undo itself; run harden again"
+    example: ClassVar[str] = "remedis harden --limit cache --set maxmemory-policy=allkeys-lru --check"
+
+    set: Annotated[dict[str, str], BeforeValidator(read_settings), Metavar("NAME=VALUE")] = Field(
+        {}, repr=False, description="A setting beside the baseline, or in place of its value. Repeatable."
+    )
+    persist: Literal["auto", "rewrite", "edit", "none"] = Field(
+        "auto",
+        description="auto edits the config file where remedis can reach it, "
+        "and else runs CONFIG REWRITE unless that looks unsafe.",
+    )
+    only: bool = Field(False, description="Change only --set and --masterauth: not the baseline, nor redis_config.")
+    discover: bool = Field(False, description="Include replicas and cluster peers that the inventory lacks.")
+    guard_user: Annotated[Text, Metavar("USER")] | None = Field(
+        None, description="Take KEYS, FLUSHALL and FLUSHDB away from this ACL user."
+    )
+    at_restart: bool = Field(False, description="Write --set and redis_config to the file only, for the next restart.")
+    masterauth: bool = Field(False, description="Set masterauth to the server's own password, where it has none.")
+    allow_eviction: bool = Field(False, description="Also set a maxmemory that is below the memory in use.")
+    undo: bool = Field(False, description="Restore what the last run changed, unless someone has changed it since.")
+    run: Text | None = Field(None, description="With --undo: this run, and not the last one.")
+
+    @model_validator(mode="after")
+    def _undo_alone(self) -> Self:
+        if self.undo and (self.set or self.guard_user):
+            raise ValueError("--undo restores the last run as a whole, and takes no --set or --guard-user")
+        if self.at_restart and (self.persist not in ("auto", "edit") or self.guard_user or self.undo):
+            raise ValueError("--at-restart edits the file, and goes with no other --persist, --guard-user or --undo")
+        if self.run and not self.undo:
+            raise ValueError("--run goes with --undo")
+        return self
+
+    @property
+    def behaviour(self) -> Behaviour:
+        return Behaviour(Scope.SERVER_AND_PEERS if self.discover else self.scope, self.impact)
+
+    def output_layout(self, check: bool) -> Layout:
+        return Layout.FOLDED if check else Layout.EACH_HOST
+
+    def prepare(self, run: Run, hosts: Sequence[Host]) -> None:
+        for host in hosts:
+            goals_for(host, self.set)
+            if not host.file_access and (self.persist == "edit" or self.at_restart):
+                editing = "--at-restart" if self.at_restart else "--persist edit"
+                raise UsageError(f"{editing} needs ansible_connection (local or ssh), which {host.name} lacks")
+
+    def plan(self, context: PlanContext) -> Iterator[Step[SettingsChange | Reversal] | Event]:
+        if self.undo:
+            for event in plan_undo(context, self.run, force_rewrite=self.persist == "rewrite"):
+                if isinstance(event, Step) and not self.allow_eviction:
+                    require_room(context.server, event.work.changes)
+                yield Step(event.work, event.effects) if isinstance(event, Step) else event
+            return
+        goals = goals_for(context.host, self.set)
+        try:
+            live = read_live(context.server, [goal.name for goal in goals])
+        except CommandError as refusal:
+            yield from _managed(refusal, goals)
+            return
+        if not live:  # some services answer every CONFIG GET with nothing
+            yield _config_hidden(goals)
+            return
+        yield from self._unlisted_peers(context)
+        if self.only:
+            goals = [goal for goal in goals if goal.name in self.set]
+        goals = yield from self._possible_goals(context.server, goals, live)
+        yield from self._plan_goals(context, goals, live)
+
+    def _plan_goals(
+        self, context: PlanContext, goals: list[Goal], live: dict[str, str]
+    ) -> Iterator[Step[SettingsChange | Reversal] | Event]:
+        goals = [*goals, *self._masterauth_goal(context)]
+        live |= read_live(
+            context.server, [goal.name for goal in goals if goal.name not in live and not guard.user_of(goal.name)]
+        )
+        live |= read_live(context.server, [goal.name for goal in goals if guard.user_of(goal.name)])
+        goals, file_only = yield from self._split_by_restart(context, goals, live)
+        unmet = [goal for goal in goals if not goal.met_by(live[goal.name]) and goal.name not in file_only]
+        record = _current_record(context, goals, unmet)
+        unsaved, record.unsaved = record.unsaved, sorted({*record.unsaved, *(goal.name for goal in unmet)})
+        persistence = self._persistence(context, record)
+        outcome = persistence.plan(goals)
+        changes = [_change(goal.name, live[goal.name], goal.value) for goal in unmet]
+        if not self.allow_eviction:
+            require_room(context.server, changes)
+        if context.run.check or not (changes or outcome.effects):
+            yield from _report(len(changes), outcome, would=context.run.check)
+        if changes or outcome.effects:
+            items = [os.fsencode(f"{change.subject} = {change.after}") for change in changes] + subjects(
+                outcome.effects
+            )
+            work, undo_by = SettingsChange(goals, live, persistence, unsaved, file_only), UndoBy("settings")
+            yield Step(work, [*changes, *outcome.effects], undo_by=undo_by, items=items)
+
+    def _possible_goals(
+        self, server: ReadOnlyServer, goals: Sequence[Goal], live: Mapping[str, str]
+    ) -> Generator[Finding, None, list[Goal]]:
+        """The settings that this server has, and the guard."""
+        for goal in (goal for goal in goals if goal.name not in live):
+            if goal.exact:
+                hint = did_you_mean(goal.name, server.config("*"))
+                raise Failure(f"{server.release} has no setting {goal.name}; nothing was changed.{hint}")
+            yield Finding("not-available", "info", goal.name, f"skipped: {server.release} lacks this setting")
+        possible = [goal.as_the_server_spells_it(live[goal.name]) for goal in goals if goal.name in live]
+        if self.guard_user:
+            turns_aof_on = any(goal.name == "appendonly" and goal.met_by("yes") for goal in possible)
+            whole = guard.guard_goal(self.guard_user, server)
+            if safe := (yield from guard.safe_for_aof(whole, server, turns_aof_on=turns_aof_on)):
+                possible.append(safe)
+        return possible
+
+    def _masterauth_goal(self, context: PlanContext) -> Iterator[Goal]:
+        if self.masterauth and context.server.setting("masterauth") == "":
+            login = context.host.endpoint
+            if not (password := context.server.setting("requirepass") or (not login.username and login.password)):
+                raise Failure("it has no requirepass to copy; set masterauth and masteruser in its redis_config")
+            yield Goal("masterauth", password, exact=True)
+
+    def _split_by_restart(
+        self, context: PlanContext, goals: list[Goal], live: Mapping[str, str]
+    ) -> Generator[Finding, None, tuple[list[Goal], list[str]]]:
+        """The goals to work on, and the names of those among them that go into the file alone."""
+        if self.at_restart:
+            asked = [goal for goal in goals if goal.exact]
+            yield from plan_at_restart(context, asked, live, allow_eviction=self.allow_eviction)
+            return asked, [goal.name for goal in asked if not goal.met_by(live[goal.name])]
+        fixed = [
+            goal for goal in goals if not goal.met_by(live[goal.name]) and needs_restart(goal.name, context.server)
+        ]
+        for goal in fixed:
+            if (
+                context.host.file_access
+                and not (edit := ConfigFiles(context).plan([goal])).goals
+                and not edit.obstacles
+            ):
+                yield awaits_restart(context, goal.name, live[goal.name], goal.value)
+            else:
+                remedy = context.command("harden", set=[f"{goal.name}={goal.value}"], at_restart=True)
+                yield Finding(
+                    "refused", "critical", goal.name, "it cannot be set on a running server; add --at-restart", remedy
+                )
+        return [goal for goal in goals if goal not in fixed], []
+
+    def apply(self, work: SettingsChange | Reversal, context: ApplyContext) -> Iterator[Event]:
+        if isinstance(work, Reversal):
+            yield from apply_undo(work, context)
+            return
+        record, goals, changed = work.persistence.record, [], 0
+        last_undo = record.undo
+        unmet = [
+            goal for goal in work.goals if not goal.met_by(work.live[goal.name]) and goal.name not in work.file_only
+        ]
+        undo = _record_undo(context, record, unmet, work.live)
+        for goal in work.goals:
+            if goal in unmet:
+                try:
+                    objection = set_live(context.server, goal.name, goal.value)
+                except CommandError as refusal:
+                    yield from _managed(refusal, unmet)
+                    return
+                now = read_live(context.server, [goal.name])[goal.name]
+                if now != work.live[goal.name]:
+                    changed += 1
+                    yield _change(goal.name, work.live[goal.name], now)
+                elif goal.name not in work.unsaved:
+                    record.unsaved.remove(goal.name)
+                if objection:  # and so it must stay out of the file, where it would stop the start
+                    yield Finding("refused", "critical", goal.name, objection)
+                    continue
+                if not goal.met_by(now):
+                    message = f"the server turned the value into {shown(goal.name, now)}"
+                    yield Finding("adjusted", "warning", goal.name, message)
+                    goal = Goal(goal.name, now, exact=True)
+                    undo.live[goal.name][1] = undo.live[goal.name][1] and now
+            goals.append(goal)
+        outcome = work.persistence.apply(goals, undo, context)
+        record.at_restart |= {
+            goal.name: shown(goal.name, goal.value) or ""
+            for goal in goals
+            if goal.name in work.file_only and goal.name not in outcome.obstacles
+        }
+        undo.complete = not outcome.obstacles
+        if not (changed or outcome.effects):  # --undo is still about the last run that changed something
+            record.undo = last_undo
+        ledger.save(context, record)
+        yield from outcome.effects
+        yield from _report(changed, outcome, would=False)
+
+    def _persistence(self, context: PlanContext, record: HardenRecord) -> LiveOnly:
+        if self.persist == "none":
+            return LiveOnly(context, record)
+        if not context.host.file_access:
+            return BlindRewrite(context, record, forced=self.persist == "rewrite")
+        return (CheckedRewrite if self.persist == "rewrite" else FileEdit)(context, record)
+
+    def _unlisted_peers(self, context: PlanContext) -> Iterator[Finding]:
+        for peer in context.members[0].peers(context.fleet):
+            first_to_say = context.run.first_time(("unlisted", peer.name))
+            if not peer.listed and peer.name not in context.selected and first_to_say:
+                message = "shares this data but is not in the inventory, and settings do not replicate"
+                yield Finding("unlisted-peer", "warning", peer.name, message, self._again(context))
+
+    def _again(self, context: PlanContext) -> str:
+        """This run's command with --discover, less any password."""
+        pairs = [f"{name}={value}" for name, value in self.set.items() if not is_secret(name)]
+        persist = None if self.persist == "auto" else self.persist
+        return context.command(
+            "harden", discover=True, only=self.only, set=pairs, persist=persist, guard_user=self.guard_user
+        )
+
+
+def _current_record(context: PlanContext, goals: Sequence[Goal], unmet: Sequence[Goal]) -> HardenRecord:
+    """A restart is the real test of what an earlier run saved."""
+    record, run_id = ledger.load(context), context.server.about.get("run_id", "")
+    wrong = [goal.name for goal in unmet]
+    if record.run_id != run_id:
+        wanted_then = record.undo.live if record.undo else {}
+        same_goal = {goal.name for goal in goals if goal.met_by(wanted_then.get(goal.name, [None, goal.value])[1])}
+        lost = {*record.unproven, *record.overridden} & same_goal & set(wrong)
+        earlier, record = record, HardenRecord(run_id, overridden=sorted(lost), undo=record.undo)
+        if earlier.run_id and not context.run.check:  # else a later CONFIG SET would look like the restart's doing
+            ledger.save(context, record)
+    return record
+
+
+def _record_undo(context: PlanContext, record: HardenRecord, unmet: Sequence[Goal], live: Mapping[str, str]) -> Undo:
+    """Before the first change, so that a kill loses nothing."""
+    undo = record.undo = record.undo if record.undo and not record.undo.complete else Undo()
+    undo.runs = list(dict.fromkeys([*undo.runs, context.run.state.run_id]))
+    for goal in unmet:
+        before = undo.live.get(goal.name, [live[goal.name]])[0]
+        undo.live[goal.name] = [None, None] if is_secret(goal.name) else [before, goal.value]
+    ledger.save(context, record)
+    return undo
+
+
+def _change(name: str, before: str, after: str) -> Change:
+    return Change(name, shown(name, before), shown(name, after))
+
+
+def _report(changes: int, outcome: PersistOutcome, *, would: bool) -> Iterator[Event]:
+    verdict = "not persisted" if outcome.obstacles else outcome.verdict
+    if would and outcome.effects and not outcome.obstacles:
+        verdict = "to be persisted"
+    yield Summary(f"{count(changes, 'setting') if changes else 'the live settings are right'}, {verdict}")
+    yield from outcome.findings()
+
+
+def _managed(refusal: CommandError, goals: Sequence[Goal]) -> Iterator[Finding]:
+    if refusal.code != "ERR":
+        raise refusal
+    yield _config_hidden(goals)
+
+
+def _config_hidden(goals: Sequence[Goal]) -> Finding:
+    wanted: Mapping[str, object] = {goal.name: shown(goal.name, goal.value) for goal in goals}
+    message = "is renamed or disabled, as on a managed service. Set these parameters in its console: "
+    return Finding("config-hidden", "critical", "CONFIG", message + ", ".join(f"{n}={v}" for n, v in wanted.items()))

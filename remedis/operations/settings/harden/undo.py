@@ -1,0 +1,114 @@
+"""--undo: back to before the last run, except for what someone has changed since."""
+
+from collections.abc import Generator, Iterator
+from dataclasses import dataclass, replace
+
+from remedis.core.errors import Failure
+from remedis.core.results import Change, Finding
+from remedis.core.text import count
+from remedis.framework.context import ApplyContext, PlanContext
+from remedis.framework.events import Effect, Event, Step, Summary
+from remedis.operations.settings.harden.persistence import BlindRewrite, fingerprint
+from remedis.toolkit.config import ledger
+from remedis.toolkit.config.edits import diff, revert
+from remedis.toolkit.config.files import ConfigFiles
+from remedis.toolkit.config.goals import Goal, same
+from remedis.toolkit.config.ledger import HardenRecord, Undo
+from remedis.toolkit.config.live import read_live, set_live
+
+
+@dataclass
+class Reversal:
+    """The settings and the files to put back."""
+
+    record: HardenRecord
+    undo: Undo
+    changes: list[Change]
+    texts: dict[str, tuple[str, str]]  # path: now, and as it is to be
+    rewrite: BlindRewrite | None
+
+
+def plan_undo(context: PlanContext, run_id: str | None, *, force_rewrite: bool) -> Iterator[Step[Reversal] | Event]:
+    last = ledger.load(context).undo
+    undos = ledger.undos_of_run(context, run_id) if run_id else list(filter(None, [last]))
+    if not undos:
+        yield Summary(f"nothing to undo: {context.run.state.folder} has no record of a change here")
+    for undo in undos:
+        yield from _plan_reversal(context, undo, force_rewrite=force_rewrite)
+
+
+def _plan_reversal(context: PlanContext, undo: Undo, *, force_rewrite: bool) -> Iterator[Step[Reversal] | Event]:
+    record = ledger.load(context)
+    if undo.files and not context.host.file_access:
+        raise Failure("the last run edited files, so undoing it needs ansible_connection too")
+    live, changes = read_live(context.server, undo.live), []
+    for name, (before, after) in undo.live.items():
+        if before is None or after is None:
+            yield Finding("not-undone", "warning", name, "left as it is: remedis keeps no passwords")
+        elif name in live and live[name] != before:
+            if same(name, after, live[name]):
+                changes.append(Change(name, live[name], before))
+            else:
+                yield Finding("changed-since", "warning", name, f"left at {live[name]}, which someone has set since")
+    texts: dict[str, tuple[str, str]] = {}
+    if undo.files:
+        texts = yield from _reverted_texts(context, undo)
+    texts = {path: pair for path, pair in texts.items() if pair[0] != pair[1]}
+    rewrite = BlindRewrite(context, record, forced=force_rewrite) if undo.rewritten else None
+    effects: list[Effect] = [*changes, *(diff(path, *pair) for path, pair in texts.items())]
+    yield Summary(f"would restore {count(len(changes), 'setting')}")
+    yield Step(Reversal(record, undo, changes, texts, rewrite), effects)
+
+
+def _reverted_texts(context: PlanContext, undo: Undo) -> Generator[Finding, None, dict[str, tuple[str, str]]]:
+    texts = {}
+    files = ConfigFiles(context)
+    configuration = files.load()
+    ours = [
+        name
+        for name, value in undo.saved.items()
+        if value is not None and Goal(name, value).met_by(files.saved(configuration, name))
+    ]
+    for path, (backup, written) in undo.files.items():
+        text, old = files.read(path), files.read(backup)
+        if fingerprint(text) == written and None not in undo.saved.values():
+            texts[path] = text, old
+        elif text != old:
+            texts[path] = text, revert(text, old, ours)
+            yield Finding("changed-since", "info", path, "it was edited since, and those edits stay")
+    return texts
+
+
+def apply_undo(reversal: Reversal, context: ApplyContext) -> Iterator[Event]:
+    record, server = reversal.record, context.server
+    verdict = "live only"
+    for change in reversal.changes:
+        objection = set_live(server, change.subject, str(change.after))
+        if objection or read_live(server, [change.subject]).get(change.subject) != change.after:
+            raise Failure(f"{change.subject}: {objection or 'the server did not take the old value'}")
+        yield change
+    for path, (text, restored) in reversal.texts.items():
+        files = ConfigFiles(context)
+        with context.machine.lock:
+            if (current := files.read(path)) not in (text, restored):
+                raise Failure(f"{path} has just been edited; run again")
+            context.machine.back_up(path, hidden=path != files.main)
+            files.write(context.machine, path, restored, expected=current)
+            if files.read(path) != restored:
+                raise Failure(f"{path} does not read back as it was written")
+        verdict = "persisted"
+        yield diff(path, text, restored)
+    names = list(reversal.undo.live)
+    if reversal.rewrite:
+        record.unsaved += names
+        outcome = reversal.rewrite.apply([Goal(name, "") for name in names], Undo(), context)
+        yield from outcome.effects
+        yield from outcome.findings()
+        verdict = outcome.verdict
+        if outcome.obstacles:
+            yield Summary(f"restored {count(len(reversal.changes), 'setting')}, live only")
+            return
+    unsaved = [name for name in record.unsaved if name not in names]
+    undid_the_last = record.undo is None or record.undo.runs == reversal.undo.runs
+    ledger.save(context, HardenRecord(record.run_id, unsaved) if undid_the_last else replace(record, unsaved=unsaved))
+    yield Summary(f"restored {count(len(reversal.changes), 'setting')}, {verdict}")

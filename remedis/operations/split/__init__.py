@@ -1,5 +1,0 @@
-"""The `split` task."""
-
-from remedis.operations.split.operation import Split
-
-__all__ = ["Split"]

@@ -1,0 +1,1 @@
+"""The tasks that change which server does what."""

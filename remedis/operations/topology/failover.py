@@ -1,0 +1,138 @@
+"""The `failover` task."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Annotated, ClassVar, Self
+
+from pydantic import Field, model_validator
+
+from remedis.core.errors import Failure
+from remedis.core.options import Metavar, Text
+from remedis.core.results import Change, Finding
+from remedis.core.text import count, first_few
+from remedis.framework.context import ApplyContext, PlanContext, Run
+from remedis.framework.events import Effect, Event
+from remedis.framework.steps import Action, Actions
+from remedis.inventory.host import Host
+from remedis.toolkit.config.borrowed import Borrowed
+from remedis.toolkit.groups.group import ServerGroup
+from remedis.toolkit.groups.handover import (
+    borrowed_priority,
+    hand_over,
+    repoint_and_save_roles,
+    require_write_pause,
+    unfinished_handover,
+)
+from remedis.toolkit.groups.operation import GroupOperation, picture, require_known
+from remedis.toolkit.groups.planner import (
+    Promote,
+    Roles,
+    Transition,
+    plan_spread,
+    plan_step_down,
+    replicas_of,
+    require_safe,
+    roles_after,
+)
+
+
+@dataclass
+class FinishHandOver(Action):
+    """Do what a killed run has left: put a replica's priority back, or have all replicas follow the new primary."""
+
+    group: ServerGroup
+    priorities: dict[str, Borrowed]  # by server
+
+    def effects(self) -> Sequence[Effect]:
+        return [Change("the last failover", "cut off", "finished")]
+
+    def run(self, context: ApplyContext) -> Iterator[Event]:
+        for name, borrowed in self.priorities.items():
+            server = context.writable(self.group.peers[name].live)
+            yield from borrowed_priority(context).put_back(server, borrowed)
+            if self.group.peers[name].is_primary:  # Sentinel has saved our priority in its file
+                server.pipeline([("CONFIG", "REWRITE")], allow=("ERR",))
+        if not self.group.sentinels:
+            yield from repoint_and_save_roles(context, self.group)
+
+
+class Failover(GroupOperation):
+    """Hand a primary's role to a replica, with no acknowledged write lost.
+
+    --limit names the primary that is to step down, or its Sentinels. Writers wait for under a second. If the replica
+    does not take over by then, the primary goes on serving.
+    """
+
+    no_undo: ClassVar[str] = "fail over again, with --to the old primary"
+    example: ClassVar[str] = "remedis failover --limit cache-a --check"
+
+    to: Annotated[Text, Metavar("HOST")] | None = Field(
+        None, description="The replica to promote. It is needed where there is neither a cluster nor a Sentinel."
+    )
+    spread: bool = Field(False, description="Even out the primaries of a cluster over its machines.")
+
+    @model_validator(mode="after")
+    def _one_goal(self) -> Self:
+        if self.to and self.spread:
+            raise ValueError("give --to or --spread, not both")
+        return self
+
+    def prepare(self, run: Run, hosts: Sequence[Host]) -> None:
+        require_known(run, "to", [self.to] if self.to else [])
+
+    def plan_group(self, group: ServerGroup, context: PlanContext) -> Actions:
+        yield from self._finish_earlier_run(group, context)
+        roles = before = group.roles()
+        plan = self._transitions(group, context, roles)
+        actions = []
+        for promotion in plan:
+            assert isinstance(promotion, Promote)
+            actions.append(hand_over(group, roles, promotion))
+            roles = roles_after(roles, promotion)
+        if plan and not (group.is_cluster or group.sentinels):
+            message = "nothing tells its clients of the new primary, and it will refuse their writes. Point them there"
+            yield Finding("clients-not-told", "info", actions[0].primary, message)
+        for action in actions:
+            yield action.as_step()
+        if plan:
+            yield picture(group, context, before, plan)
+
+    def summarise(self, counts: Mapping[str, int], check: bool) -> str:
+        if not counts["failovers"]:
+            return "no failover is needed"
+        return f"{'would make' if check else 'made'} {count(counts['failovers'], 'failover')}"
+
+    def _transitions(self, group: ServerGroup, context: PlanContext, roles: Roles) -> list[Transition]:
+        if self.spread:
+            return plan_spread(roles) if group.is_cluster else []
+        if self.to:
+            return self._to_named_replica(group, roles)
+        named = {name for name in context.run.named if name in roles}
+        through_sentinel = any(sentinel.host.name in context.run.named for sentinel in group.sentinels.all)
+        primaries = [name for name, role in roles.items() if role.serves and not role.primary]
+        if not (stepping_down := [name for name in primaries if through_sentinel or name in named]):
+            return []
+        require_write_pause(group)
+        if not (group.is_cluster or group.sentinels):
+            replicas = first_few([role.name for role in replicas_of(roles, stepping_down[0])]) or "it has none"
+            raise Failure(f"without a cluster or a Sentinel, name the replica with --to ({replicas})")
+        return plan_step_down(roles, stepping_down, () if through_sentinel else named)
+
+    def _to_named_replica(self, group: ServerGroup, roles: Roles) -> list[Transition]:
+        if not (peer := group.find(self.to or "")):
+            raise Failure(f"{self.to} is not among its replicas; choose the right primary with --limit")
+        if not roles[peer.name].primary:
+            return []
+        require_write_pause(group)
+        require_safe(roles, promotion := Promote(peer.name))
+        return [promotion]
+
+    def _finish_earlier_run(self, group: ServerGroup, context: PlanContext) -> Actions:
+        if group.is_cluster:
+            return
+        left = {peer.name: borrowed_priority(context).left_by_killed_run(peer.live) for peer in group.live}
+        priorities = {name: borrowed for name, borrowed in left.items() if borrowed}
+        promoted = group.find(self.to) if self.to and not group.sentinels else None
+        if priorities or (promoted and promoted.is_primary and unfinished_handover(context, promoted)):
+            yield FinishHandOver(group, priorities).as_step()
+            group.look()

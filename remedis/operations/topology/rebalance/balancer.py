@@ -1,0 +1,210 @@
+"""One attempt at a cluster: close what is open, measure, plan, move, and measure again."""
+
+from collections.abc import Collection, Generator, Iterator, Sequence
+from dataclasses import replace
+
+from remedis.core.errors import Failure, TransientError
+from remedis.core.results import Finding
+from remedis.core.text import count, did_you_mean
+from remedis.framework.context import PlanContext
+from remedis.framework.events import Event, Pause
+from remedis.framework.steps import Actions
+from remedis.keyspace.cluster import SLOTS
+from remedis.operations.topology.rebalance import atomic, checks, journal, loads, outcome, planner, recovery, repair
+from remedis.operations.topology.rebalance.load_meter import CloseRecord, LoadMeter
+from remedis.operations.topology.rebalance.methods import MoveMethods
+from remedis.operations.topology.rebalance.mover import CloseSlot, MoveSlots, parse_move
+from remedis.operations.topology.rebalance.options import RebalanceOptions
+from remedis.operations.topology.rebalance.replicas import ReplicaWatch
+from remedis.operations.topology.rebalance.spool import Spool
+from remedis.toolkit.groups.cluster_view import (
+    AGREEMENT_TIMEOUT,
+    ClusterView,
+    NodeView,
+    await_agreement,
+    read_weight,
+    spans,
+)
+from remedis.toolkit.keys.headroom import Memory
+
+_PATIENCE = 5.0  # seconds for gossip, before a disagreement that we found is a refusal
+
+
+class Balancer:
+    """One attempt at a cluster. After a fault a new one starts from what the nodes and the journal say."""
+
+    def __init__(self, options: RebalanceOptions, context: PlanContext) -> None:
+        self._options = options
+        self._context = context
+        self._keyspace = context.keyspace
+        self._record = journal.load(context)
+        self._contents = loads.Contents()
+        self._meter = LoadMeter(options, context, self._record)
+        self._methods = MoveMethods(options, context, self._contents)
+        self.cluster = ClusterView(self._keyspace)
+
+    @property
+    def resuming(self) -> bool:
+        return bool(self._record.ranges)
+
+    def recover(self) -> Actions:
+        """Make good what an earlier attempt or another tool left: slots without an owner, lost keys, open slots."""
+        self._context.session.done_writing = False
+        while any(atomic.busy(peer.server) for peer in self.cluster.primaries):
+            yield Pause(0.2, "for an atomic migration that is under way")
+            self.cluster = ClusterView(self._keyspace)
+        were_open = self.cluster.open_slots
+        yield from self._assign_unowned_slots()
+        if self._context.run.check and not all(self.cluster.owners) and self._record.transfers:
+            return
+        repair.require_live_owners(self.cluster)
+        for peer, corrections in repair.misinformed(self.cluster).items():
+            yield repair.InformNode(peer, corrections).as_step()
+        for spool in Spool.left_behind(self._context):
+            yield from self._restore_spool(spool)
+        yield from self._close_open_slots()
+        yield from self._count_moved_keys(were_open)
+
+    def _assign_unowned_slots(self) -> Actions:
+        for owner, slots in repair.new_owners(self.cluster, self._record.transfers).items():
+            yield repair.AssignSlots(self.cluster, owner, slots).as_step()
+            self.cluster = ClusterView(self._keyspace)
+
+    def _restore_spool(self, spool: Spool) -> Actions:
+        self._context.session.require_fenced()  # a late MIGRATE would move keys that are in no spool
+        successor = spool.before.successor(self.cluster)
+        if recovery.needs_restore(spool, successor):
+            yield recovery.SpoolRestore(self.cluster, spool, successor).as_step()
+            self.cluster = ClusterView(self._keyspace)
+        if not self._context.run.check:
+            if successor:
+                yield from self._await_replicas(successor)
+            spool.remove(self._context.run.state.folder)
+
+    def _await_replicas(self, peer: NodeView) -> Iterator[Event]:
+        if not self._context.run.check:
+            yield from ReplicaWatch(self._keyspace, peer).hold()
+
+    def _count_moved_keys(self, were_open: Collection[int] = ()) -> Iterator[Event]:
+        for transfer in self._record.transfers:
+            yield from recovery.account(self.cluster, transfer, were_open)
+
+    def _close_open_slots(self) -> Actions:
+        suspects: Collection[int] = range(SLOTS) if self._options.repair else self._record.slots
+        if foreign := sorted(self.cluster.open_slots - set(suspects)):
+            raise Failure(
+                f"another move has left {count(len(foreign), 'slot')} open ({spans(foreign)}). If nothing is at "
+                f"work on them, close them with `{self._context.command('rebalance', repair=True)}`."
+            )
+        if suspects and (hiding := repair.nodes_hiding_keys(self.cluster)):
+            yield repair.RevealHiddenKeys(self.cluster, suspects).as_step()
+            self.cluster = ClusterView(self._keyspace)
+            if self._context.run.check:
+                message = "hides keys that are stranded in other nodes' slots; only the real run can look for them"
+                yield Finding("not-checked", "info", hiding[0].name, message)
+        # A slot whose keys are on several other nodes takes a round for each.
+        for _ in range(len(self.cluster.primaries) + 2):
+            if not (fixes := (yield from repair.diagnose(self.cluster, suspects))):
+                return
+            for fix in fixes:
+                if fix.source:
+                    yield from self._await_replicas(fix.target)
+                yield CloseSlot(self._methods, self._record, self.cluster, fix).as_step()
+            if self._context.run.check:
+                return
+            yield from await_agreement(self._keyspace)
+            suspects, self.cluster = [fix.slot for fix in fixes], ClusterView(self._keyspace)
+        raise Failure(f"slots {spans(list(suspects))} keep opening; is another tool moving them?")
+
+    def balance(self) -> Actions:
+        options, resuming = self._options, self.resuming
+        if not all(self.cluster.owners):
+            repair_command = self._context.command("rebalance", repair=True)
+            raise Failure(f"some slots have no owner, so nothing is moved. Give them one with `{repair_command}`.")
+        self.cluster.require_health(resuming=resuming)
+        yield from await_agreement(self._keyspace, AGREEMENT_TIMEOUT if resuming else _PATIENCE)
+        cluster = self.cluster = ClusterView(self._keyspace)
+        owners, weights = cluster.owners, (yield from _weights(cluster, options.drain))
+        keys, load = yield from self._meter.measure(cluster, self._contents)
+        plan = yield from self._plan(owners, load, weights)
+        moves = plan.moves(owners)
+        for source, target in moves:
+            pair = cluster.peers[source], cluster.peers[target]
+            checks.require_fit(*pair)
+            yield from checks.risks(*pair, is_atomic=self._methods.is_atomic(*pair), method=options.method)
+        yield from checks.too_few_primaries(cluster, owners, plan.owners)
+        checks.require_memory(cluster, moves, keys, self._contents)
+        yield from checks.resyncs(cluster, [p for p in cluster.primaries if p.own.ranges and p.id not in plan.owners])
+        before, after = (owners, load), (plan.owners, load)
+        if self._context.run.check or not moves:  # else a run that is stopped would show its plan as its result
+            yield outcome.share_table(cluster.peers, weights, before, after)
+        total, done = sum(map(len, moves.values())), 0
+        for (source, target), slots in moves.items():
+            pair = cluster.peers[source], cluster.peers[target]
+            yield MoveSlots(self._methods, self._record, *pair, slots, keys, done, total).as_step()
+            done += len(slots)
+        if moves and not self._context.run.check:
+            self.cluster = ClusterView(self._keyspace)
+            if not set(self.cluster.owners) <= weights.keys():
+                raise TransientError("a primary has changed")
+            yield from self._count_moved_keys()
+            after = self.cluster.owners, (yield from self._meter.measure(self.cluster, loads.Contents()))[1]
+            yield outcome.share_table(cluster.peers, weights, before, after)
+        yield from outcome.report_balance(options, cluster.peers, *after, weights, reachable=plan.balanced)
+
+    def finish(self) -> Actions:
+        if self._record != journal.RebalanceRecord() and not self._context.run.check:
+            self._context.session.done_writing = True
+            yield CloseRecord(self.cluster, self._record).as_step()
+
+    def _plan(
+        self, owners: list[str], load: Sequence[int], weights: dict[str, float]
+    ) -> Generator[Event, None, planner.SlotPlan]:
+        """Only the nodes that are to give slots are scanned for big keys, so plan, look, and plan again."""
+        pinned: set[int] = set()
+        cleared: set[int] = set()
+        while True:
+            plan = planner.plan(owners, load, weights, self._options.threshold / 100, pinned)
+            if self._context.approved:
+                plan = replace(plan, owners=self._approved_owners(owners, pinned))
+            known = len(pinned)
+            for (source, target), slots in plan.moves(owners).items():
+                giver, taker = self.cluster.peers[source], self.cluster.peers[target]
+                by_key = not self._methods.is_atomic(giver, taker)
+                yield from self._await_replicas(taker)
+                if by_key or taker.has_replicas or Memory.of(taker.server).limit:
+                    yield from self._contents.scan(giver, may_read_keys=self._context.may_read_keys)
+                if not by_key:
+                    continue
+                for slot in self._contents.notable.keys() & set(slots) - cleared:
+                    finding = self._methods.stall(giver, slot)
+                    (pinned if finding and not self._options.allow_stall else cleared).add(slot)
+                    if finding:
+                        yield finding
+            if len(pinned) == known:
+                return plan
+
+    def _approved_owners(self, owners: list[str], pinned: Collection[int]) -> list[str]:
+        """Traffic shifts the loads, so a new plan would differ. The run makes the moves that were approved."""
+        assert self._context.approved
+        ids, planned = {peer.name: peer.id for peer in self.cluster.primaries}, list(owners)
+        for slot, source, target in filter(None, map(parse_move, self._context.approved.items())):
+            if owners[slot] == ids.get(source) and target in ids and slot not in pinned:
+                planned[slot] = ids[target]
+        return planned
+
+
+def _weights(cluster: ClusterView, drain: Sequence[str]) -> Generator[Finding, None, dict[str, float]]:
+    stated = {peer.id: peer.host.get("redis_weight", read_weight) for peer in cluster.primaries}
+    weights = {node: 1.0 if weight is None else weight for node, weight in stated.items()}
+    names = {name: peer for peer in cluster.peers.values() for name in (peer.name, peer.host.endpoint.address, peer.id)}
+    for name in drain:
+        if name not in names:
+            raise Failure(f"--drain: {name} is no node of this cluster.{did_you_mean(name, names)}")
+        if names[name].id in weights:
+            weights[names[name].id] = 0.0
+        else:
+            yield Finding("not-a-primary", "info", name, "is a replica, so it has no slots to drain")
+    if not any(weights.values()):
+        raise Failure("every primary is to be drained, so the slots have nowhere to go")
+    return weights

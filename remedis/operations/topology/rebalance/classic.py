@@ -1,0 +1,222 @@
+"""Moving slots key by key with MIGRATE, a small window at a time."""
+
+from collections.abc import Callable, Iterator, Sequence
+from itertools import groupby
+from typing import Literal
+
+from remedis.core.errors import Failure, TransientError
+from remedis.core.results import Finding
+from remedis.core.text import show
+from remedis.framework.context import ApplyContext
+from remedis.framework.events import Event, Progress
+from remedis.operations.topology.rebalance import copies
+from remedis.operations.topology.rebalance.loads import NOTABLE
+from remedis.operations.topology.rebalance.replicas import ReplicaWatch
+from remedis.operations.topology.rebalance.spool import NOT_SAVED, REDIRECTS, Spool
+from remedis.server.connection import ReadOnlyServer, Server
+from remedis.server.pacing import MAX_BATCH_BYTES
+from remedis.server.protocol import Argument, Command, ErrorReply
+from remedis.toolkit.groups.cluster_view import NodeView, set_slots
+from remedis.toolkit.keys.headroom import Memory
+from remedis.toolkit.keys.sizing.sizer import THOROUGH, KeySizer
+
+WINDOW = 64  # each change of a window's state makes a node save its map to disk; more slots are hardly faster
+WINDOW_KEYS = 5000  # so that Ctrl-C, which finishes the open slots, is quick
+_LISTED_KEYS = 2000  # of one slot at a time
+_ROUND_BYTES = 16 * 2**20  # the most that is on its way before the target's replicas must confirm it
+_BYTES_PER_KEY = 2048  # a bigger key counts as several
+_TIMEOUT_MS = 2000  # for each read or write, during which the source serves nobody
+_STALL_TIMEOUT_MS = 60_000
+_MAX_TIMEOUTS = 5
+
+
+def windows(slots: Sequence[int], keys: Sequence[int], most_slots: int, most_keys: int) -> Iterator[list[int]]:
+    window: list[int] = []
+    held = 0
+    for slot in slots:
+        if window and (len(window) >= most_slots or held + keys[slot] > most_keys):
+            yield window
+            window, held = [], 0
+        window.append(slot)
+        held += keys[slot]
+    yield window
+
+
+class ClassicMover:
+    """Moves keys in rounds: copy them to the spool, MIGRATE them, and wait until the target's replicas have them."""
+
+    def __init__(
+        self,
+        context: ApplyContext,
+        source: NodeView,
+        target: NodeView,
+        require_gentle: Callable[[ReadOnlyServer, bytes, int], None],
+        *,
+        allow_stall: bool,
+        prefer: Literal["source", "target"] | None = None,
+    ) -> None:
+        self._source = source
+        self._target = target
+        self._context = context
+        self._folder = context.run.state.folder
+        self._require_gentle = require_gentle
+        self._allow_stall = allow_stall
+        self._prefer = prefer
+        self._address = source.address_of(target)
+        self._batches = source.server.session.batches(start=32)
+        self._claims = target.server.session.batches(start=8)
+        self._sizer: dict[int, KeySizer] = {}
+        self._timeouts = 0
+        self._target_wants_password = True
+        # The round under way: the source's database, and each key's slot and size.
+        self._server = context.writable(source.server)
+        self._slots: dict[bytes, int] = {}
+        self._sizes: dict[bytes, int] = {}
+
+    def move(self, slots: Sequence[int], watch: ReplicaWatch, progress: Progress) -> Iterator[Event]:
+        """Any other order of these steps loses keys, or sends clients round in circles."""
+        source, target = self._source, self._target
+        giver, taker = self._context.writable(source.server), self._context.writable(target.server)
+        set_slots(taker, slots, "IMPORTING", source.id)
+        set_slots(giver, slots, "MIGRATING", target.id)
+        # From here on the source takes no new key in these slots, so no other database can get one.
+        for server in map(self._context.writable, source.databases()):
+            if self._allow_stall:
+                server.wire().socket.settimeout(2 * _STALL_TIMEOUT_MS / 1000)
+            while self._begin_round(server, slots):
+                if watch.replicas:
+                    yield from self._send_with_spool(watch, progress)
+                else:
+                    yield from self._send(None, set(), progress)
+        # In batches, since the target tells every node of the cluster about each slot.
+        for batch in self._claims.split(slots):
+            set_slots(taker, batch, "NODE", target.id)
+        try:
+            set_slots(giver, slots, "NODE", target.id)
+        except TransientError:
+            # A node that has lost its last slot turns into a replica, and has no more use for the news.
+            if source.server.info("replication")["role"] == "master":
+                raise
+
+    def _begin_round(self, server: Server, slots: Sequence[int]) -> bool:
+        """Keys are sized now, since they may have grown since the plan. False if none is left."""
+        listed = server.pipeline([("CLUSTER", "GETKEYSINSLOT", slot, _LISTED_KEYS) for slot in slots])
+        self._server, self._sizes = server, {}
+        self._slots = {key: slot for slot, keys in zip(slots, listed, strict=True) for key in keys}
+        if server.db not in self._sizer:
+            self._sizer[server.db] = KeySizer(server)
+        total = 0
+        for key, size in zip(self._slots, self._sizer[server.db].measure(list(self._slots), THOROUGH), strict=True):
+            if total and total + size > _ROUND_BYTES:
+                break
+            if size >= NOTABLE:
+                self._require_gentle(server, key, size)
+            self._sizes[key] = size
+            total += size
+        if total:  # the plan has checked this, but clients fill the target too
+            Memory.of(self._target.server).require(total, self._target.name)
+        return bool(self._sizes)
+
+    def _send_with_spool(self, watch: ReplicaWatch, progress: Progress) -> Iterator[Event]:
+        spool = Spool(self._source.id, watch.position(), atomic=False)
+        for _ in spool.copy(self._server, self._sizes, float("inf")):
+            yield progress
+        yield from spool.findings()
+        spool.save(self._folder)
+        sent: set[bytes] = set()
+        try:
+            yield from self._send(spool, sent, progress)
+            spool.offset_after = watch.position().offset
+            yield from watch.confirm(progress)
+        except BaseException:
+            # Keys that have not left may yet be deleted on the source, and must not come back then.
+            spool.keys = {(db, key): saved for (db, key), saved in spool.keys.items() if key in sent}
+            spool.save(self._folder)
+            raise
+        spool.remove(self._folder)
+
+    def _send(self, spool: Spool | None, sent: set[bytes], progress: Progress) -> Iterator[Event]:
+        server, sizes = self._server, self._sizes
+        most_bytes = spool.batch_bytes if spool else MAX_BATCH_BYTES
+        for batch in self._batches.split(
+            list(sizes), sizes.__getitem__, max_bytes=most_bytes, bytes_per_element=_BYTES_PER_KEY
+        ):
+            by_slot = {slot: list(keys) for slot, keys in groupby(batch, self._slots.__getitem__)}
+            commands: list[Command] = []
+            for slot, keys in by_slot.items():
+                # What is left is read in the same batch, before a client can change it.
+                commands += [self._migrate(keys), ("CLUSTER", "GETKEYSINSLOT", slot, 2 * len(keys))]
+            # The values are read again as they leave, so that the spool has what clients wrote in between.
+            saved = [key for key in batch if spool.keys.get((server.db, key)) != NOT_SAVED] if spool else []
+            reads = Spool.reads(saved)
+            sent.update(batch)
+            replies = server.pipeline(reads + commands, allow=("IOERR", "ERR", *REDIRECTS))
+            if spool:
+                spool.note(server, saved, replies[: len(reads)])
+            outcomes = replies[len(reads) :]
+            for keys, outcome, left in zip(by_slot.values(), outcomes[::2], outcomes[1::2], strict=True):
+                if isinstance(outcome, ErrorReply):
+                    yield from self._handle_error(outcome, [key for key in keys if key in left])
+            yield progress
+
+    def _migrate(self, keys: Sequence[bytes], *options: Argument) -> Command:
+        login = self._target.host.endpoint
+        if login.password and self._target_wants_password:
+            password = login.password.encode(errors="surrogateescape")
+            options += ("AUTH2", login.username, password) if login.username else ("AUTH", password)
+        timeout = _STALL_TIMEOUT_MS if self._allow_stall else _TIMEOUT_MS
+        return ("MIGRATE", *self._address, "", self._server.db, timeout, *options, "KEYS", *keys)
+
+    def _handle_error(self, error: ErrorReply, keys: list[bytes]) -> Iterator[Event]:
+        said = str(error)
+        if "without any password configured" in said and self._target_wants_password:
+            self._target_wants_password = False
+        elif error.code == "IOERR":
+            yield from self._after_timeout(keys)
+        elif "BUSYKEY" in said:
+            self._resolve_duplicates(keys)
+        elif "OOM" in said:
+            raise Failure(
+                f"{self._target.name} is out of memory. Raise its maxmemory and run again, which closes the open slots."
+            )
+        elif any(word in said for word in ("MOVED", "CLUSTERDOWN", "LOADING", "READONLY", "TRYAGAIN")):
+            raise TransientError(f"{self._target.name} is changing its role")
+        else:
+            raise Failure(f"MIGRATE from {self._source.name} to {self._target.name} failed: {said}")
+
+    def _after_timeout(self, keys: list[bytes]) -> Iterator[Event]:
+        """The keys may be on both nodes now. Clients have gone on using the source's, so those count."""
+        self._timeouts += 1
+        if self._timeouts > _MAX_TIMEOUTS:
+            raise Failure(
+                f"{self._source.name} keeps timing out on {self._target.name}; check the network between them"
+            )
+        self._target.server.call("PING")
+        here = [key for key in keys if copies.exists(self._server, key)]
+        if here and isinstance(
+            outcome := self._server.pipeline([self._migrate(here, "REPLACE")], ("IOERR",))[0], ErrorReply
+        ):
+            yield from self._handle_error(outcome, here)
+        for key in keys:
+            if key not in here and copies.exists(self._target.database(self._server.db), key):
+                message = (
+                    f"it was deleted on {self._source.name} while its MIGRATE timed out, so the copy "
+                    f"on {self._target.name} may be stale"
+                )
+                yield Finding("maybe-revived", "warning", show(key), message)
+
+    def _resolve_duplicates(self, keys: list[bytes]) -> None:
+        source, target = self._server, self._target.database(self._server.db)
+        for key in keys:
+            if not (copies.exists(source, key) and copies.exists(target, key)):
+                continue
+            if self._prefer == "target":
+                source.call("UNLINK", key)
+            elif self._prefer == "source" or copies.are_equal(source, target, key, self._sizes[key]):
+                source.call(*self._migrate([key], "REPLACE"))
+            else:
+                raise Failure(
+                    f"{show(key)} has different values on {self._source.name}, which clients read now, and on "
+                    f"{self._target.name}. Its slot stays open. Look at both, then run --repair with "
+                    "--prefer source or --prefer target."
+                )

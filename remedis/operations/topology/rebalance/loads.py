@@ -1,0 +1,103 @@
+"""How much each slot holds, and how busy it is."""
+
+import time
+from collections import Counter
+from collections.abc import Generator, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Literal
+
+from remedis.framework.events import Event, Progress
+from remedis.keyspace.cluster import SLOTS, slot_of
+from remedis.keyspace.scan import scan_server
+from remedis.server.info import as_dict
+from remedis.toolkit.activity.traffic import sample_traffic
+from remedis.toolkit.groups.cluster_view import NodeView, count_keys
+from remedis.toolkit.keys.sizing.sizer import THOROUGH, KeySizer
+
+By = Literal["keys", "bytes", "ops", "slots"]
+STATS_SETTING = "cluster-slot-stats-enabled"
+NOTABLE = 2**18  # bytes
+
+
+@dataclass
+class Contents:
+    """What scans have found."""
+
+    scanned: set[str] = field(default_factory=set)  # node ids
+    size: list[int] = field(default_factory=lambda: [0] * SLOTS)
+    largest: list[int] = field(default_factory=lambda: [0] * SLOTS)
+    notable: dict[int, tuple[int, bytes]] = field(default_factory=dict)  # a slot's largest key, if big: db and name
+
+    def scan(self, peer: NodeView, *, may_read_keys: bool = True) -> Iterator[Event]:
+        if peer.id in self.scanned:
+            return
+        for server in peer.databases():
+            sizer, total = KeySizer(server, may_read_keys=may_read_keys), server.call("DBSIZE")
+            for keys, visited, _ in scan_server(server, b"*", 4096):
+                self.note(server.db, keys, sizer.measure(keys, THOROUGH))
+                yield Progress(f"sizing the keys of {peer.name}", min(visited, total), total)
+            yield from sizer.findings(peer.name)
+        self.scanned.add(peer.id)
+
+    def note(self, db: int, keys: Sequence[bytes], sizes: Sequence[int]) -> None:
+        for key, slot, size in zip(keys, map(slot_of, keys), sizes, strict=True):
+            self.size[slot] += size
+            if size > self.largest[slot]:
+                self.largest[slot] = size
+                if size >= NOTABLE:
+                    self.notable[slot] = db, key
+
+
+def keys_by_slot(primaries: Sequence[NodeView]) -> Generator[Event, None, list[int]]:
+    counts = [0] * SLOTS
+    for peer in primaries:
+        for batch in count_keys(peer, peer.own.slots):
+            for slot, keys in batch.items():
+                counts[slot] = keys
+            yield Progress(f"counting the keys of {peer.name}")
+    return counts
+
+
+def bytes_by_slot(
+    primaries: Sequence[NodeView], contents: Contents, *, may_read_keys: bool
+) -> Generator[Event, None, list[int]]:
+    """Redis counts memory for each slot only if it was started so."""
+    if counted := (yield from _statistic(primaries, "memory-bytes")):
+        return counted
+    for peer in primaries:
+        yield from contents.scan(peer, may_read_keys=may_read_keys)
+    return contents.size
+
+
+def ops_by_slot(primaries: Sequence[NodeView], seconds: float) -> Generator[Event, None, list[int]]:
+    """CPU time where the servers count it for each slot, and else commands seen by MONITOR."""
+    if before := (yield from _statistic(primaries, "cpu-usec")):
+        until = time.monotonic() + seconds
+        while (left := until - time.monotonic()) > 0:
+            time.sleep(min(left, 0.1))
+            yield Progress("sampling the traffic", int(seconds - left), int(seconds), "s")
+        after = (yield from _statistic(primaries, "cpu-usec")) or before
+        return [max(0, later - earlier) for earlier, later in zip(before, after, strict=True)]
+    by_slot: Counter[int] = Counter()
+    for traffic in (yield from sample_traffic([peer.server for peer in primaries], seconds)):
+        for key, commands in traffic.items():
+            by_slot[slot_of(key)] += commands
+    return [by_slot[slot] for slot in range(SLOTS)]
+
+
+def _statistic(primaries: Sequence[NodeView], name: str) -> Generator[Event, None, list[int] | None]:
+    """A figure of CLUSTER SLOT-STATS, if every node keeps it."""
+    values = [0] * SLOTS
+    for peer in primaries:
+        if not peer.server.offers("cluster|slot-stats"):
+            return None
+        for first, last in peer.own.ranges:
+            for start in range(first, last + 1, 512):
+                for slot, stats in peer.server.call(
+                    "CLUSTER", "SLOT-STATS", "SLOTSRANGE", start, min(last, start + 511)
+                ):
+                    if name not in (figures := as_dict(stats)):
+                        return None
+                    values[slot] = figures[name]
+                yield Progress(f"reading the statistics of {peer.name}")
+    return values

@@ -1,0 +1,43 @@
+"""Whether two nodes move slots atomically or by MIGRATE, and which keys MIGRATE would stall on."""
+
+from remedis.core.errors import Failure
+from remedis.core.results import Finding
+from remedis.core.text import show
+from remedis.core.units import format_duration, format_size
+from remedis.framework.context import PlanContext
+from remedis.operations.topology.rebalance import atomic, checks, loads
+from remedis.operations.topology.rebalance.options import RebalanceOptions
+from remedis.toolkit.advice.remedies import advise
+from remedis.toolkit.groups.cluster_view import NodeView
+
+
+class MoveMethods:
+    """The choices that --method, --stall-limit and --allow-stall leave."""
+
+    def __init__(self, options: RebalanceOptions, context: PlanContext, contents: loads.Contents) -> None:
+        self.options = options
+        self.contents = contents
+        self._context = context
+
+    def is_atomic(self, source: NodeView, target: NodeView) -> bool:
+        if self.options.method == "classic":
+            return False
+        if (obstacle := atomic.obstacle(source, target)) and self.options.method == "atomic":
+            raise Failure(f"--method atomic is not possible: {obstacle}")
+        if self.options.method == "auto" and target.has_replicas:
+            return False  # the servers hand slots over, and drop the source's keys, without waiting for replicas
+        return not obstacle
+
+    def stall(self, peer: NodeView, slot: int) -> Finding | None:
+        (db, key), size = self.contents.notable[slot], self.contents.largest[slot]
+        kind, seconds = checks.stall_of(peer.database(db), key, size)
+        if seconds <= self.options.stall_limit:
+            return None
+        cost = f"moving its {format_size(size)} stalls {peer.name} for about {format_duration(seconds)}"
+        if self.options.allow_stall:
+            return Finding("stall", "warning", show(key), cost)
+        message = f"pins slot {slot}: {cost}. Shrink it, or add --allow-stall"
+        if self.options.method == "auto" and atomic.obstacle(peer, peer) is None:
+            message += " or --method atomic"
+        advice = advise(key, kind, None, db, self._context.host.selector)
+        return Finding("pinned", "warning", show(key), advice.after(message), advice.remedy)

@@ -1,0 +1,217 @@
+"""Carries out moves and repairs, by whichever method two nodes have."""
+
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from remedis.core.errors import Failure
+from remedis.core.results import Change
+from remedis.core.text import count, show
+from remedis.core.units import format_duration, format_size
+from remedis.framework.context import ApplyContext
+from remedis.framework.events import Effect, Event, Progress, Tally
+from remedis.framework.steps import Action
+from remedis.keyspace.cluster import as_ranges, read_nodes
+from remedis.operations.topology.rebalance import atomic, checks, classic, journal, repair
+from remedis.operations.topology.rebalance.methods import MoveMethods
+from remedis.operations.topology.rebalance.replicas import ReplicaWatch
+from remedis.operations.topology.rebalance.spool import Spool
+from remedis.server.connection import ReadOnlyServer
+from remedis.toolkit.groups.cluster_view import ClusterView, NodeView, await_agreement, count_keys, set_slots, spans
+from remedis.toolkit.keys.sizing.sizer import THOROUGH, KeySizer
+
+_LISTED_KEYS = 50_000  # a slot cannot be listed in pages, and this many take a few milliseconds
+
+
+class Mover:
+    """Moves slots from one node to another, and keeps the journal of it."""
+
+    def __init__(self, context: ApplyContext, methods: MoveMethods, record: journal.RebalanceRecord) -> None:
+        self._context = context
+        self._methods = methods
+        self._options = methods.options
+        self._contents = methods.contents
+        self._record = record
+        self._folder = context.run.state.folder
+
+    def move(
+        self, source: NodeView, target: NodeView, slots: list[int], keys: list[int], done: int, total: int
+    ) -> Iterator[Event]:
+        keyspace = self._context.keyspace
+        watch = ReplicaWatch(keyspace, target)
+        by_key = None if self._methods.is_atomic(source, target) else self._classic(source, target)
+        planned = [keys[slot] for slot in slots]
+        self._record.transfers.append(transfer := journal.Transfer(source.id, watch.position(), slots, planned))
+        self._note_slots(slots)
+        label, here, begun = f"{source.name} to {target.name}", 0, 0
+        arrived = list(keys)
+        try:
+            for window in self._windows(slots, keys, watch, by_key=bool(by_key)):
+                progress = Progress(label, done + here, total, "slots", safe=False)
+                watch = ReplicaWatch(keyspace, target)
+                yield from watch.confirm(progress)
+                begun += len(window)
+                if by_key:
+                    yield from by_key.move(window, watch, progress)
+                else:
+                    yield from self._move_atomically(source, target, window, watch, progress)
+                transfer.confirmed = watch.confirmed or watch.position()
+                for counts in count_keys(target, window):
+                    for slot, number in counts.items():
+                        arrived[slot] = number
+                here += len(window)
+                self._context.session.done_writing = done + here == total
+                yield Progress(label, done + here, total, "slots", moved(source, target, slots[:here], arrived))
+        finally:
+            transfer.slots, transfer.keys = slots[:begun], [arrived[slot] for slot in slots[:begun]]
+            journal.save(self._context, self._record)
+        # A node that takes slots before it has heard of the last move can leave the nodes with different maps.
+        yield from await_agreement(self._context.keyspace)
+        # A replica that has missed the move would keep its old keys, out of every client's reach, once promoted.
+        if source.has_replicas and any("myself" in node.flags and node.ranges for node in read_nodes(source.server)):
+            yield from ReplicaWatch(keyspace, source).confirm(Progress(f"waiting for the replicas of {source.name}"))
+
+    def close_slot(self, cluster: ClusterView, fix: repair.Fix) -> Iterator[Event]:
+        slot, target = fix.slot, fix.target
+        self._note_slots([slot])
+        if source := fix.source:
+            checks.require_fit(source, target)
+            for server in source.databases():
+                names = server.call("CLUSTER", "GETKEYSINSLOT", slot, 10_000)
+                self._contents.note(server.db, names, KeySizer(server).measure(names, THOROUGH))
+            if (
+                slot in self._contents.notable
+                and (stall := self._methods.stall(source, slot))
+                and not self._options.allow_stall
+            ):
+                raise Failure(f"slot {slot} stays open, since {stall.subject} {stall.message}")
+            watch, progress = ReplicaWatch(self._context.keyspace, target), Progress(f"closing slot {slot}", safe=False)
+            yield from watch.confirm(progress)
+            yield from self._classic(source, target).move([slot], watch, progress)
+        elif slot not in target.own.slots:
+            for _ in repair.AssignSlots(cluster, target, [slot]).run(self._context):
+                yield Progress(f"closing slot {slot}", safe=False)
+        for peer in cluster.primaries:
+            flagged = peer is not source and slot in (*peer.own.migrating, *peer.own.importing)
+            if flagged and peer.server.info("replication")["role"] == "master":
+                set_slots(self._context.writable(peer.server), [slot], "STABLE")
+
+    def _windows(self, slots: list[int], keys: list[int], watch: ReplicaWatch, *, by_key: bool) -> Iterator[list[int]]:
+        if by_key:
+            return classic.windows(slots, keys, classic.WINDOW, classic.WINDOW_KEYS)
+        most = atomic.TASK_RANGES if len(as_ranges(slots)) > atomic.TASK_RANGES else atomic.TASK_SLOTS
+        if not watch.replicas:
+            return classic.windows(slots, keys, most, atomic.TASK_KEYS)
+        bytes_per_key = atomic.SPOOLED_TASK_BYTES // atomic.SPOOLED_TASK_KEYS
+        weights = [max(number, size // bytes_per_key) for number, size in zip(keys, self._contents.size, strict=True)]
+        return classic.windows(slots, weights, most, atomic.SPOOLED_TASK_KEYS)
+
+    def _move_atomically(
+        self, source: NodeView, target: NodeView, slots: list[int], watch: ReplicaWatch, progress: Progress
+    ) -> Iterator[Event]:
+        if not watch.replicas:
+            yield from atomic.move(self._context, source, target, slots, watch, progress)
+            return
+        spool = Spool(source.id, watch.position(), atomic=True)
+        for server in source.databases():
+            yield from self._copy_slots(spool, server, slots, progress)
+        yield from spool.findings()
+        yield from watch.confirm(progress)
+        spool.before = watch.position()
+        spool.save(self._folder)
+        yield from atomic.move(self._context, source, target, slots, watch, progress)
+        spool.offset_after = watch.position().offset
+        try:
+            yield from watch.confirm(progress)
+        except Failure:
+            spool.save(self._folder)
+            raise
+        spool.remove(self._folder)
+
+    def _copy_slots(
+        self, spool: Spool, server: ReadOnlyServer, slots: list[int], progress: Progress
+    ) -> Iterator[Event]:
+        names: list[bytes] = []
+        for batch in server.session.batches(start=1, limit=256).split(slots, self._contents.size.__getitem__):
+            listed = server.pipeline([("CLUSTER", "GETKEYSINSLOT", slot, _LISTED_KEYS) for slot in batch])
+            for slot, keys in zip(batch, listed, strict=True):
+                names += keys
+                if len(keys) == _LISTED_KEYS:
+                    spool.partial_slots.append(slot)
+            yield progress
+        sizes = dict(zip(names, KeySizer(server).measure(names, THOROUGH), strict=True))
+        most_bytes = float("inf") if self._options.allow_stall else checks.largest_gentle(self._options.stall_limit)
+        for _ in spool.copy(server, sizes, most_bytes):
+            yield progress
+
+    def _require_gentle(self, server: ReadOnlyServer, key: bytes, size: int) -> None:
+        """With a margin, so that a key that was just below the limit in the plan leaves no slot open."""
+        seconds = checks.stall_of(server, key, size)[1]
+        if seconds > 2 * self._options.stall_limit and not self._options.allow_stall:
+            raise Failure(
+                f"{show(key)} has grown to {format_size(size)}, and moving it would stall its node for about "
+                f"{format_duration(seconds)}. Its slot stays open. Shrink it or add --allow-stall, and run again."
+            )
+
+    def _classic(self, source: NodeView, target: NodeView) -> classic.ClassicMover:
+        options = self._options
+        return classic.ClassicMover(
+            self._context, source, target, self._require_gentle, allow_stall=options.allow_stall, prefer=options.prefer
+        )
+
+    def _note_slots(self, slots: Sequence[int]) -> None:
+        self._record.ranges = [list(span) for span in as_ranges({*self._record.slots, *slots})]
+        journal.save(self._context, self._record)
+
+
+def moved(source: NodeView, target: NodeView, slots: Sequence[int], keys: Sequence[int]) -> list[Effect]:
+    moving = sum(map(keys.__getitem__, slots))
+    subject = f"{count(len(slots), 'slot')} with {count(moving, 'key')} ({spans(slots)})"
+    return [Change(subject, source.name, target.name), Tally(slots=len(slots), keys=moving)]
+
+
+def parse_move(item: bytes) -> tuple[int, str, str] | None:
+    """The slot, its source and its target, from an item of a plan."""
+    found = re.fullmatch(r"slot (\d+): (.+) -> (.+)", item.decode(errors="replace"))
+    return (int(found[1]), found[2], found[3]) if found else None
+
+
+@dataclass
+class MoveSlots(Action):
+    """Move slots from one node to another. `done` and `total` count the slots of the whole plan."""
+
+    methods: MoveMethods
+    record: journal.RebalanceRecord
+    source: NodeView
+    target: NodeView
+    slots: list[int]
+    keys: list[int]  # in each slot of the cluster
+    done: int
+    total: int
+
+    def effects(self) -> Sequence[Effect]:
+        return moved(self.source, self.target, self.slots, self.keys)
+
+    def plan_items(self) -> Sequence[bytes]:
+        return [f"slot {slot:05d}: {self.source.name} -> {self.target.name}".encode() for slot in self.slots]
+
+    def run(self, context: ApplyContext) -> Iterator[Event]:
+        mover = Mover(context, self.methods, self.record)
+        return mover.move(self.source, self.target, self.slots, self.keys, self.done, self.total)
+
+
+@dataclass
+class CloseSlot(Action):
+    """Finish, or call off, the move of a slot that was left open."""
+
+    methods: MoveMethods
+    record: journal.RebalanceRecord
+    cluster: ClusterView
+    fix: repair.Fix
+
+    def effects(self) -> Sequence[Effect]:
+        return [Change(f"slot {self.fix.slot}", "open", f"on {self.fix.target.name}"), Tally(repaired=1)]
+
+    def run(self, context: ApplyContext) -> Iterator[Event]:
+        yield from Mover(context, self.methods, self.record).close_slot(self.cluster, self.fix)
+        yield Progress(f"closing slot {self.fix.slot}", so_far=self.effects())

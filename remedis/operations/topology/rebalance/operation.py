@@ -1,0 +1,63 @@
+"""The options and the plan of `rebalance`."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import ClassVar
+
+from remedis.core.errors import Failure
+from remedis.core.text import count
+from remedis.framework.context import ApplyContext, PlanContext, Run, Scope
+from remedis.framework.events import Event
+from remedis.framework.operation import Impact, Operation
+from remedis.framework.steps import Action, Actions
+from remedis.inventory.host import Host
+from remedis.operations.topology.rebalance.balancer import Balancer
+from remedis.operations.topology.rebalance.options import RebalanceOptions
+from remedis.toolkit.groups.cluster_view import read_weight
+
+
+class Rebalance(RebalanceOptions, Operation[Action]):
+    """Even out a cluster by keys, bytes or traffic.
+
+    A node's share follows its redis_weight. Ctrl-C finishes the open slots, and after a kill or a failover
+    the next run finishes the work.
+    """
+
+    scope: ClassVar[Scope] = Scope.TOPOLOGY
+    impact: ClassVar[Impact] = Impact.REMOVES
+    no_undo: ClassVar[str] = "it has lost nothing; another rebalance moves slots again"
+    example: ClassVar[str] = "remedis rebalance --limit wallet --by bytes --check"
+
+    def prepare(self, run: Run, hosts: Sequence[Host]) -> None:
+        for host in hosts:
+            host.get("redis_weight", read_weight)
+
+    def plan(self, context: PlanContext) -> Actions:
+        if not context.keyspace.is_cluster:
+            raise Failure("this server is not part of a cluster; choose one with --limit")
+        balancer = Balancer(self, context)
+        yield from balancer.recover()
+        unsettled = balancer.cluster.open_slots or (balancer.resuming and not all(balancer.cluster.owners))
+        if not self.repair and not (context.run.check and unsettled):
+            yield from balancer.balance()
+        yield from balancer.finish()
+
+    def apply(self, work: Action, context: ApplyContext) -> Iterator[Event]:
+        return work.run(context)
+
+    def summarise(self, counts: Mapping[str, int], check: bool) -> str:
+        parts = []
+        if counts["repaired"] or self.repair:
+            parts.append(f"{'would close' if check else 'closed'} {count(counts['repaired'], 'open slot')}")
+        if counts["restored"]:
+            parts.append(f"restored {count(counts['restored'], 'key')}")
+        if counts["slots"]:
+            parts.append(
+                f"{'would move' if check else 'moved'} {count(counts['slots'], 'slot')} "
+                f"with {count(counts['keys'], 'key')}"
+            )
+        if fullest := counts["fullest_permille"]:
+            parts.append(
+                f"the fullest node {'would have' if check and counts['slots'] else 'has'} "
+                f"{fullest / 1000:.2f} times its share of {self.by}"
+            )
+        return "; ".join(parts)

@@ -1,0 +1,64 @@
+"""How even the cluster is, and why not more so."""
+
+from collections import Counter
+from collections.abc import Iterator
+
+from remedis.core.results import ColumnKind, Finding, Table, Value
+from remedis.core.text import count, show
+from remedis.framework.events import Event, Tally
+from remedis.keyspace.cluster import SLOTS
+from remedis.operations.topology.rebalance import planner
+from remedis.operations.topology.rebalance.options import RebalanceOptions
+from remedis.toolkit.groups.cluster_view import NodeView
+
+_COLUMNS: dict[str, ColumnKind] = {
+    "node": "text",
+    "weight": "text",
+    "slots": "count",
+    "before": "bar",
+    "slots_after": "count",
+    "after": "bar",
+}
+
+
+def share_table(peers: dict[str, NodeView], weights: dict[str, float], *states: tuple[list[str], list[int]]) -> Table:
+    """Each state, before and after, is the slots' owners and their loads."""
+    rows: dict[str, list[Value]] = {node: [peers[node].name, f"{weight:g}"] for node, weight in weights.items()}
+    for owners, load in states:
+        slots = Counter(owners)
+        for node, share in planner.shares(owners, load, weights).items():
+            rows[node] += [slots[node], share]
+    return Table("nodes", _COLUMNS, list(rows.values()))
+
+
+def report_balance(
+    options: RebalanceOptions,
+    peers: dict[str, NodeView],
+    owners: list[str],
+    load: list[int],
+    weights: dict[str, float],
+    *,
+    reachable: bool,
+) -> Iterator[Event]:
+    shares, by = planner.shares(owners, load, weights), options.by
+    worst = max((node for node in weights if weights[node]), key=lambda node: abs(shares[node] - 1))
+    fullest = max(shares[node] for node in weights if weights[node])
+    yield Tally(fullest_permille=round(fullest * 1000))
+    for node in weights:
+        if not weights[node] and (left := owners.count(node)):
+            yield Finding("not-drained", "critical", peers[node].name, f"big keys pin {count(left, 'slot')} here")
+    if abs(shares[worst] - 1) * 100 <= options.threshold + 1e-6:
+        return
+    heaviest = max(range(SLOTS), key=load.__getitem__)
+    part = load[heaviest] / sum(load)
+    if reachable:
+        cause = "the load has shifted during the move; run it again"
+    elif part * sum(weights.values()) * 100 > options.threshold:
+        keys = peers[owners[heaviest]].server.call("CLUSTER", "GETKEYSINSLOT", heaviest, 1)
+        example = f", such as {show(keys[0])}," if keys else ""
+        cause = f"the keys of slot {heaviest}{example} make {part:.0%} of all {by}, and a slot cannot be divided"
+    else:
+        cause = "big keys pin the slots that would have to move"
+    yield Finding(
+        "unbalanced", "warning", peers[worst].name, f"has {shares[worst]:.2f} times its share of {by}: {cause}"
+    )

@@ -1,0 +1,178 @@
+"""Closing slots that a move left open, or whose keys it left on two nodes."""
+
+from collections.abc import Collection, Generator, Iterator, Sequence
+from dataclasses import dataclass
+from itertools import chain, compress
+
+from remedis.core.errors import Failure, TransientError
+from remedis.core.results import Change
+from remedis.framework.context import ApplyContext
+from remedis.framework.events import Effect, Event, Progress, Tally
+from remedis.framework.steps import Action
+from remedis.keyspace.cluster import SLOTS
+from remedis.operations.topology.rebalance.journal import Transfer
+from remedis.server.protocol import Command
+from remedis.toolkit.groups.cluster_view import ClusterView, NodeView, count_keys, send_slot_commands, set_slots, spans
+
+
+@dataclass(frozen=True)
+class Fix:
+    """With a `source`, finish the move. Without, `target` has all the keys and only the flags are wrong."""
+
+    slot: int
+    source: NodeView | None
+    target: NodeView
+
+
+def misinformed(cluster: ClusterView) -> dict[NodeView, list[Command]]:
+    """A node takes no news of a slot that it imports. After its source's failover it is down until it is told."""
+    owners = cluster.owners
+    corrections: dict[NodeView, list[Command]] = {}
+    for peer in cluster.primaries:
+        believed = {slot: node.id for node in peer.view for slot in node.slots} if peer.own.importing else {}
+        if wrong := [slot for slot in peer.own.importing if owners[slot] not in ("", peer.id, believed.get(slot))]:
+            corrections[peer] = [("CLUSTER", "SETSLOT", slot, "NODE", owners[slot]) for slot in wrong]
+    return corrections
+
+
+@dataclass
+class InformNode(Action):
+    """Tell an importing node who has taken over from its source."""
+
+    node: NodeView
+    corrections: list[Command]
+
+    def run(self, context: ApplyContext) -> Iterator[Event]:
+        send_slot_commands(context.writable(self.node.server), self.corrections)
+        yield Progress(f"telling {self.node.name} of a failover")
+
+
+def new_owners(cluster: ClusterView, transfers: Sequence[Transfer]) -> dict[NodeView, list[int]]:
+    """Who gets the slots that a target took just before it failed, unknown to the replica that took over."""
+    owners = cluster.owners
+    assigned: dict[NodeView, list[int]] = {}
+    for transfer in transfers:
+        unowned = [slot for slot in transfer.slots if not owners[slot]]
+        holders = _holders(cluster, unowned)
+        # A slot that is still with a dead source is for that node's replica to take.
+        slots = [slot for slot in unowned if transfer.source not in holders[slot]]
+        if slots and (successor := transfer.confirmed.successor(cluster)):
+            shard = {transfer.confirmed.node, *transfer.confirmed.replicas}
+            assigned.setdefault(successor, []).extend(slot for slot in slots if holders[slot] <= shard)
+    return {peer: slots for peer, slots in assigned.items() if slots}
+
+
+@dataclass
+class AssignSlots(Action):
+    """Give slots that no live node claims to one node."""
+
+    cluster: ClusterView
+    owner: NodeView
+    slots: Sequence[int]
+
+    def effects(self) -> Sequence[Effect]:
+        return [Change(f"slots {spans(self.slots)}", "no owner", self.owner.name), Tally(repaired=len(self.slots))]
+
+    def run(self, context: ApplyContext) -> Iterator[Event]:
+        owner = self.owner
+        for peer in sorted(self.cluster.primaries, key=lambda peer: peer is not owner):
+            server = context.writable(peer.server)
+            for batch in context.session.batches(start=8).split(self.slots):
+                set_slots(server, batch, "NODE", owner.id)
+                yield Progress(f"giving slots to {owner.name}", so_far=self.effects(), safe=False)
+            if peer is owner:
+                send_slot_commands(server, [("CLUSTER", "BUMPEPOCH")])  # so that its claim beats the dead node's
+
+
+def require_live_owners(cluster: ClusterView) -> None:
+    """A slot is never taken from a node that is down, since its keys may come back with that node or its replica."""
+    owners = cluster.owners
+    holders = _holders(cluster, [slot for slot in range(SLOTS) if not owners[slot]])
+    primaries = {peer.id for peer in cluster.primaries}
+    if stuck := [slot for slot, nodes in holders.items() if nodes - primaries]:
+        down = holders[stuck[0]] - primaries
+        node = next(node for peer in cluster.primaries for node in peer.view if node.id in down)
+        problem = f"slots {spans(stuck)} are with {node.host}:{node.port}, which is down"
+        if any(peer.own.primary_id in down or peer.id in down for peer in cluster.peers.values()):
+            raise TransientError(f"{problem}, and no replica has taken over")
+        raise TransientError(f"{problem}. Bring it back, or give it up with CLUSTER FORGET and run --repair")
+
+
+def _holders(cluster: ClusterView, slots: Sequence[int]) -> dict[int, set[str]]:
+    """By slot: the nodes that any primary takes for its owner."""
+    holders: dict[int, set[str]] = {slot: set() for slot in slots}
+    if holders:
+        for node in chain.from_iterable(peer.view for peer in cluster.primaries):
+            for slot in holders.keys() & node.slots:
+                holders[slot].add(node.id)
+    return holders
+
+
+def nodes_hiding_keys(cluster: ClusterView) -> list[NodeView]:
+    """With its atomic migration, Redis began to hide the keys of a slot that the node neither owns nor imports."""
+    return [peer for peer in cluster.primaries if peer.server.offers("cluster|migration")]
+
+
+@dataclass
+class RevealHiddenKeys(Action):
+    """Have each such node import each slot for a moment, and go on importing those in which it has keys."""
+
+    cluster: ClusterView
+    suspects: Collection[int]
+
+    def run(self, context: ApplyContext) -> Iterator[Event]:
+        owners = self.cluster.owners
+        for peer in nodes_hiding_keys(self.cluster):
+            flagged = {*peer.own.importing, *peer.own.migrating}
+            slots = [
+                slot for slot in sorted(self.suspects) if owners[slot] not in ("", peer.id) and slot not in flagged
+            ]
+            for batch in peer.server.session.batches(start=16, limit=256).split(slots):
+                opening = {slot: ("CLUSTER", "SETSLOT", slot, "IMPORTING", owners[slot]) for slot in batch}
+                probes = [
+                    (opening[slot], ("CLUSTER", "COUNTKEYSINSLOT", slot), ("CLUSTER", "SETSLOT", slot, "STABLE"))
+                    for slot in batch
+                ]
+                counts = send_slot_commands(context.writable(peer.server), list(chain.from_iterable(probes)))[1::3]
+                if holding := list(compress(opening.values(), counts)):
+                    send_slot_commands(context.writable(peer.server), holding)
+                yield Progress(f"looking for hidden keys on {peer.name}")
+
+
+def diagnose(cluster: ClusterView, suspects: Collection[int]) -> Generator[Event, None, list[Fix]]:
+    """A fix for each slot that needs one. It never picks an owner by counting keys: every key is kept."""
+    owners, slots = cluster.owners, sorted({*suspects, *cluster.open_slots})
+    strays: dict[int, list[NodeView]] = {}
+    for peer in cluster.primaries:
+        for counts in count_keys(peer, [slot for slot in slots if owners[slot] != peer.id]):
+            for slot in filter(counts.__getitem__, counts):
+                strays.setdefault(slot, []).append(peer)
+            yield Progress(f"looking for stray keys on {peer.name}")
+    unclaimed = {slot for slot in slots if not owners[slot]}
+    return [
+        _fix(cluster, slot, cluster.peers.get(owners[slot]), strays.get(slot, []))
+        for slot in sorted({*strays, *cluster.open_slots, *unclaimed})
+    ]
+
+
+def _neighbour(cluster: ClusterView, slot: int) -> NodeView:
+    """For a slot of which no node shows a key: the node that others take for its owner, or that has the nearest."""
+    believed = _holders(cluster, [slot])[slot]
+
+    def distance(peer: NodeView) -> int:
+        return min((abs(slot - end) for span in peer.own.ranges for end in span), default=SLOTS)
+
+    return min(cluster.primaries, key=lambda peer: (peer.id not in believed, distance(peer)))
+
+
+def _fix(cluster: ClusterView, slot: int, owner: NodeView | None, strays: list[NodeView]) -> Fix:
+    importers = [peer for peer in cluster.primaries if slot in peer.own.importing and peer is not owner]
+    if not owner:  # the source was told that the move is over, and the target was not
+        if len(candidates := strays or importers or [_neighbour(cluster, slot)]) != 1:
+            raise Failure(
+                f"no node claims slot {slot}, and it is not clear which should; assign it with CLUSTER SETSLOT"
+            )
+        return Fix(slot, None, candidates[0])
+    # While both flags are up, a client can make a key on the target at any moment, so the only safe way is on.
+    under_way = [peer for peer in importers if owner.own.migrating.get(slot) == peer.id]
+    return Fix(slot, owner, (under_way or strays)[0]) if under_way or strays else Fix(slot, None, owner)

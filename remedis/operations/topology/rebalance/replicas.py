@@ -1,0 +1,134 @@
+"""Whether a target's replicas have what it was given, and whether that outlived a failover or a restart."""
+
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Self
+
+from remedis.core.errors import Failure, TransientError
+from remedis.framework.events import Event, Pause, Progress
+from remedis.keyspace.cluster import read_nodes
+from remedis.keyspace.keyspace import ReadOnlyKeyspace
+from remedis.keyspace.members import replicas_in
+from remedis.toolkit.groups.cluster_view import ClusterView, NodeView
+
+_CONFIRM_SECONDS = 3.0  # with slots open; a replica reports its offset once a second
+_HOLD_SECONDS = 60.0
+_SILENT_SECONDS = 2
+
+
+@dataclass
+class Position:
+    """A point in a primary's replication stream, and the replicas that can take over from that primary."""
+
+    node: str
+    replicas: list[str]
+    run_id: str
+    replication_id: str
+    offset: int
+
+    @classmethod
+    def of(cls, peer: NodeView, replicas: list[str]) -> Self:
+        info = peer.server.info("replication")
+        if info["role"] != "master":
+            raise TransientError(f"{peer.name} has become a replica")
+        run_id = peer.server.about.get("run_id", "")
+        return cls(peer.id, replicas, run_id, info.get("master_replid", ""), int(info.get("master_repl_offset", 0)))
+
+    def successor(self, cluster: ClusterView) -> NodeView | None:
+        """The primary of that shard now. None if the cluster has forgotten the whole shard."""
+        known = {node.id for peer in cluster.primaries for node in peer.view}
+        own = cluster.peers.get(self.node)
+        followed = own.own.primary_id if own else None
+        primaries = {peer.id: peer for peer in cluster.primaries}
+        for node in (*self.replicas, self.node, followed):
+            if node in primaries:
+                return primaries[node]
+        if known & {self.node, *self.replicas}:
+            raise TransientError(f"node {self.node} was given slots and is down, and no replica has taken over")
+        return None
+
+    def inherited_by(self, peer: NodeView | None) -> float:
+        """Up to which offset a primary has this stream: all of it if nothing happened, and -1 for none."""
+        if peer is None:
+            return -1
+        info = peer.server.info("replication")
+        former = info.get("master_replid2", "").strip("0")
+        # A primary takes a new replication id, and keeps no former one, when its first replica connects.
+        same_stream = info.get("master_replid", "") == self.replication_id or not former
+        if same_stream and peer.server.about.get("run_id", "") == self.run_id:
+            return float("inf")
+        if info.get("master_replid2") == self.replication_id:
+            return int(info["second_repl_offset"]) - 1
+        return -1
+
+
+class ReplicaWatch:
+    """The replicas of one primary. One that is failing counts too: it can come back, and be promoted."""
+
+    def __init__(self, keyspace: ReadOnlyKeyspace, primary: NodeView) -> None:
+        self._keyspace = keyspace
+        self._primary = primary
+        self._out_of_reach: set[str] = set()
+        self.confirmed: Position | None = None
+        self.replicas = [node.id for node in read_nodes(primary.server) if node.primary_id == primary.id]
+
+    def position(self) -> Position:
+        return Position.of(self._primary, self.replicas)
+
+    def confirm(self, progress: Progress) -> Iterator[Event]:
+        """Ends when every replica has all that the primary has now."""
+        position, started = self.position(), time.monotonic()
+        while not self._reached(position):
+            if (waited := time.monotonic() - started) > _CONFIRM_SECONDS:
+                raise TransientError(f"a replica of {self._primary.name} has stopped following it")
+            time.sleep(min(0.05, 0.0005 + waited / 4))
+            yield progress
+        self.confirmed = position
+
+    def hold(self) -> Iterator[Event]:
+        """As `confirm`, but patient, and the run can be stopped meanwhile."""
+        name, started = self._primary.name, time.monotonic()
+        while not self._reached(position := self.position()):
+            yield Pause(0.02, f"for the replicas of {name} to catch up")
+            for _ in range(12):
+                if self._reached(position):
+                    return
+                yield Pause(0.1, f"for the replicas of {name} to catch up")
+            if any(replica["state"] != "online" for replica in self._listed()):
+                started = time.monotonic()  # a full sync takes as long as it takes
+            if time.monotonic() - started > _HOLD_SECONDS:
+                raise Failure(
+                    f"a replica of {name} does not follow it, so a failover would lose keys that move there. "
+                    "Bring it back, or remove it with `remedis remove-node --dead`, and run again."
+                )
+            self.replicas = ReplicaWatch(self._keyspace, self._primary).replicas
+
+    def all_connected(self) -> bool:
+        """Quick, and by the primary's word alone. `lag` is the seconds since a replica last confirmed an offset."""
+        heard = [r for r in self._listed() if r["state"] == "online" and int(r["lag"]) <= _SILENT_SECONDS]
+        return len(heard) >= len(self.replicas)
+
+    def _listed(self) -> list[dict[str, str]]:
+        return replicas_in(self._primary.server.info("replication"))
+
+    def _reached(self, position: Position) -> bool:
+        """WAIT covers only a connection's own writes, and these came from the source. So ask the replicas."""
+        if not self.replicas:
+            return True
+        online = [replica for replica in self._listed() if replica["state"] == "online"]
+        if sum(int(replica["offset"]) >= position.offset for replica in online) >= len(self.replicas):
+            return True
+        return len(online) >= len(self.replicas) and all(self._has(node, position) for node in self.replicas)
+
+    def _has(self, node: str, position: Position) -> bool:
+        host = self._keyspace.topology.hosts_by_id.get(node)
+        if not host or node in self._out_of_reach:
+            return False
+        try:
+            info = self._keyspace.server(host).info("replication")
+        except Failure:
+            self._out_of_reach.add(node)
+            return False
+        following = info.get("master_replid") == position.replication_id
+        return following and int(info.get("slave_repl_offset", -1)) >= position.offset

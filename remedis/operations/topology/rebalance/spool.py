@@ -1,0 +1,131 @@
+"""A synced copy of the keys on their way to a target, kept until the target's replicas have them.
+
+The file is a line of JSON and then one RESP array, with four items for each key: database, name, expiry, payload.
+"""
+
+import json
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any, Self
+
+import hiredis
+
+from remedis.core.errors import Failure
+from remedis.core.files import replacing
+from remedis.core.results import Finding
+from remedis.core.text import show
+from remedis.framework.context import PlanContext
+from remedis.operations.topology.rebalance.replicas import Position
+from remedis.server.connection import ReadOnlyServer
+from remedis.server.pacing import MAX_BATCH_BYTES
+from remedis.server.protocol import Command, pack
+from remedis.toolkit.keys.headroom import Memory
+
+VERSION = 1
+REDIRECTS = ("ASK", "MOVED")
+NOT_SAVED = (0, b"")  # for a key that could not be read gently: its name still shows whether it was lost
+_LEAST_REPLY = 16 * 1024  # fits in the buffer that a connection has anyway
+
+
+@dataclass
+class Spool:
+    """The keys of one round of a move, and the target's place in its replication stream."""
+
+    source: str
+    before: Position  # the target's, when the replicas had everything
+    atomic: bool
+    offset_after: int | None = None  # the target's, once it had all of these keys
+    partial_slots: list[int] = field(default_factory=list)  # with more keys than could be listed
+    # By database and name: when the key expires, in milliseconds since 1970 or 0, and its DUMP payload.
+    keys: dict[tuple[int, bytes], tuple[int, bytes]] = field(default_factory=dict)
+    batch_bytes: int = MAX_BATCH_BYTES  # the most that the source has room to reply with
+
+    @classmethod
+    def left_behind(cls, context: PlanContext) -> Iterator[Self]:
+        """Those of this cluster. A file is named after its source and its target."""
+        nodes = context.keyspace.topology.hosts_by_id
+        for path in sorted(context.run.state.folder.glob("rebalance-*.spool")):
+            if any(node in nodes for node in path.stem.split("-")[1:]):
+                yield cls._read(path)
+
+    def copy(self, server: ReadOnlyServer, sizes: dict[bytes, int], most_bytes: float) -> Iterator[None]:
+        """Read these keys, a batch at a time. One above `most_bytes`, or without room for its reply, is only named."""
+        memory = Memory.of(server)
+        room = max(_LEAST_REPLY, memory.free // 2) if memory.evicts else 2**62
+        self.batch_bytes = min(MAX_BATCH_BYTES, room)
+        self.keys |= {(server.db, key): NOT_SAVED for key in sizes}
+        fitting = [key for key, size in sizes.items() if size <= min(most_bytes, room)]
+        batches = server.session.batches(start=256)
+        for batch in batches.split(fitting, sizes.__getitem__, max_bytes=self.batch_bytes):
+            expiries = server.each(("PTTL",), batch, allow=REDIRECTS)
+            self.note(server, batch, [*server.each(("DUMP",), batch, allow=REDIRECTS), *expiries])
+            yield
+
+    @staticmethod
+    def reads(keys: Sequence[bytes]) -> list[Command]:
+        return [(name, key) for name in ("DUMP", "PTTL") for key in keys]
+
+    def note(self, server: ReadOnlyServer, keys: Sequence[bytes], replies: Sequence[Any]) -> None:
+        """Take in the replies to `reads`."""
+        now, db = server.now_ms(), server.db
+        for key, payload, ttl in zip(keys, replies, replies[len(keys) :], strict=False):
+            if isinstance(payload, bytes) and isinstance(ttl, int) and ttl != -2:
+                self.keys[db, key] = (now + ttl if ttl >= 0 else 0, payload)
+            else:
+                self.keys.pop((db, key), None)
+
+    def findings(self) -> Iterator[Finding]:
+        risk = "so it is lost if the target fails before its replicas have it"
+        for (_, key), saved in self.keys.items():
+            if saved == NOT_SAVED:
+                yield Finding("not-spooled", "warning", show(key), f"is too big to copy gently, {risk}")
+        for slot in self.partial_slots:
+            yield Finding("not-spooled", "warning", f"slot {slot}", f"part of it is too much to copy, {risk}")
+
+    def save(self, folder: Path) -> None:
+        header = {
+            "version": VERSION,
+            "source": self.source,
+            "before": asdict(self.before),
+            "atomic": self.atomic,
+            "offset_after": self.offset_after,
+            "partial_slots": self.partial_slots,
+        }
+        items: Command = tuple(item for name, saved in self.keys.items() for item in (*name, *saved))
+        path = self._path(folder)
+        with _file_errors(path), replacing(path, 0o600) as file:
+            file.write(json.dumps(header).encode() + b"\n")
+            file.write(pack([items]) if items else b"*0\r\n")
+
+    def remove(self, folder: Path) -> None:
+        with _file_errors(path := self._path(folder)):
+            path.unlink(missing_ok=True)
+
+    def _path(self, folder: Path) -> Path:
+        return folder / f"rebalance-{self.source}-{self.before.node}.spool"
+
+    @classmethod
+    def _read(cls, path: Path) -> Self:
+        with _file_errors(path):
+            line, _, body = path.read_bytes().partition(b"\n")
+        try:
+            header = json.loads(line)
+            if (version := header.pop("version")) > VERSION:
+                raise Failure(f"{path} was written by a newer remedis (format {version}); upgrade this one")
+            (reader := hiredis.Reader()).feed(body)
+            items = iter(reader.gets())
+            rows = zip(items, items, items, items, strict=True)
+            keys = {(int(db), key): (int(expiry), payload) for db, key, expiry, payload in rows}
+            return cls(**{**header, "before": Position(**header["before"])}, keys=keys)
+        except (ValueError, KeyError, TypeError, AttributeError, hiredis.ProtocolError):
+            raise Failure(f"{path} is damaged. It held keys of an unfinished move; move it away to go on.") from None
+
+
+@contextmanager
+def _file_errors(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise Failure(f"cannot use {path}, which keeps moving keys safe: {error.strerror}") from None

@@ -1,0 +1,5 @@
+"""The `restart` task."""
+
+from remedis.operations.topology.restart.operation import Restart
+
+__all__ = ["Restart"]

@@ -1,0 +1,133 @@
+"""Slowlog entries: reading them, and what to do about each kind."""
+
+import re
+from collections.abc import Generator
+from dataclasses import dataclass
+from typing import Any
+
+from remedis.core.results import Finding
+from remedis.core.text import printable
+from remedis.framework.context import PlanContext
+from remedis.server.connection import ReadOnlyServer
+from remedis.server.session import CLIENT_NAME
+from remedis.toolkit.activity.key_positions import first_key_positions
+from remedis.toolkit.activity.traffic import SCRIPTS
+from remedis.toolkit.advice.remedies import Advice, advise
+from remedis.toolkit.keys.families import family_of
+from remedis.toolkit.keys.headroom import Memory
+
+UNKNOWN_CLIENT = "an unknown client"
+MOST_ENTRIES = 16_384
+_LARGEST_ENTRY = 5500  # bytes in a reply: 32 arguments, each cut to 128 bytes
+_SMALLEST_REPLY = 64 * 1024  # bytes that may be asked for even on a full server
+_FREEING = {"DEL", "UNLINK", "GETDEL", "FLUSHALL", "FLUSHDB"}
+# Commands whose cost grows with a whole key, by the key's type.
+_WHOLE_KEY = {
+    **dict.fromkeys(["HGETALL", "HKEYS", "HVALS"], "hash"),
+    **dict.fromkeys(["LRANGE", "LTRIM", "LREM", "LINSERT"], "list"),
+    **dict.fromkeys(["ZRANGE", "ZREVRANGE", "ZRANGEBYSCORE", "ZREVRANGEBYSCORE", "ZRANGEBYLEX"], "zset"),
+    **dict.fromkeys(["ZREMRANGEBYRANK", "ZREMRANGEBYSCORE", "ZREMRANGEBYLEX"], "zset"),
+    **dict.fromkeys(["XRANGE", "XREVRANGE", "XTRIM"], "stream"),
+    **dict.fromkeys(["SMEMBERS", "SUNION", "SINTER", "SDIFF", "SORT", "SORT_RO"], None),
+}
+_DANGEROUS = {"KEYS", *_FREEING, *_WHOLE_KEY} - {"UNLINK"}
+_WITH_SUBCOMMAND = {
+    "ACL",
+    "CLIENT",
+    "CLUSTER",
+    "CONFIG",
+    "DEBUG",
+    "FUNCTION",
+    "MEMORY",
+    "OBJECT",
+    "SCRIPT",
+    "XGROUP",
+    "XINFO",
+}
+_WITH_SECRETS = {"ACL", "AUTH", "CONFIG", "HELLO", "MIGRATE", "SENTINEL"}
+_CUT_SHORT = re.compile(rb"\.\.\. \(\d+ more bytes\)$")
+
+
+@dataclass(frozen=True)
+class SlowlogEntry:
+    """One slow command."""
+
+    id: int
+    time: int
+    seconds: float
+    command: str
+    key: bytes | None
+    arguments: list[bytes]  # none where they may hold a password
+    client: str
+    client_name: str
+
+    @property
+    def ours(self) -> bool:
+        return self.client_name == CLIENT_NAME
+
+    @property
+    def dangerous(self) -> bool:
+        return self.command in _DANGEROUS and not self.ours
+
+    @property
+    def family(self) -> bytes | None:
+        """What KEYS takes is a pattern already."""
+        return self.key if self.key is None or self.command == "KEYS" else family_of(self.key)
+
+    def advice(self, context: PlanContext) -> Advice:
+        if self.command in _FREEING:
+            return Advice(context.command("harden"))
+        if self.command == "KEYS":
+            return Advice(context.command("harden", guard_user="default", check=True))
+        if (kind := _WHOLE_KEY.get(self.command)) and self.key and not _CUT_SHORT.search(self.key):
+            return advise(self.key, kind, None, 0, context.host.selector)
+        return Advice("", "Have that client do the work in smaller parts")
+
+
+def switched_off(server: ReadOnlyServer) -> bool:
+    settings = server.config("slowlog-*")
+    return int(settings.get("slowlog-log-slower-than", 0)) < 0 or settings.get("slowlog-max-len") == "0"
+
+
+def read_entries(server: ReadOnlyServer, after: int = -1) -> Generator[Finding, None, list[SlowlogEntry]]:
+    """Those with an id above `after`, oldest first.
+
+    The server lists only from the newest, so this asks for more and more, while the reply fits in its free memory.
+    """
+    memory = Memory.of(server)
+    allowed = max(_SMALLEST_REPLY, memory.free // 2) if memory.limit else MOST_ENTRIES * _LARGEST_ENTRY
+    wanted = min(64, allowed // _LARGEST_ENTRY)
+    while len(raw := server.call("SLOWLOG", "GET", wanted)) == wanted < MOST_ENTRIES and raw[-1][0] > after + 1:
+        if (more := (allowed - sum(map(_reply_size, raw))) // _LARGEST_ENTRY) < 1:
+            message = f"only its newest {wanted:,} entries were read, since the server has no memory for a longer reply"
+            yield Finding("slowlog-cut", "info", "slowlog", message)
+            break
+        wanted = min(wanted * 4, wanted + more, MOST_ENTRIES)
+    raw = [entry for entry in reversed(raw) if entry[0] > after and entry[3]]
+    first_keys = first_key_positions(server, (entry[3][0].lower() for entry in raw))
+    return [_entry(entry, first_keys.get(entry[3][0].lower(), 0)) for entry in raw]
+
+
+def _reply_size(raw: list[Any]) -> int:
+    return 100 + sum(len(word) + 8 for word in raw[3])
+
+
+def _entry(raw: list[Any], first_key: int) -> SlowlogEntry:
+    words = raw[3]
+    name = printable(words[0].decode(errors="replace").upper())
+    command = name
+    if name in _WITH_SUBCOMMAND and len(words) > 1:
+        command += " " + printable(words[1].decode(errors="replace").upper())
+    if name == "KEYS":
+        first_key = 1
+    elif words[0].lower() in SCRIPTS:
+        first_key = 0 if words[2:3] == [b"0"] else 3
+    elif command in ("MEMORY USAGE", "XINFO STREAM"):
+        first_key = 2
+    key = words[first_key] if 0 < first_key < len(words) and name not in _WITH_SECRETS else None
+    # Redis Cloud names no client. Its entries have four fields, or a fifth about the command's complexity.
+    client_fields = raw[4:6] if len(raw) >= 6 else [UNKNOWN_CLIENT.encode(), b""]
+    client, client_name = (printable(text.decode(errors="replace")) for text in client_fields)
+    return SlowlogEntry(
+        raw[0], raw[1], raw[2] / 1e6, command, key, [] if name in _WITH_SECRETS else words[1:], client, client_name
+    )

@@ -1,0 +1,92 @@
+"""A short, bounded sample of which keys the clients use."""
+
+import re
+import selectors
+import time
+from collections import Counter
+from collections.abc import Callable, Generator, Iterator, Sequence
+from contextlib import ExitStack, closing
+from typing import cast
+
+from remedis.core.text import parse_name, quote
+from remedis.framework.events import Event, Progress
+from remedis.server.connection import ReadOnlyServer
+from remedis.server.feed import Feed
+from remedis.toolkit.activity.clients import read_clients
+from remedis.toolkit.activity.key_positions import first_key_positions
+
+# MONITOR slows a server down and buffers for us, so the sample ends early on a busy one.
+MOST_COMMANDS = 100_000
+MOST_BYTES = 32 * 2**20
+_WORD = rb'("(?:[^"\\]++|\\.)*+")'
+_LINE = re.compile(rb'^\+[\d.]+ \[\d+ (?!lua\])\S+\] "([\w.]+)" %b(?: %b(?: %b)?)?' % ((_WORD,) * 3), re.MULTILINE)
+_LINE_WITH_CLIENT = re.compile(rb'^\+[\d.]+ \[(\d+) (\S+)\] "([\w.]+)"(?: %b)?' % _WORD, re.MULTILINE)
+SCRIPTS = {b"eval", b"evalsha", b"eval_ro", b"evalsha_ro", b"fcall", b"fcall_ro"}
+
+
+def sample_traffic(
+    servers: Sequence[ReadOnlyServer], seconds: float, most: int = MOST_COMMANDS
+) -> Generator[Event, None, list[Counter[bytes]]]:
+    """Commands for each key, on each server, over the same stretch of time."""
+    seen: list[Counter[tuple[bytes, ...]]] = [Counter() for _ in servers]
+
+    def take(index: int, lines: bytes) -> None:
+        # Only a script's key is as far on as the third word; elsewhere that may be a large value.
+        seen[index].update(words if words[0].lower() in SCRIPTS else words[:2] for words in _LINE.findall(lines))
+
+    yield from _monitor(servers, seconds, most, take)
+    return [_by_key(server, words) for server, words in zip(servers, seen, strict=True)]
+
+
+def commands_on_key(
+    servers: Sequence[ReadOnlyServer], key: bytes, db: int, seconds: float
+) -> Generator[Event, None, list[Counter[bytes]]]:
+    """For each server, how often each command had this as its first key. Those of remedis do not count."""
+    seen: list[Counter[tuple[bytes, bytes]]] = [Counter() for _ in servers]
+    callers, quoted = [b""] * len(servers), quote(key).encode()
+
+    def take(index: int, lines: bytes) -> None:
+        for database, client, name, first in _LINE_WITH_CLIENT.findall(lines):
+            if client != b"lua":  # a script's commands follow the EVAL of whoever runs it
+                callers[index] = client
+            if first == quoted and int(database) == db:
+                seen[index][callers[index], name.lower()] += 1
+
+    yield from _monitor(servers, seconds, MOST_COMMANDS, take)
+    found: list[Counter[bytes]] = [Counter() for _ in servers]
+    for server, by_client, commands in zip(servers, seen, found, strict=True):
+        ours = {client.address.encode() for client in read_clients(server) if client.is_remedis} if by_client else set()
+        for (client, name), times in by_client.items():
+            if client not in ours:
+                commands[name] += times
+    return found
+
+
+def _monitor(
+    servers: Sequence[ReadOnlyServer], seconds: float, most: int, take: Callable[[int, bytes], None]
+) -> Iterator[Progress]:
+    """Calls `take` with a server's index and whole lines of its MONITOR."""
+    rests, commands, received = [b""] * len(servers), [0] * len(servers), [0] * len(servers)
+    with ExitStack() as stack:
+        ready = stack.enter_context(selectors.DefaultSelector())
+        for index, server in enumerate(servers):
+            ready.register(stack.enter_context(closing(server.monitor())), selectors.EVENT_READ, index)
+        until = time.monotonic() + seconds
+        while (left := until - time.monotonic()) > 0 and max(commands) < most and max(received) < MOST_BYTES:
+            for event, _ in ready.select(min(left, 0.1)):
+                index, data = event.data, cast(Feed, event.fileobj).read(2**18)
+                lines, _, rests[index] = (rests[index] + data).rpartition(b"\n")
+                take(index, lines)
+                commands[index] += data.count(b"\n")
+                received[index] += len(data)
+            # Not a point to pause at: the servers would buffer all the while.
+            yield Progress("sampling the traffic", max(commands), None, "commands", safe=False)
+
+
+def _by_key(server: ReadOnlyServer, seen: Counter[tuple[bytes, ...]]) -> Counter[bytes]:
+    positions = first_key_positions(server, (words[0].lower() for words in seen))
+    keys: Counter[bytes] = Counter()
+    for (name, *words), times in seen.items():
+        if positions.get(name.lower()) == 1 or (len(words) == 3 and words[1] != b'"0"' and words[2]):
+            keys[parse_name(words[-1].decode("ascii", "replace"))] += times
+    return keys

@@ -1,0 +1,1 @@
+"""Primaries, replicas and slots: looking at them, planning a change, and making it."""

@@ -1,0 +1,1 @@
+"""Keys and their values: choosing, sizing, reading and removing them."""

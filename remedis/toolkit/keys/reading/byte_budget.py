@@ -1,0 +1,73 @@
+"""How many bytes of users' values may travel at once, without a stall and without an eviction."""
+
+import time
+
+from remedis.core.errors import Failure
+from remedis.core.text import show
+from remedis.core.units import format_size
+from remedis.keyspace.keyspace import Readable, ReadOnlyKeyspace
+from remedis.server.connection import ReadOnlyServer
+from remedis.server.pacing import MAX_BATCH_BYTES
+from remedis.toolkit.keys.headroom import Memory
+
+# An element cannot be divided. One of this size holds the server for up to 30 ms.
+LARGEST_GENTLE_ELEMENT = 8 * 2**20
+_MIN_BATCH_BYTES = 8 * 1024  # this much fits in the reply buffer that a connection has anyway
+_COPIES_OF_A_BATCH = 8  # in replies, requests and Lua's heap, with room to spare
+_COPIES_OF_AN_ELEMENT = 3
+_NO_LIMIT = 2**40
+_LOOK_EVERY = 0.1  # seconds
+
+
+class ElementTooLarge(Failure):
+    """One element cannot be read or written without a stall or an eviction."""
+
+    def __init__(self, key: bytes, size: int, *, would_evict: bool = False) -> None:
+        if would_evict:
+            harm = "does not fit in the server's free memory, so keys would be evicted. Raise maxmemory, or add"
+        else:
+            harm = "cannot be handled without a stall. To accept that, add"
+        self.cause = f"an element of {format_size(size)} {harm} --allow-stall"
+        self.key = key
+        self.size = size
+        self.code = "would-evict" if would_evict else "would-stall"
+        super().__init__(f"{show(key)}: {self.cause}")
+
+
+class ByteBudget:
+    """The limits for the servers of a keyspace, or for one server. They follow its free memory."""
+
+    def __init__(self, where: Readable, *, allow_stall: bool = False) -> None:
+        self._where = where
+        self.allow_stall = allow_stall
+        self._memory: dict[ReadOnlyServer, tuple[float, Memory]] = {}
+
+    def for_batch(self, key: bytes) -> int:
+        """The most that one batch may carry, unless it is a single element."""
+        memory = self._memory_of(key)
+        if not memory.limit:
+            return MAX_BATCH_BYTES
+        return max(_MIN_BATCH_BYTES, min(MAX_BATCH_BYTES, memory.free // _COPIES_OF_A_BATCH))
+
+    def for_element(self, key: bytes) -> int:
+        """The largest single element that may be read or written."""
+        if self.allow_stall:
+            return _NO_LIMIT
+        memory = self._memory_of(key)
+        if not memory.evicts:
+            return LARGEST_GENTLE_ELEMENT
+        return max(_MIN_BATCH_BYTES, min(LARGEST_GENTLE_ELEMENT, memory.free // _COPIES_OF_AN_ELEMENT))
+
+    def require_gentle(self, key: bytes, size: int) -> None:
+        if size > self.for_element(key):
+            self._memory.clear()  # what was removed since the last look has made room
+            if size > self.for_element(key):
+                raise ElementTooLarge(key, size, would_evict=size <= LARGEST_GENTLE_ELEMENT)
+
+    def _memory_of(self, key: bytes) -> Memory:
+        server = self._where.primary_of(key) if isinstance(self._where, ReadOnlyKeyspace) else self._where
+        looked_at, memory = self._memory.get(server, (0.0, None))
+        if memory is None or time.monotonic() - looked_at > _LOOK_EVERY:
+            memory = Memory.of(server)
+            self._memory[server] = time.monotonic(), memory
+        return memory

@@ -1,0 +1,303 @@
+"""Reading users' values, in replies that are bounded by bytes before they are built.
+
+The last elements say nothing about the size of the next. Where a server can tell a size first, as for hash
+values and strings, we ask. Elsewhere a script reads a few elements at a time, and stops at the budget.
+"""
+
+from bisect import bisect_right
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from itertools import accumulate, chain
+from typing import Any
+
+from remedis.core.errors import CommandError
+from remedis.core.results import Finding
+from remedis.keyspace.keyspace import Readable
+from remedis.server.protocol import Argument, Command
+from remedis.server.scripts import ReadOnlyScript
+from remedis.toolkit.keys.reading import scripts
+from remedis.toolkit.keys.reading.byte_budget import ByteBudget
+from remedis.toolkit.keys.reading.byte_budget import ElementTooLarge as ElementTooLarge
+from remedis.toolkit.keys.reading.round_trips import Reads, run_reads
+from remedis.toolkit.keys.stream_ids import MAX_ID, id_after
+
+SCAN_COMMANDS = {"hash": "HSCAN", "set": "SSCAN", "zset": "ZSCAN"}
+# A list, sorted set or stream can turn to big elements all at once, so its steps are short.
+_ORDERED_STEP = 8
+# A hash table's order is random, so big elements show early, or are rare.
+_SCAN_STEP = 256
+_PLAIN_STEP = 16  # without scripts
+_PLAIN_STEP_ELEMENT = 2**20  # a plain step must fit in free memory even if its elements have this size
+_FEW_FIELDS = 1024
+
+
+def size_of(item: Any) -> int:
+    """The bytes in a value, or in a nested reply."""
+    if isinstance(item, bytes):
+        return len(item)
+    return sum(map(size_of, item)) if isinstance(item, list | tuple) else 0
+
+
+def pairs(flat: Sequence[bytes]) -> list[list[bytes]]:
+    return list(map(list, zip(flat[::2], flat[1::2], strict=True)))
+
+
+class ValueReader:
+    """Reads the elements of keys. An item is an element, or [field, value], [member, score] or [id, fields].
+
+    The `next_...` methods read one batch, and are run by `run_reads` or `run_together`. They return at least one
+    element if there is any. With `small`, the caller knows that the whole key fits in the budget.
+    """
+
+    def __init__(self, where: Readable, allow_stall: bool = False) -> None:
+        self.budget = ByteBudget(where, allow_stall=allow_stall)
+        self.took_small_steps = False
+        self._where = where
+        self._field_sizes = True  # these two hold until a server refuses
+        self._field_names = True
+        self._batches = where.session.batches(limit=2048)
+        self._field_batches = where.session.batches(start=64, limit=2048)
+
+    def require_gentle(self, key: bytes, size: int) -> None:
+        """Raise ElementTooLarge unless an element of this size may be read or written."""
+        self.budget.require_gentle(key, size)
+
+    def findings(self, subject: str) -> Iterator[Finding]:
+        if self.took_small_steps:
+            message = (
+                "EVAL is not allowed here, so nothing stops a batch at its budget of bytes. "
+                "The work went in small steps instead, which is slower"
+            )
+            yield Finding("small-steps", "info", subject, message)
+
+    def pages(self, key: bytes, kind: str) -> Iterator[list[Any]]:
+        """All items of a collection, a batch at a time. A hash or set may give an item twice, or an empty page."""
+        if kind in ("hash", "set"):
+            return self._scanned_pages(key, kind)
+        return self._stream_pages(key) if kind == "stream" else self.range_pages(key, kind, 0)
+
+    def range_pages(self, key: bytes, kind: str, start: int, count: int = 2**62) -> Iterator[list[Any]]:
+        """Items of a list or sorted set from index `start`, which is not negative."""
+        while count > 0:
+            with self._batches.step() as step:
+                items = run_reads(self._where, self.next_range(key, kind, start, min(count, step.size)))
+                step.done = len(items)
+            if not items:
+                return
+            yield items
+            start, count = start + len(items), count - len(items)
+
+    def range(self, key: bytes, kind: str, start: int, count: int) -> list[Any]:
+        """`count` items of a list or sorted set from index `start`. A negative one counts from the tail."""
+        if start >= 0:
+            return [item for page in self.range_pages(key, kind, start, count) for item in page]
+        items: list[Any] = []
+        count = min(count, -start)
+        for step in self._batches.steps():
+            wanted = min(count - len(items), step.size)
+            page = run_reads(self._where, self.next_range(key, kind, start + count - 1 - len(items), wanted))
+            items[:0], step.done = page, len(page)
+            if not page or len(items) >= count:
+                break
+        return items
+
+    def fields(self, key: bytes, names: Sequence[bytes]) -> list[bytes | None]:
+        return [value for page in self.field_pages(key, names) for _, value in page]
+
+    def field_pages(self, key: bytes, names: Sequence[bytes]) -> Iterator[list[tuple[bytes, bytes | None]]]:
+        """Each of these fields of a hash with its value, a batch at a time."""
+        start = 0
+        while start < len(names):
+            with self._field_batches.step() as step:
+                wanted = names[start : start + step.size]
+                values = run_reads(self._where, self.next_values(key, wanted))
+                step.done = len(values)
+            start += len(values)
+            yield list(zip(wanted, values, strict=False))
+
+    def string(self, key: bytes) -> bytes | None:
+        """A big one is read in pieces, so a write in between can tear it."""
+        pieces = run_reads(self._where, self.string_pieces(key))
+        return None if pieces is None else b"".join(piece for _, piece in pieces)
+
+    def string_pieces(self, key: bytes) -> Reads[list[tuple[Command, bytes]] | None]:
+        """Each piece of a string, with the command that reads it."""
+        exists, length = yield [("EXISTS", key), ("STRLEN", key)]
+        pieces, piece_size = [], self.budget.for_batch(key)
+        for start in range(0, length, piece_size):
+            read: Command = ("GETRANGE", key, start, min(start + piece_size, length) - 1)
+            (piece,) = yield [read]
+            pieces.append((read, piece))
+        return pieces if exists else None
+
+    def next_range(self, key: bytes, kind: str, first: int, count: int, small: bool = False) -> Reads[list[Any]]:
+        """Up to `count` items from index `first`: onwards, or backwards if it is negative. They are in key order."""
+        read_plainly = partial(self._plain_range, key, kind, first)
+        if small or count <= 0:
+            return (yield from read_plainly(count, []))
+        command = "ZRANGE" if kind == "zset" else "LRANGE"
+        reply = yield from self._run_script(scripts.RANGE, key, count, _ORDERED_STEP, command, first)
+        if reply is None:
+            return (yield from self._in_plain_steps(key, count, read_plainly, backwards=first < 0))
+        found, stopped_at, _ = reply
+        if stopped_at and not found:
+            self.require_gentle(key, stopped_at)
+            return (yield from read_plainly(1, []))
+        items = pairs(found) if kind == "zset" else found
+        return items[::-1] if first < 0 else items
+
+    def next_entries(
+        self, key: bytes, start: bytes, end: bytes, count: int, small: bool = False, ids_only: bool = False
+    ) -> Reads[list[Any]]:
+        """Up to `count` entries of a stream. With `ids_only`, their fields may be left out."""
+        read_plainly = partial(self._plain_entries, key, start, end)
+        if small:
+            return (yield from read_plainly(count, []))
+        reply = yield from self._run_script(scripts.STREAM, key, count, _ORDERED_STEP, start, end)
+        if reply is None:
+            return (yield from self._in_plain_steps(key, count, read_plainly))
+        last_ids, too_big, _ = reply
+        if too_big and ids_only:
+            return [[last_ids[0], []]]
+        self.require_gentle(key, too_big)
+        return (yield from self._plain_entries(key, start, last_ids[0], count, [])) if last_ids else []
+
+    def next_names(
+        self, key: bytes, kind: str, cursor: bytes, pattern: bytes, count: int, small: bool = False
+    ) -> Reads[tuple[bytes, list[bytes]]]:
+        """One step of a scan over fields or members, without their values: the next cursor, and the names."""
+        scan = SCAN_COMMANDS[kind]
+        # NOVALUES came with TTLs on fields in Redis, and before them in Valkey.
+        if kind == "hash" and self._where.offers("hpexpiretime"):
+            ((cursor, names),) = yield [(scan, key, cursor, "MATCH", pattern, "COUNT", count, "NOVALUES")]
+            return cursor, names
+        while not small:
+            largest = self.budget.for_element(key)
+            arguments = scan, cursor, pattern, largest
+            reply = yield from self._run_script(scripts.SCAN, key, count, _SCAN_STEP, *arguments)
+            if reply is None:
+                count = min(count, self._plain_step(key))
+                break
+            steps, stopped_at, next_cursor = reply
+            if steps:
+                return next_cursor, list(chain.from_iterable(steps))
+            self.require_gentle(key, stopped_at)  # or else there is room for it by now
+        ((cursor, found),) = yield [(scan, key, cursor, "MATCH", pattern, "COUNT", count)]
+        return cursor, found if kind == "set" else found[::2]
+
+    def next_values(self, key: bytes, names: Sequence[bytes], small: bool = False) -> Reads[list[bytes | None]]:
+        """The values of as many of these fields, from the first on, as fit in a batch."""
+        count = len(names)
+        if not small:
+            sizes = yield from self.value_sizes(key, names)
+            count = self._plain_step(key) if sizes is None else self._fitting(key, sizes)
+        (values,) = yield [("HMGET", key, *names[:count])]
+        return list(values)
+
+    def value_sizes(self, key: bytes, names: Sequence[bytes]) -> Reads[list[int] | None]:
+        """None where HSTRLEN is not allowed."""
+        if self._field_sizes:
+            try:
+                return (yield [("HSTRLEN", key, name) for name in names])
+            except CommandError as refusal:
+                if not refusal.forbidden:
+                    raise
+                self._field_sizes = False
+        return None
+
+    def all_field_names(self, key: bytes, length: int) -> Reads[list[bytes] | None]:
+        """For a hash of few fields. An old server's HSCAN cannot leave out the values, which may be huge."""
+        if self._field_names and length <= _FEW_FIELDS:
+            try:
+                (names,) = yield [("HKEYS", key)]
+                return list(names)
+            except CommandError as refusal:
+                if not refusal.forbidden:
+                    raise
+                self._field_names = False
+        return None
+
+    def _scanned_pages(self, key: bytes, kind: str) -> Iterator[list[Any]]:
+        cursor = b"0"
+        while True:
+            with self._batches.step() as step:
+                cursor, names = run_reads(self._where, self.next_names(key, kind, cursor, b"*", step.size))
+            if kind == "set" or not names:
+                yield names
+            else:
+                for page in self.field_pages(key, names):
+                    yield [item for item in page if item[1] is not None]
+            if cursor == b"0":
+                return
+
+    def _stream_pages(self, key: bytes) -> Iterator[list[Any]]:
+        start = b"-"
+        while True:
+            with self._batches.step() as step:
+                entries = run_reads(self._where, self.next_entries(key, start, b"+", step.size))
+                step.done = len(entries)
+            if entries:
+                yield entries
+            if not entries or entries[-1][0] == MAX_ID:
+                return
+            start = id_after(entries[-1][0])
+
+    def _run_script(
+        self, script: ReadOnlyScript, key: bytes, count: int, max_step: int, *arguments: Argument
+    ) -> Reads[list[Any] | None]:
+        """None where scripts are not allowed."""
+        if self._where.session.scripting:
+            try:
+                (reply,) = yield [("EVAL", script, 1, key, count, self.budget.for_batch(key), max_step, *arguments)]
+                return list(reply)
+            except CommandError as refusal:
+                if not refusal.forbids("eval"):
+                    raise
+                self._where.session.scripting = False
+        self.took_small_steps = True
+        return None
+
+    def _in_plain_steps(
+        self, key: bytes, count: int, read: Callable[[int, list[Any]], Reads[list[Any]]], backwards: bool = False
+    ) -> Reads[list[Any]]:
+        """What a script does, with a round trip for each step."""
+        items: list[Any] = []
+        left, step = self.budget.for_batch(key), 1
+        while len(items) < count:
+            step = min(step, count - len(items))
+            page = yield from read(step, items)
+            for item in reversed(page) if backwards else page:
+                left -= size_of(item)
+                if left < 0 and items:
+                    break
+                items.append(item)
+            if left < 0 or len(page) < step:
+                break
+            step = max(1, min(step * 2, self._plain_step(key), left * step // (size_of(page) + 1)))
+        return items[::-1] if backwards else items
+
+    def _plain_range(self, key: bytes, kind: str, first: int, count: int, so_far: list[Any]) -> Reads[list[Any]]:
+        if count <= 0:
+            return []
+        low = first + len(so_far) if first >= 0 else first - len(so_far) - count + 1
+        (found,) = yield [range_command(key, kind, low, low + count - 1)]
+        return pairs(found) if kind == "zset" else list(found)
+
+    def _plain_entries(self, key: bytes, start: bytes, end: bytes, count: int, so_far: list[Any]) -> Reads[list[Any]]:
+        if so_far and so_far[-1][0] == MAX_ID:
+            return []
+        (entries,) = yield [("XRANGE", key, id_after(so_far[-1][0]) if so_far else start, end, "COUNT", count)]
+        return list(entries)
+
+    def _plain_step(self, key: bytes) -> int:
+        return max(1, min(_PLAIN_STEP, 2 * self.budget.for_element(key) // _PLAIN_STEP_ELEMENT))
+
+    def _fitting(self, key: bytes, sizes: list[int]) -> int:
+        count = bisect_right(list(accumulate(sizes)), self.budget.for_batch(key))
+        if not count:
+            self.require_gentle(key, sizes[0])
+        return max(1, count)
+
+
+def range_command(key: bytes, kind: str, first: int, last: int) -> Command:
+    return ("ZRANGE", key, first, last, "WITHSCORES") if kind == "zset" else ("LRANGE", key, first, last)

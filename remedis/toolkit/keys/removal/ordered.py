@@ -1,0 +1,178 @@
+"""Removals from an end of a list or a sorted set. Each write says where to end up, or is conditional."""
+
+import time
+from dataclasses import dataclass, replace
+from itertools import chain
+from typing import Any
+
+from remedis.archive.format import Side
+from remedis.keyspace.conditional import ConditionalWrite
+from remedis.keyspace.conditional_script import AtLeast, Between
+from remedis.server.protocol import Command
+from remedis.toolkit.keys.reading.byte_budget import ElementTooLarge
+from remedis.toolkit.keys.reading.round_trips import Reads
+from remedis.toolkit.keys.reading.values import ValueReader, range_command
+from remedis.toolkit.keys.removal.key_removal import KeyRemoval, NextBatch, RemovalBatch, while_time_allows
+
+_JUST_NOW = 0.005  # seconds
+_LOOK_BEYOND = 16
+_SMALL_TIE = 1024
+
+
+@dataclass
+class _OrderedRemoval(KeyRemoval):
+    """What the removals by position share. A sorted set's head is its lowest scores."""
+
+    side: Side = "head"
+
+    @property
+    def reads_values(self) -> bool:
+        return self.archiving
+
+    def _read_end(self, reader: ValueReader, count: int, skip: int = 0) -> Reads[list[Any]]:
+        first = skip if self.side == "head" else -skip - 1
+        return reader.next_range(self.key, self.type, first, count, self.small)
+
+    def _archived(self, length: int, items: list[Any], guards: list[tuple[Command, Any]]) -> RemovalBatch:
+        """Exactly the saved elements go, if they are still there."""
+        count, at_head, scored = len(items), self.side == "head", self.type == "zset"
+        first, last = (0, count - 1) if at_head else (-count, -1)
+        values = list(chain.from_iterable(items)) if scored else items
+        if count > 1 and not self.small:
+            # If others have removed elements, the range may hold big ones by now. Its inner end tells, and cheaply.
+            inner = last if at_head else first
+            expected = items[inner] if scored else [items[inner]]
+            guards.append((range_command(self.key, self.type, inner, inner), expected))
+        guards.append((range_command(self.key, self.type, first, last), values))
+        if scored:
+            write: Command = ("ZREMRANGEBYRANK", self.key, first, last)
+        else:
+            write = ("LTRIM", self.key, count, -1) if at_head else ("LTRIM", self.key, 0, -count - 1)
+        batch = self.batch(length, count, [write], guards, items)
+        batch.size = sum(map(len, values))
+        return batch
+
+
+@dataclass
+class EndRemoval(_OrderedRemoval):
+    """Drops elements from one end until `keep` are left."""
+
+    keep: int = 0
+
+    def next_batch(self, reader: ValueReader, most: int) -> NextBatch:
+        if time.monotonic() - self.length_seen_at > _JUST_NOW or self.length - most <= self.keep:
+            (self.length,) = yield [self.read_length]
+        length = self.length
+        if (count := min(most, length - self.keep)) <= 0:
+            return (yield from self._unlink_empty_stream()) if self.type == "stream" else None
+        if self.archiving:
+            return (yield from self._read(reader, length, count))
+        # The far end goes first, so that readers never see a gap, and the goal holds at every moment.
+        batch = self.shrink(reader, length, count, self._shrink_to)
+        batch.last = length - batch.count == self.keep and self.type != "stream"
+        return batch
+
+    def batches_after(self, batch: RemovalBatch, reader: ValueReader, most: int) -> list[RemovalBatch]:
+        if self.archiving or not batch.count:
+            return []
+        following: list[RemovalBatch] = []
+        length = batch.length - batch.count
+        # The last one waits for its turn, so that the key's end is seen as always.
+        while len(following) < most and length - batch.count > self.keep:
+            ahead = self.shrink(reader, length, batch.count, self._shrink_to)
+            # If an earlier batch ran out of time, this one would have its rest to free as well.
+            ahead.write = replace(
+                ahead.write, guards=[(self.read_length, Between(length - self.step, length + self.step // 2))]
+            )
+            following.append(ahead)
+            length -= batch.count
+        return following
+
+    def conflict(self) -> None:
+        super().conflict()
+        if self.whole:  # the other end may be the quiet one
+            self.side = "tail" if self.side == "head" else "head"
+
+    def _shrink_to(self, length: int) -> Command:
+        if self.type == "stream":
+            return ("XTRIM", self.key, "MAXLEN", length)
+        if self.type == "zset":
+            return ("ZREMRANGEBYRANK", self.key, *((0, -length - 1) if self.side == "head" else (length, -1)))
+        if not length:
+            return ("LTRIM", self.key, 1, 0)
+        return ("LTRIM", self.key, *((-length, -1) if self.side == "head" else (0, length - 1)))
+
+    def _unlink_empty_stream(self) -> NextBatch:
+        """Other types vanish with their last element."""
+        (exists,) = yield [("EXISTS", self.key)]
+        if not exists:
+            return None
+        return RemovalBatch(
+            ConditionalWrite(self.key, [(self.read_length, 0)], [self.keyspace.unlink(self.key)]), 0, 0, last=True
+        )
+
+    def _read(self, reader: ValueReader, length: int, count: int) -> NextBatch:
+        if not (items := (yield from self._read_end(reader, count))):  # it has shrunk since the look at its length
+            return self.batch(length, 0, [])
+        batch = self._archived(length, items, [(self.read_length, AtLeast(self.keep + len(items)))])
+        if batch.archived and self.type == "list":
+            batch.archived.side = self.side
+            batch.archived.repeats = len(items) < length and (yield from self._goes_on_alike(reader, items))
+        batch.last = length - len(items) == self.keep and not self.whole
+        return batch
+
+    def _goes_on_alike(self, reader: ValueReader, items: list[bytes]) -> Reads[bool]:
+        """Whether the list would start as it does now, once these items have left."""
+        try:
+            further = yield from self._read_end(reader, min(len(items), _LOOK_BEYOND), skip=len(items))
+        except ElementTooLarge:
+            return False
+        return bool(further) and further == (items[: len(further)] if self.side == "head" else items[-len(further) :])
+
+
+@dataclass
+class ScoreRemoval(_OrderedRemoval):
+    """Drops the members of a sorted set whose score is below a bound."""
+
+    bound: float = 0.0
+
+    def next_batch(self, reader: ValueReader, most: int) -> NextBatch:
+        self.length, below = yield [self.read_length, self._count_below]
+        if not below:
+            return None
+        length, count = self.length, min(most, below)
+        if self.archiving:
+            items = [item for item in (yield from self._read_end(reader, count)) if float(item[1]) < self.bound]
+            if not items:
+                return None
+            batch = self._archived(length, items, [])
+        elif count == below and (self.small or count <= self.step):
+            batch = self.batch(length, count, [("ZREMRANGEBYSCORE", self.key, "-inf", self._count_below[-1])])
+        elif self.keyspace.allows_scripts():
+            batch = self._by_rank(length, count)
+        else:
+            batch = yield from self._by_score(reader, length, self.limit_without_scripts(reader, count))
+        batch.last = batch.count == below
+        return batch
+
+    @property
+    def _count_below(self) -> Command:
+        return ("ZCOUNT", self.key, "-inf", f"({self.bound!r}")
+
+    def _by_rank(self, length: int, count: int) -> RemovalBatch:
+        """A rank is safe only while enough members are below the bound."""
+        steps = [min(self.step, count - done) for done in range(0, count, self.step)]
+        writes: list[Command] = [("ZREMRANGEBYRANK", self.key, 0, step - 1) for step in steps]
+        return self.batch(length, count, while_time_allows(writes), [(self._count_below, AtLeast(count))])
+
+    def _by_score(self, reader: ValueReader, length: int, count: int) -> Reads[RemovalBatch]:
+        """A write by score needs no guard, so it suits a busy key where there are no scripts."""
+        edge = yield from self._read_end(reader, 1, skip=count - 1)
+        if not edge or float(score := edge[0][1]) >= self.bound:
+            return self.batch(length, 0, [])
+        up_to, under = yield [("ZCOUNT", self.key, "-inf", limit) for limit in (score, b"(" + score)]
+        if up_to <= max(count, _SMALL_TIE):
+            return self.batch(length, up_to, [("ZREMRANGEBYSCORE", self.key, "-inf", score)])
+        if under:
+            return self.batch(length, under, [("ZREMRANGEBYSCORE", self.key, "-inf", b"(" + score)])
+        return self._by_rank(length, count)  # more members share this score than fit in a batch

@@ -1,0 +1,105 @@
+"""Whether an archived batch is on the server: for a run that was cut off, and for restore."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from remedis.archive.format import GROUP, Batch
+from remedis.keyspace.keyspace import ReadOnlyKeyspace
+from remedis.server.protocol import Command
+from remedis.toolkit.keys.reading.byte_budget import ElementTooLarge
+from remedis.toolkit.keys.reading.round_trips import run_reads
+from remedis.toolkit.keys.reading.values import ValueReader, size_of
+from remedis.toolkit.keys.stream_ids import id_after
+
+
+class Presence:
+    """Looks for archived items, in batches that are bounded by bytes."""
+
+    def __init__(self, keyspace: ReadOnlyKeyspace, *, allow_stall: bool = False) -> None:
+        self.values = ValueReader(keyspace, allow_stall)
+        self._keyspace = keyspace
+        self._batches = keyspace.session.batches(start=64, limit=1024)
+
+    def compare(self, batch: Batch) -> Iterator[tuple[Any, bool | None]]:
+        """Each item, and whether the server has it unchanged: None if it is missing. Not for lists."""
+        key, items = batch.key, batch.items
+        if batch.type == "string":
+            same = self._keyspace.call("STRLEN", key) == len(items[0]) and self.values.string(key) == items[0]
+            yield items[0], same
+        elif batch.type == "hash":
+            for item, value in zip(items, self.values.fields(key, [item[0] for item in items]), strict=True):
+                yield item, None if value is None else value == item[1]
+        elif batch.type == "stream":
+            found = dict(self._entries(key, items[0][0], items[-1][0])) if items else {}
+            yield from ((item, found[item[0]] == item[1] if item[0] in found else None) for item in items)
+        else:
+            yield from self._compare_members(batch)
+
+    def holds(self, batch: Batch) -> bool:
+        """Whether the server holds all of the batch's items, as they were."""
+        if batch.type == GROUP:
+            return self._group_holds(batch)
+        if self._keyspace.call("TYPE", batch.key).decode() != batch.type:
+            return False
+        if batch.type == "list":
+            return self._list_holds(batch)
+        return all(same for _, same in self.compare(batch))
+
+    def list_has(self, key: bytes, start: int, items: Sequence[bytes]) -> bool:
+        """Whether the list has these elements from index `start`. Most misses show at the first."""
+        try:
+            return all(self.values.range(key, "list", start, len(some)) == some for some in (items[:1], items))
+        except ElementTooLarge as error:
+            if error.size not in map(len, items):
+                return False
+            raise
+
+    def _list_holds(self, batch: Batch) -> bool:
+        """Whether the items are where they were when the list had `batch.length` elements."""
+        count, length = len(batch.items), batch.length
+        # Counted from its own end, a place stays put under pushes to the other end, and the other way round.
+        from_own_end, from_other_end = (0, -length) if batch.side == "head" else (-count, length - count)
+        now = self._keyspace.call("LLEN", batch.key)
+        if self.list_has(batch.key, from_own_end, batch.items):
+            return not batch.repeats or now == length
+        return now > length and self.list_has(batch.key, from_other_end, batch.items)
+
+    def _group_holds(self, batch: Batch) -> bool:
+        """A batch goes whole, so its first pending entry speaks for all."""
+        assert batch.stream
+        first = batch.items[0][0] if batch.items else b"0-0"
+        look: Command = ("XPENDING", batch.key, batch.stream["name"], first, first, 1)
+        (found,) = self._keyspace.pipeline([look], allow=("NOGROUP", "WRONGTYPE"))
+        return isinstance(found, list) and bool(found or not batch.items)
+
+    def _compare_members(self, batch: Batch) -> Iterator[tuple[Any, bool | None]]:
+        key, budget = batch.key, self.values.budget
+        for items in self._batches.split(batch.items, size_of, max_bytes=budget.for_batch(key)):
+            budget.require_gentle(key, size_of(items[0]))
+            if batch.type == "set":
+                found = self._keyspace.pipeline([("SISMEMBER", key, member) for member in items])
+                yield from ((member, True if there else None) for member, there in zip(items, found, strict=True))
+            else:
+                scores = self._keyspace.pipeline([("ZSCORE", key, member) for member, _ in items])
+                for item, score in zip(items, scores, strict=True):
+                    yield item, None if score is None else float(score) == float(item[1])
+
+    def _entries(self, key: bytes, first: bytes, last: bytes) -> Iterator[Any]:
+        while True:
+            with self._batches.step() as step:
+                entries = run_reads(self._keyspace, self.values.next_entries(key, first, last, step.size))
+                step.done = len(entries)
+            yield from entries
+            if not entries or entries[-1][0] == last:
+                return
+            first = id_after(entries[-1][0])
+
+
+def still_there(keyspace: ReadOnlyKeyspace, batch: Batch) -> bool:
+    """Whether a batch in doubt was not removed. Where that cannot be told it counts as removed, which loses nothing."""
+    # An element of this size was read once already, so its run was allowed to.
+    was_allowed = max(map(size_of, batch.items), default=0) > ValueReader(keyspace).budget.for_element(batch.key)
+    try:
+        return Presence(keyspace, allow_stall=was_allowed).holds(batch)
+    except ElementTooLarge:
+        return False

@@ -1,0 +1,98 @@
+"""Removals that find their elements by HSCAN, SSCAN or ZSCAN."""
+
+from dataclasses import dataclass
+
+from remedis.core.globs import compile_glob
+from remedis.keyspace.conditional import in_slices
+from remedis.keyspace.conditional_script import MAX_ARGUMENTS, AtLeast
+from remedis.server.protocol import Command
+from remedis.toolkit.keys.reading.round_trips import Reads
+from remedis.toolkit.keys.reading.values import ValueReader
+from remedis.toolkit.keys.removal.key_removal import KeyRemoval, NextBatch, RemovalBatch
+
+_REMOVE_COMMANDS = {"hash": "HDEL", "set": "SREM", "zset": "ZREM"}
+_SAMPLES = 32
+
+
+@dataclass
+class ScanRemoval(KeyRemoval):
+    """Drops the fields or members that match a pattern."""
+
+    pattern: bytes = b"*"
+
+    def next_batch(self, reader: ValueReader, most: int) -> NextBatch:
+        (self.length,) = yield [self.read_length]
+        if not self.length:
+            return None
+        cursor, names = yield from self._next_names(reader, most)
+        names = yield from self._chosen(names)
+        if not names or self.dry_run:
+            self.samples += names[: _SAMPLES - len(self.samples)]
+            batch = self.batch(self.length, len(names), [])
+        elif self._reads_first:
+            batch = yield from self._archived(reader, names)
+        else:
+            # A hash's values are freed unseen. They come in random order, so their mean size does not jump.
+            some = names[: 2 * most] if self.element_weight > 1 else names
+            batch = self.batch(self.length, len(some), [(_REMOVE_COMMANDS[self.type], self.key, *some)])
+        batch.weight = min(most, self.length)
+        # What did not fit in this batch is found again from the same cursor.
+        finished = batch.count == len(names)
+        batch.cursor = cursor if finished else self.cursor
+        # A key that is being deleted is scanned again, for what was added behind the cursor.
+        batch.last = finished and cursor == b"0" and not self.whole
+        return batch
+
+    @property
+    def _reads_first(self) -> bool:
+        return self.archiving
+
+    def _chosen(self, names: list[bytes]) -> Reads[list[bytes]]:
+        """Those of the matching names that are to go."""
+        yield from ()
+        return names
+
+    def _next_names(self, reader: ValueReader, most: int) -> Reads[tuple[bytes, list[bytes]]]:
+        if self.type == "hash" and not self.small and self.element_weight > 1 and not self.cursor:
+            names = yield from reader.all_field_names(self.key, self.length)
+            if names is not None:
+                return b"0", list(filter(compile_glob(self.pattern).fullmatch, names))
+        cursor = self.cursor or b"0"
+        cursor, names = yield from reader.next_names(self.key, self.type, cursor, self.pattern, most, self.small)
+        return cursor, list(dict.fromkeys(names))
+
+    def _archived(self, reader: ValueReader, names: list[bytes]) -> Reads[RemovalBatch]:
+        if self.type == "hash":
+            return (yield from self._archived_fields(reader, names))
+        writes = in_slices((_REMOVE_COMMANDS[self.type], self.key), names)
+        if self.type == "set":  # a member has no value that could change
+            batch = self.batch(self.length, len(names), writes, [(self.read_length, AtLeast(len(names)))], names)
+        else:
+            # ZSCAN can round a score that ZSCORE gives exactly.
+            reads: list[Command] = [("ZSCORE", self.key, name) for name in names]
+            scores = yield reads
+            items = [[name, score] for name, score in zip(names, scores, strict=True) if score is not None]
+            batch = self.batch(self.length, len(names), writes, list(zip(reads, scores, strict=True)), items)
+        batch.size = sum(map(len, names))
+        return batch
+
+    def _archived_fields(self, reader: ValueReader, names: list[bytes]) -> Reads[RemovalBatch]:
+        found = yield from reader.next_values(self.key, names, self.small)
+        names = names[: len(found)]
+        values = dict(zip(names, found, strict=True))
+        expected = (found[start : start + MAX_ARGUMENTS] for start in range(0, len(found), MAX_ARGUMENTS))
+        guards = list(zip(in_slices(("HMGET", self.key), names), expected, strict=True))
+        items: list[list[object]] = [[name, value] for name, value in values.items() if value is not None]
+        if items and self.keyspace.offers("hpexpiretime"):
+            replies = yield field_expiries(self.key, [name for name, value in values.items() if value is not None])
+            for item, expires_at in zip(items, (at for reply in replies for at in reply), strict=True):
+                if expires_at > 0:
+                    item.append(expires_at)
+        batch = self.batch(self.length, len(names), in_slices(("HDEL", self.key), names), guards, items)
+        batch.size = sum(map(len, filter(None, found)))
+        return batch
+
+
+def field_expiries(key: bytes, fields: list[bytes]) -> list[Command]:
+    slices = (fields[start : start + MAX_ARGUMENTS] for start in range(0, len(fields), MAX_ARGUMENTS))
+    return [("HPEXPIRETIME", key, "FIELDS", len(names), *names) for names in slices]

@@ -1,0 +1,164 @@
+"""Whether nobody has used a key for a time. A key counts as idle only where every server can vouch for it."""
+
+import math
+import re
+import time
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
+
+from remedis.core.errors import Failure
+from remedis.core.results import Finding
+from remedis.core.units import format_duration
+from remedis.framework.context import PlanContext
+from remedis.keyspace.conditional_script import AtLeast
+from remedis.keyspace.members import replica_addresses
+from remedis.server.connection import ReadOnlyServer
+from remedis.server.protocol import Command
+from remedis.toolkit.keys.allocator import has_forked
+from remedis.toolkit.keys.headroom import Memory
+from remedis.toolkit.keys.reading.round_trips import ask_each
+
+_IDLE_TIME, _REFCOUNT = ("OBJECT", "IDLETIME"), ("OBJECT", "REFCOUNT")
+_CLOCK_ERROR = 1.2  # seconds: idle times are whole seconds, by a clock that is set ten times a second
+_SHARED = (
+    "hold small integers, which this server shares between keys, with one idle time for all. Under an LRU policy "
+    "with a maxmemory, new values are not shared"
+)
+
+
+class IdleVerdict(NamedTuple):
+    """The keys that are idle, and those of which that cannot be known. The others are in use, or gone."""
+
+    idle: list[bytes]
+    unknown: list[bytes]
+
+
+class IdleCheck:
+    """Asks the primaries and all their replicas, since a read on one server leaves no trace on the others."""
+
+    def __init__(self, context: PlanContext, seconds: float, *, trust_promoted: bool) -> None:
+        self._context = context
+        self._keyspace = context.keyspace
+        self._seconds = math.ceil(seconds)
+        self._trust_promoted = trust_promoted
+        self._batches = context.session.batches(start=64)
+        self._replicas: dict[str, list[ReadOnlyServer]] = {}  # by their primary's address
+        self._obstacles: dict[str, Finding | None] = {}
+        self._read_at: dict[bytes, float] = {}
+        self.reading_resets = not all(primary.keeps_idle_times for primary in self._keyspace.primaries)
+
+    def judge(self, keys: Sequence[bytes], *, ask_replicas: bool = True) -> IdleVerdict:
+        by_primary: dict[ReadOnlyServer, list[bytes]] = defaultdict(list)
+        for key in keys:
+            by_primary[self._keyspace.primary_of(key)].append(key)
+        verdict = IdleVerdict([], [])
+        for primary, candidates in by_primary.items():
+            if obstacle := self._obstacle(primary):
+                self._context.report(obstacle)
+                verdict.unknown.extend(candidates)
+                continue
+            for server in (primary, *(self._replicas[primary.endpoint.address] if ask_replicas else ())):
+                candidates = self._idle_on(server, server is primary, candidates, verdict.unknown)
+            verdict.idle.extend(candidates)
+        return verdict
+
+    def conditions(self, key: bytes) -> list[tuple[Command, Any]]:
+        """For a write, which is made only if the key is still idle on its primary."""
+        if key in self._read_at:
+            return []
+        return [((*_IDLE_TIME, key), AtLeast(self._seconds)), ((*_REFCOUNT, key), 1)]
+
+    def note_read(self, keys: Iterable[bytes]) -> None:
+        """Before Redis 7.2 our own read resets the idle time. From then on, only a later use can be seen."""
+        if self.reading_resets:
+            self._read_at.update(dict.fromkeys(keys, time.monotonic()))
+
+    def forget_reads(self) -> None:
+        self._read_at.clear()
+
+    def _idle_on(
+        self, server: ReadOnlyServer, is_primary: bool, keys: list[bytes], unknown: list[bytes]
+    ) -> list[bytes]:
+        if not keys:
+            return []
+        where, now, was_forked = self._keyspace if is_primary else server, time.monotonic(), has_forked(server)
+        read_at = self._read_at if is_primary else {}
+        idle = [
+            key
+            for key, seconds in zip(keys, ask_each(where, self._batches, _IDLE_TIME, keys), strict=True)
+            if seconds is not None
+            and seconds >= (int(now - read_at[key] - _CLOCK_ERROR) if key in read_at else self._seconds)
+        ]
+        if idle and (was_forked or has_forked(server)):
+            self._leave(
+                server, "saving", "were looked at while it saved a dump or rewrote its AOF, when it notes no read"
+            )
+            unknown += idle
+            return []
+        references = ask_each(where, self._batches, _REFCOUNT, idle)
+        if shared := [key for key, count in zip(idle, references, strict=True) if count and count > 1]:
+            self._leave(server, "integers", _SHARED)
+            unknown += shared
+        return [key for key, count in zip(idle, references, strict=True) if count == 1]
+
+    def _leave(self, server: ReadOnlyServer, topic: str, cause: str) -> None:
+        subject = f"{server.endpoint.address} ({topic})"
+        self._context.report(Finding("idle-unknown", "warning", subject, f"some keys stay, since they {cause}"))
+
+    def _obstacle(self, primary: ReadOnlyServer) -> Finding | None:
+        """Why no key of this primary can be called idle."""
+        address = primary.endpoint.address
+        if address not in self._obstacles:
+            try:
+                self._replicas[address] = self._connect_to_replicas(primary)
+                cause = self._blind_spot(primary, self._replicas[address])
+            except Failure as failure:
+                cause = f"a replica cannot be asked whether it serves reads of them: {failure}"
+            self._obstacles[address] = (
+                Finding("idle-unknown", "critical", address, f"its keys stay, since {cause}") if cause else None
+            )
+        return self._obstacles[address]
+
+    def _blind_spot(self, primary: ReadOnlyServer, replicas: list[ReadOnlyServer]) -> str | None:
+        for server in (primary, *replicas):
+            policy = Memory.of(server).policy
+            if policy.endswith("lfu"):
+                return f"{server.endpoint.address} keeps no idle times under {policy}"
+            if (uptime := int(server.about.get("uptime_in_seconds", self._seconds))) < self._seconds:
+                message = f"it started {format_duration(uptime)} ago, and a key that it loaded may count as used then"
+                self._context.report(Finding("idle-since-start", "info", server.endpoint.address, message))
+        if not self._trust_promoted and self._may_be_newly_promoted(primary):
+            return (
+                "it has taken over from another primary, or from a dump, and knows nothing of the reads before that. "
+                f"If that was over {format_duration(self._seconds)} ago, add --trust-idle"
+            )
+        return None
+
+    def _may_be_newly_promoted(self, primary: ReadOnlyServer) -> bool:
+        """No server tells when it was promoted. But that was before its replicas connected to it."""
+        if int(primary.info("replication").get("second_repl_offset", -1)) < 0:
+            return False
+        links = primary.attempt("CLIENT", "LIST", "TYPE", "replica") or b""
+        return max(map(int, re.findall(rb" age=(\d+) ", links)), default=0) < self._seconds
+
+    def _connect_to_replicas(self, primary: ReadOnlyServer) -> list[ReadOnlyServer]:
+        """Also the replicas of replicas, and selected ones that have lost their link."""
+        context, keyspace = self._context, self._keyspace
+        shard = keyspace.topology.shards[keyspace.primaries.index(primary)]
+        hosts = [shard.primary, *shard.replicas]
+        if not keyspace.is_cluster:
+            hosts += [member.host for member in context.members]
+        servers: dict[str, ReadOnlyServer] = {}  # by run id, since one server can have several names
+        while hosts:
+            host = hosts.pop(0)
+            server = context.session.connect(host.endpoint, keyspace.db, as_replica_reader=keyspace.is_cluster)
+            if servers.setdefault(server.about.get("run_id", host.name), server) is not server:
+                server.close()
+            elif not keyspace.is_cluster:
+                hosts += [
+                    context.fleet.locate(host, *address) for address in replica_addresses(server.info("replication"))
+                ]
+        own, *replicas = servers.values()
+        own.close()
+        return replicas

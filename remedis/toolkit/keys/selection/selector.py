@@ -1,0 +1,228 @@
+"""Takes rules through a keyspace in one pass. The first rule that selects a key takes it."""
+
+import json
+import re
+import time
+from collections import Counter
+from collections.abc import Generator, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import replace
+from itertools import chain, filterfalse
+from typing import Any
+
+from remedis.core.results import ColumnKind, Finding, Table, Value
+from remedis.core.text import count, show
+from remedis.core.units import format_duration
+from remedis.framework.context import PlanContext
+from remedis.framework.events import Event, Progress, Step, Tally
+from remedis.keyspace.scan import Page
+from remedis.server.connection import ReadOnlyServer
+from remedis.state.cursors import SavedCursor, open_cursor
+from remedis.toolkit.keys.key_types import describe
+from remedis.toolkit.keys.selection.plan_table import PlanTable
+from remedis.toolkit.keys.selection.rule import ActiveRule, KeyStep, Rule, RuleMatcher
+from remedis.toolkit.keys.selection.sources import GivenNames, Names, ScannedNames, source_of
+
+_KEYS_PER_RULE = 1000  # to gather before the rules go to work, so that each has a full batch
+_LONGEST_GATHERING = 0.5  # seconds
+_LAZY_FREE_WAIT = 5.0  # seconds
+_MEMORY_COLUMNS: dict[str, ColumnKind] = {"server": "text", "memory_before": "bytes", "memory_after": "bytes"}
+
+# A step or an event, with the number of the rule that it comes from. The first rule is 1, and 0 is none.
+RuleEvents = Generator[tuple[int, Step[Any] | Event], None, None]
+
+
+class KeySelector:
+    """Finds the keys, and has each rule's planner plan the work on them. `options` is all that defines the task."""
+
+    def __init__(self, rules: Sequence[Rule], context: PlanContext, options: Mapping[str, Any]) -> None:
+        self._rules = dict(enumerate(rules, 1))
+        self._context = context
+        self._keyspace = context.keyspace
+        self._options = options
+        self._source = source_of([rule.choice for rule in rules], context)
+        self._table = PlanTable()
+        self._types = context.session.batches(start=64)
+        self._planned: Counter[int] = Counter()  # keys, by rule
+        self._refused: set[int] = set()  # rules with more keys than --max-keys
+        self._found_names = False
+        self._memory_before: dict[str, int] = {}
+
+    def run(self) -> RuleEvents:
+        context = self._context
+        if context.approved:
+            yield from self._enforce_max_keys({number: context.approved.total(number) for number in self._rules})
+        with self._cursor() as cursor:
+            start = cursor.position if cursor else None
+            if cursor and start:
+                ago = format_duration(time.time() - cursor.began)
+                message = f"went on with a scan that began {ago} ago. The next run starts from the beginning"
+                yield 0, Finding("resumed", "info", context.host.name, message)
+            for db in self._source.databases():
+                if not start or db >= start[0]:
+                    yield from self._database(db, start[1:] if start and db == start[0] else [], cursor)
+        if not (self._found_names or start or context.approved):
+            yield from self._other_databases()
+        if not context.run.check:
+            yield from self._memory()
+        elif self._planned:
+            yield 0, self._table.table()
+            yield from self._enforce_max_keys(self._totals_so_far())
+
+    def _cursor(self) -> AbstractContextManager[SavedCursor | None]:
+        """A cursor means nothing to another process, and slots that have moved take keys past it."""
+        context = self._context
+        if context.run.check or not all(primary.about.get("run_id") for primary in self._keyspace.primaries):
+            return nullcontext()
+        if type(self._source) is GivenNames:
+            return nullcontext()
+        scan = [self._options, self._source.identity, context.db, self._keyspace.router.fingerprint]
+        return open_cursor(context.run.state, scan)
+
+    def _database(self, db: int, position: Sequence[int], cursor: SavedCursor | None) -> RuleEvents:
+        if db != self._keyspace.db:
+            self._keyspace.use(db)
+        scanning_all = isinstance(self._source, ScannedNames)
+        rules = [
+            ActiveRule(number, rule, self._context)
+            for number, rule in self._rules.items()
+            if not scanning_all or rule.choice.covers_database(db, self._context.host)
+        ]
+        matcher = RuleMatcher(rules)
+        for pages in _gathered(self._source.pages(db, position), len(rules)):
+            last = pages[-1].page
+            yield 0, scanning(last)  # any wait comes before the look at the keys, not after it
+            waiting = self._distribute(pages, rules, matcher)
+            for index, rule in enumerate(rules):
+                if names := waiting[index]:
+                    self._found_names = True
+                    passed_on = yield from self._apply_rule(rule, names, last)
+                    if not self._context.approved:
+                        matcher.distribute(passed_on, waiting, index + 1)
+            if cursor:
+                cursor.advance([db, *last.position])
+        for rule in rules:
+            for finding in chain(rule.filters.sizer.findings(self._context.host.name), rule.planner.findings()):
+                yield rule.number, finding
+
+    def _distribute(self, pages: list[Names], rules: list[ActiveRule], matcher: RuleMatcher) -> list[list[bytes]]:
+        """For each rule, the names that it has the first look at."""
+        waiting: list[list[bytes]] = [[] for _ in rules]
+        matched_by_server = isinstance(self._source, ScannedNames) and [len(rule.choice.match) for rule in rules] == [1]
+        all_match = len(rules) == 1 and (matched_by_server or type(self._source) is GivenNames)
+        for page, number in pages:
+            if number is not None:
+                if number not in self._refused:
+                    waiting[number - 1] += page.keys
+            elif all_match:
+                waiting[0] += page.keys
+            else:
+                matcher.distribute(page.keys, waiting)
+        return waiting
+
+    def _apply_rule(
+        self, rule: ActiveRule, names: list[bytes], page: Page
+    ) -> Generator[tuple[int, Step[Any] | Event], None, list[bytes]]:
+        """Returns the names that the rule does not select."""
+        keys, undecided, too_small = rule.select(names)
+        passed_on = []
+        if len(keys) < len(names) and len(self._rules) > 1:
+            taken = {*keys, *undecided}
+            passed_on = [name for name in names if name not in taken]
+        if undecided or too_small:
+            yield rule.number, Tally(undecided_keys=len(undecided), smaller_keys=too_small)
+        if protected := self._context.protected:
+            keys = yield from self._unprotected(rule, keys, protected)
+        if keys:
+            for event in rule.planner.plan(replace(page, keys=keys)):
+                yield rule.number, self._noted(rule, event) if isinstance(event, Step) else event
+        return passed_on
+
+    def _unprotected(
+        self, rule: ActiveRule, keys: list[bytes], protected: re.Pattern[bytes]
+    ) -> Generator[tuple[int, Event], None, list[bytes]]:
+        if not (left := list(filter(protected.fullmatch, keys))):
+            return keys
+        yield rule.number, Tally(protected_keys=len(left))
+        if rule.choice.key:
+            for key in left:
+                yield rule.number, Finding("protected", "warning", show(key), "left as it is: redis_protect covers it")
+        return list(filterfalse(protected.fullmatch, keys))
+
+    def _noted(self, rule: ActiveRule, step: Step[Any]) -> Step[Any]:
+        context, db = self._context, self._keyspace.db
+        if context.run.check:
+            sizes = step.sizes if isinstance(step, KeyStep) else {}
+            keys = list(sizes or step.plan_items())
+            self._planned[rule.number] += len(keys)
+            self._table.add(db, describe(self._keyspace, self._types, keys, lengths=False), sizes)
+            if context.planned:
+                context.planned.add(keys, db, rule.number)
+        elif not (self._memory_before or context.run.in_loop):  # there it would take as long as the work
+            self._memory_before = {server.endpoint.address: _used_memory(server) for server in self._keyspace.primaries}
+        return replace(step, items=())  # the keys come from the approved plan, where there is one
+
+    def _totals_so_far(self) -> dict[int, int]:
+        """Of a check, on this host and on those that have finished."""
+        totals: dict[str, Counter[int]] = self._context.run.shared(_totals_by_host, json.dumps(self._options))
+        totals[self._context.host.name] = self._planned
+        return {number: sum(host[number] for host in list(totals.values())) for number in self._planned}
+
+    def _enforce_max_keys(self, totals: Mapping[int, int]) -> RuleEvents:
+        for number, total in totals.items():
+            most = self._rules[number].choice.max_keys
+            if most is not None and total > most:
+                self._refused.add(number)
+                where = " on all hosts together" if len(self._context.selected) > 1 else ""
+                subject = f"rule {number}" if len(self._rules) > 1 else "--max-keys"
+                message = f"{count(total, 'key')} would change{where}, and the limit is {most:,}, so none is changed"
+                yield number, Finding("too-many-keys", "critical", subject, message)
+
+    def _other_databases(self) -> RuleEvents:
+        searched = self._source.databases()
+        others = [
+            f"{db} ({count(keys, 'key')})" for db, keys in self._keyspace.databases().items() if db not in searched
+        ]
+        if others and searched:
+            message = f"nothing matches in db {', '.join(map(str, searched))}. Other databases hold keys: "
+            message += f"{', '.join(others)}. Choose one with --db, or --db all"
+            yield 0, Finding("other-databases", "info", self._context.host.name, message)
+
+    def _memory(self) -> RuleEvents:
+        if not self._memory_before:
+            return
+        deadline = time.monotonic() + _LAZY_FREE_WAIT
+        rows: list[list[Value]] = []
+        for server in self._keyspace.primaries:
+            while int(server.info("memory").get("lazyfree_pending_objects", 0)) and time.monotonic() < deadline:
+                time.sleep(0.01)  # the work is done, so this is no place to stop at
+            address = server.endpoint.address
+            rows.append([address, self._memory_before.get(address), _used_memory(server)])
+        yield 0, Table("memory", _MEMORY_COLUMNS, rows)
+
+
+def scanning(page: Page) -> Progress:
+    return Progress("scanning", page.scanned, page.total)
+
+
+def _gathered(pages: Iterator[Names], rules: int) -> Iterator[list[Names]]:
+    """Many rules share many pages. The first round is short, so that even a very short run gets something done."""
+    gathered: list[Names] = []
+    keys, patience, started = 0, 0.0, time.monotonic()
+    for names in pages:
+        gathered.append(names)
+        keys += len(names.page.keys)
+        if keys >= _KEYS_PER_RULE * (rules - 1) or time.monotonic() - started >= patience:
+            yield gathered
+            gathered, keys, started = [], 0, time.monotonic()
+            patience = min(_LONGEST_GATHERING, 2 * patience + 0.01)
+    if gathered:
+        yield gathered
+
+
+def _totals_by_host(_options: str) -> AbstractContextManager[dict[str, Counter[int]]]:
+    return nullcontext({})
+
+
+def _used_memory(server: ReadOnlyServer) -> int:
+    return int(server.info("memory").get("used_memory", 0))

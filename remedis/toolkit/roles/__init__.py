@@ -1,1 +1,0 @@
-"""Who is a primary and who a replica: looking at that, planning a change, and making it."""
