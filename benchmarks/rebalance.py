@@ -5,10 +5,10 @@ from functools import partial
 
 from benchmarks.harness import Figure, clocked, faster, matrix_server, medians, program, remedis, timed
 from remedis.keyspace.cluster import SLOTS
-from remedis.operations.topology.rebalance.planner import plan
 from remedis.sandbox.incidents import load_incident_b
 from remedis.sandbox.pinger import pinging
 from remedis.sandbox.servers import HOST, Sandbox
+from remedis.toolkit.groups.slots.planner import plan
 
 _KEYS = 900_000  # a third of them on the node that is drained
 

@@ -10,7 +10,6 @@ from remedis.core.errors import Failure
 from remedis.core.options import Metavar, Repeated, Text
 from remedis.core.results import Change, Finding
 from remedis.core.text import count, first_few
-from remedis.framework import registry
 from remedis.framework.context import ApplyContext, PlanContext, Run
 from remedis.framework.events import Effect, Event, Summary, Tally
 from remedis.framework.steps import Action, Actions
@@ -30,6 +29,8 @@ from remedis.toolkit.groups.planner import (
     require_safe,
     roles_after,
 )
+from remedis.toolkit.groups.slots.balancer import Balancer
+from remedis.toolkit.groups.slots.options import RebalanceOptions
 
 
 @dataclass
@@ -191,8 +192,7 @@ class RemoveNode(GroupOperation):
 
 def _drain(context: PlanContext, primaries: Sequence[str]) -> Actions:
     """As `rebalance --drain` does it, except that no other slot moves."""
-    rebalance = registry.load("rebalance").of({"drain": primaries, "threshold": 100})
-    for event in rebalance.plan(context):
+    for event in Balancer(RebalanceOptions(drain=primaries, threshold=100), context).plan():
         if isinstance(event, Finding) and event.severity == "critical":
             yield event
             raise Failure(f"{event.subject} stays in the cluster: {event.message}")

@@ -6,9 +6,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from remedis.keyspace.cluster import SLOTS, as_ranges
-from remedis.operations.topology.rebalance.checks import payloads_fit
-from remedis.operations.topology.rebalance.planner import plan, shares
 from remedis.server.info import Release
+from remedis.toolkit.groups.slots.checks import payloads_fit
+from remedis.toolkit.groups.slots.planner import plan, shares
 
 
 @st.composite

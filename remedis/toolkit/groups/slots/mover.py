@@ -12,12 +12,12 @@ from remedis.framework.context import ApplyContext
 from remedis.framework.events import Effect, Event, Progress, Tally
 from remedis.framework.steps import Action
 from remedis.keyspace.cluster import as_ranges, read_nodes
-from remedis.operations.topology.rebalance import atomic, checks, classic, journal, repair
-from remedis.operations.topology.rebalance.methods import MoveMethods
-from remedis.operations.topology.rebalance.replicas import ReplicaWatch
-from remedis.operations.topology.rebalance.spool import Spool
 from remedis.server.connection import ReadOnlyServer
 from remedis.toolkit.groups.cluster_view import ClusterView, NodeView, await_agreement, count_keys, set_slots, spans
+from remedis.toolkit.groups.slots import atomic, checks, classic, journal, repair
+from remedis.toolkit.groups.slots.methods import MoveMethods
+from remedis.toolkit.groups.slots.replicas import ReplicaWatch
+from remedis.toolkit.groups.slots.spool import Spool
 from remedis.toolkit.keys.sizing.sizer import THOROUGH, KeySizer
 
 _LISTED_KEYS = 50_000  # a slot cannot be listed in pages, and this many take a few milliseconds

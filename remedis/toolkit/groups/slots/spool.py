@@ -17,10 +17,10 @@ from remedis.core.files import replacing
 from remedis.core.results import Finding
 from remedis.core.text import show
 from remedis.framework.context import PlanContext
-from remedis.operations.topology.rebalance.replicas import Position
 from remedis.server.connection import ReadOnlyServer
 from remedis.server.pacing import MAX_BATCH_BYTES
 from remedis.server.protocol import Command, pack
+from remedis.toolkit.groups.slots.replicas import Position
 from remedis.toolkit.keys.headroom import Memory
 
 VERSION = 1

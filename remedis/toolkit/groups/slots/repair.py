@@ -10,9 +10,9 @@ from remedis.framework.context import ApplyContext
 from remedis.framework.events import Effect, Event, Progress, Tally
 from remedis.framework.steps import Action
 from remedis.keyspace.cluster import SLOTS
-from remedis.operations.topology.rebalance.journal import Transfer
 from remedis.server.protocol import Command
 from remedis.toolkit.groups.cluster_view import ClusterView, NodeView, count_keys, send_slot_commands, set_slots, spans
+from remedis.toolkit.groups.slots.journal import Transfer
 
 
 @dataclass(frozen=True)

@@ -6,11 +6,11 @@ from collections.abc import Iterator, Mapping, Sequence
 from remedis.core.errors import Failure
 from remedis.core.results import Finding
 from remedis.core.text import first_few
-from remedis.operations.topology.rebalance import atomic
-from remedis.operations.topology.rebalance.loads import Contents
 from remedis.server.connection import ReadOnlyServer
 from remedis.server.info import Release
 from remedis.toolkit.groups.cluster_view import ClusterView, NodeView
+from remedis.toolkit.groups.slots import atomic
+from remedis.toolkit.groups.slots.loads import Contents
 from remedis.toolkit.keys.headroom import Memory
 
 Moves = Mapping[tuple[str, str], Sequence[int]]

@@ -9,14 +9,14 @@ from remedis.core.results import Finding
 from remedis.core.text import show
 from remedis.framework.context import ApplyContext
 from remedis.framework.events import Event, Progress
-from remedis.operations.topology.rebalance import copies
-from remedis.operations.topology.rebalance.loads import NOTABLE
-from remedis.operations.topology.rebalance.replicas import ReplicaWatch
-from remedis.operations.topology.rebalance.spool import NOT_SAVED, REDIRECTS, Spool
 from remedis.server.connection import ReadOnlyServer, Server
 from remedis.server.pacing import MAX_BATCH_BYTES
 from remedis.server.protocol import Argument, Command, ErrorReply
 from remedis.toolkit.groups.cluster_view import NodeView, set_slots
+from remedis.toolkit.groups.slots import copies
+from remedis.toolkit.groups.slots.loads import NOTABLE
+from remedis.toolkit.groups.slots.replicas import ReplicaWatch
+from remedis.toolkit.groups.slots.spool import NOT_SAVED, REDIRECTS, Spool
 from remedis.toolkit.keys.headroom import Memory
 from remedis.toolkit.keys.sizing.sizer import THOROUGH, KeySizer
 

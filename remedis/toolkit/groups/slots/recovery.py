@@ -9,11 +9,11 @@ from remedis.framework.context import ApplyContext
 from remedis.framework.events import Effect, Event, Progress, Tally
 from remedis.framework.steps import Action
 from remedis.keyspace.cluster import slot_of
-from remedis.operations.topology.rebalance.journal import Transfer
-from remedis.operations.topology.rebalance.spool import Spool
 from remedis.server.connection import Server
 from remedis.server.protocol import Command, ErrorReply
 from remedis.toolkit.groups.cluster_view import ClusterView, NodeView, count_keys, set_slots, spans
+from remedis.toolkit.groups.slots.journal import Transfer
+from remedis.toolkit.groups.slots.spool import Spool
 
 
 def needs_restore(spool: Spool, successor: NodeView | None) -> bool:

@@ -10,13 +10,6 @@ from remedis.framework.context import PlanContext
 from remedis.framework.events import Event, Pause
 from remedis.framework.steps import Actions
 from remedis.keyspace.cluster import SLOTS
-from remedis.operations.topology.rebalance import atomic, checks, journal, loads, outcome, planner, recovery, repair
-from remedis.operations.topology.rebalance.load_meter import CloseRecord, LoadMeter
-from remedis.operations.topology.rebalance.methods import MoveMethods
-from remedis.operations.topology.rebalance.mover import CloseSlot, MoveSlots, parse_move
-from remedis.operations.topology.rebalance.options import RebalanceOptions
-from remedis.operations.topology.rebalance.replicas import ReplicaWatch
-from remedis.operations.topology.rebalance.spool import Spool
 from remedis.toolkit.groups.cluster_view import (
     AGREEMENT_TIMEOUT,
     ClusterView,
@@ -25,6 +18,13 @@ from remedis.toolkit.groups.cluster_view import (
     read_weight,
     spans,
 )
+from remedis.toolkit.groups.slots import atomic, checks, journal, loads, outcome, planner, recovery, repair
+from remedis.toolkit.groups.slots.load_meter import CloseRecord, LoadMeter
+from remedis.toolkit.groups.slots.methods import MoveMethods
+from remedis.toolkit.groups.slots.mover import CloseSlot, MoveSlots, parse_move
+from remedis.toolkit.groups.slots.options import RebalanceOptions
+from remedis.toolkit.groups.slots.replicas import ReplicaWatch
+from remedis.toolkit.groups.slots.spool import Spool
 from remedis.toolkit.keys.headroom import Memory
 
 _PATIENCE = 5.0  # seconds for gossip, before a disagreement that we found is a refusal
@@ -46,6 +46,14 @@ class Balancer:
     @property
     def resuming(self) -> bool:
         return bool(self._record.ranges)
+
+    def plan(self) -> Actions:
+        """Yield the steps that close open slots and then even out the cluster."""
+        yield from self.recover()
+        unsettled = self.cluster.open_slots or (self.resuming and not all(self.cluster.owners))
+        if not self._options.repair and not (self._context.run.check and unsettled):
+            yield from self.balance()
+        yield from self.finish()
 
     def recover(self) -> Actions:
         """Make good what an earlier attempt or another tool left: slots without an owner, lost keys, open slots."""

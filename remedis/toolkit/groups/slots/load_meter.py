@@ -8,9 +8,9 @@ from remedis.framework.context import ApplyContext, PlanContext
 from remedis.framework.events import Event, Progress, Step
 from remedis.framework.steps import Action
 from remedis.keyspace.cluster import SLOTS
-from remedis.operations.topology.rebalance import journal, loads
-from remedis.operations.topology.rebalance.options import RebalanceOptions
 from remedis.toolkit.groups.cluster_view import ClusterView
+from remedis.toolkit.groups.slots import journal, loads
+from remedis.toolkit.groups.slots.options import RebalanceOptions
 
 
 class LoadMeter:

@@ -5,10 +5,10 @@ from remedis.core.results import Finding
 from remedis.core.text import show
 from remedis.core.units import format_duration, format_size
 from remedis.framework.context import PlanContext
-from remedis.operations.topology.rebalance import atomic, checks, loads
-from remedis.operations.topology.rebalance.options import RebalanceOptions
 from remedis.toolkit.advice.remedies import advise
 from remedis.toolkit.groups.cluster_view import NodeView
+from remedis.toolkit.groups.slots import atomic, checks, loads
+from remedis.toolkit.groups.slots.options import RebalanceOptions
 
 
 class MoveMethods:

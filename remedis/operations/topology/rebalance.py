@@ -1,4 +1,4 @@
-"""The options and the plan of `rebalance`."""
+"""The `rebalance` task."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from typing import ClassVar
@@ -10,9 +10,9 @@ from remedis.framework.events import Event
 from remedis.framework.operation import Impact, Operation
 from remedis.framework.steps import Action, Actions
 from remedis.inventory.host import Host
-from remedis.operations.topology.rebalance.balancer import Balancer
-from remedis.operations.topology.rebalance.options import RebalanceOptions
 from remedis.toolkit.groups.cluster_view import read_weight
+from remedis.toolkit.groups.slots.balancer import Balancer
+from remedis.toolkit.groups.slots.options import RebalanceOptions
 
 
 class Rebalance(RebalanceOptions, Operation[Action]):
@@ -34,12 +34,7 @@ class Rebalance(RebalanceOptions, Operation[Action]):
     def plan(self, context: PlanContext) -> Actions:
         if not context.keyspace.is_cluster:
             raise Failure("this server is not part of a cluster; choose one with --limit")
-        balancer = Balancer(self, context)
-        yield from balancer.recover()
-        unsettled = balancer.cluster.open_slots or (balancer.resuming and not all(balancer.cluster.owners))
-        if not self.repair and not (context.run.check and unsettled):
-            yield from balancer.balance()
-        yield from balancer.finish()
+        yield from Balancer(self, context).plan()
 
     def apply(self, work: Action, context: ApplyContext) -> Iterator[Event]:
         return work.run(context)

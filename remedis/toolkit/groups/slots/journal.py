@@ -7,7 +7,7 @@ from dataclasses import asdict, dataclass, field
 from remedis.framework.context import PlanContext
 from remedis.keyspace.identity import KeyspaceIdentity
 from remedis.keyspace.identity_index import claim_record_id, create_index, find_record_id
-from remedis.operations.topology.rebalance.replicas import Position
+from remedis.toolkit.groups.slots.replicas import Position
 
 
 @dataclass

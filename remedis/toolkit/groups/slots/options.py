@@ -5,7 +5,7 @@ from typing import Annotated, Literal, Self
 from pydantic import Field, model_validator
 
 from remedis.core.options import Metavar, Number, Options, Period, Repeated, Text, as_typed
-from remedis.operations.topology.rebalance.loads import By
+from remedis.toolkit.groups.slots.loads import By
 
 
 class RebalanceOptions(Options):

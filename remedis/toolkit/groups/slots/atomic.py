@@ -10,10 +10,10 @@ from remedis.core.errors import CommandError, Failure, TransientError
 from remedis.framework.context import ApplyContext
 from remedis.framework.events import Event, Progress
 from remedis.keyspace.cluster import as_ranges
-from remedis.operations.topology.rebalance.replicas import ReplicaWatch
 from remedis.server.connection import ReadOnlyServer
 from remedis.server.info import as_dict
 from remedis.toolkit.groups.cluster_view import NodeView
+from remedis.toolkit.groups.slots.replicas import ReplicaWatch
 
 # Each task forks the source once. Between tasks the run can pause or stop.
 TASK_SLOTS = 8192

@@ -7,9 +7,9 @@ from remedis.core.results import ColumnKind, Finding, Table, Value
 from remedis.core.text import count, show
 from remedis.framework.events import Event, Tally
 from remedis.keyspace.cluster import SLOTS
-from remedis.operations.topology.rebalance import planner
-from remedis.operations.topology.rebalance.options import RebalanceOptions
 from remedis.toolkit.groups.cluster_view import NodeView
+from remedis.toolkit.groups.slots import planner
+from remedis.toolkit.groups.slots.options import RebalanceOptions
 
 _COLUMNS: dict[str, ColumnKind] = {
     "node": "text",
