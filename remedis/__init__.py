@@ -46,7 +46,7 @@ if TYPE_CHECKING:
     from remedis.operations.topology.rebalance import Rebalance as Rebalance
     from remedis.operations.topology.remove_node import RemoveNode as RemoveNode
     from remedis.operations.topology.restart import Restart as Restart
-    from remedis.toolkit.keys.selection.options import KeyOperation as KeyOperation
+    from remedis.toolkit.keys.operation import KeyOperation as KeyOperation
 
 __version__ = "0.1.0"
 
@@ -57,7 +57,7 @@ _NAMES_BY_MODULE = {
     "framework.context": ("ApplyContext", "PlanContext", "Scope"),
     "framework.events": ("Changes", "Progress", "Step", "Tally"),
     "framework.operation": ("Impact", "Operation", "PlanAgain"),
-    "toolkit.selection.options": ("KeyOperation",),
+    "toolkit.keys.operation": ("KeyOperation",),
 }
 
 

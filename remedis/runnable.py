@@ -5,6 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from remedis.core.destinations import check_destination
 from remedis.core.errors import UsageError
 from remedis.core.options import Options
 from remedis.core.results import Report, Result
@@ -17,7 +18,6 @@ from remedis.runner.request import Request
 from remedis.runner.settings import Settings
 from remedis.state.plan import Plan
 from remedis.state.plan_file import PlanSource, load_plan, save_plan
-from remedis.toolkit.advice.report_files import check_destination
 
 if TYPE_CHECKING:
     from remedis.playbook.options import PlayOptions

@@ -13,7 +13,6 @@ from remedis.core.errors import Failure
 from remedis.core.globs import compile_globs
 from remedis.core.results import Finding, Result, Table
 from remedis.core.text import command_line
-from remedis.framework.approval import JobPlan
 from remedis.framework.events import Deliver
 from remedis.inventory.fleet import Fleet
 from remedis.inventory.host import Host
@@ -27,6 +26,7 @@ from remedis.server.session import Session
 from remedis.server.shell import Shell
 from remedis.state.folder import State
 from remedis.state.history import RunHistory
+from remedis.state.plan import JobPlan
 
 T = TypeVar("T")
 

@@ -21,8 +21,8 @@ from remedis.core.documents import Unsafe, Vaulted, read_text
 from remedis.core.options import to_bool
 from remedis.core.text import HIDDEN
 from remedis.core.units import format_size, parse_size
+from remedis.inventory.masking import is_masked
 from remedis.inventory.template_limits import UnsetVariable, as_plain_value, metered, multiply, power
-from remedis.inventory.templating import is_masked
 from remedis.inventory.vault import is_vault
 
 SCOPE = "__variables__"  # the name under which a template gets its variables

@@ -2,8 +2,6 @@
 
 import re
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
-from contextvars import ContextVar
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -12,6 +10,7 @@ from remedis.core.documents import Constants, Map, Unsafe, Vaulted
 from remedis.core.errors import MissingEnvironment, UsageError
 from remedis.core.secrets import hide_secrets, remember_password, remember_secret
 from remedis.core.text import HIDDEN, did_you_mean, is_secret
+from remedis.inventory.masking import is_masked, is_masking
 from remedis.inventory.template_limits import MAX_WORK, TooCostly, UnsetVariable, as_plain_value, spend, work_left
 from remedis.inventory.vault import NO_PASSWORD, Vault
 
@@ -50,23 +49,6 @@ class MaybeDefined:
     """Stands for a variable that a step may or may not have set by then."""
 
 
-_masking: ContextVar[bool] = ContextVar("masking", default=False)
-
-
-@contextmanager
-def secrets_masked() -> Iterator[None]:
-    """Within it, templates get stars for each secret, so that nothing made from one can show it."""
-    outer = _masking.set(True)
-    try:
-        yield
-    finally:
-        _masking.reset(outer)
-
-
-def is_masked(name: str) -> bool:
-    return _masking.get() and is_secret(name)
-
-
 def _without_passwords(value: Any) -> Any:
     if not isinstance(value, dict):
         return value
@@ -101,7 +83,7 @@ class Variables(Mapping[str, Any]):
 
     def __getitem__(self, name: str) -> Any:
         if name in self.facts:
-            return _without_passwords(self.facts[name]) if name == "item" and _masking.get() else self.facts[name]
+            return _without_passwords(self.facts[name]) if name == "item" and is_masking() else self.facts[name]
         return self._lazily(*self.defined[name], name)
 
     def __contains__(self, name: object) -> bool:
@@ -135,9 +117,9 @@ class Variables(Mapping[str, Any]):
         if isinstance(value, MaybeDefined):
             raise ValueNotKnown
         if isinstance(value, RenderedValue):
-            return HIDDEN if is_masked(name) else value.shown if _masking.get() else value.value
+            return HIDDEN if is_masked(name) else value.shown if is_masking() else value.value
         if isinstance(value, Vaulted | Secret):
-            return HIDDEN if _masking.get() else self._reveal(value, f"{place}: {name}")
+            return HIDDEN if is_masking() else self._reveal(value, f"{place}: {name}")
         if value and not isinstance(value, bool | dict | list) and is_masked(name):
             return HIDDEN
         if isinstance(value, str) and "{" not in value and is_secret(name):

@@ -11,7 +11,8 @@ from remedis.core.options import BadOption, as_written, to_bool
 from remedis.core.text import HIDDEN, did_you_mean, hide_url_passwords
 from remedis.framework.operation import Operation
 from remedis.framework.written import step_operation
-from remedis.inventory.templating import ValueNotKnown, Variables, secrets_masked
+from remedis.inventory.masking import secrets_masked
+from remedis.inventory.templating import ValueNotKnown, Variables
 from remedis.playbook.model import Condition, PlaybookStep
 
 MAX_LOOP = 10_000

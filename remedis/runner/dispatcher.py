@@ -11,8 +11,8 @@ from remedis.framework.operation import Operation, spans_hosts
 from remedis.inventory.fleet import Fleet
 from remedis.inventory.host import Host
 from remedis.keyspace.lock import Lock
+from remedis.runner.approval import JobConstraints
 from remedis.runner.connections import JobResources, KeptConnections, can_keep
-from remedis.runner.constraints import JobConstraints
 from remedis.runner.job import Job
 from remedis.runner.job_planner import JobPlanner, JobSpec
 from remedis.runner.request import Request

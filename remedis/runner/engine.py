@@ -15,8 +15,8 @@ from remedis.framework.views import View
 from remedis.inventory.fleet import Fleet
 from remedis.inventory.host import LOCALHOST, Host, localhost
 from remedis.inventory.unrelated import limit_hint
+from remedis.runner.approval import JobConstraints
 from remedis.runner.connections import KeptConnections
-from remedis.runner.constraints import JobConstraints
 from remedis.runner.dispatcher import Assignment, Dispatcher, in_rolling_order
 from remedis.runner.job_planner import JobPlanner
 from remedis.runner.observer import Observer, ProgressOnly

@@ -17,8 +17,8 @@ from remedis.core.units import format_duration
 from remedis.framework.context import ApplyContext, PlanContext, Scope
 from remedis.framework.events import Effect, Event, Pause, Progress, Step
 from remedis.framework.operation import Impact, Operation, PlanAgain
+from remedis.runner.approval import JobConstraints, require_approved
 from remedis.runner.connections import JobResources
-from remedis.runner.constraints import JobConstraints, require_approved
 from remedis.runner.control import Stopped
 from remedis.runner.recorder import Recorder
 from remedis.runner.request import Request

@@ -13,7 +13,6 @@ from remedis.server.link import Link
 from remedis.server.protocol import Argument, Command, ErrorReply, pack, pack_each
 
 if TYPE_CHECKING:
-    from remedis.server.session import Session
     from remedis.server.wire import Wire
 
 # Without COMMAND, these are sent with no arguments. Each needs some, so it cannot run.
@@ -31,7 +30,7 @@ class ReadOnlyServer:
     def __init__(self, link: Link) -> None:
         self.link = link
         self.endpoint = link.endpoint
-        self.session: Session = link.session
+        self.session = link.session
         self.db = link.db
 
     def __eq__(self, other: object) -> bool:
@@ -67,6 +66,11 @@ class ReadOnlyServer:
         if not only_reads(command):
             raise ReadOnlyError
         return self.link.read_ahead(command)
+
+    def another_connection(self, db: int = 0) -> "ReadOnlyServer":
+        """Return a second connection to this server, which ends with the job."""
+        self.session.links.append(link := Link(self.endpoint, self.session, db))
+        return ReadOnlyServer(link)
 
     def monitor(self) -> Feed:
         """The commands that the server runs from now on, on a connection of their own."""

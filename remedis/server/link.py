@@ -3,18 +3,21 @@
 import time
 from collections.abc import Callable, Collection, Sequence
 from contextlib import suppress
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 from remedis.core.errors import Failure, TransientError
 from remedis.server.endpoint import Endpoint
 from remedis.server.info import parse_info
+from remedis.server.network import Network
+from remedis.server.pacing import Pacer
 from remedis.server.protocol import Command, ErrorReply, pack
 from remedis.server.refusals import explain
 
 if TYPE_CHECKING:
-    from remedis.server.session import Session
     from remedis.server.wire import Wire
 
+CLIENT_NAME = "remedis"
 REPLY_TIMEOUT = 10.0
 _TIME = pack([("TIME",)])
 _WAIT = b"*3\r\n$4\r\nWAIT\r\n"
@@ -24,6 +27,19 @@ class _Lost(TransientError):
     """The connection broke, so whether the server ran the batch is unknown."""
 
 
+@dataclass
+class LinkGroup(Pacer):
+    """What the links of one job share: the network, the pace, and the writes that got no reply."""
+
+    network: Network = field(default_factory=Network)
+    name: str = CLIENT_NAME
+    scripting: bool = True  # until a server refuses EVAL
+    links: list["Link"] = field(default_factory=list)  # those that end with the job
+    # By server process: the ids of the connections that were lost with a write on its way.
+    to_fence: dict[str, list[int | None]] = field(default_factory=dict)
+    unfenced: set[str] = field(default_factory=set)  # addresses at which such a write may still arrive
+
+
 class Link:
     """Connects on first use. It repeats a lost read, and never a lost write.
 
@@ -31,7 +47,7 @@ class Link:
     before the session sends that server anything else.
     """
 
-    def __init__(self, endpoint: Endpoint, session: "Session", db: int = 0, *, as_replica_reader: bool = False) -> None:
+    def __init__(self, endpoint: Endpoint, session: LinkGroup, db: int = 0, *, as_replica_reader: bool = False) -> None:
         self.endpoint = endpoint
         self.session = session
         self.db = db

@@ -2,30 +2,19 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 from remedis.core.errors import Failure
 from remedis.server.connection import ReadOnlyServer
 from remedis.server.endpoint import Endpoint
-from remedis.server.link import Link
-from remedis.server.network import Network
-from remedis.server.pacing import Pacer
-
-CLIENT_NAME = "remedis"
+from remedis.server.link import Link, LinkGroup
 
 
 @dataclass
-class Session(Pacer):
+class Session(LinkGroup):
     """Opens a job's connections, and remembers what they have learnt and lost."""
 
-    network: Network = field(default_factory=Network)
-    name: str = CLIENT_NAME
-    scripting: bool = True  # until a server refuses EVAL
     done_writing: bool = False  # a task sets this after its last write, so that slow replicas no longer hold it up
-    links: list[Link] = field(default_factory=list)
-    # By server process: the ids of the connections that were lost with a write on its way.
-    to_fence: dict[str, list[int | None]] = field(default_factory=dict)
-    unfenced: set[str] = field(default_factory=set)  # addresses at which such a write may still arrive
 
     def connect(self, endpoint: Endpoint, db: int = 0, *, as_replica_reader: bool = False) -> ReadOnlyServer:
         """A connection that ends with the session. A cluster's replica serves only a replica reader."""

@@ -144,5 +144,26 @@ class Plan:
             raise Failure(f"cannot keep the plan in the temporary folder: {error}") from None
 
 
+@dataclass(frozen=True)
+class JobPlan:
+    """The section of a plan that is about one task on one server or keyspace."""
+
+    plan: Plan
+    section: PlanSection
+
+    def add(self, items: Sequence[bytes], db: int = 0, rule: int = 0) -> None:
+        self.plan.add(self.section, ItemPage(db, rule, list(items)))
+
+    def listed(self, items: Iterable[bytes], db: int = 0) -> set[bytes]:
+        return self.plan.listed(self.section, db, items)
+
+    def items(self, db: int = 0) -> list[bytes]:
+        return [item for page in self.plan.pages(self.section, db) for item in page.items]
+
+    def total(self, rule: int) -> int:
+        """How many items the rule has on all hosts."""
+        return sum(each.counts[rule] for each in self.plan.sections_for(self.section.task, self.section.options))
+
+
 def _step(task: str, options: Mapping[str, Any]) -> str:
     return json.dumps([task, without_secrets(dict(options))], sort_keys=True)

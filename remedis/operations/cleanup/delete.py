@@ -21,6 +21,7 @@ from remedis.keyspace.scan import Page
 from remedis.server.pacing import BYTES_PER_ELEMENT, Batches
 from remedis.state.history import UndoBy
 from remedis.toolkit.keys.key_types import LENGTH_COMMANDS, TYPE_NAMES, UNITS, KeyInfo, describe
+from remedis.toolkit.keys.operation import KEYS_PER_STEP, KeyOperation, removing
 from remedis.toolkit.keys.reading.byte_budget import ElementTooLarge
 from remedis.toolkit.keys.reading.round_trips import run_reads
 from remedis.toolkit.keys.removal.archiving import Archiver, prepare_archive, undo_by_archive
@@ -31,7 +32,6 @@ from remedis.toolkit.keys.removal.scanned import ScanRemoval
 from remedis.toolkit.keys.removal.streams import StreamRemoval
 from remedis.toolkit.keys.removal.strings import StringRemoval
 from remedis.toolkit.keys.selection.filters import ServerFilters
-from remedis.toolkit.keys.selection.options import KEYS_PER_STEP, KeyOperation, removing
 from remedis.toolkit.keys.selection.rule import KeyStep, PagePlanner
 from remedis.toolkit.keys.selection.selector import scanning
 from remedis.toolkit.keys.sizing.sizer import FREED_AT_ONCE

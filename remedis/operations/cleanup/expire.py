@@ -22,9 +22,9 @@ from remedis.keyspace.transaction import NoAtomicWrite
 from remedis.server.pacing import Batches
 from remedis.state.history import GivenTtls, UndoBy
 from remedis.toolkit.keys.headroom import Memory
+from remedis.toolkit.keys.operation import KeyOperation
 from remedis.toolkit.keys.reading.round_trips import ask_each
 from remedis.toolkit.keys.selection.filters import NO_TTL, ServerFilters
-from remedis.toolkit.keys.selection.options import KeyOperation
 from remedis.toolkit.keys.selection.rule import KeyStep, PagePlanner
 from remedis.toolkit.keys.selection.selector import scanning
 

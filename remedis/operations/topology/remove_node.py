@@ -192,7 +192,7 @@ class RemoveNode(GroupOperation):
 
 def _drain(context: PlanContext, primaries: Sequence[str]) -> Actions:
     """As `rebalance --drain` does it, except that no other slot moves."""
-    for event in Balancer(RebalanceOptions(drain=primaries, threshold=100), context).plan():
+    for event in Balancer(RebalanceOptions.of({"drain": primaries, "threshold": 100}), context).plan():
         if isinstance(event, Finding) and event.severity == "critical":
             yield event
             raise Failure(f"{event.subject} stays in the cluster: {event.message}")

@@ -2,13 +2,14 @@
 
 import re
 from collections.abc import Sequence
+from contextlib import closing
 from typing import NamedTuple
 
 from remedis.core.errors import Failure
 from remedis.core.units import format_duration
 from remedis.server.connection import ReadOnlyServer
+from remedis.server.link import CLIENT_NAME
 from remedis.server.protocol import ErrorReply
-from remedis.server.session import CLIENT_NAME
 
 LISTED_AT_ONCE = 1000
 _MOST_IDS = 3_000_000  # to ask about; a server that has seen more connections than this is not walked to its start
@@ -72,7 +73,7 @@ def read_clients(server: ReadOnlyServer, *, allow_stall: bool = False) -> list[C
     connected = int(server.info("clients").get("connected_clients", 0))
     if connected <= LISTED_AT_ONCE:
         return _parse(server.call("CLIENT", "LIST"))
-    with server.session.connect_briefly(server.endpoint) as newest:
+    with closing(server.another_connection()) as newest:
         last_id = newest.call("CLIENT", "ID")
     if last_id <= _MOST_IDS and _takes_ids(server):
         return _by_ids(server, last_id)

@@ -9,7 +9,7 @@ from remedis.core.results import Finding
 from remedis.core.text import printable
 from remedis.framework.context import PlanContext
 from remedis.server.connection import ReadOnlyServer
-from remedis.server.session import CLIENT_NAME
+from remedis.server.link import CLIENT_NAME
 from remedis.toolkit.activity.key_positions import first_key_positions
 from remedis.toolkit.activity.traffic import SCRIPTS
 from remedis.toolkit.advice.remedies import Advice, advise

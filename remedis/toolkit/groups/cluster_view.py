@@ -49,7 +49,7 @@ class NodeView:
         if db == self.server.db:
             return self.server
         if db not in self._databases:
-            self._databases[db] = self.server.session.connect(self.host.endpoint, db)
+            self._databases[db] = self.server.another_connection(db)
         return self._databases[db]
 
     def databases(self) -> list[ReadOnlyServer]:

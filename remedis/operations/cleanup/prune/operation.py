@@ -20,7 +20,7 @@ from remedis.framework.events import Effect, Event, Progress, Step, Summary, Tal
 from remedis.framework.operation import Impact, Operation
 from remedis.inventory.host import Host
 from remedis.operations.cleanup.prune.policy import PolicyRule, parse_policy
-from remedis.toolkit.keys.selection.options import KeyOperation, left_alone
+from remedis.toolkit.keys.operation import KeyOperation, left_alone
 from remedis.toolkit.keys.selection.selector import KeySelector
 
 _VARIABLE = "redis_retention"

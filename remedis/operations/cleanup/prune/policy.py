@@ -9,7 +9,7 @@ from remedis.core.text import did_you_mean, first_few, show
 from remedis.framework import registry
 from remedis.framework.written import step_operation
 from remedis.inventory.templating import Variables
-from remedis.toolkit.keys.selection.options import KeyOperation
+from remedis.toolkit.keys.operation import KeyOperation
 
 TASKS = ("trim", "delete", "expire")
 MAX_RULES = 200

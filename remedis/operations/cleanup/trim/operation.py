@@ -1,26 +1,23 @@
-"""The options of `trim`, its steps and its message."""
+"""The steps of `trim`, and its message."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import ClassVar
 
-from pydantic import Field
-
-from remedis.core.options import File
 from remedis.core.text import count
 from remedis.core.units import format_size
 from remedis.framework.context import ApplyContext, PlanContext, Run
 from remedis.framework.events import Event, Tally
 from remedis.inventory.host import Host
-from remedis.operations.cleanup.trim.goals import TrimGoal
+from remedis.operations.cleanup.trim.options import TrimOptions
 from remedis.operations.cleanup.trim.planner import Trimming, TrimPlanner
+from remedis.toolkit.keys.operation import removing
 from remedis.toolkit.keys.removal.archiving import prepare_archive
 from remedis.toolkit.keys.selection.filters import ServerFilters
-from remedis.toolkit.keys.selection.options import KeyOperation, removing
 from remedis.toolkit.keys.selection.rule import PagePlanner
 
 
-class Trim(TrimGoal, KeyOperation[Trimming]):
+class Trim(TrimOptions[Trimming]):
     """Shrink lists, sorted sets, hashes, sets and streams in small batches.
 
     Give one goal. Under --match, keys of a type that the goal does not fit are skipped and counted.
@@ -28,9 +25,6 @@ class Trim(TrimGoal, KeyOperation[Trimming]):
     """
 
     example: ClassVar[str] = "remedis trim --match 'rank:daily:*' --keep-highest 10000 --check"
-
-    archive: File | None = Field(None, description="Save what is removed to this file first, for `restore`.")
-    allow_stall: bool = Field(False, description="Also remove elements that are too big to go gently.")
 
     def prepare(self, run: Run, hosts: Sequence[Host]) -> None:
         super().prepare(run, hosts)

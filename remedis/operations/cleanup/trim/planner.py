@@ -3,7 +3,7 @@
 import re
 from collections.abc import Generator, Iterator
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from remedis.archive.format import Side
 from remedis.core.errors import CommandError, Failure
@@ -15,8 +15,10 @@ from remedis.framework.context import PlanContext
 from remedis.framework.events import Effect, Event, Progress, Step, Tally
 from remedis.keyspace.scan import Page
 from remedis.operations.cleanup.trim.freed import would_free
+from remedis.operations.cleanup.trim.options import TrimOptions
 from remedis.operations.cleanup.trim.scores import implausible_scores
 from remedis.toolkit.keys.key_types import TYPE_NAMES, UNITS, KeyInfo, describe
+from remedis.toolkit.keys.operation import KEYS_PER_STEP
 from remedis.toolkit.keys.reading.round_trips import ask_each, run_reads, run_together
 from remedis.toolkit.keys.removal.archiving import Archiver, undo_by_archive
 from remedis.toolkit.keys.removal.dangling import DanglingRemoval, keys_named_by
@@ -27,14 +29,10 @@ from remedis.toolkit.keys.removal.remover import BatchRemover
 from remedis.toolkit.keys.removal.scanned import ScanRemoval
 from remedis.toolkit.keys.removal.streams import StreamRemoval
 from remedis.toolkit.keys.selection.filters import ServerFilters
-from remedis.toolkit.keys.selection.options import KEYS_PER_STEP
 from remedis.toolkit.keys.selection.rule import KeyStep, PagePlanner
 from remedis.toolkit.keys.selection.selector import scanning
 from remedis.toolkit.keys.selection.sources import source_of
 from remedis.toolkit.keys.sizing.sizer import KeySizer
-
-if TYPE_CHECKING:
-    from remedis.operations.cleanup.trim.operation import Trim
 
 Removals = Generator[Event, None, list[KeyRemoval]]
 
@@ -73,7 +71,7 @@ class Trimming:
 class TrimPlanner(PagePlanner):
     """Makes a removal for each key that has something to remove."""
 
-    def __init__(self, options: "Trim", context: PlanContext, filters: ServerFilters) -> None:
+    def __init__(self, options: TrimOptions[Trimming], context: PlanContext, filters: ServerFilters) -> None:
         self._options = options
         self._context = context
         self._keyspace = context.keyspace

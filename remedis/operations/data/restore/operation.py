@@ -25,9 +25,9 @@ from remedis.operations.data.restore.journal import open_journal
 from remedis.operations.data.restore.planner import KeyPlanner
 from remedis.operations.data.restore.restorer import SMALL_KEY_BYTES, SMALL_KEY_ELEMENTS, Restorer, restored
 from remedis.toolkit.keys.key_types import describe
+from remedis.toolkit.keys.operation import DatabaseOperation, left_alone
 from remedis.toolkit.keys.reading.byte_budget import ElementTooLarge
 from remedis.toolkit.keys.removal.archive_sources import identified_sources, member_names, named_sources
-from remedis.toolkit.keys.selection.options import DatabaseOperation, left_alone
 
 _PAGE = 1000
 

@@ -31,7 +31,7 @@ from remedis.operations.data.split.status import report_status
 from remedis.toolkit.advice.split_advice import advise_split
 from remedis.toolkit.keys.headroom import Memory
 from remedis.toolkit.keys.key_types import LENGTH_COMMANDS, TYPE_NAMES
-from remedis.toolkit.keys.selection.options import DatabaseOperation
+from remedis.toolkit.keys.operation import DatabaseOperation
 
 Phase = Literal["copy", "follow", "verify", "cutover", "rollback", "cleanup", "status"]
 

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, BinaryIO, ClassVar, Self
 
 from pydantic import Field, model_validator
 
+from remedis.core.destinations import check_destination
 from remedis.core.errors import Failure, UsageError
 from remedis.core.options import Count, File, Repeated, Size, Url, as_typed
 from remedis.core.results import Finding, Result, Table
@@ -23,7 +24,6 @@ from remedis.operations.diagnose.bigkeys.owners import open_owners
 from remedis.operations.diagnose.bigkeys.report import Reporter
 from remedis.operations.diagnose.bigkeys.snapshot import Download
 from remedis.toolkit.advice import notices
-from remedis.toolkit.advice.report_files import check_destination
 from remedis.toolkit.groups.replicas import healthy_replica
 from remedis.toolkit.keys.families import Families
 from remedis.toolkit.keys.selection.choice import Databases, KeyFilters

@@ -6,6 +6,7 @@ from typing import ClassVar
 
 from pydantic import Field
 
+from remedis.core.destinations import check_destination
 from remedis.core.errors import Failure, TransientError
 from remedis.core.options import File, Period, Repeated, Url, as_typed
 from remedis.core.results import Finding, Result, Table
@@ -34,7 +35,6 @@ from remedis.operations.diagnose.doctor.check import Check, CheckContext, NotApp
 from remedis.operations.diagnose.doctor.digest import digest_of
 from remedis.operations.diagnose.doctor.playbook import playbook_of
 from remedis.toolkit.advice import notices
-from remedis.toolkit.advice.report_files import check_destination
 from remedis.toolkit.config.goals import goals_for
 
 # Those that watch the traffic come before those that add to it, and the account of memory after its parts.

@@ -5,6 +5,7 @@ from typing import ClassVar, Self
 
 from pydantic import Field, model_validator
 
+from remedis.core.destinations import check_destination
 from remedis.core.errors import CommandError, Failure, TransientError
 from remedis.core.options import Count, File, Period, Repeated, Url, as_typed
 from remedis.core.results import Finding, Result, Table
@@ -22,7 +23,6 @@ from remedis.server.connection import ReadOnlyServer
 from remedis.server.link import Link
 from remedis.toolkit.activity.slowlog import SlowlogEntry, read_entries, switched_off
 from remedis.toolkit.advice import notices
-from remedis.toolkit.advice.report_files import check_destination
 
 
 class Slowlog(Operation[None]):

@@ -25,7 +25,7 @@ from remedis.server.commands import only_reads
 from remedis.server.connection import ReadOnlyServer
 from remedis.server.protocol import Command, ErrorReply
 from remedis.toolkit.keys.key_types import LENGTH_COMMANDS
-from remedis.toolkit.keys.selection.options import DatabaseOperation
+from remedis.toolkit.keys.operation import DatabaseOperation
 from remedis.toolkit.keys.sizing.sizer import KeySizer
 
 _BIG_SIZE, _BIG_LENGTH = 2**20, 10_000  # bytes, elements

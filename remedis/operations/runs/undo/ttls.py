@@ -17,7 +17,7 @@ from remedis.keyspace.identity import KeyspaceIdentity
 from remedis.keyspace.keyspace import Keyspace
 from remedis.server.protocol import Command
 from remedis.state.history import GivenTtls
-from remedis.toolkit.keys.selection.options import left_alone
+from remedis.toolkit.keys.operation import left_alone
 
 
 class UndoTtls(Operation[GivenTtls]):

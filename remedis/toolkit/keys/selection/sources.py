@@ -7,9 +7,9 @@ from typing import NamedTuple
 from remedis.core.globs import covering_glob, escape_glob
 from remedis.core.results import Finding
 from remedis.core.text import first_few
-from remedis.framework.approval import JobPlan
 from remedis.framework.context import PlanContext
 from remedis.keyspace.scan import Page
+from remedis.state.plan import JobPlan
 from remedis.toolkit.keys.selection.choice import KeyChoice
 from remedis.toolkit.keys.selection.key_file import KeyFile, load_key_file
 

@@ -6,13 +6,12 @@ from typing import Any
 
 from remedis.core.errors import Failure
 from remedis.core.text import first_few, show
-from remedis.framework.approval import JobPlan
 from remedis.framework.composite import Origin, Subtask
 from remedis.framework.context import PlanContext, Scope
 from remedis.framework.events import Step
 from remedis.framework.operation import Impact, Operation
 from remedis.keyspace.identity import KeyspaceIdentity, Match
-from remedis.state.plan import Plan, PlanSection
+from remedis.state.plan import JobPlan, Plan, PlanSection
 
 
 @dataclass

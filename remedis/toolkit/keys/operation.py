@@ -1,4 +1,4 @@
-"""The base of the operations that work on chosen keys."""
+"""KeyOperation: the base of the tasks that work on chosen keys."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing

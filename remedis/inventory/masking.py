@@ -1,0 +1,27 @@
+"""Rendering templates with stars in place of secrets."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+
+from remedis.core.text import is_secret
+
+_masking: ContextVar[bool] = ContextVar("masking", default=False)
+
+
+@contextmanager
+def secrets_masked() -> Iterator[None]:
+    """Within it, templates get stars for each secret, so that nothing made from one can show it."""
+    outer = _masking.set(True)
+    try:
+        yield
+    finally:
+        _masking.reset(outer)
+
+
+def is_masking() -> bool:
+    return _masking.get()
+
+
+def is_masked(name: str) -> bool:
+    return _masking.get() and is_secret(name)
