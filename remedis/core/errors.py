@@ -70,6 +70,9 @@ class MissingEnvironment(UsageError):
 class ReadOnlyError(TypeError):
     """A task tried to write through a connection that can only read. That is a bug in the task."""
 
+    def __init__(self, command: str) -> None:
+        super().__init__(f"the task's plan sent {command}, which is not known to only read. Send it from apply instead")
+
 
 def exit_code_of(error: BaseException) -> int:
     if isinstance(error, KeyboardInterrupt):

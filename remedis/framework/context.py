@@ -2,8 +2,9 @@
 
 import re
 import threading
-from collections.abc import Callable, Collection, Mapping, Sequence
-from contextlib import AbstractContextManager, ExitStack
+import time
+from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, ExitStack, closing, contextmanager
 from dataclasses import dataclass, field, fields
 from enum import Enum, auto
 from functools import cached_property
@@ -11,16 +12,19 @@ from typing import Any, TypeVar, cast
 
 from remedis.core.errors import Failure
 from remedis.core.globs import compile_globs
-from remedis.core.results import Finding, Result, Table
+from remedis.core.results import Finding, Table
 from remedis.core.text import command_line
 from remedis.framework.events import Deliver
 from remedis.inventory.fleet import Fleet
 from remedis.inventory.host import Host
 from remedis.keyspace.identity import KeyspaceIdentity
 from remedis.keyspace.keyspace import Keyspace, ReadOnlyKeyspace
+from remedis.keyspace.lock import Lock, LockTaken
 from remedis.keyspace.members import Member
+from remedis.keyspace.records import ReadOnlyRecords, Records
 from remedis.keyspace.routing import Router
 from remedis.server.connection import ReadOnlyServer, Server
+from remedis.server.endpoint import Endpoint
 from remedis.server.machine import Machine, ReadOnlyMachine
 from remedis.server.session import Session
 from remedis.server.shell import Shell
@@ -29,6 +33,7 @@ from remedis.state.history import RunHistory
 from remedis.state.plan import JobPlan
 
 T = TypeVar("T")
+_TURN_POLL = 0.2  # seconds
 
 
 class Scope(Enum):
@@ -68,20 +73,49 @@ class Run:
     in_loop: bool = False  # it is one item of a playbook's loop
     has_work: bool = False  # whether a plan has found a step to take, or could not tell
     resources: ExitStack = field(default_factory=ExitStack)
+    goal_records: list[int] = field(default_factory=list)  # to remove once the task has succeeded on all hosts
     _shared: dict[object, Any] = field(default_factory=dict)
     _lock: threading.RLock = field(default_factory=threading.RLock)
 
-    def shared(self, opener: Callable[..., AbstractContextManager[T]], *arguments: object) -> T:
-        """`opener(*arguments)`, entered once for all hosts and left when the task ends."""
+    def shared(self, factory: Callable[..., T], *arguments: object) -> T:
+        """Return `factory(*arguments)`, which is called once for all hosts of the task."""
         with self._lock:
-            if (opener, arguments) not in self._shared:
-                self._shared[opener, arguments] = self.resources.enter_context(opener(*arguments))
-            return cast(T, self._shared[opener, arguments])
+            if (factory, arguments) not in self._shared:
+                self._shared[factory, arguments] = factory(*arguments)
+            return cast(T, self._shared[factory, arguments])
+
+    def opened(self, opener: Callable[..., AbstractContextManager[T]], *arguments: object) -> T:
+        """Return `opener(*arguments)`, which is entered once for all hosts and left when the task ends."""
+        return cast(T, self.shared(self._enter, opener, *arguments))
 
     def first_time(self, what: object) -> bool:
         """True for one caller only, so that hosts do not repeat each other."""
         token = object()
         return self._shared.setdefault(what, token) is token
+
+    def _enter(self, opener: Callable[..., AbstractContextManager[T]], *arguments: object) -> T:
+        return self.resources.enter_context(opener(*arguments))
+
+
+@dataclass
+class JobState:
+    """What the runner keeps of one job from each of its plans to the next."""
+
+    goal: Any = None  # see `Operation.resolve_goal`
+    started_at: float = field(default_factory=time.time)
+    plans: int = 0  # how many have been begun
+    finished: set[Hashable] = field(default_factory=set)  # the `once` of each step that is done
+    over_limit: Mapping[int, int] = field(default_factory=dict)  # rules that exceed their bound, with their totals
+    turns: set[tuple[str, Endpoint]] = field(default_factory=set)  # those that it holds now
+    # Sleeps, with the reason on the screen. It raises if the run is stopped meanwhile.
+    wait: Callable[[float, str], None] = lambda seconds, _: time.sleep(seconds)
+    _kept: dict[object, Any] = field(default_factory=dict)
+
+    def kept(self, factory: Callable[..., T], *arguments: object) -> T:
+        """Return `factory(*arguments)`, which is called once for this job, however often it plans."""
+        if (factory, arguments) not in self._kept:
+            self._kept[factory, arguments] = factory(*arguments)
+        return cast(T, self._kept[factory, arguments])
 
 
 @dataclass
@@ -98,7 +132,7 @@ class PlanContext:
     db: int = 0
     planned: JobPlan | None = None  # where a check lists what it would change
     approved: JobPlan | None = None  # the most that this run may change
-    when_done: list[Callable[[Result], None]] = field(default_factory=list)  # called once, with the job's result
+    job: JobState = field(default_factory=JobState)
     # Takes an event where none can be yielded, as when a plan is cut short.
     report: Callable[[Finding | Table], None] = lambda _: None
 
@@ -111,6 +145,40 @@ class PlanContext:
         only = self.host if self.scope is Scope.SHARD else None
         served_only = self.scope in (Scope.TOPOLOGY, Scope.GROUP)
         return ReadOnlyKeyspace(Router(self.members, self.fleet, self.session, self.db, only, served_only))
+
+    @property
+    def goal(self) -> Any:
+        return self.job.goal
+
+    @property
+    def records(self) -> ReadOnlyRecords:
+        return ReadOnlyRecords(self.run.state)
+
+    def clock_ms(self) -> int:
+        """Return the server's time for a goal such as --older-than. It stands still for a plan and its run."""
+        if plan := self.approved or self.planned:
+            return plan.section.clock_ms
+        return self.job.kept(_first_reading, self.keyspace)
+
+    @contextmanager
+    def turn(self, name: str, servers: Sequence[ReadOnlyServer]) -> Iterator[None]:
+        """Wait until no other run has the turn of this name on these servers, and keep it for the block."""
+        wanted = {
+            (name, server.endpoint): server for server in servers if (name, server.endpoint) not in self.job.turns
+        }
+        with closing(Lock(name)) as lock:
+            while wanted and not self.run.check:
+                try:
+                    if warning := lock.acquire(list(wanted.values())):
+                        self.report(warning)
+                    break
+                except LockTaken:
+                    self.job.wait(_TURN_POLL, f"for another run that uses the {name}")
+            self.job.turns |= wanted.keys()
+            try:
+                yield
+            finally:
+                self.job.turns -= wanted.keys()
 
     def take_over(self, earlier: "PlanContext") -> None:
         """The connections of the same job for a loop's last item. Any others that it has opened are closed."""
@@ -135,7 +203,9 @@ class PlanContext:
 
     def on(self, host: Host) -> "PlanContext":
         """The same job, for a look at another server."""
-        return PlanContext(self.run, self.fleet, self.session, host, self.members, self.selected, self.scope)
+        return PlanContext(
+            self.run, self.fleet, self.session, host, self.members, self.selected, self.scope, job=self.job
+        )
 
     @property
     def database(self) -> int:
@@ -193,6 +263,10 @@ class PlanContext:
         return host.file_access.shell(self.session.network)
 
 
+def _first_reading(keyspace: ReadOnlyKeyspace) -> int:
+    return keyspace.primaries[0].now_ms()
+
+
 class ApplyContext(PlanContext):
     """The same host while a step is applied. Its connections are the plan's, and can write."""
 
@@ -207,6 +281,10 @@ class ApplyContext(PlanContext):
     @cached_property
     def keyspace(self) -> Keyspace:
         return Keyspace(self._plan.keyspace.router)
+
+    @property
+    def records(self) -> Records:
+        return Records(self.run.state)
 
     @property
     def machine(self) -> Machine:

@@ -1,12 +1,13 @@
 """What an operation yields to the runner."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Generic, TypeVar
 
 from remedis.core.results import Change, Diff, Finding, Table, Value
 from remedis.core.text import parse_name
+from remedis.keyspace.records import Records
 from remedis.state.history import UndoBy
 
 Work = TypeVar("Work")
@@ -67,6 +68,13 @@ class Pause:
 
 
 @dataclass(frozen=True, slots=True)
+class Bookkeeping:
+    """A write to the state folder that a plan asks for. The runner makes it, unless the run is a check."""
+
+    write: Callable[[Records], object]
+
+
+@dataclass(frozen=True, slots=True)
 class Step(Generic[Work]):
     """Work for `apply`, and the effects that --check shows in its place."""
 
@@ -76,6 +84,8 @@ class Step(Generic[Work]):
     undo_by: UndoBy | None = None  # for `remedis undo`; without it, the step cannot be taken back
     # What an approved plan must list for this step to run. By default, the subjects of its effects.
     items: Sequence[bytes] | None = None
+    # A name for the step. Once it is done, the runner skips any step of that name in the job's later plans.
+    once: Hashable = None
 
     def plan_items(self) -> Sequence[bytes]:
         return subjects(self.effects) if self.items is None else self.items
@@ -141,4 +151,4 @@ class Notice:
 # Things that leave the program. Operations describe them, and the output layer sends them.
 Delivery = CsvFile | HtmlFile | MetricsFile | TextFile | Notice
 Deliver = Callable[[Delivery], None]
-Event = Effect | Finding | Table | Summary | Reply | Progress | Pause
+Event = Effect | Finding | Table | Summary | Reply | Progress | Pause | Bookkeeping

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from enum import Enum, auto
-from typing import Any, ClassVar, Generic
+from typing import Any, ClassVar, Generic, NamedTuple
 
 from remedis.core.options import Options
 from remedis.core.results import Result, Table
@@ -20,6 +20,21 @@ class Impact(Enum):
     REPORTS = auto()  # nothing; a critical finding is news (exit 3), and no failure of the task (exit 1)
     CHANGES = auto()  # it adds data or changes settings, without asking
     REMOVES = auto()  # it removes or moves data, or interrupts clients, and so needs confirming
+
+
+class Order(Enum):
+    """How the jobs of one task share the time."""
+
+    TOGETHER = auto()
+    ONE_AT_A_TIME = auto()
+    UNTIL_A_FAILURE = auto()  # one at a time, and none is started after one has failed
+
+
+class Bound(NamedTuple):
+    """The most items that one rule may change. The jobs of all hosts that give the same name count together."""
+
+    name: str
+    most: int
 
 
 @dataclass(frozen=True)
@@ -43,6 +58,9 @@ class Operation(Options, Generic[Work]):
     example: ClassVar[str] = ""
     positional: ClassVar[str | None] = None  # the field that is given without a flag
     forks: ClassVar[int | None] = None  # in place of the default of --forks, for a task that mostly waits
+    order: ClassVar[Order] = Order.TOGETHER
+    # Under an approved plan it looks only at the keys that are listed, so the runner adds what the plan said of others.
+    takes_keys_from_plan: ClassVar[bool] = False
     recorded: ClassVar[bool] = True  # whether its runs go into the history
     no_undo: ClassVar[str] = "it keeps no record to undo it by"  # what `undo` says of a step without `undo_by`
 
@@ -73,7 +91,7 @@ class Operation(Options, Generic[Work]):
         return Layout.EACH_HOST
 
     def lock_name(self) -> str | None:
-        """Runs that share this name take turns on a server or keyspace. With None, a run takes no lock."""
+        """Return the name of its lock. A run is refused while another has that lock on its server or keyspace."""
         writes = self.behaviour.impact is not Impact.REPORTS
         return self.task() if writes and self.behaviour.scope.has_keyspace else None
 
@@ -81,9 +99,21 @@ class Operation(Options, Generic[Work]):
         """All that decides what it does on this host. A plan or a cursor holds only while this stays the same."""
         return self.as_given()
 
-    def plans_first(self, host: Host) -> bool:
-        """Whether it must know its whole plan, on all hosts, before its first change."""
-        return False
+    def released_options_for(self, host: Host) -> dict[str, Any] | None:
+        """Return what `options_for` gave in an earlier release, where that differs, so that its plans still apply."""
+        return None
+
+    def turn_name(self, host: Host) -> str | None:
+        """Return the name of a turn to wait for. Tasks that cannot safely overlap give the same one."""
+        return None
+
+    def rank(self, host: Host) -> int:
+        """Return a host's place among jobs that run one at a time. Equal ones go in the inventory's order."""
+        return 0
+
+    def bounds(self, host: Host) -> Mapping[int, Bound]:
+        """Return its bounds, by the number of their rule. With any, all hosts are planned before the first change."""
+        return {}
 
     def database(self, host: Host) -> int:
         return 0
@@ -91,13 +121,26 @@ class Operation(Options, Generic[Work]):
     def prepare(self, run: Run, hosts: Sequence[Host]) -> None:
         """Check inputs before any server is touched, raising UsageError."""
 
+    def resolve_goal(self, context: PlanContext, earlier: Any) -> Any:
+        """Return the goal as plain data, where the options alone do not say it: which replica is to be the primary.
+
+        The runner asks once for a job, and every plan finds the answer in `context.goal`. A saved plan holds it.
+        `earlier` is None, or the goal of the same step in an earlier batch of hosts, or that of the same command
+        in a run that did not succeed. Keep it, unless the servers contradict it.
+        """
+        return None
+
     def plan(self, context: PlanContext) -> Iterator[Step[Work] | Event]:
-        """Look, and yield what there is to do. After a failover it starts again."""
+        """Yield the steps from the servers to the goal, and write nothing. After a fault it is called again."""
         raise NotImplementedError
 
     def apply(self, work: Work, context: ApplyContext) -> Iterator[Event]:
         """Do one step, yielding after each batch. After a lost reply it gets an idempotent step's work again."""
         raise NotImplementedError
+
+    def verify(self, context: PlanContext) -> Iterator[Event]:
+        """Look at the outcome after the last step, and raise Failure if the goal does not hold. A check skips this."""
+        return iter(())
 
     def summarise(self, counts: Mapping[str, int], check: bool) -> str:
         """The result's message. A count that was never made reads as 0."""

@@ -1,7 +1,7 @@
 """For a task with several kinds of step: work that knows how to do itself."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from typing import ClassVar
 
 from remedis.framework.context import ApplyContext
@@ -21,11 +21,15 @@ class Action(ABC):
         """What an approved plan must list for it to run. Nothing, where the task's options say it all."""
         return ()
 
+    def once(self) -> Hashable:
+        """Return a name, if the step must not be taken again by a later plan of the same job."""
+        return None
+
     @abstractmethod
     def run(self, context: ApplyContext) -> Iterator[Event]: ...
 
     def as_step(self) -> "Step[Action]":
-        return Step(self, self.effects(), self.idempotent, items=self.plan_items())
+        return Step(self, self.effects(), self.idempotent, items=self.plan_items(), once=self.once())
 
 
 # What the `plan` of such a task yields.

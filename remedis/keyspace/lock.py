@@ -22,6 +22,10 @@ _TRIES = 6
 _ASK_EVERY = 1.0  # seconds
 
 
+class LockTaken(Failure):
+    """Another run holds the lock."""
+
+
 class Lock:
     """One task's lock on all primaries of a keyspace."""
 
@@ -56,7 +60,7 @@ class Lock:
                 )
             self.release()
             time.sleep(random.uniform(0.02, 0.2))  # two runs that start together see each other
-        raise Failure(
+        raise LockTaken(
             f"another remedis run ({self._name}) is at work on this keyspace. Wait for it, or stop it; "
             "`CLIENT LIST` shows where it runs."
         )

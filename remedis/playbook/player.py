@@ -13,6 +13,7 @@ from remedis.playbook.facts import Facts, IncludeArguments
 from remedis.playbook.model import Block, Entry, Include, Play, steps_in
 from remedis.playbook.outcomes import Outcome
 from remedis.playbook.rendering import call_of, items_of, with_item
+from remedis.playbook.serial_play import SerialPlay
 from remedis.playbook.step_runner import StepRunner, stops_before
 from remedis.runner.engine import Engine
 from remedis.runner.serial import in_batches
@@ -37,6 +38,7 @@ class Player:
         plan = engine.request.approved or engine.request.planned
         self._facts = Facts(book, plan.made_at if plan else None)
         self._check_only: set[str] = set()
+        self._serial: SerialPlay | None = None
 
     def play(self) -> None:
         book, engine = self._book, self._engine
@@ -47,14 +49,24 @@ class Player:
             engine.warn(warning)
         failed: Failures = {}
         for play in book.plays:
-            for batch in self._batches(play):
+            batches = list(self._batches(play))
+            self._serial = SerialPlay() if len(batches) > 1 else None
+            for number, batch in enumerate(batches, 1):
                 engine.observer.play(play.name)
+                if self._serial:
+                    self._serial.begin_batch(
+                        [host for later in batches[number:] for host in later if host not in failed]
+                    )
                 now = self._run(play, play.items, [host for host in batch if host not in failed], IncludeArguments())
                 failed |= now
                 if engine.report.stopped:
                     return
                 if now and (book.settings.serial or "serial" in play.source):
                     engine.warn(f"{play.name}: a host failed, so no later batch or play was started")
+                    return
+                if len(now) == len(batch):  # as in Ansible
+                    if play is not book.plays[-1]:
+                        engine.warn(f"{play.name}: all its hosts failed, so no later play was started")
                     return
 
     def _batches(self, play: Play) -> Iterator[list[Host]]:
@@ -82,7 +94,9 @@ class Player:
             if isinstance(item, Include):
                 failed |= self._include(play, item, hosts, arguments)
                 continue
-            now = StepRunner(self._engine, self._facts, self._check_only, play, step, arguments).run(hosts)
+            now = StepRunner(self._engine, self._facts, self._check_only, play, step, arguments, self._serial).run(
+                hosts
+            )
             for host, results in now.items():
                 self._facts.register(host, "ansible_failed_task", {"name": step.name, "action": step.task})
                 self._facts.register(host, "ansible_failed_result", Outcome(results).as_registered())

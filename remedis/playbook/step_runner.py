@@ -29,9 +29,11 @@ from remedis.playbook.rendering import (
     with_item,
     with_unknown,
 )
+from remedis.playbook.serial_play import SerialPlay
 from remedis.runner.control import Stopped
 from remedis.runner.engine import Engine
 from remedis.runner.observer import HeldBack
+from remedis.runner.rollout import Rollout
 
 _RETRIES, _DELAY = 3, 5  # Ansible's defaults
 
@@ -47,6 +49,7 @@ class StepRunner:
         play: Play,
         step: PlaybookStep,
         arguments: IncludeArguments,
+        serial: SerialPlay | None,
     ) -> None:
         """`check_only` names the variables that a check has set, and that the real run may see otherwise."""
         self._engine = engine
@@ -55,6 +58,8 @@ class StepRunner:
         self._play = play
         self._step = step
         self._arguments = arguments
+        self._serial = serial
+        self._index = 0  # of the loop's item
         self._turns: dict[Host, list[tuple[Any, Outcome]]] = {}
         self._labels: dict[int, str] = {}  # by the identity of a loop's item
         self._sharing: Sequence[Host] = ()  # under run_once: all hosts, which get what the first one sets
@@ -129,6 +134,7 @@ class StepRunner:
 
     def _loop(self, items: Mapping[Host, Sequence[Any]]) -> None:
         for index in range(max(map(len, items.values()), default=0)):
+            self._index = index
             due = {host: some[index] for host, some in items.items() if index < len(some)}
             if stops_before(self._engine, self._step, list(due)):
                 return
@@ -231,8 +237,9 @@ class StepRunner:
     def _run_group(self, assigned: Mapping[Host, Operation[Any]], title: str, *, may_run: bool) -> dict[Host, Outcome]:
         engine, (host, operation) = self._engine, next(iter(assigned.items()))
         is_local, start = operation.behaviour.scope is Scope.LOCAL, len(engine.report.results)
+        rollout = self._rollout(assigned)
         try:
-            engine.run({host: operation} if is_local else assigned, title)
+            engine.run({host: operation} if is_local else assigned, title, rollout)
         except UsageError as error:
             for each in assigned:
                 self._outcome(each, "failed", str(error))
@@ -240,8 +247,26 @@ class StepRunner:
         if may_run:
             for result in results:
                 result.message = f"may run: {result.message}"
-        by_host = dict.fromkeys(assigned, results) if is_local else results_by_host(assigned, results, engine.origins)
+        if is_local:
+            return {host: Outcome(results) for host in assigned}
+        by_host = results_by_host(assigned, [*(rollout.earlier_results if rollout else ()), *results], engine.origins)
         return {host: Outcome(some) for host, some in by_host.items()}
+
+    def _rollout(self, assigned: Mapping[Host, Operation[Any]]) -> Rollout | None:
+        if not self._serial:
+            return None
+        rollout = self._serial.rollouts[id(self._step), repr(self._arguments.item), self._index]
+        if not (rollout.foreseen or self._sharing) and any(each.bounds(host) for host, each in assigned.items()):
+            rollout.later = dict(self._later_operations(self._serial.later))
+        return rollout
+
+    def _later_operations(self, hosts: Sequence[Host]) -> Iterator[tuple[Host, Operation[Any]]]:
+        """Yield what the step will run in later batches. A host that needs an earlier result is counted in its turn."""
+        for host in hosts:
+            with suppress(UsageError, IndexError):
+                item = items_of(self._step, self._variables(host))[self._index]
+                if operation := call_of(self._step, self._variables(host, item)).operation:
+                    yield host, operation
 
     def _run_locally(self, host: Host, variables: Variables) -> Outcome:
         try:

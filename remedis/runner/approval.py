@@ -1,6 +1,7 @@
 """Holds a job to the plan that was approved, and to the servers of the run that it takes back."""
 
-from collections.abc import Mapping, Sequence
+from collections import Counter
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -9,18 +10,20 @@ from remedis.core.text import first_few, show
 from remedis.framework.composite import Origin, Subtask
 from remedis.framework.context import PlanContext, Scope
 from remedis.framework.events import Step
-from remedis.framework.operation import Impact, Operation
+from remedis.framework.operation import Bound, Impact, Operation
 from remedis.keyspace.identity import KeyspaceIdentity, Match
 from remedis.state.plan import JobPlan, Plan, PlanSection
 
 
 @dataclass
-class JobConstraints:
+class Approval:
     """What the jobs of one task may do, and where they list what they would do."""
 
     planned: Plan | None = None
     approved: Plan | None = None
     origins: Sequence[Origin] | None = None
+    totals: Mapping[str, int] | None = None  # of each bound, where the run has counted them itself
+    bounds: dict[PlanSection, Mapping[int, Bound]] = field(default_factory=dict)  # of each planned section
     found: set[str] = field(default_factory=set)  # the hosts of the origins that a job has met
 
     def covers(self, context: PlanContext) -> bool:
@@ -41,33 +44,63 @@ class JobConstraints:
         """Give the job its sections of the plans. Raises Failure if the approved one has none for it."""
         if not (self.planned or self.approved) or operation.behaviour.impact is Impact.REPORTS:
             return
-        task, options, identity = operation.task(), operation.options_for(context.host), context.identity()
+        identity, bounds = context.identity(), operation.bounds(context.host)
         if self.approved:
-            context.approved = _approved_section(self.approved, task, options, identity, context)
+            context.approved = approved = _approved_section(self.approved, operation, identity, context)
+            totals = {
+                rule: approved.total(rule) if self.totals is None else self.totals.get(bound.name, 0)
+                for rule, bound in bounds.items()
+            }
+            context.job.over_limit = {rule: total for rule, total in totals.items() if total > bounds[rule].most}
         if self.planned:
             server = context.keyspace.primaries[0] if context.scope.has_keyspace else context.server
             clock_ms = context.approved.section.clock_ms if context.approved else server.now_ms()
-            section = PlanSection(task, options, context.host.name, identity.to_json(), clock_ms)
+            options = operation.options_for(context.host)
+            section = PlanSection(operation.task(), options, context.host.name, identity.to_json(), clock_ms)
             context.planned = JobPlan(self.planned, self.planned.add_section(section))
+            self.bounds[section] = bounds
+
+    def planned_totals(self, hosts: Collection[str] | None = None) -> Counter[str]:
+        """Return how many items have been planned under each bound, on these hosts or on all."""
+        totals: Counter[str] = Counter()
+        for section, bounds in self.bounds.items():
+            if hosts is None or section.host in hosts:
+                totals.update({bound.name: section.counts[rule] for rule, bound in bounds.items()})
+        return totals
 
 
 def _approved_section(
-    plan: Plan, task: str, options: Mapping[str, Any], identity: KeyspaceIdentity, context: PlanContext
+    plan: Plan, operation: Operation[Any], identity: KeyspaceIdentity, context: PlanContext
 ) -> JobPlan:
-    if not (sections := plan.sections_for(task, options)):
+    task, released = operation.task(), operation.released_options_for(context.host)
+    sections = plan.sections_for(task, operation.options_for(context.host))
+    if not sections and released:
+        sections = plan.sections_for(task, released)
+    if not sections:
         raise Failure(f"not run: the plan has no {task} with these options. Make a new plan.")
     matches = {each: _match(identity, KeyspaceIdentity.from_json(each.identity), context) for each in sections}
     section = max(sections, key=lambda each: (matches[each], not each.used))
     if not matches[section]:
         hosts = first_few(sorted({each.host for each in sections}))
         raise Failure(f"not run: the plan was made for {hosts} as it was then, and this is another server or keyspace")
-    # A restart during this very run is a step of the plan.
-    if matches[section] is Match.ADDRESS and plan.applied_at and 0 < identity.running_since < plan.applied_at + 2:
+    if plan.applied_at and _restarted_before(plan.applied_at, KeyspaceIdentity.from_json(section.identity), context):
         raise Failure("not run: the server was restarted or replaced after the plan was made. Make a new plan.")
     if section.problem:
         raise Failure(f"not run, since its plan failed: {section.problem}")
     section.used = True
     return JobPlan(plan, section)
+
+
+def _restarted_before(applied_at: float, planned: KeyspaceIdentity, context: PlanContext) -> bool:
+    """Return whether a server started between the plan and its run. A restart during the run is one of its steps."""
+    for server in context.keyspace.primaries if context.scope.has_keyspace else [context.server]:
+        now = KeyspaceIdentity.of_server(server)
+        is_new_process = bool(now.run_ids and planned.run_ids) and not now.run_ids & planned.run_ids
+        # A replica that was promoted since is no new process, and has been up since before the plan.
+        has_started = now.primaries.keys() & planned.primaries.keys() or now.running_since > planned.seen_at + 2
+        if is_new_process and has_started and 0 < now.running_since < applied_at + 2:
+            return True
+    return False
 
 
 def _match(identity: KeyspaceIdentity, recorded: KeyspaceIdentity, context: PlanContext) -> Match:

@@ -7,7 +7,7 @@ from typing import Any
 
 from remedis.core.results import Result
 from remedis.framework.context import PlanContext, Scope
-from remedis.framework.operation import Operation
+from remedis.framework.operation import Operation, Order
 from remedis.inventory.host import Host
 from remedis.keyspace.lock import Lock
 from remedis.runner.job_planner import JobPlanner, JobSpec
@@ -68,7 +68,8 @@ class KeptConnections:
 
 def can_keep(assigned: Mapping[Host, Operation[Any]]) -> bool:
     first, *others = assigned.values()
-    return first.behaviour.scope in _KEPT_SCOPES and not first.behaviour.endless and all(o == first for o in others)
+    is_plain = first.behaviour.scope in _KEPT_SCOPES and first.order is Order.TOGETHER and not first.behaviour.endless
+    return is_plain and all(other == first for other in others)
 
 
 def _shape(assigned: Mapping[Host, Operation[Any]]) -> object:

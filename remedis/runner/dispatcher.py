@@ -1,17 +1,17 @@
 """The jobs of one task: in parallel, or a few at a time."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from typing import Any
 
 from remedis.core.errors import UsageError
 from remedis.core.results import Result
 from remedis.framework.context import PlanContext, Run, Scope
-from remedis.framework.operation import Operation, spans_hosts
+from remedis.framework.operation import Operation, Order, spans_hosts
 from remedis.inventory.fleet import Fleet
 from remedis.inventory.host import Host
 from remedis.keyspace.lock import Lock
-from remedis.runner.approval import JobConstraints
+from remedis.runner.approval import Approval
 from remedis.runner.connections import JobResources, KeptConnections, can_keep
 from remedis.runner.job import Job
 from remedis.runner.job_planner import JobPlanner, JobSpec
@@ -34,14 +34,14 @@ class Dispatcher:
         fleet: Fleet,
         network: Network,
         run: Run,
-        constraints: JobConstraints,
+        approval: Approval,
         kept: KeptConnections | None = None,
     ) -> None:
         self._request = request
         self._fleet = fleet
         self._network = network
         self._run = run
-        self._constraints = constraints
+        self._approval = approval
         self._kept = kept
         self._forks = request.settings.forks
         self.origins: dict[str, str] = {}  # the selected host through which each host with a result was found
@@ -59,8 +59,11 @@ class Dispatcher:
         selected = list(planner.selected)
         if self._kept:
             planner, results = self._with_kept(self._kept, assigned, planner)
+        elif first.order is not Order.TOGETHER and not self._run.check:
+            results = self._one_at_a_time(planner, first.order)
         elif self._request.settings.serial and not planner.endless:
-            results = self._in_batches(planner, self._request.settings.serial)
+            items = list(in_rolling_order(planner).values())
+            results = self._in_batches(items, self._request.settings.serial, planner, stop_at_failure=True)
         else:
             results = self._in_parallel(planner, planner.selected, endless=planner.endless)
         self.origins = {name: selected[position[0]] for name, position in planner.positions.items()}
@@ -77,17 +80,22 @@ class Dispatcher:
             kept.close()
         return kept.planner, results
 
-    def _in_batches(self, planner: JobPlanner, size: int) -> list[Result]:
+    def _one_at_a_time(self, planner: JobPlanner, order: Order) -> list[Result]:
+        items = in_rolling_order(planner).values()
+        results = self._in_parallel([item for item in items if isinstance(item, Result)], planner.selected)
+        jobs = sorted(
+            (item for item in items if isinstance(item, JobSpec)), key=lambda job: job.operation.rank(job.host)
+        )
+        stops = order is Order.UNTIL_A_FAILURE or bool(self._request.settings.serial)
+        return results + self._in_batches(jobs, 1, planner, stop_at_failure=stops)
+
+    def _in_batches(
+        self, items: Sequence[JobSpec | Result], size: int, planner: JobPlanner, *, stop_at_failure: bool
+    ) -> list[Result]:
         results: list[Result] = []
-        for batch in in_batches(list(in_rolling_order(planner).values()), [size]):
-            if failed := next((result.host for result in results if result.failed), None):
-                message = f"not started, since {failed} failed"
-                batch = [
-                    Result(item.operation.task(), item.host.name, "skipped", message)
-                    if isinstance(item, JobSpec)
-                    else item
-                    for item in batch
-                ]
+        for batch in in_batches(items, [size]):
+            if stop_at_failure and (failed := next((result.host for result in results if result.failed), None)):
+                batch = [_not_started(item, failed) if isinstance(item, JobSpec) else item for item in batch]
             results += self._in_parallel(batch, planner.selected)
         return results
 
@@ -135,16 +143,18 @@ class Dispatcher:
             resources.is_reused = True
         resources.context = context
         try:
-            result = Job(operation, context, self._request, self._constraints, resources).run()
+            result = Job(operation, context, self._request, self._approval, resources).run()
         finally:
             if not self._kept:
                 resources.close()
-        for callback in context.when_done:
-            callback(result)
         if operation.behaviour.scope is Scope.LOCAL and result.failed:
             raise UsageError(result.message)  # with no server involved, the input is at fault
         self._request.observer.result(result, spans_hosts(operation))
         return result
+
+
+def _not_started(job: JobSpec, failed: str) -> Result:
+    return Result(job.operation.task(), job.host.name, "skipped", f"not started, since {failed} failed")
 
 
 def in_rolling_order(planner: JobPlanner) -> dict[str, JobSpec | Result]:

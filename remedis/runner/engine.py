@@ -15,12 +15,14 @@ from remedis.framework.views import View
 from remedis.inventory.fleet import Fleet
 from remedis.inventory.host import LOCALHOST, Host, localhost
 from remedis.inventory.unrelated import limit_hint
-from remedis.runner.approval import JobConstraints
+from remedis.keyspace.records import Records
+from remedis.runner.approval import Approval
 from remedis.runner.connections import KeptConnections
 from remedis.runner.dispatcher import Assignment, Dispatcher, in_rolling_order
 from remedis.runner.job_planner import JobPlanner
 from remedis.runner.observer import Observer, ProgressOnly
 from remedis.runner.request import Request
+from remedis.runner.rollout import Rollout
 from remedis.runner.settings import Settings
 from remedis.server.network import Network
 from remedis.state.folder import State
@@ -93,9 +95,13 @@ class Engine:
             raise UsageError(f"--limit {self.settings.limit} matches no host")
         return dict.fromkeys(hosts, operation)
 
-    def run(self, assigned: Assignment, title: str | None = None) -> list[Result]:
-        start = len(self.report.results)
-        self._run(assigned, title, JobConstraints(self.request.planned, self.request.approved))
+    def run(self, assigned: Assignment, title: str | None = None, rollout: Rollout | None = None) -> list[Result]:
+        start, request = len(self.report.results), self.request
+        self.request = replace(request, rollout=rollout)
+        try:
+            self._run(assigned, title, Approval(request.planned, request.approved))
+        finally:
+            self.request = request
         return self.report.results[start:]
 
     def validate(self, assigned: Assignment) -> None:
@@ -152,26 +158,27 @@ class Engine:
             if writes:
                 raise UsageError(str(problem)) from None
 
-    def _run(self, assigned: Assignment, title: str | None, constraints: JobConstraints) -> None:
+    def _run(self, assigned: Assignment, title: str | None, approval: Approval) -> None:
         first = next(iter(assigned.values()))
         self.origins = {}
         with self._new_run(check=self.settings.check) as run:
             if isinstance(first, Composite):
-                self._run_subtasks(first, list(assigned), run, constraints)
+                self._run_subtasks(first, list(assigned), run, approval)
                 return
-            run.bound, run.in_loop = constraints.approved is not None, self._kept is not None
+            run.bound, run.in_loop = approval.approved is not None, self._kept is not None
             self._require_confirmation(assigned)
             self._prepare(assigned, run)
             if first.recorded:
                 self.begin(writes=_writes(assigned))
             self.observer.task(title or first.task(), run.check, first.output_layout(run.check))
-            if not (run.check or constraints.approved) and any(
-                each.plans_first(host) for host, each in assigned.items()
-            ):
-                constraints.approved = self._plan_quietly(assigned)
-            results = self._run_jobs(assigned, self.request, run, constraints)
+            if not approval.approved and any(each.bounds(host) for host, each in assigned.items()):
+                self._plan_within_bounds(assigned, approval)
+            results = self._run_jobs(assigned, self.request, run, approval)
             self.report.results += results
             self.report.has_work |= run.has_work
+            if not any(result.failed or result.unfinished for result in results):
+                for record_id in run.goal_records:
+                    Records(self.state).remove_by_id(record_id)
             self.observer.hosts_done(results)
             self._conclude(first, run, results)
             silent = {result.host for result in results if result.status == "unreachable"}
@@ -185,7 +192,7 @@ class Engine:
         if not is_confirmed and any(operation.needs_confirmation for operation in assigned.values()):
             raise UsageError("not run: this step changes data, and the run was not confirmed. Add --yes")
 
-    def _run_subtasks(self, composite: Composite, hosts: list[Host], run: Run, outer: JobConstraints) -> None:
+    def _run_subtasks(self, composite: Composite, hosts: list[Host], run: Run, outer: Approval) -> None:
         subtasks = list(composite.subtasks(run))
         self.begin(writes=True)
         for subtask in subtasks:
@@ -193,26 +200,35 @@ class Engine:
                 self.observer.task(composite.task(), run.check)
                 self.add_result(subtask)
                 continue
-            start, constraints = (
+            start, approval = (
                 len(self.report.results),
-                JobConstraints(outer.planned, outer.approved or subtask.plan, subtask.origins),
+                Approval(outer.planned, outer.approved or subtask.plan, subtask.origins),
             )
             named = {name for origin in subtask.origins or () for name in origin.selected}
             chosen = [host for host in hosts if host.name in named] or hosts
-            self._run(dict.fromkeys(chosen, subtask.operation), subtask.title, constraints)
+            self._run(dict.fromkeys(chosen, subtask.operation), subtask.title, approval)
             if self.control.reason:
                 return
             if not any(result.failed for result in self.report.results[start:]) and not self.settings.narrowed:
-                for host in constraints.missed(subtask):
+                for host in approval.missed(subtask):
                     message = "not done: it is not among the selected hosts, or its address leads to other data now"
                     self.add_result(Result(composite.task(), host, "failed", message))
 
-    def _plan_quietly(self, assigned: Assignment) -> Plan:
-        plan, quiet = Plan(), replace(self.request, observer=ProgressOnly(self.observer))
+    def _plan_within_bounds(self, assigned: Assignment, approval: Approval) -> None:
+        """Plan all hosts quietly, those of later batches too, and hold the run or the check to that plan."""
+        rollout = self.request.rollout or Rollout()
+        later = {} if rollout.foreseen else rollout.later
+        counting = Approval(planned=Plan())
+        # A copy, since a job that is only planned has not had its turn.
+        quiet = replace(self.request, observer=ProgressOnly(self.observer), rollout=rollout.copy())
         with self._new_run(check=True) as run:
-            run.allow_touch = True  # the run that follows reads these keys anyway
-            self._run_jobs(assigned, quiet, run, JobConstraints(planned=plan))
-        return plan
+            run.allow_touch |= not self.settings.check  # the run that follows reads these keys anyway
+            results = self._run_jobs({**assigned, **later}, quiet, run, counting)
+        names = {host.name for host in assigned}
+        names |= {result.same_as for result in results if result.host in names and result.same_as}
+        rollout.foreseen |= rollout.spent + counting.planned_totals()
+        rollout.spent += counting.planned_totals(names if later else None)
+        approval.approved, approval.totals = counting.planned, rollout.foreseen
 
     @contextmanager
     def _new_run(self, *, check: bool) -> Iterator[Run]:
@@ -229,10 +245,10 @@ class Engine:
         with run.resources:
             yield run
 
-    def _run_jobs(self, assigned: Assignment, request: Request, run: Run, constraints: JobConstraints) -> list[Result]:
+    def _run_jobs(self, assigned: Assignment, request: Request, run: Run, approval: Approval) -> list[Result]:
         run.named = [host.name for host in assigned]
         dispatcher = Dispatcher(
-            request, self.fleet, self._network, run, constraints, self._kept if request is self.request else None
+            request, self.fleet, self._network, run, approval, self._kept if request is self.request else None
         )
         results = dispatcher.run(assigned)
         self.origins = dispatcher.origins

@@ -5,25 +5,28 @@ import sqlite3
 import time
 from collections import Counter
 from collections.abc import Generator, Iterator, Sequence
-from contextlib import closing
+from contextlib import AbstractContextManager, closing, nullcontext
 from dataclasses import replace
-from functools import cached_property
 from typing import Any, cast
 
-from remedis.core.errors import Failure, TransientError, Unreachable, UsageError
+from remedis.core.errors import Failure, ReadOnlyError, TransientError, Unreachable, UsageError
 from remedis.core.results import Finding, Result
 from remedis.core.text import count
 from remedis.core.units import format_duration
 from remedis.framework.context import ApplyContext, PlanContext, Scope
-from remedis.framework.events import Effect, Event, Pause, Progress, Step
+from remedis.framework.events import Bookkeeping, Effect, Event, Pause, Progress, Step
 from remedis.framework.operation import Impact, Operation, PlanAgain
-from remedis.runner.approval import JobConstraints, require_approved
+from remedis.keyspace.records import Records
+from remedis.runner.approval import Approval, require_approved
 from remedis.runner.connections import JobResources
 from remedis.runner.control import Stopped
+from remedis.runner.goal import GoalKeeper
 from remedis.runner.recorder import Recorder
 from remedis.runner.request import Request
+from remedis.runner.rollout import EarlierJob
 from remedis.runner.throttle import Throttle
 from remedis.runner.unexpected import describe_unexpected
+from remedis.server.connection import ReadOnlyServer
 from remedis.state.history import UndoBy, UndoRecord
 
 _MAX_PASSES = 100
@@ -40,25 +43,31 @@ class Job:
         operation: Operation[Any],
         context: PlanContext,
         request: Request,
-        constraints: JobConstraints,
+        approval: Approval,
         resources: JobResources,
     ) -> None:
         self._operation = operation
         self._context = context
-        self._constraints = constraints
+        self._approval = approval
         self._settings = request.settings
         self._control = request.control
         self._observer = request.observer
+        self._rollout = request.rollout
+        self._goal = GoalKeeper(operation, context)
         self._check = context.run.check
         self._name = context.host.name
         self._result = Result(operation.task(), self._name)
         self._recorder = Recorder(self._result, None if self._check else context)
         context.report = self._recorder.record
+        context.job.wait = self._wait
         self._throttle = Throttle(self._settings, self._control, context.session, self._say_waiting)
         context.session.rest = self._throttle.rest
         self._behaviour = operation.behaviour
         self._on_keyspace = self._behaviour.scope.has_keyspace
-        self._writes_to_keyspace = self._on_keyspace and self._behaviour.impact is not Impact.REPORTS
+        self._writes = self._behaviour.impact is not Impact.REPORTS
+        self._writes_to_keyspace = self._on_keyspace and self._writes
+        # A report on one server is more useful if it fails at once.
+        self._recovers = self._on_keyspace or (self._writes and self._behaviour.scope.is_per_server)
         self._lock, self._undo_records = resources.lock, resources.undo_records
         self._is_in_loop = resources.is_reused
         self._started = False
@@ -73,19 +82,26 @@ class Job:
             self._control.sleep()
             if self._on_keyspace:
                 self._find_keyspace()
-            if not self._constraints.covers(self._context):
+            if not self._approval.covers(self._context):
                 return replace(result, status="skipped", message="that run changed nothing here")
-            self._constraints.attach(self._operation, self._context)
+            earlier = self._earlier_job()
+            if earlier and earlier.goal is None and self._behaviour.scope is not Scope.GROUP:
+                first = earlier.result.host
+                return replace(result, status="skipped", message=f"same keyspace as {first}", same_as=first)
+            self._approval.attach(self._operation, self._context)
+            self._begin(earlier.goal if earlier else None)
             self._converge()
         except Stopped:
             result.unfinished = True
         except (Failure, UsageError) as failure:
             lost = isinstance(failure, Unreachable) and not self._started
             result.status, problem = "unreachable" if lost else "failed", str(failure)
+        except ReadOnlyError as error:
+            result.status, problem = "failed", str(error)
         except sqlite3.Error as error:  # in `apply`, which is outside the plan's own handling of its journal
             result.status, problem = "failed", f"cannot keep the journal in {self._context.run.state.folder}: {error}"
         except Exception as error:  # a fault of ours must not cost the other hosts their reports
-            result.status, problem = "failed", describe_unexpected(error)
+            result.status, problem = "failed", describe_unexpected(error, self._operation)
         return self._conclude(problem)
 
     def _find_keyspace(self) -> None:
@@ -100,10 +116,30 @@ class Job:
                     raise
             self._control.sleep(0.1)
 
-    def _converge(self) -> None:
-        """Plan and apply, again and again if need be, until a pass has seen the servers hold still."""
+    def _earlier_job(self) -> EarlierJob | None:
+        """Return the job that this step ran on the same keyspace in an earlier batch of hosts."""
+        if self._rollout and self._writes_to_keyspace:
+            return self._rollout.earlier_job(self._operation, self._context)
+        return None
+
+    def _begin(self, earlier_goal: Any) -> None:
+        """Take the lock, and resolve the goal."""
+        context = self._context
         if not (self._is_in_loop and self._lock and self._lock.is_held()):
             self._take_lock()
+        while True:
+            try:
+                self._goal.resolve(earlier_goal)
+                break
+            except TransientError as fault:
+                self._recover(fault)
+        if self._rollout and self._writes_to_keyspace:
+            self._rollout.add(self._operation, context.identity(), context.goal, self._result)
+        if context.approved and self._operation.takes_keys_from_plan:
+            self._recorder.inherit(context.approved.section)
+
+    def _converge(self) -> None:
+        """Plan and apply, again and again if need be, until a pass has seen the servers hold still."""
         unsettled_since = None
         for passes in itertools.count(1):
             if not (why := self._attempt()):
@@ -125,18 +161,20 @@ class Job:
         changes, began = self._recorder.changes, time.monotonic()
         scans = self._context.keyspace.router.scans if rechecks else 0
         try:
-            self._pass()
+            with self._turn():
+                self._pass()
             # A named key is found wherever it has moved, and the next item of a loop would notice a failover.
             if rechecks and self._is_in_loop and self._context.keyspace.router.scans == scans:
                 rechecks = time.monotonic() - began > _SKIP_RECHECK_BELOW
             if rechecks and self._has_moved(fingerprint, changed=self._recorder.changes > changes):
                 self._take_lock()
                 return _KEEPS_MOVING
+            if not self._check:
+                for event in self._operation.verify(self._context):
+                    self._handle(event, planning=True)
         except PlanAgain as cause:
             return str(cause) or _KEEPS_MOVING
         except TransientError as fault:
-            if not self._on_keyspace:
-                raise
             self._recover(fault)
             return str(fault).rstrip(".")
         return None
@@ -147,17 +185,27 @@ class Job:
         router.refresh()
         return router.fingerprint != fingerprint or (router.has_open_slots and changed)
 
+    def _turn(self) -> AbstractContextManager[None]:
+        name = self._operation.turn_name(self._context.host)
+        return self._context.turn(name, self._servers()) if name else nullcontext()
+
     def _pass(self) -> None:
+        job = self._context.job
+        job.plans += 1
         with _closing(self._operation.plan(self._context)) as plan:
             for event in plan:
                 if not isinstance(event, Step):
                     self._handle(event, planning=True)
+                    continue
+                if event.once in job.finished:
                     continue
                 require_approved(event, self._context)
                 if self._check:
                     self._show(event)
                 else:
                     self._step(event)
+                    if event.once is not None:
+                        job.finished.add(event.once)
 
     def _show(self, step: Step[Any]) -> None:
         self._context.run.has_work = True
@@ -169,6 +217,7 @@ class Job:
         """So that even a run that is killed leaves a trace, and can be undone."""
         if not self._started:
             self._recorder.log({"started": True})
+            self._goal.store()
             self._started = True
         undo_by = step.undo_by or UndoBy("nothing", self._operation.no_undo)
         if undo_by not in self._undo_records:
@@ -180,7 +229,7 @@ class Job:
             self._undo_records.add(undo_by)
 
     def _step(self, step: Step[Any]) -> None:
-        if self._behaviour.impact is not Impact.REPORTS:
+        if self._writes:
             self._write_ahead(step)
         try:
             while True:
@@ -193,8 +242,6 @@ class Job:
                     self._failing_since = None
                     return
                 except TransientError as fault:
-                    if not self._on_keyspace:
-                        raise
                     # On other servers, cursors are void and writes may be lost.
                     if self._recover(fault) or not step.idempotent:
                         raise PlanAgain(str(fault).rstrip(".")) from None
@@ -202,12 +249,8 @@ class Job:
             so_far, self._so_far = self._so_far, ()
             self._recorder.record_all(so_far)
 
-    @cached_property
-    def _apply_context(self) -> ApplyContext:
-        return ApplyContext(self._context)
-
     def _apply(self, work: object) -> None:
-        with _closing(self._operation.apply(work, self._apply_context)) as events:
+        with _closing(self._operation.apply(work, ApplyContext(self._context))) as events:
             for event in events:
                 self._handle(event, planning=False)
 
@@ -221,8 +264,10 @@ class Job:
                 self._pace()
         elif isinstance(event, Pause):
             self._failing_since = None
-            self._say_waiting(event.reason)
-            self._control.sleep(event.seconds)
+            self._wait(event.seconds, event.reason)
+        elif isinstance(event, Bookkeeping):
+            if not self._check:
+                event.write(Records(self._context.run.state))
         else:
             self._recorder.record(event, planning=planning)
             if isinstance(event, Finding) and self._behaviour.endless:
@@ -238,23 +283,34 @@ class Job:
             self._failing_since = None  # a long scan or wait has gone well, so the next fault is a new one
 
     def _recover(self, fault: TransientError) -> bool:
-        """Find the keyspace again. Returns whether it is on other servers than before."""
-        router = self._context.keyspace.router
-        before = router.fingerprint
+        """Find the server or keyspace again, and return whether it is another process than before."""
+        if not self._recovers:
+            raise fault
+        before = self._fingerprint()
         self._faults += 1
         self._failing_since = self._failing_since or time.monotonic()
         while (failing_for := time.monotonic() - self._failing_since) <= self._settings.recover_for:
-            self._say_waiting(f"recovering: {fault}")
-            self._control.sleep(min(0.5, 0.01 + failing_for / 4))
+            self._wait(min(0.5, 0.01 + failing_for / 4), f"recovering: {fault}")
             try:
-                router.refresh()
+                self._look_again()
                 self._take_lock()
                 self._recovered_at = time.monotonic()
-                return router.fingerprint != before
+                return self._fingerprint() != before
             except TransientError as again:
                 fault = again
         waited = format_duration(self._settings.recover_for)
         raise Failure(f"gave up after {waited}: {str(fault).rstrip('.')}. Running again finishes the work.")
+
+    def _fingerprint(self) -> object:
+        if self._on_keyspace:
+            return self._context.keyspace.router.fingerprint
+        return self._context.server.link.run_id
+
+    def _look_again(self) -> None:
+        if self._on_keyspace:
+            self._context.keyspace.router.refresh()
+        else:
+            self._context.server.link.reconnect()
 
     def _follow_roles(self) -> None:
         """The last step has changed a role or restarted a server, and the lock belongs on today's primaries."""
@@ -265,11 +321,16 @@ class Job:
             self._recover(fault)
             self._faults -= 1
 
+    def _servers(self) -> Sequence[ReadOnlyServer]:
+        return self._context.keyspace.primaries if self._on_keyspace else [self._context.server]
+
     def _take_lock(self) -> None:
-        if self._lock:
-            servers = self._context.keyspace.primaries if self._on_keyspace else [self._context.server]
-            if warning := self._lock.acquire(servers):
-                self._recorder.record(warning)
+        if self._lock and (warning := self._lock.acquire(self._servers())):
+            self._recorder.record(warning)
+
+    def _wait(self, seconds: float, reason: str) -> None:
+        self._say_waiting(reason)
+        self._control.sleep(seconds)
 
     def _say_waiting(self, reason: str) -> None:
         self._observer.waiting(self._name, reason)
@@ -282,12 +343,14 @@ class Job:
         recorder.finish()
         if planned := self._context.planned:
             planned.section.result, planned.section.problem = result, problem
+            if self._operation.takes_keys_from_plan:
+                recorder.hand_down(planned.section)
         result.longest_batch_ms = round(self._context.session.longest * 1000, 3)
         done = recorder.summary or self._operation.summarise(Counter(result.counts), self._check)
         critical = [finding for finding in result.findings if finding.severity == "critical"]
         if problem:
             result.message = f"{problem} (Until then: {done}.)" if recorder.changes and done else problem
-        elif critical and self._behaviour.impact is not Impact.REPORTS:
+        elif critical and self._writes:
             result.status = "failed"
             first = f"{critical[0].subject}: {critical[0].message}"
             result.message = f"{done}; {first}" if done and recorder.changes else first

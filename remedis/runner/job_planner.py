@@ -162,7 +162,7 @@ class JobPlanner:
 
 def _failed(operation: Operation[Any], host: Host, error: Exception) -> Result:
     status: Status = "unreachable" if isinstance(error, Unreachable) else "failed"
-    message = str(error) if isinstance(error, Failure | UsageError) else describe_unexpected(error)
+    message = str(error) if isinstance(error, Failure | UsageError) else describe_unexpected(error, operation)
     return Result(operation.task(), host.name, status, message)
 
 

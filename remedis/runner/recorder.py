@@ -7,6 +7,7 @@ from remedis.core.results import Change, Diff, Finding, Result, Table
 from remedis.core.text import show_all
 from remedis.framework.context import PlanContext
 from remedis.framework.events import Changes, Effect, Reply, Summary, Tally
+from remedis.state.plan import PlanSection
 
 MAX_LISTED = 1000
 
@@ -21,6 +22,7 @@ class Recorder:
         self._audit = audit
         self._done: Counter[str] = Counter()
         self._seen: Counter[str] = Counter()
+        self._seen_by_plan: Counter[str] = Counter()
         self._findings: dict[tuple[str, str], Finding] = {}
         self._listed_codes: set[str] = set()
         self._left_out: Counter[str] = Counter()
@@ -83,7 +85,19 @@ class Recorder:
             self.changes = self.result.changes_omitted = 0
             self.result.changes, self.result.diffs = [], []
 
+    def hand_down(self, section: PlanSection) -> None:
+        """Keep what this check has seen, for the run that will look only at the keys which it lists."""
+        section.findings = [finding for finding in self.result.findings if finding.code != "keys-not-read"]
+        section.seen = {name: number for name, number in self._seen.items() if number and name != "unread_keys"}
+
+    def inherit(self, section: PlanSection) -> None:
+        """Take over what the approved plan saw. A conflict that it left out is then a failure of the run too."""
+        self._seen_by_plan = Counter(section.seen)
+        for finding in section.findings:
+            self.record(finding)
+
     def finish(self) -> None:
+        self._seen.update(self._seen_by_plan - self._seen)
         self.result.counts = {name: self._seen[name] + self._done[name] for name in self._seen | self._done}
         self.result.findings = [*self._findings.values()] + [
             Finding("more-findings", "info", code, f"and {number:,} more like this")

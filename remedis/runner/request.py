@@ -5,6 +5,7 @@ from typing import Any, Self
 
 from remedis.runner.control import Control
 from remedis.runner.observer import Observer
+from remedis.runner.rollout import Rollout
 from remedis.runner.settings import Settings
 from remedis.state.plan import Plan
 
@@ -19,6 +20,7 @@ class Request:
     command: str | None = None  # for the history; without it the run is not recorded
     planned: Plan | None = None  # a check lists in it what it would change
     approved: Plan | None = None  # the most that the run may change
+    rollout: Rollout | None = None  # for a step of a play with `serial`
 
     def with_settings(self, **changed: Any) -> Self:
         return replace(self, settings=self.settings.model_copy(update=changed))

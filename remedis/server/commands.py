@@ -1,6 +1,6 @@
 """Which commands only read, and where a command's key is."""
 
-from remedis.server.protocol import Command
+from remedis.server.protocol import Argument, Command
 from remedis.server.scripts import ReadOnlyScript
 
 # What a connection may send while an operation plans. Anything that is not listed counts as a write.
@@ -16,33 +16,43 @@ _READS = frozenset(
     """.split()  # noqa: SIM905
 )
 _READING_SUBCOMMANDS = {
-    "ACL": {"GETUSER", "LIST", "USERS", "WHOAMI"},
-    "CLIENT": {"ID", "INFO", "LIST", "NO-TOUCH"},
+    "ACL": {"CAT", "DRYRUN", "GETUSER", "LIST", "LOG", "USERS", "WHOAMI"},
+    "CLIENT": {"GETNAME", "ID", "INFO", "LIST", "NO-TOUCH"},
     "CLUSTER": {
         *("COUNTKEYSINSLOT", "GETKEYSINSLOT", "GETSLOTMIGRATIONS", "INFO", "MYID", "NODES", "SHARDS", "SLOT-STATS"),
-        *("KEYSLOT", "REPLICAS", "SLOTS"),
+        *("KEYSLOT", "COUNT-FAILURE-REPORTS", "LINKS", "MYSHARDID", "REPLICAS", "SLAVES", "SLOTS"),
     },
     "CONFIG": {"GET"},
-    "LATENCY": {"DOCTOR", "HISTORY", "LATEST"},
-    "MEMORY": {"DOCTOR", "STATS", "USAGE"},
+    "COMMANDLOG": {"GET", "LEN"},
+    "FUNCTION": {"DUMP", "LIST", "STATS"},
+    "LATENCY": {"DOCTOR", "GRAPH", "HISTOGRAM", "HISTORY", "LATEST"},
+    "MEMORY": {"DOCTOR", "MALLOC-STATS", "STATS", "USAGE"},
     "MODULE": {"LIST"},
-    "SENTINEL": {"GET-MASTER-ADDR-BY-NAME", "MASTER", "MASTERS", "SENTINELS", "SLAVES"},
+    "SCRIPT": {"EXISTS"},
+    "SENTINEL": {"CKQUORUM", "GET-MASTER-ADDR-BY-NAME", "MASTER", "MASTERS", "MYID", "REPLICAS", "SENTINELS", "SLAVES"},
     "SLOWLOG": {"GET", "LEN"},
 }
 _KEY_POSITIONS = {"EVAL": 3, "MEMORY": 2, "OBJECT": 2, "XGROUP": 2, "XINFO": 2}
 
 
 def only_reads(command: Command) -> bool:
-    name = command[0]
-    return (
-        name in _READS
-        or (len(command) > 1 and command[1] in _READING_SUBCOMMANDS.get(str(name), ()))
-        or (name == "EVAL" and isinstance(command[1], ReadOnlyScript))
-        or command[:3] == ("CLUSTER", "MIGRATION", "STATUS")
-    )
+    if command[0] in _READS:
+        return True
+    name = in_capitals(command[0])
+    if name == "EVAL":
+        return len(command) > 1 and isinstance(command[1], ReadOnlyScript)
+    if name not in _READING_SUBCOMMANDS:
+        return name in _READS
+    words = [in_capitals(word) for word in command[1:3]]
+    if (name, *words) in (("CLUSTER", "MIGRATION", "STATUS"), ("SENTINEL", "CONFIG", "GET")):
+        return True
+    return bool(words) and words[0] in _READING_SUBCOMMANDS[name] and (name, *words) != ("ACL", "LOG", "RESET")
+
+
+def in_capitals(word: Argument) -> str:
+    return (word.decode(errors="replace") if isinstance(word, bytes) else str(word)).upper()
 
 
 def key_of(command: Command) -> bytes:
-    key = command[_KEY_POSITIONS.get(str(command[0]), 1)]
-    assert isinstance(key, bytes)
-    return key
+    key = command[_KEY_POSITIONS.get(in_capitals(command[0]), 1)]
+    return key if isinstance(key, bytes) else str(key).encode()

@@ -3,10 +3,11 @@
 from collections.abc import Callable, Collection, Sequence
 from contextlib import suppress
 from functools import cached_property
+from itertools import filterfalse
 from typing import TYPE_CHECKING, Any
 
 from remedis.core.errors import CommandError, ReadOnlyError, TransientError
-from remedis.server.commands import only_reads
+from remedis.server.commands import in_capitals, only_reads
 from remedis.server.feed import Feed
 from remedis.server.info import Release, parse_fields, parse_info
 from remedis.server.link import Link
@@ -53,18 +54,20 @@ class ReadOnlyServer:
 
     def pipeline(self, commands: Sequence[Command], allow: Collection[str] = ()) -> list[Any]:
         """One batch. An error raises, unless its code is allowed: then it is an ErrorReply."""
-        return self._send(pack(commands), len(commands), allow, reading=all(map(only_reads, commands)))
+        reading = self._check_reading(commands)
+        return self.link.exchange(pack(commands), len(commands), allow, reading=reading)
 
     def each(
         self, prefix: Command, keys: Sequence[bytes], suffix: Command = (), allow: Collection[str] = ()
     ) -> list[Any]:
         """One batch of the same command on many keys."""
-        return self._send(pack_each(prefix, keys, suffix), len(keys), allow, reading=only_reads(prefix))
+        reading = self._check_reading([prefix])
+        return self.link.exchange(pack_each(prefix, keys, suffix), len(keys), allow, reading=reading)
 
     def ask_ahead(self, *command: Argument) -> Callable[[], Any]:
         """Send a read now and take its reply later, so that the server works while we do."""
         if not only_reads(command):
-            raise ReadOnlyError
+            raise ReadOnlyError(in_capitals(command[0]))
         return self.link.read_ahead(command)
 
     def another_connection(self, db: int = 0) -> "ReadOnlyServer":
@@ -143,10 +146,14 @@ class ReadOnlyServer:
     def close(self) -> None:
         self.link.close()
 
-    def _send(self, packed: bytes, count: int, allow: Collection[str], *, reading: bool) -> list[Any]:
-        if not reading:
-            raise ReadOnlyError
-        return self.link.exchange(packed, count, allow, reading=True)
+    def _check_reading(self, commands: Sequence[Command]) -> bool:
+        """Return whether the commands only read. This connection refuses any others."""
+        for name in {in_capitals(command[0]) for command in filterfalse(only_reads, commands)}:
+            # The server knows the reads that our list lacks, such as a module's.
+            (described,) = self.pipeline([("COMMAND", "INFO", name)], allow=("ERR", "NOPERM"))
+            if not (isinstance(described, list) and described[0] and b"readonly" in described[0][2]):
+                raise ReadOnlyError(name)
+        return True
 
     def _probe(self, command: str) -> bool:
         if command not in _SAFE_TO_PROBE:
@@ -167,8 +174,8 @@ class Server(ReadOnlyServer):
         """The bare connection, for what is no pair of request and reply, such as a replication stream."""
         return self.link.wire()
 
-    def _send(self, packed: bytes, count: int, allow: Collection[str], *, reading: bool) -> list[Any]:
-        return self.link.exchange(packed, count, allow, reading=reading)
+    def _check_reading(self, commands: Sequence[Command]) -> bool:
+        return all(map(only_reads, commands))
 
 
 def send_together(*sends: tuple[Server, Command]) -> list[Any]:

@@ -72,6 +72,17 @@ class Link:
             self.wire()
         return self._about
 
+    @property
+    def run_id(self) -> str:
+        """The id of the process that it last reached. Asking does not connect."""
+        return self._about.get("run_id", "")
+
+    def reconnect(self) -> None:
+        """Connect again, also to a process that has taken the place of the first."""
+        self.close()
+        self._about, self.offered = {}, {}
+        self.wire()
+
     def now_ms(self) -> int:
         """The time by the server's clock, which is the one that expires keys."""
         self.wire()
@@ -240,6 +251,7 @@ class Link:
         if refusal is not None:
             raise explain(refusal, endpoint)
         about = parse_info(replies[0])
+        self.session.network.require_one_server(endpoint, about.get("run_id", ""))
         if self._about and about.get("run_id") != self._about.get("run_id"):
             # Cursors and plans belong to the process that they were made with.
             raise TransientError(f"{endpoint.address} has restarted")

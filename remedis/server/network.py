@@ -1,14 +1,20 @@
-"""What all connections of a run share: the timeout, and the SSH connections."""
+"""What all connections of a run share: the timeout, the SSH connections, and which server each address leads to."""
 
 import threading
+from contextlib import closing
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
+from remedis.core.errors import Failure
 from remedis.server.endpoint import Endpoint
+from remedis.server.info import parse_info
+from remedis.server.protocol import pack
 
 if TYPE_CHECKING:
     from remedis.server.ssh import SshPool
     from remedis.server.wire import Wire
+
+_PROBES = 8  # connections; two servers that are chosen at random pass for one once in 256 times
 
 
 class Network:
@@ -18,6 +24,8 @@ class Network:
         self.timeout = timeout
         self._lock = threading.Lock()
         self._ssh: SshPool | None = None
+        self._run_ids: dict[Endpoint, str] = {}  # of the server that each address last led to
+        self._balanced: set[Endpoint] = set()
 
     @property
     def ssh(self) -> "SshPool":
@@ -38,6 +46,25 @@ class Network:
             if not endpoint.tls or len(endpoint.tls.server_names) < 2:
                 raise
             return self.open(replace(endpoint, tls=replace(endpoint.tls, server_names=endpoint.tls.server_names[1:])))
+
+    def require_one_server(self, endpoint: Endpoint, run_id: str) -> None:
+        """Raise Failure if the address takes turns between servers. It may move to another one for good."""
+        if self._run_ids.setdefault(endpoint, run_id) != run_id and endpoint not in self._balanced:
+            seen = [self._run_id_at(endpoint) for _ in range(_PROBES)]
+            if len(set(filter(None, seen)) | {run_id}) > 1:
+                self._balanced.add(endpoint)
+            self._run_ids[endpoint] = run_id
+        if endpoint in self._balanced:
+            raise Failure(
+                f"{endpoint.address} leads to several servers in turn, as a load balancer does, so remedis cannot tell "
+                "which one it talks to. List each server by its own address, or use one that leads only to the primary"
+            )
+
+    def _run_id_at(self, endpoint: Endpoint) -> str | None:
+        with closing(self.open(endpoint)) as wire:
+            wire.send(pack([("INFO", "server")]))
+            (reply,) = wire.receive(1)
+        return parse_info(reply).get("run_id") if isinstance(reply, bytes) else None
 
     def close(self) -> None:
         if self._ssh:

@@ -15,7 +15,7 @@ from operator import itemgetter
 from typing import Any, NamedTuple
 
 from remedis.core.errors import Failure
-from remedis.core.results import Result
+from remedis.core.results import Finding, Result
 from remedis.core.secrets import without_secrets
 from remedis.core.text import parse_name, show_all
 
@@ -36,6 +36,10 @@ class PlanSection:
     clock_ms: int  # the server's, for goals such as --older-than
     unread: bool = False  # it was made without a look inside the keys
     problem: str = ""  # why it could not be planned to the end
+    goal: Any = None
+    # What the check found, and its counts of the keys that it left out.
+    findings: list[Finding] = field(default_factory=list)
+    seen: dict[str, int] = field(default_factory=dict)
     result: Result | None = None  # of the check that made it
     counts: Counter[int] = field(default_factory=Counter)  # of items, by the number of their rule
     number: int = 0
@@ -161,7 +165,7 @@ class JobPlan:
         return [item for page in self.plan.pages(self.section, db) for item in page.items]
 
     def total(self, rule: int) -> int:
-        """How many items the rule has on all hosts."""
+        """Return how many items the rule has on all hosts with these options."""
         return sum(each.counts[rule] for each in self.plan.sections_for(self.section.task, self.section.options))
 
 

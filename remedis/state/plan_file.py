@@ -14,12 +14,12 @@ from typing import Any, TextIO
 
 from remedis.core.errors import UsageError
 from remedis.core.files import replacing_text, version_of
-from remedis.core.results import Result
+from remedis.core.results import Finding, Result
 from remedis.core.secrets import hide_secrets, without_secrets
 from remedis.core.text import printable, show_all
 from remedis.state.plan import Plan, PlanSection
 
-VERSION = 1
+VERSION = 2
 _SIGNATURE = "remedis-plan "
 _CHECKSUM = "sha256: "
 _ITEM = "  "
@@ -64,6 +64,11 @@ def _lines(plan: Plan, source: PlanSource, who: str, explain: Explain) -> Iterat
         if section.problem:
             yield _entry("problem", section.problem)
         yield _entry("keyspace", {"identity": section.identity, "clock_ms": section.clock_ms, "unread": section.unread})
+        if section.goal is not None:
+            yield _entry("goal", section.goal)
+        if section.findings or section.seen:
+            findings = [asdict(finding) for finding in section.findings]
+            yield _entry("seen", without_secrets({"counts": section.seen, "findings": findings}))
         if section.result:
             yield from (f"# {printable(note)}".rstrip() for note in explain(section.result))
         for (db, rule), pages in groupby(plan.sorted_pages(section), attrgetter("db", "rule")):
@@ -71,6 +76,11 @@ def _lines(plan: Plan, source: PlanSource, who: str, explain: Explain) -> Iterat
             for page in pages:
                 yield _ITEM + f"\n{_ITEM}".join(show_all(page.items))
     yield ""
+
+
+def is_plan(path: Path) -> bool:
+    with path.open("rb") as file:
+        return _SIGNATURE.encode() in file.readline(100)
 
 
 def _entry(name: str, value: object) -> str:
@@ -155,6 +165,12 @@ class _Reader:
         elif name == "keyspace":
             problem = self._entries.pop("problem", "")
             value = self._plan.add_section(PlanSection(**self._entries["step"], **value, problem=problem))
+        elif name == "goal":
+            self._entries["keyspace"].goal = value
+        elif name == "seen":
+            section = self._entries["keyspace"]
+            section.seen = dict(value["counts"])
+            section.findings = [Finding(**finding) for finding in value["findings"]]
         elif name == "items":
             value = int(value["db"]), int(value["rule"])
         self._entries[name] = value

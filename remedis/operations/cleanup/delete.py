@@ -24,7 +24,7 @@ from remedis.toolkit.keys.key_types import LENGTH_COMMANDS, TYPE_NAMES, UNITS, K
 from remedis.toolkit.keys.operation import KEYS_PER_STEP, KeyOperation, removing
 from remedis.toolkit.keys.reading.byte_budget import ElementTooLarge
 from remedis.toolkit.keys.reading.round_trips import run_reads
-from remedis.toolkit.keys.removal.archiving import Archiver, prepare_archive, undo_by_archive
+from remedis.toolkit.keys.removal.archiving import ARCHIVE_TURN, Archiver, prepare_archive, undo_by_archive
 from remedis.toolkit.keys.removal.key_removal import KeyRemoval
 from remedis.toolkit.keys.removal.ordered import EndRemoval
 from remedis.toolkit.keys.removal.remover import LARGEST_GENTLE_FREE, BatchRemover
@@ -117,6 +117,9 @@ class Delete(KeyOperation[Deletion]):
     )
     archive: File | None = Field(None, description="Save the keys to this file first, for `restore`.")
     allow_stall: bool = Field(False, description="Also remove strings and elements that are too big to go gently.")
+
+    def turn_name(self, host: Host) -> str | None:
+        return ARCHIVE_TURN if self.archive else None
 
     def prepare(self, run: Run, hosts: Sequence[Host]) -> None:
         super().prepare(run, hosts)

@@ -1,10 +1,8 @@
 """The `add-node` task."""
 
-import threading
-import time
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, closing, nullcontext, suppress
+from contextlib import closing, suppress
 from dataclasses import dataclass, replace
 from typing import Annotated, ClassVar
 
@@ -15,11 +13,10 @@ from remedis.core.options import Metavar, Text
 from remedis.core.results import Change
 from remedis.core.text import count, first_few
 from remedis.framework.context import ApplyContext, PlanContext, Run, Scope
-from remedis.framework.events import Effect, Event, Pause, Summary, Tally
-from remedis.framework.operation import Impact, Operation
+from remedis.framework.events import Effect, Event, Summary, Tally
+from remedis.framework.operation import Impact, Operation, Order
 from remedis.framework.steps import Action, Actions
 from remedis.inventory.host import Host
-from remedis.keyspace.cluster import read_nodes
 from remedis.keyspace.lock import Lock
 from remedis.keyspace.members import Member, identify, replicas_in
 from remedis.server.connection import ReadOnlyServer
@@ -31,12 +28,6 @@ from remedis.toolkit.groups.persistence import save_roles
 from remedis.toolkit.groups.picture import topology_table
 from remedis.toolkit.groups.planner import Role
 from remedis.toolkit.groups.replicas import lacks_masterauth
-
-_WAIT_FOR_PRIMARY = 20.0  # seconds for which a new replica lets the job of its new primary go first
-
-
-def _one_at_a_time() -> AbstractContextManager[threading.Lock]:
-    return nullcontext(threading.Lock())
 
 
 @dataclass
@@ -116,12 +107,16 @@ class AddNode(Operation[Action]):
 
     scope: ClassVar[Scope] = Scope.SERVER
     impact: ClassVar[Impact] = Impact.REMOVES
+    order: ClassVar[Order] = Order.ONE_AT_A_TIME
     no_undo: ClassVar[str] = "remove-node takes a node out again"
     example: ClassVar[str] = "remedis add-node --limit wallet --check"
 
     replica_of: Annotated[Text, Metavar("HOST")] | None = Field(
         None, description="The primary of each new server (default: its redis_replica_of)."
     )
+
+    def rank(self, host: Host) -> int:
+        return 1 if self._primary_for(host) else 0  # a new primary joins before its new replica
 
     def prepare(self, run: Run, hosts: Sequence[Host]) -> None:
         for host in hosts:
@@ -137,13 +132,8 @@ class AddNode(Operation[Action]):
         if not (seed := _seed(context, wanted)):
             yield Summary("it is in the cluster already")
             return
-        turn = context.run.shared(_one_at_a_time)
-        yield from _await_turn(context, turn, wanted)
-        try:
-            with closing(ServerGroup(replace(context, host=seed.host, members=[seed]))) as group:
-                yield from _plan_join(group, context, wanted)
-        finally:
-            turn.release()
+        with closing(ServerGroup(replace(context, host=seed.host, members=[seed]))) as group:
+            yield from _plan_join(group, context, wanted)
 
     def apply(self, work: Action, context: ApplyContext) -> Iterator[Event]:
         return work.run(context)
@@ -232,26 +222,16 @@ def _identified(context: PlanContext, host: Host) -> Member | None:
     return context.run.shared(_identify_once, host, context.session.network)
 
 
-def _identify_once(host: Host, network: Network) -> AbstractContextManager[Member | None]:
+def _identify_once(host: Host, network: Network) -> Member | None:
     with closing(Session(network)) as session, suppress(Failure):
-        return nullcontext(identify(host, session.connect(host.endpoint)))
-    return nullcontext(None)
+        return identify(host, session.connect(host.endpoint))
+    return None
 
 
 def _primary_called(context: PlanContext, word: str) -> Host:
     if not (host := host_called(context, word)):
         raise Failure(f"name its primary by its host or its address, not {word}")
     return host
-
-
-def _await_turn(context: PlanContext, turn: threading.Lock, wanted: str | None) -> Iterator[Pause]:
-    deadline = time.monotonic() + _WAIT_FOR_PRIMARY
-    if wanted and wanted in context.run.named and context.members[0].nodes and not context.run.check:
-        primary = context.session.connect(context.fleet.host(wanted).endpoint)
-        while not any(node.ranges for node in read_nodes(primary)) and time.monotonic() < deadline:
-            yield Pause(0.1, f"for {wanted} to join")
-    while not turn.acquire(timeout=0.2):
-        yield Pause(0, "for another server to join")
 
 
 def _require_alone(context: PlanContext) -> None:

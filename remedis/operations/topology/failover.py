@@ -1,12 +1,13 @@
 """The `failover` task."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Annotated, ClassVar, Self
 
 from pydantic import Field, model_validator
 
-from remedis.core.errors import Failure
+from remedis.core.errors import CommandError, Failure
 from remedis.core.options import Metavar, Text
 from remedis.core.results import Change, Finding
 from remedis.core.text import count, first_few
@@ -14,10 +15,9 @@ from remedis.framework.context import ApplyContext, PlanContext, Run
 from remedis.framework.events import Effect, Event
 from remedis.framework.steps import Action, Actions
 from remedis.inventory.host import Host
-from remedis.toolkit.config.borrowed import Borrowed
+from remedis.toolkit.config.borrowed import give_back, rewrite_config, still_borrowed
 from remedis.toolkit.groups.group import ServerGroup
 from remedis.toolkit.groups.handover import (
-    borrowed_priority,
     hand_over,
     repoint_and_save_roles,
     require_write_pause,
@@ -41,17 +41,18 @@ class FinishHandOver(Action):
     """Do what a killed run has left: put a replica's priority back, or have all replicas follow the new primary."""
 
     group: ServerGroup
-    priorities: dict[str, Borrowed]  # by server
+    priorities: list[str]  # the servers that have a borrowed one
 
     def effects(self) -> Sequence[Effect]:
         return [Change("the last failover", "cut off", "finished")]
 
     def run(self, context: ApplyContext) -> Iterator[Event]:
-        for name, borrowed in self.priorities.items():
+        for name in self.priorities:
             server = context.writable(self.group.peers[name].live)
-            yield from borrowed_priority(context).put_back(server, borrowed)
+            yield from give_back(context, server)
             if self.group.peers[name].is_primary:  # Sentinel has saved our priority in its file
-                server.pipeline([("CONFIG", "REWRITE")], allow=("ERR",))
+                with suppress(CommandError):
+                    rewrite_config(context, server)
         if not self.group.sentinels:
             yield from repoint_and_save_roles(context, self.group)
 
@@ -130,8 +131,7 @@ class Failover(GroupOperation):
     def _finish_earlier_run(self, group: ServerGroup, context: PlanContext) -> Actions:
         if group.is_cluster:
             return
-        left = {peer.name: borrowed_priority(context).left_by_killed_run(peer.live) for peer in group.live}
-        priorities = {name: borrowed for name, borrowed in left.items() if borrowed}
+        priorities = [peer.name for peer in group.live if still_borrowed(context, peer.live)]
         promoted = group.find(self.to) if self.to and not group.sentinels else None
         if priorities or (promoted and promoted.is_primary and unfinished_handover(context, promoted)):
             yield FinishHandOver(group, priorities).as_step()

@@ -1,72 +1,85 @@
-"""Settings that a task changes for a while. They are recorded first, so that the next run can put them back."""
+"""Settings that a task changes for a while. None is saved to a file, and after a kill the next run puts them back."""
 
-import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from functools import partial
+from dataclasses import dataclass
 
 from remedis.core.errors import Failure, TransientError
 from remedis.core.results import Change
-from remedis.keyspace.identity import KeyspaceIdentity
-from remedis.keyspace.identity_index import claim_record_id, create_index, find_record_id
-from remedis.server.connection import ReadOnlyServer, Server
-from remedis.state.folder import Migration, State
+from remedis.framework.context import ApplyContext, PlanContext
+from remedis.framework.events import Effect, Event
+from remedis.framework.steps import Action
+from remedis.server.connection import ReadOnlyServer
 from remedis.toolkit.config.live import read_live, set_live
 
-_MIGRATIONS: list[Migration] = [
-    "CREATE TABLE borrowed (server TEXT, task TEXT, settings TEXT, PRIMARY KEY (server, task));",
-    partial(create_index, identities={}),
-]
-
-# For each setting: its own value, and ours.
-Borrowed = dict[str, tuple[str, str]]
+# Whoever borrows, changes or saves a server's settings has this turn on it.
+SETTINGS_TURN = "settings"
+_RECORD = "borrowed"
 
 
 class CannotBorrow(Failure):
     """The server has refused a setting."""
 
 
-class BorrowedSettings:
-    """Those of one task on one server."""
+@dataclass
+class GiveBack(Action):
+    """Puts back the settings that a killed run has left on one server."""
 
-    def __init__(self, state: State, task: str) -> None:
-        self._state = state
-        self._task = task
+    server: ReadOnlyServer
+    changes: Sequence[Change]
 
-    def left_by_killed_run(self, server: ReadOnlyServer) -> Borrowed:
-        with self._state.database("borrowed", _MIGRATIONS, create=False) as database:
-            where = find_record_id(database, KeyspaceIdentity.of_server(server)), self._task
-            row = database.execute("SELECT settings FROM borrowed WHERE server = ? AND task = ?", where).fetchone()
-        return {name: (own, ours) for name, (own, ours) in json.loads(row[0]).items()} if row else {}
+    def effects(self) -> Sequence[Effect]:
+        return self.changes
 
-    @contextmanager
-    def borrowing(self, server: Server, wanted: Mapping[str, str]) -> Iterator[None]:
-        live = read_live(server, wanted)
-        borrowed = {name: (own, wanted[name]) for name, own in live.items() if own != wanted[name]}
-        self._save(server, borrowed)
+    def run(self, context: ApplyContext) -> Iterator[Event]:
+        yield from give_back(context, self.server)
+
+
+@contextmanager
+def borrowing(context: ApplyContext, server: ReadOnlyServer, wanted: Mapping[str, str]) -> Iterator[None]:
+    """Give the settings these values for the block. Raises CannotBorrow if the server refuses one."""
+    with context.turn(SETTINGS_TURN, [server]):
+        give_back(context, server)
+        borrowed = {name: (own, wanted[name]) for name, own in read_live(server, wanted).items() if own != wanted[name]}
+        context.records.put(server, _RECORD, borrowed)
         try:
             for name, (_, ours) in borrowed.items():
-                if objection := set_live(server, name, ours):
+                if objection := set_live(context.writable(server), name, ours):
                     raise CannotBorrow(objection)
             yield
         finally:
             try:
-                self.put_back(server, borrowed)
+                give_back(context, server)
             except TransientError:
-                self.put_back(server, borrowed)  # on a new connection; writing a setting twice does no harm
+                give_back(context, server)  # on a new connection; writing a setting twice does no harm
 
-    def put_back(self, server: Server, borrowed: Borrowed) -> list[Change]:
-        """A setting that someone else has changed since stays as it is."""
-        live, changes = read_live(server, borrowed), []
-        for name, (own, ours) in reversed(borrowed.items()):
-            if live.get(name) == ours:
-                if set_live(server, name, own) or read_live(server, [name])[name] != own:
-                    raise Failure(f"{name} is still {ours}; set it back to {own}")
-                changes.append(Change(name, ours, own))
-        self._save(server, {})
-        return changes
 
-    def _save(self, server: ReadOnlyServer, borrowed: Borrowed) -> None:
-        with self._state.database("borrowed", _MIGRATIONS) as database, database:
-            row = claim_record_id(database, KeyspaceIdentity.of_server(server)), self._task, json.dumps(borrowed)
-            database.execute("REPLACE INTO borrowed VALUES (?, ?, ?)", row)
+def still_borrowed(context: PlanContext, server: ReadOnlyServer) -> list[Change]:
+    """Return the changes that would put the settings back. One that someone has set since stays as it is."""
+    changes = []
+    for record in context.records.starting_with(server, _RECORD):
+        live = read_live(server, record.value)
+        changes += [Change(name, ours, own) for name, (own, ours) in record.value.items() if live.get(name) == ours]
+    return changes
+
+
+def give_back(context: ApplyContext, server: ReadOnlyServer) -> list[Change]:
+    """Put back what is still borrowed, and return those changes."""
+    if not (records := context.records.starting_with(server, _RECORD)):
+        return []
+    with context.turn(SETTINGS_TURN, [server]):
+        changes = still_borrowed(context, server)
+        for change in reversed(changes):
+            name, own = change.subject, str(change.after)
+            if set_live(context.writable(server), name, own) or read_live(server, [name])[name] != own:
+                raise Failure(f"{name} is still {change.before}; set it back to {own}")
+        for record in records:
+            context.records.remove_by_id(record.id)
+    return changes
+
+
+def rewrite_config(context: ApplyContext, server: ReadOnlyServer) -> None:
+    """Send CONFIG REWRITE at a moment when the server has no borrowed setting."""
+    with context.turn(SETTINGS_TURN, [server]):
+        give_back(context, server)
+        context.writable(server).call("CONFIG", "REWRITE")

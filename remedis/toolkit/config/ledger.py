@@ -1,20 +1,11 @@
 """What harden remembers of each server between runs. It holds no secret value."""
 
-import json
 from dataclasses import asdict, dataclass, field
-from functools import partial
 from uuid import uuid4
 
 from remedis.framework.context import PlanContext
-from remedis.keyspace.identity import KeyspaceIdentity
-from remedis.keyspace.identity_index import claim_record_id, find_record_id, index_addresses
-from remedis.state.folder import Migration
-
-_MIGRATIONS: list[Migration] = [
-    "CREATE TABLE IF NOT EXISTS servers (server TEXT PRIMARY KEY, record TEXT);",
-    partial(index_addresses, query="SELECT server FROM servers"),
-    "CREATE TABLE undos (server TEXT, id TEXT, undo TEXT, PRIMARY KEY (server, id));",
-]
+from remedis.keyspace.records import Records
+from remedis.server.connection import ReadOnlyServer
 
 
 @dataclass
@@ -43,28 +34,18 @@ class HardenRecord:
 
 
 def load(context: PlanContext) -> HardenRecord:
-    with context.run.state.database("harden", _MIGRATIONS, create=False) as database:
-        server = find_record_id(database, KeyspaceIdentity.of_server(context.server))
-        row = database.execute("SELECT record FROM servers WHERE server = ?", (server,)).fetchone()
-    stored = json.loads(row[0]) if row else {}
+    stored = context.records.get(context.server, "harden") or {}
     undo = stored.pop("undo", None)
     return HardenRecord(**stored, undo=Undo(**undo) if undo else None)
 
 
-def save(context: PlanContext, record: HardenRecord) -> None:
-    identity = KeyspaceIdentity.of_server(context.server)
-    with context.run.state.database("harden", _MIGRATIONS) as database, database:
-        server = claim_record_id(database, identity)
-        database.execute("REPLACE INTO servers VALUES (?, ?)", (server, json.dumps(asdict(record))))
-        if record.undo and record.undo.runs:
-            row = server, record.undo.id, json.dumps(asdict(record.undo))
-            database.execute("REPLACE INTO undos VALUES (?, ?, ?)", row)
+def save(records: Records, server: ReadOnlyServer, record: HardenRecord) -> None:
+    if record.undo and record.undo.runs:
+        records.put(server, f"harden-undo:{record.undo.id}", asdict(record.undo))
+    records.put(server, "harden", asdict(record))
 
 
 def undos_of_run(context: PlanContext, run_id: str) -> list[Undo]:
-    """From the newest. A playbook may have hardened the server in several steps."""
-    with context.run.state.database("harden", _MIGRATIONS, create=False) as database:
-        server = find_record_id(database, KeyspaceIdentity.of_server(context.server))
-        query = "SELECT undo FROM undos WHERE server = ? AND instr(undo, ?) ORDER BY rowid DESC"
-        found = [Undo(**json.loads(stored)) for (stored,) in database.execute(query, (server, run_id))]
+    """Return a run's undo records, the newest first. A playbook may have hardened the server in several steps."""
+    found = [Undo(**record.value) for record in context.records.starting_with(context.server, "harden-undo:")]
     return [undo for undo in found if run_id in undo.runs]

@@ -9,7 +9,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
-from remedis.core.errors import Failure, TransientError
+from remedis.core.errors import CommandError, Failure, TransientError
 from remedis.core.results import Change
 from remedis.framework.context import ApplyContext, PlanContext
 from remedis.framework.events import Effect, Event, Pause, Tally
@@ -18,9 +18,8 @@ from remedis.framework.steps import Action
 from remedis.inventory.host import is_port
 from remedis.server.connection import ReadOnlyServer, Server, send_together
 from remedis.server.protocol import ErrorReply, pack
-from remedis.toolkit.config.borrowed import BorrowedSettings
+from remedis.toolkit.config.borrowed import borrowing, rewrite_config
 from remedis.toolkit.groups.group import Peer, ServerGroup
-from remedis.toolkit.groups.journal import Notes
 from remedis.toolkit.groups.persistence import save_roles
 from remedis.toolkit.groups.planner import Promote, Roles
 from remedis.toolkit.groups.replicas import lacks_masterauth
@@ -119,7 +118,7 @@ class HandOver(Action):
 
     def _in_plain_group(self, context: ApplyContext, address: tuple[str, int]) -> None:
         primary, replica = context.writable(self.group.peers[self.primary].live), self.group.peers[self.replica].live
-        Notes(context.run.state, "handover").set({replica: True})
+        context.records.put(replica, "handover", True)
         with context.session.connect_briefly(replica.endpoint) as second_link:
             prompter = context.writable(second_link).wire()
 
@@ -153,7 +152,7 @@ class HandOver(Action):
         if any(priorities[name] == 1 for name in rivals):
             raise Failure(f"Sentinel would not choose {self.replica}, since another replica has replica-priority 1")
         replica = context.writable(context.session.connect(self.group.peers[self.replica].host.endpoint))
-        with borrowed_priority(context).borrowing(replica, {"replica-priority": "1"}):
+        with borrowing(context, replica, {"replica-priority": "1"}):
 
             def not_heard() -> str | None:
                 heard = self._as_sentinel_sees(self.replica).get("slave-priority") == b"1"
@@ -162,7 +161,8 @@ class HandOver(Action):
             yield from self.group.wait(not_heard, _SENTINEL_REFRESH + context.run.recover_for)
             yield from self._await_moment()
             self._switch(context, address)
-        replica.pipeline([("CONFIG", "REWRITE")], allow=("ERR",))  # Sentinel's own rewrite has saved our priority
+        with suppress(CommandError):
+            rewrite_config(context, replica)  # Sentinel's own rewrite has saved our priority
 
     def _await_moment(self) -> Iterator[Pause]:
         """Writers wait until Sentinel has seen the promotion, in an INFO that it asks for a second after its last.
@@ -265,15 +265,11 @@ def repoint_and_save_roles(context: ApplyContext, group: ServerGroup) -> Iterato
             yield Change(peer.name, f"replica of {group.primary_of(peer)}", f"replica of {primary.name}")
     # The new primary last: if the old one came back as a primary beside it, both would take writes.
     yield from save_roles(context, sorted(group.live, key=lambda peer: peer.is_primary))
-    Notes(context.run.state, "handover").set({primary.live: None})
+    context.records.remove(primary.live, "handover")
 
 
 def unfinished_handover(context: PlanContext, primary: Peer) -> bool:
-    return bool(Notes(context.run.state, "handover").get(primary.live))
-
-
-def borrowed_priority(context: PlanContext) -> BorrowedSettings:
-    return BorrowedSettings(context.run.state, "failover")
+    return bool(context.records.get(primary.live, "handover", max_age=86_400))
 
 
 def _replicas_seen(group: ServerGroup) -> dict[str, dict[str, Any]]:

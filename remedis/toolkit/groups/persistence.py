@@ -6,6 +6,7 @@ from remedis.core.errors import CommandError, FileAccessError
 from remedis.core.results import Finding
 from remedis.framework.context import ApplyContext, PlanContext
 from remedis.toolkit.config import risks
+from remedis.toolkit.config.borrowed import rewrite_config
 from remedis.toolkit.config.edits import Draft
 from remedis.toolkit.config.files import ConfigFiles
 from remedis.toolkit.groups.group import Peer
@@ -35,7 +36,7 @@ def save_role(context: ApplyContext, peer: Peer) -> str | None:
         if peer.host.file_access:
             _edit_files(context, peer)
         else:
-            context.writable(peer.live).call("CONFIG", "REWRITE")
+            rewrite_config(context, peer.live)
     except (FileAccessError, CommandError) as error:
         return str(error)
     return None

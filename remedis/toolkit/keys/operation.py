@@ -13,7 +13,7 @@ from remedis.core.text import count, show
 from remedis.core.units import format_size
 from remedis.framework.context import PlanContext, Run, Scope
 from remedis.framework.events import Event, Progress, Step, Tally, Work
-from remedis.framework.operation import Impact, Operation
+from remedis.framework.operation import Bound, Impact, Operation
 from remedis.inventory.host import Host
 from remedis.keyspace.scan import Page
 from remedis.toolkit.keys.selection.choice import KeyChoice
@@ -44,6 +44,7 @@ class KeyOperation(Operation[Work], KeyChoice):
 
     scope: ClassVar[Scope] = Scope.KEYSPACE
     impact: ClassVar[Impact] = Impact.REMOVES
+    takes_keys_from_plan: ClassVar[bool] = True
 
     @classmethod
     def check_definition(cls) -> None:
@@ -51,8 +52,8 @@ class KeyOperation(Operation[Work], KeyChoice):
         if cls.plan_page is KeyOperation.plan_page and cls.planner is KeyOperation.planner:
             raise TypeError("it has no plan_page method")
 
-    def plans_first(self, host: Host) -> bool:
-        return self.max_keys is not None
+    def bounds(self, host: Host) -> Mapping[int, Bound]:
+        return {} if self.max_keys is None else {1: Bound("--max-keys", self.max_keys)}
 
     @property
     def choice(self) -> KeyChoice:

@@ -17,7 +17,7 @@ from remedis.core.text import count
 from remedis.core.units import format_size
 from remedis.framework.context import ApplyContext, PlanContext, Run, Scope
 from remedis.framework.events import Effect, Event, Progress, Step, Summary, Tally
-from remedis.framework.operation import Impact, Operation
+from remedis.framework.operation import Bound, Impact, Operation
 from remedis.inventory.host import Host
 from remedis.operations.cleanup.prune.policy import PolicyRule, parse_policy
 from remedis.toolkit.keys.operation import KeyOperation, left_alone
@@ -65,6 +65,7 @@ class Prune(Operation[RuleWork]):
 
     scope: ClassVar[Scope] = Scope.KEYSPACE
     impact: ClassVar[Impact] = Impact.REMOVES
+    takes_keys_from_plan: ClassVar[bool] = True
     example: ClassVar[str] = "remedis prune --policy retention.yml --check"
 
     policy: File | None = Field(None, description="The file that holds the policy.")
@@ -78,8 +79,13 @@ class Prune(Operation[RuleWork]):
             raise ValueError("give --policy or --rules, not both")
         return self
 
-    def plans_first(self, host: Host) -> bool:
-        return any(rule.operation.plans_first(host) for rule in self._policy(host))
+    def bounds(self, host: Host) -> Mapping[int, Bound]:
+        rules = enumerate(self._policy(host), 1)
+        limits = ((number, rule, rule.operation.max_keys) for number, rule in rules)
+        return {number: Bound(f"{rule.place} {number}", most) for number, rule, most in limits if most is not None}
+
+    def turn_name(self, host: Host) -> str | None:
+        return next(filter(None, (rule.operation.turn_name(host) for rule in self._policy(host))), None)
 
     def options_for(self, host: Host) -> dict[str, Any]:
         return {"rules": [{rule.operation.task(): rule.operation.as_given()} for rule in self._policy(host)]}

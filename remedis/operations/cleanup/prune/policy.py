@@ -21,6 +21,7 @@ class PolicyRule(NamedTuple):
 
     name: str
     operation: KeyOperation[Any]
+    place: str  # where it is written
 
 
 def parse_policy(document: object, place: str, variables: Variables) -> list[PolicyRule]:
@@ -58,7 +59,7 @@ def _rule(step: dict[str, Any], place: str, variables: Variables) -> PolicyRule:
     operation = step_operation(registry.load(task), task, given, options, partial(_place, options, otherwise=place))
     assert isinstance(operation, KeyOperation)
     chosen = first_few([show(name) for name in (*operation.match, *operation.key)])
-    return PolicyRule(str(variables.render(step.get("name"), place, "name") or f"{task} {chosen}"), operation)
+    return PolicyRule(str(variables.render(step.get("name"), place, "name") or f"{task} {chosen}"), operation, place)
 
 
 def _place(mapping: object, key: str | None, otherwise: str) -> str:

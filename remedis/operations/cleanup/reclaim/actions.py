@@ -12,7 +12,7 @@ from remedis.framework.events import Effect, Event, Pause, Progress, Tally
 from remedis.framework.steps import Action
 from remedis.server.connection import ReadOnlyServer, Server
 from remedis.server.protocol import Command
-from remedis.toolkit.config.borrowed import Borrowed, BorrowedSettings, CannotBorrow
+from remedis.toolkit.config.borrowed import CannotBorrow, borrowing
 from remedis.toolkit.keys.allocator import Footprint, has_forked
 
 _POLL = 0.1  # seconds
@@ -22,19 +22,6 @@ _GENTLE_PURGE = 48 * 2**20  # bytes; MEMORY PURGE gives pages back on the comman
 _DECAY_WAIT = 30  # seconds; jemalloc's own thread gives empty pages back within about ten
 _PATIENCE = 3  # seconds without progress, beside the time that the work has taken so far
 _PROGRESS = 0.02  # of what is fragmented
-
-
-@dataclass
-class PutBack(Action):
-    """Puts back the settings that a killed run has left."""
-
-    borrowed: Borrowed
-
-    def effects(self) -> Sequence[Effect]:
-        return [Change(name, ours, own) for name, (own, ours) in self.borrowed.items()]
-
-    def run(self, context: ApplyContext) -> Iterator[Event]:
-        yield from borrowed_settings(context).put_back(context.server, self.borrowed)
 
 
 @dataclass
@@ -77,7 +64,7 @@ class Compact(Action):
     def run(self, context: ApplyContext) -> Iterator[Event]:
         if self.before.matters(self.before.fragmented * 2):
             try:
-                with borrowed_settings(context).borrowing(context.server, _defrag_settings(context)):
+                with borrowing(context, context.server, _defrag_settings(context)):
                     yield from self._defragment(context.server)
             except CannotBorrow as refusal:
                 yield cannot_defragment(context, self.before, str(refusal))
@@ -124,10 +111,6 @@ class Compact(Action):
 
 def footprint(server: ReadOnlyServer) -> Footprint:
     return Footprint.of(server.info("memory"))
-
-
-def borrowed_settings(context: PlanContext) -> BorrowedSettings:
-    return BorrowedSettings(context.run.state, "reclaim")
 
 
 def cannot_defragment(context: PlanContext, found: Footprint, cause: str) -> Finding:

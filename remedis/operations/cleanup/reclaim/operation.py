@@ -15,11 +15,10 @@ from remedis.framework.steps import Action, Actions
 from remedis.operations.cleanup.reclaim.actions import (
     Compact,
     FlushScripts,
-    PutBack,
-    borrowed_settings,
     cannot_defragment,
     footprint,
 )
+from remedis.toolkit.config.borrowed import GiveBack, still_borrowed
 from remedis.toolkit.keys.allocator import Footprint
 
 _FLUSHED_GENTLY = 2000  # scripts, where SCRIPT FLUSH has no ASYNC
@@ -45,12 +44,12 @@ class Reclaim(Operation[Action]):
         return Behaviour(self.scope, Impact.REMOVES if self.scripts else Impact.CHANGES)
 
     def lock_name(self) -> str:
-        return self.task()  # a second run would take our settings for the server's own
+        return self.task()
 
     def plan(self, context: PlanContext) -> Actions:
         before = footprint(context.server)
-        if borrowed := borrowed_settings(context).left_by_killed_run(context.server):
-            yield PutBack(borrowed).as_step()
+        if borrowed := still_borrowed(context, context.server):
+            yield GiveBack(context.server, borrowed).as_step()
         if self.scripts and before.script_count:
             yield from self._flush_scripts(context, before)
         found = footprint(context.server)

@@ -12,12 +12,12 @@ from remedis.inventory.host import Host
 from remedis.operations.cleanup.trim.options import TrimOptions
 from remedis.operations.cleanup.trim.planner import Trimming, TrimPlanner
 from remedis.toolkit.keys.operation import removing
-from remedis.toolkit.keys.removal.archiving import prepare_archive
+from remedis.toolkit.keys.removal.archiving import ARCHIVE_TURN, prepare_archive
 from remedis.toolkit.keys.selection.filters import ServerFilters
 from remedis.toolkit.keys.selection.rule import PagePlanner
 
 
-class Trim(TrimOptions[Trimming]):
+class Trim(TrimOptions):
     """Shrink lists, sorted sets, hashes, sets and streams in small batches.
 
     Give one goal. Under --match, keys of a type that the goal does not fit are skipped and counted.
@@ -25,6 +25,9 @@ class Trim(TrimOptions[Trimming]):
     """
 
     example: ClassVar[str] = "remedis trim --match 'rank:daily:*' --keep-highest 10000 --check"
+
+    def turn_name(self, host: Host) -> str | None:
+        return ARCHIVE_TURN if self.archive else None
 
     def prepare(self, run: Run, hosts: Sequence[Host]) -> None:
         super().prepare(run, hosts)

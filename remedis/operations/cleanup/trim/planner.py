@@ -71,7 +71,7 @@ class Trimming:
 class TrimPlanner(PagePlanner):
     """Makes a removal for each key that has something to remove."""
 
-    def __init__(self, options: TrimOptions[Trimming], context: PlanContext, filters: ServerFilters) -> None:
+    def __init__(self, options: TrimOptions, context: PlanContext, filters: ServerFilters) -> None:
         self._options = options
         self._context = context
         self._keyspace = context.keyspace
@@ -80,8 +80,7 @@ class TrimPlanner(PagePlanner):
         archiver = Archiver.of(context, options.archive, "trim")
         self._remover = BatchRemover(context, filters, archiver, allow_stall=options.allow_stall)
         # What was not old enough for the plan that was approved stays.
-        clock = context.approved or context.planned
-        self._now_ms = clock.section.clock_ms if clock else self._keyspace.primaries[0].now_ms()
+        self._now_ms = context.clock_ms()
         # An approved plan that has read the keys has made this check. It lists only those with something to drop.
         was_checked = bool(context.approved and not context.approved.section.unread)
         self._template_is_right: bool | None = None if options.drop_missing and not was_checked else True

@@ -28,6 +28,7 @@ from remedis.toolkit.keys.key_types import describe
 from remedis.toolkit.keys.operation import DatabaseOperation, left_alone
 from remedis.toolkit.keys.reading.byte_budget import ElementTooLarge
 from remedis.toolkit.keys.removal.archive_sources import identified_sources, member_names, named_sources
+from remedis.toolkit.keys.removal.archiving import ARCHIVE_TURN
 
 _PAGE = 1000
 
@@ -42,6 +43,7 @@ class Restore(DatabaseOperation[RestoreStep]):
     """
 
     impact: ClassVar[Impact] = Impact.REMOVES
+    takes_keys_from_plan: ClassVar[bool] = True
     no_undo: ClassVar[str] = "what it put back cannot be told from the application's data; use trim or delete"
     example: ClassVar[str] = "remedis restore --archive coupons.ndjson --limit cache-a"
 
@@ -55,8 +57,11 @@ class Restore(DatabaseOperation[RestoreStep]):
     unfinished: bool = Field(False, description="Accept an archive whose run was killed, or that was cut short.")
     allow_stall: bool = Field(False, description="Also restore strings and elements that are too big to go gently.")
 
+    def turn_name(self, host: Host) -> str:
+        return ARCHIVE_TURN
+
     def prepare(self, run: Run, hosts: Sequence[Host]) -> None:
-        reader = run.shared(open_for_reading, self.archive)
+        reader = run.opened(open_for_reading, self.archive)
         if not reader.finished and not self.unfinished:
             raise UsageError(
                 f"{self.archive} has no end: it was cut short, or the run that wrote it was killed. "
@@ -67,7 +72,7 @@ class Restore(DatabaseOperation[RestoreStep]):
             raise UsageError(f"{self.archive} holds nothing from {self.source}.{hint}")
 
     def plan(self, context: PlanContext) -> Iterator[Step[RestoreStep] | Event]:
-        reader, keyspace = context.run.shared(open_for_reading, self.archive), context.keyspace
+        reader, keyspace = context.run.opened(open_for_reading, self.archive), context.keyspace
         identity = KeyspaceIdentity.of(keyspace)
         sources = self._sources(reader, context, identity)
         chosen_db = self.db is not None or context.host.db is not None
@@ -203,8 +208,7 @@ def _step(restore: RestoreContext, work: KeyRestore) -> Step[RestoreStep]:
 
 def _not_read(key: bytes, context: PlanContext) -> Iterator[Event]:
     """The plan for a key that exists, where a look inside it would reset its idle time."""
-    if context.run.first_time(("keys-not-read", context.host.name)):
-        yield context.keys_not_read()
+    yield context.keys_not_read()
     if context.planned:
         context.planned.add([key], context.database)
     yield Tally(unread_keys=1)

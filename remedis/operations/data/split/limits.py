@@ -1,6 +1,5 @@
 """How many targets may be deleted, or be missing, before a split stops and asks."""
 
-from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 
 from remedis.core.errors import Failure
@@ -30,16 +29,12 @@ class _Approval:
     measured: bool = False
 
 
-def _approval(given: bool, *_whose: object) -> AbstractContextManager[_Approval]:
-    return nullcontext(_Approval(given))
-
-
 class DeletionLimit:
     """Stops a pass before it deletes many targets, as it would after the source was deleted, expired or evicted."""
 
     def __init__(self, context: PlanContext, journal: SplitJournal, *, approved: bool) -> None:
         self._journal = journal
-        self._approval = context.run.shared(_approval, approved, context.host.name)  # it outlives a new plan
+        self._approval = context.job.kept(_Approval, approved)
 
     def begin_pass(self, source: Source) -> None:
         about, approval = self._journal.about, self._approval

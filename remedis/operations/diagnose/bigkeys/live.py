@@ -77,8 +77,7 @@ class LiveScan:
                 yield Progress(f"scanning db {db}", done + min(visited, keys_here), total)
             yield from self._count(server, page)
             done += keys_here
-            if self._context.run.first_time(("sizes", self._host.name, sizer.has_memory_usage)):
-                yield from sizer.findings(self._host.name)
+            yield from sizer.findings(self._host.name)
         if self._unread:
             message = (
                 "some big keys are not counted, and sized by a sample: without CLIENT NO-TOUCH (Redis 7.2), reading "
@@ -92,8 +91,7 @@ class LiveScan:
             cause = "there is neither MEMORY USAGE nor CLIENT NO-TOUCH, so sizing the keys resets their idle time"
             if self._context.run.check or Memory.of(server).policy.endswith(("lru", "lfu")):
                 raise Failure(f"{cause}. Use a replica or --snapshot, or add --allow-touch.")
-            if self._context.run.first_time(("touched", self._host.name)):
-                yield Finding("no-touch-missing", "info", self._host.name, f"{cause}, which its policy does not use")
+            yield Finding("no-touch-missing", "info", self._host.name, f"{cause}, which its policy does not use")
             self._touches_all = True
         return KeySizer(server)
 

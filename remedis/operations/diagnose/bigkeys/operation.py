@@ -14,7 +14,7 @@ from remedis.core.results import Finding, Result, Table
 from remedis.core.text import count
 from remedis.core.units import format_size
 from remedis.framework.context import ApplyContext, PlanContext, Run, Scope
-from remedis.framework.events import Delivery, Event, Progress, Step, Summary, Tally
+from remedis.framework.events import Bookkeeping, Delivery, Event, Progress, Step, Summary, Tally
 from remedis.framework.operation import Behaviour, Impact, Operation
 from remedis.inventory.host import Host
 from remedis.operations.diagnose.bigkeys import history, snapshot
@@ -87,7 +87,7 @@ class Bigkeys(Operation[Download], KeyFilters):
         return self.db in (None, "all", db)
 
     def prepare(self, run: Run, hosts: Sequence[Host]) -> None:
-        run.shared(open_owners, self.owners)
+        run.opened(open_owners, self.owners)
         check_destination("--csv", self.csv)
         check_destination("--html", self.html)
         notices.check_urls(self.notify)
@@ -95,7 +95,7 @@ class Bigkeys(Operation[Download], KeyFilters):
             run.state.prepare()
 
     def plan(self, context: PlanContext) -> Iterator[Step[Download] | Event]:
-        index, reporter = context.run.shared(open_index), self._reporter(context.run)
+        index, reporter = context.run.opened(open_index), self._reporter(context.run)
         name = str(self.rdb) if self.rdb else context.host.name
         source = self.rdb.resolve() if self.rdb else context.keyspace
         index.start(name, {} if self.rdb else context.host.selector)
@@ -115,10 +115,10 @@ class Bigkeys(Operation[Download], KeyFilters):
         if not self._is_filtered:  # a part of the keys says nothing about growth
             index.earlier[name] = history.recall(context.run.state, source)
         largest = families.largest()
-        if not (context.run.check or self._is_filtered):
+        if not self._is_filtered:
             sizes = [(key.db, key.key, key.size) for key in index.largest(0, name, history.REMEMBERED)]
             sizes += [(history.FAMILY, pattern, family.size) for pattern, family in largest]
-            history.remember(context.run.state, source, sizes)
+            yield Bookkeeping(lambda _: history.remember(context.run.state, source, sizes))
         keys, size = sum(family.keys for _, family in largest), sum(family.size for _, family in largest)
         yield Tally(keys=keys, bytes=size, big_keys=(big := index.count(self.min_size, name)))
         yield from reporter.findings(name)
@@ -149,7 +149,7 @@ class Bigkeys(Operation[Download], KeyFilters):
             yield reporter.notice(self.notify, self.top, results)
 
     def _reporter(self, run: Run) -> Reporter:
-        index, owners = run.shared(open_index), run.shared(open_owners, self.owners)
+        index, owners = run.opened(open_index), run.opened(open_owners, self.owners)
         return Reporter(index, owners, self.min_size, min(self.warn, self.critical), self.critical)
 
     def _read_server(

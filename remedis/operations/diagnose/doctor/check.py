@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, ExitStack, closing, nullcontext, suppress
+from contextlib import ExitStack, closing, suppress
 from dataclasses import dataclass, field
 from functools import cached_property
 
@@ -19,8 +19,8 @@ from remedis.toolkit.groups.group import ServerGroup
 from remedis.toolkit.keys.headroom import Memory
 
 
-def _cluster_examiners() -> AbstractContextManager[dict[str, Host]]:
-    return nullcontext({})
+def _cluster_examiners() -> dict[str, Host]:
+    return {}
 
 
 @dataclass

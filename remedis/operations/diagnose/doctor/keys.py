@@ -35,7 +35,7 @@ def sampled_keys(check: CheckContext) -> Iterator[Event]:
         check.samples.append(sample)
         yield Tally(keys=total, sampled_keys=min(total, len(sample.keys)))
         yield from _big_keys(check, sample, may_read_keys)
-        if may_read_keys and check.context.run.first_time(("sizes", check.context.host.name)):
+        if may_read_keys:
             yield from sizer.findings(check.context.host.name)
     if sizes and not may_read_keys and not has_memory_usage(check.server):
         raise Failure("without MEMORY USAGE, looking for big keys resets idle times; --allow-touch accepts that")

@@ -2,8 +2,7 @@
 
 import threading
 from collections import Counter
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from remedis.core.results import ColumnKind, Table, Value
@@ -73,11 +72,6 @@ class Digest:
             for (command, family), g in sorted(self._groups.items(), key=lambda item: -item[1].total)[:limit]
         ]
         return Table("digest", _COLUMNS, rows)
-
-
-@contextmanager
-def open_digest() -> Iterator[Digest]:
-    yield Digest()
 
 
 def _leading(names: Counter[str]) -> str:

@@ -1,6 +1,7 @@
 """The options and the plan of `slowlog`."""
 
 from collections.abc import Generator, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from typing import ClassVar, Self
 
 from pydantic import Field, model_validator
@@ -11,13 +12,13 @@ from remedis.core.options import Count, File, Period, Repeated, Url, as_typed
 from remedis.core.results import Finding, Result, Table
 from remedis.core.text import count, show
 from remedis.core.units import format_duration
-from remedis.framework.context import PlanContext, Run, Scope
-from remedis.framework.events import Event, Notice, Pause, Summary, Tally
+from remedis.framework.context import ApplyContext, PlanContext, Run, Scope
+from remedis.framework.events import Event, Notice, Pause, Step, Summary, Tally
 from remedis.framework.operation import Behaviour, Impact, Operation
 from remedis.inventory.host import Host
 from remedis.operations.diagnose.slowlog import cursors
 from remedis.operations.diagnose.slowlog.cursors import Purpose, SlowlogCursor
-from remedis.operations.diagnose.slowlog.digest import open_digest
+from remedis.operations.diagnose.slowlog.digest import Digest
 from remedis.operations.diagnose.slowlog.shipping import ship
 from remedis.server.connection import ReadOnlyServer
 from remedis.server.link import Link
@@ -25,7 +26,17 @@ from remedis.toolkit.activity.slowlog import SlowlogEntry, read_entries, switche
 from remedis.toolkit.advice import notices
 
 
-class Slowlog(Operation[None]):
+@dataclass
+class PassOn:
+    """Entries to ship, alarms to post, and the cursor to store after that."""
+
+    server: ReadOnlyServer
+    entries: Sequence[SlowlogEntry]
+    alarms: Sequence[Finding]
+    cursor: SlowlogCursor
+
+
+class Slowlog(Operation[PassOn]):
     """Digest the fleet's slow commands, and ship them as events.
 
     A slow DEL, KEYS, HGETALL, FLUSHALL or their kin is critical (exit 3) the first time that it is seen.
@@ -59,7 +70,7 @@ class Slowlog(Operation[None]):
         if not run.check:
             run.state.prepare()
 
-    def plan(self, context: PlanContext) -> Iterator[Event]:
+    def plan(self, context: PlanContext) -> Iterator[Step[PassOn] | Event]:
         server = context.server
         try:
             server.call("SLOWLOG", "GET", 0)
@@ -75,7 +86,7 @@ class Slowlog(Operation[None]):
             yield Finding("slowlog-off", "warning", "slowlog", message, context.command("harden"))
         yield from self._watch(context, server)
 
-    def _watch(self, context: PlanContext, server: ReadOnlyServer) -> Iterator[Event]:
+    def _watch(self, context: PlanContext, server: ReadOnlyServer) -> Iterator[Step[PassOn] | Event]:
         digested = SlowlogCursor()
         while True:
             try:
@@ -96,50 +107,55 @@ class Slowlog(Operation[None]):
         return f"{said}, {counts['shipped']:,} shipped" if self.ndjson and not check else said
 
     def conclude(self, run: Run, results: Sequence[Result]) -> Iterator[Table]:
-        yield run.shared(open_digest).table(self.top)
+        yield run.shared(Digest).table(self.top)
 
     def _look(
         self, context: PlanContext, server: ReadOnlyServer, digested: SlowlogCursor
-    ) -> Generator[Event, None, SlowlogCursor]:
-        purpose: Purpose = "notified" if self.notify else "seen"
-        run_id, cursor = server.about.get("run_id", ""), cursors.load(context.run.state, server, purpose)
+    ) -> Generator[Step[PassOn] | Event, None, SlowlogCursor]:
+        run_id, cursor = server.about.get("run_id", ""), cursors.load(context.records, server, self._purpose)
         last = cursor.position(run_id)
         entries = yield from read_entries(server, min(last, digested.position(run_id)))
         if digested.run_id == run_id and not entries:
             return digested
         fresh = [entry for entry in entries if entry.id > digested.position(run_id)]
-        context.run.shared(open_digest).add(context, fresh)
+        context.run.shared(Digest).add(context, fresh)
         new = [entry for entry in entries if entry.id > last]
-        lost = new[0].id - last - 1 if new and cursor.run_id else 0
-        if self.ndjson and not context.run.check:
-            shipped, lost = ship(context, server, entries, self.ndjson, values=self.with_values)
-            yield Tally(shipped=shipped)
-        yield Tally(entries=len(fresh), new=len(new), lost=lost)
-        if lost:
-            message = f"{count(lost, 'entry')} left the slowlog unseen: it is too short for this pace, or it was reset"
-            yield Finding(
-                "entries-lost",
-                "warning",
-                context.host.name,
-                message,
-                context.command("harden", set="slowlog-max-len=4096"),
-            )
+        yield Tally(entries=len(fresh), new=len(new))
+        if not self.ndjson:  # which has a cursor of its own, and counts by that
+            yield from _lost(context, new[0].id - last - 1 if new and cursor.run_id else 0)
         alarms = _alarms(context, new)
         yield from alarms
         newest = SlowlogCursor(run_id, max([last, *(entry.id for entry in new)]))
-        if not context.run.check:
-            try:
-                if alarms and self.notify:
-                    lines = [f"{notices.escape_markup(alarm.subject)}: {alarm.message}" for alarm in alarms]
-                    context.run.deliver(
-                        Notice(self.notify, f"Slow commands on {context.host.name}", notices.abridged(lines), True)
-                    )
-                cursors.save(context.run.state, server, purpose, newest)
-            except Failure as failure:  # the cursor stays, so the next look tries again
-                if not self.follow:
-                    raise
-                yield Finding("not-notified", "warning", context.host.name, str(failure))
+        yield Step(PassOn(server, entries, alarms, newest))
         return newest
+
+    def apply(self, work: PassOn, context: ApplyContext) -> Iterator[Event]:
+        if self.ndjson:
+            shipped, lost = ship(context, work.server, work.entries, self.ndjson, values=self.with_values)
+            yield Tally(shipped=shipped)
+            yield from _lost(context, lost)
+        try:
+            if work.alarms and self.notify:
+                lines = [f"{notices.escape_markup(alarm.subject)}: {alarm.message}" for alarm in work.alarms]
+                title = f"Slow commands on {context.host.name}"
+                context.run.deliver(Notice(self.notify, title, notices.abridged(lines), critical=True))
+            cursors.save(context.records, work.server, self._purpose, work.cursor)
+        except Failure as failure:  # the cursor stays, so the next look tries again
+            if not self.follow:
+                raise
+            yield Finding("not-notified", "warning", context.host.name, str(failure))
+
+    @property
+    def _purpose(self) -> Purpose:
+        return "notified" if self.notify else "seen"
+
+
+def _lost(context: PlanContext, lost: int) -> Iterator[Event]:
+    yield Tally(lost=lost)
+    if lost:
+        message = f"{count(lost, 'entry')} left the slowlog unseen: it is too short for this pace, or it was reset"
+        remedy = context.command("harden", set="slowlog-max-len=4096")
+        yield Finding("entries-lost", "warning", context.host.name, message, remedy)
 
 
 def _alarms(context: PlanContext, entries: Sequence[SlowlogEntry]) -> list[Finding]:

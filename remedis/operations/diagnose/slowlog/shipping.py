@@ -12,7 +12,7 @@ from typing import Any, BinaryIO
 
 from remedis.core.errors import Failure
 from remedis.core.text import show
-from remedis.framework.context import PlanContext
+from remedis.framework.context import ApplyContext, PlanContext
 from remedis.operations.diagnose.slowlog import cursors
 from remedis.operations.diagnose.slowlog.cursors import SlowlogCursor
 from remedis.server.connection import ReadOnlyServer
@@ -23,27 +23,22 @@ _LONGEST_LINE = 2**16
 
 
 def ship(
-    context: PlanContext, server: ReadOnlyServer, entries: Sequence[SlowlogEntry], path: Path, *, values: bool
+    context: ApplyContext, server: ReadOnlyServer, entries: Sequence[SlowlogEntry], path: Path, *, values: bool
 ) -> tuple[int, int]:
     """Returns how many entries were shipped, and how many the server had dropped before we saw them."""
     run_id = server.about.get("run_id", "")
-    save_cursor = partial(cursors.save, context.run.state, server, "shipped")
+    save_cursor = partial(cursors.save, context.records, server, "shipped")
     try:
         # Opened each time, so that a rotated file is followed. The lock keeps hosts and runs apart.
         with path.open("a+b") as file:
             fcntl.flock(file, fcntl.LOCK_EX)
             _end_last_line(file)
-            cursor = _recovered(cursors.load(context.run.state, server, "shipped"))
+            cursor = _recovered(cursors.load(context.records, server, "shipped"))
             last = cursor.position(run_id)
             if not (new := [entry for entry in entries if entry.id > last]):
                 save_cursor(SlowlogCursor(run_id, last))
                 return 0, 0
-            cursors.save(
-                context.run.state,
-                server,
-                "shipped",
-                SlowlogCursor(run_id, last, str(path.resolve()), file.seek(0, os.SEEK_END)),
-            )
+            save_cursor(SlowlogCursor(run_id, last, str(path.resolve()), file.seek(0, os.SEEK_END)))
             events = (json.dumps(_event(entry, context, server, values), separators=(",", ":")) for entry in new)
             file.write("".join(event + "\n" for event in events).encode())
             file.flush()

@@ -4,7 +4,6 @@ import hashlib
 import json
 import shlex
 from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager, nullcontext
 from functools import cached_property
 from typing import Annotated, Any, ClassVar, Self
 
@@ -37,10 +36,6 @@ def _words(given: object) -> tuple[str, ...]:
     if not isinstance(words, list | tuple) or not words:
         raise ValueError("expected a list, such as [GET, mykey]")
     return tuple(as_written(word) for word in words)
-
-
-def _hosts_that_replied() -> AbstractContextManager[set[str]]:
-    return nullcontext(set())
 
 
 class Redis(DatabaseOperation[Sequence[ReadOnlyServer]]):
@@ -92,20 +87,16 @@ class Redis(DatabaseOperation[Sequence[ReadOnlyServer]]):
         servers = self._servers(context, keys)
         if not writes:
             yield from self._report([server.call(*self._as_sent) for server in servers])
-        elif context.run.check:
-            yield Summary(f"would send {self._label}")
-            yield Step(servers, [Change(self._label, None, "sent")])
-        elif context.run.first_time(("sent", context.host.name)):  # a change of topology makes the runner plan again
-            yield Step(servers, [Change(self._label, None, "sent")], idempotent=False)
-        elif context.host.name not in context.run.shared(_hosts_that_replied):
-            raise Failure(f"the servers changed just as {self._label} was to be sent. It is not sent again")
+        else:
+            if context.run.check:
+                yield Summary(f"would send {self._label}")
+            yield Step(servers, [Change(self._label, None, "sent")], idempotent=False, once="sent")
 
     def apply(self, work: Sequence[ReadOnlyServer], context: ApplyContext) -> Iterator[Event]:
         try:
             replies = [context.writable(server).call(*self._as_sent) for server in work]
         except TransientError as fault:
             raise Failure(f"{fault}; {self._label} may or may not have run, and is not sent again") from None
-        context.run.shared(_hosts_that_replied).add(context.host.name)
         yield Change(self._label, None, "sent")
         yield from self._report(replies)
 

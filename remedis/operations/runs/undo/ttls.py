@@ -25,6 +25,7 @@ class UndoTtls(Operation[GivenTtls]):
 
     scope: ClassVar[Scope] = Scope.KEYSPACE
     impact: ClassVar[Impact] = Impact.REMOVES
+    takes_keys_from_plan: ClassVar[bool] = True
     no_undo: ClassVar[str] = "it was an undo itself; run expire again"
 
     run: Text

@@ -12,7 +12,7 @@ from remedis.core.options import Metavar, Text
 from remedis.core.results import Change, Finding
 from remedis.core.text import count, did_you_mean, is_secret
 from remedis.framework.context import ApplyContext, PlanContext, Run, Scope
-from remedis.framework.events import Event, Step, Summary, subjects
+from remedis.framework.events import Bookkeeping, Event, Step, Summary, subjects
 from remedis.framework.operation import Behaviour, Impact, Operation
 from remedis.framework.views import Layout
 from remedis.inventory.host import Host
@@ -29,6 +29,7 @@ from remedis.server.connection import ReadOnlyServer
 from remedis.state.history import UndoBy
 from remedis.toolkit.config import guard, ledger
 from remedis.toolkit.config.at_start import awaits_restart, needs_restart
+from remedis.toolkit.config.borrowed import SETTINGS_TURN, GiveBack, still_borrowed
 from remedis.toolkit.config.files import ConfigFiles
 from remedis.toolkit.config.goals import Goal, goals_for, read_settings, shown
 from remedis.toolkit.config.ledger import HardenRecord, Undo
@@ -46,7 +47,10 @@ class SettingsChange:
     file_only: Collection[str] = ()  # the names of those that are not set live
 
 
-class Harden(Operation[SettingsChange | Reversal]):
+HardenWork = SettingsChange | Reversal | GiveBack
+
+
+class Harden(Operation[HardenWork]):
     """Turn on lazy freeing and a finer slowlog, and make the settings survive a restart.
 
     A value that is already stricter than the baseline stays. The inventory's redis_config, and then
@@ -94,6 +98,9 @@ class Harden(Operation[SettingsChange | Reversal]):
     def output_layout(self, check: bool) -> Layout:
         return Layout.FOLDED if check else Layout.EACH_HOST
 
+    def turn_name(self, host: Host) -> str:
+        return SETTINGS_TURN
+
     def prepare(self, run: Run, hosts: Sequence[Host]) -> None:
         for host in hosts:
             goals_for(host, self.set)
@@ -101,12 +108,14 @@ class Harden(Operation[SettingsChange | Reversal]):
                 editing = "--at-restart" if self.at_restart else "--persist edit"
                 raise UsageError(f"{editing} needs ansible_connection (local or ssh), which {host.name} lacks")
 
-    def plan(self, context: PlanContext) -> Iterator[Step[SettingsChange | Reversal] | Event]:
+    def plan(self, context: PlanContext) -> Iterator[Step[HardenWork] | Event]:
+        if borrowed := still_borrowed(context, context.server):  # or they would pass for the server's own
+            yield Step(GiveBack(context.server, borrowed), borrowed, idempotent=False, undo_by=UndoBy("settings"))
         if self.undo:
             for event in plan_undo(context, self.run, force_rewrite=self.persist == "rewrite"):
                 if isinstance(event, Step) and not self.allow_eviction:
                     require_room(context.server, event.work.changes)
-                yield Step(event.work, event.effects) if isinstance(event, Step) else event
+                yield Step(event.work, event.effects, idempotent=False) if isinstance(event, Step) else event
             return
         goals = goals_for(context.host, self.set)
         try:
@@ -125,7 +134,7 @@ class Harden(Operation[SettingsChange | Reversal]):
 
     def _plan_goals(
         self, context: PlanContext, goals: list[Goal], live: dict[str, str]
-    ) -> Iterator[Step[SettingsChange | Reversal] | Event]:
+    ) -> Iterator[Step[HardenWork] | Event]:
         goals = [*goals, *self._masterauth_goal(context)]
         live |= read_live(
             context.server, [goal.name for goal in goals if goal.name not in live and not guard.user_of(goal.name)]
@@ -133,7 +142,7 @@ class Harden(Operation[SettingsChange | Reversal]):
         live |= read_live(context.server, [goal.name for goal in goals if guard.user_of(goal.name)])
         goals, file_only = yield from self._split_by_restart(context, goals, live)
         unmet = [goal for goal in goals if not goal.met_by(live[goal.name]) and goal.name not in file_only]
-        record = _current_record(context, goals, unmet)
+        record = yield from _current_record(context, goals, unmet)
         unsaved, record.unsaved = record.unsaved, sorted({*record.unsaved, *(goal.name for goal in unmet)})
         persistence = self._persistence(context, record)
         outcome = persistence.plan(goals)
@@ -147,7 +156,7 @@ class Harden(Operation[SettingsChange | Reversal]):
                 outcome.effects
             )
             work, undo_by = SettingsChange(goals, live, persistence, unsaved, file_only), UndoBy("settings")
-            yield Step(work, [*changes, *outcome.effects], undo_by=undo_by, items=items)
+            yield Step(work, [*changes, *outcome.effects], idempotent=False, undo_by=undo_by, items=items)
 
     def _possible_goals(
         self, server: ReadOnlyServer, goals: Sequence[Goal], live: Mapping[str, str]
@@ -198,10 +207,15 @@ class Harden(Operation[SettingsChange | Reversal]):
                 )
         return [goal for goal in goals if goal not in fixed], []
 
-    def apply(self, work: SettingsChange | Reversal, context: ApplyContext) -> Iterator[Event]:
-        if isinstance(work, Reversal):
+    def apply(self, work: HardenWork, context: ApplyContext) -> Iterator[Event]:
+        if isinstance(work, GiveBack):
+            yield from work.run(context)
+        elif isinstance(work, Reversal):
             yield from apply_undo(work, context)
-            return
+        else:
+            yield from self._change(work, context)
+
+    def _change(self, work: SettingsChange, context: ApplyContext) -> Iterator[Event]:
         record, goals, changed = work.persistence.record, [], 0
         last_undo = record.undo
         unmet = [
@@ -239,7 +253,7 @@ class Harden(Operation[SettingsChange | Reversal]):
         undo.complete = not outcome.obstacles
         if not (changed or outcome.effects):  # --undo is still about the last run that changed something
             record.undo = last_undo
-        ledger.save(context, record)
+        ledger.save(context.records, context.server, record)
         yield from outcome.effects
         yield from _report(changed, outcome, would=False)
 
@@ -252,7 +266,7 @@ class Harden(Operation[SettingsChange | Reversal]):
 
     def _unlisted_peers(self, context: PlanContext) -> Iterator[Finding]:
         for peer in context.members[0].peers(context.fleet):
-            first_to_say = context.run.first_time(("unlisted", peer.name))
+            first_to_say = context.run.shared(_unlisted_by).setdefault(peer.name, context.host) is context.host
             if not peer.listed and peer.name not in context.selected and first_to_say:
                 message = "shares this data but is not in the inventory, and settings do not replicate"
                 yield Finding("unlisted-peer", "warning", peer.name, message, self._again(context))
@@ -266,8 +280,15 @@ class Harden(Operation[SettingsChange | Reversal]):
         )
 
 
-def _current_record(context: PlanContext, goals: Sequence[Goal], unmet: Sequence[Goal]) -> HardenRecord:
-    """A restart is the real test of what an earlier run saved."""
+def _unlisted_by() -> dict[str, Host]:
+    """Make the table of which host reports each unlisted peer."""
+    return {}
+
+
+def _current_record(
+    context: PlanContext, goals: Sequence[Goal], unmet: Sequence[Goal]
+) -> Generator[Bookkeeping, None, HardenRecord]:
+    """Return the server's record. A restart is the real test of what an earlier run saved."""
     record, run_id = ledger.load(context), context.server.about.get("run_id", "")
     wrong = [goal.name for goal in unmet]
     if record.run_id != run_id:
@@ -275,19 +296,19 @@ def _current_record(context: PlanContext, goals: Sequence[Goal], unmet: Sequence
         same_goal = {goal.name for goal in goals if goal.met_by(wanted_then.get(goal.name, [None, goal.value])[1])}
         lost = {*record.unproven, *record.overridden} & same_goal & set(wrong)
         earlier, record = record, HardenRecord(run_id, overridden=sorted(lost), undo=record.undo)
-        if earlier.run_id and not context.run.check:  # else a later CONFIG SET would look like the restart's doing
-            ledger.save(context, record)
+        if earlier.run_id:  # else a later CONFIG SET would look like the restart's doing
+            yield Bookkeeping(lambda records: ledger.save(records, context.server, record))
     return record
 
 
-def _record_undo(context: PlanContext, record: HardenRecord, unmet: Sequence[Goal], live: Mapping[str, str]) -> Undo:
+def _record_undo(context: ApplyContext, record: HardenRecord, unmet: Sequence[Goal], live: Mapping[str, str]) -> Undo:
     """Before the first change, so that a kill loses nothing."""
     undo = record.undo = record.undo if record.undo and not record.undo.complete else Undo()
     undo.runs = list(dict.fromkeys([*undo.runs, context.run.state.run_id]))
     for goal in unmet:
         before = undo.live.get(goal.name, [live[goal.name]])[0]
         undo.live[goal.name] = [None, None] if is_secret(goal.name) else [before, goal.value]
-    ledger.save(context, record)
+    ledger.save(context.records, context.server, record)
     return undo
 
 

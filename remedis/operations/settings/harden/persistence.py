@@ -9,8 +9,8 @@ from remedis.core.results import Change, Diff, Finding
 from remedis.core.text import is_secret
 from remedis.framework.context import ApplyContext, PlanContext
 from remedis.server.conf import Configuration
-from remedis.server.machine import Machine
 from remedis.toolkit.config import guard, ledger, risks
+from remedis.toolkit.config.borrowed import rewrite_config
 from remedis.toolkit.config.edits import diff, lines_for
 from remedis.toolkit.config.files import NO_FILE, ConfigFiles, Edit
 from remedis.toolkit.config.goals import Goal
@@ -108,9 +108,12 @@ class BlindRewrite(LiveOnly):
         for effect in list(outcome.effects):
             assert isinstance(effect, Change)
             undo.rewritten = True
-            ledger.save(self.context, self.record)
+            ledger.save(context.records, context.server, self.record)
             try:
-                server.call(*str(effect.after).split())
+                if effect.after == "ACL SAVE":
+                    server.call("ACL", "SAVE")
+                else:
+                    rewrite_config(context, server)
             except CommandError as refusal:
                 outcome.effects.remove(effect)
                 reason = (
@@ -148,7 +151,7 @@ class FileEdit(LiveOnly):
                 edit = files.plan(goals)  # again, since another run's edit may have come between
                 undo.saved |= {goal.name: None if is_secret(goal.name) else goal.value for goal in edit.goals}
                 try:
-                    lost = self._write(context.machine, edit, undo, outcome)
+                    lost = self._write(context, edit, undo, outcome)
                     break
                 except FileAccessError as error:
                     lost = {goal.name: f"the file cannot be written: {error}" for goal in edit.goals}
@@ -157,16 +160,17 @@ class FileEdit(LiveOnly):
         outcome.obstacles |= edit.obstacles | lost
         return self.settle(goals, outcome, proven=files.arguments is not None)
 
-    def _write(self, machine: Machine, edit: Edit, undo: Undo, outcome: PersistOutcome) -> dict[str, str]:
+    def _write(self, context: ApplyContext, edit: Edit, undo: Undo, outcome: PersistOutcome) -> dict[str, str]:
         """Returns the settings that do not read back."""
+        machine = context.machine
         for path, text in edit.new.items():
             recorded = dict(undo.files)
-            backup = self.back_up(machine, path, undo, edit.old[path], text)
+            backup = self.back_up(context, path, undo, edit.old[path], text)
             try:
                 self.files.write(machine, path, text, expected=edit.old[path])
             except FileChanged:  # --undo must not bring back a file without the other edit
                 undo.files = recorded
-                ledger.save(self.context, self.record)
+                ledger.save(context.records, context.server, self.record)
                 machine.remove(backup)
                 raise
             outcome.effects.append(diff(path, edit.old[path], text))
@@ -180,12 +184,12 @@ class FileEdit(LiveOnly):
             "persisted (the command line is not verified)", effects, self.overrides(goals) | obstacles
         )
 
-    def back_up(self, machine: Machine, path: str, undo: Undo, old: str, new: str) -> str:
-        backup = machine.back_up(path, hidden=path != self.files.main)
+    def back_up(self, context: ApplyContext, path: str, undo: Undo, old: str, new: str) -> str:
+        backup = context.machine.back_up(path, hidden=path != self.files.main)
         first, written = undo.files.get(path, [backup, fingerprint(old)])
         # After someone's edit between the two halves of a run, the first backup must not come back whole.
         undo.files[path] = [first, fingerprint(new) if written == fingerprint(old) else ""]
-        ledger.save(self.context, self.record)
+        ledger.save(context.records, context.server, self.record)
         return backup
 
     def read_back(self, configuration: Configuration, goals: Sequence[Goal]) -> dict[str, str]:
@@ -217,9 +221,9 @@ class CheckedRewrite(FileEdit):
             before, link = files.load(), files.machine.link_target(files.main)
             old = before.texts[files.main]
             try:
-                backup = self.back_up(machine, files.main, undo, old, old)
+                backup = self.back_up(context, files.main, undo, old, old)
                 try:
-                    server.call("CONFIG", "REWRITE")
+                    rewrite_config(context, server)
                     after = files.load()
                     harm = next(risks.damage(before, after, server.release, files.arguments), None)
                 except FileAccessError as error:

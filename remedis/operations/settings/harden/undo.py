@@ -110,5 +110,9 @@ def apply_undo(reversal: Reversal, context: ApplyContext) -> Iterator[Event]:
             return
     unsaved = [name for name in record.unsaved if name not in names]
     undid_the_last = record.undo is None or record.undo.runs == reversal.undo.runs
-    ledger.save(context, HardenRecord(record.run_id, unsaved) if undid_the_last else replace(record, unsaved=unsaved))
+    ledger.save(
+        context.records,
+        server,
+        HardenRecord(record.run_id, unsaved) if undid_the_last else replace(record, unsaved=unsaved),
+    )
     yield Summary(f"restored {count(len(reversal.changes), 'setting')}, {verdict}")

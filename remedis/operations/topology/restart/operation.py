@@ -1,8 +1,6 @@
 """The options and the plan of `restart`."""
 
-import threading
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field, replace
 from typing import ClassVar
 
@@ -10,10 +8,9 @@ from remedis.core.errors import Failure, UsageError
 from remedis.core.results import Finding, Result, Table
 from remedis.core.text import count, first_few
 from remedis.framework.context import PlanContext, Run
-from remedis.framework.events import Pause, Summary
+from remedis.framework.operation import Order
 from remedis.framework.steps import Action, Actions
 from remedis.inventory.host import Host
-from remedis.keyspace.identity import KeyspaceIdentity
 from remedis.operations.topology.restart.actions import RestartSentinel, RestartServer, unsettled
 from remedis.operations.topology.restart.checks import (
     check_server,
@@ -31,24 +28,11 @@ from remedis.toolkit.groups.planner import Promote, Reboot, Roles, Transition, p
 
 
 @dataclass
-class _Turns:
-    """The groups of one run take turns, and the first failure stops them all."""
+class _Groups:
+    """What the groups of one run share."""
 
-    lock: threading.Lock = field(default_factory=threading.Lock)
-    holder: str | None = None
-    done: list[KeyspaceIdentity] = field(default_factory=list)  # the servers of the groups that have come to their end
-    failed: str | None = None
+    done: list[int] = field(default_factory=list)  # the records of the servers whose group has come to its end
     sentinels: dict[object, str] = field(default_factory=dict)  # the job that restarts each; groups may share them
-
-    def end(self, result: Result) -> None:
-        if result.failed:
-            self.failed = self.failed or result.host
-        self.holder = None
-        self.lock.release()
-
-
-def _turns() -> AbstractContextManager[_Turns]:
-    return nullcontext(_Turns())
 
 
 class Restart(GroupOperation):
@@ -58,6 +42,7 @@ class Restart(GroupOperation):
     and caught up. The inventory's redis_service or redis_restart_command says how to restart a server.
     """
 
+    order: ClassVar[Order] = Order.UNTIL_A_FAILURE
     no_undo: ClassVar[str] = "a restart cannot be taken back"
     example: ClassVar[str] = "remedis restart --limit cache --check"
 
@@ -68,26 +53,11 @@ class Restart(GroupOperation):
             if restart_script(host) and not host.file_access:
                 raise UsageError(f"{host.name} needs ansible_connection (local or ssh), so that remedis can restart it")
 
-    def plan_group(self, group: ServerGroup, context: PlanContext) -> Actions:
-        if context.run.check:
-            yield from self._plan_round(group, context)
-            return
-        turns = context.run.shared(_turns)
-        if turns.holder != context.host.name:  # a job that plans again still has its turn
-            while not turns.lock.acquire(timeout=0.2):
-                yield Pause(0, "for the restart of another group")
-            turns.holder = context.host.name
-            context.when_done.append(turns.end)
-        if turns.failed:
-            yield Summary(f"not started, since {turns.failed} failed")
-        else:
-            yield from self._plan_round(group, context)
-
     def conclude(self, run: Run, results: Sequence[Result]) -> Iterator[Table]:
         """After a failure the operator runs it again, and then the groups that are done must stay so."""
         yield from (table for result in results for table in result.tables)
         if not (run.check or any(result.failed or result.unfinished for result in results)):
-            end_rounds(run.state, run.shared(_turns).done)
+            end_rounds(run.state, run.shared(_Groups).done)
 
     def summarise(self, counts: Mapping[str, int], check: bool) -> str:
         if not counts["restarted"]:
@@ -95,7 +65,7 @@ class Restart(GroupOperation):
         said = f"{'would restart' if check else 'restarted'} {count(counts['restarted'], 'server')}"
         return f"{said}, with {count(counts['failovers'], 'failover')}" if counts["failovers"] else said
 
-    def _plan_round(self, group: ServerGroup, context: PlanContext) -> Actions:
+    def plan_group(self, group: ServerGroup, context: PlanContext) -> Actions:
         group.look()
         if any(peer.is_catching_up for peer in group.peers.values()) and not context.run.check:
             yield from group.wait(lambda: unsettled(group), context.run.recover_for)
@@ -122,7 +92,7 @@ class Restart(GroupOperation):
             yield action.as_step()
         yield picture(group, context, roles, plan)
         if not context.run.check:
-            context.run.shared(_turns).done += map(KeyspaceIdentity.of_server, _selected(group, context).values())
+            context.run.shared(_Groups).done += restarts.record_ids.values()
 
     def _transitions(self, group: ServerGroup, roles: Roles, names: Sequence[str], restarts: Round) -> list[Transition]:
         if any(not roles[name].primary and replicas_of(roles, name) for name in names):
@@ -158,7 +128,7 @@ def _selected(group: ServerGroup, context: PlanContext) -> dict[str, ReadOnlySer
 def _sentinel_restarts(
     group: ServerGroup, context: PlanContext, names: Collection[str], restarts: Round
 ) -> Iterator[Action]:
-    claims = context.run.shared(_turns).sentinels
+    claims = context.run.shared(_Groups).sentinels
     for sentinel in group.sentinels.live:
         host = sentinel.host
         if host.name in names and claims.setdefault(host.endpoint.identity, context.host.name) == context.host.name:

@@ -5,10 +5,11 @@ from collections.abc import Collection, Iterable, Mapping
 from typing import NamedTuple
 
 from remedis.core.errors import Failure
-from remedis.keyspace.identity import KeyspaceIdentity
+from remedis.keyspace.records import Records
 from remedis.server.connection import ReadOnlyServer
 from remedis.state.folder import State
-from remedis.toolkit.groups.journal import Notes
+
+_KEPT_FOR = 86_400  # seconds; a run that comes later means a new round
 
 
 class RestartNote(NamedTuple):
@@ -23,8 +24,9 @@ class Round:
     """One rolling restart of some servers, which may take several runs."""
 
     def __init__(self, state: State, servers: Mapping[str, ReadOnlyServer], primaries: Collection[str]) -> None:
-        self._journal = Notes(state, "restart")
-        stored = {name: self._journal.get(server) for name, server in servers.items()}
+        self._journal = Records(state)
+        self.record_ids: dict[str, int] = {}
+        stored = {name: self._journal.get(server, "restart", _KEPT_FOR) for name, server in servers.items()}
         self.notes = {
             name: RestartNote(*stored[name]) if stored[name] else RestartNote(_run_id(server), name in primaries)
             for name, server in servers.items()
@@ -33,7 +35,8 @@ class Round:
         self.resumed = any(stored.values())
 
     def save(self, servers: Mapping[str, ReadOnlyServer]) -> None:
-        self._journal.set({server: self.notes[name] for name, server in servers.items()})
+        for name, server in servers.items():
+            self.record_ids[name] = self._journal.put(server, "restart", self.notes[name])
 
     def note_sent(self, name: str, server: ReadOnlyServer) -> None:
         self.notes[name] = self.notes[name]._replace(sent_at=time.time())
@@ -43,9 +46,10 @@ class Round:
         return _run_id(server) != self.notes[name].run_id
 
 
-def end_rounds(state: State, servers: Iterable[KeyspaceIdentity]) -> None:
+def end_rounds(state: State, record_ids: Iterable[int]) -> None:
     """The next run begins anew."""
-    Notes(state, "restart").forget(servers)
+    for record_id in record_ids:
+        Records(state).remove_by_id(record_id)
 
 
 def _run_id(server: ReadOnlyServer) -> str:

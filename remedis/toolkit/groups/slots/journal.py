@@ -1,12 +1,8 @@
 """What an unfinished run had in hand: the slots that it may have opened, what it moved, and settings to put back."""
 
-import json
-import sqlite3
 from dataclasses import asdict, dataclass, field
 
-from remedis.framework.context import PlanContext
-from remedis.keyspace.identity import KeyspaceIdentity
-from remedis.keyspace.identity_index import claim_record_id, create_index, find_record_id
+from remedis.framework.context import ApplyContext, PlanContext
 from remedis.toolkit.groups.slots.replicas import Position
 
 
@@ -33,19 +29,8 @@ class RebalanceRecord:
         return {slot for first, last in self.ranges for slot in range(first, last + 1)}
 
 
-def _index_node_ids(database: sqlite3.Connection) -> None:
-    nodes = [node for (node,) in database.execute("SELECT node FROM unfinished")]
-    create_index(database, {node: KeyspaceIdentity.from_version_1(node_ids=[node]) for node in nodes})
-
-
-_MIGRATIONS = ("CREATE TABLE IF NOT EXISTS unfinished (node TEXT PRIMARY KEY, record TEXT);", _index_node_ids)
-
-
 def load(context: PlanContext) -> RebalanceRecord:
-    with context.run.state.database("rebalance", _MIGRATIONS, create=False) as database:
-        cluster = find_record_id(database, KeyspaceIdentity.of(context.keyspace), context.keyspace)
-        row = database.execute("SELECT record FROM unfinished WHERE node = ?", (cluster,)).fetchone()
-    stored = json.loads(row[0]) if row else {}
+    stored = context.records.get(context.keyspace, "rebalance") or {}
     transfers = [
         Transfer(**{**transfer, "confirmed": Position(**transfer["confirmed"])})
         for transfer in stored.pop("transfers", ())
@@ -53,7 +38,5 @@ def load(context: PlanContext) -> RebalanceRecord:
     return RebalanceRecord(**stored, transfers=transfers)
 
 
-def save(context: PlanContext, record: RebalanceRecord) -> None:
-    with context.run.state.database("rebalance", _MIGRATIONS) as database, database:
-        cluster = claim_record_id(database, KeyspaceIdentity.of(context.keyspace), context.keyspace)
-        database.execute("REPLACE INTO unfinished VALUES (?, ?)", (cluster, json.dumps(asdict(record))))
+def save(context: ApplyContext, record: RebalanceRecord) -> None:
+    context.records.put(context.keyspace, "rebalance", asdict(record))

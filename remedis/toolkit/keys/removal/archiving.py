@@ -13,11 +13,14 @@ from remedis.toolkit.keys.removal.archive_sources import identified_sources, mem
 from remedis.toolkit.keys.removal.key_removal import RemovalBatch
 from remedis.toolkit.keys.removal.presence import still_there
 
+# Runs that archive or restore take turns: if their batches of one list were mixed, no undo could put it in order.
+ARCHIVE_TURN = "archives"
+
 
 def prepare_archive(run: Run, path: Path | None) -> None:
     """Refuse a file that cannot be added to, before any server is touched."""
     if path and not run.check:
-        run.shared(open_for_writing, path.absolute(), run.state.run_id)
+        run.opened(open_for_writing, path.absolute(), run.state.run_id)
     elif path:
         check_writable(path)
         if path.exists():
@@ -36,7 +39,7 @@ class Archiver:
 
     def __init__(self, context: PlanContext, path: Path, task: str) -> None:
         self._keyspace = context.keyspace
-        self._writer = context.run.shared(open_for_writing, path.absolute(), context.run.state.run_id)
+        self._writer = context.run.opened(open_for_writing, path.absolute(), context.run.state.run_id)
         self._task = task
         # A keyspace keeps the name that it has in the archive, whichever member leads to it now.
         identity = KeyspaceIdentity.of(self._keyspace)

@@ -26,6 +26,9 @@ class PlanTable:
     def __init__(self) -> None:
         self._families: dict[tuple[int, str], Families] = defaultdict(Families)
 
+    def __bool__(self) -> bool:
+        return bool(self._families)
+
     def add(self, db: int, keys: Sequence[KeyInfo], sizes: Mapping[bytes, int]) -> None:
         by_type: dict[str, list[bytes]] = defaultdict(list)
         for key, kind, _ in keys:

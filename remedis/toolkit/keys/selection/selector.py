@@ -1,9 +1,7 @@
 """Takes rules through a keyspace in one pass. The first rule that selects a key takes it."""
 
-import json
 import re
 import time
-from collections import Counter
 from collections.abc import Generator, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
@@ -14,7 +12,7 @@ from remedis.core.results import ColumnKind, Finding, Table, Value
 from remedis.core.text import count, show
 from remedis.core.units import format_duration
 from remedis.framework.context import PlanContext
-from remedis.framework.events import Event, Progress, Step, Tally
+from remedis.framework.events import Bookkeeping, Event, Progress, Step, Tally
 from remedis.keyspace.scan import Page
 from remedis.server.connection import ReadOnlyServer
 from remedis.state.cursors import SavedCursor, open_cursor
@@ -43,34 +41,43 @@ class KeySelector:
         self._source = source_of([rule.choice for rule in rules], context)
         self._table = PlanTable()
         self._types = context.session.batches(start=64)
-        self._planned: Counter[int] = Counter()  # keys, by rule
-        self._refused: set[int] = set()  # rules with more keys than --max-keys
+        self._refused = context.job.over_limit
         self._found_names = False
         self._memory_before: dict[str, int] = {}
 
     def run(self) -> RuleEvents:
         context = self._context
-        if context.approved:
-            yield from self._enforce_max_keys({number: context.approved.total(number) for number in self._rules})
+        yield from self._refusals()
         with self._cursor() as cursor:
+            if cursor and cursor.position and cursor.began < context.job.started_at:
+                yield from self._finish_earlier_scan(cursor)
             start = cursor.position if cursor else None
-            if cursor and start:
-                ago = format_duration(time.time() - cursor.began)
-                message = f"went on with a scan that began {ago} ago. The next run starts from the beginning"
-                yield 0, Finding("resumed", "info", context.host.name, message)
-            for db in self._source.databases():
-                if not start or db >= start[0]:
-                    yield from self._database(db, start[1:] if start and db == start[0] else [], cursor)
+            yield from self._scan(cursor)
         if not (self._found_names or start or context.approved):
             yield from self._other_databases()
-        if not context.run.check:
-            yield from self._memory()
-        elif self._planned:
+        if self._table:
             yield 0, self._table.table()
-            yield from self._enforce_max_keys(self._totals_so_far())
+        yield from self._memory()
+
+    def _finish_earlier_scan(self, cursor: SavedCursor) -> RuleEvents:
+        """Go first where a stopped run has not been, so that a series of short runs reaches every key."""
+        ago = format_duration(time.time() - cursor.began)
+        message = f"went on with a scan that began {ago} ago, and then looked at the rest again"
+        yield 0, Finding("resumed", "info", self._context.host.name, message)
+        for number, event in self._scan(cursor):
+            if not isinstance(event, Tally):  # the whole scan that follows counts these keys
+                yield number, event
+
+    def _scan(self, cursor: SavedCursor | None) -> RuleEvents:
+        start = cursor.position if cursor else None
+        for db in self._source.databases():
+            if not start or db >= start[0]:
+                yield from self._database(db, start[1:] if start and db == start[0] else [], cursor)
+        if cursor:
+            yield 0, Bookkeeping(lambda _: cursor.forget())
 
     def _cursor(self) -> AbstractContextManager[SavedCursor | None]:
-        """A cursor means nothing to another process, and slots that have moved take keys past it."""
+        """Open the scan's cursor. It means nothing to another process, and slots that have moved take keys past it."""
         context = self._context
         if context.run.check or not all(primary.about.get("run_id") for primary in self._keyspace.primaries):
             return nullcontext()
@@ -100,7 +107,7 @@ class KeySelector:
                     if not self._context.approved:
                         matcher.distribute(passed_on, waiting, index + 1)
             if cursor:
-                cursor.advance([db, *last.position])
+                yield 0, _saving(cursor, [db, *last.position])
         for rule in rules:
             for finding in chain(rule.filters.sizer.findings(self._context.host.name), rule.planner.findings()):
                 yield rule.number, finding
@@ -112,7 +119,7 @@ class KeySelector:
         all_match = len(rules) == 1 and (matched_by_server or type(self._source) is GivenNames)
         for page, number in pages:
             if number is not None:
-                if number not in self._refused:
+                if number not in self._refused or self._context.run.check:  # which shows what there is too much of
                     waiting[number - 1] += page.keys
             elif all_match:
                 waiting[0] += page.keys
@@ -135,7 +142,12 @@ class KeySelector:
             keys = yield from self._unprotected(rule, keys, protected)
         if keys:
             for event in rule.planner.plan(replace(page, keys=keys)):
-                yield rule.number, self._noted(rule, event) if isinstance(event, Step) else event
+                if not isinstance(event, Step):
+                    yield rule.number, event
+                elif rule.number in self._refused:
+                    self._add_to_table(event)
+                else:
+                    yield rule.number, self._noted(rule, event)
         return passed_on
 
     def _unprotected(
@@ -152,31 +164,30 @@ class KeySelector:
     def _noted(self, rule: ActiveRule, step: Step[Any]) -> Step[Any]:
         context, db = self._context, self._keyspace.db
         if context.run.check:
-            sizes = step.sizes if isinstance(step, KeyStep) else {}
-            keys = list(sizes or step.plan_items())
-            self._planned[rule.number] += len(keys)
-            self._table.add(db, describe(self._keyspace, self._types, keys, lengths=False), sizes)
+            keys = self._add_to_table(step)
             if context.planned:
                 context.planned.add(keys, db, rule.number)
         elif not (self._memory_before or context.run.in_loop):  # there it would take as long as the work
             self._memory_before = {server.endpoint.address: _used_memory(server) for server in self._keyspace.primaries}
         return replace(step, items=())  # the keys come from the approved plan, where there is one
 
-    def _totals_so_far(self) -> dict[int, int]:
-        """Of a check, on this host and on those that have finished."""
-        totals: dict[str, Counter[int]] = self._context.run.shared(_totals_by_host, json.dumps(self._options))
-        totals[self._context.host.name] = self._planned
-        return {number: sum(host[number] for host in list(totals.values())) for number in self._planned}
+    def _add_to_table(self, step: Step[Any]) -> list[bytes]:
+        """Count a step's keys in the plan's table, and return them."""
+        sizes = step.sizes if isinstance(step, KeyStep) else {}
+        keys = list(sizes or step.plan_items())
+        self._table.add(self._keyspace.db, describe(self._keyspace, self._types, keys, lengths=False), sizes)
+        return keys
 
-    def _enforce_max_keys(self, totals: Mapping[int, int]) -> RuleEvents:
-        for number, total in totals.items():
+    def _refusals(self) -> RuleEvents:
+        for number, total in self._refused.items():
             most = self._rules[number].choice.max_keys
-            if most is not None and total > most:
-                self._refused.add(number)
-                where = " on all hosts together" if len(self._context.selected) > 1 else ""
-                subject = f"rule {number}" if len(self._rules) > 1 else "--max-keys"
-                message = f"{count(total, 'key')} would change{where}, and the limit is {most:,}, so none is changed"
-                yield number, Finding("too-many-keys", "critical", subject, message)
+            where = " on all hosts together" if total > self._approved_here(number) else ""
+            subject = f"rule {number}" if len(self._rules) > 1 else "--max-keys"
+            message = f"{count(total, 'key')} would change{where}, and the limit is {most:,}, so none is changed"
+            yield number, Finding("too-many-keys", "critical", subject, message)
+
+    def _approved_here(self, rule: int) -> int:
+        return self._context.approved.section.counts[rule] if self._context.approved else 0
 
     def _other_databases(self) -> RuleEvents:
         searched = self._source.databases()
@@ -220,8 +231,8 @@ def _gathered(pages: Iterator[Names], rules: int) -> Iterator[list[Names]]:
         yield gathered
 
 
-def _totals_by_host(_options: str) -> AbstractContextManager[dict[str, Counter[int]]]:
-    return nullcontext({})
+def _saving(cursor: SavedCursor, position: list[int]) -> Bookkeeping:
+    return Bookkeeping(lambda _: cursor.save(position))
 
 
 def _used_memory(server: ReadOnlyServer) -> int:

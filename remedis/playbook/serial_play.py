@@ -1,0 +1,20 @@
+"""A play that goes through its hosts in several batches."""
+
+from collections import defaultdict
+from collections.abc import Hashable, Sequence
+
+from remedis.inventory.host import Host
+from remedis.runner.rollout import Rollout
+
+
+class SerialPlay:
+    """The hosts that are still to come, and a rollout for each step and each item of its loop."""
+
+    def __init__(self) -> None:
+        self.later: Sequence[Host] = ()
+        self.rollouts: dict[Hashable, Rollout] = defaultdict(Rollout)
+
+    def begin_batch(self, later: Sequence[Host]) -> None:
+        self.later = later
+        for rollout in self.rollouts.values():
+            rollout.begin_batch()

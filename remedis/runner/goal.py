@@ -1,0 +1,54 @@
+"""Resolves a job's goal once, and keeps it for a later run until the task has succeeded."""
+
+import json
+from typing import Any
+
+from remedis.core.secrets import without_secrets
+from remedis.framework.context import PlanContext
+from remedis.framework.operation import Operation
+from remedis.keyspace.records import Owner, Records
+
+_KEPT_FOR = 86_400  # seconds; after that, the same command means a new job
+
+
+class GoalKeeper:
+    """One job's goal. Tasks that share a lock share the record, so the goal of the last one that wrote stands."""
+
+    def __init__(self, operation: Operation[Any], context: PlanContext) -> None:
+        self._operation = operation
+        self._context = context
+        self._name = f"goal:{operation.lock_name() or operation.task()}"
+        self._has_goal = type(operation).resolve_goal is not Operation.resolve_goal
+
+    def resolve(self, of_earlier_batch: Any) -> None:
+        context = self._context
+        if context.approved and context.approved.section.goal is not None:
+            context.job.goal = context.approved.section.goal
+        elif self._has_goal:
+            earlier = self._unfinished() if of_earlier_batch is None else of_earlier_batch
+            # As a saved plan would give it back, so that every route has the very same value.
+            context.job.goal = json.loads(json.dumps(self._operation.resolve_goal(context, earlier)))
+        if context.planned:
+            context.planned.section.goal = context.goal
+
+    def store(self) -> None:
+        """Record the goal, before the job's first write."""
+        context, records = self._context, Records(self._context.run.state)
+        if context.goal is not None:
+            record = {"command": self._command(), "goal": context.goal}
+            context.run.goal_records.append(records.put(self._owner(), self._name, record))
+        elif self._operation.lock_name() not in (None, self._operation.task()):
+            records.remove(self._owner(), self._name)
+
+    def _unfinished(self) -> Any:
+        record = self._context.records.get(self._owner(), self._name, _KEPT_FOR)
+        return record["goal"] if record and record["command"] == self._command() else None
+
+    def _command(self) -> str:
+        context = self._context
+        members = {host.name for member in context.members for host in (member.host, *member.sentinels)}
+        options = without_secrets(self._operation.options_for(context.host))
+        return json.dumps([self._operation.task(), options, sorted(members & set(context.run.named))], sort_keys=True)
+
+    def _owner(self) -> Owner:
+        return self._context.keyspace if self._context.scope.has_keyspace else self._context.server

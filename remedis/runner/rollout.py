@@ -1,0 +1,53 @@
+"""One step of a playbook on its way through the batches of `serial`."""
+
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
+
+from remedis.core.results import Result
+from remedis.framework.context import PlanContext
+from remedis.framework.operation import Operation
+from remedis.inventory.host import Host
+from remedis.keyspace.identity import KeyspaceIdentity
+
+
+class EarlierJob(NamedTuple):
+    """A job that has written to a keyspace."""
+
+    options: dict[str, Any]
+    identity: KeyspaceIdentity
+    goal: Any
+    result: Result
+
+
+@dataclass
+class Rollout:
+    """What the step has done in earlier batches, so that it ends as it would on all hosts at once."""
+
+    later: Mapping[Host, Operation[Any]] = field(default_factory=dict)  # what the batches to come will run
+    spent: Counter[str] = field(default_factory=Counter)  # of each bound, in the batches so far
+    foreseen: Counter[str] = field(default_factory=Counter)  # of each bound, in all batches
+    _earlier: list[EarlierJob] = field(default_factory=list)
+    _current: list[EarlierJob] = field(default_factory=list)
+
+    def begin_batch(self) -> None:
+        self._earlier += self._current
+        self._current = []
+
+    def copy(self) -> "Rollout":
+        return replace(self, _current=[])
+
+    @property
+    def earlier_results(self) -> list[Result]:
+        return [job.result for job in self._earlier]
+
+    def add(self, operation: Operation[Any], identity: KeyspaceIdentity, goal: Any, result: Result) -> None:
+        self._current.append(EarlierJob(dict(operation), identity, goal, result))
+
+    def earlier_job(self, operation: Operation[Any], context: PlanContext) -> EarlierJob | None:
+        """Return the last job of an earlier batch that had the same options and the same keyspace."""
+        if not (alike := [job for job in reversed(self._earlier) if job.options == dict(operation)]):
+            return None
+        identity = context.identity()
+        return next((job for job in alike if identity.match(job.identity, context.keyspace)), None)
