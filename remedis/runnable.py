@@ -1,11 +1,11 @@
 """What one command runs, with its entry in the history and its saved plan."""
 
+import os
 from abc import ABC, abstractmethod
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from remedis.core.destinations import check_destination
 from remedis.core.errors import UsageError
 from remedis.core.options import Options
 from remedis.core.results import Report, Result
@@ -17,7 +17,7 @@ from remedis.runner.engine import Engine
 from remedis.runner.request import Request
 from remedis.runner.settings import Settings
 from remedis.state.plan import Plan
-from remedis.state.plan_file import PlanSource, load_plan, save_plan
+from remedis.state.plan_file import PlanSource, check_plan_destination, load_plan, save_plan
 
 if TYPE_CHECKING:
     from remedis.playbook.options import PlayOptions
@@ -42,7 +42,7 @@ class Runnable(ABC):
     def perform(self, request: Request) -> Report:
         settings = request.settings
         if settings.save_plan:
-            check_destination("--save-plan", settings.save_plan)
+            check_plan_destination(settings.save_plan)
             if HIDDEN in str(self._source({}).options):
                 raise UsageError("--save-plan writes no password; move it from the command line to the inventory")
             request = replace(request, planned=Plan())
@@ -57,7 +57,11 @@ class Runnable(ABC):
             cause = "the run was stopped" if engine.report.stopped else "no task that changes anything was planned"
             engine.warn(f"{path} was not written: {cause}")
             return
-        save_plan(path, plan, self._source(engine.fleet_flags), engine.state.who, _explain)
+        source = self._source(engine.fleet_flags)
+        if inventory := source.fleet.get("inventory"):
+            fleet = {**source.fleet, "inventory": str(Path(inventory).absolute())}
+            source = replace(source, fleet=fleet, relative_inventory=os.path.relpath(inventory))
+        save_plan(path, plan, source, engine.state.who, _explain)
         engine.observer.note(f"Wrote {path}. To carry it out: {command_line('apply', str(path))}")
 
     def _source(self, fleet: dict[str, Any]) -> PlanSource:
@@ -132,7 +136,7 @@ class SavedPlaybook(Runnable):
         from remedis.playbook.validation import validate
 
         plan, source = load_plan(self._file)
-        options, settings = PlayOptions(**source.options), engine.settings.on_fleet(source.fleet)
+        options, settings = PlayOptions(**source.options), engine.settings.on_fleet(source.fleet_here)
         validate(book := Book(options, settings))
         if book.loader.sha256 != source.playbook_sha256:
             raise UsageError(

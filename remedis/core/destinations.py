@@ -1,13 +1,35 @@
-"""What tasks that write report files share."""
+"""Checks the file that a report or a plan is to go to, before the work begins."""
 
 import os
 from pathlib import Path
 
 from remedis.core.errors import UsageError
 
+# How the files begin that hold the only copy of some data, or a record that cannot be made again.
+_NEVER_REPLACED = {
+    b'{"record":"header","format":"remedis-archive"': "an archive",
+    b"REDIS0": "a dump",
+    b"VALKEY0": "a dump",
+    b"SQLite format 3": "a journal",
+}
+
 
 def check_destination(flag: str, path: Path | None) -> None:
-    """Better now than after a scan of an hour."""
-    if path and (path.is_dir() or not path.parent.is_dir() or not os.access(path.parent, os.W_OK)):
+    """Raise UsageError unless the file can be written, and holds nothing that must be kept."""
+    if not path:
+        return
+    if path.is_dir() or not path.parent.is_dir() or not os.access(path.parent, os.W_OK):
         cause = "it is a folder" if path.is_dir() else f"{path.parent} is not a folder that can be written to"
         raise UsageError(f"{flag}: cannot write {path}: {cause}")
+    start = first_bytes(path)
+    for signature, kind in _NEVER_REPLACED.items():
+        if start.startswith(signature):
+            raise UsageError(f"{flag}: {path} is {kind}, and would be lost; choose another file")
+
+
+def first_bytes(path: Path) -> bytes:
+    """Return the start of a regular file, and nothing for a device or a missing file."""
+    if not (path.is_file() and os.access(path, os.R_OK)):
+        return b""
+    with path.open("rb") as file:
+        return file.read(100)

@@ -8,6 +8,7 @@ from typing import Any, Self, TypeVar
 
 from remedis.core.errors import Failure, UsageError, exit_code_of
 from remedis.core.results import Report, Result, Table
+from remedis.core.text import first_few
 from remedis.framework.composite import Composite
 from remedis.framework.context import Run, Scope
 from remedis.framework.operation import Impact, Operation
@@ -171,6 +172,7 @@ class Engine:
             if first.recorded:
                 self.begin(writes=_writes(assigned))
             self.observer.task(title or first.task(), run.check, first.output_layout(run.check))
+            self._warn_of_unbound_work(first)
             if not approval.approved and any(each.bounds(host) for host, each in assigned.items()):
                 self._plan_within_bounds(assigned, approval)
             results = self._run_jobs(assigned, self.request, run, approval)
@@ -185,6 +187,19 @@ class Engine:
             if silent and not self.settings.limit and (hint := limit_hint(list(assigned), silent)):
                 self.warn(hint)
         self.report.stopped = self.control.reason
+
+    def _warn_of_unbound_work(self, operation: Operation[Any]) -> None:
+        """Say so where a step is planned on servers that an earlier step of another task will have changed."""
+        plan, task = self.request.planned, operation.task()
+        if (
+            plan
+            and operation.behaviour.impact is not Impact.REPORTS
+            and (earlier := sorted(plan.tasks_with_work - {task}))
+        ):
+            self.warn(
+                f"the plan cannot bind all of {task}: it was planned before {first_few(earlier)} has run, and does no "
+                "more than the plan lists. To include the work that comes of that, plan it again afterwards"
+            )
 
     def _require_confirmation(self, assigned: Assignment) -> None:
         """A playbook's validation can only predict which steps will run."""
@@ -210,7 +225,8 @@ class Engine:
             if self.control.reason:
                 return
             if not any(result.failed for result in self.report.results[start:]) and not self.settings.narrowed:
-                for host in approval.missed(subtask):
+                rollout = self.request.rollout or Rollout(is_last_batch=True)
+                for host in rollout.missed_in_all_batches(subtask.title, approval.missed(subtask)):
                     message = "not done: it is not among the selected hosts, or its address leads to other data now"
                     self.add_result(Result(composite.task(), host, "failed", message))
 

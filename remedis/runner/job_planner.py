@@ -46,6 +46,9 @@ class JobPlanner:
         self._sentinels: dict[str, list[Host]] = {}  # by the primary that they name
         self._served: dict[tuple[str, str], str] = {}
         self._absent: set[str] = set()
+        self._named_by: dict[str, Member] = {}  # for each peer that the inventory lacks, the server that named it
+        self._run_ids: dict[str, set[str]] = {}  # of the servers that have answered, by their keyspace
+        self._misleading: list[Host] = []  # peers whose address leads to another server
 
     def __iter__(self) -> Iterator[JobSpec | Result]:
         with ThreadPoolExecutor(_PARALLEL_CONNECTIONS) as pool:
@@ -55,6 +58,9 @@ class JobPlanner:
                     host = pending.pop(future)
                     try:
                         answer = future.result()
+                        if isinstance(answer, Member) and not self._is_who_it_should_be(answer):
+                            self._misleading.append(host)
+                            continue
                         new_hosts = list(self._new_hosts(host, answer))
                     except Exception as error:
                         self._absent.add(host.name)
@@ -71,6 +77,27 @@ class JobPlanner:
                         yield Result(self._assigned[host].task(), host.name, "skipped", message, same_as=answer[0].name)
         while self._groups:
             yield from self._jobs_of_group(next(iter(self._groups)))
+        yield from map(self._not_found, self._misleading)
+
+    def _is_who_it_should_be(self, member: Member) -> bool:
+        """Return whether the server at a peer's address is that peer. Behind a sidecar or NAT it can be any other."""
+        if namer := self._named_by.get(member.host.name):
+            # A replica takes its primary's replication id only with its first sync.
+            is_its_replica = member.replication.get("master_sync_in_progress") == "1"
+            if member.run_id == namer.run_id or not (member.keyspace_id == namer.keyspace_id or is_its_replica):
+                return False
+        self._run_ids.setdefault((namer or member).keyspace_id, set()).add(member.run_id)
+        return True
+
+    def _not_found(self, peer: Host) -> Result:
+        task, namer = self._assigned[peer].task(), self._named_by[peer.name]
+        if len(self._run_ids[namer.keyspace_id]) > len(namer.peers(self._fleet)):
+            return Result(task, peer.name, "skipped", "that server was reached by another address")
+        message = (
+            f"{namer.host.name} names this address for a server that shares its data, but from here it leads to "
+            "another one. List that server in the inventory, by an address that reaches it"
+        )
+        return Result(task, peer.name, "failed", message)
 
     def _identify(self, host: Host) -> Member | list[Host]:
         session = Session(self._network)
@@ -87,7 +114,9 @@ class JobPlanner:
         if isinstance(answer, Member):
             if operation.behaviour.scope is not Scope.SERVER_AND_PEERS:
                 return
-            answer = [peer for peer in answer.peers(self._fleet) if not peer.listed]
+            peers = [peer for peer in answer.peers(self._fleet) if not peer.listed]
+            self._named_by |= {peer.name: answer for peer in peers if peer.name not in self.selected}
+            answer = peers
         for peer in answer:
             if peer.name not in self.selected:
                 self.selected[peer.name] = peer

@@ -1,7 +1,7 @@
 """One step of a playbook on its way through the batches of `serial`."""
 
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
@@ -28,6 +28,8 @@ class Rollout:
     later: Mapping[Host, Operation[Any]] = field(default_factory=dict)  # what the batches to come will run
     spent: Counter[str] = field(default_factory=Counter)  # of each bound, in the batches so far
     foreseen: Counter[str] = field(default_factory=Counter)  # of each bound, in all batches
+    is_last_batch: bool = False
+    _missed: dict[str, set[str]] = field(default_factory=dict)
     _earlier: list[EarlierJob] = field(default_factory=list)
     _current: list[EarlierJob] = field(default_factory=list)
 
@@ -44,6 +46,11 @@ class Rollout:
 
     def add(self, operation: Operation[Any], identity: KeyspaceIdentity, goal: Any, result: Result) -> None:
         self._current.append(EarlierJob(dict(operation), identity, goal, result))
+
+    def missed_in_all_batches(self, subtask: str, missed_now: Collection[str]) -> list[str]:
+        """Return the hosts that a subtask has met in no batch. That is known only in the last one."""
+        self._missed[subtask] = self._missed.get(subtask, set(missed_now)) & set(missed_now)
+        return sorted(self._missed[subtask]) if self.is_last_batch else []
 
     def earlier_job(self, operation: Operation[Any], context: PlanContext) -> EarlierJob | None:
         """Return the last job of an earlier batch that had the same options and the same keyspace."""

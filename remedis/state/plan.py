@@ -62,6 +62,7 @@ class Plan:
         self.id = os.urandom(16).hex()
         self.made_at = time.time()
         self.applied_at: float | None = None  # for a plan from a file
+        self.tasks_with_work: set[str] = set()
         self._by_step: dict[str, list[PlanSection]] = {}
         self._lock = threading.RLock()
         self._indexed: set[int] = set()
@@ -98,6 +99,7 @@ class Plan:
     def add_shown(self, section: PlanSection, db: int, rule: int, shown: Sequence[str]) -> None:
         self._execute("INSERT INTO pages VALUES (?, ?, ?, ?)", section.number, db, rule, "\n".join(shown))
         section.counts[rule] += len(shown)
+        self.tasks_with_work.add(section.task)
 
     def clear(self, section: PlanSection) -> None:
         self._execute("DELETE FROM pages WHERE section = ?", section.number)

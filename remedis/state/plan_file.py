@@ -12,6 +12,7 @@ from operator import attrgetter
 from pathlib import Path
 from typing import Any, TextIO
 
+from remedis.core.destinations import check_destination, first_bytes
 from remedis.core.errors import UsageError
 from remedis.core.files import replacing_text, version_of
 from remedis.core.results import Finding, Result
@@ -38,6 +39,24 @@ class PlanSource:
     options: dict[str, Any]
     fleet: dict[str, Any]  # the shared flags that select its hosts again
     playbook_sha256: str = ""
+    # The inventory as seen from the working folder, so that the plan applies in another clone of the repository.
+    relative_inventory: str = ""
+
+    @property
+    def fleet_here(self) -> dict[str, Any]:
+        """The flags that select its hosts from this working folder."""
+        if "inventory" not in self.fleet:
+            return self.fleet
+        paths = filter(None, [self.relative_inventory, self.fleet["inventory"]])
+        # Without either, the usual search finds this clone's. The servers' identity is checked in any case.
+        return {**self.fleet, "inventory": next((path for path in paths if Path(path).exists()), None)}
+
+
+def check_plan_destination(path: Path) -> None:
+    """Raise UsageError unless the file is new, empty or an earlier plan."""
+    check_destination("--save-plan", path)
+    if (start := first_bytes(path)) and _SIGNATURE.encode() not in start:
+        raise UsageError(f"--save-plan: {path} exists and is not a plan; choose another file")
 
 
 def save_plan(path: Path, plan: Plan, source: PlanSource, who: str, explain: Explain) -> None:
@@ -76,11 +95,6 @@ def _lines(plan: Plan, source: PlanSource, who: str, explain: Explain) -> Iterat
             for page in pages:
                 yield _ITEM + f"\n{_ITEM}".join(show_all(page.items))
     yield ""
-
-
-def is_plan(path: Path) -> bool:
-    with path.open("rb") as file:
-        return _SIGNATURE.encode() in file.readline(100)
 
 
 def _entry(name: str, value: object) -> str:

@@ -5,6 +5,7 @@ import multiprocessing
 import os
 import re
 import resource
+import signal
 import socket
 import threading
 import time
@@ -57,6 +58,14 @@ class Victim:
         self.resume()
         while (left := deadline - time.monotonic()) > 0 and self._pipe.poll(left) and self.halts():
             self.resume()
+
+    def ends_within(self, seconds):
+        return self._pipe.poll(seconds)
+
+    def interrupt(self):
+        """Press Ctrl-C, and let it go on to its next safe point."""
+        os.kill(self._process.pid, signal.SIGINT)
+        self.resume()
 
     def kill(self):
         self._process.kill()

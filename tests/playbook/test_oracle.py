@@ -93,6 +93,23 @@ def playbook(seed, folder):
     return [*plays, {"hosts": "all", "gather_facts": False, "tasks": generator.steps(0)}]
 
 
+def gate(hosts, failing):
+    return {"hosts": hosts, "gather_facts": False, "tasks": [{"fail": {"msg": "gate"}, "when": f"n in {failing}"}]}
+
+
+@pytest.mark.parametrize(
+    "gates", [[gate("a", [1])], [gate("a:b", [1])], [gate("a:b", [1]), gate("a:b", [2])]], ids=["all", "one", "in turn"]
+)
+def test_a_playbook_ends_where_ansible_ends_it(gates, tmp_path):
+    (tmp_path / "hosts").write_text("a n=1\nb n=2\nc n=3\n[all:vars]\nansible_connection=local\n")
+    last = {"hosts": "c", "gather_facts": False, "tasks": [{"debug": {"msg": "<reached>"}}]}
+    (tmp_path / "site.yml").write_text(json.dumps([*gates, last]))
+    theirs = ansible("playbook", "-i", "hosts", "site.yml", cwd=tmp_path).stdout
+    ours = remedis("play", tmp_path / "site.yml", "-i", tmp_path / "hosts").out
+    assert "gate" in theirs
+    assert ("<reached>" in ours) == ("<reached>" in theirs)
+
+
 @pytest.mark.parametrize("seed", range(4))
 def test_order_conditions_and_recap_are_those_of_ansible(seed, tmp_path):
     (tmp_path / "hosts").write_text("a n=1\nb n=2\nc n=3\n[all:vars]\nansible_connection=local\n")

@@ -2,6 +2,7 @@
 
 import json
 import re
+import shutil
 import time
 from uuid import uuid4
 
@@ -124,7 +125,7 @@ def test_a_plan_that_is_cut_or_changed_anywhere_is_refused(server, db, plan):
     whole = plan.read_bytes()
     cut = [whole[:size] for size in range(0, len(whole) - 1, 37)]
     changed = [whole[:at] + b"~" + whole[at + 1 :] for at in range(0, len(whole) - 1, 41)]
-    for number, data in enumerate([*cut, *changed, whole + b"  more\n", whole.replace(b"plan 1", b"plan 2")]):
+    for number, data in enumerate([*cut, *changed, whole + b"  more\n", whole.replace(b"plan 2", b"plan 3")]):
         (damaged := plan.with_name(f"damaged-{number}")).write_bytes(data)
         assert run("apply", server, damaged).code == 2, data
     assert db.dbsize() == 4
@@ -146,3 +147,53 @@ def test_a_plan_binds_settings_too(server, db, tmp_path):
     db.config_set("slowlog-max-len", 5000)
     assert run("apply", server, tmp_path / "plan").result["status"] == "changed"
     assert run("harden", server, "--set", "masterauth=abc", "--save-plan", tmp_path / "other").code == 2
+
+
+def test_a_plan_is_refused_on_a_cluster_that_has_restarted(cluster, tmp_path):
+    cluster[0].call("SET", "{b}key", 1)
+    run("delete", cluster[0], "--match", "*", "--save-plan", tmp_path / "plan")
+    cluster[2].restart()
+    outcome = run("apply", cluster[0], tmp_path / "plan")
+    assert outcome.code == 1
+    assert "restarted or replaced after the plan" in outcome.text
+    assert cluster[0].call("DBSIZE") == 1
+
+
+@pytest.mark.any_server
+@pytest.mark.parametrize("first_clone_stays", [True, False])
+def test_a_plan_applies_in_another_clone(sandbox, server, db, tmp_path, monkeypatch, first_clone_stays):
+    db.set("key", 1)
+    for clone in ("mine", "theirs"):
+        (tmp_path / clone).mkdir()
+        (tmp_path / clone / "ansible.cfg").write_text("[defaults]\ninventory = hosts.ini\n")
+        shutil.copy(sandbox.inventory(cache=[server]), tmp_path / clone / "hosts.ini")
+    monkeypatch.chdir(tmp_path / "mine")
+    assert remedis("delete", "--key", "key", "--save-plan", tmp_path / "plan").code == 0
+    monkeypatch.chdir(tmp_path / "theirs")
+    if first_clone_stays:
+        (tmp_path / "mine/hosts.ini").write_text("[not an inventory")
+    else:
+        shutil.rmtree(tmp_path / "mine")
+    assert remedis("apply", tmp_path / "plan", "--yes").code == 0
+    assert db.dbsize() == 0
+
+
+@pytest.mark.any_server
+@pytest.mark.parametrize(
+    "words", [["delete", "--key", "a", "--save-plan"], ["bigkeys", "--csv"], ["doctor", "--playbook"]]
+)
+def test_no_plan_or_report_replaces_an_archive(server, db, tmp_path, words):
+    db.set("key", 1)
+    run("delete", server, "--key", "key", "--archive", archive := tmp_path / "kept.ndjson")
+    saved = archive.read_bytes()
+    outcome = run(words[0], server, *words[1:], archive)
+    assert outcome.code == 2
+    assert "is an archive" in outcome.text
+    assert archive.read_bytes() == saved
+
+
+@pytest.mark.any_server
+def test_a_plan_replaces_only_a_plan(server, plan, tmp_path):
+    (notes := tmp_path / "notes.txt").write_text("mine")
+    assert run("delete", server, "--key", "a", "--save-plan", notes).code == 2
+    assert run("delete", server, "--key", "a", "--save-plan", plan).code == 0

@@ -224,10 +224,12 @@ def test_a_scan_that_is_stopped_goes_on_from_its_cursor(server, db):
     db.mset({f"rare:{number}": 1 for number in range(20)})
     flags = ["--match", "rare:*", "--max-runtime", "300ms", "--budget", "100us", "--duty", 3]
     outcomes = [run("delete", server, *flags)]
-    while outcomes[-1].code == 4 and len(outcomes) < 300:
+    while db.dbsize() > 60_000 and len(outcomes) < 300:
         outcomes.append(run("delete", server, *flags))
-    assert (len(outcomes) > 1, outcomes[-1].code, db.dbsize()) == (True, 0, 60_000)
+    assert db.dbsize() == 60_000
+    assert {outcome.code for outcome in outcomes} == {4}, "none of them has seen all keys"
     assert "resumed" in outcomes[-1].findings
+    assert run("delete", server, "--match", "rare:*").code == 0
     assert "resumed" not in run("delete", server, "--match", "rare:*").findings
 
 

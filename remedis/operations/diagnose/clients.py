@@ -64,14 +64,18 @@ class Clients(Operation[Sequence[Client]]):
         if self.kill:
             yield Tally(spared=sum(client.is_part_of_the_fleet for client in chosen))
             chosen = [client for client in chosen if not client.is_part_of_the_fleet]
+        items = {_plan_item(context, client): client for client in chosen}
+        if self.kill and context.approved:
+            approved = context.approved.listed(items)
+            chosen = [client for item, client in items.items() if item in approved]
+            yield Tally(unapproved=len(items) - len(chosen))
         yield Tally(clients=len(chosen), client_bytes=sum(client.memory for client in chosen))
         yield _grouped(chosen)
         if not self.kill:
             return
-        run_id = context.server.about.get("run_id", "")  # ids start anew at a restart
         for start in range(0, len(chosen), _PER_STEP):
             page = chosen[start : start + _PER_STEP]
-            yield Step(page, _effects(page), idempotent=False, items=[f"{run_id} {each.id}".encode() for each in page])
+            yield Step(page, _effects(page), idempotent=False, items=[_plan_item(context, each) for each in page])
 
     def apply(self, work: Sequence[Client], context: ApplyContext) -> Iterator[Event]:
         server, killed = context.server, list[Client]()
@@ -92,6 +96,8 @@ class Clients(Operation[Sequence[Client]]):
             said += f", with {format_size(counts['bytes'])} of buffers"
         if counts["spared"]:
             said += f"; spared {counts['spared']:,} of replicas, Sentinels or remedis"
+        if counts["unapproved"]:
+            said += f"; left {counts['unapproved']:,} that the plan does not have"
         return said
 
     def _chosen(self, clients: Sequence[Client]) -> list[Client]:
@@ -107,6 +113,11 @@ class Clients(Operation[Sequence[Client]]):
             matches = compile_globs(self.addr).fullmatch
             chosen = [each for each in chosen if matches(each.address.encode()) or matches(each.machine.encode())]
         return chosen
+
+
+def _plan_item(context: PlanContext, client: Client) -> bytes:
+    run_id = context.server.about.get("run_id", "")  # ids start anew at a restart
+    return f"{run_id} {client.id}".encode()
 
 
 def _effects(clients: Sequence[Client]) -> list[Effect]:

@@ -26,7 +26,7 @@ class Apply(Composite):
     file: File = Field(description="The plan.")
 
     def fleet(self, run: Run) -> Mapping[str, Any]:
-        return load_plan(self.file)[1].fleet
+        return load_plan(self.file)[1].fleet_here
 
     def subtasks(self, run: Run) -> Iterator[Subtask]:
         plan, source = load_plan(self.file)

@@ -53,9 +53,11 @@ def test_idle_spares_a_worker_that_waits_for_jobs(server, db):
     assert names(db) == ["app-worker"]
 
 
-def test_a_saved_plan_closes_no_connection_that_came_later(server, db, tmp_path):
+def test_a_saved_plan_closes_its_connections_and_none_that_came_later(server, db, tmp_path):
     _early = named(server, "app-early")
     remedis("clients", "--url", server.url, "--name", "app-*", "--kill", "--save-plan", tmp_path / "kill.plan")
     _late = named(server, "app-late")
-    remedis("apply", tmp_path / "kill.plan", "--url", server.url, "--yes")
-    assert "app-late" in names(db)
+    outcome = remedis("apply", tmp_path / "kill.plan", "--url", server.url, "--yes")
+    assert outcome.code == 0
+    assert names(db) == ["app-late"]
+    assert "left 1 that the plan does not have" in outcome.out

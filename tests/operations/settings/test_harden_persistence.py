@@ -536,12 +536,11 @@ def test_another_process_may_edit_the_file_between_our_read_and_our_write(harden
     def back_up_and_be_overtaken(machine, path, **options):
         backup = back_up(machine, path, **options)
         if not others:
-            flags = ["--set", "hz=33", "--state-dir", sandbox.folder / "other"]
-            others.append(finish(start("harden", "-i", sandbox.folder / "inventory.ini", *flags)))
+            others.append(server.config_file.write_text(server.config_file.read_text() + "hz 33\n"))
         return backup
 
     monkeypatch.setattr(Machine, "back_up", back_up_and_be_overtaken)
-    assert (harden(server, "--set", "timeout=77").code, others[0].code) == (0, 0)
+    assert harden(server, "--set", "timeout=77").code == 0
     server.restart()
     assert (setting(server, "hz"), setting(server, "timeout")) == ("33", "77")
     assert harden(server, "--undo").code == 0

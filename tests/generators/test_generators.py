@@ -1,0 +1,49 @@
+"""A short run of each generator. `./run faults` is the long one."""
+
+import pytest
+
+from remedis.framework import registry
+from tests.generators import route_cases, routes, sequences
+from tests.generators.search import shrink, try_seed
+
+TASKS = sorted(registry.summaries())
+
+
+def test_every_task_that_writes_is_in_the_generators():
+    writing = {task for task in TASKS if registry.load(task).impact.name != "REPORTS"}
+    assert writing <= route_cases.OPTIONS.keys()
+    assert writing <= sequences.TASKS.keys() | sequences.LEFT_OUT
+
+
+@pytest.mark.needs_server
+@pytest.mark.any_server
+@pytest.mark.parametrize("seed", range(len(TASKS)), ids=TASKS)
+def test_every_route_ends_alike(seed):
+    with routes.Bench() as bench:
+        assert try_seed(routes, bench, seed, shrinking=False) == ""
+
+
+@pytest.mark.needs_server
+@pytest.mark.parametrize("first_seed", [0, 10])
+def test_sequences_agree_with_the_model(first_seed):
+    with sequences.Bench() as bench:
+        for seed in range(first_seed, first_seed + 10):
+            assert try_seed(sequences, bench, seed, shrinking=False) == ""
+
+
+@pytest.mark.needs_server
+@pytest.mark.any_server
+@pytest.mark.parametrize("case", [[("undo", {"run": "expire"})]], ids=["undo under serial"])
+def test_routes_that_once_differed(case):
+    with routes.Bench() as bench:
+        bench.check(case)
+
+
+def test_a_failure_shrinks_to_the_items_that_cause_it():
+    class Bench:
+        fixed_items = 1
+
+        def check(self, case):
+            assert not {3, 7} <= set(case), "both"
+
+    assert shrink(Bench(), list(range(10)), "both")[0] == [0, 3, 7]

@@ -1,0 +1,108 @@
+"""A play ends the same way in batches as on all hosts at once, and a failed gate ends the playbook."""
+
+import json
+
+import pytest
+
+from tests.support.cli import Dialogue, remedis
+from tests.support.servers import client
+
+pytestmark = pytest.mark.any_server
+
+
+@pytest.fixture
+def words(sandbox, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+    def words(*plays):
+        (tmp_path / "book.yml").write_text(json.dumps(plays))
+        return ["play", "book.yml", "-i", sandbox.inventory(cache=sandbox.servers)]
+
+    return words
+
+
+@pytest.fixture
+def three_of_80(sandbox):
+    connections = [client(sandbox.server()) for _ in range(3)]
+    for connection in connections:
+        connection.mset({f"old:{number}": 1 for number in range(80)})
+    return connections
+
+
+def play(step, **keywords):
+    return {"hosts": "all", **keywords, "tasks": [step]}
+
+
+def test_a_play_whose_hosts_have_all_failed_ends_the_playbook(words, db):
+    db.set("key", 1)
+    gate = play({"assert": {"that": "1 == 2"}}, hosts="localhost")
+    outcome = remedis(*words(gate, play({"delete": {"match": "*"}})), "--yes")
+    assert outcome.code == 1
+    assert db.dbsize() == 1
+    assert "no later play was started" in outcome.text
+
+
+def test_a_write_is_sent_once_to_a_keyspace_and_all_its_members_get_the_reply(words, sandbox, server, db):
+    for _ in range(2):
+        sandbox.replica(server)
+    steps = [
+        {"redis": {"command": ["INCRBY", "n", 100]}, "register": "sent"},
+        {"assert": {"that": "sent.reply == 100"}},
+    ]
+    outcome = remedis(*words({"hosts": "all", "serial": 1, "tasks": steps}), "--yes")
+    assert outcome.code == 0, outcome.text
+    assert db.get("n") == b"100"
+
+
+def test_each_item_of_a_loop_is_sent_once(words, sandbox, server, db):
+    sandbox.replica(server)
+    step = {"redis": {"command": ["INCRBY", "n", "{{ item }}"]}, "loop": [1, 1, 10]}
+    assert remedis(*words(play(step, serial=1)), "--yes").code == 0
+    assert db.get("n") == b"12"
+
+
+DELETE = {"match": "old:*", "max_keys": 100}
+BOUNDED = {
+    "serial": play({"delete": DELETE}, serial=1),
+    "an archive for each host": play({"delete": {**DELETE, "archive": "{{ inventory_hostname }}.nd"}}),
+    "failures are ignored": play({"delete": DELETE, "ignore_errors": True}, serial=1),
+    "a rule": play({"prune": {"rules": [{"delete": DELETE}]}}, serial=1),
+}
+
+
+@pytest.mark.parametrize("flag", ["--yes", "--check"])
+@pytest.mark.parametrize("name", BOUNDED)
+def test_max_keys_counts_the_whole_run(words, three_of_80, name, flag):
+    outcome = remedis(*words(BOUNDED[name]), flag, "--json")
+    assert "240 keys would change" in outcome.findings["too-many-keys"]["message"]
+    assert outcome.code == (0 if name == "failures are ignored" else 1)
+    assert [connection.dbsize() for connection in three_of_80] == [80, 80, 80]
+
+
+@pytest.mark.parametrize("name", ["serial", "an archive for each host"])
+def test_a_plan_that_was_over_its_bound_removes_nothing(words, three_of_80, name):
+    remedis(*words(BOUNDED[name]), "--save-plan", "over.plan")
+    assert remedis("apply", "over.plan", "--yes").code == 1
+    assert [connection.dbsize() for connection in three_of_80] == [80, 80, 80]
+
+
+def test_a_bound_that_holds_lets_every_batch_through(words, sandbox, three_of_80):
+    sandbox.replica(sandbox.servers[0])
+    book = words(play({"delete": {**DELETE, "max_keys": 240}}, serial=1))
+    assert Dialogue(*book).answer("y").code == 0
+    assert [connection.dbsize() for connection in three_of_80] == [0, 0, 0]
+
+
+def test_a_bound_holds_where_later_batches_cannot_be_counted_ahead(words, three_of_80):
+    steps = [{"set_fact": {"family": "old"}}, {"delete": {**DELETE, "match": "{{ family }}:*"}}]
+    assert remedis(*words({"hosts": "all", "serial": 1, "tasks": steps}), "--yes").code == 1
+    assert [connection.dbsize() for connection in three_of_80] == [0, 80, 80]
+
+
+def test_a_saved_plan_says_that_it_cannot_bind_a_step_that_builds_on_another(words, sandbox, cluster):
+    sandbox.cluster_node(name="new")
+    book = words(
+        {"hosts": "all", "tasks": [{"add_node": None}, {"rebalance": None, "when": "inventory_hostname != 'new'"}]}
+    )
+    (warning,) = remedis(*book, "--save-plan", "grow.plan", "--json").json["warnings"]
+    assert "cannot bind all of rebalance: it was planned before add-node has run" in warning
