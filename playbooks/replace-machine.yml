@@ -19,6 +19,14 @@
     - name: Join the new servers
       add_node:
       when: inventory_hostname not in leaving
+      register: joined
+
+    # A host that fails only drops out of the play, and the others would go on without it.
+    - name: Every server that stays is there
+      assert:
+        that: hostvars.values() | selectattr('joined', 'defined') | selectattr('joined.failed') | list | length == 0
+        fail_msg: A server has not joined or does not answer, so the old ones stay
+      run_once: true
 
     - name: Hand over, and take the old servers out
       remove_node:

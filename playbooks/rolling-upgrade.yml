@@ -11,13 +11,10 @@
 
     - name: Restart, replicas first and with a failover before each primary
       restart:
+      register: restarted
 
-    - name: Read the versions
-      hosts:
-      register: found
-
-    - name: Every server runs the new one
+    - name: Every server and Sentinel runs the new one
       assert:
-        that: found.tables.hosts[0].version is match(version | string)
-        fail_msg: "It still runs {{ found.tables.hosts[0].version }}"
+        that: restarted.tables.releases | selectattr('server', 'eq', inventory_hostname) | map(attribute='version') | first is match(version | string)
+        fail_msg: "It does not run {{ version }}"
       when: version is defined and not ansible_check_mode

@@ -1,9 +1,9 @@
 """The `failover` task."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import suppress
+from contextlib import closing, suppress
 from dataclasses import dataclass
-from typing import Annotated, ClassVar, Self
+from typing import Annotated, Any, ClassVar, Self
 
 from pydantic import Field, model_validator
 
@@ -12,7 +12,7 @@ from remedis.core.options import Metavar, Text
 from remedis.core.results import Change, Finding
 from remedis.core.text import count, first_few
 from remedis.framework.context import ApplyContext, PlanContext, Run
-from remedis.framework.events import Effect, Event
+from remedis.framework.events import Bookkeeping, Effect, Event
 from remedis.framework.steps import Action, Actions
 from remedis.inventory.host import Host
 from remedis.toolkit.config.borrowed import give_back, rewrite_config, still_borrowed
@@ -23,7 +23,7 @@ from remedis.toolkit.groups.handover import (
     require_write_pause,
     unfinished_handover,
 )
-from remedis.toolkit.groups.operation import GroupOperation, picture, require_known
+from remedis.toolkit.groups.operation import CHOSEN_PRIMARY, GroupOperation, picture, require_known
 from remedis.toolkit.groups.planner import (
     Promote,
     Roles,
@@ -81,10 +81,32 @@ class Failover(GroupOperation):
     def prepare(self, run: Run, hosts: Sequence[Host]) -> None:
         require_known(run, "to", [self.to] if self.to else [])
 
+    def resolve_goal(self, context: PlanContext, earlier: Any) -> Any:
+        """Return each primary that is to step down, with its successor."""
+        with closing(ServerGroup(context)) as group:
+            roles = group.roles()
+            selected = sorted({*roles, *(each.host.name for each in group.sentinels.all)} & set(context.run.named))
+            goal: dict[str, Any] = {"selected": selected, "successors": {}, "settled": []}
+            if earlier and earlier["selected"] != selected:  # of an earlier batch of hosts, which has done its part
+                goal["settled"] = [*earlier["settled"], *earlier["successors"], *earlier["successors"].values()]
+            elif earlier and _still_fits(roles, earlier["successors"]):
+                return earlier
+            settled = {roles[name].primary or name for name in goal["settled"] if name in roles}
+            for promotion in self._transitions(group, context, roles, settled):
+                assert isinstance(promotion, Promote)
+                goal["successors"][roles[promotion.replica].primary] = promotion.replica
+            return goal
+
     def plan_group(self, group: ServerGroup, context: PlanContext) -> Actions:
         yield from self._finish_earlier_run(group, context)
         roles = before = group.roles()
-        plan = self._transitions(group, context, roles)
+        successors = context.goal["successors"]
+        plan = [Promote(new) for old, new in successors.items() if old in roles and not roles[old].primary]
+        if self.to:
+            plan = self._to_named_replica(group, roles) if successors else []
+        require_safe(roles, *plan)
+        if not group.is_cluster:
+            yield Bookkeeping(lambda records: records.put(context.keyspace, CHOSEN_PRIMARY, True))
         actions = []
         for promotion in plan:
             assert isinstance(promotion, Promote)
@@ -103,14 +125,16 @@ class Failover(GroupOperation):
             return "no failover is needed"
         return f"{'would make' if check else 'made'} {count(counts['failovers'], 'failover')}"
 
-    def _transitions(self, group: ServerGroup, context: PlanContext, roles: Roles) -> list[Transition]:
+    def _transitions(
+        self, group: ServerGroup, context: PlanContext, roles: Roles, settled: set[str]
+    ) -> Sequence[Transition]:
         if self.spread:
-            return plan_spread(roles) if group.is_cluster else []
+            return plan_spread(roles) if group.is_cluster and not settled else []
         if self.to:
-            return self._to_named_replica(group, roles)
+            return [] if settled else self._to_named_replica(group, roles)
         named = {name for name in context.run.named if name in roles}
         through_sentinel = any(sentinel.host.name in context.run.named for sentinel in group.sentinels.all)
-        primaries = [name for name, role in roles.items() if role.serves and not role.primary]
+        primaries = [name for name, role in roles.items() if role.serves and not role.primary and name not in settled]
         if not (stepping_down := [name for name in primaries if through_sentinel or name in named]):
             return []
         require_write_pause(group)
@@ -119,7 +143,7 @@ class Failover(GroupOperation):
             raise Failure(f"without a cluster or a Sentinel, name the replica with --to ({replicas})")
         return plan_step_down(roles, stepping_down, () if through_sentinel else named)
 
-    def _to_named_replica(self, group: ServerGroup, roles: Roles) -> list[Transition]:
+    def _to_named_replica(self, group: ServerGroup, roles: Roles) -> list[Promote]:
         if not (peer := group.find(self.to or "")):
             raise Failure(f"{self.to} is not among its replicas; choose the right primary with --limit")
         if not roles[peer.name].primary:
@@ -136,3 +160,11 @@ class Failover(GroupOperation):
         if priorities or (promoted and promoted.is_primary and unfinished_handover(context, promoted)):
             yield FinishHandOver(group, priorities).as_step()
             group.look()
+
+
+def _still_fits(roles: Roles, successors: Mapping[str, str]) -> bool:
+    """Return whether each of these hand-overs is made, or can still be made."""
+    return bool(successors) and all(
+        old in roles and new in roles and roles[new].healthy and roles[new].primary in (None, old)
+        for old, new in successors.items()
+    )

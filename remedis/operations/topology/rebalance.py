@@ -1,7 +1,7 @@
 """The `rebalance` task."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from typing import ClassVar
+from typing import Any, ClassVar
 
 from remedis.core.errors import Failure
 from remedis.core.text import count
@@ -10,8 +10,9 @@ from remedis.framework.events import Event
 from remedis.framework.operation import Impact, Operation
 from remedis.framework.steps import Action, Actions
 from remedis.inventory.host import Host
-from remedis.toolkit.groups.cluster_view import read_weight
+from remedis.toolkit.groups.cluster_view import ClusterView, read_weight
 from remedis.toolkit.groups.slots.balancer import Balancer
+from remedis.toolkit.groups.slots.drain import resolve_drains
 from remedis.toolkit.groups.slots.options import RebalanceOptions
 
 
@@ -31,10 +32,17 @@ class Rebalance(RebalanceOptions, Operation[Action]):
         for host in hosts:
             host.get("redis_weight", read_weight)
 
-    def plan(self, context: PlanContext) -> Actions:
+    def resolve_goal(self, context: PlanContext, earlier: Any) -> Any:
+        """Return the shards to drain, so that a failover does not take one off the list."""
         if not context.keyspace.is_cluster:
             raise Failure("this server is not part of a cluster; choose one with --limit")
-        yield from Balancer(self, context).plan()
+        cluster = ClusterView(context.keyspace)
+        weightless = [host.name for host in context.member_hosts if host.get("redis_weight", read_weight) == 0]
+        known = {*(earlier or ()), *(peer.name for peer in cluster.primaries)}
+        return resolve_drains(cluster, [*self.drain, *(name for name in weightless if name in known)], earlier) or None
+
+    def plan(self, context: PlanContext) -> Actions:
+        yield from Balancer(self, context, context.goal or {}).plan()
 
     def apply(self, work: Action, context: ApplyContext) -> Iterator[Event]:
         return work.run(context)

@@ -1,19 +1,28 @@
 """The `remove-node` task."""
 
 from collections.abc import Generator, Iterator, Mapping, Sequence
+from contextlib import closing, suppress
 from dataclasses import dataclass
 from typing import Annotated, ClassVar, Self
 
 from pydantic import Field, model_validator
 
-from remedis.core.errors import Failure
+from remedis.core.errors import Failure, UsageError
 from remedis.core.options import Metavar, Repeated, Text
 from remedis.core.results import Change, Finding
 from remedis.core.text import count, first_few
 from remedis.framework.context import ApplyContext, PlanContext, Run
 from remedis.framework.events import Effect, Event, Summary, Tally
 from remedis.framework.steps import Action, Actions
+from remedis.inventory.fleet import Fleet
 from remedis.inventory.host import Host
+from remedis.keyspace.keyspace import ReadOnlyKeyspace
+from remedis.keyspace.members import identify
+from remedis.keyspace.records import ReadOnlyRecords
+from remedis.keyspace.routing import Router
+from remedis.server.network import Network
+from remedis.server.session import Session
+from remedis.toolkit.groups.cluster_view import ClusterView
 from remedis.toolkit.groups.group import ServerGroup, is_dead
 from remedis.toolkit.groups.handover import hand_over
 from remedis.toolkit.groups.operation import GroupOperation, host_called, picture, require_known
@@ -30,7 +39,10 @@ from remedis.toolkit.groups.planner import (
     roles_after,
 )
 from remedis.toolkit.groups.slots.balancer import Balancer
+from remedis.toolkit.groups.slots.drain import resolve_drains
 from remedis.toolkit.groups.slots.options import RebalanceOptions
+
+_REMOVED = "removed-nodes"
 
 
 @dataclass
@@ -86,6 +98,9 @@ class ForgetNode(Action):
                 f"{self.name} still holds keys, though it has no slots; run "
                 f"`{context.command('rebalance', repair=True)}`"
             )
+        # Afterwards nothing else tells a second run that this address was no slip of the pen.
+        removed = context.records.get(context.keyspace, _REMOVED) or []
+        context.records.put(context.keyspace, _REMOVED, [*removed, self.node_id, leaving.host.endpoint.address])
         for peer in group.live:
             if peer is not leaving:
                 context.writable(peer.live).pipeline([("CLUSTER", "FORGET", self.node_id)], allow=("ERR",))
@@ -127,6 +142,8 @@ class RemoveNode(GroupOperation):
 
     def prepare(self, run: Run, hosts: Sequence[Host]) -> None:
         require_known(run, "node", self.node)
+        if run.fleet and (unknown := _unknown_nodes(run, run.fleet, hosts, set(self.node) - run.fleet.names.keys())):
+            raise UsageError(f"--node: {min(unknown)} is no node of the selected clusters. `remedis hosts` lists them")
 
     def plan_group(self, group: ServerGroup, context: PlanContext) -> Actions:
         if not group.is_cluster or len(group.peers) == 1:
@@ -190,9 +207,27 @@ class RemoveNode(GroupOperation):
                     yield ForgetNode(group, name, node.id).as_step()
 
 
+def _unknown_nodes(run: Run, fleet: Fleet, hosts: Sequence[Host], words: set[str]) -> set[str]:
+    """Return those of these addresses and ids that no selected cluster has, or has had."""
+    asked: set[str] = set()
+    with closing(Network()) as network, closing(Session(network)) as session:
+        for host in hosts:
+            if not words or host.name in asked:
+                continue
+            with suppress(Failure):
+                member = identify(host, session.connect(host.endpoint))
+                keyspace = ReadOnlyKeyspace(Router([member], fleet, session, served_only=True))
+                nodes = keyspace.topology.hosts_by_id
+                words = words - {*nodes, *(node.endpoint.address for node in nodes.values())}
+                words -= set(ReadOnlyRecords(run.state).get(keyspace, _REMOVED) or ())
+                asked |= {host.name, *(node.name for node in nodes.values())}
+    return words - {host.endpoint.address for host in fleet.usable} if asked else set()
+
+
 def _drain(context: PlanContext, primaries: Sequence[str]) -> Actions:
     """As `rebalance --drain` does it, except that no other slot moves."""
-    for event in Balancer(RebalanceOptions.of({"drain": primaries, "threshold": 100}), context).plan():
+    drains = resolve_drains(ClusterView(context.keyspace), primaries)
+    for event in Balancer(RebalanceOptions.of({}), context, drains, even_out=False).plan():
         if isinstance(event, Finding) and event.severity == "critical":
             yield event
             raise Failure(f"{event.subject} stays in the cluster: {event.message}")

@@ -20,6 +20,8 @@ from remedis.toolkit.groups.planner import Reboot, Roles, Transition, roles_afte
 
 # Released as rebalance's own. A change of roles must not meet a move of slots, so they share it.
 TOPOLOGY_LOCK = "rebalance"
+# The record of the last `failover`, which overrules an unfinished restart's wish to give a role back.
+CHOSEN_PRIMARY = "failover"
 
 
 class GroupOperation(Operation[Action]):

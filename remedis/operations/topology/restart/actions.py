@@ -1,6 +1,5 @@
 """The steps of a rolling restart."""
 
-import time
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -13,7 +12,7 @@ from remedis.framework.events import Effect, Event, Tally
 from remedis.framework.steps import Action
 from remedis.inventory.host import Host
 from remedis.operations.topology.restart.checks import is_durable, require_sentinel_quorum, restart_script
-from remedis.operations.topology.restart.progress import Round
+from remedis.operations.topology.restart.goal import RestartGoal
 from remedis.server.connection import ReadOnlyServer
 from remedis.toolkit.groups.group import ServerGroup
 from remedis.toolkit.groups.persistence import save_role
@@ -21,6 +20,7 @@ from remedis.toolkit.groups.planner import Reboot, require_safe
 from remedis.toolkit.groups.successor import has_caught_up
 
 _COMMAND_TIMEOUT = 900.0  # seconds; a server may first have to save a large dump
+_COMMAND_SENT = "sent-restart"
 _LONG_TTL_MS = 1_800_000
 _COMMAND_GRACE = 30.0  # seconds for which the command of a killed run may still be at work
 # The command comes on standard input, since it may hold a password. Its output goes to a file, since a server that it
@@ -37,7 +37,7 @@ class _RestartStep(Action):
     """What the restart of a server and that of a Sentinel share."""
 
     group: ServerGroup
-    round: Round
+    goal: RestartGoal
     host: Host
 
     def effects(self) -> Sequence[Effect]:
@@ -52,22 +52,23 @@ class _RestartStep(Action):
     def _not_restarted(self) -> str | None:
         if not (server := self._server()):
             return f"{self.host.name} does not answer"
-        return (
-            None if self.round.is_restarted(self.host.name, server) else f"{self.host.name} is still the same process"
-        )
+        return None if self.goal.is_restarted(self.host.name, server) else f"{self.host.name} is still the same process"
 
     def _restart(self, context: ApplyContext) -> Iterator[Event]:
         name = self.host.name
-        if (grace := self.round.notes[name].sent_at + _COMMAND_GRACE - time.time()) > 0:
+        server = self._server()
+        if server and context.records.get(server, _COMMAND_SENT, _COMMAND_GRACE) == self.goal.run_ids[name]:
             with suppress(Failure):
-                yield from self.group.wait(self._not_restarted, grace)
+                yield from self.group.wait(self._not_restarted, _COMMAND_GRACE)
         if self._not_restarted():
             if server := self._server():
-                self.round.note_sent(name, server)
+                context.records.put(server, _COMMAND_SENT, self.goal.run_ids[name])
             try:
                 script = (restart_script(self.host) or "").encode()
                 context.machine_of(self.host).run(_RUN_COMMAND, stdin=script, timeout=_COMMAND_TIMEOUT)
             except FileAccessError as error:
+                if server:
+                    context.records.remove(server, _COMMAND_SENT)
                 raise Failure(f"the restart command of {name} failed: {error}") from None
             yield from self.group.wait(self._not_restarted, context.run.recover_for)
         yield from self.effects()

@@ -1,13 +1,15 @@
 """The options and the plan of `restart`."""
 
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
-from typing import ClassVar
+from contextlib import closing
+from dataclasses import asdict, replace
+from typing import Any, ClassVar
 
-from remedis.core.errors import Failure, UsageError
-from remedis.core.results import Finding, Result, Table
+from remedis.core.errors import Failure, TransientError, UsageError
+from remedis.core.results import Finding, Result, Table, Value
 from remedis.core.text import count, first_few
 from remedis.framework.context import PlanContext, Run
+from remedis.framework.events import Event
 from remedis.framework.operation import Order
 from remedis.framework.steps import Action, Actions
 from remedis.inventory.host import Host
@@ -19,7 +21,7 @@ from remedis.operations.topology.restart.checks import (
     require_sentinel_quorum,
     restart_script,
 )
-from remedis.operations.topology.restart.progress import Round, end_rounds
+from remedis.operations.topology.restart.goal import RestartGoal, released_records
 from remedis.server.connection import ReadOnlyServer
 from remedis.toolkit.groups.group import ServerGroup
 from remedis.toolkit.groups.handover import hand_over, require_write_pause
@@ -27,12 +29,9 @@ from remedis.toolkit.groups.operation import GroupOperation, picture
 from remedis.toolkit.groups.planner import Promote, Reboot, Roles, Transition, plan_restart, replicas_of, roles_after
 
 
-@dataclass
-class _Groups:
-    """What the groups of one run share."""
-
-    done: list[int] = field(default_factory=list)  # the records of the servers whose group has come to its end
-    sentinels: dict[object, str] = field(default_factory=dict)  # the job that restarts each; groups may share them
+def _claims() -> dict[object, str]:
+    """Return the job that restarts each server. Groups may share their Sentinels."""
+    return {}
 
 
 class Restart(GroupOperation):
@@ -53,11 +52,26 @@ class Restart(GroupOperation):
             if restart_script(host) and not host.file_access:
                 raise UsageError(f"{host.name} needs ansible_connection (local or ssh), so that remedis can restart it")
 
+    def resolve_goal(self, context: PlanContext, earlier: Any) -> Any:
+        with closing(ServerGroup(context)) as group:
+            servers = _selected(group, context)
+            primaries = [peer.name for peer in group.live if peer.is_primary]
+            primary = None if group.is_cluster or group.sentinels else next(iter(primaries), None)
+            return asdict(RestartGoal.resolve(context, servers, primary, earlier))
+
+    def verify(self, context: PlanContext) -> Iterator[Event]:
+        goal = RestartGoal(**context.goal)
+        with closing(ServerGroup(context)) as group:
+            servers = {host.name: server for host, server in _answering(group)}
+            for name in goal.run_ids:
+                if name not in servers or not goal.is_restarted(name, servers[name]):
+                    raise TransientError(f"{name} is not back as a new process")
+            context.run.goal_records += released_records(context, servers)
+            rows: list[list[Value]] = [[name, s.release.engine, s.release.number] for name, s in servers.items()]
+        yield Table("releases", dict.fromkeys(["server", "engine", "version"], "text"), rows)
+
     def conclude(self, run: Run, results: Sequence[Result]) -> Iterator[Table]:
-        """After a failure the operator runs it again, and then the groups that are done must stay so."""
         yield from (table for result in results for table in result.tables)
-        if not (run.check or any(result.failed or result.unfinished for result in results)):
-            end_rounds(run.state, run.shared(_Groups).done)
 
     def summarise(self, counts: Mapping[str, int], check: bool) -> str:
         if not counts["restarted"]:
@@ -72,37 +86,37 @@ class Restart(GroupOperation):
         if down := [peer.name for peer in group.peers.values() if not peer.is_healthy]:
             raise Failure(f"nothing is restarted while {first_few(down)} is down or not in sync")
         yield from self._passed_over(group, context)
-        roles, servers = group.roles(), _selected(group, context)
-        restarts = Round(context.run.state, servers, [name for name, role in roles.items() if not role.primary])
-        if restarts.resumed:
-            message = f"goes on with a round that was cut off; {count(len(restarts.done), 'server')} done already"
+        roles, goal = group.roles(), RestartGoal(**context.goal)
+        servers = {host.name: server for host, server in _answering(group) if host.name in goal.run_ids}
+        done = {name for name, server in servers.items() if goal.is_restarted(name, server)}
+        if done and context.job.plans == 1:
+            message = f"goes on with a restart that was cut off; {count(len(done), 'server')} done already"
             yield Finding("resumed", "info", context.host.name, message)
-        names = [name for name in servers if name in roles and name not in restarts.done]
+        names = [name for name in servers if name in roles and name not in done]
         for name in names:
             yield from check_server(context, group, group.peers[name], roles)
             roles[name] = replace(
                 roles[name], durable=not roles[name].primary and is_durable(context, group.peers[name])
             )
-        plan = self._transitions(group, roles, names, restarts)
-        actions = list(_actions(group, roles, plan, restarts))
-        actions += _sentinel_restarts(group, context, servers.keys() - restarts.done, restarts)
-        if not context.run.check:
-            restarts.save(servers)
+        plan = self._transitions(group, roles, names, goal)
+        actions = list(_actions(group, roles, plan, goal))
+        actions += _sentinel_restarts(group, servers.keys() - done, goal)
         for action in actions:
             yield action.as_step()
         yield picture(group, context, roles, plan)
-        if not context.run.check:
-            context.run.shared(_Groups).done += restarts.record_ids.values()
 
-    def _transitions(self, group: ServerGroup, roles: Roles, names: Sequence[str], restarts: Round) -> list[Transition]:
+    def _transitions(
+        self, group: ServerGroup, roles: Roles, names: Sequence[str], goal: RestartGoal
+    ) -> list[Transition]:
         if any(not roles[name].primary and replicas_of(roles, name) for name in names):
             require_write_pause(group)
         require_quorum(group, roles, names)
         clients_follow = bool(group.is_cluster or group.sentinels)
         plan = plan_restart(roles, names, fail_back=not clients_follow)
         now = roles_after(roles, *plan)
-        if not clients_follow:  # a run that was cut off may have left the role with the stand-in
-            plan += [Promote(name) for name, note in restarts.notes.items() if note.was_primary and now[name].primary]
+        # A run that was cut off may have left the role with the stand-in.
+        if goal.primary and goal.primary in now and now[goal.primary].primary:
+            plan.append(Promote(goal.primary))
         return plan
 
     def _passed_over(self, group: ServerGroup, context: PlanContext) -> Iterator[Finding]:
@@ -115,31 +129,34 @@ class Restart(GroupOperation):
                 yield Finding("not-restarted", "warning", sentinel.host.name, message)
 
 
-def _selected(group: ServerGroup, context: PlanContext) -> dict[str, ReadOnlyServer]:
+def _answering(group: ServerGroup) -> list[tuple[Host, ReadOnlyServer]]:
     found = [(peer.host, peer.server) for peer in group.peers.values()]
     found += [(sentinel.host, sentinel.server) for sentinel in group.sentinels.all]
+    return [(host, server) for host, server in found if server]
+
+
+def _selected(group: ServerGroup, context: PlanContext) -> dict[str, ReadOnlyServer]:
+    claims, job = context.run.shared(_claims), context.host.name
     return {
         host.name: server
-        for host, server in found
-        if server and host.name in context.run.named and restart_script(host)
+        for host, server in _answering(group)
+        if host.name in context.run.named
+        and restart_script(host)
+        and claims.setdefault(host.endpoint.identity, job) == job
     }
 
 
-def _sentinel_restarts(
-    group: ServerGroup, context: PlanContext, names: Collection[str], restarts: Round
-) -> Iterator[Action]:
-    claims = context.run.shared(_Groups).sentinels
+def _sentinel_restarts(group: ServerGroup, names: Collection[str], goal: RestartGoal) -> Iterator[Action]:
     for sentinel in group.sentinels.live:
-        host = sentinel.host
-        if host.name in names and claims.setdefault(host.endpoint.identity, context.host.name) == context.host.name:
-            require_sentinel_quorum(group, host.name)
-            yield RestartSentinel(group, restarts, host)
+        if sentinel.host.name in names:
+            require_sentinel_quorum(group, sentinel.host.name)
+            yield RestartSentinel(group, goal, sentinel.host)
 
 
-def _actions(group: ServerGroup, roles: Roles, plan: Sequence[Transition], restarts: Round) -> Iterator[Action]:
+def _actions(group: ServerGroup, roles: Roles, plan: Sequence[Transition], goal: RestartGoal) -> Iterator[Action]:
     for transition in plan:
         if isinstance(transition, Promote):
             yield hand_over(group, roles, transition)
         elif isinstance(transition, Reboot):
-            yield RestartServer(group, restarts, group.peers[transition.server].host)
+            yield RestartServer(group, goal, group.peers[transition.server].host)
         roles = roles_after(roles, transition)

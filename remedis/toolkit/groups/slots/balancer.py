@@ -5,25 +5,24 @@ from dataclasses import replace
 
 from remedis.core.errors import Failure, TransientError
 from remedis.core.results import Finding
-from remedis.core.text import count, did_you_mean
+from remedis.core.text import count
 from remedis.framework.context import PlanContext
-from remedis.framework.events import Event, Pause
+from remedis.framework.events import Event
 from remedis.framework.steps import Actions
 from remedis.keyspace.cluster import SLOTS
 from remedis.toolkit.groups.cluster_view import (
     AGREEMENT_TIMEOUT,
     ClusterView,
-    NodeView,
     await_agreement,
-    read_weight,
     spans,
 )
 from remedis.toolkit.groups.slots import atomic, checks, journal, loads, outcome, planner, recovery, repair
-from remedis.toolkit.groups.slots.load_meter import CloseRecord, LoadMeter
+from remedis.toolkit.groups.slots.drain import Drains, drained_primaries, weight_of
+from remedis.toolkit.groups.slots.load_meter import CloseRecord, LoadMeter, settings_left_behind
 from remedis.toolkit.groups.slots.methods import MoveMethods
-from remedis.toolkit.groups.slots.mover import CloseSlot, MoveSlots, parse_move
+from remedis.toolkit.groups.slots.mover import AwaitMigrations, CloseSlot, MoveSlots, parse_move
 from remedis.toolkit.groups.slots.options import RebalanceOptions
-from remedis.toolkit.groups.slots.replicas import ReplicaWatch
+from remedis.toolkit.groups.slots.replicas import AwaitReplicas
 from remedis.toolkit.groups.slots.spool import Spool
 from remedis.toolkit.keys.headroom import Memory
 
@@ -33,13 +32,18 @@ _PATIENCE = 5.0  # seconds for gossip, before a disagreement that we found is a 
 class Balancer:
     """One attempt at a cluster. After a fault a new one starts from what the nodes and the journal say."""
 
-    def __init__(self, options: RebalanceOptions, context: PlanContext) -> None:
+    def __init__(
+        self, options: RebalanceOptions, context: PlanContext, drains: Drains, *, even_out: bool = True
+    ) -> None:
+        """Without `even_out`, only the slots of the drained shards move."""
+        self._drains = drains
+        self._even_out = even_out
         self._options = options
         self._context = context
         self._keyspace = context.keyspace
         self._record = journal.load(context)
         self._contents = loads.Contents()
-        self._meter = LoadMeter(options, context, self._record)
+        self._meter = LoadMeter(options, context)
         self._methods = MoveMethods(options, context, self._contents)
         self.cluster = ClusterView(self._keyspace)
 
@@ -58,8 +62,10 @@ class Balancer:
     def recover(self) -> Actions:
         """Make good what an earlier attempt or another tool left: slots without an owner, lost keys, open slots."""
         self._context.session.done_writing = False
-        while any(atomic.busy(peer.server) for peer in self.cluster.primaries):
-            yield Pause(0.2, "for an atomic migration that is under way")
+        self._require_cluster()
+        yield from settings_left_behind(self._context, self.cluster)
+        if busy := [peer for peer in self.cluster.primaries if atomic.busy(peer.server)]:
+            yield AwaitMigrations(busy).as_step()
             self.cluster = ClusterView(self._keyspace)
         were_open = self.cluster.open_slots
         yield from self._assign_unowned_slots()
@@ -73,6 +79,16 @@ class Balancer:
         yield from self._close_open_slots()
         yield from self._count_moved_keys(were_open)
 
+    def _require_cluster(self) -> None:
+        peers = self.cluster.peers.values()
+        if not any(node.ranges for peer in peers for node in peer.view) and not any(
+            p.server.databases() for p in peers
+        ):
+            raise Failure(
+                "this node is in no cluster yet, and has no slots. Join it to one with `remedis add-node`, or leave "
+                "it out with --limit"
+            )
+
     def _assign_unowned_slots(self) -> Actions:
         for owner, slots in repair.new_owners(self.cluster, self._record.transfers).items():
             yield repair.AssignSlots(self.cluster, owner, slots).as_step()
@@ -84,14 +100,7 @@ class Balancer:
         if recovery.needs_restore(spool, successor):
             yield recovery.SpoolRestore(self.cluster, spool, successor).as_step()
             self.cluster = ClusterView(self._keyspace)
-        if not self._context.run.check:
-            if successor:
-                yield from self._await_replicas(successor)
-            spool.remove(self._context.run.state.folder)
-
-    def _await_replicas(self, peer: NodeView) -> Iterator[Event]:
-        if not self._context.run.check:
-            yield from ReplicaWatch(self._keyspace, peer).hold()
+        yield recovery.DropSpool(spool, successor).as_step()
 
     def _count_moved_keys(self, were_open: Collection[int] = ()) -> Iterator[Event]:
         for transfer in self._record.transfers:
@@ -116,7 +125,7 @@ class Balancer:
                 return
             for fix in fixes:
                 if fix.source:
-                    yield from self._await_replicas(fix.target)
+                    yield AwaitReplicas([fix.target]).as_step()
                 yield CloseSlot(self._methods, self._record, self.cluster, fix).as_step()
             if self._context.run.check:
                 return
@@ -132,9 +141,11 @@ class Balancer:
         self.cluster.require_health(resuming=resuming)
         yield from await_agreement(self._keyspace, AGREEMENT_TIMEOUT if resuming else _PATIENCE)
         cluster = self.cluster = ClusterView(self._keyspace)
-        owners, weights = cluster.owners, (yield from _weights(cluster, options.drain))
+        owners, drained = cluster.owners, {peer.id for peer in drained_primaries(cluster, self._drains)}
+        weights = yield from self._weights(drained)
+        staying = set() if self._even_out else {slot for slot in range(SLOTS) if owners[slot] not in drained}
         keys, load = yield from self._meter.measure(cluster, self._contents)
-        plan = yield from self._plan(owners, load, weights)
+        plan, is_cut_short = yield from self._plan(owners, load, weights, staying)
         moves = plan.moves(owners)
         for source, target in moves:
             pair = cluster.peers[source], cluster.peers[target]
@@ -146,6 +157,8 @@ class Balancer:
         before, after = (owners, load), (plan.owners, load)
         if self._context.run.check or not moves:  # else a run that is stopped would show its plan as its result
             yield outcome.share_table(cluster.peers, weights, before, after)
+        if moves:
+            yield AwaitReplicas([cluster.peers[target] for _, target in moves]).as_step()
         total, done = sum(map(len, moves.values())), 0
         for (source, target), slots in moves.items():
             pair = cluster.peers[source], cluster.peers[target]
@@ -158,28 +171,40 @@ class Balancer:
             yield from self._count_moved_keys()
             after = self.cluster.owners, (yield from self._meter.measure(self.cluster, loads.Contents()))[1]
             yield outcome.share_table(cluster.peers, weights, before, after)
-        yield from outcome.report_balance(options, cluster.peers, *after, weights, reachable=plan.balanced)
+        cause = outcome.NOT_APPROVED if is_cut_short else outcome.SHIFTED if plan.balanced else None
+        to_drain = [node for node in weights if not weights[node] and (self._even_out or node in drained)]
+        yield from outcome.report_drain(cluster.peers, after[0], to_drain, cause)
+        if self._even_out:
+            yield from outcome.report_balance(options, cluster.peers, *after, weights, cause)
+
+    def _weights(self, drained: Collection[str]) -> Generator[Finding, None, dict[str, float]]:
+        weights = {peer.id: 0.0 if peer.id in drained else weight_of(peer) for peer in self.cluster.primaries}
+        if not any(weights.values()):
+            raise Failure("every primary is to be drained, so the slots have nowhere to go")
+        for name in self._options.drain:
+            if not self._drains.get(name):
+                yield Finding("not-a-primary", "info", name, "is a replica, so it has no slots to drain")
+        return weights
 
     def finish(self) -> Actions:
-        if self._record != journal.RebalanceRecord() and not self._context.run.check:
+        if self._record != journal.RebalanceRecord():
             self._context.session.done_writing = True
             yield CloseRecord(self.cluster, self._record).as_step()
 
     def _plan(
-        self, owners: list[str], load: Sequence[int], weights: dict[str, float]
-    ) -> Generator[Event, None, planner.SlotPlan]:
-        """Only the nodes that are to give slots are scanned for big keys, so plan, look, and plan again."""
-        pinned: set[int] = set()
+        self, owners: list[str], load: Sequence[int], weights: dict[str, float], pinned: set[int]
+    ) -> Generator[Event, None, tuple[planner.SlotPlan, bool]]:
+        """Return the plan, and whether the approved moves are other ones than the cluster now needs."""
+        # Only the nodes that are to give slots are scanned for big keys, so plan, look, and plan again.
         cleared: set[int] = set()
         while True:
-            plan = planner.plan(owners, load, weights, self._options.threshold / 100, pinned)
+            plan = needed = planner.plan(owners, load, weights, self._options.threshold / 100, pinned)
             if self._context.approved:
                 plan = replace(plan, owners=self._approved_owners(owners, pinned))
             known = len(pinned)
             for (source, target), slots in plan.moves(owners).items():
                 giver, taker = self.cluster.peers[source], self.cluster.peers[target]
                 by_key = not self._methods.is_atomic(giver, taker)
-                yield from self._await_replicas(taker)
                 if by_key or taker.has_replicas or Memory.of(taker.server).limit:
                     yield from self._contents.scan(giver, may_read_keys=self._context.may_read_keys)
                 if not by_key:
@@ -190,7 +215,7 @@ class Balancer:
                     if finding:
                         yield finding
             if len(pinned) == known:
-                return plan
+                return plan, plan.owners != needed.owners
 
     def _approved_owners(self, owners: list[str], pinned: Collection[int]) -> list[str]:
         """Traffic shifts the loads, so a new plan would differ. The run makes the moves that were approved."""
@@ -200,19 +225,3 @@ class Balancer:
             if owners[slot] == ids.get(source) and target in ids and slot not in pinned:
                 planned[slot] = ids[target]
         return planned
-
-
-def _weights(cluster: ClusterView, drain: Sequence[str]) -> Generator[Finding, None, dict[str, float]]:
-    stated = {peer.id: peer.host.get("redis_weight", read_weight) for peer in cluster.primaries}
-    weights = {node: 1.0 if weight is None else weight for node, weight in stated.items()}
-    names = {name: peer for peer in cluster.peers.values() for name in (peer.name, peer.host.endpoint.address, peer.id)}
-    for name in drain:
-        if name not in names:
-            raise Failure(f"--drain: {name} is no node of this cluster.{did_you_mean(name, names)}")
-        if names[name].id in weights:
-            weights[names[name].id] = 0.0
-        else:
-            yield Finding("not-a-primary", "info", name, "is a replica, so it has no slots to drain")
-    if not any(weights.values()):
-        raise Failure("every primary is to be drained, so the slots have nowhere to go")
-    return weights

@@ -1,4 +1,4 @@
-"""What an unfinished run had in hand: the slots that it may have opened, what it moved, and settings to put back."""
+"""What an unfinished run had in hand: the slots that it may have opened, and what it moved."""
 
 from dataclasses import asdict, dataclass, field
 
@@ -21,7 +21,7 @@ class RebalanceRecord:
     """The journal's entry for one cluster. `ranges` are the slots that may be open."""
 
     ranges: list[list[int]] = field(default_factory=list)
-    stats_turned_on: list[str] = field(default_factory=list)  # node ids
+    stats_turned_on: list[str] = field(default_factory=list)  # node ids; only earlier releases wrote it
     transfers: list[Transfer] = field(default_factory=list)
 
     @property

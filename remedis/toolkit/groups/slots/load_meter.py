@@ -1,13 +1,15 @@
 """Takes the measure that --by asks for, turning slot statistics on only for as long as that needs."""
 
 from collections.abc import Generator, Iterator
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 
-from remedis.core.errors import Failure
+from remedis.core.errors import CommandError, Failure
 from remedis.framework.context import ApplyContext, PlanContext
 from remedis.framework.events import Event, Progress, Step
-from remedis.framework.steps import Action
+from remedis.framework.steps import Action, Actions
 from remedis.keyspace.cluster import SLOTS
+from remedis.toolkit.config.borrowed import CannotBorrow, GiveBack, borrowing, still_borrowed
 from remedis.toolkit.groups.cluster_view import ClusterView
 from remedis.toolkit.groups.slots import journal, loads
 from remedis.toolkit.groups.slots.options import RebalanceOptions
@@ -16,10 +18,9 @@ from remedis.toolkit.groups.slots.options import RebalanceOptions
 class LoadMeter:
     """Measures the load of each slot."""
 
-    def __init__(self, options: RebalanceOptions, context: PlanContext, record: journal.RebalanceRecord) -> None:
+    def __init__(self, options: RebalanceOptions, context: PlanContext) -> None:
         self._options = options
         self._context = context
-        self._record = record
 
     def measure(
         self, cluster: ClusterView, contents: loads.Contents
@@ -34,7 +35,7 @@ class LoadMeter:
             if self._context.run.check:
                 load += yield from loads.ops_by_slot(primaries, self._options.sample_for)
             else:
-                yield SampleWithStatistics(cluster, self._record, self._options.sample_for, load).as_step()
+                yield SampleWithStatistics(cluster, self._options.sample_for, load).as_step()
             if not any(load):
                 raise Failure("there was no traffic to measure; try a longer --sample-for, or --by keys")
         return keys, list(load) if by != "slots" and any(load) else [1] * SLOTS
@@ -42,44 +43,39 @@ class LoadMeter:
 
 @dataclass
 class SampleWithStatistics(Action):
-    """Turn the servers' slot statistics on, add each slot's CPU time to `load`, and turn them off again."""
+    """Borrow the servers' slot statistics, and add each slot's CPU time to `load`."""
 
     cluster: ClusterView
-    record: journal.RebalanceRecord
     seconds: float
     load: list[int]
 
     def run(self, context: ApplyContext) -> Iterator[Event]:
         primaries = self.cluster.primaries
-        if all(peer.server.offers("cluster|slot-stats") for peer in primaries):
-            off = [peer for peer in primaries if peer.server.setting(loads.STATS_SETTING) == "no"]
-            self.record.stats_turned_on += [peer.id for peer in off]
-            journal.save(context, self.record)
-            for peer in off:
-                value = "yes" if peer.server.release.engine == "valkey" else "cpu"
-                context.writable(peer.server).attempt("CONFIG", "SET", loads.STATS_SETTING, value)
-        try:
+        with ExitStack() as borrowed:
+            if all(peer.server.offers("cluster|slot-stats") for peer in primaries):
+                for peer in (peer for peer in primaries if peer.server.setting(loads.STATS_SETTING) == "no"):
+                    value = "yes" if peer.server.release.engine == "valkey" else "cpu"
+                    with suppress(CannotBorrow, CommandError):  # MONITOR will do
+                        borrowed.enter_context(borrowing(context, peer.server, {loads.STATS_SETTING: value}))
             self.load += yield from loads.ops_by_slot(primaries, self.seconds)
-        finally:
-            _turn_statistics_off(context, self.cluster, self.record)
+
+
+def settings_left_behind(context: PlanContext, cluster: ClusterView) -> Actions:
+    """Yield the steps that turn off the statistics which a killed run has left on."""
+    for peer in cluster.peers.values():
+        if changes := [each for each in still_borrowed(context, peer.server) if each.subject == loads.STATS_SETTING]:
+            yield GiveBack(peer.server, changes).as_step()
 
 
 @dataclass
 class CloseRecord(Action):
-    """End a run: put back the settings that a killed one has left, and empty the journal."""
+    """End a run: empty the journal, and turn off the statistics that an earlier release has noted there."""
 
     cluster: ClusterView
     record: journal.RebalanceRecord
 
     def run(self, context: ApplyContext) -> Iterator[Event]:
-        _turn_statistics_off(context, self.cluster, self.record)
-        journal.save(context, journal.RebalanceRecord())
-        yield Progress("putting settings back")
-
-
-def _turn_statistics_off(context: ApplyContext, cluster: ClusterView, record: journal.RebalanceRecord) -> None:
-    for node in record.stats_turned_on:
-        if peer := cluster.peers.get(node):
+        for peer in filter(None, map(self.cluster.peers.get, self.record.stats_turned_on)):
             context.writable(peer.server).attempt("CONFIG", "SET", loads.STATS_SETTING, "no")
-    record.stats_turned_on = []
-    journal.save(context, record)
+        journal.save(context, journal.RebalanceRecord())
+        yield Progress("closing the journal")

@@ -9,7 +9,7 @@ from remedis.core.results import Change
 from remedis.core.text import count, show
 from remedis.core.units import format_duration, format_size
 from remedis.framework.context import ApplyContext
-from remedis.framework.events import Effect, Event, Progress, Tally
+from remedis.framework.events import Effect, Event, Pause, Progress, Tally
 from remedis.framework.steps import Action
 from remedis.keyspace.cluster import as_ranges, read_nodes
 from remedis.server.connection import ReadOnlyServer
@@ -174,6 +174,17 @@ def parse_move(item: bytes) -> tuple[int, str, str] | None:
     """The slot, its source and its target, from an item of a plan."""
     found = re.fullmatch(r"slot (\d+): (.+) -> (.+)", item.decode(errors="replace"))
     return (int(found[1]), found[2], found[3]) if found else None
+
+
+@dataclass
+class AwaitMigrations(Action):
+    """Wait for the atomic migrations that these nodes go on with after their client has gone."""
+
+    nodes: Sequence[NodeView]
+
+    def run(self, context: ApplyContext) -> Iterator[Event]:
+        while any(atomic.busy(node.server) for node in self.nodes):
+            yield Pause(0.2, "for an atomic migration that is under way")
 
 
 @dataclass

@@ -11,6 +11,8 @@ from remedis.toolkit.groups.cluster_view import NodeView
 from remedis.toolkit.groups.slots import planner
 from remedis.toolkit.groups.slots.options import RebalanceOptions
 
+SHIFTED = "the load has shifted during the move; run it again"
+NOT_APPROVED = "the cluster has changed since the plan, and only the approved moves were made; make a new plan"
 _COLUMNS: dict[str, ColumnKind] = {
     "node": "text",
     "weight": "text",
@@ -31,34 +33,38 @@ def share_table(peers: dict[str, NodeView], weights: dict[str, float], *states: 
     return Table("nodes", _COLUMNS, list(rows.values()))
 
 
+def report_drain(
+    peers: dict[str, NodeView], owners: list[str], drained: list[str], cause: str | None
+) -> Iterator[Finding]:
+    for node in drained:
+        if left := owners.count(node):
+            slots = count(left, "slot")
+            message = f"still has {slots}: {cause}" if cause else f"big keys pin {slots} here"
+            yield Finding("not-drained", "critical", peers[node].name, message)
+
+
 def report_balance(
     options: RebalanceOptions,
     peers: dict[str, NodeView],
     owners: list[str],
     load: list[int],
     weights: dict[str, float],
-    *,
-    reachable: bool,
+    cause: str | None,
 ) -> Iterator[Event]:
+    """Yield the fullest node's share, and a warning if it is off. Without a `cause`, the data itself is the cause."""
     shares, by = planner.shares(owners, load, weights), options.by
     worst = max((node for node in weights if weights[node]), key=lambda node: abs(shares[node] - 1))
     fullest = max(shares[node] for node in weights if weights[node])
     yield Tally(fullest_permille=round(fullest * 1000))
-    for node in weights:
-        if not weights[node] and (left := owners.count(node)):
-            yield Finding("not-drained", "critical", peers[node].name, f"big keys pin {count(left, 'slot')} here")
     if abs(shares[worst] - 1) * 100 <= options.threshold + 1e-6:
         return
     heaviest = max(range(SLOTS), key=load.__getitem__)
     part = load[heaviest] / sum(load)
-    if reachable:
-        cause = "the load has shifted during the move; run it again"
-    elif part * sum(weights.values()) * 100 > options.threshold:
+    if not cause and part * sum(weights.values()) * 100 > options.threshold:
         keys = peers[owners[heaviest]].server.call("CLUSTER", "GETKEYSINSLOT", heaviest, 1)
         example = f", such as {show(keys[0])}," if keys else ""
         cause = f"the keys of slot {heaviest}{example} make {part:.0%} of all {by}, and a slot cannot be divided"
-    else:
-        cause = "big keys pin the slots that would have to move"
+    cause = cause or "big keys pin the slots that would have to move"
     yield Finding(
         "unbalanced", "warning", peers[worst].name, f"has {shares[worst]:.2f} times its share of {by}: {cause}"
     )

@@ -1,6 +1,7 @@
 """After a target's failover or restart: put back the keys that it lost, and name the slots that still lack some."""
 
 from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass
 
 from remedis.core.errors import TransientError
 from remedis.core.results import Change, Finding
@@ -13,6 +14,7 @@ from remedis.server.connection import Server
 from remedis.server.protocol import Command, ErrorReply
 from remedis.toolkit.groups.cluster_view import ClusterView, NodeView, count_keys, set_slots, spans
 from remedis.toolkit.groups.slots.journal import Transfer
+from remedis.toolkit.groups.slots.replicas import ReplicaWatch
 from remedis.toolkit.groups.slots.spool import Spool
 
 
@@ -102,6 +104,19 @@ class SpoolRestore(Action):
         if partial := set(spool.partial_slots) & set(map(slot_of, self._restored)):
             message = "lost keys in a failover, and had more than could be copied. Restore the rest from a backup"
             yield Finding("keys-missing", "critical", f"slots {spans(sorted(partial), most=None)}", message)
+
+
+@dataclass
+class DropSpool(Action):
+    """Delete a spool, once the replicas of the shard that has its keys have them too."""
+
+    spool: Spool
+    successor: NodeView | None
+
+    def run(self, context: ApplyContext) -> Iterator[Event]:
+        if self.successor:
+            yield from ReplicaWatch(context.keyspace, self.successor).hold()
+        self.spool.remove(context.run.state.folder)
 
 
 def account(cluster: ClusterView, transfer: Transfer, were_open: Collection[int]) -> Iterator[Event]:

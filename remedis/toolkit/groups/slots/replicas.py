@@ -1,12 +1,14 @@
 """Whether a target's replicas have what it was given, and whether that outlived a failover or a restart."""
 
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Self
 
 from remedis.core.errors import Failure, TransientError
+from remedis.framework.context import ApplyContext
 from remedis.framework.events import Event, Pause, Progress
+from remedis.framework.steps import Action
 from remedis.keyspace.cluster import read_nodes
 from remedis.keyspace.keyspace import ReadOnlyKeyspace
 from remedis.keyspace.members import replicas_in
@@ -132,3 +134,14 @@ class ReplicaWatch:
             return False
         following = info.get("master_replid") == position.replication_id
         return following and int(info.get("slave_repl_offset", -1)) >= position.offset
+
+
+@dataclass
+class AwaitReplicas(Action):
+    """Wait until the replicas of these primaries follow them, before they are given keys."""
+
+    primaries: Sequence[NodeView]
+
+    def run(self, context: ApplyContext) -> Iterator[Event]:
+        for primary in dict.fromkeys(self.primaries):
+            yield from ReplicaWatch(context.keyspace, primary).hold()
