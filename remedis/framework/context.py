@@ -20,7 +20,7 @@ from remedis.inventory.host import Host
 from remedis.keyspace.identity import KeyspaceIdentity
 from remedis.keyspace.keyspace import Keyspace, ReadOnlyKeyspace
 from remedis.keyspace.lock import Lock, LockTaken
-from remedis.keyspace.members import Member
+from remedis.keyspace.members import Member, connect_to_sentinel
 from remedis.keyspace.records import ReadOnlyRecords, Records
 from remedis.keyspace.routing import Router
 from remedis.server.connection import ReadOnlyServer, Server
@@ -41,6 +41,7 @@ class Scope(Enum):
 
     SERVER = auto()  # each server, replicas before their primary
     SERVER_AND_PEERS = auto()  # the same, with the replicas and cluster nodes that the inventory lacks
+    HOST = auto()  # each selected host as it is: a Sentinel itself, and not the servers that it watches
     KEYSPACE = auto()  # a primary or a whole cluster, once however many members are listed
     SHARD = auto()  # each primary of each keyspace, in parallel
     TOPOLOGY = auto()  # as KEYSPACE, for a task that moves slots itself, and may meet slots without an owner
@@ -49,7 +50,7 @@ class Scope(Enum):
 
     @property
     def is_per_server(self) -> bool:
-        return self in (Scope.SERVER, Scope.SERVER_AND_PEERS)
+        return self in (Scope.SERVER, Scope.SERVER_AND_PEERS, Scope.HOST)
 
     @property
     def has_keyspace(self) -> bool:
@@ -138,6 +139,8 @@ class PlanContext:
 
     @cached_property
     def server(self) -> ReadOnlyServer:
+        if self.scope is Scope.HOST and self.host.sentinel_service:
+            return connect_to_sentinel(self.host, self.session)
         return self.session.connect(self.host.endpoint)
 
     @cached_property

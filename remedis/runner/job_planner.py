@@ -11,7 +11,7 @@ from remedis.framework.context import Scope
 from remedis.framework.operation import Operation
 from remedis.inventory.fleet import Fleet
 from remedis.inventory.host import Host
-from remedis.keyspace.members import Member, identify, replicas_in, service_hosts
+from remedis.keyspace.members import Member, connect_to_sentinel, identify, mode_of, replicas_in, service_hosts
 from remedis.keyspace.topology import TopologyResolver
 from remedis.runner.unexpected import describe_unexpected
 from remedis.server.network import Network
@@ -102,6 +102,8 @@ class JobPlanner:
     def _identify(self, host: Host) -> Member | list[Host]:
         session = Session(self._network)
         try:
+            if self._assigned[host].behaviour.scope is Scope.HOST:
+                return _as_it_is(host, session)
             if not host.sentinel_service:
                 return identify(host, session.connect(host.endpoint))
             found = service_hosts(host, session, self._fleet)
@@ -187,6 +189,14 @@ class JobPlanner:
         if (first := self._served.setdefault((identity, repr(dict(operation))), host.name)) == host.name:
             return None
         return Result(operation.task(), host.name, "skipped", f"same {what} as {first}", same_as=first)
+
+
+def _as_it_is(host: Host, session: Session) -> Member:
+    """Identify a server or a Sentinel. A Sentinel follows nobody, and so is a group of its own."""
+    server = connect_to_sentinel(host, session) if host.sentinel_service else session.connect(host.endpoint)
+    if mode_of(server) != "sentinel":
+        return identify(host, server)
+    return Member(host, server.about.get("run_id", host.name), {"role": "master"}, [])
 
 
 def _failed(operation: Operation[Any], host: Host, error: Exception) -> Result:
