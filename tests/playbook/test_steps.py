@@ -101,7 +101,7 @@ def test_a_write_needs_confirming_and_does_not_run_in_a_check(play, db):
 
 def test_a_write_whose_reply_is_lost_is_not_sent_again(book, server, db):
     with Proxy(server) as proxy:
-        proxy.cut_after("INCR", at=(2,))  # the first is a question about its keys
+        proxy.cut_after("INCR", at=(3,))  # the first two are questions about it
         outcome = remedis("play", book("- redis: {command: [INCR, n]}"), "--url", proxy.url, "--yes")
     assert (outcome.code, db.get("n"), "not sent again" in outcome.out) == (1, b"1", True)
 

@@ -3,7 +3,7 @@
 import hashlib
 import json
 import shlex
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
 from typing import Annotated, Any, ClassVar, Self
 
@@ -13,13 +13,15 @@ from remedis.core.errors import Failure, TransientError
 from remedis.core.options import as_written
 from remedis.core.results import Change
 from remedis.core.secrets import without_secrets
-from remedis.core.text import HIDDEN, is_secret, parse_name, show
+from remedis.core.text import HIDDEN, count, is_secret, show
 from remedis.core.units import format_size
 from remedis.framework.context import ApplyContext, PlanContext, Scope
 from remedis.framework.events import Event, Reply, Step, Summary, Tally
 from remedis.framework.operation import Behaviour, Impact
 from remedis.inventory.host import Host
-from remedis.operations.runs.redis import rules
+from remedis.keyspace.members import mode_of
+from remedis.operations.runs.redis import big_keys, rules
+from remedis.operations.runs.redis.words import as_bytes, as_word, without_values
 from remedis.server.commands import only_reads
 from remedis.server.connection import ReadOnlyServer
 from remedis.server.protocol import Command, ErrorReply
@@ -27,7 +29,6 @@ from remedis.toolkit.keys.key_types import LENGTH_COMMANDS
 from remedis.toolkit.keys.operation import DatabaseOperation
 from remedis.toolkit.keys.sizing.sizer import KeySizer
 
-_BIG_SIZE, _BIG_LENGTH = 2**20, 10_000  # bytes, elements
 _LONGEST_MESSAGE = 200  # characters of the reply; a registered result has all of it
 
 
@@ -41,7 +42,8 @@ def _words(given: object) -> tuple[str, ...]:
 class Redis(DatabaseOperation[Sequence[ReadOnlyServer]]):
     """Send one command, and register its reply.
 
-    A command about keys goes to their primary, once. Any other goes to each selected server.
+    A command about keys goes to their primary, once. SENTINEL goes to each selected Sentinel, and any other
+    command to each selected server.
     """
 
     impact: ClassVar[Impact] = Impact.REMOVES
@@ -60,15 +62,21 @@ class Redis(DatabaseOperation[Sequence[ReadOnlyServer]]):
     @property
     def behaviour(self) -> Behaviour:
         scope = Scope.SERVER if rules.is_for_each_server(self._capitals) else Scope.KEYSPACE
+        if self._capitals[0] == "SENTINEL":
+            scope = Scope.HOST
         return Behaviour(scope, Impact.REPORTS if only_reads(self._as_sent) else Impact.REMOVES)
 
     def lock_name(self) -> None:
         return None
 
     def options_for(self, host: Host) -> dict[str, Any]:
-        """An argument may be a password."""
+        """Return the command without its values. One may be a password, which even a hash would help to guess."""
+        return {"command": without_values(self.command), "db": self.db}
+
+    def released_options_for(self, host: Host) -> dict[str, Any]:
+        name = self._capitals[0]
         return {
-            "command": self._label,
+            "command": name if name.startswith("EVAL") else " ".join([name, *self.command[1:2]]),
             "sha256": hashlib.sha256(json.dumps(self.command).encode()).hexdigest(),
             "db": self.db,
         }
@@ -85,12 +93,11 @@ class Redis(DatabaseOperation[Sequence[ReadOnlyServer]]):
         for key in keys:
             self._require_gentle(context, key)
         servers = self._servers(context, keys)
-        if not writes:
-            yield from self._report([server.call(*self._as_sent) for server in servers])
-        else:
-            if context.run.check:
-                yield Summary(f"would send {self._label}")
+        self._require_fitting(servers)
+        if writes:
             yield Step(servers, [Change(self._label, None, "sent")], idempotent=False, once="sent")
+        else:
+            yield from self._report([server.call(*self._as_sent) for server in servers])
 
     def apply(self, work: Sequence[ReadOnlyServer], context: ApplyContext) -> Iterator[Event]:
         try:
@@ -100,54 +107,82 @@ class Redis(DatabaseOperation[Sequence[ReadOnlyServer]]):
         yield Change(self._label, None, "sent")
         yield from self._report(replies)
 
+    def summarise(self, counts: Mapping[str, int], check: bool) -> str:
+        return f"would send {self._label}" if check else ""
+
     @cached_property
     def _capitals(self) -> list[str]:
-        return [word.upper() for word in self.command]
-
-    @property
-    def _has_subcommand(self) -> bool:
-        return rules.is_for_each_server(self._capitals) and self._capitals[0] not in ("ECHO", "PING", "SCAN")
+        """The words that the server gets, so that no rule is passed by in a quoted form."""
+        return [as_bytes(word).upper().decode(errors="replace") for word in self.command]
 
     @cached_property
     def _as_sent(self) -> Command:
-        names = 2 if self._has_subcommand or self._capitals[0] == "MEMORY" else 1
-        return (*self._capitals[:names], *map(parse_name, self.command[names:]))
+        names = 2 if rules.has_subcommand(self._capitals) else 1
+        return (*self._capitals[:names], *map(as_bytes, self.command[names:]))
 
     @property
     def _label(self) -> str:
-        """Without the values."""
-        if self._capitals[0].startswith("EVAL"):
-            return self._capitals[0]
-        return " ".join([self._capitals[0], *self.command[1:2]])
+        """The command's name, with its key or subcommand."""
+        return " ".join(word for word in without_values(self.command)[:2] if word != HIDDEN)
 
     def _keys(self, context: PlanContext) -> list[bytes]:
+        """Return the keys that the command names, or raise Failure if there is no telling what it would do."""
         if not context.scope.has_keyspace:
             return []
-        (keys,) = context.keyspace.primaries[0].pipeline([("COMMAND", "GETKEYS", *self._as_sent)], ("ERR", "NOPERM"))
-        if not isinstance(keys, ErrorReply):
-            return list(keys)
-        if keys.code == "NOPERM" or "unknown command" in str(keys):
-            raise Failure("without COMMAND GETKEYS, there is no telling whether the command is about a big key")
-        return []
+        name = self._capitals[0]
+        questions: list[Command] = [("COMMAND", "GETKEYS", *self._as_sent), ("COMMAND", "INFO", name)]
+        keys, described = context.keyspace.primaries[0].pipeline(questions, ("ERR", "NOPERM"))
+        flags = described[0][2] if isinstance(described, list) and described[0] else []
+        if isinstance(keys, ErrorReply):
+            if keys.code == "NOPERM" or "unknown command" in str(keys):
+                raise Failure("without COMMAND GETKEYS, there is no telling whether the command is about a big key")
+            if described == [None]:
+                raise Failure(f"{name} is refused: it is an unknown command on this server")
+            if "number of arguments" in str(keys) and self.command[1:]:
+                raise Failure(f"{name} is refused: it has the wrong number of arguments")
+            keys = []
+        if b"blocking" in flags and name not in ("WAIT", "WAITAOF", "XREAD", "XREADGROUP"):  # see `rules.refusal`
+            raise Failure(f"{name} is refused: it blocks. Use until")
+        if not keys and not rules.needs_no_key(self._capitals):
+            raise Failure(f"{name} is refused: it names no key, and {rules.UNKNOWN}")
+        return list(keys)
 
     def _servers(self, context: PlanContext, keys: Sequence[bytes]) -> Sequence[ReadOnlyServer]:
+        if context.scope is Scope.HOST:
+            return [context.server]
         if not context.scope.has_keyspace:
             return [context.session.connect(context.host.endpoint, context.db) if context.db else context.server]
         if keys:
             return [context.keyspace.primary_of(keys[0])]
+        if self._capitals[0] == "SPUBLISH" and self.command[1:]:
+            return [context.keyspace.primary_of(as_bytes(self.command[1]))]
         return context.keyspace.primaries[: 1 if self._capitals[0] == "PUBLISH" else None]
 
+    def _require_fitting(self, servers: Sequence[ReadOnlyServer]) -> None:
+        most = rules.most_keys_on_server(self._capitals)
+        for server in servers:
+            if self._capitals[0] == "SENTINEL" and mode_of(server) != "sentinel":
+                raise Failure(f"{self._label} is not sent: this server is no Sentinel. Select the Sentinels alone")
+            if most is not None and (keys := server.key_count()) > most:
+                raise Failure(
+                    f"{self._label} is refused: the server holds {count(keys, 'key')}, so it could stall or lose "
+                    "data. Use rebalance, add_node or bigkeys"
+                )
+
     def _require_gentle(self, context: PlanContext, key: bytes) -> None:
+        if big_keys.is_always_gentle(self._capitals):
+            return
         kind = context.keyspace.call("TYPE", key).decode(errors="replace")
-        if kind == "none" or rules.suits_a_big_key(self._capitals, kind):
+        if kind == "none":
             return
         (size,) = KeySizer(context.keyspace, may_read_keys=context.may_read_keys).measure([key])
-        counts = context.may_read_keys and kind != "string" and kind in LENGTH_COMMANDS
-        if size >= _BIG_SIZE or (counts and context.keyspace.call(LENGTH_COMMANDS[kind], key) >= _BIG_LENGTH):
+        can_count = context.may_read_keys and kind != "string" and kind in LENGTH_COMMANDS
+        length = context.keyspace.call(LENGTH_COMMANDS[kind], key) if can_count else None
+        if not big_keys.is_gentle_on(self._capitals, big_keys.MeasuredKey(kind, size, length)):
             name = self._capitals[0]
             raise Failure(
                 f"{name} is refused: {show(key)} is a big key, of {format_size(size)}, and it would stall the server. "
-                f"Use {rules.task_for(name, kind)}"
+                f"Use {big_keys.task_for(name, kind)}"
             )
 
     def _report(self, replies: Sequence[Any]) -> Iterator[Event]:
@@ -167,7 +202,4 @@ def _plain(reply: Any) -> Any:
         return [_plain(item) for item in reply]
     if not isinstance(reply, bytes):
         return str(reply) if isinstance(reply, ErrorReply) else reply
-    try:
-        return reply.decode()
-    except UnicodeDecodeError:
-        return show(reply)
+    return as_word(reply)

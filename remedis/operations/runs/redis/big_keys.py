@@ -1,0 +1,91 @@
+"""Which commands are gentle on a big key. Any other is refused there. Every `words` is a command in capitals."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from remedis.operations.runs.redis.rules import FEW, MANY, READS_A_PAGE, numbers_after
+from remedis.operations.runs.redis.words import names, number_at
+
+_BIG_SIZE = 2**20  # bytes
+_BIG_TO_COMPARE = 2048  # bytes; the time of LCS grows with the product of the lengths
+_MOST_BYTES = 8 * 2**20  # that one command may read or free
+_FREED_AT_ONCE = 64  # UNLINK frees up to this many elements, or nodes of a list or stream, on the command thread
+
+# These take about as long on a big key as on a small one.
+_GENTLE = names(
+    """
+    APPEND EXISTS EXPIRETIME GETBIT HDEL HEXISTS HGET HINCRBY HLEN HMGET HSET HSETNX HSTRLEN LINDEX LLEN LPUSH MEMORY
+    OBJECT PERSIST PEXPIRETIME PTTL RENAMENX RPUSH SADD SCARD SETNX SISMEMBER SMISMEMBER SREM STRLEN TOUCH TTL TYPE
+    XACK XADD XDEL XINFO XLEN ZADD ZCARD ZCOUNT ZINCRBY ZMSCORE ZRANK ZREM ZREVRANK ZSCORE
+    """
+)
+_COSTLY_OPTIONS = {"MEMORY": ("SAMPLES",), "XINFO": ("FULL",), "XADD": ("MAXLEN", "MINID")}
+_BY_INDEX = names("LRANGE ZRANGE ZREVRANGE GETRANGE ZREMRANGEBYRANK")
+_WITH_COUNT = names("LPOP RPOP SPOP ZPOPMIN ZPOPMAX SRANDMEMBER HRANDFIELD ZRANDMEMBER")
+_WITH_LIMIT = names("ZRANGE ZRANGEBYSCORE ZREVRANGEBYSCORE")
+_READS_ENTRIES = names("XRANGE XREVRANGE XREAD XREADGROUP")
+
+
+class MeasuredKey(NamedTuple):
+    """A key that a command names."""
+
+    type: str
+    size: int  # bytes
+    length: int | None  # None for a string, and where counting would reset the idle time
+
+
+def is_always_gentle(words: Sequence[str]) -> bool:
+    """Return whether the size of a key does not matter to the command."""
+    if words[0] == "XPENDING":
+        return len(words) <= 3
+    return words[0] in _GENTLE and not any(option in words for option in _COSTLY_OPTIONS.get(words[0], ()))
+
+
+def is_gentle_on(words: Sequence[str], key: MeasuredKey) -> bool:
+    if words[0] in ("LCS", "STRALGO"):
+        return key.size < _BIG_TO_COMPARE
+    if key.size < _BIG_SIZE and (key.length or 0) < MANY:
+        return True
+    if words[0] == "UNLINK":
+        return _is_freed_gently(key)
+    elements = _elements_asked_for(words)
+    if elements is None or elements > FEW:
+        return False
+    return not key.length or min(elements, key.length) * key.size / key.length <= _MOST_BYTES
+
+
+def task_for(name: str, kind: str) -> str:
+    """Return what to use on a big key in place of a command."""
+    if name in ("DEL", "UNLINK", "GETDEL", "SET", "RENAME"):
+        return "delete"
+    if name in ("EXPIRE", "PEXPIRE", "EXPIREAT", "PEXPIREAT"):
+        return "delete, or expire for a TTL"
+    if "TRIM" in name or "REM" in name or "POP" in name:
+        return "trim"
+    return f"bigkeys to size it, and {'split to take it apart' if kind == 'hash' else 'trim to shrink it'}"
+
+
+def _is_freed_gently(key: MeasuredKey) -> bool:
+    if key.type == "string":  # even UNLINK frees it on the command thread
+        return False
+    enough = MANY if key.type in ("list", "stream") else _FREED_AT_ONCE
+    return key.size <= _MOST_BYTES or key.length is None or key.length > enough
+
+
+def _elements_asked_for(words: Sequence[str]) -> int | None:
+    """Return the most elements that a command reads or removes. None where it sets no bound."""
+    name = words[0]
+    if name in _WITH_COUNT:
+        return abs(number_at(words, 2) or 1)
+    if name in READS_A_PAGE:
+        return max(numbers_after(words, "COUNT"), default=10)
+    if name in _BY_INDEX and not {"BYSCORE", "BYLEX"} & set(words[4:]):
+        first, last = number_at(words, 2), number_at(words, 3)
+        return None if first is None or last is None or (first < 0) != (last < 0) else last - first + 1
+    if name in _READS_ENTRIES:
+        counts = numbers_after(words, "COUNT")
+    elif name in _WITH_LIMIT and max(numbers_after(words, "LIMIT"), default=0) <= MANY:  # it walks the offset
+        counts = numbers_after(words, "LIMIT", 2)
+    else:
+        return None
+    return max(counts) if counts and min(counts) > 0 else None  # none, 0 and -1 mean all
