@@ -11,8 +11,9 @@ from remedis.core.errors import Failure
 from remedis.core.results import Finding
 from remedis.core.units import format_duration
 from remedis.framework.context import PlanContext
+from remedis.inventory.host import Host
 from remedis.keyspace.conditional_script import AtLeast
-from remedis.keyspace.members import replica_addresses
+from remedis.keyspace.members import replica_addresses, replicas_in
 from remedis.server.connection import ReadOnlyServer
 from remedis.server.protocol import Command
 from remedis.toolkit.keys.allocator import has_forked
@@ -45,6 +46,7 @@ class IdleCheck:
         self._batches = context.session.batches(start=64)
         self._replicas: dict[str, list[ReadOnlyServer]] = {}  # by their primary's address
         self._obstacles: dict[str, Finding | None] = {}
+        self._watched_briefly: dict[ReadOnlyServer, int] = {}  # with the seconds for which each has seen reads
         self._read_at: dict[bytes, float] = {}
         self.reading_resets = not all(primary.keeps_idle_times for primary in self._keyspace.primaries)
 
@@ -96,6 +98,10 @@ class IdleCheck:
             )
             unknown += idle
             return []
+        if idle and server in self._watched_briefly:
+            self._context.report(_inherited(server, self._watched_briefly[server]))
+            unknown += idle
+            return []
         references = ask_each(where, self._batches, _REFCOUNT, idle)
         if shared := [key for key, count in zip(idle, references, strict=True) if count and count > 1]:
             self._leave(server, "integers", _SHARED)
@@ -121,10 +127,13 @@ class IdleCheck:
         return self._obstacles[address]
 
     def _blind_spot(self, primary: ReadOnlyServer, replicas: list[ReadOnlyServer]) -> str | None:
-        for server in (primary, *replicas):
-            policy = Memory.of(server).policy
+        policies = {server: Memory.of(server).policy for server in (primary, *replicas)}
+        under_lru = any(policy.endswith("lru") for policy in policies.values())
+        for server, policy in policies.items():
             if policy.endswith("lfu"):
                 return f"{server.endpoint.address} keeps no idle times under {policy}"
+            if server is not primary or not self._trust_promoted:
+                self._note_short_watch(server, is_primary=server is primary, under_lru=under_lru)
             if (uptime := int(server.about.get("uptime_in_seconds", self._seconds))) < self._seconds:
                 message = f"it started {format_duration(uptime)} ago, and a key that it loaded may count as used then"
                 self._context.report(Finding("idle-since-start", "info", server.endpoint.address, message))
@@ -135,30 +144,78 @@ class IdleCheck:
             )
         return None
 
+    def _note_short_watch(self, server: ReadOnlyServer, *, is_primary: bool, under_lru: bool) -> None:
+        """Note a server that may have its idle times from a dump, and has not seen the reads of the whole period.
+
+        A dump that was made under an LRU policy carries them along, from the past or from another server.
+        """
+        loaded = server.info("persistence").get("rdb_last_load_keys_loaded")  # since Redis 7.0
+        if not (under_lru if loaded is None else int(loaded)):
+            return
+        watched = int(server.about.get("uptime_in_seconds", self._seconds))
+        if not is_primary:  # its link keeps its age through a partial resync, and starts anew with a full one
+            watched = min(watched, max(_link_ages(server, "master"), default=0 if under_lru else watched))
+        if watched < self._seconds:
+            self._watched_briefly[server] = watched
+
     def _may_be_newly_promoted(self, primary: ReadOnlyServer) -> bool:
         """No server tells when it was promoted. But that was before its replicas connected to it."""
         if int(primary.info("replication").get("second_repl_offset", -1)) < 0:
             return False
-        links = primary.attempt("CLIENT", "LIST", "TYPE", "replica") or b""
-        return max(map(int, re.findall(rb" age=(\d+) ", links)), default=0) < self._seconds
+        return max(_link_ages(primary, "replica"), default=0) < self._seconds
 
     def _connect_to_replicas(self, primary: ReadOnlyServer) -> list[ReadOnlyServer]:
-        """Also the replicas of replicas, and selected ones that have lost their link."""
+        """Return its replicas, theirs, and selected ones that have lost their link. Raise Failure if one is missing.
+
+        Behind a sidecar or NAT, the address that a primary has for a replica leads elsewhere. So a server counts only
+        if it has the primary's replication id, and as many must be found as the primaries count.
+        """
         context, keyspace = self._context, self._keyspace
         shard = keyspace.topology.shards[keyspace.primaries.index(primary)]
-        hosts = [shard.primary, *shard.replicas]
-        if not keyspace.is_cluster:
-            hosts += [member.host for member in context.members]
+        known = [shard.primary, *(shard.replicas if keyspace.is_cluster else (each.host for each in context.members))]
+        replication_id = primary.info("replication").get("master_replid")
         servers: dict[str, ReadOnlyServer] = {}  # by run id, since one server can have several names
+        hosts, counted, linked, dead_ends = list(known), 0, 0, []
         while hosts:
             host = hosts.pop(0)
-            server = context.session.connect(host.endpoint, keyspace.db, as_replica_reader=keyspace.is_cluster)
-            if servers.setdefault(server.about.get("run_id", host.name), server) is not server:
+            try:
+                server = context.session.connect(host.endpoint, keyspace.db, as_replica_reader=keyspace.is_cluster)
+                replication = server.info("replication")
+            except Failure as failure:
+                if host in known:
+                    raise
+                dead_ends.append(str(failure))
+                continue
+            is_ours = replication.get("master_replid") == replication_id
+            if not (is_ours or host in known) or (run_id := server.about.get("run_id", host.name)) in servers:
                 server.close()
-            elif not keyspace.is_cluster:
-                hosts += [
-                    context.fleet.locate(host, *address) for address in replica_addresses(server.info("replication"))
-                ]
+                if host not in known and not (is_ours and replication["role"] != "master"):
+                    dead_ends.append(f"another server answers at {host.endpoint.address}")
+                continue
+            servers[run_id] = server
+            counted += len(replicas_in(replication))
+            linked += is_ours and replication.get("master_link_status") == "up"
+            hosts += [] if keyspace.is_cluster else self._announced_by(host, replication)
+        if linked < counted:
+            detail = f" ({dead_ends[0]})" if dead_ends else ""
+            raise Failure(f"{linked} of {counted} were found in sync{detail}. List and select them all")
         own, *replicas = servers.values()
         own.close()
         return replicas
+
+    def _announced_by(self, host: Host, replication: dict[str, str]) -> list[Host]:
+        return [self._context.fleet.locate(host, *address) for address in replica_addresses(replication)]
+
+
+def _link_ages(server: ReadOnlyServer, kind: str) -> list[int]:
+    """Return the seconds for which each replication link has lasted. There are none where CLIENT is forbidden."""
+    links = server.attempt("CLIENT", "LIST", "TYPE", kind) or b""
+    return [int(age) for age in re.findall(rb" age=(\d+) ", links)]
+
+
+def _inherited(server: ReadOnlyServer, watched: int) -> Finding:
+    message = (
+        f"some keys stay: it vouches only for the reads of the last {format_duration(watched)}, and may have its older "
+        "idle times from a dump. Run again when it has served for as long as --idle"
+    )
+    return Finding("idle-unknown", "critical", f"{server.endpoint.address} (loaded)", message)

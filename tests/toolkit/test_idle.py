@@ -1,0 +1,75 @@
+"""A key is idle only if every server that can serve it is found, and vouches for the whole period."""
+
+import time
+
+import pytest
+
+from remedis.sandbox.servers import wait_until
+from remedis.toolkit.keys.allocator import has_forked
+from tests.support.cleanup import idle_strings, left, run
+from tests.support.cli import remedis
+from tests.support.servers import await_replicas, client
+
+IDLE = ["--match", "*", "--idle", "14d"]
+LRU = "maxmemory-policy allkeys-lru"
+
+
+def settle(primary):
+    await_replicas(primary)
+    wait_until(lambda: not has_forked(primary.client), "the full sync has ended")
+
+
+@pytest.mark.parametrize("flags", [[], ["--trust-idle"]])
+def test_a_replica_that_restarted_does_not_vouch_for_the_time_before(sandbox, flags):
+    primary = sandbox.server(LRU)
+    idle_strings(primary, "a")
+    replica = sandbox.replica(primary, LRU)
+    client(replica).get("a")
+    replica.restart()
+    settle(primary)
+    outcome = run("delete", primary, *IDLE, *flags)
+    assert left(client(primary)) == ["a"]
+    assert outcome.code == 1
+    assert "from a dump" in outcome.findings["idle-unknown"]["message"]
+
+
+def test_a_replica_vouches_from_its_last_full_sync_on(sandbox):
+    primary = sandbox.server(LRU, "repl-backlog-size 16384")
+    idle_strings(primary, "a")
+    replica = sandbox.replica(primary, LRU)
+    time.sleep(3.2)
+    assert run("delete", primary, "--key", "a", "--idle", "2s", "--check").result["counts"]["keys"] == 1
+    client(replica).get("a")
+    replica.call("REPLICAOF", "NO", "ONE")
+    replica.call("REPLICAOF", "127.0.0.1", primary.port)
+    settle(primary)
+    run("delete", primary, "--key", "a", "--idle", "3s")
+    assert left(client(primary)) == ["a"]
+
+
+def test_a_primary_does_not_vouch_for_the_idle_times_in_its_dump(sandbox):
+    server = sandbox.server(LRU)
+    idle_strings(server, "a")
+    server.call("SAVE")
+    client(server).get("a")
+    server.restart()
+    assert run("delete", server, *IDLE).code == 1
+    assert left(client(server)) == ["a"]
+
+
+@pytest.mark.parametrize("leads_to", ["the primary", "a stranger", "nothing"])
+def test_a_replica_behind_a_wrong_address_must_be_found(sandbox, server, db, leads_to):
+    port = {
+        "the primary": lambda: server.port,
+        "a stranger": lambda: sandbox.server().port,
+        "nothing": sandbox.free_port,
+    }
+    replica = sandbox.server(f"replicaof 127.0.0.1 {server.port}", f"replica-announce-port {port[leads_to]()}")
+    settle(server)
+    idle_strings(server, "read", "unread")
+    settle(server)
+    client(replica).get("read")
+    assert "0 of 1 were found" in run("delete", server, *IDLE).findings["idle-unknown"]["message"]
+    assert left(db) == ["read", "unread"]
+    assert remedis("delete", "-i", sandbox.inventory(shop=[server, replica]), *IDLE, "--yes").code == 0
+    assert left(db) == ["read"]
