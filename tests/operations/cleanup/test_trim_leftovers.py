@@ -4,7 +4,9 @@ import time
 
 import pytest
 
+from remedis.sandbox.servers import wait_until
 from tests.support.cleanup import either_way, groups_of, run
+from tests.support.cli import Dialogue, remedis
 from tests.support.proxy import Proxy
 from tests.support.servers import client, cluster_client, snapshot
 
@@ -19,7 +21,7 @@ def place(request, sandbox):
 
 def test_members_whose_key_is_gone_go_and_come_back(place, tmp_path):
     server, db = place
-    db.sadd("tag:set", *range(700)), db.sadd("tag:all-gone", "x")
+    db.sadd("tag:set", *range(700))
     db.zadd("tag:zset", {number: number / 3 for number in range(700)})
     db.hset("tag:hash", mapping=dict.fromkeys(range(700), "v"))
     for number in range(0, 700, 7):
@@ -27,7 +29,7 @@ def test_members_whose_key_is_gone_go_and_come_back(place, tmp_path):
     before, flags = snapshot(db), ["--match", "tag:*", "--drop-missing", "item:*"]
     plan = run("trim", server, *flags, "--check", "--allow-touch").result
     done = run("trim", server, *flags, "--archive", tmp_path / "f")
-    assert plan["counts"]["elements"] == done.result["counts"]["elements"] == 1801
+    assert plan["counts"]["elements"] == done.result["counts"]["elements"] == 1800
     assert db.smembers("tag:set") == set(db.zrange("tag:zset", 0, -1)) == {b"%d" % n for n in range(0, 700, 7)}
     assert (run("undo", server, done.json["run"]).code, snapshot(db)) == (0, before)
 
@@ -36,6 +38,38 @@ def test_a_template_that_fits_no_member_is_refused(server, db):
     db.sadd("tag", 1, 2), db.set("item:1", 1)
     outcome = run("trim", server, "--key", "tag", "--drop-missing", "items:*")
     assert (outcome.code, "no-member-has-key" in outcome.findings, db.scard("tag")) == (1, True, 2)
+
+
+@pytest.mark.parametrize("route", ["yes", "prompt", "saved plan"])
+def test_each_key_must_have_a_member_whose_key_exists(server, db, tmp_path, route):
+    db.sadd("idx:items", 1, 2), db.sadd("idx:users", "ann", "bob"), db.set("item:1", 1)
+    words = ["trim", "--url", server.url, "--match", "idx:*", "--drop-missing", "item:*"]
+    if route == "saved plan":
+        remedis(*words, "--save-plan", tmp_path / "plan")
+        words = ["apply", tmp_path / "plan", "--url", server.url]
+    outcome = Dialogue(*words).answer("y") if route == "prompt" else remedis(*words, "--yes")
+    assert db.smembers("idx:users") == {b"ann", b"bob"}
+    assert db.smembers("idx:items") == {b"1"}
+    assert outcome.code == 1
+
+
+def test_a_key_whose_last_item_went_after_the_plan_stays(server, db, tmp_path):
+    db.sadd("idx", 1, 2), db.set("item:1", 1)
+    run(
+        "trim",
+        server,
+        "--key",
+        "idx",
+        "--drop-missing",
+        "item:*",
+        "--allow-touch",
+        "--check",
+        "--save-plan",
+        tmp_path / "plan",
+    )
+    db.delete("item:1")
+    assert remedis("apply", tmp_path / "plan", "--url", server.url, "--yes").code == 1
+    assert db.scard("idx") == 2
 
 
 @either_way
@@ -76,6 +110,26 @@ def test_only_a_group_that_nobody_reads_is_idle(server, db):
     db.xreadgroup("caught-up", "poller", {"events": ">"}), db.xreadgroup("live", "worker", {"events": ">"}, count=1)
     assert run("trim", server, "--key", "events", "--drop-groups-idle", "3s").result["counts"]["groups"] == 1
     assert groups_of(db, "events").keys() == {b"live", b"caught-up"}
+
+
+def test_a_group_whose_worker_is_blocked_stays(server, db):
+    load_stream(db, 101)
+    db.xreadgroup("live", "worker", {"events": ">"})
+    worker = db.connection_pool.get_connection()
+    worker.send_command("XREADGROUP", "GROUP", "live", "worker", "BLOCK", 0, "STREAMS", "events", ">")
+    wait_until(lambda: db.info("clients")["blocked_clients"], "the worker waits")
+    time.sleep(1.1)
+    before = groups_of(db, "events")
+    assert "dead-group" not in [
+        finding["code"]
+        for finding in remedis("doctor", "--url", server.url, "--json", "--since", "1s", "--sample-for", "50ms").result[
+            "findings"
+        ]
+        if "live" in finding["message"]
+    ]
+    outcome = run("trim", server, "--key", "events", "--drop-groups-idle", "1s")
+    assert groups_of(db, "events") == {b"live": before[b"live"]}
+    assert "idle-unknown" in outcome.findings
 
 
 def test_only_pending_entries_without_a_message_go(place, tmp_path):

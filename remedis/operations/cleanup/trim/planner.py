@@ -19,6 +19,7 @@ from remedis.operations.cleanup.trim.options import TrimOptions
 from remedis.operations.cleanup.trim.scores import implausible_scores
 from remedis.toolkit.keys.key_types import TYPE_NAMES, UNITS, KeyInfo, describe
 from remedis.toolkit.keys.operation import KEYS_PER_STEP
+from remedis.toolkit.keys.reading.byte_budget import ElementTooLarge
 from remedis.toolkit.keys.reading.round_trips import ask_each, run_reads, run_together
 from remedis.toolkit.keys.removal.archiving import Archiver, undo_by_archive
 from remedis.toolkit.keys.removal.dangling import DanglingRemoval, keys_named_by
@@ -31,7 +32,6 @@ from remedis.toolkit.keys.removal.streams import StreamRemoval
 from remedis.toolkit.keys.selection.filters import ServerFilters
 from remedis.toolkit.keys.selection.rule import KeyStep, PagePlanner
 from remedis.toolkit.keys.selection.selector import scanning
-from remedis.toolkit.keys.selection.sources import source_of
 from remedis.toolkit.keys.sizing.sizer import KeySizer
 
 Removals = Generator[Event, None, list[KeyRemoval]]
@@ -77,13 +77,10 @@ class TrimPlanner(PagePlanner):
         self._keyspace = context.keyspace
         self._filters = filters
         self._lookups = context.session.batches()
-        archiver = Archiver.of(context, options.archive, "trim")
-        self._remover = BatchRemover(context, filters, archiver, allow_stall=options.allow_stall)
+        self._archiver = Archiver.of(context, options.archive, "trim")
+        self._remover = BatchRemover(context, filters, self._archiver, allow_stall=options.allow_stall)
         # What was not old enough for the plan that was approved stays.
         self._now_ms = context.clock_ms()
-        # An approved plan that has read the keys has made this check. It lists only those with something to drop.
-        was_checked = bool(context.approved and not context.approved.section.unread)
-        self._template_is_right: bool | None = None if options.drop_missing and not was_checked else True
 
     def plan(self, page: Page) -> Iterator[Step[Trimming] | Event]:
         may_read, keys = self._filters.may_read_keys, list(dict.fromkeys(page.keys))
@@ -93,9 +90,9 @@ class TrimPlanner(PagePlanner):
         if not may_read:
             yield from self._plan_unread(fitting)
             return
-        if fitting and self._template_is_right is None:
-            self._template_is_right = yield from self._some_member_has_its_key()
-        removals = (yield from self._removals(fitting)) if self._template_is_right else []
+        if self._options.drop_missing is not None:
+            fitting = yield from self._fitting_the_template(fitting, self._options.drop_missing)
+        removals = yield from self._removals(fitting)
         for start in range(0, len(removals), KEYS_PER_STEP):
             work = Trimming(self._remover, removals[start : start + KEYS_PER_STEP], scanning(page), self._filters.sizer)
             if self._context.run.check:
@@ -140,7 +137,7 @@ class TrimPlanner(PagePlanner):
         return [removal for removal in removals if removal.goal > 0]
 
     def _common(self, key: bytes, kind: str, length: int) -> dict[str, Any]:
-        archiving = self._options.archive is not None and not self._context.run.check
+        archiving = self._archiver is not None
         return {"key": key, "type": kind, "before": length, "keyspace": self._keyspace, "archiving": archiving}
 
     def _removal(self, info: KeyInfo, below: int) -> KeyRemoval:
@@ -192,37 +189,44 @@ class TrimPlanner(PagePlanner):
                 has = first_few([show(group.name) for group in groups]) or "none"
                 yield Finding("no-such-group", "info", show(key), f"it has no such group; its groups: {has}")
             return named
-        chosen = []
+        chosen, server = [], self._keyspace.primary_of(key)
         for group in groups:
-            reads = judge_group(self._remover.reader, key, group, options.drop_groups_idle, self._now_ms)
+            reads = judge_group(server, self._remover.reader, key, group, options.drop_groups_idle, self._now_ms)
             if is_idle := run_reads(self._keyspace, reads):
                 chosen.append(group)
             elif is_idle is None:
-                message = "it stays: no entry has waited that long, and the server cannot tell whether anyone polls it"
+                message = "it stays: no entry has waited that long, and the server cannot tell whether anyone reads it"
                 flags = {"key": key, "db": self._keyspace.db or None, "drop_group": group.name, "check": True}
                 subject = f"group {show(group.name)} of {show(key)}"
                 yield Finding("idle-unknown", "warning", subject, message, self._context.command("trim", **flags))
         return chosen
 
-    def _some_member_has_its_key(self) -> Generator[Event, None, bool]:
-        """Among all the keys that the patterns name. With the right template, the first page nearly always has one."""
-        options, template, example = self._options, self._options.drop_missing or b"", None
-        keep = options.name_filter()
-        for page, _ in source_of([options], self._context).pages(self._keyspace.db):
-            for info in describe(self._keyspace, self._lookups, keep(page.keys), lengths=False):
-                if not options.fits(info.type):
-                    continue
-                for names in self._names_in(info):
-                    named = keys_named_by(names, template)
-                    if any(ask_each(self._keyspace, self._lookups, ("EXISTS",), named)):
-                        return True
-                    example = example or next(iter(named), None)
-                    yield Progress("checking --drop-missing")
-        message = (
-            f"no member has its key (such as {show(example or template)}), so the pattern is probably wrong, and "
-            "nothing is dropped. If all of them are gone, use `delete`"
-        )
-        yield Finding("no-member-has-key", "critical", f"--drop-missing {show(template)}", message)
+    def _fitting_the_template(self, found: list[KeyInfo], template: bytes) -> Generator[Event, None, list[KeyInfo]]:
+        """Return the keys of which some member has its key. In any other, the members may mean something else."""
+        fitting = []
+        for info in found:
+            try:
+                if (yield from self._some_member_has_its_key(info, template)):
+                    fitting.append(info)
+            except ElementTooLarge as failure:
+                yield Finding(failure.code, "critical", show(info.key), f"left in place: {failure.cause}")
+        return fitting
+
+    def _some_member_has_its_key(self, info: KeyInfo, template: bytes) -> Generator[Event, None, bool]:
+        example = None
+        for names in self._names_in(info):  # with the right template, the first page nearly always has one
+            named = keys_named_by(names, template)
+            exists = any(ask_each(self._keyspace, self._lookups, ("EXISTS",), named))
+            yield Progress("checking --drop-missing")
+            if exists:
+                return True
+            example = example or next(iter(named), None)
+        if example is not None:
+            message = (
+                f"it stays: no member has its key (such as {show(example)}), so --drop-missing {show(template)} "
+                "probably does not fit it. Exclude it, or use `delete` if all of those keys are gone"
+            )
+            yield Finding("no-member-has-key", "critical", show(info.key), message)
         return False
 
     def _names_in(self, info: KeyInfo) -> Iterator[list[bytes]]:

@@ -85,7 +85,7 @@ def _dead_group(
         return
     if length >= _MANY_ENTRIES and not group.consumers:
         evidence = "has no consumer"
-    elif run_reads(server, judge_group(reader, key.name, group, check.since, server.now_ms())):
+    elif run_reads(server, judge_group(server, reader, key.name, group, check.since, server.now_ms())):
         evidence = f"has not been read for {format_duration(check.since)}"
     else:
         return

@@ -9,6 +9,7 @@ from remedis.core.results import Finding
 from remedis.core.text import show
 from remedis.keyspace.conditional import ConditionalWrite, in_slices
 from remedis.keyspace.keyspace import Keyspace
+from remedis.server.connection import ReadOnlyServer
 from remedis.server.info import as_dict
 from remedis.server.protocol import Command
 from remedis.toolkit.keys.reading.round_trips import Reads
@@ -42,22 +43,31 @@ def read_groups(key: bytes) -> Reads[list[ConsumerGroup]]:
 
 
 def judge_group(
-    reader: ValueReader, key: bytes, group: ConsumerGroup, seconds: float, now_ms: int
+    server: ReadOnlyServer, reader: ValueReader, key: bytes, group: ConsumerGroup, seconds: float, now_ms: int
 ) -> Reads[bool | None]:
     """Whether no consumer has asked the group for anything in this time. None where the server cannot tell."""
     if group.consumers > _MOST_CONSUMERS:
         return None
+    someone_waits = _has_blocked_reader(server)  # first, so that one who blocks meanwhile shows as a recent consumer
     (listed,) = yield [("XINFO", "CONSUMERS", key, group.name)]
     consumers = [as_dict(consumer) for consumer in listed]
     if any(consumer["idle"] < seconds * 1000 for consumer in consumers):
         return False
-    if consumers and "inactive" in consumers[0]:  # since Redis 7.2, a read that finds nothing counts too
+    # Since Redis 7.2, a read that finds nothing counts too. But a consumer's idle time grows while it is blocked.
+    if consumers and "inactive" in consumers[0] and not someone_waits:
         return True
-    # Without that, only an entry that has waited all this time shows that nobody asks.
+    # Otherwise only an entry that has waited all this time shows that nobody asks.
     if group.last_delivered_id == MAX_ID:
         return None
     unread = yield from reader.next_entries(key, id_after(group.last_delivered_id), b"+", 1, ids_only=True)
     return True if unread and id_order(unread[0][0])[0] <= now_ms - seconds * 1000 else None
+
+
+def _has_blocked_reader(server: ReadOnlyServer) -> bool:
+    """Return whether a client may be waiting in XREADGROUP. No command tells for which group."""
+    clients = server.info("clients")
+    # Since Redis 7.2 this counts the keys that XREADGROUP waits for, and not those of BLPOP or XREAD.
+    return clients.get("total_blocking_keys_on_nokey", clients.get("blocked_clients")) != "0"
 
 
 @dataclass
@@ -134,8 +144,8 @@ class GroupRemoval(_PendingRemoval):
         read_summary: Command = ("XPENDING", self.key, group.name)
         (summary,) = yield [read_summary]
         guards = [(read_summary, summary)] if self.idle or self.archiving else []
-        now_ms = self.keyspace.primary_of(self.key).now_ms()
-        if self.idle and not (yield from judge_group(reader, self.key, group, self.idle, now_ms)):
+        server = self.keyspace.primary_of(self.key)
+        if self.idle and not (yield from judge_group(server, reader, self.key, group, self.idle, server.now_ms())):
             message = f"group {show(group.name)} is in use again, and stays"
             if self.removed:
                 message += ", without the pending entries that had gone by then"
