@@ -2,8 +2,10 @@
 
 import pytest
 
+from remedis.operations.cleanup.reclaim.patience import DefragWork, Patience
 from remedis.sandbox.incidents import fragment
 from remedis.sandbox.servers import wait_until
+from remedis.toolkit.keys.allocator import Footprint
 from tests.support.cleanup import launch, run
 from tests.support.cli import remedis
 
@@ -42,3 +44,21 @@ def test_scripts_go_only_when_confirmed(server, db):
     assert (remedis("reclaim", "--url", server.url).code, db.script_exists(digest)) == (0, [True])
     assert remedis("reclaim", "--url", server.url, "--scripts").code == 2
     assert (run("reclaim", server, "--scripts").result["counts"]["scripts"], db.script_exists(digest)) == (1, [False])
+
+
+@pytest.mark.parametrize(
+    ("each_second", "seconds"),
+    [
+        pytest.param(DefragWork(0, 0, 0), 3, id="it stands still"),
+        pytest.param(DefragWork(50_000, 150_000, 0), 40, id="two slow passes over the keys"),
+        pytest.param(DefragWork(10**6, 3 * 10**6, 0), 3, id="quick passes that move nothing"),
+        pytest.param(DefragWork(10**6, 10**6, 500), 20, id="it moves data in vain"),
+    ],
+)
+def test_without_a_gain_it_waits_for_as_long_as_the_server_has_work(each_second, seconds):
+    before = Footprint.of({"used_memory": "320000000", "allocator_frag_bytes": "700000000"})
+    patience, waited = Patience(before, 10**6, DefragWork(0, 0, 0)), 0
+    while patience.lasts:
+        waited += 1
+        patience.note(before.fragmented, DefragWork(*(waited * number for number in each_second)), 1)
+    assert waited == seconds

@@ -10,6 +10,7 @@ from remedis.core.units import format_size
 from remedis.framework.context import ApplyContext, PlanContext
 from remedis.framework.events import Effect, Event, Pause, Progress, Tally
 from remedis.framework.steps import Action
+from remedis.operations.cleanup.reclaim.patience import PROGRESS, DefragWork, Patience
 from remedis.server.connection import ReadOnlyServer, Server
 from remedis.server.protocol import Command
 from remedis.toolkit.config.borrowed import CannotBorrow, borrowing
@@ -20,8 +21,6 @@ _MOST_HZ = 500
 _MOST_CPU = 75  # percent, as in the servers' own limit
 _GENTLE_PURGE = 48 * 2**20  # bytes; MEMORY PURGE gives pages back on the command thread
 _DECAY_WAIT = 30  # seconds; jemalloc's own thread gives empty pages back within about ten
-_PATIENCE = 3  # seconds without progress, beside the time that the work has taken so far
-_PROGRESS = 0.02  # of what is fragmented
 
 
 @dataclass
@@ -71,25 +70,22 @@ class Compact(Action):
         yield from self._last_purge(context)
         time.sleep(2 * _POLL)  # INFO's figures are renewed ten times a second
         after = footprint(context.server)
-        if (freed := self.before.process - after.process) > self.before.process * _PROGRESS:
+        if (freed := self.before.process - after.process) > self.before.process * PROGRESS:
             yield Change("process", format_size(self.before.process), format_size(after.process))
             yield Tally(bytes=freed)
 
     def _defragment(self, server: Server) -> Iterator[Event]:
-        least, started = self.before.fragmented, time.monotonic()
-        improved_at = started
-        # A pass over the keys may go by before the next gain, and none takes longer than all work so far.
-        while time.monotonic() - improved_at < _PATIENCE + (improved_at - started) / 2:
+        patience = Patience(self.before, server.key_count(), DefragWork.of(server.info("stats")))
+        while patience.lasts:
+            asked_at = time.monotonic()
             yield Pause(_POLL, "")
             if has_forked(server):  # the server does not defragment then, and so this is no lack of progress
-                improved_at, started = improved_at + _POLL, started + _POLL
                 yield Pause(0, "the server is saving")
                 continue
             now = footprint(server)
             if now.retained < _GENTLE_PURGE:  # often, so that each is small
                 server.attempt("MEMORY", "PURGE")
-            if now.fragmented < least * (1 - _PROGRESS):
-                least, improved_at = now.fragmented, time.monotonic()
+            patience.note(now.fragmented, DefragWork.of(server.info("stats")), time.monotonic() - asked_at)
             yield Progress(
                 "defragmenting", max(0, self.before.fragmented - now.fragmented), self.before.fragmented, "bytes"
             )
