@@ -19,7 +19,7 @@ from remedis.core.text import did_you_mean
 from remedis.inventory.dynamic import is_dynamic, list_with_ansible
 from remedis.inventory.groups import MAX_HOSTS, Inventory, entries
 from remedis.inventory.templating import Definition, definitions
-from remedis.inventory.vars_files import as_secrets
+from remedis.inventory.vars_files import as_secrets, without_quotations
 from remedis.inventory.vault import Vault, is_vault
 
 MAX_LINE = 100_000  # of an INI file; the time to split a word grows with the square of its length
@@ -30,6 +30,7 @@ _YAML_START = re.compile(r"---|%YAML|\S+:(\s|$)")
 _SECTION = re.compile(r"\[([^:\]\s]+)(?::(\w+))?\]\s*(?:[#;].*)?")
 _RANGE = re.compile(r"\[([0-9]{0,9}|[a-zA-Z]):([0-9]{1,9}|[a-zA-Z])(?::([1-9][0-9]{0,8}))?\]")
 _WITH_PORT = re.compile(r"(?:\[([0-9a-fA-F]*:[0-9a-fA-F]*:[0-9a-fA-F:.]*)\]|((?:[^:\[\]]|\[[^\]]*\])+)):([0-9]+)")
+_SET_TWICE = re.compile(r": .* is(?= already set | set twice)", re.DOTALL)
 _HOST_NAME = re.compile(r"[\w.@/+%-]+|[0-9a-fA-F]*:[0-9a-fA-F]*:[\w:.%]*")
 
 
@@ -69,7 +70,11 @@ def _files(path: Path, warnings: list[str]) -> Iterator[Path]:
 
 def _read_encrypted(text: str, path: Path, inventory: Inventory) -> None:
     """Its names of hosts and groups are shown, and its values are not."""
-    _read(text, path, inventory)
+    earlier = len(inventory.warnings)
+    with without_quotations(path, "as an inventory"):
+        _read(text, path, inventory)
+    # A password with a comma can read as the same name twice.
+    inventory.warnings[earlier:] = [_SET_TWICE.sub(": a name is", each) for each in inventory.warnings[earlier:]]
     for variables in (*inventory.hosts.values(), *(group.variables for group in inventory.groups.values())):
         variables |= as_secrets(
             {name: found for name, found in variables.items() if found.place.startswith(f"{path}:")}
@@ -208,7 +213,12 @@ def _read_json(text: str, path: Path, inventory: Inventory) -> None:
         return Unsafe(mapping["__ansible_unsafe"]) if "__ansible_unsafe" in mapping else mapping
 
     try:
-        document = json.loads(text, object_pairs_hook=restore, parse_float=lambda n: Float.spelt(float(n), n))
+        document = json.loads(
+            text,
+            object_pairs_hook=restore,
+            parse_int=lambda n: Integer.spelt(int(n), n),
+            parse_float=lambda n: Float.spelt(float(n), n),
+        )
     except json.JSONDecodeError as error:
         raise UsageError(f"{path}:{error.lineno}: not valid JSON: {error.msg}") from None
     except (RecursionError, ValueError):

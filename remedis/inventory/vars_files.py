@@ -1,5 +1,8 @@
 """Files of variables, which may be vaults."""
 
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -14,18 +17,23 @@ def read_variables(path: Path, vault: Vault, warnings: list[str] | None = None) 
     if not (encrypted := is_vault(text)):
         document = parse_yaml(text, path, warnings)
     else:
-        document = parse_secret_yaml(vault.open(text, str(path)), path)
+        plain = vault.open(text, str(path))
+        with without_quotations(path, "YAML"):
+            document = parse_yaml(plain, path, [])
     if document is not None and not isinstance(document, Map):
         raise UsageError(f"{path}: expected variables as YAML, one `name: value` to a line")
     found = definitions(document) if document else {}
     return as_secrets(found) if encrypted else found
 
 
-def parse_secret_yaml(text: str, path: Path) -> Any:
+@contextmanager
+def without_quotations(path: Path, what: str) -> Iterator[None]:
+    """Cut an error about a decrypted file down to its place, since a parser may quote a part of a value."""
     try:
-        return parse_yaml(text, path, [])
-    except UsageError as error:  # the parser may quote a part of a value
-        raise UsageError(f"{str(error).partition(': ')[0]}: not valid YAML once it is decrypted") from None
+        yield
+    except UsageError as error:
+        place = re.match(rf"{re.escape(str(path))}:\d+", str(error))
+        raise UsageError(f"{place[0] if place else path}: not valid {what} once it is decrypted") from None
 
 
 def as_secrets(found: dict[str, Definition]) -> dict[str, Definition]:

@@ -189,3 +189,17 @@ def test_a_cluster_that_announces_addresses_which_we_cannot_reach(sandbox, clust
     assert "node-down" not in remedis("doctor", "-i", inventory, "--json", "--sample-for", "10ms").findings
     outcome = remedis("delete", "-i", inventory, "-l", "node-1", "--match", "wallet*", "--yes")
     assert (outcome.code, [client(node).dbsize() for node in cluster]) == (0, [0, 0, 0]), outcome.text
+
+
+@pytest.mark.parametrize(
+    ("text", "line"),
+    [("all:\n  hosts:\n    a: {redis_password: x}\n  hunter22: 1\n", 4), ("[all:children]\nhunter22\n", 2)],
+)
+def test_an_error_in_an_encrypted_inventory_quotes_nothing(tmp_path, text, line):
+    (tmp_path / "password").write_text("open")
+    (tmp_path / "hosts").write_text(text)
+    ansible("vault", "encrypt", "--vault-password-file=password", "hosts", cwd=tmp_path)
+    outcome = remedis("hosts", "-i", tmp_path / "hosts", "--vault-password-file", tmp_path / "password")
+    assert outcome.code == 2
+    assert f"hosts:{line}: not valid" in outcome.text
+    assert "hunter22" not in outcome.text

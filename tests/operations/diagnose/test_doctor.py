@@ -237,3 +237,25 @@ def test_metrics_and_a_notice_cover_a_dead_host_too(sandbox, server, doctor, tmp
 def test_prometheus_accepts_the_alert_rules():
     done = subprocess.run(["promtool", "check", "rules", ROOT / "templates/alerts.yml"], capture_output=True, text=True)
     assert (done.returncode, "9 rules found" in done.stdout) == (0, True), done.stderr
+
+
+@pytest.mark.any_server
+def test_it_never_says_that_nothing_is_wrong_with_what_it_has_not_seen(sandbox, server, tmp_path):
+    (down := sandbox.server()).stop()
+    for servers, said in (([down], "No server was examined"), ([server, down], "1 host could not be examined")):
+        inventory = sandbox.inventory(fleet=servers)
+        outcome = remedis("doctor", "-i", inventory, "--sample-for", "50ms", "--playbook", tmp_path / "cure.yml")
+        assert said in outcome.out
+        assert "nothing is wrong" not in outcome.out
+        assert f"without remedies here: {down.name}" in (tmp_path / "cure.yml").read_text()
+
+
+@pytest.mark.any_server
+def test_a_playbook_of_remedies_holds_no_secret(server, db, tmp_path):
+    key = f"events:{server.password}"
+    server.client.pipeline([("XADD", key, "*", "n", number) for number in range(1000)])
+    db.xgroup_create(key, "gone", 0)
+    remedis("doctor", "--url", server.url, "--sample-for", "50ms", "--playbook", tmp_path / "cure.yml")
+    written = (tmp_path / "cure.yml").read_text()
+    assert "By hand: remedis trim" in written
+    assert server.password not in written

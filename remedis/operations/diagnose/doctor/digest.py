@@ -44,18 +44,26 @@ def _urgency(problem: Problem) -> tuple[int, int]:
 
 
 def _summary(results: Sequence[Result], problems: Sequence[Problem]) -> str:
-    examined = [result for result in results if result.status == "ok"]
+    examined = [result for result in results if result.status == "ok" and not result.unfinished]
     totals: Counter[str] = Counter()
     for result in examined:
         totals.update(result.counts)
     severities = Counter(problem.severity for problem in problems)
-    found = "nothing is wrong"
+    failed = sum(result.failed for result in results)
+    unfinished = sum(result.unfinished and not result.failed for result in results)
+    unseen = [f"{count(failed, 'host')} could not be examined; see above"] if failed else []
+    if unfinished:
+        unseen.append(f"The run stopped before it had examined {count(unfinished, 'host')}")
+    if not examined:
+        return ". ".join([*unseen, "No server was examined."])
     if severities["critical"] or severities["warning"]:
         found = f"{severities['critical']} critical, {count(severities['warning'], 'warning')}"
-    said = f"{count(len(examined), 'server')} examined: {found}"
-    if failed := sum(result.failed for result in results):
-        said = f"{count(failed, 'host')} could not be examined; see above. {said}"
+    else:
+        found = "no problem in what could be checked" if unseen or totals["not_checked"] else "nothing is wrong"
+    said = ". ".join([*unseen, f"{count(len(examined), 'server')} examined: {found}"])
     said += f". {count(totals['passed'], 'check')} passed"
+    if totals["not_checked"]:
+        said += f", {totals['not_checked']:,} could not run"
     if totals["sampled_keys"] < totals["keys"]:
         said += f"; {totals['sampled_keys']:,} of {totals['keys']:,} keys were sampled"
     return f"{said}."

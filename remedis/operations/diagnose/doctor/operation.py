@@ -128,7 +128,8 @@ class Doctor(Operation[None]):
         if run.check:
             return
         if self.playbook:
-            yield TextFile(self.playbook, playbook_of(digest.problems))
+            unexamined = [result.host for result in results if result.failed or result.unfinished]
+            yield TextFile(self.playbook, playbook_of(digest.problems, unexamined))
         if self.prometheus:
             yield MetricsFile(self.prometheus, list(metrics.samples(results)))
         problems = [problem for problem in digest.problems if problem.severity != "info"]

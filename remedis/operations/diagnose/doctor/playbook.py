@@ -4,6 +4,7 @@ import json
 from collections.abc import Iterator, Sequence
 
 from remedis.core.errors import UsageError
+from remedis.core.secrets import hide_secrets
 from remedis.core.text import CommandLine, printable, show
 from remedis.framework import registry
 from remedis.framework.operation import Impact
@@ -15,8 +16,10 @@ _HEAD = """\
 """
 
 
-def playbook_of(problems: Sequence[Problem]) -> str:
+def playbook_of(problems: Sequence[Problem], unexamined: Sequence[str]) -> str:
     plays = ["\n".join(_play(problem)) for problem in problems if problem.remedy or problem.severity != "info"]
+    if unexamined:
+        plays.insert(0, f"# Not examined, and so without remedies here: {printable(', '.join(unexamined))}")
     has_steps = any("\n- name: " in play for play in plays)
     return "\n".join([_HEAD, *(f"{play}\n" for play in plays), *([] if has_steps else ["- hosts: all\n  tasks: []\n"])])
 
@@ -25,6 +28,10 @@ def _play(problem: Problem) -> Iterator[str]:
     for line in [f"{problem.severity}: {problem.code} on {', '.join(problem.hosts)}", *problem.evidence]:
         yield f"# {printable(line)}"
     remedy = problem.remedy
+    if isinstance(remedy, CommandLine) and _holds_a_secret([*remedy.flags.values(), *problem.hosts]):
+        # With stars in its place, the step would name other keys.
+        yield f"# By hand: remedis {remedy.task}, whose options hold a secret"
+        return
     if not isinstance(remedy, CommandLine) or not (step := _step(remedy)):
         if remedy:
             yield f"# By hand: {printable(remedy)}"
@@ -50,6 +57,13 @@ def _step(remedy: CommandLine) -> tuple[dict[str, object], bool] | None:
     except UsageError:
         return None
     return options, impact is Impact.REMOVES or "check" in remedy.flags
+
+
+def _holds_a_secret(value: object) -> bool:
+    if isinstance(value, list):
+        return any(map(_holds_a_secret, value))
+    text = value.decode(errors="replace") if isinstance(value, bytes) else str(value)
+    return hide_secrets(text) != text
 
 
 def _plain(value: object) -> object:
