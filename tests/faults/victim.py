@@ -1,12 +1,12 @@
 """remedis in a process of its own, which halts around some of its sends so that a fault can strike just there."""
 
-import itertools
 import multiprocessing
 import os
 import re
 import resource
 import signal
 import socket
+import ssl
 import threading
 import time
 import traceback
@@ -20,19 +20,27 @@ _WRITE = re.compile(
     rb"""[\n'"](EXEC|SET|SETSLOT|UNLINK|RENAMENX|[LX]TRIM|[HX]DEL|[SZ]REM\w*|[LR]PUSH|[HSZX]ADD|HSET\w*|PEXPIRE\w*"""
     rb"""|MIGRATE\w*|RESTORE\S*|IMPORT|FAILOVER|REPLICAOF|PAUSE|MEET|FORGET)[\r'"]"""
 )
-_PATIENCE = 120  # seconds
 _FORKS = multiprocessing.get_context("forkserver")
-_FORKS.set_forkserver_preload([__name__, *(registry.load(task).__module__ for task in registry.summaries())])
-_sendall = socket.socket.sendall
+_SLOW_TO_IMPORT = ["remedis.cli.command", "remedis.server.wire", "remedis.inventory.sources", "remedis.inventory.jinja"]
+_FORKS.set_forkserver_preload(
+    [__name__, *_SLOW_TO_IMPORT, *(registry.load(task).__module__ for task in registry.summaries())]
+)
+_SENDALL = {kind: kind.sendall for kind in (socket.socket, ssl.SSLSocket)}
+_ONE_THREAD = threading.Lock()
 
 
 class Victim:
     """One run of remedis, as the harness controls it."""
 
-    def __init__(self, words, halt_at, *, writes=True):
-        """`halt_at` holds the numbers of sends, counted from the first write, or from the start if it never writes."""
+    def __init__(self, words, halt_at, *, writes=True, only=b"", prepare=None, patience=120):
+        """`halt_at` holds the numbers of sends, counted from the first write, or from the start if it never writes.
+
+        Only the sends that match the pattern `only` are counted. `prepare` is called in the new process.
+        """
+        self._patience = patience  # seconds
+        self.peer = None  # the address that it was last about to send to
         self._pipe, theirs = _FORKS.Pipe()
-        arguments = ([str(word) for word in words], halt_at, writes, theirs)
+        arguments = ([str(word) for word in words], _Link(halt_at, writes, only, theirs), prepare)
         self._process = _FORKS.Process(target=_run, args=arguments, daemon=True)
         self._process.start()
         theirs.close()
@@ -77,10 +85,14 @@ class Victim:
         return self._outcome
 
     def _receive(self):
-        if not self._pipe.poll(_PATIENCE):
+        if not self._pipe.poll(self._patience):
             self._process.kill()
             raise AssertionError("remedis hangs")
-        return self._pipe.recv()
+        message = self._pipe.recv()
+        if isinstance(message, Outcome):
+            return message
+        self.peer = message or self.peer
+        return None
 
 
 class _Link:
@@ -91,20 +103,20 @@ class _Link:
     hold: the next write stays on the link while its connection breaks. It arrives just before the write after it.
     """
 
-    def __init__(self, halt_at, writes, pipe):
-        self._halt_at, self._pipe = halt_at, pipe
-        self._sends = itertools.count()
+    def __init__(self, halt_at, writes, only, pipe):
+        self._halt_at, self._only, self.pipe = halt_at, only, pipe
+        self._sends = 0
         self._counting = not writes
         self._hold_next_write = False
         self._held = None
-        self._one_thread = threading.Lock()
 
     def sendall(self, connection, data):
         is_write = bool(_WRITE.search(data))
         self._counting = self._counting or is_write
-        if self._counting and next(self._sends) in self._halt_at:
-            with self._one_thread:
-                if self._halt(connection, data):
+        if self._counting and re.search(self._only, data):
+            with _ONE_THREAD:
+                self._sends += 1
+                if self._sends - 1 in self._halt_at and self._halt(connection, data):
                     return
         if is_write:
             self.deliver_held_write()
@@ -124,17 +136,17 @@ class _Link:
 
     def _halt(self, connection, data):
         """Wait for an order. True if the data has been sent meanwhile."""
-        self._pipe.send(None)
-        order, argument = self._pipe.recv()
+        self.pipe.send(_peer_of(connection))
+        order, argument = self.pipe.recv()
         sent = order == "send"
         if sent:
             with suppress(OSError):
                 _sendall(connection, data)
-            self._pipe.send(None)
-            order, argument = self._pipe.recv()
+            self.pipe.send(None)
+            order, argument = self.pipe.recv()
         if order == "cut":
             with suppress(OSError):
-                connection.shutdown(socket.SHUT_RDWR)
+                socket.socket.shutdown(connection, socket.SHUT_RDWR)  # below TLS, as a network would
         elif order == "fill":
             resource.setrlimit(resource.RLIMIT_FSIZE, (argument, resource.RLIM_INFINITY))
         elif order == "hold":
@@ -150,12 +162,23 @@ class _Link:
             os.dup2(broken.fileno(), connection.fileno())
 
 
-def _run(words, halt_at, writes, pipe):
-    link = _Link(halt_at, writes, pipe)
-    socket.socket.sendall = lambda connection, data: link.sendall(connection, data)
+def _sendall(connection, data):
+    _SENDALL[type(connection)](connection, data)
+
+
+def _peer_of(connection):
+    with suppress(OSError):
+        return connection.getpeername()
+
+
+def _run(words, link, prepare):
+    for kind in _SENDALL:
+        kind.sendall = lambda connection, data: link.sendall(connection, data)
+    if prepare:
+        prepare()
     try:
         outcome = remedis(*words)
     except BaseException:
         outcome = Outcome(os.EX_SOFTWARE, "", traceback.format_exc(-6))
     link.deliver_held_write()
-    pipe.send(outcome)
+    link.pipe.send(outcome)

@@ -7,22 +7,28 @@ from collections import Counter
 from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 
+from tests.generators.networks import enter_own_network
 from tests.generators.search import try_seed
 
 
 def parse_arguments():
     parser = argparse.ArgumentParser("python -m tests.generators", description=__doc__)
-    parser.add_argument("generator", choices=["routes", "sequences"])
+    parser.add_argument("generator", choices=["routes", "sequences", "setups"])
     parser.add_argument("--seed", type=int, default=1, help="the first seed (default: 1)")
     parser.add_argument("--cases", type=int, default=100, help="how many seeds to try (default: 100)")
     parser.add_argument("--at-once", type=int, default=3, help="how many cases run at a time (default: 3)")
     parser.add_argument("--no-shrinking", action="store_true", help="print each failure as it was generated")
+    parser.add_argument(
+        "--namespaces", action="store_true", help="setups: each server in a network namespace; needs root"
+    )
     return parser.parse_args()
 
 
 def try_seeds(options, seeds):
     generator = importlib.import_module(f"tests.generators.{options.generator}")
-    with generator.Bench() as bench:
+    if options.namespaces:
+        enter_own_network()
+    with generator.Bench(**{"namespaces": True} if options.namespaces else {}) as bench:
         for seed in seeds:
             if report := try_seed(generator, bench, seed, shrinking=not options.no_shrinking):
                 print(report, flush=True)

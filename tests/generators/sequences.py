@@ -20,22 +20,46 @@ from tests.support.cli import remedis
 from tests.support.fleets import Fleet, Supervisor
 from tests.support.servers import await_replicas, client, quick_snapshot
 
-_PATTERNS = ["log:*", "log:1", "rank:*", "tags:*", "session:*", "session:1*"]
-_WRITTEN = ["log:1", "log:1", "log:2", "rank:1", "tags:1", "session:1", "session:new"]
+# For each family of keys: patterns for it, and the keys that the application writes.
+_FAMILIES = {
+    "log": (["log:*", "log:1"], ["log:1", "log:2"]),
+    "rank": (["rank:*", "*:1"], ["rank:1"]),
+    "session": (["session:*", "session:1*"], ["session:1", "session:new"]),
+    "tags": (["tags:*", "*"], ["tags:1"]),
+}
 _COMMANDS = {"log": "RPUSH", "rank": "ZADD", "tags": "SADD", "users": "HSET", "session": "SET"}
 
 
+class Chance(random.Random):
+    """The draws of one case. They keep to one family of keys, so that its steps meet each other's work."""
+
+    def __init__(self, seed):
+        super().__init__(f"sequences {seed}")
+        (self.family,) = self.choices(list(_FAMILIES), [5, 1, 3, 1])
+        self._kept = 60
+
+    def pattern(self):
+        return self.choice(_FAMILIES[self.family][0])
+
+    def written_key(self):
+        return self.choice(_FAMILIES[self.family][1])
+
+    def fewer(self):
+        self._kept = max(1, self._kept - self.randrange(25))
+        return self._kept
+
+
 def _archive(chance):
-    return chance.choice([{}, {"archive": "A"}, {"archive": "A"}, {"archive": "B"}, {"archive": "B"}])
+    return chance.choice([{}, *[{"archive": "A"}, {"archive": "B"}] * 3])
 
 
 def _trim(chance):
-    goal = chance.choice([{"match": "log:*", "keep_last": 0}] * 3 + [{"match": "rank:*", "keep_highest": 0}])
-    return {name: value or chance.randrange(1, 50) for name, value in goal.items()} | _archive(chance)
+    match, goal = ("rank:*", "keep_highest") if chance.family == "rank" else ("log:*", "keep_last")
+    return {"match": match, goal: chance.fewer(), **_archive(chance)}
 
 
 def _expire(chance):
-    return {"match": chance.choice(_PATTERNS), "ttl": f"{chance.choice([1, 1, chance.randrange(2, 999)])}d"}
+    return {"match": chance.pattern(), "ttl": f"{chance.choice([1, 1, chance.randrange(2, 999)])}d"}
 
 
 def _prune(chance):
@@ -44,8 +68,8 @@ def _prune(chance):
 
 # For each task: how often it is drawn, and its options. A task that only reports needs no entry.
 TASKS = {
-    "trim": (8, _trim),
-    "delete": (6, lambda chance: {"match": chance.choice(_PATTERNS), **_archive(chance)}),
+    "trim": (10, _trim),
+    "delete": (4, lambda chance: {"match": chance.pattern(), **_archive(chance)}),
     "expire": (5, _expire),
     "prune": (2, _prune),
     "undo": (12, lambda chance: {"run": chance.choice([1, 1, 2, 3])}),  # counted back from the last run
@@ -73,24 +97,26 @@ def _draw(chance, topology, among=None):
 
 
 def generate(seed):
-    chance = random.Random(f"sequences {seed}")
+    chance = Chance(seed)
     topology = "cluster" if chance.random() < 0.1 else "plain"
-    case, task = [topology], _draw(chance, topology, ["trim", "delete", "expire"])
-    for _ in range(chance.randrange(3, 7)):
-        send, key = int(24 * chance.random() ** 2), chance.choice(_WRITTEN)
+    changing = ["delete", "expire"] if chance.family in ("session", "tags") else ["trim", "delete", "expire"]
+    case, task = [topology], _draw(chance, topology, changing)
+    for number in range(chance.randrange(4, 9)):
+        send, key = int(24 * chance.random() ** 2), chance.written_key()
         steps = [
             ("run", task),
             ("stop", task, chance.choice(["kill", "interrupt"]), send),
             ("write during", task, send, key),
             ("together", task, send, _draw(chance, topology)),
-            ("save plan", _draw(chance, topology, ["trim", "delete", "expire"])),
+            ("save plan", _draw(chance, topology, changing)),
             ("write", key, chance.choice(["add", "add", "delete"])),
         ]
         case += chance.choices(steps, [10, 4, 2, 2, 1, 3])
-        is_run_again = case[-1][0] == "stop" and chance.random() < 0.4
-        earlier = [step[1] for step in case[1:] if step[0] == "stop"]
-        if not is_run_again:
-            task = chance.choice(earlier) if earlier and chance.random() < 0.25 else _draw(chance, topology)
+        stopped = [step[1] for step in case[1:] if step[0] == "stop"]
+        if stopped and chance.random() < 0.3:
+            task = chance.choice(stopped)
+        else:
+            task = _draw(chance, topology, changing if number < 1 else None)
     return case
 
 
@@ -112,8 +138,7 @@ class Bench(ExitStack):
         try:
             for step in steps:
                 sequence.take(*step)
-                self.counts[f"steps of kind '{step[0]}'"] += 1
-            sequence.finish_changes_of_roles()
+            self.counts += sequence.counts
         except BaseException as failure:
             resources.close()
             if isinstance(failure, AssertionError):
@@ -139,7 +164,7 @@ class Sequence:
         self._fleet, self._folder = fleet, folder
         self._model = Model()
         self._numbers = itertools.count(1)
-        self._unfinished = []  # changes of roles that were stopped
+        self.counts = Counter()
         self._inventory = fleet.sandbox.inventory(True, cache=fleet.servers)
         for server in fleet.servers:
             client(server).config_set("hz", 10)
@@ -151,12 +176,6 @@ class Sequence:
 
     def take(self, kind, *arguments):
         getattr(self, "_" + kind.replace(" ", "_"))(*arguments)
-
-    def finish_changes_of_roles(self):
-        """A stopped one may have left no primary, and the operator's cure is to run it again."""
-        while self._unfinished:
-            outcome = remedis(*self._unfinished.pop())
-            assert outcome.code == 0, f"a stopped run is not finished by running it again: {outcome.text[:2000]}"
 
     def _run(self, drawn):
         if task := self._resolve(*drawn):
@@ -171,15 +190,15 @@ class Sequence:
             outcome = _ended(victim)
             self._await_quiet()
             if task[0] in ONLY_ON and outcome.code:
-                self._unfinished.append(self._words(*task))
-                self.finish_changes_of_roles()
+                again = remedis(*self._words(*task))  # it may have left no primary, and this is the operator's cure
+                assert again.code == 0, f"a stopped run is not finished by running it again: {again.text[:2000]}"
             self._judge([(task, outcome)], stopped=True)
 
     def _write_during(self, drawn, send, key):
         if (task := self._resolve(*drawn)) and task[0] not in ONLY_ON:
             victim, written = Victim(self._words(*task), {send}), set()
             if victim.halts():
-                written = self._add(key if key != "session:1" else "session:late")
+                written = self._add(f"session:1-{next(self._numbers)}" if key.startswith("session") else key)
                 victim.resume()
             self._judge([(task, _ended(victim))], written=written)
 
@@ -214,9 +233,9 @@ class Sequence:
         """Return the task with the options that depend on the run so far, or None if there is nothing to run."""
         model, options = self._model, dict(options)
         if task == "undo":
-            if options["run"] > len(model.runs):
+            if not model.runs:
                 return None
-            options["run"] = model.runs[-options["run"]].id
+            options["run"] = model.runs[-min(options["run"], len(model.runs))].id
         elif task == "apply":
             if not model.saved:
                 return None
@@ -242,9 +261,9 @@ class Sequence:
             assert "report this as a bug" not in outcome.text
         model, before, after = self._model, self._facts | written, self._look()
         done = Effect(before - after, after - before)
-        restorable = {fact for task, _ in ended for fact in model.allowed(*task, before).new}
         # A run may meet the facts before or after what happens beside it.
-        views = [self._facts, before, before | restorable, before - done.gone, after]
+        effects = [model.allowed(*task, before) for task, _ in ended]
+        views = [self._facts, before, after, *((before - each.gone) | each.new for each in effects if len(ended) > 1)]
         allowed = [_union(model.allowed(*task, view) for view in views) for task, _ in ended]
         _require_none(done.gone - _union(allowed).gone, "removed beyond the goal")
         _require_none(done.new - _union(allowed).new, "added beyond the goal")
@@ -268,9 +287,12 @@ class Sequence:
         certain = Effect((done.gone & allowed.gone) - beside.gone, (done.new & allowed.new) - beside.new)
         rules = [given for rule in options.get("rules", ()) for given in rule.values()]
         archives = {given["archive"] for given in (options, *rules) if "archive" in given}
-        self._model.runs.append(
-            PastRun(run_id, name, archives, certain, allowed if beside != Effect() else done | allowed)
-        )
+        # A key that is made again from trimmed elements gets the TTL that it had then.
+        ttls = {
+            fact for fact in self._facts | done.new if isinstance(fact[1], tuple) and fact[0] in keys_in(allowed.gone)
+        }
+        if done != Effect():
+            self._model.runs.append(PastRun(run_id, name, archives, certain, allowed | Effect(ttls)))
 
     def _run_id(self, outcome):
         if outcome.out:
@@ -279,6 +301,7 @@ class Sequence:
         return [run["run"] for run in runs if run["outcome"] == "killed"][-1]
 
     def _tell(self, task, outcome):
+        self.counts.update({"runs": 1, "stopped runs": outcome.code in (130, -9), "undos": task[0] == "undo"})
         self.story.append(f"{' '.join(map(str, as_words(*task)))}: exit {outcome.code}")
         for result in outcome.json.get("results", ()) if outcome.out else ():
             if result["status"] != "skipped":

@@ -34,16 +34,18 @@ def public(key):
 
 
 class Sshd:
-    def __init__(self, folder, port, home):
+    def __init__(self, folder, port, home, address=HOST, launcher=()):
+        """`launcher` is a command to run it through, such as one that enters a network namespace."""
+        self.address, self._launcher = address, launcher
         (folder / "bin").mkdir(parents=True)
         self.folder, self.port, self.home, self.user = folder, port, home, getpass.getuser()
         self.key, self.host_key = make_key(folder / "client_key"), make_key(folder / "host_key")
-        self.known_host = f"[{HOST}]:{port} {public(self.host_key)}\n"
+        self.known_host = f"[{address}]:{port} {public(self.host_key)}\n"
         (folder / "authorized_keys").write_text(public(self.key) + "\n")
         (folder / "bin/sudo").write_text(_SUDO)
         (folder / "bin/sudo").chmod(0o755)
         settings = [
-            f"ListenAddress {HOST}:{port}",
+            f"ListenAddress {address}:{port}",
             f"HostKey {self.host_key}",
             f"AuthorizedKeysFile {folder}/authorized_keys",
             f"SetEnv HOME={home} PATH={folder}/bin:{os.defpath}",
@@ -61,7 +63,7 @@ class Sshd:
             Path("/run/sshd").mkdir(mode=0o755, exist_ok=True)  # for privilege separation
         log = self.folder / "sshd.log"
         log.touch()
-        self._process = subprocess.Popen([program, "-D", "-f", self.folder / "sshd_config", "-E", log])
+        self._process = subprocess.Popen([*self._launcher, program, "-D", "-f", self.folder / "sshd_config", "-E", log])
         wait_until(lambda: "listening" in log.read_text() or self._process.poll() is not None, "sshd listens")
         assert self._process.poll() is None, log.read_text()
         with (self.home / ".ssh/known_hosts").open("a") as known_hosts:
@@ -76,7 +78,7 @@ class Sshd:
     def variables(self):
         """For an inventory."""
         return {
-            "ansible_host": HOST,
+            "ansible_host": self.address,
             "ansible_port": self.port,
             "ansible_user": self.user,
             "ansible_ssh_private_key_file": str(self.key),
