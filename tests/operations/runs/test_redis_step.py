@@ -166,3 +166,14 @@ def test_a_plan_with_the_released_options_applies(book, server, db, tmp_path, mo
 def test_only_the_values_of_a_command_are_hidden(command):
     expected = ["********" if "SECRET" in word else word for word in command.split()]
     assert without_values(command.split()) == expected
+
+
+@pytest.mark.any_server
+def test_a_secret_in_a_bound_argument_stays_out_of_a_plan_that_applies(book, server, db, tmp_path):
+    inventory = tmp_path / "hosts"
+    inventory.write_text(f"a redis_host=127.0.0.1 redis_port={server.port} redis_password={server.password}\n")
+    db.set("n", 1)
+    remedis("play", book(["RENAME", "n", "n:{{ redis_password }}"]), "-i", inventory, "--save-plan", tmp_path / "plan")
+    assert server.password not in (tmp_path / "plan").read_text()
+    assert remedis("apply", tmp_path / "plan", "--yes").code == 0
+    assert db.get(f"n:{server.password}") == b"1"

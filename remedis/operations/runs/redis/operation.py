@@ -143,7 +143,7 @@ class Redis(DatabaseOperation[Sequence[ReadOnlyServer]]):
             keys = []
         if b"blocking" in flags and name not in ("WAIT", "WAITAOF", "XREAD", "XREADGROUP"):  # see `rules.refusal`
             raise Failure(f"{name} is refused: it blocks. Use until")
-        if not keys and not rules.needs_no_key(self._capitals):
+        if not (keys or b"module" in flags or rules.needs_no_key(self._capitals)):
             raise Failure(f"{name} is refused: it names no key, and {rules.UNKNOWN}")
         return list(keys)
 
