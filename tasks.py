@@ -5,6 +5,7 @@ import shlex
 import sys
 
 from invoke.context import Context
+from invoke.exceptions import Exit
 from invoke.tasks import task
 
 from remedis.cli.invocation import collection
@@ -38,10 +39,27 @@ def matrix(context: Context, skip: str = "") -> None:
         _pytest(context, "-m", "not no_server and not any_server", REMEDIS_SERVER=server)
 
 
-@task(help={"rounds": "How many seeds to try.", "seed": "The first seed.", "density": "This many times the faults."})
-def faults(context: Context, rounds: int = 1, seed: int = 1, density: int = 1) -> None:
-    """Take every writing task through each fault, and compare each end state with a model."""
-    context.run(f"{PYTHON} -m tests.faults --rounds {rounds:d} --seed {seed:d} --density {density:d}")
+@task(
+    help={
+        "only": "Run only this one: harness, routes, sequences, setups or namespaces.",
+        "rounds": "This many times the cases.",
+        "seed": "The first seed.",
+        "density": "For the harness: this many times the faults.",
+    }
+)
+def faults(context: Context, only: str = "", rounds: int = 1, seed: int = 1, density: int = 1) -> None:
+    """Run the fault harness and the three generators at length."""
+    commands = {
+        "harness": f"tests.faults --rounds {rounds:d} --density {density:d}",
+        "routes": f"tests.generators routes --cases {200 * rounds:d}",
+        "sequences": f"tests.generators sequences --cases {2000 * rounds:d}",
+        "setups": f"tests.generators setups --cases {500 * rounds:d} --at-once 6",
+        "namespaces": f"tests.generators setups --namespaces --cases {50 * rounds:d}",
+    }
+    if only and only not in commands:
+        raise Exit(f"--only takes one of {', '.join(commands)}", 2)
+    for name in [only] if only else commands:
+        context.run(f"{PYTHON} -m {commands[name]} --seed {seed:d}")
 
 
 @task

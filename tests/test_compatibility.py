@@ -165,3 +165,27 @@ def test_a_dual_write_split_goes_on_from_its_journal(stored, server, db):
     stored("split-3.sql", server)
     (status,) = run(server, "split", "--key", "users", "--phase", "status").result["tables"]["status"]
     assert (status["deploy"], status["stage"], status["fields"]) == ("dual-write", "copied", 2)
+
+
+def test_the_one_store_opens(stored, server, db):
+    db.config_set("hz", 20)
+    stored("records-1.sql", server)
+    assert run(server, "harden", "--undo").code == 0
+    assert db.config_get("hz") == {"hz": "10"}
+
+
+def test_a_check_reads_the_released_stores_and_leaves_them_as_they_are(stored, server, db, state_dir):
+    db.config_set("hz", 20)
+    released = stored("harden-1.sql", server)
+    before = released.read_bytes()
+    assert run(server, "harden", "--undo", "--check").result["status"] == "changed"
+    assert not (state_dir / "records.sqlite").exists()
+    assert released.read_bytes() == before
+
+
+def test_a_saved_plan_opens_with_what_its_check_saw():
+    plan, source = load_plan(SAMPLES / "plan-2.txt")
+    (section,) = plan.sections
+    assert source.relative_inventory == "hosts.ini"
+    assert section.seen == {"keys_with_ttl": 1}
+    assert "no-such-key" in [finding.code for finding in section.findings]

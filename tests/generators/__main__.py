@@ -7,7 +7,7 @@ from collections import Counter
 from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 
-from tests.generators.networks import enter_own_network
+from tests.generators.networks import enter_own_network, why_no_namespaces
 from tests.generators.search import try_seed
 
 
@@ -38,6 +38,9 @@ def try_seeds(options, seeds):
 
 def main():
     options = parse_arguments()
+    if options.namespaces and (cause := why_no_namespaces()):
+        print(f"skipped: {cause}")
+        return 0
     seeds = range(options.seed, options.seed + options.cases)
     shares = [seeds[first :: options.at_once] for first in range(options.at_once)]
     with ProcessPoolExecutor(options.at_once) as pool:

@@ -6,6 +6,7 @@ The application and the servers reach each other all the time.
 
 import ctypes
 import os
+import shutil
 import socket
 import subprocess
 import threading
@@ -118,6 +119,13 @@ class _Relay:
         time.sleep(max(0, self.dark_until - time.monotonic()))
         with suppress(OSError):
             sink.shutdown(socket.SHUT_WR)
+
+
+def why_no_namespaces():
+    """Return why this machine or user cannot run servers in network namespaces, or an empty text."""
+    if missing := [name for name in ("unshare", "nsenter", "setpriv", "ip", "nft", "sshd") if not shutil.which(name)]:
+        return f"{', '.join(missing)} is not on PATH"
+    return "no right to make a network namespace" if subprocess.run(["unshare", "--net", "true"]).returncode else ""
 
 
 def enter_own_network():
