@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import NamedTuple
 
 import hiredis
@@ -15,6 +16,7 @@ NO_PORT = -1
 _MARGIN = 0.25  # of the backlog, which must not be about to drop the offset that we ask for
 _ACK_EVERY = 2.0  # seconds
 _POLL = 0.2  # seconds
+_SHUTTING_DOWN = "shutdown_in_milliseconds"  # in INFO server
 
 
 class StreamPosition(NamedTuple):
@@ -46,11 +48,48 @@ def can_continue(replication: Mapping[str, str], position: StreamPosition) -> bo
     return 0 <= behind <= min(int(replication["repl_backlog_histlen"]), size * (1 - _MARGIN))
 
 
+class _ShutdownWatch:
+    """Asks a server whether it is shutting down, without waiting for the answer.
+
+    From 7.0 on, a server waits up to 10 s for its replicas' offsets at a shutdown, and its stream does not say so.
+    """
+
+    def __init__(self, server: Server) -> None:
+        self._address = server.endpoint.address
+        if _SHUTTING_DOWN in server.info("server"):
+            raise NoStream(f"{self._address} is shutting down")
+        self._socket = server.wire().socket
+        self._socket.settimeout(0.001)
+        self._reader = hiredis.Reader()
+        self._asked_at = 0.0
+        self._is_answered = True
+
+    def look(self) -> None:
+        """Raise TransientError if the server has said that it is shutting down."""
+        if time.monotonic() - self._asked_at < _POLL:
+            return
+        self._asked_at = time.monotonic()
+        with suppress(TimeoutError):
+            if self._is_answered:
+                self._socket.sendall(pack([("INFO", "server")]))
+                self._is_answered = False
+            if not (data := self._socket.recv(2**16)):
+                raise ConnectionResetError
+            self._reader.feed(data)
+        if (reply := self._reader.gets()) is not False:
+            self._is_answered = True
+            if isinstance(reply, bytes) and _SHUTTING_DOWN.encode() in reply:
+                raise TransientError(f"{self._address} is shutting down")
+
+
 class ReplicationStream:
     """A connection that has sent PSYNC. One thread at a time may read it."""
 
-    def __init__(self, replica: Server, position: StreamPosition) -> None:
+    def __init__(self, replica: Server, second: Server, position: StreamPosition) -> None:
+        """`second` is another connection to the same replica. Closing the stream closes both."""
         self._replica = replica
+        self._second = second
+        self._shutdown = _ShutdownWatch(second)
         self._reader = hiredis.Reader()
         self._acknowledged_at = 0.0
         wire = replica.wire()
@@ -66,6 +105,7 @@ class ReplicationStream:
     def read(self) -> list[list[bytes]]:
         """The commands that have arrived, after a short wait if there are none."""
         try:
+            self._shutdown.look()
             if time.monotonic() - self._acknowledged_at > _ACK_EVERY:
                 # Offset 0 keeps the link alive, and can never pass for a replica that has the data.
                 self._socket.sendall(pack([("REPLCONF", "ACK", 0)]))
@@ -84,6 +124,7 @@ class ReplicationStream:
 
     def close(self) -> None:
         self._replica.close()
+        self._second.close()
 
     def _await_continue(self) -> str:
         """Returns the replication id, if the server names one."""

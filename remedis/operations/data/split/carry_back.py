@@ -5,22 +5,21 @@ from contextlib import suppress
 from itertools import chain
 
 from remedis.core.errors import Failure
-from remedis.core.globs import escape_glob
 from remedis.core.results import Finding, Severity
 from remedis.core.text import count, show
 from remedis.framework.events import Changes, Event, Progress, Tally
 from remedis.keyspace.conditional import ConditionalWrite, write_conditionally
 from remedis.keyspace.keyspace import Keyspace
 from remedis.operations.data.split.comparer import FieldState
-from remedis.operations.data.split.elements import ElementReader, element_is, write_element
+from remedis.operations.data.split.elements import element_is, write_element
 from remedis.operations.data.split.journal import SeenRows
-from remedis.operations.data.split.layouts import Content, LayoutMismatch, Place, bare_members, fingerprint, object_of
+from remedis.operations.data.split.layouts import Content, LayoutMismatch, bare_members, fingerprint, object_of
 from remedis.operations.data.split.limits import many_are_gone
 from remedis.operations.data.split.migration import SplitRun
 from remedis.operations.data.split.rules import Row, Verdict
+from remedis.operations.data.split.survey import unknown_fields
 from remedis.operations.data.split.target_reader import UNRECOGNISED
 from remedis.toolkit.keys.headroom import Headroom
-from remedis.toolkit.keys.key_types import describe
 
 _SHOWN = 200  # bytes of a value, in a conflict
 _TYPE_SAMPLES = 200  # fields
@@ -102,18 +101,11 @@ class CarryBack:
     def _differing(self) -> Iterator[list[FieldState]]:
         """First the fields that the journal knows, and then those that only their targets tell of."""
         for names in chain(
-            SeenRows(self._journal).unseen(), self._fields_of_new_targets(), self._fields_of_dual_writes()
+            SeenRows(self._journal).unseen(), unknown_fields(self._split), self._fields_of_dual_writes()
         ):
             for batch, fields in self._source.read(names):
                 compared = self._comparer.compare(batch, fields)
                 yield [s for s in compared if isinstance(s, FieldState) and s.held_fingerprint != s.wanted.written]
-
-    def _fields_of_new_targets(self) -> Iterator[list[bytes]]:
-        layout = self._layout
-        for page in self._keyspace.scan(escape_glob(layout.head) + b"*" + escape_glob(layout.tail)):
-            for places in self._places(page.keys):
-                names = [name for name in map(layout.field_at, places) if name is not None]
-                yield self._not_in_journal(names)
 
     def _fields_of_dual_writes(self) -> Iterator[list[bytes]]:
         """Made since the hand-over, and with no target now."""
@@ -125,19 +117,6 @@ class CarryBack:
     def _not_in_journal(self, names: list[bytes]) -> list[bytes]:
         known = self._journal.rows(names)
         return [name for name in names if name not in known]
-
-    def _places(self, keys: list[bytes]) -> Iterator[list[Place]]:
-        layout = self._layout
-        wanted = "string" if layout.kind == "string" else layout.type
-        found = describe(self._keyspace, self._batches, keys, lengths=False)
-        keys = [info.key for info in found if info.type == wanted and info.key not in (layout.source, layout.retired)]
-        if not layout.shares_keys:
-            yield [Place(key, None) for key in keys]
-            return
-        reader = ElementReader(self._keyspace, self._comparer.values, layout.type)
-        for key in keys:
-            for items in reader.pages(key):
-                yield [Place(key, name) for name, _ in items]
 
     def _is_theirs_alone(self, state: FieldState) -> bool:
         if state.held is UNRECOGNISED or (state.verdict is Verdict.WRITE and not self._from_targets):

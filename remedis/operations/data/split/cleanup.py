@@ -1,6 +1,7 @@
 """Removing the copy that is no longer needed, once the other has been seen on the primaries and their replicas."""
 
 from collections.abc import Generator, Iterator
+from dataclasses import dataclass
 
 from remedis.core.errors import Failure, TransientError
 from remedis.core.results import Change, Finding
@@ -77,12 +78,21 @@ def _require_source(split: SplitRun) -> Generator[Progress, None, bool]:
     return False
 
 
+@dataclass
+class _Attempts:
+    """How often one job has asked the replicas to confirm, in vain."""
+
+    failed: int = 0
+
+
 def _confirm_replicas(split: SplitRun, context: PlanContext) -> None:
     """Trying for longer would only wait until the primary gives up on the replica, and then go on without it."""
     try:
         split.confirm_replicas()
     except TransientError as fault:
-        if not context.run.first_time(("unconfirmed cleanup", context.host.name)):
+        attempts = context.job.kept(_Attempts)
+        attempts.failed += 1
+        if attempts.failed > 1:
             raise Failure(f"{fault}, so the cleanup stops; run it again when the replicas are in sync") from None
         raise
 

@@ -8,8 +8,9 @@ from remedis.core.results import Finding
 from remedis.core.text import show
 from remedis.framework.events import Progress
 from remedis.keyspace.keyspace import ReadOnlyKeyspace
+from remedis.operations.data.split.elements import ElementReader
 from remedis.operations.data.split.journal import SeenRows, SplitJournal
-from remedis.operations.data.split.layouts import Content, Layout, LayoutMismatch, fingerprint
+from remedis.operations.data.split.layouts import Content, Layout, LayoutMismatch, Place, fingerprint
 from remedis.operations.data.split.marks import Lead
 from remedis.operations.data.split.rules import (
     UNKNOWN,
@@ -71,6 +72,7 @@ class FieldComparer:
         self.journal = journal
         self.values = ValueReader(keyspace, allow_stall)
         self.targets = TargetReader(keyspace, layout, self.values)
+        self._elements = ElementReader(keyspace, self.values, layout.type)
         self.problems: Counter[str] = Counter()  # of the last pass
         self.lead: Lead | None = None  # in a dual-write deploy
         self.read_lead()
@@ -146,6 +148,7 @@ class FieldComparer:
         rows, foreign = self.journal.rows(list(cells)), self.foreign_hashes(list(cells.values()))
         contents = self.targets.read([cell.place for cell in cells.values()])
         now_ms = max(primary.now_ms() for primary in self.keyspace.primaries) + TTL_JITTER_MS
+        earlier = self.journal.earlier([cell.place.key for cell in cells.values()]) if self.lead else set()
         states = []
         for (name, cell), held in zip(cells.items(), contents, strict=True):
             wanted = Row(None, None, None)
@@ -153,17 +156,42 @@ class FieldComparer:
                 wanted = Row(fingerprint(fields[name][0]), cell.expires_at, fingerprint(cell.content))
             state = self._judge(name, cell, rows.get(name), wanted, held, cell.place.key in foreign, now_ms)
             state.value = fields[name][0] if name in fields else None
-            states.append(self._by_lead(state) if self.lead else state)
+            states.append(self._by_lead(state, earlier=cell.place.key in earlier) if self.lead else state)
         if self.journal.about.restarted and self.lead != "source":
             self._mark_lost(states)
         yield from states
 
     def foreign_hashes(self, cells: Sequence[Cell]) -> set[bytes]:
-        """Shared hashes that exist, and that we did not make."""
-        if not self.layout.shares_keys or self.journal.about.dual_write:  # there, the application makes them too
+        """Return the shared keys that exist, that we did not make, and that cannot be shown to be dual writes."""
+        if not self.layout.shares_keys:
             return set()
-        keys = list({cell.place.key for cell in cells})
-        return self.targets.existing(list(set(keys) - self.journal.owned(keys)))
+        journal, keys = self.journal, list({cell.place.key for cell in cells})
+        others = self.targets.existing(list(set(keys) - journal.owned(keys)))
+        if not journal.about.dual_write:
+            return others
+        has_begun = journal.about.copied or journal.marks.get("surveyed")
+        earlier = journal.earlier(list(others)) if has_begun else others
+        if self.lead not in ("source", "unproven"):  # by now, new code may write a target alone
+            return earlier
+        return {key for key in others if not self._is_dual_write(key, earlier=key in earlier)}
+
+    def _is_dual_write(self, key: bytes, *, earlier: bool) -> bool:
+        """Return whether a shared key holds only what the layout puts there.
+
+        A key that is older than the split must also have no field that the source lacks, and one that is equal.
+        """
+        layout, has_equal = self.layout, False
+        if self.keyspace.call("TYPE", key).decode() not in (layout.type, "none"):
+            return False
+        for page in self._elements.pages(key):
+            held = {layout.field_at(Place(key, name)): value for name, value in page}
+            if None in held:
+                return False
+            for fields in self._elements.read(layout.source, [name for name in held if earlier and name is not None]):
+                if any(value is None for _, value in fields):
+                    return False
+                has_equal |= any(held[name] == value for name, value in fields)
+        return has_equal or not earlier
 
     def dispute(self, state: FieldState) -> Finding:
         """The finding for a conflict, or for a target that a restart may have lost."""
@@ -178,7 +206,7 @@ class FieldComparer:
         cause = "it exists, and remedis did not make it" if state.foreign else "it and its field have both changed"
         if state.verdict is Verdict.WRITE:
             cause = "only its field has changed since the hand-over: old code is left, or new code has put a value back"
-        elif self.lead == "source":
+        elif self.lead == "source" and not state.foreign:
             cause = "it was there before the copy, with something else"
         message = f"{cause}, so field {show(state.name)} is not carried over; --prefer settles that"
         return Finding("conflict", "warning", show(state.cell.place.key), message)
@@ -205,14 +233,15 @@ class FieldComparer:
             name, cell, row, wanted, held, target, verdict, foreign or held is UNRECOGNISED, row == stored
         )
 
-    def _by_lead(self, state: FieldState) -> FieldState:
+    def _by_lead(self, state: FieldState, *, earlier: bool) -> FieldState:
         verdict, target = state.verdict, state.held_fingerprint
-        state.foreign = state.held is UNRECOGNISED
+        in_foreign_key = self.layout.shares_keys and state.foreign and state.cell.content is not None
+        state.foreign = state.held is UNRECOGNISED or in_foreign_key
         if state.foreign:
             state.verdict = Verdict.CONFLICT
         elif self.lead == "source":
             state.verdict = while_source_leads(
-                verdict, state.row, state.wanted, target, copied=self.journal.about.copied
+                verdict, state.row, state.wanted, target, copied=self.journal.about.copied and not earlier
             )
         elif self.lead == "targets":
             state.verdict = once_targets_lead(verdict, target)

@@ -10,6 +10,7 @@ from remedis.operations.data.split.comparer import FieldState
 from remedis.operations.data.split.limits import many_are_gone
 from remedis.operations.data.split.migration import SplitRun
 from remedis.operations.data.split.reconciler import Reconciler
+from remedis.operations.data.split.survey import note_earlier_keys
 from remedis.operations.data.split.verification import gone_finding
 
 POLL = 0.05  # seconds between two looks at the source
@@ -43,6 +44,7 @@ class SplitStep(Action):
         if not self._split.stages.retired:
             self._split.journal.enter("copying")
         self._split.journal.merge()
+        yield from note_earlier_keys(self._split)
         gone = 0
         if not self._first_pass_done:
             gone = yield from self._count_if_many_gone()
@@ -92,8 +94,12 @@ class CopyFields(SplitStep):
         )
 
 
-def take_back_the_lead(split: SplitRun) -> None:
-    """With --prefer source, or by starting again after a rollback, the operator says that the source is read."""
+def takes_back_the_lead(split: SplitRun) -> bool:
+    """Return whether the operator says that the source is read: by --prefer source, or by a copy after a rollback."""
     about = split.journal.about
-    if about.dual_write and not split.stages.retired and (split.prefer == "source" or about.stage == "rolled-back"):
+    return about.dual_write and not split.stages.retired and (split.prefer == "source" or about.stage == "rolled-back")
+
+
+def take_back_the_lead(split: SplitRun) -> None:
+    if takes_back_the_lead(split):
         split.journal.marks.set("lead", "source")

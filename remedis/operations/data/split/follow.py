@@ -1,11 +1,13 @@
 """The step that keeps the targets up to date until it is stopped, or until `verify` hands over."""
 
 import time
+from collections import deque
 from collections.abc import Iterator, Sequence
 from contextlib import closing
+from dataclasses import dataclass
 from typing import Literal
 
-from remedis.core.errors import Failure
+from remedis.core.errors import Failure, TransientError
 from remedis.core.results import Finding
 from remedis.core.text import count, show
 from remedis.core.units import format_duration
@@ -27,13 +29,28 @@ FollowBy = Literal["auto", "stream", "scan"]
 
 _PASS_ANYWAY = 60.0  # seconds; a write can fall between one WATCH and the next
 _SCAN_POLL = 1.0  # seconds between two looks at a source that has been quiet for a while
-_CHECK_EVERY = 2.0  # seconds between two looks at the primary
+_MOST_STREAM_LAG = 3.0  # seconds; a replica that is further behind is given up
 _RETRY_STREAM = 15.0  # seconds
 _TICK = 0.25  # seconds
 
 
 class HandedOver(Exception):
     """`verify` has made the targets the truth."""
+
+
+@dataclass
+class _Following:
+    """What a job knows of its following, from one plan to the next."""
+
+    has_streamed: bool = False  # if so, a moment without a healthy replica is no reason to give up
+    behind_since: float | None = None  # when the oldest change that is not carried over may have been made
+
+    @property
+    def lag(self) -> float:
+        return 0.0 if self.behind_since is None else time.monotonic() - self.behind_since
+
+    def fall_behind(self, since: float) -> None:
+        self.behind_since = min(since, self.behind_since or since)
 
 
 class Follow(SplitStep):
@@ -43,24 +60,29 @@ class Follow(SplitStep):
         super().__init__(split, effects)
         self._follow_by = follow_by
         self._marks = split.journal.marks
-        self._by, self._lag = "scan", 0.0
-        self._has_streamed = False
+        self._by = "scan"
+        self._state = _Following()
 
     def run(self, context: ApplyContext) -> Iterator[Event]:
         take_back_the_lead(self._split)
-        # After a failover the run plans again, and for a moment there is no healthy replica.
-        self._has_streamed = not context.run.first_time(("follow", context.host.name))
+        self._state = context.job.kept(_Following)
+        self._state.fall_behind(time.monotonic())
         self.reconciler(context).may_write = self._may_write
+        goes_on = False
         try:
             for event in self._follow(context):
-                self._marks.beat("follower", Follower.now(self._by, self._lag))
+                self._marks.beat("follower", Follower.now(self._by, self._state.lag))
                 yield event
                 if isinstance(event, Pause):
                     yield from self._stand_by()
         except HandedOver:
             yield Summary("verify has handed over to the targets, so there is nothing more to follow")
+        except (TransientError, PlanAgain):
+            goes_on = True  # once the runner has recovered, and `status` must show the lag until then
+            raise
         finally:
-            self._marks.set("follower", None)
+            if not goes_on:
+                self._marks.set("follower", None)
 
     def _may_write(self) -> bool:
         if self._split.journal.about.dual_write and self._marks.lead == "targets":
@@ -69,7 +91,7 @@ class Follow(SplitStep):
 
     def _stand_by(self) -> Iterator[Event]:
         while not self._may_write():
-            self._marks.beat("follower", Follower.now(self._by, self._lag))
+            self._marks.beat("follower", Follower.now(self._by, self._state.lag))
             yield Pause(_TICK, "while verify finds out whether the application keeps the targets right")
 
     def _follow(self, context: ApplyContext) -> Iterator[Event]:
@@ -79,14 +101,15 @@ class Follow(SplitStep):
             except NoStream as obstacle:
                 yield from self._without_stream(context, obstacle)
                 continue
-            self._by, self._has_streamed = "stream", True
+            self._by = "stream"
+            self._state.has_streamed = True
             with closing(ChangeFeed(stream, self._split.key, context.keyspace.db)) as feed:
                 yield from self._follow_stream(context, feed, resumed=resumed)
             yield Pause(POLL, "the replica's stream has ended")
             self._look_again(context)
 
     def _without_stream(self, context: ApplyContext, obstacle: NoStream) -> Iterator[Event]:
-        if self._follow_by == "stream" and not self._has_streamed:
+        if self._follow_by == "stream" and not self._state.has_streamed:
             raise Failure(f"cannot follow the stream: {obstacle}. --follow-by scan works without one.")
         if self._follow_by != "scan":
             message = f"following by scans, whose lag grows with the key, since {obstacle}"
@@ -105,15 +128,16 @@ class Follow(SplitStep):
         # A primary would count us as a replica, in WAIT and in min-replicas-to-write.
         if not (replica := healthy_replica(context, keyspace.topology.shards[keyspace.primaries.index(primary)])):
             raise NoStream("its primary has no healthy replica")
-        server = Server(Link(replica.endpoint, context.session))
+        server, second = (Server(Link(replica.endpoint, context.session)) for _ in range(2))
         try:
-            replication = server.info("replication")
+            replication = _caught_up(server, head_of(primary.info("replication")))
             saved = StreamPosition(*about.stream) if about.stream and not about.restarted else None
             if saved and can_continue(replication, saved):
-                return ReplicationStream(server, saved), True
-            return ReplicationStream(server, head_of(replication)), False
+                return ReplicationStream(server, second, saved), True
+            return ReplicationStream(server, second, head_of(replication)), False
         except Failure as failure:
             server.close()
+            second.close()
             raise NoStream(str(failure).rstrip(".")) from None
 
     def _follow_stream(self, context: ApplyContext, feed: ChangeFeed, *, resumed: bool) -> Iterator[Event]:
@@ -126,23 +150,28 @@ class Follow(SplitStep):
         saved_at = 0.0
         while not feed.fault and health.is_good():
             pending = feed.take(0 if reconciler.raced else _TICK)
+            if pending.fields or pending.everything:
+                self._state.fall_behind(pending.since)
             if pending.everything or self._marks.get("look_at_all"):
                 yield from self._pass(context, "catching up")
             elif names := list({*pending.fields, *reconciler.raced}):
                 yield from self._carry_over(context, names)
-            self._lag = time.monotonic() - pending.since
             if not reconciler.raced:
+                self._state.behind_since = health.behind_since(pending.position)
                 journal.about.stream = list(pending.position)
             if time.monotonic() - saved_at > _TICK:
                 journal.commit()
                 saved_at = time.monotonic()
-            yield Pause(0, "" if pending.fields else "in sync, by the replica's stream")
+            if self._state.lag > _TICK:
+                yield Pause(0, f"the replica's stream is {format_duration(self._state.lag)} behind")
+            else:
+                yield Pause(0, "" if pending.fields else "in sync, by the replica's stream")
         journal.commit()
 
     def _carry_over(self, context: ApplyContext, names: list[bytes]) -> Iterator[Event]:
         if context.keyspace.is_cluster:  # else a target could keep a value that a failover takes from its field
             self._split.confirm_replicas(of=self._split.key)
-        progress = Progress(f"following, lag {format_duration(self._lag)}", 0, None, "fields")
+        progress = Progress(f"following, lag {format_duration(self._state.lag)}", 0, None, "fields")
         yield from self.once_each(self.reconciler(context).carry_over(self._split.open_source(), names, progress))
 
     def _pass(self, context: ApplyContext, label: str) -> Iterator[Event]:
@@ -158,10 +187,12 @@ class Follow(SplitStep):
         with closing(SourceWatch(context.keyspace, self._split.key)) as watch:
             while True:
                 started = time.monotonic()
+                self._state.fall_behind(started)
                 yield from self._pass(context, label)
                 # A write just after the scan passed its field waits for the rest of this pass, and then the next.
-                self._lag, finished = time.monotonic() - started, time.monotonic()
-                label = f"following, lag {format_duration(self._lag)}"
+                self._state.behind_since = started
+                finished = time.monotonic()
+                label = f"following, lag {format_duration(self._state.lag)}"
                 waiting = f"in sync, but for {count(problems.total(), 'field')}" if problems.total() else "in sync"
                 while True:
                     yield Pause(0, "")
@@ -174,7 +205,7 @@ class Follow(SplitStep):
                     )
                     if watch.changed() or due or self.reconciler(context).raced:
                         break
-                    self._lag = 0.0
+                    self._state.behind_since = None
                     yield Pause(min(_SCAN_POLL, max(POLL, (time.monotonic() - finished) / 4)), waiting)
 
     def _has_replica(self, context: ApplyContext) -> bool:
@@ -193,25 +224,41 @@ class Follow(SplitStep):
             raise PlanAgain
 
 
+def _caught_up(replica: Server, head: StreamPosition) -> dict[str, str]:
+    """Return a replica's INFO once it has reached its primary's `head`. A link that is cut looks up for a minute."""
+    deadline = time.monotonic() + _MOST_STREAM_LAG / 2
+    while head_of(replication := replica.info("replication")).offset < head.offset:
+        if time.monotonic() > deadline:
+            raise NoStream(f"the replica {replica.endpoint.address} is behind its primary")
+        time.sleep(POLL)
+    return replication
+
+
 class _StreamHealth:
-    """A replica that has lost its primary sends nothing, just as one does whose primary is idle."""
+    """Measures the stream against the primary. A replica that is cut off is as silent as one whose primary is idle."""
 
     def __init__(self, keyspace: ReadOnlyKeyspace, key: bytes, feed: ChangeFeed) -> None:
         self._keyspace = keyspace
         self._key = key
         self._feed = feed
         self._primary = keyspace.primary_of(key)
-        self._checked_at = time.monotonic()
-        self._ours = self._theirs = 0  # the offsets at the last look
+        self._checked_at = 0.0
+        self._heads: deque[tuple[int, float]] = deque()  # the primary's offsets that we have not reached, and when
 
     def is_good(self) -> bool:
-        if time.monotonic() - self._checked_at < _CHECK_EVERY:
-            return True
-        self._keyspace.call("EXISTS", self._key)  # which follows the key if its slot has moved
-        replication = self._primary.info("replication")
-        if replication["role"] != "master" or self._keyspace.primary_of(self._key) != self._primary:
-            raise PlanAgain
-        ours = self._feed.position.offset
-        stalled = ours == self._ours and ours < self._theirs
-        self._checked_at, self._ours, self._theirs = time.monotonic(), ours, head_of(replication).offset
-        return not stalled
+        now = time.monotonic()
+        if now - self._checked_at >= _TICK:
+            self._keyspace.call("EXISTS", self._key)  # which follows the key if its slot has moved
+            replication = self._primary.info("replication")
+            if replication["role"] != "master" or self._keyspace.primary_of(self._key) != self._primary:
+                raise PlanAgain
+            self._heads.append((head_of(replication).offset, now))
+            self._checked_at = now
+        received = self._feed.position.offset
+        return not any(offset > received and now - at > _MOST_STREAM_LAG for offset, at in self._heads)
+
+    def behind_since(self, carried_over: StreamPosition) -> float | None:
+        """Return when the primary was first seen beyond this position, if it has been."""
+        while self._heads and self._heads[0][0] <= carried_over.offset:
+            self._heads.popleft()
+        return self._heads[0][1] if self._heads else None

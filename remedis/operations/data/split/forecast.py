@@ -14,6 +14,7 @@ from remedis.operations.data.split.limits import many_are_gone
 from remedis.operations.data.split.migration import SplitRun
 from remedis.operations.data.split.rules import Verdict
 from remedis.operations.data.split.source import Source
+from remedis.operations.data.split.survey import removable_orphans
 from remedis.operations.data.split.targets import Cell, size_of
 from remedis.operations.data.split.verification import gone_failure, gone_finding
 from remedis.rdb.memory import Model, allocated, string_size
@@ -51,6 +52,8 @@ class Forecast:
                     yield self._comparer.dispute(state)
                 elif state.is_gone:
                     self._gone += 1
+        if orphans := (yield from removable_orphans(self._split, self._source)):
+            self.counts["deleted"] += len(orphans)
         if self._many_gone and self._split.prefer == "source":
             self.counts["created"] += self._gone
         elif self._many_gone:

@@ -6,19 +6,21 @@ if the targets stay right while `follow` stands by, which shows that every write
 """
 
 import time
-from collections.abc import Generator, Iterator
+from collections.abc import Generator, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import islice
 
 from remedis.core.results import Finding
 from remedis.core.text import count, parse_name, show
 from remedis.core.units import format_duration
-from remedis.framework.context import PlanContext
-from remedis.framework.events import Event, Pause, Progress, Summary, Tally
+from remedis.framework.context import ApplyContext
+from remedis.framework.events import Bookkeeping, Effect, Event, Pause, Progress, Summary, Tally
+from remedis.framework.steps import Action, Actions
 from remedis.operations.data.split.comparer import FieldState
 from remedis.operations.data.split.migration import SplitRun
 from remedis.operations.data.split.reconciler import SECOND_WRITE
 from remedis.operations.data.split.rules import Verdict
+from remedis.operations.data.split.survey import find_orphans
 from remedis.operations.data.split.verification import STALE
 
 _MOST_LISTED = 1000
@@ -33,6 +35,7 @@ class _Comparison:
     equal: int = 0
     dual_writes: bool = False
     suspects: dict[bytes, Finding] = field(default_factory=dict)
+    orphans: set[bytes] = field(default_factory=set)  # fields that only their targets tell of
     others: int = 0  # differences beyond those that are looked at again
 
     @property
@@ -53,29 +56,47 @@ class _Comparison:
             self.others += 1
 
 
-def verify_and_hand_over(split: SplitRun, context: PlanContext, quiet_for: float) -> Iterator[Event]:
+def plan_handover(split: SplitRun, quiet_for: float) -> Actions:
     marks = split.journal.marks
     found = yield from _compare(split)
-    dual_writes = found.dual_writes or marks.get("dual_writes")
     if found.differences:
-        marks.set("look_at_all", True)
+        yield Bookkeeping(lambda _: marks.set("look_at_all", True))
         cure = "`follow` mends them now" if marks.follower else "--phase follow mends them"
+        if found.orphans & found.suspects.keys():
+            cure = "--phase follow with --prefer source mends them, which deletes the targets that have no field"
         yield from _report(found, f"{cure}, and then verify again")
-    elif not dual_writes:
-        marks.set("lead", "unproven")
+    elif not (found.dual_writes or marks.get("dual_writes")):
+        yield Bookkeeping(lambda _: marks.set("lead", "unproven"))
         message = (
             "no dual write has been seen, so do not move the reads yet. Verify again once the new code has written"
         )
         yield Finding("no-dual-write", "warning", show(split.key), message)
         yield from _report(found, "not handed over")
-    elif context.run.check:
-        yield from _report(found, "without --check, verify would try the hand-over")
-    elif (found := (yield from _trial(split, quiet_for))).differences:
-        message = "the targets fell behind without `follow`, so some code still writes the source alone"
-        yield Finding("old-code-writes", "critical", show(split.key), message)
-        yield from _report(found, "not handed over")
     else:
-        yield from _report(found, "handed over: the reads may move to the new keys now")
+        yield _summary(found, "without --check, verify would try the hand-over")
+        yield HandOver(split, quiet_for, [_tally(found)]).as_step()
+
+
+class HandOver(Action):
+    """Make the targets the truth, if they stay right while `follow` stands by. It writes only to the journal."""
+
+    def __init__(self, split: SplitRun, quiet_for: float, effects: Sequence[Effect]) -> None:
+        self._split = split
+        self._quiet_for = quiet_for
+        self._effects = effects
+
+    def effects(self) -> Sequence[Effect]:
+        return self._effects
+
+    def run(self, context: ApplyContext) -> Iterator[Event]:
+        yield Summary("not handed over")
+        found = yield from _trial(self._split, self._quiet_for)
+        if found.differences:
+            message = "the targets fell behind without `follow`, so some code still writes the source alone"
+            yield Finding("old-code-writes", "critical", show(self._split.key), message)
+            yield from _report(found, "not handed over")
+        else:
+            yield from _report(found, "handed over: the reads may move to the new keys now")
 
 
 def _trial(split: SplitRun, quiet_for: float) -> Generator[Event, None, _Comparison]:
@@ -109,6 +130,14 @@ def _compare(split: SplitRun, found: _Comparison | None = None) -> Generator[Eve
             yield compared
         else:
             found.add(compared)
+    if split.prefer != "target":
+        orphans = yield from find_orphans(split, source)
+        found.orphans.update(orphans)
+        for orphan in comparer.look_up(source, orphans, Progress("verifying")):
+            if isinstance(orphan, Progress):
+                yield orphan
+            else:
+                found.add(orphan)
     for _ in range(_LOOKS):
         if not found.suspects or found.others:
             break
@@ -122,5 +151,13 @@ def _compare(split: SplitRun, found: _Comparison | None = None) -> Generator[Eve
 def _report(found: _Comparison, outcome: str) -> Iterator[Event]:
     for finding in islice(found.suspects.values(), _MOST_LISTED):
         yield replace(finding, severity="critical")
-    yield Tally(verified=found.equal, current=found.equal, differences=found.differences)
-    yield Summary(f"{count(found.differences, 'difference')}; {count(found.equal, 'field')} verified; {outcome}")
+    yield _tally(found)
+    yield _summary(found, outcome)
+
+
+def _tally(found: _Comparison) -> Tally:
+    return Tally(verified=found.equal, current=found.equal, differences=found.differences)
+
+
+def _summary(found: _Comparison, outcome: str) -> Summary:
+    return Summary(f"{count(found.differences, 'difference')}; {count(found.equal, 'field')} verified; {outcome}")

@@ -66,11 +66,18 @@ class SplitJournal:
     def enter(self, stage: Stage) -> None:
         self.about.stage = stage
         if stage == "closed":
-            for table in ("fields", "fresh", "owned", "marks"):
+            for table in ("fields", "fresh", "owned", "earlier", "marks"):
                 self._database.execute(f"DELETE FROM {table}")
         self.commit()
         if stage == "closed":
             self._database.execute("VACUUM")
+
+    def empty_copy(self) -> "SplitJournal":
+        """Return a journal without a split, which is in no file."""
+        database = sqlite3.connect(":memory:")
+        for (statement,) in self._database.execute("SELECT sql FROM sqlite_master WHERE type = 'table'").fetchall():
+            database.execute(statement)
+        return SplitJournal(database)
 
     def __len__(self) -> int:
         return int(self._database.execute("SELECT count(*) FROM fields").fetchone()[0])
@@ -141,6 +148,17 @@ class SplitJournal:
     def own(self, keys: Iterable[bytes]) -> None:
         self._database.executemany("INSERT OR IGNORE INTO owned VALUES (?)", zip(keys))
 
+    def earlier(self, keys: Sequence[bytes]) -> set[bytes]:
+        """Return those of these keys that were there before the split, and have not shown to be dual writes."""
+        return {key for (key,) in self._where_in("SELECT key FROM earlier WHERE key", keys)} - self.owned(keys)
+
+    def add_earlier(self, keys: Iterable[bytes]) -> None:
+        with self._database:
+            self._database.executemany("INSERT OR IGNORE INTO earlier VALUES (?)", zip(keys))
+
+    def remove_earlier(self, keys: Iterable[bytes]) -> None:
+        self._database.executemany("DELETE FROM earlier WHERE key = ?", zip(keys))
+
     def _where_in(self, query: str, values: Sequence[object]) -> Iterator[Any]:
         for start in range(0, len(values), _AT_ONCE):
             some = values[start : start + _AT_ONCE]
@@ -181,36 +199,47 @@ _MIGRATIONS: list[Migration] = [
     _SCHEMA,
     _identify_by_servers,
     "CREATE TABLE marks (name TEXT PRIMARY KEY, value TEXT);",
+    "CREATE TABLE earlier (key BLOB PRIMARY KEY) WITHOUT ROWID;",
 ]
 
 
-@contextmanager
-def open_journal(context: PlanContext, source: bytes, *, create: bool, read_only: bool) -> Iterator[SplitJournal]:
-    """The journal of this key on this keyspace, under whichever of its members it was begun."""
-    state, keyspace = context.run.state, context.keyspace
-    identity = KeyspaceIdentity.of(keyspace)
-    stem = "split/" + sha256(b"%d:%b" % (keyspace.db, source)).hexdigest()[:16]
-    recorded = {}
-    for path in sorted(state.folder.glob(f"{stem}-*.sqlite")):
-        with state.database(f"split/{path.stem}", _MIGRATIONS, create=False) as database:
-            if stored := SplitJournal(database).about.identity:
-                recorded[f"split/{path.stem}"] = KeyspaceIdentity.from_json(stored)
-    found, match = identity.find(recorded, keyspace)
-    with ExitStack() as stack:
-        name = found or f"{stem}-{_file_suffix(identity)}"
-        database = stack.enter_context(state.database(name, _MIGRATIONS, create=create))
-        marks = Marks(database, frozen=context.run.check)
-        if read_only and SplitJournal(database).has_fresh_rows:
-            # Merging them is a write, and another run may be in the middle of adding them.
-            database.backup(copy := stack.enter_context(closing(sqlite3.connect(""))))
-            database = copy
-        database.execute("PRAGMA cache_size=-16000")
-        journal = SplitJournal(database, marks)
-        if found:
-            journal.about.restarted |= _has_restarted(identity, recorded[found], match)
-        journal.about.identity = identity.to_json()
-        journal.merge()
-        yield journal
+class JournalFile:
+    """The journal of one key on one keyspace, under whichever of its members it was begun."""
+
+    def __init__(self, context: PlanContext, source: bytes) -> None:
+        self._state = state = context.run.state
+        self._identity = identity = KeyspaceIdentity.of(context.keyspace)
+        stem = "split/" + sha256(b"%d:%b" % (context.keyspace.db, source)).hexdigest()[:16]
+        recorded = {}
+        for path in sorted(state.folder.glob(f"{stem}-*.sqlite")):
+            with state.database(f"split/{path.stem}", _MIGRATIONS, create=False) as database:
+                if stored := SplitJournal(database).about.identity:
+                    recorded[f"split/{path.stem}"] = KeyspaceIdentity.from_json(stored)
+        found, match = identity.find(recorded, context.keyspace)
+        self._name = found or f"{stem}-{_file_suffix(identity)}"
+        self._restarted = bool(found and _has_restarted(identity, recorded[found], match))
+
+    def prepare(self, *, create: bool) -> None:
+        """Make the file ready for a run that writes, and sort in the rows that a kill has left."""
+        with self._state.database(self._name, _MIGRATIONS, create=create) as database:
+            SplitJournal(database).merge()
+
+    @contextmanager
+    def open(self) -> Iterator[SplitJournal]:
+        """Open the journal without changing it."""
+        with ExitStack() as stack:
+            database = stack.enter_context(self._state.database(self._name, _MIGRATIONS, create=False))
+            marks = Marks(database)
+            if SplitJournal(database).has_fresh_rows:
+                # Merging them is a write, and another run may be in the middle of adding them.
+                database.backup(copy := stack.enter_context(closing(sqlite3.connect(""))))
+                database = copy
+            database.execute("PRAGMA cache_size=-16000")
+            journal = SplitJournal(database, marks)
+            journal.about.restarted |= self._restarted
+            journal.about.identity = self._identity.to_json()
+            journal.merge()
+            yield journal
 
 
 def _file_suffix(identity: KeyspaceIdentity) -> str:

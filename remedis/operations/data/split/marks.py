@@ -8,7 +8,9 @@ import time
 from typing import Any, Literal, NamedTuple
 
 _BEAT_EVERY = 1.0  # seconds
-_PRESUMED_DEAD = 15.0  # seconds without a sign of life; a follower may wait for a replica that long
+_OVERDUE = 2.5  # seconds without a sign of life, after which a follower is held up
+_PRESUMED_DEAD = 15.0  # seconds without one
+_LONGEST_WAIT = 600.0  # the same, while its process exists: it may be waiting for a replica
 
 # In a dual-write deploy, which side is right where a field and its target differ:
 #   source     the reads have not moved yet
@@ -31,23 +33,30 @@ class Follower(NamedTuple):
         return cls(time.time(), by, lag, socket.gethostname(), os.getpid())
 
     @property
+    def lag_now(self) -> float:
+        """The lag in seconds. It grows for as long as the follower is held up."""
+        silence = time.time() - self.at
+        return self.lag + silence if silence > _OVERDUE else self.lag
+
+    @property
     def is_alive(self) -> bool:
-        if self.machine == socket.gethostname():
-            try:
-                os.kill(self.pid, 0)
-            except ProcessLookupError:
-                return False
-            except PermissionError:
-                pass
-        return time.time() - self.at < _PRESUMED_DEAD
+        if self.machine != socket.gethostname():
+            return time.time() - self.at < _PRESUMED_DEAD
+        try:
+            os.kill(self.pid, 0)
+        except ProcessLookupError:
+            return False
+        except PermissionError:
+            pass
+        return time.time() - self.at < _LONGEST_WAIT
 
 
 class Marks:
-    """Small facts, each written at once. With `frozen`, for a check, none is stored."""
+    """Small facts, each written at once."""
 
-    def __init__(self, database: sqlite3.Connection, *, frozen: bool = False) -> None:
+    def __init__(self, database: sqlite3.Connection) -> None:
         self._database = database
-        self._unsaved: dict[str, Any] | None = {} if frozen else None
+        self._assumed: dict[str, Any] = {}
         self._beat_at = 0.0
 
     @property
@@ -72,14 +81,17 @@ class Marks:
             self._beat_at = time.monotonic()
 
     def get(self, name: str) -> Any:
-        if self._unsaved and name in self._unsaved:
-            return self._unsaved[name]
+        if name in self._assumed:
+            return self._assumed[name]
         row = self._database.execute("SELECT value FROM marks WHERE name = ?", [name]).fetchone()
         return json.loads(row[0]) if row else None
 
+    def assume(self, name: str, value: object) -> None:
+        """Let a plan read the value that its step is going to set. Nothing is stored."""
+        self._assumed[name] = value
+
     def set(self, name: str, value: object) -> None:
-        if self._unsaved is not None:
-            self._unsaved[name] = value
-        elif self.get(name) != value:
+        self._assumed.pop(name, None)
+        if self.get(name) != value:
             with self._database:
                 self._database.execute("REPLACE INTO marks VALUES (?, ?)", (name, json.dumps(value)))

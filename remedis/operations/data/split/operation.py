@@ -11,23 +11,24 @@ from remedis.core.options import Duration, Glob, Metavar, Name, Positive, as_typ
 from remedis.core.results import Change, Finding, Severity
 from remedis.core.text import count, parse_name, show
 from remedis.framework.context import ApplyContext, PlanContext
-from remedis.framework.events import Effect, Event, Summary, Tally
+from remedis.framework.events import Bookkeeping, Effect, Event, Summary, Tally
 from remedis.framework.operation import Behaviour, Impact
 from remedis.framework.steps import Action, Actions
 from remedis.operations.data.split.carry_back import CarryBack
 from remedis.operations.data.split.cleanup import plan_cleanup
-from remedis.operations.data.split.copy import CopyFields, take_back_the_lead
+from remedis.operations.data.split.copy import CopyFields, takes_back_the_lead
 from remedis.operations.data.split.cutover import CutOver
 from remedis.operations.data.split.elements import CollectionType
 from remedis.operations.data.split.follow import Follow, FollowBy
 from remedis.operations.data.split.forecast import Forecast
-from remedis.operations.data.split.handover import verify_and_hand_over
-from remedis.operations.data.split.journal import SplitJournal, SplitState, open_journal
+from remedis.operations.data.split.handover import plan_handover
+from remedis.operations.data.split.journal import JournalFile, SplitJournal, SplitState
 from remedis.operations.data.split.layouts import Kind, Layout, fingerprint, retired_name
 from remedis.operations.data.split.migration import Preference, SplitRun
 from remedis.operations.data.split.rollback import RollBack
 from remedis.operations.data.split.source import require_type
 from remedis.operations.data.split.status import report_status
+from remedis.operations.data.split.survey import has_targets
 from remedis.toolkit.advice.split_advice import advise_split
 from remedis.toolkit.keys.headroom import Memory
 from remedis.toolkit.keys.key_types import LENGTH_COMMANDS, TYPE_NAMES
@@ -108,8 +109,11 @@ class Split(DatabaseOperation[Action]):
         reports = self.behaviour.impact is Impact.REPORTS
         if context.protects(self.key) and not reports:
             raise Failure(f"redis_protect covers {show(self.key)}, so it is not split")
-        read_only = context.run.check or reports
-        with open_journal(context, self.key, create=self._copies and not read_only, read_only=read_only) as journal:
+        file = JournalFile(context, self.key)
+        if not reports:
+            yield Bookkeeping(lambda _: file.prepare(create=self._copies))
+        with file.open() as stored:
+            journal = yield from self._unless_stale(stored, context)
             if journal.about.stage == "closed" and self.phase in ("cleanup", "status"):
                 yield from self._already_closed(context)
             elif (
@@ -124,6 +128,23 @@ class Split(DatabaseOperation[Action]):
                 )
                 split.stages.catch_up()
                 yield from report_status(split, context) if self.phase == "status" else self._plan_split(split, context)
+
+    def _unless_stale(self, journal: SplitJournal, context: PlanContext) -> Generator[Event, None, SplitJournal]:
+        """Drop a journal that stands in the way of a new split, if the servers hold nothing of the old one."""
+        about, keyspace = journal.about, context.keyspace
+        if about.stage in ("new", "closed") or not (self._copies and self.into and self.layout):
+            return journal
+        options = {"deploy": "switch", **about.options}
+        goes_on = about.stage in ("copying", "rolled-back") and self._given.items() <= options.items()
+        if goes_on or keyspace.call("EXISTS", retired_name(self.key)) or not keyspace.call("EXISTS", self.key):
+            return journal
+        earlier = SplitRun(context, self._layout_of(about, context), journal, None, allow_stall=False)
+        if (yield from has_targets(earlier)):
+            return journal
+        message = "the servers hold nothing of its earlier split, so this one begins anew"
+        yield Finding("stale-journal", "info", show(self.key), message)
+        yield Bookkeeping(lambda _: journal.enter("closed"))
+        return journal if journal.about.stage == "closed" else journal.empty_copy()
 
     def _plan_split(self, split: SplitRun, context: PlanContext) -> Actions:
         stages = split.stages
@@ -151,8 +172,7 @@ class Split(DatabaseOperation[Action]):
     def _has_just_handed_over(self, split: SplitRun, context: PlanContext) -> bool:
         """After a failover the runner plans again, even if `follow` has come to its end."""
         split.comparer.read_lead()
-        is_first_plan = context.run.first_time(("split", context.host.name))
-        return self.phase == "follow" and split.comparer.lead == "targets" and not is_first_plan
+        return self.phase == "follow" and split.comparer.lead == "targets" and context.job.plans > 1
 
     def _require_right_lead(self, split: SplitRun) -> None:
         if self._copies and split.comparer.lead == "targets" and self.prefer != "source":
@@ -162,8 +182,8 @@ class Split(DatabaseOperation[Action]):
             )
         if self.phase == "cutover" and split.comparer.lead == "source":
             raise Failure("--phase cutover is out of order: in a dual-write deploy, --phase verify must have passed")
-        if self._copies and split.comparer.lead:
-            take_back_the_lead(split)
+        if self._copies and takes_back_the_lead(split):
+            split.journal.marks.assume("lead", "source")
 
     def _asks_for_advice(self, context: PlanContext) -> bool:
         return self.phase == "status" or (self._copies and context.run.check)
@@ -256,16 +276,20 @@ class Split(DatabaseOperation[Action]):
                     f"this split was begun with {flag(name)} {about.options[name]}. Use that, "
                     "or end it with --phase rollback and --phase cleanup before you begin another."
                 )
+        return self._layout_of(about, context)
+
+    def _layout_of(self, about: SplitState, context: PlanContext) -> Layout:
         head, _, tail = parse_name(about.options["into"]).partition(b"*")
         separator, buckets = parse_name(about.options["separator"]), about.options["buckets"]
         kind, retired = about.options["layout"], retired_name(self.key)
-        return Layout(kind, self.key, head, tail, separator, buckets, retired, about.options["type"], context.protected)
+        source_type = about.options.get("type", "hash")
+        return Layout(kind, self.key, head, tail, separator, buckets, retired, source_type, context.protected)
 
     def _plan_phase(self, split: SplitRun, context: PlanContext) -> Actions:
         if self.phase == "verify":
             if context.may_read_keys:
                 before_handover = split.comparer.lead in ("source", "unproven")
-                yield from verify_and_hand_over(split, context, self.quiet_for) if before_handover else _verify(split)
+                yield from plan_handover(split, self.quiet_for) if before_handover else _verify(split)
             return
         if self.phase == "cleanup":
             yield from plan_cleanup(split, context)

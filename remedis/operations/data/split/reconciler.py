@@ -15,6 +15,7 @@ from remedis.operations.data.split.layouts import LayoutMismatch, fingerprint
 from remedis.operations.data.split.migration import SplitRun
 from remedis.operations.data.split.rules import UNKNOWN, Row, Status, Verdict
 from remedis.operations.data.split.source import TTL_JITTER_MS, Fields, Source
+from remedis.operations.data.split.survey import removable_orphans
 from remedis.operations.data.split.targets import Cell, Replacement, TargetWriter, size_of
 from remedis.toolkit.keys.headroom import Headroom
 
@@ -75,6 +76,8 @@ class Reconciler:
         progress = Progress(label, done, done, "fields")
         journal.merge()
         yield from self._reconcile(source, list(dict.fromkeys(deferred)), progress)
+        if delete and look_at_all and journal.about.copied:
+            yield from self._delete_orphans(source, progress)
         if delete:
             yield from self._delete_departed(source, seen, progress)
         # Such a pass has looked at every target.
@@ -105,6 +108,8 @@ class Reconciler:
                 continue
             if self._layout.shares_keys:
                 self._journal.own(state.cell.place.key for state in batch if state.cell.content is not None)
+            if self.comparer.lead:
+                self._journal.remove_earlier(state.cell.place.key for state in batch)
             self._journal.put(
                 {c.name: c.wanted._replace(previous=c.held_fingerprint, status=Status.IN_DOUBT) for c in batch}
             )
@@ -142,6 +147,11 @@ class Reconciler:
             if look_at_all or fingerprint(value) != known or expiry != expires_at or status == Status.IN_DOUBT:
                 changed.append(name)
         return changed
+
+    def _delete_orphans(self, source: Source, progress: Progress) -> Iterator[Event]:
+        if orphans := (yield from removable_orphans(self._split, source)):
+            self.limit.require(source, len(orphans), self.limit.require_intact(source))
+            yield from self._reconcile(source, orphans, progress, delete=True)
 
     def _delete_departed(self, source: Source, seen: SeenRows, progress: Progress) -> Iterator[Event]:
         """Deletions come last, when their number is known."""
@@ -215,7 +225,7 @@ class Reconciler:
             disputed = state.lost or state.verdict in (Verdict.CONFLICT, Verdict.WRITE)
             if disputed and self.prefer != "target":
                 yield self.comparer.dispute(state)
-                if self.comparer.lead == "source" and not state.row:
+                if self.comparer.lead == "source" and not state.row and not state.foreign:
                     notes[state.name] = _THERE_BEFORE
             elif self._went_back_with_its_field(state):
                 notes[state.name] = _row_after_write(state)
@@ -225,6 +235,8 @@ class Reconciler:
             if not state.settled:
                 notes.setdefault(state.name, state.row)
         yield from self._extend_ttls(theirs)
+        if self.comparer.lead:
+            self._journal.remove_earlier(s.cell.place.key for s in theirs if s.matches and not s.foreign)
         self._journal.put(notes)
         if theirs and self.comparer.lead:
             self._journal.marks.set("dual_writes", True)

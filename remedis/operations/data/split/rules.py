@@ -73,7 +73,7 @@ def while_source_leads(verdict: Verdict, row: Row | None, wanted: Row, target: i
     """Until the reads move, a target is a copy of its field, whoever wrote it."""
     if target == wanted.written:
         return verdict if verdict in (Verdict.CURRENT, Verdict.WRITE) else Verdict.AGREED
-    was_there_before = row.status == Status.THEIRS if row else target is not None and not copied
+    was_there_before = target is not None and (row.status == Status.THEIRS if row else not copied)
     return Verdict.CONFLICT if was_there_before else Verdict.WRITE
 
 

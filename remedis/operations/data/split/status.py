@@ -33,7 +33,7 @@ def report_status(split: SplitRun, context: PlanContext) -> Iterator[Event]:
     about, marks = split.journal.about, split.journal.marks
     usage = yield from look_at_usage(context, split.key)
     stage, follower = _stage(split), marks.follower
-    lag = round(follower.lag, 3) if follower else None
+    lag = round(follower.lag_now, 3) if follower else None
     row: list[Value] = [
         about.options.get("deploy", "switch"),
         stage,
@@ -44,7 +44,7 @@ def report_status(split: SplitRun, context: PlanContext) -> Iterator[Event]:
     yield Table("status", _COLUMNS, [row + list(usage or (None, None))])
     said = [
         stage,
-        f"following by {follower.by}, {format_duration(follower.lag)} behind" if follower else "not following",
+        f"following by {follower.by}, {format_duration(lag or 0)} behind" if follower else "not following",
     ]
     if usage:
         said.append(

@@ -4,7 +4,8 @@ import re
 from collections.abc import Generator
 from typing import NamedTuple
 
-from remedis.core.errors import CommandError
+from remedis.core.errors import CommandError, TransientError
+from remedis.core.results import Finding
 from remedis.framework.context import PlanContext
 from remedis.framework.events import Event
 from remedis.toolkit.activity.traffic import commands_on_key
@@ -35,7 +36,14 @@ def look_at_usage(context: PlanContext, key: bytes) -> Generator[Event, None, So
         if its == primary
         for host in shard.replicas
     ]
-    servers = [primary, *map(keyspace.server, replicas)]
+    servers = [primary]
+    for host in replicas:
+        try:
+            with context.session.connect_briefly(host.endpoint) as replica:
+                replica.info("server")
+            servers.append(keyspace.server(host))
+        except TransientError as fault:
+            yield Finding("not-checked", "warning", host.name, f"its reads of the source are not counted: {fault}")
     try:
         seen = yield from commands_on_key(servers, key, keyspace.db, LOOK)
     except CommandError as refusal:

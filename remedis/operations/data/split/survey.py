@@ -1,0 +1,94 @@
+"""Looking at the keys that --into matches, for what the source and the journal do not tell of."""
+
+from collections.abc import Generator, Iterator
+from dataclasses import replace
+
+from remedis.core.globs import escape_glob
+from remedis.framework.events import Progress
+from remedis.operations.data.split.elements import ElementReader
+from remedis.operations.data.split.journal import SeenRows
+from remedis.operations.data.split.layouts import Place
+from remedis.operations.data.split.migration import SplitRun
+from remedis.operations.data.split.source import Source
+from remedis.toolkit.keys.key_types import describe
+
+_LOOKING = Progress("looking at the targets")
+
+
+def note_earlier_keys(split: SplitRun) -> Iterator[Progress]:
+    """Record the keys that are there before a dual-write split. Later, they would pass for the application's."""
+    journal, layout = split.journal, split.layout
+    if not journal.about.dual_write or journal.marks.get("surveyed"):
+        return
+    for keys in _matching_keys(split):
+        if layout.shares_keys:
+            journal.add_earlier(keys)
+        else:
+            fields = {key: name for key in keys if (name := layout.field_at(Place(key, None))) is not None}
+            known = journal.rows(list(fields.values()))
+            journal.add_earlier(key for key, name in fields.items() if name not in known)
+        yield _LOOKING
+    journal.marks.set("surveyed", True)
+
+
+def unknown_fields(split: SplitRun) -> Iterator[list[bytes]]:
+    """Yield, a page at a time, the fields that have a target and are not in the journal."""
+    for keys in _matching_keys(split):
+        earlier = split.journal.earlier(keys)
+        for places in _places(split, [key for key in keys if key not in earlier]):
+            names = [name for name in map(split.layout.field_at, places) if name is not None]
+            known = split.journal.rows(names)
+            yield [name for name in names if name not in known]
+        yield []  # so that the caller can rest
+
+
+def find_orphans(split: SplitRun, source: Source) -> Generator[Progress, None, list[bytes]]:
+    """Return the fields that only their targets tell of: new code has made them, and old code has deleted them."""
+    orphans: dict[bytes, None] = {}
+    for unknown in unknown_fields(split):
+        for names, fields in source.read(unknown):
+            orphans |= dict.fromkeys(name for name in names if name not in fields)
+        yield _LOOKING
+    return list(orphans)
+
+
+def removable_orphans(split: SplitRun, source: Source) -> Generator[Progress, None, list[bytes]]:
+    """Return the orphans that a copy deletes. A key that remedis did not make may be another program's."""
+    may_remove = split.prefer == "source" or (split.layout.shares_keys and split.prefer is None)
+    if not (may_remove and split.comparer.lead == "source" and split.journal.marks.get("surveyed")):
+        return []
+    orphans = yield from find_orphans(split, source)
+    if split.prefer == "source":
+        return orphans
+    owned = split.journal.owned([split.layout.place(name).key for name in orphans])
+    return [name for name in orphans if split.layout.place(name).key in owned]
+
+
+def has_targets(split: SplitRun) -> Generator[Progress, None, bool]:
+    """Return whether any target that the journal knows still exists."""
+    layout = replace(split.layout, protected=None)
+    for names in SeenRows(split.journal).unseen():
+        if split.comparer.targets.existing(list({layout.place(name).key for name in names})):
+            return True
+        yield _LOOKING
+    return False
+
+
+def _matching_keys(split: SplitRun) -> Iterator[list[bytes]]:
+    layout = split.layout
+    for page in split.keyspace.scan(escape_glob(layout.head) + b"*" + escape_glob(layout.tail)):
+        yield [key for key in page.keys if key not in (layout.source, layout.retired)]
+
+
+def _places(split: SplitRun, keys: list[bytes]) -> Iterator[list[Place]]:
+    layout = split.layout
+    wanted = "string" if layout.kind == "string" else layout.type
+    found = describe(split.keyspace, split.keyspace.session.batches(start=128, limit=512), keys, lengths=False)
+    keys = [info.key for info in found if info.type == wanted]
+    if not layout.shares_keys:
+        yield [Place(key, None) for key in keys]
+        return
+    reader = ElementReader(split.keyspace, split.comparer.values, layout.type)
+    for key in keys:
+        for items in reader.pages(key):
+            yield [Place(key, name) for name, _ in items]
