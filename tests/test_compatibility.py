@@ -125,7 +125,7 @@ def test_a_history_lists_its_run_and_undoes_its_ttls(stored, server, db):
     db.expire("b", 600)
     stored("history-1.sql", server)
     (past,) = remedis("history", "--json").result["tables"]["runs"]
-    assert (past["who"], run(server, "undo", past["run"]).code) == ("ops@bastion", 0)
+    assert (past["who"], run(server, "undo", past["run"]).code) == ("ops@bastion", 1)  # b has another TTL
     assert (db.ttl("a"), db.ttl("b") > 0) == (-1, True)
 
 

@@ -2,11 +2,13 @@
 
 import fcntl
 import os
+import re
 import sqlite3
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
-from itertools import groupby, takewhile
+from datetime import datetime
+from itertools import groupby
 from operator import itemgetter
 from pathlib import Path
 from typing import BinaryIO, NamedTuple
@@ -32,6 +34,33 @@ class Part(NamedTuple):
     run_id: str  # as in the history; empty for the first release
 
 
+class Section(NamedTuple):
+    """What one task has appended to an archive. A playbook's run can have several."""
+
+    number: int  # the `run` of its parts
+    run_id: str
+    started: float
+
+
+class RunPart(NamedTuple):
+    """What one run has saved in an archive: all of it, or some of the file's sections. Written as RUN or RUN@2-3."""
+
+    run_id: str
+    sections: range | None = None
+
+    @classmethod
+    def parse(cls, text: str) -> "RunPart":
+        if found := re.fullmatch(r"(.+)@(\d{1,9})-(\d{1,9})", text):
+            return cls(found[1], range(int(found[2]), int(found[3]) + 1))
+        return cls(text)
+
+    def __str__(self) -> str:
+        return f"{self.run_id}@{self.sections[0]}-{self.sections[-1]}" if self.sections else self.run_id
+
+    def covers(self, part: Part) -> bool:
+        return part.run_id == self.run_id and (self.sections is None or part.run in self.sections)
+
+
 @dataclass(slots=True)
 class ArchivedKey:
     """What an archive holds of one key: batches from the newest to the oldest."""
@@ -41,7 +70,6 @@ class ArchivedKey:
     parts: list[Part]
     older: list[Part]  # of an earlier key with the same name
     groups: list[Part]  # consumer groups and pending entries, taken from a stream that stayed
-    later_runs: list[str]  # when one run is read: the runs that took from this key after it, the last one first
 
 
 class ArchiveReader:
@@ -51,6 +79,8 @@ class ArchiveReader:
         self._file = file
         self._index = index
         self.identity = ""  # stays the same when runs are appended, or the file is moved
+        self.path = path
+        self.sections: dict[int, Section] = {}
         index.execute(
             "CREATE TABLE part (n INTEGER PRIMARY KEY, offset, type, count, expires_at, run, deletes, in_doubt, "
             "size, empties, run_id, source, db, key)"
@@ -63,6 +93,7 @@ class ArchiveReader:
                 case "run":
                     run, task, run_id = run + 1, record["task"], record.get("id", "")
                     self.identity = self.identity or record["started"]
+                    self.sections[run] = Section(run, run_id, datetime.fromisoformat(record["started"]).timestamp())
                 case "source":
                     names[record["source"]] = ArchiveSource.of(record)
                 case "batch":
@@ -97,23 +128,25 @@ class ArchiveReader:
     def count_keys(self, sources: list[str]) -> int:
         return sum(1 for _ in self._select("DISTINCT db, key", sources, ""))
 
-    def has_run(self, run_id: str) -> bool:
-        return bool(self._index.execute("SELECT 1 FROM part WHERE run_id = ? LIMIT 1", [run_id]).fetchone())
+    def sections_of(self, run_id: str) -> list[Section]:
+        """Return the sections in which this run has saved something."""
+        numbers = self._index.execute("SELECT DISTINCT run FROM part WHERE run_id = ? ORDER BY run", [run_id])
+        return [self.sections[number] for (number,) in numbers]
 
-    def entries(self, sources: list[str], run_id: str | None = None) -> Iterator[ArchivedKey]:
-        """With `run_id`, only what that run saved."""
+    def entries(self, sources: list[str], only: RunPart | None = None) -> Iterator[ArchivedKey]:
         for (db, key), rows in groupby(self._select("*", sources, "ORDER BY db, key, n DESC"), itemgetter(-2, -1)):
-            parts, later_runs = [Part(*row[:-3]) for row in rows], []
-            if run_id:
-                later = takewhile(lambda part: part.run_id != run_id, parts)
-                later_runs = list(dict.fromkeys(part.run_id for part in later))
-                parts = [part for part in parts if part.run_id == run_id]
+            parts = [Part(*row[:-3]) for row in rows]
+            if only:
+                parts = list(filter(only.covers, parts))
             if parts:
                 data = [part for part in parts if part.type != GROUP]
                 end = _end_of_newest_key(data)
-                yield ArchivedKey(
-                    db, key, data[:end], data[end:], [part for part in parts if part.type == GROUP], later_runs
-                )
+                yield ArchivedKey(db, key, data[:end], data[end:], [part for part in parts if part.type == GROUP])
+
+    def parts_of(self, sources: list[str], db: int, key: bytes) -> list[Part]:
+        """Return all batches of one key, from the newest to the oldest."""
+        rows = self._select("*", sources, "AND db = ? AND key = ? ORDER BY n DESC", db, key)
+        return [Part(*row[:-3]) for row in rows]
 
     def batch(self, part: Part) -> Batch:
         pieces, at = [b""], part.offset
@@ -124,9 +157,9 @@ class ArchiveReader:
             at += len(pieces[-1])
         return parse_batch(b"".join(pieces).partition(b"\n")[0])
 
-    def _select(self, columns: str, sources: list[str], order: str) -> sqlite3.Cursor:
+    def _select(self, columns: str, sources: list[str], rest: str, *values: object) -> sqlite3.Cursor:
         marks = ",".join("?" * len(sources))
-        return self._index.execute(f"SELECT {columns} FROM part WHERE source IN ({marks}) {order}", sources)
+        return self._index.execute(f"SELECT {columns} FROM part WHERE source IN ({marks}) {rest}", [*sources, *values])
 
 
 def _end_of_newest_key(parts: list[Part]) -> int:

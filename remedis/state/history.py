@@ -165,6 +165,14 @@ class RunHistory:
             raise UsageError(f"there is no run {run_id} in {self._state.folder}; `remedis history` lists the runs")
         return self._read(found[0][0])
 
+    def archives_since(self, moment: float) -> list[Path]:
+        """Return the archives that runs may have written to since then."""
+        query = (
+            "SELECT DISTINCT detail FROM undo_records JOIN runs ON run = id "
+            "WHERE kind = 'archive' AND (ended IS NULL OR ended >= ?)"
+        )
+        return [Path(detail) for (detail,) in self._select(query, moment)]
+
     def given_ttls(self, run_id: str, host: str) -> Iterator[tuple[int, GivenTtls]]:
         """Batch by batch, each with its database."""
         for (row,) in self._select("SELECT rowid FROM ttls WHERE run = ? AND host = ? ORDER BY db", run_id, host):

@@ -9,6 +9,7 @@ from typing import ClassVar, Self
 
 from pydantic import Field, model_validator
 
+from remedis.core.errors import CommandError
 from remedis.core.options import Duration, Period, as_typed
 from remedis.core.results import Finding
 from remedis.core.text import count, show
@@ -16,6 +17,7 @@ from remedis.core.units import format_duration, format_size
 from remedis.framework.context import ApplyContext, PlanContext
 from remedis.framework.events import Changes, Effect, Event, Progress, Step, Tally
 from remedis.keyspace.conditional import ConditionalWrite, write_conditionally
+from remedis.keyspace.conditional_script import Between
 from remedis.keyspace.keyspace import Keyspace, ReadOnlyKeyspace
 from remedis.keyspace.scan import Page
 from remedis.keyspace.transaction import NoAtomicWrite
@@ -170,7 +172,42 @@ def _expire_and_record(context: ApplyContext, lives: dict[bytes, int], filters: 
     ours = {key: at for key, at in zip(given, found, strict=True) if at and abs(at - intended[key]) <= most_off}
     slack = 0 if keyspace.offers("pexpiretime") else _PTTL_ERROR
     history.save_ttls(host, keyspace.db, GivenTtls(ours, slack), replacing=record)
+    if slack and ours:
+        context.job.kept(_AbsoluteTtls).pin(keyspace, ours)
     return given
+
+
+class _AbsoluteTtls:
+    """Repeats TTLs as points in time, where that is allowed.
+
+    Before 7.0 a primary sends PEXPIRE on as it is. A replica that restarts and replays it starts the TTL anew,
+    so its keys would live too long, and `undo` would not know their TTLs.
+    """
+
+    def __init__(self) -> None:
+        self._allowed: bool | None = None
+
+    def pin(self, keyspace: Keyspace, expiries: dict[bytes, int]) -> None:
+        if self._allowed is None:  # without TIME, the expiries are by our own clock
+            has_replicas = any(shard.replicas for shard in keyspace.topology.shards)
+            self._allowed = has_replicas and all(primary.attempt("TIME") for primary in keyspace.primaries)
+        if not self._allowed:
+            return
+        now = keyspace.primaries[0].now_ms()
+        # `expiries` go by the first primary's clock, which may differ from that of a key's own.
+        skews = {primary: primary.now_ms() - now for primary in keyspace.primaries}
+        writes = [
+            ConditionalWrite(
+                key,
+                [(("PTTL", key), Between(max(0, at - now - 4 * _PTTL_ERROR), at - now + _PTTL_ERROR))],
+                [("PEXPIREAT", key, at + skews.get(keyspace.primary_of(key), 0))],
+            )
+            for key, at in expiries.items()
+        ]
+        try:
+            write_conditionally(keyspace, writes)
+        except (CommandError, NoAtomicWrite):
+            self._allowed = False
 
 
 def _expire(keyspace: Keyspace, lives: dict[bytes, int], filters: ServerFilters) -> list[bool]:

@@ -62,9 +62,9 @@ def test_undo_takes_back_its_part_of_a_shared_archive(server, db, tmp_path, monk
     first, _ = (run("delete", server, "--match", m, "--archive", tmp_path / "f").json["run"] for m in ("a:*", "b:*"))
     db.set("a:2", "new")
     outcome = remedis("undo", first, "--yes", "--json")
-    assert (outcome.code, outcome.findings["changed-since"]["subject"]) == (0, "a:2")
+    assert (outcome.code, outcome.findings["changed-since"]["subject"]) == (1, "a:2")
     assert db.mget("a:1", "a:2", "b:1") == [b"1", b"new", None]
-    assert remedis("undo", first, "--yes", "--json").result["status"] == "ok"
+    assert remedis("undo", first, "--yes", "--json").result["changes"] == []
 
 
 def test_two_trims_of_a_list_are_undone_in_order(server, db, tmp_path):
@@ -100,7 +100,7 @@ def test_undo_takes_away_only_the_ttls_that_the_run_gave(cluster):
 def test_undo_puts_back_the_settings_of_a_run_that_is_not_the_last(server, db):
     first = run("harden", server, "--set", "hz=20", "--set", "timeout=50").json["run"]
     run("harden", server, "--set", "tcp-keepalive=77", "--set", "timeout=60")
-    assert run("undo", server, first).code == 0
+    assert run("undo", server, first).code == 1
     live = db.config_get("*")
     assert [live[name] for name in ("hz", "timeout", "tcp-keepalive")] == ["10", "60", "77"]
 

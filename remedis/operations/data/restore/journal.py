@@ -6,11 +6,12 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import astuple, dataclass
 
-from remedis.archive.reader import ArchivedKey
+from remedis.archive.reader import ArchivedKey, RunPart
 from remedis.core.text import show
 from remedis.framework.context import PlanContext
 from remedis.keyspace.identity import KeyspaceIdentity
 from remedis.keyspace.identity_index import claim_record_id, create_index, find_record_id
+from remedis.state.folder import State
 from remedis.toolkit.keys.removal.archive_sources import member_names
 
 _SCHEMA = """
@@ -58,7 +59,6 @@ class RestoreJournal:
         identity: KeyspaceIdentity,
     ) -> None:
         self._database = database
-        self._whole_archive = archive
         self._archive = f"{archive} {run_id}" if run_id else archive  # one run's part has marks of its own
         self._keyspace = context.keyspace
         self._identity = identity
@@ -71,13 +71,21 @@ class RestoreJournal:
     def mark(self, entry: ArchivedKey) -> RestorePoint | None:
         return self._mark(entry, self._archive)
 
-    def run_restored(self, entry: ArchivedKey, run_id: str) -> bool:
-        mark = self._mark(entry, f"{self._whole_archive} {run_id}")
-        return bool(mark and mark.done)
+    def finished_marks(self, archive: str, key: bytes, *, own: bool) -> list[tuple[RunPart | None, RestorePoint]]:
+        """Return the finished restores of a key from an archive, each with the run that it was limited to.
 
-    def whole_archive_restored(self, entry: ArchivedKey) -> bool:
-        mark = self._mark(entry, self._whole_archive)
-        return bool(mark and mark.done and mark.newest >= entry.parts[0].number and self.is_current(entry, mark))
+        Without `own`, leave out those that had the same limit as this restore.
+        """
+        query = "SELECT * FROM restored WHERE archive >= ?1 AND archive < ?1 || '!' AND db = ?2 AND key = ?3 AND done"
+        found = []
+        for row in self._database.execute(query, (archive, self._keyspace.db, key)).fetchall():
+            label, limit = row[0], row[0].removeprefix(archive).strip()
+            if self._is_this_keyspace(row[3]) and "group " not in limit and (own or label != self._archive):
+                found.append((RunPart.parse(limit) if limit else None, RestorePoint(*row[4:])))
+        return found
+
+    def _is_this_keyspace(self, target: str) -> bool:
+        return target == self._id or target in self._named
 
     def for_group(self, name: bytes) -> "RestoreJournal":
         """The marks of the consumer groups of this name."""
@@ -90,7 +98,7 @@ class RestoreJournal:
             "SELECT * FROM restored WHERE archive = ? AND db = ? AND key = ? ORDER BY rowid DESC",
             (archive, self._keyspace.db, entry.key),
         )
-        return next((RestorePoint(*row[4:]) for row in rows if row[3] == self._id or row[3] in self._named), None)
+        return next((RestorePoint(*row[4:]) for row in rows if self._is_this_keyspace(row[3])), None)
 
     def is_current(self, entry: ArchivedKey, mark: RestorePoint) -> bool:
         """Whether the mark was made on the very process that has the key now."""
@@ -109,9 +117,14 @@ class RestoreJournal:
         return self._keyspace.primary_of(entry.key).about.get("run_id", "")
 
 
+def create_journal(state: State) -> None:
+    with state.database("restore", _MIGRATIONS):
+        pass
+
+
 @contextmanager
 def open_journal(
     archive: str, run_id: str | None, context: PlanContext, identity: KeyspaceIdentity
 ) -> Iterator[RestoreJournal]:
-    with context.run.state.database("restore", _MIGRATIONS) as database:
+    with context.run.state.database("restore", _MIGRATIONS, create=False) as database:
         yield RestoreJournal(database, archive, run_id, context, identity)

@@ -55,7 +55,7 @@ class ArchivedList:
         for position in by_mark:
             if self.scattered(position):
                 return position
-        if not current or not self._shows_in_list(mark.position):
+        if not current or not self.shows_in_list(mark.position):
             return self._position_without_mark()
         return None if mark.done else mark.position
 
@@ -118,7 +118,7 @@ class ArchivedList:
             outside[side] += count
         return True
 
-    def _shows_in_list(self, position: int) -> bool:
+    def shows_in_list(self, position: int) -> bool:
         """Whether the first or the last element that was pushed is anywhere in the list."""
         ends: set[bytes] = set()
         for _, items in self._pushes(position):

@@ -1,28 +1,31 @@
 """The options and the plan of `restore`."""
 
-from collections.abc import Generator, Iterator, Mapping, Sequence
+from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from itertools import groupby, islice
 from operator import attrgetter
-from typing import ClassVar
+from typing import Any, ClassVar
 
 from pydantic import Field
 
-from remedis.archive.reader import ArchivedKey, ArchiveReader, open_for_reading
+from remedis.archive.reader import ArchivedKey, ArchiveReader, RunPart, open_for_reading
+from remedis.core.destinations import check_destination
 from remedis.core.errors import Failure, UsageError
 from remedis.core.globs import compile_glob
 from remedis.core.options import Count, File, Glob, Text
-from remedis.core.results import Finding
+from remedis.core.results import Finding, Result
 from remedis.core.text import count, did_you_mean, show
 from remedis.framework.context import ApplyContext, PlanContext, Run
-from remedis.framework.events import Event, Progress, Step, Tally
+from remedis.framework.events import Bookkeeping, CsvFile, Event, Progress, Step, Tally
 from remedis.framework.operation import Impact
 from remedis.inventory.host import Host
 from remedis.keyspace.identity import KeyspaceIdentity
 from remedis.operations.data.restore.context import KeyRestore, NewKeys, RestoreContext
+from remedis.operations.data.restore.findings import open_finding_list
 from remedis.operations.data.restore.groups import GroupRestore, plan_groups, restore_groups
-from remedis.operations.data.restore.journal import open_journal
-from remedis.operations.data.restore.planner import KeyPlanner
+from remedis.operations.data.restore.journal import create_journal, open_journal
+from remedis.operations.data.restore.order import Removal, RemovalOrder
+from remedis.operations.data.restore.planner import PARTLY_BACK, KeyPlanner, conflict
 from remedis.operations.data.restore.restorer import SMALL_KEY_BYTES, SMALL_KEY_ELEMENTS, Restorer, restored
 from remedis.toolkit.keys.key_types import describe
 from remedis.toolkit.keys.operation import DatabaseOperation, left_alone
@@ -31,6 +34,8 @@ from remedis.toolkit.keys.removal.archive_sources import identified_sources, mem
 from remedis.toolkit.keys.removal.archiving import ARCHIVE_TURN
 
 _PAGE = 1000
+# With --run the goal is to take that run back, so whatever is left out is a failure.
+_LEFT_UNDONE = {"changed-since", "expired", "newer-data", "older-version", "stream-state-lost", "field-ttls-lost"}
 
 RestoreStep = tuple[RestoreContext, NewKeys | KeyRestore | GroupRestore]
 
@@ -56,11 +61,22 @@ class Restore(DatabaseOperation[RestoreStep]):
     ignore_ttl: bool = Field(False, description="Restore without TTLs, also keys whose time has passed.")
     unfinished: bool = Field(False, description="Accept an archive whose run was killed, or that was cut short.")
     allow_stall: bool = Field(False, description="Also restore strings and elements that are too big to go gently.")
+    csv: File | None = Field(None, description="Write every conflict and other finding here, however many there are.")
+
+    @property
+    def _only(self) -> RunPart | None:
+        return RunPart.parse(self.run) if self.run else None
+
+    def released_options_for(self, host: Host) -> dict[str, Any] | None:
+        return {**self.options_for(host), "run": self._only.run_id} if self._only else None
 
     def turn_name(self, host: Host) -> str:
         return ARCHIVE_TURN
 
     def prepare(self, run: Run, hosts: Sequence[Host]) -> None:
+        if self.csv and self.csv.resolve() == self.archive.resolve():
+            raise UsageError("--csv and --archive must name different files")
+        check_destination("--csv", self.csv)
         reader = run.opened(open_for_reading, self.archive)
         if not reader.finished and not self.unfinished:
             raise UsageError(
@@ -72,6 +88,27 @@ class Restore(DatabaseOperation[RestoreStep]):
             raise UsageError(f"{self.archive} holds nothing from {self.source}.{hint}")
 
     def plan(self, context: PlanContext) -> Iterator[Step[RestoreStep] | Event]:
+        yield Bookkeeping(lambda _: create_journal(context.run.state))
+        for event in self._plan(context):
+            yield self._judged(event, context) if isinstance(event, Finding) else event
+
+    def apply(self, work: RestoreStep, context: ApplyContext) -> Iterator[Event]:
+        for event in _apply(work, context):
+            yield self._judged(event, context) if isinstance(event, Finding) else event
+
+    def conclude(self, run: Run, results: Sequence[Result]) -> Iterator[CsvFile]:
+        if self.csv:
+            yield run.opened(open_finding_list).as_csv(self.csv)
+
+    def _judged(self, finding: Finding, context: PlanContext) -> Finding:
+        """Return a finding with its severity for this restore, and list it for --csv."""
+        if self.run and finding.code in _LEFT_UNDONE:
+            finding = replace(finding, severity="critical")
+        if self.csv:
+            context.run.opened(open_finding_list).add(context.host.name, context.database, finding)
+        return finding
+
+    def _plan(self, context: PlanContext) -> Iterator[Step[RestoreStep] | Event]:
         reader, keyspace = context.run.opened(open_for_reading, self.archive), context.keyspace
         identity = KeyspaceIdentity.of(keyspace)
         sources = self._sources(reader, context, identity)
@@ -84,32 +121,39 @@ class Restore(DatabaseOperation[RestoreStep]):
             restore = RestoreContext(
                 reader, journal, context, keep_ttls=not self.ignore_ttl, allow_stall=self.allow_stall
             )
-            for db, entries in groupby(reader.entries(sources, self.run), attrgetter("db")):
+            order = RemovalOrder(restore, sources, identity, context)
+            for db, entries in groupby(reader.entries(sources, self._only), attrgetter("db")):
                 if not chosen_db and db != keyspace.db:
                     keyspace.await_replicas()
                     keyspace.use(db)
                 while page := list(islice(entries, _PAGE)):
                     done += len(page)
                     progress = Progress("reading", done, total)
-                    chosen = yield from _allowed([entry for entry in page if wanted(entry.key)], context)
-                    yield from self._plan_page(restore, [entry for entry in chosen if entry.parts], progress, context)
-                    yield from _plan_groups(restore, [entry for entry in chosen if entry.groups], context)
+                    chosen = yield from self._unprotected([entry for entry in page if wanted(entry.key)], context)
+                    approved, others = _by_approval(chosen, context)
+                    yield from self._plan_page(restore, order, approved, progress, context)
+                    if self.csv and others:  # the plan has handed down no more than a thousand of their findings
+                        yield from self._list_only(self._plan_page(restore, order, others, progress, context), context)
                     yield progress
             yield from restore.presence.values.findings(context.host.name)
 
-    def apply(self, work: RestoreStep, context: ApplyContext) -> Iterator[Event]:
-        restore, job = work
-        restorer = Restorer(restore, context.keyspace)
-        if isinstance(job, NewKeys):
-            yield from restorer.create(job)
-            return
-        if isinstance(job, GroupRestore):
-            yield from restore_groups(job, restore, context.keyspace)
-            return
-        try:
-            yield from restorer.extend(job)
-        finally:
-            job.resumed = True
+    def _list_only(self, events: Iterator[Step[RestoreStep] | Event], context: PlanContext) -> Iterator[Progress]:
+        for event in events:
+            if isinstance(event, Finding):
+                self._judged(event, context)
+            elif isinstance(event, Progress):
+                yield event
+
+    def _unprotected(
+        self, entries: list[ArchivedKey], context: PlanContext
+    ) -> Generator[Event, None, list[ArchivedKey]]:
+        allowed = [entry for entry in entries if not context.protects(entry.key)]
+        if len(allowed) < len(entries):
+            yield Tally(protected_keys=len(entries) - len(allowed))
+            if self.run:
+                message = "some of its keys are not restored, since redis_protect covers them"
+                yield Finding("protected", "critical", f"run {self.run}", message)
+        return allowed
 
     def summarise(self, counts: Mapping[str, int], check: bool) -> str:
         said = (
@@ -140,22 +184,24 @@ class Restore(DatabaseOperation[RestoreStep]):
         return [self.source] if self.source else list(reader.sources)
 
     def _plan_page(
-        self, restore: RestoreContext, entries: list[ArchivedKey], progress: Progress, context: PlanContext
+        self,
+        restore: RestoreContext,
+        order: RemovalOrder,
+        page: list[ArchivedKey],
+        progress: Progress,
+        context: PlanContext,
     ) -> Iterator[Step[RestoreStep] | Event]:
-        keys, may_read = [entry.key for entry in entries], context.may_read_keys
+        entries, may_read = [entry for entry in page if entry.parts], context.may_read_keys
+        keys = [entry.key for entry in entries]
         found = describe(context.keyspace, context.session.batches(start=128), keys, lengths=may_read)
         fresh: list[ArchivedKey] = []
         for entry, (key, kind, length) in zip(entries, found, strict=True):
             yield from self._choose_parts(entry)
             try:
-                if self.run and (reason := _changed_since(restore, entry, kind)):
-                    yield from _leave(Finding("changed-since", "warning", show(key), f"not restored: {reason}"))
-                elif self.run and kind == "list" and restore.journal.whole_archive_restored(entry):
-                    yield Tally(present_keys=1)
-                elif kind == "none":
-                    yield from self._plan_absent(restore, entry, fresh)
+                if kind == "none":
+                    yield from self._plan_absent(restore, order, entry, fresh, context)
                 elif may_read or kind != entry.parts[0].type:
-                    yield from self._plan_present(restore, entry, kind, length or 0)
+                    yield from self._plan_present(restore, order, entry, (kind, length or 0), context)
                 else:
                     yield from _not_read(key, context)
             except ElementTooLarge as error:
@@ -163,6 +209,7 @@ class Restore(DatabaseOperation[RestoreStep]):
         if fresh:
             effects = [e for new in fresh for e in restored(new.key, new.parts[0].type, None, new.parts[0].elements)]
             yield Step((restore, NewKeys(fresh, progress)), effects)
+        yield from _plan_groups(restore, [entry for entry in page if entry.groups], context)
 
     def _choose_parts(self, entry: ArchivedKey) -> Iterator[Finding]:
         kind = entry.parts[0].type
@@ -174,23 +221,54 @@ class Restore(DatabaseOperation[RestoreStep]):
             yield Finding("older-version", "warning", show(entry.key), message)
 
     def _plan_present(
-        self, restore: RestoreContext, entry: ArchivedKey, kind: str, length: int
+        self,
+        restore: RestoreContext,
+        order: RemovalOrder,
+        entry: ArchivedKey,
+        found: tuple[str, int],
+        context: PlanContext,
     ) -> Iterator[Step[RestoreStep] | Event]:
-        for event in KeyPlanner(restore, entry, length, merge=self.merge).plan(kind):
+        kind, length = found
+        is_list = kind == entry.parts[0].type == "list"
+        events: Iterable[Event | KeyRestore]
+        if is_list and not order.leave_out_restored(entry, length) and not self.merge:
+            events = [conflict(entry.key, PARTLY_BACK, mergeable=True)]
+        elif not entry.parts:
+            events = [Tally(present_keys=1)]
+        else:
+            events = KeyPlanner(restore, entry, length, merge=self.merge).plan(kind)
+        for event in events:
             if isinstance(event, KeyRestore):
-                yield _step(restore, event)
-            elif self.run and isinstance(event, Finding) and event.code == "conflict":
-                yield from _leave(replace(event, code="changed-since", severity="warning"))
+                first = is_list and event.missing and order.first_not_back(entry, event.mark.floor, length)
+                if first and not self.merge:
+                    yield from self._after(first, entry, context)
+                else:
+                    yield _step(restore, event)
+            elif self.run and isinstance(event, Finding) and event.code == "conflict" and kind != "stream":
+                yield from _leave(replace(event, code="changed-since"))
             else:
                 yield event
 
     def _plan_absent(
-        self, restore: RestoreContext, entry: ArchivedKey, fresh: list[ArchivedKey]
+        self,
+        restore: RestoreContext,
+        order: RemovalOrder,
+        entry: ArchivedKey,
+        fresh: list[ArchivedKey],
+        context: PlanContext,
     ) -> Iterator[Step[RestoreStep] | Event]:
         """A key that one batch brings back is added to `fresh`."""
         newest = entry.parts[0]
         small = len(entry.parts) == 1 and newest.elements <= SMALL_KEY_ELEMENTS and newest.size <= SMALL_KEY_BYTES
-        if newest.expires_at and not self.ignore_ttl and newest.expires_at <= restore.keyspace.primaries[0].now_ms():
+        is_deleted_since = bool(self.run) and _is_deleted_since(restore, entry)
+        needs_order = is_deleted_since or (newest.type == "list" and not self.merge)
+        # Nothing of an absent key is back, whatever the journal says.
+        if later := order.later(entry) if needs_order else []:
+            yield from self._after(later[0], entry, context)
+        elif is_deleted_since:
+            message = "not restored: it has been deleted since"
+            yield from _leave(Finding("changed-since", "warning", show(entry.key), message))
+        elif newest.expires_at and not self.ignore_ttl and newest.expires_at <= restore.keyspace.primaries[0].now_ms():
             message = "not restored: its TTL has run out since; --ignore-ttl restores it without one"
             yield Finding("expired", "warning", show(entry.key), message)
         elif newest.type == "string" or (small and newest.type != "stream"):
@@ -198,6 +276,38 @@ class Restore(DatabaseOperation[RestoreStep]):
             fresh.append(entry)
         else:
             yield _step(restore, restore.whole_key(entry))
+
+    def _after(self, first: Removal, entry: ArchivedKey, context: PlanContext) -> Iterator[Event]:
+        """Plan a key that has to wait until a later removal is put back."""
+        run_id, only = first.section.run_id, self._only
+        if context.run.check and only and only.sections and only.run_id == run_id:
+            # An earlier step of this undo puts that back, which a check cannot see.
+            context.run.has_work = True
+            if context.planned:
+                context.planned.add([entry.key], context.database)
+            yield Tally(keys=1)
+            return
+        message = (
+            f"not restored: run {run_id} has taken from it since, into {first.reader.path}; undo that one first. "
+            "`restore --merge` goes without that"
+        )
+        remedy = f"remedis undo {run_id}" if run_id else ""
+        yield from _leave(Finding("changed-since", "critical", show(entry.key), message, remedy))
+
+
+def _apply(work: RestoreStep, context: ApplyContext) -> Iterator[Event]:
+    restore, job = work
+    restorer = Restorer(restore, context.keyspace)
+    if isinstance(job, NewKeys):
+        yield from restorer.create(job)
+        return
+    if isinstance(job, GroupRestore):
+        yield from restore_groups(job, restore, context.keyspace)
+        return
+    try:
+        yield from restorer.extend(job)
+    finally:
+        job.resumed = True
 
 
 def _step(restore: RestoreContext, work: KeyRestore) -> Step[RestoreStep]:
@@ -214,15 +324,12 @@ def _not_read(key: bytes, context: PlanContext) -> Iterator[Event]:
     yield Tally(unread_keys=1)
 
 
-def _allowed(entries: list[ArchivedKey], context: PlanContext) -> Generator[Event, None, list[ArchivedKey]]:
-    """Those that are not protected, and that an approved plan has."""
-    allowed = [entry for entry in entries if not context.protects(entry.key)]
-    if len(allowed) < len(entries):
-        yield Tally(protected_keys=len(entries) - len(allowed))
+def _by_approval(entries: list[ArchivedKey], context: PlanContext) -> tuple[list[ArchivedKey], list[ArchivedKey]]:
+    """Return the entries that this run may restore, and those that its approved plan lacks."""
     if not context.approved:
-        return allowed
-    listed = context.approved.listed((entry.key for entry in allowed), context.database)
-    return [entry for entry in allowed if entry.key in listed]
+        return entries, []
+    listed = context.approved.listed((entry.key for entry in entries), context.database)
+    return [entry for entry in entries if entry.key in listed], [entry for entry in entries if entry.key not in listed]
 
 
 def _plan_groups(
@@ -236,17 +343,13 @@ def _plan_groups(
             yield Step((restore, event), event.effects()) if isinstance(event, GroupRestore) else event
 
 
-def _changed_since(restore: RestoreContext, entry: ArchivedKey, kind: str) -> str | None:
-    """Why one run's part of a key cannot go back on its own."""
+def _is_deleted_since(restore: RestoreContext, entry: ArchivedKey) -> bool:
+    """Return whether an absent key was still there after the run, or after the restore that has put it back."""
     newest = entry.parts[0]
-    if kind == "none" and not (newest.empties or newest.in_doubt or restore.journal.mark(entry)):
-        return "it has been deleted since"
-    # Each batch of a list goes back to the end that it left, so the order of the runs is the order of the elements.
-    if newest.type == "list" and not restore.journal.whole_archive_restored(entry):
-        for later in entry.later_runs:
-            if not restore.journal.run_restored(entry, later):
-                return f"run {later} has taken from this list since; undo that one first"
-    return None
+    if newest.empties or newest.in_doubt:
+        return False
+    mark = restore.journal.mark(entry)
+    return not mark or bool(mark.done)
 
 
 def _leave(finding: Finding) -> Iterator[Event]:

@@ -17,6 +17,7 @@ from remedis.operations.data.restore.streams import missing_groups
 from remedis.toolkit.keys.key_types import TYPE_NAMES
 from remedis.toolkit.keys.stream_ids import id_order
 
+PARTLY_BACK = "it was restored before, and only a part of that is in it now"
 _EXISTS_AGAIN = "it exists again, with other contents"
 
 
@@ -110,7 +111,7 @@ class KeyPlanner:
         archived = self._list_between(floor, self._newest.number)
         position = archived.position(self._mark, current=self._current)
         if position is None and not self._merge:
-            yield self._conflict("it was restored before, and only a part of that is in it now", mergeable=True)
+            yield conflict(entry.key, PARTLY_BACK, mergeable=True)
             return
         position = position or 0
         resumed = bool(self._mark and (position or self._current) and (position or not self._length))
@@ -151,10 +152,14 @@ class KeyPlanner:
         return KeyRestore(self._entry, mark, self._length, missing, resumed=self._unfinished)
 
     def _conflict(self, reason: str, *, mergeable: bool = False) -> Finding:
-        cure = "--db or another server takes it as it was"
-        if mergeable:
-            cure = f"--merge adds the archived elements, and {cure}"
-        return Finding("conflict", "critical", show(self._entry.key), f"not restored: {reason}; {cure}")
+        return conflict(self._entry.key, reason, mergeable=mergeable)
+
+
+def conflict(key: bytes, reason: str, *, mergeable: bool = False) -> Finding:
+    cure = "`restore` with --db, or into another server, takes it as it was"
+    if mergeable:
+        cure = f"--merge adds the archived elements, and {cure}"
+    return Finding("conflict", "critical", show(key), f"not restored: {reason}; {cure}")
 
 
 def _name(item: Any) -> bytes:

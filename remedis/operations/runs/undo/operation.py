@@ -2,12 +2,14 @@
 
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
+from itertools import groupby
+from operator import itemgetter
 from pathlib import Path
 from typing import Annotated, Any, ClassVar
 
 from pydantic import Field
 
-from remedis.archive.reader import open_for_reading
+from remedis.archive.reader import RunPart, Section, open_for_reading
 from remedis.core.errors import Failure, UsageError
 from remedis.core.options import Metavar, Text
 from remedis.core.results import Result
@@ -25,7 +27,7 @@ from remedis.state.history import PastRun, UndoBy, UndoRecord
 class Undo(Composite):
     """Take back one run: its part of an archive, the TTLs that it gave, or its settings.
 
-    What has changed since stays as it is. `remedis history` lists the runs.
+    What has changed since stays as it is, and the exit code is then 1. `remedis history` lists the runs.
     """
 
     positional: ClassVar[str | None] = "run"
@@ -45,30 +47,53 @@ class Undo(Composite):
         records: dict[UndoBy, list[UndoRecord]] = defaultdict(list)
         for record in reversed(past.undo_records):
             records[record.undo_by].append(record)
+        sections: dict[UndoBy, list[Section]] = {}
+        possible = []
         for undo_by, alike in records.items():
-            if obstacle := _obstacle(undo_by, past):
-                for task, host in dict.fromkeys((record.task, record.host) for record in alike):
-                    if not _changed_nothing(past, task, host):
-                        yield Result(self.task(), host, "failed", f"this {task} cannot be undone: {obstacle}")
-                continue
-            origins = [Origin(each.host, each.selected, KeyspaceIdentity.from_json(each.identity)) for each in alike]
-            operation = _operation(undo_by, past, origins)
+            try:
+                if undo_by.kind == "nothing":
+                    raise Failure(undo_by.detail)
+                if undo_by.kind == "archive":
+                    sections[undo_by] = _sections(Path(undo_by.detail), past)
+                possible.append(undo_by)
+            except Failure as obstacle:
+                yield from self._refusals(past, alike, str(obstacle))
+        # Data comes first, since a key must be back before its TTL can go.
+        others = [(undo_by, RunPart(past.id)) for undo_by in possible if undo_by not in sections]
+        for undo_by, part in _last_first(sections, past.id) + others:
+            origins = [
+                Origin(each.host, each.selected, KeyspaceIdentity.from_json(each.identity)) for each in records[undo_by]
+            ]
+            operation = _operation(undo_by, str(part), origins)
             yield Subtask(operation, f"undo {past.id}: {undo_by.detail or undo_by.kind}", origins=origins)
 
+    def _refusals(self, past: PastRun, records: Sequence[UndoRecord], obstacle: str) -> Iterator[Result]:
+        for task, host in dict.fromkeys((record.task, record.host) for record in records):
+            if not _changed_nothing(past, task, host):
+                yield Result(self.task(), host, "failed", f"this {task} cannot be undone: {obstacle}")
 
-def _obstacle(undo_by: UndoBy, past: PastRun) -> str | None:
-    if undo_by.kind == "nothing":
-        return undo_by.detail
-    if undo_by.kind != "archive":
-        return None
-    if not (path := Path(undo_by.detail)).exists():
-        return f"its archive {path} is gone. If it was moved: {command_line('restore', archive='FILE', run=past.id)}"
-    try:
-        with open_for_reading(path) as reader:
-            has_run = reader.has_run(past.id)
-    except Failure as failure:
-        return str(failure)
-    return None if has_run else f"{path} holds nothing of it"
+
+def _sections(path: Path, past: PastRun) -> list[Section]:
+    """Return a run's sections of an archive, or raise Failure with the reason why it has none."""
+    if not path.exists():
+        cure = command_line("restore", archive="FILE", run=past.id)
+        raise Failure(f"its archive {path} is gone. If it was moved: {cure}")
+    with open_for_reading(path) as reader:
+        if not (sections := reader.sections_of(past.id)):
+            raise Failure(f"{path} holds nothing of it")
+    return sections
+
+
+def _last_first(sections: Mapping[UndoBy, list[Section]], run_id: str) -> list[tuple[UndoBy, RunPart]]:
+    """Return what to restore, against the order of the removals. A playbook may have gone back to an archive."""
+    if len(sections) == 1:
+        return [(archive, RunPart(run_id)) for archive in sections]
+    timeline = sorted((each.started, each.number, archive) for archive, its in sections.items() for each in its)
+    parts = []
+    for archive, in_a_row in groupby(timeline, itemgetter(2)):
+        numbers = [number for _, number, _ in in_a_row]
+        parts.append((archive, RunPart(run_id, range(numbers[0], numbers[-1] + 1))))
+    return parts[::-1]
 
 
 def _changed_nothing(past: PastRun, task: str, host: str) -> bool:
@@ -77,12 +102,12 @@ def _changed_nothing(past: PastRun, task: str, host: str) -> bool:
     return statuses == {"ok"} and past.outcome != "killed"
 
 
-def _operation(undo_by: UndoBy, past: PastRun, origins: Sequence[Origin]) -> Operation[Any]:
+def _operation(undo_by: UndoBy, run: str, origins: Sequence[Origin]) -> Operation[Any]:
     options: dict[str, Any]
     if undo_by.kind == "ttls":
-        return UndoTtls(run=past.id)
+        return UndoTtls(run=run)
     if undo_by.kind == "archive":
         task, options = "restore", {"archive": undo_by.detail, "unfinished": True}
     else:
         task, options = "harden", {"undo": True, "discover": not all(origin.selected for origin in origins)}
-    return registry.load(task).of({"run": past.id, **options})
+    return registry.load(task).of({"run": run, **options})

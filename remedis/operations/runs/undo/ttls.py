@@ -19,6 +19,15 @@ from remedis.server.protocol import Command
 from remedis.state.history import GivenTtls
 from remedis.toolkit.keys.operation import left_alone
 
+# MIGRATE, and replication before 7.0, pass a TTL on as the time that is left. So each such trip shifts its end.
+_DRIFT_MS = 5000
+_EXACT_MS = 1000  # a record with more slack than this holds only what the run intended
+_LEFT_UNDONE = {
+    "gone_keys": ("expired", "some of its keys have expired or were deleted since, and cannot come back"),
+    "protected_keys": ("protected", "some of its keys keep their TTL, since redis_protect covers them"),
+    "spared_keys": ("changed-since", "some of its keys keep their TTL, which someone has changed since"),
+}
+
 
 class UndoTtls(Operation[GivenTtls]):
     """A part of `undo`. A TTL is the run's own if it still ends at the recorded time."""
@@ -37,36 +46,54 @@ class UndoTtls(Operation[GivenTtls]):
     def plan(self, context: PlanContext) -> Iterator[Step[GivenTtls] | Event]:
         keyspace, history, identity = context.keyspace, context.run.history, context.identity()
         records = (record for record in history.find(self.run).undo_records if record.undo_by.kind == "ttls")
-        hosts = {each.host for each in records if identity.match(KeyspaceIdentity.from_json(each.identity), keyspace)}
+        recorded = [(each.host, KeyspaceIdentity.from_json(each.identity)) for each in records]
+        hosts = {host: then for host, then in recorded if identity.match(then, keyspace)}
+        may_have_moved = keyspace.is_cluster or any(then.run_ids != identity.run_ids for then in hosts.values())
         batches = context.session.batches()
+        # After a lost reply the run gave these another time, which a later record has.
+        superseded: set[tuple[int, bytes]] = set()
         for db, given in chain.from_iterable(history.given_ttls(self.run, host) for host in sorted(hosts)):
             if db != keyspace.db:
                 keyspace.use(db)
             for keys in batches.split(list(given.expiries)):
-                yield from self._plan_batch(context, keys, given)
+                yield from self._plan_batch(context, keys, given, _DRIFT_MS if may_have_moved else 0, superseded)
                 yield Progress("looking at TTLs")
+        yield from self._left(Counter(spared_keys=len(superseded)))
 
     def _plan_batch(
-        self, context: PlanContext, keys: Sequence[bytes], given: GivenTtls
+        self,
+        context: PlanContext,
+        keys: Sequence[bytes],
+        given: GivenTtls,
+        drift_ms: int,
+        superseded: set[tuple[int, bytes]],
     ) -> Iterator[Step[GivenTtls] | Event]:
         keyspace, left = context.keyspace, Counter[str]()
         listed = context.approved.listed(keys, keyspace.db) if context.approved else set(keys)
-        ours = {}
+        slack_ms, ours = given.slack_ms + drift_ms, {}
         for key, at, exists in zip(keys, keyspace.expiries(keys), keyspace.each(("EXISTS",), keys), strict=True):
+            superseded.discard((keyspace.db, key))
             if not exists:
                 left["gone_keys"] += 1
+            elif not at:
+                continue
             elif context.protects(key):
                 left["protected_keys"] += 1
-            elif at and abs(at - given.expiries[key]) <= given.slack_ms and key in listed:
+            elif abs(at - given.expiries[key]) <= slack_ms and key in listed:
                 ours[key] = given.expiries[key]
-            elif at:
+            elif given.slack_ms > _EXACT_MS:
+                superseded.add((keyspace.db, key))
+            else:
                 left["spared_keys"] += 1
-        yield Tally(left)
-        if left["gone_keys"]:
-            message = "some of its keys have expired or were deleted since, and cannot come back"
-            yield Finding("expired", "warning", f"run {self.run}", message)
+        yield from self._left(left)
         if ours:
-            yield Step(GivenTtls(ours, given.slack_ms), _effects(list(ours)))
+            yield Step(GivenTtls(ours, slack_ms), _effects(list(ours)))
+
+    def _left(self, left: Counter[str]) -> Iterator[Event]:
+        yield Tally(+left)
+        for reason in +left:
+            code, message = _LEFT_UNDONE[reason]
+            yield Finding(code, "critical", f"run {self.run}", message)
 
     def apply(self, work: GivenTtls, context: ApplyContext) -> Iterator[Event]:
         keyspace = context.keyspace
@@ -75,6 +102,9 @@ class UndoTtls(Operation[GivenTtls]):
             for key, at in work.expiries.items()
         ]
         done = list(compress(work.expiries, write_conditionally(keyspace, writes)))
+        # After a lost reply, a key may be without its TTL already.
+        refused = list(work.expiries.keys() - set(done))
+        yield from self._left(Counter(spared_keys=sum(map(bool, keyspace.expiries(refused))) if refused else 0))
         yield Progress("taking TTLs away", so_far=_effects(done))
 
     def summarise(self, counts: Mapping[str, int], check: bool) -> str:

@@ -44,12 +44,12 @@ def _plan_reversal(context: PlanContext, undo: Undo, *, force_rewrite: bool) -> 
     live, changes = read_live(context.server, undo.live), []
     for name, (before, after) in undo.live.items():
         if before is None or after is None:
-            yield Finding("not-undone", "warning", name, "left as it is: remedis keeps no passwords")
+            yield Finding("not-undone", "critical", name, "left as it is: remedis keeps no passwords")
         elif name in live and live[name] != before:
             if same(name, after, live[name]):
                 changes.append(Change(name, live[name], before))
             else:
-                yield Finding("changed-since", "warning", name, f"left at {live[name]}, which someone has set since")
+                yield Finding("changed-since", "critical", name, f"left at {live[name]}, which someone has set since")
     texts: dict[str, tuple[str, str]] = {}
     if undo.files:
         texts = yield from _reverted_texts(context, undo)
@@ -75,7 +75,11 @@ def _reverted_texts(context: PlanContext, undo: Undo) -> Generator[Finding, None
             texts[path] = text, old
         elif text != old:
             texts[path] = text, revert(text, old, ours)
-            yield Finding("changed-since", "info", path, "it was edited since, and those edits stay")
+            saved = [name for name, value in undo.saved.items() if value is not None]
+            if revert(text, old, saved) != texts[path][1]:
+                yield Finding("changed-since", "critical", path, "it keeps a setting that someone has edited since")
+            else:
+                yield Finding("changed-since", "info", path, "it was edited since, and those edits stay")
     return texts
 
 

@@ -1,0 +1,35 @@
+"""All findings of a restore, for --csv. A result lists only the first thousand."""
+
+import sqlite3
+import threading
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from pathlib import Path
+
+from remedis.core.results import Finding
+from remedis.framework.events import CsvFile
+
+_HEADER = ("host", "database", "key", "code", "severity", "message")
+
+
+class FindingList:
+    """A table in a temporary file, which the hosts share. A finding that is made again is listed once."""
+
+    def __init__(self, database: sqlite3.Connection) -> None:
+        self._database = database
+        self._lock = threading.Lock()
+        database.execute("CREATE TABLE found (host, db, key, code, severity, message, UNIQUE (host, db, key, code))")
+
+    def add(self, host: str, db: int, finding: Finding) -> None:
+        row = host, db, finding.subject, finding.code, finding.severity, finding.message
+        with self._lock:
+            self._database.execute("REPLACE INTO found VALUES (?, ?, ?, ?, ?, ?)", row)
+
+    def as_csv(self, path: Path) -> CsvFile:
+        return CsvFile(path, _HEADER, self._database.execute("SELECT * FROM found ORDER BY host, db, key"))
+
+
+@contextmanager
+def open_finding_list() -> Iterator[FindingList]:
+    with closing(sqlite3.connect("", check_same_thread=False)) as database:
+        yield FindingList(database)

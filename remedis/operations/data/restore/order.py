@@ -1,0 +1,108 @@
+"""The order in which a list's batches go back. Each returns to the end that it left, so the last must go first."""
+
+from collections.abc import Iterator
+from contextlib import suppress
+from itertools import groupby
+from operator import attrgetter
+from typing import NamedTuple
+
+from remedis.archive.reader import ArchivedKey, ArchiveReader, Part, Section, open_for_reading
+from remedis.core.errors import Failure
+from remedis.framework.context import PlanContext
+from remedis.keyspace.identity import KeyspaceIdentity
+from remedis.operations.data.restore.context import RestoreContext
+from remedis.operations.data.restore.journal import RestorePoint
+from remedis.operations.data.restore.lists import ArchivedList, parts_that_left
+from remedis.toolkit.keys.removal.archive_sources import identified_sources
+
+
+class Removal(NamedTuple):
+    """What one task has taken from one key."""
+
+    reader: ArchiveReader
+    section: Section
+    parts: list[Part]
+
+
+class RemovalOrder:
+    """The removals from the keys of one keyspace, by this archive and by the others in the history."""
+
+    def __init__(
+        self, restore: RestoreContext, sources: list[str], identity: KeyspaceIdentity, context: PlanContext
+    ) -> None:
+        self._restore = restore
+        self._sources = sources
+        self._identity = identity
+        self._context = context
+        self._others: dict[float, list[tuple[ArchiveReader, list[str]]]] = {}
+
+    def later(self, entry: ArchivedKey, floor: int = 0) -> list[Removal]:
+        """Return the other removals from this key since the entry's oldest batch above `floor`, from the last."""
+        reader, newest = self._restore.reader, entry.parts[0]
+        own = {part.run for part in entry.parts if part.number > floor} or {newest.run}
+        since = reader.sections[min(own)].started
+        # After a delete, the name stands for another key.
+        until = reader.sections[newest.run].started if newest.deletes else float("inf")
+        archives = [(reader, self._sources)]
+        if entry.db == self._restore.keyspace.db:
+            archives += self._other_archives(since)
+        removals = [
+            Removal(archive, archive.sections[number], list(parts))
+            for archive, sources in archives
+            for number, parts in groupby(archive.parts_of(sources, entry.db, entry.key), attrgetter("run"))
+            if since < archive.sections[number].started < until and not (archive is reader and number in own)
+        ]
+        same_type = [removal for removal in removals if removal.parts[0].type == newest.type]
+        return sorted(same_type, key=lambda removal: -removal.section.started)
+
+    def first_not_back(self, entry: ArchivedKey, floor: int, length: int) -> Removal | None:
+        """Return the removal that has to be put back before this list's."""
+        for removal in self.later(entry, floor):
+            mark = self._mark_of(removal.reader, entry, removal.parts[0], own=True)
+            if not (mark or removal.parts[0].empties):  # a small list that was emptied comes back without a mark
+                return removal
+            if not (mark and self._restore.journal.is_current(entry, mark)):  # a restart may have lost that restore
+                archived = self._list(removal.reader, entry, removal.parts, length)
+                if not archived.scattered(archived.total):
+                    return removal
+        return None
+
+    def leave_out_restored(self, entry: ArchivedKey, length: int) -> bool:
+        """Take from a list's entry the batches that an `undo` has put back, or a restore with another --run.
+
+        Return False if only a part of those is in the list now.
+        """
+        reader = self._restore.reader
+        marks = {part: mark for part in entry.parts if (mark := self._mark_of(reader, entry, part, own=False))}
+        if not marks:
+            return True
+        rest = [part for part in entry.parts if part not in marks]
+        current = all(self._restore.journal.is_current(entry, mark) for mark in marks.values())
+        back = self._list(reader, entry, list(marks), length)
+        if (rest and current) or back.scattered(back.total, self._list(reader, entry, rest, length) if rest else None):
+            entry.parts = rest
+            return True
+        return not (current and back.shows_in_list(back.total))
+
+    def _mark_of(self, reader: ArchiveReader, entry: ArchivedKey, part: Part, *, own: bool) -> RestorePoint | None:
+        marks = self._restore.journal.finished_marks(reader.identity, entry.key, own=own)
+        return next(
+            (mark for only, mark in marks if mark.newest >= part.number and (not only or only.covers(part))), None
+        )
+
+    def _list(self, reader: ArchiveReader, entry: ArchivedKey, parts: list[Part], length: int) -> ArchivedList:
+        return ArchivedList(reader, self._restore.presence, entry.key, parts_that_left(reader, parts), length)
+
+    def _other_archives(self, since: float) -> list[tuple[ArchiveReader, list[str]]]:
+        if since not in self._others:
+            is_home = identified_sources(self._restore.reader.sources, self._identity, self._context)
+            self._others[since] = list(self._open_others(since)) if is_home else []
+        return self._others[since]
+
+    def _open_others(self, since: float) -> Iterator[tuple[ArchiveReader, list[str]]]:
+        run = self._context.run
+        for path in run.history.archives_since(since):
+            with suppress(Failure):  # an archive that is gone or damaged is never put back
+                reader = run.opened(open_for_reading, path)
+                if reader.identity != self._restore.reader.identity:
+                    yield reader, identified_sources(reader.sources, self._identity, self._context)

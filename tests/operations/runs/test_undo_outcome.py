@@ -1,0 +1,192 @@
+"""`undo` puts things back in the right order, and exits 1 if it leaves anything undone, by every route."""
+
+import json
+
+import pytest
+
+from remedis.sandbox.servers import wait_until
+from tests.support.cleanup import load_list, numbers, run
+from tests.support.cli import Dialogue, remedis
+from tests.support.servers import await_replicas, client, cluster_client
+
+
+@pytest.fixture(params=["yes", "prompt", "saved plan"])
+def undo(request, server, tmp_path, monkeypatch):
+    """A function that undoes a run by one route, and returns the exit code."""
+    monkeypatch.setenv("REDISCLI_AUTH", server.password)
+
+    def undo(run_id):
+        if request.param == "yes":
+            return remedis("undo", run_id, "--yes").code
+        if request.param == "prompt":
+            return Dialogue("undo", run_id).answer("y").code
+        remedis("undo", run_id, "--save-plan", tmp_path / "undo.plan")
+        return remedis("apply", tmp_path / "undo.plan", "--yes").code
+
+    return undo
+
+
+def trim(server, keep, archive):
+    return run("trim", server, "--key", "log", "--keep-last", keep, "--archive", archive).json["run"]
+
+
+def play(server, tmp_path, *steps):
+    (tmp_path / "book.yml").write_text(json.dumps([{"hosts": "all", "tasks": steps}]))
+    return run("play", server, tmp_path / "book.yml").json["run"]
+
+
+@pytest.mark.any_server
+class TestLeftUndone:
+    def test_a_key_that_has_changed(self, server, db, tmp_path, undo):
+        db.mset({"a": 1, "b": 2})
+        run_id = run("delete", server, "--match", "*", "--archive", tmp_path / "f").json["run"]
+        db.set("a", "new")
+        assert undo(run_id) == 1
+        assert db.mget("a", "b") == [b"new", b"2"]
+
+    def test_a_ttl_that_has_changed(self, server, db, undo):
+        db.mset({"a": 1, "b": 2})
+        run_id = run("expire", server, "--match", "*", "--ttl", "1h").json["run"]
+        db.expire("a", 9000)
+        assert undo(run_id) == 1
+        assert db.ttl("a") > 0
+        assert db.ttl("b") == -1
+
+    def test_a_setting_that_has_changed(self, server, db, undo):
+        run_id = run("harden", server, "--set", "hz=20", "--set", "timeout=50").json["run"]
+        db.config_set("timeout", 60)
+        assert undo(run_id) == 1
+        assert db.config_get("hz", "timeout") == {"hz": "10", "timeout": "60"}
+
+    @pytest.mark.parametrize("task", ["delete", "expire"])
+    def test_a_key_that_has_expired(self, server, db, tmp_path, task):
+        db.set("a", 1, px=1500 if task == "delete" else None)
+        db.set("clock", 1, px=1500)
+        flags = ["--archive", tmp_path / "f"] if task == "delete" else ["--ttl", "1ms"]
+        run_id = run(task, server, "--key", "a", *flags).json["run"]
+        wait_until(lambda: not db.exists("a", "clock"), "its time has passed")
+        outcome = run("undo", server, run_id)
+        assert outcome.code == 1
+        assert "expired" in outcome.findings
+
+    @pytest.mark.parametrize("task", ["delete", "expire"])
+    def test_a_key_that_is_protected(self, server, db, tmp_path, task):
+        db.set("a", 1)
+        flags = ["--archive", tmp_path / "f"] if task == "delete" else ["--ttl", "1h"]
+        run_id = run(task, server, "--key", "a", *flags).json["run"]
+        login = f"ansible_host=127.0.0.1 redis_port={server.port} redis_password={server.password}"
+        (tmp_path / "fleet.ini").write_text(f"shop {login} redis_protect=a")
+        outcome = remedis("undo", run_id, "-i", tmp_path / "fleet.ini", "--yes", "--json")
+        assert outcome.code == 1
+        assert "protected" in outcome.findings
+
+    def test_the_trim_of_a_stream(self, server, db, tmp_path):
+        for number in range(1, 301):
+            db.xadd("log", {"n": number}, f"{number}-1")
+        outcome = run("undo", server, trim(server, 10, tmp_path / "f"))
+        assert outcome.code == 1
+        assert "a stream takes no entries before" in outcome.findings["conflict"]["message"]
+
+    def test_nothing_is_left_by_a_second_undo(self, server, db, tmp_path):
+        load_list(server, 100)
+        db.mset({"a": 1, "b": 2})
+        run_id = play(
+            server,
+            tmp_path,
+            {"expire": {"key": "a", "ttl": "1h"}},
+            {"delete": {"key": "b", "archive": str(tmp_path / "f")}},
+            {"trim": {"key": "log", "keep_last": 5, "archive": str(tmp_path / "f")}},
+            {"harden": {"set": {"hz": 20}}},
+        )
+        assert run("undo", server, run_id).code == 0
+        assert run("undo", server, run_id).code == 0
+
+    def test_a_key_that_is_deleted_after_its_undo_stays_deleted(self, server, db, tmp_path):
+        load_list(server, 100)
+        run("undo", server, run_id := trim(server, 10, tmp_path / "f"))
+        db.delete("log")
+        assert run("undo", server, run_id).code == 1
+        assert not db.exists("log")
+
+
+@pytest.mark.any_server
+class TestOrderOfAList:
+    @pytest.fixture(autouse=True)
+    def log(self, server):
+        load_list(server, 12)
+
+    def test_two_archives_go_back_from_the_last(self, server, db, tmp_path):
+        first = trim(server, 8, tmp_path / "a")
+        second = trim(server, 4, tmp_path / "b")
+        for refused in (run("undo", server, first), run("restore", server, "--archive", tmp_path / "a")):
+            assert refused.code == 1
+            assert second in refused.findings["changed-since"]["message"]
+        assert run("restore", server, "--archive", tmp_path / "b").code == 0
+        assert run("undo", server, first).code == 0
+        assert db.lrange("log", 0, -1) == numbers(0, 12)
+
+    def test_merge_goes_without_the_later_archive(self, server, db, tmp_path):
+        trim(server, 8, tmp_path / "a")
+        trim(server, 4, tmp_path / "b")
+        assert run("restore", server, "--archive", tmp_path / "a", "--merge").code == 0
+        assert db.lrange("log", 0, -1) == numbers(0, 4) + numbers(8, 12)
+
+    @pytest.mark.parametrize("last", [{"trim": {"keep_last": 3}}, {"delete": {}}], ids=["trim", "delete"])
+    def test_a_playbook_that_goes_back_to_an_archive(self, server, db, tmp_path, undo, last):
+        a, b = ({"key": "log", "archive": str(tmp_path / name)} for name in "ab")
+        steps = [{"trim": {**a, "keep_last": 9}}, {"trim": {**b, "keep_last": 6}}]
+        run_id = play(server, tmp_path, *steps, {task: a | options for task, options in last.items()})
+        assert [run("restore", server, "--archive", tmp_path / name).code for name in "ab"] == [1, 1]
+        assert undo(run_id) == 0
+        assert db.lrange("log", 0, -1) == numbers(0, 12)
+        assert run("undo", server, run_id).code == 0
+        assert [run("restore", server, "--archive", tmp_path / name).code for name in "ab"] == [0, 0]
+        assert db.lrange("log", 0, -1) == numbers(0, 12)
+
+    def test_what_was_undone_and_trimmed_again_comes_back_once(self, server, db, tmp_path):
+        run("undo", server, trim(server, 8, tmp_path / "a"))
+        trim(server, 2, tmp_path / "a")
+        assert run("restore", server, "--archive", tmp_path / "a").code == 0
+        assert db.lrange("log", 0, -1) == numbers(0, 12)
+
+    def test_an_undo_that_a_restart_has_lost_does_not_count(self, server, db, tmp_path):
+        first = trim(server, 8, tmp_path / "a")
+        second = trim(server, 4, tmp_path / "b")
+        db.save()
+        run("undo", server, second)
+        server.restart()
+        assert [run("undo", server, each).code for each in (first, second, first)] == [1, 0, 0]
+        assert client(server).lrange("log", 0, -1) == numbers(0, 12)
+
+
+def test_ttls_that_have_moved_to_another_node_go(cluster):
+    db = cluster_client(cluster)
+    keys = [f"{{a}}:{number}" for number in range(500)]
+    db.mset(dict.fromkeys(keys, 1))
+    run_id = run("expire", cluster[0], "--match", "*", "--ttl", "1h").json["run"]
+    old = next(node for node in cluster if node.call("DBSIZE"))
+    new = next(node for node in cluster if node is not old)
+    slot, old_id, new_id = db.keyslot(keys[0]), old.call("CLUSTER", "MYID"), new.call("CLUSTER", "MYID")
+    new.call("CLUSTER", "SETSLOT", slot, "IMPORTING", old_id)
+    old.call("CLUSTER", "SETSLOT", slot, "MIGRATING", new_id)
+    old.call("MIGRATE", "127.0.0.1", new.port, "", 0, 5000, "AUTH", new.password, "KEYS", *keys)
+    for node in (new, *cluster):
+        node.call("CLUSTER", "SETSLOT", slot, "NODE", new_id)
+    assert run("undo", cluster[0], run_id).code == 0
+    assert {client(new).ttl(key) for key in keys} == {-1}
+
+
+def test_ttls_go_after_a_replica_has_replayed_them(sandbox, server, db):
+    replica = sandbox.replica(server)
+    db.mset(dict.fromkeys(numbers(0, 300), 1))
+    await_replicas(server)
+    replica.call("SAVE")
+    run_id = run("expire", server, "--match", "*", "--ttl", "1h").json["run"]
+    wait_until(lambda: db.ttl("0") < 3594, "more time has passed than a TTL may drift")
+    replica.restart()
+    wait_until(lambda: client(replica).ttl("0") > 0, "the replica has replayed the run")
+    await_replicas(server)
+    server.stop()
+    replica.call("REPLICAOF", "NO", "ONE")
+    assert run("undo", replica, run_id).code == 0
+    assert {client(replica).ttl(key) for key in numbers(0, 300)} == {-1}
