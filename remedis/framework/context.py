@@ -89,11 +89,6 @@ class Run:
         """Return `opener(*arguments)`, which is entered once for all hosts and left when the task ends."""
         return cast(T, self.shared(self._enter, opener, *arguments))
 
-    def first_time(self, what: object) -> bool:
-        """True for one caller only, so that hosts do not repeat each other."""
-        token = object()
-        return self._shared.setdefault(what, token) is token
-
     def _enter(self, opener: Callable[..., AbstractContextManager[T]], *arguments: object) -> T:
         return self.resources.enter_context(opener(*arguments))
 
