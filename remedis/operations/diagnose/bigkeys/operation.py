@@ -17,14 +17,15 @@ from remedis.framework.context import ApplyContext, PlanContext, Run, Scope
 from remedis.framework.events import Bookkeeping, Delivery, Event, Progress, Step, Summary, Tally
 from remedis.framework.operation import Behaviour, Impact, Operation
 from remedis.inventory.host import Host
-from remedis.operations.diagnose.bigkeys import history, snapshot
+from remedis.operations.diagnose.bigkeys import history
 from remedis.operations.diagnose.bigkeys.index import BigKey, BigKeyIndex, open_index
 from remedis.operations.diagnose.bigkeys.live import LiveScan
 from remedis.operations.diagnose.bigkeys.owners import open_owners
 from remedis.operations.diagnose.bigkeys.report import Reporter
-from remedis.operations.diagnose.bigkeys.snapshot import Download
 from remedis.toolkit.advice import notices
 from remedis.toolkit.groups.replicas import healthy_replica
+from remedis.toolkit.keys.dumps import snapshot
+from remedis.toolkit.keys.dumps.snapshot import Download
 from remedis.toolkit.keys.families import Families
 from remedis.toolkit.keys.selection.choice import Databases, KeyFilters
 

@@ -1,0 +1,1 @@
+"""Dumps: fetching one from a server, and reading keys out of one."""
