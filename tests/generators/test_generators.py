@@ -39,6 +39,25 @@ def test_routes_that_once_differed(case):
         bench.check(case)
 
 
+ONCE_WRONG = {
+    "a restore after an undo that was killed": [
+        "plain",
+        ("run", ("trim", {"match": "log:*", "keep_last": 3, "archive": "A"})),
+        ("stop", ("undo", {"run": 1}), "kill", 1),
+        ("run", ("restore", {"archive": "A"})),
+        ("run", ("undo", {"run": 1})),
+    ],
+}
+
+
+@pytest.mark.needs_server
+@pytest.mark.any_server
+@pytest.mark.parametrize("name", ONCE_WRONG)
+def test_sequences_that_once_went_wrong(name):
+    with sequences.Bench() as bench:
+        bench.check(ONCE_WRONG[name])
+
+
 def test_a_failure_shrinks_to_the_items_that_cause_it():
     class Bench:
         fixed_items = 1

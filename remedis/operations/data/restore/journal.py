@@ -84,6 +84,20 @@ class RestoreJournal:
                 found.append((RunPart.parse(limit) if limit else None, RestorePoint(*row[4:])))
         return found
 
+    def cut_off_restore(self, key: bytes) -> str | None:
+        """Return the restore of this archive, with another limit than ours, that stopped in the middle of a key.
+
+        That is the id of the run which it was limited to, or an empty text if it had no limit.
+        """
+        archive = self._archive.partition(" ")[0]
+        query = (
+            "SELECT archive, target FROM restored WHERE archive >= ?1 AND archive < ?1 || '!' AND db = ?2 AND key = ?3"
+        )
+        for label, target in self._database.execute(f"{query} AND NOT done", (archive, self._keyspace.db, key)):
+            if self._is_this_keyspace(target) and label != self._archive and "group " not in label:
+                return RunPart.parse(label.removeprefix(archive).strip()).run_id
+        return None
+
     def _is_this_keyspace(self, target: str) -> bool:
         return target == self._id or target in self._named
 

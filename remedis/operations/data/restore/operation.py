@@ -231,7 +231,12 @@ class Restore(DatabaseOperation[RestoreStep]):
         kind, length = found
         is_list = kind == entry.parts[0].type == "list"
         events: Iterable[Event | KeyRestore]
-        if is_list and not order.leave_out_restored(entry, length) and not self.merge:
+        if is_list and not self.merge and (other := restore.journal.cut_off_restore(entry.key)) is not None:
+            first_command = f"the undo of run {other}" if other else "a restore of the whole archive"
+            events = [
+                conflict(entry.key, f"{first_command} stopped in the middle of it; repeat that first", mergeable=True)
+            ]
+        elif is_list and not order.leave_out_restored(entry, length) and not self.merge:
             events = [conflict(entry.key, PARTLY_BACK, mergeable=True)]
         elif not entry.parts:
             events = [Tally(present_keys=1)]
