@@ -14,6 +14,7 @@ from tests.test_contract import MOST_BYTES, documented_rights, may_change_someth
 pytestmark = pytest.mark.parametrize("task", ROLE_SCENARIOS)
 KEYS = ("{a}list", "{b}list", "{c}list")
 ELEMENTS = uneven(2000, large=5)
+READS = ("replconf", "acl|dryrun")  # the first is the replicas' own
 
 
 @pytest.fixture
@@ -59,7 +60,7 @@ def test_check_leaves_no_trace(task, scene):
     outcome = remedis(*words, "--check")
     assert (outcome.code, "topology" in str(outcome.json)) == (0, True)
     for server in fleet.servers:
-        assert [name for name in calls(server) if may_change_something(server, name) and name != "replconf"] == []
+        assert [name for name in calls(server) if may_change_something(server, name) and name not in READS] == []
     assert (roles(fleet), processes(fleet), [server.config_file.read_text() for server in fleet.servers]) == before
 
 

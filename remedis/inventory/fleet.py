@@ -31,9 +31,6 @@ class Fleet:
     ) -> None:
         self._hosts: dict[str, Host] = {}
         self.warnings: list[str] = []
-        self.by_node_id: dict[str, Host] = {}  # listed cluster nodes, as far as they have been asked
-        self.asked_for_id: set[str] = set()
-        self._aliases: dict[tuple[str, int], Host] = {}
         config = AnsibleConfig() if playbook_dir or not urls else None
         self.vault = Vault([*passwords, *(_configured_passwords(config) if config else ())])
         if urls or not config:
@@ -73,13 +70,7 @@ class Fleet:
 
     def locate(self, seed_node: Host, address: str, port: int) -> Host:
         """The host at an address that `seed_node` announced: a listed one if there is one."""
-        if (address, port) in self._aliases:
-            return self._aliases[address, port]
         return _listed(_announced(seed_node, address, port), self._by_port.get(port, []))
-
-    def add_alias(self, address: str, port: int, host: Host) -> None:
-        """A listed server announces this address, which is not the one that we reach it at."""
-        self._aliases[address, port] = host
 
     def locate_sentinel(self, seed_node: Host, address: str, port: int, service: str | None = None) -> Host:
         """As `locate`, for a Sentinel. Its service is that of `seed_node` unless one is given."""

@@ -87,6 +87,13 @@ class Host:
         return self.text("ansible_host", "ansible_ssh_host") or self.name
 
     @cached_property
+    def location(self) -> str:
+        """The machine that the server runs on, for telling whether two servers would fail together."""
+        named = self.text("ansible_host", "ansible_ssh_host") if self.listed else None
+        is_behind_a_tunnel = self.endpoint.tunnel and (self.endpoint.socket or is_loopback(self.endpoint.host))
+        return named or (self.machine if is_behind_a_tunnel else self.endpoint.host)
+
+    @cached_property
     def sentinel_service(self) -> str | None:
         return self.text("redis_sentinel_master")
 

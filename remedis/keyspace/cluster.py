@@ -46,10 +46,16 @@ class Node:
     bus_port: int = 0
     epoch: int = 0
     linked: bool = True
+    awaits_pong: bool = False
 
     @property
     def is_primary(self) -> bool:
         return "master" in self.flags
+
+    @property
+    def has_address(self) -> bool:
+        """False for the entry that a node leaves behind when a new one takes its address."""
+        return "myself" in self.flags or (self.port > 0 and "noaddr" not in self.flags)
 
     @property
     def failing(self) -> bool:
@@ -67,13 +73,14 @@ def read_nodes(server: ReadOnlyServer) -> list[Node]:
 
 
 def _parse_node(line: str) -> Node:
-    identity, address, flags, primary, _, _, epoch, link, *slots = line.split()
+    identity, address, flags, primary, ping_sent, _, epoch, link, *slots = line.split()
     address, _, extras = address.partition(",")
     address, _, bus_port = address.partition("@")
     host, _, port = address.rpartition(":")
     hostname = extras.partition(",")[0]
     node = Node(identity, host, int(port), hostname, set(flags.split(",")), None if primary == "-" else primary)
     node.bus_port, node.epoch, node.linked = int(bus_port or 0), int(epoch), link == "connected"
+    node.awaits_pong = ping_sent != "0"
     for entry in slots:
         if opened := re.fullmatch(r"\[(\d+)-([<>])-(\w+)\]", entry):
             (node.migrating if opened[2] == ">" else node.importing)[int(opened[1])] = opened[3]

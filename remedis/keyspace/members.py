@@ -1,11 +1,15 @@
-"""A first look at a host: what it is, and which other servers it belongs with."""
+"""A server as a member of its group: what it says of itself, and which hosts the addresses that it names stand for."""
 
 import re
 import threading
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Callable, Collection, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Any
+from weakref import WeakKeyDictionary
 
 from remedis.core.errors import CommandError, Failure, Loading, TransientError
 from remedis.core.text import did_you_mean
@@ -18,45 +22,218 @@ from remedis.server.network import Network
 from remedis.server.session import Session
 
 _ASKED_AT_ONCE = 64
-_asking_for_ids = threading.Lock()
+
+Address = tuple[str, int]
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Member:
-    """A server, with what it said of its role when it was first asked."""
+    """One server, and what it said at one moment. If it said nothing, `problem` has the reason."""
 
     host: Host
-    run_id: str
-    replication: dict[str, str]
-    nodes: list[Node]  # empty outside a cluster
-    sentinels: Sequence[Host] = ()  # those that name it as their primary
+    run_id: str = ""
+    info: dict[str, str] = field(default_factory=dict)  # of INFO: at least replication and persistence
+    nodes: list[Node] = field(default_factory=list)  # its view of its cluster; empty outside one
+    sentinels: Sequence[Host] = ()  # the selected ones that name it as their primary
+    connection: ReadOnlyServer | None = None  # in the picture of a group
+    ports: frozenset[int] = frozenset()  # those that it listens on or announces, where they were asked for
+    hearsay: Node | None = None  # another node's line for it
+    problem: str = ""
+    _databases: dict[int, ReadOnlyServer] = field(default_factory=dict, repr=False)
+
+    @property
+    def name(self) -> str:
+        return self.host.name
+
+    @property
+    def server(self) -> ReadOnlyServer:
+        if not self.connection:
+            raise TransientError(f"{self.name} does not answer")
+        return self.connection
+
+    @property
+    def replication(self) -> dict[str, str]:
+        return self.info
+
+    @cached_property
+    def node(self) -> Node | None:
+        """Its line of CLUSTER NODES: by its own account, or else by another's."""
+        return next((node for node in self.nodes if "myself" in node.flags), self.hearsay)
+
+    @property
+    def own(self) -> Node:
+        """As `node`, where it is known to be in a cluster."""
+        assert self.node
+        return self.node
+
+    @property
+    def id(self) -> str:
+        """Its node id, which outlives a restart. Outside a cluster, its run id."""
+        return self.node.id if self.node else self.run_id
 
     @property
     def is_primary(self) -> bool:
-        return self.replication["role"] == "master"
+        if "role" in self.info:
+            return self.info["role"] == "master"
+        return bool(self.node and self.node.is_primary)
+
+    @property
+    def is_loading(self) -> bool:
+        return self.info.get("loading") == "1"
+
+    @property
+    def is_healthy(self) -> bool:
+        """Whether it answers, has loaded its data, and as a replica has its link."""
+        is_linked = self.is_primary or self.info.get("master_link_status") == "up"
+        return bool(self.connection and is_linked and not self.is_loading)
+
+    @property
+    def is_catching_up(self) -> bool:
+        return self.is_loading or self.info.get("master_sync_in_progress") == "1"
+
+    @property
+    def is_handing_over(self) -> bool:
+        """Whether it is in the middle of a FAILOVER, and so holds all writes."""
+        return self.info.get("master_failover_state", "no-failover") != "no-failover"
+
+    @property
+    def has_replicas(self) -> bool:
+        return any(node.primary_id == self.id for node in self.nodes) if self.nodes else bool(replicas_in(self.info))
 
     @property
     def replication_id(self) -> str:
         """Shared by a primary and the replicas that have synchronised with it."""
-        return self.replication.get("master_replid", self.run_id)
+        return self.info.get("master_replid", self.run_id)
 
     @property
     def keyspace_id(self) -> str:
         return self.nodes[0].id if self.nodes else self.replication_id
 
+    @property
+    def followed_address(self) -> Address:
+        """Where a replica reaches its primary."""
+        return self.info["master_host"], int(self.info["master_port"])
+
+    def database(self, db: int) -> ReadOnlyServer:
+        if db == self.server.db:
+            return self.server
+        if db not in self._databases:
+            self._databases[db] = self.server.another_connection(db)
+        return self._databases[db]
+
+    def databases(self) -> list[ReadOnlyServer]:
+        """Return a connection to database 0, and one to each other that holds keys now."""
+        return [self.database(db) for db in sorted({0, *self.server.databases()})]
+
     def primary(self, fleet: Fleet) -> Host:
-        """Of a replica."""
-        return fleet.locate(self.host, self.replication["master_host"], int(self.replication["master_port"]))
+        """Return the host that a replica follows."""
+        followed = (node for node in self.nodes if node.id == self.own.primary_id and node.has_address)
+        if node := next(followed, None):
+            return node_host(node, self.host, fleet)
+        address = self.followed_address
+
+        def is_it(other: Member) -> bool:
+            made_its_history = other.is_primary and other.replication_id == self.replication_id
+            return made_its_history or (self._shares_data_with(other) and address[1] in other.ports)
+
+        return _find(fleet, self.host, address, is_it)
+
+    def replicas(self, fleet: Fleet, *, online_only: bool = False) -> list[Host]:
+        """Return the hosts of the replicas that are connected to it."""
+        addresses = replica_addresses(self.info, online_only=online_only)
+        if self.nodes:
+            following = [node for node in self.nodes if node.primary_id == self.id and node.has_address]
+            return [node_host(node, self.host, fleet) for node in following if addresses and not node.failing]
+        found: list[Host] = []
+        for address in addresses:
+
+            def is_it(other: Member, port: int = address[1]) -> bool:
+                return self._shares_data_with(other) and port in other.ports
+
+            found.append(_find(fleet, self.host, address, is_it, taken=found))
+        return found
 
     def peers(self, fleet: Fleet) -> list[Host]:
-        """Its cluster's other nodes, or else its primary and its replicas."""
+        """Return its cluster's other nodes, or else its replicas and its primary."""
         if self.nodes:
-            others = [node for node in self.nodes if is_port(node.port) and not node.flags & {"myself", "noaddr"}]
+            others = [node for node in self.nodes if node.has_address and "myself" not in node.flags]
             return [node_host(node, self.host, fleet) for node in others]
-        addresses = replica_addresses(self.replication)
-        if not self.is_primary:
-            addresses.append((self.replication["master_host"], int(self.replication["master_port"])))
-        return [fleet.locate(self.host, address, port) for address, port in addresses if is_port(port)]
+        follows_a_port = not self.is_primary and is_port(self.followed_address[1])
+        return [*self.replicas(fleet), *([self.primary(fleet)] if follows_a_port else [])]
+
+    def _shares_data_with(self, other: "Member") -> bool:
+        """Return whether another server has this one's history. It may have been asked before the last failover."""
+        history = self.replication_id, self.info.get("master_replid2")
+        return other.run_id != self.run_id and other.replication_id in history
+
+
+class _Directory:
+    """Finds the host of a server that another one names by an address.
+
+    Behind NAT, a port-forward or a sidecar, and where a server has two ports, the inventory has another address for
+    it. So listed hosts are asked who they are: those near the server that named it first, and each once.
+    """
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._answers: dict[str, Member | None] = {}  # by host
+        self._found_at: dict[Address, list[Host]] = defaultdict(list)
+
+    def find(
+        self, fleet: Fleet, namer: Host, address: Address, is_it: Callable[[Member], bool], taken: Collection[Host] = ()
+    ) -> Host:
+        guess, excluded = fleet.locate(namer, *address), {namer.name, *(host.name for host in taken)}
+        if guess.listed and guess.name not in excluded:
+            return guess
+        listed = [host for host in fleet.usable if host.name not in excluded and not host.sentinel_service]
+        group = min(namer.groups, key=lambda name: len(fleet.groups.get(name, ())), default="all")
+        near = set(fleet.groups.get(group, ()))
+
+        def among(hosts: Sequence[Host]) -> Host | None:
+            self._ask([host for host in hosts if host.name not in self._answers])
+            fitting = [answer for host in hosts if (answer := self._answers[host.name]) and is_it(answer)]
+            # Where all listen on one port, a replica's siblings fit as well as its primary does.
+            return max(fitting, key=lambda answer: answer.is_primary).host if fitting else None
+
+        with self._lock:
+            earlier = [host for host in self._found_at[address] if host in listed]
+            if not (found := among(earlier)):
+                self._ask(earlier)  # ids change with a restart and a failover
+                found = among(earlier) or next((host for host in earlier if not self._answers[host.name]), None)
+            found = found or among([host for host in listed if host.name in near])
+            is_elsewhere = not found and any(host.name not in near for host in listed)
+            if is_elsewhere and (namer.sentinel_service or not among([guess])):
+                found = among(listed)
+            if found and found not in earlier:
+                self._found_at[address].append(found)
+        return found or (namer.peer(*address) if guess.listed else guess)
+
+    def _ask(self, hosts: Sequence[Host]) -> None:
+        def ask(host: Host) -> Member | None:
+            with suppress(Failure), closing(Session(network)) as session:
+                server = session.connect(host.endpoint)
+                return replace(identify(host, server), ports=ports_of(server))
+            return None
+
+        if hosts:
+            with closing(Network()) as network, ThreadPoolExecutor(_ASKED_AT_ONCE) as pool:
+                self._answers |= zip((host.name for host in hosts), pool.map(ask, hosts), strict=True)
+
+
+_directories: WeakKeyDictionary[Fleet, _Directory] = WeakKeyDictionary()
+
+
+def _find(
+    fleet: Fleet, namer: Host, address: Address, is_it: Callable[[Member], bool], taken: Collection[Host] = ()
+) -> Host:
+    return _directories.setdefault(fleet, _Directory()).find(fleet, namer, address, is_it, taken)
+
+
+def ports_of(server: ReadOnlyServer) -> frozenset[int]:
+    """Return the ports by which other servers may know this one."""
+    settings = server.config("*port")
+    numbers = [server.about.get("tcp_port"), *map(settings.get, ("port", "tls-port", "replica-announce-port"))]
+    return frozenset(int(number) for number in numbers if number) - {0}
 
 
 def replicas_in(replication: dict[str, str]) -> list[dict[str, str]]:
@@ -69,44 +246,29 @@ def replicas_in(replication: dict[str, str]) -> list[dict[str, str]]:
     return [entry for entry in listed if is_port(int(entry["port"])) or int(entry["offset"]) > 0]
 
 
-def replica_addresses(replication: dict[str, str], *, online_only: bool = False) -> list[tuple[str, int]]:
+def replica_addresses(replication: dict[str, str], *, online_only: bool = False) -> list[Address]:
     """Where the replicas listen, for those that can be reached over the network."""
     replicas = [replica for replica in replicas_in(replication) if replica["state"] == "online" or not online_only]
     return [(replica["ip"], int(replica["port"])) for replica in replicas if is_port(int(replica["port"]))]
 
 
 def node_host(node: Node, seed_node: Host, fleet: Fleet) -> Host:
+    """Return the host of a cluster node that has an address."""
     if "myself" in node.flags:
         return seed_node
     # A certificate is more likely to hold the announced name than the address.
-    found = fleet.locate(seed_node, (seed_node.endpoint.tls and node.hostname) or node.host, node.port)
-    if found.listed:
-        return found
-    # Behind NAT or a port-forward, the inventory has another address for it than it announces.
-    with _asking_for_ids:
-        if node.id not in fleet.by_node_id:
-            _ask_for_ids(seed_node, fleet)
-    if node.id not in fleet.by_node_id:
-        return found
-    fleet.add_alias(node.host, node.port, fleet.by_node_id[node.id])
-    return fleet.by_node_id[node.id]
+    address = (seed_node.endpoint.tls and node.hostname) or node.host, node.port
+    return _find(fleet, seed_node, address, lambda other: other.id == node.id)
 
 
-def _ask_for_ids(seed_node: Host, fleet: Fleet) -> None:
-    """Each host that shares its smallest group with the seed is asked once."""
-    group = min(seed_node.groups, key=lambda name: len(fleet.groups.get(name, ())), default="all")
-    names = set(fleet.groups.get(group, ())) - fleet.asked_for_id - {seed_node.name}
-    if not (hosts := [host for host in fleet.usable if host.name in names and not host.sentinel_service]):
-        return
-    fleet.asked_for_id |= names
+def watched_host(entry: Mapping[str, Any], sentinel: Host, fleet: Fleet) -> Host:
+    """Return the host of a server that a Sentinel lists."""
+    return _find(fleet, sentinel, address_in(entry), lambda other: other.run_id == entry["runid"].decode())
 
-    def ask(host: Host) -> None:
-        with suppress(Failure), closing(Session(network)) as session:
-            own = [node for node in identify(host, session.connect(host.endpoint)).nodes if "myself" in node.flags]
-            fleet.by_node_id |= {node.id: host for node in own}
 
-    with closing(Network()) as network, ThreadPoolExecutor(_ASKED_AT_ONCE) as pool:
-        list(pool.map(ask, hosts))
+def address_in(entry: Mapping[str, Any]) -> Address:
+    """Return the address in one of Sentinel's entries."""
+    return entry["ip"].decode(), int(entry["port"])
 
 
 def mode_of(server: ReadOnlyServer) -> str:
@@ -117,12 +279,12 @@ def identify(host: Host, server: ReadOnlyServer) -> Member:
     if mode_of(server) == "sentinel":
         services = ", ".join(_services(server)) or "none"
         raise Failure(f"this is a Sentinel. Set redis_sentinel_master to the service to act on (it has: {services}).")
-    if server.info("persistence").get("loading") == "1":
+    if (persistence := server.info("persistence")).get("loading") == "1":
         raise Loading(
             "the server is still loading its data. Wait until `INFO persistence` shows loading:0, then run again."
         )
     nodes = read_nodes(server) if mode_of(server) == "cluster" else []
-    return Member(host, server.about.get("run_id", host.name), server.info("replication"), nodes)
+    return Member(host, server.about.get("run_id", host.name), persistence | server.info("replication"), nodes)
 
 
 def service_hosts(sentinel: Host, session: Session, fleet: Fleet) -> list[Host]:
@@ -143,8 +305,7 @@ def service_hosts(sentinel: Host, session: Session, fleet: Fleet) -> list[Host]:
     if promoting or any(b"promoted" in replica["flags"] for replica in replicas):
         raise TransientError(f"{service} is failing over; run again when Sentinel has finished")
     # Sentinel remembers every client that has ever asked its primary for a dump, as a replica on port 0.
-    addresses = [(node["ip"].decode(), int(node["port"])) for node in (primary, *replicas)]
-    return [fleet.locate(sentinel, address, port) for address, port in addresses if is_port(port)]
+    return [watched_host(entry, sentinel, fleet) for entry in (primary, *replicas) if is_port(int(entry["port"]))]
 
 
 def _services(sentinel: ReadOnlyServer) -> list[str]:

@@ -1,18 +1,48 @@
 """Waiting until a primary's replicas have what was written to it."""
 
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 
 from remedis.core.errors import Failure, TransientError
 from remedis.keyspace.members import replicas_in
 from remedis.server.connection import ReadOnlyServer
+from remedis.server.replication_stream import StreamPosition, head_of
 
 _TIMEOUT_MS = 1000
 _ACK_PERIOD = 1.1  # seconds; how often a replica reports its offset when nobody asks
+_LONGEST_TICK = 0.02  # seconds
+
+
+def within(seconds: float, condition: Callable[[], object]) -> bool:
+    """Return whether the condition comes to hold in this time. Writers may be waiting, so nothing can stop it."""
+    started = time.monotonic()
+    while True:
+        with suppress(TransientError):
+            if condition():
+                return True
+        if (waited := time.monotonic() - started) > seconds:
+            return False
+        time.sleep(min(_LONGEST_TICK, 0.001 + waited / 8))
+
+
+def has_reached(replica: ReadOnlyServer, position: StreamPosition) -> bool:
+    """Return whether a replica has its primary's stream up to this position, by its own word."""
+    info = replica.info("replication")
+    if info.get("master_replid2") == position.replication_id:  # there has been a failover since
+        return int(info["second_repl_offset"]) > position.offset
+    is_that_stream = info.get("master_replid") == position.replication_id
+    return is_that_stream and int(info.get("slave_repl_offset", -1)) >= position.offset
+
+
+def catches_up(primary: ReadOnlyServer, replica: ReadOnlyServer, seconds: float) -> bool:
+    """Return whether the replica gets, within this time, all that the primary has now."""
+    head = head_of(primary.info("replication"))
+    return within(seconds, lambda: has_reached(replica, head))
 
 
 class ReplicaConfirmation:
-    """Confirms the writes to one primary.
+    """Confirms that all replicas of one primary have its writes.
 
     WAIT covers only the writes of its own connection, and on a new one it answers at once.
     There, and where WAIT is forbidden, the replication offsets decide.
@@ -26,13 +56,26 @@ class ReplicaConfirmation:
         self._connections: int | None = None
 
     def wait(self) -> None:
-        """Raises TransientError if a replica does not confirm in time."""
+        """Raise TransientError if a replica does not confirm our writes in time."""
         primary = self._primary
         if not self._replicas or self._writes == primary.link.writes:
             return
         if not self._confirmed_by_wait():
             self._await_offset()
         self._writes, self._connections = primary.link.writes, primary.link.connections
+
+    def have_reached(self, position: StreamPosition, *, ask_them: bool = True) -> bool:
+        """Return whether all have the stream up to there. The primary hears that from them only once a second."""
+        online = [each for each in replicas_in(self._primary.info("replication")) if each["state"] == "online"]
+        if sum(int(each["offset"]) >= position.offset for each in online) >= len(self._replicas):
+            return True
+        if not (ask_them and self._reachable and len(online) >= len(self._replicas)):
+            return False
+        try:
+            return all(has_reached(replica, position) for replica in self._replicas)
+        except Failure:
+            self._reachable = False
+            return False
 
     def _confirmed_by_wait(self) -> bool:
         primary, expected = self._primary, len(self._replicas)
@@ -45,35 +88,15 @@ class ReplicaConfirmation:
 
     def _await_offset(self) -> None:
         info = self._primary.info("replication")
-        offset, replication_id = int(info["master_repl_offset"]), info.get("master_replid")
-        started = time.monotonic()
-        while not self._acknowledged(info, offset):
+        position = StreamPosition(info.get("master_replid", ""), int(info["master_repl_offset"]))
+        started, can_prompt = time.monotonic(), True
+        while not self.have_reached(position, ask_them=not can_prompt):
             waited = time.monotonic() - started
             if waited > _TIMEOUT_MS / 1000 + _ACK_PERIOD:
                 raise self._unconfirmed()
             # Asking for one replica too many makes the primary ask them all for their offsets now.
-            asked = self._primary.attempt("WAIT", len(self._replicas) + 1, 1) is not None
-            if not asked and self._replicas_have(offset, replication_id):
-                return
+            can_prompt = self._primary.attempt("WAIT", len(self._replicas) + 1, 1) is not None
             time.sleep(min(0.05, waited / 4))
-            info = self._primary.info("replication")
-
-    def _acknowledged(self, info: dict[str, str], offset: int) -> bool:
-        current = [r for r in replicas_in(info) if r["state"] == "online" and int(r["offset"]) >= offset]
-        return len(current) >= len(self._replicas)
-
-    def _replicas_have(self, offset: int, replication_id: str | None) -> bool:
-        if not self._reachable:
-            return False
-        try:
-            views = [replica.info("replication") for replica in self._replicas]
-        except Failure:
-            self._reachable = False
-            return False
-        return all(
-            view.get("master_replid") == replication_id and int(view.get("slave_repl_offset", -1)) >= offset
-            for view in views
-        )
 
     def _unconfirmed(self) -> TransientError:
         lagging = len(replicas_in(self._primary.info("replication"))) >= len(self._replicas)

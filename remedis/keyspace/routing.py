@@ -132,7 +132,7 @@ class Router:
         seed_node = self.topology.seed_node
         known = (node.id for node in seed_node.nodes if host in (node.host, node.hostname) and node.port == int(port))
         node_id = next(known, None)
-        found = self.topology.hosts_by_id[node_id] if node_id else self.fleet.locate(seed_node.host, host, int(port))
+        found = self.topology.hosts_by_id.get(node_id or "") or self.fleet.locate(seed_node.host, host, int(port))
         server = self.server(found)
         if redirect.code == "MOVED":
             self._owners[int(slot)] = server

@@ -1,4 +1,4 @@
-"""Who holds a keyspace's data right now."""
+"""Who holds a keyspace's data right now, by one server's word. That is enough to route keys."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -7,7 +7,7 @@ from remedis.core.errors import Failure, TransientError
 from remedis.inventory.fleet import Fleet
 from remedis.inventory.host import Host
 from remedis.keyspace.cluster import SLOTS, Node
-from remedis.keyspace.members import Member, identify, node_host, replica_addresses, service_hosts
+from remedis.keyspace.members import Member, identify, node_host, service_hosts
 from remedis.server.session import Session
 
 _MAX_CHAIN = 8
@@ -59,7 +59,9 @@ class TopologyResolver:
         problem: Failure | None = None
         doubtful: Topology | None = None
         sentinels = [sentinel for member in self._members for sentinel in member.sentinels]
-        for start in sentinels or list(self._known.values()):
+        # A task that changes roles must find the servers also while the Sentinels lag behind.
+        known = list(self._known.values()) if self._served_only or not sentinels else []
+        for start in [*sentinels, *known]:
             try:
                 topology = self._from(start)
             except Failure as failure:
@@ -90,18 +92,16 @@ class TopologyResolver:
             if self._node_ids:
                 return self._cluster(member)
             member = self._primary_above(member)
-        addresses = replica_addresses(member.replication, online_only=True)
-        replicas = [self._fleet.locate(member.host, address, port) for address, port in addresses]
-        return Topology([Shard(member.host, replicas)], member)
+        return Topology([Shard(member.host, member.replicas(self._fleet, online_only=True))], member)
 
     def _primary_above(self, member: Member) -> Member:
         for _ in range(_MAX_CHAIN):
             if member.is_primary:
                 break
-            upstream = member.replication
-            member = self._identify(
-                self._fleet.locate(member.host, upstream["master_host"], int(upstream["master_port"]))
-            )
+            above = self._identify(member.primary(self._fleet))
+            if self._served_only and member.is_handing_over and not above.is_primary:
+                return member  # its FAILOVER is stuck, and each of the two follows the other
+            member = above
         history = {member.replication_id, member.replication.get("master_replid2", "")}
         # An address can mean another server from here than it does from the replica.
         if not member.is_primary or not (history & self._replication_ids or member.host.name in self._primaries):
@@ -117,6 +117,7 @@ class TopologyResolver:
         nodes = member.nodes
         if not self._node_ids & {node.id for node in nodes}:
             raise TransientError(f"{member.host.name} has left the cluster")
+        nodes = [node for node in nodes if node.has_address]
         hosts = {node.id: self._listed.get(node.id) or node_host(node, member.host, self._fleet) for node in nodes}
         owners = sorted((node for node in nodes if node.is_primary and node.ranges), key=lambda node: node.ranges)
         if self._served_only:

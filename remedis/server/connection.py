@@ -1,12 +1,11 @@
 """One server as a task sees it: read-only while it plans, and writable while it applies."""
 
 from collections.abc import Callable, Collection, Sequence
-from contextlib import suppress
 from functools import cached_property
 from itertools import filterfalse
 from typing import TYPE_CHECKING, Any
 
-from remedis.core.errors import CommandError, ReadOnlyError, TransientError
+from remedis.core.errors import CommandError, ReadOnlyError
 from remedis.server.commands import in_capitals, only_reads
 from remedis.server.feed import Feed
 from remedis.server.info import Release, parse_fields, parse_info
@@ -176,19 +175,3 @@ class Server(ReadOnlyServer):
 
     def _check_reading(self, commands: Sequence[Command]) -> bool:
         return all(map(only_reads, commands))
-
-
-def send_together(*sends: tuple[Server, Command]) -> list[Any]:
-    """One command to each of several servers, all sent before any reply is awaited. An error is a reply."""
-    wires = [(server.wire(), pack([command])) for server, command in sends]
-    replies: list[Any] = []
-    for wire, packed in wires:
-        with suppress(TransientError):
-            wire.send(packed)
-    for (server, _), (wire, _) in zip(sends, wires, strict=True):
-        try:
-            replies += wire.receive(1)
-        except TransientError:
-            server.close()
-            replies.append(ErrorReply("nothing, and the connection is lost"))
-    return replies

@@ -1,7 +1,7 @@
 """The files of the machine that a server runs on: read-only while a task plans, and writable while it applies."""
 
 import threading
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from datetime import UTC, datetime
 from pathlib import PurePosixPath
 
@@ -95,6 +95,32 @@ class ReadOnlyMachine:
             script, program, _BAD_LINE, stdin=f"{line}\n{_BAD_LINE}\n".encode(errors="surrogateescape")
         )
         return None if _BAD_LINE.encode() in said else said.decode(errors="replace").strip().rpartition("\n")[2]
+
+    def runs(self, about: Mapping[str, str]) -> bool:
+        """Return whether the server with this INFO is a process of this machine, and not of a container on it."""
+        title = self.process(about.get("process_id", "0")).title()
+        return any(
+            name in title for name in (PurePosixPath(about.get("executable") or "redis").name, "redis", "valkey")
+        )
+
+    def parent_of(self, pid: str) -> str:
+        return self._shell.run('sed -n "s/^PPid:[[:space:]]*//p" "/proc/$1/status" || true', pid).decode().strip()
+
+    def version_of(self, program: str) -> str:
+        return self._shell.run('"$1" --version', program).decode(errors="replace")
+
+    def tail(self, path: str) -> str:
+        """Return the last lines of a plain file, or nothing if there is none."""
+        return self._shell.run('[ ! -f "$1" ] || tail -n 20 -- "$1"', path).decode(errors="replace")
+
+    def unit_properties(self, unit: str) -> dict[str, str]:
+        """Return a systemd unit's MainPID and ExecStart."""
+        shown = self._shell.run('systemctl show --property=MainPID --property=ExecStart -- "$1"', unit)
+        return dict(line.split("=", 1) for line in shown.decode(errors="replace").splitlines() if "=" in line)
+
+    def journal_of(self, unit: str) -> str:
+        """Return the last lines that systemd has of a unit."""
+        return self._shell.run('journalctl --quiet --no-pager -n 20 -o cat --unit="$1"', unit).decode(errors="replace")
 
     def process(self, pid: str) -> Process:
         return Process(self._shell, pid)

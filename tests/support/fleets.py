@@ -4,12 +4,14 @@ import os
 import signal
 import threading
 import time
-from contextlib import suppress
+from contextlib import ExitStack, contextmanager, suppress
 
+import pytest
 import redis
 
 from remedis.sandbox.servers import wait_until
 from tests.support.cli import remedis
+from tests.support.proxy import Proxy
 from tests.support.servers import client
 
 # RedisCluster raises AttributeError when it is sent to a node that it has not heard of.
@@ -22,6 +24,7 @@ class Supervisor:
     def __init__(self, servers):
         self.restarts = []
         self.before_restart = lambda: None
+        self.signal = signal.SIGTERM
         self._servers, self._stopping = servers, threading.Event()
         for server in servers:
             flag = server.folder / "restart"
@@ -42,7 +45,7 @@ class Supervisor:
                 if (flag := server.folder / "restart").exists():
                     self.restarts.append(server.name)
                     self.before_restart()
-                    os.kill(server.process.pid, signal.SIGTERM)
+                    os.kill(server.process.pid, self.signal)
                     server.process.wait()
                     server.start()
                     flag.unlink()
@@ -92,6 +95,22 @@ class Fleet:
     def _named_primary(self, sentinel):
         with suppress(redis.RedisError):
             return client(sentinel).sentinel_get_master_addr_by_name("cache", True)[1]
+
+
+def program_of(release):
+    """Return the server in REMEDIS_MATRIX that has this word in its path, or skip the test."""
+    programs = os.environ.get("REMEDIS_MATRIX", "").split(os.pathsep)
+    return next((path for path in programs if release in path), None) or pytest.skip(f"needs {release}")
+
+
+@contextmanager
+def forwarded(servers):
+    """List each server by the port of a proxy in front of it, and yield those."""
+    with ExitStack() as stack:
+        proxies = [stack.enter_context(Proxy(server)) for server in servers]
+        for server, proxy in zip(servers, proxies, strict=True):
+            server.variables["redis_port"] = proxy.port
+        yield proxies
 
 
 def _is_primary(connection):

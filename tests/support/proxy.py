@@ -49,6 +49,7 @@ class Proxy:
         """`delay` is added to each round trip, in seconds. It does not limit throughput."""
         self.delay = delay
         self.down = False  # while set, new connections are dropped
+        self._dark_until = 0.0
         self._server = server
         self._listener = socket.create_server((HOST, 0))
         self.port = self._listener.getsockname()[1]
@@ -84,6 +85,16 @@ class Proxy:
     def hold(self, word, at=(1,)):
         """Cut the client off, and keep its request. The rule's `release()` delivers it late, on the old connection."""
         return self._add(Rule(word.encode(), at, None, "hold"))
+
+    def darken(self, word, seconds, at=(1,)):
+        """Let nothing pass for a while from this command on. All that was sent arrives afterwards, as over TCP."""
+        return self.before(word, lambda: self.go_dark(seconds), at)
+
+    def go_dark(self, seconds):
+        self._dark_until = time.monotonic() + seconds
+
+    def await_light(self):
+        time.sleep(max(0.0, self._dark_until - time.monotonic()))
 
     def strand(self):
         """Cut every connection on the client's side only, as a firewall does that forgets them."""
@@ -137,6 +148,7 @@ class Proxy:
                             _hang_up(*link)
                             return
                     packed.append(hiredis.pack_command(tuple(command)))
+                self.await_light()
                 link.upstream.sendall(b"".join(packed))
         if not link.stranded:
             _hang_up(*link)

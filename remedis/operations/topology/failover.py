@@ -1,60 +1,63 @@
 """The `failover` task."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import closing, suppress
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass, field
 from typing import Annotated, Any, ClassVar, Self
 
 from pydantic import Field, model_validator
 
-from remedis.core.errors import CommandError, Failure
+from remedis.core.errors import Failure
 from remedis.core.options import Metavar, Text
-from remedis.core.results import Change, Finding
+from remedis.core.results import Finding
 from remedis.core.text import count, first_few
-from remedis.framework.context import ApplyContext, PlanContext, Run
-from remedis.framework.events import Bookkeeping, Effect, Event
-from remedis.framework.steps import Action, Actions
+from remedis.framework.context import PlanContext, Run
+from remedis.framework.events import Bookkeeping, Event, Tally
+from remedis.framework.steps import Actions
 from remedis.inventory.host import Host
-from remedis.toolkit.config.borrowed import give_back, rewrite_config, still_borrowed
-from remedis.toolkit.groups.group import ServerGroup
-from remedis.toolkit.groups.handover import (
-    hand_over,
-    repoint_and_save_roles,
-    require_write_pause,
-    unfinished_handover,
+from remedis.toolkit.groups.operation import (
+    CHOSEN_PRIMARY,
+    GroupOperation,
+    action_for,
+    host_called,
+    require_known,
+    serving_roles,
+    topology_table,
+    with_outage,
+    with_roles,
 )
-from remedis.toolkit.groups.operation import CHOSEN_PRIMARY, GroupOperation, picture, require_known
+from remedis.toolkit.groups.persistence import SaveRoles
+from remedis.toolkit.groups.picture import Group
 from remedis.toolkit.groups.planner import (
     Promote,
     Roles,
     Transition,
+    choose_successors,
+    plan_promotion,
+    plan_regrouping,
     plan_spread,
-    plan_step_down,
     replicas_of,
-    require_safe,
     roles_after,
 )
+from remedis.toolkit.groups.survey import Survey, look, wait_for
+
+_RELEASED_RECORD = "handover"  # on the successor in a plain group, until all followed it and had saved that
 
 
 @dataclass
-class FinishHandOver(Action):
-    """Do what a killed run has left: put a replica's priority back, or have all replicas follow the new primary."""
+class FailoverGoal:
+    """Who steps down, for whom, and who is to follow the successor."""
 
-    group: ServerGroup
-    priorities: list[str]  # the servers that have a borrowed one
+    selected: list[str]  # the group's servers and Sentinels that the operator has named
+    settled: list[str] = field(default_factory=list)  # members of the shards that an earlier batch of hosts has done
+    successors: dict[str, str] = field(default_factory=dict)  # by the primary that steps down
+    regrouped: list[str] = field(default_factory=list)  # those primaries, and their direct replicas
 
-    def effects(self) -> Sequence[Effect]:
-        return [Change("the last failover", "cut off", "finished")]
-
-    def run(self, context: ApplyContext) -> Iterator[Event]:
-        for name in self.priorities:
-            server = context.writable(self.group.peers[name].live)
-            yield from give_back(context, server)
-            if self.group.peers[name].is_primary:  # Sentinel has saved our priority in its file
-                with suppress(CommandError):
-                    rewrite_config(context, server)
-        if not self.group.sentinels:
-            yield from repoint_and_save_roles(context, self.group)
+    def is_possible(self, roles: Roles) -> bool:
+        """Return whether each of its hand-overs is made, or can still be made."""
+        return bool(self.successors) and all(
+            old in roles and new in roles and roles[new].healthy and roles[new].primary in (None, old)
+            for old, new in self.successors.items()
+        )
 
 
 class Failover(GroupOperation):
@@ -82,89 +85,107 @@ class Failover(GroupOperation):
         require_known(run, "to", [self.to] if self.to else [])
 
     def resolve_goal(self, context: PlanContext, earlier: Any) -> Any:
-        """Return each primary that is to step down, with its successor."""
-        with closing(ServerGroup(context)) as group:
-            roles = group.roles()
-            selected = sorted({*roles, *(each.host.name for each in group.sentinels.all)} & set(context.run.named))
-            goal: dict[str, Any] = {"selected": selected, "successors": {}, "settled": []}
-            if earlier and earlier["selected"] != selected:  # of an earlier batch of hosts, which has done its part
-                goal["settled"] = [*earlier["settled"], *earlier["successors"], *earlier["successors"].values()]
-            elif earlier and _still_fits(roles, earlier["successors"]):
-                return earlier
-            settled = {roles[name].primary or name for name in goal["settled"] if name in roles}
-            for promotion in self._transitions(group, context, roles, settled):
-                assert isinstance(promotion, Promote)
-                goal["successors"][roles[promotion.replica].primary] = promotion.replica
-            return goal
+        self._consider_successor(context)
+        group = look(context)
+        roles, kept = serving_roles(context, group), earlier and FailoverGoal(**earlier)
+        goal = FailoverGoal(sorted({*roles, *(each.name for each in group.sentinels)} & set(context.run.named)))
+        if kept and kept.selected != goal.selected:
+            goal.settled = [*kept.settled, *kept.successors.values()]
+        elif kept and kept.is_possible(roles):
+            return earlier
+        goal.successors = self._choose(group, roles, goal)
+        stepping_down = [*goal.successors, *self._left_by_an_earlier_release(context, group)]
+        goal.regrouped = [name for name, role in roles.items() if {name, role.primary} & {*stepping_down}]
+        return asdict(goal)
 
-    def plan_group(self, group: ServerGroup, context: PlanContext) -> Actions:
-        yield from self._finish_earlier_run(group, context)
-        roles = before = group.roles()
-        successors = context.goal["successors"]
-        plan = [Promote(new) for old, new in successors.items() if old in roles and not roles[old].primary]
-        if self.to:
-            plan = self._to_named_replica(group, roles) if successors else []
-        require_safe(roles, *plan)
+    def plan(self, context: PlanContext) -> Actions:
+        self._consider_successor(context)
+        return super().plan(context)
+
+    def plan_group(self, group: Group, roles: Roles, context: PlanContext) -> Actions:
+        goal = FailoverGoal(**context.goal)
+        plan = self._transitions(roles, goal)
+        actions = []
+        for before, transition in with_roles(roles, plan):
+            actions.append((yield from action_for(group, before, transition)))
         if not group.is_cluster:
             yield Bookkeeping(lambda records: records.put(context.keyspace, CHOSEN_PRIMARY, True))
-        actions = []
-        for promotion in plan:
-            assert isinstance(promotion, Promote)
-            actions.append(hand_over(group, roles, promotion))
-            roles = roles_after(roles, promotion)
-        if plan and not (group.is_cluster or group.sentinels):
+        if goal.regrouped and sum(isinstance(each, Promote) for each in plan) < max(1, len(goal.successors)):
+            yield Tally(resumed=1)
+            actions.append(SaveRoles(goal.regrouped))
+        for old in goal.successors if not (group.is_cluster or group.sentinels) else ():
             message = "nothing tells its clients of the new primary, and it will refuse their writes. Point them there"
-            yield Finding("clients-not-told", "info", actions[0].primary, message)
-        for action in actions:
-            yield action.as_step()
-        if plan:
-            yield picture(group, context, before, plan)
+            yield Finding("clients-not-told", "info", old, message)
+        yield from (action.as_step() for action in actions)
+        if actions:
+            yield topology_table(context, roles_after(roles, *plan))
+
+    def verify(self, context: PlanContext) -> Iterator[Event]:
+        goal = FailoverGoal(**context.goal)
+
+        def unmet(group: Group) -> str | None:
+            for old, new in goal.successors.items():
+                primary = group.members.get(new if self.to else group.primary_of(group.member(old)) or "")
+                if not (primary and primary.is_primary and primary.is_healthy) or group.member(old).is_primary:
+                    return f"{new} is not the primary in place of {old}"
+            return group.disagreement()
+
+        if goal.regrouped:
+            group = yield from wait_for(context, unmet)
+            yield topology_table(context, group.roles())
+            yield Bookkeeping(lambda records: records.remove(group.primaries[0].server, _RELEASED_RECORD))
 
     def summarise(self, counts: Mapping[str, int], check: bool) -> str:
-        if not counts["failovers"]:
-            return "no failover is needed"
-        return f"{'would make' if check else 'made'} {count(counts['failovers'], 'failover')}"
+        if counts["failovers"]:
+            return with_outage(f"{'would make' if check else 'made'} {count(counts['failovers'], 'failover')}", counts)
+        if counts["resumed"]:
+            return f"{'would finish' if check else 'finished'} a failover that was cut off"
+        return "no failover is needed"
 
-    def _transitions(
-        self, group: ServerGroup, context: PlanContext, roles: Roles, settled: set[str]
-    ) -> Sequence[Transition]:
+    def _consider_successor(self, context: PlanContext) -> None:
+        """Look at the host that --to names, which its primary may know by another address."""
+        if self.to and (host := host_called(context, self.to)) and host.listed and not host.sentinel_service:
+            Survey.of(context).consider(host)
+
+    def _choose(self, group: Group, roles: Roles, goal: FailoverGoal) -> dict[str, str]:
+        """Return the successor of each primary that is to step down."""
         if self.spread:
-            return plan_spread(roles) if group.is_cluster and not settled else []
+            return plan_spread(roles) if group.is_cluster and not goal.settled else {}
         if self.to:
-            return [] if settled else self._to_named_replica(group, roles)
-        named = {name for name in context.run.named if name in roles}
-        through_sentinel = any(sentinel.host.name in context.run.named for sentinel in group.sentinels.all)
-        primaries = [name for name, role in roles.items() if role.serves and not role.primary and name not in settled]
-        if not (stepping_down := [name for name in primaries if through_sentinel or name in named]):
-            return []
-        require_write_pause(group)
-        if not (group.is_cluster or group.sentinels):
+            if not (replica := group.find(self.to)):
+                raise Failure(f"{self.to} is not among its replicas; choose the right primary with --limit")
+            primary = roles[replica.name].primary
+            return {primary: replica.name} if primary and not goal.settled else {}
+        named = set(goal.selected) & roles.keys()
+        is_through_sentinel = len(named) < len(goal.selected)
+        done = {roles[name].shard for name in goal.settled if name in roles}
+        primaries = [
+            name for name, role in roles.items() if role.serves and not role.primary and role.shard not in done
+        ]
+        stepping_down = [name for name in primaries if is_through_sentinel or name in named]
+        if stepping_down and not (group.is_cluster or group.sentinels):
             replicas = first_few([role.name for role in replicas_of(roles, stepping_down[0])]) or "it has none"
             raise Failure(f"without a cluster or a Sentinel, name the replica with --to ({replicas})")
-        return plan_step_down(roles, stepping_down, () if through_sentinel else named)
+        return choose_successors(roles, stepping_down, () if is_through_sentinel else named)
 
-    def _to_named_replica(self, group: ServerGroup, roles: Roles) -> list[Promote]:
-        if not (peer := group.find(self.to or "")):
-            raise Failure(f"{self.to} is not among its replicas; choose the right primary with --limit")
-        if not roles[peer.name].primary:
-            return []
-        require_write_pause(group)
-        require_safe(roles, promotion := Promote(peer.name))
-        return [promotion]
+    def _transitions(self, roles: Roles, goal: FailoverGoal) -> list[Transition]:
+        plan: list[Transition] = []
+        for old, new in goal.successors.items():
+            now = roles_after(roles, *plan)
+            if new not in now:
+                raise Failure(f"{new} is no longer among the replicas of {old}")
+            # Without --to, it is enough that the primary has stepped down.
+            if now[new].primary and (self.to or old not in now or not now[old].primary):
+                plan += plan_promotion(now, new)
+        return plan + plan_regrouping(roles_after(roles, *plan), goal.regrouped)
 
-    def _finish_earlier_run(self, group: ServerGroup, context: PlanContext) -> Actions:
-        if group.is_cluster:
-            return
-        priorities = [peer.name for peer in group.live if still_borrowed(context, peer.live)]
-        promoted = group.find(self.to) if self.to and not group.sentinels else None
-        if priorities or (promoted and promoted.is_primary and unfinished_handover(context, promoted)):
-            yield FinishHandOver(group, priorities).as_step()
-            group.look()
-
-
-def _still_fits(roles: Roles, successors: Mapping[str, str]) -> bool:
-    """Return whether each of these hand-overs is made, or can still be made."""
-    return bool(successors) and all(
-        old in roles and new in roles and roles[new].healthy and roles[new].primary in (None, old)
-        for old, new in successors.items()
-    )
+    def _left_by_an_earlier_release(self, context: PlanContext, group: Group) -> list[str]:
+        """Return the replicas of a successor whose failover an earlier release has not finished."""
+        successor = group.find(self.to) if self.to and not (group.is_cluster or group.sentinels) else None
+        if (
+            successor
+            and successor in group.primaries
+            and context.records.get(successor.server, _RELEASED_RECORD, 86_400)
+        ):
+            return [successor.name, *(replica.name for replica in group.replicas_of(successor))]
+        return []

@@ -10,10 +10,11 @@ from remedis.framework.events import Event
 from remedis.framework.operation import Impact, Operation
 from remedis.framework.steps import Action, Actions
 from remedis.inventory.host import Host
-from remedis.toolkit.groups.cluster_view import ClusterView, read_weight
 from remedis.toolkit.groups.slots.balancer import Balancer
 from remedis.toolkit.groups.slots.drain import resolve_drains
+from remedis.toolkit.groups.slots.nodes import read_weight
 from remedis.toolkit.groups.slots.options import RebalanceOptions
+from remedis.toolkit.groups.survey import look
 
 
 class Rebalance(RebalanceOptions, Operation[Action]):
@@ -36,7 +37,7 @@ class Rebalance(RebalanceOptions, Operation[Action]):
         """Return the shards to drain, so that a failover does not take one off the list."""
         if not context.keyspace.is_cluster:
             raise Failure("this server is not part of a cluster; choose one with --limit")
-        cluster = ClusterView(context.keyspace)
+        cluster = look(context)
         weightless = [host.name for host in context.member_hosts if host.get("redis_weight", read_weight) == 0]
         known = {*(earlier or ()), *(peer.name for peer in cluster.primaries)}
         return resolve_drains(cluster, [*self.drain, *(name for name in weightless if name in known)], earlier) or None

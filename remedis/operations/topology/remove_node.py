@@ -7,7 +7,7 @@ from typing import Annotated, ClassVar, Self
 
 from pydantic import Field, model_validator
 
-from remedis.core.errors import Failure, UsageError
+from remedis.core.errors import Failure, TransientError, UsageError
 from remedis.core.options import Metavar, Repeated, Text
 from remedis.core.results import Change, Finding
 from remedis.core.text import count, first_few
@@ -22,17 +22,22 @@ from remedis.keyspace.records import ReadOnlyRecords
 from remedis.keyspace.routing import Router
 from remedis.server.network import Network
 from remedis.server.session import Session
-from remedis.toolkit.groups.cluster_view import ClusterView
-from remedis.toolkit.groups.group import ServerGroup, is_dead
-from remedis.toolkit.groups.handover import hand_over
-from remedis.toolkit.groups.operation import GroupOperation, host_called, picture, require_known
+from remedis.toolkit.groups.membership import forget
+from remedis.toolkit.groups.operation import (
+    GroupOperation,
+    action_for,
+    first_roles,
+    host_called,
+    require_known,
+    topology_table,
+    with_outage,
+    with_roles,
+)
+from remedis.toolkit.groups.picture import Group
 from remedis.toolkit.groups.planner import (
     Drain,
     Forget,
-    Promote,
-    Repoint,
     Roles,
-    Transition,
     plan_removal,
     replicas_of,
     require_safe,
@@ -41,43 +46,15 @@ from remedis.toolkit.groups.planner import (
 from remedis.toolkit.groups.slots.balancer import Balancer
 from remedis.toolkit.groups.slots.drain import resolve_drains
 from remedis.toolkit.groups.slots.options import RebalanceOptions
+from remedis.toolkit.groups.survey import Survey, look, wait_for
 
 _REMOVED = "removed-nodes"
 
 
 @dataclass
-class MoveReplica(Action):
-    """Give a replica another primary."""
-
-    group: ServerGroup
-    replica: str
-    primary: str
-
-    def effects(self) -> Sequence[Effect]:
-        return [Change(self.replica, "replica of a node that leaves", f"replica of {self.primary}")]
-
-    def plan_items(self) -> Sequence[bytes]:
-        return [f"{self.replica} follows {self.primary}".encode()]
-
-    def run(self, context: ApplyContext) -> Iterator[Event]:
-        group = self.group
-        yield from group.wait(self._not_ready, context.run.recover_for)
-        primary = group.peers[self.primary]
-        assert primary.node
-        if group.primary_of(group.peers[self.replica]) != self.primary:
-            context.writable(group.peers[self.replica].live).call("CLUSTER", "REPLICATE", primary.node.id)
-        yield from group.wait(lambda: group.not_following(self.replica, self.primary), context.run.recover_for)
-        yield from self.effects()
-
-    def _not_ready(self) -> str | None:
-        return f"{self.replica} is synchronising" if self.group.peers[self.replica].is_catching_up else None
-
-
-@dataclass
 class ForgetNode(Action):
-    """Have every node forget one, and then reset it. In the other order a kill would leave a ghost."""
+    """Have every node forget one, and then reset it."""
 
-    group: ServerGroup
     name: str
     node_id: str
 
@@ -88,12 +65,11 @@ class ForgetNode(Action):
         return [f"remove {self.name} ({self.node_id})".encode()]
 
     def run(self, context: ApplyContext) -> Iterator[Event]:
-        group, patience = self.group, context.run.recover_for
-        yield from group.wait(self._not_ready, patience)
+        group = yield from wait_for(context, self._not_ready)
         if not (leaving := group.find(self.node_id)):
             return
         require_safe(group.roles(), Forget(leaving.name))  # it may have been given slots or replicas since the plan
-        if leaving.server and leaving.is_primary and leaving.server.databases():
+        if leaving.connection and leaving.is_primary and leaving.server.databases():
             raise Failure(
                 f"{self.name} still holds keys, though it has no slots; run "
                 f"`{context.command('rebalance', repair=True)}`"
@@ -101,22 +77,13 @@ class ForgetNode(Action):
         # Afterwards nothing else tells a second run that this address was no slip of the pen.
         removed = context.records.get(context.keyspace, _REMOVED) or []
         context.records.put(context.keyspace, _REMOVED, [*removed, self.node_id, leaving.host.endpoint.address])
-        for peer in group.live:
-            if peer is not leaving:
-                context.writable(peer.live).pipeline([("CLUSTER", "FORGET", self.node_id)], allow=("ERR",))
-        if leaving.server:
-            context.writable(leaving.server).call("CLUSTER", "RESET", "HARD")
-        yield from group.wait(self._still_known, patience)
+        yield from forget(context, group, leaving)
         yield from self.effects()
 
-    def _not_ready(self) -> str | None:
-        """A drained node turns into a replica by itself, and cannot be reset while it loads."""
-        busy = [peer.name for peer in self.group.peers.values() if peer.loading]
+    def _not_ready(self, group: Group) -> str | None:
+        """Return which node is loading. A drained one turns into a replica, and cannot be reset while it loads."""
+        busy = [member.name for member in group.members.values() if member.is_loading]
         return f"{busy[0]} is loading" if busy else None
-
-    def _still_known(self) -> str | None:
-        knowing = [peer.name for peer in self.group.live if any(node.id == self.node_id for node in peer.view)]
-        return f"{knowing[0]} still knows {self.name}" if knowing else None
 
 
 class RemoveNode(GroupOperation):
@@ -145,27 +112,48 @@ class RemoveNode(GroupOperation):
         if run.fleet and (unknown := _unknown_nodes(run, run.fleet, hosts, set(self.node) - run.fleet.names.keys())):
             raise UsageError(f"--node: {min(unknown)} is no node of the selected clusters. `remedis hosts` lists them")
 
-    def plan_group(self, group: ServerGroup, context: PlanContext) -> Actions:
-        if not group.is_cluster or len(group.peers) == 1:
+    def plan(self, context: PlanContext) -> Actions:
+        # A run that was cut off may have had the others forget a node, and not yet have reset it.
+        for host in filter(None, (host_called(context, word) for word in self.node)):
+            Survey.of(context).consider(host)
+        return super().plan(context)
+
+    def plan_group(self, group: Group, roles: Roles, context: PlanContext) -> Actions:
+        if not group.is_cluster or len(group.members) == 1:
             yield Summary("it is in no cluster")
             return
-        self._look_for_forgotten(group, context)
-        roles = before = group.roles()
         names = yield from self._leaving(group)
-        if absent := [name for name, peer in group.peers.items() if names and not peer.server and name not in names]:
+        if absent := [member.name for member in group.absent if names and member.name not in names]:
             raise Failure(
                 f"{first_few(absent)} does not answer, and would tell the others of the node again. Bring it "
                 "back, or remove it too"
             )
         plan = plan_removal(roles, names)
-        yield from _weakened(before, roles_after(before, *plan))
-        for transition in plan:
-            yield from self._steps(group, context, roles, transition)
-            roles = roles_after(roles, transition)
+        yield from _weakened(roles, after := roles_after(roles, *plan))
+        actions: list[Action] = []
+        for before, transition in with_roles(roles, plan):
+            if isinstance(transition, Forget):
+                actions.append(ForgetNode(transition.node, group.members[transition.node].id))
+            elif not isinstance(transition, Drain):
+                actions.append((yield from action_for(group, before, transition)))
+        for drain in (transition for transition in plan if isinstance(transition, Drain)):
+            yield from _drain(context, drain.primaries)
+        yield from (action.as_step() for action in actions)
         for name in sorted(names & context.fleet.names.keys()):
             yield Finding("still-listed", "info", name, "take it out of the inventory afterwards")
         if plan:
-            yield picture(group, context, before, plan)
+            yield topology_table(context, after)
+
+    def verify(self, context: PlanContext) -> Iterator[Event]:
+        group = look(context)
+        if (
+            group.is_cluster
+            and len(group.members) > 1
+            and (left := next(filter(None, map(group.find, self.node)), None))
+        ):
+            raise TransientError(f"{left.name} is still in the cluster")
+        if first_roles(context, group.roles()).keys() != group.members.keys():
+            yield topology_table(context, group.roles())
 
     def summarise(self, counts: Mapping[str, int], check: bool) -> str:
         if not counts["removed"]:
@@ -173,38 +161,18 @@ class RemoveNode(GroupOperation):
         said = f"{'would remove' if check else 'removed'} {count(counts['removed'], 'node')}"
         if counts["slots"]:
             said += f", after moving {count(counts['slots'], 'slot')} with {count(counts['keys'], 'key')}"
-        return said
+        return with_outage(said, counts)
 
-    def _look_for_forgotten(self, group: ServerGroup, context: PlanContext) -> None:
-        """A run that was cut off may have had the others forget a node, and not yet have reset it."""
-        if unknown := [word for word in self.node if not group.find(word)]:
-            for host in filter(None, (host_called(context, word) for word in unknown)):
-                group.expect(host)
-            group.look()
-
-    def _leaving(self, group: ServerGroup) -> Generator[Finding, None, set[str]]:
-        names = {peer.name for word in self.node if (peer := group.find(word))}
-        for peer in group.peers.values() if self.dead else []:
-            if peer.server or peer.loading or not peer.node:
+    def _leaving(self, group: Group) -> Generator[Finding, None, set[str]]:
+        names = {member.name for word in self.node if (member := group.find(word))}
+        for member in group.members.values() if self.dead else []:
+            if member.connection or member.is_loading:
                 continue
-            if peer.node.ranges:
-                yield Finding("node-down", "critical", peer.name, "is down and owns slots, so it stays")
-            elif is_dead(group, peer):
-                names.add(peer.name)
+            if member.own.ranges:
+                yield Finding("node-down", "critical", member.name, "is down and owns slots, so it stays")
+            elif group.is_dead(member):
+                names.add(member.name)
         return names
-
-    def _steps(self, group: ServerGroup, context: PlanContext, roles: Roles, transition: Transition) -> Actions:
-        match transition:
-            case Drain(primaries):
-                yield from _drain(context, primaries)
-            case Promote():
-                yield hand_over(group, roles, transition).as_step()
-            case Repoint(replica, primary):
-                yield MoveReplica(group, replica, primary).as_step()
-            case Forget(name):
-                node = group.peers[name].node if name in group.peers else None
-                if node:
-                    yield ForgetNode(group, name, node.id).as_step()
 
 
 def _unknown_nodes(run: Run, fleet: Fleet, hosts: Sequence[Host], words: set[str]) -> set[str]:
@@ -226,7 +194,7 @@ def _unknown_nodes(run: Run, fleet: Fleet, hosts: Sequence[Host], words: set[str
 
 def _drain(context: PlanContext, primaries: Sequence[str]) -> Actions:
     """As `rebalance --drain` does it, except that no other slot moves."""
-    drains = resolve_drains(ClusterView(context.keyspace), primaries)
+    drains = resolve_drains(look(context), primaries)
     for event in Balancer(RebalanceOptions.of({}), context, drains, even_out=False).plan():
         if isinstance(event, Finding) and event.severity == "critical":
             yield event

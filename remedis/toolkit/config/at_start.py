@@ -1,11 +1,13 @@
-"""The settings that a server reads only when it starts. No command tells which these are."""
+"""What a server reads only when it starts, and what that would do to the data that it holds now."""
 
+from collections.abc import Iterator
 from contextlib import suppress
 
 from remedis.core.results import Finding
 from remedis.core.units import format_size, parse_size
 from remedis.framework.context import PlanContext
 from remedis.server.connection import ReadOnlyServer
+from remedis.toolkit.config.files import ConfigFiles
 from remedis.toolkit.config.goals import shown
 from remedis.toolkit.keys.headroom import Memory
 
@@ -19,6 +21,14 @@ _ALWAYS = """
 """.split()  # noqa: SIM905
 _BEFORE_6_2 = ("port", "bind", "tls-port")
 _PROTECTED = ("dir", "dbfilename")  # from Redis 7.0 on, unless enable-protected-configs allows them
+# The settings that say where a server finds its data, each with the value that it has if nothing names it.
+DATA_FILES = {
+    "appendonly": "no",
+    "dir": None,
+    "dbfilename": "dump.rdb",
+    "appendfilename": "appendonly.aof",
+    "appenddirname": "appendonlydir",
+}
 
 
 def needs_restart(name: str, server: ReadOnlyServer) -> bool:
@@ -39,6 +49,11 @@ def awaits_restart(context: PlanContext, name: str, live: str, saved: str) -> Fi
 
 def harm_at_start(server: ReadOnlyServer, name: str, value: str) -> str | None:
     """What a restart with this value would do to the data that the server holds now."""
+    if name == "appendonly" and value.lower() == "yes" and server.info("persistence").get("aof_enabled") == "0":
+        return (
+            "with `appendonly yes` it would load an AOF that it has not written, and come back empty or stale. Turn "
+            "the AOF on live, with `remedis harden --set appendonly=yes`"
+        )
     if name == "databases" and value.isdecimal() and (highest := max(server.databases(), default=0)) >= int(value):
         return f"database {highest} holds keys, so with `databases {value}` it would not start"
     if name == "maxmemory":
@@ -50,3 +65,28 @@ def harm_at_start(server: ReadOnlyServer, name: str, value: str) -> str | None:
                     "refuse writes"
                 )
     return None
+
+
+def data_left_behind(server: ReadOnlyServer, name: str, value: str) -> str | None:
+    """Return why a server would not load what it saves now, if it started with this value."""
+    has_aof = server.info("persistence").get("aof_enabled") == "1"
+    if name == "appendonly":
+        is_dropped = has_aof and value.lower() != "yes"
+        return "it writes an AOF, and with `appendonly no` it would load an older dump or none" if is_dropped else None
+    is_read = name == "dir" or has_aof == name.startswith("append")
+    if name not in DATA_FILES or not is_read or (live := server.setting(name)) in (None, value):
+        return None
+    return f"it saves its data with `{name} {live}`, and would look for it with `{name} {value}`"
+
+
+def harms_at_start(files: ConfigFiles, server: ReadOnlyServer, *, has_the_only_copy: bool) -> Iterator[str]:
+    """Yield what a restart with the files and the command line as they are would do to the data."""
+    for name in ("appendonly", "maxmemory", "databases"):
+        if (value := files.at_start(name)) and (harm := harm_at_start(server, name, value)):
+            yield harm
+    for name, default in DATA_FILES.items() if has_the_only_copy else ():
+        value = files.at_start(name) or default
+        if name == "dir":  # a relative one depends on where the server is started
+            value = files.machine.real_path(value) if value and value.startswith("/") else None
+        if value and (harm := data_left_behind(server, name, value)):
+            yield harm

@@ -8,10 +8,12 @@ from pathlib import PurePosixPath
 from remedis.core.errors import FileAccessError, UnusableConfig
 from remedis.framework.context import PlanContext
 from remedis.server.conf import Configuration, directives_in, options_as_text
+from remedis.server.connection import ReadOnlyServer
 from remedis.server.machine import Machine
 from remedis.toolkit.config import guard
 from remedis.toolkit.config.edits import Draft, lines_for
 from remedis.toolkit.config.goals import Goal, departs_from_baseline, right_by_default
+from remedis.toolkit.config.logins import DEFAULT_USER, User, Users
 from remedis.toolkit.config.risks import live_only, module_not_loaded, password_hash, startup_faults
 
 _COMMAND_LINE = "the command line"
@@ -30,9 +32,9 @@ class Edit:
 class ConfigFiles:
     """One server's config files, its ACL file and its command line."""
 
-    def __init__(self, context: PlanContext) -> None:
+    def __init__(self, context: PlanContext, server: ReadOnlyServer | None = None) -> None:
         self.machine = context.machine
-        self._server = context.server
+        self._server = server or context.server
         self.main = self._server.about.get("config_file", "")
 
     def read(self, path: str) -> str:
@@ -88,6 +90,31 @@ class ConfigFiles:
 
     def on_command_line(self, name: str) -> str | None:
         return self.saved(self.command_line, name) if lines_for(name, self.command_line.directives) else None
+
+    def at_start(self, name: str) -> str | None:
+        """Return the value that the command line or the files would give a setting, if either names it."""
+        value = self.on_command_line(name)
+        return self.saved(self._as_first_read, name) if value is None else value
+
+    def users_at_start(self) -> Users:
+        """Return the users that the server would have after a restart."""
+        configuration, password = self._as_first_read, self.at_start("requirepass")
+        lines = [line.arguments for line in (*configuration.all("user"), *self.command_line.all("user"))]
+        if password is None and self.arguments is None:
+            password = self._server.setting("requirepass")  # which the command line that we cannot read may name
+        if acl_file := self._acl_file(configuration):
+            text = self.read(str(PurePosixPath(self._folder) / acl_file))
+            lines = [words[1:] for line in text.splitlines() if (words := line.split())[:1] == ["user"]]
+            password = None  # an ACL file makes all users anew
+        return {DEFAULT_USER: User.with_password(password)} | {words[0]: User.of(words[1:]) for words in lines if words}
+
+    @cached_property
+    def _as_first_read(self) -> Configuration:
+        if self.main:
+            return self.load()
+        if self.arguments is None:
+            raise UnusableConfig("it has no config file, and its command line cannot be read; set ansible_become")
+        return Configuration("")
 
     def plan(self, goals: Sequence[Goal]) -> Edit:
         try:
@@ -175,9 +202,7 @@ class ConfigFiles:
 
     @cached_property
     def _runs_here(self) -> bool:
-        title = self.machine.process(self._server.about.get("process_id", "0")).title()
-        program = PurePosixPath(self._server.about.get("executable") or "redis").name
-        return any(name in title for name in (program, "redis", "valkey"))
+        return self.machine.runs(self._server.about)
 
     def _check_machine(self) -> None:
         if not self._runs_here:

@@ -33,9 +33,7 @@ def foreseen(server: ReadOnlyServer) -> Iterator[str]:
     if fault := known_fault(server.release, server.setting("save")):
         yield fault
     refuses_duplicates = server.release.version >= (7,)
-    lines = server.call("INFO", "modules").decode(errors="replace").splitlines()
-    modules = {parse_fields(line[7:])["name"] for line in lines if line.startswith("module:")} - _BUILT_IN_MODULES
-    if modules and refuses_duplicates:
+    if (modules := loaded_modules(server)) and refuses_duplicates:
         yield (
             f"if the module {min(modules)} is loaded by an include or on the command line, "
             "a rewrite loads it twice and the server no longer starts"
@@ -59,6 +57,12 @@ def foreseen(server: ReadOnlyServer) -> Iterator[str]:
             f"if the ACL user {min(users, default='default')} comes from an include, "
             "a rewrite defines it twice and the server no longer starts"
         )
+
+
+def loaded_modules(server: ReadOnlyServer) -> set[str]:
+    """Return the names of the modules that are not built in."""
+    lines = server.call("INFO", "modules").decode(errors="replace").splitlines()
+    return {parse_fields(line[7:])["name"] for line in lines if line.startswith("module:")} - _BUILT_IN_MODULES
 
 
 def known_fault(release: Release, save: str | None) -> str | None:

@@ -1,49 +1,107 @@
-"""Handing a primary's role to a replica, so that no acknowledged write is lost and no kill leaves writes blocked.
-
-In a cluster and in a plain pair one command does it, and the servers finish or abandon it by themselves.
-"""
+"""Handing a primary's role to a replica, so that no acknowledged write is lost, whichever request is the last."""
 
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
 
-from remedis.core.errors import CommandError, Failure, TransientError
-from remedis.core.results import Change
-from remedis.framework.context import ApplyContext, PlanContext
-from remedis.framework.events import Effect, Event, Pause, Tally
+from remedis.core.errors import Failure, TransientError
+from remedis.core.results import Change, Finding
+from remedis.core.units import format_duration
+from remedis.framework.context import ApplyContext
+from remedis.framework.events import Effect, Event, Tally
 from remedis.framework.operation import PlanAgain
 from remedis.framework.steps import Action
-from remedis.inventory.host import is_port
-from remedis.server.connection import ReadOnlyServer, Server, send_together
-from remedis.server.protocol import ErrorReply, pack
-from remedis.toolkit.config.borrowed import borrowing, rewrite_config
-from remedis.toolkit.groups.group import Peer, ServerGroup
+from remedis.keyspace.members import Member
+from remedis.keyspace.replication import catches_up, has_reached, within
+from remedis.server.replication_stream import StreamPosition
+from remedis.toolkit.groups.addresses import listed_address
+from remedis.toolkit.groups.announcement import (
+    Announcement,
+    SentinelsRefuse,
+    no_able_sentinel,
+    require_fit_sentinels,
+    return_priorities,
+    rivals_of,
+)
 from remedis.toolkit.groups.persistence import save_roles
-from remedis.toolkit.groups.planner import Promote, Roles
-from remedis.toolkit.groups.replicas import lacks_masterauth
-from remedis.toolkit.groups.sentinels import Sentinel
-from remedis.toolkit.groups.successor import has_caught_up, require_fit_successor, within
+from remedis.toolkit.groups.picture import Group
+from remedis.toolkit.groups.planner import Promote, Roles, replicas_of, require_safe, shard_of
+from remedis.toolkit.groups.settings import require_defaults
+from remedis.toolkit.groups.successor import check_successor, require_same_keys, roles_of
+from remedis.toolkit.groups.survey import look, wait_for
+from remedis.toolkit.groups.switch import CATCH_UP, address_of_old_primary, ask, settle, switch, switch_in_cluster
 
-_CATCH_UP_MS = 600  # the longest that writers wait for a replica, before the primary goes on as it was
-_PAUSE_MS = 2000  # under Sentinel; it ends by itself
-_LATEST_SWITCH = _PAUSE_MS / 1000 / 2  # seconds; half of the pause must be left for the switch
-_BEST_MOMENT = 0.5  # seconds after Sentinel has last asked the replica for its INFO
-_LATE_TAKEOVER = 0.3  # seconds
 _CLOSE_ENOUGH = 0.1  # seconds behind
-_CLUSTER_ATTEMPT = 5.5  # seconds; the servers give up after five
-_SENTINEL_ATTEMPT = 5.0
-_SENTINEL_REFRESH = 12.0  # seconds; it asks each server for its INFO every ten
+_RIVALS_CATCH_UP = 2.0  # seconds
+_OUTAGE = 2.0  # seconds without a primary that get a warning
+
+
+def check_hand_over(group: Group, roles: Roles, promotion: Promote) -> Iterator[Finding]:
+    """Raise Failure for whatever is known to go wrong half way. `roles` are those just before the promotion."""
+    successor = group.member(promotion.replica)
+    primary = group.member(roles[successor.name].primary or "")
+    shard = [group.members[role.name] for role in shard_of(roles, primary.name) if group.members[role.name].connection]
+    require_defaults(shard)
+    followers = [
+        primary,
+        *(each for each in shard if roles[each.name].primary == primary.name and each is not successor),
+    ]
+    yield from check_successor(primary, successor, followers)
+    if group.is_cluster:
+        owners = [role for role in roles.values() if role.serves and not role.primary]
+        if sum(role.healthy for role in owners) <= len(owners) // 2:
+            raise Failure("most primaries are down, so no replica would get its votes")
+        return
+    _require_commands(followers, successor, is_watched=bool(group.sentinels))
+    if group.primary_of(successor) == primary.name and successor.is_healthy and primary.is_primary:
+        listed_address(group, primary, successor)
+        require_same_keys(primary, successor)
+    if group.sentinels:
+        require_fit_sentinels(group)
+        _check_rivals(group, roles, primary, successor)
+
+
+def _require_commands(followers: Sequence[Member], successor: Member, *, is_watched: bool) -> None:
+    primary = followers[0]
+    if old := next((member for member in (primary, successor) if not member.server.offers("failover")), None):
+        raise Failure(
+            f"{old.name} ({old.server.release}) cannot pause writes alone, so a failover could lose some. That needs "
+            "the FAILOVER of Redis 6.2, or a cluster. Stop the writers, and use REPLICAOF or SENTINEL FAILOVER by hand"
+        )
+    for member in (successor, *followers):
+        for command in ("slaveof", "multi") if is_watched else ("replicaof",):
+            if not member.server.offers(command):
+                raise Failure(f"{command.upper()} is renamed on {member.name}, so it could not be given a new primary")
+
+
+def _check_rivals(group: Group, roles: Roles, primary: Member, successor: Member) -> None:
+    """Raise Failure unless every other replica that Sentinel could pick would do as well."""
+    fit = {role.name for role in replicas_of(roles, primary.name) if role.healthy and not role.diverged}
+    for name in rivals_of(group, successor.name):
+        if name == primary.name:  # it has yet to hand over to this one
+            continue
+        try:
+            if name not in fit:
+                raise Failure("it is not in sync, or remedis cannot reach it")
+            list(check_successor(primary, group.member(name), [primary, successor]))
+        except TransientError:
+            raise
+        except Failure as flaw:
+            cure = "Mend that, or give it replica-priority 0"
+            raise Failure(f"Sentinel could pick {name} instead of {successor.name}, and {flaw}. {cure}") from None
 
 
 @dataclass
 class HandOver(Action):
-    """Promote one replica."""
+    """Promote one replica. The old primary becomes its replica, and both save their roles."""
 
-    group: ServerGroup
     primary: str
-    replica: str
+    promotion: Promote
+
+    @property
+    def replica(self) -> str:
+        return self.promotion.replica
 
     def effects(self) -> Sequence[Effect]:
         return [
@@ -56,246 +114,182 @@ class HandOver(Action):
         return [f"{self.primary} hands over to {self.replica}".encode()]
 
     def run(self, context: ApplyContext) -> Iterator[Event]:
-        group, patience = self.group, context.run.recover_for
-        yield from group.wait(self._not_ready, patience)
-        address = group.address_of(group.peers[self.replica])
-        if group.is_cluster:
-            self._in_cluster(context)
-        elif group.sentinels:
-            yield from self._under_sentinel(context, address)
-        else:
-            self._in_plain_group(context, address)
-        yield from self.effects()
-        if not (group.is_cluster or group.sentinels):
-            group.look()
-            yield from repoint_and_save_roles(context, group)
-        yield from group.wait(self._not_settled, patience)
-        # Sentinel rewrites the files of the servers that it has reconfigured, and the old primary is none of them.
+        group = yield from wait_for(context, self._not_ready)
+        # The servers may have changed since the plan, if only by our own restarts.
+        roles = roles_of(context, group)
+        require_safe(roles, self.promotion)
+        yield from check_hand_over(group, roles, self.promotion)
         if group.sentinels:
-            yield from save_roles(context, [group.peers[self.primary]])
+            yield from self._under_sentinel(context, group)
+        else:
+            yield from self._timed(lambda: self._switch(context, group))
+        group = yield from wait_for(context, self._not_settled)
+        pair = [group.member(self.primary), group.member(self.replica)]
+        # Sentinel has the successor rewrite its file. Only file access can tell whether that has worked.
+        yield from save_roles(context, pair if pair[1].host.file_access or not group.sentinels else pair[:1])
 
-    def _not_ready(self) -> str | None:
-        group = self.group
-        primary, replica = group.peers[self.primary], group.peers[self.replica]
-        if primary.server and replica.server and group.primary_of(replica) != self.primary:
-            raise PlanAgain(f"{self.replica} is no replica of {self.primary} any more")
-        if not (primary.is_healthy and replica.is_healthy):
-            return f"{self.replica} is not in sync with {self.primary}"
-        if not has_caught_up(primary.live, replica.live, _CLOSE_ENOUGH):
-            return f"{self.replica} is behind {self.primary}"
-        require_fit_successor(primary, replica)
-        return group.disagreement() if group.is_cluster else self._sentinels_not_ready()
-
-    def _sentinels_not_ready(self) -> str | None:
-        for sentinel in self.group.sentinels.live:
-            if sentinel.is_failing_over:
-                return f"{sentinel.host.name} is in the middle of a failover"
-        if self.group.sentinels and not _is_eligible(self._as_sentinel_sees(self.replica)):
-            return f"Sentinel does not see {self.replica} as a healthy replica yet"
-        return None
-
-    def _as_sentinel_sees(self, name: str) -> dict[str, Any]:
-        return _replicas_seen(self.group).get(name, {})
-
-    def _not_settled(self) -> str | None:
-        group = self.group
-        for peer in group.live:
-            is_ours = peer.name == self.primary or group.primary_of(peer) in (self.primary, self.replica)
-            if is_ours and not (peer.is_healthy and group.primary_of(peer) == self.replica):
-                return f"{peer.name} does not follow {self.replica} yet"
-        if not group.peers[self.replica].is_primary:
-            return f"{self.replica} is no primary"
-        for sentinel in group.sentinels.live:
-            if sentinel.is_failing_over or group.locate(sentinel, sentinel.about) != self.replica:
-                return f"{sentinel.host.name} does not name {self.replica} as the primary yet"
-        return group.disagreement() if group.is_cluster else None
-
-    def _in_cluster(self, context: ApplyContext) -> None:
-        replica = context.writable(self.group.peers[self.replica].live)
-        replica.call("CLUSTER", "FAILOVER")
-        if not within(_CLUSTER_ATTEMPT, lambda: _role(replica) == "master"):
-            raise Failure(f"{self.replica} has not caught up, or got no votes. {self.primary} goes on serving")
-
-    def _in_plain_group(self, context: ApplyContext, address: tuple[str, int]) -> None:
-        primary, replica = context.writable(self.group.peers[self.primary].live), self.group.peers[self.replica].live
-        context.records.put(replica, "handover", True)
-        with context.session.connect_briefly(replica.endpoint) as second_link:
-            prompter = context.writable(second_link).wire()
-
-            def has_ended() -> bool:
-                # A paused primary asks for no acknowledgement, and a replica sends one only each second by itself.
-                with suppress(TransientError):
-                    prompter.send(pack([("REPLCONF", "GETACK", "*")]))  # it has no reply
-                return primary.info("replication")["master_failover_state"] == "no-failover"
-
-            primary.call("FAILOVER", "TO", *address, "TIMEOUT", _CATCH_UP_MS)
-            if not within(2 * _CATCH_UP_MS / 1000, has_ended) and _role(replica) != "master":
-                # The pause outlasts the abort, in case the replica takes over just then.
-                primary.pipeline(
-                    [("FAILOVER", "ABORT"), ("CLIENT", "PAUSE", _CATCH_UP_MS, "WRITE")], allow=("ERR", "NOPERM")
-                )
-                within(_LATE_TAKEOVER, lambda: _role(replica) == "master")
-        if _role(replica) != "master":
-            raise Failure(f"{self.replica} has not taken over in time. {self.primary} goes on serving")
-        if _role(primary) == "master":  # the replica took over just as we gave up
-            primary.call("REPLICAOF", *address)
-
-    def _under_sentinel(self, context: ApplyContext, address: tuple[str, int]) -> Iterator[Event]:
-        """Sentinel picks the replica itself, by priority. So where it has a choice, ours gets the best for a while."""
-        seen = _replicas_seen(self.group)
-        priorities = {name: int(entry["slave-priority"]) for name, entry in seen.items()}
-        rivals = [name for name in seen if name != self.replica and 0 < priorities[name] <= priorities[self.replica]]
-        if not rivals:
-            yield from self._await_moment()
-            self._switch(context, address)
-            return
-        if any(priorities[name] == 1 for name in rivals):
-            raise Failure(f"Sentinel would not choose {self.replica}, since another replica has replica-priority 1")
-        replica = context.writable(context.session.connect(self.group.peers[self.replica].host.endpoint))
-        with borrowing(context, replica, {"replica-priority": "1"}):
-
-            def not_heard() -> str | None:
-                heard = self._as_sentinel_sees(self.replica).get("slave-priority") == b"1"
-                return self._not_ready() if heard else f"Sentinel has not heard that it is to choose {self.replica}"
-
-            yield from self.group.wait(not_heard, _SENTINEL_REFRESH + context.run.recover_for)
-            yield from self._await_moment()
-            self._switch(context, address)
-        with suppress(CommandError):
-            rewrite_config(context, replica)  # Sentinel's own rewrite has saved our priority
-
-    def _await_moment(self) -> Iterator[Pause]:
-        """Writers wait until Sentinel has seen the promotion, in an INFO that it asks for a second after its last.
-
-        The promotion takes it up to 0.3 s. So the wait is shortest if the failover starts half way through that second.
-        """
-        deadline = time.monotonic() + _SENTINEL_REFRESH
-        while time.monotonic() < deadline:
-            age = int(self._as_sentinel_sees(self.replica).get("info-refresh", 0)) / 1000
-            if age <= _BEST_MOMENT:
-                time.sleep(_BEST_MOMENT - age)
-                return
-            yield Pause(0.1, "for the moment at which Sentinel is quickest")
-
-    def _switch(self, context: ApplyContext, address: tuple[str, int]) -> None:
-        """SENTINEL FAILOVER alone lets the old primary take writes for ten seconds more, and then drops them."""
-        group, sentinel = self.group, self.group.sentinels.live[0]
-        assert sentinel.server
-        primary, replica = context.writable(group.peers[self.primary].live), group.peers[self.replica].live
-        # With no valid port it can only fail, and shows whether we may demote this server.
-        (objection,) = primary.pipeline([("REPLICAOF", address[0], "no-port")], allow=("ERR",))
-        if "unknown command" in str(objection):
-            raise Failure(f"{self.primary} has no REPLICAOF, so it would take writes beside its successor")
+    def _timed(self, hand_over: Callable[[], None]) -> Iterator[Event]:
+        """Hand over, and report how long no server took writes, however it ends."""
+        began = time.monotonic()
         try:
-            primary.call("CLIENT", "PAUSE", _PAUSE_MS, "WRITE")
-            paused_at = time.monotonic()
-            caught_up = has_caught_up(primary, replica, _CATCH_UP_MS / 1000)
-            if not caught_up or time.monotonic() - paused_at > _LATEST_SWITCH:
-                raise Failure(f"{self.replica} has not caught up in time. {self.primary} goes on serving")
-            # The demotion goes first, so that there are never two primaries. Nothing may come between the two.
-            answers = send_together(
-                (primary, ("REPLICAOF", *address)),
-                (context.writable(sentinel.server), ("SENTINEL", "FAILOVER", sentinel.service)),
-            )
-            if isinstance(answers[0], ErrorReply):
-                self._insist_on_demotion(primary, address, paused_at)
-            refusal = answers[1] if isinstance(answers[1], ErrorReply) else None
-            if refusal or not within(_SENTINEL_ATTEMPT, lambda: _has_switched(group, sentinel, self.replica)):
-                self._take_back(primary, refusal)
-        finally:
-            with suppress(Failure):
-                _retry_once(lambda: primary.call("CLIENT", "UNPAUSE"))
-        _retry_once(
-            lambda: primary.call("CLIENT", "KILL", "TYPE", "normal")
-        )  # as Sentinel would, so that they ask it again
+            hand_over()
+        except Failure:
+            yield from report_outage(self.primary, time.monotonic() - began)
+            raise
+        yield from report_outage(self.primary, time.monotonic() - began)
+        yield from self.effects()
 
-    def _insist_on_demotion(self, primary: Server, address: tuple[str, int], paused_at: float) -> None:
-        """Sentinel may have its order by now, and a primary that went on taking writes would lose them all."""
-        within(_SENTINEL_ATTEMPT, lambda: primary.call("REPLICAOF", *address).startswith(b"OK"))
-        if time.monotonic() - paused_at > _PAUSE_MS / 1000:
-            raise Failure(
-                f"{self.primary} could not be demoted before its pause ran out, while Sentinel was failing over. "
-                "Writes that it has taken since may be lost"
-            )
-
-    def _take_back(self, primary: Server, refusal: ErrorReply | None) -> None:
-        self.group.look()
-        busy = any(sentinel.is_failing_over for sentinel in self.group.sentinels.live)
-        if busy or any(peer.is_primary for peer in self.group.live):
+    def _switch(self, context: ApplyContext, group: Group) -> None:
+        primary, replica = group.member(self.primary), group.member(self.replica)
+        if group.is_cluster:
+            switch_in_cluster(context, primary, replica)
             return
-        primary.call("REPLICAOF", "NO", "ONE")
-        cause = f"Sentinel answers {refusal}" if refusal else "Sentinel has promoted no replica"
-        raise Failure(f"{cause}. {self.primary} goes on serving")
+        # A paused primary holds Sentinel's own requests too.
+        missed_after = [int(each.primary["down-after-milliseconds"]) / 1000 for each in group.live_sentinels]
+        catch_up = min([CATCH_UP, *(seconds / 3 for seconds in missed_after)])
+        switch(context, primary, replica, listed_address(group, primary, replica), catch_up)
+
+    def _under_sentinel(self, context: ApplyContext, group: Group) -> Iterator[Event]:
+        with Announcement(context, group, self.replica) as announcement:
+            group = yield from announcement.steer()
+            yield from announcement.await_quickest_moment()
+            yield from self._timed(lambda: self._switch_and_announce(context, group, announcement))
+            _send_clients_away(context, group.member(self.primary))
+            yield from announcement.fence()
+            yield from wait_for(context, self._not_settled)
+
+    def _switch_and_announce(self, context: ApplyContext, group: Group, announcement: Announcement) -> None:
+        primary, replica = group.member(self.primary), group.member(self.replica)
+        rivals = [group.member(name) for name in rivals_of(group, self.replica)]
+        self._switch(context, group)
+        try:
+            _await_rivals(primary, rivals)
+            announcement.make()
+        except SentinelsRefuse as refusal:
+            address = address_of_old_primary(context, replica)
+            switch(context, _as_it_is_now(replica), _as_it_is_now(primary), address, CATCH_UP)
+            kind = TransientError if refusal.may_pass else Failure
+            raise kind(f"{refusal}. {self.primary} has its role back, and goes on serving") from None
+
+    def _not_ready(self, group: Group) -> str | None:
+        primary, replica = group.member(self.primary), group.member(self.replica)
+        if primary.connection and replica.connection and (replica.is_primary or not primary.is_primary):
+            raise PlanAgain(f"{self.replica} is no replica of {self.primary} any more")
+        if not (primary.is_healthy and replica.is_healthy and group.primary_of(replica) == self.primary):
+            return f"{self.replica} is not in sync with {self.primary}"
+        if not catches_up(primary.server, replica.server, _CLOSE_ENOUGH):
+            return f"{self.replica} is behind {self.primary}"
+        if group.sentinels:
+            lagging = (name for name in rivals_of(group, self.replica) if not group.member(name).is_healthy)
+            if rival := next(lagging, None):
+                return f"{rival}, which Sentinel could pick, is not in sync"
+            return group.disagreement() or no_able_sentinel(group, self.replica)
+        return group.disagreement() or _missing_link(group, replica)
+
+    def _not_settled(self, group: Group) -> str | None:
+        old = group.member(self.primary)
+        if group.sentinels and not group.disagreement() and not group.member(self.replica).is_primary:
+            raise PlanAgain(f"Sentinel has promoted another replica than {self.replica}")
+        if not (group.member(self.replica).is_primary and group.primary_of(old) == self.replica):
+            return f"{self.primary} does not follow {self.replica} yet"
+        # One that is about to go may be too old for a full sync.
+        if not (old.is_healthy or self.primary in self.promotion.leaving):
+            return f"{self.primary} has not synchronised with {self.replica} yet"
+        return group.disagreement()
 
 
-def hand_over(group: ServerGroup, roles: Roles, promotion: Promote) -> HandOver:
-    """Refuses what is known to go wrong half way."""
-    primary = group.peers[roles[promotion.replica].primary or ""]
-    replica = group.peers[promotion.replica]
-    if lacks_masterauth(primary.live, [replica.live]):
-        raise Failure(
-            f"{primary.name} has no masterauth, so it could not follow {replica.name}. Run `remedis harden "
-            "--masterauth` first"
+@dataclass
+class EndHandOver(Action):
+    """End a FAILOVER that is stuck, since no server takes writes until it has ended."""
+
+    primary: str
+    replica: str
+
+    def effects(self) -> Sequence[Effect]:
+        return [Change(self.primary, f"stuck in handing over to {self.replica}", "primary")]
+
+    def run(self, context: ApplyContext) -> Iterator[Event]:
+        group = look(context)
+        if not settle(context, group.member(self.primary), group.member(self.replica)):
+            yield from self.effects()
+        raise PlanAgain("a hand-over was stuck")
+
+
+@dataclass
+class TellSentinels(Action):
+    """Have the Sentinels name the server to which their primary has handed over."""
+
+    primary: str
+    successor: str
+
+    def effects(self) -> Sequence[Effect]:
+        return [Change("the primary that Sentinel names", self.primary, self.successor)]
+
+    def run(self, context: ApplyContext) -> Iterator[Event]:
+        group = yield from wait_for(context, lambda now: now.disagreement() and no_able_sentinel(now, self.successor))
+        if group.disagreement():
+            with Announcement(context, group, self.successor) as announcement:
+                _await_rivals(
+                    group.member(self.primary), [group.member(name) for name in rivals_of(group, self.successor)]
+                )
+                announcement.bar_others()  # Sentinel may be about to fail over by itself
+                announcement.make()
+                yield from self.effects()
+                _send_clients_away(context, group.member(self.primary))
+                yield from announcement.fence()
+                yield from wait_for(context, Group.disagreement)
+        raise PlanAgain("Sentinel did not know of a hand-over")
+
+
+@dataclass
+class ReturnPriorities(Action):
+    """Put back the priorities that a killed run has borrowed."""
+
+    changes: dict[str, Change]  # by member
+
+    def effects(self) -> Sequence[Effect]:
+        return [Change(f"{each.subject} of {name}", each.before, each.after) for name, each in self.changes.items()]
+
+    def run(self, context: ApplyContext) -> Iterator[Event]:
+        group = yield from wait_for(context, Group.disagreement)
+        return_priorities(context, [group.member(name) for name in self.changes])
+        yield from self.effects()
+
+
+def report_outage(subject: str, seconds: float) -> Iterator[Event]:
+    yield Tally(no_primary_ms=round(seconds * 1000))
+    if seconds > _OUTAGE:
+        yield Finding("outage", "warning", subject, f"its clients had no primary for up to {format_duration(seconds)}")
+
+
+def _missing_link(group: Group, replica: Member) -> str | None:
+    """Return which voter has no link with the replica. A vote goes over the voter's own, and is not sent again."""
+    for voter in (each for each in group.primaries if group.is_cluster and each.own.ranges):
+        for one, other in ((voter, replica), (replica, voter)):
+            if not any(node.id == other.id and node.linked and not node.awaits_pong for node in one.nodes):
+                return f"{one.name} has no link to {other.name} yet"
+    return None
+
+
+def _await_rivals(old_primary: Member, rivals: Sequence[Member]) -> None:
+    """Wait until each replica that Sentinel could pick instead has every write of the old primary."""
+
+    def have_all() -> bool:
+        info = old_primary.server.info("replication")
+        end = StreamPosition(info["master_replid2"], int(info["second_repl_offset"]) - 1)
+        return all(
+            has_reached(rival.server, end) or catches_up(old_primary.server, rival.server, 0) for rival in rivals
         )
-    require_fit_successor(primary, replica)
-    if group.sentinels and not group.sentinels.live:
-        raise Failure("none of its Sentinels answers")
-    if group.is_cluster:
-        owners = [role for role in roles.values() if role.serves and not role.primary]
-        if sum(role.healthy for role in owners) <= len(owners) // 2:
-            raise Failure("most primaries are down, so no replica would get its votes")
-    return HandOver(group, primary.name, replica.name)
+
+    if rivals and not within(_RIVALS_CATCH_UP, have_all):
+        raise SentinelsRefuse("a replica that Sentinel could pick is not seen to have caught up", may_pass=True)
 
 
-def require_write_pause(group: ServerGroup) -> None:
-    if not group.is_cluster and (old := next((peer for peer in group.live if not peer.live.offers("failover")), None)):
-        raise Failure(
-            f"{old.name} ({old.live.release}) cannot pause writes alone, so a failover could lose some. That needs "
-            "Redis 6.2, or a cluster. Stop the writers, and use REPLICAOF or SENTINEL FAILOVER by hand"
-        )
+def _as_it_is_now(member: Member) -> Member:
+    return replace(member, info=member.server.info("replication"))
 
 
-def repoint_and_save_roles(context: ApplyContext, group: ServerGroup) -> Iterator[Event]:
-    """Without Sentinel, the other replicas go on following the old primary, and no file has the new roles."""
-    (primary,) = (peer for peer in group.live if peer.is_primary)
-    address = group.address_of(primary)
-    for peer in group.live:
-        if not peer.is_primary and group.primary_of(peer) != primary.name:
-            context.writable(peer.live).call("REPLICAOF", *address)
-            yield Change(peer.name, f"replica of {group.primary_of(peer)}", f"replica of {primary.name}")
-    # The new primary last: if the old one came back as a primary beside it, both would take writes.
-    yield from save_roles(context, sorted(group.live, key=lambda peer: peer.is_primary))
-    context.records.remove(primary.live, "handover")
-
-
-def unfinished_handover(context: PlanContext, primary: Peer) -> bool:
-    return bool(context.records.get(primary.live, "handover", max_age=86_400))
-
-
-def _replicas_seen(group: ServerGroup) -> dict[str, dict[str, Any]]:
-    if not group.sentinels.live:
-        raise TransientError("none of its Sentinels answers")
-    sentinel = group.sentinels.live[0]
-    return {group.locate(sentinel, entry): entry for entry in sentinel.ask("SLAVES") if is_port(int(entry["port"]))}
-
-
-def _is_eligible(entry: Mapping[str, Any]) -> bool:
-    return entry.get("flags") == b"slave" and entry.get("master-link-status") == b"ok"
-
-
-def _has_switched(group: ServerGroup, sentinel: Sentinel, name: str) -> bool:
-    assert sentinel.server
-    ip, port = sentinel.server.call("SENTINEL", "GET-MASTER-ADDR-BY-NAME", sentinel.service)
-    return group.locate(sentinel, {"ip": ip, "port": port}) == name
-
-
-def _role(server: ReadOnlyServer) -> str:
-    return server.info("replication")["role"]
-
-
-def _retry_once(send: Callable[[], object]) -> None:
-    """Sentinel kills the clients of a server that it reconfigures, ours too."""
-    try:
-        send()
-    except TransientError:
-        send()
+def _send_clients_away(context: ApplyContext, old_primary: Member) -> None:
+    """Close the old primary's clients, as Sentinel would, so that they ask it again."""
+    with suppress(Failure):
+        ask(context, old_primary, "CLIENT", "KILL", "TYPE", "normal")

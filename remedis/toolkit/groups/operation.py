@@ -1,27 +1,44 @@
 """The base of the tasks that change who is what."""
 
 import re
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import closing
+from collections.abc import Collection, Generator, Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from typing import ClassVar
 
 from remedis.core.errors import UsageError
 from remedis.core.options import flag
-from remedis.core.results import Table
+from remedis.core.results import ColumnKind, Finding, Table, Value
 from remedis.core.text import did_you_mean
+from remedis.core.units import format_duration
 from remedis.framework.context import ApplyContext, PlanContext, Run, Scope
-from remedis.framework.events import Event
+from remedis.framework.events import Event, Pause
 from remedis.framework.operation import Impact, Operation
 from remedis.framework.steps import Action, Actions
 from remedis.inventory.host import Host
-from remedis.toolkit.groups.group import ServerGroup
-from remedis.toolkit.groups.picture import topology_table
-from remedis.toolkit.groups.planner import Reboot, Roles, Transition, roles_after
+from remedis.toolkit.config.borrowed import still_borrowed
+from remedis.toolkit.groups.announcement import PRIORITY
+from remedis.toolkit.groups.handover import EndHandOver, HandOver, ReturnPriorities, TellSentinels, check_hand_over
+from remedis.toolkit.groups.membership import Follow, FullSync
+from remedis.toolkit.groups.picture import Group, is_ghost
+from remedis.toolkit.groups.planner import (
+    Promote,
+    Reinstate,
+    Repoint,
+    Resync,
+    Role,
+    Roles,
+    Transition,
+    roles_after,
+)
+from remedis.toolkit.groups.successor import require_login, roles_of
+from remedis.toolkit.groups.survey import GaveUp, look, wait_for
 
 # Released as rebalance's own. A change of roles must not meet a move of slots, so they share it.
 TOPOLOGY_LOCK = "rebalance"
 # The record of the last `failover`, which overrules an unfinished restart's wish to give a role back.
 CHOSEN_PRIMARY = "failover"
+_RECONNECT = 2.0  # seconds; a replica tries once a second
+_COLUMNS: dict[str, ColumnKind] = dict.fromkeys(["server", "machine", "before", "after"], "text")
 
 
 class GroupOperation(Operation[Action]):
@@ -34,27 +51,138 @@ class GroupOperation(Operation[Action]):
         return TOPOLOGY_LOCK
 
     def plan(self, context: PlanContext) -> Actions:
-        with closing(ServerGroup(context)) as group:
-            yield from self.plan_group(group, context)
+        group = yield from _when_at_rest(context)
+        yield from _finish_hand_overs(context, group)
+        roles = serving_roles(context, group)
+        first_roles(context, roles)
+        yield from self.plan_group(group, roles, context)
 
-    def plan_group(self, group: ServerGroup, context: PlanContext) -> Actions:
+    def plan_group(self, group: Group, roles: Roles, context: PlanContext) -> Actions:
         raise NotImplementedError
 
     def apply(self, work: Action, context: ApplyContext) -> Iterator[Event]:
         return work.run(context)
 
 
-def picture(group: ServerGroup, context: PlanContext, before: Roles, plan: Sequence[Transition]) -> Table:
-    """For a check, what the plan leads to. After a run, what the servers say."""
-    restarted = [transition.server for transition in plan if isinstance(transition, Reboot)]
-    if context.run.check:
-        return topology_table(before, roles_after(before, *plan), restarted)
-    group.look()
-    return topology_table(before, group.roles(), restarted)
+def serving_roles(context: PlanContext, group: Group) -> dict[str, Role]:
+    """Return the roles as they are once a hand-over that is stuck has been ended."""
+    return roles_after(roles_of(context, group), *(Reinstate(name) for name in _stuck(group)))
+
+
+def _stuck(group: Group) -> list[str]:
+    return [each.name for each in group.live if each.is_handing_over and group.primaries in ([], [each])]
+
+
+def _when_at_rest(context: PlanContext) -> Generator[Pause, None, Group]:
+    """Return a picture, after a wait for what may pass: a load, a sync, or the fault that has ended the last plan."""
+    group, is_after_a_fault = look(context), context.job.plans > 1
+
+    def unrest(now: Group) -> str | None:
+        members = [each for each in now.members.values() if each.connection or each.is_loading or is_after_a_fault]
+        restless = [each.name for each in members if not (each.is_healthy or (now.is_cluster and now.is_dead(each)))]
+        is_passing = restless and not _stuck(now) and not _unannounced(now)
+        return f"{restless[0]} is not in sync" if is_passing else None
+
+    if not unrest(group):
+        return group
+    is_on_its_way = is_after_a_fault or any(member.is_catching_up for member in group.members.values())
+    with suppress(GaveUp):
+        return (yield from wait_for(context, unrest, None if is_on_its_way else _RECONNECT))
+    return look(context)
+
+
+def _unannounced(group: Group) -> tuple[str, str] | None:
+    """Return the primary that all Sentinels name and its successor, if it has handed over without their knowing."""
+    believed = {group.believed_primary(sentinel) for sentinel in group.live_sentinels}
+    old = group.members.get(believed.pop()) if len(believed) == 1 else None
+    if old and old.is_healthy and [group.primary_of(old)] == [primary.name for primary in group.primaries]:
+        return old.name, group.primaries[0].name
+    return None
+
+
+def _finish_hand_overs(context: PlanContext, group: Group) -> Actions:
+    """Yield the steps for what a run that was cut off has left. The servers show it, so any run can finish it."""
+    for name in _stuck(group):
+        primary = group.members[name]
+        others = [each.name for each in group.live if each is not primary]
+        target = group.primary_of(primary) if group.primary_of(primary) in others else next(iter(others), name)
+        yield EndHandOver(name, target or name).as_step()
+    if pair := _unannounced(group):
+        yield TellSentinels(*pair).as_step()
+    borrowed = {
+        member.name: change
+        for member in (group.live if group.sentinels else ())
+        for change in still_borrowed(context, member.server)
+        if change.subject == PRIORITY
+    }
+    if borrowed:
+        yield ReturnPriorities(borrowed).as_step()
+
+
+def action_for(group: Group, roles: Roles, transition: Transition) -> Generator[Finding, None, Action]:
+    """Return the step for a transition that any of these tasks can make, once the servers are seen to be fit for it."""
+    match transition:
+        case Promote(replica, _):
+            yield from check_hand_over(group, roles, transition)
+            return HandOver(roles[replica].primary or "", transition)
+        case Repoint(replica, primary):
+            require_login(group.member(replica), group.member(primary))
+            is_within_its_shard = roles[replica].shard == roles[primary].shard
+            return Follow(replica, roles[replica].primary or "", primary, is_within_its_shard)
+        case Resync(replica):
+            return FullSync(replica)
+    raise ValueError(transition)
+
+
+def with_roles(roles: Roles, plan: Sequence[Transition]) -> Iterator[tuple[Roles, Transition]]:
+    """Yield each transition with the roles just before it."""
+    for transition in plan:
+        yield roles, transition
+        roles = roles_after(roles, transition)
+
+
+def first_roles(context: PlanContext, roles: Roles) -> Roles:
+    """Return the roles that the job's first plan saw."""
+    kept: list[Roles] = context.job.kept(_no_roles)
+    kept += [] if kept else [roles]
+    return kept[0]
+
+
+def _no_roles() -> list[Roles]:
+    return []
+
+
+def topology_table(context: PlanContext, after: Roles, restarted: Collection[str] = ()) -> Table:
+    """Return the group as the job found it, beside what a plan leads to or what the servers say at the end."""
+    before = first_roles(context, after)
+    everyone = {**after, **before}
+    order = sorted(everyone.values(), key=lambda role: (role.primary or role.name, bool(role.primary), role.name))
+    rows: list[list[Value]] = []
+    for role in order:
+        then, now = _describe(before.get(role.name)), _describe(after.get(role.name))
+        rows.append([role.name, role.machine, then, f"{now}, restarted" if role.name in restarted else now])
+    return Table("topology", _COLUMNS, rows)
+
+
+def _describe(role: Role | None) -> str:
+    if not role:
+        return "not a member"
+    what = f"replica of {role.primary}" if role.primary else "primary" if role.serves else "primary without slots"
+    return what if role.healthy else f"{what} (down)"
+
+
+def without_ghosts(group: Group, roles: Roles) -> dict[str, Role]:
+    return {name: role for name, role in roles.items() if not is_ghost(group.members[name])}
+
+
+def with_outage(said: str, counts: Mapping[str, int]) -> str:
+    """Return a result's message, with how long writes had no primary."""
+    milliseconds = counts["no_primary_ms"]
+    return f"{said}; no primary for {format_duration(milliseconds / 1000)}" if milliseconds else said
 
 
 def require_known(run: Run, option: str, words: Iterable[str]) -> None:
-    """A misspelt host would otherwise be "in no selected group", and the run a success."""
+    """Raise UsageError for a misspelt host, which would otherwise be in no selected group, and the run a success."""
     names = run.fleet.names if run.fleet else {}
     for word in words:
         if word not in names and not re.fullmatch(r".+:[0-9]+|[0-9a-f]{40}", word):
@@ -62,7 +190,7 @@ def require_known(run: Run, option: str, words: Iterable[str]) -> None:
 
 
 def host_called(context: PlanContext, word: str) -> Host | None:
-    """By its name or its address."""
+    """Return the host with this name or address."""
     if word in context.fleet.names:
         return context.fleet.host(word)
     address, _, port = word.rpartition(":")

@@ -1,25 +1,45 @@
 """Making a server's role survive a restart. A cluster's nodes do that themselves."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
 
-from remedis.core.errors import CommandError, FileAccessError
+from remedis.core.errors import CommandError, FileAccessError, FileChanged
 from remedis.core.results import Finding
 from remedis.framework.context import ApplyContext, PlanContext
+from remedis.framework.events import Event
+from remedis.framework.steps import Action
+from remedis.keyspace.members import Member
 from remedis.toolkit.config import risks
 from remedis.toolkit.config.borrowed import rewrite_config
 from remedis.toolkit.config.edits import Draft
 from remedis.toolkit.config.files import ConfigFiles
-from remedis.toolkit.groups.group import Peer
+from remedis.toolkit.groups.survey import look
 
 
-def role_obstacle(context: PlanContext, peer: Peer) -> str | None:
-    """Why its role cannot be saved, if that can be told beforehand."""
-    if not peer.live.about.get("config_file"):
+@dataclass
+class SaveRoles(Action):
+    """Save the roles that a run which was cut off may have changed and not saved."""
+
+    names: Sequence[str]
+
+    def run(self, context: ApplyContext) -> Iterator[Event]:
+        group = look(context)
+        yield from save_roles(context, [member for member in group.live if member.name in self.names])
+
+
+def config_files(context: PlanContext, member: Member) -> ConfigFiles:
+    return ConfigFiles(context.on(member.host), member.server)
+
+
+def role_obstacle(context: PlanContext, member: Member) -> str | None:
+    """Return why a new role could not be saved, if that can be told beforehand."""
+    if not member.server.about.get("config_file"):
         return "it has no config file"
-    if not peer.host.file_access:
-        risk = next(risks.foreseen(peer.live), None)
+    if not member.host.file_access:
+        risk = next(risks.foreseen(member.server), None)
         return f"CONFIG REWRITE is not safe, because {risk}; set ansible_connection" if risk else None
-    files = config_files(context, peer)
+    files = config_files(context, member)
     try:
         files.load()
         files.machine.check_replaceable(files.main)
@@ -28,50 +48,60 @@ def role_obstacle(context: PlanContext, peer: Peer) -> str | None:
     return "its command line sets replicaof" if files.on_command_line("replicaof") else None
 
 
-def save_role(context: ApplyContext, peer: Peer) -> str | None:
-    """Write the role that it has now. Returns why that was not possible, if it was not."""
-    if obstacle := role_obstacle(context, peer):
+def has_its_role_saved(context: PlanContext, member: Member) -> bool:
+    """Return whether its files and its command line are seen to give it the role that it has now."""
+    with suppress(FileAccessError):
+        if member.host.file_access:
+            saved = (config_files(context, member).at_start("replicaof") or "").split()
+            return ([] if [word.lower() for word in saved] == ["no", "one"] else saved) == _role_now(member)
+    return False
+
+
+def save_role(context: ApplyContext, member: Member) -> str | None:
+    """Write the role that it has now. Return why that was not possible, if it was not."""
+    if member.node or has_its_role_saved(context, member):
+        return None
+    if obstacle := role_obstacle(context, member):
         return obstacle
     try:
-        if peer.host.file_access:
-            _edit_files(context, peer)
-        else:
-            rewrite_config(context, peer.live)
+        if not member.host.file_access:
+            rewrite_config(context, member.server)
+            return None
+        with suppress(FileChanged):  # Sentinel has the servers rewrite their files at just such a time
+            return _edit_files(context, member)
+        return _edit_files(context, member)
     except (FileAccessError, CommandError) as error:
         return str(error)
-    return None
 
 
-def save_roles(context: ApplyContext, peers: Iterable[Peer]) -> Iterator[Finding]:
-    for peer in peers:
-        if obstacle := save_role(context, peer):
+def save_roles(context: ApplyContext, members: Iterable[Member]) -> Iterator[Finding]:
+    # The primary last: if the old one came back as a primary beside it, both would take writes.
+    for member in sorted(members, key=lambda member: member.is_primary):
+        if obstacle := save_role(context, member):
             message = f"a restart would give it its old role: {obstacle}. Change its replicaof line by hand"
-            yield Finding("role-not-persisted", "warning", peer.name, message)
+            yield Finding("role-not-persisted", "warning", member.name, message)
 
 
-def config_files(context: PlanContext, peer: Peer) -> ConfigFiles:
-    return ConfigFiles(context.on(peer.host))
+def _role_now(member: Member) -> list[str]:
+    """Return the arguments of the replicaof line that it needs."""
+    replication = member.server.info("replication")
+    return [] if replication["role"] == "master" else [replication["master_host"], replication["master_port"]]
 
 
-def _edit_files(context: ApplyContext, peer: Peer) -> None:
-    files, machine, replication = (
-        config_files(context, peer),
-        context.machine_of(peer.host),
-        peer.live.info("replication"),
-    )
-    wanted = [] if replication["role"] == "master" else [replication["master_host"], replication["master_port"]]
+def _edit_files(context: ApplyContext, member: Member) -> str | None:
+    files, machine = config_files(context, member), context.machine_of(member.host)
+    wanted = _role_now(member)
     with machine.lock:
         configuration = files.load()
-        lines, draft = configuration.all("replicaof"), Draft(configuration)
-        if (lines[-1].arguments if lines else []) == wanted:
-            return
-        for line in lines:
-            if line.path != files.main and not wanted:
-                raise FileAccessError(f"{line.place} sets replicaof, and other servers may share that file")
+        draft = Draft(configuration)
+        for line in configuration.all("replicaof"):
             if line.path == files.main:
                 draft.remove(line)
+            elif not wanted:
+                return f"{line.place} sets replicaof, and other servers may share that file"
         if wanted:
             draft.add(["replicaof", *wanted])
         for path, text in draft.texts().items():
             machine.back_up(path, hidden=False)
             files.write(machine, path, text, expected=configuration.texts[path])
+    return None

@@ -1,25 +1,154 @@
-"""A group before and after a plan."""
+"""The picture of a group: its members, their links, and what each Sentinel and cluster node believes.
 
-from collections.abc import Collection
+A group is a primary with its replicas, or a cluster. The picture takes nothing for granted, so it can also hold a
+group with no primary, with two, or with members that are down.
+"""
 
-from remedis.core.results import ColumnKind, Table, Value
-from remedis.toolkit.groups.planner import Role, Roles
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
 
-_COLUMNS: dict[str, ColumnKind] = dict.fromkeys(["server", "machine", "before", "after"], "text")
-
-
-def topology_table(before: Roles, after: Roles, restarted: Collection[str] = ()) -> Table:
-    everyone = {**after, **before}
-    order = sorted(everyone.values(), key=lambda role: (role.primary or role.name, bool(role.primary), role.name))
-    rows: list[list[Value]] = []
-    for role in order:
-        then, now = describe_role(before.get(role.name)), describe_role(after.get(role.name))
-        rows.append([role.name, role.machine, then, f"{now}, restarted" if role.name in restarted else now])
-    return Table("topology", _COLUMNS, rows)
+from remedis.core.errors import TransientError
+from remedis.keyspace.cluster import SLOTS, Node
+from remedis.keyspace.members import Address, Member, address_in
+from remedis.toolkit.groups.planner import UNKNOWN, Role
+from remedis.toolkit.groups.sentinels import Entry, Sentinel
 
 
-def describe_role(role: Role | None) -> str:
-    if not role:
-        return "not a member"
-    what = f"replica of {role.primary}" if role.primary else "primary" if role.serves else "primary without slots"
-    return what if role.healthy else f"{what} (down)"
+@dataclass(frozen=True, eq=False)
+class Group:
+    """A group at one moment. It sends nothing to a server."""
+
+    members: Mapping[str, Member]  # by name
+    is_cluster: bool
+    sentinels: Sequence[Sentinel] = ()
+    # Whom an address stands for, by the name of the server or Sentinel that uses it.
+    names: Mapping[tuple[str, Address], str] = field(default_factory=dict)
+
+    def member(self, name: str) -> Member:
+        """Return a member. One that is restarting can be missing from a picture."""
+        if name not in self.members:
+            raise TransientError(f"{name} does not answer")
+        return self.members[name]
+
+    def find(self, word: str) -> Member | None:
+        """Return the member with this name, address or node id."""
+        for member in self.members.values():
+            has_address = not member.node or member.node.has_address
+            if word in (member.name, has_address and member.host.endpoint.address, member.node and member.id):
+                return member
+        return None
+
+    @cached_property
+    def live(self) -> list[Member]:
+        """The members that answer."""
+        return [member for member in self.members.values() if member.connection]
+
+    @cached_property
+    def by_id(self) -> dict[str, Member]:
+        """The members that answer, by node id or run id."""
+        return {member.id: member for member in self.live}
+
+    @cached_property
+    def primaries(self) -> list[Member]:
+        """The members that answer, and call themselves primaries."""
+        return [member for member in self.live if (member.node or member).is_primary]
+
+    @property
+    def absent(self) -> list[Member]:
+        """The members that do not answer, without those that have left only an entry behind."""
+        return [each for each in self.members.values() if not (each.connection or each.is_loading or is_ghost(each))]
+
+    def primary_of(self, member: Member) -> str | None:
+        """Return the name of the server that a member follows: None for a primary, and UNKNOWN for a stranger."""
+        if member.is_primary:
+            return None
+        if member.node:
+            followed = (other for other in self.members.values() if other.id == member.own.primary_id)
+            return next((other.name for other in followed), UNKNOWN)
+        if "master_host" in member.info:
+            return self.names.get((member.name, member.followed_address), UNKNOWN)
+        listing = (namer for (namer, _), name in self.names.items() if name == member.name and namer in self.members)
+        return next((name for name in listing if self.members[name].has_replicas), UNKNOWN)
+
+    def replicas_of(self, primary: Member) -> list[Member]:
+        """Return the members that answer, and follow this one directly."""
+        return [member for member in self.live if self.primary_of(member) == primary.name]
+
+    def roles(self) -> dict[str, Role]:
+        """Return the members as the planner sees them."""
+        return {name: self._role(member) for name, member in self.members.items()}
+
+    @property
+    def live_sentinels(self) -> list[Sentinel]:
+        return [sentinel for sentinel in self.sentinels if sentinel.connection]
+
+    @property
+    def sentinels_needed(self) -> int:
+        """A failover takes the quorum to begin, and a majority to elect its leader."""
+        quorums = (int(sentinel.primary["quorum"]) for sentinel in self.live_sentinels)
+        return max([len(self.sentinels) // 2 + 1, *quorums])
+
+    def named_in(self, sentinel: Sentinel, entry: Entry) -> str:
+        """Return the name of the member that one of a Sentinel's entries is about, or else the entry's address."""
+        address = address_in(entry)
+        return self.names.get((sentinel.name, address), f"{address[0]}:{address[1]}")
+
+    def believed_primary(self, sentinel: Sentinel) -> str:
+        return self.named_in(sentinel, sentinel.primary)
+
+    @cached_property
+    def owners(self) -> list[str]:
+        """By slot: the id of the node that claims it, or '' where none does."""
+        owners = [""] * SLOTS
+        for primary in self.primaries:
+            for first, last in primary.own.ranges:
+                owners[first : last + 1] = [primary.id] * (last - first + 1)
+        return owners
+
+    @property
+    def open_slots(self) -> set[int]:
+        return {slot for primary in self.primaries for slot in (*primary.own.migrating, *primary.own.importing)}
+
+    def is_dead(self, member: Member) -> bool:
+        """Return whether the cluster has lost a node too, and not only we."""
+        seen = [node for other in self.live for node in other.nodes if node.id == member.id]
+        return not (member.connection or member.is_loading) and all(node.failing or not node.linked for node in seen)
+
+    def disagreement(self) -> str | None:
+        """Return where the live members and Sentinels differ about who is what, if they do."""
+        for member in self.live if self.is_cluster else ():
+            seen = {node.id: node for node in member.nodes}
+            for other in self.live:
+                if not (node := seen.get(other.id)) or _claim(node) != _claim(other.own) or node.failing:
+                    return f"{member.name} has not heard the news of {other.name}"
+        for sentinel in self.live_sentinels:
+            if sentinel.is_failing_over:
+                return f"{sentinel.name} is in the middle of a failover"
+            if (believed := self.believed_primary(sentinel)) not in (primary.name for primary in self.primaries):
+                return f"{sentinel.name} takes {believed} for the primary"
+        return None
+
+    def _role(self, member: Member) -> Role:
+        primary, node = self.primary_of(member), member.node
+        priority = int(member.info.get("slave_priority", 100))
+        return Role(
+            member.name,
+            member.host.location,
+            primary,
+            healthy=member.is_healthy,
+            serves=bool(not node or node.ranges or primary),
+            shard=(primary or member.name) if node else "",
+            priority=(1000 if "nofailover" in node.flags else 100) if node else priority,
+            diverged=bool(primary and int(member.info.get("unexpected_error_replies", 0))),
+            release=member.server.release if member.connection else None,
+        )
+
+
+def is_ghost(member: Member) -> bool:
+    """Return whether it is only an entry, without slots, of a node whose address a new node has taken."""
+    return bool(member.node and not member.node.has_address and not member.node.ranges)
+
+
+def _claim(node: Node) -> object:
+    return node.primary_id, node.ranges, node.epoch if node.ranges else None

@@ -1,61 +1,93 @@
-"""Plans for changing roles. Nothing here touches a server, and each transition is checked as it is made."""
+"""Plans for changing roles. Nothing here touches a server, and each transition is checked as it is made.
+
+Two things hold after every transition. At most one server takes a shard's writes. And a server becomes a primary only
+if it has all that the last one has acknowledged.
+"""
 
 from collections import Counter, defaultdict
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import NamedTuple
 
 from remedis.core.errors import Failure
+from remedis.core.text import first_few
+from remedis.server.info import Release
+from remedis.toolkit.groups.versions import can_load, may_skip_commands
+
+UNKNOWN = "?"  # the primary of a replica that follows no member
 
 
 @dataclass(frozen=True)
 class Role:
-    """One server, as far as a plan cares."""
+    """One member, as far as a plan cares."""
 
     name: str
     machine: str
-    primary: str | None = None  # None if it is one
+    primary: str | None = None  # the server that it follows; None if it is a primary
     healthy: bool = True  # it answers, and as a replica it has its link
     serves: bool = True  # as a primary: it has slots, or is in no cluster
-    promotable: bool = True
+    shard: str = ""  # the same for all that hold the same keys
+    priority: int = 100  # a lower one is promoted first, and 0 never
+    diverged: bool = False  # it may lack writes that its offset says it has
     durable: bool = False  # its data would survive a restart without a replica
+    release: Release | None = None
+    next_release: Release | None = None  # after a restart, where that is another one
 
 
 Roles = Mapping[str, Role]
 
 
-class Promote(NamedTuple):
+@dataclass(frozen=True)
+class Promote:
     """A replica takes over from its primary, which becomes its replica."""
 
     replica: str
+    leaving: Collection[str] = ()  # those that are restarted or removed next, and so need not be able to follow it
 
 
-class Reboot(NamedTuple):
-    """A server is restarted."""
-
-    server: str
-
-
-class Drain(NamedTuple):
-    """Primaries give all their slots to the others."""
-
-    primaries: tuple[str, ...]
-
-
-class Repoint(NamedTuple):
+@dataclass(frozen=True)
+class Repoint:
     """A replica gets another primary."""
 
     replica: str
     primary: str
 
 
-class Forget(NamedTuple):
+@dataclass(frozen=True)
+class Reboot:
+    """A server is restarted."""
+
+    server: str
+
+
+@dataclass(frozen=True)
+class Resync:
+    """A replica gets all its data anew."""
+
+    replica: str
+
+
+@dataclass(frozen=True)
+class Reinstate:
+    """A primary whose hand-over is stuck goes on as it was."""
+
+    primary: str
+
+
+@dataclass(frozen=True)
+class Drain:
+    """Primaries give all their slots to the others."""
+
+    primaries: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class Forget:
     """A node leaves the cluster."""
 
     node: str
 
 
-Transition = Promote | Reboot | Drain | Repoint | Forget
+Transition = Promote | Repoint | Reboot | Resync | Reinstate | Drain | Forget
 
 
 class UnsafeChange(Failure):
@@ -66,15 +98,18 @@ def replicas_of(roles: Roles, primary: str) -> list[Role]:
     return [role for role in roles.values() if role.primary == primary]
 
 
+def shard_of(roles: Roles, name: str) -> list[Role]:
+    return [role for role in roles.values() if role.shard == roles[name].shard]
+
+
 def roles_after(roles: Roles, *transitions: Transition) -> dict[str, Role]:
-    """The roles after these transitions. Raises UnsafeChange at the first that must not be made."""
+    """Return the roles after these transitions. Raise UnsafeChange at the first that must not be made."""
     now = dict(roles)
     for transition in transitions:
-        if problem := _obstacle(now, transition):
+        if problem := obstacle_to(now, transition):
             raise UnsafeChange(problem)
-        now = _apply(now, transition)
-        assert all(role.primary in now for role in now.values() if role.primary and role.healthy), transition
-        assert primaries_by_machine(now) or not primaries_by_machine(roles), transition
+        before, now = now, _apply(now, transition)
+        _check_invariants(before, now, transition)
     return now
 
 
@@ -82,44 +117,91 @@ def require_safe(roles: Roles, *transitions: Transition) -> None:
     roles_after(roles, *transitions)
 
 
-def _obstacle(roles: Roles, transition: Transition) -> str | None:
+def _check_invariants(before: Roles, after: Roles, transition: Transition) -> None:
+    earlier = Counter(role.shard for role in before.values() if not role.primary)
+    for shard, primaries in Counter(role.shard for role in after.values() if not role.primary).items():
+        assert primaries <= max(1, earlier[shard]), f"{transition} gives a shard a second primary"
+    for role in after.values():
+        was = before[role.name]
+        if was.primary and not role.primary and not isinstance(transition, Reinstate):
+            last = before[was.primary]
+            assert was.healthy and not was.diverged and last.healthy and not last.primary, f"{transition} loses writes"
+    assert primaries_by_machine(after) or not primaries_by_machine(before), f"{transition} leaves no primary"
+
+
+def obstacle_to(roles: Roles, transition: Transition) -> str | None:
+    """Return why a transition must not be made now, if it must not."""
     match transition:
-        case Promote(replica):
-            return _promotion_obstacle(roles, roles[replica])
+        case Promote(replica, leaving):
+            return _promotion_obstacle(roles, roles[replica], leaving)
+        case Repoint(replica, primary):
+            is_live_primary = roles[primary].healthy and not roles[primary].primary
+            return (
+                _cannot_follow(roles[replica], roles[primary]) if is_live_primary else f"{primary} is no live primary"
+            )
         case Reboot(server):
             return _restart_obstacle(roles, roles[server])
+        case Resync(replica):
+            source = roles.get(roles[replica].primary or "")
+            return _cannot_follow(roles[replica], source) if source and source.healthy else f"{replica} has no primary"
+        case Reinstate(primary):
+            others = [role.name for role in shard_of(roles, primary) if not role.primary and role.name != primary]
+            return f"{others[0]} has taken over from {primary}" if others else None
         case Drain(primaries):
-            others = [r for r in roles.values() if not r.primary and r.healthy and r.name not in primaries]
-            return None if others else "no primary would be left to take the slots"
-        case Repoint(_, primary):
-            return None if roles[primary].healthy and not roles[primary].primary else f"{primary} is no live primary"
+            left = [role for role in roles.values() if not role.primary and role.healthy and role.name not in primaries]
+            return None if left else "no primary would be left to take the slots"
         case Forget(node):
             return _removal_obstacle(roles, roles[node])
 
 
-def _promotion_obstacle(roles: Roles, role: Role) -> str | None:
+def _promotion_obstacle(roles: Roles, role: Role, leaving: Collection[str]) -> str | None:
     primary = roles.get(role.primary or "")
     if not primary or primary.primary:
         return f"{role.name} is no direct replica of a primary"
+    if len(primaries := [each.name for each in shard_of(roles, role.name) if not each.primary]) > 1:
+        return f"{first_few(primaries)} are all primaries of this data, and each may have writes that the others lack"
     if not primary.healthy:
         return f"{primary.name} is down, so it cannot hand over what it has acknowledged"
     if not role.healthy:
         return f"{role.name} is down or has no link to {primary.name}"
-    return None if role.promotable else f"{role.name} is set never to be promoted"
+    if not role.priority:
+        return f"{role.name} is set never to be promoted"
+    if role.diverged:
+        return (
+            f"{role.name} may have skipped commands of its primary, and so lack writes. `remedis restart --limit "
+            f"{role.name}` gives it a full sync"
+        )
+    staying = [each for each in (primary, *replicas_of(roles, primary.name)) if each.name not in leaving]
+    return next(filter(None, (_cannot_follow(each, role) for each in staying)), None)
+
+
+def _cannot_follow(replica: Role, primary: Role) -> str | None:
+    if not (replica.release and primary.release) or can_load(replica.release, primary.release):
+        return None
+    return (
+        f"{replica.name} ({replica.release}) cannot load the dump of {primary.name} ({primary.release}), so it could "
+        f"not follow it. Install a release on {replica.name} that can, and use `remedis restart`"
+    )
 
 
 def _restart_obstacle(roles: Roles, role: Role) -> str | None:
-    primary = role.primary or role.name
-    shard = [other for other in roles.values() if primary in (other.name, other.primary)]
-    if sick := next((other for other in shard if not other.healthy), None):
+    if sick := next((other for other in shard_of(roles, role.name) if not other.healthy), None):
         return f"{sick.name} is down or not in sync, and only one server of a shard may be away"
-    if role.primary or not role.serves:
+    restarted = _restarted(role)
+    if role.release and restarted.release and not can_load(restarted.release, role.release):
+        return f"{role.name} would come back as {restarted.release}, which cannot load the data of {role.release}"
+    if role.primary:
+        if role.primary not in roles:
+            return f"{role.name} follows a server that remedis cannot find; list that one in the inventory"
+        pairs = [(restarted, roles[role.primary]), *((each, restarted) for each in replicas_of(roles, role.name))]
+        return next(filter(None, (_cannot_follow(*pair) for pair in pairs)), None)
+    if not role.serves:
         return None
     if replicas_of(roles, role.name):
         return f"{role.name} cannot hand over to a replica, and its replicas would copy whatever it comes back with"
-    return (
-        None if role.durable else f"{role.name} has no replica and saves nothing to disk, so it would come back empty"
-    )
+    if not role.durable:
+        return f"{role.name} has no replica and saves nothing to disk, so it would come back empty"
+    return None
 
 
 def _removal_obstacle(roles: Roles, role: Role) -> str | None:
@@ -132,111 +214,169 @@ def _removal_obstacle(roles: Roles, role: Role) -> str | None:
 
 
 def _apply(roles: dict[str, Role], transition: Transition) -> dict[str, Role]:
+    changed: list[Role]
     match transition:
-        case Promote(replica):
-            old = roles[replica].primary
-            shard = [role for role in roles.values() if old in (role.name, role.primary)]
-            promoted = replace(roles[replica], primary=None, serves=roles[old or replica].serves)
-            return roles | {role.name: replace(role, primary=replica) for role in shard} | {replica: promoted}
-        case Drain(primaries):
-            return {
-                name: replace(role, serves=name not in primaries) if not role.primary and role.healthy else role
-                for name, role in roles.items()
-            }
+        case Promote(replica, _):
+            old = roles[roles[replica].primary or ""]
+            changed = [replace(old, primary=replica), replace(roles[replica], primary=None, serves=old.serves)]
         case Repoint(replica, primary):
-            return roles | {replica: replace(roles[replica], primary=primary)}
+            changed = [replace(roles[replica], primary=primary, shard=roles[primary].shard)]
+        case Reboot(server):
+            changed = [replace(_restarted(roles[server]), diverged=needs_full_sync(roles, server))]
+        case Resync(replica):
+            changed = [replace(roles[replica], diverged=False)]
+        case Reinstate(primary):
+            changed = [replace(role, healthy=role.release is not None) for role in shard_of(roles, primary)]
+            changed.append(replace(roles[primary], primary=None, healthy=True))
+        case Drain(primaries):
+            live = [role for role in roles.values() if not role.primary and role.healthy]
+            changed = [replace(role, serves=role.name not in primaries) for role in live]
         case Forget(node):
             return {name: role for name, role in roles.items() if name != node}
-    return roles
+    return roles | {role.name: role for role in changed}
+
+
+def _restarted(role: Role) -> Role:
+    return replace(role, release=role.next_release or role.release, next_release=None)
+
+
+def needs_full_sync(roles: Roles, name: str) -> bool:
+    """Return whether a replica may have gaps, which a restart from its own dump would keep."""
+    role = roles[name]
+    newer = (
+        role.release and other.release and may_skip_commands(role.release, other.release)
+        for other in shard_of(roles, name)
+        if not other.primary
+    )
+    return bool(role.primary) and (role.diverged or any(newer))
 
 
 def primaries_by_machine(roles: Roles) -> Counter[str]:
     return Counter(role.machine for role in roles.values() if role.serves and not role.primary)
 
 
-def successor(roles: Roles, primary: str, avoid: Collection[str] = ()) -> str | None:
-    """The replica to promote: on another machine if possible, and there on the one with the fewest primaries."""
+def successor(roles: Roles, primary: str, avoid: Collection[str] = (), leaving: Collection[str] = ()) -> str | None:
+    """Return the replica to promote: by its priority, then on another machine, then on the least busy one."""
     load, here = primaries_by_machine(roles), roles[primary].machine
-    fit = [role for role in replicas_of(roles, primary) if role.healthy and role.promotable and role.name not in avoid]
-    best = min(fit, key=lambda role: (role.machine == here, load[role.machine], role.name), default=None)
-    return best.name if best else None
+
+    def rank(role: Role) -> tuple[bool, int, bool, int, str]:
+        is_unfit = bool(_promotion_obstacle(roles, role, leaving))
+        return is_unfit, role.priority, role.machine == here, load[role.machine], role.name
+
+    able = [role for role in replicas_of(roles, primary) if role.healthy and role.priority and role.name not in avoid]
+    return min(able, key=rank).name if able else None
 
 
-def plan_step_down(roles: Roles, primaries: Sequence[str], avoid: Collection[str]) -> list[Transition]:
+def plan_promotion(roles: Roles, replica: str, leaving: Collection[str] = ()) -> list[Transition]:
+    """Promote a replica, and have the other replicas of its primary follow it. Theirs stay where they are."""
+    siblings = [role.name for role in replicas_of(roles, roles[replica].primary or UNKNOWN) if role.name != replica]
+    promotion = Promote(replica, tuple(leaving))
+    return [promotion, *plan_regrouping(roles_after(roles, promotion), set(siblings) - set(leaving))]
+
+
+def plan_regrouping(roles: Roles, names: Collection[str]) -> list[Transition]:
+    """Have these replicas follow their shard's primary directly."""
     plan: list[Transition] = []
+    for role in (roles[name] for name in sorted(names) if name in roles):
+        primaries = [other.name for other in shard_of(roles, role.name) if not other.primary]
+        if role.release is not None or role.healthy:  # it answers
+            plan += [Repoint(role.name, name) for name in primaries[:1] if role.primary not in (None, name)]
+    require_safe(roles, *plan)
+    return plan
+
+
+def choose_successors(roles: Roles, primaries: Sequence[str], avoid: Collection[str]) -> dict[str, str]:
+    """Return a successor for each of these primaries."""
+    chosen: dict[str, str] = {}
     for primary in primaries:
-        if not (replica := successor(roles_after(roles, *plan), primary, avoid)):
+        if not (replica := successor(roles, primary, avoid)):
             if successor(roles, primary):
                 raise UnsafeChange(
                     f"{primary} and its replicas are all selected. Name the primary alone with --limit, or give --to"
                 )
             raise UnsafeChange(f"{primary} has no healthy replica to hand over to")
-        plan.append(Promote(replica))
-    require_safe(roles, *plan)
-    return plan
+        chosen[primary] = replica
+        roles = roles_after(roles, *plan_promotion(roles, replica))
+    return chosen
 
 
-def plan_spread(roles: Roles) -> list[Transition]:
-    """As even as the places of the replicas allow. A primary may have to move on, to make room for another."""
+def plan_spread(roles: Roles) -> dict[str, str]:
+    """Return the successors that even out the primaries, as far as the places of the replicas allow."""
     now = dict(roles)
-    while failovers := _evening_chain(now):
-        now = roles_after(now, *failovers)
+    while replicas := _evening_chain(now):
+        for replica in replicas:
+            now = roles_after(now, *plan_promotion(now, replica))
     # One failover for each shard is enough, however often the search has moved it.
-    plan: list[Transition] = [Promote(name) for name in sorted(now) if roles[name].primary and not now[name].primary]
-    require_safe(roles, *plan)
-    return plan
+    return {role.primary: name for name, role in sorted(roles.items()) if role.primary and not now[name].primary}
 
 
-def _evening_chain(roles: Roles) -> list[Promote]:
-    """Failovers that together take one primary from a machine to one that has at least two fewer."""
+def _evening_chain(roles: Roles) -> list[str]:
+    """Return replicas whose promotions together take one primary from a machine to one with at least two fewer."""
     load = primaries_by_machine(roles)
     moves: dict[str, list[Role]] = defaultdict(list)  # by machine: the replicas that its primaries could hand over to
     for role in sorted(roles.values(), key=lambda role: role.name):
-        if role.primary and not _promotion_obstacle(roles, role) and roles[role.primary].serves:
+        if role.primary and not _promotion_obstacle(roles, role, ()) and roles[role.primary].serves:
             moves[roles[role.primary].machine].append(role)
     for start in sorted(load, key=lambda machine: (-load[machine], machine)):
-        chains: dict[str, list[Promote]] = {start: []}
+        chains: dict[str, list[str]] = {start: []}
         for machine in (queue := [start]):
             if load[machine] <= load[start] - 2:
                 return chains[machine]
             for replica in moves[machine]:
                 if replica.machine not in chains:
-                    chains[replica.machine] = [*chains[machine], Promote(replica.name)]
+                    chains[replica.machine] = [*chains[machine], replica.name]
                     queue.append(replica.machine)
     return []
 
 
-def plan_restart(roles: Roles, names: Collection[str], *, fail_back: bool) -> list[Transition]:
-    """Replicas first. With `fail_back`, for clients that know one address, each primary gets its role back."""
-    plan: list[Transition] = [Reboot(name) for name in sorted(names) if roles[name].primary]
-    for name in sorted(name for name in names if not roles[name].primary):
-        if roles[name].serves and (replica := successor(roles_after(roles, *plan), name)):
-            plan += [Promote(replica), Reboot(name), *([Promote(name)] if fail_back else [])]
-        else:
-            plan.append(Reboot(name))
-    require_safe(roles, *plan)
+def plan_restart(roles: Roles, names: Collection[str]) -> list[Transition]:
+    """Restart the replicas, the last of a chain first, and then each primary after a failover."""
+    plan: list[Transition] = []
+    now = dict(roles)
+
+    def add(*transitions: Transition) -> None:
+        now.update(roles_after(now, *transitions))
+        plan.extend(transitions)
+
+    for name in sorted(names, key=lambda name: (-_depth(roles, name), name)):
+        is_serving = now[name].serves and not now[name].primary
+        stand_in = successor(now, name, leaving=[name]) if is_serving else None
+        if stand_in:
+            add(*plan_promotion(now, stand_in, [name]))
+        add(Reboot(name))
+        if now[name].diverged:
+            add(Resync(name))
     return plan
 
 
+def _depth(roles: Roles, name: str) -> int:
+    chain = [name]
+    while (above := roles[chain[-1]].primary) and above in roles and above not in chain:
+        chain.append(above)
+    return len(chain) - 1
+
+
 def plan_removal(roles: Roles, names: Collection[str]) -> list[Transition]:
-    """A shard lives on in a replica that stays. One that has none gives its slots away."""
+    """Take nodes out. A shard lives on in a replica that stays, and one that has none gives its slots away."""
     owners = [name for name in sorted(names) if roles[name].serves and not roles[name].primary and roles[name].healthy]
     drained = tuple(name for name in owners if not successor(roles, name, names))
     plan: list[Transition] = [Drain(drained)] if drained else []
-    plan += plan_step_down(roles_after(roles, *plan), [name for name in owners if name not in drained], names)
+    for name in (name for name in owners if name not in drained):
+        now = roles_after(roles, *plan)
+        plan += plan_promotion(now, successor(now, name, names, names) or "", names)
     for role in list(roles_after(roles, *plan).values()):
         if role.primary in names and role.name not in names and role.healthy:
             plan.append(Repoint(role.name, _neediest_primary(roles_after(roles, *plan), role, names)))
     now = roles_after(roles, *plan)
-    plan += [Forget(name) for name in sorted(names, key=lambda name: (not now[name].primary, name))]
+    plan += [Forget(name) for name in sorted(names, key=lambda name: (-_depth(now, name), name))]
     require_safe(roles, *plan)
     return plan
 
 
 def _neediest_primary(roles: Roles, replica: Role, leaving: Collection[str]) -> str:
-    def need(primary: Role) -> tuple[int, bool, str]:
+    def need(primary: Role) -> tuple[bool, int, bool, str]:
         staying = [role for role in replicas_of(roles, primary.name) if role.name not in leaving]
-        return len(staying), primary.machine == replica.machine, primary.name
+        return bool(_cannot_follow(replica, primary)), len(staying), primary.machine == replica.machine, primary.name
 
     owners = [r for r in roles.values() if r.serves and r.healthy and not r.primary and r.name not in leaving]
     if not owners:

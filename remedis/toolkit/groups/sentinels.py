@@ -1,33 +1,53 @@
-"""The Sentinels that watch a primary."""
+"""One Sentinel, and what it believes of one service."""
 
 import re
 import time
-from collections.abc import Collection, Mapping, Sequence
-from contextlib import closing, suppress
+from collections.abc import Mapping
+from contextlib import closing
 from dataclasses import dataclass, field
 from typing import Any
 
-from remedis.core.errors import Failure, TransientError
-from remedis.framework.context import PlanContext
+from remedis.core.errors import TransientError
 from remedis.inventory.fleet import Fleet
-from remedis.inventory.host import Host
-from remedis.keyspace.members import connect_to_sentinel
+from remedis.inventory.host import Host, is_port
 from remedis.server.connection import ReadOnlyServer
 from remedis.server.info import as_dict
-from remedis.server.session import Session
 
 _HELLO_CHANNEL = "__sentinel__:hello"
 _HELLO_PERIOD = 2.3  # seconds; each Sentinel speaks every two
 _HELLO = re.compile(rb"\r\n([^,\r\n]+),(\d+),[0-9a-f]{40},\d+,([^,\r\n]+),")
 
+# What a Sentinel says of one server, or of another Sentinel.
+Entry = Mapping[str, Any]
 
-@dataclass
+
+@dataclass(frozen=True, eq=False)
 class Sentinel:
-    """One Sentinel, and what it says of one service. Without a `server`, it does not answer."""
+    """One Sentinel at one moment. Without a `connection`, it did not answer."""
 
     host: Host
-    server: ReadOnlyServer | None = None
-    about: dict[str, Any] = field(default_factory=dict)  # SENTINEL MASTER
+    connection: ReadOnlyServer | None = None
+    info: Mapping[str, str] = field(default_factory=dict)  # INFO sentinel
+    primary: Entry = field(default_factory=dict)
+    replicas: list[Entry] = field(default_factory=list)
+    others: list[Entry] = field(default_factory=list)
+
+    @classmethod
+    def read(cls, host: Host, server: ReadOnlyServer) -> "Sentinel":
+        asked = [("SENTINEL", what, host.sentinel_service or "") for what in ("MASTER", "SLAVES", "SENTINELS")]
+        primary, replicas, others = server.pipeline(asked)
+        entries: list[list[Entry]] = [list(map(as_dict, listed)) for listed in (replicas, others)]
+        return cls(host, server, server.info("sentinel"), as_dict(primary), *entries)
+
+    @property
+    def name(self) -> str:
+        return self.host.name
+
+    @property
+    def server(self) -> ReadOnlyServer:
+        if not self.connection:
+            raise TransientError(f"{self.name} does not answer")
+        return self.connection
 
     @property
     def service(self) -> str:
@@ -35,34 +55,27 @@ class Sentinel:
 
     @property
     def is_failing_over(self) -> bool:
-        return b"failover_in_progress" in self.about.get("flags", b"")
-
-    def ask(self, subcommand: str) -> list[dict[str, Any]]:
-        """SENTINEL SLAVES or SENTINEL SENTINELS."""
-        assert self.server
-        return list(map(as_dict, self.server.call("SENTINEL", subcommand, self.service)))
-
-    def located(self, fleet: Fleet, entry: Mapping[str, Any]) -> Host:
-        return fleet.locate(self.host, entry["ip"].decode(), int(entry["port"]))
-
-
-@dataclass
-class Sentinels:
-    """All that watch one service. It is empty, and false, where none does."""
-
-    all: list[Sentinel] = field(default_factory=list)
-
-    def __bool__(self) -> bool:
-        return bool(self.all)
+        return b"failover_in_progress" in self.primary.get("flags", b"")
 
     @property
-    def live(self) -> list[Sentinel]:
-        return [sentinel for sentinel in self.all if sentinel.server]
+    def candidates(self) -> list[Entry]:
+        """The replicas that it could promote now."""
+        reachable = (entry for entry in self.replicas if entry["flags"] == b"slave" and is_port(int(entry["port"])))
+        return [entry for entry in reachable if int(entry["slave-priority"])]
 
     @property
-    def needed(self) -> int:
-        """A failover takes the quorum to begin, and a majority to elect its leader."""
-        return max([len(self.all) // 2 + 1, *(int(sentinel.about["quorum"]) for sentinel in self.live)])
+    def unlisted_replicas(self) -> int:
+        """How many replicas it knows and does not list, since they have `replica-announced no`."""
+        return int(self.primary["num-slaves"]) - len(self.replicas)
+
+    @property
+    def inability(self) -> str | None:
+        """Why it would not carry out a failover now."""
+        if self.info.get("sentinel_tilt", "0") != "0":
+            return f"{self.name} is in TILT"
+        if self.info.get("sentinel_simulate_failure_flags", "0") != "0":
+            return f"{self.name} is set to crash in a failover, by SENTINEL SIMULATE-FAILURE"
+        return f"{self.name} is in the middle of a failover" if self.is_failing_over else None
 
 
 def is_watched(server: ReadOnlyServer) -> bool:
@@ -70,52 +83,13 @@ def is_watched(server: ReadOnlyServer) -> bool:
     return bool(reply and reply[1])
 
 
-def find_sentinels(context: PlanContext, members: Collection[Host], server: ReadOnlyServer) -> list[Host]:
-    """Those of the inventory that watch one of these servers, or else those that greet on `server`."""
-    known = [sentinel for member in context.members for sentinel in member.sentinels]
-    if not known and not is_watched(server):
-        return []
-    names = {host.name for host in members}
-    listed = [host for host in context.fleet.sentinels if _watches(context, host, names)]
-    return list({host.name: host for host in (*known, *listed)}.values()) or _greeting(context, server)
-
-
-def read_sentinels(context: PlanContext, known: Sequence[Host], session: Session) -> Sentinels:
-    """The known ones, and the others that they know of."""
-    found: dict[str, Sentinel] = {}  # by run id, or by name if it does not answer
-    waiting, seen = list(known), {host.name for host in known}
-    for host in waiting:
-        sentinel = _read(host, session)
-        found.setdefault(sentinel.server.about.get("run_id", host.name) if sentinel.server else host.name, sentinel)
-        for entry in sentinel.ask("SENTINELS") if sentinel.server else []:
-            other = context.fleet.locate_sentinel(host, entry["ip"].decode(), int(entry["port"]))
-            if other.name not in seen and entry["runid"].decode() not in found:
-                seen.add(other.name)
-                waiting.append(other)
-    return Sentinels(sorted(found.values(), key=lambda sentinel: sentinel.host.name))
-
-
-def _read(host: Host, session: Session) -> Sentinel:
-    try:
-        server = connect_to_sentinel(host, session)
-        return Sentinel(host, server, as_dict(server.call("SENTINEL", "MASTER", host.sentinel_service or "")))
-    except TransientError:
-        return Sentinel(host)
-
-
-def _watches(context: PlanContext, host: Host, names: Collection[str]) -> bool:
-    with closing(Session(context.session.network)) as session, suppress(Failure):
-        sentinel = _read(host, session)
-        return bool(sentinel.server) and sentinel.located(context.fleet, sentinel.about).name in names
-    return False
-
-
-def _greeting(context: PlanContext, server: ReadOnlyServer) -> list[Host]:
+def greeting_sentinel(host: Host, server: ReadOnlyServer, fleet: Fleet) -> Host | None:
+    """Return the first Sentinel that greets the others through this server."""
     deadline, heard = time.monotonic() + _HELLO_PERIOD, b""
     with closing(server.listen(_HELLO_CHANNEL)) as feed:
         while (left := deadline - time.monotonic()) > 0 and not _HELLO.search(heard):
             heard += feed.wait(left)
     if not (hello := _HELLO.search(heard)):
-        return []
+        return None
     address, port, service = (part.decode(errors="replace") for part in hello.groups())
-    return [context.fleet.locate_sentinel(context.host, address, int(port), service)]
+    return fleet.locate_sentinel(host, address, int(port), service)

@@ -1,66 +1,137 @@
-"""Whether a replica has its primary's data, and would keep it once it is promoted."""
+"""Whether a replica has all that its primary has, and would keep it and serve it once it is promoted."""
 
-import time
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
-from remedis.core.errors import Failure, TransientError
-from remedis.core.text import count
+from remedis.core.errors import Failure
+from remedis.core.results import Finding
+from remedis.core.text import count, first_few
 from remedis.core.units import format_size
+from remedis.framework.context import PlanContext
+from remedis.keyspace.members import Member
+from remedis.keyspace.replication import catches_up
 from remedis.server.connection import ReadOnlyServer
-from remedis.server.replication_stream import head_of
-from remedis.toolkit.groups.group import Peer
+from remedis.toolkit.config.logins import DEFAULT_USER, live_users, lost_logins, refused_login
+from remedis.toolkit.config.risks import loaded_modules
+from remedis.toolkit.groups.picture import Group
+from remedis.toolkit.groups.planner import Role
+from remedis.toolkit.groups.settings import compare_settings, read_settings
 from remedis.toolkit.keys.headroom import Memory
 
-_TICK = 0.005  # seconds
+# The record of a replica that may have gaps, from before the restart that clears its count of rejected commands.
+AWAITS_FULL_SYNC = "awaits-full-sync"
 _CATCH_UP = 1.0  # seconds
 _COMPARISONS = 3
 
 
-def require_fit_successor(primary: Peer, replica: Peer) -> None:
-    """The old primary will copy its successor, so whatever that one lacks or evicts is gone from both."""
-    theirs, ours = Memory.of(replica.live), Memory.of(primary.live)
+def roles_of(context: PlanContext, group: Group) -> dict[str, Role]:
+    """Return the group's roles, with what an unfinished run has noted of its replicas."""
+    roles = group.roles()
+    for member in group.live:
+        if not member.is_primary and context.records.get(member.server, AWAITS_FULL_SYNC):
+            roles[member.name] = replace(roles[member.name], diverged=True)
+    return roles
+
+
+def check_successor(primary: Member, successor: Member, followers: Sequence[Member]) -> Iterator[Finding]:
+    """Raise Failure unless the successor can take the primary's place, with these servers as its replicas."""
+    yield from compare_settings(primary, successor)
+    require_room(primary, successor)
+    require_same_code(primary, successor)
+    if lost := missing_logins(primary, successor):
+        raise Failure(
+            f"{successor.name} lacks {first_few(lost)}, which {primary.name} has, so clients would be locked out. "
+            f"Users do not replicate: run the same ACL SETUSER on {successor.name}, and save it there"
+        )
+    for follower in followers:
+        require_login(follower, successor)
+    _require_takes_writes(primary, successor, len(followers))
+
+
+def missing_logins(primary: Member, other: Member) -> list[str]:
+    ours, theirs = primary.server.release, other.server.release
+    is_same_release = (ours.engine, ours.version[:2]) == (theirs.engine, theirs.version[:2])
+    users = [live_users(member.server, member.name) for member in (primary, other)]
+    return list(lost_logins(*users, with_rights=is_same_release))
+
+
+def require_login(follower: Member, primary: Member) -> None:
+    """Raise Failure if the follower could not log in to this primary, and replicate."""
+    if not (settings := read_settings(follower)):
+        return
+    username, password = settings["masteruser"], settings["masterauth"]
+    problem = refused_login(live_users(primary.server, primary.name), username, password)
+    if problem := problem or _lacking_right(primary.server, (password and username) or DEFAULT_USER):
+        cure = "Run `remedis harden --masterauth` first" if not password else "Set its masteruser and masterauth"
+        raise Failure(f"{follower.name} could not follow {primary.name}: {problem}. {cure}")
+
+
+def _lacking_right(server: ReadOnlyServer, username: str) -> str | None:
+    """Return why a user may not replicate. Servers before 7.0 cannot tell."""
+    (reply,) = server.pipeline([("ACL", "DRYRUN", username, "PSYNC", "?", -1)], allow=("ERR", "NOPERM"))
+    return f"the user {username} may not run PSYNC there" if isinstance(reply, bytes) and reply != b"OK" else None
+
+
+def require_room(primary: Member, replica: Member) -> None:
+    """Raise Failure if the replica could not hold the primary's data as a primary."""
+    theirs, ours = Memory.of(replica.server), Memory.of(primary.server)
     # A replica ignores its maxmemory until it is promoted.
     is_stricter = not 0 < ours.limit <= theirs.limit or (theirs.evicts and not ours.evicts)
     if is_stricter and theirs.limit and theirs.used > theirs.limit - theirs.reserve:
         harm = f"evict keys ({theirs.policy})" if theirs.evicts else "refuse writes"
         raise Failure(
-            f"{replica.name} holds {format_size(theirs.used)} and has a maxmemory of "
-            f"{format_size(theirs.limit)}, so as "
-            f"the primary it would {harm}. Give it the maxmemory and the policy of {primary.name}"
+            f"{replica.name} holds {format_size(theirs.used)} and has a maxmemory of {format_size(theirs.limit)}, so "
+            f"as the primary it would {harm}. Give it the maxmemory and the policy of {primary.name}"
         )
+    require_databases(primary, replica)
+
+
+def require_databases(primary: Member, replica: Member) -> None:
+    name = "cluster-databases" if replica.node else "databases"
+    if (highest := max(primary.server.databases(), default=0)) >= int(read_settings(replica).get(name, highest + 1)):
+        raise Failure(f"{primary.name} has keys in database {highest}, and the {name} of {replica.name} are too few")
+
+
+def require_same_code(primary: Member, replica: Member) -> None:
+    """Raise Failure if the replica lacks a module or a library of functions."""
+    require_modules(primary, replica)
+    ours, theirs = (int(member.info.get("number_of_libraries", 0)) for member in (primary, replica))
+    if theirs < ours and replica.is_healthy:
+        raise Failure(f"{replica.name} has {theirs} of the {ours} libraries of functions of {primary.name}")
+
+
+def require_modules(primary: Member, other: Member) -> None:
+    if missing := loaded_modules(primary.server) - loaded_modules(other.server):
+        raise Failure(f"{other.name} lacks the module {min(missing)}, which {primary.name} has. Load it there")
+
+
+def _require_takes_writes(primary: Member, successor: Member, replicas: int) -> None:
+    settings, info = read_settings(successor), successor.info
+    needed = int(settings.get("min-replicas-to-write", 0))
+    stops_for_snapshots = settings.get("save") and settings.get("stop-writes-on-bgsave-error") == "yes"
+    if needed > replicas and settings["min-replicas-max-lag"] != "0":
+        cause = f"it has min-replicas-to-write {needed}, and would have {count(replicas, 'replica')}"
+    elif info.get("aof_last_write_status") == "err":
+        cause = "it cannot write its AOF"
+    elif stops_for_snapshots and info.get("rdb_last_bgsave_status") == "err":
+        cause = "its last snapshot has failed"
+    elif int(primary.info.get("connected_clients", 0)) > int(settings.get("maxclients", 2**31)):
+        cause = f"its maxclients is {settings['maxclients']}, which is less than the clients of {primary.name}"
+    else:
+        return
+    raise Failure(f"{successor.name} would refuse writes as the primary: {cause}")
+
+
+def require_same_keys(primary: Member, replica: Member) -> None:
+    """Raise Failure if a replica that has caught up has fewer keys. The primary will copy it, and lose them too."""
     for _ in range(_COMPARISONS):  # a burst of writes can make one look wrong
-        before = primary.live.key_count()
-        if not has_caught_up(primary.live, replica.live, _CATCH_UP):
+        before = primary.server.key_count()
+        if not catches_up(primary.server, replica.server, _CATCH_UP):
             return  # the hand-over waits for that, and asks again
-        held = replica.live.key_count()
-        if held >= (expected := min(before, primary.live.key_count())) * 0.99:
+        held = replica.server.key_count()
+        if held >= (expected := min(before, primary.server.key_count())) * 0.99:
             return
     raise Failure(
         f"{replica.name} has caught up, and yet has only {count(held, 'key')} of the {expected:,} of {primary.name}. "
         "It has evicted some, or was written to; have it make a full sync"
     )
-
-
-def has_caught_up(primary: ReadOnlyServer, replica: ReadOnlyServer, seconds: float) -> bool:
-    """Whether the replica gets, within this time, all that the primary has now."""
-    head = head_of(primary.info("replication"))
-
-    def has_it() -> bool:
-        theirs = replica.info("replication")
-        linked = theirs.get("master_link_status") == "up" and theirs["master_replid"] == head.replication_id
-        return linked and int(theirs["master_repl_offset"]) >= head.offset
-
-    return within(seconds, has_it)
-
-
-def within(seconds: float, condition: Callable[[], bool]) -> bool:
-    """Writers may be waiting, so this is no place to stop or to pause at."""
-    deadline = time.monotonic() + seconds
-    while True:
-        with suppress(TransientError):
-            if condition():
-                return True
-        if time.monotonic() > deadline:
-            return False
-        time.sleep(_TICK)

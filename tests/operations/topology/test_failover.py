@@ -2,7 +2,6 @@
 
 import os
 import signal
-import socket
 
 import pytest
 
@@ -113,18 +112,3 @@ def test_a_replica_that_would_lose_the_data_is_not_promoted(sandbox, task, flaw)
     with Supervisor(fleet.servers):
         outcome = fleet.run(task, "--limit", "cache-1", *["--to", "cache-2"] * (task == "failover"))
     assert (outcome.code, fleet.primaries(), client(fleet.servers[0]).dbsize()) == (1, ["cache-1"], 60_000)
-
-
-def test_a_demotion_that_is_lost_on_its_way_is_sent_again_before_writes_go_on(sandbox, monkeypatch):
-    fleet, sendall, cut = Fleet(sandbox, "sentinel"), socket.socket.sendall, []
-
-    def break_the_demotion(connection, data):
-        if b"REPLICAOF" in data and b"no-port" not in data and not cut:
-            cut.append(connection.shutdown(socket.SHUT_RDWR))
-        return sendall(connection, data)
-
-    monkeypatch.setattr(socket.socket, "sendall", break_the_demotion)
-    with Writer(fleet) as writer:
-        outcome = fleet.run("failover", "--to", "cache-2")
-        writer.await_more()
-    assert (outcome.code, len(cut), fleet.primaries(), writer.lost()) == (0, 1, ["cache-2"], set()), outcome.text

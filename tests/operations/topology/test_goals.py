@@ -11,7 +11,7 @@ from remedis.sandbox.incidents import load_incident_b
 from remedis.sandbox.servers import HOST, wait_until
 from tests.operations.topology.test_rebalance import own
 from tests.support.cli import ROOT, finish, remedis, start
-from tests.support.fleets import Fleet, Supervisor
+from tests.support.fleets import Fleet, Supervisor, forwarded
 from tests.support.proxy import Proxy
 from tests.support.servers import client
 
@@ -39,9 +39,9 @@ def test_a_failover_step_over_three_sentinels_one_at_a_time_makes_one_failover(s
 
 def test_a_link_that_is_cut_just_after_the_switch_makes_no_second_failover(sandbox):
     fleet = Fleet(sandbox, "sentinel")
-    with Proxy(fleet.sentinels[0]) as proxy:
-        fleet.sentinels[0].variables["redis_port"] = proxy.port
-        proxy.cut_after("FAILOVER")
+    with forwarded(fleet.sentinels) as proxies:
+        for proxy in proxies:
+            proxy.cut_after("FAILOVER")
         outcome = fleet.run("failover", "--limit", "sentinels")
     assert outcome.code == 0, outcome.text
     assert outcome.result["counts"]["failovers"] == 1

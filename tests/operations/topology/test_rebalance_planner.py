@@ -7,8 +7,8 @@ from hypothesis import strategies as st
 
 from remedis.keyspace.cluster import SLOTS, as_ranges
 from remedis.server.info import Release
-from remedis.toolkit.groups.slots.checks import payloads_fit
 from remedis.toolkit.groups.slots.planner import plan, shares
+from remedis.toolkit.groups.versions import can_load
 
 
 @st.composite
@@ -102,4 +102,4 @@ def test_an_empty_cluster_is_shared_by_slots():
     ],
 )
 def test_payloads_load_only_on_a_server_that_knows_them(source, target, fit):
-    assert payloads_fit(Release(*source), Release(*target)) == fit
+    assert can_load(Release(*target), Release(*source)) == fit

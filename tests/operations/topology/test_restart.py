@@ -39,7 +39,9 @@ def test_a_killed_run_goes_on_and_restarts_no_server_twice(sandbox, after):
         process = start(*fleet.words("restart"))
         supervisor.before_restart = lambda: len(supervisor.restarts) == after and process.kill()
         process.communicate()
-        wait_until(lambda: fleet.run("restart").code == 0, "it is finished")
+        wait_until(lambda: not any((each.folder / "restart").exists() for each in fleet.servers), "it is back")
+        outcome = fleet.run("restart")
+        assert outcome.code == 0, outcome.text
         assert (supervisor.restarts, fleet.primaries(), writer.lost()) == (["cache-2", "cache-1"], ["cache-1"], set())
 
 

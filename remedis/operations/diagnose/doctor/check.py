@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, closing, suppress
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property
 
@@ -15,7 +15,8 @@ from remedis.keyspace.members import Member, identify
 from remedis.operations.diagnose.doctor.sample import KeySample
 from remedis.server.connection import ReadOnlyServer
 from remedis.toolkit.activity.clients import Client, read_clients
-from remedis.toolkit.groups.group import ServerGroup
+from remedis.toolkit.groups.picture import Group
+from remedis.toolkit.groups.survey import look
 from remedis.toolkit.keys.headroom import Memory
 
 
@@ -31,7 +32,6 @@ class CheckContext:
     client_timeout: float
     since: float
     sample_for: float
-    resources: ExitStack
     stats: dict[str, str]  # INFO's, from before our own looking added to them
     errors: dict[str, str]  # the same, for its errorstats
     started: float = field(default_factory=time.monotonic)
@@ -61,8 +61,8 @@ class CheckContext:
         return [client for client in read_clients(self.server) if not client.is_part_of_the_fleet]
 
     @cached_property
-    def group(self) -> ServerGroup:
-        return self.resources.enter_context(closing(ServerGroup(self.context)))
+    def group(self) -> Group:
+        return look(self.context)
 
     @cached_property
     def examines_cluster(self) -> bool:

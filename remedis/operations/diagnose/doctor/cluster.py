@@ -8,10 +8,11 @@ from remedis.core.text import count
 from remedis.core.units import format_size
 from remedis.framework.events import Event
 from remedis.keyspace.cluster import SLOTS
+from remedis.keyspace.members import Member
 from remedis.operations.diagnose.doctor.check import CheckContext, NotApplicable, watch
 from remedis.server.info import parse_fields
-from remedis.toolkit.groups.cluster_view import ClusterView, NodeView, read_weight
-from remedis.toolkit.groups.group import Peer, is_dead
+from remedis.toolkit.groups.picture import Group
+from remedis.toolkit.groups.slots.nodes import read_weight
 
 _SKEWED = 1.15
 _ENOUGH = {"keys": 1000, "bytes": 16 * 2**20, "ops": 200}  # below these, a skew is chance and does no harm
@@ -33,18 +34,21 @@ def nodes(check: CheckContext) -> Iterator[Event]:
             "primary, or send CLUSTER FAILOVER TAKEOVER to a replica of it"
         )
         yield Finding("cluster-down", "critical", "slots", message)
-    for peer in check.group.peers.values() if check.examines_cluster else []:
-        if not (peer.server or peer.loading):
+    for peer in check.group.members.values() if check.examines_cluster else []:
+        if not (peer.connection or peer.is_loading):
             yield _absent(check, peer)
 
 
-def _absent(check: CheckContext, peer: Peer) -> Finding:
-    if not is_dead(check.group, peer):
+def _absent(check: CheckContext, peer: Member) -> Finding:
+    if not check.group.is_dead(peer):
         return Finding("node-down", "critical", peer.name, "does not answer us, though the cluster still hears from it")
     if peer.node and peer.node.ranges:
         return Finding("node-down", "critical", peer.name, "is down, and owns slots. Start it")
     if peer.is_primary or "noaddr" in (peer.node.flags if peer.node else ()):
-        message = "is down and owns no slots, but the cluster still counts it, and that blocks a rebalance"
+        message = (
+            "is down and owns no slots, but the cluster still counts it"
+            + ", and that blocks a rebalance" * peer.own.has_address
+        )
         return check.finding("ghost-node", "warning", peer.name, message, "remove-node", dead=True)
     message = "is a replica, and is down. Start it, or remove it if it is gone for good"
     return check.finding("node-down", "critical", peer.name, message, "remove-node", dead=True, check=True)
@@ -61,11 +65,11 @@ def skew(check: CheckContext) -> Iterator[Event]:
     cluster = _cluster(check)
     stated = {peer: peer.host.get("redis_weight", read_weight) for peer in cluster.primaries}
     weights = {peer: 1.0 if weight is None else weight for peer, weight in stated.items() if weight != 0}
-    if not weights or cluster.unreachable:
+    if not weights or cluster.absent:
         raise Failure("not every node answers" if weights else "no primary has a weight")
     before = {peer: _commands(peer) for peer in weights}
     yield from watch(check.sample_for, "comparing the nodes")
-    measures: dict[str, tuple[Callable[[NodeView], float], Callable[[float], str]]] = {
+    measures: dict[str, tuple[Callable[[Member], float], Callable[[float], str]]] = {
         "keys": (lambda peer: int(peer.server.call("DBSIZE")), "{:,.0f} keys".format),
         "ops": (lambda peer: (_commands(peer) - before[peer]) / check.sample_for, "{:,.0f} commands a second".format),
         "bytes": (lambda peer: int(peer.server.info("memory")["used_memory_dataset"]), format_size),
@@ -81,13 +85,13 @@ def skew(check: CheckContext) -> Iterator[Event]:
             yield check.finding(f"skew-{by}", "warning", fullest.name, message, "rebalance", by=by)
 
 
-def _cluster(check: CheckContext) -> ClusterView:
+def _cluster(check: CheckContext) -> Group:
     if not (check.examines_cluster and any(node.ranges for node in check.member.nodes)):
         raise NotApplicable
-    return ClusterView(check.context.keyspace)
+    return check.group
 
 
-def _commands(peer: NodeView) -> int:
+def _commands(peer: Member) -> int:
     """Without those that remedis itself sends while it looks."""
     stats = peer.server.info("commandstats").items()
     return sum(int(parse_fields(line)["calls"]) for name, line in stats if name[8:].partition("|")[0] not in _OURS)

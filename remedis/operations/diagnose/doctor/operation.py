@@ -1,7 +1,6 @@
 """The options and the plan of `doctor`."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import ExitStack
 from typing import ClassVar
 
 from pydantic import Field
@@ -103,10 +102,9 @@ class Doctor(Operation[None]):
 
     def plan(self, context: PlanContext) -> Iterator[Event]:
         stats, errors = context.server.info("stats"), context.server.info("errorstats")
-        with ExitStack() as resources:
-            check = CheckContext(context, self.client_timeout, self.since, self.sample_for, resources, stats, errors)
-            for name, run_check in CHECKS.items():
-                yield from _run(name, run_check, check)
+        check = CheckContext(context, self.client_timeout, self.since, self.sample_for, stats, errors)
+        for name, run_check in CHECKS.items():
+            yield from _run(name, run_check, check)
         yield Table("metrics", dict.fromkeys(check.metrics, "count"), [list(check.metrics.values())])
 
     def summarise(self, counts: Mapping[str, int], check: bool) -> str:

@@ -23,31 +23,29 @@ def redundancy(check: CheckContext) -> Iterator[Event]:
     yield from _quorum(check)
     if check.group.sentinels or (check.group.is_cluster and any(role.primary for role in roles.values())):
         for primary in primaries:
-            if not any(check.group.peers[replica.name].server for replica in replicas_of(roles, primary.name)):
+            if not any(check.group.members[replica.name].connection for replica in replicas_of(roles, primary.name)):
                 yield _no_replica(check, primary)
     yield from _same_machine(check, roles, primaries)
 
 
 def _quorum(check: CheckContext) -> Iterator[Finding]:
-    sentinels = check.group.sentinels
-    down = [sentinel.host.name for sentinel in sentinels.all if not sentinel.server]
-    if not sentinels or (not down and len(sentinels.live) >= sentinels.needed):
+    group = check.group
+    down = [sentinel.name for sentinel in group.sentinels if not sentinel.connection]
+    live, needed = len(group.live_sentinels), group.sentinels_needed
+    if not group.sentinels or (not down and live >= needed):
         return
-    evidence = (
-        f"{len(sentinels.live)} of {count(len(sentinels.all), 'Sentinel')} answer, and a failover needs "
-        f"{sentinels.needed}"
-    )
+    evidence = f"{live} of {count(len(group.sentinels), 'Sentinel')} answer, and a failover needs {needed}"
     cure = f"Start {', '.join(down)}" if down else "Add Sentinels, or lower the quorum"
-    if len(sentinels.live) < sentinels.needed:
-        yield Finding("no-quorum", "critical", sentinels.all[0].service, f"{evidence}. {cure}")
+    if live < needed:
+        yield Finding("no-quorum", "critical", group.sentinels[0].service, f"{evidence}. {cure}")
     else:
-        yield Finding("sentinel-down", "warning", sentinels.all[0].service, f"{evidence}. {cure}")
+        yield Finding("sentinel-down", "warning", group.sentinels[0].service, f"{evidence}. {cure}")
 
 
 def _no_replica(check: CheckContext, primary: Role) -> Finding:
     context, message = check.context, "has no replica, so nothing can take over from it"
     for spare in context.fleet.usable:
-        if spare.text("redis_replica_of") == primary.name and spare.name not in check.group.peers:
+        if spare.text("redis_replica_of") == primary.name and spare.name not in check.group.members:
             return Finding("no-replica", "warning", primary.name, message, command_line("add-node", **spare.selector))
     message += f". Start an empty server, and list it with redis_replica_of={primary.name}"
     if "url" in context.host.selector:

@@ -5,6 +5,7 @@ import time
 from collections.abc import Iterator
 
 from remedis.core.results import Finding
+from remedis.core.text import first_few
 from remedis.core.units import format_duration, format_size
 from remedis.framework.events import Event
 from remedis.keyspace.members import replica_addresses, replicas_in
@@ -29,6 +30,7 @@ def lag(check: CheckContext) -> Iterator[Event]:
         if check.is_primary:
             raise NotApplicable
         return
+    yield from _no_primary(check)
     offset, started = int(info["master_repl_offset"]), time.monotonic()
     ticks = watch(_ACK_WAIT, "waiting for the replicas")
     while (behind := [r for r in replicas_in(info) if r["state"] != "online" or int(r["offset"]) < offset]) and (
@@ -43,6 +45,24 @@ def lag(check: CheckContext) -> Iterator[Event]:
         message = f"is {gap} and at least {waited} behind" if replica["state"] == "online" else "is still synchronising"
         message += ". Pause bulk writes until it has caught up"
         yield Finding("replica-lag", "warning", f"{replica['ip']}:{replica['port']}", message)
+
+
+def _no_primary(check: CheckContext) -> Iterator[Finding]:
+    """Yield a finding for replicas that follow each other. On Valkey their links are up."""
+    if check.is_primary or check.member.nodes:
+        return
+    group = check.group
+    if (
+        all(not member.is_primary and group.primary_of(member) in group.members for member in group.members.values())
+        and not group.absent
+    ):
+        follows = first_few([f"{name} follows {group.primary_of(member)}" for name, member in group.members.items()])
+        cure = (
+            "FAILOVER ABORT on the one that was the primary"
+            if any(each.is_handing_over for each in group.live)
+            else "REPLICAOF NO ONE on the one with the highest offset"
+        )
+        yield Finding("no-primary", "critical", "replication", f"no server takes writes: {follows}. Run {cure}")
 
 
 def resync(check: CheckContext) -> Iterator[Event]:
@@ -84,7 +104,7 @@ def masterauth(check: CheckContext) -> Iterator[Event]:
         raise NotApplicable
     peers = [check.server]
     if check.server.setting("masterauth") == "" and addresses and not check.server.setting("requirepass"):
-        peers.append(context.session.connect(context.fleet.locate(context.host, *addresses[0]).endpoint))
+        peers.extend(context.session.connect(replica.endpoint) for replica in check.member.replicas(context.fleet)[:1])
     if lacks_masterauth(check.server, peers):
         message = "its group wants a password and it has none to log in with, so after a failover it cannot follow"
         yield check.finding("no-masterauth", "warning", "masterauth", message, "harden", only=True, masterauth=True)

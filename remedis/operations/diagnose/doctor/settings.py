@@ -1,15 +1,16 @@
 """Checks of the configuration."""
 
 from collections.abc import Iterator
+from contextlib import suppress
 
-from remedis.core.errors import Failure
+from remedis.core.errors import Failure, FileAccessError
 from remedis.core.results import Finding
 from remedis.core.text import command_line, first_few, is_secret
 from remedis.framework.events import Event
 from remedis.keyspace.members import replica_addresses
 from remedis.operations.diagnose.doctor.check import CheckContext, NotApplicable
 from remedis.toolkit.config import ledger
-from remedis.toolkit.config.at_start import awaits_restart
+from remedis.toolkit.config.at_start import awaits_restart, harms_at_start
 from remedis.toolkit.config.files import ConfigFiles
 from remedis.toolkit.config.goals import BASELINE, Goal, goals_for, same, shown
 from remedis.toolkit.config.live import read_live
@@ -29,14 +30,13 @@ def hardening(check: CheckContext) -> Iterator[Event]:
 
 def drift(check: CheckContext) -> Iterator[Event]:
     context = check.context
-    if not (addresses := replica_addresses(context.members[0].replication)):
+    if not replica_addresses(check.member.replication):
         raise NotApplicable
     goals = _goals(check)
     names = [*_SHARED, *(goal.name for goal, _ in goals if not is_secret(goal.name))]
     ours = read_live(check.server, dict.fromkeys(names))
     unhardened = {goal.name for goal, value in goals if not goal.met_by(value)}
-    for address, port in addresses:
-        replica = context.fleet.locate(context.host, address, port)
+    for replica in check.member.replicas(context.fleet):
         theirs = read_live(context.session.connect(replica.endpoint), ours)
         if different := {name: value for name, value in theirs.items() if value != ours[name]}:
             evidence = ", ".join(
@@ -55,6 +55,7 @@ def persistence(check: CheckContext) -> Iterator[Event]:
     context, right = check.context, [goal for goal, value in _goals(check) if goal.met_by(value)]
     if context.host.file_access:
         files = ConfigFiles(context)
+        yield from _lost_at_restart(check, files)
         yield from _awaiting_restart(check, files)
         edit = files.plan(right)
         lost = dict.fromkeys((goal.name for goal in edit.goals), "the config file says otherwise") | edit.obstacles
@@ -66,6 +67,17 @@ def persistence(check: CheckContext) -> Iterator[Event]:
     if lost:
         message = f"would not survive a restart: {next(iter(lost.values()))}"
         yield check.finding("not-persisted", "warning", ", ".join(lost), message, "harden")
+
+
+def _lost_at_restart(check: CheckContext, files: ConfigFiles) -> Iterator[Finding]:
+    server = check.server
+    saves = server.setting("save") or server.setting("appendonly") == "yes"
+    with suppress(FileAccessError):  # which the check of the settings reports
+        for harm in harms_at_start(
+            files, server, has_the_only_copy=bool(check.is_primary and saves and server.databases())
+        ):
+            yield Finding("restart-would-lose", "critical", "config file", f"any restart would cost data: {harm}")
+            return
 
 
 def _awaiting_restart(check: CheckContext, files: ConfigFiles) -> Iterator[Finding]:

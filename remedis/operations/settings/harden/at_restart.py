@@ -7,7 +7,7 @@ from remedis.core.results import Finding
 from remedis.core.text import is_secret
 from remedis.framework.context import PlanContext
 from remedis.server.conf import join_words
-from remedis.toolkit.config.at_start import awaits_restart, harm_at_start
+from remedis.toolkit.config.at_start import awaits_restart, data_left_behind, harm_at_start
 from remedis.toolkit.config.goals import Goal
 
 _WITH_SIDE_EFFECTS = ("logfile", "dir")  # reading their line opens or enters a path
@@ -25,6 +25,8 @@ def plan_at_restart(
             allow_eviction and goal.name == "maxmemory"
         ):
             raise Failure(f"{harm}. Nothing was changed.")
+        if _has_data_on_disk_alone(context) and (harm := data_left_behind(context.server, goal.name, goal.value)):
+            raise Failure(f"{harm}. Change that live, or while the server is a replica. Nothing was changed.")
         if goal.name not in _WITH_SIDE_EFFECTS:
             several = " " in live[goal.name] or goal.name in ("save", "bind")
             line = join_words([goal.name, *((goal.value.split() or [""]) if several else [goal.value])])
@@ -32,3 +34,10 @@ def plan_at_restart(
                 said = "its value is refused" if is_secret(goal.name) else objection
                 raise Failure(f"the server would not start with this {goal.name}: {said}. Nothing was changed.")
         yield awaits_restart(context, goal.name, live[goal.name], goal.value)
+
+
+def _has_data_on_disk_alone(context: PlanContext) -> bool:
+    """Return whether it is a primary with keys, which gets them back after a restart only from its own files."""
+    server = context.server
+    saves = server.setting("save") or server.setting("appendonly") == "yes"
+    return bool(saves and context.members[0].is_primary and server.databases())

@@ -1,42 +1,46 @@
 """The steps of a rolling restart."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import suppress
-from dataclasses import dataclass, replace
+import time
+from collections.abc import Generator, Iterator, Sequence
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass
 
-from remedis.core.errors import Failure, FileAccessError
+from remedis.core.errors import Failure, TransientError
 from remedis.core.results import Change
-from remedis.core.text import count
+from remedis.core.text import count, first_few
 from remedis.framework.context import ApplyContext
 from remedis.framework.events import Effect, Event, Tally
+from remedis.framework.operation import PlanAgain
 from remedis.framework.steps import Action
 from remedis.inventory.host import Host
-from remedis.operations.topology.restart.checks import is_durable, require_sentinel_quorum, restart_script
-from remedis.operations.topology.restart.goal import RestartGoal
-from remedis.server.connection import ReadOnlyServer
-from remedis.toolkit.groups.group import ServerGroup
+from remedis.keyspace.members import Member
+from remedis.keyspace.replication import catches_up
+from remedis.operations.topology.restart.checks import is_durable, require_sentinel_quorum, saves_its_data
+from remedis.operations.topology.restart.command import ServerLog, run_command
+from remedis.operations.topology.restart.goal import RestartGoal, answering
+from remedis.operations.topology.restart.snapshot import holding_writes, save
+from remedis.server.info import Release
+from remedis.toolkit.config.logins import live_users, lost_logins
+from remedis.toolkit.groups.membership import follow, note_gaps
 from remedis.toolkit.groups.persistence import save_role
-from remedis.toolkit.groups.planner import Reboot, require_safe
-from remedis.toolkit.groups.successor import has_caught_up
+from remedis.toolkit.groups.picture import Group, is_ghost
+from remedis.toolkit.groups.planner import needs_full_sync
+from remedis.toolkit.groups.successor import require_same_keys, roles_of
+from remedis.toolkit.groups.survey import GaveUp, look, wait_for
+from remedis.toolkit.groups.versions import can_load
 
-_COMMAND_TIMEOUT = 900.0  # seconds; a server may first have to save a large dump
 _COMMAND_SENT = "sent-restart"
-_LONG_TTL_MS = 1_800_000
 _COMMAND_GRACE = 30.0  # seconds for which the command of a killed run may still be at work
-# The command comes on standard input, since it may hold a password. Its output goes to a file, since a server that it
-# leaves running would keep a pipe open.
-_RUN_COMMAND = """
-trap '' HUP; command=$(cat); said=$(mktemp) || exit 1
-(eval "$command") </dev/null >"$said" 2>&1; code=$?
-tail -n 1 "$said" >&2; rm -f "$said"; exit $code
-"""
+
+
+class _CommandFailed(Failure):
+    """The restart command has ended with an error."""
 
 
 @dataclass
 class _RestartStep(Action):
     """What the restart of a server and that of a Sentinel share."""
 
-    group: ServerGroup
     goal: RestartGoal
     host: Host
 
@@ -46,105 +50,157 @@ class _RestartStep(Action):
     def plan_items(self) -> Sequence[bytes]:
         return [f"restart {self.host.name}".encode()]
 
-    def _server(self) -> ReadOnlyServer | None:
-        raise NotImplementedError
-
-    def _not_restarted(self) -> str | None:
-        if not (server := self._server()):
-            return f"{self.host.name} does not answer"
-        return None if self.goal.is_restarted(self.host.name, server) else f"{self.host.name} is still the same process"
-
-    def _restart(self, context: ApplyContext) -> Iterator[Event]:
+    def _not_restarted(self, group: Group) -> str | None:
         name = self.host.name
-        server = self._server()
-        if server and context.records.get(server, _COMMAND_SENT, _COMMAND_GRACE) == self.goal.run_ids[name]:
-            with suppress(Failure):
-                yield from self.group.wait(self._not_restarted, _COMMAND_GRACE)
-        if self._not_restarted():
-            if server := self._server():
-                context.records.put(server, _COMMAND_SENT, self.goal.run_ids[name])
-            try:
-                script = (restart_script(self.host) or "").encode()
-                context.machine_of(self.host).run(_RUN_COMMAND, stdin=script, timeout=_COMMAND_TIMEOUT)
-            except FileAccessError as error:
-                if server:
-                    context.records.remove(server, _COMMAND_SENT)
-                raise Failure(f"the restart command of {name} failed: {error}") from None
-            yield from self.group.wait(self._not_restarted, context.run.recover_for)
+        if not (server := answering(group).get(name)):
+            return f"{name} does not answer"
+        return None if self.goal.is_restarted(name, server) else f"{name} is still the same process"
+
+    def _await_earlier_command(self, context: ApplyContext) -> Generator[Event, None, Group]:
+        """Return a picture in which the group is at rest, and no command of a killed run is at work."""
+        server, old = answering(look(context)).get(self.host.name), self.goal.run_ids[self.host.name]
+        if not server or context.records.get(server, _COMMAND_SENT, _COMMAND_GRACE) == old:
+            with suppress(GaveUp):
+                yield from wait_for(context, self._not_restarted, _COMMAND_GRACE)
+        group = yield from wait_for(context, unsettled)
+        if self.host.name not in answering(group):
+            raise TransientError(f"{self.host.name} does not answer")
+        if not self._not_restarted(group):
+            yield from self.effects()
+            raise PlanAgain(f"{self.host.name} has been restarted meanwhile")
+        return group
+
+    def _restart(self, context: ApplyContext, before: Group, log: ServerLog) -> Generator[Event, None, Group]:
+        name, servers = self.host.name, answering(before)
+        context.records.put(servers[name], _COMMAND_SENT, self.goal.run_ids[name])
+        if failure := run_command(context, self.host):
+            context.records.remove(servers[name], _COMMAND_SENT)
+            raise _CommandFailed(failure + ("" if name in answering(look(context)) else log.quote()))
+
+        def obstacle(group: Group) -> str | None:
+            for other, server in answering(group).items():
+                if other != name and other in servers and server.link.run_id != servers[other].link.run_id:
+                    raise Failure(f"{other} has restarted in the turn of {name}. See whose command that is")
+            return self._not_restarted(group)
+
+        try:
+            group = yield from wait_for(context, obstacle)
+        except GaveUp as cause:
+            raise Failure(f"{cause}{log.quote()}") from None
         yield from self.effects()
+        return group
 
 
+@dataclass
 class RestartServer(_RestartStep):
-    """Restart one server, and wait until it has loaded and caught up."""
+    """Restart one server, wait until it has loaded and caught up, and see that it has lost nothing."""
 
-    def _server(self) -> ReadOnlyServer | None:
-        peer = self.group.peers.get(self.host.name)
-        return peer.server if peer else None
+    primary: str | None  # the server that it follows by then
+    expected: Release | None
+    take_back: Sequence[Action] = ()  # gives a primary its role back, if its command fails
 
     def run(self, context: ApplyContext) -> Iterator[Event]:
-        group, name = self.group, self.host.name
-        yield from group.wait(lambda: unsettled(group), context.run.recover_for)
-        peer, roles = group.peers[name], group.roles()
-        primary = roles[name].primary
-        # The roles may have changed since the plan.
-        require_safe(
-            {**roles, name: replace(roles[name], durable=not primary and is_durable(context, peer))}, Reboot(name)
-        )
-        if primary and not group.is_cluster and (obstacle := save_role(context, peer)) and not group.sentinels:
-            raise Failure(f"{name} would come back as a second primary, since its role cannot be saved: {obstacle}")
-        lasting = 0 if primary else _lasting_keys(peer.live)
-        address = group.address_of(group.peers[primary]) if primary and not group.is_cluster else None
-        yield from self._restart(context)
-        if address and group.peers[name].is_primary:
-            yield from group.wait(
-                lambda: f"{name} is loading" if group.peers[name].loading else None, context.run.recover_for
+        name = self.host.name
+        group = yield from self._await_earlier_command(context)
+        member = group.member(name)
+        if group.primary_of(member) != self.primary or (not self.primary and member.has_replicas and _serves(member)):
+            raise PlanAgain(f"the role of {name} has changed")
+        users, log = live_users(member.server, name), ServerLog(context, self.host, member.server)
+        try:
+            group = yield from (self._as_replica if self.primary else self._alone)(context, group, log)
+        except _CommandFailed:
+            yield from self._give_the_role_back(context)
+            raise
+        restarted = group.member(name).server
+        is_same_release = restarted.release == member.server.release
+        if lost := list(lost_logins(users, live_users(restarted, name), with_rights=is_same_release)):
+            raise Failure(f"{name} came back without {first_few(lost)}. Put that back with ACL SETUSER, and save it")
+        if restarted.release != self.expected:
+            raise PlanAgain(f"{name} came back as {restarted.release}")
+
+    def _as_replica(self, context: ApplyContext, group: Group, log: ServerLog) -> Generator[Event, None, Group]:
+        name, member, primary = self.host.name, group.member(self.host.name), group.member(self.primary or "")
+        if (obstacle := save_role(context, member)) and not group.sentinels:
+            raise Failure(f"{name} could come back as a second primary, since its role cannot be saved: {obstacle}")
+        if has_gaps := needs_full_sync(roles_of(context, group), name):
+            note_gaps(context, member, primary)
+        group = yield from self._restart(context, group, log)
+        if not can_load(release := group.member(name).server.release, primary.server.release):
+            raise Failure(
+                f"{name} came back as {release}, which cannot load the dump of {primary.server.release}. Stop it, "
+                f"since each of its attempts makes {primary.name} fork, and put the old program back"
             )
-            context.writable(group.peers[name].live).call("REPLICAOF", *address)
-        yield from group.wait(lambda: unsettled(group), context.run.recover_for)
-        now = group.peers[name].live.key_count()
-        if lasting and now <= lasting // 2:
-            raise Failure(f"{name} came back with {count(now, 'key')}, and it had {lasting:,} or more")
+        try:
+            group = yield from wait_for(
+                context, lambda now: f"{name} is loading" if now.member(name).is_loading else None
+            )
+            if not group.is_cluster and group.member(name).is_primary:
+                follow(context, group, group.member(name), group.member(primary.name))
+            group = yield from wait_for(context, unsettled)
+        except GaveUp as cause:
+            raise Failure(f"{cause}{log.quote()}") from None
+        if not has_gaps:
+            require_same_keys(group.member(group.primary_of(group.member(name)) or name), group.member(name))
+        return group
+
+    def _alone(self, context: ApplyContext, group: Group, log: ServerLog) -> Generator[Event, None, Group]:
+        name, member = self.host.name, group.member(self.host.name)
+        if not is_durable(member):
+            raise Failure(f"{name} has no replica and saves nothing to disk, so it would come back empty")
+        began = time.monotonic()
+        with ExitStack() as held:
+            if _serves(member) and saves_its_data(member):
+                yield from save(context, name, is_held=held.enter_context(holding_writes(context, member)))
+            lasting = sum(int(each["keys"]) - int(each["expires"]) for each in member.server.databases().values())
+            yield from self._restart(context, group, log)
+        group = yield from wait_for(context, unsettled)
+        yield Tally(no_primary_ms=round((time.monotonic() - began) * 1000) if _serves(member) else 0)
+        restarted = group.member(name)
+        # Clients may have deleted some by now.
+        if (
+            keys := max(restarted.server.key_count(), int(restarted.info.get("rdb_last_load_keys_loaded", 0)))
+        ) < lasting * 0.99:
+            raise Failure(f"{name} came back with {count(keys, 'key')}, and it had {lasting:,} or more{log.quote()}")
+        return group
+
+    def _give_the_role_back(self, context: ApplyContext) -> Iterator[Event]:
+        with suppress(Failure, PlanAgain):
+            if look(context).member(self.host.name).is_healthy:
+                for action in self.take_back:
+                    yield from action.run(context)
 
 
 class RestartSentinel(_RestartStep):
-    """Restart one Sentinel, and wait until it knows its fleet again."""
-
-    def _server(self) -> ReadOnlyServer | None:
-        return next((each.server for each in self.group.sentinels.all if each.host.name == self.host.name), None)
+    """Restart one Sentinel, and wait until it knows its group again."""
 
     def run(self, context: ApplyContext) -> Iterator[Event]:
-        yield from self.group.wait(lambda: unsettled(self.group), context.run.recover_for)
-        require_sentinel_quorum(self.group, self.host.name)
-        yield from self._restart(context)
-        yield from self.group.wait(self._not_informed, context.run.recover_for)
+        group = yield from self._await_earlier_command(context)
+        require_sentinel_quorum(group, self.host.name)
+        yield from self._restart(context, group, ServerLog(context, self.host, answering(group)[self.host.name]))
+        yield from wait_for(context, self._not_informed)
 
-    def _not_informed(self) -> str | None:
-        sentinels = self.group.sentinels
-        for sentinel in sentinels.live:
-            if sum(other["flags"] == b"sentinel" for other in sentinel.ask("SENTINELS")) < len(sentinels.live) - 1:
-                return f"{sentinel.host.name} does not see the other Sentinels yet"
-        return self._not_restarted() or unsettled(self.group)
-
-
-def unsettled(group: ServerGroup) -> str | None:
-    """Why no server of the group may go away now."""
-    for peer in group.peers.values():
-        if not peer.is_healthy:
-            return f"{peer.name} is {'loading or synchronising' if peer.is_catching_up else 'down or not in sync'}"
-        primary = group.peers.get(group.primary_of(peer) or "")
-        if primary and not has_caught_up(primary.live, peer.live, 1.0):
-            return f"{peer.name} is behind {primary.name}"
-        if group.is_cluster and b"cluster_state:ok" not in peer.live.call("CLUSTER", "INFO"):
-            return f"{peer.name} says that the cluster is down"
-    for sentinel in group.sentinels.live:
-        if sentinel.about["flags"] != b"master":
-            return f"{sentinel.host.name} does not see a healthy primary"
-    return group.disagreement() if group.is_cluster else None
+    def _not_informed(self, group: Group) -> str | None:
+        for sentinel in group.live_sentinels:
+            if sum(other["flags"] == b"sentinel" for other in sentinel.others) < len(group.live_sentinels) - 1:
+                return f"{sentinel.name} does not see the other Sentinels yet"
+        return self._not_restarted(group) or unsettled(group)
 
 
-def _lasting_keys(server: ReadOnlyServer) -> int:
-    """Those that cannot have expired in the time of a restart, by and large."""
-    return sum(
-        int(fields["keys"]) - (0 if int(fields.get("avg_ttl", 0)) > _LONG_TTL_MS else int(fields["expires"]))
-        for fields in server.databases().values()
-    )
+def unsettled(group: Group) -> str | None:
+    """Return why no server of the group may go away now."""
+    for member in (each for each in group.members.values() if not is_ghost(each)):
+        if not member.is_healthy:
+            return f"{member.name} is {'loading or synchronising' if member.is_catching_up else 'down or not in sync'}"
+        primary = group.members.get(group.primary_of(member) or "")
+        if primary and not catches_up(primary.server, member.server, 1.0):
+            return f"{member.name} is behind {primary.name}"
+        if group.is_cluster and b"cluster_state:ok" not in member.server.call("CLUSTER", "INFO"):
+            return f"{member.name} says that the cluster is down"
+    for sentinel in group.live_sentinels:
+        if sentinel.primary["flags"] != b"master":
+            return f"{sentinel.name} does not see a healthy primary"
+    return group.disagreement()
+
+
+def _serves(primary: Member) -> bool:
+    return not primary.node or bool(primary.node.ranges)

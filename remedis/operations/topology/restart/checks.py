@@ -1,23 +1,23 @@
 """What must hold before a server is restarted."""
 
-import shlex
 from collections.abc import Collection, Iterator
 
-from remedis.core.errors import Failure, FileAccessError, UnusableConfig
+from remedis.core.errors import Failure, FileAccessError
 from remedis.core.results import Finding
 from remedis.core.text import count, first_few
 from remedis.framework.context import PlanContext
-from remedis.inventory.host import Host
-from remedis.server.connection import ReadOnlyServer
+from remedis.keyspace.members import Member
 from remedis.toolkit.config import ledger
-from remedis.toolkit.config.at_start import harm_at_start
+from remedis.toolkit.config.at_start import harms_at_start
 from remedis.toolkit.config.files import ConfigFiles
 from remedis.toolkit.config.goals import Goal, right_by_default, same, shown
 from remedis.toolkit.config.live import read_live
+from remedis.toolkit.config.logins import DEFAULT_USER, User, live_users, lost_logins, refused_login
 from remedis.toolkit.config.risks import startup_faults
-from remedis.toolkit.groups.group import Peer, ServerGroup
-from remedis.toolkit.groups.persistence import config_files, role_obstacle
+from remedis.toolkit.groups.persistence import config_files, has_its_role_saved, role_obstacle
+from remedis.toolkit.groups.picture import Group
 from remedis.toolkit.groups.planner import Roles, replicas_of
+from remedis.toolkit.groups.settings import read_settings, require_defaults
 
 # The settings whose loss would hurt most, with the value that a server has if no file names them.
 _DEFAULTS = {
@@ -25,122 +25,141 @@ _DEFAULTS = {
     "maxmemory-policy": "noeviction",
     "appendonly": "no",
     "masterauth": "",
-    "requirepass": "",
     "min-replicas-to-write": "0",
     "notify-keyspace-events": "",
     "stop-writes-on-bgsave-error": "yes",
 }
+# With another value of these, the server would not come back as the same member at the same place.
+_PLACE = {"port": "6379", "tls-port": "0", "cluster-enabled": "no", "cluster-config-file": "nodes.conf"}
 
 
-def restart_script(host: Host) -> str | None:
-    if command := host.text("redis_restart_command"):
-        return command
-    service = host.text("redis_service")
-    return f"systemctl restart -- {shlex.quote(service)}" if service else None
+def saves_its_data(member: Member) -> bool:
+    info = member.server.info("persistence")
+    if info.get("aof_enabled") == "1":
+        return info.get("aof_last_write_status") == "ok" and info.get("aof_rewrite_in_progress") == "0"
+    return bool(member.server.setting("save")) and info.get("rdb_last_bgsave_status") == "ok"
 
 
-def is_durable(context: PlanContext, peer: Peer) -> bool:
-    """Whether it would come back with its data from its own disk, or has none to lose."""
-    server = peer.live
-    if not server.databases():
-        return True
-    persistence, files = server.info("persistence"), config_files(context, peer)
+def is_durable(member: Member) -> bool:
+    """Return whether it saves its data to its own disk, or has none to lose."""
+    return not member.server.databases() or saves_its_data(member)
+
+
+def check_server(context: PlanContext, group: Group, member: Member, roles: Roles) -> Iterator[Finding]:
+    """Raise Failure where the restart would go wrong. `roles` are those just before it."""
+    role = roles[member.name]
+    primary = group.members.get(role.primary or "")
+    if primary:
+        require_defaults([member])
+        _require_enough_replicas(group, roles, member, primary)
+        _require_lasting_role(context, group, member, primary)
     try:
-        saved_aof = files.lasts(files.load(), Goal("appendonly", "yes")) if files.main else None
-    except UnusableConfig:  # as in a container
-        saved_aof = None
-    if saved_aof is not None and not _would_load_its_own_files(server, files):
-        return False
-    has_aof = persistence.get("aof_enabled") == "1"
-    if saved_aof is not None and saved_aof != has_aof:  # it would start from the wrong file
-        return False
-    if has_aof:
-        return persistence.get("aof_last_write_status") == "ok" and persistence.get("aof_rewrite_in_progress") == "0"
-    saves_as_it_stops = "nosave" not in (server.setting("shutdown-on-sigterm") or "")
-    return saves_as_it_stops and bool(server.setting("save")) and persistence.get("rdb_last_bgsave_status") == "ok"
-
-
-def _would_load_its_own_files(server: ReadOnlyServer, files: ConfigFiles) -> bool:
-    """A CONFIG SET may have had it save elsewhere than its files say."""
-    configuration = files.load()
-    name, folder = (files.on_command_line(each) or files.saved(configuration, each) for each in ("dbfilename", "dir"))
-    if server.setting("dbfilename") not in (None, name or "dump.rdb"):
-        return False
-    live_folder = server.setting("dir")
-    if not (folder and live_folder and folder.startswith("/")) or folder.rstrip("/") == live_folder:
-        return True
-    return files.machine.real_path(folder) == live_folder
-
-
-def check_server(context: PlanContext, group: ServerGroup, peer: Peer, roles: Roles) -> Iterator[Finding]:
-    """Raises Failure where the restart would go wrong."""
-    files, role = config_files(context, peer), roles[peer.name]
-    try:
-        fault = next(startup_faults(files.load(), peer.live.release), None) if files.main else None
+        yield from _check_files(context, member, primary)
     except FileAccessError as error:
-        fault = None
-        yield Finding("not-checked", "info", peer.name, f"its config file was not checked: {error}")
-    if fault:
-        raise Failure(f"{peer.name} would not start with its files as they are: {fault}")
-    yield from _unsaved_settings(context, peer)
-    primary = group.peers[role.primary or peer.name]
-    replicas = sum(replica.healthy for replica in replicas_of(roles, primary.name))
-    for possible_primary in (primary, peer):
-        if replicas and int(possible_primary.live.setting("min-replicas-to-write") or 0) >= replicas:
-            raise Failure(
-                f"{possible_primary.name} has min-replicas-to-write {replicas} or more, so it would refuse "
-                "writes meanwhile"
-            )
-    if (
-        replicas
-        and not (group.is_cluster or group.sentinels or role.primary)
-        and (obstacle := role_obstacle(context, peer))
-    ):
-        raise Failure(f"{peer.name} would come back as a second primary, since its role cannot be saved: {obstacle}")
-    if replicas and not (group.is_cluster or group.sentinels or role.primary):
+        _require_nothing_to_lose(member, error, has_the_only_copy=not primary)
+        yield Finding("not-checked", "info", member.name, f"its config file was not checked: {error}")
+    if not primary and role.serves:
+        yield Finding(
+            "downtime", "warning", member.name, "has no replica, so its keys are away until it has loaded them"
+        )
+    elif member.is_primary and not (group.is_cluster or group.sentinels):
         message = "nothing tells its clients of a failover, so their writes fail until it is back and has caught up"
-        yield Finding("downtime", "warning", peer.name, message)
-    if not role.primary and role.serves and not replicas:
-        yield Finding("downtime", "warning", peer.name, "has no replica, so its keys are away until it has loaded them")
+        yield Finding("downtime", "warning", member.name, message)
 
 
-def _unsaved_settings(context: PlanContext, peer: Peer) -> Iterator[Finding]:
-    """Those that were set live, and that the restart will take back. Raises Failure where that would cost data."""
-    files, record = config_files(context, peer), ledger.load(context.on(peer.host))
-    try:
-        configuration = files.load()
-    except FileAccessError:
+def _require_enough_replicas(group: Group, roles: Roles, member: Member, primary: Member) -> None:
+    left = sum(replica.healthy for replica in replicas_of(roles, primary.name)) - 1
+    needed = int(read_settings(primary).get("min-replicas-to-write", 0))
+    if needed > left and not roles[primary.name].primary:
+        raise Failure(f"{primary.name} has min-replicas-to-write {needed}, so it would refuse writes meanwhile")
+
+
+def _require_lasting_role(context: PlanContext, group: Group, member: Member, primary: Member) -> None:
+    """Raise Failure if it would not come back as a replica, where nothing would put that right."""
+    is_saved = group.primary_of(member) == primary.name and has_its_role_saved(context, member)
+    if not (group.is_cluster or group.sentinels or is_saved) and (obstacle := role_obstacle(context, member)):
+        raise Failure(f"{member.name} could come back as a second primary, since its role cannot be saved: {obstacle}")
+
+
+def _check_files(context: PlanContext, member: Member, primary: Member | None) -> Iterator[Finding]:
+    files, server = config_files(context, member), member.server
+    if files.main and (fault := next(startup_faults(files.load(), server.release), None)):
+        raise Failure(f"{member.name} would not start with its files as they are: {fault}")
+    has_the_only_copy = not primary and bool(server.databases())
+    harms = [*harms_at_start(files, server, has_the_only_copy=has_the_only_copy), *_moves(files, member)]
+    if not primary and files.at_start("replicaof") and not has_its_role_saved(context, member):
+        harms.append("it would come back as a replica, and drop its own data")
+    if harms:
+        raise Failure(f"{member.name} is not restarted with its files as they are: {harms[0]}")
+    _require_lasting_logins(files, member, primary)
+    yield from _unsaved_settings(context, files, member)
+
+
+def _moves(files: ConfigFiles, member: Member) -> Iterator[str]:
+    settings = read_settings(member)
+    for name, default in _PLACE.items():
+        # A command line that cannot be read may well name it.
+        value = files.at_start(name) or (default if files.arguments else None)
+        if value and name in settings and not same(name, value, settings[name]):
+            yield f"it has `{name} {settings[name]}`, and would come back with `{name} {value}`"
+
+
+def _require_lasting_logins(files: ConfigFiles, member: Member, primary: Member | None) -> None:
+    live, saved = live_users(member.server, member.name), files.users_at_start()
+    if lost := list(lost_logins(live, saved, with_rights=False)):
+        save = "ACL SAVE" if member.server.setting("aclfile") else "CONFIG REWRITE, or a line in its config file"
+        raise Failure(
+            f"{member.name} would lose {first_few(lost)}, which its files lack, so clients or replicas would be "
+            f"locked out. Save that first, with {save}"
+        )
+    login = files.at_start("masteruser"), files.at_start("masterauth")
+    is_known = files.arguments is not None or any(login)
+    if primary and is_known and (problem := refused_login(live_users(primary.server, primary.name), *login)):
+        raise Failure(
+            f"{member.name} could not follow {primary.name} after a restart: by its files, {problem}. Save its "
+            "masteruser and masterauth with `remedis harden`"
+        )
+
+
+def _require_nothing_to_lose(member: Member, error: FileAccessError, *, has_the_only_copy: bool) -> None:
+    """Raise Failure if anything hangs on files that cannot be read, as those in a container."""
+    users, password = live_users(member.server, member.name), member.server.setting("requirepass")
+    if has_the_only_copy and member.server.databases():
+        at_stake = "its data"
+    elif not (lost := next(lost_logins(users, {DEFAULT_USER: User.with_password(password)}, with_rights=False), None)):
         return
-    for name in ("maxmemory", "databases"):
-        value = files.on_command_line(name) or files.saved(configuration, name)
-        if value and (harm := harm_at_start(peer.live, name, value)):
-            raise Failure(f"{peer.name} is not restarted with its files as they are: {harm}")
+    else:
+        at_stake = lost
+    raise Failure(f"cannot tell whether {member.name} would come back with {at_stake}: {error}")
+
+
+def _unsaved_settings(context: PlanContext, files: ConfigFiles, member: Member) -> Iterator[Finding]:
+    """Yield a warning of the settings that were set live, and that the restart will take back."""
+    server, record = member.server, ledger.load(context.on(member.host))
     lost = []
-    for name, live in read_live(peer.live, {*_DEFAULTS, *record.unsaved} - record.at_restart.keys()).items():
-        saved = files.saved(configuration, name)
-        if not same(name, (_DEFAULTS.get(name, "") if saved is None else saved), live) and not right_by_default(
-            Goal(name, live), peer.live.release
-        ):
+    for name, live in read_live(server, {*_DEFAULTS, *record.unsaved} - record.at_restart.keys()).items():
+        saved = files.at_start(name)
+        is_kept = same(name, _DEFAULTS.get(name, "") if saved is None else saved, live)
+        if not (is_kept or right_by_default(Goal(name, live), server.release)):
             lost.append(f"{name} {shown(name, live)}")
     if lost:
         message = (
             f"its config file lacks {first_few(sorted(lost), 5)}, so the restart takes that back. `harden --set` "
             "saves it"
         )
-        yield Finding("not-persisted", "warning", peer.name, message)
+        yield Finding("not-persisted", "warning", member.name, message)
 
 
-def require_quorum(group: ServerGroup, roles: Roles, names: Collection[str]) -> None:
-    """Of the primaries that vote in a cluster. One that hands over first is never missed."""
+def require_quorum(group: Group, roles: Roles, names: Collection[str]) -> None:
+    """Raise Failure if too few of a cluster's primaries would be left to vote. One that hands over is never missed."""
     voters = [role for role in roles.values() if role.serves and not role.primary]
     alone = [role for role in voters if role.name in names and not replicas_of(roles, role.name)]
     if group.is_cluster and alone and len(voters) > 1 and sum(role.healthy for role in voters) - 1 <= len(voters) // 2:
         raise Failure(f"without {alone[0].name} most primaries would be away, and the whole cluster would stop")
 
 
-def require_sentinel_quorum(group: ServerGroup, name: str) -> None:
-    sentinels = group.sentinels
-    if (left := len(sentinels.live) - 1) < sentinels.needed:
+def require_sentinel_quorum(group: Group, name: str) -> None:
+    if (left := len(group.live_sentinels) - 1) < group.sentinels_needed:
         raise Failure(
-            f"without {name} {count(left, 'Sentinel')} would be left, and a failover needs {sentinels.needed}"
+            f"without {name} {count(left, 'Sentinel')} would be left, and a failover needs {group.sentinels_needed}"
         )

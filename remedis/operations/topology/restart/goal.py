@@ -2,13 +2,18 @@
 
 import time
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Self
 
 from remedis.core.errors import Failure
 from remedis.framework.context import PlanContext
+from remedis.keyspace.members import Member
+from remedis.operations.topology.restart.command import installed_release, restart_script
 from remedis.server.connection import ReadOnlyServer
+from remedis.server.info import Release
 from remedis.toolkit.groups.operation import CHOSEN_PRIMARY
+from remedis.toolkit.groups.picture import Group
+from remedis.toolkit.groups.planner import Roles
 
 _RELEASED_RECORD = "restart"  # the run id, whether it was a primary, and when its command was sent
 _RELEASED_KEPT_FOR = 86_400  # seconds
@@ -21,18 +26,47 @@ class RestartGoal:
     run_ids: dict[str, str]  # by host
     primary: str | None
     since: float  # in seconds since 1970
+    regrouped: list[str] = field(default_factory=list)  # a primary that hands over, and its direct replicas
+    releases: dict[str, list[str]] = field(default_factory=dict)  # by host: the one it ran, and the one installed
 
     @classmethod
-    def resolve(
-        cls, context: PlanContext, servers: Mapping[str, ReadOnlyServer], primary: str | None, earlier: Any
-    ) -> Self:
+    def resolve(cls, context: PlanContext, group: Group, roles: Roles, earlier: Any) -> Self:
+        servers = _selected(context, group)
         kept = cls(**earlier) if earlier else cls._released(context, servers)
         run_ids = {name: kept.run_ids.get(name) or run_id_of(server) for name, server in servers.items()}
+        # One that is away just now is still to be waited for.
+        run_ids |= {name: run_id for name, run_id in kept.run_ids.items() if name in context.run.named}
+        goal = cls(run_ids, None, time.time(), [], dict(kept.releases))
+        for name in (servers.keys() & roles.keys()) - goal.releases.keys():
+            installed = installed_release(context, context.fleet.host(name), servers[name])
+            goal.releases[name] = [str(servers[name].release), str(installed or servers[name].release)]
+        if group.is_cluster:
+            return goal
         # A failover since then is the operator's last word on who is the primary.
         is_overruled = context.records.get(context.keyspace, CHOSEN_PRIMARY, time.time() - kept.since)
-        if primary and kept.primary and not is_overruled:
-            return cls(run_ids, kept.primary, kept.since)
-        return cls(run_ids, primary, time.time())
+        primary = next((name for name, role in roles.items() if not role.primary), None)
+        if not is_overruled:
+            goal.since, goal.regrouped = kept.since, kept.regrouped
+            primary = kept.primary if kept.primary in roles else primary
+        if primary in run_ids and not goal.regrouped:
+            goal.regrouped = [name for name, role in roles.items() if primary in (name, role.primary)]
+        goal.primary = None if group.sentinels else primary
+        return goal
+
+    def next_release(self, context: PlanContext, group: Group, member: Member) -> Release | None:
+        """Return the release that a server is expected to come back as.
+
+        Where the command starts another program than remedis can see, the servers that are back already show which.
+        """
+        running, installed = member.server.release, installed_release(context, member.host, member.server)
+        if installed and installed != running:
+            return installed
+        surprises = (
+            other.server.release
+            for other in group.live
+            if self.releases.get(other.name) == [str(running)] * 2 and other.server.release != running
+        )
+        return next(surprises, None)
 
     def is_restarted(self, name: str, server: ReadOnlyServer) -> bool:
         return run_id_of(server) != self.run_ids[name]
@@ -48,6 +82,27 @@ class RestartGoal:
                     goal.since = min(goal.since, record.written)
                     goal.primary = name if was_primary else goal.primary
         return goal
+
+
+def answering(group: Group) -> dict[str, ReadOnlyServer]:
+    """Return the servers and the Sentinels that answer, by name."""
+    return {each.name: each.server for each in group.live} | {each.name: each.server for each in group.live_sentinels}
+
+
+def _selected(context: PlanContext, group: Group) -> dict[str, ReadOnlyServer]:
+    claims, job = context.run.shared(_claims), context.host.name
+    return {
+        name: server
+        for name, server in answering(group).items()
+        if name in context.run.named
+        and restart_script(context.fleet.host(name))
+        and claims.setdefault(server.endpoint.identity, job) == job
+    }
+
+
+def _claims() -> dict[str, str]:
+    """Return the job that restarts each server. Groups may share their Sentinels."""
+    return {}
 
 
 def released_records(context: PlanContext, servers: Mapping[str, ReadOnlyServer]) -> list[int]:

@@ -1,11 +1,10 @@
 """The options and the plan of `restart`."""
 
-from collections.abc import Collection, Iterator, Mapping, Sequence
-from contextlib import closing
+from collections.abc import Generator, Iterator, Mapping, Sequence
 from dataclasses import asdict, replace
 from typing import Any, ClassVar
 
-from remedis.core.errors import Failure, TransientError, UsageError
+from remedis.core.errors import Failure, UsageError
 from remedis.core.results import Finding, Result, Table, Value
 from remedis.core.text import count, first_few
 from remedis.framework.context import PlanContext, Run
@@ -14,24 +13,34 @@ from remedis.framework.operation import Order
 from remedis.framework.steps import Action, Actions
 from remedis.inventory.host import Host
 from remedis.operations.topology.restart.actions import RestartSentinel, RestartServer, unsettled
-from remedis.operations.topology.restart.checks import (
-    check_server,
-    is_durable,
-    require_quorum,
-    require_sentinel_quorum,
-    restart_script,
+from remedis.operations.topology.restart.checks import check_server, is_durable, require_quorum, require_sentinel_quorum
+from remedis.operations.topology.restart.command import require_own_command, restart_script
+from remedis.operations.topology.restart.goal import RestartGoal, answering, released_records
+from remedis.toolkit.groups.handover import HandOver
+from remedis.toolkit.groups.membership import Follow, FullSync
+from remedis.toolkit.groups.operation import (
+    GroupOperation,
+    action_for,
+    serving_roles,
+    topology_table,
+    with_outage,
+    with_roles,
+    without_ghosts,
 )
-from remedis.operations.topology.restart.goal import RestartGoal, released_records
-from remedis.server.connection import ReadOnlyServer
-from remedis.toolkit.groups.group import ServerGroup
-from remedis.toolkit.groups.handover import hand_over, require_write_pause
-from remedis.toolkit.groups.operation import GroupOperation, picture
-from remedis.toolkit.groups.planner import Promote, Reboot, Roles, Transition, plan_restart, replicas_of, roles_after
-
-
-def _claims() -> dict[object, str]:
-    """Return the job that restarts each server. Groups may share their Sentinels."""
-    return {}
+from remedis.toolkit.groups.persistence import SaveRoles
+from remedis.toolkit.groups.picture import Group
+from remedis.toolkit.groups.planner import (
+    Reboot,
+    Resync,
+    Roles,
+    Transition,
+    plan_promotion,
+    plan_regrouping,
+    plan_restart,
+    roles_after,
+)
+from remedis.toolkit.groups.successor import AWAITS_FULL_SYNC
+from remedis.toolkit.groups.survey import look, wait_for
 
 
 class Restart(GroupOperation):
@@ -53,110 +62,113 @@ class Restart(GroupOperation):
                 raise UsageError(f"{host.name} needs ansible_connection (local or ssh), so that remedis can restart it")
 
     def resolve_goal(self, context: PlanContext, earlier: Any) -> Any:
-        with closing(ServerGroup(context)) as group:
-            servers = _selected(group, context)
-            primaries = [peer.name for peer in group.live if peer.is_primary]
-            primary = None if group.is_cluster or group.sentinels else next(iter(primaries), None)
-            return asdict(RestartGoal.resolve(context, servers, primary, earlier))
+        group = look(context)
+        return asdict(RestartGoal.resolve(context, group, serving_roles(context, group), earlier))
+
+    def plan_group(self, group: Group, roles: Roles, context: PlanContext) -> Actions:
+        goal, servers, roles = RestartGoal(**context.goal), answering(group), without_ghosts(group, roles)
+        down = [name for name, role in roles.items() if not role.healthy] + sorted(goal.run_ids.keys() - servers.keys())
+        if down:
+            raise Failure(f"nothing is restarted while {first_few(list(dict.fromkeys(down)))} is down or not in sync")
+        yield from _passed_over(group, context)
+        left = [name for name in goal.run_ids if not goal.is_restarted(name, servers[name])]
+        is_resumed = len(left) < len(goal.run_ids) or bool(goal.primary and roles[goal.primary].primary)
+        if is_resumed and context.job.plans == 1:
+            message = f"goes on with a restart that was cut off; {count(len(goal.run_ids) - len(left), 'server')} done"
+            yield Finding("resumed", "info", context.host.name, f"{message} already")
+        for name in left:
+            require_own_command(context, context.fleet.host(name), servers[name])
+        # A node that was cut off in the middle of its full sync stands alone for now.
+        slotless = [each for each in group.primaries if each.node and not each.node.ranges]
+        actions: list[Action] = [
+            FullSync(each.name) for each in slotless if context.records.get(each.server, AWAITS_FULL_SYNC)
+        ]
+        for name in roles.keys() & left:
+            member = group.members[name]
+            next_release = goal.next_release(context, group, member)
+            roles[name] = replace(
+                roles[name], durable=member.is_primary and is_durable(member), next_release=next_release
+            )
+        plan = _transitions(group, roles, goal, left)
+        actions += yield from _actions(context, group, roles, plan, goal)
+        actions += [SaveRoles(goal.regrouped)] if is_resumed and goal.regrouped else []
+        for sentinel in (each for each in group.live_sentinels if each.name in left):
+            require_sentinel_quorum(group, sentinel.name)
+            actions.append(RestartSentinel(goal, sentinel.host))
+        yield from (action.as_step() for action in actions)
+        yield topology_table(context, roles_after(roles, *plan), goal.run_ids)
 
     def verify(self, context: PlanContext) -> Iterator[Event]:
         goal = RestartGoal(**context.goal)
-        with closing(ServerGroup(context)) as group:
-            servers = {host.name: server for host, server in _answering(group)}
-            for name in goal.run_ids:
-                if name not in servers or not goal.is_restarted(name, servers[name]):
-                    raise TransientError(f"{name} is not back as a new process")
-            context.run.goal_records += released_records(context, servers)
-            rows: list[list[Value]] = [[name, s.release.engine, s.release.number] for name, s in servers.items()]
+
+        def unmet(group: Group) -> str | None:
+            servers = answering(group)
+            old = (name for name in goal.run_ids if name not in servers or not goal.is_restarted(name, servers[name]))
+            if name := next(old, None):
+                return f"{name} is not back as a new process"
+            if goal.primary and not group.member(goal.primary).is_primary:
+                return f"{goal.primary} does not have its role back"
+            return unsettled(group)
+
+        group = yield from wait_for(context, unmet)
+        servers = answering(group)
+        context.run.goal_records += released_records(context, servers)
+        yield topology_table(context, without_ghosts(group, group.roles()), goal.run_ids)
+        rows: list[list[Value]] = [[name, each.release.engine, each.release.number] for name, each in servers.items()]
         yield Table("releases", dict.fromkeys(["server", "engine", "version"], "text"), rows)
 
     def conclude(self, run: Run, results: Sequence[Result]) -> Iterator[Table]:
-        yield from (table for result in results for table in result.tables)
+        yield from (table for result in results for table in result.tables if table.name == "topology")
 
     def summarise(self, counts: Mapping[str, int], check: bool) -> str:
         if not counts["restarted"]:
-            return "nothing is left to restart"
-        said = f"{'would restart' if check else 'restarted'} {count(counts['restarted'], 'server')}"
-        return f"{said}, with {count(counts['failovers'], 'failover')}" if counts["failovers"] else said
-
-    def plan_group(self, group: ServerGroup, context: PlanContext) -> Actions:
-        group.look()
-        if any(peer.is_catching_up for peer in group.peers.values()) and not context.run.check:
-            yield from group.wait(lambda: unsettled(group), context.run.recover_for)
-        if down := [peer.name for peer in group.peers.values() if not peer.is_healthy]:
-            raise Failure(f"nothing is restarted while {first_few(down)} is down or not in sync")
-        yield from self._passed_over(group, context)
-        roles, goal = group.roles(), RestartGoal(**context.goal)
-        servers = {host.name: server for host, server in _answering(group) if host.name in goal.run_ids}
-        done = {name for name, server in servers.items() if goal.is_restarted(name, server)}
-        if done and context.job.plans == 1:
-            message = f"goes on with a restart that was cut off; {count(len(done), 'server')} done already"
-            yield Finding("resumed", "info", context.host.name, message)
-        names = [name for name in servers if name in roles and name not in done]
-        for name in names:
-            yield from check_server(context, group, group.peers[name], roles)
-            roles[name] = replace(
-                roles[name], durable=not roles[name].primary and is_durable(context, group.peers[name])
+            return (
+                f"made {count(counts['failovers'], 'failover')}"
+                if counts["failovers"] and not check
+                else "nothing is left to restart"
             )
-        plan = self._transitions(group, roles, names, goal)
-        actions = list(_actions(group, roles, plan, goal))
-        actions += _sentinel_restarts(group, servers.keys() - done, goal)
-        for action in actions:
-            yield action.as_step()
-        yield picture(group, context, roles, plan)
-
-    def _transitions(
-        self, group: ServerGroup, roles: Roles, names: Sequence[str], goal: RestartGoal
-    ) -> list[Transition]:
-        if any(not roles[name].primary and replicas_of(roles, name) for name in names):
-            require_write_pause(group)
-        require_quorum(group, roles, names)
-        clients_follow = bool(group.is_cluster or group.sentinels)
-        plan = plan_restart(roles, names, fail_back=not clients_follow)
-        now = roles_after(roles, *plan)
-        # A run that was cut off may have left the role with the stand-in.
-        if goal.primary and goal.primary in now and now[goal.primary].primary:
-            plan.append(Promote(goal.primary))
-        return plan
-
-    def _passed_over(self, group: ServerGroup, context: PlanContext) -> Iterator[Finding]:
-        for sentinel in group.sentinels.all:
-            if sentinel.host.name in context.run.named and not restart_script(sentinel.host):
-                message = (
-                    "is not restarted: it has no redis_service or redis_restart_command. Select the servers "
-                    "themselves to restart those"
-                )
-                yield Finding("not-restarted", "warning", sentinel.host.name, message)
+        said = f"{'would restart' if check else 'restarted'} {count(counts['restarted'], 'server')}"
+        return with_outage(
+            f"{said}, with {count(counts['failovers'], 'failover')}" if counts["failovers"] else said, counts
+        )
 
 
-def _answering(group: ServerGroup) -> list[tuple[Host, ReadOnlyServer]]:
-    found = [(peer.host, peer.server) for peer in group.peers.values()]
-    found += [(sentinel.host, sentinel.server) for sentinel in group.sentinels.all]
-    return [(host, server) for host, server in found if server]
+def _transitions(group: Group, roles: Roles, goal: RestartGoal, left: Sequence[str]) -> list[Transition]:
+    names = [name for name in left if name in roles]
+    require_quorum(group, roles, names)
+    # First what a run that was cut off has left half done.
+    plan = plan_regrouping(roles, goal.regrouped)
+    plan += [Resync(name) for name in goal.run_ids if name in roles and name not in left and roles[name].diverged]
+    plan += plan_restart(roles_after(roles, *plan), names)
+    now = roles_after(roles, *plan)
+    # Clients that know one address need their primary back.
+    if goal.primary and now[goal.primary].primary:
+        plan += plan_promotion(now, goal.primary)
+    return plan
 
 
-def _selected(group: ServerGroup, context: PlanContext) -> dict[str, ReadOnlyServer]:
-    claims, job = context.run.shared(_claims), context.host.name
-    return {
-        host.name: server
-        for host, server in _answering(group)
-        if host.name in context.run.named
-        and restart_script(host)
-        and claims.setdefault(host.endpoint.identity, job) == job
-    }
+def _actions(
+    context: PlanContext, group: Group, roles: Roles, plan: Sequence[Transition], goal: RestartGoal
+) -> Generator[Finding, None, list[Action]]:
+    actions: list[Action] = []
+    for before, transition in with_roles(roles, plan):
+        if isinstance(transition, Reboot):
+            member, role = group.members[transition.server], before[transition.server]
+            yield from check_server(context, group, member, before)
+            actions.append(RestartServer(goal, member.host, role.primary, role.next_release or role.release))
+        else:
+            actions.append((yield from action_for(group, before, transition)))
+    for index, action in enumerate(actions):
+        if isinstance(action, RestartServer) and action.host.name == goal.primary:
+            action.take_back = [each for each in actions[index + 1 :] if isinstance(each, HandOver | Follow)]
+    return actions
 
 
-def _sentinel_restarts(group: ServerGroup, names: Collection[str], goal: RestartGoal) -> Iterator[Action]:
-    for sentinel in group.sentinels.live:
-        if sentinel.host.name in names:
-            require_sentinel_quorum(group, sentinel.host.name)
-            yield RestartSentinel(group, goal, sentinel.host)
-
-
-def _actions(group: ServerGroup, roles: Roles, plan: Sequence[Transition], goal: RestartGoal) -> Iterator[Action]:
-    for transition in plan:
-        if isinstance(transition, Promote):
-            yield hand_over(group, roles, transition)
-        elif isinstance(transition, Reboot):
-            yield RestartServer(group, goal, group.peers[transition.server].host)
-        roles = roles_after(roles, transition)
+def _passed_over(group: Group, context: PlanContext) -> Iterator[Finding]:
+    for sentinel in group.sentinels:
+        if sentinel.name in context.run.named and not restart_script(sentinel.host):
+            message = (
+                "is not restarted: it has no redis_service or redis_restart_command. Select the servers themselves "
+                "to restart those"
+            )
+            yield Finding("not-restarted", "warning", sentinel.name, message)

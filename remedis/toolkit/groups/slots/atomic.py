@@ -10,9 +10,9 @@ from remedis.core.errors import CommandError, Failure, TransientError
 from remedis.framework.context import ApplyContext
 from remedis.framework.events import Event, Progress
 from remedis.keyspace.cluster import as_ranges
+from remedis.keyspace.members import Member
 from remedis.server.connection import ReadOnlyServer
 from remedis.server.info import as_dict
-from remedis.toolkit.groups.cluster_view import NodeView
 from remedis.toolkit.groups.slots.replicas import ReplicaWatch
 
 # Each task forks the source once. Between tasks the run can pause or stop.
@@ -27,7 +27,7 @@ _FAILED = (b"failed", b"canceled", b"cancelled")
 _MAX_RETRIES = 3  # Redis tries a failed import again for ever
 
 
-def obstacle(source: NodeView, target: NodeView) -> str | None:
+def obstacle(source: Member, target: Member) -> str | None:
     """Why these two cannot use it, if they cannot."""
     if not any(
         all(peer.server.offers(name) for peer in (source, target))
@@ -57,8 +57,8 @@ def busy(server: ReadOnlyServer) -> bool:
 
 def move(
     context: ApplyContext,
-    source: NodeView,
-    target: NodeView,
+    source: Member,
+    target: Member,
     slots: Sequence[int],
     watch: ReplicaWatch,
     progress: Progress,

@@ -10,20 +10,16 @@ from remedis.framework.context import PlanContext
 from remedis.framework.events import Event
 from remedis.framework.steps import Actions
 from remedis.keyspace.cluster import SLOTS
-from remedis.toolkit.groups.cluster_view import (
-    AGREEMENT_TIMEOUT,
-    ClusterView,
-    await_agreement,
-    spans,
-)
 from remedis.toolkit.groups.slots import atomic, checks, journal, loads, outcome, planner, recovery, repair
 from remedis.toolkit.groups.slots.drain import Drains, drained_primaries, weight_of
 from remedis.toolkit.groups.slots.load_meter import CloseRecord, LoadMeter, settings_left_behind
 from remedis.toolkit.groups.slots.methods import MoveMethods
 from remedis.toolkit.groups.slots.mover import AwaitMigrations, CloseSlot, MoveSlots, parse_move
+from remedis.toolkit.groups.slots.nodes import AGREEMENT_TIMEOUT, await_agreement, require_health, spans
 from remedis.toolkit.groups.slots.options import RebalanceOptions
 from remedis.toolkit.groups.slots.replicas import AwaitReplicas
 from remedis.toolkit.groups.slots.spool import Spool
+from remedis.toolkit.groups.survey import look
 from remedis.toolkit.keys.headroom import Memory
 
 _PATIENCE = 5.0  # seconds for gossip, before a disagreement that we found is a refusal
@@ -40,12 +36,11 @@ class Balancer:
         self._even_out = even_out
         self._options = options
         self._context = context
-        self._keyspace = context.keyspace
         self._record = journal.load(context)
         self._contents = loads.Contents()
         self._meter = LoadMeter(options, context)
         self._methods = MoveMethods(options, context, self._contents)
-        self.cluster = ClusterView(self._keyspace)
+        self.cluster = look(self._context)
 
     @property
     def resuming(self) -> bool:
@@ -66,7 +61,7 @@ class Balancer:
         yield from settings_left_behind(self._context, self.cluster)
         if busy := [peer for peer in self.cluster.primaries if atomic.busy(peer.server)]:
             yield AwaitMigrations(busy).as_step()
-            self.cluster = ClusterView(self._keyspace)
+            self.cluster = look(self._context)
         were_open = self.cluster.open_slots
         yield from self._assign_unowned_slots()
         if self._context.run.check and not all(self.cluster.owners) and self._record.transfers:
@@ -80,8 +75,8 @@ class Balancer:
         yield from self._count_moved_keys(were_open)
 
     def _require_cluster(self) -> None:
-        peers = self.cluster.peers.values()
-        if not any(node.ranges for peer in peers for node in peer.view) and not any(
+        peers = self.cluster.by_id.values()
+        if not any(node.ranges for peer in peers for node in peer.nodes) and not any(
             p.server.databases() for p in peers
         ):
             raise Failure(
@@ -92,14 +87,14 @@ class Balancer:
     def _assign_unowned_slots(self) -> Actions:
         for owner, slots in repair.new_owners(self.cluster, self._record.transfers).items():
             yield repair.AssignSlots(self.cluster, owner, slots).as_step()
-            self.cluster = ClusterView(self._keyspace)
+            self.cluster = look(self._context)
 
     def _restore_spool(self, spool: Spool) -> Actions:
         self._context.session.require_fenced()  # a late MIGRATE would move keys that are in no spool
         successor = spool.before.successor(self.cluster)
         if recovery.needs_restore(spool, successor):
             yield recovery.SpoolRestore(self.cluster, spool, successor).as_step()
-            self.cluster = ClusterView(self._keyspace)
+            self.cluster = look(self._context)
         yield recovery.DropSpool(spool, successor).as_step()
 
     def _count_moved_keys(self, were_open: Collection[int] = ()) -> Iterator[Event]:
@@ -115,7 +110,7 @@ class Balancer:
             )
         if suspects and (hiding := repair.nodes_hiding_keys(self.cluster)):
             yield repair.RevealHiddenKeys(self.cluster, suspects).as_step()
-            self.cluster = ClusterView(self._keyspace)
+            self.cluster = look(self._context)
             if self._context.run.check:
                 message = "hides keys that are stranded in other nodes' slots; only the real run can look for them"
                 yield Finding("not-checked", "info", hiding[0].name, message)
@@ -129,8 +124,8 @@ class Balancer:
                 yield CloseSlot(self._methods, self._record, self.cluster, fix).as_step()
             if self._context.run.check:
                 return
-            yield from await_agreement(self._keyspace)
-            suspects, self.cluster = [fix.slot for fix in fixes], ClusterView(self._keyspace)
+            yield from await_agreement(self._context)
+            suspects, self.cluster = [fix.slot for fix in fixes], look(self._context)
         raise Failure(f"slots {spans(list(suspects))} keep opening; is another tool moving them?")
 
     def balance(self) -> Actions:
@@ -138,9 +133,9 @@ class Balancer:
         if not all(self.cluster.owners):
             repair_command = self._context.command("rebalance", repair=True)
             raise Failure(f"some slots have no owner, so nothing is moved. Give them one with `{repair_command}`.")
-        self.cluster.require_health(resuming=resuming)
-        yield from await_agreement(self._keyspace, AGREEMENT_TIMEOUT if resuming else _PATIENCE)
-        cluster = self.cluster = ClusterView(self._keyspace)
+        require_health(self.cluster, resuming=resuming)
+        yield from await_agreement(self._context, AGREEMENT_TIMEOUT if resuming else _PATIENCE)
+        cluster = self.cluster = look(self._context)
         owners, drained = cluster.owners, {peer.id for peer in drained_primaries(cluster, self._drains)}
         weights = yield from self._weights(drained)
         staying = set() if self._even_out else {slot for slot in range(SLOTS) if owners[slot] not in drained}
@@ -148,7 +143,7 @@ class Balancer:
         plan, is_cut_short = yield from self._plan(owners, load, weights, staying)
         moves = plan.moves(owners)
         for source, target in moves:
-            pair = cluster.peers[source], cluster.peers[target]
+            pair = cluster.by_id[source], cluster.by_id[target]
             checks.require_fit(*pair)
             yield from checks.risks(*pair, is_atomic=self._methods.is_atomic(*pair), method=options.method)
         yield from checks.too_few_primaries(cluster, owners, plan.owners)
@@ -156,26 +151,26 @@ class Balancer:
         yield from checks.resyncs(cluster, [p for p in cluster.primaries if p.own.ranges and p.id not in plan.owners])
         before, after = (owners, load), (plan.owners, load)
         if self._context.run.check or not moves:  # else a run that is stopped would show its plan as its result
-            yield outcome.share_table(cluster.peers, weights, before, after)
+            yield outcome.share_table(cluster.by_id, weights, before, after)
         if moves:
-            yield AwaitReplicas([cluster.peers[target] for _, target in moves]).as_step()
+            yield AwaitReplicas([cluster.by_id[target] for _, target in moves]).as_step()
         total, done = sum(map(len, moves.values())), 0
         for (source, target), slots in moves.items():
-            pair = cluster.peers[source], cluster.peers[target]
+            pair = cluster.by_id[source], cluster.by_id[target]
             yield MoveSlots(self._methods, self._record, *pair, slots, keys, done, total).as_step()
             done += len(slots)
         if moves and not self._context.run.check:
-            self.cluster = ClusterView(self._keyspace)
+            self.cluster = look(self._context)
             if not set(self.cluster.owners) <= weights.keys():
                 raise TransientError("a primary has changed")
             yield from self._count_moved_keys()
             after = self.cluster.owners, (yield from self._meter.measure(self.cluster, loads.Contents()))[1]
-            yield outcome.share_table(cluster.peers, weights, before, after)
+            yield outcome.share_table(cluster.by_id, weights, before, after)
         cause = outcome.NOT_APPROVED if is_cut_short else outcome.SHIFTED if plan.balanced else None
         to_drain = [node for node in weights if not weights[node] and (self._even_out or node in drained)]
-        yield from outcome.report_drain(cluster.peers, after[0], to_drain, cause)
+        yield from outcome.report_drain(cluster.by_id, after[0], to_drain, cause)
         if self._even_out:
-            yield from outcome.report_balance(options, cluster.peers, *after, weights, cause)
+            yield from outcome.report_balance(options, cluster.by_id, *after, weights, cause)
 
     def _weights(self, drained: Collection[str]) -> Generator[Finding, None, dict[str, float]]:
         weights = {peer.id: 0.0 if peer.id in drained else weight_of(peer) for peer in self.cluster.primaries}
@@ -203,7 +198,7 @@ class Balancer:
                 plan = replace(plan, owners=self._approved_owners(owners, pinned))
             known = len(pinned)
             for (source, target), slots in plan.moves(owners).items():
-                giver, taker = self.cluster.peers[source], self.cluster.peers[target]
+                giver, taker = self.cluster.by_id[source], self.cluster.by_id[target]
                 by_key = not self._methods.is_atomic(giver, taker)
                 if by_key or taker.has_replicas or Memory.of(taker.server).limit:
                     yield from self._contents.scan(giver, may_read_keys=self._context.may_read_keys)

@@ -6,50 +6,38 @@ from collections.abc import Iterator, Mapping, Sequence
 from remedis.core.errors import Failure
 from remedis.core.results import Finding
 from remedis.core.text import first_few
+from remedis.keyspace.members import Member
 from remedis.server.connection import ReadOnlyServer
-from remedis.server.info import Release
-from remedis.toolkit.groups.cluster_view import ClusterView, NodeView
+from remedis.toolkit.groups.picture import Group
 from remedis.toolkit.groups.slots import atomic
 from remedis.toolkit.groups.slots.loads import Contents
+from remedis.toolkit.groups.versions import can_load
 from remedis.toolkit.keys.headroom import Memory
 
 Moves = Mapping[tuple[str, str], Sequence[int]]
 
-# The RDB version that DUMP payloads carry, by the first release to use it.
-_PAYLOADS = {
-    "redis": [((8, 8), 14), ((8, 6), 13), ((7, 4), 12), ((7, 2), 11), ((7, 0), 10), ((), 9)],
-    "valkey": [((9, 0), 80), ((), 11)],
-}
 # How long MIGRATE holds the source for a megabyte of memory.
 _SECONDS_PER_MB = {"string": 0.004}
 _COLLECTION_SECONDS_PER_MB = 0.012
 
 
-def payloads_fit(source: Release, target: Release) -> bool:
-    written, read = (
-        next(number for first, number in _PAYLOADS[release.engine] if release.version >= first)
-        for release in (source, target)
-    )
-    return written <= read and (source.engine == target.engine or written <= 11)
-
-
-def require_fit(source: NodeView, target: NodeView) -> None:
-    if not payloads_fit(source.server.release, target.server.release):
+def require_fit(source: Member, target: Member) -> None:
+    if not can_load(target.server.release, source.server.release):
         raise Failure(
             f"{target.name} ({target.server.release}) cannot load what {source.name} ({source.server.release}) "
             "would send; finish the upgrade first"
         )
 
 
-def require_memory(cluster: ClusterView, moves: Moves, keys: Sequence[int], contents: Contents) -> None:
+def require_memory(cluster: Group, moves: Moves, keys: Sequence[int], contents: Contents) -> None:
     """An atomic import ignores maxmemory, and a classic one evicts or fails half way."""
     needs: Counter[str] = Counter()
     for (source, target), slots in moves.items():
-        by_mean = _bytes_per_key(cluster.peers[source]) * sum(keys[slot] for slot in slots)
+        by_mean = _bytes_per_key(cluster.by_id[source]) * sum(keys[slot] for slot in slots)
         by_scan = sum(contents.size[slot] + 32 * keys[slot] for slot in slots)  # with a place in the tables
         needs[target] += by_scan if source in contents.scanned else int(by_mean)
     for target, needed in needs.items():
-        Memory.of(cluster.peers[target].server).require(needed, cluster.peers[target].name)
+        Memory.of(cluster.by_id[target].server).require(needed, cluster.by_id[target].name)
 
 
 def stall_of(server: ReadOnlyServer, key: bytes, size: int) -> tuple[str, float]:
@@ -59,8 +47,11 @@ def stall_of(server: ReadOnlyServer, key: bytes, size: int) -> tuple[str, float]
     return kind, 0.0 if kind == "none" else size / 2**20 * _SECONDS_PER_MB.get(kind, _COLLECTION_SECONDS_PER_MB)
 
 
-def risks(source: NodeView, target: NodeView, *, is_atomic: bool, method: str) -> Iterator[Finding]:
-    if not target.has_replicas and any(node.primary_id for node in source.view):
+def risks(source: Member, target: Member, *, is_atomic: bool, method: str) -> Iterator[Finding]:
+    if int(target.info.get("number_of_libraries", 0)) < int(source.info.get("number_of_libraries", 0)):
+        message = f"lacks functions that {source.name} has, so FCALL fails for the keys that move. FUNCTION LOAD them"
+        yield Finding("functions-differ", "warning", target.name, message)
+    if not target.has_replicas and any(node.primary_id for node in source.nodes):
         yield Finding("no-replica", "warning", target.name, "has no replica, so the keys that move there have one copy")
     elif is_atomic and target.has_replicas:
         message = (
@@ -73,18 +64,18 @@ def risks(source: NodeView, target: NodeView, *, is_atomic: bool, method: str) -
         yield Finding("classic-method", "info", target.name, message)
 
 
-def too_few_primaries(cluster: ClusterView, before: Sequence[str], after: Sequence[str]) -> Iterator[Finding]:
+def too_few_primaries(cluster: Group, before: Sequence[str], after: Sequence[str]) -> Iterator[Finding]:
     """Only primaries with slots vote, and a failover needs a majority without the one that has failed."""
     if len(set(after)) < min(3, len(set(before))):
-        left = first_few(sorted(cluster.peers[node].name for node in set(after)))
+        left = first_few(sorted(cluster.by_id[node].name for node in set(after)))
         message = f"only {left} would have slots. With fewer than three such primaries, the cluster cannot fail over"
         yield Finding("too-few-primaries", "warning", "the cluster", message)
 
 
-def resyncs(cluster: ClusterView, drained: Sequence[NodeView]) -> Iterator[Finding]:
+def resyncs(cluster: Group, drained: Sequence[Member]) -> Iterator[Finding]:
     name = "cluster-allow-replica-migration"
     for peer in drained:
-        followers = cluster.replicas_of(peer)
+        followers = [replica.name for replica in cluster.replicas_of(peer)]
         if peer.server.config(name).get(name, "yes") == "yes":
             who = f"it and its replicas ({', '.join(followers)})" if followers else "it"
             message = (
@@ -98,7 +89,7 @@ def largest_gentle(stall_limit: float) -> float:
     return stall_limit / _COLLECTION_SECONDS_PER_MB * 2**20
 
 
-def _bytes_per_key(peer: NodeView) -> float:
+def _bytes_per_key(peer: Member) -> float:
     memory = peer.server.info("memory")
     keys = sum(int(server.call("DBSIZE")) for server in peer.databases())
     return (int(memory.get("used_memory", 0)) - int(memory.get("used_memory_startup", 0))) / max(1, keys)

@@ -9,12 +9,13 @@ from remedis.core.results import Finding
 from remedis.core.text import show
 from remedis.framework.context import ApplyContext
 from remedis.framework.events import Event, Progress
+from remedis.keyspace.members import Member
 from remedis.server.connection import ReadOnlyServer, Server
 from remedis.server.pacing import MAX_BATCH_BYTES
 from remedis.server.protocol import Argument, Command, ErrorReply
-from remedis.toolkit.groups.cluster_view import NodeView, set_slots
 from remedis.toolkit.groups.slots import copies
 from remedis.toolkit.groups.slots.loads import NOTABLE
+from remedis.toolkit.groups.slots.nodes import migration_address, set_slots
 from remedis.toolkit.groups.slots.replicas import ReplicaWatch
 from remedis.toolkit.groups.slots.spool import NOT_SAVED, REDIRECTS, Spool
 from remedis.toolkit.keys.headroom import Memory
@@ -48,8 +49,8 @@ class ClassicMover:
     def __init__(
         self,
         context: ApplyContext,
-        source: NodeView,
-        target: NodeView,
+        source: Member,
+        target: Member,
         require_gentle: Callable[[ReadOnlyServer, bytes, int], None],
         *,
         allow_stall: bool,
@@ -62,7 +63,7 @@ class ClassicMover:
         self._require_gentle = require_gentle
         self._allow_stall = allow_stall
         self._prefer = prefer
-        self._address = source.address_of(target)
+        self._address = migration_address(source, target)
         self._batches = source.server.session.batches(start=32)
         self._claims = target.server.session.batches(start=8)
         self._sizer: dict[int, KeySizer] = {}

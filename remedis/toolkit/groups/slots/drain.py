@@ -5,7 +5,9 @@ from typing import Any, TypedDict
 
 from remedis.core.errors import Failure
 from remedis.core.text import did_you_mean
-from remedis.toolkit.groups.cluster_view import ClusterView, NodeView, read_weight
+from remedis.keyspace.members import Member
+from remedis.toolkit.groups.picture import Group
+from remedis.toolkit.groups.slots.nodes import read_weight
 
 
 class DrainedShard(TypedDict):
@@ -19,30 +21,30 @@ class DrainedShard(TypedDict):
 Drains = Mapping[str, DrainedShard | None]
 
 
-def resolve_drains(cluster: ClusterView, words: Sequence[str], earlier: Any = None) -> Drains:
+def resolve_drains(cluster: Group, words: Sequence[str], earlier: Any = None) -> Drains:
     """Return the shards of the primaries that these words name."""
-    names = {name: peer for peer in cluster.peers.values() for name in (peer.name, peer.host.endpoint.address, peer.id)}
+    names = {name: peer for peer in cluster.by_id.values() for name in (peer.name, peer.host.endpoint.address, peer.id)}
     drains = {word: shard for word, shard in (earlier or {}).items() if shard and word in words}
     for word in (word for word in words if word not in drains):
         if not (peer := names.get(word)):
             raise Failure(f"--drain: {word} is no node of this cluster.{did_you_mean(word, names)}")
-        nodes = [node.id for node in peer.view if peer.id in (node.id, node.primary_id)]
+        nodes = [node.id for node in peer.nodes if peer.id in (node.id, node.primary_id)]
         shard = DrainedShard(nodes=nodes, ranges=[list(span) for span in peer.own.ranges])
         drains[word] = shard if peer.own.is_primary else None
     return drains
 
 
-def drained_primaries(cluster: ClusterView, drains: Drains) -> list[NodeView]:
+def drained_primaries(cluster: Group, drains: Drains) -> list[Member]:
     """Return today's primaries of those shards."""
     return [peer for peer in cluster.primaries if any(shard and _leads(peer, shard) for shard in drains.values())]
 
 
-def weight_of(peer: NodeView) -> float:
+def weight_of(peer: Member) -> float:
     stated = peer.host.get("redis_weight", read_weight)
     return 1.0 if stated is None else stated
 
 
-def _leads(peer: NodeView, shard: DrainedShard) -> bool:
+def _leads(peer: Member, shard: DrainedShard) -> bool:
     """Return whether it is the shard's primary. A drained node joins another shard, and may come to lead that."""
     slots = {slot for first, last in shard["ranges"] for slot in range(first, last + 1)}
     return peer.id in shard["nodes"] and slots.issuperset(peer.own.slots)

@@ -10,7 +10,7 @@ from remedis.framework.events import Event, Progress, Step
 from remedis.framework.steps import Action, Actions
 from remedis.keyspace.cluster import SLOTS
 from remedis.toolkit.config.borrowed import CannotBorrow, GiveBack, borrowing, still_borrowed
-from remedis.toolkit.groups.cluster_view import ClusterView
+from remedis.toolkit.groups.picture import Group
 from remedis.toolkit.groups.slots import journal, loads
 from remedis.toolkit.groups.slots.options import RebalanceOptions
 
@@ -23,7 +23,7 @@ class LoadMeter:
         self._context = context
 
     def measure(
-        self, cluster: ClusterView, contents: loads.Contents
+        self, cluster: Group, contents: loads.Contents
     ) -> Generator[Step[Action] | Event, None, tuple[list[int], list[int]]]:
         """Keys in each slot, and the load that --by asks for."""
         primaries, by = cluster.primaries, self._options.by
@@ -45,7 +45,7 @@ class LoadMeter:
 class SampleWithStatistics(Action):
     """Borrow the servers' slot statistics, and add each slot's CPU time to `load`."""
 
-    cluster: ClusterView
+    cluster: Group
     seconds: float
     load: list[int]
 
@@ -60,9 +60,9 @@ class SampleWithStatistics(Action):
             self.load += yield from loads.ops_by_slot(primaries, self.seconds)
 
 
-def settings_left_behind(context: PlanContext, cluster: ClusterView) -> Actions:
+def settings_left_behind(context: PlanContext, cluster: Group) -> Actions:
     """Yield the steps that turn off the statistics which a killed run has left on."""
-    for peer in cluster.peers.values():
+    for peer in cluster.by_id.values():
         if changes := [each for each in still_borrowed(context, peer.server) if each.subject == loads.STATS_SETTING]:
             yield GiveBack(peer.server, changes).as_step()
 
@@ -71,11 +71,11 @@ def settings_left_behind(context: PlanContext, cluster: ClusterView) -> Actions:
 class CloseRecord(Action):
     """End a run: empty the journal, and turn off the statistics that an earlier release has noted there."""
 
-    cluster: ClusterView
+    cluster: Group
     record: journal.RebalanceRecord
 
     def run(self, context: ApplyContext) -> Iterator[Event]:
-        for peer in filter(None, map(self.cluster.peers.get, self.record.stats_turned_on)):
+        for peer in filter(None, map(self.cluster.by_id.get, self.record.stats_turned_on)):
             context.writable(peer.server).attempt("CONFIG", "SET", loads.STATS_SETTING, "no")
         journal.save(context, journal.RebalanceRecord())
         yield Progress("closing the journal")

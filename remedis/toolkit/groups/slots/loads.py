@@ -8,10 +8,11 @@ from typing import Literal
 
 from remedis.framework.events import Event, Progress
 from remedis.keyspace.cluster import SLOTS, slot_of
+from remedis.keyspace.members import Member
 from remedis.keyspace.scan import scan_server
 from remedis.server.info import as_dict
 from remedis.toolkit.activity.traffic import sample_traffic
-from remedis.toolkit.groups.cluster_view import NodeView, count_keys
+from remedis.toolkit.groups.slots.nodes import count_keys
 from remedis.toolkit.keys.sizing.sizer import THOROUGH, KeySizer
 
 By = Literal["keys", "bytes", "ops", "slots"]
@@ -28,7 +29,7 @@ class Contents:
     largest: list[int] = field(default_factory=lambda: [0] * SLOTS)
     notable: dict[int, tuple[int, bytes]] = field(default_factory=dict)  # a slot's largest key, if big: db and name
 
-    def scan(self, peer: NodeView, *, may_read_keys: bool = True) -> Iterator[Event]:
+    def scan(self, peer: Member, *, may_read_keys: bool = True) -> Iterator[Event]:
         if peer.id in self.scanned:
             return
         for server in peer.databases():
@@ -48,7 +49,7 @@ class Contents:
                     self.notable[slot] = db, key
 
 
-def keys_by_slot(primaries: Sequence[NodeView]) -> Generator[Event, None, list[int]]:
+def keys_by_slot(primaries: Sequence[Member]) -> Generator[Event, None, list[int]]:
     counts = [0] * SLOTS
     for peer in primaries:
         for batch in count_keys(peer, peer.own.slots):
@@ -59,7 +60,7 @@ def keys_by_slot(primaries: Sequence[NodeView]) -> Generator[Event, None, list[i
 
 
 def bytes_by_slot(
-    primaries: Sequence[NodeView], contents: Contents, *, may_read_keys: bool
+    primaries: Sequence[Member], contents: Contents, *, may_read_keys: bool
 ) -> Generator[Event, None, list[int]]:
     """Redis counts memory for each slot only if it was started so."""
     if counted := (yield from _statistic(primaries, "memory-bytes")):
@@ -69,7 +70,7 @@ def bytes_by_slot(
     return contents.size
 
 
-def ops_by_slot(primaries: Sequence[NodeView], seconds: float) -> Generator[Event, None, list[int]]:
+def ops_by_slot(primaries: Sequence[Member], seconds: float) -> Generator[Event, None, list[int]]:
     """CPU time where the servers count it for each slot, and else commands seen by MONITOR."""
     if before := (yield from _statistic(primaries, "cpu-usec")):
         until = time.monotonic() + seconds
@@ -85,7 +86,7 @@ def ops_by_slot(primaries: Sequence[NodeView], seconds: float) -> Generator[Even
     return [by_slot[slot] for slot in range(SLOTS)]
 
 
-def _statistic(primaries: Sequence[NodeView], name: str) -> Generator[Event, None, list[int] | None]:
+def _statistic(primaries: Sequence[Member], name: str) -> Generator[Event, None, list[int] | None]:
     """A figure of CLUSTER SLOT-STATS, if every node keeps it."""
     values = [0] * SLOTS
     for peer in primaries:

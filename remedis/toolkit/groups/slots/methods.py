@@ -5,8 +5,8 @@ from remedis.core.results import Finding
 from remedis.core.text import show
 from remedis.core.units import format_duration, format_size
 from remedis.framework.context import PlanContext
+from remedis.keyspace.members import Member
 from remedis.toolkit.advice.remedies import advise
-from remedis.toolkit.groups.cluster_view import NodeView
 from remedis.toolkit.groups.slots import atomic, checks, loads
 from remedis.toolkit.groups.slots.options import RebalanceOptions
 
@@ -19,7 +19,7 @@ class MoveMethods:
         self.contents = contents
         self._context = context
 
-    def is_atomic(self, source: NodeView, target: NodeView) -> bool:
+    def is_atomic(self, source: Member, target: Member) -> bool:
         if self.options.method == "classic":
             return False
         if (obstacle := atomic.obstacle(source, target)) and self.options.method == "atomic":
@@ -28,7 +28,7 @@ class MoveMethods:
             return False  # the servers hand slots over, and drop the source's keys, without waiting for replicas
         return not obstacle
 
-    def stall(self, peer: NodeView, slot: int) -> Finding | None:
+    def stall(self, peer: Member, slot: int) -> Finding | None:
         (db, key), size = self.contents.notable[slot], self.contents.largest[slot]
         kind, seconds = checks.stall_of(peer.database(db), key, size)
         if seconds <= self.options.stall_limit:

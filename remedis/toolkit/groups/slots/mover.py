@@ -12,10 +12,12 @@ from remedis.framework.context import ApplyContext
 from remedis.framework.events import Effect, Event, Pause, Progress, Tally
 from remedis.framework.steps import Action
 from remedis.keyspace.cluster import as_ranges, read_nodes
+from remedis.keyspace.members import Member
 from remedis.server.connection import ReadOnlyServer
-from remedis.toolkit.groups.cluster_view import ClusterView, NodeView, await_agreement, count_keys, set_slots, spans
+from remedis.toolkit.groups.picture import Group
 from remedis.toolkit.groups.slots import atomic, checks, classic, journal, repair
 from remedis.toolkit.groups.slots.methods import MoveMethods
+from remedis.toolkit.groups.slots.nodes import await_agreement, count_keys, set_slots, spans
 from remedis.toolkit.groups.slots.replicas import ReplicaWatch
 from remedis.toolkit.groups.slots.spool import Spool
 from remedis.toolkit.keys.sizing.sizer import THOROUGH, KeySizer
@@ -35,7 +37,7 @@ class Mover:
         self._folder = context.run.state.folder
 
     def move(
-        self, source: NodeView, target: NodeView, slots: list[int], keys: list[int], done: int, total: int
+        self, source: Member, target: Member, slots: list[int], keys: list[int], done: int, total: int
     ) -> Iterator[Event]:
         keyspace = self._context.keyspace
         watch = ReplicaWatch(keyspace, target)
@@ -66,12 +68,12 @@ class Mover:
             transfer.slots, transfer.keys = slots[:begun], [arrived[slot] for slot in slots[:begun]]
             journal.save(self._context, self._record)
         # A node that takes slots before it has heard of the last move can leave the nodes with different maps.
-        yield from await_agreement(self._context.keyspace)
+        yield from await_agreement(self._context)
         # A replica that has missed the move would keep its old keys, out of every client's reach, once promoted.
         if source.has_replicas and any("myself" in node.flags and node.ranges for node in read_nodes(source.server)):
             yield from ReplicaWatch(keyspace, source).confirm(Progress(f"waiting for the replicas of {source.name}"))
 
-    def close_slot(self, cluster: ClusterView, fix: repair.Fix) -> Iterator[Event]:
+    def close_slot(self, cluster: Group, fix: repair.Fix) -> Iterator[Event]:
         slot, target = fix.slot, fix.target
         self._note_slots([slot])
         if source := fix.source:
@@ -107,7 +109,7 @@ class Mover:
         return classic.windows(slots, weights, most, atomic.SPOOLED_TASK_KEYS)
 
     def _move_atomically(
-        self, source: NodeView, target: NodeView, slots: list[int], watch: ReplicaWatch, progress: Progress
+        self, source: Member, target: Member, slots: list[int], watch: ReplicaWatch, progress: Progress
     ) -> Iterator[Event]:
         if not watch.replicas:
             yield from atomic.move(self._context, source, target, slots, watch, progress)
@@ -153,7 +155,7 @@ class Mover:
                 f"{format_duration(seconds)}. Its slot stays open. Shrink it or add --allow-stall, and run again."
             )
 
-    def _classic(self, source: NodeView, target: NodeView) -> classic.ClassicMover:
+    def _classic(self, source: Member, target: Member) -> classic.ClassicMover:
         options = self._options
         return classic.ClassicMover(
             self._context, source, target, self._require_gentle, allow_stall=options.allow_stall, prefer=options.prefer
@@ -164,7 +166,7 @@ class Mover:
         journal.save(self._context, self._record)
 
 
-def moved(source: NodeView, target: NodeView, slots: Sequence[int], keys: Sequence[int]) -> list[Effect]:
+def moved(source: Member, target: Member, slots: Sequence[int], keys: Sequence[int]) -> list[Effect]:
     moving = sum(map(keys.__getitem__, slots))
     subject = f"{count(len(slots), 'slot')} with {count(moving, 'key')} ({spans(slots)})"
     return [Change(subject, source.name, target.name), Tally(slots=len(slots), keys=moving)]
@@ -180,7 +182,7 @@ def parse_move(item: bytes) -> tuple[int, str, str] | None:
 class AwaitMigrations(Action):
     """Wait for the atomic migrations that these nodes go on with after their client has gone."""
 
-    nodes: Sequence[NodeView]
+    nodes: Sequence[Member]
 
     def run(self, context: ApplyContext) -> Iterator[Event]:
         while any(atomic.busy(node.server) for node in self.nodes):
@@ -193,8 +195,8 @@ class MoveSlots(Action):
 
     methods: MoveMethods
     record: journal.RebalanceRecord
-    source: NodeView
-    target: NodeView
+    source: Member
+    target: Member
     slots: list[int]
     keys: list[int]  # in each slot of the cluster
     done: int
@@ -217,7 +219,7 @@ class CloseSlot(Action):
 
     methods: MoveMethods
     record: journal.RebalanceRecord
-    cluster: ClusterView
+    cluster: Group
     fix: repair.Fix
 
     def effects(self) -> Sequence[Effect]:

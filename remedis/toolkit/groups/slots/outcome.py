@@ -7,7 +7,7 @@ from remedis.core.results import ColumnKind, Finding, Table, Value
 from remedis.core.text import count, show
 from remedis.framework.events import Event, Tally
 from remedis.keyspace.cluster import SLOTS
-from remedis.toolkit.groups.cluster_view import NodeView
+from remedis.keyspace.members import Member
 from remedis.toolkit.groups.slots import planner
 from remedis.toolkit.groups.slots.options import RebalanceOptions
 
@@ -23,7 +23,7 @@ _COLUMNS: dict[str, ColumnKind] = {
 }
 
 
-def share_table(peers: dict[str, NodeView], weights: dict[str, float], *states: tuple[list[str], list[int]]) -> Table:
+def share_table(peers: dict[str, Member], weights: dict[str, float], *states: tuple[list[str], list[int]]) -> Table:
     """Each state, before and after, is the slots' owners and their loads."""
     rows: dict[str, list[Value]] = {node: [peers[node].name, f"{weight:g}"] for node, weight in weights.items()}
     for owners, load in states:
@@ -34,7 +34,7 @@ def share_table(peers: dict[str, NodeView], weights: dict[str, float], *states: 
 
 
 def report_drain(
-    peers: dict[str, NodeView], owners: list[str], drained: list[str], cause: str | None
+    peers: dict[str, Member], owners: list[str], drained: list[str], cause: str | None
 ) -> Iterator[Finding]:
     for node in drained:
         if left := owners.count(node):
@@ -45,7 +45,7 @@ def report_drain(
 
 def report_balance(
     options: RebalanceOptions,
-    peers: dict[str, NodeView],
+    peers: dict[str, Member],
     owners: list[str],
     load: list[int],
     weights: dict[str, float],

@@ -10,15 +10,17 @@ from remedis.framework.context import ApplyContext
 from remedis.framework.events import Effect, Event, Progress, Tally
 from remedis.framework.steps import Action
 from remedis.keyspace.cluster import slot_of
+from remedis.keyspace.members import Member
 from remedis.server.connection import Server
 from remedis.server.protocol import Command, ErrorReply
-from remedis.toolkit.groups.cluster_view import ClusterView, NodeView, count_keys, set_slots, spans
+from remedis.toolkit.groups.picture import Group
 from remedis.toolkit.groups.slots.journal import Transfer
+from remedis.toolkit.groups.slots.nodes import count_keys, set_slots, spans
 from remedis.toolkit.groups.slots.replicas import ReplicaWatch
 from remedis.toolkit.groups.slots.spool import Spool
 
 
-def needs_restore(spool: Spool, successor: NodeView | None) -> bool:
+def needs_restore(spool: Spool, successor: Member | None) -> bool:
     inherited = spool.before.inherited_by(successor)
     return inherited < (float("inf") if spool.offset_after is None else spool.offset_after)
 
@@ -26,7 +28,7 @@ def needs_restore(spool: Spool, successor: NodeView | None) -> bool:
 class SpoolRestore(Action):
     """Restores the spooled keys that no node has. It never overwrites a key."""
 
-    def __init__(self, cluster: ClusterView, spool: Spool, successor: NodeView | None) -> None:
+    def __init__(self, cluster: Group, spool: Spool, successor: Member | None) -> None:
         self._cluster = cluster
         self._spool = spool
         self._successor = successor
@@ -43,7 +45,7 @@ class SpoolRestore(Action):
         for db, key in self._spool.keys:
             by_slot.setdefault((slot_of(key), db), []).append(key)
         for (slot, db), keys in by_slot.items():
-            if not (owner := self._cluster.peers.get(owners[slot])):
+            if not (owner := self._cluster.by_id.get(owners[slot])):
                 raise TransientError(f"slot {slot} has no owner yet")
             # The source of an atomic migration keeps every key for as long as it has the slot.
             if not self._spool.atomic or owner is self._successor:
@@ -51,7 +53,7 @@ class SpoolRestore(Action):
         yield from self._findings()
 
     def _restore_slot(
-        self, context: ApplyContext, slot: int, db: int, keys: list[bytes], owner: NodeView
+        self, context: ApplyContext, slot: int, db: int, keys: list[bytes], owner: Member
     ) -> Iterator[Event]:
         holder, saved = self._successor or owner, self._spool.keys
         if holder is not owner:
@@ -111,7 +113,7 @@ class DropSpool(Action):
     """Delete a spool, once the replicas of the shard that has its keys have them too."""
 
     spool: Spool
-    successor: NodeView | None
+    successor: Member | None
 
     def run(self, context: ApplyContext) -> Iterator[Event]:
         if self.successor:
@@ -119,7 +121,7 @@ class DropSpool(Action):
         self.spool.remove(context.run.state.folder)
 
 
-def account(cluster: ClusterView, transfer: Transfer, were_open: Collection[int]) -> Iterator[Event]:
+def account(cluster: Group, transfer: Transfer, were_open: Collection[int]) -> Iterator[Event]:
     """Counts are compared only where the target has lost part of its history, since clients delete keys too."""
     successor = transfer.confirmed.successor(cluster)
     if transfer.confirmed.inherited_by(successor) >= transfer.confirmed.offset:
@@ -139,7 +141,7 @@ def account(cluster: ClusterView, transfer: Transfer, were_open: Collection[int]
         yield Finding("keys-missing", "critical", f"slots {spans(sorted(missing), most=None)}", message)
 
 
-def _expired_since_restart(successor: NodeView | None, transfer: Transfer) -> int:
+def _expired_since_restart(successor: Member | None, transfer: Transfer) -> int:
     if not successor or successor.id != transfer.confirmed.node:
         return 0
     while_loading = successor.server.info("persistence").get("rdb_last_load_keys_expired", 0)

@@ -10,9 +10,11 @@ from remedis.framework.context import ApplyContext
 from remedis.framework.events import Effect, Event, Progress, Tally
 from remedis.framework.steps import Action
 from remedis.keyspace.cluster import SLOTS
+from remedis.keyspace.members import Member
 from remedis.server.protocol import Command
-from remedis.toolkit.groups.cluster_view import ClusterView, NodeView, count_keys, send_slot_commands, set_slots, spans
+from remedis.toolkit.groups.picture import Group
 from remedis.toolkit.groups.slots.journal import Transfer
+from remedis.toolkit.groups.slots.nodes import count_keys, send_slot_commands, set_slots, spans
 
 
 @dataclass(frozen=True)
@@ -20,16 +22,16 @@ class Fix:
     """With a `source`, finish the move. Without, `target` has all the keys and only the flags are wrong."""
 
     slot: int
-    source: NodeView | None
-    target: NodeView
+    source: Member | None
+    target: Member
 
 
-def misinformed(cluster: ClusterView) -> dict[NodeView, list[Command]]:
+def misinformed(cluster: Group) -> dict[Member, list[Command]]:
     """A node takes no news of a slot that it imports. After its source's failover it is down until it is told."""
     owners = cluster.owners
-    corrections: dict[NodeView, list[Command]] = {}
+    corrections: dict[Member, list[Command]] = {}
     for peer in cluster.primaries:
-        believed = {slot: node.id for node in peer.view for slot in node.slots} if peer.own.importing else {}
+        believed = {slot: node.id for node in peer.nodes for slot in node.slots} if peer.own.importing else {}
         if wrong := [slot for slot in peer.own.importing if owners[slot] not in ("", peer.id, believed.get(slot))]:
             corrections[peer] = [("CLUSTER", "SETSLOT", slot, "NODE", owners[slot]) for slot in wrong]
     return corrections
@@ -39,7 +41,7 @@ def misinformed(cluster: ClusterView) -> dict[NodeView, list[Command]]:
 class InformNode(Action):
     """Tell an importing node who has taken over from its source."""
 
-    node: NodeView
+    node: Member
     corrections: list[Command]
 
     def run(self, context: ApplyContext) -> Iterator[Event]:
@@ -47,10 +49,10 @@ class InformNode(Action):
         yield Progress(f"telling {self.node.name} of a failover")
 
 
-def new_owners(cluster: ClusterView, transfers: Sequence[Transfer]) -> dict[NodeView, list[int]]:
+def new_owners(cluster: Group, transfers: Sequence[Transfer]) -> dict[Member, list[int]]:
     """Who gets the slots that a target took just before it failed, unknown to the replica that took over."""
     owners = cluster.owners
-    assigned: dict[NodeView, list[int]] = {}
+    assigned: dict[Member, list[int]] = {}
     for transfer in transfers:
         unowned = [slot for slot in transfer.slots if not owners[slot]]
         holders = _holders(cluster, unowned)
@@ -66,8 +68,8 @@ def new_owners(cluster: ClusterView, transfers: Sequence[Transfer]) -> dict[Node
 class AssignSlots(Action):
     """Give slots that no live node claims to one node."""
 
-    cluster: ClusterView
-    owner: NodeView
+    cluster: Group
+    owner: Member
     slots: Sequence[int]
 
     def effects(self) -> Sequence[Effect]:
@@ -84,31 +86,31 @@ class AssignSlots(Action):
                 send_slot_commands(server, [("CLUSTER", "BUMPEPOCH")])  # so that its claim beats the dead node's
 
 
-def require_live_owners(cluster: ClusterView) -> None:
+def require_live_owners(cluster: Group) -> None:
     """A slot is never taken from a node that is down, since its keys may come back with that node or its replica."""
     owners = cluster.owners
     holders = _holders(cluster, [slot for slot in range(SLOTS) if not owners[slot]])
     primaries = {peer.id for peer in cluster.primaries}
     if stuck := [slot for slot, nodes in holders.items() if nodes - primaries]:
         down = holders[stuck[0]] - primaries
-        node = next(node for peer in cluster.primaries for node in peer.view if node.id in down)
+        node = next(node for peer in cluster.primaries for node in peer.nodes if node.id in down)
         problem = f"slots {spans(stuck)} are with {node.host}:{node.port}, which is down"
-        if any(peer.own.primary_id in down or peer.id in down for peer in cluster.peers.values()):
+        if any(peer.own.primary_id in down or peer.id in down for peer in cluster.by_id.values()):
             raise TransientError(f"{problem}, and no replica has taken over")
         raise TransientError(f"{problem}. Bring it back, or give it up with CLUSTER FORGET and run --repair")
 
 
-def _holders(cluster: ClusterView, slots: Sequence[int]) -> dict[int, set[str]]:
+def _holders(cluster: Group, slots: Sequence[int]) -> dict[int, set[str]]:
     """By slot: the nodes that any primary takes for its owner."""
     holders: dict[int, set[str]] = {slot: set() for slot in slots}
     if holders:
-        for node in chain.from_iterable(peer.view for peer in cluster.primaries):
+        for node in chain.from_iterable(peer.nodes for peer in cluster.primaries):
             for slot in holders.keys() & node.slots:
                 holders[slot].add(node.id)
     return holders
 
 
-def nodes_hiding_keys(cluster: ClusterView) -> list[NodeView]:
+def nodes_hiding_keys(cluster: Group) -> list[Member]:
     """With its atomic migration, Redis began to hide the keys of a slot that the node neither owns nor imports."""
     return [peer for peer in cluster.primaries if peer.server.offers("cluster|migration")]
 
@@ -117,7 +119,7 @@ def nodes_hiding_keys(cluster: ClusterView) -> list[NodeView]:
 class RevealHiddenKeys(Action):
     """Have each such node import each slot for a moment, and go on importing those in which it has keys."""
 
-    cluster: ClusterView
+    cluster: Group
     suspects: Collection[int]
 
     def run(self, context: ApplyContext) -> Iterator[Event]:
@@ -139,10 +141,10 @@ class RevealHiddenKeys(Action):
                 yield Progress(f"looking for hidden keys on {peer.name}")
 
 
-def diagnose(cluster: ClusterView, suspects: Collection[int]) -> Generator[Event, None, list[Fix]]:
+def diagnose(cluster: Group, suspects: Collection[int]) -> Generator[Event, None, list[Fix]]:
     """A fix for each slot that needs one. It never picks an owner by counting keys: every key is kept."""
     owners, slots = cluster.owners, sorted({*suspects, *cluster.open_slots})
-    strays: dict[int, list[NodeView]] = {}
+    strays: dict[int, list[Member]] = {}
     for peer in cluster.primaries:
         for counts in count_keys(peer, [slot for slot in slots if owners[slot] != peer.id]):
             for slot in filter(counts.__getitem__, counts):
@@ -150,22 +152,22 @@ def diagnose(cluster: ClusterView, suspects: Collection[int]) -> Generator[Event
             yield Progress(f"looking for stray keys on {peer.name}")
     unclaimed = {slot for slot in slots if not owners[slot]}
     return [
-        _fix(cluster, slot, cluster.peers.get(owners[slot]), strays.get(slot, []))
+        _fix(cluster, slot, cluster.by_id.get(owners[slot]), strays.get(slot, []))
         for slot in sorted({*strays, *cluster.open_slots, *unclaimed})
     ]
 
 
-def _neighbour(cluster: ClusterView, slot: int) -> NodeView:
+def _neighbour(cluster: Group, slot: int) -> Member:
     """For a slot of which no node shows a key: the node that others take for its owner, or that has the nearest."""
     believed = _holders(cluster, [slot])[slot]
 
-    def distance(peer: NodeView) -> int:
+    def distance(peer: Member) -> int:
         return min((abs(slot - end) for span in peer.own.ranges for end in span), default=SLOTS)
 
     return min(cluster.primaries, key=lambda peer: (peer.id not in believed, distance(peer)))
 
 
-def _fix(cluster: ClusterView, slot: int, owner: NodeView | None, strays: list[NodeView]) -> Fix:
+def _fix(cluster: Group, slot: int, owner: Member | None, strays: list[Member]) -> Fix:
     importers = [peer for peer in cluster.primaries if slot in peer.own.importing and peer is not owner]
     if not owner:  # the source was told that the move is over, and the target was not
         if len(candidates := strays or importers or [_neighbour(cluster, slot)]) != 1:

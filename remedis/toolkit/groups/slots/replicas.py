@@ -11,8 +11,10 @@ from remedis.framework.events import Event, Pause, Progress
 from remedis.framework.steps import Action
 from remedis.keyspace.cluster import read_nodes
 from remedis.keyspace.keyspace import ReadOnlyKeyspace
-from remedis.keyspace.members import replicas_in
-from remedis.toolkit.groups.cluster_view import ClusterView, NodeView
+from remedis.keyspace.members import Member, node_host, replicas_in
+from remedis.keyspace.replication import ReplicaConfirmation
+from remedis.server.replication_stream import StreamPosition
+from remedis.toolkit.groups.picture import Group
 
 _CONFIRM_SECONDS = 3.0  # with slots open; a replica reports its offset once a second
 _HOLD_SECONDS = 60.0
@@ -30,17 +32,17 @@ class Position:
     offset: int
 
     @classmethod
-    def of(cls, peer: NodeView, replicas: list[str]) -> Self:
+    def of(cls, peer: Member, replicas: list[str]) -> Self:
         info = peer.server.info("replication")
         if info["role"] != "master":
             raise TransientError(f"{peer.name} has become a replica")
         run_id = peer.server.about.get("run_id", "")
         return cls(peer.id, replicas, run_id, info.get("master_replid", ""), int(info.get("master_repl_offset", 0)))
 
-    def successor(self, cluster: ClusterView) -> NodeView | None:
+    def successor(self, cluster: Group) -> Member | None:
         """The primary of that shard now. None if the cluster has forgotten the whole shard."""
-        known = {node.id for peer in cluster.primaries for node in peer.view}
-        own = cluster.peers.get(self.node)
+        known = {node.id for peer in cluster.primaries for node in peer.nodes}
+        own = cluster.by_id.get(self.node)
         followed = own.own.primary_id if own else None
         primaries = {peer.id: peer for peer in cluster.primaries}
         for node in (*self.replicas, self.node, followed):
@@ -50,7 +52,7 @@ class Position:
             raise TransientError(f"node {self.node} was given slots and is down, and no replica has taken over")
         return None
 
-    def inherited_by(self, peer: NodeView | None) -> float:
+    def inherited_by(self, peer: Member | None) -> float:
         """Up to which offset a primary has this stream: all of it if nothing happened, and -1 for none."""
         if peer is None:
             return -1
@@ -68,12 +70,11 @@ class Position:
 class ReplicaWatch:
     """The replicas of one primary. One that is failing counts too: it can come back, and be promoted."""
 
-    def __init__(self, keyspace: ReadOnlyKeyspace, primary: NodeView) -> None:
+    def __init__(self, keyspace: ReadOnlyKeyspace, primary: Member) -> None:
         self._keyspace = keyspace
         self._primary = primary
-        self._out_of_reach: set[str] = set()
         self.confirmed: Position | None = None
-        self.replicas = [node.id for node in read_nodes(primary.server) if node.primary_id == primary.id]
+        self._find_replicas()
 
     def position(self) -> Position:
         return Position.of(self._primary, self.replicas)
@@ -104,7 +105,7 @@ class ReplicaWatch:
                     f"a replica of {name} does not follow it, so a failover would lose keys that move there. "
                     "Bring it back, or remove it with `remedis remove-node --dead`, and run again."
                 )
-            self.replicas = ReplicaWatch(self._keyspace, self._primary).replicas
+            self._find_replicas()
 
     def all_connected(self) -> bool:
         """Quick, and by the primary's word alone. `lag` is the seconds since a replica last confirmed an offset."""
@@ -115,32 +116,24 @@ class ReplicaWatch:
         return replicas_in(self._primary.server.info("replication"))
 
     def _reached(self, position: Position) -> bool:
-        """WAIT covers only a connection's own writes, and these came from the source. So ask the replicas."""
-        if not self.replicas:
-            return True
-        online = [replica for replica in self._listed() if replica["state"] == "online"]
-        if sum(int(replica["offset"]) >= position.offset for replica in online) >= len(self.replicas):
-            return True
-        return len(online) >= len(self.replicas) and all(self._has(node, position) for node in self.replicas)
+        """Return whether the replicas have got there. WAIT cannot tell, since these writes came from the source."""
+        return not self.replicas or self._confirmation.have_reached(
+            StreamPosition(position.replication_id, position.offset)
+        )
 
-    def _has(self, node: str, position: Position) -> bool:
-        host = self._keyspace.topology.hosts_by_id.get(node)
-        if not host or node in self._out_of_reach:
-            return False
-        try:
-            info = self._keyspace.server(host).info("replication")
-        except Failure:
-            self._out_of_reach.add(node)
-            return False
-        following = info.get("master_replid") == position.replication_id
-        return following and int(info.get("slave_repl_offset", -1)) >= position.offset
+    def _find_replicas(self) -> None:
+        primary, hosts = self._primary, self._keyspace.topology.hosts_by_id
+        nodes = [node for node in read_nodes(primary.server) if node.primary_id == primary.id and node.has_address]
+        self.replicas = [node.id for node in nodes]
+        found = [hosts.get(node.id) or node_host(node, primary.host, self._keyspace.fleet) for node in nodes]
+        self._confirmation = ReplicaConfirmation(primary.server, list(map(self._keyspace.server, found)))
 
 
 @dataclass
 class AwaitReplicas(Action):
     """Wait until the replicas of these primaries follow them, before they are given keys."""
 
-    primaries: Sequence[NodeView]
+    primaries: Sequence[Member]
 
     def run(self, context: ApplyContext) -> Iterator[Event]:
         for primary in dict.fromkeys(self.primaries):

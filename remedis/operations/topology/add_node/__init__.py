@@ -1,0 +1,5 @@
+"""The `add-node` task."""
+
+from remedis.operations.topology.add_node.operation import AddNode
+
+__all__ = ["AddNode"]

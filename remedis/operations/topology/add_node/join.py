@@ -1,0 +1,163 @@
+"""Making an empty server a member of a group, and taking that back if it fails."""
+
+from collections.abc import Generator, Iterator, Sequence
+from contextlib import closing, suppress
+from dataclasses import dataclass
+from functools import partial
+
+from remedis.core.errors import Failure
+from remedis.core.results import Change, Finding
+from remedis.core.text import count, first_few
+from remedis.framework.context import ApplyContext
+from remedis.framework.events import Effect, Event, Tally
+from remedis.framework.steps import Action
+from remedis.keyspace.lock import Lock
+from remedis.keyspace.members import Member
+from remedis.keyspace.replication import within
+from remedis.server.connection import ReadOnlyServer
+from remedis.server.info import as_dict
+from remedis.toolkit.groups.addresses import address_for
+from remedis.toolkit.groups.membership import follow, forget, meet, not_following
+from remedis.toolkit.groups.operation import TOPOLOGY_LOCK
+from remedis.toolkit.groups.persistence import save_roles
+from remedis.toolkit.groups.picture import Group
+from remedis.toolkit.groups.sentinels import Sentinel
+from remedis.toolkit.groups.settings import read_settings
+from remedis.toolkit.groups.successor import (
+    missing_logins,
+    require_databases,
+    require_login,
+    require_modules,
+    require_same_keys,
+)
+from remedis.toolkit.groups.survey import GaveUp, look, wait_for
+from remedis.toolkit.groups.versions import can_load, may_skip_commands
+
+
+def require_empty(server: ReadOnlyServer) -> None:
+    if keys := server.key_count():
+        raise Failure(f"it holds {count(keys, 'key')}, which joining would strand or erase")
+
+
+def check_newcomer(group: Group, newcomer: Member, primary: Member | None, *, is_replica: bool) -> Iterator[Finding]:
+    """Raise Failure unless it can hold and serve what the group has. Its own primary may be yet to join."""
+    model = primary or _owners(group)[0]
+    ours, theirs = newcomer.server.release, model.server.release
+    if not can_load(ours, theirs):
+        raise Failure(f"it runs {ours}, which cannot load the dump of {model.name} ({theirs})")
+    if is_replica and may_skip_commands(ours, theirs):
+        message = f"runs {ours}, and skips the commands of {theirs} that it does not know. Upgrade it"
+        yield Finding("older-replica", "warning", newcomer.name, message)
+    require_modules(model, newcomer)
+    require_databases(model, newcomer)
+    if is_replica:
+        require_login(newcomer, model)
+    if group.is_cluster:
+        _require_same_bus(model, newcomer)
+    else:
+        address_for(newcomer.server, model, group)
+    if int(model.info.get("number_of_libraries", 0)) and not newcomer.server.offers("function"):
+        raise Failure(f"it runs {ours}, which cannot have the functions that {model.name} has")
+    if lost := missing_logins(model, newcomer):
+        message = f"lacks {first_few(lost)}, which {model.name} has. Run the same ACL SETUSER there, and save it"
+        if not is_replica:
+            raise Failure(f"it {message}")
+        yield Finding("users-differ", "warning", newcomer.name, message)
+
+
+def _require_same_bus(model: Member, newcomer: Member) -> None:
+    ours, theirs = (read_settings(member).get("tls-cluster") for member in (newcomer, model))
+    if ours and theirs and ours != theirs:
+        raise Failure(f"it has tls-cluster {ours}, and {model.name} has {theirs}")
+
+
+def _owners(group: Group) -> list[Member]:
+    if not (owners := [each for each in group.primaries if not each.node or each.node.ranges]):
+        raise Failure("no primary of the group that it is to join answers")
+    return owners
+
+
+@dataclass
+class Join(Action):
+    """Make an empty server a member of a group: a primary without slots, or a replica."""
+
+    newcomer: Member
+    primary: str | None
+
+    def effects(self) -> Sequence[Effect]:
+        role = f"replica of {self.primary}" if self.primary else "primary without slots"
+        return [Change(self.newcomer.name, "not a member", role), Tally(nodes=1)]
+
+    def plan_items(self) -> Sequence[bytes]:
+        role = f"a replica of {self.primary}" if self.primary else "a primary"
+        return [f"{self.newcomer.name} joins as {role}".encode()]
+
+    def run(self, context: ApplyContext) -> Iterator[Event]:
+        name, group = self.newcomer.name, look(context)
+        if self.primary and self.primary not in group.members:
+            raise Failure(f"{self.primary} is not in the cluster; select it too, so that it joins first")
+        with closing(Lock(TOPOLOGY_LOCK)) as lock:
+            lock.acquire([primary.server for primary in group.primaries if primary.name != name])
+            try:
+                yield from self._join(context, group)
+            except GaveUp as cause:
+                is_taken_back = yield from self._take_back(context)
+                outcome = "It is on its own again" if is_taken_back else "It could not be taken out again"
+                raise Failure(f"{cause}; its log says why. {outcome}") from None
+        yield from self.effects()
+        yield from save_roles(context, [self.newcomer])
+
+    def _join(self, context: ApplyContext, group: Group) -> Iterator[Event]:
+        name = self.newcomer.name
+        if group.is_cluster:
+            if not self.primary:
+                _copy_functions(context, _owners(group), self.newcomer)
+            yield from meet(context, group, self.newcomer)
+        if not (wanted := self.primary):
+            return
+        group = yield from wait_for(context, self._primary_missing)
+        if self.newcomer.server.info("replication")["role"] == "master":
+            require_empty(self.newcomer.server)
+            follow(context, group, self.newcomer, group.member(wanted))
+        group = yield from wait_for(context, lambda now: not_following(now, name, wanted))
+        require_same_keys(group.member(wanted), group.member(name))
+
+    def _take_back(self, context: ApplyContext) -> Generator[Event, None, bool]:
+        """Take the server out again. A replica that cannot sync would have its primary fork without end."""
+        server = context.writable(self.newcomer.server)
+        with suppress(Failure):
+            if not self.newcomer.node:
+                server.call("REPLICAOF", "NO", "ONE")
+                _have_sentinels_forget(context, self.newcomer)
+                return True
+            group = look(context)
+            yield from forget(context, group, group.members.get(self.newcomer.name, self.newcomer))
+            return True
+        return False
+
+    def _primary_missing(self, group: Group) -> str | None:
+        primary = group.member(self.primary or "")
+        return None if primary.is_healthy and primary.is_primary else f"{self.primary} is no live primary"
+
+
+def _copy_functions(context: ApplyContext, owners: Sequence[Member], newcomer: Member) -> None:
+    """Load the cluster's functions on a new primary. They replicate within a shard, and no further."""
+    libraries: dict[bytes, bytes] = {}
+    for owner in (each for each in owners if int(each.info.get("number_of_libraries", 0))):
+        for library in map(as_dict, owner.server.call("FUNCTION", "LIST", "WITHCODE")):
+            libraries.setdefault(library["library_name"], library["library_code"])
+    for code in libraries.values():
+        context.writable(newcomer.server).call("FUNCTION", "LOAD", "REPLACE", code)
+
+
+def _have_sentinels_forget(context: ApplyContext, member: Member) -> None:
+    """Reset each Sentinel that has seen the server, one at a time. It would make it a replica again."""
+    group = look(context)
+    for sentinel in group.live_sentinels:
+        if any(group.named_in(sentinel, entry) == member.name for entry in sentinel.replicas):
+            context.writable(sentinel.server).call("SENTINEL", "RESET", sentinel.service)
+            within(context.run.recover_for, partial(_knows_the_others, sentinel, len(group.live_sentinels) - 1))
+
+
+def _knows_the_others(sentinel: Sentinel, others: int) -> bool:
+    return len(Sentinel.read(sentinel.host, sentinel.server).others) >= others

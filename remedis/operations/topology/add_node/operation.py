@@ -1,0 +1,175 @@
+"""The options and the plan of `add-node`."""
+
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import closing, suppress
+from dataclasses import replace
+from typing import Annotated, Any, ClassVar
+
+from pydantic import Field
+
+from remedis.core.errors import Failure
+from remedis.core.options import Metavar, Text
+from remedis.core.text import first_few
+from remedis.framework.context import ApplyContext, PlanContext, Run, Scope
+from remedis.framework.events import Event, Summary
+from remedis.framework.operation import Impact, Operation, Order
+from remedis.framework.steps import Action, Actions
+from remedis.inventory.host import Host
+from remedis.keyspace.members import Member, identify
+from remedis.operations.topology.add_node.join import Join, check_newcomer, require_empty
+from remedis.server.network import Network
+from remedis.server.session import Session
+from remedis.toolkit.groups.operation import first_roles, host_called, require_known, topology_table
+from remedis.toolkit.groups.picture import Group
+from remedis.toolkit.groups.planner import Role
+from remedis.toolkit.groups.survey import Survey, look
+
+
+class AddNode(Operation[Action]):
+    """Join the selected servers that are empty and in no cluster.
+
+    A host with redis_replica_of becomes a replica of that host, also outside a cluster. Any other becomes a primary
+    without slots, which `rebalance` then gives its share.
+    """
+
+    scope: ClassVar[Scope] = Scope.SERVER
+    impact: ClassVar[Impact] = Impact.REMOVES
+    order: ClassVar[Order] = Order.ONE_AT_A_TIME
+    no_undo: ClassVar[str] = "remove-node takes a node out again"
+    example: ClassVar[str] = "remedis add-node --limit wallet --check"
+
+    replica_of: Annotated[Text, Metavar("HOST")] | None = Field(
+        None, description="The primary of each new server (default: its redis_replica_of)."
+    )
+
+    def rank(self, host: Host) -> int:
+        return 1 if self._primary_for(host) else 0  # a new primary joins before its new replica
+
+    def prepare(self, run: Run, hosts: Sequence[Host]) -> None:
+        for host in hosts:
+            require_known(run, "replica_of", filter(None, [self._primary_for(host)]))
+
+    def resolve_goal(self, context: PlanContext, earlier: Any) -> Any:
+        """Return whether the server is to join, so that a join which was cut off is seen to its end."""
+        member = context.members[0]
+        is_alone = len(member.nodes) == 1 if member.nodes else member.is_primary and not member.has_replicas
+        return earlier or is_alone or None
+
+    def plan(self, context: PlanContext) -> Actions:
+        member, wanted = context.members[0], self._primary_for(context.host)
+        if wanted in (context.host.name, context.host.endpoint.address):
+            wanted = None
+        if not (member.nodes or wanted):
+            yield Summary("it is no cluster node and has no redis_replica_of, so there is nothing to join")
+            return
+        if not (seed := _seed(context, wanted)):
+            yield Summary("it is in the cluster already")
+            return
+        survey = Survey.of(context, seed)
+        survey.consider(context.host)
+        yield from _plan_join(survey.look(), context, wanted)
+
+    def apply(self, work: Action, context: ApplyContext) -> Iterator[Event]:
+        return work.run(context)
+
+    def verify(self, context: PlanContext) -> Iterator[Event]:
+        if context.goal and Survey.is_begun(context):
+            yield topology_table(context, look(context).roles())
+
+    def summarise(self, counts: Mapping[str, int], check: bool) -> str:
+        return ("would join" if check else "has joined") if counts["nodes"] else "it is a member already"
+
+    def _primary_for(self, host: Host) -> str | None:
+        return self.replica_of or host.text("redis_replica_of")
+
+
+def _plan_join(group: Group, context: PlanContext, wanted: str | None) -> Actions:
+    name, roles = context.host.name, group.roles()
+    known = group.members.get(name)
+    is_slotless = bool(known and known.node and known.is_primary and not known.node.ranges)
+    if known and not (is_slotless and (wanted or context.goal)) and not (context.goal and not known.is_primary):
+        return
+    newcomer = known if known and known.connection else _as_newcomer(context, group)
+    if newcomer.is_primary:
+        require_empty(newcomer.server)
+    target = group.find(wanted) if wanted else None
+    primary = (roles[target.name].primary or target.name) if target else wanted  # it may have failed over since
+    yield from check_newcomer(group, newcomer, group.members.get(primary or ""), is_replica=bool(primary))
+    first_roles(context, {other: role for other, role in roles.items() if other != name or is_slotless})
+    yield Join(newcomer, primary).as_step()
+    yield topology_table(context, {**roles, name: Role(name, context.host.location, primary, serves=bool(primary))})
+
+
+def _as_newcomer(context: PlanContext, group: Group) -> Member:
+    member = replace(identify(context.host, context.server), connection=context.server)
+    if len(member.nodes) > 1 or any(node.ranges for node in member.nodes):
+        if not group.by_id.keys() & {node.id for node in member.nodes}:
+            raise Failure("it is in another cluster; remove it there first")
+    elif (not member.is_primary and not context.goal) or member.has_replicas:
+        raise Failure("it is part of another replication group")
+    if bool(member.nodes) != group.is_cluster:
+        raise Failure(
+            f"it has cluster-enabled {'no' if group.is_cluster else 'yes'}, unlike the servers that it is to join"
+        )
+    return member
+
+
+def _seed(context: PlanContext, wanted: str | None) -> Member | None:
+    """A server of the group to join. None if the host is in the only cluster that there is to join."""
+    own = context.members[0]
+    if wanted and (primary := _identified(context, _primary_called(context, wanted))):
+        if not own.nodes or any(node.ranges for node in primary.nodes):
+            return primary
+    elif wanted:
+        raise Failure(f"its primary, {wanted}, does not answer")
+    if len(own.nodes) > 1 and any(node.ranges for node in own.nodes):
+        return own if wanted else _other_cluster(context)
+    groups = set(context.host.groups) - {"ungrouped"}
+    selected = [host for host in context.fleet.usable if host.name in context.run.named]
+    related = [host for host in context.fleet.usable if groups & set(host.groups) or not groups]
+    for candidates in ([host for host in selected if host in related], related, selected):
+        if len(clusters := _clusters(context, candidates)) > 1:
+            names = first_few([member.host.name for member in clusters])
+            raise Failure(f"it could join several clusters, those of {names}; select it with the nodes of one")
+        if clusters:
+            return clusters[0]
+    raise Failure("no cluster was found for it; select it together with a node of that cluster")
+
+
+def _other_cluster(context: PlanContext) -> Member | None:
+    """Where most selected nodes of its inventory groups are in another cluster, it was meant to join that one."""
+    own, groups = context.members[0], set(context.host.groups)
+    alike = [host for host in context.fleet.usable if host.name in context.run.named and set(host.groups) == groups]
+    members = [
+        member for host in alike if (member := _identified(context, host)) and any(n.ranges for n in member.nodes)
+    ]
+    sizes = Counter(member.keyspace_id for member in members)
+    return next((member for member in members if sizes[member.keyspace_id] > sizes[own.keyspace_id]), None)
+
+
+def _clusters(context: PlanContext, hosts: Iterable[Host]) -> list[Member]:
+    """One node of each cluster that has slots."""
+    found: dict[str, Member] = {}
+    for host in hosts:
+        member = None if host is context.host else _identified(context, host)
+        if member and (owners := [node.id for node in member.nodes if node.ranges]):
+            found.setdefault(min(owners), member)
+    return list(found.values())
+
+
+def _identified(context: PlanContext, host: Host) -> Member | None:
+    """Asked once in a run."""
+    return context.run.shared(_identify_once, host, context.session.network)
+
+
+def _identify_once(host: Host, network: Network) -> Member | None:
+    with closing(Session(network)) as session, suppress(Failure):
+        return identify(host, session.connect(host.endpoint))
+    return None
+
+
+def _primary_called(context: PlanContext, word: str) -> Host:
+    if not (host := host_called(context, word)):
+        raise Failure(f"name its primary by its host or its address, not {word}")
+    return host

@@ -1,0 +1,128 @@
+"""The command that restarts a server: whose process it is, which release it starts, and what it and the server say."""
+
+import re
+import shlex
+from contextlib import suppress
+from pathlib import PurePosixPath
+
+from remedis.core.errors import Failure, FileAccessError, UsageError
+from remedis.core.text import HIDDEN, is_secret
+from remedis.framework.context import ApplyContext, PlanContext
+from remedis.inventory.host import Host
+from remedis.server.connection import ReadOnlyServer
+from remedis.server.info import Release
+from remedis.server.machine import ReadOnlyMachine
+
+_TIMEOUT = 900.0  # seconds; a server may first have to save a large dump
+_QUOTED_LINES = 5
+# The command comes on standard input, since it may hold a password. Its output goes to a file, since a server that it
+# leaves running would keep a pipe open.
+_RUN = """
+trap '' HUP; command=$(cat); said=$(mktemp) || exit 1
+(eval "$command") </dev/null >"$said" 2>&1; echo $?
+tail -n 20 "$said"; rm -f "$said"
+"""
+
+
+def restart_script(host: Host) -> str | None:
+    if command := host.text("redis_restart_command"):
+        return command
+    return f"systemctl restart -- {shlex.quote(unit)}" if (unit := _unit_of(host)) else None
+
+
+def _unit_of(host: Host) -> str | None:
+    return None if host.text("redis_restart_command") else host.text("redis_service")
+
+
+def require_own_command(context: PlanContext, host: Host, server: ReadOnlyServer) -> None:
+    """Raise Failure unless the command can only be meant for this process. A group's variable reaches its Sentinels."""
+    if unit := _unit_of(host):
+        machine, own = context.machine_of(host), server.about.get("process_id", "")
+        try:
+            main = machine.unit_properties(unit).get("MainPID", "0")
+        except FileAccessError as error:
+            raise Failure(f"cannot tell whether the unit {unit} runs {host.name}: {error}") from None
+        if main != own and not (main != "0" and machine.runs(server.about) and main == machine.parent_of(own)):
+            whose = "is not running" if main == "0" else f"runs process {main}"
+            raise Failure(
+                f"{host.name} is process {own}, but its redis_service, {unit}, {whose}. Name this host's own unit, or "
+                "for a container give a redis_restart_command"
+            )
+        return
+    for other in context.fleet.usable:
+        if _runs_the_same(host, other) and other.endpoint.identity != host.endpoint.identity:
+            raise Failure(
+                f"{host.name} and {other.name} have the same redis_restart_command on one machine, so it would "
+                "restart the wrong server, or both. Give each its own"
+            )
+
+
+def _runs_the_same(host: Host, other: Host) -> bool:
+    with suppress(UsageError):
+        if host.file_access and other.file_access and restart_script(host) == restart_script(other):
+            ours, theirs = host.file_access.ssh, other.file_access.ssh
+            return (ours and (ours.host, ours.port)) == (theirs and (theirs.host, theirs.port))
+    return False
+
+
+def installed_release(context: PlanContext, host: Host, server: ReadOnlyServer) -> Release | None:
+    """Return the release of the program that a restart would start, if that can be seen."""
+    machine, program = context.machine_of(host), server.about.get("executable")
+    with suppress(FileAccessError):
+        if not (program and machine.runs(server.about)):
+            return None
+        if unit := _unit_of(host):
+            started = re.search(
+                r"path=(\S*(?:redis|valkey)-server)\s", machine.unit_properties(unit).get("ExecStart", "")
+            )
+            program = started[1] if started else program
+        if found := re.match(r"(\w+)(?: server)? v=([\d.]+)", machine.version_of(program)):
+            return Release("redis" if found[1] == "Redis" else "valkey", tuple(map(int, found[2].split("."))))
+    return None
+
+
+def run_command(context: ApplyContext, host: Host) -> str | None:
+    """Run the host's restart command. Return how it has failed, if it has."""
+    script = (restart_script(host) or "").encode()
+    code, _, said = context.machine_of(host).run(_RUN, stdin=script, timeout=_TIMEOUT).partition(b"\n")
+    if code == b"0":
+        return None
+    output = _last_lines(said.decode(errors="replace"))
+    is_about_rights = re.search(r"(?i)denied|authentication required|not permitted", output)
+    cure = ". Set ansible_become" if is_about_rights and host.file_access and not host.file_access.become else ""
+    return f"the restart command of {host.name} failed with exit code {code.decode()}: {output or 'no output'}{cure}"
+
+
+class ServerLog:
+    """Where a server logs, noted while it still runs."""
+
+    def __init__(self, context: PlanContext, host: Host, server: ReadOnlyServer) -> None:
+        self._machine: ReadOnlyMachine = context.machine_of(host)
+        self._unit = _unit_of(host)
+        self._path: str | None = None
+        with suppress(FileAccessError):
+            if self._machine.runs(server.about):
+                named = server.setting("logfile")
+                output = f"/proc/{server.about['process_id']}/fd/1"
+                folder = PurePosixPath(server.setting("dir") or "/")
+                self._path = str(folder / named) if named else self._machine.link_target(output)
+
+    def quote(self) -> str:
+        """Return a sentence with its last lines, or nothing where they cannot be read."""
+        with suppress(Failure):
+            text = self._machine.tail(self._path) if self._path and self._path.startswith("/") else ""
+            if lines := _last_lines(text or (self._machine.journal_of(self._unit) if self._unit else "")):
+                return f". Its log ends: {lines}"
+        return ""
+
+
+def _last_lines(text: str) -> str:
+    """Return the last lines as one. A server quotes the line of its config file that it cannot read."""
+    lines = [re.sub(r"^\d+:[A-Z] \d.*?\d\d:\d\d:\d\d\.\d+ . ", "", line).strip() for line in text.splitlines()]
+    return " | ".join([_without_secret(line)[:300] for line in lines if line][-_QUOTED_LINES:])
+
+
+def _without_secret(line: str) -> str:
+    quoted = re.match(r">>> '(\S+) ", line)
+    is_hidden = quoted and (is_secret(quoted[1]) or quoted[1] in ("user", "sentinel", "loadmodule", "rename-command"))
+    return f">>> '{quoted[1]} {HIDDEN}'" if quoted and is_hidden else line

@@ -1,0 +1,70 @@
+"""Where one server reaches another, which need not be where we do."""
+
+import socket
+from collections.abc import Iterator
+
+from remedis.core.errors import Failure
+from remedis.inventory.host import Host, is_loopback
+from remedis.keyspace.members import Address, Member, address_in, mode_of, replica_addresses
+from remedis.server.connection import ReadOnlyServer
+from remedis.toolkit.groups.picture import Group
+
+
+def listed_address(group: Group, primary: Member, replica: Member) -> Address:
+    """Return the address that a primary has for its replica. FAILOVER takes no other, and connects to it."""
+    listed = replica_addresses(primary.info)
+    fitting = [address for address in listed if group.names.get((primary.name, address)) == replica.name]
+    if len(fitting) == 1:
+        host, port = fitting[0]
+        # A sidecar hands on each connection from the loopback, where that port is the primary's own.
+        if not (is_loopback(host) and port in primary.ports and _binds_all_loopback(primary, host)):
+            return host, port
+    raise Failure(
+        f"{primary.name} has no address of its own for {replica.name}, so it could not follow it. Set "
+        f"replica-announce-ip and replica-announce-port on {replica.name}"
+    )
+
+
+def address_for(follower: ReadOnlyServer, target: Member, group: Group) -> Address:
+    """Return the address to give a server that is to follow the target, with the port for its kind of link."""
+    is_tls = _replicates_by_tls(follower)
+    settings = target.server.config("*port")
+    wanted, other = (int(settings.get(name, 0)) for name in (("tls-port", "port") if is_tls else ("port", "tls-port")))
+    if settings and not wanted:
+        raise Failure(
+            f"{target.name} has no {'tls-port' if is_tls else 'plain port'}, and its new replica has "
+            f"tls-replication {'yes' if is_tls else 'no'}"
+        )
+    host, port = next(_addresses_in_use(target, group), None) or announced_address(target.host, target.server)
+    return host, wanted if port == other else port
+
+
+def announced_address(host: Host, server: ReadOnlyServer) -> Address:
+    """Return the address of a server that no other knows yet. Behind a tunnel, ours for it is only the loopback."""
+    settings = server.config("*-announce-*")
+    prefix = "cluster" if mode_of(server) == "cluster" else "replica"
+    name = host.location if host.endpoint.tunnel or host.endpoint.socket else host.endpoint.host
+    port = int(settings.get(f"{prefix}-announce-port") or 0) or int(server.about.get("tcp_port") or 0)
+    try:
+        addresses = sorted(socket.getaddrinfo(name, None, type=socket.SOCK_STREAM))  # IPv4 first
+        return settings.get(f"{prefix}-announce-ip") or str(addresses[0][4][0]), port or host.endpoint.port
+    except OSError as error:
+        raise Failure(f"cannot resolve {name}: {error.strerror}") from None
+
+
+def _addresses_in_use(target: Member, group: Group) -> Iterator[Address]:
+    """Yield the addresses that lead others to the target, the best proven first."""
+    yield from (member.followed_address for member in group.replicas_of(target) if member.is_healthy)
+    for sentinel in group.live_sentinels:
+        entries = (sentinel.primary, *sentinel.replicas)
+        yield from (address_in(entry) for entry in entries if group.named_in(sentinel, entry) == target.name)
+    yield from (address for (_, address), name in group.names.items() if name == target.name)
+
+
+def _replicates_by_tls(server: ReadOnlyServer) -> bool:
+    return server.setting("tls-replication") == "yes"
+
+
+def _binds_all_loopback(member: Member, address: str) -> bool:
+    bound = (member.server.setting("bind") or "*").replace("-", "").split()
+    return bool({"*", "0.0.0.0", address} & set(bound))

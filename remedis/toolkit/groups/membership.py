@@ -1,0 +1,154 @@
+"""The steps that give a server a primary, or give it all its data anew."""
+
+from collections.abc import Generator, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from remedis.core.errors import Failure
+from remedis.core.results import Change
+from remedis.framework.context import ApplyContext
+from remedis.framework.events import Effect, Event
+from remedis.framework.steps import Action
+from remedis.keyspace.members import Member
+from remedis.server.protocol import Command, ErrorReply
+from remedis.toolkit.groups.addresses import address_for, announced_address
+from remedis.toolkit.groups.persistence import save_roles
+from remedis.toolkit.groups.picture import Group
+from remedis.toolkit.groups.successor import AWAITS_FULL_SYNC
+from remedis.toolkit.groups.survey import wait_for
+
+
+@dataclass
+class Follow(Action):
+    """Give a replica another primary. After a failover, Sentinel or the cluster has done so already."""
+
+    replica: str
+    before: str
+    primary: str
+    is_part_of_a_failover: bool
+
+    def effects(self) -> Sequence[Effect]:
+        return [Change(self.replica, f"replica of {self.before}", f"replica of {self.primary}")]
+
+    def plan_items(self) -> Sequence[bytes]:
+        return () if self.is_part_of_a_failover else [f"{self.replica} follows {self.primary}".encode()]
+
+    def run(self, context: ApplyContext) -> Iterator[Event]:
+        group = yield from wait_for(context, self._not_ready)
+        replica = group.member(self.replica)
+        is_ours_to_do = group.primary_of(replica) != self.primary
+        if is_ours_to_do:
+            follow(context, group, replica, group.member(self.primary))
+        yield from self.effects()
+        if is_ours_to_do or replica.host.file_access or not group.sentinels:
+            yield from save_roles(context, [replica])
+        yield from wait_for(context, lambda now: not_following(now, self.replica, self.primary))
+
+    def _not_ready(self, group: Group) -> str | None:
+        replica, primary = group.member(self.replica), group.member(self.primary)
+        if not (primary.is_healthy and primary.is_primary):
+            return f"{self.primary} is no live primary"
+        return f"{self.replica} is loading or does not answer" if replica.is_loading or not replica.connection else None
+
+
+@dataclass
+class FullSync(Action):
+    """Have a replica take all its data anew. A partial sync would keep the gaps where it has skipped commands."""
+
+    replica: str
+
+    def effects(self) -> Sequence[Effect]:
+        return [Change(self.replica, "may have skipped commands", "fully synchronised")]
+
+    def run(self, context: ApplyContext) -> Iterator[Event]:
+        group = yield from wait_for(
+            context, lambda now: None if now.member(self.replica).is_healthy else f"{self.replica} is not in sync"
+        )
+        replica = group.member(self.replica)
+        noted = context.records.get(replica.server, AWAITS_FULL_SYNC) or {}
+        primary = group.member(group.primary_of(replica) or noted["primary"])
+        if not _has_had_a_full_sync(primary, noted) or replica.is_primary:
+            if not replica.is_primary:
+                _forget_the_stream(context, group, replica)
+            if group.is_cluster:
+                group = yield from meet(context, group, replica)
+                follow(context, group, group.member(self.replica), primary)
+        group = yield from wait_for(context, lambda now: not_following(now, self.replica, primary.name))
+        context.records.remove(group.member(self.replica).server, AWAITS_FULL_SYNC)
+        yield from self.effects()
+
+
+def note_gaps(context: ApplyContext, replica: Member, primary: Member) -> None:
+    """Record that a replica needs a full sync, before the restart that hides this."""
+    context.records.put(replica.server, AWAITS_FULL_SYNC, {"primary": primary.name, "syncs": _syncs(primary)})
+
+
+def follow(context: ApplyContext, group: Group, replica: Member, primary: Member) -> None:
+    server = context.writable(replica.server)
+    if group.is_cluster:
+        server.call("CLUSTER", "REPLICATE", primary.id)
+    else:
+        server.call("REPLICAOF", *address_for(server, primary, group))
+
+
+def meet(context: ApplyContext, group: Group, newcomer: Member) -> Generator[Event, None, Group]:
+    """Have a node greet every member, which is quicker than gossip, and wait until all know each other."""
+    members = [member for member in group.live if member.name != newcomer.name]
+    for member in members:
+        seen = (node for other in members for node in other.nodes if node.id == member.id and node.host)
+        node = next(seen, None)
+        address = (node.host, node.port, node.bus_port) if node else announced_address(member.host, member.server)
+        context.writable(newcomer.server).call("CLUSTER", "MEET", *address)
+
+    def is_unknown(now: Group) -> str | None:
+        has_arrived = newcomer.name in now.members and now.members[newcomer.name].connection
+        return now.disagreement() if has_arrived else f"{newcomer.name} has not reached the cluster"
+
+    return (yield from wait_for(context, is_unknown))
+
+
+def forget(context: ApplyContext, group: Group, leaving: Member) -> Iterator[Event]:
+    """Have every node forget one, and then reset it. In the other order a kill would leave a ghost."""
+    for member in group.live:
+        if member is not leaving:
+            context.writable(member.server).pipeline([("CLUSTER", "FORGET", leaving.id)], allow=("ERR",))
+    if leaving.connection:
+        context.writable(leaving.server).call("CLUSTER", "RESET", "HARD")
+
+    def still_known(now: Group) -> str | None:
+        knowing = [member.name for member in now.live if any(node.id == leaving.id for node in member.nodes)]
+        return f"{knowing[0]} still knows {leaving.name}" if knowing else None
+
+    yield from wait_for(context, still_known)
+
+
+def not_following(group: Group, replica: str, primary: str) -> str | None:
+    """Return why a server is not yet a healthy replica of that primary, and known to all as one."""
+    member = group.members.get(replica)
+    if not (member and member.is_healthy and group.primary_of(member) == primary):
+        return f"{replica} has not synchronised with {primary}"
+    return group.disagreement()
+
+
+def _forget_the_stream(context: ApplyContext, group: Group, replica: Member) -> None:
+    """Have a replica take a new replication id, so that its next sync is a full one."""
+    server = context.writable(replica.server)
+    if group.is_cluster:
+        server.call("CLUSTER", "RESET", "SOFT")  # it keeps its id, and as a primary without slots it takes no write
+        return
+    # In one transaction, so that it is never a primary that a client could write to.
+    server.pipeline([("MULTI",), ("EXEC",)])  # without the right to these, the two commands would run apart
+    commands: list[Command] = [("REPLICAOF", "NO", "ONE"), ("REPLICAOF", *replica.followed_address)]
+    replies = server.pipeline([("MULTI",), *commands, ("EXEC",)])[-1]
+    if refusal := next((reply for reply in replies if isinstance(reply, ErrorReply)), None):
+        raise Failure(f"{replica.name} cannot be given a full sync: {refusal}")
+
+
+def _syncs(primary: Member) -> list[object]:
+    return [primary.run_id, int(primary.info["sync_partial_ok"]), int(primary.info["sync_full"])]
+
+
+def _has_had_a_full_sync(primary: Member, noted: Mapping[str, Any]) -> bool:
+    """Return whether the primary has given no partial sync since the note, so that the replica's was a full one."""
+    now = _syncs(primary)
+    return bool(noted) and noted["syncs"][:2] == now[:2] and noted["syncs"][2] != now[2]

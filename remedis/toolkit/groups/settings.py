@@ -1,0 +1,150 @@
+"""What each setting of the supported servers means for a change of roles. A test holds it to the servers' own."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from fnmatch import fnmatchcase
+from typing import NamedTuple
+
+from remedis.core.errors import Failure
+from remedis.core.results import Finding
+from remedis.keyspace.members import Member
+from remedis.server.conf import canonical
+
+Settings = Mapping[str, str]
+
+
+class _Default(NamedTuple):
+    value: str
+    harm: str  # of any other value
+
+
+# Any other value of these is refused, on every server of a shard.
+ONLY_AT_DEFAULT = {
+    "replica-read-only": _Default("yes", "as a replica it would take writes, and lose them"),
+    "replica-ignore-maxmemory": _Default("yes", "as a replica it evicts keys that its primary still has"),
+    "import-mode": _Default("no", "as a primary it would neither expire nor evict keys"),
+    "lua-replicate-commands": _Default("yes", "its replicas run scripts again, and may get other results"),
+}
+# A successor must have its primary's value of these.
+MUST_MATCH = ("tls-replication", "tls-cluster")
+# A successor must allow at least as much as its primary.
+AT_LEAST = ("proto-max-bulk-len", "client-query-buffer-limit")
+# Clients can notice a difference in these after a failover, but lose no write by it. It gets a warning.
+WARNED_OF = ("appendonly", "notify-keyspace-events", "maxmemory-policy")
+
+# Each of these is looked at, or made harmless, in the way that its key says.
+HANDLED = {
+    "the login of each replica is tried against the users of its primary, now and as the files have them": (
+        "masterauth masteruser requirepass aclfile acl-pubsub-default"
+    ),
+    "a successor must have room for the data and the clients, and must not refuse writes": (
+        "maxmemory maxclients databases cluster-databases min-replicas-to-write min-replicas-max-lag "
+        "stop-writes-on-bgsave-error"
+    ),
+    "they decide which replica is promoted, and Sentinel's choice is steered and checked": (
+        "replica-priority replica-announced cluster-replica-no-failover"
+    ),
+    "servers are known by their ids, and are given the address and the port that their own kind of link needs": (
+        "port tls-port replicaof replica-announce-ip replica-announce-port cluster-port cluster-announce-* "
+        "cluster-preferred-endpoint-type unixsocket"
+    ),
+    "a hand-over or a join that cannot connect is taken back": (
+        "bind bind-source-addr protected-mode tls-auth-clients* tls-ca-* tls-cert-file tls-key-* tls-client-* "
+        "tls-ciphers tls-ciphersuites tls-protocols repl-mptcp"
+    ),
+    "a restart needs the files to name the data that the server writes now": (
+        "dir dbfilename appendfilename appenddirname cluster-enabled cluster-config-file cluster-config-save-behavior"
+    ),
+    "a server without a replica is saved while its writes are held, and its keys are counted afterwards": (
+        "save appendfsync no-appendfsync-on-rewrite shutdown-on-sigint shutdown-on-sigterm shutdown-timeout "
+        "aof-load-truncated aof-load-corrupt-tail-max-size rdbchecksum sanitize-dump-payload rdb-del-sync-files"
+    ),
+    "a replica that has rejected a command is not promoted, and dump versions are compared in any case": (
+        "propagation-error-behavior replica-ignore-disk-write-errors rdb-version-check extended-redis-compatibility"
+    ),
+    "they make a sync partial or full, quick or slow, and a wait lasts while it gets on": (
+        "repl-backlog-* repl-diskless-* repl-timeout repl-ping-replica-period repl-disable-tcp-nodelay "
+        "client-output-buffer-limit replica-full-sync-buffer-limit dual-channel-replication-enabled "
+        "replica-lazy-flush replica-serve-stale-data key-load-delay rdb-key-save-delay"
+    ),
+    "a failover in a cluster starts once all nodes agree, and is given the time that the servers give it": (
+        "cluster-manual-failover-timeout cluster-node-timeout cluster-replica-validity-factor cluster-blacklist-ttl "
+        "cluster-allow-replica-migration cluster-migration-barrier cluster-require-full-coverage"
+    ),
+}
+# These have no bearing on replication, failover, persistence or login.
+UNRELATED = """
+    acllog-max-len active-defrag-* activedefrag active-expire-effort activerehashing always-show-logo
+    aof-disable-auto-gc aof-rewrite-incremental-fsync aof-timestamp-enabled aof-use-rdb-preamble auto-aof-rewrite-*
+    array-slice-size array-sparse-* availability-zone *cpulist busy-reply-threshold
+    cluster-allow-pubsubshard-when-down cluster-allow-reads-when-down cluster-compatibility-sample-ratio
+    cluster-link-sendbuf-limit cluster-slot-* slot-migration-* commandlog-* crash-* daemonize disable-thp dynamic-hz
+    enable-debug-command enable-module-command enable-protected-configs gopher-enabled hash-max-* hash-seed
+    hide-user-data-from-log hll-sparse-max-bytes hz ignore-warnings io-threads io-threads-do-reads jemalloc-bg-thread
+    key-memory-histograms latency-* lazyfree-* lfu-* list-compress-depth list-max-* locale-collate log-format
+    log-timestamp-format logfile loglevel lookahead max-new-* maxmemory-clients maxmemory-eviction-tenacity
+    maxmemory-samples mptcp oom-score-adj* pidfile prefetch-batch-max-size proc-title-template
+    rdb-save-incremental-fsync rdbcompression rdma-* set-max-* set-proc-title slowlog-* socket-mark-id stream-*
+    supervised syslog-* tcp-backlog tcp-keepalive timeout tls-auto-reload-interval tls-dh-params-file
+    tls-prefer-server-ciphers tls-session-* tracking-table-max-keys unixsocketgroup unixsocketperm use-exit-on-panic
+    vset-force-single-threaded-execution watchdog-period zset-max-*
+"""
+# Those of SENTINEL CONFIG GET, and those of a service that SENTINEL MASTER shows.
+SENTINEL_HANDLED = {
+    "servers and Sentinels are known by run id": "resolve-hostnames announce-hostnames announce-ip announce-port",
+    "a Sentinel is restarted only while enough others see each other": "sentinel-user sentinel-pass quorum",
+    "writes are held for less than a third of it, so that no Sentinel misses the primary": "down-after-milliseconds",
+    "the servers have switched before Sentinel is told, and the result is waited for": (
+        "failover-timeout parallel-syncs notification-script client-reconfig-script"
+    ),
+    "it has no bearing": "loglevel",
+}
+
+
+def is_accounted_for(name: str, *, of_sentinel: bool = False) -> bool:
+    named = [*ONLY_AT_DEFAULT, *MUST_MATCH, *AT_LEAST, *WARNED_OF, *HANDLED.values(), UNRELATED]
+    patterns = " ".join(SENTINEL_HANDLED.values() if of_sentinel else named).split()
+    return any(fnmatchcase(canonical(name), pattern) for pattern in patterns)
+
+
+def read_settings(member: Member) -> Settings:
+    """Return all of a member's settings. Only a cluster node may hide them, since none can make it lose a write."""
+    settings = {canonical(name): value for name, value in member.server.config("*").items()}
+    if not (settings or member.node):
+        raise Failure(
+            f"{member.name} does not show its settings, so remedis cannot tell whether it would lose writes as a "
+            "replica. CONFIG is renamed there, or the user lacks +config|get"
+        )
+    return settings
+
+
+def require_defaults(members: Sequence[Member]) -> None:
+    for member in members:
+        settings = read_settings(member)
+        for name, (default, harm) in ONLY_AT_DEFAULT.items():
+            # A cluster's replica sends writes on to its primary, and a server without a limit evicts nothing.
+            is_moot = member.node if name == "replica-read-only" else "maxmemory" in name and not _limit(settings)
+            if settings.get(name, default) != default and not is_moot:
+                raise Failure(
+                    f"{member.name} has {name} {settings[name]}, so {harm}. Run `remedis harden --only --set "
+                    f"{name}={default}` first"
+                )
+
+
+def compare_settings(primary: Member, successor: Member) -> Iterator[Finding]:
+    """Yield a warning for what clients may notice. Raise Failure for what would break them or replication."""
+    ours, theirs = read_settings(primary), read_settings(successor)
+    if not (ours and theirs):
+        yield Finding("not-checked", "info", successor.name, "its settings were not checked, since CONFIG is hidden")
+    for name in sorted(ours.keys() & theirs.keys()):
+        is_less = name in AT_LEAST and int(theirs[name]) < int(ours[name])
+        if is_less or (name in MUST_MATCH and theirs[name] != ours[name]):
+            raise Failure(
+                f"{successor.name} has {name} {theirs[name]}, and {primary.name} has {ours[name]}. Give both the same"
+            )
+    if different := [name for name in WARNED_OF if ours.get(name) != theirs.get(name) and ours and theirs]:
+        values = ", ".join(f"{name} {theirs[name] or 'none'}" for name in different)
+        yield Finding("replica-differs", "warning", successor.name, f"has {values}, unlike {primary.name}")
+
+
+def _limit(settings: Settings) -> int:
+    return int(settings.get("maxmemory", 0))

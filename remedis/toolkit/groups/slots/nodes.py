@@ -1,0 +1,112 @@
+"""What moving slots needs of a cluster's nodes."""
+
+import time
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from remedis.core.errors import CommandError, Failure, TransientError
+from remedis.core.options import as_written
+from remedis.framework.context import PlanContext
+from remedis.framework.events import Event, Progress
+from remedis.keyspace.cluster import as_ranges
+from remedis.keyspace.members import Address, Member
+from remedis.server.connection import Server
+from remedis.server.info import as_dict
+from remedis.server.protocol import Argument, Command
+from remedis.toolkit.groups.picture import Group
+from remedis.toolkit.groups.survey import look
+
+AGREEMENT_TIMEOUT = 30.0
+_BUS_OFFSET = 10_000
+
+
+def migration_address(source: Member, target: Member) -> Address:
+    """Return where one node's MIGRATE reaches another. CLUSTER NODES gives the port of our own kind, TLS or plain."""
+    node = next(node for node in source.nodes if node.id == target.id)
+    setting = source.server.setting("tls-cluster")
+    if setting and (setting == "yes") == bool(source.host.endpoint.tls):
+        return node.host, node.port
+    ports = _ports_of(source, target)
+    if setting:
+        return node.host, ports.get("tls-port" if setting == "yes" else "port") or node.port
+    usual = node.bus_port - _BUS_OFFSET
+    return node.host, usual if usual in ports.values() else node.port
+
+
+def _ports_of(source: Member, target: Member) -> dict[str, int]:
+    names = ("port", "tls-port")
+    (shards,) = source.server.pipeline([("CLUSTER", "SHARDS")], allow=("ERR", "NOPERM"))
+    if not isinstance(shards, list):
+        return {name: int(target.server.config(name).get(name, 0)) for name in names}
+    nodes = [as_dict(node) for shard in shards for node in as_dict(shard)["nodes"]]
+    return {name: node.get(name, 0) for node in nodes if node["id"].decode() == target.id for name in names}
+
+
+def require_health(cluster: Group, *, resuming: bool) -> None:
+    """Raise Failure if a node is down. A run that a failover has cut off goes on without the node that died."""
+    if cluster.absent and not resuming:
+        absent = cluster.absent[0]
+        raise Failure(
+            f"cannot reach {absent.name}, so nothing is moved: {absent.problem} Bring it back, or remove it with "
+            "`remedis remove-node --dead`."
+        )
+    for peer in cluster.primaries:
+        if b"cluster_state:ok" not in peer.server.call("CLUSTER", "INFO"):
+            raise TransientError(f"{peer.name} says that the cluster is down")
+        counted = [node for node in peer.nodes if node.ranges or (node.has_address and not resuming)]
+        if failing := [node for node in counted if node.failing]:
+            raise Failure(f"{peer.name} sees {failing[0].host}:{failing[0].port} as failing, so nothing is moved")
+
+
+def await_agreement(context: PlanContext, seconds: float = AGREEMENT_TIMEOUT) -> Iterator[Event]:
+    """Wait until all nodes have the same map of slots."""
+    started = time.monotonic()
+    while disagreeing := _with_another_map(cluster := look(context)):
+        if owners := [member for member in cluster.absent if member.own.ranges]:
+            raise TransientError(owners[0].problem)
+        if (waited := time.monotonic() - started) > seconds:
+            raise Failure(f"the nodes disagree about who has which slots: {', '.join(disagreeing[:5])}. Try --repair.")
+        time.sleep(min(0.2, 0.005 + waited / 4))
+        yield Progress("waiting for all nodes to agree")
+
+
+def _with_another_map(cluster: Group) -> list[str]:
+    claims = {peer.id: peer.own.ranges for peer in cluster.primaries if peer.own.ranges}
+    return [
+        peer.name for peer in cluster.live if {node.id: node.ranges for node in peer.nodes if node.ranges} != claims
+    ]
+
+
+def count_keys(peer: Member, slots: Sequence[int]) -> Iterator[dict[int, int]]:
+    """Keys in each slot, in all databases, a batch at a time."""
+    databases = peer.databases()
+    for batch in peer.server.session.batches(start=256).split(slots):
+        numbers = [b"%d" % slot for slot in batch]
+        counts = [server.each(("CLUSTER", "COUNTKEYSINSLOT"), numbers) for server in databases]
+        yield dict(zip(batch, map(sum, zip(*counts, strict=True)), strict=True))
+
+
+def set_slots(server: Server, slots: Sequence[int], *state: Argument) -> None:
+    send_slot_commands(server, [("CLUSTER", "SETSLOT", slot, *state) for slot in slots])
+
+
+def send_slot_commands(server: Server, commands: Sequence[Command]) -> list[Any]:
+    try:
+        return server.pipeline(commands)
+    except CommandError as refusal:
+        if refusal.code != "ERR" or refusal.forbidden:
+            raise
+        # The slot's owner or a node's role is not what we saw.
+        raise TransientError(f"{server.endpoint.address}: {refusal}") from None
+
+
+def spans(slots: Sequence[int], most: int | None = 6) -> str:
+    ranges = [f"{first}-{last}" if first < last else str(first) for first, last in as_ranges(slots)]
+    return ", ".join([*ranges[:most], "..."] if most and len(ranges) > most else ranges)
+
+
+def read_weight(value: object) -> float:
+    text = as_written(value).strip()
+    if not text.replace(".", "", 1).isdecimal() or float(text) > 10**6:
+        raise ValueError(f"expected a number from 0 to 1,000,000, not {text!r}")
+    return float(text)

@@ -1,0 +1,149 @@
+"""The moment at which a replica takes over. One command does it, and the servers finish or abandon it by themselves.
+
+Writers wait meanwhile, so nothing here can be stopped, and no reply is awaited for long.
+"""
+
+import time
+from collections.abc import Callable
+from contextlib import closing, suppress
+from typing import Any
+
+from remedis.core.errors import Failure, TransientError
+from remedis.framework.context import ApplyContext
+from remedis.keyspace.members import Address, Member, replica_addresses
+from remedis.keyspace.replication import within
+from remedis.server.info import parse_info
+from remedis.server.protocol import Argument, pack
+from remedis.toolkit.groups.sentinels import Sentinel
+from remedis.toolkit.groups.survey import answering_within
+
+CATCH_UP = 0.6  # seconds; the longest that writers wait for a replica, before the primary goes on as it was
+_HANDSHAKE = 2.0  # seconds for the old primary to connect to its successor, and log in
+_PROMPT_REPLY = 0.5  # seconds
+_CLUSTER_ATTEMPT_MS = 5000  # after which the servers give up
+
+
+class NotSwitched(Failure):
+    """The replica has not taken over, and the primary serves as before."""
+
+
+def ask(context: ApplyContext, target: Member | Sentinel, *command: Argument) -> Any:
+    """Send a command to a member or a Sentinel, and wait only briefly for its reply."""
+    with answering_within(target.server, _PROMPT_REPLY):
+        return context.writable(target.server).call(*command)
+
+
+def switch(context: ApplyContext, primary: Member, replica: Member, address: Address, catch_up: float) -> None:
+    """Have the primary hand over by FAILOVER, and return once that is seen to have ended."""
+    fault = None
+    with closing(replica.server.another_connection()) as second_link:
+        prompter = context.writable(second_link).wire()
+
+        def prompt() -> bool:
+            # A paused primary asks for no acknowledgement, and a replica sends one only each second by itself.
+            with suppress(TransientError):
+                prompter.send(pack([("REPLCONF", "GETACK", "*")]))  # it has no reply
+            return True
+
+        try:
+            ask(context, primary, "FAILOVER", "TO", *address, "TIMEOUT", int(catch_up * 1000))
+            deadline = time.monotonic() + catch_up + _HANDSHAKE
+            while prompt() and _is_handing_over(context, primary) and time.monotonic() < deadline:
+                time.sleep(0.001)
+            has_switched = settle(context, primary, replica)
+        except TransientError as lost:
+            fault = lost
+            has_switched = _find_out(context, primary, replica, prompt)
+    if not has_switched:
+        cause = f"{replica.name} has not taken over in time. {primary.name} goes on serving"
+        raise TransientError(f"{fault}; {cause}") if fault else NotSwitched(cause)
+
+
+def _find_out(context: ApplyContext, primary: Member, replica: Member, prompt: Callable[[], bool]) -> bool:
+    """Return whether the switch was made, by whichever of the two answers. A reply also fences the lost request."""
+    deadline = time.monotonic() + context.run.recover_for
+    while time.monotonic() < deadline:
+        if within(CATCH_UP, lambda: prompt() and _has_taken_over(context, replica, primary)):
+            return True
+        with suppress(TransientError):
+            return settle(context, primary, replica)
+    raise Failure(
+        f"cannot tell whether {replica.name} has taken over, since {primary.name} does not answer. Run it again"
+    )
+
+
+def settle(context: ApplyContext, primary: Member, replica: Member) -> bool:
+    """End a FAILOVER that may be stuck, so that one of the two serves. Return whether that is the replica."""
+    info = _replication(context, primary)
+    if info["master_failover_state"] == "no-failover" and info["role"] == "slave":
+        return True
+    if info["master_failover_state"] != "waiting-for-sync" and _is_known_to_be_primary(context, replica):
+        if info["role"] == "slave":
+            return True  # all that is left is for the old primary to connect
+    elif info["master_failover_state"] == "no-failover":
+        return False
+    # The order to take over may still be on its way to the replica, which must not take writes if it arrives.
+    with suppress(Failure):
+        ask(context, replica, "CLIENT", "PAUSE", int(2 * _HANDSHAKE * 1000), "WRITE")
+    try:
+        context.writable(primary.server).pipeline([("FAILOVER", "ABORT")], allow=("ERR",))
+        if _replication(context, primary)["role"] == "slave":
+            return True
+        within(_HANDSHAKE, lambda: _follows_again(context, replica))
+        return False
+    finally:
+        with suppress(Failure):
+            ask(context, replica, "CLIENT", "UNPAUSE")
+
+
+def switch_in_cluster(context: ApplyContext, primary: Member, replica: Member) -> None:
+    """Have the replica ask for its election, and return once it has won."""
+    attempt = int(replica.server.setting("cluster-manual-failover-timeout") or _CLUSTER_ATTEMPT_MS) / 1000
+    fault = None
+    try:
+        ask(context, replica, "CLUSTER", "FAILOVER")
+    except TransientError as lost:
+        fault = lost
+    if within(attempt + _PROMPT_REPLY, lambda: _replication(context, replica)["role"] == "master"):
+        return
+    if not within(context.run.recover_for, lambda: _replication(context, replica)):
+        raise Failure(f"cannot tell whether {replica.name} has taken over, since it does not answer. Run it again")
+    if _replication(context, replica)["role"] != "master":
+        cause = f"{replica.name} has not caught up, or got no votes. {primary.name} goes on serving"
+        raise TransientError(f"{fault}; {cause}") if fault else NotSwitched(cause)
+
+
+def address_of_old_primary(context: ApplyContext, successor: Member) -> Address:
+    """Return the address that a successor, as pictured before the switch, now has for its new replica."""
+    listed = set(replica_addresses(_replication(context, successor))) - set(replica_addresses(successor.info))
+    if len(listed) != 1:
+        raise Failure(f"{successor.name} does not list the old primary as its replica")
+    return listed.pop()
+
+
+def _replication(context: ApplyContext, member: Member) -> dict[str, str]:
+    return parse_info(ask(context, member, "INFO", "replication"))
+
+
+def _is_handing_over(context: ApplyContext, member: Member) -> bool:
+    return _replication(context, member)["master_failover_state"] != "no-failover"
+
+
+def _has_taken_over(context: ApplyContext, replica: Member, primary: Member) -> bool:
+    """Return whether the replica is the primary, and has gained a replica. That can only be the old primary."""
+    info = _replication(context, replica)
+    is_heir = info["role"] == "master" and info["master_replid2"] == primary.replication_id
+    return is_heir and int(info["connected_slaves"]) > int(replica.info["connected_slaves"])
+
+
+def _is_known_to_be_primary(context: ApplyContext, member: Member) -> bool:
+    with suppress(TransientError):
+        return _replication(context, member)["role"] == "master"
+    return False
+
+
+def _follows_again(context: ApplyContext, replica: Member) -> bool:
+    info = _replication(context, replica)
+    if info["role"] == "master":
+        ask(context, replica, "REPLICAOF", *replica.followed_address)
+    return info.get("master_link_status") == "up"

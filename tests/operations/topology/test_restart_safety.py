@@ -1,0 +1,211 @@
+"""A restart, or a new server, has all that the old one had."""
+
+import os
+import signal
+
+import pytest
+
+from remedis.keyspace.cluster import read_nodes
+from remedis.sandbox.incidents import load_small_keys
+from remedis.sandbox.servers import HOST, Sandbox, wait_until
+from tests.support.fleets import Fleet, Supervisor, Writer, program_of
+from tests.support.servers import client, cluster_client
+
+LIBRARY = "#!lua name=shop\nredis.register_function('total', function(keys) return 7 end)"
+
+
+def refusal(fleet, *flags):
+    """Return what `restart` says, once it is seen to have restarted nothing."""
+    with Supervisor(fleet.servers) as supervisor:
+        outcome = fleet.run("restart", *flags)
+    assert outcome.code == 1, outcome.text
+    assert supervisor.restarts == []
+    return outcome.result["message"]
+
+
+@pytest.mark.any_server
+def test_a_unit_that_runs_another_process_is_refused(sandbox, tmp_path, monkeypatch):
+    fleet, restarted = Fleet(sandbox, "sentinel"), tmp_path / "restarted"
+    # Tests have no systemd. This is its answer on a machine whose unit runs the primary.
+    (systemctl := tmp_path / "systemctl").write_text(
+        f'#!/bin/sh\n[ "$1" = show ] && echo MainPID={fleet.servers[0].process.pid} || touch {restarted}\n'
+    )
+    systemctl.chmod(0o755)
+    monkeypatch.setenv("PATH", f"{tmp_path}{os.pathsep}{os.environ['PATH']}")
+    for host in (fleet.servers[0], fleet.sentinels[0]):
+        host.variables["redis_service"] = "redis-server"
+    assert fleet.run("restart", "--limit", "cache-1", "--check").code == 0
+    assert "Name this host's own unit" in fleet.run("restart", "--limit", "sentinel-1").result["message"]
+    assert not restarted.exists()
+
+
+@pytest.mark.any_server
+def test_a_command_that_two_hosts_share_is_refused(sandbox, tmp_path):
+    fleet = Fleet(sandbox, "plain")
+    for server in fleet.servers:
+        server.variables["redis_restart_command"] = f"touch {tmp_path}/restarted"
+    assert "the same redis_restart_command" in fleet.run("restart", "--limit", "cache-2").result["message"]
+    assert not (tmp_path / "restarted").exists()
+
+
+def test_a_command_line_that_names_an_aof_which_is_off_is_refused(sandbox):
+    fleet = Fleet(sandbox, "plain", 0)
+    (server,) = fleet.servers = [sandbox.server(start=False)]
+    options = {"port": server.port, "bind": HOST, "requirepass": server.password, "appendonly": "yes"}
+    server.command = [sandbox.program, *(word for name, value in options.items() for word in (f"--{name}", str(value)))]
+    server.start()
+    server.call("CONFIG", "SET", "appendonly", "no")
+    server.call("SET", "a", 1)
+    refusal(fleet)
+
+
+def test_a_server_with_only_snapshots_loses_no_write_to_sigkill(sandbox):
+    fleet = Fleet(sandbox, "plain", 0, ["save 3600 1"])
+    load_small_keys(fleet.servers[0], 20_000)
+    with Supervisor(fleet.servers) as supervisor, Writer(fleet) as writer:
+        supervisor.signal = signal.SIGKILL
+        outcome = fleet.run("restart")
+        writer.await_more()
+        assert outcome.code == 0, outcome.text
+        assert writer.lost() == set()
+        assert fleet.servers[0].call("DBSIZE") == 20_000 + len(Writer.KEYS)
+
+
+def test_an_aof_that_only_the_file_names_is_refused_everywhere(sandbox):
+    fleet = Fleet(sandbox, "plain", 0, ["save 3600 1"])
+    (server,) = fleet.servers
+    server.call("SET", "a", 1)
+    assert "live" in fleet.run("harden", "--at-restart", "--set", "appendonly=yes").result["message"]
+    assert "appendonly" not in server.config_file.read_text()
+    server.config_file.write_text(f"{server.config_file.read_text()}appendonly yes\n")
+    assert "harden --set appendonly=yes" in refusal(fleet)
+    assert fleet.run("doctor").findings["restart-would-lose"]["severity"] == "critical"
+
+
+@pytest.mark.parametrize("has_acl_file", [False, True])
+@pytest.mark.parametrize("rules", [["app", "on", ">app-Pw", "+@all"], ["default", ">second-Pw"]])
+def test_a_login_that_is_in_no_file_is_refused_until_it_is_saved(sandbox, rules, has_acl_file):
+    (users := sandbox.folder / "users.acl").write_text(f"user default on >{sandbox.password} ~* &* +@all\n")
+    fleet = Fleet(sandbox, "plain", 0, [f"aclfile {users}"] * has_acl_file)
+    fleet.servers[0].call("ACL", "SETUSER", *rules)
+    cure = "ACL SAVE" if has_acl_file else "CONFIG REWRITE"
+    assert cure in refusal(fleet)
+    fleet.servers[0].call(*cure.split())
+    with Supervisor(fleet.servers):
+        assert fleet.run("restart").code == 0
+
+
+def test_a_masterauth_that_is_in_no_file_is_refused(sandbox):
+    fleet = Fleet(sandbox, "plain")
+    text = fleet.replica.config_file.read_text()
+    fleet.replica.config_file.write_text(text.replace(f"masterauth {sandbox.password}\n", ""))
+    assert "no masterauth" in refusal(fleet)
+
+
+@pytest.mark.any_server
+def test_a_failed_command_is_quoted_and_the_primary_gets_its_role_back(sandbox):
+    fleet = Fleet(sandbox, "plain")
+    said = "Failed to restart redis.service: Access denied"
+    fleet.servers[0].variables["redis_restart_command"] = f"echo {said}; echo See system logs; exit 4"
+    message = fleet.run("restart", "--limit", "cache-1").result["message"]
+    assert said in message
+    assert fleet.primaries() == ["cache-1"]
+
+
+def test_a_server_that_does_not_come_back_is_quoted(sandbox):
+    fleet = Fleet(sandbox, "plain")
+    replica, log = fleet.replica, fleet.replica.folder / "server.log"
+    start_badly = f"{sandbox.program} {replica.config_file} --requirepass hidden-Pw extra >>{log} 2>&1"
+    replica.variables["redis_restart_command"] = f"kill {replica.process.pid}; sleep 0.5; {start_badly}; true"
+    message = fleet.run("restart", "--limit", "cache-2", "--recover-for", "1s").result["message"]
+    assert "wrong number of arguments" in message
+    assert "hidden-Pw" not in message
+
+
+@pytest.mark.any_server
+@pytest.mark.needs_server
+@pytest.mark.parametrize("kind", ["plain", "cluster"])
+def test_an_upgrade_leaves_every_write_on_every_server(kind, tmp_path):
+    (program := tmp_path / "redis-server").symlink_to(program_of("redis-7.4"))
+    with Sandbox(str(program)) as sandbox:
+        fleet = Fleet(sandbox, kind, lines=["save 3600 1"])
+        pair = [fleet.servers[0], fleet.replica]
+        program.unlink()
+        program.symlink_to(program_of("redis-8.8"))
+
+        def write_in_a_form_that_the_old_release_skips():
+            primary = next(server for server in pair if server.name in fleet.primaries())
+            primary.call("HINCRBYFLOAT", "{b}sums", len(supervisor.restarts), 0.5)
+            assert primary.call("WAIT", 1, 10_000) == 1
+
+        with Supervisor(pair) as supervisor:
+            supervisor.before_restart = write_in_a_form_that_the_old_release_skips
+            outcome = fleet.run("restart", "--limit", ",".join(server.name for server in pair))
+            assert outcome.code == 0, outcome.text
+            for server in pair:
+                server.client.pipeline([("READONLY",)], allow=("ERR",))
+                assert sorted(server.call("HKEYS", "{b}sums")) == [b"1", b"2"]
+
+
+@pytest.mark.any_server
+@pytest.mark.needs_server
+@pytest.mark.parametrize("release", ["redis-7.0", "valkey-9.1"])
+def test_a_replica_that_cannot_load_the_dump_does_not_join(release):
+    with Sandbox(program_of("redis-7.4")) as sandbox:
+        fleet = Fleet(sandbox, "plain", 0)
+        sandbox.program = program_of(release)
+        fleet.servers.append(sandbox.server(name="new"))
+        outcome = fleet.run("add-node", "--limit", "new", "--replica-of", "cache-1", "--check")
+        assert "cannot load the dump" in outcome.result["message"]
+
+
+@pytest.mark.any_server
+@pytest.mark.needs_server
+def test_a_primary_that_would_come_back_too_old_for_its_replica_is_not_restarted():
+    with Sandbox(program_of("redis-7.0")) as sandbox:
+        fleet = Fleet(sandbox, "plain", 0)
+        sandbox.program = program_of("redis-7.4")
+        fleet.servers.append(sandbox.replica(fleet.servers[0], name="cache-2"))
+        assert "cannot load the dump" in refusal(fleet)
+
+
+def test_a_join_whose_syncs_fail_ends_in_time_and_is_taken_back(sandbox):
+    fleet = Fleet(sandbox, "plain", 0)
+    (folder := sandbox.folder / "gone").mkdir()
+    fleet.servers.append(new := sandbox.server(f"dir {folder}", name="new"))
+    folder.rmdir()  # so that it can keep no dump
+    outcome = fleet.run("add-node", "--limit", "new", "--replica-of", "cache-1", "--recover-for", "2s")
+    assert "on its own again" in outcome.result["message"]
+    assert client(new).info("replication")["role"] == "master"
+
+
+def test_a_new_primary_gets_the_clusters_functions(sandbox):
+    fleet = Fleet(sandbox, "cluster", 0)
+    if not fleet.servers[0].client.offers("function"):
+        pytest.skip("needs functions")
+    for node in fleet.servers:
+        node.call("FUNCTION", "LOAD", LIBRARY)
+    fleet.servers.append(new := sandbox.cluster_node(name="new"))
+    assert fleet.run("add-node", "--limit", "new").code == 0
+    wait_until(lambda: b"cluster_state:ok" in new.call("CLUSTER", "INFO"), "it serves")
+    assert new.call("FCALL", "total", 0) == 7
+
+
+def test_every_task_works_beside_the_entry_of_a_replica_that_was_made_anew(sandbox):
+    fleet = Fleet(sandbox, "cluster")
+    fleet.replica.stop()
+    (fleet.replica.folder / "nodes.conf").unlink()
+    fleet.replica.start()
+    others = [server for server in fleet.servers if server is not fleet.replica]
+    wait_until(lambda: all(b"noaddr" in each.call("CLUSTER", "NODES") for each in others), "they have lost it")
+    cluster_client(others).set("a", 1)
+    for words in (
+        ["add-node", "--limit", "node-4", "--replica-of", "node-1"],
+        ["delete", "--key", "a"],
+        ["rebalance"],
+        ["failover", "--to", "node-4"],
+        ["remove-node", "--dead"],
+    ):
+        outcome = fleet.run(*words)
+        assert outcome.code == 0, outcome.text
+    assert [len(read_nodes(server.client)) for server in fleet.servers] == [6] * 6
