@@ -27,6 +27,7 @@ class Subtask:
     title: str
     plan: Plan | None = None  # it does no more than this
     origins: Sequence[Origin] | None = None  # it works on these alone, and must find them all
+    once: str | None = None  # a name under which its success is recorded, so that a later run does not repeat it
 
 
 class Composite(Operation[None]):

@@ -21,7 +21,8 @@ from remedis.keyspace.identity import KeyspaceIdentity
 from remedis.keyspace.keyspace import Keyspace, ReadOnlyKeyspace
 from remedis.keyspace.lock import Lock, LockTaken
 from remedis.keyspace.members import Member, connect_to_sentinel
-from remedis.keyspace.records import ReadOnlyRecords, Records
+from remedis.keyspace.protection import Protection
+from remedis.keyspace.records import Owner, ReadOnlyRecords, Records
 from remedis.keyspace.routing import Router
 from remedis.server.connection import ReadOnlyServer, Server
 from remedis.server.endpoint import Endpoint
@@ -152,6 +153,11 @@ class PlanContext:
     def records(self) -> ReadOnlyRecords:
         return ReadOnlyRecords(self.run.state)
 
+    @property
+    def owner(self) -> Owner:
+        """What this job's records belong to: its keyspace, or its one server."""
+        return self.keyspace if self.scope.has_keyspace else self.server
+
     def clock_ms(self) -> int:
         """Return the server's time for a goal such as --older-than. It stands still for a plan and its run."""
         if plan := self.approved or self.planned:
@@ -220,7 +226,8 @@ class PlanContext:
     @cached_property
     def protected(self) -> re.Pattern[bytes] | None:
         """The keys that no task may change. What is set for one member holds for the whole keyspace."""
-        patterns = {pattern for host in self.member_hosts for pattern in host.protected}
+        protection = self.run.shared(Protection, self.fleet, self.session.network)
+        patterns = protection.patterns_for(self.member_hosts, self.members)
         return compile_globs(patterns) if patterns else None
 
     def protects(self, key: bytes) -> bool:

@@ -12,6 +12,7 @@ from remedis.framework.context import PlanContext, Scope
 from remedis.framework.events import Step
 from remedis.framework.operation import Bound, Impact, Operation
 from remedis.keyspace.identity import KeyspaceIdentity, Match
+from remedis.keyspace.records import Records
 from remedis.state.plan import JobPlan, Plan, PlanSection
 
 
@@ -22,6 +23,7 @@ class Approval:
     planned: Plan | None = None
     approved: Plan | None = None
     origins: Sequence[Origin] | None = None
+    once: str | None = None  # see `Subtask.once`
     totals: Mapping[str, int] | None = None  # of each bound, where the run has counted them itself
     bounds: dict[PlanSection, Mapping[int, Bound]] = field(default_factory=dict)  # of each planned section
     found: set[str] = field(default_factory=set)  # the hosts of the origins that a job has met
@@ -33,6 +35,16 @@ class Approval:
         found = {origin.host for origin in self.origins if _match(identity, origin.identity, context)}
         self.found |= found
         return bool(found)
+
+    def done_by(self, context: PlanContext) -> str | None:
+        """Return the run that has done this subtask here. A restart or a failover may have lost its work."""
+        record = context.records.get(context.owner, f"done:{self.once}") if self.once else None
+        return record["run"] if record and record["run_ids"] == sorted(context.identity().run_ids) else None
+
+    def note_done(self, context: PlanContext) -> None:
+        if self.once and (run_ids := sorted(context.identity().run_ids)):
+            record = {"run": context.run.state.run_id, "run_ids": run_ids}
+            Records(context.run.state).put(context.owner, f"done:{self.once}", record)
 
     def missed(self, subtask: Subtask) -> list[str]:
         """The hosts that the subtask was to work on, and that no job has met."""

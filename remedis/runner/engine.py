@@ -217,7 +217,7 @@ class Engine:
                 continue
             start, approval = (
                 len(self.report.results),
-                Approval(outer.planned, outer.approved or subtask.plan, subtask.origins),
+                Approval(outer.planned, outer.approved or subtask.plan, subtask.origins, subtask.once),
             )
             named = {name for origin in subtask.origins or () for name in origin.selected}
             chosen = [host for host in hosts if host.name in named] or hosts

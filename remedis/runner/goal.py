@@ -6,7 +6,7 @@ from typing import Any
 from remedis.core.secrets import without_secrets
 from remedis.framework.context import PlanContext
 from remedis.framework.operation import Operation
-from remedis.keyspace.records import Owner, Records
+from remedis.keyspace.records import Records
 
 _KEPT_FOR = 86_400  # seconds; after that, the same command means a new job
 
@@ -36,12 +36,12 @@ class GoalKeeper:
         context, records = self._context, Records(self._context.run.state)
         if context.goal is not None:
             record = {"command": self._command(), "goal": context.goal}
-            context.run.goal_records.append(records.put(self._owner(), self._name, record))
+            context.run.goal_records.append(records.put(context.owner, self._name, record))
         elif self._operation.lock_name() not in (None, self._operation.task()):
-            records.remove(self._owner(), self._name)
+            records.remove(context.owner, self._name)
 
     def _unfinished(self) -> Any:
-        record = self._context.records.get(self._owner(), self._name, _KEPT_FOR)
+        record = self._context.records.get(self._context.owner, self._name, _KEPT_FOR)
         return record["goal"] if record and record["command"] == self._command() else None
 
     def _command(self) -> str:
@@ -49,6 +49,3 @@ class GoalKeeper:
         members = {host.name for member in context.members for host in (member.host, *member.sentinels)}
         options = without_secrets(self._operation.options_for(context.host))
         return json.dumps([self._operation.task(), options, sorted(members & set(context.run.named))], sort_keys=True)
-
-    def _owner(self) -> Owner:
-        return self._context.keyspace if self._context.scope.has_keyspace else self._context.server

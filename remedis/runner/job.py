@@ -82,15 +82,14 @@ class Job:
             self._control.sleep()
             if self._on_keyspace:
                 self._find_keyspace()
-            if not self._approval.covers(self._context):
-                return replace(result, status="skipped", message="that run changed nothing here")
             earlier = self._earlier_job()
-            if earlier and earlier.goal is None and self._behaviour.scope is not Scope.GROUP:
-                first = earlier.result.host
-                return replace(result, status="skipped", message=f"same keyspace as {first}", same_as=first)
+            if needless := self._why_needless(earlier):
+                return needless
             self._approval.attach(self._operation, self._context)
             self._begin(earlier.goal if earlier else None)
             self._converge()
+            if not (self._check or self._recorder.has_critical_finding):
+                self._approval.note_done(self._context)
         except Stopped:
             result.unfinished = True
         except (Failure, UsageError) as failure:
@@ -115,6 +114,17 @@ class Job:
                 if isinstance(fault, Unreachable) or time.monotonic() > deadline:
                     raise
             self._control.sleep(0.1)
+
+    def _why_needless(self, earlier: EarlierJob | None) -> Result | None:
+        """Return the result of a job that has nothing to look at."""
+        if not self._approval.covers(self._context):
+            return replace(self._result, status="skipped", message="that run changed nothing here")
+        if earlier and earlier.goal is None and self._behaviour.scope is not Scope.GROUP:
+            first = earlier.result.host
+            return replace(self._result, status="skipped", message=f"same keyspace as {first}", same_as=first)
+        if run := self._approval.done_by(self._context):
+            return replace(self._result, message=f"run {run} has done this already, so it is not done again")
+        return None
 
     def _earlier_job(self) -> EarlierJob | None:
         """Return the job that this step ran on the same keyspace in an earlier batch of hosts."""

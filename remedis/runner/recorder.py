@@ -62,6 +62,10 @@ class Recorder:
             case Reply():
                 result.reply = event.value
 
+    @property
+    def has_critical_finding(self) -> bool:
+        return any(finding.severity == "critical" for finding in self._findings.values())
+
     def record_all(self, effects: Sequence[Effect]) -> None:
         """The effects of one step."""
         changes = [effect for effect in effects if isinstance(effect, Change)]

@@ -108,6 +108,8 @@ class Model:
         if task == "restore":
             runs = [run for run in self.runs if options["archive"] in run.archives]
             return Effect(new={fact for run in runs for fact in run.possible.gone})
+        if task == "restart":  # a setting that is in no file goes back to the file's
+            return _harden(facts, {"set": {"hz": 10}})
         if task != "undo":
             return self.required(task, options, facts)
         run = self._run(options)

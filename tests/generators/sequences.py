@@ -275,7 +275,9 @@ class Sequence:
                 _require_none({f for f in required.gone & after if f[0] not in busy}, f"left by {task[0]} with exit 0")
                 _require_none({f for f in required.new - after if f[0] not in busy}, f"missing after {task[0]} exits 0")
             elif len(ended) == 1 and not (stopped or written):
-                assert task[0] in ("undo", "restore", "apply", "split") or outcome.code == 3, "it should have succeeded"
+                assert task[0] in ("undo", "restore", "apply", "split", "restart") or outcome.code == 3, (
+                    "it should have succeeded"
+                )
             self._remember(task, outcome, done, allowed[position], beside)
         model.note_restored(after)
         self._facts = after

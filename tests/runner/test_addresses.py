@@ -50,3 +50,18 @@ def test_discover_fails_where_a_replicas_address_leads_to_another_server(sandbox
     assert outcome.code == 1
     assert "from here it leads to another one" in outcome.text
     assert client(stranger).config_get("hz") == {"hz": "10"}
+
+
+@pytest.mark.any_server
+@pytest.mark.parametrize("limit", ["all", "other-name"])
+@pytest.mark.parametrize("through", ["the same address", "a port-forward"])
+def test_what_one_name_of_a_server_protects_holds_under_every_name(server, db, tmp_path, limit, through):
+    db.mset({"keep:1": 1, "other": 1})
+    with Proxy(server) as proxy:
+        port = proxy.port if through == "a port-forward" else server.port
+        (inventory := tmp_path / "hosts.ini").write_text(
+            f"other-name redis_port={server.port}\nguarded redis_port={port} redis_protect=keep:*\n"
+            f"[all:vars]\nansible_host=127.0.0.1\nredis_password={server.password}\n"
+        )
+        assert remedis("delete", "-i", inventory, "--limit", limit, "--match", "*", "--yes").code == 0
+    assert db.keys() == [b"keep:1"]

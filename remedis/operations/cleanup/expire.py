@@ -2,6 +2,7 @@
 
 import random
 import time
+from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import compress
@@ -9,7 +10,7 @@ from typing import ClassVar, Self
 
 from pydantic import Field, model_validator
 
-from remedis.core.errors import CommandError
+from remedis.core.errors import CommandError, Failure
 from remedis.core.options import Duration, Period, as_typed
 from remedis.core.results import Finding
 from remedis.core.text import count, show
@@ -21,6 +22,7 @@ from remedis.keyspace.conditional_script import Between
 from remedis.keyspace.keyspace import Keyspace, ReadOnlyKeyspace
 from remedis.keyspace.scan import Page
 from remedis.keyspace.transaction import NoAtomicWrite
+from remedis.server.connection import ReadOnlyServer
 from remedis.server.pacing import Batches
 from remedis.state.history import GivenTtls, UndoBy
 from remedis.toolkit.keys.headroom import Memory
@@ -32,6 +34,9 @@ from remedis.toolkit.keys.selection.selector import scanning
 
 _BIG = 2**20
 _NEARLY_FULL = 0.9  # of maxmemory
+_BYTES_PER_TTL = 48  # with its share of the table
+_MARGIN = 2**19  # bytes, for the buffers of our own batches and the application's
+_NEGLIGIBLE = 2**16  # bytes; a few new connections take as much
 _LAZY_EXPIRE = "lazyfree-lazy-expire"
 _SLOWEST_WRITE = 10_000  # ms, for a batch of which only the intent was recorded
 _PTTL_ERROR = 250  # ms, where a server has no PEXPIRETIME
@@ -61,6 +66,8 @@ class Expire(KeyOperation[Expiry]):
     jitter: Duration = Field(
         as_typed("0s"), description="Add up to this much at random, so that they do not all go at once."
     )
+
+    allow_eviction: bool = Field(False, description="Go on where the TTLs' own memory takes a server past maxmemory.")
 
     @model_validator(mode="after")
     def _within_a_century(self) -> Self:
@@ -118,6 +125,7 @@ class _Planner(PagePlanner):
         self._lookups, self._writes = context.session.batches(), context.session.batches()
         self._blocking = {server for server in context.keyspace.primaries if server.setting(_LAZY_EXPIRE) != "yes"}
         self._evictions = list(_eviction_warnings(context.keyspace))
+        self._room = context.job.kept(_RoomForTtls, context.keyspace)
 
     def plan(self, page: Page) -> Iterator[Step[Expiry] | Event]:
         context, keyspace, sizer = self._context, self._context.keyspace, self._filters.sizer
@@ -131,10 +139,39 @@ class _Planner(PagePlanner):
         sizes = dict(zip(measured, sizer.measure(measured), strict=True))
         yield from _stall_warnings(context, {key: sizes[key] for key in at_risk})
         yield from self._evictions
+        if not self._options.allow_eviction:
+            self._room.take(keys)
         effects = [*self._options.effects(keys), Tally(expiring_bytes=sum(sizes.values()))]
         yield KeyStep(
             Expiry(keys, self._filters, self._writes, scanning(page)), effects, undo_by=UndoBy("ttls"), sizes=sizes
         )
+
+
+class _RoomForTtls:
+    """The memory below maxmemory that a job's TTLs may still take. Each TTL is an entry in a table of the server's."""
+
+    def __init__(self, keyspace: ReadOnlyKeyspace) -> None:
+        self._keyspace = keyspace
+        self._left: dict[str, int] = {}  # by address
+        self._unlimited: set[ReadOnlyServer] = set()
+
+    def take(self, keys: Sequence[bytes]) -> None:
+        """Raise Failure if TTLs for these keys would make a server evict, or begin to refuse writes."""
+        if self._unlimited.issuperset(self._keyspace.primaries):
+            return
+        for server, number in Counter(map(self._keyspace.primary_of, keys)).items():
+            memory, address = Memory.of(server), server.endpoint.address
+            if not memory.limit or not (memory.free or memory.evicts):  # one that refuses writes already gets no worse
+                self._unlimited.add(server)
+                continue
+            room = max(memory.free - _MARGIN, _NEGLIGIBLE)
+            self._left[address] = min(self._left.get(address, room), room) - number * _BYTES_PER_TTL
+            if self._left[address] < 0:
+                harm = f"evict keys ({memory.policy})" if memory.evicts else "refuse writes"
+                raise Failure(
+                    f"{address} has too little room below its maxmemory: a TTL takes about {_BYTES_PER_TTL} bytes, "
+                    f"and with more of them it would {harm}. Free some memory, or add --allow-eviction"
+                )
 
 
 def _stall_warnings(context: PlanContext, sizes: dict[bytes, int]) -> Iterator[Finding]:

@@ -66,3 +66,18 @@ def test_it_warns_where_a_big_key_would_expire_on_the_command_thread(sandbox, la
 def test_a_ttl_that_makes_no_sense_is_refused(server, db, flags):
     db.set("key", 1)
     assert (run("expire", server, "--key", "key", *flags).code, db.ttl("key")) == (2, -1)
+
+
+@pytest.mark.parametrize("policy", ["noeviction", "allkeys-lru"])
+def test_ttls_take_no_server_past_its_maxmemory(server, db, policy):
+    load_small_keys(server, 60_000)
+    db.config_set("maxmemory-policy", policy)
+    db.config_set("maxmemory", db.info("memory")["used_memory"] + 1_200_000)
+    flags = ["--match", "session:*", "--ttl", "1d"]
+    for more in (["--check"], [], []):
+        outcome = run("expire", server, *flags, *more)
+        assert outcome.code == 1
+        assert "too little room below its maxmemory" in outcome.text
+    assert db.set("application", 1)
+    assert db.info("stats")["evicted_keys"] == 0
+    assert run("expire", server, *flags, "--allow-eviction").code == 0

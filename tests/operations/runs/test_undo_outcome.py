@@ -105,7 +105,7 @@ class TestLeftUndone:
         load_list(server, 100)
         run("undo", server, run_id := trim(server, 10, tmp_path / "f"))
         db.delete("log")
-        assert run("undo", server, run_id).code == 1
+        assert run("undo", server, run_id).code == 0
         assert not db.exists("log")
 
 

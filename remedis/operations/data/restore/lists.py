@@ -6,9 +6,8 @@ from itertools import chain, islice
 from remedis.archive.reader import ArchiveReader, Part
 from remedis.operations.data.restore.journal import RestorePoint
 from remedis.toolkit.keys.removal.additions import in_push_order
-from remedis.toolkit.keys.removal.presence import Presence
+from remedis.toolkit.keys.removal.presence import CONVINCING, Presence
 
-_CONVINCING = 16  # fewer matching elements than this can be chance
 _PAGE = 1024
 
 
@@ -45,6 +44,10 @@ class ArchivedList:
             return self._position_without_mark()
         base = self._left_behind if mark.base is None else mark.base
         by_length, sent = self._length - base, mark.position + mark.in_flight
+        if current and not mark.done and self._length and not self._newest.repeats:
+            # This very process has confirmed the earlier pushes, so a consumer has taken those that are missing.
+            has_landed = mark.in_flight and self._has_landed(mark, base)
+            return sent if has_landed else mark.position
         by_mark = [sent, mark.position] if mark.in_flight and self._length != mark.length else [mark.position]
         if by_length == 0 and (not self._in_place(mark.position, base) or self.repeats(mark.position)):
             return 0
@@ -59,6 +62,14 @@ class ArchivedList:
             return self._position_without_mark()
         return None if mark.done else mark.position
 
+    def _has_landed(self, mark: RestorePoint, base: int) -> bool:
+        """Return whether the unconfirmed push is in the list, though a consumer may have taken some of it."""
+        sent = mark.position + mark.in_flight
+        if self._length != mark.length and self._in_place(sent, base):
+            return True
+        *_, (side, items) = self._pushes(sent)
+        return self._presence.list_shows(self._key, side, items[-mark.in_flight :], mark.length + mark.in_flight)
+
     def is_certain(self, position: int) -> bool:
         """False where equal elements and the application's own pushes leave more than one reading."""
         if self._length == self._left_behind + position:
@@ -67,7 +78,7 @@ class ArchivedList:
 
     def repeats(self, position: int) -> bool:
         """Whether the list would look the same at its end without the first `position` elements."""
-        side, count = self._newest.side, min(position, _CONVINCING)
+        side, count = self._newest.side, min(position, CONVINCING)
         beyond = self._length - position
         if position > self._length or self._newest.repeats:
             return self._newest.repeats
@@ -94,7 +105,7 @@ class ArchivedList:
         if by_length and self._in_place(self.total, self._left_behind):
             if by_length == self.total or not self.repeats(self.total):
                 return self.total
-        elif _CONVINCING <= by_length < self.total:
+        elif CONVINCING <= by_length < self.total:
             partly_back = self._in_place(by_length, self._left_behind) and not self.repeats(by_length)
             if partly_back:
                 return by_length

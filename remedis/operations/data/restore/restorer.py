@@ -97,6 +97,7 @@ class Restorer:
                 length = keyspace.pipeline(additions(batch, items))[-1]
                 keyspace.await_replicas()
                 mark.position, mark.in_flight, work.added = mark.position + len(items), 0, work.added + len(items)
+                self.journal.save(entry, mark)  # if the run stops here, a consumer may take the evidence
                 yield self._progress(work, length)
 
     def _add(self, work: KeyRestore) -> Iterator[Event]:

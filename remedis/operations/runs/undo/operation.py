@@ -65,7 +65,9 @@ class Undo(Composite):
                 Origin(each.host, each.selected, KeyspaceIdentity.from_json(each.identity)) for each in records[undo_by]
             ]
             operation = _operation(undo_by, str(part), origins)
-            yield Subtask(operation, f"undo {past.id}: {undo_by.detail or undo_by.kind}", origins=origins)
+            title = f"undo {past.id}: {undo_by.detail or undo_by.kind}"
+            # Once it is undone, what the application removes must not come back with a second undo.
+            yield Subtask(operation, title, origins=origins, once=f"undo {part} {undo_by.detail or undo_by.kind}")
 
     def _refusals(self, past: PastRun, records: Sequence[UndoRecord], obstacle: str) -> Iterator[Result]:
         for task, host in dict.fromkeys((record.task, record.host) for record in records):

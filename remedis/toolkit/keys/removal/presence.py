@@ -1,6 +1,7 @@
 """Whether an archived batch is on the server: for a run that was cut off, and for restore."""
 
 from collections.abc import Iterator, Sequence
+from itertools import islice
 from typing import Any
 
 from remedis.archive.format import GROUP, Batch
@@ -9,7 +10,13 @@ from remedis.server.protocol import Command
 from remedis.toolkit.keys.reading.byte_budget import ElementTooLarge
 from remedis.toolkit.keys.reading.round_trips import run_reads
 from remedis.toolkit.keys.reading.values import ValueReader, size_of
+from remedis.toolkit.keys.removal.additions import in_push_order
 from remedis.toolkit.keys.stream_ids import id_after
+
+CONVINCING = 16  # fewer matching elements than this can be chance
+_DEEPEST = 20_000  # elements from a list's end, within which a batch is looked for
+_MOST_CANDIDATES = 20
+_PAGE = 256
 
 
 class Presence:
@@ -62,7 +69,34 @@ class Presence:
         now = self._keyspace.call("LLEN", batch.key)
         if self.list_has(batch.key, from_own_end, batch.items):
             return not batch.repeats or now == length
-        return now > length and self.list_has(batch.key, from_other_end, batch.items)
+        if now > length and self.list_has(batch.key, from_other_end, batch.items):
+            return True
+        return not batch.repeats and self.list_shows(batch.key, batch.side, in_push_order(batch), length)
+
+    def list_shows(self, key: bytes, side: str | None, pushed: Sequence[bytes], length: int) -> bool:
+        """Return whether elements that were once at one end of a list are still in it, wholly or in part.
+
+        `pushed` has them from the innermost to the outermost, and `length` is the list's with them all. The
+        application may have popped some of them since, or pushed others outside them.
+        """
+        now = self._keyspace.call("LLEN", key)
+        matches = (depth for depth, element in enumerate(self._from_end(key, side, now)) if element == pushed[0])
+        for depth in islice(matches, _MOST_CANDIDATES):
+            left = list(pushed[: depth + 1])
+            start = depth + 1 - len(left) if side == "head" else -depth - 1
+            # A few equal elements can be chance, unless the length agrees too.
+            is_convincing = len(set(left)) >= CONVINCING or now == length - len(pushed) + len(left)
+            if is_convincing and self.list_has(key, start, left[::-1] if side == "head" else left):
+                return True
+        return False
+
+    def _from_end(self, key: bytes, side: str | None, length: int) -> Iterator[bytes]:
+        for depth in range(0, min(length, _DEEPEST), _PAGE):
+            count = min(_PAGE, length - depth)
+            if side == "head":
+                yield from self.values.range(key, "list", depth, count)
+            else:
+                yield from reversed(self.values.range(key, "list", -depth - count, count))
 
     def _group_holds(self, batch: Batch) -> bool:
         """A batch goes whole, so its first pending entry speaks for all."""

@@ -1,0 +1,51 @@
+"""Which patterns of redis_protect hold for a keyspace: those of every host in the inventory that leads to it."""
+
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing, suppress
+from functools import partial
+
+from remedis.core.errors import Failure, UsageError
+from remedis.inventory.fleet import Fleet
+from remedis.inventory.host import Host
+from remedis.keyspace.members import Member, identify, service_hosts
+from remedis.server.network import Network
+from remedis.server.session import Session
+
+_ASKED_AT_ONCE = 64
+
+
+class Protection:
+    """The hosts that have such patterns. One is asked who it is only if it would add a pattern, and then once."""
+
+    def __init__(self, fleet: Fleet, network: Network) -> None:
+        self._fleet = fleet
+        self._network = network
+        self._patterns: dict[Host, set[bytes]] = {}
+        for host in fleet.usable:
+            with suppress(UsageError):  # a run that selects this host says what is wrong with it
+                self._patterns[host] = set(host.protected)
+        self._answers: dict[Host, Member | None] = {}
+
+    def patterns_for(self, known: Sequence[Host], members: Sequence[Member]) -> set[bytes]:
+        """Return the patterns of the keyspace's known hosts, and of other names for any of its servers."""
+        patterns = {pattern for host in known for pattern in host.protected}
+        others = [host for host, its_own in self._patterns.items() if not its_own <= patterns]
+        if unasked := [host for host in others if host not in self._answers]:
+            with ThreadPoolExecutor(_ASKED_AT_ONCE) as pool:
+                answers = list(pool.map(partial(_ask, self._fleet, self._network), unasked))
+            self._answers |= zip(unasked, answers, strict=True)
+        addresses = {host.endpoint.identity for host in known}
+        ids = {member.keyspace_id for member in members} | {member.run_id for member in members}
+        for host in others:
+            answer = self._answers[host]
+            if host.endpoint.identity in addresses or (answer and ids & {answer.keyspace_id, answer.run_id}):
+                patterns |= self._patterns[host]
+        return patterns
+
+
+def _ask(fleet: Fleet, network: Network, host: Host) -> Member | None:
+    with closing(Session(network)) as session, suppress(Failure):
+        server = service_hosts(host, session, fleet)[0] if host.sentinel_service else host
+        return identify(server, session.connect(server.endpoint))
+    return None
