@@ -37,8 +37,11 @@ if TYPE_CHECKING:
     from remedis.operations.diagnose.doctor import Doctor as Doctor
     from remedis.operations.diagnose.hosts import Hosts as Hosts
     from remedis.operations.diagnose.slowlog import Slowlog as Slowlog
+    from remedis.operations.diagnose.timeline import Timeline as Timeline
+    from remedis.operations.diagnose.top import Top as Top
     from remedis.operations.runs.apply import Apply as Apply
     from remedis.operations.runs.history import History as History
+    from remedis.operations.runs.redis import Redis as Redis
     from remedis.operations.runs.undo import Undo as Undo
     from remedis.operations.settings.harden import Harden as Harden
     from remedis.operations.topology.add_node import AddNode as AddNode

@@ -44,7 +44,8 @@ class Runnable(ABC):
         if settings.save_plan:
             check_plan_destination(settings.save_plan)
             if HIDDEN in str(self._source({}).options):
-                raise UsageError("--save-plan writes no password; move it from the command line to the inventory")
+                cure = "put the command in a playbook" if self.name == "redis" else "move it to the inventory"
+                raise UsageError(f"--save-plan writes no password, and no value that may be one; {cure}")
             request = replace(request, planned=Plan())
         with Engine(replace(request, command=self._command(settings))) as engine:
             self._run(engine)
@@ -69,7 +70,8 @@ class Runnable(ABC):
 
     def _command(self, settings: Settings) -> str:
         flags = self._options.as_flags()
-        words = [str(flags.pop(self._positional))] if self._positional in flags else []
+        given = flags.pop(self._positional or "", [])
+        words = [str(word) for word in (given if isinstance(given, list) else [given])]
         command = command_line(self.name, *words, **flags, **settings.as_flags())
         return command if len(command) <= _LONGEST_COMMAND else command[:_LONGEST_COMMAND] + " ..."
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
-from remedis.cli.flags import JSON, Flag, describe, documentation, flags_of, parse, refilled
+from remedis.cli.flags import JSON, YES, Flag, describe, documentation, flags_of, parse, refilled
 from remedis.core.errors import Failure, UsageError
 from remedis.core.options import Options
 from remedis.core.results import Report
@@ -38,7 +38,7 @@ class CliCommand:
 
     @cached_property
     def shared_flags(self) -> list[Flag]:
-        return [*flags_of(Settings), JSON] if self.on_fleet else []
+        return [*flags_of(Settings), JSON] if self.on_fleet else [YES]
 
     @property
     def usage(self) -> str:
@@ -51,7 +51,7 @@ class CliCommand:
         sections = [f"usage: {self.usage}", refilled(documentation(self.model)), f"example:\n  {self.example}"]
         if own := [flag for flag in self.own_flags if flag.field != self.positional]:
             sections.append(f"flags:\n{describe(own)}")
-        if self.shared_flags:
+        if self.on_fleet:
             sections.append(f"flags that tasks share:\n{describe(self.shared_flags)}")
         return "\n\n".join(sections) + "\n"
 

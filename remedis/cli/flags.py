@@ -46,6 +46,7 @@ class Flag:
 
 
 JSON = Flag("json", "", False, "Print one JSON document on standard output, and nothing else there.")
+YES = Flag("yes", "", False, "This command asks nothing; it takes the flag so that a script can give it to any.")
 
 
 def flags_of(model: type[Options]) -> list[Flag]:
@@ -70,6 +71,7 @@ def parse(
     It refuses whatever could make a run do other than the operator meant.
     """
     by_name = {flag.name: flag for flag in flags if flag.field != positional}
+    takes_words = any(flag.repeatable and flag.field == positional for flag in flags)
     given: dict[str, Any] = {}
     rest = iter(words)
     for word in rest:
@@ -77,6 +79,10 @@ def parse(
         name = ALIASES.get(name, name)
         if word == "--":
             raise UsageError("arguments after -- are not taken; remove the --")
+        # A command's own words may start with a dash, as -1 and -inf do.
+        if positional and takes_words and not name.startswith("--") and (positional in given or word[:1] != "-"):
+            given.setdefault(positional, []).append(word)
+            continue
         if not word.startswith("-") and positional and positional not in given:
             given[positional] = word
             continue

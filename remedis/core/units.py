@@ -35,7 +35,29 @@ def format_duration(seconds: float) -> str:
     for unit, factor in (("d", 86400), ("h", 3600), ("m", 60), ("s", 1)):
         if abs(seconds) >= factor:
             return f"{round(seconds / factor, 1):g}{unit}"
+    if 0 < abs(seconds) < 0.00005:  # as most commands take
+        return f"{round(seconds * 1e6, 1):g}us"
     return f"{round(seconds * 1000, 1):g}ms"
+
+
+def short_size(size: float) -> str:
+    """Return a size in at most five characters, as INFO writes it: 1.5G."""
+    return _shortened(size, (("T", 2**40), ("G", 2**30), ("M", 2**20), ("K", 2**10)))
+
+
+def short_number(number: float) -> str:
+    return _shortened(number, (("G", 10**9), ("M", 10**6), ("k", 10**3)))
+
+
+def short_duration(seconds: float) -> str:
+    return _shortened(seconds, (("d", 86400), ("h", 3600), ("m", 60)), "s")
+
+
+def _shortened(value: float, units: tuple[tuple[str, int], ...], least_unit: str = "") -> str:
+    for unit, factor in units:
+        if value >= factor:
+            return f"{value / factor:.{1 if value < 9.95 * factor else 0}f}{unit}"
+    return f"{value:.0f}{least_unit}"
 
 
 def exact_duration(seconds: float) -> str:

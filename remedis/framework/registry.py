@@ -14,7 +14,7 @@ ENTRY_POINT_GROUP = "remedis.tasks"
 
 # The summaries are here so that `remedis --help` can answer without importing a task.
 BUILT_IN = {
-    "hosts": "Show the selected hosts as a tree, with version and role.",
+    "hosts": "Show the fleet as a tree, with memory, traffic and lag.",
     "harden": "Turn on lazy freeing and other settings, so that they last.",
     "trim": "Shrink lists, sets, hashes and streams in small batches.",
     "delete": "Remove keys without stalling the server.",
@@ -35,6 +35,9 @@ BUILT_IN = {
     "slowlog": "Digest the fleet's slow commands, and ship them as events.",
     "clients": "Show connections with their memory, and close chosen ones.",
     "doctor": "Say what is wrong with the fleet, and which command cures it.",
+    "top": "Show where the servers' time goes: commands, keys, clients.",
+    "timeline": "List what has happened in the fleet, in time order.",
+    "redis": "Send one command to the fleet, and show the replies.",
 }
 
 # Commands that are no tasks on a fleet. A plug-in cannot take their names.
@@ -49,12 +52,12 @@ TOOLS = {
 }
 # The folders of remedis/operations, and the tasks in each.
 SUBJECTS = {
-    "diagnose": ("doctor", "hosts", "bigkeys", "slowlog", "clients"),
+    "diagnose": ("doctor", "top", "timeline", "hosts", "bigkeys", "slowlog", "clients"),
     "cleanup": ("trim", "delete", "expire", "prune", "reclaim"),
     "data": ("split", "restore"),
     "settings": ("harden",),
     "topology": ("failover", "restart", "rebalance", "add-node", "remove-node"),
-    "runs": ("apply", "history", "undo"),
+    "runs": ("apply", "history", "undo", "redis"),
 }
 # What an operator is trying to do, and the commands for it.
 PURPOSES = {
@@ -63,7 +66,7 @@ PURPOSES = {
     "Move data": SUBJECTS["data"],
     "Change settings": SUBJECTS["settings"],
     "Change servers": SUBJECTS["topology"],
-    "Approve, look back and undo": SUBJECTS["runs"],
+    "Approve, look back, undo, or send one command": SUBJECTS["runs"],
     "Make it routine": ("play", "schedule", "schema"),
     "Get started": ("init", "sandbox", "demo", "completion"),
 }

@@ -1,10 +1,12 @@
 """How a task's results are shown to a person. The JSON document is the same in every case."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 from enum import Enum, auto
+from typing import Literal
 
-from remedis.core.results import Severity
+from remedis.core.results import Severity, Table
+from remedis.framework.events import Progress
 
 
 class Layout(Enum):
@@ -13,6 +15,7 @@ class Layout(Enum):
     EACH_HOST = auto()  # its result, as soon as it has one
     FOLDED = auto()  # at the end, each result once, with all the hosts that have it
     OVERVIEW = auto()  # only its failure; the task ends with one view of them all
+    REPORT = auto()  # as FOLDED, without the hosts that another's result covers, and without a recap
 
 
 @dataclass(frozen=True)
@@ -24,6 +27,7 @@ class Problem:
     hosts: Sequence[str]
     evidence: Sequence[str]
     remedy: str
+    explains: Sequence[str] = ()  # the codes of its symptoms, which are not shown apart
 
 
 @dataclass(frozen=True)
@@ -48,6 +52,30 @@ class Tree:
 
     header: Sequence[str]
     roots: Sequence[Branch]
+    numbers: Collection[str] = ()  # the columns to align on the right
+    dispensable: Sequence[str] = ()  # the columns to leave out, in this order, while a row is too wide
 
 
-View = Digest | Tree
+@dataclass(frozen=True)
+class Sentence:
+    """A line of a sheet, which a terminal may break between words."""
+
+    text: str
+    tone: Severity | Literal["", "heading", "note", "command"] = ""
+
+
+@dataclass(frozen=True)
+class Sheet:
+    """Sentences and tables, in the order in which a person is to read them."""
+
+    parts: Sequence[Sentence | Table]
+
+
+@dataclass(frozen=True, slots=True)
+class Redraw(Progress):
+    """The progress of a task that shows a live screen. The sheet takes the place of the last one."""
+
+    sheet: Sheet = field(default_factory=lambda: Sheet(()))
+
+
+View = Digest | Tree | Sheet

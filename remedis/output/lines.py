@@ -20,6 +20,7 @@ _STATUS_STYLES = {
 SEVERITY_STYLES = {"critical": "red", "warning": "magenta", "info": "cyan"}
 _DIFF_STYLES = {"+": "green", "-": "red", "@": "cyan"}
 _NOT_INLINE = ("command", "detail", "hidden")
+_ON_THE_LEFT = ("text", "prose", "bar")
 _BAR_WIDTH = 12
 
 
@@ -29,6 +30,7 @@ class Line(NamedTuple):
     text: str
     style: str = ""
     prose: bool = False  # a terminal may break it between words
+    indent: int = 6  # of the lines that come of that
 
 
 def banner(title: str, width: int) -> Iterator[Line]:
@@ -78,7 +80,7 @@ def finding_lines(finding: Finding, *, said: bool = False) -> Iterator[Line]:
         yield Line(printable(f"    $ {finding.remedy}"), "bold")
 
 
-def table_lines(table: Table) -> Iterator[Line]:
+def table_lines(table: Table, gap: int = 2) -> Iterator[Line]:
     """Columns are never cut or wrapped, so that a key can be copied. Commands and details get lines of their own."""
     shown, half = table.rows, (table.most_shown or 0) // 2
     if left_out := max(0, len(shown) - 2 * half) if half else 0:
@@ -91,15 +93,17 @@ def table_lines(table: Table) -> Iterator[Line]:
     widths = {index: min(60, max(len(row[index]) for row in (names, *rows))) for index in inline}
 
     def aligned(row: list[str]) -> str:
-        cells = (row[i].ljust(widths[i]) if kinds[i] in ("text", "bar") else row[i].rjust(widths[i]) for i in inline)
-        return "  ".join(cells).rstrip()
+        cells = (row[i].ljust(widths[i]) if kinds[i] in _ON_THE_LEFT else row[i].rjust(widths[i]) for i in inline)
+        return (" " * gap).join(cells).rstrip()
 
     if rows:
         yield Line(aligned(names), "bold")
     for number, row in enumerate(rows):
         if left_out and number == half:
             yield Line(f"... and {left_out:,} rows between these; see --json", "dim")
-        yield Line(aligned(row))
+        # A sentence in the last column may go on below its start.
+        hangs = bool(inline) and kinds[inline[-1]] == "prose"
+        yield Line(aligned(row), prose=hangs, indent=sum(widths[i] + gap for i in inline[:-1]))
         for name, cell, kind in zip(table.columns, row, kinds, strict=True):
             if cell and kind == "command":
                 yield Line(f"    $ {cell}", "dim")

@@ -1,20 +1,24 @@
 """Many hosts in few lines."""
 
+import json
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
-from remedis.core.results import Result, Table
+from remedis.core.results import ColumnKind, Result, Table
+from remedis.core.secrets import hide_secrets, without_secrets
 from remedis.core.text import first_few, printable
-from remedis.framework.views import Branch, Digest, Problem, Tree, View
+from remedis.framework.views import Branch, Digest, Problem, Sentence, Sheet, Tree, View
 from remedis.output.lines import SEVERITY_STYLES, Line, result_lines, table_lines
 from remedis.toolkit.advice.merging import for_all_hosts, without_hosts
 
 _MOST_HOSTS = 8
 _MOST_EVIDENCE = 3
+_WIDTH = 100
+_TONES = {**SEVERITY_STYLES, "": "", "heading": "bold", "note": "dim", "command": "bold"}
 
 
-def folded_lines(results: Sequence[Result]) -> Iterator[Line]:
+def folded_lines(results: Sequence[Result], *, replies: bool = False) -> Iterator[Line]:
     alike: dict[object, list[Result]] = {}
     for result in results:
         alike.setdefault(_essence(result), []).append(result)
@@ -24,20 +28,51 @@ def folded_lines(results: Sequence[Result]) -> Iterator[Line]:
             for each in zip(*(result.findings for result in same), strict=True)
         ]
         hosts = ", ".join(result.host for result in same)
-        yield from result_lines(replace(same[0], host=hosts, findings=findings), tables=True)
+        first, reply = replace(same[0], host=hosts, findings=findings), _reply_lines(same[0].reply)
+        if replies and first.reply is not None and not first.failed and (len(reply) > 1 or first.message.endswith("...")):
+            yield from result_lines(replace(first, message=first.message.partition(": ")[0]), tables=True)
+            yield from (Line(printable(f"  {line}")) for line in reply)
+        else:
+            yield from result_lines(first, tables=True)
         if len(same) > 1 and same[0].diffs:
             yield Line(f"  The other {len(same) - 1} get the same edit, each in its own file.", "dim")
+
+
+def _reply_lines(reply: object) -> list[str]:
+    """Return the whole of a reply, which a message cuts short. A list that is short stays on one line."""
+    if isinstance(reply, str):
+        return hide_secrets(reply).rstrip("\r\n").replace("\r\n", "\n").split("\n")
+    text = json.dumps(without_secrets(reply), ensure_ascii=False)
+    if isinstance(reply, list) and len(text) > _WIDTH * 2 // 3:
+        return [item if isinstance(item, str) else json.dumps(item, ensure_ascii=False) for item in without_secrets(reply)]
+    return [text]
 
 
 def _essence(result: Result) -> object:
     """What two hosts must share to be shown as one. Their files may have other names and other lines."""
     edits = [[line for line in diff.lines if re.match(r"[+-](?![+-]{2} )", line)] for diff in result.diffs]
     findings = [replace(finding, remedy=without_hosts(finding.remedy)) for finding in result.findings]
-    return repr((result.status, result.message, result.changes, edits, findings, result.ignored))
+    return repr((result.status, result.message, result.changes, edits, findings, result.ignored, result.reply, result.tables))
 
 
 def view_lines(view: View) -> Iterator[Line]:
+    if isinstance(view, Sheet):
+        return _sheet_lines(view)
     return _digest_lines(view) if isinstance(view, Digest) else _tree_lines(view)
+
+
+def _sheet_lines(sheet: Sheet) -> Iterator[Line]:
+    is_after_table = False
+    for number, part in enumerate(part for part in sheet.parts if isinstance(part, Sentence) or part.rows):
+        if is_after_table or (number and isinstance(part, Table)):
+            yield Line("")
+        is_after_table = isinstance(part, Table)
+        if isinstance(part, Table):
+            yield from table_lines(part)
+        elif part.tone == "command":
+            yield Line(printable(f"  $ {part.text}"), _TONES[part.tone])
+        else:
+            yield Line(printable(part.text), _TONES[part.tone], prose=True, indent=2)
 
 
 def _digest_lines(digest: Digest) -> Iterator[Line]:
@@ -65,6 +100,8 @@ def _problem_lines(problem: Problem) -> Iterator[Line]:
             yield Line(printable(f"  {evidence}"), prose=True)
         if more := len(problem.evidence[_MOST_EVIDENCE:]):
             yield Line(f"  ... and {more:,} more; see --json", "dim")
+    if problem.explains:
+        yield Line(printable(f"  This explains: {', '.join(problem.explains)}"), "dim", prose=True)
     if problem.remedy:
         yield Line(printable(f"  $ {problem.remedy}"), "bold")
 
@@ -72,7 +109,21 @@ def _problem_lines(problem: Problem) -> Iterator[Line]:
 def _tree_lines(tree: Tree) -> Iterator[Line]:
     rows = [row for root in tree.roots for row in _rows(root, "", "")]
     padded = [row + [""] * (len(tree.header) - len(row)) for row in rows]
-    return table_lines(Table("tree", dict.fromkeys(tree.header, "text"), padded))
+    left_out: list[str] = []
+    for spare in (*tree.dispensable, None):
+        kept = [index for index, name in enumerate(tree.header) if name not in left_out]
+        columns: dict[str, ColumnKind] = {
+            tree.header[index]: "count" if tree.header[index] in tree.numbers else "text" for index in kept
+        }
+        table = Table("tree", columns, [[row[index] for index in kept] for row in padded])
+        layouts = [list(table_lines(table, gap)) for gap in (2, 1)]
+        fitting = [lines for lines in layouts if all(len(line.text) <= _WIDTH for line in lines)]
+        if fitting or not spare:
+            yield from (fitting or layouts)[0]
+            break
+        left_out.append(spare)
+    if left_out:
+        yield Line(f"To fit {_WIDTH} columns, only --json has: {', '.join(left_out)}.", "dim")
 
 
 def _rows(branch: Branch, lead: str, indent: str) -> Iterator[list[str]]:

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, TextIO
 from remedis.core.results import Finding, Report, Result, Table
 from remedis.core.text import hide_url_passwords, printable
 from remedis.framework.events import Delivery, Notice, Progress
-from remedis.framework.views import Layout, View
+from remedis.framework.views import Layout, Redraw, View
 from remedis.output.delivery import ReportSender
 from remedis.output.lines import Line, banner, finding_lines, recap_lines, result_lines, table_lines
 from remedis.output.overview import folded_lines, view_lines
@@ -61,7 +61,9 @@ class Screen(ReportSender):
         self.show([Line(printable(f"warning: {text}"), "magenta", prose=True)])
 
     def progress(self, host: str, progress: Progress) -> None:
-        if self._terminal:
+        if isinstance(progress, Redraw):
+            self._redraw(list(view_lines(progress.sheet)))
+        elif self._terminal:
             with self._lock:
                 self._terminal.progress(host, progress)
         elif time.monotonic() - self._said.setdefault(host, ("", time.monotonic()))[1] > _HEARTBEAT:
@@ -93,6 +95,9 @@ class Screen(ReportSender):
     def hosts_done(self, results: Sequence[Result]) -> None:
         if self._layout is Layout.FOLDED:
             self.show(folded_lines(results))
+        elif self._layout is Layout.REPORT:
+            is_alone = self._layouts == {Layout.REPORT}  # in a playbook, a step's reply is there to be registered
+            self.show(folded_lines([result for result in results if not result.same_as], replies=is_alone))
         elif self._layout is Layout.OVERVIEW:
             self.show(folded_lines([result for result in results if result.failed or result.unfinished]))
         self._has_overview, self._layout = self._layout is Layout.OVERVIEW, Layout.EACH_HOST
@@ -109,7 +114,7 @@ class Screen(ReportSender):
         self.say("Posted the summary." if isinstance(delivery, Notice) else f"Wrote {delivery.path}", "dim")
 
     def finish(self, report: Report) -> None:
-        if self._layouts != {Layout.OVERVIEW}:
+        if self._layouts not in ({Layout.OVERVIEW}, {Layout.REPORT}):
             self._banner("RECAP")
             self.show(recap_lines(report, fold=self._layouts == {Layout.FOLDED}))
         if report.check:
@@ -163,6 +168,13 @@ class Screen(ReportSender):
     def close(self) -> None:
         if self._terminal:
             self._terminal.close()
+
+    def _redraw(self, lines: Sequence[Line]) -> None:
+        if not self._terminal:
+            self.show([*lines, Line("")])
+            return
+        with self._lock:
+            self._terminal.redraw(lines)
 
     def _banner(self, title: str) -> None:
         self.show(banner(title, min(self._terminal.width, 100) if self._terminal else 0))

@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from typing import TextIO
 
 from rich.console import Console
+from rich.live import Live
 from rich.progress import Progress as Bars
 from rich.progress import ProgressColumn, Task, TaskID
 from rich.table import Column
@@ -55,16 +56,30 @@ class Terminal:
         )
         self._tasks: dict[str, tuple[TaskID, str]] = {}
         self._done: dict[str, int] = {}
+        self._screen: Live | None = None
 
     @property
     def width(self) -> int:
         return self._console.width
 
     def show(self, lines: Iterable[Line]) -> None:
-        text = Text("\n").join(Text(self._folded(line), line.style) for line in lines)
-        self._console.print(text, soft_wrap=True)
+        self._console.print(self._text(lines), soft_wrap=True)
+
+    def redraw(self, lines: Iterable[Line]) -> None:
+        """Fill the terminal's other screen, as top does. What was on the first comes back at the end."""
+        if not self._screen:
+            self.close()
+            self._screen = Live(
+                console=self._console, screen=True, auto_refresh=False, redirect_stdout=False, redirect_stderr=False
+            )
+            self._screen.start()
+        text = self._text(lines)
+        text.no_wrap, text.overflow = True, "ellipsis"
+        self._screen.update(text, refresh=True)
 
     def progress(self, host: str, progress: Progress) -> None:
+        if self._screen:
+            return
         task, unit = self._task(host)
         # The rate of one unit says nothing about another, and the next key starts from nought.
         if unit != progress.unit or progress.done < self._done.get(host, 0):
@@ -82,7 +97,8 @@ class Terminal:
         )
 
     def waiting(self, host: str, reason: str) -> None:
-        self._bars.update(self._task(host)[0], waiting=printable(reason))
+        if not self._screen:
+            self._bars.update(self._task(host)[0], waiting=printable(reason))
 
     def finished(self, host: str) -> None:
         if host in self._tasks:
@@ -93,13 +109,19 @@ class Terminal:
     def close(self) -> None:
         if self._bars.live.is_started:
             self._bars.stop()
+        if self._screen:
+            self._screen.stop()
+            self._screen = None
+
+    def _text(self, lines: Iterable[Line]) -> Text:
+        return Text("\n").join(Text(self._folded(line), line.style) for line in lines)
 
     def _folded(self, line: Line) -> str:
         # Inside quotes, a space may be part of a key's name.
         if not line.prose or '"' in line.text or "`" in line.text:
             return line.text
         return textwrap.fill(
-            line.text, self.width, subsequent_indent="      ", break_long_words=False, break_on_hyphens=False
+            line.text, self.width, subsequent_indent=" " * min(line.indent, self.width // 2), break_long_words=False, break_on_hyphens=False
         )
 
     def _task(self, host: str) -> tuple[TaskID, str]:

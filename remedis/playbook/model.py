@@ -10,7 +10,6 @@ from remedis.core.documents import Map
 from remedis.framework import registry
 from remedis.framework.operation import Impact, Operation
 from remedis.inventory.templating import Definition
-from remedis.operations.runs.redis import Redis
 
 PLAY_KEYS = (
     "name",
@@ -149,8 +148,8 @@ def steps_in(items: Sequence[Entry]) -> Iterator[PlaybookStep]:
 
 def step_names() -> dict[str, str]:
     """The task that each step's name stands for. A playbook writes add_node, and may write add-node."""
-    return {"redis": "redis"} | {name: task for task in registry.summaries() for name in (task.replace("-", "_"), task)}
+    return {name: task for task in registry.summaries() for name in (task.replace("-", "_"), task)}
 
 
 def operation_of(step_name: str) -> type[Operation[Any]]:
-    return Redis if step_name == "redis" else registry.load(step_names()[step_name])
+    return registry.load(step_names()[step_name])

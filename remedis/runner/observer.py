@@ -63,15 +63,28 @@ class HeldBack(ProgressOnly):
     def __init__(self, observer: Observer) -> None:
         super().__init__(observer)
         self._held: list[tuple[Result | None, Callable[[], None]]] = []
+        self._dropped: set[int] = set()
 
     def task(self, name: str, check: bool, layout: Layout = Layout.EACH_HOST) -> None:
-        self._held.append((None, partial(self._observer.task, name, check)))
+        self._held.append((None, partial(self._observer.task, name, check, layout)))
 
     def result(self, result: Result, shared_tables: bool) -> None:
         self._held.append((result, partial(self._observer.result, result, shared_tables)))
 
+    def hosts_done(self, results: Sequence[Result]) -> None:
+        def show() -> None:
+            self._observer.hosts_done([result for result in results if id(result) not in self._dropped])
+
+        self._held.append((None, show))
+
     def table(self, table: Table) -> None:
         self._held.append((None, partial(self._observer.table, table)))
+
+    def view(self, view: View) -> None:
+        self._held.append((None, partial(self._observer.view, view)))
+
+    def news(self, host: str, finding: Finding) -> None:
+        self._observer.news(host, finding)
 
     def warning(self, text: str) -> None:
         self._observer.warning(text)
@@ -83,8 +96,8 @@ class HeldBack(ProgressOnly):
         self._observer.deliver(delivery)
 
     def show(self, without: Sequence[Result]) -> None:
-        dropped = set(map(id, without))
-        if any(result and id(result) not in dropped for result, _ in self._held):
+        self._dropped = set(map(id, without))
+        if any(result and id(result) not in self._dropped for result, _ in self._held):
             for result, show in self._held:
-                if id(result) not in dropped:
+                if id(result) not in self._dropped:
                     show()

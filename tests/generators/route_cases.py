@@ -61,6 +61,8 @@ OPTIONS = {
     "expire": _expire,
     "prune": _prune,
     "split": _split,
+    "top": lambda chance: {"for": "20ms"},
+    "redis": lambda chance: {"command": ["INCRBY", "counter", "5"]},
     "reclaim": lambda chance: {},
     "clients": lambda chance: {"name": "app-*", "kill": True},
     "harden": lambda chance: {"set": {"hz": chance.choice([10, 20])}, "only": True, "persist": "none"},

@@ -127,6 +127,9 @@ _POLICY = "[{trim: {match: 'big:*', keep_last: 20}}, {expire: {match: 'session:*
 _KEEP_LAST = ["--match", "big:*", "--keep-last", 20]
 SCENARIOS = {
     "hosts": Scenario([], changes=False),
+    "top": Scenario(["--for", "20ms"], changes=False),
+    "timeline": Scenario([], _stall, changes=False),
+    "redis": Scenario(["DBSIZE"], changes=False),
     "harden": Scenario([]),
     "trim": Scenario(_KEEP_LAST, then=[["--match", "big:*", *goal] for goal in _TRIMS], counts=("keys", "elements")),
     "trim --archive": Scenario([*_KEEP_LAST, "--archive", ARCHIVE], counts=("keys", "elements")),

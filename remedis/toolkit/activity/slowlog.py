@@ -20,7 +20,22 @@ UNKNOWN_CLIENT = "an unknown client"
 MOST_ENTRIES = 16_384
 _LARGEST_ENTRY = 5500  # bytes in a reply: 32 arguments, each cut to 128 bytes
 _SMALLEST_REPLY = 64 * 1024  # bytes that may be asked for even on a full server
-_FREEING = {"DEL", "UNLINK", "GETDEL", "FLUSHALL", "FLUSHDB"}
+# Commands that free keys, and the setting that lets them do so in the background.
+_FREEING = {
+    **dict.fromkeys(["DEL", "UNLINK", "GETDEL"], "lazyfree-lazy-user-del"),
+    **dict.fromkeys(["FLUSHALL", "FLUSHDB"], "lazyfree-lazy-user-flush"),
+}
+STALL = 0.025  # seconds; the baseline's latency threshold
+# What each event of LATENCY is, and the setting or the deed that cures it.
+LATENCY_CAUSES = {
+    "expire-del": ("freeing a key that expired", "lazyfree-lazy-expire"),
+    "expire-cycle": ("expiring keys", "lazyfree-lazy-expire"),
+    "eviction-del": ("freeing a key that was evicted", "lazyfree-lazy-eviction"),
+    "eviction-cycle": ("evicting keys", "lazyfree-lazy-eviction"),
+    "fork": ("a fork", "Let a replica take the snapshots, or keep less data on each server"),
+    "command": ("a command that is no longer in the slowlog", "A longer slowlog would name the next one"),
+    "fast-command": ("a command that is no longer in the slowlog", "A longer slowlog would name the next one"),
+}
 # Commands whose cost grows with a whole key, by the key's type.
 _WHOLE_KEY = {
     **dict.fromkeys(["HGETALL", "HKEYS", "HVALS"], "hash"),
@@ -66,6 +81,17 @@ class SlowlogEntry:
         return self.client_name == CLIENT_NAME
 
     @property
+    def is_from_script(self) -> bool:
+        return self.client in ("", "?:0")
+
+    @property
+    def caller(self) -> str:
+        """The client, in words for a person."""
+        if self.is_from_script:
+            return "a script"
+        return f"{self.client_name} ({self.client})" if self.client_name else self.client
+
+    @property
     def dangerous(self) -> bool:
         return self.command in _DANGEROUS and not self.ours
 
@@ -76,12 +102,38 @@ class SlowlogEntry:
 
     def advice(self, context: PlanContext) -> Advice:
         if self.command in _FREEING:
-            return Advice(context.command("harden"))
+            return lazy_freeing_advice(context, _FREEING[self.command])
         if self.command == "KEYS":
             return Advice(context.command("harden", guard_user="default", check=True))
-        if (kind := _WHOLE_KEY.get(self.command)) and self.key and not _CUT_SHORT.search(self.key):
+        kind = _WHOLE_KEY.get(self.command)
+        if kind == "hash" and self.key and not _CUT_SHORT.search(self.key):
             return advise(self.key, kind, None, 0, context.host.selector)
+        if kind:
+            return Advice("", "Have that client take a short range at a time; bigkeys says how to shorten the key")
         return Advice("", "Have that client do the work in smaller parts")
+
+
+def lazy_freeing_advice(context: PlanContext, setting: str) -> Advice:
+    """Advise `harden` only where that would change the setting."""
+    if context.job.kept(context.server.setting, setting) == "yes":
+        return Advice("", f"{setting} is on now. If it was then, the cause is a huge string or very many keys at once")
+    return Advice(context.command("harden"))
+
+
+def outside_scripts(entries: Sequence[SlowlogEntry]) -> list[SlowlogEntry]:
+    """Leave out the slow commands of scripts. The script's own entry has their time, and names its client."""
+    has_script = any(entry.command.lower().encode() in SCRIPTS for entry in entries)
+    return [entry for entry in entries if not (has_script and entry.is_from_script)]
+
+
+def latency_spikes(server: ReadOnlyServer) -> dict[str, list[tuple[int, float]]]:
+    """Return the time and the seconds of each spike that LATENCY has, by its event."""
+    names = [name for name, *_ in server.call("LATENCY", "LATEST")]
+    histories = server.pipeline([("LATENCY", "HISTORY", name) for name in names])
+    return {
+        printable(name.decode(errors="replace")): [(at, milliseconds / 1000) for at, milliseconds in history]
+        for name, history in zip(names, histories, strict=True)
+    }
 
 
 def switched_off(server: ReadOnlyServer) -> bool:

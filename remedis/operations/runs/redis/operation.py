@@ -10,7 +10,7 @@ from typing import Annotated, Any, ClassVar, Self
 from pydantic import BeforeValidator, Field, WithJsonSchema, model_validator
 
 from remedis.core.errors import Failure, TransientError
-from remedis.core.options import as_written
+from remedis.core.options import Metavar, as_written
 from remedis.core.results import Change
 from remedis.core.secrets import without_secrets
 from remedis.core.text import HIDDEN, count, is_secret, show
@@ -18,6 +18,7 @@ from remedis.core.units import format_size
 from remedis.framework.context import ApplyContext, PlanContext, Scope
 from remedis.framework.events import Event, Reply, Step, Summary, Tally
 from remedis.framework.operation import Behaviour, Impact
+from remedis.framework.views import Layout
 from remedis.inventory.host import Host
 from remedis.keyspace.members import mode_of
 from remedis.operations.runs.redis import big_keys, rules
@@ -30,6 +31,7 @@ from remedis.toolkit.keys.operation import DatabaseOperation
 from remedis.toolkit.keys.sizing.sizer import KeySizer
 
 _LONGEST_MESSAGE = 200  # characters of the reply; a registered result has all of it
+_LIST_OR_LINE = WithJsonSchema({"type": ["array", "string"]})
 
 
 def _words(given: object) -> tuple[str, ...]:
@@ -40,7 +42,7 @@ def _words(given: object) -> tuple[str, ...]:
 
 
 class Redis(DatabaseOperation[Sequence[ReadOnlyServer]]):
-    """Send one command, and register its reply.
+    """Send one command, and show or register its reply. One that could stall a server is refused.
 
     A command about keys goes to their primary, once. SENTINEL goes to each selected Sentinel, and any other
     command to each selected server.
@@ -48,8 +50,10 @@ class Redis(DatabaseOperation[Sequence[ReadOnlyServer]]):
 
     impact: ClassVar[Impact] = Impact.REMOVES
     no_undo: ClassVar[str] = "remedis does not know what a command has done"
+    positional: ClassVar[str | None] = "command"
+    example: ClassVar[str] = "remedis redis --limit cache CONFIG GET maxmemory"
 
-    command: Annotated[tuple[str, ...], BeforeValidator(_words), WithJsonSchema({"type": ["array", "string"]})] = Field(
+    command: Annotated[tuple[str, ...], BeforeValidator(_words), _LIST_OR_LINE, Metavar("WORD...")] = Field(
         repr=False, description="The command and its arguments."
     )
 
@@ -65,6 +69,13 @@ class Redis(DatabaseOperation[Sequence[ReadOnlyServer]]):
         if self._capitals[0] == "SENTINEL":
             scope = Scope.HOST
         return Behaviour(scope, Impact.REPORTS if only_reads(self._as_sent) else Impact.REMOVES)
+
+    def output_layout(self, check: bool) -> Layout:
+        return Layout.REPORT if self.behaviour.impact is Impact.REPORTS else Layout.EACH_HOST
+
+    def as_given(self) -> dict[str, Any]:
+        """Return the options for the history and a saved plan, neither of which may hold a value."""
+        return {**super().as_given(), "command": without_values(self.command)}
 
     def lock_name(self) -> None:
         return None

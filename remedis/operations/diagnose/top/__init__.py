@@ -1,0 +1,5 @@
+"""The `top` task."""
+
+from remedis.operations.diagnose.top.operation import Top
+
+__all__ = ["Top"]

@@ -1,0 +1,117 @@
+"""The options and the plan of `top`."""
+
+from collections.abc import Callable, Generator, Iterator, Sequence
+from typing import TYPE_CHECKING, Any, ClassVar
+
+from pydantic import Field, create_model, model_validator
+
+from remedis.core.errors import TransientError
+from remedis.core.options import Options, Period, Positive, as_typed
+from remedis.core.results import Finding, Result, Table
+from remedis.framework.context import ApplyContext, PlanContext, Run, Scope
+from remedis.framework.events import Event, Pause, Step, Summary
+from remedis.framework.operation import Behaviour, Impact, Operation
+from remedis.framework.views import Layout, Redraw, Sheet
+from remedis.operations.diagnose.top.board import Board, Look
+from remedis.operations.diagnose.top.hot_keys import Tracking
+from remedis.server.connection import Server
+from remedis.toolkit.activity.attribution import Attribution
+from remedis.toolkit.activity.counters import Snapshot, keep
+from remedis.toolkit.activity.profile import Profile, watch_server
+
+_KEEP_EVERY = 60  # seconds between the readings that --follow leaves for the timeline
+
+if TYPE_CHECKING:
+    _Window = Options
+else:  # `for` is a keyword, so a class body cannot declare it
+    _FOR = Field(as_typed("5s"), description="How long to watch; with --follow, how often to redraw.")
+    _Window = create_model("_Window", __base__=Options, **{"for": (Period, _FOR)})
+
+_Work = Callable[[Server], None]
+
+
+class Top(Operation[_Work], _Window):
+    """Show where the servers' time goes now: by command, family of keys and client.
+
+    The servers measure each command's time. A short sample, taken in bursts, says whose time it is.
+    """
+
+    scope: ClassVar[Scope] = Scope.SERVER
+    impact: ClassVar[Impact] = Impact.REPORTS
+    example: ClassVar[str] = "remedis top --limit cache --for 10s"
+
+    follow: bool = Field(False, description="Redraw until stopped.")
+    top: Positive = Field(5, description="How many rows of each table to show. --json has more.")
+
+    @model_validator(mode="before")
+    @classmethod
+    def _as_python_spells_it(cls, given: dict[str, Any]) -> dict[str, Any]:
+        return {"for" if name == "for_" else name: value for name, value in given.items()}
+
+    @property
+    def seconds(self) -> float:
+        return float(getattr(self, "for"))
+
+    @property
+    def behaviour(self) -> Behaviour:
+        # Only such jobs all start at once, and the shares are of one stretch of time on every server.
+        return Behaviour(self.scope, self.impact, endless=True)
+
+    def output_layout(self, check: bool) -> Layout:
+        return Layout.OVERVIEW
+
+    def plan(self, context: PlanContext) -> Iterator[Step[_Work] | Event]:
+        board, name, kept_at = context.run.shared(Board), context.host.name, 0.0
+        while True:
+            try:
+                profile = yield from self._watch(context)
+                look = Look.of(name, profile, Attribution(context.server, profile))
+            except TransientError as fault:
+                if not self.follow:
+                    raise
+                yield from self._wait_for_server(context, board, fault)
+                continue
+            board.add(look)
+            yield Summary(f"{look.load:.0%} busy")
+            if look.not_sampled:
+                context.report(Finding("not-sampled", "info", name, look.not_sampled))
+            if (reading := profile.after.reading).at - kept_at >= _KEEP_EVERY:
+                kept_at = reading.at
+                yield keep(context, reading)
+            if not self.follow or context.run.check:
+                return
+            yield from self._redraw(board)
+
+    def apply(self, work: _Work, context: ApplyContext) -> Iterator[Event]:
+        work(context.server)
+        return (event for event in ())
+
+    def conclude(self, run: Run, results: Sequence[Result]) -> Iterator[Table | Sheet]:
+        yield from (board := run.shared(Board)).tables()
+        yield board.sheet(self.seconds, self.top)
+
+    def _watch(self, context: PlanContext) -> Generator[Step[_Work] | Event, None, Profile]:
+        server, servers = context.server, len(context.selected)
+        if not server.offers("hotkeys"):
+            return (yield from watch_server(server, self.seconds, servers))
+        tracking = Tracking(self.seconds, Snapshot(server).number("instantaneous_ops_per_sec"))
+        yield Step(tracking.start, idempotent=False)
+        profile = yield from watch_server(server, self.seconds, servers)
+        yield Step(tracking.finish, idempotent=False)
+        profile.hot_keys = tracking.shares
+        return profile
+
+    def _wait_for_server(self, context: PlanContext, board: Board, fault: TransientError) -> Iterator[Event]:
+        while True:
+            board.lose(context.host.name, str(fault))
+            yield from self._redraw(board)
+            yield Pause(self.seconds, "")
+            try:
+                context.server.link.reconnect()
+                return
+            except TransientError as again:
+                fault = again
+
+    def _redraw(self, board: Board) -> Iterator[Event]:
+        if board.is_due(self.seconds):
+            yield Redraw("watching", sheet=board.sheet(self.seconds, self.top))

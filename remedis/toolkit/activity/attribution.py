@@ -1,0 +1,201 @@
+"""Whose time it is. The server measures the time of each command, and a sample shares that out."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from remedis.core.text import parse_name, printable, show
+from remedis.server.connection import ReadOnlyServer
+from remedis.toolkit.activity.counters import CommandStats
+from remedis.toolkit.activity.key_positions import first_key_positions
+from remedis.toolkit.activity.profile import Profile
+from remedis.toolkit.activity.sampling import has_key
+from remedis.toolkit.activity.slowlog import outside_scripts
+from remedis.toolkit.keys.families import Families
+
+NO_KEY, NOT_SEEN, REPLICATION = "(no key)", "(not seen)", "(replication)"
+_READS_ALL = {"hgetall", "hkeys", "hvals", "smembers", "sunion", "sdiff", "sort", "sort_ro", "dump"}
+_MOST_SIZED = 32  # keys
+_BUSY = 0.15  # from this load on, a command often follows another at once, and so a gap tells its time
+_GAP_NOISE, _LEAST_COST, _FEWEST_GAPS = 50e-6, 2e-6, 3
+_HOT_KEYS_COVER = 0.5  # of the time, for their times to be used
+
+
+class Source(NamedTuple):
+    """One command, on one family of keys, from one client."""
+
+    command: str
+    script: str
+    family: str
+    client: str  # its name, or else its machine
+    machine: str
+
+    @property
+    def label(self) -> str:
+        return f"{self.command.replace('|', ' ').upper()} {self.script}".rstrip()
+
+
+class Usage(NamedTuple):
+    """What one source takes of a server, in each second."""
+
+    source: Source
+    calls: float
+    seconds: float
+
+
+@dataclass
+class _Seen:
+    """The sampled commands of one source."""
+
+    key: bytes | None = None
+    db: int = 0
+    calls: int = 0
+    gaps: list[float] = field(default_factory=list)
+
+
+class Attribution:
+    """Shares a profile's time out among commands, families and clients."""
+
+    def __init__(self, server: ReadOnlyServer, profile: Profile) -> None:
+        self._server = server
+        self._profile = profile
+        self._listed = {client.address.encode(): client for client in profile.clients}
+        self._families = Families()
+        self.keys: Counter[bytes] = Counter()  # how many sampled commands each key had
+        self.connections: dict[str, set[bytes]] = defaultdict(set)  # the addresses of each client
+        self._seen = self._group_sample()
+        self.usages = [usage for name, stats in profile.commands.items() for usage in self._share_out(name, stats)]
+
+    def totals(self, part: str) -> Counter[str]:
+        """Return the server's seconds in each second, by "label", "family" or "client"."""
+        found: dict[str, float] = defaultdict(float)
+        for usage in self.usages:
+            found[getattr(usage.source, part)] += usage.seconds
+        return Counter(found)
+
+    def family_of(self, key: bytes | None) -> str:
+        return NO_KEY if key is None else show(self._families.name_of(key))
+
+    def _group_sample(self) -> dict[Source, _Seen]:
+        profile = self._profile
+        positions = first_key_positions(self._server, (command.name for command in profile.sample.commands))
+        words = {command.word for command in profile.sample.commands if has_key(command, positions)}
+        keys = {word: parse_name(word.decode("ascii", "replace")) for word in words}
+        names = [*keys.values(), *profile.hot_keys]
+        self._families.add(names, [1] * len(names), [])
+        self._families.largest()  # which settles how general the patterns are
+        families = dict(zip(names, map(show, self._families.names_of(names)), strict=True)) if names else {}
+        seen: dict[Source, _Seen] = defaultdict(_Seen)
+        callers = {address: self._caller(address) for address in {each.address for each in profile.sample.commands}}
+        for command in profile.sample.commands:
+            if not (caller := callers[command.address]):
+                continue
+            key = keys[command.word] if has_key(command, positions) else None
+            group = seen[Source(command.name.decode(), command.script, NO_KEY if key is None else families[key], *caller)]
+            group.key, group.db = key, command.db
+            group.calls += 1
+            group.gaps.append(command.gap)
+            self.connections[caller[0]].add(command.address)
+            if key is not None:
+                self.keys[key] += 1
+        return seen
+
+    def _caller(self, address: bytes, name: str = "") -> tuple[str, str] | None:
+        """Return a client's label and its machine, or None for remedis itself."""
+        listed = self._listed.get(address)
+        name = name or (listed.name if listed else self._profile.sample.names.get(address, b"").decode(errors="replace"))
+        machine = printable(address.decode(errors="replace").rpartition(":")[0])
+        if name.partition(":")[0] == "remedis":
+            return None
+        if listed and listed.is_part_of_the_fleet:
+            return REPLICATION, machine
+        return printable(name[:60]) or machine, machine
+
+    def _share_out(self, name: str, stats: CommandStats) -> Iterator[Usage]:
+        calls, seconds, period = stats.calls, stats.seconds, self._profile.seconds
+        sampled = {source: seen for source, seen in self._seen.items() if source.command == name.partition("|")[0]}
+        # The slowlog has measured its entries, and a sample is likely to miss those that are rare.
+        for entry in outside_scripts(self._profile.slow):
+            caller = self._caller(entry.client.encode(), entry.client_name)
+            if caller and calls > 0 and entry.command.lower().replace(" ", "|") == name:
+                source = Source(name, self._script_of(name, entry.arguments), self.family_of(entry.key), *caller)
+                yield Usage(source, 1 / period, min(entry.seconds, seconds) / period)
+                self.connections[source.client].add(entry.client.encode())
+                calls, seconds = calls - 1, max(0.0, seconds - entry.seconds)
+        if calls <= 0:
+            return
+        sampled = sampled or self._by_last_command(name)
+        weights = {source: cost * sampled[source].calls for source, cost in self._costs(name, sampled).items()}
+        all_calls, all_weights = sum(seen.calls for seen in sampled.values()), sum(weights.values())
+        for source, seen in sampled.items():
+            share = weights[source] / all_weights
+            yield Usage(source._replace(command=name), calls * seen.calls / all_calls / period, seconds * share / period)
+
+    def _script_of(self, command: str, arguments: Sequence[bytes]) -> str:
+        """The slowlog cuts a script's text short, so it is looked for among those that the sample has."""
+        if not arguments or not command.startswith(("eval", "fcall")):
+            return ""
+        if command.startswith(("evalsha", "fcall")):
+            return printable(arguments[0][:64].decode(errors="replace"))
+        start = arguments[0][:128]
+        bodies = self._profile.sample.bodies.items()
+        return next((sha for body, sha in bodies if parse_name(body.decode("ascii", "replace")).startswith(start)), "")
+
+    def _by_last_command(self, name: str) -> dict[Source, _Seen]:
+        """Without a sample, the clients whose last command it was share its time."""
+        found: dict[Source, _Seen] = defaultdict(_Seen)
+        for client in self._profile.clients:
+            is_active = client.command == name and client.idle <= self._profile.seconds + 1
+            if is_active and (caller := self._caller(client.address.encode())):
+                found[Source(name, "", NOT_SEEN, *caller)].calls += 1
+                self.connections[caller[0]].add(client.address.encode())
+        return found or {Source(name, "", NOT_SEEN, NOT_SEEN, ""): _Seen(calls=1)}
+
+    def _costs(self, name: str, sampled: dict[Source, _Seen]) -> dict[Source, float]:
+        """Return what one call of each source costs, in any unit: the same command may be light or heavy."""
+        if len(sampled) > 1 and self._profile.hot_keys.total() >= _HOT_KEYS_COVER and self._has_one_command(sampled):
+            return self._costs_by_hot_keys(sampled)
+        if len(sampled) > 1 and name in _READS_ALL and (sizes := self._sizes(sampled)):
+            return sizes
+        if self._profile.load < _BUSY:
+            return dict.fromkeys(sampled, 1.0)
+        return {source: _LEAST_COST + _time_by_gaps(seen.gaps) for source, seen in sampled.items()}
+
+    def _has_one_command(self, sampled: Iterable[Source]) -> bool:
+        """HOTKEYS times a key and not a command, so it tells sources apart only by their families."""
+        families = [source.family for source in sampled]
+        return len(set(families)) == len(families) and NO_KEY not in families
+
+    def _costs_by_hot_keys(self, sampled: dict[Source, _Seen]) -> dict[Source, float]:
+        shares: dict[str, float] = defaultdict(float)
+        for key, share in self._profile.hot_keys.items():
+            shares[self.family_of(key)] += share
+        calls: Counter[str] = Counter()
+        for source, seen in self._seen.items():
+            calls[source.family] += seen.calls
+        cold_calls = sum(number for family, number in calls.items() if family not in shares)
+        cold = max(1e-3, 1 - sum(shares.values())) / max(1, cold_calls)
+        return {
+            source: shares[source.family] / calls[source.family] if shares.get(source.family) else cold
+            for source in sampled
+        }
+
+    def _sizes(self, sampled: dict[Source, _Seen]) -> dict[Source, float]:
+        """A command that reads a whole key takes time by the key's size."""
+        examples = sorted(sampled.items(), key=lambda item: -item[1].calls)[:_MOST_SIZED]
+        sizes: dict[Source, float] = {}
+        for db in {seen.db for _, seen in examples}:
+            here = {source: seen.key for source, seen in examples if seen.db == db and seen.key is not None}
+            server = self._server if db == self._server.db else self._server.another_connection(db)
+            replies = server.each(("MEMORY", "USAGE"), list(here.values()), allow=("ERR", "NOPERM", "MOVED", "ASK"))
+            sizes |= {source: size for source, size in zip(here, replies, strict=True) if isinstance(size, int)}
+            if server is not self._server:
+                server.close()
+        return {source: sizes.get(source, min(sizes.values())) for source in sampled} if sizes else {}
+
+
+def _time_by_gaps(gaps: Sequence[float]) -> float:
+    """Return a command's time by its shorter gaps, which hold no idle time. A quick one's is lost in the noise."""
+    known = sorted(gap for gap in gaps if gap != float("inf"))
+    return max(0.0, known[len(known) // 10] - _GAP_NOISE) if len(known) >= _FEWEST_GAPS else 0.0

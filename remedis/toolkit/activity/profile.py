@@ -1,0 +1,126 @@
+"""Watches a server for a few seconds: its load, and whose commands make it."""
+
+import time
+from collections import Counter
+from collections.abc import Generator, Iterator
+from contextlib import suppress
+from dataclasses import dataclass, field
+
+from remedis.core.errors import CommandError
+from remedis.core.units import format_size
+from remedis.framework.events import Progress
+from remedis.server.connection import ReadOnlyServer
+from remedis.state.counters import Reading
+from remedis.toolkit.activity.clients import Client, TooManyClients, read_clients
+from remedis.toolkit.activity.counters import CommandStats, Snapshot, baseline
+from remedis.toolkit.activity.sampling import Sample, take_sample
+from remedis.toolkit.activity.slowlog import SlowlogEntry, read_entries
+
+_LEAST_FREE = 32 * 2**20  # below maxmemory, for what MONITOR buffers
+_LARGE_REQUEST = 128  # KB on average; MONITOR spells each value out on the command thread
+# What remedis sends while it watches, and at most how often for each of its connections.
+_OWN_COMMANDS = {"auth", "client", "command", "hotkeys", "info", "monitor", "select", "slowlog", "time"}
+_OWN_CALLS = 10
+
+
+@dataclass
+class Profile:
+    """Two readings of a server, and what was seen between them."""
+
+    before: Snapshot
+    after: Snapshot
+    sample: Sample
+    not_sampled: str = ""  # why MONITOR was not used
+    clients: list[Client] = field(default_factory=list)
+    slow: list[SlowlogEntry] = field(default_factory=list)
+    hot_keys: Counter[bytes] = field(default_factory=Counter)  # the share of the commands' time, from HOTKEYS
+
+    @property
+    def seconds(self) -> float:
+        return max(self.after.clock - self.before.clock, 1e-3)
+
+    @property
+    def start(self) -> Reading:
+        return baseline(self.before.reading, self.after.reading)
+
+    def rate(self, counter: str) -> float:
+        """Return by how much a counter of `Reading` has grown in a second."""
+        return float(getattr(self.after.reading, counter) - getattr(self.start, counter)) / self.seconds
+
+    @property
+    def new_connections(self) -> float:
+        """In a second, without our own."""
+        return max(0.0, self.rate("connections") - self.sample.connections / self.seconds)
+
+    @property
+    def load(self) -> float:
+        """The share of the time in which the main thread was at work, or waited for a processor in mid-work."""
+        loop = (self.after.number("eventloop_duration_sum") - self.before.number("eventloop_duration_sum")) / 1e6
+        in_commands = sum(stats.seconds for stats in self.commands.values())
+        return min(1.0, max(self.rate("cpu_seconds"), loop / self.seconds, in_commands / self.seconds))
+
+    @property
+    def commands(self) -> dict[str, CommandStats]:
+        """What the clients have sent. The time of a script has that of its commands, so those are left out."""
+        earlier = self.before.commands if self.start is self.before.reading else {}
+        sent = Counter(command.name for command in self.sample.commands)
+        own_calls = _OWN_CALLS * (self.sample.connections + 1)
+        found = {}
+        for name, stats in self.after.commands.items():
+            was = earlier.get(name, CommandStats(0, 0))
+            calls, seconds = stats.calls - was.calls, stats.seconds - was.seconds
+            if name == "exec" or (name.partition("|")[0] in _OWN_COMMANDS and calls <= own_calls):
+                continue
+            if inside := self.sample.in_scripts[name.encode()]:
+                direct = sent[name.encode()] / (sent[name.encode()] + inside)
+                calls, seconds = round(calls * direct), seconds * direct
+            if calls > 0:
+                found[name] = CommandStats(calls, max(0.0, seconds))
+        return found
+
+
+def watch_server(
+    server: ReadOnlyServer, seconds: float, servers: int, before: Snapshot | None = None
+) -> Generator[Progress, None, Profile]:
+    """Return the profile of the next `seconds`. The more `servers` are watched at once, the smaller the sample."""
+    last_slow = server.attempt("SLOWLOG", "GET", 1)
+    before, sample, until = before or Snapshot(server), Sample(), time.monotonic() + seconds
+    if not (obstacle := _monitor_obstacle(before)):
+        try:
+            yield from take_sample(server, seconds, servers, sample)
+        except CommandError as refusal:
+            obstacle = "MONITOR is not allowed" if refusal.forbidden else f"MONITOR failed: {refusal}"
+    yield from _wait(until)
+    profile = Profile(before, Snapshot(server), sample, obstacle)
+    if profile.commands:
+        with suppress(CommandError, TooManyClients):
+            profile.clients = read_clients(server)
+        if last_slow is not None:
+            profile.slow = _returned(read_entries(server, last_slow[0][0] if last_slow else -1))
+    return profile
+
+
+def _monitor_obstacle(snapshot: Snapshot) -> str:
+    reading = snapshot.reading
+    incoming = float(snapshot.info.get("instantaneous_input_kbps", 0))
+    free = max(0, reading.memory_limit - reading.memory)
+    if reading.memory_limit and free < max(_LEAST_FREE, incoming * 1024):
+        return f"MONITOR buffers the clients' values on the server, which has only {format_size(free)} free"
+    if incoming / max(1, snapshot.number("instantaneous_ops_per_sec")) > _LARGE_REQUEST:
+        return "MONITOR would stall the server, since the clients send large values"
+    return ""
+
+
+def _wait(until: float) -> Iterator[Progress]:
+    while (left := until - time.monotonic()) > 0:
+        time.sleep(min(left, 0.1))
+        yield Progress("watching")
+
+
+def _returned(reading: Generator[object, None, list[SlowlogEntry]]) -> list[SlowlogEntry]:
+    """A slowlog that is cut short only makes the estimate rougher, so its finding is dropped."""
+    while True:
+        try:
+            next(reading)
+        except StopIteration as end:
+            return list(end.value)
