@@ -35,6 +35,10 @@ if TYPE_CHECKING:
     from remedis.operations.diagnose.bigkeys import Bigkeys as Bigkeys
     from remedis.operations.diagnose.clients import Clients as Clients
     from remedis.operations.diagnose.doctor import Doctor as Doctor
+    from remedis.operations.diagnose.doctor.check import CheckContext as CheckContext
+    from remedis.operations.diagnose.doctor.check import NotApplicable as NotApplicable
+    from remedis.operations.diagnose.doctor.declaration import Check as Check
+    from remedis.operations.diagnose.doctor.declaration import Urgency as Urgency
     from remedis.operations.diagnose.hosts import Hosts as Hosts
     from remedis.operations.diagnose.slowlog import Slowlog as Slowlog
     from remedis.operations.diagnose.timeline import Timeline as Timeline
@@ -60,6 +64,8 @@ _NAMES_BY_MODULE = {
     "framework.context": ("ApplyContext", "PlanContext", "Scope"),
     "framework.events": ("Changes", "Progress", "Step", "Tally"),
     "framework.operation": ("Impact", "Operation", "PlanAgain"),
+    "operations.diagnose.doctor.check": ("CheckContext", "NotApplicable"),
+    "operations.diagnose.doctor.declaration": ("Check", "Urgency"),
     "toolkit.keys.operation": ("KeyOperation",),
 }
 

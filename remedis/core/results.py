@@ -10,7 +10,9 @@ Status = Literal["ok", "changed", "skipped", "failed", "unreachable"]
 Severity = Literal["info", "warning", "critical"]
 StopReason = Literal["max-runtime", "SIGINT", "SIGTERM"]
 Value = str | int | float | bool | None
-ColumnKind = Literal["text", "prose", "count", "bytes", "growth", "seconds", "percent", "bar", "command", "detail", "hidden"]
+ColumnKind = Literal[
+    "text", "prose", "count", "bytes", "growth", "seconds", "percent", "bar", "command", "detail", "hidden"
+]
 RECAP_COLUMNS = ("ok", "changed", "unreachable", "failed", "skipped", "rescued", "ignored")
 _STATUSES = ("skipped", "ok", "changed", "failed", "unreachable")
 

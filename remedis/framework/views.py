@@ -28,6 +28,7 @@ class Problem:
     evidence: Sequence[str]
     remedy: str
     explains: Sequence[str] = ()  # the codes of its symptoms, which are not shown apart
+    found_on: Sequence[str] = ()  # the hosts whose results have its findings
 
 
 @dataclass(frozen=True)

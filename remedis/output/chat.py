@@ -5,6 +5,7 @@ from typing import Any
 from remedis.core.errors import Failure
 from remedis.core.text import printable
 from remedis.framework.events import Notice
+from remedis.toolkit.advice.notices import TrackedNotice
 
 _CUT_NOTE = "\n... cut to fit this service's limit"
 _TITLE_SEPARATOR = "\r\n"
@@ -12,11 +13,13 @@ _TITLE_SEPARATOR = "\r\n"
 
 def post(notice: Notice) -> None:
     problems = []
-    for number, url in enumerate(notice.urls, 1):
+    for number, url in enumerate(notice.urls, notice.number if isinstance(notice, TrackedNotice) else 1):
         if problem := _post_to(url, notice):
             problems.append(f"could not post to --notify number {number} ({url.partition(':')[0]}): {problem}")
     if problems:
         raise Failure("; ".join(problems))
+    if isinstance(notice, TrackedNotice):
+        notice.on_posted()
 
 
 def _post_to(url: str, notice: Notice) -> str | None:

@@ -7,8 +7,8 @@ from remedis.core.files import replacing_text
 from remedis.core.results import Value
 from remedis.core.text import quote
 from remedis.framework.events import CsvFile, Delivery, HtmlFile, MetricsFile, Notice, TextFile
-from remedis.output.chat import post
 from remedis.output.chart import plot
+from remedis.output.chat import post
 from remedis.output.lines import format_cell
 from remedis.output.treemap import tile
 from remedis.runner.observer import Observer
@@ -28,7 +28,9 @@ class ReportSender(Observer):
                     writer.writerow(delivery.header)
                     writer.writerows(map(_no_formula, row) for row in delivery.rows)
                 case HtmlFile():
-                    file.write(render(delivery.template, **delivery.values, format_cell=format_cell, tile=tile, plot=plot))
+                    file.write(
+                        render(delivery.template, **delivery.values, format_cell=format_cell, tile=tile, plot=plot)
+                    )
                 case MetricsFile():
                     file.write(_exposition(delivery))
                 case TextFile():

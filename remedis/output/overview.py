@@ -29,7 +29,12 @@ def folded_lines(results: Sequence[Result], *, replies: bool = False) -> Iterato
         ]
         hosts = ", ".join(result.host for result in same)
         first, reply = replace(same[0], host=hosts, findings=findings), _reply_lines(same[0].reply)
-        if replies and first.reply is not None and not first.failed and (len(reply) > 1 or first.message.endswith("...")):
+        if (
+            replies
+            and first.reply is not None
+            and not first.failed
+            and (len(reply) > 1 or first.message.endswith("..."))
+        ):
             yield from result_lines(replace(first, message=first.message.partition(": ")[0]), tables=True)
             yield from (Line(printable(f"  {line}")) for line in reply)
         else:
@@ -44,7 +49,9 @@ def _reply_lines(reply: object) -> list[str]:
         return hide_secrets(reply).rstrip("\r\n").replace("\r\n", "\n").split("\n")
     text = json.dumps(without_secrets(reply), ensure_ascii=False)
     if isinstance(reply, list) and len(text) > _WIDTH * 2 // 3:
-        return [item if isinstance(item, str) else json.dumps(item, ensure_ascii=False) for item in without_secrets(reply)]
+        return [
+            item if isinstance(item, str) else json.dumps(item, ensure_ascii=False) for item in without_secrets(reply)
+        ]
     return [text]
 
 
@@ -52,7 +59,9 @@ def _essence(result: Result) -> object:
     """What two hosts must share to be shown as one. Their files may have other names and other lines."""
     edits = [[line for line in diff.lines if re.match(r"[+-](?![+-]{2} )", line)] for diff in result.diffs]
     findings = [replace(finding, remedy=without_hosts(finding.remedy)) for finding in result.findings]
-    return repr((result.status, result.message, result.changes, edits, findings, result.ignored, result.reply, result.tables))
+    return repr(
+        (result.status, result.message, result.changes, edits, findings, result.ignored, result.reply, result.tables)
+    )
 
 
 def view_lines(view: View) -> Iterator[Line]:

@@ -121,7 +121,11 @@ class Terminal:
         if not line.prose or '"' in line.text or "`" in line.text:
             return line.text
         return textwrap.fill(
-            line.text, self.width, subsequent_indent=" " * min(line.indent, self.width // 2), break_long_words=False, break_on_hyphens=False
+            line.text,
+            self.width,
+            subsequent_indent=" " * min(line.indent, self.width // 2),
+            break_long_words=False,
+            break_on_hyphens=False,
         )
 
     def _task(self, host: str) -> tuple[TaskID, str]:

@@ -5,7 +5,7 @@ from itertools import count as numbers
 from itertools import islice
 
 from remedis.keyspace.cluster import read_nodes, slot_of
-from remedis.sandbox.servers import LocalServer, wait_until
+from remedis.sandbox.servers import LocalServer, Sandbox, wait_until
 from remedis.server.protocol import Argument, Command
 
 COUPONS, COUPON_COUNT = b"promo:activity:20200909:coupons", 1_803_421
@@ -51,6 +51,13 @@ def load_profiles(server: LocalServer, count: int = PROFILE_COUNT) -> None:
 
 def load_small_keys(server: LocalServer, count: int, pattern: bytes = b"session:%d") -> None:
     fill(server, ("MSET",), count, lambda number: (pattern % number, b"value-%d" % number))
+
+
+def start_shop(sandbox: Sandbox, *lines: str) -> LocalServer:
+    """Start a server with some data that no remedy may touch."""
+    server = sandbox.server(*lines, name="shop")
+    load_small_keys(server, 500, b"order:%d")
+    return server
 
 
 def fill_cache(server: LocalServer, share: float, policy: str = "allkeys-lru") -> None:

@@ -7,6 +7,8 @@ from remedis.sandbox.servers import Sandbox
 
 SUGGESTIONS = (
     "remedis doctor",
+    "remedis top",
+    "remedis timeline",
     "remedis bigkeys",
     "remedis harden --check",
     "remedis trim --limit shop --match 'rank:*' --keep-highest 10000",

@@ -9,7 +9,8 @@ from uuid import uuid4
 
 from remedis.core.errors import Failure
 from remedis.keyspace.cluster import read_nodes
-from remedis.sandbox.incidents import fill, fragment, load_small_keys, send_all
+from remedis.sandbox.incidents import fill, fragment, load_small_keys, send_all, start_shop
+from remedis.sandbox.paged import CAUSES
 from remedis.sandbox.servers import HOST, LocalServer, Sandbox, wait_until
 from remedis.server.conf import join_words
 from remedis.server.protocol import Command, pack
@@ -20,7 +21,7 @@ _JOB = b'{"body":"W1s0Ml0sIHt9LCB7fV0=","headers":{"task":"shop.send_mail","id":
 
 def writes_refused(sandbox: Sandbox) -> Servers:
     (folder := sandbox.folder / "data").mkdir()
-    server = _shop(sandbox, "save 1 1", join_words(["dir", str(folder)]))
+    server = start_shop(sandbox, "save 1 1", join_words(["dir", str(folder)]))
     shutil.rmtree(folder)
     with suppress(Failure):
         server.call("SET", "order:last", 1)
@@ -29,7 +30,7 @@ def writes_refused(sandbox: Sandbox) -> Servers:
 
 
 def clients_near_limit(sandbox: Sandbox) -> Servers:
-    server = _shop(sandbox, "maxclients 100")
+    server = start_shop(sandbox, "maxclients 100")
     for _ in range(90):
         _silent_client(sandbox, server, [("CLIENT", "SETNAME", "checkout")])
     time.sleep(2.1)  # idle times are in whole seconds
@@ -37,7 +38,7 @@ def clients_near_limit(sandbox: Sandbox) -> Servers:
 
 
 def client_buffer(sandbox: Sandbox) -> Servers:
-    server = _shop(sandbox, "maxmemory 200mb", "maxmemory-policy allkeys-lru")
+    server = start_shop(sandbox, "maxmemory 200mb", "maxmemory-policy allkeys-lru")
     server.call("SET", "catalogue", b"x" * 2**20)
     # Redis 8.8 answers a GET without a copy of the value.
     read: Command = ("GETRANGE", "catalogue", 0, -1) if server.client.offers("hotkeys") else ("GET", "catalogue")
@@ -48,13 +49,13 @@ def client_buffer(sandbox: Sandbox) -> Servers:
 
 def script_cache(sandbox: Sandbox) -> Servers:
     """Since Redis 7.4, EVAL keeps only its last 500 scripts. SCRIPT LOAD has no such limit."""
-    server = _shop(sandbox)
+    server = start_shop(sandbox)
     send_all(server, (("SCRIPT", "LOAD", f"return redis.call('GET', 'order:{n}')") for n in range(20_000)), 200)
     return [server]
 
 
 def fragmentation(sandbox: Sandbox) -> Servers:
-    fragment(server := _shop(sandbox), 300_000)
+    fragment(server := start_shop(sandbox), 300_000)
     return [server]
 
 
@@ -65,7 +66,7 @@ def family_without_ttl(sandbox: Sandbox) -> Servers:
 
 
 def dead_group(sandbox: Sandbox) -> Servers:
-    server, yesterday = _shop(sandbox), int(time.time() - 86_400) * 1000
+    server, yesterday = start_shop(sandbox), int(time.time() - 86_400) * 1000
     send_all(server, (("XADD", "events", f"{yesterday + n}-0", "n", n) for n in range(5000)))
     server.call("XGROUP", "CREATE", "events", "old-indexer", 0)
     server.call("XGROUP", "CREATE", "events", "mailer", "$")
@@ -73,7 +74,7 @@ def dead_group(sandbox: Sandbox) -> Servers:
 
 
 def orphan_pending(sandbox: Sandbox) -> Servers:
-    server = _shop(sandbox)
+    server = start_shop(sandbox)
     server.call("XGROUP", "CREATE", "events", "mailer", "$", "MKSTREAM")
     for _ in range(30):
         server.client.pipeline([("XADD", "events", "*", "n", n) for n in range(1000)])
@@ -83,7 +84,7 @@ def orphan_pending(sandbox: Sandbox) -> Servers:
 
 
 def dangling_members(sandbox: Sandbox) -> Servers:
-    server = _shop(sandbox)
+    server = start_shop(sandbox)
     fill(server, ("SADD", "tag:products"), 20_000, lambda number: (b"page:%d" % number,))
     load_small_keys(server, 2000, b"page:%d")
     return [server]
@@ -94,7 +95,7 @@ def eviction_risk(sandbox: Sandbox) -> Servers:
 
 
 def resync_risk(sandbox: Sandbox) -> Servers:
-    primary = _shop(sandbox, "client-output-buffer-limit replica 1mb 0 0", "repl-backlog-size 16kb")
+    primary = start_shop(sandbox, "client-output-buffer-limit replica 1mb 0 0", "repl-backlog-size 16kb")
     replica = sandbox.replica(primary, name="shop-replica")
     for _ in range(2):
         primary.call("SET", "report", b"x" * 4 * 2**20)
@@ -105,12 +106,12 @@ def resync_risk(sandbox: Sandbox) -> Servers:
 
 def no_masterauth(sandbox: Sandbox) -> Servers:
     sandbox.password = sandbox.password or "practice"
-    primary = _shop(sandbox, 'masterauth ""')
+    primary = start_shop(sandbox, 'masterauth ""')
     return [primary, sandbox.replica(primary, name="shop-replica")]
 
 
 def no_quorum(sandbox: Sandbox) -> Servers:
-    primary = _shop(sandbox)
+    primary = start_shop(sandbox)
     replica, sentinels = sandbox.replica(primary, name="shop-replica"), sandbox.sentinels(primary, "shop")
     for sentinel in sentinels[1:]:
         sentinel.stop()
@@ -118,7 +119,7 @@ def no_quorum(sandbox: Sandbox) -> Servers:
 
 
 def no_replica(sandbox: Sandbox) -> Servers:
-    primary, spare = _shop(sandbox), sandbox.server(name="spare")
+    primary, spare = start_shop(sandbox), sandbox.server(name="spare")
     spare.variables["redis_replica_of"] = primary.name
     return [primary, spare, *sandbox.sentinels(primary, "shop", replicas=0)]
 
@@ -141,7 +142,7 @@ def ghost_node(sandbox: Sandbox) -> Servers:
 
 def kernel(sandbox: Sandbox) -> Servers:
     """A sandbox leaves the kernel as it is. This server forks and does not guard itself, so it shows what is wrong."""
-    return [_shop(sandbox, "save 3600 1", "disable-thp no")]
+    return [start_shop(sandbox, "save 3600 1", "disable-thp no")]
 
 
 INCIDENTS: dict[str, Callable[[Sandbox], Servers]] = {
@@ -150,19 +151,13 @@ INCIDENTS: dict[str, Callable[[Sandbox], Servers]] = {
         *(writes_refused, clients_near_limit, client_buffer, script_cache, fragmentation, family_without_ttl),
         *(dead_group, orphan_pending, dangling_members, eviction_risk, resync_risk, no_masterauth, no_quorum),
         *(no_replica, same_machine, ghost_node, kernel),
+        *CAUSES,
     )
 }
 
 
-def _shop(sandbox: Sandbox, *lines: str) -> LocalServer:
-    """With some data that no remedy may touch."""
-    server = sandbox.server(*lines, name="shop")
-    load_small_keys(server, 500, b"order:%d")
-    return server
-
-
 def _celery(sandbox: Sandbox, *lines: str) -> LocalServer:
-    server = _shop(sandbox, *lines)
+    server = start_shop(sandbox, *lines)
     fill(server, ("LPUSH", "celery"), 3000, lambda _: (_JOB % str(uuid4()).encode(),))
     server.call("SADD", "_kombu.binding.celery", b"celery\x06\x16\x06\x16celery")
     return server

@@ -10,6 +10,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
+from types import MappingProxyType
 from typing import Any, Literal, NamedTuple
 
 from remedis.core.errors import Failure, UsageError
@@ -29,8 +30,8 @@ CREATE INDEX undo_records_by_run ON undo_records (run);
 CREATE TABLE ttls (run TEXT, host TEXT, db INTEGER, slack_ms INTEGER, expiries BLOB);
 CREATE INDEX ttls_by_run ON ttls (run, host, db);
 """
-_MIGRATIONS = (_SCHEMA,)
-_KEEP_UNEVENTFUL = 90 * 86_400  # seconds
+_MIGRATIONS = (_SCHEMA, "ALTER TABLE ttls ADD COLUMN earlier BLOB;")
+_KEEP_UNEVENTFUL, _KEEP_THEIR_RESULTS = 90 * 86_400, 3 * 86_400  # seconds
 
 Outcome = Literal["ok", "changed", "critical", "failed", "refused", "stopped", "killed", "running"]
 _OUTCOMES: dict[int, Outcome] = {1: "failed", 2: "refused", 3: "critical"}
@@ -68,6 +69,7 @@ class GivenTtls(NamedTuple):
 
     expiries: dict[bytes, int]
     slack_ms: int
+    earlier: Mapping[bytes, int] = MappingProxyType({})  # when each was to expire before, if it had a TTL
 
 
 @dataclass(frozen=True)
@@ -115,7 +117,14 @@ class RunHistory:
 
     def add_results(self, results: Iterable[Result]) -> None:
         rows = [
-            (self._state.run_id, r.task, printable(r.host), r.status, printable(r.message), json.dumps(r.counts))
+            (
+                self._state.run_id,
+                r.task,
+                printable(r.host),
+                r.status,
+                printable(_without_reply(r)),
+                json.dumps(r.counts),
+            )
             for r in results
             if not r.same_as
         ]
@@ -132,10 +141,16 @@ class RunHistory:
         """Returns a number by which a more exact record can replace this one."""
         pairs = [show_all(list(given.expiries)), list(given.expiries.values())]
         packed = zlib.compress(json.dumps(pairs).encode(), 1)
+        earlier = (
+            zlib.compress(json.dumps(list(map(given.earlier.get, given.expiries))).encode(), 1)
+            if given.earlier
+            else None
+        )
         with self._transaction() as database:
-            row = replacing, self._state.run_id, printable(host), db, given.slack_ms, packed
+            row = replacing, self._state.run_id, printable(host), db, given.slack_ms, packed, earlier
             added = database.execute(
-                "REPLACE INTO ttls (rowid, run, host, db, slack_ms, expiries) VALUES (?, ?, ?, ?, ?, ?)", row
+                "REPLACE INTO ttls (rowid, run, host, db, slack_ms, expiries, earlier) VALUES (?, ?, ?, ?, ?, ?, ?)",
+                row,
             )
             return added.lastrowid or 0
 
@@ -152,6 +167,12 @@ class RunHistory:
         """Other runs than this one, from the newest."""
         query = "SELECT id FROM runs WHERE started >= ? AND id != ? ORDER BY started DESC"
         for (run_id,) in self._select(query, since, self._state.run_id):
+            yield self._read(run_id)
+
+    def runs_that_wrote(self, since: float) -> Iterator[PastRun]:
+        """Yield the runs that began to change something, and that had not ended by then."""
+        query = "SELECT id FROM runs WHERE coalesce(ended, started) >= ? AND id IN (SELECT run FROM undo_records)"
+        for (run_id,) in self._select(query, since):
             yield self._read(run_id)
 
     def find(self, run_id: str) -> PastRun:
@@ -176,9 +197,12 @@ class RunHistory:
     def given_ttls(self, run_id: str, host: str) -> Iterator[tuple[int, GivenTtls]]:
         """Batch by batch, each with its database."""
         for (row,) in self._select("SELECT rowid FROM ttls WHERE run = ? AND host = ? ORDER BY db", run_id, host):
-            ((db, slack_ms, packed),) = self._select("SELECT db, slack_ms, expiries FROM ttls WHERE rowid = ?", row)
+            query = "SELECT db, slack_ms, expiries, earlier FROM ttls WHERE rowid = ?"
+            ((db, slack_ms, packed, before),) = self._select(query, row)
             names, times = json.loads(zlib.decompress(packed))
-            yield db, GivenTtls(dict(zip(map(parse_name, names), times, strict=True)), slack_ms)
+            expiries = dict(zip(map(parse_name, names), times, strict=True))
+            earlier = zip(expiries, json.loads(zlib.decompress(before)), strict=True) if before else ()
+            yield db, GivenTtls(expiries, slack_ms, {key: at for key, at in earlier if at})
 
     def _read(self, run_id: str) -> PastRun:
         is_running = _is_held(self._marker(run_id))  # asked first, so that a run which ends just now is not "killed"
@@ -226,12 +250,22 @@ class RunHistory:
                 raise Failure(f"cannot keep the history in {self._state.folder}: {error}") from None
 
 
+def _without_reply(result: Result) -> str:
+    """Return a result's message without what a server has answered, which may be a user's value."""
+    return result.message if result.reply is None or result.failed else result.message.partition(": ")[0]
+
+
 def _forget_uneventful_runs(database: sqlite3.Connection) -> None:
-    """A report that runs every minute must not fill the disk."""
-    uneventful = "SELECT id FROM runs WHERE started < ? AND exit_code = 0 AND id NOT IN (SELECT run FROM undo_records)"
-    before = [time.time() - _KEEP_UNEVENTFUL]
-    database.execute(f"DELETE FROM results WHERE run IN ({uneventful})", before)
-    database.execute(f"DELETE FROM runs WHERE id IN ({uneventful})", before)
+    """A report that runs every minute on a large fleet must not fill the disk, also while it finds something."""
+    uneventful = "SELECT id FROM runs WHERE started BETWEEN ? AND ? AND id NOT IN (SELECT run FROM undo_records)"
+    now = time.time()
+    # Each run clears the stretch that has aged since the run before it.
+    (last,) = database.execute("SELECT started FROM runs ORDER BY started DESC LIMIT 1 OFFSET 1").fetchone() or (0,)
+    aged = [last - _KEEP_THEIR_RESULTS - 3600, now - _KEEP_THEIR_RESULTS]
+    database.execute(f"DELETE FROM results WHERE status IN ('ok', 'skipped') AND run IN ({uneventful})", aged)
+    reports = f"{uneventful} AND (exit_code IN (0, 3) OR command GLOB 'remedis doctor*')"
+    database.execute(f"DELETE FROM results WHERE run IN ({reports})", [0, now - _KEEP_UNEVENTFUL])
+    database.execute(f"DELETE FROM runs WHERE id IN ({reports})", [0, now - _KEEP_UNEVENTFUL])
 
 
 @contextmanager

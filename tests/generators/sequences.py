@@ -77,6 +77,8 @@ TASKS = {
     "apply": (2, lambda chance: {}),
     "split": (1, lambda chance: {"key": "users", "phase": "copy", "into": "user:*", "layout": "string"}),
     "harden": (2, lambda chance: {"set": {"hz": chance.randrange(11, 99)}, "only": True, "persist": "none"}),
+    "top": (0.1, lambda chance: {"for": "20ms"}),
+    "redis": (0.1, lambda chance: {"command": ["CONFIG", "RESETSTAT"]}),
     "reclaim": (0.3, lambda chance: {}),
     "clients": (0.3, lambda chance: {"name": "nobody", "kill": True}),
     "failover": (2, lambda chance: {}),

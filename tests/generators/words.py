@@ -9,6 +9,8 @@ def as_words(task, options):
         flag = "--" + name.replace("_", "-")
         if (task, name) in (("undo", "run"), ("apply", "file")):
             words.append(value)
+        elif (task, name) == ("redis", "command"):
+            words += value
         elif value is True:
             words.append(flag)
         elif name == "rules":

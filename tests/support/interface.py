@@ -35,5 +35,16 @@ def public_names():
         *map(registry.class_name, registry.BUILT_IN),
     ]
     api += ["collection", "Operation", "KeyOperation", "PlanContext", "ApplyContext", "Scope", "Impact", "PlanAgain"]
-    api += ["Step", "Progress", "Changes", "Tally", "Table", "Failure"]
+    api += [
+        "Step",
+        "Progress",
+        "Changes",
+        "Tally",
+        "Table",
+        "Failure",
+        "Check",
+        "CheckContext",
+        "NotApplicable",
+        "Urgency",
+    ]
     return sorted({*names, *(f"python {name}" for name in api if hasattr(remedis, name))})

@@ -44,7 +44,7 @@ def _sandbox(given: dict[str, Any], screen: Screen) -> int:
         for server in sandbox.servers:
             screen.say(f"  {server.name:<14} {HOST}:{server.port}")
         screen.say(f"\nIn another terminal:\n  export REMEDIS_INVENTORY={inventory}")
-        screen.say("\n".join(f"  {line}" for line in SUGGESTIONS[: 1 if options.incident else None]), "bold")
+        screen.say("\n".join(f"  {line}" for line in SUGGESTIONS[: 3 if options.incident else None]), "bold")
         screen.say("\nIn a checkout, write ./run for remedis. Ctrl-C stops the servers and removes their data.")
         control.limit(options.max_runtime)
         with suppress(Stopped):

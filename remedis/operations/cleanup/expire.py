@@ -45,12 +45,13 @@ _LONGEST = 36_500 * 86_400  # on an old server, a TTL that overflows deletes its
 
 @dataclass
 class Expiry:
-    """A page of keys without a TTL, and how many of them have been dealt with."""
+    """A page of keys without a TTL, or of keys with too long a one, and how many of them have been dealt with."""
 
     keys: list[bytes]
     filters: ServerFilters
     batches: Batches
     progress: Progress
+    shortens: bool = False
     position: int = 0
     in_flight: Sequence[bytes] = ()
     given: list[bytes] = field(default_factory=list)
@@ -58,7 +59,7 @@ class Expiry:
 
 
 class Expire(KeyOperation[Expiry]):
-    """Give a TTL to keys that have none. A TTL that a key already has is never changed."""
+    """Give a TTL to keys that have none. A TTL that a key already has is changed only with --cap."""
 
     example: ClassVar[str] = "remedis expire --match 'walletMember*' --ttl 5m --jitter 1m"
 
@@ -66,14 +67,21 @@ class Expire(KeyOperation[Expiry]):
     jitter: Duration = Field(
         as_typed("0s"), description="Add up to this much at random, so that they do not all go at once."
     )
-
+    cap: bool = Field(False, description="Also shorten the TTLs that are longer than --ttl and --jitter together.")
     allow_eviction: bool = Field(False, description="Go on where the TTLs' own memory takes a server past maxmemory.")
 
     @model_validator(mode="after")
-    def _within_a_century(self) -> Self:
+    def _consistent(self) -> Self:
+        if self.cap and self.no_ttl:
+            raise ValueError("--cap is for keys that have a TTL, and --no-ttl leaves those out")
         if self.ttl + self.jitter > _LONGEST:
             raise ValueError(f"--ttl and --jitter may add up to {format_duration(_LONGEST)} at most")
         return self
+
+    @property
+    def longest_ms(self) -> int:
+        """The longest TTL that it gives. --cap leaves such a TTL alone, so that a second run changes nothing."""
+        return round((self.ttl + self.jitter) * 1000)
 
     def planner(self, context: PlanContext, filters: ServerFilters) -> PagePlanner:
         return _Planner(self, context, filters)
@@ -83,40 +91,42 @@ class Expire(KeyOperation[Expiry]):
         progress = Progress("expiring", work.progress.done, work.progress.total)
         if work.in_flight:  # the last reply was lost
             ttls = keyspace.each(("PTTL",), work.in_flight)
-            longest = (self.ttl + self.jitter) * 1000
-            ours = [key for key, ttl in zip(work.in_flight, ttls, strict=True) if 0 <= ttl <= longest]
+            ours = [key for key, ttl in zip(work.in_flight, ttls, strict=True) if 0 <= ttl <= self.longest_ms]
             work.given += ours
             done = set(ours)
             work.keys, work.position = [key for key in work.keys[work.position :] if key not in done], 0
             work.in_flight = ()
-            yield replace(progress, so_far=self.effects([*work.given]))
+            yield replace(progress, so_far=self.effects([*work.given], work.shortens))
         for batch in work.batches.split(work.keys[work.position :]):
             keys = work.in_flight = work.filters.recheck(list(batch))
             lives = {key: max(1, round((self.ttl + random.uniform(0, self.jitter)) * 1000)) for key in keys}
-            given = _expire_and_record(context, lives, work.filters)
+            given = _expire_and_record(context, lives, work.filters, self.longest_ms if work.shortens else None)
             work.given += given
             work.spared += len(batch) - len(given)
             work.position, work.in_flight = work.position + len(batch), ()
             spared = [Tally(spared_keys=work.spared)] if work.spared else []
-            yield replace(progress, so_far=[*self.effects([*work.given]), *spared])
+            yield replace(progress, so_far=[*self.effects([*work.given], work.shortens), *spared])
 
     def summarise(self, counts: Mapping[str, int], check: bool) -> str:
-        said = (
-            f"{'would give' if check else 'gave'} {count(counts['keys'], 'key')} a TTL"
-            if counts["keys"]
-            else "no key lacks a TTL"
+        shortened, given = counts["shortened_keys"], counts["keys"] - counts["shortened_keys"]
+        parts = (
+            [f"{'would shorten' if check else 'shortened'} the TTL of {count(shortened, 'key')}"] if shortened else []
         )
+        if given:
+            parts.append(f"{'would give' if check else 'gave'} {count(given, 'key')} a TTL")
+        said = "; ".join(parts) or ("no key lacks a TTL, or has a longer one" if self.cap else "no key lacks a TTL")
         if counts["keys_with_ttl"]:
-            said += f"; {counts['keys_with_ttl']:,} had one already"
+            said += f"; {counts['keys_with_ttl']:,} had {'a short enough one' if self.cap else 'one'} already"
         return said + self.left_alone(counts)
 
-    def effects(self, keys: list[bytes]) -> list[Effect]:
+    def effects(self, keys: list[bytes], shortens: bool) -> list[Effect]:
         spread = f" + up to {format_duration(self.jitter)}" if self.jitter else ""
-        return [Changes(keys, "no TTL", f"TTL {format_duration(self.ttl)}{spread}"), Tally(keys=len(keys))]
+        changes = Changes(keys, "a longer TTL" if shortens else "no TTL", f"TTL {format_duration(self.ttl)}{spread}")
+        return [changes, Tally(keys=len(keys), shortened_keys=len(keys)) if shortens else Tally(keys=len(keys))]
 
 
 class _Planner(PagePlanner):
-    """Finds the keys without a TTL."""
+    """Finds the keys without a TTL, and with --cap those with too long a one."""
 
     def __init__(self, options: Expire, context: PlanContext, filters: ServerFilters) -> None:
         self._options = options
@@ -128,22 +138,31 @@ class _Planner(PagePlanner):
         self._room = context.job.kept(_RoomForTtls, context.keyspace)
 
     def plan(self, page: Page) -> Iterator[Step[Expiry] | Event]:
-        context, keyspace, sizer = self._context, self._context.keyspace, self._filters.sizer
+        keyspace, options = self._context.keyspace, self._options
         ttls = dict(zip(page.keys, ask_each(keyspace, self._lookups, ("PTTL",), page.keys), strict=True))
         yield from self._options.missing([key for key, ttl in ttls.items() if ttl < NO_TTL])
-        yield Tally(keys_with_ttl=sum(ttl >= 0 for ttl in ttls.values()))
-        if not (keys := [key for key, ttl in ttls.items() if ttl == NO_TTL]):
-            return
+        too_long = [key for key, ttl in ttls.items() if ttl > options.longest_ms] if options.cap else []
+        yield Tally(keys_with_ttl=sum(ttl >= 0 for ttl in ttls.values()) - len(too_long))
+        if lasting := [key for key, ttl in ttls.items() if ttl == NO_TTL]:
+            yield from self._evictions
+            yield from self._step(page, lasting, shortens=False)
+        if too_long:
+            yield from self._step(page, too_long, shortens=True)
+
+    def _step(self, page: Page, keys: list[bytes], *, shortens: bool) -> Iterator[Step[Expiry] | Event]:
+        context, keyspace, sizer = self._context, self._context.keyspace, self._filters.sizer
         at_risk = [key for key in keys if keyspace.primary_of(key) in self._blocking] if self._blocking else []
         measured = keys if context.run.check else at_risk
         sizes = dict(zip(measured, sizer.measure(measured), strict=True))
         yield from _stall_warnings(context, {key: sizes[key] for key in at_risk})
-        yield from self._evictions
-        if not self._options.allow_eviction:
+        if not (shortens or self._options.allow_eviction):  # a TTL that exists has its memory already
             self._room.take(keys)
-        effects = [*self._options.effects(keys), Tally(expiring_bytes=sum(sizes.values()))]
+        effects = [*self._options.effects(keys, shortens), Tally(expiring_bytes=sum(sizes.values()))]
         yield KeyStep(
-            Expiry(keys, self._filters, self._writes, scanning(page)), effects, undo_by=UndoBy("ttls"), sizes=sizes
+            Expiry(keys, self._filters, self._writes, scanning(page), shortens),
+            effects,
+            undo_by=UndoBy("ttls"),
+            sizes=sizes,
         )
 
 
@@ -195,20 +214,30 @@ def _eviction_warnings(keyspace: ReadOnlyKeyspace) -> Iterator[Finding]:
             yield Finding("evicted-early", "warning", server.endpoint.address, message)
 
 
-def _expire_and_record(context: ApplyContext, lives: dict[bytes, int], filters: ServerFilters) -> list[bytes]:
-    """Returns the keys that got their TTL. `undo` knows a TTL as ours by the time at which it runs out."""
+def _expire_and_record(
+    context: ApplyContext, lives: dict[bytes, int], filters: ServerFilters, longer_than: int | None
+) -> list[bytes]:
+    """Return the keys that got their TTL: those that had none, or else one that was `longer_than` so many ms.
+
+    `undo` knows a TTL as ours by the time at which it runs out.
+    """
     keyspace, history, host = context.keyspace, context.run.history, context.host.name
+    earlier: dict[bytes, int] = {}
+    if longer_than is not None:
+        earlier = {key: at for key, at in zip(lives, keyspace.expiries(list(lives)), strict=True) if at}
+        lives = {key: lives[key] for key in earlier}
     clocks = {primary: primary.now_ms() for primary in keyspace.primaries}
     earliest = min(clocks.values())
     intended = {key: clocks.get(keyspace.primary_of(key), earliest) + life for key, life in lives.items()}
-    record = history.save_ttls(host, keyspace.db, GivenTtls(intended, _SLOWEST_WRITE))
+    record = history.save_ttls(host, keyspace.db, GivenTtls(intended, _SLOWEST_WRITE, earlier))
     started = time.monotonic()
-    given = list(compress(lives, _expire(keyspace, lives, filters)))
+    done = _expire(keyspace, lives, filters) if longer_than is None else _shorten(keyspace, lives, filters, longer_than)
+    given = list(compress(lives, done))
     found = keyspace.expiries(given)
     most_off = (time.monotonic() - started) * 1000 + _SLOWEST_WRITE / 10
     ours = {key: at for key, at in zip(given, found, strict=True) if at and abs(at - intended[key]) <= most_off}
     slack = 0 if keyspace.offers("pexpiretime") else _PTTL_ERROR
-    history.save_ttls(host, keyspace.db, GivenTtls(ours, slack), replacing=record)
+    history.save_ttls(host, keyspace.db, GivenTtls(ours, slack, earlier), replacing=record)
     if slack and ours:
         context.job.kept(_AbsoluteTtls).pin(keyspace, ours)
     return given
@@ -245,6 +274,16 @@ class _AbsoluteTtls:
             write_conditionally(keyspace, writes)
         except (CommandError, NoAtomicWrite):
             self._allowed = False
+
+
+def _shorten(keyspace: Keyspace, lives: dict[bytes, int], filters: ServerFilters, longer_than: int) -> list[bool]:
+    """Set each TTL only if the key's own is still longer and it passes the filters, and tell which were set."""
+    is_long = Between(longer_than + 1, 2**63 - 1)
+    writes = [
+        ConditionalWrite(key, [*filters.conditions(key), (("PTTL", key), is_long)], [("PEXPIRE", key, ms)])
+        for key, ms in lives.items()
+    ]
+    return write_conditionally(keyspace, writes)
 
 
 def _expire(keyspace: Keyspace, lives: dict[bytes, int], filters: ServerFilters) -> list[bool]:

@@ -14,6 +14,7 @@ from remedis.core.units import format_size
 from remedis.framework.context import ApplyContext, PlanContext, Scope
 from remedis.framework.events import Effect, Event, Progress, Step, Tally
 from remedis.framework.operation import Behaviour, Impact, Operation
+from remedis.framework.views import Layout
 from remedis.toolkit.activity.clients import Client, clients_with_ids, read_clients
 
 _COLUMNS: dict[str, ColumnKind] = {
@@ -57,6 +58,9 @@ class Clients(Operation[Sequence[Client]]):
     @property
     def behaviour(self) -> Behaviour:
         return Behaviour(self.scope, Impact.REMOVES if self.kill else Impact.REPORTS)
+
+    def output_layout(self, check: bool) -> Layout:
+        return Layout.EACH_HOST if self.kill else Layout.REPORT
 
     def plan(self, context: PlanContext) -> Iterator[Step[Sequence[Client]] | Event]:
         listed = clients_with_ids(context.server, self.id) if self.id else None

@@ -70,7 +70,9 @@ class Hosts(Operation[None]):
     def conclude(self, run: Run, results: Sequence[Result]) -> Iterator[Table | Tree]:
         if not (answers := [result.tables for result in results if len(result.tables) == 3]):
             return
-        records = {str(tables[0].rows[0][0]): {k: v for t in tables for k, v in t.records()[0].items()} for tables in answers}
+        records = {
+            str(tables[0].rows[0][0]): {k: v for t in tables for k, v in t.records()[0].items()} for tables in answers
+        }
         for record in records.values():
             record["lag_bytes"] = _lag(record, run.shared(_first_offsets))
         for tables in list(zip(*answers, strict=True))[:2]:
@@ -98,7 +100,9 @@ def _vitals(context: PlanContext, snapshot: Snapshot) -> list[Value]:
     hits = hit_rate(baseline(recent[0] if recent else None, now), now)
     hits = hit_rate(baseline(None, now), now) if hits is None else hits
     # Until its first save, a server names the time of its start.
-    since_save = (snapshot.clock if "server_time_usec" in snapshot.info else time.time()) - snapshot.number("rdb_last_save_time")
+    since_save = (snapshot.clock if "server_time_usec" in snapshot.info else time.time()) - snapshot.number(
+        "rdb_last_save_time"
+    )
     has_saved = snapshot.number("rdb_saves") or 0 <= since_save < now.uptime - 2
     link = "syncing" if snapshot.number("master_sync_in_progress") else snapshot.info.get("master_link_status")
     return [
@@ -151,7 +155,9 @@ def _roots(records: Mapping[str, Mapping[str, Any]], sentinels: Table, results: 
     watchers = {record["host"]: Branch([*_identity(record), "Sentinel"]) for record in sentinels.records()}
     for result in results:
         if result.same_as in branches:
-            branches[result.same_as].children.append(watchers.get(result.host) or Branch([result.host, "", "", "alias"]))
+            branches[result.same_as].children.append(
+                watchers.get(result.host) or Branch([result.host, "", "", "alias"])
+            )
     return list(roots.values())
 
 

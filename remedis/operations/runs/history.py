@@ -1,19 +1,20 @@
 """The `history` task."""
 
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from datetime import UTC, datetime
-from itertools import islice
 from typing import Annotated, ClassVar
 
 from pydantic import Field
 
 from remedis.core.options import Metavar, Period, Text
-from remedis.core.results import ColumnKind, Table, Value
+from remedis.core.results import ColumnKind, Result, Table, Value
 from remedis.core.text import count, first_few
-from remedis.framework.context import PlanContext, Scope
+from remedis.framework import registry
+from remedis.framework.context import PlanContext, Run, Scope
 from remedis.framework.events import Event, Summary, Tally
 from remedis.framework.operation import Impact, Operation
+from remedis.framework.views import Layout, Sentence, Sheet
 from remedis.state.history import PastRun
 
 _RUN_COLUMNS: dict[str, ColumnKind] = {
@@ -49,6 +50,10 @@ class History(Operation[None]):
     run: Annotated[Text, Metavar("RUN")] | None = Field(None, description="A run's id, or the end of it.")
     since: Period | None = Field(None, description="Only runs that began within this time.")
     failed: bool = Field(False, description="Only runs that failed, were refused or were killed.")
+    all: bool = Field(False, description="Also show the runs that only read. --json always has them.")
+
+    def output_layout(self, check: bool) -> Layout:
+        return Layout.REPORT if self.run else Layout.OVERVIEW
 
     def plan(self, context: PlanContext) -> Iterator[Event]:
         history = context.run.history
@@ -59,12 +64,37 @@ class History(Operation[None]):
             yield Table("results", _RESULT_COLUMNS, [result[:4] for result in past.results])
             return
         runs = history.runs(time.time() - self.since if self.since else 0)
-        rows = [
-            _row(past) for past in islice((past for past in runs if past.went_wrong or not self.failed), _MOST_LISTED)
-        ]
+        rows: list[list[Value]] = []
+        for past in runs:
+            if self.failed and not past.went_wrong:
+                continue
+            only_read = _only_read(past)
+            # Scheduled reports must not push the changes out of the list.
+            if len(rows) < _MOST_LISTED or not only_read:
+                rows.append([*_row(past), only_read])
         yield Tally(runs=len(rows))
         yield Summary(f"{count(len(rows), 'run') if rows else 'no such run'} in {context.run.state.folder}")
-        yield Table("runs", _RUN_COLUMNS, rows[::-1], None if self.since else _MOST_SHOWN)
+        yield Table("runs", {**_RUN_COLUMNS, "only_read": "hidden"}, rows[::-1])
+
+    def conclude(self, run: Run, results: Sequence[Result]) -> Iterator[Sheet]:
+        if self.run or not results[0].tables:
+            return
+        (table,) = results[0].tables
+        wanted = [row for row in table.rows if self.all or not row[-1]]
+        shown = wanted if self.all or self.since else wanted[-_MOST_SHOWN:]
+        said = [f"{results[0].message[:1].upper()}{results[0].message[1:]}."]
+        if reports := len(table.rows) - len(wanted):
+            said.append(f"{reports:,} only read; --all shows them.")
+        if older := len(wanted) - len(shown):
+            said.append(f"{older:,} are older than these; --since shows them.")
+        yield Sheet([Sentence(" ".join(said)), Table(table.name, table.columns, shown)])
+
+
+def _only_read(past: PastRun) -> bool:
+    """Return whether a run neither changed anything nor failed to."""
+    tasks = {result.task for result in past.results} or {past.command.split()[1]}
+    is_report = tasks <= set(registry.SUBJECTS["diagnose"]) and "--kill" not in past.command.split()
+    return not past.undo_records and (past.outcome in ("ok", "critical") or is_report)
 
 
 def _row(past: PastRun) -> list[Value]:

@@ -35,6 +35,12 @@ class Source(NamedTuple):
     def label(self) -> str:
         return f"{self.command.replace('|', ' ').upper()} {self.script}".rstrip()
 
+    @property
+    def description(self) -> str:
+        """As much as is known of "SMEMBERS on followers:* from feed-builder"."""
+        family = "" if self.family in (NO_KEY, NOT_SEEN) else f" on {self.family}"
+        return self.label + family + ("" if self.client == NOT_SEEN else f" from {self.client}")
+
 
 class Usage(NamedTuple):
     """What one source takes of a server, in each second."""
@@ -67,12 +73,9 @@ class Attribution:
         self._seen = self._group_sample()
         self.usages = [usage for name, stats in profile.commands.items() for usage in self._share_out(name, stats)]
 
-    def totals(self, part: str) -> Counter[str]:
-        """Return the server's seconds in each second, by "label", "family" or "client"."""
-        found: dict[str, float] = defaultdict(float)
-        for usage in self.usages:
-            found[getattr(usage.source, part)] += usage.seconds
-        return Counter(found)
+    def short_lived_connections(self) -> dict[str, int]:
+        """Return, for each client, how many of its sampled connections were closed by the end."""
+        return {client: len(addresses - self._listed.keys()) for client, addresses in self.connections.items()}
 
     def family_of(self, key: bytes | None) -> str:
         return NO_KEY if key is None else show(self._families.name_of(key))
@@ -92,7 +95,9 @@ class Attribution:
             if not (caller := callers[command.address]):
                 continue
             key = keys[command.word] if has_key(command, positions) else None
-            group = seen[Source(command.name.decode(), command.script, NO_KEY if key is None else families[key], *caller)]
+            group = seen[
+                Source(command.name.decode(), command.script, NO_KEY if key is None else families[key], *caller)
+            ]
             group.key, group.db = key, command.db
             group.calls += 1
             group.gaps.append(command.gap)
@@ -104,7 +109,9 @@ class Attribution:
     def _caller(self, address: bytes, name: str = "") -> tuple[str, str] | None:
         """Return a client's label and its machine, or None for remedis itself."""
         listed = self._listed.get(address)
-        name = name or (listed.name if listed else self._profile.sample.names.get(address, b"").decode(errors="replace"))
+        name = name or (
+            listed.name if listed else self._profile.sample.names.get(address, b"").decode(errors="replace")
+        )
         machine = printable(address.decode(errors="replace").rpartition(":")[0])
         if name.partition(":")[0] == "remedis":
             return None
@@ -130,7 +137,9 @@ class Attribution:
         all_calls, all_weights = sum(seen.calls for seen in sampled.values()), sum(weights.values())
         for source, seen in sampled.items():
             share = weights[source] / all_weights
-            yield Usage(source._replace(command=name), calls * seen.calls / all_calls / period, seconds * share / period)
+            yield Usage(
+                source._replace(command=name), calls * seen.calls / all_calls / period, seconds * share / period
+            )
 
     def _script_of(self, command: str, arguments: Sequence[bytes]) -> str:
         """The slowlog cuts a script's text short, so it is looked for among those that the sample has."""
@@ -193,6 +202,20 @@ class Attribution:
             if server is not self._server:
                 server.close()
         return {source: sizes.get(source, min(sizes.values())) for source in sampled} if sizes else {}
+
+
+def heaviest(usages: Sequence[Usage]) -> Usage | None:
+    """Return the source that takes the most time, with all its machines together."""
+    totals: dict[Source, Usage] = {}
+    for usage in usages:
+        source = usage.source._replace(machine="")
+        _, calls, seconds = totals.get(source, (source, 0.0, 0.0))
+        totals[source] = Usage(source, calls + usage.calls, seconds + usage.seconds)
+    return max(
+        (usage for usage in totals.values() if usage.seconds and usage.calls),
+        key=lambda usage: usage.seconds,
+        default=None,
+    )
 
 
 def _time_by_gaps(gaps: Sequence[float]) -> float:

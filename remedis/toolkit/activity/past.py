@@ -158,5 +158,7 @@ def _from_log(log: Sequence[LogLine]) -> Iterator[PastEvent]:
             yield PastEvent.at(line.at, "restart", "shut down")
         elif _ANY_PHRASE.match(line.text):
             has_run = True
-            found, kind, what = next((m, kind, what) for phrase, kind, what in _PHRASES if (m := phrase.match(line.text)))
+            found, kind, what = next(
+                (m, kind, what) for phrase, kind, what in _PHRASES if (m := phrase.match(line.text))
+            )
             yield PastEvent.at(line.at, kind, what.format(*found.groups()))

@@ -21,7 +21,9 @@ _MOST_BURSTS, _LEAST_BURSTS, _BURST_EVERY = 10, 2, 0.5  # seconds
 _TICK = 0.1  # seconds
 _WORD = rb'(?: ("(?:[^"\\\n]++|\\.)*+"))?'
 _LINE = re.compile(rb'^\+(\d+\.\d+) \[(\d+) (\S+)\] "([\w.-]{1,60})"' + _WORD * 3, re.MULTILINE)
-_SETNAME = re.compile(rb'^\+[\d.]+ \[\d+ (\S+)\] "(?:client|hello)"[^\n]*? "setname" ("[^\n ]{1,200}")', re.MULTILINE | re.IGNORECASE)
+_SETNAME = re.compile(
+    rb'^\+[\d.]+ \[\d+ (\S+)\] "(?:client|hello)"[^\n]*? "setname" ("[^\n ]{1,200}")', re.MULTILINE | re.IGNORECASE
+)
 _LONGEST_KEY = 1024
 _KEY_AFTER_A_WORD = {b"object", b"memory", b"xinfo", b"xgroup", b"bitop"}
 
@@ -108,7 +110,9 @@ def _parse(received: bytes, quota: int, into: Sample) -> None:
         elif name in _KEY_AFTER_A_WORD:
             first = second
         gap = float("inf") if last is None or script else at - last
-        commands.append(SampledCommand(name, script, first if len(first) <= _LONGEST_KEY else b"", int(db), address, gap))
+        commands.append(
+            SampledCommand(name, script, first if len(first) <= _LONGEST_KEY else b"", int(db), address, gap)
+        )
         last = at
 
 

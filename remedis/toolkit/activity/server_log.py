@@ -12,7 +12,9 @@ from remedis.framework.context import PlanContext
 _MOST_BYTES = 2**20  # of the log, and as much of the one that it was rotated to
 _ZONE_STEP, _ZONE_SLACK, _FARTHEST_ZONE = 900, 60, 14 * 3600  # seconds
 _MONTHS = [name.encode() for name in ("Jan Feb Mar Apr May Jun Jul Aug Sep Oct Nov Dec").split()]  # noqa: SIM905
-_LINE = re.compile(rb"^(\d{1,10}):([MSC]) (\d\d) (\w{3}) (\d{4}) (\d\d):(\d\d):(\d\d\.\d+) [-.*#] (.{0,200})", re.MULTILINE)
+_LINE = re.compile(
+    rb"^(\d{1,10}):([MSC]) (\d\d) (\w{3}) (\d{4}) (\d\d):(\d\d):(\d\d\.\d+) [-.*#] (.{0,200})", re.MULTILINE
+)
 _PORT = re.compile(rb"Running mode=\w+, port=(\d+)")
 # Prints the log's time of change, the machine's zone, and then the rotated log and the log.
 _TAIL = """
@@ -62,7 +64,9 @@ def read_log(context: PlanContext) -> list[LogLine]:
 
 def _as_if_utc(match: tuple[bytes, ...]) -> float:
     _, _, day, month, year, hour, minute, second, _ = match
-    return calendar.timegm((max(1, int(year)), _MONTHS.index(month) + 1, int(day), int(hour), int(minute), 0)) + float(second)
+    return calendar.timegm((max(1, int(year)), _MONTHS.index(month) + 1, int(day), int(hour), int(minute), 0)) + float(
+        second
+    )
 
 
 def _zone(head: bytes, last_line: float) -> float:

@@ -1,7 +1,7 @@
 """Slowlog entries: reading them, and what to do about each kind."""
 
 import re
-from collections.abc import Generator
+from collections.abc import Generator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -90,6 +90,11 @@ class SlowlogEntry:
         if self.is_from_script:
             return "a script"
         return f"{self.client_name} ({self.client})" if self.client_name else self.client
+
+    @property
+    def client_label(self) -> str:
+        """The client's name, or else its machine: the same for all connections of one application."""
+        return "a script" if self.is_from_script else self.client_name or self.client.rpartition(":")[0] or self.client
 
     @property
     def dangerous(self) -> bool:

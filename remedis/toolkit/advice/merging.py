@@ -1,8 +1,10 @@
 """One command in place of the same command for each of several hosts."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 
-from remedis.core.text import CommandLine, command_line
+from remedis.core.results import Finding, Result
+from remedis.core.text import CommandLine, command_line, first_few
+from remedis.framework.views import Sentence
 
 _HOST_FLAGS = ("limit", "url")
 
@@ -22,3 +24,19 @@ def for_all_hosts(remedies: Sequence[str], groups: Mapping[str, Sequence[str]] |
     whole = [group for group, members in (groups or {}).items() if names and set(members) == set(names)]
     limit = min(whole, key=lambda group: (group == "all", group), default=",".join(names))
     return command_line(commands[0].task, **{**commands[0].flags, "limit": limit or None, "url": urls})
+
+
+def findings_once(results: Sequence[Result], wanted: Callable[[Finding], bool]) -> Iterator[Sentence]:
+    """Yield each kind of finding once, with all its hosts, the first one's words and one remedy."""
+    alike: dict[tuple[str, str], list[tuple[str, Finding]]] = {}
+    for result in results:
+        for finding in filter(wanted, result.findings):
+            alike.setdefault((finding.code, without_hosts(finding.remedy)), []).append((result.host, finding))
+    for found in alike.values():
+        (host, first), hosts = found[0], list(dict.fromkeys(host for host, _ in found))
+        subject = "" if first.subject == host else f"{first.subject}: "
+        yield Sentence(
+            f"{first.severity}: {first.code} on {first_few(hosts)}: {subject}{first.message}", first.severity
+        )
+        if first.remedy:
+            yield Sentence(for_all_hosts([finding.remedy for _, finding in found]), "command")

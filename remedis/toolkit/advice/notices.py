@@ -1,13 +1,24 @@
 """What tasks with --notify share."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 
 from remedis.core.errors import UsageError
 from remedis.core.text import parse_name, quote
+from remedis.framework.events import Notice
 
 HELP = "Post a summary to this Apprise URL: Slack, DingTalk, Feishu, WeCom, mail, a webhook. Repeatable."
 MAX_LINES = 10
 _MARKUP = b"<>&@`[]"
+_LOOK_ALIKES = str.maketrans(_MARKUP.decode(), "\u2039\u203a\uff06\uff20'()")
+
+
+@dataclass(frozen=True)
+class TrackedNotice(Notice):
+    """A notice for one of several URLs, with what to do once the service has taken it."""
+
+    number: int  # of its --notify
+    on_posted: Callable[[], None]
 
 
 def check_urls(urls: Sequence[str]) -> None:
@@ -24,7 +35,8 @@ def check_urls(urls: Sequence[str]) -> None:
 
 
 def escape_markup_in_line(text: str) -> str:
-    return "".join(f"\\x{ord(char):02x}" if char in _MARKUP.decode() else char for char in text)
+    """Return a line that reads the same, and that no chat takes for a mention, a link or code."""
+    return text.translate(_LOOK_ALIKES)
 
 
 def escape_markup(shown: str) -> str:

@@ -5,11 +5,12 @@ from pathlib import Path
 
 import pytest
 
-from remedis.operations.diagnose.doctor.digest import CODES
+from remedis.operations.diagnose.doctor.catalog import codes
 from remedis.sandbox.incidents import fill, load_small_keys
 from remedis.sandbox.reported import INCIDENTS
 from remedis.sandbox.servers import wait_until
 from tests.operations.diagnose.test_doctor import follow, problems, traffic
+from tests.operations.diagnose.test_page import NAMED
 from tests.support.cli import ROOT, remedis
 from tests.support.servers import client, quick_snapshot
 
@@ -61,8 +62,8 @@ CURED = {
 
 
 def test_every_incident_has_a_test_a_metric_and_an_entry_in_the_manual():
-    assert set(INCIDENTS) == {*CURED, "no-quorum", "kernel"} <= set(CODES)
-    assert [code for code in CODES if f"`{code}`" not in (ROOT / "docs/doctor.md").read_text()] == []
+    assert set(INCIDENTS) == {*CURED, "no-quorum", "kernel", *NAMED} <= set(codes())
+    assert [code for code in codes() if f"`{code}`" not in (ROOT / "docs/doctor.md").read_text()] == []
 
 
 @pytest.mark.parametrize("code", CURED)
@@ -185,6 +186,7 @@ def test_each_problem_is_said_once_and_the_worst_comes_first_and_last(sandbox, u
 
 def test_a_small_healthy_pair_under_load_raises_no_warning(sandbox, server, db, use):
     use([server, sandbox.replica(server)])
+    remedis("harden", "--only", "--set", "save=3600 1")
     remedis("harden")
     load_small_keys(server, 15_000, b"user:%d")
     fill(server, ("SADD", "followers"), 5000, lambda number: (b"friend:%d" % number,))

@@ -7,7 +7,9 @@ from contextlib import closing, contextmanager
 from typing import NamedTuple
 
 from remedis.operations.diagnose.bigkeys.history import EarlierReport
+from remedis.operations.diagnose.bigkeys.ttls import TtlSample
 from remedis.toolkit.keys.families import Families
+from remedis.toolkit.keys.headroom import Memory
 
 
 class BigKey(NamedTuple):
@@ -33,12 +35,16 @@ class BigKeyIndex:
         self._lock = threading.Lock()
         self.families: dict[str, Families] = {}  # of the hosts that were scanned to the end
         self.earlier: dict[str, EarlierReport | None] = {}
+        self.totals: dict[str, int] = {}  # bytes in all keys
+        self.memory: dict[str, Memory] = {}  # of the primaries
+        self.ttls: dict[str, TtlSample] = {}
         self.selectors: dict[str, dict[str, str]] = {}
         columns = ", ".join(BigKey._fields)
         database.execute(f"CREATE TABLE big ({columns}, PRIMARY KEY (host, db, key))")
 
     def start(self, host: str, selector: dict[str, str]) -> None:
         self.selectors[host] = selector
+        self.ttls[host] = TtlSample()
         with self._lock:
             self._database.execute("DELETE FROM big WHERE host = ?", (host,))
 

@@ -1,6 +1,6 @@
 """Sizing every key of a running server."""
 
-from collections.abc import Callable, Generator, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from remedis.core.errors import CommandError, Failure
@@ -11,6 +11,7 @@ from remedis.framework.events import Event, Progress
 from remedis.inventory.host import Host
 from remedis.keyspace.scan import scan_server
 from remedis.operations.diagnose.bigkeys.index import BigKey, BigKeyIndex
+from remedis.operations.diagnose.bigkeys.ttls import TtlSample
 from remedis.server.connection import ReadOnlyServer
 from remedis.toolkit.keys.families import Families, sample_of
 from remedis.toolkit.keys.headroom import Memory
@@ -22,6 +23,7 @@ from remedis.toolkit.keys.sizing.sizer import SAMPLES, KeySizer, has_memory_usag
 
 _ALL_TTLS_UP_TO = 100_000  # keys in a database; beyond that, one TTL in `_TTL_STRIDE` is read
 _TTL_STRIDE = 8
+_ALL_LENGTHS_UP_TO, _LENGTH_STRIDE = 10_000, 64  # the same, for how long the TTLs are
 _DOUBT = 8  # a sample of 4,096 elements may still be this many times too small
 _LEAST_ELEMENT = 16  # bytes
 _IN_USE = 1  # seconds of idle time, which is the resolution of the server's clock for it
@@ -36,16 +38,24 @@ class _SizedKeys(NamedTuple):
     asked: list[int] | None
 
 
-def _look_at(sizer: KeySizer, keys: list[bytes], total: int, timed: int) -> _SizedKeys:
+def _look_at(sizer: KeySizer, keys: list[bytes], total: int, timed: int, sample: TtlSample) -> _SizedKeys:
     sizes = sizer.measure(keys)
     if not all(sizes):
         keys, sizes = [key for key, size in zip(keys, sizes, strict=True) if size], [size for size in sizes if size]
+    if timed >= total and (some := keys if total <= _ALL_LENGTHS_UP_TO else keys[::_LENGTH_STRIDE]):
+        sample.add(_seconds(some, sizer.ask(("PTTL",), some)))
     if not 0 < timed < total:
         return _SizedKeys(keys, sizes, range(len(keys) if timed else 0), None)
     asked = sample_of(keys, 1 if total <= _ALL_TTLS_UP_TO else _TTL_STRIDE)
     ttls = sizer.ask(("PTTL",), [keys[index] for index in asked])
     with_ttl = [index for index, ttl in zip(asked, ttls, strict=True) if ttl is not None and ttl >= 0]
+    stride = 1 if total <= _ALL_LENGTHS_UP_TO else _TTL_STRIDE
+    sample.add(_seconds([keys[index] for index in asked], ttls)[::stride])
     return _SizedKeys(keys, sizes, with_ttl, asked)
+
+
+def _seconds(keys: Sequence[bytes], ttls: Sequence[int | None]) -> list[tuple[bytes, float]]:
+    return [(key, ttl / 1000) for key, ttl in zip(keys, ttls, strict=True) if ttl is not None and ttl >= 0]
 
 
 class LiveScan:
@@ -73,7 +83,9 @@ class LiveScan:
             for names, visited, _ in scan_server(server, match, 4096):
                 yield from self._count(server, page)  # the one before, while the server works on the next SCAN
                 keys = with_type_and_ttl(filters, server, lookups, passing_names(names))
-                page = _look_at(sizer, keys, keys_here, int(fields["expires"]))
+                page = _look_at(
+                    sizer, keys, keys_here, int(fields["expires"]), self._index.ttls[self._context.host.name]
+                )
                 yield Progress(f"scanning db {db}", done + min(visited, keys_here), total)
             yield from self._count(server, page)
             done += keys_here

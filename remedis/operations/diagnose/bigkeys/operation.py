@@ -9,15 +9,17 @@ from pydantic import Field, model_validator
 
 from remedis.core.destinations import check_destination
 from remedis.core.errors import Failure, UsageError
-from remedis.core.options import Count, File, Repeated, Size, Url, as_typed
+from remedis.core.options import Count, File, Period, Repeated, Size, Url, as_typed
 from remedis.core.results import Finding, Result, Table
 from remedis.core.text import count
 from remedis.core.units import format_size
 from remedis.framework.context import ApplyContext, PlanContext, Run, Scope
 from remedis.framework.events import Bookkeeping, Delivery, Event, Progress, Step, Summary, Tally
 from remedis.framework.operation import Behaviour, Impact, Operation
+from remedis.framework.views import Layout, Sheet
 from remedis.inventory.host import Host
 from remedis.operations.diagnose.bigkeys import history
+from remedis.operations.diagnose.bigkeys.forecast import forecast_table
 from remedis.operations.diagnose.bigkeys.index import BigKey, BigKeyIndex, open_index
 from remedis.operations.diagnose.bigkeys.live import LiveScan
 from remedis.operations.diagnose.bigkeys.owners import open_owners
@@ -27,6 +29,7 @@ from remedis.toolkit.groups.replicas import healthy_replica
 from remedis.toolkit.keys.dumps import snapshot
 from remedis.toolkit.keys.dumps.snapshot import Download
 from remedis.toolkit.keys.families import Families
+from remedis.toolkit.keys.headroom import Memory
 from remedis.toolkit.keys.selection.choice import Databases, KeyFilters
 
 if TYPE_CHECKING:
@@ -52,6 +55,9 @@ class Bigkeys(Operation[Download], KeyFilters):
     top: Count = Field(20, description="How many keys and families to show. The CSV has them all.")
     warn: Size = Field(as_typed("5mb"), description="A key of this size is a warning.")
     critical: Size = Field(as_typed("10mb"), description="A key of this size is critical.")
+    since: Period | None = Field(
+        None, description="Show growth against the oldest report within this time (default: the last report)."
+    )
     owners: File | None = Field(None, description="A file that maps key patterns to teams.")
     csv: File | None = Field(None, description="Write the keys here, in rdbtools' columns.")
     html: File | None = Field(None, description="Write a self-contained page here.")
@@ -87,6 +93,9 @@ class Bigkeys(Operation[Download], KeyFilters):
     def covers(self, db: int) -> bool:
         return self.db in (None, "all", db)
 
+    def output_layout(self, check: bool) -> Layout:
+        return Layout.OVERVIEW
+
     def prepare(self, run: Run, hosts: Sequence[Host]) -> None:
         run.opened(open_owners, self.owners)
         check_destination("--csv", self.csv)
@@ -114,13 +123,17 @@ class Bigkeys(Operation[Download], KeyFilters):
             return
         index.families[name], index.earlier[name] = families, None
         if not self._is_filtered:  # a part of the keys says nothing about growth
-            index.earlier[name] = history.recall(context.run.state, source)
+            index.earlier[name] = history.recall(context.run.state, source, self.since)
         largest = families.largest()
-        if not self._is_filtered:
-            sizes = [(key.db, key.key, key.size) for key in index.largest(0, name, history.REMEMBERED)]
-            sizes += [(history.FAMILY, pattern, family.size) for pattern, family in largest]
-            yield Bookkeeping(lambda _: history.remember(context.run.state, source, sizes))
         keys, size = sum(family.keys for _, family in largest), sum(family.size for _, family in largest)
+        index.totals[name] = size
+        if not self.rdb:
+            index.memory[name] = Memory.of(context.keyspace.primaries[0])
+        if not self._is_filtered:
+            sizes = {(key.db, key.key): key.size for key in index.largest(0, name, history.REMEMBERED)}
+            sizes |= {(history.FAMILY, pattern): family.size for pattern, family in largest}
+            sizes |= {(history.OWNER, owner.encode()): share.size for owner, share in reporter.shares(name).items()}
+            yield Bookkeeping(lambda _: history.remember(context.run.state, source, size, sizes))
         yield Tally(keys=keys, bytes=size, big_keys=(big := index.count(self.min_size, name)))
         yield from reporter.findings(name)
         yield reporter.key_table(self.top, name)
@@ -134,12 +147,15 @@ class Bigkeys(Operation[Download], KeyFilters):
     def summarise(self, counts: Mapping[str, int], check: bool) -> str:
         return "would fetch a dump" if check and self.snapshot else ""
 
-    def conclude(self, run: Run, results: Sequence[Result]) -> Iterator[Table | Delivery]:
+    def conclude(self, run: Run, results: Sequence[Result]) -> Iterator[Table | Sheet | Delivery]:
         reporter = self._reporter(run)
         scanned = bool(reporter.index.families)
         if scanned:
             yield reporter.key_table(self.top)
             yield reporter.family_table(self.top)
+            yield reporter.owner_table()
+            yield forecast_table(reporter.index)
+        yield reporter.sheet(self.top, results)
         if run.check:
             return
         if self.csv and scanned:
@@ -151,7 +167,7 @@ class Bigkeys(Operation[Download], KeyFilters):
 
     def _reporter(self, run: Run) -> Reporter:
         index, owners = run.opened(open_index), run.opened(open_owners, self.owners)
-        return Reporter(index, owners, self.min_size, min(self.warn, self.critical), self.critical)
+        return Reporter(index, owners, self.min_size, min(self.warn, self.critical), self.critical, self.since)
 
     def _read_server(
         self, context: PlanContext, index: BigKeyIndex

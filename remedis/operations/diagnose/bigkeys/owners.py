@@ -30,6 +30,9 @@ class Owners:
         ordered = sorted(teams, key=lambda pattern: -len(pattern.translate(None, b"*?")))
         self._rules = [(compile_glob(pattern).fullmatch, teams[pattern]) for pattern in ordered]
 
+    def __bool__(self) -> bool:
+        return bool(self._rules)
+
     def of(self, key: bytes) -> str:
         return next((team for matches, team in self._rules if matches(key)), "")
 

@@ -1,21 +1,28 @@
 """The census as tables, files and a notice."""
 
-from collections.abc import Iterator, Sequence
+import time
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
 from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 from remedis.core.results import ColumnKind, Finding, Result, Severity, Table, Value
-from remedis.core.text import count, show
-from remedis.core.units import format_size
+from remedis.core.text import count, first_few, show
+from remedis.core.units import format_duration, format_size
 from remedis.framework.events import CsvFile, HtmlFile, Notice
-from remedis.operations.diagnose.bigkeys.history import FAMILY
+from remedis.framework.views import Sentence, Sheet
+from remedis.operations.diagnose.bigkeys.forecast import forecast_sentences, forecast_table
+from remedis.operations.diagnose.bigkeys.history import FAMILY, OWNER
 from remedis.operations.diagnose.bigkeys.index import BigKey, BigKeyIndex
 from remedis.operations.diagnose.bigkeys.owners import Owners
+from remedis.operations.diagnose.bigkeys.ttls import ttls_by_family
+from remedis.toolkit.advice.merging import findings_once
 from remedis.toolkit.advice.notices import abridged, escape_markup
 from remedis.toolkit.advice.remedies import Advice, advise
-from remedis.toolkit.keys.families import Families, Family, family_of
+from remedis.toolkit.keys.families import OTHERS, Families, Family, family_of
 from remedis.toolkit.keys.key_types import TYPE_NAMES, UNITS
 
 _CSV_HEADER = "database,type,key,size_in_bytes,encoding,num_elements,len_largest_element,expiry,host,owner"
@@ -38,10 +45,36 @@ _FAMILY_COLUMNS: dict[str, ColumnKind] = {
     "size": "bytes",
     "growth": "growth",
     "without_ttl": "percent",
+    "median_ttl": "seconds",
+    "longest_ttl": "seconds",
     "owner": "text",
     "family": "text",
 }
+_OWNER_COLUMNS: dict[str, ColumnKind] = {
+    "keys": "count",
+    "size": "bytes",
+    "share": "percent",
+    "growth": "growth",
+    "big_keys": "count",
+    "owner": "text",
+}
 _HTML_ROWS = 1000
+_POSTED = 5  # families
+_NOBODY = "(no owner)"
+
+
+@dataclass
+class Share:
+    """What one owner has."""
+
+    keys: int = 0
+    size: int = 0
+    big_keys: int = 0
+
+    def add(self, keys: int, size: int, big_keys: int = 0) -> None:
+        self.keys += keys
+        self.size += size
+        self.big_keys += big_keys
 
 
 @dataclass
@@ -53,6 +86,7 @@ class Reporter:
     min_size: int
     warn: int
     critical: int
+    since: float | None
 
     def severity(self, key: BigKey) -> Severity | None:
         return "critical" if key.size >= self.critical else "warning" if key.size >= self.warn else None
@@ -80,16 +114,61 @@ class Reporter:
         return Table("keys", _KEY_COLUMNS, rows)
 
     def family_table(self, limit: int) -> Table:
-        # A sum over hosts can be compared only if every one of them was in the last report.
-        reports = [self.index.earlier.get(host) for host in self.index.families]
+        ttls = ttls_by_family(self.index.ttls.values(), self._together)
         rows: list[list[Value]] = []
         for name, family in self._families[:limit]:
-            growth = None
-            if all(reports):
-                growth = family.size - sum(report.sizes.get((FAMILY, name), 0) for report in reports if report)
             owner = self.owners.of(family.example) or None
-            rows.append([family.keys, family.size, growth, family.percent_without_ttl, owner, show(name)])
+            measures = [family.keys, family.size, self._growth(FAMILY, name, family.size), family.percent_without_ttl]
+            rows.append([*measures, *ttls.get(name, (None, None)), owner, show(name)])
         return Table("families", _FAMILY_COLUMNS, rows)
+
+    def shares(self, host: str) -> dict[str, Share]:
+        """Return what each owner has on one host. A family goes by one of its keys, and a big key by its own name."""
+        shares: dict[str, Share] = defaultdict(Share)
+        if not self.owners:
+            return shares
+        families = self.index.families[host]
+        owners = {}
+        for name, family in families.largest():
+            owners[name] = self.owners.of(family.example) or _NOBODY
+            shares[owners[name]].add(family.keys, family.size)
+        for key in self.index.largest(0, host):
+            owner = self.owners.of(key.key) or _NOBODY
+            shares[owners.get(families.name_of(key.key)) or owners.get(OTHERS, owner)].add(-1, -key.size)
+            shares[owner].add(1, key.size, int(key.size >= self.min_size))
+        return {owner: share for owner, share in shares.items() if share.keys > 0}
+
+    def owner_table(self) -> Table:
+        totals: dict[str, Share] = defaultdict(Share)
+        for host in self.index.families:
+            for owner, share in self.shares(host).items():
+                totals[owner].add(share.keys, share.size, share.big_keys)
+        whole = sum(share.size for share in totals.values()) or 1
+        rows: list[list[Value]] = [
+            [
+                s.keys,
+                s.size,
+                round(100 * s.size / whole, 1),
+                self._growth(OWNER, owner.encode(), s.size),
+                s.big_keys,
+                owner,
+            ]
+            for owner, s in sorted(totals.items(), key=lambda item: -item[1].size)
+        ]
+        return Table("owners", _OWNER_COLUMNS, rows)
+
+    def sheet(self, top: int, results: Sequence[Result]) -> Sheet:
+        notes = list(findings_once(results, lambda finding: finding.code not in ("big-key", "more-findings")))
+        if not self.index.families:
+            return Sheet([*(Sentence(f"{r.host}: {r.message}") for r in results if r.status == "ok"), *notes])
+        parts: list[Sentence | Table] = [Sentence(f"{self._headline()}.", "heading")]
+        parts += [Sentence(line, "warning") for line in abridged(self._forecasts())]
+        parts.append(Sentence(self._growth_sentence(), "note"))
+        if replicas := [
+            result.message.rpartition("read from ")[2] for result in results if "read from " in result.message
+        ]:
+            parts.append(Sentence(f"Read from replicas: {first_few(replicas)}.", "note"))
+        return Sheet([*parts, self._keys_for_reading(top), self.owner_table(), self.family_table(top), *notes])
 
     def csv(self, path: Path) -> CsvFile:
         rows = (
@@ -103,11 +182,12 @@ class Reporter:
         return CsvFile(path, _CSV_HEADER.split(","), rows)
 
     def html(self, path: Path, top: int, results: Sequence[Result]) -> HtmlFile:
-        taken = [earlier.taken for earlier in self.index.earlier.values() if earlier]
         values = {
             "headline": self._headline(),
             "taken": f"{datetime.now(UTC):%Y-%m-%d %H:%M} UTC",
-            "since": f"{datetime.fromtimestamp(min(taken), UTC):%Y-%m-%d %H:%M} UTC" if taken else None,
+            "growth": self._growth_sentence(),
+            "forecasts": self._forecasts(),
+            "owners": self.owner_table(),
             "keys": self.key_table(top),
             "big_keys": self.index.count(self.min_size),
             "min_size": format_size(self.min_size),
@@ -122,15 +202,62 @@ class Reporter:
             owner = self.owners.of(key.key)
             line = f"{escape_markup(show(key.key))} on {key.host}: {_description(key)}"
             lines.append(f"{line} ({owner})" if owner else line)
-        critical = self.index.count(self.critical) > 0
-        return Notice(urls, f"Big keys: {self._headline()}", [*abridged(_gaps(results)), *abridged(lines)], critical)
+        owners = [f"{row['owner']}: {_size_and_growth(row)}" for row in self.owner_table().records()]
+        families = [
+            f"{escape_markup(str(row['family']))}: {_size_and_growth(row)}, {_ttl_words(row)}"
+            for row in self.family_table(_POSTED).records()
+        ]
+        # The most urgent first, since a service cuts a long post short.
+        text = [*abridged(_gaps(results)), *abridged(self._forecasts()), *abridged(lines)]
+        if self.index.families:
+            text.append(self._growth_sentence())
+        for heading, some in (("By owner:", abridged(owners)), ("The largest families:", families)):
+            text += [heading, *some] if some else []
+        return Notice(urls, f"Big keys: {self._headline()}", text, self.index.count(self.critical) > 0)
+
+    def _keys_for_reading(self, top: int) -> Table:
+        """Return the table of keys, with a remedy for only the largest of each family."""
+        table, seen, rows = self.key_table(top), set(), []
+        for key, row in zip(self.index.largest(self.min_size, None, top), table.rows, strict=True):
+            kind = self._together.name_of(key.key), key.type
+            rows.append([*row[:-2], None, None] if kind in seen else row)
+            seen.add(kind)
+        return Table(table.name, table.columns, rows)
+
+    def _growth(self, kind: int, name: bytes, size: int) -> int | None:
+        """A sum over hosts can be compared only if every one of them has an earlier report."""
+        reports = [self.index.earlier.get(host) for host in self.index.families]
+        before = [report.size_of(kind, name) if report else None for report in reports]
+        return None if None in before else size - sum(each or 0 for each in before)
+
+    def _growth_sentence(self) -> str:
+        reports = [report for host in self.index.families if (report := self.index.earlier.get(host))]
+        if not reports:
+            within = f" within {format_duration(self.since)}" if self.since else ""
+            return f"Growth is not known: it needs an earlier report{within}, and both must be of all keys."
+        taken = min(report.taken for report in reports)
+        ago = format_duration(round(time.time() - taken))
+        since = f"{datetime.fromtimestamp(taken, UTC):%Y-%m-%d %H:%M} UTC, {ago} ago"
+        if len(reports) < len(self.index.families):
+            return (
+                f"Growth is since {since}; {count(len(self.index.families) - len(reports), 'host')} had no report then."
+            )
+        growth = sum(self.index.totals.values()) - sum(report.total for report in reports)
+        return f"Growth is since {since}: {_signed(growth)} in all."
+
+    def _forecasts(self) -> list[str]:
+        return list(forecast_sentences(forecast_table(self.index)))
 
     @cached_property
-    def _families(self) -> list[tuple[bytes, Family]]:
+    def _together(self) -> Families:
         together = Families()
         for families in self.index.families.values():
             together.absorb(families)
-        return together.largest()
+        return together
+
+    @cached_property
+    def _families(self) -> list[tuple[bytes, Family]]:
+        return self._together.largest()
 
     def _headline(self) -> str:
         critical, keys = self.index.count(self.critical), sum(family.keys for _, family in self._families)
@@ -154,6 +281,22 @@ def _description(key: BigKey) -> str:
         f" with {key.elements:,} {UNITS[key.type]}" if key.elements and key.type in UNITS.keys() - {"string"} else ""
     )
     return f"a {TYPE_NAMES.get(key.type, key.type)} of {format_size(key.size)}{elements}"
+
+
+def _signed(size: int) -> str:
+    return ("+" if size >= 0 else "") + format_size(size)
+
+
+def _size_and_growth(row: Mapping[str, Any]) -> str:
+    growth = "" if row["growth"] is None else f" ({_signed(row['growth'])})"
+    return f"{format_size(row['size'])}{growth} in {count(row['keys'], 'key')}"
+
+
+def _ttl_words(row: Mapping[str, Any]) -> str:
+    words = [f"{row['without_ttl']:.0f}% with no TTL"] if row["without_ttl"] else []
+    if row["median_ttl"] is not None:
+        words.append(f"TTLs of about {format_duration(row['median_ttl'])}, up to {format_duration(row['longest_ttl'])}")
+    return ", ".join(words) or "with TTLs"
 
 
 def _gaps(results: Sequence[Result]) -> list[str]:

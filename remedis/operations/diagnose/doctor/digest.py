@@ -1,46 +1,103 @@
 """The findings of all hosts as one list: each problem once, the most urgent first."""
 
+import re
 from collections import Counter
 from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
 from remedis.core.results import Finding, Result
 from remedis.core.text import count, first_few
 from remedis.framework.views import Digest, Problem
+from remedis.inventory.fleet import Fleet
+from remedis.operations.diagnose.doctor.catalog import checks, codes
 from remedis.toolkit.advice.merging import for_all_hosts, without_hosts
 
-# Every code, by urgency within one severity. A cause comes before its effects.
-CODES = """
-    cluster-down node-down client-buffer writes-refused no-quorum clients-near-limit script-cache memory save-failing
-    stall replica-lag resync-risk open-slots eviction-risk no-replica no-masterauth sentinel-down same-machine
-    ghost-node orphan-pending dead-group blocking-expiry big-key family-without-ttl missing-ttl dangling-members
-    fragmentation lazy-free-backlog hot-key skew-ops skew-bytes skew-keys kernel not-hardened replica-differs
-    not-persisted awaits-restart not-joined not-checked
-""".split()  # noqa: SIM905
 _SEVERITIES = ("critical", "warning", "info")
+_ADDRESS = re.compile(r"\S+:\d{1,5}")
 
 
-def digest_of(results: Sequence[Result], groups: Mapping[str, Sequence[str]]) -> Digest:
-    alike: dict[tuple[str, str, str], list[tuple[str, Finding]]] = {}
+class _Found(NamedTuple):
+    """A finding, the host whose check made it, and the host that has the problem."""
+
+    finding: Finding
+    by: str
+    host: str
+
+
+def digest_of(results: Sequence[Result], fleet: Fleet | None, peers: Mapping[str, Sequence[str]]) -> Digest:
+    """Return the digest. `peers` has, for each host, the other servers of its group that it knows."""
+    names = {host.endpoint.address: host.name for host in (fleet.usable if fleet else ())}
+    names |= {name: name for name in names.values()}
+    about_hosts = {code for check in checks() if check.names_hosts for code in check.codes}
+    found = []
     for result in results:
         for finding in result.findings:
-            kind = finding.code, finding.severity, without_hosts(finding.remedy)
-            alike.setdefault(kind, []).append((result.host, finding))
-    problems = sorted((_problem(found, groups) for found in alike.values()), key=_urgency)
+            is_host = finding.code in about_hosts and (finding.subject in names or _ADDRESS.fullmatch(finding.subject))
+            found.append(
+                _Found(finding, result.host, names.get(finding.subject, finding.subject) if is_host else result.host)
+            )
+    shown, explained = _without_symptoms(found, peers)
+    alike: dict[tuple[str, str, str], list[_Found]] = {}
+    for each in shown:
+        finding = each.finding
+        alike.setdefault((finding.code, finding.severity, without_hosts(finding.remedy)), []).append(each)
+    order = {code: place for place, code in enumerate(codes())}
+    problems = sorted(
+        (_problem(some, fleet.groups if fleet else {}, explained) for some in alike.values()),
+        key=lambda problem: (_SEVERITIES.index(problem.severity), order.get(problem.code, len(order) - 1.5)),
+    )
     return Digest(problems, _summary(results, problems))
 
 
-def _problem(found: Sequence[tuple[str, Finding]], groups: Mapping[str, Sequence[str]]) -> Problem:
-    hosts, first = list(dict.fromkeys(host for host, _ in found)), found[0][1]
+def _without_symptoms(
+    found: Sequence[_Found], peers: Mapping[str, Sequence[str]]
+) -> tuple[list[_Found], dict[_Found, set[str]]]:
+    """Return the findings that no other explains, and the codes that each has explained.
+
+    A finding explains none that is graver than itself, or the digest would understate the exit code.
+    """
+    here = {code: symptoms for check in checks() for code, symptoms in check.explains.items()}
+    in_group = {code: symptoms for check in checks() for code, symptoms in check.explains_in_group.items()}
+    symptoms: set[_Found] = set()
+    explained: dict[_Found, set[str]] = {}
+    for cause in (each for each in found if each.finding.code in here.keys() | in_group.keys()):
+        code, group = cause.finding.code, _group_of(cause.by, peers)
+        for other in found if cause not in symptoms else ():
+            is_symptom = (other.host == cause.host and other.finding.code in here.get(code, ())) or (
+                other.by in group and other.finding.code in in_group.get(code, ())
+            )
+            is_graver = _SEVERITIES.index(other.finding.severity) < _SEVERITIES.index(cause.finding.severity)
+            if is_symptom and not is_graver and other.finding.code != code:
+                symptoms.add(other)
+                explained.setdefault(cause, set()).add(other.finding.code)
+    return [each for each in found if each not in symptoms], explained
+
+
+def _group_of(host: str, peers: Mapping[str, Sequence[str]]) -> set[str]:
+    """Return the servers that links lead to, in either direction. Two replicas of a dead primary are one group."""
+    group, size = {host}, 0
+    while size < (size := len(group)):
+        for name, others in peers.items():
+            if name in group or not group.isdisjoint(others):
+                group |= {name, *others}
+    return group
+
+
+def _problem(
+    found: Sequence[_Found], groups: Mapping[str, Sequence[str]], explained: Mapping[_Found, set[str]]
+) -> Problem:
+    hosts, first = list(dict.fromkeys(each.host for each in found)), found[0].finding
     said: dict[str, list[str]] = {}
-    for host, finding in found:
-        said.setdefault(f"{finding.subject}: {finding.message}", []).append(host)
-    evidence = [text if len(where) >= len(hosts) else f"[{first_few(where)}] {text}" for text, where in said.items()]
-    remedy = for_all_hosts([finding.remedy for _, finding in found], groups)
-    return Problem(first.code, first.severity, hosts, evidence, remedy)
-
-
-def _urgency(problem: Problem) -> tuple[int, int]:
-    return _SEVERITIES.index(problem.severity), CODES.index(problem.code) if problem.code in CODES else len(CODES)
+    for finding, by, host in found:
+        subject = finding.subject if host == by else host
+        said.setdefault(f"{subject}: {finding.message}", []).append(host)
+    evidence = [
+        text if len(where) >= len(hosts) or text.startswith(f"{where[0]}: ") else f"[{first_few(where)}] {text}"
+        for text, where in said.items()
+    ]
+    remedy = for_all_hosts([each.finding.remedy for each in found], groups)
+    explains = sorted({code for each in found for code in explained.get(each, ())})
+    return Problem(first.code, first.severity, hosts, evidence, remedy, explains, [each.by for each in found])
 
 
 def _summary(results: Sequence[Result], problems: Sequence[Problem]) -> str:
@@ -66,4 +123,6 @@ def _summary(results: Sequence[Result], problems: Sequence[Problem]) -> str:
         said += f", {totals['not_checked']:,} could not run"
     if totals["sampled_keys"] < totals["keys"]:
         said += f"; {totals['sampled_keys']:,} of {totals['keys']:,} keys were sampled"
+    if young := [result.host for result in examined if result.counts.get("recently_started")]:
+        said += f". Started within --since: {first_few(young)}"
     return f"{said}."

@@ -95,7 +95,7 @@ def _stragglers(check: CheckContext, sample: KeySample, name: bytes, lasting: Se
         f"{len(lasting):,} of {len(keys):,} sampled keys lack the TTL that the rest have, such as "
         f"{show(lasting[0].name)}. The number after --ttl is yours to choose; this is the longest of theirs"
     )
-    return Finding("missing-ttl", "warning", show(name), message, _expire(check, sample, name, longest))
+    return Finding("missing-ttl", "warning", show(name), message, expire_family(check, sample, name, longest))
 
 
 def _family_without_ttl(
@@ -120,16 +120,16 @@ def _family_without_ttl(
         return
     message += f"They are results of {shape.library}: {shape.cure} for new ones. " if shape else "If they should, "
     message += f"{'The' if shape else 'the'} number after --ttl is yours to choose"
-    yield Finding("family-without-ttl", severity, show(name), message, _expire(check, sample, name, _LONG_TTL))
+    yield Finding("family-without-ttl", severity, show(name), message, expire_family(check, sample, name, _LONG_TTL))
 
 
-def _expire(check: CheckContext, sample: KeySample, name: bytes, ttl: str) -> str:
-    """A family's pattern can cover others: user:* covers user:1:cart too."""
+def expire_family(check: CheckContext, sample: KeySample, name: bytes, ttl: str, **more: object) -> str:
+    """Return the command for this family alone. Its pattern can cover others: user:* covers user:1:cart too."""
     covers = compile_glob(name).fullmatch
     others = [other for other, keys in sample.families.items() if other != name and covers(keys[0].name)]
     types = sorted({key.type for key in sample.families[name]} & set(TYPE_NAMES))
     return check.context.command(
-        "expire", match=name, exclude=others, type=types, ttl=ttl, db=sample.server.db or None, check=True
+        "expire", match=name, exclude=others, type=types, ttl=ttl, **more, db=sample.server.db or None, check=True
     )
 
 

@@ -1,6 +1,6 @@
 """Checks of single keys."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from remedis.core.errors import Failure
 from remedis.core.results import Finding, Severity
@@ -9,17 +9,16 @@ from remedis.core.units import format_duration, format_size
 from remedis.framework.events import Event, Tally
 from remedis.operations.diagnose.doctor.check import CheckContext, NotApplicable
 from remedis.operations.diagnose.doctor.sample import KeySample, SampledKey, take_sample
-from remedis.toolkit.activity.traffic import MOST_BYTES, sample_traffic
 from remedis.toolkit.advice.remedies import Advice, advise
+from remedis.toolkit.keys.families import family_of
 from remedis.toolkit.keys.key_types import LENGTH_COMMANDS, TYPE_NAMES
 from remedis.toolkit.keys.sizing.sizer import KeySizer, has_memory_usage
 
 _SAMPLE = 20_000  # keys of one primary, at most
 _LEAST_SAMPLE = 500
 _FLEET_SAMPLE = 100_000  # so that a large fleet is still examined in seconds
+_MOST_FAMILIES = 20
 _BIG, _HUGE, _SLOW_TO_FREE = 5 * 2**20, 10 * 2**20, 2**20
-_BUSY = 100  # commands a second
-_HOT = 0.25
 
 
 def sampled_keys(check: CheckContext) -> Iterator[Event]:
@@ -41,22 +40,6 @@ def sampled_keys(check: CheckContext) -> Iterator[Event]:
         raise Failure("without MEMORY USAGE, looking for big keys resets idle times; --allow-touch accepts that")
 
 
-def hot_keys(check: CheckContext) -> Iterator[Event]:
-    if int(check.stats.get("instantaneous_ops_per_sec", 0)) < _BUSY:
-        return
-    if check.memory.limit and check.memory.free < 2 * MOST_BYTES:
-        free = format_size(check.memory.free)
-        raise Failure(f"MONITOR buffers the clients' values on the server, which has only {free} free")
-    (traffic,) = yield from sample_traffic([check.server], check.sample_for, _share_of_sample(check))
-    for key, commands in traffic.most_common(3):
-        if commands >= max(_BUSY * check.sample_for / 2, traffic.total() * _HOT, 50):
-            message = f"takes {commands / traffic.total():.0%} of the {traffic.total():,} commands that were sampled"
-            if check.member.nodes:
-                yield check.finding("hot-key", "warning", show(key), message, "rebalance", by="ops", check=True)
-            else:
-                yield Finding("hot-key", "warning", show(key), f"{message}. Cache it in the clients, or spread it out")
-
-
 def advice_on(check: CheckContext, sample: KeySample, key: SampledKey, may_read_keys: bool) -> Advice:
     server = sample.server
 
@@ -74,14 +57,23 @@ def _share_of_sample(check: CheckContext) -> int:
 
 
 def _big_keys(check: CheckContext, sample: KeySample, may_read_keys: bool) -> Iterator[Finding]:
-    for key in sample.keys[:20]:
-        if key.size < _SLOW_TO_FREE:
-            return
-        what = f"a {TYPE_NAMES.get(key.type, key.type)} of about {format_size(key.size)}"
-        if key.size >= _BIG:
-            advice = advice_on(check, sample, key, may_read_keys)
-            severity: Severity = "critical" if key.size >= _HUGE else "warning"
-            yield Finding("big-key", severity, show(key.name), advice.after(what), advice.remedy)
-        if key.ttl >= 0 and key.type != "string" and check.server.setting("lazyfree-lazy-expire") == "no":
+    """Yield one finding for each family, about its largest key."""
+    large = [key for key in sample.keys if key.size >= _SLOW_TO_FREE]
+    for key, what in _largest_of_each_family([key for key in large if key.size >= _BIG]):
+        advice = advice_on(check, sample, key, may_read_keys)
+        severity: Severity = "critical" if key.size >= _HUGE else "warning"
+        yield Finding("big-key", severity, show(key.name), advice.after(what), advice.remedy)
+    timed = [key for key in large if key.ttl >= 0 and key.type != "string"]
+    if timed and check.server.setting("lazyfree-lazy-expire") == "no":
+        for key, what in _largest_of_each_family(timed):
             message = f"{what} expires in {format_duration(key.ttl / 1000)}; without lazy expiry that stalls the server"
             yield check.finding("blocking-expiry", "warning", show(key.name), message, "harden")
+
+
+def _largest_of_each_family(keys: Sequence[SampledKey]) -> Iterator[tuple[SampledKey, str]]:
+    families: dict[bytes, list[SampledKey]] = {}
+    for key in keys:
+        families.setdefault(family_of(key.name), []).append(key)
+    for name, (key, *others) in list(families.items())[:_MOST_FAMILIES]:
+        what = f"a {TYPE_NAMES.get(key.type, key.type)} of about {format_size(key.size)}"
+        yield key, what + (f" (the largest of {len(others) + 1:,} such keys {show(name)})" if others else "")

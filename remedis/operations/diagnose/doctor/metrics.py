@@ -5,21 +5,11 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 
 from remedis.core.results import Result
-from remedis.operations.diagnose.doctor.digest import CODES
-
-_GAUGES = {
-    "lazyfree_pending_objects": "Keys that wait to be freed in the background.",
-    "worst_stall_seconds": "The longest recent stall.",
-    "replicas_behind": "Replicas that are more than two seconds behind.",
-    "memory_used_bytes": "Memory that counts towards maxmemory.",
-    "memory_limit_bytes": "maxmemory; 0 where there is none.",
-    "connections": "Connections that count towards maxclients.",
-    "connections_limit": "maxclients.",
-    "cached_scripts": "Scripts in the cache.",
-}
+from remedis.operations.diagnose.doctor.catalog import checks, codes
 
 
 def samples(results: Sequence[Result]) -> Iterator[tuple[str, str, dict[str, str], float]]:
+    gauges = {name: text for check in checks() for name, text in check.gauges.items()}
     yield "remedis_doctor_last_run_timestamp_seconds", "When doctor last ran.", {}, time.time()
     for result in (result for result in results if result.status != "skipped"):
         host = {"host": result.host}
@@ -28,7 +18,7 @@ def samples(results: Sequence[Result]) -> Iterator[tuple[str, str, dict[str, str
         for (code, severity), number in Counter((f.code, f.severity) for f in result.findings).items():
             yield "remedis_findings", "Findings, by code.", {**host, "code": code, "severity": severity}, number
         present = {finding.code for finding in result.findings if finding.severity != "info"}
-        for code in CODES if not result.failed else present:
+        for code in sorted(present) if result.failed else dict.fromkeys([*codes(), *sorted(present)]):
             yield (
                 "remedis_incident",
                 "1 while a code is a warning or critical.",
@@ -37,4 +27,4 @@ def samples(results: Sequence[Result]) -> Iterator[tuple[str, str, dict[str, str
             )
         for table in (table for table in result.tables if table.name == "metrics"):
             for name, value in table.records()[0].items():
-                yield f"remedis_{name}", _GAUGES[name], host, float(value or 0)
+                yield f"remedis_{name}", gauges.get(name, name), host, float(value or 0)

@@ -9,69 +9,33 @@ from remedis.core.destinations import check_destination
 from remedis.core.errors import Failure, TransientError
 from remedis.core.options import File, Period, Repeated, Url, as_typed
 from remedis.core.results import Finding, Result, Table
-from remedis.core.text import count, first_few
+from remedis.core.text import count
 from remedis.framework.context import PlanContext, Run, Scope
-from remedis.framework.events import Delivery, Event, MetricsFile, Notice, Tally, TextFile
+from remedis.framework.events import Delivery, Event, MetricsFile, Tally, TextFile
 from remedis.framework.operation import Impact, Operation
 from remedis.framework.views import Digest, Layout
 from remedis.inventory.host import Host
-from remedis.operations.diagnose.doctor import (
-    cluster,
-    connections,
-    families,
-    kernel,
-    keys,
-    leftovers,
-    memory,
-    metrics,
-    redundancy,
-    replication,
-    settings,
-    vitals,
-    writes,
-)
-from remedis.operations.diagnose.doctor.check import Check, CheckContext, NotApplicable
+from remedis.operations.diagnose.doctor import connections, metrics
+from remedis.operations.diagnose.doctor.catalog import BUILT_IN, checks
+from remedis.operations.diagnose.doctor.check import CheckContext, NotApplicable
+from remedis.operations.diagnose.doctor.declaration import Check
 from remedis.operations.diagnose.doctor.digest import digest_of
+from remedis.operations.diagnose.doctor.news import notices_of
 from remedis.operations.diagnose.doctor.playbook import playbook_of
 from remedis.toolkit.advice import notices
 from remedis.toolkit.config.goals import goals_for
 
-# Those that watch the traffic come before those that add to it, and the account of memory after its parts.
-CHECKS: dict[str, Check] = {
-    "lazy-free backlog": vitals.lazy_free_backlog,
-    "hot keys": keys.hot_keys,
-    "slow commands": vitals.slow_commands,
-    "latency events": vitals.latency_events,
-    "hardening": settings.hardening,
-    "replica settings": settings.drift,
-    "persistence": settings.persistence,
-    "kernel": kernel.kernel,
-    "replication": replication.lag,
-    "replica buffer": replication.resync,
-    "masterauth": replication.masterauth,
-    "connections": connections.near_limit,
-    "client buffers": connections.large_buffers,
-    "scripts": memory.scripts,
-    "fragmentation": memory.fragmentation,
-    "sampled keys": keys.sampled_keys,
-    "TTLs": families.missing_ttls,
-    "eviction policy": families.eviction,
-    "streams": leftovers.streams,
-    "sets": leftovers.dangling_members,
-    "memory": memory.account,
-    "writes": writes.refusals,
-    "cluster nodes": cluster.nodes,
-    "redundancy": redundancy.redundancy,
-    "open slots": cluster.open_slots,
-    "cluster skew": cluster.skew,
-}
+
+def _peers() -> dict[str, list[str]]:
+    """The other servers that each host knows of in its group."""
+    return {}
 
 
 class Doctor(Operation[None]):
     """Say what is wrong with the fleet, with the evidence and a command that cures it. It only reads.
 
-    It looks at writes, memory, clients, stalls, replication, failover, settings, a sample of the keys, and a
-    cluster's health. The exit code is 3 if a finding is critical.
+    It looks at load, recent events, writes, memory, clients, stalls, replication, failover, settings, a sample of
+    the keys, and a cluster's health. The exit code is 3 if a finding is critical.
     """
 
     scope: ClassVar[Scope] = Scope.SERVER
@@ -83,12 +47,15 @@ class Doctor(Operation[None]):
         as_typed("500ms"), description="The applications' timeout. A longer stall is critical."
     )
     since: Period = Field(
-        as_typed("1h"), description="How far back a stall counts, and how long a consumer group may be silent."
+        as_typed("1h"),
+        description="How far back a stall, a restart or an error counts, and how long a consumer group may be silent.",
     )
     sample_for: Period = Field(as_typed("1s"), description="How long to watch traffic and backlogs.")
     prometheus: File | None = Field(None, description="Write metrics here, for node_exporter's textfile collector.")
     playbook: File | None = Field(None, description="Write the remedies here, as a playbook to review.")
-    notify: Repeated[Url] = Field((), repr=False, description=notices.HELP + " Only if something is wrong.")
+    notify: Repeated[Url] = Field(
+        (), repr=False, description=notices.HELP + " It has what is new and what is resolved."
+    )
 
     def output_layout(self, check: bool) -> Layout:
         return Layout.OVERVIEW
@@ -97,14 +64,17 @@ class Doctor(Operation[None]):
         check_destination("--prometheus", self.prometheus)
         check_destination("--playbook", self.playbook)
         notices.check_urls(self.notify)
+        if self.notify and not run.check:
+            run.state.prepare()
         for host in hosts:
             goals_for(host)
 
     def plan(self, context: PlanContext) -> Iterator[Event]:
         stats, errors = context.server.info("stats"), context.server.info("errorstats")
         check = CheckContext(context, self.client_timeout, self.since, self.sample_for, stats, errors)
-        for name, run_check in CHECKS.items():
-            yield from _run(name, run_check, check)
+        for declared in checks():
+            yield from _run(declared, check)
+        context.run.shared(_peers)[context.host.name] = [peer.name for peer in check.member.peers(context.fleet)]
         yield Table("metrics", dict.fromkeys(check.metrics, "count"), [list(check.metrics.values())])
 
     def summarise(self, counts: Mapping[str, int], check: bool) -> str:
@@ -121,7 +91,7 @@ class Doctor(Operation[None]):
         for result in results:
             if result.failed and (finding := connections.refused_connection(result.message)):
                 result.findings.append(finding)
-        digest = digest_of(results, run.fleet.groups if run.fleet else {})
+        digest = digest_of(results, run.fleet, run.shared(_peers))
         yield digest
         if run.check:
             return
@@ -130,23 +100,15 @@ class Doctor(Operation[None]):
             yield TextFile(self.playbook, playbook_of(digest.problems, unexamined))
         if self.prometheus:
             yield MetricsFile(self.prometheus, list(metrics.samples(results)))
-        problems = [problem for problem in digest.problems if problem.severity != "info"]
-        lines = [f"{result.host}: {result.message}" for result in results if result.failed]
-        for problem in problems:
-            line = f"{first_few(problem.hosts)}: {problem.severity}: {problem.evidence[0]}"
-            lines.append(notices.escape_markup_in_line(line))
-        if self.notify and lines:
-            critical = any(problem.severity == "critical" for problem in problems)
-            yield Notice(
-                self.notify, f"remedis doctor: {count(len(lines), 'problem')}", notices.abridged(lines), critical
-            )
+        if self.notify:
+            yield from notices_of(run, self.notify, results, digest)
 
 
-def _run(name: str, run_check: Check, check: CheckContext) -> Iterator[Event]:
+def _run(declared: Check, check: CheckContext) -> Iterator[Event]:
     """A check that cannot run says so, and does not pass."""
     verdict = "passed"
     try:
-        for event in run_check(check):
+        for event in declared.run(check):
             if isinstance(event, Finding):
                 verdict = "with_findings"
                 check.found.append(event)
@@ -157,5 +119,10 @@ def _run(name: str, run_check: Check, check: CheckContext) -> Iterator[Event]:
         if isinstance(failure, TransientError):
             check.server.info("server")  # if it is this server that has gone, the host must fail
         verdict = "not_checked"
-        yield Finding("not-checked", "info", name, f"could not be checked: {failure}")
+        yield Finding("not-checked", "info", declared.name, f"could not be checked: {failure}")
+    except Exception as error:
+        if declared in BUILT_IN:
+            raise
+        verdict = "not_checked"  # a plug-in's fault must not cost the server its other checks
+        yield Finding("not-checked", "info", declared.name, f"could not be checked: {type(error).__name__}: {error}")
     yield Tally({verdict: 1})

@@ -8,41 +8,37 @@ from remedis.core.text import show
 from remedis.core.units import format_duration
 from remedis.framework.events import Event
 from remedis.operations.diagnose.doctor.check import CheckContext, watch
-from remedis.toolkit.activity.slowlog import read_entries, switched_off
+from remedis.toolkit.activity.slowlog import (
+    LATENCY_CAUSES,
+    STALL,
+    SlowlogEntry,
+    latency_spikes,
+    lazy_freeing_advice,
+    outside_scripts,
+    read_entries,
+    switched_off,
+)
 from remedis.toolkit.advice.remedies import Advice
 
-_STALL = 0.025  # seconds; the baseline's latency threshold
 _MOST_STALLS = 5
-# What each event is, and its cure where that is not lazy freeing.
-_LATENCY_CAUSES = {
-    "expire-del": ("freeing a key that expired", ""),
-    "expire-cycle": ("expiring keys", ""),
-    "eviction-del": ("freeing a key that was evicted", ""),
-    "eviction-cycle": ("evicting keys", ""),
-    "fork": ("a fork", "Let a replica take the snapshots, or keep less data on each server"),
-    "command": ("a command that is no longer in the slowlog", "A longer slowlog would name the next one"),
-}
 
 
 def slow_commands(check: CheckContext) -> Iterator[Event]:
     server = check.server
     oldest = server.now_ms() / 1000 - check.since
-    entries = yield from read_entries(server)
-    recent = sorted((entry for entry in entries if entry.time >= oldest), key=lambda entry: entry.seconds)
-    check.metrics["worst_stall_seconds"] = recent[-1].seconds if recent else 0.0
-    worst = {
-        (entry.command, entry.key): entry for entry in recent if entry.seconds >= min(_STALL, check.client_timeout)
-    }
-    for entry in sorted(worst.values(), key=lambda entry: -entry.seconds)[:_MOST_STALLS]:
-        subject = entry.command + ("" if entry.key is None else f" {show(entry.key)}")
-        yield _stall(
-            check,
-            subject,
-            f"from {entry.client or 'a script'} held",
-            entry.seconds,
-            entry.time,
-            entry.advice(check.context),
-        )
+    entries = outside_scripts((yield from read_entries(server)))
+    recent = sorted((entry for entry in entries if entry.time >= oldest), key=lambda entry: -entry.seconds)
+    check.metrics["worst_stall_seconds"] = recent[0].seconds if recent else 0.0
+    causes: dict[tuple[str, bytes | None], list[SlowlogEntry]] = {}
+    for entry in recent:
+        if entry.seconds >= min(STALL, check.client_timeout):
+            causes.setdefault((entry.command, entry.family), []).append(entry)
+    for (command, family), (worst, *others) in list(causes.items())[:_MOST_STALLS]:
+        keys = worst.key if all(other.key == worst.key for other in others) else family
+        subject = command + ("" if keys is None else f" {show(keys)}")
+        cause = f"{len(others) + 1:,} calls were slow; the worst, from" if others else "from"
+        cause += f" {worst.caller}{',' if others else ''} held"
+        yield _stall(check, subject, cause, worst.seconds, worst.time, worst.advice(check.context))
     if switched_off(server):
         raise Failure("the slowlog is switched off")
 
@@ -50,22 +46,18 @@ def slow_commands(check: CheckContext) -> Iterator[Event]:
 def latency_events(check: CheckContext) -> Iterator[Event]:
     server = check.server
     oldest, known = server.now_ms() / 1000 - check.since, check.metrics.get("worst_stall_seconds", 0.0)
-    for name, *_ in (latest := server.call("LATENCY", "LATEST")):
-        event = name.decode(errors="replace")
-        recent = [
-            (milliseconds / 1000, at) for at, milliseconds in server.call("LATENCY", "HISTORY", name) if at >= oldest
-        ]
-        seconds, at = max(recent, default=(0.0, 0))
+    for event, history in (spikes := latency_spikes(server)).items():
+        seconds, at = max(((seconds, at) for at, seconds in history if at >= oldest), default=(0.0, 0))
         explained = "command" in event and seconds <= known + 0.002
-        if seconds >= min(_STALL, check.client_timeout) and not explained:
-            cause, cure = _LATENCY_CAUSES.get(event, (f"the event {event}", "LATENCY DOCTOR explains it"))
-            advice = Advice("", cure) if cure else Advice(check.context.command("harden"))
+        if seconds >= min(STALL, check.client_timeout) and not explained:
+            cause, cure = LATENCY_CAUSES.get(event, (f"the event {event}", "LATENCY DOCTOR explains it"))
+            advice = lazy_freeing_advice(check.context, cure) if cure.startswith("lazyfree") else Advice("", cure)
             check.metrics["worst_stall_seconds"] = max(seconds, check.metrics.get("worst_stall_seconds", 0.0))
             yield _stall(check, event, f"{cause} held", seconds, at, advice)
     threshold = server.setting("latency-monitor-threshold")
     if threshold == "0":
         raise Failure("the latency monitor is off, so stalls outside commands go unseen")
-    if threshold is None and not latest:
+    if threshold is None and not spikes:
         raise Failure("the latency monitor has no events, and without CONFIG there is no telling whether it is on")
 
 

@@ -5,10 +5,13 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from remedis.core.results import ColumnKind, Table, Value
-from remedis.core.text import show
+from remedis.core.results import ColumnKind, Result, Table, Value
+from remedis.core.text import count, first_few, show
+from remedis.core.units import format_duration
 from remedis.framework.context import PlanContext
+from remedis.framework.views import Sentence, Sheet
 from remedis.toolkit.activity.slowlog import SlowlogEntry
+from remedis.toolkit.advice.merging import findings_once
 from remedis.toolkit.keys.families import MAX_FAMILIES, OTHERS
 
 _MOST_NAMES = 1000
@@ -55,7 +58,7 @@ class Digest:
                     group.worst, group.remedy = entry.seconds, "" if entry.ours else entry.advice(context).remedy
                 group.hosts[context.host.name] += 1
                 if len(group.clients) < _MOST_NAMES:
-                    group.clients[entry.client_name or entry.client.rpartition(":")[0]] += 1
+                    group.clients[entry.client_label] += 1
 
     def table(self, limit: int) -> Table:
         rows: list[list[Value]] = [
@@ -72,6 +75,22 @@ class Digest:
             for (command, family), g in sorted(self._groups.items(), key=lambda item: -item[1].total)[:limit]
         ]
         return Table("digest", _COLUMNS, rows)
+
+    def sheet(self, limit: int, results: Sequence[Result], since: float | None, *, shipping: bool) -> Sheet:
+        """Return the digest for a person: the sum, the table, and then each kind of finding once."""
+        read = [result for result in results if "entries" in result.counts]
+        totals = sum((Counter(result.counts) for result in read), Counter[str]())
+        said = f"{count(totals['entries'], 'slow command')} on {count(len(read), 'server')}"
+        said += f" in the last {format_duration(since)}" if since else ""
+        said += f", {totals['new']:,} new" + (f", {totals['shipped']:,} shipped" if shipping else "")
+        parts: list[Sentence | Table] = [Sentence(f"{said}.", "heading")] if read else []
+        parts.append(self.table(limit))
+        if alarms := {f.code[5:].upper() for result in results for f in result.findings if f.severity == "critical"}:
+            hosts = [result.host for result in results if any(f.severity == "critical" for f in result.findings)]
+            parts.append(
+                Sentence(f"critical: a slow {', '.join(sorted(alarms))} is new on {first_few(hosts)}.", "critical")
+            )
+        return Sheet([*parts, *findings_once(results, lambda finding: finding.severity != "critical")])
 
 
 def _leading(names: Counter[str]) -> str:

@@ -15,6 +15,7 @@ from remedis.core.units import format_duration
 from remedis.framework.context import ApplyContext, PlanContext, Run, Scope
 from remedis.framework.events import Event, Notice, Pause, Step, Summary, Tally
 from remedis.framework.operation import Behaviour, Impact, Operation
+from remedis.framework.views import Layout, Sheet
 from remedis.inventory.host import Host
 from remedis.operations.diagnose.slowlog import cursors
 from remedis.operations.diagnose.slowlog.cursors import Purpose, SlowlogCursor
@@ -51,6 +52,7 @@ class Slowlog(Operation[PassOn]):
     with_values: bool = Field(False, description="Ship the commands' arguments too, which hold your users' data.")
     follow: bool = Field(False, description="Keep watching until stopped.")
     interval: Period = Field(as_typed("1s"), description="With --follow: how often to look.")
+    since: Period | None = Field(None, description="Only entries of this last time. It does not go with --ndjson.")
     top: Count = Field(20, description="How many rows of the digest to show.")
     notify: Repeated[Url] = Field((), repr=False, description=notices.HELP)
 
@@ -58,11 +60,16 @@ class Slowlog(Operation[PassOn]):
     def _consistent(self) -> Self:
         if self.with_values and not self.ndjson:
             raise ValueError("--with-values goes with --ndjson")
+        if self.since and self.ndjson:
+            raise ValueError("--since does not go with --ndjson, which ships every entry once")
         return self
 
     @property
     def behaviour(self) -> Behaviour:
         return Behaviour(self.scope, self.impact, endless=self.follow)
+
+    def output_layout(self, check: bool) -> Layout:
+        return Layout.OVERVIEW
 
     def prepare(self, run: Run, hosts: Sequence[Host]) -> None:
         check_destination("--ndjson", self.ndjson)
@@ -106,8 +113,9 @@ class Slowlog(Operation[PassOn]):
         said = f"{count(counts['entries'], 'slow command')}, {counts['new']:,} new"
         return f"{said}, {counts['shipped']:,} shipped" if self.ndjson and not check else said
 
-    def conclude(self, run: Run, results: Sequence[Result]) -> Iterator[Table]:
-        yield run.shared(Digest).table(self.top)
+    def conclude(self, run: Run, results: Sequence[Result]) -> Iterator[Table | Sheet]:
+        yield (digest := run.shared(Digest)).table(self.top)
+        yield digest.sheet(self.top, results, self.since, shipping=bool(self.ndjson) and not run.check)
 
     def _look(
         self, context: PlanContext, server: ReadOnlyServer, digested: SlowlogCursor
@@ -117,15 +125,19 @@ class Slowlog(Operation[PassOn]):
         entries = yield from read_entries(server, min(last, digested.position(run_id)))
         if digested.run_id == run_id and not entries:
             return digested
+        last_id = max([last, *(entry.id for entry in entries)])
+        lost = next((entry.id - last - 1 for entry in entries if entry.id > last), 0) if cursor.run_id else 0
+        if self.since:
+            entries = [entry for entry in entries if entry.time >= server.now_ms() / 1000 - self.since]
         fresh = [entry for entry in entries if entry.id > digested.position(run_id)]
         context.run.shared(Digest).add(context, fresh)
         new = [entry for entry in entries if entry.id > last]
         yield Tally(entries=len(fresh), new=len(new))
         if not self.ndjson:  # which has a cursor of its own, and counts by that
-            yield from _lost(context, new[0].id - last - 1 if new and cursor.run_id else 0)
+            yield from _lost(context, lost)
         alarms = _alarms(context, new)
         yield from alarms
-        newest = SlowlogCursor(run_id, max([last, *(entry.id for entry in new)]))
+        newest = SlowlogCursor(run_id, last_id)
         yield Step(PassOn(server, entries, alarms, newest))
         return newest
 
@@ -136,7 +148,10 @@ class Slowlog(Operation[PassOn]):
             yield from _lost(context, lost)
         try:
             if work.alarms and self.notify:
-                lines = [f"{notices.escape_markup(alarm.subject)}: {alarm.message}" for alarm in work.alarms]
+                lines = [
+                    f"{notices.escape_markup(alarm.subject)}: {notices.escape_markup_in_line(alarm.message)}"
+                    for alarm in work.alarms
+                ]
                 title = f"Slow commands on {context.host.name}"
                 context.run.deliver(Notice(self.notify, title, notices.abridged(lines), critical=True))
             cursors.save(context.records, work.server, self._purpose, work.cursor)
@@ -162,11 +177,12 @@ def _alarms(context: PlanContext, entries: Sequence[SlowlogEntry]) -> list[Findi
     alike: dict[tuple[str, bytes | None], list[SlowlogEntry]] = {}
     for entry in entries:
         if entry.dangerous:
-            alike.setdefault((entry.command, entry.key), []).append(entry)
+            alike.setdefault((entry.command, entry.family), []).append(entry)
     alarms = []
-    for (command, key), some in alike.items():
+    for (command, family), some in alike.items():
         worst = max(some, key=lambda entry: entry.seconds)
-        message = f"{command} from {worst.client or 'a script'} held the server for {format_duration(worst.seconds)}"
+        key = worst.key if all(entry.key == worst.key for entry in some) else family
+        message = f"{command} from {worst.caller} held the server for {format_duration(worst.seconds)}"
         if len(some) > 1:
             message += f", the worst of {len(some):,}"
         alarms.append(

@@ -87,6 +87,10 @@ def _runs(run: Run, since: float, hosts: Collection[str]) -> Iterator[Row]:
     for past in run.history.runs_that_wrote(since):
         touched = [record.host for record in past.undo_records if {record.host, *record.selected} & set(hosts)]
         if touched:
-            command = past.command if len(past.command) <= _LONGEST_COMMAND else past.command[:_LONGEST_COMMAND] + " ..."
+            command = (
+                past.command if len(past.command) <= _LONGEST_COMMAND else past.command[:_LONGEST_COMMAND] + " ..."
+            )
             what = f"{past.who} ran {command} ({past.outcome}; run {past.id[-6:]})"
-            yield Row(PastEvent(past.started, past.ended or past.started, "run", what), first_few(sorted(set(touched)), 1))
+            yield Row(
+                PastEvent(past.started, past.ended or past.started, "run", what), first_few(sorted(set(touched)), 1)
+            )

@@ -163,7 +163,9 @@ def _joined(events: Sequence[PastEvent]) -> Iterator[PastEvent]:
     for event in sorted(events):
         is_counted = event.kind in ("evictions", "fork") and event.amount > 0
         runs = series.setdefault((event.kind, "" if is_counted else event.what), [])
-        goes_on = bool(runs) and (event.start <= runs[-1][-1].end if is_counted else event.kind in ("fork", "sync", "errors"))
+        goes_on = bool(runs) and (
+            event.start <= runs[-1][-1].end if is_counted else event.kind in ("fork", "sync", "errors")
+        )
         if not goes_on:
             runs.append([])
         runs[-1].append(event)
@@ -174,17 +176,22 @@ def _joined(events: Sequence[PastEvent]) -> Iterator[PastEvent]:
                 continue
             total = round(sum(event.amount for event in run))
             counted = f"evicted {count(total, 'key')}" if kind == "evictions" else f"forked {count(total, 'time')}"
-            yield run[0]._replace(end=run[-1].end, what=f"{what}, {len(run):,} times" if what else counted, amount=total)
+            yield run[0]._replace(
+                end=run[-1].end, what=f"{what}, {len(run):,} times" if what else counted, amount=total
+            )
 
 
 def _abridged(rows: list[Row], most: int) -> tuple[list[Row], str]:
     """Return at most that many rows, and words for the others. The oldest of the routine kinds go first."""
     by_weight = sorted(
-        range(len(rows)), key=lambda at: _ROUTINE.index(kind) if (kind := rows[at].event.kind) in _ROUTINE else len(_ROUTINE)
+        range(len(rows)),
+        key=lambda at: _ROUTINE.index(kind) if (kind := rows[at].event.kind) in _ROUTINE else len(_ROUTINE),
     )
     gone = set(by_weight[: max(0, len(rows) - most)])
     kinds = Counter(rows[at].event.kind for at in gone)
-    return [row for at, row in enumerate(rows) if at not in gone], ", ".join(f"{n:,} {kind}" for kind, n in kinds.items())
+    return [row for at, row in enumerate(rows) if at not in gone], ", ".join(
+        f"{n:,} {kind}" for kind, n in kinds.items()
+    )
 
 
 def _spikes(past: ServerPast) -> list[Point]:

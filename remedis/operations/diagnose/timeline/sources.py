@@ -98,15 +98,16 @@ def _stalls(server: ReadOnlyServer, since: float, past: ServerPast) -> Iterator[
         cause = LATENCY_CAUSES.get(event, (f"the event {event}",))[0]
         stalls += [(at, seconds, cause) for at, seconds in history if not ("command" in event and at in logged)]
     # A time in the future comes of a clock that was set back since.
-    recent = sorted((at - ahead, seconds, cause) for at, seconds, cause in stalls if since <= at - ahead <= time.time() + 2)
+    recent = sorted(
+        (at - ahead, seconds, cause) for at, seconds, cause in stalls if since <= at - ahead <= time.time() + 2
+    )
     past.stalls = [(at, seconds) for at, seconds, _ in recent]
     past.events += _episodes([stall for stall in recent if stall[1] >= STALL])
 
 
 def _cause(entry: SlowlogEntry) -> str:
     keys = "" if entry.family is None else f" {show(entry.family)}"
-    client = entry.client_name or ("a script" if entry.is_from_script else entry.client.rpartition(":")[0] or entry.client)
-    return f"{entry.command}{keys} from {client}"
+    return f"{entry.command}{keys} from {entry.client_label}"
 
 
 def _episodes(stalls: Sequence[tuple[float, float, str]]) -> Iterator[PastEvent]:

@@ -10,7 +10,7 @@ from remedis.core.results import ColumnKind, Table, Value
 from remedis.core.text import count, first_few
 from remedis.core.units import format_duration
 from remedis.framework.views import Sentence, Sheet
-from remedis.toolkit.activity.attribution import NO_KEY, NOT_SEEN, Attribution, Source, Usage
+from remedis.toolkit.activity.attribution import NOT_SEEN, Attribution, Source, Usage, heaviest
 from remedis.toolkit.activity.counters import hit_rate
 from remedis.toolkit.activity.profile import Profile
 
@@ -183,15 +183,10 @@ def _for_reading(table: Table, rows: int, servers: int) -> Table:
 
 def _answer(look: Look, servers: int) -> Sentence:
     said = f"{look.host} is {look.load:.0%} busy" + (f", the most of {servers:,} servers" if servers > 1 else "")
-    seconds: dict[tuple[str, str, str], float] = defaultdict(float)
-    for source, _, time_taken in look.usages:
-        seconds[source.label, source.family, source.client] += time_taken
-    if look.load < _IDLE or not sum(seconds.values()):
+    if look.load < _IDLE or not (first := heaviest(look.usages)):
         return Sentence(f"{said}.", "heading")
-    command, family, client = first = max(seconds, key=seconds.__getitem__)
-    command += "" if family in (NO_KEY, NOT_SEEN) else f" on {family}"
-    command += "" if client == NOT_SEEN else f" from {client}"
-    return Sentence(f"{said}. {command} takes {seconds[first] / sum(seconds.values()):.0%} of its commands' time.", "heading")
+    share = first.seconds / sum(usage.seconds for usage in look.usages)
+    return Sentence(f"{said}. {first.source.description} takes {share:.0%} of its commands' time.", "heading")
 
 
 def _notes(looks: Sequence[Look], seconds: float, rows: int) -> Iterator[Sentence]:

@@ -9,7 +9,7 @@ from remedis.core.errors import TransientError
 from remedis.core.options import Options, Period, Positive, as_typed
 from remedis.core.results import Finding, Result, Table
 from remedis.framework.context import ApplyContext, PlanContext, Run, Scope
-from remedis.framework.events import Event, Pause, Step, Summary
+from remedis.framework.events import Event, Pause, Progress, Step, Summary
 from remedis.framework.operation import Behaviour, Impact, Operation
 from remedis.framework.views import Layout, Redraw, Sheet
 from remedis.operations.diagnose.top.board import Board, Look
@@ -84,7 +84,7 @@ class Top(Operation[_Work], _Window):
 
     def apply(self, work: _Work, context: ApplyContext) -> Iterator[Event]:
         work(context.server)
-        return (event for event in ())
+        yield Progress("tracking the hot keys")
 
     def conclude(self, run: Run, results: Sequence[Result]) -> Iterator[Table | Sheet]:
         yield from (board := run.shared(Board)).tables()

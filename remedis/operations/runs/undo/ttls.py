@@ -1,4 +1,4 @@
-"""Taking away the TTLs that a run gave, where they are still as it left them."""
+"""Taking back the TTLs that a run gave or shortened, where they are still as it left them."""
 
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
@@ -75,7 +75,11 @@ class UndoTtls(Operation[GivenTtls]):
             superseded.discard((keyspace.db, key))
             if not exists:
                 left["gone_keys"] += 1
-            elif not at:
+            elif not at and key in given.earlier:
+                left["spared_keys"] += 1
+            elif not at or _is_back(
+                at, given.earlier.get(key), min(slack_ms, _EXACT_MS + drift_ms), given.expiries[key]
+            ):
                 continue
             elif context.protects(key):
                 left["protected_keys"] += 1
@@ -87,7 +91,7 @@ class UndoTtls(Operation[GivenTtls]):
                 left["spared_keys"] += 1
         yield from self._left(left)
         if ours:
-            yield Step(GivenTtls(ours, slack_ms), _effects(list(ours)))
+            yield Step(GivenTtls(ours, slack_ms, given.earlier), _effects(list(ours), given.earlier))
 
     def _left(self, left: Counter[str]) -> Iterator[Event]:
         yield Tally(+left)
@@ -98,19 +102,27 @@ class UndoTtls(Operation[GivenTtls]):
     def apply(self, work: GivenTtls, context: ApplyContext) -> Iterator[Event]:
         keyspace = context.keyspace
         writes = [
-            ConditionalWrite(key, [_still_ends(keyspace, key, at, work.slack_ms)], [("PERSIST", key)])
+            ConditionalWrite(key, [_still_ends(keyspace, key, at, work.slack_ms)], [_as_it_was(key, work.earlier)])
             for key, at in work.expiries.items()
         ]
         done = list(compress(work.expiries, write_conditionally(keyspace, writes)))
-        # After a lost reply, a key may be without its TTL already.
+        # After a lost reply, a key may be as it was already.
         refused = list(work.expiries.keys() - set(done))
-        yield from self._left(Counter(spared_keys=sum(map(bool, keyspace.expiries(refused))) if refused else 0))
-        yield Progress("taking TTLs away", so_far=_effects(done))
+        now = zip(refused, keyspace.expiries(refused) if refused else (), strict=True)
+        spared = sum(
+            bool(at) and not _is_back(at or 0, work.earlier.get(key), work.slack_ms, work.expiries[key])
+            for key, at in now
+        )
+        yield from self._left(Counter(spared_keys=spared))
+        yield Progress("taking TTLs back", so_far=_effects(done, work.earlier))
 
     def summarise(self, counts: Mapping[str, int], check: bool) -> str:
-        said = "no TTL to take away"
-        if counts["keys"]:
-            said = f"{'would take' if check else 'took'} the TTL from {count(counts['keys'], 'key')}"
+        lengthened, parts = counts["lengthened_keys"], []
+        if lengthened:
+            parts.append(f"{'would give' if check else 'gave'} {count(lengthened, 'key')} the earlier TTL back")
+        if taken := counts["keys"] - lengthened:
+            parts.append(f"{'would take' if check else 'took'} the TTL from {count(taken, 'key')}")
+        said = "; ".join(parts) or "no TTL to take away"
         if counts["gone_keys"]:
             said += f"; {counts['gone_keys']:,} gone already"
         return said + left_alone(counts)
@@ -123,5 +135,16 @@ def _still_ends(keyspace: Keyspace, key: bytes, at: int, slack_ms: int) -> tuple
     return ("PTTL", key), Between(max(0, left - slack_ms - 1000), left + slack_ms)  # time passes until the write
 
 
-def _effects(keys: list[bytes]) -> list[Effect]:
+def _is_back(at: int, earlier: int | None, slack_ms: int, given: int) -> bool:
+    """Return whether a key ends when it did before the run shortened its TTL."""
+    return earlier is not None and abs(at - earlier) <= min(slack_ms, abs(at - given))
+
+
+def _as_it_was(key: bytes, earlier: Mapping[bytes, int]) -> Command:
+    return ("PEXPIREAT", key, earlier[key]) if key in earlier else ("PERSIST", key)
+
+
+def _effects(keys: list[bytes], earlier: Mapping[bytes, int]) -> list[Effect]:
+    if earlier:  # one record is of keys that all had a TTL, or that all had none
+        return [Changes(keys, "a shortened TTL", "its earlier TTL"), Tally(keys=len(keys), lengthened_keys=len(keys))]
     return [Changes(keys, "a TTL", "no TTL"), Tally(keys=len(keys))]

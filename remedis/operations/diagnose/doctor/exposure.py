@@ -1,0 +1,103 @@
+"""Checks for a guard that a server lacks: a password, a memory limit, a copy on disk."""
+
+import re
+from collections.abc import Iterator
+from contextlib import suppress
+
+from remedis.core.errors import Failure
+from remedis.core.results import Finding, Severity
+from remedis.core.text import count
+from remedis.core.units import format_size
+from remedis.framework.events import Event
+from remedis.inventory.host import is_loopback
+from remedis.keyspace.members import replicas_in
+from remedis.operations.diagnose.doctor.check import CheckContext, NotApplicable
+from remedis.server.info import as_dict
+
+_WORTH_A_LIMIT = 64 * 2**20  # bytes of data
+_AT_RISK, _SAFE_LIMIT = 0.5, 0.7  # of the machine's or the container's memory
+_SNAPSHOTS = "save=3600 1 300 100 60 10000"  # the stock schedule
+
+
+def password(check: CheckContext) -> Iterator[Event]:
+    if not _lets_anyone_in(check):
+        return
+    server, endpoint = check.server, check.server.endpoint
+    bind, is_protected = server.setting("bind"), server.setting("protected-mode") == "yes"
+    addresses = [word.lstrip("-") for word in (bind or "").split()]
+    listens_outside = bind is not None and not (addresses and all(map(is_loopback, addresses)))
+    # Before 7.0, any bind line switches the protection off.
+    is_protected &= server.release.version >= (7,) or addresses in ([], ["*", "::*"])
+    cure = "Give the clients a password, and then set requirepass, and masterauth on every member of the group"
+    is_remote = not (endpoint.socket or endpoint.tunnel or is_loopback(endpoint.host))
+    if is_remote or (listens_outside and not is_protected):
+        message = f"anyone who reaches its port can read and erase its data, with no password. {cure}"
+        yield Finding("no-password", "warning", "the default user", message)
+    elif bind is not None and server.setting("protected-mode") == "no":
+        message = f"needs no password, and protected-mode is off; only bind keeps the network out. {cure}"
+        yield Finding("no-password", "info", "the default user", message)
+
+
+def _lets_anyone_in(check: CheckContext) -> bool:
+    server, endpoint = check.server, check.server.endpoint
+    if endpoint.tls and endpoint.tls.cert and server.setting("port") in ("0", None):
+        return False  # a certificate is the login
+    if not (endpoint.username or endpoint.password):
+        return True
+    user = server.attempt("ACL", "GETUSER", "default") if endpoint.username else None
+    return user is not None and {b"on", b"nopass"} <= set(as_dict(user)["flags"])
+
+
+def memory_limit(check: CheckContext) -> Iterator[Event]:
+    used = check.memory.used
+    if check.memory.limit or used < _WORTH_A_LIMIT:
+        return
+    room, whose = int(check.server.info("memory").get("total_system_memory", 0)), "machine"
+    if (container := _container_limit(check)) and (container < room or not room):
+        room, whose = container, "container"
+    if not room:
+        raise Failure("it has no maxmemory, and INFO does not say how much memory its machine has")
+    severity: Severity = "warning" if used >= room * _AT_RISK else "info"
+    message = (
+        f"is not set, so at its {whose}'s {format_size(room)} the kernel kills it; it uses {format_size(used)}. The "
+        f"number is yours to choose: leave room for a fork and for other processes. At the limit, "
+        f"{check.memory.policy} applies"
+    )
+    goal = f"maxmemory={int(max(room * _SAFE_LIMIT, used * 1.1)) // 2**20}mb"
+    yield check.finding("no-maxmemory", severity, "maxmemory", message, "harden", only=True, set=[goal], check=True)
+
+
+def _container_limit(check: CheckContext) -> int | None:
+    """Return the least limit among the server's cgroup and those above it."""
+    if not check.context.host.file_access:
+        return None
+    process, machine = f"/proc/{check.server.about.get('process_id')}", check.context.machine
+    with suppress(Failure):
+        files = machine.read_existing([f"{process}/comm", f"{process}/cgroup"])
+        # In a container, a server's process id means another process on the machine.
+        if not files.get(f"{process}/comm", "").startswith(("redis", "valkey")):
+            return None
+        paths = []
+        for controllers, group in re.findall(
+            r"^\d+:(memory|):(/.*)$", files.get(f"{process}/cgroup", ""), re.MULTILINE
+        ):
+            parts, name = group.rstrip("/").split("/"), "memory.limit_in_bytes" if controllers else "memory.max"
+            paths += [f"/sys/fs/cgroup/{controllers}{'/'.join(parts[:n])}/{name}" for n in range(1, len(parts) + 1)]
+        limits = (text.strip() for text in machine.read_existing(paths).values())
+        return min((int(limit) for limit in limits if limit.isdecimal()), default=None)
+    return None
+
+
+def copy_on_disk(check: CheckContext) -> Iterator[Event]:
+    server, replicas = check.server, replicas_in(check.member.replication)
+    is_cache = check.memory.evicts and check.memory.policy.startswith("allkeys")
+    if not (check.is_primary and replicas) or is_cache:
+        raise NotApplicable
+    if server.setting("save") == "" and server.setting("appendonly") == "no" and (keys := server.key_count()):
+        message = (
+            f"it saves nothing. If it restarts before a failover, it comes back without its {count(keys, 'key')}, and "
+            "its replicas copy that. Snapshots make it fork; or else see that nothing restarts it by itself"
+        )
+        yield check.finding(
+            "no-persistence", "warning", "save", message, "harden", only=True, set=[_SNAPSHOTS], check=True
+        )

@@ -1,0 +1,156 @@
+"""The incidents that page an operator at night, each caused on real servers. Some go on until the sandbox closes."""
+
+import socket
+import threading
+import time
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+
+from remedis.sandbox.incidents import fill, send_all, start_shop
+from remedis.sandbox.servers import HOST, LocalServer, Sandbox, wait_until
+from remedis.server.info import as_dict
+from remedis.server.protocol import Command, pack
+
+Servers = Sequence[LocalServer]
+_LOAD_WITH_TTL = """
+for n = ARGV[2], ARGV[3] do
+  redis.call('SET', ARGV[1] .. n, ARGV[4])
+  redis.call('PEXPIREAT', ARGV[1] .. n, string.format('%.0f', ARGV[5] + n * ARGV[6]))
+end
+"""
+
+
+def keep_sending(
+    sandbox: Sandbox, server: LocalServer, name: str, commands: Sequence[Command], pause: float = 0
+) -> None:
+    """Start a client that sends these again and again, until the server or the sandbox ends."""
+    connection = sandbox.keep(socket.create_connection((HOST, server.port)))
+    connection.sendall(pack([*_login(server, name), ("CLIENT", "REPLY", "OFF")]))
+    # It asks for no replies, so that a slow machine spends its time in the server and not in this client.
+    requests = pack([("CLIENT", "REPLY", "OFF"), *commands, ("CLIENT", "REPLY", "ON")])
+
+    def send() -> None:
+        with suppress(OSError):
+            connection.sendall(requests)
+            while connection.recv(2**16):
+                time.sleep(pause)
+                connection.sendall(requests)
+
+    threading.Thread(target=send, daemon=True).start()
+
+
+def load_with_ttl(server: LocalServer, prefix: str, count: int, size: int, ttl: float, apart: float = 0) -> None:
+    """Make keys of `size` bytes. The first expires in `ttl` seconds, and each next one `apart` seconds later."""
+    first = server.client.now_ms() + int(ttl * 1000)
+    batches = ((start, min(count, start + 250) - 1) for start in range(0, count, 250))
+    send_all(
+        server,
+        (("EVAL", _LOAD_WITH_TTL, 0, prefix, *span, b"x" * size, first, int(apart * 1000)) for span in batches),
+        20,
+    )
+
+
+def saturated(sandbox: Sandbox) -> Servers:
+    server = start_shop(sandbox)
+    for number in range(20):
+        fill(server, ("SADD", f"followers:{number}"), 5000, lambda member: (b"user:%d" % member,))
+    for _ in range(2):  # so that the server has work while one of them waits for its turn
+        keep_sending(sandbox, server, "feed-builder", [("SMEMBERS", f"followers:{number}") for number in range(20)] * 5)
+    keep_sending(sandbox, server, "checkout", [("GET", f"order:{number}") for number in range(50)], 0.01)
+    return [server]
+
+
+def connection_storm(sandbox: Sandbox) -> Servers:
+    server = start_shop(sandbox)
+    request = pack([*_login(server, "price-widget"), ("GET", "order:1"), ("QUIT",)])
+
+    def connect() -> None:
+        with suppress(OSError):
+            while server.process and server.process.poll() is None:
+                started = time.monotonic()
+                connections = [socket.create_connection((HOST, server.port)) for _ in range(20)]
+                for connection in connections:
+                    connection.sendall(request)
+                for connection in connections:
+                    with connection:
+                        while connection.recv(2**16):
+                            pass
+                time.sleep(max(0, started + 20 / 600 - time.monotonic()))
+
+    threading.Thread(target=connect, daemon=True).start()
+    return [server]
+
+
+def expiry_wave(sandbox: Sandbox, keys: int = 200_000) -> Servers:
+    load_with_ttl(server := start_shop(sandbox), "price:", keys, 10, 3600)
+    return [server]
+
+
+def long_ttl(sandbox: Sandbox) -> Servers:
+    load_with_ttl(server := start_shop(sandbox, "maxmemory 32mb"), "stat:", 10_000, 2000, 29 * 86_400, 8)
+    return [server]
+
+
+def evicting(sandbox: Sandbox) -> Servers:
+    server = start_shop(sandbox, "maxmemory 8mb", "maxmemory-policy allkeys-lru")
+    send_all(server, (("SET", f"page:{number}", b"x" * 2000) for number in range(15_000)), 50)
+    return [server]
+
+
+def errors(sandbox: Sandbox) -> Servers:
+    server = start_shop(sandbox)
+    server.call("CONFIG", "SET", "maxmemory", 1)
+    server.client.pipeline([("SET", f"order:{number}", 1) for number in range(500, 1500)], allow=("OOM",))
+    server.call("CONFIG", "SET", "maxmemory", 0)
+    return [server]
+
+
+def restarted(sandbox: Sandbox) -> Servers:
+    (server := start_shop(sandbox)).restart()
+    return [server]
+
+
+def failed_over(sandbox: Sandbox) -> Servers:
+    primary = start_shop(sandbox)
+    replica = sandbox.replica(primary, name="shop-replica")
+    sentinel = sandbox.sentinel(primary, "shop", name="sentinel")
+    sentinel.variables["redis_sentinel_master"] = "shop"
+    primary.stop()
+    wait_until(lambda: _has_switched(sentinel, replica), "Sentinel has promoted the replica")
+    primary.start()
+    primary.call("REPLICAOF", HOST, replica.port)  # as Sentinel would, some seconds later
+    wait_until(lambda: primary.client.info("replication")["master_link_status"] == "up", "the old primary follows")
+    return [primary, replica, sentinel]
+
+
+def no_password(sandbox: Sandbox) -> Servers:
+    """A sandbox never listens beyond the loopback, so doctor gives this one a note and no warning."""
+    sandbox.password = None
+    return [start_shop(sandbox, "protected-mode no")]
+
+
+def no_maxmemory(sandbox: Sandbox) -> Servers:
+    server = start_shop(sandbox)
+    send_all(server, (("SETRANGE", f"image:{number}", 500_000, "x") for number in range(160)), 10)
+    return [server]
+
+
+def no_persistence(sandbox: Sandbox) -> Servers:
+    primary = start_shop(sandbox)
+    return [primary, sandbox.replica(primary, name="shop-replica")]
+
+
+CAUSES: tuple[Callable[[Sandbox], Servers], ...] = (
+    *(saturated, connection_storm, expiry_wave, long_ttl, evicting, errors, restarted, failed_over),
+    *(no_password, no_maxmemory, no_persistence),
+)
+
+
+def _has_switched(sentinel: LocalServer, replica: LocalServer) -> bool:
+    state = as_dict(sentinel.call("SENTINEL", "MASTER", "shop"))
+    return int(state["port"]) == replica.port and b"failover" not in state["flags"]
+
+
+def _login(server: LocalServer, name: str) -> list[Command]:
+    login: list[Command] = [("AUTH", server.password)] if server.password else []
+    return [*login, ("CLIENT", "SETNAME", name)]
