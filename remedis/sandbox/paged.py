@@ -55,7 +55,7 @@ def saturated(sandbox: Sandbox) -> Servers:
     for number in range(20):
         fill(server, ("SADD", f"followers:{number}"), 5000, lambda member: (b"user:%d" % member,))
     for _ in range(2):  # so that the server has work while one of them waits for its turn
-        keep_sending(sandbox, server, "feed-builder", [("SMEMBERS", f"followers:{number}") for number in range(20)] * 5)
+        keep_sending(sandbox, server, "feed-builder", [("SMEMBERS", f"followers:{number}") for number in range(20)])
     keep_sending(sandbox, server, "checkout", [("GET", f"order:{number}") for number in range(50)], 0.01)
     return [server]
 

@@ -14,7 +14,7 @@ from remedis.toolkit.activity.sampling import has_key
 from remedis.toolkit.activity.slowlog import outside_scripts
 from remedis.toolkit.keys.families import Families
 
-NO_KEY, NOT_SEEN, REPLICATION = "(no key)", "(not seen)", "(replication)"
+NO_KEY, NOT_SEEN, REPLICATION = "(no key)", "(not seen)", "(replicas, Sentinels)"
 _READS_ALL = {"hgetall", "hkeys", "hvals", "smembers", "sunion", "sdiff", "sort", "sort_ro", "dump"}
 _MOST_SIZED = 32  # keys
 _BUSY = 0.15  # from this load on, a command often follows another at once, and so a gap tells its time

@@ -81,3 +81,43 @@ def test_ttls_take_no_server_past_its_maxmemory(server, db, policy):
     assert db.set("application", 1)
     assert db.info("stats")["evicted_keys"] == 0
     assert run("expire", server, *flags, "--allow-eviction").code == 0
+
+
+def test_cap_shortens_long_ttls_once_and_undo_puts_them_back(server, db):
+    for name, ttl in (("bare", None), ("short", 1000), ("within", 5000), ("long", 90_000)):
+        db.set(f"k:{name}", 1, ex=ttl)
+    flags = ("--match", "k:*", "--ttl", "1h", "--jitter", "1h", "--cap")
+
+    def ttls():
+        return [db.ttl(f"k:{name}") for name in ("bare", "short", "within", "long")]
+
+    assert run("expire", server, *flags, "--check").result["counts"]["shortened_keys"] == 1
+    done = run("expire", server, *flags)
+    assert done.result["message"].startswith("shortened the TTL of 1 key; gave 1 key a TTL")
+    assert 3500 < ttls()[3] <= 7200
+    assert run("expire", server, *flags).result["status"] == "ok"
+    assert run("undo", server, done.json["run"]).code == 0
+    assert ttls()[0] == -1
+    assert ttls()[1:] == pytest.approx([1000, 5000, 90_000], abs=240)
+    again = run("undo", server, done.json["run"])
+    assert again.code == 0
+    assert again.result["status"] == "ok"
+
+
+@either_way
+def test_cap_never_lengthens_a_ttl_that_the_application_shortens_meanwhile(sandbox, lines):
+    db = client(server := sandbox.server(*lines))
+    db.set("raced", 1, ex=90_000)
+    with Proxy(server) as proxy:
+        proxy.before("PEXPIRE\r", lambda: db.expire("raced", 600))
+        run("expire", proxy, "--key", "raced", "--ttl", "1h", "--cap")
+    assert db.ttl("raced") <= 600
+
+
+@pytest.mark.any_server
+def test_undo_of_a_cap_leaves_a_ttl_that_has_changed_since(server, db):
+    db.set("key", 1, ex=90_000)
+    done = run("expire", server, "--key", "key", "--ttl", "1h", "--cap")
+    db.expire("key", 600)
+    assert run("undo", server, done.json["run"]).code == 1
+    assert db.ttl("key") <= 600

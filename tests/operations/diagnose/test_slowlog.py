@@ -2,6 +2,7 @@ import json
 import signal
 import sqlite3
 import threading
+import time
 
 import pytest
 
@@ -165,3 +166,12 @@ def test_a_state_file_that_another_run_is_creating_is_waited_for(slowlog, log, s
     other.execute("BEGIN IMMEDIATE")
     threading.Timer(2, other.close).start()
     assert slowlog("--ndjson", log).code == 0
+
+
+@pytest.mark.any_server
+def test_since_leaves_out_older_entries(server, slowlog):
+    slow(server, "GET old:1")
+    time.sleep(3.1)
+    slow(server, "GET new:1")
+    families = {row["family"] for row in slowlog("--since", "3s").json["tables"]["digest"]}
+    assert families - {None} == {"new:*"}
