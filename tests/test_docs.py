@@ -70,4 +70,5 @@ def test_the_demo_replays_and_cures_both_incidents():
     assert outcome.code == 0, outcome.text
     assert "The leaderboard has 10,000 members left" in outcome.out
     assert "user 7 is called Ann" in outcome.out
+    assert "SMEMBERS on followers:* from feed-builder" in outcome.out
     assert re.search(r"TTL walletMember\d+ is -1.*TTL walletMember\d+ is now \d+.*moved", outcome.out, re.DOTALL)

@@ -11,7 +11,7 @@ from tests.support.cli import finish, start
 from tests.test_docs import blocks
 
 pytestmark = [pytest.mark.any_server]
-TASKS_PY, PLUG_IN = blocks("docs/plug-ins.md", "python")
+TASKS_PY, PLUG_IN, CHECK = blocks("docs/plug-ins.md", "python")
 MORE = """
 
 from remedis import Expire
@@ -38,8 +38,9 @@ include = ["shop_tasks.py"]
 @pytest.fixture(scope="module")
 def site(tmp_path_factory):
     package, site = tmp_path_factory.mktemp("package"), tmp_path_factory.mktemp("site")
-    (package / "shop_tasks.py").write_text(PLUG_IN + MORE)
-    (package / "pyproject.toml").write_text(blocks("docs/plug-ins.md", "toml")[0] + BUILD)
+    (package / "shop_tasks.py").write_text(PLUG_IN + CHECK + MORE)
+    tasks, checks = blocks("docs/plug-ins.md", "toml")
+    (package / "pyproject.toml").write_text(f'{tasks}{BUILD}\n{checks}lost = "shop_tasks:MISSING"\n')
     install = ["install", "--no-build-isolation", "--no-deps", "--no-index", "--target", site, package]
     subprocess.run([sys.executable, "-m", "pip", *install], check=True, capture_output=True)
     return site
@@ -82,6 +83,16 @@ def test_it_is_a_step_and_may_extend_a_built_in_task(remedis, server, db, tmp_pa
     (tmp_path / "book.yml").write_text(json.dumps([{"hosts": "all", "tasks": steps}]))
     outcome = remedis("play", tmp_path / "book.yml", "--url", server.url, "--yes", "--json")
     assert (outcome.result["task"], 3500 < db.ttl("session:1") <= 3600) == ("expire-sessions", True)
+
+
+def test_a_check_joins_doctor_and_a_broken_one_does_not_pass(remedis, server, db, tmp_path):
+    db.rpush("outbox", *[b"x" * 5000] * 1100)
+    outcome = remedis("doctor", "--url", server.url, "--sample-for", "10ms", "--prometheus", tmp_path / "out.prom")
+    assert outcome.code == 3
+    assert "Do first: mail-stuck" in outcome.out
+    assert "This explains: big-key" in outcome.out
+    assert "the plug-in shop_tasks:MISSING cannot be loaded" in outcome.out
+    assert "remedis_outbox_mails" in (tmp_path / "out.prom").read_text()
 
 
 @pytest.fixture

@@ -9,7 +9,7 @@ from remedis.cli import catalog
 from remedis.cli.command import CliCommand, stop_on_signals
 from remedis.core.options import Number, Options
 from remedis.core.results import Report
-from remedis.demo import big_keys, hot_node
+from remedis.demo import big_keys, hot_node, page
 from remedis.demo.presenter import Presenter
 from remedis.framework import registry
 from remedis.output.screen import Screen
@@ -20,7 +20,7 @@ from remedis.sandbox.servers import Sandbox
 
 
 class Demo(Options):
-    """Replay two production incidents on real local servers, and cure them.
+    """Replay two production incidents on real local servers and cure them, and then answer a page.
 
     Every figure is measured as it runs. The servers and their data go when it ends.
     """
@@ -40,6 +40,7 @@ def _demo(given: dict[str, Any], screen: Screen) -> int:
         presenter = Presenter(sandbox, screen, perform, options.scale)
         big_keys.replay(presenter)
         hot_node.replay(presenter)
+        page.replay(presenter)
     screen.say("\nNext: `remedis sandbox` starts servers to practise on.", "dim")
     return 0
 

@@ -109,7 +109,7 @@ def test_cap_never_lengthens_a_ttl_that_the_application_shortens_meanwhile(sandb
     db = client(server := sandbox.server(*lines))
     db.set("raced", 1, ex=90_000)
     with Proxy(server) as proxy:
-        proxy.before("PEXPIRE\r", lambda: db.expire("raced", 600))
+        proxy.before("PEXPIRE", lambda: db.expire("raced", 600))
         run("expire", proxy, "--key", "raced", "--ttl", "1h", "--cap")
     assert db.ttl("raced") <= 600
 

@@ -179,8 +179,8 @@ def test_a_year_of_readings_is_thinned_out(server, state_dir):
     remedis("hosts", "--url", server.url)
     (reading,) = readings_since(state := State(state_dir), address := f"{HOST}:{server.port}", 0)
     with closing(sqlite3.connect(state_dir / "counters.sqlite")) as database, database:
-        copy = "INSERT INTO readings SELECT server, at - ?, fields FROM readings WHERE at = ?"
-        database.executemany(copy, ((300 * number, reading.at) for number in range(1, 105_120)))
+        copy = "INSERT INTO readings SELECT server, at - ?, fields FROM readings WHERE server = ? AND at = ?"
+        database.executemany(copy, ((300 * number, address, reading.at) for number in range(1, 105_120)))
     with open_counters(state) as counters:
         counters.add(address, reading._replace(at=reading.at + HOUR + 1))
     kept = readings_since(state, address, 0)

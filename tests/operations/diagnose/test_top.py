@@ -28,8 +28,8 @@ def server(sandbox):
     return server
 
 
-def top(url, *flags):
-    outcome = remedis("top", "--url", url, "--for", "600ms", "--json", *flags)
+def top(url, seconds="600ms"):
+    outcome = remedis("top", "--url", url, "--for", seconds, "--json")
     assert outcome.code == 0, outcome.text
     return outcome
 
@@ -51,7 +51,7 @@ def test_the_shares_are_those_of_the_time_and_not_of_the_calls(sandbox, server, 
     keep_sending(sandbox, server, "feed", five("SMEMBERS", "followers:#") * 2, 0.002)
     keep_sending(sandbox, server, "shop", five("ZRANGE", "rank:#", 0, 200) * 20, 0.002)
     db.config_resetstat()
-    outcome = top(server.url, "--for", "1s")
+    outcome = top(server.url, "1s")
     times = {name: db.info("commandstats")[f"cmdstat_{name}"]["usec"] for name in ("smembers", "zrange")}
     truth = 100 * times["smembers"] / sum(times.values())
     assert first(outcome) == ("SMEMBERS", "followers:*", "feed")

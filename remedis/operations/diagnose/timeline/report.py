@@ -5,7 +5,6 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from functools import cached_property
-from itertools import pairwise
 from pathlib import Path
 from typing import NamedTuple
 
@@ -21,6 +20,7 @@ from remedis.toolkit.activity.past import PastEvent
 
 _MOST_SHOWN, _MOST_ON_PAGE, _MOST_SERIES, _MOST_BLIND_SPOTS = 60, 2000, 8, 6
 _REPEATS = 3  # from this many on, the same event on one host is one row
+_BURST = 10  # times the rate of the span before or after
 _ROUTINE = ("fork", "sync", "evictions", "errors", "stall")  # in the order in which they give way in a long list
 
 Point = tuple[float, float | None]
@@ -46,7 +46,7 @@ class FleetPast:
     def rows(self) -> list[Row]:
         """By time. A span stands at its end, which is when it was noticed."""
         rows = [Row(event, host) for host, past in self.pasts.items() for event in _joined(past.events)]
-        return sorted([*rows, *self.runs], key=lambda row: (_place(row.event), row.host))
+        return sorted([*rows, *self.runs], key=lambda row: (_place(row.event), row.event.kind != "restart", row.host))
 
     def table(self) -> Table:
         rows: list[list[Value]] = [
@@ -85,8 +85,18 @@ class FleetPast:
         charts = [
             ("Latency", "each slow command and spike", "seconds", [_spikes(past) for past in pasts]),
             ("Memory", "in use", "bytes", [[(each.at, each.memory) for each in past.readings] for past in pasts]),
-            ("Commands", "a second", "count", [_rates(past.readings, lambda r: r.commands) for past in pasts]),
-            ("Evictions", "a second", "count", [_rates(past.readings, lambda r: r.evicted) for past in pasts]),
+            (
+                "Commands",
+                "a second",
+                "count",
+                [_rates(past.readings, self.start, lambda r: r.commands) for past in pasts],
+            ),
+            (
+                "Evictions",
+                "a second",
+                "count",
+                [_rates(past.readings, self.start, lambda r: r.evicted) for past in pasts],
+            ),
         ]
         events = [
             {
@@ -164,7 +174,7 @@ def _joined(events: Sequence[PastEvent]) -> Iterator[PastEvent]:
         is_counted = event.kind in ("evictions", "fork") and event.amount > 0
         runs = series.setdefault((event.kind, "" if is_counted else event.what), [])
         goes_on = bool(runs) and (
-            event.start <= runs[-1][-1].end if is_counted else event.kind in ("fork", "sync", "errors")
+            _continues(runs[-1][-1], event) if is_counted else event.kind in ("fork", "sync", "errors")
         )
         if not goes_on:
             runs.append([])
@@ -179,6 +189,12 @@ def _joined(events: Sequence[PastEvent]) -> Iterator[PastEvent]:
             yield run[0]._replace(
                 end=run[-1].end, what=f"{what}, {len(run):,} times" if what else counted, amount=total
             )
+
+
+def _continues(earlier: PastEvent, later: PastEvent) -> bool:
+    """Return whether two spans touch, at about the same rate. A burst keeps a row of its own, and so its time."""
+    slower, faster = sorted(event.amount / max(1, event.end - event.start) for event in (earlier, later))
+    return later.start <= earlier.end and faster <= slower * _BURST
 
 
 def _abridged(rows: list[Row], most: int) -> tuple[list[Row], str]:
@@ -198,13 +214,15 @@ def _spikes(past: ServerPast) -> list[Point]:
     return [point for at, seconds in past.stalls for point in ((at, 0), (at, seconds), (at, None))]
 
 
-def _rates(readings: Sequence[Reading], counter: Callable[[Reading], int]) -> list[Point]:
+def _rates(readings: Sequence[Reading], since: float, counter: Callable[[Reading], int]) -> list[Point]:
     """Return a level line for each span, at its mean rate."""
     points: list[Point] = []
-    for earlier, later in pairwise(readings):
+    for earlier, later in zip([None, *readings], readings, strict=False):
         before = baseline(earlier, later)
         if before is not earlier:
-            points.append((earlier.at, None))
+            points.append((before.at, None))
+        if earlier is None and before.at < since:
+            continue
         rate = round((counter(later) - counter(before)) / max(1.0, later.at - before.at), 1)
         points += [(before.at, rate), (later.at, rate)]
     return points
