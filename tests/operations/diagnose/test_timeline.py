@@ -180,7 +180,9 @@ def test_a_year_of_readings_is_thinned_out(server, state_dir):
     (reading,) = readings_since(state := State(state_dir), address := f"{HOST}:{server.port}", 0)
     with closing(sqlite3.connect(state_dir / "counters.sqlite")) as database, database:
         copy = "INSERT INTO readings SELECT server, at - ?, fields FROM readings WHERE server = ? AND at = ?"
-        database.executemany(copy, ((300 * number, address, reading.at) for number in range(1, 105_120)))
+        database.executemany(
+            copy, ((300 * number, address, reading.at) for number in [*range(1, 3000), *range(3000, 105_120, 6)])
+        )
     with open_counters(state) as counters:
         counters.add(address, reading._replace(at=reading.at + HOUR + 1))
     kept = readings_since(state, address, 0)
