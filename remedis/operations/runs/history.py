@@ -29,6 +29,7 @@ _RUN_COLUMNS: dict[str, ColumnKind] = {
     "changed": "detail",
     "error": "detail",
     "archive": "detail",
+    "only_read": "hidden",
 }
 _RESULT_COLUMNS: dict[str, ColumnKind] = {"task": "text", "host": "text", "status": "text", "message": "detail"}
 _MOST_LISTED = 10_000
@@ -68,13 +69,12 @@ class History(Operation[None]):
         for past in runs:
             if self.failed and not past.went_wrong:
                 continue
-            only_read = _only_read(past)
             # Scheduled reports must not push the changes out of the list.
-            if len(rows) < _MOST_LISTED or not only_read:
-                rows.append([*_row(past), only_read])
+            if len(rows) < _MOST_LISTED or not _only_read(past):
+                rows.append(_row(past))
         yield Tally(runs=len(rows))
         yield Summary(f"{count(len(rows), 'run') if rows else 'no such run'} in {context.run.state.folder}")
-        yield Table("runs", {**_RUN_COLUMNS, "only_read": "hidden"}, rows[::-1])
+        yield Table("runs", _RUN_COLUMNS, rows[::-1])
 
     def conclude(self, run: Run, results: Sequence[Result]) -> Iterator[Sheet]:
         if self.run or not results[0].tables:
@@ -116,6 +116,7 @@ def _row(past: PastRun) -> list[Value]:
         first_few(changed),
         past.error or first_few(errors),
         ", ".join(past.archives),
+        _only_read(past),
     ]
 
 
