@@ -116,7 +116,7 @@ def test_counters_tell_of_a_restart_and_a_failover_without_the_log(sandbox, serv
 def test_a_primary_that_has_loaded_a_dump_has_not_failed_over(sandbox, server, doctor):
     sandbox.replica(server).stop()
     server.call("SET", "key", 1)
-    server.call("SAVE")
+    wait_until(lambda: server.call("SAVE"), "the fork for the sync has ended")
     server.restart()
     assert "failed-over" not in doctor([server], file_access=False).findings
 

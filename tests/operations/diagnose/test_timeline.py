@@ -206,7 +206,7 @@ def test_hosts_is_an_overview_in_100_columns(sandbox, use):
     replica = sandbox.replica(primary, name="session-cache-eu-2")
     (sentinel := sandbox.sentinel(primary, "cache", name="watcher")).variables["redis_sentinel_master"] = "cache"
     primary.client.each(("GET",), [b"session:1", b"session:2", b"session:3", b"gone"])
-    primary.call("SAVE")
+    wait_until(lambda: primary.call("SAVE"), "the fork for the sync has ended")
     wait_until(lambda: primary.call("WAIT", 1, 100), "the replica has it all")
     use(primary, replica, sentinel)
     tables = remedis("hosts", "--json").json["tables"]
