@@ -42,7 +42,7 @@ def events(check: CheckContext) -> Iterator[Event]:
     readings = recent_readings(check)
     now = readings[-1]
     yield keep(check.context, now)
-    if now.uptime < check.since:
+    if now.uptime + 1 <= check.since:  # an uptime is rounded down
         yield Tally(recently_started=1)
     found = past_events(readings, _log(check, readings), now.at - check.since)
     if restarts := [event for event in found if event.what.startswith(RESTARTED)]:
