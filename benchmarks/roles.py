@@ -1,9 +1,13 @@
 """Failovers and restarts under a client that counts its acknowledged writes, beside the usual ways."""
 
+from statistics import median
+
 from benchmarks.harness import Figure, remedis
 from remedis.sandbox.servers import Sandbox, wait_until
 from tests.support.fleets import Fleet, Supervisor, Writer
 from tests.support.servers import client
+
+_FAILOVERS = 5
 
 
 def _under_writes(kind, change):
@@ -39,14 +43,36 @@ def _plain_restart(fleet):
         wait_until(lambda: client(fleet.replica).info("replication")["master_link_status"] == "up", "it is in sync")
 
 
+def _failovers(kind):
+    """The writes that were lost in several failovers, and for each the writer's wait and the reported outage."""
+    with Sandbox() as sandbox:
+        fleet, waits, reported = Fleet(sandbox, kind), [], []
+        pair = [fleet.replica, fleet.servers[0]]
+        with Writer(fleet) as writer:
+            for number in range(_FAILOVERS):
+                writer.longest_wait = 0.0
+                results = _task("failover", "--to", pair[number % 2].name)(fleet).report["results"]
+                writer.await_more(60)
+                waits.append(writer.longest_wait)
+                reported.append(sum(result["counts"].get("no_primary_ms", 0) for result in results) / 1000)
+        return len(writer.lost()), len(writer.acknowledged), waits, reported
+
+
+def _spread(seconds):
+    return f"{median(seconds) * 1000:.0f} ms, at most {max(seconds) * 1000:.0f} ms"
+
+
 def bench_failover():
     for kind, work in (("sentinel", "under Sentinel"), ("cluster", "in a cluster"), ("plain", "in a plain pair")):
-        target = "node-4" if kind == "cluster" else "cache-2"
-        lost, _, wait = ours = _under_writes(kind, _task("failover", "--to", target))
-        measured = _said(*ours)
+        lost, acknowledged, waits, reported = _failovers(kind)
+        measured = (
+            f"{lost:,} of {acknowledged:,} writes lost in {_FAILOVERS} failovers; writes stop for {_spread(waits)}; "
+            f"remedis reports {_spread(reported)}"
+        )
         if kind == "sentinel":
             measured += f"; SENTINEL FAILOVER: {_said(*_under_writes(kind, _sentinel_failover))}"
-        yield Figure(f"failover {work}", measured, "none lost, under 1 s", not lost and wait < 1)
+        limit, said = (1.0, "1 s") if kind == "sentinel" else (0.1, "100 ms")
+        yield Figure(f"failover {work}", measured, f"none lost, under {said}", not lost and max(waits) < limit)
 
 
 def bench_restart():

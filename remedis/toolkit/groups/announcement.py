@@ -95,6 +95,10 @@ class Announcement(ExitStack):
         rivals = [each for each in self._group.live if each is not successor and _priority(each)]
         if any(_priority(rival) <= _priority(successor) for rival in rivals):
             self._borrow({successor: 1} | {rival: 2 for rival in rivals if _priority(rival) == 1})
+        return (yield from self.await_choice())
+
+    def await_choice(self) -> Generator[Event, None, Group]:
+        """Wait until each Sentinel that can act would pick the successor."""
         patience = _REFRESH + self._context.run.recover_for
         self._group = yield from wait_for(self._context, self._would_pick_another, patience)
         self._order = able_sentinels(self._group, self._successor)

@@ -233,6 +233,7 @@ class TellSentinels(Action):
                     group.member(self.primary), [group.member(name) for name in rivals_of(group, self.successor)]
                 )
                 announcement.bar_others()  # Sentinel may be about to fail over by itself
+                yield from announcement.await_choice()
                 announcement.make()
                 yield from self.effects()
                 _send_clients_away(context, group.member(self.primary))

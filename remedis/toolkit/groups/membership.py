@@ -67,12 +67,13 @@ class FullSync(Action):
         replica = group.member(self.replica)
         noted = context.records.get(replica.server, AWAITS_FULL_SYNC) or {}
         primary = group.member(group.primary_of(replica) or noted["primary"])
-        if not _has_had_a_full_sync(primary, noted) or replica.is_primary:
-            if not replica.is_primary:
-                _forget_the_stream(context, group, replica)
+        if replica.is_primary or not _has_had_a_full_sync(primary, noted):
             if group.is_cluster:
-                group = yield from meet(context, group, replica)
+                # It keeps its node id, and as a primary without slots it takes no write.
+                group = yield from meet(context, group, replica, first=[("CLUSTER", "RESET", "SOFT")])
                 follow(context, group, group.member(self.replica), primary)
+            else:
+                _forget_the_stream(context, replica)
         group = yield from wait_for(context, lambda now: not_following(now, self.replica, primary.name))
         context.records.remove(group.member(self.replica).server, AWAITS_FULL_SYNC)
         yield from self.effects()
@@ -91,14 +92,18 @@ def follow(context: ApplyContext, group: Group, replica: Member, primary: Member
         server.call("REPLICAOF", *address_for(server, primary, group))
 
 
-def meet(context: ApplyContext, group: Group, newcomer: Member) -> Generator[Event, None, Group]:
+def meet(
+    context: ApplyContext, group: Group, newcomer: Member, first: Sequence[Command] = ()
+) -> Generator[Event, None, Group]:
     """Have a node greet every member, which is quicker than gossip, and wait until all know each other."""
     members = [member for member in group.live if member.name != newcomer.name]
+    commands = list(first)  # in the same request, so that a kill does not leave the node alone
     for member in members:
         seen = (node for other in members for node in other.nodes if node.id == member.id and node.host)
         node = next(seen, None)
         address = (node.host, node.port, node.bus_port) if node else announced_address(member.host, member.server)
-        context.writable(newcomer.server).call("CLUSTER", "MEET", *address)
+        commands.append(("CLUSTER", "MEET", *address))
+    context.writable(newcomer.server).pipeline(commands)
 
     def is_unknown(now: Group) -> str | None:
         has_arrived = newcomer.name in now.members and now.members[newcomer.name].connection
@@ -130,12 +135,9 @@ def not_following(group: Group, replica: str, primary: str) -> str | None:
     return group.disagreement()
 
 
-def _forget_the_stream(context: ApplyContext, group: Group, replica: Member) -> None:
+def _forget_the_stream(context: ApplyContext, replica: Member) -> None:
     """Have a replica take a new replication id, so that its next sync is a full one."""
     server = context.writable(replica.server)
-    if group.is_cluster:
-        server.call("CLUSTER", "RESET", "SOFT")  # it keeps its id, and as a primary without slots it takes no write
-        return
     # In one transaction, so that it is never a primary that a client could write to.
     server.pipeline([("MULTI",), ("EXEC",)])  # without the right to these, the two commands would run apart
     commands: list[Command] = [("REPLICAOF", "NO", "ONE"), ("REPLICAOF", *replica.followed_address)]
