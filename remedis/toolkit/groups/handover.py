@@ -9,7 +9,7 @@ from remedis.core.errors import Failure, TransientError
 from remedis.core.results import Change, Finding
 from remedis.core.units import format_duration
 from remedis.framework.context import ApplyContext
-from remedis.framework.events import Effect, Event, Tally
+from remedis.framework.events import Effect, Event, Pause, Tally
 from remedis.framework.operation import PlanAgain
 from remedis.framework.steps import Action
 from remedis.keyspace.members import Member
@@ -30,7 +30,15 @@ from remedis.toolkit.groups.planner import Promote, Roles, replicas_of, require_
 from remedis.toolkit.groups.settings import require_defaults
 from remedis.toolkit.groups.successor import check_successor, require_same_keys, roles_of
 from remedis.toolkit.groups.survey import look, wait_for
-from remedis.toolkit.groups.switch import CATCH_UP, address_of_old_primary, ask, settle, switch, switch_in_cluster
+from remedis.toolkit.groups.switch import (
+    CATCH_UP,
+    address_of_old_primary,
+    ask,
+    settle,
+    switch,
+    switch_in_cluster,
+    time_until_electable,
+)
 
 _CLOSE_ENOUGH = 0.1  # seconds behind
 _RIVALS_CATCH_UP = 2.0  # seconds
@@ -115,6 +123,9 @@ class HandOver(Action):
 
     def run(self, context: ApplyContext) -> Iterator[Event]:
         group = yield from wait_for(context, self._not_ready)
+        if group.is_cluster and (seconds := time_until_electable(group.member(self.replica))):
+            yield Pause(seconds, f"for {format_duration(seconds)}, until {self.replica} can hold another election")
+            group = yield from wait_for(context, self._not_ready)
         # The servers may have changed since the plan, if only by our own restarts.
         roles = roles_of(context, group)
         require_safe(roles, self.promotion)
@@ -190,6 +201,9 @@ class HandOver(Action):
         old = group.member(self.primary)
         if group.sentinels and not group.disagreement() and not group.member(self.replica).is_primary:
             raise PlanAgain(f"Sentinel has promoted another replica than {self.replica}")
+        is_deposed = old.is_primary and group.primary_of(group.member(self.replica)) == self.primary
+        if is_deposed and old.connection and group.member(self.replica).connection:
+            raise Failure(f"{self.replica} took over, and was deposed again. Writes that it took meanwhile are lost")
         if not (group.member(self.replica).is_primary and group.primary_of(old) == self.replica):
             return f"{self.primary} does not follow {self.replica} yet"
         # One that is about to go may be too old for a full sync.

@@ -3,6 +3,7 @@
 Writers wait meanwhile, so nothing here can be stopped, and no reply is awaited for long.
 """
 
+import re
 import time
 from collections.abc import Callable
 from contextlib import closing, suppress
@@ -94,6 +95,22 @@ def settle(context: ApplyContext, primary: Member, replica: Member) -> bool:
     finally:
         with suppress(Failure):
             ask(context, replica, "CLIENT", "UNPAUSE")
+
+
+def time_until_electable(replica: Member) -> float:
+    """Return the seconds until a cluster's replica would hold a new election.
+
+    For four node timeouts it goes on with its last one. If it won that, it wins again at once with the old epoch, takes
+    writes, and is then deposed, which loses them. Valkey 8.1 has mended this.
+    """
+    server = replica.server
+    is_mended = server.release.engine == "valkey" and server.release.version >= (8, 1)
+    if is_mended or b"auth-req_sent" not in server.call("CLUSTER", "INFO"):
+        return 0.0
+    retry_time = max(4 * int(server.setting("cluster-node-timeout") or 15_000) / 1000, 4.0)
+    # No server tells when that was. But it was before it became a replica again.
+    age = re.search(rb" age=(\d+) ", server.attempt("CLIENT", "LIST", "TYPE", "master") or b"")
+    return max(0.0, retry_time + 1 - (int(age[1]) if age else 0))  # the age is in whole seconds
 
 
 def switch_in_cluster(context: ApplyContext, primary: Member, replica: Member) -> None:

@@ -229,6 +229,17 @@ def test_a_shard_is_restarted_once_the_voters_have_their_links(sandbox):
             assert outcome.code == 0, outcome.text
 
 
+def test_a_node_that_is_promoted_a_second_time_holds_a_new_election(sandbox):
+    fleet = Fleet(sandbox, "cluster")
+    with Writer(fleet) as writer:
+        for successor in ("node-4", "node-1", "node-4"):
+            outcome = fleet.run("failover", "--to", successor)
+            assert outcome.code == 0, outcome.text
+        writer.await_more()
+    assert "node-4" in fleet.primaries()
+    assert writer.lost() == set()
+
+
 @pytest.mark.parametrize("replicates_by_tls", [True, False])
 def test_servers_with_two_ports_join_and_fail_over(sandbox, tmp_path, replicates_by_tls):
     authority, fleet = Authority(tmp_path / "tls"), Fleet(sandbox, "plain", 0)
