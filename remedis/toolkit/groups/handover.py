@@ -37,7 +37,7 @@ from remedis.toolkit.groups.switch import (
     settle,
     switch,
     switch_in_cluster,
-    time_until_electable,
+    time_until_election,
 )
 
 _CLOSE_ENOUGH = 0.1  # seconds behind
@@ -123,8 +123,10 @@ class HandOver(Action):
 
     def run(self, context: ApplyContext) -> Iterator[Event]:
         group = yield from wait_for(context, self._not_ready)
-        if group.is_cluster and (seconds := time_until_electable(group.member(self.replica))):
-            yield Pause(seconds, f"for {format_duration(seconds)}, until {self.replica} can hold another election")
+        if group.is_cluster and (
+            seconds := time_until_election(context, *map(group.member, (self.primary, self.replica)))
+        ):
+            yield Pause(seconds, f"for {format_duration(seconds)}, until the cluster can hold another election")
             group = yield from wait_for(context, self._not_ready)
         # The servers may have changed since the plan, if only by our own restarts.
         roles = roles_of(context, group)

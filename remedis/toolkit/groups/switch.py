@@ -22,6 +22,7 @@ CATCH_UP = 0.6  # seconds; the longest that writers wait for a replica, before t
 _HANDSHAKE = 2.0  # seconds for the old primary to connect to its successor, and log in
 _PROMPT_REPLY = 0.5  # seconds
 _CLUSTER_ATTEMPT_MS = 5000  # after which the servers give up
+_VOTED = "voted-against:"  # the record of when a primary was last replaced
 
 
 class NotSwitched(Failure):
@@ -97,25 +98,27 @@ def settle(context: ApplyContext, primary: Member, replica: Member) -> bool:
             ask(context, replica, "CLIENT", "UNPAUSE")
 
 
-def time_until_electable(replica: Member) -> float:
-    """Return the seconds until a cluster's replica would hold a new election.
-
-    For four node timeouts it goes on with its last one. If it won that, it wins again at once with the old epoch, takes
-    writes, and is then deposed, which loses them. Valkey 8.1 has mended this.
-    """
+def time_until_election(context: ApplyContext, primary: Member, replica: Member) -> float:
+    """Return the seconds until a cluster would hold a proper election. Valkey 8.1 has done away with both waits."""
     server = replica.server
-    is_mended = server.release.engine == "valkey" and server.release.version >= (8, 1)
-    if is_mended or b"auth-req_sent" not in server.call("CLUSTER", "INFO"):
+    if server.release.engine == "valkey" and server.release.version >= (8, 1):
         return 0.0
-    retry_time = max(4 * int(server.setting("cluster-node-timeout") or 15_000) / 1000, 4.0)
-    # No server tells when that was. But it was before it became a replica again.
-    age = re.search(rb" age=(\d+) ", server.attempt("CLIENT", "LIST", "TYPE", "master") or b"")
-    return max(0.0, retry_time + 1 - (int(age[1]) if age else 0))  # the age is in whole seconds
+    node_timeout = int(server.setting("cluster-node-timeout") or 15_000) / 1000
+    # A voter gives no second vote against one primary within two node timeouts.
+    voted_at = context.records.get(context.keyspace, _VOTED + primary.id) or 0.0
+    waits = [0.0, voted_at + 2 * node_timeout + 1 - time.time()]
+    # For four, a replica goes on with its last election. If it won that, it wins again at once with the old epoch,
+    # takes writes, and is then deposed. No server tells when that was, but it was before it became a replica again.
+    if b"auth-req_sent" in server.call("CLUSTER", "INFO"):
+        age = re.search(rb" age=(\d+) ", server.attempt("CLIENT", "LIST", "TYPE", "master") or b"")
+        waits.append(max(4 * node_timeout, 4.0) + 1 - (int(age[1]) if age else 0))
+    return max(waits)
 
 
 def switch_in_cluster(context: ApplyContext, primary: Member, replica: Member) -> None:
     """Have the replica ask for its election, and return once it has won."""
     attempt = int(replica.server.setting("cluster-manual-failover-timeout") or _CLUSTER_ATTEMPT_MS) / 1000
+    context.records.put(context.keyspace, _VOTED + primary.id, time.time())
     fault = None
     try:
         ask(context, replica, "CLUSTER", "FAILOVER")

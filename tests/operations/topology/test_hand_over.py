@@ -173,7 +173,8 @@ def test_a_hand_over_that_cannot_connect_is_taken_back(sandbox):
     fleet = Fleet(sandbox, "plain", 0)
     fleet.servers.append(sandbox.server(f"replica-announce-port {sandbox.free_port()}", name="cache-2"))
     fleet.servers[1].call("REPLICAOF", HOST, fleet.servers[0].port)
-    wait_until(lambda: "state=online" in str(fleet.servers[0].client.info("replication")), "it is in sync")
+    wait_until(lambda: "state=online" in str(fleet.servers[0].client.info("replication")), "it has the dump")
+    wait_until(lambda: fleet.servers[1].client.info("replication")["master_link_status"] == "up", "it is in sync")
     with Writer(fleet) as writer:
         outcome = fleet.run("failover", "--to", "cache-2")
         writer.await_more()
@@ -221,10 +222,10 @@ def test_a_replica_that_its_primary_could_not_follow_or_that_has_gaps_is_not_pro
         assert "skipped commands" in fleet.run("failover", "--to", "cache-1").result["message"]
 
 
-def test_a_shard_is_restarted_once_the_voters_have_their_links(sandbox):
-    fleet = Fleet(sandbox, "cluster")
+def test_a_shard_is_restarted_once_the_voters_have_their_links_and_would_vote(sandbox):
+    fleet = Fleet(sandbox, "cluster", lines=["cluster-node-timeout 8000"])
     with Supervisor(fleet.servers):
-        for _ in range(3):  # each restart is a draw, and without the wait half of them failed
+        for _ in range(3):  # the third is a second failover of the same primary
             outcome = fleet.run("restart", "--limit", "node-1,node-4")
             assert outcome.code == 0, outcome.text
 

@@ -28,7 +28,8 @@ def test_servers_whose_announced_addresses_lead_nowhere_are_found_in_the_invento
     fleet = Fleet(sandbox, "plain", 0)
     fleet.servers.append(sandbox.server(f"replica-announce-port {sandbox.free_port()}", name="cache-2"))
     fleet.servers[1].call("REPLICAOF", HOST, fleet.servers[0].port)
-    wait_until(lambda: "state=online" in str(fleet.servers[0].client.info("replication")), "it is in sync")
+    wait_until(lambda: "state=online" in str(fleet.servers[0].client.info("replication")), "it has the dump")
+    wait_until(lambda: fleet.servers[1].client.info("replication")["master_link_status"] == "up", "it is in sync")
     fleet.servers[1].variables["redis_restart_command"] = "true"
     outcome = fleet.run("restart", "--limit", "cache-2", "--check")
     assert servers_in(outcome) == ["cache-1", "cache-2"]

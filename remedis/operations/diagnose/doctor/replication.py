@@ -26,11 +26,12 @@ def lag(check: CheckContext) -> Iterator[Event]:
             f"{info['master_host']}:{info['master_port']}, so its data grows stale. Its log says why"
         )
         yield Finding("replica-lag", "critical", "replication", message)
+    if replicas_in(info) or info.get("master_link_status") == "down":
+        yield from _no_primary(check)
     if not replicas_in(info):
         if check.is_primary:
             raise NotApplicable
         return
-    yield from _no_primary(check)
     offset, started = int(info["master_repl_offset"]), time.monotonic()
     ticks = watch(_ACK_WAIT, "waiting for the replicas")
     while (behind := [r for r in replicas_in(info) if r["state"] != "online" or int(r["offset"]) < offset]) and (
