@@ -20,6 +20,7 @@ from remedis.sandbox.servers import wait_until
 _CLONE_NEWNET = 0x40000000
 _SUBNET = "10.77.0"
 _APPLICATION, _REMEDIS = f"{_SUBNET}.1", f"{_SUBNET}.2"
+_PATH = os.environ["PATH"] + os.pathsep + "/usr/sbin"
 _connect = socket.socket.connect
 
 
@@ -123,13 +124,16 @@ class _Relay:
 
 def why_no_namespaces():
     """Return why this machine or user cannot run servers in network namespaces, or an empty text."""
-    if missing := [name for name in ("unshare", "nsenter", "setpriv", "ip", "nft", "sshd") if not shutil.which(name)]:
+    if missing := [
+        name for name in ("unshare", "nsenter", "setpriv", "ip", "nft", "sshd") if not shutil.which(name, path=_PATH)
+    ]:
         return f"{', '.join(missing)} is not on PATH"
     return "no right to make a network namespace" if subprocess.run(["unshare", "--net", "true"]).returncode else ""
 
 
 def enter_own_network():
     """Move this process into a new network namespace with a bridge. Raises OSError without the right to."""
+    os.environ["PATH"] = _PATH
     if ctypes.CDLL(None, use_errno=True).unshare(_CLONE_NEWNET):
         raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
     _ip("link set lo up", "link add lan type bridge", "link set lan up")

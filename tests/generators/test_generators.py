@@ -3,8 +3,10 @@
 import pytest
 
 from remedis.framework import registry
-from tests.generators import route_cases, routes, sequences
+from tests.generators import route_cases, routes, sequences, setups
+from tests.generators.networks import why_no_namespaces
 from tests.generators.search import shrink, try_seed
+from tests.support.cli import ROOT, finish, start
 
 TASKS = sorted(registry.summaries())
 
@@ -56,6 +58,37 @@ ONCE_WRONG = {
 def test_sequences_that_once_went_wrong(name):
     with sequences.Bench() as bench:
         bench.check(ONCE_WRONG[name])
+
+
+def setup_of(kind, task, release="redis-7.4", replicas=1):
+    return {"kind": kind, "task": task, "release": release, "newer": "valkey-9.1", "replicas": replicas}
+
+
+SETUPS = {
+    "Sentinel, and the link goes dark": [setup_of("sentinel", "failover"), "acl file", ("dark", "change", 0, 5)],
+    "a kill, with TLS and host names": [setup_of("plain", "restart"), "tls", "host names", ("kill", "change", 0, 1)],
+    "a Redis 6.2 whose replica serves no stale data": [setup_of("plain", "restart", "redis-6.2"), "no stale data"],
+}
+
+
+@pytest.mark.needs_server
+@pytest.mark.any_server
+@pytest.mark.parametrize("name", SETUPS)
+def test_a_setup_is_refused_or_done(name):
+    with setups.Bench() as bench:
+        bench.check(SETUPS[name])
+
+
+@pytest.mark.needs_server
+@pytest.mark.any_server
+@pytest.mark.parametrize("where", [[], ["--namespaces"]], ids=["loopback", "namespaces"])
+def test_generated_setups_are_refused_or_done(where):
+    if where and (cause := why_no_namespaces()):
+        pytest.skip(cause)
+    words = ["setups", "--seed", 5, "--cases", 2, "--at-once", 1, "--no-shrinking", *where]
+    outcome = finish(start(*words, program=("-m", "tests.generators"), cwd=ROOT), timeout=230)
+    assert outcome.code == 0, outcome.text
+    assert "2 passed" in outcome.out
 
 
 def test_a_failure_shrinks_to_the_items_that_cause_it():

@@ -64,7 +64,10 @@ HANDLED = {
     "they make a sync partial or full, quick or slow, and a wait lasts while it gets on": (
         "repl-backlog-* repl-diskless-* repl-timeout repl-ping-replica-period repl-disable-tcp-nodelay "
         "client-output-buffer-limit replica-full-sync-buffer-limit dual-channel-replication-enabled "
-        "replica-lazy-flush replica-serve-stale-data key-load-delay rdb-key-save-delay"
+        "replica-lazy-flush key-load-delay rdb-key-save-delay"
+    ),
+    "the successor of a Redis 6.2 must serve stale data, or it refuses the order to take over": (
+        "replica-serve-stale-data"
     ),
     "a failover in a cluster starts once all nodes agree, and is given the time that the servers give it": (
         "cluster-manual-failover-timeout cluster-node-timeout cluster-replica-validity-factor cluster-blacklist-ttl "
@@ -141,6 +144,12 @@ def compare_settings(primary: Member, successor: Member) -> Iterator[Finding]:
             raise Failure(
                 f"{successor.name} has {name} {theirs[name]}, and {primary.name} has {ours[name]}. Give both the same"
             )
+    # Redis 6.2 closes its replicas' links before it sends that order.
+    if theirs.get("replica-serve-stale-data") == "no" and primary.server.release.version < (7,) and not primary.node:
+        raise Failure(
+            f"{successor.name} has replica-serve-stale-data no, so it would refuse to take over from "
+            f"{primary.server.release}. Run `remedis harden --only --set replica-serve-stale-data=yes` first"
+        )
     if different := [name for name in WARNED_OF if ours.get(name) != theirs.get(name) and ours and theirs]:
         values = ", ".join(f"{name} {theirs[name] or 'none'}" for name in different)
         yield Finding("replica-differs", "warning", successor.name, f"has {values}, unlike {primary.name}")
