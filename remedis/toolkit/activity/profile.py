@@ -87,7 +87,7 @@ def watch_server(
     before, sample, until = before or Snapshot(server), Sample(), time.monotonic() + seconds
     if not (obstacle := _monitor_obstacle(before)):
         try:
-            yield from take_sample(server, seconds, servers, sample)
+            yield from take_sample(server, seconds, servers, before.number("instantaneous_ops_per_sec"), sample)
         except CommandError as refusal:
             obstacle = "MONITOR is not allowed" if refusal.forbidden else f"MONITOR failed: {refusal}"
     yield from _wait(until)

@@ -16,6 +16,7 @@ from remedis.server.feed import Feed
 from remedis.toolkit.activity.traffic import SCRIPTS
 
 _MOST_COMMANDS, _LEAST_COMMANDS, _FLEET_COMMANDS = 10_000, 400, 40_000
+_SHARE, _ALWAYS_AFFORDABLE = 0.03, 2000  # of the commands that the server runs meanwhile; commands
 _BYTES_PER_COMMAND = 800  # on average; with larger ones, the sample has fewer
 _MOST_BURSTS, _LEAST_BURSTS, _BURST_EVERY = 10, 2, 0.5  # seconds
 _TICK = 0.1  # seconds
@@ -50,9 +51,10 @@ class Sample:
     connections: int = 0  # that the sampling has opened
 
 
-def take_sample(server: ReadOnlyServer, seconds: float, servers: int, into: Sample) -> Iterator[Progress]:
+def take_sample(server: ReadOnlyServer, seconds: float, servers: int, rate: int, into: Sample) -> Iterator[Progress]:
     """Watch for that long. MONITOR is on only until each part of the time has given its share of the sample."""
-    quota = max(_LEAST_COMMANDS, min(_MOST_COMMANDS, _FLEET_COMMANDS // servers))
+    affordable = max(_ALWAYS_AFFORDABLE, int(rate * seconds * _SHARE))
+    quota = max(_LEAST_COMMANDS, min(_MOST_COMMANDS, _FLEET_COMMANDS // servers, affordable))
     bursts = max(_LEAST_BURSTS, min(_MOST_BURSTS, round(seconds / _BURST_EVERY), quota // 200))
     started = time.monotonic()
     ends = [started + seconds * (number + 1) / bursts for number in range(bursts)]

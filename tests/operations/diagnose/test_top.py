@@ -130,6 +130,8 @@ def test_hotkeys_is_used_and_put_back_but_never_taken_from_someone(sandbox, serv
     keep_sending(sandbox, server, "feed", five("SMEMBERS", "followers:#"), 0.01)
     assert "HOTKEYS" in remedis("top", "--url", server.url, "--for", "300ms").out
     assert server.call("HOTKEYS", "GET") is None
+    remedis("top", "--url", server.url, "--for", "1m", "--max-runtime", "500ms")
+    assert server.call("HOTKEYS", "GET") is None
     server.call("HOTKEYS", "START", "METRICS", 1, "NET")
     assert "HOTKEYS" not in remedis("top", "--url", server.url, "--for", "300ms").out
     assert server.call("HOTKEYS", "GET")[0][:2] == [b"tracking-active", 1]
@@ -144,7 +146,6 @@ def test_a_fleet_has_its_busiest_server_first(sandbox, server):
     assert report["tables"]["commands"][0]["mostly_on"] == server.name
 
 
-@pytest.mark.any_server
 def test_follow_redraws_through_a_restart_until_it_is_stopped(server):
     process = start("top", "--url", server.url, "--for", "100ms", "--follow")
 

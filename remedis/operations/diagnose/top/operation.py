@@ -1,6 +1,7 @@
 """The options and the plan of `top`."""
 
-from collections.abc import Callable, Generator, Iterator, Sequence
+from collections.abc import Generator, Iterator, Sequence
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from pydantic import Field, create_model, model_validator
@@ -9,14 +10,13 @@ from remedis.core.errors import TransientError
 from remedis.core.options import Options, Period, Positive, as_typed
 from remedis.core.results import Finding, Result, Table
 from remedis.framework.context import ApplyContext, PlanContext, Run, Scope
-from remedis.framework.events import Event, Pause, Progress, Step, Summary
+from remedis.framework.events import Event, Pause, Step, Summary
 from remedis.framework.operation import Behaviour, Impact, Operation
 from remedis.framework.views import Layout, Redraw, Sheet
 from remedis.operations.diagnose.top.board import Board, Look
-from remedis.operations.diagnose.top.hot_keys import Tracking
-from remedis.server.connection import Server
+from remedis.operations.diagnose.top.hot_keys import tracking_hot_keys
 from remedis.toolkit.activity.attribution import Attribution
-from remedis.toolkit.activity.counters import Snapshot, keep
+from remedis.toolkit.activity.counters import keep
 from remedis.toolkit.activity.profile import Profile, watch_server
 
 _KEEP_EVERY = 60  # seconds between the readings that --follow leaves for the timeline
@@ -27,10 +27,16 @@ else:  # `for` is a keyword, so a class body cannot declare it
     _FOR = Field(as_typed("5s"), description="How long to watch; with --follow, how often to redraw.")
     _Window = create_model("_Window", __base__=Options, **{"for": (Period, _FOR)})
 
-_Work = Callable[[Server], None]
+
+@dataclass
+class TrackedWatch:
+    """A watch with HOTKEYS. Starting that is a write, so it is a step."""
+
+    profile: Profile | None = None
+    fault: TransientError | None = None  # for the plan, which decides whether to wait for the server
 
 
-class Top(Operation[_Work], _Window):
+class Top(Operation[TrackedWatch], _Window):
     """Show where the servers' time goes now: by command, family of keys and client.
 
     The servers measure each command's time. A short sample, taken in bursts, says whose time it is.
@@ -60,7 +66,7 @@ class Top(Operation[_Work], _Window):
     def output_layout(self, check: bool) -> Layout:
         return Layout.OVERVIEW
 
-    def plan(self, context: PlanContext) -> Iterator[Step[_Work] | Event]:
+    def plan(self, context: PlanContext) -> Iterator[Step[TrackedWatch] | Event]:
         board, name, kept_at = context.run.shared(Board), context.host.name, 0.0
         while True:
             try:
@@ -82,24 +88,25 @@ class Top(Operation[_Work], _Window):
                 return
             yield from self._redraw(board)
 
-    def apply(self, work: _Work, context: ApplyContext) -> Iterator[Event]:
-        work(context.server)
-        yield Progress("tracking the hot keys")
+    def apply(self, work: TrackedWatch, context: ApplyContext) -> Iterator[Event]:
+        try:
+            with tracking_hot_keys(context.server, self.seconds) as shares:
+                work.profile = yield from watch_server(context.server, self.seconds, len(context.selected))
+            work.profile.hot_keys = shares
+        except TransientError as fault:
+            work.fault = fault
 
     def conclude(self, run: Run, results: Sequence[Result]) -> Iterator[Table | Sheet]:
         yield from (board := run.shared(Board)).tables()
         yield board.sheet(self.seconds, self.top)
 
-    def _watch(self, context: PlanContext) -> Generator[Step[_Work] | Event, None, Profile]:
-        server, servers = context.server, len(context.selected)
-        if not server.offers("hotkeys"):
-            return (yield from watch_server(server, self.seconds, servers))
-        tracking = Tracking(self.seconds, Snapshot(server).number("instantaneous_ops_per_sec"))
-        yield Step(tracking.start, idempotent=False)
-        profile = yield from watch_server(server, self.seconds, servers)
-        yield Step(tracking.finish, idempotent=False)
-        profile.hot_keys = tracking.shares
-        return profile
+    def _watch(self, context: PlanContext) -> Generator[Step[TrackedWatch] | Event, None, Profile]:
+        tracked = TrackedWatch()
+        if context.server.offers("hotkeys"):
+            yield Step(tracked, idempotent=False)
+        if tracked.fault:
+            raise tracked.fault
+        return tracked.profile or (yield from watch_server(context.server, self.seconds, len(context.selected)))
 
     def _wait_for_server(self, context: PlanContext, board: Board, fault: TransientError) -> Iterator[Event]:
         while True:
