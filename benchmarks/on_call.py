@@ -63,12 +63,16 @@ def bench_fleet():
 
 
 def _stored(sandbox, servers, inventory):
-    """One server's year is really written, and then copied to the others."""
+    """One server's year is written, without the readings that thinning drops, and then copied to the others."""
     peer = remedis(sandbox, "hosts", "-i", inventory)
     state, addresses = State(sandbox.folder / "state"), [f"{HOST}:{server.port}" for server in servers]
     (reading,) = readings_since(state, addresses[0], 0)
     with open_counters(state) as counters:
-        for run in range(1, _RUNS_A_YEAR):
+        for run in [
+            *range(1, _RUNS_A_YEAR - 60 * 288, 288),
+            *range(_RUNS_A_YEAR - 60 * 288, _RUNS_A_YEAR - 7 * 288, 12),
+            *range(_RUNS_A_YEAR - 7 * 288, _RUNS_A_YEAR),
+        ]:
             busy = dict.fromkeys(["commands", "hits", "misses", "bytes_in", "bytes_out"], 10**12 + run * 10**7)
             at, errors = reading.at - 365 * DAY + 300 * run, {"ERR": 10**6, "NOSCRIPT": 10**5, "WRONGTYPE": 10**4}
             counters.add("year", reading._replace(at=at, run_id="old", uptime=300 * run, errors=errors, **busy))
