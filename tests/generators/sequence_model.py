@@ -125,5 +125,9 @@ class Model:
         for run in self.runs:
             run.certain = Effect(run.certain.gone - facts, run.certain.new & facts)
 
+    def note_undone(self, options):
+        """Two runs may give a key the same TTL. Once one is undone, that TTL is the other's."""
+        self._run(options).certain = Effect()
+
     def _run(self, options):
         return next(run for run in self.runs if run.id == options["run"])

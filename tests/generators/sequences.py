@@ -276,6 +276,8 @@ class Sequence:
                 busy = keys_in(beside.gone | beside.new) | {key for key, _ in beside.new}
                 _require_none({f for f in required.gone & after if f[0] not in busy}, f"left by {task[0]} with exit 0")
                 _require_none({f for f in required.new - after if f[0] not in busy}, f"missing after {task[0]} exits 0")
+                if task[0] == "undo":
+                    model.note_undone(task[1])
             elif len(ended) == 1 and not (stopped or written):
                 assert task[0] in ("undo", "restore", "apply", "split", "restart") or outcome.code == 3, (
                     "it should have succeeded"

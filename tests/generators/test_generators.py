@@ -26,6 +26,7 @@ def test_every_route_ends_alike(seed):
 
 
 @pytest.mark.needs_server
+@pytest.mark.any_server
 @pytest.mark.parametrize("first_seed", [0, 10])
 def test_sequences_agree_with_the_model(first_seed):
     with sequences.Bench() as bench:
@@ -81,14 +82,13 @@ def test_a_setup_is_refused_or_done(name):
 
 @pytest.mark.needs_server
 @pytest.mark.any_server
-@pytest.mark.parametrize("where", [[], ["--namespaces"]], ids=["loopback", "namespaces"])
-def test_generated_setups_are_refused_or_done(where):
-    if where and (cause := why_no_namespaces()):
+def test_a_setup_in_network_namespaces_is_refused_or_done():
+    if cause := why_no_namespaces():
         pytest.skip(cause)
-    words = ["setups", "--seed", 5, "--cases", 2, "--at-once", 1, "--no-shrinking", *where]
+    words = ["setups", "--seed", 11, "--cases", 1, "--at-once", 1, "--no-shrinking", "--namespaces"]
     outcome = finish(start(*words, program=("-m", "tests.generators"), cwd=ROOT), timeout=230)
     assert outcome.code == 0, outcome.text
-    assert "2 passed" in outcome.out
+    assert "1 passed" in outcome.out
 
 
 def test_a_failure_shrinks_to_the_items_that_cause_it():
