@@ -30,6 +30,9 @@ if TYPE_CHECKING:
     from remedis.operations.cleanup.prune import Prune as Prune
     from remedis.operations.cleanup.reclaim import Reclaim as Reclaim
     from remedis.operations.cleanup.trim import Trim as Trim
+    from remedis.operations.data.backup import Backup as Backup
+    from remedis.operations.data.compare import Compare as Compare
+    from remedis.operations.data.copy import Copy as Copy
     from remedis.operations.data.restore import Restore as Restore
     from remedis.operations.data.split import Split as Split
     from remedis.operations.diagnose.bigkeys import Bigkeys as Bigkeys

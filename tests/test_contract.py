@@ -13,7 +13,7 @@ from tests.support.cli import ROOT, remedis
 from tests.support.fleets import ROLE_SCENARIOS
 from tests.support.meter import metered
 from tests.support.proxy import Proxy
-from tests.support.scenarios import ARCHIVE, LARGE, SCENARIOS, SIZE, evicted_keys, fill_cache
+from tests.support.scenarios import ARCHIVE, LARGE, OWN_URL, SCENARIOS, SIZE, evicted_keys, fill_cache
 from tests.support.servers import calls, client, quick_snapshot
 
 every_scenario = pytest.mark.parametrize("task", [name for name in SCENARIOS if SCENARIOS[name].uses_server])
@@ -25,7 +25,7 @@ HARMLESS_ADMIN = re.compile(
     r"acl|client|cluster|config|latency|module|slowlog|monitor|role|(acl|client|module)\|list|config\|(get|resetstat)"
     r"|slowlog\|(get|len)|latency\|(latest|history)|cluster\|(migration|getslotmigrations)"
 )
-_TASKS_WITHIN = {"prune": "trim expire", "apply": "delete", "undo": "restore"}
+_TASKS_WITHIN = {"prune": "trim expire", "apply": "delete", "undo": "restore", "restore --rdb": "copy"}
 NOT_IN_REDIS_6_0 = (
     "COPY GETDEL GETEX HRANDFIELD ZRANDMEMBER ZMSCORE SMISMEMBER LMOVE ZRANGESTORE XAUTOCLAIM FAILOVER RESET"
 )
@@ -84,7 +84,7 @@ def words(task, url, *more, flags=None):
         "--json",
         "--duty",
         100,
-        *map(str, flags or SCENARIOS[task].flags),
+        *(url if flag is OWN_URL else str(flag) for flag in flags or SCENARIOS[task].flags),
         *more,
     ]
 
@@ -112,7 +112,8 @@ def test_no_reply_and_no_write_is_large(task, sandbox, tmp_path):
     with metered() as meter:
         run(task, servers[0].url, "--check", "--budget", "50ms")
         life_cycle(task, servers[0].url, "--budget", "50ms")  # so that time does not bound the batches
-    assert 0 < meter.largest_reply.size <= MOST_BYTES, meter.largest_reply
+    is_dump = b"\nSYNC\r" in meter.largest_reply.request  # which a child process sends
+    assert is_dump or 0 < meter.largest_reply.size <= MOST_BYTES, meter.largest_reply
     assert 0 < meter.largest_request.size <= MOST_BYTES, meter.largest_request
 
 

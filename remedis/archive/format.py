@@ -4,14 +4,15 @@ import base64
 import json
 import re
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, BinaryIO, Literal
+from typing import Any, BinaryIO, Literal, NamedTuple
 
 from remedis.core.errors import Failure
+from remedis.core.key_page import KeyPage
 
-VERSION = 1
+VERSION = 2
 HEADER = {"record": "header", "format": "remedis-archive", "version": VERSION}
 _SIGNATURE = re.compile(rb'\{"record":"header","format":"remedis-archive","version":(\d+)')
 _CHECKSUM_LENGTH = len(b',"crc":"00000000"}\n')
@@ -37,6 +38,10 @@ class Batch:
     repeats: bool = False  # the list goes on as the batch begins, so it looks the same without it
     stream: dict[str, Any] | None = None  # a deleted stream's IDs and groups, in its last batch
     empties: bool = False  # nothing of the key is left afterwards
+    # A key that is replaced is saved whole before it goes. Its batches count only once the last is in the file.
+    continued: bool = False
+    first: int | None = None  # in the last batch: the number of the first
+    replaced_by: int | None = None  # in the last batch: the digest of what takes its place
 
     @property
     def count(self) -> int:
@@ -58,7 +63,10 @@ class ArchiveSource:
 def batch_record(batch: Batch, number: int, source: str, db: int) -> dict[str, Any]:
     record = {"record": "batch", "n": number, "source": source, "db": db}
     record |= {"key": batch.key, "type": batch.type, "length": batch.length, "count": batch.count}
-    optional = {name: getattr(batch, name) for name in ("expires_at", "side", "repeats", "empties", "stream")}
+    names = ("expires_at", "side", "repeats", "empties", "stream", "continued", "first")
+    optional = {name: getattr(batch, name) for name in names}
+    if batch.replaced_by is not None:
+        optional["replaced_by"] = f"{batch.replaced_by:016x}"
     return record | {name: value for name, value in optional.items() if value} | {"items": batch.items}
 
 
@@ -75,6 +83,59 @@ def parse_batch(line: bytes) -> Batch:
         to_bytes(record.get("stream")),
         record.get("empties", False),
     )
+
+
+class SavedPage(NamedTuple):
+    """Small keys that left whole. The numbers that follow the page's own are those of its keys."""
+
+    number: int
+    page: KeyPage
+    replaced_by: list[int] | None = None
+
+    def number_of(self, index: int) -> int:
+        return self.number + 1 + index
+
+    def batch(self, index: int) -> Batch:
+        """Return one key as the batch that would have removed it."""
+        page = self.page
+        batch = Batch(page.keys[index], page.type, page.length(index), page.items(index), empties=True)
+        batch.expires_at = page.expiries[index] or None
+        batch.side = "head" if page.type == "list" else None
+        batch.replaced_by = self.replaced_by[index] if self.replaced_by else None
+        return batch
+
+
+def page_record(saved: SavedPage, source: str, db: int) -> dict[str, Any]:
+    number, page, replaced_by = saved
+    record = {"record": "page", "n": number, "source": source, "db": db, "type": page.type, "count": len(page)}
+    record["keys"] = _as_text(page.keys)
+    if replaced_by:
+        record["replaced_by"] = [f"{digest:016x}" for digest in replaced_by]
+    record["items"] = _as_text(page.values) if page.type == "string" else list(map(_as_text, page.values))
+    return record | ({"expires_at": page.expiries} if any(page.expiries) else {})
+
+
+def parse_page(line: bytes) -> SavedPage:
+    record = json.loads(line)
+    keys, items = as_bytes(record["keys"]), record["items"]
+    values = as_bytes(items) if record["type"] == "string" else list(map(as_bytes, items))
+    page = KeyPage(record["type"], keys, values, record.get("expires_at") or [0] * len(keys))
+    return SavedPage(record["n"], page, [int(digest, 16) for digest in record.get("replaced_by", ())] or None)
+
+
+def as_bytes(words: list[Any]) -> list[bytes]:
+    """Return `to_bytes` of a flat list. Nearly all are plain text, which needs no look at each word."""
+    try:
+        return list(map(str.encode, words))
+    except TypeError:
+        return list(map(to_bytes, words))
+
+
+def _as_text(words: Sequence[bytes]) -> Sequence[object]:
+    try:
+        return list(map(bytes.decode, words))
+    except UnicodeDecodeError:
+        return words  # the encoder takes them one by one
 
 
 def seal(record: dict[str, Any], checksum: int) -> tuple[bytes, int]:
@@ -112,6 +173,7 @@ class Verifier:
     def __init__(self, file: BinaryIO, path: Path) -> None:
         self._file = file
         self._path = path
+        self.version = VERSION
         self.checksum = 0
         self.size = 0  # of the whole lines; a run that was killed can leave half a line after them
         self.line_size = 0
@@ -140,9 +202,11 @@ class Verifier:
         self._file.seek(0)
         start = self._file.read(200)
         self._file.seek(0)
-        if seal(HEADER, 0)[0].startswith(start):
+        # A kill can leave a part of the first line.
+        if any(seal({**HEADER, "version": version}, 0)[0][:-1].startswith(start) for version in (1, VERSION)):
             return
         if not (signature := _SIGNATURE.match(start)):
             raise Failure(f"{self._path} is not a remedis archive")
-        if int(signature[1]) > VERSION:
-            raise Failure(f"{self._path} was written by a newer remedis (format {int(signature[1])}); upgrade this one")
+        self.version = int(signature[1])
+        if self.version > VERSION:
+            raise Failure(f"{self._path} was written by a newer remedis (format {self.version}); upgrade this one")

@@ -1,19 +1,33 @@
 """Reading an archive key by key, through an index on disk."""
 
 import fcntl
+import json
 import os
 import re
 import sqlite3
-from collections.abc import Iterator
+import threading
+from collections.abc import Iterable, Iterator
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from datetime import datetime
 from itertools import groupby
 from operator import itemgetter
 from pathlib import Path
-from typing import BinaryIO, NamedTuple
+from typing import Any, BinaryIO, NamedTuple
 
-from remedis.archive.format import GROUP, ArchiveSource, Batch, Verifier, parse_batch, to_bytes
+from remedis.archive.format import (
+    GROUP,
+    ArchiveSource,
+    Batch,
+    SavedPage,
+    Verifier,
+    as_bytes,
+    batch_record,
+    parse_batch,
+    parse_page,
+    seal,
+    to_bytes,
+)
 from remedis.archive.writer import lock
 from remedis.core.errors import Failure
 
@@ -22,7 +36,7 @@ class Part(NamedTuple):
     """Where a batch is, and what planning needs to know of it."""
 
     number: int
-    offset: int
+    offset: int  # negative for a key that was taken out of a page
     type: str
     elements: int
     expires_at: int | None
@@ -32,6 +46,7 @@ class Part(NamedTuple):
     size: int  # of its line, which no item exceeds
     empties: bool  # nothing of the key, or of the group, was left afterwards
     run_id: str  # as in the history; empty for the first release
+    replaced_by: int | None = None  # the digest of what took the place of the key
 
 
 class Section(NamedTuple):
@@ -57,8 +72,29 @@ class RunPart(NamedTuple):
     def __str__(self) -> str:
         return f"{self.run_id}@{self.sections[0]}-{self.sections[-1]}" if self.sections else self.run_id
 
-    def covers(self, part: Part) -> bool:
+    def covers(self, part: "Part | PageEntry") -> bool:
         return part.run_id == self.run_id and (self.sections is None or part.run in self.sections)
+
+
+class PageEntry(NamedTuple):
+    """Where a page is, and whose it is."""
+
+    number: int
+    offset: int
+    keys: int
+    run: int
+    run_id: str
+    in_doubt: bool
+    source: str
+    db: int
+
+
+class ArchivedPage(NamedTuple):
+    """A page, and the indexes of those keys of which the archive holds nothing else."""
+
+    entry: PageEntry
+    saved: SavedPage
+    indexes: range | list[int]
 
 
 @dataclass(slots=True)
@@ -72,69 +108,97 @@ class ArchivedKey:
     groups: list[Part]  # consumer groups and pending entries, taken from a stream that stayed
 
 
+_SCHEMA = """
+PRAGMA journal_mode=OFF;
+CREATE TABLE part (
+    n INTEGER PRIMARY KEY, offset, type, count, expires_at, run, deletes, in_doubt, size, empties, run_id, replaced_by,
+    source, db, key
+);
+CREATE TABLE page (n INTEGER PRIMARY KEY, offset, count, run, run_id, in_doubt, source, db);
+CREATE TABLE name (hash INTEGER, page INTEGER);
+CREATE TABLE left_out (n INTEGER PRIMARY KEY);
+CREATE TABLE single (n INTEGER PRIMARY KEY, line);
+"""
+_SHARED_NAMES = """
+SELECT page, json_group_array(hash) FROM name
+WHERE hash IN (SELECT hash FROM name GROUP BY hash HAVING count(*) > 1) AND page IS NOT NULL GROUP BY page
+"""
+_hash = hash  # of a key's name. The index ends with the process, and two names with one hash only cost time
+_CONTINUED = 2  # in the column in_doubt, until the key's last batch has come
+
+
 class ArchiveReader:
-    """An archive that has been verified and indexed."""
+    """An archive that has been verified and indexed.
+
+    The keys of a page have no rows. Only one that the archive has twice is taken out, and becomes a part.
+    """
 
     def __init__(self, file: BinaryIO, path: Path, index: sqlite3.Connection) -> None:
         self._file = file
         self._index = index
+        self._lock = threading.RLock()
         self.identity = ""  # stays the same when runs are appended, or the file is moved
         self.path = path
         self.sections: dict[int, Section] = {}
-        index.execute(
-            "CREATE TABLE part (n INTEGER PRIMARY KEY, offset, type, count, expires_at, run, deletes, in_doubt, "
-            "size, empties, run_id, source, db, key)"
-        )
+        index.executescript(_SCHEMA)
         verifier = Verifier(file, path)
-        run, task, run_id = 0, "", ""
+        section, task = Section(0, "", 0.0), ""
         names: dict[str, ArchiveSource] = {}
         for offset, record in verifier:
             match record["record"]:
                 case "run":
-                    run, task, run_id = run + 1, record["task"], record.get("id", "")
+                    started = datetime.fromisoformat(record["started"]).timestamp()
+                    section, task = Section(section.number + 1, record.get("id", ""), started), record["task"]
                     self.identity = self.identity or record["started"]
-                    self.sections[run] = Section(run, run_id, datetime.fromisoformat(record["started"]).timestamp())
+                    self.sections[section.number] = section
                 case "source":
                     names[record["source"]] = ArchiveSource.of(record)
                 case "batch":
-                    empties = record.get("empties", False)
-                    part = Part(
-                        number=record["n"],
-                        offset=offset,
-                        type=record["type"],
-                        elements=record["count"],
-                        expires_at=record.get("expires_at"),
-                        run=run,
-                        deletes=task == "delete" and empties,
-                        in_doubt=True,
-                        size=verifier.line_size,
-                        empties=empties,
-                        run_id=run_id,
-                    )
-                    row = *part, record["source"], record["db"], to_bytes(record["key"])
-                    index.execute("INSERT INTO part VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)", row)
+                    self._index_batch(record, offset, verifier.line_size, section, task)
+                case "page":
+                    self._index_page(record, offset, section)
                 case "settled":
-                    index.executemany("UPDATE part SET in_doubt = 0 WHERE n = ?", zip(record["removed"]))
+                    for table in ("part", "page"):
+                        index.executemany(f"UPDATE {table} SET in_doubt = 0 WHERE n = ?", zip(record["removed"]))
                     index.executemany("DELETE FROM part WHERE n = ?", zip(record["kept"]))
+                    index.executemany("INSERT OR IGNORE INTO left_out VALUES (?)", zip(record["kept"]))
+        index.execute("DELETE FROM part WHERE in_doubt = ?", [_CONTINUED])
+        self._take_out_shared_names()
         index.execute("CREATE INDEX by_key ON part (source, db, key)")
         self.finished = verifier.finished
-        self.sources = {
-            name: names.get(name, ArchiveSource()) for (name,) in index.execute("SELECT DISTINCT source FROM part")
-        }
+        in_use = index.execute("SELECT source FROM part UNION SELECT source FROM page")
+        self.sources = {name: names.get(name, ArchiveSource()) for (name,) in in_use}
 
     def databases(self, sources: list[str]) -> list[int]:
-        return [db for (db,) in self._select("DISTINCT db", sources, "ORDER BY db")]
+        paged = {entry.db for entry in self._page_entries(sources)}
+        return sorted(paged.union(db for (db,) in self._select("DISTINCT db", sources, "")))
 
     def count_keys(self, sources: list[str]) -> int:
-        return sum(1 for _ in self._select("DISTINCT db, key", sources, ""))
+        paged = sum(entry.keys - len(self._left_out(entry)) for entry in self._page_entries(sources))
+        return paged + sum(1 for _ in self._select("DISTINCT db, key", sources, ""))
 
     def sections_of(self, run_id: str) -> list[Section]:
         """Return the sections in which this run has saved something."""
-        numbers = self._index.execute("SELECT DISTINCT run FROM part WHERE run_id = ? ORDER BY run", [run_id])
-        return [self.sections[number] for (number,) in numbers]
+        query = "SELECT run FROM part WHERE run_id = ?1 UNION SELECT run FROM page WHERE run_id = ?1 ORDER BY run"
+        return [self.sections[number] for (number,) in self._index.execute(query, [run_id])]
 
-    def entries(self, sources: list[str], only: RunPart | None = None) -> Iterator[ArchivedKey]:
-        for (db, key), rows in groupby(self._select("*", sources, "ORDER BY db, key, n DESC"), itemgetter(-2, -1)):
+    def pages(self, sources: list[str], db: int, only: RunPart | None = None) -> Iterator[ArchivedPage]:
+        for entry in self._page_entries(sources):
+            if entry.db == db and (not only or only.covers(entry)):
+                saved, left_out = parse_page(self._line(entry.offset)), self._left_out(entry)
+                indexes = range(entry.keys)
+                wanted = [index for index in indexes if saved.number_of(index) not in left_out] if left_out else indexes
+                yield ArchivedPage(entry, saved, wanted)
+
+    def single(self, page: ArchivedPage, index: int) -> ArchivedKey:
+        """Return one key of a page as an entry of its own."""
+        return ArchivedKey(
+            page.entry.db, page.saved.page.keys[index], [self._part(page.entry, page.saved, index)], [], []
+        )
+
+    def entries(self, sources: list[str], db: int, only: RunPart | None = None) -> Iterator[ArchivedKey]:
+        """Yield the keys that `pages` does not."""
+        for key, rows in groupby(self._select("*", sources, "AND db = ? ORDER BY key, n DESC", db), itemgetter(-1)):
             parts = [Part(*row[:-3]) for row in rows]
             if only:
                 parts = list(filter(only.covers, parts))
@@ -146,16 +210,124 @@ class ArchiveReader:
     def parts_of(self, sources: list[str], db: int, key: bytes) -> list[Part]:
         """Return all batches of one key, from the newest to the oldest."""
         rows = self._select("*", sources, "AND db = ? AND key = ? ORDER BY n DESC", db, key)
-        return [Part(*row[:-3]) for row in rows]
+        if parts := [Part(*row[:-3]) for row in rows]:
+            return parts
+        query = "SELECT DISTINCT page.* FROM name JOIN page ON page.n = name.page WHERE hash = ? AND db = ?"
+        for entry in map(PageEntry._make, self._index.execute(query, (_hash(key), db)).fetchall()):
+            saved = parse_page(self._line(entry.offset))
+            if entry.source in sources and key in saved.page.keys:
+                index = saved.page.keys.index(key)
+                if saved.number_of(index) not in self._left_out(entry):
+                    return [self._part(entry, saved, index)]
+        return []
 
     def batch(self, part: Part) -> Batch:
-        pieces, at = [b""], part.offset
+        if part.offset < 0:
+            return parse_batch(self._index.execute("SELECT line FROM single WHERE n = ?", [part.number]).fetchone()[0])
+        return parse_batch(self._line(part.offset))
+
+    def _index_batch(self, record: dict[str, Any], offset: int, size: int, section: Section, task: str) -> None:
+        empties, key = record.get("empties", False), to_bytes(record["key"])
+        replaced_by = int(record["replaced_by"], 16) if "replaced_by" in record else None
+        part = Part(
+            number=record["n"],
+            offset=offset,
+            type=record["type"],
+            elements=record["count"],
+            expires_at=record.get("expires_at"),
+            run=section.number,
+            deletes=(task == "delete" and empties) or replaced_by is not None,
+            in_doubt=replaced_by is None,
+            size=size,
+            empties=empties,
+            run_id=section.run_id,
+            replaced_by=replaced_by,
+        )
+        self._insert(part, record["source"], record["db"], key)
+        if record.get("continued"):
+            self._index.execute("UPDATE part SET in_doubt = ? WHERE n = ?", (_CONTINUED, part.number))
+        if "first" in record:
+            query = "UPDATE part SET in_doubt = 0 WHERE n >= ? AND source = ? AND db = ? AND key = ?"
+            self._index.execute(query, (record["first"], record["source"], record["db"], key))
+
+    def _index_page(self, record: dict[str, Any], offset: int, section: Section) -> None:
+        about = record["count"], section.number, section.run_id, "replaced_by" not in record
+        row = record["n"], offset, *about, record["source"], record["db"]
+        self._index.execute("INSERT INTO page VALUES (?, ?, ?, ?, ?, ?, ?, ?)", row)
+        self._add_names(as_bytes(record["keys"]), record["n"])
+
+    def _add_names(self, keys: Iterable[bytes], page: int | None) -> None:
+        # One statement for a page is several times quicker than one for each key.
+        query = "INSERT INTO name SELECT value, ? FROM json_each(?)"
+        self._index.execute(query, (page, json.dumps(list(map(_hash, keys)))))
+
+    def _take_out_shared_names(self) -> None:
+        index = self._index
+        if index.execute("SELECT 1 FROM page").fetchone():
+            keys = index.execute("SELECT DISTINCT key FROM part")
+            while rows := keys.fetchmany(4096):
+                self._add_names((key for (key,) in rows), None)
+        index.execute("CREATE INDEX by_hash ON name (hash)")
+        for number, listed in index.execute(_SHARED_NAMES):
+            entry = PageEntry(*index.execute("SELECT * FROM page WHERE n = ?", [number]).fetchone())
+            saved, shared, left_out = (
+                parse_page(self._line(entry.offset)),
+                set(json.loads(listed)),
+                self._left_out(entry),
+            )
+            for place, key in enumerate(saved.page.keys):
+                if _hash(key) in shared and saved.number_of(place) not in left_out and self._is_shared(entry, key):
+                    self._insert(self._part(entry, saved, place), entry.source, entry.db, key)
+                    index.execute("INSERT INTO left_out VALUES (?)", [saved.number_of(place)])
+
+    def _is_shared(self, entry: PageEntry, key: bytes) -> bool:
+        """Return whether the name may stand for the same key elsewhere, and not only for one of another database."""
+        query = (
+            "SELECT count(*) FROM name LEFT JOIN page ON page.n = name.page WHERE hash = ? AND coalesce(db, ?2) = ?2"
+        )
+        return bool(self._index.execute(query, (_hash(key), entry.db)).fetchone()[0] > 1)
+
+    def _part(self, entry: PageEntry, saved: SavedPage, index: int) -> Part:
+        batch, number = saved.batch(index), saved.number_of(index)
+        line, _ = seal(batch_record(batch, number, entry.source, entry.db), 0)
+        with self._lock:
+            self._index.execute("INSERT OR IGNORE INTO single VALUES (?, ?)", (number, line))
+        return Part(
+            number=number,
+            offset=-1,
+            type=batch.type,
+            elements=batch.count,
+            expires_at=batch.expires_at,
+            run=entry.run,
+            deletes=True,
+            in_doubt=entry.in_doubt,
+            size=len(line),
+            empties=True,
+            run_id=entry.run_id,
+            replaced_by=batch.replaced_by,
+        )
+
+    def _insert(self, part: Part, source: str, db: int, key: bytes) -> None:
+        row = *part, source, db, key
+        self._index.execute(f"INSERT INTO part VALUES ({','.join('?' * len(row))})", row)
+
+    def _page_entries(self, sources: list[str]) -> list[PageEntry]:
+        entries = map(PageEntry._make, self._index.execute("SELECT * FROM page").fetchall())
+        return [entry for entry in entries if entry.source in sources]
+
+    def _left_out(self, entry: PageEntry) -> set[int]:
+        """Return the numbers of a page's keys that stayed on the server, or have become parts."""
+        query = "SELECT n FROM left_out WHERE n > ?1 AND n <= ?1 + ?2"
+        return {number for (number,) in self._index.execute(query, (entry.number, entry.keys))}
+
+    def _line(self, at: int) -> bytes:
+        pieces = [b""]
         while b"\n" not in pieces[-1]:
             pieces.append(os.pread(self._file.fileno(), 1024 << min(len(pieces) * 2 - 2, 14), at))
             if not pieces[-1]:
                 raise Failure("the archive was cut short while it was being read")
             at += len(pieces[-1])
-        return parse_batch(b"".join(pieces).partition(b"\n")[0])
+        return b"".join(pieces).partition(b"\n")[0]
 
     def _select(self, columns: str, sources: list[str], rest: str, *values: object) -> sqlite3.Cursor:
         marks = ",".join("?" * len(sources))
@@ -165,7 +337,10 @@ class ArchiveReader:
 def _end_of_newest_key(parts: list[Part]) -> int:
     """The parts from this index on are of an earlier key with the same name."""
     for index, part in enumerate(parts[1:], 1):
-        if part.type != parts[0].type or (part.deletes and part.run != parts[index - 1].run):
+        is_deleted = part.deletes and part.run != parts[index - 1].run
+        # A key that was replaced is whole in its own batches.
+        ends_replaced = parts[0].replaced_by is not None and part.run != parts[0].run
+        if part.type != parts[0].type or is_deleted or ends_replaced or part.replaced_by is not None:
             return index
     return len(parts)
 

@@ -3,16 +3,28 @@
 import fcntl
 import os
 import threading
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from datetime import UTC, datetime
 from itertools import chain, count
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from remedis.archive.format import HEADER, ArchiveSource, Batch, Verifier, batch_record, parse_batch, seal
+from remedis.archive.format import (
+    HEADER,
+    ArchiveSource,
+    Batch,
+    SavedPage,
+    Verifier,
+    batch_record,
+    page_record,
+    parse_batch,
+    parse_page,
+    seal,
+)
 from remedis.core.errors import Failure
 from remedis.core.files import sync_folder
+from remedis.core.key_page import KeyPage
 
 
 class ArchiveWriter:
@@ -24,21 +36,22 @@ class ArchiveWriter:
         self._run_id = run_id
         self._lock = threading.RLock()
         self._doubts: dict[int, tuple[str, int, int]] = {}  # number: source, database, offset
+        self._page_doubts: dict[int, tuple[str, int, int]] = {}
         self.sources: dict[str, ArchiveSource] = {}
         self._reserved: set[str] = set()
         self._last_number = 0
         self._task = ""  # of the last run record that we wrote
         verifier = Verifier(file, path)
         for offset, record in verifier:
-            if record["record"] == "batch":
-                self._last_number = record["n"]
+            if record["record"] in ("batch", "page"):
+                self._note_saved(record, offset)
                 self.sources.setdefault(record["source"], ArchiveSource())
-                self._doubts[record["n"]] = record["source"], record["db"], offset
             elif record["record"] == "source":
                 self.sources[record["source"]] = ArchiveSource.of(record)
             elif record["record"] == "settled":
-                for number in record["removed"] + record["kept"]:
-                    del self._doubts[number]
+                self._note_settled(record["removed"] + record["kept"])
+        # A release that knows only version 1 would pass over a page in such a file without a word.
+        self.takes_pages = verifier.version > 1
         self._size, self._checksum, self._finished = verifier.size, verifier.checksum, verifier.finished
         if os.fstat(file.fileno()).st_size > self._size:
             file.truncate(self._size)  # half a line was never synced, so its data never left the server
@@ -57,20 +70,43 @@ class ArchiveWriter:
     def save(self, batches: Sequence[Batch], source: str, about: ArchiveSource, db: int, task: str) -> list[int]:
         """Returns, with the batches' numbers, once they are on disk."""
         with self._lock:
-            if task != self._task:
-                started = datetime.now(UTC).isoformat(timespec="microseconds")
-                self._append([{"record": "run", "task": task, "started": started, "id": self._run_id}], sync=False)
-                self._task = task
-            if about != self.sources.get(source):
-                record = {"record": "source", "source": source, "names": sorted(about.names)}
-                self._append([{**record, "identity": about.identity}], sync=False)
-                self.sources = {**self.sources, source: about}  # a new one, since other hosts may be reading
             numbers = list(range(self._last_number + 1, self._last_number + 1 + len(batches)))
             records = [batch_record(batch, n, source, db) for n, batch in zip(numbers, batches, strict=True)]
-            for number, offset in zip(numbers, self._append(records, sync=True), strict=True):
-                self._doubts[number] = source, db, offset
-            self._last_number += len(batches)
+            self._save(records, source, about, task)
             return numbers
+
+    def save_page(
+        self, page: KeyPage, replaced_by: list[int] | None, source: str, about: ArchiveSource, db: int, task: str
+    ) -> int:
+        """Return the page's number once it is on disk."""
+        with self._lock:
+            saved = SavedPage(self._last_number + 1, page, replaced_by)
+            self._save([page_record(saved, source, db)], source, about, task)
+            return saved.number
+
+    def _save(self, records: list[dict[str, Any]], source: str, about: ArchiveSource, task: str) -> None:
+        if task != self._task:
+            started = datetime.now(UTC).isoformat(timespec="microseconds")
+            self._append([{"record": "run", "task": task, "started": started, "id": self._run_id}], sync=False)
+            self._task = task
+        if about != self.sources.get(source):
+            record = {"record": "source", "source": source, "names": sorted(about.names)}
+            self._append([{**record, "identity": about.identity}], sync=False)
+            self.sources = {**self.sources, source: about}  # a new one, since other hosts may be reading
+        for saved, offset in zip(records, self._append(records, sync=True), strict=True):
+            self._note_saved(saved, offset)
+
+    def _note_saved(self, record: dict[str, Any], offset: int) -> None:
+        is_page = record["record"] == "page"
+        self._last_number = record["n"] + (record["count"] if is_page else 0)
+        # A key that was to be replaced needs no look: if it is still there, `restore` finds it so.
+        if "replaced_by" not in record and "continued" not in record:
+            (self._page_doubts if is_page else self._doubts)[record["n"]] = record["source"], record["db"], offset
+
+    def _note_settled(self, numbers: Iterable[int]) -> None:
+        for number in numbers:
+            self._doubts.pop(number, None)
+            self._page_doubts.pop(number, None)
 
     def settle(self, outcomes: dict[int, bool]) -> None:
         """Note which batches were removed. If this line is lost, the next run looks at the server."""
@@ -79,17 +115,22 @@ class ArchiveWriter:
         removed, kept = ([n for n, gone in outcomes.items() if gone is which] for which in (True, False))
         with self._lock:
             self._append([{"record": "settled", "removed": removed, "kept": kept}], sync=False)
-            for number in outcomes:
-                del self._doubts[number]
+            self._note_settled(outcomes)
 
     def in_doubt(self, sources: Collection[str], db: int) -> dict[int, Batch]:
+        return {number: parse_batch(line) for number, line in self._lines(self._doubts, sources, db)}
+
+    def pages_in_doubt(self, sources: Collection[str], db: int) -> list[SavedPage]:
+        return [parse_page(line) for _, line in self._lines(self._page_doubts, sources, db)]
+
+    def _lines(
+        self, doubts: dict[int, tuple[str, int, int]], sources: Collection[str], db: int
+    ) -> Iterator[tuple[int, bytes]]:
         with self._lock, self._path.open("rb") as file:
-            doubts = {}
-            for number, (source, batch_db, offset) in self._doubts.items():
-                if source in sources and batch_db == db:
+            for number, (source, its_db, offset) in doubts.items():
+                if source in sources and its_db == db:
                     file.seek(offset)
-                    doubts[number] = parse_batch(file.readline())
-            return doubts
+                    yield number, file.readline()
 
     def close(self) -> None:
         if not self._finished:

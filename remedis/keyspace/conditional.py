@@ -5,10 +5,10 @@ MULTI fails on Redis 7.0 and earlier. WATCH takes its place where scripting is f
 for big values, which Lua is slow to take in: the comparison is then made here, not on the server.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import chain, compress, islice
-from typing import Any
+from typing import Any, TypeVar
 
 from remedis.core.errors import CommandError
 from remedis.keyspace.cluster import slot_of
@@ -19,6 +19,8 @@ from remedis.keyspace.keyspace import Keyspace
 from remedis.keyspace.transaction import NoAtomicWrite, Transaction
 from remedis.server.pacing import MAX_BATCH_BYTES
 from remedis.server.protocol import Argument, Command, ErrorReply
+
+T = TypeVar("T")
 
 _SCRIPTS_AT_ONCE = 100  # each carries 2 KB of Lua
 
@@ -78,6 +80,22 @@ def run_spaced(keyspace: Keyspace, changes: Sequence[ConditionalWrite], interval
     return [reply[0] if isinstance(reply, list) and isinstance(reply[0], list) else None for reply in replies]
 
 
+def per_slot(keyspace: Keyspace, count: int, send: Callable[[list[range]], T]) -> T:
+    """Call `send` with the indexes of `count` keys, in groups that one command may name: all together, or each alone.
+
+    A sharded endpoint poses as one server, and shows what it is only by refusing such a command, which has not run.
+    """
+    session = keyspace.session
+    if not (keyspace.is_cluster or session.sharded):
+        try:
+            return send([range(count)])
+        except CommandError as refusal:
+            if "CROSSSLOT" not in refusal.reply:
+                raise
+            session.sharded = True
+    return send([range(index, index + 1) for index in range(count)])
+
+
 def in_slices(prefix: Command, arguments: Sequence[Argument], width: int = 1) -> list[Command]:
     """One command, cut into several that a script can unpack. `width` arguments belong together."""
     step = MAX_ARGUMENTS // width * width
@@ -89,18 +107,20 @@ def _by_script(keyspace: Keyspace, changes: Sequence[ConditionalWrite]) -> list[
     session = keyspace.session
     if not session.scripting:
         return None
-    # In a cluster a script may name the keys of one slot only.
-    groups = [[change] for change in changes] if keyspace.is_cluster else [changes]
-    scripts = [
-        as_script(
-            [change.key for change in group], [script_arguments(u.guards, u.writes) for u in group], session.budget
-        )
-        for group in groups
-    ]
-    replies: list[Any] = []
-    try:
+    arguments = [script_arguments(change.guards, change.writes) for change in changes]
+
+    def send(groups: list[range]) -> list[Any]:
+        scripts = [
+            as_script([changes[index].key for index in group], map(arguments.__getitem__, group), session.budget)
+            for group in groups
+        ]
+        replies: list[Any] = []
         for start in range(0, len(scripts), _SCRIPTS_AT_ONCE):
             replies += chain.from_iterable(keyspace.pipeline(scripts[start : start + _SCRIPTS_AT_ONCE]))
+        return replies
+
+    try:
+        replies = per_slot(keyspace, len(changes), send)
     except CommandError as refusal:
         if not refusal.forbids("eval"):
             raise
@@ -132,13 +152,23 @@ def _with_big_values(keyspace: Keyspace, change: ConditionalWrite) -> Replies:
 
 
 def _by_watch(keyspace: Keyspace, changes: list[ConditionalWrite]) -> list[Replies]:
+    if keyspace.is_cluster:  # the keys are of one slot
+        return _watch_together(keyspace, changes)
+    return per_slot(
+        keyspace,
+        len(changes),
+        lambda groups: [each for some in groups for each in _watch_together(keyspace, changes[some.start : some.stop])],
+    )
+
+
+def _watch_together(keyspace: Keyspace, changes: list[ConditionalWrite]) -> list[Replies]:
     # While a slot is open, its keys may be on two nodes.
     if (len(changes) == 1 or not keyspace.has_open_slots) and (outcomes := _transact(keyspace, changes)) is not None:
         return outcomes
     if len(changes) == 1:
         return [None]
     # One busy key must not hold up the others.
-    return [outcome for change in changes for outcome in _by_watch(keyspace, [change])]
+    return [outcome for change in changes for outcome in _watch_together(keyspace, [change])]
 
 
 def _transact(keyspace: Keyspace, changes: list[ConditionalWrite]) -> list[Replies] | None:

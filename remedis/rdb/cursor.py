@@ -62,7 +62,11 @@ class DumpCursor:
         return number
 
     def string(self) -> bytes:
-        start, first = self.at, self.byte()
+        start, first = self.at, self.data[self.at] if self.at < len(self.data) else self.byte()
+        if first < 0x40 and (end := start + 1 + first) <= len(self.data):  # most strings are this short
+            self.at = end
+            return self.data[start + 1 : end]
+        self.at += 1
         if width := _INTEGER_WIDTHS.get(first):
             return b"%d" % int.from_bytes(self.take(width), "little", signed=True)
         if first != _LZF:

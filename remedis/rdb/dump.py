@@ -66,6 +66,7 @@ class Dump:
             raise Damaged(f"{name}: at offset 0: the file is empty")
         self.size = status.st_size
         self.warnings: list[str] = []
+        self.is_checksummed = False  # whether a checksum has vouched for it, which is known at its end
         self.facts: dict[bytes, bytes] = {}  # what the dump says of itself
         self._data = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
         self._cursor = DumpCursor(self._data, name)
@@ -233,6 +234,7 @@ class Dump:
         if self._version >= 5:
             self._sum_up_to(end := cursor.at)
             stored = int.from_bytes(cursor.take(8), "little")
+            self.is_checksummed = stored == self._checksum
             if not stored:
                 self.warnings.append("it was saved without a checksum, so damage may go unseen")
             elif stored != self._checksum and self._too_new:

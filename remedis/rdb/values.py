@@ -10,7 +10,7 @@ from remedis.rdb.memory import Model, allocated, string_size
 
 _CHUNK = 2**15  # elements at a time, so that memory does not grow with a key
 _MODULE_NAME_DIGITS = "ABCDEFGHIJKLMNOPQRSTUVWXYZabcdefghijklmnopqrstuvwxyz0123456789-_"
-_STREAM_GENERATIONS = {15: 1, 19: 2, 21: 3, 26: 4, 27: 5}
+STREAM_GENERATIONS = {15: 1, 19: 2, 21: 3, 26: 4, 27: 5}
 
 
 @dataclass(frozen=True)
@@ -83,7 +83,7 @@ class DumpValueReader:
             case 14 | 18:
                 return self._quicklist(code == 18, detail)
             case 15 | 19 | 21 | 26 | 27:
-                return self._stream(_STREAM_GENERATIONS[code])
+                return self._stream(STREAM_GENERATIONS[code])
             case 22 | 24:
                 cursor.skip(8 * (code == 24))  # the earliest expiry
                 return self._elements("hash", self._fields_with_ttls(after=False))

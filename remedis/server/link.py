@@ -10,9 +10,10 @@ from remedis.core.errors import Failure, TransientError
 from remedis.server.endpoint import Endpoint
 from remedis.server.info import parse_info
 from remedis.server.network import Network
-from remedis.server.pacing import Pacer
+from remedis.server.pacing import AIM, Pacer
 from remedis.server.protocol import Command, ErrorReply, pack
 from remedis.server.refusals import explain
+from remedis.server.work_time import ONE_PACKET, STATISTICS, seconds_by_statistics
 
 if TYPE_CHECKING:
     from remedis.server.wire import Wire
@@ -20,6 +21,9 @@ if TYPE_CHECKING:
 CLIENT_NAME = "remedis"
 REPLY_TIMEOUT = 10.0
 _TIME = pack([("TIME",)])
+SLOW_LINK = 0.004  # seconds for a round trip
+_WORTH_DOUBTING = 0.001  # seconds
+_DOUBTED_FOR = 16  # requests
 _WAIT = b"*3\r\n$4\r\nWAIT\r\n"
 
 
@@ -34,6 +38,7 @@ class LinkGroup(Pacer):
     network: Network = field(default_factory=Network)
     name: str = CLIENT_NAME
     scripting: bool = True  # until a server refuses EVAL
+    sharded: bool = False  # a server that is no cluster has refused keys of two slots, as a sharded endpoint does
     links: list["Link"] = field(default_factory=list)  # those that end with the job
     # By server process: the ids of the connections that were lost with a write on its way.
     to_fence: dict[str, list[int | None]] = field(default_factory=dict)
@@ -63,6 +68,7 @@ class Link:
         self._ahead: list[tuple[Any, float]] | None = None  # where the reply to a read sent ahead is to go
         self._about: dict[str, str] = {}
         self._clock_offset: float | None = None
+        self._doubts_clock = 0  # for how many long requests to come
         self.round_trip = 0.0  # seconds, of a request that costs the server nothing
 
     @property
@@ -129,6 +135,11 @@ class Link:
     def has_clock(self) -> bool:
         return self._clock_offset is not None
 
+    @property
+    def is_slow(self) -> bool:
+        """Whether the wait for a reply takes far longer than a batch's work."""
+        return self.round_trip >= SLOW_LINK
+
     def write_spaced(self, commands: Sequence[Command], interval: float, allow: Collection[str]) -> list[Any]:
         """Send each write `interval` seconds after the last, and only then read the replies. Each is a batch."""
         self._fence()
@@ -151,9 +162,7 @@ class Link:
         # Among many batches one is slow by chance, and it must not set the size of all the next.
         for rank, seconds in enumerate(sorted(times)):
             self.session.charge(seconds, to_batch=rank <= len(times) * 3 // 4)
-        for reply in replies:
-            if isinstance(reply, ErrorReply) and reply.code not in allow:
-                raise explain(reply, self.endpoint)
+        self._raise_errors(replies, allow)
         return replies
 
     def read_ahead(self, command: Command) -> Callable[[], Any]:
@@ -206,26 +215,48 @@ class Link:
     def _timed(self, packed: bytes, count: int, allow: Collection[str]) -> list[Any]:
         wire = self.wire()
         clocked = self._clock_offset is not None
+        is_long = clocked and len(packed) > ONE_PACKET
+        head, tail = (_TIME, _TIME) if clocked else (b"", b"")
+        if with_statistics := is_long and self._doubts_clock > 0:
+            head, tail = STATISTICS + head, tail + STATISTICS
         errors_before, started = wire.errors, time.perf_counter()
         try:
-            wire.send(_TIME + packed + _TIME if clocked else packed)
+            wire.send(head + packed + tail)
+            if clocked:
+                self.session.work_until(wire.has_replied)
             self._catch_up(wire)
-            replies = wire.receive(count + 2 if clocked else count)
+            replies = wire.receive(count + 2 * clocked + 2 * with_statistics)
         except Failure as failure:
             self.close()
             raise _Lost(str(failure)) from None
         self.spent = max(0.0, time.perf_counter() - started - self.round_trip)
+        statistics = (replies.pop(0), replies.pop()) if with_statistics else None
         if clocked:
             end, start = replies.pop(), replies.pop(0)
             if isinstance(start, list) and isinstance(end, list):
                 self.spent = max(0.0, _seconds(end) - _seconds(start))
+        if is_long:
+            self._leave_out_link_time(statistics and seconds_by_statistics(packed, count, *statistics))
         if not packed.startswith(_WAIT):  # WAIT blocks us, and nobody else
             self.session.charge(self.spent)
         if wire.errors != errors_before:
-            for reply in replies:
-                if isinstance(reply, ErrorReply) and reply.code not in allow:
-                    raise explain(reply, self.endpoint)
+            self._raise_errors(replies, allow)
         return replies
+
+    def _raise_errors(self, replies: Sequence[Any], allow: Collection[str]) -> None:
+        for reply in replies:
+            if isinstance(reply, ErrorReply) and reply.code not in allow:
+                raise explain(reply, self.endpoint)
+
+    def _leave_out_link_time(self, by_statistics: float | None) -> None:
+        """After a long request that seemed slow, ask the statistics about the next ones, for as long as they differ."""
+        if by_statistics is None:
+            if self.spent > max(self.session.budget * AIM, _WORTH_DOUBTING):
+                self._doubts_clock = max(self._doubts_clock, 1)
+        elif self.spent - by_statistics > max(by_statistics, _WORTH_DOUBTING / 2):
+            self.spent, self._doubts_clock = by_statistics, _DOUBTED_FOR
+        else:
+            self._doubts_clock -= 1
 
     def _greet(self, wire: "Wire") -> None:
         endpoint = self.endpoint

@@ -31,6 +31,13 @@ class Pacer:
     longest: float = 0.0
     rest: Callable[[], None] = lambda: None  # the runner's way to keep to --duty
     running: list[RunningBatch] = field(default_factory=list)
+    # Computing that can be done while a server works. Each item is a short stretch of it, which sends nothing.
+    meanwhile: Iterator[object] = field(default_factory=lambda: iter(()))
+
+    def work_until(self, has_replied: Callable[[], bool]) -> None:
+        for _ in self.meanwhile:
+            if has_replied():
+                return
 
     def charge(self, seconds: float, *, to_batch: bool = True) -> None:
         self.busy += seconds

@@ -1,5 +1,6 @@
 """One open connection, with its errors in the operator's terms. Nothing here sends a command twice."""
 
+import select
 import socket
 import ssl
 import struct
@@ -50,6 +51,12 @@ class Wire:
             self.socket.sendall(packed)
         except OSError as error:
             raise self._lost(error) from None
+
+    def has_replied(self) -> bool:
+        """Return whether the start of a reply is waiting."""
+        waiting = select.poll()
+        waiting.register(self.socket, select.POLLIN)
+        return bool(waiting.poll(0))
 
     def receive(self, count: int) -> list[Any]:
         try:

@@ -238,7 +238,7 @@ def _lines(change):
         (_lines(lambda lines: lines[:2] + lines[4:]), "damaged at line 3"),
         (_lines(lambda lines: lines + lines), "damaged at line"),
         (lambda data: data.replace(b"\n", b"\r\n"), "line endings"),
-        (lambda data: data.replace(b'"version":1', b'"version":2'), "newer remedis"),
+        (lambda data: data.replace(b'"version":2', b'"version":3'), "newer remedis"),
         (lambda data: b"my notes", "not a remedis archive"),
         (lambda data: data[:-1] + b"x", "damaged at line"),
     ],
@@ -292,7 +292,7 @@ def _write(folder, saved):
 @given(st.lists(batches, min_size=1, max_size=4))
 def test_any_batch_reads_back_as_it_was_written(saved):
     with TemporaryDirectory() as folder, open_for_reading(_write(folder, saved)) as reader:
-        parts = sorted(part for entry in reader.entries(["host"]) for part in entry.parts + entry.older)
+        parts = sorted(part for entry in reader.entries(["host"], 0) for part in entry.parts + entry.older)
         assert [reader.batch(part) for part in parts] == saved
 
 

@@ -1,5 +1,7 @@
 """For each task: the options that the Routes generator draws from, and the fleet that the task meets."""
 
+import shutil
+
 from remedis.framework import registry
 from remedis.sandbox.servers import Sandbox
 from tests.generators.words import as_words
@@ -8,6 +10,7 @@ from tests.support.fleets import Fleet, Supervisor
 from tests.support.servers import await_replicas, client, quick_snapshot
 
 QUIRKS = ("protected keys", "keys with a TTL", "conflict", "an empty server", "sentinel")
+_SECOND_DATABASE = {"to": "a-replica", "to_db": 1}
 _PASSWORD = "s3cret-Pw"
 
 
@@ -54,6 +57,17 @@ def _split(chance):
     return {"key": "users", "phase": "copy", "into": "user:*", "layout": layout}
 
 
+def _copy(chance):
+    replace = chance.choice([{}, {"replace": True}, {"replace": True, "archive": "new.ndjson"}])
+    return {**_keys(chance, "log", "session", "tags"), **_SECOND_DATABASE, **replace}
+
+
+def _restore(chance):
+    if chance.random() < 0.5:
+        return {"rdb": ["kept.rdb"], **chance.choice([{}, {"match": "log:*"}, {"replace": True}])}
+    return {"archive": "kept.ndjson", **chance.choice([{}, {"match": "log:*"}, {"merge": True}])}
+
+
 # A task that only reports needs no entry.
 OPTIONS = {
     "trim": _trim,
@@ -66,7 +80,10 @@ OPTIONS = {
     "reclaim": lambda chance: {},
     "clients": lambda chance: {"name": "app-*", "kill": True},
     "harden": lambda chance: {"set": {"hz": chance.choice([10, 20])}, "only": True, "persist": "none"},
-    "restore": lambda chance: {"archive": "kept.ndjson", **chance.choice([{}, {"match": "log:*"}, {"merge": True}])},
+    "restore": _restore,
+    "copy": _copy,
+    "compare": lambda chance: {**_SECOND_DATABASE, **chance.choice([{}, {"match": "none:*"}])},
+    "backup": lambda chance: {"into": "backups", "keep": 1},
     "undo": lambda chance: {"run": chance.choice(["delete", "expire", "trim"])},
     "apply": lambda chance: {"file": "saved.plan"},
     "failover": lambda chance: {},
@@ -130,6 +147,8 @@ class KeyWorld:
             "trim": {"match": "log:*", "keep_last": 2, "archive": "kept.ndjson"},
             "expire": {"match": "session:*", "ttl": "1h"},
         }
+        if options.keys() & {"rdb", "to_db", "into"} and self._task != "split":
+            self._prepare_one_keyspace()
         if self._task == "restore":
             run("delete", **earlier["delete"])
         elif self._task == "undo":
@@ -140,11 +159,23 @@ class KeyWorld:
             self._primaries[2].client.pipeline([("SET", key, "another's") for key in ("session:3", "log:3", "user:3")])
         return options
 
+    def _prepare_one_keyspace(self):
+        """Leave the first keyspace alone in the inventory, with a dump of it, for the tasks that take one source."""
+        primary = self._primaries[0]
+        self._sandbox.inventory(cache=[primary, self._replica])
+        primary.call("SAVE")
+        shutil.move(primary.folder / "dump.rdb", "kept.rdb")
+        if "conflict" in self._quirks:
+            client(primary).set("rank:3", "another's")
+            client(primary, 1).mset(dict.fromkeys(("session:1", "log:1", "tags:1"), "another's"))
+        await_replicas(primary)
+
     def look(self):
         await_replicas(self._primaries[0])
         return {
             server.name: (
                 quick_snapshot(db := client(server)),
+                quick_snapshot(client(server, 1)),
                 db.config_get("hz"),
                 sum(each["name"] == "app-web" for each in db.client_list()),
             )

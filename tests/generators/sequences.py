@@ -27,6 +27,8 @@ _FAMILIES = {
     "session": (["session:*", "session:1*"], ["session:1", "session:new"]),
     "tags": (["tags:*", "*"], ["tags:1"]),
 }
+_SECOND_DATABASE = {"to": "cache-1", "to_db": 1}
+_NOT_ON_A_CLUSTER = {"copy", "compare", "backup"}  # the one here has no second database, and no replicas
 _COMMANDS = {"log": "RPUSH", "rank": "ZADD", "tags": "SADD", "users": "HSET", "session": "SET"}
 
 
@@ -74,6 +76,9 @@ TASKS = {
     "prune": (2, _prune),
     "undo": (12, lambda chance: {"run": chance.choice([1, 1, 2, 3])}),  # counted back from the last run
     "restore": (3, lambda chance: {"archive": chance.choice("AB"), "unfinished": True}),
+    "copy": (2, lambda chance: {"match": chance.pattern(), **_SECOND_DATABASE, "replace": True}),
+    "compare": (0.3, lambda chance: _SECOND_DATABASE),
+    "backup": (0.3, lambda chance: {"into": "backups", "keep": 1}),
     "apply": (2, lambda chance: {}),
     "split": (1, lambda chance: {"key": "users", "phase": "copy", "into": "user:*", "layout": "string"}),
     "harden": (2, lambda chance: {"set": {"hz": chance.randrange(11, 99)}, "only": True, "persist": "none"}),
@@ -94,6 +99,7 @@ def _draw(chance, topology, among=None):
     reports = [task for task in registry.summaries() if registry.load(task).impact.name == "REPORTS"]
     table = dict.fromkeys(reports, (0.1, lambda chance: {})) | TASKS
     names = [task for task in among or table if ONLY_ON.get(task, topology) == topology]
+    names = [task for task in names if topology != "cluster" or task not in _NOT_ON_A_CLUSTER]
     (task,) = chance.choices(names, [table[name][0] for name in names])
     return task, table[task][1](chance)
 
@@ -246,6 +252,8 @@ class Sequence:
             options["to"] = next(each.name for each in self._fleet.servers if each not in self._primaries())
         if "rules" in options:
             options["rules"] = [dict([self._resolve(*next(iter(rule.items())))]) for rule in options["rules"]]
+        if task == "backup":
+            options["into"] = str(self._folder / options["into"])
         if "archive" in options:
             options["archive"] = str(self._folder / options["archive"])
         return None if task == "restore" and not Path(options["archive"]).exists() else (task, options)
@@ -282,9 +290,18 @@ class Sequence:
                 assert task[0] in ("undo", "restore", "apply", "split", "restart") or outcome.code == 3, (
                     "it should have succeeded"
                 )
+            if task[0] == "copy" and outcome.code == 0 and len(ended) == 1:
+                self._require_copied(task[1]["match"], self._facts, written)
             self._remember(task, outcome, done, allowed[position], beside)
         model.note_restored(after)
         self._facts = after
+
+    def _require_copied(self, pattern, facts, written):
+        copied, keys = _facts_of(client(self._primaries()[0], 1)), keys_in(facts, pattern)
+        _require_none({fact for fact in facts - copied if fact[0] in keys}, "missing from a copy that exits 0")
+        _require_none(
+            {fact for fact in copied - facts - written if fact[0] in keys}, "in a copy, and not in its source"
+        )
 
     def _remember(self, task, outcome, done, allowed, beside):
         name, options = task if task[0] != "apply" else self._model.saved[:2]

@@ -83,7 +83,14 @@ def archived_items(path):
     """The items of the batches that count, read as the format's page says."""
     records = [json.loads(line) for line in path.read_bytes().split(b"\n")[:-1]]
     kept = {number for record in records if record["record"] == "settled" for number in record["kept"]}
-    return [item for r in records if r["record"] == "batch" and r["n"] not in kept for item in r["items"]]
+    items = [item for r in records if r["record"] == "batch" and r["n"] not in kept for item in r["items"]]
+    for page in (record for record in records if record["record"] == "page"):
+        for value in (value for number, value in enumerate(page["items"], page["n"] + 1) if number not in kept):
+            if page["type"] in ("hash", "zset"):
+                items += map(list, zip(value[::2], value[1::2], strict=True))
+            else:
+                items += [value] if page["type"] == "string" else value
+    return items
 
 
 def wait_for_line(process, words):

@@ -55,6 +55,7 @@ class Proxy:
         self.port = self._listener.getsockname()[1]
         self.url = server.url.replace(f":{server.port}", f":{self.port}")
         self._rules = []
+        self._rewrites = []
         self._links = []
         self._errors = []
         self._lock = threading.Lock()
@@ -95,6 +96,10 @@ class Proxy:
 
     def await_light(self):
         time.sleep(max(0.0, self._dark_until - time.monotonic()))
+
+    def rewrite(self, old, new):
+        """Change replies on their way. The two words must have the same length."""
+        self._rewrites.append((old, new))
 
     def strand(self):
         """Cut every connection on the client's side only, as a firewall does that forgets them."""
@@ -158,6 +163,8 @@ class Proxy:
         _spawn(_deliver, line, link)
         with suppress(OSError):
             while data := link.upstream.recv(2**20):
+                for old, new in self._rewrites:
+                    data = data.replace(old, new)
                 if not link.muted:
                     line.put((time.monotonic() + self.delay, data))
         line.put(None)

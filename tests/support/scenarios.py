@@ -24,6 +24,7 @@ class LastArchivingRun:
 
 
 LAST_RUN = LastArchivingRun()
+OWN_URL = "the URL of the server"  # in a scenario's flags
 
 
 @dataclass
@@ -108,6 +109,26 @@ def _archive(servers, folder):
     assert remedis("delete", *words).code == 0
 
 
+def _dump(servers, folder):
+    servers[0].call("SAVE")
+    (servers[0].folder / "dump.rdb").replace(folder / "kept.rdb")
+    servers[0].call("UNLINK", *servers[0].call("KEYS", "big:*"))
+
+
+def _move_to_another_database(servers, folder):
+    servers[0].client.pipeline([("MOVE", key, 1) for key in servers[0].call("KEYS", "[bs][ie]*")])
+
+
+def _copy_to_another_database(servers, folder):
+    url = servers[0].url
+    servers[0].call("PERSIST", "big:string")  # making a key idle shifts its TTL
+    assert remedis("copy", "--url", url, "--match", "*", "--to", url, "--to-db", 1, "--duty", 100).code == 0
+
+
+def _dump_without_a_disk(servers, folder):
+    servers[0].call("CONFIG", "SET", "repl-diskless-sync", "yes")
+
+
 def _save_plan(servers, folder):
     assert (
         remedis("delete", "--url", servers[0].url, "--match", "[bs][ie]*", "--save-plan", folder / "saved.plan").code
@@ -142,6 +163,15 @@ SCENARIOS = {
     "history": Scenario([], changes=False, uses_server=False),
     "undo": Scenario([LAST_RUN], _archive, counts=("keys",), adds_data=True),
     "restore": Scenario(["--archive", "kept.ndjson"], _archive, counts=("keys",), adds_data=True),
+    "restore --rdb": Scenario(["--rdb", "kept.rdb"], _dump, counts=("keys",), adds_data=True),
+    "copy": Scenario(
+        ["--match", "*", "--db", 1, "--to", OWN_URL, "--to-db", 0],
+        _move_to_another_database,
+        counts=("keys",),
+        adds_data=True,
+    ),
+    "compare": Scenario(["--to", OWN_URL, "--to-db", 1], _copy_to_another_database, changes=False),
+    "backup": Scenario(["--into", "backups", "--allow-fork"], _dump_without_a_disk, changes=False),
     "bigkeys": Scenario(["--min-size", "1kb"], changes=False),
     "split": Scenario(
         [*_SPLIT, "copy", "--into", "user:*", "--layout", "json"],

@@ -1,6 +1,6 @@
 """The `delete` task."""
 
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Generator, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import compress
 from typing import Any, ClassVar, Literal, cast
@@ -15,7 +15,7 @@ from remedis.core.units import format_size
 from remedis.framework.context import ApplyContext, PlanContext, Run
 from remedis.framework.events import Changes, Effect, Event, Progress, Step, Tally
 from remedis.inventory.host import Host
-from remedis.keyspace.conditional import ConditionalWrite, run_conditionally
+from remedis.keyspace.conditional import ConditionalWrite, per_slot, run_conditionally
 from remedis.keyspace.keyspace import Keyspace
 from remedis.keyspace.scan import Page
 from remedis.server.pacing import BYTES_PER_ELEMENT, Batches
@@ -27,6 +27,7 @@ from remedis.toolkit.keys.reading.round_trips import run_reads
 from remedis.toolkit.keys.removal.archiving import ARCHIVE_TURN, Archiver, prepare_archive, undo_by_archive
 from remedis.toolkit.keys.removal.key_removal import KeyRemoval
 from remedis.toolkit.keys.removal.ordered import EndRemoval
+from remedis.toolkit.keys.removal.pages import PageRemoval
 from remedis.toolkit.keys.removal.remover import LARGEST_GENTLE_FREE, BatchRemover
 from remedis.toolkit.keys.removal.scanned import ScanRemoval
 from remedis.toolkit.keys.removal.streams import StreamRemoval
@@ -35,6 +36,8 @@ from remedis.toolkit.keys.selection.filters import ServerFilters
 from remedis.toolkit.keys.selection.rule import KeyStep, PagePlanner
 from remedis.toolkit.keys.selection.selector import scanning
 from remedis.toolkit.keys.sizing.sizer import FREED_AT_ONCE
+from remedis.toolkit.keys.transfer.reader import KeyReader
+from remedis.toolkit.keys.transfer.swap import PageSwapper
 
 _MOST_UNLINKED_IN_A_STEP = 8192
 _BYTES_PER_KEY = 2**13  # freeing this much takes as long as removing a small key
@@ -76,7 +79,7 @@ class Deletion:
             del self.sizes[key]
         self.spared += len(keys)
 
-    def planned(self, undo_by: UndoBy) -> KeyStep["Deletion"]:
+    def planned(self, undo_by: UndoBy) -> KeyStep["Deletion | PageRemoval"]:
         sizes = {key: self.memory.get(key, 0) for key in (*(removal.key for removal in self.removals), *self.sizes)}
         effects = [Tally(keys=len(sizes), bytes=sum(sizes.values())), *self._changes(list(sizes))]
         return KeyStep(self, effects, undo_by=undo_by, sizes=sizes)
@@ -104,7 +107,7 @@ class Deletion:
         return [*described, Changes([key for key in keys if key not in self.described], "key", None)]
 
 
-class Delete(KeyOperation[Deletion]):
+class Delete(KeyOperation[Deletion | PageRemoval]):
     """Remove keys without stalling the server: by UNLINK, or a chunk at a time.
 
     With --archive, each chunk is saved, and then removed only if it is unchanged.
@@ -130,7 +133,10 @@ class Delete(KeyOperation[Deletion]):
             raise Failure("this server has no UNLINK; use --method chunks")
         return _Planner(self, context, filters)
 
-    def apply(self, work: Deletion, context: ApplyContext) -> Iterator[Event]:
+    def apply(self, work: Deletion | PageRemoval, context: ApplyContext) -> Iterator[Event]:
+        if isinstance(work, PageRemoval):
+            yield from work.run(context.keyspace)
+            return
         for removal in work.remover.remove(work.removals, context.keyspace):
             progress = removing(removal.key, removal.goal, UNITS[removal.type], removal.worked, work.progress)
             yield replace(progress, so_far=work.so_far())
@@ -172,11 +178,18 @@ def _unlink(work: Deletion, keyspace: Keyspace) -> Iterator[Progress]:
             work.spare([key for key, replies in outcomes.items() if replies is None])
             gone = [key for key, replies in outcomes.items() if replies is not None]
             work.note_unlinked(gone, sum(replies[0] for replies in outcomes.values() if replies))
-        elif keyspace.is_cluster or not batch:
-            work.note_unlinked(batch, sum(keyspace.each(keyspace.unlink(), batch)))
         else:
-            work.note_unlinked(batch, keyspace.call(*keyspace.unlink(*batch)))
+            work.note_unlinked(batch, _unlink_all(keyspace, batch) if batch else 0)
         yield replace(progress, so_far=work.so_far())
+
+
+def _unlink_all(keyspace: Keyspace, keys: Sequence[bytes]) -> int:
+    def send(groups: list[range]) -> int:
+        if len(groups) > 1:
+            return sum(keyspace.each(keyspace.unlink(), keys))
+        return int(keyspace.call(*keyspace.unlink(*keys)))
+
+    return per_slot(keyspace, len(keys), send)
 
 
 class _Planner(PagePlanner):
@@ -189,12 +202,19 @@ class _Planner(PagePlanner):
         self._keyspace = keyspace = context.keyspace
         self._in_chunks = bool(options.archive) or options.method == "chunks" or not keyspace.offers("unlink")
         self._describe_all = self._in_chunks or bool(options.key and not filters.reading_hides_use)
-        archiver = Archiver.of(context, options.archive, "delete")
+        self._archiver = archiver = Archiver.of(context, options.archive, "delete")
         self._remover = BatchRemover(context, filters, archiver, allow_stall=options.allow_stall)
         self._sizer = filters.sizer
         self._lookups, self._unlinks = context.session.batches(), context.session.batches()
+        self._reader = KeyReader(keyspace)
+        self._swapper = PageSwapper(keyspace, self._reader.values.budget)
+        # A page's script checks the type and the TTL, but not the idle time. Named keys are described one by one.
+        by_pages = options.archive and not (options.key or options.idle or options.method == "chunks")
+        self._by_pages = bool(by_pages) and keyspace.offers("unlink") and (not archiver or archiver.takes_pages)
 
-    def plan(self, page: Page) -> Iterator[Step[Deletion] | Event]:
+    def plan(self, page: Page) -> Iterator[Step[Deletion | PageRemoval] | Event]:
+        if self._by_pages and (self._context.may_read_keys or self._reader.knows_memory):
+            page = replace(page, keys=(yield from self._plan_small_keys(page)))
         undo_by = undo_by_archive(self._options.archive)
         per_step = KEYS_PER_STEP if self._describe_all else _MOST_UNLINKED_IN_A_STEP
         for start in range(0, len(page.keys), per_step):
@@ -205,6 +225,33 @@ class _Planner(PagePlanner):
             yield from self._sort(work)
             if work.sizes or work.removals:
                 yield work.planned(undo_by) if self._context.run.check else Step(work, undo_by=undo_by)
+
+    def _plan_small_keys(self, page: Page) -> Generator[Step[Deletion | PageRemoval] | Event, None, list[bytes]]:
+        """Plan the keys that can be archived a page at a time, and return the others."""
+        undo_by, keys = undo_by_archive(self._options.archive), list(dict.fromkeys(page.keys))
+        survey = self._reader.survey(keys)
+        others = survey.others
+        if len(others) + sum(map(len, survey.small.values())) < len(keys):
+            found = {*others, *survey.small_keys}
+            yield from self._options.missing([key for key in keys if key not in found])
+        for kind, sizes in survey.small.items():
+            if self._options.type and kind not in self._options.type:
+                yield Tally(spared_keys=len(sizes))
+                continue
+            if not self._archiver:  # a check
+                yield Deletion(self._remover, self._filters, self._unlinks, scanning(page), sizes, sizes).planned(
+                    undo_by
+                )
+                continue
+            for small in self._reader.pages(kind, sizes, others):
+                if self._options.no_ttl and any(small.expiries):
+                    yield Tally(spared_keys=sum(map(bool, small.expiries)))
+                    small = small.pick([index for index, at in enumerate(small.expiries) if not at])
+                if small:
+                    work = PageRemoval(small, sizes, self._archiver, self._swapper, scanning(page))
+                    yield Step(work, undo_by=undo_by)
+                    others += work.kept
+        return others
 
     def findings(self) -> Iterator[Finding]:
         return self._remover.reader.findings(self._context.host.name)

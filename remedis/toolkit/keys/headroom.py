@@ -65,8 +65,14 @@ class Headroom:
 
     def require(self, needed: int) -> None:
         for server in self._keyspace.primaries:
-            if server not in self._unlimited:
-                memory = Memory.of(server)
-                memory.require(needed, server.endpoint.address)
-                if not memory.limit:
-                    self._unlimited.add(server)
+            self._require_on(server, needed)
+
+    def require_for(self, key: bytes, needed: int) -> None:
+        self._require_on(self._keyspace.primary_of(key), needed)
+
+    def _require_on(self, server: ReadOnlyServer, needed: int) -> None:
+        if server not in self._unlimited:
+            memory = Memory.of(server)
+            memory.require(needed, server.endpoint.address)
+            if not memory.limit:
+                self._unlimited.add(server)

@@ -49,7 +49,7 @@ class KeyOperation(Operation[Work], KeyChoice):
     @classmethod
     def check_definition(cls) -> None:
         super().check_definition()
-        if cls.plan_page is KeyOperation.plan_page and cls.planner is KeyOperation.planner:
+        if all(getattr(cls, name) is getattr(KeyOperation, name) for name in ("plan", "plan_page", "planner")):
             raise TypeError("it has no plan_page method")
 
     def bounds(self, host: Host) -> Mapping[int, Bound]:

@@ -67,7 +67,7 @@ def test_a_key_that_appears_during_the_restore_is_not_overwritten(server, db, sa
     db.hset("hash", "a", "old")
     save()
     with Proxy(server) as proxy:
-        proxy.before("HSETNX", lambda: db.hset("hash", "b", "new"))
+        proxy.before("HSET", lambda: db.hset("hash", "b", "new"))
         outcome = restore(into=proxy)
     assert (outcome.code, list(outcome.findings), db.hgetall("hash")) == (1, ["conflict"], {b"b": b"new"})
 

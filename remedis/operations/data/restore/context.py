@@ -1,28 +1,17 @@
 """What the plan and the writes of a restore share."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 from remedis.archive.format import Batch
 from remedis.archive.reader import ArchivedKey, ArchiveReader
 from remedis.framework.context import PlanContext
-from remedis.framework.events import Effect, Progress
 from remedis.operations.data.restore.journal import RestoreJournal, RestorePoint
 from remedis.operations.data.restore.lists import parts_that_left
 from remedis.toolkit.keys.headroom import Headroom
 from remedis.toolkit.keys.reading.values import size_of
 from remedis.toolkit.keys.removal.presence import Presence
 from remedis.toolkit.keys.stream_ids import id_order
-
-
-@dataclass
-class NewKeys:
-    """Keys that are absent, and that one batch each brings back."""
-
-    entries: list[ArchivedKey]
-    progress: Progress
-    position: int = 0
-    effects: list[Effect] = field(default_factory=list)
 
 
 @dataclass

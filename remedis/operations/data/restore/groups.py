@@ -11,9 +11,9 @@ from remedis.framework.events import Effect, Event, Progress, Tally
 from remedis.keyspace.keyspace import Keyspace
 from remedis.operations.data.restore.context import RestoreContext
 from remedis.operations.data.restore.journal import RestorePoint
-from remedis.operations.data.restore.streams import group_creation, pending_writes
 from remedis.toolkit.keys.reading.round_trips import run_reads
 from remedis.toolkit.keys.removal.groups import read_groups
+from remedis.toolkit.keys.transfer.streams import group_creation, pending_writes
 
 
 @dataclass

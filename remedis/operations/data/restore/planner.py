@@ -13,9 +13,9 @@ from remedis.framework.events import Event, Progress, Tally
 from remedis.operations.data.restore.context import KeyRestore, RestoreContext
 from remedis.operations.data.restore.journal import RestorePoint
 from remedis.operations.data.restore.lists import ArchivedList, parts_that_left
-from remedis.operations.data.restore.streams import missing_groups
 from remedis.toolkit.keys.key_types import TYPE_NAMES
 from remedis.toolkit.keys.stream_ids import id_order
+from remedis.toolkit.keys.transfer.streams import missing_groups
 
 PARTLY_BACK = "it was restored before, and only a part of that is in it now"
 _EXISTS_AGAIN = "it exists again, with other contents"

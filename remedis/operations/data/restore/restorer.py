@@ -1,7 +1,6 @@
-"""Putting keys back: small ones whole and many at a time, big ones batch by batch under a journal."""
+"""Putting elements back into a key, batch by batch under a journal."""
 
 from collections.abc import Iterator, Sequence
-from itertools import islice
 from typing import Any
 
 from remedis.archive.format import Batch
@@ -10,19 +9,15 @@ from remedis.core.text import show
 from remedis.framework.events import Effect, Event, Progress, Tally
 from remedis.keyspace.conditional import ConditionalWrite, write_conditionally
 from remedis.keyspace.keyspace import Keyspace
-from remedis.operations.data.restore.context import KeyRestore, NewKeys, RestoreContext
+from remedis.operations.data.restore.context import KeyRestore, RestoreContext
 from remedis.operations.data.restore.lists import ArchivedList
-from remedis.operations.data.restore.streams import lost_state, missing_groups, stream_writes
-from remedis.server.pacing import BYTES_PER_ELEMENT
 from remedis.toolkit.keys.key_types import LENGTH_COMMANDS, UNITS
 from remedis.toolkit.keys.reading.values import size_of
 from remedis.toolkit.keys.removal.additions import additions, field_ttls, in_push_order
 from remedis.toolkit.keys.stream_ids import id_order
+from remedis.toolkit.keys.transfer.streams import lost_state, missing_groups, stream_writes
 
 _ELEMENT_OVERHEAD = 100  # bytes of memory, at most, beside an element's own
-_KEY_COST = 4  # in elements
-SMALL_KEY_ELEMENTS = 256  # a key of up to this many, and this many bytes, is made in one go
-SMALL_KEY_BYTES = 64 * 1024
 
 
 class Restorer:
@@ -38,23 +33,6 @@ class Restorer:
         self._keep_ttls = restore.keep_ttls
         self._batches = restore.batches
         self._headroom = restore.headroom
-
-    def create(self, work: NewKeys) -> Iterator[Event]:
-        while work.position < len(work.entries):
-            with self._batches.step() as step:
-                batches, step.done = self._next_keys(work, step.size)
-                self._make_room([item for batch in batches for item in batch.items])
-                writes = [self._creation(batch) for batch in batches]
-                made = write_conditionally(self.keyspace, writes)
-            for batch, write, created in zip(batches, writes, made, strict=True):
-                # A big string is set without a guard, and a lost reply hides what was made: look at those.
-                if (created and write.guards) or self.presence.holds(batch):
-                    work.effects += restored(batch.key, batch.type, None, batch.count)
-                    yield from self._lost_field_ttls(batch)
-                else:
-                    yield Finding("conflict", "critical", show(batch.key), "not restored: it has just been created")
-            work.position += len(batches)
-            yield Progress("restoring", work.progress.done, work.progress.total, so_far=[*work.effects])
 
     def extend(self, work: KeyRestore) -> Iterator[Event]:
         entry, kind = work.entry, work.entry.parts[0].type
@@ -168,33 +146,6 @@ class Restorer:
             self._budget.require_gentle(key, size_of(some[0]))
             self._make_room(some)
             yield some
-
-    def _next_keys(self, work: NewKeys, room: int) -> tuple[list[Batch], int]:
-        """The keys of the next batch, and how many elements they count as."""
-        batches: list[Batch] = []
-        weight = size = 0
-        max_bytes = self._budget.for_batch(work.entries[work.position].key)
-        for entry in islice(work.entries, work.position, None):
-            part = entry.parts[0]
-            cost = _KEY_COST + (1 if part.type == "string" else part.elements) + part.size // BYTES_PER_ELEMENT
-            if batches and (weight + cost > room or size + part.size > max_bytes):
-                break
-            batches.append(self.reader.batch(part))
-            weight, size = weight + cost, size + part.size
-        return batches, weight
-
-    def _creation(self, batch: Batch) -> ConditionalWrite:
-        key, expires_at = batch.key, self._keep_ttls and batch.expires_at
-        writes = additions(batch, in_push_order(batch))
-        if batch.type == "string" and batch.length >= SMALL_KEY_BYTES:  # a script would copy it twice
-            self._budget.require_gentle(key, batch.length)
-            left = max(1, (expires_at or 0) - self.keyspace.primary_of(key).now_ms())
-            return ConditionalWrite(key, (), [(*writes[0], "PX", left) if expires_at else writes[0]])
-        if batch.type == "hash":
-            writes += field_ttls(key, [item for item in batch.items if self._restore.keeps_ttl_of(batch, item)])
-        if expires_at:
-            writes.append(("PEXPIREAT", key, expires_at))
-        return ConditionalWrite(key, [(("EXISTS", key), 0)], writes)
 
     def _lost_field_ttls(self, batch: Batch) -> Iterator[Finding]:
         timed = batch.type == "hash" and self._keep_ttls and any(len(item) > 2 for item in batch.items)

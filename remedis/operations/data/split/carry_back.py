@@ -11,7 +11,6 @@ from remedis.framework.events import Changes, Event, Progress, Tally
 from remedis.keyspace.conditional import ConditionalWrite, write_conditionally
 from remedis.keyspace.keyspace import Keyspace
 from remedis.operations.data.split.comparer import FieldState
-from remedis.operations.data.split.elements import element_is, write_element
 from remedis.operations.data.split.journal import SeenRows
 from remedis.operations.data.split.layouts import Content, LayoutMismatch, bare_members, fingerprint, object_of
 from remedis.operations.data.split.limits import many_are_gone
@@ -20,6 +19,7 @@ from remedis.operations.data.split.rules import Row, Verdict
 from remedis.operations.data.split.survey import unknown_fields
 from remedis.operations.data.split.target_reader import UNRECOGNISED
 from remedis.toolkit.keys.headroom import Headroom
+from remedis.toolkit.keys.reading.elements import element_is, write_element
 
 _SHOWN = 200  # bytes of a value, in a conflict
 _TYPE_SAMPLES = 200  # fields

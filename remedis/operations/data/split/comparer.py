@@ -8,7 +8,6 @@ from remedis.core.results import Finding
 from remedis.core.text import show
 from remedis.framework.events import Progress
 from remedis.keyspace.keyspace import ReadOnlyKeyspace
-from remedis.operations.data.split.elements import ElementReader
 from remedis.operations.data.split.journal import SeenRows, SplitJournal
 from remedis.operations.data.split.layouts import Content, Layout, LayoutMismatch, Place, fingerprint
 from remedis.operations.data.split.marks import Lead
@@ -26,6 +25,7 @@ from remedis.operations.data.split.rules import (
 from remedis.operations.data.split.source import TTL_JITTER_MS, Fields, Source
 from remedis.operations.data.split.target_reader import UNRECOGNISED, TargetReader
 from remedis.operations.data.split.targets import Cell
+from remedis.toolkit.keys.reading.elements import ElementReader
 from remedis.toolkit.keys.reading.values import ValueReader
 
 

@@ -22,6 +22,7 @@ class SplitStep(Action):
     """A step of a split. It can be run again, from wherever it was cut off."""
 
     idempotent = True
+    is_last_step = False  # whether the run ends with its pass
 
     def __init__(self, split: SplitRun, effects: Sequence[Effect] = ()) -> None:
         self._split = split
@@ -51,7 +52,14 @@ class SplitStep(Action):
         source, copy_gone = self._split.open_source(), gone > 0 and self._split.prefer == "source"
         reconciler = self.reconciler(context)
         yield from self.once_each(
-            reconciler.run(source, label, copy_gone=copy_gone, delete=delete, look_at_all=look_at_all)
+            reconciler.run(
+                source,
+                label,
+                copy_gone=copy_gone,
+                delete=delete,
+                look_at_all=look_at_all,
+                is_last_step=self.is_last_step,
+            )
         )
         self._first_pass_done = True
         if gone and not copy_gone:
@@ -86,6 +94,10 @@ class SplitStep(Action):
 
 class CopyFields(SplitStep):
     """Carry over every field that differs. After the cutover, no target is deleted."""
+
+    def __init__(self, split: SplitRun, effects: Sequence[Effect] = (), *, is_last_step: bool = False) -> None:
+        super().__init__(split, effects)
+        self.is_last_step = is_last_step
 
     def run(self, context: ApplyContext) -> Iterator[Event]:
         take_back_the_lead(self._split)

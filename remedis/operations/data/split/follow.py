@@ -1,10 +1,10 @@
 """The step that keeps the targets up to date until it is stopped, or until `verify` hands over."""
 
 import time
-from collections import deque
 from collections.abc import Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass
+from functools import partial
 from typing import Literal
 
 from remedis.core.errors import Failure, TransientError
@@ -15,23 +15,21 @@ from remedis.framework.context import ApplyContext
 from remedis.framework.events import Effect, Event, Pause, Progress, Summary
 from remedis.framework.operation import PlanAgain
 from remedis.keyspace.keyspace import ReadOnlyKeyspace
-from remedis.operations.data.split.changes import ChangeFeed
+from remedis.operations.data.split.changes import changes_in
 from remedis.operations.data.split.copy import POLL, SplitStep, take_back_the_lead
 from remedis.operations.data.split.marks import Follower
 from remedis.operations.data.split.migration import SplitRun
 from remedis.operations.data.split.source import SourceWatch
-from remedis.server.connection import Server
-from remedis.server.link import Link
-from remedis.server.replication_stream import NoStream, ReplicationStream, StreamPosition, can_continue, head_of
+from remedis.server.connection import ReadOnlyServer
+from remedis.server.replication_stream import NoStream, ReplicationStream, StreamPosition
 from remedis.toolkit.groups.replicas import healthy_replica
+from remedis.toolkit.keys.transfer.feed import TICK, ChangeFeed, StreamHealth, attach
 
 FollowBy = Literal["auto", "stream", "scan"]
 
 _PASS_ANYWAY = 60.0  # seconds; a write can fall between one WATCH and the next
 _SCAN_POLL = 1.0  # seconds between two looks at a source that has been quiet for a while
-_MOST_STREAM_LAG = 3.0  # seconds; a replica that is further behind is given up
 _RETRY_STREAM = 15.0  # seconds
-_TICK = 0.25  # seconds
 
 
 class HandedOver(Exception):
@@ -92,7 +90,7 @@ class Follow(SplitStep):
     def _stand_by(self) -> Iterator[Event]:
         while not self._may_write():
             self._marks.beat("follower", Follower.now(self._by, self._state.lag))
-            yield Pause(_TICK, "while verify finds out whether the application keeps the targets right")
+            yield Pause(TICK, "while verify finds out whether the application keeps the targets right")
 
     def _follow(self, context: ApplyContext) -> Iterator[Event]:
         while True:
@@ -103,7 +101,7 @@ class Follow(SplitStep):
                 continue
             self._by = "stream"
             self._state.has_streamed = True
-            with closing(ChangeFeed(stream, self._split.key, context.keyspace.db)) as feed:
+            with closing(ChangeFeed(stream, partial(changes_in, self._split.key, context.keyspace.db))) as feed:
                 yield from self._follow_stream(context, feed, resumed=resumed)
             yield Pause(POLL, "the replica's stream has ended")
             self._look_again(context)
@@ -125,47 +123,36 @@ class Follow(SplitStep):
         primary = keyspace.primary_of(self._split.key)
         if primary not in keyspace.primaries:
             raise PlanAgain
-        # A primary would count us as a replica, in WAIT and in min-replicas-to-write.
-        if not (replica := healthy_replica(context, keyspace.topology.shards[keyspace.primaries.index(primary)])):
-            raise NoStream("its primary has no healthy replica")
-        server, second = (Server(Link(replica.endpoint, context.session)) for _ in range(2))
-        try:
-            replication = _caught_up(server, head_of(primary.info("replication")))
-            saved = StreamPosition(*about.stream) if about.stream and not about.restarted else None
-            if saved and can_continue(replication, saved):
-                return ReplicationStream(server, second, saved), True
-            return ReplicationStream(server, second, head_of(replication)), False
-        except Failure as failure:
-            server.close()
-            second.close()
-            raise NoStream(str(failure).rstrip(".")) from None
+        replica = healthy_replica(context, keyspace.topology.shards[keyspace.primaries.index(primary)])
+        return attach(primary, replica, [StreamPosition(*about.stream)] if about.stream and not about.restarted else [])
 
-    def _follow_stream(self, context: ApplyContext, feed: ChangeFeed, *, resumed: bool) -> Iterator[Event]:
+    def _follow_stream(self, context: ApplyContext, feed: ChangeFeed[bytes], *, resumed: bool) -> Iterator[Event]:
         reconciler, journal = self.reconciler(context), self._split.journal
-        health = _StreamHealth(context.keyspace, self._split.key, feed)
+        primary = context.keyspace.primary_of(self._split.key)
+        health = StreamHealth(primary, feed, partial(_has_moved, context.keyspace, self._split.key, primary))
         if not resumed:
             journal.about.stream, start = None, feed.position
             yield from self._pass(context, "copying")
             journal.about.stream = None if reconciler.raced else list(start)
         saved_at = 0.0
         while not feed.fault and health.is_good():
-            pending = feed.take(0 if reconciler.raced else _TICK)
-            if pending.fields or pending.everything:
+            pending = feed.take(0 if reconciler.raced else TICK)
+            if pending.changes or pending.everything:
                 self._state.fall_behind(pending.since)
             if pending.everything or self._marks.get("look_at_all"):
                 yield from self._pass(context, "catching up")
-            elif names := list({*pending.fields, *reconciler.raced}):
+            elif names := list({*pending.changes, *reconciler.raced}):
                 yield from self._carry_over(context, names)
             if not reconciler.raced:
                 self._state.behind_since = health.behind_since(pending.position)
                 journal.about.stream = list(pending.position)
-            if time.monotonic() - saved_at > _TICK:
+            if time.monotonic() - saved_at > TICK:
                 journal.commit()
                 saved_at = time.monotonic()
-            if self._state.lag > _TICK:
+            if self._state.lag > TICK:
                 yield Pause(0, f"the replica's stream is {format_duration(self._state.lag)} behind")
             else:
-                yield Pause(0, "" if pending.fields else "in sync, by the replica's stream")
+                yield Pause(0, "" if pending.changes else "in sync, by the replica's stream")
         journal.commit()
 
     def _carry_over(self, context: ApplyContext, names: list[bytes]) -> Iterator[Event]:
@@ -224,41 +211,6 @@ class Follow(SplitStep):
             raise PlanAgain
 
 
-def _caught_up(replica: Server, head: StreamPosition) -> dict[str, str]:
-    """Return a replica's INFO once it has reached its primary's `head`. A link that is cut looks up for a minute."""
-    deadline = time.monotonic() + _MOST_STREAM_LAG / 2
-    while head_of(replication := replica.info("replication")).offset < head.offset:
-        if time.monotonic() > deadline:
-            raise NoStream(f"the replica {replica.endpoint.address} is behind its primary")
-        time.sleep(POLL)
-    return replication
-
-
-class _StreamHealth:
-    """Measures the stream against the primary. A replica that is cut off is as silent as one whose primary is idle."""
-
-    def __init__(self, keyspace: ReadOnlyKeyspace, key: bytes, feed: ChangeFeed) -> None:
-        self._keyspace = keyspace
-        self._key = key
-        self._feed = feed
-        self._primary = keyspace.primary_of(key)
-        self._checked_at = 0.0
-        self._heads: deque[tuple[int, float]] = deque()  # the primary's offsets that we have not reached, and when
-
-    def is_good(self) -> bool:
-        now = time.monotonic()
-        if now - self._checked_at >= _TICK:
-            self._keyspace.call("EXISTS", self._key)  # which follows the key if its slot has moved
-            replication = self._primary.info("replication")
-            if replication["role"] != "master" or self._keyspace.primary_of(self._key) != self._primary:
-                raise PlanAgain
-            self._heads.append((head_of(replication).offset, now))
-            self._checked_at = now
-        received = self._feed.position.offset
-        return not any(offset > received and now - at > _MOST_STREAM_LAG for offset, at in self._heads)
-
-    def behind_since(self, carried_over: StreamPosition) -> float | None:
-        """Return when the primary was first seen beyond this position, if it has been."""
-        while self._heads and self._heads[0][0] <= carried_over.offset:
-            self._heads.popleft()
-        return self._heads[0][1] if self._heads else None
+def _has_moved(keyspace: ReadOnlyKeyspace, key: bytes, primary: ReadOnlyServer) -> bool:
+    keyspace.call("EXISTS", key)  # which follows the key if its slot has moved
+    return keyspace.primary_of(key) != primary

@@ -2,11 +2,13 @@
 
 import json
 import sqlite3
-from collections.abc import Iterable, Iterator, Sequence
+import struct
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import asdict, dataclass, field
 from hashlib import sha256
-from typing import Any, Literal
+from itertools import accumulate, compress, pairwise
+from typing import Any, Literal, NamedTuple
 
 from remedis.framework.context import PlanContext
 from remedis.keyspace.identity import KeyspaceIdentity, Match
@@ -14,8 +16,8 @@ from remedis.operations.data.split.marks import Marks
 from remedis.operations.data.split.rules import UNKNOWN, Row, Status
 from remedis.state.folder import Migration
 
-# A first copy appends to `fresh`, which is sorted into `fields` in one go. Inserting at random into
-# an index would cost a page of disk for each field.
+# A first copy appends a row to `pages` for each page of fields. Those are sorted into `fields` in one go, when they
+# are first needed. Inserting at random into an index would cost a page of disk for each field.
 _SCHEMA = """
 CREATE TABLE IF NOT EXISTS split (about TEXT);
 CREATE TABLE IF NOT EXISTS fields (
@@ -26,6 +28,7 @@ CREATE TABLE IF NOT EXISTS fresh (field BLOB, source INTEGER, expires_at INTEGER
 CREATE TABLE IF NOT EXISTS owned (key BLOB PRIMARY KEY) WITHOUT ROWID;
 """
 _AT_ONCE = 500
+_ROW_BYTES = 32  # in the numbers of a page
 _UPTIME_ERROR = 2  # seconds
 
 Stage = Literal["new", "copying", "cutting", "cut", "cleaning", "rolling-back", "rolled-back", "closed"]
@@ -41,13 +44,35 @@ class SplitState:
     restarted: bool = False  # if so, a target that differs may have lost our write
     most_fields: int = 0  # the source's greatest length since a mass deletion was last approved
     expires_at: int | None = None  # the source's
-    confirmed: int = 0  # rows of `fresh` up to this one are on the server
     copied: bool = False  # a pass has come to its end
     stream: list[Any] | None = None  # the replication id and the offset up to which every change is carried over
 
     @property
     def dual_write(self) -> bool:
         return self.options.get("deploy") == "dual-write"
+
+
+class FreshRows(NamedTuple):
+    """The rows of a page of new fields, in columns."""
+
+    names: list[bytes]
+    sources: list[int]
+    expiries: list[int]  # 0 without a TTL
+    written: list[int]
+
+    def only(self, chosen: Sequence[bool]) -> "FreshRows":
+        numbers = (list(compress(column, chosen)) for column in (self.sources, self.expiries, self.written))
+        return FreshRows(list(compress(self.names, chosen)), *numbers)
+
+    def packed(self) -> tuple[bytes, bytes]:
+        numbers = [*map(len, self.names), *self.sources, *self.expiries, *self.written]
+        return b"".join(self.names), struct.pack(f">{len(numbers)}q", *numbers)
+
+    @classmethod
+    def unpacked(cls, names: bytes, numbers: bytes) -> "FreshRows":
+        count = len(numbers) // _ROW_BYTES
+        lengths, *others = (list(struct.unpack_from(f">{count}q", numbers, 8 * count * column)) for column in range(4))
+        return cls([names[start:end] for start, end in pairwise([0, *accumulate(lengths)])], *others)
 
 
 class SplitJournal:
@@ -66,7 +91,7 @@ class SplitJournal:
     def enter(self, stage: Stage) -> None:
         self.about.stage = stage
         if stage == "closed":
-            for table in ("fields", "fresh", "owned", "earlier", "marks"):
+            for table in ("fields", "pages", "owned", "earlier", "marks"):
                 self._database.execute(f"DELETE FROM {table}")
         self.commit()
         if stage == "closed":
@@ -80,7 +105,8 @@ class SplitJournal:
         return SplitJournal(database)
 
     def __len__(self) -> int:
-        return int(self._database.execute("SELECT count(*) FROM fields").fetchone()[0])
+        query = "SELECT (SELECT count(*) FROM fields) + (SELECT total(length(numbers)) FROM pages) / ?"
+        return int(self._database.execute(query, [_ROW_BYTES]).fetchone()[0])
 
     @property
     def last_id(self) -> int:
@@ -111,34 +137,41 @@ class SplitJournal:
         )
         self._database.commit()
 
-    def intend(self, rows: Iterable[tuple[bytes, int, int | None, int]]) -> None:
+    def intend(self, rows: FreshRows) -> None:
         """Record fields whose targets are about to be created."""
-        # sqlite3 looks for an adapter for each bytes and None, which takes longer than the insert.
-        native = [(bytearray(name), source, expires_at or 0, written) for name, source, expires_at, written in rows]
-        self._database.executemany("INSERT INTO fresh VALUES (?, ?, nullif(?, 0), ?)", native)
+        self._database.execute("INSERT INTO pages VALUES (?, ?, 0)", rows.packed())
         self.commit()
 
-    def confirm(self, failed: Sequence[bytes]) -> None:
-        """Mark the intended fields as copied, except these. Call it once the targets are written."""
-        unconfirmed = "DELETE FROM fresh WHERE rowid > ? AND field = ?"
-        self._database.executemany(unconfirmed, [(self.about.confirmed, name) for name in failed])
-        self.about.confirmed = self._database.execute("SELECT coalesce(max(rowid), 0) FROM fresh").fetchone()[0]
+    def confirm(self, rows: FreshRows, failed: Collection[int]) -> None:
+        """Mark the intended fields as copied, except those at these indexes. Call it once the targets are written."""
+        last = "rowid = (SELECT max(rowid) FROM pages)"
+        if failed:
+            made = rows.only([index not in failed for index in range(len(rows.names))])
+            self._database.execute(f"UPDATE pages SET names = ?, numbers = ? WHERE {last}", made.packed())
+        self._database.execute(f"UPDATE pages SET confirmed = 1 WHERE {last}")
         self.commit()
 
     @property
     def has_fresh_rows(self) -> bool:
-        return bool(self._database.execute("SELECT 1 FROM fresh").fetchone())
+        return bool(self._database.execute("SELECT 1 FROM pages").fetchone())
 
     def merge(self) -> None:
+        """Sort the pages of a first copy into `fields`. Nothing else sees their rows before that."""
         if not self.has_fresh_rows:
             return
-        self._database.execute(
-            "REPLACE INTO fields SELECT NULL, field, source, expires_at, written, NULL, "
-            "CASE WHEN rowid > ? THEN ? ELSE ? END FROM fresh ORDER BY field, rowid",
-            (self.about.confirmed, Status.IN_DOUBT, Status.OURS),
+        database = self._database
+        database.execute("CREATE TEMP TABLE IF NOT EXISTS unsorted (field, source, expires_at, written, status)")
+        for names, numbers, confirmed in database.execute("SELECT * FROM pages ORDER BY rowid"):
+            rows, status = FreshRows.unpacked(names, numbers), Status.OURS if confirmed else Status.IN_DOUBT
+            # sqlite3 looks for an adapter for each bytes and None, which takes longer than the insert.
+            native = zip(map(bytearray, rows.names), rows.sources, rows.expiries, rows.written, strict=True)
+            database.executemany(f"INSERT INTO unsorted VALUES (?, ?, nullif(?, 0), ?, {status:d})", native)
+        database.execute(
+            "REPLACE INTO fields SELECT NULL, field, source, expires_at, written, NULL, status FROM unsorted "
+            "ORDER BY field, rowid"
         )
-        self._database.execute("DELETE FROM fresh")
-        self.about.confirmed = 0
+        database.execute("DELETE FROM unsorted")
+        database.execute("DELETE FROM pages")
         self.commit()
 
     def owned(self, keys: Sequence[bytes]) -> set[bytes]:
@@ -195,11 +228,26 @@ def _identify_by_servers(database: sqlite3.Connection) -> None:
         database.execute("UPDATE split SET about = ?", [json.dumps(about)])
 
 
+def _keep_fresh_rows_by_pages(database: sqlite3.Connection) -> None:
+    """Up to version 4 each new field had a row in `fresh`, and those up to the row `confirmed` were on the server."""
+    for (stored,) in database.execute("SELECT about FROM split").fetchall():
+        about = json.loads(stored)
+        database.execute(
+            "REPLACE INTO fields SELECT NULL, field, source, expires_at, written, NULL, "
+            "CASE WHEN rowid > ? THEN ? ELSE ? END FROM fresh ORDER BY field, rowid",
+            (about.pop("confirmed", 0), Status.IN_DOUBT, Status.OURS),
+        )
+        database.execute("UPDATE split SET about = ?", [json.dumps(about)])
+    database.execute("DROP TABLE fresh")
+    database.execute("CREATE TABLE pages (names BLOB, numbers BLOB, confirmed INTEGER)")
+
+
 _MIGRATIONS: list[Migration] = [
     _SCHEMA,
     _identify_by_servers,
     "CREATE TABLE marks (name TEXT PRIMARY KEY, value TEXT);",
     "CREATE TABLE earlier (key BLOB PRIMARY KEY) WITHOUT ROWID;",
+    _keep_fresh_rows_by_pages,
 ]
 
 

@@ -2,7 +2,8 @@
 
 import json
 import re
-from collections.abc import Mapping
+import struct
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from hashlib import blake2b
 from itertools import chain, count
@@ -10,7 +11,7 @@ from typing import Any, Literal, NamedTuple
 from zlib import crc32
 
 from remedis.keyspace.cluster import slot_of
-from remedis.operations.data.split.elements import CollectionType
+from remedis.toolkit.keys.reading.elements import CollectionType
 
 MAX_MEMBERS = 1000
 Kind = Literal["json", "string", "prefix", "buckets"]
@@ -79,6 +80,13 @@ class Layout:
         if self.protected and self.protected.fullmatch(key):
             raise LayoutMismatch("redis_protect covers its target")
         return Place(key, inner)
+
+    def own_keys(self, fields: list[bytes]) -> list[bytes]:
+        """Return the key of each field's `place`, in a layout that shares none."""
+        keys = [self.head + field + self.tail for field in fields]
+        if self.protected or self.source in keys or self.retired in keys:
+            return [self.place(field).key for field in fields]
+        return keys
 
     def field_at(self, place: Place) -> bytes | None:
         """The field of the source whose target this is, if there can be one."""
@@ -156,10 +164,19 @@ def _is_bare_json(text: bytes) -> bool:
 
 def fingerprint(content: Content) -> int:
     """64 bits, as SQLite stores them. Journals hold these, so the method must never change."""
-    if isinstance(content, dict):
-        # We write only UTF-8, which has neither byte, so with the count no other hash can spell the same.
-        content = b"%d:%b" % (len(content), b"\xff".join(sorted(map(b"\xfe".join, content.items()))))
-    return int.from_bytes(blake2b(content, digest_size=8).digest(), signed=True)
+    value = spelling(content) if isinstance(content, dict) else content
+    return int.from_bytes(blake2b(value, digest_size=8).digest(), signed=True)
+
+
+def fingerprints(values: Iterable[bytes]) -> list[int]:
+    """Return the `fingerprint` of each value, in half the time."""
+    digests = b"".join([blake2b(value, digest_size=8).digest() for value in values])
+    return list(struct.unpack(f">{len(digests) // 8}q", digests))
+
+
+def spelling(members: dict[bytes, bytes]) -> bytes:
+    # We write only UTF-8, which has neither byte, so with the count no other hash can spell the same.
+    return b"%d:%b" % (len(members), b"\xff".join(sorted(map(b"\xfe".join, members.items()))))
 
 
 def retired_name(source: bytes) -> bytes:

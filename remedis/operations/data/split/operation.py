@@ -18,7 +18,6 @@ from remedis.operations.data.split.carry_back import CarryBack
 from remedis.operations.data.split.cleanup import plan_cleanup
 from remedis.operations.data.split.copy import CopyFields, takes_back_the_lead
 from remedis.operations.data.split.cutover import CutOver
-from remedis.operations.data.split.elements import CollectionType
 from remedis.operations.data.split.follow import Follow, FollowBy
 from remedis.operations.data.split.forecast import Forecast
 from remedis.operations.data.split.handover import plan_handover
@@ -33,6 +32,7 @@ from remedis.toolkit.advice.split_advice import advise_split
 from remedis.toolkit.keys.headroom import Memory
 from remedis.toolkit.keys.key_types import LENGTH_COMMANDS, TYPE_NAMES
 from remedis.toolkit.keys.operation import DatabaseOperation
+from remedis.toolkit.keys.reading.elements import CollectionType
 
 Phase = Literal["copy", "follow", "verify", "cutover", "rollback", "cleanup", "status"]
 
@@ -303,8 +303,10 @@ class Split(DatabaseOperation[Action]):
             yield CutOver(split, self.quiet_for, pending).as_step()
         else:
             pending = yield from self._pending_writes(split, context)
-            step = CopyFields(split, pending) if self.phase == "copy" else Follow(split, pending, self.follow_by)
-            yield step.as_step()
+            if self.phase == "copy":
+                yield CopyFields(split, pending, is_last_step=True).as_step()
+            else:
+                yield Follow(split, pending, self.follow_by).as_step()
         if not context.run.check:
             problems = split.comparer.problems
             yield Tally(fields=len(split.journal), conflicts=problems["conflicts"], misfits=problems["misfits"])

@@ -1,28 +1,40 @@
 """A pass over the source that brings the targets up to date."""
 
+from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from itertools import compress
+from typing import NamedTuple
 
 from remedis.core.errors import Failure
 from remedis.core.results import Finding
 from remedis.framework.events import Changes, Event, Pause, Progress, Tally
 from remedis.keyspace.keyspace import Keyspace
 from remedis.operations.data.split.comparer import FieldState
-from remedis.operations.data.split.elements import element_is
+from remedis.operations.data.split.first_copy import NewFields
 from remedis.operations.data.split.journal import SeenRows
-from remedis.operations.data.split.layouts import LayoutMismatch, fingerprint
+from remedis.operations.data.split.layouts import fingerprint
 from remedis.operations.data.split.migration import SplitRun
 from remedis.operations.data.split.rules import UNKNOWN, Row, Status, Verdict
 from remedis.operations.data.split.source import TTL_JITTER_MS, Fields, Source
 from remedis.operations.data.split.survey import removable_orphans
 from remedis.operations.data.split.targets import Cell, Replacement, TargetWriter, size_of
 from remedis.toolkit.keys.headroom import Headroom
+from remedis.toolkit.keys.reading.elements import element_is
+from remedis.toolkit.keys.transfer.swap import PageSwapper
 
 SECOND_WRITE = 1.0  # seconds within which an application that has written the source has written the target too
 _THERE_BEFORE = Row(UNKNOWN, UNKNOWN, None, status=Status.THEIRS)
 _MOST_DEFERRED = 20_000
 _MEMORY_PER_FIELD = 300  # bytes beside its value, at most
+
+
+class _ScannedPage(NamedTuple):
+    """A page of the source: how many fields it has, those for the three-way rule, and those to copy in bulk."""
+
+    fields: int
+    to_look_at: list[bytes]
+    new: NewFields | None
 
 
 class Reconciler:
@@ -36,7 +48,9 @@ class Reconciler:
         self._keyspace, self._layout, self._journal = keyspace, split.layout, split.journal
         self._writer = TargetWriter(self._keyspace, self._layout)
         self._headroom = Headroom(self._keyspace)
-        self._creations = self._keyspace.session.batches(limit=200)  # WATCH slows down with the square of this
+        self._swapper = PageSwapper(keyspace, self.comparer.values.budget)
+        # WATCH, which stands in for scripts, slows down with the square of this.
+        self._creations = keyspace.session.batches(limit=1024 if keyspace.allows_scripts() else 200)
         self._updates = self._keyspace.session.batches(limit=1024)
         self._source_key = split.key
         self._copy_gone = self._look_at_all = False
@@ -46,11 +60,19 @@ class Reconciler:
         self._unanswered: dict[bytes, tuple[str, int | None]] = {}
 
     def run(
-        self, source: Source, label: str, *, copy_gone: bool = False, delete: bool = True, look_at_all: bool = False
+        self,
+        source: Source,
+        label: str,
+        *,
+        copy_gone: bool = False,
+        delete: bool = True,
+        look_at_all: bool = False,
+        is_last_step: bool = False,
     ) -> Iterator[Event]:
         """Fields that are new are copied in bulk. Those that changed, or went, get the three-way rule.
 
         With `copy_gone`, targets that are gone are made again, although the application may have deleted them.
+        With `is_last_step`, a first copy leaves the sorting of the journal to the run that needs it.
         """
         journal, seen, done = self._journal, SeenRows(self._journal), 0
         self._copy_gone, self._writer.key_expires_at = copy_gone, source.expires_at
@@ -60,21 +82,20 @@ class Reconciler:
         # Where the application writes the targets too, only the first copy may take a field as it was scanned.
         in_bulk = self.comparer.lead is None or (self.comparer.lead == "source" and not journal.about.copied)
         deferred: list[bytes] = []
-        for page in source.pages():
-            done += len(page)
+        for page in self._ahead(source, seen, in_bulk=in_bulk):
+            done += page.fields
             progress = Progress(label, done, max(done, source.length), "fields")
-            if seen.any:
-                yield from self._reconcile(source, self._take_changed(page, seen), progress)
-            yield from (
-                self._create(page, deferred, progress) if in_bulk else self._reconcile(source, list(page), progress)
-            )
+            yield from self._reconcile(source, page.to_look_at, progress)
+            if page.new:
+                yield from self._create(page.new, deferred, progress)
             if len(deferred) > _MOST_DEFERRED:
                 journal.merge()
                 yield from self._reconcile(source, list(dict.fromkeys(deferred)), progress)
                 deferred = []
             yield progress
         progress = Progress(label, done, done, "fields")
-        journal.merge()
+        if deferred or seen.any or look_at_all or not is_last_step:
+            journal.merge()
         yield from self._reconcile(source, list(dict.fromkeys(deferred)), progress)
         if delete and look_at_all and journal.about.copied:
             yield from self._delete_orphans(source, progress)
@@ -120,7 +141,9 @@ class Reconciler:
                 del self._unanswered[name]
             outcomes = list(zip(batch, made, strict=True))
             for action in ("deleted", "created", "updated"):
-                yield from _effects(action, [state.cell for state, ok in outcomes if ok and state.action == action])
+                yield from _effects(
+                    action, [state.cell.place.key for state, ok in outcomes if ok and state.action == action]
+                )
             self._keyspace.await_replicas()
             self._journal.put({state.name: _row_after_write(state) if ok else state.row for state, ok in outcomes})
             self.comparer.problems["raced"] += made.count(False)
@@ -129,13 +152,13 @@ class Reconciler:
 
     def count_unanswered(self, states: Sequence[FieldState]) -> Iterator[Event]:
         """The effects of those writes whose reply was lost, and which the targets show to have happened."""
-        done: dict[str, list[Cell]] = {}
+        done: dict[str, list[bytes]] = {}
         for state in states:
             action, written = self._unanswered.pop(state.name, ("", None))
             if action and written == state.held_fingerprint:
-                done.setdefault(action, []).append(state.cell)
-        for action, cells in done.items():
-            yield from _effects(action, cells)
+                done.setdefault(action, []).append(state.cell.place.key)
+        for action, keys in done.items():
+            yield from _effects(action, keys)
 
     def _take_changed(self, page: Fields, seen: SeenRows) -> list[bytes]:
         """Remove from the page the fields that the journal knows. Returns those whose targets need a look."""
@@ -267,56 +290,79 @@ class Reconciler:
         cells = [cell for (cell, old), actual in expiries if actual and abs(actual - old) < TTL_JITTER_MS]
         for batch in self._updates.split(cells):
             made = self._writer.set_ttls(batch)
-            yield from _effects("updated", [cell for cell, ok in zip(batch, made, strict=True) if ok])
+            yield from _effects("updated", [cell.place.key for cell, ok in zip(batch, made, strict=True) if ok])
             self._keyspace.await_replicas()
 
-    def _create(self, fields: Fields, deferred: list[bytes], progress: Progress) -> Iterator[Event]:
-        """A field whose target exists is deferred: the scan may have given it twice, and the target be ours."""
-        layout, cells = self._layout, {}
-        for name, (value, expires_at) in fields.items():
-            try:
-                cells[name] = Cell(layout.place(name), layout.content(value), expires_at)
-            except LayoutMismatch as misfit:
-                yield self.comparer.misfit(name, misfit)
-        if taken := self._occupied(list(cells.values())):
-            deferred += [name for name, cell in cells.items() if cell.place.key in taken]
-            cells = {name: cell for name, cell in cells.items() if cell.place.key not in taken}
-        if cells:
-            yield from self._create_free(fields, cells, deferred, replace(progress, safe=False))
-
-    def _create_free(
-        self, fields: Fields, cells: dict[bytes, Cell], failed_so_far: list[bytes], progress: Progress
-    ) -> Iterator[Event]:
-        # A target holds no more than its field's value.
-        sizes = {name: len(name) + len(fields[name][0]) for name in cells}
-        self._require_room([(cell, sizes[name], 0) for name, cell in cells.items()])
-        if self._layout.shares_keys:
-            self._journal.own({cell.place.key for cell in cells.values()})
-        written = {name: fingerprint(cell.content or b"") for name, cell in cells.items()}
-        self._journal.intend((name, fingerprint(fields[name][0]), fields[name][1], written[name]) for name in cells)
-        max_bytes = self.comparer.targets.batch_bytes(cell.place.key for cell in cells.values())
-        made: list[bool] = []
+    def _ahead(self, source: Source, seen: SeenRows, *, in_bulk: bool) -> Iterator[_ScannedPage]:
+        """Yield each page once the next has been read, so that the next is prepared while this one is written."""
+        session, waiting = self._keyspace.session, None
         try:
-            for names in self._creations.split(list(cells), sizes.__getitem__, max_bytes=max_bytes):
-                made += self._writer.create([cells[name] for name in names])
+            for page in source.pages():
+                count, changed = len(page), self._take_changed(page, seen) if seen.any else []
+                scanned = (
+                    _ScannedPage(count, changed, NewFields(self._layout, page))
+                    if in_bulk
+                    else _ScannedPage(count, [*changed, *page], None)
+                )
+                if waiting and waiting.new:
+                    deque(waiting.new.work, maxlen=0)
+                session.meanwhile = scanned.new.work if scanned.new else iter(())
+                if waiting:
+                    yield waiting
+                waiting = scanned
+        finally:
+            session.meanwhile = iter(())
+        if waiting:
+            yield waiting
+
+    def _create(self, new: NewFields, deferred: list[bytes], progress: Progress) -> Iterator[Event]:
+        """A field whose target exists is deferred: the scan may have given it twice, and the target be ours."""
+        deque(new.work, maxlen=0)
+        yield from (self.comparer.misfit(name, misfit) for name, misfit in new.misfits)
+        if taken := self._occupied(new):
+            deferred += new.leave_out(taken)
+        if new.page:
+            yield from self._create_free(new, deferred, replace(progress, safe=False))
+
+    def _create_free(self, new: NewFields, failed_so_far: list[bytes], progress: Progress) -> Iterator[Event]:
+        keys, rows, largest = new.page.keys, new.rows, max(new.sizes)
+        self.comparer.values.require_gentle(keys[new.sizes.index(largest)], largest)
+        if self._headroom.matters:
+            self._headroom.require(sum(new.sizes) + _MEMORY_PER_FIELD * len(keys))
+        if self._layout.shares_keys:
+            self._journal.own(set(keys))
+        self._journal.intend(rows)
+        max_bytes = self.comparer.targets.batch_bytes(keys)
+        failed: set[int] = set()
+        answered = 0
+        try:
+            for batch in self._creations.split(range(len(keys)), new.sizes.__getitem__, max_bytes=max_bytes):
+                indexes = range(batch[0], batch[-1] + 1)
+                failed.update(indexes[place] for place in self._create_batch(new, indexes))
+                answered = indexes.stop
                 yield progress
             self._keyspace.await_replicas()
         except Failure:
-            self._unanswered |= {name: ("created", written[name]) for name in list(cells)[len(made) :]}
-            yield from _effects("created", list(compress(cells.values(), made)))
+            self._unanswered |= {rows.names[at]: ("created", rows.written[at]) for at in range(answered, len(keys))}
+            yield from _effects("created", [key for at, key in enumerate(keys[:answered]) if at not in failed])
             raise
-        failed = [name for name, ok in zip(cells, made, strict=True) if not ok]
-        self._journal.confirm(failed)
-        failed_so_far += failed
-        yield from _effects("created", list(compress(cells.values(), made)))
+        self._journal.confirm(rows, failed)
+        failed_so_far += (rows.names[at] for at in sorted(failed))
+        yield from _effects("created", [key for at, key in enumerate(keys) if at not in failed] if failed else keys)
 
-    def _occupied(self, cells: Sequence[Cell]) -> set[bytes]:
+    def _create_batch(self, new: NewFields, indexes: range) -> list[int]:
+        """Return the places in the batch of the targets that were there already."""
+        if not self._layout.shares_keys:
+            return self._swapper.swap(self._keyspace, None, new.page.pick(indexes))
+        return [place for place, is_made in enumerate(self._writer.create(new.cells(indexes))) if not is_made]
+
+    def _occupied(self, new: NewFields) -> set[bytes]:
         targets = self.comparer.targets
         if not self._layout.shares_keys:
-            return targets.existing([cell.place.key for cell in cells])
+            return targets.existing(new.page.keys)
         # Looking first keeps a kill from making the application's field look like ours.
-        filled = compress(cells, targets.filled([cell.place for cell in cells]))
-        return {cell.place.key for cell in filled} | self.comparer.foreign_hashes(cells)
+        filled = compress(new.page.keys, targets.filled(new.places))
+        return set(filled) | self.comparer.foreign_hashes(new.cells(range(len(new.page))))
 
     def _require_room(self, writes: Sequence[tuple[Cell, int, int]]) -> None:
         """Each write is a cell, its new size and its old size."""
@@ -346,8 +392,9 @@ def _row_after_write(state: FieldState) -> Row | None:
     return state.wanted._replace(previous=state.row.written if state.row else None)
 
 
-def _effects(what: str, cells: Sequence[Cell]) -> Iterator[Event]:
-    if cells:
-        keys = list(dict.fromkeys(cell.place.key for cell in cells))
+def _effects(what: str, targets: Sequence[bytes]) -> Iterator[Event]:
+    """Yield the effects of writes to these keys. A shared key is listed once for each of its fields."""
+    if targets:
+        keys = list(dict.fromkeys(targets))
         yield Changes(keys, None if what == "created" else "our copy", None if what == "deleted" else what)
-        yield Tally({what: len(cells)})
+        yield Tally({what: len(targets)})

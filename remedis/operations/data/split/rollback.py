@@ -11,10 +11,10 @@ from remedis.framework.events import Effect, Event, Progress, Summary, Tally
 from remedis.operations.data.split.carry_back import CarryBack
 from remedis.operations.data.split.comparer import FieldState
 from remedis.operations.data.split.copy import SplitStep
-from remedis.operations.data.split.elements import ElementReader
 from remedis.operations.data.split.journal import SeenRows
 from remedis.operations.data.split.migration import SplitRun
 from remedis.operations.data.split.rules import Verdict
+from remedis.toolkit.keys.reading.elements import ElementReader
 from remedis.toolkit.keys.selection.selector import scanning
 
 

@@ -7,9 +7,9 @@ from remedis.core.errors import Failure
 from remedis.core.text import show
 from remedis.keyspace.keyspace import Keyspace, ReadOnlyKeyspace
 from remedis.keyspace.transaction import Transaction
-from remedis.operations.data.split.elements import CollectionType, ElementReader
 from remedis.server.info import parse_fields
 from remedis.toolkit.keys.key_types import LENGTH_COMMANDS
+from remedis.toolkit.keys.reading.elements import CollectionType, ElementReader
 from remedis.toolkit.keys.reading.values import ValueReader
 from remedis.toolkit.keys.removal.scanned import field_expiries
 

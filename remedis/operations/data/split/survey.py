@@ -5,12 +5,12 @@ from dataclasses import replace
 
 from remedis.core.globs import escape_glob
 from remedis.framework.events import Progress
-from remedis.operations.data.split.elements import ElementReader
 from remedis.operations.data.split.journal import SeenRows
 from remedis.operations.data.split.layouts import Place
 from remedis.operations.data.split.migration import SplitRun
 from remedis.operations.data.split.source import Source
 from remedis.toolkit.keys.key_types import describe
+from remedis.toolkit.keys.reading.elements import ElementReader
 
 _LOOKING = Progress("looking at the targets")
 

@@ -6,10 +6,9 @@ from typing import Any, NamedTuple, cast
 
 from remedis.keyspace.conditional import ConditionalWrite, write_conditionally
 from remedis.keyspace.keyspace import Keyspace
-from remedis.keyspace.transaction import Transaction
-from remedis.operations.data.split.elements import add_element, element_is, write_element
 from remedis.operations.data.split.layouts import Content, Layout, Place
 from remedis.server.protocol import Command
+from remedis.toolkit.keys.reading.elements import add_element, element_is, write_element
 
 
 class Cell(NamedTuple):
@@ -44,21 +43,12 @@ class TargetWriter:
         self.key_expires_at: int | None = None  # the source's own TTL, which shared hashes get as a whole
 
     def create(self, cells: Sequence[Cell]) -> list[bool]:
-        """Make each cell unless it exists."""
-        keyspace = self._keyspace
+        """Add each cell to its shared key, unless it is there."""
         if any(cell.expires_at for cell in cells):
             return self.replace([Replacement(cell, None, True) for cell in cells])
-        if self._layout.kind == "json":
-            if not keyspace.is_cluster and self._create_together(cells):
-                return [True] * len(cells)
-            return self.replace([Replacement(cell, None, False) for cell in cells])
-        commands: list[Any] = [
-            ("SET", key, content, "NX")
-            if inner is None
-            else add_element(self._layout.type, key, inner, cast(bytes, content))
-            for (key, inner), content, _ in cells
-        ]
-        return [reply in (1, b"OK") for reply in keyspace.pipeline(commands, allow=("WRONGTYPE",))]
+        kind = self._layout.type
+        commands = [add_element(kind, key, inner or b"", cast(bytes, content)) for (key, inner), content, _ in cells]
+        return [reply == 1 for reply in self._keyspace.pipeline(commands, allow=("WRONGTYPE",))]
 
     def replace(self, changes: Sequence[Replacement]) -> list[bool]:
         conditional = []
@@ -75,13 +65,6 @@ class TargetWriter:
 
     def expiry_of_key(self, cell: Cell) -> int | None:
         return cell.expires_at if cell.place.field is None else self.key_expires_at
-
-    def _create_together(self, cells: Sequence[Cell]) -> bool:
-        """One transaction for a batch of hashes is several times quicker than a script for each."""
-        keys = [cell.place.key for cell in cells]
-        transaction = Transaction(self._keyspace.writable(self._keyspace.primaries[0]))
-        (taken,) = transaction.watch(keys, [("EXISTS", *keys)])
-        return bool(transaction.commit([] if taken else [self._writes(cell, None)[0] for cell in cells]))
 
     def _guards(self, place: Place, old: Content | None) -> list[tuple[Command, Any]]:
         if isinstance(old, dict):

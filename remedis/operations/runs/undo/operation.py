@@ -22,6 +22,7 @@ from remedis.inventory.host import LOCALHOST
 from remedis.keyspace.identity import KeyspaceIdentity
 from remedis.operations.runs.undo.ttls import UndoTtls
 from remedis.state.history import PastRun, UndoBy, UndoRecord
+from remedis.toolkit.keys.transfer.destination import TARGET_OF_COPY
 
 
 class Undo(Composite):
@@ -36,7 +37,15 @@ class Undo(Composite):
     run: Annotated[Text, Metavar("RUN")] = Field(description="The run's id, or the end of it.")
 
     def fleet(self, run: Run) -> Mapping[str, Any]:
-        return run.history.find(self.run).fleet
+        past = run.history.find(self.run)
+        targets = [record.selected[0] for record in past.undo_records if record.task == TARGET_OF_COPY]
+        if not targets:
+            return past.fleet
+        # A copy has changed its target, which that run did not select.
+        urls = [target for target in targets if "://" in target]
+        if urls and ("url" in past.fleet or len(urls) == len(targets) == len(_changed(past))):
+            return {"url": urls + (past.fleet.get("url", []) if len(_changed(past)) > len(urls) else [])}
+        return {name: value for name, value in past.fleet.items() if name != "limit"}
 
     def subtasks(self, run: Run) -> Iterator[Subtask | Result]:
         past = run.history.find(self.run)
@@ -45,7 +54,7 @@ class Undo(Composite):
         if not past.undo_records:
             yield Result(self.task(), LOCALHOST, "ok", f"nothing to undo: run {past.id} changed nothing")
         records: dict[UndoBy, list[UndoRecord]] = defaultdict(list)
-        for record in reversed(past.undo_records):
+        for record in reversed(_changed(past)):
             records[record.undo_by].append(record)
         sections: dict[UndoBy, list[Section]] = {}
         possible = []
@@ -73,6 +82,11 @@ class Undo(Composite):
         for task, host in dict.fromkeys((record.task, record.host) for record in records):
             if not _changed_nothing(past, task, host):
                 yield Result(self.task(), host, "failed", f"this {task} cannot be undone: {obstacle}")
+
+
+def _changed(past: PastRun) -> list[UndoRecord]:
+    """Return a run's undo records, without those of the sources of a copy that has one for its target."""
+    return [record for record in past.undo_records if (record.task, record.undo_by.kind) != ("copy", "archive")]
 
 
 def _sections(path: Path, past: PastRun) -> list[Section]:

@@ -3,6 +3,7 @@
 import os
 import shutil
 from collections.abc import Iterator
+from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
 from remedis.core.errors import Failure, TransientError
@@ -28,16 +29,21 @@ class Download(NamedTuple):
     file: BinaryIO
 
 
-def announce(context: PlanContext, host: Host, server: ReadOnlyServer) -> Iterator[Event]:
-    """Say what the dump will cost, and refuse where a disk is known to be too small."""
+def announce(context: PlanContext, host: Host, server: ReadOnlyServer, into: Path | None = None) -> Iterator[Event]:
+    """Say what the dump will cost, and refuse where a disk is known to be too small. `into` is where it is kept."""
     # A dump is nearly always smaller than the data in memory.
     most = int(server.info("memory")["used_memory"])
-    folder = next(path for path in (context.run.state.folder, *context.run.state.folder.parents) if path.exists())
-    _require_room(shutil.disk_usage(folder).free, most, f"{folder} here; choose another with --state-dir")
-    cost = f"forks, and sends up to {format_size(most)}, which {context.run.state.folder} holds while it is read"
+    place = (into or context.run.state.folder).absolute()
+    folder = next(path for path in (place, *place.parents) if path.exists())
+    _require_room(
+        shutil.disk_usage(folder).free,
+        most,
+        f"{folder} here; choose another with {'--into' if into else '--state-dir'}",
+    )
+    cost = f"forks, and sends up to {format_size(most)}" + ("" if into else f", which {place} holds while it is read")
     room_is_known = True
     if server.setting("repl-diskless-sync") != "yes":
-        _require_no_stale_dump(host, server)
+        _require_no_stale_dump(host, server, "First set" if into else "Scan it live, or first set")
         there = server.setting("dir")
         disk = f"its own disk, in {there}" if there else "its own disk"
         cost += f". It first writes the dump to {disk} (repl-diskless-sync is off)"
@@ -51,7 +57,7 @@ def announce(context: PlanContext, host: Host, server: ReadOnlyServer) -> Iterat
         yield Pause(0, f"{host.name} {cost}")
 
 
-def _require_no_stale_dump(host: Host, server: ReadOnlyServer) -> None:
+def _require_no_stale_dump(host: Host, server: ReadOnlyServer, cure: str) -> None:
     """A server that keeps nothing on disk would load the dump at its next start, however old it is by then."""
     names = ("save", "appendonly", "rdb-del-sync-files", "repl-diskless-load")
     save, appendonly, deletes_dump, diskless_load = (server.setting(name) for name in names)
@@ -62,16 +68,19 @@ def _require_no_stale_dump(host: Host, server: ReadOnlyServer) -> None:
     doubt = "saves no dumps" if save == "" else "may save no dumps (CONFIG GET is not available)"
     raise Failure(
         f"{host.name} {doubt}, and this one would stay on its disk and bring deleted keys back at a restart. "
-        "Scan it live, or first set repl-diskless-sync or rdb-del-sync-files to yes."
+        f"{cure} repl-diskless-sync or rdb-del-sync-files to yes."
     )
 
 
-def fetch(server: Server, file: BinaryIO) -> Iterator[Event]:
+def fetch(server: Server, file: BinaryIO, into: Path | None = None) -> Iterator[Event]:
     wire = server.wire()
     try:
         options = [("listening-port", str(NO_PORT)), ("capa", "eof"), ("rdb-only", "1")]
+        if server.release.engine == "valkey":
+            # Else it writes its oldest format, and breaks off at a hash with TTLs on its fields.
+            options.append(("version", server.release.number))
         wire.send(pack([("REPLCONF", *option) for option in options]))
-        wire.receive(len(options))  # Redis 6.0 does not know the last, and only goes on to send what we do not read
+        wire.receive(len(options))  # Redis 6.0 does not know rdb-only, and only goes on to send what we do not read
         wire.send(pack([("SYNC",)]))
         wire.socket.settimeout(_SILENCE)
         with wire.socket.makefile("rb") as stream:
@@ -85,7 +94,7 @@ def fetch(server: Server, file: BinaryIO) -> Iterator[Event]:
             while tail != mark and done != total:
                 if not (data := stream.read1(2**20 if total is None else max(0, min(2**20, total - done)))):
                     raise TransientError(f"{server.endpoint.address} broke off the dump")
-                _write(file, data)
+                _write(file, data, into)
                 done, tail = done + len(data), (tail + data[-_MARK_LENGTH:])[-_MARK_LENGTH:]
                 yield Progress("fetching the dump", done, total, "bytes")
     except OSError as error:
@@ -95,14 +104,16 @@ def fetch(server: Server, file: BinaryIO) -> Iterator[Event]:
     file.truncate(done - (_MARK_LENGTH if mark else 0))
 
 
-def _write(file: BinaryIO, data: bytes) -> None:
+def _write(file: BinaryIO, data: bytes, into: Path | None) -> None:
     disk = os.fstatvfs(file.fileno())
-    _require_room(disk.f_bavail * disk.f_frsize, len(data), "the state folder; choose another with --state-dir")
+    _require_room(
+        disk.f_bavail * disk.f_frsize, len(data), str(into or "the state folder; choose another with --state-dir")
+    )
     try:
         file.write(data)
         file.flush()
     except OSError as error:
-        raise Failure(f"cannot keep the dump in the state folder: {error.strerror}") from None
+        raise Failure(f"cannot keep the dump in {into or 'the state folder'}: {error.strerror}") from None
 
 
 def _require_room(free: int, needed: int, where: str) -> None:

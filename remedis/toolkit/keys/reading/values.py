@@ -13,6 +13,7 @@ from typing import Any
 from remedis.core.errors import CommandError
 from remedis.core.results import Finding
 from remedis.keyspace.keyspace import Readable
+from remedis.server.connection import ReadOnlyServer
 from remedis.server.protocol import Argument, Command
 from remedis.server.scripts import ReadOnlyScript
 from remedis.toolkit.keys.reading import scripts
@@ -74,7 +75,18 @@ class ValueReader:
         """All items of a collection, a batch at a time. A hash or set may give an item twice, or an empty page."""
         if kind in ("hash", "set"):
             return self._scanned_pages(key, kind)
-        return self._stream_pages(key) if kind == "stream" else self.range_pages(key, kind, 0)
+        return self.stream_pages(key) if kind == "stream" else self.range_pages(key, kind, 0)
+
+    def stream_pages(self, key: bytes, start: bytes = b"-", end: bytes = b"+") -> Iterator[list[Any]]:
+        while True:
+            with self._batches.step() as step:
+                entries = run_reads(self._where, self.next_entries(key, start, end, step.size))
+                step.done = len(entries)
+            if entries:
+                yield entries
+            if not entries or entries[-1][0] in (MAX_ID, end):
+                return
+            start = id_after(entries[-1][0])
 
     def range_pages(self, key: bytes, kind: str, start: int, count: int = 2**62) -> Iterator[list[Any]]:
         """Items of a list or sorted set from index `start`, which is not negative."""
@@ -110,7 +122,8 @@ class ValueReader:
         while start < len(names):
             with self._field_batches.step() as step:
                 wanted = names[start : start + step.size]
-                values = run_reads(self._where, self.next_values(key, wanted))
+                count = self._fields_that_fit(key, wanted)
+                values = run_reads(self._where, self.next_values(key, wanted[:count], small=count is not None))
                 step.done = len(values)
             start += len(values)
             yield list(zip(wanted, values, strict=False))
@@ -145,6 +158,23 @@ class ValueReader:
             return (yield from read_plainly(1, []))
         items = pairs(found) if kind == "zset" else found
         return items[::-1] if first < 0 else items
+
+    def range_ahead(
+        self, server: ReadOnlyServer, key: bytes, kind: str, first: int, count: int
+    ) -> Callable[[], list[Any]]:
+        """Send the script of `next_range` now, so that it shares a round trip with the next request."""
+        command = "ZRANGE" if kind == "zset" else "LRANGE"
+        limits = count, self.budget.for_batch(key), _ORDERED_STEP
+        reply = server.ask_ahead("EVAL", scripts.RANGE, 1, key, *limits, command, first)
+
+        def items() -> list[Any]:
+            try:
+                found = pairs(reply()[0]) if kind == "zset" else reply()[0]
+            except CommandError:  # the ordinary read deals with that
+                return []
+            return list(found[::-1] if first < 0 else found)
+
+        return items
 
     def next_entries(
         self, key: bytes, start: bytes, end: bytes, count: int, small: bool = False, ids_only: bool = False
@@ -217,6 +247,17 @@ class ValueReader:
                 self._field_names = False
         return None
 
+    def _fields_that_fit(self, key: bytes, names: Sequence[bytes]) -> int | None:
+        """Return how many of the fields make a batch, or None if HSTRLEN is not allowed."""
+        if self._field_sizes:
+            try:
+                return self._fitting(key, self._where.each(("HSTRLEN", key), names))
+            except CommandError as refusal:
+                if not refusal.forbidden:
+                    raise
+                self._field_sizes = False
+        return None
+
     def _scanned_pages(self, key: bytes, kind: str) -> Iterator[list[Any]]:
         cursor = b"0"
         while True:
@@ -229,18 +270,6 @@ class ValueReader:
                     yield [item for item in page if item[1] is not None]
             if cursor == b"0":
                 return
-
-    def _stream_pages(self, key: bytes) -> Iterator[list[Any]]:
-        start = b"-"
-        while True:
-            with self._batches.step() as step:
-                entries = run_reads(self._where, self.next_entries(key, start, b"+", step.size))
-                step.done = len(entries)
-            if entries:
-                yield entries
-            if not entries or entries[-1][0] == MAX_ID:
-                return
-            start = id_after(entries[-1][0])
 
     def _run_script(
         self, script: ReadOnlyScript, key: bytes, count: int, max_step: int, *arguments: Argument

@@ -1,31 +1,43 @@
 """The archive's side of a removal: a batch is saved first, and marked as removed once the replicas agree."""
 
+import time
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Generator, Sequence
+from dataclasses import replace
 from pathlib import Path
 
-from remedis.archive.format import ArchiveSource, Verifier
+from remedis.archive.format import ArchiveSource, Batch, Verifier
 from remedis.archive.writer import check_writable, open_for_writing
+from remedis.core.errors import Failure
+from remedis.core.key_page import KeyPage
+from remedis.core.text import show
 from remedis.framework.context import PlanContext, Run
+from remedis.framework.events import Progress
 from remedis.keyspace.identity import KeyspaceIdentity
 from remedis.state.history import UndoBy
 from remedis.toolkit.keys.removal.archive_sources import identified_sources, member_names
 from remedis.toolkit.keys.removal.key_removal import RemovalBatch
 from remedis.toolkit.keys.removal.presence import still_there
+from remedis.toolkit.keys.transfer.whole_key import WholeKey
 
 # Runs that archive or restore take turns: if their batches of one list were mixed, no undo could put it in order.
 ARCHIVE_TURN = "archives"
+_EXPIRY_KEPT = 2.0  # seconds
 
 
-def prepare_archive(run: Run, path: Path | None) -> None:
+def prepare_archive(run: Run, path: Path | None, *, for_replaced: bool = False) -> None:
     """Refuse a file that cannot be added to, before any server is touched."""
+    is_current = True
     if path and not run.check:
-        run.opened(open_for_writing, path.absolute(), run.state.run_id)
+        is_current = run.opened(open_for_writing, path.absolute(), run.state.run_id).takes_pages
     elif path:
         check_writable(path)
         if path.exists():
             with path.open("rb") as file:
-                deque(Verifier(file, path), maxlen=0)
+                deque(verifier := Verifier(file, path), maxlen=0)
+            is_current = verifier.version > 1
+    if for_replaced and not is_current:
+        raise Failure(f"{path} is in format 1, which cannot hold replaced keys; name a new file")
 
 
 def undo_by_archive(path: Path | None) -> UndoBy:
@@ -48,6 +60,7 @@ class Archiver:
         self._sources = self._sources or [self._writer.new_source(name, f"{name}@{min(identity.primaries)}")]
         self._about = ArchiveSource(frozenset(member_names(context)), identity.to_json())
         self._numbers: list[int | None] = []  # in the archive, of the batches that were saved last
+        self._last_expiries: tuple[list[bytes], float, list[int | None]] = [], 0.0, []
         self.resolve_unconfirmed()
 
     @classmethod
@@ -58,7 +71,7 @@ class Archiver:
         """Returns once they are on disk."""
         keyspace = self._keyspace
         batches = [batch.archived for batch in planned if batch.archived]
-        for batch, expires_at in zip(batches, keyspace.expiries([batch.key for batch in batches]), strict=True):
+        for batch, expires_at in zip(batches, self._expiries(batches), strict=True):
             batch.expires_at = expires_at
         numbers = iter(
             self._writer.save(batches, self._sources[0], self._about, keyspace.db, self._task) if batches else []
@@ -72,6 +85,54 @@ class Archiver:
         self._writer.settle({n: gone for n, gone in zip(self._numbers, removed, strict=True) if n is not None})
         self._numbers = []
 
+    @property
+    def takes_pages(self) -> bool:
+        return self._writer.takes_pages
+
+    def save_page(self, page: KeyPage, replaced_by: list[int] | None = None) -> int:
+        """Return the page's number once it is on disk."""
+        return self._writer.save_page(page, replaced_by, self._sources[0], self._about, self._keyspace.db, self._task)
+
+    def confirm_page(self, number: int, kept: Sequence[int]) -> None:
+        """Note that a page's keys have left the server, except those at these indexes."""
+        self._keyspace.await_replicas()
+        self._writer.settle({number: True} | {number + 1 + index: False for index in kept})
+
+    def save_replaced(self, key: WholeKey, replaced_by: int) -> Generator[Progress, None, list[int]]:
+        """Save a whole key that is about to be replaced, and return the numbers of its batches."""
+        stream, length = key.stream_state(), key.length()
+        last = Batch(key.key, key.type, 0, [], key.expires_at or None, stream=stream, empties=True)
+        numbers: list[int] = []
+        for items in filter(None, key.batches()):
+            if key.type == "string":
+                last.items += items
+            else:
+                if last.items:
+                    numbers += self._save_one(replace(last, stream=None, empties=False, continued=True))
+                last.items, last.length, length = items, length, length - len(items)
+            last.side = "head" if key.type == "list" else None
+            yield Progress(f"saving {show(key.key)}")
+        if key.type == "string":
+            last.items = [b"".join(last.items)]
+            last.length = len(last.items[0])
+        return numbers + self._save_one(replace(last, first=min(numbers, default=None), replaced_by=replaced_by))
+
+    def withdraw(self, numbers: Sequence[int]) -> None:
+        """Note that these batches have stayed on the server."""
+        self._writer.settle(dict.fromkeys(numbers, False))
+
+    def _expiries(self, batches: Sequence[Batch]) -> list[int | None]:
+        """Over a slow link, a key that goes on for many batches is asked only now and then, and before its last."""
+        keys, (last_keys, asked_at, expiries) = [batch.key for batch in batches], self._last_expiries
+        is_fresh = keys == last_keys and time.monotonic() - asked_at < _EXPIRY_KEPT
+        if not (is_fresh and len(keys) == 1 and self._keyspace.primary_of(keys[0]).link.is_slow) or batches[0].empties:
+            expiries = self._keyspace.expiries(keys)
+            self._last_expiries = keys, time.monotonic(), expiries
+        return expiries
+
+    def _save_one(self, batch: Batch) -> list[int]:
+        return self._writer.save([batch], self._sources[0], self._about, self._keyspace.db, self._task)
+
     def resolve_unconfirmed(self) -> list[bool]:
         """Look for the batches that were on their way when a run or a connection was cut.
 
@@ -79,11 +140,13 @@ class Archiver:
         """
         keyspace = self._keyspace
         doubts = self._writer.in_doubt(self._sources, keyspace.db)
+        pages = self._writer.pages_in_doubt(self._sources, keyspace.db)
+        doubts |= {saved.number_of(index): saved.batch(index) for saved in pages for index in range(len(saved.page))}
         gone = {number: not still_there(keyspace, batch) for number, batch in doubts.items()}
         if any(gone.values()):
             keyspace.await_replicas()
         if not all(gone.values()):
             keyspace.session.require_fenced()
-        self._writer.settle(gone)
+        self._writer.settle(gone | {saved.number: True for saved in pages})
         numbers, self._numbers = self._numbers, []
         return [number is not None and gone.get(number, False) for number in numbers]

@@ -1,9 +1,10 @@
 """Removals from an end of a list or a sorted set. Each write says where to end up, or is conditional."""
 
 import time
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from itertools import chain
-from typing import Any
+from typing import Any, NamedTuple
 
 from remedis.archive.format import Side
 from remedis.keyspace.conditional import ConditionalWrite
@@ -11,12 +12,22 @@ from remedis.keyspace.conditional_script import AtLeast, Between
 from remedis.server.protocol import Command
 from remedis.toolkit.keys.reading.byte_budget import ElementTooLarge
 from remedis.toolkit.keys.reading.round_trips import Reads
-from remedis.toolkit.keys.reading.values import ValueReader, range_command
+from remedis.toolkit.keys.reading.values import ValueReader, range_command, size_of
 from remedis.toolkit.keys.removal.key_removal import KeyRemoval, NextBatch, RemovalBatch, while_time_allows
 
 _JUST_NOW = 0.005  # seconds
 _LOOK_BEYOND = 16
+_MOST_KEPT_AHEAD = 32 * 1024  # bytes
 _SMALL_TIE = 1024
+
+
+class _ReadAhead(NamedTuple):
+    """The elements that will be at a key's end once `removed` have gone."""
+
+    removed: int
+    side: Side
+    known: list[Any]
+    more: Callable[[], list[Any]]
 
 
 @dataclass
@@ -24,6 +35,7 @@ class _OrderedRemoval(KeyRemoval):
     """What the removals by position share. A sorted set's head is its lowest scores."""
 
     side: Side = "head"
+    _ahead: _ReadAhead | None = None
 
     @property
     def reads_values(self) -> bool:
@@ -32,6 +44,33 @@ class _OrderedRemoval(KeyRemoval):
     def _read_end(self, reader: ValueReader, count: int, skip: int = 0) -> Reads[list[Any]]:
         first = skip if self.side == "head" else -skip - 1
         return reader.next_range(self.key, self.type, first, count, self.small)
+
+    def _read_with_beyond(self, reader: ValueReader, count: int) -> Reads[tuple[list[Any], list[Any]]]:
+        """Return the next batch's items, and those after them that happen to be known.
+
+        Over a slow link, the read for the batch after this one travels with this one's write. The write's guard makes
+        sure that what was read so early is still there.
+        """
+        server, ahead, self._ahead = self.keyspace.primary_of(self.key), self._ahead, None
+        if not server.link.is_slow or self.small or count < 4 * _LOOK_BEYOND or not self.keyspace.allows_scripts():
+            return (yield from self._read_end(reader, count)), []
+        known: list[Any] = []
+        if ahead and (ahead.removed, ahead.side) == (self.removed, self.side) and not self.conflicts:
+            known = ahead.known + ahead.more() if self.side == "head" else ahead.more() + ahead.known
+        if len(known) < 2 * _LOOK_BEYOND:
+            known = yield from self._read_end(reader, count + _LOOK_BEYOND)
+        if len(known) < 2 * _LOOK_BEYOND:  # it has few elements, or big ones
+            return known, []
+        items = self._outermost(known, min(count, len(known) - _LOOK_BEYOND))
+        rest = known[len(items) :] if self.side == "head" else known[: -len(items)]
+        if size_of(rest) <= _MOST_KEPT_AHEAD:
+            first, wanted = len(known) if self.side == "head" else -len(known) - 1, count + _LOOK_BEYOND - len(rest)
+            more = reader.range_ahead(server, self.key, self.type, first, max(1, wanted))
+            self._ahead = _ReadAhead(self.removed + len(items), self.side, rest, more)
+        return items, rest
+
+    def _outermost(self, items: list[Any], count: int) -> list[Any]:
+        return items[:count] if self.side == "head" else items[-count:]
 
     def _archived(self, length: int, items: list[Any], guards: list[tuple[Command, Any]]) -> RemovalBatch:
         """Exactly the saved elements go, if they are still there."""
@@ -112,22 +151,24 @@ class EndRemoval(_OrderedRemoval):
         )
 
     def _read(self, reader: ValueReader, length: int, count: int) -> NextBatch:
-        if not (items := (yield from self._read_end(reader, count))):  # it has shrunk since the look at its length
+        items, further = yield from self._read_with_beyond(reader, count)
+        if not items:  # it has shrunk since the look at its length
             return self.batch(length, 0, [])
         batch = self._archived(length, items, [(self.read_length, AtLeast(self.keep + len(items)))])
         if batch.archived and self.type == "list":
             batch.archived.side = self.side
-            batch.archived.repeats = len(items) < length and (yield from self._goes_on_alike(reader, items))
+            batch.archived.repeats = len(items) < length and (yield from self._goes_on_alike(reader, items, further))
         batch.last = length - len(items) == self.keep and not self.whole
         return batch
 
-    def _goes_on_alike(self, reader: ValueReader, items: list[bytes]) -> Reads[bool]:
+    def _goes_on_alike(self, reader: ValueReader, items: list[bytes], further: list[bytes]) -> Reads[bool]:
         """Whether the list would start as it does now, once these items have left."""
+        count = min(len(items), _LOOK_BEYOND)
         try:
-            further = yield from self._read_end(reader, min(len(items), _LOOK_BEYOND), skip=len(items))
+            further = self._outermost(further, count) or (yield from self._read_end(reader, count, skip=len(items)))
         except ElementTooLarge:
             return False
-        return bool(further) and further == (items[: len(further)] if self.side == "head" else items[-len(further) :])
+        return bool(further) and further == self._outermost(items, len(further))
 
 
 @dataclass
@@ -142,7 +183,8 @@ class ScoreRemoval(_OrderedRemoval):
             return None
         length, count = self.length, min(most, below)
         if self.archiving:
-            items = [item for item in (yield from self._read_end(reader, count)) if float(item[1]) < self.bound]
+            lowest, _ = yield from self._read_with_beyond(reader, count)
+            items = [item for item in lowest if float(item[1]) < self.bound]
             if not items:
                 return None
             batch = self._archived(length, items, [])

@@ -27,7 +27,6 @@ LARGEST_GENTLE_FREE = 32 * 2**20
 _KEY_COST = 8  # what a key costs beside its elements, in elements
 _SMALL_ELEMENT = 1024  # bytes
 _EXACT_UP_TO = 512  # elements; a key with more is sized by a sample
-_SLOW_LINK = 0.004  # seconds for a round trip
 _STEADY = 1024  # a key's batches have grown this far without trouble
 _MOST_AHEAD = 15  # batches; a network that holds them up can deliver them back to back
 _MAX_CONFLICTS = 40  # in a row, on one key
@@ -174,6 +173,8 @@ class BatchRemover:
         for (removal, batch), replies in zip(planned, outcomes, strict=True):
             if replies is not None:
                 _account(removal, batch, replies)
+                if keyspace.primary_of(removal.key).link.is_slow:
+                    removal.length_seen_at = time.monotonic()
                 self._written.append((removal, batch))
             elif not removal.done:
                 self._note_conflict(removal)
@@ -193,7 +194,7 @@ class BatchRemover:
         ((removal, batch),) = planned
         link = self._keyspace.primary_of(removal.key).link
         is_steady = removal.batch_limit >= _STEADY and not (removal.conflicts or batch.write.guards)
-        if link.round_trip < _SLOW_LINK or not (is_steady and link.has_clock and self._keyspace.allows_scripts()):
+        if not link.is_slow or not (is_steady and link.has_clock and self._keyspace.allows_scripts()):
             return []
         return removal.batches_after(batch, self.reader, min(_MOST_AHEAD, int(3 * link.round_trip / self._interval)))
 

@@ -6,7 +6,7 @@ from remedis.archive.format import Batch
 from remedis.keyspace.conditional import ConditionalWrite
 from remedis.keyspace.keyspace import ReadOnlyKeyspace
 from remedis.server.info import as_dict
-from remedis.server.protocol import Command
+from remedis.toolkit.keys.reading.round_trips import Reads
 from remedis.toolkit.keys.removal.key_removal import NextBatch, RemovalBatch
 from remedis.toolkit.keys.stream_ids import MAX_ID, id_after
 
@@ -18,8 +18,14 @@ def last_batch(keyspace: ReadOnlyKeyspace, key: bytes) -> NextBatch:
     (exists,) = yield [("EXISTS", key)]
     if not exists:
         return None
-    read_groups: Command = ("XINFO", "GROUPS", key)
-    info, listed = yield [("XINFO", "STREAM", key), read_groups]
+    stream, listed = yield from read_state(keyspace, key)
+    write = ConditionalWrite(key, [(("XLEN", key), 0), (("XINFO", "GROUPS", key), listed)], [keyspace.unlink(key)])
+    return RemovalBatch(write, 0, 0, Batch(key, "stream", 0, [], stream=stream, empties=True), last=True)
+
+
+def read_state(keyspace: ReadOnlyKeyspace, key: bytes) -> Reads[tuple[dict[str, Any], list[Any]]]:
+    """Return a stream's state as an archive has it, and the reply to XINFO GROUPS."""
+    info, listed = yield [("XINFO", "STREAM", key), ("XINFO", "GROUPS", key)]
     groups = []
     for group in map(as_dict, listed):
         (consumers,) = yield [("XINFO", "CONSUMERS", key, group["name"])]
@@ -50,8 +56,7 @@ def last_batch(keyspace: ReadOnlyKeyspace, key: bytes) -> NextBatch:
     if "idmp-duration" in about:
         fields = {"duration": "idmp-duration", "maxsize": "idmp-maxsize", "producers": "pids-tracked"}
         stream["idempotence"] = {name: about[field] for name, field in fields.items()}
-    write = ConditionalWrite(key, [(("XLEN", key), 0), (read_groups, listed)], [keyspace.unlink(key)])
-    return RemovalBatch(write, 0, 0, Batch(key, "stream", 0, [], stream=stream, empties=True), last=True)
+    return stream, listed
 
 
 def pending_items(page: list[Any], now_ms: int) -> list[Any]:

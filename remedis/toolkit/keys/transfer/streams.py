@@ -76,3 +76,25 @@ def pending_writes(keyspace: ReadOnlyKeyspace, key: bytes, group: dict[str, Any]
 def _was_released(group: dict[str, Any], entry: list[Any]) -> bool:
     """XNACK leaves a pending entry without a consumer."""
     return entry[1] == b"" and (not entry[2] or b"" not in group["consumers"])
+
+
+def group_changes(
+    keyspace: ReadOnlyKeyspace, key: bytes, wanted: dict[str, Any], held: dict[str, Any]
+) -> Iterator[Command]:
+    """Yield the commands that take a stream's groups from the state that it holds to the wanted one."""
+    there = {group["name"]: group for group in held["groups"]}
+    for group in wanted["groups"]:
+        name, old = group["name"], there.pop(group["name"], None)
+        if old is None:
+            yield from group_creation(keyspace, key, group)
+            yield from pending_writes(keyspace, key, group)
+            continue
+        read = ("ENTRIESREAD", group["entries_read"]) if _counts_reads(keyspace) and group["entries_read"] else ()
+        yield ("XGROUP", "SETID", key, name, group["last_delivered_id"], *read)
+        before = {entry[0]: (entry[1], entry[3]) for entry in old["pending"]}
+        changed = [entry for entry in group["pending"] if before.pop(entry[0], None) != (entry[1], entry[3])]
+        yield from pending_writes(keyspace, key, {**group, "pending": changed})
+        yield from (("XACK", key, name, entry_id) for entry_id in before)
+        for consumer in set(old["consumers"]).difference(group["consumers"]):
+            yield ("XGROUP", "DELCONSUMER", key, name, consumer)
+    yield from (("XGROUP", "DESTROY", key, name) for name in there)

@@ -1,4 +1,4 @@
-"""The commands for one element of a hash, a set or a sorted set. A split treats all three as fields with values."""
+"""The commands for one element of a hash, a set or a sorted set. All three are treated as fields with values."""
 
 from collections.abc import Iterator, Sequence
 from typing import Any, Literal

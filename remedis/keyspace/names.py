@@ -1,0 +1,14 @@
+"""Names for the keys that remedis keeps beside another for a while."""
+
+from itertools import chain, count
+
+from remedis.keyspace.cluster import slot_of
+
+
+def name_beside(key: bytes, suffix: bytes, in_its_slot: bool) -> bytes:
+    """Return the key's name with a suffix. In a cluster it may need a hash tag, so that RENAME works."""
+    if not in_its_slot:
+        return key + suffix
+    slot = slot_of(key)
+    stems = chain([key, b"{%b}" % key], (b"{%d}%b" % (number, key) for number in count()))
+    return next(stem + suffix for stem in stems if slot_of(stem + suffix) == slot)

@@ -1,0 +1,241 @@
+"""The `backup` task."""
+
+import fcntl
+import os
+import re
+import shutil
+import threading
+from collections.abc import Generator, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import ClassVar
+
+from pydantic import Field
+
+from remedis.core.errors import Failure, UsageError
+from remedis.core.files import sync_folder
+from remedis.core.options import Folder, Positive
+from remedis.core.results import ColumnKind, Finding, Table
+from remedis.core.text import count
+from remedis.core.units import format_size
+from remedis.framework.context import ApplyContext, PlanContext, Run, Scope
+from remedis.framework.events import Event, Pause, Progress, Step, Summary, Tally
+from remedis.framework.operation import Impact, Operation, PlanAgain
+from remedis.inventory.host import Host, is_loopback
+from remedis.keyspace.topology import Shard
+from remedis.server.connection import ReadOnlyServer
+from remedis.toolkit.groups.replicas import healthy_replica
+from remedis.toolkit.keys.dumps import snapshot
+from remedis.toolkit.keys.dumps.manifest import MANIFEST, Manifest, ShardDump, backup_folders, checksum_of
+
+_UNFINISHED = ".unfinished-"
+_MOST_TRIES = 3
+_POLL = 0.1  # seconds
+_NO_DETAIL = 2**62
+_COLUMNS: dict[str, ColumnKind] = {"file": "text", "server": "text", "keys": "count", "bytes": "bytes"}
+
+
+@dataclass
+class Dumps:
+    """The server that is to make each shard's dump."""
+
+    sources: list[tuple[Shard, Host]]
+
+
+class Backup(Operation[Dumps]):
+    """Save a dump of each shard, from a replica where there is one, and read it back.
+
+    One server forks at a time on a machine. `restore --backup` gets keys back from it.
+    """
+
+    scope: ClassVar[Scope] = Scope.KEYSPACE
+    impact: ClassVar[Impact] = Impact.REPORTS
+    example: ClassVar[str] = "remedis backup --into /var/backups/redis --keep 7"
+
+    into: Folder = Field(description="The folder for backups. Each keyspace gets a new folder in it.")
+    keep: Positive | None = Field(None, description="After a good backup, remove all but the keyspace's newest N.")
+    allow_fork: bool = Field(False, description="Let a primary make the dump, where it has no healthy replica.")
+
+    def lock_name(self) -> str:
+        return self.task()
+
+    def prepare(self, run: Run, hosts: Sequence[Host]) -> None:
+        nearest = next(path for path in (self.into, *self.into.absolute().parents) if path.exists())
+        if not (nearest.is_dir() and os.access(nearest, os.W_OK)):
+            raise UsageError(f"--into: {nearest} is not a folder that can be written to")
+        if (self.into / MANIFEST).exists():
+            raise UsageError(f"--into: {self.into} is a backup itself; name the folder that holds it")
+
+    def plan(self, context: PlanContext) -> Iterator[Step[Dumps] | Event]:
+        if "backup" in context.job.finished:
+            return
+        if context.job.plans > _MOST_TRIES:  # each makes a server fork
+            raise Failure(
+                "no backup is made: the dump keeps breaking off, or the servers keep changing. See their logs."
+            )
+        shards = [shard for shard in context.keyspace.topology.shards if not shard.node or shard.node.ranges]
+        if context.keyspace.has_open_slots:
+            raise Failure("slots are on the move, so a key could be in no shard's dump. Finish that first (rebalance).")
+        sources = [(shard, self._source(context, shard)) for shard in shards]
+        for _, host in sources:
+            yield from snapshot.announce(context, host, context.keyspace.server(host), self.into)
+        if len(sources) > 1:
+            message = "a cluster's shards are saved one after another, so they are not of one instant"
+            yield Finding("not-one-instant", "info", context.host.name, message)
+        if context.run.check:
+            old = len(self._earlier(context)[self.keep - 1 :]) if self.keep else 0
+            removal = f", and remove {count(old, 'old backup')}" if old else ""
+            yield Summary(f"would save {count(len(sources), 'dump')} in {self.into}{removal}")
+        yield Step(Dumps(sources), idempotent=False, once="backup")
+
+    def apply(self, work: Dumps, context: ApplyContext) -> Iterator[Event]:
+        router, started = context.keyspace.router, datetime.now(UTC)
+        before, name = (
+            router.fingerprint,
+            f"{started:%Y%m%d-%H%M%S-%f}"[:-3] + "-" + re.sub(r"[^\w.-]", "_", context.host.name),
+        )
+        try:
+            with _unfinished_folder(self.into, name) as folder:
+                dumps = []
+                for number, (shard, host) in enumerate(work.sources, 1):
+                    dumps.append((yield from _save(context, shard, host, folder / f"shard-{number}.rdb")))
+                router.refresh()
+                if router.fingerprint != before or router.has_open_slots:
+                    raise PlanAgain
+                identity = context.identity().to_json()
+                manifest = Manifest(folder, _stamp(started), context.host.name, identity, len(dumps) == 1, dumps)
+                manifest.write()
+                sync_folder(folder.rename(self.into / name))
+        except OSError as error:
+            raise Failure(f"cannot keep the backup in {self.into}: {error.strerror}") from None
+        size = sum(dump.bytes for dump in dumps)
+        yield Tally(dumps=len(dumps), saved_keys=manifest.keys, bytes=size)
+        yield Table("dumps", _COLUMNS, [[str(self.into / name / d.file), d.server, d.keys, d.bytes] for d in dumps])
+        removed = yield from self._remove_old(context, manifest, self.into / name)
+        said = f"saved and read back {count(manifest.keys, 'key')} ({format_size(size)}) in {self.into / name}"
+        yield Summary(said + (f"; removed {count(removed, 'old backup')}" if removed else ""))
+
+    def _source(self, context: PlanContext, shard: Shard) -> Host:
+        if not (replica := healthy_replica(context, shard)) and not self.allow_fork:
+            raise Failure(
+                f"{shard.primary.name} has no healthy replica, and a dump makes the primary fork. Add --allow-fork."
+            )
+        return replica or shard.primary
+
+    def _earlier(self, context: PlanContext) -> list[Manifest]:
+        """Return this keyspace's backups, the newest first. What cannot be read is nobody's, and stays."""
+        identity, own = context.identity(), []
+        for folder in backup_folders(self.into):
+            with suppress(UsageError):
+                if identity.match((manifest := Manifest.read(folder)).keyspace, context.keyspace):
+                    own.append(manifest)
+        return sorted(own, key=lambda manifest: manifest.started, reverse=True)
+
+    def _remove_old(self, context: PlanContext, new: Manifest, place: Path) -> Generator[Event, None, int]:
+        if not self.keep:
+            return 0
+        old = [manifest for manifest in self._earlier(context) if manifest.folder != place][self.keep - 1 :]
+        if not new.keys and any(manifest.keys for manifest in old):
+            message = "this backup is empty, so the earlier ones that hold keys stay"
+            yield Finding("empty-backup", "warning", context.host.name, message)
+            old = [manifest for manifest in old if not manifest.keys]
+        for manifest in old:
+            try:
+                for file in (MANIFEST, *(shard.file for shard in manifest.shards)):
+                    (manifest.folder / file).unlink(missing_ok=True)
+            except OSError as error:
+                raise Failure(f"saved {place}, but cannot remove {manifest.folder}: {error.strerror}") from None
+            with suppress(OSError):  # someone has put files of their own there
+                manifest.folder.rmdir()
+            yield Tally(removed_backups=1)
+        return len(old)
+
+
+def _save(context: ApplyContext, shard: Shard, host: Host, path: Path) -> Generator[Event, None, ShardDump]:
+    from remedis.rdb.dump import Dump
+
+    server = context.session.connect(host.endpoint)
+    with os.fdopen(os.open(path, os.O_RDWR | os.O_CREAT | os.O_EXCL, 0o600), "r+b") as file:
+        lock = context.run.shared(_machine_lock, _machine_of(host))
+        while not lock.acquire(blocking=False):
+            yield Pause(_POLL, f"for another fork on the machine of {host.name}")
+        try:
+            with context.turn("fork", [server]):
+                yield from _await_no_fork(context, host)
+                if host != shard.primary and healthy_replica(context, shard) != host:
+                    raise PlanAgain("its replicas keep changing")
+                saved_at = datetime.now(UTC)
+                yield from snapshot.fetch(context.writable(server), file, path.parent.parent)
+        finally:
+            lock.release()
+        os.fsync(file.fileno())
+        keys = 0
+        try:
+            for page in (dump := Dump(file, f"the dump of {host.name}")).pages(_NO_DETAIL):
+                keys += len(page.names)
+                yield Progress("reading the dump back", dump.position, dump.size, "bytes")
+        except UsageError as damage:
+            raise Failure(f"no backup is made: {damage}") from None
+    if dump.warnings:
+        yield Finding("dump", "warning", host.name, "; ".join(dump.warnings))
+    slots = [list(span) for span in shard.node.ranges] if shard.node else []
+    return ShardDump(path.name, host.name, slots, _stamp(saved_at), keys, dump.size, checksum_of(path))
+
+
+def _await_no_fork(context: PlanContext, host: Host) -> Iterator[Pause]:
+    """Wait while any known server on the machine has a child, ours from the last dump included."""
+    known = {each.name: each for each in (*context.selected.values(), *context.member_hosts)}.values()
+    neighbours = [each for each in known if _machine_of(each) == _machine_of(host) and not each.sentinel_service]
+    for neighbour in neighbours:
+        with suppress(Failure), context.session.connect_briefly(neighbour.endpoint) as server:
+            while _has_child(server):
+                yield Pause(_POLL, f"for the fork of {neighbour.name} to end")
+
+
+def _has_child(server: ReadOnlyServer) -> bool:
+    persistence = server.info("persistence")
+    return "1" in (persistence.get("rdb_bgsave_in_progress"), persistence.get("aof_rewrite_in_progress"))
+
+
+def _machine_of(host: Host) -> str:
+    endpoint = host.endpoint
+    if endpoint.socket or is_loopback(endpoint.host):
+        return endpoint.tunnel.host if endpoint.tunnel else "localhost"
+    return endpoint.host
+
+
+def _machine_lock(machine: str) -> threading.Lock:
+    return threading.Lock()
+
+
+def _stamp(time: datetime) -> str:
+    return time.isoformat(timespec="milliseconds")
+
+
+@contextmanager
+def _unfinished_folder(into: Path, name: str) -> Iterator[Path]:
+    """Give a folder that goes unless it is renamed. Its lock tells it from those that killed runs have left."""
+    into.mkdir(mode=0o700, parents=True, exist_ok=True)
+    with _locked(into, fcntl.LOCK_EX):
+        for left in into.glob(f"{_UNFINISHED}*"):
+            with suppress(OSError), _locked(left, fcntl.LOCK_EX | fcntl.LOCK_NB):
+                shutil.rmtree(left)
+        (folder := into / f"{_UNFINISHED}{name}").mkdir(mode=0o700)
+        fcntl.flock(descriptor := os.open(folder, os.O_RDONLY), fcntl.LOCK_EX)
+    try:
+        yield folder
+    finally:
+        shutil.rmtree(folder, ignore_errors=True)
+        os.close(descriptor)
+
+
+@contextmanager
+def _locked(folder: Path, mode: int) -> Iterator[None]:
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        fcntl.flock(descriptor, mode)
+        yield
+    finally:
+        os.close(descriptor)

@@ -1,0 +1,131 @@
+"""The `compare` task."""
+
+import sqlite3
+import threading
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import closing, contextmanager
+from functools import partial
+from typing import Any, ClassVar
+
+from pydantic import Field, model_validator
+
+from remedis.core.destinations import check_destination
+from remedis.core.errors import UsageError
+from remedis.core.options import File
+from remedis.core.results import ColumnKind, Finding, Result, Table
+from remedis.core.text import count, show
+from remedis.framework.context import PlanContext, Run
+from remedis.framework.events import CsvFile, Event, Progress, Step, Tally
+from remedis.framework.operation import Impact, PlanAgain
+from remedis.inventory.host import Host
+from remedis.toolkit.keys.selection.filters import ServerFilters
+from remedis.toolkit.keys.selection.sources import NameSource, source_of
+from remedis.toolkit.keys.transfer.comparison import Comparison
+from remedis.toolkit.keys.transfer.destination import Sides, TwoKeyspaces
+
+_COLUMNS: dict[str, ColumnKind] = {"key": "text", "db": "count", "what": "detail"}
+_MOST_LISTED = 1000
+
+
+class Compare(TwoKeyspaces[None]):
+    """Find the keys that differ between two keyspaces, down to one element. The exit code is 3 if any does.
+
+    It looks in both directions, at values, TTLs and stream groups. A key that is being written is looked at again.
+    """
+
+    impact: ClassVar[Impact] = Impact.REPORTS
+    takes_keys_from_plan: ClassVar[bool] = False
+    example: ClassVar[str] = "remedis compare --limit cache-a --to new-a --match 'cart:*'"
+
+    csv: File | None = Field(None, description="Write every difference here, however many there are.")
+    allow_stall: bool = Field(False, description="Also read elements that are too big to go gently.")
+
+    @model_validator(mode="before")
+    @classmethod
+    def _all_keys_by_default(cls, given: dict[str, Any]) -> dict[str, Any]:
+        return given if any(map(given.get, ("key", "match", "keys_from"))) else {**given, "match": "*"}
+
+    def prepare(self, run: Run, hosts: Sequence[Host]) -> None:
+        if self.max_keys is not None:
+            raise UsageError("--max-keys bounds changes, and compare makes none")
+        check_destination("--csv", self.csv)
+        super().prepare(run, hosts)
+
+    def plan(self, context: PlanContext) -> Iterator[Step[None] | Event]:
+        found, sides = context.run.opened(_open_differences), context.job.kept(Sides)
+        found.clear(context.host.name)
+        with sides.recovering():
+            target = self.target(context, context.db)
+            names = source_of([self], context)
+            databases = {*names.databases(), *(target.keyspace.databases() if self.db == "all" else ())}
+            for db in sorted(databases):
+                if db != context.keyspace.db:
+                    context.keyspace.use(db)
+                yield from self._compare(context, names)
+            if sides.refresh():
+                raise PlanAgain("the target keeps moving between servers")
+        if not (context.may_read_keys and target.may_read_keys):
+            yield context.keys_not_read()
+        yield from found.events(context.host.name, target.host.name)
+
+    def _compare(self, context: PlanContext, names: NameSource) -> Iterator[Event]:
+        """Compare the database in use. A scan keeps no cursor, or a later run could call keys equal unseen."""
+        db, filters, keep = context.keyspace.db, ServerFilters(self, context), self.name_filter()
+        report = partial(context.run.opened(_open_differences).add, context.host.name, db)
+        comparison = Comparison(context, self.target(context, db), report, allow_stall=self.allow_stall)
+        for page, _ in names.pages(db):
+            selected = filters.select(keep(page.keys))
+            yield from comparison.add(selected.keys + selected.undecided)
+            yield Progress("comparing", page.scanned, page.total)
+        if self.match and not self.keys_from:
+            yield from comparison.add_keys_of_target(self)
+        yield from comparison.finish()
+
+    def summarise(self, counts: Mapping[str, int], check: bool) -> str:
+        said = f"compared {count(counts['keys'], 'key')}: "
+        said += f"{counts['different_keys']:,} different" if counts["different_keys"] else "no difference found"
+        endings = {"unsettled_keys": "being written on both sides", "unread_keys": "not read"}
+        return said + "".join(f"; {counts[name]:,} {words}" for name, words in endings.items() if counts[name])
+
+    def conclude(self, run: Run, results: Sequence[Result]) -> Iterator[CsvFile]:
+        if self.csv and not run.check:
+            yield CsvFile(self.csv, (*_COLUMNS, "host"), run.opened(_open_differences).rows())
+
+
+class _Differences:
+    """A table in a temporary file, which the hosts share."""
+
+    def __init__(self, database: sqlite3.Connection) -> None:
+        self._database = database
+        self._lock = threading.Lock()
+        database.execute("CREATE TABLE found (key, db, what, host, UNIQUE (host, db, key))")
+
+    def clear(self, host: str) -> None:
+        self._execute("DELETE FROM found WHERE host = ?", host)
+
+    def add(self, host: str, db: int, key: bytes, what: str) -> None:
+        self._execute("REPLACE INTO found VALUES (?, ?, ?, ?)", show(key), db, what, host)
+
+    def events(self, host: str, target: str) -> Iterator[Event]:
+        ((total,),) = self._execute("SELECT count(*) FROM found WHERE host = ?", host)
+        rows = self._execute(
+            "SELECT key, db, what FROM found WHERE host = ? ORDER BY db, key LIMIT ?", host, _MOST_LISTED
+        )
+        yield Table("differences", _COLUMNS, rows, most_shown=20)
+        yield Tally(different_keys=total)
+        if total:
+            rest = f"; the table has the first {_MOST_LISTED:,}, and --csv takes all" if total > len(rows) else ""
+            yield Finding("different", "critical", host, f"differs from {target} in {count(total, 'key')}{rest}")
+
+    def rows(self) -> sqlite3.Cursor:
+        return self._database.execute("SELECT * FROM found ORDER BY host, db, key")
+
+    def _execute(self, query: str, *values: object) -> list[Any]:
+        with self._lock:
+            return self._database.execute(query, values).fetchall()
+
+
+@contextmanager
+def _open_differences() -> Iterator[_Differences]:
+    with closing(sqlite3.connect("", check_same_thread=False)) as database:
+        yield _Differences(database)

@@ -1,0 +1,57 @@
+"""Which keys a command from the source's stream changes, and which of their elements."""
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+from remedis.toolkit.keys.transfer.feed import named_elements
+
+# Their only key is the first argument. Of any other command, each argument may be a key: one too many costs a look.
+_ON_ONE_KEY = frozenset(
+    b"""
+    SET SETEX PSETEX SETNX GETSET APPEND SETRANGE SETBIT BITFIELD INCR INCRBY DECR DECRBY PFADD RESTORE
+    LPUSH RPUSH LPUSHX RPUSHX LPOP RPOP LTRIM LREM LSET LINSERT XDEL XSETID GEOADD
+    ZPOPMIN ZPOPMAX ZREMRANGEBYRANK ZREMRANGEBYSCORE ZREMRANGEBYLEX
+    """.split()
+)
+# They leave what a key holds by name as it is: they set its TTL, or work at the ends of a stream or on its groups.
+_AT_THE_EDGES = frozenset(b"PEXPIREAT PEXPIRE EXPIRE EXPIREAT PERSIST XADD XTRIM XACK XCLAIM".split())
+_ON_NO_KEY = frozenset(b"PING MULTI EXEC REPLCONF PUBLISH SPUBLISH SCRIPT FUNCTION".split())
+
+
+class KeyChange(NamedTuple):
+    """A change to a key. `db` is None where the stream has not said which database it is in."""
+
+    db: int | None
+    key: bytes
+    is_whole: bool  # whether any part of the key may have changed
+    name: bytes | None = None  # the field or member that has
+
+
+class Flushed(Exception):
+    """The source has been emptied, or swapped for other data."""
+
+
+def changes_of(
+    command: Sequence[bytes],
+    db: int | None,
+    covers: Callable[[int], bool],
+    chosen: Callable[[list[bytes]], list[bytes]],
+) -> list[KeyChange]:
+    """Return the changes to chosen keys, or raise Flushed."""
+    name = command[0].upper()
+    is_here = db is None or covers(db)
+    if name == b"FLUSHALL" or (name == b"FLUSHDB" and is_here):
+        raise Flushed(name.decode())
+    if name == b"SWAPDB" and any(covers(int(word)) for word in command[1:]):
+        raise Flushed(name.decode())
+    if name in (b"MOVE", b"COPY"):
+        return [KeyChange(None, key, True) for key in chosen(list(command[1:3]))]
+    if name in _ON_NO_KEY or not is_here:
+        return []
+    if name in _AT_THE_EDGES or name == b"XGROUP":
+        return [KeyChange(db, key, False) for key in chosen([command[2 if name == b"XGROUP" else 1]])]
+    if named := named_elements(command):
+        keys, names = named
+        return [KeyChange(db, key, False, each) for key in chosen(list(keys)) for each in names]
+    candidates = command[1:2] if name in _ON_ONE_KEY else command[1::2] if name == b"MSET" else command[1:]
+    return [KeyChange(db, key, True) for key in chosen(list(candidates))]

@@ -1,0 +1,419 @@
+"""The step that keeps the target up to date, until it is stopped or the source has been quiet."""
+
+import json
+import threading
+import time
+from collections import Counter, defaultdict
+from collections.abc import Generator, Iterator
+from contextlib import ExitStack, closing
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+from remedis.core.errors import Failure
+from remedis.core.globs import compile_globs, covering_glob
+from remedis.core.results import Finding
+from remedis.core.text import count, show
+from remedis.framework.context import ApplyContext
+from remedis.framework.events import Changes, Event, Pause, Progress, Tally
+from remedis.framework.operation import PlanAgain
+from remedis.operations.data.copy.changes import Flushed, KeyChange, changes_of
+from remedis.operations.data.copy.guard import SourceGuard
+from remedis.operations.data.copy.journal import CopyJournal, open_journal
+from remedis.operations.data.copy.lane import Lane
+from remedis.server.replication_stream import NoStream, StreamPosition
+from remedis.toolkit.groups.replicas import healthy_replica
+from remedis.toolkit.keys.selection.sources import patterns_of
+from remedis.toolkit.keys.transfer.builder import DRAFT_SUFFIX
+from remedis.toolkit.keys.transfer.comparison import ONLY_IN_TARGET, Comparison
+from remedis.toolkit.keys.transfer.destination import Sides
+from remedis.toolkit.keys.transfer.feed import TICK, ChangeFeed, StreamHealth, attach
+
+if TYPE_CHECKING:
+    from remedis.operations.data.copy.operation import Copy
+
+_PAGE = 1000  # keys of a pass between two looks at the changes
+_TURN = 0.02  # seconds of work on a big key between two such looks
+_MOST_WAITING = 1000  # big keys, beyond which a pass waits
+_LOOK_AROUND = 15.0  # seconds between two looks at the servers, and for a replica to follow
+_MOST_MISSING = 0.1  # of the copied keys, on a source that has restarted
+_MOST_REMEMBERED = 10_000  # findings
+
+_Place = tuple[int, bytes]  # a database of the source, and a key
+
+
+class Follow:
+    """Follows a replica of each shard by its stream. Where one has none, it scans whenever the source is written."""
+
+    def __init__(self, options: "Copy") -> None:
+        self._options = options
+
+    def run(self, context: ApplyContext) -> Iterator[Event]:
+        reported: set[Finding] = context.job.kept(set)
+        if context.job.plans > 1:
+            context.keyspace.router.refresh()
+            context.job.kept(Sides).refresh()
+        with open_journal(context, self._options.target(context, context.db)) as journal, ExitStack() as resources:
+            try:
+                for event in _Follower(self._options, context, journal, resources).run():
+                    if not isinstance(event, Finding) or event not in reported:
+                        yield event
+                    if isinstance(event, Finding) and len(reported) < _MOST_REMEMBERED:
+                        reported.add(event)
+            except Flushed as cause:
+                journal.disown()
+                raise Failure(
+                    f"stopped, since the source has lost its data ({cause}). The target keeps its keys, and no later "
+                    "run removes them. To fill the source again, copy the other way."
+                ) from None
+
+
+class _Follower:
+    """One stretch of following, between two changes of the servers.
+
+    Three kinds of work take turns: the changes that have arrived, a pass over all keys, and copying a big key whole.
+    So a small key's lag does not grow with the data.
+    """
+
+    def __init__(self, options: "Copy", context: ApplyContext, journal: CopyJournal, resources: ExitStack) -> None:
+        self._options = options
+        self._context = context
+        self._journal = journal
+        self._resources = resources
+        self._sides = context.job.kept(Sides)
+        self._guard = SourceGuard(context, journal)
+        self._lanes: dict[tuple[int, str], Lane] = {}
+        self._feeds: list[ChangeFeed[Any]] = []
+        self._healths: list[StreamHealth] = []
+        self._positions: list[StreamPosition] = []
+        self._arrived = threading.Event()
+        self._matches = compile_globs(patterns_of(options)).fullmatch
+        self._name_filter = options.name_filter()
+        self._changed: dict[_Place, set[bytes] | None] = {}
+        self._pass: Iterator[Event | None] | None = None
+        self._big_keys: dict[_Place, float] = {}  # each with the time before which it is not tried
+        self._big_work: tuple[_Place, Generator[Event, None, None]] | None = None
+        self._changed_at = self._looked_around_at = time.monotonic()
+        self._looked_at = 0.0
+        self._scanned: object = None  # the source's count of writes when the last pass began
+        self._has_repaired = False
+
+    def run(self) -> Iterator[Event]:
+        self._resources.callback(self._drop_big_key)
+        yield from self._begin()
+        while True:
+            self._take_changes()
+            yield from self._carry_changes()
+            if self._pass and len(self._big_keys) < _MOST_WAITING:
+                yield from self._go_on_with_pass(self._pass)
+            yield from self._go_on_with_big_key()
+            self._look_around()
+            if self._is_in_sync and self._is_quiet and (yield from self._conclude()):
+                return
+            yield Pause(0, self._state_in_words)
+
+    @property
+    def _is_in_sync(self) -> bool:
+        return not (self._changed or self._pass or self._big_keys or self._big_work)
+
+    @property
+    def _is_quiet(self) -> bool:
+        quiet_for = self._options.until_quiet
+        return quiet_for is not None and time.monotonic() - self._changed_at >= quiet_for
+
+    @property
+    def _state_in_words(self) -> str:
+        if not self._is_in_sync or time.monotonic() - self._changed_at < TICK:
+            return ""
+        return "in sync, by the replica's stream" if self._feeds else "in sync, by the last scan"
+
+    def _begin(self) -> Iterator[Event]:
+        context, state = self._context, self._journal.state
+        target = self._options.target(context, context.db)
+        chosen = {name: value for name, value in self._options.as_given().items() if name != "until_quiet"}
+        valid_for = json.dumps([chosen, context.db, [primary.link.run_id for primary in target.keyspace.primaries]])
+        is_known = self._guard.knows_primaries
+        # Positions count only on a target that has lost no write, and a source that has not restarted.
+        saved = state.positions if state.valid_for == valid_for and is_known else []
+        is_resumed = False
+        try:
+            is_resumed = self._attach([StreamPosition(*position) for position in saved])
+        except NoStream as obstacle:
+            message = f"following by scans, whose lag grows with the data, since {obstacle}"
+            yield Finding("following-by-scan", "warning", context.host.name, message)
+        self._guard.require_no_flush(self._feeds if is_resumed else [])
+        if not is_known:
+            yield from self._require_data()
+        state.valid_for = valid_for
+        if not is_resumed:
+            self._begin_pass()
+        self._guard.note_members()
+
+    def _attach(self, saved: list[StreamPosition]) -> bool:
+        """Follow each shard, or none. Return whether all go on from a saved position without a gap."""
+        keyspace, resumed = self._context.keyspace, []
+        sort = partial(changes_of, covers=self._covers, chosen=self._chosen)
+        with ExitStack() as opened:
+            feeds = []
+            for shard, primary in zip(keyspace.topology.shards, keyspace.primaries, strict=True):
+                stream, is_resumed = attach(primary, healthy_replica(self._context, shard), saved)
+                feeds.append(opened.enter_context(closing(ChangeFeed(stream, sort, self._arrived))))
+                resumed.append(is_resumed)
+            self._resources.push(opened.pop_all())
+        self._feeds = feeds
+        self._healths = list(map(StreamHealth, keyspace.primaries, feeds))
+        return all(resumed)
+
+    def _require_data(self) -> Iterator[Progress]:
+        """Raise Flushed if a source that has restarted lacks many of the keys that were copied from it."""
+        copied = missing = 0
+        for lane in map(self._lane, self._databases()):
+            for keys in map(self._chosen, lane.claims.pages()):
+                existing = lane.reader.existing(keys)
+                lacking = [key for key in keys if key not in existing]
+                left = len(lane.sink.reader.existing(lacking))  # the others have expired on both sides
+                copied, missing = copied + len(existing) + left, missing + left
+                yield Progress("looking for the copied keys in the source")
+        if missing > copied * _MOST_MISSING:
+            raise Flushed(f"it has restarted, and lacks {missing:,} of the {count(copied, 'copied key')}")
+
+    def _take_changes(self) -> None:
+        now = time.monotonic()
+        has_work = self._pass or self._big_work or any(due <= now for due in self._big_keys.values())
+        self._arrived.wait(0 if has_work or self._changed else TICK / 2)
+        self._arrived.clear()
+        taken = [feed.take(0) for feed in self._feeds]
+        self._positions = [pending.position for pending in taken]
+        for feed in self._feeds:
+            if isinstance(feed.fault, Flushed):
+                raise feed.fault
+        if any(pending.everything for pending in taken):
+            self._begin_pass()
+        changes: list[KeyChange] = [change for pending in taken for change in pending.changes]
+        everywhere = self._databases() if any(change.db is None for change in changes) else []
+        for db, key, is_whole, name in changes:
+            for place in ((each, key) for each in (everywhere if db is None else [db])):
+                names = self._changed.setdefault(place, set())
+                if is_whole:
+                    self._changed[place] = None
+                elif names is not None and name is not None:
+                    names.add(name)
+        if changes:
+            self._changed_at = time.monotonic()
+
+    def _carry_changes(self) -> Iterator[Event]:
+        by_db: dict[int, dict[bytes, set[bytes] | None]] = defaultdict(dict)
+        # What has changed in a key that is being copied whole comes after that copy.
+        for place in [place for place in self._changed if not (self._big_work and self._big_work[0] == place)]:
+            names = self._changed.pop(place)
+            by_db[place[0]][place[1]] = None if place in self._big_keys else names
+        for db, changed in by_db.items():
+            yield from _without_present(self._carry(db, changed))
+
+    def _carry(self, db: int, changed: dict[bytes, set[bytes] | None]) -> Iterator[Event]:
+        for key in (yield from self._noting_writes(self._lane(db).carry_over(changed, with_big_keys=False))):
+            self._big_keys.setdefault((db, key), 0.0)
+
+    def _noting_writes(self, events: Generator[Event, None, list[bytes]]) -> Generator[Event, None, list[bytes]]:
+        """Without a stream, only our own writes show that chosen keys have changed."""
+        with closing(events):
+            while True:
+                try:
+                    event = next(events)
+                except StopIteration as end:
+                    return list(end.value)
+                if isinstance(event, Changes):
+                    self._changed_at = time.monotonic()
+                yield event
+
+    def _begin_pass(self) -> None:
+        is_first = self._scanned is None
+        self._scanned = self._writes_so_far()
+        self._pass = self._all_keys() if is_first else _without_present(self._all_keys())
+        self._journal.state.positions = []
+        self._journal.save()
+
+    def _all_keys(self) -> Iterator[Event | None]:
+        """Carry over every chosen key, and then those that have left the source. None comes after each page."""
+        for db in self._databases():
+            lane = self._lane(db)
+            for keys, progress in self._names(db):
+                yield from self._carry(db, dict.fromkeys(self._not_at_work(db, keys)))
+                yield progress
+                yield None
+            for keys in map(self._chosen, lane.claims.pages()):
+                existing = lane.reader.existing(keys)
+                departed = [key for key in keys if key not in existing]
+                yield from self._carry(db, dict.fromkeys(self._not_at_work(db, departed)))
+                yield None
+
+    def _names(self, db: int) -> Iterator[tuple[list[bytes], Progress]]:
+        if self._options.key:
+            yield self._chosen(list(self._options.key)), Progress("copying")
+            return
+        scanning = self._sides.source(self._context, db, "scan").keyspace
+        for page in scanning.scan(covering_glob(list(self._options.match)), _PAGE):
+            yield self._chosen(page.keys), Progress("copying", page.scanned, page.total)
+
+    def _not_at_work(self, db: int, keys: list[bytes]) -> list[bytes]:
+        if not self._big_work or self._big_work[0][0] != db or (key := self._big_work[0][1]) not in keys:
+            return keys
+        self._changed[db, key] = None
+        return [other for other in keys if other != key]
+
+    def _go_on_with_pass(self, events: Iterator[Event | None]) -> Iterator[Event]:
+        for event in events:
+            if event is None:
+                return
+            yield event
+        self._pass = None
+
+    def _go_on_with_big_key(self) -> Iterator[Event]:
+        deadline = time.monotonic() + _TURN
+        while time.monotonic() < deadline:
+            if not self._big_work:
+                if not (place := next((each for each, due in self._big_keys.items() if due <= deadline), None)):
+                    return
+                del self._big_keys[place]
+                self._big_work = place, self._copy_whole(place)
+            if (event := next(self._big_work[1], None)) is None:
+                self._big_work = None
+            else:
+                yield event
+
+    def _drop_big_key(self) -> None:
+        if self._big_work:
+            self._big_work[1].close()
+
+    def _copy_whole(self, place: _Place) -> Generator[Event, None, None]:
+        # Its WATCHes must outlast the other work, so it has connections of its own.
+        lane, started = self._lane(place[0], "big keys"), time.monotonic()
+        if (yield from self._noting_writes(lane.carry_over({place[1]: None}, with_big_keys=True))):
+            self._big_keys[place] = time.monotonic() + max(TICK, time.monotonic() - started)
+
+    def _look_around(self) -> None:
+        """Save how far we have come, and raise PlanAgain if the servers have changed."""
+        now = time.monotonic()
+        if now - self._looked_at < TICK:
+            return
+        self._looked_at = now
+        if self._is_in_sync:
+            self._journal.state.positions = list(map(list, self._positions))
+        self._guard.require_no_flush(self._feeds)
+        self._journal.save()
+        for health, position in zip(self._healths, self._positions, strict=False):
+            health.behind_since(position)
+        if any(feed.fault for feed in self._feeds) or not all(health.is_good() for health in self._healths):
+            self._take_changes()  # for a flush among them
+            raise PlanAgain("the replica's stream keeps ending")
+        target = self._options.target(self._context, self._context.db)
+        for primary in (*self._context.keyspace.primaries, *target.keyspace.primaries):
+            if primary.info("replication")["role"] != "master":
+                raise PlanAgain
+        if not self._feeds and self._is_in_sync and self._scanned != self._writes_so_far():
+            self._begin_pass()
+        if now - self._looked_around_at > _LOOK_AROUND:
+            self._look_at_servers()
+            self._looked_around_at = time.monotonic()
+
+    def _look_at_servers(self) -> None:
+        keyspace = self._context.keyspace
+        before = keyspace.router.fingerprint
+        keyspace.router.refresh()
+        if self._sides.refresh() or keyspace.router.fingerprint != before:
+            raise PlanAgain
+        self._guard.note_members()
+        if not (self._feeds or self._pass):
+            try:
+                self._attach([])
+            except NoStream:
+                return
+            self._guard.require_no_flush([])
+            self._begin_pass()
+
+    def _conclude(self) -> Generator[Event, None, bool]:
+        """Compare the two sides, and return whether that ends the run. It does not if the source was written."""
+        self._look_at_servers()
+        found: dict[_Place, str] = {}
+        counts = Counter[str]()
+        changed_at = self._changed_at
+        for db in self._databases():
+            for event in self._compare(db, found, counts):
+                if isinstance(event, Tally):
+                    counts.update(event)
+                elif not isinstance(event, Finding) or event.severity == "critical":
+                    yield event
+        for feed, primary in zip(self._feeds, self._context.keyspace.primaries, strict=False):
+            feed.catch_up(primary)
+        self._take_changes()
+        if not self._feeds and self._scanned != self._writes_so_far():
+            self._begin_pass()
+            while self._pass:
+                yield from self._go_on_with_pass(self._pass)
+        if self._changed_at != changed_at or counts["unsettled_keys"]:
+            self._has_repaired = False
+            return False
+        if counts["different_keys"] and not self._has_repaired:  # someone may have removed keys from the target
+            self._has_repaired = True
+            self._begin_pass()
+            return False
+        yield from _verdict(found, counts, self._options.target_host(self._context.fleet).name)
+        return True
+
+    def _compare(self, db: int, found: dict[_Place, str], counts: Counter[str]) -> Iterator[Event]:
+        lane = self._lane(db)
+
+        def report(key: bytes, what: str) -> None:
+            is_extra = what == ONLY_IN_TARGET and not lane.claims.of([key])
+            name = "protected" if lane.sink.context.protects(key) else "extra_keys" if is_extra else "different_keys"
+            counts[name] += 1
+            if name == "different_keys" and len(found) < _MOST_REMEMBERED:
+                found[db, key] = what
+
+        comparison = Comparison(lane.source, lane.sink.context, report, allow_stall=self._options.allow_stall)
+        for keys, progress in self._names(db):
+            yield from comparison.add(keys)
+            yield Progress("comparing", progress.done, progress.total)
+        if not self._options.key:
+            yield from comparison.add_keys_of_target(self._options)
+        yield from comparison.finish()
+
+    def _lane(self, db: int, purpose: str = "") -> Lane:
+        if (db, purpose) not in self._lanes:
+            source = self._sides.source(self._context, db, purpose)
+            target = self._options.target(self._context, db, purpose)
+            sink, claims = self._options.sink(source, target), self._journal.claims(db, target.db)
+            self._lanes[db, purpose] = Lane(source, sink, claims, lambda: self._guard.require_no_flush(self._feeds))
+        return self._lanes[db, purpose]
+
+    def _databases(self) -> list[int]:
+        if self._options.db != "all":
+            return [self._context.db]
+        return sorted({*self._context.keyspace.databases(), *self._journal.databases()})
+
+    def _covers(self, db: int) -> bool:
+        return self._options.db == "all" or db == self._context.db
+
+    def _chosen(self, keys: list[bytes]) -> list[bytes]:
+        return self._name_filter([key for key in keys if self._matches(key) and not key.endswith(DRAFT_SUFFIX)])
+
+    def _writes_so_far(self) -> object:
+        """Return something that changes with each write to the source, or each time where a server does not say."""
+        counters = ("rdb_changes_since_last_save", "rdb_last_save_time")
+        infos = [primary.info("persistence") for primary in self._context.keyspace.primaries]
+        return [info.get(name) or time.monotonic() for info in infos for name in counters]
+
+
+def _without_present(events: Iterator[Any]) -> Iterator[Any]:
+    """Leave out the counts of keys that need no write, which only the first pass counts once each."""
+    counted_once = {"present_keys", "conflicts", "protected_keys", "expired_keys"}
+    return (event for event in events if not (isinstance(event, Tally) and counted_once & event.keys()))
+
+
+def _verdict(found: dict[_Place, str], counts: Counter[str], target: str) -> Iterator[Event]:
+    for (_, key), what in found.items():
+        yield Finding("different", "critical", show(key), f"at the last comparison: {what}")
+    if counts["extra_keys"]:
+        message = f"has {count(counts['extra_keys'], 'chosen key')} that remedis did not copy, and the source lacks"
+        yield Finding("extra-keys", "warning", target, f"{message}; `compare` lists them")
+    others = sum(counts[name] for name in ("different_keys", "extra_keys", "protected", "unread_keys"))
+    yield Tally(verified_keys=counts["keys"] - others)

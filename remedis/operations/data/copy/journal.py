@@ -1,0 +1,122 @@
+"""What `copy --follow` has written to a target, and how far it has followed the source."""
+
+import json
+import os
+import sqlite3
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import asdict, dataclass, field
+from typing import Any
+
+from remedis.framework.context import ApplyContext, PlanContext
+from remedis.keyspace.identity import KeyspaceIdentity
+from remedis.toolkit.keys.transfer.sink import Claims
+
+_SCHEMA = """
+CREATE TABLE copied (
+    db INTEGER, to_db INTEGER, key BLOB, written INTEGER, previous INTEGER, PRIMARY KEY (db, to_db, key)
+) WITHOUT ROWID;
+CREATE TABLE state (about TEXT);
+"""
+_RECORD = "copy:"
+_AT_ONCE = 500
+
+
+@dataclass
+class FollowState:
+    """What is known of the source and the target as a whole."""
+
+    # For each shard: the replication id and the offset up to which every change has been carried over.
+    positions: list[list[Any]] = field(default_factory=list)
+    valid_for: str = ""  # the choice of keys and the target's processes, as they were then
+    flushes: dict[str, int] = field(default_factory=dict)  # how many each process of the source had run, by run id
+
+
+class CopiedKeys(Claims):
+    """The digest of what was last written to each key of one database. Any other contents are someone else's."""
+
+    follows = True
+
+    def __init__(self, database: sqlite3.Connection, db: int, to_db: int) -> None:
+        self._database = database
+        self._columns = f"{db:d}, {to_db:d}"
+        self._here = f"db = {db:d} AND to_db = {to_db:d}"
+
+    def of(self, keys: Sequence[bytes]) -> Mapping[bytes, Collection[int]]:
+        """Return each key's digest, and the one before as well while a write is not confirmed."""
+        found = {}
+        for start in range(0, len(keys), _AT_ONCE):
+            some = keys[start : start + _AT_ONCE]
+            query = (
+                f"SELECT key, written, previous FROM copied WHERE {self._here} AND key IN ({','.join('?' * len(some))})"
+            )
+            for key, written, previous in self._database.execute(query, some):
+                found[key] = {written} if previous is None else {written, previous}
+        return found
+
+    def intend(self, keys: Sequence[bytes], new: Sequence[int], old: Sequence[int | None]) -> None:
+        with self._database:
+            rows = sorted(zip(keys, new, old, strict=True), key=lambda row: row[0])
+            self._database.executemany(f"REPLACE INTO copied VALUES ({self._columns}, ?, ?, ?)", rows)
+
+    def confirm(self, keys: Sequence[bytes]) -> None:
+        with self._database:
+            query = f"UPDATE copied SET previous = NULL WHERE {self._here} AND key = ? AND previous IS NOT NULL"
+            self._database.executemany(query, zip(keys))
+
+    def forget(self, keys: Sequence[bytes]) -> None:
+        with self._database:
+            self._database.executemany(f"DELETE FROM copied WHERE {self._here} AND key = ?", zip(keys))
+
+    def pages(self) -> Iterator[list[bytes]]:
+        """Yield all keys. The table may be written in between."""
+        query, start = f"SELECT key FROM copied WHERE {self._here} AND key >= ? ORDER BY key LIMIT 1000", b""
+        while keys := [key for (key,) in self._database.execute(query, [start])]:
+            yield keys
+            start = keys[-1] + b"\0"
+
+
+class CopyJournal:
+    """The SQLite file of one source and one target."""
+
+    def __init__(self, database: sqlite3.Connection) -> None:
+        self._database = database
+        stored = database.execute("SELECT about FROM state").fetchone()
+        self.state = FollowState(**json.loads(stored[0])) if stored else FollowState()
+
+    def claims(self, db: int, to_db: int) -> CopiedKeys:
+        return CopiedKeys(self._database, db, to_db)
+
+    def databases(self) -> list[int]:
+        query = "SELECT min(db) FROM copied WHERE db > ?"
+        found = [-1]
+        while (following := self._database.execute(query, found[-1:]).fetchone()[0]) is not None:
+            found.append(following)
+        return found[1:]
+
+    def save(self) -> None:
+        with self._database:
+            self._database.execute("REPLACE INTO state (rowid, about) VALUES (1, ?)", [json.dumps(asdict(self.state))])
+
+    def disown(self) -> None:
+        """Forget everything. The target's keys are then nobody's copies, and no later run removes them."""
+        self._database.execute("DELETE FROM copied")
+        self.state = FollowState()
+        self.save()
+
+
+@contextmanager
+def open_journal(source: PlanContext, target: PlanContext) -> Iterator[CopyJournal]:
+    """Open the journal of these two keyspaces. Only a step's context creates one, and notes today's identities."""
+    identity, records = target.identity(), source.records.starting_with(source.keyspace, _RECORD)
+    found, _ = identity.find({each.name: KeyspaceIdentity.from_json(each.value) for each in records}, target.keyspace)
+    name = found or _RECORD + os.urandom(8).hex()
+    if isinstance(source, ApplyContext):
+        source.records.put(source.keyspace, name, identity.to_json())
+    with source.run.state.database(
+        name.replace(":", "/"), [_SCHEMA], create=isinstance(source, ApplyContext)
+    ) as database:
+        # That is safe against a kill. What a power cut loses only makes keys look like someone else's.
+        database.execute("PRAGMA synchronous=NORMAL")
+        database.execute("PRAGMA cache_size=-16000")
+        yield CopyJournal(database)

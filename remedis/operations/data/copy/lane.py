@@ -1,0 +1,84 @@
+"""Makes named keys of one database in the target what they are in the source."""
+
+from collections.abc import Callable, Generator, Mapping
+
+from remedis.core.errors import CommandError
+from remedis.core.key_page import KeyPage
+from remedis.core.results import Finding
+from remedis.core.text import parse_name
+from remedis.framework.context import PlanContext
+from remedis.framework.events import Changes, Event
+from remedis.operations.data.copy.journal import CopiedKeys
+from remedis.operations.data.copy.patches import Patch
+from remedis.toolkit.keys.reading.byte_budget import ElementTooLarge
+from remedis.toolkit.keys.transfer.reader import KeyReader, LiveKey
+from remedis.toolkit.keys.transfer.sink import KeyspaceSink, Planned
+from remedis.toolkit.keys.transfer.writes import effects_of, is_key_change
+
+# For each key: the names of the elements that have changed, or None if any part of it may have.
+Changed = Mapping[bytes, set[bytes] | None]
+
+
+class Lane:
+    """A database of the source, that of the target, and the journal's part for the two."""
+
+    def __init__(self, source: PlanContext, sink: KeyspaceSink, claims: CopiedKeys, guard: Callable[[], None]) -> None:
+        self.source = source
+        self.reader = KeyReader(source.keyspace, allow_stall=sink.options.allow_stall)
+        self.sink = sink
+        self.claims = claims
+        self._guard = guard
+
+    def carry_over(self, changed: Changed, *, with_big_keys: bool) -> Generator[Event, None, list[bytes]]:
+        """Return the keys that are left for later: those that are too busy, and big ones that must go whole."""
+        absent, later = set(changed), list[bytes]()
+        for found in self.reader.read(list(changed)):
+            keys = found.keys if isinstance(found, KeyPage) else [found.key]
+            absent.difference_update(keys)
+            self._guard()
+            if isinstance(found, KeyPage) or with_big_keys:
+                later += yield from self._write(self.sink.plan(found, self.claims))
+            elif not (yield from self._patch(found, changed[found.key])):
+                later.append(found.key)
+        if departed := list(self.claims.of(sorted(absent))):
+            self._guard()
+            later += (busy := (yield from self._write(self.sink.plan_removal(departed, self.claims))))
+            self.claims.forget(sorted(set(departed).difference(busy)))
+        return later
+
+    def _write(self, planned: Planned) -> Generator[Event, None, list[bytes]]:
+        busy: list[bytes] = []
+        rewritten: list[bytes] = []
+        for event in self.sink.carry_out(planned):
+            if isinstance(event, Finding) and event.code in ("too-busy", "draft-lost"):
+                busy.append(parse_name(event.subject))
+                message = "it is written too often to be copied in one piece, and lags until its writers pause"
+                yield Finding("lagging", "warning", event.subject, message)
+                continue
+            if isinstance(event, Finding) and event.code == "conflict":
+                self.claims.forget([parse_name(event.subject)])
+            if isinstance(event, Changes) and event.before:
+                rewritten += event.keys
+            yield event
+        self.claims.confirm(rewritten)
+        return busy
+
+    def _patch(self, source: LiveKey, names: set[bytes] | None) -> Generator[Event, None, bool]:
+        key = source.key
+        claimed = self.claims.of([key]).get(key, ())
+        if names is None or len(claimed) != 1 or source.is_opaque or self.sink.context.protects(key):
+            return False
+        held = self.sink.reader.whole_key(key)
+        if not held or held.type != source.type:
+            return False
+        try:
+            is_done = yield from Patch(source, held, self.sink, self.claims, *claimed).run(sorted(names))
+        except ElementTooLarge:
+            return False
+        except CommandError as refusal:
+            if not is_key_change(refusal):
+                raise
+            return False
+        self.claims.confirm([key])
+        yield from effects_of([key], existed=True, exists=True, foreign=False)
+        return is_done

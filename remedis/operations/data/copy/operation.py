@@ -1,0 +1,199 @@
+"""The options and the plan of `copy`."""
+
+from collections.abc import Generator, Iterator, Mapping, Sequence
+from contextlib import closing
+from typing import Any, ClassVar, Self
+
+from pydantic import Field, model_validator
+
+from remedis.core.errors import Failure
+from remedis.core.options import File, Period, flag
+from remedis.core.results import Finding, Table
+from remedis.core.units import format_size
+from remedis.framework.context import ApplyContext, PlanContext, Run
+from remedis.framework.events import Event, Step, Summary
+from remedis.framework.operation import Behaviour, Impact, PlanAgain
+from remedis.inventory.host import Host
+from remedis.keyspace.identity import KeyspaceIdentity
+from remedis.keyspace.scan import Page
+from remedis.operations.data.copy.follow import Follow
+from remedis.operations.data.copy.journal import open_journal
+from remedis.state.history import UndoBy, UndoRecord
+from remedis.toolkit.keys.headroom import Memory
+from remedis.toolkit.keys.removal.archiving import prepare_archive, undo_by_archive
+from remedis.toolkit.keys.selection.filters import ServerFilters
+from remedis.toolkit.keys.selection.rule import KeyStep, PagePlanner
+from remedis.toolkit.keys.selection.selector import KeySelector, scanning
+from remedis.toolkit.keys.transfer.builder import DRAFT_SUFFIX
+from remedis.toolkit.keys.transfer.destination import TARGET_OF_COPY, Sides, TwoKeyspaces, for_reading
+from remedis.toolkit.keys.transfer.differences import Clocks
+from remedis.toolkit.keys.transfer.reader import KeyReader
+from remedis.toolkit.keys.transfer.sink import Claims, KeyspaceSink, SinkOptions, as_steps, summary, unread
+from remedis.toolkit.keys.transfer.writes import Write, effects_of
+
+_TARGET_MOVES = "the target keeps moving between servers"
+# A key can stop passing these without a write, or by a write that says nothing of it.
+_NOT_FOLLOWED = ("keys_from", "type", "no_ttl", "idle", "min_size")
+
+
+class Copy(TwoKeyspaces[Write | Follow]):
+    """Copy chosen keys to another keyspace, of any topology, engine and version. The source never changes.
+
+    A key that exists there with other contents is a conflict, unless you add --replace. With --follow it then
+    keeps the copies up to date, deletions included.
+    """
+
+    no_undo: ClassVar[str] = "only what --replace has overwritten can be put back, and that needs --archive"
+    example: ClassVar[str] = "remedis copy --limit cache-a --match 'cart:*' --to new-a"
+
+    replace: bool = Field(False, description="Overwrite keys that exist in the target with other contents.")
+    archive: File | None = Field(None, description="Save what --replace overwrites to this file first, for `undo`.")
+    follow: bool = Field(False, description="Then keep up with the source's changes, until it is stopped.")
+    until_quiet: Period | None = Field(
+        None, description="With --follow: end with a comparison once no chosen key has changed for this long."
+    )
+    allow_stall: bool = Field(False, description="Also copy elements that are too big to go gently.")
+
+    @model_validator(mode="after")
+    def _flags_agree(self) -> Self:
+        if self.archive and not self.replace:
+            raise ValueError("--archive saves what --replace overwrites; add --replace, or leave it out")
+        if self.until_quiet and not self.follow:
+            raise ValueError("--until-quiet goes with --follow")
+        given = [name for name in _NOT_FOLLOWED if getattr(self, name)] + ["max_keys"] * (self.max_keys is not None)
+        if self.follow and given:
+            raise ValueError(
+                f"--follow goes by names alone (--key, --match and --exclude), and takes no {flag(given[0])}"
+            )
+        return self
+
+    @property
+    def behaviour(self) -> Behaviour:
+        impact = Impact.REMOVES if self.replace or self.follow else Impact.CHANGES
+        return Behaviour(self.scope, impact, endless=self.follow and not self.until_quiet)
+
+    def prepare(self, run: Run, hosts: Sequence[Host]) -> None:
+        super().prepare(run, hosts)
+        prepare_archive(run, self.archive, for_replaced=True)
+
+    def resolve_goal(self, context: PlanContext, earlier: Any) -> Any:
+        """Return the target's identity, so that an approved plan holds for no other keyspace of that name."""
+        if earlier and earlier["run"] == context.run.state.run_id:  # another member, in a later batch of hosts
+            return {**earlier, "is_done": True}
+        return {"target": self.target(context, context.db).identity().to_json(), "run": context.run.state.run_id}
+
+    def plan(self, context: PlanContext) -> Iterator[Step[Write | Follow] | Event]:
+        if context.goal.get("is_done"):
+            yield Summary("this keyspace has had its turn, with an earlier batch of hosts")
+            return
+        context.session.done_writing = True  # to the source, whose replicas need not hold us up
+        sides = context.job.kept(Sides)
+        with sides.recovering():
+            target = self.target(context, context.db)
+            if context.approved and not target.identity().match(KeyspaceIdentity.from_json(context.goal["target"])):
+                raise Failure(f"not run: {target.host.name} is another keyspace than when the plan was made")
+            if context.run.check or not self.follow:
+                yield from self._plan_once(context, target)
+                if not context.run.check and sides.refresh():
+                    raise PlanAgain(_TARGET_MOVES)
+        if self.follow and context.run.check:
+            message = "then it would carry over each change to the chosen keys, and remove those that leave the source"
+            yield Finding("follow", "info", context.host.name, message)
+        if self.follow:
+            yield Step(Follow(self), idempotent=False, undo_by=self.undo_by, once="follow")
+
+    def planner(self, context: PlanContext, filters: ServerFilters) -> PagePlanner:
+        return _Planner(self, context)
+
+    def apply(self, work: Write | Follow, context: ApplyContext) -> Iterator[Event]:
+        with context.job.kept(Sides).recovering() as has_moved:
+            if has_moved:
+                raise PlanAgain(_TARGET_MOVES)
+            if self.undo_by:
+                self._record_target(self.undo_by, context)
+            yield from work.run(context) if isinstance(work, Follow) else work.run()
+
+    def summarise(self, counts: Mapping[str, int], check: bool) -> str:
+        said = summary(counts, check, "copy", "copied")
+        if self.archive and counts["replaced_keys"] and not check:
+            said += f"; the old contents are in {self.archive}"
+        if counts["verified_keys"]:
+            said += f"; {counts['verified_keys']:,} compared at the end, and equal"
+        return said + self.left_alone(counts)
+
+    @property
+    def undo_by(self) -> UndoBy | None:
+        return undo_by_archive(self.archive) if self.archive else None
+
+    def sink(self, source: PlanContext, target: PlanContext) -> KeyspaceSink:
+        options = SinkOptions("copy", "copied", self.replace, self.archive, self.allow_stall)
+        return KeyspaceSink(target, options, Clocks.between(source.keyspace, target.keyspace))
+
+    def _plan_once(self, context: PlanContext, target: PlanContext) -> Iterator[Step[Write | Follow] | Event]:
+        # A scan goes on from its cursor only while the target is the same processes, which have lost no write.
+        scan = {self.task(): self.options_for(context.host), "target": target.keyspace.router.fingerprint}
+        with closing(KeySelector([self], for_reading(context), scan).run()) as events:
+            for _, event in events:
+                if not (isinstance(event, Table) and event.name == "memory"):  # that is the source's
+                    yield event
+
+    def _record_target(self, undo_by: UndoBy, context: PlanContext) -> None:
+        """The runner's own record is of the source, where there is nothing to undo."""
+        if TARGET_OF_COPY not in context.job.finished:
+            target = self.target(context, context.db)
+            identity = target.identity().to_json()
+            record = UndoRecord(TARGET_OF_COPY, target.host.name, [self.as_given()["to"]], identity, undo_by)
+            context.run.history.add_undo_record(record)
+            context.job.finished.add(TARGET_OF_COPY)
+
+
+class _Planner(PagePlanner):
+    """Gives the chosen keys of one database to the target's sink."""
+
+    def __init__(self, options: Copy, context: PlanContext) -> None:
+        self._options = options
+        self._context = context
+        self._target = options.target(context, context.keyspace.db)
+        self._reader = KeyReader(context.keyspace, allow_stall=options.allow_stall)
+        self._sink = options.sink(context, self._target)
+        self._needed = 0  # bytes
+
+    def plan(self, page: Page) -> Iterator[Step[Any] | Event]:
+        context, options = self._context, self._options
+        keys = [key for key in dict.fromkeys(page.keys) if not key.endswith(DRAFT_SUFFIX)]
+        if options.key or options.keys_from:
+            existing = self._reader.existing(keys)
+            yield from options.missing([key for key in keys if key not in existing])
+        if context.run.check:
+            keys = yield from self._check_absent(keys)
+            if keys and not (context.may_read_keys and self._target.may_read_keys):
+                yield from unread(keys, context, rule=1)
+                return
+        claims = self._claims(keys)
+        for found in self._reader.read(keys):
+            yield from as_steps(self._sink.plan(found, claims), self._sink, context, options.undo_by, scanning(page))
+
+    def findings(self) -> Iterator[Finding]:
+        rooms = [Memory.of(primary).room for primary in self._target.keyspace.primaries] if self._needed else [None]
+        if None not in rooms and self._needed > (room := sum(filter(None, rooms))):
+            message = (
+                f"the new keys take about {format_size(self._needed)}, and it has {format_size(room)} of room below "
+                "its maxmemory. The copy would stop there, before any key is evicted"
+            )
+            yield Finding("no-room", "warning", self._target.host.name, message)
+
+    def _check_absent(self, keys: list[bytes]) -> Generator[Step[Any] | Event, None, list[bytes]]:
+        """Show the keys that the target lacks, which need no reading, and return those that both sides have."""
+        keys = yield from self._sink.unprotected(keys)
+        ours, theirs = self._reader.existing(keys), self._sink.reader.existing(keys)
+        if absent := [key for key in keys if key in ours and key not in theirs]:
+            sizes = dict(zip(absent, self._reader.sizes(absent), strict=True))
+            self._needed += sum(sizes.values())
+            yield KeyStep(None, effects_of(absent, existed=False, exists=True, foreign=False), sizes=sizes)
+        return [key for key in keys if key in ours and key in theirs]
+
+    def _claims(self, keys: list[bytes]) -> Claims:
+        if not self._options.follow:
+            return Claims()
+        with open_journal(self._context, self._target) as journal:
+            return Claims(journal.claims(self._context.keyspace.db, self._target.db).of(keys))

@@ -1,0 +1,97 @@
+"""Carrying over a change to a few elements of a big key, without copying the key again."""
+
+from collections.abc import Generator, Iterator, Sequence
+from typing import Any
+
+from remedis.core.text import show
+from remedis.framework.context import ApplyContext
+from remedis.framework.events import Progress
+from remedis.operations.data.copy.journal import CopiedKeys
+from remedis.server.protocol import Command
+from remedis.toolkit.keys.reading.elements import write_element
+from remedis.toolkit.keys.reading.round_trips import run_reads
+from remedis.toolkit.keys.stream_ids import MAX_ID, id_after, id_order
+from remedis.toolkit.keys.transfer.builder import element_writes, field_ttl_writes
+from remedis.toolkit.keys.transfer.reader import NAMED_ELEMENTS, LiveKey
+from remedis.toolkit.keys.transfer.sink import AdaptedKey, KeyspaceSink
+from remedis.toolkit.keys.transfer.streams import group_changes, lost_state, stream_writes
+from remedis.toolkit.keys.transfer.whole_key import Digest
+
+
+class Patch:
+    """Brings one key of the target up to date in place. The journal's digest follows each batch."""
+
+    def __init__(self, source: LiveKey, held: LiveKey, sink: KeyspaceSink, claims: CopiedKeys, digest: int) -> None:
+        self._source = source
+        self._held = held
+        self._sink = sink
+        self._keyspace = ApplyContext(sink.context).keyspace
+        self._claims = claims
+        self._digest = digest
+        self._key = source.key
+        self._adapted = AdaptedKey(source, sink)
+
+    def run(self, names: Sequence[bytes]) -> Generator[Progress, None, bool]:
+        """Return whether that was enough. If not, the key must be copied whole."""
+        if self._source.type == "stream":
+            if not (yield from self._stream()):
+                return False
+        elif names and self._source.type not in NAMED_ELEMENTS:
+            return False
+        elif names:
+            yield from self._elements(names)
+        expires_at = self._adapted.expires_at
+        if expires_at != self._held.expires_at:
+            self._keyspace.call(*(("PEXPIREAT", self._key, expires_at) if expires_at else ("PERSIST", self._key)))
+        self._keyspace.await_replicas()
+        return True
+
+    def _elements(self, names: Sequence[bytes]) -> Iterator[Progress]:
+        kind, departed = self._source.type, set(names)
+        for items in map(self._adapted.adapted, self._source.named(names)):
+            for some in self._sink.builder.split(self._key, kind, items):
+                present = list(some) if kind == "set" else [item[0] for item in some]
+                departed.difference_update(present)
+                writes = element_writes(self._key, kind, some)
+                if kind == "hash":
+                    writes += field_ttl_writes(self._key, some)
+                yield self._write(writes, self._held_items(present), some)
+        # Last, so that the key is never empty for a moment, which would cost it its TTL.
+        for gone in self._sink.builder.split(self._key, kind, sorted(departed)):
+            writes = [write_element(NAMED_ELEMENTS[kind], self._key, name, None) for name in gone]
+            yield self._write(writes, self._held_items(gone), [])
+
+    def _held_items(self, names: Sequence[bytes]) -> list[Any]:
+        return [item for items in self._held.named(names) for item in items]
+
+    def _stream(self) -> Generator[Progress, None, bool]:
+        key, keyspace, builder = self._key, self._keyspace, self._sink.builder
+        ours, theirs = self._source.stream_state() or {}, self._held.stream_state() or {}
+        if id_order(theirs["last_id"]) > id_order(ours["last_id"]) or theirs["last_id"] == MAX_ID:
+            return False
+        for entries in self._source.entries(id_after(theirs["last_id"])):
+            for some in builder.split(key, "stream", entries):
+                yield self._write(element_writes(key, "stream", some), [], some)
+        writes = [*stream_writes(keyspace, key, ours, []), *group_changes(keyspace, key, ours, theirs)]
+        for commands in builder.split(key, "groups", writes):
+            keyspace.pipeline(commands, allow=("BUSYGROUP",))
+            yield Progress(f"groups of {show(key)}")
+        if any("pending" in words for words in lost_state(keyspace, key, ours)):
+            return False
+        yield from self._trim()
+        return True
+
+    def _trim(self) -> Iterator[Progress]:
+        key, reader = self._key, self._source.reader
+        oldest = run_reads(reader.keyspace, reader.values.next_entries(key, b"-", b"+", 1, ids_only=True))
+        first, length = oldest[0][0] if oldest else MAX_ID, self._held.length()
+        for entries in self._sink.reader.values.stream_pages(key, b"-", first):
+            if gone := [entry for entry in entries if entry[0] != first]:
+                length -= len(gone)
+                yield self._write([("XTRIM", key, "MAXLEN", length)], gone, [])
+
+    def _write(self, writes: Sequence[Command], old: Sequence[Any], new: Sequence[Any]) -> Progress:
+        before, self._digest = self._digest, Digest(self._source.type, self._digest).remove(old).add(new).value
+        self._claims.intend([self._key], [self._digest], [before])
+        self._keyspace.pipeline(writes)
+        return Progress(show(self._key))

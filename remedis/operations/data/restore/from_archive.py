@@ -1,0 +1,387 @@
+"""The plan of a restore from an archive."""
+
+from collections.abc import Generator, Iterable, Iterator, Sequence
+from dataclasses import replace
+from itertools import chain, islice
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from remedis.archive.reader import ArchivedKey, ArchivedPage, ArchiveReader, open_for_reading
+from remedis.core.errors import CommandError, Failure
+from remedis.core.key_page import PAGE_BYTES, SMALL_KEY_BYTES, KeyPage, words_per_item
+from remedis.core.results import Finding
+from remedis.core.text import show
+from remedis.framework.context import ApplyContext, PlanContext
+from remedis.framework.events import Event, Progress, Step, Tally
+from remedis.keyspace.identity import KeyspaceIdentity
+from remedis.operations.data.restore.archived_key import KeyInArchive
+from remedis.operations.data.restore.context import KeyRestore, RestoreContext
+from remedis.operations.data.restore.groups import GroupRestore, plan_groups, restore_groups
+from remedis.operations.data.restore.journal import open_journal
+from remedis.operations.data.restore.order import Removal, RemovalOrder
+from remedis.operations.data.restore.planner import PARTLY_BACK, KeyPlanner, conflict
+from remedis.operations.data.restore.restorer import Restorer, restored
+from remedis.toolkit.keys.key_types import describe
+from remedis.toolkit.keys.reading.byte_budget import ElementTooLarge
+from remedis.toolkit.keys.removal.archive_sources import identified_sources, member_names, named_sources
+from remedis.toolkit.keys.transfer.sink import Claims, Conflict, KeyspaceSink, Planned, as_steps, unread
+from remedis.toolkit.keys.transfer.writes import PageWrite, Write
+
+if TYPE_CHECKING:
+    from remedis.operations.data.restore.operation import Restore
+
+_PAGE = 1000
+_SMALL_KEY_ELEMENTS = 256  # a key of one batch, with up to this many, is made in one go
+RestoreStep = tuple[RestoreContext, KeyRestore | GroupRestore] | Write
+_Steps = Iterator[Step[RestoreStep] | Event]
+
+
+class ArchivePlan:
+    """Takes what an archive holds back to one keyspace."""
+
+    _sink: KeyspaceSink  # of the database in use
+
+    def __init__(self, options: "Restore") -> None:
+        self._options = options
+        self._chooses = options.name_filter()
+        self._done = self._total = 0
+
+    def events(self, path: Path, context: PlanContext) -> _Steps:
+        options, reader, keyspace = self._options, context.run.opened(open_for_reading, path), context.keyspace
+        identity = KeyspaceIdentity.of(keyspace)
+        sources = self._sources(reader, context, identity)
+        databases = [db for db in reader.databases(sources) if options.from_db in (None, db)]
+        chosen_db = options.db is not None or context.host.db is not None
+        if chosen_db and len(databases) > 1:
+            raise Failure(
+                "the archive holds several databases, which cannot all go into one; "
+                "leave out --db, or choose one with --from-db"
+            )
+        self._total = reader.count_keys(sources)
+        with open_journal(reader.identity, options.run, context, identity) as journal:
+            restore = RestoreContext(
+                reader, journal, context, keep_ttls=not options.ignore_ttl, allow_stall=options.allow_stall
+            )
+            order = RemovalOrder(restore, sources, identity, context)
+            for db in databases:
+                if not chosen_db and db != keyspace.db:
+                    keyspace.await_replicas()
+                    keyspace.use(db)
+                self._sink = KeyspaceSink(context, options.sink_options)
+                for saved in reader.pages(sources, db, options.only):
+                    yield from self._plan_saved_page(restore, order, saved, context)
+                entries = reader.entries(sources, db, options.only)
+                while page := list(islice(entries, _PAGE)):
+                    self._done += len(page)
+                    yield from self._plan_entries(restore, order, page, context)
+            yield from restore.presence.values.findings(context.host.name)
+
+    @property
+    def _progress(self) -> Progress:
+        return Progress("restoring", self._done, self._total)
+
+    def _plan_saved_page(
+        self, restore: RestoreContext, order: RemovalOrder, archived: ArchivedPage, context: PlanContext
+    ) -> _Steps:
+        """Give a page to the sink. The keys that need a word, or a closer look, are then planned one by one."""
+        page, indexes = archived.saved.page, archived.indexes
+        self._done += len(indexes)
+        if chooses := self._chooses:
+            indexes = [index for index in indexes if chooses(page.keys[index])]
+        apart = self._set_apart(page, indexes, context)
+        if plain := page.pick([index for index in indexes if index not in apart] if apart else indexes):
+            digests = archived.saved.replaced_by if self._options.run else None
+            claims = Claims(
+                {key: [digest] for key, digest in zip(page.keys, digests, strict=True)} if digests else None
+            )
+            for event in self._plan_in_sink(plain, claims):
+                if isinstance(event, Conflict):
+                    in_conflict = set(event.keys)
+                    apart.update(index for index in indexes if page.keys[index] in in_conflict)
+                else:
+                    yield from self._as_steps([event], context)
+        entries = [restore.reader.single(archived, index) for index in sorted(apart)]
+        yield from self._plan_entries(restore, order, entries, context)
+
+    def _set_apart(self, page: KeyPage, indexes: Sequence[int], context: PlanContext) -> set[int]:
+        """Return the indexes of the keys that have expired, are protected, or are not in the approved plan."""
+        apart: set[int] = set()
+        if any(page.expiries) and not self._options.ignore_ttl:
+            now = context.keyspace.primaries[0].now_ms()
+            apart.update(index for index in indexes if 0 < page.expiries[index] <= now)
+        if context.protected:
+            apart.update(index for index in indexes if context.protects(page.keys[index]))
+        if context.approved:
+            listed = context.approved.listed(page.keys, context.database)
+            apart.update(index for index in indexes if page.keys[index] not in listed)
+        return apart
+
+    def _plan_in_sink(self, page: KeyPage, claims: Claims) -> Planned:
+        if self._options.replace or claims.of(page.keys):
+            return self._sink.plan(page, claims)
+        try:
+            return iter(list(self._sink.plan(page)))
+        except CommandError as refusal:
+            if not refusal.forbidden:
+                raise
+            return iter([Conflict(page.keys)])  # a look at one key gets by with fewer rights
+
+    def _as_steps(self, planned: Iterable[Any], context: PlanContext) -> _Steps:
+        return as_steps(iter(planned), self._sink, context, None, self._progress)
+
+    def _plan_entries(
+        self, restore: RestoreContext, order: RemovalOrder, entries: list[ArchivedKey], context: PlanContext
+    ) -> _Steps:
+        chosen = [entry for entry in entries if not self._chooses or self._chooses(entry.key)]
+        approved, others = _by_approval((yield from self._unprotected(chosen, context)), context)
+        yield from self._plan_page(restore, order, approved, context)
+        if self._options.csv and others:  # the plan has handed down no more than a thousand of their findings
+            yield from self._list_only(self._plan_page(restore, order, others, context), context)
+        yield self._progress
+
+    def _list_only(self, events: _Steps, context: PlanContext) -> Iterator[Progress]:
+        for event in events:
+            if isinstance(event, Finding):
+                self._options.judged(event, context)
+            elif isinstance(event, Progress):
+                yield event
+
+    def _unprotected(
+        self, entries: list[ArchivedKey], context: PlanContext
+    ) -> Generator[Event, None, list[ArchivedKey]]:
+        allowed = [entry for entry in entries if not context.protects(entry.key)]
+        if len(allowed) < len(entries):
+            yield Tally(protected_keys=len(entries) - len(allowed))
+            if self._options.run:
+                message = "some of its keys are not restored, since redis_protect covers them"
+                yield Finding("protected", "critical", f"run {self._options.run}", message)
+        return allowed
+
+    def _sources(self, reader: ArchiveReader, context: PlanContext, identity: KeyspaceIdentity) -> list[str]:
+        """Data goes back where it came from. It goes elsewhere only where that cannot be a mistake."""
+        others = context.selected.keys() - member_names(context)
+        if not self._options.source:
+            own = identified_sources(reader.sources, identity, context) + named_sources(
+                reader.sources, identity, context
+            )
+            if own or self._options.run or (others & reader.sources.keys() and context.host.name not in reader.sources):
+                return sorted(set(own))
+        if others:
+            raise Failure("several keyspaces are selected, and the archive is not theirs; choose one with --limit")
+        if not self._options.source and len(reader.sources) > 1:
+            raise Failure(f"the archive is from {', '.join(reader.sources)}; choose one with --source")
+        return [self._options.source] if self._options.source else list(reader.sources)
+
+    def _plan_page(
+        self,
+        restore: RestoreContext,
+        order: RemovalOrder,
+        page: list[ArchivedKey],
+        context: PlanContext,
+    ) -> _Steps:
+        entries, may_read = [entry for entry in page if entry.parts], context.may_read_keys
+        keys = [entry.key for entry in entries]
+        found = describe(context.keyspace, context.session.batches(start=128), keys, lengths=may_read)
+        fresh: list[ArchivedKey] = []
+        for entry, (key, kind, length) in zip(entries, found, strict=True):
+            yield from self._choose_parts(entry)
+            try:
+                if kind == "none":
+                    yield from self._plan_absent(restore, order, entry, fresh, context)
+                elif self._overwrites(entry):
+                    yield from self._plan_overwrite(restore, entry, context)
+                elif may_read or kind != entry.parts[0].type:
+                    yield from self._plan_present(restore, order, entry, (kind, length or 0), context)
+                else:
+                    yield from unread([key], context)
+            except ElementTooLarge as error:
+                yield Finding(error.code, "critical", show(key), f"not restored: {error.cause}")
+        yield from self._plan_fresh(restore, fresh, context)
+        yield from _plan_groups(restore, [entry for entry in page if entry.groups], context)
+
+    def _plan_fresh(self, restore: RestoreContext, entries: list[ArchivedKey], context: PlanContext) -> _Steps:
+        """Plan absent keys of one batch each, a page at a time."""
+        pages: dict[str, KeyPage] = {}
+        size = 0
+        for entry in entries:
+            batch = restore.reader.batch(entry.parts[0])
+            words = list(chain.from_iterable(batch.items)) if words_per_item(batch.type) > 1 else batch.items
+            page = pages.setdefault(batch.type, KeyPage(batch.type))
+            page.add(
+                batch.key, words[0] if batch.type == "string" else words, self._sink.on_its_clock(batch.expires_at or 0)
+            )
+            size += entry.parts[0].size
+            if size >= PAGE_BYTES or entry is entries[-1]:
+                yield from self._as_steps(
+                    [PageWrite(self._sink, None, each, Claims()) for each in pages.values()], context
+                )
+                pages, size = {}, 0
+
+    def _overwrites(self, entry: ArchivedKey) -> bool:
+        """Return whether the archived key is to take the place of one that exists."""
+        newest = entry.parts[0]
+        is_undo = bool(self._options.run) and newest.replaced_by is not None
+        return is_undo or (self._options.replace and newest.deletes)
+
+    def _plan_overwrite(self, restore: RestoreContext, entry: ArchivedKey, context: PlanContext) -> _Steps:
+        digest = entry.parts[0].replaced_by if self._options.run else None
+        claims = Claims(None if digest is None else {entry.key: [digest]})
+        for event in self._sink.plan(KeyInArchive(restore.reader, entry), claims):
+            if isinstance(event, Conflict):
+                message = "not restored: it has changed since it was replaced; `restore --replace` overwrites it"
+                yield from _leave(Finding("changed-since", "critical", show(entry.key), message))
+            elif isinstance(event, Tally) and "expired_keys" in event:
+                yield _expired(entry.key)
+            else:
+                yield from self._as_steps([event], context)
+
+    def _choose_parts(self, entry: ArchivedKey) -> Iterator[Finding]:
+        kind = entry.parts[0].type
+        if self._options.merge and kind != "string" and entry.parts[0].replaced_by is None:
+            entry.parts += [part for part in entry.older if part.type == kind]
+            entry.older = [part for part in entry.older if part.type != kind]
+        if entry.older and not (self._options.run and entry.parts[0].replaced_by is not None):
+            message = "the archive also holds an earlier key of this name, which is left out"
+            yield Finding("older-version", "warning", show(entry.key), message)
+
+    def _plan_present(
+        self,
+        restore: RestoreContext,
+        order: RemovalOrder,
+        entry: ArchivedKey,
+        found: tuple[str, int],
+        context: PlanContext,
+    ) -> _Steps:
+        kind, length = found
+        is_list = kind == entry.parts[0].type == "list"
+        events: Iterable[Event | KeyRestore]
+        if is_list and not self._options.merge and (other := restore.journal.cut_off_restore(entry.key)) is not None:
+            first_command = f"the undo of run {other}" if other else "a restore of the whole archive"
+            events = [
+                conflict(entry.key, f"{first_command} stopped in the middle of it; repeat that first", mergeable=True)
+            ]
+        elif is_list and not order.leave_out_restored(entry, length) and not self._options.merge:
+            events = [conflict(entry.key, PARTLY_BACK, mergeable=True)]
+        elif not entry.parts:
+            events = [Tally(present_keys=1)]
+        else:
+            events = KeyPlanner(restore, entry, length, merge=self._options.merge).plan(kind)
+        for event in events:
+            if isinstance(event, KeyRestore):
+                first = is_list and event.missing and order.first_not_back(entry, event.mark.floor, length)
+                if first and not self._options.merge:
+                    yield from self._after(first, entry, context)
+                else:
+                    yield _step(restore, event)
+            elif self._options.run and isinstance(event, Finding) and event.code == "conflict" and kind != "stream":
+                yield from _leave(replace(event, code="changed-since"))
+            else:
+                yield event
+
+    def _plan_absent(
+        self,
+        restore: RestoreContext,
+        order: RemovalOrder,
+        entry: ArchivedKey,
+        fresh: list[ArchivedKey],
+        context: PlanContext,
+    ) -> _Steps:
+        """A key that one batch brings back is added to `fresh`."""
+        newest = entry.parts[0]
+        small = len(entry.parts) == 1 and newest.elements <= _SMALL_KEY_ELEMENTS and newest.size <= SMALL_KEY_BYTES
+        is_deleted_since = bool(self._options.run) and _is_deleted_since(restore, entry)
+        needs_order = is_deleted_since or (newest.type == "list" and not self._options.merge)
+        # Nothing of an absent key is back, whatever the journal says.
+        if later := order.later(entry) if needs_order else []:
+            yield from self._after(later[0], entry, context)
+        elif is_deleted_since:
+            message = "not restored: it has been deleted since"
+            yield from _leave(Finding("changed-since", "warning", show(entry.key), message))
+        elif (
+            newest.expires_at
+            and not self._options.ignore_ttl
+            and newest.expires_at <= restore.keyspace.primaries[0].now_ms()
+        ):
+            yield _expired(entry.key)
+        elif newest.type == "string" or (small and _fits_a_page(restore, entry)):
+            restore.require_gentle(entry)
+            fresh.append(entry)
+        else:
+            yield _step(restore, restore.whole_key(entry))
+
+    def _after(self, first: Removal, entry: ArchivedKey, context: PlanContext) -> Iterator[Event]:
+        """Plan a key that has to wait until a later removal is put back."""
+        run_id, only = first.section.run_id, self._options.only
+        if context.run.check and only and only.sections and only.run_id == run_id:
+            # An earlier step of this undo puts that back, which a check cannot see.
+            context.run.has_work = True
+            if context.planned:
+                context.planned.add([entry.key], context.database)
+            yield Tally(keys=1)
+            return
+        message = (
+            f"not restored: run {run_id} has taken from it since, into {first.reader.path}; undo that one first. "
+            "`restore --merge` goes without that"
+        )
+        remedy = f"remedis undo {run_id}" if run_id else ""
+        yield from _leave(Finding("changed-since", "critical", show(entry.key), message, remedy))
+
+
+def apply(work: tuple[RestoreContext, KeyRestore | GroupRestore], context: ApplyContext) -> Iterator[Event]:
+    restore, job = work
+    if isinstance(job, GroupRestore):
+        yield from restore_groups(job, restore, context.keyspace)
+        return
+    try:
+        yield from Restorer(restore, context.keyspace).extend(job)
+    finally:
+        job.resumed = True
+
+
+def _step(restore: RestoreContext, work: KeyRestore) -> Step[RestoreStep]:
+    restore.require_gentle(entry := work.entry)
+    after = (work.before or 0) + work.missing
+    return Step((restore, work), restored(entry.key, entry.parts[0].type, work.before, after))
+
+
+def _expired(key: bytes) -> Finding:
+    message = "not restored: its TTL has run out since; --ignore-ttl restores it without one"
+    return Finding("expired", "warning", show(key), message)
+
+
+def _fits_a_page(restore: RestoreContext, entry: ArchivedKey) -> bool:
+    newest = entry.parts[0]
+    if newest.type == "hash":
+        return all(len(item) == 2 for item in restore.reader.batch(newest).items)
+    return newest.type != "stream"
+
+
+def _by_approval(entries: list[ArchivedKey], context: PlanContext) -> tuple[list[ArchivedKey], list[ArchivedKey]]:
+    """Return the entries that this run may restore, and those that its approved plan lacks."""
+    if not context.approved:
+        return entries, []
+    listed = context.approved.listed((entry.key for entry in entries), context.database)
+    return [entry for entry in entries if entry.key in listed], [entry for entry in entries if entry.key not in listed]
+
+
+def _plan_groups(restore: RestoreContext, entries: list[ArchivedKey], context: PlanContext) -> _Steps:
+    for entry in entries:
+        if not context.may_read_keys:
+            yield from unread([entry.key], context)
+            continue
+        for event in plan_groups(restore, entry):
+            yield Step((restore, event), event.effects()) if isinstance(event, GroupRestore) else event
+
+
+def _is_deleted_since(restore: RestoreContext, entry: ArchivedKey) -> bool:
+    """Return whether an absent key was still there after the run, or after the restore that has put it back."""
+    newest = entry.parts[0]
+    if newest.empties or newest.in_doubt:
+        return False
+    mark = restore.journal.mark(entry)
+    return not mark or bool(mark.done)
+
+
+def _leave(finding: Finding) -> Iterator[Event]:
+    yield finding
+    yield Tally(spared_keys=1)

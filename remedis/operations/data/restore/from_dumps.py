@@ -1,0 +1,156 @@
+"""The plan of a restore from dumps or from a backup."""
+
+from collections.abc import Callable, Generator, Iterator, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from remedis.core.errors import Failure, UsageError
+from remedis.core.key_page import KeyPage
+from remedis.core.results import Finding
+from remedis.core.text import count, first_few, show
+from remedis.framework.context import PlanContext, Run
+from remedis.framework.events import Event, Progress, Step, Tally
+from remedis.toolkit.keys.dumps.manifest import MANIFEST, Manifest, backup_folders
+from remedis.toolkit.keys.dumps.source import DumpSource, open_dump
+from remedis.toolkit.keys.removal.archive_sources import member_names
+from remedis.toolkit.keys.removal.archiving import undo_by_archive
+from remedis.toolkit.keys.transfer.sink import KeyspaceSink, as_steps
+from remedis.toolkit.keys.transfer.whole_key import WholeKey
+
+if TYPE_CHECKING:
+    from remedis.operations.data.restore.operation import Restore
+
+
+def candidates(folder: Path) -> list[Manifest]:
+    """Return the backup that a folder is, or else the newest of each keyspace in it."""
+    if (folder / MANIFEST).exists():
+        return [Manifest.read(folder)]
+    if not (folders := backup_folders(folder)):
+        cause = "holds no backup" if folder.is_dir() else "is not a folder; a single dump goes with --rdb"
+        raise UsageError(f"{folder} {cause}")
+    newest: list[Manifest] = []
+    for manifest in sorted(map(Manifest.read, folders), key=lambda manifest: manifest.started, reverse=True):
+        if not any(later.keyspace.match(manifest.keyspace) for later in newest):
+            newest.append(manifest)
+    return newest
+
+
+def dumps_of(run: Run, backup: Path) -> list[DumpSource]:
+    return [run.opened(open_dump, path) for path in run.shared(_verified_files, backup)]
+
+
+def _verified_files(backup: Path) -> list[Path]:
+    return Manifest.read(backup).verified_files()
+
+
+def choose_backup(folder: Path, context: PlanContext) -> Path | None:
+    """Return this keyspace's own backup. It takes another's only where that cannot be a mistake."""
+    manifests, identity = context.run.shared(candidates, folder), context.identity()
+    if own := [manifest for manifest in manifests if identity.match(manifest.keyspace, context.keyspace)]:
+        return own[0].folder
+    if context.selected.keys() - member_names(context):
+        return None
+    if len(manifests) > 1:
+        names = first_few([str(manifest.folder) for manifest in manifests])
+        raise Failure(f"{folder} has backups of several keyspaces, and none of this one. Name one of {names}")
+    return manifests[0].folder
+
+
+class DumpPlan:
+    """Takes the chosen keys of some dumps to one keyspace."""
+
+    def __init__(self, options: "Restore", context: PlanContext) -> None:
+        self._options = options
+        self._context = context
+        self._into = context.db if options.db is not None or context.host.db is not None else None
+        self._undo_by = undo_by_archive(options.archive) if options.archive else None
+        self._not_found = set(options.key)
+        self._chosen = self._expired = 0
+
+    def events(self) -> Iterator[Step[Any] | Event]:
+        context = self._context
+        dumps = yield from self._dumps()
+        self._require_place(dumps)
+        total, done = sum(dump.size for dump in dumps), 0
+        sink = KeyspaceSink(context, self._options.sink_options)
+        for dump in dumps:
+            if dump.warnings:
+                yield Finding("dump", "warning", str(dump.path), "; ".join(dump.warnings))
+            for its_db, found, position in dump.keys(self._wanted()):
+                yield Progress("reading the dump", done + position, total, "bytes")
+                if not found:
+                    continue
+                if (db := its_db if self._into is None else self._into) != context.keyspace.db:
+                    context.keyspace.use(db)
+                    sink = KeyspaceSink(context, self._options.sink_options)
+                yield from self._plan(sink, found)
+            done += dump.size
+        yield from self._findings(dumps)
+
+    def _dumps(self) -> Generator[Finding, None, list[DumpSource]]:
+        options, context = self._options, self._context
+        if options.rdb:
+            if context.selected.keys() - member_names(context):
+                raise Failure(
+                    "several keyspaces are selected, and a dump does not say whose it is; choose one with --limit"
+                )
+            return [context.run.opened(open_dump, path) for path in options.rdb]
+        if not context.goal:
+            raise Failure(f"{options.backup} has no backup of this keyspace; to take another's, select this one alone")
+        manifest = Manifest.read(Path(context.goal["backup"]))
+        if manifest.started != context.goal["started"]:
+            raise Failure(f"{manifest.folder} is no longer the backup that was planned with. Make a new plan.")
+        instant = "" if manifest.one_instant else "; its shards are not of one instant"
+        yield Finding(
+            "backup", "info", str(manifest.folder), f"of {manifest.name}, begun at {manifest.started}{instant}"
+        )
+        return dumps_of(context.run, manifest.folder)
+
+    def _require_place(self, dumps: Sequence[DumpSource]) -> None:
+        """Refuse, before any write, keys that have no database to go to."""
+        keyspace = self._context.keyspace
+        databases = {db for dump in dumps for db in dump.databases if self._options.from_db in (None, db)}
+        if len(databases) > 1 and self._into is not None:
+            listed = ", ".join(map(str, sorted(databases)))
+            raise Failure(f"the dump holds databases {listed}, which cannot all go into one; choose one with --from-db")
+        if self._into is None and (highest := max(databases, default=0)) != keyspace.db:
+            try:
+                keyspace.use(highest)
+            except Failure as failure:
+                if "no database" not in str(failure):
+                    raise
+                cure = "choose one with --from-db, and its place with --db"
+                raise Failure(f"the dump holds database {highest}, which this keyspace lacks; {cure}") from None
+
+    def _wanted(self) -> Callable[[int, bytes], object]:
+        chooses, from_db = self._options.name_filter(), self._options.from_db
+        return lambda db, key: (from_db is None or db == from_db) and (not chooses or chooses(key))
+
+    def _plan(self, sink: KeyspaceSink, found: KeyPage | WholeKey) -> Iterator[Step[Any] | Event]:
+        context, keys = self._context, found.keys if isinstance(found, KeyPage) else [found.key]
+        self._chosen += len(keys)
+        if self._not_found:
+            self._not_found.difference_update(keys)
+        if context.approved:
+            if not (listed := context.approved.listed(keys, context.database)):
+                return
+            if isinstance(found, KeyPage):
+                found = found.pick([index for index, key in enumerate(keys) if key in listed])
+        for event in as_steps(sink.plan(found), sink, context, self._undo_by):
+            self._expired += event.get("expired_keys", 0) if isinstance(event, Tally) else 0
+            yield event
+
+    def _findings(self, dumps: Sequence[DumpSource]) -> Iterator[Finding]:
+        name = self._context.host.name
+        for key in sorted(self._not_found):
+            yield Finding("no-such-key", "critical", show(key), "not restored: the dump has no such key")
+        if not (self._chosen or self._not_found):
+            cause = (
+                "none of the dump's keys is chosen" if any(dump.databases for dump in dumps) else "the dump is empty"
+            )
+            yield Finding("nothing-chosen", "warning", name, cause)
+        if self._expired:
+            message = (
+                f"left out {count(self._expired, 'key')} whose TTL has run out; --ignore-ttl restores without TTLs"
+            )
+            yield Finding("expired", "warning", name, message)

@@ -1,0 +1,192 @@
+"""Builds a key under another name, a batch at a time, so that clients never see half of it."""
+
+from collections import deque
+from collections.abc import Generator, Iterable, Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+from itertools import chain, groupby
+from typing import Any
+
+from remedis.core.errors import CommandError, Failure
+from remedis.core.text import show
+from remedis.framework.events import Progress
+from remedis.keyspace.conditional import in_slices
+from remedis.keyspace.keyspace import Keyspace
+from remedis.keyspace.names import name_beside
+from remedis.server.protocol import Command, ErrorReply
+from remedis.toolkit.keys.headroom import Headroom
+from remedis.toolkit.keys.key_types import LENGTH_COMMANDS, UNITS
+from remedis.toolkit.keys.reading.byte_budget import ByteBudget
+from remedis.toolkit.keys.reading.values import size_of
+from remedis.toolkit.keys.stream_ids import id_order
+from remedis.toolkit.keys.transfer.streams import lost_state, stream_writes
+from remedis.toolkit.keys.transfer.whole_key import Digest, WholeKey
+
+DRAFT_SUFFIX = b":remedis-draft"
+DRAFT_TTL_MS = 15 * 60 * 1000  # renewed with each batch, so that a run which is killed leaves nothing for long
+_ELEMENT_OVERHEAD = 100  # bytes of memory, at most, beside an element's own
+_PLACEHOLDER = [b"", b""]
+
+
+class NotLoadable(Failure):
+    """The target has no way to hold a value, as when it lacks the module."""
+
+
+@dataclass
+class Draft:
+    """A key that is being built."""
+
+    name: bytes
+    type: str
+    digest: Digest
+    length: int = 0  # by the server's replies
+    exists: bool = False
+    has_field_ttls: bool = False
+    lost: list[str] = field(default_factory=list)  # what a stream is without, in words
+
+    def is_whole(self, keyspace: Keyspace) -> bool:
+        """Return whether it holds what was written, and so has not expired, been evicted or got a late write."""
+        if not keyspace.call("EXISTS", self.name):
+            return False
+        if self.type not in LENGTH_COMMANDS:
+            return True
+        length = int(keyspace.call(LENGTH_COMMANDS[self.type], self.name))
+        return length == self.length or (self.has_field_ttls and length < self.length)
+
+
+def element_writes(key: bytes, kind: str, items: Sequence[Any]) -> list[Command]:
+    """Return the commands that add items to a key, or set them. Each of a collection's answers how many it added."""
+    if kind == "hash":
+        return in_slices(("HSET", key), [word for item in items for word in item[:2]], 2)
+    if kind == "zset":
+        return in_slices(("ZADD", key), [word for member, score in items for word in (score, member)], 2)
+    if kind == "stream":
+        return [("XADD", key, entry_id, *words) for entry_id, words in items]
+    if kind == "string":
+        return [("APPEND", key, piece) for piece in items]
+    return in_slices(("RPUSH" if kind == "list" else "SADD", key), items)
+
+
+def field_ttl_writes(key: bytes, items: Sequence[Any]) -> list[Command]:
+    timed = sorted((item[2], item[0]) for item in items if len(item) > 2)
+    alike = ((at, [name for _, name in group]) for at, group in groupby(timed, lambda pair: pair[0]))
+    return [("HPEXPIREAT", key, at, "FIELDS", len(names), *names) for at, names in alike]
+
+
+class KeyBuilder:
+    """Builds drafts in one keyspace."""
+
+    def __init__(self, keyspace: Keyspace, budget: ByteBudget, headroom: Headroom) -> None:
+        self._keyspace = keyspace
+        self._budget = budget
+        self._headroom = headroom
+        self._batches = {kind: keyspace.session.batches(limit=1024) for kind in (*LENGTH_COMMANDS, "groups")}
+
+    def draft_of(self, source: WholeKey) -> Draft:
+        name = name_beside(source.key, DRAFT_SUFFIX, self._keyspace.is_cluster or self._keyspace.session.sharded)
+        return Draft(name, source.type, Digest(source.type))
+
+    def build(self, draft: Draft, source: WholeKey) -> Iterator[Progress]:
+        self._keyspace.call(*self._keyspace.unlink(draft.name))  # of a run that was cut off
+        if source.is_opaque:
+            self._restore(draft, source)
+        elif state := source.stream_state():
+            yield from self._build_stream(draft, source, state)
+        else:
+            for items in source.batches():
+                draft.digest.add(items)
+                yield from self._write(draft, source, items)
+
+    def discard(self, draft: Draft) -> None:
+        with suppress(Failure):  # then its TTL takes it
+            self._keyspace.call(*self._keyspace.unlink(draft.name))
+
+    def split(self, key: bytes, kind: str, items: Sequence[Any]) -> Iterator[Sequence[Any]]:
+        """Yield the items in batches that the server has the time and the room for."""
+        most_bytes = self._budget.for_batch(key)
+        if kind == "string":
+            items = [piece[at : at + most_bytes] for piece in items for at in range(0, len(piece) or 1, most_bytes)]
+        for some in self._batches[kind].split(items, size_of, max_bytes=most_bytes):
+            self._budget.require_gentle(key, size_of(some[0]))
+            self._headroom.require_for(key, size_of(some) + _ELEMENT_OVERHEAD * len(some))
+            yield some
+
+    def _write(self, draft: Draft, source: WholeKey, items: Sequence[Any]) -> Iterator[Progress]:
+        kind, name = draft.type, draft.name
+        for some in self.split(source.key, kind, items):
+            if kind == "string":  # it grows by doubling at first, and may be moved as it does
+                self._headroom.require_for(name, min(draft.length, 2**20))
+            writes = element_writes(name, kind, some)
+            ttls = field_ttl_writes(name, some) if kind == "hash" else []
+            replies = self._keyspace.pipeline([*writes, *ttls, ("PEXPIRE", name, DRAFT_TTL_MS)])
+            if kind in ("hash", "set", "zset"):
+                draft.length += sum(replies[: len(writes)])
+            else:
+                draft.length += sum(map(len, some)) if kind == "string" else len(some)
+            draft.exists = True
+            draft.has_field_ttls |= bool(ttls)
+            self._keyspace.await_replicas()
+            yield Progress(show(source.key), draft.length, None, UNITS[kind])
+
+    def _build_stream(self, draft: Draft, source: WholeKey, state: dict[str, Any]) -> Iterator[Progress]:
+        """No command makes an entry pending without its message, so a placeholder stands in for each that is gone."""
+        keyspace, name = self._keyspace, draft.name
+        placeholders, leading = yield from self._write_entries(draft, source, state)
+        draft.exists = True
+        groups = stream_writes(keyspace, name, state, state["groups"])
+        removals = in_slices(("XDEL", name), placeholders[leading:])
+        draft.length -= len(placeholders)
+        # Unlike XDEL, XTRIM leaves max-deleted-entry-id alone.
+        lengths = reversed(range(draft.length, draft.length + leading, 1024))
+        trims: list[Command] = [("XTRIM", name, "MAXLEN", length) for length in lengths]
+        for commands in self._batches["groups"].split(list(chain(groups, removals, trims)), _weight):
+            self._headroom.require_for(name, 4 * _ELEMENT_OVERHEAD * len(commands))
+            keyspace.pipeline([*commands, ("PEXPIRE", name, DRAFT_TTL_MS)])
+            yield Progress(f"groups of {show(source.key)}")
+        draft.lost = list(lost_state(keyspace, name, state))
+
+    def _write_entries(
+        self, draft: Draft, source: WholeKey, state: dict[str, Any]
+    ) -> Generator[Progress, None, tuple[list[bytes], int]]:
+        """Return the ids of the placeholders, and how many of them come before the first entry."""
+        pending = deque(sorted({entry[0] for group in state["groups"] for entry in group["pending"]}, key=id_order))
+        while pending and id_order(pending[-1]) > id_order(state["last_id"]):  # delivered since the stream was read
+            pending.pop()
+        placeholders: list[bytes] = []
+        leading = None
+        for entries in filter(None, source.batches()):
+            draft.digest.add(entries)
+            if leading is None:
+                leading = sum(id_order(entry_id) < id_order(entries[0][0]) for entry_id in pending)
+            yield from self._write(draft, source, list(_with_placeholders(entries, pending, placeholders)))
+        yield from self._write(draft, source, [[entry_id, _PLACEHOLDER] for entry_id in pending])
+        placeholders += pending
+        return placeholders, len(placeholders) if leading is None else leading
+
+    def _restore(self, draft: Draft, source: WholeKey) -> None:
+        for (payload,) in source.batches():
+            self._budget.require_gentle(source.key, len(payload))
+            self._headroom.require_for(draft.name, 4 * len(payload))
+            try:
+                (reply,) = self._keyspace.pipeline([("RESTORE", draft.name, DRAFT_TTL_MS, payload)], allow=("ERR",))
+            except CommandError as refusal:
+                if not refusal.forbidden:
+                    raise
+                raise NotLoadable(str(refusal)) from None
+            if isinstance(reply, ErrorReply):
+                raise NotLoadable(f"this server cannot load a value of type {source.type}, and says: {reply}"[:200])
+            draft.digest.add([payload])
+            draft.exists = True
+
+
+def _with_placeholders(entries: Iterable[Any], pending: deque[bytes], placeholders: list[bytes]) -> Iterator[Any]:
+    for entry in entries:
+        while pending and id_order(pending[0]) <= id_order(entry[0]):
+            if (entry_id := pending.popleft()) != entry[0]:
+                placeholders.append(entry_id)
+                yield [entry_id, _PLACEHOLDER]
+        yield entry
+
+
+def _weight(command: Command) -> int:
+    return 2**16 if command[0] in ("XDEL", "XTRIM") else 0

@@ -1,0 +1,158 @@
+"""The second keyspace of a task that works on two: what --to names."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from copy import copy
+from dataclasses import replace
+from typing import Annotated, Any
+
+from pydantic import Field
+
+from remedis.core.errors import Failure, TransientError, UsageError
+from remedis.core.options import Count, Metavar, Text
+from remedis.core.text import did_you_mean
+from remedis.framework.context import PlanContext, Run, Scope
+from remedis.framework.events import Work
+from remedis.inventory.fleet import Fleet
+from remedis.inventory.host import Host
+from remedis.inventory.urls import host_from_url, url_without_password
+from remedis.keyspace.members import Member, identify, service_hosts
+from remedis.toolkit.keys.operation import KeyOperation
+
+TARGET_OF_COPY = "copy --to"  # the task of an undo record that is about a target
+
+
+class TwoKeyspaces(KeyOperation[Work]):
+    """Works on chosen keys of the selected keyspace, the source, and on those of the same names in a target."""
+
+    to: Annotated[Text, Metavar("HOST")] = Field(
+        description="The target: a host of the inventory, or a URL. It stands for its whole keyspace."
+    )
+    to_db: Count | None = Field(
+        None, description="The target's database (default: the one in its URL, else the source's)."
+    )
+
+    def as_given(self) -> dict[str, Any]:
+        given = super().as_given()
+        return given | {"to": url_without_password(_from_url(self.to))} if "://" in self.to else given
+
+    def prepare(self, run: Run, hosts: Sequence[Host]) -> None:
+        super().prepare(run, hosts)
+        assert run.fleet
+        target = self.target_host(run.fleet)
+        _ = target.endpoint, target.sentinel_service, target.protected
+        if self.to_db is not None and target.db not in (None, self.to_db):
+            raise UsageError(f"--to-db says {self.to_db}, but the URL in --to says {target.db}")
+        if self.db == "all" and (self.to_db is not None or target.db is not None):
+            raise UsageError("--db all cannot go into one database; leave out the target's")
+        for host in hosts:
+            if host.name == target.name and self.target_db(target, self.database(host)) == self.database(host):
+                cure = "choose the source with --limit" if len(hosts) > 1 else "name another with --to, or use --to-db"
+                raise UsageError(f"{host.name} is both a source and the target; {cure}")
+
+    def target_host(self, fleet: Fleet) -> Host:
+        if "://" in self.to:
+            return _from_url(self.to)
+        if self.to not in fleet.names:
+            hint = " Name one of its hosts." if self.to in fleet.groups else did_you_mean(self.to, fleet.names)
+            # Not repeated, since a URL without its scheme may hold a password.
+            raise UsageError(f"--to is neither a host of the inventory nor a URL such as redis://host:6379.{hint}")
+        return fleet.host(self.to)
+
+    def target_db(self, target: Host, source_db: int) -> int:
+        return next(db for db in (self.to_db, target.db, source_db) if db is not None)
+
+    def target(self, job: PlanContext, source_db: int, purpose: str = "") -> PlanContext:
+        """Return the target's side of a source's database. Each `purpose` has connections of its own."""
+        host = self.target_host(job.fleet)
+        target = job.job.kept(Sides).open(job, f"--to {host.name}", host, self.target_db(host, source_db), purpose)
+        run_ids = (
+            {primary.link.run_id or primary.endpoint.identity for primary in side.keyspace.primaries}
+            for side in (job, target)
+        )
+        if target.db == source_db and set.intersection(*run_ids):
+            raise Failure(f"{host.name} is the same keyspace as the source; name another with --to, or use --to-db")
+        return target
+
+
+def _from_url(url: str) -> Host:
+    try:
+        return host_from_url(url)
+    except UsageError as error:
+        raise UsageError(str(error).replace("--url", "--to")) from None
+
+
+def for_reading(job: PlanContext) -> PlanContext:
+    """Return a job's context without redis_protect, which is about changing keys and not about reading them."""
+    _ = job.keyspace  # so that the two share it
+    reading = copy(job)
+    reading.protected = None
+    return reading
+
+
+class Sides:
+    """The keyspaces that a job has opened beside the runner's. The runner finds only its own again after a fault."""
+
+    def __init__(self) -> None:
+        self._open: dict[tuple[str, int, str], PlanContext] = {}
+        self._is_stale = False
+
+    def open(self, job: PlanContext, name: str, host: Host, db: int, purpose: str = "") -> PlanContext:
+        if (name, db, purpose) not in self._open:
+            if known := next((side for (other, *_), side in self._open.items() if other == name), None):
+                self._open[name, db, purpose] = another_context(known, db)
+            else:
+                try:
+                    self._open[name, db, purpose] = _context_of(job, host, db)
+                except Failure as failure:  # a wrong address is not worth waiting for
+                    raise Failure(f"{name}: {str(failure).replace('with --db', 'with --to-db')}") from None
+        return self._open[name, db, purpose]
+
+    def source(self, job: PlanContext, db: int, purpose: str) -> PlanContext:
+        """Return other connections to the job's own keyspace."""
+        if ("", db, purpose) not in self._open:
+            self._open["", db, purpose] = another_context(job, db)
+        return self._open["", db, purpose]
+
+    def refresh(self) -> bool:
+        """Look again, and return whether keys may have moved, or writes may have been lost."""
+        before = [side.keyspace.router.fingerprint for side in self._open.values()]
+        for side in self._open.values():
+            side.keyspace.router.refresh()
+        self._is_stale = False
+        return before != [side.keyspace.router.fingerprint for side in self._open.values()]
+
+    @contextmanager
+    def recovering(self) -> Iterator[bool]:
+        """Find the servers again if the last such block met a fault, and give the block what `refresh` returns."""
+        try:
+            yield self._is_stale and self.refresh()
+        except TransientError:
+            self._is_stale = True
+            raise
+
+
+def another_context(known: PlanContext, db: int) -> PlanContext:
+    """Return a context with connections of its own, by way of today's primary, since the first may be gone."""
+    primary = known.keyspace.topology.shards[0].primary
+    with known.session.connect_briefly(primary.endpoint) as server:
+        member = replace(identify(primary, server), sentinels=known.keyspace.sentinels)
+    context = _context(known, known.host, member, db)
+    context.protected = known.protected
+    return context
+
+
+def _context_of(job: PlanContext, host: Host, db: int) -> PlanContext:
+    sentinels = [host] if host.sentinel_service else []
+    first = service_hosts(host, job.session, job.fleet)[0] if sentinels else host
+    with job.session.connect_briefly(first.endpoint) as server:
+        member = replace(identify(first, server), sentinels=sentinels)
+    return _context(job, host, member, db)
+
+
+def _context(job: PlanContext, host: Host, member: Member, db: int) -> PlanContext:
+    context = PlanContext(job.run, job.fleet, job.session, host, [member], job.selected, Scope.KEYSPACE, db)
+    context.job = job.job
+    context.report = job.report
+    _ = context.keyspace  # so that a missing database shows now
+    return context

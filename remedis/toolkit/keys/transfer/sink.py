@@ -1,0 +1,314 @@
+"""A keyspace as a sink: what it lacks of a source's keys, and the steps that write that."""
+
+from collections.abc import Callable, Collection, Generator, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from itertools import compress, filterfalse
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from remedis.core.errors import CommandError
+from remedis.core.key_page import KeyPage
+from remedis.core.results import Finding
+from remedis.core.text import count, show
+from remedis.framework.context import ApplyContext, PlanContext
+from remedis.framework.events import Event, Progress, Step, Tally
+from remedis.state.history import UndoBy
+from remedis.toolkit.keys.headroom import Headroom
+from remedis.toolkit.keys.reading.byte_budget import ElementTooLarge
+from remedis.toolkit.keys.removal.archiving import Archiver
+from remedis.toolkit.keys.transfer.builder import KeyBuilder
+from remedis.toolkit.keys.transfer.differences import Clocks, compare_keys, differing
+from remedis.toolkit.keys.transfer.reader import KeyReader, LiveKey
+from remedis.toolkit.keys.transfer.swap import PageSwapper
+from remedis.toolkit.keys.transfer.whole_key import Digest, PagedKey, WholeKey, digests_of
+from remedis.toolkit.keys.transfer.writes import KeyWrite, PageWrite, Write, is_key_change
+
+
+class Conflict(NamedTuple):
+    """Keys that exist with other contents, and may not be replaced."""
+
+    keys: list[bytes]
+
+
+class Unread(NamedTuple):
+    """Keys that exist, and that a check does not compare since that would reset their idle times."""
+
+    keys: list[bytes]
+
+
+Planned = Iterator[Write | Conflict | Unread | Event]
+
+
+class Claims:
+    """Which contents remedis has written itself, by their digests. Those may be replaced without --replace."""
+
+    follows = False  # whether it wants to hear of each write, and a key that changes under one comes again
+
+    def __init__(self, digests: Mapping[bytes, Collection[int]] | None = None) -> None:
+        self._digests = digests or {}
+
+    def of(self, keys: Sequence[bytes]) -> Mapping[bytes, Collection[int]]:
+        return self._digests
+
+    def intend(self, keys: Sequence[bytes], new: Sequence[int], old: Sequence[int | None]) -> None:
+        """Note, before a write, what the keys are to hold and what they hold now."""
+
+
+@dataclass(frozen=True)
+class SinkOptions:
+    """What a task lets a sink do."""
+
+    task: str
+    done: str  # the task's word for a key that has arrived
+    replace: bool = False
+    archive: Path | None = None  # for what is replaced
+    allow_stall: bool = False
+    keep_ttls: bool = True
+    ttls_count: bool = True  # whether a key that differs in a TTL alone is another key
+
+
+class KeyspaceSink:
+    """Plans the writes that make one database hold a source's keys. It writes nothing itself."""
+
+    def __init__(self, context: PlanContext, options: SinkOptions, clocks: Clocks | None = None) -> None:
+        self.context = context
+        self.options = options
+        self.keyspace = keyspace = context.keyspace
+        self.reader = KeyReader(keyspace, allow_stall=options.allow_stall)
+        self.budget = self.reader.values.budget
+        self.swapper = PageSwapper(keyspace, self.budget)
+        self.headroom = Headroom(keyspace)
+        self._clocks = clocks or Clocks.between(None, keyspace)
+        # What a source gives is first put on the target's clock.
+        self._all_ttls = replace(self._clocks, shift=0) if options.keep_ttls else None
+        self.ttl_check = self._all_ttls if options.ttls_count else None
+
+    @cached_property
+    def archiver(self) -> Archiver | None:
+        return Archiver.of(self.context, self.options.archive, self.options.task)
+
+    @cached_property
+    def builder(self) -> KeyBuilder:
+        return KeyBuilder(ApplyContext(self.context).keyspace, self.budget, self.headroom)
+
+    def plan(self, source: KeyPage | WholeKey, claims: Claims | None = None) -> Planned:
+        """Yield what there is to do for these keys of a source."""
+        keys = source.keys if isinstance(source, KeyPage) else [source.key]
+        allowed = yield from self.unprotected(keys)
+        if not allowed:
+            return
+        if isinstance(source, WholeKey):
+            yield from self._plan_whole(AdaptedKey(source, self), claims or Claims())
+            return
+        if len(allowed) < len(keys):
+            source = source.pick(compress(range(len(keys)), map(set(allowed).__contains__, keys)))
+        if page := (yield from self._unexpired(source)):
+            yield from self.plan_page(page, claims or Claims())
+
+    def plan_removal(self, keys: Sequence[bytes], claims: Claims) -> Planned:
+        """Yield the removal of those keys that hold what remedis has written."""
+        for held in self.reader.read((yield from self.unprotected(list(keys)))):
+            if isinstance(held, LiveKey):
+                yield KeyWrite(self, held.key, None, claims, exists=True)
+            else:
+                yield from self._plan_overwrite(held, None, claims)
+
+    def unprotected(self, keys: list[bytes]) -> Generator[Event, None, list[bytes]]:
+        allowed = list(filterfalse(protected.fullmatch, keys)) if (protected := self.context.protected) else keys
+        if len(allowed) < len(keys):
+            yield Tally(protected_keys=len(keys) - len(allowed))
+        return allowed
+
+    def conflicts(self, keys: Sequence[bytes]) -> Iterator[Event]:
+        message = f"not {self.options.done}: it exists with other contents; --replace overwrites it"
+        yield from (Finding("conflict", "critical", show(key), message) for key in keys)
+        yield Tally(conflicts=len(keys))
+
+    def carry_out(self, planned: Planned) -> Iterator[Event]:
+        """Make planned writes at once. Only a step may call this."""
+        for event in planned:
+            if isinstance(event, Write):
+                yield from event.run()
+            elif isinstance(event, Conflict | Unread):
+                yield from self.conflicts(event.keys)
+            else:
+                yield event
+
+    def on_its_clock(self, expires_at: int) -> int:
+        return self._clocks.on_target(expires_at) if self.options.keep_ttls else 0
+
+    def plan_page(self, page: KeyPage, claims: Claims) -> Planned:
+        """Plan a page whose times are on the target's clock, and whose keys may be written."""
+        absent = dict(zip(page.keys, range(len(page)), strict=True))
+        if not self.context.may_read_keys:
+            existing = list(self.reader.existing(list(absent)))
+            for key in existing:
+                del absent[key]
+            if existing:
+                yield Unread(existing)
+        else:
+            for held in self.reader.read(list(absent)):
+                if isinstance(held, LiveKey):
+                    yield from self._plan_against(PagedKey(page, absent.pop(held.key)), held, claims)
+                else:
+                    yield from self._plan_held(page.pick(map(absent.pop, held.keys)), held, claims)
+        if absent:
+            yield PageWrite(self, None, page if len(absent) == len(page) else page.pick(absent.values()), claims)
+
+    def is_same(self, source: WholeKey, held: WholeKey | None) -> Generator[Progress, None, bool]:
+        return not (yield from compare_keys(source, held, self.ttl_check))
+
+    def digest_of(self, held: WholeKey) -> Generator[Progress, None, int]:
+        digest = Digest(held.type)
+        for items in held.batches():
+            digest.add(items)
+            yield Progress(f"reading {show(held.key)}")
+        return digest.value
+
+    def _unexpired(self, page: KeyPage) -> Generator[Event, None, KeyPage]:
+        if not any(page.expiries):
+            return page
+        if self._clocks.shift or not self.options.keep_ttls:
+            page = replace(page, expiries=list(map(self.on_its_clock, page.expiries)))
+        now = self.keyspace.primaries[0].now_ms()
+        alive = [index for index, at in enumerate(page.expiries) if not 0 < at <= now]
+        if len(alive) == len(page):
+            return page
+        yield Tally(expired_keys=len(page) - len(alive))
+        return page.pick(alive)
+
+    def _plan_held(self, page: KeyPage, held: KeyPage, claims: Claims) -> Planned:
+        # Where remedis has written a key, its TTL is remedis's doing too.
+        others = differing(page, held, self.ttl_check or (self._all_ttls if claims.of(page.keys[:1]) else None))
+        if len(others) < len(page):
+            if claims.follows:
+                same = held.pick(sorted(set(range(len(page))).difference(others)))
+                claims.intend(same.keys, digests_of(same), [None] * len(same))
+            yield Tally(present_keys=len(page) - len(others))
+        if others:
+            yield from self._plan_overwrite(held.pick(others), page.pick(others), claims)
+
+    def _plan_overwrite(self, held: KeyPage, new: KeyPage | None, claims: Claims) -> Planned:
+        ours = [False] * len(held)
+        if claimed := claims.of(held.keys):
+            ours = [digest in claimed.get(key, ()) for key, digest in zip(held.keys, digests_of(held), strict=True)]
+        if own := list(compress(range(len(held)), ours)):
+            yield PageWrite(self, held.pick(own), new and new.pick(own), claims)
+        if not (foreign := [index for index, is_ours in enumerate(ours) if not is_ours]):
+            return
+        if self.options.replace and new:
+            yield PageWrite(self, held.pick(foreign), new.pick(foreign), claims, saves=True)
+        else:
+            yield Conflict(held.pick(foreign).keys)
+
+    def _plan_whole(self, source: WholeKey, claims: Claims) -> Planned:
+        if 0 < source.expires_at <= self.keyspace.primary_of(source.key).now_ms():
+            yield Tally(expired_keys=1)
+        elif not self.reader.existing([source.key]):
+            yield KeyWrite(self, source.key, source, claims, exists=False)
+        elif not self.context.may_read_keys:
+            yield Unread([source.key])
+        else:
+            yield from self._plan_against(source, self.reader.whole_key(source.key), claims)
+
+    def _plan_against(self, source: WholeKey, held: LiveKey | None, claims: Claims) -> Planned:
+        key = source.key
+        try:
+            clocks = self.ttl_check or (self._all_ttls if claims.of([key]) else None)
+            if held and not (yield from compare_keys(source, held, clocks)):
+                if claims.follows:
+                    claims.intend([key], [(yield from self.digest_of(held))], [None])
+                yield Tally(present_keys=1)
+                return
+            if held and not self.options.replace:
+                claimed = claims.of([key]).get(key)
+                if not claimed or (not claims.follows and (yield from self.digest_of(held)) not in claimed):
+                    yield Conflict([key])
+                    return
+        except ElementTooLarge as error:
+            yield Finding(error.code, "critical", show(key), f"not {self.options.done}: {error.cause}")
+            return
+        except CommandError as refusal:
+            if not is_key_change(refusal):  # else the write looks again
+                raise
+        yield KeyWrite(self, key, source, claims, exists=bool(held))
+
+
+class AdaptedKey(WholeKey):
+    """A source's key as a target can hold it: on that server's clock, and without the TTLs that it has no place for."""
+
+    def __init__(self, source: WholeKey, sink: KeyspaceSink) -> None:
+        super().__init__(source.key, source.type, sink.on_its_clock(source.expires_at))
+        self._source = source
+        self._sink = sink
+
+    def batches(self) -> Iterator[list[Any]]:
+        return map(self.adapted, self._source.batches())
+
+    def adapted(self, items: list[Any]) -> list[Any]:
+        if self.type != "hash" or max(map(len, items), default=0) < 3:
+            return items
+        sink = self._sink
+        if not sink.options.keep_ttls:
+            return [item[:2] for item in items]
+        now = sink.keyspace.primary_of(self.key).now_ms()
+        items = [[*item[:2], *map(sink.on_its_clock, item[2:])] for item in items]
+        items = [item for item in items if len(item) < 3 or item[2] > now]
+        if sink.keyspace.offers("hpexpireat"):
+            return items
+        self.lost_field_ttls = True
+        return [item[:2] for item in items]
+
+    def stream_state(self) -> dict[str, Any] | None:
+        return self._source.stream_state()
+
+    def length(self) -> int:
+        return super().length() if self.type == "hash" else self._source.length()
+
+    def watch(self) -> Callable[[], bool]:
+        return self._source.watch()
+
+
+def summary(counts: Mapping[str, int], check: bool, verb: str, done: str) -> str:
+    """Return the result's message for a task that writes to a sink."""
+    keys, unread = counts["keys"], counts["unread_keys"]
+    parts = [f"{f'would {verb}' if check else done} {count(keys, 'key')}"] if keys else []
+    if counts["replaced_keys"] and parts:
+        parts[0] += f", {counts['replaced_keys']:,} of them in place of other contents"
+    if unread:
+        parts.append(f"would compare {count(unread, 'key')} that the server has")
+    parts = parts or [f"nothing to {verb}"]
+    endings = {
+        "removed_keys": "removed, as in the source",
+        "present_keys": "already there",
+        "conflicts": "in conflict",
+        "expired_keys": "left out, whose TTL has run out",
+    }
+    return "; ".join(parts + [f"{counts[name]:,} {words}" for name, words in endings.items() if counts[name]])
+
+
+def as_steps(
+    planned: Planned, sink: KeyspaceSink, job: PlanContext, undo_by: UndoBy | None, progress: Progress | None = None
+) -> Iterator[Step[Any] | Event]:
+    """Turn what a sink has planned into what the runner takes. `job` is the context that the runner has given."""
+    for event in planned:
+        if isinstance(event, Write):
+            event.progress = progress or event.progress
+            # Where a plan was approved, the keys have come from it.
+            items = () if job.approved and not job.run.check else event.keys
+            yield Step(event, event.effects() if job.run.check else (), undo_by=undo_by, items=items)
+        elif isinstance(event, Conflict):
+            yield from sink.conflicts(event.keys)
+        elif isinstance(event, Unread):
+            yield from unread(event.keys, job)
+        else:
+            yield event
+
+
+def unread(keys: Sequence[bytes], job: PlanContext, rule: int = 0) -> Iterator[Event]:
+    """Yield the plan for keys that exist, where a look inside them would reset their idle times."""
+    yield job.keys_not_read()
+    if job.planned:
+        job.planned.add(keys, job.database, rule)
+    yield Tally(unread_keys=len(keys))

@@ -1,0 +1,287 @@
+"""The steps that a sink plans. Each can be run again after a lost reply."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Generator, Iterator, Sequence
+from typing import TYPE_CHECKING
+
+from remedis.core.errors import CommandError
+from remedis.core.key_page import KeyPage
+from remedis.core.results import Finding, Severity
+from remedis.core.text import show
+from remedis.core.units import format_size
+from remedis.framework.context import ApplyContext
+from remedis.framework.events import Changes, Effect, Event, Progress, Tally
+from remedis.keyspace.keyspace import Keyspace
+from remedis.keyspace.transaction import Transaction
+from remedis.server.protocol import Command
+from remedis.toolkit.keys.reading.byte_budget import ElementTooLarge
+from remedis.toolkit.keys.removal.remover import LARGEST_GENTLE_FREE
+from remedis.toolkit.keys.transfer.builder import Draft, NotLoadable
+from remedis.toolkit.keys.transfer.differences import differing
+from remedis.toolkit.keys.transfer.reader import LiveKey
+from remedis.toolkit.keys.transfer.whole_key import WholeKey, digests_of
+
+if TYPE_CHECKING:
+    from remedis.toolkit.keys.transfer.sink import Claims, KeyspaceSink
+
+_TRIES = 4
+_KEY_OVERHEAD = 100  # bytes of memory beside a key's own
+_DRAFT_TURN = "drafts"  # two runs would build a key under the same name
+
+
+def is_key_change(refusal: CommandError) -> bool:
+    """Return whether an error only says that a key has gone, or changed its type, while it was read."""
+    return "WRONGTYPE" in refusal.reply or "no such key" in refusal.reply or refusal.code == "NOGROUP"
+
+
+def effects_of(keys: Sequence[bytes], *, existed: bool, exists: bool, foreign: bool) -> list[Effect]:
+    if not keys:
+        return []
+    if not exists:
+        return [Changes(keys, "key", None), Tally(removed_keys=len(keys))]
+    counts = Tally(keys=len(keys), replaced_keys=len(keys)) if foreign else Tally(keys=len(keys))
+    return [Changes(keys, "key" if existed else None, "new contents" if existed else "key"), counts]
+
+
+class Write(ABC):
+    """A write to a sink's keyspace."""
+
+    def __init__(self, sink: "KeyspaceSink", keys: list[bytes], claims: "Claims") -> None:
+        self.sink = sink
+        self.keys = keys
+        self.progress = Progress("writing")  # of the whole task
+        self._claims = claims
+
+    @abstractmethod
+    def effects(self) -> list[Effect]:
+        """Return what it is to change."""
+
+    @abstractmethod
+    def run(self) -> Iterator[Event]: ...
+
+    def _keyspace(self) -> Keyspace:
+        return ApplyContext(self.sink.context).keyspace
+
+    def _left(self, key: bytes, code: str, cause: str) -> Finding:
+        return Finding(code, "critical", show(key), f"not {self.sink.options.done}: {cause}")
+
+
+class PageWrite(Write):
+    """Creates, replaces or removes small keys, each only if it still holds what the plan saw."""
+
+    def __init__(
+        self, sink: "KeyspaceSink", old: KeyPage | None, new: KeyPage | None, claims: "Claims", *, saves: bool = False
+    ) -> None:
+        super().__init__(sink, (new or old or KeyPage("")).keys, claims)
+        self._old = old
+        self._new = new
+        self._saves = saves  # the old contents are not ours
+        self._tries = 1
+        self._number: int | None = None  # of the old keys' page in the archive
+        self._position = 0
+        self._unanswered = range(0)
+        self._refused: list[int] = []
+
+    def effects(self) -> list[Effect]:
+        return self._effects(self.keys)
+
+    def run(self) -> Iterator[Event]:
+        sink, keyspace, old, new = self.sink, self._keyspace(), self._old, self._new
+        if self._unanswered:
+            yield from self._note(self._unanswered, self._not_written(self._unanswered))
+        self._write_ahead()
+        for batch in sink.swapper.batches(old, new, self._position):
+            some = new and new.pick(batch)
+            if some and sink.headroom.matters:
+                sink.headroom.require(sum(some.costs()) * 5 // 4 + _KEY_OVERHEAD * len(some))
+            self._unanswered = batch
+            refused = sink.swapper.swap(keyspace, old and old.pick(batch), some)
+            yield from self._note(batch, [batch[index] for index in refused])
+            yield self.progress
+        keyspace.await_replicas()
+        if self._number is not None and sink.archiver:
+            sink.archiver.confirm_page(self._number, self._refused)
+        if self._refused:
+            yield from self._look_again()
+
+    def _write_ahead(self) -> None:
+        old, new, archiver = self._old, self._new, self.sink.archiver
+        if old and new and self._saves and archiver and self._number is None:
+            self._number = archiver.save_page(old, replaced_by=digests_of(new))
+        if new and self._claims.follows and not self._position:
+            ours = digests_of(old) if old and not self._saves else [None] * len(new)
+            self._claims.intend(new.keys, digests_of(new), ours)
+
+    def _note(self, batch: range, refused: list[int]) -> Iterator[Effect]:
+        self._position, self._unanswered = batch.stop, range(0)
+        self._refused += refused
+        keys = self.keys[batch.start : batch.stop]
+        if refused:
+            keys = [self.keys[index] for index in sorted(set(batch).difference(refused))]
+        yield from self._effects(keys)
+
+    def _not_written(self, batch: range) -> list[int]:
+        """Return the keys of a batch without a reply that do not show its write. They are planned again."""
+        places = {self.keys[index]: index for index in batch}
+        if not self._new:
+            return sorted(map(places.__getitem__, self.sink.reader.existing(list(places))))
+        for held in self.sink.reader.read(list(places)):
+            if isinstance(held, KeyPage):
+                others = set(differing(self._new.pick(map(places.__getitem__, held.keys)), held, self.sink.ttl_check))
+                for key in (key for index, key in enumerate(held.keys) if index not in others):
+                    del places[key]
+        return list(places.values())
+
+    def _look_again(self) -> Iterator[Event]:
+        sink, keys = self.sink, [self.keys[index] for index in self._refused]
+        if self._tries >= _TRIES:
+            yield from (self._left(key, "too-busy", "it keeps changing in the target") for key in keys)
+            return
+        if self._new:
+            planned = sink.plan_page(self._new.pick(self._refused), self._claims)
+        else:
+            planned = sink.plan_removal(keys, self._claims)
+        for event in planned:
+            if isinstance(event, PageWrite):
+                event._tries = self._tries + 1
+            yield from sink.carry_out(iter([event]))
+
+    def _effects(self, keys: Sequence[bytes]) -> list[Effect]:
+        return effects_of(keys, existed=bool(self._old), exists=bool(self._new), foreign=self._saves)
+
+
+class KeyWrite(Write):
+    """Builds one key beside its place, and renames it in one step. Without a source, it removes the key."""
+
+    def __init__(
+        self, sink: "KeyspaceSink", key: bytes, source: WholeKey | None, claims: "Claims", *, exists: bool
+    ) -> None:
+        super().__init__(sink, [key], claims)
+        self._key = key
+        self._source = source
+        self._existed = self._is_foreign = exists
+        self._unanswered = False
+
+    def effects(self) -> list[Effect]:
+        return effects_of(self.keys, existed=self._existed, exists=bool(self._source), foreign=self._is_foreign)
+
+    def run(self) -> Iterator[Event]:
+        sink, source = self.sink, self._source
+        try:
+            if self._unanswered and (yield from self._has_arrived()):
+                yield from self.effects()
+            elif source:
+                with sink.context.turn(_DRAFT_TURN, [sink.keyspace.primary_of(self._key)]):
+                    yield from self._build_and_publish(source)
+            else:
+                yield from self._publish(None)
+        except ElementTooLarge as error:
+            yield self._left(self._key, error.code, error.cause)
+        except NotLoadable as error:
+            yield self._left(self._key, "cannot-load", str(error))
+        self._keyspace().await_replicas()
+
+    def _has_arrived(self) -> Generator[Progress, None, bool]:
+        held = self.sink.reader.whole_key(self._key)
+        return (yield from self.sink.is_same(self._source, held)) if self._source else not held
+
+    def _build_and_publish(self, source: WholeKey) -> Iterator[Event]:
+        builder = self.sink.builder
+        for _ in range(_TRIES):
+            draft = builder.draft_of(source)
+            try:
+                has_changed = source.watch()
+                try:
+                    yield from builder.build(draft, source)
+                except CommandError as refusal:
+                    if not is_key_change(refusal):
+                        raise
+                    has_changed()
+                    yield from self._changed_meanwhile("critical", "not copied: it was replaced or deleted meanwhile")
+                    return
+                changed = has_changed()
+                # Places shift in a list or a string, so what was read of one that changed may never have been in it.
+                if changed and source.type in ("list", "string"):
+                    continue
+                if draft.exists and (yield from self._publish(draft)):
+                    yield from self._losses(source, draft, changed=changed)
+                return
+            finally:
+                builder.discard(draft)
+        cause = "it is written all the time, and cannot be read in one piece; pause its writers, and run again"
+        yield self._left(self._key, "too-busy", cause)
+
+    def _publish(self, draft: Draft | None) -> Generator[Event, None, bool]:
+        """Put the draft in the key's place, unless that has changed between the look at it and the write."""
+        sink, key, keyspace = self.sink, self._key, self._keyspace()
+        for _ in range(_TRIES):
+            transaction = Transaction(keyspace.writable(keyspace.primary_of(key)))
+            transaction.watch([key, draft.name] if draft else [key])
+            if draft and not draft.is_whole(keyspace):
+                yield self._left(key, "draft-lost", f"{show(draft.name)} expired or was changed meanwhile; run again")
+                return False
+            held = sink.reader.whole_key(key)
+            if not (held or draft):
+                return False
+            ours = yield from self._own_digest(held)
+            self._existed, self._is_foreign = bool(held), bool(held) and ours is None
+            if obstacles := self._obstacles(held, draft):
+                yield from obstacles
+                return False
+            saved: list[int] = []
+            if held and draft and self._is_foreign and sink.archiver:
+                saved = yield from sink.archiver.save_replaced(held, draft.digest.value)
+            if draft and self._claims.follows:
+                self._claims.intend([key], [draft.digest.value], [ours])
+            self._unanswered = True
+            is_done = transaction.commit(self._writes(keyspace, draft)) is not None
+            self._unanswered = False
+            if is_done:
+                yield from self.effects()
+                return True
+            if sink.archiver:
+                sink.archiver.withdraw(saved)
+        yield self._left(key, "too-busy", "it keeps changing in the target")
+        return False
+
+    def _own_digest(self, held: LiveKey | None) -> Generator[Progress, None, int | None]:
+        """Return the digest of a key that holds what remedis has written."""
+        if not (held and (claimed := self._claims.of(self.keys).get(self._key))):
+            return None
+        digest = yield from self.sink.digest_of(held)
+        return digest if digest in claimed else None
+
+    def _obstacles(self, held: LiveKey | None, draft: Draft | None) -> list[Event]:
+        options = self.sink.options
+        if self._is_foreign and not (options.replace and draft):
+            return list(self.sink.conflicts(self.keys))
+        if held and self._is_foreign and options.archive and held.is_opaque:
+            return [self._left(self._key, "cannot-archive", f"the {held.type} in its place cannot be archived")]
+        if held and held.type == "string" and not options.allow_stall and held.length() > LARGEST_GENTLE_FREE:
+            cause = f"freeing the {format_size(held.length())} in its place stalls the server; add --allow-stall"
+            return [self._left(self._key, "would-stall", cause)]
+        return []
+
+    def _writes(self, keyspace: Keyspace, draft: Draft | None) -> list[Command]:
+        key = self._key
+        if not (draft and self._source):
+            return [keyspace.unlink(key)]
+        expires_at = self._source.expires_at
+        ttl: Command = ("PEXPIREAT", key, expires_at) if expires_at else ("PERSIST", key)
+        # RENAME alone would free the old value on the command thread.
+        return [keyspace.unlink(key), ("RENAME", draft.name, key), ttl]
+
+    def _losses(self, source: WholeKey, draft: Draft, *, changed: bool) -> Iterator[Finding]:
+        subject = show(self._key)
+        if source.lost_field_ttls:
+            message = "this server has no TTLs for hash fields, so its fields are without theirs"
+            yield Finding("field-ttls-lost", "warning", subject, message)
+        if draft.lost:
+            yield Finding("stream-state-lost", "warning", subject, f"it is without {'; '.join(draft.lost)}")
+        if changed:
+            message = "it was written while it was read, and may lack those writes; --follow keeps up with them"
+            yield from self._changed_meanwhile("warning", message)
+
+    def _changed_meanwhile(self, severity: Severity, message: str) -> Iterator[Finding]:
+        if not self._claims.follows:
+            yield Finding("changed-meanwhile", severity, show(self._key), message)

@@ -1,0 +1,110 @@
+import json
+
+import pytest
+
+from tests.support.cli import remedis
+from tests.support.exact import restore
+from tests.support.proxy import Proxy
+from tests.support.servers import await_replicas, cluster_client
+
+pytestmark = pytest.mark.any_server
+DISKLESS = "repl-diskless-sync yes"
+
+
+@pytest.fixture
+def server(sandbox):
+    return sandbox.server(DISKLESS)
+
+
+@pytest.fixture
+def into(tmp_path):
+    return tmp_path / "backups"
+
+
+def backup(server, into, *flags):
+    return remedis("backup", "--url", server.url, "--into", into, "--json", *flags)
+
+
+def forks(server):
+    return int(server.client.info("stats")["total_forks"])
+
+
+def test_a_primary_forks_only_if_allowed_and_never_beside_a_healthy_replica(sandbox, server, db, into):
+    db.set("a", 1)
+    assert "--allow-fork" in backup(server, into).result["message"]
+    assert forks(server) == 0
+    replica = sandbox.replica(server, DISKLESS)
+    await_replicas(server)
+    before = forks(server)
+    assert backup(server, into, "--allow-fork").result["counts"]["saved_keys"] == 1
+    assert forks(server) == before
+    assert forks(replica) == 1
+
+
+def test_a_cluster_has_a_dump_for_each_shard_and_goes_into_one_server(sandbox, server, db, into):
+    nodes = sandbox.cluster(DISKLESS)
+    application = cluster_client(nodes)
+    for number in range(50):
+        application.set(f"key:{number}", number)
+    assert "not-one-instant" in backup(nodes[0], into, "--allow-fork").findings
+    (manifest,) = into.glob("*/manifest.json")
+    assert len(json.loads(manifest.read_text())["shards"]) == 3
+    assert restore(server, "--backup", into).code == 0
+    assert db.dbsize() == 50
+
+
+def test_keep_removes_only_this_keyspaces_backups_and_only_after_a_good_one(sandbox, server, db, into):
+    other = sandbox.server(DISKLESS)
+    backup(other, into, "--allow-fork")
+    for number in range(3):
+        db.set("version", number)
+        assert backup(server, into, "--allow-fork", "--keep", 2).code == 0
+    kept = sorted(into.iterdir())
+    assert len(kept) == 3
+    with Proxy(server) as proxy:
+        proxy.rewrite(b"version", b"versiom")
+        assert "checksum" in backup(proxy, into, "--allow-fork", "--keep", 1).result["message"]
+    assert sorted(into.iterdir()) == kept
+
+    db.flushall()
+    assert "empty-backup" in backup(server, into, "--allow-fork", "--keep", 1).findings
+    assert set(kept) < set(into.iterdir())
+
+
+def test_each_keyspace_gets_its_own_newest_backup_back(sandbox, into):
+    servers = [sandbox.server(DISKLESS) for _ in range(2)]
+    fleet = ["-i", sandbox.inventory(cache=servers), "--json"]
+    for version in ("old", "new"):
+        for server in servers:
+            server.call("SET", "who", f"{version} {server.name}")
+        assert remedis("backup", *fleet, "--into", into, "--allow-fork").code == 0
+    for server in servers:
+        server.restart()
+    assert remedis("restore", *fleet, "--backup", into).code == 0
+    assert [server.call("GET", "who").decode() for server in servers] == [f"new {server.name}" for server in servers]
+    assert "several keyspaces" in restore(sandbox.server(), "--backup", into).result["message"]
+
+
+@pytest.mark.parametrize(
+    ("file", "content", "words"),
+    [
+        ("shard-1.rdb", b"REDIS0009\xff" + bytes(8), "not the dump that was saved"),
+        ("manifest.json", b"{}", "damaged"),
+        ("manifest.json", b'{"format": "remedis-backup", "version": 99}', "newer remedis"),
+    ],
+)
+def test_a_damaged_backup_is_refused(server, db, into, file, content, words):
+    db.set("a", 1)
+    backup(server, into, "--allow-fork")
+    next(into.glob(f"*/{file}")).write_bytes(content)
+    outcome = restore(server, "--backup", into)
+    assert outcome.code == 2
+    assert words in outcome.text
+
+
+def test_a_check_makes_nothing_and_a_killed_runs_folder_is_cleared(server, into):
+    assert backup(server, into, "--allow-fork", "--check").code == 0
+    assert not into.exists()
+    (into / ".unfinished-killed").mkdir(parents=True)
+    backup(server, into, "--allow-fork")
+    assert [path.name for path in into.glob(".*")] == []

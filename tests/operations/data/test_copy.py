@@ -1,0 +1,218 @@
+import pytest
+
+from remedis.sandbox.incidents import fill, load_small_keys
+from tests.faults.victim import Victim
+from tests.support.cleanup import load_awkward_keys
+from tests.support.cli import remedis
+from tests.support.exact import compare, copy, exact_snapshot
+from tests.support.proxy import Proxy
+from tests.support.scenarios import evicted_keys, fill_cache
+from tests.support.servers import calls, client, snapshot
+
+pytestmark = pytest.mark.any_server
+ALL = ("--match", "*")
+
+
+@pytest.fixture
+def target(sandbox):
+    return sandbox.server()
+
+
+def load_both_sizes(server, mark):
+    db = client(server)
+    db.set("string", mark, ex=9999)
+    db.hset("hash", mapping={"a": mark, "b": 2})
+    db.rpush("list", *(f"{mark}{number}" for number in range(3000)))
+    db.xadd("stream", {"by": mark}, "1-1")
+    db.xgroup_create("stream", mark, 0)
+    db.set("blob", mark.encode() * 100_000)
+
+
+def test_a_server_goes_into_a_cluster_and_back(sandbox, server, db, cluster, target):
+    load_awkward_keys(server, 200)
+    load_small_keys(server, 300)
+    db.rpush("odd}{name", *range(2000))
+    assert copy(server, cluster[0], *ALL).code == 0
+    assert copy(cluster[1], target, *ALL).code == 0
+    assert snapshot(client(target)) == snapshot(db)
+    assert compare(cluster[2], server).code == 0
+
+
+def test_the_source_gets_no_write_and_does_not_fork(server, target):
+    load_both_sizes(server, "new")
+    server.call("CONFIG", "RESETSTAT")
+    assert copy(server, target, *ALL).result["counts"]["keys"] == 5
+    sent = list(calls(server))
+    assert [
+        name for name, about in zip(sent, server.call("COMMAND", "INFO", *sent), strict=True) if b"write" in about[2]
+    ] == []
+    assert server.client.info("stats")["total_forks"] == "0"
+
+
+def test_other_contents_are_a_conflict_and_stay(server, db, target):
+    load_both_sizes(server, "new")
+    load_both_sizes(target, "old")
+    db.set("same", 1)
+    client(target).set("same", 1)
+    before = exact_snapshot(client(target))
+    outcome = copy(server, target, *ALL)
+    assert outcome.code == 1
+    assert outcome.result["counts"] == {"conflicts": 5, "present_keys": 1}
+    assert exact_snapshot(client(target)) == before
+
+
+def test_replace_needs_confirming(server, db, target):
+    db.set("a", 1)
+    assert copy(server, target, *ALL, "--replace").code == 2
+
+
+@pytest.mark.parametrize("rights", ["+@all", "+@all -eval"])
+def test_undo_puts_back_what_was_replaced_unless_it_has_changed_since(sandbox, server, db, target, tmp_path, rights):
+    load_both_sizes(server, "new")
+    load_both_sizes(target, "old")
+    db.set("other type", 1)
+    client(target).sadd("other type", *range(2000))
+    db.set("used", "new")
+    client(target).set("used", "old")
+    target.call("ACL", "SETUSER", "default", *rights.split())
+    before = exact_snapshot(client(target))
+    fleet = ["-i", sandbox.inventory(cache=[server, target]), "--yes", "--json"]
+    flags = [*ALL, "--replace", "--archive", tmp_path / "old.ndjson"]
+    done = remedis("copy", "--limit", server.name, "--to", target.name, *flags, *fleet)
+    assert done.result["counts"]["replaced_keys"] == 7
+    assert snapshot(client(target)) == snapshot(db)
+
+    client(target).set("used", "by the application")
+    undone = remedis("undo", done.json["run"], "--yes", "--json")
+    assert undone.code == 1
+    assert undone.findings["changed-since"]["subject"] == "used"
+    assert exact_snapshot(client(target)) == before | {b"used": [b"by the application", False]}
+    assert db.get("string") == b"new"
+
+
+def test_a_copy_to_a_url_is_undone_and_its_password_is_kept_nowhere(
+    server, db, target, tmp_path, state_dir, monkeypatch
+):
+    db.set("a", "new")
+    client(target).set("a", "old")
+    target.call("CONFIG", "SET", "requirepass", "short")
+    target.password = "short"
+    done = copy(server, target, *ALL, "--replace", "--archive", tmp_path / "old.ndjson", "--yes")
+    assert [path for path in state_dir.rglob("*.*") if b"short" in path.read_bytes()] == []
+    monkeypatch.setenv("REDISCLI_AUTH", "short")
+    assert remedis("undo", done.json["run"], "--yes").code == 0
+    assert client(target).get("a") == b"old"
+
+
+def test_the_same_keyspace_is_refused_by_any_name(sandbox, server, db):
+    db.set("a", 1)
+    assert copy(server, server, *ALL).code == 2
+    assert "same keyspace" in copy(server, sandbox.replica(server), *ALL).result["message"]
+    assert copy(server, server, *ALL, "--to-db", 1).code == 0
+    assert client(server, 1).get("a") == b"1"
+
+
+def test_protection_is_the_targets(sandbox, server, db, target):
+    db.mset({"a": 1, "b": 2})
+    server.variables["redis_protect"] = "a"
+    target.variables["redis_protect"] = "b"
+    inventory = sandbox.inventory(cache=[server, target])
+    assert remedis("copy", "-i", inventory, "--limit", server.name, "--to", target.name, *ALL).code == 0
+    assert client(target).keys() == [b"a"]
+
+
+def test_clients_never_see_half_a_key(server, db, target):
+    fill(server, ("HSET", b"big"), 5000, lambda number: (number, number))
+    seen = []
+    with Proxy(target) as proxy:
+        proxy.before("HSET", lambda: seen.append(client(target).hlen("big")), at=range(1, 6))
+        assert copy(server, proxy, *ALL).code == 0
+    assert seen == [0] * 5
+    assert client(target).keys() == [b"big"]
+
+
+def test_a_list_that_shifts_while_it_is_read_is_read_again(server, db, target):
+    db.rpush("queue", *range(3000))
+    with Proxy(target) as proxy:
+        proxy.before("RPUSH", lambda: db.lpop("queue"), at=(3,))
+        assert copy(server, proxy, *ALL).code == 0
+    assert client(target).lrange("queue", 0, -1) == db.lrange("queue", 0, -1)
+
+
+@pytest.mark.parametrize(("length", "word"), [(3, "RPUSH"), (3000, "RENAME")])
+def test_a_key_that_appears_at_the_last_moment_is_not_overwritten(server, db, target, length, word):
+    db.rpush("list", *range(length))
+    with Proxy(target) as proxy:
+        proxy.before("MULTI" if word == "RENAME" else word, lambda: client(target).set("list", "theirs"))
+        outcome = copy(server, proxy, *ALL)
+    assert list(outcome.findings) == ["conflict"]
+    assert snapshot(client(target)) == {b"list": (b"theirs", False)}
+
+
+def test_a_full_target_evicts_nothing(server, target):
+    server.client.pipeline([("SET", number, b"x" * 10_000) for number in range(600)])
+    load_small_keys(target, 500)
+    fill_cache(target)
+    assert "no-room" in copy(server, target, *ALL, "--check").findings
+    assert "maxmemory" in copy(server, target, *ALL).result["message"]
+    assert evicted_keys(target) == 0
+
+
+def test_a_target_that_restarts_midway_gets_every_key(server, db, target):
+    load_small_keys(server, 2000)
+    victim = Victim(
+        ["copy", "--url", server.url, "--to", target.url, *ALL], {3}, only=b"SCAN\r\n.*\r\n.*\r\n.*\r\nMATCH"
+    )
+    assert victim.halts()
+    target.restart()
+    victim.resume()
+    assert not victim.halts()
+    assert victim.outcome().code == 0
+    assert client(target).dbsize() == db.dbsize()
+
+
+def test_a_saved_plan_holds_for_its_own_target_and_keys(sandbox, server, db, target, tmp_path):
+    db.set("planned", 1)
+    inventory = sandbox.inventory(cache=[server, target])
+    words = ["-i", inventory, "--limit", server.name, "--to", target.name, *ALL]
+    assert remedis("copy", *words, "--save-plan", tmp_path / "plan").code == 0
+    db.set("later", 1)
+    sandbox.inventory(cache=[server, impostor := sandbox.server(name=target.name)])
+    assert "another keyspace" in remedis("apply", tmp_path / "plan", "--yes").text
+    assert client(impostor).dbsize() == 0
+    sandbox.inventory(cache=[server, target])
+    assert remedis("apply", tmp_path / "plan", "--yes").code == 0
+    assert client(target).keys() == [b"planned"]
+
+
+def test_a_sharded_endpoint_is_worked_by_slot(sandbox, server, db, tmp_path):
+    """A node that has every slot, and does not say that it is in a cluster, refuses what such an endpoint does."""
+    (node,) = sandbox.cluster(primaries=1)
+    load_both_sizes(server, "new")
+    load_small_keys(server, 50)
+    with Proxy(node) as endpoint:
+        endpoint.rewrite(b"_mode:cluster", b"_mode:sharded")
+        assert copy(server, endpoint, *ALL).code == 0
+        assert snapshot(client(node)) == snapshot(db)
+        outcome = remedis("delete", "--url", endpoint.url, *ALL, "--archive", tmp_path / "saved", "--yes")
+        assert outcome.code == 0, outcome.text
+        assert remedis("restore", "--url", endpoint.url, "--archive", tmp_path / "saved", "--yes").code == 0
+        assert snapshot(client(node)) == snapshot(db)
+        assert remedis("delete", "--url", endpoint.url, *ALL, "--yes").code == 0
+    assert client(node).dbsize() == 0
+
+
+@pytest.mark.parametrize(
+    ("flags", "words"),
+    [
+        (["--to", "nowhere"], "neither a host"),
+        (["--to", "http://x"], "--to must start"),
+        (["--to", "redis://127.0.0.1:1/2", "--to-db", 3], "--to-db says 3"),
+        (["--to", "redis://127.0.0.1:1", "--archive", "x"], "add --replace"),
+        (["--to", "redis://127.0.0.1:1", "--follow", "--no-ttl"], "takes no --no-ttl"),
+    ],
+)
+def test_bad_flags_are_refused(server, flags, words):
+    outcome = remedis("copy", "--url", server.url, *ALL, *flags, "--yes")
+    assert outcome.code == 2
+    assert words in outcome.err

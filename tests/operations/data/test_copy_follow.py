@@ -1,0 +1,187 @@
+import random
+import signal
+from contextlib import contextmanager
+
+import pytest
+
+from remedis.sandbox.incidents import fill, load_small_keys
+from remedis.sandbox.servers import wait_until
+from tests.support.cli import finish, start
+from tests.support.exact import copy, exact_snapshot
+from tests.support.servers import await_replicas, calls, client, cluster_client
+
+FOLLOW = ("--match", "*", "--follow", "--yes")
+UNTIL_QUIET = (*FOLLOW, "--until-quiet", "100ms")
+
+
+@pytest.fixture
+def target(sandbox):
+    return sandbox.server()
+
+
+@contextmanager
+def following(source, target, *flags):
+    process = start("copy", "--url", source.url, "--to", target.url, "--duty", 100, "--json", *FOLLOW, *flags)
+    try:
+        yield process
+    finally:
+        process.kill()
+        process.communicate()
+
+
+def await_sync(source, target, process):
+    """Write a key, and wait until it has arrived."""
+    source.set("{marker}", mark := str(random.random()))
+    wait_until(lambda: process.poll() is not None or target.get("{marker}") == mark.encode(), "the marker arrives")
+    assert process.poll() is None, finish(process).text
+
+
+def await_equal(source, target, process):
+    await_sync(source, target, process)
+    wait_until(lambda: process.poll() is not None or exact_snapshot(target) == exact_snapshot(source), "they are equal")
+    assert process.poll() is None, finish(process).text
+
+
+def load_big_keys(server):
+    fill(server, ("HSET", b"hash:0"), 1200, lambda number: (number, number))
+    fill(server, ("ZADD", b"zset:0"), 1200, lambda number: (number, number))
+    fill(server, ("SADD", b"set:0"), 1200, lambda number: (number,))
+    fill(server, ("RPUSH", b"list:0"), 1200, lambda number: (number,))
+    server.call("XGROUP", "CREATE", "stream:0", "group", 0, "MKSTREAM")
+
+
+def write_at_random(server, seed, count):
+    chance = random.Random(seed)
+    for number in range(count):
+        one, other, name = chance.randrange(3), chance.randrange(3), chance.randrange(1300)
+        commands = [
+            ("SET", f"string:{one}", number),
+            ("MSET", f"string:{one}", number, f"string:{other}", name),
+            ("DEL", f"string:{one}", f"hash:{other + 1}"),
+            ("RENAME", f"string:{one}", f"string:{other}"),
+            ("PEXPIREAT", f"{chance.choice(['string', 'hash', 'list'])}:{one}", 4 * 10**12 + 10_000 * number),
+            ("PERSIST", f"hash:{one}"),
+            ("HSET", f"hash:{one}", name, number),
+            ("HINCRBYFLOAT", f"hash:{one}", name, 0.5),
+            ("HDEL", f"hash:{one}", name),
+            ("ZINCRBY", f"zset:{one}", 0.1, name),
+            ("ZREM", f"zset:{one}", name),
+            ("ZUNIONSTORE", "zset:3", 2, "zset:1", "zset:2"),
+            ("SMOVE", "set:0", f"set:{one}", name),
+            ("RPOPLPUSH", "list:0", f"list:{one}"),
+            ("XADD", "stream:0", "MAXLEN", 5, "*", "n", number),
+            ("XREADGROUP", "GROUP", "group", f"worker{one}", "COUNT", 1, "STREAMS", "stream:0", ">"),
+            ("EVAL", "redis.call('SET', 'by:script', ARGV[1])", 0, number),
+        ]
+        server.client.pipeline([chance.choice(commands)], allow=("ERR",))
+
+
+@pytest.mark.parametrize("by", ["stream", pytest.param("scan", marks=pytest.mark.any_server)])
+def test_it_keeps_up_with_every_kind_of_write_and_goes_on_after_a_kill(sandbox, server, db, target, by):
+    if by == "stream":
+        sandbox.replica(server)
+    load_big_keys(server)
+    client(target).set("theirs", 1)
+    flags = ("--exclude", "theirs")
+    with following(server, target, *flags) as process:
+        for seed in range(4):
+            write_at_random(server, seed, 150)
+            await_sync(db, client(target), process)
+    write_at_random(server, 9, 150)
+    outcome = copy(server, target, *UNTIL_QUIET, *flags)
+    assert outcome.code == 0, outcome.text
+    assert ("following-by-scan" in outcome.findings) == (by == "scan")
+    assert exact_snapshot(client(target)) == exact_snapshot(db) | {b"theirs": [b"1", False]}
+
+
+@pytest.mark.any_server
+class TestByStream:
+    @pytest.fixture(autouse=True)
+    def replica(self, sandbox, server):
+        return sandbox.replica(server)
+
+    def test_a_change_to_a_big_key_carries_only_its_elements(self, server, db, target):
+        load_big_keys(server)
+        with following(server, target) as process:
+            await_equal(db, client(target), process)
+            target.call("CONFIG", "RESETSTAT")
+            db.hset("hash:0", 1, "new")
+            db.zrem("zset:0", 5)
+            db.expire("list:0", 10**6)
+            db.xadd("stream:0", {"n": 1})
+            db.xreadgroup("group", "worker", {"stream:0": ">"})
+            await_equal(db, client(target), process)
+            assert "rename" not in calls(target)
+            db.hset("hash:0", "other", 1)
+            db.rename("hash:0", "renamed")
+            await_equal(db, client(target), process)
+            process.send_signal(signal.SIGTERM)
+            assert finish(process).result["status"] == "changed"
+
+    @pytest.mark.parametrize("when", ["following", "stopped"])
+    @pytest.mark.parametrize("how", ["FLUSHALL", "FLUSHDB", "restart"])
+    def test_a_source_that_loses_its_data_stops_it_and_empties_nothing(self, server, db, target, when, how):
+        db.mset({f"key:{number}": number for number in range(20)})
+        with following(server, target) as process:
+            await_equal(db, client(target), process)
+            before = exact_snapshot(client(target))
+            if when == "stopped":
+                process.kill()
+            server.restart() if how == "restart" else server.call(how)
+            client(server).set("key:1", "begun anew")
+            outcome = finish(process) if when == "following" else copy(server, target, *UNTIL_QUIET)
+        assert outcome.code == 1
+        assert "lost its data" in outcome.result["message"]
+        copy(server, target, *UNTIL_QUIET)
+        assert exact_snapshot(client(target)) == before
+
+    def test_a_flush_of_another_database_does_not(self, server, db, target):
+        with following(server, target) as process:
+            await_sync(db, client(target), process)
+            client(server, 1).set("a", 1)
+            client(server, 1).flushdb()
+            await_sync(db, client(target), process)
+
+    def test_what_the_application_has_written_in_the_target_stays(self, server, db, target):
+        load_big_keys(server)
+        db.mset({"changed": 1, "deleted": 1})
+        assert copy(server, target, *UNTIL_QUIET).code == 0
+        moved = client(target)
+        moved.mset({"changed": "theirs", "deleted": "theirs", "new": "theirs"})
+        moved.rpush("list:0", "theirs")
+        before = exact_snapshot(moved)
+        db.set("changed", 2)
+        db.delete("deleted")
+        db.lpop("list:0")
+        outcome = copy(server, target, *UNTIL_QUIET)
+        assert outcome.code == 1
+        assert exact_snapshot(moved) == before
+
+
+@pytest.mark.any_server
+@pytest.mark.parametrize("side", [0, 1], ids=["source", "target"])
+def test_it_goes_on_after_a_failover(sandbox, side):
+    primaries = [sandbox.server(), sandbox.server()]
+    replicas = [sandbox.replica(primary) for primary in primaries]
+    load_small_keys(primaries[0], 100)
+    with following(*primaries) as process:
+        await_equal(*map(client, primaries), process)
+        await_replicas(primaries[side])
+        primaries[side].stop()
+        replicas[side].call("REPLICAOF", "NO", "ONE")
+        primaries[side] = replicas[side]
+        client(primaries[0]).delete(client(primaries[0]).randomkey())
+        await_equal(*map(client, primaries), process)
+
+
+@pytest.mark.any_server
+def test_it_follows_each_shard_of_a_cluster(sandbox, target):
+    nodes = sandbox.cluster(replicas=1)
+    application = cluster_client(nodes)
+    with following(nodes[0], target) as process:
+        await_sync(application, client(target), process)
+        for number in range(30):
+            application.set(f"key:{number}", number)
+        wait_until(lambda: client(target).dbsize() == 31, "all have arrived")
+        process.send_signal(signal.SIGTERM)
+        assert "following-by-scan" not in finish(process).findings

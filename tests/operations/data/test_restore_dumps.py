@@ -1,0 +1,89 @@
+import random
+
+import pytest
+
+from tests.support.cli import remedis
+from tests.support.dumps import load_variety, mutate
+from tests.support.exact import dump_of, exact_snapshot, restore
+from tests.support.servers import client
+
+pytestmark = pytest.mark.any_server
+
+
+def load_carts(db, mark):
+    db.hset("cart:1", mapping={"item": mark})
+    db.rpush("cart:2", *(f"{mark}{number}" for number in range(3000)))
+    db.set("other", mark)
+
+
+def test_chosen_keys_come_back_and_newer_ones_stay(server, db, tmp_path):
+    load_carts(db, "old")
+    dump = dump_of(server, tmp_path / "dump.rdb")
+    db.flushall()
+    db.hset("cart:1", "item", "new")
+    outcome = restore(server, "--rdb", dump, "--match", "cart:*")
+    assert outcome.code == 1
+    assert outcome.findings["conflict"]["subject"] == "cart:1"
+    assert sorted(db.keys()) == [b"cart:1", b"cart:2"]
+    assert db.hget("cart:1", "item") == b"new"
+    assert restore(server, "--rdb", dump, "--key", "misspelt").code == 1
+
+
+def test_replace_saves_what_it_overwrites_and_undo_puts_that_back(server, db, tmp_path, monkeypatch):
+    load_carts(db, "old")
+    dumped, dump = exact_snapshot(db), dump_of(server, tmp_path / "dump.rdb")
+    db.flushall()
+    load_carts(db, "new")
+    before = exact_snapshot(db)
+    done = restore(server, "--rdb", dump, "--replace", "--archive", tmp_path / "replaced.ndjson", "--yes")
+    assert exact_snapshot(db) == dumped
+    monkeypatch.setenv("REDISCLI_AUTH", server.password)
+    assert remedis("undo", done.json["run"], "--yes").code == 0
+    assert exact_snapshot(db) == before
+    assert remedis("undo", done.json["run"], "--yes", "--json").result["status"] == "ok"
+
+
+def test_replace_takes_a_deleted_key_from_an_archive_too(server, db, tmp_path):
+    load_carts(db, "old")
+    before, archive = exact_snapshot(db), tmp_path / "saved.ndjson"
+    assert remedis("delete", "--url", server.url, "--match", "*", "--archive", archive, "--yes").code == 0
+    load_carts(db, "new")
+    assert restore(server, "--archive", archive, "--replace", "--yes").result["counts"]["replaced_keys"] == 3
+    assert exact_snapshot(db) == before
+
+
+def test_expired_keys_stay_out_unless_ttls_are_ignored(sandbox, tmp_path):
+    server = sandbox.server("rdbchecksum no")
+    db = client(server)
+    db.set("a", 1, pxat=2**42)
+    dump = dump_of(server, tmp_path / "dump.rdb")
+    dump.write_bytes(dump.read_bytes().replace((2**42).to_bytes(8, "little"), (2**30).to_bytes(8, "little")))
+    db.flushall()
+    assert "expired" in restore(server, "--rdb", dump).findings
+    assert db.dbsize() == 0
+    assert restore(server, "--rdb", dump, "--ignore-ttl").code == 0
+    assert db.ttl("a") == -1
+
+
+def test_databases_that_have_no_place_are_refused_before_any_write(server, db, cluster, tmp_path):
+    db.set("zero", 0)
+    client(server, 2).set("two", 2)
+    dump = dump_of(server, tmp_path / "dump.rdb")
+    assert "--from-db" in restore(cluster[0], "--rdb", dump).result["message"]
+    assert sum(client(node).dbsize() for node in cluster) == 0
+    assert restore(cluster[0], "--rdb", dump, "--from-db", 2, "--db", 0).result["counts"] == {"keys": 1}
+
+
+@pytest.mark.parametrize("checksum", ["yes", "no"])
+def test_a_damaged_dump_is_refused_before_any_write(sandbox, server, tmp_path, checksum):
+    load_variety(source := sandbox.server(f"rdbchecksum {checksum}"), 40)
+    sound, chance = dump_of(source, path := tmp_path / "dump.rdb").read_bytes(), random.Random(1)
+    codes = set()
+    for content in (sound[:-20], *(mutate(sound, chance) for _ in range(12))):
+        server.call("FLUSHALL")
+        path.write_bytes(content)
+        outcome = restore(server, "--rdb", path)
+        codes.add(outcome.code)
+        assert "report this as a bug" not in outcome.text
+        assert outcome.code != 2 or server.client.key_count() == 0
+    assert codes == {2} if checksum == "yes" else 2 in codes

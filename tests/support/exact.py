@@ -1,0 +1,44 @@
+"""Everything that a copy must keep, read through redis-py."""
+
+from tests.support.cleanup import groups_of
+from tests.support.cli import remedis
+from tests.support.servers import value_of
+
+PLAIN_TYPES = (b"string", b"list", b"set", b"hash", b"zset", b"stream")
+
+
+def exact_snapshot(connection, *, field_ttls=False):
+    """Each key's value and expiry. Expiries are to the nearest ten seconds, since Redis 6 cannot tell them exactly."""
+    seconds, microseconds = connection.time()
+    held = {}
+    for key in connection.scan_iter(count=1000):
+        if (kind := connection.type(key)) not in PLAIN_TYPES:
+            continue
+        ttl = connection.pttl(key)
+        held[key] = [
+            value_of(connection, key),
+            ttl > 0 and round((seconds * 1000 + microseconds // 1000 + ttl) / 10_000),
+        ]
+        if kind == b"stream":
+            held[key] += [groups_of(connection, key), connection.xinfo_stream(key)["last-generated-id"]]
+        if kind == b"hash" and field_ttls:
+            names = sorted(held[key][0])
+            held[key].append(connection.hpexpiretime(key, *names))
+    return held
+
+
+def copy(source, target, *flags):
+    return remedis("copy", "--url", source.url, "--to", target.url, "--duty", 100, "--json", *flags)
+
+
+def compare(source, target, *flags):
+    return remedis("compare", "--url", source.url, "--to", target.url, "--duty", 100, "--json", *flags)
+
+
+def restore(target, *flags):
+    return remedis("restore", "--url", target.url, "--duty", 100, "--json", *flags)
+
+
+def dump_of(server, path):
+    server.call("SAVE")
+    return (server.folder / "dump.rdb").rename(path)
