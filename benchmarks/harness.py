@@ -17,6 +17,7 @@ import os, sys, time
 started = time.perf_counter()
 _, status, usage = os.wait4(os.posix_spawnp(sys.argv[2], sys.argv[2:], os.environ), 0)
 open(sys.argv[1], "w").write(f"{time.perf_counter() - started} {usage.ru_maxrss} {os.waitstatus_to_exitcode(status)}")
+open(sys.argv[1], "a").write(f" {usage.ru_utime + usage.ru_stime}")
 """
 
 
@@ -40,6 +41,7 @@ class Cost:
     slow: int = 0  # entries in the server's slowlog, where they were counted
     pause: float = 0.0  # a pinging client's worst, where one pinged
     runs: tuple = ()  # the seconds of each run, where this is their median
+    cpu: float = 0.0  # seconds of CPU time: its own, and its servers' where a benchmark adds that
 
     @property
     def report(self):
@@ -52,11 +54,11 @@ def timed(*command, ok=(0,), **options):
     with tempfile.NamedTemporaryFile("r") as usage:
         words = [sys.executable, "-S", "-c", _WATCHER, usage.name, *map(str, command)]
         done = subprocess.run(words, capture_output=True, stdin=subprocess.DEVNULL, **{"env": environment, **options})
-        seconds, peak, code = usage.read().split()
+        seconds, peak, code, cpu = usage.read().split()
     output = done.stdout.decode(errors="replace")
     if int(code) not in ok:
         raise RuntimeError(f"{command[:4]} exited with {code}: {output[-1500:]}{done.stderr[-1500:]}")
-    return Cost(float(seconds), int(peak) / (2**20 if sys.platform == "darwin" else 2**10), output)
+    return Cost(float(seconds), int(peak) / (2**20 if sys.platform == "darwin" else 2**10), output, cpu=float(cpu))
 
 
 def remedis(sandbox, *words, ok=(0,)):

@@ -11,6 +11,7 @@ from contextlib import contextmanager
 
 import redis
 
+from benchmarks.data_path import cpu_figure, observed
 from benchmarks.harness import Figure, faster, medians, memory, remedis, scaling, timed
 from remedis.sandbox.incidents import PROFILE_COUNT, PROFILES, load_profiles
 from remedis.sandbox.servers import Sandbox, wait_until
@@ -22,20 +23,19 @@ def _copy(fields, plain=False):
     with Sandbox() as sandbox:
         server = sandbox.server("slowlog-log-slower-than 5000")
         load_profiles(server, fields)
-        server.call("SLOWLOG", "RESET")
         if plain:
-            cost = timed(sys.executable, "-m", __name__, server.port)
+            cost = observed([server], lambda: timed(sys.executable, "-m", __name__, server.port))
         else:
-            cost = remedis(sandbox, *_SPLIT, "--url", server.url, "--duty", 100)
+            cost = observed([server], lambda: remedis(sandbox, *_SPLIT, "--url", server.url, "--duty", 100))
         assert server.call("DBSIZE") == fields + 1
-        cost.slow = server.call("SLOWLOG", "LEN")
         return cost
 
 
 def bench_copy():
     ours, peer = medians(lambda: _copy(PROFILE_COUNT), lambda: _copy(PROFILE_COUNT, plain=True))
     yield faster("split: copy 512,004 JSON fields, with the journal", ours, "a redis-py pipeline", peer, 1.5)
-    yield memory("the same: memory", ours, 150)
+    yield cpu_figure(ours, peer)
+    yield memory("the same: memory", ours, 120)
     yield Figure("the same: entries in the 5 ms slowlog", str(ours.slow), "0", not ours.slow)
     yield scaling("split: ten times the fields", ours, _copy(PROFILE_COUNT * 10))
 
