@@ -23,7 +23,7 @@ from remedis.toolkit.keys.selection.sources import NameSource, source_of
 from remedis.toolkit.keys.transfer.comparison import Comparison
 from remedis.toolkit.keys.transfer.destination import Sides, TwoKeyspaces
 
-_COLUMNS: dict[str, ColumnKind] = {"key": "text", "db": "count", "what": "detail"}
+_COLUMNS: dict[str, ColumnKind] = {"key": "text", "db": "count", "what": "prose"}
 _MOST_LISTED = 1000
 
 
@@ -87,7 +87,14 @@ class Compare(TwoKeyspaces[None]):
         endings = {"unsettled_keys": "being written on both sides", "unread_keys": "not read"}
         return said + "".join(f"; {counts[name]:,} {words}" for name, words in endings.items() if counts[name])
 
-    def conclude(self, run: Run, results: Sequence[Result]) -> Iterator[CsvFile]:
+    def conclude(self, run: Run, results: Sequence[Result]) -> Iterator[Table | CsvFile]:
+        rows = run.opened(_open_differences).rows().fetchmany(_MOST_LISTED)
+        yield Table(
+            "differences",
+            {**_COLUMNS, "host": "text" if len({row[-1] for row in rows}) > 1 else "hidden"},
+            rows,
+            most_shown=40,
+        )
         if self.csv and not run.check:
             yield CsvFile(self.csv, (*_COLUMNS, "host"), run.opened(_open_differences).rows())
 
@@ -111,7 +118,7 @@ class _Differences:
         rows = self._execute(
             "SELECT key, db, what FROM found WHERE host = ? ORDER BY db, key LIMIT ?", host, _MOST_LISTED
         )
-        yield Table("differences", _COLUMNS, rows, most_shown=20)
+        yield Table("differences", _COLUMNS, rows)
         yield Tally(different_keys=total)
         if total:
             rest = f"; the table has the first {_MOST_LISTED:,}, and --csv takes all" if total > len(rows) else ""

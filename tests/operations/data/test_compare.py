@@ -1,7 +1,9 @@
 import csv
+import re
 
 import pytest
 
+from tests.support.cli import remedis
 from tests.support.exact import compare, copy
 from tests.support.proxy import Proxy
 from tests.support.servers import client
@@ -102,3 +104,10 @@ def test_only_chosen_keys_count_and_every_database_can(server, db, target):
     assert differences(compare(server, target, "--key", "b:1")) == {"b:1": "only in the target"}
     rows = compare(server, target, "--match", "a:*", "--db", "all").result["tables"]["differences"]
     assert rows == [{"key": "a:2", "db": 3, "what": "only in the target"}]
+
+
+def test_a_person_is_shown_what_differs(server, db, target):
+    db.set("lonely", 1)
+    shown = remedis("compare", "--url", server.url, "--to", target.url).out
+    assert re.search(r"lonely +0 +only in the source", shown)
+    assert "WHAT" not in remedis("compare", "--url", server.url, "--to", target.url, "--match", "none").out
