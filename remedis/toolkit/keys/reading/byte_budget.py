@@ -16,6 +16,7 @@ _MIN_BATCH_BYTES = 8 * 1024  # this much fits in the reply buffer that a connect
 _COPIES_OF_A_BATCH = 8  # in replies, requests and Lua's heap, with room to spare
 _COPIES_OF_AN_ELEMENT = 3
 _NO_LIMIT = 2**40
+_TRIPS_PER_LOOK = 50
 _LOOK_EVERY = 0.1  # seconds
 
 
@@ -67,7 +68,9 @@ class ByteBudget:
     def _memory_of(self, key: bytes) -> Memory:
         server = self._where.primary_of(key) if isinstance(self._where, ReadOnlyKeyspace) else self._where
         looked_at, memory = self._memory.get(server, (0.0, None))
-        if memory is None or time.monotonic() - looked_at > _LOOK_EVERY:
+        # Over a slow link, the look must not take most of the time. Only a server without a limit can wait that long.
+        period = _LOOK_EVERY if memory and memory.limit else max(_LOOK_EVERY, _TRIPS_PER_LOOK * server.link.round_trip)
+        if memory is None or time.monotonic() - looked_at > period:
             memory = Memory.of(server)
             self._memory[server] = time.monotonic(), memory
         return memory

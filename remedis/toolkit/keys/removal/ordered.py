@@ -99,7 +99,9 @@ class EndRemoval(_OrderedRemoval):
     keep: int = 0
 
     def next_batch(self, reader: ValueReader, most: int) -> NextBatch:
-        if time.monotonic() - self.length_seen_at > _JUST_NOW or self.length - most <= self.keep:
+        # A reply is half a round trip old when it comes. A batch that archives has guards, which allow for more.
+        trips = self.keyspace.primary_of(self.key).link.round_trip * (3 if self.archiving else 0)
+        if time.monotonic() - self.length_seen_at > _JUST_NOW + trips or self.length - most <= self.keep:
             (self.length,) = yield [self.read_length]
         length = self.length
         if (count := min(most, length - self.keep)) <= 0:
