@@ -147,3 +147,17 @@ def test_follow_is_not_in_sync_while_the_link_of_its_replica_is_dark(sandbox, se
         finally:
             process.kill()
             process.communicate()
+
+
+@pytest.mark.any_server
+def test_a_split_that_is_abandoned_leaves_the_targets_that_another_relies_on(server, db):
+    def split(key, *flags):
+        return remedis("split", "--url", server.url, "--yes", "--key", key, "--quiet-for", "1ms", *flags)
+
+    for key in ("first", "second"):
+        db.hset(key, mapping={"1": "a", "2": "b"})
+        assert split(key, "--into", "u:*", "--layout", "string").code == 0
+    for key, phase in (("second", "cutover"), ("second", "cleanup"), ("first", "rollback")):
+        assert split(key, "--phase", phase).code == 0
+    assert split("first", "--phase", "cleanup").code == 1
+    assert db.mget("u:1", "u:2") == [b"a", b"b"]

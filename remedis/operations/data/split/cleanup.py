@@ -12,7 +12,7 @@ from remedis.framework.operation import PlanAgain
 from remedis.framework.steps import Action, Actions
 from remedis.operations.data.split.comparer import FieldState
 from remedis.operations.data.split.copy import CopyFields, SplitStep
-from remedis.operations.data.split.journal import SeenRows
+from remedis.operations.data.split.journal import SeenRows, other_splits
 from remedis.operations.data.split.limits import is_mass_deletion
 from remedis.operations.data.split.migration import SplitRun
 from remedis.operations.data.split.rules import Verdict
@@ -28,6 +28,7 @@ from remedis.toolkit.keys.sizing.sizer import FREED_AT_ONCE
 def plan_cleanup(split: SplitRun, context: PlanContext) -> Actions:
     """After a cutover the retired source goes, and after a rollback the targets that only we have written."""
     if split.journal.about.stage == "rolled-back":
+        _require_own_pattern(split, context)
         keep_last_copies, length = False, 0
         if context.may_read_keys:
             length = split.keyspace.call(LENGTH_COMMANDS[split.layout.type], split.key)
@@ -41,6 +42,17 @@ def plan_cleanup(split: SplitRun, context: PlanContext) -> Actions:
     else:
         yield Finding("source-gone", "info", show(split.retired_key), "it was gone already, so nothing was verified")
     yield CloseJournal(split, [Change(f"journal of {show(split.key)}", "open", "closed")]).as_step()
+
+
+def _require_own_pattern(split: SplitRun, context: PlanContext) -> None:
+    """Raise Failure if another split may rely on our targets. It takes one that already has its value as done."""
+    into = split.journal.about.options.get("into")
+    others = (other for other in other_splits(context, split.key) if other.stage not in ("new", "rolled-back"))
+    if split.prefer != "source" and any(other.options.get("into") == into for other in others):
+        raise Failure(
+            f"another key was split into {show(split.layout.pattern)} too, and these targets may be its only copy. "
+            "If the two keys have no field in common, add --prefer source"
+        )
 
 
 def _require_targets(split: SplitRun, *, check: bool) -> Generator[Step[Action] | Event, None, Verification]:

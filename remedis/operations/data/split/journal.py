@@ -14,7 +14,7 @@ from remedis.framework.context import PlanContext
 from remedis.keyspace.identity import KeyspaceIdentity, Match
 from remedis.operations.data.split.marks import Marks
 from remedis.operations.data.split.rules import UNKNOWN, Row, Status
-from remedis.state.folder import Migration
+from remedis.state.folder import Migration, State
 
 # A first copy appends a row to `pages` for each page of fields. Those are sorted into `fields` in one go, when they
 # are first needed. Inserting at random into an index would cost a page of disk for each field.
@@ -257,7 +257,7 @@ class JournalFile:
     def __init__(self, context: PlanContext, source: bytes) -> None:
         self._state = state = context.run.state
         self._identity = identity = KeyspaceIdentity.of(context.keyspace)
-        stem = "split/" + sha256(b"%d:%b" % (context.keyspace.db, source)).hexdigest()[:16]
+        stem = _stem(context, source)
         recorded = {}
         for path in sorted(state.folder.glob(f"{stem}-*.sqlite")):
             with state.database(f"split/{path.stem}", _MIGRATIONS, create=False) as database:
@@ -288,6 +288,21 @@ class JournalFile:
             journal.about.identity = self._identity.to_json()
             journal.merge()
             yield journal
+
+
+def other_splits(context: PlanContext, source: bytes) -> Iterator[SplitState]:
+    """Yield the splits of other keys on this keyspace, the finished ones too."""
+    state, identity = context.run.state, context.identity()
+    for path in sorted(state.folder.glob("split/*.sqlite")):
+        if not (name := f"split/{path.stem}").startswith(_stem(context, source)):
+            with State(state.folder, check=True).database(name, _MIGRATIONS) as database:
+                about = SplitJournal(database).about
+            if about.identity and identity.match(KeyspaceIdentity.from_json(about.identity), context.keyspace):
+                yield about
+
+
+def _stem(context: PlanContext, source: bytes) -> str:
+    return "split/" + sha256(b"%d:%b" % (context.keyspace.db, source)).hexdigest()[:16]
 
 
 def _file_suffix(identity: KeyspaceIdentity) -> str:
