@@ -43,6 +43,7 @@ from remedis.toolkit.groups.planner import (
     require_safe,
     roles_after,
 )
+from remedis.toolkit.groups.settings import read_settings, replicas_needed
 from remedis.toolkit.groups.slots.balancer import Balancer
 from remedis.toolkit.groups.slots.drain import resolve_drains
 from remedis.toolkit.groups.slots.options import RebalanceOptions
@@ -129,7 +130,8 @@ class RemoveNode(GroupOperation):
                 "back, or remove it too"
             )
         plan = plan_removal(roles, names)
-        yield from _weakened(roles, after := roles_after(roles, *plan))
+        _require_enough_replicas(group, roles, after := roles_after(roles, *plan))
+        yield from _weakened(roles, after)
         actions: list[Action] = []
         for before, transition in with_roles(roles, plan):
             if isinstance(transition, Forget):
@@ -200,6 +202,18 @@ def _drain(context: PlanContext, primaries: Sequence[str]) -> Actions:
             yield event
             raise Failure(f"{event.subject} stays in the cluster: {event.message}")
         yield event
+
+
+def _require_enough_replicas(group: Group, before: Roles, after: Roles) -> None:
+    """Raise Failure if the removal would make a primary refuse writes."""
+    for name in (role.name for role in after.values() if role.serves and role.healthy and not role.primary):
+        had, left = (sum(replica.healthy for replica in replicas_of(roles, name)) for roles in (before, after))
+        is_affected = left < had or before[name].primary
+        if is_affected and (needed := replicas_needed(read_settings(group.member(name)))) > left:
+            raise Failure(
+                f"{name} has min-replicas-to-write {needed} and would be left with {count(left, 'replica')}, so it "
+                "would refuse all writes. Add a replica first, or lower that setting"
+            )
 
 
 def _weakened(before: Roles, after: Roles) -> Iterator[Finding]:

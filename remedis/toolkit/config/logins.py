@@ -1,5 +1,6 @@
 """Who can log in to a server: now, and after a restart. Users and passwords do not replicate."""
 
+import re
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 
@@ -11,6 +12,9 @@ from remedis.toolkit.config.risks import password_hash
 DEFAULT_USER = "default"
 _ANY_PASSWORD = "nopass"
 _COVERED_BY = {"+": "+@all", "~": "~*", "%": "~*", "&": "&*"}
+_SYNONYMS = {"allkeys": "~*", "allchannels": "&*", "allcommands": "+@all", "nocommands": "-@all"}
+# The first characters of the rules that each of these takes away.
+_CLEARS = {"reset": "~%&+-", "resetkeys": "~%", "resetchannels": "&", "+@all": "+-", "-@all": "+-"}
 
 
 @dataclass
@@ -32,6 +36,7 @@ class User:
             elif word in ("reset", "resetpass", _ANY_PASSWORD):
                 user.passwords = {word} & {_ANY_PASSWORD}
                 user.enabled &= word != "reset"
+                user.rights += [word] * (word == "reset")
             elif rule[:1] in (">", "#"):
                 user.passwords -= {_ANY_PASSWORD}
                 user.passwords.add(password_hash(rule[1:]) if rule[0] == ">" else rule[1:])
@@ -44,7 +49,7 @@ class User:
     @classmethod
     def with_password(cls, password: str | None) -> "User":
         """Return the default user as `requirepass` makes it."""
-        return cls.of(["on", f">{password}" if password else _ANY_PASSWORD])
+        return cls.of(["on", f">{password}" if password else _ANY_PASSWORD, "~*", "&*", "+@all"])
 
 
 Users = Mapping[str, User]
@@ -85,6 +90,39 @@ def _lost_rights(user: User, other: User) -> Iterator[str]:
             yield rule
     if "+@all" in user.rights:
         yield from (f"+{rule[1:]}" for rule in other.rights if rule[0] == "-" and rule not in user.rights)
+
+
+def unsaved_rights(server: ReadOnlyServer, live: Users, saved: Users) -> Iterator[str]:
+    """Yield the rights that a server's users have now, and that its files would not give them.
+
+    Before 7.2 a server lists rights to commands in words of its own, so those cannot be compared. Nor can selectors.
+    """
+    kinds = "~%&+-" if server.release.version >= (7, 2) else "~%&"
+    given = ["&*"] if server.setting("acl-pubsub-default") == "allchannels" else []
+    for name, user in live.items():
+        if user.enabled and user.passwords and name in saved:
+            now, then = (
+                User(rights=[rule for rule in _as_listed(each.rights, given) if rule[0] in kinds])
+                for each in (user, saved[name])
+            )
+            if rule := next(_lost_rights(now, then), None):
+                yield f"the right {rule} of the user {name}"
+
+
+def _as_listed(rules: Iterable[str], given: list[str]) -> list[str]:
+    """Return the rules that are left in force, as ACL LIST spells them. A new user starts with the `given` ones."""
+    kept = list(given)
+    for written in re.sub(r" \(.*?\)(?= |$)", "", " " + " ".join(rules)).split():
+        rule = written if written[0] in "~%&" else _SYNONYMS.get(written.lower(), written.lower())
+        if rule[0] == "%":
+            access, _, pattern = rule[1:].partition("~")
+            other = f"%{'W' if access.upper() == 'R' else 'R'}~{pattern}"
+            rule = f"~{pattern}" if len(access) > 1 or other in kept else f"%{access.upper()}~{pattern}"
+        kept = [old for old in kept if old[0] not in _CLEARS.get(rule, "")]
+        if rule[0] in "+-":
+            kept = [old for old in kept if old[0] not in "+-" or rule[1:] not in (old[1:], old[1:].partition("|")[0])]
+        kept += given if rule == "reset" else [rule]
+    return kept
 
 
 def refused_login(users: Users, username: str | None, password: str | None) -> str | None:

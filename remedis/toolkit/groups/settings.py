@@ -1,11 +1,14 @@
 """What each setting of the supported servers means for a change of roles. A test holds it to the servers' own."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from fnmatch import fnmatchcase
+from math import inf
 from typing import NamedTuple
 
 from remedis.core.errors import Failure
 from remedis.core.results import Finding
+from remedis.core.units import parse_size
 from remedis.keyspace.members import Member
 from remedis.server.conf import canonical
 
@@ -91,6 +94,37 @@ UNRELATED = """
     tls-prefer-server-ciphers tls-session-* tracking-table-max-keys unixsocketgroup unixsocketperm use-exit-on-panic
     vset-force-single-threaded-execution watchdog-period zset-max-*
 """
+# A restart may change these, beside the unrelated ones. They only tune, or a check of their own decides.
+_MAY_CHANGE_AT_START = """
+    repl-* client-output-buffer-limit replica-full-sync-buffer-limit dual-channel-replication-enabled
+    replica-lazy-flush replica-priority key-load-delay rdb-key-save-delay rdb-del-sync-files rdbchecksum shutdown-*
+    sanitize-dump-payload no-appendfsync-on-rewrite aof-load-* cluster-manual-failover-timeout cluster-blacklist-ttl
+    masterauth masteruser requirepass aclfile replicaof port tls-port dir dbfilename appendfilename appenddirname
+    databases cluster-enabled cluster-config-file include rename-command loadmodule user
+"""
+# What a server starts with where no file names a setting, for those that are the same on all supported servers.
+DEFAULTS = {
+    **{name: default.value for name, default in ONLY_AT_DEFAULT.items()},
+    **dict.fromkeys(("appendonly", "cluster-replica-no-failover", "tls-cluster", "tls-replication"), "no"),
+    **dict.fromkeys(("cluster-require-full-coverage", "replica-announced", "replica-serve-stale-data"), "yes"),
+    **dict.fromkeys(("cluster-announce-hostname", "cluster-announce-ip", "replica-announce-ip"), ""),
+    **dict.fromkeys(("cluster-announce-bus-port", "cluster-announce-port", "replica-announce-port"), "0"),
+    "appendfsync": "everysec",
+    "bind": "* -::*",
+    "client-query-buffer-limit": "1gb",
+    "cluster-node-timeout": "15000",
+    "cluster-preferred-endpoint-type": "ip",
+    "masterauth": "",
+    "maxclients": "10000",
+    "maxmemory": "0",
+    "maxmemory-policy": "noeviction",
+    "min-replicas-max-lag": "10",
+    "min-replicas-to-write": "0",
+    "notify-keyspace-events": "",
+    "proto-max-bulk-len": "512mb",
+    "replica-priority": "100",
+    "stop-writes-on-bgsave-error": "yes",
+}
 # Those of SENTINEL CONFIG GET, and those of a service that SENTINEL MASTER shows.
 SENTINEL_HANDLED = {
     "servers and Sentinels are known by run id": "resolve-hostnames announce-hostnames announce-ip announce-port",
@@ -107,6 +141,25 @@ def is_accounted_for(name: str, *, of_sentinel: bool = False) -> bool:
     named = [*ONLY_AT_DEFAULT, *MUST_MATCH, *AT_LEAST, *WARNED_OF, *HANDLED.values(), UNRELATED]
     patterns = " ".join(SENTINEL_HANDLED.values() if of_sentinel else named).split()
     return any(fnmatchcase(canonical(name), pattern) for pattern in patterns)
+
+
+def may_change_at_start(name: str, live: str, saved: str) -> bool:
+    """Return whether it is known to cost no client and no write that a restart replaces this value."""
+    if name in (*AT_LEAST, "cluster-databases", "maxclients", "maxmemory"):
+        with suppress(ValueError):
+            return (parse_size(saved.lower()) or inf) >= (int(live) or inf)
+    if name == "save":
+        return bool(saved) or not live
+    if name == "unixsocket":
+        return not live
+    if name == "bind":  # Redis 6.2 shows its default as nothing
+        return set((live or DEFAULTS[name]).split()) == set(saved.split())
+    return any(fnmatchcase(name, pattern) for pattern in (UNRELATED + _MAY_CHANGE_AT_START).split())
+
+
+def replicas_needed(settings: Settings) -> int:
+    """Return how many replicas a primary with these settings needs to take writes."""
+    return 0 if settings.get("min-replicas-max-lag") == "0" else int(settings.get("min-replicas-to-write", 0))
 
 
 def read_settings(member: Member) -> Settings:
@@ -138,12 +191,7 @@ def compare_settings(primary: Member, successor: Member) -> Iterator[Finding]:
     ours, theirs = read_settings(primary), read_settings(successor)
     if not (ours and theirs):
         yield Finding("not-checked", "info", successor.name, "its settings were not checked, since CONFIG is hidden")
-    for name in sorted(ours.keys() & theirs.keys()):
-        is_less = name in AT_LEAST and int(theirs[name]) < int(ours[name])
-        if is_less or (name in MUST_MATCH and theirs[name] != ours[name]):
-            raise Failure(
-                f"{successor.name} has {name} {theirs[name]}, and {primary.name} has {ours[name]}. Give both the same"
-            )
+    require_as_much(primary, successor, MUST_MATCH)
     # Redis 6.2 closes its replicas' links before it sends that order.
     if theirs.get("replica-serve-stale-data") == "no" and primary.server.release.version < (7,) and not primary.node:
         raise Failure(
@@ -153,6 +201,17 @@ def compare_settings(primary: Member, successor: Member) -> Iterator[Finding]:
     if different := [name for name in WARNED_OF if ours.get(name) != theirs.get(name) and ours and theirs]:
         values = ", ".join(f"{name} {theirs[name] or 'none'}" for name in different)
         yield Finding("replica-differs", "warning", successor.name, f"has {values}, unlike {primary.name}")
+
+
+def require_as_much(primary: Member, successor: Member, equal: Sequence[str] = ()) -> None:
+    """Raise Failure if the successor takes only smaller requests, or differs in a setting that must be `equal`."""
+    ours, theirs = read_settings(primary), read_settings(successor)
+    for name in sorted(ours.keys() & theirs.keys()):
+        is_less = name in AT_LEAST and int(theirs[name]) < int(ours[name])
+        if is_less or (name in equal and theirs[name] != ours[name]):
+            raise Failure(
+                f"{successor.name} has {name} {theirs[name]}, and {primary.name} has {ours[name]}. Give both the same"
+            )
 
 
 def _limit(settings: Settings) -> int:

@@ -1,9 +1,9 @@
-"""Whether a replica has all that its primary has, and would keep it and serve it once it is promoted."""
+"""Whether a server would keep and serve the keys that it takes over, by a promotion or by a move of slots."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
-from remedis.core.errors import Failure
+from remedis.core.errors import CommandError, Failure
 from remedis.core.results import Finding
 from remedis.core.text import count, first_few
 from remedis.core.units import format_size
@@ -11,17 +11,23 @@ from remedis.framework.context import PlanContext
 from remedis.keyspace.members import Member
 from remedis.keyspace.replication import catches_up
 from remedis.server.connection import ReadOnlyServer
+from remedis.server.info import as_dict, parse_fields
 from remedis.toolkit.config.logins import DEFAULT_USER, live_users, lost_logins, refused_login
 from remedis.toolkit.config.risks import loaded_modules
 from remedis.toolkit.groups.picture import Group
 from remedis.toolkit.groups.planner import Role
-from remedis.toolkit.groups.settings import compare_settings, read_settings
+from remedis.toolkit.groups.settings import compare_settings, read_settings, replicas_needed, require_as_much
 from remedis.toolkit.keys.headroom import Memory
 
 # The record of a replica that may have gaps, from before the restart that clears its count of rejected commands.
 AWAITS_FULL_SYNC = "awaits-full-sync"
 _CATCH_UP = 1.0  # seconds
 _COMPARISONS = 3
+# Operators and the servers themselves send these, so their use says nothing of what applications need.
+_ADMINISTRATIVE = """
+    acl bgrewriteaof bgsave client command commandlog config debug failover hotkeys latency memory migrate module
+    monitor psync replconf replicaof save shutdown slaveof slowlog sync
+""".split()  # noqa: SIM905
 
 
 def roles_of(context: PlanContext, group: Group) -> dict[str, Role]:
@@ -38,14 +44,93 @@ def check_successor(primary: Member, successor: Member, followers: Sequence[Memb
     yield from compare_settings(primary, successor)
     require_room(primary, successor)
     require_same_code(primary, successor)
+    _require_logins(primary, successor)
+    for follower in followers:
+        require_login(follower, successor)
+    _require_serves_alike(primary, successor, len(followers))
+
+
+def check_slot_taker(source: Member, target: Member) -> Iterator[Finding]:
+    """Raise Failure unless the target can serve the source's clients, once it has some of its slots."""
+    require_as_much(source, target)
+    require_databases(source, target)
+    require_modules(source, target)
+    if lacking := libraries_lacking(source, target):
+        raise Failure(
+            f"{target.name} lacks {lacking}, which {source.name} has, so FCALL would fail for the keys that move. "
+            "Functions do not move with slots: FUNCTION LOAD the same code there"
+        )
+    if all(member.server.attempt("ACL", "LIST") for member in (source, target)):
+        _require_logins(source, target)
+    else:
+        yield Finding("not-checked", "info", target.name, "its users were not checked, since ACL LIST is not allowed")
+    _require_serves_alike(source, target, sum(node.primary_id == target.id for node in target.nodes))
+
+
+def _require_serves_alike(primary: Member, successor: Member, replicas: int) -> None:
+    _require_no_new_eviction(primary, successor)
+    _require_commands(primary, successor)
+    _require_takes_writes(primary, successor, replicas)
+
+
+def _require_no_new_eviction(primary: Member, successor: Member) -> None:
+    ours, theirs = Memory.of(primary.server), Memory.of(successor.server)
+    evicts_lasting_keys = theirs.policy.startswith("allkeys") and not ours.policy.startswith("allkeys")
+    if theirs.evicts and (evicts_lasting_keys or not ours.evicts):
+        raise Failure(
+            f"{successor.name} has maxmemory-policy {theirs.policy} and a maxmemory of {format_size(theirs.limit)}, "
+            f"so it would evict keys that {primary.name} keeps. Give both the same maxmemory and policy"
+        )
+
+
+def _require_commands(primary: Member, successor: Member) -> None:
+    """Raise Failure if the successor lacks a command that the primary's clients have used."""
+    counted = primary.server.info("commandstats").items()
+    used = {name.removeprefix("cmdstat_").partition("|")[0] for name, line in counted if _was_called(line)}
+    if not (names := sorted(used.difference(_ADMINISTRATIVE))):
+        return
+    ours, theirs = (member.server.attempt("COMMAND", "INFO", *names) for member in (primary, successor))
+    if not (ours and theirs):
+        return
+    if lacking := [name.upper() for name, here, there in zip(names, ours, theirs, strict=True) if here and not there]:
+        raise Failure(
+            f"{successor.name} lacks {first_few(lacking)}, which clients of {primary.name} have used. Give both the "
+            "same release and rename-command lines; if no client needs that any more, run CONFIG RESETSTAT on "
+            f"{primary.name}"
+        )
+
+
+def _was_called(statistics: str) -> bool:
+    return parse_fields(statistics).get("calls", "0") != "0"
+
+
+def library_count(member: Member) -> int:
+    return int(member.server.info("memory").get("number_of_libraries", 0))
+
+
+def libraries_of(member: Member) -> dict[bytes, bytes]:
+    """Return the code of each library of functions, by its name."""
+    listed = member.server.call("FUNCTION", "LIST", "WITHCODE") if library_count(member) else []
+    return {library["library_name"]: library["library_code"] for library in map(as_dict, listed)}
+
+
+def libraries_lacking(holder: Member, other: Member) -> str | None:
+    """Return which of the holder's libraries the other lacks. Where they may not be listed, they are counted."""
+    try:
+        lacking = libraries_of(holder).items() - libraries_of(other).items()
+    except CommandError as refusal:
+        if not refusal.forbidden:
+            raise
+        return "a library of functions" if library_count(other) < library_count(holder) else None
+    return f"the library {min(lacking)[0].decode(errors='replace')}" if lacking else None
+
+
+def _require_logins(primary: Member, successor: Member) -> None:
     if lost := missing_logins(primary, successor):
         raise Failure(
             f"{successor.name} lacks {first_few(lost)}, which {primary.name} has, so clients would be locked out. "
             f"Users do not replicate: run the same ACL SETUSER on {successor.name}, and save it there"
         )
-    for follower in followers:
-        require_login(follower, successor)
-    _require_takes_writes(primary, successor, len(followers))
 
 
 def missing_logins(primary: Member, other: Member) -> list[str]:
@@ -106,20 +191,23 @@ def require_modules(primary: Member, other: Member) -> None:
 
 
 def _require_takes_writes(primary: Member, successor: Member, replicas: int) -> None:
-    settings, info = read_settings(successor), successor.info
-    needed = int(settings.get("min-replicas-to-write", 0))
+    cause, most = write_refusal(successor, replicas), int(read_settings(successor).get("maxclients", 2**31))
+    if not cause and int(primary.info.get("connected_clients", 0)) > most:
+        cause = f"its maxclients is {most}, which is less than the clients of {primary.name}"
+    if cause:
+        raise Failure(f"{successor.name} would refuse writes as the primary: {cause}")
+
+
+def write_refusal(member: Member, replicas: int) -> str | None:
+    """Return why a primary with so many replicas would refuse writes, if it would."""
+    settings = read_settings(member)
+    if (needed := replicas_needed(settings)) > replicas:
+        return f"it has min-replicas-to-write {needed}, with {count(replicas, 'replica')}"
+    if member.info.get("aof_last_write_status") == "err":
+        return "it cannot write its AOF"
     stops_for_snapshots = settings.get("save") and settings.get("stop-writes-on-bgsave-error") == "yes"
-    if needed > replicas and settings["min-replicas-max-lag"] != "0":
-        cause = f"it has min-replicas-to-write {needed}, and would have {count(replicas, 'replica')}"
-    elif info.get("aof_last_write_status") == "err":
-        cause = "it cannot write its AOF"
-    elif stops_for_snapshots and info.get("rdb_last_bgsave_status") == "err":
-        cause = "its last snapshot has failed"
-    elif int(primary.info.get("connected_clients", 0)) > int(settings.get("maxclients", 2**31)):
-        cause = f"its maxclients is {settings['maxclients']}, which is less than the clients of {primary.name}"
-    else:
-        return
-    raise Failure(f"{successor.name} would refuse writes as the primary: {cause}")
+    has_failed = member.info.get("rdb_last_bgsave_status") == "err"
+    return "its last snapshot has failed" if stops_for_snapshots and has_failed else None
 
 
 def require_same_keys(primary: Member, replica: Member) -> None:

@@ -15,7 +15,6 @@ from remedis.keyspace.lock import Lock
 from remedis.keyspace.members import Member
 from remedis.keyspace.replication import within
 from remedis.server.connection import ReadOnlyServer
-from remedis.server.info import as_dict
 from remedis.toolkit.groups.addresses import address_for
 from remedis.toolkit.groups.membership import follow, forget, meet, not_following
 from remedis.toolkit.groups.operation import TOPOLOGY_LOCK
@@ -24,6 +23,9 @@ from remedis.toolkit.groups.picture import Group
 from remedis.toolkit.groups.sentinels import Sentinel
 from remedis.toolkit.groups.settings import read_settings
 from remedis.toolkit.groups.successor import (
+    libraries_lacking,
+    libraries_of,
+    library_count,
     missing_logins,
     require_databases,
     require_login,
@@ -58,11 +60,23 @@ def check_newcomer(group: Group, newcomer: Member, primary: Member | None, *, is
         address_for(newcomer.server, model, group)
     if int(model.info.get("number_of_libraries", 0)) and not newcomer.server.offers("function"):
         raise Failure(f"it runs {ours}, which cannot have the functions that {model.name} has")
+    if newcomer.is_primary and (own := _library_at_stake(newcomer, model, is_replica=is_replica)):
+        raise Failure(f"it holds {own}, which joining would erase. Load that on {model.name}, or FUNCTION DELETE it")
     if lost := missing_logins(model, newcomer):
         message = f"lacks {first_few(lost)}, which {model.name} has. Run the same ACL SETUSER there, and save it"
         if not is_replica:
             raise Failure(f"it {message}")
         yield Finding("users-differ", "warning", newcomer.name, message)
+
+
+def _library_at_stake(newcomer: Member, model: Member, *, is_replica: bool) -> str | None:
+    """Return what it would lose: a replica all its own libraries, and a primary those that the group's replace."""
+    if is_replica:
+        return libraries_lacking(newcomer, model)
+    if not (library_count(newcomer) and (theirs := libraries_of(model))):
+        return None
+    replaced = [name for name, code in libraries_of(newcomer).items() if theirs.get(name, code) != code]
+    return f"another version of the library {min(replaced).decode(errors='replace')}" if replaced else None
 
 
 def _require_same_bus(model: Member, newcomer: Member) -> None:
@@ -143,9 +157,8 @@ class Join(Action):
 def _copy_functions(context: ApplyContext, owners: Sequence[Member], newcomer: Member) -> None:
     """Load the cluster's functions on a new primary. They replicate within a shard, and no further."""
     libraries: dict[bytes, bytes] = {}
-    for owner in (each for each in owners if int(each.info.get("number_of_libraries", 0))):
-        for library in map(as_dict, owner.server.call("FUNCTION", "LIST", "WITHCODE")):
-            libraries.setdefault(library["library_name"], library["library_code"])
+    for owner in owners:
+        libraries = libraries_of(owner) | libraries
     for code in libraries.values():
         context.writable(newcomer.server).call("FUNCTION", "LOAD", "REPLACE", code)
 

@@ -1,7 +1,7 @@
 """The steps of a rolling restart."""
 
 import time
-from collections.abc import Generator, Iterator, Sequence
+from collections.abc import Collection, Generator, Iterator, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 
@@ -25,7 +25,7 @@ from remedis.toolkit.groups.membership import follow, note_gaps
 from remedis.toolkit.groups.persistence import save_role
 from remedis.toolkit.groups.picture import Group, is_ghost
 from remedis.toolkit.groups.planner import needs_full_sync
-from remedis.toolkit.groups.successor import require_same_keys, roles_of
+from remedis.toolkit.groups.successor import require_same_keys, roles_of, write_refusal
 from remedis.toolkit.groups.survey import GaveUp, look, wait_for
 from remedis.toolkit.groups.versions import can_load
 
@@ -105,6 +105,8 @@ class RestartServer(_RestartStep):
         member = group.member(name)
         if group.primary_of(member) != self.primary or (not self.primary and member.has_replicas and _serves(member)):
             raise PlanAgain(f"the role of {name} has changed")
+        if member.node:  # without that file it would come back as a new node
+            context.writable(member.server).call("CLUSTER", "SAVECONFIG")
         users, log = live_users(member.server, name), ServerLog(context, self.host, member.server)
         try:
             group = yield from (self._as_replica if self.primary else self._alone)(context, group, log)
@@ -200,6 +202,15 @@ def unsettled(group: Group) -> str | None:
         if sentinel.primary["flags"] != b"master":
             return f"{sentinel.name} does not see a healthy primary"
     return group.disagreement()
+
+
+def refusing_writes(group: Group, restarted: Collection[str]) -> str | None:
+    """Return which primary of these servers refuses writes, and why."""
+    shards = {group.primary_of(member) or member.name for member in group.live if member.name in restarted}
+    for primary in (each for each in group.primaries if each.name in shards and _serves(each)):
+        if cause := write_refusal(primary, int(primary.info.get("min_slaves_good_slaves", 0))):
+            return f"{primary.name} refuses writes: {cause}"
+    return None
 
 
 def _serves(primary: Member) -> bool:

@@ -1,5 +1,6 @@
 """What must hold before a server is restarted."""
 
+import shlex
 from collections.abc import Collection, Iterator
 
 from remedis.core.errors import Failure, FileAccessError
@@ -7,28 +8,27 @@ from remedis.core.results import Finding
 from remedis.core.text import count, first_few
 from remedis.framework.context import PlanContext
 from remedis.keyspace.members import Member
-from remedis.toolkit.config import ledger
-from remedis.toolkit.config.at_start import harms_at_start
+from remedis.server.conf import canonical
+from remedis.toolkit.config import guard, ledger
+from remedis.toolkit.config.at_start import harms_at_start, needs_restart
+from remedis.toolkit.config.borrowed import still_borrowed
 from remedis.toolkit.config.files import ConfigFiles
 from remedis.toolkit.config.goals import Goal, right_by_default, same, shown
 from remedis.toolkit.config.live import read_live
-from remedis.toolkit.config.logins import DEFAULT_USER, User, live_users, lost_logins, refused_login
-from remedis.toolkit.config.risks import startup_faults
+from remedis.toolkit.config.logins import DEFAULT_USER, User, live_users, lost_logins, refused_login, unsaved_rights
+from remedis.toolkit.config.risks import loaded_modules, startup_faults
 from remedis.toolkit.groups.persistence import config_files, has_its_role_saved, role_obstacle
 from remedis.toolkit.groups.picture import Group
 from remedis.toolkit.groups.planner import Roles, replicas_of
-from remedis.toolkit.groups.settings import read_settings, require_defaults
+from remedis.toolkit.groups.settings import (
+    DEFAULTS,
+    may_change_at_start,
+    read_settings,
+    replicas_needed,
+    require_defaults,
+)
+from remedis.toolkit.groups.successor import library_count
 
-# The settings whose loss would hurt most, with the value that a server has if no file names them.
-_DEFAULTS = {
-    "maxmemory": "0",
-    "maxmemory-policy": "noeviction",
-    "appendonly": "no",
-    "masterauth": "",
-    "min-replicas-to-write": "0",
-    "notify-keyspace-events": "",
-    "stop-writes-on-bgsave-error": "yes",
-}
 # With another value of these, the server would not come back as the same member at the same place.
 _PLACE = {"port": "6379", "tls-port": "0", "cluster-enabled": "no", "cluster-config-file": "nodes.conf"}
 
@@ -42,7 +42,11 @@ def saves_its_data(member: Member) -> bool:
 
 def is_durable(member: Member) -> bool:
     """Return whether it saves its data to its own disk, or has none to lose."""
-    return not member.server.databases() or saves_its_data(member)
+    return not _holds_data(member) or saves_its_data(member)
+
+
+def _holds_data(member: Member) -> bool:
+    return bool(member.server.databases() or library_count(member))
 
 
 def check_server(context: PlanContext, group: Group, member: Member, roles: Roles) -> Iterator[Finding]:
@@ -69,7 +73,7 @@ def check_server(context: PlanContext, group: Group, member: Member, roles: Role
 
 def _require_enough_replicas(group: Group, roles: Roles, member: Member, primary: Member) -> None:
     left = sum(replica.healthy for replica in replicas_of(roles, primary.name)) - 1
-    needed = int(read_settings(primary).get("min-replicas-to-write", 0))
+    needed = replicas_needed(read_settings(primary))
     if needed > left and not roles[primary.name].primary:
         raise Failure(f"{primary.name} has min-replicas-to-write {needed}, so it would refuse writes meanwhile")
 
@@ -85,14 +89,20 @@ def _check_files(context: PlanContext, member: Member, primary: Member | None) -
     files, server = config_files(context, member), member.server
     if files.main and (fault := next(startup_faults(files.load(), server.release), None)):
         raise Failure(f"{member.name} would not start with its files as they are: {fault}")
-    has_the_only_copy = not primary and bool(server.databases())
+    has_the_only_copy = not primary and _holds_data(member)
     harms = [*harms_at_start(files, server, has_the_only_copy=has_the_only_copy), *_moves(files, member)]
+    harms += _lost_modules(files, member)
     if not primary and files.at_start("replicaof") and not has_its_role_saved(context, member):
         harms.append("it would come back as a replica, and drop its own data")
+    if not primary and _needs_replicas_at_start(files, member):
+        harms.append(
+            "it has no replica, so with their min-replicas-to-write it would refuse all writes. Run `remedis harden "
+            "--only --set min-replicas-to-write=0` first"
+        )
     if harms:
         raise Failure(f"{member.name} is not restarted with its files as they are: {harms[0]}")
     _require_lasting_logins(files, member, primary)
-    yield from _unsaved_settings(context, files, member)
+    yield from _check_settings(context, files, member)
 
 
 def _moves(files: ConfigFiles, member: Member) -> Iterator[str]:
@@ -104,9 +114,21 @@ def _moves(files: ConfigFiles, member: Member) -> Iterator[str]:
             yield f"it has `{name} {settings[name]}`, and would come back with `{name} {value}`"
 
 
+def _lost_modules(files: ConfigFiles, member: Member) -> Iterator[str]:
+    if files.arguments is not None and (modules := loaded_modules(member.server)):
+        lines = [*(files.load().all("loadmodule") if files.main else ()), *files.command_line.all("loadmodule")]
+        if len(lines) < len(modules):
+            yield f"it has loaded {first_few(sorted(modules))}, and has too few loadmodule lines for that"
+
+
+def _needs_replicas_at_start(files: ConfigFiles, member: Member) -> bool:
+    needed, lag = files.at_start("min-replicas-to-write") or "0", files.at_start("min-replicas-max-lag")
+    return needed != "0" and lag != "0" and (not member.node or bool(member.node.ranges))
+
+
 def _require_lasting_logins(files: ConfigFiles, member: Member, primary: Member | None) -> None:
     live, saved = live_users(member.server, member.name), files.users_at_start()
-    if lost := list(lost_logins(live, saved, with_rights=False)):
+    if lost := [*lost_logins(live, saved, with_rights=False), *unsaved_rights(member.server, live, saved)]:
         save = "ACL SAVE" if member.server.setting("aclfile") else "CONFIG REWRITE, or a line in its config file"
         raise Failure(
             f"{member.name} would lose {first_few(lost)}, which its files lack, so clients or replicas would be "
@@ -124,7 +146,7 @@ def _require_lasting_logins(files: ConfigFiles, member: Member, primary: Member 
 def _require_nothing_to_lose(member: Member, error: FileAccessError, *, has_the_only_copy: bool) -> None:
     """Raise Failure if anything hangs on files that cannot be read, as those in a container."""
     users, password = live_users(member.server, member.name), member.server.setting("requirepass")
-    if has_the_only_copy and member.server.databases():
+    if has_the_only_copy and _holds_data(member):
         at_stake = "its data"
     elif not (lost := next(lost_logins(users, {DEFAULT_USER: User.with_password(password)}, with_rights=False), None)):
         return
@@ -133,20 +155,33 @@ def _require_nothing_to_lose(member: Member, error: FileAccessError, *, has_the_
     raise Failure(f"cannot tell whether {member.name} would come back with {at_stake}: {error}")
 
 
-def _unsaved_settings(context: PlanContext, files: ConfigFiles, member: Member) -> Iterator[Finding]:
-    """Yield a warning of the settings that were set live, and that the restart will take back."""
-    server, record = member.server, ledger.load(context.on(member.host))
-    lost = []
-    for name, live in read_live(server, {*_DEFAULTS, *record.unsaved} - record.at_restart.keys()).items():
-        saved = files.at_start(name)
-        is_kept = same(name, _DEFAULTS.get(name, "") if saved is None else saved, live)
-        if not (is_kept or right_by_default(Goal(name, live), server.release)):
+def _check_settings(context: PlanContext, files: ConfigFiles, member: Member) -> Iterator[Finding]:
+    """Raise Failure for a live value that the restart would replace, unless that is harmless or was asked for."""
+    record, lost = ledger.load(context.on(member.host)), []
+    borrowed = {change.subject for change in still_borrowed(context, member.server)}
+    unsaved = read_live(member.server, (name if guard.user_of(name) else canonical(name) for name in record.unsaved))
+    asked = {canonical(name): value for name, value in record.at_restart.items()}
+    for name, live in sorted({**read_settings(member), **unsaved}.items()):
+        named = files.at_start(name)
+        saved = DEFAULTS.get(name, "" if name in unsaved else live) if named is None else named
+        is_asked = name in asked and same(name, asked[name], shown(name, saved) or "")
+        if is_asked or name in borrowed or same(name, saved, live):
+            continue
+        is_known = named is not None or files.arguments is not None  # an unread command line may name it
+        if is_known and name not in unsaved and not may_change_at_start(name, live, saved):
+            now, then = (shlex.quote(f"{name}={shown(name, value)}") for value in (live, saved))
+            to_take = f"run `remedis harden --only --set {then}` instead"
+            if needs_restart(name, member.server):
+                to_take = f"follow that with `remedis harden --only --at-restart --set {then}`"
+            raise Failure(
+                f"{member.name} has {now}, and would come back with {then}. Keep the first with `remedis harden "
+                f"--only --set {now}`; for the second, {to_take}"
+            )
+        is_notable = name in unsaved or (name in DEFAULTS and name != "bind")
+        if is_notable and not right_by_default(Goal(name, live), member.server.release):
             lost.append(f"{name} {shown(name, live)}")
     if lost:
-        message = (
-            f"its config file lacks {first_few(sorted(lost), 5)}, so the restart takes that back. `harden --set` "
-            "saves it"
-        )
+        message = f"its config file lacks {first_few(lost, 5)}, so the restart takes that back. `harden --set` saves it"
         yield Finding("not-persisted", "warning", member.name, message)
 
 

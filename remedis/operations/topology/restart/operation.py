@@ -12,7 +12,7 @@ from remedis.framework.events import Event
 from remedis.framework.operation import Order
 from remedis.framework.steps import Action, Actions
 from remedis.inventory.host import Host
-from remedis.operations.topology.restart.actions import RestartSentinel, RestartServer, unsettled
+from remedis.operations.topology.restart.actions import RestartSentinel, RestartServer, refusing_writes, unsettled
 from remedis.operations.topology.restart.checks import check_server, is_durable, require_quorum, require_sentinel_quorum
 from remedis.operations.topology.restart.command import require_own_command, restart_script
 from remedis.operations.topology.restart.goal import RestartGoal, answering, released_records
@@ -108,7 +108,7 @@ class Restart(GroupOperation):
                 return f"{name} is not back as a new process"
             if goal.primary and not group.member(goal.primary).is_primary:
                 return f"{goal.primary} does not have its role back"
-            return unsettled(group)
+            return unsettled(group) or refusing_writes(group, goal.run_ids)
 
         group = yield from wait_for(context, unmet)
         servers = answering(group)

@@ -19,6 +19,7 @@ from remedis.toolkit.groups.slots.nodes import AGREEMENT_TIMEOUT, await_agreemen
 from remedis.toolkit.groups.slots.options import RebalanceOptions
 from remedis.toolkit.groups.slots.replicas import AwaitReplicas
 from remedis.toolkit.groups.slots.spool import Spool
+from remedis.toolkit.groups.successor import check_slot_taker
 from remedis.toolkit.groups.survey import look
 from remedis.toolkit.keys.headroom import Memory
 
@@ -145,6 +146,7 @@ class Balancer:
         for source, target in moves:
             pair = cluster.by_id[source], cluster.by_id[target]
             checks.require_fit(*pair)
+            yield from check_slot_taker(*pair)
             yield from checks.risks(*pair, is_atomic=self._methods.is_atomic(*pair), method=options.method)
         yield from checks.too_few_primaries(cluster, owners, plan.owners)
         checks.require_memory(cluster, moves, keys, self._contents)

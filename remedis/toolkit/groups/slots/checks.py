@@ -48,9 +48,6 @@ def stall_of(server: ReadOnlyServer, key: bytes, size: int) -> tuple[str, float]
 
 
 def risks(source: Member, target: Member, *, is_atomic: bool, method: str) -> Iterator[Finding]:
-    if int(target.info.get("number_of_libraries", 0)) < int(source.info.get("number_of_libraries", 0)):
-        message = f"lacks functions that {source.name} has, so FCALL fails for the keys that move. FUNCTION LOAD them"
-        yield Finding("functions-differ", "warning", target.name, message)
     if not target.has_replicas and any(node.primary_id for node in source.nodes):
         yield Finding("no-replica", "warning", target.name, "has no replica, so the keys that move there have one copy")
     elif is_atomic and target.has_replicas:
