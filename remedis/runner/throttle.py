@@ -10,6 +10,7 @@ from remedis.keyspace.members import replicas_in
 from remedis.runner.control import Control
 from remedis.runner.settings import Settings
 from remedis.server.connection import ReadOnlyServer
+from remedis.server.info import parse_info
 from remedis.server.session import Session
 
 POLL = 0.1
@@ -54,7 +55,9 @@ class Throttle:
             return f"{pause_file} exists"
         for server in written_to:
             health = self._health.setdefault(server, _PrimaryHealth(server))
-            if reason := health.replica_lag(self._settings.max_lag) or health.growing_backlog():
+            # One round trip for both, since a slow link would spend much of its time on these looks.
+            replication, memory = map(parse_info, server.pipeline([("INFO", "replication"), ("INFO", "memory")]))
+            if reason := health.replica_lag(replication, self._settings.max_lag) or health.growing_backlog(memory):
                 return reason
         return None
 
@@ -68,8 +71,7 @@ class _PrimaryHealth:
         self._writes = 0
         self._backlog = 0
 
-    def replica_lag(self, allowed: float) -> str | None:
-        info = self._server.info("replication")
+    def replica_lag(self, info: dict[str, str], allowed: float) -> str | None:
         if not (replicas := replicas_in(info)):
             return None
         slowest = min(replicas, key=lambda replica: (replica["state"] == "online", int(replica["offset"])))
@@ -89,9 +91,9 @@ class _PrimaryHealth:
             lag = max(lag, int(slowest["lag"]) - 2)  # whole seconds of silence, of which two can be normal
         return f"{name} is {format_duration(lag)} behind" if lag > allowed else None
 
-    def growing_backlog(self) -> str | None:
+    def growing_backlog(self, memory: dict[str, str]) -> str | None:
         """Once it grows, wait until it is back where it was. A mere halt in its growth would let it creep up."""
-        backlog = int(self._server.info("memory").get("lazyfree_pending_objects", 0))
+        backlog = int(memory.get("lazyfree_pending_objects", 0))
         if backlog > self._backlog > 0:
             return f"the lazy-free backlog has grown to {count(backlog, 'key')}"
         self._backlog = backlog

@@ -124,5 +124,5 @@ def _summary(results: Sequence[Result], problems: Sequence[Problem]) -> str:
     if totals["sampled_keys"] < totals["keys"]:
         said += f"; {totals['sampled_keys']:,} of {totals['keys']:,} keys were sampled"
     if young := [result.host for result in examined if result.counts.get("recently_started")]:
-        said += f". Started within --since: {first_few(young)}"
+        said += f". Started a short while ago: {first_few(young)}"
     return f"{said}."

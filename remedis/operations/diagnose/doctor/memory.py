@@ -74,8 +74,9 @@ def account(check: CheckContext) -> Iterator[Event]:
     refuses = usage.policy == "noeviction"
     message = f"{format_size(usage.used)} of {format_size(usage.limit)} is used; at the limit it "
     message += "refuses writes" if refuses else f"evicts keys ({usage.policy})"
-    message += ". It is in " + ", ".join(f"{part.name} ({format_size(part.size)})" for part in parts[:4])
-    if not (remedy := _cure_of(check, parts[0])):
+    counted = [part for part in parts if part.name != "fragmentation"]  # that is outside maxmemory
+    message += ". It is in " + ", ".join(f"{part.name} ({format_size(part.size)})" for part in counted[:4])
+    if not (remedy := _cure_of(check, counted[0])):
         message += ". Raise the limit only if the machine has room"
         remedy = raise_limit(check, check_only=True)
     yield Finding(

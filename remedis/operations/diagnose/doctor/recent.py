@@ -80,14 +80,23 @@ def _errors(check: CheckContext, readings: Sequence[Reading]) -> Iterator[Findin
                 totals.update(errors)
     if spans:
         message = f"it {describe_errors(totals)}, {_ago(spans[-1]._replace(start=spans[0].start), now)}"
+        if totals["OOM"]:
+            message += f". OOM is a write that was refused at maxmemory; {_memory_now(check)}"
         yield _finding(check, "errors", _severity(check, spans, now), "replies", message)
+
+
+def _memory_now(check: CheckContext) -> str:
+    memory = check.memory
+    if not memory.limit:
+        return "there is no limit now, so someone has removed it since"
+    return f"now {format_size(memory.used)} of {format_size(memory.limit)} is used, under {memory.policy}"
 
 
 def _evicting(check: CheckContext, evictions: Sequence[PastEvent], now: Reading) -> Finding:
     evicted = round(sum(event.amount for event in evictions))
     when = _ago(evictions[-1]._replace(start=evictions[0].start), now)
     limit = f" within its limit of {format_size(now.memory_limit)}" if now.memory_limit else ""
-    message = f"it evicted {count(evicted, 'key')} {when}, and holds {now.keys:,}{limit}. bigkeys shows what fills it"
+    message = f"it evicted {count(evicted, 'key')} {when}, and holds {now.keys:,}{limit}"
     severity = _severity(check, evictions, now) if evicted >= now.keys * _MANY_EVICTED else "info"
     return _finding(check, "evicting", severity, "maxmemory", message)
 
