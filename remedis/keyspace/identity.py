@@ -136,7 +136,9 @@ class KeyspaceIdentity:
             return Match.SAME if self.node_ids & recorded.node_ids else Match.NONE
         if recorded.node_ids or (self.node_ids and recorded.seen_at):
             return Match.NONE  # only one of the two is a cluster
-        if self.run_ids & recorded.run_ids or self.replication_ids & recorded.replication_ids:
+        if self.run_ids & recorded.run_ids:
+            return Match.SAME
+        if self.replication_ids & recorded.replication_ids and not self._was_apart(recorded):
             return Match.SAME
         if self.sentinels & recorded.sentinels:
             return Match.ADDRESS
@@ -146,6 +148,14 @@ class KeyspaceIdentity:
         ours, our_primaries = (recorded._spelled(addresses) for addresses in (self.addresses, self.primaries))
         shared = our_primaries & recorded.addresses or ours & set(recorded.primaries or recorded.addresses)
         return Match.ADDRESS if shared else Match.NONE
+
+    def _was_apart(self, recorded: "KeyspaceIdentity") -> bool:
+        """Return whether this primary was running when the record was made, and was no member of that keyspace.
+
+        A copy that was seeded by replication keeps the replication id of its origin for good.
+        """
+        shares_a_member = recorded._spelled(self.addresses) & recorded.addresses or self.sentinels & recorded.sentinels
+        return not shares_a_member and self.running_since < recorded.seen_at
 
     def _was_another_server(self, recorded: "KeyspaceIdentity") -> bool:
         """A process that was already running when another was seen at its address is no restart of that one."""

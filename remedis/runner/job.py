@@ -119,7 +119,7 @@ class Job:
         """Return the result of a job that has nothing to look at."""
         if not self._approval.covers(self._context):
             return replace(self._result, status="skipped", message="that run changed nothing here")
-        if earlier and earlier.goal is None and self._behaviour.scope is not Scope.GROUP:
+        if earlier and self._behaviour.scope is not Scope.GROUP:
             first = earlier.result.host
             return replace(self._result, status="skipped", message=f"same keyspace as {first}", same_as=first)
         if run := self._approval.done_by(self._context):

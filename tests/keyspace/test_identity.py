@@ -62,6 +62,18 @@ def test_a_promoted_replica_inherits_and_a_detached_one_does_not(sandbox, server
     assert match(replica, recorded) == Match.NONE
 
 
+@pytest.mark.parametrize("stopped", ["origin", "copy"])
+def test_a_copy_that_was_detached_before_the_record_does_not_inherit(sandbox, server, stopped):
+    clone = sandbox.replica(server)
+    server.call("SET", "key", 1)
+    clone.call("REPLICAOF", "NO", "ONE")
+    wait_until(lambda: int(clone.client.info("server")["uptime_in_seconds"]) >= 2, "both are clearly older")
+    gone, left = (server, clone) if stopped == "origin" else (clone, server)
+    recorded = record(gone)
+    gone.stop()
+    assert match(left, recorded) == Match.NONE
+
+
 def test_an_older_process_at_a_recorded_address_is_another_server(sandbox, server):
     other = sandbox.server()
     wait_until(lambda: int(other.client.info("server")["uptime_in_seconds"]) >= 2, "it is clearly older")

@@ -2,6 +2,7 @@ import json
 
 import pytest
 
+from remedis.sandbox.servers import wait_until
 from tests.support.cli import remedis
 from tests.support.exact import restore
 from tests.support.proxy import Proxy
@@ -108,3 +109,20 @@ def test_a_check_makes_nothing_and_a_killed_runs_folder_is_cleared(server, into)
     (into / ".unfinished-killed").mkdir(parents=True)
     backup(server, into, "--allow-fork")
     assert [path.name for path in into.glob(".*")] == []
+
+
+def test_a_copy_that_was_seeded_by_replication_has_backups_of_its_own(sandbox, server, db, into):
+    clone = sandbox.replica(server, DISKLESS)
+    await_replicas(server)
+    clone.call("REPLICAOF", "NO", "ONE")
+    wait_until(lambda: int(clone.client.info("server")["uptime_in_seconds"]) >= 2, "both are older than the backups")
+    for each in (server, clone):
+        each.call("SET", "who", each.name)
+        assert backup(each, into, "--allow-fork").code == 0
+    before = set(into.iterdir())
+    clone.stop()
+    db.flushall()
+    assert restore(server, "--backup", into).code == 0
+    assert db.get("who").decode() == server.name
+    assert backup(server, into, "--allow-fork", "--keep", 1).code == 0
+    assert len(before & set(into.iterdir())) == 1

@@ -87,3 +87,18 @@ def test_a_damaged_dump_is_refused_before_any_write(sandbox, server, tmp_path, c
         assert "report this as a bug" not in outcome.text
         assert outcome.code != 2 or server.client.key_count() == 0
     assert codes == {2} if checksum == "yes" else 2 in codes
+
+
+def test_a_saved_plan_holds_for_the_dump_that_it_was_made_from(server, db, tmp_path, monkeypatch):
+    monkeypatch.setenv("REDISCLI_AUTH", server.password)
+    db.set("price", "planned")
+    dump = dump_of(server, tmp_path / "dump.rdb")
+    db.set("price", "unseen")
+    later = dump_of(server, tmp_path / "later.rdb")
+    db.set("price", "live")
+    assert restore(server, "--rdb", dump, "--replace", "--save-plan", tmp_path / "plan").code == 0
+    later.replace(dump)
+    outcome = remedis("apply", tmp_path / "plan", "--yes")
+    assert outcome.code == 1
+    assert "the dump has changed" in outcome.text
+    assert db.get("price") == b"live"

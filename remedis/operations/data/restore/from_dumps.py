@@ -1,5 +1,7 @@
 """The plan of a restore from dumps or from a backup."""
 
+import os
+import zlib
 from collections.abc import Callable, Generator, Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -19,6 +21,8 @@ from remedis.toolkit.keys.transfer.whole_key import WholeKey
 
 if TYPE_CHECKING:
     from remedis.operations.data.restore.operation import Restore
+
+_ENDS = 4096  # bytes
 
 
 def candidates(folder: Path) -> list[Manifest]:
@@ -41,6 +45,18 @@ def dumps_of(run: Run, backup: Path) -> list[DumpSource]:
 
 def _verified_files(backup: Path) -> list[Path]:
     return Manifest.read(backup).verified_files()
+
+
+def fingerprints(dumps: Sequence[Path]) -> list[str]:
+    """Return what tells each dump from a later one: it begins with the time of its making, and ends with a checksum."""
+    found = []
+    for path in dumps:
+        with path.open("rb") as file:
+            start = file.read(_ENDS)
+            size = file.seek(0, os.SEEK_END)
+            file.seek(max(0, size - _ENDS))
+            found.append(f"{size} {zlib.crc32(start + file.read()):08x}")
+    return found
 
 
 def choose_backup(folder: Path, context: PlanContext) -> Path | None:
@@ -94,6 +110,8 @@ class DumpPlan:
                 raise Failure(
                     "several keyspaces are selected, and a dump does not say whose it is; choose one with --limit"
                 )
+            if context.goal and context.goal != fingerprints(options.rdb):
+                raise Failure("the dump has changed since the plan was made. Make a new plan.")
             return [context.run.opened(open_dump, path) for path in options.rdb]
         if not context.goal:
             raise Failure(f"{options.backup} has no backup of this keyspace; to take another's, select this one alone")

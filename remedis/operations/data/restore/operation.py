@@ -21,7 +21,7 @@ from remedis.inventory.host import Host
 from remedis.operations.data.restore import from_archive
 from remedis.operations.data.restore.findings import open_finding_list
 from remedis.operations.data.restore.from_archive import ArchivePlan, RestoreStep
-from remedis.operations.data.restore.from_dumps import DumpPlan, candidates, choose_backup, dumps_of
+from remedis.operations.data.restore.from_dumps import DumpPlan, candidates, choose_backup, dumps_of, fingerprints
 from remedis.operations.data.restore.journal import create_journal
 from remedis.toolkit.keys.dumps.manifest import Manifest
 from remedis.toolkit.keys.dumps.source import open_dump
@@ -133,7 +133,9 @@ class Restore(DatabaseOperation[RestoreStep]):
             self._check_archive(run, self.archive)
 
     def resolve_goal(self, context: PlanContext, earlier: Any) -> Any:
-        """Return which backup is meant, so that one that is made meanwhile does not take its place."""
+        """Return which dumps or which backup is meant, so that one that is made meanwhile does not take its place."""
+        if self.rdb:
+            return fingerprints(self.rdb)
         if not (self.backup and (folder := choose_backup(self.backup, context))):
             return None
         return {"backup": str(folder.absolute()), "started": Manifest.read(folder).started}
