@@ -1,4 +1,5 @@
 import os
+import zlib
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -44,8 +45,14 @@ def cluster(sandbox):
     return sandbox.cluster()
 
 
+def pytest_addoption(parser):
+    parser.addoption("--half", type=int, choices=[0, 1], help="run one half of the tests, which is always the same")
+
+
 @pytest.hookimpl(tryfirst=True)
-def pytest_collection_modifyitems(items):
+def pytest_collection_modifyitems(config, items):
+    if (half := config.getoption("half")) is not None:
+        items[:] = [item for item in items if zlib.crc32(item.nodeid.encode()) % 2 == half]
     for item in items:
         if "sandbox" not in item.fixturenames and not item.get_closest_marker("needs_server"):
             item.add_marker(pytest.mark.no_server)
