@@ -85,6 +85,12 @@ class ReadOnlyMachine:
         script = 'for path; do [ -e "$path" ] || command -v "$path" >/dev/null || echo "$path"; done'
         return self._shell.run(script, *paths).decode(errors="replace").splitlines()
 
+    def sizes(self, prefix: str) -> dict[str, int]:
+        """The bytes of each readable file whose path begins so."""
+        script = 'for file in "$1"*; do [ ! -f "$file" ] || wc -c -- "$file" 2>/dev/null || true; done'
+        lines = self._shell.run(script, prefix).decode(errors="surrogateescape").splitlines()
+        return {path: int(size) for size, path in (line.split(maxsplit=1) for line in lines)}
+
     def free_space(self, folder: str) -> int:
         return int(self._shell.run('df -Pk -- "$1"', folder).splitlines()[-1].split()[3]) * 1024
 

@@ -38,7 +38,7 @@ def require_fit_sentinels(group: Group) -> None:
     """Raise Failure for what no wait would mend."""
     if not group.live_sentinels:
         raise Failure("none of its Sentinels answers")
-    if len(services := sorted({sentinel.service for sentinel in group.sentinels})) > 1:
+    if len(services := sorted({name for sentinel in group.sentinels for name in sentinel.services})) > 1:
         raise Failure(f"Sentinels watch it under several names ({', '.join(services)}), and would not fail over as one")
     unannounced = [member for member in group.live if member.info.get("replica_announced") == "0"]
     if promotable := [member.name for member in unannounced if member.info["slave_priority"] != "0"]:

@@ -16,6 +16,7 @@ from remedis.server.info import as_dict
 _HELLO_CHANNEL = "__sentinel__:hello"
 _HELLO_PERIOD = 2.3  # seconds; each Sentinel speaks every two
 _HELLO = re.compile(rb"\r\n([^,\r\n]+),(\d+),[0-9a-f]{40},\d+,([^,\r\n]+),")
+_WATCHED = re.compile(r"name=([^,]+),status=\w+,address=([^,]+)")  # a line of INFO sentinel
 
 # What a Sentinel says of one server, or of another Sentinel.
 Entry = Mapping[str, Any]
@@ -52,6 +53,12 @@ class Sentinel:
     @property
     def service(self) -> str:
         return self.host.sentinel_service or ""
+
+    @property
+    def services(self) -> set[str]:
+        """Every name under which it watches this primary."""
+        watched = {found[1]: found[2] for line in self.info.values() if (found := _WATCHED.match(line))}
+        return {self.service, *(name for name, address in watched.items() if address == watched.get(self.service))}
 
     @property
     def is_failing_over(self) -> bool:

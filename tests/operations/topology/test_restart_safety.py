@@ -209,3 +209,58 @@ def test_every_task_works_beside_the_entry_of_a_replica_that_was_made_anew(sandb
         outcome = fleet.run(*words)
         assert outcome.code == 0, outcome.text
     assert [len(read_nodes(server.client)) for server in fleet.servers] == [6] * 6
+
+
+@pytest.mark.parametrize("accident", ["deleted", "replaced by a copy"])
+def test_an_aof_that_is_no_longer_on_disk_is_written_anew(sandbox, accident):
+    fleet = Fleet(sandbox, "plain", 0, ["appendonly yes"])
+    (server,) = fleet.servers
+    server.call("SET", "before", 1)
+    for path in [path for path in server.folder.rglob("appendonly.aof*") if path.is_file()]:
+        content = path.read_bytes()
+        path.unlink()
+        if accident != "deleted":
+            path.write_bytes(content)
+    server.call("SET", "after", 1)
+    with Supervisor(fleet.servers):
+        outcome = fleet.run("restart")
+        assert outcome.code == 0, outcome.text
+        assert server.call("EXISTS", "before", "after") == 2
+
+
+@pytest.mark.any_server
+def test_a_dump_that_a_neighbour_writes_too_is_refused(sandbox):
+    fleet = Fleet(sandbox, "plain", 0, ["save 3600 1"])
+    fleet.servers[0].call("SET", "a", 1)
+    fleet.servers.append(sandbox.server("save 3600 1", f"dir {fleet.servers[0].folder}", name="neighbour"))
+    assert "cache-1 and neighbour both save to" in refusal(fleet, "--limit", "cache-1")
+
+
+@pytest.mark.parametrize("writes", [True, False])
+def test_a_server_that_comes_back_as_a_primary_follows_only_if_it_has_taken_no_write(sandbox, writes):
+    fleet = Fleet(sandbox, "plain")
+    replica, start = fleet.replica, fleet.replica.start
+
+    def start_from_a_template():
+        lines = replica.config_file.read_text().splitlines()
+        replica.config_file.write_text("".join(f"{line}\n" for line in lines if not line.startswith("replicaof")))
+        start()
+        if writes:
+            replica.call("SET", "acknowledged", 1)
+
+    replica.start = start_from_a_template
+    with Supervisor(fleet.servers):
+        outcome = fleet.run("restart", "--limit", replica.name)
+        if writes:
+            assert "has taken writes" in outcome.result["message"]
+            fleet.run("restart", "--limit", replica.name)
+        assert (outcome.code, replica.call("DBSIZE"), len(fleet.primaries())) == ((1, 1, 2) if writes else (0, 0, 1))
+
+
+@pytest.mark.any_server
+def test_a_primary_that_sentinels_watch_under_a_second_name_is_refused(sandbox):
+    fleet = Fleet(sandbox, "sentinel")
+    for sentinel in fleet.sentinels:
+        sentinel.call("SENTINEL", "MONITOR", "other", HOST, fleet.servers[0].port, 2)
+    assert "several names (cache, other)" in fleet.run("failover").result["message"]
+    assert fleet.primaries() == ["cache-1"]

@@ -137,7 +137,7 @@ class RestartServer(_RestartStep):
                 context, lambda now: f"{name} is loading" if now.member(name).is_loading else None
             )
             if not group.is_cluster and group.member(name).is_primary:
-                follow(context, group, group.member(name), group.member(primary.name))
+                _follow_again(context, group, group.member(name), group.member(primary.name))
             group = yield from wait_for(context, unsettled)
         except GaveUp as cause:
             raise Failure(f"{cause}{log.quote()}") from None
@@ -186,6 +186,21 @@ class RestartSentinel(_RestartStep):
             if sum(other["flags"] == b"sentinel" for other in sentinel.others) < len(group.live_sentinels) - 1:
                 return f"{sentinel.name} does not see the other Sentinels yet"
         return self._not_restarted(group) or unsettled(group)
+
+
+def _follow_again(context: ApplyContext, group: Group, member: Member, primary: Member) -> None:
+    """Make a replica of a server that has come back as a primary, unless that would erase what it has taken since."""
+    with holding_writes(context, member):
+        statistics = member.server.info("commandstats")
+        called = [name.removeprefix("cmdstat_") for name, line in statistics.items() if not line.startswith("calls=0,")]
+        described = member.server.attempt("COMMAND", "INFO", *called) or ()
+        if any(command and b"write" in command[2] for command in described):
+            raise Failure(
+                f"{member.name} came back as a second primary, and has taken writes that {primary.name} lacks. Both "
+                f"are left as they are, and `remedis compare` shows how they differ. See why {member.name} does not "
+                "start from the config file in which its role was saved"
+            )
+        follow(context, group, member, primary)
 
 
 def unsettled(group: Group) -> str | None:

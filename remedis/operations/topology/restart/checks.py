@@ -2,13 +2,17 @@
 
 import shlex
 from collections.abc import Collection, Iterator
+from contextlib import suppress
+from pathlib import PurePosixPath
 
-from remedis.core.errors import Failure, FileAccessError
+from remedis.core.errors import Failure, FileAccessError, UsageError
 from remedis.core.results import Finding
 from remedis.core.text import count, first_few
 from remedis.framework.context import PlanContext
 from remedis.keyspace.members import Member
+from remedis.operations.topology.restart.command import share_a_machine
 from remedis.server.conf import canonical
+from remedis.server.connection import ReadOnlyServer
 from remedis.toolkit.config import guard, ledger
 from remedis.toolkit.config.at_start import harms_at_start, needs_restart
 from remedis.toolkit.config.borrowed import still_borrowed
@@ -62,6 +66,8 @@ def check_server(context: PlanContext, group: Group, member: Member, roles: Role
     except FileAccessError as error:
         _require_nothing_to_lose(member, error, has_the_only_copy=not primary)
         yield Finding("not-checked", "info", member.name, f"its config file was not checked: {error}")
+    if not primary and _holds_data(member):
+        _require_own_data_file(context, member)
     if not primary and role.serves:
         yield Finding(
             "downtime", "warning", member.name, "has no replica, so its keys are away until it has loaded them"
@@ -69,6 +75,27 @@ def check_server(context: PlanContext, group: Group, member: Member, roles: Role
     elif member.is_primary and not (group.is_cluster or group.sentinels):
         message = "nothing tells its clients of a failover, so their writes fail until it is back and has caught up"
         yield Finding("downtime", "warning", member.name, message)
+
+
+def _require_own_data_file(context: PlanContext, member: Member) -> None:
+    """Raise Failure if another listed server writes the file that this one would load."""
+    path = _data_file(member.server)
+    for other in context.fleet.usable:
+        is_shared = False
+        with suppress(Failure, UsageError):  # one that does not answer writes nothing either
+            if other.name != member.name and not other.sentinel_service and share_a_machine(member.host, other):
+                server = context.session.connect(other.endpoint)
+                is_shared = server.link.run_id != member.server.link.run_id and _data_file(server) == path
+        if is_shared:
+            raise Failure(
+                f"{member.name} and {other.name} both save to {path}, so it could come back with the other's data. "
+                "Give each its own dir"
+            )
+
+
+def _data_file(server: ReadOnlyServer) -> PurePosixPath:
+    names = ("appenddirname", "appendfilename") if server.setting("appendonly") == "yes" else ("dbfilename",)
+    return PurePosixPath(*(server.setting(name) or "" for name in ("dir", *names)))
 
 
 def _require_enough_replicas(group: Group, roles: Roles, member: Member, primary: Member) -> None:

@@ -59,10 +59,15 @@ def require_own_command(context: PlanContext, host: Host, server: ReadOnlyServer
 
 def _runs_the_same(host: Host, other: Host) -> bool:
     with suppress(UsageError):
-        if host.file_access and other.file_access and restart_script(host) == restart_script(other):
-            ours, theirs = host.file_access.ssh, other.file_access.ssh
-            return (ours and (ours.host, ours.port)) == (theirs and (theirs.host, theirs.port))
+        return share_a_machine(host, other) and restart_script(host) == restart_script(other)
     return False
+
+
+def share_a_machine(host: Host, other: Host) -> bool:
+    if not (host.file_access and other.file_access):
+        return False
+    ours, theirs = host.file_access.ssh, other.file_access.ssh
+    return (ours and (ours.host, ours.port)) == (theirs and (theirs.host, theirs.port))
 
 
 def installed_release(context: PlanContext, host: Host, server: ReadOnlyServer) -> Release | None:

@@ -3,6 +3,7 @@
 import threading
 from collections.abc import Iterator
 from contextlib import closing, contextmanager, suppress
+from pathlib import PurePosixPath
 
 from remedis.core.errors import Failure
 from remedis.framework.context import ApplyContext
@@ -52,8 +53,25 @@ def save(context: ApplyContext, name: str, *, is_held: bool) -> Iterator[Pause]:
 
     member = (yield from wait_for(context, is_busy)).member(name)
     if member.info["aof_enabled"] == "1":
+        if not _has_its_aof_on_disk(context, member):
+            context.writable(member.server).call("BGREWRITEAOF")
+            if (yield from wait_for(context, is_busy)).member(name).info["aof_last_bgrewrite_status"] != "ok":
+                raise Failure(f"{name} is not restarted: its AOF on disk lacks writes, and could not be written anew")
         return
     context.writable(member.server).call("BGSAVE")
     info = (yield from wait_for(context, is_busy)).member(name).info
     if info["rdb_last_bgsave_status"] != "ok" or (is_held and info["rdb_changes_since_last_save"] != "0"):
         raise Failure(f"{name} is not restarted, since it could not save its data")
+
+
+def _has_its_aof_on_disk(context: ApplyContext, member: Member) -> bool:
+    """Return whether its folder holds all of the AOF that it has written. It appends to a deleted file all the same."""
+    folder, subfolder, name = (member.server.setting(each) or "" for each in ("dir", "appenddirname", "appendfilename"))
+    path = str(PurePosixPath(folder, subfolder, name))
+    machine = context.machine_of(member.host)
+    if any(file.startswith(path) for file in machine.process(member.server.about["process_id"]).deleted_files()):
+        return False
+    sizes = machine.sizes(path)
+    if subfolder and not sizes.pop(f"{path}.manifest", 0):
+        return False
+    return (sum(sizes.values()) if subfolder else sizes.get(path, 0)) >= int(member.info["aof_current_size"])
