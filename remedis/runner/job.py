@@ -294,7 +294,8 @@ class Job:
 
     def _recover(self, fault: TransientError) -> bool:
         """Find the server or keyspace again, and return whether it is another process than before."""
-        if not self._recovers:
+        is_out_of_reach = isinstance(fault, Unreachable) and not (self._on_keyspace or self._started)
+        if is_out_of_reach or not self._recovers:
             raise fault
         before = self._fingerprint()
         self._faults += 1

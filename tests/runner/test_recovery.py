@@ -168,9 +168,12 @@ def test_it_follows_a_sentinel_failover(sandbox, server, archive, pause_file, cr
     load_list(server, SIZE)
     (inventory := sandbox.inventory(all=[sentinel])).write_text(inventory.read_text() + "redis_sentinel_master=cache\n")
     flags = (*KEEP_TEN, "--archive", archive)
+    # Sentinel's greetings wait in the pause of writes too, and it must not take that for a death.
+    sentinel.call("SENTINEL", "SET", "cache", "down-after-milliseconds", 60_000)
     process = hold_midway(server, pause_file, "trim", "-i", inventory, *flags)
     if crash:
         server.stop()
+        sentinel.call("SENTINEL", "SET", "cache", "down-after-milliseconds", 1500)
     else:
         wait_until(lambda: sentinel.call("SENTINEL", "FAILOVER", "cache"), "Sentinel agrees")
     pause_file.unlink()

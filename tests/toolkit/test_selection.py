@@ -59,7 +59,7 @@ def test_a_key_that_gets_a_ttl_just_before_the_write_stays(sandbox, lines, task,
     for key in "ab":
         db.rpush(key, 1, 2, 3)
     with Proxy(server) as proxy:
-        proxy.before("LTRIM" if len(task) > 1 else "UNLINK", lambda: db.expire("a", 500), at=(1,))
+        proxy.before("LTRIM" if task[0] == "trim" else "UNLINK", lambda: db.expire("a", 500), at=(1,))
         counts = run(task[0], proxy, *task[1:], "--match", "*", "--no-ttl").result["counts"]
     assert (db.llen("a"), db.llen("b") <= 1, counts["keys"], counts["spared_keys"]) == (3, True, 1, 1)
 

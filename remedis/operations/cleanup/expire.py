@@ -237,7 +237,8 @@ def _expire_and_record(
     most_off = (time.monotonic() - started) * 1000 + _SLOWEST_WRITE / 10
     ours = {key: at for key, at in zip(given, found, strict=True) if at and abs(at - intended[key]) <= most_off}
     slack = 0 if keyspace.offers("pexpiretime") else _PTTL_ERROR
-    history.save_ttls(host, keyspace.db, GivenTtls(ours, slack, earlier), replacing=record)
+    run_out = {key: intended[key] for key, at in zip(given, found, strict=True) if not at}  # undo has to name these
+    history.save_ttls(host, keyspace.db, GivenTtls(ours | run_out, slack, earlier), replacing=record)
     if slack and ours:
         context.job.kept(_AbsoluteTtls).pin(keyspace, ours)
     return given

@@ -147,7 +147,7 @@ def test_no_password_reaches_the_output_or_the_state_folder(sandbox, state_dir, 
     flags = ["--set", "masterauth=new-Secret", "--guard-user", "app", "--persist", persist]
     runs = [[*flags, "--check"], [*flags, "--check", "--json"], flags, ["--undo"], ["--set", "masterauth new-Secret"]]
     outcomes = [remedis(*common, *run) for run in runs]
-    assert [outcome.code for outcome in outcomes] == [0, 0, 0, 0, 2]
+    assert [outcome.code for outcome in outcomes] == [0, 0, 0, 1, 2]  # the old password is not kept, so it stays undone
     seen = "".join(outcome.text for outcome in outcomes).encode() + b"".join(
         map(type(state_dir).read_bytes, state_dir.iterdir())
     )

@@ -1,8 +1,9 @@
 """The steps that a sink plans. Each can be run again after a lost reply."""
 
 from abc import ABC, abstractmethod
+from collections import deque
 from collections.abc import Generator, Iterator, Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from remedis.core.errors import CommandError
 from remedis.core.key_page import KeyPage
@@ -19,7 +20,7 @@ from remedis.toolkit.keys.removal.remover import LARGEST_GENTLE_FREE
 from remedis.toolkit.keys.transfer.builder import Draft, NotLoadable
 from remedis.toolkit.keys.transfer.differences import differing
 from remedis.toolkit.keys.transfer.reader import LiveKey
-from remedis.toolkit.keys.transfer.whole_key import WholeKey, digests_of
+from remedis.toolkit.keys.transfer.whole_key import PagedKey, WholeKey, digests_of
 
 if TYPE_CHECKING:
     from remedis.toolkit.keys.transfer.sink import Claims, KeyspaceSink
@@ -81,6 +82,7 @@ class PageWrite(Write):
         self._position = 0
         self._unanswered = range(0)
         self._refused: list[int] = []
+        self._again: deque[Any] | None = None  # the plan for those keys; its writes can lose their replies too
 
     def effects(self) -> list[Effect]:
         return self._effects(self.keys)
@@ -88,7 +90,8 @@ class PageWrite(Write):
     def run(self) -> Iterator[Event]:
         sink, keyspace, old, new = self.sink, self._keyspace(), self._old, self._new
         if self._unanswered:
-            yield from self._note(self._unanswered, self._not_written(self._unanswered))
+            self._tries -= 1  # a lost reply is no sign of a busy key
+            yield from self._note(self._unanswered, (yield from self._not_written(self._unanswered)))
         self._write_ahead()
         for batch in sink.swapper.batches(old, new, self._position):
             some = new and new.pick(batch)
@@ -120,7 +123,7 @@ class PageWrite(Write):
             keys = [self.keys[index] for index in sorted(set(batch).difference(refused))]
         yield from self._effects(keys)
 
-    def _not_written(self, batch: range) -> list[int]:
+    def _not_written(self, batch: range) -> Generator[Progress, None, list[int]]:
         """Return the keys of a batch without a reply that do not show its write. They are planned again."""
         places = {self.keys[index]: index for index in batch}
         if not self._new:
@@ -130,6 +133,8 @@ class PageWrite(Write):
                 others = set(differing(self._new.pick(map(places.__getitem__, held.keys)), held, self.sink.ttl_check))
                 for key in (key for index, key in enumerate(held.keys) if index not in others):
                     del places[key]
+            elif (yield from self.sink.is_same(PagedKey(self._new, places[held.key]), held)):
+                del places[held.key]
         return list(places.values())
 
     def _look_again(self) -> Iterator[Event]:
@@ -137,14 +142,14 @@ class PageWrite(Write):
         if self._tries >= _TRIES:
             yield from (self._left(key, "too-busy", "it keeps changing in the target") for key in keys)
             return
-        if self._new:
-            planned = sink.plan_page(self._new.pick(self._refused), self._claims)
-        else:
-            planned = sink.plan_removal(keys, self._claims)
-        for event in planned:
-            if isinstance(event, PageWrite):
+        if self._again is None:
+            page = self._new and self._new.pick(self._refused)
+            self._again = deque(sink.plan_page(page, self._claims) if page else sink.plan_removal(keys, self._claims))
+        while self._again:
+            if isinstance(event := self._again[0], PageWrite):
                 event._tries = self._tries + 1
             yield from sink.carry_out(iter([event]))
+            self._again.popleft()
 
     def _effects(self, keys: Sequence[bytes]) -> list[Effect]:
         return effects_of(keys, existed=bool(self._old), exists=bool(self._new), foreign=self._saves)
