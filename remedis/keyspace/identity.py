@@ -19,6 +19,7 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 
 _VIA = " via "
+_NOT_STORED = ("running_since", "own_replication_id")
 _ADDRESS = re.compile(r"(?:(?P<tunnel>[^/]+)/)?(?:(?P<socket>/.+)|\[?(?P<host>[^/\]]+)\]?:(?P<port>\d+))")
 
 
@@ -47,6 +48,8 @@ class KeyspaceIdentity:
     # By our own clock, in seconds since 1970. Both are 0 where they are not known.
     seen_at: float = field(default=0.0, compare=False)
     running_since: float = field(default=0.0, compare=False)
+    # The replication id that the primary made itself. Only a live identity knows it.
+    own_replication_id: str = field(default="", compare=False)
 
     @classmethod
     def of(cls, keyspace: "ReadOnlyKeyspace") -> Self:
@@ -63,6 +66,7 @@ class KeyspaceIdentity:
             cls.of_server(primary),
             addresses=addresses,
             replication_ids=frozenset(filter(_is_id, ids)),
+            own_replication_id=replication.get("master_replid", "") if replication.get("role") == "master" else "",
             sentinels=frozenset(f"{_address(host.endpoint)} {host.sentinel_service}" for host in keyspace.sentinels),
         )
 
@@ -96,7 +100,7 @@ class KeyspaceIdentity:
         return cls(stored["primaries"], addresses, replication_ids, node_ids, sentinels, stored["seen_at"])
 
     def to_json(self) -> dict[str, Any]:
-        fields = {name: value for name, value in asdict(self).items() if name != "running_since"}
+        fields = {name: value for name, value in asdict(self).items() if name not in _NOT_STORED}
         return {name: sorted(value) if isinstance(value, frozenset) else value for name, value in fields.items()}
 
     @property
@@ -131,6 +135,14 @@ class KeyspaceIdentity:
         best = max(filter(matches.get, records), key=lambda key: (matches[key], records[key].seen_at), default=None)
         return best, Match.NONE if best is None else matches[best]
 
+    def continues(self, earlier: "KeyspaceIdentity") -> bool:
+        """Return whether two stored identities are surely of one keyspace, with no server to ask.
+
+        That a replica became a primary is not enough: it may have been detached.
+        """
+        same_primary = self.run_ids & earlier.run_ids or self.primaries.keys() & earlier.primaries.keys()
+        return bool(self._compare(earlier) and (self.node_ids or same_primary or self.sentinels & earlier.sentinels))
+
     def _compare(self, recorded: "KeyspaceIdentity") -> Match:
         if self.node_ids and recorded.node_ids:
             return Match.SAME if self.node_ids & recorded.node_ids else Match.NONE
@@ -138,6 +150,8 @@ class KeyspaceIdentity:
             return Match.NONE  # only one of the two is a cluster
         if self.run_ids & recorded.run_ids:
             return Match.SAME
+        if self._has_branched_off(recorded):
+            return Match.NONE
         if self.replication_ids & recorded.replication_ids and not self._was_apart(recorded):
             return Match.SAME
         if self.sentinels & recorded.sentinels:
@@ -148,6 +162,10 @@ class KeyspaceIdentity:
         ours, our_primaries = (recorded._spelled(addresses) for addresses in (self.addresses, self.primaries))
         shared = our_primaries & recorded.addresses or ours & set(recorded.primaries or recorded.addresses)
         return Match.ADDRESS if shared else Match.NONE
+
+    def _has_branched_off(self, recorded: "KeyspaceIdentity") -> bool:
+        """Return whether the recorded primary inherited the id under which this one has been a primary ever since."""
+        return bool(self.run_ids and recorded.run_ids) and self.own_replication_id in recorded.replication_ids
 
     def _was_apart(self, recorded: "KeyspaceIdentity") -> bool:
         """Return whether this primary was running when the record was made, and was no member of that keyspace.

@@ -126,3 +126,26 @@ def test_a_copy_that_was_seeded_by_replication_has_backups_of_its_own(sandbox, s
     assert db.get("who").decode() == server.name
     assert backup(server, into, "--allow-fork", "--keep", 1).code == 0
     assert len(before & set(into.iterdir())) == 1
+
+
+@pytest.mark.parametrize("rejoins", [False, True], ids=["stays apart", "rejoins"])
+def test_a_detached_replicas_backup_does_not_hide_its_former_primarys(sandbox, server, db, into, rejoins):
+    staging = sandbox.replica(server, DISKLESS)
+    await_replicas(server)
+    db.set("who", "production")
+    assert backup(server, into).code == 0
+    staging.call("REPLICAOF", "NO", "ONE")
+    staging.call("SET", "who", "staging")
+    earlier = set(into.iterdir())
+    assert backup(staging, into, "--allow-fork", "--keep", 1).code == 0
+    (of_staging,) = set(into.iterdir()) - earlier
+    if rejoins:
+        staging.call("REPLICAOF", "127.0.0.1", server.port)
+        wait_until(lambda: staging.client.info("replication")["master_link_status"] == "up", "it is a replica again")
+        await_replicas(server)
+    db.delete("who")
+    assert restore(server, "--backup", into).code == 0
+    assert db.get("who") == b"production"
+    assert "several keyspaces" in restore(sandbox.server(), "--backup", into).result["message"]
+    assert backup(server, into, "--allow-fork", "--keep", 1).result["counts"]["removed_backups"] == 1
+    assert of_staging.exists()

@@ -25,16 +25,21 @@ if TYPE_CHECKING:
 _ENDS = 4096  # bytes
 
 
-def candidates(folder: Path) -> list[Manifest]:
-    """Return the backup that a folder is, or else the newest of each keyspace in it."""
+def _backups(folder: Path) -> list[Manifest]:
+    """Return the backup that a folder is, or else those in it, the newest first."""
     if (folder / MANIFEST).exists():
         return [Manifest.read(folder)]
     if not (folders := backup_folders(folder)):
         cause = "holds no backup" if folder.is_dir() else "is not a folder; a single dump goes with --rdb"
         raise UsageError(f"{folder} {cause}")
+    return sorted(map(Manifest.read, folders), key=lambda manifest: manifest.started, reverse=True)
+
+
+def candidates(folder: Path) -> list[Manifest]:
+    """Return the backup that a folder is, or else the newest of each keyspace in it."""
     newest: list[Manifest] = []
-    for manifest in sorted(map(Manifest.read, folders), key=lambda manifest: manifest.started, reverse=True):
-        if not any(later.keyspace.match(manifest.keyspace) for later in newest):
+    for manifest in _backups(folder):
+        if not any(later.keyspace.continues(manifest.keyspace) for later in newest):
             newest.append(manifest)
     return newest
 
@@ -61,12 +66,13 @@ def fingerprints(dumps: Sequence[Path]) -> list[str]:
 
 def choose_backup(folder: Path, context: PlanContext) -> Path | None:
     """Return this keyspace's own backup. It takes another's only where that cannot be a mistake."""
-    manifests, identity = context.run.shared(candidates, folder), context.identity()
-    if own := [manifest for manifest in manifests if identity.match(manifest.keyspace, context.keyspace)]:
-        return own[0].folder
+    identity = context.identity()
+    for manifest in context.run.shared(_backups, folder):
+        if identity.match(manifest.keyspace, context.keyspace):
+            return manifest.folder
     if context.selected.keys() - member_names(context):
         return None
-    if len(manifests) > 1:
+    if len(manifests := context.run.shared(candidates, folder)) > 1:
         names = first_few([str(manifest.folder) for manifest in manifests])
         raise Failure(f"{folder} has backups of several keyspaces, and none of this one. Name one of {names}")
     return manifests[0].folder
