@@ -7,7 +7,7 @@ import shutil
 import threading
 from collections.abc import Generator, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import ClassVar
@@ -24,6 +24,7 @@ from remedis.framework.context import ApplyContext, PlanContext, Run, Scope
 from remedis.framework.events import Event, Pause, Progress, Step, Summary, Tally
 from remedis.framework.operation import Impact, Operation, PlanAgain
 from remedis.inventory.host import Host, is_loopback
+from remedis.keyspace.replication import catches_up
 from remedis.keyspace.topology import Shard
 from remedis.server.connection import ReadOnlyServer
 from remedis.toolkit.groups.replicas import healthy_replica
@@ -33,6 +34,7 @@ from remedis.toolkit.keys.dumps.manifest import MANIFEST, Manifest, ShardDump, b
 _UNFINISHED = ".unfinished-"
 _MOST_TRIES = 3
 _POLL = 0.1  # seconds
+_CATCH_UP = 3  # seconds
 _NO_DETAIL = 2**62
 _COLUMNS: dict[str, ColumnKind] = {"file": "text", "server": "text", "keys": "count", "bytes": "bytes"}
 
@@ -118,10 +120,12 @@ class Backup(Operation[Dumps]):
         yield Summary(said + (f"; removed {count(removed, 'old backup')}" if removed else ""))
 
     def _source(self, context: PlanContext, shard: Shard) -> Host:
-        if not (replica := healthy_replica(context, shard)) and not self.allow_fork:
-            raise Failure(
-                f"{shard.primary.name} has no healthy replica, and a dump makes the primary fork. Add --allow-fork."
-            )
+        replica = next((each for each in shard.replicas if _is_current(context, shard, each)), None)
+        if not (replica or self.allow_fork):
+            lack = "no healthy replica"
+            if healthy_replica(context, shard):
+                lack = f"no replica that catches up with it within {_CATCH_UP} seconds"
+            raise Failure(f"{shard.primary.name} has {lack}, and a dump makes the primary fork. Add --allow-fork.")
         return replica or shard.primary
 
     def _earlier(self, context: PlanContext) -> list[Manifest]:
@@ -164,8 +168,8 @@ def _save(context: ApplyContext, shard: Shard, host: Host, path: Path) -> Genera
         try:
             with context.turn("fork", [server]):
                 yield from _await_no_fork(context, host)
-                if host != shard.primary and healthy_replica(context, shard) != host:
-                    raise PlanAgain("its replicas keep changing")
+                if host != shard.primary and not _is_current(context, shard, host):
+                    raise PlanAgain("its replicas keep changing, or falling behind")
                 saved_at = datetime.now(UTC)
                 yield from snapshot.fetch(context.writable(server), file, path.parent.parent)
         finally:
@@ -182,6 +186,14 @@ def _save(context: ApplyContext, shard: Shard, host: Host, path: Path) -> Genera
         yield Finding("dump", "warning", host.name, "; ".join(dump.warnings))
     slots = [list(span) for span in shard.node.ranges] if shard.node else []
     return ShardDump(path.name, host.name, slots, _stamp(saved_at), keys, dump.size, checksum_of(path))
+
+
+def _is_current(context: PlanContext, shard: Shard, replica: Host) -> bool:
+    """Return whether a replica is healthy, and gets all that its primary has now. A stalled one still has its link."""
+    if healthy_replica(context, replace(shard, replicas=[replica])):
+        with suppress(Failure), context.session.connect_briefly(replica.endpoint) as server:
+            return catches_up(context.keyspace.server(shard.primary), server, _CATCH_UP)
+    return False
 
 
 def _await_no_fork(context: PlanContext, host: Host) -> Iterator[Pause]:

@@ -149,3 +149,18 @@ def test_a_detached_replicas_backup_does_not_hide_its_former_primarys(sandbox, s
     assert "several keyspaces" in restore(sandbox.server(), "--backup", into).result["message"]
     assert backup(server, into, "--allow-fork", "--keep", 1).result["counts"]["removed_backups"] == 1
     assert of_staging.exists()
+
+
+def test_a_replica_that_is_behind_makes_no_dump(sandbox, server, db, into):
+    stalled = sandbox.replica(server, DISKLESS)
+    await_replicas(server)
+    stalled.call("CLIENT", "PAUSE", 600_000, "WRITE")
+    db.set("a", 1)
+    refused = backup(server, into)
+    assert refused.code == 1
+    assert "no replica that catches up" in refused.result["message"]
+    sandbox.replica(server, DISKLESS)
+    wait_until(lambda: "state=online" in server.client.info("replication").get("slave1", ""), "the second is online")
+    assert backup(server, into).result["counts"]["saved_keys"] == 1
+    assert forks(stalled) == 0
+    stalled.call("CLIENT", "UNPAUSE")
