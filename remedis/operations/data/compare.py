@@ -56,6 +56,7 @@ class Compare(TwoKeyspaces[None]):
         found.clear(context.host.name)
         with sides.recovering():
             target = self.target(context, context.db)
+            yield from self.databases_left_out(context, target)
             names = source_of([self], context)
             databases = {*names.databases(), *(target.keyspace.databases() if self.db == "all" else ())}
             for db in sorted(databases):

@@ -216,3 +216,24 @@ def test_bad_flags_are_refused(server, flags, words):
     outcome = remedis("copy", "--url", server.url, *ALL, *flags, "--yes")
     assert outcome.code == 2
     assert words in outcome.err
+
+
+@pytest.mark.parametrize(
+    ("task", "flags"),
+    [(copy, ["--check"]), (copy, []), (copy, ["--follow", "--until-quiet", "1s", "--yes"]), (compare, [])],
+    ids=["check", "copy", "follow", "compare"],
+)
+def test_databases_that_are_left_out_by_default_are_named(server, db, target, task, flags):
+    db.set("a", 1)
+    client(server, 3).set("b", 1)
+    finding = task(server, target, *ALL, *flags).findings["other-databases"]
+    assert finding["severity"] == "warning"
+    assert "3 (1 key). Add --db all" in finding["message"]
+
+
+@pytest.mark.parametrize("chosen", ["0", "all"])
+def test_a_chosen_database_needs_no_warning(server, db, target, chosen):
+    db.set("a", 1)
+    client(server, 3).set("b", 1)
+    assert "other-databases" not in copy(server, target, *ALL, "--db", chosen).findings
+    assert "other-databases" not in compare(server, target, "--db", chosen).findings

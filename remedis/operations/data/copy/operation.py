@@ -92,8 +92,11 @@ class Copy(TwoKeyspaces[Write | Follow]):
             target = self.target(context, context.db)
             if context.approved and not target.identity().match(KeyspaceIdentity.from_json(context.goal["target"])):
                 raise Failure(f"not run: {target.host.name} is another keyspace than when the plan was made")
+            left_out = self.databases_left_out(context, target)
+            if not context.approved:  # which has the findings of its plan
+                yield from left_out
             if context.run.check or not self.follow:
-                yield from self._plan_once(context, target)
+                yield from self._plan_once(context, target, said={finding.code for finding in left_out})
                 if not context.run.check and sides.refresh():
                     raise PlanAgain(_TARGET_MOVES)
         if self.follow and context.run.check:
@@ -129,11 +132,15 @@ class Copy(TwoKeyspaces[Write | Follow]):
         options = SinkOptions("copy", "copied", self.replace, self.archive, self.allow_stall)
         return KeyspaceSink(target, options, Clocks.between(source.keyspace, target.keyspace))
 
-    def _plan_once(self, context: PlanContext, target: PlanContext) -> Iterator[Step[Write | Follow] | Event]:
+    def _plan_once(
+        self, context: PlanContext, target: PlanContext, said: set[str]
+    ) -> Iterator[Step[Write | Follow] | Event]:
         # A scan goes on from its cursor only while the target is the same processes, which have lost no write.
         scan = {self.task(): self.options_for(context.host), "target": target.keyspace.router.fingerprint}
         with closing(KeySelector([self], for_reading(context), scan).run()) as events:
             for _, event in events:
+                if isinstance(event, Finding) and event.code in said:
+                    continue
                 if not (isinstance(event, Table) and event.name == "memory"):  # that is the source's
                     yield event
 

@@ -10,7 +10,8 @@ from pydantic import Field
 
 from remedis.core.errors import Failure, TransientError, UsageError
 from remedis.core.options import Count, Metavar, Text
-from remedis.core.text import did_you_mean
+from remedis.core.results import Finding
+from remedis.core.text import count, did_you_mean
 from remedis.framework.context import PlanContext, Run, Scope
 from remedis.framework.events import Work
 from remedis.inventory.fleet import Fleet
@@ -66,13 +67,28 @@ class TwoKeyspaces(KeyOperation[Work]):
         """Return the target's side of a source's database. Each `purpose` has connections of its own."""
         host = self.target_host(job.fleet)
         target = job.job.kept(Sides).open(job, f"--to {host.name}", host, self.target_db(host, source_db), purpose)
-        run_ids = (
-            {primary.link.run_id or primary.endpoint.identity for primary in side.keyspace.primaries}
-            for side in (job, target)
-        )
-        if target.db == source_db and set.intersection(*run_ids):
+        if target.db == source_db and _share_a_primary(job, target):
             raise Failure(f"{host.name} is the same keyspace as the source; name another with --to, or use --to-db")
         return target
+
+    def databases_left_out(self, job: PlanContext, target: PlanContext) -> list[Finding]:
+        """Warn of keys in the source's other databases, where a pattern applies to database 0 only by default."""
+        if not self.match or self.keys_from or self.db is not None or job.host.db is not None:
+            return []
+        involved = {0, target.db} if _share_a_primary(job, target) else {0}
+        others = [f"{db} ({count(keys, 'key')})" for db, keys in job.keyspace.databases().items() if db not in involved]
+        message = (
+            f"this covers only db 0. Other databases hold keys: {', '.join(others)}. "
+            "Add --db all for those too, or --db 0 to leave them out"
+        )
+        return [Finding("other-databases", "warning", job.host.name, message)] if others else []
+
+
+def _share_a_primary(*sides: PlanContext) -> bool:
+    run_ids = (
+        {primary.link.run_id or primary.endpoint.identity for primary in side.keyspace.primaries} for side in sides
+    )
+    return bool(set.intersection(*run_ids))
 
 
 def _from_url(url: str) -> Host:
