@@ -237,3 +237,22 @@ def test_a_chosen_database_needs_no_warning(server, db, target, chosen):
     client(server, 3).set("b", 1)
     assert "other-databases" not in copy(server, target, *ALL, "--db", chosen).findings
     assert "other-databases" not in compare(server, target, "--db", chosen).findings
+
+
+@pytest.mark.parametrize("ttl", [None, 9999])
+def test_a_key_that_only_has_a_drafts_name_stays(server, db, target, ttl):
+    db.rpush("big", *range(3000))
+    other = client(target)
+    other.set("big:remedis-draft", "precious", ex=ttl)
+    assert copy(server, target, "--key", "big").code == 0
+    assert other.get("big:remedis-draft") == b"precious"
+    assert other.llen("big") == 3000
+    assert other.dbsize() == 2
+
+
+def test_a_draft_that_was_left_behind_goes(server, db, target):
+    db.rpush("big", *range(3000))
+    other = client(target)
+    other.set("big:remedis-draft", "half", ex=800)
+    assert copy(server, target, "--key", "big").code == 0
+    assert other.keys() == [b"big"]

@@ -4,7 +4,7 @@ from collections import deque
 from collections.abc import Generator, Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
-from itertools import chain, groupby
+from itertools import chain, count, groupby
 from typing import Any
 
 from remedis.core.errors import CommandError, Failure
@@ -83,8 +83,15 @@ class KeyBuilder:
         self._batches = {kind: keyspace.session.batches(limit=1024) for kind in (*LENGTH_COMMANDS, "groups")}
 
     def draft_of(self, source: WholeKey) -> Draft:
-        name = name_beside(source.key, DRAFT_SUFFIX, self._keyspace.is_cluster or self._keyspace.session.sharded)
-        return Draft(name, source.type, Digest(source.type))
+        in_its_slot = self._keyspace.is_cluster or self._keyspace.session.sharded
+        suffixes = chain([DRAFT_SUFFIX], (b":%d%b" % (number, DRAFT_SUFFIX) for number in count(2)))
+        names = (name_beside(source.key, suffix, in_its_slot) for suffix in suffixes)
+        return Draft(next(filter(self._is_free, names)), source.type, Digest(source.type))
+
+    def _is_free(self, name: bytes) -> bool:
+        """Return whether no key has this name, or one that expires as soon as a draft that was left behind does."""
+        ttl = int(self._keyspace.call("PTTL", name))
+        return ttl != -1 and ttl <= DRAFT_TTL_MS
 
     def build(self, draft: Draft, source: WholeKey) -> Iterator[Progress]:
         self._keyspace.call(*self._keyspace.unlink(draft.name))  # of a run that was cut off
