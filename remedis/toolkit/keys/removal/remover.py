@@ -60,7 +60,13 @@ class BatchRemover:
     def remove(self, removals: Sequence[KeyRemoval], keyspace: Keyspace) -> Iterator[KeyRemoval]:
         """Yields, after each batch, the first removal in it."""
         self._resolve_unconfirmed(keyspace)
-        return self._in_batches(removals, partial(self._remove, keyspace))
+        begun = self._filters.begun if self._filters else None
+        for removal in self._in_batches(removals, partial(self._remove, keyspace)):
+            if begun:
+                begun.note_outcome(removals)
+            yield removal
+        if begun:
+            begun.flush()
 
     def count(self, removals: Sequence[KeyRemoval]) -> Iterator[KeyRemoval]:
         """As `remove`, but it only finds out what would go."""
@@ -155,7 +161,10 @@ class BatchRemover:
         return batch
 
     def _remove(self, keyspace: Keyspace, planned: Planned) -> None:
-        if ahead := self._batches_ahead(planned):
+        ahead = self._batches_ahead(planned)
+        if self._filters:
+            self._filters.begun.note_sending([*planned, *((planned[0][0], batch) for batch in ahead)])
+        if ahead:
             self._remove_without_waiting(keyspace, planned[0][0], [planned[0][1], *ahead])
             return
         if self._archiver:

@@ -11,6 +11,7 @@ from remedis.keyspace.keyspace import Readable
 from remedis.server.pacing import Batches
 from remedis.server.protocol import Command
 from remedis.toolkit.keys.reading.round_trips import ask_each
+from remedis.toolkit.keys.removal.begun import BegunKeys
 from remedis.toolkit.keys.selection.choice import KeyChoice, KeyFilters
 from remedis.toolkit.keys.selection.idle import IdleCheck
 from remedis.toolkit.keys.sizing.sizer import KeySizer
@@ -41,6 +42,7 @@ class ServerFilters:
         self.reading_hides_use = bool(self._idle and self._idle.reading_resets)
         self.may_read_keys = context.may_read_keys and not (self.reading_hides_use and context.run.check)
         self.sizer = KeySizer(self._keyspace, may_read_keys=self.may_read_keys and not self.reading_hides_use)
+        self.begun = BegunKeys(choice, context, may_read_keys=self.may_read_keys)
 
     @property
     def has_conditions(self) -> bool:
@@ -87,7 +89,9 @@ class ServerFilters:
             message = "its keys stay: without MEMORY USAGE, measuring a key would reset its idle time"
             self._context.report(Finding("idle-unknown", "critical", self._context.host.name, message))
             return Selected([], undecided + keys)
-        large = [key for key, size in sizes.items() if size >= choice.min_size]
+        shrunk = self.begun.as_left(key for key, size in sizes.items() if 0 < size < choice.min_size)
+        self.note_read(shrunk if self.may_read_keys else ())
+        large = [key for key, size in sizes.items() if size >= choice.min_size] + shrunk
         return Selected(large, undecided, sum(map(bool, sizes.values())) - len(large))
 
 

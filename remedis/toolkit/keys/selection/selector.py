@@ -109,6 +109,8 @@ class KeySelector:
             if cursor:
                 yield 0, _saving(cursor, [db, *last.position])
         for rule in rules:
+            for bookkeeping in rule.filters.begun.tidy():
+                yield 0, bookkeeping
             for finding in chain(rule.filters.sizer.findings(self._context.host.name), rule.planner.findings()):
                 yield rule.number, finding
 
@@ -132,9 +134,13 @@ class KeySelector:
     ) -> Generator[tuple[int, Step[Any] | Event], None, list[bytes]]:
         """Returns the names that the rule does not select."""
         keys, undecided, too_small = rule.select(names)
+        begun = rule.filters.begun
+        half_removed = begun.unfinished(sorted(set(left).difference(keys))) if (left := begun.among(names)) else []
+        for key in half_removed:
+            yield rule.number, begun.finding(key)
         passed_on = []
         if len(keys) < len(names) and len(self._rules) > 1:
-            taken = {*keys, *undecided}
+            taken = {*keys, *undecided, *half_removed}
             passed_on = [name for name in names if name not in taken]
         if undecided or too_small:
             yield rule.number, Tally(undecided_keys=len(undecided), smaller_keys=too_small)
