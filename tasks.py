@@ -32,16 +32,16 @@ def test(context: Context, only: str = "") -> None:
 @task(
     help={
         "skip": "Leave out this version, such as redis-7.4.",
-        "halves": "Run each test on every second version, so on an older and a newer one.",
+        "shared": "Share the tests out, so that each runs on one of the versions.",
     }
 )
-def matrix(context: Context, skip: str = "", halves: bool = False) -> None:
+def matrix(context: Context, skip: str = "", shared: bool = False) -> None:
     """Run the tests that depend on the server on Redis 6.2, 7.0, 7.4 and 8.8, and Valkey 9.1."""
     servers = [server for server in os.environ["REMEDIS_MATRIX"].split(os.pathsep) if not (skip and skip in server)]
     for number, server in enumerate(servers):
         context.run(f"{shlex.quote(server)} --version")
-        half = [f"--half={number % 2}"] if halves else []
-        _pytest(context, "-m", "not no_server and not any_server", *half, REMEDIS_SERVER=server)
+        share = [f"--share={number + 1}/{len(servers)}"] if shared else []
+        _pytest(context, "-m", "not no_server and not any_server", *share, REMEDIS_SERVER=server)
 
 
 @task(

@@ -46,13 +46,13 @@ def cluster(sandbox):
 
 
 def pytest_addoption(parser):
-    parser.addoption("--half", type=int, choices=[0, 1], help="run one half of the tests, which is always the same")
+    parser.addoption("--share", default="1/1", help="run one share of the tests, such as 2/4, which is always the same")
 
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(config, items):
-    if (half := config.getoption("half")) is not None:
-        items[:] = [item for item in items if zlib.crc32(item.nodeid.encode()) % 2 == half]
+    share, shares = map(int, config.getoption("share").split("/"))
+    items[:] = [item for item in items if zlib.crc32(item.nodeid.encode()) % shares == share - 1]
     for item in items:
         if "sandbox" not in item.fixturenames and not item.get_closest_marker("needs_server"):
             item.add_marker(pytest.mark.no_server)
