@@ -40,8 +40,8 @@ def clients_near_limit(sandbox: Sandbox) -> Servers:
 def client_buffer(sandbox: Sandbox) -> Servers:
     server = start_shop(sandbox, "maxmemory 200mb", "maxmemory-policy allkeys-lru")
     server.call("SET", "catalogue", b"x" * 2**20)
-    # Redis 8.8 answers a GET without a copy of the value.
-    read: Command = ("GETRANGE", "catalogue", 0, -1) if server.client.offers("hotkeys") else ("GET", "catalogue")
+    # Redis 8.8 and Valkey 9 answer a GET without a copy of the value.
+    read: Command = ("GETRANGE", "catalogue", 0, -1) if server.client.release.version >= (8,) else ("GET", "catalogue")
     _silent_client(sandbox, server, [("CLIENT", "SETNAME", "exporter"), *[read] * 170])
     wait_until(lambda: int(server.client.info("clients")["client_recent_max_output_buffer"]) > 2**27, "it has piled up")
     return [server]

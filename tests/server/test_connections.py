@@ -7,7 +7,7 @@ import subprocess
 import pytest
 
 from remedis.inventory.fleet import Fleet
-from remedis.sandbox.servers import HOST
+from remedis.sandbox.servers import HOST, wait_until
 from remedis.server.ssh_config import look_up
 from tests.operations.settings.test_harden import hardened
 from tests.support.cli import remedis
@@ -272,6 +272,7 @@ def test_a_peer_may_hold_the_name_that_the_user_gave_or_its_own(sandbox, run, au
     primary = authority.serve(sandbox, certificate=authority.issue("primary", peer_certificate))
     lines = [f"replicaof {HOST} {primary.tls_port}", "tls-replication yes", "tls-auth-clients no"]
     replica = authority.serve(sandbox, *lines, certificate=authority.issue("replica", "localhost"))
+    wait_until(lambda: replica.client.info("replication")["master_link_status"] == "up", "it is in sync")
     variables = {"redis_port": replica.tls_port, **authority.variables}
     outcome = run("harden", "--discover", "--check", redis_host="localhost", **variables)
     assert (outcome.code, len(outcome.results)) == (0, 2), outcome.text

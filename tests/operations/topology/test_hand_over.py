@@ -109,7 +109,7 @@ def test_a_replica_that_sentinel_hides_is_refused_beforehand(sandbox, is_linked)
     if not is_linked:
         hidden.call("CONFIG", "SET", "masterauth", "wrong")
         hidden.call("CLIENT", "KILL", "TYPE", "master")
-    wait_until(lambda: any(len(each.call("SENTINEL", "SLAVES", "cache")) == 1 for each in fleet.sentinels), "it hides")
+    wait_until(lambda: all(len(each.call("SENTINEL", "SLAVES", "cache")) == 1 for each in fleet.sentinels), "it hides")
     assert "replica-announced no" in fleet.run("failover", "--to", "cache-2").result["message"]
     assert fleet.primaries() == ["cache-1"]
 

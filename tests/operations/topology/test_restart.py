@@ -40,6 +40,8 @@ def test_a_killed_run_goes_on_and_restarts_no_server_twice(sandbox, after):
         supervisor.before_restart = lambda: len(supervisor.restarts) == after and process.kill()
         process.communicate()
         wait_until(lambda: not any((each.folder / "restart").exists() for each in fleet.servers), "it is back")
+        restarted = client(fleet.servers[-after])
+        wait_until(lambda: restarted.info("replication").get("master_link_status") == "up", "it has its data")
         outcome = fleet.run("restart")
         assert outcome.code == 0, outcome.text
         assert (supervisor.restarts, fleet.primaries(), writer.lost()) == (["cache-2", "cache-1"], ["cache-1"], set())
