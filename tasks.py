@@ -33,7 +33,8 @@ def test(context: Context, only: str = "") -> None:
     help={
         "skip": "Leave out this version, such as redis-7.4.",
         "shared": "Share the tests out, so that each runs on one of the versions.",
-    }
+    },
+    auto_shortflags=False,
 )
 def matrix(context: Context, skip: str = "", shared: bool = False) -> None:
     """Run the tests that depend on the server on Redis 6.2, 7.0, 7.4 and 8.8, and Valkey 9.1."""

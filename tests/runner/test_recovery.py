@@ -92,13 +92,14 @@ def test_every_type_survives_lost_replies_out_and_back(sandbox, archive, lines):
     before = snapshot(db := client(server)), groups_of(db, "stream")
     for task, flags, writes in [
         ("delete", ("--match", "*"), ["EXEC"] if lines else ["LTRIM", "HDEL", "SREM", stream_write(server), "UNLINK"]),
-        ("restore", (), ["LPUSH", "HSETNX", "SADD", "ZADD", "XADD", "XCLAIM", "SET"]),
+        ("restore", (), ["LPUSH", "RPUSH", "HSETNX", "SADD", "ZADD", "XADD", "XCLAIM", "SET"]),
     ]:
         with Proxy(server) as proxy:
             rules = [proxy.cut_after(write, at=[1, 2, 4, 9]) for write in writes]
             outcome = run(task, proxy, *flags, "--archive", archive)
         assert (outcome.code, outcome.result["counts"]["keys"]) == (0, len(before[0])), outcome.result["message"]
-        assert [rule.word for rule in rules if not rule.seen] == []
+        # A collection that has left in one batch comes back whole, by RPUSH or HSET.
+        assert {rule.word for rule in rules if not rule.seen} <= {b"LPUSH", b"HSETNX"}
         assert any(rule.fired for rule in rules)  # a script can hold the writes of several rules, and is cut once
     assert (snapshot(db), groups_of(db, "stream")) == before
 

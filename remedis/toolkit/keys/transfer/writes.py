@@ -145,10 +145,11 @@ class PageWrite(Write):
         if self._again is None:
             page = self._new and self._new.pick(self._refused)
             self._again = deque(sink.plan_page(page, self._claims) if page else sink.plan_removal(keys, self._claims))
+            for event in self._again:
+                if isinstance(event, PageWrite):
+                    event._tries = self._tries + 1
         while self._again:
-            if isinstance(event := self._again[0], PageWrite):
-                event._tries = self._tries + 1
-            yield from sink.carry_out(iter([event]))
+            yield from sink.carry_out(iter([self._again[0]]))
             self._again.popleft()
 
     def _effects(self, keys: Sequence[bytes]) -> list[Effect]:
