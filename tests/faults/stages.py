@@ -6,6 +6,7 @@ from contextlib import suppress
 
 import redis
 
+from remedis.keyspace.replication import catches_up
 from remedis.sandbox.servers import HOST, wait_until
 from tests.support.servers import client, quick_snapshot
 
@@ -63,6 +64,11 @@ class Stage:
         self._replicated_up_to[str(replication["master_replid2"])] = replication["second_repl_offset"] - 1
         self.primaries[self.primaries.index(crashed)] = replica
         self._retire(crashed, replica)
+
+    def await_replicas(self):
+        """After a diskless sync, a replica gets no write until its first acknowledgement, up to a second later."""
+        for primary, replica in self.replicas.items():
+            assert catches_up(primary.client, replica.client, 20)
 
     def save_dumps(self):
         for shard, primary in enumerate(self.primaries):

@@ -47,6 +47,7 @@ class Trial:
             self.story.append(f"on {type(self.stage).__name__}")
             self.workload = self._workload_class(self)
             self.workload.load()
+            self.stage.await_replicas()
             self.stage.save_dumps()
             self.workload.application.start()
             try:

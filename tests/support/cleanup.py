@@ -12,7 +12,7 @@ from tests.support.servers import client
 
 NO_SCRIPTS = 'rename-command EVAL ""'
 either_way = pytest.mark.parametrize("lines", [(), (NO_SCRIPTS,)], ids=["scripts", "no scripts"])
-EXPIRES_AT = int(time.time() * 1000) + 86_400_000
+EXPIRES_AT = int(time.time()) // 10 * 10_000 + 86_400_000  # far from where a snapshot's rounding tips
 SCORES = [0.1, 1 / 3, -0.0, 5e-324, 1.7976931348623157e308, 2.0**53 + 2, float("inf"), float("-inf")]
 
 

@@ -1,5 +1,7 @@
 """Everything that a copy must keep, read through redis-py."""
 
+import time
+
 from tests.support.cleanup import groups_of
 from tests.support.cli import remedis
 from tests.support.servers import value_of
@@ -9,15 +11,14 @@ PLAIN_TYPES = (b"string", b"list", b"set", b"hash", b"zset", b"stream")
 
 def exact_snapshot(connection, *, field_ttls=False):
     """Each key's value and expiry. Expiries are to the nearest ten seconds, since Redis 6 cannot tell them exactly."""
-    seconds, microseconds = connection.time()
     held = {}
     for key in connection.scan_iter(count=1000):
         if (kind := connection.type(key)) not in PLAIN_TYPES:
             continue
-        ttl = connection.pttl(key)
+        ttl, now = connection.pttl(key), time.time()
         held[key] = [
             value_of(connection, key),
-            ttl > 0 and round((seconds * 1000 + microseconds // 1000 + ttl) / 10_000),
+            ttl > 0 and round((now * 1000 + ttl) / 10_000),
         ]
         if kind == b"stream":
             held[key] += [groups_of(connection, key), connection.xinfo_stream(key)["last-generated-id"]]
