@@ -4,20 +4,22 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import closing, suppress
 from dataclasses import replace
-from typing import Annotated, Any, ClassVar
+from typing import Annotated, Any, ClassVar, Self
 
-from pydantic import Field
+from pydantic import Field, model_validator
 
-from remedis.core.errors import Failure
-from remedis.core.options import Metavar, Text
-from remedis.core.text import first_few
+from remedis.core.errors import Failure, UsageError
+from remedis.core.options import Count, Metavar, Text
+from remedis.core.text import count, first_few
 from remedis.framework.context import ApplyContext, PlanContext, Run, Scope
 from remedis.framework.events import Event, Summary
 from remedis.framework.operation import Impact, Operation, Order
 from remedis.framework.steps import Action, Actions
 from remedis.inventory.host import Host
 from remedis.keyspace.members import Member, identify
+from remedis.operations.topology.add_node.create import plan_creation, verify_creation
 from remedis.operations.topology.add_node.join import Join, check_newcomer, require_empty
+from remedis.operations.topology.add_node.layout import NewShard, plan_layout, stated_layout
 from remedis.server.network import Network
 from remedis.server.session import Session
 from remedis.toolkit.groups.operation import first_roles, host_called, require_known, topology_table
@@ -30,7 +32,7 @@ class AddNode(Operation[Action]):
     """Join the selected servers that are empty and in no cluster.
 
     A host with redis_replica_of becomes a replica of that host, also outside a cluster. Any other becomes a primary
-    without slots, which `rebalance` then gives its share.
+    without slots, which `rebalance` then gives its share. With --create, the selected servers make a new cluster.
     """
 
     scope: ClassVar[Scope] = Scope.SERVER
@@ -42,6 +44,18 @@ class AddNode(Operation[Action]):
     replica_of: Annotated[Text, Metavar("HOST")] | None = Field(
         None, description="The primary of each new server (default: its redis_replica_of)."
     )
+    create: bool = Field(False, description="Make a new cluster of all selected servers, which must be empty.")
+    replicas: Count | None = Field(
+        None, description="With --create: the replicas of each primary (default: those with redis_replica_of)."
+    )
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        if self.replicas is not None and not self.create:
+            raise ValueError("--replicas goes with --create")
+        if self.create and self.replica_of:
+            raise ValueError("--create takes --replicas, or each host's redis_replica_of, and not --replica-of")
+        return self
 
     def rank(self, host: Host) -> int:
         return 1 if self._primary_for(host) else 0  # a new primary joins before its new replica
@@ -49,14 +63,39 @@ class AddNode(Operation[Action]):
     def prepare(self, run: Run, hosts: Sequence[Host]) -> None:
         for host in hosts:
             require_known(run, "replica_of", filter(None, [self._primary_for(host)]))
+        if self.create:
+            self._layout(hosts)
 
     def resolve_goal(self, context: PlanContext, earlier: Any) -> Any:
         """Return whether the server is to join, so that a join which was cut off is seen to its end."""
+        if self.create:
+            return None
         member = context.members[0]
         is_alone = len(member.nodes) == 1 if member.nodes else member.is_primary and not member.has_replicas
         return earlier or is_alone or None
 
     def plan(self, context: PlanContext) -> Actions:
+        return self._plan_creation(context) if self.create else self._plan_joining(context)
+
+    def _plan_creation(self, context: PlanContext) -> Actions:
+        """The job of the first primary makes the whole cluster."""
+        hosts = [context.selected[name] for name in context.run.named]
+        shards = self._layout(hosts)
+        if context.host.name == shards[0].primary:
+            yield from plan_creation(context, hosts, shards)
+        else:
+            yield Summary(f"see {shards[0].primary}")
+
+    def _layout(self, hosts: Sequence[Host]) -> list[NewShard]:
+        followed = {host.name: self._primary_for(host) or host.name for host in hosts}
+        if not (stated := [name for name, primary in followed.items() if primary != name]):
+            return plan_layout({host.name: host.location for host in hosts}, self.replicas or 0)
+        if self.replicas is not None:
+            raise UsageError(f"{stated[0]} has redis_replica_of, so the inventory has the layout; leave out --replicas")
+        names = {host.endpoint.address: host.name for host in hosts}
+        return stated_layout({name: names.get(primary, primary) for name, primary in followed.items()})
+
+    def _plan_joining(self, context: PlanContext) -> Actions:
         member, wanted = context.members[0], self._primary_for(context.host)
         if wanted in (context.host.name, context.host.endpoint.address):
             wanted = None
@@ -74,10 +113,16 @@ class AddNode(Operation[Action]):
         return work.run(context)
 
     def verify(self, context: PlanContext) -> Iterator[Event]:
-        if context.goal and Survey.is_begun(context):
+        if self.create and Survey.is_begun(context):
+            yield from verify_creation(context)
+        elif context.goal and Survey.is_begun(context):
             yield topology_table(context, look(context).roles())
 
     def summarise(self, counts: Mapping[str, int], check: bool) -> str:
+        if self.create:
+            nodes = count(counts["nodes"], "node")
+            made = f"would create the cluster, with {nodes}" if check else f"created the cluster, with {nodes}"
+            return made if counts["nodes"] else "the cluster is there already"
         return ("would join" if check else "has joined") if counts["nodes"] else "it is a member already"
 
     def _primary_for(self, host: Host) -> str | None:
@@ -134,7 +179,7 @@ def _seed(context: PlanContext, wanted: str | None) -> Member | None:
             raise Failure(f"it could join several clusters, those of {names}; select it with the nodes of one")
         if clusters:
             return clusters[0]
-    raise Failure("no cluster was found for it; select it together with a node of that cluster")
+    raise Failure("no cluster was found for it; select it together with a node of that cluster, or give --create")
 
 
 def _other_cluster(context: PlanContext) -> Member | None:

@@ -1,0 +1,185 @@
+"""Making a new cluster from empty servers.
+
+The layout follows from the selected hosts alone, so a second run needs no record to finish the first.
+"""
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import closing, contextmanager
+from dataclasses import dataclass, replace
+
+from remedis.core.errors import Failure, TransientError
+from remedis.core.results import Change, ColumnKind, Finding, Table, Value
+from remedis.core.text import count
+from remedis.framework.context import ApplyContext, PlanContext
+from remedis.framework.events import Effect, Event, Tally
+from remedis.framework.steps import Action, Actions
+from remedis.inventory.host import Host, is_loopback
+from remedis.keyspace.cluster import SLOTS
+from remedis.keyspace.lock import Lock
+from remedis.keyspace.members import Member, identify
+from remedis.operations.topology.add_node.join import check_newcomer, require_empty
+from remedis.operations.topology.add_node.layout import NewShard
+from remedis.toolkit.groups.membership import follow, not_following
+from remedis.toolkit.groups.operation import TOPOLOGY_LOCK
+from remedis.toolkit.groups.picture import Group
+from remedis.toolkit.groups.slots.bus import introduce, says_down
+from remedis.toolkit.groups.slots.nodes import spans
+from remedis.toolkit.groups.survey import Survey, look, wait_for
+
+_COLUMNS: dict[str, ColumnKind] = dict.fromkeys(["server", "machine", "role", "slots"], "text")
+
+
+def plan_creation(context: PlanContext, hosts: Sequence[Host], shards: Sequence[NewShard]) -> Actions:
+    """Yield the step that makes the cluster or the rest of it, once every host is seen to be fit for its place."""
+    members = {host.name: _identified(context, host) for host in hosts}
+    _require_on_their_own(list(members.values()))
+    cluster = Survey.of(replace(context, members=list(members.values()))).look()
+    if _is_made(cluster, shards):
+        return
+    places = {name: shard for shard in shards for name in (shard.primary, *shard.replicas)}
+    lacking = {name: shard for name, shard in places.items() if _lacks_its_place(cluster, cluster.member(name), shard)}
+    for name, shard in lacking.items():
+        with _about(name):
+            is_replica = name != shard.primary
+            model = cluster.member(shard.primary if is_replica else shards[0].primary)
+            yield from check_newcomer(cluster, cluster.member(name), model, is_replica=is_replica)
+    yield from _weaknesses(cluster, shards)
+    yield Create(shards, lacking).as_step()
+    if context.run.check:
+        yield _table(cluster, {name: _role(name, shard) for name, shard in places.items()})
+
+
+def verify_creation(context: PlanContext) -> Iterator[Event]:
+    """Wait until every node serves and all agree, and yield the roles that they report."""
+    cluster = yield from wait_for(context, _not_serving)
+    roles: dict[str, tuple[str, str]] = {}
+    for primary in sorted(cluster.primaries, key=lambda primary: primary.own.ranges):
+        roles[primary.name] = "primary", spans(primary.own.slots)
+        roles |= {replica.name: (f"replica of {primary.name}", "") for replica in cluster.replicas_of(primary)}
+    yield _table(cluster, roles)
+
+
+@dataclass
+class Create(Action):
+    """Give the primaries their slots, have all nodes meet, and have the replicas follow."""
+
+    shards: Sequence[NewShard]
+    lacking: Mapping[str, NewShard]  # the nodes that are not in their places yet
+
+    def effects(self) -> Sequence[Effect]:
+        return [effect for name in self.lacking for effect in self._effects_on(name)]
+
+    def plan_items(self) -> Sequence[bytes]:
+        return [" ".join([name, *_role(name, shard)]).encode() for name, shard in self.lacking.items()]
+
+    def run(self, context: ApplyContext) -> Iterator[Event]:
+        cluster = look(context)
+        primaries = [cluster.member(shard.primary) for shard in self.shards]
+        with closing(Lock(TOPOLOGY_LOCK)) as lock:
+            lock.acquire([primary.server for primary in primaries])
+            cluster = look(context)  # another run may have been quicker
+            _require_on_their_own(cluster.live)
+            for epoch, shard in enumerate(self.shards, 1):
+                primary = cluster.member(shard.primary)
+                if _lacks_its_place(cluster, primary, shard) and not primary.own.ranges:
+                    _take_slots(context, primary, shard, epoch)
+            yield from introduce(context, cluster)
+            cluster = yield from wait_for(context, lambda now: now.disagreement() or says_down(now))
+            yield from (effect for each in primaries for effect in self._effects_on(each.name))
+            replicas = {name: shard.primary for name, shard in self.lacking.items() if name != shard.primary}
+            for name, wanted in replicas.items():
+                follow(context, cluster, cluster.member(name), cluster.member(wanted))
+            for name, wanted in replicas.items():
+                yield from wait_for(context, lambda now: not_following(now, name, wanted))  # noqa: B023
+                yield from self._effects_on(name)
+
+    def _effects_on(self, name: str) -> list[Effect]:
+        if name not in self.lacking:
+            return []
+        role, slots = _role(name, self.lacking[name])
+        return [Change(name, "not a member", f"{role} of slots {slots}" if slots else role), Tally(nodes=1)]
+
+
+def _take_slots(context: ApplyContext, primary: Member, shard: NewShard, epoch: int) -> None:
+    server, (first, last) = context.writable(primary.server), shard.slots
+    # A node that has an epoch refuses this. The nodes then settle their epochs themselves, only more slowly.
+    server.pipeline([("CLUSTER", "SET-CONFIG-EPOCH", epoch)], allow=("ERR",))
+    server.call("CLUSTER", "ADDSLOTS", *range(first, last + 1))
+
+
+def _identified(context: PlanContext, host: Host) -> Member:
+    with _about(host.name), context.session.connect_briefly(host.endpoint) as server:
+        if not (member := identify(host, server)).nodes:
+            raise Failure("it has cluster-enabled no")
+        return member
+
+
+@contextmanager
+def _about(name: str) -> Iterator[None]:
+    """Name the host in a failure, since one job speaks for all."""
+    try:
+        yield
+    except Failure as failure:
+        kind = TransientError if isinstance(failure, TransientError) else Failure
+        raise kind(f"{name} cannot be part of a new cluster: {failure}") from None
+
+
+def _require_on_their_own(members: Sequence[Member]) -> None:
+    """Raise Failure if one knows a node that is not selected, or if two are the same node."""
+    names: dict[str, str] = {}
+    for member in members:
+        if (twin := names.setdefault(member.id, member.name)) != member.name:
+            raise Failure(f"{twin} and {member.name} have one node id: they are one server, or share a nodes.conf")
+    for member in members:
+        if stranger := next((node for node in member.nodes if node.id not in names), None):
+            raise Failure(
+                f"{member.name} is in a cluster already, with {stranger.host}:{stranger.port}. To join servers to "
+                "that cluster, leave out --create"
+            )
+
+
+def _is_made(cluster: Group, shards: Sequence[NewShard]) -> bool:
+    """Return whether the servers are one cluster of that size. Since its making, roles and slots may have moved."""
+    is_whole = all(len(member.nodes) == len(cluster.members) for member in cluster.live)
+    slots = [len(primary.own.slots) for primary in cluster.primaries]
+    return is_whole and all(slots) and sum(slots) == SLOTS and len(slots) == len(shards)
+
+
+def _lacks_its_place(cluster: Group, member: Member, shard: NewShard) -> bool:
+    """Return whether a server has yet to take its place. Raise Failure if it has another, or holds keys."""
+    is_to_own = member.name == shard.primary
+    has_its_role = member.own.ranges == [shard.slots] if is_to_own else cluster.primary_of(member) == shard.primary
+    if has_its_role and len(member.nodes) == len(cluster.members):
+        return False
+    with _about(member.name):
+        if not has_its_role and (member.own.ranges or not member.is_primary):
+            raise Failure("it has a role in another one. To join servers to that cluster, leave out --create")
+        if member.is_primary:
+            require_empty(member.server)
+    return True
+
+
+def _not_serving(cluster: Group) -> str | None:
+    if behind := next((member for member in cluster.members.values() if not member.is_healthy), None):
+        return f"{behind.name} is not in sync"
+    return cluster.disagreement() or says_down(cluster)
+
+
+def _weaknesses(cluster: Group, shards: Sequence[NewShard]) -> Iterator[Finding]:
+    if len(shards) < 3:
+        message = f"has {count(len(shards), 'primary')}. With fewer than three, it cannot fail over"
+        yield Finding("too-few-primaries", "warning", "the cluster", message)
+    for shard in shards:
+        machine = cluster.member(shard.primary).host.location
+        if {cluster.member(name).host.location for name in shard.replicas} == {machine} and not is_loopback(machine):
+            yield Finding("same-machine", "warning", shard.primary, f"shares {machine} with every replica that it has")
+
+
+def _role(name: str, shard: NewShard) -> tuple[str, str]:
+    """Return a host's role and slots, as the table has them."""
+    return ("primary", "{}-{}".format(*shard.slots)) if name == shard.primary else (f"replica of {shard.primary}", "")
+
+
+def _table(cluster: Group, roles: Mapping[str, tuple[str, str]]) -> Table:
+    rows: list[list[Value]] = [[name, cluster.member(name).host.location, *role] for name, role in roles.items()]
+    return Table("cluster", _COLUMNS, rows)

@@ -1,0 +1,78 @@
+"""Plans a new cluster: which hosts are primaries, with which slots and replicas. It does no I/O."""
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from remedis.core.errors import UsageError
+from remedis.core.text import count
+from remedis.keyspace.cluster import SLOTS
+
+Machines = Mapping[str, str]  # by host, in the inventory's order
+
+
+@dataclass(frozen=True)
+class NewShard:
+    """A primary with its slots, both ends included, and its replicas."""
+
+    primary: str
+    slots: tuple[int, int]
+    replicas: Sequence[str]
+
+
+def plan_layout(machines: Machines, replicas: int) -> list[NewShard]:
+    """Return shards that each span as many machines as can be, with as few primaries on one machine as those allow."""
+    number, left_over = divmod(len(machines), replicas + 1)
+    if left_over:
+        raise UsageError(
+            f"--replicas {replicas} takes {replicas + 1} hosts for each primary, which does not divide the "
+            f"{count(len(machines), 'selected host')}"
+        )
+    sizes = Counter(machines.values())
+    order = [machine for machine, _ in sizes.most_common()]
+    # Dealt out like cards, two hosts of a machine meet in a shard only if it has more hosts than there are shards.
+    deck = sorted(machines, key=lambda name: order.index(machines[name]))
+    hands = [deck[first::number] for first in range(number)]
+    primaries = _spread_primaries(hands, machines)
+    followed = {name: primary for hand, primary in zip(hands, primaries, strict=True) for name in hand}
+    return stated_layout({name: followed[name] for name in machines})
+
+
+def stated_layout(followed: Mapping[str, str]) -> list[NewShard]:
+    """Return the shards, with equal slots, where each host's primary is given. A primary is given as its own."""
+    primaries = [name for name, primary in followed.items() if name == primary]
+    for name, primary in followed.items():
+        if primary not in primaries:
+            raise UsageError(f"{name} has redis_replica_of={primary}, which is none of the selected primaries")
+    return [
+        NewShard(
+            primary,
+            (SLOTS * index // len(primaries), SLOTS * (index + 1) // len(primaries) - 1),
+            [name for name in followed if followed[name] == primary != name],
+        )
+        for index, primary in enumerate(primaries)
+    ]
+
+
+def _spread_primaries(hands: Sequence[Sequence[str]], machines: Machines) -> list[str]:
+    """Return one host of each shard. If most primaries share a machine, its loss leaves too few to elect new ones."""
+    chosen: dict[int, str] = {}
+    most = 1
+
+    def choose(shard: int, tried: set[str]) -> bool:
+        """Give the shard a primary on a machine with room, if need be by moving another shard's."""
+        loads = Counter(machines[name] for other, name in chosen.items() if other != shard)
+        for name in sorted(hands[shard], key=lambda name: loads[machines[name]]):
+            if (machine := machines[name]) in tried:
+                continue
+            tried.add(machine)
+            rivals = [other for other, primary in chosen.items() if machines[primary] == machine]
+            if len(rivals) < most or any(choose(rival, tried) for rival in rivals):
+                chosen[shard] = name
+                return True
+        return False
+
+    for shard in range(len(hands)):
+        while not choose(shard, set()):
+            most += 1
+    return [chosen[shard] for shard in range(len(hands))]

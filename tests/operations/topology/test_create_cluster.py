@@ -1,0 +1,102 @@
+"""A new cluster from empty servers."""
+
+from collections import Counter
+from itertools import product
+
+import pytest
+import redis
+from hypothesis import given
+from hypothesis import strategies as st
+
+from remedis.keyspace.cluster import SLOTS, read_nodes
+from remedis.operations.topology.add_node.layout import plan_layout
+from remedis.sandbox.servers import wait_until
+from tests.support.cli import remedis
+
+
+@st.composite
+def selections(draw):
+    primaries, replicas = draw(st.integers(1, 5)), draw(st.integers(0, 2))
+    size = primaries * (1 + replicas)
+    machines = draw(st.lists(st.sampled_from("abcde"), min_size=size, max_size=size))
+    return {f"host-{number}": machine for number, machine in enumerate(machines)}, replicas
+
+
+@given(selections())
+def test_a_layout_uses_each_host_and_each_slot_once(selection):
+    machines, replicas = selection
+    shards = plan_layout(machines, replicas)
+    assert sorted(name for shard in shards for name in (shard.primary, *shard.replicas)) == sorted(machines)
+    assert {len(shard.replicas) for shard in shards} == {replicas}
+    assert [slot for shard in shards for slot in range(shard.slots[0], shard.slots[1] + 1)] == list(range(SLOTS))
+
+
+@given(selections())
+def test_a_layout_shares_no_machine_that_it_need_not(selection):
+    machines, replicas = selection
+    shards = plan_layout(machines, replicas)
+    hands = [[machines[name] for name in (shard.primary, *shard.replicas)] for shard in shards]
+    for machine, hosts in Counter(machines.values()).items():
+        assert max(hand.count(machine) for hand in hands) == -(-hosts // len(shards))
+    fewest = min(max(Counter(choice).values()) for choice in product(*hands))
+    assert max(Counter(hand[0] for hand in hands).values()) == fewest
+
+
+def empty_nodes(sandbox, number):
+    return [sandbox.cluster_node("cluster-node-timeout 20000", name=f"n{index + 1}") for index in range(number)]
+
+
+def create(sandbox, nodes, *flags):
+    return remedis("add-node", "--create", "-i", sandbox.inventory(new=nodes), "--yes", "--json", *flags)
+
+
+def own_line(server):
+    return next(node for node in read_nodes(server.client) if "myself" in node.flags)
+
+
+def test_a_new_cluster_takes_writes_and_has_its_replicas_on_other_machines(sandbox):
+    nodes = empty_nodes(sandbox, 6)
+    for node, machine in zip(nodes, "aabbcc", strict=True):
+        node.put_on_machine(machine)
+    plan = create(sandbox, nodes, "--replicas", 1, "--check")
+    assert [own_line(node).ranges for node in nodes] == [[]] * 6
+    outcome = create(sandbox, nodes, "--replicas", 1)
+    assert outcome.code == 0, outcome.text
+    assert outcome.results["n1"]["tables"] == plan.results["n1"]["tables"]
+    machines = {own_line(node).id: node.variables["ansible_host"] for node in nodes}
+    pairs = [(machines[line.primary_id], machines[line.id]) for line in map(own_line, nodes) if line.primary_id]
+    assert sorted(pairs) == [("a", "b"), ("b", "c"), ("c", "a")]
+    application = redis.RedisCluster("127.0.0.1", nodes[0].port, password=sandbox.password, protocol=2)
+    assert all(application.set(key, 1) for key in "abc")
+    assert {result["status"] for result in create(sandbox, nodes, "--replicas", 1).json["results"]} == {"ok"}
+    assert "role in another" in create(sandbox, nodes).results["n1"]["message"]
+
+
+@pytest.mark.any_server
+@pytest.mark.parametrize("have_met", [False, True])
+def test_a_creation_that_was_cut_off_is_finished(sandbox, have_met):
+    nodes = empty_nodes(sandbox, 3)
+    nodes[0].variables["redis_replica_of"] = "n3"
+    nodes[1].call("CLUSTER", "ADDSLOTS", *range(SLOTS // 2))
+    if have_met:
+        nodes[2].call("CLUSTER", "ADDSLOTS", *range(SLOTS // 2, SLOTS))
+        sandbox.join(nodes)
+        nodes[1].call("SET", "b", 1)
+    outcome = create(sandbox, nodes)
+    assert outcome.code == 0, outcome.text
+    assert own_line(nodes[0]).primary_id == own_line(nodes[2]).id
+    assert nodes[2].call("SET", "a", 1)
+
+
+@pytest.mark.any_server
+def test_nothing_is_created_with_a_host_that_is_not_free(sandbox):
+    first, used, joined, stranger = nodes = empty_nodes(sandbox, 4)
+    used.call("CLUSTER", "ADDSLOTS", *range(SLOTS))
+    wait_until(lambda: used.call("SET", "a", 1), "it takes a key", 60)
+    used.call("CLUSTER", "DELSLOTS", *range(SLOTS))
+    joined.call("CLUSTER", "MEET", "127.0.0.1", stranger.port)
+    wait_until(lambda: len(read_nodes(joined.client)) == 2, "they have met", 60)
+    for other, reason in [(used, "holds 1 key"), (joined, "in a cluster already"), (sandbox.server(), "enabled no")]:
+        assert reason in create(sandbox, [first, other]).results["n1"]["message"]
+    assert create(sandbox, nodes, "--replicas", 2).code == 2
+    assert [(node.id, node.ranges) for node in read_nodes(first.client)] == [(own_line(first).id, [])]
