@@ -47,20 +47,21 @@ def matrix(context: Context, skip: str = "", shared: bool = False) -> None:
 
 @task(
     help={
-        "only": "Run only this one: harness, routes, sequences, setups or namespaces.",
+        "only": "Run only this one: harness, routes, sequences, setups, namespaces or repairs.",
         "rounds": "This many times the cases.",
         "seed": "The first seed.",
         "density": "For the harness: this many times the faults.",
     }
 )
 def faults(context: Context, only: str = "", rounds: int = 1, seed: int = 1, density: int = 1) -> None:
-    """Run the fault harness and the three generators at length."""
+    """Run the fault harness and the generators at length."""
     commands = {
         "harness": f"tests.faults --rounds {rounds:d} --density {density:d}",
         "routes": f"tests.generators routes --cases {200 * rounds:d}",
         "sequences": f"tests.generators sequences --cases {2000 * rounds:d}",
         "setups": f"tests.generators setups --cases {500 * rounds:d} --at-once 6",
         "namespaces": f"tests.generators setups --namespaces --cases {50 * rounds:d}",
+        "repairs": f"tests.generators repairs --cases {300 * rounds:d} --at-once 5",
     }
     if only and only not in commands:
         raise Exit(f"--only takes one of {', '.join(commands)}", 2)

@@ -18,6 +18,7 @@ from typing import NamedTuple
 from remedis.sandbox.servers import wait_until
 
 _CLONE_NEWNET = 0x40000000
+_BUS_OFFSET = 10_000
 _SUBNET = "10.77.0"
 _APPLICATION, _REMEDIS = f"{_SUBNET}.1", f"{_SUBNET}.2"
 _PATH = os.environ["PATH"] + os.pathsep + "/usr/sbin"
@@ -80,6 +81,46 @@ def _take_detours(detours):
         _connect(connection, ("127.0.0.1", detours[address[1]]) if is_ours else address)
 
     socket.socket.connect = connect
+
+
+class Partitioned(ExitStack):
+    """Servers on the loopback that can be hidden from remedis, and with `can_part` be parted from each other.
+
+    Parting takes a network namespace of our own. There each server runs in the Unix group that has the number of its
+    port, by which nftables knows its packets.
+    """
+
+    has_machines = False
+
+    def __init__(self, sandbox, *, can_part):
+        super().__init__()
+        self.can_part = can_part
+        self._sandbox = sandbox
+        self._detours = {}
+
+    def new_place(self):
+        port = self._sandbox.free_port()
+        launcher = ("setpriv", "--regid", str(port), "--clear-groups", "--pdeathsig", "KILL") if self.can_part else ()
+        return Place("127.0.0.1", port, 0, launcher)
+
+    def routing(self):
+        return partial(_take_detours, self._detours)
+
+    def hide(self, place, *, is_silent):
+        """Lead remedis to a port that never answers, or to one that refuses the connection."""
+        self._detours[place.port] = port = self._sandbox.free_port()
+        if is_silent:
+            self.enter_context(socket.create_server(("127.0.0.1", port)))
+
+    def part(self, some, others):
+        """Drop what each side sends to the ports of the other, those of the cluster bus among them."""
+        table, rules = f"table ip parted_{time.monotonic_ns()}", ""
+        for senders, receivers in ((some, others), (others, some)) if some else ():
+            groups = ", ".join(str(place.port) for place in senders)
+            ports = ", ".join(f"{place.port}, {place.port + _BUS_OFFSET}" for place in receivers)
+            rules += f"meta skgid {{ {groups} }} tcp dport {{ {ports} }} drop; "
+        _nft(f"{table} {{ chain c {{ type filter hook output priority 0; {rules}}}; }}")
+        self.callback(_nft, f"delete {table}")
 
 
 class _Relay:
@@ -192,8 +233,8 @@ def _use_own_address():
     socket.socket.connect = connect
 
 
-def _nft(rules, place):
-    subprocess.run([*place.launcher, "nft", "-f", "-"], input=rules, text=True, check=True)
+def _nft(rules, place=None):
+    subprocess.run([*(place.launcher if place else ()), "nft", "-f", "-"], input=rules, text=True, check=True)
 
 
 def _ip(*commands, launcher=()):

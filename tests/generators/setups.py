@@ -37,8 +37,9 @@ ODD = (
     *("small replica", "newer replica", "primary lacks its login", "user in memory", "aof off live"),
     *("aof in the file only", "killed at restart", "tilt"),
 )
-_CHANGES_SOMETHING = (
-    rb"(?i)\n(FAILOVER|REPLICAOF|SLAVEOF|PAUSE|UNPAUSE|SET|REWRITE|MEET|FORGET|REPLICATE|RESET|KILL|BGSAVE|SETSLOT)\r"
+CHANGES_SOMETHING = (
+    rb"(?i)\n(FAILOVER|REPLICAOF|SLAVEOF|PAUSE|UNPAUSE|SET|REWRITE|MEET|FORGET|REPLICATE|RESET|KILL|BGSAVE|SETSLOT"
+    rb"|MONITOR|REMOVE)\r"
 )
 _SERVES_WITHIN = 45  # seconds; Sentinel needs its down-after time, and more, to mend what a killed run has left
 
@@ -152,7 +153,7 @@ class Trial:
 
     def _attempt(self, fault):
         how, counted, request, seconds = fault or (None, None, -1, 0)
-        only = _CHANGES_SOMETHING if counted == "change" else b""
+        only = CHANGES_SOMETHING if counted == "change" else b""
         prepare = partial(settle_in, self._home, self._network.routing())
         victim = Victim(self._words, {request}, writes=False, only=only, prepare=prepare, patience=400)
         while victim.halts():
