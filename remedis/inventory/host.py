@@ -27,7 +27,7 @@ LOCALHOST = "localhost"
 _VARIABLES = """
     redis_host redis_port redis_socket redis_username redis_password redis_tls redis_tls_ca redis_tls_cert redis_tls_key
     redis_sentinel_master redis_sentinel_username redis_sentinel_password redis_tunnel redis_config redis_weight
-    redis_requirepass redis_log_file
+    redis_requirepass redis_log_file redis_old_password
     redis_tls_server_name redis_protect redis_retention redis_restart_command redis_service redis_replica_of
     ansible_host ansible_connection ansible_user ansible_port ansible_become
 """.split()  # noqa: SIM905
@@ -111,6 +111,7 @@ class Host:
             tls = Tls(ca, cert, key, self._server_names(address))
         password = self.text("redis_password", "redis_requirepass") or os.environ.get("REDISCLI_AUTH") or None
         remember_password(password or "")
+        remember_password((old_password := self.text("redis_old_password")) or "")
         return Endpoint(
             host=address,
             port=self.get("redis_port", _port) or 6379,
@@ -120,6 +121,7 @@ class Host:
             tls=tls,
             tunnel=self._ssh if tunnel else None,
             username_is_guess=self.username_is_guess,
+            old_password=old_password if old_password != password else None,
         )
 
     def _server_names(self, address: str) -> tuple[str, ...]:

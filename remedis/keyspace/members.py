@@ -314,10 +314,12 @@ def _services(sentinel: ReadOnlyServer) -> list[str]:
 
 def connect_to_sentinel(host: Host, session: Session) -> ReadOnlyServer:
     """A Sentinel often has no password where its servers have one, so theirs is only the second try."""
+    password = host.text("redis_sentinel_password")
     login = replace(
         host.endpoint,
         username=host.text("redis_sentinel_username"),
-        password=host.text("redis_sentinel_password"),
+        password=password,
+        old_password=host.endpoint.old_password if password == host.endpoint.password else None,
     )
     try:
         (server := session.connect(login)).connect()

@@ -279,10 +279,10 @@ class StepRunner:
         if local.facts and self._check_only:
             self._mark_facts_check_only(local, variables)
         more = self._pause(local)
-        password = host.endpoint.password if host.name in self._engine.fleet.names else None
-        message = (
-            local.message.replace(password, HIDDEN) if password and self._step.task != "set_fact" else local.message
-        )
+        message = local.message
+        if host.name in self._engine.fleet.names and self._step.task != "set_fact":
+            for password in filter(None, (host.endpoint.password, host.endpoint.old_password)):
+                message = message.replace(password, HIDDEN)
         return replace(self._outcome(host, local.status, message), more=more)
 
     def _pause(self, local: LocalOutcome) -> dict[str, Any]:

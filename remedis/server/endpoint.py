@@ -38,6 +38,7 @@ class Endpoint:
     tunnel: SshLogin | None = None
     # From redis://WORD@host, where the word may be a password. It is not shown until a login has proved it a name.
     username_is_guess: bool = False
+    old_password: str | None = field(default=None, repr=False)  # during a rotation, when either may be the right one
 
     @property
     def address(self) -> str:

@@ -83,6 +83,11 @@ class Link:
         """The id of the process that it last reached. Asking does not connect."""
         return self._about.get("run_id", "")
 
+    @property
+    def password(self) -> str | None:
+        """The one that the server has accepted, for handing to another server that is to log in to this one."""
+        return self.wire().password
+
     def reconnect(self) -> None:
         """Connect again, also to a process that has taken the place of the first."""
         self.close()

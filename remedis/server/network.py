@@ -5,7 +5,7 @@ from contextlib import closing
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
-from remedis.core.errors import Failure
+from remedis.core.errors import CommandError, Failure
 from remedis.server.endpoint import Endpoint
 from remedis.server.info import parse_info
 from remedis.server.protocol import pack
@@ -26,6 +26,7 @@ class Network:
         self._ssh: SshPool | None = None
         self._run_ids: dict[Endpoint, str] = {}  # of the server that each address last led to
         self._balanced: set[Endpoint] = set()
+        self._last_passwords: dict[str, str | None] = {}  # with which each server last let us in
 
     @property
     def ssh(self) -> "SshPool":
@@ -37,6 +38,21 @@ class Network:
             return self._ssh
 
     def open(self, endpoint: Endpoint) -> "Wire":
+        """Return a connection that has logged in. During a rotation, either password will do."""
+        # The old one holds until a rotation ends, so trying it first leaves no failed login in the servers' ACL LOG.
+        first, second = endpoint.old_password or endpoint.password, endpoint.password
+        if second and self._last_passwords.get(endpoint.identity) == second:
+            first, second = second, first
+        try:
+            wire = self._open(replace(endpoint, password=first))
+        except CommandError as refusal:
+            if refusal.code != "WRONGPASS" or first == second:
+                raise
+            wire = self._open(replace(endpoint, password=second))
+        self._last_passwords[endpoint.identity] = wire.password
+        return wire
+
+    def _open(self, endpoint: Endpoint) -> "Wire":
         from remedis.server.wire import NameMismatch, Wire
 
         tunnel = self.ssh.tunnel(endpoint.tunnel, endpoint) if endpoint.tunnel else None
@@ -45,7 +61,7 @@ class Network:
         except NameMismatch:
             if not endpoint.tls or len(endpoint.tls.server_names) < 2:
                 raise
-            return self.open(replace(endpoint, tls=replace(endpoint.tls, server_names=endpoint.tls.server_names[1:])))
+            return self._open(replace(endpoint, tls=replace(endpoint.tls, server_names=endpoint.tls.server_names[1:])))
 
     def require_one_server(self, endpoint: Endpoint, run_id: str) -> None:
         """Raise Failure if the address takes turns between servers. It may move to another one for good."""

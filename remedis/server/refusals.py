@@ -38,6 +38,8 @@ def explain(reply: ErrorReply, endpoint: Endpoint) -> Failure:
                 "wrong password or user. With REDISCLI_AUTH set, the word before the @ in --url is a user name; "
                 "if it is the password, unset REDISCLI_AUTH or write redis://:PASSWORD@host."
             )
+        case "WRONGPASS" if endpoint.old_password:
+            message = f"user {user} takes neither redis_password nor redis_old_password, or the user is disabled."
         case "WRONGPASS":
             message = (
                 f"wrong password for user {user}, or the user is disabled. Check redis_username and {_PASSWORD_CURE}."

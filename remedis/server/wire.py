@@ -28,6 +28,7 @@ class Wire:
 
     def __init__(self, endpoint: Endpoint, timeout: float, tunnel: socket.socket | None = None) -> None:
         self._endpoint = endpoint
+        self.password = endpoint.password
         self._connection = make_connection(endpoint, timeout, tunnel)
         self._parser: BulkParser = self._connection._parser
         try:

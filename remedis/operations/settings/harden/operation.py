@@ -177,8 +177,8 @@ class Harden(Operation[HardenWork]):
 
     def _masterauth_goal(self, context: PlanContext) -> Iterator[Goal]:
         if self.masterauth and context.server.setting("masterauth") == "":
-            login = context.host.endpoint
-            if not (password := context.server.setting("requirepass") or (not login.username and login.password)):
+            accepted = None if context.host.endpoint.username else context.server.link.password
+            if not (password := context.server.setting("requirepass") or accepted):
                 raise Failure("it has no requirepass to copy; set masterauth and masteruser in its redis_config")
             yield Goal("masterauth", password, exact=True)
 

@@ -162,8 +162,8 @@ class ClassicMover:
 
     def _migrate(self, keys: Sequence[bytes], *options: Argument) -> Command:
         login = self._target.host.endpoint
-        if login.password and self._target_wants_password:
-            password = login.password.encode(errors="surrogateescape")
+        if self._target_wants_password and (accepted := self._target.server.link.password):
+            password = accepted.encode(errors="surrogateescape")
             options += ("AUTH2", login.username, password) if login.username else ("AUTH", password)
         timeout = _STALL_TIMEOUT_MS if self._allow_stall else _TIMEOUT_MS
         return ("MIGRATE", *self._address, "", self._server.db, timeout, *options, "KEYS", *keys)
