@@ -50,8 +50,7 @@ class ConfigFiles:
         """The files as they are now, the ACL file among them."""
         self._check_machine()
         configuration = Configuration.load(self.main, self.read, self.machine.expand, self._folder)
-        if acl_file := self._acl_file(configuration):
-            path = str(PurePosixPath(self._folder) / acl_file)
+        if path := self.acl_file(configuration):
             configuration.texts[path] = self.read(path)
             # An ACL file has no quoting, so a quote in it is an ordinary character.
             configuration.directives += directives_in(
@@ -94,22 +93,22 @@ class ConfigFiles:
     def at_start(self, name: str) -> str | None:
         """Return the value that the command line or the files would give a setting, if either names it."""
         value = self.on_command_line(name)
-        return self.saved(self._as_first_read, name) if value is None else value
+        return self.saved(self.as_first_read, name) if value is None else value
 
     def users_at_start(self) -> Users:
         """Return the users that the server would have after a restart."""
-        configuration, password = self._as_first_read, self.at_start("requirepass")
+        configuration, password = self.as_first_read, self.at_start("requirepass")
         lines = [line.arguments for line in (*configuration.all("user"), *self.command_line.all("user"))]
         if password is None and self.arguments is None:
             password = self._server.setting("requirepass")  # which the command line that we cannot read may name
-        if acl_file := self._acl_file(configuration):
-            text = self.read(str(PurePosixPath(self._folder) / acl_file))
+        if acl_file := self.acl_file(configuration):
+            text = self.read(acl_file)
             lines = [words[1:] for line in text.splitlines() if (words := line.split())[:1] == ["user"]]
             password = None  # an ACL file makes all users anew
         return {DEFAULT_USER: User.with_password(password)} | {words[0]: User.of(words[1:]) for words in lines if words}
 
     @cached_property
-    def _as_first_read(self) -> Configuration:
+    def as_first_read(self) -> Configuration:
         if self.main:
             return self.load()
         if self.arguments is None:
@@ -121,7 +120,7 @@ class ConfigFiles:
             configuration = self.load() if self.main else Configuration("")
             _ = self.command_line
         except FileAccessError as error:
-            return Edit(obstacles=dict.fromkeys((goal.name for goal in goals), _cure(error)))
+            return Edit(obstacles=dict.fromkeys((goal.name for goal in goals), with_cure(error)))
         edit, draft = Edit(configuration.texts), Draft(configuration)
         broken = next(startup_faults(configuration, self._server.release), None)
         for goal in goals:
@@ -138,7 +137,7 @@ class ConfigFiles:
                 self.machine.check_replaceable(path)
             edit.new = texts
         except FileAccessError as error:
-            edit.obstacles |= dict.fromkeys((goal.name for goal in edit.goals), _cure(error))
+            edit.obstacles |= dict.fromkeys((goal.name for goal in edit.goals), with_cure(error))
             edit.goals = []
         return edit
 
@@ -167,13 +166,13 @@ class ConfigFiles:
             return False
         return True
 
-    def _acl_file(self, configuration: Configuration) -> str | None:
-        """The running server's counts too, since a command line that cannot be read may name it."""
-        named = self.on_command_line("aclfile") or configuration.value("aclfile")
-        return named or self._server.setting("aclfile")
+    def acl_file(self, configuration: Configuration) -> str | None:
+        """Return its path. The running server's counts too, since a command line that cannot be read may name it."""
+        named = self.on_command_line("aclfile") or configuration.value("aclfile") or self._server.setting("aclfile")
+        return str(PurePosixPath(self._folder) / named) if named else None
 
     def _draft(self, draft: Draft, configuration: Configuration, goal: Goal) -> str | None:
-        has_acl_file = bool(self._acl_file(configuration))
+        has_acl_file = bool(self.acl_file(configuration))
         if goal.name == "requirepass" and (
             has_acl_file or lines_for(guard.PREFIX + "default", configuration.directives)
         ):
@@ -216,7 +215,7 @@ class ConfigFiles:
 NO_FILE = "the server was started without a config file; give it one, or put the settings on its command line"
 
 
-def _cure(error: FileAccessError) -> str:
+def with_cure(error: FileAccessError) -> str:
     if isinstance(error, UnusableConfig):
         return str(error)
     return f"{error}; set ansible_become, or change the file at its source (a ConfigMap, an image)"

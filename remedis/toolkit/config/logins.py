@@ -51,6 +51,17 @@ class User:
         """Return the default user as `requirepass` makes it."""
         return cls.of(["on", f">{password}" if password else _ANY_PASSWORD, "~*", "&*", "+@all"])
 
+    @property
+    def is_open(self) -> bool:
+        """Whether it takes any password, and none."""
+        return _ANY_PASSWORD in self.passwords
+
+    def rules(self) -> list[str]:
+        """Return the ACL rules that make a new user this one. Its passwords are there as hashes."""
+        since_reset = self.rights[max((n + 1 for n, rule in enumerate(self.rights) if rule == "reset"), default=0) :]
+        passwords = [each if each == _ANY_PASSWORD else f"#{each}" for each in sorted(self.passwords)]
+        return ["on" if self.enabled else "off", *passwords, *since_reset]
+
 
 Users = Mapping[str, User]
 
