@@ -55,6 +55,7 @@ if TYPE_CHECKING:
     from remedis.operations.topology.failover import Failover as Failover
     from remedis.operations.topology.rebalance import Rebalance as Rebalance
     from remedis.operations.topology.remove_node import RemoveNode as RemoveNode
+    from remedis.operations.topology.repair import Repair as Repair
     from remedis.operations.topology.restart import Restart as Restart
     from remedis.toolkit.keys.operation import KeyOperation as KeyOperation
 

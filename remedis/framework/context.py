@@ -4,13 +4,13 @@ import re
 import threading
 import time
 from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, ExitStack, closing, contextmanager
+from contextlib import AbstractContextManager, ExitStack, closing, contextmanager, suppress
 from dataclasses import dataclass, field, fields
 from enum import Enum, auto
 from functools import cached_property
 from typing import Any, TypeVar, cast
 
-from remedis.core.errors import Failure
+from remedis.core.errors import Failure, TransientError
 from remedis.core.globs import compile_globs
 from remedis.core.results import Finding, Table
 from remedis.core.text import command_line
@@ -27,6 +27,7 @@ from remedis.keyspace.routing import Router
 from remedis.server.connection import ReadOnlyServer, Server
 from remedis.server.endpoint import Endpoint
 from remedis.server.machine import Machine, ReadOnlyMachine
+from remedis.server.network import Network
 from remedis.server.session import Session
 from remedis.server.shell import Shell
 from remedis.state.folder import State
@@ -47,6 +48,7 @@ class Scope(Enum):
     SHARD = auto()  # each primary of each keyspace, in parallel
     TOPOLOGY = auto()  # as KEYSPACE, for a task that moves slots itself, and may meet slots without an owner
     GROUP = auto()  # a primary with its replicas, or a cluster, whose roles the task changes as part of its work
+    ANY_GROUP = auto()  # the same in any state, even with no primary or with two. So it has no keyspace
     LOCAL = auto()  # no server at all
 
     @property
@@ -69,6 +71,7 @@ class Run:
     allow_touch: bool = False
     duty: int = 100
     recover_for: float = 60.0  # seconds
+    network: Network = field(default_factory=Network)
     fleet: Fleet | None = None  # once the hosts are selected
     named: Collection[str] = ()  # the hosts that the operator has selected, without those found through them
     bound: bool = False  # an approved plan names the keys
@@ -146,6 +149,23 @@ class PlanContext:
         return ReadOnlyKeyspace(Router(self.members, self.fleet, self.session, self.db, only, served_only))
 
     @property
+    def servers(self) -> Sequence[ReadOnlyServer]:
+        """Those that a lock or a plan is bound to: the primaries, the one server, or each member that answers."""
+        if self.scope is not Scope.ANY_GROUP:
+            return self.keyspace.primaries if self.scope.has_keyspace else [self.server]
+        answering = []
+        for server in self._member_connections:
+            with suppress(TransientError):
+                server.info("server")
+                answering.append(server)
+        return answering
+
+    @cached_property
+    def _member_connections(self) -> list[ReadOnlyServer]:
+        distinct = {member.run_id: member for member in self.members if member.info}
+        return [self.session.connect(member.host.endpoint) for member in distinct.values()]
+
+    @property
     def goal(self) -> Any:
         return self.job.goal
 
@@ -203,6 +223,8 @@ class PlanContext:
         """Of what this job covers: the keyspace, or the one server."""
         if self.scope.has_keyspace:
             return KeyspaceIdentity.of(self.keyspace)
+        if self.scope is Scope.ANY_GROUP:
+            return KeyspaceIdentity.of_members(self.members)
         return KeyspaceIdentity.of_server(self.server)
 
     def on(self, host: Host) -> "PlanContext":

@@ -35,6 +35,7 @@ BUILT_IN = {
     "restart": "Restart servers one at a time, with no write lost.",
     "add-node": "Join the selected servers that are empty and in no cluster.",
     "remove-node": "Take nodes out of a cluster.",
+    "repair": "Make a broken group serve again.",
     "slowlog": "Digest the fleet's slow commands, and ship them as events.",
     "clients": "Show connections with their memory, and close chosen ones.",
     "doctor": "Say what is wrong with the fleet, and which command cures it.",
@@ -59,7 +60,7 @@ SUBJECTS = {
     "cleanup": ("trim", "delete", "expire", "prune", "reclaim"),
     "data": ("split", "copy", "compare", "backup", "restore"),
     "settings": ("harden",),
-    "topology": ("failover", "restart", "rebalance", "add-node", "remove-node"),
+    "topology": ("failover", "restart", "rebalance", "add-node", "remove-node", "repair"),
     "runs": ("apply", "history", "undo", "redis"),
 }
 # What an operator is trying to do, and the commands for it.

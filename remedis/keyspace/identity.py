@@ -2,7 +2,7 @@
 
 import re
 import time
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import closing
 from dataclasses import asdict, dataclass, field, replace
 from enum import IntEnum
@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, Self, TypeVar
 
 from remedis.core.errors import Failure, TransientError
 from remedis.keyspace.cluster import read_nodes
+from remedis.keyspace.members import Member
 from remedis.server.connection import ReadOnlyServer
 from remedis.server.endpoint import Endpoint
 
@@ -78,6 +79,14 @@ class KeyspaceIdentity:
         # The server counts whole seconds, so it may have started up to one later.
         running_since = server.link.connected_at - int(uptime) + 1 if uptime.isdigit() else 0.0
         return cls({address: _run_id(about)}, frozenset([address]), seen_at=now, running_since=running_since)
+
+    @classmethod
+    def of_members(cls, members: Sequence[Member]) -> Self:
+        """Return that of a group which may have no primary. Each member that answers counts as one."""
+        run_ids = {_address(each.host.endpoint): each.run_id for each in members if _is_id(each.run_id)}
+        addresses = frozenset(_address(each.host.endpoint) for each in members)
+        node_ids = frozenset(node.id for each in members for node in each.nodes)
+        return cls(run_ids, addresses, node_ids=node_ids, seen_at=time.time())
 
     @classmethod
     def from_version_1(

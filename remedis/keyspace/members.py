@@ -106,6 +106,11 @@ class Member:
         return self.info.get("master_replid", self.run_id)
 
     @property
+    def histories(self) -> list[str]:
+        """Its replication id, and the one that it had before the last promotion."""
+        return [each for each in (self.replication_id, self.info.get("master_replid2", "")) if each.strip("0")]
+
+    @property
     def keyspace_id(self) -> str:
         return self.nodes[0].id if self.nodes else self.replication_id
 

@@ -65,8 +65,8 @@ class Approval:
             }
             context.job.over_limit = {rule: total for rule, total in totals.items() if total > bounds[rule].most}
         if self.planned:
-            server = context.keyspace.primaries[0] if context.scope.has_keyspace else context.server
-            clock_ms = context.approved.section.clock_ms if context.approved else server.now_ms()
+            clocks = (server.now_ms() for server in context.servers)
+            clock_ms = context.approved.section.clock_ms if context.approved else next(clocks, 0)
             options = operation.options_for(context.host)
             section = PlanSection(operation.task(), options, context.host.name, identity.to_json(), clock_ms)
             context.planned = JobPlan(self.planned, self.planned.add_section(section))
@@ -105,7 +105,7 @@ def _approved_section(
 
 def _restarted_before(applied_at: float, planned: KeyspaceIdentity, context: PlanContext) -> bool:
     """Return whether a server started between the plan and its run. A restart during the run is one of its steps."""
-    for server in context.keyspace.primaries if context.scope.has_keyspace else [context.server]:
+    for server in context.servers:
         now = KeyspaceIdentity.of_server(server)
         is_new_process = bool(now.run_ids and planned.run_ids) and not now.run_ids & planned.run_ids
         # A replica that was promoted since is no new process, and has been up since before the plan.

@@ -257,6 +257,7 @@ class Engine:
             settings.allow_touch,
             settings.duty,
             settings.recover_for,
+            self._network,
         )
         with run.resources:
             yield run

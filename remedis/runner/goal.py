@@ -4,7 +4,7 @@ import json
 from typing import Any
 
 from remedis.core.secrets import without_secrets
-from remedis.framework.context import PlanContext
+from remedis.framework.context import PlanContext, Scope
 from remedis.framework.operation import Operation
 from remedis.keyspace.records import Records
 
@@ -37,7 +37,7 @@ class GoalKeeper:
         if context.goal is not None:
             record = {"command": self._command(), "goal": context.goal}
             context.run.goal_records.append(records.put(context.owner, self._name, record))
-        elif self._operation.lock_name() not in (None, self._operation.task()):
+        elif self._operation.lock_name() not in (None, self._operation.task()) and context.scope is not Scope.ANY_GROUP:
             records.remove(context.owner, self._name)
 
     def _unfinished(self) -> Any:

@@ -26,7 +26,6 @@ from remedis.runner.request import Request
 from remedis.runner.rollout import EarlierJob
 from remedis.runner.throttle import Throttle
 from remedis.runner.unexpected import describe_unexpected
-from remedis.server.connection import ReadOnlyServer
 from remedis.state.history import UndoBy, UndoRecord
 
 _MAX_PASSES = 100
@@ -67,7 +66,7 @@ class Job:
         self._writes = self._behaviour.impact is not Impact.REPORTS
         self._writes_to_keyspace = self._on_keyspace and self._writes
         # A report on one server is more useful if it fails at once.
-        self._recovers = self._on_keyspace or (self._writes and self._behaviour.scope.is_per_server)
+        self._recovers = self._on_keyspace or (self._writes and self._behaviour.scope is not Scope.LOCAL)
         self._lock, self._undo_records = resources.lock, resources.undo_records
         self._is_in_loop = resources.is_reused
         self._started = False
@@ -197,7 +196,7 @@ class Job:
 
     def _turn(self) -> AbstractContextManager[None]:
         name = self._operation.turn_name(self._context.host)
-        return self._context.turn(name, self._servers()) if name else nullcontext()
+        return self._context.turn(name, self._context.servers) if name else nullcontext()
 
     def _pass(self) -> None:
         job = self._context.job
@@ -315,12 +314,12 @@ class Job:
     def _fingerprint(self) -> object:
         if self._on_keyspace:
             return self._context.keyspace.router.fingerprint
-        return self._context.server.link.run_id
+        return self._context.server.link.run_id if self._behaviour.scope.is_per_server else None
 
     def _look_again(self) -> None:
         if self._on_keyspace:
             self._context.keyspace.router.refresh()
-        else:
+        elif self._behaviour.scope.is_per_server:
             self._context.server.link.reconnect()
 
     def _follow_roles(self) -> None:
@@ -332,11 +331,8 @@ class Job:
             self._recover(fault)
             self._faults -= 1
 
-    def _servers(self) -> Sequence[ReadOnlyServer]:
-        return self._context.keyspace.primaries if self._on_keyspace else [self._context.server]
-
     def _take_lock(self) -> None:
-        if self._lock and (warning := self._lock.acquire(self._servers())):
+        if self._lock and (warning := self._lock.acquire(self._context.servers)):
             self._recorder.record(warning)
 
     def _wait(self, seconds: float, reason: str) -> None:

@@ -16,6 +16,7 @@ from remedis.keyspace.topology import TopologyResolver
 from remedis.runner.unexpected import describe_unexpected
 from remedis.server.network import Network
 from remedis.server.session import Session
+from remedis.toolkit.groups.roster import neighbours_of, rosters_of
 
 # This first look costs a server next to nothing, and a wide pool keeps dead hosts from queueing behind each other.
 _PARALLEL_CONNECTIONS = 64
@@ -51,6 +52,25 @@ class JobPlanner:
         self._misleading: list[Host] = []  # peers whose address leads to another server
 
     def __iter__(self) -> Iterator[JobSpec | Result]:
+        is_by_roster = any(operation.behaviour.scope is Scope.ANY_GROUP for operation in self._assigned.values())
+        return self._jobs_by_roster() if is_by_roster else self._jobs_by_answers()
+
+    def _jobs_by_roster(self) -> Iterator[JobSpec | Result]:
+        """Yield one job for each group. A member that is down is part of that job's work, and no failure of its own."""
+        hosts = [*self._assigned, *neighbours_of(self._assigned.keys(), self._fleet)]
+        for roster in rosters_of(hosts, self._fleet, self._network, {}):
+            selected = [self.selected[name] for name in roster.names if name in self.selected]
+            for host in selected:
+                operation, first = self._assigned[host], selected[0].name
+                if not roster.servers:
+                    message = "this Sentinel does not answer, or leads to no server that does"
+                    yield Result(operation.task(), host.name, "unreachable", message)
+                elif host.name == first:
+                    yield JobSpec(operation, host, roster.seeds)
+                else:
+                    yield Result(operation.task(), host.name, "skipped", f"same group as {first}", same_as=first)
+
+    def _jobs_by_answers(self) -> Iterator[JobSpec | Result]:
         with ThreadPoolExecutor(_PARALLEL_CONNECTIONS) as pool:
             pending = {pool.submit(self._identify, host): host for host in self._assigned}
             while pending:

@@ -88,6 +88,7 @@ OPTIONS = {
     "apply": lambda chance: {"file": "saved.plan"},
     "failover": lambda chance: {},
     "restart": lambda chance: {},
+    "repair": lambda chance: {},
     "rebalance": lambda chance: chance.choice([{"drain": ["node-3"]}, {"by": "keys"}]),
     "add-node": lambda chance: {},
     "remove-node": lambda chance: {"node": ["node-3"]},
@@ -101,7 +102,7 @@ def draw_options(task, chance):
 
 
 def start_world(bench, resources, task, quirks):
-    if task in ("failover", "restart", "rebalance", "add-node", "remove-node"):
+    if task in ("failover", "restart", "rebalance", "add-node", "remove-node", "repair"):
         return RoleWorld(resources, task, quirks)
     if "keys" not in bench.kept:
         bench.kept["keys"] = KeyWorld(bench.enter_context(Sandbox(password=_PASSWORD)))

@@ -92,7 +92,7 @@ TASKS = {
 }
 ONLY_ON = {"failover": "plain", "restart": "plain", "rebalance": "cluster"}
 # These change which servers there are, so the Routes generator has them, on a new fleet each time.
-LEFT_OUT = {"add-node", "remove-node"}
+LEFT_OUT = {"add-node", "remove-node", "repair"}
 
 
 def _draw(chance, topology, among=None):

@@ -181,10 +181,15 @@ def _for_remove_node(sandbox):
     return fleet, ["--node", "node-3", "--limit", "node-1"]
 
 
+def _for_repair(sandbox):
+    return Fleet(sandbox, "plain"), []
+
+
 # For each task that changes roles: a fleet with work to do, and the flags that do it.
 ROLE_SCENARIOS = {
     "failover": _for_failover,
     "restart": lambda sandbox: (Fleet(sandbox, "plain"), []),
     "add-node": _for_add_node,
     "remove-node": _for_remove_node,
+    "repair": _for_repair,
 }

@@ -9,7 +9,7 @@ from typing import TypeVar
 
 from remedis.core.errors import Failure, Loading, TransientError, Unreachable
 from remedis.core.units import format_duration
-from remedis.framework.context import PlanContext
+from remedis.framework.context import PlanContext, Scope
 from remedis.framework.events import Pause
 from remedis.inventory.host import Host, is_port
 from remedis.keyspace.cluster import read_nodes
@@ -48,6 +48,8 @@ class Survey:
         self._fleet = context.fleet
         self._session = context.session
         self._is_cluster = bool(seeds[0].nodes)
+        # The seeds of such a job are the whole group. A replica that names another server may be mistaken.
+        self._has_roster = context.scope is Scope.ANY_GROUP
         self._node_ids = {node.id for seed in seeds for node in seed.nodes}
         self._known = {seed.name: seed.host for seed in seeds}
         self._candidates: dict[str, Host] = {}
@@ -80,7 +82,7 @@ class Survey:
             members = self._read_replication([*self._known.values(), *self._candidates.values()], {})
             sentinels = self._read_sentinels(members)
             members = self._read_replication(list(self._only_known_to(sentinels, members)), members)
-        if not any(member.connection or member.is_loading for member in members.values()):
+        if not (self._has_roster or any(member.connection or member.is_loading for member in members.values())):
             raise TransientError(f"none of its servers answers: {next(iter(members.values())).problem}")
         self._known |= {name: member.host for name, member in members.items() if member.connection}
         names = {} if self._is_cluster else self._resolve_addresses(members, sentinels)
@@ -138,6 +140,8 @@ class Survey:
         live = [other for other in members.values() if other.connection]
         if any(other.replication_id == member.replication_id for other in live):
             return True
+        if self._has_roster:
+            return False
         unsynced = [each for each in (member, *live) if not each.is_primary and not each.is_healthy]
         followed = {each.name: each.primary(self._fleet).name for each in unsynced}
         return followed.get(member.name) in members or member.name in followed.values()

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from remedis.operations.diagnose.doctor.catalog import codes
+from remedis.operations.diagnose.doctor.catalog import CAUSES, codes
 from remedis.sandbox.incidents import fill, load_small_keys
 from remedis.sandbox.reported import INCIDENTS
 from remedis.sandbox.servers import wait_until
@@ -62,7 +62,9 @@ CURED = {
 
 
 def test_every_incident_has_a_test_a_metric_and_an_entry_in_the_manual():
-    assert set(INCIDENTS) == {*CURED, "no-quorum", "kernel", *NAMED} <= set(codes())
+    # The causes of a broken group have their tests with those of `repair`.
+    assert set(INCIDENTS) - set(CAUSES) == {*CURED, "no-quorum", "kernel", *NAMED} - set(CAUSES)
+    assert set(INCIDENTS) <= set(codes())
     assert [code for code in codes() if f"`{code}`" not in (ROOT / "docs/doctor.md").read_text()] == []
 
 

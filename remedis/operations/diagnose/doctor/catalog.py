@@ -28,6 +28,10 @@ from remedis.operations.diagnose.doctor.declaration import Check, Urgency
 ENTRY_POINT_GROUP = "remedis.checks"
 CAUSE, OUTAGE, SLOW, RECENT, RISK, WASTE, SETTINGS = Urgency
 
+# The codes of `toolkit.groups.causes`, which are found once for each group.
+CAUSES = {
+    "no-primary": CAUSE,
+}
 # They run in this order: those that watch the traffic before those that add to it, and memory after its parts.
 BUILT_IN = (
     Check("load", load.saturation, {"saturated": SLOW}, gauges={"main_thread_load": "The share of time at work."}),
@@ -65,8 +69,7 @@ BUILT_IN = (
     Check(
         "replication",
         replication.lag,
-        {"no-primary": CAUSE, "replica-lag": RISK},
-        explains_in_group={"no-primary": ["replica-lag"]},
+        {"replica-lag": RISK},
         gauges={"replicas_behind": "Replicas that are more than two seconds behind."},
         names_hosts=True,
     ),
@@ -124,7 +127,7 @@ def checks() -> tuple[Check, ...]:
 
 def codes() -> list[str]:
     """Return every code, the most urgent first."""
-    urgencies = {code: urgency for check in checks() for code, urgency in check.codes.items()}
+    urgencies = CAUSES | {code: urgency for check in checks() for code, urgency in check.codes.items()}
     return [*sorted(urgencies, key=urgencies.__getitem__), "not-checked"]
 
 

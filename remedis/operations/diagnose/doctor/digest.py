@@ -24,23 +24,36 @@ class _Found(NamedTuple):
     host: str
 
 
-def digest_of(results: Sequence[Result], fleet: Fleet | None, peers: Mapping[str, Sequence[str]]) -> Digest:
-    """Return the digest. `peers` has, for each host, the other servers of its group that it knows."""
+def digest_of(
+    results: Sequence[Result],
+    fleet: Fleet | None,
+    peers: Mapping[str, Sequence[str]],
+    causes: Mapping[Finding, set[str]],
+) -> Digest:
+    """Return the digest.
+
+    `peers` has, for each host, the other servers of its group that it knows. `causes` has the findings about whole
+    groups, with the codes that each has explained.
+    """
     names = {host.endpoint.address: host.name for host in (fleet.usable if fleet else ())}
     names |= {name: name for name in names.values()}
     about_hosts = {code for check in checks() if check.names_hosts for code in check.codes}
     found = []
     for result in results:
         for finding in result.findings:
-            is_host = finding.code in about_hosts and (finding.subject in names or _ADDRESS.fullmatch(finding.subject))
+            is_address = finding.subject in names or _ADDRESS.fullmatch(finding.subject)
+            is_host = (finding.code in about_hosts or finding in causes) and is_address
             found.append(
                 _Found(finding, result.host, names.get(finding.subject, finding.subject) if is_host else result.host)
             )
     shown, explained = _without_symptoms(found, peers)
+    for each in (each for each in shown if each.finding in causes):
+        explained.setdefault(each, set()).update(causes[each.finding])
     alike: dict[tuple[str, str, str], list[_Found]] = {}
     for each in shown:
         finding = each.finding
-        alike.setdefault((finding.code, finding.severity, without_hosts(finding.remedy)), []).append(each)
+        remedy = finding.remedy if finding in causes else without_hosts(finding.remedy)  # each group is its own problem
+        alike.setdefault((finding.code, finding.severity, remedy), []).append(each)
     order = {code: place for place, code in enumerate(codes())}
     problems = sorted(
         (_problem(some, fleet.groups if fleet else {}, explained) for some in alike.values()),

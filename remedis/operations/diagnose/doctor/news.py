@@ -27,6 +27,7 @@ def notices_of(run: Run, urls: Sequence[str], results: Sequence[Result], digest:
             if finding.severity != "info":
                 now[servers[result.host], finding.code] = finding.severity
     unknown = {(servers[result.host], code) for result in results for code in _not_checked(result)}
+    unknown |= {(server, code) for server in names for problem in digest.problems for code in problem.explains}
     examined = {servers[result.host] for result in results if result.status == "ok" and not result.unfinished}
     for number, url in enumerate(urls, 1):
         before = posted_to(run.state, url)

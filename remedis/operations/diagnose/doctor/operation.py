@@ -20,6 +20,7 @@ from remedis.operations.diagnose.doctor.catalog import BUILT_IN, checks
 from remedis.operations.diagnose.doctor.check import CheckContext, NotApplicable
 from remedis.operations.diagnose.doctor.declaration import Check
 from remedis.operations.diagnose.doctor.digest import digest_of
+from remedis.operations.diagnose.doctor.groups import add_causes
 from remedis.operations.diagnose.doctor.news import notices_of
 from remedis.operations.diagnose.doctor.playbook import playbook_of
 from remedis.toolkit.advice import notices
@@ -91,7 +92,8 @@ class Doctor(Operation[None]):
         for result in results:
             if result.failed and (finding := connections.refused_connection(result.message)):
                 result.findings.append(finding)
-        digest = digest_of(results, run.fleet, run.shared(_peers))
+        causes = add_causes(run, results)
+        digest = digest_of(results, run.fleet, run.shared(_peers), causes)
         yield digest
         if run.check:
             return

@@ -5,7 +5,6 @@ import time
 from collections.abc import Iterator
 
 from remedis.core.results import Finding
-from remedis.core.text import first_few
 from remedis.core.units import format_duration, format_size
 from remedis.framework.events import Event
 from remedis.keyspace.members import replica_addresses, replicas_in
@@ -26,8 +25,6 @@ def lag(check: CheckContext) -> Iterator[Event]:
             f"{info['master_host']}:{info['master_port']}, so its data grows stale. Its log says why"
         )
         yield Finding("replica-lag", "critical", "replication", message)
-    if replicas_in(info) or info.get("master_link_status") == "down":
-        yield from _no_primary(check)
     if not replicas_in(info):
         if check.is_primary:
             raise NotApplicable
@@ -46,24 +43,6 @@ def lag(check: CheckContext) -> Iterator[Event]:
         message = f"is {gap} and at least {waited} behind" if replica["state"] == "online" else "is still synchronising"
         message += ". Pause bulk writes until it has caught up"
         yield Finding("replica-lag", "warning", f"{replica['ip']}:{replica['port']}", message)
-
-
-def _no_primary(check: CheckContext) -> Iterator[Finding]:
-    """Yield a finding for replicas that follow each other. On Valkey their links are up."""
-    if check.is_primary or check.member.nodes:
-        return
-    group = check.group
-    if (
-        all(not member.is_primary and group.primary_of(member) in group.members for member in group.members.values())
-        and not group.absent
-    ):
-        follows = first_few([f"{name} follows {group.primary_of(member)}" for name, member in group.members.items()])
-        cure = (
-            "FAILOVER ABORT on the one that was the primary"
-            if any(each.is_handing_over for each in group.live)
-            else "REPLICAOF NO ONE on the one with the highest offset"
-        )
-        yield Finding("no-primary", "critical", "replication", f"no server takes writes: {follows}. Run {cure}")
 
 
 def resync(check: CheckContext) -> Iterator[Event]:

@@ -1,0 +1,26 @@
+"""What a cure is given."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+from remedis.framework.context import PlanContext
+from remedis.framework.steps import Actions
+from remedis.toolkit.groups.causes import Cause
+from remedis.toolkit.groups.picture import Group
+from remedis.toolkit.groups.planner import Role
+
+
+@dataclass
+class Case:
+    """One plan's picture of the group, and what the operator has allowed."""
+
+    context: PlanContext
+    group: Group
+    roles: dict[str, Role]  # as the steps planned so far will leave them
+    to: str | None  # the member that --to names, if it is in this group
+    archive: Path | None
+    accept_loss: bool
+
+
+Cure = Callable[[Cause, Case], Actions]

@@ -1,0 +1,133 @@
+"""The options and the plan of `repair`."""
+
+from collections.abc import Generator, Iterator, Mapping, Sequence
+from contextlib import suppress
+from typing import Annotated, ClassVar
+
+from pydantic import Field
+
+from remedis.core.destinations import check_destination
+from remedis.core.errors import Failure, TransientError
+from remedis.core.options import File, Metavar, Text
+from remedis.core.results import Finding
+from remedis.core.text import command_line, count
+from remedis.framework.context import ApplyContext, PlanContext, Run, Scope
+from remedis.framework.events import Event, Pause, Tally
+from remedis.framework.operation import Impact, Operation, PlanAgain
+from remedis.framework.steps import Action, Actions
+from remedis.inventory.host import Host
+from remedis.operations.topology.repair.case import Case
+from remedis.operations.topology.repair.cures import CURES
+from remedis.operations.topology.repair.outcome import ailment
+from remedis.toolkit.groups.causes import Cause, causes_of
+from remedis.toolkit.groups.operation import TOPOLOGY_LOCK, first_roles, require_known, topology_table
+from remedis.toolkit.groups.picture import Group
+from remedis.toolkit.groups.successor import roles_of
+from remedis.toolkit.groups.survey import GaveUp, look, wait_for
+
+_MAY_PASS = 5.0  # seconds; a replica reconnects in one, and Sentinels tell each other their news in two
+
+
+class _Treated:
+    """The causes that a job has met, by code and host."""
+
+    def __init__(self) -> None:
+        self.seen: set[tuple[str, str]] = set()
+        self.is_refused = False  # in the last plan
+
+
+class Repair(Operation[Action]):
+    """Make a broken group serve again, and destroy no copy of data unasked.
+
+    It cures the causes that `doctor` names, such as a missing primary, two primaries, or Sentinels that cannot fail
+    over. It changes nothing in a healthy group. A state that it does not recognise is described, and left alone.
+    """
+
+    scope: ClassVar[Scope] = Scope.ANY_GROUP
+    impact: ClassVar[Impact] = Impact.REMOVES
+    no_undo: ClassVar[str] = "`restore` puts back what it has archived"
+    example: ClassVar[str] = "remedis repair --limit cache --check"
+
+    to: Annotated[Text, Metavar("HOST")] | None = Field(None, description="The primary that stays or is promoted.")
+    archive: File | None = Field(None, description="Save here what only a stray primary holds, before it rejoins.")
+    accept_loss: bool = Field(
+        False, description="Allow a step that may lose acknowledged writes which cannot be saved."
+    )
+
+    def lock_name(self) -> str | None:
+        return TOPOLOGY_LOCK
+
+    def prepare(self, run: Run, hosts: Sequence[Host]) -> None:
+        require_known(run, "to", [self.to] if self.to else [])
+        check_destination("--archive", self.archive)
+
+    def plan(self, context: PlanContext) -> Actions:
+        group, causes = yield from _diagnose(context)
+        treated, chosen = context.job.kept(_Treated), group.find(self.to) if self.to else None
+        case = Case(
+            context, group, roles_of(context, group), chosen.name if chosen else None, self.archive, self.accept_loss
+        )
+        first_roles(context, dict(case.roles))
+        treated.is_refused = False
+        if not causes and (problem := ailment(group)):
+            yield topology_table(context, case.roles)
+            raise Failure(f"left alone, since remedis knows no safe cure for this state: {problem}")
+        for cause in causes:
+            treated.seen.add((cause.code, cause.host))
+            yield Finding(cause.code, "warning", cause.host, cause.evidence)
+            try:
+                yield from _cure(cause, case)
+            except TransientError:
+                raise
+            except Failure as refusal:
+                treated.is_refused = True
+                yield Finding("not-repaired", "critical", f"{cause.code} on {cause.host}", str(refusal))
+        if treated.seen:
+            yield topology_table(context, case.roles)
+
+    def apply(self, work: Action, context: ApplyContext) -> Iterator[Event]:
+        return work.run(context)
+
+    def verify(self, context: PlanContext) -> Iterator[Event]:
+        treated = context.job.kept(_Treated)
+
+        def unmet(group: Group) -> str | None:
+            causes = causes_of(group, context)
+            if new := [cause for cause in causes if (cause.code, cause.host) not in treated.seen]:
+                raise PlanAgain(f"{new[0].code} on {new[0].host}")
+            return f"{causes[0].code} on {causes[0].host}: {causes[0].evidence}" if causes else ailment(group)
+
+        group = look(context) if treated.is_refused else (yield from wait_for(context, unmet))
+        for member in () if treated.is_refused else group.absent:
+            yield Finding("node-down", "warning", member.name, "does not answer, and the group serves without it")
+        if treated.seen:
+            yield topology_table(context, group.roles())
+
+    def summarise(self, counts: Mapping[str, int], check: bool) -> str:
+        if counts["causes"]:
+            return f"{'would repair' if check else 'repaired'} {count(counts['causes'], 'fault')}"
+        return "nothing to repair"
+
+
+def _diagnose(context: PlanContext) -> Generator[Pause, None, tuple[Group, list[Cause]]]:
+    """Return a picture and its causes. Trouble that has no known cause gets a moment to pass."""
+    group = look(context)
+    if (causes := causes_of(group, context)) or not (group.live and ailment(group)):
+        return group, causes
+    with suppress(GaveUp):
+        yield from wait_for(
+            context,
+            lambda now: None if causes_of(now, context) else ailment(now),
+            min(_MAY_PASS, context.run.recover_for),
+        )
+    return (group := look(context)), causes_of(group, context)
+
+
+def _cure(cause: Cause, case: Case) -> Actions:
+    if cure := CURES.get(cause.code):
+        yield from cure(cause, case)
+        yield Tally(causes=1)
+    elif cause.task and cause.task != "repair":
+        raise Failure(f"another task cures this: {command_line(cause.task, **cause.flags)}")
+    else:
+        raise Failure(f"remedis has no safe cure: {cause.evidence}")

@@ -1,0 +1,25 @@
+"""Why a group is broken. `doctor` reports these causes, and `repair` cures the same ones.
+
+To add a cause, write a finder in its subject's module and list it here. Give its code a line in `CAUSES` of doctor's
+catalog, and its cure one in `CURES` of repair. A finder gets every kind of group, even one of which no server answers.
+"""
+
+from remedis.framework.context import PlanContext
+from remedis.toolkit.groups.causes import roles
+from remedis.toolkit.groups.causes.cause import Cause, Finder
+from remedis.toolkit.groups.picture import Group
+
+__all__ = ["Cause", "causes_of"]
+
+# In the order of their cures. A cause hides the later ones that it explains.
+FINDERS: list[Finder] = [
+    roles.no_primary,
+]
+
+
+def causes_of(group: Group, context: PlanContext) -> list[Cause]:
+    found: list[Cause] = []
+    for finder in FINDERS:
+        explained = {code for cause in found for code in cause.explains}
+        found += [cause for cause in finder(group, context) if cause.code not in explained]
+    return found

@@ -1,0 +1,177 @@
+"""Sorts hosts into groups, also where the links that would show a group are broken."""
+
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+from dataclasses import dataclass, replace
+from itertools import combinations
+
+from remedis.core.errors import Failure
+from remedis.inventory.fleet import Fleet
+from remedis.inventory.host import Host, is_port
+from remedis.keyspace.members import Member, address_in, connect_to_sentinel, identify, mode_of, watched_host
+from remedis.server.network import Network
+from remedis.server.session import Session
+from remedis.toolkit.groups.sentinels import Sentinel
+
+_ASKED_AT_ONCE = 64
+
+# Two things that belong together: hosts by their names, or a host and an id that it reports.
+_Tie = tuple[str, str]
+
+
+@dataclass(frozen=True)
+class Roster:
+    """The servers and Sentinels of one group. The servers that answer come first."""
+
+    servers: Sequence[Member]
+    sentinels: Sequence[Host]
+
+    @property
+    def names(self) -> list[str]:
+        return [each.name for each in self.servers] + [each.name for each in self.sentinels]
+
+    @property
+    def seeds(self) -> tuple[Member, ...]:
+        """The members of a job on this group."""
+        return replace(self.servers[0], sentinels=self.sentinels), *self.servers[1:]
+
+
+@dataclass(frozen=True)
+class _Answer:
+    """What one host has said, and the hosts that it has named."""
+
+    member: Member
+    named: Sequence[Host] = ()
+    sentinel: Sentinel | None = None
+    has_keys: bool = False
+
+
+def neighbours_of(hosts: Collection[Host], fleet: Fleet) -> list[Host]:
+    """Return the listed hosts that may belong with these, though no server names them any more."""
+    groups, names = {group for host in hosts for group in host.groups}, {host.name for host in hosts}
+    names |= {name for host in hosts if (name := host.text("redis_replica_of"))}
+    return [
+        host
+        for host in fleet.usable
+        if host.sentinel_service or groups & {*host.groups} or names & {host.name, host.text("redis_replica_of")}
+    ]
+
+
+def rosters_of(hosts: Sequence[Host], fleet: Fleet, network: Network, silent: Mapping[str, str]) -> list[Roster]:
+    """Return the groups of these hosts. Those in `silent` have just failed to answer, and are not asked again."""
+    answers = {host.name: _Answer(Member(host, problem=silent[host.name])) for host in hosts if host.name in silent}
+    waiting = {host.name: host for host in hosts if host.name not in answers}
+    with ThreadPoolExecutor(_ASKED_AT_ONCE) as pool:
+        while waiting:
+            answers |= zip(waiting, pool.map(lambda host: _ask(host, fleet, network), waiting.values()), strict=True)
+            waiting = {host.name: host for each in answers.values() for host in each.named if host.name not in answers}
+    groups = _Partition()
+    for tie in _firm_ties(answers, fleet):
+        groups.join(*tie)
+    for tie in _loose_ties(answers):
+        with_a_primary = {groups.find(name) for name, each in answers.items() if each.member.is_primary}
+        if not {*map(groups.find, tie)} <= with_a_primary:
+            groups.join(*tie)
+    order = {name: place for place, name in enumerate(fleet.names)}
+    found: dict[str, list[Member]] = {}
+    for name in sorted(answers, key=lambda name: (not answers[name].member.info, order.get(name, len(order)))):
+        if (member := answers[name].member).info or member.host.listed or answers[name].sentinel:
+            found.setdefault(groups.find(name), []).append(member)
+    return [
+        Roster(
+            [each for each in members if not each.host.sentinel_service],
+            [each.host for each in members if each.host.sentinel_service],
+        )
+        for members in found.values()
+    ]
+
+
+def _ask(host: Host, fleet: Fleet, network: Network) -> _Answer:
+    try:
+        with closing(Session(network)) as session:
+            if not host.sentinel_service:
+                member = identify(host, server := session.connect(host.endpoint))
+                return _Answer(member, member.peers(fleet), has_keys=bool(server.info("keyspace")))
+            if mode_of(server := connect_to_sentinel(host, session)) != "sentinel":
+                raise Failure("redis_sentinel_master is set, but this server is no Sentinel; check redis_port")
+            sentinel = Sentinel.read(host, server)
+            entries = [entry for entry in (sentinel.primary, *sentinel.replicas) if is_port(int(entry["port"]))]
+            member = Member(host, server.about.get("run_id", host.name))
+        return _Answer(member, [watched_host(entry, host, fleet) for entry in entries], sentinel)
+    except Failure as failure:
+        return _Answer(Member(host, problem=str(failure)))
+
+
+def _firm_ties(answers: Mapping[str, _Answer], fleet: Fleet) -> Iterator[_Tie]:
+    for name, answer in answers.items():
+        member = answer.member
+        if sentinel := answer.sentinel:
+            yield from ((name, host.name) for host in answer.named)
+            yield from ((name, fleet.locate_sentinel(member.host, *address_in(each)).name) for each in sentinel.others)
+        elif member.info:
+            ids = [node.id for node in member.nodes] or [member.run_id, member.replication_id]
+            yield from ((name, f"id {each}") for each in ids if each.strip("0"))
+            yield from ((name, host.name) for host in answer.named if not answers[host.name].member.info)
+            # An empty server that is listed so is a spare, which `add-node` joins.
+            if member.is_primary and not member.nodes and answer.has_keys and (wanted := _wanted_primary(member)):
+                yield name, wanted
+    yield from _branches(answer.member for answer in answers.values())
+    yield from _lone_sentinels([answer.sentinel for answer in answers.values() if answer.sentinel])
+
+
+def _loose_ties(answers: Mapping[str, _Answer]) -> Iterator[_Tie]:
+    """Yield the ties that do not count between two groups which each have a primary."""
+    for name, answer in answers.items():
+        if not (answer.member.is_primary or answer.member.nodes) and (wanted := _wanted_primary(answer.member)):
+            yield name, wanted
+    for name, answer in answers.items():
+        if answer.member.info.get("master_link_status") == "down" and not answer.member.nodes:
+            yield from ((name, host.name) for host in answer.named)
+
+
+def _wanted_primary(member: Member) -> str | None:
+    return member.host.text("redis_replica_of")
+
+
+def _branches(members: Iterable[Member]) -> Iterator[_Tie]:
+    """Yield the servers whose data has one history, and that are in the same groups of the inventory."""
+    by_history: dict[tuple[str, ...], list[Member]] = {}
+    for member in (each for each in members if each.info and not each.nodes):
+        for history in member.histories:
+            by_history.setdefault((history, *member.host.groups), []).append(member)
+    for alike in by_history.values():
+        yield from ((alike[0].name, other.name) for other in alike[1:])
+
+
+def _lone_sentinels(sentinels: Sequence[Sentinel]) -> Iterator[_Tie]:
+    """Yield each Sentinel that knows too few others for its quorum, with the one group that is listed like it.
+
+    Many groups can share a service's name, so the name alone ties none.
+    """
+    by_listing: dict[tuple[str, ...], list[Sentinel]] = {}
+    for sentinel in sentinels:
+        by_listing.setdefault((sentinel.service, *sentinel.host.groups), []).append(sentinel)
+    for alike in by_listing.values():
+        lone = [each for each in alike if len(each.others) + 1 < int(each.primary["quorum"])]
+        if len({address_in(each.primary) for each in alike if each not in lone}) <= 1:
+            yield from ((one.name, other.name) for one, other in combinations(alike, 2) if {one, other} & {*lone})
+
+
+class _Partition:
+    """Disjoint sets of names."""
+
+    def __init__(self) -> None:
+        self._parents: dict[str, str] = {}
+
+    def find(self, name: str) -> str:
+        root = name
+        while root in self._parents:
+            root = self._parents[root]
+        if root != name:
+            self._parents[name] = root
+        return root
+
+    def join(self, one: str, other: str) -> None:
+        if (first := self.find(one)) != (second := self.find(other)):
+            self._parents[second] = first
