@@ -1,5 +1,6 @@
 """remedis in a process of its own, which halts around some of its sends so that a fault can strike just there."""
 
+import faulthandler
 import multiprocessing
 import os
 import re
@@ -7,6 +8,7 @@ import resource
 import signal
 import socket
 import ssl
+import sys
 import threading
 import time
 import traceback
@@ -86,8 +88,10 @@ class Victim:
 
     def _receive(self):
         if not self._pipe.poll(self._patience):
+            os.kill(self._process.pid, signal.SIGUSR1)
+            self._process.join(1)
             self._process.kill()
-            raise AssertionError("remedis hangs")
+            raise AssertionError("remedis hangs; its threads' stacks are on standard error")
         message = self._pipe.recv()
         if isinstance(message, Outcome):
             return message
@@ -172,6 +176,7 @@ def _peer_of(connection):
 
 
 def _run(words, link, prepare):
+    faulthandler.register(signal.SIGUSR1, sys.__stderr__)
     for kind in _SENDALL:
         kind.sendall = lambda connection, data: link.sendall(connection, data)
     if prepare:

@@ -19,7 +19,9 @@ class Workload:
     survives = ("cut", "late", "restart", "old_dump", "failover", "cut_link")  # the same run must still succeed
     faults_per_command = 4
     sends = 12  # about how many a run makes after its first write, at least
-    budget = "0.2ms"  # makes many batches of little data
+    # This makes many batches of little data. With less, the cost of a request alone is over the budget: batches fall
+    # to one element, and the application writes faster than they remove.
+    budget = "0.5ms"
 
     def __init__(self, trial):
         self.trial, self.stage, self.chance = trial, trial.stage, trial.chance
