@@ -50,9 +50,10 @@ def test_an_archive_restores(server, db):
     assert db.xpending("stream", "billing") == original.xpending("stream", "billing")
 
 
-def test_a_restore_journal_keeps_a_list_from_being_restored_twice(stored, server, db):
+@pytest.mark.parametrize("version", [1, 2])
+def test_a_restore_journal_keeps_a_list_from_being_restored_twice(stored, server, db, version):
     db.rpush("log", "pushed since", *range(10))
-    stored("restore-1.sql", server)
+    stored(f"restore-{version}.sql", server)
     assert run(server, "restore", "--archive", SAMPLES / "archive-1-trim.ndjson").result["status"] == "ok"
     assert db.llen("log") == 11
 
@@ -75,27 +76,45 @@ def test_a_split_goes_on_from_its_journal(stored, server, db):
     assert (counts["updated"], counts["fields"], db.hgetall("user:1")) == (1, 2, {b"name": b"Anna"})
 
 
-def test_a_slowlog_cursor_keeps_entries_from_being_shipped_again(stored, server, db, tmp_path):
+@pytest.mark.parametrize("version", [1, 2])
+def test_a_slowlog_cursor_keeps_entries_from_being_shipped_again(stored, server, db, tmp_path, version):
     db.config_set("slowlog-log-slower-than", 0)
     db.keys()
     db.config_set("slowlog-log-slower-than", 10**7)
-    stored("slowlog-1.sql", server)
+    stored(f"slowlog-{version}.sql", server)
     outcome = run(server, "slowlog", "--ndjson", tmp_path / "events.ndjson")
-    assert (outcome.code, outcome.result["counts"]["entries"], (tmp_path / "events.ndjson").read_text()) == (0, 2, "")
+    assert outcome.code == 0
+    assert outcome.result["counts"]["entries"] == 2
+    assert (tmp_path / "events.ndjson").read_text() == ""
 
 
-def test_an_earlier_report_gives_growth(stored, server, db):
+@pytest.mark.parametrize("version", [1, 2])
+def test_an_earlier_report_gives_growth(stored, server, db, version):
     db.rpush("log", *[b"x" * 1000] * 100)
-    stored("bigkeys-1.sql", server)
+    stored(f"bigkeys-{version}.sql", server)
     (row,) = run(server, "bigkeys", "--min-size", 0).json["tables"]["keys"]
     assert 0 < row["size"] - row["growth"] < 1000
 
 
-def test_a_rebalance_closes_the_slots_in_its_journal(stored, cluster):
-    with closing(sqlite3.connect(stored("rebalance-1.sql", cluster[0], node_id(cluster[0])))) as database:
+@pytest.mark.parametrize("version", [1, 2])
+def test_a_rebalance_closes_the_slots_in_its_journal(stored, cluster, version):
+    journal = stored(f"rebalance-{version}.sql", cluster[0], node_id(cluster[0]))
+    with closing(sqlite3.connect(journal)) as database:
         slot = json.loads(database.execute("SELECT record FROM unfinished").fetchone()[0])["ranges"][0][0]
     cluster[1].call("CLUSTER", "SETSLOT", slot, "IMPORTING", node_id(cluster[0]))
     assert run(cluster[0], "rebalance").result["counts"]["repaired"] == 1
+
+
+def test_a_spool_gives_back_the_key_that_its_target_lost(cluster, state_dir):
+    spool = (SAMPLES / "rebalance-1.spool").read_bytes()
+    header = json.loads(spool.splitlines()[0])
+    source = node_id(cluster[0])
+    state_dir.mkdir()
+    path = state_dir / f"rebalance-{source}-{header['before']['node']}.spool"
+    path.write_bytes(spool.replace(header["source"].encode(), source.encode()))
+    assert "keys-restored" in run(cluster[0], "rebalance").findings
+    assert cluster[0].call("GET", "{b}cart") == b"two pears"
+    assert not path.exists()
 
 
 @pytest.mark.parametrize("version", [1, 2])
