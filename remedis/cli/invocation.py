@@ -5,7 +5,6 @@ with 1 after a mistake. So our tasks' flags are read by our own parser, before a
 the values. The flags of other tasks are left to Invoke.
 """
 
-import inspect
 import json
 import sys
 from collections.abc import Iterator
@@ -14,17 +13,20 @@ from typing import Any
 from invoke.collection import Collection
 from invoke.context import Context
 from invoke.exceptions import Exit
+from invoke.main import program as invoke_program
 from invoke.parser.argument import Argument
 from invoke.parser.context import ParserContext
 from invoke.program import Program
 from invoke.tasks import Task
 
 from remedis.cli import catalog
+from remedis.cli.flags import Flag
 from remedis.cli.program import no_such_task, warn_of_broken_plug_ins
 from remedis.framework import registry
 
 _VALUES = "parsed_flags"  # the one argument through which Invoke passes on what we have read
 _VALUES_FLAG = "--parsed-flags"
+_DROPPED = "remedis: Invoke would drop what comes after --; take the -- out"
 
 
 def collection(*own_tasks: Any) -> Collection:
@@ -37,7 +39,7 @@ def collection(*own_tasks: Any) -> Collection:
 
 
 class RemedisTask(Task[Any]):
-    """One command. It is imported only when it runs, or when Invoke needs its flags for completion."""
+    """One command. It is imported only when it runs, or when Invoke needs its flags."""
 
     def __init__(self, name: str, summary: str) -> None:
         def body(context: Context, /, **values: Any) -> None:
@@ -47,15 +49,14 @@ class RemedisTask(Task[Any]):
         super().__init__(body, positional=[], auto_shortflags=False)
 
     def get_arguments(self, ignore_unknown_help: bool | None = None) -> list[Argument]:
-        program = _running_program()
-        if program and not program.args.complete.value:
-            _read_command_line(program)
+        # Invoke has no other hook between loading the tasks and parsing their flags.
+        if _is_invoke_reading_tasks():
+            _read_command_line(invoke_program)
             return [Argument(_VALUES_FLAG[2:], attr_name=_VALUES, default="{}")]
+        if self.name in sys.argv and "--" in sys.argv and "--complete" not in sys.argv:
+            raise Exit(_DROPPED, 2)
         command = catalog.load(self.name)
-        return [
-            Argument(flag.name[2:], kind=str if flag.metavar else bool, help=flag.help)
-            for flag in (*command.own_flags, *command.shared_flags)
-        ]
+        return [_as_argument(flag) for flag in (*command.own_flags, *command.shared_flags)]
 
     def __eq__(self, other: object) -> bool:
         # Invoke would take tasks that share a body's code for one task.
@@ -74,16 +75,20 @@ def _run(name: str, context: Context, given: dict[str, Any]) -> None:
         if not command.on_fleet:
             raise Exit(f"remedis: {name} has no dry run", 2)
         given = {**given, "check": True}
-    if code := command.run({field: value for field, value in given.items() if value is not None}):
+    if code := command.run({field: value for field, value in given.items() if value not in (None, [])}):
         raise Exit(code=code)
 
 
-def _running_program() -> Program | None:
-    """Invoke has no hook between loading tasks and parsing their flags, except its call of `get_arguments`."""
-    frame = inspect.currentframe()
-    while frame and not isinstance(frame.f_locals.get("self"), Program):
-        frame = frame.f_back
-    return frame.f_locals["self"] if frame else None
+def _as_argument(flag: Flag) -> Argument:
+    """Return a flag for Invoke's own parser, which serves completion and a team's own `Program`."""
+    if flag.repeatable:
+        return Argument(flag.name[2:], attr_name=flag.field, kind=list, help=flag.help)
+    return Argument(flag.name[2:], attr_name=flag.field, kind=str if flag.metavar else bool, help=flag.help)
+
+
+def _is_invoke_reading_tasks() -> bool:
+    """Return whether the `invoke` program has loaded its tasks, in order to run, list or describe them."""
+    return hasattr(invoke_program, "collection") and not invoke_program.args.complete.value
 
 
 def _read_command_line(program: Program) -> None:
@@ -108,7 +113,7 @@ def _read_command_line(program: Program) -> None:
         raise Exit(code=2)
     program.core.unparsed = list(_rewritten(root, words))
     if _VALUES_FLAG in program.core.unparsed and "--" in program.argv:
-        raise Exit("remedis: Invoke would drop what comes after --; take the -- out", 2)
+        raise Exit(_DROPPED, 2)
 
 
 def _rewritten(root: Collection, words: list[str]) -> Iterator[str]:

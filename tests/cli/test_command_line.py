@@ -11,7 +11,7 @@ import remedis as api
 from remedis.framework.events import Progress
 from remedis.output.terminal import Terminal
 from remedis.sandbox.servers import Sandbox
-from tests.support.cli import invoke, remedis, start
+from tests.support.cli import finish, invoke, remedis, start
 from tests.support.servers import client
 
 pytestmark = [pytest.mark.needs_server, pytest.mark.any_server]
@@ -151,3 +151,16 @@ def test_python_refuses_what_the_command_line_refuses(server, db):
     with pytest.raises(api.UsageError, match="0 or more"):
         api.Trim(key="log", keep_first=-1)
     assert db.llen("log") == 3
+
+
+@pytest.mark.parametrize(("ending", "code", "left"), [("--yes", 0, 0), ("--yes -- --check", 2, 2)])
+def test_the_tasks_work_in_a_teams_own_program(server, db, tmp_path, ending, code, left):
+    db.mset({"a": 1, "b": 2})
+    script = tmp_path / "ops.py"
+    script.write_text(
+        "from invoke import Program\nfrom remedis.cli.invocation import collection\n"
+        "Program(namespace=collection()).run()\n"
+    )
+    words = f"delete --url {server.url} --key a --key b {ending}".split()
+    assert finish(start(*words, program=(script,))).code == code
+    assert db.dbsize() == left
