@@ -16,23 +16,28 @@ def out_of_touch(cluster: Group, member: Member) -> list[Member]:
     return [other for other in cluster.live if other is not member and other.id not in heard]
 
 
+def bus_address(member: Member) -> tuple[str, int, int]:
+    """Return where the other nodes are to reach one: its address, its port, and the port of its cluster bus."""
+    return *announced_address(member.host, member.server), member.own.bus_port
+
+
+def missing_link(cluster: Group) -> str | None:
+    """Return two nodes of which one does not hear the other, if there are any."""
+    for member in cluster.live:
+        if others := out_of_touch(cluster, member):
+            return f"{member.name} has no link to {others[0].name}, whose cluster bus has port {others[0].own.bus_port}"
+    return None
+
+
 def introduce(context: ApplyContext, cluster: Group) -> Iterator[Event]:
-    """Have each node greet those that it is out of touch with, and wait until all agree.
+    """Have each node greet those that it is out of touch with, and wait until all have their links.
 
     A node that knows the other's id already takes only the new address from that.
     """
-    addresses = {each: (*announced_address(each.host, each.server), each.own.bus_port) for each in cluster.live}
+    addresses = {member: bus_address(member) for member in cluster.live}
     for member in cluster.live:
         if others := out_of_touch(cluster, member):
             context.writable(member.server).pipeline([("CLUSTER", "MEET", *addresses[other]) for other in others])
-
-    def missing_link(now: Group) -> str | None:
-        for member in now.live:
-            for other in out_of_touch(now, member):
-                host, _, port = next((at for each, at in addresses.items() if each.id == other.id), ("", 0, 0))
-                return f"{member.name} does not reach the cluster bus of {other.name}" + f", {host}:{port}" * bool(port)
-        return None
-
     yield from wait_for(context, missing_link)
 
 
