@@ -10,6 +10,7 @@ from uuid import uuid4
 from remedis.core.errors import Failure
 from remedis.keyspace.cluster import read_nodes
 from remedis.sandbox.broken import BROKEN_GROUPS
+from remedis.sandbox.broken_clusters import BROKEN_CLUSTERS
 from remedis.sandbox.incidents import fill, fragment, load_small_keys, send_all, start_shop
 from remedis.sandbox.paged import CAUSES
 from remedis.sandbox.servers import HOST, LocalServer, Sandbox, wait_until
@@ -154,6 +155,7 @@ INCIDENTS: dict[str, Callable[[Sandbox], Servers]] = {
         *(no_replica, same_machine, ghost_node, kernel),
         *CAUSES,
         *BROKEN_GROUPS,
+        *BROKEN_CLUSTERS,
     )
 }
 

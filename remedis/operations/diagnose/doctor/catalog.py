@@ -31,6 +31,10 @@ CAUSE, OUTAGE, SLOW, RECENT, RISK, WASTE, SETTINGS = Urgency
 # The codes of `toolkit.groups.causes`, which are found once for each group.
 CAUSES = {
     "no-primary": CAUSE,
+    "moved-nodes": CAUSE,
+    "majority-lost": CAUSE,
+    "open-slots": RISK,
+    "functions-differ": RISK,
 }
 # They run in this order: those that watch the traffic before those that add to it, and memory after its parts.
 BUILT_IN = (
@@ -112,7 +116,6 @@ BUILT_IN = (
         {"no-quorum": OUTAGE, "no-replica": RISK, "sentinel-down": RISK, "same-machine": RISK},
         names_hosts=True,
     ),
-    Check("open slots", cluster.open_slots, {"open-slots": RISK}),
     Check(
         "cluster skew", cluster.skew, dict.fromkeys(["skew-ops", "skew-bytes", "skew-keys"], WASTE), names_hosts=True
     ),

@@ -4,7 +4,6 @@ from collections.abc import Callable, Iterator
 
 from remedis.core.errors import Failure
 from remedis.core.results import Finding
-from remedis.core.text import count
 from remedis.core.units import format_size
 from remedis.framework.events import Event
 from remedis.keyspace.cluster import SLOTS
@@ -29,10 +28,7 @@ def nodes(check: CheckContext) -> Iterator[Event]:
     if len(view) == 1 and not view[0].ranges:
         yield Finding("not-joined", "info", "cluster", "this node is in no cluster yet; add-node joins it to one")
     elif (served := sum(len(node.slots) for node in view if "fail" not in node.flags)) < SLOTS:
-        message = (
-            f"this node knows of a live owner for only {served:,} of the {SLOTS:,} slots. Start the failed "
-            "primary, or send CLUSTER FAILOVER TAKEOVER to a replica of it"
-        )
+        message = f"this node knows of a live owner for only {served:,} of the {SLOTS:,} slots"
         yield Finding("cluster-down", "critical", "slots", message)
     for peer in check.group.members.values() if check.examines_cluster else []:
         if not (peer.connection or peer.is_loading):
@@ -43,22 +39,17 @@ def _absent(check: CheckContext, peer: Member) -> Finding:
     if not check.group.is_dead(peer):
         return Finding("node-down", "critical", peer.name, "does not answer us, though the cluster still hears from it")
     if peer.node and peer.node.ranges:
-        return Finding("node-down", "critical", peer.name, "is down, and owns slots. Start it")
+        cure = "Start it with its nodes.conf and its data" + ", at a free address" * (not peer.own.has_address)
+        return Finding("node-down", "critical", peer.name, f"is down, and owns slots. {cure}")
     if peer.is_primary or "noaddr" in (peer.node.flags if peer.node else ()):
         message = (
             "is down and owns no slots, but the cluster still counts it"
             + ", and that blocks a rebalance" * peer.own.has_address
+            + ". Start it, or remove it if it is gone for good" * peer.host.listed
         )
         return check.finding("ghost-node", "warning", peer.name, message, "remove-node", dead=True)
     message = "is a replica, and is down. Start it, or remove it if it is gone for good"
     return check.finding("node-down", "critical", peer.name, message, "remove-node", dead=True, check=True)
-
-
-def open_slots(check: CheckContext) -> Iterator[Event]:
-    cluster = _cluster(check)
-    if slots := sorted(cluster.open_slots):
-        message = f"{count(len(slots), 'slot')} open, such as {slots[0]}; unless a move is running, it was cut off"
-        yield check.finding("open-slots", "warning", "slots", message, "rebalance", repair=True)
 
 
 def skew(check: CheckContext) -> Iterator[Event]:

@@ -83,7 +83,7 @@ class Create(Action):
                 primary = cluster.member(shard.primary)
                 if _lacks_its_place(cluster, primary, shard) and not primary.own.ranges:
                     _take_slots(context, primary, shard, epoch)
-            yield from introduce(context, cluster)
+            yield from introduce(context, cluster.live)
             cluster = yield from wait_for(context, lambda now: now.disagreement() or says_down(now))
             yield from (effect for each in primaries for effect in self._effects_on(each.name))
             replicas = {name: shard.primary for name, shard in self.lacking.items() if name != shard.primary}

@@ -1,5 +1,13 @@
 """The cure for each cause, by its code. A cause that has none is described, and left alone."""
 
+from remedis.operations.topology.repair import cluster
 from remedis.operations.topology.repair.case import Cure
 
-CURES: dict[str, Cure] = {}
+CURES: dict[str, Cure] = {
+    "no-primary": cluster.replace_primaries,
+    "moved-nodes": cluster.reunite,
+    "majority-lost": cluster.replace_primaries,
+    "open-slots": cluster.close_slots,
+    "ghost-node": cluster.forget_retired,
+    "functions-differ": cluster.load_library,
+}

@@ -1,6 +1,6 @@
 """The links between a cluster's nodes: which are missing, and how a node is given one."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from remedis.framework.context import ApplyContext
 from remedis.framework.events import Event
@@ -10,10 +10,10 @@ from remedis.toolkit.groups.picture import Group
 from remedis.toolkit.groups.survey import wait_for
 
 
-def out_of_touch(cluster: Group, member: Member) -> list[Member]:
-    """Return the nodes that answer us, and that this one does not know or has no link to."""
+def out_of_touch(member: Member, others: Sequence[Member]) -> list[Member]:
+    """Return those of the others that a node does not know or has no link to."""
     heard = {node.id for node in member.nodes if node.linked and not node.failing}
-    return [other for other in cluster.live if other is not member and other.id not in heard]
+    return [other for other in others if other is not member and other.id not in heard]
 
 
 def bus_address(member: Member) -> tuple[str, int, int]:
@@ -21,24 +21,24 @@ def bus_address(member: Member) -> tuple[str, int, int]:
     return *announced_address(member.host, member.server), member.own.bus_port
 
 
-def missing_link(cluster: Group) -> str | None:
+def missing_link(members: Sequence[Member]) -> str | None:
     """Return two nodes of which one does not hear the other, if there are any."""
-    for member in cluster.live:
-        if others := out_of_touch(cluster, member):
+    for member in members:
+        if others := out_of_touch(member, members):
             return f"{member.name} has no link to {others[0].name}, whose cluster bus has port {others[0].own.bus_port}"
     return None
 
 
-def introduce(context: ApplyContext, cluster: Group) -> Iterator[Event]:
-    """Have each node greet those that it is out of touch with, and wait until all have their links.
+def introduce(context: ApplyContext, members: Sequence[Member]) -> Iterator[Event]:
+    """Have each of these nodes greet those that it is out of touch with, and wait until all have their links.
 
     A node that knows the other's id already takes only the new address from that.
     """
-    addresses = {member: bus_address(member) for member in cluster.live}
-    for member in cluster.live:
-        if others := out_of_touch(cluster, member):
+    addresses = {member: bus_address(member) for member in members}
+    for member in members:
+        if others := out_of_touch(member, members):
             context.writable(member.server).pipeline([("CLUSTER", "MEET", *addresses[other]) for other in others])
-    yield from wait_for(context, missing_link)
+    yield from wait_for(context, lambda now: missing_link([now.member(member.name) for member in members]))
 
 
 def says_down(cluster: Group) -> str | None:

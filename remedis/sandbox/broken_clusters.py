@@ -1,0 +1,67 @@
+"""Clusters that are broken, or hold a trap. A cause returns the servers for the inventory."""
+
+from collections.abc import Sequence
+
+from remedis.keyspace.cluster import read_nodes
+from remedis.sandbox.incidents import load_incident_b
+from remedis.sandbox.servers import LocalServer, Sandbox, wait_until
+
+Servers = Sequence[LocalServer]
+LIBRARY = "#!lua name=wallet\nredis.register_function('pay', function(keys) return redis.call('INCR', keys[1]) end)"
+
+
+def moved_nodes(sandbox: Sandbox) -> Servers:
+    nodes = start_wallet(sandbox)
+    move(sandbox, nodes)
+    return nodes
+
+
+def majority_lost(sandbox: Sandbox) -> Servers:
+    nodes = start_wallet(sandbox)
+    lose(nodes[:2], nodes[2:])
+    return nodes
+
+
+def functions_differ(sandbox: Sandbox) -> Servers:
+    """FUNCTION LOAD reaches one shard only. It needs Redis 7."""
+    nodes = sandbox.cluster(name="wallet")
+    nodes[0].call("FUNCTION", "LOAD", LIBRARY)
+    return nodes
+
+
+BROKEN_CLUSTERS = (moved_nodes, majority_lost, functions_differ)
+
+
+def start_wallet(sandbox: Sandbox, *lines: str) -> list[LocalServer]:
+    """Start three primaries with keys, and then a replica of each."""
+    nodes = sandbox.cluster(*lines, replicas=1, name="wallet")
+    load_incident_b(nodes[:3], 900, skew=1)
+    wait_until(lambda: all(node.call("WAIT", 1, 100) for node in nodes[:3]), "the replicas have the keys", 60)
+    return nodes
+
+
+def move(sandbox: Sandbox, nodes: Servers) -> None:
+    """Stop these nodes, and start them with their data at new ports."""
+    for node in nodes:
+        node.call("SAVE")
+    for node in nodes:
+        node.stop()
+    for node in nodes:
+        old, node.port = node.port, sandbox.free_port()
+        node.config_file.write_text(node.config_file.read_text().replace(f"port {old}\n", f"port {node.port}\n"))
+        node.restart()
+    await_missed(nodes, nodes)
+
+
+def lose(lost: Servers, others: Servers) -> None:
+    """Stop these nodes, and wait until the others miss them."""
+    for node in lost:
+        node.stop()
+    await_missed(lost, others)
+
+
+def await_missed(lost: Servers, others: Servers) -> None:
+    def misses_them(other: LocalServer) -> bool:
+        return sum(node.failing for node in read_nodes(other.client)) >= len({*lost} - {other})
+
+    wait_until(lambda: all(map(misses_them, others)), "the nodes miss each other", 60)

@@ -1,0 +1,199 @@
+"""Causes in a cluster: nodes that have lost each other, shards without a primary, and what others have left behind."""
+
+from collections.abc import Iterator, Sequence
+from itertools import combinations
+
+from remedis.core.errors import CommandError
+from remedis.core.text import count, first_few
+from remedis.framework.context import PlanContext
+from remedis.keyspace.cluster import SLOTS, Node
+from remedis.keyspace.members import Address, Member
+from remedis.toolkit.groups.causes.cause import Cause
+from remedis.toolkit.groups.picture import Group
+from remedis.toolkit.groups.slots.bus import bus_address, out_of_touch
+from remedis.toolkit.groups.slots.nodes import spans
+from remedis.toolkit.groups.successor import libraries_of
+
+_OUTAGE = ("cluster-down", "writes-refused", "node-down", "replica-lag", "no-replica", "open-slots", "ghost-node")
+_MOST_SILENCE = 15  # seconds; an idle primary pings its replicas every ten
+
+
+def moved_nodes(cluster: Group, _: PlanContext) -> Iterator[Cause]:
+    """Find nodes that each look for the other at an old address. While one of two is right, it tells the other."""
+    missed = {member: out_of_touch(member, cluster.live) for member in cluster.live if cluster.is_cluster}
+    apart = [(one, other) for one, other in combinations(missed, 2) if other in missed[one] and one in missed[other]]
+    addresses = {member: bus_address(member)[:2] for member in {member for pair in apart for member in pair}}
+
+    def old_address(seeker: Member, sought: Member) -> Address | None:
+        lines = [(each, node) for each in cluster.live for node in each.nodes if node.id == sought.id]
+        if not (line := next((node for each, node in lines if each is seeker), None)):
+            return None
+        address = line.host, line.port
+        # The bus may use another network than we do. An address by which a third node has it is not old.
+        is_in_use = any(
+            each is not sought and sought not in missed[each] and (node.host, node.port) == address
+            for each, node in lines
+        )
+        is_current = line.host == addresses[sought][0] and line.bus_port == sought.own.bus_port
+        return None if is_in_use or is_current else address
+
+    if not (moved := [(one, other) for one, other in apart if old_address(one, other) and old_address(other, one)]):
+        return
+    seeker, sought = moved[0]
+    host, port = old_address(seeker, sought) or ("", 0)
+    belief = f"looks for {sought.name} at {host}:{port}" if port else f"has found another node where {sought.name} was"
+    evidence = (
+        f"{count(len({member for pair in moved for member in pair}), 'node')} have new addresses, and do not find each "
+        f"other: {seeker.name} {belief}, but the node with that id is at {sought.host.endpoint.address}"
+    )
+    yield Cause("moved-nodes", seeker.name, evidence, [*_OUTAGE, "majority-lost", "no-primary"])
+
+
+def lost_shards(cluster: Group, _: PlanContext) -> Iterator[Cause]:
+    """Find the shards whose primary is gone, and that have a replica. `details` has the names of those primaries."""
+    gone, voters = lost_primaries(cluster), slot_owners(cluster)
+    if not (replaceable := [primary for primary in gone if _has_lost(cluster.replicas_of(primary))]):
+        return
+    names, flags = [primary.name for primary in replaceable], {"accept_loss": True, "check": True}
+    replicas = [replica for primary in replaceable for replica in cluster.replicas_of(primary)]
+    beliefs = first_few([f"{replica.name} has lost {cluster.primary_of(replica)}" for replica in replicas])
+    if has_majority(cluster):
+        bars = [bar_to_election(replica) for replica in replicas]
+        outlook = f"No election is to be expected: {bars[0]}" if all(bars) else "The cluster has yet to elect another"
+        evidence = f"slots {spans(_unserved(cluster, replaceable))} have no primary: {beliefs}. {outlook}"
+        yield Cause("no-primary", names[0], evidence, _OUTAGE, flags=flags, details=names)
+        return
+    evidence = f"{len(gone)} of {len(voters)} primaries are gone, and an election needs the votes of most: {beliefs}"
+    if 2 * (len(gone) - len(replaceable)) < len(voters):
+        yield Cause("majority-lost", names[0], evidence, _OUTAGE, flags=flags, details=names)
+    else:
+        alone = first_few([primary.name for primary in gone if primary not in replaceable])
+        evidence += f". No replica can stand in for {alone}. Bring those shards back, or list their new addresses"
+        yield Cause("majority-lost", names[0], evidence, _OUTAGE, task=None)
+
+
+def open_slots(cluster: Group, _: PlanContext) -> Iterator[Cause]:
+    if not cluster.is_cluster:
+        return
+    assigned = {span for member in cluster.live for node in member.nodes for span in node.ranges}
+    unassigned = SLOTS - len({slot for first, last in assigned for slot in range(first, last + 1)})
+    if slots := sorted(cluster.open_slots):
+        holder = next(primary for primary in cluster.primaries if primary.own.migrating or primary.own.importing)
+        evidence = f"{count(len(slots), 'slot')} open, such as {slots[0]}; unless a move is running, it was cut off"
+    elif 0 < unassigned < SLOTS and len(cluster.members) > 1:
+        holder, evidence = cluster.live[0], f"no node knows of an owner for {count(unassigned, 'slot')}"
+    else:
+        return
+    yield Cause("open-slots", holder.name, evidence, task="rebalance", flags={"repair": True}, severity="warning")
+
+
+def retired_nodes(cluster: Group, context: PlanContext) -> Iterator[Cause]:
+    """Find the dead nodes that will not return. `details` has their names.
+
+    A node that is only away would tell the others of them again, so there are none while one is.
+    """
+    absent = [member for member in cluster.members.values() if not member.connection]
+    if cluster.is_cluster and absent and all(is_retired(cluster, member, context) for member in absent):
+        if any(member.own.ranges or cluster.replicas_of(member) for member in absent):
+            return
+        names = [member.name for member in absent]
+        evidence = f"the cluster still counts {first_few(names)}, which is gone and owns no slots"
+        flags = {"dead": True}
+        yield Cause("ghost-node", names[0], evidence, ["ghost-node"], "remove-node", flags, "warning", names)
+
+
+def functions_differ(cluster: Group, _: PlanContext) -> Iterator[Cause]:
+    """Find the libraries that not all primaries have alike. `details` has the code of those that some only lack."""
+    try:
+        held = {each: libraries_of(each) for each in cluster.primaries if cluster.is_cluster and each.is_healthy}
+    except CommandError as refusal:
+        if refusal.forbidden:
+            return
+        raise
+    for library in sorted({name for libraries in held.values() for name in libraries}):
+        versions = {libraries[library]: primary for primary, libraries in held.items() if library in libraries}
+        lacking = [primary.name for primary, libraries in held.items() if library not in libraries]
+        (code, holder), *others = versions.items()
+        name = library.decode(errors="replace")
+        if others:
+            evidence = (
+                f"{holder.name} and {others[0][1].name} have different code in the library {name}. Only you know which "
+                "is right: send it to each primary with FUNCTION LOAD REPLACE"
+            )
+            yield Cause("functions-differ", holder.name, evidence, task=None, severity="warning")
+        elif lacking:
+            evidence = f"FCALL fails for the keys of {first_few(lacking)}: {holder.name} has the library {name}"
+            evidence += ", and functions do not replicate between shards"
+            yield Cause("functions-differ", lacking[0], evidence, severity="warning", details=(library, code, lacking))
+
+
+def slot_owners(cluster: Group) -> list[Member]:
+    """Return the primaries that have a vote: those with slots, by their own word or else by that of any other node."""
+    away = [member for member in cluster.members.values() if member.node and not member.connection]
+    return [each for each in cluster.primaries if each.node and each.own.ranges] + [
+        member for member in away if _unserved(cluster, [member])
+    ]
+
+
+def lost_primaries(cluster: Group) -> list[Member]:
+    """Return the owners of slots that do not answer, and from which no node that does is hearing."""
+    silent = [owner for owner in slot_owners(cluster) if not (owner.connection or owner.is_loading)]
+    return [
+        owner
+        for owner in silent
+        if all(node.failing or node.awaits_pong or not node.linked for node in _lines_about(cluster, owner))
+    ]
+
+
+def is_given_up(cluster: Group, member: Member) -> bool:
+    """Return whether every node that answers has missed this one for its whole cluster-node-timeout."""
+    return cluster.is_dead(member) and all(node.failing for node in _lines_about(cluster, member))
+
+
+def has_majority(cluster: Group) -> bool:
+    return 2 * len(lost_primaries(cluster)) < len(slot_owners(cluster))
+
+
+def bar_to_election(replica: Member) -> str | None:
+    """Return why a replica that has lost its primary does not stand for election, if it does not."""
+    if "nofailover" in replica.own.flags:
+        return f"{replica.name} has cluster-replica-no-failover yes"
+    settings = replica.server.config("cluster-*") | replica.server.config("repl-ping-*")
+    factor = int(settings.get("cluster-replica-validity-factor", 10))
+    timeout = int(settings.get("cluster-node-timeout", 15_000)) / 1000
+    oldest = int(settings.get("repl-ping-replica-period", 10)) + timeout * (factor + 1)
+    if factor and silence_of(replica) > oldest:
+        return f"{replica.name} takes its data for too old, by cluster-replica-validity-factor"
+    return None
+
+
+def silence_of(replica: Member) -> float:
+    """Return the seconds since a replica last heard from its primary. Infinite, if it has not since it started."""
+    is_up = replica.info.get("master_link_status") == "up"
+    seconds = int(replica.info.get("master_last_io_seconds_ago" if is_up else "master_link_down_since_seconds", -1))
+    return seconds if 0 <= seconds <= int(replica.info.get("uptime_in_seconds", seconds)) + 1 else float("inf")
+
+
+def is_retired(cluster: Group, member: Member, context: PlanContext) -> bool:
+    """Return whether a dead node's address is another's now, or the inventory lists every node but the dead ones."""
+    if not any(node.has_address for node in _lines_about(cluster, member)):
+        return True
+    groups = {group for each in cluster.live for group in each.host.groups}
+    listed = {host.name for host in context.fleet.usable if groups & {*host.groups}}
+    is_left_out = not member.host.listed and listed == {each.name for each in cluster.live}
+    return is_left_out and is_given_up(cluster, member)
+
+
+def _lines_about(cluster: Group, member: Member) -> list[Node]:
+    return [node for other in cluster.live for node in other.nodes if node.id == member.id]
+
+
+def _has_lost(replicas: Sequence[Member]) -> bool:
+    """Return whether there are replicas, and none hears from their primary. A link to a frozen one stays up."""
+    return bool(replicas) and all(not each.is_healthy or silence_of(each) > _MOST_SILENCE for each in replicas)
+
+
+def _unserved(cluster: Group, primaries: Sequence[Member]) -> list[int]:
+    """Return the slots that any node takes for these primaries', and that no node which answers claims."""
+    ranges = {span for primary in primaries for node in _lines_about(cluster, primary) for span in node.ranges}
+    return sorted({slot for first, last in ranges for slot in range(first, last + 1) if not cluster.owners[slot]})

@@ -1,0 +1,120 @@
+"""A cluster that is broken, from `doctor` to its cure."""
+
+import pytest
+
+from remedis.keyspace.cluster import read_nodes, slot_of
+from remedis.sandbox.broken_clusters import LIBRARY, lose, move, start_wallet
+from remedis.sandbox.servers import wait_until
+from tests.support.repair import Patient, go_the_whole_way
+
+
+def keys_in(patient):
+    return sum(len(primary.call("KEYS", "walletMember*")) for primary in patient.primaries())
+
+
+def primaries_of(patient):
+    return [primary.name for primary in patient.primaries()]
+
+
+def node_id(server):
+    return server.call("CLUSTER", "MYID").decode()
+
+
+def require_functions(server):
+    if not server.client.offers("function"):
+        pytest.skip("needs functions")
+
+
+def test_nodes_at_new_addresses_find_each_other(sandbox):
+    assert keys_in(go_the_whole_way("moved-nodes", sandbox)) == 900
+
+
+def test_a_primary_that_has_moved_without_its_data_does_not_erase_its_replica(sandbox):
+    nodes = start_wallet(sandbox)
+    nodes[0].command += ["--dbfilename", "none.rdb"]
+    move(sandbox, nodes)
+    patient = Patient(sandbox, nodes)
+    diagnosis = patient.doctor()
+    assert [code for code, each in diagnosis.findings.items() if each["severity"] == "critical"] == ["moved-nodes"]
+    assert {result["status"] for result in diagnosis.json["results"]} == {"ok"}
+    outcome = patient.repair()
+    assert outcome.code == 0, outcome.text
+    assert "wallet-1" not in primaries_of(patient)
+    assert keys_in(patient) == 900
+
+
+def test_replicas_take_over_where_most_primaries_are_gone(sandbox):
+    patient = go_the_whole_way("majority-lost", sandbox)
+    assert primaries_of(patient) == ["wallet-3", "wallet-4", "wallet-5"]
+    assert keys_in(patient) == 900
+    (old := patient.servers["wallet-1"]).start()
+    wait_until(lambda: old.client.info("replication")["role"] == "slave", "it has rejoined as a replica", 60)
+
+
+@pytest.mark.any_server
+def test_the_replica_with_the_data_replaces_a_primary_and_only_with_consent(sandbox):
+    nodes = sandbox.cluster("cluster-replica-no-failover yes", replicas=1)
+    sandbox.join([*nodes, second := sandbox.cluster_node("cluster-replica-no-failover yes", name="second")])
+    second.call("CLUSTER", "REPLICATE", node_id(nodes[0]))
+    wait_until(lambda: nodes[0].call("SET", "b", 1) and nodes[0].call("WAIT", 2, 100) == 2, "both have it", 60)
+    nodes[3].call("CONFIG", "SET", "masterauth", "wrong")
+    nodes[3].call("CLIENT", "KILL", "TYPE", "master")
+    nodes[0].call("SET", "b", 2)
+    wait_until(lambda: nodes[0].call("WAIT", 1, 100), "the second has the new value", 60)
+    lose(nodes[:1], [*nodes[1:], second])
+    nodes[3].call("CONFIG", "SET", "masterauth", sandbox.password)
+    patient = Patient(sandbox, [*nodes, second])
+    finding = patient.doctor().findings["no-primary"]
+    assert "cluster-replica-no-failover" in finding["message"]
+    assert "--accept-loss" in patient.repair().findings["not-repaired"]["message"]
+    assert primaries_of(patient) == ["node-2", "node-3"]
+    outcome = patient.paste(finding)
+    assert outcome.code == 0, outcome.text
+    assert patient.application().get("b") == b"2"
+    patient.assert_cured()
+
+
+@pytest.mark.any_server
+def test_primaries_that_are_hidden_from_us_alone_stay(sandbox):
+    nodes = sandbox.cluster("cluster-node-timeout 60000", replicas=1)
+    patient = Patient(sandbox, nodes)
+    for hidden in nodes[:2]:
+        hidden.call("CONFIG", "SET", "bind", "127.0.0.2")  # the connections that it has stay open
+    assert patient.doctor().findings.keys() & {"majority-lost", "no-primary"} == set()
+    assert patient.repair("--accept-loss", "--recover-for", "1s").code == 1
+    assert [node.client.info("replication")["role"] for node in nodes] == ["master"] * 3 + ["slave"] * 3
+
+
+def test_a_library_is_loaded_where_it_is_missing_and_never_replaced(sandbox):
+    require_functions(sandbox.server())
+    patient = go_the_whole_way("functions-differ", sandbox)
+    assert [patient.application().fcall("pay", 1, key) for key in "abc"] == [1, 1, 1]
+    (changed := patient.servers["wallet-2"]).call("FUNCTION", "LOAD", "REPLACE", LIBRARY.replace("INCR", "DECR"))
+    assert patient.repair("--accept-loss", "--to", "wallet-1").code == 1
+    assert changed.call("FCALL", "pay", 1, "c") == 0
+
+
+@pytest.mark.any_server
+def test_an_open_slot_is_closed_and_a_retired_node_forgotten(sandbox):
+    nodes = sandbox.cluster()
+    sandbox.join([*nodes, retired := sandbox.cluster_node()])
+    lose([retired], nodes)
+    source, target = nodes[:2]
+    source.call("SET", "b", 1)
+    target.call("CLUSTER", "SETSLOT", slot_of(b"b"), "IMPORTING", node_id(source))
+    source.call("CLUSTER", "SETSLOT", slot_of(b"b"), "MIGRATING", node_id(target))
+    assert Patient(sandbox, [*nodes, retired]).repair().code == 0
+    assert target.call("GET", "b") == b"1"
+    assert len(read_nodes(source.client)) == 4
+    assert Patient(sandbox, nodes).repair().code == 0
+    assert [len(read_nodes(node.client)) for node in nodes] == [3, 3, 3]
+
+
+@pytest.mark.any_server
+def test_an_election_is_waited_for(sandbox):
+    nodes = sandbox.cluster("cluster-node-timeout 8000", replicas=1)
+    nodes[0].stop()
+    patient = Patient(sandbox, nodes)
+    outcome = patient.repair()
+    assert outcome.code == 0, outcome.text
+    assert nodes[3].call("SET", "b", 1)
