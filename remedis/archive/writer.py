@@ -145,6 +145,7 @@ class ArchiveWriter:
             offsets.append(size)
             size += len(line)
         data, descriptor = memoryview(b"".join(lines)), self._file.fileno()
+        self._require_in_place(self._size)
         try:
             while data:
                 data = data[os.pwrite(descriptor, data, size - len(data)) :]
@@ -157,8 +158,20 @@ class ArchiveWriter:
                 f"cannot write to {self._path}: {error.strerror}. Nothing more is removed; "
                 "make room, and run again with the same file."
             ) from None
+        self._require_in_place(size)
         self._checksum, self._size, self._finished = checksum, size, False
         return offsets
+
+    def _require_in_place(self, size: int) -> None:
+        """Raise Failure unless the path still leads to our file. A write to a deleted one succeeds, and is lost."""
+        with suppress(OSError):
+            found = self._path.stat()
+            if os.path.samestat(found, os.fstat(self._file.fileno())) and found.st_size == size:
+                return
+        raise Failure(
+            f"something else has moved, deleted or changed {self._path} during the run, so nothing more is removed. "
+            "Keep what is left of that file, and run again with a new one."
+        )
 
 
 @contextmanager

@@ -121,7 +121,7 @@ def _store(known: Flag, value: str | None, rest: Iterator[str], given: dict[str,
 def _stray_word(given: dict[str, Any]) -> UsageError:
     """The word is not repeated, since it may be half of a password."""
     if not given:
-        return UsageError("a stray word. Hosts go after --limit.")
+        return UsageError("a stray word. Each value follows its flag, as hosts follow --limit; see --help.")
     last = flag(next(reversed(given)))
     return UsageError(f"a stray word after {last}. Quote a pattern, and repeat a flag for each of its values.")
 

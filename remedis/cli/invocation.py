@@ -43,7 +43,7 @@ class RemedisTask(Task[Any]):
 
     def __init__(self, name: str, summary: str) -> None:
         def body(context: Context, /, **values: Any) -> None:
-            _run(name, context, json.loads(values[_VALUES]) if _VALUES in values else values)
+            _run(name, context, json.loads(values[_VALUES]) if _VALUES in values else _by_field(values))
 
         body.__name__, body.__doc__ = name, summary
         super().__init__(body, positional=[], auto_shortflags=False)
@@ -82,8 +82,12 @@ def _run(name: str, context: Context, given: dict[str, Any]) -> None:
 def _as_argument(flag: Flag) -> Argument:
     """Return a flag for Invoke's own parser, which serves completion and a team's own `Program`."""
     if flag.repeatable:
-        return Argument(flag.name[2:], attr_name=flag.field, kind=list, help=flag.help)
-    return Argument(flag.name[2:], attr_name=flag.field, kind=str if flag.metavar else bool, help=flag.help)
+        return Argument(flag.name[2:], kind=list, help=flag.help)
+    return Argument(flag.name[2:], kind=str if flag.metavar else bool, help=flag.help)
+
+
+def _by_field(values: dict[str, Any]) -> dict[str, Any]:
+    return {name.replace("-", "_"): value for name, value in values.items()}
 
 
 def _is_invoke_reading_tasks() -> bool:

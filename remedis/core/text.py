@@ -96,6 +96,11 @@ def count(number: int, noun: str) -> str:
     return f"{number:,} {noun if number == 1 else plural}"
 
 
+def singular(unit: str) -> str:
+    """Return a unit as it reads after 1: 'entry' for 'entries', 'field carried over' for 'fields carried over'."""
+    return re.sub(r"^(\w+?)(ies|s)\b", lambda noun: noun[1] + "y" * (noun[2] == "ies"), unit) if unit != "ms" else unit
+
+
 def is_secret(name: str) -> bool:
     return bool(re.search(r"pass(?!ed|es|ive|ing)|auth$|secret|token|(^|_)pwd?$", name, re.IGNORECASE))
 

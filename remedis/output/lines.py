@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterator
 from typing import NamedTuple
 
 from remedis.core.results import Change, ColumnKind, Finding, Report, Result, Table, Value
-from remedis.core.text import count, printable
+from remedis.core.text import count, printable, singular
 from remedis.core.units import format_duration, format_size
 
 SHOWN = 20
@@ -152,5 +152,6 @@ def recap_lines(report: Report, *, fold: bool = False) -> Iterator[Line]:
 def _change_lines(change: Change) -> Iterator[Line]:
     for sign, value in (("-", change.before), ("+", change.after)):
         if value is not None:
-            shown = f"{value:,} {change.unit}".rstrip() if isinstance(value, int) else str(value) or '""'
+            unit = singular(change.unit) if value == 1 else change.unit
+            shown = f"{value:,} {unit}".rstrip() if isinstance(value, int) else str(value) or '""'
             yield Line(printable(f"  {sign} {change.subject}  {shown}"), _DIFF_STYLES[sign])

@@ -18,6 +18,7 @@ from remedis.archive.reader import open_for_reading
 from remedis.archive.writer import open_for_writing
 from remedis.core.errors import Failure
 from remedis.sandbox.servers import Sandbox
+from tests.faults.victim import Victim
 from tests.support.cleanup import (
     EXPIRES_AT,
     archived_items,
@@ -305,3 +306,19 @@ def test_any_flipped_bit_is_noticed(batch, data):
         path.write_bytes(content)
         with pytest.raises(Failure), open_for_reading(path):
             pass
+
+
+@pytest.mark.any_server
+@pytest.mark.parametrize("mishap", [Path.unlink, lambda path: os.truncate(path, 0)], ids=["deleted", "truncated"])
+def test_nothing_more_is_removed_once_the_archive_is_taken_away(server, db, archive, state_dir, mishap):
+    db.rpush("log", *range(5000))
+    words = ["delete", "--url", server.url, "--key", "log", "--archive", archive, "--state-dir", state_dir, "--yes"]
+    victim = Victim(words, {1}, only=b"LTRIM")
+    assert victim.halts()
+    mishap(archive)
+    victim.resume()
+    victim.halts()
+    outcome = victim.outcome()
+    assert outcome.code == 1
+    assert "moved, deleted or changed" in outcome.text
+    assert db.llen("log") > 4800

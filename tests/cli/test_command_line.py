@@ -163,4 +163,4 @@ def test_the_tasks_work_in_a_teams_own_program(server, db, tmp_path, ending, cod
     )
     words = f"delete --url {server.url} --key a --key b {ending}".split()
     assert finish(start(*words, program=(script,))).code == code
-    assert db.dbsize() == left
+    assert db.exists("a", "b") == left

@@ -61,3 +61,10 @@ def test_a_second_undo_brings_back_nothing_that_was_consumed(server, db, tmp_pat
     db.ltrim("log", 95, -1)
     assert run("undo", server, trimmed).code == 0
     assert db.llen("log") == 5
+
+
+def test_pushes_that_equal_the_trimmed_elements_are_not_taken_for_them_in_silence(server, db, tmp_path):
+    db.rpush("log", *"xxxxxx")
+    trimmed = run("trim", server, "--key", "log", "--keep-last", 3, "--archive", tmp_path / "f")
+    db.rpush("log", *"xxx")
+    assert "list-uncertain" in run("undo", server, trimmed.json["run"]).findings

@@ -12,7 +12,7 @@ from remedis.operations.data.split.layouts import bare_members, members_of, obje
 from remedis.sandbox.servers import wait_until
 from tests.support.cli import finish, remedis, start
 from tests.support.servers import await_replicas, calls, client
-from tests.support.split import LAYOUTS, SOURCE, begin, expected, load, splitter, targets
+from tests.support.split import LAYOUTS, RETIRED, SOURCE, begin, expected, load, splitter, targets
 
 DUAL = ["--deploy", "dual-write"]
 
@@ -60,6 +60,28 @@ def test_a_write_of_old_code_after_the_handover_blocks_the_cutover(split, db):
     db.hset(SOURCE, "2:a", "old code")
     assert split("cutover").code == 1
     assert (split("cutover", "--prefer", "source").code, db.get("u:2:a")) == (0, b"old code")
+
+
+def test_without_a_hand_over_a_new_field_of_old_code_blocks_the_cutover(split, db):
+    split("copy", *DUAL, *begin("string"))
+    split("verify")
+    db.hset(SOURCE, "new", "old code")
+    assert split("cutover").code == 1
+    assert split("cutover", "--prefer", "source").code == 0
+    assert db.get("u:new") == b"old code"
+
+
+def test_the_cleanup_saves_the_fields_that_have_no_target(split, server, db, state_dir):
+    split("copy", *DUAL, *begin("string"))
+    both(db, "1:a", "dual")
+    split("verify")
+    db.hset(SOURCE, "new", "old code")
+    split("cutover")
+    finding = split("cleanup").findings["last-copies-saved"]
+    (archive,) = state_dir.glob("split/*.ndjson")
+    assert str(archive) in finding["message"]
+    assert remedis("restore", "--url", server.url, "--archive", archive, "--yes").code == 0
+    assert db.hgetall(RETIRED) == {b"new": b"old code"}
 
 
 def test_the_plan_of_a_switch_says_that_all_writers_must_change_at_once(split):

@@ -70,9 +70,9 @@ class ArchivedList:
         *_, (side, items) = self._pushes(sent)
         return self._presence.list_shows(self._key, side, items[-mark.in_flight :], mark.length + mark.in_flight)
 
-    def is_certain(self, position: int) -> bool:
-        """False where equal elements and the application's own pushes leave more than one reading."""
-        if self._length == self._left_behind + position:
+    def is_certain(self, position: int, *, was_begun: bool) -> bool:
+        """Return False where equal elements and the application's own pushes leave more than one reading."""
+        if self._length == self._left_behind + position and (was_begun or not position):
             return True
         return not (self._in_place(position or self.total, self._left_behind) and self.repeats(position or self.total))
 

@@ -118,7 +118,7 @@ class KeyPlanner:
         if position < archived.total and self._needs_merge and not resumed:
             yield self._conflict(_EXISTS_AGAIN, mergeable=True)
             return
-        if not self._current and not archived.is_certain(position):
+        if not self._current and not archived.is_certain(position, was_begun=bool(self._mark)):
             message = f"its values repeat and its length has changed, so {position:,} are only taken to be back"
             yield Finding("list-uncertain", "warning", show(entry.key), message)
         if position == archived.total and not self._unfinished:

@@ -3,6 +3,7 @@
 from collections.abc import Generator, Iterator
 from dataclasses import dataclass
 
+from remedis.archive.format import Batch
 from remedis.core.errors import Failure, TransientError
 from remedis.core.results import Change, Finding
 from remedis.core.text import count, show
@@ -20,6 +21,7 @@ from remedis.operations.data.split.source import Source
 from remedis.operations.data.split.verification import Verification
 from remedis.server.pacing import MAX_BATCH_BYTES
 from remedis.toolkit.keys.key_types import LENGTH_COMMANDS
+from remedis.toolkit.keys.removal.archiving import Archiver
 from remedis.toolkit.keys.removal.remover import BatchRemover
 from remedis.toolkit.keys.removal.scanned import ScanRemoval
 from remedis.toolkit.keys.sizing.sizer import FREED_AT_ONCE
@@ -109,6 +111,22 @@ def _confirm_replicas(split: SplitRun, context: PlanContext) -> None:
         raise
 
 
+def _save_last_copies(split: SplitRun, verification: Verification, context: ApplyContext) -> Iterator[Event]:
+    """Archive the fields that have no target. Nothing shows whether the application has deleted those targets."""
+    if not (names := verification.without_target):
+        return
+    source, state = verification.source, context.run.state
+    path = state.folder / "split" / f"{state.run_id}.ndjson"
+    archiver = Archiver(context, path, "split")
+    for _, fields in source.read(names):
+        items = [name if split.layout.type == "set" else [name, value] for name, (value, _) in fields.items()]
+        if items:
+            archiver.save_copy(Batch(source.key, split.layout.type, source.length, items))
+        yield Progress("saving the fields that have no target")
+    message = f"saved {count(len(names), 'field')} without a target, such as {show(names[0])}, in {path}"
+    yield Finding("last-copies-saved", "warning", show(source.key), message)
+
+
 class RemoveRetiredSource(SplitStep):
     """Remove the retired source, whose targets the plan has just verified."""
 
@@ -130,6 +148,8 @@ class RemoveRetiredSource(SplitStep):
         if not self._tried:
             self._tried = True
             _confirm_replicas(split, context)
+            if split.prefer != "target":
+                yield from _save_last_copies(split, verification, context)
             if not (yield from self._remove(context, verification.source)):
                 return
         yield from self._effects

@@ -75,6 +75,7 @@ class FieldComparer:
         self._elements = ElementReader(keyspace, self.values, layout.type)
         self.problems: Counter[str] = Counter()  # of the last pass
         self.lead: Lead | None = None  # in a dual-write deploy
+        self._is_lead_presumed = False  # the targets lead because of a cutover, with no hand-over before it
         self.read_lead()
 
     def read_lead(self) -> None:
@@ -83,6 +84,7 @@ class FieldComparer:
         self.lead = (
             self.journal.marks.lead if about.dual_write and about.stage in ("new", "copying", "cutting") else None
         )
+        self._is_lead_presumed = bool(self.journal.marks.get("presumed"))
 
     def open(self, key: bytes) -> Source:
         """Begin a pass."""
@@ -205,7 +207,7 @@ class FieldComparer:
         self.problems["conflicts"] += 1
         cause = "it exists, and remedis did not make it" if state.foreign else "it and its field have both changed"
         if state.verdict is Verdict.WRITE:
-            cause = "only its field has changed since the hand-over: old code is left, or new code has put a value back"
+            cause = "only its field has changed since verify: old code is left, or new code has put a value back"
         elif self.lead == "source" and not state.foreign:
             cause = "it was there before the copy, with something else"
         message = f"{cause}, so field {show(state.name)} is not carried over; --prefer settles that"
@@ -244,7 +246,7 @@ class FieldComparer:
                 verdict, state.row, state.wanted, target, copied=self.journal.about.copied and not earlier
             )
         elif self.lead == "targets":
-            state.verdict = once_targets_lead(verdict, target)
+            state.verdict = once_targets_lead(verdict, target, saw_dual_writes=not self._is_lead_presumed)
         return state
 
     def _mark_lost(self, states: Sequence[FieldState]) -> None:

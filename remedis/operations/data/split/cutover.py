@@ -39,6 +39,7 @@ class CutOver(SplitStep):
         self._split.stages.catch_up()
         verification = None
         if self._split.comparer.lead == "unproven":
+            self._split.journal.marks.set("presumed", True)
             self._split.journal.marks.set("lead", "targets")
         if not self._split.stages.retired:
             self._split.require_renamable()

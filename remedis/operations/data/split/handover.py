@@ -107,6 +107,7 @@ def _trial(split: SplitRun, quiet_for: float) -> Generator[Event, None, _Compari
             yield event
         if not found.differences:
             split.confirm_replicas()
+            marks.set("presumed", False)
             marks.set("lead", "targets")
         return found
     finally:

@@ -77,11 +77,12 @@ def while_source_leads(verdict: Verdict, row: Row | None, wanted: Row, target: i
     return Verdict.CONFLICT if was_there_before else Verdict.WRITE
 
 
-def once_targets_lead(verdict: Verdict, target: int | None) -> Verdict:
-    """Once the reads may have moved, code may write a target alone. So no value of the source is newer than it.
+def once_targets_lead(verdict: Verdict, target: int | None, *, saw_dual_writes: bool) -> Verdict:
+    """Return a field's verdict after the reads may have moved, when code may write a target alone.
 
-    A target that is as it was, beside a field that has changed, stays a difference: old code may be left.
+    A target that is as it was, beside a field that has changed, stays a difference: old code may be left. A new field
+    without a target counts as written to both and then deleted, but only if `verify` has seen such code at work.
     """
-    if verdict is Verdict.CONFLICT or (verdict is Verdict.WRITE and target is None):
+    if verdict is Verdict.CONFLICT or (verdict is Verdict.WRITE and target is None and saw_dual_writes):
         return Verdict.AGREED
     return verdict

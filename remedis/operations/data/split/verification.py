@@ -13,7 +13,7 @@ from remedis.operations.data.split.rules import Verdict
 from remedis.operations.data.split.source import Source
 
 STALE = {"created": "is missing", "updated": "is out of date", "deleted": "outlives its field"}
-_MOST_KEPT = 1000  # findings
+_MOST_KEPT = 1000  # findings, or fields without a target
 _WAYS_ON = (
     "If they have expired or were evicted, --prefer source copies them again. "
     "If the application has deleted them, --prefer target accepts that"
@@ -26,6 +26,7 @@ class Verification:
     def __init__(self, comparer: FieldComparer, source: Source, *, accept_gone: bool) -> None:
         self.source = source
         self.counts: Counter[str] = Counter()
+        self.without_target: list[bytes] = []  # the first fields of which the source has the last copy
         self._comparer = comparer
         self._accept_gone = accept_gone
         self._differences: list[Finding] = []
@@ -75,6 +76,8 @@ class Verification:
             self._differs(Finding("difference", "warning", show(state.cell.place.key), message))
         elif state.is_gone:
             self.counts["deleted_targets"] += 1
+            if len(self.without_target) < _MOST_KEPT:
+                self.without_target.append(state.name)
         elif state.matches:
             self.counts.update(verified=1, current=1)
         elif state.held is not None:
@@ -88,8 +91,8 @@ class Verification:
 
 def gone_finding(source: Source, gone: int, severity: Severity) -> Finding:
     message = (
-        f"{gone:,} of its fields have lost their targets. Unless the application deletes targets, "
-        "look for expiry and eviction"
+        f"there is no target for {gone:,} of its fields. Unless the application deletes targets, "
+        "look for expiry, eviction, and old code that writes the source alone"
     )
     return Finding("targets-gone", severity, show(source.key), message)
 

@@ -117,6 +117,10 @@ class Archiver:
             last.length = len(last.items[0])
         return numbers + self._save_one(replace(last, first=min(numbers, default=None), replaced_by=replaced_by))
 
+    def save_copy(self, batch: Batch) -> None:
+        """Save elements whose key is about to go as a whole."""
+        self._writer.settle(dict.fromkeys(self._save_one(batch), True))
+
     def withdraw(self, numbers: Sequence[int]) -> None:
         """Note that these batches have stayed on the server."""
         self._writer.settle(dict.fromkeys(numbers, False))
