@@ -302,7 +302,8 @@ def test_it_needs_no_more_than_its_documented_acl(task, sandbox, tmp_path):
         server.call(
             "ACL", "SETUSER", "ops", "on", ">pw", *documented_rights(*rows, *["a cluster"] * (len(servers) > 1))
         )
-    more = ["--persist", "rewrite"] * (task == "harden")
+    # Without TIME, a busy machine's delays count as the server's, and would shrink each batch to one element.
+    more = ["--budget", "100ms", *["--persist", "rewrite"] * (task == "harden")]
     outcomes = life_cycle(task, f"redis://ops:pw@127.0.0.1:{servers[0].port}", *more)
     assert outcomes[0].result["status"] == ("changed" if SCENARIOS[task].changes else "ok")
     assert not any("ACL right" in outcome.out for outcome in outcomes)

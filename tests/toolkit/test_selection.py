@@ -8,6 +8,7 @@ from remedis.core.globs import compile_glob, compile_globs, covering_glob
 from remedis.sandbox.incidents import load_small_keys
 from remedis.sandbox.servers import wait_until
 from remedis.toolkit.keys.allocator import has_forked
+from tests.faults.victim import Victim
 from tests.support.cleanup import either_way, idle_strings, left, load_list, make_idle, run
 from tests.support.cli import finish, remedis, start
 from tests.support.proxy import Proxy
@@ -219,27 +220,39 @@ def test_the_csv_of_bigkeys_goes_through_a_pipe_to_its_own_hosts(sandbox, tmp_pa
     assert [client(first, 2).dbsize(), client(first).dbsize(), client(second, 2).dbsize()] == [0, 1, 1]
 
 
-def test_a_scan_that_is_stopped_goes_on_from_its_cursor(server, db):
-    load_small_keys(server, 60_000)
+def stopped_early(server, state_dir, *words):
+    """Run a task, and press Ctrl-C as it sends its sixth SCAN, which is at most 1,008 keys into the scan."""
+    victim = Victim(
+        [*words, "--url", server.url, "--state-dir", state_dir, "--yes", "--json"], {5}, writes=False, only=b"SCAN"
+    )
+    if victim.halts():
+        victim.interrupt()
+        victim.halts()
+    return victim.outcome()
+
+
+def test_a_scan_that_is_stopped_goes_on_from_its_cursor(server, db, state_dir):
+    load_small_keys(server, 5000)
     db.mset({f"rare:{number}": 1 for number in range(20)})
-    flags = ["--match", "rare:*", "--max-runtime", "300ms", "--budget", "100us", "--duty", 3]
-    outcomes = [run("delete", server, *flags)]
-    while db.dbsize() > 60_000 and len(outcomes) < 300:
-        outcomes.append(run("delete", server, *flags))
-    assert db.dbsize() == 60_000
-    assert {outcome.code for outcome in outcomes} == {4}, "none of them has seen all keys"
+    outcomes = []
+    while db.dbsize() > 5000 and len(outcomes) < 300:
+        outcomes.append(stopped_early(server, state_dir, "delete", "--match", "rare:*"))
+    assert db.dbsize() == 5000
+    assert 0 not in {outcome.code for outcome in outcomes}, "none of them has seen all keys"
     assert "resumed" in outcomes[-1].findings
     assert run("delete", server, "--match", "rare:*").code == 0
     assert "resumed" not in run("delete", server, "--match", "rare:*").findings
 
 
-def test_a_cursor_is_void_after_a_restart(server, db):
-    load_small_keys(server, 60_000)
+def test_a_cursor_is_void_after_a_restart(server, db, state_dir):
+    load_small_keys(server, 5000)
     flags = ["--match", "session:*", "--ttl", "1h"]
-    assert run("expire", server, *flags, "--max-runtime", "500ms", "--duty", 1).code == 4
+    assert stopped_early(server, state_dir, "expire", *flags).code != 0
     server.restart()
-    load_small_keys(server, 60_000)
-    assert run("expire", server, *flags).result["counts"]["keys"] == 60_000
+    load_small_keys(server, 5000)
+    outcome = run("expire", server, *flags)
+    assert "resumed" not in outcome.findings
+    assert outcome.result["counts"]["keys"] == 5000
 
 
 globs = st.text("ab*?[]\\", min_size=1, max_size=5).map(str.encode)
