@@ -27,7 +27,7 @@ LOCALHOST = "localhost"
 _VARIABLES = """
     redis_host redis_port redis_socket redis_username redis_password redis_tls redis_tls_ca redis_tls_cert redis_tls_key
     redis_sentinel_master redis_sentinel_username redis_sentinel_password redis_tunnel redis_config redis_weight
-    redis_requirepass redis_log_file redis_old_password
+    redis_requirepass redis_log_file redis_config_file redis_check_aof redis_old_password
     redis_tls_server_name redis_protect redis_retention redis_restart_command redis_service redis_replica_of
     ansible_host ansible_connection ansible_user ansible_port ansible_become
 """.split()  # noqa: SIM905
@@ -149,6 +149,7 @@ class Host:
         changed: dict[str, Any] = {"redis_host": Unsafe(address), "redis_port": port}
         changed |= dict.fromkeys(["redis_socket", "redis_sentinel_master", "redis_weight"])
         changed |= dict.fromkeys(["redis_restart_command", "redis_service", "redis_replica_of"])
+        changed |= dict.fromkeys(["redis_config_file", "redis_log_file"])
         changed["ansible_host"] = self.machine
         if not (address in (self.endpoint.host, self.machine) or is_loopback(address)):
             if not self.endpoint.tunnel:

@@ -14,6 +14,7 @@ from remedis.sandbox.broken_clusters import BROKEN_CLUSTERS
 from remedis.sandbox.incidents import fill, fragment, load_small_keys, send_all, start_shop
 from remedis.sandbox.paged import CAUSES
 from remedis.sandbox.servers import HOST, LocalServer, Sandbox, wait_until
+from remedis.sandbox.troubled import TROUBLED_SERVERS
 from remedis.server.conf import join_words
 from remedis.server.protocol import Command, pack
 
@@ -156,6 +157,7 @@ INCIDENTS: dict[str, Callable[[Sandbox], Servers]] = {
         *CAUSES,
         *BROKEN_GROUPS,
         *BROKEN_CLUSTERS,
+        *TROUBLED_SERVERS,
     )
 }
 

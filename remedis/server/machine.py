@@ -115,18 +115,19 @@ class ReadOnlyMachine:
     def version_of(self, program: str) -> str:
         return self._shell.run('"$1" --version', program).decode(errors="replace")
 
-    def tail(self, path: str) -> str:
+    def tail(self, path: str, lines: int = 20) -> str:
         """Return the last lines of a plain file, or nothing if there is none."""
-        return self._shell.run('[ ! -f "$1" ] || tail -n 20 -- "$1"', path).decode(errors="replace")
+        return self._shell.run('[ ! -f "$1" ] || tail -n "$2" -- "$1"', path, lines).decode(errors="replace")
 
     def unit_properties(self, unit: str) -> dict[str, str]:
         """Return a systemd unit's MainPID and ExecStart."""
         shown = self._shell.run('systemctl show --property=MainPID --property=ExecStart -- "$1"', unit)
         return dict(line.split("=", 1) for line in shown.decode(errors="replace").splitlines() if "=" in line)
 
-    def journal_of(self, unit: str) -> str:
+    def journal_of(self, unit: str, lines: int = 20) -> str:
         """Return the last lines that systemd has of a unit."""
-        return self._shell.run('journalctl --quiet --no-pager -n 20 -o cat --unit="$1"', unit).decode(errors="replace")
+        script = 'journalctl --quiet --no-pager -n "$2" -o cat --unit="$1"'
+        return self._shell.run(script, unit, lines).decode(errors="replace")
 
     def process(self, pid: str) -> Process:
         return Process(self._shell, pid)
@@ -140,12 +141,12 @@ class Machine(ReadOnlyMachine):
         """Held during an edit, since servers on one machine can share files. Other processes meet `replace`."""
         return _locks.setdefault(self.name, threading.Lock())
 
-    def back_up(self, path: str, *, hidden: bool) -> str:
+    def back_up(self, path: str, *, hidden: bool, timeout: float = TIMEOUT) -> str:
         """A hidden backup stays out of `include conf.d/*`."""
         file = PurePosixPath(self.real_path(path))
         name = f".{file.name}" if hidden else file.name
         backup = file.with_name(f"{name}.remedis-{datetime.now(UTC):%Y%m%dT%H%M%S.%f}.bak")
-        self._shell.run('cp -a -- "$1" "$2" || { rm -f -- "$2"; exit 1; }', file, backup)
+        self._shell.run('cp -a -- "$1" "$2" || { rm -f -- "$2"; exit 1; }', file, backup, timeout=timeout)
         return str(backup)
 
     def replace(self, path: str, content: bytes, like: str = "", *, expected: bytes | None = None) -> None:

@@ -53,6 +53,11 @@ def explain(reply: ErrorReply, endpoint: Endpoint) -> Failure:
     return CommandError(message, said)
 
 
+def is_busy(problem: str) -> bool:
+    """Return whether this is the message for a server that a script holds up."""
+    return _PASSING["BUSY"] in problem
+
+
 def _grant(said: str, user: str) -> str:
     command = re.search(r"'([\w|-]+)' command", said)
     return f"Grant it with: ACL SETUSER {user} " + (f"+{command[1]}" if command else "~<key pattern>")

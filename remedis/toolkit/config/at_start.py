@@ -2,13 +2,16 @@
 
 from collections.abc import Iterator
 from contextlib import suppress
+from typing import NamedTuple
 
 from remedis.core.results import Finding
+from remedis.core.text import first_few
 from remedis.core.units import format_size, parse_size
 from remedis.framework.context import PlanContext
 from remedis.server.connection import ReadOnlyServer
 from remedis.toolkit.config.files import ConfigFiles
 from remedis.toolkit.config.goals import shown
+from remedis.toolkit.config.risks import loaded_modules, startup_faults
 from remedis.toolkit.keys.headroom import Memory
 
 _ALWAYS = """
@@ -29,6 +32,13 @@ DATA_FILES = {
     "appendfilename": "appendonly.aof",
     "appenddirname": "appendonlydir",
 }
+
+
+class Harm(NamedTuple):
+    """What a restart would do, and the `harden --set` that averts it while the server runs, if one does."""
+
+    text: str
+    cure: str | None = None
 
 
 def needs_restart(name: str, server: ReadOnlyServer) -> bool:
@@ -79,14 +89,31 @@ def data_left_behind(server: ReadOnlyServer, name: str, value: str) -> str | Non
     return f"it saves its data with `{name} {live}`, and would look for it with `{name} {value}`"
 
 
-def harms_at_start(files: ConfigFiles, server: ReadOnlyServer, *, has_the_only_copy: bool) -> Iterator[str]:
+def harms_at_start(files: ConfigFiles, server: ReadOnlyServer, *, has_the_only_copy: bool) -> Iterator[Harm]:
     """Yield what a restart with the files and the command line as they are would do to the data."""
+    if files.main and (fault := next(startup_faults(files.load(), server.release), None)):
+        yield Harm(f"it would not start: {fault}")
     for name in ("appendonly", "maxmemory", "databases"):
         if (value := files.at_start(name)) and (harm := harm_at_start(server, name, value)):
-            yield harm
+            yield Harm(harm, "appendonly=yes" if name == "appendonly" else _keeping(server, name))
     for name, default in DATA_FILES.items() if has_the_only_copy else ():
         value = files.at_start(name) or default
         if name == "dir":  # a relative one depends on where the server is started
             value = files.machine.real_path(value) if value and value.startswith("/") else None
         if value and (harm := data_left_behind(server, name, value)):
-            yield harm
+            yield Harm(harm, _keeping(server, name))
+    if files.arguments is not None and (modules := loaded_modules(server)):
+        lines = [*(files.load().all("loadmodule") if files.main else ()), *files.command_line.all("loadmodule")]
+        if len(lines) < len(modules):
+            yield Harm(f"it has loaded {first_few(sorted(modules))}, and has too few loadmodule lines for that")
+
+
+def return_as_replica(files: ConfigFiles) -> Iterator[Harm]:
+    """Yield the harm to a primary whose files or command line name a primary for it."""
+    if (followed := files.at_start("replicaof")) and followed.lower() != "no one":
+        yield Harm(f"it would come back as a replica, and drop its own data. Take `replicaof {followed}` away")
+
+
+def _keeping(server: ReadOnlyServer, name: str) -> str | None:
+    """Return the setting that makes the files say what the server has now."""
+    return None if (live := server.setting(name)) is None else f"{name}={live}"

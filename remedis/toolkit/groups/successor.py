@@ -142,13 +142,21 @@ def missing_logins(primary: Member, other: Member) -> list[str]:
 
 def require_login(follower: Member, primary: Member) -> None:
     """Raise Failure if the follower could not log in to this primary, and replicate."""
-    if not (settings := read_settings(follower)):
-        return
-    username, password = settings["masteruser"], settings["masterauth"]
-    problem = refused_login(live_users(primary.server, primary.name), username, password)
-    if problem := problem or _lacking_right(primary.server, (password and username) or DEFAULT_USER):
-        cure = "Run `remedis harden --masterauth` first" if not password else "Set its masteruser and masterauth"
+    if problem := login_obstacle(follower, primary):
+        has_password = read_settings(follower)["masterauth"]
+        cure = "Set its masteruser and masterauth" if has_password else "Run `remedis harden --masterauth` first"
         raise Failure(f"{follower.name} could not follow {primary.name}: {problem}. {cure}")
+
+
+def login_obstacle(follower: Member, primary: Member) -> str | None:
+    settings = read_settings(follower)
+    return replication_obstacle(primary, settings["masteruser"], settings["masterauth"]) if settings else None
+
+
+def replication_obstacle(primary: Member, username: str, password: str) -> str | None:
+    """Return what keeps a replica with this masteruser and masterauth from following the primary."""
+    problem = refused_login(live_users(primary.server, primary.name), username, password)
+    return problem or _lacking_right(primary.server, (password and username) or DEFAULT_USER)
 
 
 def _lacking_right(server: ReadOnlyServer, username: str) -> str | None:

@@ -30,6 +30,9 @@ CAUSE, OUTAGE, SLOW, RECENT, RISK, WASTE, SETTINGS = Urgency
 
 # The codes of `toolkit.groups.causes`, which are found once for each group.
 CAUSES = {
+    "busy-script": CAUSE,
+    "wont-start": CAUSE,
+    "sync-failing": CAUSE,
     "no-primary": CAUSE,
     "moved-nodes": CAUSE,
     "majority-lost": CAUSE,

@@ -10,7 +10,7 @@ from remedis.framework.events import Event
 from remedis.keyspace.members import replica_addresses
 from remedis.operations.diagnose.doctor.check import CheckContext, NotApplicable
 from remedis.toolkit.config import ledger
-from remedis.toolkit.config.at_start import awaits_restart, harms_at_start
+from remedis.toolkit.config.at_start import awaits_restart, harms_at_start, return_as_replica
 from remedis.toolkit.config.files import ConfigFiles
 from remedis.toolkit.config.goals import BASELINE, Goal, goals_for, same, shown
 from remedis.toolkit.config.live import read_live
@@ -73,11 +73,13 @@ def _lost_at_restart(check: CheckContext, files: ConfigFiles) -> Iterator[Findin
     server = check.server
     saves = server.setting("save") or server.setting("appendonly") == "yes"
     with suppress(FileAccessError):  # which the check of the settings reports
-        for harm in harms_at_start(
-            files, server, has_the_only_copy=bool(check.is_primary and saves and server.databases())
-        ):
-            yield Finding("restart-would-lose", "critical", "config file", f"any restart would cost data: {harm}")
-            return
+        holds_data = bool(check.is_primary and server.databases())
+        harms = list(harms_at_start(files, server, has_the_only_copy=holds_data and bool(saves)))
+        harms += return_as_replica(files) if holds_data and not check.member.has_replicas else ()
+        for harm in harms[:1]:
+            remedy = check.context.command("harden", only=True, set=[harm.cure]) if harm.cure else ""
+            message = f"any restart would cost data: {harm.text}"
+            yield Finding("restart-would-lose", "critical", "config file", message, remedy)
 
 
 def _awaiting_restart(check: CheckContext, files: ConfigFiles) -> Iterator[Finding]:

@@ -1,6 +1,6 @@
 """The cure for each cause, by its code. A cause that has none is described, and left alone."""
 
-from remedis.operations.topology.repair import cluster
+from remedis.operations.topology.repair import cluster, servers
 from remedis.operations.topology.repair.case import Cure
 
 CURES: dict[str, Cure] = {
@@ -10,4 +10,7 @@ CURES: dict[str, Cure] = {
     "open-slots": cluster.close_slots,
     "ghost-node": cluster.forget_retired,
     "functions-differ": cluster.load_library,
+    "busy-script": servers.end_script,
+    "wont-start": servers.mend_and_start,
+    "sync-failing": servers.mend_sync,
 }

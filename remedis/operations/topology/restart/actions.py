@@ -16,11 +16,11 @@ from remedis.inventory.host import Host
 from remedis.keyspace.members import Member
 from remedis.keyspace.replication import catches_up
 from remedis.operations.topology.restart.checks import is_durable, require_sentinel_quorum, saves_its_data
-from remedis.operations.topology.restart.command import ServerLog, run_command
 from remedis.operations.topology.restart.goal import RestartGoal, answering
 from remedis.operations.topology.restart.snapshot import holding_writes, save
 from remedis.server.info import Release
 from remedis.toolkit.config.logins import live_users, lost_logins
+from remedis.toolkit.config.restart_command import ServerLog, run_command
 from remedis.toolkit.groups.membership import follow, note_gaps
 from remedis.toolkit.groups.persistence import save_role
 from remedis.toolkit.groups.picture import Group, is_ghost

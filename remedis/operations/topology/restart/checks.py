@@ -10,17 +10,16 @@ from remedis.core.results import Finding
 from remedis.core.text import count, first_few
 from remedis.framework.context import PlanContext
 from remedis.keyspace.members import Member
-from remedis.operations.topology.restart.command import share_a_machine
 from remedis.server.conf import canonical
 from remedis.server.connection import ReadOnlyServer
 from remedis.toolkit.config import guard, ledger
-from remedis.toolkit.config.at_start import harms_at_start, needs_restart
+from remedis.toolkit.config.at_start import harms_at_start, needs_restart, return_as_replica
 from remedis.toolkit.config.borrowed import still_borrowed
 from remedis.toolkit.config.files import ConfigFiles
 from remedis.toolkit.config.goals import Goal, right_by_default, same, shown
 from remedis.toolkit.config.live import read_live
 from remedis.toolkit.config.logins import DEFAULT_USER, User, live_users, lost_logins, refused_login, unsaved_rights
-from remedis.toolkit.config.risks import loaded_modules, startup_faults
+from remedis.toolkit.config.restart_command import share_a_machine
 from remedis.toolkit.groups.persistence import config_files, has_its_role_saved, role_obstacle
 from remedis.toolkit.groups.picture import Group
 from remedis.toolkit.groups.planner import Roles, replicas_of
@@ -114,13 +113,11 @@ def _require_lasting_role(context: PlanContext, group: Group, member: Member, pr
 
 def _check_files(context: PlanContext, member: Member, primary: Member | None) -> Iterator[Finding]:
     files, server = config_files(context, member), member.server
-    if files.main and (fault := next(startup_faults(files.load(), server.release), None)):
-        raise Failure(f"{member.name} would not start with its files as they are: {fault}")
     has_the_only_copy = not primary and _holds_data(member)
-    harms = [*harms_at_start(files, server, has_the_only_copy=has_the_only_copy), *_moves(files, member)]
-    harms += _lost_modules(files, member)
-    if not primary and files.at_start("replicaof") and not has_its_role_saved(context, member):
-        harms.append("it would come back as a replica, and drop its own data")
+    harms = [harm.text for harm in harms_at_start(files, server, has_the_only_copy=has_the_only_copy)]
+    harms += _moves(files, member)
+    if not primary and not has_its_role_saved(context, member):
+        harms += [harm.text for harm in return_as_replica(files)]
     if not primary and _needs_replicas_at_start(files, member):
         harms.append(
             "it has no replica, so with their min-replicas-to-write it would refuse all writes. Run `remedis harden "
@@ -139,13 +136,6 @@ def _moves(files: ConfigFiles, member: Member) -> Iterator[str]:
         value = files.at_start(name) or (default if files.arguments else None)
         if value and name in settings and not same(name, value, settings[name]):
             yield f"it has `{name} {settings[name]}`, and would come back with `{name} {value}`"
-
-
-def _lost_modules(files: ConfigFiles, member: Member) -> Iterator[str]:
-    if files.arguments is not None and (modules := loaded_modules(member.server)):
-        lines = [*(files.load().all("loadmodule") if files.main else ()), *files.command_line.all("loadmodule")]
-        if len(lines) < len(modules):
-            yield f"it has loaded {first_few(sorted(modules))}, and has too few loadmodule lines for that"
 
 
 def _needs_replicas_at_start(files: ConfigFiles, member: Member) -> bool:

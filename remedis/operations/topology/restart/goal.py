@@ -8,9 +8,9 @@ from typing import Any, Self
 from remedis.core.errors import Failure
 from remedis.framework.context import PlanContext
 from remedis.keyspace.members import Member
-from remedis.operations.topology.restart.command import installed_release, restart_script
 from remedis.server.connection import ReadOnlyServer
 from remedis.server.info import Release
+from remedis.toolkit.config.restart_command import installed_release, restart_script
 from remedis.toolkit.groups.operation import CHOSEN_PRIMARY
 from remedis.toolkit.groups.picture import Group
 from remedis.toolkit.groups.planner import Roles

@@ -14,8 +14,8 @@ from remedis.framework.steps import Action, Actions
 from remedis.inventory.host import Host
 from remedis.operations.topology.restart.actions import RestartSentinel, RestartServer, refusing_writes, unsettled
 from remedis.operations.topology.restart.checks import check_server, is_durable, require_quorum, require_sentinel_quorum
-from remedis.operations.topology.restart.command import require_own_command, restart_script
 from remedis.operations.topology.restart.goal import RestartGoal, answering, released_records
+from remedis.toolkit.config.restart_command import require_own_command, restart_script
 from remedis.toolkit.groups.handover import HandOver
 from remedis.toolkit.groups.membership import Follow, FullSync
 from remedis.toolkit.groups.operation import (

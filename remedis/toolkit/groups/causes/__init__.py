@@ -5,7 +5,7 @@ catalog, and its cure one in `CURES` of repair. A finder gets every kind of grou
 """
 
 from remedis.framework.context import PlanContext
-from remedis.toolkit.groups.causes import cluster, roles
+from remedis.toolkit.groups.causes import cluster, roles, servers
 from remedis.toolkit.groups.causes.cause import Cause, Finder
 from remedis.toolkit.groups.picture import Group
 
@@ -13,12 +13,15 @@ __all__ = ["Cause", "causes_of"]
 
 # In the order of their cures. A cause hides the later ones that it explains.
 FINDERS: list[Finder] = [
+    servers.busy_script,
+    servers.wont_start,
     roles.no_primary,
     cluster.moved_nodes,
     cluster.lost_shards,
     cluster.open_slots,
     cluster.retired_nodes,
     cluster.functions_differ,
+    servers.sync_failing,
 ]
 
 

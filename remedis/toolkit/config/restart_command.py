@@ -27,16 +27,22 @@ tail -n 20 "$said"; rm -f "$said"
 def restart_script(host: Host) -> str | None:
     if command := host.text("redis_restart_command"):
         return command
-    return f"systemctl restart -- {shlex.quote(unit)}" if (unit := _unit_of(host)) else None
+    return f"systemctl restart -- {shlex.quote(unit)}" if (unit := unit_of(host)) else None
 
 
-def _unit_of(host: Host) -> str | None:
+def unit_of(host: Host) -> str | None:
     return None if host.text("redis_restart_command") else host.text("redis_service")
 
 
-def require_own_command(context: PlanContext, host: Host, server: ReadOnlyServer) -> None:
-    """Raise Failure unless the command can only be meant for this process. A group's variable reaches its Sentinels."""
-    if unit := _unit_of(host):
+def require_own_command(context: PlanContext, host: Host, server: ReadOnlyServer | None) -> None:
+    """Raise Failure unless the command can only be meant for this server, which is None if it is stopped.
+
+    A group's variable reaches its Sentinels too.
+    """
+    unit = unit_of(host)
+    if unit and not server and (main := context.machine_of(host).unit_properties(unit).get("MainPID", "0")) != "0":
+        raise Failure(f"{host.name} does not answer, but its redis_service, {unit}, runs process {main}")
+    if unit and server:
         machine, own = context.machine_of(host), server.about.get("process_id", "")
         try:
             main = machine.unit_properties(unit).get("MainPID", "0")
@@ -76,7 +82,7 @@ def installed_release(context: PlanContext, host: Host, server: ReadOnlyServer) 
     with suppress(FileAccessError):
         if not (program and machine.runs(server.about)):
             return None
-        if unit := _unit_of(host):
+        if unit := unit_of(host):
             started = re.search(
                 r"path=(\S*(?:redis|valkey)-server)\s", machine.unit_properties(unit).get("ExecStart", "")
             )
@@ -92,7 +98,7 @@ def run_command(context: ApplyContext, host: Host) -> str | None:
     code, _, said = context.machine_of(host).run(_RUN, stdin=script, timeout=_TIMEOUT).partition(b"\n")
     if code == b"0":
         return None
-    output = _last_lines(said.decode(errors="replace"))
+    output = last_lines(said.decode(errors="replace"))
     is_about_rights = re.search(r"(?i)denied|authentication required|not permitted", output)
     cure = ". Set ansible_become" if is_about_rights and host.file_access and not host.file_access.become else ""
     return f"the restart command of {host.name} failed with exit code {code.decode()}: {output or 'no output'}{cure}"
@@ -103,7 +109,7 @@ class ServerLog:
 
     def __init__(self, context: PlanContext, host: Host, server: ReadOnlyServer) -> None:
         self._machine: ReadOnlyMachine = context.machine_of(host)
-        self._unit = _unit_of(host)
+        self._unit = unit_of(host)
         self._path: str | None = None
         with suppress(FileAccessError):
             if self._machine.runs(server.about):
@@ -116,12 +122,12 @@ class ServerLog:
         """Return a sentence with its last lines, or nothing where they cannot be read."""
         with suppress(Failure):
             text = self._machine.tail(self._path) if self._path and self._path.startswith("/") else ""
-            if lines := _last_lines(text or (self._machine.journal_of(self._unit) if self._unit else "")):
+            if lines := last_lines(text or (self._machine.journal_of(self._unit) if self._unit else "")):
                 return f". Its log ends: {lines}"
         return ""
 
 
-def _last_lines(text: str) -> str:
+def last_lines(text: str) -> str:
     """Return the last lines as one. A server quotes the line of its config file that it cannot read."""
     lines = [re.sub(r"^\d+:[A-Z] \d.*?\d\d:\d\d:\d\d\.\d+ . ", "", line).strip() for line in text.splitlines()]
     return " | ".join([_without_secret(line)[:300] for line in lines if line][-_QUOTED_LINES:])

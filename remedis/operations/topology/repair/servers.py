@@ -1,0 +1,272 @@
+"""The cures for causes that lie in one server: a busy script, a damaged AOF, and a sync that fails."""
+
+import posixpath
+from collections.abc import Iterator, Sequence
+from contextlib import closing
+from dataclasses import dataclass
+
+from remedis.core.errors import Failure, FileAccessError
+from remedis.core.results import Change, Finding
+from remedis.core.text import HIDDEN, count
+from remedis.framework.context import ApplyContext
+from remedis.framework.events import Effect, Event
+from remedis.framework.steps import Action, Actions
+from remedis.inventory.host import Host
+from remedis.keyspace.members import Member
+from remedis.operations.topology.repair.case import Case
+from remedis.server.protocol import ErrorReply, pack
+from remedis.server.refusals import explain, is_busy
+from remedis.toolkit.config.goals import Goal
+from remedis.toolkit.config.restart_command import require_own_command, restart_script, run_command
+from remedis.toolkit.config.stopped import Damage, StoppedServer
+from remedis.toolkit.groups.causes import Cause
+from remedis.toolkit.groups.causes.servers import DETACHED, SyncFault
+from remedis.toolkit.groups.persistence import config_files
+from remedis.toolkit.groups.picture import Group
+from remedis.toolkit.groups.roster import neighbours_of, rosters_of
+from remedis.toolkit.groups.settings import read_settings
+from remedis.toolkit.groups.successor import replication_obstacle
+from remedis.toolkit.groups.survey import GaveUp, look, wait_for
+
+# The tool cuts the file only if no process has it open, and if it still equals the backup, which is on the disk.
+_MEND = """
+file=$(readlink -f -- "$2")
+if ls -l /proc/[0-9]*/fd 2>/dev/null | grep -qF -- "-> $file"; then echo "a process has $2 open" >&2; exit 1; fi
+cmp -s -- "$2" "$3" || { echo "$2 has changed since its backup" >&2; exit 1; }
+sync "$3" "$(dirname -- "$3")" 2>/dev/null || sync
+echo y | "$1" --fix "$2" >&2
+"""
+_MEND_TIMEOUT = 900.0  # seconds
+
+
+def end_script(cause: Cause, case: Case) -> Actions:
+    yield KillScript(case.group.members[cause.host].host).as_step()
+
+
+@dataclass
+class KillScript(Action):
+    """End the running script or function. The server itself refuses that for one that has written."""
+
+    host: Host
+
+    def effects(self) -> Sequence[Effect]:
+        return [Change(self.host.name, "busy with a script", "script ended")]
+
+    def run(self, context: ApplyContext) -> Iterator[Event]:
+        name = self.host.name
+        # On a bare connection, since a busy server refuses all that a link begins with.
+        with closing(context.session.network.open(self.host.endpoint)) as wire:
+            for kind in ("SCRIPT", "FUNCTION"):
+                wire.send(pack([(kind, "KILL")]))
+                (reply,) = wire.receive(1)
+                if not (isinstance(reply, ErrorReply) and reply.code == "BUSY"):
+                    break
+        if not isinstance(reply, ErrorReply):
+            yield from self.effects()
+        elif reply.code == "UNKILLABLE":
+            raise Failure(
+                f"the script on {name} has written, or comes from its primary, so the server does not end it, and it "
+                "is left alone. Wait for it if it can end. Otherwise only SHUTDOWN NOSAVE does, which loses all that "
+                f"{name} has not saved. If it has a replica, promote that before {name} starts again"
+            )
+        elif reply.code != "NOTBUSY":
+            raise explain(reply, self.host.endpoint)
+        yield from wait_for(context, lambda now: f"{name} is busy" if _is_still_busy(now, name) else None)
+
+
+def _is_still_busy(group: Group, name: str) -> bool:
+    return name in group.members and is_busy(group.members[name].problem)
+
+
+def mend_and_start(cause: Cause, case: Case) -> Actions:
+    if not cause.task:
+        raise Failure(cause.evidence)
+    member = case.group.members[cause.host]
+    stopped = StoppedServer(case.context, member.host)
+    if damage := stopped.damage():
+        if not damage.is_at_the_end:
+            raise Failure(
+                f"{damage.path} is damaged in the middle, at byte {damage.sound:,}. A cut there would lose "
+                f"{count(damage.lost, 'byte')} of later writes, so it is left alone. Take the data from a replica or "
+                f"a backup. Or copy the file, and then mend it in an editor or cut it with `{stopped.tool} --fix`"
+            )
+        yield MendAof(member.host, damage).as_step()
+    if obstacle := _obstacle_to_start(case, member, stopped):
+        raise Failure(f"with a sound AOF it can start, but remedis does not start it: {obstacle}")
+    require_own_command(case.context, member.host, None)
+    yield Start(member.host).as_step()
+
+
+def _obstacle_to_start(case: Case, member: Member, stopped: StoppedServer) -> str | None:
+    group, context, name = case.group, case.context, member.name
+    followed = (stopped.configuration.value("replicaof") or "no one").lower()
+    if stopped.configuration.value("cluster-enabled") == "yes":
+        if replicas := [each.name for each in group.live if group.primary_of(each) == name]:
+            return f"{replicas[0]} would drop the writes that the AOF lacks. Run again once that has taken over"
+    elif followed == "no one":
+        # A replica that has taken its place names it no more, so it can be in another roster by now.
+        near = rosters_of(neighbours_of([member.host], context.fleet), context.fleet, context.session.network, {})
+        promoted = [each for roster in near for each in roster.servers if each.is_primary and len(each.histories) > 1]
+        if other := next(iter([*group.live, *promoted]), None):
+            return (
+                f"it would come back as a primary, and {other.name} may hold writes that its AOF lacks. If they are "
+                "one group, add a replicaof line for the group's primary to its config file, and run again. If they "
+                "are not, start it by hand"
+            )
+    if not restart_script(member.host):
+        return "the inventory has no redis_service or redis_restart_command for it. Start it as usual"
+    return None
+
+
+@dataclass
+class MendAof(Action):
+    """Back a file up, and have the server's own tool cut off its torn end."""
+
+    host: Host
+    damage: Damage
+
+    def effects(self) -> Sequence[Effect]:
+        return [Change(self.damage.path, self.damage.sound + self.damage.lost, self.damage.sound, "bytes")]
+
+    def plan_items(self) -> Sequence[bytes]:
+        return [f"cut {self.damage.path} of {self.host.name} at {self.damage.sound}".encode(errors="surrogateescape")]
+
+    def run(self, context: ApplyContext) -> Iterator[Event]:
+        path, machine, stopped = self.damage.path, context.machine_of(self.host), StoppedServer(context, self.host)
+        if machine.free_space(posixpath.dirname(path)) < self.damage.sound + self.damage.lost:
+            raise Failure(f"there is no room for a backup of {path}, so it is left alone")
+        backup = machine.back_up(path, hidden=False, timeout=_MEND_TIMEOUT)
+        yield Finding("backup", "info", path, f"the old file is {backup}")
+        if stopped.damage() != self.damage:
+            raise Failure(f"{path} has changed since the plan. Run again")
+        machine.run(_MEND, stopped.tool, path, backup, timeout=_MEND_TIMEOUT)
+        yield from self.effects()
+        if stopped.damage():
+            raise Failure(f"{stopped.tool} has not mended {path}")
+
+
+@dataclass
+class Start(Action):
+    """Run a stopped server's restart command, and wait until it has loaded its data."""
+
+    host: Host
+
+    def effects(self) -> Sequence[Effect]:
+        return [Change(self.host.name, "stopped", "running")]
+
+    def plan_items(self) -> Sequence[bytes]:
+        return [f"start {self.host.name}".encode()]
+
+    def run(self, context: ApplyContext) -> Iterator[Event]:
+        member = look(context).members.get(self.host.name)
+        if not (member and member.info):  # its supervisor may have been quicker
+            if failure := run_command(context, self.host):
+                raise Failure(failure)
+            yield from self.effects()
+        try:
+            yield from wait_for(context, self._not_back)
+        except GaveUp as cause:
+            failure = StoppedServer(context, self.host).last_failure()
+            raise Failure(f"{cause}. By its log, {failure}" if failure else str(cause)) from None
+
+    def _not_back(self, group: Group) -> str | None:
+        member = group.member(self.host.name)
+        if not member.connection or member.is_loading:
+            return f"{member.name} has not started"
+        # A stopped replica shows no group. Its primary enters the picture only once the two are in sync.
+        is_placed = member.is_healthy or group.primary_of(member) in group.members
+        return None if is_placed else f"{member.name} has started, and has no link to its primary"
+
+
+def mend_sync(cause: Cause, case: Case) -> Actions:
+    group = case.group
+    replica = group.members[cause.host]
+    primary = group.members[group.primary_of(replica) or ""]
+    if cause.details is SyncFault.RELEASE:
+        yield Detach(replica).as_step()
+        raise Failure(f"it can only be detached, to stop the forks. Restart it as {primary.server.release}")
+    if cause.details is not SyncFault.LOGIN:
+        raise Failure(cause.evidence)
+    if _has_writes_of_its_own(replica, primary):
+        raise Failure(
+            f"a sync would drop its data, and {primary.name} is not seen to hold all of that. Save it with `remedis "
+            "backup`, and then set its masteruser and masterauth by hand"
+        )
+    logins = (login for login in _logins_known(group, primary) if not replication_obstacle(primary, *login))
+    if not (login := next(logins, None)):
+        raise Failure(f"no member has a login that {primary.name} takes. Set its masteruser and masterauth")
+    yield SetLogin(replica, primary, *login).as_step()
+
+
+def _has_writes_of_its_own(replica: Member, primary: Member) -> bool:
+    if not replica.server.databases():
+        return False
+    ends = primary.info["master_repl_offset"], primary.info["second_repl_offset"]
+    end = dict(zip(primary.histories, ends, strict=False)).get(replica.replication_id)
+    return end is None or int(replica.info["master_repl_offset"]) > int(end)
+
+
+def _logins_known(group: Group, primary: Member) -> Iterator[tuple[str, str]]:
+    """Yield the logins that the group has for replication. That of remedis itself is not handed on."""
+    for member in (*group.replicas_of(primary), primary):
+        settings = read_settings(member)
+        yield settings.get("masteruser", ""), settings.get("masterauth", "")
+    yield "", primary.server.setting("requirepass") or ""
+
+
+@dataclass
+class Detach(Action):
+    """Give a replica a login that its primary refuses, so that it asks for no sync.
+
+    It stays a replica, so no client can write to it, and Sentinel or the cluster has nothing to put right.
+    """
+
+    replica: Member
+
+    def effects(self) -> Sequence[Effect]:
+        return [Change(self.replica.name, "asks for full syncs", "detached until it restarts")]
+
+    def run(self, context: ApplyContext) -> Iterator[Event]:
+        server = context.writable(self.replica.server)
+        if not server.setting("masterauth"):  # without one, a replica does not log in
+            server.call("CONFIG", "SET", "masterauth", DETACHED)
+        server.call("CONFIG", "SET", "masteruser", DETACHED)
+        yield from self.effects()
+
+
+@dataclass
+class SetLogin(Action):
+    """Give a replica a login that works. Its files go first, since a rerun sees only the link."""
+
+    replica: Member
+    primary: Member
+    username: str
+    password: str
+
+    def effects(self) -> Sequence[Effect]:
+        return [Change(f"{self.replica.name} masterauth", "refused", HIDDEN if self.password else "")]
+
+    def run(self, context: ApplyContext) -> Iterator[Event]:
+        name, server = self.replica.name, context.writable(self.replica.server)
+        wanted = {"masteruser": self.username, "masterauth": self.password}
+        if obstacle := self._save(context, [Goal(setting, value, exact=True) for setting, value in wanted.items()]):
+            message = f"a restart may bring its old masterauth back: {obstacle}. Change that line by hand"
+            yield Finding("not-persisted", "warning", name, message)
+        server.pipeline([("CONFIG", "SET", *pair) for pair in wanted.items()])
+        yield from self.effects()
+        yield from wait_for(context, lambda now: None if now.member(name).is_healthy else f"{name} is not in sync")
+
+    def _save(self, context: ApplyContext, goals: Sequence[Goal]) -> str | None:
+        """Return why the login cannot be saved, if it cannot."""
+        if not self.replica.host.file_access:
+            return "there is no file access"
+        files, machine = config_files(context, self.replica), context.machine_of(self.replica.host)
+        try:
+            with machine.lock:
+                edit = files.plan([goal for goal in goals if (files.at_start(goal.name) or "") != goal.value])
+                for path, text in edit.new.items():
+                    machine.back_up(path, hidden=path != files.main)
+                    files.write(machine, path, text, expected=edit.old[path])
+        except FileAccessError as error:
+            return str(error)
+        return next(iter(edit.obstacles.values()), None)

@@ -1,0 +1,93 @@
+"""Incidents whose cause lies in one server. A cause returns the servers for the inventory."""
+
+import shlex
+import socket
+import threading
+import time
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from pathlib import Path
+
+from remedis.core.errors import Failure
+from remedis.sandbox.incidents import start_shop
+from remedis.sandbox.servers import HOST, LocalServer, Sandbox, wait_until
+from remedis.server.protocol import Command, pack
+from remedis.server.refusals import is_busy
+
+Servers = Sequence[LocalServer]
+
+
+def wont_start(sandbox: Sandbox) -> Servers:
+    """The machine has lost its power, and the file system has filled the end of the AOF with zero bytes."""
+    server = start_shop(sandbox, "appendonly yes")
+    crash(server, lambda content: content + bytes(4096))
+    return [server]
+
+
+def busy_script(sandbox: Sandbox) -> Servers:
+    server = start_shop(sandbox, "lua-time-limit 100")
+    keep_busy(sandbox, server, ("EVAL", "while true do end", 0))
+    return [server]
+
+
+def sync_failing(sandbox: Sandbox) -> Servers:
+    """The password was changed, and one replica has the old one."""
+    sandbox.password = sandbox.password or "practice"
+    primary = start_shop(sandbox)
+    return [primary, sandbox.server(f"replicaof {HOST} {primary.port}", "masterauth last-year", name="shop-replica")]
+
+
+def restart_would_lose(sandbox: Sandbox) -> Servers:
+    """Someone has turned the AOF on in the config file alone."""
+    server = start_shop(sandbox, "save 3600 1")
+    server.config_file.write_text(f"{server.config_file.read_text()}appendonly yes\n")
+    return [server]
+
+
+TROUBLED_SERVERS: list[Callable[[Sandbox], Servers]] = [wont_start, busy_script, sync_failing, restart_would_lose]
+
+
+def crash(server: LocalServer, damage: Callable[[bytes], bytes]) -> Path:
+    """Kill a server, damage its newest AOF, and have it fail to start. Return that file."""
+    server.stop()
+    file = max(server.folder.rglob("*.aof"))
+    file.write_bytes(damage(file.read_bytes()))
+    with suppress(Failure):
+        server.start()
+    wait_until(lambda: server.process and server.process.poll() is not None, f"{server.name} has exited")
+    # A server is its own tool, when it is called by that name.
+    (tool := server.folder / "redis-check-aof").symlink_to(server.command[0])
+    flag = server.folder / "start"
+    server.variables |= {
+        "redis_config_file": server.config_file,
+        "redis_log_file": server.folder / "server.log",
+        "redis_check_aof": tool,
+        "redis_restart_command": f"touch {shlex.quote(str(flag))}",
+    }
+    threading.Thread(target=_supervise, args=(server, flag), daemon=True).start()
+    return file
+
+
+def keep_busy(sandbox: Sandbox, server: LocalServer, endless: Command) -> None:
+    """Send a script that never ends, and wait until other clients get BUSY."""
+    connection = sandbox.keep(socket.create_connection((HOST, server.port)))
+    login: list[Command] = [("AUTH", server.password)] if server.password else []
+    connection.sendall(pack([*login, endless]))
+
+    def refuses() -> bool:
+        try:
+            return not server.call("PING")
+        except Failure as failure:
+            return is_busy(str(failure))
+
+    wait_until(refuses, f"{server.name} is busy")
+
+
+def _supervise(server: LocalServer, flag: Path) -> None:
+    """Start the server whenever its restart command leaves the flag. It ends with this thread, at the latest."""
+    while server.folder.exists():
+        with suppress(OSError, Failure):
+            flag.unlink()
+            server.stop()
+            server.start()
+        time.sleep(0.05)

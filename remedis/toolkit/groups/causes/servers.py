@@ -1,0 +1,98 @@
+"""Causes that lie in one server."""
+
+import time
+from collections.abc import Iterator
+from contextlib import suppress
+from enum import Enum, auto
+
+from remedis.core.errors import Failure
+from remedis.framework.context import PlanContext
+from remedis.keyspace.members import Member
+from remedis.server.refusals import is_busy
+from remedis.toolkit.activity.server_log import read_log
+from remedis.toolkit.config.stopped import DAMAGED_AOF, StoppedServer
+from remedis.toolkit.groups.causes.cause import Cause
+from remedis.toolkit.groups.picture import Group
+from remedis.toolkit.groups.settings import read_settings
+from remedis.toolkit.groups.successor import login_obstacle
+from remedis.toolkit.groups.versions import can_load
+
+# The masteruser of a replica that `repair` has detached. No primary knows it, so the replica asks for no sync.
+DETACHED = "remedis-detached"
+_RECENT = 120  # seconds
+# What a replica logs when a sync fails, and what that means.
+_SYNC_FAULTS = {
+    "Opening the temp file needed": "it cannot make a file in its dir. See to that folder's owner and mode",
+    "Write error or short write": "it cannot write the dump. Make room on its disk",
+    "Failed trying to load": "it cannot load the dump. Give it the modules and the `databases` of its primary",
+    "SSL routines": "its TLS handshake fails. See to its tls-replication and its certificates",
+    "NOPERM": "its masteruser may not replicate. Give that user +psync +replconf +ping",
+}
+
+
+class SyncFault(Enum):
+    """The failures of a sync that `repair` has a step for."""
+
+    LOGIN = auto()
+    RELEASE = auto()
+
+
+def busy_script(group: Group, _: PlanContext) -> Iterator[Cause]:
+    # Others miss a busy server as if it were dead, and it must not be replaced for that.
+    symptoms = ("no-primary", "majority-lost", "sentinel-blind", "replica-lag", "node-down", "cluster-down", "errors")
+    for member in (each for each in group.absent if is_busy(each.problem)):
+        evidence = "a script or a function has outrun its time limit, and every other client gets BUSY"
+        yield Cause("busy-script", member.name, evidence, symptoms)
+
+
+def wont_start(group: Group, context: PlanContext) -> Iterator[Cause]:
+    for member in (each for each in group.absent if each.host.file_access and not is_busy(each.problem)):
+        with suppress(Failure):  # its machine may be down as well
+            if failure := StoppedServer(context, member.host).last_failure():
+                evidence, task = f"it exited at its last start: {failure}", "repair" if failure == DAMAGED_AOF else None
+                symptoms = ["no-primary", "majority-lost", "cluster-down"] if _has_no_stand_in(group, member) else []
+                yield Cause("wont-start", member.name, evidence, ["node-down", *symptoms], task)
+
+
+def _has_no_stand_in(group: Group, member: Member) -> bool:
+    """Return whether only its own start can make the group serve."""
+    return not group.live or (group.is_cluster and group.absent == [member] and not group.replicas_of(member))
+
+
+def sync_failing(group: Group, context: PlanContext) -> Iterator[Cause]:
+    for replica in (each for each in group.live if not (each.is_healthy or each.is_loading)):
+        primary = group.members.get(group.primary_of(replica) or "")
+        if primary and primary.is_healthy:
+            with suppress(Failure):  # a cause that we may not see stays a symptom
+                yield from _failing_sync(context, replica, primary)
+
+
+def _failing_sync(context: PlanContext, replica: Member, primary: Member) -> Iterator[Cause]:
+    def cause(why: str, fault: SyncFault | None = None) -> Cause:
+        evidence = f"it cannot synchronise with {primary.name}: {why}"
+        return Cause("sync-failing", replica.name, evidence, ["replica-lag"], fault and "repair", details=fault)
+
+    ours, theirs = replica.server.release, primary.server.release
+    is_detached = read_settings(replica).get("masteruser") == DETACHED
+    if not can_load(ours, theirs) and (is_detached or not _can_resume(replica, primary)):
+        why = f"{ours} cannot load the dump of {theirs}"
+        if is_detached:
+            yield cause(f"{why}. It is detached meanwhile. Restart it as {theirs}")
+        else:
+            forks = int(primary.info.get("sync_full", 0))
+            yield cause(f"{why}, which forks for each attempt ({forks:,} full syncs so far)", SyncFault.RELEASE)
+    elif replica.is_catching_up:
+        return
+    elif problem := login_obstacle(replica, primary):
+        yield cause(problem, SyncFault.LOGIN)
+    elif replica.host.file_access:
+        lines = [line.text for line in read_log(context.on(replica.host)) if line.at > time.time() - _RECENT]
+        since = max((number for number, line in enumerate(lines) if "Finished with success" in line), default=0)
+        logged = "\n".join(lines[since:])
+        yield from [cause(meaning) for phrase, meaning in _SYNC_FAULTS.items() if phrase in logged][:1]
+
+
+def _can_resume(replica: Member, primary: Member) -> bool:
+    """Return whether a partial sync would do, which needs no dump."""
+    is_in_backlog = int(replica.info["master_repl_offset"]) + 1 >= int(primary.info["repl_backlog_first_byte_offset"])
+    return is_in_backlog and replica.replication_id in primary.histories and not replica.is_catching_up
