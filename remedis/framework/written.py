@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from remedis.core.errors import UsageError
-from remedis.core.options import BadOption, flag
+from remedis.core.options import BadOption, Options, flag
 from remedis.framework.operation import Operation
 
 
@@ -28,7 +28,12 @@ def step_operation(
     try:
         return model(**given)
     except BadOption as bad:
-        message = str(bad)
-        for name in sorted(model.model_fields, key=len, reverse=True):
-            message = message.replace(flag(name), name)
+        message = with_option_names(str(bad), model)
         raise BadOption(f"{place_of(bad.option)}: {task}: {message}", bad.option) from None
+
+
+def with_option_names(text: str, model: type[Options]) -> str:
+    """Return the text with the model's flags as a step writes them: keep_last for --keep-last."""
+    for name in sorted(model.model_fields, key=len, reverse=True):
+        text = text.replace(flag(name), name)
+    return text

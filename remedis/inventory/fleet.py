@@ -14,7 +14,7 @@ from remedis.core.errors import UsageError
 from remedis.inventory.ansible_config import AnsibleConfig
 from remedis.inventory.host import Host, is_loopback
 from remedis.inventory.patterns import select
-from remedis.inventory.templating import Definition
+from remedis.inventory.templating import Definition, Variables
 from remedis.inventory.urls import host_from_url, url_without_password
 from remedis.inventory.vault import PasswordSource, Vault
 
@@ -59,9 +59,12 @@ class Fleet:
 
     def host(self, name: str) -> Host:
         if name not in self._hosts:
-            self._hosts[name] = Host(name, self._inventory.variables(name), {**self._selector, "limit": name})
+            self._hosts[name] = Host(name, self._variables_of(name), {**self._selector, "limit": name})
             self.warnings += self._hosts[name].typo_warnings()
         return self._hosts[name]
+
+    def _variables_of(self, name: str) -> Variables:
+        return self._inventory.variables(name)
 
     def select(self, *patterns: str | None) -> list[Host]:
         """The hosts that match every pattern."""

@@ -7,6 +7,7 @@ import zipfile
 
 import pytest
 
+from tests.support.ansible import ansible
 from tests.support.cli import ROOT, finish, remedis, start
 
 pytestmark = [pytest.mark.any_server]
@@ -19,6 +20,8 @@ def test_the_wheel_needs_no_checkout(tmp_path, server):
     options = {"cwd": tmp_path, "env": {**os.environ, "PYTHONPATH": str(tmp_path / "site")}}
     where = finish(start(program=("-c", "import remedis; print(remedis.__file__)"), **options))
     assert where.out.startswith(str(tmp_path / "site"))
+    page = ansible("doc", "remedis.redis.add_node", cwd=tmp_path, PYTHONPATH=str(tmp_path / "site"))
+    assert "replica_of" in page.stdout, page.stderr
     assert finish(start("init", "ops", **options)).code == 0
     assert {path.name for path in (tmp_path / "ops/playbooks").iterdir()} == {
         path.name for path in (ROOT / "playbooks").iterdir()

@@ -1,0 +1,1 @@
+"""The Ansible collection remedis.redis, which has a module for each task."""

@@ -1,0 +1,195 @@
+"""One step of an Ansible play, on one of its hosts.
+
+Ansible runs a step in a process of its own for each host, and none of them can wait for the others to start. So they
+take turns, as the batches of `serial` do, and a file tells each what the earlier ones have done.
+"""
+
+import fcntl
+import hashlib
+import json
+import pickle
+from collections import Counter, defaultdict
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from remedis.core.results import Report, Result
+from remedis.core.secrets import without_secrets
+from remedis.framework.context import Scope
+from remedis.framework.operation import Impact, Operation, Order
+from remedis.inventory.fleet import Fleet
+from remedis.inventory.host import localhost
+from remedis.output.delivery import ReportSender
+from remedis.output.lines import result_lines
+from remedis.playbook.outcomes import Outcome, results_by_host
+from remedis.runnable import OneTask
+from remedis.runner.engine import Engine
+from remedis.runner.request import Request
+from remedis.runner.rollout import Rollout
+from remedis.runner.settings import Settings
+
+# Ansible itself says which inventory to use, and whether to write.
+_SET_BY_ANSIBLE = ("inventory", "url", "vault_password_file", "ask_vault_pass", "check", "save_plan", "yes")
+SHARED_OPTIONS = [name for name in Settings.model_fields if name not in _SET_BY_ANSIBLE]
+
+Answer = dict[str, Any]  # what a module returns to Ansible
+
+
+@dataclass(frozen=True)
+class HostStep:
+    """What Ansible asks for on one host."""
+
+    host: str
+    operation: Operation[Any]
+    settings: Settings
+    fleet: Fleet
+    item: str  # of the loop, as text
+    play_hosts: Sequence[str]
+    # The hosts that are at this step now. It is empty where they go at their own pace, as under `strategy: free`.
+    batch: Sequence[str]
+    # Returns what the step would do on another host, or None if it would not run there or that is not known.
+    predict: Callable[[str], Operation[Any] | None]
+
+
+@dataclass
+class Round:
+    """What has been done for the hosts that give the step the same options."""
+
+    rollout: Rollout = field(default_factory=Rollout)
+    runs: dict[str, str | None] = field(default_factory=dict)  # for each host that did work: its run in the history
+    answers: dict[Hashable, Answer] = field(default_factory=dict)  # that wait for hosts whose turn is still to come
+    failed_host: str | None = None
+
+
+@dataclass
+class Ledger:
+    """What one step has done so far, on all hosts."""
+
+    visits: Counter[Hashable] = field(default_factory=Counter)
+    rounds: dict[Hashable, Round] = field(default_factory=partial(defaultdict, Round))
+    # For each item of the loop: `spent` and `foreseen` of a rollout. A bound spans hosts with different options.
+    bounds: dict[Hashable, tuple[Counter[str], Counter[str]]] = field(default_factory=dict)
+
+    def visit(self, host: str, subject: Hashable) -> Hashable:
+        """Count a visit, and return a key that the same visit of another host gets too.
+
+        A host comes again for an equal item of a loop, and for a retry. Each of those is new work.
+        """
+        self.visits[host, subject] += 1
+        return subject, self.visits[host, subject]
+
+
+def take_turn(step: HostStep, folder: Path, step_id: str) -> Answer:
+    """Do this host's part of the step. `folder` must be private, and last as long as the playbook runs."""
+    with _locked_ledger(folder / f"remedis-{_digest(step_id)}") as ledger:
+        options = _digest(repr([dict(step.operation), step.settings.limit, step.settings.check]))
+        turn = _Turn(step, ledger.rounds[ledger.visit(step.host, options)])
+        item = ledger.visit(step.host, ("item", _digest(step.item)))
+        is_first = item not in ledger.bounds
+        turn.share_bounds(*ledger.bounds.setdefault(item, (Counter(), Counter())), foresee=is_first)
+        return turn.answer()
+
+
+class _Turn(OneTask):
+    """One host's turn at a step, which is one run in the history."""
+
+    def __init__(self, step: HostStep, round_: Round) -> None:
+        super().__init__(step.operation)
+        self._step = step
+        self._round = round_
+        self._reports = step.operation.behaviour.impact is Impact.REPORTS
+        self._is_local = step.operation.behaviour.scope is Scope.LOCAL
+        self._later: Sequence[str] = ()
+        self._origins: Mapping[str, str] = {}
+
+    def share_bounds(self, spent: Counter[str], foreseen: Counter[str], *, foresee: bool) -> None:
+        """Count bounds such as max_keys in these totals. With `foresee`, plan the play's other hosts first."""
+        self._round.rollout.spent = spent
+        self._round.rollout.foreseen = foreseen
+        if foresee and not self._step.settings.limit:
+            self._later = [name for name in self._step.play_hosts if name != self._step.host]
+
+    def answer(self) -> Answer:
+        step, answers = self._step, self._round.answers
+        if waiting := answers.get(self._answer_key(step.host)):
+            return {name: value for name, value in waiting.items() if name != "diff"}  # which has been shown
+        if self._round.failed_host and step.operation.order is Order.UNTIL_A_FAILURE:
+            message = f"not started, since {self._round.failed_host} failed"
+            return Outcome([Result(self.name, step.host, "skipped", message)]).as_registered()
+        self._round.rollout.begin_batch()
+        settings = step.settings.model_copy(update={"limit": step.settings.limit or ",".join(self._hosts())})
+        report = self.perform(Request(settings, ReportSender()))
+        self._round.runs |= {result.host: report.run for result in report.results if not result.same_as}
+        if any(result.failed for result in report.results):
+            self._round.failed_host = step.host
+        made = {name: self._as_answer(results, report) for name, results in self._by_host(report, settings).items()}
+        if step.batch or not self._reports:  # a report must not wait for a host that comes at some later time
+            answers |= {self._answer_key(name): answer for name, answer in made.items()}
+        return made[step.host]
+
+    def _answer_key(self, host: str) -> Hashable:
+        """Return what an answer is kept under. With `limit` it is for all hosts, and a report is for one batch."""
+        return None if self._step.settings.limit else host, tuple(self._step.batch) if self._reports else ()
+
+    def _hosts(self) -> list[str]:
+        """Return the hosts to work on. A report is made for the whole batch, and a change for this host alone."""
+        step = self._step
+        if not self._reports or self._is_local:
+            return [step.host]
+        waiting = [name for name in step.batch if self._answer_key(name) not in self._round.answers]
+        return [name for name in waiting if name == step.host or step.predict(name) == step.operation] or [step.host]
+
+    def _run(self, engine: Engine) -> None:
+        step, rollout = self._step, self._round.rollout
+        engine.fleet = step.fleet
+        hosts = [localhost()] if self._is_local else step.fleet.select(engine.settings.limit)
+        if any(map(step.operation.bounds, hosts)):
+            predicted = {name: step.predict(name) for name in self._later}
+            rollout.later = {step.fleet.host(name): operation for name, operation in predicted.items() if operation}
+        rollout.is_last_batch = True
+        try:
+            engine.run(dict.fromkeys(hosts, step.operation), rollout=rollout)
+        finally:
+            rollout.later = {}  # hosts hold passwords, which the ledger must not
+        self._origins = engine.origins
+
+    def _by_host(self, report: Report, settings: Settings) -> dict[str, list[Result]]:
+        step = self._step
+        if step.settings.limit or self._is_local:
+            return {step.host: report.results}
+        # A host that had its own turn at a group needs no result of an earlier one.
+        own = {result.host for result in report.results if not result.same_as}
+        earlier = [result for result in self._round.rollout.earlier_results if result.host not in own]
+        by_host = results_by_host(step.fleet.select(settings.limit), [*earlier, *report.results], self._origins)
+        return {host.name: results for host, results in by_host.items()}
+
+    def _as_answer(self, results: list[Result], report: Report) -> Answer:
+        answer = Outcome(results).as_registered()
+        answer["tables"] |= report.to_dict()["tables"]
+        answer["run"] = self._round.runs.get(answer["host"])
+        answer["warnings"] = report.warnings
+        if shown := [result for result in report.results if result.changes or result.diffs]:
+            lines = [line.text for result in shown for line in result_lines(result, tables=False)]
+            answer["diff"] = {"prepared": "\n".join(lines) + "\n"}
+        return dict(json.loads(json.dumps(without_secrets(answer))))  # Ansible takes only plain types
+
+
+@contextmanager
+def _locked_ledger(path: Path) -> Iterator[Ledger]:
+    with path.open("a+b") as file:
+        fcntl.flock(file, fcntl.LOCK_EX)
+        file.seek(0)
+        ledger = pickle.loads(stored) if (stored := file.read()) else Ledger()
+        try:
+            yield ledger
+        finally:  # also after Ansible's `timeout`, or another member would send the same write again
+            stored = pickle.dumps(ledger)
+            file.truncate(0)
+            file.write(stored)
+
+
+def _digest(text: str) -> str:
+    return hashlib.sha256(text.encode(errors="backslashreplace")).hexdigest()
