@@ -198,6 +198,7 @@ def test_a_file_of_keys_as_people_save_it(server, db, tmp_path, text):
         ("a\n".encode("utf-16"), "keys:1: it holds NUL bytes"),
         (b"database,key\n0,a\nx,b\n", "keys:3: the database is 'x'"),
         (b"database,key\n0,a\n0\n", "keys:3: it has 1 columns"),
+        (b"Key name,Size (bytes)\na,1\n", "keys:1: this is a table, and no column has the header `key`"),
         (b"a\n" + b"x" * 200_000, "keys:2: the line is longer"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
@@ -207,6 +208,18 @@ def test_a_bad_file_of_keys_changes_nothing(server, db, tmp_path, data, said):
     (tmp_path / "keys").write_bytes(data)
     outcome = run("delete", server, "--keys-from", tmp_path / "keys")
     assert (outcome.code, said in outcome.err, left(db)) == (2, True, ["a"]), outcome.text
+
+
+@pytest.mark.any_server
+@pytest.mark.parametrize(
+    ("text", "code", "stay"),
+    [("id;owner\na;sales\n", 2, ["a"]), ("a,1\n", 2, ["a"]), ("Key,owner\na,sales\n", 0, []), ('a\n"b,c"\n', 0, [])],
+)
+def test_a_csv_file_needs_a_column_of_keys_unless_it_has_only_one(server, db, tmp_path, text, code, stay):
+    db.set("a", 1)
+    (tmp_path / "keys.csv").write_text(text)
+    assert run("delete", server, "--keys-from", tmp_path / "keys.csv").code == code
+    assert left(db) == stay
 
 
 def test_the_csv_of_bigkeys_goes_through_a_pipe_to_its_own_hosts(sandbox, tmp_path):

@@ -7,7 +7,7 @@ import sqlite3
 import sys
 import threading
 import weakref
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from functools import lru_cache, partial
 from itertools import chain, islice
 from pathlib import Path
@@ -21,6 +21,9 @@ LONGEST_LINE = 2**17  # characters, which is the most that Python's CSV reader t
 _PAGE = 2000
 _MOST_TITLE_ROWS = 20  # above the header of a CSV
 _DELIMITERS = ",;\t"
+_OTHER_COLUMNS = {"database", "type", "size_in_bytes", "host", "db"}  # beside `key`, in a report on big keys
+_TITLE = re.compile(r"[a-z][a-z _()-]*")
+_USUAL_TITLE = re.compile(r"(?<![a-z])(keys?|keyname|name|type|size|bytes|memory|ttl|db|database|host)(?![a-z])")
 _QUOTED = re.compile(r'"(?:[^"\\]|\\.)*"')
 _NUMBERED = re.compile(r' *\d+\) "')  # as redis-cli lists keys in a terminal
 
@@ -80,14 +83,29 @@ class KeyFile:
         lines = enumerate(self._lines(file), 1)
         filled = ((number, line) for number, line in lines if line.strip())
         start = list(islice(filled, _MOST_TITLE_ROWS))
+        is_named_csv = self.name.lower().endswith((".csv", ".tsv"))
         for position, (_, line) in enumerate(start):
-            for delimiter in _DELIMITERS:
+            for delimiter in sorted(_DELIMITERS, key=line.count, reverse=True):
                 header = [cell.strip(' "').lower() for cell in line.split(delimiter)]
-                if "key" in header and {"database", "type", "size_in_bytes", "host", "db"} & set(header):
+                is_first = position == 0 and (is_named_csv or _reads_as_header(header))
+                if "key" in header and (is_first or _OTHER_COLUMNS & set(header)):
                     yield from self._csv_rows(chain(start[position + 1 :], filled), header, delimiter)
                     return
+        self._refuse_columns(start if is_named_csv else start[:1], is_named_csv=is_named_csv)
         for number, line in chain(start, filled):
             yield None, None, self._name(line, number)
+
+    def _refuse_columns(self, lines: Iterable[tuple[int, str]], *, is_named_csv: bool) -> None:
+        """Refuse a table without a column of keys. Each of its rows would be taken for one name."""
+        for number, line in lines:
+            cells = [cell.strip(' "').lower() for cell in re.split(f"[{_DELIMITERS}]", line)]
+            has_columns = len(cells) > 1 and not _QUOTED.fullmatch(line.strip())
+            if has_columns and (is_named_csv or _reads_as_header(cells)):
+                raise self._mistake(
+                    number,
+                    "this is a table, and no column has the header `key`. Give the column of names that header; "
+                    "if the line is one name, put it in quotes",
+                )
 
     def _lines(self, file: TextIO) -> Iterator[str]:
         for number, line in enumerate(iter(partial(file.readline, LONGEST_LINE + 1), ""), 1):
@@ -133,6 +151,12 @@ class KeyFile:
 
     def _mistake(self, number: int, cause: str) -> UsageError:
         return UsageError(f"{self.name}:{number}: {cause}")
+
+
+def _reads_as_header(cells: list[str]) -> bool:
+    """Return whether the cells are titles of columns: several plain words, of which one is usual in such a table."""
+    are_words = len(cells) > 1 and all(_TITLE.fullmatch(cell) for cell in cells)
+    return are_words and any(_USUAL_TITLE.search(cell) for cell in cells)
 
 
 def load_key_file(path: Path) -> KeyFile:
