@@ -5,11 +5,21 @@ import re
 import shutil
 import subprocess
 import sys
+from collections.abc import Collection, Iterable, Iterator
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 from remedis.core.errors import UsageError
+from remedis.inventory.vault import Vault
 
 _TIMEOUT = 300  # seconds
+_SETTINGS = {
+    "ANSIBLE_INVENTORY_ANY_UNPARSED_IS_FAILED": "true",
+    "ANSIBLE_ASK_VAULT_PASS": "false",
+    "ANSIBLE_NOCOLOR": "1",
+    "LC_ALL": "C.UTF-8",
+    "PYTHONWARNINGS": "ignore",
+}
 _PLUG_IN = re.compile(r"^[\"']?plugin[\"']?: *[\"']?\w", re.MULTILINE)
 
 
@@ -17,29 +27,52 @@ def is_dynamic(path: Path, text: str) -> bool:
     return text.startswith("#!") or (path.suffix.lower() in (".yml", ".yaml", "") and bool(_PLUG_IN.search(text)))
 
 
-def list_with_ansible(path: Path) -> str:
-    """As JSON. group_vars and host_vars are left to us, so that we know which values come from a vault."""
+def list_with_ansible(path: Path, texts: Collection[str], vault: Vault, *, has_secrets: bool) -> str:
+    """Return the inventory as JSON. `texts` are those of its files, and `has_secrets` says that one was encrypted."""
     program = shutil.which("ansible-inventory") or shutil.which("ansible-inventory", path=Path(sys.executable).parent)
     if not program:
         raise UsageError(
             f"{path} has a script or a plug-in, which needs ansible-inventory, and that is not installed. Install "
             "ansible-core, or save the output of `ansible-inventory --list` elsewhere and use that."
         )
-    strict = {"ANSIBLE_INVENTORY_ANY_UNPARSED_IS_FAILED": "true", "ANSIBLE_VARS_ENABLED": "", "ANSIBLE_NOCOLOR": "1"}
+    environment = {**os.environ, **_SETTINGS}
+    # We read group_vars and host_vars ourselves, to know which values come from a vault. Ansible reads them too only
+    # for a plug-in that builds on them, since it stops at a vault that it cannot open.
+    if not any("use_vars_plugins" in text for text in texts):
+        environment["ANSIBLE_VARS_ENABLED"] = ""
     try:
-        done = subprocess.run(
-            [program, f"--inventory={path}", "--list", "--export"],
-            env={**os.environ, **strict, "LC_ALL": "C.UTF-8", "PYTHONWARNINGS": "ignore"},
-            stdin=subprocess.DEVNULL,
-            capture_output=True,
-            encoding="utf-8",
-            errors="replace",
-            timeout=_TIMEOUT,
-            check=False,
-        )
+        with _in_pipes(vault.passwords) as pipes:
+            passwords = [f"--vault-password-file=/dev/fd/{pipe}" for pipe in pipes]
+            done = subprocess.run(
+                [program, f"--inventory={path}", "--list", "--export", *passwords],
+                env=environment,
+                pass_fds=pipes,
+                stdin=subprocess.DEVNULL,
+                capture_output=True,
+                encoding="utf-8",
+                errors="replace",
+                timeout=_TIMEOUT,
+                check=False,
+            )
     except subprocess.TimeoutExpired:
         raise UsageError(f"{path}: ansible-inventory has not ended in {_TIMEOUT} s") from None
     if done.returncode:
         said = " ".join(done.stderr[max(0, done.stderr.find("[WARNING]")) :].split())
+        if has_secrets or (vault and "ANSIBLE_VARS_ENABLED" not in environment):
+            said = "run it to see why; its message may quote a vault"
         raise UsageError(f"{path}: `ansible-inventory --list` has failed: {said[:800]}")
     return done.stdout
+
+
+@contextmanager
+def _in_pipes(passwords: Iterable[bytes]) -> Iterator[list[int]]:
+    """Yield a pipe to read each password from, so that none is in a file or in the process list."""
+    with ExitStack() as stack:
+        pipes = []
+        for password in passwords:
+            reader, writer = os.pipe()
+            stack.callback(os.close, reader)
+            with open(writer, "wb") as file:  # noqa: PTH123
+                file.write(password)
+            pipes.append(reader)
+        yield pipes

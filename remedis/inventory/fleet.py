@@ -60,7 +60,7 @@ class Fleet:
     def host(self, name: str) -> Host:
         if name not in self._hosts:
             self._hosts[name] = Host(name, self._variables_of(name), {**self._selector, "limit": name})
-            self.warnings += self._hosts[name].typo_warnings()
+            self.warnings += self._hosts[name].variable_warnings()
         return self._hosts[name]
 
     def _variables_of(self, name: str) -> Variables:
@@ -122,13 +122,15 @@ def _configured_passwords(config: AnsibleConfig) -> list[PasswordSource]:
     if file := config.get("vault_password_file"):
         sources.append(PasswordSource(config.resolve("vault_password_file", file)))
     for identity in config.items("vault_identity_list"):
-        label, _, file = identity.rpartition("@")
-        path = None if file == "prompt" else config.resolve("vault_identity_list", file)
+        label, file = identity.split("@", 1) if "@" in identity else ("", identity)
+        path = None if file in ("prompt", "prompt_ask_vault_pass") else config.resolve("vault_identity_list", file)
         sources.append(PasswordSource(path, label or "default"))
     if config.get("ask_vault_pass").lower() in ("true", "yes", "1"):
         sources.append(PasswordSource(None))
     # A team's ansible.cfg may name a file that this user does not have, and does not need.
-    return [source for source in sources if not source.path or source.path.exists()]
+    missing = [source for source in sources if source.path and not source.path.exists()]
+    config.warnings += [f"the vault password file {source.path} does not exist" for source in missing]
+    return [source for source in sources if source not in missing]
 
 
 def _announced(seed_node: Host, address: str, port: int) -> Host:

@@ -72,8 +72,13 @@ class Host:
         """The first of these variables that is set."""
         return next(filter(None, (self.get(name, as_written) for name in names)), None)
 
-    def typo_warnings(self) -> Iterator[str]:
-        """Warnings of variables that are nearly one of ours, which would silently keep its default."""
+    def variable_warnings(self) -> Iterator[str]:
+        """Yield a warning for each variable that seems to be meant for remedis, which does not read it."""
+        if "redis_instances" in self.variables and not self.variables.defined.keys() & {"redis_port", "redis_socket"}:
+            yield (
+                f"{self.variables.place('redis_instances')}: remedis does not read redis_instances, and so sees only "
+                "port 6379. List each server as a host of its own, with ansible_host and redis_port"
+            )
         for name, (_, place) in self.variables.defined.items():
             if (meant := _nearly(name)) and meant not in self.variables:
                 yield f"{place}: remedis does not read {name}. Did you mean {meant}?"

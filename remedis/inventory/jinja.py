@@ -1,12 +1,9 @@
 """Jinja2 as Ansible sets it up, in a sandbox. Jinja2 is slow to import, so this module is imported on first use."""
 
-import base64
 import functools
-import json
 import os
-import re
 import time
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
@@ -18,9 +15,8 @@ from jinja2.runtime import Context
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from remedis.core.documents import Unsafe, Vaulted, read_text
-from remedis.core.options import to_bool
 from remedis.core.text import HIDDEN
-from remedis.core.units import format_size, parse_size
+from remedis.inventory.filters import FILTERS, TESTS
 from remedis.inventory.masking import is_masked
 from remedis.inventory.template_limits import UnsetVariable, as_plain_value, metered, multiply, power
 from remedis.inventory.vault import is_vault
@@ -70,15 +66,6 @@ def referenced_names(source: str) -> set[str]:
         return meta.find_undeclared_variables(_meter(_environment().parse(source)))
     except TemplateSyntaxError as error:
         raise ValueError(error.message) from None
-
-
-def _combine(*given: Any, recursive: bool = False) -> dict[str, Any]:
-    combined: dict[str, Any] = {}
-    for mapping in (each for one in given for each in (one if isinstance(one, list) else [one])):
-        for key, value in mapping.items():
-            both = recursive and isinstance(value, Mapping) and isinstance(combined.get(key), Mapping)
-            combined[key] = _combine(combined[key], value, recursive=True) if both else value
-    return combined
 
 
 def _find_file(path: Path, variables: Any) -> Path:
@@ -153,12 +140,6 @@ def now(utc: bool = False, fmt: str | None = None, *, at: float | None = None) -
     return moment.strftime(fmt) if fmt else moment
 
 
-def _mandatory(value: Any, msg: str | None = None) -> Any:
-    if isinstance(value, StrictUndefined):
-        raise ValueError(msg or value._undefined_message)
-    return value
-
-
 @functools.cache
 def _environment() -> Environment:
     environment = AnsibleEnvironment(undefined=ChainedUndefined, trim_blocks=True, optimized=False)
@@ -170,29 +151,6 @@ def _environment() -> Environment:
     environment.policies["json.dumps_kwargs"] = {"default": dict}
     # Asking for the context keeps Jinja2 from evaluating it while it compiles.
     environment.filters[_METER] = pass_context(lambda _, value: metered(value))
-    environment.filters.update(
-        bool=to_bool,
-        mandatory=_mandatory,
-        ternary=lambda test, yes, no, none=None: none if test is None and none is not None else yes if test else no,
-        b64decode=lambda text: base64.b64decode(text).decode(),
-        b64encode=lambda text: base64.b64encode(str(text).encode()).decode(),
-        to_json=lambda value: json.dumps(as_plain_value(value)),
-        from_json=json.loads,
-        dict2items=lambda mapping: [{"key": key, "value": value} for key, value in mapping.items()],
-        difference=lambda items, others: [item for item in items if item not in others],
-        human_readable=format_size,
-        human_to_bytes=lambda size: parse_size(str(size)),
-        combine=_combine,
-        regex_replace=lambda text, pattern, new="": re.sub(pattern, new, str(text)),
-        split=lambda text, separator=None, most=-1: text.split(separator, most),
-    )
-    environment.tests.update(
-        changed=lambda result: result["changed"],
-        failed=lambda result: result["failed"],
-        skipped=lambda result: result["skipped"],
-        succeeded=lambda result: not result["failed"],
-        success=lambda result: not result["failed"],
-        match=lambda text, pattern: bool(re.match(pattern, str(text))),
-        search=lambda text, pattern: bool(re.search(pattern, str(text))),
-    )
+    environment.filters.update(FILTERS)
+    environment.tests.update(TESTS)
     return environment

@@ -10,6 +10,7 @@ import shlex
 import string
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -43,14 +44,15 @@ def load_inventory(paths: Sequence[Path], vault: Vault) -> Inventory:
                 "or start one with `remedis init DIR`."
             )
         texts = {file: read_text(file) for file in _files(path, inventory.warnings)}
+        decrypted = {file: vault.open(text, str(file)) for file, text in texts.items() if is_vault(text)}
+        texts |= decrypted
         if any(is_dynamic(file, text) for file, text in texts.items()):  # a plug-in may build on the files beside it
-            _read_json(list_with_ansible(path), path, inventory)
+            _read_json(list_with_ansible(path, texts.values(), vault, has_secrets=bool(decrypted)), path, inventory)
+            _mark_secrets(decrypted, inventory)
             continue
         for file, text in texts.items():
-            if is_vault(text):
-                _read_encrypted(vault.open(text, str(file)), file, inventory)
-            else:
-                _read(text, file, inventory)
+            read = _read_encrypted if file in decrypted else _read
+            read(text, file, inventory)
     if not inventory.hosts:
         raise UsageError("; ".join([f"the inventory {paths[0]} lists no hosts", *inventory.warnings[:1]]))
     return inventory
@@ -79,6 +81,20 @@ def _read_encrypted(text: str, path: Path, inventory: Inventory) -> None:
         variables |= as_secrets(
             {name: found for name, found in variables.items() if found.place.startswith(f"{path}:")}
         )
+
+
+def _mark_secrets(decrypted: Mapping[Path, str], inventory: Inventory) -> None:
+    """Mark the variables that encrypted files set as secrets. Ansible has listed them as plain values."""
+    own = Inventory([inventory.folder], inventory.vault)
+    for path, text in decrypted.items():
+        with suppress(UsageError):  # it may configure a plug-in, or name a group of another file
+            _read(text, path, own)
+    pairs = [(inventory.hosts.get(name, {}), variables) for name, variables in own.hosts.items()]
+    pairs += [
+        (inventory.group(name).variables, group.variables) for name, group in own.groups.items() if group.variables
+    ]
+    for listed, secret in pairs:
+        listed |= as_secrets({name: found for name, found in listed.items() if name in secret})
 
 
 def _read(text: str, path: Path, inventory: Inventory) -> None:

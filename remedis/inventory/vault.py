@@ -50,14 +50,14 @@ class Vault:
         return self._opened[text]
 
     @cached_property
-    def _passwords(self) -> list[bytes]:
+    def passwords(self) -> list[bytes]:
         return [_password(source) for source in self.sources]
 
     def _decrypt(self, text: str, what: str) -> str:
         from cryptography.hazmat.primitives.ciphers import Cipher, algorithms, modes
 
         salt, signature, ciphertext = _parts(text, what)
-        for password in self._passwords:
+        for password in self.passwords:
             keys = hashlib.pbkdf2_hmac("sha256", password, salt, _ROUNDS, 80)
             if hmac.compare_digest(hmac.digest(keys[32:64], ciphertext, "sha256"), signature):
                 padded = Cipher(algorithms.AES(keys[:32]), modes.CTR(keys[64:])).decryptor().update(ciphertext)

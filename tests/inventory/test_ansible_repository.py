@@ -7,7 +7,9 @@ from pathlib import Path
 
 import pytest
 
+from remedis.core.secrets import HIDDEN, hide_secrets
 from remedis.inventory.fleet import Fleet
+from remedis.inventory.vault import PasswordSource
 from remedis.sandbox.incidents import load_incident_b
 from remedis.sandbox.servers import wait_until
 from tests.support.ansible import ansible
@@ -155,6 +157,39 @@ def test_an_inventory_script_is_run_by_ansible(repository, server):
     save("inventories/production/hosts", "#!/bin/sh\necho no credentials >&2; exit 1\n")
     outcome = remedis("hosts")
     assert (outcome.code, "no credentials" in outcome.err) == (2, True)
+
+
+def test_a_plug_in_sees_group_vars_and_a_vaulted_file_beside_it(repository):
+    folder = Path("inventories/production")
+    save(folder / "group_vars/cache/tier.yml", "tier: production")
+    save(folder / "more.ini", f"[cache]\ncache-2 prefix={PREFIX}\n")
+    assert not ansible(
+        "vault", "encrypt", "--vault-password-file=.vault_pass", folder / "more.ini", cwd=repository
+    ).returncode
+    groups = {"scratch": "tier | default('dev') == 'dev'", "live": "tier | default('dev') == 'production'"}
+    save(folder / "z.yml", f"plugin: constructed\nuse_vars_plugins: true\ngroups: {json.dumps(groups)}")
+    fleet = Fleet(None, [], passwords=[PasswordSource(Path(".vault_pass"))])
+    assert fleet.groups["live"] == ["cache-1", "cache-2"]
+    assert "scratch" not in fleet.groups
+    assert fleet.host("cache-1").endpoint.password == PASSWORD
+    assert fleet.host("cache-2").text("prefix") == PREFIX
+    assert hide_secrets(PREFIX) == HIDDEN
+
+
+def test_a_vault_id_ends_at_its_first_at_sign_and_a_missing_file_is_named(repository, monkeypatch):
+    save("me@corp/pw", "open sésame\n")
+    monkeypatch.setenv("ANSIBLE_VAULT_IDENTITY_LIST", "dev@me@corp/pw, old@gone")
+    fleet = Fleet(None, [])
+    assert fleet.host("cache-1").endpoint.password == PASSWORD
+    assert fleet.warnings == ["the vault password file gone does not exist"]
+
+
+@pytest.mark.parametrize(("port", "warnings"), [("", 1), ("redis_port: 6380", 0)])
+def test_several_servers_in_redis_instances_get_a_warning(tmp_path, port, warnings):
+    save(tmp_path / "host_vars/a.yml", f"redis_instances: {{6379: {{}}, 6380: {{}}}}\n{port}")
+    fleet = Fleet(save(tmp_path / "hosts", "a"), [])
+    fleet.select()
+    assert sum("sees only port 6379" in warning for warning in fleet.warnings) == warnings
 
 
 def test_a_missing_ansible_inventory_is_named(repository, monkeypatch):

@@ -73,25 +73,18 @@ def ours(fleet):
 
 
 @pytest.fixture(scope="module")
-def ansible(tmp_path_factory):
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("ANSIBLE_HOME", str(tmp_path_factory.mktemp("ansible")))
-        patch.setenv("ANSIBLE_INVENTORY_ENABLED", "yaml,ini")
-        patch.setenv("ANSIBLE_HOST_PATTERN_MISMATCH", "ignore")
-        from ansible.inventory.manager import InventoryManager
-        from ansible.parsing.dataloader import DataLoader
-        from ansible.plugins.loader import init_plugin_loader
-        from ansible.vars.manager import VariableManager
+def ansible(ansible_core):
+    from ansible.inventory.manager import InventoryManager
+    from ansible.parsing.dataloader import DataLoader
+    from ansible.vars.manager import VariableManager
 
-        init_plugin_loader()
+    def read(folder):
+        inventory = InventoryManager(loader := DataLoader(), [str(folder)])
+        manager = VariableManager(loader, inventory)
+        found = {host.name: manager.get_vars(host=host) for host in inventory.get_hosts()}
+        return inventory, {host: (v["group_names"], [v.get(name) for name in NAMES]) for host, v in found.items()}
 
-        def read(folder):
-            inventory = InventoryManager(loader := DataLoader(), [str(folder)])
-            manager = VariableManager(loader, inventory)
-            found = {host.name: manager.get_vars(host=host) for host in inventory.get_hosts()}
-            return inventory, {host: (v["group_names"], [v.get(name) for name in NAMES]) for host, v in found.items()}
-
-        yield read
+    return read
 
 
 @settings(max_examples=50, phases=[Phase.generate])
