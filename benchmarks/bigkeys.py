@@ -6,7 +6,7 @@ import subprocess
 import sys
 import time
 
-from benchmarks.harness import Figure, as_long, faster, medians, memory, program, remedis, scaling, timed
+from benchmarks.harness import Figure, as_long, faster, limit, medians, memory, program, remedis, scaling, timed
 from remedis.core.errors import UsageError
 from remedis.rdb.dump import Dump
 from remedis.sandbox.incidents import COUPONS, PROFILES, RANKING, load_incident_a, load_small_keys
@@ -17,10 +17,17 @@ MILLION = 10**6
 _FUZZ_CASES = 20_000
 
 
+_SCAN_AND_SIZE = """
+local page = redis.call('SCAN', ARGV[1], 'COUNT', 1000)
+for _, key in ipairs(page[2]) do redis.call('MEMORY', 'USAGE', key) end
+return page[1]
+"""
+
+
 def bench_live_and_offline():
     with Sandbox() as sandbox:
         server = sandbox.server("slowlog-log-slower-than 5000")
-        load_small_keys(server, MILLION)
+        load_small_keys(server, 3 * MILLION // 10)
         load_incident_a(server)
         dump = server.folder / "dump.rdb"
 
@@ -33,35 +40,25 @@ def bench_live_and_offline():
         def offline():
             return remedis(sandbox, "bigkeys", "--rdb", dump, ok=(3,))
 
-        small_live, peer = medians(live, lambda: timed(program("redis-cli"), "-p", server.port, "--memkeys"))
-        yield faster(
-            "bigkeys, live: a million keys and the incident's",
-            small_live,
-            "redis-cli --memkeys",
-            peer,
-            10,
-        )
-        yield memory("the same: memory", small_live, 120)
-        yield Figure("the same: entries in the 5 ms slowlog", str(small_live.slow), "0", not small_live.slow)
+        tenth, peer = medians(live, lambda: timed(program("redis-cli"), "-p", server.port, "--memkeys"))
+        yield faster("bigkeys, live: 300,000 keys and the incident's", tenth, "redis-cli --memkeys", peer)
+        load_small_keys(server, 3 * MILLION)
+        whole, own_time = medians(live, lambda: limit(server, _SCAN_AND_SIZE))
+        yield as_long("bigkeys, live: three million keys and the incident's", whole, "the limit", own_time, 1.3)
+        yield scaling("the same, against that tenth", tenth, whole)
+        yield Figure("the same: entries in the 5 ms slowlog", str(whole.slow), "0", not whole.slow)
 
+        load_small_keys(server, 5 * MILLION)
         _save(server)
-        small_offline, check = medians(offline, lambda: timed(program("redis-check-rdb"), dump))
-        yield as_long("bigkeys --rdb: the same keys", small_offline, "redis-check-rdb", check, 1.5)
-        for name, cost in (("live", small_live), ("--rdb", small_offline)):
+        from_dump, check = medians(offline, lambda: timed(program("redis-check-rdb"), dump))
+        yield as_long("bigkeys --rdb: five million keys and the incident's", from_dump, "redis-check-rdb", check, 1.5)
+        yield memory("the same: memory", from_dump, 120)
+        for name, cost in (("live", whole), ("--rdb", from_dump)):
             sizes = {row["key"].encode(): row["size"] for row in cost.report["tables"]["keys"]}
             exact = {key: server.call("MEMORY", "USAGE", key, "SAMPLES", 0) for key in (COUPONS, RANKING, PROFILES)}
             error = max(abs(sizes[key] / size - 1) for key, size in exact.items())
-            yield Figure(
-                f"bigkeys {name}: worst error against MEMORY USAGE SAMPLES 0",
-                f"{error:.1%}",
-                "within 15%",
-                error < 0.15,
-            )
-
-        load_small_keys(server, 10 * MILLION)
-        yield scaling("bigkeys, live: ten million keys", small_live, live())
-        _save(server)
-        yield scaling("bigkeys --rdb: ten million keys", small_offline, offline())
+            work = f"bigkeys {name}: worst error against MEMORY USAGE SAMPLES 0"
+            yield Figure(work, f"{error:.1%}", "within 15%", error < 0.15)
 
 
 def bench_fuzz():

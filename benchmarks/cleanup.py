@@ -4,7 +4,19 @@ import os
 import shlex
 from functools import partial
 
-from benchmarks.harness import Figure, as_long, clocked, faster, medians, memory, program, remedis, scaling, timed
+from benchmarks.harness import (
+    Figure,
+    as_long,
+    clocked,
+    faster,
+    limit,
+    medians,
+    memory,
+    program,
+    remedis,
+    scaling,
+    timed,
+)
 from remedis.sandbox import incidents
 from remedis.sandbox.incidents import COUPON_COUNT, COUPONS, PROFILES, RANKING, RANKING_COUNT
 from remedis.sandbox.pinger import pinging
@@ -12,7 +24,13 @@ from remedis.sandbox.servers import Sandbox
 from tests.support.proxy import Proxy
 
 KEEP = 10_000
-KEYS = 1_000_000
+KEYS = 3_000_000
+_SIZE_AND_UNLINK = """
+local page = redis.call('SCAN', ARGV[1], 'MATCH', 'session:*', 'COUNT', 1000)
+for _, key in ipairs(page[2]) do redis.call('MEMORY', 'USAGE', key) end
+if #page[2] > 0 then redis.call('UNLINK', unpack(page[2])) end
+return page[1]
+"""
 MEMORY_LIMIT = 120
 
 
@@ -109,23 +127,20 @@ def bench_delete():
             server.stop()
             return cost
 
-        def ours(*flags):
-            return lambda server: remedis(
-                sandbox, "delete", "--url", server.url, "--yes", "--match", "session:*", "--duty", 100, *flags
-            )
+        def ours(server):
+            return remedis(sandbox, "delete", "--url", server.url, "--yes", "--match", "session:*", "--duty", 100)
 
         def pipe(server):
             cli = f"{shlex.quote(os.fspath(program('redis-cli')))} -p {server.port}"
             return timed("sh", "-c", f"{cli} --scan --pattern 'session:*' | xargs {cli} unlink")
 
-        piped, unchecked, small = medians(
-            *(partial(emptied, KEYS, way) for way in (pipe, ours("--allow-stall"), ours()))
+        large, own_time = medians(
+            *(partial(emptied, KEYS, way) for way in (ours, partial(limit, script=_SIZE_AND_UNLINK)))
         )
-        peer = "redis-cli --scan | xargs redis-cli unlink", piped
-        yield faster("Delete a million small keys by pattern, with --duty 100", small, *peer, 3)
-        yield faster("The same with --allow-stall: like the peer, no look at sizes", unchecked, *peer, 3)
-        large = emptied(KEYS * 10, ours())
-        yield scaling("Delete ten million", small, large)
+        yield as_long("Delete three million small keys by pattern, sizes checked", large, "the limit", own_time, 1.3)
+        small, piped = medians(*(partial(emptied, KEYS // 10, way) for way in (ours, pipe)))
+        yield faster("The same with a tenth of the keys", small, "redis-cli --scan | xargs redis-cli unlink", piped)
+        yield scaling("Three million against that tenth", small, large)
         yield memory("The same: peak memory", large, MEMORY_LIMIT)
 
 

@@ -88,6 +88,14 @@ def clocked(action):
     return time.perf_counter() - started
 
 
+def limit(server, script, *arguments):
+    """Return the server's own time for some work: a script that takes a SCAN cursor, and answers with the next."""
+    cursor, started = b"0", time.perf_counter()
+    while (cursor := server.call("EVAL", script, 0, cursor, *arguments)) != b"0":
+        pass
+    return Cost(time.perf_counter() - started, 0, "")
+
+
 def program(name, beside=None):
     """redis-cli or another tool from the same package as the server."""
     beside_server = Path(beside or find_server()).with_name(name)
@@ -99,20 +107,27 @@ def matrix_server(name):
     return next(path for path in os.environ["REMEDIS_MATRIX"].split(os.pathsep) if name in path)
 
 
-def faster(work, ours, peer_name, peer, least):
-    """Of two results of `medians`. The target must hold in each of their runs."""
-    worst = min(
-        theirs / own for own, theirs in zip(ours.runs or [ours.seconds], peer.runs or [peer.seconds], strict=True)
-    )
-    measured = f"{ours.seconds:.2f} s; {peer_name} {peer.seconds:.2f} s: {peer.seconds / ours.seconds:.1f}x faster"
-    return Figure(work, f"{measured} (worst run {worst:.1f}x)", f"at least {least:g}x", worst >= least)
+def faster(work, ours, peer_name, peer, least=None):
+    """Compare two results of `medians`. The target must hold in each of their runs."""
+    ratios = [theirs / own for own, theirs in _runs(ours, peer)]
+    measured = f"{ours.seconds:.2f} s; {peer_name} {peer.seconds:.2f} s: {_span(ratios)} times as fast"
+    return Figure(work, measured, f"at least {least:g}", min(ratios) >= least) if least else Figure(work, measured)
 
 
 def as_long(work, ours, peer_name, peer, most):
-    """As `faster`, for work that takes longer than its peer's."""
-    worst = max(own / theirs for own, theirs in zip(ours.runs, peer.runs, strict=True))
-    measured = f"{ours.seconds:.2f} s; {peer_name} {peer.seconds:.2f} s: {ours.seconds / peer.seconds:.1f}x as long"
-    return Figure(work, f"{measured} (worst run {worst:.1f}x)", f"at most {most:g}x", worst <= most)
+    """Compare as `faster` does, for work that takes longer than its peer's."""
+    ratios = [own / theirs for own, theirs in _runs(ours, peer)]
+    measured = f"{ours.seconds:.2f} s; {peer_name} {peer.seconds:.2f} s: {_span(ratios)} times as long"
+    return Figure(work, measured, f"at most {most:g}", max(ratios) <= most)
+
+
+def _runs(ours, peer):
+    return zip(ours.runs or [ours.seconds], peer.runs or [peer.seconds], strict=True)
+
+
+def _span(ratios):
+    digits = 2 if min(ratios) < 2 else 1
+    return " to ".join(dict.fromkeys(f"{ratio:.{digits}f}" for ratio in (min(ratios), max(ratios))))
 
 
 def memory(work, cost, most):

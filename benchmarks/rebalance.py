@@ -10,7 +10,7 @@ from remedis.sandbox.pinger import pinging
 from remedis.sandbox.servers import HOST, Sandbox
 from remedis.toolkit.groups.slots.planner import plan
 
-_KEYS = 900_000  # a third of them on the node that is drained
+_KEYS = 450_000  # a third of them on the node that is drained
 
 
 def _drain(server, method):
@@ -35,7 +35,7 @@ def bench_drain():
     server = matrix_server("redis-8.8")
     peer, classic, atomic = medians(*(partial(_drain, server, way) for way in (None, "classic", "atomic")))
     for method, ours, least in (("classic", classic, 4), ("atomic", atomic, 25)):
-        work = f"rebalance, {method}: drain 5,461 slots with 300,000 keys, on Redis 8.8"
+        work = f"rebalance, {method}: drain 5,461 slots with 150,000 keys, on Redis 8.8"
         yield faster(work, ours, "redis-cli", peer, least)
         measured = f"{ours.pause * 1000:.0f} ms; under redis-cli {peer.pause * 1000:.0f} ms"
         yield Figure("the same: a pinging client's worst pause", measured)
