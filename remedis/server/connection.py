@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 # Without COMMAND, these are sent with no arguments. Each needs some, so it cannot run.
 _SAFE_TO_PROBE = frozenset(
     [
-        *("unlink", "pexpiretime", "hpexpireat", "hpexpiretime", "xautoclaim", "xgroup|create"),
+        *("unlink", "pexpire", "pexpiretime", "hpexpireat", "hpexpiretime", "xautoclaim", "xgroup|create"),
         *("cluster|migration", "cluster|migrateslots", "cluster|slot-stats"),
     ]
 )

@@ -22,6 +22,7 @@ from remedis.keyspace.conditional_script import Between
 from remedis.keyspace.keyspace import Keyspace, ReadOnlyKeyspace
 from remedis.keyspace.scan import Page
 from remedis.keyspace.transaction import NoAtomicWrite
+from remedis.keyspace.ttl import ttl_command
 from remedis.server.connection import ReadOnlyServer
 from remedis.server.pacing import Batches
 from remedis.state.history import GivenTtls, UndoBy
@@ -281,7 +282,7 @@ def _shorten(keyspace: Keyspace, lives: dict[bytes, int], filters: ServerFilters
     """Set each TTL only if the key's own is still longer and it passes the filters, and tell which were set."""
     is_long = Between(longer_than + 1, 2**63 - 1)
     writes = [
-        ConditionalWrite(key, [*filters.conditions(key), (("PTTL", key), is_long)], [("PEXPIRE", key, ms)])
+        ConditionalWrite(key, [*filters.conditions(key), (("PTTL", key), is_long)], [ttl_command(keyspace, key, ms)])
         for key, ms in lives.items()
     ]
     return write_conditionally(keyspace, writes)
@@ -290,10 +291,13 @@ def _shorten(keyspace: Keyspace, lives: dict[bytes, int], filters: ServerFilters
 def _expire(keyspace: Keyspace, lives: dict[bytes, int], filters: ServerFilters) -> list[bool]:
     """Set each TTL only if the key still has none and passes the filters, and tell which were set."""
     if keyspace.offers("pexpiretime") and not filters.has_conditions:  # it came with PEXPIRE's NX
-        return [reply == 1 for reply in keyspace.pipeline([("PEXPIRE", key, ms, "NX") for key, ms in lives.items()])]
+        return [
+            reply == 1
+            for reply in keyspace.pipeline([(*ttl_command(keyspace, key, ms), "NX") for key, ms in lives.items()])
+        ]
     try:
         writes = [
-            ConditionalWrite(key, [*filters.conditions(key), (("PTTL", key), NO_TTL)], [("PEXPIRE", key, ms)])
+            ConditionalWrite(key, [*filters.conditions(key), (("PTTL", key), NO_TTL)], [ttl_command(keyspace, key, ms)])
             for key, ms in lives.items()
         ]
         return write_conditionally(keyspace, writes)
@@ -301,8 +305,8 @@ def _expire(keyspace: Keyspace, lives: dict[bytes, int], filters: ServerFilters)
         if filters.has_conditions:
             raise
         # Read and set back to back, and put back a TTL that the application has just set.
-        pairs = [command for key, ms in lives.items() for command in (("PTTL", key), ("PEXPIRE", key, ms))]
+        pairs = [command for key, ms in lives.items() for command in (("PTTL", key), ttl_command(keyspace, key, ms))]
         before = keyspace.pipeline(pairs)[::2]
-        if overwritten := [("PEXPIRE", key, ttl) for key, ttl in zip(lives, before, strict=True) if ttl >= 0]:
+        if overwritten := [ttl_command(keyspace, key, ttl) for key, ttl in zip(lives, before, strict=True) if ttl >= 0]:
             keyspace.pipeline(overwritten)
         return [ttl == NO_TTL for ttl in before]

@@ -2,6 +2,7 @@ import pytest
 
 from remedis.sandbox.incidents import fill, load_small_keys
 from tests.support.cleanup import either_way, run, without_bytes
+from tests.support.cli import remedis
 from tests.support.proxy import Proxy
 from tests.support.servers import client, cluster_client
 
@@ -22,6 +23,17 @@ def test_only_keys_without_a_ttl_get_one(server, db):
     assert [db.ttl(f"k:{name}") for name in ("bare", "short", "long")] == pytest.approx([3600, 1000, 90_000], abs=240)
     assert db.ttl("other") == -1
     assert run("expire", server, *flags).result["status"] == "ok"
+
+
+def test_a_server_without_pexpire_gets_expire(sandbox):
+    db = client(server := sandbox.server('rename-command PEXPIRE ""'))
+    db.set("bare", 1)
+    db.set("long", 1, ex=90_000)
+    outcome = run("expire", server, "--match", "*", "--ttl", "1h", "--cap")
+    assert outcome.code == 0, outcome.text
+    assert [db.ttl("bare"), db.ttl("long")] == pytest.approx([3600, 3600], abs=240)
+    assert remedis("undo", outcome.json["run"], "--url", server.url, "--yes").code == 0
+    assert db.ttl("bare") == -1
 
 
 def test_jitter_only_adds(server, db):

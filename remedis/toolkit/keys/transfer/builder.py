@@ -13,6 +13,7 @@ from remedis.framework.events import Progress
 from remedis.keyspace.conditional import in_slices
 from remedis.keyspace.keyspace import Keyspace
 from remedis.keyspace.names import name_beside
+from remedis.keyspace.ttl import ttl_command
 from remedis.server.protocol import Command, ErrorReply
 from remedis.toolkit.keys.headroom import Headroom
 from remedis.toolkit.keys.key_types import LENGTH_COMMANDS, UNITS
@@ -125,7 +126,7 @@ class KeyBuilder:
                 self._headroom.require_for(name, min(draft.length, 2**20))
             writes = element_writes(name, kind, some)
             ttls = field_ttl_writes(name, some) if kind == "hash" else []
-            replies = self._keyspace.pipeline([*writes, *ttls, ("PEXPIRE", name, DRAFT_TTL_MS)])
+            replies = self._keyspace.pipeline([*writes, *ttls, ttl_command(self._keyspace, name, DRAFT_TTL_MS)])
             if kind in ("hash", "set", "zset"):
                 draft.length += sum(replies[: len(writes)])
             else:
@@ -148,7 +149,7 @@ class KeyBuilder:
         trims: list[Command] = [("XTRIM", name, "MAXLEN", length) for length in lengths]
         for commands in self._batches["groups"].split(list(chain(groups, removals, trims)), _weight):
             self._headroom.require_for(name, 4 * _ELEMENT_OVERHEAD * len(commands))
-            keyspace.pipeline([*commands, ("PEXPIRE", name, DRAFT_TTL_MS)])
+            keyspace.pipeline([*commands, ttl_command(keyspace, name, DRAFT_TTL_MS)])
             yield Progress(f"groups of {show(source.key)}")
         draft.lost = list(lost_state(keyspace, name, state))
 
