@@ -2,18 +2,22 @@
 
 import difflib
 import re
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from functools import cache
 from itertools import zip_longest
 
 from remedis.core.assets import render
-from remedis.core.results import Diff
+from remedis.core.results import Diff, Finding
 from remedis.core.text import HIDDEN, is_secret
 from remedis.server.conf import Configuration, Directive, canonical, directives_in, join_words, lines_of
 from remedis.toolkit.config import guard
 from remedis.toolkit.config.goals import Goal
 
 _TEMPLATE = "redis-block.conf.j2"
+_OPENING_COMMENTS = re.compile(r"(\s*#.*\n)*")
+_MANAGED = re.compile(
+    r"ansible[ _-]managed|(managed|generated) (by|with|via) (ansible|puppet|chef|salt)", re.IGNORECASE
+)
 # Settings whose lines add up, and how many words make a line that Redis 6 accepts.
 _ADDITIVE = {"save": 2, "client-output-buffer-limit": 4}
 _SEVERAL_WORDS = {
@@ -117,6 +121,17 @@ def diff(path: str, old: str, new: str) -> Diff:
     before, after = ([line.rstrip("\r\n") for line in lines_of(text)] for text in (old, new))
     lines = difflib.unified_diff(before, after, path, path, n=0, lineterm="")
     return Diff(path, [_hide_secrets(line) for line in lines])
+
+
+def managed_file_warning(path: str, old: str, new: str) -> Iterator[Finding]:
+    """Yield a warning if the file says that a tool such as Ansible writes it, with the lines for its template."""
+    opening = _OPENING_COMMENTS.match(old)
+    if not (opening and (mark := _MANAGED.search(opening[0]))):
+        return
+    added = [line[1:].strip() for line in diff(path, old, new).lines[2:] if line.startswith("+")]
+    if settings := "; ".join(line for line in added if line and not line.startswith("#")):
+        message = f'says "{mark[0]}", so that tool will undo this edit. Put these lines in its template: {settings}'
+        yield Finding("managed-file", "warning", path, message)
 
 
 def _hide_secrets(line: str) -> str:

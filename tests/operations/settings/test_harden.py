@@ -1,5 +1,6 @@
 import json
 import re
+import shlex
 
 import pytest
 
@@ -116,6 +117,29 @@ def test_an_unknown_setting_fails_before_any_change(harden, server):
 def test_bad_flags_change_nothing(harden, server, flags):
     assert harden(*flags.split()).code == 2
     assert setting(server, "slowlog-max-len") == "128"
+
+
+def test_with_file_access_a_hidden_config_is_cured_at_a_restart(sandbox):
+    server = sandbox.server("rename-command CONFIG hidden")
+    inventory = sandbox.inventory(file_access=True, cache=[server])
+    refused = remedis("harden", "-i", inventory, "--json")
+    assert refused.code == 1
+    cure = remedis(*shlex.split(refused.findings["config-hidden"]["remedy"])[1:])
+    assert cure.code == 0, cure.text
+    assert "live settings are right" not in cure.text
+    server.restart()
+    assert server.call("hidden", "GET", "slowlog-max-len")[1] == b"1024"
+    assert remedis("harden", "-i", inventory, "--at-restart", "--only", "--set", "appendonly=yes").code == 1
+    assert "appendonly" not in server.config_file.read_text()
+
+
+@pytest.mark.any_server
+@pytest.mark.parametrize("flags", [["--check"], []])
+def test_a_file_that_ansible_manages_gets_a_warning_with_the_lines_for_its_template(sandbox, server, flags):
+    server.config_file.write_text("#\n# Ansible managed\n" + server.config_file.read_text())
+    outcome = remedis("harden", "-i", sandbox.inventory(file_access=True, cache=[server]), "--json", *flags)
+    assert outcome.code == 0
+    assert "slowlog-max-len 1024" in outcome.findings["managed-file"]["message"]
 
 
 def test_a_managed_service_gets_the_list_for_its_console_and_other_tasks_work(sandbox):

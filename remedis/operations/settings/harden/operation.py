@@ -31,7 +31,7 @@ from remedis.toolkit.config import guard, ledger
 from remedis.toolkit.config.at_start import awaits_restart, needs_restart
 from remedis.toolkit.config.borrowed import SETTINGS_TURN, GiveBack, still_borrowed
 from remedis.toolkit.config.files import ConfigFiles
-from remedis.toolkit.config.goals import Goal, goals_for, read_settings, shown
+from remedis.toolkit.config.goals import BASELINE, Goal, goals_for, read_settings, shown
 from remedis.toolkit.config.ledger import HardenRecord, Undo
 from remedis.toolkit.config.live import read_live, require_room, set_live
 
@@ -121,16 +121,33 @@ class Harden(Operation[HardenWork]):
         try:
             live = read_live(context.server, [goal.name for goal in goals])
         except CommandError as refusal:
-            yield from _managed(refusal, goals)
-            return
+            if refusal.code != "ERR":
+                raise
+            live = {}
         if not live:  # some services answer every CONFIG GET with nothing
-            yield _config_hidden(goals)
+            yield from self._plan_without_config(context, goals)
             return
         yield from self._unlisted_peers(context)
         if self.only:
             goals = [goal for goal in goals if goal.name in self.set]
         goals = yield from self._possible_goals(context.server, goals, live)
         yield from self._plan_goals(context, goals, live)
+
+    def _plan_without_config(self, context: PlanContext, goals: list[Goal]) -> Iterator[Step[HardenWork] | Event]:
+        """Plan for a server that hides CONFIG. Only its file can be changed, and only in the baseline's settings."""
+        if not (context.host.file_access and context.server.about.get("config_file")):
+            yield _config_hidden(goals)
+            return
+        goals = [goal for goal in goals if goal.name in self.set or not self.only]
+        harmless = [goal for goal in goals if any(goal.name == each.name for each in BASELINE)]
+        if by_hand := [goal.name for goal in goals if goal not in harmless]:
+            message = "is renamed or disabled, so remedis cannot tell what these would do. Set them in the file by hand"
+            yield Finding("config-hidden", "critical", "CONFIG", f"{message}: {', '.join(by_hand)}")
+        if self.at_restart:
+            yield from self._plan_goals(context, harmless, {goal.name: "unknown" for goal in harmless})
+            yield Summary("CONFIG is hidden, so the live settings are not known")
+        elif harmless:
+            yield _restart_needed(context, harmless)
 
     def _plan_goals(
         self, context: PlanContext, goals: list[Goal], live: dict[str, str]
@@ -334,3 +351,14 @@ def _config_hidden(goals: Sequence[Goal]) -> Finding:
     wanted: Mapping[str, object] = {goal.name: shown(goal.name, goal.value) for goal in goals}
     message = "is renamed or disabled, as on a managed service. Set these parameters in its console: "
     return Finding("config-hidden", "critical", "CONFIG", message + ", ".join(f"{n}={v}" for n, v in wanted.items()))
+
+
+def _restart_needed(context: PlanContext, goals: Sequence[Goal]) -> Finding:
+    edit = ConfigFiles(context).plan(goals)
+    missing = [f"{goal.name}={goal.value}" for goal in goals if goal in edit.goals or goal.name in edit.obstacles]
+    if not missing:
+        message = "is renamed or disabled. The file has the settings, and the server has them once it has restarted"
+        return Finding("config-hidden", "warning", "CONFIG", message)
+    message = "is renamed or disabled, so nothing can be set live. Write the file with --at-restart, and then restart"
+    remedy = context.command("harden", at_restart=True, only=True, set=missing)
+    return Finding("config-hidden", "critical", "CONFIG", message, remedy)

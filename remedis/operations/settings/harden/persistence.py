@@ -11,7 +11,7 @@ from remedis.framework.context import ApplyContext, PlanContext
 from remedis.server.conf import Configuration
 from remedis.toolkit.config import guard, ledger, risks
 from remedis.toolkit.config.borrowed import rewrite_config
-from remedis.toolkit.config.edits import diff, lines_for
+from remedis.toolkit.config.edits import diff, lines_for, managed_file_warning
 from remedis.toolkit.config.files import NO_FILE, ConfigFiles, Edit
 from remedis.toolkit.config.goals import Goal
 from remedis.toolkit.config.ledger import HardenRecord, Undo
@@ -27,6 +27,10 @@ class PersistOutcome:
     effects: list[Change | Diff] = field(default_factory=list)
     obstacles: dict[str, str] = field(default_factory=dict)
     notes: list[Finding] = field(default_factory=list)
+
+    def add_edit(self, path: str, old: str, new: str) -> None:
+        self.effects.append(diff(path, old, new))
+        self.notes += managed_file_warning(path, old, new)
 
     def findings(self) -> Iterator[Finding]:
         by_reason: dict[str, list[str]] = {}
@@ -142,7 +146,10 @@ class FileEdit(LiveOnly):
 
     def plan(self, goals: Sequence[Goal]) -> PersistOutcome:
         edit = self.files.plan(goals)
-        return self.judge(goals, [diff(path, edit.old[path], text) for path, text in edit.new.items()], edit.obstacles)
+        outcome = self.judge(goals, [], edit.obstacles)
+        for path, text in edit.new.items():
+            outcome.add_edit(path, edit.old[path], text)
+        return outcome
 
     def apply(self, goals: Sequence[Goal], undo: Undo, context: ApplyContext) -> PersistOutcome:
         files, outcome = self.files, self.judge(goals, [], {})
@@ -173,7 +180,7 @@ class FileEdit(LiveOnly):
                 ledger.save(context.records, context.server, self.record)
                 machine.remove(backup)
                 raise
-            outcome.effects.append(diff(path, edit.old[path], text))
+            outcome.add_edit(path, edit.old[path], text)
             outcome.notes.append(Finding("backup", "info", path, f"the old file is {backup}"))
         return self.read_back(self.files.load(), edit.goals) if edit.new else {}
 
@@ -252,7 +259,7 @@ class CheckedRewrite(FileEdit):
         if new != old:
             undo.saved |= {goal.name: None if is_secret(goal.name) else goal.value for goal in goals}
             undo.files[files.main][1] = undo.files[files.main][1] and fingerprint(new)
-            outcome.effects.append(diff(files.main, old, new))
+            outcome.add_edit(files.main, old, new)
             outcome.notes.append(Finding("backup", "info", files.main, f"the old file is {backup}"))
         return self.settle(goals, outcome, proven=files.arguments is not None)
 
