@@ -32,7 +32,7 @@ from remedis.keyspace.members import Member
 from remedis.server.conf import Configuration, lines_of
 from remedis.toolkit.config import guard
 from remedis.toolkit.config.borrowed import SETTINGS_TURN, rewrite_config
-from remedis.toolkit.config.edits import Draft, diff, lines_for
+from remedis.toolkit.config.edits import Draft, diff, lines_for, managed_file_warning
 from remedis.toolkit.config.files import NO_FILE, ConfigFiles, Edit, with_cure
 from remedis.toolkit.config.live import set_live
 from remedis.toolkit.config.logins import DEFAULT_USER, User, Users, live_users
@@ -207,6 +207,7 @@ class ChangeUsers(Action):
                     with suppress(FileChanged):
                         files.write(machine, path, text, expected=edit.old[path])
                         events.append(diff(path, edit.old[path], text))
+                        events += managed_file_warning(path, edit.old[path], text)
                         events.append(Finding("backup", "info", path, f"the old file is {backup}"))
             else:
                 events.append(self.not_persisted("its files do not read back as they were written"))
