@@ -47,7 +47,7 @@ def matrix(context: Context, skip: str = "", shared: bool = False) -> None:
 
 @task(
     help={
-        "only": "Run only this one: harness, routes, sequences, setups, namespaces or repairs.",
+        "only": "Run only this one: harness, routes, sequences, setups, namespaces, repairs or rotations.",
         "rounds": "This many times the cases.",
         "seed": "The first seed.",
         "density": "For the harness: this many times the faults.",
@@ -62,6 +62,7 @@ def faults(context: Context, only: str = "", rounds: int = 1, seed: int = 1, den
         "setups": f"tests.generators setups --cases {500 * rounds:d} --at-once 6",
         "namespaces": f"tests.generators setups --namespaces --cases {50 * rounds:d}",
         "repairs": f"tests.generators repairs --cases {300 * rounds:d} --at-once 5",
+        "rotations": f"tests.generators rotations --cases {100 * rounds:d}",
     }
     if only and only not in commands:
         raise Exit(f"--only takes one of {', '.join(commands)}", 2)

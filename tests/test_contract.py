@@ -100,7 +100,8 @@ def life_cycle(task, url, *more):
 
 
 def test_every_task_has_a_scenario():
-    assert {name.split()[0] for name in SCENARIOS} | set(ROLE_SCENARIOS) == set(registry.summaries())
+    # rotate takes two runs and an inventory, so test_rotate.py holds it to the promises.
+    assert {name.split()[0] for name in SCENARIOS} | {*ROLE_SCENARIOS, "rotate"} == set(registry.summaries())
 
 
 # 1. It never causes the stall that it came to cure.

@@ -74,6 +74,7 @@ class Run:
     network: Network = field(default_factory=Network)
     fleet: Fleet | None = None  # once the hosts are selected
     named: Collection[str] = ()  # the hosts that the operator has selected, without those found through them
+    selection: Collection[str] = ()  # the same, with those of the other batches of a play's `serial`
     bound: bool = False  # an approved plan names the keys
     in_loop: bool = False  # it is one item of a playbook's loop
     has_work: bool = False  # whether a plan has found a step to take, or could not tell

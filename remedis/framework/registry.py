@@ -16,6 +16,7 @@ ENTRY_POINT_GROUP = "remedis.tasks"
 BUILT_IN = {
     "hosts": "Show the fleet as a tree, with memory, traffic and lag.",
     "harden": "Turn on lazy freeing and other settings, so that they last.",
+    "rotate": "Change a password or certificate with no failed login.",
     "trim": "Shrink lists, sets, hashes and streams in small batches.",
     "delete": "Remove keys without stalling the server.",
     "expire": "Give a TTL to keys that have none.",
@@ -59,7 +60,7 @@ SUBJECTS = {
     "diagnose": ("doctor", "top", "timeline", "hosts", "bigkeys", "slowlog", "clients"),
     "cleanup": ("trim", "delete", "expire", "prune", "reclaim"),
     "data": ("split", "copy", "compare", "backup", "restore"),
-    "settings": ("harden",),
+    "settings": ("harden", "rotate"),
     "topology": ("failover", "restart", "rebalance", "add-node", "remove-node", "repair"),
     "runs": ("apply", "history", "undo", "redis"),
 }

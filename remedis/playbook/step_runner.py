@@ -256,6 +256,7 @@ class StepRunner:
         if not self._serial:
             return None
         rollout = self._serial.rollouts[id(self._step), repr(self._arguments.item), self._index]
+        rollout.hosts |= {host.name for host in (*assigned, *self._serial.later)}
         rollout.is_last_batch = not self._serial.later or bool(self._sharing)
         if not (rollout.foreseen or self._sharing) and any(each.bounds(host) for host, each in assigned.items()):
             rollout.later = dict(self._later_operations(self._serial.later))

@@ -264,6 +264,7 @@ class Engine:
 
     def _run_jobs(self, assigned: Assignment, request: Request, run: Run, approval: Approval) -> list[Result]:
         run.named = [host.name for host in assigned]
+        run.selection = {*run.named, *(request.rollout.hosts if request.rollout else ())}
         dispatcher = Dispatcher(
             request, self.fleet, self._network, run, approval, self._kept if request is self.request else None
         )

@@ -28,6 +28,7 @@ class Rollout:
     later: Mapping[Host, Operation[Any]] = field(default_factory=dict)  # what the batches to come will run
     spent: Counter[str] = field(default_factory=Counter)  # of each bound, in the batches so far
     foreseen: Counter[str] = field(default_factory=Counter)  # of each bound, in all batches
+    hosts: set[str] = field(default_factory=set)  # of all batches
     is_last_batch: bool = False
     _missed: dict[str, set[str]] = field(default_factory=dict)
     _earlier: list[EarlierJob] = field(default_factory=list)

@@ -11,6 +11,7 @@ from remedis.core.errors import Failure
 from remedis.keyspace.cluster import read_nodes
 from remedis.sandbox.broken import BROKEN_GROUPS
 from remedis.sandbox.broken_clusters import BROKEN_CLUSTERS
+from remedis.sandbox.certificates import cert_expiring
 from remedis.sandbox.incidents import fill, fragment, load_small_keys, send_all, start_shop
 from remedis.sandbox.paged import CAUSES
 from remedis.sandbox.servers import HOST, LocalServer, Sandbox, wait_until
@@ -155,6 +156,7 @@ INCIDENTS: dict[str, Callable[[Sandbox], Servers]] = {
         *(dead_group, orphan_pending, dangling_members, eviction_risk, resync_risk, no_masterauth, no_quorum),
         *(no_replica, same_machine, ghost_node, kernel),
         *CAUSES,
+        cert_expiring,
         *BROKEN_GROUPS,
         *BROKEN_CLUSTERS,
         *TROUBLED_SERVERS,

@@ -26,7 +26,7 @@ class Network:
         self._ssh: SshPool | None = None
         self._run_ids: dict[Endpoint, str] = {}  # of the server that each address last led to
         self._balanced: set[Endpoint] = set()
-        self._last_passwords: dict[str, str | None] = {}  # with which each server last let us in
+        self._last_passwords: dict[str, str] = {}  # with which each server last let us in
 
     @property
     def ssh(self) -> "SshPool":
@@ -49,7 +49,8 @@ class Network:
             if refusal.code != "WRONGPASS" or first == second:
                 raise
             wire = self._open(replace(endpoint, password=second))
-        self._last_passwords[endpoint.identity] = wire.password
+        if wire.password:
+            self._last_passwords[endpoint.identity] = wire.password
         return wire
 
     def _open(self, endpoint: Endpoint) -> "Wire":

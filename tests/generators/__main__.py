@@ -13,7 +13,7 @@ from tests.generators.search import try_seed
 
 def parse_arguments():
     parser = argparse.ArgumentParser("python -m tests.generators", description=__doc__)
-    parser.add_argument("generator", choices=["routes", "sequences", "setups", "repairs"])
+    parser.add_argument("generator", choices=["routes", "sequences", "setups", "repairs", "rotations"])
     parser.add_argument("--seed", type=int, default=1, help="the first seed (default: 1)")
     parser.add_argument("--cases", type=int, default=100, help="how many seeds to try (default: 100)")
     parser.add_argument("--at-once", type=int, default=3, help="how many cases run at a time (default: 3)")

@@ -7,6 +7,7 @@ from remedis.sandbox.servers import Sandbox
 from tests.generators.words import as_words
 from tests.support.cli import remedis
 from tests.support.fleets import Fleet, Supervisor
+from tests.support.rotation import NEW, OLD, Rotating
 from tests.support.servers import await_replicas, client, quick_snapshot
 
 QUIRKS = ("protected keys", "keys with a TTL", "conflict", "an empty server", "sentinel")
@@ -80,6 +81,7 @@ OPTIONS = {
     "reclaim": lambda chance: {},
     "clients": lambda chance: {"name": "app-*", "kill": True},
     "harden": lambda chance: {"set": {"hz": chance.choice([10, 20])}, "only": True, "persist": "none"},
+    "rotate": lambda chance: chance.choice([{}, {"finish": True}]),
     "restore": _restore,
     "copy": _copy,
     "compare": lambda chance: {**_SECOND_DATABASE, **chance.choice([{}, {"match": "none:*"}])},
@@ -102,6 +104,8 @@ def draw_options(task, chance):
 
 
 def start_world(bench, resources, task, quirks):
+    if task == "rotate":
+        return PasswordWorld(resources, quirks)
     if task in ("failover", "restart", "rebalance", "add-node", "remove-node", "repair"):
         return RoleWorld(resources, task, quirks)
     if "keys" not in bench.kept:
@@ -221,3 +225,20 @@ class RoleWorld:
         keys = sorted(key for server in primaries for key in client(server).scan_iter())
         in_use = [server.name for server in primaries if client(server).dbsize()]
         return in_use, keys, sorted(self._supervisor.restarts), len(primaries)
+
+
+class PasswordWorld:
+    """A new group for one route of `rotate`."""
+
+    def __init__(self, resources, quirks):
+        self._group = resources.enter_context(Rotating("plain", "acl file" if "conflict" in quirks else "requirepass"))
+        self.inventory = self._group.inventory
+
+    def prepare(self, options, shared):
+        if options:
+            self._group.run("--state-dir", shared["state_dir"])
+        return options
+
+    def look(self):
+        group = self._group
+        return group.accepting(OLD), group.accepting(NEW), [each.client.setting("masterauth") for each in group.servers]

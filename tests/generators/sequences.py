@@ -93,6 +93,7 @@ TASKS = {
 ONLY_ON = {"failover": "plain", "restart": "plain", "rebalance": "cluster"}
 # These change which servers there are, so the Routes generator has them, on a new fleet each time.
 LEFT_OUT = {"add-node", "remove-node", "repair"}
+LEFT_OUT |= {"rotate"}  # the Rotations generator is its own
 
 
 def _draw(chance, topology, among=None):

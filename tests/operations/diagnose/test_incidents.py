@@ -64,7 +64,7 @@ CURED = {
 
 def test_every_incident_has_a_test_a_metric_and_an_entry_in_the_manual():
     # The causes of a broken group have their tests with those of `repair`.
-    assert set(INCIDENTS) - set(CAUSES) == {*CURED, "no-quorum", "kernel", *NAMED} - set(CAUSES)
+    assert set(INCIDENTS) - set(CAUSES) == {*CURED, "no-quorum", "kernel", "cert-expiring", *NAMED} - set(CAUSES)
     assert set(INCIDENTS) <= set(codes())
     assert [code for code in codes() if f"`{code}`" not in (ROOT / "docs/doctor.md").read_text()] == []
 

@@ -70,6 +70,7 @@ BUILT_IN = (
         {"restart-would-lose": RISK, "not-persisted": SETTINGS, "awaits-restart": SETTINGS},
     ),
     Check("password", exposure.password, {"no-password": RISK}),
+    Check("certificate", exposure.certificate, {"cert-expiring": RISK}),
     Check("memory limit", exposure.memory_limit, {"no-maxmemory": RISK}),
     Check("copy on disk", exposure.copy_on_disk, {"no-persistence": RISK}),
     Check("kernel", kernel.kernel, {"kernel": SETTINGS}),

@@ -1,22 +1,27 @@
-"""Checks for a guard that a server lacks: a password, a memory limit, a copy on disk."""
+"""Checks for a guard that a server lacks: a password, a valid certificate, a memory limit, a copy on disk."""
 
 import re
 from collections.abc import Iterator
 from contextlib import suppress
+from datetime import UTC, datetime, timedelta
 
 from remedis.core.errors import Failure
 from remedis.core.results import Finding, Severity
-from remedis.core.text import count
-from remedis.core.units import format_size
+from remedis.core.text import command_line, count
+from remedis.core.units import format_duration, format_size
 from remedis.framework.events import Event
-from remedis.inventory.host import is_loopback
+from remedis.inventory.host import Host, is_loopback
 from remedis.keyspace.members import replicas_in
 from remedis.operations.diagnose.doctor.check import CheckContext, NotApplicable
+from remedis.server.certificate import certificate_on_disk, end_of, served_certificate
+from remedis.server.connection import ReadOnlyServer
 from remedis.server.info import as_dict
+from remedis.toolkit.groups.whole import command_for
 
 _WORTH_A_LIMIT = 64 * 2**20  # bytes of data
 _AT_RISK, _SAFE_LIMIT = 0.5, 0.7  # of the machine's or the container's memory
 _SNAPSHOTS = "save=3600 1 300 100 60 10000"  # the stock schedule
+_RENEW_WITHIN, _URGENT_WITHIN = timedelta(days=21), timedelta(days=3)
 
 
 def password(check: CheckContext) -> Iterator[Event]:
@@ -28,14 +33,26 @@ def password(check: CheckContext) -> Iterator[Event]:
     listens_outside = bind is not None and not (addresses and all(map(is_loopback, addresses)))
     # Before 7.0, any bind line switches the protection off.
     is_protected &= server.release.version >= (7,) or addresses in ([], ["*", "::*"])
-    cure = "Give the clients a password, and then set requirepass, and masterauth on every member of the group"
     is_remote = not (endpoint.socket or endpoint.tunnel or is_loopback(endpoint.host))
     if is_remote or (listens_outside and not is_protected):
-        message = f"anyone who reaches its port can read and erase its data, with no password. {cure}"
-        yield Finding("no-password", "warning", "the default user", message)
+        yield _no_password(
+            check, "warning", "anyone who reaches its port can read and erase its data, with no password"
+        )
     elif bind is not None and server.setting("protected-mode") == "no":
-        message = f"needs no password, and protected-mode is off; only bind keeps the network out. {cure}"
-        yield Finding("no-password", "info", "the default user", message)
+        yield _no_password(
+            check, "info", "needs no password, and protected-mode is off; only bind keeps the network out"
+        )
+
+
+def _no_password(check: CheckContext, severity: Severity, message: str) -> Finding:
+    endpoint, remedy = check.server.endpoint, ""
+    if endpoint.username not in (None, "default"):  # rotate is for the user that remedis logs in as
+        cure = "Give it a password, or switch it off once its clients have users of their own"
+    else:
+        first = "Run" if endpoint.password else "Put a password in the inventory as redis_password, run"
+        cure = f"{first} rotate, give the clients the password, and then run rotate --finish"
+        remedy = command_for(check.context, check.group, "rotate")
+    return Finding("no-password", severity, "the default user", f"{message}. {cure}", remedy)
 
 
 def _lets_anyone_in(check: CheckContext) -> bool:
@@ -44,8 +61,37 @@ def _lets_anyone_in(check: CheckContext) -> bool:
         return False  # a certificate is the login
     if not (endpoint.username or endpoint.password):
         return True
-    user = server.attempt("ACL", "GETUSER", "default") if endpoint.username else None
+    user = server.attempt("ACL", "GETUSER", "default")
     return user is not None and {b"on", b"nopass"} <= set(as_dict(user)["flags"])
+
+
+def certificate(check: CheckContext) -> Iterator[Event]:
+    context = check.context
+    yield from _expiry(check, context.host, check.server, context.command("rotate", certificates=True))
+    # A Sentinel is no host of doctor's, and only a restart makes it load its files.
+    for sentinel in check.group.live_sentinels if check.is_primary and not check.member.nodes else ():
+        if sentinel.server.endpoint.tls:
+            remedy = command_line("restart", **sentinel.host.selector) if sentinel.host.listed else ""
+            yield from _expiry(check, sentinel.host, sentinel.server, remedy)
+
+
+def _expiry(check: CheckContext, host: Host, server: ReadOnlyServer, remedy: str) -> Iterator[Finding]:
+    if not (served := served_certificate(server)):
+        raise NotApplicable
+    end = served.not_valid_after_utc
+    left, lifetime = end - datetime.now(UTC), end - served.not_valid_before_utc
+    # A certificate that lasts a day is renewed in its last hours, so its limits are shares of its lifetime.
+    if left > min(_RENEW_WITHIN, lifetime / 4):
+        return
+    when = f"runs out in {format_duration(left.total_seconds())}, on" if left > timedelta() else "ran out on"
+    on_disk = certificate_on_disk(server, check.context.machine_of(host)) if host.file_access else None
+    cure = "Renew its file, unless that is done: a server does not load it by itself"
+    if on_disk:
+        is_renewed = on_disk.not_valid_after_utc > end
+        cure = f"Its file is valid until {end_of(on_disk)}, but not loaded" if is_renewed else "Renew its file first"
+    severity: Severity = "critical" if left < min(_URGENT_WITHIN, lifetime / 10) else "warning"
+    subject = "the certificate in use" + ("" if host is check.context.host else f" on {host.name}")
+    yield Finding("cert-expiring", severity, subject, f"{when} {end_of(served)}. {cure}", remedy)
 
 
 def memory_limit(check: CheckContext) -> Iterator[Event]:

@@ -1,0 +1,110 @@
+"""The steps of a change of password, beside that of a server's own user."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+
+from remedis.core.errors import CommandError, Failure, FileChanged
+from remedis.core.results import Change, Diff, Finding
+from remedis.core.text import is_secret
+from remedis.framework.context import ApplyContext
+from remedis.framework.events import Effect, Event
+from remedis.framework.steps import Action
+from remedis.keyspace.members import Member
+from remedis.server.protocol import Command, ErrorReply
+from remedis.toolkit.config.borrowed import SETTINGS_TURN, rewrite_config
+from remedis.toolkit.config.edits import diff
+from remedis.toolkit.config.goals import Goal
+from remedis.toolkit.config.live import set_live
+from remedis.toolkit.groups.persistence import config_files
+from remedis.toolkit.groups.sentinels import Sentinel
+
+OLD, NEW = "the old password", "the new password"
+
+
+@dataclass
+class MoveReplica(Action):
+    """Sets what a server logs in to its primary with, and saves it. Its link stays up."""
+
+    member: Member
+    settings: Mapping[str, str] = field(repr=False)  # in the order in which they must be set
+    live: Mapping[str, str] = field(repr=False)
+    edits: Sequence[Diff] = ()
+    rewrites: bool = False
+
+    def effects(self) -> Sequence[Effect]:
+        return [*self._changes().values(), *self.edits]
+
+    def plan_items(self) -> Sequence[bytes]:
+        return [f"masterauth on {self.member.name}".encode()] if self.effects() else []
+
+    def run(self, context: ApplyContext) -> Iterator[Event]:
+        server = context.writable(self.member.server)
+        with context.turn(SETTINGS_TURN, [server]):
+            for name, change in self._changes().items():
+                if objection := set_live(server, name, self.settings[name]):
+                    raise Failure(f"{name} of {self.member.name}: {objection}")
+                yield change
+            if self.rewrites:
+                rewrite_config(context, server)
+            elif self.edits:
+                yield from self._edit_files(context)
+
+    def _edit_files(self, context: ApplyContext) -> list[Event]:
+        files, machine = config_files(context, self.member), context.machine_of(self.member.host)
+        events: list[Event] = []
+        with machine.lock:
+            edit = files.plan(goals_of(self.settings))
+            for path, text in edit.new.items():
+                backup = machine.back_up(path, hidden=path != files.main)
+                with suppress(FileChanged):  # the look after this stage finds it unsaved, and plans again
+                    files.write(machine, path, text, expected=edit.old[path])
+                    events.append(diff(path, edit.old[path], text))
+                    events.append(Finding("backup", "info", path, f"the old file is {backup}"))
+        return events
+
+    def _changes(self) -> dict[str, Change]:
+        unmet = {name: value for name, value in self.settings.items() if self.live[name] != value}
+        return {name: change_of(name, self.member.name, self.live[name], value) for name, value in unmet.items()}
+
+
+@dataclass
+class TellSentinel(Action):
+    """Sends a Sentinel some commands, and in the same request has it save its users and its config file."""
+
+    sentinel: Sentinel
+    commands: Sequence[Sequence[str]] = field(repr=False)
+    changes: Sequence[Change]
+    is_blind: bool = False  # it sets an auth-pass that cannot be read
+
+    def effects(self) -> Sequence[Effect]:
+        return self.changes
+
+    def plan_items(self) -> Sequence[bytes]:
+        return [change.subject.encode() for change in self.changes]
+
+    def run(self, context: ApplyContext) -> Iterator[Event]:
+        commands: list[Command] = [
+            (name, *(word.encode(errors="surrogateescape") for word in words)) for name, *words in self.commands
+        ]
+        commands += [("ACL", "SAVE")] * any(command[0] == "ACL" for command in commands)
+        server = context.writable(self.sentinel.server)
+        try:
+            replies = server.pipeline([*commands, ("SENTINEL", "FLUSHCONFIG")], allow=("ERR",))
+        except CommandError as refusal:
+            raise Failure(f"{self.sentinel.name}: {refusal}") from None
+        for command, reply in zip([*self.commands, ["saving"], ["saving"]], replies, strict=False):
+            # The reply is not repeated, since it can quote the password.
+            if isinstance(reply, ErrorReply) and "not configured to use an ACL file" not in str(reply):
+                raise Failure(f"{self.sentinel.name} refuses {' '.join(command[:2])}; its log may say why")
+        yield from self.changes
+
+
+def goals_of(settings: Mapping[str, str]) -> list[Goal]:
+    return [Goal(name, value, exact=True) for name, value in settings.items()]
+
+
+def change_of(setting: str, host: str, before: str | None, after: str) -> Change:
+    if is_secret(setting):
+        before, after = before and OLD, NEW
+    return Change(f"{setting} on {host}", before or None, after)

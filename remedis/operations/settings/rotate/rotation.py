@@ -1,0 +1,236 @@
+"""What a group still needs on its way from the old password to the new, in three stages.
+
+1. Every server and Sentinel accepts the new password.
+2. Replicas and Sentinels log in with it.
+3. None accepts the old one.
+
+A stage begins only when the last one is live and saved on all of them, so any of them may restart at any time.
+A user without a password takes any password that comes with its name. It needs no first stage, and the third closes it.
+"""
+
+import re
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from functools import cached_property
+
+from remedis.core.errors import Failure, FileAccessError, TransientError, UsageError
+from remedis.core.results import Change
+from remedis.framework.context import PlanContext
+from remedis.framework.steps import Action
+from remedis.inventory.host import Host
+from remedis.keyspace.members import Member
+from remedis.operations.settings.rotate.actions import MoveReplica, TellSentinel, change_of, goals_of
+from remedis.server.conf import directives_in
+from remedis.server.connection import ReadOnlyServer
+from remedis.server.info import as_dict
+from remedis.toolkit.activity.clients import read_clients
+from remedis.toolkit.config import risks
+from remedis.toolkit.config.edits import diff
+from remedis.toolkit.config.files import NO_FILE
+from remedis.toolkit.config.live import read_live
+from remedis.toolkit.config.logins import DEFAULT_USER, User, live_users
+from remedis.toolkit.config.risks import password_hash
+from remedis.toolkit.config.users import ChangeUsers, Persist, ServerUsers, describe
+from remedis.toolkit.groups.persistence import config_files
+from remedis.toolkit.groups.picture import Group
+from remedis.toolkit.groups.sentinels import Sentinel
+
+
+class Rotation:
+    """One look at a group's logins. Making the steps of a stage raises Failure if one could not be saved."""
+
+    def __init__(self, context: PlanContext, group: Group, persist: Persist) -> None:
+        self.group = group
+        self._context = context
+        self._persist: Persist = persist
+        login = context.host.endpoint
+        self.name = login.username or DEFAULT_USER
+        self.new, self.old = new_password(context.host), login.old_password
+        for host in (member.host for member in group.live):
+            other = host.endpoint
+            if (other.username or DEFAULT_USER, other.password, other.old_password) != (self.name, self.new, self.old):
+                raise Failure(
+                    f"the inventory gives {host.name} another user or password than {context.host.name}, "
+                    "and a group has one. Set redis_password and redis_old_password for the group"
+                )
+        if group.sentinels and re.search(r"""[\s"']""", self.new):
+            raise Failure("Sentinel saves a password without quotes, and would not start with a space or a quote in it")
+        self._servers = [ServerUsers(context, member, persist) for member in group.live]
+        # The Sentinels whose own password is this one.
+        self._sharing = [each for each in group.live_sentinels if each.server.endpoint.password == self.new]
+
+    @cached_property
+    def users(self) -> dict[str, User]:
+        """The user whose password changes, as each server and Sentinel has it now."""
+        users = {each.member.name: each.live[self.name] for each in self._servers}
+        return users | {each.name: live_users(each.server, each.name)[_user_on(each)] for each in self._sharing}
+
+    @property
+    def connections(self) -> list[ReadOnlyServer]:
+        return [each.server for each in self.group.live] + [each.server for each in self._sharing]
+
+    @property
+    def is_open(self) -> bool:
+        return any(user.is_open for user in self.users.values())
+
+    @property
+    def accepts_old(self) -> bool:
+        old = self.old and password_hash(self.old)
+        return self.is_open or any(old in user.passwords for user in self.users.values())
+
+    def additions(self) -> list[Action]:
+        new = {password_hash(self.new)}
+        return list(
+            self._set({name: user.passwords | (set() if user.is_open else new) for name, user in self.users.items()})
+        )
+
+    def moves(self, *, repeat: bool = False) -> list[Action]:
+        """Return the second stage. With `repeat`, Sentinels are told even if their files have the new password."""
+        steps: list[Action | None] = [self._move_replica(member) for member in self.group.live]
+        steps += [self._move_sentinel(sentinel, repeat) for sentinel in self.group.live_sentinels]
+        return [step for step in steps if step]
+
+    def removals(self) -> list[Action]:
+        return list(self._set({name: self._without_old(user) for name, user in self.users.items()}, self.new))
+
+    def _without_old(self, user: User) -> set[str]:
+        kept = set() if user.is_open else user.passwords - {password_hash(self.old or self.new)}
+        return kept | {password_hash(self.new)}
+
+    def _set(self, passwords: dict[str, set[str]], *clear_text: str) -> Iterator[Action]:
+        for server in self._servers:
+            name = server.member.name
+            change = server.plan({self.name: replace(self.users[name], passwords=passwords[name])}, clear_text)
+            if change.obstacle:
+                raise _unsaved("the password", name, change.obstacle)
+            if change.is_needed:
+                yield change
+        for sentinel in self._sharing:
+            user, wanted = self.users[sentinel.name], passwords[sentinel.name]
+            if wanted != user.passwords:
+                rules = [f"#{each}" for each in wanted - user.passwords]
+                rules += [] if user.is_open else [f"!{each}" for each in user.passwords - wanted]
+                after = describe(replace(user, passwords=wanted), since=user)
+                shown = Change(f"{_user_on(sentinel)} on {sentinel.name}", describe(user), after)
+                yield TellSentinel(sentinel, [["ACL", "SETUSER", _user_on(sentinel), *rules]], [shown])
+
+    def _is_a_third(self, password: str | None, names: Sequence[str]) -> bool:
+        """Return whether it is a further password of the user on these hosts, which a rotation leaves alone."""
+        if not password or password in (self.old, self.new):
+            return False
+        return all(password_hash(password) in self.users[name].passwords for name in names)
+
+    @cached_property
+    def _server_names(self) -> list[str]:
+        return [member.name for member in self.group.live]
+
+    def _move_replica(self, member: Member) -> MoveReplica | None:
+        """Return the step for a server's masterauth. A primary needs it too, for the day when it is a replica."""
+        live = read_live(member.server, ["masteruser", "masterauth"])
+        is_alone = len(self.group.live) == 1 and not (live["masterauth"] or member.node)
+        if is_alone or (live["masteruser"] or DEFAULT_USER) != self.name:
+            return None
+        if self._is_a_third(live["masterauth"], self._server_names):
+            return None
+        # An open server answers a password without a name with an error, at which a replica gives up.
+        settings = ({"masteruser": self.name} if self.is_open else {}) | {"masterauth": self.new}
+        step = MoveReplica(member, settings, live)
+        if self._persist == "none":
+            return step if step.effects() else None
+        if member.host.file_access:
+            edit = config_files(self._context, member).plan(goals_of(settings))
+            obstacle = next(iter(edit.obstacles.values()), None)
+            step.edits = [diff(path, edit.old[path], text) for path, text in edit.new.items()]
+        else:
+            obstacle = self._rewrite_obstacle(member.server)
+            step.rewrites = True
+        if obstacle:
+            raise _unsaved("masterauth", member.name, obstacle)
+        return step if step.effects() or (step.rewrites and self.accepts_old) else None
+
+    def _rewrite_obstacle(self, server: ReadOnlyServer) -> str | None:
+        if not server.about.get("config_file"):
+            return NO_FILE
+        if self._persist != "rewrite" and (risk := next(risks.foreseen(server), None)):
+            return f"{risk}. Set ansible_connection, or check the files and use --persist rewrite"
+        return None
+
+    def _move_sentinel(self, sentinel: Sentinel, repeat: bool) -> TellSentinel | None:
+        commands: list[list[str]] = []
+        changes: list[Change] = []
+        saved, user = self._saved_logins(sentinel), {"auth-user": self.name} if self.is_open else {}
+        for service in sorted(sentinel.services):
+            login = {name: value for (name, of), value in (saved or {}).items() if of == service}
+            name = self._seen_user(sentinel) if saved is None else login.get("auth-user", DEFAULT_USER)
+            if name != self.name or self._is_a_third(login.get("auth-pass"), self._server_names):
+                continue
+            wanted = user | {"auth-pass": self.new}
+            commands.append(["SENTINEL", "SET", service, *(word for pair in wanted.items() for word in pair)])
+            unmet = {} if saved is None else {name: value for name, value in wanted.items() if login.get(name) != value}
+            changes += [change_of(name, sentinel.name, login.get(name), value) for name, value in unmet.items()]
+        for name, (before, value) in self._login_to_sentinels(sentinel).items():
+            commands.append(["SENTINEL", "CONFIG", "SET", name, value])
+            changes.append(change_of(name, sentinel.name, before, value))
+        is_due = changes or (self.accepts_old and (repeat or saved is None))
+        return TellSentinel(sentinel, commands, changes, is_blind=saved is None) if commands and is_due else None
+
+    def _login_to_sentinels(self, sentinel: Sentinel) -> dict[str, tuple[str, str]]:
+        """Return what must change of its login to the others. Without sentinel-pass, it uses its requirepass."""
+        if not self._sharing:
+            return {}
+        replied = as_dict(sentinel.server.call("SENTINEL", "CONFIG", "GET", "sentinel-*"))
+        live = {name: (value or b"").decode(errors="surrogateescape") for name, value in replied.items()}
+        name, names = _user_on(self._sharing[0]), [each.name for each in self._sharing]
+        if (live["sentinel-user"] or DEFAULT_USER) != name or self._is_a_third(live["sentinel-pass"], names):
+            return {}
+        wanted = ({"sentinel-user": name} if self.is_open else {}) | {"sentinel-pass": self.new}
+        return {setting: (live[setting], value) for setting, value in wanted.items() if live[setting] != value}
+
+    def _saved_logins(self, sentinel: Sentinel) -> dict[tuple[str, str], str] | None:
+        """Return auth-user and auth-pass by service, if its file can be read. No command shows them."""
+        about = sentinel.server.about
+        with suppress(FileAccessError):
+            if sentinel.host.file_access and (machine := self._context.machine_of(sentinel.host)).runs(about):
+                text = machine.read(about["config_file"]).decode(errors="surrogateescape")
+                lines = [
+                    line.arguments for line in directives_in(text, about["config_file"]) if line.name == "sentinel"
+                ]
+                return {(words[0].lower(), words[1]): words[2] for words in lines if len(words) == 3}
+        return None
+
+    def _seen_user(self, sentinel: Sentinel) -> str:
+        """Return the user that the servers see a Sentinel logged in as."""
+        seen: dict[str, str] = self._context.job.kept(_sentinel_users)
+        if sentinel.name not in seen:
+            prefix = f"sentinel-{(sentinel.server.attempt('SENTINEL', 'MYID') or b'')[:8].decode()}"
+            clients = (client for member in self.group.live for client in read_clients(member.server))
+            if not (user := next((client.user for client in clients if client.name.startswith(prefix)), None)):
+                raise TransientError(f"{sentinel.name} is logged in to no server, so its user is not known")
+            seen[sentinel.name] = user
+        return seen[sentinel.name]
+
+
+def new_password(host: Host) -> str:
+    if not host.endpoint.password:
+        raise UsageError(f"{host.name} needs the new password as redis_password in the inventory")
+    return host.endpoint.password
+
+
+def is_unmet(step: Action) -> bool:
+    """Return whether a step has seen something to change. One that saves files which we cannot read may not have."""
+    if isinstance(step, ChangeUsers) and not step.users.edits_files:
+        return len(step.effects()) > len(step.saving)
+    return bool(step.effects())
+
+
+def _user_on(sentinel: Sentinel) -> str:
+    return sentinel.server.endpoint.username or DEFAULT_USER
+
+
+def _sentinel_users() -> dict[str, str]:
+    return {}
+
+
+def _unsaved(what: str, host: str, obstacle: str) -> Failure:
+    return Failure(f"{what} of {host} would not survive a restart: {obstacle}. --persist none accepts that")
