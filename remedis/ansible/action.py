@@ -55,10 +55,13 @@ class TaskAction(ActionBase):  # type: ignore[misc]
             "ansible_ssh_user": task.remote_user,
             "ansible_private_key_file": context.CLIARGS.get("private_key_file"),
         }
+        operation = self._operation(task.args)
+        if self.task == "redis" and operation.needs_confirmation and (task.until or task.retries):
+            raise UsageError("a write is never sent again, so until and retries are for reads")
         is_in_step = task.get_play().strategy.endswith("linear") and not task.run_once and self._attempts == 1
         return HostStep(
             host=plain(self._vars["inventory_hostname"]),
-            operation=self._operation(task.args),
+            operation=operation,
             settings=self._settings(),
             fleet=AnsibleFleet(self._vars, self._templar_of, keywords),
             item=repr(plain(self._vars.get(self._vars.get("ansible_loop_var", "")))),
@@ -69,7 +72,8 @@ class TaskAction(ActionBase):  # type: ignore[misc]
 
     def _step_id(self) -> str:
         """Return what names this step in all batches. Its uuid does not: each batch loads an include anew."""
-        return repr([self._task.get_play()._uuid, self.task, *(each.get_path() for each in self._lineage())])
+        places = [entry.get_path() for entry in self._lineage()]  # without lines, in a file of JSON
+        return repr([self._task.get_play()._uuid, places, self.task, self._written])
 
     def _lineage(self) -> Iterator[Any]:
         """Yield the step, then the blocks and includes around it."""
