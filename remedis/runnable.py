@@ -40,6 +40,7 @@ class Runnable(ABC):
     def _run(self, engine: Engine) -> None: ...
 
     def perform(self, request: Request) -> Report:
+        """Run it, save its plan if that was asked for, and return its report."""
         settings = request.settings
         if settings.save_plan:
             check_plan_destination(settings.save_plan)
@@ -77,7 +78,7 @@ class Runnable(ABC):
 
 
 class OneTask(Runnable):
-    """One task."""
+    """A single task, on the selected hosts."""
 
     def __init__(self, operation: Operation[Any]) -> None:
         super().__init__(operation.task(), operation, operation.positional)
@@ -91,7 +92,7 @@ class OneTask(Runnable):
 
 
 class Playbook(Runnable):
-    """A playbook."""
+    """A playbook, which is validated as a whole before it runs."""
 
     def __init__(self, options: "PlayOptions") -> None:
         super().__init__("play", options, "file")
@@ -111,7 +112,8 @@ class Playbook(Runnable):
         from remedis.playbook.validation import validate
 
         with notifying_of_failure(self._play, engine):
-            validate(book := Book(self._play, engine.settings))
+            book = Book(self._play, engine.settings)
+            validate(book)
             self._sha256 = book.loader.sha256
             Player(book, engine).play()
 
@@ -122,7 +124,7 @@ class Playbook(Runnable):
 
 
 class SavedPlaybook(Runnable):
-    """`apply`, for the plan of a playbook. The playbook runs again, since its conditions must."""
+    """The saved plan of a playbook, for `apply`. The playbook runs again, since its conditions must be tested again."""
 
     def __init__(self, operation: Apply) -> None:
         super().__init__(operation.task(), operation, operation.positional)
@@ -138,8 +140,10 @@ class SavedPlaybook(Runnable):
         from remedis.playbook.validation import validate
 
         plan, source = load_plan(self._file)
-        options, settings = PlayOptions(**source.options), engine.settings.on_fleet(source.fleet_here)
-        validate(book := Book(options, settings))
+        options = PlayOptions(**source.options)
+        settings = engine.settings.on_fleet(source.fleet_here)
+        book = Book(options, settings)
+        validate(book)
         if book.loader.sha256 != source.playbook_sha256:
             raise UsageError(
                 f"{options.file} or a file in it has changed since {self._file} was made. Make the plan again."

@@ -26,7 +26,7 @@ class AnsibleFleet(Fleet):
     def __init__(
         self, task_vars: Mapping[str, Any], templar_of: Callable[[str], Any], defaults: Mapping[str, Any]
     ) -> None:
-        """`templar_of` returns Ansible's templar for a host. `defaults` are variables that any other overrides."""
+        """Take the hosts from `task_vars`. `templar_of` gives a host's templar; any variable overrides `defaults`."""
         self._templar_of = cache(templar_of)
         self._defaults = AnsibleConfig().variables(names_inventory=True)
         self._defaults |= {name: Definition(plain(value), _PLACE) for name, value in defaults.items() if value}

@@ -20,7 +20,7 @@ REMOTE_USER = "remedis_remote_user"  # a login for the hosts that have ansible_c
 
 
 class AnsibleConfig:
-    """The few settings that remedis takes from it."""
+    """The few settings that remedis takes from ansible.cfg."""
 
     def __init__(self) -> None:
         self.warnings: list[str] = []
@@ -34,13 +34,15 @@ class AnsibleConfig:
 
     def get(self, name: str, section: str = "defaults") -> str:
         value = os.environ.get(f"ANSIBLE_{name.upper()}") or self._parser.get(section, name, fallback="").strip()
-        return value[1:-1] if len(value) > 1 and value[0] == value[-1] and value[0] in "\"'" else value
+        is_quoted = len(value) > 1 and value[0] == value[-1] and value[0] in "\"'"
+        return value[1:-1] if is_quoted else value
 
     def items(self, name: str) -> list[str]:
+        """Return the parts of a setting that is a list with commas."""
         return [item.strip() for item in self.get(name).split(",") if item.strip()]
 
     def resolve(self, name: str, value: str) -> Path:
-        """A path in the file is relative to the file."""
+        """Return the path that a setting names. A path in the file is relative to the file."""
         folder = self.path.parent if self.path and not os.environ.get(f"ANSIBLE_{name.upper()}") else Path()
         return folder / Path(os.path.expandvars(value)).expanduser()
 
@@ -49,7 +51,10 @@ class AnsibleConfig:
         return [self.resolve("inventory", item) for item in self.items("inventory")]
 
     def variables(self, *, names_inventory: bool) -> dict[str, Definition]:
-        """The remote user implies SSH only for the inventory that it was written for."""
+        """Return the settings that are defaults of inventory variables.
+
+        The remote user implies SSH only if `names_inventory` says that the file was written for this inventory.
+        """
         values = {variable: self.get(name, section) for variable, (section, name) in _DEFAULTS.items()}
         values["ansible_ssh_user" if names_inventory else REMOTE_USER] = self.get("remote_user")
         if key := values["ansible_private_key_file"]:

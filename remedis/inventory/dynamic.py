@@ -24,6 +24,7 @@ _PLUG_IN = re.compile(r"^[\"']?plugin[\"']?: *[\"']?\w", re.MULTILINE)
 
 
 def is_dynamic(path: Path, text: str) -> bool:
+    """Return whether the file is a script, or configures a plug-in."""
     return text.startswith("#!") or (path.suffix.lower() in (".yml", ".yaml", "") and bool(_PLUG_IN.search(text)))
 
 

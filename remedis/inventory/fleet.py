@@ -67,16 +67,16 @@ class Fleet:
         return self._inventory.variables(name)
 
     def select(self, *patterns: str | None) -> list[Host]:
-        """The hosts that match every pattern."""
+        """Return the hosts that match every pattern."""
         matches = [set(select(pattern, self.names, self.groups)) for pattern in patterns if pattern is not None]
         return [self.host(name) for name in self.names if all(name in match for match in matches)]
 
     def locate(self, seed_node: Host, address: str, port: int) -> Host:
-        """The host at an address that `seed_node` announced: a listed one if there is one."""
+        """Return the host at an address that `seed_node` announced. One that the inventory lists comes first."""
         return _listed(_announced(seed_node, address, port), self._by_port.get(port, []))
 
     def locate_sentinel(self, seed_node: Host, address: str, port: int, service: str | None = None) -> Host:
-        """As `locate`, for a Sentinel. Its service is that of `seed_node` unless one is given."""
+        """Return the Sentinel at an announced address. Its service is that of `seed_node`, unless one is given."""
         service = service or seed_node.sentinel_service
         found = _announced(seed_node, address, port)
         watching = found.variables.extended({"redis_sentinel_master": Definition(Unsafe(service), seed_node.name)})
@@ -85,7 +85,7 @@ class Fleet:
 
     @cached_property
     def usable(self) -> list[Host]:
-        """A host that this run did not select need not be usable."""
+        """The hosts whose connection variables are valid. A mistake in a host that is not selected stops no run."""
         hosts = []
         for name in self.names:
             with suppress(UsageError):
@@ -134,6 +134,7 @@ def _configured_passwords(config: AnsibleConfig) -> list[PasswordSource]:
 
 
 def _announced(seed_node: Host, address: str, port: int) -> Host:
+    """Return an unlisted host for an address, as it is reached from here."""
     here = seed_node.endpoint
     if is_loopback(address) and not is_loopback(here.host) and not here.tunnel:
         address = here.host  # that server's loopback is not ours
@@ -141,6 +142,7 @@ def _announced(seed_node: Host, address: str, port: int) -> Host:
 
 
 def _listed(found: Host, candidates: Sequence[Host]) -> Host:
+    """Return the candidate that is on the same machine as `found`, or else `found` itself."""
     wanted = _machine(found)
     by_name = (host for host in candidates if _machine(host) == wanted)
     by_address = (host for host in candidates if _addresses(_machine(host)) & _addresses(wanted))

@@ -6,11 +6,10 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from graphlib import CycleError, TopologicalSorter
 from pathlib import Path
-from typing import Any
 
 from remedis.core.documents import MAX_DEPTH, MAX_VALUES, read_text
 from remedis.core.errors import UsageError
-from remedis.inventory.templating import Definition, Variables
+from remedis.inventory.templating import Definition, HostVars, Variables
 from remedis.inventory.vars_files import read_variables
 from remedis.inventory.vault import NO_PASSWORD, Vault, is_vault
 
@@ -31,7 +30,7 @@ class Group:
 
 
 class Inventory:
-    """Filled by the readers in `sources`, and only read from then on."""
+    """All hosts, groups and variables. The readers in `sources` fill it, and after that it is only read."""
 
     def __init__(self, folders: Sequence[Path], vault: Vault) -> None:
         self.folder = folders[0]
@@ -72,14 +71,16 @@ class Inventory:
         hosts = {name: list(group.hosts) for name, group in self.groups.items()}
         hosts["ungrouped"] = [host for host in (*hosts["ungrouped"], *self.hosts) if host not in self._direct_groups]
         children = {name: list(group.children) for name, group in self.groups.items()}
-        children["all"] = ["ungrouped", *children["all"], *(n for n, g in self.groups.items() if not g.parents)]
-        children["all"] = list(dict.fromkeys(children["all"]))
+        without_parents = [name for name, group in self.groups.items() if not group.parents]
+        children["all"] = list(dict.fromkeys(["ungrouped", *children["all"], *without_parents]))
         _ = self._ranks  # refuses a cycle
-        members, memberships = {}, 0
+        members = {}
+        memberships = 0
         for name in self.groups:
             family, seen = [name], {name}
             for group in family:
-                family += (new := [child for child in children[group] if child not in seen])
+                new = [child for child in children[group] if child not in seen]
+                family += new
                 seen.update(new)
                 memberships += len(children[group]) + len(hosts[group])
             if memberships > MAX_MEMBERSHIPS:
@@ -88,7 +89,7 @@ class Inventory:
         return members
 
     def groups_of(self, host: str) -> list[str]:
-        """From the group whose variables count least to the one whose count most."""
+        """Return the host's groups, from the one whose variables count least to the one whose count most."""
         found = set(self._direct_groups.get(host) or ["ungrouped"])
         pending = list(found)
         while pending:
@@ -98,6 +99,7 @@ class Inventory:
         return sorted(found | {"all"}, key=self._ranks.__getitem__)
 
     def variables(self, host: str) -> Variables:
+        """Return the host's variables, merged in Ansible's order."""
         groups = self.groups_of(host)
         encrypted: list[Path] = []
         defined = dict(self.defaults)
@@ -116,7 +118,7 @@ class Inventory:
             "inventory_dir": str(self.folder.absolute()),
             "group_names": sorted(groups[1:]),
             "groups": self.members,
-            "hostvars": _HostVars(self),
+            "hostvars": HostVars(self.hosts, self.variables),
         }
         return Variables(defined, facts, tuple(encrypted), self.vault)
 
@@ -131,6 +133,7 @@ class Inventory:
 
     @cached_property
     def _ranks(self) -> dict[str, tuple[int, int, str]]:
+        """Each group's place in the order of precedence: its depth, its priority and its name."""
         graph = {name: group.parents | ({"all"} - {name}) for name, group in self.groups.items()}
         ranks: dict[str, tuple[int, int, str]] = {}
         try:
@@ -184,11 +187,12 @@ class Inventory:
 
 
 def _loosely(name: str) -> str:
-    """Without what Windows adds or ignores: Cache.YML and cache.yml.txt were meant for the group cache."""
+    """Return a file's name without its case and endings: Cache.YML and cache.yml.txt were meant for the group cache."""
     return re.sub(r"(\.ya?ml|\.json)?(\.txt)?$", "", name.lower())
 
 
 def entries(folder: Path) -> list[Path]:
+    """Return what a folder holds, in the order of the names."""
     try:
         return sorted(folder.iterdir())
     except OSError as error:
@@ -206,21 +210,3 @@ def _vars_files(path: Path, warnings: list[str]) -> Iterator[Path]:
             yield from _vars_files(entry, warnings)
         elif re.search(r"\.(ya?ml|json)(\.txt)?$", entry.name, re.IGNORECASE):
             warnings.append(f"{entry} is ignored, as in Ansible; name it {_loosely(entry.name)}.yml")
-
-
-class _HostVars(Mapping[str, Any]):
-    """Ansible's `hostvars`: every host's variables, gathered when asked for."""
-
-    def __init__(self, inventory: Inventory) -> None:
-        self._inventory = inventory
-
-    def __getitem__(self, host: str) -> Variables:
-        if host not in self._inventory.hosts:
-            raise KeyError(host)
-        return self._inventory.variables(host)
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._inventory.hosts)
-
-    def __len__(self) -> int:
-        return len(self._inventory.hosts)

@@ -59,7 +59,7 @@ class Host:
     username_is_guess: bool = False  # see Endpoint
 
     def get(self, name: str, convert: Callable[[Any], T]) -> T | None:
-        """None if it is not set, which Ansible's roles also write as false or as an empty string."""
+        """Return a variable's converted value, or None if it is not set. Roles also write that as false or as ''."""
         value = self.variables.resolve(name)
         if value is None or value is False or value == "":
             return None
@@ -69,7 +69,7 @@ class Host:
             raise UsageError(f"{self.variables.place(name)}: {name} of {self.name}: {error}") from None
 
     def text(self, *names: str) -> str | None:
-        """The first of these variables that is set."""
+        """Return the first of these variables that is set, as text."""
         return next(filter(None, (self.get(name, as_written) for name in names)), None)
 
     def variable_warnings(self) -> Iterator[str]:
@@ -110,7 +110,8 @@ class Host:
     @cached_property
     def endpoint(self) -> Endpoint:
         tunnel = self.get("redis_tunnel", to_bool)
-        address, tls = self.text("redis_host") or self.machine, None
+        address = self.text("redis_host") or self.machine
+        tls = None
         if self.get("redis_tls", to_bool):
             ca, cert, key = (self.get(f"redis_tls_{part}", self._file) for part in ("ca", "cert", "key"))
             tls = Tls(ca, cert, key, self._server_names(address))
@@ -130,7 +131,10 @@ class Host:
         )
 
     def _server_names(self, address: str) -> tuple[str, ...]:
-        """Nodes often announce IP addresses and share one certificate, for the name of the whole service."""
+        """Return the names that the server's certificate may hold.
+
+        Nodes often announce IP addresses and share one certificate, for the name of the whole service.
+        """
         if stated := self.text("redis_tls_server_name"):
             return (stated,)
         names = dict.fromkeys([address, self.given_address or address])
@@ -150,7 +154,7 @@ class Host:
         return FileAccess(None if connection == "local" else self._ssh, become)
 
     def peer(self, address: str, port: int, name: str | None = None) -> "Host":
-        """Another server, reached with this host's credentials."""
+        """Return a host for another server, which is reached with this host's credentials."""
         changed: dict[str, Any] = {"redis_host": Unsafe(address), "redis_port": port}
         changed |= dict.fromkeys(["redis_socket", "redis_sentinel_master", "redis_weight"])
         changed |= dict.fromkeys(["redis_restart_command", "redis_service", "redis_replica_of"])
@@ -162,7 +166,8 @@ class Host:
             if self.endpoint.tunnel or (self.file_access and not self.file_access.ssh):
                 changed["ansible_connection"] = "none"  # the files within reach are another machine's
         variables = self.variables.extended({key: Definition(value, self.name) for key, value in changed.items()})
-        name, given = name or Endpoint(address, port).address, self.given_address or self.endpoint.host
+        name = name or Endpoint(address, port).address
+        given = self.given_address or self.endpoint.host
         return replace(self, name=name, variables=variables, listed=False, given_address=given)
 
     @cached_property
@@ -188,11 +193,12 @@ class Host:
 
 @cache
 def _nearly(name: str) -> str | None:
+    """Return the variable of ours that this name is, or nearly is."""
     return next(iter(difflib.get_close_matches(name.lower(), _VARIABLES, n=1, cutoff=0.9)), None)
 
 
 def localhost() -> Host:
-    """For work that needs no server."""
+    """Return the host for work that needs no server."""
     return Host(LOCALHOST, Variables({}, {"inventory_hostname": LOCALHOST, "group_names": []}))
 
 
@@ -224,6 +230,7 @@ def _patterns(value: object) -> tuple[bytes, ...]:
 
 
 def _ssh_options(value: object) -> tuple[tuple[str, str], ...]:
+    """Return the options in a line of ssh's arguments, under their names in ssh_config."""
     options = []
     words = iter(shlex.split(as_written(value)))
     for word in words:

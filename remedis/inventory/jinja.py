@@ -26,7 +26,7 @@ _METER = "__metered__"
 
 
 def _joined(output: Iterable[Any]) -> Any:
-    """A template that puts out one value keeps its type, as in Ansible."""
+    """Join what a template puts out. A single value keeps its type, as in Ansible."""
     if len(parts := list(output)) == 1:
         return parts[0]
     if any(part is None for part in parts):
@@ -41,7 +41,7 @@ def compile_template(source: str) -> Callable[[dict[str, Any]], Any]:
 
 
 def _meter(node: Any) -> Any:
-    """Pass whatever can grow or repeat through `_metered`."""
+    """Rewrite a parsed template, so that whatever can grow or repeat passes through `metered`."""
 
     def visit(child: Any, repeated: bool) -> Any:
         if not isinstance(child, nodes.Node):
@@ -61,7 +61,7 @@ def _meter(node: Any) -> Any:
 
 
 def referenced_names(source: str) -> set[str]:
-
+    """Return the names of the variables that a template uses."""
     try:
         return meta.find_undeclared_variables(_meter(_environment().parse(source)))
     except TemplateSyntaxError as error:
@@ -69,14 +69,14 @@ def referenced_names(source: str) -> set[str]:
 
 
 def _find_file(path: Path, variables: Any) -> Path:
-    """As in Ansible, a file beside the playbook wins over one in the working folder."""
+    """Return the file that a lookup means. As in Ansible, one beside the playbook wins over the working folder's."""
     folders = [Path(variables.facts.get(name, ".")) for name in ("playbook_dir", "inventory_dir")]
     candidates = [where / path for folder in folders for where in (folder / "files", folder)]
     return next((candidate for candidate in candidates if candidate.is_file()), path)
 
 
 class RawStringLexer(Lexer):
-    """As in Ansible, a backslash between {{ and }} stands for itself: '\\1' is a group, not the character 1."""
+    """A lexer that keeps each backslash between {{ and }}, as Ansible does: '\\1' is a group, not the character 1."""
 
     def tokeniter(self, *arguments: Any, **named: Any) -> Iterator[tuple[int, str, str]]:
         inside = False
@@ -98,11 +98,11 @@ class AnsibleEnvironment(ImmutableSandboxedEnvironment):
 
 
 class ChainedUndefined(ChainableUndefined, StrictUndefined):
-    """So that `a.b | default(1)` holds without an a."""
+    """A missing value whose attributes are missing too, so that `a.b | default(1)` works without an a."""
 
 
 class LazyContext(Context):
-    """Looks a variable up only when a template asks for it."""
+    """A context that looks a variable up only when a template asks for it."""
 
     def resolve_or_missing(self, key: str) -> Any:
         variables = self.parent[SCOPE]
@@ -135,7 +135,7 @@ def _lookup(context: Context, plugin: str, term: str, default: str | None = None
 
 
 def now(utc: bool = False, fmt: str | None = None, *, at: float | None = None) -> datetime | str:
-    """As Ansible's, which knows no time zone. `at` stands for the clock."""
+    """Return the time without a time zone, as Ansible's now() does. `at` stands for the clock."""
     moment = datetime.fromtimestamp(at or time.time(), UTC if utc else None).replace(tzinfo=None)
     return moment.strftime(fmt) if fmt else moment
 

@@ -15,7 +15,7 @@ _SUBSCRIPT = re.compile(r"(.+)\[(?:(-?[0-9]{1,9})|([0-9]{1,9})[:-]([0-9]{0,9}))\
 
 
 def select(pattern: str, hosts: Collection[str], groups: Mapping[str, list[str]]) -> list[str]:
-    """The matching hosts, in the inventory's order. Unions count first, then &, then !."""
+    """Return the matching hosts, in the inventory's order. Unions count first, then &, then !."""
     terms = _terms(pattern, hosts)
     if not terms or _TERM.sub("", pattern).count("[") or any(not term.lstrip("!&") for term in terms):
         raise UsageError(f"{pattern!r} is not a host pattern")
@@ -32,6 +32,7 @@ def select(pattern: str, hosts: Collection[str], groups: Mapping[str, list[str]]
 
 
 def _terms(pattern: str, hosts: Collection[str]) -> list[str]:
+    """Split a pattern into its terms. A file stands for the names in it."""
     terms = []
     for part in (part.strip() for part in pattern.split(",")):
         if part.lstrip("!&") in hosts:
@@ -55,10 +56,13 @@ def _match(term: str, hosts: Collection[str], groups: Mapping[str, list[str]]) -
         return groups.get(term, [term])
     if not term.startswith("~") and (subscript := _SUBSCRIPT.fullmatch(term)):
         found = _match(subscript[1], hosts, groups)
-        if subscript[2]:
-            found = found[int(subscript[2]) :][:1] if int(subscript[2]) >= -len(found) else []
+        _, position, first, last = subscript.groups()
+        if not position:
+            found = found[int(first) : int(last) + 1 if last else None]
+        elif -len(found) <= int(position) < len(found):
+            found = [found[int(position)]]
         else:
-            found = found[int(subscript[3]) : int(subscript[4]) + 1 if subscript[4] else None]
+            found = []
         if not found:
             raise UsageError(f"{term} is past the end of {subscript[1]}")
         return found

@@ -71,7 +71,7 @@ def _files(path: Path, warnings: list[str]) -> Iterator[Path]:
 
 
 def _read_encrypted(text: str, path: Path, inventory: Inventory) -> None:
-    """Its names of hosts and groups are shown, and its values are not."""
+    """Read a decrypted inventory. Its names of hosts and groups may be shown, and its values are secrets."""
     earlier = len(inventory.warnings)
     with without_quotations(path, "as an inventory"):
         _read(text, path, inventory)
@@ -98,6 +98,7 @@ def _mark_secrets(decrypted: Mapping[Path, str], inventory: Inventory) -> None:
 
 
 def _read(text: str, path: Path, inventory: Inventory) -> None:
+    """Read one file into the inventory, in the format that its name or its first line shows."""
     lines = (line[0].strip() for line in re.finditer(r".+", text))
     first = next((line for line in lines if line and line[0] not in "#;"), "")
     braced = first.startswith("{") and path.suffix.lower() not in (".yml", ".yaml")
@@ -110,7 +111,7 @@ def _read(text: str, path: Path, inventory: Inventory) -> None:
 
 
 class _IniReader:
-    """Reads one INI file into an inventory, a line at a time."""
+    """A reader that adds one INI file to an inventory, a line at a time."""
 
     def __init__(self, inventory: Inventory) -> None:
         self._inventory = inventory
@@ -201,7 +202,7 @@ def _assignments(words: list[str], place: str) -> dict[str, Definition]:
 
 
 def _literal(text: str) -> Any:
-    """Ansible reads an INI value as a Python literal where it can."""
+    """Return an INI value as a Python literal where it is one, as Ansible does."""
     try:
         with warnings.catch_warnings(action="ignore"):
             value = ast.literal_eval(text)
@@ -266,7 +267,7 @@ def _read_groups(groups: Any, place: str, inventory: Inventory, parent: str | No
 
 
 def _mapping(value: Any, place: str, what: str, *, names: bool = False) -> Map:
-    """With `names`, one name or a list of them stands for a mapping without values."""
+    """Return the value as a mapping, or refuse it. With `names`, a name or a list of names will do too."""
     if isinstance(value, Map):
         return value
     listed = [value] if isinstance(value, str) else value
@@ -292,6 +293,7 @@ def _add_hosts(pattern: str, group: str, variables: Mapping[str, Definition], pl
 
 
 def _expand(pattern: str, place: str) -> Iterator[str]:
+    """Yield the host names that a pattern with ranges stands for, such as db[01:09]."""
     pieces = _RANGE.split(pattern)
     choices = [[pieces[0]]]
     for index in range(1, len(pieces), 4):

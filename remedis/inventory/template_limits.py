@@ -22,7 +22,9 @@ class UnsetVariable(Exception):
 
 
 def spend(work: int) -> None:
-    work_left.set(left := work_left.get() - work)
+    """Take work from what the template has left, and raise TooCostly when that runs out."""
+    left = work_left.get() - work
+    work_left.set(left)
     if left < 0:
         raise TooCostly
 
@@ -34,10 +36,15 @@ def _size(value: Any) -> int:
 
 
 def metered(value: Any) -> Any:
-    """As in Ansible, what a filter yields becomes a list: else `not (names | select)` would never hold."""
+    """Count a value against the limit, and return it.
+
+    As in Ansible, what a filter yields becomes a list. Otherwise `not (names | select)` would never hold.
+    """
     if isinstance(value, Iterator | MappingView):
         value = list(islice(cast("Iterable[Any]", value), work_left.get() + 1))
-    spend(MAX_WORK + 1 if isinstance(value, int) and value.bit_length() > _MAX_BITS else 1 + _size(value))
+    if isinstance(value, int) and value.bit_length() > _MAX_BITS:
+        raise TooCostly
+    spend(1 + _size(value))
     return value
 
 
@@ -57,6 +64,7 @@ def power(base: Any, exponent: Any) -> Any:
 
 
 def as_plain_value(value: Any) -> Any:
+    """Return the value with all that is lazy in it rendered, as plain lists and dicts."""
     spend(1 + _size(value) if isinstance(value, str) else 1)
     if isinstance(value, Mapping):
         return {key: as_plain_value(item) for key, item in value.items()}

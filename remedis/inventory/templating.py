@@ -1,7 +1,7 @@
 """Variables, rendered only when something asks for them."""
 
 import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -40,13 +40,19 @@ class RenderedValue:
     value: Any
     shown: Any
 
+    def as_seen_under(self, name: str) -> Any:
+        """Return what a template gets for the variable of that name."""
+        if is_masked(name):
+            return HIDDEN
+        return self.shown if is_masking() else self.value
+
 
 class ValueNotKnown(Exception):
     """The value depends on a step that has not run so far."""
 
 
 class MaybeDefined:
-    """Stands for a variable that a step may or may not have set by then."""
+    """A stand-in for a variable that a step may or may not have set by then."""
 
 
 def _without_passwords(value: Any) -> Any:
@@ -77,6 +83,7 @@ class Variables(Mapping[str, Any]):
     def extended(
         self, defined: Mapping[str, Definition] | None = None, facts: Mapping[str, Any] | None = None
     ) -> "Variables":
+        """Return a copy with more variables, which win over these."""
         return Variables(
             {**self.defined, **(defined or {})}, {**self.facts, **(facts or {})}, self.encrypted, self.vault
         )
@@ -99,10 +106,11 @@ class Variables(Mapping[str, Any]):
         return self.defined[name].place
 
     def resolve(self, name: str) -> Any:
-        """The variable's value, rendered all the way down; None if it is not set."""
+        """Return the variable's value, rendered all the way down, or None if it is not set."""
         return self.render(*self.defined[name], name) if name in self.defined else None
 
     def render(self, value: Any, place: str, name: str = "this value") -> Any:
+        """Return a value with all its templates rendered. `place` and `name` are for the message of an error."""
         outer = work_left.set(MAX_WORK)
         try:
             return as_plain_value(self._lazily(value, place, name))
@@ -114,10 +122,11 @@ class Variables(Mapping[str, Any]):
             work_left.reset(outer)
 
     def _lazily(self, value: Any, place: str, name: str) -> Any:
+        """Render a value. The values of a mapping are rendered only when they are read."""
         if isinstance(value, MaybeDefined):
             raise ValueNotKnown
         if isinstance(value, RenderedValue):
-            return HIDDEN if is_masked(name) else value.shown if is_masking() else value.value
+            return value.as_seen_under(name)
         if isinstance(value, Vaulted | Secret):
             return HIDDEN if is_masking() else self._reveal(value, f"{place}: {name}")
         if value and not isinstance(value, bool | dict | list) and is_masked(name):
@@ -134,6 +143,7 @@ class Variables(Mapping[str, Any]):
         return self._evaluate(value, place, name)
 
     def _reveal(self, value: Vaulted | Secret, what: str) -> Any:
+        """Return the plain value of a secret, and remember it so that no output shows it."""
         plain = self.vault.open(value.text, what) if isinstance(value, Vaulted) else value.value
         if isinstance(plain, str) or len(str(plain)) > _LONGEST_PORT:
             remember_secret(str(plain))
@@ -164,6 +174,28 @@ class Variables(Mapping[str, Any]):
             if isinstance(error, TemplateSyntaxError) and is_secret(name):  # its message quotes the text
                 raise UsageError(f"{place}: {name} is not a valid template; mark literal text with !unsafe") from None
             raise UsageError(hide_secrets(f"{place}: cannot evaluate {name}: {error}")) from None
+
+
+class HostVars(Mapping[str, Variables]):
+    """Ansible's `hostvars`: each host's variables, gathered when they are asked for."""
+
+    def __init__(
+        self, names: Collection[str], variables_of: Callable[[str], Variables], unlisted: Collection[str] = ()
+    ) -> None:
+        self._names = names
+        self._variables_of = variables_of
+        self._unlisted = unlisted  # found by name, and left out of a loop over all hosts
+
+    def __getitem__(self, name: str) -> Variables:
+        if name not in self._names and name not in self._unlisted:
+            raise KeyError(name)
+        return self._variables_of(name)
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._names)
+
+    def __len__(self) -> int:
+        return len(self._names)
 
 
 class _Nested(Mapping[str, Any]):

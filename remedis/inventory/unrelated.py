@@ -1,4 +1,4 @@
-"""A real inventory has web and database hosts too."""
+"""Advice for a run that meets hosts without Redis. A real inventory has web and database hosts too."""
 
 import re
 from collections import Counter
@@ -11,7 +11,7 @@ _OURS = re.compile(r"redis|valkey|sentinel|keydb", re.IGNORECASE)
 
 
 def limit_hint(hosts: Sequence[Host], silent: Collection[str]) -> str | None:
-    """For the hosts that did not answer, and that nothing in the inventory ties to Redis."""
+    """Return advice on --limit, if some hosts did not answer and nothing in the inventory ties them to Redis."""
     answering = [host for host in hosts if host.name not in silent]
     proven = {group for host in answering for group in host.groups}
     everywhere = _shared(hosts)
@@ -29,7 +29,7 @@ def limit_hint(hosts: Sequence[Host], silent: Collection[str]) -> str | None:
 
 
 def _shared(hosts: Sequence[Host]) -> set[str]:
-    """The variables that all hosts have, which therefore say nothing of any."""
+    """Return the variables of ours that all hosts have, which therefore say nothing of any."""
     return set.intersection(*(_our_variables(host) for host in hosts))
 
 

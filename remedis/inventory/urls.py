@@ -60,7 +60,7 @@ def host_from_url(url: str) -> Host:
 
 
 def url_without_password(host: Host) -> str:
-    """For a host from a URL: one that leads to the same database, and is safe to store."""
+    """Return a URL that leads to the same database as the host's own, and is safe to store."""
     url = host.selector["url"]
     if host.username_is_guess:  # it may be a password after all
         url = re.sub("(?<=://)[^/]*@", "", url)
@@ -68,7 +68,10 @@ def url_without_password(host: Host) -> str:
 
 
 def _check_form(parts: SplitResult, parameters: dict[str, str]) -> None:
-    """redis-py passes over what it does not understand, such as the tail of a password with a / or a # in it."""
+    """Raise ValueError for a URL with a part that redis-py would silently drop.
+
+    The tail of a password with a / or a # in it is such a part.
+    """
     unix = parts.scheme == "unix"
     located = parts.path and not parts.hostname if unix else parts.hostname
     db = parameters.get("db") or ("" if unix else parts.path.strip("/"))
@@ -81,7 +84,10 @@ def _check_form(parts: SplitResult, parameters: dict[str, str]) -> None:
 
 
 def _login(given: dict[str, Any], parameters: dict[str, str], *, lone_word: bool) -> tuple[str, str]:
-    """A lone word before the @ is the password, as in redis-cli, unless another password is given."""
+    """Return the user name and the password.
+
+    A lone word before the @ is the password, as in redis-cli, unless another password is given.
+    """
     username, password = given.get("username", ""), given.get("password", "")
     other_password = parameters.get("password") or os.environ.get("REDISCLI_AUTH")
     if lone_word and (not other_password or other_password == username):

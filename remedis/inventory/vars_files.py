@@ -37,6 +37,7 @@ def without_quotations(path: Path, what: str) -> Iterator[None]:
 
 
 def as_secrets(found: dict[str, Definition]) -> dict[str, Definition]:
+    """Return the variables with their values marked as secrets. Templates are left as they are."""
     return {name: Definition(_marked(value), place) for name, (value, place) in found.items()}
 
 

@@ -32,7 +32,7 @@ class PasswordSource(NamedTuple):
 
 
 class Vault:
-    """Opens vaults with any of its passwords. It fetches those when the first vault is met."""
+    """The vault passwords of a run. They are fetched when the first vault is met."""
 
     def __init__(self, sources: Sequence[PasswordSource] = ()) -> None:
         self.sources = sources
@@ -42,7 +42,7 @@ class Vault:
         return bool(self.sources)
 
     def open(self, text: str, what: str) -> str:
-        """`what` starts the message of an error."""
+        """Return a vault's text, decrypted with any of the passwords. `what` starts the message of an error."""
         if not self:
             raise UsageError(f"{what} is encrypted. {NO_PASSWORD}")
         if text not in self._opened:
@@ -73,6 +73,7 @@ def is_vault(text: str) -> bool:
 
 
 def _parts(text: str, what: str) -> tuple[bytes, bytes, bytes]:
+    """Return a vault's salt, HMAC and ciphertext."""
     header, _, body = text.strip().partition("\n")
     fields = header.strip().split(";")
     if fields[0] != SIGNATURE or fields[1:2] not in (["1.1"], ["1.2"]) or fields[2:3] != ["AES256"]:
@@ -101,7 +102,7 @@ def _password(source: PasswordSource) -> bytes:
 
 
 def _is_script(path: Path) -> bool:
-    """A file that has come from Windows is often executable, and still no script."""
+    """Return whether a password file is a program. A file from Windows is often executable, and still is none."""
     if not (path.is_file() and os.access(path, os.X_OK)):
         return False
     with path.open("rb") as file:

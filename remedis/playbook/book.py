@@ -19,7 +19,7 @@ from remedis.runner.settings import Settings
 
 
 class Book:
-    """All that both the validation and the run of a playbook look things up in."""
+    """A playbook with its inventory and its flags. Both the validation and the run look things up in it."""
 
     def __init__(self, options: PlayOptions, settings: Settings) -> None:
         self.options = options
@@ -31,7 +31,8 @@ class Book:
             if options.only not in names:
                 raise UsageError(f"{options.file} has no play named {options.only}.{did_you_mean(options.only, names)}")
             self.plays = [play for play in self.plays if play.name == options.only]
-        self.tags, self.skipped_tags = split_tags(options.tags), split_tags(options.skip_tags)
+        self.tags = split_tags(options.tags)
+        self.skipped_tags = split_tags(options.skip_tags)
         self.fleet = settings.fleet(options.file.parent)
         self.vars_files: dict[Path, dict[str, Definition]] = {}
         self.extra = options.definitions(self._read_vars)
@@ -51,7 +52,7 @@ class Book:
             raise error.at(play.source.place("hosts")) from None
 
     def render(self, play: Play, keyword: str, value: Any) -> Any:
-        """A keyword of the play, which sees no host's variables."""
+        """Render a keyword of the play, which sees no host's variables."""
         facts = {"groups": self.fleet.groups, "playbook_dir": str(play.folder.absolute())}
         variables = Variables({**play.variables, **self.extra}, facts, vault=self.fleet.vault)
         if "{" in str(value):
@@ -67,6 +68,7 @@ class Book:
             raise error.at(play.source.place("serial")) from None
 
     def is_chosen(self, step: PlaybookStep) -> bool:
+        """Return whether --tags and --skip-tags let the step run."""
         tags = step.inherited.tags
         asked_for = tags & {*self.tags, "always"}
         by_default = "never" not in tags and (not self.tags or "all" in self.tags)
@@ -74,6 +76,7 @@ class Book:
         return bool((asked_for or by_default) and not skipped)
 
     def included(self, include: Include, variables: Variables) -> tuple[str, list[Entry]]:
+        """Return the name of the file that an include means here, and the steps in it."""
         place = include.step.options.place()
         try:
             name = str(render(include.step.options["file"], place, "include_tasks", variables))
@@ -85,7 +88,8 @@ class Book:
         return name, self.loader.included(include, name)
 
     def from_vars_files(self, play: Play, variables: Variables) -> dict[str, Definition]:
-        listed, place = play.source.get("vars_files") or [], play.source.place("vars_files")
+        listed = play.source.get("vars_files") or []
+        place = play.source.place("vars_files")
         found: dict[str, Definition] = {}
         for entry in listed if isinstance(listed, list) else [listed]:
             names = variables.extended(found | self.extra).render(entry, place, "vars_files")

@@ -1,14 +1,14 @@
 """What the steps so far have set on each host, and the variables that a step sees."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
 from remedis.inventory.host import LOCALHOST, Host, localhost
 from remedis.inventory.jinja import now
-from remedis.inventory.templating import Definition, Variables
+from remedis.inventory.templating import Definition, HostVars, Variables
 from remedis.playbook.book import Book
 from remedis.playbook.model import Play, PlaybookStep
 from remedis.playbook.rendering import NO_ITEM
@@ -22,15 +22,16 @@ class IncludeArguments:
     item: Any = NO_ITEM
 
     def entering(self, include: PlaybookStep, item: Any) -> "IncludeArguments":
+        """Return the arguments for the steps inside an include."""
         own = {name: include.inherited.variables[name] for name in include.source.get("vars") or ()}
         return IncludeArguments(self.variables | own, self.item if item is NO_ITEM else item)
 
 
 class Facts:
-    """Set by set_fact and by register."""
+    """The variables that set_fact and register have set on each host."""
 
     def __init__(self, book: Book, clock: float | None = None) -> None:
-        """With `clock`, now() stands still, so that a run names the same files and keys as its plan did."""
+        """Start with no facts. With `clock`, now() stands still, so that a run names the same files as its plan did."""
         self._book = book
         self._clock = clock
         self._facts: dict[str, dict[str, Definition]] = defaultdict(dict)
@@ -46,6 +47,7 @@ class Facts:
         self._results[host.name][name] = result
 
     def variables(self, play: Play, step: PlaybookStep, host: Host, arguments: IncludeArguments) -> Variables:
+        """Return the variables that a step sees on a host."""
         stronger = arguments.variables | self._book.extra
         results = {name: value for name, value in self._results[host.name].items() if name not in stronger}
         if arguments.item is not NO_ITEM:
@@ -53,6 +55,7 @@ class Facts:
         return self._of_play(play, host).extended(step.inherited.variables | self._facts[host.name] | stronger, results)
 
     def of_host(self, name: str) -> Variables:
+        """Return a host's variables as `hostvars` has them: those of the inventory, and what the steps have set."""
         fleet = self._book.fleet
         host = localhost() if name == LOCALHOST and name not in fleet.names else fleet.host(name)
         return host.variables.extended(self._facts[name] | self._book.extra, self._results[name])
@@ -64,7 +67,7 @@ class Facts:
                 "playbook_dir": str(play.folder.absolute()),
                 "ansible_check_mode": book.settings.check,
                 "groups": book.fleet.groups,
-                "hostvars": _HostVars(self, book.fleet.names),
+                "hostvars": HostVars(book.fleet.names, self.of_host, unlisted=[LOCALHOST]),
             }
             functions = {"now": Definition(partial(now, at=self._clock), "")}
             variables = Variables(
@@ -75,22 +78,3 @@ class Facts:
             )
             self._of_plays[id(play), host.name] = variables.extended(book.from_vars_files(play, variables))
         return self._of_plays[id(play), host.name]
-
-
-class _HostVars(Mapping[str, Variables]):
-    """Ansible's `hostvars`, with what the steps have set."""
-
-    def __init__(self, facts: Facts, names: Mapping[str, None]) -> None:
-        self._facts = facts
-        self._names = names
-
-    def __getitem__(self, name: str) -> Variables:
-        if name not in self._names and name != LOCALHOST:
-            raise KeyError(name)
-        return self._facts.of_host(name)
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._names)
-
-    def __len__(self) -> int:
-        return len(self._names)

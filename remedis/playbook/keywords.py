@@ -26,6 +26,7 @@ def option_names(task: str) -> Collection[str]:
 
 
 def require_known(source: Map, known: Collection[str], complaint: str) -> None:
+    """Refuse the first key that is not known, with the likely cause."""
     if not (unknown := source.keys() - known):
         return
     key = min(unknown, key=source.lines.__getitem__)
@@ -39,6 +40,7 @@ def require_known(source: Map, known: Collection[str], complaint: str) -> None:
 
 
 def inherit(around: Inherited, source: Map) -> Inherited:
+    """Return what is handed down from around `source`, with its own keywords added."""
     names = [name for name in ("ignore_errors", "check_mode", "run_once") if name in source]
     return Inherited(
         around.tags | tags_of(source),

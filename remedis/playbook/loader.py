@@ -38,7 +38,7 @@ _PAIR = re.compile(r"""\s*(\w+)=("[^"]*"|'[^']*'|(?:\{\{.*?\}\}|[^\s"'])+)""")
 
 
 class Loader:
-    """Each file is read once."""
+    """The reader of a playbook's files. It reads each file once."""
 
     def __init__(self) -> None:
         self.texts: dict[Path, str] = {}
@@ -49,11 +49,12 @@ class Loader:
 
     @property
     def sha256(self) -> str:
-        """Of all the files so far."""
+        """The hash of all the files that have been read so far."""
         return hashlib.sha256("\0".join(sorted(self.texts.values())).encode()).hexdigest()
 
     def playbook(self, path: Path, around: Inherited | None = None) -> list[Play]:
-        around, document = (around or Inherited()).in_file(path), self._document(path)
+        around = (around or Inherited()).in_file(path)
+        document = self._document(path)
         if not isinstance(document, list) or not document or not all(isinstance(play, Map) for play in document):
             raise UsageError(f"{path}:1: a playbook is a list of plays, each starting with `- name:` or `- hosts:`")
         plays = []
@@ -79,7 +80,7 @@ class Loader:
         return self._documents[path]
 
     def _find(self, name: str, place: str, around: Inherited) -> Path:
-        """Beside the file that names it, or else beside one that led there."""
+        """Return the file of that name beside the file that names it, or else beside one that led there."""
         candidates = [file.parent / Path(name).expanduser() for file in reversed(around.files)]
         if not (path := next((path for path in candidates if path.is_file()), None)):
             raise UsageError(f"{place}: there is no file {candidates[0]}")
@@ -109,7 +110,8 @@ class Loader:
             raise UsageError(f"{source.place('tasks')}: a play needs tasks")
         if isinstance(source["hosts"], list) and None in source["hosts"]:
             raise UsageError(f"{source.place('hosts')}: hosts has an empty item; quote a pattern that starts with &")
-        hosts, schedule = ",".join(texts_of(source, "hosts")), text_of(source, "schedule")
+        hosts = ",".join(texts_of(source, "hosts"))
+        schedule = text_of(source, "schedule")
         try:
             if schedule and "{{" not in schedule:
                 parse_cron(schedule)
@@ -156,7 +158,7 @@ class Loader:
 
 
 def _with_short_names(source: Map) -> Map:
-    """ansible.builtin.debug is debug."""
+    """Return the mapping with short names as its keys: debug for ansible.builtin.debug."""
     short = Map(source.path, source.line)
     for key, value in source.items():
         name = key.removeprefix("ansible.builtin.")
@@ -188,8 +190,10 @@ def _step(source: Map, inherited: Inherited) -> PlaybookStep:
 
 def _options(source: Map, task: str) -> Map:
     options = source[task]
-    if options is None or (isinstance(options, str) and task in LOCAL_STEPS and not _PAIR.sub("", options).strip()):
-        pairs, options = _PAIR.findall(options or ""), Map(source.path, source.lines[task])
+    is_line_of_pairs = isinstance(options, str) and task in LOCAL_STEPS and not _PAIR.sub("", options).strip()
+    if options is None or is_line_of_pairs:
+        pairs = _PAIR.findall(options or "")
+        options = Map(source.path, source.lines[task])
         options.update({name: value[1:-1] if value[0] in "\"'" else value for name, value in pairs})
     if not isinstance(options, Map):
         raise UsageError(f"{source.place(task)}: write the options of {task} as `name: value` lines below it")

@@ -15,7 +15,7 @@ from remedis.playbook.rendering import holds, number_of, render, shown
 
 @dataclass
 class LocalOutcome:
-    """What such a step says, and what is to follow from it."""
+    """What a step without a server says, and what is to follow from it."""
 
     message: str
     status: Status = "ok"
@@ -25,10 +25,9 @@ class LocalOutcome:
 
 
 def work_out(step: PlaybookStep, variables: Variables) -> LocalOutcome:
-    """Raises ValueNotKnown where it depends on a step that has not run."""
-    return {"debug": _debug, "assert": _assert, "fail": _fail, "set_fact": _set_fact, "pause": _pause}[step.task](
-        step, variables
-    )
+    """Return the step's outcome. Raise ValueNotKnown if it depends on a step that has not run."""
+    steps = {"debug": _debug, "assert": _assert, "fail": _fail, "set_fact": _set_fact, "pause": _pause}
+    return steps[step.task](step, variables)
 
 
 def _debug(step: PlaybookStep, variables: Variables) -> LocalOutcome:

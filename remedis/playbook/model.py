@@ -103,7 +103,7 @@ class PlaybookStep:
 
 @dataclass(frozen=True)
 class Include:
-    """include_tasks. Its steps get what is around it, and its variables, but neither its tags nor its condition."""
+    """An include_tasks step. Its file gets what is around it and its variables, but not its tags or its condition."""
 
     step: PlaybookStep
     around: Inherited
@@ -138,7 +138,7 @@ class Play:
 
 
 def steps_in(items: Sequence[Entry]) -> Iterator[PlaybookStep]:
-    """Through all blocks. An include stands for the steps of its file."""
+    """Yield the steps of all blocks. An include stands for the steps of its file."""
     for item in items:
         if isinstance(item, Block):
             yield from steps_in([*item.steps, *item.rescue, *item.always])
@@ -147,7 +147,7 @@ def steps_in(items: Sequence[Entry]) -> Iterator[PlaybookStep]:
 
 
 def step_names() -> dict[str, str]:
-    """The task that each step's name stands for. A playbook writes add_node, and may write add-node."""
+    """Return the task that each step's name stands for. A playbook writes add_node, and may write add-node."""
     return {name: task for task in registry.summaries() for name in (task.replace("-", "_"), task)}
 
 

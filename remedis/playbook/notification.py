@@ -17,6 +17,7 @@ _NO_FAILURE = (0, 3, 4)  # exit codes: done, a report's finding, and work left f
 
 @contextmanager
 def notifying_of_failure(options: PlayOptions, engine: Engine) -> Iterator[None]:
+    """Post a notice if the run inside fails."""
     check_urls(_urls(options))
     try:
         yield
@@ -31,7 +32,7 @@ def notifying_of_failure(options: PlayOptions, engine: Engine) -> Iterator[None]
 
 
 def _urls(options: PlayOptions) -> Sequence[str]:
-    """A scheduled job has them in its environment, since they hold tokens."""
+    """Return the URLs to post to. A scheduled job has them in its environment, since they hold tokens."""
     return options.notify or os.environ.get("REMEDIS_NOTIFY", "").split()
 
 

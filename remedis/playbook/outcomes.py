@@ -21,7 +21,7 @@ class Outcome:
         return any(result.failed for result in self.results)
 
     def as_registered(self) -> dict[str, Any]:
-        """The worst of the results as --json has it, with Ansible's usual fields."""
+        """Return the worst of the results as --json has it, with Ansible's usual fields."""
         worst = worst_of(self.results)
         return (
             worst.to_dict()
@@ -37,7 +37,7 @@ class Outcome:
         )
 
     def overrule(self, *, failed: bool, why: str) -> None:
-        """A host that could not be reached stays so, and so does work that is left."""
+        """Make the results failed, or no longer failed. An unreachable host stays so, and so does unfinished work."""
         for result in self.results:
             if failed and not result.failed:
                 result.status, result.message = "failed", f"{why}: {result.message}"
@@ -48,7 +48,7 @@ class Outcome:
 def results_by_host(
     hosts: Iterable[Host], results: Sequence[Result], origins: Mapping[str, str]
 ) -> dict[Host, list[Result]]:
-    """A member of a keyspace shares the outcome of the member that did the work, failure included."""
+    """Return each host's results. A member of a keyspace shares those of the member that did the work."""
     same_as: dict[str, set[str]] = defaultdict(set)
     positions: dict[str | None, set[int]] = defaultdict(set)
     for position, result in enumerate(results):

@@ -42,7 +42,8 @@ class Player:
 
     def play(self) -> None:
         book, engine = self._book, self._engine
-        engine.fleet, engine.request = book.fleet, engine.request.with_settings(serial=None)
+        engine.fleet = book.fleet
+        engine.request = engine.request.with_settings(serial=None)  # each play makes its own batches
         engine.begin(writes=False)
         engine.report.has_work = True  # reports are written, and some conditions hold, only in the real run
         for warning in book.fleet.warnings:
@@ -54,9 +55,8 @@ class Player:
             for number, batch in enumerate(batches, 1):
                 engine.observer.play(play.name)
                 if self._serial:
-                    self._serial.begin_batch(
-                        [host for later in batches[number:] for host in later if host not in failed]
-                    )
+                    later = [host for each in batches[number:] for host in each if host not in failed]
+                    self._serial.begin_batch(later)
                 now = self._run(play, play.items, [host for host in batch if host not in failed], IncludeArguments())
                 failed |= now
                 if engine.report.stopped:
@@ -70,6 +70,7 @@ class Player:
                     return
 
     def _batches(self, play: Play) -> Iterator[list[Host]]:
+        """Return the play's hosts in the batches of `serial`, with replicas before their primary."""
         hosts = self._book.hosts(play)
         sizes = self._book.batch_sizes(play, len(hosts))
         if sizes[0] < len(hosts) and not all(step.is_local for step in steps_in(play.items)):
@@ -79,6 +80,7 @@ class Player:
         return in_batches(hosts, sizes)
 
     def _run(self, play: Play, items: Sequence[Entry], hosts: Sequence[Host], arguments: IncludeArguments) -> Failures:
+        """Run the entries in order, and return the hosts that have failed."""
         failed: Failures = {}
         for item in items:
             if not (hosts := [host for host in hosts if host not in failed]):
@@ -94,9 +96,8 @@ class Player:
             if isinstance(item, Include):
                 failed |= self._include(play, item, hosts, arguments)
                 continue
-            now = StepRunner(self._engine, self._facts, self._check_only, play, step, arguments, self._serial).run(
-                hosts
-            )
+            runner = StepRunner(self._engine, self._facts, self._check_only, play, step, arguments, self._serial)
+            now = runner.run(hosts)
             for host, results in now.items():
                 self._facts.register(host, "ansible_failed_task", {"name": step.name, "action": step.task})
                 self._facts.register(host, "ansible_failed_result", Outcome(results).as_registered())
@@ -104,7 +105,7 @@ class Player:
         return failed
 
     def _block(self, play: Play, block: Block, hosts: Sequence[Host], arguments: IncludeArguments) -> Failures:
-        """As in Ansible, a host that cannot be reached gets neither the rescue nor the rest."""
+        """Run a block. As in Ansible, a host that cannot be reached gets neither `rescue` nor `always`."""
         failed = self._run(play, block.steps, hosts, arguments)
         has_rescue = any(map(self._book.is_chosen, steps_in(block.rescue)))  # the tags may have left it empty
         if has_rescue and not self._engine.control.reason:
@@ -118,7 +119,7 @@ class Player:
         return failed
 
     def _include(self, play: Play, include: Include, hosts: Sequence[Host], arguments: IncludeArguments) -> Failures:
-        """Hosts that include one file with one item go through it together."""
+        """Run an include. Hosts that include the same file with the same item go through it together."""
         engine, step = self._engine, include.step
         engine.observer.task(step.name, engine.settings.check)
         failed: Failures = {}
@@ -134,17 +135,18 @@ class Player:
             seen: Counter[tuple[str, str]] = Counter()
             for name, item, items in files:
                 seen[name, repr(item)] += 1
-                wanted.setdefault((name, repr(item), seen[name, repr(item)]), _Inclusion(item, items, [])).hosts.append(
-                    host
-                )
+                key = name, repr(item), seen[name, repr(item)]
+                wanted.setdefault(key, _Inclusion(item, items, [])).hosts.append(host)
                 engine.add_result(Result(step.task, host.name, "ok", f"included {name}"))
         for item, items, together in wanted.values():
-            failed |= self._run(play, items, [h for h in together if h not in failed], arguments.entering(step, item))
+            remaining = [host for host in together if host not in failed]
+            failed |= self._run(play, items, remaining, arguments.entering(step, item))
         return failed
 
     def _files(
         self, play: Play, include: Include, host: Host, arguments: IncludeArguments
     ) -> Iterator[tuple[str, Any, list[Entry]]]:
+        """Yield the name, the loop's item and the steps of each file that a host includes."""
         variables = self._facts.variables(play, include.step, host, arguments)
         for item in items_of(include.step, variables):
             turn = with_item(variables, item)

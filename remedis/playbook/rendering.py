@@ -20,7 +20,7 @@ NO_ITEM = object()  # for the one turn of a step without a loop
 
 
 class UnknownValue:
-    """Stands for a registered result, or a loop's item, while the playbook is checked."""
+    """A stand-in for a registered result, or for a loop's item, while the playbook is checked."""
 
     def _refuse(self, *_: object) -> NoReturn:
         raise ValueNotKnown
@@ -45,7 +45,7 @@ class Call:
 
 
 def items_of(step: PlaybookStep, variables: Variables) -> Sequence[Any]:
-    """Raises ValueNotKnown for a loop over a result that is not there yet."""
+    """Return the items of the step's loop. Raise ValueNotKnown if they come from a result that is not there yet."""
     if "loop" not in step.source:
         return [NO_ITEM]
     place = step.source.place("loop")
@@ -64,7 +64,7 @@ def items_of(step: PlaybookStep, variables: Variables) -> Sequence[Any]:
 
 
 def labels_of(step: PlaybookStep, items: Sequence[Any], variables: Variables) -> dict[int, str]:
-    """By the identity of each item: how it is shown, with its secrets hidden."""
+    """Return how each item is shown, with its secrets hidden. The keys are the items' identities."""
     if "loop" not in step.source or not items:
         return {}
     masked = shown(step.source["loop"], step.source.place("loop"), "loop", variables)
@@ -78,7 +78,7 @@ def with_item(variables: Variables, item: Any) -> Variables:
 
 
 def is_on(step: PlaybookStep, keyword: str, variables: Variables) -> bool | None:
-    """One of ignore_errors, check_mode and run_once. None if it is not set, or not known yet."""
+    """Return whether ignore_errors, check_mode or run_once is on. Return None if it is not set, or not known yet."""
     if keyword not in step.inherited.switches:
         return None
     value, place = step.inherited.switches[keyword]
@@ -101,7 +101,10 @@ def number_of(source: Map, name: str, variables: Variables, default: float) -> f
 
 
 def call_of(step: PlaybookStep, variables: Variables, check_only: Collection[str] = ()) -> Call:
-    """`check_only` names the variables that a check has set, and that the real run may see otherwise."""
+    """Return whether the step runs with these variables, and with which options.
+
+    `check_only` names the variables that a check has set, and that the real run may see otherwise.
+    """
     runs = holds(step.inherited.conditions, with_unknown(variables, check_only))
     if runs is False:
         return Call(step.name, False)
@@ -118,6 +121,7 @@ def call_of(step: PlaybookStep, variables: Variables, check_only: Collection[str
 
 
 def with_unknown(variables: Variables, check_only: Collection[str]) -> Variables:
+    """Return the variables with a stand-in for each of the names."""
     return variables.extended(facts=dict.fromkeys(check_only, UnknownValue())) if check_only else variables
 
 
@@ -129,7 +133,7 @@ def _title(step: PlaybookStep, variables: Variables) -> str:
 
 
 def _operation(step: PlaybookStep, variables: Variables) -> Operation[Any] | None:
-    """None while an option waits for a result. The others are checked all the same."""
+    """Return the step's operation, or None while an option waits for a result. The other options are still checked."""
     given = {}
     for name, value in step.options.items():
         with suppress(ValueNotKnown):
@@ -145,7 +149,7 @@ def _operation(step: PlaybookStep, variables: Variables) -> Operation[Any] | Non
 
 
 def holds(conditions: Sequence[Condition], variables: Variables, keyword: str = "when") -> bool | None:
-    """Whether all are true. None where that is not known yet."""
+    """Return whether all conditions are true, or None if that is not known yet."""
     decided = True
     for condition, place in conditions:
         try:
@@ -165,7 +169,7 @@ def holds(conditions: Sequence[Condition], variables: Variables, keyword: str = 
 
 
 def shown(value: Any, place: str, name: str, variables: Variables) -> Any:
-    """The value for a person, with stars for every secret in it."""
+    """Return the rendered value for a person to read, with stars for every secret in it."""
     plain = render(value, place, name, variables)
     if "{" not in str(value) and not isinstance(value, Vaulted | dict | list):
         return plain
@@ -177,6 +181,7 @@ def shown(value: Any, place: str, name: str, variables: Variables) -> Any:
 
 
 def render(value: Any, place: str, name: str, variables: Variables) -> Any:
+    """Return the rendered value. Raise ValueNotKnown if it needs a result that is not there yet."""
     try:
         rendered = variables.render(value, place, name)
         if _has_unknown(rendered):

@@ -39,7 +39,7 @@ _RETRIES, _DELAY = 3, 5  # Ansible's defaults
 
 
 class StepRunner:
-    """One step, once."""
+    """One run of one step, on all its hosts."""
 
     def __init__(
         self,
@@ -51,7 +51,7 @@ class StepRunner:
         arguments: IncludeArguments,
         serial: SerialPlay | None,
     ) -> None:
-        """`check_only` names the variables that a check has set, and that the real run may see otherwise."""
+        """Set up the step. `check_only` names the variables that a check has set, which may differ in a real run."""
         self._engine = engine
         self._facts = facts
         self._check_only = check_only
@@ -65,10 +65,12 @@ class StepRunner:
         self._sharing: Sequence[Host] = ()  # under run_once: all hosts, which get what the first one sets
 
     def run(self, hosts: Sequence[Host]) -> dict[Host, list[Result]]:
-        """Returns the hosts that have failed, with their results."""
-        engine, step, start = self._engine, self._step, len(self._engine.report.results)
+        """Run the step, and return the hosts that have failed, with their results."""
+        engine, step = self._engine, self._step
+        start = len(engine.report.results)
         if step.task == "pause" or self._is_on("run_once", hosts[0]):
-            hosts, self._sharing = hosts[:1], hosts
+            self._sharing = hosts
+            hosts = hosts[:1]
         self._turns = {host: [] for host in hosts}
         with self._check_mode(), engine.keeping_connections(when="loop" in step.source):
             self._loop(self._items(hosts))
@@ -101,6 +103,7 @@ class StepRunner:
 
     @contextmanager
     def _check_mode(self) -> Iterator[None]:
+        """Apply the step's check_mode while it runs."""
         engine, request = self._engine, self._engine.request
         check_modes = {self._is_on("check_mode", each) for each in self._turns}
         if True in check_modes:  # it needs no approval, and is left out of a saved plan
@@ -116,6 +119,7 @@ class StepRunner:
             engine.request = request
 
     def _items(self, hosts: Sequence[Host]) -> dict[Host, Sequence[Any]]:
+        """Return each host's items of the loop, and record the outcome of a host that has none."""
         items: dict[Host, Sequence[Any]] = {}
         ends: dict[Host, tuple[Status, str]] = {}
         for host in hosts:
@@ -139,12 +143,14 @@ class StepRunner:
             if stops_before(self._engine, self._step, list(due)):
                 return
             has_conditions = self._step.repeats or "failed_when" in self._step.source
-            for host, outcome in (self._run_item_with_retries(due) if has_conditions else self._run_item(due)).items():
+            outcomes = self._run_item_with_retries(due) if has_conditions else self._run_item(due)
+            for host, outcome in outcomes.items():
                 self._turns[host].append((due[host], outcome))
 
     def _run_item_with_retries(self, due: Mapping[Host, Any]) -> dict[Host, Outcome]:
-        """Nothing is shown of an attempt until its conditions have had their say."""
-        engine, outcomes = self._engine, dict[Host, Outcome]()
+        """Run one item of the loop until its conditions hold. An attempt is shown only once they have been tested."""
+        engine = self._engine
+        outcomes: dict[Host, Outcome] = {}
         for attempt in count(1):
             with engine.observed_by(HeldBack(engine.observer)) as held:
                 outcomes |= self._run_item(due)
@@ -153,8 +159,9 @@ class StepRunner:
             superseded = [result for host in due for result in outcomes[host].results]
             for result in superseded:
                 result.status = "changed" if result.changes else result.status
-            engine.withdraw([result for result in superseded if not result.changes])
-            held.show(without=[result for result in superseded if not result.changes])
+            without_effect = [result for result in superseded if not result.changes]
+            engine.withdraw(without_effect)
+            held.show(without=without_effect)
             if not due:
                 break
             engine.observer.note(
@@ -167,7 +174,7 @@ class StepRunner:
         return outcomes
 
     def _apply_conditions(self, host: Host, item: Any, outcome: Outcome, attempt: int) -> float | None:
-        """Applies failed_when and until. None if there is to be no further attempt."""
+        """Apply failed_when and until. Return the seconds to wait before the next attempt, or None if there is none."""
         source = self._step.source
         if all(result.status == "skipped" for result in outcome.results):
             return None
@@ -199,7 +206,8 @@ class StepRunner:
             try:
                 calls[host] = call_of(self._step, variables[host], () if self._step.is_local else self._check_only)
             except UsageError as error:
-                calls[host], errors[host] = Call(self._step.name, False), str(error)
+                calls[host] = Call(self._step.name, False)
+                errors[host] = str(error)
         title = self._title(calls, *next(iter(due.items())))
         outcomes = self._run_operations(calls, title)
         if not outcomes:
@@ -235,8 +243,10 @@ class StepRunner:
         return outcomes
 
     def _run_group(self, assigned: Mapping[Host, Operation[Any]], title: str, *, may_run: bool) -> dict[Host, Outcome]:
-        engine, (host, operation) = self._engine, next(iter(assigned.items()))
-        is_local, start = operation.behaviour.scope is Scope.LOCAL, len(engine.report.results)
+        engine = self._engine
+        host, operation = next(iter(assigned.items()))
+        is_local = operation.behaviour.scope is Scope.LOCAL
+        start = len(engine.report.results)
         rollout = self._rollout(assigned)
         try:
             engine.run({host: operation} if is_local else assigned, title, rollout)
@@ -253,6 +263,7 @@ class StepRunner:
         return {host: Outcome(some) for host, some in by_host.items()}
 
     def _rollout(self, assigned: Mapping[Host, Operation[Any]]) -> Rollout | None:
+        """Return what this step and item have done in earlier batches, or None in a play of one batch."""
         if not self._serial:
             return None
         rollout = self._serial.rollouts[id(self._step), repr(self._arguments.item), self._index]
@@ -314,6 +325,7 @@ class StepRunner:
         return any(result.status == "changed" for result in self._engine.report.results)
 
     def _mark_result_check_only(self) -> None:
+        """Note that a check's registered result may differ from that of the real run."""
         step = self._step
         if self._engine.report.check and step.register and not step.is_local:
             writes = step.operation.impact is not Impact.REPORTS and step.task != "redis"
@@ -321,6 +333,7 @@ class StepRunner:
                 self._check_only.add(step.register)
 
     def _mark_facts_check_only(self, local: LocalOutcome, variables: Variables) -> None:
+        """Note the facts that depend on such a result, and so may differ in the real run too."""
         without_check_results = with_unknown(variables, self._check_only)
         try:
             work_out(self._step, without_check_results)
@@ -331,7 +344,10 @@ class StepRunner:
 
 
 def stops_before(engine: Engine, step: PlaybookStep, hosts: Sequence[Host]) -> bool:
-    """A run that stops between two steps has work left, although each step that it began is done."""
+    """Return whether the run must stop before this step, and record the step as unfinished if so.
+
+    A run that stops between two steps has work left, although each step that it began is done.
+    """
     engine.report.stopped = reason = engine.control.reason
     if reason and not any(result.unfinished for result in engine.report.results):
         engine.observer.task(step.name, engine.settings.check)

@@ -22,7 +22,7 @@ from remedis.runner.request import Request
 
 
 def validate(book: Book) -> bool:
-    """Refuse whatever can be refused now. Returns whether the playbook needs confirming."""
+    """Refuse whatever can be refused now, and return whether the playbook needs confirming."""
     hosts_by_play = [book.hosts(play) for play in book.plays]  # which raises for a bad pattern in any
     if not any(hosts_by_play):
         raise UsageError(f"--limit {book.settings.limit} leaves no host for any play")
@@ -43,7 +43,7 @@ def validate(book: Book) -> bool:
 
 
 class _Validator:
-    """Goes through the steps with stand-ins for their results."""
+    """A pass through the steps that runs none of them, with stand-ins for their results."""
 
     def __init__(self, book: Book, engine: Engine) -> None:
         self._book = book
@@ -61,13 +61,12 @@ class _Validator:
         *,
         is_certain: bool,
     ) -> None:
-        """`is_certain` says that a host which gets past these items has run them all."""
+        """Check these entries for each host. `is_certain` says that a host which gets past them has run them all."""
         for item in items:
             if isinstance(item, Block):
-                self.walk(
-                    play, item.steps, hosts, arguments, is_certain=is_certain and not (item.rescue or item.always)
-                )
-                if item.rescue or item.always:
+                may_be_cut_short = bool(item.rescue or item.always)
+                self.walk(play, item.steps, hosts, arguments, is_certain=is_certain and not may_be_cut_short)
+                if may_be_cut_short:
                     for host in hosts:
                         self._leave_open(host, ["ansible_failed_task", "ansible_failed_result"])
                 self.walk(play, item.rescue, hosts, arguments, is_certain=False)
@@ -82,32 +81,31 @@ class _Validator:
     def _turns(
         self, play: Play, step: PlaybookStep, host: Host, arguments: IncludeArguments
     ) -> Iterator[tuple[Any, Variables, Call]]:
+        """Yield the item, the variables and the call of each turn of the step that may run on a host."""
         variables = self._facts.variables(play, step, host, arguments)
         try:
             items = items_of(step, variables)
         except ValueNotKnown:
             # A test such as `item is string` gives an answer for the stand-in that says nothing of the real items.
-            unknown = with_item(variables, item := UnknownValue())
+            item: Any = UnknownValue()
+            unknown = with_item(variables, item)
             by_item = any("item" in str(condition.expression) for condition in step.inherited.conditions)
             call = call_of(step, unknown)
             if call.runs is not False or by_item:
                 yield item, unknown, Call(call.name, None, call.operation if call.runs is not False else None)
             return
         for item in items:
-            turn = with_item(self._facts.variables(play, step, host, arguments) if step.is_local else variables, item)
+            if step.is_local:  # an earlier item may have set a fact
+                variables = self._facts.variables(play, step, host, arguments)
+            turn = with_item(variables, item)
             if (call := call_of(step, turn)).runs is not False:
                 yield item, turn, call
 
     def _include(self, play: Play, include: Include, host: Host, arguments: IncludeArguments, is_certain: bool) -> None:
         for item, variables, call in self._turns(play, include.step, host, arguments):
             _, items = self._book.included(include, variables)
-            self.walk(
-                play,
-                items,
-                [host],
-                arguments.entering(include.step, item),
-                is_certain=is_certain and not call.undecided,
-            )
+            inside = arguments.entering(include.step, item)
+            self.walk(play, items, [host], inside, is_certain=is_certain and not call.undecided)
 
     def _step(
         self, play: Play, step: PlaybookStep, hosts: Sequence[Host], arguments: IncludeArguments, is_certain: bool
@@ -116,7 +114,8 @@ class _Validator:
         for host in hosts:
             variables = self._facts.variables(play, step, host, arguments)
             is_on(step, "ignore_errors", variables)
-            only_checks, is_shared = is_on(step, "check_mode", variables), "run_once" in step.inherited.switches
+            only_checks = is_on(step, "check_mode", variables)
+            is_shared = "run_once" in step.inherited.switches
             for _, turn, call in self._turns(play, step, host, arguments):
                 _check_keywords(step, turn, call)
                 if step.is_local:
@@ -147,6 +146,7 @@ class _Validator:
             self._leave_open(host, list(step.options))
 
     def _leave_open(self, host: Host, names: Sequence[str]) -> None:
+        """Record that these variables may or may not be set on the host."""
         self._facts.set(host, dict.fromkeys(names, Definition(MaybeDefined(), "")))
 
     def _operation(self, step: PlaybookStep, host: Host, operation: Operation[Any]) -> None:
@@ -170,7 +170,7 @@ def _check_keywords(step: PlaybookStep, variables: Variables, call: Call) -> Non
 
 
 def _require_used_variables(book: Book) -> None:
-    """With a misspelt --var, the default would decide how much is removed."""
+    """Refuse a --var that nothing uses. With a misspelt one, the default would decide how much is removed."""
     if not (given := [name for name in book.options.var if not name.startswith("@")]):
         return
     sources = [host.variables.defined for play in book.plays for host in book.hosts(play)]

@@ -57,7 +57,7 @@ class KeyFile:
         return {host for host, *_ in self._spans if host}
 
     def databases(self, hosts: Collection[str]) -> set[int | None]:
-        """Those with keys for these hosts. None stands for keys whose database the file does not say."""
+        """Return the databases with keys for these hosts. None stands for keys whose database the file does not say."""
         return {db for host, db, *_ in self._spans if host is None or host in hosts}
 
     def count(self, hosts: Collection[str], db: int | None) -> int:
@@ -160,7 +160,7 @@ def _reads_as_header(cells: list[str]) -> bool:
 
 
 def load_key_file(path: Path) -> KeyFile:
-    """It is read once, though a plan, a run and several hosts ask for it."""
+    """Return the keys in a file. It is read once, though a plan, a run and several hosts ask for it."""
     return _load(path, sys.stdin if str(path) == "-" else version_of(path))
 
 
