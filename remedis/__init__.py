@@ -52,6 +52,7 @@ if TYPE_CHECKING:
     from remedis.operations.runs.undo import Undo as Undo
     from remedis.operations.settings.harden import Harden as Harden
     from remedis.operations.settings.rotate import Rotate as Rotate
+    from remedis.operations.settings.users import Users as Users
     from remedis.operations.topology.add_node import AddNode as AddNode
     from remedis.operations.topology.failover import Failover as Failover
     from remedis.operations.topology.rebalance import Rebalance as Rebalance

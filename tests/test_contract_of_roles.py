@@ -47,6 +47,9 @@ def assert_done(task, fleet):
         "remove-node": [("master", None, 2), ("master", None, 2), ("master", None, 1)],
     }
     assert roles(fleet) == expected.get(task, [("master", None, 0), ("slave", first, 0)])
+    if task == "users":
+        assert [client(s, username="app", password="new-Pw").exists("app:1") for s in fleet.servers] == [0, 0]
+        assert ["old-Pw ~*" in server.config_file.read_text() for server in fleet.servers] == [False, False]
     if task == "remove-node":
         fleet.servers.pop()
     assert [fleet.connect().lrange(key, 0, -1) for key in KEYS] == [ELEMENTS] * 3
@@ -58,7 +61,7 @@ def test_check_leaves_no_trace(task, scene):
     for server in fleet.servers:
         server.call("CONFIG", "RESETSTAT")
     outcome = remedis(*words, "--check")
-    assert (outcome.code, "topology" in str(outcome.json)) == (0, True)
+    assert (outcome.code, "topology" in str(outcome.json)) == (0, task != "users")
     for server in fleet.servers:
         assert [name for name in calls(server) if may_change_something(server, name) and name not in READS] == []
     assert (roles(fleet), processes(fleet), [server.config_file.read_text() for server in fleet.servers]) == before

@@ -16,6 +16,7 @@ ENTRY_POINT_GROUP = "remedis.tasks"
 BUILT_IN = {
     "hosts": "Show the fleet as a tree, with memory, traffic and lag.",
     "harden": "Turn on lazy freeing and other settings, so that they last.",
+    "users": "Give a group its ACL users, so that they last.",
     "rotate": "Change a password or certificate with no failed login.",
     "trim": "Shrink lists, sets, hashes and streams in small batches.",
     "delete": "Remove keys without stalling the server.",
@@ -60,7 +61,7 @@ SUBJECTS = {
     "diagnose": ("doctor", "top", "timeline", "hosts", "bigkeys", "slowlog", "clients"),
     "cleanup": ("trim", "delete", "expire", "prune", "reclaim"),
     "data": ("split", "copy", "compare", "backup", "restore"),
-    "settings": ("harden", "rotate"),
+    "settings": ("harden", "users", "rotate"),
     "topology": ("failover", "restart", "rebalance", "add-node", "remove-node", "repair"),
     "runs": ("apply", "history", "undo", "redis"),
 }

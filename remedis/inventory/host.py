@@ -27,7 +27,7 @@ LOCALHOST = "localhost"
 _VARIABLES = """
     redis_host redis_port redis_socket redis_username redis_password redis_tls redis_tls_ca redis_tls_cert redis_tls_key
     redis_sentinel_master redis_sentinel_username redis_sentinel_password redis_tunnel redis_config redis_weight
-    redis_requirepass redis_log_file redis_config_file redis_check_aof redis_old_password
+    redis_requirepass redis_log_file redis_config_file redis_check_aof redis_old_password redis_users
     redis_tls_server_name redis_protect redis_retention redis_restart_command redis_service redis_replica_of
     ansible_host ansible_connection ansible_user ansible_port ansible_become
 """.split()  # noqa: SIM905

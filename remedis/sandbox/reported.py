@@ -16,6 +16,7 @@ from remedis.sandbox.incidents import fill, fragment, load_small_keys, send_all,
 from remedis.sandbox.paged import CAUSES
 from remedis.sandbox.servers import HOST, LocalServer, Sandbox, wait_until
 from remedis.sandbox.troubled import TROUBLED_SERVERS
+from remedis.sandbox.users import users_differ
 from remedis.server.conf import join_words
 from remedis.server.protocol import Command, pack
 
@@ -154,7 +155,7 @@ INCIDENTS: dict[str, Callable[[Sandbox], Servers]] = {
     for cause in (
         *(writes_refused, clients_near_limit, client_buffer, script_cache, fragmentation, family_without_ttl),
         *(dead_group, orphan_pending, dangling_members, eviction_risk, resync_risk, no_masterauth, no_quorum),
-        *(no_replica, same_machine, ghost_node, kernel),
+        *(no_replica, same_machine, ghost_node, kernel, users_differ),
         *CAUSES,
         cert_expiring,
         *BROKEN_GROUPS,

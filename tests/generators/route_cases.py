@@ -82,6 +82,7 @@ OPTIONS = {
     "clients": lambda chance: {"name": "app-*", "kill": True},
     "harden": lambda chance: {"set": {"hz": chance.choice([10, 20])}, "only": True, "persist": "none"},
     "rotate": lambda chance: chance.choice([{}, {"finish": True}]),
+    "users": lambda chance: {"persist": "none", **chance.choice([{}, {"from": "a"}, {"remove_others": True}])},
     "restore": _restore,
     "copy": _copy,
     "compare": lambda chance: {**_SECOND_DATABASE, **chance.choice([{}, {"match": "none:*"}])},
@@ -129,6 +130,11 @@ class KeyWorld:
         for server in self._servers:
             server.variables = {"redis_protect": "*:1"} if "protected keys" in quirks else {}
             server.call("CONFIG", "SET", "hz", 10)
+            server.call("ACL", "DELUSER", "app", "stray")
+            if task == "users":
+                server.variables["redis_users"] = {"app": {"passwords": ["new-Pw"], "rules": "~log:* +@read"}}
+                server.call("ACL", "SETUSER", "stray", "on", ">old-Pw", f"~{server.name}:*", "+get")
+                server.call("ACL", "SETUSER", "app", "on", ">old-Pw", "~session:*", "+set")
         for server in self._primaries:
             server.call("FLUSHALL")
             if not (server.name == "b" and "an empty server" in quirks):
@@ -182,6 +188,7 @@ class KeyWorld:
                 quick_snapshot(db := client(server)),
                 quick_snapshot(client(server, 1)),
                 db.config_get("hz"),
+                db.acl_list(),
                 sum(each["name"] == "app-web" for each in db.client_list()),
             )
             for server in self._servers

@@ -94,6 +94,7 @@ ONLY_ON = {"failover": "plain", "restart": "plain", "rebalance": "cluster"}
 # These change which servers there are, so the Routes generator has them, on a new fleet each time.
 LEFT_OUT = {"add-node", "remove-node", "repair"}
 LEFT_OUT |= {"rotate"}  # the Rotations generator is its own
+LEFT_OUT |= {"users"}  # the model knows keys and one setting, and no users
 
 
 def _draw(chance, topology, among=None):

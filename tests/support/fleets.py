@@ -176,6 +176,13 @@ def _for_add_node(sandbox):
     return fleet, ["--replica-of", "cache-1"]
 
 
+def _for_users(sandbox):
+    fleet = Fleet(sandbox, "plain", lines=["user app on >old-Pw ~* +get", "user stray on >old-Pw"])
+    for server in fleet.servers:
+        server.variables["redis_users"] = {"app": {"passwords": ["new-Pw"], "rules": "~app:* +@read"}}
+    return fleet, []
+
+
 def _for_remove_node(sandbox):
     fleet = Fleet(sandbox, "cluster", 0)
     return fleet, ["--node", "node-3", "--limit", "node-1"]
@@ -190,6 +197,7 @@ ROLE_SCENARIOS = {
     "failover": _for_failover,
     "restart": lambda sandbox: (Fleet(sandbox, "plain"), []),
     "add-node": _for_add_node,
+    "users": _for_users,
     "remove-node": _for_remove_node,
     "repair": _for_repair,
 }

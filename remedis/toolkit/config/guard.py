@@ -9,6 +9,7 @@ from remedis.core.text import did_you_mean
 from remedis.server.connection import ReadOnlyServer
 from remedis.server.info import Release
 from remedis.toolkit.config.goals import Goal
+from remedis.toolkit.config.rights import Rights
 
 PREFIX = "user "
 NONE = "no KEYS, FLUSHALL or FLUSHDB"
@@ -61,6 +62,13 @@ def safe_for_aof(goal: Goal, server: ReadOnlyServer, *, turns_aof_on: bool) -> G
     message = f"loses only KEYS, and keeps {' and '.join(flushes)}: {cause}. Give the application a user of its own"
     yield Finding("not-guarded", "critical", goal.name, message)
     return Goal(goal.name, " ".join(flushes), exact=True)
+
+
+def skips_writes_in_its_aof(server: ReadOnlyServer, before: Rights, after: Rights) -> bool:
+    """Return whether a server would load less of its AOF, once its default user has these other rights."""
+    writes = {"+@all", "+select", *(f"+{command}" for command in before.vocabulary.categories.get("@write", ()))}
+    loses_writes = any(rule[0] in "~%(" or rule in writes for rule in after.lacks(before))
+    return loses_writes and _loads_aof_as_default(server.release) and server.info("persistence")["aof_enabled"] == "1"
 
 
 def _loads_aof_as_default(release: Release) -> bool:

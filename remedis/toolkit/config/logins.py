@@ -1,20 +1,17 @@
 """Who can log in to a server: now, and after a restart. Users and passwords do not replicate."""
 
-import re
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from functools import cache
 
 from remedis.core.errors import CommandError, Failure
 from remedis.server.connection import ReadOnlyServer
 from remedis.toolkit.config import guard
+from remedis.toolkit.config.rights import Rights, Vocabulary, spelt, whole_rules
 from remedis.toolkit.config.risks import password_hash
 
 DEFAULT_USER = "default"
 _ANY_PASSWORD = "nopass"
-_COVERED_BY = {"+": "+@all", "~": "~*", "%": "~*", "&": "&*"}
-_SYNONYMS = {"allkeys": "~*", "allchannels": "&*", "allcommands": "+@all", "nocommands": "-@all"}
-# The first characters of the rules that each of these takes away.
-_CLEARS = {"reset": "~%&+-", "resetkeys": "~%", "resetchannels": "&", "+@all": "+-", "-@all": "+-"}
 
 
 @dataclass
@@ -77,11 +74,14 @@ def live_users(server: ReadOnlyServer, name: str) -> Users:
         ) from None
 
 
-def lost_logins(before: Users, after: Users, *, with_rights: bool) -> Iterator[str]:
+def lost_logins(
+    before: Users, after: Users, *, with_rights: bool, server: ReadOnlyServer | None = None
+) -> Iterator[str]:
     """Yield what a client that works with the first users would miss with the second.
 
-    Releases spell the same rights differently, so compare those only within one release.
+    Releases have different commands, so compare rights only within one. The `server` says what its categories hold.
     """
+    vocabulary = cache(lambda: Vocabulary.of(server) if server else Vocabulary())
     for name, user in before.items():
         if not (user.enabled and user.passwords):
             continue
@@ -89,51 +89,34 @@ def lost_logins(before: Users, after: Users, *, with_rights: bool) -> Iterator[s
         if not (other and other.enabled):
             yield f"the user {name}"
         elif user.passwords - other.passwords:
-            is_open = _ANY_PASSWORD in user.passwords
-            yield f"the login of {name} without a password" if is_open else f"a password of the user {name}"
-        elif with_rights and (rule := next(_lost_rights(user, other), None)):
+            yield f"the login of {name} without a password" if user.is_open else f"a password of the user {name}"
+        elif with_rights and user.rights != other.rights and (rule := _lost_right(user, other, vocabulary())):
             yield f"the right {rule} of the user {name}"
 
 
-def _lost_rights(user: User, other: User) -> Iterator[str]:
+def _lost_right(user: User, other: User, vocabulary: Vocabulary) -> str | None:
+    """Return one, by the user's own rule for it where there is one."""
+    lost = Rights.of(other.rights, vocabulary).lacks(Rights.of(user.rights, vocabulary))
     for rule in user.rights:
-        if rule[0] in _COVERED_BY and not {rule, _COVERED_BY[rule[0]]} & set(other.rights):
-            yield rule
-    if "+@all" in user.rights:
-        yield from (f"+{rule[1:]}" for rule in other.rights if rule[0] == "-" and rule not in user.rights)
+        commands = vocabulary.categories.get(rule.removeprefix("+"), ())
+        if rule in lost or any(f"+{command}" in lost for command in commands):
+            return rule
+    return lost[0] if lost else None
 
 
-def unsaved_rights(server: ReadOnlyServer, live: Users, saved: Users) -> Iterator[str]:
-    """Yield the rights that a server's users have now, and that its files would not give them.
-
-    Before 7.2 a server lists rights to commands in words of its own, so those cannot be compared. Nor can selectors.
-    """
-    kinds = "~%&+-" if server.release.version >= (7, 2) else "~%&"
-    given = ["&*"] if server.setting("acl-pubsub-default") == "allchannels" else []
-    for name, user in live.items():
-        if user.enabled and user.passwords and name in saved:
-            now, then = (
-                User(rights=[rule for rule in _as_listed(each.rights, given) if rule[0] in kinds])
-                for each in (user, saved[name])
-            )
-            if rule := next(_lost_rights(now, then), None):
-                yield f"the right {rule} of the user {name}"
+def unsaved_logins(server: ReadOnlyServer, name: str, saved: Users) -> list[str]:
+    """Return the users, passwords and rights that a server has now, and that its files would not give it."""
+    live = live_users(server, name)
+    if server.release.version < (7, 2) and not server.attempt("ACL", "CAT"):  # it lists commands in words of its own
+        live, saved = (
+            {name: replace(user, rights=_without_commands(user)) for name, user in users.items()}
+            for users in (live, saved)
+        )
+    return list(lost_logins(live, saved, with_rights=True, server=server))
 
 
-def _as_listed(rules: Iterable[str], given: list[str]) -> list[str]:
-    """Return the rules that are left in force, as ACL LIST spells them. A new user starts with the `given` ones."""
-    kept = list(given)
-    for written in re.sub(r" \(.*?\)(?= |$)", "", " " + " ".join(rules)).split():
-        rule = written if written[0] in "~%&" else _SYNONYMS.get(written.lower(), written.lower())
-        if rule[0] == "%":
-            access, _, pattern = rule[1:].partition("~")
-            other = f"%{'W' if access.upper() == 'R' else 'R'}~{pattern}"
-            rule = f"~{pattern}" if len(access) > 1 or other in kept else f"%{access.upper()}~{pattern}"
-        kept = [old for old in kept if old[0] not in _CLEARS.get(rule, "")]
-        if rule[0] in "+-":
-            kept = [old for old in kept if old[0] not in "+-" or rule[1:] not in (old[1:], old[1:].partition("|")[0])]
-        kept += given if rule == "reset" else [rule]
-    return kept
+def _without_commands(user: User) -> list[str]:
+    return [rule for rule in whole_rules(user.rights) if spelt(rule)[0] not in "+-("]
 
 
 def refused_login(users: Users, username: str | None, password: str | None) -> str | None:

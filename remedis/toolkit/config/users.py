@@ -56,7 +56,8 @@ class ServerUsers:
     def __init__(self, context: PlanContext, member: Member, persist: Persist = "auto") -> None:
         self.member = member
         self.persist = persist
-        self.live: Users = live_users(member.server, member.name)
+        self.found: Users = live_users(member.server, member.name)
+        self.live = self.found  # or what `plan_live` leaves
         self._context = context
 
     @cached_property
@@ -74,10 +75,19 @@ class ServerUsers:
     def same_rights(self, one: User, other: User) -> bool:
         return one.rights == other.rights or self.rights(one).same_as(self.rights(other))
 
+    def plan_live(self, first: Wanted, wanted: Wanted) -> "ChangeUsers":
+        """Return a first step towards the wanted users, which saves nothing. `plan` then goes on from there."""
+        change = ChangeUsers(self, unmet := self._unmet(first), unmet)
+        change.halfway = [name for name, user in unmet.items() if not self.same(user, wanted[name])]
+        self.live = {name: user for name, user in {**self.live, **unmet}.items() if user}
+        return change
+
+    def _unmet(self, wanted: Wanted) -> Wanted:
+        return {name: user for name, user in wanted.items() if not self.same(self.live.get(name), user)}
+
     def plan(self, wanted: Wanted, clear_text: Sequence[str] = ()) -> "ChangeUsers":
         """Return the step that makes these users so. With `clear_text`, a `requirepass` is kept up to date too."""
-        unmet = {name: user for name, user in wanted.items() if not self.same(self.live.get(name), user)}
-        change = ChangeUsers(self, wanted, unmet)
+        change = ChangeUsers(self, wanted, self._unmet(wanted))
         default = wanted.get(DEFAULT_USER)
         change.password = next(
             (each for each in clear_text if default and default.passwords == {password_hash(each)}), ""
@@ -88,7 +98,7 @@ class ServerUsers:
             if self.edits_files:
                 edit = self.edit(self.files(), wanted, change.password)
                 change.saving = [diff(path, edit.old[path], text) for path, text in edit.new.items()]
-            elif unmet or self.persist == "rewrite" or self._context.records.get(self.member.server, _UNSAVED):
+            elif change.unmet or self.persist == "rewrite" or self._is_unsaved():
                 change.saving = [self._blind_save()]
         except FileAccessError as error:
             change.obstacle = with_cure(error)
@@ -127,6 +137,9 @@ class ServerUsers:
             files.machine.check_replaceable(path)
         return edit
 
+    def _is_unsaved(self) -> bool:
+        return self.live != self.found or bool(self._context.records.get(self.member.server, _UNSAVED))
+
     def _blind_save(self) -> Change:
         if acl_file := self.member.server.setting("aclfile"):
             return Change(acl_file, None, "ACL SAVE")
@@ -147,6 +160,7 @@ class ChangeUsers(Action):
     password: str = field(default="", repr=False)  # the default user's only one, if it is known
     saving: Sequence[Change | Diff] = ()
     obstacle: str | None = None  # why the users would not survive a restart
+    halfway: Sequence[str] = ()  # the users that a second step changes again
 
     @property
     def is_needed(self) -> bool:
@@ -167,7 +181,7 @@ class ChangeUsers(Action):
     def run(self, context: ApplyContext) -> Iterator[Event]:
         users, server = self.users, context.writable(self.users.member.server)
         with context.turn(SETTINGS_TURN, [server]):
-            if self.unmet and not users.edits_files:
+            if self.unmet and not users.member.host.file_access:
                 context.records.put(server, _UNSAVED, True)
             for name in self.unmet:
                 self._set_live(context, name)
@@ -230,10 +244,12 @@ class ChangeUsers(Action):
         return Change(f"requirepass on {self.users.member.name}", HIDDEN, HIDDEN)
 
     def _change(self, name: str) -> Change:
-        old, new = self.users.live.get(name), self.unmet[name]
+        subject, old, new = f"{name} on {self.users.member.name}", self.users.found.get(name), self.unmet[name]
+        if name in self.halfway:
+            return Change(subject, "old", "old and new")
         if old and new and self.users.same_rights(old, new):
             old = replace(old, rights=new.rights)
-        return Change(f"{name} on {self.users.member.name}", describe(old), describe(new, since=old))
+        return Change(subject, describe(old), describe(new, since=old))
 
 
 def describe(user: User | None, since: User | None = None) -> str | None:

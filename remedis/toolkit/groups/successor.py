@@ -1,11 +1,11 @@
 """Whether a server would keep and serve the keys that it takes over, by a promotion or by a move of slots."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
 
 from remedis.core.errors import CommandError, Failure
 from remedis.core.results import Finding
-from remedis.core.text import count, first_few
+from remedis.core.text import command_line, count, first_few
 from remedis.core.units import format_size
 from remedis.framework.context import PlanContext
 from remedis.keyspace.members import Member
@@ -129,15 +129,22 @@ def _require_logins(primary: Member, successor: Member) -> None:
     if lost := missing_logins(primary, successor):
         raise Failure(
             f"{successor.name} lacks {first_few(lost)}, which {primary.name} has, so clients would be locked out. "
-            f"Users do not replicate: run the same ACL SETUSER on {successor.name}, and save it there"
+            f"Users do not replicate: run `{users_from(primary)}` first"
         )
 
 
-def missing_logins(primary: Member, other: Member) -> list[str]:
+def users_from(model: Member, primary: Member | None = None) -> str:
+    """Return the command that gives a group this server's users: by its primary's, if that has them all."""
+    source = primary if primary and not missing_logins(model, primary) else model
+    return command_line("users", **{"from": source.name}, **source.host.selector)
+
+
+def missing_logins(primary: Member, other: Member, but: Collection[str] = ()) -> list[str]:
     ours, theirs = primary.server.release, other.server.release
     is_same_release = (ours.engine, ours.version[:2]) == (theirs.engine, theirs.version[:2])
-    users = [live_users(member.server, member.name) for member in (primary, other)]
-    return list(lost_logins(*users, with_rights=is_same_release))
+    had = {name: user for name, user in live_users(primary.server, primary.name).items() if name not in but}
+    has = live_users(other.server, other.name)
+    return list(lost_logins(had, has, with_rights=is_same_release, server=primary.server))
 
 
 def require_login(follower: Member, primary: Member) -> None:

@@ -56,6 +56,7 @@ CURED = {
     ),
     "no-masterauth": (lambda servers: servers[0].client.setting("masterauth") == servers[0].password, None),
     "restart-would-lose": (lambda servers: info(servers[0], "aof_enabled") == 1, None),
+    "users-differ": (lambda servers: all("checkout" in s.config_file.read_text() for s in servers), None),
     "no-replica": (lambda servers: client(servers[1]).dbsize() == 500, None),
     "same-machine": (lambda servers: primaries_by_machine(servers) == ["rack-a", "rack-b", "rack-c"], None),
     "ghost-node": (lambda servers: all(len(s.call("CLUSTER", "NODES").splitlines()) == 3 for s in servers), None),

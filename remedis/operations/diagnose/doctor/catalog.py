@@ -20,6 +20,7 @@ from remedis.operations.diagnose.doctor import (
     replication,
     settings,
     ttls,
+    users,
     vitals,
     writes,
 )
@@ -83,6 +84,8 @@ BUILT_IN = (
     ),
     Check("replica buffer", replication.resync, {"resync-risk": RISK}),
     Check("masterauth", replication.masterauth, {"no-masterauth": RISK}),
+    Check("users", users.in_the_group, {"users-differ": RISK}, names_hosts=True),
+    Check("saved users", users.in_the_files, {"users-differ": RISK}),
     Check(
         "connections",
         connections.near_limit,

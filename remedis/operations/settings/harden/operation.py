@@ -17,6 +17,7 @@ from remedis.framework.operation import Behaviour, Impact, Operation
 from remedis.framework.views import Layout
 from remedis.inventory.host import Host
 from remedis.operations.settings.harden.at_restart import plan_at_restart
+from remedis.operations.settings.harden.passwords import require_no_lockout
 from remedis.operations.settings.harden.persistence import (
     BlindRewrite,
     CheckedRewrite,
@@ -158,7 +159,9 @@ class Harden(Operation[HardenWork]):
         )
         live |= read_live(context.server, [goal.name for goal in goals if guard.user_of(goal.name)])
         goals, file_only = yield from self._split_by_restart(context, goals, live)
-        unmet = [goal for goal in goals if not goal.met_by(live[goal.name]) and goal.name not in file_only]
+        differing = [goal for goal in goals if not goal.met_by(live[goal.name])]
+        require_no_lockout(context, differing, self.set, only=self.only)
+        unmet = [goal for goal in differing if goal.name not in file_only]
         record = yield from _current_record(context, goals, unmet)
         unsaved, record.unsaved = record.unsaved, sorted({*record.unsaved, *(goal.name for goal in unmet)})
         persistence = self._persistence(context, record)

@@ -18,7 +18,7 @@ from remedis.toolkit.config.borrowed import still_borrowed
 from remedis.toolkit.config.files import ConfigFiles
 from remedis.toolkit.config.goals import Goal, right_by_default, same, shown
 from remedis.toolkit.config.live import read_live
-from remedis.toolkit.config.logins import DEFAULT_USER, User, live_users, lost_logins, refused_login, unsaved_rights
+from remedis.toolkit.config.logins import DEFAULT_USER, User, live_users, lost_logins, refused_login, unsaved_logins
 from remedis.toolkit.config.restart_command import share_a_machine
 from remedis.toolkit.groups.persistence import config_files, has_its_role_saved, role_obstacle
 from remedis.toolkit.groups.picture import Group
@@ -30,7 +30,7 @@ from remedis.toolkit.groups.settings import (
     replicas_needed,
     require_defaults,
 )
-from remedis.toolkit.groups.successor import library_count
+from remedis.toolkit.groups.successor import library_count, users_from
 
 # With another value of these, the server would not come back as the same member at the same place.
 _PLACE = {"port": "6379", "tls-port": "0", "cluster-enabled": "no", "cluster-config-file": "nodes.conf"}
@@ -144,12 +144,11 @@ def _needs_replicas_at_start(files: ConfigFiles, member: Member) -> bool:
 
 
 def _require_lasting_logins(files: ConfigFiles, member: Member, primary: Member | None) -> None:
-    live, saved = live_users(member.server, member.name), files.users_at_start()
-    if lost := [*lost_logins(live, saved, with_rights=False), *unsaved_rights(member.server, live, saved)]:
-        save = "ACL SAVE" if member.server.setting("aclfile") else "CONFIG REWRITE, or a line in its config file"
+    if lost := unsaved_logins(member.server, member.name, files.users_at_start()):
+        save = "ACL SAVE" if member.server.setting("aclfile") else "CONFIG REWRITE"
         raise Failure(
             f"{member.name} would lose {first_few(lost)}, which its files lack, so clients or replicas would be "
-            f"locked out. Save that first, with {save}"
+            f"locked out. Save that first, with {save}, or for the whole group with `{users_from(member, primary)}`"
         )
     login = files.at_start("masteruser"), files.at_start("masterauth")
     is_known = files.arguments is not None or any(login)

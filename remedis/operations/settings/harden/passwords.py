@@ -1,0 +1,33 @@
+"""The refusal of a password that a replica or a Sentinel would not survive."""
+
+from collections.abc import Mapping
+
+from remedis.core.errors import Failure
+from remedis.framework.context import PlanContext
+from remedis.inventory.host import Host
+from remedis.server.conf import canonical
+from remedis.toolkit.config.goals import Goal, goals_for
+from remedis.toolkit.groups.lockouts import LOGIN_SETTINGS, LoginChange, lockouts
+from remedis.toolkit.groups.survey import look
+
+
+def require_no_lockout(context: PlanContext, unmet: list[Goal], asked: Mapping[str, str], *, only: bool) -> None:
+    """Judge the group as the whole run would leave it, so that all its servers refuse or none does."""
+    if not (own := _login_settings(unmet)):
+        return
+
+    def change_of(host: Host) -> LoginChange:
+        return LoginChange(settings=_login_settings([g for g in goals_for(host, asked) if not only or g.name in asked]))
+
+    group = look(context)
+    changes = {name: change_of(context.selected[name]) for name in group.members.keys() & context.selected.keys()}
+    changes[context.host.name] = LoginChange(settings=own)
+    if lockout := next(lockouts(context, group, changes), None):
+        raise Failure(
+            f"{lockout}. Nothing was changed. `remedis rotate` changes the password of a whole group, with no "
+            "failed login"
+        )
+
+
+def _login_settings(goals: list[Goal]) -> dict[str, str]:
+    return {canonical(goal.name): goal.value for goal in goals if canonical(goal.name) in LOGIN_SETTINGS}

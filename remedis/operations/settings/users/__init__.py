@@ -1,0 +1,5 @@
+"""The `users` task."""
+
+from remedis.operations.settings.users.operation import Users
+
+__all__ = ["Users"]
