@@ -20,8 +20,12 @@ class Wreck:
 
     def __init__(self, group, network):
         self.group, self._network = group, network
-        self.dead, self.cut_off, self.hidden = set(), set(), set()
+        self.cut_off, self.hidden, self._frozen = set(), set(), set()
         self._numbers = itertools.count()
+
+    @property
+    def dead(self):
+        return {node for node in self.group.nodes if node.process.poll() is not None} | self._frozen
 
     @property
     def running(self):
@@ -46,11 +50,11 @@ class Wreck:
         """Write a new key and a new member of a set, wherever that is taken. Return the writes, by server and tag."""
         taken = {}
         for node in self.running:
-            with node.client(socket_timeout=5) as connection, suppress(redis.TimeoutError):  # its writes are paused
+            with suppress(redis.TimeoutError):  # its writes are paused
                 for tag in TAGS:
                     with suppress(redis.ResponseError, redis.ConnectionError):
-                        connection.set(key := f"{tag}key:{next(self._numbers)}", 1)
-                        connection.sadd(f"{tag}set", key)
+                        node.observer.set(key := f"{tag}key:{next(self._numbers)}", 1)
+                        node.observer.sadd(f"{tag}set", key)
                         taken[node, tag] = key
         return taken
 
@@ -77,25 +81,36 @@ class Wreck:
         self._miss_members_soon()
         for node in self._servers(places):
             node.stop()
-            self.dead.add(node)
 
     def fall_behind_and_kill(self, replica, primary):
         """Kill a primary whose last writes have not reached one of its replicas."""
         for behind in self._servers([replica]):
             behind.process.send_signal(signal.SIGSTOP)
-            self.dead.add(behind)
+            self._frozen.add(behind)
             for node in self._servers([primary]):
                 node.call("CLIENT KILL", "ID", _link_to(node, behind))
             self.write()
             self.settle(1)
             self.kill(primary)
             behind.process.send_signal(signal.SIGCONT)
-            self.dead.remove(behind)
+            self._frozen.remove(behind)
 
     def kill_and_restart(self, primary, replica):
         """Kill a primary, and restart a replica. That comes back empty, unless it saves its data."""
         self.kill(primary)
         self.restart(replica)
+
+    def tear_aof(self, place):
+        """Kill a server, fill the end of its AOF with zero bytes, and have it fail to start."""
+        for node in self._servers([place]):
+            self.kill(place)
+            for path in sorted(node.folder.rglob("append*.aof"))[-1:]:
+                path.write_bytes(path.read_bytes() + bytes(100))
+                node.variables["redis_config_file"] = str(node.folder / "redis.conf")
+                node.variables["redis_log_file"] = str(node.folder / "server.log")
+                node.variables["redis_check_aof"] = node.program.removesuffix("server") + "check-aof"
+                node.start()
+                node.process.wait(60)
 
     def restart(self, *places):
         for node in self._servers(places):
@@ -160,7 +175,6 @@ class Wreck:
     def kill_sentinels(self, *places):
         for node in self._sentinels(places):
             node.stop()
-            self.dead.add(node)
 
     def replace_sentinels(self, *places):
         """Put a new Sentinel, at a new address, in the place of each. The others remember the old ones."""
@@ -238,13 +252,10 @@ class Wreck:
 
 def writes_on(node):
     """Return the writes that a server holds: its keys, and each member of its sets."""
-    with node.client(single_connection_client=True, decode_responses=True) as connection:
-        keys = set(connection.keys())
-        if connection.info("cluster")["cluster_enabled"]:
-            return keys  # a cluster that is down lets nobody read inside a key
-        return keys | {
-            f"{key} has {member}" for key in keys if key.endswith("set") for member in connection.smembers(key)
-        }
+    keys = set(map(bytes.decode, node.observer.keys()))
+    # A cluster that is down lets nobody read inside a key.
+    sets = () if node.info("cluster")["cluster_enabled"] else [key for key in keys if key.endswith("set")]
+    return keys | {f"{key} has {member.decode()}" for key in sets for member in node.observer.smembers(key)}
 
 
 def _link_to(primary, replica):

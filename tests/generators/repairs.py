@@ -40,19 +40,34 @@ _CURABLE = {
 }
 _OTHER = {
     "plain": [
-        *[("kill", 1), ("restart", 0), ("replicaof", 1, 2), ("replicaof", 1, 1), ("wrong masterauth", 1)],
+        *[
+            ("kill", 1),
+            ("restart", 0),
+            ("tear aof", 0),
+            ("tear aof", 1),
+            ("replicaof", 1, 2),
+            ("replicaof", 1, 1),
+            ("wrong masterauth", 1),
+        ],
         *[("hide", 0, "silent"), ("hide", 0, "refused"), ("hide", 1, "refused"), ("cut off from all", 0)],
         *[("cut off from members", 0), ("cut off from members", 1), ("cut off from members", 0, 2)],
     ],
     "sentinel": [
-        *[("kill", 1), ("kill and restart", 0, 1), ("kill sentinels", 0, 1), ("sentinel remove", 0)],
+        *[("kill", 1), ("kill and restart", 0, 1), ("kill sentinels", 0, 1), ("tear aof", 0), ("sentinel remove", 0)],
         *[("sentinel remove", 0, 1, 2), ("sentinel monitor", 0, 1), ("replicaof nowhere", 0), ("wrong masterauth", 1)],
         *[("hide", 0, "silent"), ("hide", 0, "refused"), ("cut off from all", 0), ("cut off from members", 0)],
     ],
     "cluster": [
         *[("kill", 3), ("kill", 0, 3), ("kill", 0, 1, 2), ("kill and restart", 0, 3), ("move", 0, 1, 3)],
         *[("cluster forget", 3, 0, 1, 2, 4, 5), ("cluster forget", 0, 1, 2, 4, 5), ("cluster reset", 3)],
-        *[("cluster takeover", 3), ("hide", 0, "silent"), ("hide", 0, "refused"), ("cut off from all", 0)],
+        *[
+            ("cluster takeover", 3),
+            ("tear aof", 0),
+            ("tear aof", 3),
+            ("hide", 0, "silent"),
+            ("hide", 0, "refused"),
+            ("cut off from all", 0),
+        ],
         *[("cut off from members", 0), ("cut off from members", 0, 1)],
     ],
 }
@@ -67,11 +82,13 @@ def generate(seed):
     case = [setup_of(kind, chance.choice(list(RELEASES)))]
     case += [quirk for quirk in QUIRKS if chance.random() < 0.2]
     case += chance.sample(_CURABLE[kind] + _OTHER[kind], chance.choice([1, 2]))
+    if "aof" not in case and any(item[0] == "tear aof" for item in case[1:]):
+        case.insert(1, "aof")
     if kind != "plain" and chance.random() < 0.5:
         case.append(LATER)
-    if chance.random() < 0.4:
+    if chance.random() < 0.5:
         at_a_change = chance.random() < 0.7
-        request = int((8 if at_a_change else 200) * chance.random() ** 2)
+        request = int((5 if at_a_change else 200) * chance.random() ** 2)
         case.append({"killed at": "change" if at_a_change else "request", "number": request})
     return case
 

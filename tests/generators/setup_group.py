@@ -63,6 +63,7 @@ class Node:
     def client(self, **options):
         address, port = self.place[:2]
         options = {"protocol": 2, "retry": Retry(NoBackoff(), 0), "socket_timeout": 30, **self.login, **options}
+        options["driver_info"] = None  # looking up its own version costs redis-py more than connecting
         return redis.Redis(address, port, **options)
 
     @cached_property
