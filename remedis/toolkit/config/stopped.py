@@ -14,7 +14,7 @@ from remedis.server.conf import Configuration, split_words
 from remedis.server.machine import MAX_FILE_SIZE
 from remedis.toolkit.config.restart_command import last_lines, unit_of
 
-DAMAGED_AOF = "its AOF is damaged"
+DAMAGED_AOF = "it found its AOF damaged"
 # What a server logs as it gives up, and what that means. Nothing else is quoted, since a line may hold a secret.
 _FATAL = {
     r"(Bad file format|Unexpected end of file) reading the append only file": DAMAGED_AOF,
@@ -25,6 +25,7 @@ _FATAL = {
     "damaged, which no tool mends. Put a backup in its place; for a replica, move the file away",
     r"[Cc]orrupted cluster config file": "its cluster-config-file is damaged. Put a backup in its place, or move the "
     "file away and join the node anew with `remedis add-node`",
+    r"configured to handle more than": "its data has more databases than its config file allows. Raise `databases`",
     r"Address already in use": "another process has its port. End that one",
     r"Permission denied|Read-only file system": "it may not use one of its files. See to their owner and mode",
 }

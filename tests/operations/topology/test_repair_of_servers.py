@@ -83,6 +83,16 @@ def test_a_replaced_primary_is_started_only_as_a_replica(sandbox):
     assert patient.primaries() == [new]
 
 
+@pytest.mark.any_server
+def test_a_replica_is_not_started_to_follow_an_empty_primary(sandbox):
+    primary, replica = sandbox.server(name="empty"), start_shop(sandbox, "appendonly yes")
+    replica.config_file.write_text(f"{replica.config_file.read_text()}replicaof {HOST} {primary.port}\n")
+    crash(replica, zeros)
+    patient = Patient(sandbox, [primary, replica])
+    assert "which is empty" in refusal_of(patient.repair())
+    assert patient.running == [primary]
+
+
 def test_a_rejected_config_line_is_named_without_its_password(sandbox):
     server = start_shop(sandbox)
     server.stop()
@@ -170,3 +180,28 @@ def test_a_replica_that_cannot_load_the_dump_is_detached_and_stays_a_replica(san
     replica.command[0] = primary.command[0]
     replica.restart()
     wait_until(lambda: client(replica).info("replication")["master_link_status"] == "up", "it is in sync", 60)
+
+
+def test_a_replica_that_cannot_store_the_dump_is_named_from_its_log(sandbox):
+    (folder := sandbox.folder / "data").mkdir()
+    primary, replica = start_shop(sandbox), sandbox.server(f"dir {folder}", name="shop-b")
+    folder.rmdir()
+    replica.call("REPLICAOF", HOST, primary.port)
+    wait_until(lambda: "temp file" in (replica.folder / "server.log").read_text(), "a sync has failed", 60)
+    assert "cannot make a file" in Patient(sandbox, [primary, replica]).doctor().findings["sync-failing"]["message"]
+
+
+@pytest.mark.any_server
+@pytest.mark.parametrize("line", ["appendonly no", "databases 1", "appendfilename other.aof", "replicaof 127.0.0.1 0"])
+def test_a_line_that_would_cost_data_at_a_restart_is_named(sandbox, line):
+    server = start_shop(sandbox, "appendonly yes")
+    client(server, 3).set("a", 1)
+    server.config_file.write_text(f"{server.config_file.read_text()}{line}\n")
+    patient = Patient(sandbox, [server])
+    finding = patient.doctor().findings["restart-would-lose"]
+    if line.startswith("replicaof"):
+        assert f"Take `{line}` away" in finding["message"]
+    else:
+        assert patient.paste(finding).code == 0
+        server.restart()
+        assert client(server, 3).get("a") == b"1"

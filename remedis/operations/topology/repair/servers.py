@@ -2,10 +2,10 @@
 
 import posixpath
 from collections.abc import Iterator, Sequence
-from contextlib import closing
-from dataclasses import dataclass
+from contextlib import closing, suppress
+from dataclasses import dataclass, replace
 
-from remedis.core.errors import Failure, FileAccessError
+from remedis.core.errors import Failure, FileAccessError, TransientError
 from remedis.core.results import Change, Finding
 from remedis.core.text import HIDDEN, count
 from remedis.framework.context import ApplyContext
@@ -91,30 +91,49 @@ def mend_and_start(cause: Cause, case: Case) -> Actions:
                 f"a backup. Or copy the file, and then mend it in an editor or cut it with `{stopped.tool} --fix`"
             )
         yield MendAof(member.host, damage).as_step()
-    if obstacle := _obstacle_to_start(case, member, stopped):
+    primary = _primary_at_start(case, member, stopped)
+    obstacle = _loss_as_replica(case, primary) if primary else _loss_as_primary(case, member)
+    if not (obstacle or restart_script(member.host)):
+        obstacle = "the inventory has no redis_service or redis_restart_command for it. Start it as usual"
+    if obstacle:
         raise Failure(f"with a sound AOF it can start, but remedis does not start it: {obstacle}")
     require_own_command(case.context, member.host, None)
     yield Start(member.host).as_step()
+    followed = primary.name if primary else None
+    case.roles[member.name] = replace(case.roles[member.name], primary=followed, healthy=True)
 
 
-def _obstacle_to_start(case: Case, member: Member, stopped: StoppedServer) -> str | None:
-    group, context, name = case.group, case.context, member.name
-    followed = (stopped.configuration.value("replicaof") or "no one").lower()
-    if stopped.configuration.value("cluster-enabled") == "yes":
-        if replicas := [each.name for each in group.live if group.primary_of(each) == name]:
-            return f"{replicas[0]} would drop the writes that the AOF lacks. Run again once that has taken over"
-    elif followed == "no one":
-        # A replica that has taken its place names it no more, so it can be in another roster by now.
-        near = rosters_of(neighbours_of([member.host], context.fleet), context.fleet, context.session.network, {})
-        promoted = [each for roster in near for each in roster.servers if each.is_primary and len(each.histories) > 1]
-        if other := next(iter([*group.live, *promoted]), None):
-            return (
-                f"it would come back as a primary, and {other.name} may hold writes that its AOF lacks. If they are "
-                "one group, add a replicaof line for the group's primary to its config file, and run again. If they "
-                "are not, start it by hand"
-            )
-    if not restart_script(member.host):
-        return "the inventory has no redis_service or redis_restart_command for it. Start it as usual"
+def _primary_at_start(case: Case, member: Member, stopped: StoppedServer) -> Host | None:
+    """Return the server that a stopped one would follow."""
+    if member.node:
+        followed = case.group.members.get(case.group.primary_of(member) or "")
+        return followed.host if followed else None
+    address, _, port = (stopped.configuration.value("replicaof") or "").rpartition(" ")
+    return case.context.fleet.locate(member.host, address, int(port)) if port.isdecimal() else None
+
+
+def _loss_as_replica(case: Case, primary: Host) -> str | None:
+    with suppress(TransientError):  # a primary that is down empties nobody
+        if not case.context.session.connect(primary.endpoint).databases():
+            return f"it would follow {primary.name}, which is empty, and drop its own data. Start it by hand for that"
+    return None
+
+
+def _loss_as_primary(case: Case, member: Member) -> str | None:
+    group, context = case.group, case.context
+    if member.node:
+        if replicas := group.replicas_of(member):
+            return f"{replicas[0].name} would drop the writes that the AOF lacks. Run again once that has taken over"
+        return None
+    # A replica that has taken its place names it no more, so it can be in another roster by now.
+    near = rosters_of(neighbours_of([member.host], context.fleet), context.fleet, context.session.network, {})
+    promoted = [each for roster in near for each in roster.servers if each.is_primary and len(each.histories) > 1]
+    if other := next(iter([*group.live, *promoted]), None):
+        return (
+            f"it would come back as a primary, and {other.name} may hold writes that its AOF lacks. If they are one "
+            "group, add a replicaof line for the group's primary to its config file, and run again. If they are not, "
+            "start it by hand"
+        )
     return None
 
 
@@ -196,6 +215,7 @@ def mend_sync(cause: Cause, case: Case) -> Actions:
     if not (login := next(logins, None)):
         raise Failure(f"no member has a login that {primary.name} takes. Set its masteruser and masterauth")
     yield SetLogin(replica, primary, *login).as_step()
+    case.roles[replica.name] = replace(case.roles[replica.name], healthy=True)
 
 
 def _has_writes_of_its_own(replica: Member, primary: Member) -> bool:

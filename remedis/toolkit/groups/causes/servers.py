@@ -24,7 +24,7 @@ _RECENT = 120  # seconds
 _SYNC_FAULTS = {
     "Opening the temp file needed": "it cannot make a file in its dir. See to that folder's owner and mode",
     "Write error or short write": "it cannot write the dump. Make room on its disk",
-    "Failed trying to load": "it cannot load the dump. Give it the modules and the `databases` of its primary",
+    "Failed trying to load": "it cannot load the dump. Give it the modules of its primary",
     "SSL routines": "its TLS handshake fails. See to its tls-replication and its certificates",
     "NOPERM": "its masteruser may not replicate. Give that user +psync +replconf +ping",
 }
@@ -81,10 +81,8 @@ def _failing_sync(context: PlanContext, replica: Member, primary: Member) -> Ite
         else:
             forks = int(primary.info.get("sync_full", 0))
             yield cause(f"{why}, which forks for each attempt ({forks:,} full syncs so far)", SyncFault.RELEASE)
-    elif replica.is_catching_up:
-        return
-    elif problem := login_obstacle(replica, primary):
-        yield cause(problem, SyncFault.LOGIN)
+    elif not replica.is_catching_up and (problem := login_obstacle(replica, primary)):
+        yield cause("it was detached, and need not be any more" if is_detached else problem, SyncFault.LOGIN)
     elif replica.host.file_access:
         lines = [line.text for line in read_log(context.on(replica.host)) if line.at > time.time() - _RECENT]
         since = max((number for number, line in enumerate(lines) if "Finished with success" in line), default=0)
