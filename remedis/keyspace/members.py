@@ -97,6 +97,16 @@ class Member:
         return self.info.get("master_failover_state", "no-failover") != "no-failover"
 
     @property
+    def is_detached(self) -> bool:
+        """Whether it is a replica of nobody, as `repair` leaves a stray primary while it saves its data."""
+        return self.info.get("master_port") == "0"
+
+    @property
+    def keys(self) -> int:
+        """In all databases, where the whole of INFO was asked for."""
+        return sum(int(parse_fields(line)["keys"]) for name, line in self.info.items() if re.fullmatch(r"db\d+", name))
+
+    @property
     def has_replicas(self) -> bool:
         return any(node.primary_id == self.id for node in self.nodes) if self.nodes else bool(replicas_in(self.info))
 
@@ -135,6 +145,8 @@ class Member:
         followed = (node for node in self.nodes if node.id == self.own.primary_id and node.has_address)
         if node := next(followed, None):
             return node_host(node, self.host, fleet)
+        if self.is_detached:
+            raise Failure(f"{self.name} follows no server. If `remedis repair` was cut off, run it again")
         address = self.followed_address
 
         def is_it(other: Member) -> bool:

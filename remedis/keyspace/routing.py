@@ -9,7 +9,7 @@ from remedis.inventory.host import Host
 from remedis.keyspace.cluster import SLOTS, read_nodes, slot_of
 from remedis.keyspace.members import Member
 from remedis.keyspace.replication import ReplicaConfirmation
-from remedis.keyspace.topology import TopologyResolver
+from remedis.keyspace.topology import Shard, Topology, TopologyResolver
 from remedis.server.commands import key_of
 from remedis.server.connection import ReadOnlyServer
 from remedis.server.protocol import Command, ErrorReply
@@ -32,9 +32,15 @@ class Router:
         db: int = 0,
         only: Host | None = None,
         served_only: bool = False,
+        *,
+        pinned: bool = False,
     ) -> None:
-        """With `only`, it is that host's shard alone, whatever becomes of the others."""
+        """With `only`, it is that host's shard alone, whatever becomes of the others.
+
+        If `pinned`, it is the first member alone, even as a replica.
+        """
         self._only = only
+        self._pinned = members[0] if pinned else None
         self.fleet = fleet
         self.session = session
         self.db = db
@@ -61,7 +67,8 @@ class Router:
 
     def refresh(self) -> None:
         """Look again. `fingerprint` changes when keys may have moved, or writes may have been lost."""
-        topology = self._resolver.resolve()
+        pinned = self._pinned
+        topology = Topology([Shard(pinned.host, [])], pinned) if pinned else self._resolver.resolve()
         if self._only and len(topology.shards) > 1:
             topology.shards = [topology.shard_of(self._only)]
         for name, server in list(self._servers.items()):

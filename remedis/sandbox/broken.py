@@ -2,26 +2,111 @@
 
 from collections.abc import Callable, Sequence
 
-from remedis.sandbox.incidents import start_shop
-from remedis.sandbox.servers import LocalServer, Sandbox, wait_until
+from remedis.sandbox.incidents import fill, start_shop
+from remedis.sandbox.servers import HOST, LocalServer, Sandbox, wait_until
+from remedis.server.info import as_dict
 
 Servers = Sequence[LocalServer]
 
 
 def no_primary(sandbox: Sandbox) -> Servers:
-    primary, *replicas = servers = _group(sandbox)
+    """Stop the primary, of whose last writes only the second replica has heard."""
+    primary, behind, _ = servers = _group(sandbox)
+    behind.call("REPLICAOF", HOST, sandbox.free_port())
+    primary.call("SET", "order:last", "paid")
+    await_replicas(primary, servers[2:])
     primary.stop()
-    wait_until(lambda: all(_link(replica) == "down" for replica in replicas), "the replicas miss their primary")
+    behind.call("REPLICAOF", HOST, primary.port)
+    _await_no_link(servers[1:])
     return servers
 
 
-BROKEN_GROUPS: list[Callable[[Sandbox], Servers]] = []
+def split_brain(sandbox: Sandbox) -> Servers:
+    primary, _, stray = servers = _group(sandbox)
+    stray.call("REPLICAOF", "NO", "ONE")
+    primary.call("MSET", "order:1", "shipped", "order:900", "paid")
+    stray.call("MSET", "order:1", "cancelled", "order:901", "paid")
+    fill(stray, ("RPUSH", "refunds"), 2000, lambda number: (b"order:%d" % number,))
+    return servers
 
 
-def _group(sandbox: Sandbox, *lines: str) -> list[LocalServer]:
+def orphan_replica(sandbox: Sandbox) -> Servers:
+    servers = _group(sandbox)
+    servers[2].call("REPLICAOF", HOST, sandbox.free_port())
+    return servers
+
+
+def replica_diverged(sandbox: Sandbox) -> Servers:
+    """Write to a replica by mistake, so that its primary's next command to that key fails there."""
+    primary, replica, _ = servers = _group(sandbox)
+    replica.call("CONFIG", "SET", "replica-read-only", "no")
+    replica.call("SET", "refunds", "none")
+    replica.call("CONFIG", "SET", "replica-read-only", "yes")
+    primary.call("RPUSH", "refunds", "order:1")
+    await_replicas(primary, servers[1:])
+    return servers
+
+
+def stale_sentinels(sandbox: Sandbox) -> Servers:
+    servers, sentinels = watched_group(sandbox)
+    for known in (3, 4, 5):
+        sentinels.pop().stop()
+        sandbox.servers.pop()
+        sentinels.append(sandbox.sentinel(servers[0], "shop", 1, 2, "sentinel-3"))
+        wait_until(lambda: _entries(sentinels[0], "SENTINELS") == known, "they have met")  # noqa: B023
+    sentinels[2].variables["redis_sentinel_master"] = "shop"
+    wait_until(lambda: _entries(sentinels[0], "SENTINELS", b"s_down") == 3, "the others are missed")
+    wait_until(lambda: _entries(sentinels[2], "SENTINELS") == 2, "the new one knows the others")
+    return [*servers, *sentinels]
+
+
+def sentinel_blind(sandbox: Sandbox) -> Servers:
+    """Change the password on the servers alone."""
+    servers, sentinels = watched_group(sandbox)
+    sandbox.password = f"new-{sandbox.password or 'practice'}"
+    for server in reversed(servers):  # the replica first, so that no Sentinel can promote it
+        server.client.pipeline([("CONFIG", "SET", name, sandbox.password) for name in ("masterauth", "requirepass")])
+        server.client.pipeline([("CLIENT", "KILL", "TYPE", kind) for kind in ("normal", "pubsub")])
+        server.password = sandbox.password
+
+    def is_blind(sentinel: LocalServer) -> bool:
+        return int(as_dict(sentinel.call("SENTINEL", "MASTER", "shop"))["last-ok-ping-reply"]) > 4000
+
+    wait_until(lambda: all(map(is_blind, sentinels)), "the Sentinels miss the primary")
+    return [*servers, *sentinels]
+
+
+BROKEN_GROUPS: list[Callable[[Sandbox], Servers]] = [
+    *(no_primary, split_brain, orphan_replica, replica_diverged, stale_sentinels, sentinel_blind)
+]
+
+
+def watched_group(sandbox: Sandbox, *lines: str) -> tuple[list[LocalServer], list[LocalServer]]:
+    """Return a primary with a replica, and their Sentinels."""
     primary = start_shop(sandbox, *lines)
-    return [primary, *(sandbox.replica(primary, *lines, name=f"shop-{letter}") for letter in "bc")]
+    servers = [primary, sandbox.replica(primary, *lines, name="shop-b")]
+    return servers, sandbox.sentinels(primary, "shop")
 
 
-def _link(replica: LocalServer) -> str:
-    return replica.client.info("replication")["master_link_status"]
+def await_replicas(primary: LocalServer, replicas: Servers) -> None:
+    def offset(server: LocalServer) -> int:
+        return int(server.client.info("replication")["master_repl_offset"])
+
+    head = offset(primary)
+    wait_until(lambda: all(offset(replica) >= head for replica in replicas), "the replicas have caught up")
+
+
+def _group(sandbox: Sandbox) -> list[LocalServer]:
+    primary = start_shop(sandbox)
+    return [primary, *(sandbox.replica(primary, name=f"shop-{letter}") for letter in "bc")]
+
+
+def _await_no_link(replicas: Servers) -> None:
+    def is_cut_off(replica: LocalServer) -> bool:
+        return replica.client.info("replication")["master_link_status"] == "down"
+
+    wait_until(lambda: all(map(is_cut_off, replicas)), "the replicas miss their primary")
+
+
+def _entries(sentinel: LocalServer, kind: str, flag: bytes = b"") -> int:
+    return sum(flag in as_dict(entry)["flags"] for entry in sentinel.call("SENTINEL", kind, "shop"))

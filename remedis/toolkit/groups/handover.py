@@ -167,7 +167,7 @@ class HandOver(Action):
             group = yield from announcement.steer()
             yield from announcement.await_quickest_moment()
             yield from self._timed(lambda: self._switch_and_announce(context, group, announcement))
-            _send_clients_away(context, group.member(self.primary))
+            send_clients_away(context, group.member(self.primary))
             yield from announcement.fence()
             yield from wait_for(context, self._not_settled)
 
@@ -252,7 +252,7 @@ class TellSentinels(Action):
                 yield from announcement.await_choice()
                 announcement.make()
                 yield from self.effects()
-                _send_clients_away(context, group.member(self.primary))
+                send_clients_away(context, group.member(self.primary))
                 yield from announcement.fence()
                 yield from wait_for(context, Group.disagreement)
         raise PlanAgain("Sentinel did not know of a hand-over")
@@ -306,7 +306,7 @@ def _as_it_is_now(member: Member) -> Member:
     return replace(member, info=member.server.info("replication"))
 
 
-def _send_clients_away(context: ApplyContext, old_primary: Member) -> None:
+def send_clients_away(context: ApplyContext, old_primary: Member) -> None:
     """Close the old primary's clients, as Sentinel would, so that they ask it again."""
     with suppress(Failure):
         ask(context, old_primary, "CLIENT", "KILL", "TYPE", "normal")

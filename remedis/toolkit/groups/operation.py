@@ -21,6 +21,7 @@ from remedis.toolkit.groups.handover import EndHandOver, HandOver, ReturnPriorit
 from remedis.toolkit.groups.membership import Follow, FullSync
 from remedis.toolkit.groups.picture import Group, is_ghost
 from remedis.toolkit.groups.planner import (
+    UNKNOWN,
     Promote,
     Reinstate,
     Repoint,
@@ -52,7 +53,7 @@ class GroupOperation(Operation[Action]):
 
     def plan(self, context: PlanContext) -> Actions:
         group = yield from _when_at_rest(context)
-        yield from _finish_hand_overs(context, group)
+        yield from finish_hand_overs(context, group)
         roles = serving_roles(context, group)
         first_roles(context, roles)
         yield from self.plan_group(group, roles, context)
@@ -100,7 +101,7 @@ def _unannounced(group: Group) -> tuple[str, str] | None:
     return None
 
 
-def _finish_hand_overs(context: PlanContext, group: Group) -> Actions:
+def finish_hand_overs(context: PlanContext, group: Group) -> Actions:
     """Yield the steps for what a run that was cut off has left. The servers show it, so any run can finish it."""
     for name in _stuck(group):
         primary = group.members[name]
@@ -159,16 +160,18 @@ def topology_table(context: PlanContext, after: Roles, restarted: Collection[str
     order = sorted(everyone.values(), key=lambda role: (role.primary or role.name, bool(role.primary), role.name))
     rows: list[list[Value]] = []
     for role in order:
-        then, now = _describe(before.get(role.name)), _describe(after.get(role.name))
+        then, now = describe_role(before.get(role.name)), describe_role(after.get(role.name))
         rows.append([role.name, role.machine, then, f"{now}, restarted" if role.name in restarted else now])
     return Table("topology", _COLUMNS, rows)
 
 
-def _describe(role: Role | None) -> str:
+def describe_role(role: Role | None) -> str:
     if not role:
         return "not a member"
+    if role.primary == UNKNOWN:
+        return "replica of no member" if role.holding else "down"
     what = f"replica of {role.primary}" if role.primary else "primary" if role.serves else "primary without slots"
-    return what if role.healthy else f"{what} (down)"
+    return what if role.healthy else f"{what} ({'no link' if role.holding else 'down'})"
 
 
 def without_ghosts(group: Group, roles: Roles) -> dict[str, Role]:

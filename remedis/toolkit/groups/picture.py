@@ -4,6 +4,7 @@ A group is a primary with its replicas, or a cluster. The picture takes nothing 
 group with no primary, with two, or with members that are down.
 """
 
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -11,8 +12,8 @@ from functools import cached_property
 from remedis.core.errors import TransientError
 from remedis.keyspace.cluster import SLOTS, Node
 from remedis.keyspace.members import Address, Member, address_in
-from remedis.toolkit.groups.planner import UNKNOWN, Role
-from remedis.toolkit.groups.sentinels import Entry, Sentinel
+from remedis.toolkit.groups.planner import UNKNOWN, Holding, Role
+from remedis.toolkit.groups.sentinels import Entry, Sentinel, is_down
 
 
 @dataclass(frozen=True, eq=False)
@@ -87,7 +88,8 @@ class Group:
     def sentinels_needed(self) -> int:
         """A failover takes the quorum to begin, and a majority to elect its leader."""
         quorums = (int(sentinel.primary["quorum"]) for sentinel in self.live_sentinels)
-        return max([len(self.sentinels) // 2 + 1, *quorums])
+        voters = max([len(self.sentinels), *(len(sentinel.others) + 1 for sentinel in self.sentinels)])
+        return max([voters // 2 + 1, *quorums])
 
     def named_in(self, sentinel: Sentinel, entry: Entry) -> str:
         """Return the name of the member that one of a Sentinel's entries is about, or else the entry's address."""
@@ -96,6 +98,17 @@ class Group:
 
     def believed_primary(self, sentinel: Sentinel) -> str:
         return self.named_in(sentinel, sentinel.primary)
+
+    def known_to(self, sentinel: Sentinel) -> dict[str, Entry]:
+        """Return a Sentinel's entry for each server that it watches. Of two for one server, the live one counts."""
+        replicas = sorted(sentinel.replicas, key=is_down, reverse=True)
+        return {self.named_in(sentinel, entry): entry for entry in (*replicas, sentinel.primary)}
+
+    @property
+    def named_primary(self) -> str | None:
+        """The server that most of the Sentinels which answer take for the primary."""
+        votes = Counter(map(self.believed_primary, self.live_sentinels))
+        return next((name for name, number in votes.items() if 2 * number > votes.total()), None)
 
     @cached_property
     def owners(self) -> list[str]:
@@ -142,7 +155,21 @@ class Group:
             priority=(1000 if "nofailover" in node.flags else 100) if node else priority,
             diverged=bool(primary and int(member.info.get("unexpected_error_replies", 0))),
             release=member.server.release if member.connection else None,
+            holding=_holding(member, primary) if member.connection else None,
         )
+
+
+def _holding(member: Member, primary: str | None) -> Holding:
+    info = member.info
+    own = member.replication_id, int(info.get("master_repl_offset", 0))
+    earlier = [(history, int(info["second_repl_offset"]) - 1) for history in member.histories[1:]]
+    if member.is_primary or member.is_detached:
+        return Holding(member.keys, (own, *earlier))
+    if primary == UNKNOWN and member.is_healthy:
+        return Holding(0, (own,))  # all that it has is a copy of another group's data
+    # Without a backlog, a primary does not count its writes.
+    has_not_moved = earlier and earlier[0][1] == own[1] and info.get("repl_backlog_active") == "1"
+    return Holding(member.keys, (own, *earlier), (own, *earlier) if has_not_moved else (own,))
 
 
 def is_ghost(member: Member) -> bool:

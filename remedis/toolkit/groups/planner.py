@@ -1,7 +1,8 @@
 """Plans for changing roles. Nothing here touches a server, and each transition is checked as it is made.
 
 Two things hold after every transition. At most one server takes a shard's writes. And a server becomes a primary only
-if it has all that the last one has acknowledged.
+if it has all that the last one has acknowledged. Where a group is broken, no server gets a second primary beside it,
+and none is overwritten unless its data is on the primary or in an archive.
 """
 
 from collections import Counter, defaultdict
@@ -14,6 +15,16 @@ from remedis.server.info import Release
 from remedis.toolkit.groups.versions import can_load, may_skip_commands
 
 UNKNOWN = "?"  # the primary of a replica that follows no member
+
+
+@dataclass(frozen=True)
+class Holding:
+    """The data of a server that answers. A position is a replication id and an offset."""
+
+    keys: int
+    reached: tuple[tuple[str, int], ...]  # it has all writes up to these positions: its own, and its last history's end
+    # Its data is just that of each of these. A primary has none, since it may have writes that no offset counts.
+    stands_at: tuple[tuple[str, int], ...] = ()
 
 
 @dataclass(frozen=True)
@@ -31,6 +42,28 @@ class Role:
     durable: bool = False  # its data would survive a restart without a replica
     release: Release | None = None
     next_release: Release | None = None  # after a restart, where that is another one
+    holding: Holding | None = None
+    saved: bool = False  # what the primary lacks of its data is in an archive
+
+    @property
+    def keys(self) -> int:
+        return self.holding.keys if self.holding else 0
+
+    @property
+    def offset(self) -> int:
+        return self.holding.reached[0][1] if self.holding else 0
+
+    def has_all_of(self, other: "Role") -> bool:
+        """Return whether replication shows that it has every write of another server."""
+        if not (other.keys and self.keys and self.holding and other.holding):
+            return not other.keys
+        reached = dict(self.holding.reached)
+        return not self.diverged and any(
+            offset <= reached.get(history, -1) for history, offset in other.holding.stands_at
+        )
+
+    def shares_history_with(self, other: "Role") -> bool:
+        return bool(self.holding and other.holding and dict(self.holding.reached).keys() & dict(other.holding.reached))
 
 
 Roles = Mapping[str, Role]
@@ -87,7 +120,38 @@ class Forget:
     node: str
 
 
-Transition = Promote | Repoint | Reboot | Resync | Reinstate | Drain | Forget
+@dataclass(frozen=True)
+class Detach:
+    """A server keeps its data, and takes no more writes from clients or from a primary."""
+
+    server: str
+
+
+@dataclass(frozen=True)
+class SaveCopy:
+    """What a detached server alone holds, or holds otherwise than the primary, goes to an archive."""
+
+    server: str
+    primary: str
+
+
+@dataclass(frozen=True)
+class TakeOver:
+    """A replica becomes the primary of a group that has none."""
+
+    server: str
+
+
+@dataclass(frozen=True)
+class Rejoin:
+    """A server of a broken group follows the primary, whose data replaces its own."""
+
+    server: str
+    primary: str
+
+
+Mending = Detach | SaveCopy | TakeOver | Rejoin
+Transition = Promote | Repoint | Reboot | Resync | Reinstate | Drain | Forget | Mending
 
 
 class UnsafeChange(Failure):
@@ -118,6 +182,10 @@ def require_safe(roles: Roles, *transitions: Transition) -> None:
 
 
 def _check_invariants(before: Roles, after: Roles, transition: Transition) -> None:
+    if isinstance(transition, Mending):
+        serving = [sum(bool(role.holding and not role.primary) for role in roles.values()) for roles in (before, after)]
+        assert serving[1] <= max(1, serving[0]), f"{transition} gives the group another primary"
+        return
     earlier = Counter(role.shard for role in before.values() if not role.primary)
     for shard, primaries in Counter(role.shard for role in after.values() if not role.primary).items():
         assert primaries <= max(1, earlier[shard]), f"{transition} gives a shard a second primary"
@@ -131,19 +199,19 @@ def _check_invariants(before: Roles, after: Roles, transition: Transition) -> No
 
 def obstacle_to(roles: Roles, transition: Transition) -> str | None:
     """Return why a transition must not be made now, if it must not."""
+    if isinstance(transition, Mending):
+        return _mending_obstacle(roles, transition)
     match transition:
         case Promote(replica, leaving):
             return _promotion_obstacle(roles, roles[replica], leaving)
         case Repoint(replica, primary):
             is_live_primary = roles[primary].healthy and not roles[primary].primary
-            return (
-                _cannot_follow(roles[replica], roles[primary]) if is_live_primary else f"{primary} is no live primary"
-            )
+            return cannot_follow(roles[replica], roles[primary]) if is_live_primary else f"{primary} is no live primary"
         case Reboot(server):
             return _restart_obstacle(roles, roles[server])
         case Resync(replica):
             source = roles.get(roles[replica].primary or "")
-            return _cannot_follow(roles[replica], source) if source and source.healthy else f"{replica} has no primary"
+            return cannot_follow(roles[replica], source) if source and source.healthy else f"{replica} has no primary"
         case Reinstate(primary):
             others = [role.name for role in shard_of(roles, primary) if not role.primary and role.name != primary]
             return f"{others[0]} has taken over from {primary}" if others else None
@@ -152,6 +220,48 @@ def obstacle_to(roles: Roles, transition: Transition) -> str | None:
             return None if left else "no primary would be left to take the slots"
         case Forget(node):
             return _removal_obstacle(roles, roles[node])
+
+
+def _mending_obstacle(roles: Roles, transition: Mending) -> str | None:
+    match transition:
+        case Detach(server):
+            return None if roles[server].holding else f"{server} does not answer"
+        case SaveCopy(server, _):
+            return None if roles[server].primary else f"{server} still takes writes"
+        case TakeOver(server):
+            if rival := next((role.name for role in roles.values() if role.holding and not role.primary), None):
+                return f"{rival} is a primary already"
+            others = (role for role in roles.values() if role.holding and role.name != server)
+            return next(filter(None, (_overwriting_obstacle(roles, role, roles[server]) for role in others)), None)
+        case Rejoin(server, primary):
+            if roles[primary].primary or not roles[primary].holding:
+                return f"{primary} is no live primary"
+            return _overwriting_obstacle(roles, roles[server], roles[primary])
+
+
+def _overwriting_obstacle(roles: Roles, role: Role, primary: Role) -> str | None:
+    if role.keys and not primary.keys:
+        return f"{primary.name} is empty, and {role.name} has data. Name a server that has data with --to"
+    if not is_kept(roles, role.name, primary.name):
+        return f"{role.name} may hold writes that {primary.name} lacks"
+    return cannot_follow(role, primary)
+
+
+def is_kept(roles: Roles, name: str, primary: str) -> bool:
+    """Return whether all of a server's data is on this primary, or on a server whose differences are saved."""
+    source = roles[source_of(roles, name)]
+    keepers = [role for role in roles.values() if role.saved or role.name == primary]
+    return source in keepers or any(keeper.has_all_of(source) for keeper in keepers)
+
+
+def source_of(roles: Roles, name: str) -> str:
+    """Return the primary or the saved server to which a replica's healthy links lead, or else the server itself."""
+    for role in (roles[each] for each in chain_of(roles, name)):
+        if role.saved or (role.holding and not role.primary):
+            return role.name
+        if not role.healthy:
+            break
+    return name
 
 
 def _promotion_obstacle(roles: Roles, role: Role, leaving: Collection[str]) -> str | None:
@@ -172,10 +282,10 @@ def _promotion_obstacle(roles: Roles, role: Role, leaving: Collection[str]) -> s
             f"{role.name}` gives it a full sync"
         )
     staying = [each for each in (primary, *replicas_of(roles, primary.name)) if each.name not in leaving]
-    return next(filter(None, (_cannot_follow(each, role) for each in staying)), None)
+    return next(filter(None, (cannot_follow(each, role) for each in staying)), None)
 
 
-def _cannot_follow(replica: Role, primary: Role) -> str | None:
+def cannot_follow(replica: Role, primary: Role) -> str | None:
     if not (replica.release and primary.release) or can_load(replica.release, primary.release):
         return None
     return (
@@ -194,7 +304,7 @@ def _restart_obstacle(roles: Roles, role: Role) -> str | None:
         if role.primary not in roles:
             return f"{role.name} follows a server that remedis cannot find; list that one in the inventory"
         pairs = [(restarted, roles[role.primary]), *((each, restarted) for each in replicas_of(roles, role.name))]
-        return next(filter(None, (_cannot_follow(*pair) for pair in pairs)), None)
+        return next(filter(None, (cannot_follow(*pair) for pair in pairs)), None)
     if not role.serves:
         return None
     if replicas_of(roles, role.name):
@@ -233,7 +343,23 @@ def _apply(roles: dict[str, Role], transition: Transition) -> dict[str, Role]:
             changed = [replace(role, serves=role.name not in primaries) for role in live]
         case Forget(node):
             return {name: role for name, role in roles.items() if name != node}
+        case _:
+            changed = _mended(roles, transition)
     return roles | {role.name: role for role in changed}
+
+
+def _mended(roles: Roles, transition: Mending) -> list[Role]:
+    match transition:
+        case Detach(server):
+            changed = [replace(roles[server], primary=UNKNOWN, healthy=False)]
+        case SaveCopy(server, _):
+            changed = [replace(roles[server], saved=True)]
+        case TakeOver(server):
+            changed = [replace(role, healthy=bool(role.holding)) for role in replicas_of(roles, server)]
+            changed.append(replace(roles[server], primary=None, healthy=True))
+        case Rejoin(server, primary):
+            changed = [replace(roles[server], primary=primary, healthy=True, diverged=False)]
+    return changed
 
 
 def _restarted(role: Role) -> Role:
@@ -350,10 +476,15 @@ def plan_restart(roles: Roles, names: Collection[str]) -> list[Transition]:
 
 
 def _depth(roles: Roles, name: str) -> int:
+    return len(chain_of(roles, name)) - 1
+
+
+def chain_of(roles: Roles, name: str) -> list[str]:
+    """Return a server, the one that it follows, and so on. A ring ends before it closes."""
     chain = [name]
     while (above := roles[chain[-1]].primary) and above in roles and above not in chain:
         chain.append(above)
-    return len(chain) - 1
+    return chain
 
 
 def plan_removal(roles: Roles, names: Collection[str]) -> list[Transition]:
@@ -376,7 +507,7 @@ def plan_removal(roles: Roles, names: Collection[str]) -> list[Transition]:
 def _neediest_primary(roles: Roles, replica: Role, leaving: Collection[str]) -> str:
     def need(primary: Role) -> tuple[bool, int, bool, str]:
         staying = [role for role in replicas_of(roles, primary.name) if role.name not in leaving]
-        return bool(_cannot_follow(replica, primary)), len(staying), primary.machine == replica.machine, primary.name
+        return bool(cannot_follow(replica, primary)), len(staying), primary.machine == replica.machine, primary.name
 
     owners = [r for r in roles.values() if r.serves and r.healthy and not r.primary and r.name not in leaving]
     if not owners:

@@ -46,6 +46,11 @@ class _Answer:
     sentinel: Sentinel | None = None
     has_keys: bool = False
 
+    @property
+    def is_replica(self) -> bool:
+        """Whether it is one outside a cluster."""
+        return "master_link_status" in self.member.info and not self.member.nodes
+
 
 def neighbours_of(hosts: Collection[Host], fleet: Fleet) -> list[Host]:
     """Return the listed hosts that may belong with these, though no server names them any more."""
@@ -69,10 +74,13 @@ def rosters_of(hosts: Sequence[Host], fleet: Fleet, network: Network, silent: Ma
     groups = _Partition()
     for tie in _firm_ties(answers, fleet):
         groups.join(*tie)
+    with_a_primary = {groups.find(name) for name, each in answers.items() if each.member.is_primary}
     for tie in _loose_ties(answers):
-        with_a_primary = {groups.find(name) for name, each in answers.items() if each.member.is_primary}
-        if not {*map(groups.find, tie)} <= with_a_primary:
-            groups.join(*tie)
+        first, second = sorted(map(groups.find, tie), key=lambda root: root not in with_a_primary)
+        if second not in with_a_primary:
+            groups.join(first, second)
+    for tie in list(_left_over(answers, groups)):
+        groups.join(*tie)
     order = {name: place for place, name in enumerate(fleet.names)}
     found: dict[str, list[Member]] = {}
     for name in sorted(answers, key=lambda name: (not answers[name].member.info, order.get(name, len(order)))):
@@ -104,34 +112,67 @@ def _ask(host: Host, fleet: Fleet, network: Network) -> _Answer:
 
 
 def _firm_ties(answers: Mapping[str, _Answer], fleet: Fleet) -> Iterator[_Tie]:
+    """Yield the ties of Sentinels, primaries and cluster nodes."""
     for name, answer in answers.items():
         member = answer.member
         if sentinel := answer.sentinel:
-            yield from ((name, host.name) for host in answer.named)
-            yield from ((name, fleet.locate_sentinel(member.host, *address_in(each)).name) for each in sentinel.others)
+            yield from ((name, host.name) for host in answer.named if not answers[host.name].is_replica)
+            others = (address_in(entry) for entry in sentinel.others if is_port(int(entry["port"])))
+            yield from ((name, fleet.locate_sentinel(member.host, *address).name) for address in others)
+        elif answer.is_replica:
+            yield name, f"id {member.run_id}"
         elif member.info:
-            ids = [node.id for node in member.nodes] or [member.run_id, member.replication_id]
-            yield from ((name, f"id {each}") for each in ids if each.strip("0"))
-            yield from ((name, host.name) for host in answer.named if not answers[host.name].member.info)
+            yield from _own_ties(answer, answers)
             # An empty server that is listed so is a spare, which `add-node` joins.
-            if member.is_primary and not member.nodes and answer.has_keys and (wanted := _wanted_primary(member)):
+            if answer.has_keys and not member.nodes and (wanted := member.host.text("redis_replica_of")):
                 yield name, wanted
-    yield from _branches(answer.member for answer in answers.values())
+    yield from _branches(answer.member for answer in answers.values() if answer.member.is_primary)
     yield from _lone_sentinels([answer.sentinel for answer in answers.values() if answer.sentinel])
 
 
 def _loose_ties(answers: Mapping[str, _Answer]) -> Iterator[_Tie]:
-    """Yield the ties that do not count between two groups which each have a primary."""
+    """Yield the ties of replicas, the best first. One may follow a wrong server, so these join no two primaries."""
+    replicas = {name: answer for name, answer in answers.items() if answer.is_replica}
     for name, answer in answers.items():
-        if not (answer.member.is_primary or answer.member.nodes) and (wanted := _wanted_primary(answer.member)):
+        yield from ((name, host.name) for host in answer.named if answer.sentinel)
+    for name, answer in replicas.items():
+        if wanted := answer.member.host.text("redis_replica_of"):
             yield name, wanted
+    for answer in replicas.values():
+        yield from _own_ties(answer, answers)
+    yield from _branches(answer.member for answer in answers.values())
+    for name, answer in replicas.items():
+        yield from ((name, host.name) for host in answer.named if answer.member.info["master_link_status"] == "down")
+
+
+def _left_over(answers: Mapping[str, _Answer], groups: "_Partition") -> Iterator[_Tie]:
+    """Yield ties for servers that lead to no primary, where just one is in the same groups of the inventory.
+
+    Those are a server that is down and that none names any more, and replicas that follow no listed server.
+    """
+    parts: dict[str, list[Member]] = {}
+    primaries: dict[tuple[str, ...], dict[str, Member]] = {}  # by the inventory's groups, and then by their part
     for name, answer in answers.items():
-        if answer.member.info.get("master_link_status") == "down" and not answer.member.nodes:
-            yield from ((name, host.name) for host in answer.named)
+        if (member := answer.member).host.listed or member.run_id:
+            parts.setdefault(groups.find(name), []).append(member)
+        if member.is_primary:
+            primaries.setdefault(tuple(member.host.groups), {})[groups.find(name)] = member
+    for members in parts.values():
+        alike = list(primaries.get(tuple(members[0].host.groups), {}).values())
+        if len(alike) != 1 or alike[0].nodes or members[0].host.sentinel_service:
+            continue
+        has_replicated = alike[0].has_replicas or len(alike[0].histories) > 1
+        is_forgotten = len(members) == 1 and not members[0].info and has_replicated
+        if is_forgotten or all(answers[member.name].is_replica for member in members):
+            yield alike[0].name, members[0].name
 
 
-def _wanted_primary(member: Member) -> str | None:
-    return member.host.text("redis_replica_of")
+def _own_ties(answer: _Answer, answers: Mapping[str, _Answer]) -> Iterator[_Tie]:
+    """Yield a server's ties to its ids, and to the addresses that it names where nothing answers."""
+    member = answer.member
+    ids = [node.id for node in member.nodes] or [member.run_id, member.replication_id]
+    yield from ((member.name, f"id {each}") for each in ids if each.strip("0"))
+    yield from ((member.name, host.name) for host in answer.named if not answers[host.name].member.info)
 
 
 def _branches(members: Iterable[Member]) -> Iterator[_Tie]:
@@ -159,7 +200,7 @@ def _lone_sentinels(sentinels: Sequence[Sentinel]) -> Iterator[_Tie]:
 
 
 class _Partition:
-    """Disjoint sets of names."""
+    """Disjoint sets of names. A joined set keeps the root of the first."""
 
     def __init__(self) -> None:
         self._parents: dict[str, str] = {}

@@ -5,6 +5,7 @@ import time
 from collections.abc import Mapping
 from contextlib import closing
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 from remedis.core.errors import TransientError
@@ -13,8 +14,9 @@ from remedis.inventory.host import Host, is_port
 from remedis.server.connection import ReadOnlyServer
 from remedis.server.info import as_dict
 
-_HELLO_CHANNEL = "__sentinel__:hello"
+HELLO_CHANNEL = "__sentinel__:hello"
 _HELLO_PERIOD = 2.3  # seconds; each Sentinel speaks every two
+_MISSED_PINGS = 3000  # milliseconds; it sends one each second
 _HELLO = re.compile(rb"\r\n([^,\r\n]+),(\d+),[0-9a-f]{40},\d+,([^,\r\n]+),")
 _WATCHED = re.compile(r"name=([^,]+),status=\w+,address=([^,]+)")  # a line of INFO sentinel
 
@@ -49,6 +51,12 @@ class Sentinel:
         if not self.connection:
             raise TransientError(f"{self.name} does not answer")
         return self.connection
+
+    @cached_property
+    def id(self) -> str | None:
+        """What the other Sentinels list as its run id. Redis 6.0 does not tell."""
+        (reply,) = self.server.pipeline([("SENTINEL", "MYID")], allow=("ERR", "NOPERM"))
+        return reply.decode() if type(reply) is bytes else None
 
     @property
     def service(self) -> str:
@@ -85,15 +93,24 @@ class Sentinel:
         return f"{self.name} is in the middle of a failover" if self.is_failing_over else None
 
 
+def is_down(entry: Entry) -> bool:
+    return b"s_down" in entry["flags"]
+
+
+def is_lost(entry: Entry) -> bool:
+    """Return whether a Sentinel has no word from a server, even if it does not call it down yet."""
+    return b"disconnected" in entry["flags"] or int(entry["last-ping-reply"]) > _MISSED_PINGS
+
+
 def is_watched(server: ReadOnlyServer) -> bool:
-    reply = server.attempt("PUBSUB", "NUMSUB", _HELLO_CHANNEL)
+    reply = server.attempt("PUBSUB", "NUMSUB", HELLO_CHANNEL)
     return bool(reply and reply[1])
 
 
 def greeting_sentinel(host: Host, server: ReadOnlyServer, fleet: Fleet) -> Host | None:
     """Return the first Sentinel that greets the others through this server."""
     deadline, heard = time.monotonic() + _HELLO_PERIOD, b""
-    with closing(server.listen(_HELLO_CHANNEL)) as feed:
+    with closing(server.listen(HELLO_CHANNEL)) as feed:
         while (left := deadline - time.monotonic()) > 0 and not _HELLO.search(heard):
             heard += feed.wait(left)
     if not (hello := _HELLO.search(heard)):

@@ -138,11 +138,11 @@ class Survey:
     def _belongs(self, member: Member, members: dict[str, Member]) -> bool:
         """Return whether a server shares the members' data, or replicates with one of them but has not yet synced."""
         live = [other for other in members.values() if other.connection]
+        if self._has_roster:
+            return any(other.is_primary and other.replication_id == member.replication_id for other in live)
         if any(other.replication_id == member.replication_id for other in live):
             return True
-        if self._has_roster:
-            return False
-        unsynced = [each for each in (member, *live) if not each.is_primary and not each.is_healthy]
+        unsynced = [each for each in (member, *live) if not (each.is_primary or each.is_healthy or each.is_detached)]
         followed = {each.name: each.primary(self._fleet).name for each in unsynced}
         return followed.get(member.name) in members or member.name in followed.values()
 
@@ -189,13 +189,17 @@ class Survey:
         for host in self._sentinels:
             self._add_sentinel(host, found)
         for sentinel in (waiting := [each for each in found.values() if each.connection]):
-            for entry in sentinel.others:
+            for entry in (each for each in sentinel.others if is_port(int(each["port"]))):  # else its address was taken
                 host = self._fleet.locate_sentinel(sentinel.host, *address_in(entry))
                 is_new = entry["runid"].decode() not in found and all(each.name != host.name for each in found.values())
                 # One that is down says no run id, so count it as one of those that the others know.
                 if is_new and (len(found) <= len(sentinel.others)) and (added := self._add_sentinel(host, found)):
                     waiting.append(added)
-        self._sentinels = [sentinel.host for sentinel in found.values()]
+        # One that is down and not listed counts only while another knows it.
+        kept = [
+            each for each in found.values() if each.connection or each.host.listed or not (waiting and self._has_roster)
+        ]
+        self._sentinels = [sentinel.host for sentinel in kept]
         return sorted(found.values(), key=lambda sentinel: sentinel.name)
 
     def _add_sentinel(self, host: Host, found: dict[str, Sentinel]) -> Sentinel | None:
@@ -274,6 +278,8 @@ class Survey:
             # A replica with a link follows a server that has its data, and that counts a replica.
             sources = [each for each in live if each.replication_id == member.replication_id and each.has_replicas]
             likely = sources if member.is_healthy and {*sources} - {member} else list(members.values())
+            if self._has_roster and member.is_healthy and not {*sources} - {member}:  # it may follow another group
+                likely = [each for each in likely if not each.connection or {*each.histories} & {*member.histories}]
             names[member.name, member.followed_address] = self._name_at(member, member.followed_address, likely)
         for member in live:
             own = [each for each in followers if names[each.name, each.followed_address] == member.name]

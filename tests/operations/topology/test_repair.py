@@ -1,9 +1,19 @@
 """`repair` on plain and Sentinel groups."""
 
+from pathlib import Path
+
 import pytest
 
+from remedis.sandbox.broken import await_replicas, watched_group
+from remedis.sandbox.incidents import start_shop
+from remedis.sandbox.reported import INCIDENTS
+from remedis.sandbox.servers import HOST, wait_until
+from tests.faults.victim import Victim
+from tests.support.cli import remedis
 from tests.support.fleets import Fleet
-from tests.support.repair import Patient
+from tests.support.proxy import Proxy
+from tests.support.repair import Patient, go_the_whole_way
+from tests.support.servers import client, quick_snapshot
 
 
 @pytest.fixture(autouse=True)
@@ -25,3 +35,158 @@ def test_a_state_that_it_does_not_recognise_is_described_and_left_alone(sandbox)
     outcome = Patient(sandbox, [sandbox.server("min-replicas-to-write 1")]).repair("--recover-for", "100ms")
     assert outcome.code == 1
     assert "refuses writes: it has min-replicas-to-write 1" in outcome.result["message"]
+
+
+def test_the_freshest_replica_replaces_a_dead_primary_but_only_if_the_loss_is_accepted(sandbox):
+    patient = Patient(sandbox, INCIDENTS["no-primary"](sandbox))
+    refused = patient.repair()
+    assert refused.code == 1
+    assert "--accept-loss" in refused.result["message"]
+    assert patient.primaries() == []
+    findings = patient.doctor().findings
+    assert "replica-lag" not in findings
+    outcome = patient.paste(findings["no-primary"])
+    assert outcome.code == 0, outcome.text
+    fresh, behind = patient.servers["shop-c"], patient.servers["shop-b"]
+    assert f"replicaof {HOST} {fresh.port}" in outcome.findings["old-primary"]["message"]
+    assert behind.call("GET", "order:last") == b"paid"
+    assert "replicaof" not in fresh.config_file.read_text()
+    assert f"replicaof {HOST} {fresh.port}" in behind.config_file.read_text()
+    patient.assert_cured()
+
+
+def test_what_a_stray_primary_holds_can_be_restored(sandbox):
+    primary, _, stray = servers = INCIDENTS["split-brain"](sandbox)
+    client(stray, db=3).xadd("events", {"n": 1}, id="1-1")
+    patient = Patient(sandbox, servers)
+    assert "--to" in patient.repair("--archive", "unused.ndjson").result["message"]
+    assert "--archive" in patient.repair("--to", "shop").result["message"]
+    assert patient.primaries() == [primary, stray]
+    outcome = patient.paste(patient.doctor().findings["split-brain"])
+    assert outcome.code == 0, outcome.text
+    assert outcome.result["counts"]["archived_keys"] == 4
+    patient.assert_cured()
+    assert list(patient.paste(outcome.findings["stray-data"]).findings) == ["conflict"]
+    assert client(primary).mget("order:1", "order:900", "order:901") == [b"shipped", b"paid", b"paid"]
+    assert client(primary).lrange("refunds", 0, -1) == [b"order:%d" % number for number in range(2000)]
+    assert client(primary, db=3).xlen("events") == 1
+    remedis("restore", "-i", patient.inventory, "--archive", "shop-c.ndjson", "--replace", "--yes")
+    assert client(primary).get("order:1") == b"cancelled"
+
+
+@pytest.mark.parametrize("code", ["orphan-replica", "replica-diverged", "sentinel-blind"])
+def test_the_remedy_cures_it(code, sandbox):
+    patient = go_the_whole_way(code, sandbox)
+    primary, *replicas = (server for server in patient.running if server not in patient.sentinels)
+    await_replicas(primary, replicas)
+    assert patient.primaries() == [primary]
+    assert all(quick_snapshot(client(replica)) == quick_snapshot(client(primary)) for replica in replicas)
+
+
+@pytest.mark.any_server
+def test_replaced_sentinels_are_forgotten_and_never_to_be_started(sandbox):
+    patient = Patient(sandbox, INCIDENTS["stale-sentinels"](sandbox))
+    be_patient(patient.sentinels[1:])
+    diagnosis = patient.doctor()
+    assert diagnosis.findings["stale-sentinels"]["severity"] == "critical"
+    assert "Start" not in diagnosis.text
+    assert patient.paste(diagnosis.findings["stale-sentinels"]).code == 0
+    assert len(patient.sentinels[0].call("SENTINEL", "SENTINELS", "shop")) == 2
+
+
+def be_patient(sentinels):
+    """Keep a busy test machine from setting off a failover."""
+    for sentinel in sentinels:
+        sentinel.call("SENTINEL", "SET", "shop", "down-after-milliseconds", 60_000)
+
+
+def test_an_old_primary_that_returns_with_a_sentinel_of_its_own_rejoins(sandbox):
+    servers, sentinels = watched_group(sandbox)
+    stray = sandbox.server(name="returned")
+    stray.call("SET", "order:stray", 1)
+    lone = sandbox.sentinel(stray, "shop", 0, 2, "sentinel-4")
+    lone.variables["redis_sentinel_master"] = "shop"
+    be_patient([*sentinels, lone])
+    patient = Patient(sandbox, [*servers, stray, *sentinels, lone])
+    outcome = patient.repair("--archive", "stray.ndjson")
+    assert outcome.code == 0, outcome.text
+    assert "order:stray" in Path("stray.ndjson").read_text()
+    assert patient.primaries() == servers[:1]
+    patient.assert_cured()
+
+
+@pytest.mark.any_server
+def test_it_waits_for_sentinels_that_can_fail_over(sandbox):
+    servers, sentinels = watched_group(sandbox)
+    for sentinel in sentinels:  # a split vote would be held again only after twice this time
+        sentinel.call("SENTINEL", "SET", "shop", "failover-timeout", 1000)
+    servers[0].stop()
+    patient = Patient(sandbox, [*servers, *sentinels])
+    outcome = patient.repair("--accept-loss")
+    assert outcome.code == 0, outcome.text
+    assert patient.application().dbsize() == 500
+
+
+def test_it_promotes_for_sentinels_that_cannot_and_teaches_them_the_new_name_of_config(sandbox):
+    servers, sentinels = watched_group(sandbox, "rename-command CONFIG hidden-name")
+    for sentinel in sentinels:
+        sentinel.call("SENTINEL", "SET", "shop", "quorum", 4)
+    servers[0].stop()
+    patient = Patient(sandbox, [*servers, *sentinels])
+    outcome = patient.repair("--accept-loss", "--recover-for", "5s")
+    assert "hidden-name" not in outcome.text
+    assert all("CONFIG hidden-name" in sentinel.config_file.read_text() for sentinel in sentinels)
+    assert patient.application().dbsize() == 500
+    assert "too few Sentinels" in outcome.result["message"]
+
+
+@pytest.mark.any_server
+def test_a_primary_that_is_hidden_from_remedis_alone_is_not_replaced(sandbox):
+    primary = start_shop(sandbox)
+    replica = sandbox.replica(primary)
+    # The replica has its link through a port that takes no new connection.
+    with Proxy(primary) as proxy:
+        replica.call("REPLICAOF", HOST, proxy.port)
+        wait_until(lambda: client(replica).info("replication")["master_link_status"] == "up", "it has its link", 60)
+        proxy.down, primary.variables["redis_port"] = True, proxy.port
+        patient = Patient(sandbox, [primary, replica])
+        outcome = patient.repair("--accept-loss", "--to", replica.name, "--recover-for", "200ms")
+    assert outcome.code == 1
+    assert "still has its link" in outcome.result["message"]
+    assert patient.primaries() == [primary]
+
+
+@pytest.mark.any_server
+def test_a_replica_that_follows_another_group_comes_back_and_that_group_is_left_alone(sandbox):
+    ours, theirs = start_shop(sandbox), sandbox.server(name="other")
+    theirs.call("SET", "theirs", 1)
+    replica = sandbox.replica(theirs, name="shop-b")
+    replica.variables["redis_replica_of"] = "shop"
+    patient = Patient(sandbox, [ours, theirs, replica])
+    outcome = patient.repair()
+    assert outcome.code == 0, outcome.text
+    assert client(replica).dbsize() == 500
+    assert patient.primaries() == [ours, theirs]
+
+
+@pytest.mark.any_server
+@pytest.mark.parametrize("kills", [1, 2, 3, 4])
+def test_a_run_that_is_killed_after_any_change_of_role_is_finished_by_the_next(sandbox, state_dir, kills):
+    primary, replica, stray = servers = INCIDENTS["split-brain"](sandbox)
+    stray.call("REPLICAOF", HOST, sandbox.free_port())  # so it is to be promoted as well
+    patient = Patient(sandbox, servers)
+    flags = ["--to", stray.name, "--archive", Path("stray.ndjson").absolute(), "--accept-loss"]
+    words = ["repair", "-i", patient.inventory, "--yes", "--state-dir", state_dir, *flags]
+    victim = Victim(words, {kills - 1}, only=rb"\$9\r\nREPLICAOF\r\n\$")
+    assert victim.halts()
+    victim.send()
+    victim.kill()
+    victim.outcome()
+    assert len(patient.primaries()) <= 1
+    outcome = patient.repair(*flags)
+    assert outcome.code == 0, outcome.text
+    assert patient.primaries() == [stray]
+    assert "replicaof" not in stray.config_file.read_text()
+    assert all(f"replicaof {HOST} {stray.port}" in each.config_file.read_text() for each in (primary, replica))
+    remedis("restore", "-i", patient.inventory, "--archive", "stray.ndjson", "--unfinished", "--yes")
+    assert client(stray).get("order:900") == b"paid"

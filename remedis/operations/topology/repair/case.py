@@ -21,6 +21,7 @@ class Case:
     to: str | None  # the member that --to names, if it is in this group
     archive: Path | None
     accept_loss: bool
+    named_primary: str | None = None  # the server that a step of this plan has the Sentinels name
 
 
 Cure = Callable[[Cause, Case], Actions]

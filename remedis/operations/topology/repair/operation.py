@@ -1,12 +1,11 @@
 """The options and the plan of `repair`."""
 
+import time
 from collections.abc import Generator, Iterator, Mapping, Sequence
-from contextlib import suppress
 from typing import Annotated, ClassVar
 
 from pydantic import Field
 
-from remedis.core.destinations import check_destination
 from remedis.core.errors import Failure, TransientError
 from remedis.core.options import File, Metavar, Text
 from remedis.core.results import Finding
@@ -19,11 +18,13 @@ from remedis.inventory.host import Host
 from remedis.operations.topology.repair.case import Case
 from remedis.operations.topology.repair.cures import CURES
 from remedis.operations.topology.repair.outcome import ailment
+from remedis.operations.topology.repair.roles import unsaved_roles
 from remedis.toolkit.groups.causes import Cause, causes_of
 from remedis.toolkit.groups.operation import TOPOLOGY_LOCK, first_roles, require_known, topology_table
 from remedis.toolkit.groups.picture import Group
 from remedis.toolkit.groups.successor import roles_of
 from remedis.toolkit.groups.survey import GaveUp, look, wait_for
+from remedis.toolkit.keys.removal.archiving import prepare_archive
 
 _MAY_PASS = 5.0  # seconds; a replica reconnects in one, and Sentinels tell each other their news in two
 
@@ -33,6 +34,7 @@ class _Treated:
 
     def __init__(self) -> None:
         self.seen: set[tuple[str, str]] = set()
+        self.cured: set[tuple[str, str]] = set()
         self.is_refused = False  # in the last plan
 
 
@@ -59,7 +61,7 @@ class Repair(Operation[Action]):
 
     def prepare(self, run: Run, hosts: Sequence[Host]) -> None:
         require_known(run, "to", [self.to] if self.to else [])
-        check_destination("--archive", self.archive)
+        prepare_archive(run, self.archive, for_replaced=True)
 
     def plan(self, context: PlanContext) -> Actions:
         group, causes = yield from _diagnose(context)
@@ -72,17 +74,24 @@ class Repair(Operation[Action]):
         if not causes and (problem := ailment(group)):
             yield topology_table(context, case.roles)
             raise Failure(f"left alone, since remedis knows no safe cure for this state: {problem}")
+        if chosen and not (causes or chosen.is_primary):
+            raise Failure(
+                f"the group serves, and {chosen.name} is not its primary. `remedis failover --to` changes that"
+            )
         for cause in causes:
             treated.seen.add((cause.code, cause.host))
             yield Finding(cause.code, "warning", cause.host, cause.evidence)
             try:
                 yield from _cure(cause, case)
+                treated.cured.add((cause.code, cause.host))
             except TransientError:
                 raise
             except Failure as refusal:
                 treated.is_refused = True
                 yield Finding("not-repaired", "critical", f"{cause.code} on {cause.host}", str(refusal))
+        yield from unsaved_roles(case)
         if treated.seen:
+            yield Tally(causes=len(treated.cured))
             yield topology_table(context, case.roles)
 
     def apply(self, work: Action, context: ApplyContext) -> Iterator[Event]:
@@ -105,28 +114,42 @@ class Repair(Operation[Action]):
 
     def summarise(self, counts: Mapping[str, int], check: bool) -> str:
         if counts["causes"]:
-            return f"{'would repair' if check else 'repaired'} {count(counts['causes'], 'fault')}"
+            saved = f"; saved {count(counts['archived_keys'], 'key')}" if counts["archived_keys"] else ""
+            return f"{'would repair' if check else 'repaired'} {count(counts['causes'], 'fault')}{saved}"
         return "nothing to repair"
 
 
 def _diagnose(context: PlanContext) -> Generator[Pause, None, tuple[Group, list[Cause]]]:
-    """Return a picture and its causes. Trouble that has no known cause gets a moment to pass."""
-    group = look(context)
-    if (causes := causes_of(group, context)) or not (group.live and ailment(group)):
-        return group, causes
-    with suppress(GaveUp):
-        yield from wait_for(
-            context,
-            lambda now: None if causes_of(now, context) else ailment(now),
-            min(_MAY_PASS, context.run.recover_for),
-        )
-    return (group := look(context)), causes_of(group, context)
+    """Return a picture and its causes, once the group has had the time in which it may heal itself."""
+    deadlines: dict[str, float] = {}
+    seen: list[tuple[Group, list[Cause]]] = []
+
+    def may_pass(what: str, seconds: float) -> bool:
+        return time.monotonic() < deadlines.setdefault(what, time.monotonic() + seconds)
+
+    def unrest(group: Group) -> str | None:
+        seen[:] = [(group, causes := causes_of(group, context))]
+        if causes:
+            passing = (cause for cause in causes if may_pass(cause.code, cause.may_pass))
+            return next((f"in case {cause.code} on {cause.host} passes by itself" for cause in passing), None)
+        is_failing_over = any(sentinel.is_failing_over for sentinel in group.live_sentinels)
+        if is_failing_over or any(member.is_catching_up for member in group.members.values()):
+            deadlines.pop("", None)
+        elif not group.live:
+            return None
+        return problem if (problem := ailment(group)) and may_pass("", _MAY_PASS) else None
+
+    try:
+        yield from wait_for(context, unrest)
+    except GaveUp:
+        if not seen:
+            raise
+    return seen[0]
 
 
 def _cure(cause: Cause, case: Case) -> Actions:
     if cure := CURES.get(cause.code):
         yield from cure(cause, case)
-        yield Tally(causes=1)
     elif cause.task and cause.task != "repair":
         raise Failure(f"another task cures this: {command_line(cause.task, **cause.flags)}")
     else:

@@ -1,6 +1,7 @@
 """Whether a group serves."""
 
 from remedis.core.text import first_few
+from remedis.toolkit.groups.causes.roles import hidden_server
 from remedis.toolkit.groups.picture import Group
 from remedis.toolkit.groups.successor import write_refusal
 
@@ -24,11 +25,12 @@ def ailment(group: Group) -> str | None:
 
 
 def _primary_ailment(group: Group) -> str | None:
+    if hidden := hidden_server(group):
+        return f"{hidden}. It may be serving others, so check the way from here to it"
     if len(group.primaries) > 1:
         return f"{first_few([primary.name for primary in group.primaries])} are all primaries"
     if not group.primaries:
-        silent = first_few([f"{member.name} does not answer us" for member in group.absent])
-        return f"{silent or 'no member is a primary'}, and may be serving others" if silent else "it has no primary"
+        return "it has no primary"
     if group.sentinels and len(group.live_sentinels) < group.sentinels_needed:
         down = first_few([sentinel.name for sentinel in group.sentinels if not sentinel.connection])
         return f"too few Sentinels answer for a failover, which needs {group.sentinels_needed} ({down or 'none'} down)"

@@ -5,7 +5,7 @@ catalog, and its cure one in `CURES` of repair. A finder gets every kind of grou
 """
 
 from remedis.framework.context import PlanContext
-from remedis.toolkit.groups.causes import cluster, roles, servers
+from remedis.toolkit.groups.causes import cluster, roles, sentinels, servers
 from remedis.toolkit.groups.causes.cause import Cause, Finder
 from remedis.toolkit.groups.picture import Group
 
@@ -15,13 +15,18 @@ __all__ = ["Cause", "causes_of"]
 FINDERS: list[Finder] = [
     servers.busy_script,
     servers.wont_start,
+    sentinels.sentinel_blind,
     roles.no_primary,
+    roles.split_brain,
+    roles.orphan_replica,
+    sentinels.stale_sentinels,
     cluster.moved_nodes,
     cluster.lost_shards,
     cluster.open_slots,
     cluster.retired_nodes,
     cluster.functions_differ,
     servers.sync_failing,
+    roles.replica_diverged,
 ]
 
 

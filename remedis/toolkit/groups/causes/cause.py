@@ -22,6 +22,7 @@ class Cause:
     flags: Mapping[str, object] = field(default_factory=dict)
     severity: Severity = "critical"
     details: Any = None  # whatever its cure needs to know
+    may_pass: float = 0.0  # the seconds for which `repair` first waits, since the group may heal itself
 
 
 # Reads the causes off a picture. It needs the context only for what a picture lacks, such as a log.

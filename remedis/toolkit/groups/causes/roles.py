@@ -1,15 +1,173 @@
 """Causes in who follows whom, outside a cluster."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from itertools import count as numbers
+from pathlib import Path
 
-from remedis.core.text import first_few
+from remedis.core.text import count, first_few
 from remedis.framework.context import PlanContext
+from remedis.keyspace.members import Member
+from remedis.server.refusals import is_busy
 from remedis.toolkit.groups.causes.cause import Cause
+from remedis.toolkit.groups.one_primary import astray, evident_primary, likeliest_primary, plan_one_primary
 from remedis.toolkit.groups.picture import Group
+from remedis.toolkit.groups.planner import UNKNOWN, Mending, Roles, SaveCopy, TakeOver, UnsafeChange
+from remedis.toolkit.groups.sentinels import is_lost
+from remedis.toolkit.groups.successor import roles_of
+from remedis.toolkit.groups.versions import may_skip_commands
+
+_RECONNECT = 3.0  # seconds; a replica tries once a second
+_SENTINEL_FAILOVER = 15.0  # seconds from missing a primary to naming its successor
+_SYMPTOMS = ("replica-lag", "no-replica", "writes-refused", "replica-differs", "sync-failing")
 
 
-def no_primary(group: Group, _: PlanContext) -> Iterator[Cause]:
-    if group.is_cluster or group.primaries or group.absent or not group.live:
+def no_primary(group: Group, context: PlanContext) -> Iterator[Cause]:
+    if stuck := [each for each in group.live if each.is_handing_over and group.primaries in ([], [each])]:
+        evidence = "is stuck in a FAILOVER, and no server takes writes"
+        yield Cause("no-primary", stuck[0].name, evidence, _SYMPTOMS, may_pass=_RECONNECT)
+    elif not group.primaries and _is_in_full_view(group):
+        followed = {group.primary_of(member) for member in group.live}
+        dead = [member.name for member in group.absent if member.name in followed]
+        evidence = "does not answer, so no server takes writes" if dead else "no server takes writes"
+        evidence += f". {_beliefs(group, group.live)}"
+        may_pass = max(_time_to_reconnect(group.live), _time_to_fail_over(group))
+        yield _cause("no-primary", [*dead, group.live[0].name][0], evidence, group, context, may_pass)
+
+
+def split_brain(group: Group, context: PlanContext) -> Iterator[Cause]:
+    sides = [member for member in group.live if member.is_primary or member.is_detached]
+    if not (group.primaries and len(sides) > 1 and _is_in_full_view(group)):
         return
-    follows = first_few([f"{member.name} follows {group.primary_of(member)}" for member in group.live])
-    yield Cause("no-primary", group.live[0].name, f"no server takes writes: {follows}", ["replica-lag"])
+    stays = _choice(group, roles_of(context, group))
+    stray = next(member for member in sides if member.name != stays)
+    evidence = f"its data has parted from that of {stays}. {_beliefs(group, sides)}"
+    if any(
+        stray.name in group.known_to(each)
+        for each in group.live_sentinels
+        if group.believed_primary(each) != stray.name
+    ):
+        evidence += f". Be quick: Sentinel will soon make {stray.name} a replica, which erases what only it holds"
+    yield _cause("split-brain", stray.name, evidence, group, context)
+
+
+def orphan_replica(group: Group, context: PlanContext) -> Iterator[Cause]:
+    """Yield a cause for replicas that follow a retired address, a ring, or a server of another group."""
+    if len(group.primaries) != 1 or not _is_in_full_view(group) or any(each.is_detached for each in group.live):
+        return
+    (primary,) = group.primaries
+    if orphans := [group.members[role.name] for role in astray(group.roles(), primary.name)]:
+        evidence = f"does not follow the primary. {_beliefs(group, [*orphans, primary])}"
+        yield _cause("orphan-replica", orphans[0].name, evidence, group, context, _time_to_reconnect(orphans))
+
+
+def replica_diverged(group: Group, context: PlanContext) -> Iterator[Cause]:
+    for name, role in roles_of(context, group).items():
+        primary = group.members.get(role.primary or "")
+        if not (role.diverged and role.healthy and primary and primary.is_healthy):
+            continue
+        replica = group.members[name]
+        rejected = int(replica.info.get("unexpected_error_replies", 0))
+        evidence = f"has rejected {count(rejected, 'command')} of {primary.name}" if rejected else "awaits a full sync"
+        evidence += ", so it may lack writes, though its offset is right"
+        if rejected and may_skip_commands(ours := replica.server.release, theirs := primary.server.release):
+            evidence += f". It runs {ours}, and {primary.name} {theirs}: upgrade it, or this will happen again"
+        yield Cause("replica-diverged", name, evidence, severity="warning")
+
+
+def hidden_server(group: Group) -> str | None:
+    """Return which server may be a primary that serves others, though it does not answer us."""
+    for member in group.absent:
+        if is_busy(member.problem):
+            return f"{member.name} is busy with a script"
+        silent = f"{member.name} does not answer us"
+        for replica in group.replicas_of(member):
+            if replica.is_healthy or replica.is_catching_up:
+                return f"{silent}, but {replica.name} still has its link to it"
+        for sentinel in group.live_sentinels:
+            entry = group.known_to(sentinel).get(member.name)
+            if entry and not is_lost(entry) and (entry["role-reported"] == b"master" or not group.primaries):
+                return f"{silent}, but {sentinel.name} still hears from it"
+    return None
+
+
+def may_lose_writes(group: Group, plan: Sequence[Mending]) -> bool:
+    """Return whether the plan puts a replica in the place of a server whose data cannot be read."""
+    strangers = [each for each in group.live if group.primary_of(each) == UNKNOWN and not each.is_detached]
+    return bool(group.absent or strangers) and any(isinstance(transition, TakeOver) for transition in plan)
+
+
+def copies_to_save(roles: Roles, plan: Sequence[Mending]) -> list[str]:
+    return [each.server for each in plan if isinstance(each, SaveCopy) and roles[each.server].keys]
+
+
+def _is_in_full_view(group: Group) -> bool:
+    """Return whether the roles can be judged: every server that matters answers, and Sentinel is not changing them."""
+    if (
+        group.is_cluster
+        or not group.live
+        or any(each.is_loading or each.is_handing_over for each in group.members.values())
+    ):
+        return False
+    is_changing = group.primaries and any(sentinel.is_failing_over for sentinel in group.live_sentinels)
+    return not (is_changing or hidden_server(group))
+
+
+def _choice(group: Group, roles: Roles) -> str:
+    return evident_primary(roles, group.named_primary) or likeliest_primary(roles, group.named_primary)
+
+
+def _cause(code: str, host: str, evidence: str, group: Group, context: PlanContext, may_pass: float = 0.0) -> Cause:
+    """Return the cause with the flags that its cure needs. One that involves a choice or a loss is only a check."""
+    roles, flags = roles_of(context, group), dict[str, object]()
+    primary = _choice(group, roles)
+    if not evident_primary(roles, group.named_primary):
+        flags["to"] = primary
+        evidence += ". Nothing shows which one is to be the primary: choose it with --to"
+    with suppress(UnsafeChange):  # `repair` says why
+        plan = plan_one_primary(roles, primary)
+        if saved := copies_to_save(roles, plan):
+            names = (Path(f"{saved[0].replace(':', '-')}{f'-{n}' * (n > 1)}.ndjson") for n in numbers(1))
+            flags["archive"] = str(next(name for name in names if not name.exists()))
+        flags["accept_loss"] = may_lose_writes(group, plan)
+    flags["check"] = any(flags.values())
+    return Cause(code, host, evidence, _SYMPTOMS, flags=flags, may_pass=may_pass)
+
+
+def _beliefs(group: Group, members: Sequence[Member]) -> str:
+    said = [_belief(group, member) for member in members]
+    named: dict[str, list[str]] = {}
+    for sentinel in group.live_sentinels:
+        named.setdefault(group.believed_primary(sentinel), []).append(sentinel.name)
+    said += [f"{first_few(names)} name{'s' * (len(names) == 1)} {primary}" for primary, names in named.items()]
+    return "; ".join(said)
+
+
+def _belief(group: Group, member: Member) -> str:
+    keys = count(member.keys, "key")
+    if member.is_primary:
+        return f"{member.name} is a primary with {keys} and {count(len(group.replicas_of(member)), 'replica')}"
+    if member.is_detached:
+        return f"{member.name} has {keys}, and an unfinished repair has stopped its writes"
+    followed = group.primary_of(member)
+    whom = ":".join(map(str, member.followed_address)) if followed == UNKNOWN else followed
+    return f"{member.name} follows {whom}, with {keys} at offset {int(member.info['master_repl_offset']):,}"
+
+
+def _time_to_reconnect(replicas: Sequence[Member]) -> float:
+    """Return how long these replicas may yet take to show that their primary is alive."""
+    down_for = (int(each.info.get("master_link_down_since_seconds", 0)) for each in replicas)
+    return max(0.0, _RECONNECT - min((seconds if seconds >= 0 else 0) for seconds in down_for))
+
+
+def _time_to_fail_over(group: Group) -> float:
+    """Return how long the Sentinels may yet take to promote a replica. One that could have done so by now cannot."""
+    able = [sentinel for sentinel in group.live_sentinels if sentinel.candidates]
+    if len(group.live_sentinels) < group.sentinels_needed or not able:
+        return 0.0
+    entry = able[0].primary
+    missed_in = (int(entry["down-after-milliseconds"]) - int(entry["last-ok-ping-reply"])) / 1000
+    if group.believed_primary(able[0]) in (member.name for member in group.live):
+        missed_in = -_SENTINEL_FAILOVER  # it is a replica, which Sentinel is slow to notice
+    is_at_work = any(sentinel.is_failing_over for sentinel in able)
+    return _SENTINEL_FAILOVER if is_at_work else max(0.0, missed_in + _SENTINEL_FAILOVER)

@@ -1,0 +1,295 @@
+"""The cures that give a plain or a Sentinel group one primary, and replicas that have all its data."""
+
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import nullcontext
+from dataclasses import dataclass, replace
+from itertools import cycle
+from pathlib import Path
+
+from remedis.core.errors import Failure
+from remedis.core.results import Change, Finding
+from remedis.core.text import count, first_few
+from remedis.framework.context import ApplyContext
+from remedis.framework.events import Effect, Event, Tally
+from remedis.framework.operation import PlanAgain
+from remedis.framework.steps import Action, Actions
+from remedis.keyspace.members import Member
+from remedis.operations.topology.repair.case import Case
+from remedis.operations.topology.repair.sentinels import name_primary
+from remedis.operations.topology.repair.stray_data import save_differences
+from remedis.toolkit.config.borrowed import borrowing
+from remedis.toolkit.groups import planner
+from remedis.toolkit.groups.addresses import address_for
+from remedis.toolkit.groups.causes import Cause
+from remedis.toolkit.groups.causes.roles import copies_to_save, may_lose_writes
+from remedis.toolkit.groups.handover import send_clients_away
+from remedis.toolkit.groups.membership import FullSync, follow, note_gaps
+from remedis.toolkit.groups.one_primary import evident_primary, plan_one_primary
+from remedis.toolkit.groups.operation import describe_role, finish_hand_overs, serving_roles
+from remedis.toolkit.groups.persistence import save_roles
+from remedis.toolkit.groups.picture import Group
+from remedis.toolkit.groups.planner import Mending, Role
+from remedis.toolkit.groups.successor import libraries_lacking
+from remedis.toolkit.groups.survey import look
+
+_UNSAVED_ROLE = "unsaved-role"  # a record on a server, from before its role changes until its file has the new one
+# A detached server follows port 0 of its own loopback. Sentinel repoints a replica whose wrong primary has stood still
+# for a while, which would erase its data. So the spelling changes while it is read.
+_NOWHERE = ("127.0.0.1", "127.0.1", "127.1")
+_RESPELL_EVERY = 0.7  # seconds
+
+
+def one_primary(_: Cause, case: Case) -> Actions:
+    group, roles = case.group, case.roles
+    if any(member.is_handing_over for member in group.live):
+        yield from finish_hand_overs(case.context, group)
+        case.roles = serving_roles(case.context, group)
+        return
+    primary = _chosen_primary(case)
+    plan = plan_one_primary(roles, primary)
+    _require_allowed(case, primary, plan)
+    actions = [_action_for(transition, case) for transition in plan]
+    # Before a promotion, so that no Sentinel promotes another. Before a long read of a stray, for its clients' sake.
+    place = next((at for at, each in enumerate(plan) if isinstance(each, planner.TakeOver)), None)
+    place = sum(isinstance(each, planner.Detach) for each in plan) if place is None else place
+    actions[place:place] = name_primary(case, primary)
+    yield from _consequences(case, primary, plan)
+    yield from (action.as_step() for action in actions)
+    case.roles = planner.roles_after(roles, *plan)
+
+
+def full_sync(cause: Cause, case: Case) -> Actions:
+    replica = case.group.member(cause.host)
+    if not replica.server.config("port"):
+        raise Failure(
+            "CONFIG is hidden there, so its count of errors cannot be reset. Restart it without its data files"
+        )
+    yield _NoteGaps(replica.name).as_step()
+    yield FullSync(replica.name).as_step()
+
+
+def unsaved_roles(case: Case) -> Actions:
+    """Yield the step that saves the roles which this run or an unfinished one has changed."""
+    if names := [each.name for each in case.group.live if case.context.records.get(each.server, _UNSAVED_ROLE)]:
+        yield _SaveRoles(names).as_step()
+
+
+def _chosen_primary(case: Case) -> str:
+    roles = case.roles
+    if not case.to:
+        if primary := evident_primary(roles, case.group.named_primary):
+            return primary
+        raise Failure("nothing shows which server is to be the primary. Name it with --to")
+    if not roles[case.to].holding:
+        raise Failure(f"{case.to}, which --to names, does not answer")
+    if (source := planner.source_of(roles, case.to)) != case.to:
+        raise Failure(f"{case.to} is a healthy replica of {source}. Give --to {source}, and use `failover` afterwards")
+    return case.to
+
+
+def _require_allowed(case: Case, primary: str, plan: Sequence[Mending]) -> None:
+    group, lacking = case.group, []
+    if (saved := copies_to_save(case.roles, plan)) and not case.archive:
+        lacking.append(f"{first_few(saved)} may hold writes that {primary} lacks. Add --archive FILE to save them")
+    if may_lose_writes(group, plan) and not case.accept_loss:
+        lacking.append(f"{_loss(group, primary)}. If it will not be back soon, add --accept-loss")
+    if lacking:
+        raise Failure("; ".join(lacking))
+    for member in (group.member(each.server) for each in plan):
+        if not member.server.offers("replicaof"):
+            raise Failure(f"REPLICAOF is renamed on {member.name}, so it cannot be given a new role")
+    for member in (group.member(each.server) for each in plan if isinstance(each, planner.Detach)):
+        if member.server.setting("replica-read-only") == "no":
+            raise Failure(
+                f"{member.name} has replica-read-only no, so nothing would stop its writes. Run `remedis harden --only "
+                f"--set replica-read-only=yes --limit {member.name}` first"
+            )
+        if not case.accept_loss and (library := libraries_lacking(member, group.member(primary))):
+            raise Failure(
+                f"{primary} lacks {library}, which {member.name} has, and an archive holds no functions. "
+                "FUNCTION LOAD it there, or add --accept-loss"
+            )
+
+
+def _loss(group: Group, primary: str) -> str:
+    gone = first_few([member.name for member in group.absent]) or "the old primary"
+    return f"writes that {gone} has acknowledged, and that never reached {primary}, are lost with it"
+
+
+def _consequences(case: Case, primary: str, plan: Sequence[Mending]) -> Iterator[Finding]:
+    group = case.group
+    if may_lose_writes(group, plan):
+        yield Finding("writes-may-be-lost", "warning", primary, _loss(group, primary))
+        for member in (each for each in group.absent if each.host.listed):
+            host, port = address_for(group.member(primary).server, group.member(primary), group)
+            message = (
+                f"before you start it again, put `replicaof {host} {port}` in its config file, or it may be a second "
+                "primary. Copy its data files first, if you want the writes that only they have"
+            )
+            yield Finding("old-primary", "warning", member.name, message)
+    is_moved = any(isinstance(each, planner.TakeOver) or not case.roles[each.server].primary for each in plan)
+    if is_moved and not group.sentinels:
+        yield Finding("clients-not-told", "info", primary, "only it takes writes from now on. Point all clients there")
+
+
+def _action_for(transition: Mending, case: Case) -> Action:
+    roles = case.roles
+    match transition:
+        case planner.Detach(server):
+            return _Detach(roles[server], "takes no writes")
+        case planner.SaveCopy(server, primary):
+            return _SaveCopy(server, primary, case.archive, case.accept_loss)
+        case planner.TakeOver(server):
+            return _TakeOver(roles[server], "primary", roles)
+        case planner.Rejoin(server, primary):
+            is_mirror = planner.source_of(roles, server) != server
+            return _Rejoin(roles[server], f"replica of {primary}", primary, is_mirror)
+
+
+@dataclass
+class _ChangeRole(Action):
+    """Gives one server a new role, if the group is still as the plan saw it."""
+
+    planned: Role
+    after: str
+
+    def effects(self) -> Sequence[Effect]:
+        return [Change(self.planned.name, describe_role(replace(self.planned, healthy=True)), self.after)]
+
+    def plan_items(self) -> Sequence[bytes]:
+        return [f"{self.planned.name}: {self.after}".encode()]
+
+    def run(self, context: ApplyContext) -> Iterator[Event]:
+        group = look(context)
+        member = group.member(self.planned.name)
+        context.records.put(member.server, _UNSAVED_ROLE, True)
+        self._change(context, group, member)
+        yield from self.effects()
+
+    def _change(self, context: ApplyContext, group: Group, member: Member) -> None:
+        raise NotImplementedError
+
+
+class _Detach(_ChangeRole):
+    """Makes a server a replica of nobody. It keeps its data and refuses writes, also if remedis goes away."""
+
+    def _change(self, context: ApplyContext, group: Group, member: Member) -> None:
+        context.writable(member.server).call("REPLICAOF", _NOWHERE[0], 0)
+
+
+@dataclass
+class _TakeOver(_ChangeRole):
+    roles: planner.Roles
+
+    def _change(self, context: ApplyContext, group: Group, member: Member) -> None:
+        if group.primaries or {each.name for each in group.live} - {
+            name for name, role in self.roles.items() if role.holding
+        }:
+            raise PlanAgain("a server has come back, or has become a primary")
+        for each in group.live:
+            if not each.is_detached:
+                _require_unchanged(group, self.roles[each.name])
+        context.writable(member.server).call("REPLICAOF", "NO", "ONE")
+
+
+@dataclass
+class _Rejoin(_ChangeRole):
+    primary: str
+    is_mirror: bool  # it had all its data from a stray, which is saved
+
+    def _change(self, context: ApplyContext, group: Group, member: Member) -> None:
+        if group.primaries != [group.member(self.primary)]:
+            raise PlanAgain(f"{self.primary} is not the one primary")
+        if not (member.is_detached or self.is_mirror or group.primary_of(member) == self.primary):
+            _require_unchanged(group, self.planned)
+        follow(context, group, member, group.member(self.primary))
+        if member.is_detached and group.sentinels:
+            send_clients_away(context, member)
+
+
+def _require_unchanged(group: Group, planned: Role) -> None:
+    now = group.roles()[planned.name]
+    if now.keys and now.offset != planned.offset:
+        raise PlanAgain(f"{planned.name} has got more writes")
+
+
+@dataclass
+class _SaveCopy(Action):
+    """Saves the keys that a detached server alone holds, or holds otherwise than the primary."""
+
+    server: str
+    primary: str
+    archive: Path | None
+    accept_loss: bool
+
+    def effects(self) -> Sequence[Effect]:
+        return (
+            [Change(f"keys of {self.server} that {self.primary} lacks or holds otherwise", None, f"in {self.archive}")]
+            if self.archive
+            else []
+        )
+
+    def run(self, context: ApplyContext) -> Iterator[Event]:
+        group = look(context)
+        stray, primary = group.member(self.server), group.member(self.primary)
+        _require_detached(stray)
+        if not stray.keys:
+            return
+        if not self.archive:
+            raise Failure(f"{stray.name} has taken writes meanwhile. Add --archive FILE to save them")
+        is_mute = stray.server.setting("replica-serve-stale-data") == "no"
+        spellings, respelt_at, saved = cycle(_NOWHERE), time.monotonic(), 0
+        with borrowing(context, stray.server, {"replica-serve-stale-data": "yes"}) if is_mute else nullcontext():
+            for event in save_differences(context, stray, primary, self.archive, accept_loss=self.accept_loss):
+                saved += event["archived_keys"] if isinstance(event, Tally) else 0
+                yield event
+                if group.sentinels and time.monotonic() - respelt_at > _RESPELL_EVERY:
+                    _require_detached(stray)
+                    context.writable(stray.server).call("REPLICAOF", next(spellings), 0)
+                    respelt_at = time.monotonic()
+        _require_detached(stray)
+        yield from self.effects()
+        if saved:
+            message = (
+                f"{count(saved, 'key')} that {primary.name} lacks or holds otherwise, saved in {self.archive}. "
+                "`restore` puts back those that it lacks, and lists the others as conflicts"
+            )
+            remedy = context.on(primary.host).command("restore", archive=self.archive, check=True)
+            yield Finding("stray-data", "warning", stray.name, message, remedy)
+
+
+def _require_detached(stray: Member) -> None:
+    now = replace(stray, info=stray.server.info("replication"))
+    if not now.is_detached:
+        raise Failure(f"something else has given {stray.name} a new role before all its data was saved")
+    if now.info.get("slave_read_only", now.info.get("replica_read_only")) == "0":
+        raise Failure(f"{stray.name} has replica-read-only no, and so still takes writes")
+
+
+@dataclass
+class _NoteGaps(Action):
+    """Moves what a replica's count of errors says into a record, so that an error after its full sync shows."""
+
+    replica: str
+
+    def plan_items(self) -> Sequence[bytes]:
+        return [f"{self.replica}: full sync".encode()]
+
+    def run(self, context: ApplyContext) -> Iterator[Event]:
+        group = look(context)
+        replica = group.member(self.replica)
+        note_gaps(context, replica, group.member(group.primary_of(replica) or ""))
+        context.writable(replica.server).call("CONFIG", "RESETSTAT")
+        yield from ()
+
+
+@dataclass
+class _SaveRoles(Action):
+    names: Sequence[str]
+
+    def run(self, context: ApplyContext) -> Iterator[Event]:
+        members = [each for each in look(context).live if each.name in self.names and not each.is_detached]
+        yield from save_roles(context, members)
+        for member in members:
+            context.records.remove(member.server, _UNSAVED_ROLE)

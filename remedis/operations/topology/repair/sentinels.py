@@ -1,0 +1,219 @@
+"""The cures for Sentinels that cannot act, or that believe what is no longer true."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+
+from remedis.core.errors import Failure, TransientError
+from remedis.core.results import Change
+from remedis.core.secrets import remember_password
+from remedis.core.text import count, first_few
+from remedis.framework.context import ApplyContext
+from remedis.framework.events import Effect, Event
+from remedis.framework.operation import PlanAgain
+from remedis.framework.steps import Action, Actions
+from remedis.inventory.host import is_port
+from remedis.keyspace.members import address_in
+from remedis.operations.topology.repair.case import Case
+from remedis.server.protocol import Command
+from remedis.toolkit.config.logins import DEFAULT_USER, live_users, refused_login
+from remedis.toolkit.groups.addresses import address_for
+from remedis.toolkit.groups.causes import Cause
+from remedis.toolkit.groups.causes.sentinels import (
+    Blindness,
+    is_known_to_sentinels,
+    is_refused,
+    renamed_commands,
+    retired_in,
+)
+from remedis.toolkit.groups.picture import Group
+from remedis.toolkit.groups.sentinels import HELLO_CHANNEL, Sentinel, is_down
+from remedis.toolkit.groups.survey import GaveUp, look, wait_for
+
+_LOGS_IN_AGAIN = 2.5  # seconds
+_NOBODY = "127.0.0.1", 0, "0" * 40  # the address and the run id of a Sentinel that does not exist
+
+
+def restore_sight(cause: Cause, case: Case) -> Actions:
+    blindness: Blindness = cause.details
+    if not (blindness.refused or blindness.renamed):
+        raise Failure(cause.evidence)
+    password = _password_for_sentinels(case.group) if blindness.refused else ""
+    names = {command: _name_for(command, new) for command, new in renamed_commands(case.group, case.context).items()}
+    for sentinel in case.group.live_sentinels if blindness.refused else ():  # the others fail when they next connect
+        yield _GivePassword(sentinel.name, password).as_step()
+    for name, commands in blindness.renamed.items():
+        yield _Rename(name, {command: names[command] for command in commands}).as_step()
+
+
+def refresh(_: Cause, case: Case) -> Actions:
+    group = case.group
+    primary = next(name for name, role in case.roles.items() if role.holding and not role.primary)
+    yield from (action.as_step() for action in name_primary(case, primary))
+    for sentinel in group.live_sentinels:
+        if retired := retired_in(sentinel, group, case.context):
+            yield _Reset(sentinel.name, len(sentinel.others), len(sentinel.others) - len(retired)).as_step()
+
+
+def name_primary(case: Case, primary: str) -> list[Action]:
+    """Return the step that has every Sentinel name this server, unless they do, or an earlier cure has seen to it."""
+    group = case.group
+    believed = {group.believed_primary(sentinel) for sentinel in group.live_sentinels} - {primary}
+    if not believed or case.named_primary == primary:
+        return []
+    if not (case.to or is_known_to_sentinels(group, primary)):
+        raise Failure(f"no Sentinel knows {primary}. If it is their group's primary, confirm that with --to {primary}")
+    case.named_primary = primary
+    return [_NamePrimary(first_few(sorted(believed)), primary)]
+
+
+def _password_for_sentinels(group: Group) -> str:
+    """Return a password of the default user that all servers take. No Sentinel shows which user it logs in as."""
+    for member in group.live:
+        clients = (member.server.attempt("CLIENT", "LIST", "TYPE", "normal") or b"").decode(errors="replace")
+        if any(
+            " name=sentinel-" in line and f" user={DEFAULT_USER} " not in f"{line} " for line in clients.splitlines()
+        ):
+            raise Failure(
+                "the Sentinels log in as a user of their own. Give them its password: SENTINEL SET NAME auth-pass"
+            )
+    users = [live_users(member.server, member.name) for member in group.live]
+    for password in (group.live[0].host.endpoint.password, group.live[0].server.setting("requirepass"), ""):
+        if password is not None and not any(refused_login(each, None, password) for each in users):
+            remember_password(password)
+            return password
+    raise Failure(
+        "remedis knows no password of the default user that all servers take. Give the Sentinels a login that they all "
+        "take: SENTINEL SET NAME auth-user USER auth-pass PASSWORD"
+    )
+
+
+def _name_for(command: str, names: set[str]) -> str:
+    if len(names) > 1:
+        raise Failure(f"the servers have different names for {command}, and Sentinel can use only one")
+    (name,) = names
+    if not name and command != "CONFIG":
+        raise Failure(f"{command} is switched off on the servers, and Sentinel needs it. Give it a name there")
+    return name or "ECHO"  # Sentinel sends CONFIG REWRITE, and does not mind the reply
+
+
+def _sentinel(group: Group, name: str) -> Sentinel:
+    if not (found := [each for each in group.live_sentinels if each.name == name]):
+        raise TransientError(f"{name} does not answer")
+    return found[0]
+
+
+@dataclass
+class _GivePassword(Action):
+    sentinel: str
+    password: str
+
+    def effects(self) -> Sequence[Effect]:
+        return [Change(f"login of {self.sentinel}", "an old one", "the servers' own")]
+
+    def plan_items(self) -> Sequence[bytes]:
+        return [f"{self.sentinel}: login".encode()]
+
+    def run(self, context: ApplyContext) -> Iterator[Event]:
+        sentinel = _sentinel(look(context), self.sentinel)
+        context.writable(sentinel.server).call("SENTINEL", "SET", sentinel.service, "auth-pass", self.password)
+        yield from self.effects()
+        with suppress(GaveUp):
+            yield from wait_for(context, self._still_refused, _LOGS_IN_AGAIN)
+            return
+        if look(context).primaries:  # Redis 6.2 keeps its connections, and logs in only on new ones
+            yield from _reset(context, self.sentinel)
+
+    def _still_refused(self, group: Group) -> str | None:
+        known = group.known_to(_sentinel(group, self.sentinel))
+        return next((f"{name} refuses {self.sentinel}" for name, entry in known.items() if is_refused(entry)), None)
+
+
+@dataclass
+class _Rename(Action):
+    sentinel: str
+    names: dict[str, str]  # by command. They are secrets
+
+    def effects(self) -> Sequence[Effect]:
+        return [Change(f"{command} of {self.sentinel}", "its old name", "the servers' name") for command in self.names]
+
+    def plan_items(self) -> Sequence[bytes]:
+        return [f"{self.sentinel}: {command}".encode() for command in self.names]
+
+    def run(self, context: ApplyContext) -> Iterator[Event]:
+        sentinel = _sentinel(look(context), self.sentinel)
+        for command, name in self.names.items():
+            context.writable(sentinel.server).call("SENTINEL", "SET", sentinel.service, "rename-command", command, name)
+        yield from self.effects()
+
+
+@dataclass
+class _NamePrimary(Action):
+    """Tells each Sentinel of the primary as they tell each other: by a greeting with a newer epoch.
+
+    SENTINEL REMOVE and MONITOR would drop its passwords and scripts, and lose to the epoch of one that is down.
+    """
+
+    before: str
+    primary: str
+
+    def effects(self) -> Sequence[Effect]:
+        return [Change("the primary that Sentinel names", self.before, self.primary)]
+
+    def plan_items(self) -> Sequence[bytes]:
+        return [f"Sentinel names {self.primary}".encode()]
+
+    def run(self, context: ApplyContext) -> Iterator[Event]:
+        group = look(context)
+        primary, sentinels = group.member(self.primary), group.live_sentinels
+        if rival := next((each for each in group.primaries if each is not primary), None):
+            raise PlanAgain(f"{rival.name} has become a primary")
+        host, port = address_for(primary.server, primary, group)
+        epoch = max(int(each.primary["config-epoch"]) for each in sentinels) + 1
+        peers = [(*address_in(entry), entry["runid"].decode()) for each in sentinels for entry in each.others]
+        for sentinel in sentinels:
+            known = [(*address_in(entry), entry["runid"].decode()) for entry in sentinel.others]
+            senders = known + [peer for peer in peers if sentinel.id not in (None, peer[2])]
+            sender = next((peer for peer in senders if is_port(peer[1])), _NOBODY)
+            greeting = ",".join(map(str, (*sender, epoch, sentinel.service, host, port, epoch)))
+            commands: list[Command] = [("PUBLISH", HELLO_CHANNEL, greeting)]
+            commands += [("SENTINEL", "RESET", sentinel.service)] * (sender is _NOBODY)
+            context.writable(sentinel.server).pipeline(commands)
+        yield from self.effects()
+
+
+@dataclass
+class _Reset(Action):
+    sentinel: str
+    before: int
+    after: int
+
+    def effects(self) -> Sequence[Effect]:
+        return [Change(self.sentinel, f"knows {count(self.before, 'other Sentinel')}", f"knows {self.after:,}")]
+
+    def plan_items(self) -> Sequence[bytes]:
+        return [f"{self.sentinel}: reset".encode()]
+
+    def run(self, context: ApplyContext) -> Iterator[Event]:
+        yield from wait_for(context, lambda group: group.disagreement() or _unmet(group))
+        yield from _reset(context, self.sentinel)
+        yield from self.effects()
+
+
+def _reset(context: ApplyContext, name: str) -> Iterator[Event]:
+    """Have a Sentinel forget all but the primary, and wait until it has found the live ones again."""
+    sentinel = _sentinel(look(context), name)
+    context.writable(sentinel.server).call("SENTINEL", "RESET", sentinel.service)
+    yield from wait_for(context, lambda group: _unmet(group, name))
+
+
+def _unmet(group: Group, name: str | None = None) -> str | None:
+    """Return whom a Sentinel, or any of them, has yet to find."""
+    replicas = [each for primary in group.primaries for each in group.replicas_of(primary) if each.is_healthy]
+    announced = {each.name for each in replicas if each.info.get("replica_announced") != "0"}
+    for sentinel in (each for each in group.live_sentinels if name in (None, each.name)):
+        if missing := announced - group.known_to(sentinel).keys():
+            return f"{sentinel.name} has not found {min(missing)} yet"
+        if sum(not is_down(entry) for entry in sentinel.others) + 1 < len(group.live_sentinels):
+            return f"{sentinel.name} has not found all other Sentinels yet"
+    return None

@@ -1,0 +1,84 @@
+"""Saves the keys that a server alone holds, or holds otherwise than the primary, for `restore`."""
+
+from collections.abc import Generator, Iterator
+from pathlib import Path
+
+from remedis.core.errors import CommandError, Failure
+from remedis.core.key_page import KeyPage
+from remedis.core.results import Finding
+from remedis.core.text import show
+from remedis.framework.context import PlanContext, Scope
+from remedis.framework.events import Event, Progress, Tally
+from remedis.keyspace.keyspace import ReadOnlyKeyspace
+from remedis.keyspace.members import Member
+from remedis.keyspace.routing import Router
+from remedis.toolkit.keys.reading.byte_budget import ElementTooLarge
+from remedis.toolkit.keys.removal.archiving import Archiver
+from remedis.toolkit.keys.transfer.differences import Clocks, compare_keys, differing
+from remedis.toolkit.keys.transfer.reader import KeyReader, LiveKey
+from remedis.toolkit.keys.transfer.writes import is_key_change
+
+# An archive keeps a digest of what has replaced each key, for `undo`. No digest means that nothing can be undone.
+_NO_DIGEST = 0
+
+
+def save_differences(
+    context: PlanContext, stray: Member, primary: Member, archive: Path, *, accept_loss: bool
+) -> Iterator[Event]:
+    """Save what differs, in every database. The stray must take no writes; the primary may."""
+    for db in stray.server.databases():
+        # No client writes to the stray, so a long read there is better than a key that is left behind.
+        source = KeyReader(_alone(context, stray, db).keyspace, allow_stall=True)
+        home = _alone(context, primary, db)
+        target, archiver = KeyReader(home.keyspace), Archiver(home, archive, "repair")
+        clocks = Clocks.between(source.keyspace, target.keyspace)
+        for page in source.keyspace.scan(b"*"):
+            for read in source.read(page.keys):
+                if isinstance(read, KeyPage):
+                    if lacking := _lacking(read, target, clocks):
+                        archiver.save_page(lacking, [_NO_DIGEST] * len(lacking))
+                        yield Tally(archived_keys=len(lacking))
+                elif (yield from _differs(read, target, clocks)):
+                    yield from _save_whole(read, archiver, accept_loss=accept_loss)
+            yield Progress(f"saving what only {stray.name} holds", page.scanned, page.total)
+
+
+def _alone(context: PlanContext, member: Member, db: int) -> PlanContext:
+    """Return a context whose keyspace is one database of just this server, whatever its role."""
+    side = PlanContext(context.run, context.fleet, context.session, member.host, [member], {}, Scope.KEYSPACE, db)
+    side.keyspace = ReadOnlyKeyspace(Router([member], context.fleet, context.session, db, pinned=True))
+    return side
+
+
+def _lacking(page: KeyPage, target: KeyReader, clocks: Clocks) -> KeyPage:
+    places = dict(zip(page.keys, range(len(page)), strict=True))
+    for held in target.read(page.keys):
+        if isinstance(held, KeyPage):
+            others = set(differing(page.pick(map(places.__getitem__, held.keys)), held, clocks))
+            for key in (key for index, key in enumerate(held.keys) if index not in others):
+                del places[key]
+    return page.pick(places.values())
+
+
+def _differs(key: LiveKey, target: KeyReader, clocks: Clocks) -> Generator[Progress, None, bool]:
+    """Return whether the primary is not seen to hold the same."""
+    try:
+        return bool((yield from compare_keys(key, target.whole_key(key.key), clocks)))
+    except ElementTooLarge:
+        return True
+    except CommandError as refusal:
+        if not is_key_change(refusal):
+            raise
+        return True
+
+
+def _save_whole(key: LiveKey, archiver: Archiver, *, accept_loss: bool) -> Iterator[Event]:
+    if not key.is_opaque:
+        yield from archiver.save_replaced(key, _NO_DIGEST)
+        yield Tally(archived_keys=1)
+    elif accept_loss:
+        yield Finding("cannot-archive", "warning", show(key.key), f"is lost, since an archive cannot hold a {key.type}")
+    else:
+        raise Failure(
+            f"{show(key.key)} differs, and an archive cannot hold a {key.type}. DUMP it, and add --accept-loss"
+        )

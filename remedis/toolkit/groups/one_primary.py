@@ -1,0 +1,85 @@
+"""Plans the way from any roles to one primary that all follow. Like the planner, it touches no server."""
+
+from remedis.toolkit.groups.planner import (
+    Detach,
+    Mending,
+    Rejoin,
+    Role,
+    Roles,
+    SaveCopy,
+    TakeOver,
+    cannot_follow,
+    chain_of,
+    is_kept,
+    roles_after,
+)
+
+
+def astray(roles: Roles, primary: str) -> list[Role]:
+    """Return the other servers that answer, and that do not follow this one, not even through a chain."""
+    others = [role for role in roles.values() if role.holding and role.name != primary]
+    if roles[primary].primary:
+        return others
+    return [role for role in others if _root_of(roles, role.name) != primary]
+
+
+def evident_primary(roles: Roles, named: str | None) -> str | None:
+    """Return the server that is to be the primary, if the evidence says. `named` is the choice of most Sentinels."""
+    holders = _holders(roles)
+    if not (primaries := [role for role in holders if not role.primary]):
+        if any(role.holding and not role.holding.stands_at for role in holders):
+            return None  # a repair has detached it, and may have promoted another server since
+        freshest = [role for role in holders if all(role is other or role.has_all_of(other) for other in holders)]
+        fit = [role for role in freshest if role.priority and not role.diverged]
+        return min(fit, key=lambda role: _rank(roles, role, named)).name if fit else None
+    best = min(primaries, key=lambda role: _rank(roles, role, named))
+    rivals = [role for role in astray(roles, best.name) if role.keys]
+    is_alone = all(role.primary and role.shares_history_with(best) for role in rivals)
+    return best.name if best.name == named or is_alone else None
+
+
+def likeliest_primary(roles: Roles, named: str | None) -> str:
+    """Return the server to suggest, where the operator has to choose."""
+    return min(_holders(roles), key=lambda role: (bool(role.primary), _rank(roles, role, named))).name
+
+
+def plan_one_primary(roles: Roles, primary: str) -> list[Mending]:
+    """Stop the writes of every other primary, save what this server lacks, and have all follow it."""
+    plan: list[Mending] = []
+    now = dict(roles)
+
+    def add(*transitions: Mending) -> None:
+        now.update(roles_after(now, *transitions))
+        plan.extend(transitions)
+
+    others = sorted(astray(roles, primary), key=lambda role: (bool(role.primary), -role.offset, role.name))
+    for role in others:
+        if not role.primary or not is_kept(now, role.name, primary):
+            add(Detach(role.name), SaveCopy(role.name, primary))
+    plan.sort(key=lambda transition: isinstance(transition, SaveCopy))  # no stray takes writes while another is read
+    if roles[primary].primary:
+        add(TakeOver(primary))
+    # The last of a chain first, while the server above it still has its data.
+    for role in sorted(others, key=lambda role: -len(chain_of(now, role.name))):
+        if now[role.name].primary != primary:
+            add(Rejoin(role.name, primary))
+    return plan
+
+
+def _holders(roles: Roles) -> list[Role]:
+    """Return the servers that have data, or else all that answer."""
+    answering = [role for role in roles.values() if role.holding]
+    return [role for role in answering if role.keys] or answering
+
+
+def _root_of(roles: Roles, name: str) -> str:
+    """Return the end of a server's chain. A link that is down counts, but not one to a server that is."""
+    chain = chain_of(roles, name)
+    return next((each for each in chain if not roles[each].holding), chain[-1])
+
+
+def _rank(roles: Roles, role: Role, named: str | None) -> tuple[object, ...]:
+    """Return a key by which the best primary sorts first."""
+    outdates = any(cannot_follow(other, role) for other in roles.values())
+    followers = sum(_root_of(roles, name) == role.name for name in roles) if not role.primary else 0
+    return role.name != named, -followers, outdates, -role.offset if role.primary else 0, role.priority, role.name
