@@ -11,7 +11,7 @@ from tests.support.scenarios import uneven
 from tests.support.servers import calls, client
 from tests.test_contract import MOST_BYTES, documented_rights, may_change_something
 
-pytestmark = pytest.mark.parametrize("task", sorted(ROLE_SCENARIOS.keys() - {"repair"}))
+pytestmark = pytest.mark.parametrize("task", ROLE_SCENARIOS)
 KEYS = ("{a}list", "{b}list", "{c}list")
 ELEMENTS = uneven(2000, large=5)
 READS = ("replconf", "acl|dryrun")  # the first is the replicas' own

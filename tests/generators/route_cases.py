@@ -212,12 +212,16 @@ class RoleWorld:
     def __init__(self, resources, task, quirks):
         sandbox = resources.enter_context(Sandbox(password=_PASSWORD))
         kinds = {"failover": "sentinel" if "sentinel" in quirks else "plain", "restart": "plain", "add-node": "plain"}
+        kinds["repair"] = "plain"
         self._fleet = fleet = Fleet(sandbox, kinds.get(task, "cluster"), replicas=int(task in kinds))
         self._options = {"to": "cache-2"} if task == "failover" and not fleet.sentinels else {}
         self._supervisor = resources.enter_context(Supervisor(fleet.servers))
         application = fleet.connect()
         for number in range(60):
             application.set(f"{{b}}{number}" if number % 3 else f"key:{number}", number)
+        if task == "repair":
+            fleet.replica.call("REPLICAOF", "NO", "ONE")
+            fleet.replica.call("FLUSHALL")
         if task == "add-node":
             fleet.servers.append(spare := sandbox.server(name="spare"))
             spare.variables["redis_replica_of"] = "cache-1"

@@ -189,7 +189,9 @@ def _for_remove_node(sandbox):
 
 
 def _for_repair(sandbox):
-    return Fleet(sandbox, "plain"), []
+    fleet = Fleet(sandbox, "plain", 0)
+    fleet.servers.append(sandbox.server(f"replicaof 127.0.0.1 {sandbox.free_port()}", name="orphan"))
+    return fleet, []
 
 
 # For each task that changes roles: a fleet with work to do, and the flags that do it.

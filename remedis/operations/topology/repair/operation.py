@@ -20,6 +20,7 @@ from remedis.operations.topology.repair.cures import CURES
 from remedis.operations.topology.repair.outcome import ailment
 from remedis.operations.topology.repair.roles import unsaved_roles
 from remedis.toolkit.groups.causes import Cause, causes_of
+from remedis.toolkit.groups.causes.roles import CHOOSE
 from remedis.toolkit.groups.operation import TOPOLOGY_LOCK, first_roles, require_known, topology_table
 from remedis.toolkit.groups.picture import Group
 from remedis.toolkit.groups.successor import roles_of
@@ -34,7 +35,7 @@ class _Treated:
 
     def __init__(self) -> None:
         self.seen: set[tuple[str, str]] = set()
-        self.cured: set[tuple[str, str]] = set()
+        self.cured: dict[tuple[str, str], Cause] = {}
         self.is_refused = False  # in the last plan
 
 
@@ -74,16 +75,18 @@ class Repair(Operation[Action]):
         if not causes and (problem := ailment(group)):
             yield topology_table(context, case.roles)
             raise Failure(f"left alone, since remedis knows no safe cure for this state: {problem}")
+        if self.to and causes and not chosen:
+            raise Failure(f"left alone, since {self.to} is not in this group. Choose the group with --limit")
         if chosen and not (causes or chosen.is_primary):
             raise Failure(
                 f"the group serves, and {chosen.name} is not its primary. `remedis failover --to` changes that"
             )
         for cause in causes:
             treated.seen.add((cause.code, cause.host))
-            yield Finding(cause.code, "warning", cause.host, cause.evidence)
+            yield Finding(cause.code, "warning", cause.host, cause.evidence.removesuffix(CHOOSE))
             try:
                 yield from _cure(cause, case)
-                treated.cured.add((cause.code, cause.host))
+                treated.cured[cause.code, cause.host] = cause
             except TransientError:
                 raise
             except Failure as refusal:
@@ -107,6 +110,9 @@ class Repair(Operation[Action]):
             return f"{causes[0].code} on {causes[0].host}: {causes[0].evidence}" if causes else ailment(group)
 
         group = look(context) if treated.is_refused else (yield from wait_for(context, unmet))
+        for cause in () if treated.is_refused else treated.cured.values():
+            before = cause.evidence.removesuffix(CHOOSE)
+            yield Finding(cause.code, "info", cause.host, f"{cause.code} is repaired. Before: {before}")
         for member in () if treated.is_refused else group.absent:
             yield Finding("node-down", "warning", member.name, "does not answer, and the group serves without it")
         if treated.seen:

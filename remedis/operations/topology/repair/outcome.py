@@ -4,6 +4,7 @@ from remedis.core.text import first_few
 from remedis.toolkit.groups.causes.roles import hidden_server
 from remedis.toolkit.groups.picture import Group
 from remedis.toolkit.groups.successor import write_refusal
+from remedis.toolkit.keys.headroom import Memory
 
 
 def ailment(group: Group) -> str | None:
@@ -21,6 +22,8 @@ def ailment(group: Group) -> str | None:
             return f"{member.name} is in the middle of a FAILOVER"
         if member.is_primary and (refusal := write_refusal(member, int(member.info["connected_slaves"]))):
             return f"{member.name} refuses writes: {refusal}"
+        if member.is_primary and 0 < (memory := Memory.of(member.server)).limit < memory.used and not memory.evicts:
+            return f"{member.name} refuses writes: it is over its maxmemory"
     return group.disagreement()
 
 

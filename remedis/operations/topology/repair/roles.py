@@ -26,7 +26,7 @@ from remedis.toolkit.groups.causes.roles import copies_to_save, may_lose_writes
 from remedis.toolkit.groups.handover import send_clients_away
 from remedis.toolkit.groups.membership import FullSync, follow, note_gaps
 from remedis.toolkit.groups.one_primary import evident_primary, plan_one_primary
-from remedis.toolkit.groups.operation import describe_role, finish_hand_overs, serving_roles
+from remedis.toolkit.groups.operation import CHOSEN_PRIMARY, describe_role, finish_hand_overs, serving_roles
 from remedis.toolkit.groups.persistence import save_roles
 from remedis.toolkit.groups.picture import Group
 from remedis.toolkit.groups.planner import Mending, Role
@@ -37,6 +37,7 @@ _UNSAVED_ROLE = "unsaved-role"  # a record on a server, from before its role cha
 # A detached server follows port 0 of its own loopback. Sentinel repoints a replica whose wrong primary has stood still
 # for a while, which would erase its data. So the spelling changes while it is read.
 _NOWHERE = ("127.0.0.1", "127.0.1", "127.1")
+_DETACHED = "takes no writes"
 _RESPELL_EVERY = 0.7  # seconds
 
 
@@ -49,7 +50,7 @@ def one_primary(_: Cause, case: Case) -> Actions:
     primary = _chosen_primary(case)
     plan = plan_one_primary(roles, primary)
     _require_allowed(case, primary, plan)
-    actions = [_action_for(transition, case) for transition in plan]
+    actions = [_action_for(transition, plan, case) for transition in plan]
     # Before a promotion, so that no Sentinel promotes another. Before a long read of a stray, for its clients' sake.
     place = next((at for at, each in enumerate(plan) if isinstance(each, planner.TakeOver)), None)
     place = sum(isinstance(each, planner.Detach) for each in plan) if place is None else place
@@ -133,18 +134,20 @@ def _consequences(case: Case, primary: str, plan: Sequence[Mending]) -> Iterator
         yield Finding("clients-not-told", "info", primary, "only it takes writes from now on. Point all clients there")
 
 
-def _action_for(transition: Mending, case: Case) -> Action:
+def _action_for(transition: Mending, plan: Sequence[Mending], case: Case) -> Action:
     roles = case.roles
+    found = describe_role(replace(roles[transition.server], healthy=True))
     match transition:
         case planner.Detach(server):
-            return _Detach(roles[server], "takes no writes")
+            return _Detach(roles[server], found, _DETACHED)
         case planner.SaveCopy(server, primary):
             return _SaveCopy(server, primary, case.archive, case.accept_loss)
         case planner.TakeOver(server):
-            return _TakeOver(roles[server], "primary", roles)
+            return _TakeOver(roles[server], found, "primary", roles)
         case planner.Rejoin(server, primary):
             is_mirror = planner.source_of(roles, server) != server
-            return _Rejoin(roles[server], f"replica of {primary}", primary, is_mirror)
+            before = _DETACHED if planner.Detach(server) in plan else found
+            return _Rejoin(roles[server], before, f"replica of {primary}", primary, is_mirror)
 
 
 @dataclass
@@ -152,10 +155,11 @@ class _ChangeRole(Action):
     """Gives one server a new role, if the group is still as the plan saw it."""
 
     planned: Role
+    before: str
     after: str
 
     def effects(self) -> Sequence[Effect]:
-        return [Change(self.planned.name, describe_role(replace(self.planned, healthy=True)), self.after)]
+        return [Change(self.planned.name, self.before, self.after)]
 
     def plan_items(self) -> Sequence[bytes]:
         return [f"{self.planned.name}: {self.after}".encode()]
@@ -190,6 +194,7 @@ class _TakeOver(_ChangeRole):
         for each in group.live:
             if not each.is_detached:
                 _require_unchanged(group, self.roles[each.name])
+        context.records.put(member.server, CHOSEN_PRIMARY, True)
         context.writable(member.server).call("REPLICAOF", "NO", "ONE")
 
 
@@ -203,7 +208,9 @@ class _Rejoin(_ChangeRole):
             raise PlanAgain(f"{self.primary} is not the one primary")
         if not (member.is_detached or self.is_mirror or group.primary_of(member) == self.primary):
             _require_unchanged(group, self.planned)
-        follow(context, group, member, group.member(self.primary))
+        for record in (_UNSAVED_ROLE, CHOSEN_PRIMARY):  # someone may have promoted it by hand
+            context.records.put(group.primaries[0].server, record, True)
+        follow(context, group, member, group.primaries[0])
         if member.is_detached and group.sentinels:
             send_clients_away(context, member)
 

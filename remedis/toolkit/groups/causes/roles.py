@@ -17,9 +17,10 @@ from remedis.toolkit.groups.sentinels import is_lost
 from remedis.toolkit.groups.successor import roles_of
 from remedis.toolkit.groups.versions import may_skip_commands
 
+CHOOSE = ". Nothing shows which one is to be the primary: choose it with --to"
 _RECONNECT = 3.0  # seconds; a replica tries once a second
 _SENTINEL_FAILOVER = 15.0  # seconds from missing a primary to naming its successor
-_SYMPTOMS = ("replica-lag", "no-replica", "writes-refused", "replica-differs", "sync-failing")
+_SYMPTOMS = ("replica-lag", "no-replica", "writes-refused", "sync-failing", "failed-over", "restart-would-lose")
 
 
 def no_primary(group: Group, context: PlanContext) -> Iterator[Cause]:
@@ -123,7 +124,7 @@ def _cause(code: str, host: str, evidence: str, group: Group, context: PlanConte
     primary = _choice(group, roles)
     if not evident_primary(roles, group.named_primary):
         flags["to"] = primary
-        evidence += ". Nothing shows which one is to be the primary: choose it with --to"
+        evidence += CHOOSE
     with suppress(UnsafeChange):  # `repair` says why
         plan = plan_one_primary(roles, primary)
         if saved := copies_to_save(roles, plan):
