@@ -102,6 +102,8 @@ class Rotating:
             self.password = NEW
             for server in self.guarded:
                 server.password = NEW
+                server.client.close()
+                server.client = server.connect()
 
     def await_logins(self):
         goal = self._logins + 2 * len(self.guarded)

@@ -54,7 +54,11 @@ def test_no_login_fails_and_no_link_breaks(kind, login, options):
         old, everyone = group.password, [server.name for server in group.guarded]
         group.start_clients()
         links = group.links()
-        assert "unfinished-rotation" in group.run().findings
+        with group.connect(group.servers[0]).pubsub() as subscriber:
+            subscriber.subscribe("news")
+            assert subscriber.get_message(timeout=60)
+            assert "unfinished-rotation" in group.run().findings
+            assert group.servers[0].call("PUBSUB", "NUMSUB", "news") == [b"news", 1]
         assert statuses(group.run()) == {"ok"}
         assert group.links() == links
         assert group.failed_logins() == []
@@ -127,9 +131,13 @@ def test_it_refuses_what_would_lock_someone_out():
         replica.call("CONFIG", "SET", "masterauth", OLD)
         assert "still needed, by masterauth on cache-2" in refusal(group, "--finish")
         group.run()
+        replica.call("ACL", "SETUSER", "default", f"<{OLD}")  # as a --finish that is killed before it saves leaves it
         with client(primary, client_name="checkout", single_connection_client=True):
             assert "checkout at 127.0.0.1 (1)" in group.run("--finish").findings["clients-not-known"]["message"]
         assert primary.client.setting("requirepass") == NEW
+        group.deploy()
+        group.restart(replica)
+        assert group.accepting(OLD) == []
 
 
 @any_server

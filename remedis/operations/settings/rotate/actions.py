@@ -17,7 +17,9 @@ from remedis.toolkit.config.edits import diff
 from remedis.toolkit.config.goals import Goal
 from remedis.toolkit.config.live import set_live
 from remedis.toolkit.groups.persistence import config_files
-from remedis.toolkit.groups.sentinels import Sentinel
+from remedis.toolkit.groups.picture import Group
+from remedis.toolkit.groups.sentinels import Entry, Sentinel
+from remedis.toolkit.groups.survey import wait_for
 
 OLD, NEW = "the old password", "the new password"
 
@@ -98,6 +100,18 @@ class TellSentinel(Action):
             if isinstance(reply, ErrorReply) and "not configured to use an ACL file" not in str(reply):
                 raise Failure(f"{self.sentinel.name} refuses {' '.join(command[:2])}; its log may say why")
         yield from self.changes
+        # A new auth-pass makes it connect again. If a quorum did that at once, it could take the primary for dead.
+        if any(command[1] == "SET" for command in self.commands):
+            yield from wait_for(context, self._lacks_primary)
+
+    def _lacks_primary(self, group: Group) -> str | None:
+        now = next((each for each in group.live_sentinels if each.name == self.sentinel.name), None)
+        return None if now and is_linked(now.primary) else f"{self.sentinel.name} has no link to the primary"
+
+
+def is_linked(entry: Entry) -> bool:
+    """Return whether a Sentinel gets answers from the server or Sentinel of this entry."""
+    return not {b"s_down", b"disconnected"} & {*entry["flags"].split(b",")}
 
 
 def goals_of(settings: Mapping[str, str]) -> list[Goal]:

@@ -16,7 +16,7 @@ from remedis.framework.events import Event, Summary
 from remedis.framework.operation import Behaviour, Impact, Operation, Order, PlanAgain
 from remedis.framework.steps import Action, Actions
 from remedis.inventory.host import Host, is_port
-from remedis.operations.settings.rotate.actions import TellSentinel
+from remedis.operations.settings.rotate.actions import TellSentinel, is_linked
 from remedis.operations.settings.rotate.certificates import plan_reload
 from remedis.operations.settings.rotate.rotation import Rotation, is_unmet, new_password
 from remedis.toolkit.activity.clients import TooManyClients, read_clients
@@ -73,19 +73,21 @@ class Rotate(Operation[Action]):
         if missing := absentee(group):
             raise Failure(f"{missing}. It would be locked out later, so the whole group must be up")
         rotation = Rotation(context, group, self.persist)
-        stages = [rotation.additions(), rotation.moves(repeat=self.finish)]
         if self.finish:
-            if unmet := _unmet(stages[0]):
-                raise Failure(f"the new password is not yet one of {unmet}. Run rotate without --finish first")
-            if unmet := _unmet(stages[1]):
+            if lacking := first_few(rotation.lacking_new):
+                raise Failure(f"the new password does not work on {lacking} yet. Run rotate without --finish first")
+            first = rotation.moves(repeat=True)
+            if unmet := _unmet(first):
                 raise Failure(f"the old password is still needed, by {unmet}. Run rotate without --finish first")
-            stages = [stages[1], rotation.removals()]
+            second = rotation.removals()
             yield from _clients(rotation) if rotation.accepts_old else ()
-        yield from _notes([step for stage in stages for step in stage])
-        first, second = stages
+        else:
+            first = rotation.additions()
+            second = rotation.moves()
+        yield from _notes([*first, *second])
         yield from (step.as_step() for step in first)
         if second:
-            yield Confirm(self.persist, self._stages[:-1]).as_step()
+            yield Confirm(self.persist, self._stages[:1]).as_step()
         yield from (step.as_step() for step in second)
 
     def apply(self, work: Action, context: ApplyContext) -> Iterator[Event]:
@@ -128,7 +130,7 @@ class Rotate(Operation[Action]):
 
     @property
     def _stages(self) -> list[Stage]:
-        return [Rotation.additions, Rotation.moves, *[Rotation.removals] * self.finish]
+        return [Rotation.moves, Rotation.removals] if self.finish else [Rotation.additions, Rotation.moves]
 
     @property
     def _persist_flag(self) -> str | None:
@@ -181,7 +183,7 @@ def _unsound(group: Group) -> str | None:
         return f"{unlinked} has no link to its primary"
     for sentinel in group.sentinels:
         for entry in (sentinel.primary, *sentinel.replicas, *sentinel.others):
-            if is_port(int(entry["port"])) and {b"s_down", b"disconnected"} & {*entry["flags"].split(b",")}:
+            if is_port(int(entry["port"])) and not is_linked(entry):
                 return f"{sentinel.name} has no link to {group.named_in(sentinel, entry)}"
     return None
 

@@ -79,6 +79,11 @@ class Rotation:
         old = self.old and password_hash(self.old)
         return self.is_open or any(old in user.passwords for user in self.users.values())
 
+    @property
+    def lacking_new(self) -> list[str]:
+        new = password_hash(self.new)
+        return [name for name, user in self.users.items() if not (user.is_open or new in user.passwords)]
+
     def additions(self) -> list[Action]:
         new = {password_hash(self.new)}
         return list(
