@@ -1,25 +1,41 @@
 """One run at a time on a keyspace, across machines.
 
-The lock is a subscription: it writes nothing and ends with its process. Redis 8.8 takes no subscriber
-over maxmemory, and there the name of a connection stands in until there is room.
+The lock is a subscription: it writes nothing and ends with its connection. Redis 8.8 takes no subscriber
+over maxmemory, and there the name of the connection stands in until there is room.
+
+A connection can outlive its run, as when sshd keeps a dead tunnel open. So a run renews its lock, and a rival
+closes one that has been idle for too long. By then its holder has stopped writing, if it is alive at all.
 """
 
 import os
 import random
 import re
 import select
+import socket
+import threading
 import time
 from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from urllib.parse import unquote
 
-from remedis.core.errors import CommandError, Failure
+from remedis.core.errors import CommandError, Failure, TransientError
 from remedis.core.results import Finding
-from remedis.server.connection import ReadOnlyServer
+from remedis.core.text import printable
+from remedis.core.units import format_duration
+from remedis.server.connection import ReadOnlyServer, Server
 from remedis.server.link import Link
 from remedis.server.protocol import Argument, ErrorReply, pack
 from remedis.server.refusals import explain
+from remedis.state.folder import State
 
+LAPSES_AFTER = 60.0  # seconds without a renewal, by the server's clock
+_RENEW_AFTER = 1 / 6  # of that time
+_GIVE_UP_AFTER = 3 / 4  # of that time, by our own clock
 _TRIES = 6
 _ASK_EVERY = 1.0  # seconds
+_LIST_EVERY = 10.0  # seconds
+_MOST_SUBSCRIBERS = 5000  # CLIENT LIST holds the server for about 2 µs for each
 
 
 class LockTaken(Failure):
@@ -35,8 +51,9 @@ class Lock:
         self._token = os.urandom(8).hex()
         # A server can go on counting a subscription that we have lost. This channel tells ours from a rival's.
         self._own_channel = f"remedis:run:{self._token}"
-        self._by_name: list[Link] = []
-        self._subscribers: dict[ReadOnlyServer, Link] = {}  # by the job's own connection to each primary
+        self._leases: dict[ReadOnlyServer, _Lease] = {}  # by the job's own connection to each primary
+        self._rivals: list[_Rival] = []  # as last seen
+        self._listed_at: dict[ReadOnlyServer, float] = {}
         self._asked_at = 0.0
 
     def acquire(self, primaries: Sequence[ReadOnlyServer]) -> Finding | None:
@@ -45,7 +62,7 @@ class Lock:
             self.release()
             try:
                 # Each node counts only its own subscribers, and any node can fail over.
-                if all(self._alone_on(primary) for primary in primaries):
+                if all(self._take_on(primary) for primary in primaries):
                     return None
             except CommandError as refusal:
                 if not refusal.forbidden:
@@ -60,65 +77,193 @@ class Lock:
                 )
             self.release()
             time.sleep(random.uniform(0.02, 0.2))  # two runs that start together see each other
-        raise LockTaken(
-            f"another remedis run ({self._name}) is at work on this keyspace. Wait for it, or stop it; "
-            "`CLIENT LIST` shows where it runs."
-        )
+        unnamed = ". Wait for it, or stop it; `CLIENT LIST TYPE pubsub` shows where it runs."
+        holder = f": {self._rivals[0].describe()}" if self._rivals else unnamed
+        raise LockTaken(f"another remedis run ({self._name}) is at work on this keyspace{holder}")
 
     def is_held(self) -> bool:
-        """False once a connection of the lock has been closed, as by CLIENT KILL, or a server has lost it."""
-        # Runs that find room look only for subscribers, so subscribe as soon as a full server lets us.
-        for holder in list(self._by_name):
-            try:
-                if self._subscribe(holder):
-                    self._by_name.remove(holder)
-            except Failure:
-                return False
-        # Nothing is ever published on our channels, so a readable socket is a closed one.
-        sockets = select.poll()
-        for holder in self._subscribers.values():
-            sockets.register(holder.wire().socket, select.POLLIN)
-        if sockets.poll(0):
+        """Return False once the lock has lapsed, or a server has closed or lost one of its connections."""
+        if not all(lease.is_open() for lease in self._leases.values()):
             return False
         if time.monotonic() - self._asked_at < _ASK_EVERY:
             return True
         self._asked_at = time.monotonic()
-        subscribed = (primary for primary, holder in self._subscribers.items() if holder not in self._by_name)
+        subscribed = (primary for primary, lease in self._leases.items() if lease.is_subscribed)
         return all(primary.call("PUBSUB", "NUMSUB", self._own_channel)[1] for primary in subscribed)
 
     def release(self) -> None:
-        self._by_name.clear()
-        while self._subscribers:
-            self._subscribers.popitem()[1].close()
+        while self._leases:
+            self._leases.popitem()[1].close()
 
     def close(self) -> None:
         self.release()
 
-    def _alone_on(self, primary: ReadOnlyServer) -> bool:
-        holder = self._subscribers[primary] = Link(primary.endpoint, primary.session)
-        if not self._subscribe(holder):
-            self._by_name.append(holder)
-            prefix, own = f"{self._channel}:".encode(), self._token.encode()
-            _send(holder, "CLIENT", "SETNAME", prefix + own)
-            clients = primary.call("CLIENT", "LIST", "TYPE", "normal")
-            if set(re.findall(rb" name=%b(\w+) " % re.escape(prefix), clients)) - {own}:
-                return False
+    def _take_on(self, primary: ReadOnlyServer) -> bool:
+        lease = self._leases[primary] = _Lease(primary, (self._channel, self._own_channel))
+        holder = _as_word(f" process {os.getpid()} of {State(None).who}")
+        lease.begin(f"{self._channel}:{self._token}{holder}")
+        return self._is_alone_on(primary) or (self._close_lapsed(primary) and self._is_alone_on(primary))
+
+    def _is_alone_on(self, primary: ReadOnlyServer) -> bool:
+        if not self._leases[primary].is_subscribed and self._rivals_on(primary, "normal"):
+            return False
         _, everyone, _, ours = primary.call("PUBSUB", "NUMSUB", self._channel, self._own_channel)
         return bool(everyone == ours)
 
-    def _subscribe(self, holder: Link) -> bool:
+    def _close_lapsed(self, primary: ReadOnlyServer) -> bool:
+        """Look who holds the lock, and close the connections that have lapsed. Returns whether there were any."""
+        if primary in self._listed_at and time.monotonic() - self._listed_at[primary] < _LIST_EVERY:
+            return False
+        self._listed_at[primary] = time.monotonic()
+        self._rivals = []
+        with suppress(CommandError):  # this user may not list or close connections
+            clients = primary.info("clients")
+            if int(clients.get("pubsub_clients", clients.get("connected_clients", 0))) <= _MOST_SUBSCRIBERS:
+                self._rivals += self._rivals_on(primary, "pubsub")
+            if not self._leases[primary].is_subscribed:
+                self._rivals += self._rivals_on(primary, "normal")
+            lapsed = [rival for rival in self._rivals if rival.has_lapsed]
+            for rival in lapsed:
+                Server(primary.link).call("CLIENT", "KILL", "ID", rival.id)
+                self._rivals.remove(rival)
+            return bool(lapsed)
+        return False
+
+    def _rivals_on(self, primary: ReadOnlyServer, kind: str) -> list["_Rival"]:
+        clients = primary.call("CLIENT", "LIST", "TYPE", kind).decode(errors="replace")
+        line = rf"(?m)^id=(\d+) addr=(\S+) .*? name={re.escape(self._channel)}:([0-9a-f]{{16}})(\w*) .*?\bidle=(\d+)"
+        return [
+            _Rival(int(client_id), address, _from_word(holder).strip(), int(idle), primary.endpoint.address)
+            for client_id, address, token, holder, idle in re.findall(line, clients)
+            if token != self._token
+        ]
+
+
+@dataclass(frozen=True)
+class _Rival:
+    """Another run's connection for the same lock."""
+
+    id: int
+    address: str
+    holder: str  # empty for an older remedis, which does not renew its lock
+    idle: int  # seconds
+    server: str
+
+    @property
+    def has_lapsed(self) -> bool:
+        return bool(self.holder) and self.idle >= LAPSES_AFTER
+
+    def describe(self) -> str:
+        """Return who it is, and what the operator can do."""
+        who = f"{self.holder or 'an older remedis'}, connected from {self.address}"
+        silent = f"{who}. It has been silent for {format_duration(self.idle)}"
+        if self.has_lapsed:
+            return f"{silent}, and this user may not close it. Run `CLIENT KILL ID {self.id}` on {self.server}."
+        if self.holder and self.idle > LAPSES_AFTER * _RENEW_AFTER:
+            return f"{silent}. If it stays so, its lock lapses in {format_duration(LAPSES_AFTER - self.idle)}."
+        return f"{who}. Wait for it, or stop it."
+
+
+class _Lease:
+    """The connection that holds a lock on one server. A thread renews it, also while the job waits."""
+
+    def __init__(self, primary: ReadOnlyServer, channels: tuple[str, str]) -> None:
+        self.is_subscribed = False
+        self._channels = channels
+        self._link = Link(primary.endpoint, primary.session)
+        self._wire = self._link.wire()
+        self._renewed_at = time.time()  # the monotonic clock stands still while a laptop sleeps
+        self._lost_at: float | None = None
+        self._has_refused_a_write = False
+        self._in_use = threading.Lock()
+        self._closed = threading.Event()
+        self._link.session.write_guards.append(self._guard_write)
+
+    def begin(self, name: str) -> None:
+        refusal = None
         try:
-            _send(holder, "SUBSCRIBE", self._channel, self._own_channel)
-            holder.wire().receive(1)  # each channel has a reply of its own
+            self._call("CLIENT", "SETNAME", name)
+        except CommandError as error:
+            refusal = error
+        self._renew()
+        if refusal and not self.is_subscribed:
+            raise refusal
+        threading.Thread(target=self._keep_renewing, daemon=True).start()
+
+    def is_open(self) -> bool:
+        """Return whether the lease has neither lapsed nor lost its connection."""
+        if self._lost_at or self._has_lapsed():
+            return False
+        if not self._in_use.acquire(blocking=False):
+            return True  # a renewal is on its way
+        try:
+            # Runs that find room look only for subscribers, so subscribe as soon as a full server lets us.
+            if not self.is_subscribed:
+                self._renew()
+            # Nothing is ever published on our channels, so a readable socket is a closed one.
+            sockets = select.poll()
+            sockets.register(self._wire.socket, select.POLLIN)
+            return not sockets.poll(0)
+        except (Failure, ValueError):  # ValueError: the renewal has closed the socket just now
+            return False
+        finally:
+            self._in_use.release()
+
+    def close(self) -> None:
+        self._closed.set()
+        self._link.session.write_guards.remove(self._guard_write)
+        with suppress(OSError):
+            self._wire.socket.shutdown(socket.SHUT_RDWR)  # which ends a renewal that waits for its reply
+        with self._in_use:
+            self._link.close()
+
+    def _has_lapsed(self) -> bool:
+        """Return whether a rival may have closed it. An earlier loss, as in a restart, was no rival's work."""
+        return (self._lost_at or time.time()) - self._renewed_at > LAPSES_AFTER * _GIVE_UP_AFTER
+
+    def _guard_write(self, link: Link) -> None:
+        """Refuse a write to this server once the lease has lapsed."""
+        if link.run_id == self._link.run_id and self._has_lapsed():
+            # After the first refusal the runner takes the task's lock again. It cannot take up a turn in the middle.
+            kind = Failure if self._has_refused_a_write else TransientError
+            self._has_refused_a_write = True
+            raise kind(f"this run was silent for too long, and has lost {self._channels[0]}; run it again")
+
+    def _keep_renewing(self) -> None:
+        while not self._closed.wait(LAPSES_AFTER * _RENEW_AFTER) and not self._has_lapsed():
+            with self._in_use:
+                try:
+                    timeout = self._wire.socket.gettimeout()
+                    self._wire.socket.settimeout(None)  # a link that is dark for a while must not cost the lock
+                    self._renew()
+                    self._wire.socket.settimeout(timeout)
+                except (Failure, OSError):
+                    self._lost_at = time.time()
+                    return
+
+    def _renew(self) -> None:
+        """Subscribe, or subscribe again. Even a refusal starts the connection's idle time anew."""
+        sent_at = time.time()
+        try:
+            self._call("SUBSCRIBE", *self._channels)
+            self._wire.receive(1)  # each channel has a reply of its own
+            self.is_subscribed = True
         except CommandError as refusal:
             if refusal.code != "OOM":
                 raise
-            return False
-        return True
+        if not self._has_lapsed():  # else a rival's CLIENT KILL may be on its way
+            self._renewed_at = sent_at
+
+    def _call(self, *command: Argument) -> None:
+        self._wire.send(pack([command]))
+        if isinstance(reply := self._wire.receive(1)[0], ErrorReply):
+            raise explain(reply, self._link.endpoint)
 
 
-def _send(holder: Link, *command: Argument) -> None:
-    wire = holder.wire()
-    wire.send(pack([command]))
-    if isinstance(reply := wire.receive(1)[0], ErrorReply):
-        raise explain(reply, holder.endpoint)
+def _as_word(text: str) -> str:
+    """Return text as letters, digits and underscores, since an older remedis sees no other names of locks."""
+    return "".join(chr(byte) if bytes([byte]).isalnum() else f"_{byte:02x}" for byte in text.encode(errors="replace"))
+
+
+def _from_word(word: str) -> str:
+    return printable(unquote(word.replace("_", "%")))

@@ -43,6 +43,7 @@ class LinkGroup(Pacer):
     # By server process: the ids of the connections that were lost with a write on its way.
     to_fence: dict[str, list[int | None]] = field(default_factory=dict)
     unfenced: set[str] = field(default_factory=set)  # addresses at which such a write may still arrive
+    write_guards: list[Callable[["Link"], None]] = field(default_factory=list)  # each may refuse a write, by raising
 
 
 class Link:
@@ -129,7 +130,7 @@ class Link:
         self._fence()
         if reading:
             return self._timed(packed, count, allow)
-        self.writes += 1
+        self._begin_write()
         try:
             return self._timed(packed, count, allow)
         except _Lost:
@@ -149,7 +150,7 @@ class Link:
         """Send each write `interval` seconds after the last, and only then read the replies. Each is a batch."""
         self._fence()
         wire, replies, times = self.wire(), [], []
-        self.writes += 1
+        self._begin_write()
         try:
             for number, command in enumerate(commands):
                 time.sleep(interval if number else 0)
@@ -192,6 +193,11 @@ class Link:
             return answer
 
         return reply
+
+    def _begin_write(self) -> None:
+        for guard in self.session.write_guards:
+            guard(self)
+        self.writes += 1
 
     def _catch_up(self, wire: "Wire") -> None:
         if (kept := self._ahead) is not None:
