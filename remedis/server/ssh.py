@@ -121,40 +121,27 @@ class SshPool:
             raise Failure(f"SSH to {login.host} failed: {str(error) or 'no answer in time'}") from None
 
     def tunnel(self, login: SshLogin, endpoint: Endpoint) -> socket.socket:
-        """A real socket, since TLS and the reply parser need one, that is pumped through a channel."""
+        """Return a socket that leads to the endpoint, as seen from that machine."""
         if endpoint.socket:
             raise Failure("redis_tunnel cannot reach a Unix socket; use redis_port")
-        channel = self._forward(login, endpoint.host, endpoint.port)
-        ours, theirs = socket.socketpair()
-
-        def pump(read: Callable[[int], bytes], write: Callable[[bytes], None]) -> None:
-            with suppress(OSError, EOFError):
-                while data := read(2**16):
-                    write(data)
-            with suppress(OSError, EOFError):
-                theirs.shutdown(socket.SHUT_RDWR)
-                theirs.close()
-                channel.close()
-
-        for ends in ((theirs.recv, channel.sendall), (channel.recv, theirs.sendall)):
-            threading.Thread(target=pump, args=ends, daemon=True).start()
-        return ours
+        return self._forward(login, endpoint.host, endpoint.port)
 
     def close(self) -> None:
         for connection in reversed(self._connections.values()):
             if connection.client:
                 connection.client.close()
 
-    def _forward(self, via: SshLogin, host: str, port: int, jumps: int = 0) -> paramiko.Channel:
+    def _forward(self, via: SshLogin, host: str, port: int, jumps: int = 0) -> socket.socket:
         transport = self._transport(via, jumps)
         try:
-            return transport.open_channel("direct-tcpip", (host, port), ("127.0.0.1", 0), timeout=self._timeout)
+            channel = transport.open_channel("direct-tcpip", (host, port), ("127.0.0.1", 0), timeout=self._timeout)
         except (OSError, EOFError, paramiko.SSHException) as error:
             cause = getattr(error, "text", error)
             hint = ""
             if not jumps and not host.startswith("127."):
                 hint = ". If Redis listens on loopback only, set redis_host=127.0.0.1"
             raise Unreachable(f"cannot connect to {host}:{port} through {via.host}: {cause}{hint}") from None
+        return _as_socket(channel)
 
     def _transport(self, login: SshLogin, jumps: int = 0) -> paramiko.Transport:
         connection = self._connections.setdefault(login, _SshConnection())
@@ -210,8 +197,8 @@ class SshPool:
                 transport.sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         return client
 
-    def _route(self, login: SshLogin, settings: SshSettings, jumps: int) -> Any:
-        """The channel or socket that leads to the machine; None to connect directly."""
+    def _route(self, login: SshLogin, settings: SshSettings, jumps: int) -> socket.socket | None:
+        """Return the socket that leads to the machine, or None to connect directly."""
         if not settings.proxy_jump:
             return _Proxy(settings.proxy_command) if settings.proxy_command else None
         earlier, _, last = settings.proxy_jump.rpartition(",")
@@ -239,6 +226,29 @@ class _Proxy(socket.socket):
         super().close()
         self._process.kill()
         self._process.wait()
+
+
+def _as_socket(channel: paramiko.Channel) -> socket.socket:
+    """Return a real socket whose bytes two threads carry through the channel.
+
+    TLS and the reply parser need one. So does a connection through a bastion: paramiko closes its socket without
+    catching errors, and closing a channel raises EOFError once the link to the bastion is gone.
+    """
+    ours, theirs = socket.socketpair()
+    endings = (OSError, EOFError, paramiko.SSHException)
+
+    def carry(read: Callable[[int], bytes], write: Callable[[bytes], None]) -> None:
+        with suppress(*endings):
+            while data := read(2**16):
+                write(data)
+        with suppress(*endings):
+            theirs.shutdown(socket.SHUT_RDWR)
+            theirs.close()
+            channel.close()
+
+    for ends in ((theirs.recv, channel.sendall), (channel.recv, theirs.sendall)):
+        threading.Thread(target=carry, args=ends, daemon=True).start()
+    return ours
 
 
 def _is_unlocked(key_file: str) -> bool:
