@@ -2,9 +2,12 @@
 
 from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
+from contextlib import closing
 from typing import Any
 
+from remedis.core.errors import CommandError
 from remedis.inventory.host import Host
+from remedis.keyspace.cluster import slot_of
 from remedis.keyspace.routing import Router
 from remedis.keyspace.scan import Page, scan_server
 from remedis.keyspace.topology import Topology
@@ -57,8 +60,29 @@ class ReadOnlyKeyspace:
             self.router.scripts_tried = True
         return self.session.scripting
 
+    def keeps_slots_apart(self, keys: Sequence[bytes]) -> bool:
+        """Return whether a script or a transaction must not name these keys together, in case they are of two slots.
+
+        A sharded endpoint poses as one server, so it is asked once, with a command that does nothing.
+        """
+        if self.is_cluster or self.session.sharded:
+            return True
+        pair = list({slot_of(key): key for key in keys}.values())[:2] if not self.router.slots_tried else []
+        if len(pair) == 2:
+            probe = ("EVAL", ReadOnlyScript(b"return 1"), 2, *pair) if self.allows_scripts() else ("WATCH", *pair)
+            with closing(self.primaries[0].another_connection(self.db)) as server:
+                (reply,) = Server(server.link).pipeline([probe], allow=("CROSSSLOT", "ERR", "NOPERM"))
+            self.session.sharded = "CROSSSLOT" in str(reply)
+            self.router.slots_tried = True
+        return self.session.sharded
+
     def call(self, *command: Argument) -> Any:
-        return self.pipeline([command])[0]
+        try:
+            return self.pipeline([command])[0]
+        except CommandError as refusal:
+            if refusal.code != "CROSSSLOT" or command[0] != "EXISTS":
+                raise
+            return sum(self.pipeline([("EXISTS", key) for key in command[1:]]))
 
     def pipeline(self, commands: Sequence[Command], allow: Collection[str] = ()) -> list[Any]:
         return self.router.route(

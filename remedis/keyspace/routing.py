@@ -47,6 +47,7 @@ class Router:
         self.is_cluster = bool(members[0].nodes)
         self.sentinels = [sentinel for member in members for sentinel in member.sentinels]
         self.scripts_tried = False
+        self.slots_tried = False
         self.scans = 0  # how many have been begun
         self._resolver = TopologyResolver(members, fleet, session, served_only)
         self._servers: dict[str, ReadOnlyServer] = {}

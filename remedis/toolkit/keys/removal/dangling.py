@@ -39,8 +39,9 @@ class DanglingRemoval(ScanRemoval):
             return batch
         if batch.count >= batch.length:
             (self.expires_at,) = self.keyspace.expiries([self.key])
-        if not self.keyspace.is_cluster:  # there, a script cannot look at keys of other slots
-            still_gone = [(command, 0) for command in in_slices(("EXISTS",), self._keys_of(batch.items))]
+        named = self._keys_of(batch.items)
+        if not self.keyspace.keeps_slots_apart([self.key, *named]):
+            still_gone = [(command, 0) for command in in_slices(("EXISTS",), named)]
             batch.write = replace(batch.write, guards=[*batch.write.guards, *still_gone])
         return batch
 

@@ -84,7 +84,7 @@ class KeyBuilder:
         self._batches = {kind: keyspace.session.batches(limit=1024) for kind in (*LENGTH_COMMANDS, "groups")}
 
     def draft_of(self, source: WholeKey) -> Draft:
-        in_its_slot = self._keyspace.is_cluster or self._keyspace.session.sharded
+        in_its_slot = self._keyspace.keeps_slots_apart([source.key, source.key + DRAFT_SUFFIX])
         suffixes = chain([DRAFT_SUFFIX], (b":%d%b" % (number, DRAFT_SUFFIX) for number in count(2)))
         names = (name_beside(source.key, suffix, in_its_slot) for suffix in suffixes)
         return Draft(next(filter(self._is_free, names)), source.type, Digest(source.type))
