@@ -7,7 +7,7 @@ from pathlib import Path, PurePosixPath
 
 from remedis.core.errors import Failure
 from remedis.core.results import Change, Diff, Finding, Result
-from remedis.schedule.jobs import Format, ScheduledJob
+from remedis.schedule.jobs import ENVIRONMENT_FILE, OWN_ENVIRONMENT_FILE, Format, ScheduledJob
 from remedis.server.machine import Machine
 
 _ENABLE = """
@@ -58,7 +58,10 @@ class Installer:
         elif state != b"already":
             result.changes.append(Change(timer, None, "enabled and started"))
         if not job.system_wide:
-            message = "runs only while you are logged in, unless you run `loginctl enable-linger`"
+            message = (
+                "runs only while you are logged in, unless you run `loginctl enable-linger`. "
+                f"Put its passwords in ~/{OWN_ENVIRONMENT_FILE}, unless you may read {ENVIRONMENT_FILE}"
+            )
             result.findings.append(Finding("user-timer", "warning", timer, message))
 
     def _usual_folder(self, job: ScheduledJob) -> Path:

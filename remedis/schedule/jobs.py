@@ -13,6 +13,7 @@ from remedis.core.errors import UsageError
 
 Format = Literal["systemd", "cron", "kubernetes"]
 ENVIRONMENT_FILE = "/etc/remedis/env"
+OWN_ENVIRONMENT_FILE = ".config/remedis/env"  # in the home folder, for a job that may not read the other
 VAULT_PASSWORD_IN_POD = "/vault/password"
 _LONGEST_CRON_COMMAND = 998
 _GRACE = 300  # seconds past --max-runtime, before the scheduler kills the job
@@ -33,43 +34,67 @@ class ScheduledJob:
     system_wide: bool
 
     def files(self, format: Format) -> dict[str, str]:
-        """By file name."""
+        """Return the text of each file that the scheduler needs, by its name."""
         if not all(text.isprintable() for text in (*self.command, self.folder, self.title)):
             raise UsageError(f"the job {self.name} would hold a line break or another control character")
-        values = {"job": self, "limit": self.seconds + _GRACE, "environment_file": ENVIRONMENT_FILE}
         if format == "kubernetes":
-            # Kubernetes expands $(NAME) in arguments.
-            arguments = json.dumps([word.replace("$", "$$") for word in self.command[1:]])
-            schedule = portable(self.schedule, for_kubernetes=True)
-            values["has_vault"] = VAULT_PASSWORD_IN_POD in arguments
-            return {f"{self.name}.yaml": render("cronjob.yaml.j2", **values, schedule=schedule, arguments=arguments)}
+            return {f"{self.name}.yaml": self._cronjob()}
         if format == "cron":
-            command, folder = " ".join(map(_cron_word, self.command)), _cron_word(self.folder)
-            schedule = portable(self.schedule, for_kubernetes=False)
-            entry = render("cron.j2", **values, schedule=schedule, command=command, folder=folder)
-            if len(entry.splitlines()[-1].removeprefix(schedule).encode()) > _LONGEST_CRON_COMMAND:
-                raise UsageError(
-                    f"cron takes a command of at most {_LONGEST_CRON_COMMAND} bytes, and that of {self.name} is "
-                    "longer; move its --var values into the playbook"
-                )
-            return {self.name: entry}
-        text = {"title": self.title.replace("%", "%%").rstrip("\\"), "folder": self.folder.replace("%", "%%")}
+            return {self.name: self._cron_entry()}
+        return self._units()
+
+    def _cronjob(self) -> str:
+        program, *arguments = (word.replace("$", "$$") for word in self.command)  # Kubernetes expands $(NAME)
+        return self._render(
+            "cronjob.yaml.j2",
+            schedule=portable(self.schedule, for_kubernetes=True),
+            program=json.dumps(program),
+            arguments=json.dumps(arguments),
+            has_vault=any(VAULT_PASSWORD_IN_POD in word for word in arguments),
+        )
+
+    def _cron_entry(self) -> str:
+        schedule = portable(self.schedule, for_kubernetes=False)
+        command = " ".join(map(_cron_word, self.command))
+        entry = self._render("cron.j2", schedule=schedule, command=command, folder=_cron_word(self.folder))
+        if len(entry.splitlines()[-1].removeprefix(schedule).encode()) > _LONGEST_CRON_COMMAND:
+            raise UsageError(
+                f"cron takes a command of at most {_LONGEST_CRON_COMMAND} bytes, and that of {self.name} is "
+                "longer; move its --var values into the playbook"
+            )
+        return entry
+
+    def _units(self) -> dict[str, str]:
+        title = self.title.replace("%", "%%").rstrip("\\")
+        folder = self.folder.replace("%", "%%")
+        command = " ".join(map(_unit_word, self.command))
         return {
-            f"{self.name}.service": render(
-                "systemd.service.j2", **values, **text, command=" ".join(map(_unit_word, self.command))
-            ),
-            f"{self.name}.timer": render("systemd.timer.j2", **text, calendars=on_calendar(self.schedule)),
+            f"{self.name}.service": self._render("systemd.service.j2", title=title, folder=folder, command=command),
+            f"{self.name}.timer": self._render("systemd.timer.j2", title=title, calendars=on_calendar(self.schedule)),
         }
+
+    def _render(self, template: str, **values: object) -> str:
+        return render(
+            template,
+            job=self,
+            limit=self.seconds + _GRACE,
+            environment_file=ENVIRONMENT_FILE,
+            own_environment_file=OWN_ENVIRONMENT_FILE,
+            **values,
+        )
 
 
 def job_name(play: str) -> str:
-    """Valid for a unit, for a file in cron.d, and for a CronJob, which allows 52 characters."""
+    """Return a name that suits a unit, a file in cron.d, and a CronJob, which allows 52 characters."""
     slug = re.sub(r"[^a-z0-9]+", "-", play.lower())[:44].strip("-")
     return f"remedis-{slug or format(crc32(play.encode()), '08x')}"
 
 
 def _cron_word(word: str) -> str:
-    """cron turns a bare % into a line break. Some crons also halve two backslashes, so a quote follows each one."""
+    """Return a word quoted for cron and its shell.
+
+    cron turns a bare % into a line break. Some crons also halve two backslashes, so a quote follows each one.
+    """
     pieces = filter(None, re.split(r"(%)|(?<=\\)", word))
     return "".join("\\%" if piece == "%" else shlex.quote(piece) for piece in pieces) or "''"
 

@@ -111,6 +111,58 @@ def test_the_cronjob_cannot_overlap_has_a_cap_and_takes_its_arguments_as_text(sc
     assert "--var=key=$$(HOME): 'x' #" in arguments
 
 
+def pod_command(path):
+    container = YAML(typ="safe").load(path)["spec"]["jobTemplate"]["spec"]["template"]["spec"]["containers"][0]
+    assert not any("$(" in word or "$$" in word for word in container["command"])  # Kubernetes would change these
+    return container["command"] + container["args"]
+
+
+def program_that(tmp_path, script):
+    (program := tmp_path / "program").write_text(f"#!/bin/sh\n{script}\n")
+    program.chmod(0o755)
+    return program
+
+
+@pytest.mark.parametrize("code", [0, 1, 2, 3, 4])
+def test_the_pod_and_the_unit_take_the_same_exit_codes_for_a_success(schedule, out, tmp_path, code):
+    for format in ("kubernetes", "systemd"):
+        schedule("--format", format, "--program", program_that(tmp_path, f'[ "$1" = play ] && exit {code}'))
+    successes = re.search(r"SuccessExitStatus=(.*)", (out / "remedis-nightly-trim.service").read_text())[1].split()
+    ended = subprocess.run(pod_command(out / "remedis-nightly-trim.yaml"))
+    assert ended.returncode == (0 if str(code) in successes else code)
+
+
+def test_a_pod_that_is_told_to_stop_passes_that_on_and_waits_for_the_run(schedule, out, tmp_path):
+    script = f"trap 'sleep 0.2; touch {tmp_path}/stopped; exit 143' TERM; echo ready; while :; do sleep 0.05; done"
+    schedule("--format", "kubernetes", "--program", program_that(tmp_path, script))
+    with subprocess.Popen(pod_command(out / "remedis-nightly-trim.yaml"), stdout=subprocess.PIPE) as pod:
+        pod.stdout.readline()
+        pod.terminate()
+    assert pod.returncode == 143
+    assert (tmp_path / "stopped").exists()
+
+
+@pytest.mark.parametrize("format", ["cron", "systemd"])
+def test_a_job_that_cannot_read_the_machines_environment_file_has_its_own(
+    server, db, book, out, tmp_path, monkeypatch, format
+):
+    db.rpush("log", *range(5))
+    (own := tmp_path / ".config/remedis/env").parent.mkdir(parents=True)
+    own.write_text(f"REDISCLI_AUTH='{server.password}'\n")
+    monkeypatch.setattr(os, "geteuid", lambda: 1000)
+    url = f"redis://127.0.0.1:{server.port}"
+    assert remedis("schedule", book, "--url", url, "--format", format, "--install", "--out", out).code == 0
+    environment = {"PATH": os.defpath, "HOME": tmp_path}
+    if format == "cron":
+        command = ["sh", "-c", cron_command(out / "remedis-nightly-trim")]
+    else:
+        command = unit_command(unit := out / "remedis-nightly-trim.service")
+        named = re.findall(r"^EnvironmentFile=-%h/(.*)", unit.read_text(), re.MULTILINE)
+        environment |= dict(line.split("=") for name in named for line in shlex.split((tmp_path / name).read_text()))
+    subprocess.run(command, env=environment, stdin=subprocess.DEVNULL, check=True)
+    assert db.llen("log") == 2
+
+
 @pytest.mark.parametrize("remote", [False, True], ids=["here", "over ssh"])
 def test_install_changes_only_what_differs(request, server, book, out, tmp_path, remote):
     variables = {"ansible_host": "127.0.0.1", "redis_port": server.port, "redis_password": server.password}
