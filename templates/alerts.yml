@@ -52,4 +52,4 @@ groups:
         for: 5m
         labels: {severity: warning}
         annotations:
-          summary: "remedis doctor has not run for half an hour"
+          summary: "remedis doctor has not written {{ $labels.textfile }} for half an hour"

@@ -43,12 +43,17 @@ def _no_formula(cell: Value) -> Value:
 
 
 def _exposition(metrics: MetricsFile) -> str:
+    """Return the gauges in Prometheus's text format.
+
+    node_exporter serves all its files as one, and drops a series that two of them have. So each names its file.
+    """
     from prometheus_client import CollectorRegistry, Gauge, generate_latest
 
     registry = CollectorRegistry()
     gauges: dict[str, Gauge] = {}
     for name, description, labels, value in metrics.samples:
+        labels = {**labels, "textfile": metrics.path.name}
         if name not in gauges:
             gauges[name] = Gauge(name, description, list(labels), registry=registry)
-        (gauges[name].labels(**labels) if labels else gauges[name]).set(value)
+        gauges[name].labels(**labels).set(value)
     return generate_latest(registry).decode()
