@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 from remedis.core.errors import Failure, TransientError
 from remedis.server.endpoint import Endpoint
 from remedis.server.info import parse_info
+from remedis.server.look_alikes import LookAlikeError, look_alike_in
 from remedis.server.network import Network
 from remedis.server.pacing import AIM, Pacer
 from remedis.server.protocol import Command, ErrorReply, pack
@@ -237,6 +238,8 @@ class Link:
                 self.session.work_until(wire.has_replied)
             self._catch_up(wire)
             replies = wire.receive(count + 2 * clocked + 2 * with_statistics)
+        except LookAlikeError:
+            raise
         except Failure as failure:
             self.close()
             raise _Lost(str(failure)) from None
@@ -289,10 +292,13 @@ class Link:
             if refusal is None:
                 self._time_the_link(wire)
         except TransientError as lost:
+            if wire.was_hung_up_on:
+                self.session.network.require_no_key_proxy(endpoint)
             raise wire.lost_at_once(lost) from None
         if refusal is not None:
             raise explain(refusal, endpoint)
         about = parse_info(replies[0])
+        wire.look_alike = look_alike_in(about)
         self.session.network.require_one_server(endpoint, about.get("run_id", ""))
         if self._about and about.get("run_id") != self._about.get("run_id"):
             # Cursors and plans belong to the process that they were made with.

@@ -5,7 +5,7 @@ from contextlib import closing
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
-from remedis.core.errors import CommandError, Failure
+from remedis.core.errors import CommandError, Failure, Unreachable
 from remedis.server.endpoint import Endpoint
 from remedis.server.info import parse_info
 from remedis.server.protocol import pack
@@ -73,9 +73,26 @@ class Network:
             self._run_ids[endpoint] = run_id
         if endpoint in self._balanced:
             raise Failure(
-                f"{endpoint.address} leads to several servers in turn, as a load balancer does, so remedis cannot tell "
-                "which one it talks to. List each server by its own address, or use one that leads only to the primary"
+                f"{endpoint.address} leads to several servers in turn, as a load balancer such as HAProxy does, so "
+                "remedis cannot tell which one it talks to. List each server by its own address, or use one that leads "
+                "only to the primary"
             )
+
+    def require_no_key_proxy(self, endpoint: Endpoint) -> None:
+        """Raise Unreachable if the address answers PING and hangs up on a command without a key, as twemproxy does."""
+        answered = 0
+        try:
+            with closing(self.open(endpoint)) as wire:
+                for command in (("PING",), ("ECHO", "remedis")):
+                    wire.send(pack([command]))
+                    wire.receive(1)
+                    answered += 1
+        except Failure:
+            if answered and wire.was_hung_up_on:
+                raise Unreachable(
+                    f"{endpoint.address} answers PING and hangs up on INFO, as twemproxy (nutcracker) does. No task "
+                    "works through it. List the servers behind it in the inventory, each by its own address."
+                ) from None
 
     def _run_id_at(self, endpoint: Endpoint) -> str | None:
         with closing(self.open(endpoint)) as wire:

@@ -12,6 +12,7 @@ import redis
 
 from remedis.core.errors import Failure, TransientError, Unreachable
 from remedis.server.endpoint import Endpoint
+from remedis.server.look_alikes import require_trusted
 from remedis.server.protocol import ErrorReply
 from remedis.server.refusals import explain
 from remedis.server.transport import BulkParser, make_connection
@@ -27,6 +28,8 @@ class Wire:
     """A redis-py connection that has logged in. Once it is lost it stays closed."""
 
     def __init__(self, endpoint: Endpoint, timeout: float, tunnel: socket.socket | None = None) -> None:
+        self.look_alike: str | None = None  # its name, once the server has turned out to be one
+        self.was_hung_up_on = False
         self._endpoint = endpoint
         self.password = endpoint.password
         self._connection = make_connection(endpoint, timeout, tunnel)
@@ -47,6 +50,8 @@ class Wire:
         return self._parser.errors
 
     def send(self, packed: bytes) -> None:
+        if self.look_alike:
+            require_trusted(packed, self.look_alike, self._endpoint.address)
         # Not by `send_packed_command`, which would connect again, and after an error deliver what is still unsent.
         try:
             self.socket.sendall(packed)
@@ -74,13 +79,14 @@ class Wire:
     def lost_at_once(self, cause: object) -> Unreachable:
         """For a server that hangs up before it has answered anything."""
         hint = "redis_tls_cert" if self._endpoint.tls else "redis_tls, if it wants TLS"
-        return Unreachable(f"{cause}. Check that the server is up, and {hint}.")
+        return Unreachable(f"{cause}. Check that the server is up, also behind a proxy such as HAProxy, and {hint}.")
 
     def _lost(self, error: BaseException) -> TransientError:
         with suppress(OSError):
             # Drop what is still unsent, or the kernel could deliver a write after we have looked again.
             self.socket.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
         self.close()
+        self.was_hung_up_on = isinstance(error, ConnectionError)
         return TransientError(f"lost the connection to {self._endpoint.address}: {_cause(error)}")
 
     def _not_redis(self) -> Failure:
