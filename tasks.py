@@ -26,7 +26,7 @@ def lint(context: Context) -> None:
 @task(lint, help={"only": "Run only the tests that match this pytest -k expression."})
 def test(context: Context, only: str = "") -> None:
     """Run the linters, then the tests, on one server."""
-    _pytest(context, "-k", only)
+    _pytest(context, "-m", "not platform", "-k", only)
 
 
 @task(
@@ -42,7 +42,13 @@ def matrix(context: Context, skip: str = "", shared: bool = False) -> None:
     for number, server in enumerate(servers):
         context.run(f"{shlex.quote(server)} --version")
         share = [f"--share={number + 1}/{len(servers)}"] if shared else []
-        _pytest(context, "-m", "not no_server and not any_server", *share, REMEDIS_SERVER=server)
+        _pytest(context, "-m", "not no_server and not any_server and not platform", *share, REMEDIS_SERVER=server)
+
+
+@task
+def platforms(context: Context) -> None:
+    """Run the tests that need Kubernetes, Kvrocks, twemproxy, HAProxy or node_exporter."""
+    context.run(f"{PYTEST} -n 2 -m platform tests/platforms")
 
 
 @task(
@@ -88,4 +94,4 @@ def _pytest(context: Context, *arguments: str, **environment: str) -> None:
     context.run(f"{PYTEST} -n 5 --dist worksteal {shlex.join(arguments)}", env=environment)
 
 
-namespace = collection(lint, test, matrix, faults, docs, bench)
+namespace = collection(lint, test, matrix, platforms, faults, docs, bench)
