@@ -61,7 +61,7 @@ class ReadOnlyKeyspace:
         return self.session.scripting
 
     def keeps_slots_apart(self, keys: Sequence[bytes]) -> bool:
-        """Return whether a script or a transaction must not name these keys together, in case they are of two slots.
+        """Return whether a script or a transaction on these keys is bound to one slot.
 
         A sharded endpoint poses as one server, so it is asked once, with a command that does nothing.
         """
@@ -69,9 +69,9 @@ class ReadOnlyKeyspace:
             return True
         pair = list({slot_of(key): key for key in keys}.values())[:2] if not self.router.slots_tried else []
         if len(pair) == 2:
-            probe = ("EVAL", ReadOnlyScript(b"return 1"), 2, *pair) if self.allows_scripts() else ("WATCH", *pair)
+            probe: Command = ("EVAL", ReadOnlyScript(b"return 1"), 2) if self.allows_scripts() else ("WATCH",)
             with closing(self.primaries[0].another_connection(self.db)) as server:
-                (reply,) = Server(server.link).pipeline([probe], allow=("CROSSSLOT", "ERR", "NOPERM"))
+                (reply,) = Server(server.link).pipeline([(*probe, *pair)], allow=("CROSSSLOT", "ERR", "NOPERM"))
             self.session.sharded = "CROSSSLOT" in str(reply)
             self.router.slots_tried = True
         return self.session.sharded
@@ -97,18 +97,18 @@ class ReadOnlyKeyspace:
         return self._view(self.primaries[0]).each(prefix, keys, suffix, allow)
 
     def unlink(self, *keys: bytes) -> Command:
-        """DEL stands in only where UNLINK is renamed away, and callers then empty big keys first."""
+        """Return the command that removes keys. Where UNLINK is renamed away it is DEL, so empty big keys first."""
         return ("UNLINK" if self.offers("unlink") else "DEL", *keys)
 
     def expiries(self, keys: Sequence[bytes]) -> list[int | None]:
-        """When each key expires, in milliseconds since 1970."""
+        """Return when each key expires, in milliseconds since 1970."""
         if self.offers("pexpiretime"):
             return [at if at > 0 else None for at in self.each(("PEXPIRETIME",), keys)]
         now = self.primaries[0].now_ms()
         return [now + left if left >= 0 else None for left in self.each(("PTTL",), keys)]
 
     def scan(self, match: bytes, limit: int = 4096, position: Sequence[int] = ()) -> Iterator[Page]:
-        """Every key that matches, a page at a time; a key may come twice. `position` is that of an earlier page."""
+        """Yield the keys that match, a page at a time, from an earlier page's `position`. A key may come twice."""
         self.router.scans += 1
         sizes = [int(primary.call("DBSIZE")) for primary in self.primaries]
         first, start, visited_before = position or (0, 0, 0)
@@ -120,7 +120,7 @@ class ReadOnlyKeyspace:
             start = visited_before = 0
 
     def databases(self) -> dict[int, int]:
-        """Those that hold keys, each with their number."""
+        """Return the number of keys in each database that holds any."""
         keys: Counter[int] = Counter()
         for primary in self.primaries:
             keys.update({db: int(fields["keys"]) for db, fields in primary.databases().items()})
