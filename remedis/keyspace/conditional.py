@@ -48,12 +48,12 @@ class ConditionalWrite:
 
 
 def write_conditionally(keyspace: Keyspace, changes: Sequence[ConditionalWrite]) -> list[bool]:
-    """For each change, whether its guards held and its writes were made."""
+    """Make the changes, and return for each whether its guards held and its writes were made."""
     return [outcome is not None for outcome in run_conditionally(keyspace, changes)]
 
 
 def run_conditionally(keyspace: Keyspace, changes: Sequence[ConditionalWrite]) -> list[Replies]:
-    """Each change's outcome."""
+    """Make the changes, and return the replies of each, or None where its guards did not hold."""
     outcomes: dict[int, Replies] = {}
     light = {index: change for index, change in enumerate(changes) if not change.compares_big_values}
     scripted = {index: change for index, change in light.items() if change.needs_script}
@@ -73,7 +73,7 @@ def run_conditionally(keyspace: Keyspace, changes: Sequence[ConditionalWrite]) -
 
 
 def run_spaced(keyspace: Keyspace, changes: Sequence[ConditionalWrite], interval: float) -> list[Replies]:
-    """Changes to one key, each a script of its own, `interval` seconds apart. None waits for the reply to the last."""
+    """Send changes to one key as a script each, `interval` seconds apart, without waiting for each reply."""
     key, budget = changes[0].key, keyspace.session.budget
     scripts = [as_script([key], [script_arguments(change.guards, change.writes)], budget) for change in changes]
     replies = keyspace.writable(keyspace.primary_of(key)).write_spaced(scripts, interval, allow=("MOVED", "ASK"))
@@ -97,13 +97,13 @@ def per_slot(keyspace: Keyspace, count: int, send: Callable[[list[range]], T]) -
 
 
 def in_slices(prefix: Command, arguments: Sequence[Argument], width: int = 1) -> list[Command]:
-    """One command, cut into several that a script can unpack. `width` arguments belong together."""
+    """Return one command cut into several that a script can unpack. `width` arguments belong together."""
     step = MAX_ARGUMENTS // width * width
     return [(*prefix, *arguments[start : start + step]) for start in range(0, len(arguments), step)]
 
 
 def _by_script(keyspace: Keyspace, changes: Sequence[ConditionalWrite]) -> list[Replies] | None:
-    """None where scripts are not allowed."""
+    """Make the changes by scripts. Returns None where those are not allowed."""
     session = keyspace.session
     if not session.scripting:
         return None
@@ -137,7 +137,7 @@ def _unguarded(keyspace: Keyspace, changes: Sequence[ConditionalWrite]) -> list[
 
 
 def _with_big_values(keyspace: Keyspace, change: ConditionalWrite) -> Replies:
-    """A script is the second choice, for a key that is too busy for WATCH and a server that is too full for MULTI."""
+    """Make a change by WATCH, or by a script if the key is too busy for that or the server too full for MULTI."""
     refusal = None
     try:
         if (outcomes := _transact(keyspace, [change])) is not None:
@@ -172,7 +172,7 @@ def _watch_together(keyspace: Keyspace, changes: list[ConditionalWrite]) -> list
 
 
 def _transact(keyspace: Keyspace, changes: list[ConditionalWrite]) -> list[Replies] | None:
-    """None if a watched key was written meanwhile."""
+    """Make the changes in one transaction. Returns None if a watched key was written meanwhile."""
     transaction = _transaction_on(keyspace, changes[0].key)
     held = _watch_and_compare(transaction, changes)
     replies = transaction.commit([write for change in compress(changes, held) for write in change.writes])

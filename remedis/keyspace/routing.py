@@ -134,7 +134,7 @@ class Router:
         raise TransientError("the cluster's nodes keep redirecting to each other")
 
     def follow(self, redirect: ErrorReply) -> tuple[ReadOnlyServer, bool]:
-        """The server that a MOVED or an ASK names, and whether it needs ASKING."""
+        """Return the server that a MOVED or an ASK names, and whether it needs ASKING."""
         _, slot, address = str(redirect).split()
         host, _, port = address.rpartition(":")
         seed_node = self.topology.seed_node

@@ -35,7 +35,7 @@ class Transaction:
         return replies[len(self._lead) :: len(self._lead) + 1]
 
     def commit(self, writes: Sequence[Command], watch_again: Sequence[bytes] = ()) -> list[Any] | None:
-        """The replies to the writes, or None if a watched key has changed and none was made."""
+        """Make the writes and return their replies, or None if a watched key has changed and none was made."""
         self._server.connect()
         if self._server.link.connections != self._connection:
             raise TransientError("the connection broke during a WATCH")

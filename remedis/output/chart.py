@@ -22,7 +22,8 @@ def plot(series: Sequence[Sequence[Point]], start: float, end: float) -> Plot:
 
 
 def _path(points: Sequence[Point], start: float, span: float, top: float) -> str:
-    moves, is_drawing = [], False
+    moves = []
+    is_drawing = False
     for time, value in points:
         if value is not None:
             place = f"{max(0, time - start) / span * WIDTH:.1f},{HEIGHT - value / top * HEIGHT:.1f}"

@@ -12,8 +12,10 @@ _TITLE_SEPARATOR = "\r\n"
 
 
 def post(notice: Notice) -> None:
+    """Post a notice to each of its URLs, and raise Failure if any has not taken it."""
     problems = []
-    for number, url in enumerate(notice.urls, notice.number if isinstance(notice, TrackedNotice) else 1):
+    first_number = notice.number if isinstance(notice, TrackedNotice) else 1
+    for number, url in enumerate(notice.urls, first_number):
         if problem := _post_to(url, notice):
             problems.append(f"could not post to --notify number {number} ({url.partition(':')[0]}): {problem}")
     if problems:
@@ -23,7 +25,7 @@ def post(notice: Notice) -> None:
 
 
 def _post_to(url: str, notice: Notice) -> str | None:
-    """Returns what went wrong, in words of our own: those of Apprise or of the service may quote the token."""
+    """Post to one URL, and return what went wrong. The words are ours, since Apprise's may quote the token."""
     import apprise
 
     sender = apprise.Apprise(url)
@@ -43,7 +45,7 @@ def _post_to(url: str, notice: Notice) -> str | None:
 
 
 def _cut(text: str, limit: int) -> str:
-    """At most `limit` bytes, which is what WeCom counts. Half a line could name another key, so it ends with a line."""
+    """Return the text cut to `limit` bytes, at the end of a line, since half a line could name another key."""
     raw = text.encode()
     if len(raw) <= limit:
         return text
@@ -52,7 +54,10 @@ def _cut(text: str, limit: int) -> str:
 
 
 def _post_to_robot(service: Any, text: str) -> str | None:
-    """WeCom and DingTalk refuse a post with HTTP 200 and an errcode, which Apprise does not read."""
+    """Post to a robot of WeCom or DingTalk, and return what went wrong.
+
+    They refuse a post with HTTP 200 and an errcode, which Apprise does not read.
+    """
     import requests
 
     message: dict[str, Any] = {"msgtype": "text", "text": {"content": text}}

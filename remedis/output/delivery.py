@@ -38,7 +38,7 @@ class ReportSender(Observer):
 
 
 def _no_formula(cell: Value) -> Value:
-    """A spreadsheet runs a cell that starts like a formula. In quotes it is text, and --key still takes it."""
+    """Return a cell in quotes if a spreadsheet would run it as a formula. --key still takes it that way."""
     return quote(cell.encode()) if isinstance(cell, str) and cell.startswith(("=", "+", "-", "@")) else cell
 
 

@@ -56,6 +56,11 @@ def result_lines(result: Result, *, tables: bool) -> Iterator[Line]:
     for diff in result.diffs:
         for text in diff.lines:
             yield Line("  " + printable(text.expandtabs()), _DIFF_STYLES.get(text[:1], ""))
+    yield from _untabled_finding_lines(result)
+
+
+def _untabled_finding_lines(result: Result) -> Iterator[Line]:
+    """Yield the findings that no table shows, the worst first, and only so many of each code."""
     shown: Counter[str] = Counter()
     tabled = {cell for table in result.tables for row in table.rows for cell in row if cell}
     untabled = (finding for finding in result.findings if not _is_tabled(finding, tabled))
@@ -81,10 +86,13 @@ def finding_lines(finding: Finding, *, said: bool = False) -> Iterator[Line]:
 
 
 def table_lines(table: Table, gap: int = 2) -> Iterator[Line]:
-    """Columns are never cut or wrapped, so that a key can be copied. Commands and details get lines of their own."""
-    shown, half = table.rows, (table.most_shown or 0) // 2
-    if left_out := max(0, len(shown) - 2 * half) if half else 0:
-        shown = [*shown[:half], *shown[-half:]]
+    """Yield a table's lines. Commands and details get lines of their own.
+
+    A cell is never cut or wrapped, so that a key can be copied.
+    """
+    half = (table.most_shown or 0) // 2
+    left_out = max(0, len(table.rows) - 2 * half) if half else 0
+    shown = [*table.rows[:half], *table.rows[-half:]] if left_out else table.rows
     kinds = list(table.columns.values())
     scale = max((v for row in shown for v, k in zip(row, kinds, strict=True) if k == "bar" and v), default=1)
     names = [name.replace("_", " ").upper() for name in table.columns]

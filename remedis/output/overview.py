@@ -19,6 +19,7 @@ _TONES = {**SEVERITY_STYLES, "": "", "heading": "bold", "note": "dim", "command"
 
 
 def folded_lines(results: Sequence[Result], *, replies: bool = False) -> Iterator[Line]:
+    """Yield the lines of the results, with hosts that have the same result shown as one."""
     alike: dict[object, list[Result]] = {}
     for result in results:
         alike.setdefault(_essence(result), []).append(result)
@@ -28,13 +29,11 @@ def folded_lines(results: Sequence[Result], *, replies: bool = False) -> Iterato
             for each in zip(*(result.findings for result in same), strict=True)
         ]
         hosts = ", ".join(result.host for result in same)
-        first, reply = replace(same[0], host=hosts, findings=findings), _reply_lines(same[0].reply)
-        if (
-            replies
-            and first.reply is not None
-            and not first.failed
-            and (len(reply) > 1 or first.message.endswith("..."))
-        ):
+        first = replace(same[0], host=hosts, findings=findings)
+        reply = _reply_lines(first.reply)
+        has_reply = first.reply is not None and not first.failed
+        is_cut_short = len(reply) > 1 or first.message.endswith("...")
+        if replies and has_reply and is_cut_short:
             yield from result_lines(replace(first, message=first.message.partition(": ")[0]), tables=True)
             yield from (Line(printable(f"  {line}")) for line in reply)
         else:
@@ -56,7 +55,7 @@ def _reply_lines(reply: object) -> list[str]:
 
 
 def _essence(result: Result) -> object:
-    """What two hosts must share to be shown as one. Their files may have other names and other lines."""
+    """Return what two hosts must share to be shown as one. Their files may have other names and other lines."""
     edits = [[line for line in diff.lines if re.match(r"[+-](?![+-]{2} )", line)] for diff in result.diffs]
     findings = [replace(finding, remedy=without_hosts(finding.remedy)) for finding in result.findings]
     return repr(
@@ -116,6 +115,7 @@ def _problem_lines(problem: Problem) -> Iterator[Line]:
 
 
 def _tree_lines(tree: Tree) -> Iterator[Line]:
+    """Yield the tree as a table, less as many dispensable columns as it takes to fit."""
     rows = [row for root in tree.roots for row in _rows(root, "", "")]
     padded = [row + [""] * (len(tree.header) - len(row)) for row in rows]
     left_out: list[str] = []

@@ -24,7 +24,7 @@ _HEARTBEAT = 10.0  # seconds between progress lines in a log
 
 
 class Screen(ReportSender):
-    """With `json`, standard output carries the report alone; a person's view goes to standard error."""
+    """Shows a run to the operator. With `json`, that goes to standard error, and the report to standard output."""
 
     def __init__(self, *, json: bool = False) -> None:
         self._json = json
@@ -100,7 +100,8 @@ class Screen(ReportSender):
             self.show(folded_lines([result for result in results if not result.same_as], replies=is_alone))
         elif self._layout is Layout.OVERVIEW:
             self.show(folded_lines([result for result in results if result.failed or result.unfinished]))
-        self._has_overview, self._layout = self._layout is Layout.OVERVIEW, Layout.EACH_HOST
+        self._has_overview = self._layout is Layout.OVERVIEW
+        self._layout = Layout.EACH_HOST
 
     def table(self, table: Table) -> None:
         if table.rows and not self._has_overview:
@@ -180,7 +181,7 @@ class Screen(ReportSender):
         self.show(banner(title, min(self._terminal.width, 100) if self._terminal else 0))
 
     def _log(self, host: str, text: str) -> None:
-        """Progress goes to standard error, where it cannot spoil --json."""
+        """Write a line of progress to standard error, where it cannot spoil --json."""
         self._said[host] = text, time.monotonic()
         _write(sys.stderr, printable(f"[{host}] {text}") + "\n")
 

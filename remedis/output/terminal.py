@@ -74,7 +74,8 @@ class Terminal:
             )
             self._screen.start()
         text = self._text(lines)
-        text.no_wrap, text.overflow = True, "ellipsis"
+        text.no_wrap = True
+        text.overflow = "ellipsis"
         self._screen.update(text, refresh=True)
 
     def progress(self, host: str, progress: Progress) -> None:

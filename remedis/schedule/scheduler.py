@@ -7,7 +7,7 @@ import sys
 from contextlib import closing
 from datetime import UTC, datetime
 from pathlib import Path
-from typing import Annotated, Self
+from typing import Annotated, Any, Self
 
 from pydantic import Field, model_validator
 
@@ -155,56 +155,58 @@ class Scheduler:
                 raise UsageError(cure) from None
 
     def _job(self, play: Play) -> ScheduledJob:
-        options, settings = self._options, self._settings
-        in_pod = options.format == "kubernetes"
-        given = {
-            name: getattr(settings, name)
-            for name in sorted(settings.model_fields_set - {"check", "yes", "ask_vault_pass"})
-        }
-        given["max_runtime"] = settings.max_runtime or _DEFAULT_RUNTIME
-        if inventory := self._book.fleet.source.get("inventory"):
-            given["inventory"] = "/config/inventory" if in_pod else Path(inventory).absolute()
-        given["vault_password_file"] = self._password_files(in_pod)
-        if in_pod or settings.state_dir or os.environ.get("REMEDIS_STATE_DIR"):
-            given["state_dir"] = "/state" if in_pod else State(settings.state_dir).folder
-        given |= {"only": play.name, "tags": options.tags, "skip_tags": options.skip_tags}
-        if in_pod and (len(self._book.loader.texts) > 1 or Path(inventory or "none").is_dir()):
-            self._observer.warning(
-                "a ConfigMap holds no folders: copy the repository to /config in the image, and drop that volume"
-            )
-        given["var"] = tuple(f"{name}={value}" for name, value in options.var.items())
-        command = [options.program] if options.program else ["remedis"] if in_pod else [sys.executable, "-m", "remedis"]
-        command += ["play", f"/config/{options.file.name}" if in_pod else str(options.file.absolute()), "--yes"]
-        for name, value in given.items():
-            for each in value if isinstance(value, tuple) else [value]:
-                command.append(
-                    f"{flag(name)}={each:.6f}".rstrip("0").rstrip(".") + "s"
-                    if name in _DURATIONS
-                    else flag(name)
-                    if each is True
-                    else f"{flag(name)}={each}"
-                )
+        options = self._options
         remote = self._book.fleet.host(options.on).file_access if options.on else None
         user = options.user or (remote and remote.ssh and remote.ssh.user) or getpass.getuser()
         if not re.fullmatch(r"\w[\w.-]*", user):
             raise UsageError(f"--user: {user!r} is not a user's name")
-        schedule = str(self._book.render(play, "schedule", play.schedule))
-        system_wide = bool(remote) or os.geteuid() == 0 or not options.install
-        seconds = round(given["max_runtime"])
+        flags = self._flags(play)
         return ScheduledJob(
-            job_name(play.name),
-            play.name,
-            schedule,
-            command,
-            str(Path.cwd()),
-            user,
-            seconds,
-            options.image,
-            system_wide,
+            name=job_name(play.name),
+            title=play.name,
+            schedule=str(self._book.render(play, "schedule", play.schedule)),
+            command=self._command(flags),
+            folder=str(Path.cwd()),
+            user=user,
+            seconds=round(flags["max_runtime"]),
+            image=options.image,
+            system_wide=bool(remote) or os.geteuid() == 0 or not options.install,
         )
 
+    def _flags(self, play: Play) -> dict[str, Any]:
+        """Return the value of each flag of the job's command, by its option's name."""
+        options, settings = self._options, self._settings
+        in_pod = options.format == "kubernetes"
+        shared = sorted(settings.model_fields_set - {"check", "yes", "ask_vault_pass"})
+        flags = {name: getattr(settings, name) for name in shared}
+        flags["max_runtime"] = settings.max_runtime or _DEFAULT_RUNTIME
+        if inventory := self._book.fleet.source.get("inventory"):
+            flags["inventory"] = "/config/inventory" if in_pod else Path(inventory).absolute()
+        flags["vault_password_file"] = self._password_files(in_pod)
+        if in_pod or settings.state_dir or os.environ.get("REMEDIS_STATE_DIR"):
+            flags["state_dir"] = "/state" if in_pod else State(settings.state_dir).folder
+        flags |= {"only": play.name, "tags": options.tags, "skip_tags": options.skip_tags}
+        flags["var"] = tuple(f"{name}={value}" for name, value in options.var.items())
+        if in_pod and (len(self._book.loader.texts) > 1 or Path(inventory or "none").is_dir()):
+            self._observer.warning(
+                "a ConfigMap holds no folders: copy the repository to /config in the image, and drop that volume"
+            )
+        return flags
+
+    def _command(self, flags: dict[str, Any]) -> list[str]:
+        options = self._options
+        if options.format == "kubernetes":
+            command = [options.program or "remedis", "play", f"/config/{options.file.name}", "--yes"]
+        else:
+            program = [options.program] if options.program else [sys.executable, "-m", "remedis"]
+            command = [*program, "play", str(options.file.absolute()), "--yes"]
+        for name, value in flags.items():
+            values = value if isinstance(value, tuple) else [value]
+            command += [_as_word(name, each) for each in values]
+        return command
+
     def _password_files(self, in_pod: bool) -> tuple[Path, ...]:
-        """The job gets the names of the files, and never a password."""
+        """Return the vault's password files. The job gets their names, and never a password."""
         sources = self._book.fleet.vault.sources
         files = tuple(dict.fromkeys(source.path.absolute() for source in sources if source.path))
         if sources and not files:
@@ -212,6 +214,7 @@ class Scheduler:
         return (Path(VAULT_PASSWORD_IN_POD),) if in_pod and files else files
 
     def _place(self, job: ScheduledJob, files: dict[str, str], result: Result) -> None:
+        """Show, write or install a job's files, as the options ask."""
         options, check = self._options, self._settings.check
         now = datetime.now(UTC) if options.format == "kubernetes" else datetime.now().astimezone()
         runs = [[f"{run:%a %Y-%m-%d %H:%M}"] for run in next_runs(job.schedule, now.replace(tzinfo=None))]
@@ -234,8 +237,19 @@ class Scheduler:
             result.message += f", once you {_HOW_TO_START[options.format]}"
         result.status = "changed" if result.changes else "ok"
         if options.install and not check and result.changes:
-            (state := State(self._settings.state_dir)).prepare()
-            for change in result.changes:
-                state.audit(
-                    "schedule", result.host, {"subject": change.subject, "before": change.before, "after": change.after}
-                )
+            self._audit(result)
+
+    def _audit(self, result: Result) -> None:
+        state = State(self._settings.state_dir)
+        state.prepare()
+        for change in result.changes:
+            entry = {"subject": change.subject, "before": change.before, "after": change.after}
+            state.audit("schedule", result.host, entry)
+
+
+def _as_word(name: str, value: Any) -> str:
+    """Return a flag and its value as one word of a command line."""
+    if name in _DURATIONS:
+        seconds = f"{value:.6f}".rstrip("0").rstrip(".")
+        return f"{flag(name)}={seconds}s"
+    return flag(name) if value is True else f"{flag(name)}={value}"

@@ -10,7 +10,7 @@ from paramiko.hostkeys import HostKeyEntry, InvalidHostKey
 
 
 def known_keys(name: str, files: Sequence[Path]) -> list[PKey]:
-    """The keys on record for a host, less those that are revoked."""
+    """Return the keys on record for a host, less those that are revoked."""
     paths = [path for path in files if path.is_file()]
     lines = [line.split() for path in paths for line in path.read_text(errors="replace").splitlines()]
     revoked = {words[3] for words in lines if words[:1] == ["@revoked"] and len(words) > 3}
@@ -26,7 +26,7 @@ def known_keys(name: str, files: Sequence[Path]) -> list[PKey]:
 
 
 def _lists(field: str, name: str) -> bool:
-    """Whether the first field of a known_hosts line covers a name. Its brackets are literal."""
+    """Return whether the first field of a known_hosts line covers a name. Its brackets are literal."""
     if field.startswith("|1|"):
         return HostKeys.hash_host(name, field) == field
     patterns = field.lower().replace("[", "[[]").split(",")

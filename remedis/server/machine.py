@@ -60,14 +60,14 @@ class ReadOnlyMachine:
         return content
 
     def read_existing(self, paths: Sequence[str]) -> dict[str, str]:
-        """Small text files, in one round trip. Those that cannot be read are left out."""
+        """Read small text files, in one round trip. Those that cannot be read are left out."""
         texts = self._shell.run('for file; do cat -- "$file" 2>/dev/null; printf "\\0"; done', *paths)
         return {
             path: text for path, text in zip(paths, texts.decode(errors="replace").split("\0"), strict=False) if text
         }
 
     def expand(self, pattern: str) -> list[str]:
-        """The files that match a glob, in the order in which a server includes them."""
+        """Return the files that match a glob, in the order in which a server includes them."""
         found = self._shell.run('IFS=; for file in $1; do [ ! -e "$file" ] || printf "%s\\0" "$file"; done', pattern)
         return found.decode(errors="surrogateescape").split("\0")[:-1]
 
@@ -81,12 +81,12 @@ class ReadOnlyMachine:
         return self._shell.run('readlink -- "$1" || true', path).decode(errors="surrogateescape").rstrip("\n") or None
 
     def missing(self, paths: Iterable[str]) -> list[str]:
-        """Those of these files and programs that are not there."""
+        """Return those of these files and programs that are not there."""
         script = 'for path; do [ -e "$path" ] || command -v "$path" >/dev/null || echo "$path"; done'
         return self._shell.run(script, *paths).decode(errors="replace").splitlines()
 
     def sizes(self, prefix: str) -> dict[str, int]:
-        """The bytes of each readable file whose path begins so."""
+        """Return the size of each readable file whose path has this prefix."""
         script = 'for file in "$1"*; do [ ! -f "$file" ] || wc -c -- "$file" 2>/dev/null || true; done'
         lines = self._shell.run(script, prefix).decode(errors="surrogateescape").splitlines()
         return {path: int(size) for size, path in (line.split(maxsplit=1) for line in lines)}
@@ -95,7 +95,7 @@ class ReadOnlyMachine:
         return int(self._shell.run('df -Pk -- "$1"', folder).splitlines()[-1].split()[3]) * 1024
 
     def objection_to(self, program: str, line: str) -> str | None:
-        """What a server program says against a line of a config file. A bad line after it keeps it from starting."""
+        """Return what a server program says against a config line. A bad line after it keeps it from starting."""
         script = '[ -x "$1" ] && { "$1" - 2>&1 || true; } || echo "$2"'
         said = self._shell.run(
             script, program, _BAD_LINE, stdin=f"{line}\n{_BAD_LINE}\n".encode(errors="surrogateescape")
@@ -138,11 +138,11 @@ class Machine(ReadOnlyMachine):
 
     @property
     def lock(self) -> threading.Lock:
-        """Held during an edit, since servers on one machine can share files. Other processes meet `replace`."""
+        """The lock for an edit, since servers on one machine can share files. Other processes meet `replace`."""
         return _locks.setdefault(self.name, threading.Lock())
 
     def back_up(self, path: str, *, hidden: bool, timeout: float = TIMEOUT) -> str:
-        """A hidden backup stays out of `include conf.d/*`."""
+        """Copy a file, and return the copy's path. A hidden one stays out of `include conf.d/*`."""
         file = PurePosixPath(self.real_path(path))
         name = f".{file.name}" if hidden else file.name
         backup = file.with_name(f"{name}.remedis-{datetime.now(UTC):%Y%m%dT%H%M%S.%f}.bak")

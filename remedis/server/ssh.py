@@ -39,16 +39,18 @@ class _SshConnection:
 
 
 class _HostKeyPolicy(paramiko.MissingHostKeyPolicy):
-    """paramiko's own check remembers one key of each type, where known_hosts may list several."""
+    """Accepts any host key that is on record. paramiko's own check remembers only one key of each type."""
 
     def __init__(self, known: list[paramiko.PKey]) -> None:
         self._known = known
 
     def transport(self, sock: Any, **arguments: Any) -> paramiko.Transport:
-        """One that asks for a type of key that is on record."""
+        """Return a transport that asks for a type of key that is on record."""
         transport = _Transport(sock, **arguments)
-        security, types = transport.get_security_options(), {key.get_name() for key in self._known}
-        types |= {"rsa-sha2-512", "rsa-sha2-256"} if "ssh-rsa" in types else set()
+        types = {key.get_name() for key in self._known}
+        if "ssh-rsa" in types:
+            types |= {"rsa-sha2-512", "rsa-sha2-256"}
+        security = transport.get_security_options()
         security.key_types = sorted(security.key_types, key=lambda name: name not in types)
         return transport
 
@@ -66,7 +68,7 @@ class _Transport(paramiko.Transport):
     """A transport that never prompts."""
 
     def auth_interactive_dumb(self, *_: Any, **__: Any) -> list[str]:
-        """paramiko would ask for a second factor on standard input, from any thread."""
+        """Refuse a second factor, which paramiko would ask for on standard input, from any thread."""
         raise Failure("the SSH server wants a password or a second factor after the key, which remedis cannot give")
 
 
@@ -103,6 +105,7 @@ class SshPool:
         self._connections: dict[SshLogin, _SshConnection] = {}
 
     def run(self, login: SshLogin, command: str, stdin: bytes, timeout: float) -> tuple[int, bytes, bytes]:
+        """Run a command, and return its exit code, its output and its error output."""
         command = shlex.join([*_UNTIL_INPUT_ENDS, command])
         transport = self._transport(login)
         try:
@@ -186,9 +189,8 @@ class SshPool:
                 transport_factory=host_keys.transport,
             )
         except (Failure, OSError, EOFError, ValueError, paramiko.SSHException) as error:
-            reached = bool(
-                (transport := client.get_transport()) and transport.is_active() and transport.initial_kex_done
-            )
+            transport = client.get_transport()
+            reached = bool(transport and transport.is_active() and transport.initial_kex_done)
             client.close()
             raise _explain(error, name, settings.user, reached) from None
         if transport := client.get_transport():
@@ -212,7 +214,7 @@ class SshPool:
 
 
 class _Proxy(socket.socket):
-    """paramiko's ProxyCommand runs no shell, and spins until the timeout once the command has ended."""
+    """A socket to a ProxyCommand. paramiko's own runs no shell, and spins once the command has ended."""
 
     def __init__(self, command: str) -> None:
         ours, theirs = socket.socketpair()

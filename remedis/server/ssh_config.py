@@ -35,6 +35,7 @@ class SshSettings:
 
 
 def look_up(login: SshLogin) -> SshSettings:
+    """Return the settings with which ssh would connect to this machine."""
     # ProxyCommand and Match exec hand the name to a shell, and a peer's name comes from a server.
     if not re.fullmatch(r"[\w:][\w.:%+@/-]*", login.host):
         raise Failure(f"{login.host!r} is not a host name that SSH can use")
@@ -98,7 +99,7 @@ def _resolve(login: SshLogin) -> list[tuple[str, str]]:
 
 
 def _config_file(login: SshLogin) -> str | None:
-    """What to give ssh's -F, if anything."""
+    """Return the file for ssh's -F, if it needs one."""
     if named := dict(login.options).get("configfile"):
         if named != "none" and not Path(named).expanduser().exists():
             raise Failure(f"there is no SSH config file {named}")
@@ -108,8 +109,9 @@ def _config_file(login: SshLogin) -> str | None:
 
 
 def _path(text: str) -> Path:
-    """ssh takes the home folder from the user's account, and we take it from $HOME."""
-    path, account = Path(text).expanduser(), _account_home() / ".ssh"
+    """Return a path that ssh has named, moved to $HOME if it exists there. ssh goes by the account's home folder."""
+    path = Path(text).expanduser()
+    account = _account_home() / ".ssh"
     moved = Path.home() / ".ssh" / path.relative_to(account) if path.is_relative_to(account) else path
     return moved if moved.exists() else path
 
