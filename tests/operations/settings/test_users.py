@@ -307,6 +307,13 @@ def test_harden_refuses_a_password_that_breaks_the_group_and_takes_one_that_does
 
 
 @pytest.mark.any_server
+def test_harden_copies_no_requirepass_that_a_user_line_overrides(sandbox):
+    server = sandbox.server("requirepass stale", 'masterauth ""', f"user default on >{sandbox.password} {EVERYTHING}")
+    assert run(sandbox, [server], None, "--only", "--masterauth", task="harden").code == 0
+    assert server.client.setting("masterauth") == sandbox.password
+
+
+@pytest.mark.any_server
 def test_harden_refuses_a_password_that_blinds_a_sentinel(sandbox):
     fleet = Fleet(sandbox, "plain")
     fleet.sentinels.append(sentinel := sandbox.sentinel(fleet.servers[0], "cache"))

@@ -17,7 +17,7 @@ from remedis.framework.operation import Behaviour, Impact, Operation
 from remedis.framework.views import Layout
 from remedis.inventory.host import Host
 from remedis.operations.settings.harden.at_restart import plan_at_restart
-from remedis.operations.settings.harden.passwords import require_no_lockout
+from remedis.operations.settings.harden.passwords import current_requirepass, require_no_lockout
 from remedis.operations.settings.harden.persistence import (
     BlindRewrite,
     CheckedRewrite,
@@ -198,7 +198,7 @@ class Harden(Operation[HardenWork]):
     def _masterauth_goal(self, context: PlanContext) -> Iterator[Goal]:
         if self.masterauth and context.server.setting("masterauth") == "":
             accepted = None if context.host.endpoint.username else context.server.link.password
-            if not (password := context.server.setting("requirepass") or accepted):
+            if not (password := current_requirepass(context.server) or accepted):
                 raise Failure("it has no requirepass to copy; set masterauth and masteruser in its redis_config")
             yield Goal("masterauth", password, exact=True)
 

@@ -1,4 +1,4 @@
-"""The refusal of a password that a replica or a Sentinel would not survive."""
+"""The settings that hold logins, and the refusal of one that a replica or a Sentinel would not survive."""
 
 from collections.abc import Mapping
 
@@ -6,7 +6,10 @@ from remedis.core.errors import Failure
 from remedis.framework.context import PlanContext
 from remedis.inventory.host import Host
 from remedis.server.conf import canonical
+from remedis.server.connection import ReadOnlyServer
+from remedis.toolkit.config import guard
 from remedis.toolkit.config.goals import Goal, goals_for
+from remedis.toolkit.config.risks import password_hash
 from remedis.toolkit.groups.lockouts import LOGIN_SETTINGS, LoginChange, lockouts
 from remedis.toolkit.groups.survey import look
 
@@ -27,6 +30,14 @@ def require_no_lockout(context: PlanContext, unmet: list[Goal], asked: Mapping[s
             f"{lockout}. Nothing was changed. `remedis rotate` changes the password of a whole group, with no "
             "failed login"
         )
+
+
+def current_requirepass(server: ReadOnlyServer) -> str | None:
+    """Return requirepass, unless an ACL rule has taken that password away. The setting then still shows it."""
+    password, listed = server.setting("requirepass"), server.attempt("ACL", "LIST")
+    if password and listed:
+        return password if f"#{password_hash(password)}" in guard.live_rules(server)["default"] else None
+    return password
 
 
 def _login_settings(goals: list[Goal]) -> dict[str, str]:
