@@ -4,6 +4,7 @@ It must end in a serving group or in a refusal. It makes no second primary, and 
 reach held. A case is the group, then its quirks and its breaks, and then perhaps the request at which remedis dies.
 """
 
+import itertools
 import os
 import random
 import re
@@ -133,7 +134,7 @@ class Trial:
         self.story, self.notes = [], []
         self._wreck, self._group, self._network, self._sandbox = wreck, wreck.group, network, sandbox
         self._patience = patience
-        self._archive = sandbox.folder / "strays.ndjson.gz"
+        self._archive = sandbox.folder / "strays.ndjson"
         self._log_sizes = {}
 
     def run(self, breaks, kill):
@@ -152,17 +153,24 @@ class Trial:
             return self._run_on_a_healthy_group(kill)
         self._log_sizes = {node: (node.folder / "server.log").stat().st_size for node in group.nodes}
         held = {node: writes_on(node) for node in wreck.reachable}
-        outcome = self._run_as_advised(kill)
-        if outcome.code == 0:
+        if is_served := self._is_success(self._run_as_advised(kill)):
             self._require_serving()
-        self._require_nothing_lost(held, is_served=outcome.code == 0)
-        if outcome.code == 0:
+        self._require_nothing_lost(held, is_served=is_served)
+        if is_served:
             again = self._attempt([], None)
-            assert again.code == 0, "a second run fails"
+            assert self._is_success(again), "a second run fails"
             assert all(each["status"] != "changed" for each in again.json["results"]), "a second run changes something"
             return "served"
         assert len(breaks) > 1 or not set(breaks) <= set(_CURABLE[group.kind]), "a curable group is refused"
         return "refused"
+
+    def _is_success(self, outcome):
+        """A dead server that no other names any more is a group of its own, and may fail beside the real one."""
+        results = outcome.json["results"] if outcome.out else ()
+        worked_on = [each for each in results if each["status"] != "skipped"]
+        alone = {node.name for node in self._wreck.dead} - {each["same_as"] for each in results}
+        others = [each for each in worked_on if each["host"] not in alone]
+        return outcome.code == 0 or (bool(others) and all(each["status"] in ("ok", "changed") for each in others))
 
     def _run_on_a_healthy_group(self, kill):
         before = self._group.roles()
@@ -246,7 +254,7 @@ class Trial:
             assert not named or named[1] in [node.place.port for node in primaries], f"exit 0, and {sentinel.name} errs"
         for node in wreck.reachable:
             if node.info("replication")["role"] != "master":
-                until(lambda: writes_on(node) & set(taken.values()), f"{node.name} follows, after exit 0", 20)  # noqa: B023
+                until(lambda: writes_on(node) & set(taken.values()), f"{node.name} follows, after exit 0")  # noqa: B023
 
     def _require_nothing_lost(self, held, *, is_served):
         wreck = self._wreck
@@ -272,7 +280,12 @@ class Trial:
             return set()
         self._sandbox.program = self._group.servers[0].program
         server = self._sandbox.server()
-        for node in self._group.servers:
-            words = ["--url", server.url, "--source", node.name, "--state-dir", self._sandbox.folder / "state"]
-            remedis("restore", "--archive", self._archive, "--merge", "--unfinished", "--yes", *words)
-        return writes_on(Node("restored", self._sandbox.folder / "restored", ("127.0.0.1", server.port), None, {}))
+        scratch = Node("scratch", self._sandbox.folder / "scratch", ("127.0.0.1", server.port), None, {})
+        words, archived = ["--url", server.url, "--state-dir", self._sandbox.folder / "state", "--yes"], set()
+        text = self._archive.read_text()
+        runs, sources = set(re.findall(r'"id":"([^"]+)"', text)), set(re.findall(r'"source":"([^"]+)"', text))
+        for run, source in itertools.product(runs, sources):
+            remedis("restore", "--archive", self._archive, "--run", run, "--source", source, "--unfinished", *words)
+            archived |= writes_on(scratch)
+            scratch.call("FLUSHALL")
+        return archived

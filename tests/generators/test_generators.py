@@ -3,7 +3,7 @@
 import pytest
 
 from remedis.framework import registry
-from tests.generators import route_cases, routes, sequences, setups
+from tests.generators import repairs, route_cases, routes, sequences, setups
 from tests.generators.networks import why_no_namespaces
 from tests.generators.search import shrink, try_seed
 from tests.support.cli import ROOT, finish, start
@@ -89,6 +89,22 @@ def test_a_setup_in_network_namespaces_is_refused_or_done():
     outcome = finish(start(*words, program=("-m", "tests.generators"), cwd=ROOT), timeout=230)
     assert outcome.code == 0, outcome.text
     assert "1 passed" in outcome.out
+
+
+REPAIRS = {
+    "a dead primary, and a kill": ["redis-6.2", ("fall behind and kill", 1, 0), {"killed at": "change", "number": 0}],
+    "a stray, and a kill": ["valkey-9.1", "password", ("replicaof no one", 1), {"killed at": "change", "number": 1}],
+    "a primary that is hidden from remedis alone": ["redis-7.4", ("hide", 0, "refused")],
+}
+
+
+@pytest.mark.needs_server
+@pytest.mark.any_server
+@pytest.mark.parametrize("name", REPAIRS)
+def test_a_broken_group_is_repaired_or_left_alone(name):
+    release, *items = REPAIRS[name]
+    with repairs.Bench(patience=("--timeout", "30s")) as bench:
+        bench.check([repairs.setup_of("plain", release), *items])
 
 
 def test_a_failure_shrinks_to_the_items_that_cause_it():
