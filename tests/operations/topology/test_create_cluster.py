@@ -98,5 +98,6 @@ def test_nothing_is_created_with_a_host_that_is_not_free(sandbox):
     wait_until(lambda: len(read_nodes(joined.client)) == 2, "they have met", 60)
     for other, reason in [(used, "holds 1 key"), (joined, "in a cluster already"), (sandbox.server(), "enabled no")]:
         assert reason in create(sandbox, [first, other]).results["n1"]["message"]
+    assert create(sandbox, [used, first]).results["n1"]["status"] == "failed"
     assert create(sandbox, nodes, "--replicas", 2).code == 2
     assert [(node.id, node.ranges) for node in read_nodes(first.client)] == [(own_line(first).id, [])]

@@ -1,5 +1,7 @@
 """A cluster that is broken, from `doctor` to its cure."""
 
+import re
+
 import pytest
 
 from remedis.keyspace.cluster import read_nodes, slot_of
@@ -39,8 +41,21 @@ def test_a_primary_that_has_moved_without_its_data_does_not_erase_its_replica(sa
     assert {result["status"] for result in diagnosis.json["results"]} == {"ok"}
     outcome = patient.repair()
     assert outcome.code == 0, outcome.text
-    assert "wallet-1" not in primaries_of(patient)
+    assert outcome.findings["replica-ahead"]["subject"] == "wallet-1"
     assert keys_in(patient) == 900
+
+
+@pytest.mark.any_server
+def test_an_epoch_that_a_trade_of_addresses_has_mixed_up_is_put_right(sandbox):
+    first, second, _ = nodes = sandbox.cluster("cluster-node-timeout 20000")
+    second.stop()
+    file = second.folder / "nodes.conf"
+    file.write_text(re.sub(r" \d+( \w+ 0-5460)", r" 3\1", file.read_text()))
+    second.start()
+    patient = Patient(sandbox, nodes)
+    outcome = patient.paste(patient.doctor().findings["moved-nodes"])
+    assert outcome.code == 0, outcome.text
+    assert b"cluster_my_epoch:4" in first.call("CLUSTER", "INFO")
 
 
 def test_replicas_take_over_where_most_primaries_are_gone(sandbox):

@@ -16,6 +16,7 @@ from remedis.framework.events import Event, Summary
 from remedis.framework.operation import Impact, Operation, Order
 from remedis.framework.steps import Action, Actions
 from remedis.inventory.host import Host
+from remedis.keyspace.cluster import read_nodes
 from remedis.keyspace.members import Member, identify
 from remedis.operations.topology.add_node.create import plan_creation, verify_creation
 from remedis.operations.topology.add_node.join import Join, check_newcomer, require_empty
@@ -78,13 +79,14 @@ class AddNode(Operation[Action]):
         return self._plan_creation(context) if self.create else self._plan_joining(context)
 
     def _plan_creation(self, context: PlanContext) -> Actions:
-        """The job of the first primary makes the whole cluster."""
+        """The first job makes the whole cluster."""
         hosts = [context.selected[name] for name in context.run.named]
-        shards = self._layout(hosts)
-        if context.host.name == shards[0].primary:
-            yield from plan_creation(context, hosts, shards)
+        if (first := min(hosts, key=self.rank)).name == context.host.name:
+            yield from plan_creation(context, hosts, self._layout(hosts))
+        elif context.run.check or (context.members[0].nodes and len(read_nodes(context.server)) == len(hosts)):
+            yield Summary(f"see {first.name}")
         else:
-            yield Summary(f"see {shards[0].primary}")
+            raise Failure(f"the cluster was not created; see {first.name}")
 
     def _layout(self, hosts: Sequence[Host]) -> list[NewShard]:
         followed = {host.name: self._primary_for(host) or host.name for host in hosts}

@@ -6,27 +6,30 @@ from functools import partial
 
 from remedis.core.errors import Failure
 from remedis.core.results import Change, Finding
-from remedis.core.text import count, first_few
+from remedis.core.text import first_few
 from remedis.framework.context import ApplyContext, PlanContext, Scope
 from remedis.framework.events import Effect, Event, Step
 from remedis.framework.steps import Action, Actions
+from remedis.keyspace.cluster import read_nodes
 from remedis.keyspace.members import Member
 from remedis.operations.topology.repair.case import Case
 from remedis.toolkit.groups.causes import Cause
 from remedis.toolkit.groups.causes.cluster import (
     bar_to_election,
+    has_lost_its_address,
     has_majority,
     is_given_up,
     is_retired,
     lost_primaries,
     lost_shards,
+    overrated_epochs,
     silence_of,
     slot_owners,
 )
 from remedis.toolkit.groups.membership import forget
 from remedis.toolkit.groups.picture import Group
 from remedis.toolkit.groups.slots.balancer import Balancer
-from remedis.toolkit.groups.slots.bus import introduce, missing_link, out_of_touch
+from remedis.toolkit.groups.slots.bus import introduce, missing_link
 from remedis.toolkit.groups.slots.options import RebalanceOptions
 from remedis.toolkit.groups.successor import libraries_of
 from remedis.toolkit.groups.survey import look, wait_for
@@ -54,7 +57,7 @@ def reunite(_: Cause, case: Case) -> Actions:
         yield Finding("replica-ahead", "warning", rescue.primary, message)
         yield rescue.as_step()
         _swap_roles(case, rescue.primary, rescue.replica)
-    yield Meet([member.name for member in cluster.live if out_of_touch(member, cluster.live)]).as_step()
+    yield Meet().as_step()
     case.roles |= {member.name: replace(case.roles[member.name], healthy=True) for member in cluster.live}
 
 
@@ -62,19 +65,13 @@ def replace_primaries(cause: Cause, case: Case) -> Actions:
     """Give each shard that has lost its primary a new one, by the cluster's own election where that will come."""
     if not cause.details:
         raise Failure("a takeover would not bring a majority of the primaries back")
-    cluster, steps = case.group, []
-    for primary in map(cluster.member, cause.details):
-        followers = [each for each in cluster.members.values() if each.own.primary_id == primary.id]
-        if hidden := [each.name for each in followers if each.is_loading or not (each.info or cluster.is_dead(each))]:
-            raise Failure(f"{hidden[0]} may have the newest data of {primary.name}, but is loading or hidden from us")
-        replicas = cluster.replicas_of(primary)
-        is_up_to_the_cluster = has_majority(cluster) and all(replica.name != case.to for replica in replicas)
-        standing = [replica for replica in replicas if is_up_to_the_cluster and not bar_to_election(replica)]
-        successor = _freshest(standing or replicas, case)
-        if not standing:
-            _require_consent(primary, successor, case)
-        steps.append(Replace(primary.name, successor.name, is_elected=bool(standing)))
-    for step in steps:
+    cluster, refusals = case.group, []
+    for primary in lost_primaries(cluster):
+        try:
+            step = _replacement(primary, cause, case)
+        except Failure as refusal:
+            refusals.append(refusal)
+            continue
         if not step.is_elected:
             message = (
                 f"the writes that it had not passed on to {step.successor} are lost. If it still runs, cut off from "
@@ -84,8 +81,8 @@ def replace_primaries(cause: Cause, case: Case) -> Actions:
             yield Finding("writes-at-risk", "warning", step.primary, message)
         yield step.as_step()
         _swap_roles(case, step.primary, step.successor)
-    if alone := [primary.name for primary in lost_primaries(cluster) if primary.name not in cause.details]:
-        raise Failure(f"no replica can stand in for {first_few(alone)}. Bring it back, or list its new address")
+    if refusals:
+        raise refusals[0]
     absent = [member for member in cluster.members.values() if not member.connection]
     if all(is_retired(cluster, member, case.context) for member in absent):
         yield from _forget([member.name for member in absent], case)
@@ -115,14 +112,11 @@ def load_library(cause: Cause, case: Case) -> Actions:
         yield LoadLibrary(name, library, code).as_step()
 
 
-@dataclass
 class Meet(Action):
-    """Tell these nodes where the others are now."""
-
-    names: Sequence[str]
+    """Tell each node where the others are now."""
 
     def effects(self) -> Sequence[Effect]:
-        return [Change(count(len(self.names), "node"), "old addresses", "new addresses, by CLUSTER MEET")]
+        return [Change("what the nodes know of each other", "out of date", "up to date")]
 
     def plan_items(self) -> Sequence[bytes]:
         return [b"the nodes meet"]
@@ -135,6 +129,8 @@ class Meet(Action):
                 yield from introduce(context, shard)
                 yield from wait_for(context, partial(_not_in_sync, [member.name for member in shard]))
         yield from introduce(context, look(context).live)
+        for primary, _ in overrated_epochs(look(context)):
+            context.writable(primary.server).call("CLUSTER", "BUMPEPOCH")
         yield from self.effects()
 
 
@@ -177,7 +173,10 @@ class Replace(Action):
         if not self.is_elected:
             # With votes, no other replica can win the same shard. A takeover is only for when there are too few.
             how = "FORCE" if has_majority(cluster) else "TAKEOVER"
-            context.writable(cluster.member(self.successor).server).call("CLUSTER", "FAILOVER", how)
+            server = context.writable(cluster.member(self.successor).server)
+            # A picture takes seconds where nodes are silent, and an election may have ended meanwhile.
+            if any(node.id == cluster.member(self.primary).id and node.ranges for node in read_nodes(server)):
+                server.call("CLUSTER", "FAILOVER", how)
         heirs = [replica.name for replica in cluster.replicas_of(cluster.member(self.primary))]
         cluster = yield from wait_for(context, lambda now: self._not_replaced(now, heirs))
         for heir in (primary for primary in cluster.primaries if primary.name in heirs):
@@ -272,11 +271,24 @@ def _forget(names: Sequence[str], case: Case) -> Actions:
         case.roles.pop(name, None)
 
 
-def _require_consent(primary: Member, successor: Member, case: Case) -> None:
-    if silence_of(successor) == float("inf") and not successor.server.key_count() and case.to != successor.name:
+def _replacement(primary: Member, cause: Cause, case: Case) -> Replace:
+    """Return the step that replaces a lost primary. Raise Failure if it needs a consent that was not given."""
+    cluster = case.group
+    followers = [each for each in cluster.members.values() if each.own.primary_id == primary.id]
+    if hidden := [each.name for each in followers if each.is_loading or not (each.info or cluster.is_dead(each))]:
+        raise Failure(f"{hidden[0]} may have the newest data of {primary.name}, but is loading or hidden from us")
+    if primary.name not in cause.details:
+        raise Failure(f"no replica can stand in for {primary.name}. Bring it back, or list its new address")
+    replicas = cluster.replicas_of(primary)
+    is_up_to_the_cluster = has_majority(cluster) and all(replica.name != case.to for replica in replicas)
+    if standing := [replica for replica in replicas if is_up_to_the_cluster and not bar_to_election(replica)]:
+        return Replace(primary.name, max(standing, key=_offset).name, is_elected=True)
+    successor = _freshest(replicas, case)
+    may_lack_all = silence_of(successor) == float("inf") or has_lost_its_address(cluster, primary)
+    if may_lack_all and not successor.server.key_count() and case.to != successor.name:
         raise Failure(
-            f"{successor.name} is empty, and has not synchronised since it started. Bring {primary.name} back, or give "
-            f"up its keys with --accept-loss --to {successor.name}"
+            f"{successor.name} is empty, which {primary.name} may not have been. Bring that back with its files, or "
+            f"give up its keys with --accept-loss --to {successor.name}"
         )
     if not case.accept_loss:
         raise Failure(
@@ -284,6 +296,7 @@ def _require_consent(primary: Member, successor: Member, case: Case) -> None:
             f"{primary.name} is only cut off, it may be serving others. Make sure that it is down, and give "
             "--accept-loss"
         )
+    return Replace(primary.name, successor.name, is_elected=False)
 
 
 def _freshest(replicas: Sequence[Member], case: Case) -> Member:

@@ -22,6 +22,7 @@ FINDERS: list[Finder] = [
     sentinels.stale_sentinels,
     cluster.moved_nodes,
     cluster.lost_shards,
+    cluster.mixed_up_epochs,
     cluster.open_slots,
     cluster.retired_nodes,
     cluster.functions_differ,

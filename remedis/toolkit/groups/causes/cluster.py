@@ -6,7 +6,7 @@ from itertools import combinations
 from remedis.core.errors import CommandError
 from remedis.core.text import count, first_few
 from remedis.framework.context import PlanContext
-from remedis.keyspace.cluster import SLOTS, Node
+from remedis.keyspace.cluster import SLOTS, Node, read_nodes
 from remedis.keyspace.members import Address, Member
 from remedis.toolkit.groups.causes.cause import Cause
 from remedis.toolkit.groups.picture import Group
@@ -46,13 +46,22 @@ def moved_nodes(cluster: Group, _: PlanContext) -> Iterator[Cause]:
         f"{count(len({member for pair in moved for member in pair}), 'node')} have new addresses, and do not find each "
         f"other: {seeker.name} {belief}, but the node with that id is at {sought.host.endpoint.address}"
     )
-    yield Cause("moved-nodes", seeker.name, evidence, [*_OUTAGE, "majority-lost", "no-primary"])
+    yield Cause("moved-nodes", seeker.name, evidence, [*_OUTAGE, "moved-nodes", "majority-lost", "no-primary"])
+
+
+def mixed_up_epochs(cluster: Group, _: PlanContext) -> Iterator[Cause]:
+    for primary, other in overrated_epochs(cluster)[:1]:
+        evidence = (
+            f"{other.name} has a higher epoch for {primary.name} than that node has, as happens when nodes trade "
+            "addresses. It would refuse its vote in a failover of that shard"
+        )
+        yield Cause("moved-nodes", primary.name, evidence, severity="warning")
 
 
 def lost_shards(cluster: Group, _: PlanContext) -> Iterator[Cause]:
     """Find the shards whose primary is gone, and that have a replica. `details` has the names of those primaries."""
     gone, voters = lost_primaries(cluster), slot_owners(cluster)
-    if not (replaceable := [primary for primary in gone if _has_lost(cluster.replicas_of(primary))]):
+    if not (replaceable := [primary for primary in gone if _is_lost_to_its_replicas(cluster, primary)]):
         return
     names, flags = [primary.name for primary in replaceable], {"accept_loss": True, "check": True}
     replicas = [replica for primary in replaceable for replica in cluster.replicas_of(primary)]
@@ -158,6 +167,8 @@ def bar_to_election(replica: Member) -> str | None:
     """Return why a replica that has lost its primary does not stand for election, if it does not."""
     if "nofailover" in replica.own.flags:
         return f"{replica.name} has cluster-replica-no-failover yes"
+    if any(node.id == replica.own.primary_id and not node.has_address for node in replica.nodes):
+        return f"{replica.name} has found another node at its primary's address"
     settings = replica.server.config("cluster-*") | replica.server.config("repl-ping-*")
     factor = int(settings.get("cluster-replica-validity-factor", 10))
     timeout = int(settings.get("cluster-node-timeout", 15_000)) / 1000
@@ -174,9 +185,26 @@ def silence_of(replica: Member) -> float:
     return seconds if 0 <= seconds <= int(replica.info.get("uptime_in_seconds", seconds)) + 1 else float("inf")
 
 
+def overrated_epochs(cluster: Group) -> list[tuple[Member, Member]]:
+    """Return each primary whose slots are not in dispute, with a node that has too high an epoch for it."""
+    found = []
+    for primary in (each for each in cluster.primaries if each.node and each.own.ranges):
+        lines = {other: node for other in cluster.live for node in other.nodes if node.id == primary.id}
+        other = max(lines, key=lambda other: lines[other].epoch)
+        if lines[other].epoch > primary.own.epoch and all(n.ranges == primary.own.ranges for n in lines.values()):
+            own = next(node for node in read_nodes(primary.server) if node.id == primary.id)  # it may just have risen
+            found += [(primary, other)] if lines[other].epoch > own.epoch else []
+    return found
+
+
+def has_lost_its_address(cluster: Group, member: Member) -> bool:
+    """Return whether every node has found another one at this one's address. Its replicas then copy that one."""
+    return not any(node.has_address for node in _lines_about(cluster, member))
+
+
 def is_retired(cluster: Group, member: Member, context: PlanContext) -> bool:
     """Return whether a dead node's address is another's now, or the inventory lists every node but the dead ones."""
-    if not any(node.has_address for node in _lines_about(cluster, member)):
+    if has_lost_its_address(cluster, member):
         return True
     groups = {group for each in cluster.live for group in each.host.groups}
     listed = {host.name for host in context.fleet.usable if groups & {*host.groups}}
@@ -188,9 +216,11 @@ def _lines_about(cluster: Group, member: Member) -> list[Node]:
     return [node for other in cluster.live for node in other.nodes if node.id == member.id]
 
 
-def _has_lost(replicas: Sequence[Member]) -> bool:
-    """Return whether there are replicas, and none hears from their primary. A link to a frozen one stays up."""
-    return bool(replicas) and all(not each.is_healthy or silence_of(each) > _MOST_SILENCE for each in replicas)
+def _is_lost_to_its_replicas(cluster: Group, primary: Member) -> bool:
+    """Return whether it has replicas, and none hears from it. A link to a frozen primary stays up."""
+    replicas = cluster.replicas_of(primary)
+    is_silent = all(not each.is_healthy or silence_of(each) > _MOST_SILENCE for each in replicas)
+    return bool(replicas) and (is_silent or has_lost_its_address(cluster, primary))
 
 
 def _unserved(cluster: Group, primaries: Sequence[Member]) -> list[int]:
