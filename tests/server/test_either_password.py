@@ -15,19 +15,20 @@ def inventory(sandbox, servers, old=None):
     return sandbox.inventory(fleet=servers)
 
 
-def test_slots_move_before_a_rotation_and_after_it(sandbox, cluster):
+def test_slots_move_before_the_nodes_have_the_new_password(sandbox, cluster):
     client(cluster[2]).mset({f"{{a}}{number}": number for number in range(20)})
-    words = ["rebalance", "-i", inventory(sandbox, cluster), "--method", "classic", "--yes", "--drain", "node-3"]
-    before = remedis(*words)
-    assert before.code == 0, before.text
+    outcome = remedis(
+        "rebalance", "-i", inventory(sandbox, cluster), "--method", "classic", "--yes", "--drain", "node-3"
+    )
+    assert outcome.code == 0, outcome.text
+    assert sum(client(node).dbsize() for node in cluster[:2]) == 20
     assert [client(node).acl_log() for node in cluster] == [[], [], []]
-    for node in cluster:
-        node.call("CONFIG", "SET", "requirepass", NEW)
-        node.password = NEW
-    holder, other = sorted(cluster[:2], key=lambda node: -client(node).dbsize())
-    after = remedis(*words, "--drain", holder.name)
-    assert after.code == 0, after.text
-    assert client(other).dbsize() == 20
+
+
+def test_the_new_password_is_tried_once_the_old_is_gone(sandbox, server):
+    server.call("CONFIG", "SET", "requirepass", NEW)
+    assert remedis("hosts", "-i", inventory(sandbox, [server])).code == 0
+    assert server.call("ACL", "LOG")[0][:2] == [b"count", 1]
 
 
 def test_neither_password_is_shown_when_both_are_wrong(sandbox, server):

@@ -157,7 +157,7 @@ class Rotating:
         return [server.name for server in self.guarded if _accepts(server, password)]
 
     def _log_in(self):
-        while not self._stopping.wait(0.02):
+        while not self._stopping.wait(0.05):
             for server in self.guarded:
                 with self._deploying, suppress(redis.ConnectionError, redis.TimeoutError):  # it may be restarting
                     if _accepts(server, self.password):
