@@ -35,7 +35,8 @@ class TaskAction(ActionBase):  # type: ignore[misc]
         """Load the task while Ansible reads the playbook, so that the process of each host need not."""
         for model in (registry.load(cls.task), Settings):
             model.model_rebuild()
-        import_module("remedis.inventory.jinja")
+        for slow_starter in ("remedis.inventory.jinja", "remedis.server.wire"):
+            import_module(slow_starter)
 
     def run(self, tmp: None = None, task_vars: Mapping[str, Any] | None = None) -> Answer:
         super().run(tmp, task_vars)

@@ -34,6 +34,7 @@ from remedis.runner.settings import Settings
 # Ansible itself says which inventory to use, and whether to write.
 _SET_BY_ANSIBLE = ("inventory", "url", "vault_password_file", "ask_vault_pass", "check", "save_plan", "yes")
 SHARED_OPTIONS = [name for name in Settings.model_fields if name not in _SET_BY_ANSIBLE]
+_GROUP_SCOPES = (Scope.GROUP, Scope.ANY_GROUP)
 
 Answer = dict[str, Any]  # what a module returns to Ansible
 
@@ -149,6 +150,8 @@ class _Turn(OneTask):
         if any(map(step.operation.bounds, hosts)):
             predicted = {name: step.predict(name) for name in self._later}
             rollout.later = {step.fleet.host(name): operation for name, operation in predicted.items() if operation}
+        if step.operation.behaviour.scope in _GROUP_SCOPES and not (rollout.hosts or step.settings.limit):
+            rollout.hosts = set(filter(step.predict, step.play_hosts))  # some tasks need a whole group to be selected
         rollout.is_last_batch = True
         try:
             engine.run(dict.fromkeys(hosts, step.operation), rollout=rollout)

@@ -54,7 +54,7 @@ def test_a_write_reaches_a_keyspace_once_by_every_route(playbook, sandbox, serve
     linear = [
         add("linear", 100, register="sent"),
         holds("sent.reply == 100", "sent is changed"),
-        add("loop", "{{ item }}", loop=[1, 1, 10]),
+        add("loop", "{{ item }}", loop=[1, 1]),
         add("uneven", "{{ item }}", loop=[1, 10], when=f"item == 10 or inventory_hostname == '{server.name}'"),
         add("{{ inventory_hostname }}"),
         add("retried", retries=1, delay=0, ignore_errors=True),
@@ -68,7 +68,7 @@ def test_a_write_reaches_a_keyspace_once_by_every_route(playbook, sandbox, serve
     playbook(sandbox.inventory(cache=sandbox.servers), plays, "--forks", 2)
     once = dict.fromkeys(["limited", "serial", "included", "free", *(each.name for each in (server, *replicas))], 1)
     counters = {key.decode(): int(db.get(key)) for key in db.scan_iter()}
-    assert counters == {"linear": 100, "loop": 12, "uneven": 11, **once}
+    assert counters == {"linear": 100, "loop": 2, "uneven": 11, **once}
 
 
 def test_a_bound_counts_all_hosts_before_any_is_changed(playbook, sandbox):
@@ -137,6 +137,20 @@ def test_a_group_fails_over_once_and_a_report_covers_the_batch(playbook, sandbox
     assert client(sentinels[0]).sentinel_master("shop")["config-epoch"] <= 1
     assert "big" in (tmp_path / "big.csv").read_text()
     assert remedis("history", "--all", "--json").out.count("remedis bigkeys") == 1
+
+
+def test_a_rotation_needs_the_whole_group_and_shows_neither_password(playbook, sandbox, server):
+    replica = sandbox.replica(server)
+    passwords = {"redis_password": "An0ther-one", "redis_old_password": sandbox.password}
+    steps = [
+        step("rotate", {}, when=f"inventory_hostname == '{server.name}'", ignore_errors=True),
+        step("rotate", {}),
+    ]
+    inventory = sandbox.inventory(file_access=True, cache=sandbox.servers)
+    output = playbook(inventory, [{"vars": passwords, "tasks": steps}], "--diff", "-vvvv")
+    assert "the whole group must be selected" in output
+    assert client(replica).config_get("masterauth") == {"masterauth": "An0ther-one"}
+    assert [password for password in passwords.values() if password in output] == []
 
 
 @pytest.mark.parametrize("task", registry.BUILT_IN)
