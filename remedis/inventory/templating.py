@@ -135,7 +135,7 @@ class Variables(Mapping[str, Any]):
             remember_password(value)
         if isinstance(value, dict):
             return _Nested(value, lambda key: self._lazily(value[key], place, f"{name}.{key}"))
-        if isinstance(value, list) and not isinstance(value, Constants):
+        if isinstance(value, list) and (is_secret(name) or not isinstance(value, Constants)):
             spend(len(value))
             return [self._lazily(item, place, name) for item in value]
         if not isinstance(value, str) or isinstance(value, Unsafe) or not ("{{" in value or "{%" in value):

@@ -40,7 +40,7 @@ LOCAL_STEPS: dict[str, tuple[str, ...]] = {
 }
 INVENTORY_ONLY = re.compile(
     r"ansible_\w+|redis_(host|port|socket|username|password|requirepass|tls\w*|sentinel\w+|tunnel|config|weight|protect"
-    r"|old_password|restart_command|service|replica_of|config_file|check_aof)"
+    r"|old_password|restart_command|service|replica_of|config_file|check_aof|users)"
 )
 
 

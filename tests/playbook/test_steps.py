@@ -173,3 +173,13 @@ def test_debug_shows_a_hosts_variables_and_no_error_shows_its_password(sandbox, 
         True,
         False,
     )
+
+
+@pytest.mark.parametrize("step", ["{var: accounts}", "{msg: '{{ accounts.app.passwords[0] }}'}"])
+def test_debug_hides_a_list_of_passwords(server, tmp_path, step):
+    (path := tmp_path / "users.yml").write_text(
+        f"- hosts: all\n  vars: {{accounts: {{app: {{passwords: [Tr0ub4dor-3]}}}}}}\n  tasks: [{{debug: {step}}}]"
+    )
+    outcome = remedis("play", path, "--url", server.url)
+    assert outcome.code == 0
+    assert "Tr0ub4dor-3" not in outcome.text
