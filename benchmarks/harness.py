@@ -66,7 +66,7 @@ def remedis(sandbox, *words, ok=(0,)):
 
 
 def medians(*measures):
-    """The median cost of each, of three runs taken in turn, so that a slow minute of the machine hits all alike.
+    """Return each one's median cost, of three runs taken in turn, so that a slow minute hits all alike.
 
     Harm is not averaged away: the slowlog entries are those of all three, and the pause is the worst.
     """

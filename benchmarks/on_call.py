@@ -20,7 +20,7 @@ _RUNS_A_YEAR = 365 * 288
 
 
 def bench_throughput():
-    """The server's own count of commands, in turns with and without top, so that a slow minute hits both alike."""
+    """Count the server's commands, in turns with and without top, so that a slow minute hits both alike."""
     with Sandbox() as sandbox:
         server = sandbox.server()
         load_small_keys(server, 10_000, b"key:%012d")

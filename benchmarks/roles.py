@@ -11,7 +11,7 @@ _FAILOVERS = 5
 
 
 def _under_writes(kind, change):
-    """The writes that were lost, those that were acknowledged, and the writer's longest wait."""
+    """Return the writes that were lost, those that were acknowledged, and the writer's longest wait."""
     with Sandbox() as sandbox:
         fleet = Fleet(sandbox, kind)
         with Supervisor(fleet.servers):
@@ -35,7 +35,7 @@ def _sentinel_failover(fleet):
 
 
 def _plain_restart(fleet):
-    """The replica and then the primary, each saving a dump as it stops."""
+    """Restart the replica and then the primary, each saving a dump as it stops."""
     for server in reversed(fleet.servers):
         server.call("CONFIG", "SET", "save", "3600 1")
         (flag := server.folder / "restart").touch()
@@ -44,7 +44,7 @@ def _plain_restart(fleet):
 
 
 def _failovers(kind):
-    """The writes that were lost in several failovers, and for each the writer's wait and the reported outage."""
+    """Return the writes lost in several failovers, and for each the writer's wait and the reported outage."""
     with Sandbox() as sandbox:
         fleet, waits, reported = Fleet(sandbox, kind), [], []
         pair = [fleet.replica, fleet.servers[0]]

@@ -96,7 +96,7 @@ def _commands(*servers):
 
 
 def _plain_script(port):
-    """What people write by hand: one pass, with no journal and no care for what is there."""
+    """Split as people do by hand: one pass, with no journal and no care for what is there."""
     connection = redis.Redis(port=port, protocol=2)
     pipeline = connection.pipeline(transaction=False)
     for field, value in connection.hscan_iter(PROFILES, count=1000):

@@ -77,7 +77,7 @@ _NAMES_BY_MODULE = {
 
 
 def collection() -> "Collection":
-    """Every task as an Invoke collection, to add to a team's own."""
+    """Return every task as an Invoke collection, to add to a team's own."""
     from remedis.cli.invocation import collection
 
     return collection()

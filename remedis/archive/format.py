@@ -139,7 +139,7 @@ def _as_text(words: Sequence[bytes]) -> Sequence[object]:
 
 
 def seal(record: dict[str, Any], checksum: int) -> tuple[bytes, int]:
-    """The record's line, and the checksum that the next line builds on."""
+    """Return the record's line, and the checksum that the next line builds on."""
     body = _ENCODER.encode(record)[:-1].encode()
     checksum = zlib.crc32(body, checksum)
     return body + b',"crc":"%08x"}\n' % checksum, checksum
@@ -180,7 +180,7 @@ class Verifier:
         self.finished = False  # whether the last run closed it
 
     def __iter__(self) -> Iterator[tuple[int, dict[str, Any]]]:
-        """Each record, without its items, and its offset."""
+        """Yield each record, without its items, and its offset."""
         self._check_signature()
         for number, line in enumerate(self._file, 1):
             if not line.endswith(b"\n") and not _OVERRUN.fullmatch(line[-_CHECKSUM_LENGTH:]):

@@ -33,7 +33,7 @@ from remedis.core.errors import Failure
 
 
 class Part(NamedTuple):
-    """Where a batch is, and what planning needs to know of it."""
+    """The index entry of a batch: where it is, and what planning needs to know of it."""
 
     number: int
     offset: int  # negative for a key that was taken out of a page
@@ -77,7 +77,7 @@ class RunPart(NamedTuple):
 
 
 class PageEntry(NamedTuple):
-    """Where a page is, and whose it is."""
+    """The index entry of a page: where it is, and whose it is."""
 
     number: int
     offset: int
@@ -335,7 +335,7 @@ class ArchiveReader:
 
 
 def _end_of_newest_key(parts: list[Part]) -> int:
-    """The parts from this index on are of an earlier key with the same name."""
+    """Return the index from which the parts belong to an earlier key of the same name."""
     for index, part in enumerate(parts[1:], 1):
         is_deleted = part.deletes and part.run != parts[index - 1].run
         # A key that was replaced is whole in its own batches.
@@ -347,7 +347,7 @@ def _end_of_newest_key(parts: list[Part]) -> int:
 
 @contextmanager
 def open_for_reading(path: Path) -> Iterator[ArchiveReader]:
-    """Checks the whole file first."""
+    """Open an archive, after checking the whole file."""
     try:
         file = path.open("rb")
     except OSError as error:

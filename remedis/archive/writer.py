@@ -60,7 +60,7 @@ class ArchiveWriter:
             sync_folder(path)
 
     def new_source(self, *choices: str) -> str:
-        """The first of these names that no other keyspace has in this file, or else the last with a number."""
+        """Return the first of these names that no other keyspace has in this file, or else the last with a number."""
         with self._lock:
             numbered = (f"{choices[-1]}-{number}" for number in count(2))
             name = next(name for name in chain(choices, numbered) if name not in self.sources.keys() | self._reserved)
@@ -68,7 +68,7 @@ class ArchiveWriter:
             return name
 
     def save(self, batches: Sequence[Batch], source: str, about: ArchiveSource, db: int, task: str) -> list[int]:
-        """Returns, with the batches' numbers, once they are on disk."""
+        """Append batches, and return their numbers once they are on disk."""
         with self._lock:
             numbers = list(range(self._last_number + 1, self._last_number + 1 + len(batches)))
             records = [batch_record(batch, n, source, db) for n, batch in zip(numbers, batches, strict=True)]

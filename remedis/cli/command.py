@@ -56,11 +56,11 @@ class CliCommand:
         return "\n\n".join(sections) + "\n"
 
     def parse(self, words: Sequence[str]) -> dict[str, Any]:
-        """The flags' values. Exits after --help, and with 2 after a mistake."""
+        """Return the flags' values. Exits after --help, and with 2 after a mistake."""
         return self.parse_until(words, lambda _: False)[0]
 
     def parse_until(self, words: Sequence[str], is_task: Callable[[str], bool]) -> tuple[dict[str, Any], list[str]]:
-        """As `parse`, for a chain of tasks. It also returns the words from the next task's name on."""
+        """Parse as `parse` does, in a chain of tasks. Also return the words from the next task's name on."""
         if {"--help", "-h"} & set(words):
             sys.stdout.write(self.help())
             raise SystemExit(0)
@@ -123,14 +123,17 @@ def carry_out(work: Runnable, settings: Settings, screen: Screen) -> int:
 
 
 def _is_refused(shown: Report, plan: Plan) -> bool:
-    """Whether a guard has stopped the whole plan, so that a question would look like an offer to override it."""
+    """Return whether a guard has stopped the whole plan, so that a question would look like an offer to override it."""
     is_over_limit = any(finding.subject == "--max-keys" for result in shown.results for finding in result.findings)
     return shown.exit_code == 1 and (is_over_limit or not plan.sections)
 
 
 @contextmanager
 def stop_on_signals() -> Iterator[Control]:
-    """The first signal stops at a safe point. A second one kills, which the next run makes good."""
+    """Yield a control that SIGINT and SIGTERM stop.
+
+    The first signal stops at a safe point. A second one kills, which the next run makes good.
+    """
     control = Control()
 
     def stop(number: int, _frame: object) -> None:

@@ -66,7 +66,7 @@ def flags_of(model: type[Options]) -> list[Flag]:
 def parse(
     words: Sequence[str], flags: Sequence[Flag], positional: str | None, ends_at: Callable[[str], bool]
 ) -> tuple[dict[str, Any], list[str]]:
-    """The flags' values, and the words from the first that `ends_at` takes for another task's name.
+    """Return the flags' values, and the words from the first that `ends_at` takes for another task's name.
 
     It refuses whatever could make a run do other than the operator meant.
     """
@@ -100,7 +100,10 @@ def parse(
 
 
 def _store(known: Flag, value: str | None, rest: Iterator[str], given: dict[str, Any]) -> None:
-    """`value` is what stood after an =. Without one, a flag that needs a value takes the next word."""
+    """Store one flag's value in `given`.
+
+    `value` is what stood after an =. Without one, a flag that needs a value takes the next word.
+    """
     if not known.metavar:
         if value is not None:
             raise UsageError(f"{known.name} takes no value")
@@ -119,7 +122,10 @@ def _store(known: Flag, value: str | None, rest: Iterator[str], given: dict[str,
 
 
 def _stray_word(given: dict[str, Any]) -> UsageError:
-    """The word is not repeated, since it may be half of a password."""
+    """Return the error for a word that belongs to no flag.
+
+    The word is not repeated, since it may be half of a password.
+    """
     if not given:
         return UsageError("a stray word. Each value follows its flag, as hosts follow --limit; see --help.")
     last = flag(next(reversed(given)))

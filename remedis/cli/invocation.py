@@ -30,7 +30,7 @@ _DROPPED = "remedis: Invoke would drop what comes after --; take the -- out"
 
 
 def collection(*own_tasks: Any) -> Collection:
-    """Every remedis task, plus a project's own, which win where the names are the same."""
+    """Return every remedis task, plus a project's own, which win where the names are the same."""
     namespace = Collection(*own_tasks)
     for name, summary in catalog.summaries().items():
         if name not in namespace:
@@ -134,7 +134,10 @@ def _rewritten(root: Collection, words: list[str]) -> Iterator[str]:
 
 
 def _words_of_other_task(task: Task[Any], words: list[str], root: Collection) -> int:
-    """How many words belong to a task that is not ours. A value of its own may be the name of one of our tasks."""
+    """Return how many words belong to a task that is not ours.
+
+    A value of its own may be the name of one of our tasks.
+    """
     parser = ParserContext(args=task.get_arguments(ignore_unknown_help=True))
     positional = [argument for argument in parser.positional_args if argument.value is None]
     takes_value = False

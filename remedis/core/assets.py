@@ -7,7 +7,10 @@ _PACKAGE = Path(__file__).parents[1]
 
 
 def asset(name: str) -> Path:
-    """A wheel carries the folders inside the package; a checkout has them beside it."""
+    """Return the path of a bundled file or folder.
+
+    A wheel carries the folders inside the package; a checkout has them beside it.
+    """
     bundled = _PACKAGE / "bundled"
     return (bundled if bundled.is_dir() else _PACKAGE.parent) / name
 

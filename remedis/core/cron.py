@@ -50,7 +50,10 @@ def on_calendar(expression: str) -> list[str]:
 
 
 def portable(expression: str, *, for_kubernetes: bool) -> str:
-    """Debian's cron has no `5/15`, and Kubernetes no Sunday as 7, so fields that use more than digits are spelt out."""
+    """Return a cron expression that Debian's cron and Kubernetes read alike.
+
+    Debian's cron has no `5/15`, and Kubernetes no Sunday as 7, so fields that use more than digits are spelt out.
+    """
     cron, fields = parse_cron(expression), normal_form(expression).split()
     if for_kubernetes and cron.day_and and "*" not in (fields[2], fields[4]):
         raise ValueError("Kubernetes reads a step in the day together with a weekday otherwise than cron does")

@@ -103,7 +103,10 @@ def read_text(path: Path) -> str:
 
 
 def parse_yaml(text: str, path: Path, warnings: list[str] | None = None) -> Any:
-    """What is valid but hardly meant, such as a repeated key, is an error unless there are `warnings` to add it to."""
+    """Parse a YAML document.
+
+    What is valid but hardly meant, such as a repeated key, is an error unless there are `warnings` to add it to.
+    """
     from ruamel.yaml import YAML
     from ruamel.yaml.error import MarkedYAMLError, YAMLError
 

@@ -13,7 +13,7 @@ class UsageError(Exception):
     """Bad flags or a bad input file. Nothing was changed; the exit code is 2."""
 
     def at(self, place: str) -> Self:
-        """The same error, led by the place in a file that caused it."""
+        """Return the same error, led by the place in a file that caused it."""
         self.args = (f"{place}: {self}",)
         return self
 

@@ -13,7 +13,10 @@ from remedis.core.errors import Failure, UsageError
 
 @contextmanager
 def replacing(path: Path, mode: int = 0o666) -> Iterator[BinaryIO]:
-    """A new file, which takes the place of `path` once it is whole and synced. A device or a pipe is written to."""
+    """Yield a new file, which takes the place of `path` once it is whole and synced.
+
+    A device or a pipe is written to.
+    """
     if path.exists() and not path.is_file():
         with path.open("wb") as device:
             yield device
@@ -52,7 +55,7 @@ def replacing_text(path: Path, mode: int = 0o666) -> Iterator[TextIO]:
 
 
 def version_of(path: Path) -> object:
-    """Changes when a file does, so that what was read from it can be cached. A pipe can be read only once."""
+    """Return a value that changes when the file does, for use as a cache key. A pipe can be read only once."""
     try:
         status = path.stat()
     except OSError as error:

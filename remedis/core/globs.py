@@ -9,7 +9,7 @@ _CLASS_ITEM = re.compile(rb"\\(.)|([^\]])-(.)|([^\]])", re.DOTALL)
 
 
 def compile_glob(pattern: bytes) -> re.Pattern[bytes]:
-    """A regular expression whose `fullmatch` agrees with SCAN's MATCH."""
+    """Return a regular expression whose `fullmatch` agrees with SCAN's MATCH."""
     pieces = [b""]
     for token in _TOKEN.findall(pattern):
         if token == b"*":
@@ -43,12 +43,12 @@ def _one_byte(token: bytes) -> bytes:
 
 
 def compile_globs(patterns: Iterable[bytes]) -> re.Pattern[bytes]:
-    """One expression for any of the patterns. With none, it matches nothing."""
+    """Return one expression for any of the patterns. With none, it matches nothing."""
     return re.compile(b"|".join(compile_glob(pattern).pattern for pattern in patterns) or b"(?!)", re.DOTALL)
 
 
 def covering_glob(patterns: Sequence[bytes]) -> bytes:
-    """One pattern for SCAN that matches whatever any of these does."""
+    """Return one pattern for SCAN that matches whatever any of these does."""
     if len(set(patterns)) == 1:
         return patterns[0]
     literal_starts = [re.split(rb"[*?\[\\]", pattern, maxsplit=1)[0] for pattern in patterns]

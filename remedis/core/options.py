@@ -45,7 +45,7 @@ class Options(BaseModel):
         return cls(**{name: value for name, value in given.items() if name in cls.model_fields})
 
     def as_given(self) -> dict[str, Any]:
-        """The options that were set, as a playbook would write them. Passwords and tokens are hidden."""
+        """Return the options that were set, as a playbook would write them. Passwords and tokens are hidden."""
         given = {}
         for name, field in type(self).model_fields.items():
             if name in self.model_fields_set and (value := getattr(self, name)) is not None:
@@ -53,7 +53,7 @@ class Options(BaseModel):
         return given
 
     def as_flags(self) -> dict[str, object]:
-        """`as_given`, for `command_line`."""
+        """Return the options that were set, as keyword arguments for `command_line`."""
         flags: dict[str, object] = {}
         for name, value in self.as_given().items():
             flags[name] = [f"{key}={item}" for key, item in value.items()] if isinstance(value, dict) else value
@@ -81,7 +81,7 @@ class Metavar:
 
 
 def type_parts(annotation: Any) -> Iterator[Any]:
-    """A field's type, and every type and annotation inside it."""
+    """Yield a field's type, and every type and annotation inside it."""
     yield annotation
     if typing.get_origin(annotation) in (typing.Annotated, typing.Union, types.UnionType, tuple):
         for argument in typing.get_args(annotation):
@@ -114,19 +114,19 @@ def flag(field: str) -> str:
 
 
 def as_typed(default: str) -> Any:
-    """A default as a user would type it, which is how --help shows it."""
+    """Return a default as a user would type it, which is how --help shows it."""
     return default
 
 
 def as_written(value: object) -> str:
-    """A scalar's text. A number from a file keeps its spelling, so that key 010 is not key 8."""
+    """Return a scalar's text. A number from a file keeps its spelling, so that key 010 is not key 8."""
     if isinstance(value, bool) or not isinstance(value, str | int | float | Path):
         raise ValueError(f"expected text, but this reads as {type(value).__name__}; put it in quotes")
     return getattr(value, "written", None) or str(value)
 
 
 def as_pairs(given: object) -> dict[str, Any]:
-    """A mapping, or repeated NAME=VALUE."""
+    """Return a mapping, or repeated NAME=VALUE."""
     if isinstance(given, Mapping):
         return {str(name): value for name, value in given.items()}
     items = given if isinstance(given, list | tuple) else [given]

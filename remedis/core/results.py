@@ -103,7 +103,7 @@ class Report:
 
     @property
     def recap(self) -> dict[str, dict[str, int]]:
-        """By host, counted as Ansible counts: a step once, whatever its loop; and a change is a success too."""
+        """The counts by host, as in Ansible: a step counts once, whatever its loop, and a change is a success too."""
         steps: dict[tuple[str, int], list[Result]] = {}
         for position, result in enumerate(self.results):
             steps.setdefault((result.host, result.step or -position), []).append(result)

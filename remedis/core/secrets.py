@@ -11,7 +11,7 @@ _known: list[str] = []
 
 
 def remember_secret(value: str) -> None:
-    """Also as JSON and Python would write it, and in the other letter case."""
+    """Hide a value from all output, also as JSON and Python would write it, and in capitals."""
     for part in (value.strip(), *value.splitlines()):
         if len(part) >= _SHORTEST and part not in _known:
             forms = {
@@ -25,7 +25,10 @@ def remember_secret(value: str) -> None:
 
 
 def remember_password(password: str) -> None:
-    """A server's. A short one or a plain word, such as "redis", would turn up in the names of hosts and keys."""
+    """Hide a server's password from all output, unless it is short or a plain word.
+
+    A password such as "redis" would turn up in the names of hosts and keys.
+    """
     if len(password) >= _SHORTEST_PASSWORD and not (password.isalpha() and password.islower()):
         remember_secret(password)
 
@@ -41,7 +44,7 @@ def hide_secrets(text: str) -> str:
 
 
 def without_secrets(document: Any) -> Any:
-    """For what is to become JSON."""
+    """Return a document of lists and mappings with every known secret hidden."""
     if not _known:
         return document
     if isinstance(document, dict):

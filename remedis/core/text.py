@@ -16,27 +16,27 @@ _URL_SECRET = re.compile(r"(?<=://)\S*@|(?<=password=)[^&\s]*")
 
 
 def quote(name: bytes, also: bytes = b"") -> str:
-    """redis-cli's quoted form. The characters in `also` are escaped too."""
+    """Return a name in redis-cli's quoted form. The characters in `also` are escaped too."""
     body = "".join(_ESCAPES.get(b) or (chr(b) if 0x20 <= b < 0x7F and b not in also else f"\\x{b:02x}") for b in name)
     return f'"{body}"'
 
 
 def show(name: bytes) -> str:
-    """The name itself where that cannot be misread, else its quoted form."""
+    """Return the name itself where that cannot be misread, else its quoted form."""
     text = name.decode(errors="surrogateescape")
     plain = text and text.isprintable() and text == text.strip() and not text.startswith('"')
     return text if plain else quote(name)
 
 
 def show_all(names: Sequence[bytes]) -> list[str]:
-    """`show` for a page of names, which are nearly always plain ASCII."""
+    """Return `show` of each name. It is quick for a page of plain ASCII, which is the usual case."""
     if names and all(names) and _PLAIN.fullmatch(b"".join(names)):
         return b" ".join(names).decode().split(" ")
     return [show(name) for name in names]
 
 
 def parse_name(text: str) -> bytes:
-    """The inverse of `show`."""
+    """Return the name that `show` has turned into this text."""
     raw = text.encode(errors="surrogateescape")  # UTF-8 whatever the locale, as in `show`
     if not (quoted := _QUOTED.fullmatch(raw)):
         return raw
@@ -66,7 +66,7 @@ class CommandLine(str):
 
 
 def command_line(task: str, /, *positional: str, **flags: object) -> CommandLine:
-    """None and False leave a flag out; a list repeats it."""
+    """Return a `remedis` command that can be pasted. None and False leave a flag out; a list repeats it."""
     given = {name: value for name, value in flags.items() if value is not None and value is not False and value != []}
     words = ["remedis", task, *map(shlex.quote, positional)]
     for name, values in given.items():
@@ -91,7 +91,7 @@ def did_you_mean(word: str, known: Iterable[str]) -> str:
 
 
 def count(number: int, noun: str) -> str:
-    """'1 key', '2,000 keys', '3 entries'."""
+    """Return a number with its noun: '1 key', '2,000 keys', '3 entries'."""
     plural = noun[:-1] + "ies" if noun.endswith("ry") else noun + "s"
     return f"{number:,} {noun if number == 1 else plural}"
 
@@ -106,6 +106,6 @@ def is_secret(name: str) -> bool:
 
 
 def first_few(items: Sequence[str], most: int = 3) -> str:
-    """'a, b, c, and 4 more'."""
+    """Return the start of a list in words: 'a, b, c, and 4 more'."""
     listed = ", ".join(items[:most])
     return f"{listed}, and {len(items) - most:,} more" if len(items) > most else listed

@@ -31,15 +31,15 @@ class Subtask:
 
 
 class Composite(Operation[None]):
-    """Its subtasks run in order, on the hosts of the run that it is about."""
+    """A task that is made of other tasks. They run in order, on the hosts of the run that it is about."""
 
     scope: ClassVar[Scope] = Scope.KEYSPACE
     impact: ClassVar[Impact] = Impact.REMOVES
 
     def fleet(self, run: Run) -> Mapping[str, Any]:
-        """The shared flags that select its hosts, where the operator names none."""
+        """Return the shared flags that select its hosts, where the operator names none."""
         raise NotImplementedError
 
     def subtasks(self, run: Run) -> Iterator[Subtask | Result]:
-        """A result stands for what no task can do."""
+        """Yield the tasks to run, in order. Yield a result instead for a part that no task can do."""
         raise NotImplementedError

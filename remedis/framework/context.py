@@ -151,7 +151,7 @@ class PlanContext:
 
     @property
     def servers(self) -> Sequence[ReadOnlyServer]:
-        """Those that a lock or a plan is bound to: the primaries, the one server, or each member that answers."""
+        """The servers that a lock or a plan is bound to: the primaries, the one server, or each member that answers."""
         if self.scope is not Scope.ANY_GROUP:
             return self.keyspace.primaries if self.scope.has_keyspace else [self.server]
         answering = []
@@ -206,7 +206,7 @@ class PlanContext:
                 self.job.turns -= wanted.keys()
 
     def take_over(self, earlier: "PlanContext") -> None:
-        """The connections of the same job for a loop's last item. Any others that it has opened are closed."""
+        """Take over the connections that this job had for a loop's last item, and close any others."""
         kept: dict[str, Any] = {
             name: vars(earlier)[name]
             for name in ("server", "keyspace", "member_hosts", "protected")
@@ -221,7 +221,7 @@ class PlanContext:
         self.session.start_over(keep=[server.link for server in servers])
 
     def identity(self) -> KeyspaceIdentity:
-        """Of what this job covers: the keyspace, or the one server."""
+        """Return the identity of what this job covers: the keyspace, or the one server."""
         if self.scope.has_keyspace:
             return KeyspaceIdentity.of(self.keyspace)
         if self.scope is Scope.ANY_GROUP:
@@ -229,7 +229,7 @@ class PlanContext:
         return KeyspaceIdentity.of_server(self.server)
 
     def on(self, host: Host) -> "PlanContext":
-        """The same job, for a look at another server."""
+        """Return a context of the same job, for a look at another server."""
         return PlanContext(
             self.run, self.fleet, self.session, host, self.members, self.selected, self.scope, job=self.job
         )
@@ -241,7 +241,7 @@ class PlanContext:
 
     @cached_property
     def member_hosts(self) -> list[Host]:
-        """Every server and Sentinel of the keyspace that is known, selected or not."""
+        """The known servers and Sentinels of the keyspace, selected or not."""
         selected = [host for member in self.members for host in (member.host, *member.sentinels)]
         found = [host for shard in self.keyspace.topology.shards for host in (shard.primary, *shard.replicas)]
         return list({host.name: host for host in found + selected}.values())
@@ -265,13 +265,16 @@ class PlanContext:
 
     @property
     def may_read_keys(self) -> bool:
-        """False for a plan on a server where a look inside a key, even for its length, resets its idle time."""
+        """Whether keys may be read. A check may not where even asking for a length resets the idle time."""
         if not self.run.check or self.run.allow_touch:
             return True
         return all(primary.keeps_idle_times for primary in self.keyspace.primaries)
 
     def keys_not_read(self) -> Finding:
-        """What to tell the operator where `may_read_keys` is false. Such a plan cannot rule out work."""
+        """Note that the plan has not looked inside keys, and so cannot rule out work.
+
+        Return the finding that says so.
+        """
         self.run.has_work = True
         if self.planned:
             self.planned.section.unread = True
@@ -282,7 +285,7 @@ class PlanContext:
         return Finding("keys-not-read", "info", self.host.name, message)
 
     def command(self, task: str, **flags: object) -> str:
-        """A command that runs `task` on this host, for a finding's remedy."""
+        """Return a command that runs `task` on this host, for a finding's remedy."""
         return command_line(task, **flags, **self.host.selector)
 
     def _shell(self, host: Host) -> Shell:
@@ -322,5 +325,5 @@ class ApplyContext(PlanContext):
         return Machine(self._shell(host))
 
     def writable(self, server: ReadOnlyServer) -> Server:
-        """For another server that the plan has connected to."""
+        """Return a connection that can write, for another server that the plan has connected to."""
         return Server(server.link)

@@ -92,7 +92,7 @@ class Step(Generic[Work]):
 
 
 def subjects(effects: Iterable[Effect]) -> list[bytes]:
-    """The keys, settings and files that these effects change."""
+    """Return the keys, settings and files that these effects change."""
     found: list[bytes] = []
     for effect in effects:
         if isinstance(effect, Changes):

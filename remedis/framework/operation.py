@@ -66,7 +66,7 @@ class Operation(Options, Generic[Work]):
 
     @classmethod
     def task(cls) -> str:
-        """Its name on the command line: add-node for the class AddNode."""
+        """Return the task's name on the command line: add-node for the class AddNode."""
         return re.sub(r"(?<!^)(?=[A-Z])", "-", cls.__name__).lower()
 
     @classmethod
@@ -80,7 +80,7 @@ class Operation(Options, Generic[Work]):
 
     @property
     def behaviour(self) -> Behaviour:
-        """Override this where options change the scope, or lessen the impact."""
+        """The task's scope and impact. Override this where options change the scope, or lessen the impact."""
         return Behaviour(self.scope, self.impact)
 
     @property
@@ -96,7 +96,10 @@ class Operation(Options, Generic[Work]):
         return self.task() if writes and self.behaviour.scope.has_keyspace else None
 
     def options_for(self, host: Host) -> dict[str, Any]:
-        """All that decides what it does on this host. A plan or a cursor holds only while this stays the same."""
+        """Return all options that decide what it does on this host.
+
+        A plan or a cursor holds while they stay the same.
+        """
         return self.as_given()
 
     def released_options_for(self, host: Host) -> dict[str, Any] | None:
@@ -143,14 +146,14 @@ class Operation(Options, Generic[Work]):
         return iter(())
 
     def summarise(self, counts: Mapping[str, int], check: bool) -> str:
-        """The result's message. A count that was never made reads as 0."""
+        """Return the result's message. A count that was never made reads as 0."""
         return ""
 
     def conclude(self, run: Run, results: Sequence[Result]) -> Iterator[Table | Delivery | View]:
-        """What spans the hosts, once all are done."""
+        """Yield the tables, files and views that span the hosts, once all are done."""
         return iter(())
 
 
 def spans_hosts(operation: Operation[Any]) -> bool:
-    """Whether the task ends with one report on all its hosts."""
+    """Return whether the task ends with one report on all its hosts."""
     return type(operation).conclude is not Operation.conclude

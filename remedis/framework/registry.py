@@ -119,7 +119,7 @@ def exists(task: str) -> bool:
 
 
 def summaries() -> dict[str, str]:
-    """Every task's name, and one line about it."""
+    """Return every task's name, and one line about it."""
     added = {name: (model.__doc__ or "").strip().partition("\n")[0] for name, model in plug_ins().tasks.items()}
     return BUILT_IN | added
 
@@ -145,6 +145,9 @@ def plug_ins() -> PlugIns:
 
 
 def _any_package_has_tasks() -> bool:
-    """Importing importlib.metadata takes as long as all the rest of --help."""
+    """Return whether an installed package declares tasks, by a look at its files.
+
+    Importing importlib.metadata takes as long as all the rest of --help.
+    """
     files = (file for folder in sys.path for file in Path(folder).glob("*-info/entry_points.txt"))
     return any(ENTRY_POINT_GROUP.encode() in file.read_bytes() for file in files)

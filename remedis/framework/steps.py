@@ -14,11 +14,11 @@ class Action(ABC):
     idempotent: ClassVar[bool] = False
 
     def effects(self) -> Sequence[Effect]:
-        """What it is to change."""
+        """Return what this step is to change."""
         return ()
 
     def plan_items(self) -> Sequence[bytes]:
-        """What an approved plan must list for it to run. Nothing, where the task's options say it all."""
+        """Return what an approved plan must list for it to run. Nothing, where the task's options say it all."""
         return ()
 
     def once(self) -> Hashable:

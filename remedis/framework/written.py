@@ -15,7 +15,10 @@ def step_operation(
     written: Mapping[str, Any],
     place_of: Callable[[str | None], str],
 ) -> Operation[Any]:
-    """`given` is `written` with its templates rendered. An error names the line, and the option as it is written."""
+    """Return the operation of a playbook step.
+
+    `given` is `written` with its templates rendered. An error names the line, and the option as it is written.
+    """
     for name, value in given.items():
         if value is None:  # read as "not given", it would drop a filter
             raise UsageError(f"{place_of(name)}: {name} has no value")

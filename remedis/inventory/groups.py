@@ -67,7 +67,7 @@ class Inventory:
 
     @cached_property
     def members(self) -> dict[str, list[str]]:
-        """Each group's hosts, those of its children included, in the order that `group[0]` counts in Ansible."""
+        """The hosts of each group, with those of its children, in the order that `group[0]` counts in Ansible."""
         hosts = {name: list(group.hosts) for name, group in self.groups.items()}
         hosts["ungrouped"] = [host for host in (*hosts["ungrouped"], *self.hosts) if host not in self._direct_groups]
         children = {name: list(group.children) for name, group in self.groups.items()}
@@ -133,7 +133,7 @@ class Inventory:
 
     @cached_property
     def _ranks(self) -> dict[str, tuple[int, int, str]]:
-        """Each group's place in the order of precedence: its depth, its priority and its name."""
+        """The place of each group in the order of precedence: its depth, its priority and its name."""
         graph = {name: group.parents | ({"all"} - {name}) for name, group in self.groups.items()}
         ranks: dict[str, tuple[int, int, str]] = {}
         try:

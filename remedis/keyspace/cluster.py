@@ -54,7 +54,7 @@ class Node:
 
     @property
     def has_address(self) -> bool:
-        """False for the entry that a node leaves behind when a new one takes its address."""
+        """Whether it can be reached. The entry that a node leaves behind when a new one takes its address cannot."""
         return "myself" in self.flags or (self.port > 0 and "noaddr" not in self.flags)
 
     @property

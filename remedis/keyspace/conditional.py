@@ -98,8 +98,8 @@ def per_slot(keyspace: Keyspace, count: int, send: Callable[[list[range]], T]) -
 
 def in_slices(prefix: Command, arguments: Sequence[Argument], width: int = 1) -> list[Command]:
     """Return one command cut into several that a script can unpack. `width` arguments belong together."""
-    step = MAX_ARGUMENTS // width * width
-    return [(*prefix, *arguments[start : start + step]) for start in range(0, len(arguments), step)]
+    most = MAX_ARGUMENTS // width * width
+    return [(*prefix, *arguments[start : start + most]) for start in range(0, len(arguments), most)]
 
 
 def _by_script(keyspace: Keyspace, changes: Sequence[ConditionalWrite]) -> list[Replies] | None:

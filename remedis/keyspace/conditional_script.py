@@ -14,21 +14,21 @@ _NIL = os.urandom(12).hex().encode()  # stands for a nil reply, which no value c
 
 @dataclass(frozen=True, slots=True)
 class AtLeast:
-    """In place of an expected reply: any number from this one up."""
+    """An expected reply that is any number from this one up."""
 
     minimum: int
 
 
 @dataclass(frozen=True, slots=True)
 class OneOf:
-    """In place of an expected reply: any of these."""
+    """An expected reply that is any of these."""
 
     replies: tuple[bytes, ...]
 
 
 @dataclass(frozen=True, slots=True)
 class Between:
-    """In place of an expected reply: any number from one to the other."""
+    """An expected reply that is any number from one to the other."""
 
     minimum: int
     maximum: int
@@ -61,7 +61,7 @@ local function equal(reply)
 end
 
 -- From Redis 7.2 on, TIME stands still inside a script. From 7.4 on there is os.clock.
-local system, started, steps = rawget(_G, 'os'), nil, 0
+local system, started, chunks = rawget(_G, 'os'), nil, 0
 local function clock()
   if system and system.clock then return system.clock() end
   local time = redis.pcall('TIME')
@@ -69,18 +69,18 @@ local function clock()
 end
 local function has_time()
   local now = clock()
-  started, steps = started or now, steps + 1
-  return steps == 1 or (now - started < allowed and (now > started or steps <= 4))
+  started, chunks = started or now, chunks + 1
+  return chunks == 1 or (now - started < allowed and (now > started or chunks <= 4))
 end
 
 local function run(at, last)
   local replies, in_time = {}, true
-  steps = 0
+  chunks = 0
   while at <= last do
     local role, last_word = ARGV[at], at + 2 + ARGV[at + 1]
     local last_value, reply = last_word + ARGV[at + 2], false
-    if role == 'step' then in_time = in_time and has_time() end
-    if role ~= 'step' or in_time then reply = redis.pcall(unpack(ARGV, at + 3, last_word)) end
+    if role == 'chunk' then in_time = in_time and has_time() end
+    if role ~= 'chunk' or in_time then reply = redis.pcall(unpack(ARGV, at + 3, last_word)) end
     if type(reply) == 'table' and reply.err then
       return #replies == 0 and string.find(reply.err, 'WRONGTYPE') and 0 or reply
     elseif role == 'equal' then
@@ -115,13 +115,13 @@ return outcomes
 
 
 def as_script(keys: Sequence[bytes], arguments: Iterable[list[Argument]], seconds: float) -> Command:
-    """The EVAL. For each key it answers with the writes' replies, or with 0 if a guard does not hold."""
+    """Return the EVAL for these keys. For each it answers with the writes' replies, or 0 if a guard does not hold."""
     counted = (word for words in arguments for word in (len(words), *words))
     return ("EVAL", _SCRIPT, len(keys), *keys, _NIL, f"{seconds:.6f}", *counted)
 
 
 def script_arguments(guards: Sequence[tuple[Command, Any]], writes: Sequence[Command]) -> list[Argument]:
-    """The part of the EVAL that is about one key."""
+    """Return the part of the EVAL that is about one key."""
     arguments: list[Argument] = []
     for read, expected in guards:
         if isinstance(expected, AtLeast):
@@ -134,12 +134,12 @@ def script_arguments(guards: Sequence[tuple[Command, Any]], writes: Sequence[Com
             values = flatten(expected)
             arguments += ("equal", len(read), len(values), *read, *values)
     for write in writes:
-        arguments += ("step" if isinstance(write, IfTimeAllows) else "write", len(write), 0, *write)
+        arguments += ("chunk" if isinstance(write, IfTimeAllows) else "write", len(write), 0, *write)
     return arguments
 
 
 def flatten(reply: Any) -> list[bytes]:
-    """The values in a reply, as the script spells them."""
+    """Return the values in a reply, as the script spells them."""
     if not isinstance(reply, list):
         if isinstance(reply, bytes):
             return [reply]

@@ -73,7 +73,7 @@ class KeyspaceIdentity:
 
     @classmethod
     def of_server(cls, server: ReadOnlyServer) -> Self:
-        """One server on its own, for what it does not share with its replicas, such as settings and the slowlog."""
+        """Return the identity of one server, for what it does not share with its replicas, such as settings."""
         about, address, now = server.about, _address(server.endpoint), time.time()
         uptime = about.get("uptime_in_seconds", "")
         # The server counts whole seconds, so it may have started up to one later.
@@ -92,7 +92,10 @@ class KeyspaceIdentity:
     def from_version_1(
         cls, names: Iterable[str] = (), primaries: Mapping[str, str] | None = None, node_ids: Iterable[str] = ()
     ) -> Self:
-        """From a record of the first release. Of `names` only addresses count. `primaries` has run ids by address."""
+        """Read an identity of the first release.
+
+        Of `names` only addresses count. `primaries` has run ids by address.
+        """
         addresses = frozenset(filter(_ADDRESS.fullmatch, names))
         known = {}
         for address, run_id in (primaries or {}).items():
@@ -117,12 +120,12 @@ class KeyspaceIdentity:
         return frozenset(filter(None, self.primaries.values()))
 
     def search_terms(self) -> list[str]:
-        """Words of which every matching identity holds at least one."""
+        """Return words of which every matching identity holds at least one."""
         addresses = [address.partition(_VIA)[0] for address in self.addresses]
         return [*addresses, *self.run_ids, *self.replication_ids, *self.node_ids, *self.sentinels]
 
     def match(self, recorded: "KeyspaceIdentity", keyspace: "ReadOnlyKeyspace | None" = None) -> Match:
-        """Whether an earlier identity was this one's. Pass the keyspace, unless this is a server on its own.
+        """Return whether an earlier identity was this one's. Pass the keyspace, unless this is a server on its own.
 
         A promoted replica and a detached one report the same ids. So this may ask the recorded primary whether
         it lives on apart from us, in which case the record is that server's.
@@ -139,7 +142,7 @@ class KeyspaceIdentity:
     def find(
         self, records: Mapping[T, "KeyspaceIdentity"], keyspace: "ReadOnlyKeyspace | None" = None
     ) -> tuple[T | None, Match]:
-        """The record that matches best, and of equal ones the newest."""
+        """Return the record that matches best, and of equal ones the newest."""
         matches = {key: self.match(recorded, keyspace) for key, recorded in records.items()}
         best = max(filter(matches.get, records), key=lambda key: (matches[key], records[key].seen_at), default=None)
         return best, Match.NONE if best is None else matches[best]
@@ -185,13 +188,16 @@ class KeyspaceIdentity:
         return not shares_a_member and self.running_since < recorded.seen_at
 
     def _was_another_server(self, recorded: "KeyspaceIdentity") -> bool:
-        """A process that was already running when another was seen at its address is no restart of that one."""
+        """Return whether the record is of another server that had this address.
+
+        A process that was already running when another was seen at its address is no restart of that one.
+        """
         if not (self.run_ids and recorded.run_ids and self.primaries.keys() == recorded.primaries.keys()):
             return False
         return 0 < self.running_since < recorded.seen_at
 
     def _spelled(self, addresses: Iterable[str]) -> set[str]:
-        """Addresses as this record would have them: the first release left out how a tunnel was reached."""
+        """Return addresses as this record would have them: the first release left out how a tunnel was reached."""
         return {address if self.seen_at else address.partition(_VIA)[0] for address in addresses}
 
     def _primary_lives_apart(self, recorded: "KeyspaceIdentity", keyspace: "ReadOnlyKeyspace") -> bool:
@@ -211,7 +217,10 @@ class KeyspaceIdentity:
         return False
 
     def _cluster_lives_apart(self, recorded: "KeyspaceIdentity", keyspace: "ReadOnlyKeyspace") -> bool:
-        """A node keeps its id through CLUSTER RESET, so it can carry it into another cluster."""
+        """Return whether the recorded cluster lives on elsewhere, without these nodes.
+
+        A node keeps its id through CLUSTER RESET, so it can carry it into another cluster.
+        """
         kept = len(self.node_ids & recorded.node_ids)
         if kept * 2 > len(recorded.node_ids):
             return False
@@ -227,7 +236,10 @@ class KeyspaceIdentity:
 
 
 def _is_id(text: str) -> bool:
-    """Managed services leave ids out, or fill them with zeros."""
+    """Return whether this is a real run id or replication id.
+
+    Managed services leave ids out, or fill them with zeros.
+    """
     return re.fullmatch(r"[0-9a-f]{40}", text) is not None and text != "0" * 40
 
 
@@ -237,7 +249,10 @@ def _run_id(about: Mapping[str, str]) -> str:
 
 
 def _address(endpoint: Endpoint) -> str:
-    """Behind a tunnel the address is often the loopback, so the way to the machine is part of it."""
+    """Return the address that stands for an endpoint in an identity.
+
+    Behind a tunnel the address is often the loopback, so the way to the machine is part of it.
+    """
     if not endpoint.tunnel:
         return endpoint.address
     options = dict(reversed(endpoint.tunnel.options))  # as in ssh, the first value counts
@@ -247,7 +262,7 @@ def _address(endpoint: Endpoint) -> str:
 
 
 def _connect(address: str, keyspace: "ReadOnlyKeyspace") -> ReadOnlyServer:
-    """To a former member, with its own login if it is listed, and otherwise with that of the primary."""
+    """Connect to a former member, with its own login if it is listed, and otherwise with that of the primary."""
     parts = _ADDRESS.fullmatch(address.partition(_VIA)[0])
     primary = keyspace.topology.shards[0].primary
     if not parts:

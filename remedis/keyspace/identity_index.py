@@ -10,14 +10,14 @@ from remedis.keyspace.keyspace import ReadOnlyKeyspace
 
 
 def create_index(database: sqlite3.Connection, identities: Mapping[str, KeyspaceIdentity]) -> None:
-    """For a migration: make the table, with the identity of each record id that is in use."""
+    """Create the table of identities in a migration, with one for each record id that is in use."""
     database.execute("CREATE TABLE identities (id TEXT PRIMARY KEY, identity TEXT)")
     for record_id, identity in identities.items():
         _store(database, record_id, identity)
 
 
 def index_addresses(database: sqlite3.Connection, query: str) -> None:
-    """For a migration from version 1, whose record ids were addresses. `query` selects them."""
+    """Create the index in a migration from version 1, whose record ids were addresses. `query` selects them."""
     addresses = [address for (address,) in database.execute(query)]
     create_index(database, {address: KeyspaceIdentity.from_version_1(primaries={address: ""}) for address in addresses})
 
@@ -25,7 +25,7 @@ def index_addresses(database: sqlite3.Connection, query: str) -> None:
 def find_record_id(
     database: sqlite3.Connection, identity: KeyspaceIdentity, keyspace: ReadOnlyKeyspace | None = None
 ) -> str | None:
-    """The id of the records that were made on this keyspace, or on this server if no keyspace is given."""
+    """Return the id of the records that were made on this keyspace, or on this server if no keyspace is given."""
     rows = database.execute(
         "SELECT id, identity FROM identities WHERE EXISTS (SELECT 1 FROM json_each(?) WHERE instr(identity, value))",
         [json.dumps(identity.search_terms())],
@@ -37,7 +37,7 @@ def find_record_id(
 def claim_record_id(
     database: sqlite3.Connection, identity: KeyspaceIdentity, keyspace: ReadOnlyKeyspace | None = None
 ) -> str:
-    """As `find_record_id`, or else a new id. It stores today's identity, since ids change with every restart."""
+    """Return this keyspace's record id, or a new one. Store today's identity, since ids change with each restart."""
     record_id = find_record_id(database, identity, keyspace) or uuid4().hex
     _store(database, record_id, identity)
     return record_id

@@ -62,7 +62,7 @@ class Member:
 
     @property
     def own(self) -> Node:
-        """As `node`, where it is known to be in a cluster."""
+        """Its own entry in CLUSTER NODES, for a member that is known to be in a cluster."""
         assert self.node
         return self.node
 
@@ -103,7 +103,7 @@ class Member:
 
     @property
     def keys(self) -> int:
-        """In all databases, where the whole of INFO was asked for."""
+        """The number of keys in all databases. It needs the whole of INFO."""
         return sum(int(parse_fields(line)["keys"]) for name, line in self.info.items() if re.fullmatch(r"db\d+", name))
 
     @property
@@ -112,7 +112,7 @@ class Member:
 
     @property
     def replication_id(self) -> str:
-        """Shared by a primary and the replicas that have synchronised with it."""
+        """The id that a primary shares with the replicas that have synchronised with it."""
         return self.info.get("master_replid", self.run_id)
 
     @property
@@ -254,7 +254,7 @@ def ports_of(server: ReadOnlyServer) -> frozenset[int]:
 
 
 def replicas_in(replication: dict[str, str]) -> list[dict[str, str]]:
-    """The replicas in INFO's replication section: ip, port, state, offset and lag.
+    """Return the replicas in INFO's replication section: ip, port, state, offset and lag.
 
     INFO also lists clients that only read the stream or fetch a dump, such as `redis-cli --replica`. Those name
     no port and confirm no offset. A real replica on a Unix socket has no port either, but it does confirm.
@@ -264,7 +264,7 @@ def replicas_in(replication: dict[str, str]) -> list[dict[str, str]]:
 
 
 def replica_addresses(replication: dict[str, str], *, online_only: bool = False) -> list[Address]:
-    """Where the replicas listen, for those that can be reached over the network."""
+    """Return where the replicas listen, for those that can be reached over the network."""
     replicas = [replica for replica in replicas_in(replication) if replica["state"] == "online" or not online_only]
     return [(replica["ip"], int(replica["port"])) for replica in replicas if is_port(int(replica["port"]))]
 
@@ -305,7 +305,7 @@ def identify(host: Host, server: ReadOnlyServer) -> Member:
 
 
 def service_hosts(sentinel: Host, session: Session, fleet: Fleet) -> list[Host]:
-    """The current primary of a Sentinel's service, then its replicas."""
+    """Return the current primary of a Sentinel's service, then its replicas."""
     service = sentinel.sentinel_service
     assert service
     server = connect_to_sentinel(sentinel, session)
@@ -330,7 +330,10 @@ def _services(sentinel: ReadOnlyServer) -> list[str]:
 
 
 def connect_to_sentinel(host: Host, session: Session) -> ReadOnlyServer:
-    """A Sentinel often has no password where its servers have one, so theirs is only the second try."""
+    """Connect to a Sentinel and log in.
+
+    A Sentinel often has no password where its servers have one, so theirs is only the second try.
+    """
     password = host.text("redis_sentinel_password")
     login = replace(
         host.endpoint,

@@ -35,7 +35,7 @@ class Router:
         *,
         pinned: bool = False,
     ) -> None:
-        """With `only`, it is that host's shard alone, whatever becomes of the others.
+        """Route to the keyspace of these members. With `only`, route to that host's shard alone.
 
         If `pinned`, it is the first member alone, even as a replica.
         """

@@ -30,9 +30,9 @@ def scan_server(server: ReadOnlyServer, match: bytes, limit: int, start: int = 0
     count, visited = batches.size, 0
     reply = server.ask_ahead("SCAN", start, "MATCH", match, "COUNT", count)
     while True:
-        with batches.step() as step:
+        with batches.batch() as batch:
             cursor, keys = reply()
-            step.seconds = server.spent  # it was sent ahead, and may have been read during other work
+            batch.seconds = server.spent  # it was sent ahead, and may have been read during other work
         visited += count
         if cursor != b"0":
             count = batches.size

@@ -41,7 +41,7 @@ class TopologyResolver:
     """Finds a keyspace again after a fault, through any server that it has seen in it."""
 
     def __init__(self, members: Sequence[Member], fleet: Fleet, session: Session, served_only: bool = False) -> None:
-        """With `served_only`, a cluster may have slots that no live node serves, and failed nodes are no shards."""
+        """Start from these members. With `served_only`, slots may lack a live owner, and failed nodes are no shards."""
         self._served_only = served_only
         self._fleet = fleet
         self._session = session

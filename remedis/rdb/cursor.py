@@ -53,7 +53,7 @@ class DumpCursor:
             self.length()
 
     def count(self) -> int:
-        """A number of things to come, each of at least one byte."""
+        """Read a number of things to come, each of at least one byte."""
         start, number = self.at, self.length()
         if number > len(self.data) - self.at:
             raise self.damaged(
@@ -82,7 +82,7 @@ class DumpCursor:
         return unpacked
 
     def skip_string(self) -> int:
-        """Returns its length, without unpacking it."""
+        """Skip a string without unpacking it, and return its length."""
         start, first = self.at, self.byte()
         if first < 0x40:
             self.skip(first)
@@ -98,7 +98,7 @@ class DumpCursor:
         return size
 
     def string_lengths(self, number: int, gap: int = 0) -> list[int]:
-        """Skips strings, each followed by `gap` bytes. This loop is where big keys spend their time."""
+        """Skip strings, each followed by `gap` bytes, and return their lengths. Big keys spend their time here."""
         data, at, step = self.data, self.at, 1 + gap
         found: list[int] = []
         note = found.append

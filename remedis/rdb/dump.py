@@ -49,7 +49,7 @@ class DumpPage:
 
 @cache
 def _value_costs() -> list[list[int]]:
-    """Sizes by type and length. A look-up outside these tables raises IndexError, which ends a skim."""
+    """Return tables of memory by type and length. A look-up outside them raises IndexError, which ends a skim."""
     strings = [string_size(length) for length in range(_SHORT)]
     blobs = [allocated(length) for length in range(_SHORT)]
     return [blobs if code in BLOBS else [] if code else strings for code in range(max(BLOBS) + 1)]
@@ -85,7 +85,10 @@ class Dump:
         return int(seconds) * 1000 if re.fullmatch(rb"\d{1,11}", seconds := self.facts.get(b"ctime", b"")) else None
 
     def pages(self, detail_from: int) -> Iterator[DumpPage]:
-        """Keys of at least `detail_from` bytes are described in full. The checksum is checked at the end."""
+        """Yield the dump's keys, a page at a time.
+
+        Keys of at least `detail_from` bytes are described in full. The checksum is checked at the end.
+        """
         cursor, page, expires_at = self._cursor, DumpPage(0), None
         while True:
             if expires_at is None:
@@ -248,7 +251,10 @@ class Dump:
 
 
 def _after_eviction_data(data: mmap.mmap, at: int) -> int:
-    """A server that evicts stores each key's frequency or idle time before it. Any other opcode is an IndexError."""
+    """Return where a key's eviction data ends.
+
+    A server that evicts stores each key's frequency or idle time before it. Any other opcode is an IndexError.
+    """
     if data[at] == 0xF9:
         return at + 2
     if data[at] != 0xF8 or data[at + 1] > 0x80:
@@ -257,7 +263,7 @@ def _after_eviction_data(data: mmap.mmap, at: int) -> int:
 
 
 def _short_length(data: mmap.mmap, at: int) -> tuple[int, int]:
-    """A length of one or two bytes, and where it ends. Any other is an IndexError."""
+    """Return a length of one or two bytes, and where it ends. Raise IndexError for any other."""
     first = data[at]
     if first >= 0x80:
         raise IndexError
@@ -265,7 +271,7 @@ def _short_length(data: mmap.mmap, at: int) -> tuple[int, int]:
 
 
 def _other_value(data: mmap.mmap, at: int, code: int, costs: Sequence[int]) -> tuple[int, int]:
-    """The memory and the end of a value that is an integer, is compressed, or has 64 bytes or more."""
+    """Return the memory and the end of a value that is an integer, is compressed, or has 64 bytes or more."""
     first = data[at]
     if first >> 6 == 1:
         length = (first & 0x3F) << 8 | data[at + 1]

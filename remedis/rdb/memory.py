@@ -12,13 +12,13 @@ _LEVEL_ODDS = (0.75, 0.1875, 0.0469, 0.0156)  # of a skiplist node having one le
 
 
 def allocated(size: int) -> int:
-    """jemalloc's size classes: steps of 8 up to 64, then four to each doubling."""
+    """Round a size up to jemalloc's classes: steps of 8 up to 64, then four to each doubling."""
     step = 8 if size <= 64 else 1 << ((size - 1).bit_length() - 3)
     return -(-size // step) * step
 
 
 def _sds(length: int) -> int:
-    """A string with its header and its terminator."""
+    """Return the bytes of a string with its header and its terminator."""
     return length + (2 if length < 32 else 4 if length < 253 else 6 if length < 65_531 else 10)
 
 
@@ -43,17 +43,17 @@ class Model:
 
     @property
     def _counts_requested_bytes(self) -> bool:
-        """Recent Redis keeps a running total, which leaves out some of the allocator's rounding."""
+        """Whether it keeps a running total, as recent Redis does. That leaves out some of the allocator's rounding."""
         return not self.valkey and self.version >= (8, 4)
 
     def key(self, length: int) -> int:
-        """The key, its object and its place in the database."""
+        """Return the bytes of a key's name, its object and its place in the database."""
         if self._embeds_keys:
             return allocated(17 + _sds(length))
         return _DICT_ENTRY + 16 + allocated(_sds(length))
 
     def blob(self, length: int) -> int:
-        """A listpack or a ziplist inside a list or a stream."""
+        """Return the bytes of a listpack or a ziplist inside a list or a stream."""
         exact = self._counts_requested_bytes or self.version < (7,)
         return length if exact else allocated(length)
 
@@ -65,7 +65,7 @@ class Model:
 
     @property
     def pending_entry(self) -> int:
-        """In the group's tree and in its consumer's."""
+        """The bytes of a pending entry, in the group's tree and in its consumer's."""
         return 90 if self._embeds_elements else 560
 
     def table(self, count: int) -> int:
@@ -75,7 +75,7 @@ class Model:
 
     @lru_cache(maxsize=4096)  # noqa: B019
     def element(self, kind: str, length: int, value: int = 0) -> float:
-        """One member, or one field with a value of that length."""
+        """Return the bytes of one member, or of one field with a value of that length."""
         entry = 0 if self.valkey and self._embeds_elements else _DICT_ENTRY
         exact = self._counts_requested_bytes
         name = _sds(length) if exact and length < 32 else allocated(_sds(length))

@@ -56,7 +56,7 @@ class DumpValueReader:
         self._valkey_format = valkey_format  # types 22 and up mean different things to the two engines
 
     def read(self, code: int, *, detail: bool) -> Value | None:
-        """None for a type that is not known. Without `detail`, compact encodings are not unpacked."""
+        """Read a value, or return None for an unknown type. Without `detail`, compact encodings are not unpacked."""
         cursor = self._cursor
         if code == 0:
             integer = cursor.data[cursor.at : cursor.at + 1] in (b"\xc0", b"\xc1", b"\xc2")
@@ -95,7 +95,10 @@ class DumpValueReader:
         return None
 
     def skip_module_data(self) -> int:
-        """Module data says what each of its parts is, so it can be skipped without the module."""
+        """Skip a module's data, and return its size.
+
+        Module data says what each of its parts is, so it can be skipped without the module.
+        """
         cursor, size = self._cursor, 0
         while part := cursor.length():
             if part == 5:
@@ -129,7 +132,10 @@ class DumpValueReader:
             raise self._cursor.damaged(f"a {entries.__name__} is damaged", start) from None
 
     def _elements(self, kind: str, read: Callable[[int], tuple[list[int], list[int], int]]) -> Value:
-        """`read` gives the lengths of some members or fields, those of their values, and how many have a TTL."""
+        """Read a collection that is stored element by element.
+
+        `read` gives the lengths of some members or fields, those of their values, and how many have a TTL.
+        """
         count, size, largest = self._cursor.count(), 0.0, 0
         for start in range(0, count, _CHUNK):
             names, values, timed = read(min(_CHUNK, count - start))
@@ -162,7 +168,10 @@ class DumpValueReader:
         return lengths[::2], lengths[1::2], 0
 
     def _fields_with_ttls(self, *, after: bool) -> Callable[[int], tuple[list[int], list[int], int]]:
-        """Redis writes a field's TTL before it, as a length. Valkey writes it after the value, in eight bytes."""
+        """Return a reader of hash fields that have TTLs.
+
+        Redis writes a field's TTL before it, as a length. Valkey writes it after the value, in eight bytes.
+        """
 
         def read(number: int) -> tuple[list[int], list[int], int]:
             cursor, lengths, timed = self._cursor, [], 0

@@ -47,7 +47,7 @@ class Approval:
             Records(context.run.state).put(context.owner, f"done:{self.once}", record)
 
     def missed(self, subtask: Subtask) -> list[str]:
-        """The hosts that the subtask was to work on, and that no job has met."""
+        """Return the hosts that the subtask was to work on, and that no job has met."""
         if subtask.plan and subtask.plan is self.approved:
             return sorted({section.host for section in subtask.plan.sections if section.counts and not section.used})
         return sorted({origin.host for origin in subtask.origins or ()} - self.found)

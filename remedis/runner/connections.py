@@ -34,7 +34,7 @@ class JobResources:
 
 
 class KeptConnections:
-    """Those of the last item of a loop, while the next one has the same jobs and nothing has gone wrong."""
+    """The connections of a loop's last item, kept while the next has the same jobs and nothing has gone wrong."""
 
     def __init__(self) -> None:
         self._shape: object = None

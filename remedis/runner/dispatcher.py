@@ -102,7 +102,10 @@ class Dispatcher:
     def _in_parallel(
         self, items: Iterable[JobSpec | Result], selected: Mapping[str, Host], *, endless: bool = False
     ) -> list[Result]:
-        """Jobs that never end cannot take turns, so they all run at once."""
+        """Run the jobs in a pool of threads, and return their results.
+
+        Jobs that never end cannot take turns, so they all run at once.
+        """
         results: list[Result] = []
         jobs: dict[str, Future[Result]] = {}
         if self._kept and isinstance(items, list) and len(items) == 1 and isinstance(items[0], JobSpec):
@@ -158,7 +161,7 @@ def _not_started(job: JobSpec, failed: str) -> Result:
 
 
 def in_rolling_order(planner: JobPlanner) -> dict[str, JobSpec | Result]:
-    """By host: the inventory's order, except that replicas come just before their primary."""
+    """Return the jobs by host, in the inventory's order, except that replicas come just before their primary."""
     items = {(item.host if isinstance(item, Result) else item.host.name): item for item in planner}
     queue: dict[str, JobSpec | Result] = {}
     for name in sorted(items, key=planner.positions.__getitem__):

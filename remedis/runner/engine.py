@@ -85,7 +85,7 @@ class Engine:
         return {**self._fleet.source, **limit} if self._fleet else {}
 
     def assign(self, operation: Operation[Any]) -> Assignment:
-        """The operation for each selected host."""
+        """Return the operation for each selected host."""
         if operation.behaviour.scope is Scope.LOCAL:
             self._fleet = Fleet(None, [f"redis://{LOCALHOST}"])  # so that no inventory is needed
             return {localhost(): operation}
@@ -111,13 +111,13 @@ class Engine:
             self._prepare(assigned, run)
 
     def add_result(self, result: Result) -> Result:
-        """One that no job has made."""
+        """Add a result that no job has made to the report."""
         self.report.results.append(result)
         self.observer.result(result, False)
         return result
 
     def withdraw(self, results: Sequence[Result]) -> None:
-        """Those of an attempt that changed nothing, and is made again."""
+        """Take from the report the results of an attempt that changed nothing, and is made again."""
         gone = set(map(id, results))
         self.report.results[self._recorded :] = [r for r in self.report.results[self._recorded :] if id(r) not in gone]
 
@@ -132,7 +132,7 @@ class Engine:
 
     @contextmanager
     def keeping_connections(self, *, when: bool) -> Iterator[None]:
-        """For the items of a loop."""
+        """Keep connections open between jobs, so that the items of a loop share them."""
         with closing(KeptConnections()) as kept:
             self._kept = kept if when else None
             try:
@@ -202,7 +202,10 @@ class Engine:
             )
 
     def _require_confirmation(self, assigned: Assignment) -> None:
-        """A playbook's validation can only predict which steps will run."""
+        """Raise UsageError if a step changes data and the run was not confirmed.
+
+        A playbook's validation can only predict which steps will run.
+        """
         is_confirmed = self.settings.check or self.settings.yes or self.request.approved is not None
         if not is_confirmed and any(operation.needs_confirmation for operation in assigned.values()):
             raise UsageError("not run: this step changes data, and the run was not confirmed. Add --yes")
@@ -280,14 +283,17 @@ class Engine:
 
     @contextmanager
     def _warning_of_failure(self) -> Iterator[None]:
-        """The work is done by now, and its report matters more than its record."""
+        """Turn a failure inside the block into a warning.
+
+        The work is done by now, and its report matters more than its record.
+        """
         try:
             yield
         except Failure as failure:
             self.warn(str(failure))
 
     def _prepare(self, assigned: Assignment, run: Run) -> None:
-        """Everything that can be refused before a server is touched."""
+        """Refuse all that can be refused before a server is touched."""
         run.fleet = self.fleet
         hosts_by_operation: dict[int, tuple[Operation[Any], list[Host]]] = {}
         for host, operation in assigned.items():

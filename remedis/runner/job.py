@@ -103,7 +103,10 @@ class Job:
         return self._conclude(problem)
 
     def _find_keyspace(self) -> None:
-        """A run may begin in the middle of a failover, while the servers contradict each other."""
+        """Connect to the keyspace, and wait a little if it is unsettled.
+
+        A run may begin in the middle of a failover, while the servers contradict each other.
+        """
         deadline = time.monotonic() + min(_TOPOLOGY_WAIT, self._settings.recover_for)
         while True:
             try:
@@ -164,7 +167,7 @@ class Job:
             self._control.sleep(min(0.5, (passes - 1) / 100))
 
     def _attempt(self) -> str | None:
-        """One pass. Returns why another is needed, if one is."""
+        """Make one pass. Return why another is needed, if one is."""
         rechecks = self._behaviour.scope is Scope.KEYSPACE and not self._check
         fingerprint = self._context.keyspace.router.fingerprint if rechecks else None
         changes, began = self._recorder.changes, time.monotonic()
@@ -189,7 +192,10 @@ class Job:
         return None
 
     def _has_moved(self, fingerprint: object, *, changed: bool) -> bool:
-        """A failover that went unnoticed, or a slot on the move, can have hidden keys from a pass."""
+        """Return whether the keyspace has moved between servers during the pass.
+
+        A failover that went unnoticed, or a slot on the move, can have hidden keys from a pass.
+        """
         router = self._context.keyspace.router
         router.refresh()
         return router.fingerprint != fingerprint or (router.has_open_slots and changed)
@@ -223,7 +229,7 @@ class Job:
             self._context.planned.add(step.plan_items(), self._context.database)
 
     def _write_ahead(self, step: Step[Any]) -> None:
-        """So that even a run that is killed leaves a trace, and can be undone."""
+        """Write the audit line and the undo record before a step, so that even a killed run can be undone."""
         if not self._started:
             self._recorder.log({"started": True})
             self._goal.store()
@@ -323,7 +329,7 @@ class Job:
             self._context.server.link.reconnect()
 
     def _follow_roles(self) -> None:
-        """The last step has changed a role or restarted a server, and the lock belongs on today's primaries."""
+        """Find today's primaries and lock them, after a step has changed a role or restarted a server."""
         try:
             self._context.keyspace.router.refresh()
             self._take_lock()

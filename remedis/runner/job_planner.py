@@ -226,7 +226,7 @@ def _failed(operation: Operation[Any], host: Host, error: Exception) -> Result:
 
 
 def _expected_size(group: list[Member], by_server: bool) -> int | None:
-    """How many servers a replication group has. None while those that have answered cannot tell."""
+    """Return how many servers a replication group has. None while those that have answered cannot tell."""
     if not (primary := next((member for member in group if member.is_primary), None)):
         return None
     if not by_server:

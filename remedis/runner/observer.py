@@ -24,20 +24,20 @@ class Observer:
     def waiting(self, host: str, reason: str) -> None: ...
 
     def news(self, host: str, finding: Finding) -> None:
-        """A finding from a task that runs until it is stopped, and so cannot wait for its result."""
+        """Show a finding from a task that runs until it is stopped, and so cannot wait for its result."""
 
     def result(self, result: Result, shared_tables: bool) -> None:
-        """With `shared_tables`, the task will show its hosts' tables together when all are done."""
+        """Show one host's result. With `shared_tables`, the hosts' tables are shown together when all are done."""
 
     def hosts_done(self, results: Sequence[Result]) -> None:
-        """All results of the task, in the inventory's order."""
+        """Take all results of the task, in the inventory's order."""
 
     def table(self, table: Table) -> None: ...
 
     def view(self, view: View) -> None: ...
 
     def ask(self, prompt: str) -> str | None:
-        """The operator's answer. None where there is nobody to ask."""
+        """Ask the operator, and return the answer. Return None where there is nobody to ask."""
         return None
 
     def deliver(self, delivery: Delivery) -> None:
@@ -45,7 +45,7 @@ class Observer:
 
 
 class ProgressOnly(Observer):
-    """For a pass whose results are not the run's."""
+    """An observer that shows only progress, for a pass whose results are not the run's."""
 
     def __init__(self, observer: Observer) -> None:
         self._observer = observer

@@ -67,7 +67,7 @@ class Recorder:
         return any(finding.severity == "critical" for finding in self._findings.values())
 
     def record_all(self, effects: Sequence[Effect]) -> None:
-        """The effects of one step."""
+        """Record the effects of one step."""
         changes = [effect for effect in effects if isinstance(effect, Change)]
         if len(changes) > 1:  # they share a line, which takes a fifth of the room
             self._list(changes, len(changes))
@@ -82,7 +82,7 @@ class Recorder:
             context.run.state.audit(self.result.task, self.result.host, {"db": database, **entry})
 
     def start_over(self, *, keep_effects: bool) -> None:
-        """The plan starts again, so what it saw will be seen again."""
+        """Forget what the plan has seen, since it starts again and will see it again."""
         self._seen.clear()
         if not keep_effects:
             self._done.clear()

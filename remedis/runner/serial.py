@@ -12,7 +12,7 @@ T = TypeVar("T")
 
 
 def batch_sizes(serial: object, hosts: int) -> list[int]:
-    """From a number, a percentage or a list of them, as in Ansible."""
+    """Return the sizes of the batches of hosts, from a number, a percentage or a list of them, as in Ansible."""
     sizes = []
     for size in serial if isinstance(serial, list) and serial else [serial]:
         if not (given := re.fullmatch(r"([1-9]\d{0,17})(%?)", str(size))):
@@ -22,7 +22,7 @@ def batch_sizes(serial: object, hosts: int) -> list[int]:
 
 
 def in_batches(items: Sequence[T], sizes: Sequence[int]) -> Iterator[list[T]]:
-    """The last size repeats."""
+    """Yield the items in batches of these sizes. The last size repeats."""
     waiting = iter(items)
     for size in chain(sizes, itertools.repeat(sizes[-1])):
         if not (batch := list(islice(waiting, size))):

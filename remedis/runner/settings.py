@@ -86,7 +86,7 @@ class Settings(Options):
         return Fleet(self.inventory, self.url, playbook_dir, passwords)
 
     def on_fleet(self, flags: Mapping[str, Any]) -> Self:
-        """These settings on the hosts of an earlier run, unless they name hosts themselves."""
+        """Return these settings with the hosts of an earlier run, unless they name hosts themselves."""
         earlier = Settings(**flags)
         update: dict[str, Any] = {} if self.url else {"limit": self.limit or earlier.limit}
         if not (self.inventory or self.url):

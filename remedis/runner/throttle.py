@@ -92,7 +92,10 @@ class _PrimaryHealth:
         return f"{name} is {format_duration(lag)} behind" if lag > allowed else None
 
     def growing_backlog(self, memory: dict[str, str]) -> str | None:
-        """Once it grows, wait until it is back where it was. A mere halt in its growth would let it creep up."""
+        """Return a reason to wait if the lazy-free backlog has grown.
+
+        Once it grows, wait until it is back where it was. A mere halt in its growth would let it creep up.
+        """
         backlog = int(memory.get("lazyfree_pending_objects", 0))
         if backlog > self._backlog > 0:
             return f"the lazy-free backlog has grown to {count(backlog, 'key')}"

@@ -23,7 +23,10 @@ def majority_lost(sandbox: Sandbox) -> Servers:
 
 
 def functions_differ(sandbox: Sandbox) -> Servers:
-    """FUNCTION LOAD reaches one shard only. It needs Redis 7."""
+    """Start a cluster in which one shard has a function that the others lack.
+
+    FUNCTION LOAD reaches one shard only. It needs Redis 7.
+    """
     nodes = sandbox.cluster(name="wallet")
     nodes[0].call("FUNCTION", "LOAD", LIBRARY)
     return nodes

@@ -52,7 +52,7 @@ class PracticeAuthority:
 
 
 def cert_expiring(sandbox: Sandbox) -> Sequence[LocalServer]:
-    """The file was renewed in time, but nothing told the server."""
+    """Start a server whose certificate runs out. The file was renewed in time, but nothing told the server."""
     authority, certificate = PracticeAuthority(sandbox.folder / "ca.crt"), sandbox.folder / "shop.crt"
     authority.issue(certificate, days_left=5)
     server = start_shop(sandbox, *authority.settings(certificate, port := sandbox.free_port()))

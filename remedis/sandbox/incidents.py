@@ -23,7 +23,7 @@ def send_all(server: LocalServer, commands: Iterable[Command], per_batch: int = 
 
 
 def fill(server: LocalServer, prefix: Command, count: int, element: Callable[[int], tuple[Argument, ...]]) -> None:
-    """`prefix` with the arguments of elements 0 to count - 1."""
+    """Send `prefix` with the arguments of elements 0 to count - 1, in many commands."""
     spans = (range(start, min(count, start + _PER_COMMAND)) for start in range(0, count, _PER_COMMAND))
     send_all(server, ((*prefix, *[part for number in span for part in element(number)]) for span in spans), 20)
 
@@ -37,7 +37,7 @@ def profile(number: int) -> bytes:
 
 
 def load_coupons(server: LocalServer, count: int = COUPON_COUNT, size: int = 100) -> None:
-    """The incident's coupons took 700 bytes each."""
+    """Load the incident's list of coupons, which took 700 bytes each."""
     fill(server, ("RPUSH", COUPONS), count, lambda number: (coupon(number, size),))
 
 
@@ -79,7 +79,7 @@ def wallet_key(number: int) -> bytes:
 
 
 def load_incident_b(primaries: Sequence[LocalServer], keys: int, skew: float = 1.5) -> None:
-    """Keys with a TTL, of which the first node holds `skew` times as many as each of the others."""
+    """Load keys with a TTL, of which the first node holds `skew` times as many as each of the others."""
     share = keys / (skew + len(primaries) - 1)
     for index, server in enumerate(primaries):
         (own,) = (set(node.slots) for node in read_nodes(server.client) if "myself" in node.flags)

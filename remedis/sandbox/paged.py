@@ -124,7 +124,10 @@ def failed_over(sandbox: Sandbox) -> Servers:
 
 
 def no_password(sandbox: Sandbox) -> Servers:
-    """A sandbox never listens beyond the loopback, so doctor gives this one a note and no warning."""
+    """Start a server that anybody may use.
+
+    A sandbox never listens beyond the loopback, so doctor gives this one a note and no warning.
+    """
     sandbox.password = None
     return [start_shop(sandbox, "protected-mode no")]
 

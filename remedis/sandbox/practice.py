@@ -17,7 +17,7 @@ SUGGESTIONS = (
 
 
 def start_practice_fleet(sandbox: Sandbox, scale: float = 0.2) -> Path:
-    """Returns its inventory."""
+    """Start a server, a pair and a cluster with the incidents' data, and return their inventory."""
     shop = sandbox.server(name="shop")
     load_incident_a(shop, scale)
     shop.call("HGETALL", PROFILES)  # a stall, for doctor and slowlog to find

@@ -53,7 +53,10 @@ def client_buffer(sandbox: Sandbox) -> Servers:
 
 
 def script_cache(sandbox: Sandbox) -> Servers:
-    """Since Redis 7.4, EVAL keeps only its last 500 scripts. SCRIPT LOAD has no such limit."""
+    """Start a server with a bloated script cache.
+
+    Since Redis 7.4, EVAL keeps only its last 500 scripts. SCRIPT LOAD has no such limit.
+    """
     server = start_shop(sandbox)
     send_all(server, (("SCRIPT", "LOAD", f"return redis.call('GET', 'order:{n}')") for n in range(20_000)), 200)
     return [server]
@@ -146,7 +149,7 @@ def ghost_node(sandbox: Sandbox) -> Servers:
 
 
 def kernel(sandbox: Sandbox) -> Servers:
-    """A sandbox leaves the kernel as it is. This server forks and does not guard itself, so it shows what is wrong."""
+    """Start a server that forks and does not guard itself, so that it shows what is wrong with the kernel as it is."""
     return [start_shop(sandbox, "save 3600 1", "disable-thp no")]
 
 
@@ -173,7 +176,7 @@ def _celery(sandbox: Sandbox, *lines: str) -> LocalServer:
 
 
 def _silent_client(sandbox: Sandbox, server: LocalServer, commands: Sequence[Command]) -> None:
-    """It sends these, never reads, and stays until the sandbox closes."""
+    """Connect a client that sends these commands, never reads, and stays until the sandbox closes."""
     connection = sandbox.keep(socket.create_connection((HOST, server.port)))
     login: list[Command] = [("AUTH", server.password)] if server.password else []
     connection.sendall(pack([*login, *commands]))

@@ -109,7 +109,7 @@ class LocalServer:
         wait_until(lambda: self.call("DBSIZE") is not None, f"{self.name} has loaded its data")
 
     def put_on_machine(self, name: str) -> None:
-        """In the inventory only: it is still reached on the loopback."""
+        """Give it a machine's name in the inventory. It is still reached on the loopback."""
         self.variables |= {"ansible_host": name, "redis_host": HOST}
 
 
@@ -139,7 +139,7 @@ class Sandbox:
         return connection
 
     def free_port(self) -> int:
-        """A port that stays ours through restarts: other sandboxes see the UDP port of the same number taken."""
+        """Return a port that stays ours through restarts: other sandboxes see the UDP port of the same number taken."""
         while True:
             port, claim = random.SystemRandom().choice(_PORTS), socket.socket(type=socket.SOCK_DGRAM)
             try:
@@ -155,7 +155,7 @@ class Sandbox:
     def server(
         self, *lines: str, name: str | None = None, arguments: Sequence[str] = (), start: bool = True
     ) -> LocalServer:
-        """A server whose config file ends with these lines."""
+        """Make a server whose config file ends with these lines."""
         stock = ['save ""', "repl-diskless-sync-delay 0"]
         if self.password:
             stock += [join_words([setting, self.password]) for setting in ("requirepass", "masterauth")]
@@ -188,7 +188,7 @@ class Sandbox:
         return sentinel
 
     def sentinels(self, primary: LocalServer, service: str, replicas: int = 1) -> list[LocalServer]:
-        """Three, with a quorum of two, that know each other."""
+        """Start three Sentinels with a quorum of two, and wait until they know each other."""
         started = [self.sentinel(primary, service, replicas, 2, f"sentinel-{number}") for number in (1, 2, 3)]
         for each in started:
             each.variables["redis_sentinel_master"] = service
@@ -198,7 +198,7 @@ class Sandbox:
         return started
 
     def cluster(self, *lines: str, primaries: int = 3, replicas: int = 0, name: str = "node") -> list[LocalServer]:
-        """The primaries, with equal slots, and then `replicas` for each."""
+        """Start a cluster. Return the primaries, which have equal slots, and then `replicas` for each."""
         nodes = [self.cluster_node(*lines, name=f"{name}-{index + 1}") for index in range(primaries * (1 + replicas))]
         for index, node in enumerate(nodes):
             node.call("CLUSTER", "SET-CONFIG-EPOCH", index + 1)

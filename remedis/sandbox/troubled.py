@@ -18,7 +18,10 @@ Servers = Sequence[LocalServer]
 
 
 def wont_start(sandbox: Sandbox) -> Servers:
-    """The machine has lost its power, and the file system has filled the end of the AOF with zero bytes."""
+    """Make a server that does not start.
+
+    The machine has lost its power, and the file system has filled the end of the AOF with zero bytes.
+    """
     server = start_shop(sandbox, "appendonly yes")
     crash(server, lambda content: content + bytes(4096))
     return [server]
@@ -31,14 +34,14 @@ def busy_script(sandbox: Sandbox) -> Servers:
 
 
 def sync_failing(sandbox: Sandbox) -> Servers:
-    """The password was changed, and one replica has the old one."""
+    """Start a pair whose password was changed, and whose replica has the old one."""
     sandbox.password = sandbox.password or "practice"
     primary = start_shop(sandbox)
     return [primary, sandbox.server(f"replicaof {HOST} {primary.port}", "masterauth last-year", name="shop-replica")]
 
 
 def restart_would_lose(sandbox: Sandbox) -> Servers:
-    """Someone has turned the AOF on in the config file alone."""
+    """Start a server whose AOF someone has turned on in the config file alone."""
     server = start_shop(sandbox, "save 3600 1")
     server.config_file.write_text(f"{server.config_file.read_text()}appendonly yes\n")
     return [server]

@@ -22,13 +22,13 @@ _ALIASES = {
 
 
 def canonical(name: str) -> str:
-    """One name for a setting that has several."""
+    """Return the one name that stands for a setting which has several."""
     name = name.lower().replace("slave", "replica").replace("ziplist", "listpack")
     return _ALIASES.get(name, name)
 
 
 def split_words(line: str) -> list[str]:
-    """A line's words. A # starts a comment only at the start of a line."""
+    """Return a line's words. A # starts a comment only at the start of a line."""
     line = line.strip(" \t\r\n")
     words, position = [], 0
     while position < len(line) and not line.startswith("#"):
@@ -48,7 +48,7 @@ def join_words(words: list[str]) -> str:
 
 
 def options_as_text(arguments: list[str]) -> str:
-    """A command line's options as lines of a file. A name and its value may share one argument."""
+    """Return a command line's options as lines of a file. A name and its value may share one argument."""
     lines: list[list[str]] = []
     for argument in arguments:
         if argument.startswith("--"):
@@ -59,7 +59,7 @@ def options_as_text(arguments: list[str]) -> str:
 
 
 def lines_of(text: str) -> list[str]:
-    """With their endings. Only a line feed ends a line."""
+    """Return a text's lines with their endings. Only a line feed ends a line."""
     return re.findall(r"[^\n]*\n|[^\n]+", text)
 
 
@@ -101,7 +101,10 @@ class Configuration:
     def load(
         cls, main: str, read: Callable[[str], str], expand: Callable[[str], list[str]], working_folder: str
     ) -> "Configuration":
-        """`working_folder` is the server's now. Before the first `dir` line, its start folder is a guess."""
+        """Read a config file and all that it includes.
+
+        `working_folder` is the server's now. Before the first `dir` line, its start folder is a guess.
+        """
         configuration = cls(main)
         folder: PurePosixPath | None = None
 
@@ -137,7 +140,7 @@ class Configuration:
         return [directive for directive in self.directives if directive.name == canonical(name)]
 
     def value(self, name: str) -> str | None:
-        """What the files set, if they do. The last line wins, except for settings whose lines add up."""
+        """Return what the files set, if they do. The last line wins, except for settings whose lines add up."""
         if not (lines := self.all(name)):
             return None
         if name == "save":

@@ -43,7 +43,7 @@ class ReadOnlyServer:
         return self.pipeline([command])[0]
 
     def attempt(self, *command: Argument) -> Any:
-        """`call`, or None where the command is renamed away or outside the user's ACL."""
+        """Send a command as `call` does, but return None where it is renamed away or outside the user's ACL."""
         try:
             return self.call(*command)
         except CommandError as refusal:
@@ -52,14 +52,17 @@ class ReadOnlyServer:
             raise
 
     def pipeline(self, commands: Sequence[Command], allow: Collection[str] = ()) -> list[Any]:
-        """One batch. An error raises, unless its code is allowed: then it is an ErrorReply."""
+        """Send one batch, and return its replies.
+
+        An error raises, unless its code is allowed: then it is an ErrorReply.
+        """
         reading = self._check_reading(commands)
         return self.link.exchange(pack(commands), len(commands), allow, reading=reading)
 
     def each(
         self, prefix: Command, keys: Sequence[bytes], suffix: Command = (), allow: Collection[str] = ()
     ) -> list[Any]:
-        """One batch of the same command on many keys."""
+        """Send the same command for many keys, as one batch."""
         reading = self._check_reading([prefix])
         return self.link.exchange(pack_each(prefix, keys, suffix), len(keys), allow, reading=reading)
 
@@ -75,27 +78,27 @@ class ReadOnlyServer:
         return ReadOnlyServer(link)
 
     def monitor(self) -> Feed:
-        """The commands that the server runs from now on, on a connection of their own."""
+        """Return a feed of the commands that the server runs from now on, on a connection of its own."""
         return Feed(Link(self.endpoint, self.session), ("MONITOR",))
 
     def listen(self, channel: str) -> Feed:
-        """What is published on a channel from now on, on a connection of its own."""
+        """Return a feed of what is published on a channel from now on, on a connection of its own."""
         return Feed(Link(self.endpoint, self.session), ("SUBSCRIBE", channel))
 
     def info(self, section: str) -> dict[str, str]:
         return parse_info(self.call("INFO", section))
 
     def databases(self) -> dict[int, dict[str, str]]:
-        """Those that hold keys, each with its counts from INFO."""
+        """Return the databases that hold keys, each with its counts from INFO."""
         listed = self.info("keyspace").items()
         return {int(name[2:]): parse_fields(line) for name, line in listed if name[2:].isdecimal()}
 
     def key_count(self) -> int:
-        """In all databases."""
+        """Return the number of keys in all databases."""
         return sum(int(fields["keys"]) for fields in self.databases().values())
 
     def config(self, pattern: str) -> dict[str, str]:
-        """Settings by name; none where the server hides CONFIG, whatever error it answers."""
+        """Return the matching settings by name, or none where the server hides CONFIG, whatever error it answers."""
         (reply,) = self.pipeline([("CONFIG", "GET", pattern)], allow=("ERR", "NOPERM"))
         if isinstance(reply, ErrorReply):
             return {}
@@ -103,11 +106,11 @@ class ReadOnlyServer:
         return dict(zip(words[::2], words[1::2], strict=True))
 
     def setting(self, name: str) -> str | None:
-        """None where the server lacks the setting, or hides CONFIG."""
+        """Return a setting's value, or None where the server lacks it or hides CONFIG."""
         return self.config(name).get(name)
 
     def offers(self, command: str) -> bool:
-        """Whether the server knows a command, or a subcommand such as 'xgroup|create'."""
+        """Return whether the server knows a command, or a subcommand such as 'xgroup|create'."""
         if command not in self.link.offered:
             (described,) = self.pipeline([("COMMAND", "INFO", command)], allow=("ERR", "NOPERM"))
             known = self._probe(command) if isinstance(described, ErrorReply) else bool(described and described[0])
@@ -122,7 +125,7 @@ class ReadOnlyServer:
 
     @property
     def about(self) -> dict[str, str]:
-        """INFO's server section, which does not change while the process lives."""
+        """The server section of INFO, which does not change while the process lives."""
         return self.link.about
 
     @property
@@ -135,7 +138,7 @@ class ReadOnlyServer:
         return Release.of(self.about)
 
     def now_ms(self) -> int:
-        """The time by the server's clock, which is the one that expires keys."""
+        """Return the time by the server's clock, which is the one that expires keys."""
         return self.link.now_ms()
 
     def connect(self) -> None:
@@ -166,11 +169,11 @@ class Server(ReadOnlyServer):
     """A connection that can write too."""
 
     def write_spaced(self, commands: Sequence[Command], interval: float, allow: Collection[str] = ()) -> list[Any]:
-        """For a slow link: each is a batch of its own, sent at its time and without waiting for the last reply."""
+        """Send writes over a slow link: each as a batch of its own, at its time, without waiting for the last reply."""
         return self.link.write_spaced(commands, interval, allow)
 
     def wire(self) -> "Wire":
-        """The bare connection, for what is no pair of request and reply, such as a replication stream."""
+        """Return the bare connection, for what is no pair of request and reply, such as a replication stream."""
         return self.link.wire()
 
     def _check_reading(self, commands: Sequence[Command]) -> bool:

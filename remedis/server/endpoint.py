@@ -48,5 +48,5 @@ class Endpoint:
 
     @property
     def identity(self) -> str:
-        """For the state folder: the same whether the server is named by an inventory or by a URL."""
+        """The server's name in the state folder, which is the same whether an inventory or a URL has named it."""
         return f"{self.tunnel.host}/{self.address}" if self.tunnel else self.address

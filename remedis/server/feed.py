@@ -27,12 +27,12 @@ class Feed:
         return self._socket.fileno()
 
     def wait(self, seconds: float) -> bytes:
-        """What arrives first within this time."""
+        """Return what arrives first within this time."""
         select.select([self], [], [], seconds)
         return self.read(2**16)
 
     def read(self, most_bytes: int) -> bytes:
-        """What has arrived, which may be nothing."""
+        """Return what has arrived, which may be nothing."""
         try:
             if data := self._socket.recv(most_bytes):
                 return data

@@ -32,10 +32,10 @@ def parse_info(reply: bytes) -> dict[str, str]:
 
 
 def parse_fields(value: str) -> dict[str, str]:
-    """An INFO value such as 'keys=3,expires=0'."""
+    """Return the fields of an INFO value such as 'keys=3,expires=0'."""
     return dict(item.split("=", 1) for item in value.split(",") if "=" in item)
 
 
 def as_dict(flat: Sequence[Any]) -> dict[str, Any]:
-    """A reply that alternates names and values."""
+    """Return a reply that alternates names and values as a mapping."""
     return {name.decode(): value for name, value in zip(flat[::2], flat[1::2], strict=True)}

@@ -75,7 +75,7 @@ class Link:
 
     @property
     def about(self) -> dict[str, str]:
-        """INFO's server section, which does not change while the process lives."""
+        """The server section of INFO, which does not change while the process lives."""
         if not self._about:
             self.wire()
         return self._about
@@ -97,7 +97,7 @@ class Link:
         self.wire()
 
     def now_ms(self) -> int:
-        """The time by the server's clock, which is the one that expires keys."""
+        """Return the time by the server's clock, which is the one that expires keys."""
         self.wire()
         return int((time.time() + (self._clock_offset or 0.0)) * 1000)
 
@@ -210,7 +210,7 @@ class Link:
 
     @property
     def _process(self) -> str:
-        """Client ids mean something only to the process that gave them."""
+        """The id of the server's process. Client ids mean something only to the process that gave them."""
         return self.about.get("run_id") or self.endpoint.address
 
     def _fence(self) -> None:
@@ -263,7 +263,10 @@ class Link:
                 raise explain(reply, self.endpoint)
 
     def _leave_out_link_time(self, by_statistics: float | None) -> None:
-        """After a long request that seemed slow, ask the statistics about the next ones, for as long as they differ."""
+        """Take the time on the link out of the last request's cost.
+
+        After a long request that seemed slow, ask the statistics about the next ones, for as long as they differ.
+        """
         if by_statistics is None:
             if self.spent > max(self.session.budget * AIM, _WORTH_DOUBTING):
                 self._doubts_clock = max(self._doubts_clock, 1)
@@ -308,7 +311,10 @@ class Link:
         self.no_touch = not isinstance(no_touch, ErrorReply)
 
     def _time_the_link(self, wire: "Wire") -> None:
-        """Where TIME is forbidden, a batch costs its round trip less that of an empty one."""
+        """Measure the round trip, and the offset of the server's clock.
+
+        Where TIME is forbidden, a batch costs its round trip less that of an empty one.
+        """
         trips = []
         for _ in range(3):
             started = time.perf_counter()

@@ -78,22 +78,22 @@ class Batches:
         return self._size.value
 
     @contextmanager
-    def step(self) -> Iterator[RunningBatch]:
-        """One batch: the requests that are sent inside the `with` block."""
-        running, step = self._pacer.running, RunningBatch(self.size, self.size)
-        running.append(step)
+    def batch(self) -> Iterator[RunningBatch]:
+        """Size, time and pace one batch: the requests that are sent inside the `with` block."""
+        running = RunningBatch(self.size, self.size)
+        self._pacer.running.append(running)
         try:
-            yield step
+            yield running
         finally:
-            running[:] = [other for other in running if other is not step]
-        self._size.observe(step.seconds, step.done)
+            self._pacer.running = [other for other in self._pacer.running if other is not running]
+        self._size.observe(running.seconds, running.done)
         self._pacer.rest()
 
-    def steps(self) -> Iterator[RunningBatch]:
-        """Batches without end, for work that follows a cursor or drains a queue."""
+    def without_end(self) -> Iterator[RunningBatch]:
+        """Yield batches without end, for work that follows a cursor or drains a queue."""
         while True:
-            with self.step() as step:
-                yield step
+            with self.batch() as running:
+                yield running
 
     def split(
         self,
@@ -103,21 +103,21 @@ class Batches:
         max_bytes: int = MAX_BATCH_BYTES,
         bytes_per_element: int = BYTES_PER_ELEMENT,
     ) -> Iterator[Sequence[T]]:
-        """The items, a batch at a time. With `size_of`, a batch holds at most `max_bytes`, or else one item."""
+        """Yield the items, a batch at a time. With `size_of`, a batch holds at most `max_bytes`, or else one item."""
         start = 0
         while start < len(items):
-            with self.step() as step:
-                batch = items[start : start + step.size]
-                step.done = len(batch)
+            with self.batch() as running:
+                batch = items[start : start + running.size]
+                running.done = len(batch)
                 if size_of:
-                    count, step.done = _fit(list(map(size_of, batch)), step.size, max_bytes, bytes_per_element)
+                    count, running.done = _fit(list(map(size_of, batch)), running.size, max_bytes, bytes_per_element)
                     batch = batch[:count]
                 start += len(batch)
                 yield batch
 
 
 def _fit(sizes: list[int], room: int, max_bytes: int, bytes_per_element: int) -> tuple[int, int]:
-    """How many of the items fit in a batch, and how many elements those count as."""
+    """Return how many of the items fit in a batch, and how many elements those count as."""
     if max(sizes) < bytes_per_element and sum(sizes) <= max_bytes:
         return len(sizes), len(sizes)
     total_bytes = weight = 0

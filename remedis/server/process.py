@@ -19,19 +19,19 @@ class Process:
         self._pid = pid
 
     def title(self) -> str:
-        """How it is listed; empty if there is none."""
+        """Return its name in the process list, or nothing if there is no such process."""
         script = 'if [ -d /proc/self ]; then cat "/proc/$1/cmdline"; else ps -o args= -p "$1"; fi 2>/dev/null || true'
         return self._shell.run(script, self._pid).decode(errors="replace").replace("\0", " ")
 
     def deleted_files(self) -> list[str]:
-        """The files that it has open and that are in no folder any more, where that can be seen."""
+        """Return the files that it has open and that are in no folder any more, where that can be seen."""
         links = self._shell.run(
             'find "/proc/$1/fd" -lname "* (deleted)" -printf "%l\\n" 2>/dev/null || true', self._pid
         )
         return [path.removesuffix(" (deleted)") for path in links.decode(errors="surrogateescape").splitlines()]
 
     def arguments(self) -> list[str] | None:
-        """The command line that it started with, or None where that cannot be read.
+        """Return the command line that it started with, or None where that cannot be read.
 
         A server overwrites it with its title, but first points argv at copies. On Linux, argc and argv are
         at the start of the stack, and whoever may debug the process can read them there without stopping it.

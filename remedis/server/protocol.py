@@ -24,7 +24,7 @@ def pack(commands: Iterable[Command]) -> bytes:
 
 
 def pack_each(prefix: Command, keys: Sequence[bytes], suffix: Command = ()) -> bytes:
-    """One command for each key. Joining the keys with what stands between them is many times faster than hiredis."""
+    """Pack one command for each key. Joining the keys with what stands between them is far faster than hiredis."""
     if not keys:
         return b""
     head, tail = (_pack_command(part).partition(b"\n")[2] if part else b"" for part in (prefix, suffix))

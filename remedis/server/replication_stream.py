@@ -31,12 +31,12 @@ class NoStream(Failure):
 
 
 def head_of(replication: Mapping[str, str]) -> StreamPosition:
-    """Where a server's stream ends now, by INFO replication."""
+    """Return where a server's stream ends now, by INFO replication."""
     return StreamPosition(replication["master_replid"], int(replication["master_repl_offset"]))
 
 
 def can_continue(replication: Mapping[str, str], position: StreamPosition) -> bool:
-    """Whether PSYNC would go on from there. If it would not, the server forks."""
+    """Return whether PSYNC would go on from there. If it would not, the server forks."""
     if replication.get("repl_backlog_active") != "1":
         return False
     inherited = position.replication_id == replication.get("master_replid2")
@@ -86,7 +86,7 @@ class ReplicationStream:
     """A connection that has sent PSYNC. One thread at a time may read it."""
 
     def __init__(self, replica: Server, second: Server, position: StreamPosition) -> None:
-        """`second` is another connection to the same replica. Closing the stream closes both."""
+        """Ask a replica for its stream. `second` is another connection to it, and closing the stream closes both."""
         self._replica = replica
         self._second = second
         self._shutdown = _ShutdownWatch(second)
@@ -103,7 +103,7 @@ class ReplicationStream:
         self._socket.settimeout(_POLL)
 
     def read(self) -> list[list[bytes]]:
-        """The commands that have arrived, after a short wait if there are none."""
+        """Return the commands that have arrived, after a short wait if there are none."""
         try:
             self._shutdown.look()
             if time.monotonic() - self._acknowledged_at > _ACK_EVERY:
@@ -127,7 +127,7 @@ class ReplicationStream:
         self._second.close()
 
     def _await_continue(self) -> str:
-        """Returns the replication id, if the server names one."""
+        """Read the answer to PSYNC, and return the replication id if the server names one."""
         line = b""
         try:
             while not line.endswith(b"\r\n") and (byte := self._socket.recv(1)):  # what follows it is the stream

@@ -17,7 +17,7 @@ class Session(LinkGroup):
     done_writing: bool = False  # a task sets this after its last write, so that slow replicas no longer hold it up
 
     def connect(self, endpoint: Endpoint, db: int = 0, *, as_replica_reader: bool = False) -> ReadOnlyServer:
-        """A connection that ends with the session. A cluster's replica serves only a replica reader."""
+        """Open a connection that ends with the session. A cluster's replica serves only a replica reader."""
         self.links.append(link := Link(endpoint, self, db, as_replica_reader=as_replica_reader))
         return ReadOnlyServer(link)
 
@@ -35,7 +35,7 @@ class Session(LinkGroup):
             )
 
     def start_over(self, keep: Sequence[Link]) -> None:
-        """For the next job."""
+        """Make the session ready for the next job, and close all links but these."""
         for link in self.links:
             if link not in keep:
                 link.close()

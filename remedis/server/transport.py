@@ -39,7 +39,10 @@ class BulkParser:
         pass
 
     def read_response(self, **_: object) -> Any:
-        """redis-py calls this for the login alone. A server that has no password takes any."""
+        """Read the reply to a login.
+
+        redis-py calls this for the login alone. A server that has no password takes any.
+        """
         (reply,) = self.read_replies(1)
         if not isinstance(reply, ErrorReply):
             return reply
@@ -88,7 +91,10 @@ class _TlsConnection(redis.SSLConnection, _TcpConnection):
         return super()._wrap_socket_with_ssl(sock)  # type: ignore[no-untyped-call]
 
     def _build_ssl_context(self) -> ssl.SSLContext:
-        """redis-py would trust the system's CAs beside redis_tls_ca."""
+        """Return a TLS context that trusts only the given CA, if there is one.
+
+        redis-py would trust the system's CAs beside redis_tls_ca.
+        """
         try:
             context = ssl.create_default_context(cafile=self.ca_certs)
             # Python 3.13's strict mode refuses the CAs that Redis's own script generates.
@@ -104,7 +110,7 @@ class _TlsConnection(redis.SSLConnection, _TcpConnection):
 
 
 def make_connection(endpoint: Endpoint, timeout: float, tunnel: socket.socket | None) -> Any:
-    """A connection that is not yet open, and never sends a command again, as redis-py's would after a timeout."""
+    """Return a connection that is not yet open. Unlike redis-py's default, it never sends a command again."""
     options: dict[str, Any] = {
         "username": endpoint.username,
         "password": endpoint.password or ("" if endpoint.username else None),

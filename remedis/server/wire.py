@@ -77,7 +77,7 @@ class Wire:
         self._connection.disconnect()
 
     def lost_at_once(self, cause: object) -> Unreachable:
-        """For a server that hangs up before it has answered anything."""
+        """Return the error for a server that hangs up before it has answered anything."""
         hint = "redis_tls_cert" if self._endpoint.tls else "redis_tls, if it wants TLS"
         return Unreachable(f"{cause}. Check that the server is up, also behind a proxy such as HAProxy, and {hint}.")
 

@@ -62,7 +62,7 @@ class State:
     def database(
         self, name: str, migrations: Sequence[Migration], *, create: bool = True
     ) -> Iterator[sqlite3.Connection]:
-        """A SQLite file in its newest format: version N is what the first N migrations make.
+        """Open a SQLite file in its newest format: version N is what the first N migrations make.
 
         Without `create`, a missing file reads as empty. A released migration is never changed; add another.
         """
@@ -129,7 +129,10 @@ def _migrate(database: sqlite3.Connection, migrations: Sequence[Migration]) -> N
 
 
 def _run_script(database: sqlite3.Connection, script: str) -> None:
-    """`executescript` would commit the transaction first."""
+    """Run SQL statements inside the open transaction.
+
+    `executescript` would commit the transaction first.
+    """
     statement = ""
     for piece in script.split(";"):
         statement += piece + ";"
@@ -139,7 +142,10 @@ def _run_script(database: sqlite3.Connection, script: str) -> None:
 
 
 def _switch_to_wal(database: sqlite3.Connection) -> None:
-    """This statement fails at once, whatever the timeout, while another connection is creating the file."""
+    """Turn on SQLite's write-ahead log, and wait if the file is busy.
+
+    This statement fails at once, whatever the timeout, while another connection is creating the file.
+    """
     deadline = time.monotonic() + _LOCK_WAIT
     while True:
         try:

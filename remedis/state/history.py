@@ -138,7 +138,7 @@ class RunHistory:
             database.execute("INSERT INTO undo_records VALUES (?, ?, ?, ?, ?, ?, ?)", row)
 
     def save_ttls(self, host: str, db: int, given: GivenTtls, replacing: int | None = None) -> int:
-        """Returns a number by which a more exact record can replace this one."""
+        """Store the TTLs that a batch gives. Return a number by which a more exact record can replace this one."""
         pairs = [show_all(list(given.expiries)), list(given.expiries.values())]
         packed = zlib.compress(json.dumps(pairs).encode(), 1)
         earlier = (
@@ -164,7 +164,7 @@ class RunHistory:
         self._connection = None
 
     def runs(self, since: float = 0) -> Iterator[PastRun]:
-        """Other runs than this one, from the newest."""
+        """Yield the other runs since that time, from the newest."""
         query = "SELECT id FROM runs WHERE started >= ? AND id != ? ORDER BY started DESC"
         for (run_id,) in self._select(query, since, self._state.run_id):
             yield self._read(run_id)
@@ -176,7 +176,7 @@ class RunHistory:
             yield self._read(run_id)
 
     def find(self, run_id: str) -> PastRun:
-        """The run with this id, or with an id that starts or ends so."""
+        """Return the run with this id, or with an id that starts or ends so."""
         word = run_id.strip().lower()
         query = "SELECT id FROM runs WHERE id != ?1 AND (instr(id, ?2) = 1 OR substr(id, -length(?2)) = ?2) LIMIT 2"
         found = self._select(query, self._state.run_id, printable(word))
@@ -195,7 +195,7 @@ class RunHistory:
         return [Path(detail) for (detail,) in self._select(query, moment)]
 
     def given_ttls(self, run_id: str, host: str) -> Iterator[tuple[int, GivenTtls]]:
-        """Batch by batch, each with its database."""
+        """Yield the TTLs that a run gave, batch by batch, each with its database."""
         for (row,) in self._select("SELECT rowid FROM ttls WHERE run = ? AND host = ? ORDER BY db", run_id, host):
             query = "SELECT db, slack_ms, expiries, earlier FROM ttls WHERE rowid = ?"
             ((db, slack_ms, packed, before),) = self._select(query, row)
@@ -256,7 +256,10 @@ def _without_reply(result: Result) -> str:
 
 
 def _forget_uneventful_runs(database: sqlite3.Connection) -> None:
-    """A report that runs every minute on a large fleet must not fill the disk, also while it finds something."""
+    """Delete the records of old runs that changed nothing.
+
+    A report that runs every minute on a large fleet must not fill the disk, also while it finds something.
+    """
     uneventful = "SELECT id FROM runs WHERE started BETWEEN ? AND ? AND id NOT IN (SELECT run FROM undo_records)"
     now = time.time()
     # Each run clears the stretch that has aged since the run before it.
@@ -270,7 +273,10 @@ def _forget_uneventful_runs(database: sqlite3.Connection) -> None:
 
 @contextmanager
 def _held(marker: Path) -> Iterator[None]:
-    """A lock on a file ends with its process, however that ends."""
+    """Hold a lock on a file while this run is at work.
+
+    A lock on a file ends with its process, however that ends.
+    """
     try:
         file = marker.open("wb")
     except OSError as error:

@@ -117,7 +117,7 @@ class Plan:
             yield ItemPage(db, rule, items)
 
     def sorted_pages(self, section: PlanSection) -> Iterator[ItemPage]:
-        """Each item once, in an order that makes two plans easy to compare."""
+        """Yield each item once, in an order that makes two plans easy to compare."""
         with closing(sqlite3.connect("")) as sorter:
             sorter.execute("CREATE TABLE items (db, rule, item)")
             for db in self.databases(section):
@@ -129,7 +129,7 @@ class Plan:
                     yield ItemPage(db, rule, items)
 
     def listed(self, section: PlanSection, db: int, items: Iterable[bytes]) -> set[bytes]:
-        """Those of the items that the section has."""
+        """Return those of the items that the section has."""
         with self._lock:
             if section.number not in self._indexed:
                 self._index(section)

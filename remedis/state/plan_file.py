@@ -102,7 +102,7 @@ def _entry(name: str, value: object) -> str:
 
 
 def load_plan(path: Path) -> tuple[Plan, PlanSource]:
-    """Checks the whole file first."""
+    """Read a saved plan, after checking the whole file."""
     return _load(path, version_of(path))
 
 

@@ -29,5 +29,8 @@ def note_posted(state: State, url: str, new: Problems, resolved: Problems) -> No
 
 
 def _chat(url: str) -> str:
-    """A URL holds a token. Twenty bits of its hash tell a team's chats apart, and are too few to confirm a guess."""
+    """Return a short name for a chat.
+
+    A URL holds a token. Twenty bits of its hash tell a team's chats apart, and are too few to confirm a guess.
+    """
     return hashlib.sha256(url.encode(errors="surrogateescape")).hexdigest()[:5]

@@ -268,7 +268,7 @@ class _Planner(PagePlanner):
         return work
 
     def _sort(self, work: Deletion) -> Iterator[Finding]:
-        """Takes the keys that UNLINK must not have out of `work.sizes`."""
+        """Take the keys that UNLINK must not have out of `work.sizes`, and yield why any must stay."""
         least = 0 if self._describe_all else _WORTH_DESCRIBING
         if max(work.sizes.values(), default=-1) < least:
             return
@@ -305,7 +305,7 @@ class _Planner(PagePlanner):
         return Finding(problem[0], "critical", show(info.key), f"left in place: {problem[1]}", remedy)
 
     def _too_big(self, info: KeyInfo, size: int) -> tuple[str, str] | None:
-        """A finding's code and cause, where the key cannot go gently."""
+        """Return a finding's code and cause if the key cannot go gently, and else None."""
         key, kind, length = info
         if kind == "string":
             at_once = size if length is None else length
@@ -325,7 +325,7 @@ class _Planner(PagePlanner):
         return None
 
     def _largest_element(self, key: bytes, kind: str, length: int, size: int) -> int:
-        """As far as that can be told without reading one."""
+        """Return the size of a key's largest element, as far as that can be told without reading one."""
         reader = self._remover.reader
         try:
             names = run_reads(self._keyspace, reader.all_field_names(key, length)) if kind == "hash" else None
@@ -337,7 +337,7 @@ class _Planner(PagePlanner):
         return max(sizes) if sizes else size * 3 // 4 // length  # the allocator rounds up by as much as a quarter
 
     def _freed_at_once(self, info: KeyInfo) -> bool:
-        """Whether UNLINK would free the key on the command thread."""
+        """Return whether UNLINK would free the key on the command thread."""
         key, kind, length = info
         if length is None or length <= FREED_AT_ONCE or kind not in ("list", "stream"):
             return length is not None and length <= FREED_AT_ONCE

@@ -204,7 +204,10 @@ def _stall_warnings(context: PlanContext, sizes: dict[bytes, int]) -> Iterator[F
 
 
 def _eviction_warnings(keyspace: ReadOnlyKeyspace) -> Iterator[Finding]:
-    """A volatile policy evicts only keys that have a TTL, so giving one takes away their protection."""
+    """Yield a warning for each nearly full server that would evict the keys which get a TTL.
+
+    A volatile policy evicts only keys that have a TTL, so giving one takes away their protection.
+    """
     for server in keyspace.primaries:
         memory = Memory.of(server)
         if memory.policy.startswith("volatile") and memory.evicts and memory.used >= memory.limit * _NEARLY_FULL:

@@ -86,7 +86,7 @@ class Hosts(Operation[None]):
 
 
 def _first_offsets() -> dict[str, int]:
-    """Each server's replication offset when the run first asked it, which was before any replica's job."""
+    """Return each server's replication offset when the run first asked it, which was before any replica's job."""
     return {}
 
 

@@ -195,7 +195,7 @@ def _unknown_nodes(run: Run, fleet: Fleet, hosts: Sequence[Host], words: set[str
 
 
 def _drain(context: PlanContext, primaries: Sequence[str]) -> Actions:
-    """As `rebalance --drain` does it, except that no other slot moves."""
+    """Drain these primaries as `rebalance --drain` does, except that no other slot moves."""
     drains = resolve_drains(look(context), primaries)
     for event in Balancer(RebalanceOptions.of({}), context, drains, even_out=False).plan():
         if isinstance(event, Finding) and event.severity == "critical":

@@ -37,7 +37,7 @@ class Source(NamedTuple):
 
     @property
     def description(self) -> str:
-        """As much as is known of "SMEMBERS on followers:* from feed-builder"."""
+        """The source in words: as much as is known of "SMEMBERS on followers:* from feed-builder"."""
         family = "" if self.family in (NO_KEY, NOT_SEEN) else f" on {self.family}"
         return self.label + family + ("" if self.client == NOT_SEEN else f" from {self.client}")
 
@@ -142,7 +142,10 @@ class Attribution:
             )
 
     def _script_of(self, command: str, arguments: Sequence[bytes]) -> str:
-        """The slowlog cuts a script's text short, so it is looked for among those that the sample has."""
+        """Return the SHA or the function's name of a script in the slowlog.
+
+        The slowlog cuts a script's text short, so it is looked for among those that the sample has.
+        """
         if not arguments or not command.startswith(("eval", "fcall")):
             return ""
         if command.startswith(("evalsha", "fcall")):
@@ -152,7 +155,7 @@ class Attribution:
         return next((sha for body, sha in bodies if parse_name(body.decode("ascii", "replace")).startswith(start)), "")
 
     def _by_last_command(self, name: str) -> dict[Source, _Seen]:
-        """Without a sample, the clients whose last command it was share its time."""
+        """Share a command's time among the clients whose last command it was. This serves where there is no sample."""
         found: dict[Source, _Seen] = defaultdict(_Seen)
         for client in self._profile.clients:
             is_active = client.command == name and client.idle <= self._profile.seconds + 1
@@ -172,7 +175,10 @@ class Attribution:
         return {source: _LEAST_COST + _time_by_gaps(seen.gaps) for source, seen in sampled.items()}
 
     def _has_one_command(self, sampled: Iterable[Source]) -> bool:
-        """HOTKEYS times a key and not a command, so it tells sources apart only by their families."""
+        """Return whether each sampled family is used by one source alone.
+
+        HOTKEYS times a key and not a command, so it tells sources apart only by their families.
+        """
         families = [source.family for source in sampled]
         return len(set(families)) == len(families) and NO_KEY not in families
 
@@ -191,7 +197,10 @@ class Attribution:
         }
 
     def _sizes(self, sampled: dict[Source, _Seen]) -> dict[Source, float]:
-        """A command that reads a whole key takes time by the key's size."""
+        """Return a typical key's size for each source.
+
+        A command that reads a whole key takes time by the key's size.
+        """
         examples = sorted(sampled.items(), key=lambda item: -item[1].calls)[:_MOST_SIZED]
         sizes: dict[Source, float] = {}
         for db in {seen.db for _, seen in examples}:

@@ -51,7 +51,7 @@ class Client(NamedTuple):
 
     @property
     def is_waiting(self) -> bool:
-        """Blocked, subscribed or monitoring: silent by design, and so never idle."""
+        """Whether it is blocked, subscribed or monitoring. Such a client is silent by design, and so never idle."""
         return bool(set(self.flags) & set("bPO"))
 
     @property
@@ -86,7 +86,7 @@ def read_clients(server: ReadOnlyServer, *, allow_stall: bool = False) -> list[C
 
 
 def clients_with_ids(server: ReadOnlyServer, ids: Sequence[int]) -> list[Client] | None:
-    """Those that are still connected. None before Redis 6.2."""
+    """Return the clients with these ids that are still connected, or None before Redis 6.2."""
     (reply,) = server.pipeline([("CLIENT", "LIST", "ID", *ids)], allow=("ERR",))
     return None if isinstance(reply, ErrorReply) else _parse(reply)
 
@@ -98,7 +98,10 @@ def _takes_ids(server: ReadOnlyServer) -> bool:
 
 
 def _by_ids(server: ReadOnlyServer, last_id: int) -> list[Client]:
-    """Ids count up, and asking for one that is gone costs next to nothing."""
+    """List all clients, a range of ids at a time.
+
+    Ids count up, and asking for one that is gone costs next to nothing.
+    """
     found: list[Client] = []
     for ids in server.session.batches(start=128, limit=LISTED_AT_ONCE).split(range(1, last_id + 1)):
         found += clients_with_ids(server, ids) or ()

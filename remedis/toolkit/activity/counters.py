@@ -80,14 +80,20 @@ class Snapshot:
 
 
 def _promoted_from(info: Mapping[str, str]) -> str:
-    """From Redis 7.0 on, a primary that loads a dump has a second id too. It has never received a stream, though."""
+    """Return the start of the replication id that a server followed before its promotion, or ''.
+
+    From Redis 7.0 on, a primary that loads a dump has a second id too. It has never received a stream, though.
+    """
     second_id = info.get("master_replid2", "")
     has_followed = info.get("total_net_repl_input_bytes") != "0"
     return second_id[:_ID_LENGTH] if second_id.strip("0") and has_followed else ""
 
 
 def _error_counts(lines: Mapping[str, Mapping[str, str]]) -> dict[str, int]:
-    """A script can make up error codes, and they may hold anything."""
+    """Return the counts of the commonest error codes that look like the server's own.
+
+    A script can make up error codes, and they may hold anything.
+    """
     counts = {code: int(fields.get("count", 0)) for code, fields in lines.items() if code.isalpha() and code.isupper()}
     return {code: counts[code] for code in sorted(counts, key=lambda code: -counts[code])[:20] if len(code) <= 20}
 

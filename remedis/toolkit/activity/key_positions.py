@@ -22,7 +22,7 @@ _KEY_FIRST = frozenset(
 
 
 def first_key_positions(server: ReadOnlyServer, names: Iterable[bytes]) -> dict[bytes, int]:
-    """By command name, in lower case: the index of its first key. A command that is left out has none that we know."""
+    """Return the index of each command's first key, by its name in lower case. One that is left out has none."""
     if not (asked := list(set(names))):
         return {}
     (described,) = server.pipeline([("COMMAND", "INFO", *asked)], allow=("ERR", "NOPERM"))

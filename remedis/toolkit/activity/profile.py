@@ -49,7 +49,7 @@ class Profile:
 
     @property
     def new_connections(self) -> float:
-        """In a second, without our own."""
+        """The new connections in a second, without our own."""
         return max(0.0, self.rate("connections") - self.sample.connections / self.seconds)
 
     @property
@@ -118,7 +118,10 @@ def _wait(until: float) -> Iterator[Progress]:
 
 
 def _returned(reading: Generator[object, None, list[SlowlogEntry]]) -> list[SlowlogEntry]:
-    """A slowlog that is cut short only makes the estimate rougher, so its finding is dropped."""
+    """Return the entries of a reading of the slowlog.
+
+    A slowlog that is cut short only makes the estimate rougher, so its finding is dropped.
+    """
     while True:
         try:
             next(reading)

@@ -147,7 +147,7 @@ def switched_off(server: ReadOnlyServer) -> bool:
 
 
 def read_entries(server: ReadOnlyServer, after: int = -1) -> Generator[Finding, None, list[SlowlogEntry]]:
-    """Those with an id above `after`, oldest first.
+    """Return the slowlog's entries with an id above `after`, oldest first.
 
     The server lists only from the newest, so this asks for more and more, while the reply fits in its free memory.
     """

@@ -27,7 +27,7 @@ SCRIPTS = {b"eval", b"evalsha", b"eval_ro", b"evalsha_ro", b"fcall", b"fcall_ro"
 def sample_traffic(
     servers: Sequence[ReadOnlyServer], seconds: float, most: int = MOST_COMMANDS
 ) -> Generator[Event, None, list[Counter[bytes]]]:
-    """Commands for each key, on each server, over the same stretch of time."""
+    """Count the commands for each key, on each server, over the same stretch of time."""
     seen: list[Counter[tuple[bytes, ...]]] = [Counter() for _ in servers]
 
     def take(index: int, lines: bytes) -> None:
@@ -41,7 +41,7 @@ def sample_traffic(
 def commands_on_key(
     servers: Sequence[ReadOnlyServer], key: bytes, db: int, seconds: float
 ) -> Generator[Event, None, list[Counter[bytes]]]:
-    """For each server, how often each command had this as its first key. Those of remedis do not count."""
+    """Count, for each server, how often each command had this as its first key. Those of remedis do not count."""
     seen: list[Counter[tuple[bytes, bytes]]] = [Counter() for _ in servers]
     callers, quoted = [b""] * len(servers), quote(key).encode()
 
@@ -65,7 +65,7 @@ def commands_on_key(
 def _monitor(
     servers: Sequence[ReadOnlyServer], seconds: float, most: int, take: Callable[[int, bytes], None]
 ) -> Iterator[Progress]:
-    """Calls `take` with a server's index and whole lines of its MONITOR."""
+    """Call `take` with a server's index and whole lines of its MONITOR, for this long."""
     rests, commands, received = [b""] * len(servers), [0] * len(servers), [0] * len(servers)
     with ExitStack() as stack:
         ready = stack.enter_context(selectors.DefaultSelector())

@@ -16,7 +16,10 @@ def without_hosts(remedy: str) -> str:
 
 
 def for_all_hosts(remedies: Sequence[str], groups: Mapping[str, Sequence[str]] | None = None) -> str:
-    """They must be the same but for their hosts. Where those make up one of the groups, it is named instead."""
+    """Return one remedy that does what all of these do.
+
+    They must be the same but for their hosts. Where those make up one of the groups, it is named instead.
+    """
     commands = [remedy for remedy in remedies if isinstance(remedy, CommandLine)]
     if len(set(commands)) < 2:
         return remedies[0]

@@ -46,7 +46,10 @@ _CELERY_QUEUE = next(shape for shape in SHAPES if shape.pattern == b"celery")
 
 
 def shape_of(key: bytes, kind: str, exists: Callable[[bytes], bool] | None = None) -> Shape | None:
-    """A Celery queue can have any name. With `exists`, it is known by the binding beside it."""
+    """Return the framework's key that this is, if any.
+
+    A Celery queue can have any name. With `exists`, it is known by the binding beside it.
+    """
     for shape in SHAPES:
         if kind in shape.types and _compiled(shape.pattern).fullmatch(key):
             return shape

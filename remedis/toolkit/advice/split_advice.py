@@ -25,7 +25,7 @@ class SplitAdvice(NamedTuple):
 
 
 def advise_split(where: Readable, key: bytes, kind: str, length: int) -> SplitAdvice:
-    """It reads from the key."""
+    """Suggest how to split a key, by a sample that it reads from the key."""
     items: list[Any] = []
     if kind == "hash":
         with suppress(ElementTooLarge, CommandError):

@@ -58,7 +58,7 @@ def awaits_restart(context: PlanContext, name: str, live: str, saved: str) -> Fi
 
 
 def harm_at_start(server: ReadOnlyServer, name: str, value: str) -> str | None:
-    """What a restart with this value would do to the data that the server holds now."""
+    """Return what a restart with this value would do to the data that the server holds now."""
     if name == "appendonly" and value.lower() == "yes" and server.info("persistence").get("aof_enabled") == "0":
         return (
             "with `appendonly yes` it would load an AOF that it has not written, and come back empty or stale. Turn "

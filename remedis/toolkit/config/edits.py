@@ -38,7 +38,10 @@ class Draft:
         self._added: list[str] = []
 
     def set(self, goal: Goal, may_edit: Callable[[str], bool]) -> None:
-        """`may_edit` is asked about an included file; where it says no, a later line overrides that file."""
+        """Make the draft set one setting.
+
+        `may_edit` is asked about an included file; where it says no, a later line overrides that file.
+        """
         main, lines = self._configuration.main, self._configuration.all(goal.name)
         if width := _ADDITIVE.get(goal.name):
             words = goal.value.split()
@@ -79,7 +82,7 @@ class Draft:
         self._added.append(join_words(words))
 
     def texts(self) -> dict[str, str]:
-        """The files that change, with their new text."""
+        """Return the files that change, with their new text."""
         texts = {path: "".join(lines) for path, lines in self._lines.items()}
         if self._added:
             text = texts[self._configuration.main]
@@ -97,7 +100,7 @@ def lines_for(name: str, directives: Sequence[Directive]) -> list[Directive]:
 
 
 def revert(text: str, backup: str, names: Collection[str]) -> str:
-    """`text`, with the lines of these settings as the backup has them."""
+    """Return `text` with the lines of these settings as the backup has them."""
     now, then = lines_of(text), lines_of(backup)
     ours_now, ours_then = (
         {line.index for name in names for line in lines_for(name, directives)}
@@ -117,7 +120,7 @@ def revert(text: str, backup: str, names: Collection[str]) -> str:
 
 
 def diff(path: str, old: str, new: str) -> Diff:
-    """Without lines of context, which could hold secrets of their own."""
+    """Return a file's diff without lines of context, which could hold secrets of their own."""
     before, after = ([line.rstrip("\r\n") for line in lines_of(text)] for text in (old, new))
     lines = difflib.unified_diff(before, after, path, path, n=0, lineterm="")
     return Diff(path, [_hide_secrets(line) for line in lines])

@@ -42,12 +42,12 @@ class ConfigFiles:
 
     @staticmethod
     def write(machine: Machine, path: str, text: str, like: str = "", *, expected: str | None) -> None:
-        """Raises FileChanged unless the file still holds the `expected` text."""
+        """Replace a file. Raise FileChanged unless it still holds the `expected` text."""
         old = None if expected is None else expected.encode(errors="surrogateescape")
         machine.replace(path, text.encode(errors="surrogateescape"), like, expected=old)
 
     def load(self) -> Configuration:
-        """The files as they are now, the ACL file among them."""
+        """Read the files as they are now, the ACL file among them."""
         self._check_machine()
         configuration = Configuration.load(self.main, self.read, self.machine.expand, self._folder)
         if path := self.acl_file(configuration):
@@ -142,7 +142,7 @@ class ConfigFiles:
         return edit
 
     def _obstacle(self, configuration: Configuration, goal: Goal) -> str | None:
-        """Why no line in a file can make this value last."""
+        """Return why no line in a file can make this value last."""
         if reason := live_only(goal.name, self._server.release):
             return reason
         if self.on_command_line(goal.name) is not None:
@@ -154,7 +154,7 @@ class ConfigFiles:
         return module_not_loaded(goal.name, self._server, configuration, self.command_line)
 
     def _exposed(self, configuration: Configuration, goal: Goal) -> bool:
-        """Whether hardening a neighbour that shares an included file would take this value away."""
+        """Return whether hardening a neighbour that shares an included file would take this value away."""
         lines = configuration.all(goal.name)
         included = bool(lines) and lines[-1].path != self.main
         return included and departs_from_baseline(goal) and self.on_command_line(goal.name) is None

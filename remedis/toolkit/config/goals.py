@@ -31,7 +31,10 @@ class Goal:
         return same(self.name, self.value, value)
 
     def as_the_server_spells_it(self, live: str) -> "Goal":
-        """A value that is live already is never sent, so only the server's own spelling is known to start."""
+        """Return the goal in the server's spelling, if it is met already.
+
+        A value that is live already is never sent, so only the server's own spelling is known to start.
+        """
         whole = self.name != "client-output-buffer-limit"  # the other classes may hold temporary values
         return replace(self, value=live) if self.exact and whole and self.met_by(live) else self
 
@@ -57,7 +60,7 @@ _FREE_TEXT = re.compile(r"pass|auth$|user$|file|dir$|name$|template$|-ip$|cipher
 
 
 def right_by_default(goal: Goal, release: Release) -> bool:
-    """Whether the goal needs no line in the file."""
+    """Return whether the goal needs no line in the file."""
     lazy_by_default = release.engine == "valkey" and release.version >= (8,)
     return lazy_by_default and goal.name in LAZY_FREEING and goal.met_by("yes")
 
@@ -96,7 +99,10 @@ def _number(word: str) -> object:
 
 
 def _events(flags: str) -> set[str]:
-    """A stands for a list that grows with each release, and a server writes it when the list is whole."""
+    """Return the flags of notify-keyspace-events in a form that can be compared.
+
+    A stands for a list that grows with each release, and a server writes it when the list is whole.
+    """
     present = set(flags)
     if "A" in present or present >= _EVERY_EVENT | {"d"}:
         return present - _EVERY_EVENT - {"d"} | {"A"}
@@ -126,7 +132,7 @@ def read_settings(given: object) -> dict[str, str]:
 
 
 def goals_for(host: Host, asked: Mapping[str, str] | None = None) -> list[Goal]:
-    """The baseline, then the host's redis_config, then what is asked for. A later value wins."""
+    """Return the baseline, then the host's redis_config, then what is asked for. A later value wins."""
     exact = {**(host.get("redis_config", read_settings) or {}), **(asked or {})}
     goals = [*BASELINE, *(Goal(name, value, exact=True) for name, value in exact.items())]
     return list({canonical(goal.name): goal for goal in goals}.values())

@@ -22,7 +22,7 @@ _SYNONYMS = {"allcommands": "+@all", "nocommands": "-@all", "reset": "-@all"}
 
 
 def user_of(name: str) -> str | None:
-    """The user, if this goal's name is that of a guard."""
+    """Return the user's name if this goal's name is that of a guard, and else None."""
     return name.removeprefix(PREFIX) if name.startswith(PREFIX) else None
 
 
@@ -45,7 +45,7 @@ def guard_goal(user: str, server: ReadOnlyServer) -> Goal:
 
 
 def safe_for_aof(goal: Goal, server: ReadOnlyServer, *, turns_aof_on: bool) -> Generator[Finding, None, Goal | None]:
-    """As much of a guard as lets the server load the same data after a restart."""
+    """Return as much of a guard as lets the server load the same data after a restart."""
     has_aof = turns_aof_on or server.info("persistence").get("aof_enabled") == "1"
     flushes = [command.upper() for command in _existing(server) if command != "keys"]
     if user_of(goal.name) != "default" or not (has_aof and flushes and _loads_aof_as_default(server.release)):
@@ -72,7 +72,7 @@ def skips_writes_in_its_aof(server: ReadOnlyServer, before: Rights, after: Right
 
 
 def _loads_aof_as_default(release: Release) -> bool:
-    """A fault of Redis from 7.0 on, which 8.8 no longer has, and of Valkey."""
+    """Return whether a release loads its AOF with the default user's rights: Redis 7.0 until 8.8, and Valkey."""
     return release.engine == "valkey" or (7,) <= release.version < (8, 8)
 
 
@@ -98,13 +98,16 @@ def allowed(rules: Sequence[str], server: ReadOnlyServer) -> str:
 
 
 def rules_for(value: str, server: ReadOnlyServer) -> list[str]:
-    """The rules that leave a user with just the commands in `value`."""
+    """Return the rules that leave a user with just the commands in `value`."""
     kept = [] if value == NONE else value.lower().split()
     return [("+" if command in kept else "-") + command for command in _existing(server)]
 
 
 def _existing(server: ReadOnlyServer) -> list[str]:
-    """A rule for a command that is renamed away would stop some servers from starting."""
+    """Return the guarded commands that this server has.
+
+    A rule for a command that is renamed away would stop some servers from starting.
+    """
     if not server.offers("info"):  # COMMAND is hidden. ACL SETUSER then refuses such a rule before it is saved.
         return list(_CATEGORIES)
     return [command for command in _CATEGORIES if server.offers(command)]

@@ -12,7 +12,7 @@ from remedis.toolkit.keys.headroom import Memory
 
 
 def read_live(server: ReadOnlyServer, names: Iterable[str]) -> dict[str, str]:
-    """The values of those settings that the server has."""
+    """Return the values of those settings that the server has."""
     values = {}
     settings = []
     for name in names:
@@ -28,7 +28,7 @@ def read_live(server: ReadOnlyServer, names: Iterable[str]) -> dict[str, str]:
 
 
 def require_room(server: ReadOnlyServer, changes: Sequence[Change]) -> None:
-    """`3mb` for `3gb` would empty a fleet."""
+    """Raise Failure if a new maxmemory or policy would evict or refuse writes at once, as `3mb` for `3gb` would."""
     new = {change.subject: str(change.after).lower() for change in changes}
     if "maxmemory" not in new and new.get("maxmemory-policy", "noeviction") == "noeviction":
         return
@@ -47,7 +47,7 @@ def require_room(server: ReadOnlyServer, changes: Sequence[Change]) -> None:
 
 
 def set_live(server: Server, name: str, value: str) -> str | None:
-    """Returns the server's objection, if it has one to this value."""
+    """Change a setting on the running server. Return the server's objection, if it has one."""
     try:
         if user := guard.user_of(name):
             server.call("ACL", "SETUSER", user, *guard.rules_for(value, server))

@@ -105,7 +105,7 @@ def run_command(context: ApplyContext, host: Host) -> str | None:
 
 
 class ServerLog:
-    """Where a server logs, noted while it still runs."""
+    """The place where a server logs, noted while it still runs."""
 
     def __init__(self, context: PlanContext, host: Host, server: ReadOnlyServer) -> None:
         self._machine: ReadOnlyMachine = context.machine_of(host)

@@ -29,7 +29,7 @@ _STOCK_RULES = {
 
 
 def foreseen(server: ReadOnlyServer) -> Iterator[str]:
-    """The risks that the protocol shows, without a look at the files."""
+    """Yield the risks that the protocol shows, without a look at the files."""
     if fault := known_fault(server.release, server.setting("save")):
         yield fault
     refuses_duplicates = server.release.version >= (7,)
@@ -78,14 +78,17 @@ def known_fault(release: Release, save: str | None) -> str | None:
 
 
 def live_only(name: str, release: Release) -> str | None:
-    """Why no config file may hold this setting, if CONFIG SET takes it and the parser of files does not."""
+    """Return why no config file may hold this setting, if CONFIG SET takes it and the parser of files does not."""
     if name == "watchdog-period" and release.version < (7,):
         return f"it is live only, since {release} does not start with it in a config file"
     return None
 
 
 def module_not_loaded(name: str, server: ReadOnlyServer, *configurations: Configuration) -> str | None:
-    """A server does not start with the setting of a module that was loaded only by MODULE LOAD."""
+    """Return why a module's setting cannot be saved, or None if it can.
+
+    A server does not start with the setting of a module that was loaded only by MODULE LOAD.
+    """
     module, dot, _ = name.partition(".")
     if not dot or module in _BUILT_IN_MODULES:
         return None
@@ -103,7 +106,7 @@ def module_not_loaded(name: str, server: ReadOnlyServer, *configurations: Config
 
 
 def startup_faults(configuration: Configuration, release: Release) -> Iterator[str]:
-    """What would stop a server from starting with these files."""
+    """Yield what would stop a server from starting with these files."""
     for line in configuration.directives:
         if live_only(line.name, release):
             yield f"{line.place} sets {line.name}, which this release takes only live; remove that line"
@@ -114,7 +117,7 @@ def startup_faults(configuration: Configuration, release: Release) -> Iterator[s
 
 
 def damage(before: Configuration, after: Configuration, release: Release, arguments: list[str] | None) -> Iterator[str]:
-    """What a rewrite has broken."""
+    """Yield what a rewrite has broken."""
     yield from startup_faults(after, release)
     for name in ("include", "rename-command"):
         if len(after.all(name)) < len(before.all(name)):

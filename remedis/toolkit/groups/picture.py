@@ -112,7 +112,7 @@ class Group:
 
     @cached_property
     def owners(self) -> list[str]:
-        """By slot: the id of the node that claims it, or '' where none does."""
+        """The id of the node that claims each slot, or '' where none does."""
         owners = [""] * SLOTS
         for primary in self.primaries:
             for first, last in primary.own.ranges:

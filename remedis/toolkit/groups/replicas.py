@@ -26,13 +26,16 @@ def healthy_replica(context: PlanContext, shard: Shard) -> Host | None:
 
 
 def lacks_masterauth(server: ReadOnlyServer, peers: Iterable[ReadOnlyServer]) -> bool:
-    """Whether it could not log in to one of these, if that became its primary."""
+    """Return whether it could not log in to one of these, if that became its primary."""
     if server.setting("masterauth") != "":
         return False
     return any(peer.setting("requirepass") or (peer.setting("masterauth") and _wants_login(peer)) for peer in peers)
 
 
 def _wants_login(server: ReadOnlyServer) -> bool:
-    """Its default user may have a password through the ACL, or be switched off."""
+    """Return whether a server needs a login.
+
+    Its default user may have a password through the ACL, or be switched off.
+    """
     about = server.attempt("ACL", "GETUSER", "default")
     return bool(about) and not {b"on", b"nopass"} <= set(as_dict(about)["flags"])

@@ -64,7 +64,7 @@ class Sentinel:
 
     @property
     def services(self) -> set[str]:
-        """Every name under which it watches this primary."""
+        """The names under which it watches this primary."""
         watched = {found[1]: found[2] for line in self.info.values() if (found := _WATCHED.match(line))}
         return {self.service, *(name for name, address in watched.items() if address == watched.get(self.service))}
 

@@ -51,7 +51,10 @@ class Footprint:
 
     @property
     def is_worth_reclaiming(self) -> bool:
-        """jemalloc gives empty pages back by itself within seconds, so only a great many of them count."""
+        """Whether enough memory is wasted.
+
+        jemalloc gives empty pages back within seconds, so only a great many count.
+        """
         if not self.has_jemalloc:
             return self.matters(self.waste)
         return self.matters(min(self.waste, self.fragmented + self.retained // 8))
@@ -61,6 +64,9 @@ class Footprint:
 
 
 def has_forked(server: ReadOnlyServer) -> bool:
-    """While a child process saves, the server leaves its pages alone: it notes no read, and moves no data."""
+    """Return whether the server has a child process.
+
+    While a child process saves, the server leaves its pages alone: it notes no read, and moves no data.
+    """
     info = server.info("persistence")
     return "1" in (info.get(f"{child}_in_progress") for child in ("rdb_bgsave", "aof_rewrite", "module_fork"))

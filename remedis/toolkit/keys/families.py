@@ -22,7 +22,7 @@ _RUN_OF_STARS = re.compile(rb"(?<!\\)\*(?:[-_.]?\*)+")
 
 
 def family_of(key: bytes) -> bytes:
-    """A pattern for --match that covers the key and its like."""
+    """Return a pattern for --match that covers the key and its like."""
     pattern = _IDENTIFIER.sub(b"*", escape_glob(key[:_MAX_NAME]))
     if len(key) > _MAX_NAME:
         pattern += b"*"
@@ -30,7 +30,7 @@ def family_of(key: bytes) -> bytes:
 
 
 def sample_of(keys: Sequence[bytes], stride: int) -> list[int]:
-    """The indexes of every `stride`th key, and of one from each family, so that a rare family is not missed."""
+    """Return the indexes of every `stride`th key, and of one from each family, so that a rare family is not missed."""
     return list({*range(0, len(keys), stride), *dict(zip(_shapes(keys), range(len(keys)), strict=True)).values()})
 
 
@@ -70,7 +70,7 @@ class Families:
     def add(
         self, keys: Sequence[bytes], sizes: Sequence[int], with_ttl: Iterable[int], asked: Iterable[int] | None = None
     ) -> None:
-        """`with_ttl` and `asked` are indexes. Without `asked`, every key's TTL is known."""
+        """Count a page of keys. `with_ttl` and `asked` are indexes. Without `asked`, every key's TTL is known."""
         # Keys that differ only in digits are grouped in bulk, so the patterns above run once for each group.
         shapes = _shapes(keys)
         counts = Counter(shapes)
@@ -88,7 +88,7 @@ class Families:
             self._generalise()
 
     def resize(self, key: bytes, by: int) -> None:
-        """A closer look has corrected a key's size."""
+        """Correct a family's size after a closer look at one of its keys."""
         self._families.get(self.name_of(key), self._families.get(OTHERS, Family(key))).size += by
 
     def absorb(self, other: "Families") -> None:
@@ -101,7 +101,7 @@ class Families:
         return self._open(family_of(key))
 
     def names_of(self, keys: Sequence[bytes]) -> list[bytes]:
-        """`name_of` in bulk."""
+        """Return the name of each key's family."""
         shapes = _shapes(keys)
         names = {shape: self.name_of(key) for shape, key in dict(zip(shapes, keys, strict=True)).items()}
         return [names[shape] for shape in shapes]

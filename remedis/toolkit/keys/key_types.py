@@ -35,7 +35,10 @@ class KeyInfo(NamedTuple):
 
 
 def describe(where: Readable, batches: Batches, keys: Sequence[bytes], *, lengths: bool = True) -> list[KeyInfo]:
-    """Reading the lengths resets the keys' idle times before Redis 7.2. Reading the types never does."""
+    """Return each key's type and, with `lengths`, its length.
+
+    Reading the lengths resets the keys' idle times before Redis 7.2. Reading the types never does.
+    """
     types = [(kind or b"none").decode() for kind in ask_each(where, batches, ("TYPE",), keys)]
     found: dict[bytes, Any] = {}
     if lengths:

@@ -79,11 +79,11 @@ class KeyOperation(Operation[Work], KeyChoice):
         raise NotImplementedError
 
     def planner(self, context: PlanContext, filters: ServerFilters) -> PagePlanner:
-        """One for each database."""
+        """Return the planner for one database."""
         return _SimplePlanner(self, context)
 
     def missing(self, keys: Sequence[bytes]) -> Iterator[Event]:
-        """A named key that is not there deserves a word, since its name may be misspelt."""
+        """Report the named keys that are not there, since a name may be misspelt."""
         if self.keys_from and keys:
             yield Tally(missing_keys=len(keys))
         elif self.key and self.db != "all":
@@ -92,12 +92,12 @@ class KeyOperation(Operation[Work], KeyChoice):
                 yield Finding("no-such-key", "info", show(key), f"there is no such key{hint}")
 
     def left_alone(self, counts: Mapping[str, int]) -> str:
-        """The end of a message: the keys that were chosen by name, and stay."""
+        """Return the end of a message: the keys that were chosen by name, and stay."""
         return left_alone(counts, f"below {format_size(self.min_size or 0)}")
 
 
 class _SimplePlanner(PagePlanner):
-    """For a task that plans each page on its own."""
+    """The planner of a task that plans each page on its own."""
 
     def __init__(self, operation: KeyOperation[Any], context: PlanContext) -> None:
         self._operation = operation
@@ -121,7 +121,10 @@ def left_alone(counts: Mapping[str, int], too_small: str = "below the least size
 
 
 def removing(key: bytes, goal: int, unit: str, done: int, overall: Progress) -> Progress:
-    """A big key has a bar of its own. Small ones move the scan's, which knows how much is left in all."""
+    """Return the progress of one key's removal.
+
+    A big key has a bar of its own. Small ones move the scan's, which knows how much is left in all.
+    """
     if goal >= _OWN_BAR or not overall.total or overall.total <= 1:
         return Progress(show(key), min(done, goal), goal, unit)
     return Progress(show(key), overall.done, overall.total)

@@ -10,6 +10,9 @@ def id_order(entry_id: bytes) -> tuple[int, int]:
 
 
 def id_after(entry_id: bytes) -> bytes:
-    """Redis 6.0 has no exclusive ranges. After MAX_ID the result still sorts last, but no server takes it."""
+    """Return the stream id that follows this one.
+
+    Redis 6.0 has no exclusive ranges. After MAX_ID the result still sorts last, but no server takes it.
+    """
     milliseconds, sequence = id_order(entry_id)
     return b"%d-%d" % ((milliseconds, sequence + 1) if sequence < _MAX_PART else (milliseconds + 1, 0))

@@ -45,7 +45,7 @@ class RuleWork:
     _counted: Counter[str] = field(default_factory=Counter)
 
     def note_progress(self, so_far: Sequence[Effect]) -> None:
-        """Each report of a step's progress replaces the one before."""
+        """Count what a step has done so far, in place of its last report."""
         self.counts.subtract(self._counted)
         self._counted = Counter()
         _add(self._counted, so_far)
@@ -143,7 +143,10 @@ class Prune(Operation[RuleWork]):
         return parse_policy(written.value, written.place, host.variables) if written and written.value else []
 
     def _policy_of_keyspace(self, context: PlanContext) -> list[PolicyRule]:
-        """The work is done once, so members that disagree would make it depend on which of them is the primary."""
+        """Return the policy for this keyspace, or raise Failure if its members have different ones.
+
+        The work is done once, so members that disagree would make it depend on which of them is the primary.
+        """
         own = self.options_for(context.host)
         for member in context.members:
             if (other := self.options_for(member.host)) != own and other["rules"]:

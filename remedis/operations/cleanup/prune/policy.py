@@ -25,7 +25,10 @@ class PolicyRule(NamedTuple):
 
 
 def parse_policy(document: object, place: str, variables: Variables) -> list[PolicyRule]:
-    """`place` is where it was written, for the parts that do not know their own line."""
+    """Return the rules of a policy.
+
+    `place` is where it was written, for the parts that do not know their own line.
+    """
     if isinstance(document, str) and "{{" in document:
         document = variables.render(document, place, "the policy")
     if not isinstance(document, list | tuple) or not all(isinstance(step, dict) for step in document):

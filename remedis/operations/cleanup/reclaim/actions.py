@@ -115,7 +115,10 @@ def cannot_defragment(context: PlanContext, found: Footprint, cause: str) -> Fin
 
 
 def _defrag_settings(context: PlanContext) -> dict[str, str]:
-    """A server defragments for its share of each tick, so the ticks must be short enough for the budget."""
+    """Return the settings with which the server defragments within the budget.
+
+    A server defragments for its share of each tick, so the ticks must be short enough for the budget.
+    """
     budget = context.session.budget / 2  # a tick does other work too
     cpu = max(1, min(context.run.duty, _MOST_CPU, int(budget * _MOST_HZ * 100)))
     return {

@@ -19,7 +19,7 @@ _CLOSE = 1.4  # a sample that is within this factor of the key's mean shows that
 
 
 def would_free(reader: ValueReader, removal: KeyRemoval, size: int) -> int:
-    """For a removal that has been counted, from a key of `size` bytes."""
+    """Estimate the bytes that a counted removal would free, from a key of `size` bytes."""
     if isinstance(removal, GroupRemoval | OrphanRemoval):
         return min(size, removal.removed * _PENDING_ENTRY)
     table = _lasting_table(removal, size)
@@ -45,7 +45,10 @@ def would_free(reader: ValueReader, removal: KeyRemoval, size: int) -> int:
 
 
 def _lasting_table(removal: KeyRemoval, size: int) -> int:
-    """Valkey's table shrinks only later, as the key is used. It has buckets of 64 bytes for seven elements each."""
+    """Return the bytes of a key's hash table that a removal does not free.
+
+    Valkey's table shrinks only later, as the key is used. It has buckets of 64 bytes for seven elements each.
+    """
     is_valkey = removal.keyspace.primary_of(removal.key).release.engine == "valkey"
     if not is_valkey or removal.type in ("list", "stream") or size < _WORTH_SAMPLING:
         return 0
@@ -54,7 +57,7 @@ def _lasting_table(removal: KeyRemoval, size: int) -> int:
 
 
 def _sample(reader: ValueReader, removal: KeyRemoval) -> tuple[list[int], list[int]]:
-    """The sizes of some elements that go, and where they can be had cheaply, of some that stay."""
+    """Return the sizes of some elements that go, and where they can be had cheaply, of some that stay."""
     key, names = removal.key, removal.samples
     if isinstance(removal, ScanRemoval):
         values = run_reads(removal.keyspace, reader.value_sizes(key, names)) if removal.type == "hash" else None

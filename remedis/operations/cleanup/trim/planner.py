@@ -104,7 +104,7 @@ class TrimPlanner(PagePlanner):
         return self._remover.reader.findings(self._context.host.name)
 
     def _fitting(self, found: list[KeyInfo]) -> Generator[Event, None, list[KeyInfo]]:
-        """The keys whose type the goal fits."""
+        """Return the keys whose type the goal fits, and yield findings for the others."""
         options, fitting = self._options, []
         yield from options.missing([info.key for info in found if info.type == "none"])
         for info in found:
@@ -231,8 +231,8 @@ class TrimPlanner(PagePlanner):
 
     def _names_in(self, info: KeyInfo) -> Iterator[list[bytes]]:
         cursor = b"0"
-        for step in self._lookups.steps():
-            reads = self._remover.reader.next_names(info.key, info.type, cursor, b"*", step.size)
+        for batch in self._lookups.without_end():
+            reads = self._remover.reader.next_names(info.key, info.type, cursor, b"*", batch.size)
             cursor, names = run_reads(self._keyspace, reads)
             self._filters.note_read([info.key])
             yield names
@@ -240,7 +240,7 @@ class TrimPlanner(PagePlanner):
                 return
 
     def _plan_unread(self, found: list[KeyInfo]) -> Iterator[Step[Any] | Event]:
-        """The plan where a key's length cannot be had without resetting its idle time."""
+        """Plan by sizes alone, where a key's length cannot be had without resetting its idle time."""
         options, keys = self._options, [info.key for info in found]
         sizes = {key: size or 0 for key, size in zip(keys, self._filters.sizer.estimate(keys), strict=True)}
         effects: list[Effect] = [Tally(matched_keys=len(found), unread_keys=len(found))]

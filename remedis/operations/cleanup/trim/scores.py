@@ -14,7 +14,10 @@ _UNIT_NAMES = {"s": "seconds", "ms": "milliseconds"}
 def implausible_scores(
     score_unit: str, keyspace: ReadOnlyKeyspace, lookups: Batches, keys: list[bytes]
 ) -> dict[bytes, str]:
-    """Seconds taken for milliseconds are all in 1970, and would all be dropped."""
+    """Return, by key, why its scores cannot be times in this unit.
+
+    Seconds taken for milliseconds are all in 1970, and would all be dropped.
+    """
     problems: dict[bytes, str] = {}
     for command, span in _ENDS:
         ends = ask_each(keyspace, lookups, (command,), keys, (*span, "WITHSCORES", "LIMIT", 0, 1))

@@ -214,7 +214,10 @@ class _Follower:
             self._big_keys.setdefault((db, key), 0.0)
 
     def _noting_writes(self, events: Generator[Event, None, list[bytes]]) -> Generator[Event, None, list[bytes]]:
-        """Without a stream, only our own writes show that chosen keys have changed."""
+        """Pass events on, and note when the last write was made.
+
+        Without a stream, only our own writes show that chosen keys have changed.
+        """
         with closing(events):
             while True:
                 try:

@@ -145,7 +145,10 @@ class Copy(TwoKeyspaces[Write | Follow]):
                     yield event
 
     def _record_target(self, undo_by: UndoBy, context: PlanContext) -> None:
-        """The runner's own record is of the source, where there is nothing to undo."""
+        """Write the undo record for the target, once for a job.
+
+        The runner's own record is of the source, where there is nothing to undo.
+        """
         if TARGET_OF_COPY not in context.job.finished:
             target = self.target(context, context.db)
             identity = target.identity().to_json()

@@ -55,7 +55,7 @@ class RestoreContext:
                 self.budget.require_gentle(entry.key, max(map(size_of, self.reader.batch(part).items), default=0))
 
     def whole_key(self, entry: ArchivedKey) -> KeyRestore:
-        """The work for a key that is absent."""
+        """Return the work for a key that is absent."""
         newest, earlier, floor = entry.parts[0], self.journal.mark(entry), 0
         if newest.type == "list":
             entry.parts = parts_that_left(self.reader, entry.parts)

@@ -158,7 +158,10 @@ class ArchivePlan:
         return allowed
 
     def _sources(self, reader: ArchiveReader, context: PlanContext, identity: KeyspaceIdentity) -> list[str]:
-        """Data goes back where it came from. It goes elsewhere only where that cannot be a mistake."""
+        """Return which of the archive's sources belong in this keyspace.
+
+        Data goes back where it came from. It goes elsewhere only where that cannot be a mistake.
+        """
         others = context.selected.keys() - member_names(context)
         if not self._options.source:
             own = identified_sources(reader.sources, identity, context) + named_sources(
@@ -286,7 +289,7 @@ class ArchivePlan:
         fresh: list[ArchivedKey],
         context: PlanContext,
     ) -> _Steps:
-        """A key that one batch brings back is added to `fresh`."""
+        """Plan a key that the server lacks. One that a single batch brings back is added to `fresh`."""
         newest = entry.parts[0]
         small = len(entry.parts) == 1 and newest.elements <= _SMALL_KEY_ELEMENTS and newest.size <= SMALL_KEY_BYTES
         is_deleted_since = bool(self._options.run) and _is_deleted_since(restore, entry)

@@ -81,7 +81,7 @@ def restore_groups(work: GroupRestore, restore: RestoreContext, keyspace: Keyspa
 
 
 def _by_group(restore: RestoreContext, entry: ArchivedKey) -> Iterable[tuple[dict[str, Any], list[Part]]]:
-    """Each group with its batches, back to where an earlier group of the same name was dropped."""
+    """Return each group with its batches, back to where an earlier group of the same name was dropped."""
     found: dict[bytes, tuple[dict[str, Any], list[Part]]] = {}
     complete = set()
     for part in entry.groups:
@@ -94,7 +94,10 @@ def _by_group(restore: RestoreContext, entry: ArchivedKey) -> Iterable[tuple[dic
 
 
 def _any_message_left(restore: RestoreContext, key: bytes, parts: list[Part]) -> bool:
-    """No command makes an entry pending without its message. A batch's newest entry is the last to be trimmed."""
+    """Return whether the stream still has a message for any of these pending entries.
+
+    No command makes an entry pending without its message. A batch's newest entry is the last to be trimmed.
+    """
     for part in parts:
         for newest, *_ in restore.reader.batch(part).items[-1:]:
             if run_reads(restore.keyspace, restore.presence.values.next_entries(key, newest, newest, 1, ids_only=True)):

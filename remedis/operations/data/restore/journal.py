@@ -102,7 +102,7 @@ class RestoreJournal:
         return target == self._id or target in self._named
 
     def for_group(self, name: bytes) -> "RestoreJournal":
-        """The marks of the consumer groups of this name."""
+        """Return a journal for the consumer groups of this name."""
         journal = copy.copy(self)
         journal._archive = f"{self._archive} group {show(name)}"
         return journal
@@ -115,7 +115,7 @@ class RestoreJournal:
         return next((RestorePoint(*row[4:]) for row in rows if self._is_this_keyspace(row[3])), None)
 
     def is_current(self, entry: ArchivedKey, mark: RestorePoint) -> bool:
-        """Whether the mark was made on the very process that has the key now."""
+        """Return whether the mark was made on the very process that has the key now."""
         return mark.run_id in self._identity.run_ids and mark.run_id == self._run_id(entry)
 
     def save(self, entry: ArchivedKey, mark: RestorePoint) -> None:

@@ -12,7 +12,7 @@ _PAGE = 1024
 
 
 def parts_that_left(reader: ArchiveReader, parts: list[Part]) -> list[Part]:
-    """Without the batches in doubt that a later run found still in the list, and archived again."""
+    """Return the batches that left the list: not those in doubt that a later run found there and archived again."""
     left = parts[:1]
     for part in parts[1:]:
         if part.in_doubt:
@@ -39,7 +39,7 @@ class ArchivedList:
         self._left_behind = self._newest.length - self._newest.count
 
     def position(self, mark: RestorePoint | None, *, current: bool) -> int | None:
-        """How many elements are back, or None if that cannot be told. `current`: no restart since the mark."""
+        """Return how many elements are back, or None if that cannot be told. `current`: no restart since the mark."""
         if mark is None:
             return self._position_without_mark()
         base = self._left_behind if mark.base is None else mark.base
@@ -77,7 +77,7 @@ class ArchivedList:
         return not (self._in_place(position or self.total, self._left_behind) and self.repeats(position or self.total))
 
     def repeats(self, position: int) -> bool:
-        """Whether the list would look the same at its end without the first `position` elements."""
+        """Return whether the list would look the same at its end without the first `position` elements."""
         side, count = self._newest.side, min(position, CONVINCING)
         beyond = self._length - position
         if position > self._length or self._newest.repeats:
@@ -89,7 +89,7 @@ class ArchivedList:
         return read(self._key, "list", outermost, count) == read(self._key, "list", further, count)
 
     def scattered(self, position: int, pushed_later: "ArchivedList | None" = None) -> bool:
-        """Whether the first `position` elements are in the list in order, whatever lies between them."""
+        """Return whether the first `position` elements are in the list in order, whatever lies between them."""
         for side in ("head", "tail"):
             later = pushed_later.elements(side, pushed_later.total) if pushed_later else ()
             found = chain(self._outwards(side), later)
@@ -112,7 +112,7 @@ class ArchivedList:
         return newest.elements if newest.in_doubt and self._presence.holds(self._newest) else 0
 
     def _in_place(self, position: int, base: int) -> bool:
-        """Whether they are at the list's ends, or just inside what the application has pushed there since."""
+        """Return whether they are at the list's ends, or just inside what the application has pushed there since."""
         pushed_since = self._length - base - position
         if position > self._length:
             return False
@@ -130,7 +130,7 @@ class ArchivedList:
         return True
 
     def shows_in_list(self, position: int) -> bool:
-        """Whether the first or the last element that was pushed is anywhere in the list."""
+        """Return whether the first or the last element that was pushed is anywhere in the list."""
         ends: set[bytes] = set()
         for _, items in self._pushes(position):
             ends |= {items[0], items[-1]} if len(ends) < _PAGE else set()
@@ -149,7 +149,7 @@ class ArchivedList:
             yield batch.side or "tail", list(islice(in_push_order(batch), count))
 
     def _outwards(self, side: str) -> Iterator[bytes]:
-        """The server's list, from the other end towards this one."""
+        """Yield the server's list, from the other end towards this one."""
         for done in range(0, self._length, _PAGE):
             if side == "head":
                 yield from reversed(self._presence.values.range(self._key, "list", -done - _PAGE, _PAGE))

@@ -131,7 +131,10 @@ class KeyPlanner:
         yield work
 
     def _floor(self) -> int:
-        """Batches that an earlier restore put back, before the list was trimmed again, must not go in twice."""
+        """Return the number of the newest batch that is back already.
+
+        Batches that an earlier restore put back, before the list was trimmed again, must not go in twice.
+        """
         earlier = self._earlier
         if not earlier:
             return 0

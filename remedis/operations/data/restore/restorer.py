@@ -96,7 +96,7 @@ class Restorer:
             work.passed = passed
 
     def _write(self, work: KeyRestore, batch: Batch, items: Sequence[Any]) -> int:
-        """Returns how many elements were added."""
+        """Add a batch's items to the key, and return how many were new."""
         timed = [item for item in items if self._restore.keeps_ttl_of(batch, item)] if batch.type == "hash" else []
         plain = [item for item in items if len(item) < 3] if timed else items
         replies = self.keyspace.pipeline(additions(batch, plain))
@@ -109,7 +109,10 @@ class Restorer:
         return added
 
     def _write_timed_fields(self, work: KeyRestore, batch: Batch, items: list[Any]) -> int:
-        """A field and its TTL go in together, so that no kill can come between them."""
+        """Add hash fields with their TTLs, and return how many were new.
+
+        A field and its TTL go in together, so that no kill can come between them.
+        """
         key = batch.key
         while True:
             exists = self.keyspace.pipeline([("HEXISTS", key, item[0]) for item in items])

@@ -42,7 +42,7 @@ class CarryBack:
         self._usual_types: dict[bytes, bool] | None = None
 
     def forecast(self) -> Generator[Event, None, int]:
-        """How many fields would change. Raises Failure if too many targets are gone to take that for deletions."""
+        """Return how many fields would change. Raise Failure if too many targets are gone to be deletions."""
         changes = deletions = 0
         for states in self._differing():
             for state in states:
@@ -99,7 +99,7 @@ class CarryBack:
         yield Tally(carried_back=len(rows))
 
     def _differing(self) -> Iterator[list[FieldState]]:
-        """First the fields that the journal knows, and then those that only their targets tell of."""
+        """Yield the fields that differ from their targets: first the journal's, then those known by a target alone."""
         for names in chain(
             SeenRows(self._journal).unseen(), unknown_fields(self._split), self._fields_of_dual_writes()
         ):
@@ -108,7 +108,7 @@ class CarryBack:
                 yield [s for s in compared if isinstance(s, FieldState) and s.held_fingerprint != s.wanted.written]
 
     def _fields_of_dual_writes(self) -> Iterator[list[bytes]]:
-        """Made since the hand-over, and with no target now."""
+        """Yield the fields that were made since the hand-over, and have no target now."""
         if self._from_targets:
             for page in self._source.pages():
                 compared = self._comparer.compare(self._not_in_journal(list(page)), page)
@@ -131,7 +131,7 @@ class CarryBack:
         return object_of(state.held, own | {name: bare for name, bare in self._types().items() if name not in own})
 
     def _types(self) -> dict[bytes, bool]:
-        """Which members are no strings in the source's other objects."""
+        """Return which members are not strings, by a sample of the source's JSON objects."""
         if self._usual_types is None:
             self._usual_types = {}
             for _, fields in self._source.read(self._journal.sample(_TYPE_SAMPLES)):

@@ -28,7 +28,10 @@ from remedis.toolkit.keys.sizing.sizer import FREED_AT_ONCE
 
 
 def plan_cleanup(split: SplitRun, context: PlanContext) -> Actions:
-    """After a cutover the retired source goes, and after a rollback the targets that only we have written."""
+    """Yield the steps of a split's cleanup.
+
+    After a cutover the retired source goes, and after a rollback the targets that only we have written.
+    """
     if split.journal.about.stage == "rolled-back":
         _require_own_pattern(split, context)
         keep_last_copies, length = False, 0
@@ -75,7 +78,7 @@ def _require_targets(split: SplitRun, *, check: bool) -> Generator[Step[Action] 
 
 
 def _require_source(split: SplitRun) -> Generator[Progress, None, bool]:
-    """Returns whether to keep the targets whose fields the source lacks."""
+    """Raise Failure if the source lacks many fields. Return whether to keep the targets of those that it lacks."""
     if prefer := split.prefer:
         return prefer == "target"
     source, lacking = split.comparer.open(split.key), 0
@@ -100,7 +103,10 @@ class _Attempts:
 
 
 def _confirm_replicas(split: SplitRun, context: PlanContext) -> None:
-    """Trying for longer would only wait until the primary gives up on the replica, and then go on without it."""
+    """Wait for the replicas, and raise Failure the second time that they do not confirm.
+
+    Trying for longer would only wait until the primary gives up on the replica, and then go on without it.
+    """
     try:
         split.confirm_replicas()
     except TransientError as fault:
@@ -157,7 +163,7 @@ class RemoveRetiredSource(SplitStep):
         yield Summary(f"{verification.describe()}; the retired source is removed, and the journal is closed")
 
     def _remove(self, context: ApplyContext, source: Source) -> Generator[Event, None, bool]:
-        """False if it has expired, or someone else was quicker."""
+        """Remove the retired source. Return False if it has expired, or someone else was quicker."""
         keyspace, key, length = context.keyspace, source.key, source.length
         few_but_big = length <= FREED_AT_ONCE and source.bytes_scanned > MAX_BATCH_BYTES
         if keyspace.offers("unlink") and not few_but_big:

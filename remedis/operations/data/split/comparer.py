@@ -79,7 +79,10 @@ class FieldComparer:
         self.read_lead()
 
     def read_lead(self) -> None:
-        """Another run may have changed it. After the cutover no side leads, as in a switch."""
+        """Read from the journal which side leads, since another run may have changed it.
+
+        After the cutover none does.
+        """
         about = self.journal.about
         self.lead = (
             self.journal.marks.lead if about.dual_write and about.stage in ("new", "copying", "cutting") else None
@@ -97,7 +100,7 @@ class FieldComparer:
     def compare_all(
         self, source: Source, label: str, *, departed: bool = True
     ) -> Iterator[FieldState | Finding | Progress]:
-        """Every field of the source, and then, with `departed`, every field that only the journal has."""
+        """Compare every field of the source, and then, with `departed`, every field that only the journal has."""
         seen, done = SeenRows(self.journal), 0
         for page in source.pages():
             for _, row_id, *_ in self.journal.sources(list(page)):
@@ -119,7 +122,7 @@ class FieldComparer:
     def steady(
         self, source: Source, names: Sequence[bytes]
     ) -> Iterator[tuple[list[FieldState | Finding], list[bytes]]]:
-        """Batch by batch: the fields that did not change while their targets were read, and the names of the others.
+        """Compare in batches. For each, yield the fields that held still meanwhile, and the names of the others.
 
         Without the second look, a dual write between the two reads would show as an old field beside a new target.
         """
@@ -138,7 +141,7 @@ class FieldComparer:
             )
 
     def compare(self, names: Sequence[bytes], fields: Fields) -> Iterator[FieldState | Finding]:
-        """A name that is not in `fields` has left the source."""
+        """Compare these fields with their targets. A name that is not in `fields` has left the source."""
         cells = {}
         for name in names:
             value, expires_at = fields.get(name, (None, None))
@@ -196,7 +199,7 @@ class FieldComparer:
         return has_equal or not earlier
 
     def dispute(self, state: FieldState) -> Finding:
-        """The finding for a conflict, or for a target that a restart may have lost."""
+        """Return the finding for a conflict, or for a target that a restart may have lost."""
         if state.lost:
             self.problems["lost"] += 1
             message = (
@@ -250,7 +253,10 @@ class FieldComparer:
         return state
 
     def _mark_lost(self, states: Sequence[FieldState]) -> None:
-        """An older dump lacks a target, or has it with an earlier value or TTL of ours."""
+        """Mark the fields whose targets a restart may have taken back.
+
+        An older dump lacks a target, or has it with an earlier value or TTL of ours.
+        """
         matching = []
         for state in states:
             row = state.row

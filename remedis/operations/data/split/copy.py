@@ -41,7 +41,7 @@ class SplitStep(Action):
     def copy(
         self, context: ApplyContext, label: str = "copying", *, delete: bool = True, look_at_all: bool = False
     ) -> Iterator[Event]:
-        """One pass over the source."""
+        """Make one pass over the source, and carry over what differs."""
         if not self._split.stages.retired:
             self._split.journal.enter("copying")
         self._split.journal.merge()
@@ -74,7 +74,10 @@ class SplitStep(Action):
                 self._reported.add(event)
 
     def _count_if_many_gone(self) -> Generator[Progress, None, int]:
-        """A pass trusts the journal for fields that have not changed, so the first one checks that trust."""
+        """Return how many targets are gone if that is many, and else 0.
+
+        A pass trusts the journal for fields that have not changed, so the first one checks that trust.
+        """
         if not self._split.journal.last_id:
             return 0
         if self._split.prefer != "source":

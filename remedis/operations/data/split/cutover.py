@@ -64,7 +64,10 @@ class CutOver(SplitStep):
         yield Summary(f"{verification.describe()}; the source is retired as {show(self._split.retired_key)}")
 
     def _require_no_readers(self, context: ApplyContext) -> Iterator[Event]:
-        """In a rolling deploy, code that still reads the source would find nothing from the rename on."""
+        """Raise Failure if a client still reads the source.
+
+        In a rolling deploy, code that still reads the source would find nothing from the rename on.
+        """
         if not self._split.journal.about.dual_write or self._split.prefer == "target":
             return
         usage = yield from look_at_usage(context, self._split.key)
@@ -98,7 +101,7 @@ class CutOver(SplitStep):
                 return verification
 
     def _rename(self, keyspace: Keyspace, watch: SourceWatch) -> bool:
-        """False if the source has changed since it was verified."""
+        """Rename the source aside. Return False if it has changed since it was verified."""
         self._split.require_renamable()
         self._split.journal.enter("cutting")
         self._renaming = True

@@ -33,7 +33,7 @@ _RETRY_STREAM = 15.0  # seconds
 
 
 class HandedOver(Exception):
-    """`verify` has made the targets the truth."""
+    """The signal that ends `follow`, once `verify` has made the targets the truth."""
 
 
 @dataclass
@@ -116,7 +116,7 @@ class Follow(SplitStep):
         yield from self._follow_by_scanning(context)
 
     def _attach(self, context: ApplyContext) -> tuple[ReplicationStream, bool]:
-        """Returns the stream, and whether it goes on from the saved position without a gap."""
+        """Open a replica's stream. Also return whether it goes on from the saved position without a gap."""
         keyspace, about = context.keyspace, self._split.journal.about
         if self._follow_by == "scan":
             raise NoStream("--follow-by says scan")
@@ -167,7 +167,7 @@ class Follow(SplitStep):
         yield from self.copy(context, label, look_at_all=look_at_all)
 
     def _follow_by_scanning(self, context: ApplyContext) -> Iterator[Event]:
-        """Until it is time to look for a replica again."""
+        """Scan the source after each change, until it is time to look for a replica again."""
         problems, label = self._split.comparer.problems, "following" if self._first_pass_done else "copying"
         retry_at = time.monotonic() + _RETRY_STREAM
         self._split.journal.about.stream = None

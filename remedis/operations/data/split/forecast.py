@@ -116,7 +116,7 @@ class Forecast:
 
 
 def _describe(cell: Cell) -> str:
-    """Names only: the values are the users' data."""
+    """Describe a target by its field names alone, since the values are the users' data."""
     if isinstance(cell.content, dict):
         names = list(map(show, cell.content))
         return "fields " + ", ".join(names if len(names) <= 6 else [*names[:6], "..."])

@@ -113,7 +113,7 @@ class SplitJournal:
         return int(self._database.execute("SELECT coalesce(max(id), 0) FROM fields").fetchone()[0])
 
     def sources(self, fields: Sequence[bytes]) -> Iterator[tuple[bytes, int, int | None, int | None, int]]:
-        """Field, id, source, expiry and status: all that a pass needs to skip a field that has not changed."""
+        """Return each field's name, id, fingerprint, expiry and status: enough to skip one that has not changed."""
         return self._where_in("SELECT field, id, source, expires_at, status FROM fields WHERE field", fields)
 
     def rows(self, fields: Sequence[bytes]) -> dict[bytes, Row]:
@@ -124,7 +124,7 @@ class SplitJournal:
         return [name for (name,) in self._where_in("SELECT field FROM fields WHERE id", ids)]
 
     def sample(self, count: int) -> list[bytes]:
-        """About this many fields, from all over the journal."""
+        """Return about this many fields, from all over the journal."""
         last = self.last_id
         return self.fields_with(range(1, last + 1, 1 + last // count))
 
@@ -175,7 +175,7 @@ class SplitJournal:
         self.commit()
 
     def owned(self, keys: Sequence[bytes]) -> set[bytes]:
-        """Which of these hashes, that several fields share, did not exist until we made them."""
+        """Return those of these shared hashes that did not exist until we made them."""
         return {key for (key,) in self._where_in("SELECT key FROM owned WHERE key", keys)}
 
     def own(self, keys: Iterable[bytes]) -> None:
@@ -220,7 +220,10 @@ class SeenRows:
 
 
 def _identify_by_servers(database: sqlite3.Connection) -> None:
-    """Version 1 knew a keyspace by its names in an inventory too, and forgot which targets it had rewritten."""
+    """Migrate a journal to version 2.
+
+    Version 1 knew a keyspace by its names in an inventory too, and forgot which targets it had rewritten.
+    """
     database.execute("UPDATE fields SET previous = ? WHERE status = ?", (UNKNOWN, Status.OURS))
     for (stored,) in database.execute("SELECT about FROM split").fetchall():
         about = json.loads(stored)
@@ -229,7 +232,10 @@ def _identify_by_servers(database: sqlite3.Connection) -> None:
 
 
 def _keep_fresh_rows_by_pages(database: sqlite3.Connection) -> None:
-    """Up to version 4 each new field had a row in `fresh`, and those up to the row `confirmed` were on the server."""
+    """Migrate a journal to version 5.
+
+    Up to version 4 each new field had a row in `fresh`, and those up to the row `confirmed` were on the server.
+    """
     for (stored,) in database.execute("SELECT about FROM split").fetchall():
         about = json.loads(stored)
         database.execute(
@@ -311,7 +317,10 @@ def _file_suffix(identity: KeyspaceIdentity) -> str:
 
 
 def _has_restarted(now: KeyspaceIdentity, before: KeyspaceIdentity, match: Match) -> bool:
-    """Writes that the replicas confirmed survive a failover. A primary that restarts may have lost some."""
+    """Return whether a primary has restarted since the journal was written.
+
+    Writes that the replicas confirmed survive a failover. A primary that restarts may have lost some.
+    """
     if now.primaries == before.primaries:
         return False
     replaced = any(before.primaries.get(address, run_id) != run_id for address, run_id in now.primaries.items())

@@ -89,7 +89,7 @@ class Layout:
         return keys
 
     def field_at(self, place: Place) -> bytes | None:
-        """The field of the source whose target this is, if there can be one."""
+        """Return the field of the source whose target this is, if there can be one."""
         part = place.key[len(self.head) : len(place.key) - len(self.tail)]
         if place.field is not None:
             part = part + self.separator + place.field if self.kind == "prefix" else place.field
@@ -103,7 +103,7 @@ class Layout:
 
 
 def members_of(value: bytes) -> dict[bytes, bytes]:
-    """A JSON object's members. A string loses its quotes; anything else is the text that was written."""
+    """Return a JSON object's members. A string loses its quotes; anything else is the text that was written."""
     pairs = _SIMPLE_MEMBER.findall(value) if value.isascii() else []
     members = dict(pairs)
     return members if 0 < len(members) == len(pairs) <= MAX_MEMBERS and b"" not in members else _parse_object(value)
@@ -133,12 +133,12 @@ def _parse_object(value: bytes) -> dict[bytes, bytes]:
 
 
 def bare_members(value: bytes) -> dict[bytes, bool]:
-    """For each member of a JSON object, whether it is written without quotes."""
+    """Return, for each member of a JSON object, whether it is written without quotes."""
     return {name.encode(): not isinstance(member, str) for name, member in json.loads(value, parse_int=float).items()}
 
 
 def object_of(members: dict[bytes, bytes], bare: Mapping[bytes, bool]) -> bytes:
-    """The inverse of `members_of`. A hash has no types, so `bare` says which members were no strings before."""
+    """Return a hash as a JSON object. A hash has no types, so `bare` says which members were no strings before."""
     order = {name: rank for rank, name in enumerate(bare)}
     try:
         written = [
@@ -163,7 +163,7 @@ def _is_bare_json(text: bytes) -> bool:
 
 
 def fingerprint(content: Content) -> int:
-    """64 bits, as SQLite stores them. Journals hold these, so the method must never change."""
+    """Return a 64-bit digest of a value. Journals hold these, so the method must never change."""
     value = spelling(content) if isinstance(content, dict) else content
     return int.from_bytes(blake2b(value, digest_size=8).digest(), signed=True)
 
@@ -180,7 +180,7 @@ def spelling(members: dict[bytes, bytes]) -> bytes:
 
 
 def retired_name(source: bytes) -> bytes:
-    """A name in the source's own slot, so that RENAME works in a cluster."""
+    """Return the source's name after the cutover. It is in the same slot, so that RENAME works in a cluster."""
     suffix = b":remedis-retired"
     tags = chain([b"{%b}" % source, source], (b"{%d}%b" % (number, source) for number in count()))
     return next(name + suffix for name in tags if slot_of(name + suffix) == slot_of(source))

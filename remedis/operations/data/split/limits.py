@@ -12,12 +12,12 @@ _FEW = 10
 
 
 def is_mass_deletion(deleted: int, total: int) -> bool:
-    """Whether this is more than an application deletes in the course of its work."""
+    """Return whether this is more than an application deletes in the course of its work."""
     return deleted > max(_FEW, total // 2) or deleted > max(5000, total // 10) or deleted >= total > 1
 
 
 def many_are_gone(gone: int, total: int) -> bool:
-    """Stricter than `is_mass_deletion`, because the source is the last copy of these."""
+    """Return whether too many targets are gone. The source is their last copy, so the bar is low."""
     return gone > min(1000, max(_FEW, total // 10), total // 2)
 
 
@@ -50,7 +50,7 @@ class DeletionLimit:
         self._approval.unused = False
 
     def allows(self, deletions: int, length: int) -> bool:
-        """`length` is the source's. Its shrinkage counts too, so that many small passes add up."""
+        """Return whether so many targets may be deleted. The source's own shrinkage counts too, so passes add up."""
         most = self._journal.about.most_fields
         if not deletions:
             return True

@@ -75,7 +75,7 @@ class Marks:
         return bool(time.time() - (self.get("trial") or 0) < _PRESUMED_DEAD)
 
     def beat(self, name: Literal["follower", "trial"], value: object) -> None:
-        """A sign of life. It runs out, since its run may be killed."""
+        """Store a sign of life, at most once a second. It runs out, since its run may be killed."""
         if time.monotonic() - self._beat_at >= _BEAT_EVERY:
             self.set(name, value)
             self._beat_at = time.monotonic()

@@ -170,7 +170,10 @@ class Split(DatabaseOperation[Action]):
         yield from split.comparer.values.findings(show(self.key))
 
     def _has_just_handed_over(self, split: SplitRun, context: PlanContext) -> bool:
-        """After a failover the runner plans again, even if `follow` has come to its end."""
+        """Return whether `verify` has handed over while this `follow` ran.
+
+        After a failover the runner plans again, even if `follow` has come to its end.
+        """
         split.comparer.read_lead()
         return self.phase == "follow" and split.comparer.lead == "targets" and context.job.plans > 1
 
@@ -189,7 +192,7 @@ class Split(DatabaseOperation[Action]):
         return self.phase == "status" or (self._copies and context.run.check)
 
     def _advise(self, context: PlanContext) -> Iterator[Event]:
-        """For a key whose split has not begun."""
+        """Suggest a layout for a key whose split has not begun."""
         kind, options = self._source_type(context), {"check": True, "db": context.keyspace.db or None}
         yield Summary("no split of it has begun")
         if not context.may_read_keys:
@@ -314,7 +317,7 @@ class Split(DatabaseOperation[Action]):
                 yield Tally(lost=problems["lost"])
 
     def _pending_writes(self, split: SplitRun, context: PlanContext) -> Generator[Event, None, list[Effect]]:
-        """What a pass would write. Finding out takes a pass, so a real run does it only where memory may run short."""
+        """Return what a pass would write. That takes a pass, so a real run does it only where memory may run short."""
         pattern = show(split.layout.pattern)
         if self.phase == "cutover" and not split.stages.retired:
             split.require_renamable()

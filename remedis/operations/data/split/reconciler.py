@@ -69,7 +69,7 @@ class Reconciler:
         look_at_all: bool = False,
         is_last_step: bool = False,
     ) -> Iterator[Event]:
-        """Fields that are new are copied in bulk. Those that changed, or went, get the three-way rule.
+        """Make one pass. New fields are copied in bulk, and those that changed or went get the three-way rule.
 
         With `copy_gone`, targets that are gone are made again, although the application may have deleted them.
         With `is_last_step`, a first copy leaves the sorting of the journal to the run that needs it.
@@ -107,7 +107,7 @@ class Reconciler:
         journal.commit()
 
     def carry_over(self, source: Source, names: Sequence[bytes], progress: Progress) -> Iterator[Event]:
-        """These fields alone, which are known to have changed."""
+        """Carry over these fields alone, which are known to have changed."""
         self._copy_gone, self._writer.key_expires_at = False, source.expires_at
         self.raced.clear()
         self._source_key = source.key
@@ -151,7 +151,7 @@ class Reconciler:
             yield progress
 
     def count_unanswered(self, states: Sequence[FieldState]) -> Iterator[Event]:
-        """The effects of those writes whose reply was lost, and which the targets show to have happened."""
+        """Yield the effects of those writes whose reply was lost, and which the targets show to have happened."""
         done: dict[str, list[bytes]] = {}
         for state in states:
             action, written = self._unanswered.pop(state.name, ("", None))
@@ -177,7 +177,7 @@ class Reconciler:
             yield from self._reconcile(source, orphans, progress, delete=True)
 
     def _delete_departed(self, source: Source, seen: SeenRows, progress: Progress) -> Iterator[Event]:
-        """Deletions come last, when their number is known."""
+        """Delete the targets of the fields that have left the source. This comes last, when their number is known."""
         length = self.limit.require_intact(source)
         if not self.limit.allows(sum(map(len, seen.unseen())), length):
             deletions = 0  # fewer, if the application has deleted targets itself
@@ -201,7 +201,10 @@ class Reconciler:
         delete: bool = False,
         departed: list[bytes] | None = None,
     ) -> Iterator[Event]:
-        """Without `delete`, a field that has gone is added to `departed`, or else waits for the next pass."""
+        """Compare these fields, and write the targets that differ.
+
+        Without `delete`, a field that has gone is added to `departed`, or else waits for the next pass.
+        """
         for compared, moving in self.comparer.steady(source, names):
             self.raced.update(moving)
             self.comparer.problems["raced"] += len(moving)
@@ -219,7 +222,10 @@ class Reconciler:
             yield progress
 
     def _notice_old_code(self, source: Source, writes: Sequence[FieldState]) -> Iterator[Event]:
-        """A field that stays ahead of its target was written by old code, so the reads cannot have moved."""
+        """Give the lead back to the source if old code is at work.
+
+        A field that stays ahead of its target was written by old code, so the reads cannot have moved.
+        """
         ahead = {state.name: state.wanted for state in writes if state.action != "created" and not state.matches}
         if self.comparer.lead != "unproven" or not ahead:
             return
@@ -234,7 +240,10 @@ class Reconciler:
                 self.comparer.read_lead()
 
     def _replacement(self, state: FieldState) -> Replacement:
-        """Where one script can see both keys, it makes sure that the field still has the value that it copies."""
+        """Return the write that brings a field's target up to date.
+
+        Where one script can see both keys, it makes sure that the field still has the value that it copies.
+        """
         layout, guards = self._layout, []
         if self.comparer.lead and not self._keyspace.is_cluster:
             guards.append(element_is(layout.type, self._source_key, state.name, state.value))
@@ -250,7 +259,7 @@ class Reconciler:
                 yield self.comparer.dispute(state)
                 if self.comparer.lead == "source" and not state.row and not state.foreign:
                     notes[state.name] = _THERE_BEFORE
-            elif self._went_back_with_its_field(state):
+            elif self._is_ours_after_restart(state):
                 notes[state.name] = _row_after_write(state)
             elif disputed or state.verdict is Verdict.AGREED:
                 theirs.append(state)
@@ -268,18 +277,24 @@ class Reconciler:
             yield Tally(left_to_the_application=len(theirs))
 
     def _row_of_theirs(self, state: FieldState) -> Row | None:
-        """After a dual write the two sides are in step again, so a later change to either shows."""
+        """Return the journal's row for a target that the application has written.
+
+        After a dual write the two sides are in step again, so a later change to either shows.
+        """
         if state.action == "deleted":
             return None
         return state.wanted if self.comparer.lead else state.wanted._replace(status=Status.THEIRS)
 
-    def _went_back_with_its_field(self, state: FieldState) -> bool:
-        """After a restart from an older dump both sides have changed alike, and the target is still ours."""
+    def _is_ours_after_restart(self, state: FieldState) -> bool:
+        """Return whether a restart from an older dump took field and target back alike, so the target is still ours."""
         ours = state.row is not None and state.row.status == Status.OURS and not state.lost
         return self._journal.about.restarted and ours and state.verdict is Verdict.AGREED and state.matches
 
     def _extend_ttls(self, states: Sequence[FieldState]) -> Iterator[Event]:
-        """A target that the application has written must not expire by a TTL of ours that the source has shed."""
+        """Lengthen or remove the TTLs that we gave to targets which the application has written since.
+
+        A target that the application has written must not expire by a TTL of ours that the source has shed.
+        """
         given = {}
         for state in states:
             old = state.row.expires_at if state.row else None
@@ -316,7 +331,10 @@ class Reconciler:
             yield waiting
 
     def _create(self, new: NewFields, deferred: list[bytes], progress: Progress) -> Iterator[Event]:
-        """A field whose target exists is deferred: the scan may have given it twice, and the target be ours."""
+        """Create the targets of a page of new fields.
+
+        A field whose target exists is deferred: the scan may have given it twice, and the target be ours.
+        """
         deque(new.work, maxlen=0)
         yield from (self.comparer.misfit(name, misfit) for name, misfit in new.misfits)
         if taken := self._occupied(new):
@@ -365,7 +383,10 @@ class Reconciler:
         return set(filled) | self.comparer.foreign_hashes(new.cells(range(len(new.page))))
 
     def _require_room(self, writes: Sequence[tuple[Cell, int, int]]) -> None:
-        """Each write is a cell, its new size and its old size."""
+        """Raise Failure unless the servers have room for these writes.
+
+        Each is a cell, its new size and its old size.
+        """
         if not writes:
             return
         cell, new, old = max(writes, key=lambda write: max(write[1:]))
@@ -375,12 +396,15 @@ class Reconciler:
 
 
 def _bytes_to_write(state: FieldState) -> int:
-    """The compare-and-set reads the old value."""
+    """Return the bytes that a write moves: the new value, and the old one that its compare-and-set reads."""
     return size_of(state.cell.content) + size_of(state.held)
 
 
 def _sets_ttl(state: FieldState) -> bool:
-    """A TTL that the application gave the target stays, unless the source's has changed."""
+    """Return whether a write is to set its target's TTL.
+
+    A TTL that the application gave the target stays, unless the source's has changed.
+    """
     return state.lost or bool(state.cell.expires_at) or (state.row is not None and state.row.expires_at is not None)
 
 

@@ -78,7 +78,7 @@ class RollBack(SplitStep):
             )
 
     def _written_since(self) -> Iterator[Finding | Progress]:
-        """The targets that hold something which the source lacks."""
+        """Yield the targets that hold something which the source lacks."""
         done, total = 0, len(self._journal)
         for names in SeenRows(self._journal).unseen():
             # Judged as if its field had left the source, an untouched target gets the verdict WRITE.
@@ -112,5 +112,5 @@ class RollBack(SplitStep):
         return False
 
     def _variable_part(self, key: bytes) -> bytes:
-        """What stands for the * of --into."""
+        """Return the part of a target's name that stands for the * of --into."""
         return key[len(self._layout.head) : len(key) - len(self._layout.tail)]

@@ -49,14 +49,14 @@ def resolve(row: Row | None, target: int | None) -> Row | None:
 
 
 def has_expired(row: Row, wanted: Row, target: int | None, now_ms: int) -> bool:
-    """Whether the target went by the TTL that we gave it, while its field got a new one."""
+    """Return whether the target went by the TTL that we gave it, while its field got a new one."""
     due = bool(row.expires_at and row.expires_at <= now_ms)
     renewed = wanted.source is not None and wanted.expires_at != row.expires_at
     return target is None and row.status == Status.OURS and due and renewed
 
 
 def judge(row: Row | None, wanted: Row, target: int | None) -> Verdict:
-    """`wanted` is the row that a write would leave, and `row` has been resolved."""
+    """Return which side has changed. `wanted` is the row that a write would leave, and `row` has been resolved."""
     known = row or Row(None, None, None)
     untouched = target == known.written and known.status == Status.OURS
     if (known.source, known.expires_at) == (wanted.source, wanted.expires_at):
@@ -70,7 +70,7 @@ def judge(row: Row | None, wanted: Row, target: int | None) -> Verdict:
 
 
 def while_source_leads(verdict: Verdict, row: Row | None, wanted: Row, target: int | None, *, copied: bool) -> Verdict:
-    """Until the reads move, a target is a copy of its field, whoever wrote it."""
+    """Return a field's verdict before the reads move, when a target is a copy of its field whoever wrote it."""
     if target == wanted.written:
         return verdict if verdict in (Verdict.CURRENT, Verdict.WRITE) else Verdict.AGREED
     was_there_before = target is not None and (row.status == Status.THEIRS if row else not copied)

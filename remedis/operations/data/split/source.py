@@ -54,7 +54,10 @@ class Source:
         return int(self._keyspace.call(LENGTH_COMMANDS[self._kind], self.key))
 
     def pages(self) -> Iterator[Fields]:
-        """Every field that is there from start to end, at least once. Batches are pooled, for the journal's sake."""
+        """Yield every field that is there from start to end, at least once.
+
+        Batches are pooled, for the journal's sake.
+        """
         page: Fields = {}
         page_start = self.bytes_scanned
         for items in self._reader.pages(self.key):
@@ -66,7 +69,7 @@ class Source:
         yield page
 
     def read(self, names: Sequence[bytes]) -> Iterator[tuple[list[bytes], Fields]]:
-        """These names, a batch at a time, each with those of its fields that exist."""
+        """Yield these names a batch at a time, each batch with those of its fields that exist."""
         for items in self._reader.read(self.key, names):
             yield [name for name, _ in items], self._with_expiries([item for item in items if item[1] is not None])
 
@@ -91,11 +94,11 @@ class SourceWatch:
         self._transaction.watch([key])
 
     def changed(self) -> bool:
-        """Since the last time that this was asked."""
+        """Return whether the source has changed since the last call."""
         return self._transaction.commit([], watch_again=[self._key]) is None
 
     def rename_unless_changed(self, new_name: bytes) -> int | None:
-        """The reply to RENAMENX, or None if the key has changed and it did not run."""
+        """Rename the source. Return the reply to RENAMENX, or None if the key has changed and it did not run."""
         replies = self._transaction.commit([("RENAMENX", self._key, new_name)], watch_again=[self._key])
         return None if replies is None else int(replies[0])
 

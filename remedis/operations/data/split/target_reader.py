@@ -38,7 +38,7 @@ class TargetReader:
         return found
 
     def filled(self, places: Sequence[Place]) -> list[bool]:
-        """Whether these fields of shared hashes exist."""
+        """Return whether these fields of shared hashes exist."""
         is_hash = self._layout.type == "hash"
         replies = self._ask([("HEXISTS", key, inner or b"") for key, inner in places]) if is_hash else None
         if replies is None:
@@ -75,7 +75,7 @@ class TargetReader:
         return ("HSCAN", place.key, 0, "COUNT", 2 * MAX_MEMBERS) if self._layout.kind == "json" else ("GET", place.key)
 
     def batch_bytes(self, keys: Iterable[bytes]) -> int:
-        """The budget of the fullest server that holds any of these keys."""
+        """Return the budget of the fullest server that holds any of these keys."""
         keyspace = self._keyspace
         one_each = {}
         for key in keys:
@@ -85,7 +85,7 @@ class TargetReader:
         return min(map(self._values.budget.for_batch, one_each.values()), default=MAX_BATCH_BYTES)
 
     def _sizes(self, places: Sequence[Place]) -> Sequence[int | None]:
-        """In bytes. None for a hash with more fields than we would write."""
+        """Return each target's size in bytes, or None for a hash with more fields than we would write."""
         if self._layout.kind == "json":
             return self._hash_sizes([place.key for place in places])
         if self._layout.type != "hash":
@@ -102,7 +102,7 @@ class TargetReader:
         return [None if lengths.get(key, 0) > MAX_MEMBERS else sizes.get(key, 0) for key in keys]
 
     def _sum_of_fields(self, lengths: dict[bytes, int]) -> dict[bytes, int]:
-        """For a server without MEMORY."""
+        """Return each hash's size by its fields' lengths, for a server without MEMORY."""
         sizes = dict.fromkeys(lengths, 0)
         for keys in self._reads.split(list(lengths), lambda key: 64 * lengths[key]):
             replies = self._ask([("HKEYS", key) for key in keys])
@@ -121,7 +121,7 @@ class TargetReader:
         return [reply if isinstance(reply, int) else 0 for reply in replies]
 
     def _ask(self, commands: Sequence[Command]) -> list[Any] | None:
-        """The replies to one quick command on many keys. None where the server or the ACL forbids it."""
+        """Return the replies to one quick command on many keys. None where the server or the ACL forbids it."""
         if commands and commands[0][0] in self._forbidden:
             return None
         replies = []

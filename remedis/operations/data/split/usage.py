@@ -27,7 +27,7 @@ class SourceUsage(NamedTuple):
 
 
 def look_at_usage(context: PlanContext, key: bytes) -> Generator[Event, None, SourceUsage | None]:
-    """On its primary and on the replicas. None where MONITOR or CLIENT LIST is not allowed."""
+    """Count the source's reads and writes, on the replicas too. Return None if MONITOR or CLIENT LIST is denied."""
     keyspace = context.keyspace
     primary = keyspace.primary_of(key)
     replicas = [

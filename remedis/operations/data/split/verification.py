@@ -32,7 +32,10 @@ class Verification:
         self._differences: list[Finding] = []
 
     def run(self, *, departed: bool = True) -> Iterator[Progress]:
-        """Without `departed`, targets whose fields have left the source are not looked at."""
+        """Compare every field with its target.
+
+        Without `departed`, targets whose fields have left the source are not looked at.
+        """
         for state in self._comparer.compare_all(self.source, "verifying", departed=departed):
             if isinstance(state, Progress):
                 yield state

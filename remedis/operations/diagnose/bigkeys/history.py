@@ -31,7 +31,7 @@ Sizes = dict[tuple[int, bytes], int]  # by database and name
 
 @dataclass(frozen=True)
 class EarlierReport:
-    """When a report was made, the size of all its keys, and the sizes that it has kept."""
+    """A stored report: when it was made, the size of all its keys, and the sizes that it has kept."""
 
     taken: float
     total: int
@@ -110,7 +110,10 @@ _MIGRATIONS: list[Migration] = [_SCHEMA, partial(index_addresses, query="SELECT 
 
 
 def _identity(shard: ReadOnlyKeyspace) -> tuple[KeyspaceIdentity, ReadOnlyKeyspace | None]:
-    """The shards of a cluster share its identity, so each goes by that of its primary."""
+    """Return the identity under which a shard's reports are kept.
+
+    The shards of a cluster share its identity, so each goes by that of its primary.
+    """
     if shard.is_cluster:
         return KeyspaceIdentity.of_server(shard.primaries[0]), None
     return KeyspaceIdentity.of(shard), shard

@@ -98,7 +98,10 @@ class LiveScan:
             yield Finding("no-touch-missing", "info", self._host.name, message)
 
     def _sizer(self, server: ReadOnlyServer) -> Generator[Event, None, KeySizer]:
-        """Without MEMORY USAGE, the only way to size a key is to read from it."""
+        """Return the sizer for a server, or raise Failure if sizing would harm its eviction.
+
+        Without MEMORY USAGE, the only way to size a key is to read from it.
+        """
         if not self._may_read_all(server) and not has_memory_usage(server):
             cause = "there is neither MEMORY USAGE nor CLIENT NO-TOUCH, so sizing the keys resets their idle time"
             if self._context.run.check or Memory.of(server).policy.endswith(("lru", "lfu")):
@@ -108,7 +111,10 @@ class LiveScan:
         return KeySizer(server)
 
     def _may_read_all(self, server: ReadOnlyServer) -> bool:
-        """A read on a replica leaves the primary's idle times alone."""
+        """Return whether every key on this server may be read.
+
+        A read on a replica leaves the primary's idle times alone.
+        """
         run = self._context.run
         return server.keeps_idle_times or run.allow_touch or self._touches_all or (self._on_replica and not run.check)
 
@@ -158,7 +164,7 @@ class LiveScan:
     def _measure(
         self, server: ReadOnlyServer, key: bytes, kind: str, sampled: int
     ) -> Generator[Event, None, tuple[KeySize, int | None]]:
-        """A key's size, and its length if that may be read."""
+        """Return a key's size, and its length if that may be read."""
         if kind not in LENGTH_COMMANDS or (kind == "string" and sampled < self._floor):
             return KeySize(sampled), None
         if self._may_read(server, key):

@@ -85,7 +85,7 @@ def _rules(path: Path) -> Iterator[tuple[str, str, str]]:
 
 
 def _rows(text: str, path: Path) -> Iterator[tuple[str, list[str]]]:
-    """The place and the cells of each line that is not blank or a comment."""
+    """Yield the place and the cells of each line that is not blank or a comment."""
     for number, raw in enumerate(text.split("\n"), 1):
         line, place = raw.strip(), f"{path}:{number}"
         if not line.strip(',; \t"') or line.startswith(("#", "```")) or re.fullmatch(r"sep=.|---", line):
@@ -101,7 +101,7 @@ def _rows(text: str, path: Path) -> Iterator[tuple[str, list[str]]]:
 
 
 def _title_rows(rows: list[tuple[str, list[str]]]) -> int:
-    """How many rows stand above the heading. A row with a pattern in it is no title."""
+    """Return how many rows stand above the heading. A row with a pattern in it is no title."""
     for index, (_, cells) in enumerate(rows):
         if _columns(cells):
             return index
@@ -121,7 +121,7 @@ def _unquoted(cell: str) -> str:
 
 
 def _from_yaml(document: object, path: Path) -> Iterator[tuple[str, str, str]]:
-    """`pattern: team`, or `team: [patterns]`."""
+    """Yield the owners in a YAML file, whose lines are `pattern: team` or `team: [patterns]`."""
     if not isinstance(document, Map):
         raise UsageError(f'{path}: expected lines such as `"promo:*": marketing`')
     for name, value in document.items():

@@ -225,7 +225,10 @@ class Reporter:
         return Table(table.name, table.columns, rows)
 
     def _growth(self, kind: int, name: bytes, size: int) -> int | None:
-        """A sum over hosts can be compared only if every one of them has an earlier report."""
+        """Return how much a key, a family or an owner has grown, or None if that is not known.
+
+        A sum over hosts can be compared only if every one of them has an earlier report.
+        """
         reports = [self.index.earlier.get(host) for host in self.index.families]
         before = [report.size_of(kind, name) if report else None for report in reports]
         return None if None in before else size - sum(each or 0 for each in before)

@@ -66,7 +66,7 @@ class CheckContext:
 
     @cached_property
     def examines_cluster(self) -> bool:
-        """True for one node of each cluster: the first selected one that answers."""
+        """Whether this node examines its cluster. One does: the first selected one that answers."""
         if not self.member.nodes:
             return False
         examiners, cluster = self.context.run.shared(_cluster_examiners), self.member.keyspace_id
@@ -98,7 +98,7 @@ class NotApplicable(Exception):
 
 
 def watch(seconds: float, label: str) -> Iterator[Progress]:
-    """Ticks for that long."""
+    """Wait for this long, and yield progress meanwhile."""
     until = time.monotonic() + seconds
     while (left := until - time.monotonic()) > 0:
         time.sleep(min(left, 0.1))

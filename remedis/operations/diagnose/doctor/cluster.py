@@ -22,7 +22,7 @@ _OURS = {
 
 
 def nodes(check: CheckContext) -> Iterator[Event]:
-    """Needs no other node, since it is for when they are gone."""
+    """Check the cluster by this node's view. It needs no other node, since it is for when they are gone."""
     if not (view := check.member.nodes):
         raise NotApplicable
     if len(view) == 1 and not view[0].ranges:
@@ -83,6 +83,6 @@ def _cluster(check: CheckContext) -> Group:
 
 
 def _commands(peer: Member) -> int:
-    """Without those that remedis itself sends while it looks."""
+    """Return how many commands a node has run, without those that remedis sends while it looks."""
     stats = peer.server.info("commandstats").items()
     return sum(int(parse_fields(line)["calls"]) for name, line in stats if name[8:].partition("|")[0] not in _OURS)

@@ -75,7 +75,7 @@ def large_buffers(check: CheckContext) -> Iterator[Event]:
 
 
 def refused_connection(message: str) -> Finding | None:
-    """For a host that doctor could not examine at all."""
+    """Return the finding for a server that refused our connection at maxclients, or None for another cause."""
     if "max number of clients" not in message:
         return None
     cure = (

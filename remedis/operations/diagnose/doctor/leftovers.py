@@ -65,7 +65,10 @@ def _samples(check: CheckContext) -> Sequence[KeySample]:
 
 
 def _may_read(check: CheckContext, sample: KeySample, key: SampledKey) -> bool:
-    """Before Redis 7.2 a read resets the idle time, which is no loss for a key that is in use."""
+    """Return whether a sampled key may be read.
+
+    Before Redis 7.2 a read resets the idle time, which is no loss for a key that is in use.
+    """
     run = check.context.run
     if sample.server.keeps_idle_times or run.allow_touch:
         return True

@@ -94,7 +94,7 @@ def raise_limit(check: CheckContext, *, check_only: bool = False) -> str:
 
 
 def _parts(check: CheckContext, info: Mapping[str, str]) -> list[Part]:
-    """The largest first. A family's size is an estimate from the sample."""
+    """Return what the memory is used for, the largest part first. A family's size is an estimate from the sample."""
 
     def size(name: str) -> int:
         return int(info.get(name, 0))

@@ -28,7 +28,7 @@ from remedis.toolkit.config.goals import goals_for
 
 
 def _peers() -> dict[str, list[str]]:
-    """The other servers that each host knows of in its group."""
+    """Return the other servers that each host knows of in its group."""
     return {}
 
 
@@ -107,7 +107,7 @@ class Doctor(Operation[None]):
 
 
 def _run(declared: Check, check: CheckContext) -> Iterator[Event]:
-    """A check that cannot run says so, and does not pass."""
+    """Run one check and count its verdict. A check that cannot run says so, and does not pass."""
     verdict = "passed"
     try:
         for event in declared.run(check):

@@ -47,7 +47,7 @@ def _play(problem: Problem) -> Iterator[str]:
 
 
 def _step(remedy: CommandLine) -> tuple[dict[str, object], bool] | None:
-    """Its options, and whether it removes anything. None for a command that only gives further advice."""
+    """Return a remedy's options as a step, and whether it removes anything. Return None if it only advises."""
     model = registry.load(remedy.task)
     options = {name: _plain(value) for name, value in remedy.flags.items() if name in model.model_fields}
     if remedy.task == "split" and "phase" not in options:
@@ -73,6 +73,9 @@ def _plain(value: object) -> object:
 
 
 def _scalar(value: object) -> str:
-    """JSON is YAML too. A key's name must not be read as a template."""
+    """Return a value as YAML.
+
+    JSON is YAML too. A key's name must not be read as a template.
+    """
     text = json.dumps(value, ensure_ascii=False)
     return f"!unsafe {text}" if "{" in text else text

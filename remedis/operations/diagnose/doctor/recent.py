@@ -113,7 +113,10 @@ def _ago(event: PastEvent, now: Reading) -> str:
 
 
 def _finding(check: CheckContext, code: str, severity: Severity, subject: str, message: str) -> Finding:
-    """No command takes the past back. The timeline shows what else happened then, on any host."""
+    """Return a finding about the past, with `timeline` as its remedy.
+
+    No command takes the past back. The timeline shows what else happened then, on any host.
+    """
     selector = {name: value for name, value in check.context.host.selector.items() if name != "limit"}
     return Finding(
         code, severity, subject, message, command_line("timeline", since=exact_duration(check.since), **selector)

@@ -46,7 +46,10 @@ def lag(check: CheckContext) -> Iterator[Event]:
 
 
 def resync(check: CheckContext) -> Iterator[Event]:
-    """A replica's buffer must hold all writes that come during a full sync, or that sync starts again."""
+    """Check that a full sync can finish.
+
+    A replica's buffer must hold all writes that come during a full sync, or that sync starts again.
+    """
     replicas, syncs = replicas_in(check.member.replication), int(check.stats.get("sync_full", 0))
     words = (check.server.setting("client-output-buffer-limit") or "").replace("replica", "slave").split()
     if not (check.is_primary and (replicas or syncs) and "slave" in words):

@@ -24,7 +24,7 @@ class SampledKey(NamedTuple):
 
 @dataclass
 class KeySample:
-    """Its keys are in order of size, the largest first."""
+    """A sample of one server's keys, the largest first."""
 
     server: ReadOnlyServer
     keys: list[SampledKey]

@@ -51,7 +51,7 @@ def drift(check: CheckContext) -> Iterator[Event]:
 
 
 def persistence(check: CheckContext) -> Iterator[Event]:
-    """Of the settings that are right now. The others are `hardening`'s."""
+    """Check that the settings which are right now would last through a restart. `hardening` checks the others."""
     context, right = check.context, [goal for goal, value in _goals(check) if goal.met_by(value)]
     if context.host.file_access:
         files = ConfigFiles(context)

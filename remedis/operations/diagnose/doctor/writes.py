@@ -91,7 +91,10 @@ def _cluster(check: CheckContext) -> Iterator[Finding]:
 
 
 def _paused(check: CheckContext) -> Iterator[Finding]:
-    """Only Valkey shows a pause. One of a failover is over in a moment."""
+    """Yield a finding if writes are paused for long.
+
+    Only Valkey shows a pause. One of a failover is over in a moment.
+    """
     info = check.server.info("clients")
     if (left := int(info.get("paused_timeout_milliseconds", 0)) // 1000) > 10:
         yield Finding(_CODE, "critical", "pause", f"writes are paused for {left:,} s more; CLIENT UNPAUSE ends that")

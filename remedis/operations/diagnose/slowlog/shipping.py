@@ -25,7 +25,7 @@ _LONGEST_LINE = 2**16
 def ship(
     context: ApplyContext, server: ReadOnlyServer, entries: Sequence[SlowlogEntry], path: Path, *, values: bool
 ) -> tuple[int, int]:
-    """Returns how many entries were shipped, and how many the server had dropped before we saw them."""
+    """Append the new entries to the file. Return their number, and how many the server dropped before we saw them."""
     run_id = server.about.get("run_id", "")
     save_cursor = partial(cursors.save, context.records, server, "shipped")
     try:
@@ -70,7 +70,7 @@ def _recovered(cursor: SlowlogCursor) -> SlowlogCursor:
 
 
 def _event(entry: SlowlogEntry, context: PlanContext, server: ReadOnlyServer, values: bool) -> dict[str, Any]:
-    """The redis.slowlog fields are those of Filebeat's own Redis module."""
+    """Return an entry as an event. The redis.slowlog fields are those of Filebeat's own Redis module."""
     slowlog: dict[str, Any] = {"id": entry.id, "cmd": entry.command, "duration": {"us": round(entry.seconds * 1e6)}}
     if entry.key is not None:
         slowlog |= {"key": show(entry.key), "family": show(entry.family or b"")}

@@ -44,7 +44,7 @@ class FleetPast:
 
     @cached_property
     def rows(self) -> list[Row]:
-        """By time. A span stands at its end, which is when it was noticed."""
+        """The events in time order. A span stands at its end, which is when it was noticed."""
         rows = [Row(event, host) for host, past in self.pasts.items() for event in _joined(past.events)]
         return sorted([*rows, *self.runs], key=lambda row: (_place(row.event), row.event.kind != "restart", row.host))
 

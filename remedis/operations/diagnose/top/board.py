@@ -77,7 +77,10 @@ class Look:
 
 
 def _with_hot_families(usages: Sequence[Usage], profile: Profile, attribution: Attribution) -> list[Usage]:
-    """Without a sample, nothing links a key to a command or a client. Each family gets its share of them all."""
+    """Return the usages, shared out among the families of the hottest keys.
+
+    Without a sample, nothing links a key to a command or a client. Each family gets its share of them all.
+    """
     shares: dict[str, float] = defaultdict(float)
     for key, share in profile.hot_keys.items():
         shares[attribution.family_of(key)] += share

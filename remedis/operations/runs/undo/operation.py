@@ -113,7 +113,10 @@ def _last_first(sections: Mapping[UndoBy, list[Section]], run_id: str) -> list[t
 
 
 def _changed_nothing(past: PastRun, task: str, host: str) -> bool:
-    """A step may begin, and then find nothing to do."""
+    """Return whether a task's steps on this host all ended without a change.
+
+    A step may begin, and then find nothing to do.
+    """
     statuses = {result.status for result in past.results if (result.task, result.host) == (task, host)}
     return statuses == {"ok"} and past.outcome != "killed"
 

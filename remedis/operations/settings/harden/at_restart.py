@@ -16,7 +16,7 @@ _WITH_SIDE_EFFECTS = ("logfile", "dir")  # reading their line opens or enters a 
 def plan_at_restart(
     context: PlanContext, goals: Sequence[Goal], live: Mapping[str, str], *, allow_eviction: bool
 ) -> Iterator[Finding]:
-    """Raises Failure for a value with which the server would not start."""
+    """Yield a finding for each setting that awaits a restart. Raise Failure if the server would not start with it."""
     program = context.server.about.get("executable", "")
     for goal in goals:
         if goal.met_by(live[goal.name]):

@@ -181,7 +181,7 @@ class Harden(Operation[HardenWork]):
     def _possible_goals(
         self, server: ReadOnlyServer, goals: Sequence[Goal], live: Mapping[str, str]
     ) -> Generator[Finding, None, list[Goal]]:
-        """The settings that this server has, and the guard."""
+        """Return the goals for the settings that this server has, and the guard."""
         for goal in (goal for goal in goals if goal.name not in live):
             if goal.exact:
                 hint = did_you_mean(goal.name, server.config("*"))
@@ -205,7 +205,7 @@ class Harden(Operation[HardenWork]):
     def _split_by_restart(
         self, context: PlanContext, goals: list[Goal], live: Mapping[str, str]
     ) -> Generator[Finding, None, tuple[list[Goal], list[str]]]:
-        """The goals to work on, and the names of those among them that go into the file alone."""
+        """Return the goals to work on, and the names of those among them that go into the file alone."""
         if self.at_restart:
             asked = [goal for goal in goals if goal.exact]
             yield from plan_at_restart(context, asked, live, allow_eviction=self.allow_eviction)
@@ -292,7 +292,7 @@ class Harden(Operation[HardenWork]):
                 yield Finding("unlisted-peer", "warning", peer.name, message, self._again(context))
 
     def _again(self, context: PlanContext) -> str:
-        """This run's command with --discover, less any password."""
+        """Return this run's command with --discover, less any password."""
         pairs = [f"{name}={value}" for name, value in self.set.items() if not is_secret(name)]
         persist = None if self.persist == "auto" else self.persist
         return context.command(
@@ -322,7 +322,7 @@ def _current_record(
 
 
 def _record_undo(context: ApplyContext, record: HardenRecord, unmet: Sequence[Goal], live: Mapping[str, str]) -> Undo:
-    """Before the first change, so that a kill loses nothing."""
+    """Store the undo record. This comes before the first change, so that a kill loses nothing."""
     undo = record.undo = record.undo if record.undo and not record.undo.complete else Undo()
     undo.runs = list(dict.fromkeys([*undo.runs, context.run.state.run_id]))
     for goal in unmet:

@@ -43,7 +43,7 @@ class PersistOutcome:
 
 
 class LiveOnly:
-    """--persist none. The others build on it, and keep the record's lists up to date."""
+    """The way of --persist none, which saves nothing. The others build on it, and keep the record up to date."""
 
     def __init__(self, context: PlanContext, record: HardenRecord) -> None:
         self.context = context
@@ -71,7 +71,7 @@ class LiveOnly:
         return {goal.name: reason for goal in goals if goal.name in self.record.overridden}
 
     def live_only(self, goals: Sequence[Goal]) -> dict[str, str]:
-        """The settings that a rewrite silently leaves out."""
+        """Return the settings that a rewrite silently leaves out."""
         release = self.context.server.release
         return {goal.name: reason for goal in goals if (reason := risks.live_only(goal.name, release))}
 
@@ -168,7 +168,7 @@ class FileEdit(LiveOnly):
         return self.settle(goals, outcome, proven=files.arguments is not None)
 
     def _write(self, context: ApplyContext, edit: Edit, undo: Undo, outcome: PersistOutcome) -> dict[str, str]:
-        """Returns the settings that do not read back."""
+        """Back up and write the edited files. Return the settings that do not read back."""
         machine = context.machine
         for path, text in edit.new.items():
             recorded = dict(undo.files)
@@ -212,7 +212,7 @@ class FileEdit(LiveOnly):
 
 
 class CheckedRewrite(FileEdit):
-    """--persist rewrite with file access: backed up, read back, and taken back if it does harm."""
+    """A CONFIG REWRITE with file access: backed up, read back, and taken back if it does harm."""
 
     def plan(self, goals: Sequence[Goal]) -> PersistOutcome:
         if not self._can_check():
@@ -264,7 +264,10 @@ class CheckedRewrite(FileEdit):
         return self.settle(goals, outcome, proven=files.arguments is not None)
 
     def _can_check(self) -> bool:
-        """Where it cannot, the edit meets the same obstacle and names it."""
+        """Return whether the config file can be read and replaced.
+
+        Where it cannot, the edit meets the same obstacle and names it.
+        """
         if not self.files.main:
             return False
         try:

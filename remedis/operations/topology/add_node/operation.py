@@ -79,7 +79,7 @@ class AddNode(Operation[Action]):
         return self._plan_creation(context) if self.create else self._plan_joining(context)
 
     def _plan_creation(self, context: PlanContext) -> Actions:
-        """The first job makes the whole cluster."""
+        """Plan a new cluster. The first host's job makes all of it."""
         hosts = [context.selected[name] for name in context.run.named]
         if (first := min(hosts, key=self.rank)).name == context.host.name:
             yield from plan_creation(context, hosts, self._layout(hosts))
@@ -163,7 +163,7 @@ def _as_newcomer(context: PlanContext, group: Group) -> Member:
 
 
 def _seed(context: PlanContext, wanted: str | None) -> Member | None:
-    """A server of the group to join. None if the host is in the only cluster that there is to join."""
+    """Return a server of the group to join, or None if the host is in the only cluster that there is to join."""
     own = context.members[0]
     if wanted and (primary := _identified(context, _primary_called(context, wanted))):
         if not own.nodes or any(node.ranges for node in primary.nodes):
@@ -185,7 +185,7 @@ def _seed(context: PlanContext, wanted: str | None) -> Member | None:
 
 
 def _other_cluster(context: PlanContext) -> Member | None:
-    """Where most selected nodes of its inventory groups are in another cluster, it was meant to join that one."""
+    """Return a node of the cluster that most selected hosts of its groups are in, if this host is in another."""
     own, groups = context.members[0], set(context.host.groups)
     alike = [host for host in context.fleet.usable if host.name in context.run.named and set(host.groups) == groups]
     members = [
@@ -196,7 +196,7 @@ def _other_cluster(context: PlanContext) -> Member | None:
 
 
 def _clusters(context: PlanContext, hosts: Iterable[Host]) -> list[Member]:
-    """One node of each cluster that has slots."""
+    """Return one node of each cluster that has slots."""
     found: dict[str, Member] = {}
     for host in hosts:
         member = None if host is context.host else _identified(context, host)
@@ -206,7 +206,7 @@ def _clusters(context: PlanContext, hosts: Iterable[Host]) -> list[Member]:
 
 
 def _identified(context: PlanContext, host: Host) -> Member | None:
-    """Asked once in a run."""
+    """Return what a host says of itself, which is asked once in a run."""
     return context.run.shared(_identify_once, host, context.session.network)
 
 

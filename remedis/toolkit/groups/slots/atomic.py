@@ -28,7 +28,7 @@ _MAX_RETRIES = 3  # Redis tries a failed import again for ever
 
 
 def obstacle(source: Member, target: Member) -> str | None:
-    """Why these two cannot use it, if they cannot."""
+    """Return why these two nodes cannot use atomic migration, or None if they can."""
     if not any(
         all(peer.server.offers(name) for peer in (source, target))
         for name in ("cluster|migration", "cluster|migrateslots")
@@ -49,7 +49,10 @@ def tasks(server: ReadOnlyServer) -> list[dict[str, Any]]:
 
 
 def busy(server: ReadOnlyServer) -> bool:
-    """A migration goes on after the client that started it has died, and so does the removal of what has moved."""
+    """Return whether an atomic migration is still at work on a node.
+
+    A migration goes on after the client that started it has died, and so does the removal of what has moved.
+    """
     if re.search(rb"active_trim_running:[1-9]", server.call("CLUSTER", "INFO")):
         return True
     return any(task["state"] not in (*_DONE, *_FAILED) for task in tasks(server))

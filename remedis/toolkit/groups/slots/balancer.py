@@ -32,7 +32,7 @@ class Balancer:
     def __init__(
         self, options: RebalanceOptions, context: PlanContext, drains: Drains, *, even_out: bool = True
     ) -> None:
-        """Without `even_out`, only the slots of the drained shards move."""
+        """Look at the cluster. Without `even_out`, only the slots of the drained shards are to move."""
         self._drains = drains
         self._even_out = even_out
         self._options = options
@@ -215,7 +215,10 @@ class Balancer:
                 return plan, plan.owners != needed.owners
 
     def _approved_owners(self, owners: list[str], pinned: Collection[int]) -> list[str]:
-        """Traffic shifts the loads, so a new plan would differ. The run makes the moves that were approved."""
+        """Return each slot's owner after the approved moves.
+
+        Traffic shifts the loads, so a new plan would differ. The run makes the moves that were approved.
+        """
         assert self._context.approved
         ids, planned = {peer.name: peer.id for peer in self.cluster.primaries}, list(owners)
         for slot, source, target in filter(None, map(parse_move, self._context.approved.items())):

@@ -30,7 +30,10 @@ def require_fit(source: Member, target: Member) -> None:
 
 
 def require_memory(cluster: Group, moves: Moves, keys: Sequence[int], contents: Contents) -> None:
-    """An atomic import ignores maxmemory, and a classic one evicts or fails half way."""
+    """Raise Failure unless each target has room for its new slots.
+
+    An atomic import ignores maxmemory, and a classic one evicts or fails half way.
+    """
     needs: Counter[str] = Counter()
     for (source, target), slots in moves.items():
         by_mean = _bytes_per_key(cluster.by_id[source]) * sum(keys[slot] for slot in slots)
@@ -41,7 +44,7 @@ def require_memory(cluster: Group, moves: Moves, keys: Sequence[int], contents: 
 
 
 def stall_of(server: ReadOnlyServer, key: bytes, size: int) -> tuple[str, float]:
-    """The key's type, and about how long MIGRATE would hold the server for it."""
+    """Return the key's type, and about how long MIGRATE would hold the server for it."""
     reply = server.pipeline([("TYPE", key)], allow=("ASK", "MOVED"))[0]
     kind = reply.decode() if isinstance(reply, bytes) else "none"
     return kind, 0.0 if kind == "none" else size / 2**20 * _SECONDS_PER_MB.get(kind, _COLLECTION_SECONDS_PER_MB)
@@ -62,7 +65,10 @@ def risks(source: Member, target: Member, *, is_atomic: bool, method: str) -> It
 
 
 def too_few_primaries(cluster: Group, before: Sequence[str], after: Sequence[str]) -> Iterator[Finding]:
-    """Only primaries with slots vote, and a failover needs a majority without the one that has failed."""
+    """Yield a warning if the moves would leave too few primaries for a failover.
+
+    Only primaries with slots vote, and a failover needs a majority without the one that has failed.
+    """
     if len(set(after)) < min(3, len(set(before))):
         left = first_few(sorted(cluster.by_id[node].name for node in set(after)))
         message = f"only {left} would have slots. With fewer than three such primaries, the cluster cannot fail over"
@@ -82,7 +88,7 @@ def resyncs(cluster: Group, drained: Sequence[Member]) -> Iterator[Finding]:
 
 
 def largest_gentle(stall_limit: float) -> float:
-    """The size up to which a key of any type moves within the limit."""
+    """Return the size up to which a key of any type moves within the limit."""
     return stall_limit / _COLLECTION_SECONDS_PER_MB * 2**20
 
 

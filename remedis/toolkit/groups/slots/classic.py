@@ -75,7 +75,10 @@ class ClassicMover:
         self._sizes: dict[bytes, int] = {}
 
     def move(self, slots: Sequence[int], watch: ReplicaWatch, progress: Progress) -> Iterator[Event]:
-        """Any other order of these steps loses keys, or sends clients round in circles."""
+        """Move slots by MIGRATE: open them on both sides, send every key, and give them to the target.
+
+        Any other order of these steps loses keys, or sends clients round in circles.
+        """
         source, target = self._source, self._target
         giver, taker = self._context.writable(source.server), self._context.writable(target.server)
         set_slots(taker, slots, "IMPORTING", source.id)
@@ -100,7 +103,10 @@ class ClassicMover:
                 raise
 
     def _begin_round(self, server: Server, slots: Sequence[int]) -> bool:
-        """Keys are sized now, since they may have grown since the plan. False if none is left."""
+        """List and size the next keys to move, since they may have grown since the plan.
+
+        Return False if none is left.
+        """
         listed = server.pipeline([("CLUSTER", "GETKEYSINSLOT", slot, _LISTED_KEYS) for slot in slots])
         self._server, self._sizes = server, {}
         self._slots = {key: slot for slot, keys in zip(slots, listed, strict=True) for key in keys}
@@ -186,7 +192,10 @@ class ClassicMover:
             raise Failure(f"MIGRATE from {self._source.name} to {self._target.name} failed: {said}")
 
     def _after_timeout(self, keys: list[bytes]) -> Iterator[Event]:
-        """The keys may be on both nodes now. Clients have gone on using the source's, so those count."""
+        """Settle the keys of a MIGRATE that has timed out.
+
+        The keys may be on both nodes now. Clients have gone on using the source's, so those count.
+        """
         self._timeouts += 1
         if self._timeouts > _MAX_TIMEOUTS:
             raise Failure(

@@ -14,7 +14,10 @@ def exists(server: ReadOnlyServer, key: bytes) -> bool:
 
 
 def are_equal(source: ReadOnlyServer, target: ReadOnlyServer, key: bytes, size: int) -> bool:
-    """`size` is that of the source's copy, which is known to be small enough to move."""
+    """Return whether two nodes hold the same value under this key.
+
+    `size` is that of the source's copy, which is known to be small enough to move.
+    """
     if (kind := _ask(source, "TYPE", key)) != _ask(target, "TYPE", key):
         return False
     if kind in (b"hash", b"set"):
@@ -26,13 +29,16 @@ def are_equal(source: ReadOnlyServer, target: ReadOnlyServer, key: bytes, size: 
 
 
 def _same_elements(source: ReadOnlyServer, target: ReadOnlyServer, key: bytes, *, is_hash: bool) -> bool:
-    """Two servers dump the same hash or set in different orders."""
+    """Return whether two nodes have the same elements in a hash or a set.
+
+    Two servers dump the same hash or set in different orders.
+    """
     length, scan = ("HLEN", "HSCAN") if is_hash else ("SCARD", "SSCAN")
     if _ask(source, length, key) != _ask(target, length, key):
         return False
     cursor = b"0"
-    for step in source.session.batches(limit=_PAGE).steps():
-        if not isinstance(page := _ask(source, scan, key, cursor, "COUNT", step.size), list):
+    for batch in source.session.batches(limit=_PAGE).without_end():
+        if not isinstance(page := _ask(source, scan, key, cursor, "COUNT", batch.size), list):
             return False
         cursor, flat = page
         if not _holds(target, key, flat, is_hash=is_hash):

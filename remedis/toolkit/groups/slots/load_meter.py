@@ -25,7 +25,7 @@ class LoadMeter:
     def measure(
         self, cluster: Group, contents: loads.Contents
     ) -> Generator[Step[Action] | Event, None, tuple[list[int], list[int]]]:
-        """Keys in each slot, and the load that --by asks for."""
+        """Return the number of keys in each slot, and the load that --by asks for."""
         primaries, by = cluster.primaries, self._options.by
         keys = load = yield from loads.keys_by_slot(primaries)
         if by == "bytes":

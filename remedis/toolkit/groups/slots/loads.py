@@ -62,7 +62,10 @@ def keys_by_slot(primaries: Sequence[Member]) -> Generator[Event, None, list[int
 def bytes_by_slot(
     primaries: Sequence[Member], contents: Contents, *, may_read_keys: bool
 ) -> Generator[Event, None, list[int]]:
-    """Redis counts memory for each slot only if it was started so."""
+    """Return the bytes in each slot, by the nodes' statistics or else by a scan.
+
+    Redis counts memory for each slot only if it was started so.
+    """
     if counted := (yield from _statistic(primaries, "memory-bytes")):
         return counted
     for peer in primaries:
@@ -71,7 +74,7 @@ def bytes_by_slot(
 
 
 def ops_by_slot(primaries: Sequence[Member], seconds: float) -> Generator[Event, None, list[int]]:
-    """CPU time where the servers count it for each slot, and else commands seen by MONITOR."""
+    """Return each slot's traffic: CPU time where the servers count it, and else commands seen by MONITOR."""
     if before := (yield from _statistic(primaries, "cpu-usec")):
         until = time.monotonic() + seconds
         while (left := until - time.monotonic()) > 0:
@@ -87,7 +90,7 @@ def ops_by_slot(primaries: Sequence[Member], seconds: float) -> Generator[Event,
 
 
 def _statistic(primaries: Sequence[Member], name: str) -> Generator[Event, None, list[int] | None]:
-    """A figure of CLUSTER SLOT-STATS, if every node keeps it."""
+    """Return a figure of CLUSTER SLOT-STATS, if every node keeps it."""
     values = [0] * SLOTS
     for peer in primaries:
         if not peer.server.offers("cluster|slot-stats"):

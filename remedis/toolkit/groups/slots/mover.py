@@ -147,7 +147,10 @@ class Mover:
             yield progress
 
     def _require_gentle(self, server: ReadOnlyServer, key: bytes, size: int) -> None:
-        """With a margin, so that a key that was just below the limit in the plan leaves no slot open."""
+        """Raise Failure if a key has grown too big to move gently.
+
+        With a margin, so that a key that was just below the limit in the plan leaves no slot open.
+        """
         seconds = checks.stall_of(server, key, size)[1]
         if seconds > 2 * self._options.stall_limit and not self._options.allow_stall:
             raise Failure(
@@ -173,7 +176,7 @@ def moved(source: Member, target: Member, slots: Sequence[int], keys: Sequence[i
 
 
 def parse_move(item: bytes) -> tuple[int, str, str] | None:
-    """The slot, its source and its target, from an item of a plan."""
+    """Return the slot, its source and its target, from an item of a plan."""
     found = re.fullmatch(r"slot (\d+): (.+) -> (.+)", item.decode(errors="replace"))
     return (int(found[1]), found[2], found[3]) if found else None
 

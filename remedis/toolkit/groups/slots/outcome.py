@@ -24,7 +24,7 @@ _COLUMNS: dict[str, ColumnKind] = {
 
 
 def share_table(peers: dict[str, Member], weights: dict[str, float], *states: tuple[list[str], list[int]]) -> Table:
-    """Each state, before and after, is the slots' owners and their loads."""
+    """Return the table of each node's slots and share. Each state, before and after, is the owners and the loads."""
     rows: dict[str, list[Value]] = {node: [peers[node].name, f"{weight:g}"] for node, weight in weights.items()}
     for owners, load in states:
         slots = Counter(owners)

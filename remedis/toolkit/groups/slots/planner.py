@@ -20,7 +20,7 @@ class SlotPlan:
     balanced: bool
 
     def moves(self, before: Sequence[str]) -> dict[tuple[str, str], list[int]]:
-        """The slots that go from each source to each target."""
+        """Return the slots that go from each source to each target."""
         moves: dict[tuple[str, str], list[int]] = {}
         for slot, pair in enumerate(zip(before, self.owners, strict=True)):
             if pair[0] != pair[1]:
@@ -29,7 +29,7 @@ class SlotPlan:
 
 
 def shares(owners: Sequence[str], loads: Sequence[float], weights: Mapping[str, float]) -> dict[str, float]:
-    """Each node's load over its fair share. For a node of weight 0, over that of a node of weight 1."""
+    """Return each node's load over its fair share. For a node of weight 0, over that of a node of weight 1."""
     totals = dict.fromkeys(weights, 0.0)
     for owner, load in zip(owners, loads, strict=True):
         totals[owner] += load
@@ -44,7 +44,10 @@ def plan(
     threshold: float,
     pinned: Collection[int] = (),
 ) -> SlotPlan:
-    """`threshold` is a fraction. A node of weight 0 is drained, and a pinned slot stays where it is."""
+    """Return the slots' owners after few moves that even out the load.
+
+    `threshold` is a fraction. A node of weight 0 is drained, and a pinned slot stays where it is.
+    """
     loads = loads if any(loads) else [1.0] * len(owners)
     best = _Assignment(owners, loads, weights, threshold, pinned)
     best.drain()
@@ -131,7 +134,7 @@ class _Assignment:
         return moved
 
     def nudge(self) -> bool:
-        """Where slots are too coarse for `level`: one slot each from the fullest nodes to the emptiest."""
+        """Move one slot each from the fullest nodes to the emptiest, where slots are too coarse for `level`."""
         receivers, moved = sorted(self.fair, key=self.share, reverse=True), False
         for donor in list(receivers):
             if not receivers or self.share(donor) <= self.share(receiver := receivers[-1]):
@@ -152,7 +155,7 @@ class _Assignment:
             return {node: amount for node, amount in excess.items() if amount > 0}
 
         def widened(sign: int, total: float) -> dict[str, float]:
-            """The side that has less to move makes up the rest, from its furthest nodes."""
+            """Return quotas for the side that has less to move. It makes up the rest from its furthest nodes."""
             low, high = 0.0, band
             for _ in range(30):
                 middle = (low + high) / 2
@@ -163,7 +166,10 @@ class _Assignment:
         return widened(1, total), widened(-1, total)
 
     def _in_order(self, donor: str, receiver: str | None) -> Iterator[tuple[int, bool]]:
-        """Heavy slots first. Then range by range: those beside the receiver's from that side, and short ones early."""
+        """Yield a donor's slots in the order in which to give them away.
+
+        Heavy slots first. Then range by range: those beside the receiver's from that side, and short ones early.
+        """
         movable = self._movable(donor)
         limit = _HEAVY * self.load[donor] / max(1, len(self.slots[donor]))
         # In a sparse cluster every slot with a key would look heavy.

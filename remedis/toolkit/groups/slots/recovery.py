@@ -122,7 +122,10 @@ class DropSpool(Action):
 
 
 def account(cluster: Group, transfer: Transfer, were_open: Collection[int]) -> Iterator[Event]:
-    """Counts are compared only where the target has lost part of its history, since clients delete keys too."""
+    """Yield a finding if a target has fewer keys than were moved to it.
+
+    Counts are compared only where the target has lost part of its history, since clients delete keys too.
+    """
     successor = transfer.confirmed.successor(cluster)
     if transfer.confirmed.inherited_by(successor) >= transfer.confirmed.offset:
         return

@@ -19,7 +19,7 @@ from remedis.toolkit.groups.slots.nodes import count_keys, send_slot_commands, s
 
 @dataclass(frozen=True)
 class Fix:
-    """With a `source`, finish the move. Without, `target` has all the keys and only the flags are wrong."""
+    """The cure of one slot. With a `source` it finishes the move. Without, only the flags are wrong."""
 
     slot: int
     source: Member | None
@@ -27,7 +27,10 @@ class Fix:
 
 
 def misinformed(cluster: Group) -> dict[Member, list[Command]]:
-    """A node takes no news of a slot that it imports. After its source's failover it is down until it is told."""
+    """Return the commands that correct each node's belief about the slots that it imports.
+
+    A node takes no news of a slot that it imports. After its source's failover it is down until it is told.
+    """
     owners = cluster.owners
     corrections: dict[Member, list[Command]] = {}
     for peer in cluster.primaries:
@@ -50,7 +53,7 @@ class InformNode(Action):
 
 
 def new_owners(cluster: Group, transfers: Sequence[Transfer]) -> dict[Member, list[int]]:
-    """Who gets the slots that a target took just before it failed, unknown to the replica that took over."""
+    """Return who gets the slots that a target took just before it failed, unknown to the replica that took over."""
     owners = cluster.owners
     assigned: dict[Member, list[int]] = {}
     for transfer in transfers:
@@ -87,7 +90,10 @@ class AssignSlots(Action):
 
 
 def require_live_owners(cluster: Group) -> None:
-    """A slot is never taken from a node that is down, since its keys may come back with that node or its replica."""
+    """Raise TransientError if a slot belongs to a node that is down.
+
+    A slot is never taken from a node that is down, since its keys may come back with that node or its replica.
+    """
     owners = cluster.owners
     holders = _holders(cluster, [slot for slot in range(SLOTS) if not owners[slot]])
     primaries = {peer.id for peer in cluster.primaries}
@@ -101,7 +107,7 @@ def require_live_owners(cluster: Group) -> None:
 
 
 def _holders(cluster: Group, slots: Sequence[int]) -> dict[int, set[str]]:
-    """By slot: the nodes that any primary takes for its owner."""
+    """Return, by slot, the nodes that any primary takes for its owner."""
     holders: dict[int, set[str]] = {slot: set() for slot in slots}
     if holders:
         for node in chain.from_iterable(peer.nodes for peer in cluster.primaries):
@@ -111,7 +117,10 @@ def _holders(cluster: Group, slots: Sequence[int]) -> dict[int, set[str]]:
 
 
 def nodes_hiding_keys(cluster: Group) -> list[Member]:
-    """With its atomic migration, Redis began to hide the keys of a slot that the node neither owns nor imports."""
+    """Return the primaries that hide the keys of slots which are not theirs.
+
+    With its atomic migration, Redis began to hide the keys of a slot that the node neither owns nor imports.
+    """
     return [peer for peer in cluster.primaries if peer.server.offers("cluster|migration")]
 
 
@@ -142,7 +151,7 @@ class RevealHiddenKeys(Action):
 
 
 def diagnose(cluster: Group, suspects: Collection[int]) -> Generator[Event, None, list[Fix]]:
-    """A fix for each slot that needs one. It never picks an owner by counting keys: every key is kept."""
+    """Return a fix for each slot that needs one. It never picks an owner by counting keys: every key is kept."""
     owners, slots = cluster.owners, sorted({*suspects, *cluster.open_slots})
     strays: dict[int, list[Member]] = {}
     for peer in cluster.primaries:
@@ -158,7 +167,7 @@ def diagnose(cluster: Group, suspects: Collection[int]) -> Generator[Event, None
 
 
 def _neighbour(cluster: Group, slot: int) -> Member:
-    """For a slot of which no node shows a key: the node that others take for its owner, or that has the nearest."""
+    """Choose the owner of a slot without keys: the node that others take for it, or that has the nearest slot."""
     believed = _holders(cluster, [slot])[slot]
 
     def distance(peer: Member) -> int:

@@ -40,7 +40,7 @@ class Position:
         return cls(peer.id, replicas, run_id, info.get("master_replid", ""), int(info.get("master_repl_offset", 0)))
 
     def successor(self, cluster: Group) -> Member | None:
-        """The primary of that shard now. None if the cluster has forgotten the whole shard."""
+        """Return the primary of that shard now. None if the cluster has forgotten the whole shard."""
         known = {node.id for peer in cluster.primaries for node in peer.nodes}
         own = cluster.by_id.get(self.node)
         followed = own.own.primary_id if own else None
@@ -53,7 +53,7 @@ class Position:
         return None
 
     def inherited_by(self, peer: Member | None) -> float:
-        """Up to which offset a primary has this stream: all of it if nothing happened, and -1 for none."""
+        """Return up to which offset a primary has this stream: all of it if nothing happened, and -1 for none."""
         if peer is None:
             return -1
         info = peer.server.info("replication")
@@ -80,7 +80,7 @@ class ReplicaWatch:
         return Position.of(self._primary, self.replicas)
 
     def confirm(self, progress: Progress) -> Iterator[Event]:
-        """Ends when every replica has all that the primary has now."""
+        """Wait until every replica has all that the primary has now."""
         position, started = self.position(), time.monotonic()
         while not self._reached(position):
             if (waited := time.monotonic() - started) > _CONFIRM_SECONDS:
@@ -90,7 +90,7 @@ class ReplicaWatch:
         self.confirmed = position
 
     def hold(self) -> Iterator[Event]:
-        """As `confirm`, but patient, and the run can be stopped meanwhile."""
+        """Wait as `confirm` does, but patiently, and let the run be stopped meanwhile."""
         name, started = self._primary.name, time.monotonic()
         while not self._reached(position := self.position()):
             yield Pause(0.02, f"for the replicas of {name} to catch up")
@@ -108,7 +108,7 @@ class ReplicaWatch:
             self._find_replicas()
 
     def all_connected(self) -> bool:
-        """Quick, and by the primary's word alone. `lag` is the seconds since a replica last confirmed an offset."""
+        """Return whether all replicas have lately confirmed an offset, by the primary's word alone."""
         heard = [r for r in self._listed() if r["state"] == "online" and int(r["lag"]) <= _SILENT_SECONDS]
         return len(heard) >= len(self.replicas)
 

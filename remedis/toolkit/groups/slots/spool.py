@@ -44,7 +44,10 @@ class Spool:
 
     @classmethod
     def left_behind(cls, context: PlanContext) -> Iterator[Self]:
-        """Those of this cluster. A file is named after its source and its target."""
+        """Yield the spools that earlier runs on this cluster have left.
+
+        A file is named after its source and its target.
+        """
         nodes = context.keyspace.topology.hosts_by_id
         for path in sorted(context.run.state.folder.glob("rebalance-*.spool")):
             if any(node in nodes for node in path.stem.split("-")[1:]):

@@ -58,7 +58,10 @@ def announce(context: PlanContext, host: Host, server: ReadOnlyServer, into: Pat
 
 
 def _require_no_stale_dump(host: Host, server: ReadOnlyServer, cure: str) -> None:
-    """A server that keeps nothing on disk would load the dump at its next start, however old it is by then."""
+    """Raise Failure if a snapshot would leave a dump on a server that keeps none.
+
+    A server that keeps nothing on disk would load the dump at its next start, however old it is by then.
+    """
     names = ("save", "appendonly", "rdb-del-sync-files", "repl-diskless-load")
     save, appendonly, deletes_dump, diskless_load = (server.setting(name) for name in names)
     # A replica has the dump of its last full sync on disk anyway.

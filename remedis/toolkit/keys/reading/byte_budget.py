@@ -44,14 +44,14 @@ class ByteBudget:
         self._memory: dict[ReadOnlyServer, tuple[float, Memory]] = {}
 
     def for_batch(self, key: bytes) -> int:
-        """The most that one batch may carry, unless it is a single element."""
+        """Return the most bytes that one batch may carry, unless it is a single element."""
         memory = self._memory_of(key)
         if not memory.limit:
             return MAX_BATCH_BYTES
         return max(_MIN_BATCH_BYTES, min(MAX_BATCH_BYTES, memory.free // _COPIES_OF_A_BATCH))
 
     def for_element(self, key: bytes) -> int:
-        """The largest single element that may be read or written."""
+        """Return the size of the largest single element that may be read or written."""
         if self.allow_stall:
             return _NO_LIMIT
         memory = self._memory_of(key)

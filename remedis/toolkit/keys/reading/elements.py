@@ -23,12 +23,12 @@ def value_of_reply(reply: bytes | int | None) -> bytes | None:
 
 
 def element_is(kind: CollectionType, key: bytes, name: bytes, value: bytes | None) -> tuple[Command, Any]:
-    """A guard for a conditional write."""
+    """Return a conditional write's guard that an element has this value."""
     return read_element(kind, key, name), int(value is not None) if kind == "set" else value
 
 
 def write_element(kind: CollectionType, key: bytes, name: bytes, value: bytes | None) -> Command:
-    """With None for the value, it removes the element."""
+    """Return the command that sets an element, or that removes it if the value is None."""
     if value is None:
         return ({"hash": "HDEL", "set": "SREM", "zset": "ZREM"}[kind], key, name)
     if kind == "hash":
@@ -37,7 +37,7 @@ def write_element(kind: CollectionType, key: bytes, name: bytes, value: bytes | 
 
 
 def add_element(kind: CollectionType, key: bytes, name: bytes, value: bytes) -> Command:
-    """It answers 1 if it has added the element, and leaves one that is there."""
+    """Return the command that adds an element unless it is there. It answers 1 if it has added it."""
     if kind == "hash":
         return ("HSETNX", key, name, value)
     return ("SADD", key, name) if kind == "set" else ("ZADD", key, "NX", value, name)
@@ -53,15 +53,15 @@ class ElementReader:
         self._batches = keyspace.session.batches(limit=1024)
 
     def pages(self, key: bytes) -> Iterator[Sequence[Any]]:
-        """Pairs of a name and a value: each element that is there from start to end, at least once."""
+        """Yield pages of names and values: each element that is there from start to end, at least once."""
         if self._kind == "hash":
             yield from self._values.pages(key, "hash")
             return
         cursor = b"0"
         while True:
-            with self._batches.step() as step:
+            with self._batches.batch() as batch:
                 cursor, names = run_reads(
-                    self._keyspace, self._values.next_names(key, self._kind, cursor, b"*", step.size)
+                    self._keyspace, self._values.next_names(key, self._kind, cursor, b"*", batch.size)
                 )
             if self._kind == "set" or not names:
                 yield [(name, PRESENT) for name in names]

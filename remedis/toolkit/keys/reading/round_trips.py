@@ -26,7 +26,7 @@ def ask_each(
     suffix: Command = (),
     weight_of: Callable[[bytes], int] | None = None,
 ) -> list[Any]:
-    """The same quick command for each key. None for one that has another type, or has moved off this one server."""
+    """Send a quick command for each key, in batches. A key of another type, or that has moved off, gives None."""
     allowed = ("WRONGTYPE",) if isinstance(where, ReadOnlyKeyspace) else ("WRONGTYPE", "MOVED", "ASK")
     replies: list[Any] = []
     for batch in batches.split(keys, weight_of, max_bytes=_NO_LIMIT, bytes_per_element=1):

@@ -1,13 +1,14 @@
-"""Scripts that read a few elements at a time and stop at a budget of bytes, so that the worst case is one step."""
+"""Scripts that read a few elements at a time and stop at a budget of bytes, so that the worst case is one chunk."""
 
 from remedis.server.scripts import GARBAGE_COLLECTION, ReadOnlyScript
 
-# Steps double while the elements are small, up to `max_step`, and shrink to what is left of the budget.
+# Chunks double while the elements are small, up to `max_chunk`, and shrink to what is left of the budget.
 _PRELUDE = """
-local key, count, budget, max_step = KEYS[1], tonumber(ARGV[1]), tonumber(ARGV[2]), tonumber(ARGV[3])
-local found, total, seen, bytes, step = {}, 0, 0, 0, 1
-local function next_step(step_bytes)
-  step = math.max(1, math.min(step * 2, max_step, count - seen, math.floor((budget - bytes) * step / (step_bytes + 1))))
+local key, count, budget, max_chunk = KEYS[1], tonumber(ARGV[1]), tonumber(ARGV[2]), tonumber(ARGV[3])
+local found, total, seen, bytes, chunk = {}, 0, 0, 0, 1
+local function next_chunk(chunk_bytes)
+  local fitting = math.floor((budget - bytes) * chunk / (chunk_bytes + 1))
+  chunk = math.max(1, math.min(chunk * 2, max_chunk, count - seen, fitting))
 end
 """
 # Each script answers with what it found, and the size of the element that it stopped at, or 0.
@@ -28,8 +29,8 @@ local command, first, cursor = ARGV[4], tonumber(ARGV[5]), false
 local scored = command == 'ZRANGE'
 local function read()
   while seen < count do
-    local low = first < 0 and first - seen - step + 1 or first + seen
-    local from, to = string.format('%d', low), string.format('%d', low + step - 1)
+    local low = first < 0 and first - seen - chunk + 1 or first + seen
+    local from, to = string.format('%d', low), string.format('%d', low + chunk - 1)
     local page = scored and redis.call(command, key, from, to, 'WITHSCORES') or redis.call(command, key, from, to)
     local width, before = scored and 2 or 1, bytes
     local a, b, by = 1, #page, width
@@ -42,9 +43,9 @@ local function read()
       if scored then found[total + 2] = page[i + 1] end
       total = total + width
     end
-    if #page < step * width then break end
-    seen = seen + step
-    if step < max_step or bytes * 2 > budget or seen + step > count then next_step(bytes - before) end
+    if #page < chunk * width then break end
+    seen = seen + chunk
+    if chunk < max_chunk or bytes * 2 > budget or seen + chunk > count then next_chunk(bytes - before) end
   end
   return 0
 end
@@ -57,8 +58,8 @@ local from, to, cursor = ARGV[4], ARGV[5], false
 local function read()
   local last
   while seen < count do
-    -- Redis 6.0 has no exclusive ranges, so each step reads the last entry again.
-    local page = redis.call('XRANGE', key, last or from, to, 'COUNT', last and step + 1 or step)
+    -- Redis 6.0 has no exclusive ranges, so each chunk reads the last entry again.
+    local page = redis.call('XRANGE', key, last or from, to, 'COUNT', last and chunk + 1 or chunk)
     local before, start = bytes, last and 2 or 1
     for i = start, #page do
       local fields = page[i][2]
@@ -70,23 +71,23 @@ local function read()
       end
       found[1] = page[i][1]
     end
-    if #page - start + 1 < step or bytes * 2 > budget then break end
-    seen, last = seen + step, found[1]
-    if step < max_step or seen + step > count then next_step(bytes - before) end
+    if #page - start + 1 < chunk or bytes * 2 > budget then break end
+    seen, last = seen + chunk, found[1]
+    if chunk < max_chunk or seen + chunk > count then next_chunk(bytes - before) end
   end
   return 0
 end
 """)
 
 # ARGV: 4 the command, 5 the cursor, 6 the pattern, 7 the largest name that may be returned.
-# It finds a list of names for each step, without values or scores. A cursor cannot stop inside a step,
-# so a step is returned whole or not at all.
+# It finds a list of names for each chunk, without values or scores. A cursor cannot stop inside a chunk,
+# so a chunk is returned whole or not at all.
 SCAN = _script("""
 local command, cursor, pattern, largest = ARGV[4], ARGV[5], ARGV[6], tonumber(ARGV[7])
 local width = command == 'SSCAN' and 1 or 2
 local function read()
   repeat
-    local reply = redis.call(command, key, cursor, 'MATCH', pattern, 'COUNT', step)
+    local reply = redis.call(command, key, cursor, 'MATCH', pattern, 'COUNT', chunk)
     local page, names, values, longest = reply[2], 0, 0, 0
     for i = 1, #page, width do
       local size = #page[i]
@@ -101,8 +102,8 @@ local function read()
       for i = 1, #flat / 2 do page[i] = flat[2 * i - 1] end
     end
     found[#found + 1] = page
-    cursor, seen, bytes = reply[1], seen + step, bytes + names + values
-    next_step(names + values)
+    cursor, seen, bytes = reply[1], seen + chunk, bytes + names + values
+    next_chunk(names + values)
   until cursor == '0' or seen >= count or bytes >= budget
   return 0
 end

@@ -23,17 +23,17 @@ from remedis.toolkit.keys.reading.round_trips import Reads, run_reads
 from remedis.toolkit.keys.stream_ids import MAX_ID, id_after
 
 SCAN_COMMANDS = {"hash": "HSCAN", "set": "SSCAN", "zset": "ZSCAN"}
-# A list, sorted set or stream can turn to big elements all at once, so its steps are short.
-_ORDERED_STEP = 8
+# A list, sorted set or stream can turn to big elements all at once, so its chunks are short.
+_ORDERED_CHUNK = 8
 # A hash table's order is random, so big elements show early, or are rare.
-_SCAN_STEP = 256
-_PLAIN_STEP = 16  # without scripts
-_PLAIN_STEP_ELEMENT = 2**20  # a plain step must fit in free memory even if its elements have this size
+_SCAN_CHUNK = 256
+_PLAIN_CHUNK = 16  # without scripts
+_PLAIN_CHUNK_ELEMENT = 2**20  # a plain chunk must fit in free memory even if its elements have this size
 _FEW_FIELDS = 1024
 
 
 def size_of(item: Any) -> int:
-    """The bytes in a value, or in a nested reply."""
+    """Return the bytes in a value, or in a nested reply."""
     if isinstance(item, bytes):
         return len(item)
     return sum(map(size_of, item)) if isinstance(item, list | tuple) else 0
@@ -52,7 +52,7 @@ class ValueReader:
 
     def __init__(self, where: Readable, allow_stall: bool = False) -> None:
         self.budget = ByteBudget(where, allow_stall=allow_stall)
-        self.took_small_steps = False
+        self.took_small_chunks = False
         self._where = where
         self._field_sizes = True  # these two hold until a server refuses
         self._field_names = True
@@ -64,24 +64,27 @@ class ValueReader:
         self.budget.require_gentle(key, size)
 
     def findings(self, subject: str) -> Iterator[Finding]:
-        if self.took_small_steps:
+        if self.took_small_chunks:
             message = (
                 "EVAL is not allowed here, so nothing stops a batch at its budget of bytes. "
-                "The work went in small steps instead, which is slower"
+                "The work went in small chunks instead, which is slower"
             )
             yield Finding("small-steps", "info", subject, message)
 
     def pages(self, key: bytes, kind: str) -> Iterator[list[Any]]:
-        """All items of a collection, a batch at a time. A hash or set may give an item twice, or an empty page."""
+        """Yield all items of a collection, a batch at a time.
+
+        A hash or set may give an item twice, or an empty page.
+        """
         if kind in ("hash", "set"):
             return self._scanned_pages(key, kind)
         return self.stream_pages(key) if kind == "stream" else self.range_pages(key, kind, 0)
 
     def stream_pages(self, key: bytes, start: bytes = b"-", end: bytes = b"+") -> Iterator[list[Any]]:
         while True:
-            with self._batches.step() as step:
-                entries = run_reads(self._where, self.next_entries(key, start, end, step.size))
-                step.done = len(entries)
+            with self._batches.batch() as batch:
+                entries = run_reads(self._where, self.next_entries(key, start, end, batch.size))
+                batch.done = len(entries)
             if entries:
                 yield entries
             if not entries or entries[-1][0] in (MAX_ID, end):
@@ -89,26 +92,26 @@ class ValueReader:
             start = id_after(entries[-1][0])
 
     def range_pages(self, key: bytes, kind: str, start: int, count: int = 2**62) -> Iterator[list[Any]]:
-        """Items of a list or sorted set from index `start`, which is not negative."""
+        """Yield pages of a list or sorted set from index `start`, which is not negative."""
         while count > 0:
-            with self._batches.step() as step:
-                items = run_reads(self._where, self.next_range(key, kind, start, min(count, step.size)))
-                step.done = len(items)
+            with self._batches.batch() as batch:
+                items = run_reads(self._where, self.next_range(key, kind, start, min(count, batch.size)))
+                batch.done = len(items)
             if not items:
                 return
             yield items
             start, count = start + len(items), count - len(items)
 
     def range(self, key: bytes, kind: str, start: int, count: int) -> list[Any]:
-        """`count` items of a list or sorted set from index `start`. A negative one counts from the tail."""
+        """Return `count` items of a list or sorted set from index `start`. A negative one counts from the tail."""
         if start >= 0:
             return [item for page in self.range_pages(key, kind, start, count) for item in page]
         items: list[Any] = []
         count = min(count, -start)
-        for step in self._batches.steps():
-            wanted = min(count - len(items), step.size)
+        for batch in self._batches.without_end():
+            wanted = min(count - len(items), batch.size)
             page = run_reads(self._where, self.next_range(key, kind, start + count - 1 - len(items), wanted))
-            items[:0], step.done = page, len(page)
+            items[:0], batch.done = page, len(page)
             if not page or len(items) >= count:
                 break
         return items
@@ -117,24 +120,24 @@ class ValueReader:
         return [value for page in self.field_pages(key, names) for _, value in page]
 
     def field_pages(self, key: bytes, names: Sequence[bytes]) -> Iterator[list[tuple[bytes, bytes | None]]]:
-        """Each of these fields of a hash with its value, a batch at a time."""
+        """Yield each of these fields of a hash with its value, a batch at a time."""
         start = 0
         while start < len(names):
-            with self._field_batches.step() as step:
-                wanted = names[start : start + step.size]
+            with self._field_batches.batch() as batch:
+                wanted = names[start : start + batch.size]
                 count = self._fields_that_fit(key, wanted)
                 values = run_reads(self._where, self.next_values(key, wanted[:count], small=count is not None))
-                step.done = len(values)
+                batch.done = len(values)
             start += len(values)
             yield list(zip(wanted, values, strict=False))
 
     def string(self, key: bytes) -> bytes | None:
-        """A big one is read in pieces, so a write in between can tear it."""
+        """Return a string's value. A big one is read in pieces, so a write in between can tear it."""
         pieces = run_reads(self._where, self.string_pieces(key))
         return None if pieces is None else b"".join(piece for _, piece in pieces)
 
     def string_pieces(self, key: bytes) -> Reads[list[tuple[Command, bytes]] | None]:
-        """Each piece of a string, with the command that reads it."""
+        """Return each piece of a string, with the command that reads it."""
         exists, length = yield [("EXISTS", key), ("STRLEN", key)]
         pieces, piece_size = [], self.budget.for_batch(key)
         for start in range(0, length, piece_size):
@@ -144,14 +147,17 @@ class ValueReader:
         return pieces if exists else None
 
     def next_range(self, key: bytes, kind: str, first: int, count: int, small: bool = False) -> Reads[list[Any]]:
-        """Up to `count` items from index `first`: onwards, or backwards if it is negative. They are in key order."""
+        """Read up to `count` items from index `first`: onwards, or backwards if it is negative.
+
+        They are in key order.
+        """
         read_plainly = partial(self._plain_range, key, kind, first)
         if small or count <= 0:
             return (yield from read_plainly(count, []))
         command = "ZRANGE" if kind == "zset" else "LRANGE"
-        reply = yield from self._run_script(scripts.RANGE, key, count, _ORDERED_STEP, command, first)
+        reply = yield from self._run_script(scripts.RANGE, key, count, _ORDERED_CHUNK, command, first)
         if reply is None:
-            return (yield from self._in_plain_steps(key, count, read_plainly, backwards=first < 0))
+            return (yield from self._in_plain_chunks(key, count, read_plainly, backwards=first < 0))
         found, stopped_at, _ = reply
         if stopped_at and not found:
             self.require_gentle(key, stopped_at)
@@ -164,7 +170,7 @@ class ValueReader:
     ) -> Callable[[], list[Any]]:
         """Send the script of `next_range` now, so that it shares a round trip with the next request."""
         command = "ZRANGE" if kind == "zset" else "LRANGE"
-        limits = count, self.budget.for_batch(key), _ORDERED_STEP
+        limits = count, self.budget.for_batch(key), _ORDERED_CHUNK
         reply = server.ask_ahead("EVAL", scripts.RANGE, 1, key, *limits, command, first)
 
         def items() -> list[Any]:
@@ -179,13 +185,13 @@ class ValueReader:
     def next_entries(
         self, key: bytes, start: bytes, end: bytes, count: int, small: bool = False, ids_only: bool = False
     ) -> Reads[list[Any]]:
-        """Up to `count` entries of a stream. With `ids_only`, their fields may be left out."""
+        """Read up to `count` entries of a stream. With `ids_only`, their fields may be left out."""
         read_plainly = partial(self._plain_entries, key, start, end)
         if small:
             return (yield from read_plainly(count, []))
-        reply = yield from self._run_script(scripts.STREAM, key, count, _ORDERED_STEP, start, end)
+        reply = yield from self._run_script(scripts.STREAM, key, count, _ORDERED_CHUNK, start, end)
         if reply is None:
-            return (yield from self._in_plain_steps(key, count, read_plainly))
+            return (yield from self._in_plain_chunks(key, count, read_plainly))
         last_ids, too_big, _ = reply
         if too_big and ids_only:
             return [[last_ids[0], []]]
@@ -195,7 +201,10 @@ class ValueReader:
     def next_names(
         self, key: bytes, kind: str, cursor: bytes, pattern: bytes, count: int, small: bool = False
     ) -> Reads[tuple[bytes, list[bytes]]]:
-        """One step of a scan over fields or members, without their values: the next cursor, and the names."""
+        """Read one page of a scan over fields or members, without their values.
+
+        Return the next cursor, and the names.
+        """
         scan = SCAN_COMMANDS[kind]
         # NOVALUES came with TTLs on fields in Redis, and before them in Valkey.
         if kind == "hash" and self._where.offers("hpexpiretime"):
@@ -204,28 +213,28 @@ class ValueReader:
         while not small:
             largest = self.budget.for_element(key)
             arguments = scan, cursor, pattern, largest
-            reply = yield from self._run_script(scripts.SCAN, key, count, _SCAN_STEP, *arguments)
+            reply = yield from self._run_script(scripts.SCAN, key, count, _SCAN_CHUNK, *arguments)
             if reply is None:
-                count = min(count, self._plain_step(key))
+                count = min(count, self._plain_chunk(key))
                 break
-            steps, stopped_at, next_cursor = reply
-            if steps:
-                return next_cursor, list(chain.from_iterable(steps))
+            chunks, stopped_at, next_cursor = reply
+            if chunks:
+                return next_cursor, list(chain.from_iterable(chunks))
             self.require_gentle(key, stopped_at)  # or else there is room for it by now
         ((cursor, found),) = yield [(scan, key, cursor, "MATCH", pattern, "COUNT", count)]
         return cursor, found if kind == "set" else found[::2]
 
     def next_values(self, key: bytes, names: Sequence[bytes], small: bool = False) -> Reads[list[bytes | None]]:
-        """The values of as many of these fields, from the first on, as fit in a batch."""
+        """Return the values of as many of these fields, from the first on, as fit in a batch."""
         count = len(names)
         if not small:
             sizes = yield from self.value_sizes(key, names)
-            count = self._plain_step(key) if sizes is None else self._fitting(key, sizes)
+            count = self._plain_chunk(key) if sizes is None else self._fitting(key, sizes)
         (values,) = yield [("HMGET", key, *names[:count])]
         return list(values)
 
     def value_sizes(self, key: bytes, names: Sequence[bytes]) -> Reads[list[int] | None]:
-        """None where HSTRLEN is not allowed."""
+        """Return the size of each field's value, or None where HSTRLEN is not allowed."""
         if self._field_sizes:
             try:
                 return (yield [("HSTRLEN", key, name) for name in names])
@@ -236,7 +245,7 @@ class ValueReader:
         return None
 
     def all_field_names(self, key: bytes, length: int) -> Reads[list[bytes] | None]:
-        """For a hash of few fields. An old server's HSCAN cannot leave out the values, which may be huge."""
+        """Return the names in a hash of few fields, or None. An old server's HSCAN would send the values too."""
         if self._field_names and length <= _FEW_FIELDS:
             try:
                 (names,) = yield [("HKEYS", key)]
@@ -261,8 +270,8 @@ class ValueReader:
     def _scanned_pages(self, key: bytes, kind: str) -> Iterator[list[Any]]:
         cursor = b"0"
         while True:
-            with self._batches.step() as step:
-                cursor, names = run_reads(self._where, self.next_names(key, kind, cursor, b"*", step.size))
+            with self._batches.batch() as batch:
+                cursor, names = run_reads(self._where, self.next_names(key, kind, cursor, b"*", batch.size))
             if kind == "set" or not names:
                 yield names
             else:
@@ -272,37 +281,37 @@ class ValueReader:
                 return
 
     def _run_script(
-        self, script: ReadOnlyScript, key: bytes, count: int, max_step: int, *arguments: Argument
+        self, script: ReadOnlyScript, key: bytes, count: int, max_chunk: int, *arguments: Argument
     ) -> Reads[list[Any] | None]:
-        """None where scripts are not allowed."""
+        """Run a reading script and return its reply, or None where scripts are not allowed."""
         if self._where.session.scripting:
             try:
-                (reply,) = yield [("EVAL", script, 1, key, count, self.budget.for_batch(key), max_step, *arguments)]
+                (reply,) = yield [("EVAL", script, 1, key, count, self.budget.for_batch(key), max_chunk, *arguments)]
                 return list(reply)
             except CommandError as refusal:
                 if not refusal.forbids("eval"):
                     raise
                 self._where.session.scripting = False
-        self.took_small_steps = True
+        self.took_small_chunks = True
         return None
 
-    def _in_plain_steps(
+    def _in_plain_chunks(
         self, key: bytes, count: int, read: Callable[[int, list[Any]], Reads[list[Any]]], backwards: bool = False
     ) -> Reads[list[Any]]:
-        """What a script does, with a round trip for each step."""
+        """Read as a script would, with a round trip for each few elements."""
         items: list[Any] = []
-        left, step = self.budget.for_batch(key), 1
+        left, chunk = self.budget.for_batch(key), 1
         while len(items) < count:
-            step = min(step, count - len(items))
-            page = yield from read(step, items)
+            chunk = min(chunk, count - len(items))
+            page = yield from read(chunk, items)
             for item in reversed(page) if backwards else page:
                 left -= size_of(item)
                 if left < 0 and items:
                     break
                 items.append(item)
-            if left < 0 or len(page) < step:
+            if left < 0 or len(page) < chunk:
                 break
-            step = max(1, min(step * 2, self._plain_step(key), left * step // (size_of(page) + 1)))
+            chunk = max(1, min(chunk * 2, self._plain_chunk(key), left * chunk // (size_of(page) + 1)))
         return items[::-1] if backwards else items
 
     def _plain_range(self, key: bytes, kind: str, first: int, count: int, so_far: list[Any]) -> Reads[list[Any]]:
@@ -318,8 +327,8 @@ class ValueReader:
         (entries,) = yield [("XRANGE", key, id_after(so_far[-1][0]) if so_far else start, end, "COUNT", count)]
         return list(entries)
 
-    def _plain_step(self, key: bytes) -> int:
-        return max(1, min(_PLAIN_STEP, 2 * self.budget.for_element(key) // _PLAIN_STEP_ELEMENT))
+    def _plain_chunk(self, key: bytes) -> int:
+        return max(1, min(_PLAIN_CHUNK, 2 * self.budget.for_element(key) // _PLAIN_CHUNK_ELEMENT))
 
     def _fitting(self, key: bytes, sizes: list[int]) -> int:
         count = bisect_right(list(accumulate(sizes)), self.budget.for_batch(key))

@@ -13,7 +13,7 @@ def in_push_order(batch: Batch) -> list[Any]:
 
 
 def additions(batch: Batch, items: Sequence[Any]) -> list[Command]:
-    """`items` are some of the batch's, in push order."""
+    """Return the commands that put items back. `items` are some of the batch's, in push order."""
     key = batch.key
     match batch.type:
         case "list":

@@ -10,12 +10,12 @@ from remedis.keyspace.identity import KeyspaceIdentity
 def identified_sources(
     sources: Mapping[str, ArchiveSource], identity: KeyspaceIdentity, context: PlanContext
 ) -> list[str]:
-    """Those that the servers' own reports tie to this keyspace."""
+    """Return the archive's sources that the servers' own reports tie to this keyspace."""
     return [name for name, source in sources.items() if identity.match(_recorded(name, source), context.keyspace)]
 
 
 def named_sources(sources: Mapping[str, ArchiveSource], identity: KeyspaceIdentity, context: PlanContext) -> list[str]:
-    """Those of the first release, which has only host names, read as today's inventory has them.
+    """Return this keyspace's sources in an archive of the first release, by their host names in today's inventory.
 
     This says where the operator means the data to go. It proves nothing about what is there.
     """

@@ -68,7 +68,7 @@ class Archiver:
         return cls(context, path, task) if path and not context.run.check else None
 
     def save(self, planned: Sequence[RemovalBatch]) -> None:
-        """Returns once they are on disk."""
+        """Save batches in the archive, and return once they are on disk."""
         keyspace = self._keyspace
         batches = [batch.archived for batch in planned if batch.archived]
         for batch, expires_at in zip(batches, self._expiries(batches), strict=True):
@@ -126,7 +126,10 @@ class Archiver:
         self._writer.settle(dict.fromkeys(numbers, False))
 
     def _expiries(self, batches: Sequence[Batch]) -> list[int | None]:
-        """Over a slow link, a key that goes on for many batches is asked only now and then, and before its last."""
+        """Return when each batch's key expires.
+
+        Over a slow link, a key that goes on for many batches is asked only now and then, and before its last.
+        """
         keys, (last_keys, asked_at, expiries) = [batch.key for batch in batches], self._last_expiries
         is_fresh = keys == last_keys and time.monotonic() - asked_at < _EXPIRY_KEPT
         if not (is_fresh and len(keys) == 1 and self._keyspace.primary_of(keys[0]).link.is_slow) or batches[0].empties:

@@ -140,7 +140,10 @@ class BegunKeys:
         return describe(self._keyspace, self._context.session.batches(), keys, lengths=self._may_read_keys)
 
     def _is_unfinished(self, info: KeyInfo) -> bool:
-        """A key that is as long as it was, as after an undo, is whole."""
+        """Return whether a key is half removed.
+
+        A key that is as long as it was, as after an undo, is whole.
+        """
         trace = self._traces[info.key]
         if info.type != trace.type:
             return False

@@ -46,7 +46,10 @@ class DanglingRemoval(ScanRemoval):
         return batch
 
     def after_write(self, keyspace: Keyspace, batch: RemovalBatch) -> None:
-        """The application may have made a key just now, and found its member still in place."""
+        """Put back the members whose keys have appeared meanwhile.
+
+        The application may have made a key just now, and found its member still in place.
+        """
         exists = keyspace.each(("EXISTS",), self._keys_of(batch.items))
         if not (revived := list(compress(batch.items, exists))):
             return

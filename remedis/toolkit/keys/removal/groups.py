@@ -45,7 +45,7 @@ def read_groups(key: bytes) -> Reads[list[ConsumerGroup]]:
 def judge_group(
     server: ReadOnlyServer, reader: ValueReader, key: bytes, group: ConsumerGroup, seconds: float, now_ms: int
 ) -> Reads[bool | None]:
-    """Whether no consumer has asked the group for anything in this time. None where the server cannot tell."""
+    """Return whether no consumer has asked the group for anything in this time. None where the server cannot tell."""
     if group.consumers > _MOST_CONSUMERS:
         return None
     someone_waits = _has_blocked_reader(server)  # first, so that one who blocks meanwhile shows as a recent consumer

@@ -17,7 +17,7 @@ from remedis.toolkit.keys.reading.values import ValueReader
 
 FIRST_BATCH = 32
 # Elements that are freed unseen by one command. At a megabyte each, they take 30 ms.
-_FREED_IN_A_STEP = 256
+_FREED_IN_A_CHUNK = 256
 
 
 @dataclass(slots=True)
@@ -83,9 +83,9 @@ class KeyRemoval:
         return (LENGTH_COMMANDS[self.type], self.key)
 
     @property
-    def step(self) -> int:
+    def chunk(self) -> int:
         """How many elements one command may free without a look at their sizes."""
-        return max(1, _FREED_IN_A_STEP // self.element_weight)
+        return max(1, _FREED_IN_A_CHUNK // self.element_weight)
 
     @property
     def unit(self) -> str:
@@ -95,11 +95,11 @@ class KeyRemoval:
         raise NotImplementedError
 
     def batches_after(self, batch: RemovalBatch, reader: ValueReader, most: int) -> list[RemovalBatch]:
-        """Those that can be sent without the reply to this one, since each checks where the last has left the key."""
+        """Return the batches that need not wait for this one's reply, since each checks the key's length."""
         return []
 
     def conflict(self) -> None:
-        """The key changed between the look and the write."""
+        """Note that the key changed between the look and the write, and halve the next batch."""
         self.conflicts += 1
         self.batch_limit = max(1, self.batch_limit // 2)
 
@@ -108,11 +108,14 @@ class KeyRemoval:
         self.findings.append(Finding(code, severity, show(self.key), message, remedy))
 
     def limit_without_scripts(self, reader: ValueReader, count: int) -> int:
-        """Only a script can stop when the elements turn out to be big, so without one a batch stays small."""
-        if self.small or count <= _FREED_IN_A_STEP or self.keyspace.allows_scripts():
+        """Return how many of `count` elements one batch may free.
+
+        Only a script can stop when the elements turn out to be big, so without one a batch stays small.
+        """
+        if self.small or count <= _FREED_IN_A_CHUNK or self.keyspace.allows_scripts():
             return count
-        reader.took_small_steps = True
-        return _FREED_IN_A_STEP
+        reader.took_small_chunks = True
+        return _FREED_IN_A_CHUNK
 
     def batch(
         self,
@@ -122,7 +125,10 @@ class KeyRemoval:
         guards: Sequence[tuple[Command, Any]] = (),
         items: list[Any] | None = None,
     ) -> RemovalBatch:
-        """The key's length is read after the writes. It is read before them too for LTRIM, which tells no count."""
+        """Return a batch of these writes.
+
+        The key's length is read after the writes. It is read before them too for LTRIM, which tells no count.
+        """
         if writes:
             before = [self.read_length] if self.type == "list" else []
             writes = [*before, *writes, self.read_length]
@@ -130,25 +136,25 @@ class KeyRemoval:
         return RemovalBatch(ConditionalWrite(self.key, guards, writes), count, length, archived, items=items or [])
 
     def shrink(self, reader: ValueReader, length: int, count: int, shrink_to: Callable[[int], Command]) -> RemovalBatch:
-        """A batch that frees up to `count` elements unseen, in steps that each name the length to end at."""
+        """Return a batch that frees up to `count` elements unseen, by commands that each name the length to end at."""
         count = self.limit_without_scripts(reader, count)
-        stops = [] if self.small else range(length - self.step, length - count, -self.step)
+        stops = [] if self.small else range(length - self.chunk, length - count, -self.chunk)
         return self.batch(length, count, while_time_allows([shrink_to(stop) for stop in (*stops, length - count)]))
 
     def outcome(self, batch: RemovalBatch, replies: list[Any]) -> tuple[int, int]:
-        """How many elements the writes of `batch` have removed, and how many are left."""
+        """Return how many elements the writes of `batch` have removed, and how many are left."""
         removed = replies[0] - replies[-1] if self.type == "list" else sum(filter(None, replies[:-1]))
         return int(removed), int(replies[-1])
 
     def removed_after_lost_reply(self, batch: RemovalBatch) -> int | None:
-        """How many elements of a batch whose reply was lost have gone. None if it was not carried out."""
+        """Return how many elements of a batch whose reply was lost have gone. None if it was not carried out."""
         if not batch.count:
             return None if self.keyspace.call("EXISTS", self.key) else 0
         (length,) = self.keyspace.pipeline([self.read_length], allow=("WRONGTYPE",))
         return min(batch.count, batch.length - length) if isinstance(length, int) and length < batch.length else None
 
     def after_write(self, keyspace: Keyspace, batch: RemovalBatch) -> None:
-        """For a removal that must look again once a batch has gone."""
+        """Look again once a batch has gone. Most removals need not."""
 
 
 def while_time_allows(writes: list[Command]) -> list[Command]:

@@ -73,7 +73,7 @@ class _OrderedRemoval(KeyRemoval):
         return items[:count] if self.side == "head" else items[-count:]
 
     def _archived(self, length: int, items: list[Any], guards: list[tuple[Command, Any]]) -> RemovalBatch:
-        """Exactly the saved elements go, if they are still there."""
+        """Return a batch that removes exactly the saved elements, if they are still there."""
         count, at_head, scored = len(items), self.side == "head", self.type == "zset"
         first, last = (0, count - 1) if at_head else (-count, -1)
         values = list(chain.from_iterable(items)) if scored else items
@@ -123,7 +123,7 @@ class EndRemoval(_OrderedRemoval):
             ahead = self.shrink(reader, length, batch.count, self._shrink_to)
             # If an earlier batch ran out of time, this one would have its rest to free as well.
             ahead.write = replace(
-                ahead.write, guards=[(self.read_length, Between(length - self.step, length + self.step // 2))]
+                ahead.write, guards=[(self.read_length, Between(length - self.chunk, length + self.chunk // 2))]
             )
             following.append(ahead)
             length -= batch.count
@@ -144,7 +144,10 @@ class EndRemoval(_OrderedRemoval):
         return ("LTRIM", self.key, *((-length, -1) if self.side == "head" else (0, length - 1)))
 
     def _unlink_empty_stream(self) -> NextBatch:
-        """Other types vanish with their last element."""
+        """Return the batch that deletes a stream which has no entries left.
+
+        Other types vanish with their last element.
+        """
         (exists,) = yield [("EXISTS", self.key)]
         if not exists:
             return None
@@ -159,12 +162,14 @@ class EndRemoval(_OrderedRemoval):
         batch = self._archived(length, items, [(self.read_length, AtLeast(self.keep + len(items)))])
         if batch.archived and self.type == "list":
             batch.archived.side = self.side
-            batch.archived.repeats = len(items) < length and (yield from self._goes_on_alike(reader, items, further))
+            batch.archived.repeats = len(items) < length and (
+                yield from self._starts_the_same_without(reader, items, further)
+            )
         batch.last = length - len(items) == self.keep and not self.whole
         return batch
 
-    def _goes_on_alike(self, reader: ValueReader, items: list[bytes], further: list[bytes]) -> Reads[bool]:
-        """Whether the list would start as it does now, once these items have left."""
+    def _starts_the_same_without(self, reader: ValueReader, items: list[bytes], further: list[bytes]) -> Reads[bool]:
+        """Return whether the list would start as it does now, once these items have left."""
         count = min(len(items), _LOOK_BEYOND)
         try:
             further = self._outermost(further, count) or (yield from self._read_end(reader, count, skip=len(items)))
@@ -190,7 +195,7 @@ class ScoreRemoval(_OrderedRemoval):
             if not items:
                 return None
             batch = self._archived(length, items, [])
-        elif count == below and (self.small or count <= self.step):
+        elif count == below and (self.small or count <= self.chunk):
             batch = self.batch(length, count, [("ZREMRANGEBYSCORE", self.key, "-inf", self._count_below[-1])])
         elif self.keyspace.allows_scripts():
             batch = self._by_rank(length, count)
@@ -204,13 +209,19 @@ class ScoreRemoval(_OrderedRemoval):
         return ("ZCOUNT", self.key, "-inf", f"({self.bound!r}")
 
     def _by_rank(self, length: int, count: int) -> RemovalBatch:
-        """A rank is safe only while enough members are below the bound."""
-        steps = [min(self.step, count - done) for done in range(0, count, self.step)]
-        writes: list[Command] = [("ZREMRANGEBYRANK", self.key, 0, step - 1) for step in steps]
+        """Return a batch that removes the lowest members by rank.
+
+        A rank is safe only while enough members are below the bound.
+        """
+        chunks = [min(self.chunk, count - done) for done in range(0, count, self.chunk)]
+        writes: list[Command] = [("ZREMRANGEBYRANK", self.key, 0, chunk - 1) for chunk in chunks]
         return self.batch(length, count, while_time_allows(writes), [(self._count_below, AtLeast(count))])
 
     def _by_score(self, reader: ValueReader, length: int, count: int) -> Reads[RemovalBatch]:
-        """A write by score needs no guard, so it suits a busy key where there are no scripts."""
+        """Return a batch that removes the lowest members by score.
+
+        A write by score needs no guard, so it suits a busy key where there are no scripts.
+        """
         edge = yield from self._read_end(reader, 1, skip=count - 1)
         if not edge or float(score := edge[0][1]) >= self.bound:
             return self.batch(length, 0, [])

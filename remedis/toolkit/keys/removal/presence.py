@@ -28,7 +28,7 @@ class Presence:
         self._batches = keyspace.session.batches(start=64, limit=1024)
 
     def compare(self, batch: Batch) -> Iterator[tuple[Any, bool | None]]:
-        """Each item, and whether the server has it unchanged: None if it is missing. Not for lists."""
+        """Yield each item, and whether the server has it unchanged: None if it is missing. Not for lists."""
         key, items = batch.key, batch.items
         if batch.type == "string":
             same = self._keyspace.call("STRLEN", key) == len(items[0]) and self.values.string(key) == items[0]
@@ -43,7 +43,7 @@ class Presence:
             yield from self._compare_members(batch)
 
     def holds(self, batch: Batch) -> bool:
-        """Whether the server holds all of the batch's items, as they were."""
+        """Return whether the server holds all of the batch's items, as they were."""
         if batch.type == GROUP:
             return self._group_holds(batch)
         if self._keyspace.call("TYPE", batch.key).decode() != batch.type:
@@ -53,7 +53,7 @@ class Presence:
         return all(same for _, same in self.compare(batch))
 
     def list_has(self, key: bytes, start: int, items: Sequence[bytes]) -> bool:
-        """Whether the list has these elements from index `start`. Most misses show at the first."""
+        """Return whether the list has these elements from index `start`. Most misses show at the first."""
         try:
             return all(self.values.range(key, "list", start, len(some)) == some for some in (items[:1], items))
         except ElementTooLarge as error:
@@ -62,7 +62,7 @@ class Presence:
             raise
 
     def _list_holds(self, batch: Batch) -> bool:
-        """Whether the items are where they were when the list had `batch.length` elements."""
+        """Return whether the items are where they were when the list had `batch.length` elements."""
         count, length = len(batch.items), batch.length
         # Counted from its own end, a place stays put under pushes to the other end, and the other way round.
         from_own_end, from_other_end = (0, -length) if batch.side == "head" else (-count, length - count)
@@ -99,7 +99,10 @@ class Presence:
                 yield from reversed(self.values.range(key, "list", -depth - count, count))
 
     def _group_holds(self, batch: Batch) -> bool:
-        """A batch goes whole, so its first pending entry speaks for all."""
+        """Return whether a consumer group still has a batch's pending entries.
+
+        A batch goes whole, so its first pending entry speaks for all.
+        """
         assert batch.stream
         first = batch.items[0][0] if batch.items else b"0-0"
         look: Command = ("XPENDING", batch.key, batch.stream["name"], first, first, 1)
@@ -120,9 +123,9 @@ class Presence:
 
     def _entries(self, key: bytes, first: bytes, last: bytes) -> Iterator[Any]:
         while True:
-            with self._batches.step() as step:
-                entries = run_reads(self._keyspace, self.values.next_entries(key, first, last, step.size))
-                step.done = len(entries)
+            with self._batches.batch() as running:
+                entries = run_reads(self._keyspace, self.values.next_entries(key, first, last, running.size))
+                running.done = len(entries)
             yield from entries
             if not entries or entries[-1][0] == last:
                 return
@@ -130,7 +133,10 @@ class Presence:
 
 
 def still_there(keyspace: ReadOnlyKeyspace, batch: Batch) -> bool:
-    """Whether a batch in doubt was not removed. Where that cannot be told it counts as removed, which loses nothing."""
+    """Return whether a batch in doubt was not removed.
+
+    Where that cannot be told it counts as removed, which loses nothing.
+    """
     # An element of this size was read once already, so its run was allowed to.
     was_allowed = max(map(size_of, batch.items), default=0) > ValueReader(keyspace).budget.for_element(batch.key)
     try:

@@ -58,7 +58,7 @@ class BatchRemover:
         self._written: deque[tuple[KeyRemoval, RemovalBatch]] = deque()  # still to be given to `after_write`
 
     def remove(self, removals: Sequence[KeyRemoval], keyspace: Keyspace) -> Iterator[KeyRemoval]:
-        """Yields, after each batch, the first removal in it."""
+        """Carry the removals out. After each batch, yield the first removal in it."""
         self._resolve_unconfirmed(keyspace)
         begun = self._filters.begun if self._filters else None
         for removal in self._in_batches(removals, partial(self._remove, keyspace)):
@@ -69,7 +69,7 @@ class BatchRemover:
             begun.flush()
 
     def count(self, removals: Sequence[KeyRemoval]) -> Iterator[KeyRemoval]:
-        """As `remove`, but it only finds out what would go."""
+        """Go through the batches as `remove` does, but only count what would go."""
         for removal in removals:
             removal.dry_run = True
         return self._in_batches(removals, _pretend)
@@ -82,16 +82,19 @@ class BatchRemover:
         if removals and not queue:
             yield removals[0]  # what has just been resolved is progress too
         while queue:
-            with self._batches.step() as step:
-                taken, planned = self._plan_batch(queue, step.size)
+            with self._batches.batch() as running:
+                taken, planned = self._plan_batch(queue, running.size)
                 weights = (max(batch.count, batch.weight) * removal.element_weight for removal, batch in planned)
-                step.done = _KEY_COST * len(taken) + sum(weights)
+                running.done = _KEY_COST * len(taken) + sum(weights)
                 carry_out(planned)
             queue.extendleft(removal for removal in reversed(taken) if not removal.done)
             yield taken[0]
 
     def _estimate_element_sizes(self, removals: Sequence[KeyRemoval]) -> None:
-        """The first batch cannot be sized by an earlier one, and a few elements of megabytes are a stall."""
+        """Weigh each key's elements by a sample, and give up on those that are too big.
+
+        The first batch cannot be sized by an earlier one, and a few elements of megabytes are a stall.
+        """
         collections = {removal.key: removal.length for removal in removals if removal.type != "string"}
         sizes = self._sizer.sample(collections, _EXACT_UP_TO)
         for removal in removals:
@@ -190,14 +193,17 @@ class BatchRemover:
         self._look_after_writes(keyspace)
 
     def _look_after_writes(self, keyspace: Keyspace) -> None:
-        """A lost connection must not make us skip one."""
+        """Give each written batch to its removal's `after_write`, so that a lost connection skips none."""
         while self._written:
             removal, batch = self._written[0]
             removal.after_write(keyspace, batch)
             self._written.popleft()
 
     def _batches_ahead(self, planned: Planned) -> list[RemovalBatch]:
-        """Over a slow link, the wait for each reply would take far longer than the work."""
+        """Return the batches to send without waiting for this one's reply.
+
+        Over a slow link, the wait for each reply would take far longer than the work.
+        """
         if len(planned) != 1:
             return []
         ((removal, batch),) = planned
@@ -266,7 +272,7 @@ class BatchRemover:
 
 
 def _next_shares(queue: deque[KeyRemoval], room: int, bytes_left: int) -> list[tuple[KeyRemoval, int]]:
-    """Removals that can be read in one round trip, each with the number of elements that it may take.
+    """Take removals that can be read in one round trip, each with the number of elements that it may remove.
 
     A key of unknown size may use the whole budget of bytes, so it is read alone.
     """
@@ -312,7 +318,7 @@ def _account(removal: KeyRemoval, batch: RemovalBatch, replies: list[int]) -> No
 
 
 def _advance(removal: KeyRemoval, batch: RemovalBatch, removed: int, length: int, *, complete: bool = True) -> None:
-    """`complete` is false if the server left out some of the batch's writes."""
+    """Count a batch as done. `complete` is false if the server left out some of its writes."""
     removal.removed += removed
     removal.worked += max(removed, batch.weight, 1)
     removal.length, removal.conflicts = length, 0

@@ -48,7 +48,7 @@ class ScanRemoval(KeyRemoval):
         return self.archiving
 
     def _chosen(self, names: list[bytes]) -> Reads[list[bytes]]:
-        """Those of the matching names that are to go."""
+        """Return those of the matching names that are to go."""
         yield from ()
         return names
 

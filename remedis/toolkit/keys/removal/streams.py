@@ -60,7 +60,7 @@ class StreamRemoval(KeyRemoval):
         return batch
 
     def _unread(self, reader: ValueReader, length: int, count: int, needed: Needed | None) -> RemovalBatch | None:
-        """A batch that needs no look at the entries, where there is one."""
+        """Return a batch that needs no look at the entries, where there is one."""
         key = self.key
         if needed is None and self.before_ms is None:
             count = length - self.keep if self.dry_run else count
@@ -70,13 +70,13 @@ class StreamRemoval(KeyRemoval):
         # A try that found no whole node to drop leaves the rest to batches that read.
         self._by_nodes &= self.removed > self._removed_before_nodes
         possible = self._by_nodes and not self.dry_run and self._has_minid
-        if not (possible and min(count, self.step) >= _NODE and self.keyspace.allows_scripts()):
+        if not (possible and min(count, self.chunk) >= _NODE and self.keyspace.allows_scripts()):
             return None
         self._removed_before_nodes = self.removed
         bounds = [needed.first] if needed else []
         bounds += [(self.before_ms, 0)] if self.before_ms else []
         bound = b"%d-%d" % min(*bounds, id_order(MAX_ID))
-        limits = [min(self.step, count - done) for done in range(0, count, self.step)]
+        limits = [min(self.chunk, count - done) for done in range(0, count, self.chunk)]
         writes = while_time_allows([("XTRIM", key, "MINID", "~", bound, "LIMIT", limit) for limit in limits])
         return self.batch(length, count, writes, [(self.read_length, AtLeast(self.keep + count))])
 
@@ -112,7 +112,7 @@ class StreamRemoval(KeyRemoval):
         return b"+" if self.before_ms is None else b"%d" % (self.before_ms - 1)
 
     def _first_needed(self) -> Reads[Needed | None]:
-        """None for a stream without groups."""
+        """Return the oldest entry that a consumer group still needs, or None for a stream without groups."""
         (listed,) = yield [("XINFO", "GROUPS", self.key)]
         if not (groups := [as_dict(group) for group in listed]):
             return None

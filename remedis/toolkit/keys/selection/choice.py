@@ -43,7 +43,7 @@ class KeyFilters(Options):
     no_ttl: bool = Field(False, description="Only keys that have no TTL.")
 
     def name_filter(self) -> Callable[[list[bytes]], list[bytes]]:
-        """A function that keeps the names which pass --match and --exclude."""
+        """Return a function that keeps the names which pass --match and --exclude."""
         matches, excluded = compile_globs(self.match).fullmatch, compile_globs(self.exclude).fullmatch
 
         def keep(names: list[bytes]) -> list[bytes]:
@@ -78,7 +78,7 @@ class KeyChoice(KeyFilters):
         return self
 
     def chosen_database(self, host: Host) -> int | None:
-        """The one that --db or the URL names, if any."""
+        """Return the database that --db or the URL names, if any."""
         if self.db is not None and host.db is not None and self.db != host.db:
             raise UsageError(f"--db says {self.db}, but the URL of {host.name} says {host.db}")
         return self.db if isinstance(self.db, int) else host.db

@@ -55,13 +55,13 @@ class ServerFilters:
         return self._passing(keys, untouched=True)
 
     def recheck(self, keys: list[bytes], *, untouched: bool = True, at_once: bool = False) -> list[bytes]:
-        """Those that still pass. Once we have written to a key, its size and its replicas no longer tell."""
+        """Return the keys that still pass. Once we have written to a key, its size and its replicas no longer tell."""
         if at_once or time.monotonic() - self._selected_at > _FRESH:
             return self._passing(keys, untouched=untouched).keys
         return keys
 
     def conditions(self, key: bytes) -> list[tuple[Command, Any]]:
-        """What the primary checks in one step with a write."""
+        """Return the guards that the primary checks together with a write to this key."""
         choice = self._choice
         conditions = self._idle.conditions(key) if self._idle else []
         if choice.no_ttl:
@@ -96,7 +96,7 @@ class ServerFilters:
 
 
 def with_type_and_ttl(filters: KeyFilters, where: Readable, batches: Batches, keys: list[bytes]) -> list[bytes]:
-    """The keys that pass --type and --no-ttl. Neither question resets an idle time."""
+    """Return the keys that pass --type and --no-ttl. Neither question resets an idle time."""
     if filters.type:
         wanted = {kind.encode() for kind in filters.type}
         types = ask_each(where, batches, ("TYPE",), keys)

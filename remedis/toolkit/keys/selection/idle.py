@@ -66,13 +66,16 @@ class IdleCheck:
         return verdict
 
     def conditions(self, key: bytes) -> list[tuple[Command, Any]]:
-        """For a write, which is made only if the key is still idle on its primary."""
+        """Return the guards that let a write through only if the key is still idle on its primary."""
         if key in self._read_at:
             return []
         return [((*_IDLE_TIME, key), AtLeast(self._seconds)), ((*_REFCOUNT, key), 1)]
 
     def note_read(self, keys: Iterable[bytes]) -> None:
-        """Before Redis 7.2 our own read resets the idle time. From then on, only a later use can be seen."""
+        """Note when we have read these keys.
+
+        Before Redis 7.2 our own read resets the idle time. From then on, only a later use can be seen.
+        """
         if self.reading_resets:
             self._read_at.update(dict.fromkeys(keys, time.monotonic()))
 
@@ -113,7 +116,7 @@ class IdleCheck:
         self._context.report(Finding("idle-unknown", "warning", subject, f"some keys stay, since they {cause}"))
 
     def _obstacle(self, primary: ReadOnlyServer) -> Finding | None:
-        """Why no key of this primary can be called idle."""
+        """Return why no key of this primary can be called idle."""
         address = primary.endpoint.address
         if address not in self._obstacles:
             try:
@@ -159,7 +162,10 @@ class IdleCheck:
             self._watched_briefly[server] = watched
 
     def _may_be_newly_promoted(self, primary: ReadOnlyServer) -> bool:
-        """No server tells when it was promoted. But that was before its replicas connected to it."""
+        """Return whether a primary may have had its role for less than the idle time.
+
+        No server tells when it was promoted. But that was before its replicas connected to it.
+        """
         if int(primary.info("replication").get("second_repl_offset", -1)) < 0:
             return False
         return max(_link_ages(primary, "replica"), default=0) < self._seconds

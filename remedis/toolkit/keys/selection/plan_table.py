@@ -58,5 +58,5 @@ class PlanTable:
 
 
 def _has_secret(key: bytes) -> bool:
-    """Its pattern would show most of it."""
+    """Return whether a key's name holds a secret, of which its family's pattern would show most."""
     return hide_secrets(text := key.decode(errors="replace")) != text

@@ -32,7 +32,7 @@ class PagePlanner(ABC):
     def plan(self, page: Page) -> Iterator[Step[Any] | Event]: ...
 
     def findings(self) -> Iterator[Finding]:
-        """What is left to say after the last page."""
+        """Yield what is left to say after the last page."""
         return iter(())
 
 
@@ -56,7 +56,7 @@ class ActiveRule:
         self._excluded = compile_globs(self.choice.exclude).fullmatch
 
     def select(self, matching: list[bytes]) -> Selected:
-        """Of the names that match its patterns, those that pass the other filters."""
+        """Return those of the names that match its patterns which pass the other filters too."""
         names = list(filterfalse(self._excluded, matching)) if self.choice.exclude else matching
         return self.filters.select(names)
 
@@ -69,7 +69,7 @@ class RuleMatcher:
 
     @cached_property
     def _from(self) -> list[re.Pattern[bytes]]:
-        """For each rule: its patterns and all later ones. An empty group after each rule's tells which has matched."""
+        """The patterns of each rule and of all later ones. An empty group after each rule's tells which matched."""
         patterns = [b"(?:%b)()" % compile_globs(patterns_of(rule.choice)).pattern for rule in self._rules]
         return [re.compile(b"|".join(patterns[first:]), re.DOTALL) for first in range(len(patterns))]
 

@@ -115,7 +115,7 @@ class KeySelector:
                 yield rule.number, finding
 
     def _distribute(self, pages: list[Names], rules: list[ActiveRule], matcher: RuleMatcher) -> list[list[bytes]]:
-        """For each rule, the names that it has the first look at."""
+        """Return, for each rule, the names that it has the first look at."""
         waiting: list[list[bytes]] = [[] for _ in rules]
         matched_by_server = isinstance(self._source, ScannedNames) and [len(rule.choice.match) for rule in rules] == [1]
         all_match = len(rules) == 1 and (matched_by_server or type(self._source) is GivenNames)
@@ -132,7 +132,7 @@ class KeySelector:
     def _apply_rule(
         self, rule: ActiveRule, names: list[bytes], page: Page
     ) -> Generator[tuple[int, Step[Any] | Event], None, list[bytes]]:
-        """Returns the names that the rule does not select."""
+        """Plan one rule's work on these names, and return those that it does not select."""
         keys, undecided, too_small = rule.select(names)
         begun = rule.filters.begun
         half_removed = begun.unfinished(sorted(set(left).difference(keys))) if (left := begun.among(names)) else []
@@ -223,7 +223,10 @@ def scanning(page: Page) -> Progress:
 
 
 def _gathered(pages: Iterator[Names], rules: int) -> Iterator[list[Names]]:
-    """Many rules share many pages. The first round is short, so that even a very short run gets something done."""
+    """Yield pages in groups, so that each rule gets a full batch.
+
+    Many rules share many pages. The first round is short, so that even a very short run gets something done.
+    """
     gathered: list[Names] = []
     keys, patience, started = 0, 0.0, time.monotonic()
     for names in pages:

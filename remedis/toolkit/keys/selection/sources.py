@@ -33,7 +33,7 @@ class NameSource(ABC):
 
     @abstractmethod
     def pages(self, db: int, position: Sequence[int] = ()) -> Iterator[Names]:
-        """The keyspace must be using `db`."""
+        """Yield the names in a database, a page at a time. The keyspace must be using `db`."""
 
 
 def source_of(choices: Sequence[KeyChoice], context: PlanContext) -> NameSource:
@@ -47,7 +47,7 @@ def source_of(choices: Sequence[KeyChoice], context: PlanContext) -> NameSource:
 
 
 def patterns_of(choice: KeyChoice) -> list[bytes]:
-    """Patterns for all the names that it can choose."""
+    """Return patterns for all the names that a choice can select."""
     return [*choice.match, *map(escape_glob, choice.key)] or [b"*"]
 
 

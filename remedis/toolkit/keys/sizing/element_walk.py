@@ -82,11 +82,14 @@ def _walk(
 
 
 def _by_scan(server: ReadOnlyServer, key: bytes, kind: str, length: int, sampled: int) -> Iterator[Shapes]:
-    """A hash table's order is random, so any part of a scan is a fair sample."""
+    """Yield the sizes of a collection's elements, by a scan.
+
+    A hash table's order is random, so any part of a scan is a fair sample.
+    """
     reader, batches, cursor = ValueReader(server), server.session.batches(limit=1024), b"0"
     while True:
-        with batches.step() as step:
-            cursor, names = run_reads(server, reader.next_names(key, kind, cursor, b"*", step.size))
+        with batches.batch() as batch:
+            cursor, names = run_reads(server, reader.next_names(key, kind, cursor, b"*", batch.size))
             values = run_reads(server, reader.value_sizes(key, names)) if kind == "hash" else None
         if kind == "hash" and values is None:
             values = [len(value or b"") for value in reader.fields(key, names)]
@@ -96,7 +99,7 @@ def _by_scan(server: ReadOnlyServer, key: bytes, kind: str, length: int, sampled
 
 
 def _by_position(server: ReadOnlyServer, key: bytes, kind: str, length: int, sampled: int) -> Iterator[Shapes]:
-    """Windows in an order that covers the whole key evenly at every stage."""
+    """Yield the sizes of elements, from windows in an order that covers the whole key evenly at every stage."""
     # Reaching the middle of a huge list is a stall in itself, so only its two ends are sampled.
     reach = length * _LIST_REACH // max(sampled, 1) if kind == "list" else length
     width = max(1, min(256, _WINDOW_BYTES * length // max(sampled, 1)))

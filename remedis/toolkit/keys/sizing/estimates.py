@@ -19,7 +19,7 @@ _KEYS_AT_ONCE = 16  # each reply may use the whole budget of bytes
 def estimate_sizes(
     where: Readable, batches: Batches, keys: Sequence[bytes], *, may_read_keys: bool
 ) -> list[int | None]:
-    """None for a key that is gone, and 1 for one whose size cannot be told."""
+    """Estimate sizes without MEMORY USAGE: None for a key that is gone, and 1 where the size cannot be told."""
     described = describe(where, batches, keys, lengths=may_read_keys)
     collections = [info for info in described if info.length and info.type in _ELEMENT_OVERHEAD]
     reader, element_sizes = ValueReader(where), {}

@@ -37,11 +37,11 @@ class KeySizer:
         self._batches = {0: where.session.batches(start=32, limit=2**16)}  # by the size of the sample
 
     def estimate(self, keys: Sequence[bytes]) -> list[int | None]:
-        """A quick look: exact for whatever UNLINK frees at once, and rough for the rest. None for a missing key."""
+        """Return quick sizes: exact for what UNLINK frees at once, rough for the rest, and None for a missing key."""
         return self._usage(keys, FREED_AT_ONCE + 1)
 
     def refine(self, estimates: Mapping[bytes, int]) -> dict[bytes, int]:
-        """A closer look at those results of `estimate` that may be rough."""
+        """Return the results of `estimate`, after a closer look at those that may be rough."""
         exact_up_to = FREED_AT_ONCE * _LEAST_ELEMENT
         if max(estimates.values(), default=0) <= exact_up_to:
             return dict(estimates)
@@ -53,16 +53,16 @@ class KeySizer:
         return self.has_memory_usage or self._may_read_keys
 
     def ask(self, prefix: Command, keys: Sequence[bytes], suffix: Command = ()) -> list[Any]:
-        """A quick command on each key, in batches."""
+        """Send a quick command for each key, in batches."""
         return ask_each(self._where, self._batches[0], prefix, keys, suffix)
 
     def sample(self, lengths: Mapping[bytes, int], samples: int) -> dict[bytes, int]:
-        """The sizes of keys whose lengths are known, by MEMORY USAGE alone. Empty where that is missing."""
+        """Return the sizes of keys whose lengths are known, by MEMORY USAGE alone. Empty where that is missing."""
         keys = list(lengths)
         return dict(zip(keys, self._weighted(keys, lengths, samples) or (), strict=False))
 
     def measure(self, keys: Sequence[bytes], samples: Sequence[int] = SAMPLES) -> list[int]:
-        """Exact up to samples[-1] elements, or as many nodes of a list or stream; 0 for a key that is gone."""
+        """Return sizes that are exact up to samples[-1] elements or nodes, and 0 for a key that is gone."""
         found = [size or 0 for size in self._usage(keys, samples[0])]
         for last, larger in pairwise(samples):
             if not self.has_memory_usage or max(found, default=0) <= last * _LEAST_ELEMENT:
@@ -88,7 +88,7 @@ class KeySizer:
         return estimate_sizes(self._where, self._batches[0], keys, may_read_keys=self._may_read_keys)
 
     def _weighted(self, keys: Sequence[bytes], lengths: Mapping[bytes, int], samples: int) -> list[int] | None:
-        """In batches that count the elements which the server is to look at."""
+        """Ask MEMORY USAGE in batches that count the elements which the server is to look at."""
         if not self.has_memory_usage:
             return None
         if samples not in self._batches:

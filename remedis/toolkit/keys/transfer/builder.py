@@ -137,7 +137,10 @@ class KeyBuilder:
             yield Progress(show(source.key), draft.length, None, UNITS[kind])
 
     def _build_stream(self, draft: Draft, source: WholeKey, state: dict[str, Any]) -> Iterator[Progress]:
-        """No command makes an entry pending without its message, so a placeholder stands in for each that is gone."""
+        """Build a stream with its groups and their pending entries.
+
+        No command makes an entry pending without its message, so a placeholder stands in for each that is gone.
+        """
         keyspace, name = self._keyspace, draft.name
         placeholders, leading = yield from self._write_entries(draft, source, state)
         draft.exists = True

@@ -40,7 +40,10 @@ class Clocks:
 
     @classmethod
     def between(cls, source: ReadOnlyKeyspace | None, target: ReadOnlyKeyspace) -> "Clocks":
-        """Keys keep their expiry times, unless the clocks disagree. Then they keep the time that they have left."""
+        """Return how the two sides' clocks relate.
+
+        Keys keep their expiry times, unless the clocks disagree. Then they keep the time that they have left.
+        """
         ahead = target.primaries[0].now_ms() - source.primaries[0].now_ms() if source else 0
         shift = ahead if abs(ahead) > _CLOCK_ERROR_MS else 0
         # Before Redis 7.0 an expiry is worked out from PTTL, and so differs a little each time.

@@ -165,7 +165,10 @@ class KeyReader:
             yield page
 
     def _confirm_empty_strings(self, page: KeyPage) -> None:
-        """GETRANGE gives a missing key as an empty string, and the key may be back by the time its TTL is read."""
+        """Mark the page's empty strings that are in fact missing keys.
+
+        GETRANGE gives a missing key as an empty string, and the key may be back by the time its TTL is read.
+        """
         for batch in self._lookups.split([index for index, value in enumerate(page.values) if value == b""]):
             reads: list[Command] = [(name, page.keys[index]) for index in batch for name in ("STRLEN", "EXISTS")]
             replies = self.keyspace.pipeline(reads, allow=("WRONGTYPE",))

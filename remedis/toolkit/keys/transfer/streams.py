@@ -17,7 +17,7 @@ def missing_groups(keyspace: ReadOnlyKeyspace, key: bytes, stream: dict[str, Any
 def stream_writes(
     keyspace: ReadOnlyKeyspace, key: bytes, stream: dict[str, Any], groups: list[Any]
 ) -> Iterator[Command]:
-    """The last ID and these groups, for a stream whose entries are back."""
+    """Yield the commands that set the last ID and make these groups, for a stream whose entries are back."""
     about = as_dict(keyspace.call("XINFO", "STREAM", key)) if keyspace.call("EXISTS", key) else {}
     if not about:  # the only way to make an empty stream
         yield ("XGROUP", "CREATE", key, "remedis", 0, "MKSTREAM")
@@ -47,7 +47,7 @@ def _counts_reads(keyspace: ReadOnlyKeyspace) -> bool:
 
 
 def lost_state(keyspace: ReadOnlyKeyspace, key: bytes, stream: dict[str, Any]) -> Iterator[str]:
-    """What the restored stream lacks, in words."""
+    """Yield what the restored stream lacks, in words."""
     pending = {group["name"]: group["pending"] for group in map(as_dict, keyspace.call("XINFO", "GROUPS", key))}
     if any(pending.get(group["name"], 0) < len(group["pending"]) for group in stream["groups"]):
         yield "some pending entries, whose messages had been deleted or have been acknowledged since"
@@ -74,7 +74,7 @@ def pending_writes(keyspace: ReadOnlyKeyspace, key: bytes, group: dict[str, Any]
 
 
 def _was_released(group: dict[str, Any], entry: list[Any]) -> bool:
-    """XNACK leaves a pending entry without a consumer."""
+    """Return whether XNACK has left a pending entry without a consumer."""
     return entry[1] == b"" and (not entry[2] or b"" not in group["consumers"])
 
 
