@@ -91,3 +91,27 @@ def test_a_drain_warns_of_too_few_primaries_and_keeps_to_its_plan(sandbox, tmp_p
     planned = fleet.run("rebalance", "--save-plan", tmp_path / "plan").result["counts"]["slots"]
     fleet.servers[2].client.pipeline([("SET", f"{{a}}{number}", 1) for number in range(3000)])
     assert fleet.run("apply", tmp_path / "plan").result["counts"]["slots"] == planned
+
+
+@pytest.mark.any_server
+def test_a_replica_in_another_shard_moves_back_unless_it_is_the_last_there(sandbox):
+    fleet = Fleet(sandbox, "cluster", lines=["cluster-migration-barrier 9", "cluster-node-timeout 15000"])
+    fleet.replica.variables["redis_replica_of"] = "node-2"
+    assert "the only replica of node-1" in fleet.run("add-node", "--limit", "node-4").result["message"]
+    fleet.servers.append(new := sandbox.cluster_node(name="new"))
+    assert fleet.run("add-node", "--limit", "new,node-5", "--replica-of", "node-1").code == 0
+    outcome = fleet.run("add-node", "--limit", "node-4")
+    assert "has moved" in outcome.result["message"], outcome.text
+    followed = [client(server).info("replication")["master_port"] for server in (new, *fleet.servers[3:5])]
+    assert followed == [fleet.servers[index].port for index in (0, 1, 1)]
+
+
+@pytest.mark.any_server
+def test_a_new_server_must_answer_where_it_says_and_a_writable_replica_is_named(sandbox):
+    fleet = Fleet(sandbox, "plain", 0)
+    stopped = sandbox.server(start=False)
+    fleet.servers.append(new := sandbox.server(f"replica-announce-port {stopped.port}", "replica-read-only no"))
+    words = "add-node", "--limit", new.name, "--replica-of", "cache-1"
+    assert "does not answer there" in fleet.run(*words).result["message"]
+    new.call("CONFIG", "SET", "replica-announce-port", 0)
+    assert "replica-read-only no" in fleet.run(*words).findings["replica-differs"]["message"]

@@ -63,6 +63,17 @@ def test_a_failover_overrules_a_restart_that_failed(sandbox):
 
 
 @pytest.mark.any_server
+def test_a_machine_is_not_replaced_at_the_cost_of_a_primarys_last_replica(sandbox):
+    fleet = Fleet(sandbox, "cluster")
+    fleet.replica.put_on_machine("old-box")
+    words = ROOT / "playbooks/replace-machine.yml", "-e", "old=old-box"
+    assert "node-1 has no replica" in play(fleet, *words).text
+    assert len(read_nodes(fleet.replica.client)) == 6
+    assert play(fleet, *words, "-e", "allow_no_replica=true").code == 0
+    assert len(read_nodes(fleet.replica.client)) == 1
+
+
+@pytest.mark.any_server
 def test_a_machine_is_not_replaced_by_a_server_that_does_not_answer(sandbox):
     fleet = Fleet(sandbox, "cluster")
     fleet.replica.put_on_machine("old-box")

@@ -16,12 +16,12 @@ from remedis.keyspace.members import Member
 from remedis.keyspace.replication import within
 from remedis.server.connection import ReadOnlyServer
 from remedis.toolkit.groups.addresses import address_for
-from remedis.toolkit.groups.membership import follow, forget, meet, not_following
+from remedis.toolkit.groups.membership import Follow, follow, forget, meet, not_following
 from remedis.toolkit.groups.operation import TOPOLOGY_LOCK
 from remedis.toolkit.groups.persistence import save_roles
 from remedis.toolkit.groups.picture import Group
 from remedis.toolkit.groups.sentinels import Sentinel
-from remedis.toolkit.groups.settings import read_settings
+from remedis.toolkit.groups.settings import read_settings, require_defaults
 from remedis.toolkit.groups.successor import (
     libraries_lacking,
     libraries_of,
@@ -54,6 +54,10 @@ def check_newcomer(group: Group, newcomer: Member, primary: Member | None, *, is
     require_databases(model, newcomer)
     if is_replica:
         require_login(newcomer, model)
+        try:
+            require_defaults([newcomer])
+        except Failure as cause:
+            yield Finding("replica-differs", "warning", newcomer.name, f"`failover` will refuse its shard: {cause}")
     if group.is_cluster:
         _require_same_bus(model, newcomer)
     else:
@@ -152,6 +156,13 @@ class Join(Action):
     def _primary_missing(self, group: Group) -> str | None:
         primary = group.member(self.primary or "")
         return None if primary.is_healthy and primary.is_primary else f"{self.primary} is no live primary"
+
+
+class MoveBack(Follow):
+    """Give a replica the primary that the inventory names."""
+
+    def effects(self) -> Sequence[Effect]:
+        return [*super().effects(), Tally(moved=1)]
 
 
 def _copy_functions(context: ApplyContext, owners: Sequence[Member], newcomer: Member) -> None:

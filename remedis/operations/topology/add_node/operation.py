@@ -19,13 +19,15 @@ from remedis.inventory.host import Host
 from remedis.keyspace.cluster import read_nodes
 from remedis.keyspace.members import Member, identify
 from remedis.operations.topology.add_node.create import plan_creation, verify_creation
-from remedis.operations.topology.add_node.join import Join, check_newcomer, require_empty
+from remedis.operations.topology.add_node.join import Join, MoveBack, check_newcomer, require_empty
 from remedis.operations.topology.add_node.layout import NewShard, plan_layout, stated_layout
 from remedis.server.network import Network
 from remedis.server.session import Session
+from remedis.toolkit.groups.addresses import announced_address
 from remedis.toolkit.groups.operation import first_roles, host_called, require_known, topology_table
 from remedis.toolkit.groups.picture import Group
-from remedis.toolkit.groups.planner import Role
+from remedis.toolkit.groups.planner import Repoint, Role, replicas_of, roles_after
+from remedis.toolkit.groups.successor import require_login
 from remedis.toolkit.groups.survey import Survey, look
 
 
@@ -109,7 +111,13 @@ class AddNode(Operation[Action]):
             return
         survey = Survey.of(context, seed)
         survey.consider(context.host)
-        yield from _plan_join(survey.look(), context, wanted)
+        group = survey.look()
+        # Among several hosts, --replica-of is meant only for the new ones.
+        is_binding = not self.replica_of or context.goal or len(context.run.named) == 1
+        if wanted and is_binding and (primary := _primary_to_return_to(group, context.host.name, wanted)):
+            yield from _plan_return(group, context, primary)
+        else:
+            yield from _plan_join(group, context, wanted)
 
     def apply(self, work: Action, context: ApplyContext) -> Iterator[Event]:
         return work.run(context)
@@ -125,10 +133,53 @@ class AddNode(Operation[Action]):
             nodes = count(counts["nodes"], "node")
             made = f"would create the cluster, with {nodes}" if check else f"created the cluster, with {nodes}"
             return made if counts["nodes"] else "the cluster is there already"
+        if counts["moved"]:
+            return f"{'would move' if check else 'has moved'} to the primary that it is meant to follow"
         return ("would join" if check else "has joined") if counts["nodes"] else "it is a member already"
 
     def _primary_for(self, host: Host) -> str | None:
         return self.replica_of or host.text("redis_replica_of")
+
+
+def _primary_to_return_to(group: Group, name: str, wanted: str) -> str | None:
+    """Return the primary of the wanted shard, if the server holds the keys of another."""
+    role, target = group.roles().get(name), group.find(wanted)
+    if not (role and role.serves and target):
+        return None
+    shard = group.roles()[target.name].shard
+    return shard if shard != role.shard else None
+
+
+def _plan_return(group: Group, context: PlanContext, primary: str) -> Actions:
+    """Move a replica back, unless it is the last of its primary. The cluster would only send another one there."""
+    name, roles = context.host.name, group.roles()
+    if not (followed := roles[name].primary):
+        raise Failure(f"it is a primary with slots, and is meant to follow {primary}. Correct its redis_replica_of")
+    if not any(each.healthy for each in replicas_of(roles, followed) if each.name != name):
+        raise Failure(
+            f"it is meant to follow {primary}, and is the only replica of {followed}. A cluster moves a spare replica "
+            f"to a primary that has none. Add a replica for {followed} first, or correct its redis_replica_of"
+        )
+    first_roles(context, roles)
+    after = roles_after(roles, Repoint(name, primary))
+    require_login(group.member(name), group.member(primary))
+    yield MoveBack(name, followed, primary, is_part_of_a_failover=False).as_step()
+    yield topology_table(context, after)
+
+
+def _require_announced_address(context: PlanContext, group: Group, newcomer: Member) -> None:
+    """Raise Failure if it does not answer at the port that it announces, where the members do at theirs."""
+
+    def answers_there(member: Member) -> bool:
+        address = announced_address(member.host, member.server)
+        found = _identified(context, context.fleet.locate(member.host, *address))
+        return bool(found and found.run_id == member.run_id)
+
+    host, port = announced_address(newcomer.host, newcomer.server)
+    is_usual = port in (newcomer.host.endpoint.port, int(newcomer.server.about.get("tcp_port", 0)))
+    if not (is_usual or answers_there(newcomer)) and all(map(answers_there, group.primaries)):
+        setting = "cluster-announce-port" if group.is_cluster else "replica-announce-port"
+        raise Failure(f"it announces {host}:{port} to clients, and does not answer there. Correct its {setting}")
 
 
 def _plan_join(group: Group, context: PlanContext, wanted: str | None) -> Actions:
@@ -140,6 +191,7 @@ def _plan_join(group: Group, context: PlanContext, wanted: str | None) -> Action
     newcomer = known if known and known.connection else _as_newcomer(context, group)
     if newcomer.is_primary:
         require_empty(newcomer.server)
+    _require_announced_address(context, group, newcomer)
     target = group.find(wanted) if wanted else None
     primary = (roles[target.name].primary or target.name) if target else wanted  # it may have failed over since
     yield from check_newcomer(group, newcomer, group.members.get(primary or ""), is_replica=bool(primary))
