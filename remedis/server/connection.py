@@ -97,6 +97,12 @@ class ReadOnlyServer:
         """Return the number of keys in all databases."""
         return sum(int(fields["keys"]) for fields in self.databases().values())
 
+    def command_calls(self) -> dict[str, int]:
+        """Return how often each command has run. A subcommand is named as in 'xgroup|create'."""
+        lines = self.info("commandstats").items()
+        calls = {name.removeprefix("cmdstat_"): int(parse_fields(line).get("calls", 0)) for name, line in lines}
+        return {name: times for name, times in calls.items() if times}
+
     def config(self, pattern: str) -> dict[str, str]:
         """Return the matching settings by name, or none where the server hides CONFIG, whatever error it answers."""
         (reply,) = self.pipeline([("CONFIG", "GET", pattern)], allow=("ERR", "NOPERM"))

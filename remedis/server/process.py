@@ -23,13 +23,6 @@ class Process:
         script = 'if [ -d /proc/self ]; then cat "/proc/$1/cmdline"; else ps -o args= -p "$1"; fi 2>/dev/null || true'
         return self._shell.run(script, self._pid).decode(errors="replace").replace("\0", " ")
 
-    def deleted_files(self) -> list[str]:
-        """Return the files that it has open and that are in no folder any more, where that can be seen."""
-        links = self._shell.run(
-            'find "/proc/$1/fd" -lname "* (deleted)" -printf "%l\\n" 2>/dev/null || true', self._pid
-        )
-        return [path.removesuffix(" (deleted)") for path in links.decode(errors="surrogateescape").splitlines()]
-
     def arguments(self) -> list[str] | None:
         """Return the command line that it started with, or None where that cannot be read.
 

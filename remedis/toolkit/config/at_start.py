@@ -11,6 +11,9 @@ from remedis.framework.context import PlanContext
 from remedis.server.connection import ReadOnlyServer
 from remedis.toolkit.config.files import ConfigFiles
 from remedis.toolkit.config.goals import shown
+from remedis.toolkit.config.guard import skips_writes_in_its_aof
+from remedis.toolkit.config.logins import DEFAULT_USER
+from remedis.toolkit.config.rights import Rights, Vocabulary
 from remedis.toolkit.config.risks import loaded_modules, startup_faults
 from remedis.toolkit.keys.headroom import Memory
 
@@ -106,6 +109,20 @@ def harms_at_start(files: ConfigFiles, server: ReadOnlyServer, *, has_the_only_c
         lines = [*(files.load().all("loadmodule") if files.main else ()), *files.command_line.all("loadmodule")]
         if len(lines) < len(modules):
             yield Harm(f"it has loaded {first_few(sorted(modules))}, and has too few loadmodule lines for that")
+
+
+def skipped_transactions(files: ConfigFiles, server: ReadOnlyServer) -> Iterator[Harm]:
+    """Yield the harm to a server that replays the transactions in its AOF with the rights of a limited default user."""
+    if server.info("persistence").get("aof_enabled") != "1":
+        return
+    vocabulary = Vocabulary.of(server)
+    needed = Rights.of(["~*", "+@write", "-@dangerous"], vocabulary)
+    given = Rights.of(files.users_at_start()[DEFAULT_USER].rights, vocabulary)
+    if vocabulary.categories and skips_writes_in_its_aof(server, needed, given):
+        yield Harm(
+            f"{server.release} loads its AOF as the user default, which may not write every key, so it would skip "
+            "transactions and scripts. Run ACL SETUSER default ~* +@write +select, and save that. The user can stay off"
+        )
 
 
 def return_as_replica(files: ConfigFiles) -> Iterator[Harm]:

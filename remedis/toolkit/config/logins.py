@@ -6,6 +6,7 @@ from functools import cache
 
 from remedis.core.errors import CommandError, Failure
 from remedis.server.connection import ReadOnlyServer
+from remedis.server.info import Release
 from remedis.toolkit.config import guard
 from remedis.toolkit.config.rights import Rights, Vocabulary, spelt, whole_rules
 from remedis.toolkit.config.risks import password_hash
@@ -53,11 +54,14 @@ class User:
         """Whether it takes any password, and none."""
         return _ANY_PASSWORD in self.passwords
 
+    @property
+    def rights_since_reset(self) -> list[str]:
+        return self.rights[max((n + 1 for n, rule in enumerate(self.rights) if rule == "reset"), default=0) :]
+
     def rules(self) -> list[str]:
         """Return the ACL rules that make a new user this one. Its passwords are there as hashes."""
-        since_reset = self.rights[max((n + 1 for n, rule in enumerate(self.rights) if rule == "reset"), default=0) :]
         passwords = [each if each == _ANY_PASSWORD else f"#{each}" for each in sorted(self.passwords)]
-        return ["on" if self.enabled else "off", *passwords, *since_reset]
+        return ["on" if self.enabled else "off", *passwords, *self.rights_since_reset]
 
 
 Users = Mapping[str, User]
@@ -94,6 +98,21 @@ def lost_logins(
             yield f"the right {rule} of the user {name}"
 
 
+def lost_access(before: Users, release: Release, after: Users, server: ReadOnlyServer) -> Iterator[str]:
+    """Yield the logins and rights that a server of this release lists, and `server` does not.
+
+    Across releases, only the rights to keys and channels are compared.
+    """
+    if (release.engine, release.version[:2]) == (server.release.engine, server.release.version[:2]):
+        return lost_logins(before, after, with_rights=True, server=server)
+    return lost_logins(_patterns_of(before, release), _patterns_of(after, server.release), with_rights=True)
+
+
+def _patterns_of(users: Users, release: Release) -> Users:
+    given = ["&*"] if release.version < (6, 2) else []  # it has no rules for channels
+    return {name: replace(user, rights=[*given, *_without_commands(user)]) for name, user in users.items()}
+
+
 def _lost_right(user: User, other: User, vocabulary: Vocabulary) -> str | None:
     """Return one, by the user's own rule for it where there is one."""
     lost = Rights.of(other.rights, vocabulary).lacks(Rights.of(user.rights, vocabulary))
@@ -104,9 +123,15 @@ def _lost_right(user: User, other: User, vocabulary: Vocabulary) -> str | None:
     return lost[0] if lost else None
 
 
-def unsaved_logins(server: ReadOnlyServer, name: str, saved: Users) -> list[str]:
-    """Return the users, passwords and rights that a server has now, and that its files would not give it."""
+def unsaved_logins(server: ReadOnlyServer, name: str, saved: Users, *, gives_channels: bool | None = None) -> list[str]:
+    """Return the users, passwords and rights that a server has now, and that its files would not give it.
+
+    `gives_channels` says whether a user whose rules name no channel will have all, in case that changes at the start.
+    """
     live = live_users(server, name)
+    if gives_channels is not None:
+        given = "&*" if gives_channels else "resetchannels"
+        saved = {name: replace(user, rights=[given, *user.rights_since_reset]) for name, user in saved.items()}
     if server.release.version < (7, 2) and not server.attempt("ACL", "CAT"):  # it lists commands in words of its own
         live, saved = (
             {name: replace(user, rights=_without_commands(user)) for name, user in users.items()}

@@ -86,10 +86,18 @@ def _when_at_rest(context: PlanContext) -> Generator[Pause, None, Group]:
 
     if not unrest(group):
         return group
-    is_on_its_way = is_after_a_fault or any(member.is_catching_up for member in group.members.values())
     with suppress(GaveUp):
-        return (yield from wait_for(context, unrest, None if is_on_its_way else _RECONNECT))
+        if not (is_after_a_fault or _is_syncing(group)):
+            yield from wait_for(context, lambda now: None if _is_syncing(now) else unrest(now), _RECONNECT)
+        return (yield from wait_for(context, unrest))
     return look(context)
+
+
+def _is_syncing(group: Group) -> bool:
+    """Return whether a load or a sync is under way. Only the primary shows one that waits for its fork."""
+    members = group.members.values()
+    is_waiting = any("state=wait_bgsave" in line for member in members for line in member.info.values())
+    return is_waiting or any(member.is_catching_up for member in members)
 
 
 def _unannounced(group: Group) -> tuple[str, str] | None:

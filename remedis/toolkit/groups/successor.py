@@ -11,8 +11,8 @@ from remedis.framework.context import PlanContext
 from remedis.keyspace.members import Member
 from remedis.keyspace.replication import catches_up
 from remedis.server.connection import ReadOnlyServer
-from remedis.server.info import as_dict, parse_fields
-from remedis.toolkit.config.logins import DEFAULT_USER, live_users, lost_logins, refused_login
+from remedis.server.info import as_dict
+from remedis.toolkit.config.logins import DEFAULT_USER, live_users, lost_access, refused_login
 from remedis.toolkit.config.risks import loaded_modules
 from remedis.toolkit.groups.picture import Group
 from remedis.toolkit.groups.planner import Role
@@ -85,9 +85,7 @@ def _require_no_new_eviction(primary: Member, successor: Member) -> None:
 
 def _require_commands(primary: Member, successor: Member) -> None:
     """Raise Failure if the successor lacks a command that the primary's clients have used."""
-    counted = primary.server.info("commandstats").items()
-    used = {name.removeprefix("cmdstat_").partition("|")[0] for name, line in counted if _was_called(line)}
-    if not (names := sorted(used.difference(_ADMINISTRATIVE))):
+    if not (names := commands_in_use(primary)):
         return
     ours, theirs = (member.server.attempt("COMMAND", "INFO", *names) for member in (primary, successor))
     if not (ours and theirs):
@@ -100,8 +98,9 @@ def _require_commands(primary: Member, successor: Member) -> None:
         )
 
 
-def _was_called(statistics: str) -> bool:
-    return parse_fields(statistics).get("calls", "0") != "0"
+def commands_in_use(member: Member) -> list[str]:
+    """Return the commands that applications have sent to a server."""
+    return sorted({name.partition("|")[0] for name in member.server.command_calls()}.difference(_ADMINISTRATIVE))
 
 
 def library_count(member: Member) -> int:
@@ -140,11 +139,9 @@ def users_from(model: Member, primary: Member | None = None) -> str:
 
 
 def missing_logins(primary: Member, other: Member, but: Collection[str] = ()) -> list[str]:
-    ours, theirs = primary.server.release, other.server.release
-    is_same_release = (ours.engine, ours.version[:2]) == (theirs.engine, theirs.version[:2])
     had = {name: user for name, user in live_users(primary.server, primary.name).items() if name not in but}
     has = live_users(other.server, other.name)
-    return list(lost_logins(had, has, with_rights=is_same_release, server=primary.server))
+    return list(lost_access(had, primary.server.release, has, other.server))
 
 
 def require_login(follower: Member, primary: Member) -> None:

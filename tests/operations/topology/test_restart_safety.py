@@ -211,21 +211,139 @@ def test_every_task_works_beside_the_entry_of_a_replica_that_was_made_anew(sandb
     assert [len(read_nodes(server.client)) for server in fleet.servers] == [6] * 6
 
 
-@pytest.mark.parametrize("accident", ["deleted", "replaced by a copy"])
-def test_an_aof_that_is_no_longer_on_disk_is_written_anew(sandbox, accident):
+def add_line(server, line):
+    server.config_file.write_text(f"{server.config_file.read_text()}{line}\n")
+
+
+def aof_files(server):
+    """Return the base first and the tail last. Redis 6.2 has one file for both."""
+    return sorted(path for path in server.folder.rglob("appendonly.aof*") if path.suffix in (".aof", ".rdb"))
+
+
+@pytest.mark.parametrize("accident", ["deleted", "damaged", "holds a command that is renamed away"])
+def test_a_server_never_starts_from_its_old_aof(sandbox, accident):
     fleet = Fleet(sandbox, "plain", 0, ["appendonly yes"])
     (server,) = fleet.servers
+    server.call("SET", "flushed", 1)
+    server.call("FLUSHDB")
     server.call("SET", "before", 1)
-    for path in [path for path in server.folder.rglob("appendonly.aof*") if path.is_file()]:
-        content = path.read_bytes()
-        path.unlink()
-        if accident != "deleted":
-            path.write_bytes(content)
+    if accident == "deleted":
+        aof_files(server)[0].unlink()
+    elif accident == "damaged":
+        with aof_files(server)[-1].open("r+b") as tail:
+            tail.write(bytes(20))
+    else:
+        add_line(server, 'rename-command FLUSHDB ""')
     server.call("SET", "after", 1)
     with Supervisor(fleet.servers):
         outcome = fleet.run("restart")
         assert outcome.code == 0, outcome.text
-        assert server.call("EXISTS", "before", "after") == 2
+        assert sorted(server.call("KEYS", "*")) == [b"after", b"before"]
+    assert "forks for BGREWRITEAOF" in outcome.findings["downtime"]["message"]
+
+
+@pytest.mark.parametrize(("replicas", "preamble"), [(0, "no"), (1, "yes")])
+def test_transactions_survive_where_the_default_user_may_not_run_them(sandbox, replicas, preamble):
+    users = [f"user default on >{sandbox.password} ~* &* +@all -hincrby", "user app on >app-Pw ~* &* +@all"]
+    fleet = Fleet(sandbox, "plain", replicas, ["appendonly yes", f"aof-use-rdb-preamble {preamble}", *users])
+    app = client(fleet.servers[0], username="app", password="app-Pw")
+    app.pipeline().hincrby("sums", "a").hincrby("sums", "b").execute()
+    release = fleet.servers[0].client.release
+    is_affected = release.engine == "valkey" or (7,) <= release.version < (8, 8)
+    assert ("restart-would-lose" in fleet.run("doctor", "--limit", "cache-1").findings) == is_affected
+    with Supervisor(fleet.servers):
+        outcome = fleet.run("restart")
+        assert outcome.code == 0, outcome.text
+        assert [client(server).hlen("sums") for server in fleet.servers] == [2] * len(fleet.servers)
+
+
+def test_a_command_that_is_rejected_while_loading_fails_the_restart(sandbox):
+    fleet = Fleet(sandbox, "plain", 0, ["appendonly yes"])
+    (server,) = fleet.servers
+    server.call("SET", "a", "text")
+
+    def append_a_command():
+        with aof_files(server)[-1].open("ab") as tail:
+            tail.write(b"*2\r\n$4\r\nINCR\r\n$1\r\na\r\n")
+
+    with Supervisor(fleet.servers) as supervisor:
+        supervisor.before_restart = append_a_command
+        assert "has rejected 1 command of its AOF" in fleet.run("restart").result["message"]
+
+
+@pytest.mark.any_server
+@pytest.mark.parametrize(("replicas", "renamed"), [(0, "SET"), (1, "SET"), (0, "HMSET")])
+def test_a_needed_command_that_the_file_renames_is_refused(sandbox, replicas, renamed):
+    fleet = Fleet(sandbox, "plain", replicas, ["appendonly yes", "aof-use-rdb-preamble no"] * (renamed == "HMSET"))
+    fleet.servers[0].call("CONFIG", "SET", "save", "3600 1")
+    fleet.servers[0].call("SET", "a", 1)
+    add_line(fleet.servers[-1], f'rename-command {renamed} ""')
+    assert f"they rename {renamed}" in refusal(fleet)
+
+
+@pytest.mark.any_server
+def test_writes_stay_paused_for_a_restart_that_may_still_come(sandbox):
+    fleet = Fleet(sandbox, "plain", 0, ["save 3600 1"])
+    (server,) = fleet.servers
+    server.variables["redis_restart_command"] = "exit 255"
+    assert "stay paused for 30 s" in fleet.run("restart").result["message"]
+    writer = client(server).connection_pool.get_connection()
+    writer.send_command("SET", "a", 1)
+    wait_until(lambda: client(server).info("clients")["blocked_clients"] == 1, "the write waits")
+    server.restart()
+    assert "could not verify its data" in fleet.run("restart").findings["not-checked"]["message"]
+
+
+@pytest.mark.any_server
+@pytest.mark.needs_server
+@pytest.mark.parametrize("is_foreseen", [True, False])
+def test_an_upgrade_that_takes_a_users_channels_stops_before_the_hand_over(is_foreseen, tmp_path):
+    (program := tmp_path / "redis-server").symlink_to(program_of("redis-6.2"))
+    with Sandbox(str(program)) as sandbox:
+        fleet = Fleet(sandbox, "plain", lines=["user app on >app-Pw ~* +@all"])
+
+        def install():
+            program.unlink()
+            program.symlink_to(program_of("redis-7.4"))
+
+        with Supervisor(fleet.servers) as supervisor:
+            if is_foreseen:
+                install()
+            supervisor.before_restart = install
+            for _ in range(2):
+                assert "the right &* of the user app" in fleet.run("restart").result["message"]
+            assert supervisor.restarts == ([] if is_foreseen else ["cache-2"])
+            assert fleet.primaries() == ["cache-1"]
+            fleet.replica.call("ACL", "SETUSER", "app", "&*")
+            for server in fleet.servers:
+                server.call("CONFIG", "REWRITE")
+            outcome = fleet.run("restart")
+            assert outcome.code == 0, outcome.text
+            assert client(fleet.servers[0], username="app", password="app-Pw").publish("news", 1) == 0
+
+
+@pytest.mark.any_server
+def test_a_chain_stays_a_chain(sandbox):
+    fleet = Fleet(sandbox, "plain")
+    fleet.servers.append(last := sandbox.replica(fleet.replica, name="cache-3"))
+    with Supervisor(fleet.servers):
+        outcome = fleet.run("restart", "--limit", "cache-1")
+        assert outcome.code == 0, outcome.text
+        assert fleet.primaries() == ["cache-1"]
+        assert client(last).info("replication")["master_port"] == fleet.replica.port
+
+
+@pytest.mark.any_server
+def test_it_waits_for_a_replica_whose_sync_has_not_begun(sandbox):
+    fleet = Fleet(sandbox, "plain")
+    fleet.servers[0].call("CONFIG", "SET", "repl-diskless-sync", "yes")
+    fleet.servers[0].call("CONFIG", "SET", "repl-diskless-sync-delay", 6)
+    fleet.replica.stop()
+    (fleet.replica.folder / "dump.rdb").unlink(missing_ok=True)
+    fleet.replica.start()
+    with Supervisor(fleet.servers):
+        outcome = fleet.run("restart", "--check")
+    assert outcome.code == 0, outcome.text
 
 
 @pytest.mark.any_server

@@ -8,7 +8,6 @@ from remedis.framework.context import PlanContext
 from remedis.operations.data.copy.changes import Flushed
 from remedis.operations.data.copy.journal import CopyJournal
 from remedis.server.connection import ReadOnlyServer
-from remedis.server.info import parse_fields
 from remedis.toolkit.keys.transfer.feed import ChangeFeed
 
 _EMPTYING = ("flushall", "flushdb", "swapdb")
@@ -51,5 +50,4 @@ class SourceGuard:
 
 
 def _flushes(server: ReadOnlyServer) -> int:
-    stats = server.info("commandstats")
-    return sum(int(parse_fields(stats.get(f"cmdstat_{name}", "")).get("calls", 0)) for name in _EMPTYING)
+    return sum(calls for name, calls in server.command_calls().items() if name in _EMPTYING)

@@ -9,7 +9,6 @@ from remedis.framework.events import Event
 from remedis.keyspace.cluster import SLOTS
 from remedis.keyspace.members import Member
 from remedis.operations.diagnose.doctor.check import CheckContext, NotApplicable, watch
-from remedis.server.info import parse_fields
 from remedis.toolkit.groups.picture import Group
 from remedis.toolkit.groups.slots.nodes import read_weight
 
@@ -84,5 +83,4 @@ def _cluster(check: CheckContext) -> Group:
 
 def _commands(peer: Member) -> int:
     """Return how many commands a node has run, without those that remedis sends while it looks."""
-    stats = peer.server.info("commandstats").items()
-    return sum(int(parse_fields(line)["calls"]) for name, line in stats if name[8:].partition("|")[0] not in _OURS)
+    return sum(calls for name, calls in peer.server.command_calls().items() if name.partition("|")[0] not in _OURS)

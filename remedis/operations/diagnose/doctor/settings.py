@@ -10,7 +10,7 @@ from remedis.framework.events import Event
 from remedis.keyspace.members import replica_addresses
 from remedis.operations.diagnose.doctor.check import CheckContext, NotApplicable
 from remedis.toolkit.config import ledger
-from remedis.toolkit.config.at_start import awaits_restart, harms_at_start, return_as_replica
+from remedis.toolkit.config.at_start import awaits_restart, harms_at_start, return_as_replica, skipped_transactions
 from remedis.toolkit.config.files import ConfigFiles
 from remedis.toolkit.config.goals import BASELINE, Goal, goals_for, same, shown
 from remedis.toolkit.config.live import read_live
@@ -76,6 +76,7 @@ def _lost_at_restart(check: CheckContext, files: ConfigFiles) -> Iterator[Findin
         holds_data = bool(check.is_primary and server.databases())
         harms = list(harms_at_start(files, server, has_the_only_copy=holds_data and bool(saves)))
         harms += return_as_replica(files) if holds_data and not check.member.has_replicas else ()
+        harms += skipped_transactions(files, server) if holds_data else ()
         for harm in harms[:1]:
             remedy = check.context.command("harden", only=True, set=[harm.cure]) if harm.cure else ""
             message = f"any restart would cost data: {harm.text}"

@@ -6,9 +6,9 @@ from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 
 from remedis.core.errors import Failure, TransientError
-from remedis.core.results import Change
+from remedis.core.results import Change, Finding
 from remedis.core.text import count, first_few
-from remedis.framework.context import ApplyContext
+from remedis.framework.context import ApplyContext, PlanContext
 from remedis.framework.events import Effect, Event, Tally
 from remedis.framework.operation import PlanAgain
 from remedis.framework.steps import Action
@@ -17,9 +17,9 @@ from remedis.keyspace.members import Member
 from remedis.keyspace.replication import catches_up
 from remedis.operations.topology.restart.checks import is_durable, require_sentinel_quorum, saves_its_data
 from remedis.operations.topology.restart.goal import RestartGoal, answering
-from remedis.operations.topology.restart.snapshot import holding_writes, save
+from remedis.operations.topology.restart.snapshot import PAUSE_MS, holding_writes, save
 from remedis.server.info import Release
-from remedis.toolkit.config.logins import live_users, lost_logins
+from remedis.toolkit.config.logins import live_users, lost_access
 from remedis.toolkit.config.restart_command import ServerLog, run_command
 from remedis.toolkit.groups.membership import follow, note_gaps
 from remedis.toolkit.groups.persistence import save_role
@@ -30,6 +30,7 @@ from remedis.toolkit.groups.survey import GaveUp, look, wait_for
 from remedis.toolkit.groups.versions import can_load
 
 _COMMAND_SENT = "sent-restart"
+_UNVERIFIED = "unverified-restart"  # the old run id of a server without a replica, until its data is seen again
 _COMMAND_GRACE = 30.0  # seconds for which the command of a killed run may still be at work
 
 
@@ -107,15 +108,15 @@ class RestartServer(_RestartStep):
             raise PlanAgain(f"the role of {name} has changed")
         if member.node:  # without that file it would come back as a new node
             context.writable(member.server).call("CLUSTER", "SAVECONFIG")
-        users, log = live_users(member.server, name), ServerLog(context, self.host, member.server)
+        users, release = live_users(member.server, name), member.server.release
+        log = ServerLog(context, self.host, member.server)
         try:
             group = yield from (self._as_replica if self.primary else self._alone)(context, group, log)
         except _CommandFailed:
             yield from self._give_the_role_back(context)
             raise
         restarted = group.member(name).server
-        is_same_release = restarted.release == member.server.release
-        if lost := list(lost_logins(users, live_users(restarted, name), with_rights=is_same_release)):
+        if lost := list(lost_access(users, release, live_users(restarted, name), restarted)):
             raise Failure(f"{name} came back without {first_few(lost)}. Put that back with ACL SETUSER, and save it")
         if restarted.release != self.expected:
             raise PlanAgain(f"{name} came back as {restarted.release}")
@@ -126,7 +127,10 @@ class RestartServer(_RestartStep):
             raise Failure(f"{name} could come back as a second primary, since its role cannot be saved: {obstacle}")
         if has_gaps := needs_full_sync(roles_of(context, group), name):
             note_gaps(context, member, primary)
-        group = yield from self._restart(context, group, log)
+        with ExitStack() as held:
+            if member.info.get("aof_enabled") == "1":  # it loads that before it asks its primary
+                yield from save(context, name, held.enter_context(holding_writes(context, member)))
+            group = yield from self._restart(context, group, log)
         if not can_load(release := group.member(name).server.release, primary.server.release):
             raise Failure(
                 f"{name} came back as {release}, which cannot load the dump of {primary.server.release}. Stop it, "
@@ -150,10 +154,10 @@ class RestartServer(_RestartStep):
         if not is_durable(member):
             raise Failure(f"{name} has no replica and saves nothing to disk, so it would come back empty")
         began = time.monotonic()
-        with ExitStack() as held:
-            if _serves(member) and saves_its_data(member):
-                yield from save(context, name, is_held=held.enter_context(holding_writes(context, member)))
-            lasting = sum(int(each["keys"]) - int(each["expires"]) for each in member.server.databases().values())
+        if _serves(member) and saves_its_data(member):
+            lasting = yield from self._save_and_restart(context, group, log)
+        else:
+            lasting = _lasting_keys(member)
             yield from self._restart(context, group, log)
         group = yield from wait_for(context, unsettled)
         yield Tally(no_primary_ms=round((time.monotonic() - began) * 1000) if _serves(member) else 0)
@@ -163,7 +167,33 @@ class RestartServer(_RestartStep):
             keys := max(restarted.server.key_count(), int(restarted.info.get("rdb_last_load_keys_loaded", 0)))
         ) < lasting * 0.99:
             raise Failure(f"{name} came back with {count(keys, 'key')}, and it had {lasting:,} or more{log.quote()}")
+        if rejected := int(restarted.info.get("unexpected_error_replies", 0)):
+            raise Failure(
+                f"{name} has rejected {count(rejected, 'command')} of its AOF, and lacks those writes. Copy its AOF "
+                f"before it is rewritten{log.quote()}"
+            )
+        context.records.remove(restarted.server, _UNVERIFIED)
         return group
+
+    def _save_and_restart(self, context: ApplyContext, group: Group, log: ServerLog) -> Generator[Event, None, int]:
+        """Restart a server that takes no write after its save. Return how many keys without a TTL it had."""
+        name, member = self.host.name, group.member(self.host.name)
+        with holding_writes(context, member) as hold:
+            yield from save(context, name, hold)
+            lasting = _lasting_keys(member)
+            context.records.put(member.server, _UNVERIFIED, self.goal.run_ids[name])
+            hold.is_left_to_lapse = True  # a command that fails or is slow may still end the process
+            try:
+                yield from self._restart(context, group, log)
+            except Failure as failure:
+                if not (hold.is_in_force and _still_runs(member)):
+                    raise
+                raise Failure(
+                    f"{failure}. The restart may still come, so the writes of {name} stay paused for "
+                    f"{PAUSE_MS // 1000} s. A restart after that can lose those that it takes from then on. If none "
+                    "is pending, CLIENT UNPAUSE ends the pause now"
+                ) from None
+        return lasting
 
     def _give_the_role_back(self, context: ApplyContext) -> Iterator[Event]:
         with suppress(Failure, PlanAgain):
@@ -188,12 +218,32 @@ class RestartSentinel(_RestartStep):
         return self._not_restarted(group) or unsettled(group)
 
 
+def unverified_restarts(context: PlanContext, group: Group, goal: RestartGoal) -> Iterator[Finding]:
+    """Yield a warning for each server without a replica that has restarted after its run had ended."""
+    for member in group.live:
+        old = goal.run_ids.get(member.name)
+        if old and old != member.run_id and context.records.get(member.server, _UNVERIFIED) == old:
+            message = (
+                "has restarted, and remedis could not verify its data. If the pause of its writes had ended by then, "
+                "it may have lost those that it took afterwards"
+            )
+            yield Finding("not-checked", "warning", member.name, message)
+
+
+def _lasting_keys(member: Member) -> int:
+    return sum(int(each["keys"]) - int(each["expires"]) for each in member.server.databases().values())
+
+
+def _still_runs(member: Member) -> bool:
+    with suppress(Failure):  # the link refuses a new process
+        return bool(member.server.call("PING"))
+    return False
+
+
 def _follow_again(context: ApplyContext, group: Group, member: Member, primary: Member) -> None:
     """Make a replica of a server that has come back as a primary, unless that would erase what it has taken since."""
     with holding_writes(context, member):
-        statistics = member.server.info("commandstats")
-        called = [name.removeprefix("cmdstat_") for name, line in statistics.items() if not line.startswith("calls=0,")]
-        described = member.server.attempt("COMMAND", "INFO", *called) or ()
+        described = member.server.attempt("COMMAND", "INFO", *member.server.command_calls()) or ()
         if any(command and b"write" in command[2] for command in described):
             raise Failure(
                 f"{member.name} came back as a second primary, and has taken writes that {primary.name} lacks. Both "

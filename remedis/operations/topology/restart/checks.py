@@ -12,6 +12,7 @@ from remedis.framework.context import PlanContext
 from remedis.keyspace.members import Member
 from remedis.server.conf import canonical
 from remedis.server.connection import ReadOnlyServer
+from remedis.server.info import Release
 from remedis.toolkit.config import guard, ledger
 from remedis.toolkit.config.at_start import harms_at_start, needs_restart, return_as_replica
 from remedis.toolkit.config.borrowed import still_borrowed
@@ -30,16 +31,20 @@ from remedis.toolkit.groups.settings import (
     replicas_needed,
     require_defaults,
 )
-from remedis.toolkit.groups.successor import library_count, users_from
+from remedis.toolkit.groups.successor import commands_in_use, library_count, users_from
 
 # With another value of these, the server would not come back as the same member at the same place.
 _PLACE = {"port": "6379", "tls-port": "0", "cluster-enabled": "no", "cluster-config-file": "nodes.conf"}
+# These are renamed away in order to stop the clients that send them.
+_RENAMED_ON_PURPOSE = ("flushall", "flushdb", "keys")
+# Without its RDB preamble, a new AOF is made of these.
+_IN_A_PLAIN_AOF = "select set rpush sadd zadd hmset pexpireat hpexpireat xadd xsetid xgroup xclaim function"
 
 
 def saves_its_data(member: Member) -> bool:
     info = member.server.info("persistence")
     if info.get("aof_enabled") == "1":
-        return info.get("aof_last_write_status") == "ok" and info.get("aof_rewrite_in_progress") == "0"
+        return info.get("aof_last_write_status") == "ok"
     return bool(member.server.setting("save")) and info.get("rdb_last_bgsave_status") == "ok"
 
 
@@ -61,16 +66,23 @@ def check_server(context: PlanContext, group: Group, member: Member, roles: Role
         _require_enough_replicas(group, roles, member, primary)
         _require_lasting_role(context, group, member, primary)
     try:
-        yield from _check_files(context, member, primary)
+        yield from _check_files(context, member, primary, role.next_release)
     except FileAccessError as error:
         _require_nothing_to_lose(member, error, has_the_only_copy=not primary)
         yield Finding("not-checked", "info", member.name, f"its config file was not checked: {error}")
     if not primary and _holds_data(member):
         _require_own_data_file(context, member)
+    has_aof = member.info.get("aof_enabled") == "1"
+    is_saved_first = has_aof if primary else role.serves and saves_its_data(member)
+    command = "BGREWRITEAOF" if has_aof else "BGSAVE"
+    if is_saved_first and member.server.offers("info") and not member.server.offers(command.lower()):
+        raise Failure(f"{member.name} must save its data before its restart, and {command} is renamed away")
+    if primary and is_saved_first:
+        yield Finding("forks", "info", member.name, "forks to write its AOF anew first, and lags behind meanwhile")
     if not primary and role.serves:
-        yield Finding(
-            "downtime", "warning", member.name, "has no replica, so its keys are away until it has loaded them"
-        )
+        message = "has no replica, so its keys are away until it has loaded them"
+        saving = f". Before that it forks for {command}, and writes wait until that has ended"
+        yield Finding("downtime", "warning", member.name, message + saving * is_saved_first)
     elif member.is_primary and not (group.is_cluster or group.sentinels):
         message = "nothing tells its clients of a failover, so their writes fail until it is back and has caught up"
         yield Finding("downtime", "warning", member.name, message)
@@ -111,11 +123,14 @@ def _require_lasting_role(context: PlanContext, group: Group, member: Member, pr
         raise Failure(f"{member.name} could come back as a second primary, since its role cannot be saved: {obstacle}")
 
 
-def _check_files(context: PlanContext, member: Member, primary: Member | None) -> Iterator[Finding]:
+def _check_files(
+    context: PlanContext, member: Member, primary: Member | None, upgrade: Release | None
+) -> Iterator[Finding]:
     files, server = config_files(context, member), member.server
     has_the_only_copy = not primary and _holds_data(member)
     harms = [harm.text for harm in harms_at_start(files, server, has_the_only_copy=has_the_only_copy)]
     harms += _moves(files, member)
+    harms += _lost_commands(files, member, primary)
     if not primary and not has_its_role_saved(context, member):
         harms += [harm.text for harm in return_as_replica(files)]
     if not primary and _needs_replicas_at_start(files, member):
@@ -125,7 +140,7 @@ def _check_files(context: PlanContext, member: Member, primary: Member | None) -
         )
     if harms:
         raise Failure(f"{member.name} is not restarted with its files as they are: {harms[0]}")
-    _require_lasting_logins(files, member, primary)
+    _require_lasting_logins(files, member, primary, upgrade)
     yield from _check_settings(context, files, member)
 
 
@@ -138,13 +153,45 @@ def _moves(files: ConfigFiles, member: Member) -> Iterator[str]:
             yield f"it has `{name} {settings[name]}`, and would come back with `{name} {value}`"
 
 
+def _lost_commands(files: ConfigFiles, member: Member, primary: Member | None) -> Iterator[str]:
+    """Yield the harm of each rename-command line that takes away a command which is needed."""
+    lines = [*files.as_first_read.all("rename-command"), *files.command_line.all("rename-command")]
+    if not (renamed := sorted({line.arguments[0].lower() for line in lines if line.arguments})):
+        return
+    server = member.server
+    used = set(commands_in_use(primary or member)).difference(() if primary else _RENAMED_ON_PURPOSE)
+    has_plain_aof = server.setting("appendonly") == "yes" and server.setting("aof-use-rdb-preamble") == "no"
+    for name in renamed:
+        if name in used and server.offers(name):
+            yield (
+                f"they rename {name.upper()}, which clients have used. If none needs it any more, run CONFIG "
+                f"RESETSTAT on {(primary or member).name}"
+            )
+        if has_plain_aof and name in _IN_A_PLAIN_AOF.split():
+            yield (
+                f"they rename {name.upper()}, so it might not load its AOF. Run `remedis harden --only --set "
+                "aof-use-rdb-preamble=yes` first"
+            )
+
+
 def _needs_replicas_at_start(files: ConfigFiles, member: Member) -> bool:
     needed, lag = files.at_start("min-replicas-to-write") or "0", files.at_start("min-replicas-max-lag")
     return needed != "0" and lag != "0" and (not member.node or bool(member.node.ranges))
 
 
-def _require_lasting_logins(files: ConfigFiles, member: Member, primary: Member | None) -> None:
-    if lost := unsaved_logins(member.server, member.name, files.users_at_start()):
+def _gives_channels(files: ConfigFiles, server: ReadOnlyServer, upgrade: Release | None) -> bool:
+    """Return whether a user whose rules name no channel will have all. From 7.0 on, by default it has none."""
+    value = files.at_start("acl-pubsub-default")
+    if not value and files.arguments is None and not upgrade:  # an unread command line may name it
+        value = server.setting("acl-pubsub-default")
+    return value.lower() == "allchannels" if value else (upgrade or server.release).version < (7,)
+
+
+def _require_lasting_logins(
+    files: ConfigFiles, member: Member, primary: Member | None, upgrade: Release | None
+) -> None:
+    gives_channels = _gives_channels(files, member.server, upgrade)
+    if lost := unsaved_logins(member.server, member.name, files.users_at_start(), gives_channels=gives_channels):
         save = "ACL SAVE" if member.server.setting("aclfile") else "CONFIG REWRITE"
         raise Failure(
             f"{member.name} would lose {first_few(lost)}, which its files lack, so clients or replicas would be "

@@ -12,7 +12,13 @@ from remedis.framework.events import Event
 from remedis.framework.operation import Order
 from remedis.framework.steps import Action, Actions
 from remedis.inventory.host import Host
-from remedis.operations.topology.restart.actions import RestartSentinel, RestartServer, refusing_writes, unsettled
+from remedis.operations.topology.restart.actions import (
+    RestartSentinel,
+    RestartServer,
+    refusing_writes,
+    unsettled,
+    unverified_restarts,
+)
 from remedis.operations.topology.restart.checks import check_server, is_durable, require_quorum, require_sentinel_quorum
 from remedis.operations.topology.restart.goal import RestartGoal, answering, released_records
 from remedis.toolkit.config.restart_command import require_own_command, restart_script
@@ -31,6 +37,7 @@ from remedis.toolkit.groups.persistence import SaveRoles
 from remedis.toolkit.groups.picture import Group
 from remedis.toolkit.groups.planner import (
     Reboot,
+    Repoint,
     Resync,
     Roles,
     Transition,
@@ -76,6 +83,7 @@ class Restart(GroupOperation):
         if is_resumed and context.job.plans == 1:
             message = f"goes on with a restart that was cut off; {count(len(goal.run_ids) - len(left), 'server')} done"
             yield Finding("resumed", "info", context.host.name, f"{message} already")
+        yield from unverified_restarts(context, group, goal)
         for name in left:
             require_own_command(context, context.fleet.host(name), servers[name])
         # A node that was cut off in the middle of its full sync stands alone for now.
@@ -143,7 +151,10 @@ def _transitions(group: Group, roles: Roles, goal: RestartGoal, left: Sequence[s
     now = roles_after(roles, *plan)
     # Clients that know one address need their primary back.
     if goal.primary and now[goal.primary].primary:
-        plan += plan_promotion(now, goal.primary)
+        # The stand-in keeps the replicas that it had before, so that a chain stays one.
+        chained = roles.keys() - goal.regrouped if goal.regrouped else set()
+        way_back = plan_promotion(now, goal.primary)
+        plan += [each for each in way_back if not (isinstance(each, Repoint) and each.replica in chained)]
     return plan
 
 
