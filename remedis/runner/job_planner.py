@@ -95,6 +95,7 @@ class JobPlanner:
                         names = ", ".join(peer.name for peer in answer)
                         message = f"a Sentinel; {host.sentinel_service} is on {names}"
                         yield Result(self._assigned[host].task(), host.name, "skipped", message, same_as=answer[0].name)
+        self._merge_unsynced_replicas()
         while self._groups:
             yield from self._jobs_of_group(next(iter(self._groups)))
         yield from map(self._not_found, self._misleading)
@@ -155,6 +156,16 @@ class JobPlanner:
         size = len(member.nodes) if member.nodes and not by_server else _expected_size(group, by_server)
         if size is not None and len({other.run_id for other in group}) >= size:
             yield from self._jobs_of_group(identity)
+
+    def _merge_unsynced_replicas(self) -> None:
+        """Put a replica in the group of its primary, whose replication id it takes only with its first sync."""
+        homes = {member.name: group for group in self._groups.values() for member in group if member.is_primary}
+        for identity, (member, *others) in list(self._groups.items()):
+            is_alone = not (others or member.nodes or member.is_primary)
+            is_unsynced = is_alone and member.replication.get("master_link_status") != "up"
+            is_by_group = self._assigned[member.host].behaviour.scope is Scope.GROUP
+            if is_unsynced and is_by_group and (home := homes.get(member.primary(self._fleet).name)):
+                home += self._groups.pop(identity)
 
     def _jobs_of_group(self, identity: str) -> Iterator[JobSpec | Result]:
         group = sorted(self._groups.pop(identity), key=lambda member: self.positions[member.host.name])

@@ -339,8 +339,10 @@ def test_it_waits_for_a_replica_whose_sync_has_not_begun(sandbox):
     fleet.servers[0].call("CONFIG", "SET", "repl-diskless-sync", "yes")
     fleet.servers[0].call("CONFIG", "SET", "repl-diskless-sync-delay", 6)
     fleet.replica.stop()
+    wait_until(lambda: client(fleet.servers[0]).info("replication")["connected_slaves"] == 0, "it is gone")
     (fleet.replica.folder / "dump.rdb").unlink(missing_ok=True)
     fleet.replica.start()
+    wait_until(lambda: client(fleet.servers[0]).info("replication")["connected_slaves"] == 1, "it asks for a sync")
     with Supervisor(fleet.servers):
         outcome = fleet.run("restart", "--check")
     assert outcome.code == 0, outcome.text
