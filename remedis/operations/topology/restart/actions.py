@@ -186,7 +186,7 @@ class RestartServer(_RestartStep):
             try:
                 yield from self._restart(context, group, log)
             except Failure as failure:
-                if not (hold.is_in_force and _still_runs(member)):
+                if isinstance(failure, TransientError) or not (hold.is_in_force and _still_runs(member)):
                     raise
                 raise Failure(
                     f"{failure}. The restart may still come, so the writes of {name} stay paused for "
