@@ -1,18 +1,16 @@
 """Whom a change of users or passwords would lock out. Open connections outlive it, so the harm shows only later."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property
 
-from remedis.core.errors import FileAccessError
 from remedis.framework.context import PlanContext
 from remedis.keyspace.members import Member
 from remedis.toolkit.activity.clients import read_clients
-from remedis.toolkit.config.files import ConfigFiles
 from remedis.toolkit.config.logins import DEFAULT_USER, User, Users, live_users, lost_logins, refused_login
 from remedis.toolkit.config.rights import Rights, Vocabulary
 from remedis.toolkit.config.risks import password_hash
+from remedis.toolkit.groups.persistence import saved_sentinel_lines
 from remedis.toolkit.groups.picture import Group
 from remedis.toolkit.groups.sentinels import Sentinel
 
@@ -142,16 +140,12 @@ def _sentinel_lockouts(context: PlanContext, group: Group, target: _Target) -> I
 
 
 def _saved_login(context: PlanContext, sentinel: Sentinel) -> tuple[str, str] | None:
-    """Return its auth-user and auth-pass. A Sentinel tells nobody these, but keeps its config file up to date."""
-    with suppress(FileAccessError):
-        if sentinel.connection and sentinel.host.file_access:
-            lines = ConfigFiles(context.on(sentinel.host), sentinel.server).load().all("sentinel")
-            saved = {
-                words[0].lower(): words[-1] for line in lines if (words := line.arguments)[1:2] == [sentinel.service]
-            }
-            password = saved.get("auth-pass", "")
-            return (password and saved.get("auth-user")) or DEFAULT_USER, password
-    return None
+    """Return its auth-user and auth-pass, or None if its file cannot be read."""
+    if (lines := saved_sentinel_lines(context, sentinel)) is None:
+        return None
+    saved = {words[0].lower(): words[-1] for words in lines if words[1:2] == [sentinel.service]}
+    password = saved.get("auth-pass", "")
+    return (password and saved.get("auth-user")) or DEFAULT_USER, password
 
 
 def _lets_in(user: User | None, passwords: Sequence[str | None]) -> bool:

@@ -14,6 +14,7 @@ from remedis.toolkit.config import risks
 from remedis.toolkit.config.borrowed import rewrite_config
 from remedis.toolkit.config.edits import Draft
 from remedis.toolkit.config.files import ConfigFiles
+from remedis.toolkit.groups.sentinels import Sentinel
 from remedis.toolkit.groups.survey import look
 
 
@@ -104,4 +105,16 @@ def _edit_files(context: ApplyContext, member: Member) -> str | None:
         for path, text in draft.texts().items():
             machine.back_up(path, hidden=False)
             files.write(machine, path, text, expected=configuration.texts[path])
+    return None
+
+
+def saved_sentinel_lines(context: PlanContext, sentinel: Sentinel) -> list[list[str]] | None:
+    """Return the words after `sentinel` in each such line of its file, or None if that cannot be read.
+
+    No command shows a Sentinel's login or its renamed commands, but it keeps its config file up to date.
+    """
+    with suppress(FileAccessError):
+        if sentinel.connection and sentinel.host.file_access:
+            configuration = ConfigFiles(context.on(sentinel.host), sentinel.server).load()
+            return [line.arguments for line in configuration.all("sentinel")]
     return None

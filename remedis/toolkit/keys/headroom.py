@@ -21,7 +21,10 @@ class Memory:
 
     @classmethod
     def of(cls, server: ReadOnlyServer) -> "Memory":
-        info = server.info("memory")
+        return cls.from_info(server.info("memory"))
+
+    @classmethod
+    def from_info(cls, info: dict[str, str]) -> "Memory":
         used = int(info.get("used_memory", 0)) - int(info.get("mem_not_counted_for_evict", 0))
         return cls(used, int(info.get("maxmemory", 0)), info.get("maxmemory_policy", "noeviction"))
 

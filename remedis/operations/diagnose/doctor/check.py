@@ -52,8 +52,12 @@ class CheckContext:
         return self.member.is_primary
 
     @cached_property
+    def memory_info(self) -> dict[str, str]:
+        return self.server.info("memory")
+
+    @cached_property
     def memory(self) -> Memory:
-        return Memory.of(self.server)
+        return Memory.from_info(self.memory_info)
 
     @cached_property
     def clients(self) -> list[Client]:

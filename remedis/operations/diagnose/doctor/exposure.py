@@ -98,7 +98,7 @@ def memory_limit(check: CheckContext) -> Iterator[Event]:
     used = check.memory.used
     if check.memory.limit or used < _WORTH_A_LIMIT:
         return
-    room, whose = int(check.server.info("memory").get("total_system_memory", 0)), "machine"
+    room, whose = int(check.memory_info.get("total_system_memory", 0)), "machine"
     if (container := _container_limit(check)) and (container < room or not room):
         room, whose = container, "container"
     if not room:

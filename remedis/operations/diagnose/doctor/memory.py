@@ -33,7 +33,7 @@ class Part(NamedTuple):
 
 
 def scripts(check: CheckContext) -> Iterator[Event]:
-    footprint = Footprint.of(check.server.info("memory"))
+    footprint = Footprint.of(check.memory_info)
     check.metrics["cached_scripts"] = footprint.script_count
     if footprint.script_count >= _MANY_SCRIPTS or (
         footprint.script_count > 100 and footprint.matters(footprint.scripts)
@@ -46,7 +46,7 @@ def scripts(check: CheckContext) -> Iterator[Event]:
 
 
 def fragmentation(check: CheckContext) -> Iterator[Event]:
-    footprint = Footprint.of(check.server.info("memory"))
+    footprint = Footprint.of(check.memory_info)
     # The Lua engine's memory is in the process, and not in used_memory.
     waste = (
         min(footprint.waste, footprint.fragmented) if footprint.has_jemalloc else footprint.waste - footprint.scripts
@@ -67,7 +67,7 @@ def fragmentation(check: CheckContext) -> Iterator[Event]:
 def account(check: CheckContext) -> Iterator[Event]:
     usage = check.memory
     check.metrics |= {"memory_used_bytes": usage.used, "memory_limit_bytes": usage.limit}
-    parts = _parts(check, check.server.info("memory"))
+    parts = _parts(check, check.memory_info)
     yield Table("memory", {"part": "text", "size": "bytes"}, [[part.name, part.size] for part in parts])
     if not usage.limit or usage.used < usage.limit * _NEARLY_FULL:
         return

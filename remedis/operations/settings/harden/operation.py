@@ -154,10 +154,8 @@ class Harden(Operation[HardenWork]):
         self, context: PlanContext, goals: list[Goal], live: dict[str, str]
     ) -> Iterator[Step[HardenWork] | Event]:
         goals = [*goals, *self._masterauth_goal(context)]
-        live |= read_live(
-            context.server, [goal.name for goal in goals if goal.name not in live and not guard.user_of(goal.name)]
-        )
-        live |= read_live(context.server, [goal.name for goal in goals if guard.user_of(goal.name)])
+        unread = [goal.name for goal in goals if goal.name not in live or guard.user_of(goal.name)]
+        live |= read_live(context.server, unread)
         goals, file_only = yield from self._split_by_restart(context, goals, live)
         differing = [goal for goal in goals if not goal.met_by(live[goal.name])]
         require_no_lockout(context, differing, self.set, only=self.only)

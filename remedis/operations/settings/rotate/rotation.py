@@ -10,18 +10,16 @@ A user without a password takes any password that comes with its name. It needs 
 
 import re
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
 
-from remedis.core.errors import Failure, FileAccessError, TransientError, UsageError
+from remedis.core.errors import Failure, TransientError, UsageError
 from remedis.core.results import Change
 from remedis.framework.context import PlanContext
 from remedis.framework.steps import Action
 from remedis.inventory.host import Host
 from remedis.keyspace.members import Member
 from remedis.operations.settings.rotate.actions import MoveReplica, TellSentinel, change_of, goals_of
-from remedis.server.conf import directives_in
 from remedis.server.connection import ReadOnlyServer
 from remedis.server.info import as_dict
 from remedis.toolkit.activity.clients import read_clients
@@ -32,7 +30,7 @@ from remedis.toolkit.config.live import read_live
 from remedis.toolkit.config.logins import DEFAULT_USER, User, live_users
 from remedis.toolkit.config.risks import password_hash
 from remedis.toolkit.config.users import ChangeUsers, Persist, ServerUsers, describe
-from remedis.toolkit.groups.persistence import config_files
+from remedis.toolkit.groups.persistence import config_files, saved_sentinel_lines
 from remedis.toolkit.groups.picture import Group
 from remedis.toolkit.groups.sentinels import Sentinel
 
@@ -193,16 +191,10 @@ class Rotation:
         return {setting: (live[setting], value) for setting, value in wanted.items() if live[setting] != value}
 
     def _saved_logins(self, sentinel: Sentinel) -> dict[tuple[str, str], str] | None:
-        """Return auth-user and auth-pass by service, if its file can be read. No command shows them."""
-        about = sentinel.server.about
-        with suppress(FileAccessError):
-            if sentinel.host.file_access and (machine := self._context.machine_of(sentinel.host)).runs(about):
-                text = machine.read(about["config_file"]).decode(errors="surrogateescape")
-                lines = [
-                    line.arguments for line in directives_in(text, about["config_file"]) if line.name == "sentinel"
-                ]
-                return {(words[0].lower(), words[1]): words[2] for words in lines if len(words) == 3}
-        return None
+        """Return auth-user and auth-pass by service, or None if its file cannot be read."""
+        if (lines := saved_sentinel_lines(self._context, sentinel)) is None:
+            return None
+        return {(words[0].lower(), words[1]): words[2] for words in lines if len(words) == 3}
 
     def _seen_user(self, sentinel: Sentinel) -> str:
         """Return the user that the servers see a Sentinel logged in as."""

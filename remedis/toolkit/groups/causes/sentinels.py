@@ -9,10 +9,9 @@ from remedis.core.text import count, first_few
 from remedis.framework.context import PlanContext
 from remedis.inventory.host import is_port
 from remedis.keyspace.members import Member, address_in
-from remedis.toolkit.config.files import ConfigFiles
 from remedis.toolkit.groups.causes.cause import Cause
 from remedis.toolkit.groups.causes.roles import hidden_server
-from remedis.toolkit.groups.persistence import config_files
+from remedis.toolkit.groups.persistence import config_files, saved_sentinel_lines
 from remedis.toolkit.groups.picture import Group
 from remedis.toolkit.groups.sentinels import Entry, Sentinel, is_down
 
@@ -134,12 +133,7 @@ def _renames_of(member: Member, context: PlanContext) -> dict[str, str]:
 
 def _renames_lacking(sentinel: Sentinel, renames: dict[str, set[str]], context: PlanContext) -> list[str]:
     """Return the commands that a Sentinel would send by a wrong name. Only its file shows that."""
-    with suppress(FileAccessError):
-        if renames and sentinel.host.file_access:
-            lines = [
-                line.arguments
-                for line in ConfigFiles(context.on(sentinel.host), sentinel.server).load().all("sentinel")
-            ]
-            used = {words[2].upper(): words[3] for words in lines if words[:2] == ["rename-command", sentinel.service]}
-            return [name for name, new in renames.items() if name not in used or new - {"", used[name]}]
+    if renames and (lines := saved_sentinel_lines(context, sentinel)) is not None:
+        used = {words[2].upper(): words[3] for words in lines if words[:2] == ["rename-command", sentinel.service]}
+        return [name for name, new in renames.items() if name not in used or new - {"", used[name]}]
     return []
