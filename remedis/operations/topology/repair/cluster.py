@@ -57,6 +57,9 @@ def reunite(_: Cause, case: Case) -> Actions:
         yield Finding("replica-ahead", "warning", rescue.primary, message)
         yield rescue.as_step()
         _swap_roles(case, rescue.primary, rescue.replica)
+    if missing_link(cluster.live) and len(cluster.primaries) < len(cluster.live):
+        message = "may elect replicas while its nodes meet, once those are in sync. `failover` gives the roles back"
+        yield Finding("roles-may-change", "info", "the cluster", message)
     yield Meet().as_step()
     case.roles |= {member.name: replace(case.roles[member.name], healthy=True) for member in cluster.live}
 
