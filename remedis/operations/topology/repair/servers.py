@@ -9,7 +9,7 @@ from remedis.core.errors import Failure, FileAccessError, TransientError
 from remedis.core.results import Change, Finding
 from remedis.core.text import HIDDEN, count
 from remedis.framework.context import ApplyContext
-from remedis.framework.events import Effect, Event
+from remedis.framework.events import Effect, Event, Tally
 from remedis.framework.steps import Action, Actions
 from remedis.inventory.host import Host
 from remedis.keyspace.members import Member
@@ -96,6 +96,7 @@ def mend_and_start(cause: Cause, case: Case) -> Actions:
     if not (obstacle or restart_script(member.host)):
         obstacle = "the inventory has no redis_service or redis_restart_command for it. Start it as usual"
     if obstacle:
+        yield Tally(causes=1 if damage else 0)
         raise Failure(f"with a sound AOF it can start, but remedis does not start it: {obstacle}")
     require_own_command(case.context, member.host, None)
     yield Start(member.host).as_step()
