@@ -64,6 +64,9 @@ class Node:
         address, port = self.place[:2]
         options = {"protocol": 2, "retry": Retry(NoBackoff(), 0), "socket_timeout": 30, **self.login, **options}
         options["driver_info"] = None  # looking up its own version costs redis-py more than connecting
+        if options.get("ssl") and not options.get("password"):
+            # Without a first request, redis-py takes the session tickets of TLS 1.3 for a stray reply.
+            options["client_name"] = "test"
         return redis.Redis(address, port, **options)
 
     @cached_property
