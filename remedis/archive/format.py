@@ -117,7 +117,8 @@ def page_record(saved: SavedPage, source: str, db: int) -> dict[str, Any]:
 
 def parse_page(line: bytes) -> SavedPage:
     record = json.loads(line)
-    keys, items = as_bytes(record["keys"]), record["items"]
+    keys = as_bytes(record["keys"])
+    items = record["items"]
     values = as_bytes(items) if record["type"] == "string" else list(map(as_bytes, items))
     page = KeyPage(record["type"], keys, values, record.get("expires_at") or [0] * len(keys))
     return SavedPage(record["n"], page, [int(digest, 16) for digest in record.get("replaced_by", ())] or None)

@@ -142,13 +142,15 @@ class ArchiveReader:
         self.sections: dict[int, Section] = {}
         index.executescript(_SCHEMA)
         verifier = Verifier(file, path)
-        section, task = Section(0, "", 0.0), ""
+        section = Section(0, "", 0.0)
+        task = ""
         names: dict[str, ArchiveSource] = {}
         for offset, record in verifier:
             match record["record"]:
                 case "run":
                     started = datetime.fromisoformat(record["started"]).timestamp()
-                    section, task = Section(section.number + 1, record.get("id", ""), started), record["task"]
+                    section = Section(section.number + 1, record.get("id", ""), started)
+                    task = record["task"]
                     self.identity = self.identity or record["started"]
                     self.sections[section.number] = section
                 case "source":
@@ -185,7 +187,8 @@ class ArchiveReader:
     def pages(self, sources: list[str], db: int, only: RunPart | None = None) -> Iterator[ArchivedPage]:
         for entry in self._page_entries(sources):
             if entry.db == db and (not only or only.covers(entry)):
-                saved, left_out = parse_page(self._line(entry.offset)), self._left_out(entry)
+                saved = parse_page(self._line(entry.offset))
+                left_out = self._left_out(entry)
                 indexes = range(entry.keys)
                 wanted = [index for index in indexes if saved.number_of(index) not in left_out] if left_out else indexes
                 yield ArchivedPage(entry, saved, wanted)
@@ -227,7 +230,8 @@ class ArchiveReader:
         return parse_batch(self._line(part.offset))
 
     def _index_batch(self, record: dict[str, Any], offset: int, size: int, section: Section, task: str) -> None:
-        empties, key = record.get("empties", False), to_bytes(record["key"])
+        empties = record.get("empties", False)
+        key = to_bytes(record["key"])
         replaced_by = int(record["replaced_by"], 16) if "replaced_by" in record else None
         part = Part(
             number=record["n"],
@@ -270,11 +274,9 @@ class ArchiveReader:
         index.execute("CREATE INDEX by_hash ON name (hash)")
         for number, listed in index.execute(_SHARED_NAMES):
             entry = PageEntry(*index.execute("SELECT * FROM page WHERE n = ?", [number]).fetchone())
-            saved, shared, left_out = (
-                parse_page(self._line(entry.offset)),
-                set(json.loads(listed)),
-                self._left_out(entry),
-            )
+            saved = parse_page(self._line(entry.offset))
+            shared = set(json.loads(listed))
+            left_out = self._left_out(entry)
             for place, key in enumerate(saved.page.keys):
                 if _hash(key) in shared and saved.number_of(place) not in left_out and self._is_shared(entry, key):
                     self._insert(self._part(entry, saved, place), entry.source, entry.db, key)

@@ -52,7 +52,9 @@ class ArchiveWriter:
                 self._note_settled(record["removed"] + record["kept"])
         # A release that knows only version 1 would pass over a page in such a file without a word.
         self.takes_pages = verifier.version > 1
-        self._size, self._checksum, self._finished = verifier.size, verifier.checksum, verifier.finished
+        self._size = verifier.size
+        self._checksum = verifier.checksum
+        self._finished = verifier.finished
         if os.fstat(file.fileno()).st_size > self._size:
             file.truncate(self._size)  # half a line was never synced, so its data never left the server
         if not self._size:
@@ -138,13 +140,17 @@ class ArchiveWriter:
                 self._append([{"record": "end"}], sync=True)
 
     def _append(self, records: Sequence[dict[str, Any]], *, sync: bool) -> list[int]:
-        lines, offsets, checksum, size = [], [], self._checksum, self._size
+        lines = []
+        offsets = []
+        checksum = self._checksum
+        size = self._size
         for record in records:
             line, checksum = seal(record, checksum)
             lines.append(line)
             offsets.append(size)
             size += len(line)
-        data, descriptor = memoryview(b"".join(lines)), self._file.fileno()
+        data = memoryview(b"".join(lines))
+        descriptor = self._file.fileno()
         self._require_in_place(self._size)
         try:
             while data:
@@ -159,7 +165,9 @@ class ArchiveWriter:
                 "make room, and run again with the same file."
             ) from None
         self._require_in_place(size)
-        self._checksum, self._size, self._finished = checksum, size, False
+        self._checksum = checksum
+        self._size = size
+        self._finished = False
         return offsets
 
     def _require_in_place(self, size: int) -> None:

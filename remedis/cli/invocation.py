@@ -45,7 +45,8 @@ class RemedisTask(Task[Any]):
         def body(context: Context, /, **values: Any) -> None:
             _run(name, context, json.loads(values[_VALUES]) if _VALUES in values else _by_field(values))
 
-        body.__name__, body.__doc__ = name, summary
+        body.__name__ = name
+        body.__doc__ = summary
         super().__init__(body, positional=[], auto_shortflags=False)
 
     def get_arguments(self, ignore_unknown_help: bool | None = None) -> list[Argument]:
@@ -100,7 +101,8 @@ def _read_command_line(program: Program) -> None:
     if getattr(program, "read_by_remedis", False):
         return
     program.read_by_remedis = True  # type: ignore[attr-defined]
-    root, words = program.collection, list(program.core.unparsed)
+    root = program.collection
+    words = list(program.core.unparsed)
     asked_about = program.args.help.value
     named = [root[word].name for word in (str(asked_about), *words) if _is_ours(root, word)]
     if program.args.list.value or set(named) - set(registry.BUILT_IN):

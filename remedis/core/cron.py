@@ -54,7 +54,8 @@ def portable(expression: str, *, for_kubernetes: bool) -> str:
 
     Debian's cron has no `5/15`, and Kubernetes no Sunday as 7, so fields that use more than digits are spelt out.
     """
-    cron, fields = parse_cron(expression), normal_form(expression).split()
+    cron = parse_cron(expression)
+    fields = normal_form(expression).split()
     if for_kubernetes and cron.day_and and "*" not in (fields[2], fields[4]):
         raise ValueError("Kubernetes reads a step in the day together with a weekday otherwise than cron does")
     # Spelt out, such a field would lose the * that makes cron ask for both the day and the weekday.

@@ -152,7 +152,9 @@ class _Builder:
         return value
 
     def value(self, event: Any, depth: int, unsafe: bool = False) -> Any:
-        kind, size_before, deepest_before = _kind(event), self.size, self.deepest
+        kind = _kind(event)
+        size_before = self.size
+        deepest_before = self.deepest
         if kind == "Alias":
             if event.anchor not in self.anchors:
                 raise self.error(event, "an alias without an anchor; quote text that starts with *")
@@ -191,7 +193,8 @@ class _Builder:
                 continue
             if key in mapping:
                 self.doubt(event, f"{key} is already set on line {mapping.lines[key]}", "; the later one wins")
-            mapping[key], mapping.lines[key] = value, event.start_mark.line + 1
+            mapping[key] = value
+            mapping.lines[key] = event.start_mark.line + 1
         for source in merged:
             if not isinstance(source, Map):
                 raise self.error(start, "<< merges mappings only")

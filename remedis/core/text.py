@@ -78,7 +78,8 @@ def command_line(task: str, /, *positional: str, **flags: object) -> CommandLine
                 text = show(value) if isinstance(value, bytes) else str(value)
                 words.append(flag + ("=" if text.startswith("-") else " ") + shlex.quote(text))
     line = CommandLine(" ".join(words))
-    line.task, line.flags = task, given
+    line.task = task
+    line.flags = given
     return line
 
 

@@ -45,9 +45,12 @@ def replay(presenter: Presenter) -> None:
 
 
 def _submit_during_a_stall(node: LocalServer, key: bytes) -> int:
-    staller, first, retry = node.connect().wire(), node.connect().wire(), node.connect()
+    staller = node.connect().wire()
+    first = node.connect().wire()
+    retry = node.connect()
     retry.wire()
-    trial, fastest = 200_000, float("inf")
+    trial = 200_000
+    fastest = float("inf")
     for _ in range(5):
         node.call("EVAL", _BUSY, 0, trial)
         fastest = min(fastest, node.client.spent)

@@ -77,7 +77,8 @@ class Inventory:
         members = {}
         memberships = 0
         for name in self.groups:
-            family, seen = [name], {name}
+            family = [name]
+            seen = {name}
             for group in family:
                 new = [child for child in children[group] if child not in seen]
                 family += new

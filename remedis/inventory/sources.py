@@ -115,7 +115,8 @@ class _IniReader:
 
     def __init__(self, inventory: Inventory) -> None:
         self._inventory = inventory
-        self._group, self._kind = "ungrouped", "hosts"
+        self._group = "ungrouped"
+        self._kind = "hosts"
         self._declared = set(inventory.groups)
         self._mentioned: dict[str, str] = {}  # groups that must be declared somewhere, and where they were named
         # A child joins its parents when it is declared, which sets the order of their hosts.
@@ -124,7 +125,8 @@ class _IniReader:
     def read(self, text: str, path: Path) -> None:
         readers = {"hosts": self._host, "vars": self._variable, "children": self._child}
         for number, raw in enumerate(io.StringIO(text), 1):
-            line, place = raw.strip(), f"{path}:{number}"
+            line = raw.strip()
+            place = f"{path}:{number}"
             if not line or line[0] in "#;":
                 continue
             if len(line) > MAX_LINE:
@@ -142,7 +144,8 @@ class _IniReader:
     def _section(self, group: str, kind: str, place: str) -> None:
         if kind not in ("hosts", "vars", "children"):
             raise UsageError(f"{place}: a section is [group], [group:vars] or [group:children]")
-        self._group, self._kind = group, kind
+        self._group = group
+        self._kind = kind
         self._inventory.group(group)
         if kind == "vars":
             self._mentioned.setdefault(group, place)

@@ -74,7 +74,8 @@ def run_conditionally(keyspace: Keyspace, changes: Sequence[ConditionalWrite]) -
 
 def run_spaced(keyspace: Keyspace, changes: Sequence[ConditionalWrite], interval: float) -> list[Replies]:
     """Send changes to one key as a script each, `interval` seconds apart, without waiting for each reply."""
-    key, budget = changes[0].key, keyspace.session.budget
+    key = changes[0].key
+    budget = keyspace.session.budget
     scripts = [as_script([key], [script_arguments(change.guards, change.writes)], budget) for change in changes]
     replies = keyspace.writable(keyspace.primary_of(key)).write_spaced(scripts, interval, allow=("MOVED", "ASK"))
     return [reply[0] if isinstance(reply, list) and isinstance(reply[0], list) else None for reply in replies]
@@ -186,7 +187,8 @@ def _transact(keyspace: Keyspace, changes: list[ConditionalWrite]) -> list[Repli
 
 
 def _transaction_on(keyspace: Keyspace, key: bytes) -> Transaction:
-    server, asking = keyspace.primary_of(key), False
+    server = keyspace.primary_of(key)
+    asking = False
     if keyspace.is_cluster:
         (answer,) = server.pipeline([("EXISTS", key)], allow=("MOVED", "ASK"))
         if isinstance(answer, ErrorReply):

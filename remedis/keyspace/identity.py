@@ -74,7 +74,9 @@ class KeyspaceIdentity:
     @classmethod
     def of_server(cls, server: ReadOnlyServer) -> Self:
         """Return the identity of one server, for what it does not share with its replicas, such as settings."""
-        about, address, now = server.about, _address(server.endpoint), time.time()
+        about = server.about
+        address = _address(server.endpoint)
+        now = time.time()
         uptime = about.get("uptime_in_seconds", "")
         # The server counts whole seconds, so it may have started up to one later.
         running_since = server.link.connected_at - int(uptime) + 1 if uptime.isdigit() else 0.0

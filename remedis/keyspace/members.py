@@ -199,7 +199,8 @@ class _Directory:
     def find(
         self, fleet: Fleet, namer: Host, address: Address, is_it: Callable[[Member], bool], taken: Collection[Host] = ()
     ) -> Host:
-        guess, excluded = fleet.locate(namer, *address), {namer.name, *(host.name for host in taken)}
+        guess = fleet.locate(namer, *address)
+        excluded = {namer.name, *(host.name for host in taken)}
         if guess.listed and guess.name not in excluded:
             return guess
         listed = [host for host in fleet.usable if host.name not in excluded and not host.sentinel_service]

@@ -62,7 +62,8 @@ class ReplicaConfirmation:
             return
         if not self._confirmed_by_wait():
             self._await_offset()
-        self._writes, self._connections = primary.link.writes, primary.link.connections
+        self._writes = primary.link.writes
+        self._connections = primary.link.connections
 
     def have_reached(self, position: StreamPosition, *, ask_them: bool = True) -> bool:
         """Return whether all have the stream up to there. The primary hears that from them only once a second."""
@@ -78,7 +79,8 @@ class ReplicaConfirmation:
             return False
 
     def _confirmed_by_wait(self) -> bool:
-        primary, expected = self._primary, len(self._replicas)
+        primary = self._primary
+        expected = len(self._replicas)
         if primary.link.connections != self._connections:
             return False
         confirmed = primary.attempt("WAIT", expected, _TIMEOUT_MS)
@@ -89,7 +91,8 @@ class ReplicaConfirmation:
     def _await_offset(self) -> None:
         info = self._primary.info("replication")
         position = StreamPosition(info.get("master_replid", ""), int(info["master_repl_offset"]))
-        started, can_prompt = time.monotonic(), True
+        started = time.monotonic()
+        can_prompt = True
         while not self.have_reached(position, ask_them=not can_prompt):
             waited = time.monotonic() - started
             if waited > _TIMEOUT_MS / 1000 + _ACK_PERIOD:

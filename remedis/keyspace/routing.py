@@ -89,7 +89,8 @@ class Router:
                 self.has_open_slots |= bool(own.migrating or own.importing)
                 for first, last in shard.node.ranges:
                     self._owners[first : last + 1] = [primary] * (last - first + 1)
-        self.topology, self.primaries = topology, primaries
+        self.topology = topology
+        self.primaries = primaries
         self._replication.clear()
         self.fingerprint = [
             (primary.about.get("run_id"), shard.node and shard.node.ranges)

@@ -27,7 +27,8 @@ class ScanReply(NamedTuple):
 
 def scan_server(server: ReadOnlyServer, match: bytes, limit: int, start: int = 0) -> Iterator[ScanReply]:
     batches = server.session.batches(limit=limit)
-    count, visited = batches.size, 0
+    count = batches.size
+    visited = 0
     reply = server.ask_ahead("SCAN", start, "MATCH", match, "COUNT", count)
     while True:
         with batches.batch() as batch:

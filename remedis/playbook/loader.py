@@ -162,14 +162,16 @@ def _with_short_names(source: Map) -> Map:
     short = Map(source.path, source.line)
     for key, value in source.items():
         name = key.removeprefix("ansible.builtin.")
-        short[name], short.lines[name] = value, source.lines[key]
+        short[name] = value
+        short.lines[name] = source.lines[key]
     return short
 
 
 def _file_name(source: Map, keyword: str) -> str:
     if isinstance(source[keyword], Map):
         require_known(source[keyword], ("file",), f"{keyword} has no option")
-        source, keyword = source[keyword], "file"
+        source = source[keyword]
+        keyword = "file"
     if not (name := text_of(source, keyword)):
         raise UsageError(f"{source.place(keyword)}: {keyword} needs the name of a file")
     return name

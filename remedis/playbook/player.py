@@ -120,7 +120,8 @@ class Player:
 
     def _include(self, play: Play, include: Include, hosts: Sequence[Host], arguments: IncludeArguments) -> Failures:
         """Run an include. Hosts that include the same file with the same item go through it together."""
-        engine, step = self._engine, include.step
+        engine = self._engine
+        step = include.step
         engine.observer.task(step.name, engine.settings.check)
         failed: Failures = {}
         wanted: dict[tuple[str, str, int], _Inclusion] = {}

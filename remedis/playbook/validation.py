@@ -139,7 +139,8 @@ class _Validator:
         try:
             facts = work_out(step, variables).facts
         except ValueNotKnown:
-            facts, is_certain = {}, False
+            facts = {}
+            is_certain = False
         if is_certain:
             self._facts.set(host, facts)
         elif step.task == "set_fact":

@@ -21,7 +21,8 @@ _UNPACKERS = {"zipmap": unpack.zipmap, "ziplist": unpack.ziplist, "intset": unpa
 _PLAIN_TYPES = {0: "string", 1: "list", 2: "set", 3: "zset", 4: "hash", 5: "zset", 14: "list", 18: "list"}
 _PLAIN_TYPES |= {code: blob.type for code, blob in BLOBS.items()}
 _KEYS_IN_A_PAGE = 4096
-_BATCH_WORDS, _BATCH_BYTES = 2048, 256 * 1024
+_BATCH_WORDS = 2048
+_BATCH_BYTES = 256 * 1024
 _MOST_MAPPED = 16 * 2**20  # bytes of a big value that are read before their memory is given back
 _UNKNOWN_COUNT = 2**64 - 1
 _SPECIAL_SCORES = {253: b"nan", 254: b"inf", 255: b"-inf"}
@@ -58,7 +59,9 @@ class DumpContents(Dump):
             if code in (0xFE, 0xFF) or gathered >= _KEYS_IN_A_PAGE or start - page_start >= PAGE_BYTES:
                 yield from ((db, page) for page in self._pages.values() or [None])
                 self._sum_up_to(start)
-                self._pages, gathered, page_start = {}, 0, start
+                self._pages = {}
+                gathered = 0
+                page_start = start
             if code == 0xFF:
                 return
             if code == 0xFE:
@@ -77,7 +80,8 @@ class DumpContents(Dump):
 
     def batches(self, key: DumpedKey) -> Iterator[list[Any]]:
         """Yield a value's items, in the shapes that an archive gives them."""
-        cursor, given_back = self._cursor_at(key.start), key.start
+        cursor = self._cursor_at(key.start)
+        given_back = key.start
         for items in self._items(key, cursor):
             yield items
             if cursor.at - given_back > _MOST_MAPPED:
@@ -85,7 +89,8 @@ class DumpContents(Dump):
                 given_back = cursor.at
 
     def stream_state(self, key: DumpedKey) -> dict[str, Any]:
-        cursor, generation = self._cursor_at(key.start), STREAM_GENERATIONS[key.code]
+        cursor = self._cursor_at(key.start)
+        generation = STREAM_GENERATIONS[key.code]
         cursor.string_lengths(2 * cursor.count())
         cursor.length()
         state: dict[str, Any] = {"last_id": _id(cursor), "entries_added": None}
@@ -101,7 +106,8 @@ class DumpContents(Dump):
 
     def _take(self, code: int, key_start: int, key: bytes, expires_at: int) -> DumpedKey | int:
         """Add a small key to its page, and return how many keys it counts as. Return any other key."""
-        cursor, kind = self._cursor, _PLAIN_TYPES.get(code)
+        cursor = self._cursor
+        kind = _PLAIN_TYPES.get(code)
         start = cursor.at
         is_one_string = code == 0 or code in BLOBS
         # The usual case: a length of one or two bytes.
@@ -148,7 +154,8 @@ class DumpContents(Dump):
         return iter([[payload_of(bytes([key.code]) + self._data[key.start : key.end], self._version)]])
 
     def _blob(self, cursor: DumpCursor, code: int) -> list[bytes]:
-        start, blob = cursor.at, BLOBS[code]
+        start = cursor.at
+        blob = BLOBS[code]
         words = _unpacked(cursor, blob.encoding)
         if len(words) % words_per_item(blob.type):
             raise cursor.damaged(f"a {blob.encoding} is damaged", start)
@@ -169,7 +176,8 @@ class DumpContents(Dump):
         is_valkey = self._engine == b"VALKEY"
         earliest = int.from_bytes(cursor.take(8), "little") if code in (24, 25) else 1
         if code in (23, 25):
-            start, words = cursor.at, _unpacked(cursor, "listpack")
+            start = cursor.at
+            words = _unpacked(cursor, "listpack")
             with _damage(cursor, "a listpack", start):
                 triples = list(zip(words[::3], words[1::3], map(int, words[2::3]), strict=True))
             yield [[name, value, at] if at else [name, value] for name, value, at in triples]
@@ -184,7 +192,8 @@ class DumpContents(Dump):
             items.append([*item, at] if at > 0 else item)
             if len(items) * 2 >= _BATCH_WORDS or cursor.at - batch_start >= _BATCH_BYTES:
                 yield items
-                items, batch_start = [], cursor.at
+                items = []
+                batch_start = cursor.at
         yield items
 
 
@@ -197,7 +206,8 @@ def _damage(cursor: DumpCursor, what: str, start: int) -> Iterator[None]:
 
 
 def _unpacked(cursor: DumpCursor, encoding: str) -> list[bytes]:
-    start, blob = cursor.at, cursor.string()
+    start = cursor.at
+    blob = cursor.string()
     try:
         return _UNPACKERS[encoding](blob)
     except (IndexError, ValueError):
@@ -221,7 +231,8 @@ def _gathered(runs: Iterator[list[bytes]]) -> Iterator[list[bytes]]:
         size += sum(map(len, run))
         if len(words) >= _BATCH_WORDS or size >= _BATCH_BYTES:
             yield words
-            words, size = [], 0
+            words = []
+            size = 0
     if words:
         yield words
 
@@ -259,7 +270,9 @@ def _pieces(cursor: DumpCursor) -> Iterator[list[bytes]]:
 
 def _entries(cursor: DumpCursor) -> Iterator[list[Any]]:
     for _ in range(cursor.count()):
-        start, first_id, words = cursor.at, cursor.string(), _unpacked(cursor, "listpack")
+        start = cursor.at
+        first_id = cursor.string()
+        words = _unpacked(cursor, "listpack")
         with _damage(cursor, "a node of a stream", start):
             entries = unpack.stream_node(first_id, words)
         if entries:

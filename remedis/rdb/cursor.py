@@ -54,7 +54,8 @@ class DumpCursor:
 
     def count(self) -> int:
         """Read a number of things to come, each of at least one byte."""
-        start, number = self.at, self.length()
+        start = self.at
+        number = self.length()
         if number > len(self.data) - self.at:
             raise self.damaged(
                 f"{number:,} elements cannot fit in the rest of the file; it is truncated or damaged", start
@@ -62,7 +63,8 @@ class DumpCursor:
         return number
 
     def string(self) -> bytes:
-        start, first = self.at, self.data[self.at] if self.at < len(self.data) else self.byte()
+        start = self.at
+        first = self.data[self.at] if self.at < len(self.data) else self.byte()
         if first < 0x40 and (end := start + 1 + first) <= len(self.data):  # most strings are this short
             self.at = end
             return self.data[start + 1 : end]
@@ -83,7 +85,8 @@ class DumpCursor:
 
     def skip_string(self) -> int:
         """Skip a string without unpacking it, and return its length."""
-        start, first = self.at, self.byte()
+        start = self.at
+        first = self.byte()
         if first < 0x40:
             self.skip(first)
             return first
@@ -99,7 +102,9 @@ class DumpCursor:
 
     def string_lengths(self, number: int, gap: int = 0) -> list[int]:
         """Skip strings, each followed by `gap` bytes, and return their lengths. Big keys spend their time here."""
-        data, at, step = self.data, self.at, 1 + gap
+        data = self.data
+        at = self.at
+        step = 1 + gap
         found: list[int] = []
         note = found.append
         try:

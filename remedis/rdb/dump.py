@@ -89,11 +89,14 @@ class Dump:
 
         Keys of at least `detail_from` bytes are described in full. The checksum is checked at the end.
         """
-        cursor, page, expires_at = self._cursor, DumpPage(0), None
+        cursor = self._cursor
+        page = DumpPage(0)
+        expires_at = None
         while True:
             if expires_at is None:
                 self._skim(page, detail_from)
-            start, code = cursor.at, cursor.byte()
+            start = cursor.at
+            code = cursor.byte()
             if code in (0xFE, 0xFF) or len(page.names) >= _PAGE or start - self._summed > _WINDOW:
                 self._sum_up_to(start)
                 yield page
@@ -114,26 +117,32 @@ class Dump:
 
     def _skim(self, page: DumpPage, detail_from: int) -> None:
         """Take a run of small keys whose value is one string. Most of a dump is this, so the usual case is inline."""
-        data, at, names, sizes = self._data, self._cursor.at, page.names, page.sizes
+        data = self._data
+        at = self._cursor.at
+        names = page.names
+        sizes = page.sizes
         key_costs, value_costs = self._key_costs, self._value_costs
         # Another type, a long name or value, or the end of the file: `_read_key` tells which.
         with suppress(IndexError):
             for index in range(len(names), _PAGE):
                 code = data[at]
-                here, timed = at, code == 0xFC
+                here = at
+                timed = code == 0xFC
                 if timed:
                     here += 9
                     code = data[here]
                 if code >= 0xF8:
                     here = _after_eviction_data(data, here)
                     code = data[here]
-                length, start = data[here + 1], here + 2
+                length = data[here + 1]
+                start = here + 2
                 if length >= 0x40:
                     length, start = _short_length(data, here + 1)
                 end = start + length
                 first = data[end]
                 if first < 0x40:
-                    size, after = value_costs[code][first], end + 1 + first
+                    size = value_costs[code][first]
+                    after = end + 1 + first
                 else:
                     size, after = _other_value(data, end, code, value_costs[code])
                 size += key_costs[length]
@@ -147,10 +156,12 @@ class Dump:
         self._cursor.skip(at - self._cursor.at)
 
     def _read_key(self, code: int, page: DumpPage, expires_at: int | None, detail_from: int) -> None:
-        cursor, start = self._cursor, self._cursor.at - 1
+        cursor = self._cursor
+        start = self._cursor.at - 1
         if code > 28 or code in (6, 8):
             raise self._unknown(code, start)
-        name, value_start = cursor.string(), cursor.at
+        name = cursor.string()
+        value_start = cursor.at
         if not (value := self._values.read(code, detail=False)):
             raise self._unknown(code, start)
         key_cost = self._values.model.key(len(name))
@@ -226,7 +237,8 @@ class Dump:
     def _sum_up_to(self, end: int) -> None:
         """Add to the checksum, and give the pages that are done with back to the system."""
         while self._summed < end:
-            start, stop = self._summed, min(end, self._summed + _WINDOW)
+            start = self._summed
+            stop = min(end, self._summed + _WINDOW)
             self._checksum = self._crc.calc(self._data[start:stop], self._checksum)
             behind = max(0, start - start % mmap.PAGESIZE - _WINDOW)  # a fault maps the pages around it back in
             self._data.madvise(mmap.MADV_DONTNEED, behind, stop - behind)

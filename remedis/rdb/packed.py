@@ -10,16 +10,19 @@ def _digits(raw: bytes) -> int:
 
 
 def listpack(blob: bytes) -> list[int]:
-    found, at = [], 6
+    found = []
+    at = 6
     while (first := blob[at]) != _END:
         if first < 0x80:
-            size, length = 1, len(str(first))
+            size = 1
+            length = len(str(first))
         elif first < 0xC0:
             length = first & 0x3F
             size = 1 + length
         elif first < 0xE0:
             number = (first & 0x1F) << 8 | blob[at + 1]
-            size, length = 2, len(str(number - (number >> 12) * 8192))
+            size = 2
+            length = len(str(number - (number >> 12) * 8192))
         elif first < 0xF0:
             length = (first & 0x0F) << 8 | blob[at + 1]
             size = 2 + length
@@ -27,7 +30,8 @@ def listpack(blob: bytes) -> list[int]:
             length = int.from_bytes(blob[at + 1 : at + 5], "little")
             size = 5 + length
         elif width := _LISTPACK_INTEGERS.get(first):
-            size, length = 1 + width, _digits(blob[at + 1 : at + 1 + width])
+            size = 1 + width
+            length = _digits(blob[at + 1 : at + 1 + width])
         else:
             raise IndexError
         found.append(length)
@@ -37,7 +41,8 @@ def listpack(blob: bytes) -> list[int]:
 
 
 def ziplist(blob: bytes) -> list[int]:
-    found, at = [], 10
+    found = []
+    at = 10
     while blob[at] != _END:
         at += 5 if blob[at] == 0xFE else 1  # the size of the entry before
         first = blob[at]

@@ -17,7 +17,8 @@ def _number(raw: bytes) -> bytes:
 
 def listpack(blob: bytes) -> list[bytes]:
     found: list[bytes] = []
-    at, add = 6, found.append
+    at = 6
+    add = found.append
     while (first := blob[at]) != _END:
         if first < 0x80:
             add(_SMALL_NUMBERS[first])
@@ -46,18 +47,23 @@ def listpack(blob: bytes) -> list[bytes]:
 
 
 def ziplist(blob: bytes) -> list[bytes]:
-    found, at = [], 10
+    found = []
+    at = 10
     while blob[at] != _END:
         at += 5 if blob[at] == 0xFE else 1  # the size of the entry before
         first = blob[at]
         if first < 0x40:
-            start, length = at + 1, first
+            start = at + 1
+            length = first
         elif first < 0x80:
-            start, length = at + 2, (first & 0x3F) << 8 | blob[at + 1]
+            start = at + 2
+            length = (first & 0x3F) << 8 | blob[at + 1]
         elif first < 0xC0:
-            start, length = at + 5, int.from_bytes(blob[at + 1 : at + 5])
+            start = at + 5
+            length = int.from_bytes(blob[at + 1 : at + 5])
         elif first in _ZIPLIST_INTEGERS or 0xF1 <= first <= 0xFD:
-            start, length = at + 1, _ZIPLIST_INTEGERS.get(first, 0)
+            start = at + 1
+            length = _ZIPLIST_INTEGERS.get(first, 0)
         else:
             raise IndexError
         at = start + length
@@ -91,7 +97,8 @@ def stream_node(first_id: bytes, words: list[bytes]) -> list[Any]:
     """Return the entries of one node of a stream. Their IDs and, as a rule, their fields go by the node's first."""
     milliseconds, sequence = int.from_bytes(first_id[:8]), int.from_bytes(first_id[8:])
     fields = words[3 : 3 + int(words[2])]
-    entries, at = [], 4 + len(fields)
+    entries = []
+    at = 4 + len(fields)
     while at < len(words):
         flags = int(words[at])
         entry_id = (milliseconds + int(words[at + 1])) % _ID_PARTS, (sequence + int(words[at + 2])) % _ID_PARTS

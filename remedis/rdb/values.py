@@ -99,7 +99,8 @@ class DumpValueReader:
 
         Module data says what each of its parts is, so it can be skipped without the module.
         """
-        cursor, size = self._cursor, 0
+        cursor = self._cursor
+        size = 0
         while part := cursor.length():
             if part == 5:
                 size += cursor.skip_string()
@@ -125,7 +126,8 @@ class DumpValueReader:
         )
 
     def _unpack(self, entries: Callable[[bytes], list[int]]) -> tuple[int, list[int]]:
-        start, blob = self._cursor.at, self._cursor.string()
+        start = self._cursor.at
+        blob = self._cursor.string()
         try:
             return len(blob), entries(blob)
         except IndexError:
@@ -136,7 +138,9 @@ class DumpValueReader:
 
         `read` gives the lengths of some members or fields, those of their values, and how many have a TTL.
         """
-        count, size, largest = self._cursor.count(), 0.0, 0
+        count = self._cursor.count()
+        size = 0.0
+        largest = 0
         for start in range(0, count, _CHUNK):
             names, values, timed = read(min(_CHUNK, count - start))
             if values:
@@ -157,7 +161,8 @@ class DumpValueReader:
         return lambda number: (self._cursor.string_lengths(number, gap), [], 0)
 
     def _members_with_text_scores(self, number: int) -> tuple[list[int], list[int], int]:
-        cursor, names = self._cursor, []
+        cursor = self._cursor
+        names = []
         for _ in range(number):
             names.append(cursor.skip_string())
             cursor.skip(digits if (digits := cursor.byte()) < 253 else 0)  # 253 and up: NaN and the infinities
@@ -174,7 +179,9 @@ class DumpValueReader:
         """
 
         def read(number: int) -> tuple[list[int], list[int], int]:
-            cursor, lengths, timed = self._cursor, [], 0
+            cursor = self._cursor
+            lengths = []
+            timed = 0
             for _ in range(number):
                 timed += not after and cursor.length() > 0
                 lengths += cursor.string_lengths(2)
@@ -184,7 +191,10 @@ class DumpValueReader:
         return read
 
     def _quicklist(self, of_listpacks: bool, detail: bool) -> Value:
-        cursor, size, elements, largest = self._cursor, 40, 0, 0
+        cursor = self._cursor
+        size = 40
+        elements = 0
+        largest = 0
         for _ in range(cursor.count()):
             plain = of_listpacks and cursor.length() == 1  # one big element, in a node of its own
             if plain or not detail:
@@ -193,11 +203,13 @@ class DumpValueReader:
             else:
                 length, entries = self._unpack(packed.listpack if of_listpacks else packed.ziplist)
             size += self.model.list_node(length)
-            elements, largest = elements + len(entries), max(largest, *entries, 0)
+            elements = elements + len(entries)
+            largest = max(largest, *entries, 0)
         return Value("list", "quicklist", size, elements, largest)
 
     def _stream(self, generation: int) -> Value:
-        cursor, size = self._cursor, 600
+        cursor = self._cursor
+        size = 600
         for _ in range(cursor.count()):
             cursor.skip_string()  # the node's first ID
             size += self.model.stream_node(cursor.skip_string())
@@ -233,7 +245,9 @@ class DumpValueReader:
         return Value("module", name, self.skip_module_data(), None, None)
 
     def _array(self) -> Value:
-        cursor, size, largest = self._cursor, 100, 0
+        cursor = self._cursor
+        size = 100
+        largest = 0
         count = cursor.count()
         cursor.lengths(cursor.length() == 1)  # where the next insert goes
         for _ in range(count):

@@ -56,7 +56,8 @@ class Approval:
         """Give the job its sections of the plans. Raises Failure if the approved one has none for it."""
         if not (self.planned or self.approved) or operation.behaviour.impact is Impact.REPORTS:
             return
-        identity, bounds = context.identity(), operation.bounds(context.host)
+        identity = context.identity()
+        bounds = operation.bounds(context.host)
         if self.approved:
             context.approved = approved = _approved_section(self.approved, operation, identity, context)
             totals = {

@@ -139,7 +139,8 @@ class Dispatcher:
             if resources.context
             else Session(self._network, budget=self._request.settings.budget)
         )
-        scope, db = operation.behaviour.scope, operation.database(spec.host)
+        scope = operation.behaviour.scope
+        db = operation.database(spec.host)
         context = PlanContext(self._run, self._fleet, session, spec.host, spec.members, selected, scope, db)
         if resources.context:
             context.take_over(resources.context)

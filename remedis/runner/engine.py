@@ -97,7 +97,8 @@ class Engine:
         return dict.fromkeys(hosts, operation)
 
     def run(self, assigned: Assignment, title: str | None = None, rollout: Rollout | None = None) -> list[Result]:
-        start, request = len(self.report.results), self.request
+        start = len(self.report.results)
+        request = self.request
         self.request = replace(request, rollout=rollout)
         try:
             self._run(assigned, title, Approval(request.planned, request.approved))
@@ -124,11 +125,13 @@ class Engine:
     @contextmanager
     def observed_by(self, observer: SomeObserver) -> Iterator[SomeObserver]:
         request = self.request
-        self.request, self.observer = replace(request, observer=observer), observer
+        self.request = replace(request, observer=observer)
+        self.observer = observer
         try:
             yield observer
         finally:
-            self.request, self.observer = request, request.observer
+            self.request = request
+            self.observer = request.observer
 
     @contextmanager
     def keeping_connections(self, *, when: bool) -> Iterator[None]:
@@ -166,7 +169,8 @@ class Engine:
             if isinstance(first, Composite):
                 self._run_subtasks(first, list(assigned), run, approval)
                 return
-            run.bound, run.in_loop = approval.approved is not None, self._kept is not None
+            run.bound = approval.approved is not None
+            run.in_loop = self._kept is not None
             self._require_confirmation(assigned)
             self._prepare(assigned, run)
             if first.recorded:
@@ -190,7 +194,8 @@ class Engine:
 
     def _warn_of_unbound_work(self, operation: Operation[Any]) -> None:
         """Say so where a step is planned on servers that an earlier step of another task will have changed."""
-        plan, task = self.request.planned, operation.task()
+        plan = self.request.planned
+        task = operation.task()
         if (
             plan
             and operation.behaviour.impact is not Impact.REPORTS
@@ -218,10 +223,8 @@ class Engine:
                 self.observer.task(composite.task(), run.check)
                 self.add_result(subtask)
                 continue
-            start, approval = (
-                len(self.report.results),
-                Approval(outer.planned, outer.approved or subtask.plan, subtask.origins, subtask.once),
-            )
+            start = len(self.report.results)
+            approval = Approval(outer.planned, outer.approved or subtask.plan, subtask.origins, subtask.once)
             named = {name for origin in subtask.origins or () for name in origin.selected}
             chosen = [host for host in hosts if host.name in named] or hosts
             self._run(dict.fromkeys(chosen, subtask.operation), subtask.title, approval)
@@ -247,7 +250,8 @@ class Engine:
         names |= {result.same_as for result in results if result.host in names and result.same_as}
         rollout.foreseen |= rollout.spent + counting.planned_totals()
         rollout.spent += counting.planned_totals(names if later else None)
-        approval.approved, approval.totals = counting.planned, rollout.foreseen
+        approval.approved = counting.planned
+        approval.totals = rollout.foreseen
 
     @contextmanager
     def _new_run(self, *, check: bool) -> Iterator[Run]:

@@ -33,7 +33,8 @@ class GoalKeeper:
 
     def store(self) -> None:
         """Record the goal, before the job's first write."""
-        context, records = self._context, Records(self._context.run.state)
+        context = self._context
+        records = Records(self._context.run.state)
         if context.goal is not None:
             record = {"command": self._command(), "goal": context.goal}
             context.run.goal_records.append(records.put(context.owner, self._name, record))

@@ -67,7 +67,8 @@ class Job:
         self._writes_to_keyspace = self._on_keyspace and self._writes
         # A report on one server is more useful if it fails at once.
         self._recovers = self._on_keyspace or (self._writes and self._behaviour.scope is not Scope.LOCAL)
-        self._lock, self._undo_records = resources.lock, resources.undo_records
+        self._lock = resources.lock
+        self._undo_records = resources.undo_records
         self._is_in_loop = resources.is_reused
         self._started = False
         self._faults = self._steps_taken = 0
@@ -76,7 +77,8 @@ class Job:
         self._so_far: Sequence[Effect] = ()
 
     def run(self) -> Result:
-        result, problem = self._result, ""
+        result = self._result
+        problem = ""
         try:
             self._control.sleep()
             if self._on_keyspace:
@@ -97,7 +99,8 @@ class Job:
         except ReadOnlyError as error:
             result.status, problem = "failed", str(error)
         except sqlite3.Error as error:  # in `apply`, which is outside the plan's own handling of its journal
-            result.status, problem = "failed", f"cannot keep the journal in {self._context.run.state.folder}: {error}"
+            result.status = "failed"
+            problem = f"cannot keep the journal in {self._context.run.state.folder}: {error}"
         except Exception as error:  # a fault of ours must not cost the other hosts their reports
             result.status, problem = "failed", describe_unexpected(error, self._operation)
         return self._conclude(problem)
@@ -170,7 +173,8 @@ class Job:
         """Make one pass. Return why another is needed, if one is."""
         rechecks = self._behaviour.scope is Scope.KEYSPACE and not self._check
         fingerprint = self._context.keyspace.router.fingerprint if rechecks else None
-        changes, began = self._recorder.changes, time.monotonic()
+        changes = self._recorder.changes
+        began = time.monotonic()
         scans = self._context.keyspace.router.scans if rechecks else 0
         try:
             with self._turn():
@@ -261,7 +265,8 @@ class Job:
                     if self._recover(fault) or not step.idempotent:
                         raise PlanAgain(str(fault).rstrip(".")) from None
         finally:
-            so_far, self._so_far = self._so_far, ()
+            so_far = self._so_far
+            self._so_far = ()
             self._recorder.record_all(so_far)
 
     def _apply(self, work: object) -> None:
@@ -272,7 +277,8 @@ class Job:
     def _handle(self, event: Event, *, planning: bool) -> None:
         if isinstance(event, Progress):
             if not planning and event.so_far and event.so_far != self._so_far:
-                self._so_far, self._failing_since = event.so_far, None
+                self._so_far = event.so_far
+                self._failing_since = None
             self._observer.progress(self._name, event)
             self._throttle.rest()
             if event.safe:
@@ -355,7 +361,8 @@ class Job:
             recorder.record(Finding("recovered", "info", self._name, message))
         recorder.finish()
         if planned := self._context.planned:
-            planned.section.result, planned.section.problem = result, problem
+            planned.section.result = result
+            planned.section.problem = problem
             if self._operation.takes_keys_from_plan:
                 recorder.hand_down(planned.section)
         result.longest_batch_ms = round(self._context.session.longest * 1000, 3)

@@ -61,7 +61,8 @@ class JobPlanner:
         for roster in rosters_of(hosts, self._fleet, self._network, {}):
             selected = [self.selected[name] for name in roster.names if name in self.selected]
             for host in selected:
-                operation, first = self._assigned[host], selected[0].name
+                operation = self._assigned[host]
+                first = selected[0].name
                 if not roster.servers:
                     message = "this Sentinel does not answer, or leads to no server that does"
                     yield Result(operation.task(), host.name, "unreachable", message)
@@ -111,7 +112,8 @@ class JobPlanner:
         return True
 
     def _not_found(self, peer: Host) -> Result:
-        task, namer = self._assigned[peer].task(), self._named_by[peer.name]
+        task = self._assigned[peer].task()
+        namer = self._named_by[peer.name]
         if len(self._run_ids[namer.keyspace_id]) > len(namer.peers(self._fleet)):
             return Result(task, peer.name, "skipped", "that server was reached by another address")
         message = (

@@ -87,7 +87,8 @@ class Recorder:
         if not keep_effects:
             self._done.clear()
             self.changes = self.result.changes_omitted = 0
-            self.result.changes, self.result.diffs = [], []
+            self.result.changes = []
+            self.result.diffs = []
 
     def hand_down(self, section: PlanSection) -> None:
         """Keep what this check has seen, for the run that will look only at the keys which it lists."""

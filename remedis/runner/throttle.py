@@ -75,7 +75,8 @@ class _PrimaryHealth:
         if not (replicas := replicas_in(info)):
             return None
         slowest = min(replicas, key=lambda replica: (replica["state"] == "online", int(replica["offset"])))
-        name, now = f"replica {slowest['ip']}:{slowest['port']}", time.monotonic()
+        name = f"replica {slowest['ip']}:{slowest['port']}"
+        now = time.monotonic()
         if slowest["state"] != "online":
             return f"{name} is synchronising"
         offset, confirmed = int(info["master_repl_offset"]), int(slowest["offset"])

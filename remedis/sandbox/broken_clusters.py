@@ -50,7 +50,8 @@ def move(sandbox: Sandbox, nodes: Servers) -> None:
     for node in nodes:
         node.stop()
     for node in nodes:
-        old, node.port = node.port, sandbox.free_port()
+        old = node.port
+        node.port = sandbox.free_port()
         node.config_file.write_text(node.config_file.read_text().replace(f"port {old}\n", f"port {node.port}\n"))
         node.restart()
     await_missed(nodes, nodes)

@@ -53,7 +53,8 @@ class PracticeAuthority:
 
 def cert_expiring(sandbox: Sandbox) -> Sequence[LocalServer]:
     """Start a server whose certificate runs out. The file was renewed in time, but nothing told the server."""
-    authority, certificate = PracticeAuthority(sandbox.folder / "ca.crt"), sandbox.folder / "shop.crt"
+    authority = PracticeAuthority(sandbox.folder / "ca.crt")
+    certificate = sandbox.folder / "shop.crt"
     authority.issue(certificate, days_left=5)
     server = start_shop(sandbox, *authority.settings(certificate, port := sandbox.free_port()))
     server.variables |= {"redis_port": port, "redis_tls": True, "redis_tls_ca": authority.path}

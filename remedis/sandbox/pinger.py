@@ -27,11 +27,13 @@ class WorstPause:
 
 @contextmanager
 def pinging(*servers: LocalServer) -> Iterator[WorstPause]:
-    pause, pingers = WorstPause(), []
+    pause = WorstPause()
+    pingers = []
     for server in servers:
         command = [sys.executable, "-m", __name__, str(server.port)]
         pingers.append(pinger := subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, bufsize=0))
-        assert pinger.stdin and pinger.stdout
+        assert pinger.stdin
+        assert pinger.stdout
         pinger.stdin.write((server.password or "").encode() + b"\n")
         pinger.stdout.readline()
     try:
@@ -42,7 +44,8 @@ def pinging(*servers: LocalServer) -> Iterator[WorstPause]:
 
 def _ping_until_input_ends(port: int) -> None:
     wire = Link(Endpoint(HOST, port, password=sys.stdin.readline().strip() or None), Session()).wire()
-    ping, worst = pack([("PING",)]), 0.0
+    ping = pack([("PING",)])
+    worst = 0.0
     sys.stdout.write("ready\n")
     sys.stdout.flush()
     while not select.select([sys.stdin], [], [], 0.001)[0]:

@@ -74,7 +74,8 @@ def family_without_ttl(sandbox: Sandbox) -> Servers:
 
 
 def dead_group(sandbox: Sandbox) -> Servers:
-    server, yesterday = start_shop(sandbox), int(time.time() - 86_400) * 1000
+    server = start_shop(sandbox)
+    yesterday = int(time.time() - 86_400) * 1000
     send_all(server, (("XADD", "events", f"{yesterday + n}-0", "n", n) for n in range(5000)))
     server.call("XGROUP", "CREATE", "events", "old-indexer", 0)
     server.call("XGROUP", "CREATE", "events", "mailer", "$")
@@ -127,7 +128,8 @@ def no_quorum(sandbox: Sandbox) -> Servers:
 
 
 def no_replica(sandbox: Sandbox) -> Servers:
-    primary, spare = start_shop(sandbox), sandbox.server(name="spare")
+    primary = start_shop(sandbox)
+    spare = sandbox.server(name="spare")
     spare.variables["redis_replica_of"] = primary.name
     return [primary, spare, *sandbox.sentinels(primary, "shop", replicas=0)]
 

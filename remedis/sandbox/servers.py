@@ -141,7 +141,8 @@ class Sandbox:
     def free_port(self) -> int:
         """Return a port that stays ours through restarts: other sandboxes see the UDP port of the same number taken."""
         while True:
-            port, claim = random.SystemRandom().choice(_PORTS), socket.socket(type=socket.SOCK_DGRAM)
+            port = random.SystemRandom().choice(_PORTS)
+            claim = socket.socket(type=socket.SOCK_DGRAM)
             try:
                 claim.bind((HOST, port))
                 for candidate in (port, port + _BUS_OFFSET):

@@ -49,7 +49,8 @@ class Installer:
     def start(self, job: ScheduledJob, result: Result) -> None:
         if self.format != "systemd" or self.check:
             return
-        timer, scope = f"{job.name}.timer", "--system" if job.system_wide else "--user"
+        timer = f"{job.name}.timer"
+        scope = "--system" if job.system_wide else "--user"
         files = "new" if result.changes else "same"
         state = b"absent" if self.out else self.machine.run(_ENABLE, scope, timer, files).strip()
         if state == b"absent":

@@ -98,7 +98,8 @@ class Scheduler:
                 try:
                     self._place(job, files, result)
                 except Failure as failure:
-                    result.status, result.message = "failed", f"{job.name}: {failure}"
+                    result.status = "failed"
+                    result.message = f"{job.name}: {failure}"
                 self._report.results.append(result)
                 self._observer.result(result, False)
         finally:

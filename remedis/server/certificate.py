@@ -35,7 +35,8 @@ def served_certificate(server: ReadOnlyServer) -> "Certificate | None":
 
 def _shown_on(server: ReadOnlyServer, port: int) -> bytes | None:
     """Return the certificate on a port that the inventory does not use. Nothing is sent, so it need not be trusted."""
-    network, endpoint = server.session.network, replace(server.endpoint, port=port, socket=None)
+    network = server.session.network
+    endpoint = replace(server.endpoint, port=port, socket=None)
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
     context.check_hostname = False
     context.verify_mode = ssl.CERT_NONE

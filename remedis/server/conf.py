@@ -30,7 +30,8 @@ def canonical(name: str) -> str:
 def split_words(line: str) -> list[str]:
     """Return a line's words. A # starts a comment only at the start of a line."""
     line = line.strip(" \t\r\n")
-    words, position = [], 0
+    words = []
+    position = 0
     while position < len(line) and not line.startswith("#"):
         if not (word := _WORD.match(line, position)) or word.end() == position:
             raise ValueError("its quotes are unbalanced")

@@ -93,7 +93,8 @@ class Link:
     def reconnect(self) -> None:
         """Connect again, also to a process that has taken the place of the first."""
         self.close()
-        self._about, self.offered = {}, {}
+        self._about = {}
+        self.offered = {}
         self.wire()
 
     def now_ms(self) -> int:
@@ -150,7 +151,9 @@ class Link:
     def write_spaced(self, commands: Sequence[Command], interval: float, allow: Collection[str]) -> list[Any]:
         """Send each write `interval` seconds after the last, and only then read the replies. Each is a batch."""
         self._fence()
-        wire, replies, times = self.wire(), [], []
+        wire = self.wire()
+        replies = []
+        times = []
         self._begin_write()
         try:
             for number, command in enumerate(commands):
@@ -230,8 +233,10 @@ class Link:
         is_long = clocked and len(packed) > ONE_PACKET
         head, tail = (_TIME, _TIME) if clocked else (b"", b"")
         if with_statistics := is_long and self._doubts_clock > 0:
-            head, tail = STATISTICS + head, tail + STATISTICS
-        errors_before, started = wire.errors, time.perf_counter()
+            head = STATISTICS + head
+            tail = tail + STATISTICS
+        errors_before = wire.errors
+        started = time.perf_counter()
         try:
             wire.send(head + packed + tail)
             if clocked:
@@ -271,7 +276,8 @@ class Link:
             if self.spent > max(self.session.budget * AIM, _WORTH_DOUBTING):
                 self._doubts_clock = max(self._doubts_clock, 1)
         elif self.spent - by_statistics > max(by_statistics, _WORTH_DOUBTING / 2):
-            self.spent, self._doubts_clock = by_statistics, _DOUBTED_FOR
+            self.spent = by_statistics
+            self._doubts_clock = _DOUBTED_FOR
         else:
             self._doubts_clock -= 1
 

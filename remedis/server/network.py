@@ -40,7 +40,8 @@ class Network:
     def open(self, endpoint: Endpoint) -> "Wire":
         """Return a connection that has logged in. During a rotation, either password will do."""
         # The old one holds until a rotation ends, so trying it first leaves no failed login in the servers' ACL LOG.
-        first, second = endpoint.old_password or endpoint.password, endpoint.password
+        first = endpoint.old_password or endpoint.password
+        second = endpoint.password
         if second and self._last_passwords.get(endpoint.identity) == second:
             first, second = second, first
         try:

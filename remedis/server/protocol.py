@@ -28,7 +28,8 @@ def pack_each(prefix: Command, keys: Sequence[bytes], suffix: Command = ()) -> b
     if not keys:
         return b""
     head, tail = (_pack_command(part).partition(b"\n")[2] if part else b"" for part in (prefix, suffix))
-    start, end = b"*%d\r\n%b" % (len(prefix) + 1 + len(suffix), head), b"\r\n" + tail
+    start = b"*%d\r\n%b" % (len(prefix) + 1 + len(suffix), head)
+    end = b"\r\n" + tail
     lengths = list(map(len, keys))
     before_key = {length: b"%b%b$%d\r\n" % (end, start, length) for length in set(lengths)}
     parts = [end] * (2 * len(keys) + 1)

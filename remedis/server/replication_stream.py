@@ -44,7 +44,8 @@ def can_continue(replication: Mapping[str, str], position: StreamPosition) -> bo
         return False
     if not inherited and position.replication_id != replication["master_replid"]:
         return False
-    behind, size = head_of(replication).offset - position.offset, int(replication["repl_backlog_size"])
+    behind = head_of(replication).offset - position.offset
+    size = int(replication["repl_backlog_size"])
     return 0 <= behind <= min(int(replication["repl_backlog_histlen"]), size * (1 - _MARGIN))
 
 

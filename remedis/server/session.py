@@ -39,7 +39,9 @@ class Session(LinkGroup):
         for link in self.links:
             if link not in keep:
                 link.close()
-        self.links, self.longest, self.done_writing = list(keep), 0.0, False
+        self.links = list(keep)
+        self.longest = 0.0
+        self.done_writing = False
 
     def close(self) -> None:
         while self.links:

@@ -38,7 +38,9 @@ class Shell:
                 done = subprocess.run(raw, input=stdin, capture_output=True, timeout=timeout, start_new_session=True)
             except (OSError, subprocess.TimeoutExpired) as error:
                 raise Failure(f"cannot run {words[0]}: {getattr(error, 'strerror', 'no answer in time')}") from None
-            code, output, errors = done.returncode, done.stdout, done.stderr
+            code = done.returncode
+            output = done.stdout
+            errors = done.stderr
         said = errors.decode(errors="replace").strip().rpartition("\n")[2] or f"exit code {code}"
         if _MARK not in output:
             cure = " ansible_become needs sudo without a password." if self.become else ""

@@ -168,7 +168,9 @@ class SshPool:
 
     def _connect(self, login: SshLogin, jumps: int) -> paramiko.SSHClient:
         settings = look_up(login)
-        host, port, files = settings.hostname, settings.port, settings.key_files
+        host = settings.hostname
+        port = settings.port
+        files = settings.key_files
         name = host if port == 22 else f"[{host}]:{port}"
         client = _Client(settings.agent)
         host_keys = _HostKeyPolicy(known_keys(settings.host_key_name, settings.known_hosts_files))

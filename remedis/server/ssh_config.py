@@ -43,7 +43,8 @@ def look_up(login: SshLogin) -> SshSettings:
         raise Failure(f"ansible_ssh_private_key_file: there is no file {login.key_file}")
     listed = _resolve(login)
     first = dict(reversed(listed))  # the first mention wins, as in ssh
-    hostname, port = first.get("hostname", login.host), int(first.get("port", 22))
+    hostname = first.get("hostname", login.host)
+    port = int(first.get("port", 22))
     user = first.get("user") or getpass.getuser()
     tokens = {"h": hostname, "n": login.host, "p": port, "r": user, "%": "%", "d": Path.home()}
     tokens["k"] = first.get("hostkeyalias", login.host)

@@ -31,7 +31,8 @@ CREATE TABLE ttls (run TEXT, host TEXT, db INTEGER, slack_ms INTEGER, expiries B
 CREATE INDEX ttls_by_run ON ttls (run, host, db);
 """
 _MIGRATIONS = (_SCHEMA, "ALTER TABLE ttls ADD COLUMN earlier BLOB;")
-_KEEP_UNEVENTFUL, _KEEP_THEIR_RESULTS = 90 * 86_400, 3 * 86_400  # seconds
+_KEEP_UNEVENTFUL = 90 * 86_400
+_KEEP_THEIR_RESULTS = 3 * 86_400  # seconds
 
 Outcome = Literal["ok", "changed", "critical", "failed", "refused", "stopped", "killed", "running"]
 _OUTCOMES: dict[int, Outcome] = {1: "failed", 2: "refused", 3: "critical"}

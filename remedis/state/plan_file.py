@@ -128,7 +128,8 @@ class _Reader:
         self._items: list[str] = []
 
     def read(self, file: TextIO) -> PlanSource:
-        checksum, stated = hashlib.sha256(), None
+        checksum = hashlib.sha256()
+        stated = None
         for number, line in enumerate(iter(partial(file.readline, _LONGEST_LINE), ""), 1):
             if not (text := line.rstrip()):
                 continue

@@ -18,7 +18,8 @@ class Completion(Options):
 
 
 def _completion(given: dict[str, Any], screen: Screen) -> int:
-    shell, tasks = Completion.of(given).shell, {}
+    shell = Completion.of(given).shell
+    tasks = {}
     for command in map(catalog.load, catalog.summaries()):
         tasks[command.name] = [f for f in (*command.own_flags, *command.shared_flags) if f.field != command.positional]
     screen.say(render("completion.fish.j2" if shell == "fish" else "completion.sh.j2", tasks=tasks, shell=shell))

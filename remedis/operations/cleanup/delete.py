@@ -228,7 +228,8 @@ class _Planner(PagePlanner):
 
     def _plan_small_keys(self, page: Page) -> Generator[Step[Deletion | PageRemoval] | Event, None, list[bytes]]:
         """Plan the keys that can be archived a page at a time, and return the others."""
-        undo_by, keys = undo_by_archive(self._options.archive), list(dict.fromkeys(page.keys))
+        undo_by = undo_by_archive(self._options.archive)
+        keys = list(dict.fromkeys(page.keys))
         survey = self._reader.survey(keys)
         others = survey.others
         if len(others) + sum(map(len, survey.small.values())) < len(keys):

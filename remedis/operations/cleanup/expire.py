@@ -95,7 +95,8 @@ class Expire(KeyOperation[Expiry]):
             ours = [key for key, ttl in zip(work.in_flight, ttls, strict=True) if 0 <= ttl <= self.longest_ms]
             work.given += ours
             done = set(ours)
-            work.keys, work.position = [key for key in work.keys[work.position :] if key not in done], 0
+            work.keys = [key for key in work.keys[work.position :] if key not in done]
+            work.position = 0
             work.in_flight = ()
             yield replace(progress, so_far=self.effects([*work.given], work.shortens))
         for batch in work.batches.split(work.keys[work.position :]):
@@ -104,12 +105,14 @@ class Expire(KeyOperation[Expiry]):
             given = _expire_and_record(context, lives, work.filters, self.longest_ms if work.shortens else None)
             work.given += given
             work.spared += len(batch) - len(given)
-            work.position, work.in_flight = work.position + len(batch), ()
+            work.position = work.position + len(batch)
+            work.in_flight = ()
             spared = [Tally(spared_keys=work.spared)] if work.spared else []
             yield replace(progress, so_far=[*self.effects([*work.given], work.shortens), *spared])
 
     def summarise(self, counts: Mapping[str, int], check: bool) -> str:
-        shortened, given = counts["shortened_keys"], counts["keys"] - counts["shortened_keys"]
+        shortened = counts["shortened_keys"]
+        given = counts["keys"] - counts["shortened_keys"]
         parts = (
             [f"{'would shorten' if check else 'shortened'} the TTL of {count(shortened, 'key')}"] if shortened else []
         )
@@ -151,7 +154,9 @@ class _Planner(PagePlanner):
             yield from self._step(page, too_long, shortens=True)
 
     def _step(self, page: Page, keys: list[bytes], *, shortens: bool) -> Iterator[Step[Expiry] | Event]:
-        context, keyspace, sizer = self._context, self._context.keyspace, self._filters.sizer
+        context = self._context
+        keyspace = self._context.keyspace
+        sizer = self._filters.sizer
         at_risk = [key for key in keys if keyspace.primary_of(key) in self._blocking] if self._blocking else []
         measured = keys if context.run.check else at_risk
         sizes = dict(zip(measured, sizer.measure(measured), strict=True))
@@ -180,7 +185,8 @@ class _RoomForTtls:
         if self._unlimited.issuperset(self._keyspace.primaries):
             return
         for server, number in Counter(map(self._keyspace.primary_of, keys)).items():
-            memory, address = Memory.of(server), server.endpoint.address
+            memory = Memory.of(server)
+            address = server.endpoint.address
             if not memory.limit or not (memory.free or memory.evicts):  # one that refuses writes already gets no worse
                 self._unlimited.add(server)
                 continue
@@ -225,7 +231,9 @@ def _expire_and_record(
 
     `undo` knows a TTL as ours by the time at which it runs out.
     """
-    keyspace, history, host = context.keyspace, context.run.history, context.host.name
+    keyspace = context.keyspace
+    history = context.run.history
+    host = context.host.name
     earlier: dict[bytes, int] = {}
     if longer_than is not None:
         earlier = {key: at for key, at in zip(lives, keyspace.expiries(list(lives)), strict=True) if at}

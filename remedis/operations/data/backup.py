@@ -93,11 +93,10 @@ class Backup(Operation[Dumps]):
         yield Step(Dumps(sources), idempotent=False, once="backup")
 
     def apply(self, work: Dumps, context: ApplyContext) -> Iterator[Event]:
-        router, started = context.keyspace.router, datetime.now(UTC)
-        before, name = (
-            router.fingerprint,
-            f"{started:%Y%m%d-%H%M%S-%f}"[:-3] + "-" + re.sub(r"[^\w.-]", "_", context.host.name),
-        )
+        router = context.keyspace.router
+        started = datetime.now(UTC)
+        before = router.fingerprint
+        name = f"{started:%Y%m%d-%H%M%S-%f}"[:-3] + "-" + re.sub(r"[^\w.-]", "_", context.host.name)
         try:
             with _unfinished_folder(self.into, name) as folder:
                 dumps = []
@@ -130,7 +129,8 @@ class Backup(Operation[Dumps]):
 
     def _earlier(self, context: PlanContext) -> list[Manifest]:
         """Return this keyspace's backups, the newest first. What cannot be read is nobody's, and stays."""
-        identity, own = context.identity(), []
+        identity = context.identity()
+        own = []
         for folder in backup_folders(self.into):
             with suppress(UsageError):
                 if identity.match((manifest := Manifest.read(folder)).keyspace, context.keyspace):

@@ -71,7 +71,9 @@ class Compare(TwoKeyspaces[None]):
 
     def _compare(self, context: PlanContext, names: NameSource) -> Iterator[Event]:
         """Compare the database in use. A scan keeps no cursor, or a later run could call keys equal unseen."""
-        db, filters, keep = context.keyspace.db, ServerFilters(self, context), self.name_filter()
+        db = context.keyspace.db
+        filters = ServerFilters(self, context)
+        keep = self.name_filter()
         report = partial(context.run.opened(_open_differences).add, context.host.name, db)
         comparison = Comparison(context, self.target(context, db), report, allow_stall=self.allow_stall)
         for page, _ in names.pages(db):

@@ -82,7 +82,8 @@ class Clients(Operation[Sequence[Client]]):
             yield Step(page, _effects(page), idempotent=False, items=[_plan_item(context, each) for each in page])
 
     def apply(self, work: Sequence[Client], context: ApplyContext) -> Iterator[Event]:
-        server, killed = context.server, list[Client]()
+        server = context.server
+        killed = list[Client]()
         batches = context.session.batches(start=4, limit=1 if any(each.memory > _LARGE for each in work) else 64)
         for planned in batches.split(work):
             # One may have woken up, or read its replies, since the plan.
@@ -135,6 +136,7 @@ def _grouped(clients: Sequence[Client]) -> Table:
         groups[client.machine, client.command, client.name].append(client)
     rows: list[list[Value]] = []
     for labels, members in sorted(groups.items(), key=lambda item: -sum(client.memory for client in item[1])):
-        memory, idle = sum(client.memory for client in members), min(client.idle for client in members)
+        memory = sum(client.memory for client in members)
+        idle = min(client.idle for client in members)
         rows.append([len(members), memory, idle, *labels, members[0].id])
     return Table("clients", _COLUMNS, rows, most_shown=30)

@@ -52,8 +52,10 @@ class Hosts(Operation[None]):
         return Layout.OVERVIEW
 
     def plan(self, context: PlanContext) -> Iterator[Event]:
-        (member,), host = context.members, context.host
-        release, address = context.server.release, host.endpoint.address
+        (member,) = context.members
+        host = context.host
+        release = context.server.release
+        address = host.endpoint.address
         role = ("cluster " if member.nodes else "") + ("primary" if member.is_primary else "replica")
         primary = None if member.is_primary else member.primary(context.fleet).name
         own = [node for node in member.nodes if "myself" in node.flags]

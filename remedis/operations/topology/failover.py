@@ -87,7 +87,8 @@ class Failover(GroupOperation):
     def resolve_goal(self, context: PlanContext, earlier: Any) -> Any:
         self._consider_successor(context)
         group = look(context)
-        roles, kept = serving_roles(context, group), earlier and FailoverGoal(**earlier)
+        roles = serving_roles(context, group)
+        kept = earlier and FailoverGoal(**earlier)
         goal = FailoverGoal(sorted({*roles, *(each.name for each in group.sentinels)} & set(context.run.named)))
         if kept and kept.selected != goal.selected:
             goal.settled = [*kept.settled, *kept.successors.values()]

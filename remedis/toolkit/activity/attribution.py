@@ -98,7 +98,8 @@ class Attribution:
             group = seen[
                 Source(command.name.decode(), command.script, NO_KEY if key is None else families[key], *caller)
             ]
-            group.key, group.db = key, command.db
+            group.key = key
+            group.db = command.db
             group.calls += 1
             group.gaps.append(command.gap)
             self.connections[caller[0]].add(command.address)
@@ -120,7 +121,9 @@ class Attribution:
         return printable(name[:60]) or machine, machine
 
     def _share_out(self, name: str, stats: CommandStats) -> Iterator[Usage]:
-        calls, seconds, period = stats.calls, stats.seconds, self._profile.seconds
+        calls = stats.calls
+        seconds = stats.seconds
+        period = self._profile.seconds
         sampled = {source: seen for source, seen in self._seen.items() if source.command == name.partition("|")[0]}
         # The slowlog has measured its entries, and a sample is likely to miss those that are rare.
         for entry in outside_scripts(self._profile.slow):
@@ -129,7 +132,8 @@ class Attribution:
                 source = Source(name, self._script_of(name, entry.arguments), self.family_of(entry.key), *caller)
                 yield Usage(source, 1 / period, min(entry.seconds, seconds) / period)
                 self.connections[source.client].add(entry.client.encode())
-                calls, seconds = calls - 1, max(0.0, seconds - entry.seconds)
+                calls = calls - 1
+                seconds = max(0.0, seconds - entry.seconds)
         if calls <= 0:
             return
         sampled = sampled or self._by_last_command(name)

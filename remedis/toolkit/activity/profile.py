@@ -73,7 +73,8 @@ class Profile:
                 continue
             if inside := self.sample.in_scripts[name.encode()]:
                 direct = sent[name.encode()] / (sent[name.encode()] + inside)
-                calls, seconds = round(calls * direct), seconds * direct
+                calls = round(calls * direct)
+                seconds = seconds * direct
             if calls > 0:
                 found[name] = CommandStats(calls, max(0.0, seconds))
         return found
@@ -84,7 +85,9 @@ def watch_server(
 ) -> Generator[Progress, None, Profile]:
     """Return the profile of the next `seconds`. The more `servers` are watched at once, the smaller the sample."""
     last_slow = server.attempt("SLOWLOG", "GET", 1)
-    before, sample, until = before or Snapshot(server), Sample(), time.monotonic() + seconds
+    before = before or Snapshot(server)
+    sample = Sample()
+    until = time.monotonic() + seconds
     if not (obstacle := _monitor_obstacle(before)):
         try:
             yield from take_sample(server, seconds, servers, before.number("instantaneous_ops_per_sec"), sample)

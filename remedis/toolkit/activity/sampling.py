@@ -92,10 +92,12 @@ def _burst(feed: Feed, ends: list[float], quota: int) -> Generator[Progress, Non
 def _parse(received: bytes, quota: int, into: Sample) -> None:
     whole = received.rpartition(b"\n")[0]
     into.names |= {address: parse_name(name.decode("ascii", "replace")) for address, name in _SETNAME.findall(whole)}
-    commands, last = into.commands, None
+    commands = into.commands
+    last = None
     script_began = None
     for stamp, db, address, name, first, second, third in _LINE.findall(whole):
-        name, at = name.lower(), float(stamp)
+        name = name.lower()
+        at = float(stamp)
         if address == b"lua":
             into.in_scripts[name] += 1
             last = at
@@ -107,7 +109,8 @@ def _parse(received: bytes, quota: int, into: Sample) -> None:
             return
         script, script_began = "", None
         if name in SCRIPTS:
-            script, script_began = _script_name(name, first, into.bodies), at
+            script = _script_name(name, first, into.bodies)
+            script_began = at
             first = b"" if second == b'"0"' else third
         elif name in _KEY_AFTER_A_WORD:
             first = second

@@ -10,7 +10,9 @@ from remedis.core.errors import Failure
 from remedis.framework.context import PlanContext
 
 _MOST_BYTES = 2**20  # of the log, and as much of the one that it was rotated to
-_ZONE_STEP, _ZONE_SLACK, _FARTHEST_ZONE = 900, 60, 14 * 3600  # seconds
+_ZONE_STEP = 900
+_ZONE_SLACK = 60
+_FARTHEST_ZONE = 14 * 3600  # seconds
 _MONTHS = [name.encode() for name in ("Jan Feb Mar Apr May Jun Jul Aug Sep Oct Nov Dec").split()]  # noqa: SIM905
 _LINE = re.compile(
     rb"^(\d{1,10}):([MSC]) (\d\d) (\w{3}) (\d{4}) (\d\d):(\d\d):(\d\d\.\d+) [-.*#] (.{0,200})", re.MULTILINE
@@ -39,7 +41,8 @@ def read_log(context: PlanContext) -> list[LogLine]:
     host, server = context.host, context.server
     if not host.file_access:
         raise Failure("there is no file access (ansible_connection)")
-    pid, named = int(server.about.get("process_id", 0)), host.text("redis_log_file") or server.setting("logfile")
+    pid = int(server.about.get("process_id", 0))
+    named = host.text("redis_log_file") or server.setting("logfile")
     # Without a logfile the server writes to its standard output, which a supervisor may have led to a file.
     path = posixpath.join(server.setting("dir") or "", named) if named else f"/proc/{pid}/fd/1"
     try:

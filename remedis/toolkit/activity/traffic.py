@@ -43,7 +43,8 @@ def commands_on_key(
 ) -> Generator[Event, None, list[Counter[bytes]]]:
     """Count, for each server, how often each command had this as its first key. Those of remedis do not count."""
     seen: list[Counter[tuple[bytes, bytes]]] = [Counter() for _ in servers]
-    callers, quoted = [b""] * len(servers), quote(key).encode()
+    callers = [b""] * len(servers)
+    quoted = quote(key).encode()
 
     def take(index: int, lines: bytes) -> None:
         for database, client, name, first in _LINE_WITH_CLIENT.findall(lines):
@@ -66,7 +67,9 @@ def _monitor(
     servers: Sequence[ReadOnlyServer], seconds: float, most: int, take: Callable[[int, bytes], None]
 ) -> Iterator[Progress]:
     """Call `take` with a server's index and whole lines of its MONITOR, for this long."""
-    rests, commands, received = [b""] * len(servers), [0] * len(servers), [0] * len(servers)
+    rests = [b""] * len(servers)
+    commands = [0] * len(servers)
+    received = [0] * len(servers)
     with ExitStack() as stack:
         ready = stack.enter_context(selectors.DefaultSelector())
         for index, server in enumerate(servers):
@@ -74,7 +77,8 @@ def _monitor(
         until = time.monotonic() + seconds
         while (left := until - time.monotonic()) > 0 and max(commands) < most and max(received) < MOST_BYTES:
             for event, _ in ready.select(min(left, 0.1)):
-                index, data = event.data, cast(Feed, event.fileobj).read(2**18)
+                index = event.data
+                data = cast(Feed, event.fileobj).read(2**18)
                 lines, _, rests[index] = (rests[index] + data).rpartition(b"\n")
                 take(index, lines)
                 commands[index] += data.count(b"\n")

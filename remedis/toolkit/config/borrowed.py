@@ -70,7 +70,8 @@ def give_back(context: ApplyContext, server: ReadOnlyServer) -> list[Change]:
     with context.turn(SETTINGS_TURN, [server]):
         changes = still_borrowed(context, server)
         for change in reversed(changes):
-            name, own = change.subject, str(change.after)
+            name = change.subject
+            own = str(change.after)
             if set_live(context.writable(server), name, own) or read_live(server, [name])[name] != own:
                 raise Failure(f"{name} is still {change.before}; set it back to {own}")
         for record in records:

@@ -42,7 +42,8 @@ class Draft:
 
         `may_edit` is asked about an included file; where it says no, a later line overrides that file.
         """
-        main, lines = self._configuration.main, self._configuration.all(goal.name)
+        main = self._configuration.main
+        lines = self._configuration.all(goal.name)
         if width := _ADDITIVE.get(goal.name):
             words = goal.value.split()
             groups = [words[start : start + width] for start in range(0, len(words), width)]

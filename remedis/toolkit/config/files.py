@@ -97,7 +97,8 @@ class ConfigFiles:
 
     def users_at_start(self) -> Users:
         """Return the users that the server would have after a restart."""
-        configuration, password = self.as_first_read, self.at_start("requirepass")
+        configuration = self.as_first_read
+        password = self.at_start("requirepass")
         lines = [line.arguments for line in (*configuration.all("user"), *self.command_line.all("user"))]
         if password is None and self.arguments is None:
             password = self._server.setting("requirepass")  # which the command line that we cannot read may name
@@ -121,7 +122,8 @@ class ConfigFiles:
             _ = self.command_line
         except FileAccessError as error:
             return Edit(obstacles=dict.fromkeys((goal.name for goal in goals), with_cure(error)))
-        edit, draft = Edit(configuration.texts), Draft(configuration)
+        edit = Edit(configuration.texts)
+        draft = Draft(configuration)
         broken = next(startup_faults(configuration, self._server.release), None)
         for goal in goals:
             if broken:

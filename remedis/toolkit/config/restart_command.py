@@ -43,7 +43,8 @@ def require_own_command(context: PlanContext, host: Host, server: ReadOnlyServer
     if unit and not server and (main := context.machine_of(host).unit_properties(unit).get("MainPID", "0")) != "0":
         raise Failure(f"{host.name} does not answer, but its redis_service, {unit}, runs process {main}")
     if unit and server:
-        machine, own = context.machine_of(host), server.about.get("process_id", "")
+        machine = context.machine_of(host)
+        own = server.about.get("process_id", "")
         try:
             main = machine.unit_properties(unit).get("MainPID", "0")
         except FileAccessError as error:
@@ -72,13 +73,15 @@ def _runs_the_same(host: Host, other: Host) -> bool:
 def share_a_machine(host: Host, other: Host) -> bool:
     if not (host.file_access and other.file_access):
         return False
-    ours, theirs = host.file_access.ssh, other.file_access.ssh
+    ours = host.file_access.ssh
+    theirs = other.file_access.ssh
     return (ours and (ours.host, ours.port)) == (theirs and (theirs.host, theirs.port))
 
 
 def installed_release(context: PlanContext, host: Host, server: ReadOnlyServer) -> Release | None:
     """Return the release of the program that a restart would start, if that can be seen."""
-    machine, program = context.machine_of(host), server.about.get("executable")
+    machine = context.machine_of(host)
+    program = server.about.get("executable")
     with suppress(FileAccessError):
         if not (program and machine.runs(server.about)):
             return None

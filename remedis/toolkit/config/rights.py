@@ -117,12 +117,14 @@ class Rights:
                 selector.take(spelt(rule), vocabulary)
             return selector
 
-        selectors, skips = [make(())], False
+        selectors = [make(())]
+        skips = False
         for rule in whole_rules(words):
             if rule[0] == "(":
                 selectors.append(make(rule[1:-1].split()))
             elif (rule := spelt(rule)) == "reset":
-                selectors, skips = [make(())], False
+                selectors = [make(())]
+                skips = False
             elif rule == "clearselectors":
                 del selectors[1:]
             elif rule.endswith("sanitize-payload") and rule[0] == "s":

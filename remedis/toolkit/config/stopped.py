@@ -118,7 +118,8 @@ class StoppedServer:
         return PurePosixPath(self.configuration.main).parent / (self.configuration.value("dir") or "")
 
     def _log(self) -> str:
-        path, text = self._host.text("redis_log_file"), ""
+        path = self._host.text("redis_log_file")
+        text = ""
         with suppress(Failure):
             if not path and (named := self.configuration.value("logfile")):
                 path = str(self._folder / named)

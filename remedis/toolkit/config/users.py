@@ -113,7 +113,8 @@ class ServerUsers:
 
     def edit(self, files: ConfigFiles, wanted: Wanted, password: str) -> Edit:
         """Return the edit after which the files give these users. Raises FileAccessError if there is none."""
-        configuration, saved = files.as_first_read, files.users_at_start()
+        configuration = files.as_first_read
+        saved = files.users_at_start()
         lines: dict[str, list[str] | None] = {}
         for name, user in wanted.items():
             if self.same(old := saved.get(name), user):
@@ -179,7 +180,8 @@ class ChangeUsers(Action):
         return Finding("not-persisted", "critical", self.users.member.name, message)
 
     def run(self, context: ApplyContext) -> Iterator[Event]:
-        users, server = self.users, context.writable(self.users.member.server)
+        users = self.users
+        server = context.writable(self.users.member.server)
         with context.turn(SETTINGS_TURN, [server]):
             if self.unmet and not users.member.host.file_access:
                 context.records.put(server, _UNSAVED, True)
@@ -199,7 +201,8 @@ class ChangeUsers(Action):
                 yield self.not_persisted(str(error))
 
     def _set_live(self, context: ApplyContext, name: str) -> None:
-        member, user = self.users.member, self.unmet[name]
+        member = self.users.member
+        user = self.unmet[name]
         command = ["SETUSER", name, "reset", *user.rules()] if user else ["DELUSER", name]
         try:
             context.writable(member.server).call("ACL", *(word.encode(errors="surrogateescape") for word in command))
@@ -228,7 +231,8 @@ class ChangeUsers(Action):
         yield from events
 
     def _save_blindly(self, context: ApplyContext) -> Iterator[Event]:
-        (save,), server = self.saving, self.users.member.server
+        (save,) = self.saving
+        server = self.users.member.server
         if isinstance(save, Change) and save.after == "ACL SAVE":
             context.writable(server).call("ACL", "SAVE")
         else:
@@ -244,7 +248,9 @@ class ChangeUsers(Action):
         return Change(f"requirepass on {self.users.member.name}", HIDDEN, HIDDEN)
 
     def _change(self, name: str) -> Change:
-        subject, old, new = f"{name} on {self.users.member.name}", self.users.found.get(name), self.unmet[name]
+        subject = f"{name} on {self.users.member.name}"
+        old = self.users.found.get(name)
+        new = self.unmet[name]
         if name in self.halfway:
             return Change(subject, "old", "old and new")
         if old and new and self.users.same_rights(old, new):

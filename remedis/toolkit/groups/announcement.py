@@ -122,7 +122,8 @@ class Announcement(ExitStack):
 
     def make(self) -> None:
         """Ask one Sentinel after the other, until one names a new primary."""
-        deadline, cause = time.monotonic() + self._context.run.recover_for, "no Sentinel can act"
+        deadline = time.monotonic() + self._context.run.recover_for
+        cause = "no Sentinel can act"
         may_pass = False
         while time.monotonic() < deadline:
             for sentinel in self._order:

@@ -76,7 +76,8 @@ def _stuck(group: Group) -> list[str]:
 
 def _when_at_rest(context: PlanContext) -> Generator[Pause, None, Group]:
     """Return a picture, after a wait for what may pass: a load, a sync, or the fault that has ended the last plan."""
-    group, is_after_a_fault = look(context), context.job.plans > 1
+    group = look(context)
+    is_after_a_fault = context.job.plans > 1
 
     def unrest(now: Group) -> str | None:
         members = [each for each in now.members.values() if each.connection or each.is_loading or is_after_a_fault]

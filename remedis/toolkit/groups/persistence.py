@@ -90,7 +90,8 @@ def _role_now(member: Member) -> list[str]:
 
 
 def _edit_files(context: ApplyContext, member: Member) -> str | None:
-    files, machine = config_files(context, member), context.machine_of(member.host)
+    files = config_files(context, member)
+    machine = context.machine_of(member.host)
     wanted = _role_now(member)
     with machine.lock:
         configuration = files.load()

@@ -172,7 +172,8 @@ def roles_after(roles: Roles, *transitions: Transition) -> dict[str, Role]:
     for transition in transitions:
         if problem := obstacle_to(now, transition):
             raise UnsafeChange(problem)
-        before, now = now, _apply(now, transition)
+        before = now
+        now = _apply(now, transition)
         _check_invariants(before, now, transition)
     return now
 
@@ -193,7 +194,8 @@ def _check_invariants(before: Roles, after: Roles, transition: Transition) -> No
         was = before[role.name]
         if was.primary and not role.primary and not isinstance(transition, Reinstate):
             last = before[was.primary]
-            assert was.healthy and not was.diverged and last.healthy and not last.primary, f"{transition} loses writes"
+            assert was.healthy and not was.diverged and last.healthy, f"{transition} loses writes"
+            assert not last.primary, f"{transition} loses writes"
     assert primaries_by_machine(after) or not primaries_by_machine(before), f"{transition} leaves no primary"
 
 
@@ -383,7 +385,8 @@ def primaries_by_machine(roles: Roles) -> Counter[str]:
 
 def successor(roles: Roles, primary: str, avoid: Collection[str] = (), leaving: Collection[str] = ()) -> str | None:
     """Return the replica to promote: by its priority, then on another machine, then on the least busy one."""
-    load, here = primaries_by_machine(roles), roles[primary].machine
+    load = primaries_by_machine(roles)
+    here = roles[primary].machine
 
     def rank(role: Role) -> tuple[bool, int, bool, int, str]:
         is_unfit = bool(_promotion_obstacle(roles, role, leaving))

@@ -203,7 +203,8 @@ def require_modules(primary: Member, other: Member) -> None:
 
 
 def _require_takes_writes(primary: Member, successor: Member, replicas: int) -> None:
-    cause, most = write_refusal(successor, replicas), int(read_settings(successor).get("maxclients", 2**31))
+    cause = write_refusal(successor, replicas)
+    most = int(read_settings(successor).get("maxclients", 2**31))
     if not cause and int(primary.info.get("connected_clients", 0)) > most:
         cause = f"its maxclients is {most}, which is less than the clients of {primary.name}"
     if cause:

@@ -59,7 +59,8 @@ def absentee(group: Group) -> str | None:
 
 def _neighbours(context: PlanContext, group: Group) -> Iterator[Host]:
     """Yield the selected servers that are not known as members, and share the smallest inventory group of one."""
-    fleet, names = context.fleet, set()
+    fleet = context.fleet
+    names = set()
     for member in (each for each in group.members.values() if each.host.listed):
         smallest = min(member.host.groups, key=lambda name: len(fleet.groups.get(name, ())), default="all")
         names |= set(fleet.groups.get(smallest, ()))

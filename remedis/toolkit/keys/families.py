@@ -77,7 +77,8 @@ class Families:
         if len(counts) == 1:
             totals, examples = {shapes[0]: sum(sizes)}, {shapes[0]: keys[-1]}
         else:
-            totals, examples = defaultdict(int), dict(zip(shapes, keys, strict=True))
+            totals = defaultdict(int)
+            examples = dict(zip(shapes, keys, strict=True))
             for shape, size in zip(shapes, sizes, strict=True):
                 totals[shape] += size
         known = counts if asked is None else Counter(map(shapes.__getitem__, asked))
@@ -130,7 +131,8 @@ class Families:
                     siblings[tuple(words[:depth])].add(words[depth])
             if len(self._open_prefixes) < MAX_FAMILIES:
                 self._open_prefixes |= {prefix for prefix, words in siblings.items() if len(words) >= _MANY_SIBLINGS}
-        before, self._families = self._families, {}
+        before = self._families
+        self._families = {}
         for name, family in before.items():
             self._merge(self._open(name), family)
         for name in sorted(self._families, key=lambda name: -self._families[name].size)[MAX_FAMILIES // 2 :]:

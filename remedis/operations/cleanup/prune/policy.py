@@ -51,7 +51,9 @@ def _rule(step: dict[str, Any], place: str, variables: Variables) -> PolicyRule:
         raise UsageError(
             f"{_place(step, None, place)}: a rule has one task, and this has {' and '.join(tasks) or 'none'}"
         )
-    task, options, place = tasks[0], step[tasks[0]], _place(step, tasks[0], place)
+    task = tasks[0]
+    options = step[tasks[0]]
+    place = _place(step, tasks[0], place)
     if not isinstance(options, dict):
         raise UsageError(f"{place}: write the options of {task} as `name: value` lines below it")
     if "keys_from" in options:

@@ -93,7 +93,8 @@ class Compact(Action):
                 return
 
     def _last_purge(self, context: ApplyContext) -> Iterator[Event]:
-        server, deadline = context.server, time.monotonic() + _DECAY_WAIT
+        server = context.server
+        deadline = time.monotonic() + _DECAY_WAIT
         while (retained := footprint(server).retained) >= _GENTLE_PURGE and not self.allow_stall:
             if time.monotonic() > deadline:
                 message = f"giving back {format_size(retained)} at once would stall the server"

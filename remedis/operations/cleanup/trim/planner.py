@@ -83,7 +83,8 @@ class TrimPlanner(PagePlanner):
         self._now_ms = context.clock_ms()
 
     def plan(self, page: Page) -> Iterator[Step[Trimming] | Event]:
-        may_read, keys = self._filters.may_read_keys, list(dict.fromkeys(page.keys))
+        may_read = self._filters.may_read_keys
+        keys = list(dict.fromkeys(page.keys))
         found = describe(self._keyspace, self._lookups, keys, lengths=may_read)
         self._filters.note_read(keys if may_read else ())
         fitting = yield from self._fitting(found)
@@ -105,7 +106,8 @@ class TrimPlanner(PagePlanner):
 
     def _fitting(self, found: list[KeyInfo]) -> Generator[Event, None, list[KeyInfo]]:
         """Return the keys whose type the goal fits, and yield findings for the others."""
-        options, fitting = self._options, []
+        options = self._options
+        fitting = []
         yield from options.missing([info.key for info in found if info.type == "none"])
         for info in found:
             if options.fits(info.type):
@@ -141,7 +143,8 @@ class TrimPlanner(PagePlanner):
         return {"key": key, "type": kind, "before": length, "keyspace": self._keyspace, "archiving": archiving}
 
     def _removal(self, info: KeyInfo, below: int) -> KeyRemoval:
-        options, length = self._options, info.length or 0
+        options = self._options
+        length = info.length or 0
         common = self._common(info.key, info.type, length)
         if options.drop_matching is not None:
             return ScanRemoval(**common, goal=length, pattern=options.drop_matching)
@@ -168,11 +171,13 @@ class TrimPlanner(PagePlanner):
                     raise groups
                 if not (chosen := (yield from self._chosen_groups(key, groups))):
                     continue
-                pending, names = sum(group.pending for group in chosen), [group.name for group in chosen]
+                pending = sum(group.pending for group in chosen)
+                names = [group.name for group in chosen]
                 if options.drop_orphans:
                     removals.append(OrphanRemoval(**self._common(key, "stream", pending), goal=pending, groups=names))
                 else:
-                    total, idle = pending + len(names), options.drop_groups_idle
+                    total = pending + len(names)
+                    idle = options.drop_groups_idle
                     removals.append(
                         GroupRemoval(**self._common(key, "stream", total), goal=total, groups=names, idle=idle)
                     )
@@ -189,7 +194,8 @@ class TrimPlanner(PagePlanner):
                 has = first_few([show(group.name) for group in groups]) or "none"
                 yield Finding("no-such-group", "info", show(key), f"it has no such group; its groups: {has}")
             return named
-        chosen, server = [], self._keyspace.primary_of(key)
+        chosen = []
+        server = self._keyspace.primary_of(key)
         for group in groups:
             reads = judge_group(server, self._remover.reader, key, group, options.drop_groups_idle, self._now_ms)
             if is_idle := run_reads(self._keyspace, reads):
@@ -241,7 +247,8 @@ class TrimPlanner(PagePlanner):
 
     def _plan_unread(self, found: list[KeyInfo]) -> Iterator[Step[Any] | Event]:
         """Plan by sizes alone, where a key's length cannot be had without resetting its idle time."""
-        options, keys = self._options, [info.key for info in found]
+        options = self._options
+        keys = [info.key for info in found]
         sizes = {key: size or 0 for key, size in zip(keys, self._filters.sizer.estimate(keys), strict=True)}
         effects: list[Effect] = [Tally(matched_keys=len(found), unread_keys=len(found))]
         for key, kind, _ in found:
@@ -271,6 +278,7 @@ class TrimPlanner(PagePlanner):
             yield from removal.findings
         work.removals = [removal for removal in work.removals if removal.removed]
         if work.removals:
-            sizes, reader = work.sizes(), self._remover.reader
+            sizes = work.sizes()
+            reader = self._remover.reader
             freed = {removal.key: would_free(reader, removal, sizes.get(removal.key, 0)) for removal in work.removals}
             yield KeyStep(work, [*work.effects(), Tally(bytes=sum(freed.values()))], sizes=freed)

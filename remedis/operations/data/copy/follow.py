@@ -150,7 +150,8 @@ class _Follower:
 
     def _attach(self, saved: list[StreamPosition]) -> bool:
         """Follow each shard, or none. Return whether all go on from a saved position without a gap."""
-        keyspace, resumed = self._context.keyspace, []
+        keyspace = self._context.keyspace
+        resumed = []
         sort = partial(changes_of, covers=self._covers, chosen=self._chosen)
         with ExitStack() as opened:
             feeds = []
@@ -171,7 +172,8 @@ class _Follower:
                 existing = lane.reader.existing(keys)
                 lacking = [key for key in keys if key not in existing]
                 left = len(lane.sink.reader.existing(lacking))  # the others have expired on both sides
-                copied, missing = copied + len(existing) + left, missing + left
+                copied = copied + len(existing) + left
+                missing = missing + left
                 yield Progress("looking for the copied keys in the source")
         if missing > copied * _MOST_MISSING:
             raise Flushed(f"it has restarted, and lacks {missing:,} of the {count(copied, 'copied key')}")
@@ -289,7 +291,8 @@ class _Follower:
 
     def _copy_whole(self, place: _Place) -> Generator[Event, None, None]:
         # Its WATCHes must outlast the other work, so it has connections of its own.
-        lane, started = self._lane(place[0], "big keys"), time.monotonic()
+        lane = self._lane(place[0], "big keys")
+        started = time.monotonic()
         if (yield from self._noting_writes(lane.carry_over({place[1]: None}, with_big_keys=True))):
             self._big_keys[place] = time.monotonic() + max(TICK, time.monotonic() - started)
 

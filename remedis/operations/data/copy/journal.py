@@ -70,7 +70,8 @@ class CopiedKeys(Claims):
 
     def pages(self) -> Iterator[list[bytes]]:
         """Yield all keys. The table may be written in between."""
-        query, start = f"SELECT key FROM copied WHERE {self._here} AND key >= ? ORDER BY key LIMIT 1000", b""
+        query = f"SELECT key FROM copied WHERE {self._here} AND key >= ? ORDER BY key LIMIT 1000"
+        start = b""
         while keys := [key for (key,) in self._database.execute(query, [start])]:
             yield keys
             start = keys[-1] + b"\0"
@@ -108,7 +109,8 @@ class CopyJournal:
 @contextmanager
 def open_journal(source: PlanContext, target: PlanContext) -> Iterator[CopyJournal]:
     """Open the journal of these two keyspaces. Only a step's context creates one, and notes today's identities."""
-    identity, records = target.identity(), source.records.starting_with(source.keyspace, _RECORD)
+    identity = target.identity()
+    records = source.records.starting_with(source.keyspace, _RECORD)
     found, _ = identity.find({each.name: KeyspaceIdentity.from_json(each.value) for each in records}, target.keyspace)
     name = found or _RECORD + os.urandom(8).hex()
     if isinstance(source, ApplyContext):

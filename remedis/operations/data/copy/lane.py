@@ -31,7 +31,8 @@ class Lane:
 
     def carry_over(self, changed: Changed, *, with_big_keys: bool) -> Generator[Event, None, list[bytes]]:
         """Return the keys that are left for later: those that are too busy, and big ones that must go whole."""
-        absent, later = set(changed), list[bytes]()
+        absent = set(changed)
+        later = list[bytes]()
         for found in self.reader.read(list(changed)):
             keys = found.keys if isinstance(found, KeyPage) else [found.key]
             absent.difference_update(keys)

@@ -47,7 +47,8 @@ class Patch:
         return True
 
     def _elements(self, names: Sequence[bytes]) -> Iterator[Progress]:
-        kind, departed = self._source.type, set(names)
+        kind = self._source.type
+        departed = set(names)
         for items in map(self._adapted.adapted, self._source.named(names)):
             for some in self._sink.builder.split(self._key, kind, items):
                 present = list(some) if kind == "set" else [item[0] for item in some]
@@ -65,7 +66,9 @@ class Patch:
         return [item for items in self._held.named(names) for item in items]
 
     def _stream(self) -> Generator[Progress, None, bool]:
-        key, keyspace, builder = self._key, self._keyspace, self._sink.builder
+        key = self._key
+        keyspace = self._keyspace
+        builder = self._sink.builder
         ours, theirs = self._source.stream_state() or {}, self._held.stream_state() or {}
         if id_order(theirs["last_id"]) > id_order(ours["last_id"]) or theirs["last_id"] == MAX_ID:
             return False
@@ -84,14 +87,16 @@ class Patch:
     def _trim(self) -> Iterator[Progress]:
         key, reader = self._key, self._source.reader
         oldest = run_reads(reader.keyspace, reader.values.next_entries(key, b"-", b"+", 1, ids_only=True))
-        first, length = oldest[0][0] if oldest else MAX_ID, self._held.length()
+        first = oldest[0][0] if oldest else MAX_ID
+        length = self._held.length()
         for entries in self._sink.reader.values.stream_pages(key, b"-", first):
             if gone := [entry for entry in entries if entry[0] != first]:
                 length -= len(gone)
                 yield self._write([("XTRIM", key, "MAXLEN", length)], gone, [])
 
     def _write(self, writes: Sequence[Command], old: Sequence[Any], new: Sequence[Any]) -> Progress:
-        before, self._digest = self._digest, Digest(self._source.type, self._digest).remove(old).add(new).value
+        before = self._digest
+        self._digest = Digest(self._source.type, self._digest).remove(old).add(new).value
         self._claims.intend([self._key], [self._digest], [before])
         self._keyspace.pipeline(writes)
         return Progress(show(self._key))

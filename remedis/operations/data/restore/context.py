@@ -56,7 +56,9 @@ class RestoreContext:
 
     def whole_key(self, entry: ArchivedKey) -> KeyRestore:
         """Return the work for a key that is absent."""
-        newest, earlier, floor = entry.parts[0], self.journal.mark(entry), 0
+        newest = entry.parts[0]
+        earlier = self.journal.mark(entry)
+        floor = 0
         if newest.type == "list":
             entry.parts = parts_that_left(self.reader, entry.parts)
             if earlier and self.journal.is_current(entry, earlier):

@@ -47,7 +47,9 @@ class ArchivePlan:
         self._done = self._total = 0
 
     def events(self, path: Path, context: PlanContext) -> _Steps:
-        options, reader, keyspace = self._options, context.run.opened(open_for_reading, path), context.keyspace
+        options = self._options
+        reader = context.run.opened(open_for_reading, path)
+        keyspace = context.keyspace
         identity = KeyspaceIdentity.of(keyspace)
         sources = self._sources(reader, context, identity)
         databases = [db for db in reader.databases(sources) if options.from_db in (None, db)]
@@ -182,7 +184,8 @@ class ArchivePlan:
         page: list[ArchivedKey],
         context: PlanContext,
     ) -> _Steps:
-        entries, may_read = [entry for entry in page if entry.parts], context.may_read_keys
+        entries = [entry for entry in page if entry.parts]
+        may_read = context.may_read_keys
         keys = [entry.key for entry in entries]
         found = describe(context.keyspace, context.session.batches(start=128), keys, lengths=may_read)
         fresh: list[ArchivedKey] = []
@@ -218,7 +221,8 @@ class ArchivePlan:
                 yield from self._as_steps(
                     [PageWrite(self._sink, None, each, Claims()) for each in pages.values()], context
                 )
-                pages, size = {}, 0
+                pages = {}
+                size = 0
 
     def _overwrites(self, entry: ArchivedKey) -> bool:
         """Return whether the archived key is to take the place of one that exists."""
@@ -314,7 +318,8 @@ class ArchivePlan:
 
     def _after(self, first: Removal, entry: ArchivedKey, context: PlanContext) -> Iterator[Event]:
         """Plan a key that has to wait until a later removal is put back."""
-        run_id, only = first.section.run_id, self._options.only
+        run_id = first.section.run_id
+        only = self._options.only
         if context.run.check and only and only.sections and only.run_id == run_id:
             # An earlier step of this undo puts that back, which a check cannot see.
             context.run.has_work = True

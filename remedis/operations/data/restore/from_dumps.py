@@ -93,7 +93,8 @@ class DumpPlan:
         context = self._context
         dumps = yield from self._dumps()
         self._require_place(dumps)
-        total, done = sum(dump.size for dump in dumps), 0
+        total = sum(dump.size for dump in dumps)
+        done = 0
         sink = KeyspaceSink(context, self._options.sink_options)
         for dump in dumps:
             if dump.warnings:
@@ -147,11 +148,13 @@ class DumpPlan:
                 raise Failure(f"the dump holds database {highest}, which this keyspace lacks; {cure}") from None
 
     def _wanted(self) -> Callable[[int, bytes], object]:
-        chooses, from_db = self._options.name_filter(), self._options.from_db
+        chooses = self._options.name_filter()
+        from_db = self._options.from_db
         return lambda db, key: (from_db is None or db == from_db) and (not chooses or chooses(key))
 
     def _plan(self, sink: KeyspaceSink, found: KeyPage | WholeKey) -> Iterator[Step[Any] | Event]:
-        context, keys = self._context, found.keys if isinstance(found, KeyPage) else [found.key]
+        context = self._context
+        keys = found.keys if isinstance(found, KeyPage) else [found.key]
         self._chosen += len(keys)
         if self._not_found:
             self._not_found.difference_update(keys)

@@ -34,13 +34,15 @@ class GroupRestore:
 
 
 def plan_groups(restore: RestoreContext, entry: ArchivedKey) -> Iterator[GroupRestore | Event]:
-    key, keyspace = entry.key, restore.keyspace
+    key = entry.key
+    keyspace = restore.keyspace
     if keyspace.call("TYPE", key) != b"stream":
         yield Finding("changed-since", "warning", show(key), "its groups are not restored, since the stream is gone")
         return
     existing = {group.name for group in run_reads(keyspace, read_groups(key))}
     for group, parts in _by_group(restore, entry):
-        name, was_dropped = group["name"], parts[0].empties
+        name = group["name"]
+        was_dropped = parts[0].empties
         mark = restore.journal.for_group(name).mark(entry)
         mark = mark if mark and mark.newest == parts[0].number else None
         if name in existing and mark and mark.done:
@@ -59,8 +61,10 @@ def plan_groups(restore: RestoreContext, entry: ArchivedKey) -> Iterator[GroupRe
 
 
 def restore_groups(work: GroupRestore, restore: RestoreContext, keyspace: Keyspace) -> Iterator[Event]:
-    key, name = work.entry.key, work.group["name"]
-    journal, mark = restore.journal.for_group(name), RestorePoint(work.parts[0].number)
+    key = work.entry.key
+    name = work.group["name"]
+    journal = restore.journal.for_group(name)
+    mark = RestorePoint(work.parts[0].number)
     journal.save(work.entry, mark)
     if not work.exists:
         keyspace.pipeline(list(group_creation(keyspace, key, work.group)), allow=("BUSYGROUP",))

@@ -79,7 +79,8 @@ class RestoreJournal:
         query = "SELECT * FROM restored WHERE archive >= ?1 AND archive < ?1 || '!' AND db = ?2 AND key = ?3 AND done"
         found = []
         for row in self._database.execute(query, (archive, self._keyspace.db, key)).fetchall():
-            label, limit = row[0], row[0].removeprefix(archive).strip()
+            label = row[0]
+            limit = row[0].removeprefix(archive).strip()
             if self._is_this_keyspace(row[3]) and "group " not in limit and (own or label != self._archive):
                 found.append((RunPart.parse(limit) if limit else None, RestorePoint(*row[4:])))
         return found

@@ -43,7 +43,8 @@ class ArchivedList:
         if mark is None:
             return self._position_without_mark()
         base = self._left_behind if mark.base is None else mark.base
-        by_length, sent = self._length - base, mark.position + mark.in_flight
+        by_length = self._length - base
+        sent = mark.position + mark.in_flight
         if current and not mark.done and self._length and not self._newest.repeats:
             # This very process has confirmed the earlier pushes, so a consumer has taken those that are missing.
             has_landed = mark.in_flight and self._has_landed(mark, base)
@@ -78,7 +79,8 @@ class ArchivedList:
 
     def repeats(self, position: int) -> bool:
         """Return whether the list would look the same at its end without the first `position` elements."""
-        side, count = self._newest.side, min(position, CONVINCING)
+        side = self._newest.side
+        count = min(position, CONVINCING)
         beyond = self._length - position
         if position > self._length or self._newest.repeats:
             return self._newest.repeats
@@ -101,7 +103,8 @@ class ArchivedList:
         return chain.from_iterable(items for its_side, items in self._pushes(position) if its_side == side)
 
     def _position_without_mark(self) -> int:
-        by_length, newest = self._length - self._left_behind, self._parts[0]
+        by_length = self._length - self._left_behind
+        newest = self._parts[0]
         if by_length and self._in_place(self.total, self._left_behind):
             if by_length == self.total or not self.repeats(self.total):
                 return self.total
@@ -122,7 +125,8 @@ class ArchivedList:
         outside = {"head": offset, "tail": offset}
         for part, count in reversed(list(self._counts(position))):
             batch = self._reader.batch(part)
-            items, side = in_push_order(batch)[:count], batch.side or "tail"
+            items = in_push_order(batch)[:count]
+            side = batch.side or "tail"
             start = outside[side] if side == "head" else -outside[side] - count
             if not self._presence.list_has(self._key, start, items[::-1] if side == "head" else items):
                 return False

@@ -38,7 +38,8 @@ class RemovalOrder:
 
     def later(self, entry: ArchivedKey, floor: int = 0) -> list[Removal]:
         """Return the other removals from this key since the entry's oldest batch above `floor`, from the last."""
-        reader, newest = self._restore.reader, entry.parts[0]
+        reader = self._restore.reader
+        newest = entry.parts[0]
         own = {part.run for part in entry.parts if part.number > floor} or {newest.run}
         since = reader.sections[min(own)].started
         # After a delete, the name stands for another key.

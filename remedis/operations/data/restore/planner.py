@@ -47,7 +47,8 @@ class KeyPlanner:
             yield from self._plan_stream(found) if kind == "stream" else self._plan_others(found)
 
     def _compare(self) -> Generator[Event, None, Counter[str]]:
-        restore, found = self._restore, Counter[str]()
+        restore = self._restore
+        found = Counter[str]()
         different: set[bytes] = set()
         for part in reversed(self._entry.parts):  # an element's newest copy has the last word
             batch = restore.reader.batch(part)
@@ -100,7 +101,8 @@ class KeyPlanner:
             yield Tally(present_keys=1)
 
     def _is_start_of_archive(self, found: Counter[str]) -> bool:
-        top, reader = self._restore.last_entry_id(self._entry.key), self._restore.reader
+        top = self._restore.last_entry_id(self._entry.key)
+        reader = self._restore.reader
         below = sum(id_order(item[0]) <= top for part in self._entry.parts for item in reader.batch(part).items)
         return found["same"] >= max(self._length, below)
 

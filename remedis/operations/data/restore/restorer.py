@@ -55,22 +55,28 @@ class Restorer:
 
     def _push(self, work: KeyRestore) -> Iterator[Event]:
         """Undo the removals from the last to the first, so each batch meets the end of the list that it left."""
-        entry, mark, keyspace = work.entry, work.mark, self.keyspace
+        entry = work.entry
+        mark = work.mark
+        keyspace = self.keyspace
         parts = [part for part in entry.parts if part.number > mark.floor]
-        length, passed = keyspace.call("LLEN", entry.key), 0
+        length = keyspace.call("LLEN", entry.key)
+        passed = 0
         if mark.in_flight:  # a push is the one write that is not safe to repeat
             position = ArchivedList(self.reader, self.presence, entry.key, parts, length).position(mark, current=True)
             if not position or position <= mark.position:
                 keyspace.session.require_fenced()
             work.added += max(0, (position or 0) - mark.position)
-            mark.position, mark.in_flight = position or 0, 0
+            mark.position = position or 0
+            mark.in_flight = 0
         for part in parts:
-            start, passed = max(0, mark.position - passed), passed + part.elements
+            start = max(0, mark.position - passed)
+            passed = passed + part.elements
             if start >= part.elements:
                 continue
             batch = self.reader.batch(part)
             for items in self._split(entry.key, in_push_order(batch)[start:]):
-                mark.in_flight, mark.length = len(items), length
+                mark.in_flight = len(items)
+                mark.length = length
                 self.journal.save(entry, mark)
                 length = keyspace.pipeline(additions(batch, items))[-1]
                 keyspace.await_replicas()
@@ -79,7 +85,9 @@ class Restorer:
                 yield self._progress(work, length)
 
     def _add(self, work: KeyRestore) -> Iterator[Event]:
-        entry, kind, passed = work.entry, work.entry.parts[0].type, 0
+        entry = work.entry
+        kind = work.entry.parts[0].type
+        passed = 0
         top = self._restore.last_entry_id(entry.key) if kind == "stream" else (0, 0)
         for part in reversed(entry.parts) if kind == "stream" else entry.parts:
             passed += part.elements
@@ -128,7 +136,8 @@ class Restorer:
         return len(absent)
 
     def _finish_stream(self, work: KeyRestore) -> Iterator[Event]:
-        keyspace, key = self.keyspace, work.entry.key
+        keyspace = self.keyspace
+        key = work.entry.key
         if not (stream := self.reader.batch(work.entry.parts[0]).stream):
             return
         # The groups of a finished restore may be in use, and must not be wound back.

@@ -30,7 +30,9 @@ class CarryBack:
 
     def __init__(self, split: SplitRun, source_key: bytes) -> None:
         self._split = split
-        self._keyspace, self._layout, self._journal = split.keyspace, split.layout, split.journal
+        self._keyspace = split.keyspace
+        self._layout = split.layout
+        self._journal = split.journal
         self._comparer = split.comparer
         self._source = split.comparer.open(source_key)
         self._batches = split.keyspace.session.batches(limit=512)

@@ -81,7 +81,8 @@ def _require_source(split: SplitRun) -> Generator[Progress, None, bool]:
     """Raise Failure if the source lacks many fields. Return whether to keep the targets of those that it lacks."""
     if prefer := split.prefer:
         return prefer == "target"
-    source, lacking = split.comparer.open(split.key), 0
+    source = split.comparer.open(split.key)
+    lacking = 0
     for journalled in SeenRows(split.journal).unseen():
         for names, fields in source.read(journalled):
             lacking += len(names) - len(fields)
@@ -121,7 +122,8 @@ def _save_last_copies(split: SplitRun, verification: Verification, context: Appl
     """Archive the fields that have no target. Nothing shows whether the application has deleted those targets."""
     if not (names := verification.without_target):
         return
-    source, state = verification.source, context.run.state
+    source = verification.source
+    state = context.run.state
     path = state.folder / "split" / f"{state.run_id}.ndjson"
     archiver = Archiver(context, path, "split")
     for _, fields in source.read(names):
@@ -164,7 +166,9 @@ class RemoveRetiredSource(SplitStep):
 
     def _remove(self, context: ApplyContext, source: Source) -> Generator[Event, None, bool]:
         """Remove the retired source. Return False if it has expired, or someone else was quicker."""
-        keyspace, key, length = context.keyspace, source.key, source.length
+        keyspace = context.keyspace
+        key = source.key
+        length = source.length
         few_but_big = length <= FREED_AT_ONCE and source.bytes_scanned > MAX_BATCH_BYTES
         if keyspace.offers("unlink") and not few_but_big:
             return bool(keyspace.call("UNLINK", key))
@@ -188,12 +192,14 @@ class RemoveTargets(SplitStep):
         self._planned_length = source_length
 
     def run(self, context: ApplyContext) -> Iterator[Event]:
-        split, reconciler = self._split, self.reconciler(context)
+        split = self._split
+        reconciler = self.reconciler(context)
         source = split.comparer.open(split.key)
         if source.length < self._planned_length // 2:
             raise PlanAgain  # the targets may be the last copy by now
         _confirm_replicas(split, context)
-        done, total = 0, len(split.journal)
+        done = 0
+        total = len(split.journal)
         for journalled in SeenRows(split.journal).unseen():
             for names, fields in source.read(journalled):
                 reconciler.limit.require_intact(source)

@@ -101,7 +101,8 @@ class FieldComparer:
         self, source: Source, label: str, *, departed: bool = True
     ) -> Iterator[FieldState | Finding | Progress]:
         """Compare every field of the source, and then, with `departed`, every field that only the journal has."""
-        seen, done = SeenRows(self.journal), 0
+        seen = SeenRows(self.journal)
+        done = 0
         for page in source.pages():
             for _, row_id, *_ in self.journal.sources(list(page)):
                 seen.mark(row_id)
@@ -170,7 +171,8 @@ class FieldComparer:
         """Return the shared keys that exist, that we did not make, and that cannot be shown to be dual writes."""
         if not self.layout.shares_keys:
             return set()
-        journal, keys = self.journal, list({cell.place.key for cell in cells})
+        journal = self.journal
+        keys = list({cell.place.key for cell in cells})
         others = self.targets.existing(list(set(keys) - journal.owned(keys)))
         if not journal.about.dual_write:
             return others
@@ -185,7 +187,8 @@ class FieldComparer:
 
         A key that is older than the split must also have no field that the source lacks, and one that is equal.
         """
-        layout, has_equal = self.layout, False
+        layout = self.layout
+        has_equal = False
         if self.keyspace.call("TYPE", key).decode() not in (layout.type, "none"):
             return False
         for page in self._elements.pages(key):

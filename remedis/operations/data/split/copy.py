@@ -49,7 +49,8 @@ class SplitStep(Action):
         gone = 0
         if not self._first_pass_done:
             gone = yield from self._count_if_many_gone()
-        source, copy_gone = self._split.open_source(), gone > 0 and self._split.prefer == "source"
+        source = self._split.open_source()
+        copy_gone = gone > 0 and self._split.prefer == "source"
         reconciler = self.reconciler(context)
         yield from self.once_each(
             reconciler.run(
@@ -81,7 +82,8 @@ class SplitStep(Action):
         if not self._split.journal.last_id:
             return 0
         if self._split.prefer != "source":
-            names, gone = self._split.journal.sample(_SAMPLE), 0
+            names = self._split.journal.sample(_SAMPLE)
+            gone = 0
             for state in self._split.comparer.look_up(
                 self._split.open_source(), names, Progress("sampling the targets")
             ):

@@ -55,7 +55,8 @@ class NewFields:
                 self.misfits.append((name, misfit))
 
     def _add(self, names: list[bytes], fields: Fields) -> None:
-        layout, values = self._layout, [fields[name][0] for name in names]
+        layout = self._layout
+        values = [fields[name][0] for name in names]
         places = list(map(layout.place, names)) if layout.shares_keys else []
         keys = [place.key for place in places] or layout.own_keys(names)
         contents: list[Any] = list(map(layout.content, values))

@@ -117,7 +117,8 @@ class Follow(SplitStep):
 
     def _attach(self, context: ApplyContext) -> tuple[ReplicationStream, bool]:
         """Open a replica's stream. Also return whether it goes on from the saved position without a gap."""
-        keyspace, about = context.keyspace, self._split.journal.about
+        keyspace = context.keyspace
+        about = self._split.journal.about
         if self._follow_by == "scan":
             raise NoStream("--follow-by says scan")
         primary = keyspace.primary_of(self._split.key)
@@ -127,11 +128,13 @@ class Follow(SplitStep):
         return attach(primary, replica, [StreamPosition(*about.stream)] if about.stream and not about.restarted else [])
 
     def _follow_stream(self, context: ApplyContext, feed: ChangeFeed[bytes], *, resumed: bool) -> Iterator[Event]:
-        reconciler, journal = self.reconciler(context), self._split.journal
+        reconciler = self.reconciler(context)
+        journal = self._split.journal
         primary = context.keyspace.primary_of(self._split.key)
         health = StreamHealth(primary, feed, partial(_has_moved, context.keyspace, self._split.key, primary))
         if not resumed:
-            journal.about.stream, start = None, feed.position
+            journal.about.stream = None
+            start = feed.position
             yield from self._pass(context, "copying")
             journal.about.stream = None if reconciler.raced else list(start)
         saved_at = 0.0
@@ -168,7 +171,8 @@ class Follow(SplitStep):
 
     def _follow_by_scanning(self, context: ApplyContext) -> Iterator[Event]:
         """Scan the source after each change, until it is time to look for a replica again."""
-        problems, label = self._split.comparer.problems, "following" if self._first_pass_done else "copying"
+        problems = self._split.comparer.problems
+        label = "following" if self._first_pass_done else "copying"
         retry_at = time.monotonic() + _RETRY_STREAM
         self._split.journal.about.stream = None
         with closing(SourceWatch(context.keyspace, self._split.key)) as watch:

@@ -102,7 +102,8 @@ class Forecast:
             self._samples.append([show(state.name), show(key), _describe(state.cell)])
 
     def _memory(self, cell: Cell) -> int:
-        layout, inner = self._comparer.layout, cell.place.field
+        layout = self._comparer.layout
+        inner = cell.place.field
         if not isinstance(cell.content, dict) and inner is None:
             return string_size(size_of(cell.content))
         pairs = cell.content if isinstance(cell.content, dict) else {inner or b"": cell.content or b""}

@@ -125,7 +125,9 @@ def _watch_without_follow(split: SplitRun, quiet_for: float, found: _Comparison)
 
 
 def _compare(split: SplitRun, found: _Comparison | None = None) -> Generator[Event, None, _Comparison]:
-    found, comparer, source = found or _Comparison(), split.comparer, split.open_source()
+    found = found or _Comparison()
+    comparer = split.comparer
+    source = split.open_source()
     for compared in comparer.compare_all(source, "verifying"):
         if isinstance(compared, Progress):
             yield compared

@@ -162,7 +162,8 @@ class SplitJournal:
         database = self._database
         database.execute("CREATE TEMP TABLE IF NOT EXISTS unsorted (field, source, expires_at, written, status)")
         for names, numbers, confirmed in database.execute("SELECT * FROM pages ORDER BY rowid"):
-            rows, status = FreshRows.unpacked(names, numbers), Status.OURS if confirmed else Status.IN_DOUBT
+            rows = FreshRows.unpacked(names, numbers)
+            status = Status.OURS if confirmed else Status.IN_DOUBT
             # sqlite3 looks for an adapter for each bytes and None, which takes longer than the insert.
             native = zip(map(bytearray, rows.names), rows.sources, rows.expiries, rows.written, strict=True)
             database.executemany(f"INSERT INTO unsorted VALUES (?, ?, nullif(?, 0), ?, {status:d})", native)
@@ -298,7 +299,8 @@ class JournalFile:
 
 def other_splits(context: PlanContext, source: bytes) -> Iterator[SplitState]:
     """Yield the splits of other keys on this keyspace, the finished ones too."""
-    state, identity = context.run.state, context.identity()
+    state = context.run.state
+    identity = context.identity()
     for path in sorted(state.folder.glob("split/*.sqlite")):
         if not (name := f"split/{path.stem}").startswith(_stem(context, source)):
             with State(state.folder, check=True).database(name, _MIGRATIONS) as database:

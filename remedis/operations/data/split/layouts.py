@@ -115,7 +115,8 @@ def _parse_object(value: bytes) -> dict[bytes, bytes]:
     try:
         text = value.decode()
         while (member := _MEMBER.match(text, at)) and (member[1] == "{") == (not found):
-            name, start = member[2], member.end()
+            name = member[2]
+            start = member.end()
             parsed, at = _scan_value(text, start)
             name = json.loads(f'"{name}"') if "\\" in name else name
             members[name.encode()] = (parsed if type(parsed) is str else text[start:at]).encode()

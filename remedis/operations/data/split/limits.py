@@ -39,7 +39,8 @@ class DeletionLimit:
     def begin_pass(self, source: Source) -> None:
         about, approval = self._journal.about, self._approval
         if approval.unused and not approval.measured:
-            about.most_fields, approval.measured = source.length, True
+            about.most_fields = source.length
+            approval.measured = True
         about.most_fields = max(about.most_fields, source.length)
         if not source.length:
             self.require(source, len(self._journal), 0)

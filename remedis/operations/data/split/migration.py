@@ -37,7 +37,8 @@ class SplitRun:
         self.journal = journal
         self.prefer = prefer
         self.allow_stall = allow_stall
-        self.key, self.retired_key = layout.source, layout.retired
+        self.key = layout.source
+        self.retired_key = layout.retired
         self.comparer = FieldComparer(context.keyspace, layout, journal, allow_stall=allow_stall)
         self.stages = Stages(context, layout, journal)
         self.limit = DeletionLimit(context, journal, approved=prefer == "source")

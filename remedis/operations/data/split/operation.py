@@ -131,7 +131,8 @@ class Split(DatabaseOperation[Action]):
 
     def _unless_stale(self, journal: SplitJournal, context: PlanContext) -> Generator[Event, None, SplitJournal]:
         """Drop a journal that stands in the way of a new split, if the servers hold nothing of the old one."""
-        about, keyspace = journal.about, context.keyspace
+        about = journal.about
+        keyspace = context.keyspace
         if about.stage in ("new", "closed") or not (self._copies and self.into and self.layout):
             return journal
         options = {"deploy": "switch", **about.options}
@@ -193,7 +194,8 @@ class Split(DatabaseOperation[Action]):
 
     def _advise(self, context: PlanContext) -> Iterator[Event]:
         """Suggest a layout for a key whose split has not begun."""
-        kind, options = self._source_type(context), {"check": True, "db": context.keyspace.db or None}
+        kind = self._source_type(context)
+        options = {"check": True, "db": context.keyspace.db or None}
         yield Summary("no split of it has begun")
         if not context.may_read_keys:
             message = "a look at its fields, to suggest a layout, would reset its idle time"
@@ -283,8 +285,10 @@ class Split(DatabaseOperation[Action]):
 
     def _layout_of(self, about: SplitState, context: PlanContext) -> Layout:
         head, _, tail = parse_name(about.options["into"]).partition(b"*")
-        separator, buckets = parse_name(about.options["separator"]), about.options["buckets"]
-        kind, retired = about.options["layout"], retired_name(self.key)
+        separator = parse_name(about.options["separator"])
+        buckets = about.options["buckets"]
+        kind = about.options["layout"]
+        retired = retired_name(self.key)
         source_type = about.options.get("type", "hash")
         return Layout(kind, self.key, head, tail, separator, buckets, retired, source_type, context.protected)
 

@@ -45,7 +45,9 @@ class Reconciler:
         self.limit = split.limit
         self.prefer = split.prefer
         self._split = split
-        self._keyspace, self._layout, self._journal = keyspace, split.layout, split.journal
+        self._keyspace = keyspace
+        self._layout = split.layout
+        self._journal = split.journal
         self._writer = TargetWriter(self._keyspace, self._layout)
         self._headroom = Headroom(self._keyspace)
         self._swapper = PageSwapper(keyspace, self.comparer.values.budget)
@@ -74,8 +76,11 @@ class Reconciler:
         With `copy_gone`, targets that are gone are made again, although the application may have deleted them.
         With `is_last_step`, a first copy leaves the sorting of the journal to the run that needs it.
         """
-        journal, seen, done = self._journal, SeenRows(self._journal), 0
-        self._copy_gone, self._writer.key_expires_at = copy_gone, source.expires_at
+        journal = self._journal
+        seen = SeenRows(self._journal)
+        done = 0
+        self._copy_gone = copy_gone
+        self._writer.key_expires_at = source.expires_at
         self._look_at_all = look_at_all or copy_gone or journal.about.restarted
         self.raced.clear()
         self._source_key = source.key
@@ -108,7 +113,8 @@ class Reconciler:
 
     def carry_over(self, source: Source, names: Sequence[bytes], progress: Progress) -> Iterator[Event]:
         """Carry over these fields alone, which are known to have changed."""
-        self._copy_gone, self._writer.key_expires_at = False, source.expires_at
+        self._copy_gone = False
+        self._writer.key_expires_at = source.expires_at
         self.raced.clear()
         self._source_key = source.key
         departed: list[bytes] = []
@@ -244,7 +250,8 @@ class Reconciler:
 
         Where one script can see both keys, it makes sure that the field still has the value that it copies.
         """
-        layout, guards = self._layout, []
+        layout = self._layout
+        guards = []
         if self.comparer.lead and not self._keyspace.is_cluster:
             guards.append(element_is(layout.type, self._source_key, state.name, state.value))
         return Replacement(state.cell, state.held, _sets_ttl(state), guards)
@@ -310,10 +317,12 @@ class Reconciler:
 
     def _ahead(self, source: Source, seen: SeenRows, *, in_bulk: bool) -> Iterator[_ScannedPage]:
         """Yield each page once the next has been read, so that the next is prepared while this one is written."""
-        session, waiting = self._keyspace.session, None
+        session = self._keyspace.session
+        waiting = None
         try:
             for page in source.pages():
-                count, changed = len(page), self._take_changed(page, seen) if seen.any else []
+                count = len(page)
+                changed = self._take_changed(page, seen) if seen.any else []
                 scanned = (
                     _ScannedPage(count, changed, NewFields(self._layout, page))
                     if in_bulk
@@ -343,7 +352,9 @@ class Reconciler:
             yield from self._create_free(new, deferred, replace(progress, safe=False))
 
     def _create_free(self, new: NewFields, failed_so_far: list[bytes], progress: Progress) -> Iterator[Event]:
-        keys, rows, largest = new.page.keys, new.rows, max(new.sizes)
+        keys = new.page.keys
+        rows = new.rows
+        largest = max(new.sizes)
         self.comparer.values.require_gentle(keys[new.sizes.index(largest)], largest)
         if self._headroom.matters:
             self._headroom.require(sum(new.sizes) + _MEMORY_PER_FIELD * len(keys))

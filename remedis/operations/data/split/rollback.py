@@ -23,10 +23,14 @@ class RollBack(SplitStep):
 
     def __init__(self, split: SplitRun, *, carry_back: bool, to_carry_back: int = 0) -> None:
         super().__init__(split)
-        self._carry_back, self._to_carry_back = carry_back, to_carry_back
+        self._carry_back = carry_back
+        self._to_carry_back = to_carry_back
         self._comparer = split.comparer
-        self._keyspace, self._layout, self._journal = split.keyspace, split.layout, split.journal
-        self._key, self._retired = split.key, split.retired_key
+        self._keyspace = split.keyspace
+        self._layout = split.layout
+        self._journal = split.journal
+        self._key = split.key
+        self._retired = split.retired_key
 
     def effects(self) -> Sequence[Effect]:
         if not self._to_carry_back:
@@ -79,7 +83,8 @@ class RollBack(SplitStep):
 
     def _written_since(self) -> Iterator[Finding | Progress]:
         """Yield the targets that hold something which the source lacks."""
-        done, total = 0, len(self._journal)
+        done = 0
+        total = len(self._journal)
         for names in SeenRows(self._journal).unseen():
             # Judged as if its field had left the source, an untouched target gets the verdict WRITE.
             for state in self._comparer.compare(names, {}):

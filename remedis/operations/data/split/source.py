@@ -14,7 +14,8 @@ from remedis.toolkit.keys.reading.values import ValueReader
 from remedis.toolkit.keys.removal.scanned import field_expiries
 
 TTL_JITTER_MS = 1000  # before 7.0 an expiry is worked out from PTTL, and so differs a little each time
-_PAGE_FIELDS, _PAGE_BYTES = 2000, 4 * 2**20
+_PAGE_FIELDS = 2000
+_PAGE_BYTES = 4 * 2**20
 
 # A field's value, and when it expires: with the key, or sooner.
 Fields = dict[bytes, tuple[bytes, int | None]]
@@ -65,7 +66,8 @@ class Source:
             self.bytes_scanned += sum([len(value) for _, value in items])
             if len(page) >= _PAGE_FIELDS or self.bytes_scanned - page_start >= _PAGE_BYTES:
                 yield page
-                page, page_start = {}, self.bytes_scanned
+                page = {}
+                page_start = self.bytes_scanned
         yield page
 
     def read(self, names: Sequence[bytes]) -> Iterator[tuple[list[bytes], Fields]]:

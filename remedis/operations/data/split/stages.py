@@ -30,8 +30,10 @@ class Stages:
         self._context = context
         self._keyspace = context.keyspace
         self._journal = journal
-        self._key, self._retired = layout.source, layout.retired
-        self._type, self._length = layout.type.encode(), LENGTH_COMMANDS[layout.type]
+        self._key = layout.source
+        self._retired = layout.retired
+        self._type = layout.type.encode()
+        self._length = LENGTH_COMMANDS[layout.type]
 
     @property
     def retired(self) -> bool:
@@ -69,7 +71,8 @@ class Stages:
             return False
         if not self._context.may_read_keys:
             return True
-        copied, retired = len(self._journal), self._keyspace.call(self._length, self._retired)
+        copied = len(self._journal)
+        retired = self._keyspace.call(self._length, self._retired)
         if self._keyspace.call("TYPE", self._key) != self._type:
             return not is_mass_deletion(copied - retired, copied)
         return bool(abs(retired - copied) <= abs(self._keyspace.call(self._length, self._key) - copied))

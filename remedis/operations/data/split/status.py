@@ -32,7 +32,8 @@ class NextStep(NamedTuple):
 def report_status(split: SplitRun, context: PlanContext) -> Iterator[Event]:
     about, marks = split.journal.about, split.journal.marks
     usage = yield from look_at_usage(context, split.key)
-    stage, follower = _stage(split), marks.follower
+    stage = _stage(split)
+    follower = marks.follower
     lag = round(follower.lag_now, 3) if follower else None
     row: list[Value] = [
         about.options.get("deploy", "switch"),

@@ -24,7 +24,8 @@ _FARTHEST = 3650  # days
 
 def forecast_table(index: BigKeyIndex) -> Table:
     """Return a row for each host with an earlier report, the one that fills first at the top."""
-    now, rows = time.time(), list[list[Value]]()
+    now = time.time()
+    rows = list[list[Value]]()
     for host, memory in index.memory.items():
         if not (earlier := index.earlier.get(host)) or now - earlier.taken < _SHORTEST:
             continue

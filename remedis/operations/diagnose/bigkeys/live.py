@@ -74,12 +74,16 @@ class LiveScan:
 
     def run(self, filters: KeyFilters, covers: Callable[[int], bool]) -> Iterator[Event]:
         stats = {db: fields for db, fields in self._connect(0).databases().items() if covers(db)}
-        match, passing_names = covering_glob(filters.match or [b"*"]), filters.name_filter()
+        match = covering_glob(filters.match or [b"*"])
+        passing_names = filters.name_filter()
         lookups = self._context.session.batches(start=64)
-        total, done = sum(int(db["keys"]) for db in stats.values()), 0
+        total = sum(int(db["keys"]) for db in stats.values())
+        done = 0
         for db, fields in stats.items():
-            server, keys_here = self._connect(db), int(fields["keys"])
-            sizer, page = (yield from self._sizer(server)), _SizedKeys([], [], (), None)
+            server = self._connect(db)
+            keys_here = int(fields["keys"])
+            sizer = yield from self._sizer(server)
+            page = _SizedKeys([], [], (), None)
             for names, visited, _ in scan_server(server, match, 4096):
                 yield from self._count(server, page)  # the one before, while the server works on the next SCAN
                 keys = with_type_and_ttl(filters, server, lookups, passing_names(names))

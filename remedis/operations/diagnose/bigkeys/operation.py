@@ -105,7 +105,8 @@ class Bigkeys(Operation[Download], KeyFilters):
             run.state.prepare()
 
     def plan(self, context: PlanContext) -> Iterator[Step[Download] | Event]:
-        index, reporter = context.run.opened(open_index), self._reporter(context.run)
+        index = context.run.opened(open_index)
+        reporter = self._reporter(context.run)
         name = str(self.rdb) if self.rdb else context.host.name
         source = self.rdb.resolve() if self.rdb else context.keyspace
         index.start(name, {} if self.rdb else context.host.selector)
@@ -121,7 +122,8 @@ class Bigkeys(Operation[Download], KeyFilters):
             families, origin = found
         else:
             return
-        index.families[name], index.earlier[name] = families, None
+        index.families[name] = families
+        index.earlier[name] = None
         if not self._is_filtered:  # a part of the keys says nothing about growth
             index.earlier[name] = history.recall(context.run.state, source, self.since)
         largest = families.largest()
@@ -174,7 +176,8 @@ class Bigkeys(Operation[Download], KeyFilters):
     ) -> Generator[Step[Download] | Event, None, tuple[Families, str] | None]:
         (shard,) = context.keyspace.topology.shards
         replica = healthy_replica(context, shard)
-        host, origin = replica or shard.primary, f", read from {replica.name}" if replica else ""
+        host = replica or shard.primary
+        origin = f", read from {replica.name}" if replica else ""
         if not self.snapshot:
             scan = LiveScan(context, host, index, self._floor, on_replica=bool(replica))
             yield from scan.run(self, self.covers)
@@ -194,11 +197,13 @@ class Bigkeys(Operation[Download], KeyFilters):
     def _read_dump(self, file: BinaryIO, name: str, index: BigKeyIndex) -> Generator[Event, None, Families]:
         from remedis.rdb.dump import Dump
 
-        dump, families = Dump(file, name), Families()
+        dump = Dump(file, name)
+        families = Families()
         for whole_page in dump.pages(self._floor):
             page = self._filtered(whole_page) if self._is_filtered else whole_page
             families.add(page.names, page.sizes, page.with_ttl)
-            now, found = dump.saved_at_ms, []
+            now = dump.saved_at_ms
+            found = []
             for key in page.big:
                 value, expires_at = key.value, key.expires_at
                 ttl = (expires_at - now) / 1000 if expires_at is not None and now else None

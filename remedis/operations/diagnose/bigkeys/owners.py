@@ -87,7 +87,8 @@ def _rules(path: Path) -> Iterator[tuple[str, str, str]]:
 def _rows(text: str, path: Path) -> Iterator[tuple[str, list[str]]]:
     """Yield the place and the cells of each line that is not blank or a comment."""
     for number, raw in enumerate(text.split("\n"), 1):
-        line, place = raw.strip(), f"{path}:{number}"
+        line = raw.strip()
+        place = f"{path}:{number}"
         if not line.strip(',; \t"') or line.startswith(("#", "```")) or re.fullmatch(r"sep=.|---", line):
             continue
         if len(line) > MAX_LINE:

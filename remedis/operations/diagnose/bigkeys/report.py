@@ -217,7 +217,9 @@ class Reporter:
 
     def _keys_for_reading(self, top: int) -> Table:
         """Return the table of keys, with a remedy for only the largest of each family."""
-        table, seen, rows = self.key_table(top), set(), []
+        table = self.key_table(top)
+        seen = set()
+        rows = []
         for key, row in zip(self.index.largest(self.min_size, None, top), table.rows, strict=True):
             kind = self._together.name_of(key.key), key.type
             rows.append([*row[:-2], None, None] if kind in seen else row)
@@ -263,7 +265,8 @@ class Reporter:
         return self._together.largest()
 
     def _headline(self) -> str:
-        critical, keys = self.index.count(self.critical), sum(family.keys for _, family in self._families)
+        critical = self.index.count(self.critical)
+        keys = sum(family.keys for _, family in self._families)
         size = format_size(sum(family.size for _, family in self._families))
         warnings = count(self.index.count(self.warn) - critical, "warning")
         return f"{critical:,} critical and {warnings} among {count(keys, 'key')} ({size})"

@@ -73,7 +73,8 @@ class CheckContext:
         """Whether this node examines its cluster. One does: the first selected one that answers."""
         if not self.member.nodes:
             return False
-        examiners, cluster = self.context.run.shared(_cluster_examiners), self.member.keyspace_id
+        examiners = self.context.run.shared(_cluster_examiners)
+        cluster = self.member.keyspace_id
         if cluster not in examiners:
             examiners.setdefault(cluster, self._first_node())
         return examiners[cluster] is self.context.host

@@ -13,7 +13,8 @@ from remedis.operations.diagnose.doctor.check import CheckContext, watch
 from remedis.toolkit.activity.clients import Client, TooManyClients, clients_with_ids, read_clients
 
 _NEAR_LIMIT, _AT_LIMIT = 0.8, 0.98  # of maxclients
-_LARGE_BUFFER, _LEAST_BUFFER = 32 * 2**20, 4 * 2**20
+_LARGE_BUFFER = 32 * 2**20
+_LEAST_BUFFER = 4 * 2**20
 _SHARE_OF_LIMIT = 0.1  # of maxmemory, from which a smaller buffer counts
 _DRAIN_TIME = 0.3  # seconds; a client that reads its replies has most of them by then
 
@@ -30,14 +31,16 @@ def near_limit(check: CheckContext) -> Iterator[Event]:
     try:
         leaked = _largest_idle_group(check.clients)
     except (TooManyClients, CommandError) as obstacle:
-        leaked, message = [], f"{message}; they were not listed, since {obstacle}"
+        leaked = []
+        message = f"{message}; they were not listed, since {obstacle}"
     if len(leaked) < connected / 4:
         message += ". Make the clients' pools smaller, or allow more"
         yield check.finding(
             "clients-near-limit", severity, "maxclients", message, "harden", only=True, set=[f"maxclients={2 * limit}"]
         )
         return
-    first, idle = leaked[0], max(1, median_low(client.idle for client in leaked) // 2)
+    first = leaked[0]
+    idle = max(1, median_low(client.idle for client in leaked) // 2)
     message += (
         f"; {len(leaked):,} are from {first.machine}{first.name and f' ({first.name})'} and idle, as if they had "
         "leaked. The number after --idle is yours to choose"
@@ -57,7 +60,8 @@ def near_limit(check: CheckContext) -> Iterator[Event]:
 
 
 def large_buffers(check: CheckContext) -> Iterator[Event]:
-    limit, info = check.memory.limit, check.server.info("clients")
+    limit = check.memory.limit
+    info = check.server.info("clients")
     large = max(_LEAST_BUFFER, min(_LARGE_BUFFER, limit * _SHARE_OF_LIMIT)) if limit else _LARGE_BUFFER
     if max(int(info.get(f"client_recent_max_{side}_buffer", 0)) for side in ("input", "output")) < large:
         return

@@ -74,7 +74,8 @@ def _without_symptoms(
     symptoms: set[_Found] = set()
     explained: dict[_Found, set[str]] = {}
     for cause in (each for each in found if each.finding.code in here.keys() | in_group.keys()):
-        code, group = cause.finding.code, _group_of(cause.by, peers)
+        code = cause.finding.code
+        group = _group_of(cause.by, peers)
         for other in found if cause not in symptoms else ():
             is_symptom = (other.host == cause.host and other.finding.code in here.get(code, ())) or (
                 other.by in group and other.finding.code in in_group.get(code, ())
@@ -88,7 +89,8 @@ def _without_symptoms(
 
 def _group_of(host: str, peers: Mapping[str, Sequence[str]]) -> set[str]:
     """Return the servers that links lead to, in either direction. Two replicas of a dead primary are one group."""
-    group, size = {host}, 0
+    group = {host}
+    size = 0
     while size < (size := len(group)):
         for name, others in peers.items():
             if name in group or not group.isdisjoint(others):
@@ -99,7 +101,8 @@ def _group_of(host: str, peers: Mapping[str, Sequence[str]]) -> set[str]:
 def _problem(
     found: Sequence[_Found], groups: Mapping[str, Sequence[str]], explained: Mapping[_Found, set[str]]
 ) -> Problem:
-    hosts, first = list(dict.fromkeys(each.host for each in found)), found[0].finding
+    hosts = list(dict.fromkeys(each.host for each in found))
+    first = found[0].finding
     said: dict[str, list[str]] = {}
     for finding, by, host in found:
         subject = finding.subject if host == by else host

@@ -28,7 +28,8 @@ def password(check: CheckContext) -> Iterator[Event]:
     if not _lets_anyone_in(check):
         return
     server, endpoint = check.server, check.server.endpoint
-    bind, is_protected = server.setting("bind"), server.setting("protected-mode") == "yes"
+    bind = server.setting("bind")
+    is_protected = server.setting("protected-mode") == "yes"
     addresses = [word.lstrip("-") for word in (bind or "").split()]
     listens_outside = bind is not None and not (addresses and all(map(is_loopback, addresses)))
     # Before 7.0, any bind line switches the protection off.
@@ -45,7 +46,8 @@ def password(check: CheckContext) -> Iterator[Event]:
 
 
 def _no_password(check: CheckContext, severity: Severity, message: str) -> Finding:
-    endpoint, remedy = check.server.endpoint, ""
+    endpoint = check.server.endpoint
+    remedy = ""
     if endpoint.username not in (None, "default"):  # rotate is for the user that remedis logs in as
         cure = "Give it a password, or switch it off once its clients have users of their own"
     else:
@@ -79,7 +81,8 @@ def _expiry(check: CheckContext, host: Host, server: ReadOnlyServer, remedy: str
     if not (served := served_certificate(server)):
         raise NotApplicable
     end = served.not_valid_after_utc
-    left, lifetime = end - datetime.now(UTC), end - served.not_valid_before_utc
+    left = end - datetime.now(UTC)
+    lifetime = end - served.not_valid_before_utc
     # A certificate that lasts a day is renewed in its last hours, so its limits are shares of its lifetime.
     if left > min(_RENEW_WITHIN, lifetime / 4):
         return
@@ -98,7 +101,8 @@ def memory_limit(check: CheckContext) -> Iterator[Event]:
     used = check.memory.used
     if check.memory.limit or used < _WORTH_A_LIMIT:
         return
-    room, whose = int(check.memory_info.get("total_system_memory", 0)), "machine"
+    room = int(check.memory_info.get("total_system_memory", 0))
+    whose = "machine"
     if (container := _container_limit(check)) and (container < room or not room):
         room, whose = container, "container"
     if not room:
@@ -117,7 +121,8 @@ def _container_limit(check: CheckContext) -> int | None:
     """Return the least limit among the server's cgroup and those above it."""
     if not check.context.host.file_access:
         return None
-    process, machine = f"/proc/{check.server.about.get('process_id')}", check.context.machine
+    process = f"/proc/{check.server.about.get('process_id')}"
+    machine = check.context.machine
     with suppress(Failure):
         files = machine.read_existing([f"{process}/comm", f"{process}/cgroup"])
         # In a container, a server's process id means another process on the machine.
@@ -127,7 +132,8 @@ def _container_limit(check: CheckContext) -> int | None:
         for controllers, group in re.findall(
             r"^\d+:(memory|):(/.*)$", files.get(f"{process}/cgroup", ""), re.MULTILINE
         ):
-            parts, name = group.rstrip("/").split("/"), "memory.limit_in_bytes" if controllers else "memory.max"
+            parts = group.rstrip("/").split("/")
+            name = "memory.limit_in_bytes" if controllers else "memory.max"
             paths += [f"/sys/fs/cgroup/{controllers}{'/'.join(parts[:n])}/{name}" for n in range(1, len(parts) + 1)]
         limits = (text.strip() for text in machine.read_existing(paths).values())
         return min((int(limit) for limit in limits if limit.isdecimal()), default=None)
@@ -135,7 +141,8 @@ def _container_limit(check: CheckContext) -> int | None:
 
 
 def copy_on_disk(check: CheckContext) -> Iterator[Event]:
-    server, replicas = check.server, replicas_in(check.member.replication)
+    server = check.server
+    replicas = replicas_in(check.member.replication)
     is_cache = check.memory.evicts and check.memory.policy.startswith("allkeys")
     if not (check.is_primary and replicas) or is_cache:
         raise NotApplicable

@@ -70,12 +70,11 @@ def eviction(check: CheckContext) -> Iterator[Event]:
             "server refuses writes. "
         )
         if queue:
-            policy, message = "noeviction", message + "It holds jobs, so give it memory enough for them all"
+            policy = "noeviction"
+            message = message + "It holds jobs, so give it memory enough for them all"
         else:
-            policy, message = (
-                memory.policy.replace("volatile", "allkeys").replace("ttl", "lru"),
-                message + "Let it evict any key only if it is a cache",
-            )
+            policy = memory.policy.replace("volatile", "allkeys").replace("ttl", "lru")
+            message = message + "Let it evict any key only if it is a cache"
         yield check.finding(
             "eviction-risk",
             severity,
@@ -101,8 +100,10 @@ def _stragglers(check: CheckContext, sample: KeySample, name: bytes, lasting: Se
 def _family_without_ttl(
     check: CheckContext, sample: KeySample, name: bytes, lasting: Sequence[SampledKey], shape: Shape | None
 ) -> Iterator[Finding]:
-    number, size = round(len(lasting) * sample.scale), sum(key.size for key in lasting) * sample.scale
-    holds_results, memory = bool(shape and not shape.holds_jobs), check.memory
+    number = round(len(lasting) * sample.scale)
+    size = sum(key.size for key in lasting) * sample.scale
+    holds_results = bool(shape and not shape.holds_jobs)
+    memory = check.memory
     if number < (_MANY_RESULTS if holds_results else _MANY):
         return
     is_short = memory.limit and not memory.evicts and memory.used >= memory.limit * _SHORT_OF_MEMORY

@@ -20,7 +20,8 @@ _GROUPS_AT_ONCE = 32
 
 def add_causes(run: Run, results: Sequence[Result]) -> dict[Finding, set[str]]:
     """Add each cause to a result of its group, and take its symptoms out. Return the codes that each has explained."""
-    fleet, by_host = run.fleet, {result.host: result for result in results}
+    fleet = run.fleet
+    by_host = {result.host: result for result in results}
     if not fleet or any(result.unfinished for result in results):
         return {}
     silent = {result.host: result.message for result in results if result.status == "unreachable"}

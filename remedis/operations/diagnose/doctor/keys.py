@@ -18,7 +18,9 @@ _SAMPLE = 20_000  # keys of one primary, at most
 _LEAST_SAMPLE = 500
 _FLEET_SAMPLE = 100_000  # so that a large fleet is still examined in seconds
 _MOST_FAMILIES = 20
-_BIG, _HUGE, _SLOW_TO_FREE = 5 * 2**20, 10 * 2**20, 2**20
+_BIG = 5 * 2**20
+_HUGE = 10 * 2**20
+_SLOW_TO_FREE = 2**20
 
 
 def sampled_keys(check: CheckContext) -> Iterator[Event]:

@@ -103,7 +103,8 @@ def _dead_group(
 def _orphans(
     check: CheckContext, sample: KeySample, reader: ValueReader, key: SampledKey, group: ConsumerGroup, length: int
 ) -> Iterator[Finding]:
-    server, orphans = sample.server, group.pending - length
+    server = sample.server
+    orphans = group.pending - length
     if orphans < _MANY_ENTRIES <= group.pending:
         oldest = run_reads(server, reader.next_entries(key.name, b"-", b"+", 1, ids_only=True))
         up_to = oldest[0][0] if oldest else b"+"

@@ -56,7 +56,8 @@ def saturation(check: CheckContext) -> Iterator[Event]:
 
 def connection_storm(check: CheckContext) -> Iterator[Event]:
     profile, attribution = yield from _look(check)
-    rate, cure = profile.new_connections, "Have it keep a pool of connections"
+    rate = profile.new_connections
+    cure = "Have it keep a pool of connections"
     if attribution and rate >= _STORM and rate * profile.seconds >= _LEAST_STORM:
         openers = Counter(attribution.short_lived_connections())
         who = f", most of them from {openers.most_common(1)[0][0]}" if openers.total() else ""
@@ -67,7 +68,8 @@ def connection_storm(check: CheckContext) -> Iterator[Event]:
     for earlier, later in reversed(list(pairwise([None, *readings]))):
         assert later
         before = baseline(earlier, later)
-        opened, seconds = later.connections - before.connections, max(1.0, later.at - before.at)
+        opened = later.connections - before.connections
+        seconds = max(1.0, later.at - before.at)
         if before.at >= now - check.since and opened >= max(_MANY_CONNECTIONS, seconds * _STEADY):
             message = (
                 f"{opened:,} were opened within {format_duration(round(seconds))}, which ended "
@@ -94,7 +96,8 @@ def hot_keys(check: CheckContext) -> Iterator[Event]:
 
 
 def _look(check: CheckContext) -> Generator[Progress, None, tuple[Profile, Attribution | None]]:
-    traffic, server = check.context.job.kept(_Traffic), check.server
+    traffic = check.context.job.kept(_Traffic)
+    server = check.server
     if not traffic.profile:
         before = Snapshot(server)
         yield from watch(min(_GLANCE, check.sample_for), "watching")

@@ -71,7 +71,9 @@ def _log(check: CheckContext, readings: Sequence[Reading]) -> list[LogLine]:
 
 
 def _errors(check: CheckContext, readings: Sequence[Reading]) -> Iterator[Finding]:
-    now, totals, spans = readings[-1], Counter[str](), list[PastEvent]()
+    now = readings[-1]
+    totals = Counter[str]()
+    spans = list[PastEvent]()
     for earlier, later in pairwise([None, *readings]):
         if later and later.at >= now.at - check.since:
             before = baseline(earlier, later)

@@ -13,8 +13,10 @@ from remedis.toolkit.groups.replicas import lacks_masterauth
 
 _ACK_WAIT = 2.2  # a replica reports its offset once a second
 _RATE_WINDOW = 0.25  # seconds, at least, over which writes are measured
-_SYNC_SPEED, _SYNC_START = 50 * 2**20, 5  # bytes a second, and seconds before the first of them
-_LEAST_LIMIT, _STOCK_LIMIT = 16 * 2**20, 256 * 2**20
+_SYNC_SPEED = 50 * 2**20
+_SYNC_START = 5  # bytes a second, and seconds before the first of them
+_LEAST_LIMIT = 16 * 2**20
+_STOCK_LIMIT = 256 * 2**20
 
 
 def lag(check: CheckContext) -> Iterator[Event]:
@@ -29,7 +31,8 @@ def lag(check: CheckContext) -> Iterator[Event]:
         if check.is_primary:
             raise NotApplicable
         return
-    offset, started = int(info["master_repl_offset"]), time.monotonic()
+    offset = int(info["master_repl_offset"])
+    started = time.monotonic()
     ticks = watch(_ACK_WAIT, "waiting for the replicas")
     while (behind := [r for r in replicas_in(info) if r["state"] != "online" or int(r["offset"]) < offset]) and (
         tick := next(ticks, None)
@@ -50,7 +53,8 @@ def resync(check: CheckContext) -> Iterator[Event]:
 
     A replica's buffer must hold all writes that come during a full sync, or that sync starts again.
     """
-    replicas, syncs = replicas_in(check.member.replication), int(check.stats.get("sync_full", 0))
+    replicas = replicas_in(check.member.replication)
+    syncs = int(check.stats.get("sync_full", 0))
     words = (check.server.setting("client-output-buffer-limit") or "").replace("replica", "slave").split()
     if not (check.is_primary and (replicas or syncs) and "slave" in words):
         raise NotApplicable
@@ -60,7 +64,8 @@ def resync(check: CheckContext) -> Iterator[Event]:
     written = int(check.server.info("replication")["master_repl_offset"]) - int(
         check.member.replication["master_repl_offset"]
     )
-    rate, duration = written / (time.monotonic() - check.started), _SYNC_START + check.memory.used / _SYNC_SPEED
+    rate = written / (time.monotonic() - check.started)
+    duration = _SYNC_START + check.memory.used / _SYNC_SPEED
     repeated = syncs > len(replicas) + 1
     overrun = repeated and int(check.stats.get("client_output_buffer_limit_disconnections", 0))
     needed = max(
@@ -82,7 +87,8 @@ def resync(check: CheckContext) -> Iterator[Event]:
 
 
 def masterauth(check: CheckContext) -> Iterator[Event]:
-    context, addresses = check.context, replica_addresses(check.member.replication)
+    context = check.context
+    addresses = replica_addresses(check.member.replication)
     if check.is_primary and not addresses:
         raise NotApplicable
     peers = [check.server]

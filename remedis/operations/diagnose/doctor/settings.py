@@ -52,7 +52,8 @@ def drift(check: CheckContext) -> Iterator[Event]:
 
 def persistence(check: CheckContext) -> Iterator[Event]:
     """Check that the settings which are right now would last through a restart. `hardening` checks the others."""
-    context, right = check.context, [goal for goal, value in _goals(check) if goal.met_by(value)]
+    context = check.context
+    right = [goal for goal, value in _goals(check) if goal.met_by(value)]
     if context.host.file_access:
         files = ConfigFiles(context)
         yield from _lost_at_restart(check, files)

@@ -16,8 +16,11 @@ from remedis.toolkit.keys.families import OTHERS
 
 _WAVE, _WAVE_KEYS, _LEAST_SAMPLED = 10_000, 50_000, 30  # milliseconds; keys in that time; of them in the sample
 _ABOVE_STEADY = 5  # times as many as an even flow of the family's keys would give
-_LONG, _SHORTER = 14 * 86_400_000, "7d"  # milliseconds
-_LARGE_SHARE, _SHORT_OF_MEMORY, _VERY_LARGE = 0.25, 0.5, 2**30  # of the data; of maxmemory; bytes
+_LONG = 14 * 86_400_000
+_SHORTER = "7d"  # milliseconds
+_LARGE_SHARE = 0.25
+_SHORT_OF_MEMORY = 0.5
+_VERY_LARGE = 2**30  # of the data; of maxmemory; bytes
 
 
 def lengths(check: CheckContext) -> Iterator[Event]:
@@ -48,7 +51,8 @@ def _wave(check: CheckContext, sample: KeySample, name: bytes, ttls: Sequence[in
 
 
 def _long(check: CheckContext, sample: KeySample, name: bytes, keys: Sequence[SampledKey]) -> Iterator[Finding]:
-    size, memory = sum(key.size for key in keys) * sample.scale, check.memory
+    size = sum(key.size for key in keys) * sample.scale
+    memory = check.memory
     is_short = bool(memory.limit) and memory.used >= memory.limit * _SHORT_OF_MEMORY
     if size < memory.used * _LARGE_SHARE or not (is_short or size >= _VERY_LARGE):
         return

@@ -45,7 +45,8 @@ def slow_commands(check: CheckContext) -> Iterator[Event]:
 
 def latency_events(check: CheckContext) -> Iterator[Event]:
     server = check.server
-    oldest, known = server.now_ms() / 1000 - check.since, check.metrics.get("worst_stall_seconds", 0.0)
+    oldest = server.now_ms() / 1000 - check.since
+    known = check.metrics.get("worst_stall_seconds", 0.0)
     for event, history in (spikes := latency_spikes(server)).items():
         seconds, at = max(((seconds, at) for at, seconds in history if at >= oldest), default=(0.0, 0))
         explained = "command" in event and seconds <= known + 0.002

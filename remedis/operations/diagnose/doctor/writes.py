@@ -28,7 +28,8 @@ def refusals(check: CheckContext) -> Iterator[Event]:
 
 
 def _disk(check: CheckContext) -> Iterator[Finding]:
-    server, info = check.server, check.server.info("persistence")
+    server = check.server
+    info = check.server.info("persistence")
     (pong,) = server.pipeline([("PING",)], allow=("MISCONF", "NOPERM", "MASTERDOWN"))
     refuses = isinstance(pong, ErrorReply) and pong.code == "MISCONF"
     if info.get("aof_last_write_status") == "err":

@@ -120,7 +120,8 @@ class Slowlog(Operation[PassOn]):
     def _look(
         self, context: PlanContext, server: ReadOnlyServer, digested: SlowlogCursor
     ) -> Generator[Step[PassOn] | Event, None, SlowlogCursor]:
-        run_id, cursor = server.about.get("run_id", ""), cursors.load(context.records, server, self._purpose)
+        run_id = server.about.get("run_id", "")
+        cursor = cursors.load(context.records, server, self._purpose)
         last = cursor.position(run_id)
         entries = yield from read_entries(server, min(last, digested.position(run_id)))
         if digested.run_id == run_id and not entries:

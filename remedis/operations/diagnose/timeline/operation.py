@@ -56,7 +56,8 @@ class Timeline(Operation[None]):
         yield Summary(count(len(past.events), "event"))
 
     def conclude(self, run: Run, results: Sequence[Result]) -> Iterator[Table | Sheet | Delivery]:
-        end, seen = time.time(), run.shared(_pasts)
+        end = time.time()
+        seen = run.shared(_pasts)
         start = end - self.since
         pasts = {
             result.host: seen.get(result.host) or _from_the_state_folder(run, result.host, start)

@@ -68,7 +68,8 @@ class Look:
             round(profile.rate("evicted")),
         ]
         connections = {client: len(addresses) for client, addresses in attribution.connections.items()}
-        sampled, has_hot_keys = len(profile.sample.commands), bool(profile.hot_keys)
+        sampled = len(profile.sample.commands)
+        has_hot_keys = bool(profile.hot_keys)
         usages = attribution.usages
         if has_hot_keys and not sampled:
             usages = _with_hot_families(usages, profile, attribution)

@@ -67,7 +67,9 @@ class Top(Operation[TrackedWatch], _Window):
         return Layout.OVERVIEW
 
     def plan(self, context: PlanContext) -> Iterator[Step[TrackedWatch] | Event]:
-        board, name, kept_at = context.run.shared(Board), context.host.name, 0.0
+        board = context.run.shared(Board)
+        name = context.host.name
+        kept_at = 0.0
         while True:
             try:
                 profile = yield from self._watch(context)

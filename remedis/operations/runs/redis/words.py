@@ -68,7 +68,8 @@ def number_at(words: Sequence[str], position: int) -> int | None:
 
 
 def _value_positions(words: Sequence[str]) -> Sequence[int]:
-    name, positions = words[0], range(len(words))
+    name = words[0]
+    positions = range(len(words))
     if name in SCRIPTS:
         script = [] if name.startswith("FCALL") else [1]
         return [*script, *positions[3 + (number_at(words, 2) or 0) :]]

@@ -126,7 +126,9 @@ def _operation(undo_by: UndoBy, run: str, origins: Sequence[Origin]) -> Operatio
     if undo_by.kind == "ttls":
         return UndoTtls(run=run)
     if undo_by.kind == "archive":
-        task, options = "restore", {"archive": undo_by.detail, "unfinished": True}
+        task = "restore"
+        options = {"archive": undo_by.detail, "unfinished": True}
     else:
-        task, options = "harden", {"undo": True, "discover": not all(origin.selected for origin in origins)}
+        task = "harden"
+        options = {"undo": True, "discover": not all(origin.selected for origin in origins)}
     return registry.load(task).of({"run": run, **options})

@@ -44,7 +44,9 @@ class UndoTtls(Operation[GivenTtls]):
         return "undo"
 
     def plan(self, context: PlanContext) -> Iterator[Step[GivenTtls] | Event]:
-        keyspace, history, identity = context.keyspace, context.run.history, context.identity()
+        keyspace = context.keyspace
+        history = context.run.history
+        identity = context.identity()
         records = (record for record in history.find(self.run).undo_records if record.undo_by.kind == "ttls")
         recorded = [(each.host, KeyspaceIdentity.from_json(each.identity)) for each in records]
         hosts = {host: then for host, then in recorded if identity.match(then, keyspace)}
@@ -68,9 +70,11 @@ class UndoTtls(Operation[GivenTtls]):
         drift_ms: int,
         superseded: set[tuple[int, bytes]],
     ) -> Iterator[Step[GivenTtls] | Event]:
-        keyspace, left = context.keyspace, Counter[str]()
+        keyspace = context.keyspace
+        left = Counter[str]()
         listed = context.approved.listed(keys, keyspace.db) if context.approved else set(keys)
-        slack_ms, ours = given.slack_ms + drift_ms, {}
+        slack_ms = given.slack_ms + drift_ms
+        ours = {}
         for key, at, exists in zip(keys, keyspace.expiries(keys), keyspace.each(("EXISTS",), keys), strict=True):
             superseded.discard((keyspace.db, key))
             if not exists:
@@ -117,7 +121,8 @@ class UndoTtls(Operation[GivenTtls]):
         yield Progress("taking TTLs back", so_far=_effects(done, work.earlier))
 
     def summarise(self, counts: Mapping[str, int], check: bool) -> str:
-        lengthened, parts = counts["lengthened_keys"], []
+        lengthened = counts["lengthened_keys"]
+        parts = []
         if lengthened:
             parts.append(f"{'would give' if check else 'gave'} {count(lengthened, 'key')} the earlier TTL back")
         if taken := counts["keys"] - lengthened:

@@ -161,7 +161,8 @@ class Harden(Operation[HardenWork]):
         require_no_lockout(context, differing, self.set, only=self.only)
         unmet = [goal for goal in differing if goal.name not in file_only]
         record = yield from _current_record(context, goals, unmet)
-        unsaved, record.unsaved = record.unsaved, sorted({*record.unsaved, *(goal.name for goal in unmet)})
+        unsaved = record.unsaved
+        record.unsaved = sorted({*record.unsaved, *(goal.name for goal in unmet)})
         persistence = self._persistence(context, record)
         outcome = persistence.plan(goals)
         changes = [_change(goal.name, live[goal.name], goal.value) for goal in unmet]
@@ -173,7 +174,8 @@ class Harden(Operation[HardenWork]):
             items = [os.fsencode(f"{change.subject} = {change.after}") for change in changes] + subjects(
                 outcome.effects
             )
-            work, undo_by = SettingsChange(goals, live, persistence, unsaved, file_only), UndoBy("settings")
+            work = SettingsChange(goals, live, persistence, unsaved, file_only)
+            undo_by = UndoBy("settings")
             yield Step(work, [*changes, *outcome.effects], idempotent=False, undo_by=undo_by, items=items)
 
     def _possible_goals(
@@ -234,7 +236,9 @@ class Harden(Operation[HardenWork]):
             yield from self._change(work, context)
 
     def _change(self, work: SettingsChange, context: ApplyContext) -> Iterator[Event]:
-        record, goals, changed = work.persistence.record, [], 0
+        record = work.persistence.record
+        goals = []
+        changed = 0
         last_undo = record.undo
         unmet = [
             goal for goal in work.goals if not goal.met_by(work.live[goal.name]) and goal.name not in work.file_only
@@ -307,13 +311,15 @@ def _current_record(
     context: PlanContext, goals: Sequence[Goal], unmet: Sequence[Goal]
 ) -> Generator[Bookkeeping, None, HardenRecord]:
     """Return the server's record. A restart is the real test of what an earlier run saved."""
-    record, run_id = ledger.load(context), context.server.about.get("run_id", "")
+    record = ledger.load(context)
+    run_id = context.server.about.get("run_id", "")
     wrong = [goal.name for goal in unmet]
     if record.run_id != run_id:
         wanted_then = record.undo.live if record.undo else {}
         same_goal = {goal.name for goal in goals if goal.met_by(wanted_then.get(goal.name, [None, goal.value])[1])}
         lost = {*record.unproven, *record.overridden} & same_goal & set(wrong)
-        earlier, record = record, HardenRecord(run_id, overridden=sorted(lost), undo=record.undo)
+        earlier = record
+        record = HardenRecord(run_id, overridden=sorted(lost), undo=record.undo)
         if earlier.run_id:  # else a later CONFIG SET would look like the restart's doing
             yield Bookkeeping(lambda records: ledger.save(records, context.server, record))
     return record

@@ -108,7 +108,8 @@ class BlindRewrite(LiveOnly):
         return outcome
 
     def apply(self, goals: Sequence[Goal], undo: Undo, context: ApplyContext) -> PersistOutcome:
-        outcome, server = self.plan(goals), context.server
+        outcome = self.plan(goals)
+        server = context.server
         for effect in list(outcome.effects):
             assert isinstance(effect, Change)
             undo.rewritten = True
@@ -152,7 +153,8 @@ class FileEdit(LiveOnly):
         return outcome
 
     def apply(self, goals: Sequence[Goal], undo: Undo, context: ApplyContext) -> PersistOutcome:
-        files, outcome = self.files, self.judge(goals, [], {})
+        files = self.files
+        outcome = self.judge(goals, [], {})
         with context.machine.lock:
             for _ in range(_EDIT_ATTEMPTS):
                 edit = files.plan(goals)  # again, since another run's edit may have come between
@@ -220,7 +222,9 @@ class CheckedRewrite(FileEdit):
         return self.judge(goals, [Change(self.files.main, None, "CONFIG REWRITE")], self.live_only(goals))
 
     def apply(self, goals: Sequence[Goal], undo: Undo, context: ApplyContext) -> PersistOutcome:
-        files, server, machine = self.files, context.server, context.machine
+        files = self.files
+        server = context.server
+        machine = context.machine
         if not self._can_check():
             return super().apply(goals, undo, context)
         outcome = self.judge(goals, [], {})
@@ -234,7 +238,8 @@ class CheckedRewrite(FileEdit):
                     after = files.load()
                     harm = next(risks.damage(before, after, server.release, files.arguments), None)
                 except FileAccessError as error:
-                    after, harm = before, str(error)
+                    after = before
+                    harm = str(error)
                 harm = harm or risks.known_fault(server.release, server.setting("save"))
                 new = old if harm else after.texts[files.main]
                 # The server has put a plain file of its own in the place of whatever was there.

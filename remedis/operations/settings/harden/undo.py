@@ -41,7 +41,8 @@ def _plan_reversal(context: PlanContext, undo: Undo, *, force_rewrite: bool) -> 
     record = ledger.load(context)
     if undo.files and not context.host.file_access:
         raise Failure("the last run edited files, so undoing it needs ansible_connection too")
-    live, changes = read_live(context.server, undo.live), []
+    live = read_live(context.server, undo.live)
+    changes = []
     for name, (before, after) in undo.live.items():
         if before is None or after is None:
             yield Finding("not-undone", "critical", name, "left as it is: remedis keeps no passwords")
@@ -84,7 +85,8 @@ def _reverted_texts(context: PlanContext, undo: Undo) -> Generator[Finding, None
 
 
 def apply_undo(reversal: Reversal, context: ApplyContext) -> Iterator[Event]:
-    record, server = reversal.record, context.server
+    record = reversal.record
+    server = context.server
     verdict = "live only"
     for change in reversal.changes:
         objection = set_live(server, change.subject, str(change.after))

@@ -53,7 +53,8 @@ class MoveReplica(Action):
                 yield from self._edit_files(context)
 
     def _edit_files(self, context: ApplyContext) -> list[Event]:
-        files, machine = config_files(context, self.member), context.machine_of(self.member.host)
+        files = config_files(context, self.member)
+        machine = context.machine_of(self.member.host)
         events: list[Event] = []
         with machine.lock:
             edit = files.plan(goals_of(self.settings))
@@ -120,5 +121,6 @@ def goals_of(settings: Mapping[str, str]) -> list[Goal]:
 
 def change_of(setting: str, host: str, before: str | None, after: str) -> Change:
     if is_secret(setting):
-        before, after = before and OLD, NEW
+        before = before and OLD
+        after = NEW
     return Change(f"{setting} on {host}", before or None, after)

@@ -102,7 +102,9 @@ def _faults(context: PlanContext, chain: Sequence["Certificate"], served: "Certi
     from cryptography import x509
     from cryptography.hazmat.primitives.serialization import Encoding, PublicFormat
 
-    server, new, now = context.server, chain[0], datetime.now(UTC)
+    server = context.server
+    new = chain[0]
+    now = datetime.now(UTC)
     if new.not_valid_after_utc < now:
         yield f"ran out on {end_of(new)}"
     if new.not_valid_before_utc > now:

@@ -100,7 +100,8 @@ class Rotate(Operation[Action]):
         if self.certificates:
             return
         rotation = _confirmed(context, (yield from wait_for(context, _unsound)), self.persist, self._stages)
-        servers, user = count(len(rotation.users), "server"), f"the user {rotation.name}"
+        servers = count(len(rotation.users), "server")
+        user = f"the user {rotation.name}"
         saved = "live only" if self.persist == "none" else "saved"
         if self.persist != "none" and not all(member.host.file_access for member in rotation.group.live):
             saved = "saving not verified"

@@ -44,7 +44,8 @@ class Rotation:
         self._persist: Persist = persist
         login = context.host.endpoint
         self.name = login.username or DEFAULT_USER
-        self.new, self.old = new_password(context.host), login.old_password
+        self.new = new_password(context.host)
+        self.old = login.old_password
         for host in (member.host for member in group.live):
             other = host.endpoint
             if (other.username or DEFAULT_USER, other.password, other.old_password) != (self.name, self.new, self.old):
@@ -110,7 +111,8 @@ class Rotation:
             if change.is_needed:
                 yield change
         for sentinel in self._sharing:
-            user, wanted = self.users[sentinel.name], passwords[sentinel.name]
+            user = self.users[sentinel.name]
+            wanted = passwords[sentinel.name]
             if wanted != user.passwords:
                 rules = [f"#{each}" for each in wanted - user.passwords]
                 rules += [] if user.is_open else [f"!{each}" for each in user.passwords - wanted]
@@ -162,7 +164,8 @@ class Rotation:
     def _move_sentinel(self, sentinel: Sentinel, repeat: bool) -> TellSentinel | None:
         commands: list[list[str]] = []
         changes: list[Change] = []
-        saved, user = self._saved_logins(sentinel), {"auth-user": self.name} if self.is_open else {}
+        saved = self._saved_logins(sentinel)
+        user = {"auth-user": self.name} if self.is_open else {}
         for service in sorted(sentinel.services):
             login = {name: value for (name, of), value in (saved or {}).items() if of == service}
             name = self._seen_user(sentinel) if saved is None else login.get("auth-user", DEFAULT_USER)
@@ -184,7 +187,8 @@ class Rotation:
             return {}
         replied = as_dict(sentinel.server.call("SENTINEL", "CONFIG", "GET", "sentinel-*"))
         live = {name: (value or b"").decode(errors="surrogateescape") for name, value in replied.items()}
-        name, names = _user_on(self._sharing[0]), [each.name for each in self._sharing]
+        name = _user_on(self._sharing[0])
+        names = [each.name for each in self._sharing]
         if (live["sentinel-user"] or DEFAULT_USER) != name or self._is_a_third(live["sentinel-pass"], names):
             return {}
         wanted = ({"sentinel-user": name} if self.is_open else {}) | {"sentinel-pass": self.new}

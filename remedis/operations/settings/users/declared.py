@@ -88,7 +88,8 @@ def _read_rule(rule: str) -> str:
 
 def objections(rights: Sequence[str], users: ServerUsers) -> Iterator[str]:
     """Yield what this server would have against these rules."""
-    rules, release = whole_rules(rights), users.member.server.release
+    rules = whole_rules(rights)
+    release = users.member.server.release
     selectors = [rule[1:-1].split() for rule in rules if rule[0] == "("]
     if selectors and release.version < (7,):
         yield "selectors came with Redis 7.0"
@@ -107,7 +108,9 @@ def objections(rights: Sequence[str], users: ServerUsers) -> Iterator[str]:
 
 
 def _unknown_command(rule: str, users: ServerUsers) -> Iterator[str]:
-    name, vocabulary, server = rule[1:], users.vocabulary, users.member.server
+    name = rule[1:]
+    vocabulary = users.vocabulary
+    server = users.member.server
     command, _, argument = name.partition("|")
     known = {"@all", *vocabulary.categories, *vocabulary.commands}
     if name in known or (name[0] != "@" and server.offers(name)):  # ACL CAT may leave out a module's commands

@@ -101,7 +101,8 @@ class Create(Action):
 
 
 def _take_slots(context: ApplyContext, primary: Member, shard: NewShard, epoch: int) -> None:
-    server, (first, last) = context.writable(primary.server), shard.slots
+    server = context.writable(primary.server)
+    (first, last) = shard.slots
     # A node that has an epoch refuses this. The nodes then settle their epochs themselves, only more slowly.
     server.pipeline([("CLUSTER", "SET-CONFIG-EPOCH", epoch)], allow=("ERR",))
     server.call("CLUSTER", "ADDSLOTS", *range(first, last + 1))

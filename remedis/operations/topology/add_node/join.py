@@ -44,7 +44,8 @@ def require_empty(server: ReadOnlyServer) -> None:
 def check_newcomer(group: Group, newcomer: Member, primary: Member | None, *, is_replica: bool) -> Iterator[Finding]:
     """Raise Failure unless it can hold and serve what the group has. Its own primary may be yet to join."""
     model = primary or _owners(group)[0]
-    ours, theirs = newcomer.server.release, model.server.release
+    ours = newcomer.server.release
+    theirs = model.server.release
     if not can_load(ours, theirs):
         raise Failure(f"it runs {ours}, which cannot load the dump of {model.name} ({theirs})")
     if is_replica and may_skip_commands(ours, theirs):
@@ -111,7 +112,8 @@ class Join(Action):
         return [f"{self.newcomer.name} joins as {role}".encode()]
 
     def run(self, context: ApplyContext) -> Iterator[Event]:
-        name, group = self.newcomer.name, look(context)
+        name = self.newcomer.name
+        group = look(context)
         if self.primary and self.primary not in group.members:
             raise Failure(f"{self.primary} is not in the cluster; select it too, so that it joins first")
         with closing(Lock(TOPOLOGY_LOCK)) as lock:

@@ -100,7 +100,8 @@ class AddNode(Operation[Action]):
         return stated_layout({name: names.get(primary, primary) for name, primary in followed.items()})
 
     def _plan_joining(self, context: PlanContext) -> Actions:
-        member, wanted = context.members[0], self._primary_for(context.host)
+        member = context.members[0]
+        wanted = self._primary_for(context.host)
         if wanted in (context.host.name, context.host.endpoint.address):
             wanted = None
         if not (member.nodes or wanted):
@@ -152,7 +153,8 @@ def _primary_to_return_to(group: Group, name: str, wanted: str) -> str | None:
 
 def _plan_return(group: Group, context: PlanContext, primary: str) -> Actions:
     """Move a replica back, unless it is the last of its primary. The cluster would only send another one there."""
-    name, roles = context.host.name, group.roles()
+    name = context.host.name
+    roles = group.roles()
     if not (followed := roles[name].primary):
         raise Failure(f"it is a primary with slots, and is meant to follow {primary}. Correct its redis_replica_of")
     if not any(each.healthy for each in replicas_of(roles, followed) if each.name != name):
@@ -183,7 +185,8 @@ def _require_announced_address(context: PlanContext, group: Group, newcomer: Mem
 
 
 def _plan_join(group: Group, context: PlanContext, wanted: str | None) -> Actions:
-    name, roles = context.host.name, group.roles()
+    name = context.host.name
+    roles = group.roles()
     known = group.members.get(name)
     is_slotless = bool(known and known.node and known.is_primary and not known.node.ranges)
     if known and not (is_slotless and (wanted or context.goal)) and not (context.goal and not known.is_primary):
@@ -238,7 +241,8 @@ def _seed(context: PlanContext, wanted: str | None) -> Member | None:
 
 def _other_cluster(context: PlanContext) -> Member | None:
     """Return a node of the cluster that most selected hosts of its groups are in, if this host is in another."""
-    own, groups = context.members[0], set(context.host.groups)
+    own = context.members[0]
+    groups = set(context.host.groups)
     alike = [host for host in context.fleet.usable if host.name in context.run.named and set(host.groups) == groups]
     members = [
         member for host in alike if (member := _identified(context, host)) and any(n.ranges for n in member.nodes)

@@ -59,7 +59,8 @@ class _RestartStep(Action):
 
     def _await_earlier_command(self, context: ApplyContext) -> Generator[Event, None, Group]:
         """Return a picture in which the group is at rest, and no command of a killed run is at work."""
-        server, old = answering(look(context)).get(self.host.name), self.goal.run_ids[self.host.name]
+        server = answering(look(context)).get(self.host.name)
+        old = self.goal.run_ids[self.host.name]
         if not server or context.records.get(server, _COMMAND_SENT, _COMMAND_GRACE) == old:
             with suppress(GaveUp):
                 yield from wait_for(context, self._not_restarted, _COMMAND_GRACE)
@@ -72,7 +73,8 @@ class _RestartStep(Action):
         return group
 
     def _restart(self, context: ApplyContext, before: Group, log: ServerLog) -> Generator[Event, None, Group]:
-        name, servers = self.host.name, answering(before)
+        name = self.host.name
+        servers = answering(before)
         context.records.put(servers[name], _COMMAND_SENT, self.goal.run_ids[name])
         if failure := run_command(context, self.host):
             context.records.remove(servers[name], _COMMAND_SENT)
@@ -108,7 +110,8 @@ class RestartServer(_RestartStep):
             raise PlanAgain(f"the role of {name} has changed")
         if member.node:  # without that file it would come back as a new node
             context.writable(member.server).call("CLUSTER", "SAVECONFIG")
-        users, release = live_users(member.server, name), member.server.release
+        users = live_users(member.server, name)
+        release = member.server.release
         log = ServerLog(context, self.host, member.server)
         try:
             group = yield from (self._as_replica if self.primary else self._alone)(context, group, log)
@@ -122,7 +125,9 @@ class RestartServer(_RestartStep):
             raise PlanAgain(f"{name} came back as {restarted.release}")
 
     def _as_replica(self, context: ApplyContext, group: Group, log: ServerLog) -> Generator[Event, None, Group]:
-        name, member, primary = self.host.name, group.member(self.host.name), group.member(self.primary or "")
+        name = self.host.name
+        member = group.member(self.host.name)
+        primary = group.member(self.primary or "")
         if (obstacle := save_role(context, member)) and not group.sentinels:
             raise Failure(f"{name} could come back as a second primary, since its role cannot be saved: {obstacle}")
         if has_gaps := needs_full_sync(roles_of(context, group), name):
@@ -150,7 +155,8 @@ class RestartServer(_RestartStep):
         return group
 
     def _alone(self, context: ApplyContext, group: Group, log: ServerLog) -> Generator[Event, None, Group]:
-        name, member = self.host.name, group.member(self.host.name)
+        name = self.host.name
+        member = group.member(self.host.name)
         if not is_durable(member):
             raise Failure(f"{name} has no replica and saves nothing to disk, so it would come back empty")
         began = time.monotonic()
@@ -177,7 +183,8 @@ class RestartServer(_RestartStep):
 
     def _save_and_restart(self, context: ApplyContext, group: Group, log: ServerLog) -> Generator[Event, None, int]:
         """Restart a server that takes no write after its save. Return how many keys without a TTL it had."""
-        name, member = self.host.name, group.member(self.host.name)
+        name = self.host.name
+        member = group.member(self.host.name)
         with holding_writes(context, member) as hold:
             yield from save(context, name, hold)
             lasting = _lasting_keys(member)

@@ -126,7 +126,8 @@ def _require_lasting_role(context: PlanContext, group: Group, member: Member, pr
 def _check_files(
     context: PlanContext, member: Member, primary: Member | None, upgrade: Release | None
 ) -> Iterator[Finding]:
-    files, server = config_files(context, member), member.server
+    files = config_files(context, member)
+    server = member.server
     has_the_only_copy = not primary and _holds_data(member)
     harms = [harm.text for harm in harms_at_start(files, server, has_the_only_copy=has_the_only_copy)]
     harms += _moves(files, member)
@@ -175,7 +176,8 @@ def _lost_commands(files: ConfigFiles, member: Member, primary: Member | None) -
 
 
 def _needs_replicas_at_start(files: ConfigFiles, member: Member) -> bool:
-    needed, lag = files.at_start("min-replicas-to-write") or "0", files.at_start("min-replicas-max-lag")
+    needed = files.at_start("min-replicas-to-write") or "0"
+    lag = files.at_start("min-replicas-max-lag")
     return needed != "0" and lag != "0" and (not member.node or bool(member.node.ranges))
 
 
@@ -208,7 +210,8 @@ def _require_lasting_logins(
 
 def _require_nothing_to_lose(member: Member, error: FileAccessError, *, has_the_only_copy: bool) -> None:
     """Raise Failure if anything hangs on files that cannot be read, as those in a container."""
-    users, password = live_users(member.server, member.name), member.server.setting("requirepass")
+    users = live_users(member.server, member.name)
+    password = member.server.setting("requirepass")
     if has_the_only_copy and _holds_data(member):
         at_stake = "its data"
     elif not (lost := next(lost_logins(users, {DEFAULT_USER: User.with_password(password)}, with_rights=False), None)):
@@ -220,7 +223,8 @@ def _require_nothing_to_lose(member: Member, error: FileAccessError, *, has_the_
 
 def _check_settings(context: PlanContext, files: ConfigFiles, member: Member) -> Iterator[Finding]:
     """Raise Failure for a live value that the restart would replace, unless that is harmless or was asked for."""
-    record, lost = ledger.load(context.on(member.host)), []
+    record = ledger.load(context.on(member.host))
+    lost = []
     borrowed = {change.subject for change in still_borrowed(context, member.server)}
     unsaved = read_live(member.server, (name if guard.user_of(name) else canonical(name) for name in record.unsaved))
     asked = {canonical(name): value for name, value in record.at_restart.items()}

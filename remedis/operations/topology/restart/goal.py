@@ -46,7 +46,8 @@ class RestartGoal:
         is_overruled = context.records.get(context.keyspace, CHOSEN_PRIMARY, time.time() - kept.since)
         primary = next((name for name, role in roles.items() if not role.primary), None)
         if not is_overruled:
-            goal.since, goal.regrouped = kept.since, kept.regrouped
+            goal.since = kept.since
+            goal.regrouped = kept.regrouped
             primary = kept.primary if kept.primary in roles else primary
         if primary in run_ids and not goal.regrouped:
             goal.regrouped = [name for name, role in roles.items() if primary in (name, role.primary)]
@@ -58,7 +59,8 @@ class RestartGoal:
 
         Where the command starts another program than remedis can see, the servers that are back already show which.
         """
-        running, installed = member.server.release, installed_release(context, member.host, member.server)
+        running = member.server.release
+        installed = installed_release(context, member.host, member.server)
         if installed and installed != running:
             return installed
         surprises = (
@@ -90,7 +92,8 @@ def answering(group: Group) -> dict[str, ReadOnlyServer]:
 
 
 def _selected(context: PlanContext, group: Group) -> dict[str, ReadOnlyServer]:
-    claims, job = context.run.shared(_claims), context.host.name
+    claims = context.run.shared(_claims)
+    job = context.host.name
     return {
         name: server
         for name, server in answering(group).items()

@@ -73,7 +73,9 @@ class Restart(GroupOperation):
         return asdict(RestartGoal.resolve(context, group, serving_roles(context, group), earlier))
 
     def plan_group(self, group: Group, roles: Roles, context: PlanContext) -> Actions:
-        goal, servers, roles = RestartGoal(**context.goal), answering(group), without_ghosts(group, roles)
+        goal = RestartGoal(**context.goal)
+        servers = answering(group)
+        roles = without_ghosts(group, roles)
         down = [name for name, role in roles.items() if not role.healthy] + sorted(goal.run_ids.keys() - servers.keys())
         if down:
             raise Failure(f"nothing is restarted while {first_few(list(dict.fromkeys(down)))} is down or not in sync")
@@ -164,7 +166,8 @@ def _actions(
     actions: list[Action] = []
     for before, transition in with_roles(roles, plan):
         if isinstance(transition, Reboot):
-            member, role = group.members[transition.server], before[transition.server]
+            member = group.members[transition.server]
+            role = before[transition.server]
             yield from check_server(context, group, member, before)
             actions.append(RestartServer(goal, member.host, role.primary, role.next_release or role.release))
         else:

@@ -30,7 +30,8 @@ class Hold:
 def holding_writes(context: ApplyContext, member: Member) -> Iterator[Hold]:
     """Pause the writes of this process for the block. On a replica, those are its primary's."""
     with closing(Session(context.session.network)) as session:
-        server, stopping = context.writable(session.connect(member.host.endpoint)), threading.Event()
+        server = context.writable(session.connect(member.host.endpoint))
+        stopping = threading.Event()
 
         def renew() -> None:
             while not stopping.wait(_RENEW_EVERY):

@@ -126,7 +126,8 @@ class Balancer:
             if self._context.run.check:
                 return
             yield from await_agreement(self._context)
-            suspects, self.cluster = [fix.slot for fix in fixes], look(self._context)
+            suspects = [fix.slot for fix in fixes]
+            self.cluster = look(self._context)
         raise Failure(f"slots {spans(list(suspects))} keep opening; is another tool moving them?")
 
     def balance(self) -> Actions:
@@ -137,7 +138,8 @@ class Balancer:
         require_health(self.cluster, resuming=resuming)
         yield from await_agreement(self._context, AGREEMENT_TIMEOUT if resuming else _PATIENCE)
         cluster = self.cluster = look(self._context)
-        owners, drained = cluster.owners, {peer.id for peer in drained_primaries(cluster, self._drains)}
+        owners = cluster.owners
+        drained = {peer.id for peer in drained_primaries(cluster, self._drains)}
         weights = yield from self._weights(drained)
         staying = set() if self._even_out else {slot for slot in range(SLOTS) if owners[slot] not in drained}
         keys, load = yield from self._meter.measure(cluster, self._contents)
@@ -156,7 +158,8 @@ class Balancer:
             yield outcome.share_table(cluster.by_id, weights, before, after)
         if moves:
             yield AwaitReplicas([cluster.by_id[target] for _, target in moves]).as_step()
-        total, done = sum(map(len, moves.values())), 0
+        total = sum(map(len, moves.values()))
+        done = 0
         for (source, target), slots in moves.items():
             pair = cluster.by_id[source], cluster.by_id[target]
             yield MoveSlots(self._methods, self._record, *pair, slots, keys, done, total).as_step()
@@ -220,7 +223,8 @@ class Balancer:
         Traffic shifts the loads, so a new plan would differ. The run makes the moves that were approved.
         """
         assert self._context.approved
-        ids, planned = {peer.name: peer.id for peer in self.cluster.primaries}, list(owners)
+        ids = {peer.name: peer.id for peer in self.cluster.primaries}
+        planned = list(owners)
         for slot, source, target in filter(None, map(parse_move, self._context.approved.items())):
             if owners[slot] == ids.get(source) and target in ids and slot not in pinned:
                 planned[slot] = ids[target]

@@ -37,7 +37,8 @@ def windows(slots: Sequence[int], keys: Sequence[int], most_slots: int, most_key
     for slot in slots:
         if window and (len(window) >= most_slots or held + keys[slot] > most_keys):
             yield window
-            window, held = [], 0
+            window = []
+            held = 0
         window.append(slot)
         held += keys[slot]
     yield window
@@ -108,7 +109,8 @@ class ClassicMover:
         Return False if none is left.
         """
         listed = server.pipeline([("CLUSTER", "GETKEYSINSLOT", slot, _LISTED_KEYS) for slot in slots])
-        self._server, self._sizes = server, {}
+        self._server = server
+        self._sizes = {}
         self._slots = {key: slot for slot, keys in zip(slots, listed, strict=True) for key in keys}
         if server.db not in self._sizer:
             self._sizer[server.db] = KeySizer(server)
@@ -216,7 +218,8 @@ class ClassicMover:
                 yield Finding("maybe-revived", "warning", show(key), message)
 
     def _resolve_duplicates(self, keys: list[bytes]) -> None:
-        source, target = self._server, self._target.database(self._server.db)
+        source = self._server
+        target = self._target.database(self._server.db)
         for key in keys:
             if not (copies.exists(source, key) and copies.exists(target, key)):
                 continue

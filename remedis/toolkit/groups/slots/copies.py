@@ -51,7 +51,8 @@ def _same_elements(source: ReadOnlyServer, target: ReadOnlyServer, key: bytes, *
 def _holds(target: ReadOnlyServer, key: bytes, flat: Sequence[bytes], *, is_hash: bool) -> bool:
     if not is_hash:
         return all(reply == 1 for reply in _ask_all(target, [("SISMEMBER", key, member) for member in flat]))
-    names, values = flat[::2], list(flat[1::2])
+    names = flat[::2]
+    values = list(flat[1::2])
     if _ask_all(target, [("HSTRLEN", key, name) for name in names]) != list(map(len, values)):
         return False
     return _ask_all(target, [("HGET", key, name) for name in names]) == values

@@ -26,7 +26,8 @@ class LoadMeter:
         self, cluster: Group, contents: loads.Contents
     ) -> Generator[Step[Action] | Event, None, tuple[list[int], list[int]]]:
         """Return the number of keys in each slot, and the load that --by asks for."""
-        primaries, by = cluster.primaries, self._options.by
+        primaries = cluster.primaries
+        by = self._options.by
         keys = load = yield from loads.keys_by_slot(primaries)
         if by == "bytes":
             load = yield from loads.bytes_by_slot(primaries, contents, may_read_keys=self._context.may_read_keys)

@@ -33,7 +33,8 @@ class Contents:
         if peer.id in self.scanned:
             return
         for server in peer.databases():
-            sizer, total = KeySizer(server, may_read_keys=may_read_keys), server.call("DBSIZE")
+            sizer = KeySizer(server, may_read_keys=may_read_keys)
+            total = server.call("DBSIZE")
             for keys, visited, _ in scan_server(server, b"*", 4096):
                 self.note(server.db, keys, sizer.measure(keys, THOROUGH))
                 yield Progress(f"sizing the keys of {peer.name}", min(visited, total), total)

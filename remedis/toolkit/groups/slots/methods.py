@@ -29,7 +29,8 @@ class MoveMethods:
         return not obstacle
 
     def stall(self, peer: Member, slot: int) -> Finding | None:
-        (db, key), size = self.contents.notable[slot], self.contents.largest[slot]
+        (db, key) = self.contents.notable[slot]
+        size = self.contents.largest[slot]
         kind, seconds = checks.stall_of(peer.database(db), key, size)
         if seconds <= self.options.stall_limit:
             return None

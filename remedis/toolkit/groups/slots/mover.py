@@ -45,7 +45,9 @@ class Mover:
         planned = [keys[slot] for slot in slots]
         self._record.transfers.append(transfer := journal.Transfer(source.id, watch.position(), slots, planned))
         self._note_slots(slots)
-        label, here, begun = f"{source.name} to {target.name}", 0, 0
+        label = f"{source.name} to {target.name}"
+        here = 0
+        begun = 0
         arrived = list(keys)
         try:
             for window in self._windows(slots, keys, watch, by_key=bool(by_key)):
@@ -65,7 +67,8 @@ class Mover:
                 self._context.session.done_writing = done + here == total
                 yield Progress(label, done + here, total, "slots", moved(source, target, slots[:here], arrived))
         finally:
-            transfer.slots, transfer.keys = slots[:begun], [arrived[slot] for slot in slots[:begun]]
+            transfer.slots = slots[:begun]
+            transfer.keys = [arrived[slot] for slot in slots[:begun]]
             journal.save(self._context, self._record)
         # A node that takes slots before it has heard of the last move can leave the nodes with different maps.
         yield from await_agreement(self._context)
@@ -87,7 +90,8 @@ class Mover:
                 and not self._options.allow_stall
             ):
                 raise Failure(f"slot {slot} stays open, since {stall.subject} {stall.message}")
-            watch, progress = ReplicaWatch(self._context.keyspace, target), Progress(f"closing slot {slot}", safe=False)
+            watch = ReplicaWatch(self._context.keyspace, target)
+            progress = Progress(f"closing slot {slot}", safe=False)
             yield from watch.confirm(progress)
             yield from self._classic(source, target).move([slot], watch, progress)
         elif slot not in target.own.slots:

@@ -52,7 +52,8 @@ def report_balance(
     cause: str | None,
 ) -> Iterator[Event]:
     """Yield the fullest node's share, and a warning if it is off. Without a `cause`, the data itself is the cause."""
-    shares, by = planner.shares(owners, load, weights), options.by
+    shares = planner.shares(owners, load, weights)
+    by = options.by
     worst = max((node for node in weights if weights[node]), key=lambda node: abs(shares[node] - 1))
     fullest = max(shares[node] for node in weights if weights[node])
     yield Tally(fullest_permille=round(fullest * 1000))

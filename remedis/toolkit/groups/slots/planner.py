@@ -111,7 +111,8 @@ class _Assignment:
         """Move the least load that brings every node near its share. No node both gives and takes."""
         band = self.threshold * _AIM
         give, take = self._quotas(band)
-        receivers, moved = sorted(take, key=take.__getitem__), False
+        receivers = sorted(take, key=take.__getitem__)
+        moved = False
         for donor in sorted(give, key=give.__getitem__, reverse=True):
             gap: list[int] = []
             last: int | None = None
@@ -127,7 +128,10 @@ class _Assignment:
                     bridged: list[int] = gap if last is not None and abs(slot - last) == len(gap) + 1 else []
                     for each in (*bridged, slot):
                         self._move(each, receiver)
-                    give[donor], take[receiver], last, moved = give[donor] - load, take[receiver] - load, slot, True
+                    give[donor] = give[donor] - load
+                    take[receiver] = take[receiver] - load
+                    last = slot
+                    moved = True
                     if take[receiver] <= 0:
                         receivers.pop()
                 gap = []
@@ -135,7 +139,8 @@ class _Assignment:
 
     def nudge(self) -> bool:
         """Move one slot each from the fullest nodes to the emptiest, where slots are too coarse for `level`."""
-        receivers, moved = sorted(self.fair, key=self.share, reverse=True), False
+        receivers = sorted(self.fair, key=self.share, reverse=True)
+        moved = False
         for donor in list(receivers):
             if not receivers or self.share(donor) <= self.share(receiver := receivers[-1]):
                 break

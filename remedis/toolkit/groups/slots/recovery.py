@@ -55,7 +55,8 @@ class SpoolRestore(Action):
     def _restore_slot(
         self, context: ApplyContext, slot: int, db: int, keys: list[bytes], owner: Member
     ) -> Iterator[Event]:
-        holder, saved = self._successor or owner, self._spool.keys
+        holder = self._successor or owner
+        saved = self._spool.keys
         if holder is not owner:
             set_slots(context.writable(holder.server), [slot], "IMPORTING", owner.id)
         elif slot in owner.own.migrating:
@@ -129,7 +130,8 @@ def account(cluster: Group, transfer: Transfer, were_open: Collection[int]) -> I
     successor = transfer.confirmed.successor(cluster)
     if transfer.confirmed.inherited_by(successor) >= transfer.confirmed.offset:
         return
-    owners, expected = cluster.owners, dict(zip(transfer.slots, transfer.keys, strict=True))
+    owners = cluster.owners
+    expected = dict(zip(transfer.slots, transfer.keys, strict=True))
     moved = [slot for slot in expected if owners[slot] != transfer.source or slot in were_open]
     missing: dict[int, int] = {}
     for peer in cluster.primaries:

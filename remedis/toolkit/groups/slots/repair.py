@@ -152,7 +152,8 @@ class RevealHiddenKeys(Action):
 
 def diagnose(cluster: Group, suspects: Collection[int]) -> Generator[Event, None, list[Fix]]:
     """Return a fix for each slot that needs one. It never picks an owner by counting keys: every key is kept."""
-    owners, slots = cluster.owners, sorted({*suspects, *cluster.open_slots})
+    owners = cluster.owners
+    slots = sorted({*suspects, *cluster.open_slots})
     strays: dict[int, list[Member]] = {}
     for peer in cluster.primaries:
         for counts in count_keys(peer, [slot for slot in slots if owners[slot] != peer.id]):

@@ -81,7 +81,8 @@ class ReplicaWatch:
 
     def confirm(self, progress: Progress) -> Iterator[Event]:
         """Wait until every replica has all that the primary has now."""
-        position, started = self.position(), time.monotonic()
+        position = self.position()
+        started = time.monotonic()
         while not self._reached(position):
             if (waited := time.monotonic() - started) > _CONFIRM_SECONDS:
                 raise TransientError(f"a replica of {self._primary.name} has stopped following it")
@@ -91,7 +92,8 @@ class ReplicaWatch:
 
     def hold(self) -> Iterator[Event]:
         """Wait as `confirm` does, but patiently, and let the run be stopped meanwhile."""
-        name, started = self._primary.name, time.monotonic()
+        name = self._primary.name
+        started = time.monotonic()
         while not self._reached(position := self.position()):
             yield Pause(0.02, f"for the replicas of {name} to catch up")
             for _ in range(12):

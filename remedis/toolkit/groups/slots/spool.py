@@ -72,7 +72,8 @@ class Spool:
 
     def note(self, server: ReadOnlyServer, keys: Sequence[bytes], replies: Sequence[Any]) -> None:
         """Take in the replies to `reads`."""
-        now, db = server.now_ms(), server.db
+        now = server.now_ms()
+        db = server.db
         for key, payload, ttl in zip(keys, replies, replies[len(keys) :], strict=False):
             if isinstance(payload, bytes) and isinstance(ttl, int) and ttl != -2:
                 self.keys[db, key] = (now + ttl if ttl >= 0 else 0, payload)

@@ -93,12 +93,15 @@ def fetch(server: Server, file: BinaryIO, into: Path | None = None) -> Iterator[
                 raise explain(ErrorReply(line[1:].decode(errors="replace").strip()), server.endpoint)
             # The length comes first, or else a mark that comes again at the end.
             mark = line[5 : 5 + _MARK_LENGTH] if line.startswith(b"$EOF:") else None
-            total, done, tail = None if mark else int(line[1:] or -1), 0, b""
+            total = None if mark else int(line[1:] or -1)
+            done = 0
+            tail = b""
             while tail != mark and done != total:
                 if not (data := stream.read1(2**20 if total is None else max(0, min(2**20, total - done)))):
                     raise TransientError(f"{server.endpoint.address} broke off the dump")
                 _write(file, data, into)
-                done, tail = done + len(data), (tail + data[-_MARK_LENGTH:])[-_MARK_LENGTH:]
+                done = done + len(data)
+                tail = (tail + data[-_MARK_LENGTH:])[-_MARK_LENGTH:]
                 yield Progress("fetching the dump", done, total, "bytes")
     except OSError as error:
         raise TransientError(f"lost the dump from {server.endpoint.address}: {error.strerror or error}") from None

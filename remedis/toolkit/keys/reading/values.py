@@ -100,7 +100,8 @@ class ValueReader:
             if not items:
                 return
             yield items
-            start, count = start + len(items), count - len(items)
+            start = start + len(items)
+            count = count - len(items)
 
     def range(self, key: bytes, kind: str, start: int, count: int) -> list[Any]:
         """Return `count` items of a list or sorted set from index `start`. A negative one counts from the tail."""
@@ -139,7 +140,8 @@ class ValueReader:
     def string_pieces(self, key: bytes) -> Reads[list[tuple[Command, bytes]] | None]:
         """Return each piece of a string, with the command that reads it."""
         exists, length = yield [("EXISTS", key), ("STRLEN", key)]
-        pieces, piece_size = [], self.budget.for_batch(key)
+        pieces = []
+        piece_size = self.budget.for_batch(key)
         for start in range(0, length, piece_size):
             read: Command = ("GETRANGE", key, start, min(start + piece_size, length) - 1)
             (piece,) = yield [read]
@@ -300,7 +302,8 @@ class ValueReader:
     ) -> Reads[list[Any]]:
         """Read as a script would, with a round trip for each few elements."""
         items: list[Any] = []
-        left, chunk = self.budget.for_batch(key), 1
+        left = self.budget.for_batch(key)
+        chunk = 1
         while len(items) < count:
             chunk = min(chunk, count - len(items))
             page = yield from read(chunk, items)

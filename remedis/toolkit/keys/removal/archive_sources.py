@@ -19,7 +19,9 @@ def named_sources(sources: Mapping[str, ArchiveSource], identity: KeyspaceIdenti
 
     This says where the operator means the data to go. It proves nothing about what is there.
     """
-    fleet, own_names, found = context.fleet, member_names(context), []
+    fleet = context.fleet
+    own_names = member_names(context)
+    found = []
     for name, source in sources.items():
         if source.identity is None and own_names & {name, *source.names}:
             primary = {fleet.host(name).endpoint.identity: ""} if name in fleet.names else {}

@@ -119,7 +119,8 @@ class OrphanRemoval(_PendingRemoval):
             return self._next_group()
         entries = yield from reader.next_entries(self.key, pending[0][0], pending[-1][0], most, ids_only=True)
         # The read may have stopped early, so it says nothing about what comes after its last entry.
-        seen_up_to, present = entries[-1][0] if entries else pending[-1][0], {entry[0] for entry in entries}
+        seen_up_to = entries[-1][0] if entries else pending[-1][0]
+        present = {entry[0] for entry in entries}
         seen = [item for item in pending if id_order(item[0]) <= id_order(seen_up_to)]
         batch = self._acknowledge(group, [item for item in seen if item[0] not in present])
         batch.weight, batch.cursor = len(pending), MAX_ID if seen_up_to == MAX_ID else id_after(seen_up_to)

@@ -51,7 +51,9 @@ class _OrderedRemoval(KeyRemoval):
         Over a slow link, the read for the batch after this one travels with this one's write. The write's guard makes
         sure that what was read so early is still there.
         """
-        server, ahead, self._ahead = self.keyspace.primary_of(self.key), self._ahead, None
+        server = self.keyspace.primary_of(self.key)
+        ahead = self._ahead
+        self._ahead = None
         if not server.link.is_slow or self.small or count < 4 * _LOOK_BEYOND or not self.keyspace.allows_scripts():
             return (yield from self._read_end(reader, count)), []
         known: list[Any] = []
@@ -64,7 +66,8 @@ class _OrderedRemoval(KeyRemoval):
         items = self._outermost(known, min(count, len(known) - _LOOK_BEYOND))
         rest = known[len(items) :] if self.side == "head" else known[: -len(items)]
         if size_of(rest) <= _MOST_KEPT_AHEAD:
-            first, wanted = len(known) if self.side == "head" else -len(known) - 1, count + _LOOK_BEYOND - len(rest)
+            first = len(known) if self.side == "head" else -len(known) - 1
+            wanted = count + _LOOK_BEYOND - len(rest)
             more = reader.range_ahead(server, self.key, self.type, first, max(1, wanted))
             self._ahead = _ReadAhead(self.removed + len(items), self.side, rest, more)
         return items, rest
@@ -74,7 +77,9 @@ class _OrderedRemoval(KeyRemoval):
 
     def _archived(self, length: int, items: list[Any], guards: list[tuple[Command, Any]]) -> RemovalBatch:
         """Return a batch that removes exactly the saved elements, if they are still there."""
-        count, at_head, scored = len(items), self.side == "head", self.type == "zset"
+        count = len(items)
+        at_head = self.side == "head"
+        scored = self.type == "zset"
         first, last = (0, count - 1) if at_head else (-count, -1)
         values = list(chain.from_iterable(items)) if scored else items
         if count > 1 and not self.small:
@@ -188,7 +193,8 @@ class ScoreRemoval(_OrderedRemoval):
         self.length, below = yield [self.read_length, self._count_below]
         if not below:
             return None
-        length, count = self.length, min(most, below)
+        length = self.length
+        count = min(most, below)
         if self.archiving:
             lowest, _ = yield from self._read_with_beyond(reader, count)
             items = [item for item in lowest if float(item[1]) < self.bound]

@@ -63,7 +63,8 @@ class Presence:
 
     def _list_holds(self, batch: Batch) -> bool:
         """Return whether the items are where they were when the list had `batch.length` elements."""
-        count, length = len(batch.items), batch.length
+        count = len(batch.items)
+        length = batch.length
         # Counted from its own end, a place stays put under pushes to the other end, and the other way round.
         from_own_end, from_other_end = (0, -length) if batch.side == "head" else (-count, length - count)
         now = self._keyspace.call("LLEN", batch.key)
@@ -110,7 +111,8 @@ class Presence:
         return isinstance(found, list) and bool(found or not batch.items)
 
     def _compare_members(self, batch: Batch) -> Iterator[tuple[Any, bool | None]]:
-        key, budget = batch.key, self.values.budget
+        key = batch.key
+        budget = self.values.budget
         for items in self._batches.split(batch.items, size_of, max_bytes=budget.for_batch(key)):
             budget.require_gentle(key, size_of(items[0]))
             if batch.type == "set":

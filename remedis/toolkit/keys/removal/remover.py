@@ -285,7 +285,8 @@ def _next_shares(queue: deque[KeyRemoval], room: int, bytes_left: int) -> list[t
         ):
             break
         shares.append((queue.popleft(), _share(removal, room)))
-        room, bytes_left = room - _cost(removal, room), bytes_left - size
+        room = room - _cost(removal, room)
+        bytes_left = bytes_left - size
         if removal.reads_values and not removal.small:
             break
     return shares
@@ -321,12 +322,14 @@ def _advance(removal: KeyRemoval, batch: RemovalBatch, removed: int, length: int
     """Count a batch as done. `complete` is false if the server left out some of its writes."""
     removal.removed += removed
     removal.worked += max(removed, batch.weight, 1)
-    removal.length, removal.conflicts = length, 0
+    removal.length = length
+    removal.conflicts = 0
     removal.batch_limit = min(removal.batch_limit * 2, 2**16)
     unlinked = bool(batch.write.writes) and not batch.count
     removal.deleted = unlinked or (bool(removed) and not length and removal.type != "stream")
     if complete:
-        removal.cursor, removal.done = batch.cursor, batch.last
+        removal.cursor = batch.cursor
+        removal.done = batch.last
     # A key that appears under the same name from now on is the application's.
     removal.done |= removal.deleted
     if not removal.done and removal.removed > 2 * max(removal.goal, 1000):
@@ -348,7 +351,8 @@ def _stop_at(removal: KeyRemoval, failure: Failure) -> None:
 
 
 def _note_vanished(removal: KeyRemoval) -> None:
-    removal.length, removal.done = 0, True
+    removal.length = 0
+    removal.done = True
     if removal.archiving or removal.removed:
         message = (
             f"it expired, or someone else removed it, after remedis had removed {removal.removed:,} of its elements"

@@ -46,7 +46,8 @@ class StreamRemoval(KeyRemoval):
             return batch
         entries: list[Any] = []
         if count > 0:
-            start, ids_only = self.cursor or b"-", not self.archiving
+            start = self.cursor or b"-"
+            ids_only = not self.archiving
             entries = yield from reader.next_entries(self.key, start, self._end, count, self.small, ids_only)
         if not entries:
             self.cursor = b""
@@ -86,7 +87,8 @@ class StreamRemoval(KeyRemoval):
         return self.keyspace.offers("xgroup|create")
 
     def _up_to(self, length: int, entries: list[Any]) -> RemovalBatch:
-        key, newest = self.key, entries[-1][0]
+        key = self.key
+        newest = entries[-1][0]
         if newest == MAX_ID:  # no entry can follow it, and no MINID
             writes: list[Command] = [("XTRIM", key, "MAXLEN", 0)]
         elif self._has_minid:

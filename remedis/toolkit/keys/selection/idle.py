@@ -87,7 +87,9 @@ class IdleCheck:
     ) -> list[bytes]:
         if not keys:
             return []
-        where, now, was_forked = self._keyspace if is_primary else server, time.monotonic(), has_forked(server)
+        where = self._keyspace if is_primary else server
+        now = time.monotonic()
+        was_forked = has_forked(server)
         read_at = self._read_at if is_primary else {}
         idle = [
             key
@@ -181,7 +183,10 @@ class IdleCheck:
         known = [shard.primary, *(shard.replicas if keyspace.is_cluster else (each.host for each in context.members))]
         replication_id = primary.info("replication").get("master_replid")
         servers: dict[str, ReadOnlyServer] = {}  # by run id, since one server can have several names
-        hosts, counted, linked, dead_ends = list(known), 0, 0, []
+        hosts = list(known)
+        counted = 0
+        linked = 0
+        dead_ends = []
         while hosts:
             host = hosts.pop(0)
             try:

@@ -65,7 +65,8 @@ class KeyFile:
 
     def pages(self, hosts: Collection[str], db: int | None, skip: int = 0) -> Iterator[list[bytes]]:
         spans = self._spans_of(hosts, db)
-        first, last = min(span[2] for span in spans), max(span[3] for span in spans)
+        first = min(span[2] for span in spans)
+        last = max(span[3] for span in spans)
         for start in range(first + skip * _PAGE, last + 1, _PAGE):
             rows = self._select(
                 "SELECT host, key FROM keys WHERE rowid BETWEEN ? AND ?", start, min(last, start + _PAGE - 1)

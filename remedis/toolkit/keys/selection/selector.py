@@ -228,13 +228,17 @@ def _gathered(pages: Iterator[Names], rules: int) -> Iterator[list[Names]]:
     Many rules share many pages. The first round is short, so that even a very short run gets something done.
     """
     gathered: list[Names] = []
-    keys, patience, started = 0, 0.0, time.monotonic()
+    keys = 0
+    patience = 0.0
+    started = time.monotonic()
     for names in pages:
         gathered.append(names)
         keys += len(names.page.keys)
         if keys >= _KEYS_PER_RULE * (rules - 1) or time.monotonic() - started >= patience:
             yield gathered
-            gathered, keys, started = [], 0, time.monotonic()
+            gathered = []
+            keys = 0
+            started = time.monotonic()
             patience = min(_LONGEST_GATHERING, 2 * patience + 0.01)
     if gathered:
         yield gathered

@@ -117,7 +117,8 @@ class ApprovedNames(NameSource):
     """The keys of a plan, and no others."""
 
     def __init__(self, approved: JobPlan) -> None:
-        self._plan, self._section = approved.plan, approved.section
+        self._plan = approved.plan
+        self._section = approved.section
         self.identity = [self._plan.id, self._section.number]
 
     def databases(self) -> list[int]:

@@ -36,7 +36,8 @@ def measure_closely(
     server: ReadOnlyServer, key: bytes, kind: str, length: int, sampled: int, *, may_read_keys: bool = True
 ) -> Generator[Progress, None, KeySize]:
     """Improve on `Scales.weigh` for a key with more elements than it samples."""
-    samples, size = SAMPLES[-1], sampled
+    samples = SAMPLES[-1]
+    size = sampled
     if kind == "string":
         return KeySize(size)
     # Some servers know a key's size at once, and a list has few nodes: go on while asking stays cheap.
@@ -70,7 +71,9 @@ def _walk(
         if shapes:
             counted = Counter(shapes)
             weight = sum(model.element(kind, *shape) * times for shape, times in counted.items())
-            seen, total, squares = seen + len(shapes), total + weight, squares + weight**2 / len(shapes)
+            seen = seen + len(shapes)
+            total = total + weight
+            squares = squares + weight**2 / len(shapes)
             largest = max(largest, *map(max, counted))
         yield Progress(f"measuring {show(key)}", seen, length, "elements")
         relative_variance = (squares * seen / total**2 - 1) / windows if total else 1.0
@@ -86,7 +89,9 @@ def _by_scan(server: ReadOnlyServer, key: bytes, kind: str, length: int, sampled
 
     A hash table's order is random, so any part of a scan is a fair sample.
     """
-    reader, batches, cursor = ValueReader(server), server.session.batches(limit=1024), b"0"
+    reader = ValueReader(server)
+    batches = server.session.batches(limit=1024)
+    cursor = b"0"
     while True:
         with batches.batch() as batch:
             cursor, names = run_reads(server, reader.next_names(key, kind, cursor, b"*", batch.size))
@@ -104,7 +109,8 @@ def _by_position(server: ReadOnlyServer, key: bytes, kind: str, length: int, sam
     reach = length * _LIST_REACH // max(sampled, 1) if kind == "list" else length
     width = max(1, min(256, _WINDOW_BYTES * length // max(sampled, 1)))
     windows = -(-min(length, 2 * reach) // width)
-    bits, reader = windows.bit_length(), ValueReader(server)
+    bits = windows.bit_length()
+    reader = ValueReader(server)
     for turn in range(1 << bits):
         if (window := int(f"{turn:0{bits}b}"[::-1], 2)) < windows:
             start = window * width + (max(0, length - 2 * reach) if window * width >= reach else 0)

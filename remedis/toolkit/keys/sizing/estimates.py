@@ -22,7 +22,8 @@ def estimate_sizes(
     """Estimate sizes without MEMORY USAGE: None for a key that is gone, and 1 where the size cannot be told."""
     described = describe(where, batches, keys, lengths=may_read_keys)
     collections = [info for info in described if info.length and info.type in _ELEMENT_OVERHEAD]
-    reader, element_sizes = ValueReader(where), {}
+    reader = ValueReader(where)
+    element_sizes = {}
     for some in where.session.batches(start=4, limit=_KEYS_AT_ONCE).split(collections):
         for info, mean in zip(some, run_together(where, [_mean_element(reader, info) for info in some]), strict=True):
             if isinstance(mean, Failure) and not isinstance(mean, CommandError):

@@ -141,7 +141,8 @@ class KeyBuilder:
 
         No command makes an entry pending without its message, so a placeholder stands in for each that is gone.
         """
-        keyspace, name = self._keyspace, draft.name
+        keyspace = self._keyspace
+        name = draft.name
         placeholders, leading = yield from self._write_entries(draft, source, state)
         draft.exists = True
         groups = stream_writes(keyspace, name, state, state["groups"])

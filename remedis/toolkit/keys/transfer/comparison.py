@@ -65,7 +65,8 @@ class Comparison:
 
     def add_keys_of_target(self, filters: KeyFilters) -> Iterator[Event]:
         """Take the target's keys that pass the filters, and that the source lacks."""
-        keyspace, keep = self._target.keyspace, filters.name_filter()
+        keyspace = self._target.keyspace
+        keep = filters.name_filter()
         batches = keyspace.session.batches(start=64)
         for page in keyspace.scan(covering_glob(list(filters.match))):
             names = keep(page.keys)
@@ -91,11 +92,13 @@ class Comparison:
                 message = "not compared: it is being written on both sides, and was never seen alike"
                 yield Finding("being-written", "warning", show(key), message)
                 yield Tally(unsettled_keys=1)
-        self._suspects, self._suspected = {}, 0
+        self._suspects = {}
+        self._suspected = 0
 
     def _narrow(self, keys: Sequence[bytes], found: dict[bytes, Differences]) -> None:
         for key in keys:
-            now, parts = found.get(key, {}), self._suspects.pop(key)
+            now = found.get(key, {})
+            parts = self._suspects.pop(key)
             left = {part: suspect for part, suspect in parts.items() if part in now}
             for part, suspect in left.items():
                 suspect.source_has_moved |= now[part].source != suspect.last.source

@@ -175,7 +175,8 @@ def _in_order(source: WholeKey, target: WholeKey) -> _Found:
     """Compare two lists, strings or payloads. What follows a difference may only have shifted, so it ends there."""
     sides = [filter(None, _runs(key)) for key in (source, target)]
     ours, theirs = (next(side, b"") for side in sides)
-    starts, place = (hash(tuple(ours[:64])), hash(tuple(theirs[:64]))), 0
+    starts = (hash(tuple(ours[:64])), hash(tuple(theirs[:64])))
+    place = 0
     while (shared := min(len(ours), len(theirs))) and ours[:shared] == theirs[:shared]:
         place += shared
         ours = ours[shared:] or next(sides[0], b"")

@@ -117,12 +117,15 @@ class ChangeFeed(Generic[T]):
         with self._lock:
             since = self._since or time.monotonic()
             pending = PendingChanges(list(self._changes), self._everything, self.position, since)
-            self._changes, self._everything, self._since = set(), False, None
+            self._changes = set()
+            self._everything = False
+            self._since = None
             return pending
 
     def catch_up(self, primary: ReadOnlyServer) -> None:
         """Return once all that the primary has done until now has been sorted, or raise the feed's fault."""
-        head, deadline = head_of(primary.info("replication")), time.monotonic() + _MOST_LAG
+        head = head_of(primary.info("replication"))
+        deadline = time.monotonic() + _MOST_LAG
         while self.position.offset < head.offset:
             if self.fault:
                 raise self.fault

@@ -91,7 +91,8 @@ class KeyReader:
                 yield found
 
     def whole_key(self, key: bytes) -> "LiveKey | None":
-        kind, expires_at = self.keyspace.call("TYPE", key).decode(), self.expiries([key])[0]
+        kind = self.keyspace.call("TYPE", key).decode()
+        expires_at = self.expiries([key])[0]
         return None if kind == "none" or expires_at == _GONE else LiveKey(self, key, kind, expires_at)
 
     def pages(self, kind: str, sizes: Mapping[bytes, int], unfit: list[bytes]) -> Iterator[KeyPage]:
@@ -108,7 +109,9 @@ class KeyReader:
             size += sum(map(sizes.__getitem__, batch))
             if size >= PAGE_BYTES:
                 yield from self._page(kind, names, replies, unfit)
-                names, replies, size = [], [], 0
+                names = []
+                replies = []
+                size = 0
         yield from self._page(kind, names, replies, unfit)
 
     def expiries(self, keys: Sequence[bytes]) -> list[int]:

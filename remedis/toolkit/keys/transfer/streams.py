@@ -84,7 +84,8 @@ def group_changes(
     """Yield the commands that take a stream's groups from the state that it holds to the wanted one."""
     there = {group["name"]: group for group in held["groups"]}
     for group in wanted["groups"]:
-        name, old = group["name"], there.pop(group["name"], None)
+        name = group["name"]
+        old = there.pop(group["name"], None)
         if old is None:
             yield from group_creation(keyspace, key, group)
             yield from pending_writes(keyspace, key, group)

@@ -88,7 +88,10 @@ class PageWrite(Write):
         return self._effects(self.keys)
 
     def run(self) -> Iterator[Event]:
-        sink, keyspace, old, new = self.sink, self._keyspace(), self._old, self._new
+        sink = self.sink
+        keyspace = self._keyspace()
+        old = self._old
+        new = self._new
         if self._unanswered:
             self._tries -= 1  # a lost reply is no sign of a busy key
             yield from self._note(self._unanswered, (yield from self._not_written(self._unanswered)))
@@ -108,7 +111,9 @@ class PageWrite(Write):
             yield from self._look_again()
 
     def _write_ahead(self) -> None:
-        old, new, archiver = self._old, self._new, self.sink.archiver
+        old = self._old
+        new = self._new
+        archiver = self.sink.archiver
         if old and new and self._saves and archiver and self._number is None:
             self._number = archiver.save_page(old, replaced_by=digests_of(new))
         if new and self._claims.follows and not self._position:
@@ -138,7 +143,8 @@ class PageWrite(Write):
         return list(places.values())
 
     def _look_again(self) -> Iterator[Event]:
-        sink, keys = self.sink, [self.keys[index] for index in self._refused]
+        sink = self.sink
+        keys = [self.keys[index] for index in self._refused]
         if self._tries >= _TRIES:
             yield from (self._left(key, "too-busy", "it keeps changing in the target") for key in keys)
             return
@@ -219,7 +225,9 @@ class KeyWrite(Write):
 
     def _publish(self, draft: Draft | None) -> Generator[Event, None, bool]:
         """Put the draft in the key's place, unless that has changed between the look at it and the write."""
-        sink, key, keyspace = self.sink, self._key, self._keyspace()
+        sink = self.sink
+        key = self._key
+        keyspace = self._keyspace()
         for _ in range(_TRIES):
             transaction = Transaction(keyspace.writable(keyspace.primary_of(key)))
             transaction.watch([key, draft.name] if draft else [key])
