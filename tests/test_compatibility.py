@@ -73,7 +73,9 @@ def test_a_split_goes_on_from_its_journal(stored, server, db):
     db.hset("users", "1", '{"name":"Anna"}')
     stored("split-1.sql", server)
     counts = run(server, "split", "--key", "users").result["counts"]
-    assert (counts["updated"], counts["fields"], db.hgetall("user:1")) == (1, 2, {b"name": b"Anna"})
+    assert counts["updated"] == 1
+    assert counts["fields"] == 2
+    assert db.hgetall("user:1") == {b"name": b"Anna"}
 
 
 @pytest.mark.parametrize("version", [1, 2])
@@ -144,14 +146,17 @@ def test_a_history_lists_its_run_and_undoes_its_ttls(stored, server, db):
     db.expire("b", 600)
     stored("history-1.sql", server)
     (past,) = remedis("history", "--json").result["tables"]["runs"]
-    assert (past["who"], run(server, "undo", past["run"]).code) == ("ops@bastion", 1)  # b has another TTL
-    assert (db.ttl("a"), db.ttl("b") > 0) == (-1, True)
+    assert past["who"] == "ops@bastion"
+    assert run(server, "undo", past["run"]).code == 1  # b has another TTL
+    assert db.ttl("a") == -1
+    assert db.ttl("b") > 0
 
 
 def test_a_saved_plan_opens_whole():
     plan, source = load_plan(SAMPLES / "plan-1.txt")
     keys = [key for page in plan.pages(plan.sections[0], 0) for key in page.items]
-    assert (source.task, keys) == ("delete", [b"old:1", b"old:\xff"])
+    assert source.task == "delete"
+    assert keys == [b"old:1", b"old:\xff"]
 
 
 def test_a_cursor_opens(stored, server, state_dir):
@@ -169,21 +174,25 @@ def test_an_archived_group_restores(server, db):
 def test_a_borrowed_setting_is_put_back(stored, server, db):
     db.config_set("active-defrag-cycle-min", 25)
     stored("borrowed-2.sql", server)
-    assert (run(server, "reclaim").code, server.client.setting("active-defrag-cycle-min")) == (0, "1")
+    assert run(server, "reclaim").code == 0
+    assert server.client.setting("active-defrag-cycle-min") == "1"
 
 
 def test_a_restart_that_was_cut_off_knows_its_server_as_done(stored, sandbox, server):
     stored("roles-2.sql", server)
     server.variables["redis_restart_command"] = "false"
     outcome = remedis("restart", "-i", sandbox.inventory(True, cache=[server]), "--yes", "--json")
-    assert (outcome.result["status"], "resumed" in outcome.findings) == ("ok", True)
+    assert outcome.result["status"] == "ok"
+    assert "resumed" in outcome.findings
 
 
 def test_a_dual_write_split_goes_on_from_its_journal(stored, server, db):
     load_split(db)
     stored("split-3.sql", server)
     (status,) = run(server, "split", "--key", "users", "--phase", "status").result["tables"]["status"]
-    assert (status["deploy"], status["stage"], status["fields"]) == ("dual-write", "copied", 2)
+    assert status["deploy"] == "dual-write"
+    assert status["stage"] == "copied"
+    assert status["fields"] == 2
 
 
 def test_the_one_store_opens(stored, server, db):

@@ -211,7 +211,8 @@ def test_it_does_what_it_planned_reports_what_it_did_and_converges(task, sandbox
     if after.settings != before.settings:
         reported = {change["subject"]: str(change["after"]) for change in done["changes"] if change["before"]}
         assert reported.items() <= after.settings[0].items()
-    assert ("persisted" in done["message"], "not verified" in done["message"]) == (False, task == "harden")
+    assert "persisted" not in done["message"]
+    assert ("not verified" in done["message"]) == (task == "harden")
 
     assert run(task, servers[0].url).result["status"] == "ok"
     assert State.of(servers) == after

@@ -61,7 +61,8 @@ def test_check_leaves_no_trace(task, scene):
     for server in fleet.servers:
         server.call("CONFIG", "RESETSTAT")
     outcome = remedis(*words, "--check")
-    assert (outcome.code, "topology" in str(outcome.json)) == (0, task != "users")
+    assert outcome.code == 0
+    assert ("topology" in str(outcome.json)) == (task != "users")
     for server in fleet.servers:
         assert [name for name in calls(server) if may_change_something(server, name) and name not in READS] == []
     assert (roles(fleet), processes(fleet), [server.config_file.read_text() for server in fleet.servers]) == before

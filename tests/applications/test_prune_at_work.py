@@ -70,5 +70,6 @@ def test_no_job_is_lost(server, db, tmp_path, monkeypatch):
         for worker in workers:
             worker.kill()
             worker.wait()
-    assert min(pruned[:3]) >= JOBS - 1 and pruned[3] == 0
+    assert min(pruned[:3]) >= JOBS - 1
+    assert pruned[3] == 0
     assert len(list(client(server).scan_iter(":1:session:*", 1000))) == JOBS

@@ -54,9 +54,12 @@ def test_every_type_comes_back_as_it_was(sandbox, archive, lines):
     load_awkward_keys(server := sandbox.server(*lines))
     before = everything(db := client(server))
     deleted = run("delete", server, "--match", "*", "--archive", archive)
-    assert (deleted.code, deleted.result["counts"]["keys"], db.dbsize()) == (0, len(before[0]), 0)
+    assert deleted.code == 0
+    assert deleted.result["counts"]["keys"] == len(before[0])
+    assert db.dbsize() == 0
     restored = run("restore", server, "--archive", archive)
-    assert (restored.code, restored.result["counts"]["keys"]) == (0, len(before[0]))
+    assert restored.code == 0
+    assert restored.result["counts"]["keys"] == len(before[0])
     assert everything(db) == before
     for key in ("list", "stream", "odd:hash", "odd:number", "odd:blob"):
         assert db.time()[0] * 1000 + db.pttl(key) == pytest.approx(EXPIRES_AT, abs=10_000)
@@ -126,10 +129,12 @@ def test_an_archive_is_private_json_lines_with_the_documented_checksum(server, d
 def test_a_check_makes_no_file_and_a_run_with_no_work_adds_nothing(server, archive):
     load_list(server, 10)
     flags = ("--key", "log", "--keep-last", 1, "--archive", archive)
-    assert (run("trim", server, *flags, "--check").result["status"], archive.exists()) == ("changed", False)
+    assert run("trim", server, *flags, "--check").result["status"] == "changed"
+    assert not archive.exists()
     run("trim", server, *flags)
     saved = archive.read_bytes()
-    assert (run("trim", server, *flags).result["status"], archive.read_bytes()) == ("ok", saved)
+    assert run("trim", server, *flags).result["status"] == "ok"
+    assert archive.read_bytes() == saved
 
 
 @pytest.mark.parametrize("value", [lambda n: b"%d" % n, lambda n: b"same"], ids=["distinct", "all alike"])
@@ -161,7 +166,8 @@ def test_a_full_disk_stops_the_removal(server, db, archive):
     full = finish(
         launch("delete", server, *flags, preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (90_000,) * 2))
     )
-    assert (full.code, "make room" in full.result["message"]) == (1, True)
+    assert full.code == 1
+    assert "make room" in full.result["message"]
     assert 0 < db.llen("log") < 30_000
     assert [item.encode() for item in archived_items(archive)] + db.lrange("log", 0, -1) == numbers(0, 30_000)
     assert run("delete", server, *flags).code == run("restore", server, "--archive", archive).code == 0
@@ -189,7 +195,8 @@ def test_a_change_just_before_the_removal_is_archived_too(sandbox, archive, line
             latest[key] = value_of(mirror, key)
             rule = proxy.before(write, lambda change=change: change(db))
             assert run("delete", proxy, "--key", key, "--archive", archive).code == 0
-            assert (rule.fired, db.exists(key)) == (1, 0)
+            assert rule.fired == 1
+            assert db.exists(key) == 0
     assert run("restore", server, "--archive", archive).code == 0
     assert {key: value_of(db, key) for key in CHANGES} == latest
 
@@ -204,7 +211,9 @@ def test_a_key_that_never_holds_still_is_left_in_place(server, db, archive):
     with Proxy(server) as proxy:
         rule = proxy.before("UNLINK", lambda: db.incr("hot"), EVERY)
         outcome = run("delete", proxy, "--key", "hot", "--archive", archive)
-    assert (outcome.code, list(outcome.findings), int(db.get("hot"))) == (1, ["too-busy"], rule.fired)
+    assert outcome.code == 1
+    assert list(outcome.findings) == ["too-busy"]
+    assert int(db.get("hot")) == rule.fired
     assert archived_items(archive) == []
 
 
@@ -225,7 +234,9 @@ def test_a_type_that_cannot_be_archived_stays_and_is_reported(server, db, archiv
     server.call("VADD", "vectors", "VALUES", 2, 1, 2, "a")
     db.set("plain", 1)
     outcome = run("delete", server, "--match", "*", "--archive", archive)
-    assert (outcome.code, outcome.findings["cannot-archive"]["subject"], db.keys()) == (1, "vectors", [b"vectors"])
+    assert outcome.code == 1
+    assert outcome.findings["cannot-archive"]["subject"] == "vectors"
+    assert db.keys() == [b"vectors"]
 
 
 def _lines(change):
@@ -254,8 +265,10 @@ def test_a_damaged_file_is_neither_restored_nor_added_to(server, db, archive, da
         run("restore", server, "--archive", archive),
         run("delete", server, "--key", "other", "--archive", archive),
     ):
-        assert (refused.code, words in refused.err) == (2, True), refused.err
-    assert (db.keys(), archive.read_bytes()) == ([b"other"], damaged)
+        assert refused.code == 2, refused.err
+        assert words in refused.err, refused.err
+    assert db.keys() == [b"other"]
+    assert archive.read_bytes() == damaged
 
 
 def test_an_archive_that_cannot_be_written_is_refused_at_the_start(server, db, archive):
@@ -268,7 +281,9 @@ def test_an_archive_that_cannot_be_written_is_refused_at_the_start(server, db, a
             (archive / "x", "no folder"),
         ]:
             refused = run("delete", server, "--key", "key", "--archive", path)
-            assert (refused.code, words in refused.err, db.dbsize()) == (2, True, 1)
+            assert refused.code == 2
+            assert words in refused.err
+            assert db.dbsize() == 1
 
 
 names = st.binary(max_size=12) | st.text(max_size=8).map(str.encode) | st.just(b',"items":')

@@ -60,7 +60,8 @@ def words_of(line, server):
 )
 def test_a_mistake_exits_2_and_changes_nothing(program, server, db, line, said):
     outcome = program(*words_of(line, server))
-    assert (outcome.code, db.lrange("log", 0, -1)) == (2, WHOLE)
+    assert outcome.code == 2
+    assert db.lrange("log", 0, -1) == WHOLE
     assert said in outcome.err
     assert server.password not in outcome.text
 
@@ -77,13 +78,17 @@ def test_a_mistake_exits_2_and_changes_nothing(program, server, db, line, said):
 )
 def test_help_and_dry_never_write(program, server, db, line, said):
     outcome = program(*words_of(line, server))
-    assert (outcome.code, said in outcome.out, db.lrange("log", 0, -1)) == (0, True, WHOLE)
+    assert outcome.code == 0
+    assert said in outcome.out
+    assert db.lrange("log", 0, -1) == WHOLE
 
 
 @pytest.mark.parametrize("dry", ["-R", "-eR"])
 def test_invokes_short_flag_for_dry_never_writes(server, db, dry):
     outcome = invoke(dry, "delete", "--url", server.url, "--yes", "--key", "log")
-    assert (outcome.code, "would delete" in outcome.out, db.exists("log")) == (0, True, 1)
+    assert outcome.code == 0
+    assert "would delete" in outcome.out
+    assert db.exists("log") == 1
 
 
 @programs
@@ -117,7 +122,8 @@ def test_a_terminal_shows_the_plan_and_asks(server, db, monkeypatch, answer, cod
         with suppress(OSError):
             while terminal.read(4096):
                 pass
-    assert (process.wait(), db.lrange("log", 0, -1)) == (code, left)
+    assert process.wait() == code
+    assert db.lrange("log", 0, -1) == left
 
 
 def test_progress_and_the_reason_for_a_wait_each_fit_one_line(monkeypatch):

@@ -65,9 +65,12 @@ def test_it_plans_asks_and_acts(remedis, server, db):
     db.set("session:1", 1, ex=100)
     db.set("session:2", 1, ex=5000)
     words = ["keep-forever", "--url", server.url, "--match", "session:*", "--min-ttl", 1000]
-    assert (remedis(*words).code, remedis(*words, "--check").code, db.ttl("session:2") > 0) == (2, 0, True)
+    assert remedis(*words).code == 2
+    assert remedis(*words, "--check").code == 0
+    assert db.ttl("session:2") > 0
     assert remedis(*words, "--yes", "--json").result["message"] == "kept 1 keys"
-    assert (db.ttl("session:1") > 0, db.ttl("session:2")) == (True, -1)
+    assert db.ttl("session:1") > 0
+    assert db.ttl("session:2") == -1
 
 
 def test_it_takes_the_lock(remedis, server, db):
@@ -82,7 +85,8 @@ def test_it_is_a_step_and_may_extend_a_built_in_task(remedis, server, db, tmp_pa
     steps = [{"expire_sessions": {"match": "session:*"}}]
     (tmp_path / "book.yml").write_text(json.dumps([{"hosts": "all", "tasks": steps}]))
     outcome = remedis("play", tmp_path / "book.yml", "--url", server.url, "--yes", "--json")
-    assert (outcome.result["task"], 3500 < db.ttl("session:1") <= 3600) == ("expire-sessions", True)
+    assert outcome.result["task"] == "expire-sessions"
+    assert 3500 < db.ttl("session:1") <= 3600
 
 
 def test_a_check_joins_doctor_and_a_broken_one_does_not_pass(remedis, server, db, tmp_path):
@@ -122,10 +126,14 @@ def invoke(server, db, tmp_path):
 )
 def test_a_teams_own_tasks_work_beside_ours(invoke, db, line, said, left):
     outcome = invoke(line)
-    assert (outcome.code, said in outcome.out, db.dbsize()) == (0, True, left), outcome.text
+    assert outcome.code == 0, outcome.text
+    assert said in outcome.out, outcome.text
+    assert db.dbsize() == left, outcome.text
 
 
 @pytest.mark.parametrize("mistake", ["-- --check", "--limit --dry", "--chek", "--key", "--db 1 --db 2"])
 def test_a_mistake_in_a_chain_stops_it_before_its_first_task(invoke, db, mistake):
     outcome = invoke(f"deploy redis.delete --url URL --key a --yes {mistake}")
-    assert (outcome.code, outcome.out, db.dbsize()) == (2, "", 2)
+    assert outcome.code == 2
+    assert outcome.out == ""
+    assert db.dbsize() == 2

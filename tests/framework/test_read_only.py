@@ -29,7 +29,9 @@ def test_a_plan_that_writes_fails_its_host(write, sandbox, server, db):
             yield remedis.Progress("written")
 
     (result,) = remedis.run(Careless(), inventory=sandbox.inventory(file_access=True, all=[server])).results
-    assert (result.status, db.dbsize(), server.config_file.exists()) == ("failed", 0, True)
+    assert result.status == "failed"
+    assert db.dbsize() == 0
+    assert server.config_file.exists()
 
 
 class Asking(remedis.Operation):

@@ -70,7 +70,8 @@ def test_each_way_to_give_the_password(repository, monkeypatch, way):
             path.write_text(path.read_text(), "utf-8-sig", newline="\r\n")
         Path(".vault_pass").chmod(0o755)
     outcome = remedis("hosts", *flags)
-    assert (outcome.code, "cache-1" in outcome.out) == (0, True), outcome.text
+    assert outcome.code == 0, outcome.text
+    assert "cache-1" in outcome.out, outcome.text
 
 
 def test_a_vaulted_value_and_a_vaulted_inventory(repository, vaults):
@@ -86,7 +87,8 @@ def test_a_vaulted_value_and_a_vaulted_inventory(repository, vaults):
 def test_a_wrong_or_missing_password_is_exit_2(repository, password, said):
     flags = [] if password is None else ["--vault-password-file", save(".vault_pass", password)]
     outcome = remedis("hosts", *flags)
-    assert (outcome.code, said in outcome.err) == (2, True), outcome.text
+    assert outcome.code == 2, outcome.text
+    assert said in outcome.err, outcome.text
 
 
 def test_a_decrypted_value_reaches_no_output_and_no_file(repository, db, state_dir, monkeypatch):
@@ -108,10 +110,12 @@ def test_a_decrypted_value_reaches_no_output_and_no_file(repository, db, state_d
         """,
     )
     refused = remedis("play", "site.yml", "--save-plan", "plan")
-    assert (refused.code, Path("plan").exists()) == (2, False)
+    assert refused.code == 2
+    assert not Path("plan").exists()
     said = refused.text + remedis("play", "site.yml", "-C", "--json").text + remedis("schedule", "site.yml").text
     done = remedis("play", "site.yml", "--yes")
-    assert (done.code, db.dbsize()) == (0, 0), done.text
+    assert done.code == 0, done.text
+    assert db.dbsize() == 0, done.text
     assert f"--vault-password-file={repository}/.vault_pass" in said
     stored = b"".join(path.read_bytes() for path in state_dir.rglob("*") if path.is_file()).decode(errors="replace")
     everything = (said + done.text + stored).lower()
@@ -130,8 +134,11 @@ def test_the_login_comes_from_ansible_cfg_unless_the_inventory_has_one(repositor
     )
     save("hosts", "a\nb ansible_user=admin ansible_become=false")
     a, b = (host.file_access for host in Fleet(None, []).select())
-    assert (a.ssh.user, Path(a.ssh.key_file), a.become) == ("deploy", Path("keys/ops"), "root")
-    assert (b.ssh.user, b.become) == ("admin", None)
+    assert a.ssh.user == "deploy"
+    assert Path(a.ssh.key_file) == Path("keys/ops")
+    assert a.become == "root"
+    assert b.ssh.user == "admin"
+    assert b.become is None
 
 
 @pytest.mark.parametrize("unset", ["false", "null", "''"])
@@ -153,10 +160,12 @@ def test_an_inventory_script_is_run_by_ansible(repository, server):
     }
     save("inventories/production/hosts", f"#!/bin/sh\necho '{json.dumps(listed)}'\n").chmod(0o700)
     outcome = remedis("hosts", "--json", "--vault-password-file", ".vault_pass")
-    assert (outcome.code, list(outcome.results)) == (0, ["found"]), outcome.text
+    assert outcome.code == 0, outcome.text
+    assert list(outcome.results) == ["found"], outcome.text
     save("inventories/production/hosts", "#!/bin/sh\necho no credentials >&2; exit 1\n")
     outcome = remedis("hosts")
-    assert (outcome.code, "no credentials" in outcome.err) == (2, True)
+    assert outcome.code == 2
+    assert "no credentials" in outcome.err
 
 
 def test_a_plug_in_sees_group_vars_and_a_vaulted_file_beside_it(repository):
@@ -197,7 +206,8 @@ def test_a_missing_ansible_inventory_is_named(repository, monkeypatch):
     monkeypatch.setenv("PATH", "")
     monkeypatch.setattr("sys.executable", str(repository / "python"))
     outcome = remedis("hosts")
-    assert (outcome.code, "not installed" in outcome.err) == (2, True)
+    assert outcome.code == 2
+    assert "not installed" in outcome.err
 
 
 def test_hosts_without_redis_get_a_hint(repository, sandbox):
@@ -223,7 +233,8 @@ def test_a_cluster_that_announces_addresses_which_we_cannot_reach(sandbox, clust
     inventory = sandbox.inventory(wallet=cluster)
     assert "node-down" not in remedis("doctor", "-i", inventory, "--json", "--sample-for", "10ms").findings
     outcome = remedis("delete", "-i", inventory, "-l", "node-1", "--match", "wallet*", "--yes")
-    assert (outcome.code, [client(node).dbsize() for node in cluster]) == (0, [0, 0, 0]), outcome.text
+    assert outcome.code == 0, outcome.text
+    assert [client(node).dbsize() for node in cluster] == [0, 0, 0], outcome.text
 
 
 @pytest.mark.parametrize(

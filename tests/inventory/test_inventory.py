@@ -153,7 +153,8 @@ def test_a_misspelt_variable_is_a_warning_and_a_role_s_own_is_not(fleet):
 def test_a_pattern_that_is_misspelt_or_matches_nothing_is_exit_2(tmp_path, pattern):
     (tmp_path / "hosts").write_text(f"{INI}redis_socket={tmp_path}/none.sock\n")
     outcome = remedis("harden", "-i", tmp_path / "hosts", "--limit", pattern)
-    assert (outcome.code, outcome.out) == (2, "")
+    assert outcome.code == 2
+    assert outcome.out == ""
     assert "stagign" not in pattern or "Did you mean staging?" in outcome.err
 
 

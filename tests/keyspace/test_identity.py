@@ -38,7 +38,8 @@ def match(server, recorded):
 
 def test_a_server_is_known_after_a_restart_and_no_other_is_taken_for_it(sandbox, server):
     recorded = record(server)
-    assert (match(server, recorded), match(sandbox.server(), recorded)) == (Match.SAME, Match.NONE)
+    assert match(server, recorded) == Match.SAME
+    assert match(sandbox.server(), recorded) == Match.NONE
     server.restart()
     assert match(server, recorded) == Match.ADDRESS
 
@@ -53,7 +54,8 @@ def test_a_promoted_replica_inherits_and_a_detached_one_does_not(sandbox, server
     server.call("SET", "key", 1)
     recorded = record(server)
     replica.call("REPLICAOF", "NO", "ONE")
-    assert (match(server, recorded), match(replica, recorded)) == (Match.SAME, Match.NONE)
+    assert match(server, recorded) == Match.SAME
+    assert match(replica, recorded) == Match.NONE
     server.stop()
     assert match(replica, recorded) == Match.SAME
     server.start()
@@ -86,7 +88,8 @@ def test_a_cluster_is_known_by_its_nodes(sandbox):
     cluster, other = sandbox.cluster(primaries=2), sandbox.cluster(primaries=1, name="other")
     recorded = record(cluster[0])
     cluster[1].restart()
-    assert (match(cluster[1], recorded), match(other[0], recorded)) == (Match.SAME, Match.NONE)
+    assert match(cluster[1], recorded) == Match.SAME
+    assert match(other[0], recorded) == Match.NONE
     assert match(cluster[0], replace(recorded, node_ids=record(other[0]).node_ids)) == Match.NONE
 
 

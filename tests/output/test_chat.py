@@ -39,5 +39,6 @@ def test_a_long_post_is_cut_to_the_limit_in_bytes_and_says_so(notify, db):
     db.mset({f"{number}:" + "订单" * 50: 1 for number in range(10)})
     outcome, (post,) = notify("wecombot://t0ken", {"errcode": 0})
     text = post["text"]["content"]
-    assert (outcome.code, text.endswith("limit")) == (0, True)
+    assert outcome.code == 0
+    assert text.endswith("limit")
     assert 1500 < len(text.encode()) <= 2048

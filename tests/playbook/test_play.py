@@ -73,7 +73,9 @@ def test_an_ignored_failure_is_registered_and_the_play_goes_on(play, db):
         - {delete: {key: c}, when: tried.changed}
     """
     outcome = play(steps, "--yes")
-    assert (outcome.code, statuses(outcome), lengths(db)) == (0, ["failed", "changed", "skipped"], [10, 0, 10])
+    assert outcome.code == 0
+    assert statuses(outcome) == ["failed", "changed", "skipped"]
+    assert lengths(db) == [10, 0, 10]
 
 
 @pytest.mark.parametrize("condition", ["item == 'b'", "item is string and item < 'c'", "item in ['b']"])
@@ -84,8 +86,10 @@ def test_a_removal_that_waits_for_a_registered_result_still_needs_confirming(pla
           loop: "{{{{ seen.results | map(attribute='item') | list }}}}"
           when: {condition}
     """
-    assert (play(steps).code, lengths(db)) == (2, [10, 10, 10])
-    assert (play(steps, "--yes").code, lengths(db)) == (0, [10, 0, 10])
+    assert play(steps).code == 2
+    assert lengths(db) == [10, 10, 10]
+    assert play(steps, "--yes").code == 0
+    assert lengths(db) == [10, 0, 10]
 
 
 def test_a_report_that_waits_for_a_registered_result_needs_no_confirming(play):
@@ -121,7 +125,8 @@ def test_a_report_that_waits_for_a_registered_result_needs_no_confirming(play):
 )
 def test_a_mistake_in_a_later_step_is_named_before_anything_changes(play, db, step, line, said):
     outcome = play("- {delete: {key: a}, register: first}\n" + step, "--yes")
-    assert (outcome.code, lengths(db)) == (2, [10, 10, 10])
+    assert outcome.code == 2
+    assert lengths(db) == [10, 10, 10]
     assert f"book.yml:{line}:" in outcome.text
     assert said in outcome.text
 
@@ -137,13 +142,16 @@ def test_a_mistake_in_a_later_step_is_named_before_anything_changes(play, db, st
 )
 def test_a_flag_that_would_have_no_effect_is_refused(play, db, flags, said):
     outcome = play("- {trim: {key: a, keep_first: '{{ keep }}'}, tags: daily}", "--yes", *flags)
-    assert (outcome.code, lengths(db)) == (2, [10, 10, 10])
+    assert outcome.code == 2
+    assert lengths(db) == [10, 10, 10]
     assert said in outcome.text
 
 
 def test_steps_that_the_time_cap_left_out_give_exit_4(play, db):
     outcome = play("- {hosts: , when: false}\n- delete: {key: a}", "--yes", "--max-runtime", "0.001ms")
-    assert (outcome.code, outcome.json["stopped"], lengths(db)) == (4, "max-runtime", [10, 10, 10])
+    assert outcome.code == 4
+    assert outcome.json["stopped"] == "max-runtime"
+    assert lengths(db) == [10, 10, 10]
 
 
 def test_a_failed_keyspace_takes_all_its_members_out_and_the_others_go_on(sandbox, cluster, server, db, book):
@@ -151,7 +159,8 @@ def test_a_failed_keyspace_takes_all_its_members_out_and_the_others_go_on(sandbo
     db.zadd("rank", {"x": 1, "y": 2})
     steps = "- trim: {key: rank, keep_highest: 1}\n- hosts:"
     outcome = remedis("play", book(steps), "-i", sandbox.inventory(c=cluster, s=[server]), "--yes", "--json")
-    assert (outcome.code, db.zcard("rank")) == (1, 1)
+    assert outcome.code == 1
+    assert db.zcard("rank") == 1
     assert [result["host"] for result in outcome.json["results"] if result["task"] == "hosts"] == [server.name]
 
 
@@ -212,7 +221,8 @@ def test_the_nightly_playbook_trims_and_archives(server, db, shipped, tmp_path):
     db.zadd("rank:daily:1", {str(n): n for n in range(50)})
     db.hset("promo:activity:spring:coupons", "code", "x")
     shipped("nightly-trim", [server], "--var", "keep=5", "--var", "finished_campaigns=[spring]")
-    assert (db.keys(), db.zcard("rank:daily:1")) == ([b"rank:daily:1"], 5)
+    assert db.keys() == [b"rank:daily:1"]
+    assert db.zcard("rank:daily:1") == 5
     assert "code" in (tmp_path / "coupons-spring.ndjson").read_text()
 
 
@@ -228,7 +238,8 @@ def test_the_weekly_playbook_writes_one_report_for_all_hosts(sandbox, shipped, t
 def test_the_split_playbook_goes_through_its_phases_by_tag(server, db, shipped):
     db.hset("user:profile:cache", mapping={n: json.dumps({"name": f"n{n}"}) for n in range(20)})
     shipped("split", [server])
-    assert (db.hget("user:profile:7", "name"), db.dbsize()) == (b"n7", 21)
+    assert db.hget("user:profile:7", "name") == b"n7"
+    assert db.dbsize() == 21
     shipped("split", [server], "--tags", "cutover", "--var", "quiet_for=100ms")
     shipped("split", [server], "--tags", "cleanup")
     assert db.dbsize() == 20
@@ -247,7 +258,8 @@ def test_the_rebalance_playbook_evens_out_a_cluster(cluster, shipped):
 
 def test_an_intersection_that_yaml_takes_for_an_anchor_does_not_widen_a_play(play, db):
     outcome = play("- delete: {key: a}", "--yes", head="- hosts:\n  - all\n  - &staging\n  tasks:\n")
-    assert (outcome.code, lengths(db)) == (2, [10, 10, 10])
+    assert outcome.code == 2
+    assert lengths(db) == [10, 10, 10]
     assert "quote a pattern that starts with &" in outcome.text
 
 
@@ -258,13 +270,15 @@ def test_a_backslash_escapes_in_a_condition_and_not_between_braces(play, db):
               {{ 'xa' | regex_replace('x(\w)', '\1') }}
           when: keep is match('\\d')
     """
-    assert (play(step, "--yes").code, lengths(db)) == (0, [0, 10, 10])
+    assert play(step, "--yes").code == 0
+    assert lengths(db) == [0, 10, 10]
 
 
 def test_a_file_beside_the_playbook_wins_over_one_in_the_working_folder(play, db, tmp_path):
     (tmp_path / "README.md").write_text("b")
     outcome = play("""- delete: {key: "{{ lookup('file', 'README.md') }}"}""", "--yes")
-    assert (outcome.code, lengths(db)) == (0, [10, 0, 10])
+    assert outcome.code == 0
+    assert lengths(db) == [10, 0, 10]
 
 
 @pytest.mark.parametrize(
@@ -277,13 +291,15 @@ def test_a_file_beside_the_playbook_wins_over_one_in_the_working_folder(play, db
 )
 def test_invoke_s_own_flags_are_read_as_invoke_reads_them(line, code, said):
     outcome = invoke(*line.split())
-    assert (outcome.code, said in outcome.text) == (code, True)
+    assert outcome.code == code
+    assert said in outcome.text
 
 
 def test_the_guarded_playbook_stops_at_its_bound(server, db, shipped):
     db.mset({f"tmp:{number}": 1 for number in range(20)})
     stopped = remedis("play", SHIPPED / "guarded-cleanup.yml", "--url", server.url, "--yes", "-e", "most=19")
-    assert (stopped.code, db.dbsize()) == (1, 20)
+    assert stopped.code == 1
+    assert db.dbsize() == 20
     shipped("guarded-cleanup", [server])
     assert db.dbsize() == 0
 
@@ -301,5 +317,6 @@ def test_the_playbook_that_replaces_a_machine(sandbox, shipped):
     (new := sandbox.cluster_node(name="new")).variables["redis_replica_of"] = "node-1"
     cluster_client(fleet.servers).set("b", 1)
     shipped("replace-machine", [*fleet.servers, new], "-e", "old=old-box")
-    assert (client(new).info("replication")["role"], client(new).get("b")) == ("master", b"1")
+    assert client(new).info("replication")["role"] == "master"
+    assert client(new).get("b") == b"1"
     assert len(new.call("CLUSTER", "NODES").splitlines()) == 3

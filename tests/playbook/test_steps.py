@@ -20,20 +20,25 @@ GUARDED = """
 
 
 def test_plan_assert_a_bound_and_act(play, db, tmp_path):
-    assert (play(GUARDED, "--yes", "-e", "keep=1").code, lengths(db)) == (1, [10, 10, 10])
-    assert (play(GUARDED, "--yes").code, lengths(db)) == (0, [0, 0, 10])
+    assert play(GUARDED, "--yes", "-e", "keep=1").code == 1
+    assert lengths(db) == [10, 10, 10]
+    assert play(GUARDED, "--yes").code == 0
+    assert lengths(db) == [0, 0, 10]
     assert (tmp_path / f"{datetime.now(UTC):%Y-%m-%d}.ndjson").exists()
 
 
 def test_a_name_made_from_the_time_is_the_one_that_was_approved(book, server, db, tmp_path):
     db.set("a", 1)
     path = book("""- delete: {key: a, archive: "{{ playbook_dir }}/{{ now(fmt='%H%M%S%f') }}.ndjson"}""")
-    assert (Dialogue("play", path, "--url", server.url).answer("y").code, db.dbsize()) == (0, 0)
+    assert Dialogue("play", path, "--url", server.url).answer("y").code == 0
+    assert db.dbsize() == 0
 
 
 def test_check_mode_false_writes_nothing_in_a_check(play, db):
     outcome = play("- {delete: {key: a}, check_mode: false}", "-C")
-    assert (outcome.code, lengths(db), len(outcome.json["warnings"])) == (0, [10, 10, 10], 1)
+    assert outcome.code == 0
+    assert lengths(db) == [10, 10, 10]
+    assert len(outcome.json["warnings"]) == 1
 
 
 def test_a_removal_behind_a_fact_that_is_not_known_yet_needs_confirming(play, db):
@@ -42,15 +47,19 @@ def test_a_removal_behind_a_fact_that_is_not_known_yet_needs_confirming(play, db
         - {set_fact: {short: true}, when: length.reply < 5}
         - {delete: {key: a}, when: short is not defined}
     """
-    assert (play(steps).code, lengths(db)) == (2, [10, 10, 10])
-    assert (play(steps, "--yes").code, lengths(db)) == (0, [0, 10, 10])
+    assert play(steps).code == 2
+    assert lengths(db) == [10, 10, 10]
+    assert play(steps, "--yes").code == 0
+    assert lengths(db) == [0, 10, 10]
 
 
 def test_until_waits_for_a_server(play, db):
     (timer := threading.Timer(0.3, db.delete, ["a"])).start()
     outcome = play("- {redis: {command: [EXISTS, a]}, register: r, until: r.reply == 0, retries: 200, delay: 0.05}")
     timer.join()
-    assert (outcome.code, statuses(outcome), outcome.result["reply"]) == (0, ["ok"], 0)
+    assert outcome.code == 0
+    assert statuses(outcome) == ["ok"]
+    assert outcome.result["reply"] == 0
 
 
 @pytest.mark.parametrize(
@@ -67,7 +76,8 @@ def test_an_included_file_is_checked_before_the_first_step(play, db, tmp_path, f
     for file, text in files.items():
         (tmp_path / file).write_text(text)
     outcome = play(f"- delete: {{key: a}}\n- include_tasks: {name}", "--yes")
-    assert (outcome.code, lengths(db)) == (2, [10, 10, 10])
+    assert outcome.code == 2
+    assert lengths(db) == [10, 10, 10]
     assert said in outcome.text
 
 
@@ -90,12 +100,15 @@ def test_files_as_windows_saves_them_and_a_plan_that_covers_them(server, db, tmp
     (tmp_path / "plays/drop.yml").write_text("- delete: {key: b}")
     assert remedis("apply", tmp_path / "p", "--url", server.url, "--yes").code == 2
     (tmp_path / "plays/drop.yml").write_text(files["plays/drop.yml"])
-    assert (remedis("apply", tmp_path / "p", "--url", server.url, "--yes").code, db.keys()) == (0, [b"b"])
+    assert remedis("apply", tmp_path / "p", "--url", server.url, "--yes").code == 0
+    assert db.keys() == [b"b"]
 
 
 def test_a_write_needs_confirming_and_does_not_run_in_a_check(play, db):
     step = "- {redis: {command: [GET, n]}}\n- {redis: {command: [INCR, n]}}"
-    assert (play(step).code, statuses(play(step, "-C")), db.get("n")) == (2, ["ok", "changed"], None)
+    assert play(step).code == 2
+    assert statuses(play(step, "-C")) == ["ok", "changed"]
+    assert db.get("n") is None
     assert [result["reply"] for result in play(step, "--yes").json["results"]] == [None, 1]
 
 
@@ -103,7 +116,9 @@ def test_a_write_whose_reply_is_lost_is_not_sent_again(book, server, db):
     with Proxy(server) as proxy:
         proxy.cut_after("INCR", at=(3,))  # the first two are questions about it
         outcome = remedis("play", book("- redis: {command: [INCR, n]}"), "--url", proxy.url, "--yes")
-    assert (outcome.code, db.get("n"), "not sent again" in outcome.out) == (1, b"1", True)
+    assert outcome.code == 1
+    assert db.get("n") == b"1"
+    assert "not sent again" in outcome.out
 
 
 @pytest.mark.parametrize(
@@ -123,7 +138,10 @@ def test_a_write_whose_reply_is_lost_is_not_sent_again(book, server, db):
 def test_redis_refuses_what_would_stall(play, server, db, command, code, said):
     fill(server, ("HSET", "big"), 20_000, lambda number: (number, number))
     outcome = play(f"- redis: {{command: {command}}}", "--yes")
-    assert (outcome.code, said in outcome.text, db.dbsize(), db.hlen("big")) == (code, True, 4, 20_000)
+    assert outcome.code == code
+    assert said in outcome.text
+    assert db.dbsize() == 4
+    assert db.hlen("big") == 20_000
 
 
 def test_a_write_goes_once_to_the_primary_of_its_key_and_spares_protected_keys(sandbox, cluster, book):
@@ -139,7 +157,8 @@ def test_a_loop_keeps_its_connections(play, db):
     db.mset({f"k{number}": 1 for number in range(300)})
     before = db.info("stats")["total_connections_received"]
     outcome = play("- {delete: {key: 'k{{ item }}'}, loop: '{{ range(300) | list }}'}", "--yes")
-    assert (outcome.code, db.dbsize()) == (0, 3)
+    assert outcome.code == 0
+    assert db.dbsize() == 3
     assert db.info("stats")["total_connections_received"] - before < 60
     assert list(outcome.json["recap"].values()) == [
         {"ok": 1, "changed": 1, "unreachable": 0, "failed": 0, "skipped": 0, "rescued": 0, "ignored": 0}
@@ -154,7 +173,8 @@ def test_a_loop_keeps_its_connections(play, db):
     ],
 )
 def test_no_condition_lets_a_removal_run_unconfirmed(play, db, steps):
-    assert (play(steps).code in (1, 2), lengths(db)) == (True, [10, 10, 10])
+    assert play(steps).code in (1, 2)
+    assert lengths(db) == [10, 10, 10]
 
 
 def test_a_password_in_a_loop_is_not_shown(book, server):
@@ -168,11 +188,9 @@ def test_debug_shows_a_hosts_variables_and_no_error_shows_its_password(sandbox, 
         - redis: {command: [ACL, SETUSER, bob, "{{ redis_password }}"]}
     """
     outcome = remedis("play", book(steps), "-i", sandbox.inventory(cache=[server]), "--yes")
-    assert (outcome.code, f'"redis_port": {server.port}' in outcome.out, server.password in outcome.text) == (
-        1,
-        True,
-        False,
-    )
+    assert outcome.code == 1
+    assert f'"redis_port": {server.port}' in outcome.out
+    assert server.password not in outcome.text
 
 
 @pytest.mark.parametrize("step", ["{var: accounts}", "{msg: '{{ accounts.app.passwords[0] }}'}"])

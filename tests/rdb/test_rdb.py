@@ -77,7 +77,8 @@ def test_a_real_dump_has_the_servers_keys_and_nearly_its_sizes(sandbox, tmp_path
     assert rows[0, b"small:numbers"]["len_largest_element"] == "20000"
     # The quick path for small keys must see what the careful one does.
     quick, careful = (report(server.folder / "dump.rdb", tmp_path, size)[0].result["counts"] for size in ("1mb", 0))
-    assert (quick["keys"], quick["bytes"]) == (careful["keys"], careful["bytes"])
+    assert quick["keys"] == careful["keys"]
+    assert quick["bytes"] == careful["bytes"]
 
 
 @pytest.fixture
@@ -101,7 +102,9 @@ def test_a_bad_file_is_exit_2_with_the_offset_and_the_cause(dump, tmp_path):
     ]:
         (tmp_path / "bad.rdb").write_bytes(content)
         outcome = remedis("bigkeys", "--rdb", tmp_path / "bad.rdb", "--csv", tmp_path / "keys.csv")
-        assert (outcome.code, cause in outcome.err, "at offset" in outcome.err) == (2, True, True), outcome.text
+        assert outcome.code == 2, outcome.text
+        assert cause in outcome.err, outcome.text
+        assert "at offset" in outcome.err, outcome.text
         assert not (tmp_path / "keys.csv").exists()
 
 

@@ -64,7 +64,8 @@ def test_many_sorted_sets_share_their_round_trips(server, db):
     server.client.pipeline([("ZADD", b"seen:%d" % n, now - 10**6, "old", now, "new") for n in range(1000)])
     db.config_resetstat()
     outcome = run("trim", server, "--match", "*", "--older-than", "1d", "--score-unit", "s", "--budget", "50ms")
-    assert (outcome.result["counts"]["elements"], db.zrange("seen:7", 0, -1)) == (1000, [b"new"])
+    assert outcome.result["counts"]["elements"] == 1000
+    assert db.zrange("seen:7", 0, -1) == [b"new"]
     assert calls(server)["time"] < 500  # two for each batch
 
 
@@ -88,7 +89,8 @@ def test_it_waits_while_a_replica_lags(sandbox, server, db):
         assert f"replica 127.0.0.1:{replica.port} is" in wait_for_line(process, "behind")
         assert db.llen("log") > 10
         replica.process.send_signal(signal.SIGCONT)
-        assert (finish(process).code, db.llen("log")) == (0, 10)
+        assert finish(process).code == 0
+        assert db.llen("log") == 10
 
 
 def test_it_waits_while_the_pause_file_exists(held, db, pause_file):
@@ -96,7 +98,8 @@ def test_it_waits_while_the_pause_file_exists(held, db, pause_file):
     db.blpop(["nothing"], 0.3)
     assert 10 < db.llen("log") == length
     pause_file.unlink()
-    assert (finish(held).code, db.lrange("log", 0, -1)) == (0, numbers(0, 10))
+    assert finish(held).code == 0
+    assert db.lrange("log", 0, -1) == numbers(0, 10)
 
 
 def test_it_waits_while_the_lazy_free_backlog_grows(server, db):
@@ -112,7 +115,8 @@ def test_it_waits_while_the_lazy_free_backlog_grows(server, db):
         proxy.before("memory", lambda: next(flushes).flushdb(asynchronous=True), rounds)
         outcome = run("trim", proxy, *KEEP_TEN)
     assert "waiting: the lazy-free backlog" in outcome.err
-    assert (outcome.code, db.llen("log")) == (0, 10)
+    assert outcome.code == 0
+    assert db.llen("log") == 10
 
 
 def test_max_runtime_stops_with_exit_4_and_the_next_run_finishes(server, db):
@@ -120,16 +124,19 @@ def test_max_runtime_stops_with_exit_4_and_the_next_run_finishes(server, db):
     with Proxy(server) as proxy:
         proxy.before("LTRIM", lambda: time.sleep(1.5), at=[2])
         stopped = run("trim", proxy, *KEEP_TEN, "--max-runtime", "1500ms")
-    assert (stopped.code, stopped.result["counts"]["elements"]) == (4, SIZE - db.llen("log"))
+    assert stopped.code == 4
+    assert stopped.result["counts"]["elements"] == SIZE - db.llen("log")
     assert "run it again" in stopped.result["message"]
-    assert (run("trim", server, *KEEP_TEN, "--max-runtime", "1h").code, db.llen("log")) == (0, 10)
+    assert run("trim", server, *KEEP_TEN, "--max-runtime", "1h").code == 0
+    assert db.llen("log") == 10
 
 
 @pytest.mark.parametrize(("number", "code"), [(signal.SIGINT, 130), (signal.SIGTERM, 143)])
 def test_a_signal_stops_it_with_a_true_report(held, db, number, code):
     held.send_signal(number)
     outcome = finish(held)
-    assert (outcome.code, outcome.json["stopped"]) == (code, number.name)
+    assert outcome.code == code
+    assert outcome.json["stopped"] == number.name
     assert outcome.result["changes"] == [
         {"subject": "log", "before": SIZE, "after": db.llen("log"), "unit": "elements"}
     ]
@@ -138,8 +145,10 @@ def test_a_signal_stops_it_with_a_true_report(held, db, number, code):
 def test_one_run_at_a_time_for_each_task_until_its_process_ends(held, server, db, tmp_path):
     length, elsewhere = db.llen("log"), ("--state-dir", tmp_path / "another machine")
     refused = run("trim", server, *KEEP_TEN, *elsewhere)
-    assert (refused.code, "another remedis run" in refused.result["message"]) == (1, True)
-    assert (db.keys(), db.llen("log")) == ([b"log"], length)
+    assert refused.code == 1
+    assert "another remedis run" in refused.result["message"]
+    assert db.keys() == [b"log"]
+    assert db.llen("log") == length
     assert run("trim", server, *KEEP_TEN, "--check").code == run("delete", server, "--key", "other").code == 0
     held.kill()
     held.wait()
@@ -160,7 +169,9 @@ def test_the_lock_holds_on_a_full_server_and_after_it_has_room_again(server, db)
 def test_a_user_who_cannot_lock_is_warned_and_served(sandbox):
     load_list(server := sandbox.server('rename-command SUBSCRIBE ""'), 100)
     outcome = run("trim", server, *KEEP_TEN)
-    assert (outcome.code, list(outcome.findings), client(server).llen("log")) == (0, ["no-lock"], 10)
+    assert outcome.code == 0
+    assert list(outcome.findings) == ["no-lock"]
+    assert client(server).llen("log") == 10
 
 
 @pytest.mark.parametrize(
@@ -186,7 +197,8 @@ def test_a_key_that_grows_faster_than_it_shrinks_lets_the_run_end(server, goal, 
     with Proxy(server) as proxy:
         proxy.before(write, lambda: server.call(*grow(next(rounds))), EVERY)
         outcome = run("trim", proxy, *goal)
-    assert (outcome.code, list(outcome.findings)) == (0, ["outpaced"])
+    assert outcome.code == 0
+    assert list(outcome.findings) == ["outpaced"]
 
 
 @pytest.mark.parametrize(("goal", "push"), [("--keep-first", "LPUSH"), ("--keep-last", "RPUSH")])
@@ -205,7 +217,9 @@ def test_a_key_that_is_replaced_by_another_type_is_left_as_it_is(server, db):
     with Proxy(server) as proxy:
         proxy.before("LTRIM", lambda: db.set("log", "new"), at=[2])
         outcome = run("trim", proxy, *KEEP_TEN)
-    assert (outcome.code, list(outcome.findings), db.get("log")) == (0, ["key-replaced"], b"new")
+    assert outcome.code == 0
+    assert list(outcome.findings) == ["key-replaced"]
+    assert db.get("log") == b"new"
 
 
 def _transactions_run_when_full(server):
@@ -227,7 +241,9 @@ def test_clean_up_works_on_a_full_server_and_without_scripts(sandbox, tmp_path, 
     before, archive = snapshot(db), ("--archive", tmp_path / "saved") * archiving
     if archiving and lines and not _transactions_run_when_full(server):
         refused = run("trim", server, "--key", "list", "--keep-last", 10, *archive)
-        assert (refused.code, "Allow EVAL" in refused.result["message"], snapshot(db)) == (1, True, before)
+        assert refused.code == 1
+        assert "Allow EVAL" in refused.result["message"]
+        assert snapshot(db) == before
         return
     for goal in [("--keep-last", 10), ("--drop-below", 10), ("--keep-highest", 500), ("--drop-matching", "m1*")]:
         assert run("trim", server, "--match", "*", *goal, *archive).result["status"] == "changed"
@@ -238,7 +254,8 @@ def test_clean_up_works_on_a_full_server_and_without_scripts(sandbox, tmp_path, 
         489,
         489,
     ]
-    assert (run("delete", server, "--match", "*", *archive).code, db.dbsize()) == (0, 0)
+    assert run("delete", server, "--match", "*", *archive).code == 0
+    assert db.dbsize() == 0
     if archiving:
         db.config_set("maxmemory", 0)
         assert run("restore", server, *archive).code == 0
@@ -251,9 +268,12 @@ def test_a_big_tie_is_trimmed_on_a_full_server_without_scripts(sandbox):
     (db := client(server)).config_set("maxmemory", 1)
     outcome = run("trim", server, "--key", "rank", "--drop-below", 5)
     if _transactions_run_when_full(server):
-        assert (outcome.code, db.zrange("rank", 0, -1)) == (0, numbers(4990, 5000))
+        assert outcome.code == 0
+        assert db.zrange("rank", 0, -1) == numbers(4990, 5000)
     else:
-        assert (outcome.code, "Allow EVAL" in outcome.result["message"], db.zcard("rank")) == (1, True, 5000)
+        assert outcome.code == 1
+        assert "Allow EVAL" in outcome.result["message"]
+        assert db.zcard("rank") == 5000
 
 
 @pytest.mark.parametrize("rival", [False, True], ids=["alone", "a rival has taken it"])
@@ -278,7 +298,8 @@ def test_over_a_slow_link_batches_go_ahead_and_the_count_is_exact(server, db, cu
         if cut:
             proxy.cut_after("between", at=(5,))
         outcome = remedis("trim", "--url", proxy.url, "--key", "log", "--keep-last", 10, "--yes", "--json")
-    assert (outcome.code, outcome.result["counts"]["elements"]) == (0, 149_990)
+    assert outcome.code == 0
+    assert outcome.result["counts"]["elements"] == 149_990
     assert db.lrange("log", 0, -1) == [b"%d" % number for number in range(149_990, 150_000)]
     assert ("recovered" in outcome.findings) == cut
 
@@ -295,5 +316,6 @@ def test_a_batch_that_was_sent_ahead_frees_no_more_than_its_own_share(server, db
         proxy.before("between", grow)
         proxy.before("between", lambda: grown.append(db.zcard("rank")), at=(20,))
         outcome = remedis("trim", "--url", proxy.url, "--key", "rank", "--keep-highest", 10, "--yes", "--json")
-    assert (outcome.result["counts"]["elements"], db.zcard("rank")) == (109_990, 10)
+    assert outcome.result["counts"]["elements"] == 109_990
+    assert db.zcard("rank") == 10
     assert grown[0] - grown[1] <= 20 * 2048

@@ -61,7 +61,9 @@ def test_a_confirmed_run_takes_no_key_that_the_plan_did_not_have(server, db):
     dialogue = Dialogue("delete", "--url", server.url, "--match", "tmp:*")
     db.mset({f"tmp:new:{number}": 1 for number in range(5000)})
     outcome = dialogue.answer("y")
-    assert ("would delete 2 keys" in dialogue.plan, outcome.code, db.dbsize()) == (True, 0, 5000)
+    assert "would delete 2 keys" in dialogue.plan
+    assert outcome.code == 0
+    assert db.dbsize() == 5000
 
 
 @pytest.fixture
@@ -78,8 +80,10 @@ def conditional_playbook(tmp_path, db):
 def test_a_step_whose_condition_is_not_known_shows_its_plan_and_is_bound_by_it(server, db, conditional_playbook):
     dialogue = Dialogue("play", conditional_playbook, "--url", server.url)
     db.set("second:2", 1)
-    assert "may run" in dialogue.plan and "second:1" in dialogue.plan
-    assert (dialogue.answer("y").code, left(db)) == (0, ["second:2"])
+    assert "may run" in dialogue.plan
+    assert "second:1" in dialogue.plan
+    assert dialogue.answer("y").code == 0
+    assert left(db) == ["second:2"]
 
 
 def test_a_playbooks_plan_is_applied_unless_the_playbook_has_changed(server, db, conditional_playbook, tmp_path):
@@ -89,14 +93,16 @@ def test_a_playbooks_plan_is_applied_unless_the_playbook_has_changed(server, db,
     conditional_playbook.write_text(text.replace("second", "sec"))
     assert "has changed" in run("apply", server, tmp_path / "plan").err
     conditional_playbook.write_text(text)
-    assert (run("apply", server, tmp_path / "plan").code, left(db)) == (0, ["second:2"])
+    assert run("apply", server, tmp_path / "plan").code == 0
+    assert left(db) == ["second:2"]
 
 
 @pytest.fixture
 def plan(server, tmp_path):
     idle_strings(server, "b", "a", "used", b"\xff\n")
     outcome = remedis("delete", "--url", server.url, "--match", "*", "--idle", "1d", "--save-plan", tmp_path / "plan")
-    assert (outcome.code, client(server).dbsize()) == (0, 4), outcome.text
+    assert outcome.code == 0, outcome.text
+    assert client(server).dbsize() == 4, outcome.text
     return tmp_path / "plan"
 
 
@@ -108,7 +114,8 @@ def test_a_saved_plan_lists_every_key_and_is_the_most_that_is_done(server, db, p
     db.get("used")
     monkeypatch.setenv("REDISCLI_AUTH", server.password)
     assert remedis("apply", plan).code == 2
-    assert (remedis("apply", plan, "--yes").code, left(db)) == (0, ["new", "used"])
+    assert remedis("apply", plan, "--yes").code == 0
+    assert left(db) == ["new", "used"]
     assert remedis("apply", plan, "--yes", "--json").result["status"] == "ok"
 
 
@@ -118,7 +125,9 @@ def test_a_plan_is_refused_on_a_second_fleet_and_after_a_restart(sandbox, server
     for where in (other, server):
         idle_strings(where, "a")
         outcome = run("apply", where, plan)
-        assert (outcome.code, "not run" in outcome.text, left(client(where))) == (1, True, ["a"])
+        assert outcome.code == 1
+        assert "not run" in outcome.text
+        assert left(client(where)) == ["a"]
 
 
 def test_a_plan_that_is_cut_or_changed_anywhere_is_refused(server, db, plan):
@@ -136,7 +145,8 @@ def test_what_was_too_young_for_the_plan_stays(server, db, tmp_path):
     db.xadd("events", {"n": 2})
     run("trim", server, "--key", "events", "--older-than", "2s", "--save-plan", tmp_path / "plan")
     time.sleep(2.1)
-    assert (run("apply", server, tmp_path / "plan").code, db.xlen("events")) == (0, 1)
+    assert run("apply", server, tmp_path / "plan").code == 0
+    assert db.xlen("events") == 1
 
 
 def test_a_plan_binds_settings_too(server, db, tmp_path):

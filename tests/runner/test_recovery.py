@@ -67,7 +67,8 @@ def test_trims_are_exact_after_lost_replies(server, db, archive, archiving):
         with Proxy(server) as proxy:
             rules = proxy.cut_after(write, at=[1, 3, 4]), proxy.cut_before(write, at=[2])
             outcome = run("trim", proxy, "--key", key, *goal, *flags)
-        assert (outcome.code, outcome.result["counts"]["elements"]) == (0, removed), goal
+        assert outcome.code == 0, goal
+        assert outcome.result["counts"]["elements"] == removed, goal
         assert len(value_of(db, key)) == length - removed
         assert [rule.word for rule in rules if not rule.seen] == []
         assert any(rule.fired for rule in rules)  # a script can hold the writes of several rules, and is cut once
@@ -81,7 +82,9 @@ def test_keys_are_counted_once_after_lost_replies(server, db, task, write):
     with Proxy(server) as proxy:
         rule = proxy.cut_after(write, at=[1, 3, 300])
         outcome = run(task[0], proxy, "--match", "*", *task[1:])
-    assert (outcome.code, outcome.result["counts"]["keys"], rule.fired > 1) == (0, 1000, True)
+    assert outcome.code == 0
+    assert outcome.result["counts"]["keys"] == 1000
+    assert rule.fired > 1
     left = db.info("keyspace").get("db0", {"keys": 0, "expires": 0})
     assert left["keys"] == left["expires"] == (0 if write == "UNLINK" else 1000)
 
@@ -97,7 +100,8 @@ def test_every_type_survives_lost_replies_out_and_back(sandbox, archive, lines):
         with Proxy(server) as proxy:
             rules = [proxy.cut_after(write, at=[1, 2, 4, 9]) for write in writes]
             outcome = run(task, proxy, *flags, "--archive", archive)
-        assert (outcome.code, outcome.result["counts"]["keys"]) == (0, len(before[0])), outcome.result["message"]
+        assert outcome.code == 0, outcome.result["message"]
+        assert outcome.result["counts"]["keys"] == len(before[0]), outcome.result["message"]
         # A collection that has left in one batch comes back whole, by RPUSH or HSET.
         assert {rule.word for rule in rules if not rule.seen} <= {b"LPUSH", b"HSETNX"}
         assert any(rule.fired for rule in rules)  # a script can hold the writes of several rules, and is cut once
@@ -118,7 +122,8 @@ def test_it_gives_up_after_a_while(server, server_stays):
     with Proxy(server) as proxy:
         proxy.cut_before("LTRIM", at=range(3, 10**6), then=lambda: setattr(proxy, "down", not server_stays))
         outcome = run("trim", proxy, *KEEP_TEN, "--recover-for", "300ms")
-    assert (outcome.code, outcome.result["status"]) == (1, "failed")
+    assert outcome.code == 1
+    assert outcome.result["status"] == "failed"
     assert "gave up after 300ms" in outcome.result["message"]
     assert outcome.result["counts"]["elements"] == SIZE - server.call("LLEN", "log") > 0
 
@@ -129,7 +134,8 @@ def test_faults_far_apart_in_one_scan_are_each_waited_out(server):
         rule = proxy.cut_before("SCAN", at=[1, 2, 5, 6])  # a read is tried twice before it counts as a fault
         proxy.before("SCAN", lambda: time.sleep(0.6), at=[3])
         outcome = run("delete", proxy, "--match", "nothing*", "--recover-for", "500ms")
-    assert (outcome.code, rule.fired) == (0, 4)
+    assert outcome.code == 0
+    assert rule.fired == 4
 
 
 def test_runs_that_are_killed_at_random_points_end_exact(server, db, archive):
@@ -158,7 +164,8 @@ def test_a_restart_that_brings_data_back_is_trimmed_again(server, db, pause_file
     server.restart()
     pause_file.unlink()
     outcome = finish(process)
-    assert (outcome.code, client(server).lrange("log", 0, -1)) == (0, LAST_TEN)
+    assert outcome.code == 0
+    assert client(server).lrange("log", 0, -1) == LAST_TEN
     assert outcome.result["changes"][-1]["after"] == 10
 
 
@@ -232,7 +239,8 @@ def test_it_follows_ask_and_moved(sandbox, archive, lines):
                 "LTRIM", lambda k=key, f=finishes: move_slot(source, target, slot_of(k), [k], finish=f), at=[3]
             )
             outcome = run("trim", proxy, "--key", key.decode(), "--keep-last", 10, "--archive", archive)
-        assert (outcome.code, outcome.result["counts"]["elements"]) == (0, 2990)
+        assert outcome.code == 0
+        assert outcome.result["counts"]["elements"] == 2990
         assert target.client.pipeline([("ASKING",), ("LRANGE", key, 0, -1)])[1] == numbers(2990, 3000)
         assert [item.encode() for item in archived_items(archive)] == numbers(0, 2990)
 
@@ -244,7 +252,8 @@ def test_keys_that_move_behind_the_scan_are_still_deleted(sandbox):
     with Proxy(second) as proxy:
         proxy.before("SCAN", lambda: move_slot(second, first, slot_of(b"a"), keys, finish=True))
         outcome = run("delete", proxy, "--match", "*")
-    assert (outcome.code, outcome.result["counts"]["keys"]) == (0, 300)
+    assert outcome.code == 0
+    assert outcome.result["counts"]["keys"] == 300
     assert first.call("DBSIZE") == second.call("DBSIZE") == 0
 
 
@@ -255,7 +264,8 @@ def test_it_waits_for_one_node_while_its_work_on_another_goes_well(sandbox):
     second.call("SAVE")
     second.restart()  # and says CLUSTERDOWN for two seconds
     outcome = run("trim", first, "--match", "*", "--drop-matching", "old", "--duty", 100)
-    assert (outcome.code, second.call("HKEYS", "{a}")) == (0, [b"kept"]), outcome.text
+    assert outcome.code == 0, outcome.text
+    assert second.call("HKEYS", "{a}") == [b"kept"], outcome.text
 
 
 @pytest.mark.parametrize("fault", ["WAIT is forbidden", "WAIT is cut off"])
@@ -268,7 +278,8 @@ def test_a_batch_is_not_settled_before_the_replica_has_it(sandbox, archive, faul
         proxy.before("LTRIM", lambda: proxy.cut_before("WAIT"), at=[2] * (fault == "WAIT is cut off"))
         outcome = run("trim", proxy, *KEEP_TEN, "--archive", archive, "--max-runtime", "3s")
     records = [json.loads(line) for line in archive.read_bytes().splitlines()]
-    assert (outcome.code, sum(len(record.get("removed", ())) for record in records)) == (4, 1)
+    assert outcome.code == 4
+    assert sum(len(record.get("removed", ())) for record in records) == 1
 
 
 def test_an_unexpected_exception_fails_its_host_alone(sandbox):
@@ -280,6 +291,7 @@ def test_an_unexpected_exception_fails_its_host_alone(sandbox):
 
     broken, sound = sandbox.server(), sandbox.server()
     report = api.run(Brittle(), url=[broken.url, sound.url])
-    assert (report.exit_code, [result.status for result in report.results]) == (1, ["failed", "ok"])
+    assert report.exit_code == 1
+    assert [result.status for result in report.results] == ["failed", "ok"]
     assert "unexpected KeyError" in report.results[0].message
     assert sandbox.password not in report.results[0].message

@@ -28,7 +28,8 @@ def test_paced_work_does_not_wait_for_redis_cli(sandbox, server, db):
     with cli_replica(sandbox, server):
         flags = ["--key", "log", "--keep-last", 5, "--yes", "--max-lag", "1ms", "--duty", 1]
         outcome = remedis("trim", "--url", server.url, *flags, "--max-runtime", "20s")
-        assert (outcome.code, db.llen("log")) == (0, 5), outcome.text
+        assert outcome.code == 0, outcome.text
+        assert db.llen("log") == 5, outcome.text
         assert "replica-lag" not in remedis("doctor", "--url", server.url, "--json", "--sample-for", "1ms").findings
 
 
@@ -38,7 +39,8 @@ def test_a_replica_without_a_port_counts_and_has_no_address(sandbox, server, db)
     info = {**server.client.info("replication")}
     assert replica_addresses(info) == [(HOST, replica.port)]
     info["slave0"] = info["slave0"].replace(f"port={replica.port}", "port=0")
-    assert (len(replicas_in(info)), replica_addresses(info)) == (1, [])
+    assert len(replicas_in(info)) == 1
+    assert replica_addresses(info) == []
 
 
 @pytest.mark.parametrize("task", ["hosts", "bigkeys"])
@@ -49,4 +51,5 @@ def test_port_zero_in_a_sentinel_is_no_server(sandbox, server, task):
     inventory = sandbox.inventory(all=[sentinel])
     inventory.write_text(inventory.read_text() + "redis_sentinel_master=shop\n")
     outcome = remedis(task, "-i", inventory, "--json")
-    assert (outcome.code, outcome.result["host"]) == (0, f"{HOST}:{server.port}")
+    assert outcome.code == 0
+    assert outcome.result["host"] == f"{HOST}:{server.port}"

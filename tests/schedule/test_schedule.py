@@ -91,21 +91,25 @@ def test_a_cron_job_does_not_start_beside_itself(schedule, db, out, tmp_path):
     schedule("--format", "cron")
     second = ["sh", "-c", cron_command(out / "remedis-nightly-trim")]
     done = subprocess.run(["flock", tmp_path / ".remedis-nightly-trim.lock", *second], env={"HOME": tmp_path})
-    assert (done.returncode, db.llen("log")) == (1, 5)
+    assert done.returncode == 1
+    assert db.llen("log") == 5
 
 
 @needs_systemd
 def test_systemd_finds_no_fault_in_the_units(schedule, out):
     schedule("--var", f"key={AWKWARD}")
     done = subprocess.run(["systemd-analyze", "verify", *out.iterdir()], capture_output=True, text=True)
-    assert (done.returncode, "remedis" in done.stdout + done.stderr) == (0, False), done.stderr
+    assert done.returncode == 0, done.stderr
+    assert "remedis" not in done.stdout + done.stderr, done.stderr
 
 
 def test_the_cronjob_cannot_overlap_has_a_cap_and_takes_its_arguments_as_text(schedule, out):
     schedule("--format", "kubernetes", "--max-runtime", "10m", "--var", "key=$(HOME): 'x' #")
     spec = YAML(typ="safe").load(out / "remedis-nightly-trim.yaml")["spec"]
     job = spec["jobTemplate"]["spec"]
-    assert (spec["schedule"], spec["concurrencyPolicy"], job["activeDeadlineSeconds"]) == ("30 3 * * *", "Forbid", 900)
+    assert spec["schedule"] == "30 3 * * *"
+    assert spec["concurrencyPolicy"] == "Forbid"
+    assert job["activeDeadlineSeconds"] == 900
     arguments = job["template"]["spec"]["containers"][0]["args"]
     assert arguments[:3] == ["play", "/config/book.yml", "--yes"]
     assert "--var=key=$$(HOME): 'x' #" in arguments
@@ -169,7 +173,8 @@ def test_install_changes_only_what_differs(request, server, book, out, tmp_path,
     variables |= request.getfixturevalue("sshd").variables if remote else {}
     (inventory := tmp_path / "hosts.yml").write_text(json.dumps({"all": {"hosts": {"ops": variables}}}))
     words = ["schedule", book, "-i", inventory, "--install", "--out", out, "--json", *["--on", "ops"] * remote]
-    assert (remedis(*words, "--check").result["status"], out.exists()) == ("changed", False)
+    assert remedis(*words, "--check").result["status"] == "changed"
+    assert not out.exists()
     assert [remedis(*words).result["status"] for _ in range(2)] == ["changed", "ok"]
     book.write_text(BOOK.replace("30 3", "45 4"))
     outcome = remedis(*words)
@@ -194,12 +199,15 @@ def test_install_changes_only_what_differs(request, server, book, out, tmp_path,
 def test_a_job_that_would_go_wrong_is_refused(schedule, book, out, old, new, flags, said):
     book.write_text(BOOK.replace(old, new))
     outcome = schedule(*flags)
-    assert (outcome.code, said in outcome.text, out.exists()) == (2, True, False), outcome.text
+    assert outcome.code == 2, outcome.text
+    assert said in outcome.text, outcome.text
+    assert not out.exists(), outcome.text
 
 
 def test_a_password_in_a_url_never_reaches_a_job(server, book):
     outcome = remedis("schedule", book, "--url", server.url)
-    assert (outcome.code, server.password in outcome.text) == (2, False)
+    assert outcome.code == 2
+    assert server.password not in outcome.text
 
 
 def cron_field(low, high, *names):

@@ -67,7 +67,8 @@ def test_an_acl_user_logs_in_by_inventory_url_or_environment(sandbox, run, monke
     assert run("hosts", redis_port=server.port, redis_username="ops", redis_password="p@ss/w#rd").code == 0
     assert remedis("hosts", "--url", f"redis://ops:p%40ss%2Fw%23rd@{HOST}:{server.port}").code == 0
     malformed = remedis("hosts", "--url", f"redis://ops:pass/w#rd@{HOST}:{server.port}")
-    assert (malformed.code, "w#rd" in malformed.text) == (2, False)
+    assert malformed.code == 2
+    assert "w#rd" not in malformed.text
     monkeypatch.setenv("REDISCLI_AUTH", "p@ss/w#rd")
     assert remedis("hosts", "--url", f"redis://ops@{HOST}:{server.port}").code == 0
 
@@ -194,7 +195,8 @@ def test_ssh_config_with_an_include_and_a_jump_host(sandbox, run, sshd, server, 
         assert persisted(
             run("harden", redis_port=server.port, ansible_host="db", ansible_connection="ssh", **arguments)
         )
-        assert (bastion.logins, sshd.logins) == (1, 1)
+        assert bastion.logins == 1
+        assert sshd.logins == 1
 
 
 def test_a_jump_host_that_jumps_through_itself_is_named(run, sshd, server, home):
@@ -215,7 +217,8 @@ def test_a_tunnel_carries_tls_and_names_a_closed_port(sandbox, run, sshd, author
     assert run("hosts", redis_port=server.tls_port, **authority.variables, **tunnel).code == 0
     assert sshd.logins == 1
     closed = run("hosts", redis_port=sandbox.free_port(), **tunnel).result
-    assert (closed["status"], "through" in closed["message"]) == ("unreachable", True)
+    assert closed["status"] == "unreachable"
+    assert "through" in closed["message"]
 
 
 def test_only_the_host_key_on_record_is_accepted(sandbox, run, sshd, server, home):
@@ -227,7 +230,8 @@ def test_only_the_host_key_on_record_is_accepted(sandbox, run, sshd, server, hom
     ]:
         known_hosts.write_text(text)
         assert cure in failure(run("harden", redis_port=server.port, **sshd.variables))
-    assert (sshd.logins, hardened(server)) == (0, False)
+    assert sshd.logins == 0
+    assert hardened(server) is False
     known_hosts.write_text(f"@cert-authority * {other}\n{sshd.known_host}")
     subprocess.run(["ssh-keygen", "-H", "-f", known_hosts], check=True, capture_output=True)
     assert persisted(run("harden", redis_port=server.port, **sshd.variables))
@@ -275,7 +279,8 @@ def test_a_peer_may_hold_the_name_that_the_user_gave_or_its_own(sandbox, run, au
     wait_until(lambda: replica.client.info("replication")["master_link_status"] == "up", "it is in sync")
     variables = {"redis_port": replica.tls_port, **authority.variables}
     outcome = run("harden", "--discover", "--check", redis_host="localhost", **variables)
-    assert (outcome.code, len(outcome.results)) == (0, 2), outcome.text
+    assert outcome.code == 0, outcome.text
+    assert len(outcome.results) == 2, outcome.text
     assert "redis_tls_server_name" in failure(run("hosts", **variables))
     assert run("hosts", redis_tls_server_name="localhost", **variables).code == 0
     assert "not trusted" in failure(run("hosts", redis_host="localhost", redis_tls_server_name="other", **variables))
@@ -286,4 +291,5 @@ def test_ssh_common_args_beat_extra_args(tmp_path):
         "db ansible_connection=ssh ansible_ssh_common_args='-o User=common' ansible_ssh_extra_args='-l extra -p 23'"
     )
     options = look_up(Fleet(inventory, []).host("db").file_access.ssh)
-    assert (options.user, options.port) == ("common", 23)
+    assert options.user == "common"
+    assert options.port == 23

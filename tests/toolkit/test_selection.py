@@ -47,7 +47,8 @@ def test_max_keys_counts_all_hosts_and_then_changes_none(sandbox, task):
     words = [*task, "-i", sandbox.inventory(cache=servers), "--match", "*", "--json", "--yes"]
     for more in (["--check"], []):
         outcome = remedis(*words, "--max-keys", 5, *more)
-        assert (outcome.code, "6 keys would change" in outcome.findings["too-many-keys"]["message"]) == (1, True)
+        assert outcome.code == 1
+        assert "6 keys would change" in outcome.findings["too-many-keys"]["message"]
         assert [(client(s).llen(key), client(s).ttl(key)) for s in servers for key in "abc"] == [(2, -1)] * 6
     assert [result["counts"]["keys"] for result in remedis(*words, "--max-keys", 6).json["results"]] == [3, 3]
 
@@ -62,7 +63,10 @@ def test_a_key_that_gets_a_ttl_just_before_the_write_stays(sandbox, lines, task,
     with Proxy(server) as proxy:
         proxy.before("LTRIM" if task[0] == "trim" else "UNLINK", lambda: db.expire("a", 500), at=(1,))
         counts = run(task[0], proxy, *task[1:], "--match", "*", "--no-ttl").result["counts"]
-    assert (db.llen("a"), db.llen("b") <= 1, counts["keys"], counts["spared_keys"]) == (3, True, 1, 1)
+    assert db.llen("a") == 3
+    assert db.llen("b") <= 1
+    assert counts["keys"] == 1
+    assert counts["spared_keys"] == 1
 
 
 @pytest.mark.parametrize(("task", "write"), [(["delete"], "UNLINK"), (["expire", "--ttl", "1h"], "PEXPIRE")])
@@ -71,7 +75,10 @@ def test_a_key_that_is_read_just_before_the_write_stays(server, db, task, write)
     with Proxy(server) as proxy:
         proxy.before(write, lambda: db.get("a"))
         counts = run(task[0], proxy, *task[1:], *IDLE).result["counts"]
-    assert (db.ttl("a"), db.ttl("b") != -1, counts["keys"], counts["spared_keys"]) == (-1, True, 1, 1)
+    assert db.ttl("a") == -1
+    assert db.ttl("b") != -1
+    assert counts["keys"] == 1
+    assert counts["spared_keys"] == 1
 
 
 @pytest.mark.parametrize("task", [["delete", "--archive", "a"], ["trim", "--keep-last", 0]])
@@ -95,7 +102,8 @@ def test_a_read_on_any_replica_is_a_use(sandbox, server, db):
     idle_strings(server, "a", "b", "c")
     wait_until(lambda: client(further).exists("c") and client(further).object("idletime", "c") > 100, "they are copied")
     await_no_fork(server, replica)
-    client(replica).get("a"), client(further).get("b")
+    client(replica).get("a")
+    client(further).get("b")
     assert run("delete", server, *IDLE).code == 0
     assert left(db) == ["a", "b"]
 
@@ -106,7 +114,8 @@ def test_a_read_on_a_clusters_replica_is_a_use(sandbox):
     await_replicas(nodes[0])
     await_no_fork(nodes[0])
     reader = client(nodes[1], single_connection_client=True)
-    reader.readonly(), reader.get("{t}a")
+    reader.readonly()
+    reader.get("{t}a")
     assert run("delete", nodes[0], *IDLE).code == 0
     assert left(cluster_client(nodes)) == ["{t}a"]
 
@@ -123,7 +132,8 @@ def test_keys_stay_under_an_lfu_policy(server, db):
     idle_strings(server, "a")
     db.config_set("maxmemory-policy", "allkeys-lfu")
     outcome = run("delete", server, *IDLE)
-    assert (outcome.code, left(db)) == (1, ["a"])
+    assert outcome.code == 1
+    assert left(db) == ["a"]
     assert "allkeys-lfu" in outcome.findings["idle-unknown"]["message"]
 
 
@@ -160,9 +170,11 @@ def test_what_one_member_protects_is_counted_and_left(sandbox, server, db, tmp_p
         db.rpush(key, 1, 2)
     words = [*task, "-i", tmp_path / "hosts", "--limit", "other", "--yes", "--json"]
     counts = remedis(*words, "--match", "*").result["counts"]
-    assert (counts["keys"], counts["protected_keys"]) == (1, 1)
+    assert counts["keys"] == 1
+    assert counts["protected_keys"] == 1
     assert "protected" in remedis(*words, "--key", "celery").findings
-    assert (db.llen("celery"), db.ttl("celery")) == (2, -1)
+    assert db.llen("celery") == 2
+    assert db.ttl("celery") == -1
 
 
 NAMES = 'a\n"b c "\n"\\xff"\né\n'
@@ -207,7 +219,9 @@ def test_a_bad_file_of_keys_changes_nothing(server, db, tmp_path, data, said):
     db.set("a", 1)
     (tmp_path / "keys").write_bytes(data)
     outcome = run("delete", server, "--keys-from", tmp_path / "keys")
-    assert (outcome.code, said in outcome.err, left(db)) == (2, True, ["a"]), outcome.text
+    assert outcome.code == 2, outcome.text
+    assert said in outcome.err, outcome.text
+    assert left(db) == ["a"], outcome.text
 
 
 @pytest.mark.any_server
@@ -225,7 +239,8 @@ def test_a_csv_file_needs_a_column_of_keys_unless_it_has_only_one(server, db, tm
 def test_the_csv_of_bigkeys_goes_through_a_pipe_to_its_own_hosts(sandbox, tmp_path):
     first, second = sandbox.server(), sandbox.server()
     client(first, 2).set("=big", "x" * 5000)
-    client(first).set("=big", "small"), client(second, 2).set("=big", "small")
+    client(first).set("=big", "small")
+    client(second, 2).set("=big", "small")
     shared = ["-i", sandbox.inventory(cache=[first, second])]
     remedis("bigkeys", *shared, "--min-size", "4kb", "--match", "=*", "--type", "string", "--csv", tmp_path / "big.csv")
     with (tmp_path / "big.csv").open() as file:
@@ -281,4 +296,5 @@ def test_one_scan_covers_all_its_patterns(patterns, name):
 def test_a_csv_of_keys_with_a_title_above_its_header(server, db, tmp_path):
     db.mset({"a": 1, "Old keys": 1})
     (path := tmp_path / "keys.csv").write_text("sep=,\nOld keys\n\ndatabase,type,key\n0,string,a\n")
-    assert (remedis("delete", "--url", server.url, "--keys-from", path, "--yes").code, db.keys()) == (0, [b"Old keys"])
+    assert remedis("delete", "--url", server.url, "--keys-from", path, "--yes").code == 0
+    assert db.keys() == [b"Old keys"]

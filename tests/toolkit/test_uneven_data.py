@@ -52,7 +52,9 @@ def test_archiving_a_jump_in_size_evicts_nothing(sandbox, archive, kind, count, 
     load_uneven(server := sandbox.server(*lines), kind, count, size)
     db = make_nearly_full(server, share)
     outcome = run("delete", server, "--key", "uneven", "--archive", archive, "--duty", 100)
-    assert (outcome.code, evicted(db), db.dbsize()) == (0, 0, 5000), outcome.text
+    assert outcome.code == 0, outcome.text
+    assert evicted(db) == 0, outcome.text
+    assert db.dbsize() == 5000, outcome.text
     assert len(archived_items(archive)) == TINY + count
     if kind != "set":  # a scan cannot part the members of one bucket
         batches = [record for record in map(json.loads, archive.read_bytes().splitlines()) if "items" in record]
@@ -66,14 +68,17 @@ def test_a_check_of_a_jump_in_size_evicts_nothing(server, kind):
     db = make_nearly_full(server, 0.9)
     goal = ("--keep-last", 10) if kind == "stream" else ("--drop-matching", "*")
     planned = run("trim", server, "--key", "uneven", *goal, "--check", "--allow-touch").result["counts"]["elements"]
-    assert (planned, evicted(db)) == (TINY + (490 if kind == "stream" else 500), 0)
+    assert planned == TINY + (490 if kind == "stream" else 500)
+    assert evicted(db) == 0
 
 
 def test_an_element_that_does_not_fit_in_free_memory_stays(server, archive):
     load_uneven(server, "list", 8, 3 * MB)
     db = make_nearly_full(server, 0.95)
     outcome = run("trim", server, "--key", "uneven", "--keep-last", 1, "--archive", archive)
-    assert (outcome.code, list(outcome.findings), evicted(db)) == (1, ["would-evict"], 0)
+    assert outcome.code == 1
+    assert list(outcome.findings) == ["would-evict"]
+    assert evicted(db) == 0
     assert outcome.result["counts"]["elements"] == len(archived_items(archive)) == TINY + 8 - db.llen("uneven")
 
 
@@ -84,13 +89,16 @@ def test_freeing_stops_when_its_time_is_up(sandbox, lines):
     *replies, length = server.call(*as_script([b"log"], [script_arguments([], [*steps, ("LLEN", b"log")])], 1e-6))[0]
     done = replies.count(b"OK")
     assert 1 <= done < len(steps)
-    assert (replies[done:], length) == ([None] * (len(steps) - done), 10_000 - 10 * done)
+    assert replies[done:] == [None] * (len(steps) - done)
+    assert length == 10_000 - 10 * done
 
 
 def test_big_values_are_compared_outside_lua(server, db, archive):
     db.hset("uneven", mapping={number: bytes(2 * MB) for number in range(6)})
     assert run("delete", server, "--key", "uneven", "--archive", archive).code == 0
-    assert (calls(server)["hdel"], calls(server)["exec"], "eval" in calls(server)) == (6, 6, False)
+    assert calls(server)["hdel"] == 6
+    assert calls(server)["exec"] == 6
+    assert "eval" not in calls(server)
 
 
 def test_big_elements_of_a_busy_key_still_go(server, db, archive):
@@ -98,7 +106,8 @@ def test_big_elements_of_a_busy_key_still_go(server, db, archive):
     with Proxy(server) as proxy:
         proxy.before("MULTI", lambda: db.lset("uneven", -1, b"busy"), range(1, 1000))
         assert run("trim", proxy, "--key", "uneven", "--keep-last", 1, "--archive", archive).code == 0
-    assert (db.lrange("uneven", 0, -1), len(archived_items(archive))) == ([b"busy"], 2)
+    assert db.lrange("uneven", 0, -1) == [b"busy"]
+    assert len(archived_items(archive)) == 2
 
 
 def test_an_element_too_big_to_archive_gently_is_named_beforehand(server, db, archive):
@@ -106,9 +115,11 @@ def test_an_element_too_big_to_archive_gently_is_named_beforehand(server, db, ar
     flags = ("--key", "uneven", "--archive", archive)
     for check in (["--check", "--allow-touch"], []):
         refused = run("delete", server, *flags, *check)
-        assert (refused.code, db.hlen("uneven")) == (1, 60)
+        assert refused.code == 1
+        assert db.hlen("uneven") == 60
         assert "--allow-stall" in refused.findings["would-stall"]["remedy"]
-    assert (run("delete", server, *flags, "--allow-stall").code, db.dbsize()) == (0, 0)
+    assert run("delete", server, *flags, "--allow-stall").code == 0
+    assert db.dbsize() == 0
     assert len(archived_items(archive)) == 60
 
 
@@ -116,13 +127,17 @@ def test_a_few_huge_fields_count_as_a_big_string(server, db):
     for number in range(3):
         db.hset("uneven", number, bytes(15 * MB))
     refused = run("delete", server, "--match", "*")
-    assert (refused.code, list(refused.findings), db.hlen("uneven")) == (1, ["would-stall"], 3)
-    assert (run("delete", server, "--match", "*", "--allow-stall").code, db.dbsize()) == (0, 0)
+    assert refused.code == 1
+    assert list(refused.findings) == ["would-stall"]
+    assert db.hlen("uneven") == 3
+    assert run("delete", server, "--match", "*", "--allow-stall").code == 0
+    assert db.dbsize() == 0
 
 
 def test_a_list_of_few_nodes_is_not_freed_at_once(server, db):
     load_uneven(server, "list", 12, 2 * MB)
-    assert (run("delete", server, "--match", "*").result["counts"]["keys"], db.dbsize()) == (1, 0)
+    assert run("delete", server, "--match", "*").result["counts"]["keys"] == 1
+    assert db.dbsize() == 0
     assert "unlink" not in calls(server)
 
 
@@ -174,11 +189,9 @@ def test_a_value_that_is_set_during_a_chunked_delete_stays(server, db, key, writ
     with Proxy(server) as proxy:
         proxy.before(write, lambda: db.set(key, "new"), at=[2])
         outcome = run("delete", proxy, "--key", key, "--method", "chunks")
-    assert (list(outcome.findings), db.get(key), "keys" in outcome.result["counts"]) == (
-        ["key-replaced"],
-        b"new",
-        False,
-    )
+    assert list(outcome.findings) == ["key-replaced"]
+    assert db.get(key) == b"new"
+    assert "keys" not in outcome.result["counts"]
 
 
 @either_way
@@ -200,7 +213,8 @@ def test_a_write_that_cannot_be_fenced_stops_an_archiving_run(sandbox, archive):
         late = proxy.hold("LTRIM", at=[2])
         stopped = run("trim", proxy, *flags)
         late.release()
-    assert (stopped.code, "may still arrive" in stopped.result["message"]) == (1, True)
+    assert stopped.code == 1
+    assert "may still arrive" in stopped.result["message"]
     assert run("trim", server, *flags).code == 0
     assert [item.encode() for item in archived_items(archive)] == numbers(0, 1990)
 
@@ -209,8 +223,10 @@ def test_a_stream_with_the_maximal_id_is_trimmed_and_archived(server, db, archiv
     for key in ("a", "b"):
         db.xadd(key, {"n": 1}, "1-1")
         db.xadd(key, {"n": 2}, f"{2**64 - 1}-{2**64 - 1}")
-    assert (run("trim", server, "--key", "a", "--keep-last", 0).code, db.xlen("a")) == (0, 0)
-    assert (run("delete", server, "--key", "b", "--archive", archive).code, db.exists("b")) == (0, 0)
+    assert run("trim", server, "--key", "a", "--keep-last", 0).code == 0
+    assert db.xlen("a") == 0
+    assert run("delete", server, "--key", "b", "--archive", archive).code == 0
+    assert db.exists("b") == 0
     assert len(archived_items(archive)) == 2
 
 
@@ -221,12 +237,17 @@ def test_clean_up_works_on_a_managed_service(sandbox, archive):
     db = client(server)
     before = snapshot(db)
     expired = run("expire", server, "--key", "list", "--ttl", "1h")
-    assert (expired.code, db.ttl("list") > 0, "sizes-estimated" in expired.findings) == (0, True, True)
+    assert expired.code == 0
+    assert db.ttl("list") > 0
+    assert "sizes-estimated" in expired.findings
     deleted = run("delete", server, "--match", "*", "--min-size", "4kb", "--archive", archive)
-    assert (deleted.code, db.keys(), "sizes-estimated" in deleted.findings) == (0, [b"small"], True)
+    assert deleted.code == 0
+    assert db.keys() == [b"small"]
+    assert "sizes-estimated" in deleted.findings
     assert run("restore", server, "--archive", archive).code == 0
     assert {key: value_of(db, key) for key in before} == {key: value for key, (value, _) in before.items()}
-    assert (run("delete", server, "--match", "*").result["counts"]["keys"], db.dbsize()) == (6, 0)
+    assert run("delete", server, "--match", "*").result["counts"]["keys"] == 6
+    assert db.dbsize() == 0
 
 
 @pytest.mark.parametrize(("policy", "warned"), [("volatile-lru", True), ("allkeys-lru", False)])
@@ -239,7 +260,8 @@ def test_expire_warns_where_a_ttl_means_eviction(server, policy, warned):
 def test_without_scripts_an_unarchived_trim_says_that_it_takes_small_steps(sandbox):
     load_list(server := sandbox.server(NO_SCRIPTS), 5000)
     outcome = run("trim", server, "--key", "log", "--keep-last", 10, "--budget", "50ms")
-    assert (list(outcome.findings), client(server).lrange("log", 0, -1)) == (["small-steps"], numbers(4990, 5000))
+    assert list(outcome.findings) == ["small-steps"]
+    assert client(server).lrange("log", 0, -1) == numbers(4990, 5000)
 
 
 def test_incident_a_is_cured_on_a_full_cache_of_uneven_data(sandbox, server, archive):
@@ -257,7 +279,9 @@ def test_incident_a_is_cured_on_a_full_cache_of_uneven_data(sandbox, server, arc
         ("delete", "--key", COUPONS.decode(), "--archive", archive),
     ]:
         outcome = invoke(*words, *where)
-        assert (outcome.code, evicted(db)) == (0, 0), outcome.text
-    assert (db.dbsize(), db.zrange(RANKING, 0, -1)) == (keys - 1, top)
+        assert outcome.code == 0, outcome.text
+        assert evicted(db) == 0, outcome.text
+    assert db.dbsize() == keys - 1
+    assert db.zrange(RANKING, 0, -1) == top
     assert [item.encode() for item in archived_items(archive)] == coupons
     assert db.config_get("lazyfree-lazy-user-del") == {"lazyfree-lazy-user-del": "yes"}

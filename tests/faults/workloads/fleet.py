@@ -51,7 +51,8 @@ class Rebalance(Workload):
             assert b"[" not in primary.call("CLUSTER", "NODES"), "slots are open"
         super().check()
         sizes = [primary.call("DBSIZE") for primary in self.stage.primaries]
-        assert sum(sizes) == SIZE and max(sizes) <= 1.05 * SIZE / 2, sizes
+        assert sum(sizes) == SIZE, sizes
+        assert max(sizes) <= 1.05 * SIZE / 2, sizes
 
 
 class Harden(Workload):

@@ -98,5 +98,6 @@ class AddAndRemoveNode(_RoleWorkload):
         self.trial.finish("add-node", "--limit", "new", "--replica-of", "node-1")
         self.trial.finish("remove-node", "--node", "node-1", "--limit", "node-2")
         gone = fleet.servers.pop(0)
-        assert (len(gone.call("CLUSTER", "NODES").splitlines()), client(gone).dbsize()) == (1, 0)
+        assert len(gone.call("CLUSTER", "NODES").splitlines()) == 1
+        assert client(gone).dbsize() == 0
         assert all(len(node.call("CLUSTER", "NODES").splitlines()) == 6 for node in (new, *fleet.servers))

@@ -33,7 +33,8 @@ def test_unlink_is_the_default_and_never_del_or_keys(delete, server, db):
 def test_chunks_empties_every_collection_in_batches(delete, server, db):
     load_every_type(server)
     result = delete("--match", "big:*", "--method", "chunks").result
-    assert (db.dbsize(), result["counts"]["keys"]) == (0, 6)
+    assert db.dbsize() == 0
+    assert result["counts"]["keys"] == 6
     assert all(calls(server)[command] > 3 for command in ("ltrim", "srem", "hdel", "zremrangebyrank", "xtrim"))
 
 
@@ -58,9 +59,11 @@ def test_a_huge_string_needs_an_explicit_flag(delete, db):
     db.setrange("blob", 40 * 2**20, "x")
     db.set("blip", 1)
     refused = delete("--match", "bl*")
-    assert (refused.code, db.keys()) == (1, [b"blob"])
+    assert refused.code == 1
+    assert db.keys() == [b"blob"]
     assert "--allow-stall" in refused.findings["would-stall"]["remedy"]
-    assert (delete("--key", "blob", "--allow-stall").code, db.keys()) == (0, [])
+    assert delete("--key", "blob", "--allow-stall").code == 0
+    assert db.keys() == []
 
 
 @pytest.mark.parametrize("method", ["auto", "chunks"])
@@ -75,19 +78,23 @@ def test_big_strings_do_not_share_a_batch(delete, server, db, method):
 def test_a_few_huge_elements_go_one_at_a_time(delete, db, tmp_path, archived):
     db.rpush("jobs", *[bytes(2**21)] * 8)
     assert delete("--key", "jobs", *["--archive", tmp_path / "a.ndjson"] * archived).code == 0
-    assert (db.dbsize(), db.info("commandstats")["cmdstat_ltrim"]["calls"]) == (0, 8)
+    assert db.dbsize() == 0
+    assert db.info("commandstats")["cmdstat_ltrim"]["calls"] == 8
 
 
 def test_allow_stall_saves_the_look_at_each_key(delete, server, db):
     load_small_keys(server, 3000)
     assert delete("--match", "session:*", "--allow-stall").result["counts"]["keys"] == 3000
-    assert (db.dbsize(), [name for name in calls(server) if name.startswith("memory")]) == (0, [])
+    assert db.dbsize() == 0
+    assert [name for name in calls(server) if name.startswith("memory")] == []
 
 
 def test_a_missing_key_is_ok_and_mentioned(delete, db):
     db.set("ab", 1)
     outcome = delete("--key", "a*")
-    assert (outcome.code, outcome.result["status"], db.dbsize()) == (0, "ok", 1)
+    assert outcome.code == 0
+    assert outcome.result["status"] == "ok"
+    assert db.dbsize() == 1
     assert "--match" in outcome.findings["no-such-key"]["message"]
 
 

@@ -77,7 +77,8 @@ def test_it_warns_where_a_big_key_would_expire_on_the_command_thread(sandbox, la
 )
 def test_a_ttl_that_makes_no_sense_is_refused(server, db, flags):
     db.set("key", 1)
-    assert (run("expire", server, "--key", "key", *flags).code, db.ttl("key")) == (2, -1)
+    assert run("expire", server, "--key", "key", *flags).code == 2
+    assert db.ttl("key") == -1
 
 
 @pytest.mark.parametrize("policy", ["noeviction", "allkeys-lru"])

@@ -39,10 +39,8 @@ def test_the_first_rule_that_selects_a_key_takes_it_and_undo_takes_all_back(serv
     outcome = run("prune", server, "--policy", "policy.yml")
     assert [row["keys"] for row in outcome.result["tables"]["rules"]] == [1, 1, 1, 2, 1], outcome.text
     assert left(db) == ["celery", "celery-task-meta-1", "rank:daily:1", "session:1"]
-    assert (left(client(server, 1)), db.ttl("celery-task-meta-1") > 80_000) == (
-        ["session:admin:1", "session:new"],
-        True,
-    )
+    assert left(client(server, 1)) == ["session:admin:1", "session:new"]
+    assert db.ttl("celery-task-meta-1") > 80_000
     assert run("prune", server, "--policy", "policy.yml").result["status"] == "ok"
     assert run("undo", server, outcome.json["run"]).code == 0
     assert [snapshot(client(server, number)) for number in (0, 1)] == loaded
@@ -58,7 +56,9 @@ def test_twenty_rules_take_one_scan(server, db):
 def test_a_rule_over_its_limit_takes_nothing_and_passes_nothing_on(server, db):
     db.mset({"a:1": 1, "a:2": 1, "b": 1})
     outcome = run("prune", server, "--rules", "[{delete: {match: 'a:*', max_keys: 1}}, {delete: {match: '*'}}]")
-    assert (outcome.code, outcome.findings["too-many-keys"]["subject"], left(db)) == (1, "rule 1", ["a:1", "a:2"])
+    assert outcome.code == 1
+    assert outcome.findings["too-many-keys"]["subject"] == "rule 1"
+    assert left(db) == ["a:1", "a:2"]
 
 
 def test_the_nightly_playbook_enforces_the_inventorys_policy(server, db, tmp_path):
@@ -71,7 +71,8 @@ def test_the_nightly_playbook_enforces_the_inventorys_policy(server, db, tmp_pat
     )
     assert remedis("prune", "-i", "hosts.yml", "--check", "--json").result["counts"]["keys"] == 1
     assert remedis("play", ROOT / "playbooks/nightly-trim.yml", "-i", "hosts.yml", "--var", "keep=1", "--yes").code == 0
-    assert (left(db), db.zcard("rank:daily:1")) == (["rank:daily:1", "stays"], 1)
+    assert left(db) == ["rank:daily:1", "stays"]
+    assert db.zcard("rank:daily:1") == 1
 
 
 def test_a_plan_does_not_outlive_its_policy(server, db, tmp_path):
@@ -79,7 +80,8 @@ def test_a_plan_does_not_outlive_its_policy(server, db, tmp_path):
     (tmp_path / "policy.yml").write_text("- expire: {match: a, ttl: 1d}")
     run("prune", server, "--policy", "policy.yml", "--save-plan", "plan")
     (tmp_path / "policy.yml").write_text("- delete: {match: a}")
-    assert (run("apply", server, "plan").code, db.ttl("a")) == (1, -1)
+    assert run("apply", server, "plan").code == 1
+    assert db.ttl("a") == -1
 
 
 @pytest.mark.parametrize(
@@ -104,7 +106,9 @@ def test_a_bad_policy_changes_nothing(server, db, tmp_path, rule, said):
     db.set("a", 1)
     (tmp_path / "policy.yml").write_text(f"- delete: {{match: a}}\n{rule}\n")
     outcome = run("prune", server, "--policy", "policy.yml")
-    assert (outcome.code, said in outcome.err, left(db)) == (2, True, ["a"]), outcome.err
+    assert outcome.code == 2, outcome.err
+    assert said in outcome.err, outcome.err
+    assert left(db) == ["a"], outcome.err
 
 
 def test_a_key_that_got_its_ttl_is_not_passed_to_a_later_rule(server, db):

@@ -25,7 +25,8 @@ def test_the_process_shrinks_and_every_setting_is_back(server, db, fragmented):
         pytest.skip("needs the server's own jemalloc")
     assert result["counts"]["process_after"] == pytest.approx(db.info("memory")["used_memory_rss"], rel=0.1)
     assert result["counts"]["process_after"] < before / 2
-    assert (db.config_get("*"), db.dbsize()) == (fragmented, 50_000)
+    assert db.config_get("*") == fragmented
+    assert db.dbsize() == 50_000
     assert run("reclaim", server).result["status"] == "ok"
 
 
@@ -36,14 +37,17 @@ def test_after_a_kill_the_next_run_puts_the_settings_back(server, db, fragmented
     process.communicate()
     assert db.config_get("*") != fragmented
     wait_until(lambda: not db.pubsub_channels(), "its lock is gone")
-    assert (run("reclaim", server).code, db.config_get("*")) == (0, fragmented)
+    assert run("reclaim", server).code == 0
+    assert db.config_get("*") == fragmented
 
 
 def test_scripts_go_only_when_confirmed(server, db):
     digest = db.script_load("return 1")
-    assert (remedis("reclaim", "--url", server.url).code, db.script_exists(digest)) == (0, [True])
+    assert remedis("reclaim", "--url", server.url).code == 0
+    assert db.script_exists(digest) == [True]
     assert remedis("reclaim", "--url", server.url, "--scripts").code == 2
-    assert (run("reclaim", server, "--scripts").result["counts"]["scripts"], db.script_exists(digest)) == (1, [False])
+    assert run("reclaim", server, "--scripts").result["counts"]["scripts"] == 1
+    assert db.script_exists(digest) == [False]
 
 
 @pytest.mark.parametrize(

@@ -105,7 +105,9 @@ def test_many_small_keys_share_their_round_trips(trim, server, db):
     server.client.pipeline([("RPUSH", b"l:%d" % number, *range(5)) for number in range(3000)])
     db.config_resetstat()
     result = trim("--match", "l:*", "--keep-last", 2, "--budget", "20ms").result
-    assert (result["counts"]["keys"], len(result["changes"]), result["changes_omitted"]) == (3000, 1000, 2000)
+    assert result["counts"]["keys"] == 3000
+    assert len(result["changes"]) == 1000
+    assert result["changes_omitted"] == 2000
     assert db.lrange("l:2999", 0, -1) == [b"3", b"4"]
     assert calls(server)["time"] < 2000  # two for each batch
 
@@ -176,7 +178,8 @@ def test_scores_are_times_only_in_their_own_unit(trim, db, unit, other, factor):
     db.zadd("seen", {age: (time.time() - age * 86_400 - 60) * factor for age in range(100)})
     assert "--score-unit" in trim("--key", "seen", "--older-than", "30d").result["message"]
     refused = trim("--key", "seen", "--older-than", "30d", "--score-unit", other)
-    assert (refused.code, db.zcard("seen")) == (1, 100)
+    assert refused.code == 1
+    assert db.zcard("seen") == 100
     assert f"--score-unit {unit}" in refused.result["message"]
     assert trim("--key", "seen", "--older-than", "30d", "--score-unit", unit).code == 0
     assert sorted(map(int, db.zrange("seen", 0, -1))) == list(range(30))

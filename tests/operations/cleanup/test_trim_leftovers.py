@@ -31,18 +31,24 @@ def test_members_whose_key_is_gone_go_and_come_back(place, tmp_path):
     done = run("trim", server, *flags, "--archive", tmp_path / "f")
     assert plan["counts"]["elements"] == done.result["counts"]["elements"] == 1800
     assert db.smembers("tag:set") == set(db.zrange("tag:zset", 0, -1)) == {b"%d" % n for n in range(0, 700, 7)}
-    assert (run("undo", server, done.json["run"]).code, snapshot(db)) == (0, before)
+    assert run("undo", server, done.json["run"]).code == 0
+    assert snapshot(db) == before
 
 
 def test_a_template_that_fits_no_member_is_refused(server, db):
-    db.sadd("tag", 1, 2), db.set("item:1", 1)
+    db.sadd("tag", 1, 2)
+    db.set("item:1", 1)
     outcome = run("trim", server, "--key", "tag", "--drop-missing", "items:*")
-    assert (outcome.code, "no-member-has-key" in outcome.findings, db.scard("tag")) == (1, True, 2)
+    assert outcome.code == 1
+    assert "no-member-has-key" in outcome.findings
+    assert db.scard("tag") == 2
 
 
 @pytest.mark.parametrize("route", ["yes", "prompt", "saved plan"])
 def test_each_key_must_have_a_member_whose_key_exists(server, db, tmp_path, route):
-    db.sadd("idx:items", 1, 2), db.sadd("idx:users", "ann", "bob"), db.set("item:1", 1)
+    db.sadd("idx:items", 1, 2)
+    db.sadd("idx:users", "ann", "bob")
+    db.set("item:1", 1)
     words = ["trim", "--url", server.url, "--match", "idx:*", "--drop-missing", "item:*"]
     if route == "saved plan":
         remedis(*words, "--save-plan", tmp_path / "plan")
@@ -54,7 +60,8 @@ def test_each_key_must_have_a_member_whose_key_exists(server, db, tmp_path, rout
 
 
 def test_a_key_whose_last_item_went_after_the_plan_stays(server, db, tmp_path):
-    db.sadd("idx", 1, 2), db.set("item:1", 1)
+    db.sadd("idx", 1, 2)
+    db.set("item:1", 1)
     run(
         "trim",
         server,
@@ -75,7 +82,8 @@ def test_a_key_whose_last_item_went_after_the_plan_stays(server, db, tmp_path):
 @either_way
 def test_a_member_whose_key_appears_just_before_the_write_stays(sandbox, lines):
     db = client(server := sandbox.server(*lines))
-    db.zadd("tag", {1: 1, 2: 2.5, 3: 3}), db.set("item:1", 1)
+    db.zadd("tag", {1: 1, 2: 2.5, 3: 3})
+    db.set("item:1", 1)
     with Proxy(server) as proxy:
         proxy.before("ZREM", lambda: db.set("item:2", 1))
         assert run("trim", proxy, "--key", "tag", "--drop-missing", "item:*").result["counts"]["elements"] == 1
@@ -97,8 +105,10 @@ def test_a_group_goes_and_comes_back_with_its_pending_entries(place, tmp_path):
     plan = run("trim", server, *flags, "--check", "--allow-touch").result["counts"]
     done = run("trim", server, *flags, "--archive", tmp_path / "f")
     assert [(c["groups"], c["elements"]) for c in (plan, done.result["counts"])] == [(1, 800)] * 2
-    assert (groups_of(db, "events"), db.xlen("events")) == ({b"live": before[b"live"]}, 900)
-    assert (run("undo", server, done.json["run"]).code, groups_of(db, "events")) == (0, before)
+    assert groups_of(db, "events") == {b"live": before[b"live"]}
+    assert db.xlen("events") == 900
+    assert run("undo", server, done.json["run"]).code == 0
+    assert groups_of(db, "events") == before
     assert run("undo", server, done.json["run"]).result["status"] == "ok"
 
 
@@ -107,7 +117,8 @@ def test_only_a_group_that_nobody_reads_is_idle(server, db):
     db.xgroup_create("events", "caught-up", "$")
     db.xreadgroup("caught-up", "poller", {"events": ">"})
     time.sleep(3.1)
-    db.xreadgroup("caught-up", "poller", {"events": ">"}), db.xreadgroup("live", "worker", {"events": ">"}, count=1)
+    db.xreadgroup("caught-up", "poller", {"events": ">"})
+    db.xreadgroup("live", "worker", {"events": ">"}, count=1)
     assert run("trim", server, "--key", "events", "--drop-groups-idle", "3s").result["counts"]["groups"] == 1
     assert groups_of(db, "events").keys() == {b"live", b"caught-up"}
 
@@ -135,7 +146,8 @@ def test_a_group_whose_worker_is_blocked_stays(server, db):
 def test_only_pending_entries_without_a_message_go(place, tmp_path):
     server, db = place
     load_stream(db)
-    db.xtrim("events", 400, approximate=False), db.xdel("events", "700-0")
+    db.xtrim("events", 400, approximate=False)
+    db.xdel("events", "700-0")
     flags = ["--match", "*", "--drop-orphans"]
     plan = run("trim", server, *flags, "--check", "--allow-touch").result
     done = run("trim", server, *flags, "--archive", tmp_path / "f")
@@ -153,5 +165,7 @@ def test_a_lost_reply_loses_no_pending_entry(server, db, tmp_path, word, cut):
     with Proxy(server) as proxy:
         getattr(proxy, cut)(word)
         done = run("trim", proxy, "--key", "events", "--drop-group", "dead", "--archive", tmp_path / "f")
-    assert (done.result["counts"]["groups"], done.result["counts"]["elements"]) == (1, 800)
-    assert (run("undo", server, done.json["run"]).code, groups_of(db, "events")) == (0, before)
+    assert done.result["counts"]["groups"] == 1
+    assert done.result["counts"]["elements"] == 800
+    assert run("undo", server, done.json["run"]).code == 0
+    assert groups_of(db, "events") == before

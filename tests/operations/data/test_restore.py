@@ -35,7 +35,8 @@ def test_a_server_restores_into_a_cluster_and_back(server, db, cluster, archive,
     assert run("delete", cluster[2], "--match", "*", "--archive", archive).code == 0
     assert list(cluster_client(cluster).scan_iter()) == []
     assert restore().code == 0
-    assert (snapshot(db), groups_of(db, "stream")) == (before, groups)
+    assert snapshot(db) == before
+    assert groups_of(db, "stream") == groups
 
 
 def test_the_plan_is_what_happens(server, db, save, restore):
@@ -56,10 +57,12 @@ def test_a_key_that_exists_again_is_never_overwritten(server, db, save, restore)
     db.sadd("retyped", "new")
     newer = snapshot(db)
     refused = restore()
-    assert (refused.code, snapshot(db)) == (1, newer)
+    assert refused.code == 1
+    assert snapshot(db) == newer
     assert [finding["subject"] for finding in refused.result["findings"]] == ["hash", "retyped", "string"]
     merged = restore("--merge", "--match", "h*")
-    assert (merged.code, db.hgetall("hash")) == (0, {b"a": b"new", b"b": b"old"})
+    assert merged.code == 0
+    assert db.hgetall("hash") == {b"a": b"new", b"b": b"old"}
     assert "newer-data" in merged.findings
 
 
@@ -69,7 +72,9 @@ def test_a_key_that_appears_during_the_restore_is_not_overwritten(server, db, sa
     with Proxy(server) as proxy:
         proxy.before("HSET", lambda: db.hset("hash", "b", "new"))
         outcome = restore(into=proxy)
-    assert (outcome.code, list(outcome.findings), db.hgetall("hash")) == (1, ["conflict"], {b"b": b"new"})
+    assert outcome.code == 1
+    assert list(outcome.findings) == ["conflict"]
+    assert db.hgetall("hash") == {b"b": b"new"}
 
 
 def test_a_trimmed_member_keeps_its_newer_score(db, save, restore):
@@ -107,7 +112,9 @@ def test_a_stream_that_was_trimmed_restores_beside_itself(server, db, save, rest
     entries = db.xrange("stream")
     save("trim", "--key", "stream", "--keep-last", 10)
     refused = restore()
-    assert (refused.code, db.xlen("stream"), "--db" in refused.result["message"]) == (1, 10, True)
+    assert refused.code == 1
+    assert db.xlen("stream") == 10
+    assert "--db" in refused.result["message"]
     assert restore("--db", 1).code == 0
     assert client(server, 1).xrange("stream") == entries[:90]
 
@@ -119,8 +126,10 @@ def test_a_key_whose_time_has_passed_needs_a_flag(server, db, save, restore):
         assert run("delete", proxy, "--key", "brief", "--archive", server.folder / "brief").code == 0
     db.blpop(["nothing"], 1.1)
     flags = ("--archive", server.folder / "brief")
-    assert (list(run("restore", server, *flags).findings), db.dbsize()) == (["expired"], 0)
-    assert (run("restore", server, *flags, "--ignore-ttl").code, db.ttl("brief")) == (0, -1)
+    assert list(run("restore", server, *flags).findings) == ["expired"]
+    assert db.dbsize() == 0
+    assert run("restore", server, *flags, "--ignore-ttl").code == 0
+    assert db.ttl("brief") == -1
 
 
 def test_keys_return_to_their_own_server_and_database(sandbox, archive):
@@ -138,7 +147,8 @@ def test_keys_return_to_their_own_server_and_database(sandbox, archive):
         b"b2",
     ]
     unclear = run("restore", other := sandbox.server(), "--archive", archive)
-    assert (unclear.code, "--source" in unclear.result["message"]) == (1, True)
+    assert unclear.code == 1
+    assert "--source" in unclear.result["message"]
     assert run("restore", other, "--archive", archive, "--source", "b").code == 0
     assert client(other, 2).get("key") == b"b2"
 
@@ -148,7 +158,9 @@ def test_an_archive_without_an_end_needs_a_flag(server, db, archive, save, resto
     save()
     archive.write_bytes(archive.read_bytes()[:-5])
     refused = restore()
-    assert (refused.code, "--unfinished" in refused.err, db.dbsize()) == (2, True, 0)
+    assert refused.code == 2
+    assert "--unfinished" in refused.err
+    assert db.dbsize() == 0
     assert restore("--unfinished").code == 0
     assert db.lrange("log", 0, -1) == numbers(0, 100)
 
@@ -161,7 +173,9 @@ def test_a_restore_stops_before_it_would_evict_and_goes_on_later(server, db, sav
     db.config_set("maxmemory-policy", "allkeys-random")
     db.config_set("maxmemory", db.info("memory")["used_memory"] + 4 * 2**20)
     stopped = restore()
-    assert (stopped.code, "evict" in stopped.result["message"], db.info("stats")["evicted_keys"]) == (1, True, 0)
+    assert stopped.code == 1
+    assert "evict" in stopped.result["message"]
+    assert db.info("stats")["evicted_keys"] == 0
     db.config_set("maxmemory", 0)
     assert restore().code == 0
     assert value_of(db, "log") == before

@@ -37,7 +37,8 @@ def test_a_restart_from_an_older_dump_is_restored_again(server, db, archive):
     db = client(server)
     assert db.zcard("rank") == 100
     assert run("restore", server, "--archive", archive).result["counts"]["keys"] == 2
-    assert (db.zcard("rank"), db.lrange("log", 0, -1)) == (5000, numbers(0, 5000))
+    assert db.zcard("rank") == 5000
+    assert db.lrange("log", 0, -1) == numbers(0, 5000)
 
 
 def test_a_list_that_repeats_itself_comes_back_whole_and_once(server, db, archive):
@@ -45,7 +46,8 @@ def test_a_list_that_repeats_itself_comes_back_whole_and_once(server, db, archiv
     db.rpush("days", *week)
     run("trim", server, "--key", "days", "--keep-last", 100, "--archive", archive)
     statuses = [run("restore", server, "--archive", archive).result["status"] for _ in range(2)]
-    assert (statuses, db.lrange("days", 0, -1)) == (["changed", "ok"], week)
+    assert statuses == ["changed", "ok"]
+    assert db.lrange("days", 0, -1) == week
 
 
 @pytest.mark.parametrize("write", [1, 2, 4])
@@ -70,15 +72,19 @@ def test_a_push_that_arrives_late_is_not_made_twice(server, db, archive):
         late = proxy.hold("LPUSH", at=[2])
         proxy.before("LPUSH", late.release, at=[4])
         assert run("restore", proxy, "--archive", archive).code == 0
-    assert (late.fired, db.lrange("log", 0, -1)) == (1, numbers(0, 3000))
+    assert late.fired == 1
+    assert db.lrange("log", 0, -1) == numbers(0, 3000)
 
 
 def test_an_element_that_would_stall_needs_a_flag(server, db, archive):
     db.rpush("log", "small", b"x" * 20 * 2**20)
     run("delete", server, "--key", "log", "--archive", archive, "--allow-stall")
     refused = run("restore", server, "--archive", archive)
-    assert (refused.code, list(refused.findings), db.dbsize()) == (1, ["would-stall"], 0)
-    assert (run("restore", server, "--archive", archive, "--allow-stall").code, db.llen("log")) == (0, 2)
+    assert refused.code == 1
+    assert list(refused.findings) == ["would-stall"]
+    assert db.dbsize() == 0
+    assert run("restore", server, "--archive", archive, "--allow-stall").code == 0
+    assert db.llen("log") == 2
 
 
 def test_a_stream_keeps_its_counters_and_its_largest_possible_id(server, db, archive):
@@ -90,7 +96,8 @@ def test_a_stream_keeps_its_counters_and_its_largest_possible_id(server, db, arc
     before = [db.xinfo_stream("events").get(name) for name in fields]
     assert run("delete", server, "--key", "events", "--archive", archive).code == 0
     restored = run("restore", server, "--archive", archive)
-    assert (restored.code, restored.findings) == (0, {})
+    assert restored.code == 0
+    assert restored.findings == {}
     assert [db.xinfo_stream("events").get(name) for name in fields] == before
 
 

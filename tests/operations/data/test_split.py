@@ -27,17 +27,24 @@ def test_a_split_goes_through_all_its_phases(split, server, db, layout):
     load(server, 3000)
     assert split("copy", *begin(layout)).result["counts"]["created"] == 3000
     assert targets(db) == expected(layout, db.hgetall(SOURCE))
-    assert (split("copy").result["status"], split("verify").code) == ("ok", 0)
+    assert split("copy").result["status"] == "ok"
+    assert split("verify").code == 0
     db.hset(SOURCE, mapping={field(1): '{"w":"new"}', field(5000): '{"n":1}'})
     db.hdel(SOURCE, field(2))
     behind = split("verify")
-    assert (behind.code, behind.result["counts"]["differences"]) == (3, 3)
+    assert behind.code == 3
+    assert behind.result["counts"]["differences"] == 3
     final = db.hgetall(SOURCE)
     assert split("cutover").code == 0
-    assert (db.exists(SOURCE), db.hgetall(RETIRED), targets(db)) == (0, final, expected(layout, final))
-    assert (split("cutover").result["status"], split("verify").code) == ("ok", 0)
-    assert (split("cleanup").result["status"], split("cleanup").result["status"]) == ("changed", "ok")
-    assert (db.exists(RETIRED), targets(db)) == (0, expected(layout, final))
+    assert db.exists(SOURCE) == 0
+    assert db.hgetall(RETIRED) == final
+    assert targets(db) == expected(layout, final)
+    assert split("cutover").result["status"] == "ok"
+    assert split("verify").code == 0
+    assert split("cleanup").result["status"] == "changed"
+    assert split("cleanup").result["status"] == "ok"
+    assert db.exists(RETIRED) == 0
+    assert targets(db) == expected(layout, final)
 
 
 def test_json_values_do_not_change_on_the_way(split, db):
@@ -61,7 +68,9 @@ def test_check_shows_samples_memory_and_misfits(split, server, db):
     db.hset(SOURCE, mapping={"list": "[1]", "empty": "{}", "twice": '{"a":1,"a":2}', "broken": '{"a":1'})
     used = db.info("memory")["used_memory"]
     plan = split("copy", *begin("json"), "--check", "--allow-touch").result
-    assert (db.dbsize(), plan["counts"]["keys"], len(plan["tables"]["samples"])) == (1, 5000, 5)
+    assert db.dbsize() == 1
+    assert plan["counts"]["keys"] == 5000
+    assert len(plan["tables"]["samples"]) == 5
     assert {finding["subject"] for finding in plan["findings"] if finding["code"] == "misfit"} == {
         "list",
         "empty",
@@ -71,7 +80,8 @@ def test_check_shows_samples_memory_and_misfits(split, server, db):
     split("copy", *begin("json"))
     assert plan["tables"]["memory"][0]["needed"] == pytest.approx(db.info("memory")["used_memory"] - used, rel=0.45)
     assert "not ready" in split("cutover", "--check", "--allow-touch").result["message"]
-    assert (split("cutover").code, db.exists(SOURCE)) == (1, 1)
+    assert split("cutover").code == 1
+    assert db.exists(SOURCE) == 1
 
 
 def test_a_copy_that_could_evict_is_refused(split, server, db):
@@ -79,7 +89,9 @@ def test_a_copy_that_could_evict_is_refused(split, server, db):
     db.config_set("maxmemory-policy", "allkeys-lru")
     db.config_set("maxmemory", db.info("memory")["used_memory"] + 3 * 2**20)
     outcome = split("copy", *begin("json"))
-    assert (outcome.code, db.dbsize(), "evict" in outcome.result["message"]) == (1, 1, True)
+    assert outcome.code == 1
+    assert db.dbsize() == 1
+    assert "evict" in outcome.result["message"]
 
 
 def test_what_others_wrote_is_never_overwritten_or_deleted(split, db):
@@ -99,7 +111,9 @@ def test_what_others_wrote_is_never_overwritten_or_deleted(split, db):
     split("copy", "--prefer", "source")
     assert db.mget("u:both", "u:dropped", "u:theirs", "u:before") == [b"old code", None, b"new code", b"was here"]
     split("copy", "--prefer", "target")
-    assert (split("verify").code, db.get("u:before"), db.exists("u:removed")) == (0, b"was here", 0)
+    assert split("verify").code == 0
+    assert db.get("u:before") == b"was here"
+    assert db.exists("u:removed") == 0
 
 
 def test_a_shared_hash_that_existed_before_is_not_touched(split, db):
@@ -115,7 +129,8 @@ def test_ttls_carry_over(split, server, db, layout):
     db.expire(SOURCE, 5000)
     key = f"u:{field(0)}" if layout == "json" else "u:0"
     split("copy", *begin(layout))
-    assert (4990 < db.ttl(key) <= 5000, split("copy").result["status"]) == (True, "ok")
+    assert 4990 < db.ttl(key) <= 5000
+    assert split("copy").result["status"] == "ok"
     db.persist(SOURCE)
     split("copy")
     assert db.ttl(key) == -1
@@ -161,7 +176,8 @@ def test_a_mistake_in_the_order_or_the_options_says_what_to_do(split, server, db
     assert "begun with --layout json" in split("copy", *begin("string")).result["message"]
     assert "--phase cutover first" in split("cleanup").result["message"]
     db.rename(SOURCE, "elsewhere")
-    assert (split("copy").code, len(targets(db))) == (1, 200)
+    assert split("copy").code == 1
+    assert len(targets(db)) == 200
     db.rename("elsewhere", SOURCE)
     split("cutover")
     assert "--phase cleanup" in split("copy").result["message"]
@@ -172,10 +188,12 @@ def test_targets_that_a_restart_lost_are_differences(split, server, db):
     db.save()
     split("copy", *begin("string"))
     server.restart()
-    assert (split("verify").code, split("cutover").code) == (3, 1)
+    assert split("verify").code == 3
+    assert split("cutover").code == 1
     split("copy", "--prefer", "source")
     db = client(server)
-    assert (split("verify").code, targets(db)) == (0, expected("string", db.hgetall(SOURCE)))
+    assert split("verify").code == 0
+    assert targets(db) == expected("string", db.hgetall(SOURCE))
 
 
 class OldCode(threading.Thread):
@@ -220,7 +238,8 @@ def test_follow_leaves_nothing_stale_missing_or_revived_under_writes_and_kills(s
     wanted = expected(layout, db.hgetall(SOURCE))
     wait_until(lambda: split("verify").code == 0, "follow has caught up")
     process.send_signal(signal.SIGTERM)
-    assert (finish(process).code, targets(db)) == (143, wanted)
+    assert finish(process).code == 143
+    assert targets(db) == wanted
 
 
 def test_cutover_waits_for_quiet_and_drops_no_write(split, server, db):
@@ -228,10 +247,12 @@ def test_cutover_waits_for_quiet_and_drops_no_write(split, server, db):
     split("copy", *begin("string"))
     old_code = OldCode(client(server), 400)
     words = ["split", "--url", server.url, "--key", SOURCE, "--phase", "cutover", "--yes"]
-    assert (remedis(*words, "--max-runtime", "500ms").code, db.exists(RETIRED)) == (4, 0)
+    assert remedis(*words, "--max-runtime", "500ms").code == 4
+    assert db.exists(RETIRED) == 0
     threading.Timer(0.3, old_code.stop).start()
     assert remedis(*words, "--quiet-for", "1s").code == 0
-    assert (db.exists(SOURCE), targets(db)) == (0, expected("string", db.hgetall(RETIRED)))
+    assert db.exists(SOURCE) == 0
+    assert targets(db) == expected("string", db.hgetall(RETIRED))
 
 
 def test_a_cluster_split_goes_on_through_a_failover(sandbox):

@@ -30,14 +30,21 @@ def both(db, field, value):
 def test_the_source_wins_until_verify_hands_over_and_never_after(split, db):
     db.set("u:0:a", "was there before")
     assert split("copy", *DUAL, *begin("string")).findings["conflict"]["subject"] == "u:0:a"
-    assert (split("copy").code, db.get("u:0:a")) == (0, b"was there before")
+    assert split("copy").code == 0
+    assert db.get("u:0:a") == b"was there before"
     assert "must have passed" in split("cutover").result["message"]
-    both(db, "1:a", "dual"), both(db, "2:a", "dual"), db.hset(SOURCE, "2:a", "old code"), db.set("u:3:a", "stray")
+    both(db, "1:a", "dual")
+    both(db, "2:a", "dual")
+    db.hset(SOURCE, "2:a", "old code")
+    db.set("u:3:a", "stray")
     assert split("verify").code == 3
     split("copy", "--prefer", "source")
     assert targets(db) == expected("string", db.hgetall(SOURCE))
     assert "handed over:" in split("verify").result["message"]
-    both(db, "1:a", "older"), db.set("u:1:a", "newer"), both(db, "new", "x"), db.delete("u:new")
+    both(db, "1:a", "older")
+    db.set("u:1:a", "newer")
+    both(db, "new", "x")
+    db.delete("u:new")
     after = targets(db)
     assert [split(phase).code for phase in ("copy", "follow", "verify", "cutover", "cleanup")] == [1, 1, 0, 0, 0]
     assert targets(db) == after
@@ -46,10 +53,13 @@ def test_the_source_wins_until_verify_hands_over_and_never_after(split, db):
 def test_a_verify_before_any_dual_write_hands_nothing_over(split, db):
     split("copy", *DUAL, *begin("string"))
     assert "no-dual-write" in split("verify").findings
-    both(db, "1:a", "older"), db.set("u:1:a", "newer, or is it")
-    assert ("conflict" in split("copy").findings, db.get("u:1:a")) == (True, b"newer, or is it")
+    both(db, "1:a", "older")
+    db.set("u:1:a", "newer, or is it")
+    assert "conflict" in split("copy").findings
+    assert db.get("u:1:a") == b"newer, or is it"
     db.hset(SOURCE, "2:a", "old code is at work")
-    split("copy"), split("copy")
+    split("copy")
+    split("copy")
     assert targets(db) == expected("string", db.hgetall(SOURCE))
 
 
@@ -59,7 +69,8 @@ def test_a_write_of_old_code_after_the_handover_blocks_the_cutover(split, db):
     split("verify")
     db.hset(SOURCE, "2:a", "old code")
     assert split("cutover").code == 1
-    assert (split("cutover", "--prefer", "source").code, db.get("u:2:a")) == (0, b"old code")
+    assert split("cutover", "--prefer", "source").code == 0
+    assert db.get("u:2:a") == b"old code"
 
 
 def test_without_a_hand_over_a_new_field_of_old_code_blocks_the_cutover(split, db):
@@ -113,7 +124,9 @@ class TestStream:
     def test_it_goes_on_from_its_offset_with_no_scan_and_no_fork(self, server, replica, db, follow, split):
         process = follow()
         self.caught_up(db)
-        db.hincrbyfloat(SOURCE, "float", 1.5), db.hdel(SOURCE, "0:a"), client(server, 1).hset(SOURCE, "other db", 1)
+        db.hincrbyfloat(SOURCE, "float", 1.5)
+        db.hdel(SOURCE, "0:a")
+        client(server, 1).hset(SOURCE, "other db", 1)
         db.eval("redis.call('HSET', KEYS[1], 'script', 1)", 1, SOURCE)
         self.caught_up(db)
         assert db.info("replication")["connected_slaves"] == 1
@@ -124,7 +137,8 @@ class TestStream:
         db.hset(SOURCE, "while away", 1)
         follow()
         self.caught_up(db)
-        assert ("hscan" in calls(server), client(replica).info("stats")["sync_full"]) == (False, 0)
+        assert "hscan" not in calls(server)
+        assert client(replica).info("stats")["sync_full"] == 0
 
     def test_after_a_gap_it_makes_one_pass(self, server, replica, db, follow):
         process = follow()
@@ -166,16 +180,20 @@ def test_status_says_who_uses_the_source_and_what_is_next(split, server, db):
     split("copy", *DUAL, *begin("string"))
     process = start("split", "--url", server.url, "--key", SOURCE, "--phase", "status", "--json")
     while process.poll() is None:
-        db.hget(SOURCE, "1:a"), time.sleep(0.01)
+        db.hget(SOURCE, "1:a")
+        time.sleep(0.01)
     outcome = finish(process)
     (status,) = outcome.result["tables"]["status"]
-    assert (status["stage"], status["source_reads"] > 0, status["source_writes"]) == ("copied", True, 0)
+    assert status["stage"] == "copied"
+    assert status["source_reads"] > 0
+    assert status["source_writes"] == 0
     assert "--phase follow" in outcome.findings["next-step"]["remedy"]
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_a_rollback_carries_later_changes_back(split, server, db, layout):
-    split("copy", *begin(layout)), split("cutover")
+    split("copy", *begin(layout))
+    split("cutover")
     wanted = db.hgetall("{user:cache}:remedis-retired") | {b"1:a": b'{"n":7,"v":"8"}', b"999:z": b'{"n":1,"v":"new"}'}
     del wanted[b"2:b"]
     db.delete(*targets(db))
@@ -188,20 +206,28 @@ def test_a_rollback_carries_later_changes_back(split, server, db, layout):
 
 
 def test_a_conflict_on_the_way_back_shows_both_values(split, db):
-    split("copy", *begin("string")), split("cutover"), split("rollback")
-    db.hset(SOURCE, "1:a", "from old code"), db.set("u:1:a", "from new code")
+    split("copy", *begin("string"))
+    split("cutover")
+    split("rollback")
+    db.hset(SOURCE, "1:a", "from old code")
+    db.set("u:1:a", "from new code")
     outcome = split("rollback", "--carry-back")
-    assert (outcome.code, db.hget(SOURCE, "1:a")) == (1, b"from old code")
+    assert outcome.code == 1
+    assert db.hget(SOURCE, "1:a") == b"from old code"
     assert "has from old code, and its target has from new code" in outcome.findings["conflict"]["message"]
     db.delete(*list(targets(db))[:200])
-    assert ("are gone" in split("rollback", "--carry-back").result["message"], db.hlen(SOURCE)) == (True, 300)
+    assert "are gone" in split("rollback", "--carry-back").result["message"]
+    assert db.hlen(SOURCE) == 300
 
 
 def test_after_the_handover_the_targets_win_on_the_way_back(split, db):
     split("copy", *DUAL, *begin("string"))
     both(db, "1:a", "dual")
     split("verify")
-    both(db, "1:a", "older"), db.set("u:1:a", "newer"), both(db, "new", "x"), db.delete("u:new")
+    both(db, "1:a", "older")
+    db.set("u:1:a", "newer")
+    both(db, "new", "x")
+    db.delete("u:new")
     assert split("rollback", "--carry-back").code == 0
     assert db.hmget(SOURCE, "1:a", "new") == [b"newer", None]
 

@@ -88,4 +88,5 @@ def test_no_order_of_writes_passes_and_kills_leaves_a_wrong_target(server, db, s
     for _ in range(150):
         machine.step()
     machine.a_pass_runs(None)
-    assert machine.kills > 5 and machine.theirs
+    assert machine.kills > 5
+    assert machine.theirs

@@ -40,7 +40,8 @@ class TestMassDeletion:
         make_again(db)
         for phase in ("copy", "cutover"):
             outcome = split(phase)
-            assert (outcome.code, "--prefer source" in outcome.result["message"]) == (1, True)
+            assert outcome.code == 1
+            assert "--prefer source" in outcome.result["message"]
         assert targets(db) in (expected(layout, original), expected(layout, original | db.hgetall(SOURCE)))
         assert split("copy", "--prefer", "source").result["counts"]["deleted"] == size
         assert targets(db) == expected(layout, db.hgetall(SOURCE))
@@ -69,7 +70,9 @@ class TestMassDeletion:
         db.hset(SOURCE, mapping={field(number): "changed" for number in range(0, 3000, 100)})
         rule = proxy.before(SOURCE, lambda: db.delete(SOURCE), at=[14])
         outcome = splitter("--url", proxy.url)("copy", *flags)
-        assert (rule.fired, outcome.code, len(targets(db))) == (1, 1, 3000)
+        assert rule.fired == 1
+        assert outcome.code == 1
+        assert len(targets(db)) == 3000
 
     def test_a_source_that_drains_over_many_passes_stops_at_half(self, split, server, db):
         load(server, 1000)
@@ -78,7 +81,8 @@ class TestMassDeletion:
         for first in range(0, 800, 200):
             db.hdel(SOURCE, *map(field, range(first, first + 200)))
             codes.append(split("copy").code)
-        assert (codes, len(targets(db))) == ([0, 0, 1, 1], 600)
+        assert codes == [0, 0, 1, 1]
+        assert len(targets(db)) == 600
 
     @pytest.mark.parametrize("flags", [(), ("--prefer", "source", "--yes")])
     @pytest.mark.parametrize("mishap", [make_again, lambda db: db.pexpire(SOURCE, 0)], ids=["made again", "expires"])
@@ -89,23 +93,28 @@ class TestMassDeletion:
         mishap(db)
         wait_until(lambda: process.poll() is not None or db.dbsize() < 300, "follow has noticed")
         process.send_signal(signal.SIGTERM)
-        assert (finish(process).code, db.exists(*(f"u:{field(number)}" for number in range(300)))) == (1, 300)
+        assert finish(process).code == 1
+        assert db.exists(*(f"u:{field(number)}" for number in range(300))) == 300
 
     def test_cleanup_after_a_rollback_keeps_targets_that_are_the_last_copy(self, split, server, db):
         load(server, 300)
         split("copy", *begin("string"))
         split("rollback")
         make_again(db)
-        assert (split("cleanup").code, len(targets(db))) == (1, 300)
-        assert (split("cleanup", "--prefer", "target").code, len(targets(db))) == (0, 300)
+        assert split("cleanup").code == 1
+        assert len(targets(db)) == 300
+        assert split("cleanup", "--prefer", "target").code == 0
+        assert len(targets(db)) == 300
 
     def test_rollback_does_not_claim_a_source_that_is_gone(self, split, server, db):
         load(server, 30)
         split("copy", *begin("string"))
         db.delete(SOURCE)
         assert "source-gone" in split("rollback").findings
-        assert (split("cleanup").code, len(targets(db))) == (1, 30)
-        assert (split("cleanup", "--prefer", "source").code, targets(db)) == (0, {})
+        assert split("cleanup").code == 1
+        assert len(targets(db)) == 30
+        assert split("cleanup", "--prefer", "source").code == 0
+        assert targets(db) == {}
 
 
 class TestTtls:
@@ -118,7 +127,8 @@ class TestTtls:
         wait_until(lambda: not db.keys("u:*"), "the targets have expired")
         assert "200 fields verified" in split("cutover").result["message"]
         original = db.hgetall(RETIRED)
-        assert (split("cleanup").code, targets(db)) == (0, expected(layout, original))
+        assert split("cleanup").code == 0
+        assert targets(db) == expected(layout, original)
         assert min(map(db.ttl, db.keys())) > 4900
 
     @pytest.mark.parametrize("layout", ["json", "prefix"])
@@ -132,7 +142,9 @@ class TestTtls:
         db.expire(with_own_ttl, 50)
         db.expire(SOURCE, 5000)
         split("copy")
-        assert (db.hget(changed, "a"), db.ttl(changed) > 4900, db.ttl(with_own_ttl) <= 50) == (b"new code", True, True)
+        assert db.hget(changed, "a") == b"new code"
+        assert db.ttl(changed) > 4900
+        assert db.ttl(with_own_ttl) <= 50
 
     def test_a_renewal_whose_write_was_lost_is_made_again(self, split, server, db, proxy):
         load(server, 5)
@@ -141,7 +153,8 @@ class TestTtls:
         db.expire(SOURCE, 5000)
         rule = proxy.cut_before("PEXPIREAT")
         assert splitter("--url", proxy.url)("copy").code == 0
-        assert (rule.fired, min(map(db.ttl, db.keys())) > 4900) == (1, True)
+        assert rule.fired == 1
+        assert min(map(db.ttl, db.keys())) > 4900
 
 
 class TestTheLastCopy:
@@ -151,18 +164,22 @@ class TestTheLastCopy:
         delete_targets(db, range(5))
         db.set(f"u:{field(9)}", "new code")
         outcome = split("cutover")
-        assert (outcome.code, outcome.result["counts"]["verified"]) == (0, 294)
+        assert outcome.code == 0
+        assert outcome.result["counts"]["verified"] == 294
         assert outcome.result["message"].startswith("294 fields verified")
         delete_targets(db, range(10, 15))
         assert split("cutover").result["message"].startswith("289 fields verified")
-        assert (split("cleanup").result["counts"]["verified"], db.exists(RETIRED), db.dbsize()) == (289, 0, 290)
+        assert split("cleanup").result["counts"]["verified"] == 289
+        assert db.exists(RETIRED) == 0
+        assert db.dbsize() == 290
 
     def test_cutover_refuses_when_many_targets_are_gone(self, split, server, db):
         load(server, 300)
         split("copy", *begin("json"))
         delete_targets(db, range(100))
         codes = [split("verify").code, split("cutover", "--check", "--allow-touch").code, split("cutover").code]
-        assert (codes, db.exists(SOURCE)) == ([3, 1, 1], 1)
+        assert codes == [3, 1, 1]
+        assert db.exists(SOURCE) == 1
         assert split("cutover", "--prefer", "source").result["counts"]["created"] == 100
         assert targets(db) == expected("json", db.hgetall(RETIRED))
 
@@ -174,23 +191,31 @@ class TestTheLastCopy:
         delete_targets(db, range(100))
         assert split("cleanup", "--check", "--allow-touch").code == 1
         outcome = split("cleanup")
-        assert (outcome.code, db.hlen(RETIRED), "--prefer target" in outcome.result["message"]) == (1, 300, True)
-        assert (split("cleanup", "--prefer", prefer).code, db.exists(RETIRED), db.dbsize()) == (0, 0, left)
+        assert outcome.code == 1
+        assert db.hlen(RETIRED) == 300
+        assert "--prefer target" in outcome.result["message"]
+        assert split("cleanup", "--prefer", prefer).code == 0
+        assert db.exists(RETIRED) == 0
+        assert db.dbsize() == left
 
     def test_cleanup_accepts_an_application_that_has_changed_every_target(self, split, server, db):
         load(server, 300)
         split("copy", *begin("string"))
         split("cutover")
         db.mset({f"u:{field(number)}": "new code" for number in range(300)})
-        assert (split("cleanup").code, db.exists(RETIRED)) == (0, 0)
+        assert split("cleanup").code == 0
+        assert db.exists(RETIRED) == 0
 
     def test_cleanup_keeps_a_field_that_no_target_has(self, split, server, db):
         load(server, 30)
         split("copy", *begin("string"))
         split("cutover")
         db.hset(RETIRED, "late", "write")
-        assert (split("cleanup").code, db.hlen(RETIRED)) == (1, 31)
-        assert (split("cutover").code, split("cleanup").code, db.get("u:late")) == (0, 0, b"write")
+        assert split("cleanup").code == 1
+        assert db.hlen(RETIRED) == 31
+        assert split("cutover").code == 0
+        assert split("cleanup").code == 0
+        assert db.get("u:late") == b"write"
 
     def test_cleanup_waits_until_the_replicas_have_the_targets(self, sandbox, split, server, db):
         replica = sandbox.replica(server)
@@ -202,8 +227,10 @@ class TestTheLastCopy:
         db.set(f"u:{field(0)}", "only on the primary")
         outcome = split("cleanup")
         replica.process.send_signal(signal.SIGCONT)
-        assert (outcome.code, db.exists(RETIRED)) == (1, 1)
-        assert (split("cleanup").code, db.exists(RETIRED)) == (0, 0)
+        assert outcome.code == 1
+        assert db.exists(RETIRED) == 1
+        assert split("cleanup").code == 0
+        assert db.exists(RETIRED) == 0
 
     def test_a_rename_that_answers_0_is_no_cutover(self, split, server, db, proxy):
         load(server, 30)
@@ -211,8 +238,11 @@ class TestTheLastCopy:
         before = targets(db)
         proxy.before("RENAMENX", lambda: db.hset(RETIRED, field(0), "a stranger's"))
         assert splitter("--url", proxy.url)("cutover").code == 1
-        assert (split("cleanup").code, split("cutover").code) == (1, 1)
-        assert (db.hlen(SOURCE), db.hlen(RETIRED), targets(db)) == (30, 1, before)
+        assert split("cleanup").code == 1
+        assert split("cutover").code == 1
+        assert db.hlen(SOURCE) == 30
+        assert db.hlen(RETIRED) == 1
+        assert targets(db) == before
 
     def test_a_rename_whose_answer_of_0_is_lost_is_no_cutover(self, split, server, db, proxy):
         load(server, 30)
@@ -220,7 +250,9 @@ class TestTheLastCopy:
         before = targets(db)
         proxy.cut_after("RENAMENX", then=lambda: db.hset(RETIRED, field(0), "a stranger's"))
         assert splitter("--url", proxy.url)("cutover").code == 1
-        assert (db.hlen(SOURCE), db.hlen(RETIRED), targets(db)) == (30, 1, before)
+        assert db.hlen(SOURCE) == 30
+        assert db.hlen(RETIRED) == 1
+        assert targets(db) == before
 
 
 class TestRestarts:
@@ -232,7 +264,8 @@ class TestRestarts:
         split("copy")
         server.restart()
         assert "lost" in split("copy").findings
-        assert (split("verify").code, split("cutover").code) == (3, 1)
+        assert split("verify").code == 3
+        assert split("cutover").code == 1
         assert split("cutover", "--prefer", "source").code == 0
         assert client(server).get(f"u:{field(0)}") == b"newer"
 
@@ -244,7 +277,8 @@ class TestRestarts:
         db.save()
         split("copy")
         server.restart()
-        assert (split("verify").code, split("cutover", "--prefer", "source").code) == (3, 0)
+        assert split("verify").code == 3
+        assert split("cutover", "--prefer", "source").code == 0
         db = client(server)
         assert min(map(db.ttl, db.keys())) > 4900
 
@@ -258,7 +292,8 @@ class TestRestarts:
         split("copy")
         db = client(server)
         db.hset(SOURCE, field(0), "newest")
-        assert (split("cutover").code, db.get(f"u:{field(0)}")) == (0, b"newest")
+        assert split("cutover").code == 0
+        assert db.get(f"u:{field(0)}") == b"newest"
 
     def test_a_restart_that_undoes_the_cutover_is_noticed(self, split, server, db):
         load(server, 300)
@@ -267,9 +302,12 @@ class TestRestarts:
         split("cutover")
         server.restart()
         db = client(server)
-        assert (split("cleanup").code, split("cutover").code, db.hlen(SOURCE)) == (1, 1, 300)
+        assert split("cleanup").code == 1
+        assert split("cutover").code == 1
+        assert db.hlen(SOURCE) == 300
         assert split("cutover", "--prefer", "source").code == 0
-        assert (split("cleanup").code, db.dbsize()) == (0, 300)
+        assert split("cleanup").code == 0
+        assert db.dbsize() == 300
 
 
 class TestTwoFleets:
@@ -291,4 +329,6 @@ class TestTwoFleets:
         assert "no journal" in second("cutover").result["message"]
         assert second("copy", *begin("json")).result["counts"]["created"] == 300
         for split, db in ((second, second_db), (first, first_db)):
-            assert (split("cutover").code, split("cleanup").code, targets(db)) == (0, 0, wanted)
+            assert split("cutover").code == 0
+            assert split("cleanup").code == 0
+            assert targets(db) == wanted

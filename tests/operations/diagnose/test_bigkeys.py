@@ -53,7 +53,8 @@ def test_keys_are_listed_by_bytes_from_every_database(bigkeys, server, db):
         ("many", 0, "list", 50_000, None),
     ]
     assert 3500 < rows[1]["ttl"] <= 3600
-    assert (outcome.code, bigkeys("--warn", "50mb", "--critical", "100mb").code) == (3, 0)
+    assert outcome.code == 3
+    assert bigkeys("--warn", "50mb", "--critical", "100mb").code == 0
     assert table(outcome, "families", "family")["session:*"]["keys"] == 3000
 
 
@@ -98,7 +99,8 @@ def test_a_report_evicts_nothing_from_a_nearly_full_cache(sandbox, task):
     db.config_set("maxmemory", db.info("memory")["used_memory"] + MB)
     outcome = remedis(task, "--url", server.url, "--json", "--allow-touch")
     assert outcome.code in (0, 3)
-    assert (db.info("stats")["evicted_keys"], db.exists("uneven")) == (0, 1)
+    assert db.info("stats")["evicted_keys"] == 0
+    assert db.exists("uneven") == 1
     assert ("slowlog-cut" in outcome.findings) == (task != "bigkeys")
 
 
@@ -106,7 +108,9 @@ def test_a_snapshot_leaves_no_dump_on_a_server_that_saves_none(sandbox):
     server = sandbox.server("repl-diskless-sync no")
     flags = ["bigkeys", "--url", server.url, "--snapshot", "--allow-fork"]
     refused = remedis(*flags)
-    assert (refused.code, "rdb-del-sync-files" in refused.text, "sync" in calls(server)) == (1, True, False)
+    assert refused.code == 1
+    assert "rdb-del-sync-files" in refused.text
+    assert "sync" not in calls(server)
     server.call("CONFIG", "SET", "rdb-del-sync-files", "yes")
     assert remedis(*flags).code == 0
     wait_until(lambda: not (server.folder / "dump.rdb").exists(), "the dump is gone")
@@ -131,7 +135,8 @@ def test_accented_names_work_under_an_ascii_locale(server, db, tmp_path):
     ascii_locale = {**os.environ, "LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}
     flags = ["--url", server.url, "--owners", owners, "--min-size", 0, "--json"]
     (row,) = finish(start("bigkeys", *flags, env=ascii_locale)).json["tables"]["keys"]
-    assert (row["key"], row["owner"]) == ("café:1", "équipe")
+    assert row["key"] == "café:1"
+    assert row["owner"] == "équipe"
 
 
 def test_a_healthy_replica_does_the_work(sandbox, server, db):
@@ -139,7 +144,8 @@ def test_a_healthy_replica_does_the_work(sandbox, server, db):
     replica = sandbox.replica(server)
     outcome = remedis("bigkeys", "-i", sandbox.inventory(all=[server, replica]), "--json")
     assert [row["host"] for row in outcome.json["tables"]["keys"]] == [server.name]
-    assert "scan" in calls(replica) and "scan" not in calls(server)
+    assert "scan" in calls(replica)
+    assert "scan" not in calls(server)
     replica.stop()
     assert len(remedis("bigkeys", "--url", server.url, "--json").json["tables"]["keys"]) == 1
 
@@ -162,7 +168,8 @@ def test_every_node_of_a_cluster_is_covered_once(sandbox, how):
 def test_a_snapshot_comes_from_a_replica_and_says_what_it_costs(sandbox, server, db, bigkeys, diskless, state_dir):
     db.rpush("big", *[b"x" * 1000] * 2000)
     refused = bigkeys("--snapshot")
-    assert (refused.code, "sync" in calls(server)) == (1, False)
+    assert refused.code == 1
+    assert "sync" not in calls(server)
     assert "--allow-fork" in refused.result["message"]
     replica = sandbox.replica(server, f"repl-diskless-sync {diskless}")
     assert bigkeys("--snapshot", "--check").code == 0
@@ -170,7 +177,8 @@ def test_a_snapshot_comes_from_a_replica_and_says_what_it_costs(sandbox, server,
     outcome = bigkeys("--snapshot")
     assert table(outcome, "keys", "key")["big"]["elements"] == 2000
     assert ("its own disk" in outcome.findings["snapshot"]["message"]) == (diskless == "no")
-    assert "sync" in calls(replica) and "sync" not in calls(server)
+    assert "sync" in calls(replica)
+    assert "sync" not in calls(server)
     assert sum(path.stat().st_size for path in state_dir.iterdir()) < MB
 
 
@@ -218,7 +226,8 @@ def test_an_owners_file_is_read_as_people_write_it(bigkeys, db, tmp_path, name, 
 def test_a_bad_owners_file_is_refused_with_its_place(bigkeys, tmp_path, content):
     (tmp_path / "owners").write_text(content)
     outcome = bigkeys("--owners", tmp_path / "owners")
-    assert (outcome.code, str(tmp_path / "owners") in outcome.err) == (2, True)
+    assert outcome.code == 2
+    assert str(tmp_path / "owners") in outcome.err
 
 
 def test_any_name_stays_text_and_its_remedy_can_be_pasted(bigkeys, server, db, tmp_path, monkeypatch):
@@ -234,7 +243,8 @@ def test_any_name_stays_text_and_its_remedy_can_be_pasted(bigkeys, server, db, t
     assert sorted(parse_name(row[2]) for row in rows) == sorted(AWKWARD)
     assert not any(cell.startswith("=") for row in rows for cell in row)
     assert "<script>document" not in (tmp_path / "page.html").read_text()
-    assert "<" not in posts[0]["message"] and "channel" in posts[0]["message"]
+    assert "<" not in posts[0]["message"]
+    assert "channel" in posts[0]["message"]
     assert "\x1b" not in remedis("bigkeys", "--url", server.url).out
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("REDISCLI_AUTH", server.password)
@@ -248,7 +258,9 @@ def test_a_failed_notification_fails_the_run_and_keeps_the_files(bigkeys, db, tm
     db.set("key", 1)
     with webhook(status=500) as (url, _):
         outcome = bigkeys("--csv", tmp_path / "keys.csv", "--notify", url)
-    assert (outcome.code, (tmp_path / "keys.csv").exists(), "t0ken" in outcome.text) == (1, True, False)
+    assert outcome.code == 1
+    assert (tmp_path / "keys.csv").exists()
+    assert "t0ken" not in outcome.text
     assert bigkeys("--notify", "nonsense://x").code == 2
 
 

@@ -39,7 +39,8 @@ def test_kill_spares_replicas_and_sentinels(sandbox, server, db):
     fleet = {each["id"] for each in held.client_list() if "S" in each["flags"] or "sentinel" in each["name"]}
     outcome = remedis("clients", "--url", server.url, "--addr", "127.0.0.1", "--kill", "--yes", "--json")
     left = client(server).client_list()
-    assert (outcome.code, len(fleet)) == (0, 3)
+    assert outcome.code == 0
+    assert len(fleet) == 3
     assert fleet <= {each["id"] for each in left}
     assert "app-web" not in {each["name"] for each in left}
 

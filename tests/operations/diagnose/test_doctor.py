@@ -33,7 +33,8 @@ def follow(finding):
     """Paste the remedy."""
     program, *words = shlex.split(finding["remedy"])
     outcome = remedis(*(word for word in words if word != "--check"), "--yes")
-    assert (program, outcome.code) == ("remedis", 0), outcome.text
+    assert program == "remedis", outcome.text
+    assert outcome.code == 0, outcome.text
 
 
 def problems(outcome):
@@ -68,14 +69,16 @@ def test_a_server_is_healthy_once_its_one_remedy_is_pasted(server, doctor):
     follow(doctor([server]).findings["not-hardened"])
     load_small_keys(server, 500)
     outcome = doctor([server], "--client-timeout", "1m")
-    assert (outcome.code, problems(outcome)) == (0, set())
+    assert outcome.code == 0
+    assert problems(outcome) == set()
     assert len(remedis("doctor", "--client-timeout", "1m", "--since", "1ms").out.strip().splitlines()) <= 6
 
 
 def test_a_replica_with_other_settings(sandbox, server, doctor):
     pair = [server, sandbox.replica(server, "maxmemory-policy allkeys-lru")]
     finding = doctor(pair).findings["replica-differs"]
-    assert (finding["subject"], "allkeys-lru" in finding["message"]) == (pair[1].name, True)
+    assert finding["subject"] == pair[1].name
+    assert "allkeys-lru" in finding["message"]
     follow(finding)
     follow(doctor(pair).findings["replica-differs"])  # by now the replica is hardened, and its primary is not
     assert problems(doctor(pair)) == set()
@@ -97,7 +100,9 @@ def test_a_stall_is_critical_when_clients_give_up_first(sandbox, doctor, source)
     if source == "latency":
         server.call("SLOWLOG", "RESET")
     patient, hasty = (doctor([server], "--client-timeout", timeout) for timeout in ("1m", "100ms"))
-    assert (patient.code, patient.findings["stall"]["severity"], hasty.code) == (0, "warning", 3)
+    assert patient.code == 0
+    assert patient.findings["stall"]["severity"] == "warning"
+    assert hasty.code == 3
     assert hasty.findings["stall"]["subject"] == {"slowlog": "EVAL held", "latency": "command"}[source]
     assert "write twice" in hasty.findings["stall"]["message"]
 
@@ -171,7 +176,8 @@ def test_a_few_keys_that_lack_their_familys_ttl(server, db, doctor):
     finding = doctor([server]).findings["missing-ttl"]
     assert "such as wallet:7" in finding["message"]
     follow(finding)
-    assert (0 < db.ttl("wallet:7") <= 300, db.ttl("config:7")) == (True, -1)
+    assert 0 < db.ttl("wallet:7") <= 300
+    assert db.ttl("config:7") == -1
 
 
 def test_a_hot_key(server, doctor):
@@ -208,7 +214,8 @@ def test_a_dead_primary_is_critical_from_any_other_node(cluster, doctor):
     assert not {"node-down", "cluster-down"} & problems(doctor(cluster[:1]))
     cluster[2].stop()
     outcome = doctor(cluster[:1])
-    assert (outcome.code, outcome.findings["node-down"]["subject"]) == (3, f"127.0.0.1:{cluster[2].port}")
+    assert outcome.code == 3
+    assert outcome.findings["node-down"]["subject"] == f"127.0.0.1:{cluster[2].port}"
     wait_until(lambda: b"master,fail " in cluster[0].call("CLUSTER", "NODES"), "the others have noticed")
     assert "10,922 of" in doctor(cluster[:1]).findings["cluster-down"]["message"]
 
@@ -227,7 +234,8 @@ def test_metrics_and_a_notice_cover_a_dead_host_too(sandbox, server, doctor, tmp
         assert doctor([server, dead], "--prometheus", tmp_path / "redis.prom", "--notify", url).code == 1
     families = text_string_to_metric_families((tmp_path / "redis.prom").read_text())
     values = {(s.name, s.labels.get("host")): s.value for family in families for s in family.samples}
-    assert (values["remedis_up", server.name], values["remedis_up", dead.name]) == (1, 0)
+    assert values["remedis_up", server.name] == 1
+    assert values["remedis_up", dead.name] == 0
     assert values["remedis_lazyfree_pending_objects", server.name] == 0
     assert set(re.findall(r"remedis_\w+", (ROOT / "templates/alerts.yml").read_text())) <= {name for name, _ in values}
     assert [dead.name in post["message"] and "settings" in post["message"] for post in posts] == [True]
@@ -236,7 +244,8 @@ def test_metrics_and_a_notice_cover_a_dead_host_too(sandbox, server, doctor, tmp
 @pytest.mark.skipif(not shutil.which("promtool"), reason="no promtool; ./run test installs it")
 def test_prometheus_accepts_the_alert_rules():
     done = subprocess.run(["promtool", "check", "rules", ROOT / "templates/alerts.yml"], capture_output=True, text=True)
-    assert (done.returncode, "9 rules found" in done.stdout) == (0, True), done.stderr
+    assert done.returncode == 0, done.stderr
+    assert "9 rules found" in done.stdout, done.stderr
 
 
 @pytest.mark.any_server

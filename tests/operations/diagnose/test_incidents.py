@@ -96,7 +96,8 @@ def test_the_remedy_cures_it_and_nothing_else_is_lost(code, sandbox, use):
 def test_no_quorum_names_the_sentinels_to_start(sandbox, use):
     use(servers := INCIDENTS["no-quorum"](sandbox))
     finding = examine().findings["no-quorum"]
-    assert (finding["severity"], finding["message"].endswith("Start sentinel-2, sentinel-3")) == ("critical", True)
+    assert finding["severity"] == "critical"
+    assert finding["message"].endswith("Start sentinel-2, sentinel-3")
     servers[-1].start()
     assert problems(examine()) & {"no-quorum", "sentinel-down"} == {"sentinel-down"}
 
@@ -133,7 +134,8 @@ def test_short_memory_is_accounted_for_from_the_largest_part(sandbox, use):
     client(servers[0]).config_set("maxmemory", int(info(servers[0], "used_memory") * 1.05))
     wait_until(lambda: info(servers[0], "mem_clients_normal") > 2**27, "INFO has counted it")
     finding = examine().findings["memory"]
-    assert ("It is in client buffers" in finding["message"], "--kill" in finding["remedy"]) == (True, True)
+    assert "It is in client buffers" in finding["message"]
+    assert "--kill" in finding["remedy"]
 
 
 @pytest.mark.parametrize("queue", ["celery", "emails", "rq:queue:default", "queue:mailers", "bull:video:wait"])
@@ -143,7 +145,8 @@ def test_no_advice_shortens_a_queue(server, db, use, queue):
     db.sadd("_kombu.binding.emails", "emails")
     for outcome in (examine(), remedis("bigkeys", "--json")):
         finding = outcome.findings["big-key"]
-        assert (finding["remedy"], "workers" in finding["message"]) == ("", True)
+        assert finding["remedy"] == ""
+        assert "workers" in finding["message"]
 
 
 def test_advice_on_big_keys_removes_nothing_even_without_its_check(server, db, use):
@@ -152,7 +155,8 @@ def test_advice_on_big_keys_removes_nothing_even_without_its_check(server, db, u
     fill(server, ("SADD", "members"), 3000, lambda number: (b"%02000d" % number,))
     remedies = {finding["subject"]: finding for finding in remedis("bigkeys", "--json").result["findings"]}
     assert remedies["members"]["remedy"].startswith("remedis split --key members --check")
-    assert ("--check" in remedies["log"]["remedy"], "yours to choose" in remedies["log"]["message"]) == (True, True)
+    assert "--check" in remedies["log"]["remedy"]
+    assert "yours to choose" in remedies["log"]["message"]
     follow(remedies["log"])
     assert db.llen("log") == 3000
 
@@ -162,7 +166,8 @@ def test_a_remedy_leaves_out_the_families_that_its_pattern_covers(server, db, us
     load_small_keys(server, 12_000, b"session:%d")
     load_small_keys(server, 300, b"session:%d:owner")
     follow(examine().findings["family-without-ttl"])
-    assert (db.ttl("session:7") > 0, db.ttl("session:7:owner")) == (True, -1)
+    assert db.ttl("session:7") > 0
+    assert db.ttl("session:7:owner") == -1
 
 
 def test_the_playbook_removes_nothing_unless_its_tag_is_named(sandbox, use):
@@ -171,7 +176,8 @@ def test_the_playbook_removes_nothing_unless_its_tag_is_named(sandbox, use):
     db.rename("tag:products", key := "tag:{{ 7 * 7 }}\n- x")
     examine("--playbook", "cure.yml")
     assert remedis("play", "cure.yml", "--yes").code == 0
-    assert (db.scard(key), "not-hardened" in examine().findings) == (20_000, False)
+    assert db.scard(key) == 20_000
+    assert "not-hardened" not in examine().findings
     assert remedis("play", "cure.yml", "--yes", "--tags", "dangling-members").code == 0
     assert db.scard(key) == 2000
 

@@ -60,7 +60,9 @@ def test_the_digest_sums_the_fleet_by_command_and_family(sandbox, server):
     outcome = remedis("slowlog", "-i", sandbox.inventory(cache=[server, other]), "--json")
     rows = {(row["command"], row["family"]): row for row in outcome.json["tables"]["digest"]}
     row = rows["HGETALL", "user:*"]
-    assert (row["count"], row["clients"], row["hosts"]) == (3, "shop", f"{server.name},{other.name}")
+    assert row["count"] == 3
+    assert row["clients"] == "shop"
+    assert row["hosts"] == f"{server.name},{other.name}"
     assert row["remedy"].startswith("remedis split")
     assert rows["KEYS", "user:*"]["count"] == 1
 
@@ -78,7 +80,8 @@ def test_each_entry_is_shipped_once_across_runs_a_reset_and_a_restart(server, db
 def test_a_run_killed_while_it_ships_is_finished_by_the_next(server, slowlog, log, torn):
     slow(server, "GET a", "GET b")
     killed = finish(start("slowlog", "--url", server.url, "--ndjson", log, program=("-c", KILLED_AT_SYNC)))
-    assert (killed.code, keys(log)) == (-signal.SIGKILL, ["a", "b"])
+    assert killed.code == -signal.SIGKILL
+    assert keys(log) == ["a", "b"]
     log.write_bytes(log.read_bytes()[: -torn or None])
     slow(server, "GET c")
     slowlog("--ndjson", log)
@@ -105,9 +108,11 @@ def test_a_long_slowlog_is_read_whole(server, db, slowlog, log):
 def test_values_are_shipped_only_when_asked_for_and_passwords_never(server, slowlog, log, flags):
     slow(server, "CONFIG SET masterauth hunter2", "SET card:1 4111-1111")
     text = slowlog("--ndjson", log, *flags).text + log.read_text()
-    assert ("4111-1111" in text, "hunter2" in text) == (bool(flags), False)
+    assert ("4111-1111" in text) == bool(flags)
+    assert "hunter2" not in text
     event = events(log)[-1]
-    assert (event["message"], event["event"]["dataset"]) == ("SET card:1", "redis.slowlog")
+    assert event["message"] == "SET card:1"
+    assert event["event"]["dataset"] == "redis.slowlog"
     assert event["event"]["duration"] == event["redis"]["slowlog"]["duration"]["us"] * 1000
 
 
@@ -123,10 +128,8 @@ def test_our_own_slow_batches_are_one_row_and_no_alarm(server, db, slowlog):
     remedis("trim", "--url", server.url, "--key", "log", "--keep-last", 1, "--yes")
     db.config_set("slowlog-log-slower-than", NEVER)
     outcome = slowlog()
-    assert (outcome.code, {row["command"] for row in outcome.json["tables"]["digest"]} - {"AUTH"}) == (
-        0,
-        {"(batches)", "CONFIG SET"},
-    )
+    assert outcome.code == 0
+    assert {row["command"] for row in outcome.json["tables"]["digest"]} - {"AUTH"} == {"(batches)", "CONFIG SET"}
 
 
 def test_a_notice_is_posted_once_even_after_a_look_by_hand_or_a_failed_post(server, slowlog):
@@ -134,7 +137,8 @@ def test_a_notice_is_posted_once_even_after_a_look_by_hand_or_a_failed_post(serv
     slowlog()
     with webhook(500) as (url, _):
         refused = slowlog("--notify", url)
-    assert (refused.code, "t0ken" in refused.text) == (1, False)
+    assert refused.code == 1
+    assert "t0ken" not in refused.text
     with webhook() as (url, posts):
         assert [slowlog("--notify", url).code for _ in range(2)] == [3, 0]
     assert ["big:1" in post["message"] for post in posts] == [True]
@@ -151,7 +155,8 @@ def test_follow_ships_through_a_rotation_and_a_restart_until_it_is_stopped(serve
         wait_until(lambda: keys(log), "the second entry is shipped")
     finally:
         process.terminate()
-    assert (finish(process).code, keys(log)) == (143, ["b"])
+    assert finish(process).code == 143
+    assert keys(log) == ["b"]
 
 
 @pytest.mark.parametrize("setting", [("slowlog-log-slower-than", -1), ("slowlog-max-len", 0)])

@@ -25,12 +25,11 @@ def test_it_lists_failed_refused_and_killed_runs_and_no_check(server, db, tmp_pa
     process.communicate()
     runs = history("--since", "1h")
     assert [each["outcome"] for each in runs] == ["changed", "failed", "refused", "killed"]
-    assert (runs[0]["run"], runs[0]["archive"], "deleted 1 key" in runs[0]["changed"]) == (
-        done,
-        f"{tmp_path}/saved",
-        True,
-    )
-    assert runs[0]["command"].startswith("remedis delete --key a") and runs[3]["hosts"]
+    assert runs[0]["run"] == done
+    assert runs[0]["archive"] == f"{tmp_path}/saved"
+    assert "deleted 1 key" in runs[0]["changed"]
+    assert runs[0]["command"].startswith("remedis delete --key a")
+    assert runs[3]["hosts"]
     assert history("--failed") == runs[1:]
     assert history(done[-6:]) == runs[:1]
     assert server.password not in json.dumps(runs)
@@ -53,7 +52,8 @@ def test_the_audit_log_has_the_run_and_the_database_in_little_room(server, state
     run_id = run("trim", server, "--match", "*", "--db", 3, "--keep-last", 1).json["run"]
     log = (state_dir / "audit.ndjson").read_text()
     assert {(entry["run"], entry["db"]) for entry in map(json.loads, log.splitlines())} == {(run_id, 3)}
-    assert log.count("list:") == 2000 and len(log) / 2000 < 50
+    assert log.count("list:") == 2000
+    assert len(log) / 2000 < 50
 
 
 def test_undo_takes_back_its_part_of_a_shared_archive(server, db, tmp_path, monkeypatch):
@@ -62,7 +62,8 @@ def test_undo_takes_back_its_part_of_a_shared_archive(server, db, tmp_path, monk
     first, _ = (run("delete", server, "--match", m, "--archive", tmp_path / "f").json["run"] for m in ("a:*", "b:*"))
     db.set("a:2", "new")
     outcome = remedis("undo", first, "--yes", "--json")
-    assert (outcome.code, outcome.findings["changed-since"]["subject"]) == (1, "a:2")
+    assert outcome.code == 1
+    assert outcome.findings["changed-since"]["subject"] == "a:2"
     assert db.mget("a:1", "a:2", "b:1") == [b"1", b"new", None]
     assert remedis("undo", first, "--yes", "--json").result["changes"] == []
 
@@ -75,7 +76,8 @@ def test_two_trims_of_a_list_are_undone_in_order(server, db, tmp_path):
     run("undo", server, second)
     assert db.lrange("log", 0, -1) == numbers(500, 1000)
     for _ in range(2):
-        run("undo", server, first), run("undo", server, second)
+        run("undo", server, first)
+        run("undo", server, second)
         run("restore", server, "--archive", tmp_path / "f")
         assert db.lrange("log", 0, -1) == numbers(0, 1000)
 
@@ -84,7 +86,8 @@ def test_a_key_that_was_deleted_since_stays_deleted(server, db, tmp_path):
     load_list(server, 100)
     run_id = run("trim", server, "--key", "log", "--archive", tmp_path / "f", "--keep-last", 1).json["run"]
     db.delete("log")
-    assert ("changed-since" in run("undo", server, run_id).findings, left(db)) == (True, [])
+    assert "changed-since" in run("undo", server, run_id).findings
+    assert left(db) == []
 
 
 def test_undo_takes_away_only_the_ttls_that_the_run_gave(cluster):
@@ -108,9 +111,11 @@ def test_undo_puts_back_the_settings_of_a_run_that_is_not_the_last(server, db):
 def test_it_says_when_a_run_cannot_be_undone(sandbox, server, db, tmp_path):
     db.mset({"a": 1, "b": 2})
     outcome = run("undo", server, run("delete", server, "--key", "a").json["run"])
-    assert (outcome.code, "without --archive" in outcome.result["message"]) == (1, True)
+    assert outcome.code == 1
+    assert "without --archive" in outcome.result["message"]
     archived = run("delete", server, "--key", "b", "--archive", tmp_path / "f").json["run"]
-    assert (run("undo", other := sandbox.server(), archived).code, left(client(other))) == (1, [])
+    assert run("undo", other := sandbox.server(), archived).code == 1
+    assert left(client(other)) == []
     (tmp_path / "f").unlink()
     assert "is gone" in run("undo", server, archived).result["message"]
 
@@ -123,4 +128,5 @@ def test_a_killed_run_is_undone(server, db, tmp_path):
     process.kill()
     process.communicate()
     assert snapshot(db) != before
-    assert (run("undo", server, history()[-1]["run"]).code, snapshot(db)) == (0, before)
+    assert run("undo", server, history()[-1]["run"]).code == 0
+    assert snapshot(db) == before

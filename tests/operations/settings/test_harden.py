@@ -39,7 +39,8 @@ def harden(server):
 
 def test_check_lists_the_changes_that_a_run_then_makes(harden, server, state_dir):
     planned = harden("--check")
-    assert (planned.code, planned.result["status"]) == (0, "changed")
+    assert planned.code == 0
+    assert planned.result["status"] == "changed"
     assert not hardened(server)
     assert not state_dir.exists()
     changes = harden().result["changes"]
@@ -98,7 +99,8 @@ def test_a_run_that_changes_nothing_leaves_the_one_before_to_undo(harden, server
 def test_a_baseline_setting_that_the_server_lacks_is_skipped_and_named(harden, server, monkeypatch):
     monkeypatch.setattr(goals, "BASELINE", (*goals.BASELINE, Goal("from-a-later-release", "yes")))
     outcome = harden()
-    assert (outcome.code, outcome.findings["not-available"]["subject"]) == (0, "from-a-later-release")
+    assert outcome.code == 0
+    assert outcome.findings["not-available"]["subject"] == "from-a-later-release"
     server.restart()
     assert hardened(server)
 
@@ -213,7 +215,8 @@ def test_serial_stops_at_the_first_failure(sandbox):
     servers = [sandbox.server(), sandbox.server('rename-command CONFIG ""'), sandbox.server()]
     outcome = remedis("harden", "-i", sandbox.inventory(cache=servers), "--serial", 1, "--json")
     assert [result["status"] for result in outcome.json["results"]] == ["changed", "failed", "skipped"]
-    assert (outcome.code, hardened(servers[2])) == (1, False)
+    assert outcome.code == 1
+    assert hardened(servers[2]) is False
 
 
 @pytest.mark.parametrize(
@@ -254,5 +257,8 @@ def test_a_setting_that_would_evict_at_once_needs_a_flag(server, db, already):
         db.config_set(*already)
     words = ["harden", "--url", server.url, "--set", "maxmemory=3MB", "--set", "maxmemory-policy=allkeys-lru"]
     for refused in (remedis(*words, "--check"), remedis(*words)):
-        assert (refused.code, "would evict keys" in refused.out, db.dbsize()) == (1, True, 60)
-    assert (remedis(*words, "--allow-eviction").code, db.dbsize() < 60) == (0, True)
+        assert refused.code == 1
+        assert "would evict keys" in refused.out
+        assert db.dbsize() == 60
+    assert remedis(*words, "--allow-eviction").code == 0
+    assert db.dbsize() < 60

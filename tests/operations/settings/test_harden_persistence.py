@@ -103,7 +103,8 @@ def need_command_line(server):
 @with_and_without_files
 def test_the_settings_survive_a_restart_and_a_second_run_changes_nothing(harden, server, files):
     first = harden(server, files=files)
-    assert (first.code, first.result["status"]) == (0, "changed")
+    assert first.code == 0
+    assert first.result["status"] == "changed"
     assert first.result["message"].partition(", ")[2].startswith("persisted" if files else "persistence not verified")
     text = server.config_file.read_text()
     assert harden(server, files=files).result["status"] == "ok"
@@ -221,12 +222,14 @@ def test_a_setting_on_the_command_line_is_named_on_every_run(harden, sandbox, in
     need_command_line(server)
     for _ in range(2):
         outcome = harden(server)
-        assert (outcome.code, outcome.findings["not-persisted"]["subject"]) == (1, SLOW)
+        assert outcome.code == 1
+        assert outcome.findings["not-persisted"]["subject"] == SLOW
         assert "command line" in outcome.result["message"]
     assert hardened(server)
     assert harden(server, "--persist", "none").code == 0
     server.restart()
-    assert (setting(server, SLOW), setting(server, "slowlog-max-len")) == ("20000", "1024")
+    assert setting(server, SLOW) == "20000"
+    assert setting(server, "slowlog-max-len") == "1024"
 
 
 def test_without_files_a_setting_on_the_command_line_is_found_out_after_a_restart(harden, sandbox):
@@ -324,7 +327,8 @@ def test_banned_commands_and_disabled_snapshots_stay_so(harden, sandbox, include
     server = sandbox.server('rename-command KEYS ""', include("timeout 77"))
     assert harden(server, files=False).code == 0
     assert survives(server)
-    assert (setting(server, "save"), setting(server, "timeout")) == ("", "77")
+    assert setting(server, "save") == ""
+    assert setting(server, "timeout") == "77"
     assert server.call("COMMAND", "INFO", "keys") == [None]
 
 
@@ -352,7 +356,8 @@ def test_values_of_every_shape_come_back_after_a_restart(harden, sandbox):
     flags = [word for name, value in asked.items() for word in ("--set", f"{name}={value}")]
     assert harden(server, *flags).code == 0
     live = {name: setting(server, name) for name in asked}
-    assert (live["save"], live["masterauth"]) == (asked["save"], asked["masterauth"])
+    assert live["save"] == asked["save"]
+    assert live["masterauth"] == asked["masterauth"]
     server.restart()
     assert {name: setting(server, name) for name in asked} == live
     assert harden(server, *flags).result["status"] == "ok"
@@ -360,7 +365,8 @@ def test_values_of_every_shape_come_back_after_a_restart(harden, sandbox):
 
 def test_a_refused_value_stays_out_of_the_file(harden, server):
     outcome = harden(server, "--set", "maxmemory-policy=sometimes")
-    assert (outcome.code, outcome.findings["refused"]["subject"]) == (1, "maxmemory-policy")
+    assert outcome.code == 1
+    assert outcome.findings["refused"]["subject"] == "maxmemory-policy"
     assert "refuses 'sometimes'" in outcome.result["message"]
     assert survives(server)
 
@@ -396,7 +402,8 @@ def test_undo_leaves_what_someone_has_changed_since(harden, sandbox):
     server.call("CONFIG", "SET", "slowlog-max-len", 4000)
     server.config_file.write_text(server.config_file.read_text().replace("len 1024", "len 3000") + "timeout 77\n")
     assert "changed-since" in harden(server, "--undo").findings
-    assert (setting(server, SLOW), setting(server, "slowlog-max-len")) == ("20000", "4000")
+    assert setting(server, SLOW) == "20000"
+    assert setting(server, "slowlog-max-len") == "4000"
     server.restart()
     names = (SLOW, "slowlog-max-len", "timeout", "latency-monitor-threshold")
     assert [setting(server, name) for name in names] == ["20000", "3000", "77", "0"]
@@ -409,7 +416,8 @@ def test_undo_keeps_an_edit_made_between_a_failed_run_and_the_next(harden, sandb
     harden(server, "--set", "hz=20")
     assert harden(server, "--undo").code == 0
     server.restart()
-    assert (setting(server, "timeout"), setting(server, "hz")) == ("77", "10")
+    assert setting(server, "timeout") == "77"
+    assert setting(server, "hz") == "10"
 
 
 def test_undo_takes_back_the_last_run_only(harden, server):
@@ -542,7 +550,9 @@ def test_another_process_may_edit_the_file_between_our_read_and_our_write(harden
     monkeypatch.setattr(Machine, "back_up", back_up_and_be_overtaken)
     assert harden(server, "--set", "timeout=77").code == 0
     server.restart()
-    assert (setting(server, "hz"), setting(server, "timeout")) == ("33", "77")
+    assert setting(server, "hz") == "33"
+    assert setting(server, "timeout") == "77"
     assert harden(server, "--undo").code == 0
     server.restart()
-    assert (setting(server, "hz"), setting(server, "timeout")) == ("33", "0")
+    assert setting(server, "hz") == "33"
+    assert setting(server, "timeout") == "0"

@@ -35,7 +35,8 @@ def test_every_report_works_and_says_what_it_could_not_know(managed):
     hosts, bigkeys, slowlog, doctor = run("hosts"), run("bigkeys"), run("slowlog"), run("doctor", "--allow-touch")
     assert [outcome.code for outcome in (hosts, bigkeys, slowlog, doctor)] == [0, 0, 0, 0]
     (row,) = bigkeys.json["tables"]["keys"]
-    assert (row["elements"], row["size"]) == (6000, pytest.approx(6.3 * MB, rel=0.15))
+    assert row["elements"] == 6000
+    assert row["size"] == pytest.approx(6.3 * MB, rel=0.15)
     assert "sizes-estimated" in bigkeys.findings
     assert "slowlog-hidden" in slowlog.findings
     assert {"big-key", "sizes-estimated", "not-checked"} <= doctor.findings.keys()

@@ -19,40 +19,37 @@ def test_a_primary_and_its_replica_join_and_leave_again(sandbox):
     replica.variables["redis_replica_of"] = "new-a"
     fleet.servers += [replica, primary]
     plan = fleet.run("add-node", "--check")
-    assert ([name for name, result in plan.results.items() if result["status"] == "changed"], len(known(primary))) == (
-        ["new-b", "new-a"],
-        1,
-    )
+    assert [name for name, result in plan.results.items() if result["status"] == "changed"] == ["new-b", "new-a"]
+    assert len(known(primary)) == 1
     with Writer(fleet) as writer:
         outcome = fleet.run("add-node", "--limit", "new-*")
-        assert (outcome.code, [len(known(server)) for server in fleet.servers]) == (0, [8] * 8), outcome.text
+        assert outcome.code == 0, outcome.text
+        assert [len(known(server)) for server in fleet.servers] == [8] * 8, outcome.text
         assert client(replica).info("replication")["master_port"] == primary.port
         assert {result["status"] for result in fleet.run("add-node").json["results"]} == {"ok"}
         assert fleet.run("rebalance", "--by", "keys").code == 0
         outcome = fleet.run("remove-node", "--node", "new-a", "--node", "new-b", "--node", "node-2")
-        assert (outcome.code, outcome.result["counts"]["failovers"]) == (0, 1), outcome.text
+        assert outcome.code == 0, outcome.text
+        assert outcome.result["counts"]["failovers"] == 1, outcome.text
         writer.await_more()
     gone, fleet.servers = [primary, replica, old[1]], [old[0], *old[2:]]
     assert [known(server) for server in fleet.servers] == [sorted(server.port for server in fleet.servers)] * 5
     assert [(known(server), server.call("DBSIZE")) for server in gone] == [([server.port], 0) for server in gone]
-    assert (writer.lost(), fleet.run("remove-node", "--node", f"127.0.0.1:{old[1].port}").result["status"]) == (
-        set(),
-        "ok",
-    )
+    assert writer.lost() == set()
+    assert fleet.run("remove-node", "--node", f"127.0.0.1:{old[1].port}").result["status"] == "ok"
 
 
 def test_a_server_with_keys_or_in_another_cluster_is_refused(sandbox):
     fleet = Fleet(sandbox, "cluster", 0)
     (used,), foreign = sandbox.cluster(primaries=1, name="used"), sandbox.cluster(primaries=2, name="foreign")
-    used.call("SET", "a", 1), used.call("CLUSTER", "DELSLOTS", *range(16384))
+    used.call("SET", "a", 1)
+    used.call("CLUSTER", "DELSLOTS", *range(16384))
     fleet.servers += [used, foreign[0]]
     results = (
         fleet.run("add-node", "--limit", "!foreign-1").results | fleet.run("add-node", "--limit", "!used-1").results
     )
-    assert ("holds 1 key" in results["used-1"]["message"], "another cluster" in results["foreign-1"]["message"]) == (
-        True,
-        True,
-    )
+    assert "holds 1 key" in results["used-1"]["message"]
+    assert "another cluster" in results["foreign-1"]["message"]
     assert len(known(fleet.servers[0])) == 3
 
 
@@ -61,7 +58,8 @@ def test_a_replica_joins_under_sentinel_and_stays_one(sandbox):
     fleet.servers.append(new := sandbox.server(name="new"))
     new.variables["redis_replica_of"] = "cache-1"
     fleet.servers[0].call("SET", "a", 1)
-    assert (fleet.run("add-node", "--limit", "new").code, client(new).get("a")) == (0, b"1")
+    assert fleet.run("add-node", "--limit", "new").code == 0
+    assert client(new).get("a") == b"1"
     new.restart()
     assert fleet.primaries() == ["cache-1"]
 
@@ -70,7 +68,8 @@ def test_the_replicas_of_a_node_without_slots_move_on(sandbox):
     fleet = Fleet(sandbox, "cluster", 0)
     fleet.servers += [sandbox.cluster_node(name="empty"), replica := sandbox.cluster_node(name="follower")]
     replica.variables["redis_replica_of"] = "empty"
-    assert (fleet.run("add-node").code, fleet.run("remove-node", "--node", "empty").code) == (0, 0)
+    assert fleet.run("add-node").code == 0
+    assert fleet.run("remove-node", "--node", "empty").code == 0
     assert client(replica).info("replication")["master_port"] == fleet.servers[0].port
 
 
@@ -81,7 +80,8 @@ def test_dead_forgets_only_a_node_without_slots(sandbox, owns_slots):
     (fleet.servers.pop() if owns_slots else ghost).stop()
     wait_until(lambda: all(b"disconnected" in s.call("CLUSTER", "NODES") for s in fleet.servers), "they miss it")
     outcome = fleet.run("remove-node", "--dead")
-    assert (outcome.code, len(known(fleet.servers[0]))) == (int(owns_slots), 3 + owns_slots), outcome.text
+    assert outcome.code == int(owns_slots), outcome.text
+    assert len(known(fleet.servers[0])) == 3 + owns_slots, outcome.text
 
 
 def test_a_drain_warns_of_too_few_primaries_and_keeps_to_its_plan(sandbox, tmp_path):

@@ -21,9 +21,12 @@ def test_no_acknowledged_write_is_lost_and_the_roles_last(sandbox, kind, replica
     assert old.name in fleet.primaries()
     with Writer(fleet) as writer:
         outcome = fleet.run("failover", *flags)
-        assert (outcome.code, outcome.result["tables"]["topology"]) == (0, picture), outcome.text
+        assert outcome.code == 0, outcome.text
+        assert outcome.result["tables"]["topology"] == picture, outcome.text
         writer.await_more()
-    assert (writer.lost(), new.name in fleet.primaries(), old.name in fleet.primaries()) == (set(), True, False)
+    assert writer.lost() == set()
+    assert new.name in fleet.primaries()
+    assert old.name not in fleet.primaries()
     assert fleet.run("failover", *flags).result["status"] == "ok"
     assert "replica-priority 1\n" not in new.config_file.read_text()
     assert client(new).config_get("replica-priority") == {"replica-priority": "100"}
@@ -36,7 +39,8 @@ def test_sentinels_are_found_from_a_url_and_can_be_named(sandbox):
     assert remedis("failover", "--url", fleet.servers[0].url, "--yes").code == 0
     assert fleet.primaries() == ["cache-2"]
     outcome = fleet.run("failover", "--limit", "sentinels")
-    assert (outcome.code, fleet.primaries()) == (0, ["cache-1"]), outcome.text
+    assert outcome.code == 0, outcome.text
+    assert fleet.primaries() == ["cache-1"], outcome.text
 
 
 @pytest.mark.parametrize("kind", ["plain", "sentinel", "cluster"])
@@ -48,7 +52,8 @@ def test_the_primary_goes_on_serving_if_its_replica_hangs(sandbox, kind):
         assert fleet.run("failover", *flags).code == 1
         writer.await_more()
         os.kill(fleet.replica.process.pid, signal.SIGCONT)
-    assert (writer.lost(), fleet.replica.name in fleet.primaries()) == (set(), False)
+    assert writer.lost() == set()
+    assert fleet.replica.name not in fleet.primaries()
 
 
 def test_the_primary_goes_on_serving_if_sentinel_refuses(sandbox):
@@ -59,7 +64,8 @@ def test_the_primary_goes_on_serving_if_sentinel_refuses(sandbox):
     with Writer(fleet) as writer:
         assert "goes on serving" in fleet.run("failover", "--limit", "cache-1").result["message"]
         writer.await_more()
-    assert (writer.lost(), fleet.primaries()) == (set(), ["cache-1"])
+    assert writer.lost() == set()
+    assert fleet.primaries() == ["cache-1"]
 
 
 @pytest.mark.parametrize(
@@ -72,7 +78,8 @@ def test_the_primary_goes_on_serving_if_sentinel_refuses(sandbox):
 )
 def test_what_could_lose_writes_is_refused(sandbox, lines, flags, said):
     fleet = Fleet(sandbox, "plain", lines=lines)
-    assert (said in fleet.run("failover", *flags).result["message"], fleet.primaries()) == (True, ["cache-1"])
+    assert said in fleet.run("failover", *flags).result["message"]
+    assert fleet.primaries() == ["cache-1"]
 
 
 def test_a_primary_that_could_not_rejoin_stays_until_it_has_masterauth(sandbox):
@@ -80,7 +87,8 @@ def test_a_primary_that_could_not_rejoin_stays_until_it_has_masterauth(sandbox):
     fleet.servers[0].call("CONFIG", "SET", "masterauth", "")
     assert "no masterauth" in fleet.run("failover", "--to", "cache-2").result["message"]
     assert sandbox.password not in fleet.run("harden", "--masterauth").text
-    assert (fleet.run("failover", "--to", "cache-2").code, fleet.run("failover", "--to", "cahce-2").code) == (0, 2)
+    assert fleet.run("failover", "--to", "cache-2").code == 0
+    assert fleet.run("failover", "--to", "cahce-2").code == 2
 
 
 def test_spread_evens_out_the_primaries(sandbox):
@@ -92,7 +100,8 @@ def test_spread_evens_out_the_primaries(sandbox):
         assert fleet.run("failover", "--spread").result["counts"]["failovers"] == 2
     wait_until(lambda: len(fleet.primaries()) == 3, "the roles have settled")
     machines = [server.variables["ansible_host"] for server in fleet.servers if server.name in fleet.primaries()]
-    assert (sorted(machines), writer.lost()) == (["a", "b", "c"], set())
+    assert sorted(machines) == ["a", "b", "c"]
+    assert writer.lost() == set()
     assert fleet.run("failover", "--spread").result["status"] == "ok"
 
 
@@ -111,4 +120,6 @@ def test_a_replica_that_would_lose_the_data_is_not_promoted(sandbox, task, flaw)
         replica.config_set("maxmemory", "3mb")
     with Supervisor(fleet.servers):
         outcome = fleet.run(task, "--limit", "cache-1", *["--to", "cache-2"] * (task == "failover"))
-    assert (outcome.code, fleet.primaries(), client(fleet.servers[0]).dbsize()) == (1, ["cache-1"], 60_000)
+    assert outcome.code == 1
+    assert fleet.primaries() == ["cache-1"]
+    assert client(fleet.servers[0]).dbsize() == 60_000

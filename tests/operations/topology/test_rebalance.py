@@ -80,7 +80,8 @@ def test_the_incidents_cluster_is_evened_out_under_writes(skewed, method):
     writer.stop()
     assert outcome.code == 0, outcome.text
     assert_settled(skewed)
-    assert (sum(held(skewed)), writer.errors) == (KEYS, [])
+    assert sum(held(skewed)) == KEYS
+    assert writer.errors == []
     assert max(held(skewed)) <= 1.05 * KEYS / 3
     assert {key: int(writer.cluster.get(key)) - 1 for key in writer.sent} == writer.sent
     assert writer.cluster.ttl(wallet_key(1)) > 0
@@ -132,7 +133,8 @@ def test_a_big_key_pins_its_slot_unless_the_stall_is_allowed(cluster):
     fill(cluster[0], ("HSET", big := key_on(cluster[0])), 100_000, lambda number: (number, number))
     drain = ["--drain", address(cluster[0]), "--method", "classic"]
     pinned = rebalance(cluster[1], *drain)
-    assert (pinned.code, own(cluster[0]).slots) == (1, [slot_of(big)])
+    assert pinned.code == 1
+    assert own(cluster[0]).slots == [slot_of(big)]
     assert pinned.findings["pinned"]["remedy"].startswith(f"remedis split --key {big.decode()}")
     assert rebalance(cluster[1], *drain, "--allow-stall").code == 0
     assert cluster_client(cluster[1:]).hlen(big) == 100_000
@@ -141,7 +143,8 @@ def test_a_big_key_pins_its_slot_unless_the_stall_is_allowed(cluster):
 def test_it_refuses_before_any_move(sandbox, skewed):
     def refusal(*flags):
         outcome = rebalance(skewed[0], *flags)
-        assert (outcome.code, len(own(skewed[0]).slots)) == (1, 5461)
+        assert outcome.code == 1
+        assert len(own(skewed[0]).slots) == 5461
         return outcome.result["message"]
 
     assert "no node of this cluster" in refusal("--drain", "nobody")
@@ -165,7 +168,8 @@ def moving(nodes, *flags):
 def test_ctrl_c_finishes_the_open_slots(skewed):
     (process := moving(skewed)).send_signal(signal.SIGINT)
     outcome = finish(process)
-    assert (outcome.code, "AFTER" in outcome.out) == (130, False)
+    assert outcome.code == 130
+    assert "AFTER" not in outcome.out
     assert not any(own(node).migrating or own(node).importing for node in skewed)
     assert sum(held(skewed)) == KEYS
 
@@ -196,7 +200,8 @@ def test_after_a_kill_the_next_run_finishes_the_work(sandbox, failover):
         nodes[0] = nodes[3]
     assert (outcome := rebalance(nodes[1])).code == 0, outcome.text
     assert_settled(nodes[:3])
-    assert sum(held(nodes[:3])) == KEYS and max(held(nodes[:3])) <= 1.05 * KEYS / 3
+    assert sum(held(nodes[:3])) == KEYS
+    assert max(held(nodes[:3])) <= 1.05 * KEYS / 3
 
 
 def test_a_migrate_that_times_out_is_made_good(skewed):
@@ -250,7 +255,8 @@ class TestRepair:
         self.migrate("COPY", "KEYS", *keys[4:6])
         source.call("HSET", keys[5], "v", "newer")
         refused = rebalance(source, "--repair")
-        assert (refused.code, keys[5].decode() in refused.result["message"]) == (1, True)
+        assert refused.code == 1
+        assert keys[5].decode() in refused.result["message"]
         assert rebalance(source, "--repair", "--prefer", "source").code == 0
         assert cluster_client(cluster).hget(keys[5], "v") == b"newer"
 
@@ -279,4 +285,6 @@ def test_a_target_that_could_not_load_the_data_is_refused(sandbox):
     sandbox.program = programs[0]
     sandbox.join([*nodes, old := sandbox.cluster_node()])
     outcome = rebalance(nodes[0])
-    assert (outcome.code, "finish the upgrade" in outcome.result["message"], own(old).slots) == (1, True, [])
+    assert outcome.code == 1
+    assert "finish the upgrade" in outcome.result["message"]
+    assert own(old).slots == []

@@ -69,7 +69,8 @@ def test_the_incident_takes_little_movement_and_few_ranges():
 def test_one_hot_slot_moves_nothing_in_vain():
     owners, weights = even(3)
     result = plan(owners, [10**6] + [1] * (SLOTS - 1), weights, 0.05)
-    assert (result.balanced, result.moves(owners)) == (False, {})
+    assert result.balanced is False
+    assert result.moves(owners) == {}
 
 
 def test_a_few_hot_slots_are_spread_alone():
@@ -88,7 +89,8 @@ def test_a_thousand_nodes_are_balanced():
 def test_an_empty_cluster_is_shared_by_slots():
     owners, weights = even(3)
     counts = Counter(plan(owners, [0] * SLOTS, weights | {"new": 1}, 0.05).owners)
-    assert all(abs(slots / (SLOTS / 4) - 1) <= 0.05 for slots in counts.values()) and len(counts) == 4
+    assert all(abs(slots / (SLOTS / 4) - 1) <= 0.05 for slots in counts.values())
+    assert len(counts) == 4
 
 
 @pytest.mark.parametrize(

@@ -117,7 +117,8 @@ class TestFailover:
             rule = giver.cut_after("MIGRATE", at=[100], then=nodes[1].stop)
             outcome = remedis(*self.command(tmp_path, nodes, [giver]))
         writer.stop()
-        assert (outcome.code, rule.fired) == (0, 1), outcome.text
+        assert outcome.code == 0, outcome.text
+        assert rule.fired == 1, outcome.text
         self.assert_whole(nodes)
 
     def test_slots_that_the_replica_never_heard_of_get_an_owner(self, nodes, tmp_path):
@@ -173,7 +174,8 @@ def test_a_clients_own_deletes_are_no_loss(cluster, tmp_path):
         giver.before("MIGRATE", lambda: cluster[1].call("FLUSHALL"), at=[200])
         hosts = inventory(tmp_path, cluster[0].password, [giver.port])
         outcome = remedis("rebalance", "-i", hosts, "--yes", "--json", "--duty", 100, "--method", "classic")
-    assert (outcome.code, "keys-missing" in outcome.findings) == (0, False)
+    assert outcome.code == 0
+    assert "keys-missing" not in outcome.findings
 
 
 def test_repair_gives_every_slot_an_owner(cluster):
@@ -197,7 +199,8 @@ def test_every_database_moves(sandbox):
     assert rebalance(source, "--repair").code == 0
     assert target.connect(1).call("DBSIZE") == 100
     outcome = rebalance(source, "--drain", address(target), "--method", "classic")
-    assert (outcome.code, outcome.result["counts"]["keys"]) == (0, 100)
+    assert outcome.code == 0
+    assert outcome.result["counts"]["keys"] == 100
     assert sum(node.connect(1).call("DBSIZE") for node in (source, nodes[2])) == 100
 
 
@@ -205,21 +208,25 @@ def test_one_huge_field_among_tiny_ones_pins_its_slot(cluster):
     fill(cluster[0], ("HSET", big := key_on(cluster[0])), 15_000, lambda number: (number, number))
     cluster[0].call("HSET", big, "huge", bytes(50 * 2**20))
     outcome = rebalance(cluster[1], "--drain", address(cluster[0]), "--method", "classic")
-    assert ("pinned" in outcome.findings, own(cluster[0]).slots) == (True, [slot_of(big)])
+    assert "pinned" in outcome.findings
+    assert own(cluster[0]).slots == [slot_of(big)]
 
 
 def test_a_drain_ends_while_the_drained_node_synchronises(sandbox):
     nodes = sandbox.cluster("repl-diskless-sync yes", "repl-diskless-sync-delay 600")
     load_incident_b(nodes, 300)
     outcome = rebalance(nodes[1], "--drain", address(nodes[0]), "--max-runtime", "60s", "--by", "bytes")
-    assert (outcome.code, own(nodes[0]).slots) == (0, []), outcome.text
+    assert outcome.code == 0, outcome.text
+    assert own(nodes[0]).slots == [], outcome.text
 
 
 def test_it_works_without_config_memory_and_command(sandbox):
     nodes = sandbox.cluster(*(f'rename-command {name} ""' for name in ("CONFIG", "MEMORY", "COMMAND")))
     load_incident_b(nodes, 600, skew=3)
     outcome = rebalance(nodes[0], "--method", "classic")
-    assert (outcome.code, sum(held(nodes)), max(held(nodes)) <= 210) == (0, 600, True), outcome.text
+    assert outcome.code == 0, outcome.text
+    assert sum(held(nodes)) == 600, outcome.text
+    assert max(held(nodes)) <= 210, outcome.text
 
 
 def test_migrate_uses_the_plain_port_where_the_nodes_do(sandbox, tmp_path):
@@ -232,4 +239,6 @@ def test_migrate_uses_the_plain_port_where_the_nodes_do(sandbox, tmp_path):
     hosts = {node.name: variables | {"redis_port": node.tls_port} for node in nodes}
     (tmp_path / "hosts.yml").write_text(json.dumps({"all": {"hosts": hosts}}))
     outcome = remedis("rebalance", "-i", tmp_path / "hosts.yml", "--yes", "--duty", 100, "--method", "classic")
-    assert (outcome.code, sum(held(nodes)), "migrate" in calls(nodes[0])) == (0, 200, True), outcome.text
+    assert outcome.code == 0, outcome.text
+    assert sum(held(nodes)) == 200, outcome.text
+    assert "migrate" in calls(nodes[0]), outcome.text

@@ -17,17 +17,13 @@ def test_every_server_is_restarted_once_and_no_write_is_lost(sandbox, kind):
     fleet = Fleet(sandbox, kind)
     everyone = fleet.servers + fleet.sentinels
     with Supervisor(everyone) as supervisor, Writer(fleet) as writer:
-        assert (fleet.run("restart", "--check").result["counts"]["restarted"], supervisor.restarts) == (
-            len(everyone),
-            [],
-        )
+        assert fleet.run("restart", "--check").result["counts"]["restarted"] == len(everyone)
+        assert supervisor.restarts == []
         outcome = fleet.run("restart")
         assert outcome.code == 0, outcome.text
         writer.await_more()
-        assert (sorted(supervisor.restarts), supervisor.restarts[0]) == (
-            sorted(s.name for s in everyone),
-            fleet.replica.name,
-        )
+        assert sorted(supervisor.restarts) == sorted(s.name for s in everyone)
+        assert supervisor.restarts[0] == fleet.replica.name
         assert writer.lost() == set()
         assert kind != "plain" or fleet.primaries() == ["cache-1"]
 
@@ -44,7 +40,9 @@ def test_a_killed_run_goes_on_and_restarts_no_server_twice(sandbox, after):
         wait_until(lambda: restarted.info("replication").get("master_link_status") == "up", "it has its data")
         outcome = fleet.run("restart")
         assert outcome.code == 0, outcome.text
-        assert (supervisor.restarts, fleet.primaries(), writer.lost()) == (["cache-2", "cache-1"], ["cache-1"], set())
+        assert supervisor.restarts == ["cache-2", "cache-1"]
+        assert fleet.primaries() == ["cache-1"]
+        assert writer.lost() == set()
 
 
 @pytest.mark.parametrize(
@@ -59,18 +57,22 @@ def test_it_refuses_what_would_lose_data(sandbox, replicas, lines, said):
     fleet = Fleet(sandbox, "plain", replicas, lines)
     wait_until(lambda: fleet.servers[0].call("SET", "a", 1), "it takes writes")
     with Supervisor(fleet.servers) as supervisor:
-        assert (said in fleet.run("restart").result["message"], supervisor.restarts) == (True, [])
+        assert said in fleet.run("restart").result["message"]
+        assert supervisor.restarts == []
 
 
 def test_an_aof_that_the_file_does_not_name_is_no_persistence(sandbox):
     fleet = Fleet(sandbox, "plain", 0)
     (server,) = fleet.servers
-    server.call("SET", "a", 1), server.call("CONFIG", "SET", "appendonly", "yes")
+    server.call("SET", "a", 1)
+    server.call("CONFIG", "SET", "appendonly", "yes")
     wait_until(lambda: client(server).info("persistence")["aof_rewrite_in_progress"] == 0, "it has its AOF")
     with Supervisor(fleet.servers) as supervisor:
         assert fleet.run("restart").code == 1
         fleet.run("harden", "--set", "appendonly=yes")
-        assert (fleet.run("restart").code, len(supervisor.restarts), client(server).get("a")) == (0, 1, b"1")
+        assert fleet.run("restart").code == 0
+        assert len(supervisor.restarts) == 1
+        assert client(server).get("a") == b"1"
 
 
 def test_it_keeps_the_sentinels_quorum(sandbox):
@@ -95,10 +97,12 @@ def test_a_setting_that_needs_a_restart(sandbox):
     (server,) = fleet.servers
     for more in (["--check"], []):
         outcome = fleet.run("harden", "--set", "databases=32", *more)
-        assert (outcome.code, "--at-restart" in outcome.findings["refused"]["remedy"]) == (1, True)
+        assert outcome.code == 1
+        assert "--at-restart" in outcome.findings["refused"]["remedy"]
     assert fleet.run("harden", "--set", "databases=none", "--at-restart").code == 1
     outcome = fleet.run("harden", "--set", "databases=32", "--set", "hz=20", "--at-restart")
-    assert (outcome.code, client(server).config_get("hz")) == (0, {"hz": "10"}), outcome.text
+    assert outcome.code == 0, outcome.text
+    assert client(server).config_get("hz") == {"hz": "10"}, outcome.text
     assert fleet.run("harden", "--set", "databases=32", "--at-restart").result["status"] == "ok"
     assert "databases" in [
         f["subject"]
@@ -108,10 +112,8 @@ def test_a_setting_that_needs_a_restart(sandbox):
     ]
     with Supervisor(fleet.servers):
         assert fleet.run("restart").code == 0
-        assert (client(server).config_get("databases"), "awaits-restart" in fleet.run("doctor").findings) == (
-            {"databases": "32"},
-            False,
-        )
+        assert client(server).config_get("databases") == {"databases": "32"}
+        assert "awaits-restart" not in fleet.run("doctor").findings
 
 
 def test_the_list_of_settings_that_need_a_restart_is_the_servers_own(server):
@@ -133,7 +135,8 @@ def test_the_plan_names_what_the_restart_will_cost(sandbox):
         assert "not-persisted" not in fleet.run("restart", "--check").findings
         fleet.replica.call("CONFIG", "SET", "maxmemory", "100mb")
         outcome = fleet.run("restart", "--check")
-    assert (outcome.code, outcome.findings["downtime"]["subject"]) == (0, "cache-1")
+    assert outcome.code == 0
+    assert outcome.findings["downtime"]["subject"] == "cache-1"
     assert "maxmemory 104857600" in outcome.findings["not-persisted"]["message"]
 
 
@@ -148,4 +151,5 @@ def test_files_that_would_cost_data_are_refused(sandbox, line):
         if line.startswith(("maxmemory", "databases")):
             assert fleet.run("harden", "--at-restart", "--set", line.replace(" ", "=")).code == 1
         server.config_file.write_text(f"{server.config_file.read_text()}{line}\n")
-        assert (fleet.run("restart").code, supervisor.restarts) == (1, [])
+        assert fleet.run("restart").code == 1
+        assert supervisor.restarts == []
