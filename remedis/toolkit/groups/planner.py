@@ -194,8 +194,8 @@ def _check_invariants(before: Roles, after: Roles, transition: Transition) -> No
         was = before[role.name]
         if was.primary and not role.primary and not isinstance(transition, Reinstate):
             last = before[was.primary]
-            assert was.healthy and not was.diverged and last.healthy, f"{transition} loses writes"
-            assert not last.primary, f"{transition} loses writes"
+            has_all_writes = was.healthy and not was.diverged and last.healthy and not last.primary
+            assert has_all_writes, f"{transition} loses writes"
     assert primaries_by_machine(after) or not primaries_by_machine(before), f"{transition} leaves no primary"
 
 
