@@ -105,6 +105,17 @@ class Group:
         return {self.named_in(sentinel, entry): entry for entry in (*replicas, sentinel.primary)}
 
     @property
+    def is_failing_over(self) -> bool:
+        """Whether a Sentinel is at a failover that may promote a live server. One that knows none tries in vain."""
+        live = {member.name for member in self.live}
+        busy = (sentinel for sentinel in self.live_sentinels if sentinel.is_failing_over)
+        return any(self.named_in(sentinel, entry) in live for sentinel in busy for entry in sentinel.replicas)
+
+    def is_watched(self, name: str) -> bool:
+        """Return whether a Sentinel knows this member, or the group has none."""
+        return not self.live_sentinels or any(name in self.known_to(sentinel) for sentinel in self.live_sentinels)
+
+    @property
     def named_primary(self) -> str | None:
         """The server that most of the Sentinels which answer take for the primary."""
         votes = Counter(map(self.believed_primary, self.live_sentinels))

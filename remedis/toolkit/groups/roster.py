@@ -146,25 +146,30 @@ def _loose_ties(answers: Mapping[str, _Answer]) -> Iterator[_Tie]:
 
 
 def _left_over(answers: Mapping[str, _Answer], groups: "_Partition") -> Iterator[_Tie]:
-    """Yield ties for servers that lead to no primary, where just one is in the same groups of the inventory.
+    """Yield ties for servers that lead to no primary, where the same groups of the inventory hold just one other group.
 
     Those are a server that is down and that none names any more, and replicas that follow no listed server.
     """
-    parts: dict[str, list[Member]] = {}
-    primaries: dict[tuple[str, ...], dict[str, Member]] = {}  # by the inventory's groups, and then by their part
-    for name, answer in answers.items():
+    parts: dict[str, list[_Answer]] = {}
+    heads: dict[
+        tuple[str, ...], dict[str, Member]
+    ] = {}  # by the inventory's groups: a server that answers of each part
+    for name, answer in sorted(answers.items(), key=lambda item: item[1].member.is_primary):
         if (member := answer.member).host.listed or member.run_id:
-            parts.setdefault(groups.find(name), []).append(member)
-        if member.is_primary:
-            primaries.setdefault(tuple(member.host.groups), {})[groups.find(name)] = member
-    for members in parts.values():
-        alike = list(primaries.get(tuple(members[0].host.groups), {}).values())
-        if len(alike) != 1 or alike[0].nodes or members[0].host.sentinel_service:
+            parts.setdefault(groups.find(name), []).append(answer)
+        if member.info:
+            heads.setdefault(tuple(member.host.groups), {})[groups.find(name)] = member
+    for part in parts.values():
+        first = part[0].member
+        alike = list(heads.get(tuple(first.host.groups), {}).values())
+        if all(answer.is_replica for answer in part):
+            alike = [head for head in alike if head.is_primary]
+        elif any(answer.member.run_id for answer in part) or first.host.sentinel_service:
             continue
-        has_replicated = alike[0].has_replicas or len(alike[0].histories) > 1
-        is_forgotten = len(members) == 1 and not members[0].info and has_replicated
-        if is_forgotten or all(answers[member.name].is_replica for member in members):
-            yield alike[0].name, members[0].name
+        elif not all(not head.is_primary or head.has_replicas or head.histories[1:] for head in alike):
+            continue  # the other has never been part of a group either
+        if len(alike) == 1 and not alike[0].nodes:
+            yield alike[0].name, first.name
 
 
 def _own_ties(answer: _Answer, answers: Mapping[str, _Answer]) -> Iterator[_Tie]:

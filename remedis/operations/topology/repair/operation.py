@@ -131,15 +131,15 @@ def _diagnose(context: PlanContext) -> Generator[Pause, None, tuple[Group, list[
     seen: list[tuple[Group, list[Cause]]] = []
 
     def may_pass(what: str, seconds: float) -> bool:
-        return time.monotonic() < deadlines.setdefault(what, time.monotonic() + seconds)
+        now = time.monotonic()
+        return now < deadlines.setdefault(what, now + seconds)
 
     def unrest(group: Group) -> str | None:
         seen[:] = [(group, causes := causes_of(group, context))]
         if causes:
             passing = (cause for cause in causes if may_pass(cause.code, cause.may_pass))
             return next((f"in case {cause.code} on {cause.host} passes by itself" for cause in passing), None)
-        is_failing_over = any(sentinel.is_failing_over for sentinel in group.live_sentinels)
-        if is_failing_over or any(member.is_catching_up for member in group.members.values()):
+        if group.is_failing_over or any(member.is_catching_up for member in group.members.values()):
             deadlines.pop("", None)
         elif not group.live:
             return None

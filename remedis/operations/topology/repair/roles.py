@@ -262,7 +262,7 @@ class _SaveCopy(Action):
                 f"{count(saved, 'key')} that {primary.name} lacks or holds otherwise, saved in {self.archive}. "
                 "`restore` puts back those that it lacks, and lists the others as conflicts"
             )
-            remedy = context.on(primary.host).command("restore", archive=self.archive, check=True)
+            remedy = context.on(primary.host).command("restore", archive=self.archive, source=stray.name, check=True)
             yield Finding("stray-data", "warning", stray.name, message, remedy)
 
 

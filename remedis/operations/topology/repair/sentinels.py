@@ -21,7 +21,6 @@ from remedis.toolkit.groups.addresses import address_for
 from remedis.toolkit.groups.causes import Cause
 from remedis.toolkit.groups.causes.sentinels import (
     Blindness,
-    is_known_to_sentinels,
     is_refused,
     renamed_commands,
     retired_in,
@@ -61,7 +60,7 @@ def name_primary(case: Case, primary: str) -> list[Action]:
     believed = {group.believed_primary(sentinel) for sentinel in group.live_sentinels} - {primary}
     if not believed or case.named_primary == primary:
         return []
-    if not (case.to or is_known_to_sentinels(group, primary)):
+    if not (case.to or group.is_watched(primary)):
         raise Failure(f"no Sentinel knows {primary}. If it is their group's primary, confirm that with --to {primary}")
     case.named_primary = primary
     return [_NamePrimary(first_few(sorted(believed)), primary)]

@@ -25,12 +25,15 @@ _NO_DIGEST = 0
 def save_differences(
     context: PlanContext, stray: Member, primary: Member, archive: Path, *, accept_loss: bool
 ) -> Iterator[Event]:
-    """Save what differs, in every database. The stray must take no writes; the primary may."""
+    """Save what differs, in every database. The stray must take no writes; the primary may.
+
+    The keys go under the stray's name, since two strays can hold one key in two ways.
+    """
     for db in stray.server.databases():
         # No client writes to the stray, so a long read there is better than a key that is left behind.
         source = KeyReader(_alone(context, stray, db).keyspace, allow_stall=True)
         home = _alone(context, primary, db)
-        target, archiver = KeyReader(home.keyspace), Archiver(home, archive, "repair")
+        target, archiver = KeyReader(home.keyspace), Archiver(home, archive, "repair", stray.name)
         clocks = Clocks.between(source.keyspace, target.keyspace)
         for page in source.keyspace.scan(b"*"):
             for read in source.read(page.keys):

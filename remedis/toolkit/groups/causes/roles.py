@@ -110,7 +110,7 @@ def _is_in_full_view(group: Group) -> bool:
         or any(each.is_loading or each.is_handing_over for each in group.members.values())
     ):
         return False
-    is_changing = group.primaries and any(sentinel.is_failing_over for sentinel in group.live_sentinels)
+    is_changing = group.primaries and group.is_failing_over
     return not (is_changing or hidden_server(group))
 
 
@@ -125,6 +125,8 @@ def _cause(code: str, host: str, evidence: str, group: Group, context: PlanConte
     if not evident_primary(roles, group.named_primary):
         flags["to"] = primary
         evidence += CHOOSE
+    elif not group.is_watched(primary):
+        flags["to"] = primary
     with suppress(UnsafeChange):  # `repair` says why
         plan = plan_one_primary(roles, primary)
         if saved := copies_to_save(roles, plan):

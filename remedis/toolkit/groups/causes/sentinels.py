@@ -57,7 +57,7 @@ def sentinel_blind(group: Group, context: PlanContext) -> Iterator[Cause]:
 
 def stale_sentinels(group: Group, context: PlanContext) -> Iterator[Cause]:
     """Yield a cause for Sentinels that count replaced ones, or that name a former primary."""
-    if len(group.primaries) != 1 or hidden_server(group) or any(each.is_failing_over for each in group.live_sentinels):
+    if len(group.primaries) != 1 or hidden_server(group) or group.is_failing_over:
         return
     primary, live, needed = group.primaries[0].name, len(group.live_sentinels), group.sentinels_needed
     retired = {each.name: addresses for each in group.live_sentinels if (addresses := retired_in(each, group, context))}
@@ -70,7 +70,7 @@ def stale_sentinels(group: Group, context: PlanContext) -> Iterator[Cause]:
             f"({first_few(addresses)}). So a failover needs {needed} votes, and {live} Sentinels answer"
         )
     if said:
-        is_unknown = mistaken and not is_known_to_sentinels(group, primary)
+        is_unknown = mistaken and not group.is_watched(primary)
         yield Cause(
             "stale-sentinels",
             mistaken[0].name if mistaken else next(iter(retired)),
@@ -80,10 +80,6 @@ def stale_sentinels(group: Group, context: PlanContext) -> Iterator[Cause]:
             severity="critical" if mistaken or live < needed else "warning",
             may_pass=_NEWS if mistaken else 0,
         )
-
-
-def is_known_to_sentinels(group: Group, name: str) -> bool:
-    return any(name in group.known_to(sentinel) for sentinel in group.live_sentinels)
 
 
 def is_refused(entry: Entry) -> bool:

@@ -49,14 +49,15 @@ def undo_by_archive(path: Path | None) -> UndoBy:
 class Archiver:
     """Saves the batches of one keyspace, and keeps track of those whose removal is not confirmed."""
 
-    def __init__(self, context: PlanContext, path: Path, task: str) -> None:
+    def __init__(self, context: PlanContext, path: Path, task: str, source: str | None = None) -> None:
+        """With `source`, the batches go under that name, so that `restore --source` can take them alone."""
         self._keyspace = context.keyspace
         self._writer = context.run.opened(open_for_writing, path.absolute(), context.run.state.run_id)
         self._task = task
         # A keyspace keeps the name that it has in the archive, whichever member leads to it now.
         identity = KeyspaceIdentity.of(self._keyspace)
         name = context.host.name
-        self._sources = identified_sources(self._writer.sources, identity, context)
+        self._sources = [source] if source else identified_sources(self._writer.sources, identity, context)
         self._sources = self._sources or [self._writer.new_source(name, f"{name}@{min(identity.primaries)}")]
         self._about = ArchiveSource(frozenset(member_names(context)), identity.to_json())
         self._numbers: list[int | None] = []  # in the archive, of the batches that were saved last
