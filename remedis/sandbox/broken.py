@@ -53,9 +53,9 @@ def stale_sentinels(sandbox: Sandbox) -> Servers:
         sentinels.pop().stop()
         sandbox.servers.pop()
         sentinels.append(sandbox.sentinel(servers[0], "shop", 1, 2, "sentinel-3"))
-        wait_until(lambda: _entries(sentinels[0], "SENTINELS") == known, "they have met")  # noqa: B023
+        wait_until(lambda: {_entries(each, "SENTINELS") for each in sentinels[:2]} == {known}, "they have met")  # noqa: B023
     sentinels[2].variables["redis_sentinel_master"] = "shop"
-    wait_until(lambda: _entries(sentinels[0], "SENTINELS", b"s_down") == 3, "the others are missed")
+    wait_until(lambda: {_entries(each, "SENTINELS", b"s_down") for each in sentinels[:2]} == {3}, "three are missed")
     wait_until(lambda: _entries(sentinels[2], "SENTINELS") == 2, "the new one knows the others")
     return [*servers, *sentinels]
 
@@ -70,7 +70,7 @@ def sentinel_blind(sandbox: Sandbox) -> Servers:
         server.password = sandbox.password
 
     def is_blind(sentinel: LocalServer) -> bool:
-        return int(as_dict(sentinel.call("SENTINEL", "MASTER", "shop"))["last-ok-ping-reply"]) > 4000
+        return int(as_dict(sentinel.call("SENTINEL", "MASTER", "shop"))["last-ok-ping-reply"]) > 6000
 
     wait_until(lambda: all(map(is_blind, sentinels)), "the Sentinels miss the primary")
     return [*servers, *sentinels]
@@ -85,7 +85,9 @@ def watched_group(sandbox: Sandbox, *lines: str) -> tuple[list[LocalServer], lis
     """Return a primary with a replica, and their Sentinels."""
     primary = start_shop(sandbox, *lines)
     servers = [primary, sandbox.replica(primary, *lines, name="shop-b")]
-    return servers, sandbox.sentinels(primary, "shop")
+    for sentinel in (sentinels := sandbox.sentinels(primary, "shop")):  # a busy machine must not set off a failover
+        sentinel.call("SENTINEL", "SET", "shop", "down-after-milliseconds", 6000)
+    return servers, sentinels
 
 
 def await_replicas(primary: LocalServer, replicas: Servers) -> None:

@@ -34,6 +34,7 @@ class Sentinel:
     primary: Entry = field(default_factory=dict)
     replicas: list[Entry] = field(default_factory=list)
     others: list[Entry] = field(default_factory=list)
+    refusal: str = ""  # where it answers, and will not tell of the service
 
     @classmethod
     def read(cls, host: Host, server: ReadOnlyServer) -> "Sentinel":

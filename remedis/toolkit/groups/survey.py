@@ -214,6 +214,10 @@ class Survey:
             return self._ask(host, lambda: connect_to_sentinel(host, self._session), Sentinel.read)
         except TransientError:
             return Sentinel(host)
+        except Failure as refusal:
+            if not self._has_roster:
+                raise
+            return Sentinel(host, refusal=str(refusal))
 
     def _find_sentinels(self, members: dict[str, Member]) -> list[Host]:
         """Return the listed Sentinels that watch one of the members, or else one that greets through them."""
@@ -226,6 +230,8 @@ class Survey:
         for host in self._fleet.sentinels:
             with suppress(Failure):
                 sentinel = self._read_sentinel(host)
+                if sentinel.refusal:
+                    continue
                 if not sentinel.connection:
                     silent.append(host)
                 elif self._name_in(sentinel, sentinel.primary, members):

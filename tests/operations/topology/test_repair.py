@@ -8,6 +8,7 @@ from remedis.sandbox.broken import await_replicas, watched_group
 from remedis.sandbox.incidents import start_shop
 from remedis.sandbox.reported import INCIDENTS
 from remedis.sandbox.servers import HOST, wait_until
+from remedis.server.info import as_dict
 from tests.faults.victim import Victim
 from tests.support.cli import remedis
 from tests.support.fleets import Fleet
@@ -86,7 +87,6 @@ def test_the_remedy_cures_it(code, sandbox):
 @pytest.mark.any_server
 def test_replaced_sentinels_are_forgotten_and_never_to_be_started(sandbox):
     patient = Patient(sandbox, INCIDENTS["stale-sentinels"](sandbox))
-    be_patient(patient.sentinels[1:])
     diagnosis = patient.doctor()
     assert diagnosis.findings["stale-sentinels"]["severity"] == "critical"
     assert "Start" not in diagnosis.text
@@ -98,6 +98,13 @@ def be_patient(sentinels):
     """Keep a busy test machine from setting off a failover."""
     for sentinel in sentinels:
         sentinel.call("SENTINEL", "SET", "shop", "down-after-milliseconds", 60_000)
+
+
+def await_sentinels(sentinels, condition):
+    def has_noticed(sentinel):
+        return condition(as_dict(sentinel.call("SENTINEL", "MASTER", "shop")))
+
+    wait_until(lambda: all(map(has_noticed, sentinels)), "the Sentinels have noticed", 60)
 
 
 def test_an_old_primary_that_returns_with_a_sentinel_of_its_own_rejoins(sandbox):
@@ -118,10 +125,13 @@ def test_an_old_primary_that_returns_with_a_sentinel_of_its_own_rejoins(sandbox)
 @pytest.mark.any_server
 def test_it_waits_for_sentinels_that_can_fail_over(sandbox):
     servers, sentinels = watched_group(sandbox)
-    for sentinel in sentinels:  # a split vote would be held again only after twice this time
-        sentinel.call("SENTINEL", "SET", "shop", "failover-timeout", 1000)
+    be_patient(sentinels)
     servers[0].stop()
     patient = Patient(sandbox, [*servers, *sentinels])
+    await_sentinels(sentinels, lambda primary: int(primary["last-ping-reply"]) > 4000)
+    assert "passes by itself" in patient.repair("--check", "--recover-for", "3s").err
+    for sentinel in sentinels:
+        sentinel.call("SENTINEL", "SET", "shop", "down-after-milliseconds", 6000)
     outcome = patient.repair("--accept-loss")
     assert outcome.code == 0, outcome.text
     assert patient.application().dbsize() == 500
@@ -132,12 +142,13 @@ def test_it_promotes_for_sentinels_that_cannot_and_teaches_them_the_new_name_of_
     for sentinel in sentinels:
         sentinel.call("SENTINEL", "SET", "shop", "quorum", 4)
     servers[0].stop()
+    await_sentinels(sentinels, lambda primary: int(primary["last-ping-reply"]) > 4000)
     patient = Patient(sandbox, [*servers, *sentinels])
-    outcome = patient.repair("--accept-loss", "--recover-for", "5s")
+    outcome = patient.repair("--accept-loss", "--recover-for", "2s")
+    assert outcome.code == 1  # since three Sentinels still cannot make a quorum of four
     assert "hidden-name" not in outcome.text
     assert all("CONFIG hidden-name" in sentinel.config_file.read_text() for sentinel in sentinels)
     assert patient.application().dbsize() == 500
-    assert "too few Sentinels" in outcome.result["message"]
 
 
 @pytest.mark.any_server

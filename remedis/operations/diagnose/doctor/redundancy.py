@@ -35,6 +35,8 @@ def _quorum(check: CheckContext) -> Iterator[Finding]:
     if not group.sentinels or (not down and live >= needed):
         return
     evidence = f"{live} of {count(len(group.sentinels), 'Sentinel')} answer, and a failover needs {needed}"
+    if all(sentinel.host.listed for sentinel in group.live_sentinels):  # so the others' addresses may be retired
+        down = [sentinel.name for sentinel in group.sentinels if sentinel.host.listed and not sentinel.connection]
     cure = f"Start {', '.join(down)}" if down else "Add Sentinels, or lower the quorum"
     if live < needed:
         yield Finding("no-quorum", "critical", group.sentinels[0].service, f"{evidence}. {cure}")

@@ -34,6 +34,8 @@ def _primary_ailment(group: Group) -> str | None:
         return f"{first_few([primary.name for primary in group.primaries])} are all primaries"
     if not group.primaries:
         return "it has no primary"
+    if refusing := next((sentinel for sentinel in group.sentinels if sentinel.refusal), None):
+        return f"{refusing.name} does not watch {refusing.service}, or refuses us: {refusing.refusal}"
     if group.sentinels and len(group.live_sentinels) < group.sentinels_needed:
         down = first_few([sentinel.name for sentinel in group.sentinels if not sentinel.connection])
         return f"too few Sentinels answer for a failover, which needs {group.sentinels_needed} ({down or 'none'} down)"

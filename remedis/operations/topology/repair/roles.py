@@ -191,6 +191,8 @@ class _TakeOver(_ChangeRole):
             name for name, role in self.roles.items() if role.holding
         }:
             raise PlanAgain("a server has come back, or has become a primary")
+        if any(replica.is_healthy for member in group.absent for replica in group.replicas_of(member)):
+            raise PlanAgain("a replica has its link again")
         for each in group.live:
             if not each.is_detached:
                 _require_unchanged(group, self.roles[each.name])

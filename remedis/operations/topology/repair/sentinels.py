@@ -114,6 +114,8 @@ class _GivePassword(Action):
         return [f"{self.sentinel}: login".encode()]
 
     def run(self, context: ApplyContext) -> Iterator[Event]:
+        with suppress(GaveUp):  # a failover that it has begun would go through as soon as it sees a replica
+            yield from wait_for(context, self._at_work)
         sentinel = _sentinel(look(context), self.sentinel)
         context.writable(sentinel.server).call("SENTINEL", "SET", sentinel.service, "auth-pass", self.password)
         yield from self.effects()
@@ -123,9 +125,14 @@ class _GivePassword(Action):
         if look(context).primaries:  # Redis 6.2 keeps its connections, and logs in only on new ones
             yield from _reset(context, self.sentinel)
 
+    def _at_work(self, group: Group) -> str | None:
+        is_needless = group.primaries and _sentinel(group, self.sentinel).is_failing_over
+        return f"{self.sentinel} is trying to fail over" if is_needless else None
+
     def _still_refused(self, group: Group) -> str | None:
         known = group.known_to(_sentinel(group, self.sentinel))
-        return next((f"{name} refuses {self.sentinel}" for name, entry in known.items() if is_refused(entry)), None)
+        refusing = (each.name for each in group.live if each.name in known and is_refused(known[each.name]))
+        return next((f"{name} refuses {self.sentinel}" for name in refusing), None)
 
 
 @dataclass

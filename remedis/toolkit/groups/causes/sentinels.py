@@ -16,6 +16,7 @@ from remedis.toolkit.groups.picture import Group
 from remedis.toolkit.groups.sentinels import Entry, Sentinel, is_down
 
 _NEWS = 5.0  # seconds; Sentinels greet each other every two
+_NEXT_PING = 1.5  # seconds
 _REFUSED_FOR = 2500  # milliseconds of errors in reply to PING, which Sentinel sends each second
 # Sentinel promotes a replica by one transaction of these, which fails as a whole if one is unknown.
 _FAILOVER_COMMANDS = ("slaveof", "config", "client", "multi", "exec")
@@ -52,7 +53,9 @@ def sentinel_blind(group: Group, context: PlanContext) -> Iterator[Cause]:
     if said:
         host = next(iter(found.refused or found.renamed or found.unheard))
         task = "repair" if found.refused or found.renamed else None
-        yield Cause("sentinel-blind", host, "; ".join(said), task=task, details=found, may_pass=0 if task else _NEWS)
+        yield Cause(
+            "sentinel-blind", host, "; ".join(said), task=task, details=found, may_pass=_NEXT_PING if task else _NEWS
+        )
 
 
 def stale_sentinels(group: Group, context: PlanContext) -> Iterator[Cause]:
@@ -84,8 +87,7 @@ def stale_sentinels(group: Group, context: PlanContext) -> Iterator[Cause]:
 
 def is_refused(entry: Entry) -> bool:
     """Return whether a server answers a Sentinel's PING, and has long done so only with errors."""
-    replied, was_well = int(entry["last-ping-reply"]), int(entry["last-ok-ping-reply"])
-    return replied < _REFUSED_FOR < was_well - replied
+    return int(entry["last-ok-ping-reply"]) - int(entry["last-ping-reply"]) > _REFUSED_FOR
 
 
 def retired_in(sentinel: Sentinel, group: Group, context: PlanContext) -> list[str]:
