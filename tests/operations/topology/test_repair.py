@@ -145,10 +145,13 @@ def test_it_promotes_for_sentinels_that_cannot_and_teaches_them_the_new_name_of_
     await_sentinels(sentinels, lambda primary: int(primary["last-ping-reply"]) > 4000)
     patient = Patient(sandbox, [*servers, *sentinels])
     outcome = patient.repair("--accept-loss", "--recover-for", "2s")
-    assert outcome.code == 1  # since three Sentinels still cannot make a quorum of four
+    assert "too few Sentinels" in outcome.result["message"]
     assert "hidden-name" not in outcome.text
     assert all("CONFIG hidden-name" in sentinel.config_file.read_text() for sentinel in sentinels)
     assert patient.application().dbsize() == 500
+    for sentinel in sentinels:
+        sentinel.call("SENTINEL", "SET", "shop", "quorum", 2)
+    assert patient.repair().code == 0
 
 
 @pytest.mark.any_server

@@ -81,6 +81,7 @@ class Repair(Operation[Action]):
             raise Failure(
                 f"the group serves, and {chosen.name} is not its primary. `remedis failover --to` changes that"
             )
+        yield Tally(causes_found=len(causes))
         for cause in causes:
             treated.seen.add((cause.code, cause.host))
             yield Finding(cause.code, "warning", cause.host, cause.evidence.removesuffix(CHOOSE))
@@ -122,7 +123,7 @@ class Repair(Operation[Action]):
         if counts["causes"]:
             saved = f"; saved {count(counts['archived_keys'], 'key')}" if counts["archived_keys"] else ""
             return f"{'would repair' if check else 'repaired'} {count(counts['causes'], 'fault')}{saved}"
-        return "nothing to repair"
+        return "" if counts["causes_found"] else "nothing to repair"
 
 
 def _diagnose(context: PlanContext) -> Generator[Pause, None, tuple[Group, list[Cause]]]:

@@ -1,6 +1,7 @@
 """Whether a group serves."""
 
 from remedis.core.text import first_few
+from remedis.keyspace.members import Member
 from remedis.toolkit.groups.causes.roles import hidden_server
 from remedis.toolkit.groups.picture import Group
 from remedis.toolkit.groups.successor import write_refusal
@@ -20,11 +21,18 @@ def ailment(group: Group) -> str | None:
             return f"{member.name} has no link to its primary, {':'.join(map(str, member.followed_address))}"
         if member.is_handing_over:
             return f"{member.name} is in the middle of a FAILOVER"
-        if member.is_primary and (refusal := write_refusal(member, int(member.info["connected_slaves"]))):
+        if member.is_primary and (refusal := _write_refusal(member)):
             return f"{member.name} refuses writes: {refusal}"
-        if member.is_primary and 0 < (memory := Memory.of(member.server)).limit < memory.used and not memory.evicts:
-            return f"{member.name} refuses writes: it is over its maxmemory"
     return group.disagreement()
+
+
+def _write_refusal(primary: Member) -> str | None:
+    if 0 < (memory := Memory.of(primary.server)).limit < memory.used and not memory.evicts:
+        return "it is over its maxmemory"
+    if primary.server.config("port"):
+        return write_refusal(primary, int(primary.info["connected_slaves"]))
+    # CONFIG is hidden. INFO has this figure only where min-replicas-to-write is set.
+    return "it has no replica, and min-replicas-to-write" if primary.info.get("min_slaves_good_slaves") == "0" else None
 
 
 def _primary_ailment(group: Group) -> str | None:
