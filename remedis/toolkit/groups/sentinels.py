@@ -41,7 +41,7 @@ class Sentinel:
         asked = [("SENTINEL", what, host.sentinel_service or "") for what in ("MASTER", "SLAVES", "SENTINELS")]
         primary, replicas, others = server.pipeline(asked)
         entries: list[list[Entry]] = [list(map(as_dict, listed)) for listed in (replicas, others)]
-        return cls(host, server, server.info("sentinel"), as_dict(primary), *entries)
+        return cls(host, server, server.info("sentinel"), as_dict(primary), entries[0], entries[1])
 
     @property
     def name(self) -> str:
