@@ -25,6 +25,21 @@ def commands(page, starts=("remedis ",)):
     return [shlex.split(line.partition(" > ")[0], comments=True)[1:] for line in lines if line.startswith(starts)]
 
 
+def anchors(page):
+    headings = re.findall(r"^#+ (.*)", page.read_text(), re.MULTILINE)
+    return [re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings]
+
+
+def hurried(words):
+    """Return a runbook's command with a test's quick values in the place of production's."""
+    if "--quiet-for" in words:
+        value = words.index("--quiet-for") + 1
+        return [*words[:value], "1s", *words[value + 1 :]]
+    if "follow" in words:
+        return [*words, "--max-runtime", "2s"]
+    return words
+
+
 @pytest.fixture
 def practice(sandbox, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
@@ -39,7 +54,7 @@ def test_the_commands_of_a_runbook_run(page, practice):
         if words[0] == "-p":
             practice.call(*words[2:])
             continue
-        words = [word.replace("redis://localhost:6379", practice.url) for word in words]
+        words = [word.replace("redis://localhost:6379", practice.url) for word in hurried(words)]
         outcome = remedis(*words, *["--yes"] * catalog.load(words[0]).on_fleet)
         assert outcome.code in ((0, 3) if words[0] in ("doctor", "bigkeys", "slowlog") else (0,)), (words, outcome.text)
         assert "verify" not in words or "handed over: the reads may move" in outcome.out
@@ -52,8 +67,10 @@ def test_the_python_example_runs(practice):
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_lead_somewhere_and_flags_exist(page):
-    for target in re.findall(r"\]\((?!https?:)([^)#]+)", page.read_text()):
-        assert (page.parent / target).exists(), target
+    for path, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text()):
+        target = page.parent / path if path else page
+        assert target.exists(), path
+        assert not anchor or anchor in anchors(target), f"{path}#{anchor}"
     for task, *flags in commands(page):
         assert isinstance(catalog.load(task).parse(flags), dict)
 
