@@ -11,7 +11,7 @@ from tests.support.cli import finish, start
 from tests.test_docs import blocks
 
 pytestmark = [pytest.mark.any_server]
-TASKS_PY, PLUG_IN, CHECK = blocks("docs/plug-ins.md", "python")
+PLUG_IN, CHECK, TASKS_PY = blocks("docs/plug-ins.md", "python")
 MORE = """
 
 from remedis import Expire
