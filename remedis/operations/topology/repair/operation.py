@@ -85,12 +85,13 @@ class Repair(Operation[Action]):
         for cause in causes:
             treated.seen.add((cause.code, cause.host))
             yield Finding(cause.code, "warning", cause.host, cause.evidence.removesuffix(CHOOSE))
+            treated.cured[cause.code, cause.host] = cause  # beforehand, since a cure may end by asking for a new plan
             try:
                 yield from _cure(cause, case)
-                treated.cured[cause.code, cause.host] = cause
             except TransientError:
                 raise
             except Failure as refusal:
+                del treated.cured[cause.code, cause.host]
                 treated.is_refused = True
                 yield Finding("not-repaired", "critical", f"{cause.code} on {cause.host}", str(refusal))
         yield from unsaved_roles(case)
