@@ -56,6 +56,7 @@ class Compare(TwoKeyspaces[None]):
         found.clear(context.host.name)
         with sides.recovering():
             target = self.target(context, context.db)
+            self.require_databases(context)
             yield from self.databases_left_out(context, target)
             names = source_of([self], context)
             databases = {*names.databases(), *(target.keyspace.databases() if self.db == "all" else ())}
@@ -76,11 +77,14 @@ class Compare(TwoKeyspaces[None]):
         keep = self.name_filter()
         report = partial(context.run.opened(_open_differences).add, context.host.name, db)
         comparison = Comparison(context, self.target(context, db), report, allow_stall=self.allow_stall)
+        scans_target = self.match and not self.keys_from
         for page, _ in names.pages(db):
             selected = filters.select(keep(page.keys))
             yield from comparison.add(selected.keys + selected.undecided)
+            if (self.type or self.no_ttl) and not scans_target:
+                yield from comparison.add_unless_of_source(keep(page.keys), self)
             yield Progress("comparing", page.scanned, page.total)
-        if self.match and not self.keys_from:
+        if scans_target:
             yield from comparison.add_keys_of_target(self)
         yield from comparison.finish()
 

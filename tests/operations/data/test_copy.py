@@ -256,3 +256,42 @@ def test_a_draft_that_was_left_behind_goes(server, db, target):
     other.set("big:remedis-draft", "half", ex=800)
     assert copy(server, target, "--key", "big").code == 0
     assert other.keys() == [b"big"]
+
+
+def test_a_draft_is_never_without_a_ttl(server, db, target):
+    db.rpush("big", *range(3000))
+    db.xgroup_create("empty", "group", 0, mkstream=True)
+    with client(target).monitor() as monitor:
+        assert copy(server, target, *ALL).code == 0
+        client(target).echo("end")
+        sent = list(iter(lambda: monitor.next_command()["command"], "ECHO end"))
+    for draft, first in (("big:remedis-draft", "RPUSH"), ("empty:remedis-draft", "XGROUP CREATE")):
+        start = next(index for index, command in enumerate(sent) if command.startswith(f"{first} {draft}"))
+        assert sent[start - 1] == "MULTI"
+        assert sent[sent.index("EXEC", start) - 1].startswith(f"PEXPIRE {draft}")
+
+
+def test_all_databases_into_a_cluster_are_refused_before_any_write(server, db, cluster):
+    db.set("zero", 0)
+    client(server, 1).set("one", 1)
+    assert "db 1, which the target" in copy(server, cluster[0], *ALL, "--db", "all").result["message"]
+    assert sum(client(node).dbsize() for node in cluster) == 0
+
+
+def test_a_saved_plan_overwrites_only_what_it_showed_so(sandbox, server, db, target, tmp_path):
+    db.mset({"seen": "new", "small": "new"})
+    db.rpush("big", *range(3000))
+    (other := client(target)).set("seen", "old")
+    words = ["-i", sandbox.inventory(cache=[server, target]), "--limit", server.name, "--to", target.name, *ALL]
+    assert remedis("copy", *words, "--replace", "--save-plan", tmp_path / "plan").code == 0
+    other.mset({"small": "unseen", "big": "unseen"})
+    assert remedis("apply", tmp_path / "plan", "--yes").code == 1
+    assert other.mget("seen", "small", "big") == [b"new", b"unseen", b"unseen"]
+
+
+@pytest.mark.parametrize("names", [ALL, ("--key", "a")])
+@pytest.mark.parametrize("only", [("--type", "hash"), ("--no-ttl",)])
+def test_compare_finds_a_key_that_passes_the_filter_only_in_the_target(server, db, target, names, only):
+    db.set("a", 1, ex=9999)
+    client(target).hset("a", "field", 1)
+    assert compare(server, target, *names, *only).result["counts"] == {"keys": 1, "different_keys": 1}

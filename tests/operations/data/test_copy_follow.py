@@ -1,12 +1,14 @@
 import random
+import re
 import signal
-from contextlib import contextmanager
+import sqlite3
+from contextlib import closing, contextmanager
 
 import pytest
 
 from remedis.sandbox.incidents import fill, load_small_keys
 from remedis.sandbox.servers import wait_until
-from tests.support.cli import finish, start
+from tests.support.cli import finish, remedis, start
 from tests.support.exact import copy, exact_snapshot
 from tests.support.servers import await_replicas, calls, client, cluster_client
 
@@ -185,3 +187,96 @@ def test_it_follows_each_shard_of_a_cluster(sandbox, target):
         wait_until(lambda: client(target).dbsize() == 31, "all have arrived")
         process.send_signal(signal.SIGTERM)
         assert "following-by-scan" not in finish(process).findings
+
+
+def load_carts_and_users(db):
+    db.mset({f"{family}:{number}": number for family in ("cart", "user") for number in range(30)})
+
+
+@pytest.mark.any_server
+@pytest.mark.parametrize("how", ["restart", "flush", "resync"])
+def test_a_source_that_was_emptied_unseen_empties_nothing(sandbox, server, db, target, how):
+    load_carts_and_users(db)
+    carts, users = (("--match", pattern, *UNTIL_QUIET[2:]) for pattern in ("cart:*", "user:*"))
+    assert copy(server, target, *carts).code == 0
+    if how == "restart":
+        server.restart()
+    elif how == "flush":
+        server.call("FLUSHALL")
+        server.call("CONFIG", "RESETSTAT")
+    else:
+        empty = sandbox.server()
+        server.call("REPLICAOF", "127.0.0.1", empty.port)
+        wait_until(lambda: server.client.info("replication")["master_link_status"] == "up", "it has synchronised", 60)
+        server.call("REPLICAOF", "NO", "ONE")
+    assert copy(server, target, *users).code == 0
+    assert copy(server, target, *carts, "--check").findings["many-missing"]["severity"] == "critical"
+    outcome = copy(server, target, *carts)
+    assert outcome.code == 1
+    assert "lacks 30 of the 30 keys" in outcome.result["message"]
+    assert client(target).dbsize() == 30
+
+
+@pytest.mark.any_server
+def test_many_deletions_that_are_meant_go_on_as_the_message_says(server, db, target):
+    load_carts_and_users(db)
+    db.set(b'odd, "name"\n\xff', 1)
+    assert copy(server, target, *UNTIL_QUIET).code == 0
+    db.delete(*db.keys("cart:*"), *db.keys("odd*"))
+    listed = re.search(r"--keys-from (.*)`", copy(server, target, *UNTIL_QUIET).result["message"])[1]
+    assert remedis("delete", "--url", target.url, "--keys-from", listed, "--yes").code == 0
+    assert copy(server, target, *UNTIL_QUIET).code == 0
+    assert exact_snapshot(client(target)) == exact_snapshot(db)
+
+
+@pytest.mark.any_server
+def test_a_few_removals_are_shown_by_a_check_and_made_by_the_run(server, db, target):
+    load_carts_and_users(db)
+    assert copy(server, target, *UNTIL_QUIET).code == 0
+    db.delete("cart:1", "cart:2")
+    assert copy(server, target, *UNTIL_QUIET, "--check").result["counts"]["removed_keys"] == 2
+    assert client(target).dbsize() == 60
+    assert copy(server, target, *UNTIL_QUIET).result["counts"]["removed_keys"] == 2
+
+
+@pytest.mark.any_server
+def test_a_key_that_has_expired_is_not_missing_and_stays_where_it_was_made_persistent(server, db, target, state_dir):
+    db.set("session", 1, ex=9999)
+    assert copy(server, target, *UNTIL_QUIET).code == 0
+    client(target).persist("session")
+    db.delete("session")
+    (journal,) = state_dir.glob("copy/*.sqlite")
+    with closing(sqlite3.connect(journal)) as database, database:
+        database.execute("UPDATE copied SET expires_at = 1")  # as if its time had passed
+    assert copy(server, target, *UNTIL_QUIET).findings["conflict"]["message"].startswith("not removed")
+    assert client(target).ttl("session") == -1
+
+
+@pytest.mark.parametrize("by", ["stream", pytest.param("scan", marks=pytest.mark.any_server)])
+def test_a_ttl_or_a_group_that_was_changed_in_the_target_stays(sandbox, server, db, target, by):
+    if by == "stream":
+        sandbox.replica(server)
+    load_big_keys(server)
+    db.mset({"changed": 1, "deleted": 1})
+    for key in ("changed", "deleted", "hash:0"):
+        db.expire(key, 9999)
+    for key in ("read", "joined"):
+        db.xadd(key, {"n": 1})
+        db.xgroup_create(key, "group", 0)
+    moved = client(target)
+    with following(server, target) as process:
+        await_sync(db, moved, process)
+        wait_until(lambda: moved.exists(*db.keys()) == db.dbsize(), "all have arrived", 60)
+        for key in ("changed", "deleted", "hash:0"):
+            moved.persist(key)
+        moved.xreadgroup("group", "worker", {"read": ">"})
+        moved.xgroup_create("joined", "newteam", 0)
+        before = exact_snapshot(moved)
+        db.set("changed", 2, keepttl=True)
+        db.delete("deleted")
+        db.hset("hash:0", 1, "new")
+        db.xadd("read", {"n": 2})
+        db.xadd("joined", {"n": 2})
+        await_sync(db, moved, process)
+    assert copy(server, target, *UNTIL_QUIET).code == 1
+    assert exact_snapshot(moved) | {b"{marker}": None} == before | {b"{marker}": None}

@@ -102,3 +102,56 @@ def test_a_saved_plan_holds_for_the_dump_that_it_was_made_from(server, db, tmp_p
     assert outcome.code == 1
     assert "the dump has changed" in outcome.text
     assert db.get("price") == b"live"
+
+
+def test_undo_leaves_keys_whose_ttl_or_groups_have_changed_since(server, db, tmp_path, monkeypatch):
+    def load(mark):
+        db.flushall()
+        load_carts(db, mark)
+        db.set("untouched", mark, ex=9999)
+        for key in ("read", "joined"):
+            db.xadd(key, {"by": mark})
+            db.xgroup_create(key, "group", 0)
+
+    load("old")
+    dump = dump_of(server, tmp_path / "dump.rdb")
+    load("new")
+    done = restore(server, "--rdb", dump, "--replace", "--archive", tmp_path / "replaced.ndjson", "--yes")
+    db.expire("cart:1", 9999)
+    db.expire("cart:2", 9999)
+    db.xreadgroup("group", "worker", {"read": ">"})
+    db.xgroup_create("joined", "newteam", 0)
+    changed = ("cart:1", "cart:2", "read", "joined")
+    before = list(map(db.dump, changed))
+    monkeypatch.setenv("REDISCLI_AUTH", server.password)
+    assert remedis("undo", done.json["run"], "--yes").code == 1
+    assert list(map(db.dump, changed)) == before
+    assert db.get("untouched") == b"new"
+
+
+@pytest.mark.parametrize(
+    ("dumped", "now", "counted"),
+    [(None, 600, "conflicts"), (9999, 600, "conflicts"), (600, 9999, "present_keys"), (600, None, "present_keys")],
+)
+def test_a_key_that_would_expire_sooner_than_in_the_dump_is_a_conflict(server, db, tmp_path, dumped, now, counted):
+    def set_ttls(seconds):
+        for key in db.scan_iter():
+            db.expire(key, seconds) if seconds else db.persist(key)
+
+    load_carts(db, "same")
+    set_ttls(dumped)
+    dump = dump_of(server, tmp_path / "dump.rdb")
+    set_ttls(now)
+    assert restore(server, "--rdb", dump).result["counts"] == {counted: 3}
+
+
+def test_a_saved_plan_overwrites_only_what_it_showed_so(server, db, tmp_path, monkeypatch):
+    monkeypatch.setenv("REDISCLI_AUTH", server.password)
+    load_carts(db, "old")
+    dump = dump_of(server, tmp_path / "dump.rdb")
+    db.flushall()
+    db.set("other", "seen")
+    assert restore(server, "--rdb", dump, "--replace", "--save-plan", tmp_path / "plan").code == 0
+    db.mset({"cart:1": "unseen", "cart:2": "unseen"})
+    assert remedis("apply", tmp_path / "plan", "--yes").code == 1
+    assert db.mget("cart:1", "cart:2", "other") == [b"unseen", b"unseen", b"old"]

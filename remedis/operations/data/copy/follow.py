@@ -3,27 +3,25 @@
 import json
 import threading
 import time
-from collections import Counter, defaultdict
+from collections import ChainMap, Counter, defaultdict
 from collections.abc import Generator, Iterator
 from contextlib import ExitStack, closing
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from remedis.core.errors import Failure
-from remedis.core.globs import compile_globs, covering_glob
+from remedis.core.globs import covering_glob
 from remedis.core.results import Finding
 from remedis.core.text import count, show
 from remedis.framework.context import ApplyContext
 from remedis.framework.events import Changes, Event, Pause, Progress, Tally
 from remedis.framework.operation import PlanAgain
 from remedis.operations.data.copy.changes import Flushed, KeyChange, changes_of
-from remedis.operations.data.copy.guard import SourceGuard
+from remedis.operations.data.copy.departures import Departures
 from remedis.operations.data.copy.journal import CopyJournal, open_journal
 from remedis.operations.data.copy.lane import Lane
-from remedis.server.replication_stream import NoStream, StreamPosition
+from remedis.server.replication_stream import NoStream, StreamPosition, head_of
 from remedis.toolkit.groups.replicas import healthy_replica
-from remedis.toolkit.keys.selection.sources import patterns_of
-from remedis.toolkit.keys.transfer.builder import DRAFT_SUFFIX
 from remedis.toolkit.keys.transfer.comparison import ONLY_IN_TARGET, Comparison
 from remedis.toolkit.keys.transfer.destination import Sides
 from remedis.toolkit.keys.transfer.feed import TICK, ChangeFeed, StreamHealth, attach
@@ -35,7 +33,6 @@ _PAGE = 1000  # keys of a pass between two looks at the changes
 _TURN = 0.02  # seconds of work on a big key between two such looks
 _MOST_WAITING = 1000  # big keys, beyond which a pass waits
 _LOOK_AROUND = 15.0  # seconds between two looks at the servers, and for a replica to follow
-_MOST_MISSING = 0.1  # of the copied keys, on a source that has restarted
 _MOST_REMEMBERED = 10_000  # findings
 
 _Place = tuple[int, bytes]  # a database of the source, and a key
@@ -80,14 +77,12 @@ class _Follower:
         self._journal = journal
         self._resources = resources
         self._sides = context.job.kept(Sides)
-        self._guard = SourceGuard(context, journal)
         self._lanes: dict[tuple[int, str], Lane] = {}
         self._feeds: list[ChangeFeed[Any]] = []
         self._healths: list[StreamHealth] = []
         self._positions: list[StreamPosition] = []
         self._arrived = threading.Event()
-        self._matches = compile_globs(patterns_of(options)).fullmatch
-        self._name_filter = options.name_filter()
+        self._chosen = options.followed()
         self._changed: dict[_Place, set[bytes] | None] = {}
         self._pass: Iterator[Event | None] | None = None
         self._big_keys: dict[_Place, float] = {}  # each with the time before which it is not tried
@@ -102,9 +97,9 @@ class _Follower:
         yield from self._begin()
         while True:
             self._take_changes()
-            yield from self._carry_changes()
             if self._pass and len(self._big_keys) < _MOST_WAITING:
                 yield from self._go_on_with_pass(self._pass)
+            yield from self._carry_changes()
             yield from self._go_on_with_big_key()
             self._look_around()
             if self._is_in_sync and self._is_quiet and (yield from self._conclude()):
@@ -131,22 +126,17 @@ class _Follower:
         target = self._options.target(context, context.db)
         chosen = {name: value for name, value in self._options.as_given().items() if name != "until_quiet"}
         valid_for = json.dumps([chosen, context.db, [primary.link.run_id for primary in target.keyspace.primaries]])
-        is_known = self._guard.knows_primaries
-        # Positions count only on a target that has lost no write, and a source that has not restarted.
-        saved = state.positions if state.valid_for == valid_for and is_known else []
+        # Positions count only on a target that has lost no write.
+        saved = state.positions if state.valid_for == valid_for else []
         is_resumed = False
         try:
             is_resumed = self._attach([StreamPosition(*position) for position in saved])
         except NoStream as obstacle:
             message = f"following by scans, whose lag grows with the data, since {obstacle}"
             yield Finding("following-by-scan", "warning", context.host.name, message)
-        self._guard.require_no_flush(self._feeds if is_resumed else [])
-        if not is_known:
-            yield from self._require_data()
         state.valid_for = valid_for
         if not is_resumed:
             self._begin_pass()
-        self._guard.note_members()
 
     def _attach(self, saved: list[StreamPosition]) -> bool:
         """Follow each shard, or none. Return whether all go on from a saved position without a gap."""
@@ -164,19 +154,18 @@ class _Follower:
         self._healths = list(map(StreamHealth, keyspace.primaries, feeds))
         return all(resumed)
 
-    def _require_data(self) -> Iterator[Progress]:
-        """Raise Flushed if a source that has restarted lacks many of the keys that were copied from it."""
-        copied = missing = 0
-        for lane in map(self._lane, self._databases()):
-            for keys in map(self._chosen, lane.claims.pages()):
-                existing = lane.reader.existing(keys)
-                lacking = [key for key in keys if key not in existing]
-                left = len(lane.sink.reader.existing(lacking))  # the others have expired on both sides
-                copied = copied + len(existing) + left
-                missing = missing + left
-                yield Progress("looking for the copied keys in the source")
-        if missing > copied * _MOST_MISSING:
-            raise Flushed(f"it has restarted, and lacks {missing:,} of the {count(copied, 'copied key')}")
+    def _catch_up(self) -> None:
+        """Wait until the streams have shown all that the source has done, or raise Flushed.
+
+        A stream lags, so this comes between reading the source and writing the target.
+        """
+        for feed, primary in zip(self._feeds, self._context.keyspace.primaries, strict=False):
+            if head_of(primary.info("replication")).replication_id != feed.position.replication_id:
+                raise PlanAgain
+            try:
+                feed.catch_up(primary)
+            except Failure:
+                raise PlanAgain("the replica's stream keeps ending") from None
 
     def _take_changes(self) -> None:
         now = time.monotonic()
@@ -209,10 +198,11 @@ class _Follower:
             names = self._changed.pop(place)
             by_db[place[0]][place[1]] = None if place in self._big_keys else names
         for db, changed in by_db.items():
-            yield from _without_present(self._carry(db, changed))
+            yield from _without_present(self._carry(db, changed, removes=bool(self._feeds)))
 
-    def _carry(self, db: int, changed: dict[bytes, set[bytes] | None]) -> Iterator[Event]:
-        for key in (yield from self._noting_writes(self._lane(db).carry_over(changed, with_big_keys=False))):
+    def _carry(self, db: int, changed: dict[bytes, set[bytes] | None], *, removes: bool = False) -> Iterator[Event]:
+        """Carry keys over. `removes` is only for those that a stream has shown, or that `Departures` has judged."""
+        for key in (yield from self._noting_writes(self._lane(db).carry_over(changed, removes=removes))):
             self._big_keys.setdefault((db, key), 0.0)
 
     def _noting_writes(self, events: Generator[Event, None, list[bytes]]) -> Generator[Event, None, list[bytes]]:
@@ -238,18 +228,29 @@ class _Follower:
         self._journal.save()
 
     def _all_keys(self) -> Iterator[Event | None]:
-        """Carry over every chosen key, and then those that have left the source. None comes after each page."""
+        """Remove the keys that have left the source, and carry over all others. None comes after each page."""
+        with closing(Departures()) as departures:
+            for db in self._databases():  # without a None, so that nothing is written before the verdict
+                yield from departures.find(self._lane(db), self._chosen)
+            self._require_few(departures)
+            for db in self._databases():
+                for keys in departures.pages(db):
+                    yield from self._carry(db, dict.fromkeys(self._not_at_work(db, keys)), removes=True)
+                    yield None
         for db in self._databases():
-            lane = self._lane(db)
             for keys, progress in self._names(db):
                 yield from self._carry(db, dict.fromkeys(self._not_at_work(db, keys)))
                 yield progress
                 yield None
-            for keys in map(self._chosen, lane.claims.pages()):
-                existing = lane.reader.existing(keys)
-                departed = [key for key in keys if key not in existing]
-                yield from self._carry(db, dict.fromkeys(self._not_at_work(db, departed)))
-                yield None
+
+    def _require_few(self, departures: Departures) -> None:
+        if excess := departures.excess():
+            departures.save(path := self._context.run.state.folder / f"{self._journal.name}-missing.csv")
+            raise Failure(
+                f"stopped, since the source may have lost its data: {excess}. None is removed from the target. "
+                "To fill the source again, copy the other way. If they were deleted on purpose, run "
+                f"`remedis delete --keys-from {path}` on the target, and then this command again."
+            )
 
     def _names(self, db: int) -> Iterator[tuple[list[bytes], Progress]]:
         if self._options.key:
@@ -304,7 +305,6 @@ class _Follower:
         self._looked_at = now
         if self._is_in_sync:
             self._journal.state.positions = list(map(list, self._positions))
-        self._guard.require_no_flush(self._feeds)
         self._journal.save()
         for health, position in zip(self._healths, self._positions, strict=False):
             health.behind_since(position)
@@ -327,13 +327,11 @@ class _Follower:
         keyspace.router.refresh()
         if self._sides.refresh() or keyspace.router.fingerprint != before:
             raise PlanAgain
-        self._guard.note_members()
         if not (self._feeds or self._pass):
             try:
                 self._attach([])
             except NoStream:
                 return
-            self._guard.require_no_flush([])
             self._begin_pass()
 
     def _conclude(self) -> Generator[Event, None, bool]:
@@ -348,8 +346,7 @@ class _Follower:
                     counts.update(event)
                 elif not isinstance(event, Finding) or event.severity == "critical":
                     yield event
-        for feed, primary in zip(self._feeds, self._context.keyspace.primaries, strict=False):
-            feed.catch_up(primary)
+        self._catch_up()
         self._take_changes()
         if not self._feeds and self._scanned != self._writes_so_far():
             self._begin_pass()
@@ -388,24 +385,20 @@ class _Follower:
             source = self._sides.source(self._context, db, purpose)
             target = self._options.target(self._context, db, purpose)
             sink, claims = self._options.sink(source, target), self._journal.claims(db, target.db)
-            self._lanes[db, purpose] = Lane(source, sink, claims, lambda: self._guard.require_no_flush(self._feeds))
+            self._lanes[db, purpose] = Lane(source, sink, claims, self._catch_up)
         return self._lanes[db, purpose]
 
     def _databases(self) -> list[int]:
-        if self._options.db != "all":
-            return [self._context.db]
-        return sorted({*self._context.keyspace.databases(), *self._journal.databases()})
+        return self._options.followed_databases(self._context, self._journal)
 
     def _covers(self, db: int) -> bool:
         return self._options.db == "all" or db == self._context.db
 
-    def _chosen(self, keys: list[bytes]) -> list[bytes]:
-        return self._name_filter([key for key in keys if self._matches(key) and not key.endswith(DRAFT_SUFFIX)])
-
     def _writes_so_far(self) -> object:
         """Return something that changes with each write to the source, or each time where a server does not say."""
-        counters = ("rdb_changes_since_last_save", "rdb_last_save_time")
-        infos = [primary.info("persistence") for primary in self._context.keyspace.primaries]
+        counters = ("rdb_changes_since_last_save", "rdb_last_save_time", "master_replid")
+        sections = ("persistence", "replication")
+        infos = [ChainMap(*map(primary.info, sections)) for primary in self._context.keyspace.primaries]
         return [info.get(name) or time.monotonic() for info in infos for name in counters]
 
 

@@ -14,7 +14,8 @@ from remedis.toolkit.keys.transfer.sink import Claims
 
 _SCHEMA = """
 CREATE TABLE copied (
-    db INTEGER, to_db INTEGER, key BLOB, written INTEGER, previous INTEGER, PRIMARY KEY (db, to_db, key)
+    db INTEGER, to_db INTEGER, key BLOB, written INTEGER, previous INTEGER, expires_at INTEGER, stream_groups INTEGER,
+    PRIMARY KEY (db, to_db, key)
 ) WITHOUT ROWID;
 CREATE TABLE state (about TEXT);
 """
@@ -29,7 +30,6 @@ class FollowState:
     # For each shard: the replication id and the offset up to which every change has been carried over.
     positions: list[list[Any]] = field(default_factory=list)
     valid_for: str = ""  # the choice of keys and the target's processes, as they were then
-    flushes: dict[str, int] = field(default_factory=dict)  # how many each process of the source had run, by run id
 
 
 class CopiedKeys(Claims):
@@ -44,20 +44,29 @@ class CopiedKeys(Claims):
 
     def of(self, keys: Sequence[bytes]) -> Mapping[bytes, Collection[int]]:
         """Return each key's digest, and the one before as well while a write is not confirmed."""
-        found = {}
-        for start in range(0, len(keys), _AT_ONCE):
-            some = keys[start : start + _AT_ONCE]
-            query = (
-                f"SELECT key, written, previous FROM copied WHERE {self._here} AND key IN ({','.join('?' * len(some))})"
-            )
-            for key, written, previous in self._database.execute(query, some):
-                found[key] = {written} if previous is None else {written, previous}
-        return found
+        rows = self._select("written, previous", keys)
+        return {key: {written} if previous is None else {written, previous} for key, written, previous in rows}
 
-    def intend(self, keys: Sequence[bytes], new: Sequence[int], old: Sequence[int | None]) -> None:
+    def metadata(self, key: bytes) -> tuple[int, int]:
+        """Return the expiry that a key was left with, and the digest of its groups."""
+        ((_, expires_at, groups),) = self._select("expires_at, stream_groups", [key])
+        return expires_at, groups
+
+    def expired(self, keys: Sequence[bytes], now_ms: int) -> set[bytes]:
+        """Return the keys whose TTL, as it was copied, has run out."""
+        return {key for key, expires_at in self._select("expires_at", keys) if 0 < expires_at <= now_ms}
+
+    def intend(
+        self,
+        keys: Sequence[bytes],
+        new: Sequence[int],
+        old: Sequence[int | None],
+        expiries: Sequence[int],
+        groups: int = 0,
+    ) -> None:
         with self._database:
-            rows = sorted(zip(keys, new, old, strict=True), key=lambda row: row[0])
-            self._database.executemany(f"REPLACE INTO copied VALUES ({self._columns}, ?, ?, ?)", rows)
+            rows = sorted(zip(keys, new, old, expiries, strict=True), key=lambda row: row[0])
+            self._database.executemany(f"REPLACE INTO copied VALUES ({self._columns}, ?, ?, ?, ?, {groups:d})", rows)
 
     def confirm(self, keys: Sequence[bytes]) -> None:
         with self._database:
@@ -76,11 +85,18 @@ class CopiedKeys(Claims):
             yield keys
             start = keys[-1] + b"\0"
 
+    def _select(self, columns: str, keys: Sequence[bytes]) -> Iterator[Any]:
+        for start in range(0, len(keys), _AT_ONCE):
+            some = keys[start : start + _AT_ONCE]
+            query = f"SELECT key, {columns} FROM copied WHERE {self._here} AND key IN ({','.join('?' * len(some))})"
+            yield from self._database.execute(query, some).fetchall()
+
 
 class CopyJournal:
     """The SQLite file of one source and one target."""
 
-    def __init__(self, database: sqlite3.Connection) -> None:
+    def __init__(self, database: sqlite3.Connection, name: str) -> None:
+        self.name = name  # within the state folder, without an ending
         self._database = database
         stored = database.execute("SELECT about FROM state").fetchone()
         self.state = FollowState(**json.loads(stored[0])) if stored else FollowState()
@@ -115,10 +131,9 @@ def open_journal(source: PlanContext, target: PlanContext) -> Iterator[CopyJourn
     name = found or _RECORD + os.urandom(8).hex()
     if isinstance(source, ApplyContext):
         source.records.put(source.keyspace, name, identity.to_json())
-    with source.run.state.database(
-        name.replace(":", "/"), [_SCHEMA], create=isinstance(source, ApplyContext)
-    ) as database:
+    name = name.replace(":", "/")
+    with source.run.state.database(name, [_SCHEMA], create=isinstance(source, ApplyContext)) as database:
         # That is safe against a kill. What a power cut loses only makes keys look like someone else's.
         database.execute("PRAGMA synchronous=NORMAL")
         database.execute("PRAGMA cache_size=-16000")
-        yield CopyJournal(database)
+        yield CopyJournal(database, name)

@@ -29,7 +29,9 @@ class Lane:
         self.claims = claims
         self._guard = guard
 
-    def carry_over(self, changed: Changed, *, with_big_keys: bool) -> Generator[Event, None, list[bytes]]:
+    def carry_over(
+        self, changed: Changed, *, with_big_keys: bool = False, removes: bool = False
+    ) -> Generator[Event, None, list[bytes]]:
         """Return the keys that are left for later: those that are too busy, and big ones that must go whole."""
         absent = set(changed)
         later = list[bytes]()
@@ -41,9 +43,9 @@ class Lane:
                 later += yield from self._write(self.sink.plan(found, self.claims))
             elif not (yield from self._patch(found, changed[found.key])):
                 later.append(found.key)
-        if departed := list(self.claims.of(sorted(absent))):
+        if removes and (departed := list(self.claims.of(sorted(absent)))):
             self._guard()
-            later += (busy := (yield from self._write(self.sink.plan_removal(departed, self.claims))))
+            busy = yield from self._write(self.sink.plan_removal(departed, self.claims))
             self.claims.forget(sorted(set(departed).difference(busy)))
         return later
 
@@ -81,5 +83,6 @@ class Lane:
                 raise
             return False
         self.claims.confirm([key])
-        yield from effects_of([key], existed=True, exists=True, foreign=False)
+        if is_done:
+            yield from effects_of([key], existed=True, exists=True, foreign=False)
         return is_done

@@ -1,12 +1,13 @@
 """The options and the plan of `copy`."""
 
-from collections.abc import Generator, Iterator, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from contextlib import closing
 from typing import Any, ClassVar, Self
 
 from pydantic import Field, model_validator
 
 from remedis.core.errors import Failure
+from remedis.core.globs import compile_globs
 from remedis.core.options import File, Period, flag
 from remedis.core.results import Finding, Table
 from remedis.core.units import format_size
@@ -16,19 +17,30 @@ from remedis.framework.operation import Behaviour, Impact, PlanAgain
 from remedis.inventory.host import Host
 from remedis.keyspace.identity import KeyspaceIdentity
 from remedis.keyspace.scan import Page
+from remedis.operations.data.copy.departures import Departures
 from remedis.operations.data.copy.follow import Follow
-from remedis.operations.data.copy.journal import open_journal
+from remedis.operations.data.copy.journal import CopyJournal, open_journal
+from remedis.operations.data.copy.lane import Lane
 from remedis.state.history import UndoBy, UndoRecord
 from remedis.toolkit.keys.headroom import Memory
 from remedis.toolkit.keys.removal.archiving import prepare_archive, undo_by_archive
 from remedis.toolkit.keys.selection.filters import ServerFilters
 from remedis.toolkit.keys.selection.rule import KeyStep, PagePlanner
 from remedis.toolkit.keys.selection.selector import KeySelector, scanning
+from remedis.toolkit.keys.selection.sources import patterns_of
 from remedis.toolkit.keys.transfer.builder import DRAFT_SUFFIX
 from remedis.toolkit.keys.transfer.destination import TARGET_OF_COPY, Sides, TwoKeyspaces, for_reading
 from remedis.toolkit.keys.transfer.differences import Clocks
 from remedis.toolkit.keys.transfer.reader import KeyReader
-from remedis.toolkit.keys.transfer.sink import Claims, KeyspaceSink, SinkOptions, as_steps, summary, unread
+from remedis.toolkit.keys.transfer.sink import (
+    OVERWRITE_MARK,
+    Claims,
+    KeyspaceSink,
+    SinkOptions,
+    as_steps,
+    summary,
+    unread,
+)
 from remedis.toolkit.keys.transfer.writes import Write, effects_of
 
 _TARGET_MOVES = "the target keeps moving between servers"
@@ -92,6 +104,7 @@ class Copy(TwoKeyspaces[Write | Follow]):
             target = self.target(context, context.db)
             if context.approved and not target.identity().match(KeyspaceIdentity.from_json(context.goal["target"])):
                 raise Failure(f"not run: {target.host.name} is another keyspace than when the plan was made")
+            self.require_databases(context)
             left_out = self.databases_left_out(context, target)
             if not context.approved:  # which has the findings of its plan
                 yield from left_out
@@ -100,6 +113,7 @@ class Copy(TwoKeyspaces[Write | Follow]):
                 if not context.run.check and sides.refresh():
                     raise PlanAgain(_TARGET_MOVES)
         if self.follow and context.run.check:
+            yield from self._check_removals(context, target)
             message = "then it would carry over each change to the chosen keys, and remove those that leave the source"
             yield Finding("follow", "info", context.host.name, message)
         if self.follow:
@@ -130,7 +144,37 @@ class Copy(TwoKeyspaces[Write | Follow]):
 
     def sink(self, source: PlanContext, target: PlanContext) -> KeyspaceSink:
         options = SinkOptions("copy", "copied", self.replace, self.archive, self.allow_stall)
-        return KeyspaceSink(target, options, Clocks.between(source.keyspace, target.keyspace))
+        return KeyspaceSink(target, options, Clocks.between(source.keyspace, target.keyspace), source)
+
+    def followed(self) -> Callable[[list[bytes]], list[bytes]]:
+        """Return a function that picks, from any names, those that --follow is about."""
+        matches, keep = compile_globs(patterns_of(self)).fullmatch, self.name_filter()
+        return lambda keys: keep([key for key in keys if matches(key) and not key.endswith(DRAFT_SUFFIX)])
+
+    def followed_databases(self, context: PlanContext, journal: CopyJournal) -> list[int]:
+        return sorted({*context.keyspace.databases(), *journal.databases()}) if self.db == "all" else [context.db]
+
+    def _check_removals(self, context: PlanContext, target: PlanContext) -> Iterator[Step[Any] | Event]:
+        """Show what --follow would remove at its start."""
+        with open_journal(context, target) as journal, closing(Departures()) as departures:
+            lanes: dict[int, Lane] = {}
+            for db in self.followed_databases(context, journal):
+                source, side = context.job.kept(Sides).source(context, db, ""), self.target(context, db)
+                lanes[db] = Lane(source, self.sink(source, side), journal.claims(db, side.db), lambda: None)
+                yield from departures.find(lanes[db], self.followed())
+            if excess := departures.excess():
+                message = f"it would stop and remove nothing, since {excess}"
+                if not journal.state.positions:
+                    yield Finding("many-missing", "critical", context.host.name, message)
+                    return
+                message += ", unless the replica's stream shows each deletion"
+                yield Finding("many-missing", "warning", context.host.name, message)
+            for db, lane in lanes.items():
+                for keys in departures.pages(db):
+                    if lane.sink.context.may_read_keys:
+                        yield from as_steps(lane.sink.plan_removal(keys, lane.claims), lane.sink, context, None)
+                    elif held := sorted(lane.sink.reader.existing((yield from lane.sink.unprotected(keys)))):
+                        yield Step(None, effects_of(held, existed=True, exists=False, foreign=False))
 
     def _plan_once(
         self, context: PlanContext, target: PlanContext, said: set[str]
@@ -170,14 +214,15 @@ class _Planner(PagePlanner):
 
     def plan(self, page: Page) -> Iterator[Step[Any] | Event]:
         context, options = self._context, self._options
-        keys = [key for key in dict.fromkeys(page.keys) if not key.endswith(DRAFT_SUFFIX)]
+        endings = (DRAFT_SUFFIX, OVERWRITE_MARK) if context.approved else DRAFT_SUFFIX
+        keys = [key for key in dict.fromkeys(page.keys) if not key.endswith(endings)]
         if options.key or options.keys_from:
             existing = self._reader.existing(keys)
             yield from options.missing([key for key in keys if key not in existing])
         if context.run.check:
             keys = yield from self._check_absent(keys)
             if keys and not (context.may_read_keys and self._target.may_read_keys):
-                yield from unread(keys, context, rule=1)
+                yield from unread(keys, context, rule=1, overwrites=options.replace)
                 return
         claims = self._claims(keys)
         for found in self._reader.read(keys):

@@ -15,7 +15,7 @@ from remedis.toolkit.keys.transfer.builder import element_writes, field_ttl_writ
 from remedis.toolkit.keys.transfer.reader import NAMED_ELEMENTS, LiveKey
 from remedis.toolkit.keys.transfer.sink import AdaptedKey, KeyspaceSink
 from remedis.toolkit.keys.transfer.streams import group_changes, lost_state, stream_writes
-from remedis.toolkit.keys.transfer.whole_key import Digest
+from remedis.toolkit.keys.transfer.whole_key import GROUPS_IN_FLUX, Digest, digest_of_groups, is_among, with_metadata
 
 
 class Patch:
@@ -27,12 +27,15 @@ class Patch:
         self._sink = sink
         self._keyspace = ApplyContext(sink.context).keyspace
         self._claims = claims
-        self._digest = digest
         self._key = source.key
+        self._expires_at, self._groups = claims.metadata(self._key)
+        self._contents = with_metadata(digest, -self._expires_at, -self._groups)
         self._adapted = AdaptedKey(source, sink)
 
     def run(self, names: Sequence[bytes]) -> Generator[Progress, None, bool]:
         """Return whether that was enough. If not, the key must be copied whole."""
+        if not is_among(self._held.expires_at, [self._expires_at]):  # someone else has set it
+            return False
         if self._source.type == "stream":
             if not (yield from self._stream()):
                 return False
@@ -42,6 +45,7 @@ class Patch:
             yield from self._elements(names)
         expires_at = self._adapted.expires_at
         if expires_at != self._held.expires_at:
+            self._intend(self._contents, expires_at, self._groups)
             self._keyspace.call(*(("PEXPIREAT", self._key, expires_at) if expires_at else ("PERSIST", self._key)))
         self._keyspace.await_replicas()
         return True
@@ -70,15 +74,19 @@ class Patch:
         keyspace = self._keyspace
         builder = self._sink.builder
         ours, theirs = self._source.stream_state() or {}, self._held.stream_state() or {}
+        if self._groups not in (digest_of_groups(theirs), GROUPS_IN_FLUX):
+            return False
         if id_order(theirs["last_id"]) > id_order(ours["last_id"]) or theirs["last_id"] == MAX_ID:
             return False
         for entries in self._source.entries(id_after(theirs["last_id"])):
             for some in builder.split(key, "stream", entries):
                 yield self._write(element_writes(key, "stream", some), [], some)
         writes = [*stream_writes(keyspace, key, ours, []), *group_changes(keyspace, key, ours, theirs)]
+        self._intend(self._contents, self._expires_at, GROUPS_IN_FLUX)
         for commands in builder.split(key, "groups", writes):
             keyspace.pipeline(commands, allow=("BUSYGROUP",))
             yield Progress(f"groups of {show(key)}")
+        self._intend(self._contents, self._expires_at, digest_of_groups(self._held.stream_state()))
         if any("pending" in words for words in lost_state(keyspace, key, ours)):
             return False
         yield from self._trim()
@@ -95,8 +103,14 @@ class Patch:
                 yield self._write([("XTRIM", key, "MAXLEN", length)], gone, [])
 
     def _write(self, writes: Sequence[Command], old: Sequence[Any], new: Sequence[Any]) -> Progress:
-        before = self._digest
-        self._digest = Digest(self._source.type, self._digest).remove(old).add(new).value
-        self._claims.intend([self._key], [self._digest], [before])
+        contents = Digest(self._source.type, self._contents).remove(old).add(new).value
+        self._intend(contents, self._expires_at, self._groups)
         self._keyspace.pipeline(writes)
         return Progress(show(self._key))
+
+    def _intend(self, contents: int, expires_at: int, groups: int) -> None:
+        before = with_metadata(self._contents, self._expires_at, self._groups)
+        self._claims.intend([self._key], [with_metadata(contents, expires_at, groups)], [before], [expires_at], groups)
+        self._contents = contents
+        self._expires_at = expires_at
+        self._groups = groups

@@ -234,7 +234,7 @@ class ArchivePlan:
         digest = entry.parts[0].replaced_by if self._options.run else None
         claims = Claims(None if digest is None else {entry.key: [digest]})
         for event in self._sink.plan(KeyInArchive(restore.reader, entry), claims):
-            if isinstance(event, Conflict):
+            if isinstance(event, Conflict) and not self._options.replace:
                 message = "not restored: it has changed since it was replaced; `restore --replace` overwrites it"
                 yield from _leave(Finding("changed-since", "critical", show(entry.key), message))
             elif isinstance(event, Tally) and "expired_keys" in event:

@@ -97,7 +97,7 @@ class Restore(DatabaseOperation[RestoreStep]):
             archive=self.archive if self._reads_dumps else None,
             allow_stall=self.allow_stall,
             keep_ttls=not self.ignore_ttl,
-            ttls_count=self.replace,
+            ttls_may_be_extended=not self.replace,
         )
 
     @property

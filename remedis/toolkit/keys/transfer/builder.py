@@ -7,21 +7,24 @@ from dataclasses import dataclass, field
 from itertools import chain, count, groupby
 from typing import Any
 
-from remedis.core.errors import CommandError, Failure
+from remedis.core.errors import CommandError, Failure, TransientError
 from remedis.core.text import show
 from remedis.framework.events import Progress
 from remedis.keyspace.conditional import in_slices
 from remedis.keyspace.keyspace import Keyspace
 from remedis.keyspace.names import name_beside
+from remedis.keyspace.transaction import Transaction
 from remedis.keyspace.ttl import ttl_command
 from remedis.server.protocol import Command, ErrorReply
 from remedis.toolkit.keys.headroom import Headroom
 from remedis.toolkit.keys.key_types import LENGTH_COMMANDS, UNITS
 from remedis.toolkit.keys.reading.byte_budget import ByteBudget
+from remedis.toolkit.keys.reading.round_trips import run_reads
 from remedis.toolkit.keys.reading.values import size_of
+from remedis.toolkit.keys.removal.stream_state import read_state
 from remedis.toolkit.keys.stream_ids import id_order
 from remedis.toolkit.keys.transfer.streams import lost_state, stream_writes
-from remedis.toolkit.keys.transfer.whole_key import Digest, WholeKey
+from remedis.toolkit.keys.transfer.whole_key import Digest, WholeKey, digest_of_groups
 
 DRAFT_SUFFIX = b":remedis-draft"
 DRAFT_TTL_MS = 15 * 60 * 1000  # renewed with each batch, so that a run which is killed leaves nothing for long
@@ -43,6 +46,7 @@ class Draft:
     length: int = 0  # by the server's replies
     exists: bool = False
     has_field_ttls: bool = False
+    groups: int = 0  # their digest, for a stream
     lost: list[str] = field(default_factory=list)  # what a stream is without, in words
 
     def is_whole(self, keyspace: Keyspace) -> bool:
@@ -126,15 +130,27 @@ class KeyBuilder:
                 self._headroom.require_for(name, min(draft.length, 2**20))
             writes = element_writes(name, kind, some)
             ttls = field_ttl_writes(name, some) if kind == "hash" else []
-            replies = self._keyspace.pipeline([*writes, *ttls, ttl_command(self._keyspace, name, DRAFT_TTL_MS)])
+            replies = self._send(draft, [*writes, *ttls])
             if kind in ("hash", "set", "zset"):
                 draft.length += sum(replies[: len(writes)])
             else:
                 draft.length += sum(map(len, some)) if kind == "string" else len(some)
-            draft.exists = True
             draft.has_field_ttls |= bool(ttls)
             self._keyspace.await_replicas()
             yield Progress(show(source.key), draft.length, None, UNITS[kind])
+
+    def _send(self, draft: Draft, writes: Sequence[Command]) -> list[Any]:
+        """Write to a draft and renew its TTL. The first write is a transaction, so that no draft lacks a TTL."""
+        keyspace = self._keyspace
+        commands = [*writes, ttl_command(keyspace, draft.name, DRAFT_TTL_MS)]
+        if draft.exists:
+            return keyspace.pipeline(commands)
+        transaction = Transaction(keyspace.writable(keyspace.primary_of(draft.name)))
+        transaction.watch([draft.name])
+        if (replies := transaction.commit(commands)) is None:
+            raise TransientError(f"someone else has written {show(draft.name)}")
+        draft.exists = True
+        return replies
 
     def _build_stream(self, draft: Draft, source: WholeKey, state: dict[str, Any]) -> Iterator[Progress]:
         """Build a stream with its groups and their pending entries.
@@ -144,7 +160,6 @@ class KeyBuilder:
         keyspace = self._keyspace
         name = draft.name
         placeholders, leading = yield from self._write_entries(draft, source, state)
-        draft.exists = True
         groups = stream_writes(keyspace, name, state, state["groups"])
         removals = in_slices(("XDEL", name), placeholders[leading:])
         draft.length -= len(placeholders)
@@ -153,9 +168,10 @@ class KeyBuilder:
         trims: list[Command] = [("XTRIM", name, "MAXLEN", length) for length in lengths]
         for commands in self._batches["groups"].split(list(chain(groups, removals, trims)), _weight):
             self._headroom.require_for(name, 4 * _ELEMENT_OVERHEAD * len(commands))
-            keyspace.pipeline([*commands, ttl_command(keyspace, name, DRAFT_TTL_MS)])
+            self._send(draft, commands)
             yield Progress(f"groups of {show(source.key)}")
         draft.lost = list(lost_state(keyspace, name, state))
+        draft.groups = digest_of_groups(run_reads(keyspace, read_state(keyspace, name))[0])
 
     def _write_entries(
         self, draft: Draft, source: WholeKey, state: dict[str, Any]

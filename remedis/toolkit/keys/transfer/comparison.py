@@ -50,6 +50,7 @@ class Comparison:
         self._may_read_keys = source.may_read_keys and target.may_read_keys
         self._clocks = Clocks.between(source.keyspace, target.keyspace)
         self._report = report
+        self._lookups = target.session.batches(start=64)
         self._suspects: dict[bytes, dict[object, _Suspect]] = {}
         self._suspected = 0
         self._looked_at = 0.0
@@ -64,16 +65,19 @@ class Comparison:
             yield from self.finish()
 
     def add_keys_of_target(self, filters: KeyFilters) -> Iterator[Event]:
-        """Take the target's keys that pass the filters, and that the source lacks."""
-        keyspace = self._target.keyspace
+        """Take the target's keys that pass the filters, and that the source's side has not given."""
         keep = filters.name_filter()
-        batches = keyspace.session.batches(start=64)
-        for page in keyspace.scan(covering_glob(list(filters.match))):
-            names = keep(page.keys)
-            shared = self._source.existing(names)
-            if lacking := with_type_and_ttl(filters, keyspace, batches, [key for key in names if key not in shared]):
-                yield from self.add(lacking)
+        for page in self._target.keyspace.scan(covering_glob(list(filters.match))):
+            yield from self.add_unless_of_source(keep(page.keys), filters)
             yield Progress("scanning the target", page.scanned, page.total)
+
+    def add_unless_of_source(self, keys: list[bytes], filters: KeyFilters) -> Iterator[Event]:
+        """Take those of the keys that pass --type and --no-ttl in the target, and do not in the source."""
+        shared = self._source.existing(keys)
+        taken = set(with_type_and_ttl(filters, self._source.keyspace, self._lookups, list(shared)))
+        others = [key for key in keys if key not in taken]
+        if passing := with_type_and_ttl(filters, self._target.keyspace, self._lookups, others):
+            yield from self.add(passing)
 
     def finish(self) -> Iterator[Event]:
         """Look again at what has differed, and report what still does."""

@@ -71,6 +71,20 @@ class TwoKeyspaces(KeyOperation[Work]):
             raise Failure(f"{host.name} is the same keyspace as the source; name another with --to, or use --to-db")
         return target
 
+    def require_databases(self, job: PlanContext) -> None:
+        """Refuse --db all, before any write, if the target lacks one of the source's databases."""
+        if self.db != "all" or not (highest := max(job.keyspace.databases(), default=0)):
+            return
+        try:
+            self.target(job, highest)
+        except Failure as failure:
+            if "no database" not in str(failure):
+                raise
+            raise Failure(
+                f"the source has keys in db {highest}, which the target {self.target_host(job.fleet).name} lacks. "
+                "Take one database at a time with --db, and choose its place with --to-db"
+            ) from None
+
     def databases_left_out(self, job: PlanContext, target: PlanContext) -> list[Finding]:
         """Warn of keys in the source's other databases, where a pattern applies to database 0 only by default."""
         if not self.match or self.keys_from or self.db is not None or job.host.db is not None:

@@ -12,9 +12,8 @@ from remedis.keyspace.keyspace import ReadOnlyKeyspace
 from remedis.toolkit.keys.key_types import TYPE_NAMES, UNITS
 from remedis.toolkit.keys.stream_ids import id_order
 from remedis.toolkit.keys.transfer.reader import NAMED_ELEMENTS, LiveKey
-from remedis.toolkit.keys.transfer.whole_key import PagedKey, WholeKey
+from remedis.toolkit.keys.transfer.whole_key import CLOCK_ERROR_MS, PagedKey, WholeKey
 
-_CLOCK_ERROR_MS = 1000
 _NOUNS = {"hash": "field", "set": "member", "zset": "member", "stream": "entry"}
 
 
@@ -37,6 +36,7 @@ class Clocks:
 
     shift: int = 0  # milliseconds
     tolerance: int = 0
+    may_be_extended: bool = False  # whether a TTL that the target has extended or taken off is the same
 
     @classmethod
     def between(cls, source: ReadOnlyKeyspace | None, target: ReadOnlyKeyspace) -> "Clocks":
@@ -45,15 +45,17 @@ class Clocks:
         Keys keep their expiry times, unless the clocks disagree. Then they keep the time that they have left.
         """
         ahead = target.primaries[0].now_ms() - source.primaries[0].now_ms() if source else 0
-        shift = ahead if abs(ahead) > _CLOCK_ERROR_MS else 0
+        shift = ahead if abs(ahead) > CLOCK_ERROR_MS else 0
         # Before Redis 7.0 an expiry is worked out from PTTL, and so differs a little each time.
         is_exact = not shift and all(side.offers("pexpiretime") for side in (source, target) if side)
-        return cls(shift, 0 if is_exact else _CLOCK_ERROR_MS)
+        return cls(shift, 0 if is_exact else CLOCK_ERROR_MS)
 
     def on_target(self, expires_at: int) -> int:
         return expires_at and expires_at + self.shift
 
     def agree(self, source: int, target: int) -> bool:
+        if self.may_be_extended and (not target or 0 < self.on_target(source) <= target):
+            return True
         return abs(self.on_target(source) - target) <= self.tolerance
 
 
@@ -107,7 +109,7 @@ _Found = Iterator[tuple[object, Difference] | Progress]
 def _ttl(source: WholeKey, target: WholeKey, clocks: Clocks | None) -> _Found:
     if clocks and not clocks.agree(source.expires_at, target.expires_at):
         what = _ttl_words(clocks.on_target(source.expires_at), target.expires_at)
-        yield "ttl", Difference(what, source.expires_at // _CLOCK_ERROR_MS, target.expires_at // _CLOCK_ERROR_MS)
+        yield "ttl", Difference(what, source.expires_at // CLOCK_ERROR_MS, target.expires_at // CLOCK_ERROR_MS)
 
 
 def _ttl_words(source: int, target: int) -> str:

@@ -21,14 +21,26 @@ from remedis.toolkit.keys.transfer.builder import KeyBuilder
 from remedis.toolkit.keys.transfer.differences import Clocks, compare_keys, differing
 from remedis.toolkit.keys.transfer.reader import KeyReader, LiveKey
 from remedis.toolkit.keys.transfer.swap import PageSwapper
-from remedis.toolkit.keys.transfer.whole_key import Digest, PagedKey, WholeKey, digests_of
+from remedis.toolkit.keys.transfer.whole_key import (
+    GROUPS_IN_FLUX,
+    Digest,
+    PagedKey,
+    WholeKey,
+    digest_of_groups,
+    digests_of,
+    is_among,
+    with_metadata,
+)
 from remedis.toolkit.keys.transfer.writes import KeyWrite, PageWrite, Write, is_key_change
+
+OVERWRITE_MARK = b":remedis-overwrite"  # a plan lists a key once more with this ending, if it overwrites the key
 
 
 class Conflict(NamedTuple):
     """Keys that exist with other contents, and may not be replaced."""
 
     keys: list[bytes]
+    is_removal: bool = False
 
 
 class Unread(NamedTuple):
@@ -51,8 +63,15 @@ class Claims:
     def of(self, keys: Sequence[bytes]) -> Mapping[bytes, Collection[int]]:
         return self._digests
 
-    def intend(self, keys: Sequence[bytes], new: Sequence[int], old: Sequence[int | None]) -> None:
-        """Note, before a write, what the keys are to hold and what they hold now."""
+    def intend(
+        self,
+        keys: Sequence[bytes],
+        new: Sequence[int],
+        old: Sequence[int | None],
+        expiries: Sequence[int],
+        groups: int = 0,
+    ) -> None:
+        """Note, before a write, what the keys are to hold and what they hold now. The rest are parts of `new`."""
 
 
 @dataclass(frozen=True)
@@ -65,13 +84,16 @@ class SinkOptions:
     archive: Path | None = None  # for what is replaced
     allow_stall: bool = False
     keep_ttls: bool = True
-    ttls_count: bool = True  # whether a key that differs in a TTL alone is another key
+    ttls_may_be_extended: bool = False  # whether a key is the same if it only lives longer
 
 
 class KeyspaceSink:
     """Plans the writes that make one database hold a source's keys. It writes nothing itself."""
 
-    def __init__(self, context: PlanContext, options: SinkOptions, clocks: Clocks | None = None) -> None:
+    def __init__(
+        self, context: PlanContext, options: SinkOptions, clocks: Clocks | None = None, job: PlanContext | None = None
+    ) -> None:
+        self._job = job or context  # which has the approved plan
         self.context = context
         self.options = options
         self.keyspace = keyspace = context.keyspace
@@ -82,7 +104,7 @@ class KeyspaceSink:
         self._clocks = clocks or Clocks.between(None, keyspace)
         # What a source gives is first put on the target's clock.
         self._all_ttls = replace(self._clocks, shift=0) if options.keep_ttls else None
-        self.ttl_check = self._all_ttls if options.ttls_count else None
+        self.ttl_check = self._all_ttls and replace(self._all_ttls, may_be_extended=options.ttls_may_be_extended)
 
     @cached_property
     def archiver(self) -> Archiver | None:
@@ -120,8 +142,22 @@ class KeyspaceSink:
             yield Tally(protected_keys=len(keys) - len(allowed))
         return allowed
 
-    def conflicts(self, keys: Sequence[bytes]) -> Iterator[Event]:
-        message = f"not {self.options.done}: it exists with other contents; --replace overwrites it"
+    def replaceable(self, keys: Sequence[bytes]) -> set[bytes]:
+        """Return the keys that --replace may overwrite. An approved plan must have shown that."""
+        if not self.options.replace:
+            return set()
+        if not (approved := self._job.approved):
+            return set(keys)
+        marked = approved.listed([key + OVERWRITE_MARK for key in keys], self._job.database)
+        return {name.removesuffix(OVERWRITE_MARK) for name in marked}
+
+    def conflicts(self, keys: Sequence[bytes], *, is_removal: bool = False) -> Iterator[Event]:
+        if is_removal:
+            message = "not removed: it has left the source, but someone has changed it in the target"
+        elif self.options.replace:
+            message = f"not {self.options.done}: it exists by now, and the plan does not overwrite it; plan again"
+        else:
+            message = f"not {self.options.done}: it exists with other contents or TTL; --replace overwrites it"
         yield from (Finding("conflict", "critical", show(key), message) for key in keys)
         yield Tally(conflicts=len(keys))
 
@@ -130,7 +166,9 @@ class KeyspaceSink:
         for event in planned:
             if isinstance(event, Write):
                 yield from event.run()
-            elif isinstance(event, Conflict | Unread):
+            elif isinstance(event, Conflict):
+                yield from self.conflicts(event.keys, is_removal=event.is_removal)
+            elif isinstance(event, Unread):
                 yield from self.conflicts(event.keys)
             else:
                 yield event
@@ -159,7 +197,16 @@ class KeyspaceSink:
     def is_same(self, source: WholeKey, held: WholeKey | None) -> Generator[Progress, None, bool]:
         return not (yield from compare_keys(source, held, self.ttl_check))
 
-    def digest_of(self, held: WholeKey) -> Generator[Progress, None, int]:
+    def own_digest(self, held: WholeKey, claims: Claims) -> Generator[Progress, None, int | None]:
+        """Return the digest of a key that is as remedis left it, and None for any other."""
+        if not (claimed := claims.of([held.key]).get(held.key)):
+            return None
+        contents = yield from self._digest_of_contents(held)
+        digest = with_metadata(contents, held.expires_at, digest_of_groups(held.stream_state()))
+        in_flux = with_metadata(contents, held.expires_at, GROUPS_IN_FLUX)
+        return digest if is_among(digest, claimed) or is_among(in_flux, claimed) else None
+
+    def _digest_of_contents(self, held: WholeKey) -> Generator[Progress, None, int]:
         digest = Digest(held.type)
         for items in held.batches():
             digest.add(items)
@@ -180,11 +227,11 @@ class KeyspaceSink:
 
     def _plan_held(self, page: KeyPage, held: KeyPage, claims: Claims) -> Planned:
         # Where remedis has written a key, its TTL is remedis's doing too.
-        others = differing(page, held, self.ttl_check or (self._all_ttls if claims.of(page.keys[:1]) else None))
+        others = differing(page, held, self._all_ttls if claims.of(page.keys[:1]) else self.ttl_check)
         if len(others) < len(page):
             if claims.follows:
                 same = held.pick(sorted(set(range(len(page))).difference(others)))
-                claims.intend(same.keys, digests_of(same), [None] * len(same))
+                claims.intend(same.keys, digests_of(same), [None] * len(same), same.expiries)
             yield Tally(present_keys=len(page) - len(others))
         if others:
             yield from self._plan_overwrite(held.pick(others), page.pick(others), claims)
@@ -192,15 +239,16 @@ class KeyspaceSink:
     def _plan_overwrite(self, held: KeyPage, new: KeyPage | None, claims: Claims) -> Planned:
         ours = [False] * len(held)
         if claimed := claims.of(held.keys):
-            ours = [digest in claimed.get(key, ()) for key, digest in zip(held.keys, digests_of(held), strict=True)]
+            pairs = zip(held.keys, digests_of(held), strict=True)
+            ours = [is_among(digest, claimed.get(key, ())) for key, digest in pairs]
         if own := list(compress(range(len(held)), ours)):
             yield PageWrite(self, held.pick(own), new and new.pick(own), claims)
-        if not (foreign := [index for index, is_ours in enumerate(ours) if not is_ours]):
-            return
-        if self.options.replace and new:
-            yield PageWrite(self, held.pick(foreign), new.pick(foreign), claims, saves=True)
-        else:
-            yield Conflict(held.pick(foreign).keys)
+        foreign = [index for index, is_ours in enumerate(ours) if not is_ours]
+        allowed = self.replaceable(held.pick(foreign).keys) if new else set()
+        if new and (replaced := [index for index in foreign if held.keys[index] in allowed]):
+            yield PageWrite(self, held.pick(replaced), new.pick(replaced), claims, saves=True)
+        if refused := [key for key in held.pick(foreign).keys if key not in allowed]:
+            yield Conflict(refused, is_removal=not new)
 
     def _plan_whole(self, source: WholeKey, claims: Claims) -> Planned:
         if 0 < source.expires_at <= self.keyspace.primary_of(source.key).now_ms():
@@ -215,15 +263,17 @@ class KeyspaceSink:
     def _plan_against(self, source: WholeKey, held: LiveKey | None, claims: Claims) -> Planned:
         key = source.key
         try:
-            clocks = self.ttl_check or (self._all_ttls if claims.of([key]) else None)
+            clocks = self._all_ttls if claims.of([key]) else self.ttl_check
             if held and not (yield from compare_keys(source, held, clocks)):
                 if claims.follows:
-                    claims.intend([key], [(yield from self.digest_of(held))], [None])
+                    groups = digest_of_groups(held.stream_state())
+                    digest = with_metadata((yield from self._digest_of_contents(held)), held.expires_at, groups)
+                    claims.intend([key], [digest], [None], [held.expires_at], groups)
                 yield Tally(present_keys=1)
                 return
-            if held and not self.options.replace:
+            if held and not self.replaceable([key]):
                 claimed = claims.of([key]).get(key)
-                if not claimed or (not claims.follows and (yield from self.digest_of(held)) not in claimed):
+                if not claimed or (not claims.follows and (yield from self.own_digest(held, claims)) is None):
                     yield Conflict([key])
                     return
         except ElementTooLarge as error:
@@ -297,18 +347,27 @@ def as_steps(
             event.progress = progress or event.progress
             # Where a plan was approved, the keys have come from it.
             items = () if job.approved and not job.run.check else event.keys
+            if event.overwrites:
+                _plan_to_overwrite(event.keys, job)
             yield Step(event, event.effects() if job.run.check else (), undo_by=undo_by, items=items)
         elif isinstance(event, Conflict):
-            yield from sink.conflicts(event.keys)
+            yield from sink.conflicts(event.keys, is_removal=event.is_removal)
         elif isinstance(event, Unread):
-            yield from unread(event.keys, job)
+            yield from unread(event.keys, job, overwrites=sink.options.replace)
         else:
             yield event
 
 
-def unread(keys: Sequence[bytes], job: PlanContext, rule: int = 0) -> Iterator[Event]:
+def unread(keys: Sequence[bytes], job: PlanContext, rule: int = 0, *, overwrites: bool = False) -> Iterator[Event]:
     """Yield the plan for keys that exist, where a look inside them would reset their idle times."""
     yield job.keys_not_read()
     if job.planned:
         job.planned.add(keys, job.database, rule)
+    if overwrites:
+        _plan_to_overwrite(keys, job)
     yield Tally(unread_keys=len(keys))
+
+
+def _plan_to_overwrite(keys: Sequence[bytes], job: PlanContext) -> None:
+    if job.planned:
+        job.planned.add([key + OVERWRITE_MARK for key in keys], job.database)

@@ -1,13 +1,15 @@
 """A key that travels on its own, in batches: a big one, a stream, or a hash with TTLs on its fields."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from hashlib import blake2b
 from typing import Any
 
 from remedis.core.key_page import KeyPage
 from remedis.toolkit.keys.key_types import LENGTH_COMMANDS
 
+CLOCK_ERROR_MS = 1000
+GROUPS_IN_FLUX = 2**62  # in place of a digest of groups, while remedis itself changes them
 _MODULUS = 2**63  # SQLite's integers are signed
 
 
@@ -57,8 +59,8 @@ class PagedKey(WholeKey):
 class Digest:
     """A number that stands for a key's contents, whatever the server, the encoding and the batches.
 
-    Archives and journals hold these, so the method must never change. It leaves out what changes by itself or by
-    reading: TTLs, fields that have one, and a stream's groups.
+    Archives and journals hold these, so the method must never change. It leaves out the fields that have a TTL, since
+    they go by themselves. `with_metadata` adds the key's own TTL and a stream's groups.
     """
 
     def __init__(self, kind: str, start: int | None = None) -> None:
@@ -96,10 +98,33 @@ class Digest:
 
 
 def digests_of(page: KeyPage) -> list[int]:
+    """Return the digest of each key, with its TTL."""
     if page.type == "string":
         start = _hash(b"string")
-        return [(start + _hash(value)) % _MODULUS for value in page.values]
-    return [Digest(page.type).add(page.items(index)).value for index in range(len(page))]
+        contents = [start + _hash(value) for value in page.values]
+    else:
+        contents = [Digest(page.type).add(page.items(index)).value for index in range(len(page))]
+    return list(map(with_metadata, contents, page.expiries))
+
+
+def with_metadata(digest: int, expires_at: int, groups: int = 0) -> int:
+    """Add a key's expiry and the digest of its groups. As a plain sum, it allows for an expiry that is a little off."""
+    return (digest + expires_at + groups) % _MODULUS
+
+
+def is_among(digest: int, known: Iterable[int]) -> bool:
+    """Return whether a digest is one of these. Before Redis 7.0 an expiry reads a little different each time."""
+    return any((digest - each + CLOCK_ERROR_MS) % _MODULUS <= 2 * CLOCK_ERROR_MS for each in known)
+
+
+def digest_of_groups(stream: dict[str, Any] | None) -> int:
+    """Return a number for a stream's groups: how far each has read, and its pending entries. Without any, it is 0."""
+    total = 0
+    for group in stream["groups"] if stream else ():
+        place = b"%b %b" % (group["last_delivered_id"], group["name"])
+        total += _hash(place)
+        total += sum(_hash(b"%b %d %b %b" % (entry[0], entry[3], entry[1], place)) for entry in group["pending"])
+    return total % _MODULUS
 
 
 def _hash(data: bytes) -> int:

@@ -20,7 +20,7 @@ from remedis.toolkit.keys.removal.remover import LARGEST_GENTLE_FREE
 from remedis.toolkit.keys.transfer.builder import Draft, NotLoadable
 from remedis.toolkit.keys.transfer.differences import differing
 from remedis.toolkit.keys.transfer.reader import LiveKey
-from remedis.toolkit.keys.transfer.whole_key import PagedKey, WholeKey, digests_of
+from remedis.toolkit.keys.transfer.whole_key import PagedKey, WholeKey, digests_of, with_metadata
 
 if TYPE_CHECKING:
     from remedis.toolkit.keys.transfer.sink import Claims, KeyspaceSink
@@ -51,6 +51,7 @@ class Write(ABC):
         self.sink = sink
         self.keys = keys
         self.progress = Progress("writing")  # of the whole task
+        self.overwrites = False  # whether it is planned in place of contents that may be someone else's
         self._claims = claims
 
     @abstractmethod
@@ -76,7 +77,7 @@ class PageWrite(Write):
         super().__init__(sink, (new or old or KeyPage("")).keys, claims)
         self._old = old
         self._new = new
-        self._saves = saves  # the old contents are not ours
+        self.overwrites = saves
         self._tries = 1
         self._number: int | None = None  # of the old keys' page in the archive
         self._position = 0
@@ -114,11 +115,11 @@ class PageWrite(Write):
         old = self._old
         new = self._new
         archiver = self.sink.archiver
-        if old and new and self._saves and archiver and self._number is None:
+        if old and new and self.overwrites and archiver and self._number is None:
             self._number = archiver.save_page(old, replaced_by=digests_of(new))
         if new and self._claims.follows and not self._position:
-            ours = digests_of(old) if old and not self._saves else [None] * len(new)
-            self._claims.intend(new.keys, digests_of(new), ours)
+            ours = digests_of(old) if old and not self.overwrites else [None] * len(new)
+            self._claims.intend(new.keys, digests_of(new), ours, new.expiries)
 
     def _note(self, batch: range, refused: list[int]) -> Iterator[Effect]:
         self._position, self._unanswered = batch.stop, range(0)
@@ -159,7 +160,7 @@ class PageWrite(Write):
             self._again.popleft()
 
     def _effects(self, keys: Sequence[bytes]) -> list[Effect]:
-        return effects_of(keys, existed=bool(self._old), exists=bool(self._new), foreign=self._saves)
+        return effects_of(keys, existed=bool(self._old), exists=bool(self._new), foreign=self.overwrites)
 
 
 class KeyWrite(Write):
@@ -172,6 +173,7 @@ class KeyWrite(Write):
         self._key = key
         self._source = source
         self._existed = self._is_foreign = exists
+        self.overwrites = exists and bool(source)
         self._unanswered = False
 
     def effects(self) -> list[Effect]:
@@ -237,16 +239,12 @@ class KeyWrite(Write):
             held = sink.reader.whole_key(key)
             if not (held or draft):
                 return False
-            ours = yield from self._own_digest(held)
+            ours = (yield from sink.own_digest(held, self._claims)) if held else None
             self._existed, self._is_foreign = bool(held), bool(held) and ours is None
             if obstacles := self._obstacles(held, draft):
                 yield from obstacles
                 return False
-            saved: list[int] = []
-            if held and draft and self._is_foreign and sink.archiver:
-                saved = yield from sink.archiver.save_replaced(held, draft.digest.value)
-            if draft and self._claims.follows:
-                self._claims.intend([key], [draft.digest.value], [ours])
+            saved = (yield from self._write_ahead(draft, held, ours)) if draft else []
             self._unanswered = True
             is_done = transaction.commit(self._writes(keyspace, draft)) is not None
             self._unanswered = False
@@ -258,17 +256,22 @@ class KeyWrite(Write):
         yield self._left(key, "too-busy", "it keeps changing in the target")
         return False
 
-    def _own_digest(self, held: LiveKey | None) -> Generator[Progress, None, int | None]:
-        """Return the digest of a key that holds what remedis has written."""
-        if not (held and (claimed := self._claims.of(self.keys).get(self._key))):
-            return None
-        digest = yield from self.sink.digest_of(held)
-        return digest if digest in claimed else None
+    def _write_ahead(
+        self, draft: Draft, held: LiveKey | None, ours: int | None
+    ) -> Generator[Progress, None, list[int]]:
+        """Tell the archive and the journal what is to come. Return the numbers of the archive's batches."""
+        expires_at = self._source.expires_at if self._source else 0
+        digest = with_metadata(draft.digest.value, expires_at, draft.groups)
+        saved: list[int] = []
+        if held and self._is_foreign and self.sink.archiver:
+            saved = yield from self.sink.archiver.save_replaced(held, digest)
+        self._claims.intend(self.keys, [digest], [ours], [expires_at], draft.groups)
+        return saved
 
     def _obstacles(self, held: LiveKey | None, draft: Draft | None) -> list[Event]:
         options = self.sink.options
-        if self._is_foreign and not (options.replace and draft):
-            return list(self.sink.conflicts(self.keys))
+        if self._is_foreign and not (draft and self.sink.replaceable(self.keys)):
+            return list(self.sink.conflicts(self.keys, is_removal=not draft))
         if held and self._is_foreign and options.archive and held.is_opaque:
             return [self._left(self._key, "cannot-archive", f"the {held.type} in its place cannot be archived")]
         if held and held.type == "string" and not options.allow_stall and held.length() > LARGEST_GENTLE_FREE:
