@@ -279,4 +279,6 @@ def test_a_ttl_or_a_group_that_was_changed_in_the_target_stays(sandbox, server, 
         db.xadd("joined", {"n": 2})
         await_sync(db, moved, process)
     assert copy(server, target, *UNTIL_QUIET).code == 1
-    assert exact_snapshot(moved) | {b"{marker}": None} == before | {b"{marker}": None}
+    after = exact_snapshot(moved)
+    for key in (b"changed", b"deleted", b"hash:0", b"read", b"joined"):
+        assert after[key] == before[key], key

@@ -260,15 +260,24 @@ class KeyspaceSink:
         else:
             yield from self._plan_against(source, self.reader.whole_key(source.key), claims)
 
+    def _is_present(self, source: WholeKey, held: LiveKey, claims: Claims) -> Generator[Progress, None, bool]:
+        """Return whether the two are equal. A follower then claims the key, as it was when it was found so."""
+        clocks = self._all_ttls if claims.of([held.key]) else self.ttl_check
+        if not claims.follows:
+            return not (yield from compare_keys(source, held, clocks))
+        groups = digest_of_groups(held.stream_state())  # first, since WATCH does not notice what groups do
+        has_changed = held.watch()
+        is_equal = not (yield from compare_keys(source, held, clocks))
+        contents = (yield from self._digest_of_contents(held)) if is_equal else 0
+        if has_changed() or not is_equal:
+            return False
+        claims.intend([held.key], [with_metadata(contents, held.expires_at, groups)], [None], [held.expires_at], groups)
+        return True
+
     def _plan_against(self, source: WholeKey, held: LiveKey | None, claims: Claims) -> Planned:
         key = source.key
         try:
-            clocks = self._all_ttls if claims.of([key]) else self.ttl_check
-            if held and not (yield from compare_keys(source, held, clocks)):
-                if claims.follows:
-                    groups = digest_of_groups(held.stream_state())
-                    digest = with_metadata((yield from self._digest_of_contents(held)), held.expires_at, groups)
-                    claims.intend([key], [digest], [None], [held.expires_at], groups)
+            if held and (yield from self._is_present(source, held, claims)):
                 yield Tally(present_keys=1)
                 return
             if held and not self.replaceable([key]):
