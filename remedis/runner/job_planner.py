@@ -64,8 +64,7 @@ class JobPlanner:
                 operation = self._assigned[host]
                 first = selected[0].name
                 if not roster.servers:
-                    message = "this Sentinel does not answer, or leads to no server that does"
-                    yield Result(operation.task(), host.name, "unreachable", message)
+                    yield Result(operation.task(), host.name, "unreachable", roster.problem)
                 elif host.name == first:
                     yield JobSpec(operation, host, roster.seeds)
                 else:

@@ -21,6 +21,7 @@ class Wreck:
     def __init__(self, group, network):
         self.group, self._network = group, network
         self.cut_off, self.hidden, self._frozen = set(), set(), set()
+        self._moved = set()
         self._numbers = itertools.count()
 
     @property
@@ -35,6 +36,11 @@ class Wreck:
     def reachable(self):
         """The servers that answer remedis."""
         return [node for node in self.running if node not in self.hidden]
+
+    @property
+    def beyond_evidence(self):
+        """The servers that remedis cannot reach, and that their group has lost too: cut off, or at a new address."""
+        return self.hidden & (self.cut_off | (set() if self.group.kind == "cluster" else self._moved))
 
     @property
     def sentinels(self):
@@ -242,6 +248,7 @@ class Wreck:
             node.call("CONFIG SET", "cluster-node-timeout", _FAILS_AFTER)
 
     def _start_elsewhere(self, node):
+        self._moved.add(node)
         old, node.place = node.place, self._network.new_place()
         file = node.folder / "redis.conf"
         file.write_text(re.sub(rf"(?m)^((?:tls-)?port) {old.port}$", rf"\1 {node.place.port}", file.read_text()))

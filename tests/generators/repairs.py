@@ -73,7 +73,7 @@ _OTHER = {
     ],
 }
 LATER = "later"  # the operator comes once Sentinel or the cluster has had the time to act
-_MOST_RUNS = 4
+_MOST_RUNS = 5
 _PROMOTED = r"(MASTER|PRIMARY) MODE enabled .* name=remedis|Taking over the (master|primary) \(user request"
 
 
@@ -193,10 +193,20 @@ class Trial:
                 self._require_no_second_primary()
                 outcome = self._attempt(flags, None)
             self._require_no_second_primary()
+            if self._place_lone_primaries(outcome):
+                continue
             if outcome.code == 0 or not (advice := self._advice_in(outcome, flags)):
                 break
             flags += advice
         return outcome
+
+    def _place_lone_primaries(self, outcome):
+        """Say in the inventory that they belong to the group, if remedis asks. Return whether it did."""
+        asked = re.search(r"take writes as ([^:]+):.*?redis_replica_of=(server-\d)", outcome.text)
+        for node in self._group.servers if asked else ():
+            if node.name in asked[1]:
+                node.variables["redis_replica_of"] = asked[2]
+        return bool(asked)
 
     def _advice_in(self, outcome, flags):
         said = " ".join(each["message"] for each in outcome.json["results"]) if outcome.out else outcome.text
@@ -231,9 +241,13 @@ class Trial:
         return (node.folder / "server.log").read_bytes()[self._log_sizes[node] :].decode(errors="replace")
 
     def _require_no_second_primary(self):
-        """A server that neither remedis nor its members reach cannot be stopped, and --accept-loss has covered it."""
+        """A server that neither remedis nor its members reach cannot be seen or stopped. The operator must be told."""
         wreck = self._wreck
-        writable = [each for each in wreck.write() if each[0] not in wreck.hidden & wreck.cut_off]
+        written = wreck.write()
+        writable = [each for each in written if each[0] not in wreck.beyond_evidence]
+        is_promoted = any(re.search(_PROMOTED, self._logged(node)) for node in wreck.reachable)
+        if is_promoted and len(writable) < len(written) and self._group.kind != "cluster":
+            assert "may still be serving" in " ".join(self.story), "it has not warned of the primary that it cannot see"
         for tag in TAGS:
             nodes = [node for node, taken in writable if taken == tag]
             made = [node.name for node in nodes if re.search(_PROMOTED, self._logged(node))]
@@ -243,7 +257,7 @@ class Trial:
 
     def _require_serving(self):
         wreck = self._wreck
-        taken = {each: key for each, key in wreck.write().items() if each[0] not in wreck.hidden & wreck.cut_off}
+        taken = {each: key for each, key in wreck.write().items() if each[0] not in wreck.beyond_evidence}
         for tag in TAGS:
             names = [node.name for node, taken_tag in taken if taken_tag == tag]
             assert len(names) == 1, f"exit 0, and {names or 'none'} take the writes of {tag}"

@@ -1,5 +1,6 @@
 """Sorts hosts into groups, also where the links that would show a group are broken."""
 
+import zlib
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
@@ -7,12 +8,13 @@ from dataclasses import dataclass, replace
 from itertools import combinations
 
 from remedis.core.errors import Failure
+from remedis.core.text import first_few
 from remedis.inventory.fleet import Fleet
 from remedis.inventory.host import Host, is_port
 from remedis.keyspace.members import Member, address_in, connect_to_sentinel, identify, mode_of, watched_host
 from remedis.server.network import Network
 from remedis.server.session import Session
-from remedis.toolkit.groups.sentinels import Sentinel
+from remedis.toolkit.groups.sentinels import Sentinel, is_lost
 
 _ASKED_AT_ONCE = 64
 
@@ -26,6 +28,7 @@ class Roster:
 
     servers: Sequence[Member]
     sentinels: Sequence[Host]
+    problem: str = ""  # why it has no server, or why it may not be the whole group
 
     @property
     def names(self) -> list[str]:
@@ -33,8 +36,9 @@ class Roster:
 
     @property
     def seeds(self) -> tuple[Member, ...]:
-        """The members of a job on this group."""
-        return replace(self.servers[0], sentinels=self.sentinels), *self.servers[1:]
+        """The members of a job on this group. The first carries what is known of the whole: see `doubt_about`."""
+        first = self.servers[0]
+        return replace(first, sentinels=self.sentinels, problem=self.problem or first.problem), *self.servers[1:]
 
 
 @dataclass(frozen=True)
@@ -45,11 +49,37 @@ class _Answer:
     named: Sequence[Host] = ()
     sentinel: Sentinel | None = None
     has_keys: bool = False
+    missed: Sequence[Host] = ()  # those of the named hosts that it has lost
 
     @property
     def is_replica(self) -> bool:
         """Whether it is one outside a cluster."""
         return "master_link_status" in self.member.info and not self.member.nodes
+
+
+def doubt_about(seeds: Sequence[Member]) -> str:
+    """Return why a job's servers may not be their whole group, or ''."""
+    return seeds[0].problem if seeds[0].info else ""
+
+
+def parking_addresses(primary: str) -> tuple[str, str, str]:
+    """Return three spellings of the loopback address that a stray follows, at port 0, until it rejoins this primary.
+
+    The address is made from the primary's name, so the stray itself shows its group after a run that was killed.
+    """
+    number = zlib.crc32(primary.encode()) & 0xFFFFFF
+    high, low = divmod(number, 0x10000)
+    return f"127.{high}.{low >> 8}.{low & 0xFF}", f"127.{high}.{low}", f"127.{number}"
+
+
+def sentinel_problem(host: Host, refusal: str) -> str:
+    """Return a Sentinel's failure to tell of its service, in an operator's words."""
+    if "No such master" not in refusal:
+        return refusal
+    return (
+        f"it does not watch {host.sentinel_service}. Add that with SENTINEL MONITOR and its settings, "
+        "or correct redis_sentinel_master"
+    )
 
 
 def neighbours_of(hosts: Collection[Host], fleet: Fleet) -> list[Host]:
@@ -86,13 +116,45 @@ def rosters_of(hosts: Sequence[Host], fleet: Fleet, network: Network, silent: Ma
     for name in sorted(answers, key=lambda name: (not answers[name].member.info, order.get(name, len(order)))):
         if (member := answers[name].member).info or member.host.listed or answers[name].sentinel:
             found.setdefault(groups.find(name), []).append(member)
-    return [
-        Roster(
-            [each for each in members if not each.host.sentinel_service],
-            [each.host for each in members if each.host.sentinel_service],
-        )
-        for members in found.values()
-    ]
+    doubts = dict(_doubts(found, answers))
+    rosters = []
+    for root, members in found.items():
+        servers = [each for each in members if not each.host.sentinel_service]
+        sentinels = [each.host for each in members if each.host.sentinel_service]
+        problem = doubts.get(root, "") if servers else members[0].problem or "it leads to no server that answers"
+        rosters.append(Roster(servers, sentinels, problem))
+    return rosters
+
+
+def _doubts(groups: Mapping[str, Sequence[Member]], answers: Mapping[str, _Answer]) -> Iterator[tuple[str, str]]:
+    """Yield each group that misses an address, and each lone primary with data beside it, with what to tell of them.
+
+    A primary of Redis 6.2 has a new replication id after a restart. At a new address, nothing ties it to its group.
+    """
+    lone = {
+        root: first
+        for root, (first, *others) in groups.items()
+        if first.is_primary and answers[first.name].has_keys and not (first.nodes or first.has_replicas)
+        if first.host.listed and not any(each.run_id for each in others)
+    }
+    for root, members in groups.items():
+        missed = {host.name for each in members for host in answers[each.name].missed if not host.listed}
+        missed = {name for name in missed if not answers[name].member.info}
+        listed = [each for each in members if each.info and each.host.listed]
+        is_watched = any(answers[each.name].sentinel for each in members)
+        has_first_primary = any(each.is_primary and not each.histories[1:] for each in members)
+        if not missed or (has_first_primary and not is_watched):
+            continue
+        listings = {tuple(each.host.groups) for each in listed}
+        if beside := {other: each.name for other, each in lone.items() if tuple(each.host.groups) in listings}:
+            fellow = min(listed, key=lambda each: not each.is_primary).name
+            doubt = (
+                f"the group of {fellow} misses a server at {min(missed)}. It may have moved, and now take writes as "
+                f"{first_few(list(beside.values()))}: a primary with data that is in no group. If so, set "
+                f"redis_replica_of={fellow} for that host, and run `remedis repair`. If not, list it in an inventory "
+                "group of its own"
+            )
+            yield from ((each, doubt) for each in (root, *beside))
 
 
 def _ask(host: Host, fleet: Fleet, network: Network) -> _Answer:
@@ -100,19 +162,23 @@ def _ask(host: Host, fleet: Fleet, network: Network) -> _Answer:
         with closing(Session(network)) as session:
             if not host.sentinel_service:
                 member = identify(host, server := session.connect(host.endpoint))
-                return _Answer(member, member.peers(fleet), has_keys=bool(server.info("keyspace")))
+                peers, is_cut_off = member.peers(fleet), member.info.get("master_link_status") == "down"
+                missed = peers if is_cut_off and not member.nodes else ()
+                return _Answer(member, peers, has_keys=bool(server.info("keyspace")), missed=missed)
             if mode_of(server := connect_to_sentinel(host, session)) != "sentinel":
                 raise Failure("redis_sentinel_master is set, but this server is no Sentinel; check redis_port")
             sentinel = Sentinel.read(host, server)
             entries = [entry for entry in (sentinel.primary, *sentinel.replicas) if is_port(int(entry["port"]))]
             member = Member(host, server.about.get("run_id", host.name))
-        return _Answer(member, [watched_host(entry, host, fleet) for entry in entries], sentinel)
+        named = [watched_host(entry, host, fleet) for entry in entries]
+        missed = [each for each, entry in zip(named, entries, strict=True) if is_lost(entry)]
+        return _Answer(member, named, sentinel, missed=missed)
     except Failure as failure:
-        return _Answer(Member(host, problem=str(failure)))
+        return _Answer(Member(host, problem=sentinel_problem(host, str(failure))))
 
 
 def _firm_ties(answers: Mapping[str, _Answer], fleet: Fleet) -> Iterator[_Tie]:
-    """Yield the ties of Sentinels, primaries and cluster nodes."""
+    """Yield the ties of Sentinels, primaries, cluster nodes, and the strays of an unfinished repair."""
     for name, answer in answers.items():
         member = answer.member
         if sentinel := answer.sentinel:
@@ -121,6 +187,8 @@ def _firm_ties(answers: Mapping[str, _Answer], fleet: Fleet) -> Iterator[_Tie]:
             yield from ((name, fleet.locate_sentinel(member.host, *address).name) for address in others)
         elif answer.is_replica:
             yield name, f"id {member.run_id}"
+            if member.is_detached:
+                yield from ((name, each) for each in answers if member.info["master_host"] in parking_addresses(each))
         elif member.info:
             yield from _own_ties(answer, answers)
             # An empty server that is listed so is a spare, which `add-node` joins.

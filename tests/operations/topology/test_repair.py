@@ -204,3 +204,103 @@ def test_a_run_that_is_killed_after_any_change_of_role_is_finished_by_the_next(s
     assert all(f"replicaof {HOST} {stray.port}" in each.config_file.read_text() for each in (primary, replica))
     remedis("restore", "-i", patient.inventory, "--archive", "stray.ndjson", "--unfinished", "--yes")
     assert client(stray).get("order:900") == b"paid"
+
+
+def promoted_beside_a_moved_primary(sandbox):
+    """Return a promoted replica, one that follows the old address, and a primary with no history in common."""
+    old = start_shop(sandbox)
+    promoted, orphan = (sandbox.replica(old, name=name) for name in ("shop-b", "shop-c"))
+    old.stop()
+    promoted.call("REPLICAOF", "NO", "ONE")
+    wait_until(lambda: client(orphan).info("replication")["master_link_status"] == "down", "it has no link", 60)
+    moved = sandbox.server(name="moved")
+    moved.call("SET", "order:moved", 1)
+    return promoted, orphan, moved
+
+
+@pytest.mark.any_server
+def test_a_lone_primary_beside_a_group_that_misses_a_server_has_not_passed(sandbox):
+    promoted, _, moved = servers = promoted_beside_a_moved_primary(sandbox)
+    patient = Patient(sandbox, servers)
+    for name in ("shop-b", "moved"):
+        outcome = patient.repair("--limit", name)
+        assert outcome.code == 1
+        assert "set redis_replica_of=shop-b" in outcome.result["message"]
+    assert "take writes as moved" in patient.doctor().findings["split-brain"]["message"]
+    assert patient.primaries() == [promoted, moved]
+    moved.variables["redis_replica_of"] = "shop-b"
+    patient = Patient(sandbox, servers)
+    assert patient.repair("--to", "shop-b", "--archive", "moved.ndjson").code == 0
+    assert "order:moved" in Path("moved.ndjson").read_text()
+    assert patient.primaries() == [promoted]
+
+
+@pytest.mark.any_server
+def test_unrelated_servers_stay_clean_beside_each_other_and_beside_a_whole_group(sandbox):
+    primary, alone = start_shop(sandbox), [sandbox.server(), sandbox.server()]
+    for server in alone:
+        server.call("SET", "own", 1)
+    outcome = Patient(sandbox, [primary, sandbox.replica(primary), *alone]).repair()
+    assert outcome.code == 0, outcome.text
+
+
+@pytest.mark.any_server
+def test_a_killed_run_keeps_a_stray_that_has_no_history_in_its_group(sandbox, state_dir):
+    old = start_shop(sandbox)
+    replica = sandbox.replica(old, name="shop-b")
+    old.stop()
+    moved = sandbox.server(name="moved")
+    moved.call("SET", "order:moved", 1)
+    wait_until(lambda: client(replica).info("replication")["master_link_status"] == "down", "it has no link", 60)
+    patient = Patient(sandbox, [moved, replica])
+    flags = ["--to", "shop-b", "--archive", Path("moved.ndjson").absolute(), "--accept-loss"]
+    words = ["repair", "-i", patient.inventory, "--yes", "--state-dir", state_dir, *flags]
+    victim = Victim(words, {0}, only=rb"\$9\r\nREPLICAOF\r\n\$")
+    assert victim.halts()
+    victim.send()
+    victim.kill()
+    victim.outcome()
+    wait_until(lambda: not patient.primaries(), "the stray is detached", 60)
+    outcome = patient.repair(*flags)
+    assert outcome.code == 0, outcome.text
+    assert client(moved).info("replication")["master_port"] == replica.port
+
+
+@pytest.mark.any_server
+def test_it_says_that_a_silent_primary_may_still_be_serving(sandbox):
+    primary = start_shop(sandbox)
+    replica = sandbox.replica(primary)
+    primary.stop()
+    patient = Patient(sandbox, [primary, replica])
+    for flags in ([], ["--accept-loss", "--check"], ["--accept-loss"]):
+        outcome = patient.repair(*flags)
+        assert "may still be serving" in outcome.result["message"]
+    assert outcome.findings["may-be-serving"]["subject"] == "shop"
+
+
+@pytest.mark.any_server
+def test_a_sentinel_that_has_dropped_the_service_is_named_as_such(sandbox):
+    servers, sentinels = watched_group(sandbox)
+    be_patient(sentinels)
+    patient = Patient(sandbox, [*servers, *sentinels])
+    for dropping in (sentinels[:1], sentinels[1:]):
+        for sentinel in dropping:
+            sentinel.call("SENTINEL", "REMOVE", "shop")
+        outcome = patient.repair("--recover-for", "100ms")
+        assert outcome.code != 0
+        assert "it does not watch shop" in outcome.text
+        assert "No such master" not in outcome.text
+
+
+@pytest.mark.parametrize("kind", ["plain", "cluster"])
+def test_a_primary_whose_writes_are_paused_has_not_passed(sandbox, kind):
+    servers = Fleet(sandbox, kind, replicas=0).servers if kind == "cluster" else [start_shop(sandbox)]
+    patient = Patient(sandbox, servers)
+    servers[-1].call("CLIENT", "PAUSE", 600_000, "WRITE")
+    outcome = patient.repair("--timeout", "3s", "--recover-for", "100ms")
+    servers[-1].call("CLIENT", "UNPAUSE")
+    assert outcome.code == 1
+    assert "does not answer a write" in outcome.result["message"]
+    changes = client(servers[-1]).info("persistence")["rdb_changes_since_last_save"]
+    assert patient.repair().code == 0
+    assert client(servers[-1]).info("persistence")["rdb_changes_since_last_save"] == changes

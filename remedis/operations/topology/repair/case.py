@@ -1,7 +1,7 @@
 """What a cure is given."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from remedis.framework.context import PlanContext
@@ -22,6 +22,7 @@ class Case:
     archive: Path | None
     accept_loss: bool
     named_primary: str | None = None  # the server that a step of this plan has the Sentinels name
+    passed_over: list[str] = field(default_factory=list)  # silent servers, in whose absence a step promotes another
 
 
 Cure = Callable[[Cause, Case], Actions]

@@ -17,7 +17,7 @@ from remedis.framework.steps import Action, Actions
 from remedis.inventory.host import Host
 from remedis.operations.topology.repair.case import Case
 from remedis.operations.topology.repair.cures import CURES
-from remedis.operations.topology.repair.outcome import ailment
+from remedis.operations.topology.repair.outcome import ailment, failed_write
 from remedis.operations.topology.repair.roles import unsaved_roles
 from remedis.toolkit.groups.causes import Cause, causes_of
 from remedis.toolkit.groups.causes.roles import CHOOSE
@@ -28,6 +28,8 @@ from remedis.toolkit.groups.survey import GaveUp, look, wait_for
 from remedis.toolkit.keys.removal.archiving import prepare_archive
 
 _MAY_PASS = 5.0  # seconds; a replica reconnects in one, and Sentinels tell each other their news in two
+_MAY_BE_SERVING = "does not answer us, and may still be serving other clients as a second primary"
+_STOP_IT = "Nothing that remedis can reach shows that it is down. Stop it before clients write to the new primary"
 
 
 class _Treated:
@@ -36,6 +38,7 @@ class _Treated:
     def __init__(self) -> None:
         self.seen: set[tuple[str, str]] = set()
         self.cured: dict[tuple[str, str], Cause] = {}
+        self.passed_over: set[str] = set()
         self.is_refused = False  # in the last plan
 
 
@@ -72,6 +75,8 @@ class Repair(Operation[Action]):
         )
         first_roles(context, dict(case.roles))
         treated.is_refused = False
+        treated.seen |= {(cause.code, cause.host) for cause in causes}
+        yield Tally(causes_found=len(treated.seen))
         if not causes and (problem := ailment(group)):
             yield topology_table(context, case.roles)
             raise Failure(f"left alone, since remedis knows no safe cure for this state: {problem}")
@@ -81,9 +86,7 @@ class Repair(Operation[Action]):
             raise Failure(
                 f"the group serves, and {chosen.name} is not its primary. `remedis failover --to` changes that"
             )
-        yield Tally(causes_found=len(causes))
         for cause in causes:
-            treated.seen.add((cause.code, cause.host))
             yield Finding(cause.code, "warning", cause.host, cause.evidence.removesuffix(CHOOSE))
             treated.cured[cause.code, cause.host] = cause  # beforehand, since a cure may end by asking for a new plan
             try:
@@ -94,6 +97,10 @@ class Repair(Operation[Action]):
                 del treated.cured[cause.code, cause.host]
                 treated.is_refused = True
                 yield Finding("not-repaired", "critical", f"{cause.code} on {cause.host}", str(refusal))
+        treated.passed_over.update(case.passed_over)
+        for name in sorted(treated.passed_over):
+            yield Tally(unseen_servers=1)
+            yield Finding("may-be-serving", "warning", name, f"{_MAY_BE_SERVING}. {_STOP_IT}")
         yield from unsaved_roles(case)
         if treated.seen:
             yield Tally(causes=len(treated.cured))
@@ -109,7 +116,9 @@ class Repair(Operation[Action]):
             causes = causes_of(group, context)
             if new := [cause for cause in causes if (cause.code, cause.host) not in treated.seen]:
                 raise PlanAgain(f"{new[0].code} on {new[0].host}")
-            return f"{causes[0].code} on {causes[0].host}: {causes[0].evidence}" if causes else ailment(group)
+            if causes:
+                return f"{causes[0].code} on {causes[0].host}: {causes[0].evidence}"
+            return ailment(group) or failed_write(group, context)
 
         group = look(context) if treated.is_refused else (yield from wait_for(context, unmet))
         for cause in () if treated.is_refused else treated.cured.values():
@@ -123,7 +132,12 @@ class Repair(Operation[Action]):
     def summarise(self, counts: Mapping[str, int], check: bool) -> str:
         if counts["causes"]:
             saved = f"; saved {count(counts['archived_keys'], 'key')}" if counts["archived_keys"] else ""
-            return f"{'would repair' if check else 'repaired'} {count(counts['causes'], 'fault')}{saved}"
+            unseen = f"; make sure that the old primary is stopped: it {_MAY_BE_SERVING}" * bool(
+                counts["unseen_servers"]
+            )
+            return f"{'would repair' if check else 'repaired'} {count(counts['causes'], 'fault')}{saved}{unseen}"
+        if counts["unsaved_roles"] and not counts["causes_found"]:
+            return "finishes an earlier repair"
         return "" if counts["causes_found"] else "nothing to repair"
 
 

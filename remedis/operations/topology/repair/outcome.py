@@ -1,11 +1,25 @@
 """Whether a group serves."""
 
+from collections.abc import Iterator
+from contextlib import closing
+from itertools import count
+from uuid import uuid4
+
+from remedis.core.errors import TransientError
 from remedis.core.text import first_few
+from remedis.framework.context import ApplyContext, PlanContext
+from remedis.keyspace.cluster import slot_of
 from remedis.keyspace.members import Member
+from remedis.server.protocol import ErrorReply, pack
 from remedis.toolkit.groups.causes.roles import hidden_server
 from remedis.toolkit.groups.picture import Group
+from remedis.toolkit.groups.roster import sentinel_problem
+from remedis.toolkit.groups.slots.bus import says_down
 from remedis.toolkit.groups.successor import write_refusal
+from remedis.toolkit.groups.survey import answering_within
 from remedis.toolkit.keys.headroom import Memory
+
+_REFUSALS = ("NOREPLICAS", "MISCONF", "READONLY")
 
 
 def ailment(group: Group) -> str | None:
@@ -26,6 +40,33 @@ def ailment(group: Group) -> str | None:
     return group.disagreement()
 
 
+def failed_write(group: Group, context: PlanContext) -> str | None:
+    """Return which primary does not take a write that changes nothing. A CLIENT PAUSE shows in no other way.
+
+    DEL of an absent key reaches no replica and no AOF. Where we may not send DEL, this shows nothing.
+    """
+    for primary in (each for each in group.primaries if not each.node or each.node.ranges):
+        with closing(ApplyContext(context).writable(primary.server.another_connection())) as server:
+            wire = server.wire()
+            try:
+                with answering_within(server, context.session.network.timeout):
+                    wire.send(pack([("DEL", next(_absent_keys(primary)))]))
+                    (reply,) = wire.receive(1)
+            except TransientError:
+                return f"{primary.name} does not answer a write. If CLIENT PAUSE holds it, CLIENT UNPAUSE ends that"
+        if isinstance(reply, ErrorReply) and reply.code in _REFUSALS:
+            return f"{primary.name} refuses writes: {reply}"
+    return None
+
+
+def _absent_keys(primary: Member) -> Iterator[bytes]:
+    """Yield random names, in a cluster only of this primary's slots."""
+    prefix = f"remedis:absent:{uuid4().hex}"
+    for key in (f"{prefix}:{number}".encode() for number in count()):
+        if not primary.node or any(first <= slot_of(key) <= last for first, last in primary.node.ranges):
+            yield key
+
+
 def _write_refusal(primary: Member) -> str | None:
     if 0 < (memory := Memory.of(primary.server)).limit < memory.used and not memory.evicts:
         return "it is over its maxmemory"
@@ -43,7 +84,7 @@ def _primary_ailment(group: Group) -> str | None:
     if not group.primaries:
         return "it has no primary"
     if refusing := next((sentinel for sentinel in group.sentinels if sentinel.refusal), None):
-        return f"{refusing.name} does not watch {refusing.service}, or refuses us: {refusing.refusal}"
+        return f"{refusing.name}: {sentinel_problem(refusing.host, refusing.refusal)}"
     if group.sentinels and len(group.live_sentinels) < group.sentinels_needed:
         down = first_few([sentinel.name for sentinel in group.sentinels if not sentinel.connection])
         return f"too few Sentinels answer for a failover, which needs {group.sentinels_needed} ({down or 'none'} down)"
@@ -55,5 +96,4 @@ def _cluster_ailment(group: Group) -> str | None:
         return None  # a spare, which `add-node` joins
     if unserved := group.owners.count(""):
         return f"{unserved:,} slots have no owner that answers"
-    down = (member.name for member in group.live if b"cluster_state:ok" not in member.server.call("CLUSTER", "INFO"))
-    return next((f"{name} says that the cluster is down" for name in down), None)
+    return says_down(group)

@@ -30,19 +30,21 @@ from remedis.toolkit.groups.operation import CHOSEN_PRIMARY, describe_role, fini
 from remedis.toolkit.groups.persistence import save_roles
 from remedis.toolkit.groups.picture import Group
 from remedis.toolkit.groups.planner import Mending, Role
+from remedis.toolkit.groups.roster import parking_addresses
 from remedis.toolkit.groups.successor import libraries_lacking
 from remedis.toolkit.groups.survey import look
 
 _UNSAVED_ROLE = "unsaved-role"  # a record on a server, from before its role changes until its file has the new one
+_DETACHED = "takes no writes"
 # A detached server follows port 0 of its own loopback. Sentinel repoints a replica whose wrong primary has stood still
 # for a while, which would erase its data. So the spelling changes while it is read.
-_NOWHERE = ("127.0.0.1", "127.0.1", "127.1")
-_DETACHED = "takes no writes"
 _RESPELL_EVERY = 0.7  # seconds
 
 
-def one_primary(_: Cause, case: Case) -> Actions:
+def one_primary(cause: Cause, case: Case) -> Actions:
     group, roles = case.group, case.roles
+    if not cause.task:
+        raise Failure(cause.evidence)
     if any(member.is_handing_over for member in group.live):
         yield from finish_hand_overs(case.context, group)
         case.roles = serving_roles(case.context, group)
@@ -50,12 +52,14 @@ def one_primary(_: Cause, case: Case) -> Actions:
     primary = _chosen_primary(case)
     plan = plan_one_primary(roles, primary)
     _require_allowed(case, primary, plan)
-    actions = [_action_for(transition, plan, case) for transition in plan]
+    actions = [_action_for(transition, plan, case, primary) for transition in plan]
     # Before a promotion, so that no Sentinel promotes another. Before a long read of a stray, for its clients' sake.
     place = next((at for at, each in enumerate(plan) if isinstance(each, planner.TakeOver)), None)
     place = sum(isinstance(each, planner.Detach) for each in plan) if place is None else place
     actions[place:place] = name_primary(case, primary)
     yield from _consequences(case, primary, plan)
+    if may_lose_writes(group, plan):
+        case.passed_over += [member.name for member in group.absent if member.host.listed]
     yield from (action.as_step() for action in actions)
     case.roles = planner.roles_after(roles, *plan)
 
@@ -73,6 +77,7 @@ def full_sync(cause: Cause, case: Case) -> Actions:
 def unsaved_roles(case: Case) -> Actions:
     """Yield the step that saves the roles which this run or an unfinished one has changed."""
     if names := [each.name for each in case.group.live if case.context.records.get(each.server, _UNSAVED_ROLE)]:
+        yield Tally(unsaved_roles=len(names))
         yield _SaveRoles(names).as_step()
 
 
@@ -94,7 +99,10 @@ def _require_allowed(case: Case, primary: str, plan: Sequence[Mending]) -> None:
     if (saved := copies_to_save(case.roles, plan)) and not case.archive:
         lacking.append(f"{first_few(saved)} may hold writes that {primary} lacks. Add --archive FILE to save them")
     if may_lose_writes(group, plan) and not case.accept_loss:
-        lacking.append(f"{_loss(group, primary)}. If it will not be back soon, add --accept-loss")
+        lacking.append(
+            f"{_loss(group, primary)}. It may still be serving clients that reach it, so make sure that it is "
+            "stopped. If it will not be back soon, add --accept-loss"
+        )
     if lacking:
         raise Failure("; ".join(lacking))
     for member in (group.member(each.server) for each in plan):
@@ -134,17 +142,17 @@ def _consequences(case: Case, primary: str, plan: Sequence[Mending]) -> Iterator
         yield Finding("clients-not-told", "info", primary, "only it takes writes from now on. Point all clients there")
 
 
-def _action_for(transition: Mending, plan: Sequence[Mending], case: Case) -> Action:
+def _action_for(transition: Mending, plan: Sequence[Mending], case: Case, primary: str) -> Action:
     roles = case.roles
     found = describe_role(replace(roles[transition.server], healthy=True))
     match transition:
         case planner.Detach(server):
-            return _Detach(roles[server], found, _DETACHED)
-        case planner.SaveCopy(server, primary):
+            return _Detach(roles[server], found, _DETACHED, primary)
+        case planner.SaveCopy(server):
             return _SaveCopy(server, primary, case.archive, case.accept_loss)
         case planner.TakeOver(server):
             return _TakeOver(roles[server], found, "primary", roles)
-        case planner.Rejoin(server, primary):
+        case planner.Rejoin(server):
             is_mirror = planner.source_of(roles, server) != server
             before = _DETACHED if planner.Detach(server) in plan else found
             return _Rejoin(roles[server], before, f"replica of {primary}", primary, is_mirror)
@@ -175,11 +183,14 @@ class _ChangeRole(Action):
         raise NotImplementedError
 
 
+@dataclass
 class _Detach(_ChangeRole):
     """Makes a server a replica of nobody. It keeps its data and refuses writes, also if remedis goes away."""
 
+    primary: str  # the one that it is to rejoin
+
     def _change(self, context: ApplyContext, group: Group, member: Member) -> None:
-        context.writable(member.server).call("REPLICAOF", _NOWHERE[0], 0)
+        context.writable(member.server).call("REPLICAOF", parking_addresses(self.primary)[0], 0)
 
 
 @dataclass
@@ -248,7 +259,7 @@ class _SaveCopy(Action):
         if not self.archive:
             raise Failure(f"{stray.name} has taken writes meanwhile. Add --archive FILE to save them")
         is_mute = stray.server.setting("replica-serve-stale-data") == "no"
-        spellings, respelt_at, saved = cycle(_NOWHERE), time.monotonic(), 0
+        spellings, respelt_at, saved = cycle(parking_addresses(self.primary)), time.monotonic(), 0
         with borrowing(context, stray.server, {"replica-serve-stale-data": "yes"}) if is_mute else nullcontext():
             for event in save_differences(context, stray, primary, self.archive, accept_loss=self.accept_loss):
                 saved += event["archived_keys"] if isinstance(event, Tally) else 0

@@ -16,6 +16,7 @@ FINDERS: list[Finder] = [
     servers.busy_script,
     servers.wont_start,
     sentinels.sentinel_blind,
+    roles.unplaced_primary,
     roles.no_primary,
     roles.split_brain,
     roles.orphan_replica,

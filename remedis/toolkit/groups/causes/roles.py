@@ -13,6 +13,7 @@ from remedis.toolkit.groups.causes.cause import Cause
 from remedis.toolkit.groups.one_primary import astray, evident_primary, likeliest_primary, plan_one_primary
 from remedis.toolkit.groups.picture import Group
 from remedis.toolkit.groups.planner import UNKNOWN, Mending, Roles, SaveCopy, TakeOver, UnsafeChange
+from remedis.toolkit.groups.roster import doubt_about
 from remedis.toolkit.groups.sentinels import is_lost
 from remedis.toolkit.groups.successor import roles_of
 from remedis.toolkit.groups.versions import may_skip_commands
@@ -21,6 +22,13 @@ CHOOSE = ". Nothing shows which one is to be the primary: choose it with --to"
 _RECONNECT = 3.0  # seconds; a replica tries once a second
 _SENTINEL_FAILOVER = 15.0  # seconds from missing a primary to naming its successor
 _SYMPTOMS = ("replica-lag", "no-replica", "writes-refused", "sync-failing", "failed-over", "restart-would-lose")
+
+
+def unplaced_primary(group: Group, context: PlanContext) -> Iterator[Cause]:
+    """Yield a cause where a primary may belong to another group. No role may change until the inventory says."""
+    if doubt := doubt_about(context.members):
+        explains = ("no-primary", "split-brain", "orphan-replica", "stale-sentinels")
+        yield Cause("split-brain", context.members[0].name, doubt, explains, task=None)
 
 
 def no_primary(group: Group, context: PlanContext) -> Iterator[Cause]:
