@@ -304,3 +304,17 @@ def test_a_primary_whose_writes_are_paused_has_not_passed(sandbox, kind):
     changes = client(servers[-1]).info("persistence")["rdb_changes_since_last_save"]
     assert patient.repair().code == 0
     assert client(servers[-1]).info("persistence")["rdb_changes_since_last_save"] == changes
+
+
+@pytest.mark.any_server
+def test_each_of_two_strays_can_give_its_own_value_of_a_key_back(sandbox):
+    primary, *strays = servers = INCIDENTS["split-brain"](sandbox)
+    strays[0].call("REPLICAOF", "NO", "ONE")
+    for stray in strays:
+        stray.call("SET", "order:1", stray.name)
+    patient = Patient(sandbox, servers)
+    assert patient.repair("--to", "shop", "--archive", "strays.ndjson").code == 0
+    for stray in strays:
+        source = ["--archive", "strays.ndjson", "--source", stray.name]
+        remedis("restore", "-i", patient.inventory, *source, "--replace", "--yes")
+        assert client(primary).get("order:1") == stray.name.encode()
