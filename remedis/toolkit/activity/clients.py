@@ -56,7 +56,7 @@ class Client(NamedTuple):
 
     @property
     def is_remedis(self) -> bool:
-        return self.name == CLIENT_NAME or self.name.startswith(f"{CLIENT_NAME}:")
+        return self.name.partition(":")[0] == CLIENT_NAME
 
     @property
     def is_part_of_the_fleet(self) -> bool:

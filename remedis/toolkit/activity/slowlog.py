@@ -78,7 +78,7 @@ class SlowlogEntry:
 
     @property
     def ours(self) -> bool:
-        return self.client_name == CLIENT_NAME
+        return self.client_name.partition(":")[0] == CLIENT_NAME
 
     @property
     def is_from_script(self) -> bool:
