@@ -30,6 +30,10 @@ class Unreachable(TransientError):
     """Nothing answers at the address."""
 
 
+class TurnedAway(Unreachable):
+    """A server has said why it takes no connection of ours, as at maxclients. It is alive."""
+
+
 class CommandError(Failure):
     """The server answered a command with an error."""
 

@@ -39,6 +39,7 @@ class Member:
     ports: frozenset[int] = frozenset()  # those that it listens on or announces, where they were asked for
     hearsay: Node | None = None  # another node's line for it
     problem: str = ""
+    refuses_us: bool = False  # it has answered with an error, and so is alive
     _databases: dict[int, ReadOnlyServer] = field(default_factory=dict, repr=False)
 
     @property

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 from remedis.core.errors import CommandError, Failure, Unreachable
 from remedis.server.endpoint import Endpoint
 from remedis.server.info import parse_info
-from remedis.server.protocol import pack
+from remedis.server.protocol import ErrorReply, pack
 
 if TYPE_CHECKING:
     from remedis.server.ssh import SshPool
@@ -86,7 +86,8 @@ class Network:
             with closing(self.open(endpoint)) as wire:
                 for command in (("PING",), ("ECHO", "remedis")):
                     wire.send(pack([command]))
-                    wire.receive(1)
+                    if isinstance(wire.receive(1)[0], ErrorReply):
+                        return
                     answered += 1
         except Failure:
             if answered and wire.was_hung_up_on:

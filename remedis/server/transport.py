@@ -29,6 +29,7 @@ class BulkParser:
 
     def __init__(self, socket_read_size: int) -> None:
         self.errors = 0  # counted as they are parsed, so that clean replies need no second look
+        self.last_words = ""  # a server that turns us away sends one error, and then hangs up
         self._buffer = bytearray(socket_read_size)
         self._reader = hiredis.Reader(replyError=self._error_reply, notEnoughData=_NOT_YET)
 
@@ -55,8 +56,9 @@ class BulkParser:
         parse = self._reader.gets
         for _ in range(count):
             while (reply := parse()) is _NOT_YET:
+                is_lone_error = len(replies) == 1 and isinstance(replies[0], ErrorReply)
+                self.last_words = str(replies[0])[:200] if is_lone_error else ""
                 if not (size := self.socket.recv_into(self._buffer)):
-                    # A server that turns us away says why, and then hangs up.
                     said = [str(reply) for reply in replies if isinstance(reply, ErrorReply)]
                     raise ConnectionError(said[0][:200] if said else "the server closed it")
                 self._reader.feed(self._buffer, 0, size)  # type: ignore[arg-type]

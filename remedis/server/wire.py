@@ -10,7 +10,7 @@ from typing import Any
 import hiredis
 import redis
 
-from remedis.core.errors import Failure, TransientError, Unreachable
+from remedis.core.errors import Failure, TransientError, TurnedAway, Unreachable
 from remedis.server.endpoint import Endpoint
 from remedis.server.look_alikes import require_trusted
 from remedis.server.protocol import ErrorReply
@@ -30,6 +30,7 @@ class Wire:
     def __init__(self, endpoint: Endpoint, timeout: float, tunnel: socket.socket | None = None) -> None:
         self.look_alike: str | None = None  # its name, once the server has turned out to be one
         self.was_hung_up_on = False
+        self._tls_has_objected = False
         self._endpoint = endpoint
         self.password = endpoint.password
         self._connection = make_connection(endpoint, timeout, tunnel)
@@ -78,8 +79,11 @@ class Wire:
 
     def lost_at_once(self, cause: object) -> Unreachable:
         """Return the error for a server that hangs up before it has answered anything."""
+        if self.was_hung_up_on and self._parser.last_words:
+            return TurnedAway(f"{self._endpoint.address} turns new connections away: {self._parser.last_words}")
+        kind = TurnedAway if self._tls_has_objected else Unreachable
         hint = "redis_tls_cert" if self._endpoint.tls else "redis_tls, if it wants TLS"
-        return Unreachable(f"{cause}. Check that the server is up, also behind a proxy such as HAProxy, and {hint}.")
+        return kind(f"{cause}. Check that the server is up, also behind a proxy such as HAProxy, and {hint}.")
 
     def _lost(self, error: BaseException) -> TransientError:
         with suppress(OSError):
@@ -87,13 +91,14 @@ class Wire:
             self.socket.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
         self.close()
         self.was_hung_up_on = isinstance(error, ConnectionError)
+        self._tls_has_objected = _is_tls_objection(error)
         return TransientError(f"lost the connection to {self._endpoint.address}: {_cause(error)}")
 
     def _not_redis(self) -> Failure:
         return Failure(f"{self._endpoint.address} does not speak the Redis protocol; check the port")
 
     def _not_connected(self, error: BaseException) -> Failure:
-        address = self._endpoint.address
+        address, self._tls_has_objected = self._endpoint.address, _is_tls_objection(error)
         if isinstance(error, ssl.SSLCertVerificationError):
             cause = f"the certificate of {address} is not trusted: {error.verify_message.rstrip('.')}"
             if error.verify_code in _NAME_MISMATCHES:
@@ -102,11 +107,18 @@ class Wire:
         if hasattr(self._parser, "socket"):  # it was the login that failed
             return self.lost_at_once(f"lost the connection to {address}: {_cause(error)}")
         if self._endpoint.tls and getattr(self._connection, "reached", False):
-            return Unreachable(
+            return (TurnedAway if self._tls_has_objected else Unreachable)(
                 f"no TLS handshake with {address}: {_cause(error)}. "
                 "Check that this is its TLS port, and redis_tls_cert; for a plain port, turn redis_tls off."
             )
         return Unreachable(f"cannot connect to {address}: {_cause(error)}")
+
+
+def _is_tls_objection(error: BaseException) -> bool:
+    """Return whether the other side has sent something, and has not just hung up."""
+    return isinstance(error, ssl.SSLError) and not isinstance(
+        error, (ssl.SSLEOFError, ssl.SSLZeroReturnError, ssl.SSLSyscallError)
+    )
 
 
 def _cause(error: BaseException) -> str:

@@ -74,7 +74,7 @@ class StoppedServer:
 
     def damage(self) -> Damage | None:
         """Return what the server's own tool finds wrong with its AOF."""
-        files = self._aof_files()
+        files = [str(self.folder / file) for file in self._aof_files() if not file.endswith((".rdb", ".manifest"))]
         for number, path in enumerate(files):
             # Each file by itself: given the manifest, valkey-check-aof 9.1 takes a sound base file for garbage.
             said = self._shell.run('"$1" "$2" 2>&1 </dev/null; true', self.tool, path, timeout=_CHECK_TIMEOUT)
@@ -98,22 +98,28 @@ class StoppedServer:
             raise Failure(f"{self._machine.name} has no {' or '.join(names)}. Name the server's own in redis_check_aof")
         return found[-1] if "valkey-check-aof" in self._log() else found[0]
 
+    def data_files(self) -> list[str]:
+        """Return the files that hold its data, from its folder."""
+        files = [*self._aof_files(), self.configuration.value("dbfilename") or "dump.rdb"]
+        missing = self._machine.missing(str(self.folder / file) for file in files)
+        return [file for file in files if str(self.folder / file) not in missing]
+
     def _aof_files(self) -> list[str]:
-        """Return the files that hold commands, in the order in which the server loads them."""
+        """Return the files of its AOF, from its folder, in the order in which the server loads them."""
         name = self.configuration.value("appendfilename") or "appendonly.aof"
-        folder = self._folder / (self.configuration.value("appenddirname") or "appendonlydir")
-        if self._machine.missing([manifest := str(folder / f"{name}.manifest")]):
-            return [str(self._folder / name)]
+        folder = PurePosixPath(self.configuration.value("appenddirname") or "appendonlydir")
+        if self._machine.missing([manifest := str(self.folder / folder / f"{name}.manifest")]):
+            return [name]
         try:
             lines = [split_words(line) for line in self._read(manifest).splitlines()]
             parts = [dict(zip(words[::2], words[1::2], strict=True)) for words in lines if words]
             loaded = [part["file"] for kind in "bi" for part in parts if part["type"] == kind]
         except (ValueError, KeyError):
             raise Failure(f"{manifest} is damaged, which no tool mends") from None
-        return [str(folder / file) for file in loaded if not file.endswith(".rdb")]
+        return [str(folder / file) for file in (f"{name}.manifest", *loaded)]
 
     @property
-    def _folder(self) -> PurePosixPath:
+    def folder(self) -> PurePosixPath:
         """Its working folder. A relative one is taken to start beside the config file."""
         return PurePosixPath(self.configuration.main).parent / (self.configuration.value("dir") or "")
 
@@ -122,7 +128,7 @@ class StoppedServer:
         text = ""
         with suppress(Failure):
             if not path and (named := self.configuration.value("logfile")):
-                path = str(self._folder / named)
+                path = str(self.folder / named)
         with suppress(FileAccessError):
             text = self._machine.tail(path, _LOG_LINES) if path else ""
         # A server that rejects its config file has not opened its log, and tells only its supervisor.

@@ -137,7 +137,8 @@ class Group:
     def is_dead(self, member: Member) -> bool:
         """Return whether the cluster has lost a node too, and not only we."""
         seen = [node for other in self.live for node in other.nodes if node.id == member.id]
-        return not (member.connection or member.is_loading) and all(node.failing or not node.linked for node in seen)
+        is_alive = member.connection or member.is_loading or member.refuses_us
+        return not is_alive and all(node.failing or not node.linked for node in seen)
 
     def disagreement(self) -> str | None:
         """Return where the live members and Sentinels differ about who is what, if they do."""

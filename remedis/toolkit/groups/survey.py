@@ -7,7 +7,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import replace
 from typing import TypeVar
 
-from remedis.core.errors import Failure, Loading, TransientError, Unreachable
+from remedis.core.errors import Failure, Loading, TransientError, TurnedAway, Unreachable
 from remedis.core.units import format_duration
 from remedis.framework.context import PlanContext, Scope
 from remedis.framework.events import Pause
@@ -74,6 +74,10 @@ class Survey:
     def consider(self, host: Host) -> None:
         """Ask this host too from now on, and count it whenever it shows that it belongs."""
         self._candidates[host.name] = host
+
+    def include(self, host: Host) -> None:
+        """Count this host as a member from now on."""
+        self._known[host.name] = host
 
     def look(self) -> Group:
         if self._is_cluster:
@@ -154,7 +158,8 @@ class Survey:
         except Failure as failure:
             if host.name in self._known and not isinstance(failure, TransientError):
                 raise
-            return Member(host, problem=str(failure))
+            has_spoken = isinstance(failure, TurnedAway) or not isinstance(failure, TransientError)
+            return Member(host, problem=str(failure), refuses_us=has_spoken)
 
     def _as_member(self, host: Host, server: ReadOnlyServer) -> Member:
         info, run_id = parse_info(server.call("INFO")), server.about.get("run_id", host.name)

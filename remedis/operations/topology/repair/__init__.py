@@ -4,7 +4,8 @@ It asks `toolkit.groups.causes` what is wrong, and looks each cause up in `CURES
 function `(cause, case) -> Actions` in a module of this package, and list it there by its code. A cure:
 
 - is part of the plan: it only reads, and yields findings and `Action.as_step()`. `case` has the picture and the flags;
-- raises Failure to refuse, before its first step. The run then exits 1, and other causes are still cured;
+- raises Failure to refuse, before its first step. The run then exits 1, and other causes are still cured, except
+  those in `FREES_ROLES`. Up to that step it may be planned twice;
 - updates `case.roles` to what its steps lead to, for the table that `--check` shows;
 - looks again in each step, by `look` or `wait_for`, since an earlier cure may have changed the group.
 

@@ -3,6 +3,11 @@
 from remedis.operations.topology.repair import cluster, roles, sentinels, servers
 from remedis.operations.topology.repair.case import Cure
 
+# These cures let Sentinel or the cluster change roles, which can erase the very copy that a refusal has spared.
+FREES_ROLES = ("sentinel-blind", "stale-sentinels", "moved-nodes")
+# So they wait while any other cause is refused, except these, which leave no running server's data at stake.
+SAFE_TO_LEAVE = ("wont-start", "open-slots", "ghost-node", "functions-differ")
+
 CURES: dict[str, Cure] = {
     "no-primary": lambda cause, case: (cluster.replace_primaries if case.group.is_cluster else roles.one_primary)(
         cause, case

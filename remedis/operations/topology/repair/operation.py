@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Generator, Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import Annotated, ClassVar
 
 from pydantic import Field
@@ -11,12 +12,12 @@ from remedis.core.options import File, Metavar, Text
 from remedis.core.results import Finding
 from remedis.core.text import command_line, count
 from remedis.framework.context import ApplyContext, PlanContext, Run, Scope
-from remedis.framework.events import Event, Pause, Tally
+from remedis.framework.events import Event, Pause, Step, Tally
 from remedis.framework.operation import Impact, Operation, PlanAgain
 from remedis.framework.steps import Action, Actions
 from remedis.inventory.host import Host
 from remedis.operations.topology.repair.case import Case
-from remedis.operations.topology.repair.cures import CURES
+from remedis.operations.topology.repair.cures import CURES, FREES_ROLES, SAFE_TO_LEAVE
 from remedis.operations.topology.repair.outcome import ailment, failed_write
 from remedis.operations.topology.repair.roles import unsaved_roles
 from remedis.toolkit.groups.causes import Cause, causes_of
@@ -86,10 +87,13 @@ class Repair(Operation[Action]):
             raise Failure(
                 f"the group serves, and {chosen.name} is not its primary. `remedis failover --to` changes that"
             )
+        refusals = _foreseen_refusals(causes, case)
         for cause in causes:
             yield Finding(cause.code, "warning", cause.host, cause.evidence.removesuffix(CHOOSE))
             treated.cured[cause.code, cause.host] = cause  # beforehand, since a cure may end by asking for a new plan
             try:
+                if refusals and cause.code in FREES_ROLES:
+                    raise Failure(refusals.get(cause.code) or _held_back(refusals))
                 yield from _cure(cause, case)
             except TransientError:
                 raise
@@ -167,6 +171,25 @@ def _diagnose(context: PlanContext) -> Generator[Pause, None, tuple[Group, list[
         if not seen:
             raise
     return seen[0]
+
+
+def _foreseen_refusals(causes: Sequence[Cause], case: Case) -> dict[str, str]:
+    """Return why cures will refuse, by code, where another must wait for them. A cure refuses before any step."""
+    refusals = {}
+    if len(causes) > 1 and any(cause.code in FREES_ROLES for cause in causes):
+        for cause in (each for each in causes if each.code not in SAFE_TO_LEAVE):
+            try:
+                any(isinstance(event, Step) for event in _cure(cause, replace(case, roles=dict(case.roles))))
+            except TransientError:
+                raise
+            except Failure as refusal:
+                refusals[cause.code] = str(refusal)
+    return refusals
+
+
+def _held_back(refusals: Mapping[str, str]) -> str:
+    code, why = next(iter(refusals.items()))
+    return f"its cure would let roles change, so it waits until {code} is repaired: {why}"
 
 
 def _cure(cause: Cause, case: Case) -> Actions:

@@ -2,27 +2,26 @@
 
 import time
 from collections.abc import Iterator, Sequence
-from contextlib import nullcontext
+from contextlib import closing
 from dataclasses import dataclass, replace
 from itertools import cycle
 from pathlib import Path
 
 from remedis.core.errors import Failure
 from remedis.core.results import Change, Finding
-from remedis.core.text import count, first_few
+from remedis.core.text import first_few
 from remedis.framework.context import ApplyContext
-from remedis.framework.events import Effect, Event, Tally
+from remedis.framework.events import Effect, Event
 from remedis.framework.operation import PlanAgain
 from remedis.framework.steps import Action, Actions
 from remedis.keyspace.members import Member
 from remedis.operations.topology.repair.case import Case
 from remedis.operations.topology.repair.sentinels import name_primary
-from remedis.operations.topology.repair.stray_data import save_differences
-from remedis.toolkit.config.borrowed import borrowing
+from remedis.operations.topology.repair.stray_data import SaveReplica, save_copy
 from remedis.toolkit.groups import planner
 from remedis.toolkit.groups.addresses import address_for
 from remedis.toolkit.groups.causes import Cause
-from remedis.toolkit.groups.causes.roles import copies_to_save, may_lose_writes
+from remedis.toolkit.groups.causes.roles import copies_to_save, may_lose_writes, takes_own_writes
 from remedis.toolkit.groups.handover import send_clients_away
 from remedis.toolkit.groups.membership import FullSync, follow, note_gaps
 from remedis.toolkit.groups.one_primary import evident_primary, plan_one_primary
@@ -70,6 +69,15 @@ def full_sync(cause: Cause, case: Case) -> Actions:
         raise Failure(
             "CONFIG is hidden there, so its count of errors cannot be reset. Restart it without its data files"
         )
+    primary = case.group.primary_of(replica) or ""
+    if case.archive and not replica.node:
+        yield SaveReplica(replica.name, primary, case.archive, case.accept_loss).as_step()
+    elif takes_own_writes(replica):
+        raise Failure(
+            "it has replica-read-only no, and a sync drops its own keys. Add --archive FILE to save them"
+        )
+    else:
+        yield Finding("replica-replaced", "info", replica.name, f"the full sync drops whatever {primary} lacks")
     yield _NoteGaps(replica.name).as_step()
     yield FullSync(replica.name).as_step()
 
@@ -204,6 +212,8 @@ class _TakeOver(_ChangeRole):
             raise PlanAgain("a server has come back, or has become a primary")
         if any(replica.is_healthy for member in group.absent for replica in group.replicas_of(member)):
             raise PlanAgain("a replica has its link again")
+        if alive := next((each for each in group.absent if each.refuses_us), None):
+            raise PlanAgain(f"{alive.name} is alive")
         for each in group.live:
             if not each.is_detached:
                 _require_unchanged(group, self.roles[each.name])
@@ -258,11 +268,9 @@ class _SaveCopy(Action):
             return
         if not self.archive:
             raise Failure(f"{stray.name} has taken writes meanwhile. Add --archive FILE to save them")
-        is_mute = stray.server.setting("replica-serve-stale-data") == "no"
-        spellings, respelt_at, saved = cycle(parking_addresses(self.primary)), time.monotonic(), 0
-        with borrowing(context, stray.server, {"replica-serve-stale-data": "yes"}) if is_mute else nullcontext():
-            for event in save_differences(context, stray, primary, self.archive, accept_loss=self.accept_loss):
-                saved += event["archived_keys"] if isinstance(event, Tally) else 0
+        spellings, respelt_at = cycle(parking_addresses(self.primary)), time.monotonic()
+        with closing(save_copy(context, stray, primary, self.archive, accept_loss=self.accept_loss)) as events:
+            for event in events:
                 yield event
                 if group.sentinels and time.monotonic() - respelt_at > _RESPELL_EVERY:
                     _require_detached(stray)
@@ -270,20 +278,13 @@ class _SaveCopy(Action):
                     respelt_at = time.monotonic()
         _require_detached(stray)
         yield from self.effects()
-        if saved:
-            message = (
-                f"{count(saved, 'key')} that {primary.name} lacks or holds otherwise, saved in {self.archive}. "
-                "`restore` puts back those that it lacks, and lists the others as conflicts"
-            )
-            remedy = context.on(primary.host).command("restore", archive=self.archive, source=stray.name, check=True)
-            yield Finding("stray-data", "warning", stray.name, message, remedy)
 
 
 def _require_detached(stray: Member) -> None:
     now = replace(stray, info=stray.server.info("replication"))
     if not now.is_detached:
         raise Failure(f"something else has given {stray.name} a new role before all its data was saved")
-    if now.info.get("slave_read_only", now.info.get("replica_read_only")) == "0":
+    if takes_own_writes(now):
         raise Failure(f"{stray.name} has replica-read-only no, and so still takes writes")
 
 

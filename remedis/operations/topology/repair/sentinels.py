@@ -96,6 +96,13 @@ def _name_for(command: str, names: set[str]) -> str:
     return name or "ECHO"  # Sentinel sends CONFIG REWRITE, and does not mind the reply
 
 
+def _without_strays(context: ApplyContext) -> Group:
+    """Return a picture with no second primary. A Sentinel's vain failover can hide one from the plan."""
+    if len((group := look(context)).primaries) > 1:
+        raise PlanAgain(f"{first_few([each.name for each in group.primaries])} are all primaries")
+    return group
+
+
 def _sentinel(group: Group, name: str) -> Sentinel:
     if not (found := [each for each in group.live_sentinels if each.name == name]):
         raise TransientError(f"{name} does not answer")
@@ -116,7 +123,7 @@ class _GivePassword(Action):
     def run(self, context: ApplyContext) -> Iterator[Event]:
         with suppress(GaveUp):  # a failover that it has begun would go through as soon as it sees a replica
             yield from wait_for(context, self._at_work)
-        sentinel = _sentinel(look(context), self.sentinel)
+        sentinel = _sentinel(_without_strays(context), self.sentinel)
         context.writable(sentinel.server).call("SENTINEL", "SET", sentinel.service, "auth-pass", self.password)
         yield from self.effects()
         with suppress(GaveUp):
@@ -147,7 +154,7 @@ class _Rename(Action):
         return [f"{self.sentinel}: {command}".encode() for command in self.names]
 
     def run(self, context: ApplyContext) -> Iterator[Event]:
-        sentinel = _sentinel(look(context), self.sentinel)
+        sentinel = _sentinel(_without_strays(context), self.sentinel)
         for command, name in self.names.items():
             context.writable(sentinel.server).call("SENTINEL", "SET", sentinel.service, "rename-command", command, name)
         yield from self.effects()

@@ -7,26 +7,28 @@ from dataclasses import dataclass, replace
 
 from remedis.core.errors import Failure, FileAccessError, TransientError
 from remedis.core.results import Change, Finding
-from remedis.core.text import HIDDEN, count
+from remedis.core.text import HIDDEN, count, first_few
 from remedis.framework.context import ApplyContext
 from remedis.framework.events import Effect, Event, Tally
 from remedis.framework.steps import Action, Actions
 from remedis.inventory.host import Host
 from remedis.keyspace.members import Member
 from remedis.operations.topology.repair.case import Case
+from remedis.operations.topology.repair.data_files import BackUpData
+from remedis.operations.topology.repair.stray_data import SaveReplica
 from remedis.server.protocol import ErrorReply, pack
 from remedis.server.refusals import explain, is_busy
 from remedis.toolkit.config.goals import Goal
 from remedis.toolkit.config.restart_command import require_own_command, restart_script, run_command
 from remedis.toolkit.config.stopped import Damage, StoppedServer
 from remedis.toolkit.groups.causes import Cause
-from remedis.toolkit.groups.causes.servers import DETACHED, SyncFault
+from remedis.toolkit.groups.causes.servers import DETACHED, SyncFault, has_writes_of_its_own
 from remedis.toolkit.groups.persistence import config_files
 from remedis.toolkit.groups.picture import Group
 from remedis.toolkit.groups.roster import neighbours_of, rosters_of
 from remedis.toolkit.groups.settings import read_settings
 from remedis.toolkit.groups.successor import replication_obstacle
-from remedis.toolkit.groups.survey import GaveUp, look, wait_for
+from remedis.toolkit.groups.survey import GaveUp, Survey, look, wait_for
 
 # The tool cuts the file only if no process has it open, and if it still equals the backup, which is on the disk.
 _MEND = """
@@ -92,14 +94,24 @@ def mend_and_start(cause: Cause, case: Case) -> Actions:
             )
         yield MendAof(member.host, damage).as_step()
     primary = _primary_at_start(case, member, stopped)
-    obstacle = _loss_as_replica(case, primary) if primary else _loss_as_primary(case, member)
+    fellows = [] if primary else _fellows(case, member)
+    obstacle = _loss_as_replica(case, primary) if primary else _loss_as_primary(case, member, fellows)
     if not (obstacle or restart_script(member.host)):
         obstacle = "the inventory has no redis_service or redis_restart_command for it. Start it as usual"
+        obstacle += ", once its data files are copied" if primary else ""
     if obstacle:
         yield Tally(causes=1 if damage else 0)
         raise Failure(f"with a sound AOF it can start, but remedis does not start it: {obstacle}")
     require_own_command(case.context, member.host, None)
-    yield Start(member.host).as_step()
+    if primary or fellows or member.node or case.group.sentinels:
+        yield BackUpData(member.host).as_step()
+    for fellow in fellows:
+        if _has_files_in_reach(case, fellow.host):
+            yield BackUpData(fellow.host).as_step()
+        else:
+            message = f"its files are out of reach. Copy them before it starts, since it may sync with {member.name}"
+            yield Finding("not-backed-up", "warning", fellow.name, message)
+    yield Start(member.host, primary).as_step()
     followed = primary.name if primary else None
     case.roles[member.name] = replace(case.roles[member.name], primary=followed, healthy=True)
 
@@ -113,27 +125,64 @@ def _primary_at_start(case: Case, member: Member, stopped: StoppedServer) -> Hos
     return case.context.fleet.locate(member.host, address, int(port)) if port.isdecimal() else None
 
 
-def _loss_as_replica(case: Case, primary: Host) -> str | None:
-    with suppress(TransientError):  # a primary that is down empties nobody
-        if not case.context.session.connect(primary.endpoint).databases():
-            return f"it would follow {primary.name}, which is empty, and drop its own data. Start it by hand for that"
-    return None
+def _fellows(case: Case, member: Member) -> list[Member]:
+    """Return the other servers that may hold a stopped primary's data.
 
-
-def _loss_as_primary(case: Case, member: Member) -> str | None:
-    group, context = case.group, case.context
+    No roster ties it to one that is down too, or that has taken its place. So the inventory's groups count.
+    """
+    context, others = case.context, [each for each in case.group.members.values() if each is not member]
     if member.node:
-        if replicas := group.replicas_of(member):
-            return f"{replicas[0].name} would drop the writes that the AOF lacks. Run again once that has taken over"
-        return None
-    # A replica that has taken its place names it no more, so it can be in another roster by now.
-    near = rosters_of(neighbours_of([member.host], context.fleet), context.fleet, context.session.network, {})
-    promoted = [each for roster in near for each in roster.servers if each.is_primary and len(each.histories) > 1]
-    if other := next(iter([*group.live, *promoted]), None):
+        return [each for each in others if each.node and each.own.primary_id == member.id]
+    for roster in rosters_of(neighbours_of([member.host], context.fleet), context.fleet, context.session.network, {}):
+        is_down = not any(each.info for each in roster.servers)
+        others += [
+            each
+            for each in roster.servers
+            if each.name not in case.group.members
+            if member.name in roster.names or (is_down and each.host.listed) or (each.is_primary and each.histories[1:])
+        ]
+    return others
+
+
+def _has_files_in_reach(case: Case, host: Host) -> bool:
+    with suppress(Failure):
+        return bool(host.file_access and StoppedServer(case.context, host).configuration)
+    return False
+
+
+def _loss_as_replica(case: Case, primary: Host) -> str | None:
+    try:
+        if case.context.session.connect(primary.endpoint).databases():
+            return None
+    except TransientError:
+        if case.group.live:
+            return None
         return (
-            f"it would come back as a primary, and {other.name} may hold writes that its AOF lacks. If they are one "
-            "group, add a replicaof line for the group's primary to its config file, and run again. If they are not, "
-            "start it by hand"
+            f"it would follow {primary.name}, which does not answer. Run again once that serves. To keep this copy "
+            "instead, move the replicaof line to the other's config file, with this server's address"
+        )
+    return (
+        f"it would follow {primary.name}, which is empty, and drop its own data. For that, copy its data files and "
+        "start it by hand"
+    )
+
+
+def _loss_as_primary(case: Case, member: Member, fellows: Sequence[Member]) -> str | None:
+    if running := sorted((each for each in fellows if each.info), key=lambda each: not each.is_primary):
+        other = running[0]
+        if member.node:
+            return f"{other.name} would drop the writes that the AOF lacks. Run again once that has taken over"
+        harm = f"it would come back as a primary, and {other.name} may hold writes that its AOF lacks"
+        if not other.is_primary:
+            return f"{harm}. Run again once a replica has taken over, which --accept-loss allows"
+        return (
+            f"{harm}. If they are one group, add a replicaof line for {other.name} to its config file, and run again. "
+            "If they are not, start it by hand"
+        )
+    if fellows and not (case.accept_loss or case.to == member.name):
+        return (
+            f"{first_few([each.name for each in fellows])} may hold writes that its AOF lacks, and does not answer. "
+            f"Start that first. Or give --accept-loss, which makes the data of {member.name} the group's"
         )
     return None
 
@@ -170,6 +219,7 @@ class Start(Action):
     """Run a stopped server's restart command, and wait until it has loaded its data."""
 
     host: Host
+    primary: Host | None  # the one that it will follow
 
     def effects(self) -> Sequence[Effect]:
         return [Change(self.host.name, "stopped", "running")]
@@ -178,6 +228,8 @@ class Start(Action):
         return [f"start {self.host.name}".encode()]
 
     def run(self, context: ApplyContext) -> Iterator[Event]:
+        if self.primary and self.primary.name not in look(context).members:  # a stopped replica shows no group
+            Survey.of(context).include(self.primary)
         member = look(context).members.get(self.host.name)
         if not (member and member.info):  # its supervisor may have been quicker
             if failure := run_command(context, self.host):
@@ -193,7 +245,6 @@ class Start(Action):
         member = group.member(self.host.name)
         if not member.connection or member.is_loading:
             return f"{member.name} has not started"
-        # A stopped replica shows no group. Its primary enters the picture only once the two are in sync.
         is_placed = member.is_healthy or group.primary_of(member) in group.members
         return None if is_placed else f"{member.name} has started, and has no link to its primary"
 
@@ -207,24 +258,21 @@ def mend_sync(cause: Cause, case: Case) -> Actions:
         raise Failure(f"it can only be detached, to stop the forks. Restart it as {primary.server.release}")
     if cause.details is not SyncFault.LOGIN:
         raise Failure(cause.evidence)
-    if _has_writes_of_its_own(replica, primary):
-        raise Failure(
-            f"a sync would drop its data, and {primary.name} is not seen to hold all of that. Save it with `remedis "
-            "backup`, and then set its masteruser and masterauth by hand"
-        )
     logins = (login for login in _logins_known(group, primary) if not replication_obstacle(primary, *login))
     if not (login := next(logins, None)):
         raise Failure(f"no member has a login that {primary.name} takes. Set its masteruser and masterauth")
+    if has_writes_of_its_own(replica, primary):
+        harm = f"a sync would drop its data, and {primary.name} is not seen to hold all of that"
+        if replica.node:
+            raise Failure(
+                f"{harm}. Send it BGSAVE and copy that dump, for `remedis restore --rdb`. Then set its masteruser and "
+                "masterauth by hand"
+            )
+        if not case.archive:
+            raise Failure(f"{harm}. Add --archive FILE to save it")
+        yield SaveReplica(replica.name, primary.name, case.archive, case.accept_loss).as_step()
     yield SetLogin(replica, primary, *login).as_step()
     case.roles[replica.name] = replace(case.roles[replica.name], healthy=True)
-
-
-def _has_writes_of_its_own(replica: Member, primary: Member) -> bool:
-    if not replica.server.databases():
-        return False
-    ends = primary.info["master_repl_offset"], primary.info["second_repl_offset"]
-    end = dict(zip(primary.histories, ends, strict=False)).get(replica.replication_id)
-    return end is None or int(replica.info["master_repl_offset"]) > int(end)
 
 
 def _logins_known(group: Group, primary: Member) -> Iterator[tuple[str, str]]:

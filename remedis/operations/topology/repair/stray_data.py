@@ -1,17 +1,22 @@
 """Saves the keys that a server alone holds, or holds otherwise than the primary, for `restore`."""
 
-from collections.abc import Generator, Iterator
+from collections.abc import Generator, Iterator, Sequence
+from contextlib import nullcontext
+from dataclasses import dataclass
 from pathlib import Path
 
 from remedis.core.errors import CommandError, Failure
 from remedis.core.key_page import KeyPage
-from remedis.core.results import Finding
-from remedis.core.text import show
-from remedis.framework.context import PlanContext, Scope
-from remedis.framework.events import Event, Progress, Tally
+from remedis.core.results import Change, Finding
+from remedis.core.text import count, show
+from remedis.framework.context import ApplyContext, PlanContext, Scope
+from remedis.framework.events import Effect, Event, Progress, Tally
+from remedis.framework.steps import Action
 from remedis.keyspace.keyspace import ReadOnlyKeyspace
 from remedis.keyspace.members import Member
 from remedis.keyspace.routing import Router
+from remedis.toolkit.config.borrowed import borrowing
+from remedis.toolkit.groups.survey import look
 from remedis.toolkit.keys.reading.byte_budget import ElementTooLarge
 from remedis.toolkit.keys.removal.archiving import Archiver
 from remedis.toolkit.keys.transfer.differences import Clocks, compare_keys, differing
@@ -22,7 +27,47 @@ from remedis.toolkit.keys.transfer.writes import is_key_change
 _NO_DIGEST = 0
 
 
-def save_differences(
+@dataclass
+class SaveReplica(Action):
+    """Save what a full sync would take from a replica."""
+
+    replica: str
+    primary: str
+    archive: Path
+    accept_loss: bool
+
+    def effects(self) -> Sequence[Effect]:
+        subject = f"keys of {self.replica} that {self.primary} lacks or holds otherwise"
+        return [Change(subject, None, f"in {self.archive}")]
+
+    def run(self, context: ApplyContext) -> Iterator[Event]:
+        group = look(context)
+        replica, primary = group.member(self.replica), group.member(self.primary)
+        yield from save_copy(context, replica, primary, self.archive, accept_loss=self.accept_loss)
+        if look(context).member(self.replica).replication_id != replica.replication_id:
+            raise Failure(f"{self.replica} has synchronised before all its data was saved")
+        yield from self.effects()
+
+
+def save_copy(
+    context: ApplyContext, stray: Member, primary: Member, archive: Path, *, accept_loss: bool
+) -> Generator[Event, None, None]:
+    """Save what differs, also from a replica that serves no stale data, and say how to put it back."""
+    is_mute, saved = stray.server.setting("replica-serve-stale-data") == "no", 0
+    with borrowing(context, stray.server, {"replica-serve-stale-data": "yes"}) if is_mute else nullcontext():
+        for event in _save_differences(context, stray, primary, archive, accept_loss=accept_loss):
+            saved += event["archived_keys"] if isinstance(event, Tally) else 0
+            yield event
+    if saved:
+        message = (
+            f"{count(saved, 'key')} that {primary.name} lacks or holds otherwise, saved in {archive}. "
+            "`restore` puts back those that it lacks, and lists the others as conflicts"
+        )
+        remedy = context.on(primary.host).command("restore", archive=archive, source=stray.name, check=True)
+        yield Finding("stray-data", "warning", stray.name, message, remedy)
+
+
+def _save_differences(
     context: PlanContext, stray: Member, primary: Member, archive: Path, *, accept_loss: bool
 ) -> Iterator[Event]:
     """Save what differs, in every database. The stray must take no writes; the primary may.

@@ -15,11 +15,11 @@ __all__ = ["Cause", "causes_of"]
 FINDERS: list[Finder] = [
     servers.busy_script,
     servers.wont_start,
-    sentinels.sentinel_blind,
     roles.unplaced_primary,
-    roles.no_primary,
     roles.split_brain,
     roles.orphan_replica,
+    sentinels.sentinel_blind,  # after the strays are saved, since a Sentinel that sees one erases it
+    roles.no_primary,
     sentinels.stale_sentinels,
     cluster.moved_nodes,
     cluster.lost_shards,

@@ -2,6 +2,8 @@
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import count
+from pathlib import Path
 from typing import Any
 
 from remedis.core.results import Severity
@@ -23,6 +25,12 @@ class Cause:
     severity: Severity = "critical"
     details: Any = None  # whatever its cure needs to know
     may_pass: float = 0.0  # the seconds for which `repair` first waits, since the group may heal itself
+
+
+def unused_archive(server: str) -> str:
+    """Return a name for the archive of a server's keys, for a remedy."""
+    names = (f"{server.replace(':', '-')}{f'-{n}' * (n > 1)}.ndjson" for n in count(1))
+    return next(name for name in names if not Path(name).exists())
 
 
 # Reads the causes off a picture. It needs the context only for what a picture lacks, such as a log.

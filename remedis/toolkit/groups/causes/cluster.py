@@ -84,13 +84,15 @@ def lost_shards(cluster: Group, _: PlanContext) -> Iterator[Cause]:
 def open_slots(cluster: Group, _: PlanContext) -> Iterator[Cause]:
     if not cluster.is_cluster:
         return
-    assigned = {span for member in cluster.live for node in member.nodes for span in node.ranges}
+    # A node that answers has the last word on its own slots. The others do not notice when it drops one.
+    lines = [node for each in cluster.live for node in each.nodes if node.id == each.id or node.id not in cluster.by_id]
+    assigned = {span for node in lines for span in node.ranges}
     unassigned = SLOTS - len({slot for first, last in assigned for slot in range(first, last + 1)})
     if slots := sorted(cluster.open_slots):
         holder = next(primary for primary in cluster.primaries if primary.own.migrating or primary.own.importing)
         evidence = f"{count(len(slots), 'slot')} open, such as {slots[0]}; unless a move is running, it was cut off"
     elif 0 < unassigned < SLOTS and len(cluster.members) > 1:
-        holder, evidence = cluster.live[0], f"no node knows of an owner for {count(unassigned, 'slot')}"
+        holder, evidence = cluster.live[0], f"no node claims {count(unassigned, 'slot')}"
     else:
         return
     yield Cause("open-slots", holder.name, evidence, task="rebalance", flags={"repair": True}, severity="warning")
@@ -146,7 +148,7 @@ def slot_owners(cluster: Group) -> list[Member]:
 
 def lost_primaries(cluster: Group) -> list[Member]:
     """Return the owners of slots that do not answer, and from which no node that does is hearing."""
-    silent = [owner for owner in slot_owners(cluster) if not (owner.connection or owner.is_loading)]
+    silent = [owner for owner in slot_owners(cluster) if not (owner.connection or owner.is_loading or owner.refuses_us)]
     return [
         owner
         for owner in silent

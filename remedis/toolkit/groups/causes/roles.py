@@ -2,14 +2,12 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from itertools import count as numbers
-from pathlib import Path
 
 from remedis.core.text import count, first_few
 from remedis.framework.context import PlanContext
 from remedis.keyspace.members import Member
 from remedis.server.refusals import is_busy
-from remedis.toolkit.groups.causes.cause import Cause
+from remedis.toolkit.groups.causes.cause import Cause, unused_archive
 from remedis.toolkit.groups.one_primary import astray, evident_primary, likeliest_primary, plan_one_primary
 from remedis.toolkit.groups.picture import Group
 from remedis.toolkit.groups.planner import UNKNOWN, Mending, Roles, SaveCopy, TakeOver, UnsafeChange
@@ -81,7 +79,12 @@ def replica_diverged(group: Group, context: PlanContext) -> Iterator[Cause]:
         evidence += ", so it may lack writes, though its offset is right"
         if rejected and may_skip_commands(ours := replica.server.release, theirs := primary.server.release):
             evidence += f". It runs {ours}, and {primary.name} {theirs}: upgrade it, or this will happen again"
-        yield Cause("replica-diverged", name, evidence, severity="warning")
+        flags = {"archive": unused_archive(name), "check": True} if takes_own_writes(replica) else {}
+        yield Cause("replica-diverged", name, evidence, flags=flags, severity="warning")
+
+
+def takes_own_writes(replica: Member) -> bool:
+    return not replica.node and replica.info.get("slave_read_only", replica.info.get("replica_read_only")) == "0"
 
 
 def hidden_server(group: Group) -> str | None:
@@ -89,6 +92,8 @@ def hidden_server(group: Group) -> str | None:
     for member in group.absent:
         if is_busy(member.problem):
             return f"{member.name} is busy with a script"
+        if member.refuses_us and (member.host.listed or not group.primaries):
+            return f"{member.name} is alive: {member.problem.rstrip('.')}"
         silent = f"{member.name} does not answer us"
         for replica in group.replicas_of(member):
             if replica.is_healthy or replica.is_catching_up:
@@ -138,8 +143,7 @@ def _cause(code: str, host: str, evidence: str, group: Group, context: PlanConte
     with suppress(UnsafeChange):  # `repair` says why
         plan = plan_one_primary(roles, primary)
         if saved := copies_to_save(roles, plan):
-            names = (Path(f"{saved[0].replace(':', '-')}{f'-{n}' * (n > 1)}.ndjson") for n in numbers(1))
-            flags["archive"] = str(next(name for name in names if not name.exists()))
+            flags["archive"] = unused_archive(saved[0])
         flags["accept_loss"] = may_lose_writes(group, plan)
     flags["check"] = any(flags.values())
     return Cause(code, host, evidence, _SYMPTOMS, flags=flags, may_pass=may_pass)

@@ -11,7 +11,7 @@ from remedis.keyspace.members import Member
 from remedis.server.refusals import is_busy
 from remedis.toolkit.activity.server_log import read_log
 from remedis.toolkit.config.stopped import DAMAGED_AOF, StoppedServer
-from remedis.toolkit.groups.causes.cause import Cause
+from remedis.toolkit.groups.causes.cause import Cause, unused_archive
 from remedis.toolkit.groups.picture import Group
 from remedis.toolkit.groups.settings import read_settings
 from remedis.toolkit.groups.successor import login_obstacle
@@ -46,7 +46,8 @@ def busy_script(group: Group, _: PlanContext) -> Iterator[Cause]:
 
 
 def wont_start(group: Group, context: PlanContext) -> Iterator[Cause]:
-    for member in (each for each in group.absent if each.host.file_access and not is_busy(each.problem)):
+    stopped = (each for each in group.absent if not (each.refuses_us or is_busy(each.problem)))
+    for member in (each for each in stopped if each.host.file_access):
         with suppress(Failure):  # its machine may be down as well
             if failure := StoppedServer(context, member.host).last_failure():
                 evidence, task = f"it exited at its last start: {failure}", "repair" if failure == DAMAGED_AOF else None
@@ -70,7 +71,9 @@ def sync_failing(group: Group, context: PlanContext) -> Iterator[Cause]:
 def _failing_sync(context: PlanContext, replica: Member, primary: Member) -> Iterator[Cause]:
     def cause(why: str, fault: SyncFault | None = None) -> Cause:
         evidence = f"it cannot synchronise with {primary.name}: {why}"
-        return Cause("sync-failing", replica.name, evidence, ["replica-lag"], fault and "repair", details=fault)
+        is_to_be_saved = fault is SyncFault.LOGIN and not replica.node and has_writes_of_its_own(replica, primary)
+        flags = {"archive": unused_archive(replica.name), "check": True} if is_to_be_saved else {}
+        return Cause("sync-failing", replica.name, evidence, ["replica-lag"], fault and "repair", flags, details=fault)
 
     ours, theirs = replica.server.release, primary.server.release
     is_detached = read_settings(replica).get("masteruser") == DETACHED
@@ -88,6 +91,14 @@ def _failing_sync(context: PlanContext, replica: Member, primary: Member) -> Ite
         since = max((number for number, line in enumerate(lines) if "Finished with success" in line), default=0)
         logged = "\n".join(lines[since:])
         yield from [cause(meaning) for phrase, meaning in _SYNC_FAULTS.items() if phrase in logged][:1]
+
+
+def has_writes_of_its_own(replica: Member, primary: Member) -> bool:
+    if not replica.server.databases():
+        return False
+    ends = primary.info["master_repl_offset"], primary.info["second_repl_offset"]
+    end = dict(zip(primary.histories, ends, strict=False)).get(replica.replication_id)
+    return end is None or int(replica.info["master_repl_offset"]) > int(end)
 
 
 def _can_resume(replica: Member, primary: Member) -> bool:

@@ -1,0 +1,175 @@
+"""`repair` erases no copy that it has not saved, and takes no live server for dead."""
+
+import re
+import shlex
+
+import pytest
+
+from remedis.sandbox.broken import await_replicas, watched_group
+from remedis.sandbox.incidents import start_shop
+from remedis.sandbox.reported import INCIDENTS
+from remedis.sandbox.servers import wait_until
+from remedis.sandbox.troubled import crash
+from remedis.server.info import as_dict
+from remedis.server.protocol import pack
+from tests.support.repair import Patient
+from tests.support.servers import client
+
+
+@pytest.fixture(autouse=True)
+def in_a_folder_of_its_own(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+def zeros(content):
+    return content + bytes(100)
+
+
+def has_link(replica):
+    return replica.client.info("replication")["master_link_status"] == "up"
+
+
+def pair_with_aofs(sandbox):
+    """Return a primary and a replica whose last write is the key `last`."""
+    lines = "appendonly yes", "appendfsync always"
+    primary = start_shop(sandbox, *lines)
+    replica = sandbox.replica(primary, *lines, name="shop-b")
+
+    def has_its_aof():
+        info = replica.client.info("persistence")
+        return has_link(replica) and info["aof_rewrite_in_progress"] == info["aof_rewrite_scheduled"] == "0"
+
+    wait_until(has_its_aof, "the replica has written its AOF", 60)
+    primary.call("SET", "last", 1)
+    await_replicas(primary, [replica])
+    return primary, replica
+
+
+def keys_in_backup(sandbox, outcome, name):
+    """Start a spare server as the result says, and count its keys."""
+    findings = (each for result in outcome.json["results"] for each in result["findings"])
+    message = next(each["message"] for each in findings if (each["code"], each["subject"]) == ("data-backup", name))
+    spare = sandbox.server(name="spare")
+    spare.stop()
+    spare.command += shlex.split(re.search("`(--dir .*?)`", message)[1])
+    spare.start()
+    return client(spare).dbsize()
+
+
+def test_a_replica_is_started_only_with_a_backup_that_loads(sandbox):
+    primary, replica = pair_with_aofs(sandbox)
+    crash(replica, zeros)
+    primary.stop()
+    primary.command += ["--appendonly", "no", "--dbfilename", "none.rdb"]
+    primary.start()
+    client(primary).set("new", 1)
+    outcome = Patient(sandbox, [primary, replica]).repair()
+    assert outcome.code == 0, outcome.text
+    assert client(replica).keys() == [b"new"]
+    assert keys_in_backup(sandbox, outcome, "shop-b") == 501
+
+
+@pytest.mark.any_server
+@pytest.mark.parametrize("is_torn", [False, True])
+def test_a_primary_is_not_started_unasked_while_its_replica_is_down(sandbox, is_torn):
+    primary, replica = pair_with_aofs(sandbox)
+    if is_torn:
+        crash(replica, zeros)
+    else:
+        replica.stop()
+        replica.variables["redis_config_file"] = replica.config_file
+    crash(primary, lambda content: zeros(content.removesuffix(pack([("SET", "last", 1)]))))
+    patient = Patient(sandbox, [primary, replica])
+    assert "shop-b may hold writes that its AOF lacks, and does not answer" in patient.repair().text
+    assert patient.running == []
+    outcome = patient.repair("--to", "shop", "--limit", "shop")
+    assert outcome.code == 0, outcome.text
+    assert client(primary).dbsize() == 500
+    assert keys_in_backup(sandbox, outcome, "shop-b") == 501
+
+
+@pytest.mark.any_server
+def test_the_advice_for_a_torn_primary_names_only_a_primary_that_there_is(sandbox):
+    primary, replica = pair_with_aofs(sandbox)
+    crash(primary, zeros)
+    patient = Patient(sandbox, [primary, replica])
+    assert "Run again once a replica has taken over" in patient.repair().text
+    patient.repair("--accept-loss")
+    assert "add a replicaof line for shop-b" in patient.repair().text
+
+
+@pytest.mark.any_server
+def test_sentinels_stay_blind_until_a_stray_is_saved(sandbox):
+    (primary, stray), sentinels = watched_group(sandbox)
+    for sentinel in sentinels:
+        sentinel.call("SENTINEL", "SET", "shop", "down-after-milliseconds", 600_000, "auth-pass", "last-year")
+    for server in (primary, stray):
+        server.client.pipeline([("CLIENT", "KILL", "TYPE", kind) for kind in ("normal", "pubsub")])
+
+    def is_blind(sentinel):
+        entry = as_dict(sentinel.call("SENTINEL", "MASTER", "shop"))
+        return int(entry["last-ok-ping-reply"]) - int(entry["last-ping-reply"]) > 3000
+
+    wait_until(lambda: all(map(is_blind, sentinels)), "the Sentinels are refused", 60)
+    stray.call("REPLICAOF", "NO", "ONE")
+    stray.call("SET", "only", 1)
+    patient = Patient(sandbox, [primary, stray, *sentinels])
+    assert "it waits until split-brain is repaired" in patient.repair().text
+    assert all("last-year" in sentinel.config_file.read_text() for sentinel in sentinels)
+    outcome = patient.repair("--archive", "stray.ndjson")
+    assert outcome.code == 0, outcome.text
+    patient.paste(outcome.findings["stray-data"])
+    assert client(primary).get("only") == b"1"
+
+
+@pytest.mark.parametrize("is_listed", [True, False])
+def test_a_primary_at_maxclients_is_not_replaced(sandbox, is_listed):
+    sandbox.password = None  # so that the server's refusal is no reply to a login
+    primary = start_shop(sandbox)
+    replica = sandbox.replica(primary, name="shop-b")
+    primary.client.pipeline([("CONFIG", "SET", "maxclients", 1), ("CLIENT", "KILL", "TYPE", "replica")])
+    wait_until(lambda: not has_link(replica), "the replica has no link", 60)
+    patient = Patient(sandbox, [primary, replica] if is_listed else [replica])
+    diagnosis = patient.doctor()
+    assert ("clients-near-limit" if is_listed else "replica-lag") in diagnosis.findings
+    assert "no-primary" not in diagnosis.findings
+    assert "twemproxy" not in diagnosis.text
+    outcome = patient.repair("--accept-loss", "--recover-for", "200ms")
+    assert "max number of clients" in outcome.result["message"]
+    assert replica.client.info("replication")["role"] == "slave"
+
+
+@pytest.mark.any_server
+def test_the_remedy_saves_a_locked_out_replica_that_holds_the_only_copy(sandbox):
+    primary = start_shop(sandbox)
+    replica = sandbox.replica(primary, name="shop-b")
+    replica.call("CONFIG", "SET", "masterauth", "wrong")
+    primary.restart()
+    patient = Patient(sandbox, [primary, replica])
+    outcome = patient.paste(patient.doctor().findings["sync-failing"])
+    assert outcome.code == 0, outcome.text
+    patient.paste(outcome.findings["stray-data"])
+    assert client(primary).dbsize() == 500
+
+
+@pytest.mark.any_server
+def test_the_own_keys_of_a_writable_replica_are_saved_before_its_full_sync(sandbox):
+    primary, replica, _ = servers = INCIDENTS["replica-diverged"](sandbox)
+    replica.call("CONFIG", "SET", "replica-read-only", "no")
+    replica.call("SET", "own", 1)
+    patient = Patient(sandbox, servers)
+    assert "Add --archive" in patient.repair().findings["not-repaired"]["message"]
+    outcome = patient.paste(patient.doctor().findings["replica-diverged"])
+    assert outcome.code == 0, outcome.text
+    patient.paste(outcome.findings["stray-data"])
+    assert client(primary).get("own") == b"1"
+
+
+def test_a_slot_that_its_owner_has_dropped_gets_an_owner(sandbox):
+    nodes = sandbox.cluster("cluster-node-timeout 60000")
+    nodes[0].call("SET", "b", 1)
+    nodes[0].call("CLUSTER", "DELSLOTS", nodes[0].call("CLUSTER", "KEYSLOT", "b"))
+    patient = Patient(sandbox, nodes)
+    outcome = patient.repair()
+    assert outcome.code == 0, outcome.text
+    assert patient.application().get("b") == b"1"
