@@ -53,6 +53,7 @@ def keys_in_backup(sandbox, outcome, name):
     spare.stop()
     spare.command += shlex.split(re.search("`(--dir .*?)`", message)[1])
     spare.start()
+    wait_until(lambda: client(spare).info("persistence")["loading"] == 0, "the backup is loaded", 60)
     return client(spare).dbsize()
 
 
@@ -62,6 +63,7 @@ def test_a_replica_is_started_only_with_a_backup_that_loads(sandbox):
     primary.stop()
     primary.command += ["--appendonly", "no", "--dbfilename", "none.rdb"]
     primary.start()
+    wait_until(lambda: client(primary).info("persistence")["loading"] == 0, "it serves", 60)
     client(primary).set("new", 1)
     outcome = Patient(sandbox, [primary, replica]).repair()
     assert outcome.code == 0, outcome.text
