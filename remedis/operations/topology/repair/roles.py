@@ -11,7 +11,7 @@ from remedis.core.errors import Failure
 from remedis.core.results import Change, Finding
 from remedis.core.text import first_few
 from remedis.framework.context import ApplyContext
-from remedis.framework.events import Effect, Event
+from remedis.framework.events import Effect, Event, Tally
 from remedis.framework.operation import PlanAgain
 from remedis.framework.steps import Action, Actions
 from remedis.keyspace.members import Member
