@@ -14,6 +14,7 @@ from remedis.core.options import Options
 from remedis.core.results import Report
 from remedis.framework.operation import Operation
 from remedis.output.screen import Screen
+from remedis.output.streams import write
 from remedis.runnable import Runnable, runnable_for
 from remedis.runner.control import Control
 from remedis.runner.request import Request
@@ -62,7 +63,7 @@ class CliCommand:
     def parse_until(self, words: Sequence[str], is_task: Callable[[str], bool]) -> tuple[dict[str, Any], list[str]]:
         """Parse as `parse` does, in a chain of tasks. Also return the words from the next task's name on."""
         if {"--help", "-h"} & set(words):
-            sys.stdout.write(self.help())
+            write(sys.stdout, self.help())
             raise SystemExit(0)
         try:
             given, rest = parse(words, [*self.own_flags, *self.shared_flags], self.positional, is_task)

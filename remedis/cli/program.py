@@ -8,6 +8,7 @@ from remedis import __version__
 from remedis.cli import catalog
 from remedis.core.text import did_you_mean, hide_url_passwords, printable
 from remedis.framework import registry
+from remedis.output.streams import write
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -20,13 +21,13 @@ def main(arguments: Sequence[str] | None = None) -> int:
     if name not in registry.BUILT_IN:  # a built-in task loads no plug-in, so none can get in its way
         warn_of_broken_plug_ins()
     if name in ("--help", "-h", ""):
-        (sys.stdout if name else sys.stderr).write(_overview())
+        write(sys.stdout if name else sys.stderr, _overview())
         return 0 if name else 2
     if name in ("--version", "-V"):
-        sys.stdout.write(f"remedis {__version__}\n")
+        write(sys.stdout, f"remedis {__version__}\n")
         return 0
     if not catalog.exists(name):
-        sys.stderr.write(no_such_task(name, list(catalog.summaries())))
+        write(sys.stderr, no_such_task(name, list(catalog.summaries())))
         return 2
     gc.set_threshold(50_000)  # a batch makes thousands of tuples and no cycles
     try:
@@ -40,7 +41,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
 def warn_of_broken_plug_ins() -> None:
     for warning in registry.plug_ins().warnings:
-        sys.stderr.write(f"remedis: warning: {printable(warning)}\n")
+        write(sys.stderr, f"remedis: warning: {printable(warning)}\n")
 
 
 def no_such_task(name: str, known: list[str]) -> str:

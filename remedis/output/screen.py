@@ -7,7 +7,7 @@ import sys
 import threading
 import time
 from collections.abc import Iterable, Sequence
-from typing import TYPE_CHECKING, TextIO
+from typing import TYPE_CHECKING
 
 from remedis.core.results import Finding, Report, Result, Table
 from remedis.core.text import hide_url_passwords, printable
@@ -16,6 +16,7 @@ from remedis.framework.views import Layout, Redraw, View
 from remedis.output.delivery import ReportSender
 from remedis.output.lines import Line, banner, finding_lines, recap_lines, result_lines, table_lines
 from remedis.output.overview import folded_lines, view_lines
+from remedis.output.streams import write
 
 if TYPE_CHECKING:
     from remedis.output.terminal import Terminal
@@ -128,7 +129,7 @@ class Screen(ReportSender):
     def ask(self, prompt: str) -> str | None:
         if not self.can_ask:
             return None
-        _write(self._stream, f"{printable(prompt)}: ")
+        write(self._stream, f"{printable(prompt)}: ")
         before = signal.signal(signal.SIGINT, signal.default_int_handler)  # or Ctrl-C would wait for the line's end
         try:
             return sys.stdin.readline().strip()
@@ -136,7 +137,7 @@ class Screen(ReportSender):
             signal.signal(signal.SIGINT, before)
 
     def confirm(self, question: str) -> bool:
-        _write(self._stream, f"\n{question} [y/N] ")
+        write(self._stream, f"\n{question} [y/N] ")
         try:
             return sys.stdin.readline().strip().lower() in ("y", "yes")
         except KeyboardInterrupt:
@@ -153,16 +154,16 @@ class Screen(ReportSender):
             if self._terminal:
                 self._terminal.show(lines)
             elif not self._silent:
-                _write(self._stream, "".join(line.text + "\n" for line in lines))
+                write(self._stream, "".join(line.text + "\n" for line in lines))
 
     @staticmethod
     def document(value: object) -> None:
-        _write(sys.stdout, json.dumps(value, indent=2) + "\n")
+        write(sys.stdout, json.dumps(value, indent=2) + "\n")
 
     def error(self, message: str, exit_code: int = 2) -> None:
         self.close()
         message = hide_url_passwords(message)
-        _write(sys.stderr, f"remedis: {printable(message)}\n")
+        write(sys.stderr, f"remedis: {printable(message)}\n")
         if self._json:
             self.document({"run": None, "check": False, "results": [], "error": message, "exit_code": exit_code})
 
@@ -183,13 +184,4 @@ class Screen(ReportSender):
     def _log(self, host: str, text: str) -> None:
         """Write a line of progress to standard error, where it cannot spoil --json."""
         self._said[host] = text, time.monotonic()
-        _write(sys.stderr, printable(f"[{host}] {text}") + "\n")
-
-
-def _write(stream: TextIO, text: str) -> None:
-    try:
-        stream.write(text)
-        stream.flush()
-    except OSError:
-        # `| head` has closed the pipe, or the log's disk is full. The work goes on.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
+        write(sys.stderr, printable(f"[{host}] {text}") + "\n")

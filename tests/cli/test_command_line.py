@@ -170,3 +170,13 @@ def test_the_tasks_work_in_a_teams_own_program(server, db, tmp_path, ending, cod
     words = f"delete --url {server.url} --key a --key b {ending}".split()
     assert finish(start(*words, program=(script,))).code == code
     assert db.exists("a", "b") == left
+
+
+@pytest.mark.parametrize("line", ["--help", "--version", "trim --help"])
+def test_help_ends_quietly_when_its_reader_has_gone(line):
+    reader, writer = os.pipe()
+    os.close(reader)
+    with os.fdopen(writer, "wb") as pipe:
+        outcome = finish(start(*line.split(), stdout=pipe))
+    assert outcome.err == ""
+    assert outcome.code == 0
