@@ -12,7 +12,7 @@ from remedis.playbook.book import Book
 from remedis.playbook.facts import Facts, IncludeArguments
 from remedis.playbook.model import Block, Entry, Include, Play, steps_in
 from remedis.playbook.outcomes import Outcome
-from remedis.playbook.rendering import call_of, items_of, with_item
+from remedis.playbook.rendering import call_of, items_of, partial_title, with_item
 from remedis.playbook.serial_play import SerialPlay
 from remedis.playbook.step_runner import StepRunner, stops_before
 from remedis.runner.engine import Engine
@@ -122,7 +122,8 @@ class Player:
         """Run an include. Hosts that include the same file with the same item go through it together."""
         engine = self._engine
         step = include.step
-        engine.observer.task(step.name, engine.settings.check)
+        title = partial_title(step, self._facts.variables(play, step, hosts[0], arguments))
+        engine.observer.task(title, engine.settings.check)
         failed: Failures = {}
         wanted: dict[tuple[str, str, int], _Inclusion] = {}
         for host in hosts:

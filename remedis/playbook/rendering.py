@@ -1,5 +1,6 @@
 """A step's keywords and options, with one host's variables."""
 
+import re
 from collections.abc import Collection, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -107,7 +108,7 @@ def call_of(step: PlaybookStep, variables: Variables, check_only: Collection[str
     """
     runs = holds(step.inherited.conditions, with_unknown(variables, check_only))
     if runs is False:
-        return Call(step.name, False)
+        return Call(partial_title(step, variables), False)
     try:
         title = _title(step, variables)
         if step.is_local or step.task == "include_tasks":
@@ -123,6 +124,18 @@ def call_of(step: PlaybookStep, variables: Variables, check_only: Collection[str
 def with_unknown(variables: Variables, check_only: Collection[str]) -> Variables:
     """Return the variables with a stand-in for each of the names."""
     return variables.extended(facts=dict.fromkeys(check_only, UnknownValue())) if check_only else variables
+
+
+def partial_title(step: PlaybookStep, variables: Variables) -> str:
+    """Return the step's name where it may lack a variable, such as `item`. Dots stand for what cannot be rendered."""
+
+    def rendered(template: str) -> str | None:
+        try:
+            return str(shown(template, step.source.place("name"), "name", variables))
+        except (UsageError, ValueNotKnown):
+            return None
+
+    return rendered(step.name) or re.sub(r"\{\{.*?\}\}", lambda found: rendered(found[0]) or "...", step.name)
 
 
 def _title(step: PlaybookStep, variables: Variables) -> str:

@@ -26,6 +26,7 @@ from remedis.playbook.rendering import (
     items_of,
     labels_of,
     number_of,
+    partial_title,
     with_item,
     with_unknown,
 )
@@ -131,7 +132,8 @@ class StepRunner:
             except UsageError as error:  # from a registered result; by now data may have changed
                 ends[host] = "failed", str(error)
         if ends:
-            self._engine.observer.task(self._step.name, self._engine.settings.check)
+            title = partial_title(self._step, self._variables(next(iter(ends))))
+            self._engine.observer.task(title, self._engine.settings.check)
         for host, (status, message) in ends.items():
             self._turns[host].append((NO_ITEM, self._outcome(host, status, message)))
         return items

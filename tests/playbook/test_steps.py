@@ -201,3 +201,20 @@ def test_debug_hides_a_list_of_passwords(server, tmp_path, step):
     outcome = remedis("play", path, "--url", server.url)
     assert outcome.code == 0
     assert "Tr0ub4dor-3" not in outcome.text
+
+
+@pytest.mark.parametrize(
+    ("step", "heading"),
+    [
+        ("debug: {}, loop: []", "Keep 2 of ..."),
+        ("debug: {}, loop: [{key: a}], when: false", "Keep 2 of a"),
+        ("debug: {}, when: false", "Keep 2 of ..."),
+        ("include_tasks: more.yml, loop: [{key: a}]", "Keep 2 of ..."),
+    ],
+)
+def test_a_heading_shows_what_is_known_of_its_name(server, book, tmp_path, step, heading):
+    (tmp_path / "more.yml").write_text("[]")
+    outcome = remedis(
+        "play", book(f"- {{name: 'Keep {{{{ keep }}}} of {{{{ item.key }}}}', {step}}}"), "--url", server.url
+    )
+    assert f"TASK [{heading}]" in outcome.out
