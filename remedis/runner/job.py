@@ -211,7 +211,7 @@ class Job:
     def _pass(self) -> None:
         job = self._context.job
         job.plans += 1
-        with _closing(self._operation.plan(self._context)) as plan:
+        with _closing(self._operation.plan(self._context), "plan") as plan:
             for event in plan:
                 if not isinstance(event, Step):
                     self._handle(event, planning=True)
@@ -270,7 +270,7 @@ class Job:
             self._recorder.record_all(so_far)
 
     def _apply(self, work: object) -> None:
-        with _closing(self._operation.apply(work, ApplyContext(self._context))) as events:
+        with _closing(self._operation.apply(work, ApplyContext(self._context)), "apply") as events:
             for event in events:
                 self._handle(event, planning=False)
 
@@ -387,6 +387,8 @@ class Job:
         return result
 
 
-def _closing(events: Iterator[Any]) -> closing[Generator[Any, None, None]]:
+def _closing(events: Iterator[Any], method: str) -> closing[Generator[Any, None, None]]:
     """Let a generator's `finally` run now, while its connections are still open."""
+    if not hasattr(events, "close"):
+        raise Failure(f"the task's {method} must yield, and has only returned. What it has done is not reported")
     return closing(cast(Generator[Any, None, None], events))

@@ -6,7 +6,9 @@ from pathlib import Path
 
 def describe_unexpected(error: Exception, operation: object) -> str:
     """Return the message. The exception's own text is left out, since it can hold a password or a user's value."""
-    frame = traceback.extract_tb(error.__traceback__)[-1]
-    place = "/".join(Path(frame.filename).parts[-3:])
     package = type(operation).__module__.partition(".")[0]  # a plug-in's own, for its tasks
-    return f"unexpected {type(error).__name__} at {place}:{frame.lineno}. Please report this as a bug in {package}."
+    frames = list(traceback.walk_tb(error.__traceback__))
+    own = [(frame, line) for frame, line in frames if frame.f_globals.get("__name__", "").partition(".")[0] == package]
+    frame, line = (own or frames)[-1]
+    place = "/".join(Path(frame.f_code.co_filename).parts[-3:])
+    return f"unexpected {type(error).__name__} at {place}:{line}. Please report this as a bug in {package}."

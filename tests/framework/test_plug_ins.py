@@ -17,12 +17,24 @@ MORE = """
 from remedis import Expire
 
 
+class Silent(KeepForever):
+    def apply(self, work, context):
+        pass
+
+
+class Faulty(KeepForever):
+    def plan_page(self, page, context):
+        yield Tally(keys=context.keyspace.each(None, page.keys))
+
+
 class Sessions(Expire):
     '''Give sessions an hour.'''
 
     ttl: float = 3600
 """
 BUILD = """expire-sessions = "shop_tasks:Sessions"
+silent = "shop_tasks:Silent"
+faulty = "shop_tasks:Faulty"
 broken = "shop_tasks:Missing"
 trim = "shop_tasks:KeepForever"
 
@@ -71,6 +83,21 @@ def test_it_plans_asks_and_acts(remedis, server, db):
     assert remedis(*words, "--yes", "--json").result["message"] == "kept 1 keys"
     assert db.ttl("session:1") > 0
     assert db.ttl("session:2") == -1
+
+
+def test_its_plan_claims_no_size(remedis, server, db):
+    db.set("session:1", 1, ex=100)
+    outcome = remedis("keep-forever", "--url", server.url, "--match", "session:*", "--check")
+    assert "FAMILY" in outcome.out
+    assert "0 B" not in outcome.out
+
+
+@pytest.mark.parametrize(("task", "said"), [("silent", "the task's apply must yield"), ("faulty", "/shop_tasks.py:")])
+def test_its_authors_mistake_is_named(remedis, server, db, task, said):
+    db.set("session:1", 1, ex=100)
+    outcome = remedis(task, "--url", server.url, "--key", "session:1", "--yes", "--json")
+    assert outcome.code == 1
+    assert said in outcome.result["message"]
 
 
 def test_it_takes_the_lock(remedis, server, db):

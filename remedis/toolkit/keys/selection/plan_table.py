@@ -54,7 +54,8 @@ class PlanTable:
             ]
             for db, kind, pattern, family in found
         ]
-        return Table("plan", _COLUMNS, rows, _MOST_SHOWN)
+        has_sizes = any(family.size for *_, family in found)
+        return Table("plan", _COLUMNS if has_sizes else {**_COLUMNS, "bytes": "hidden"}, rows, _MOST_SHOWN)
 
 
 def _has_secret(key: bytes) -> bool:
