@@ -140,6 +140,7 @@ class ArchiveWriter:
                 self._append([{"record": "end"}], sync=True)
 
     def _append(self, records: Sequence[dict[str, Any]], *, sync: bool) -> list[int]:
+        """Write the records at the end of the file, and return the offset of each."""
         lines = []
         offsets = []
         checksum = self._checksum

@@ -84,6 +84,7 @@ def command_line(task: str, /, *positional: str, **flags: object) -> CommandLine
 
 
 def did_you_mean(word: str, known: Iterable[str]) -> str:
+    """Return ' Did you mean X?' with the closest known word, or '' if none is close."""
     import difflib
 
     by_folded = {name.lower(): name for name in known}

@@ -88,6 +88,7 @@ class Operation(Options, Generic[Work]):
         return self.behaviour.impact is Impact.REMOVES
 
     def output_layout(self, check: bool) -> Layout:
+        """Return how the screen arranges the results of the hosts."""
         return Layout.EACH_HOST
 
     def lock_name(self) -> str | None:

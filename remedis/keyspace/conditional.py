@@ -197,6 +197,7 @@ def _transaction_on(keyspace: Keyspace, key: bytes) -> Transaction:
 
 
 def _watch_and_compare(transaction: Transaction, changes: list[ConditionalWrite]) -> list[bool]:
+    """WATCH the keys, and return for each change whether all its guards hold."""
     keys = [change.key for change in changes]
     if changes[0].compares_big_values:
         transaction.watch(keys)

@@ -92,6 +92,7 @@ class ReadOnlyKeyspace:
     def each(
         self, prefix: Command, keys: Sequence[bytes], suffix: Command = (), allow: Collection[str] = ()
     ) -> list[Any]:
+        """Send `*prefix, key, *suffix` for each key, and return the replies. Errors in `allow` count as replies."""
         if self.is_cluster:
             return self.pipeline([(*prefix, key, *suffix) for key in keys], allow)
         return self._view(self.primaries[0]).each(prefix, keys, suffix, allow)

@@ -99,6 +99,7 @@ class Lock:
         self.release()
 
     def _take_on(self, primary: ReadOnlyServer) -> bool:
+        """Begin a lease on this primary, and return whether no other run has one there."""
         lease = self._leases[primary] = _Lease(primary, (self._channel, self._own_channel))
         holder = _as_word(f" process {os.getpid()} of {State(None).who}")
         lease.begin(f"{self._channel}:{self._token}{holder}")

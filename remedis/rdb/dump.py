@@ -183,6 +183,7 @@ class Dump:
         return self._cursor.damaged(f"there is no value type {code}; the file is {cause}", at)
 
     def _skip_opcode(self, code: int) -> bool:
+        """Read past an opcode's data. Return False, having read nothing, for any other code."""
         cursor = self._cursor
         match code:
             case 0xFA:

@@ -125,7 +125,7 @@ class JobPlanner:
         session = Session(self._network)
         try:
             if self._assigned[host].behaviour.scope is Scope.HOST:
-                return _as_it_is(host, session)
+                return _identify_server_or_sentinel(host, session)
             if not host.sentinel_service:
                 return identify(host, session.connect(host.endpoint))
             found = service_hosts(host, session, self._fleet)
@@ -223,7 +223,7 @@ class JobPlanner:
         return Result(operation.task(), host.name, "skipped", f"same {what} as {first}", same_as=first)
 
 
-def _as_it_is(host: Host, session: Session) -> Member:
+def _identify_server_or_sentinel(host: Host, session: Session) -> Member:
     """Identify a server or a Sentinel. A Sentinel follows nobody, and so is a group of its own."""
     server = connect_to_sentinel(host, session) if host.sentinel_service else session.connect(host.endpoint)
     if mode_of(server) != "sentinel":

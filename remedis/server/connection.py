@@ -164,6 +164,7 @@ class ReadOnlyServer:
         return True
 
     def _probe(self, command: str) -> bool:
+        """Return whether the server offers a command, judging by its error when that is sent without arguments."""
         if command not in _SAFE_TO_PROBE:
             return False
         probe = pack([tuple(command.split("|"))])

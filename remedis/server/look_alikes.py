@@ -30,7 +30,10 @@ def look_alike_in(about: dict[str, str]) -> str | None:
 
 
 def require_trusted(packed: bytes, look_alike: str, address: str) -> None:
-    """Raise LookAlikeError unless each of the packed commands is a report that touches no key."""
+    """Raise LookAlikeError unless each packed command is a report that touches no key.
+
+    `look_alike` names the database that answers in the place of Redis, such as Kvrocks.
+    """
     reader = hiredis.Reader()
     reader.feed(packed)
     for command in iter(reader.gets, False):

@@ -138,6 +138,7 @@ class Backup(Operation[Dumps]):
         return sorted(own, key=lambda manifest: manifest.started, reverse=True)
 
     def _remove_old(self, context: PlanContext, new: Manifest, place: Path) -> Generator[Event, None, int]:
+        """Remove the backups beyond --keep, and return their number."""
         if not self.keep:
             return 0
         old = [manifest for manifest in self._earlier(context) if manifest.folder != place][self.keep - 1 :]

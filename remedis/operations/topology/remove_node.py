@@ -166,6 +166,7 @@ class RemoveNode(GroupOperation):
         return with_outage(said, counts)
 
     def _leaving(self, group: Group) -> Generator[Finding, None, set[str]]:
+        """Return the names of the members to remove: those that are named, and with --dead the dead ones."""
         names = {member.name for word in self.node if (member := group.find(word))}
         for member in group.members.values() if self.dead else []:
             if member.connection or member.is_loading:

@@ -74,6 +74,7 @@ def shown(name: str, value: str | None) -> str | None:
 
 
 def same(name: str, wanted: str, actual: str) -> bool:
+    """Return whether a setting has the wanted value, however the server spells it."""
     name = canonical(name)
     if wanted == actual:
         return True

@@ -45,7 +45,10 @@ def guard_goal(user: str, server: ReadOnlyServer) -> Goal:
 
 
 def safe_for_aof(goal: Goal, server: ReadOnlyServer, *, turns_aof_on: bool) -> Generator[Finding, None, Goal | None]:
-    """Return as much of a guard as lets the server load the same data after a restart."""
+    """Return the part of an ACL goal that is safe with an AOF, or None if no part is.
+
+    Some releases replay the AOF as the default user, who must then keep the right to flush.
+    """
     has_aof = turns_aof_on or server.info("persistence").get("aof_enabled") == "1"
     flushes = [command.upper() for command in _existing(server) if command != "keys"]
     if user_of(goal.name) != "default" or not (has_aof and flushes and _loads_aof_as_default(server.release)):

@@ -74,6 +74,7 @@ def _require_serves_alike(primary: Member, successor: Member, replicas: int) -> 
 
 
 def _require_no_new_eviction(primary: Member, successor: Member) -> None:
+    """Raise Failure if the successor's maxmemory-policy would evict keys that the primary keeps."""
     ours, theirs = Memory.of(primary.server), Memory.of(successor.server)
     evicts_lasting_keys = theirs.policy.startswith("allkeys") and not ours.policy.startswith("allkeys")
     if theirs.evicts and (evicts_lasting_keys or not ours.evicts):

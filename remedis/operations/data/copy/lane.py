@@ -50,6 +50,7 @@ class Lane:
         return later
 
     def _write(self, planned: Planned) -> Generator[Event, None, list[bytes]]:
+        """Write the planned keys to the target. Return those that changed too often to be copied."""
         busy: list[bytes] = []
         rewritten: list[bytes] = []
         for event in self.sink.carry_out(planned):
@@ -67,6 +68,7 @@ class Lane:
         return busy
 
     def _patch(self, source: LiveKey, names: set[bytes] | None) -> Generator[Event, None, bool]:
+        """Update a key on the target in place. Return False if it must be copied whole instead."""
         key = source.key
         claimed = self.claims.of([key]).get(key, ())
         if names is None or len(claimed) != 1 or source.is_opaque or self.sink.context.protects(key):

@@ -70,6 +70,7 @@ class Patch:
         return [item for items in self._held.named(names) for item in items]
 
     def _stream(self) -> Generator[Progress, None, bool]:
+        """Update a stream's entries and groups in place. Return False if it must be copied whole instead."""
         key = self._key
         keyspace = self._keyspace
         builder = self._sink.builder

@@ -122,6 +122,7 @@ class ArchivedList:
         return self._at(position, 0) or (pushed_since > 0 and self._at(position, pushed_since))
 
     def _at(self, position: int, offset: int) -> bool:
+        """Return whether the first `position` elements to restore lie `offset` places inside the list's ends."""
         outside = {"head": offset, "tail": offset}
         for part, count in reversed(list(self._counts(position))):
             batch = self._reader.batch(part)

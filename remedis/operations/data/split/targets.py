@@ -51,6 +51,7 @@ class TargetWriter:
         return [reply == 1 for reply in self._keyspace.pipeline(commands, allow=("WRONGTYPE",))]
 
     def replace(self, changes: Sequence[Replacement]) -> list[bool]:
+        """Write each cell by compare-and-set, and return for each whether it was written."""
         conditional = []
         for cell, old, set_ttl, more_guards in changes:
             writes = self._writes(cell, old)

@@ -174,6 +174,10 @@ class Bigkeys(Operation[Download], KeyFilters):
     def _read_server(
         self, context: PlanContext, index: BigKeyIndex
     ) -> Generator[Step[Download] | Event, None, tuple[Families, str] | None]:
+        """Read the keys, live or from a dump. Return their families, and the words that name a replica if one was read.
+
+        A check takes no dump, and returns None in that case.
+        """
         (shard,) = context.keyspace.topology.shards
         replica = healthy_replica(context, shard)
         host = replica or shard.primary

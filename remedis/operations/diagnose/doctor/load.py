@@ -96,6 +96,7 @@ def hot_keys(check: CheckContext) -> Iterator[Event]:
 
 
 def _look(check: CheckContext) -> Generator[Progress, None, tuple[Profile, Attribution | None]]:
+    """Return the server's traffic and, if it is busy, who causes it. The checks of one job share one measurement."""
     traffic = check.context.job.kept(_Traffic)
     server = check.server
     if not traffic.profile:

@@ -37,6 +37,7 @@ def lengths(check: CheckContext) -> Iterator[Event]:
 
 
 def _wave(check: CheckContext, sample: KeySample, name: bytes, ttls: Sequence[int]) -> Iterator[Finding]:
+    """Yield a finding if many keys of one family expire at about the same time. `ttls` is sorted, in milliseconds."""
     due, first = max((bisect_right(ttls, ttl + _WAVE) - index, ttl) for index, ttl in enumerate(ttls))
     steady = len(ttls) * _WAVE / max(ttls[-1], _WAVE)
     if due < max(_LEAST_SAMPLED, _WAVE_KEYS / sample.scale, steady * _ABOVE_STEADY):

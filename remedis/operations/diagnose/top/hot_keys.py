@@ -28,6 +28,7 @@ def tracking_hot_keys(server: Server, seconds: float) -> Iterator[Counter[bytes]
 
 
 def _start(server: Server, seconds: float) -> bool:
+    """Start HOTKEYS tracking, unless someone else uses it. Return whether it has started."""
     (earlier,) = server.pipeline([("HOTKEYS", "GET")], allow=_REFUSALS)
     if isinstance(earlier, ErrorReply):
         return False

@@ -73,9 +73,7 @@ def full_sync(cause: Cause, case: Case) -> Actions:
     if case.archive and not replica.node:
         yield SaveReplica(replica.name, primary, case.archive, case.accept_loss).as_step()
     elif takes_own_writes(replica):
-        raise Failure(
-            "it has replica-read-only no, and a sync drops its own keys. Add --archive FILE to save them"
-        )
+        raise Failure("it has replica-read-only no, and a sync drops its own keys. Add --archive FILE to save them")
     else:
         yield Finding("replica-replaced", "info", replica.name, f"the full sync drops whatever {primary} lacks")
     yield _NoteGaps(replica.name).as_step()

@@ -89,6 +89,7 @@ class _Assignment:
         self._idle = not unit
 
     def share(self, node: str) -> float:
+        """Return the node's load divided by its fair load: 1 when it is balanced."""
         return self.load[node] / self.fair[node]
 
     @property

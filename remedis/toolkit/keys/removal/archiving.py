@@ -139,6 +139,7 @@ class Archiver:
         return expiries
 
     def _save_one(self, batch: Batch) -> list[int]:
+        """Save one batch in the archive, and return its number there as a list of one."""
         return self._writer.save([batch], self._sources[0], self._about, self._keyspace.db, self._task)
 
     def resolve_unconfirmed(self) -> list[bool]:

@@ -120,6 +120,7 @@ class PageSwapper:
         return not is_one_script and (not any(page.expiries) or keyspace.offers("getex"))
 
     def _by_script(self, keyspace: Keyspace, old: KeyPage | None, new: KeyPage | None) -> list[int]:
+        """Swap the keys by a Lua script. Return the indexes of those that did not match `old`, and stay as they are."""
         keys = (old or new or KeyPage("")).keys
 
         def send(groups: list[Any]) -> list[int]:
@@ -151,6 +152,7 @@ def _columns(page: KeyPage | None) -> list[Argument]:
 
 
 def _set_unless_there(keyspace: Keyspace, page: KeyPage) -> list[int]:
+    """Write the strings by SET NX. Return the indexes of the keys that were there already."""
     # PXAT came with GETEX, in Redis 6.2.
     option, since = ("PXAT", 0) if keyspace.offers("getex") else ("PX", keyspace.primaries[0].now_ms())
     sets: list[Command] = [
