@@ -58,6 +58,7 @@ class Fleet:
         self.warnings = self._inventory.warnings
 
     def host(self, name: str) -> Host:
+        """Return the host of that name, which is made at the first call."""
         if name not in self._hosts:
             self._hosts[name] = Host(name, self._variables_of(name), {**self._selector, "limit": name})
             self.warnings += self._hosts[name].variable_warnings()

@@ -56,6 +56,7 @@ class Top(Operation[TrackedWatch], _Window):
 
     @property
     def seconds(self) -> float:
+        """The value of --for, whose name is a keyword in Python."""
         return float(getattr(self, "for"))
 
     @property

@@ -34,6 +34,7 @@ _NOBODY = "127.0.0.1", 0, "0" * 40  # the address and the run id of a Sentinel t
 
 
 def restore_sight(cause: Cause, case: Case) -> Actions:
+    """Give the Sentinels the password, or the names of renamed commands, that they need to watch the group."""
     blindness: Blindness = cause.details
     if not (blindness.refused or blindness.renamed):
         raise Failure(cause.evidence)
