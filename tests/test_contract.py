@@ -1,5 +1,6 @@
 """The five promises, which every task in the registry keeps on uneven data, and the servers it must keep them on."""
 
+import hashlib
 import re
 from dataclasses import dataclass
 
@@ -13,7 +14,7 @@ from tests.support.cli import ROOT, remedis
 from tests.support.fleets import ROLE_SCENARIOS
 from tests.support.meter import metered
 from tests.support.proxy import Proxy
-from tests.support.scenarios import ARCHIVE, LARGE, OWN_URL, SCENARIOS, SIZE, evicted_keys, fill_cache
+from tests.support.scenarios import ARCHIVE, LARGE, LEAKED, OWN_URL, SCENARIOS, SCRIPT, SIZE, evicted_keys, fill_cache
 from tests.support.servers import calls, client, quick_snapshot
 
 every_scenario = pytest.mark.parametrize("task", [name for name in SCENARIOS if SCENARIOS[name].uses_server])
@@ -45,6 +46,8 @@ class State:
     slots: set  # each slot, with the port of its owner
     settings: list
     config_files: list
+    has_script: bool
+    leaked_connections: int
 
     @classmethod
     def of(cls, servers):
@@ -56,6 +59,8 @@ class State:
             slots={(slot, owner[1]) for first, last, owner, *_ in ranges for slot in range(first, last + 1)},
             settings=[client(server).config_get("*") for server in servers],
             config_files=[server.config_file.read_text() for server in servers],
+            has_script=client(servers[0]).script_exists(hashlib.sha1(SCRIPT).hexdigest())[0],
+            leaked_connections=sum(each["name"] == LEAKED for each in client(servers[0]).client_list()),
         )
 
     def counts_since(self, before):
@@ -100,8 +105,13 @@ def life_cycle(task, url, *more):
 
 
 def test_every_task_has_a_scenario():
-    # rotate takes two runs and an inventory, so test_rotate.py holds it to the promises.
-    assert {name.split()[0] for name in SCENARIOS} | {*ROLE_SCENARIOS, "rotate"} == set(registry.summaries())
+    assert {name.split()[0] for name in SCENARIOS} | ROLE_SCENARIOS.keys() == set(registry.summaries())
+
+
+def test_every_task_that_can_write_does_so_in_its_scenario():
+    writing = {task for task in registry.summaries() if registry.load(task).impact.name != "REPORTS"}
+    changing = {name.split()[0] for name, scenario in SCENARIOS.items() if scenario.changes}
+    assert writing <= changing | ROLE_SCENARIOS.keys()
 
 
 # 1. It never causes the stall that it came to cure.
@@ -194,6 +204,10 @@ def flags_for_an_exact_plan(server):
     return []
 
 
+def assert_nothing_left_to_do(task, servers):
+    assert run(task, servers[0].url).result["status"] == ("changed" if SCENARIOS[task].sent_each_time else "ok")
+
+
 @every_scenario
 def test_it_does_what_it_planned_reports_what_it_did_and_converges(task, sandbox, tmp_path):
     servers = (scenario := SCENARIOS[task]).start(sandbox, tmp_path)
@@ -207,14 +221,15 @@ def test_it_does_what_it_planned_reports_what_it_did_and_converges(task, sandbox
         assert plan["counts"].get(name, 0) == done["counts"].get(name, 0) or (task, name) == ("split", "keys")
     seen = after.counts_since(before)
     assert {name: done["counts"][name] for name in scenario.counts} == {name: seen[name] for name in scenario.counts}
-    assert scenario.counts or after.data == before.data, "a task that changes data must name its counts"
+    is_counted = scenario.counts or scenario.sent_each_time
+    assert is_counted or after.data == before.data, "a task that changes data must name its counts"
     if after.settings != before.settings:
         reported = {change["subject"]: str(change["after"]) for change in done["changes"] if change["before"]}
         assert reported.items() <= after.settings[0].items()
     assert "persisted" not in done["message"]
     assert ("not verified" in done["message"]) == (task == "harden")
 
-    assert run(task, servers[0].url).result["status"] == "ok"
+    assert_nothing_left_to_do(task, servers)
     assert State.of(servers) == after
 
 
@@ -247,7 +262,7 @@ def run_through(fault, task, url, state_dir, halt_at):
 
 
 def assert_finished(task, servers, before, calm_ending):
-    assert run(task, servers[0].url).result["status"] == "ok"
+    assert_nothing_left_to_do(task, servers)
     assert_same(State.of(servers).data, calm_ending)
     if ARCHIVE in SCENARIOS[task].flags:
         restored = remedis("restore", "--url", servers[0].url, "--archive", ARCHIVE, "--yes", "--db", 1)

@@ -1,5 +1,7 @@
 """The five promises, for the tasks whose work is who is what, and not what the keys hold."""
 
+import hashlib
+
 import pytest
 
 from remedis.sandbox.servers import wait_until
@@ -50,6 +52,9 @@ def assert_done(task, fleet):
     if task == "users":
         assert [client(s, username="app", password="new-Pw").exists("app:1") for s in fleet.servers] == [0, 0]
         assert ["old-Pw ~*" in server.config_file.read_text() for server in fleet.servers] == [False, False]
+    if task == "rotate":
+        new_hash = hashlib.sha256(b"new-Pw").hexdigest()
+        assert [new_hash in " ".join(client(server).acl_list()) for server in fleet.servers] == [True, True]
     if task == "remove-node":
         fleet.servers.pop()
     assert [fleet.connect().lrange(key, 0, -1) for key in KEYS] == [ELEMENTS] * 3
@@ -62,7 +67,7 @@ def test_check_leaves_no_trace(task, scene):
         server.call("CONFIG", "RESETSTAT")
     outcome = remedis(*words, "--check")
     assert outcome.code == 0
-    assert ("topology" in str(outcome.json)) == (task != "users")
+    assert ("topology" in str(outcome.json)) == (task not in ("users", "rotate"))
     for server in fleet.servers:
         assert [name for name in calls(server) if may_change_something(server, name) and name not in READS] == []
     assert (roles(fleet), processes(fleet), [server.config_file.read_text() for server in fleet.servers]) == before
@@ -74,7 +79,8 @@ def test_it_does_its_plan_gently_with_its_documented_acl_and_converges(task, sce
     for server in fleet.servers:
         server.call("ACL", "SETUSER", "ops", "on", ">pw", *rights)
         server.call("CONFIG", "REWRITE")
-        server.variables |= {"redis_username": "ops", "redis_password": "pw"}
+        server.variables["redis_username"] = "ops"
+        server.variables["redis_old_password" if task == "rotate" else "redis_password"] = "pw"
     words = fleet.words(task, *words[5:])
     planned = [result["changes"] for result in remedis(*words, "--check").json["results"]]
     with metered() as meter:

@@ -20,7 +20,7 @@ from tests.support.cli import Outcome, remedis
 # A command that writes, as an argument or as a quoted word in a script.
 _WRITE = re.compile(
     rb"""[\n'"](EXEC|SET|SETSLOT|UNLINK|RENAMENX|[LX]TRIM|[HX]DEL|[SZ]REM\w*|[LR]PUSH|[HSZX]ADD|HSET\w*|PEXPIRE\w*"""
-    rb"""|MIGRATE\w*|RESTORE\S*|IMPORT|FAILOVER|REPLICAOF|PAUSE|MEET|FORGET|SETUSER)[\r'"]"""
+    rb"""|MIGRATE\w*|RESTORE\S*|IMPORT|FAILOVER|REPLICAOF|PAUSE|MEET|FORGET|SETUSER|KILL|FLUSH)[\r'"]"""
 )
 _FORKS = multiprocessing.get_context("forkserver")
 _SLOW_TO_IMPORT = ["remedis.cli.command", "remedis.server.wire", "remedis.inventory.sources", "remedis.inventory.jinja"]

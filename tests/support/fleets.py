@@ -183,6 +183,13 @@ def _for_users(sandbox):
     return fleet, []
 
 
+def _for_rotate(sandbox):
+    fleet = Fleet(sandbox, "plain")
+    for server in fleet.servers:
+        server.variables |= {"redis_password": "new-Pw", "redis_old_password": server.password}
+    return fleet, []
+
+
 def _for_remove_node(sandbox):
     fleet = Fleet(sandbox, "cluster", 0)
     return fleet, ["--node", "node-3", "--limit", "node-1"]
@@ -200,6 +207,7 @@ ROLE_SCENARIOS = {
     "restart": lambda sandbox: (Fleet(sandbox, "plain"), []),
     "add-node": _for_add_node,
     "users": _for_users,
+    "rotate": _for_rotate,
     "remove-node": _for_remove_node,
     "repair": _for_repair,
 }

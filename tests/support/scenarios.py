@@ -13,6 +13,8 @@ ROOM = 3 * 2**20  # bytes left in a nearly full cache
 LARGE_KEY = b"large-key:"  # in the name of each large key of the cluster
 BYSTANDER = b"{bystander}"
 ARCHIVE = "new.ndjson"
+SCRIPT = b"return 'of the application'"
+LEAKED = "leaked"  # the name of connections that are to be closed
 
 
 class LastArchivingRun:
@@ -40,6 +42,7 @@ class Scenario:
     counts: tuple = ()  # the counts in its result that the contract compares with the servers
     adds_data: bool = False  # so it may refuse a full cache
     uses_server: bool = True
+    sent_each_time: bool = False  # a raw command, of which remedis cannot know what it does
 
     def start(self, sandbox, folder, *lines):
         servers = sandbox.cluster(*lines) if self.cluster else [sandbox.server(*lines)]
@@ -136,6 +139,14 @@ def _save_plan(servers, folder):
     )
 
 
+def _load_script(servers, folder):
+    servers[0].call("SCRIPT", "LOAD", SCRIPT)
+
+
+def _leak_connections(servers, folder):
+    servers[0].leaked = [client(servers[0], client_name=LEAKED, single_connection_client=True) for _ in range(3)]
+
+
 def _stall(servers, folder):
     servers[0].call("CONFIG", "SET", "slowlog-log-slower-than", 0)
     servers[0].call("HGETALL", b"big:hash")
@@ -150,7 +161,7 @@ SCENARIOS = {
     "hosts": Scenario([], changes=False),
     "top": Scenario(["--for", "20ms"], changes=False),
     "timeline": Scenario([], _stall, changes=False),
-    "redis": Scenario(["DBSIZE"], changes=False),
+    "redis": Scenario(["UNLINK", "session:1"], sent_each_time=True),
     "harden": Scenario([]),
     "trim": Scenario(_KEEP_LAST, then=[["--match", "big:*", *goal] for goal in _TRIMS], counts=("keys", "elements")),
     "trim --archive": Scenario([*_KEEP_LAST, "--archive", ARCHIVE], counts=("keys", "elements")),
@@ -158,7 +169,7 @@ SCENARIOS = {
     "delete --archive": Scenario(["--match", "[bs][ie]*", "--archive", ARCHIVE], counts=("keys",)),
     "expire": Scenario(["--match", "session:*", "--ttl", "1h"], counts=("keys",)),
     "prune": Scenario(["--rules", _POLICY], counts=("keys",)),
-    "reclaim": Scenario([], changes=False),
+    "reclaim": Scenario(["--scripts"], _load_script),
     "apply": Scenario(["saved.plan"], _save_plan, counts=("keys",)),
     "history": Scenario([], changes=False, uses_server=False),
     "undo": Scenario([LAST_RUN], _archive, counts=("keys",), adds_data=True),
@@ -181,6 +192,6 @@ SCENARIOS = {
     ),
     "rebalance": Scenario(["--method", "classic"], cluster=True, counts=("keys", "slots"), adds_data=True),
     "slowlog": Scenario([], _stall, changes=False, exits=(0, 3)),
-    "clients": Scenario([], changes=False),
+    "clients": Scenario(["--name", LEAKED, "--kill"], _leak_connections),
     "doctor": Scenario(["--client-timeout", "1m"], changes=False),
 }
