@@ -108,6 +108,19 @@ class TestLeftUndone:
         assert run("undo", server, run_id).code == 0
         assert not db.exists("log")
 
+    @pytest.mark.parametrize("keep", [0, 10])
+    @pytest.mark.parametrize("taken", [5, 20])
+    def test_jobs_that_were_done_after_a_partial_undo_do_not_come_back(self, server, db, tmp_path, keep, taken):
+        load_list(server, 20)
+        for number in range(20):
+            db.xadd("log:stream", {"n": number})
+        flags = ["--match", "log*", "--keep-last", keep, "--archive", tmp_path / "f"]
+        run_id = run("trim", server, *flags).json["run"]
+        assert remedis("undo", run_id, "--url", server.url, "--yes").code == 1
+        db.ltrim("log", taken, -1)
+        assert remedis("undo", run_id, "--url", server.url, "--yes").code == 1
+        assert db.llen("log") == 20 - taken
+
 
 @pytest.mark.any_server
 class TestOrderOfAList:

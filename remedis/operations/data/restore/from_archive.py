@@ -278,6 +278,8 @@ class ArchivePlan:
                 first = is_list and event.missing and order.first_not_back(entry, event.mark.floor, length)
                 if first and not self._options.merge:
                     yield from self._after(first, entry, context)
+                elif event.missing and self._was_undone(restore, entry):
+                    yield from _leave_undone(entry)
                 else:
                     yield _step(restore, event)
             elif self._options.run and isinstance(event, Finding) and event.code == "conflict" and kind != "stream":
@@ -298,23 +300,34 @@ class ArchivePlan:
         small = len(entry.parts) == 1 and newest.elements <= _SMALL_KEY_ELEMENTS and newest.size <= SMALL_KEY_BYTES
         is_deleted_since = bool(self._options.run) and _is_deleted_since(restore, entry)
         needs_order = is_deleted_since or (newest.type == "list" and not self._options.merge)
+        needs_mark = bool(self._options.run) and newest.type == "list"  # a page leaves none for `_was_undone`
         # Nothing of an absent key is back, whatever the journal says.
         if later := order.later(entry) if needs_order else []:
             yield from self._after(later[0], entry, context)
         elif is_deleted_since:
             message = "not restored: it has been deleted since"
             yield from _leave(Finding("changed-since", "warning", show(entry.key), message))
+        elif self._was_undone(restore, entry):
+            yield from _leave_undone(entry)
         elif (
             newest.expires_at
             and not self._options.ignore_ttl
             and newest.expires_at <= restore.keyspace.primaries[0].now_ms()
         ):
             yield _expired(entry.key)
-        elif newest.type == "string" or (small and _fits_a_page(restore, entry)):
+        elif newest.type == "string" or (small and _fits_a_page(restore, entry) and not needs_mark):
             restore.require_gentle(entry)
             fresh.append(entry)
         else:
             yield _step(restore, restore.whole_key(entry))
+
+    def _was_undone(self, restore: RestoreContext, entry: ArchivedKey) -> bool:
+        """Return whether this run's elements have been put back into the key before, on the same process.
+
+        What it lacks now was taken by the application, and a job that has been done must not come back.
+        """
+        mark = restore.journal.mark(entry) if self._options.run and not self._options.merge else None
+        return mark is not None and bool(mark.done) and restore.journal.is_current(entry, mark)
 
     def _after(self, first: Removal, entry: ArchivedKey, context: PlanContext) -> Iterator[Event]:
         """Plan a key that has to wait until a later removal is put back."""
@@ -388,6 +401,11 @@ def _is_deleted_since(restore: RestoreContext, entry: ArchivedKey) -> bool:
         return False
     mark = restore.journal.mark(entry)
     return not mark or bool(mark.done)
+
+
+def _leave_undone(entry: ArchivedKey) -> Iterator[Event]:
+    message = "not restored again: it was put back before, and has changed since; `restore --merge` adds what it lacks"
+    return _leave(Finding("changed-since", "warning", show(entry.key), message))
 
 
 def _leave(finding: Finding) -> Iterator[Event]:
