@@ -1,5 +1,7 @@
 """Plans the way from any roles to one primary that all follow. Like the planner, it touches no server."""
 
+from collections.abc import Callable
+
 from remedis.toolkit.groups.planner import (
     Detach,
     Mending,
@@ -23,15 +25,20 @@ def astray(roles: Roles, primary: str) -> list[Role]:
     return [role for role in others if _root_of(roles, role.name) != primary]
 
 
-def evident_primary(roles: Roles, named: str | None) -> str | None:
-    """Return the server that is to be the primary, if the evidence says. `named` is the choice of most Sentinels."""
+def evident_primary(
+    roles: Roles, named: str | None, drawbacks: Callable[[str], tuple[int, ...]] = lambda _: ()
+) -> str | None:
+    """Return the server that is to be the primary, if the evidence says. `named` is the choice of most Sentinels.
+
+    Of replicas that have the same writes, it is the one with the least `drawbacks`.
+    """
     holders = _holders(roles)
     if not (primaries := [role for role in holders if not role.primary]):
         if any(role.holding and not role.holding.stands_at for role in holders):
             return None  # a repair has detached it, and may have promoted another server since
         freshest = [role for role in holders if all(role is other or role.has_all_of(other) for other in holders)]
         fit = [role for role in freshest if role.priority and not role.diverged]
-        return min(fit, key=lambda role: _rank(roles, role, named)).name if fit else None
+        return min(fit, key=lambda role: _rank(roles, role, named, drawbacks(role.name))).name if fit else None
     best = min(primaries, key=lambda role: _rank(roles, role, named))
     rivals = [role for role in astray(roles, best.name) if role.keys]
     is_alone = all(role.primary and role.shares_history_with(best) for role in rivals)
@@ -78,8 +85,9 @@ def _root_of(roles: Roles, name: str) -> str:
     return next((each for each in chain if not roles[each].holding), chain[-1])
 
 
-def _rank(roles: Roles, role: Role, named: str | None) -> tuple[object, ...]:
+def _rank(roles: Roles, role: Role, named: str | None, drawbacks: tuple[int, ...] = ()) -> tuple[object, ...]:
     """Return a key by which the best primary sorts first."""
     outdates = any(cannot_follow(other, role) for other in roles.values())
     followers = sum(_root_of(roles, name) == role.name for name in roles) if not role.primary else 0
-    return role.name != named, -followers, outdates, -role.offset if role.primary else 0, role.priority, role.name
+    offset = role.offset if role.primary else 0
+    return role.name != named, -followers, outdates, drawbacks, -offset, role.priority, role.name

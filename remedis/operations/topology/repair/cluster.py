@@ -13,6 +13,7 @@ from remedis.framework.steps import Action, Actions
 from remedis.keyspace.cluster import read_nodes
 from remedis.keyspace.members import Member
 from remedis.operations.topology.repair.case import Case
+from remedis.operations.topology.repair.fitness import check_promotion, drawbacks_of
 from remedis.toolkit.groups.causes import Cause
 from remedis.toolkit.groups.causes.cluster import (
     bar_to_election,
@@ -51,6 +52,7 @@ def reunite(_: Cause, case: Case) -> Actions:
                 "the replica's"
             )
         if _is_as_it_started(primary) or case.to == replica.name:
+            yield from check_promotion(replica, shard)
             rescues.append(Rescue(replica.name, primary.name))
     for rescue in rescues:
         message = f"has restarted with less data than its replica, so {rescue.replica} takes over before they meet"
@@ -72,6 +74,8 @@ def replace_primaries(cause: Cause, case: Case) -> Actions:
     for primary in lost_primaries(cluster):
         try:
             step = _replacement(primary, cause, case)
+            if not step.is_elected:
+                yield from check_promotion(cluster.member(step.successor), cluster.replicas_of(primary))
         except Failure as refusal:
             refusals.append(refusal)
             continue
@@ -303,13 +307,13 @@ def _replacement(primary: Member, cause: Cause, case: Case) -> Replace:
 
 
 def _freshest(replicas: Sequence[Member], case: Case) -> Member:
-    """Return the replica with the most of its primary's data, or the one that --to names."""
+    """Return the fittest replica with the most of its primary's data, or the one that --to names."""
     holding = [replica for replica in replicas if replica.server.key_count()] or replicas
     if chosen := next((replica for replica in holding if replica.name == case.to), None):
         return chosen
     # One that has heard from the primary since it started has that primary's last history.
     current = [replica for replica in holding if silence_of(replica) < float("inf")] or holding
-    best = max(current, key=_offset)
+    best = min(current, key=lambda replica: (-_offset(replica), drawbacks_of(replica, replicas)))
     if rivals := [replica.name for replica in current if not {*replica.histories} & {*best.histories}]:
         raise Failure(f"it cannot be told whether {best.name} or {rivals[0]} has the newer data. Choose with --to")
     return best

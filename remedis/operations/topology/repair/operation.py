@@ -16,9 +16,10 @@ from remedis.framework.events import Event, Pause, Step, Tally
 from remedis.framework.operation import Impact, Operation, PlanAgain
 from remedis.framework.steps import Action, Actions
 from remedis.inventory.host import Host
+from remedis.keyspace.members import Member
 from remedis.operations.topology.repair.case import Case
 from remedis.operations.topology.repair.cures import CURES, FREES_ROLES, SAFE_TO_LEAVE
-from remedis.operations.topology.repair.outcome import ailment, failed_write
+from remedis.operations.topology.repair.outcome import ailment, failed_write, is_spare
 from remedis.operations.topology.repair.roles import unsaved_roles
 from remedis.toolkit.groups.causes import Cause, causes_of
 from remedis.toolkit.groups.causes.roles import CHOOSE
@@ -40,6 +41,7 @@ class _Treated:
         self.seen: set[tuple[str, str]] = set()
         self.cured: dict[tuple[str, str], Cause] = {}
         self.passed_over: set[str] = set()
+        self.answering: set[str] = set()  # the members that were up when a cause was met
         self.is_refused = False  # in the last plan
 
 
@@ -77,16 +79,15 @@ class Repair(Operation[Action]):
         first_roles(context, dict(case.roles))
         treated.is_refused = False
         treated.seen |= {(cause.code, cause.host) for cause in causes}
+        treated.answering |= {member.name for member in group.live if causes}
         yield Tally(causes_found=len(treated.seen))
+        if is_spare(group):
+            message = "is in no cluster and has no slots, so it serves nothing. `add-node` joins it to one"
+            yield Finding("no-cluster", "warning", context.host.name, message)
         if not causes and (problem := ailment(group)):
             yield topology_table(context, case.roles)
             raise Failure(f"left alone, since remedis knows no safe cure for this state: {problem}")
-        if self.to and causes and not chosen:
-            raise Failure(f"left alone, since {self.to} is not in this group. Choose the group with --limit")
-        if chosen and not (causes or chosen.is_primary):
-            raise Failure(
-                f"the group serves, and {chosen.name} is not its primary. `remedis failover --to` changes that"
-            )
+        self._require_apt_choice(chosen, causes)
         refusals = _foreseen_refusals(causes, case)
         for cause in causes:
             yield Finding(cause.code, "warning", cause.host, cause.evidence.removesuffix(CHOOSE))
@@ -110,6 +111,14 @@ class Repair(Operation[Action]):
             yield Tally(causes=len(treated.cured))
             yield topology_table(context, case.roles)
 
+    def _require_apt_choice(self, chosen: Member | None, causes: Sequence[Cause]) -> None:
+        if self.to and causes and not chosen:
+            raise Failure(f"left alone, since {self.to} is not in this group. Choose the group with --limit")
+        if chosen and not (causes or chosen.is_primary):
+            raise Failure(
+                f"the group serves, and {chosen.name} is not its primary. `remedis failover --to` changes that"
+            )
+
     def apply(self, work: Action, context: ApplyContext) -> Iterator[Event]:
         return work.run(context)
 
@@ -122,6 +131,8 @@ class Repair(Operation[Action]):
                 raise PlanAgain(f"{new[0].code} on {new[0].host}")
             if causes:
                 return f"{causes[0].code} on {causes[0].host}: {causes[0].evidence}"
+            if fallen := [member.name for member in group.absent if member.name in treated.answering]:
+                return f"{fallen[0]} has stopped answering during the repair. See its log"
             return ailment(group) or failed_write(group, context)
 
         group = look(context) if treated.is_refused else (yield from wait_for(context, unmet))

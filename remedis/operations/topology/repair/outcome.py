@@ -10,14 +10,13 @@ from remedis.core.text import first_few
 from remedis.framework.context import ApplyContext, PlanContext
 from remedis.keyspace.cluster import slot_of
 from remedis.keyspace.members import Member
+from remedis.operations.topology.repair.fitness import refusal_of_writes
 from remedis.server.protocol import ErrorReply, pack
 from remedis.toolkit.groups.causes.roles import hidden_server
 from remedis.toolkit.groups.picture import Group
 from remedis.toolkit.groups.roster import sentinel_problem
 from remedis.toolkit.groups.slots.bus import says_down
-from remedis.toolkit.groups.successor import write_refusal
 from remedis.toolkit.groups.survey import answering_within
-from remedis.toolkit.keys.headroom import Memory
 
 _REFUSALS = ("NOREPLICAS", "MISCONF", "READONLY")
 
@@ -35,9 +34,14 @@ def ailment(group: Group) -> str | None:
             return f"{member.name} has no link to its primary, {':'.join(map(str, member.followed_address))}"
         if member.is_handing_over:
             return f"{member.name} is in the middle of a FAILOVER"
-        if member.is_primary and (refusal := _write_refusal(member)):
+        if member.is_primary and (refusal := refusal_of_writes(member, int(member.info["connected_slaves"]))):
             return f"{member.name} refuses writes: {refusal}"
     return group.disagreement()
+
+
+def is_spare(group: Group) -> bool:
+    """Return whether it is one cluster node without slots, which `add-node` joins."""
+    return group.is_cluster and len(group.members) == 1 and not any(group.owners)
 
 
 def failed_write(group: Group, context: PlanContext) -> str | None:
@@ -67,15 +71,6 @@ def _absent_keys(primary: Member) -> Iterator[bytes]:
             yield key
 
 
-def _write_refusal(primary: Member) -> str | None:
-    if 0 < (memory := Memory.of(primary.server)).limit < memory.used and not memory.evicts:
-        return "it is over its maxmemory"
-    if primary.server.config("port"):
-        return write_refusal(primary, int(primary.info["connected_slaves"]))
-    # CONFIG is hidden. INFO has this figure only where min-replicas-to-write is set.
-    return "it has no replica, and min-replicas-to-write" if primary.info.get("min_slaves_good_slaves") == "0" else None
-
-
 def _primary_ailment(group: Group) -> str | None:
     if hidden := hidden_server(group):
         return f"{hidden}. It may be serving others, so check the way from here to it"
@@ -92,8 +87,8 @@ def _primary_ailment(group: Group) -> str | None:
 
 
 def _cluster_ailment(group: Group) -> str | None:
-    if len(group.members) == 1 and not any(group.owners):
-        return None  # a spare, which `add-node` joins
+    if is_spare(group):
+        return None
     if unserved := group.owners.count(""):
         return f"{unserved:,} slots have no owner that answers"
     return says_down(group)

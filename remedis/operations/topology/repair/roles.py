@@ -16,12 +16,18 @@ from remedis.framework.operation import PlanAgain
 from remedis.framework.steps import Action, Actions
 from remedis.keyspace.members import Member
 from remedis.operations.topology.repair.case import Case
+from remedis.operations.topology.repair.fitness import (
+    check_promotion,
+    drawbacks_of,
+    refusal_of_writes,
+    require_can_load,
+)
 from remedis.operations.topology.repair.sentinels import name_primary
 from remedis.operations.topology.repair.stray_data import SaveReplica, save_copy
 from remedis.toolkit.groups import planner
 from remedis.toolkit.groups.addresses import address_for
 from remedis.toolkit.groups.causes import Cause
-from remedis.toolkit.groups.causes.roles import copies_to_save, may_lose_writes, takes_own_writes
+from remedis.toolkit.groups.causes.roles import copies_to_save, may_lose_writes, takes_own_writes, writable_followers
 from remedis.toolkit.groups.handover import send_clients_away
 from remedis.toolkit.groups.membership import FullSync, follow, note_gaps
 from remedis.toolkit.groups.one_primary import evident_primary, plan_one_primary
@@ -51,7 +57,14 @@ def one_primary(cause: Cause, case: Case) -> Actions:
     primary = _chosen_primary(case)
     plan = plan_one_primary(roles, primary)
     _require_allowed(case, primary, plan)
+    _require_fit(group, group.member(primary), plan)
+    if planner.TakeOver(primary) in plan:
+        yield from check_promotion(group.member(primary), group.live)
     actions = [_action_for(transition, plan, case, primary) for transition in plan]
+    if case.archive:  # before the first rejoins, which may give a full sync to those behind it
+        first = next((at for at, each in enumerate(plan) if isinstance(each, planner.Rejoin)), len(plan))
+        writable = writable_followers(group, roles, plan)
+        actions[first:first] = [SaveReplica(name, primary, case.archive, case.accept_loss) for name in writable]
     # Before a promotion, so that no Sentinel promotes another. Before a long read of a stray, for its clients' sake.
     place = next((at for at, each in enumerate(plan) if isinstance(each, planner.TakeOver)), None)
     place = sum(isinstance(each, planner.Detach) for each in plan) if place is None else place
@@ -88,9 +101,11 @@ def unsaved_roles(case: Case) -> Actions:
 
 
 def _chosen_primary(case: Case) -> str:
-    roles = case.roles
+    group, roles = case.group, case.roles
     if not case.to:
-        if primary := evident_primary(roles, case.group.named_primary):
+        if primary := evident_primary(
+            roles, group.named_primary, lambda name: drawbacks_of(group.member(name), group.live)
+        ):
             return primary
         raise Failure("nothing shows which server is to be the primary. Name it with --to")
     if not roles[case.to].holding:
@@ -102,7 +117,7 @@ def _chosen_primary(case: Case) -> str:
 
 def _require_allowed(case: Case, primary: str, plan: Sequence[Mending]) -> None:
     group, lacking = case.group, []
-    if (saved := copies_to_save(case.roles, plan)) and not case.archive:
+    if (saved := copies_to_save(group, case.roles, plan)) and not case.archive:
         lacking.append(f"{first_few(saved)} may hold writes that {primary} lacks. Add --archive FILE to save them")
     if may_lose_writes(group, plan) and not case.accept_loss:
         lacking.append(
@@ -124,6 +139,24 @@ def _require_allowed(case: Case, primary: str, plan: Sequence[Mending]) -> None:
             raise Failure(
                 f"{primary} lacks {library}, which {member.name} has, and an archive holds no functions. "
                 "FUNCTION LOAD it there, or add --accept-loss"
+            )
+
+
+def _require_fit(group: Group, primary: Member, plan: Sequence[Mending]) -> None:
+    """Raise Failure if the plan would end a server, or the last writes that the group takes."""
+    for transition in plan:
+        if isinstance(transition, planner.Rejoin):
+            require_can_load(group.member(transition.server), primary)
+        elif isinstance(transition, planner.SaveCopy):
+            require_can_load(primary, group.member(transition.server))
+    # Where Sentinels name it, the clients are there already, and the stray must be saved before Sentinel erases it.
+    if primary.name == group.named_primary or not (refusal := refusal_of_writes(primary, len(group.live) - 1)):
+        return
+    for stray in (each for each in group.primaries if planner.Detach(each.name) in plan):
+        if not refusal_of_writes(stray, int(stray.info["connected_slaves"])):
+            raise Failure(
+                f"{stray.name} takes writes, and {primary.name} would refuse them: {refusal}. Mend that first, or give "
+                f"--to {stray.name}"
             )
 
 

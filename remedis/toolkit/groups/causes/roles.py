@@ -10,7 +10,7 @@ from remedis.server.refusals import is_busy
 from remedis.toolkit.groups.causes.cause import Cause, unused_archive
 from remedis.toolkit.groups.one_primary import astray, evident_primary, likeliest_primary, plan_one_primary
 from remedis.toolkit.groups.picture import Group
-from remedis.toolkit.groups.planner import UNKNOWN, Mending, Roles, SaveCopy, TakeOver, UnsafeChange
+from remedis.toolkit.groups.planner import UNKNOWN, Detach, Mending, Rejoin, Roles, SaveCopy, TakeOver, UnsafeChange
 from remedis.toolkit.groups.roster import doubt_about
 from remedis.toolkit.groups.sentinels import is_lost
 from remedis.toolkit.groups.successor import roles_of
@@ -111,8 +111,16 @@ def may_lose_writes(group: Group, plan: Sequence[Mending]) -> bool:
     return bool(group.absent or strangers) and any(isinstance(transition, TakeOver) for transition in plan)
 
 
-def copies_to_save(roles: Roles, plan: Sequence[Mending]) -> list[str]:
-    return [each.server for each in plan if isinstance(each, SaveCopy) and roles[each.server].keys]
+def copies_to_save(group: Group, roles: Roles, plan: Sequence[Mending]) -> list[str]:
+    """Return the servers that may hold keys which the plan would erase, but for an archive."""
+    strays = [each.server for each in plan if isinstance(each, SaveCopy) and roles[each.server].keys]
+    return [*strays, *writable_followers(group, roles, plan)]
+
+
+def writable_followers(group: Group, roles: Roles, plan: Sequence[Mending]) -> list[str]:
+    """Return the replicas that get another primary, and may have writes of their own, which no offset counts."""
+    moved = [each.server for each in plan if isinstance(each, Rejoin) and Detach(each.server) not in plan]
+    return [name for name in moved if roles[name].keys and takes_own_writes(group.member(name))]
 
 
 def _is_in_full_view(group: Group) -> bool:
@@ -142,7 +150,7 @@ def _cause(code: str, host: str, evidence: str, group: Group, context: PlanConte
         flags["to"] = primary
     with suppress(UnsafeChange):  # `repair` says why
         plan = plan_one_primary(roles, primary)
-        if saved := copies_to_save(roles, plan):
+        if saved := copies_to_save(group, roles, plan):
             flags["archive"] = unused_archive(saved[0])
         flags["accept_loss"] = may_lose_writes(group, plan)
     flags["check"] = any(flags.values())

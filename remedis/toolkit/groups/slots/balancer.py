@@ -17,6 +17,7 @@ from remedis.toolkit.groups.slots.methods import MoveMethods
 from remedis.toolkit.groups.slots.mover import AwaitMigrations, CloseSlot, MoveSlots, parse_move
 from remedis.toolkit.groups.slots.nodes import AGREEMENT_TIMEOUT, await_agreement, require_health, spans
 from remedis.toolkit.groups.slots.options import RebalanceOptions
+from remedis.toolkit.groups.slots.outsiders import require_no_owner_outside
 from remedis.toolkit.groups.slots.replicas import AwaitReplicas
 from remedis.toolkit.groups.slots.spool import Spool
 from remedis.toolkit.groups.successor import check_slot_taker
@@ -119,6 +120,7 @@ class Balancer:
         for _ in range(len(self.cluster.primaries) + 2):
             if not (fixes := (yield from repair.diagnose(self.cluster, suspects))):
                 return
+            require_no_owner_outside(self._context, self.cluster, [fix.slot for fix in fixes])
             for fix in fixes:
                 if fix.source:
                     yield AwaitReplicas([fix.target]).as_step()

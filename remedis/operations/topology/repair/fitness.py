@@ -1,0 +1,85 @@
+"""Whether a server of a broken group is fit to be its primary. The old primary cannot be compared, as in a failover."""
+
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from remedis.core.errors import Failure, TransientError
+from remedis.core.results import Finding
+from remedis.core.text import first_few
+from remedis.core.units import format_size
+from remedis.keyspace.members import Member
+from remedis.toolkit.groups.successor import missing_logins, users_from, write_refusal
+from remedis.toolkit.keys.headroom import Memory
+
+
+class Drawbacks(NamedTuple):
+    """What speaks against a server as the primary, the worst first. The fittest server sorts first."""
+
+    evicts: bool
+    refuses_writes: bool
+    priority: int
+    lacking_logins: int
+    saves_nothing: bool
+
+
+def drawbacks_of(member: Member, shard: Sequence[Member]) -> Drawbacks:
+    """Return a server's drawbacks, beside the servers of its shard that answer."""
+    return Drawbacks(
+        evicts=_is_overfull(Memory.of(member.server)),
+        refuses_writes=bool(refusal_of_writes(member, len(shard) - 1)),
+        priority=int(member.info.get("slave_priority", 100)),
+        lacking_logins=len({login for other in shard for login in _lacking_logins(member, other)}),
+        saves_nothing=member.info.get("aof_enabled") != "1" and not member.server.setting("save"),
+    )
+
+
+def refusal_of_writes(member: Member, replicas: int) -> str | None:
+    """Return why a server refuses writes as a primary with so many replicas, if it does."""
+    if 0 < (memory := Memory.of(member.server)).limit < memory.used and not memory.evicts:
+        return "it is over its maxmemory"
+    if member.server.config("port"):
+        return write_refusal(member, replicas)
+    # CONFIG is hidden. INFO has this figure only where min-replicas-to-write is set.
+    gains_replicas = replicas > int(member.info["connected_slaves"])
+    is_short = not gains_replicas and member.info.get("min_slaves_good_slaves") == "0"
+    return "it has no replica, and min-replicas-to-write" if is_short else None
+
+
+def check_promotion(replica: Member, shard: Sequence[Member]) -> Iterator[Finding]:
+    """Raise Failure if a promotion would cost keys. Yield a warning for the clients that it would lock out."""
+    if _is_overfull(memory := Memory.of(replica.server)):
+        raise Failure(
+            f"{replica.name} holds {format_size(memory.used)} and has a maxmemory of {format_size(memory.limit)}, so "
+            f"as the primary it would evict keys ({memory.policy}), also from its replicas. Raise that with CONFIG SET "
+            "maxmemory first"
+        )
+    for other in shard:
+        if lacking := _lacking_logins(replica, other):
+            message = f"lacks {first_few(lacking)}, which {other.name} has, so clients may be locked out"
+            yield Finding("replica-differs", "warning", replica.name, message, users_from(other))
+            return
+
+
+def require_can_load(server: Member, source: Member) -> None:
+    """Raise Failure if a server has too few databases for another's keys. It would exit in a full sync."""
+    highest = max(source.server.databases(), default=0)
+    if highest and highest >= int(server.server.setting("databases") or highest + 1):
+        raise Failure(
+            f"{source.name} has keys in database {highest}, and the databases of {server.name} are too few. Give both "
+            "the same, which takes a restart"
+        )
+
+
+def _is_overfull(memory: Memory) -> bool:
+    # A replica ignores its maxmemory until it is promoted. That of a full cache is always a little over it.
+    return memory.evicts and memory.used > memory.limit + memory.reserve
+
+
+def _lacking_logins(member: Member, other: Member) -> list[str]:
+    """Return the other's logins that a server lacks. Where ACL LIST is not allowed, none shows."""
+    try:
+        return missing_logins(other, member) if other is not member else []
+    except TransientError:
+        raise
+    except Failure:
+        return []

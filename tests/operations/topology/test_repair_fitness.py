@@ -1,0 +1,160 @@
+"""`repair` gives no server a role in which it would lose keys, refuse writes or exit."""
+
+import pytest
+
+from remedis.sandbox.broken import await_replicas
+from remedis.sandbox.broken_clusters import lose
+from remedis.sandbox.incidents import start_shop
+from remedis.sandbox.servers import wait_until
+from tests.support.cli import remedis
+from tests.support.repair import Patient
+from tests.support.servers import client
+
+SMALL_CACHE = "maxmemory 2mb", "maxmemory-policy allkeys-lru"
+APPLICATION = "user app on >secret ~* +@all"
+
+
+@pytest.fixture(autouse=True)
+def in_a_folder_of_its_own(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+def add_megabytes(primary, replicas):
+    for number in range(50):
+        primary.call("SET", f"{{b}}:{number}", b"x" * 100_000)
+    await_replicas(primary, replicas)
+
+
+def without_primary(sandbox, *settings):
+    """Return a stopped primary, and a replica with all its writes for each set of config lines."""
+    primary = start_shop(sandbox, "repl-ping-replica-period 3600")  # a ping could put one replica ahead
+    replicas = [
+        sandbox.replica(primary, *lines, name=f"shop-{letter}") for letter, lines in zip("bc", settings, strict=False)
+    ]
+    add_megabytes(primary, replicas)
+    primary.stop()
+    wait_until(lambda: {each.client.info("replication")["master_link_status"] for each in replicas} == {"down"}, "lost")
+    return [primary, *replicas]
+
+
+def split_pair(sandbox, *lines):
+    """Return a primary, and a former replica with these config lines and a key of its own."""
+    primary = start_shop(sandbox)
+    stray = sandbox.replica(primary, *lines, name="shop-b")
+    stray.call("REPLICAOF", "NO", "ONE")
+    stray.call("SET", "own", 1)
+    return primary, stray
+
+
+@pytest.mark.parametrize(
+    ("worse", "better"),
+    [(SMALL_CACHE, ()), (["maxmemory 2mb"], ()), ((), [APPLICATION]), (['save ""'], ["save 3600 1"])],
+    ids=["evicts", "refuses-writes", "lacks-a-user", "saves-nothing"],
+)
+def test_the_fitter_of_two_equal_replicas_is_promoted(sandbox, worse, better):
+    patient = Patient(sandbox, servers := without_primary(sandbox, worse, better))
+    outcome = patient.repair("--accept-loss", "--recover-for", "20s")
+    assert outcome.code == 0, outcome.text
+    assert patient.primaries() == [servers[2]]
+    assert client(servers[2]).dbsize() == 550
+
+
+def test_replicas_that_serve_no_stale_data_are_compared_too(sandbox):
+    mute = "replica-serve-stale-data no"
+    outcome = Patient(sandbox, without_primary(sandbox, [mute], [mute, APPLICATION])).repair("--accept-loss")
+    assert outcome.code == 0, outcome.text
+
+
+def test_a_replica_that_would_evict_is_not_promoted(sandbox):
+    patient = Patient(sandbox, without_primary(sandbox, SMALL_CACHE))
+    outcome = patient.repair("--accept-loss")
+    assert "it would evict keys" in outcome.result["message"]
+    assert patient.primaries() == []
+
+
+def test_the_replica_of_a_full_cache_is_promoted(sandbox):
+    _, replica = servers = without_primary(sandbox, ["maxmemory-policy allkeys-lru"])
+    memory = client(replica).info("memory")
+    replica.call("CONFIG", "SET", "maxmemory", memory["used_memory"] - memory["mem_not_counted_for_evict"] - 100_000)
+    outcome = Patient(sandbox, servers).repair("--accept-loss")
+    assert outcome.code == 0, outcome.text
+
+
+def test_a_user_that_the_chosen_replica_lacks_is_named(sandbox):
+    outcome = Patient(sandbox, without_primary(sandbox, (), [APPLICATION])).repair("--accept-loss", "--to", "shop-b")
+    assert "app" in outcome.findings["replica-differs"]["message"]
+
+
+def test_a_cluster_replica_that_would_evict_does_not_take_over(sandbox):
+    nodes = sandbox.cluster("cluster-replica-no-failover yes", replicas=1)
+    for line in SMALL_CACHE:
+        nodes[3].call("CONFIG", "SET", *line.split())
+    add_megabytes(nodes[0], [nodes[3]])
+    lose(nodes[:1], nodes[1:])
+    outcome = Patient(sandbox, nodes).repair("--accept-loss")
+    assert "it would evict keys" in outcome.text
+    assert client(nodes[3]).dbsize() == 50
+
+
+def test_the_own_keys_of_a_writable_replica_are_saved_before_it_follows_another(sandbox):
+    _, writable, fresh = servers = without_primary(sandbox, ["replica-read-only no"], ["replica-priority 1"])
+    writable.call("SET", "own", 1)
+    patient = Patient(sandbox, servers)
+    assert "Add --archive" in patient.repair("--accept-loss").result["message"]
+    outcome = patient.paste(patient.doctor().findings["no-primary"])
+    assert outcome.code == 0, outcome.text
+    patient.paste(outcome.findings["stray-data"])
+    assert client(fresh).get("own") == b"1"
+
+
+def test_the_only_server_that_takes_writes_is_not_stopped(sandbox):
+    primary, stray = servers = split_pair(sandbox)
+    primary.call("CONFIG", "SET", "maxmemory", 1)
+    outcome = Patient(sandbox, servers).repair("--to", "shop", "--archive", "a.ndjson", "--recover-for", "5s")
+    assert "shop would refuse them" in outcome.result["message"]
+    assert client(stray).set("own", 2)
+
+
+def test_a_primary_that_only_lacks_a_replica_gets_the_stray(sandbox):
+    primary, _ = servers = split_pair(sandbox)
+    primary.call("CONFIG", "SET", "min-replicas-to-write", 1)
+    outcome = Patient(sandbox, servers).repair("--to", "shop", "--archive", "a.ndjson")
+    assert outcome.code == 0, outcome.text
+
+
+@pytest.mark.parametrize("chosen", ["shop", "shop-b"])
+def test_two_primaries_stay_if_one_has_too_few_databases(sandbox, chosen):
+    primary, stray = split_pair(sandbox, "databases 2")
+    client(primary, db=7).set("far", 1)
+    patient = Patient(sandbox, [primary, stray])
+    outcome = patient.repair("--to", chosen, "--archive", "a.ndjson")
+    assert "the databases of shop-b are too few" in outcome.result["message"]
+    assert patient.primaries() == [primary, stray]
+
+
+def test_a_server_that_exits_when_it_rejoins_is_a_failure(sandbox):
+    _, stray = servers = split_pair(sandbox)
+    stray.stop()
+    stray.config_file.write_text(stray.config_file.read_text() + "rename-command CONFIG ''\ndatabases 2\n")
+    stray.start()
+    wait_until(lambda: stray.client.info("replication")["master_link_status"] == "up", "it is in sync", 60)
+    stray.call("REPLICAOF", "NO", "ONE")
+    client(servers[0], db=7).set("far", 1)
+    outcome = Patient(sandbox, servers).repair("--to", "shop", "--archive", "a.ndjson", "--recover-for", "10s")
+    assert "shop-b has stopped answering" in outcome.result["message"]
+
+
+@pytest.mark.parametrize("task", [["repair"], ["rebalance", "--repair"]], ids=" ".join)
+def test_the_slots_of_a_forgotten_node_with_keys_get_no_other_owner(sandbox, task):
+    forgotten, *others = nodes = sandbox.cluster("cluster-node-timeout 60000")
+    forgotten.call("SET", "b", 1)
+    for other in others:
+        other.call("CLUSTER", "FORGET", forgotten.call("CLUSTER", "MYID"))
+        forgotten.call("CLUSTER", "FORGET", other.call("CLUSTER", "MYID"))
+    outcome = remedis(*task, "-i", sandbox.inventory(practice=nodes), "--limit", others[0].name, "--json", "--check")
+    assert "node-1 has keys and claims slots 0-5460" in outcome.result["message"]
+
+
+@pytest.mark.any_server
+def test_a_node_in_no_cluster_is_named(sandbox):
+    assert "no-cluster" in Patient(sandbox, [sandbox.cluster_node()]).repair().findings
