@@ -101,3 +101,10 @@ def test_nothing_is_created_with_a_host_that_is_not_free(sandbox):
     assert create(sandbox, [used, first]).results["n1"]["status"] == "failed"
     assert create(sandbox, nodes, "--replicas", 2).code == 2
     assert [(node.id, node.ranges) for node in read_nodes(first.client)] == [(own_line(first).id, [])]
+
+
+@pytest.mark.any_server
+def test_a_node_that_does_not_answer_at_its_announced_port_is_named(sandbox):
+    nodes = empty_nodes(sandbox, 3)
+    nodes[1].call("CONFIG", "SET", "cluster-announce-port", sandbox.free_port())
+    assert create(sandbox, nodes, "--check").findings["announced-address"]["subject"] == "n2"

@@ -17,6 +17,7 @@ from remedis.inventory.host import Host, is_loopback
 from remedis.keyspace.cluster import SLOTS
 from remedis.keyspace.lock import Lock
 from remedis.keyspace.members import Member, identify
+from remedis.operations.topology.add_node.announced import doubtful_addresses
 from remedis.operations.topology.add_node.join import check_newcomer, require_empty
 from remedis.operations.topology.add_node.layout import NewShard
 from remedis.toolkit.groups.membership import follow, not_following
@@ -44,6 +45,7 @@ def plan_creation(context: PlanContext, hosts: Sequence[Host], shards: Sequence[
             model = cluster.member(shard.primary if is_replica else shards[0].primary)
             yield from check_newcomer(cluster, cluster.member(name), model, is_replica=is_replica)
     yield from _weaknesses(cluster, shards)
+    yield from doubtful_addresses(context, cluster)
     yield Create(shards, lacking).as_step()
     if context.run.check:
         yield _table(cluster, {name: _role(name, shard) for name, shard in places.items()})

@@ -18,12 +18,12 @@ from remedis.framework.steps import Action, Actions
 from remedis.inventory.host import Host
 from remedis.keyspace.cluster import read_nodes
 from remedis.keyspace.members import Member, identify
+from remedis.operations.topology.add_node.announced import require_announced_address
 from remedis.operations.topology.add_node.create import plan_creation, verify_creation
 from remedis.operations.topology.add_node.join import Join, MoveBack, check_newcomer, require_empty
 from remedis.operations.topology.add_node.layout import NewShard, plan_layout, stated_layout
 from remedis.server.network import Network
 from remedis.server.session import Session
-from remedis.toolkit.groups.addresses import announced_address
 from remedis.toolkit.groups.operation import first_roles, host_called, require_known, topology_table
 from remedis.toolkit.groups.picture import Group
 from remedis.toolkit.groups.planner import Repoint, Role, replicas_of, roles_after
@@ -169,21 +169,6 @@ def _plan_return(group: Group, context: PlanContext, primary: str) -> Actions:
     yield topology_table(context, after)
 
 
-def _require_announced_address(context: PlanContext, group: Group, newcomer: Member) -> None:
-    """Raise Failure if it does not answer at the port that it announces, where the members do at theirs."""
-
-    def answers_there(member: Member) -> bool:
-        address = announced_address(member.host, member.server)
-        found = _identified(context, context.fleet.locate(member.host, *address))
-        return bool(found and found.run_id == member.run_id)
-
-    host, port = announced_address(newcomer.host, newcomer.server)
-    is_usual = port in (newcomer.host.endpoint.port, int(newcomer.server.about.get("tcp_port", 0)))
-    if not (is_usual or answers_there(newcomer)) and all(map(answers_there, group.primaries)):
-        setting = "cluster-announce-port" if group.is_cluster else "replica-announce-port"
-        raise Failure(f"it announces {host}:{port} to clients, and does not answer there. Correct its {setting}")
-
-
 def _plan_join(group: Group, context: PlanContext, wanted: str | None) -> Actions:
     name = context.host.name
     roles = group.roles()
@@ -194,7 +179,7 @@ def _plan_join(group: Group, context: PlanContext, wanted: str | None) -> Action
     newcomer = known if known and known.connection else _as_newcomer(context, group)
     if newcomer.is_primary:
         require_empty(newcomer.server)
-    _require_announced_address(context, group, newcomer)
+    require_announced_address(context, group, newcomer)
     target = group.find(wanted) if wanted else None
     primary = (roles[target.name].primary or target.name) if target else wanted  # it may have failed over since
     yield from check_newcomer(group, newcomer, group.members.get(primary or ""), is_replica=bool(primary))

@@ -230,6 +230,6 @@ class ClassicMover:
             else:
                 raise Failure(
                     f"{show(key)} has different values on {self._source.name}, which clients read now, and on "
-                    f"{self._target.name}. Its slot stays open. Look at both, then run --repair with "
+                    f"{self._target.name}. Its slot stays open. Look at both, then run `rebalance --repair` with "
                     "--prefer source or --prefer target."
                 )

@@ -1,0 +1,40 @@
+"""Whether a new server answers at the address that it announces to clients."""
+
+from collections.abc import Iterator
+from contextlib import suppress
+
+from remedis.core.errors import Failure
+from remedis.core.results import Finding
+from remedis.framework.context import PlanContext
+from remedis.keyspace.members import Member, identify
+from remedis.toolkit.groups.addresses import announced_address
+from remedis.toolkit.groups.picture import Group
+
+
+def require_announced_address(context: PlanContext, group: Group, newcomer: Member) -> None:
+    """Raise Failure if it does not answer at the port that it announces, where the members do at theirs."""
+    if (problem := _wrong_port(context, newcomer)) and all(_answers_there(context, each) for each in group.primaries):
+        raise Failure(problem)
+
+
+def doubtful_addresses(context: PlanContext, cluster: Group) -> Iterator[Finding]:
+    """Yield a warning for each node of a new cluster that does not answer there. Behind NAT, that can be right."""
+    for node in cluster.live:
+        if problem := _wrong_port(context, node):
+            yield Finding("announced-address", "warning", node.name, f"{problem}, unless only clients can reach that")
+
+
+def _wrong_port(context: PlanContext, member: Member) -> str | None:
+    host, port = announced_address(member.host, member.server)
+    is_usual = port in (member.host.endpoint.port, int(member.server.about.get("tcp_port", 0)))
+    if is_usual or _answers_there(context, member):
+        return None
+    setting = "cluster-announce-port" if member.nodes else "replica-announce-port"
+    return f"it announces {host}:{port} to clients, and does not answer there. Correct its {setting}"
+
+
+def _answers_there(context: PlanContext, member: Member) -> bool:
+    host = context.fleet.locate(member.host, *announced_address(member.host, member.server))
+    with suppress(Failure), context.session.connect_briefly(host.endpoint) as server:
+        return identify(host, server).run_id == member.run_id
+    return False
