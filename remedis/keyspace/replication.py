@@ -7,11 +7,13 @@ from contextlib import suppress
 from remedis.core.errors import Failure, TransientError
 from remedis.keyspace.members import replicas_in
 from remedis.server.connection import ReadOnlyServer
+from remedis.server.info import parse_fields
 from remedis.server.replication_stream import StreamPosition, head_of
 
 _TIMEOUT_MS = 1000
 _ACK_PERIOD = 1.1  # seconds; how often a replica reports its offset when nobody asks
 _LONGEST_TICK = 0.02  # seconds
+_SHORTEST_KEY = len(b"$0\r\n\r\n")  # bytes in the stream
 
 
 def within(seconds: float, condition: Callable[[], object]) -> bool:
@@ -39,6 +41,30 @@ def catches_up(primary: ReadOnlyServer, replica: ReadOnlyServer, seconds: float)
     """Return whether the replica gets, within this time, all that the primary has now."""
     head = head_of(primary.info("replication"))
     return within(seconds, lambda: has_reached(replica, head))
+
+
+def has_as_many_keys(primary: ReadOnlyServer, replica: ReadOnlyServer, seconds: float) -> bool:
+    """Return whether the replica is seen with as many keys as its primary, within this time.
+
+    Equal offsets do not prove that: a replica may evict by itself, or take writes.
+    """
+
+    def is_seen() -> bool:
+        head, expected = _keys_at_offset(primary)
+        if not within(seconds, lambda: has_reached(replica, head)):
+            return False
+        position, found = _keys_at_offset(replica)
+        # The stream between the two looks names each key that it removes. After a flush, the next looks agree.
+        return found + (position.offset - head.offset) // _SHORTEST_KEY >= expected
+
+    return within(seconds, is_seen)
+
+
+def _keys_at_offset(server: ReadOnlyServer) -> tuple[StreamPosition, int]:
+    """Return a server's position in the stream and its number of keys, both of one instant."""
+    info = server.info("default")
+    databases = (line for name, line in info.items() if name.startswith("db") and name[2:].isdecimal())
+    return head_of(info), sum(int(parse_fields(line)["keys"]) for line in databases)
 
 
 class ReplicaConfirmation:

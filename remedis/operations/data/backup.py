@@ -24,7 +24,7 @@ from remedis.framework.context import ApplyContext, PlanContext, Run, Scope
 from remedis.framework.events import Event, Pause, Progress, Step, Summary, Tally
 from remedis.framework.operation import Impact, Operation, PlanAgain
 from remedis.inventory.host import Host, is_loopback
-from remedis.keyspace.replication import catches_up
+from remedis.keyspace.replication import catches_up, has_as_many_keys
 from remedis.keyspace.topology import Shard
 from remedis.server.connection import ReadOnlyServer
 from remedis.toolkit.groups.replicas import healthy_replica
@@ -80,7 +80,9 @@ class Backup(Operation[Dumps]):
         shards = [shard for shard in context.keyspace.topology.shards if not shard.node or shard.node.ranges]
         if context.keyspace.has_open_slots:
             raise Failure("slots are on the move, so a key could be in no shard's dump. Finish that first (rebalance).")
-        sources = [(shard, self._source(context, shard)) for shard in shards]
+        sources = []
+        for shard in shards:
+            sources.append((shard, (yield from self._source(context, shard))))
         for _, host in sources:
             yield from snapshot.announce(context, host, context.keyspace.server(host), self.into)
         if len(sources) > 1:
@@ -118,14 +120,24 @@ class Backup(Operation[Dumps]):
         said = f"saved and read back {count(manifest.keys, 'key')} ({format_size(size)}) in {self.into / name}"
         yield Summary(said + (f"; removed {count(removed, 'old backup')}" if removed else ""))
 
-    def _source(self, context: PlanContext, shard: Shard) -> Host:
-        replica = next((each for each in shard.replicas if _is_current(context, shard, each)), None)
-        if not (replica or self.allow_fork):
+    def _source(self, context: PlanContext, shard: Shard) -> Generator[Finding, None, Host]:
+        damaged = []
+        for replica in shard.replicas:
+            if not _is_current(context, shard, replica):
+                continue
+            if _is_whole(context, shard, replica):
+                return replica
+            damaged.append(replica.name)
+            message = f"makes no dump: it has fewer keys than {shard.primary.name}. Does it evict, or take writes?"
+            yield Finding("replica-lacks-keys", "warning", replica.name, message)
+        if not self.allow_fork:
             lack = "no healthy replica"
-            if healthy_replica(context, shard):
+            if damaged:
+                lack = f"no healthy replica ({damaged[0]} lacks keys)"
+            elif healthy_replica(context, shard):
                 lack = f"no replica that catches up with it within {_CATCH_UP} seconds"
             raise Failure(f"{shard.primary.name} has {lack}, and a dump makes the primary fork. Add --allow-fork.")
-        return replica or shard.primary
+        return shard.primary
 
     def _earlier(self, context: PlanContext) -> list[Manifest]:
         """Return this keyspace's backups, the newest first. What cannot be read is nobody's, and stays."""
@@ -169,7 +181,9 @@ def _save(context: ApplyContext, shard: Shard, host: Host, path: Path) -> Genera
         try:
             with context.turn("fork", [server]):
                 yield from _await_no_fork(context, host)
-                if host != shard.primary and not _is_current(context, shard, host):
+                if host != shard.primary and not (
+                    _is_current(context, shard, host) and _is_whole(context, shard, host)
+                ):
                     raise PlanAgain("its replicas keep changing, or falling behind")
                 saved_at = datetime.now(UTC)
                 yield from snapshot.fetch(context.writable(server), file, path.parent.parent)
@@ -195,6 +209,12 @@ def _is_current(context: PlanContext, shard: Shard, replica: Host) -> bool:
         with suppress(Failure), context.session.connect_briefly(replica.endpoint) as server:
             return catches_up(context.keyspace.server(shard.primary), server, _CATCH_UP)
     return False
+
+
+def _is_whole(context: PlanContext, shard: Shard, replica: Host) -> bool:
+    """Return whether a replica has as many keys as its primary."""
+    with context.session.connect_briefly(replica.endpoint) as server:
+        return has_as_many_keys(context.keyspace.server(shard.primary), server, _CATCH_UP)
 
 
 def _await_no_fork(context: PlanContext, host: Host) -> Iterator[Pause]:

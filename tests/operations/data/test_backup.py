@@ -1,4 +1,7 @@
 import json
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from itertools import count
 
 import pytest
 
@@ -164,3 +167,41 @@ def test_a_replica_that_is_behind_makes_no_dump(sandbox, server, db, into):
     assert backup(server, into).result["counts"]["saved_keys"] == 1
     assert forks(stalled) == 0
     stalled.call("CLIENT", "UNPAUSE")
+
+
+def test_a_replica_that_lacks_keys_makes_no_dump(sandbox, server, db, into):
+    damaged = sandbox.replica(server, DISKLESS, "replica-read-only no")
+    keys = [f"key:{number}" for number in range(100)]
+    db.mset(dict.fromkeys(keys, 1))
+    await_replicas(server)
+    damaged.call("DEL", *keys[1:])
+    refused = backup(server, into)
+    assert refused.code == 1
+    assert f"{damaged.port} lacks keys" in refused.result["message"]
+    allowed = backup(server, into, "--allow-fork")
+    assert allowed.result["counts"]["saved_keys"] == 100
+    assert "replica-lacks-keys" in allowed.findings
+
+
+def test_a_replica_whose_keys_come_and_go_makes_the_dump(sandbox, server, db, into):
+    replica = sandbox.replica(server, DISKLESS)
+    await_replicas(server)
+    done = threading.Event()
+
+    def churn():
+        for number in count():
+            db.mset({f"{number}:{each}": 1 for each in range(20)})
+            db.delete(*(f"{number - 1}:{each}" for each in range(20)))
+            db.set(f"short:{number}", 1, px=5)
+            if done.is_set():
+                return
+
+    with ThreadPoolExecutor(1) as pool:
+        writer = pool.submit(churn)
+        try:
+            outcome = backup(server, into)
+        finally:
+            done.set()
+        writer.result()
+    assert outcome.code == 0
+    assert forks(replica) == 1
