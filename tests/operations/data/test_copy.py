@@ -295,3 +295,29 @@ def test_compare_finds_a_key_that_passes_the_filter_only_in_the_target(server, d
     db.set("a", 1, ex=9999)
     client(target).hset("a", "field", 1)
     assert compare(server, target, *names, *only).result["counts"] == {"keys": 1, "different_keys": 1}
+
+
+@pytest.mark.parametrize("flags", [(), ("--follow", "--until-quiet", "100ms")], ids=["once", "follow"])
+class TestKeysThatCannotGo:
+    def test_a_key_with_a_drafts_name_fails_the_run(self, server, db, target, flags):
+        db.mset({"a": 1, "b:remedis-draft": 2})
+        outcome = copy(server, target, *ALL, "--yes", *flags)
+        assert outcome.code == 1
+        assert "reserved-name" in outcome.findings
+        assert client(target).keys() == [b"a"]
+
+    def test_a_real_draft_is_left_out(self, server, db, target, flags):
+        db.set("b:remedis-draft", "half", ex=800)
+        assert copy(server, target, *ALL, "--yes", *flags).code == 0
+        assert client(target).dbsize() == 0
+
+    def test_two_sources_do_not_overwrite_each_other(self, sandbox, server, db, target, flags):
+        second = sandbox.server()
+        db.mset({"shared": "first", "equal": 1, "own": "new"})
+        client(second).mset({"shared": "second", "equal": 1})
+        client(target).set("own", "old")
+        outcome = copy(server, target, "--url", second.url, *ALL, "--replace", "--yes", *flags)
+        assert outcome.code == 1
+        assert "shared: not copied: another source" in outcome.text
+        assert "equal: not copied" not in outcome.text
+        assert client(target).get("own") == b"new"

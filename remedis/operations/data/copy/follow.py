@@ -18,6 +18,7 @@ from remedis.framework.events import Changes, Event, Pause, Progress, Tally
 from remedis.framework.operation import PlanAgain
 from remedis.operations.data.copy.changes import Flushed, KeyChange, changes_of
 from remedis.operations.data.copy.departures import Departures
+from remedis.operations.data.copy.drafts import without_drafts
 from remedis.operations.data.copy.journal import CopyJournal, open_journal
 from remedis.operations.data.copy.lane import Lane
 from remedis.server.replication_stream import NoStream, StreamPosition, head_of
@@ -82,6 +83,7 @@ class _Follower:
         self._healths: list[StreamHealth] = []
         self._positions: list[StreamPosition] = []
         self._arrived = threading.Event()
+        self._named = options.named()
         self._chosen = options.followed()
         self._changed: dict[_Place, set[bytes] | None] = {}
         self._pass: Iterator[Event | None] | None = None
@@ -238,7 +240,8 @@ class _Follower:
                     yield from self._carry(db, dict.fromkeys(self._not_at_work(db, keys)), removes=True)
                     yield None
         for db in self._databases():
-            for keys, progress in self._names(db):
+            for names, progress in self._names(db):
+                keys = yield from without_drafts(self._lane(db).source.keyspace, names)
                 yield from self._carry(db, dict.fromkeys(self._not_at_work(db, keys)))
                 yield progress
                 yield None
@@ -254,11 +257,11 @@ class _Follower:
 
     def _names(self, db: int) -> Iterator[tuple[list[bytes], Progress]]:
         if self._options.key:
-            yield self._chosen(list(self._options.key)), Progress("copying")
+            yield self._named(list(self._options.key)), Progress("copying")
             return
         scanning = self._sides.source(self._context, db, "scan").keyspace
         for page in scanning.scan(covering_glob(list(self._options.match)), _PAGE):
-            yield self._chosen(page.keys), Progress("copying", page.scanned, page.total)
+            yield self._named(page.keys), Progress("copying", page.scanned, page.total)
 
     def _not_at_work(self, db: int, keys: list[bytes]) -> list[bytes]:
         if not self._big_work or self._big_work[0][0] != db or (key := self._big_work[0][1]) not in keys:
@@ -373,7 +376,8 @@ class _Follower:
                 found[db, key] = what
 
         comparison = Comparison(lane.source, lane.sink.context, report, allow_stall=self._options.allow_stall)
-        for keys, progress in self._names(db):
+        for names, progress in self._names(db):
+            keys = yield from without_drafts(lane.source.keyspace, names)
             yield from comparison.add(keys)
             yield Progress("comparing", progress.done, progress.total)
         if not self._options.key:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from contextlib import closing
+from dataclasses import dataclass
 from typing import Any, ClassVar, Self
 
 from pydantic import Field, model_validator
@@ -18,11 +19,14 @@ from remedis.inventory.host import Host
 from remedis.keyspace.identity import KeyspaceIdentity
 from remedis.keyspace.scan import Page
 from remedis.operations.data.copy.departures import Departures
+from remedis.operations.data.copy.drafts import without_drafts
 from remedis.operations.data.copy.follow import Follow
 from remedis.operations.data.copy.journal import CopyJournal, open_journal
 from remedis.operations.data.copy.lane import Lane
+from remedis.operations.data.copy.overlap import SharedSink
 from remedis.state.history import UndoBy, UndoRecord
 from remedis.toolkit.keys.headroom import Memory
+from remedis.toolkit.keys.removal.archive_sources import member_names
 from remedis.toolkit.keys.removal.archiving import prepare_archive, undo_by_archive
 from remedis.toolkit.keys.selection.filters import ServerFilters
 from remedis.toolkit.keys.selection.rule import KeyStep, PagePlanner
@@ -46,6 +50,13 @@ from remedis.toolkit.keys.transfer.writes import Write, effects_of
 _TARGET_MOVES = "the target keeps moving between servers"
 # A key can stop passing these without a write, or by a write that says nothing of it.
 _NOT_FOLLOWED = ("keys_from", "type", "no_ttl", "idle", "min_size")
+
+
+@dataclass
+class _Sources:
+    """What a job knows of the run's sources. Its other connections do not know which hosts are its own."""
+
+    are_several: bool = False
 
 
 class Copy(TwoKeyspaces[Write | Follow]):
@@ -98,6 +109,7 @@ class Copy(TwoKeyspaces[Write | Follow]):
         if context.goal.get("is_done"):
             yield Summary("this keyspace has had its turn, with an earlier batch of hosts")
             return
+        context.job.kept(_Sources).are_several = bool(context.selected.keys() - member_names(context))
         context.session.done_writing = True  # to the source, whose replicas need not hold us up
         sides = context.job.kept(Sides)
         with sides.recovering():
@@ -144,12 +156,20 @@ class Copy(TwoKeyspaces[Write | Follow]):
 
     def sink(self, source: PlanContext, target: PlanContext) -> KeyspaceSink:
         options = SinkOptions("copy", "copied", self.replace, self.archive, self.allow_stall)
-        return KeyspaceSink(target, options, Clocks.between(source.keyspace, target.keyspace), source)
+        clocks = Clocks.between(source.keyspace, target.keyspace)
+        if self.replace and source.job.kept(_Sources).are_several:
+            return SharedSink(target, options, clocks, source)
+        return KeyspaceSink(target, options, clocks, source)
+
+    def named(self) -> Callable[[list[bytes]], list[bytes]]:
+        """Return a function that picks, from any names, those that --key, --match and --exclude choose."""
+        matches, keep = compile_globs(patterns_of(self)).fullmatch, self.name_filter()
+        return lambda keys: keep([key for key in keys if matches(key)])
 
     def followed(self) -> Callable[[list[bytes]], list[bytes]]:
         """Return a function that picks, from any names, those that --follow is about."""
-        matches, keep = compile_globs(patterns_of(self)).fullmatch, self.name_filter()
-        return lambda keys: keep([key for key in keys if matches(key) and not key.endswith(DRAFT_SUFFIX)])
+        named = self.named()
+        return lambda keys: [key for key in named(keys) if not key.endswith(DRAFT_SUFFIX)]
 
     def followed_databases(self, context: PlanContext, journal: CopyJournal) -> list[int]:
         return sorted({*context.keyspace.databases(), *journal.databases()}) if self.db == "all" else [context.db]
@@ -214,8 +234,9 @@ class _Planner(PagePlanner):
 
     def plan(self, page: Page) -> Iterator[Step[Any] | Event]:
         context, options = self._context, self._options
-        endings = (DRAFT_SUFFIX, OVERWRITE_MARK) if context.approved else DRAFT_SUFFIX
-        keys = [key for key in dict.fromkeys(page.keys) if not key.endswith(endings)]
+        keys = yield from without_drafts(context.keyspace, list(dict.fromkeys(page.keys)))
+        if context.approved:
+            keys = [key for key in keys if not key.endswith(OVERWRITE_MARK)]
         if options.key or options.keys_from:
             existing = self._reader.existing(keys)
             yield from options.missing([key for key in keys if key not in existing])

@@ -11,7 +11,7 @@ from remedis.core.errors import CommandError, Failure, TransientError
 from remedis.core.text import show
 from remedis.framework.events import Progress
 from remedis.keyspace.conditional import in_slices
-from remedis.keyspace.keyspace import Keyspace
+from remedis.keyspace.keyspace import Keyspace, ReadOnlyKeyspace
 from remedis.keyspace.names import name_beside
 from remedis.keyspace.transaction import Transaction
 from remedis.keyspace.ttl import ttl_command
@@ -78,6 +78,12 @@ def field_ttl_writes(key: bytes, items: Sequence[Any]) -> list[Command]:
     return [("HPEXPIREAT", key, at, "FIELDS", len(names), *names) for at, names in alike]
 
 
+def is_free_for_draft(keyspace: ReadOnlyKeyspace, name: bytes) -> bool:
+    """Return whether no key has this name, or one that expires as soon as a draft that was left behind does."""
+    ttl = int(keyspace.call("PTTL", name))
+    return ttl != -1 and ttl <= DRAFT_TTL_MS
+
+
 class KeyBuilder:
     """Builds drafts in one keyspace."""
 
@@ -91,12 +97,8 @@ class KeyBuilder:
         in_its_slot = self._keyspace.keeps_slots_apart([source.key, source.key + DRAFT_SUFFIX])
         suffixes = chain([DRAFT_SUFFIX], (b":%d%b" % (number, DRAFT_SUFFIX) for number in count(2)))
         names = (name_beside(source.key, suffix, in_its_slot) for suffix in suffixes)
-        return Draft(next(filter(self._is_free, names)), source.type, Digest(source.type))
-
-    def _is_free(self, name: bytes) -> bool:
-        """Return whether no key has this name, or one that expires as soon as a draft that was left behind does."""
-        ttl = int(self._keyspace.call("PTTL", name))
-        return ttl != -1 and ttl <= DRAFT_TTL_MS
+        name = next(name for name in names if is_free_for_draft(self._keyspace, name))
+        return Draft(name, source.type, Digest(source.type))
 
     def build(self, draft: Draft, source: WholeKey) -> Iterator[Progress]:
         self._keyspace.call(*self._keyspace.unlink(draft.name))  # of a run that was cut off

@@ -296,7 +296,7 @@ class KeyWrite(Write):
         if draft.lost:
             yield Finding("stream-state-lost", "warning", subject, f"it is without {'; '.join(draft.lost)}")
         if changed:
-            message = "it was written while it was read, and may lack those writes; --follow keeps up with them"
+            message = "it was written while it was read, and may mix old and new contents; --follow keeps up with them"
             yield from self._changed_meanwhile("warning", message)
 
     def _changed_meanwhile(self, severity: Severity, message: str) -> Iterator[Finding]:

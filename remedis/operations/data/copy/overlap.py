@@ -1,0 +1,66 @@
+"""Keeps the sources of one run from overwriting each other's copies under --replace."""
+
+import sqlite3
+import threading
+from collections.abc import Iterator, Sequence
+from contextlib import closing, contextmanager
+from uuid import uuid4
+
+from remedis.core.key_page import KeyPage
+from remedis.core.results import Finding
+from remedis.core.text import show
+from remedis.framework.context import PlanContext
+from remedis.framework.events import Event, Tally
+from remedis.toolkit.keys.transfer.differences import Clocks
+from remedis.toolkit.keys.transfer.sink import Claims, KeyspaceSink, Planned, SinkOptions
+from remedis.toolkit.keys.transfer.whole_key import WholeKey
+
+
+class _Offers:
+    """Which sources have offered each key of the target: a table in a temporary file, which the jobs share."""
+
+    def __init__(self, database: sqlite3.Connection) -> None:
+        self._database = database
+        self._lock = threading.Lock()
+        database.execute("CREATE TABLE offer (db, key, source, PRIMARY KEY (db, key, source)) WITHOUT ROWID")
+
+    def add(self, db: int, keys: Sequence[bytes], source: str) -> None:
+        with self._lock:
+            self._database.executemany("REPLACE INTO offer VALUES (?, ?, ?)", ((db, key, source) for key in keys))
+
+    def of_several(self, db: int, keys: Sequence[bytes]) -> set[bytes]:
+        """Return the keys that more than one source has offered."""
+        query = "SELECT count(*) FROM offer WHERE db = ? AND key = ?"
+        with self._lock:
+            return {key for key in keys if self._database.execute(query, (db, key)).fetchone()[0] > 1}
+
+
+@contextmanager
+def _open_offers() -> Iterator[_Offers]:
+    with closing(sqlite3.connect("", check_same_thread=False)) as database:
+        yield _Offers(database)
+
+
+class SharedSink(KeyspaceSink):
+    """The sink of one of several sources. It does not replace a key that another source has too."""
+
+    def __init__(self, target: PlanContext, options: SinkOptions, clocks: Clocks, source: PlanContext) -> None:
+        super().__init__(target, options, clocks, source)
+        self._offers = source.run.opened(_open_offers)
+        self._job_id = source.job.kept(uuid4).hex
+
+    def plan(self, source: KeyPage | WholeKey, claims: Claims | None = None) -> Planned:
+        self._offers.add(self.keyspace.db, source.keys if isinstance(source, KeyPage) else [source.key], self._job_id)
+        return super().plan(source, claims)
+
+    def replaceable(self, keys: Sequence[bytes]) -> set[bytes]:
+        return super().replaceable(keys) - self._offers.of_several(self.keyspace.db, keys)
+
+    def conflicts(self, keys: Sequence[bytes], *, is_removal: bool = False) -> Iterator[Event]:
+        shared = set() if is_removal else self._offers.of_several(self.keyspace.db, keys)
+        for key in sorted(shared):
+            message = "not copied: another source has this key too. Copy it from one source, with --limit"
+            yield Finding("conflict", "critical", show(key), message)
+            yield Tally(conflicts=1)
+        if others := [key for key in keys if key not in shared]:
+            yield from super().conflicts(others, is_removal=is_removal)
