@@ -76,6 +76,7 @@ class Run:
     named: Collection[str] = ()  # the hosts that the operator has selected, without those found through them
     selection: Collection[str] = ()  # the same, with those of the other batches of a play's `serial`
     bound: bool = False  # an approved plan names the keys
+    is_undo: bool = False  # it takes an earlier run back, so that run says where data goes
     in_loop: bool = False  # it is one item of a playbook's loop
     has_work: bool = False  # whether a plan has found a step to take, or could not tell
     resources: ExitStack = field(default_factory=ExitStack)

@@ -170,6 +170,7 @@ class Engine:
                 self._run_subtasks(first, list(assigned), run, approval)
                 return
             run.bound = approval.approved is not None
+            run.is_undo = approval.origins is not None
             run.in_loop = self._kept is not None
             self._require_confirmation(assigned)
             self._prepare(assigned, run)

@@ -44,3 +44,37 @@ def test_a_check_makes_no_journal(server, db, tmp_path, state_dir):
     run("delete", server, "--key", "a", "--archive", tmp_path / "f")
     run("restore", server, "--archive", tmp_path / "f", "--check")
     assert not list(state_dir.glob("restore*"))
+
+
+class TestWhatTheArchiveLacks:
+    @pytest.fixture
+    def archive(self, server, db, tmp_path):
+        db.set("a", 1)
+        run("delete", server, "--key", "a", "--archive", tmp_path / "f")
+        return tmp_path / "f"
+
+    def test_a_named_key_fails_the_run(self, server, db, archive):
+        outcome = run("restore", server, "--archive", archive, "--key", "a", "--key", "typo")
+        assert outcome.code == 1
+        assert "no-such-key" in outcome.findings
+        assert db.get("a") == b"1"
+
+    def test_a_named_key_fails_the_run_at_the_prompt(self, server, archive):
+        flags = ["--archive", archive, "--key", "a", "--key", "typo"]
+        assert Dialogue("restore", "--url", server.url, *flags).answer("y").code == 1
+
+    @pytest.mark.parametrize("flags", [("--match", "typo*"), ("--from-db", 9)])
+    def test_a_choice_of_nothing_is_a_warning(self, server, archive, flags):
+        assert "nothing-chosen" in run("restore", server, "--archive", archive, *flags).findings
+
+    def test_a_run_is_refused(self, server, archive):
+        outcome = run("restore", server, "--archive", archive, "--run", "typo")
+        assert outcome.code == 2
+        assert "holds nothing of run typo" in outcome.text
+
+    def test_a_key_of_another_selected_keyspace_is_not_missing(self, sandbox, server, db, tmp_path):
+        db.set("a", 1)
+        both = ["--url", sandbox.server().url, "--key", "a", "--archive", tmp_path / "f"]
+        run("delete", server, *both)
+        assert run("restore", server, *both).code == 0
+        assert db.get("a") == b"1"

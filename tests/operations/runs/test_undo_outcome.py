@@ -203,3 +203,12 @@ def test_ttls_go_after_a_replica_has_replayed_them(sandbox, server, db):
     replica.call("REPLICAOF", "NO", "ONE")
     assert run("undo", replica, run_id).code == 0
     assert {client(replica).ttl(key) for key in numbers(0, 300)} == {-1}
+
+
+@pytest.mark.any_server
+def test_a_database_in_the_url_does_not_move_what_is_undone(server, db, tmp_path):
+    client(server, 3).set("a", "old")
+    run_id = run("delete", server, "--db", 3, "--key", "a", "--archive", tmp_path / "f").json["run"]
+    assert remedis("undo", run_id, "--url", f"{server.url}/0", "--yes").code == 0
+    assert client(server, 3).get("a") == b"old"
+    assert db.dbsize() == 0

@@ -45,6 +45,8 @@ class ArchivePlan:
         self._options = options
         self._chooses = options.name_filter()
         self._done = self._total = 0
+        self._not_found = set(options.key)
+        self._has_chosen = False
 
     def events(self, path: Path, context: PlanContext) -> _Steps:
         options = self._options
@@ -53,7 +55,7 @@ class ArchivePlan:
         identity = KeyspaceIdentity.of(keyspace)
         sources = self._sources(reader, context, identity)
         databases = [db for db in reader.databases(sources) if options.from_db in (None, db)]
-        chosen_db = options.db is not None or context.host.db is not None
+        chosen_db = options.db is not None or (context.host.db is not None and not context.run.is_undo)
         if chosen_db and len(databases) > 1:
             raise Failure(
                 "the archive holds several databases, which cannot all go into one; "
@@ -77,6 +79,26 @@ class ArchivePlan:
                     self._done += len(page)
                     yield from self._plan_entries(restore, order, page, context)
             yield from restore.presence.values.findings(context.host.name)
+        yield from self._not_in_archive(reader, sources, context)
+
+    def _not_in_archive(self, reader: ArchiveReader, own: list[str], context: PlanContext) -> Iterator[Finding]:
+        """Report what was asked for in vain. Where several keyspaces are selected, a key may be another's."""
+        options = self._options
+        others = sorted(reader.sources.keys() - own) if context.selected.keys() - member_names(context) else []
+        databases = [db for db in reader.databases(others) if options.from_db in (None, db)]
+        for key in sorted(filter(self._chooses, self._not_found)):
+            if not any(reader.parts_of(others, db, key) for db in databases):
+                yield Finding("no-such-key", "critical", show(key), "not restored: the archive has no such key")
+        is_narrowed = options.match or options.exclude or options.from_db is not None
+        if own and is_narrowed and not (self._has_chosen or options.key):
+            yield Finding("nothing-chosen", "warning", context.host.name, "none of the archive's keys is chosen")
+
+    def _note_chosen(self, keys: Iterable[bytes]) -> None:
+        for key in keys:
+            self._has_chosen = True
+            if not self._not_found:
+                return
+            self._not_found.discard(key)
 
     @property
     def _progress(self) -> Progress:
@@ -90,6 +112,7 @@ class ArchivePlan:
         self._done += len(indexes)
         if chooses := self._chooses:
             indexes = [index for index in indexes if chooses(page.keys[index])]
+        self._note_chosen(page.keys[index] for index in indexes)
         apart = self._set_apart(page, indexes, context)
         if plain := page.pick([index for index in indexes if index not in apart] if apart else indexes):
             digests = archived.saved.replaced_by if self._options.run else None
@@ -135,6 +158,7 @@ class ArchivePlan:
         self, restore: RestoreContext, order: RemovalOrder, entries: list[ArchivedKey], context: PlanContext
     ) -> _Steps:
         chosen = [entry for entry in entries if not self._chooses or self._chooses(entry.key)]
+        self._note_chosen(entry.key for entry in chosen)
         approved, others = _by_approval((yield from self._unprotected(chosen, context)), context)
         yield from self._plan_page(restore, order, approved, context)
         if self._options.csv and others:  # the plan has handed down no more than a thousand of their findings

@@ -180,3 +180,5 @@ class Restore(DatabaseOperation[RestoreStep]):
             )
         if self.source and self.source not in reader.sources:
             raise UsageError(f"{path} holds nothing from {self.source}.{did_you_mean(self.source, reader.sources)}")
+        if self.only and not reader.sections_of(self.only.run_id):
+            raise UsageError(f"{path} holds nothing of run {self.only.run_id}. `remedis history` has the whole ids.")
