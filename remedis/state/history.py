@@ -6,7 +6,7 @@ import sqlite3
 import threading
 import time
 import zlib
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -195,9 +195,11 @@ class RunHistory:
         )
         return [Path(detail) for (detail,) in self._select(query, moment)]
 
-    def given_ttls(self, run_id: str, host: str) -> Iterator[tuple[int, GivenTtls]]:
-        """Yield the TTLs that a run gave, batch by batch, each with its database."""
-        for (row,) in self._select("SELECT rowid FROM ttls WHERE run = ? AND host = ? ORDER BY db", run_id, host):
+    def given_ttls(self, run_id: str, hosts: Collection[str]) -> Iterator[tuple[int, GivenTtls]]:
+        """Yield the TTLs that a run gave through these hosts, in the order of its batches for each database."""
+        for row, host in self._select("SELECT rowid, host FROM ttls WHERE run = ? ORDER BY db, rowid", run_id):
+            if host not in hosts:
+                continue
             query = "SELECT db, slack_ms, expiries, earlier FROM ttls WHERE rowid = ?"
             ((db, slack_ms, packed, before),) = self._select(query, row)
             names, times = json.loads(zlib.decompress(packed))

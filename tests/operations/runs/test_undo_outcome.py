@@ -212,3 +212,27 @@ def test_a_database_in_the_url_does_not_move_what_is_undone(server, db, tmp_path
     assert remedis("undo", run_id, "--url", f"{server.url}/0", "--yes").code == 0
     assert client(server, 3).get("a") == b"old"
     assert db.dbsize() == 0
+
+
+class TestStepsThatChangeOneTtl:
+    def test_all_are_taken_back(self, server, db, tmp_path, undo):
+        db.set("lasting", 1)
+        db.set("long", 1, ex=90_000)
+        run_id = play(
+            server, tmp_path, *({"expire": {"match": "*", "ttl": ttl, "cap": True}} for ttl in ("3h", "2h", "1h"))
+        )
+        assert undo(run_id) == 0
+        assert db.ttl("lasting") == -1
+        assert db.ttl("long") > 80_000
+
+    def test_a_ttl_that_was_set_between_them_comes_back(self, server, db, tmp_path):
+        db.set("key", 1)
+        run_id = play(
+            server,
+            tmp_path,
+            {"expire": {"key": "key", "ttl": "2h"}},
+            {"redis": {"command": ["EXPIRE", "key", 90_000]}},
+            {"expire": {"key": "key", "ttl": "1h", "cap": True}},
+        )
+        run("undo", server, run_id)
+        assert db.ttl("key") > 80_000

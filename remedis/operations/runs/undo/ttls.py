@@ -2,7 +2,8 @@
 
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
-from itertools import chain, compress
+from functools import partial
+from itertools import compress
 from typing import ClassVar
 
 from remedis.core.options import Text
@@ -15,13 +16,13 @@ from remedis.keyspace.conditional import ConditionalWrite, write_conditionally
 from remedis.keyspace.conditional_script import Between
 from remedis.keyspace.identity import KeyspaceIdentity
 from remedis.keyspace.keyspace import Keyspace
+from remedis.operations.runs.undo.net_ttls import EXACT_MS, net_ttls
 from remedis.server.protocol import Command
 from remedis.state.history import GivenTtls
 from remedis.toolkit.keys.operation import left_alone
 
 # MIGRATE, and replication before 7.0, pass a TTL on as the time that is left. So each such trip shifts its end.
 _DRIFT_MS = 5000
-_EXACT_MS = 1000  # a record with more slack than this holds only what the run intended
 _LEFT_UNDONE = {
     "gone_keys": ("expired", "some of its keys have expired or were deleted since, and cannot come back"),
     "protected_keys": ("protected", "some of its keys keep their TTL, since redis_protect covers them"),
@@ -54,11 +55,13 @@ class UndoTtls(Operation[GivenTtls]):
         batches = context.session.batches()
         # After a lost reply the run gave these another time, which a later record has.
         superseded: set[tuple[int, bytes]] = set()
-        for db, given in chain.from_iterable(history.given_ttls(self.run, host) for host in sorted(hosts)):
+        drift_ms = _DRIFT_MS if may_have_moved else 0
+        read = partial(history.given_ttls, self.run, hosts)
+        for db, given in net_ttls(read, drift_ms):
             if db != keyspace.db:
                 keyspace.use(db)
             for keys in batches.split(list(given.expiries)):
-                yield from self._plan_batch(context, keys, given, _DRIFT_MS if may_have_moved else 0, superseded)
+                yield from self._plan_batch(context, keys, given, drift_ms, superseded)
                 yield Progress("looking at TTLs")
         yield from self._left(Counter(spared_keys=len(superseded)))
 
@@ -82,14 +85,14 @@ class UndoTtls(Operation[GivenTtls]):
             elif not at and key in given.earlier:
                 left["spared_keys"] += 1
             elif not at or _is_back(
-                at, given.earlier.get(key), min(slack_ms, _EXACT_MS + drift_ms), given.expiries[key]
+                at, given.earlier.get(key), min(slack_ms, EXACT_MS + drift_ms), given.expiries[key]
             ):
                 continue
             elif context.protects(key):
                 left["protected_keys"] += 1
             elif abs(at - given.expiries[key]) <= slack_ms and key in listed:
                 ours[key] = given.expiries[key]
-            elif given.slack_ms > _EXACT_MS:
+            elif given.slack_ms > EXACT_MS:
                 superseded.add((keyspace.db, key))
             else:
                 left["spared_keys"] += 1

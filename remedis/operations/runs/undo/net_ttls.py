@@ -1,0 +1,46 @@
+"""What a run did to each TTL in all, where one step of a playbook has shortened what another gave."""
+
+import sqlite3
+from collections.abc import Callable, Iterator
+from contextlib import closing
+
+from remedis.state.history import GivenTtls
+
+EXACT_MS = 1000  # a record with more slack than this holds only what the run intended
+
+Records = Iterator[tuple[int, GivenTtls]]
+
+
+def net_ttls(read: Callable[[], Records], drift_ms: int) -> Records:
+    """Yield the records, with each series of changes to one key as a single change from its first TTL to its last."""
+    # A database without a name spills to a temporary file, so any number of keys fits.
+    with closing(sqlite3.connect("")) as scratch:
+        scratch.execute("CREATE TABLE caps (db, key, record, earlier, at, slack_ms, PRIMARY KEY (db, key, record))")
+        for number, (db, given) in enumerate(read()):
+            if given.slack_ms <= EXACT_MS:
+                rows = ((db, key, number, at, given.expiries[key], given.slack_ms) for key, at in given.earlier.items())
+                scratch.executemany("INSERT INTO caps VALUES (?, ?, ?, ?, ?, ?)", rows)
+        if not scratch.total_changes:
+            yield from read()
+            return
+        for number, (db, given) in enumerate(read()):
+            yield db, _with_later_caps(scratch, number, db, given, drift_ms) if given.slack_ms <= EXACT_MS else given
+
+
+def _with_later_caps(scratch: sqlite3.Connection, number: int, db: int, given: GivenTtls, drift_ms: int) -> GivenTtls:
+    """Return a record with the last TTL of each key, and without the keys that an earlier record now stands for."""
+    query = "SELECT record, earlier, at, slack_ms FROM caps WHERE db = ? AND key = ? AND record >= ? ORDER BY record"
+    expiries = {}
+    most_slack = given.slack_ms
+    for key, at in given.expiries.items():
+        caps = scratch.execute(query, (db, key, number)).fetchall()
+        if key in given.earlier and not (caps and caps.pop(0)[0] == number):
+            continue
+        expiries[key] = at
+        for record, earlier, shortened, slack_ms in caps:
+            if abs(earlier - expiries[key]) > given.slack_ms + slack_ms + drift_ms:
+                break  # someone else set a TTL between the two steps
+            expiries[key] = shortened
+            most_slack = max(most_slack, slack_ms)
+            scratch.execute("DELETE FROM caps WHERE db = ? AND key = ? AND record = ?", (db, key, record))
+    return GivenTtls(expiries, most_slack, given.earlier)
