@@ -103,6 +103,10 @@ class Operation(Options, Generic[Work]):
         """
         return self.as_given()
 
+    def work_for(self, host: Host) -> dict[str, Any]:
+        """Return the options that decide what becomes of the data. Under `serial`, a keyspace gets equal work once."""
+        return dict(self)
+
     def released_options_for(self, host: Host) -> dict[str, Any] | None:
         """Return what `options_for` gave in an earlier release, where that differs, so that its plans still apply."""
         return None

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 from remedis.core.errors import UsageError
@@ -39,6 +40,7 @@ class Player:
         self._facts = Facts(book, plan.made_at if plan else None)
         self._check_only: set[str] = set()
         self._serial: SerialPlay | None = None
+        self._failed: set[Host] = set()  # so far, and not rescued
 
     def play(self) -> None:
         book, engine = self._book, self._engine
@@ -96,11 +98,14 @@ class Player:
             if isinstance(item, Include):
                 failed |= self._include(play, item, hosts, arguments)
                 continue
+            left_out = frozenset(host.name for host in self._failed.difference(hosts))  # `always` runs on failed ones
+            self._engine.request = replace(self._engine.request, failed_hosts=left_out)
             runner = StepRunner(self._engine, self._facts, self._check_only, play, step, arguments, self._serial)
             now = runner.run(hosts)
             for host, results in now.items():
                 self._facts.register(host, "ansible_failed_task", {"name": step.name, "action": step.task})
                 self._facts.register(host, "ansible_failed_result", Outcome(results).as_registered())
+            self._failed.update(now)
             failed |= now
         return failed
 
@@ -112,6 +117,7 @@ class Player:
             rescued = [host for host in hosts if host in failed and not _is_unreachable(failed[host])]
             for result in (result for host in rescued for result in failed.pop(host)):
                 result.rescued |= result.failed
+            self._failed.difference_update(rescued)
             failed |= self._run(play, block.rescue, rescued, arguments)
         reachable = [host for host in hosts if not _is_unreachable(failed.get(host, []))]
         for host, results in self._run(play, block.always, reachable, arguments).items():
@@ -131,6 +137,7 @@ class Player:
                 files = list(self._files(play, include, host, arguments))
             except UsageError as error:
                 failed[host] = [engine.add_result(Result(step.task, host.name, "failed", str(error)))]
+                self._failed.add(host)
                 continue
             if not files:
                 engine.add_result(Result(step.task, host.name, "skipped", "nothing to include"))

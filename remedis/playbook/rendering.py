@@ -113,7 +113,7 @@ def call_of(step: PlaybookStep, variables: Variables, check_only: Collection[str
         title = _title(step, variables)
         if step.is_local or step.task == "include_tasks":
             return Call(title, runs)
-        operation = _operation(step, variables)
+        operation = operation_of(step, variables)
         return Call(title, runs if operation else None, operation)
     except UsageError:
         if check_only and runs is None and holds(step.inherited.conditions, variables) is False:
@@ -145,7 +145,7 @@ def _title(step: PlaybookStep, variables: Variables) -> str:
         return step.name
 
 
-def _operation(step: PlaybookStep, variables: Variables) -> Operation[Any] | None:
+def operation_of(step: PlaybookStep, variables: Variables) -> Operation[Any] | None:
     """Return the step's operation, or None while an option waits for a result. The other options are still checked."""
     given = {}
     for name, value in step.options.items():

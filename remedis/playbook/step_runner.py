@@ -26,6 +26,7 @@ from remedis.playbook.rendering import (
     items_of,
     labels_of,
     number_of,
+    operation_of,
     partial_title,
     with_item,
     with_unknown,
@@ -271,9 +272,23 @@ class StepRunner:
         rollout = self._serial.rollouts[id(self._step), repr(self._arguments.item), self._index]
         rollout.hosts |= {host.name for host in (*assigned, *self._serial.later)}
         rollout.is_last_batch = not self._serial.later or bool(self._sharing)
+        rollout.uses_results |= self._uses_any(self._serial.from_keyspaces, next(iter(assigned)))
+        if any(each.behaviour.scope.has_keyspace for each in assigned.values()) and self._step.register:
+            self._serial.from_keyspaces.add(self._step.register)
         if not (rollout.foreseen or self._sharing) and any(each.bounds(host) for host, each in assigned.items()):
             rollout.later = dict(self._later_operations(self._serial.later))
         return rollout
+
+    def _uses_any(self, names: set[str], host: Host) -> bool:
+        """Return whether the step's loop or options depend on one of these variables."""
+        if not names:
+            return False
+        variables = with_unknown(self._variables(host), names)
+        try:
+            item = items_of(self._step, variables)[self._index]
+            return operation_of(self._step, with_item(variables, item)) is None
+        except (ValueNotKnown, UsageError, IndexError):
+            return True
 
     def _later_operations(self, hosts: Sequence[Host]) -> Iterator[tuple[Host, Operation[Any]]]:
         """Yield what the step will run in later batches. A host that needs an earlier result is counted in its turn."""
@@ -290,8 +305,9 @@ class StepRunner:
             return self._outcome(host, "failed", str(error))
         for receiver in self._sharing or [host]:
             self._facts.set(receiver, local.facts)
-        if local.facts and self._check_only:
-            self._mark_facts_check_only(local, variables)
+        for names in (self._check_only, self._serial.from_keyspaces if self._serial else None):
+            if local.facts and names:
+                self._add_facts_made_from(names, local, variables)
         more = self._pause(local)
         message = local.message
         if host.name in self._engine.fleet.names and self._step.task != "set_fact":
@@ -334,15 +350,16 @@ class StepRunner:
             if writes or self._would_change():
                 self._check_only.add(step.register)
 
-    def _mark_facts_check_only(self, local: LocalOutcome, variables: Variables) -> None:
-        """Note the facts that depend on such a result, and so may differ in the real run too."""
-        without_check_results = with_unknown(variables, self._check_only)
+    def _add_facts_made_from(self, names: set[str], local: LocalOutcome, variables: Variables) -> None:
+        """Add the step's facts to these names, if they depend on one of them."""
+        without_them = with_unknown(variables, names)
         try:
-            work_out(self._step, without_check_results)
-        except ValueNotKnown:
-            self._check_only.update(local.facts)
-        if holds(self._step.inherited.conditions, without_check_results) is None:
-            self._check_only.update(local.facts)
+            work_out(self._step, without_them)
+            depends = holds(self._step.inherited.conditions, without_them) is None
+        except (ValueNotKnown, UsageError):
+            depends = True
+        if depends:
+            names.update(local.facts)
 
 
 def stops_before(engine: Engine, step: PlaybookStep, hosts: Sequence[Host]) -> bool:

@@ -52,6 +52,7 @@ class Job:
         self._control = request.control
         self._observer = request.observer
         self._rollout = request.rollout
+        self._failed_hosts = request.failed_hosts
         self._goal = GoalKeeper(operation, context)
         self._check = context.run.check
         self._name = context.host.name
@@ -126,10 +127,25 @@ class Job:
             return replace(self._result, status="skipped", message="that run changed nothing here")
         if earlier and self._behaviour.scope is not Scope.GROUP:
             first = earlier.result.host
+            if earlier.work != self._operation.work_for(self._context.host):
+                message = f"a result has changed since {first} ran this step. It is not run again with the new options"
+                self._result.findings.append(Finding("options-changed", "warning", self._name, message))
             return replace(self._result, status="skipped", message=f"same keyspace as {first}", same_as=first)
+        if failed := self._failed_primary():
+            return replace(self._result, status="skipped", message=f"not run, since its primary {failed} has failed")
         if run := self._approval.done_by(self._context):
             return replace(self._result, message=f"run {run} has done this already, so it is not done again")
         return None
+
+    def _failed_primary(self) -> str | None:
+        """Return a primary that this job would write to, although an earlier step has taken that host out.
+
+        A task for a group may still run, since a failover is the way to leave such a primary.
+        """
+        if not (self._failed_hosts and self._writes_to_keyspace) or self._behaviour.scope is Scope.GROUP:
+            return None
+        primaries = {shard.primary.name for shard in self._context.keyspace.topology.shards}
+        return min(primaries & self._failed_hosts, default=None)
 
     def _earlier_job(self) -> EarlierJob | None:
         """Return the job that this step ran on the same keyspace in an earlier batch of hosts."""
@@ -149,7 +165,7 @@ class Job:
             except TransientError as fault:
                 self._recover(fault)
         if self._rollout and self._writes_to_keyspace:
-            self._rollout.add(self._operation, context.identity(), context.goal, self._result)
+            self._rollout.add(self._operation, context, self._result)
         if context.approved and self._operation.takes_keys_from_plan:
             self._recorder.inherit(context.approved.section)
 

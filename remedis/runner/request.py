@@ -21,6 +21,7 @@ class Request:
     planned: Plan | None = None  # a check lists in it what it would change
     approved: Plan | None = None  # the most that the run may change
     rollout: Rollout | None = None  # for a step of a play with `serial`
+    failed_hosts: frozenset[str] = frozenset()  # those that an earlier step has taken out of a playbook
 
     def with_settings(self, **changed: Any) -> Self:
         return replace(self, settings=self.settings.model_copy(update=changed))

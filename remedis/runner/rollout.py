@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 from remedis.core.results import Result
-from remedis.framework.context import PlanContext
+from remedis.framework.context import PlanContext, Scope
 from remedis.framework.operation import Operation
 from remedis.inventory.host import Host
 from remedis.keyspace.identity import KeyspaceIdentity
@@ -15,7 +15,7 @@ from remedis.keyspace.identity import KeyspaceIdentity
 class EarlierJob(NamedTuple):
     """A job that has written to a keyspace."""
 
-    options: dict[str, Any]
+    work: dict[str, Any]
     identity: KeyspaceIdentity
     goal: Any
     result: Result
@@ -30,6 +30,7 @@ class Rollout:
     foreseen: Counter[str] = field(default_factory=Counter)  # of each bound, in all batches
     hosts: set[str] = field(default_factory=set)  # of all batches
     is_last_batch: bool = False
+    uses_results: bool = False  # its options come from a keyspace's data, which an earlier batch may have changed
     _missed: dict[str, set[str]] = field(default_factory=dict)
     _earlier: list[EarlierJob] = field(default_factory=list)
     _current: list[EarlierJob] = field(default_factory=list)
@@ -45,8 +46,8 @@ class Rollout:
     def earlier_results(self) -> list[Result]:
         return [job.result for job in self._earlier]
 
-    def add(self, operation: Operation[Any], identity: KeyspaceIdentity, goal: Any, result: Result) -> None:
-        self._current.append(EarlierJob(dict(operation), identity, goal, result))
+    def add(self, operation: Operation[Any], context: PlanContext, result: Result) -> None:
+        self._current.append(EarlierJob(operation.work_for(context.host), context.identity(), context.goal, result))
 
     def missed_in_all_batches(self, subtask: str, missed_now: Collection[str]) -> list[str]:
         """Return the hosts that a subtask has met in no batch. That is known only in the last one."""
@@ -54,8 +55,12 @@ class Rollout:
         return sorted(self._missed[subtask]) if self.is_last_batch else []
 
     def earlier_job(self, operation: Operation[Any], context: PlanContext) -> EarlierJob | None:
-        """Return the last job of an earlier batch that had the same options and the same keyspace."""
-        if not (alike := [job for job in reversed(self._earlier) if job.options == dict(operation)]):
+        """Return the last job of an earlier batch that did this work on the same keyspace."""
+        work = operation.work_for(context.host)
+        alike = [job for job in reversed(self._earlier) if job.work == work]
+        if self.uses_results and context.scope is not Scope.GROUP:
+            alike += reversed(self._earlier)
+        if not alike:
             return None
         identity = context.identity()
         return next((job for job in alike if identity.match(job.identity, context.keyspace)), None)

@@ -106,3 +106,55 @@ def test_a_saved_plan_says_that_it_cannot_bind_a_step_that_builds_on_another(wor
     )
     (warning,) = remedis(*book, "--save-plan", "grow.plan", "--json").json["warnings"]
     assert "cannot bind all of rebalance: it was planned before add-node has run" in warning
+
+
+class TestMembersOfOneKeyspace:
+    @pytest.fixture(autouse=True)
+    def replica(self, sandbox, server):
+        return sandbox.replica(server)
+
+    @pytest.fixture
+    def in_batches(self, words):
+        return lambda *steps: remedis(*words({"hosts": "all", "serial": 1, "tasks": steps}), "--yes")
+
+    @pytest.mark.parametrize("task", ["delete", "trim", "prune"])
+    def test_an_archive_for_each_host_does_not_repeat_a_removal(self, in_batches, db, task):
+        db.rpush("live", "new")
+        options = {"match": "old", "archive": "{{ inventory_hostname }}.nd"}
+        options = {"delete": options, "trim": {**options, "keep_last": 0}, "prune": {"rules": [{"delete": options}]}}
+        assert in_batches({task: options[task]}, {"redis": {"command": ["RENAME", "live", "old"]}}).code == 0
+        assert db.lrange("old", 0, -1) == [b"new"]
+
+    @pytest.mark.parametrize("half", ["{{ length.reply // 2 }}", "{{ half }}"])
+    def test_options_from_a_result_do_not_repeat_a_removal(self, in_batches, db, half):
+        db.rpush("log", *range(100))
+        outcome = in_batches(
+            {"redis": {"command": ["LLEN", "log"]}, "register": "length"},
+            {"set_fact": {"half": "{{ length.reply // 2 }}"}},
+            {"trim": {"key": "log", "keep_last": half}},
+        )
+        assert outcome.code == 0
+        assert db.llen("log") == 50
+        assert "It is not run again" in outcome.text
+
+    def test_a_loop_over_a_result_does_not_repeat_a_removal(self, in_batches, db):
+        db.rpush("queue", "a", "b")
+        in_batches(
+            {"redis": {"command": ["LRANGE", "queue", 0, 0]}, "register": "oldest"},
+            {"redis": {"command": ["LREM", "queue", 1, "{{ item }}"]}, "loop": "{{ oldest.reply }}"},
+        )
+        assert db.lrange("queue", 0, -1) == [b"b"]
+
+    def test_options_from_each_hosts_variables_are_work_of_their_own(self, in_batches, db):
+        in_batches(
+            {"redis": {"command": ["EXISTS", "done"]}, "register": "before"},
+            {"redis": {"command": ["SADD", "done", "{{ inventory_hostname }}"]}, "when": "not before.failed"},
+        )
+        assert db.scard("done") == 2
+
+    def test_a_replicas_policy_does_not_stand_for_its_primarys(self, in_batches, server, replica, db):
+        replica.variables["redis_retention"] = [{"delete": {"match": "other"}}]
+        server.variables["redis_retention"] = [{"delete": {"match": "old"}}]
+        db.set("old", 1)
+        assert in_batches({"prune": None}).code == 0
+        assert db.dbsize() == 0

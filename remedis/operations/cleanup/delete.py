@@ -121,6 +121,9 @@ class Delete(KeyOperation[Deletion | PageRemoval]):
     archive: File | None = Field(None, description="Save the keys to this file first, for `restore`.")
     allow_stall: bool = Field(False, description="Also remove strings and elements that are too big to go gently.")
 
+    def work_for(self, host: Host) -> dict[str, Any]:
+        return dict(self) | {"archive": bool(self.archive)}
+
     def turn_name(self, host: Host) -> str | None:
         return ARCHIVE_TURN if self.archive else None
 

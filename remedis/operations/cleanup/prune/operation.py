@@ -90,6 +90,9 @@ class Prune(Operation[RuleWork]):
     def options_for(self, host: Host) -> dict[str, Any]:
         return {"rules": [{rule.operation.task(): rule.operation.as_given()} for rule in self._policy(host)]}
 
+    def work_for(self, host: Host) -> dict[str, Any]:
+        return {"rules": [(rule.operation.task(), rule.operation.work_for(host)) for rule in self._policy(host)]}
+
     def database(self, host: Host) -> int:
         return host.db or 0
 

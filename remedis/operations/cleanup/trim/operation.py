@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
-from typing import ClassVar
+from typing import Any, ClassVar
 
 from remedis.core.text import count
 from remedis.core.units import format_size
@@ -25,6 +25,9 @@ class Trim(TrimOptions):
     """
 
     example: ClassVar[str] = "remedis trim --match 'rank:daily:*' --keep-highest 10000 --check"
+
+    def work_for(self, host: Host) -> dict[str, Any]:
+        return dict(self) | {"archive": bool(self.archive)}
 
     def turn_name(self, host: Host) -> str | None:
         return ARCHIVE_TURN if self.archive else None
