@@ -108,7 +108,7 @@ class Failover(GroupOperation):
         plan = self._transitions(roles, goal)
         actions = []
         for before, transition in with_roles(roles, plan):
-            actions.append((yield from action_for(group, before, transition)))
+            actions.append((yield from action_for(context, group, before, transition)))
         if not group.is_cluster:
             yield Bookkeeping(lambda records: records.put(context.keyspace, CHOSEN_PRIMARY, True))
         if goal.regrouped and sum(isinstance(each, Promote) for each in plan) < max(1, len(goal.successors)):

@@ -137,7 +137,7 @@ class RemoveNode(GroupOperation):
             if isinstance(transition, Forget):
                 actions.append(ForgetNode(transition.node, group.members[transition.node].id))
             elif not isinstance(transition, Drain):
-                actions.append((yield from action_for(group, before, transition)))
+                actions.append((yield from action_for(context, group, before, transition)))
         for drain in (transition for transition in plan if isinstance(transition, Drain)):
             yield from _drain(context, drain.primaries)
         yield from (action.as_step() for action in actions)

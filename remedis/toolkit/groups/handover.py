@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from remedis.core.errors import Failure, TransientError
 from remedis.core.results import Change, Finding
 from remedis.core.units import format_duration
-from remedis.framework.context import ApplyContext
+from remedis.framework.context import ApplyContext, PlanContext
 from remedis.framework.events import Effect, Event, Pause, Tally
 from remedis.framework.operation import PlanAgain
 from remedis.framework.steps import Action
@@ -27,6 +27,7 @@ from remedis.toolkit.groups.announcement import (
 from remedis.toolkit.groups.persistence import save_roles
 from remedis.toolkit.groups.picture import Group
 from remedis.toolkit.groups.planner import Promote, Roles, replicas_of, require_safe, shard_of
+from remedis.toolkit.groups.redirects import require_reachable
 from remedis.toolkit.groups.settings import require_defaults
 from remedis.toolkit.groups.successor import check_successor, require_same_keys, roles_of
 from remedis.toolkit.groups.survey import look, wait_for
@@ -45,7 +46,7 @@ _RIVALS_CATCH_UP = 2.0  # seconds
 _OUTAGE = 2.0  # seconds without a primary that get a warning
 
 
-def check_hand_over(group: Group, roles: Roles, promotion: Promote) -> Iterator[Finding]:
+def check_hand_over(context: PlanContext, group: Group, roles: Roles, promotion: Promote) -> Iterator[Finding]:
     """Raise Failure for whatever is known to go wrong half way. `roles` are those just before the promotion."""
     successor = group.member(promotion.replica)
     primary = group.member(roles[successor.name].primary or "")
@@ -60,6 +61,7 @@ def check_hand_over(group: Group, roles: Roles, promotion: Promote) -> Iterator[
         owners = [role for role in roles.values() if role.serves and not role.primary]
         if sum(role.healthy for role in owners) <= len(owners) // 2:
             raise Failure("most primaries are down, so no replica would get its votes")
+        require_reachable(context, primary, successor)
         return
     _require_commands(followers, successor, is_watched=bool(group.sentinels))
     if group.primary_of(successor) == primary.name and successor.is_healthy and primary.is_primary:
@@ -131,7 +133,7 @@ class HandOver(Action):
         # The servers may have changed since the plan, if only by our own restarts.
         roles = roles_of(context, group)
         require_safe(roles, self.promotion)
-        yield from check_hand_over(group, roles, self.promotion)
+        yield from check_hand_over(context, group, roles, self.promotion)
         if group.sentinels:
             yield from self._under_sentinel(context, group)
         else:

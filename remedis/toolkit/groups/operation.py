@@ -129,11 +129,13 @@ def finish_hand_overs(context: PlanContext, group: Group) -> Actions:
         yield ReturnPriorities(borrowed).as_step()
 
 
-def action_for(group: Group, roles: Roles, transition: Transition) -> Generator[Finding, None, Action]:
+def action_for(
+    context: PlanContext, group: Group, roles: Roles, transition: Transition
+) -> Generator[Finding, None, Action]:
     """Return the step for a transition that any of these tasks can make, once the servers are seen to be fit for it."""
     match transition:
         case Promote(replica, _):
-            yield from check_hand_over(group, roles, transition)
+            yield from check_hand_over(context, group, roles, transition)
             return HandOver(roles[replica].primary or "", transition)
         case Repoint(replica, primary):
             require_login(group.member(replica), group.member(primary))

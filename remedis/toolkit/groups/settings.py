@@ -32,7 +32,9 @@ MUST_MATCH = ("tls-replication", "tls-cluster")
 # A successor must allow at least as much as its primary.
 AT_LEAST = ("proto-max-bulk-len", "client-query-buffer-limit")
 # Clients can notice a difference in these after a failover, but lose no write by it. It gets a warning.
-WARNED_OF = ("appendonly", "notify-keyspace-events", "maxmemory-policy")
+WARNED_OF = ("appendonly", "notify-keyspace-events", "maxmemory-policy", "cluster-preferred-endpoint-type")
+# These get one only where the primary has them on, and its successor has them off.
+_WARNED_OF_IF_OFF = ("port", "tls-port", "save")
 
 # Each of these is looked at, or made harmless, in the way that its key says.
 HANDLED = {
@@ -47,9 +49,9 @@ HANDLED = {
         "replica-priority replica-announced cluster-replica-no-failover"
     ),
     "servers are known by their ids, and are given the address and the port that their own kind of link needs": (
-        "port tls-port replicaof replica-announce-ip replica-announce-port cluster-port cluster-announce-* "
-        "cluster-preferred-endpoint-type unixsocket"
+        "port tls-port replicaof replica-announce-ip replica-announce-port cluster-port unixsocket"
     ),
+    "a node that takes over slots must answer where clients are sent for them": "cluster-announce-*",
     "a hand-over or a join that cannot connect is taken back": (
         "bind bind-source-addr protected-mode tls-auth-clients* tls-ca-* tls-cert-file tls-key-* tls-client-* "
         "tls-ciphers tls-ciphersuites tls-protocols repl-mptcp"
@@ -198,7 +200,22 @@ def compare_settings(primary: Member, successor: Member) -> Iterator[Finding]:
             f"{successor.name} has replica-serve-stale-data no, so it would refuse to take over from "
             f"{primary.server.release}. Run `remedis harden --only --set replica-serve-stale-data=yes` first"
         )
-    if different := [name for name in WARNED_OF if ours.get(name) != theirs.get(name) and ours and theirs]:
+    yield from noticeable_differences(primary, successor)
+
+
+def noticeable_differences(primary: Member, successor: Member) -> Iterator[Finding]:
+    """Yield a warning if the successor lets in, notifies or saves otherwise than its primary."""
+    ours, theirs = read_settings(primary), read_settings(successor)
+    shared = ours.keys() & theirs.keys()
+    different = [name for name in WARNED_OF if name in shared and ours[name] != theirs[name]]
+    different += [name for name in _WARNED_OF_IF_OFF if name in shared and _is_on(ours, name) > _is_on(theirs, name)]
+    if (
+        _is_on(ours, "tls-port")
+        and _is_on(theirs, "tls-port")
+        and ours["tls-auth-clients"] != theirs["tls-auth-clients"]
+    ):
+        different.append("tls-auth-clients")
+    if different:
         values = ", ".join(f"{name} {theirs[name] or 'none'}" for name in different)
         yield Finding("replica-differs", "warning", successor.name, f"has {values}, unlike {primary.name}")
 
@@ -212,6 +229,10 @@ def require_as_much(primary: Member, successor: Member, equal: Sequence[str] = (
             raise Failure(
                 f"{successor.name} has {name} {theirs[name]}, and {primary.name} has {ours[name]}. Give both the same"
             )
+
+
+def _is_on(settings: Settings, name: str) -> bool:
+    return settings.get(name, "") not in ("", "0")
 
 
 def _limit(settings: Settings) -> int:

@@ -16,7 +16,14 @@ from remedis.toolkit.config.logins import DEFAULT_USER, live_users, lost_access,
 from remedis.toolkit.config.risks import loaded_modules
 from remedis.toolkit.groups.picture import Group
 from remedis.toolkit.groups.planner import Role
-from remedis.toolkit.groups.settings import compare_settings, read_settings, replicas_needed, require_as_much
+from remedis.toolkit.groups.redirects import require_reachable
+from remedis.toolkit.groups.settings import (
+    compare_settings,
+    noticeable_differences,
+    read_settings,
+    replicas_needed,
+    require_as_much,
+)
 from remedis.toolkit.keys.headroom import Memory
 
 # The record of a replica that may have gaps, from before the restart that clears its count of rejected commands.
@@ -50,9 +57,11 @@ def check_successor(primary: Member, successor: Member, followers: Sequence[Memb
     _require_serves_alike(primary, successor, len(followers))
 
 
-def check_slot_taker(source: Member, target: Member) -> Iterator[Finding]:
+def check_slot_taker(context: PlanContext, source: Member, target: Member) -> Iterator[Finding]:
     """Raise Failure unless the target can serve the source's clients, once it has some of its slots."""
     require_as_much(source, target)
+    require_reachable(context, source, target)
+    yield from noticeable_differences(source, target)
     require_databases(source, target)
     require_modules(source, target)
     if lacking := libraries_lacking(source, target):

@@ -3,7 +3,7 @@
 import pytest
 
 from remedis.keyspace.cluster import read_nodes
-from remedis.sandbox.servers import HOST
+from remedis.sandbox.servers import HOST, wait_until
 from remedis.toolkit.config.goals import same
 from remedis.toolkit.groups.settings import DEFAULTS
 from tests.support.fleets import Fleet, Supervisor
@@ -135,3 +135,46 @@ def test_a_removal_leaves_a_primary_the_replicas_that_it_needs(sandbox):
     for name in ("node-1", "node-2"):
         assert "min-replicas-to-write 1" in refusal(fleet, "remove-node", "--node", name)
     assert len(read_nodes(fleet.servers[0].client)) == 2
+
+
+def test_slots_go_to_no_node_without_a_host_name_where_clients_are_sent_to_names(sandbox):
+    fleet = Fleet(sandbox, "plain", 0)
+    if not fleet.servers[0].client.config("cluster-announce-hostname"):
+        pytest.skip("needs announced host names")
+    fleet.servers = sandbox.cluster("cluster-preferred-endpoint-type hostname", primaries=2, replicas=1)
+    fleet.servers[0].call("CONFIG", "SET", "cluster-announce-hostname", "localhost")
+    assert "node-3 announces none" in refusal(fleet, "failover", "--limit", "node-1")
+    assert "node-2 announces none" in refusal(fleet, "rebalance", "--drain", "node-1")
+    fleet.servers.append(sandbox.cluster_node(name="new"))
+    assert "new announces none" in refusal(fleet, "add-node", "--limit", "new", "--replica-of", "node-1")
+    fleet.servers[2].call("CONFIG", "SET", "cluster-announce-hostname", "localhost")
+    assert fleet.run("failover", "--limit", "node-1").code == 0
+
+
+def test_a_replica_that_announces_a_dead_port_is_not_promoted(sandbox):
+    fleet = Fleet(sandbox, "plain", 0)
+    primary, replica = fleet.servers = sandbox.cluster(primaries=1, replicas=1)
+    dead = sandbox.free_port()
+    replica.call("CONFIG", "SET", "cluster-announce-bus-port", replica.port + 10_000)
+    replica.call("CONFIG", "SET", "cluster-announce-port", dead)
+    wait_until(lambda: dead in [node.port for node in read_nodes(primary.client)], "its primary knows")
+    assert "does not answer there" in refusal(fleet, "failover", "--limit", "node-1")
+    assert fleet.primaries() == ["node-1"]
+
+
+@pytest.mark.any_server
+def test_a_node_that_would_not_save_the_keys_that_it_gets_is_named(sandbox):
+    fleet = Fleet(sandbox, "plain", 0)
+    fleet.servers = sandbox.cluster(primaries=2)
+    fleet.servers[0].call("CONFIG", "SET", "save", "900 1")
+    outcome = fleet.run("rebalance", "--drain", "node-1", "--check")
+    assert outcome.findings["replica-differs"]["message"] == "has save none, unlike node-1"
+
+
+@pytest.mark.any_server
+def test_the_empty_primary_of_another_service_is_not_made_a_replica(sandbox):
+    fleet = Fleet(sandbox, "sentinel", 0)
+    watched = fleet.servers[0]
+    wait_until(lambda: watched.call("PUBSUB", "NUMSUB", "__sentinel__:hello")[1], "Sentinels watch it")
+    fleet.servers.append(sandbox.server(name="other"))
+    assert "Sentinels watch it" in refusal(fleet, "add-node", "--limit", "cache-1", "--replica-of", "other")

@@ -20,6 +20,7 @@ from remedis.toolkit.groups.membership import Follow, follow, forget, meet, not_
 from remedis.toolkit.groups.operation import TOPOLOGY_LOCK
 from remedis.toolkit.groups.persistence import save_roles
 from remedis.toolkit.groups.picture import Group
+from remedis.toolkit.groups.redirects import require_hostname
 from remedis.toolkit.groups.sentinels import Sentinel
 from remedis.toolkit.groups.settings import read_settings, require_defaults
 from remedis.toolkit.groups.successor import (
@@ -61,6 +62,7 @@ def check_newcomer(group: Group, newcomer: Member, primary: Member | None, *, is
             yield Finding("replica-differs", "warning", newcomer.name, f"`failover` will refuse its shard: {cause}")
     if group.is_cluster:
         _require_same_bus(model, newcomer)
+        require_hostname(model, newcomer)
     else:
         address_for(newcomer.server, model, group)
     if int(model.info.get("number_of_libraries", 0)) and not newcomer.server.offers("function"):

@@ -27,6 +27,7 @@ from remedis.server.session import Session
 from remedis.toolkit.groups.operation import first_roles, host_called, require_known, topology_table
 from remedis.toolkit.groups.picture import Group
 from remedis.toolkit.groups.planner import Repoint, Role, replicas_of, roles_after
+from remedis.toolkit.groups.sentinels import is_watched
 from remedis.toolkit.groups.successor import require_login
 from remedis.toolkit.groups.survey import Survey, look
 
@@ -195,6 +196,8 @@ def _as_newcomer(context: PlanContext, group: Group) -> Member:
             raise Failure("it is in another cluster; remove it there first")
     elif (not member.is_primary and not context.goal) or member.has_replicas:
         raise Failure("it is part of another replication group")
+    elif member.is_primary and is_watched(member.server):
+        raise Failure("Sentinels watch it as another service's primary. If that is retired, run SENTINEL REMOVE first")
     if bool(member.nodes) != group.is_cluster:
         raise Failure(
             f"it has cluster-enabled {'no' if group.is_cluster else 'yes'}, unlike the servers that it is to join"

@@ -171,7 +171,7 @@ def _actions(
             yield from check_server(context, group, member, before)
             actions.append(RestartServer(goal, member.host, role.primary, role.next_release or role.release))
         else:
-            actions.append((yield from action_for(group, before, transition)))
+            actions.append((yield from action_for(context, group, before, transition)))
     for index, action in enumerate(actions):
         if isinstance(action, RestartServer) and action.host.name == goal.primary:
             action.take_back = [each for each in actions[index + 1 :] if isinstance(each, HandOver | Follow)]

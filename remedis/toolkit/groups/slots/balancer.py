@@ -150,7 +150,7 @@ class Balancer:
         for source, target in moves:
             pair = cluster.by_id[source], cluster.by_id[target]
             checks.require_fit(*pair)
-            yield from check_slot_taker(*pair)
+            yield from check_slot_taker(self._context, *pair)
             yield from checks.risks(*pair, is_atomic=self._methods.is_atomic(*pair), method=options.method)
         yield from checks.too_few_primaries(cluster, owners, plan.owners)
         checks.require_memory(cluster, moves, keys, self._contents)

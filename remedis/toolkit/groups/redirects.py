@@ -1,0 +1,61 @@
+"""Whether a cluster's clients can follow a redirection to the node that takes over their slots."""
+
+from contextlib import closing, suppress
+
+from remedis.core.errors import Failure
+from remedis.framework.context import PlanContext
+from remedis.inventory.host import Host
+from remedis.keyspace.members import Address, Member, identify
+from remedis.server.network import Network
+from remedis.server.session import Session
+from remedis.toolkit.groups.settings import read_settings
+
+_ENDPOINT_TYPE = "cluster-preferred-endpoint-type"
+_HOSTNAME = "cluster-announce-hostname"
+
+
+def require_hostname(owner: Member, taker: Member) -> None:
+    """Raise Failure if clients are sent to the owner by its host name, and the taker has none."""
+    ours, theirs = read_settings(owner), read_settings(taker)
+    if ours.get(_ENDPOINT_TYPE) == "hostname" and ours.get(_HOSTNAME) and theirs and not theirs.get(_HOSTNAME):
+        raise Failure(
+            f"{owner.name} sends clients to other nodes by host name, and {taker.name} announces none, so they would "
+            f"be sent to `?`. Set its {_HOSTNAME}"
+        )
+
+
+def require_reachable(context: PlanContext, owner: Member, taker: Member) -> None:
+    """Raise Failure if the taker does not answer at the address that it announces, while the owner does at its own.
+
+    Where neither answers, we are outside the clients' network, and cannot tell.
+    """
+    require_hostname(owner, taker)
+    announced = (value for name, value in read_settings(taker).items() if name.startswith("cluster-announce-"))
+    if all(value in ("", "0") for value in announced):
+        return  # clients get the address at which the other nodes reach it
+    ours, theirs = _redirection(owner, owner), _redirection(owner, taker)
+    if ours and theirs and not _answers_at(context, taker, theirs) and _answers_at(context, owner, ours):
+        raise Failure(
+            f"clients would be sent to {theirs[0]}:{theirs[1]} for {taker.name}, and it does not answer there. "
+            "Correct its cluster-announce-* settings"
+        )
+
+
+def _redirection(sender: Member, target: Member) -> Address | None:
+    """Return the address that one node gives its clients for another, or for itself."""
+    node = next((node for node in sender.nodes if node.id == target.id), None)
+    kind = read_settings(sender).get(_ENDPOINT_TYPE, "ip")
+    host = node and {"ip": node.host, "hostname": node.hostname}.get(kind)
+    return (host, node.port) if node and host else None
+
+
+def _answers_at(context: PlanContext, member: Member, address: Address) -> bool:
+    host = context.fleet.locate(member.host, *address)
+    # A wrong address can cost a timeout, and a rebalance asks for each pair of nodes.
+    return host.name == member.name or context.job.kept(_node_id_at, host, context.session.network) == member.id
+
+
+def _node_id_at(host: Host, network: Network) -> str | None:
+    with closing(Session(network)) as session, suppress(Failure):
+        return identify(host, session.connect(host.endpoint)).id
+    return None
