@@ -109,6 +109,8 @@ class JobState:
     finished: set[Hashable] = field(default_factory=set)  # the `once` of each step that is done
     over_limit: Mapping[int, int] = field(default_factory=dict)  # rules that exceed their bound, with their totals
     turns: set[tuple[str, Endpoint]] = field(default_factory=set)  # those that it holds now
+    # An outage that the job has begun. Until it is over, the job neither stops nor pauses, and a failure reports it.
+    outage: Finding | None = None
     # Sleeps, with the reason on the screen. It raises if the run is stopped meanwhile.
     wait: Callable[[float, str], None] = lambda seconds, _: time.sleep(seconds)
     _kept: dict[object, Any] = field(default_factory=dict)

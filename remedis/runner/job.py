@@ -183,7 +183,7 @@ class Job:
             overdue = time.monotonic() - unsettled_since > self._settings.recover_for
             if overdue and passes >= _MAX_PASSES and not self._behaviour.endless:
                 raise Failure(f"{why}; run again when it has settled")
-            self._control.sleep(min(0.5, (passes - 1) / 100))
+            self._sleep(min(0.5, (passes - 1) / 100))
 
     def _attempt(self) -> str | None:
         """Make one pass. Return why another is needed, if one is."""
@@ -313,7 +313,8 @@ class Job:
     def _pace(self) -> None:
         writing = self._writes_to_keyspace and self._started and not self._context.session.done_writing
         writing &= self._behaviour.scope is not Scope.GROUP  # such a task waits for its replicas itself
-        self._throttle.wait(self._context.keyspace.primaries if writing else ())
+        if not self._context.job.outage:
+            self._throttle.wait(self._context.keyspace.primaries if writing else ())
         if self._lock and not self._lock.is_held():
             self._take_lock()
         if time.monotonic() - self._recovered_at > self._settings.recover_for:
@@ -364,8 +365,15 @@ class Job:
             self._recorder.record(warning)
 
     def _wait(self, seconds: float, reason: str) -> None:
-        self._say_waiting(reason)
-        self._control.sleep(seconds)
+        is_stop_put_off = self._context.job.outage and self._control.stopping
+        self._say_waiting(f"{reason}; the run stops once clients can write again" if is_stop_put_off else reason)
+        self._sleep(seconds)
+
+    def _sleep(self, seconds: float) -> None:
+        if self._context.job.outage:
+            time.sleep(seconds)
+        else:
+            self._control.sleep(seconds)
 
     def _say_waiting(self, reason: str) -> None:
         self._observer.waiting(self._name, reason)
@@ -375,6 +383,8 @@ class Job:
         if self._faults and not problem:
             message = f"went on after {count(self._faults, 'lost connection')} or change of servers"
             recorder.record(Finding("recovered", "info", self._name, message))
+        if problem and (outage := self._context.job.outage):
+            recorder.record(outage)
         recorder.finish()
         if planned := self._context.planned:
             planned.section.result = result

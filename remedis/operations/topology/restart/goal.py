@@ -2,21 +2,28 @@
 
 import time
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from hashlib import sha256
 from typing import Any, Self
 
-from remedis.core.errors import Failure
+from remedis.core.errors import Failure, TransientError
+from remedis.core.text import is_secret
 from remedis.framework.context import PlanContext
 from remedis.keyspace.members import Member
 from remedis.server.connection import ReadOnlyServer
 from remedis.server.info import Release
+from remedis.toolkit.config.goals import same
 from remedis.toolkit.config.restart_command import installed_release, restart_script
 from remedis.toolkit.groups.operation import CHOSEN_PRIMARY
+from remedis.toolkit.groups.persistence import config_files
 from remedis.toolkit.groups.picture import Group
 from remedis.toolkit.groups.planner import Roles
+from remedis.toolkit.groups.settings import read_settings
 
 _RELEASED_RECORD = "restart"  # the run id, whether it was a primary, and when its command was sent
-_RELEASED_KEPT_FOR = 86_400  # seconds
+# The part of the goal that outlives its command: a restart of any of the group's servers gives the role back.
+LENT_ROLE = "lent-role"
+_KEPT_FOR = 86_400  # seconds
 
 
 @dataclass
@@ -28,18 +35,26 @@ class RestartGoal:
     since: float  # in seconds since 1970
     regrouped: list[str] = field(default_factory=list)  # a primary that hands over, and its direct replicas
     releases: dict[str, list[str]] = field(default_factory=dict)  # by host: the one it ran, and the one installed
+    saved: dict[str, list[str]] = field(default_factory=dict)  # by host: a digest of each setting in its files
 
     @classmethod
     def resolve(cls, context: PlanContext, group: Group, roles: Roles, earlier: Any) -> Self:
         servers = _selected(context, group)
         kept = cls(**earlier) if earlier else cls._released(context, servers)
+        if not earlier and (lent := context.records.get(context.keyspace, LENT_ROLE, _KEPT_FOR)):
+            kept = replace(kept, **lent)
+        for name in servers.keys() & roles.keys() & kept.run_ids.keys():
+            if kept.is_restarted(name, servers[name]) and kept._is_outdated(context, group.members[name]):
+                kept._forget(name)
         run_ids = {name: kept.run_ids.get(name) or run_id_of(server) for name, server in servers.items()}
         # One that is away just now is still to be waited for.
         run_ids |= {name: run_id for name, run_id in kept.run_ids.items() if name in context.run.named}
-        goal = cls(run_ids, None, time.time(), [], dict(kept.releases))
+        goal = cls(run_ids, None, time.time(), [], dict(kept.releases), dict(kept.saved))
         for name in (servers.keys() & roles.keys()) - goal.releases.keys():
             installed = installed_release(context, context.fleet.host(name), servers[name])
             goal.releases[name] = [str(servers[name].release), str(installed or servers[name].release)]
+            if (saved := _saved_settings(context, group.members[name])) is not None:
+                goal.saved[name] = sorted(saved)
         if group.is_cluster:
             return goal
         # A failover since then is the operator's last word on who is the primary.
@@ -73,17 +88,50 @@ class RestartGoal:
     def is_restarted(self, name: str, server: ReadOnlyServer) -> bool:
         return run_id_of(server) != self.run_ids[name]
 
+    def lent_role(self) -> dict[str, Any]:
+        return {"primary": self.primary, "since": self.since, "regrouped": self.regrouped}
+
+    def _is_outdated(self, context: PlanContext, member: Member) -> bool:
+        """Return whether its program or its files have changed since the goal was set, and it runs without that."""
+        installed = installed_release(context, member.host, member.server)
+        if installed and str(installed) not in (str(member.server.release), *self.releases.get(member.name, ())[1:]):
+            return True
+        before = self.saved.get(member.name)
+        now = _saved_settings(context, member) or {}
+        return before is not None and any(digest not in before and not is_live for digest, is_live in now.items())
+
+    def _forget(self, name: str) -> None:
+        del self.run_ids[name]
+        self.releases.pop(name, None)
+        self.saved.pop(name, None)
+
     @classmethod
     def _released(cls, context: PlanContext, servers: Mapping[str, ReadOnlyServer]) -> Self:
         """Return what an earlier release has noted of an unfinished restart."""
         goal = cls({}, None, time.time())
         for name, server in servers.items():
             for record in context.records.starting_with(server, _RELEASED_RECORD):
-                if record.name == _RELEASED_RECORD and time.time() - record.written < _RELEASED_KEPT_FOR:
+                if record.name == _RELEASED_RECORD and time.time() - record.written < _KEPT_FOR:
                     goal.run_ids[name], was_primary, _ = record.value
                     goal.since = min(goal.since, record.written)
                     goal.primary = name if was_primary else goal.primary
         return goal
+
+
+def _saved_settings(context: PlanContext, member: Member) -> dict[str, bool] | None:
+    """Return a digest of each setting that its files name, and whether it runs with that value. None if unreadable."""
+    found = {}
+    try:
+        files = config_files(context, member)
+        for name, live in read_settings(member).items():
+            if name != "replicaof" and not is_secret(name) and (value := files.at_start(name)) is not None:
+                digest = sha256(f"{name} {value}".encode(errors="surrogateescape")).hexdigest()[:12]
+                found[digest] = same(name, value, live)
+    except TransientError:
+        raise
+    except Failure:
+        return None
+    return found
 
 
 def answering(group: Group) -> dict[str, ReadOnlyServer]:
@@ -108,10 +156,11 @@ def _claims() -> dict[str, str]:
     return {}
 
 
-def released_records(context: PlanContext, servers: Mapping[str, ReadOnlyServer]) -> list[int]:
-    """Return the ids of an earlier release's records, which go when the goal does."""
+def finished_records(context: PlanContext, servers: Mapping[str, ReadOnlyServer]) -> list[int]:
+    """Return the ids of the records that go when the goal does: a lent role's, and an earlier release's."""
+    lent = context.records.starting_with(context.keyspace, LENT_ROLE)
     found = (each for server in servers.values() for each in context.records.starting_with(server, _RELEASED_RECORD))
-    return [record.id for record in found if record.name == _RELEASED_RECORD]
+    return [record.id for record in (*lent, *found) if record.name in (LENT_ROLE, _RELEASED_RECORD)]
 
 
 def run_id_of(server: ReadOnlyServer) -> str:

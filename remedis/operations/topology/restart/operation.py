@@ -20,7 +20,8 @@ from remedis.operations.topology.restart.actions import (
     unverified_restarts,
 )
 from remedis.operations.topology.restart.checks import check_server, is_durable, require_quorum, require_sentinel_quorum
-from remedis.operations.topology.restart.goal import RestartGoal, answering, released_records
+from remedis.operations.topology.restart.goal import RestartGoal, answering, finished_records
+from remedis.operations.topology.restart.stand_in import HandOverUntold, outage_of
 from remedis.toolkit.config.restart_command import require_own_command, restart_script
 from remedis.toolkit.groups.handover import HandOver
 from remedis.toolkit.groups.membership import Follow, FullSync
@@ -76,6 +77,10 @@ class Restart(GroupOperation):
         goal = RestartGoal(**context.goal)
         servers = answering(group)
         roles = without_ghosts(group, roles)
+        stand_in = (
+            roles[goal.primary].primary if goal.primary and goal.primary in roles and not context.run.check else None
+        )
+        context.job.outage = outage_of(context, goal, stand_in) if stand_in and stand_in in roles else None
         down = [name for name, role in roles.items() if not role.healthy] + sorted(goal.run_ids.keys() - servers.keys())
         if down:
             raise Failure(f"nothing is restarted while {first_few(list(dict.fromkeys(down)))} is down or not in sync")
@@ -122,7 +127,7 @@ class Restart(GroupOperation):
 
         group = yield from wait_for(context, unmet)
         servers = answering(group)
-        context.run.goal_records += released_records(context, servers)
+        context.run.goal_records += finished_records(context, servers)
         yield topology_table(context, without_ghosts(group, group.roles()), goal.run_ids)
         rows: list[list[Value]] = [[name, each.release.engine, each.release.number] for name, each in servers.items()]
         yield Table("releases", dict.fromkeys(["server", "engine", "version"], "text"), rows)
@@ -171,7 +176,10 @@ def _actions(
             yield from check_server(context, group, member, before)
             actions.append(RestartServer(goal, member.host, role.primary, role.next_release or role.release))
         else:
-            actions.append((yield from action_for(context, group, before, transition)))
+            action = yield from action_for(context, group, before, transition)
+            if isinstance(action, HandOver) and goal.primary:
+                action = HandOverUntold(action.primary, action.promotion, goal)
+            actions.append(action)
     for index, action in enumerate(actions):
         if isinstance(action, RestartServer) and action.host.name == goal.primary:
             action.take_back = [each for each in actions[index + 1 :] if isinstance(each, HandOver | Follow)]
