@@ -3,12 +3,15 @@
 import json
 import signal
 import stat
+from contextlib import suppress
 
 import pytest
 
+from remedis.core.errors import Failure
 from remedis.keyspace.cluster import read_nodes, slot_of
 from remedis.sandbox.incidents import fill, load_incident_b
 from remedis.sandbox.servers import HOST, wait_until
+from tests.faults.victim import Victim
 from tests.operations.topology.test_rebalance import Writer, address, assert_settled, held, key_on, own, rebalance
 from tests.support.cli import finish, remedis, start
 from tests.support.proxy import Proxy
@@ -30,6 +33,13 @@ def load_for_second(nodes):
 def cut_link(replica):
     replica.call("CONFIG", "SET", "masterauth", "wrong")
     assert replica.call("CLIENT", "KILL", "TYPE", "master") == 1
+
+
+def await_following(replica, primary, nodes):
+    wait_until(lambda: replica.call("DBSIZE") == primary.call("DBSIZE"), "the replica has its primary's keys")
+    wait_until(lambda: "state=online" in str(primary.client.info("replication")), "the replica is in sync")
+    followed = own(primary).id
+    wait_until(lambda: all(followed in [n.primary_id for n in read_nodes(p.client)] for p in nodes), "it is known")
 
 
 def inventory(tmp_path, password, ports):
@@ -107,6 +117,45 @@ class TestFailover:
         assert outcome.result["counts"]["restored"] > 0
         self.assert_whole(nodes)
         assert not list(state_dir.glob("*.spool"))
+
+    def test_a_target_without_a_replica_has_a_spool_since_it_may_get_one(self, nodes, tmp_path, state_dir):
+        spools = []
+        with Proxy(nodes[0]) as giver:
+            giver.before("MIGRATE", lambda: spools.extend(state_dir.glob("*.spool")))
+            flags = ["--method", "classic", "--drain", "n0"]
+            nodes[3].call("CLUSTER", "REPLICATE", own(nodes[0]).id)
+            await_following(nodes[3], nodes[0], nodes)
+            assert remedis(*self.command(tmp_path, nodes, [giver], *flags)).code == 0
+        assert len(spools) == 1
+
+    def test_a_spool_stays_until_the_sources_replica_has_what_was_put_back(self, nodes, tmp_path, state_dir):
+        source, target, other, replica = nodes
+        for node in nodes:
+            node.call("CONFIG", "SET", "cluster-node-timeout", 60_000)
+        replica.call("CLUSTER", "REPLICATE", own(source).id)
+        await_following(replica, source, nodes)
+        victim = Victim(
+            [*self.command(tmp_path, nodes, [], "--method", "classic"), "--state-dir", state_dir],
+            {0},
+            only=b"MIGRATE\r",
+        )
+        assert victim.halts()
+        victim.send()
+        wait_until(lambda: target.call("DBSIZE"), "keys have moved")
+        victim.kill()
+        target_id = own(target).id
+        target.stop()
+        for node in (source, other, replica):
+            with suppress(Failure):  # from 7.2 on, the nodes tell each other
+                node.call("CLUSTER", "FORGET", target_id)
+        other.call("CLUSTER", "ADDSLOTS", *range(5461, 10922))
+        wait_until(lambda: all(b"state:ok" in n.call("CLUSTER", "INFO") for n in (source, other)), "the cluster is up")
+        wait_until(lambda: replica.call("DBSIZE") == source.call("DBSIZE"), "the replica has seen the keys go")
+        cut_link(replica)
+        outcome = remedis("rebalance", "--url", source.url, "--yes", "--json", "--repair", "--max-runtime", "5s")
+        assert outcome.code == 4, outcome.text
+        assert source.call("DBSIZE") > replica.call("DBSIZE")
+        assert len(list(state_dir.glob("*.spool"))) == 1
 
     def await_move(self, source):
         wait_until(lambda: len(own(source).slots) < 5461, "the slots have moved")

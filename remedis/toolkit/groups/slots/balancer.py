@@ -97,7 +97,7 @@ class Balancer:
         if recovery.needs_restore(spool, successor):
             yield recovery.SpoolRestore(self.cluster, spool, successor).as_step()
             self.cluster = look(self._context)
-        yield recovery.DropSpool(spool, successor).as_step()
+        yield recovery.DropSpool(self.cluster, spool, successor).as_step()
 
     def _count_moved_keys(self, were_open: Collection[int] = ()) -> Iterator[Event]:
         for transfer in self._record.transfers:

@@ -89,7 +89,7 @@ class ClassicMover:
             if self._allow_stall:
                 server.wire().socket.settimeout(2 * _STALL_TIMEOUT_MS / 1000)
             while self._begin_round(server, slots):
-                if watch.replicas:
+                if watch.may_fail_over:
                     yield from self._send_with_spool(watch, progress)
                 else:
                     yield from self._send(None, set(), progress)
@@ -136,6 +136,7 @@ class ClassicMover:
         try:
             yield from self._send(spool, sent, progress)
             spool.offset_after = watch.position().offset
+            watch.find_replicas()  # one may have joined during the round
             yield from watch.confirm(progress)
         except BaseException:
             # Keys that have not left may yet be deleted on the source, and must not come back then.

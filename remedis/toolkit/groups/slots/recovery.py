@@ -111,14 +111,19 @@ class SpoolRestore(Action):
 
 @dataclass
 class DropSpool(Action):
-    """Delete a spool, once the replicas of the shard that has its keys have them too."""
+    """Delete a spool, once the replicas of the shards that have its keys have them too."""
 
+    cluster: Group
     spool: Spool
     successor: Member | None
 
     def run(self, context: ApplyContext) -> Iterator[Event]:
-        if self.successor:
-            yield from ReplicaWatch(context.keyspace, self.successor).hold()
+        # A slot's owner may have a key that was put back there, or that a client has written anew.
+        owners = self.cluster.owners
+        holders = {owners[slot_of(key)] for _, key in self.spool.keys}
+        for primary in self.cluster.primaries:
+            if primary.id in holders or (self.successor and primary.id == self.successor.id):
+                yield from ReplicaWatch(context.keyspace, primary).hold()
         self.spool.remove(context.run.state.folder)
 
 

@@ -74,7 +74,7 @@ class ReplicaWatch:
         self._keyspace = keyspace
         self._primary = primary
         self.confirmed: Position | None = None
-        self._find_replicas()
+        self.find_replicas()
 
     def position(self) -> Position:
         return Position.of(self._primary, self.replicas)
@@ -107,7 +107,7 @@ class ReplicaWatch:
                     f"a replica of {name} does not follow it, so a failover would lose keys that move there. "
                     "Bring it back, or remove it with `remedis remove-node --dead`, and run again."
                 )
-            self._find_replicas()
+            self.find_replicas()
 
     def all_connected(self) -> bool:
         """Return whether all replicas have lately confirmed an offset, by the primary's word alone."""
@@ -123,9 +123,12 @@ class ReplicaWatch:
             StreamPosition(position.replication_id, position.offset)
         )
 
-    def _find_replicas(self) -> None:
+    def find_replicas(self) -> None:
         primary, hosts = self._primary, self._keyspace.topology.hosts_by_id
-        nodes = [node for node in read_nodes(primary.server) if node.primary_id == primary.id and node.has_address]
+        known = read_nodes(primary.server)
+        # A cluster gives a spare replica to a primary that has none, and a failed node comes back as one.
+        self.may_fail_over = any(node.primary_id for node in known)
+        nodes = [node for node in known if node.primary_id == primary.id and node.has_address]
         self.replicas = [node.id for node in nodes]
         found = [hosts.get(node.id) or node_host(node, primary.host, self._keyspace.fleet) for node in nodes]
         self._confirmation = ReplicaConfirmation(primary.server, list(map(self._keyspace.server, found)))
