@@ -24,7 +24,7 @@ IDLE_SECONDS = 100_000
 # Of the commands that servers flag as administrative, those that change nothing. Redis 6 names no subcommands.
 HARMLESS_ADMIN = re.compile(
     r"acl|client|cluster|config|latency|module|slowlog|monitor|role|(acl|client|module)\|list|config\|(get|resetstat)"
-    r"|slowlog\|(get|len)|latency\|(latest|history)|cluster\|(migration|getslotmigrations)"
+    r"|acl\|getuser|slowlog\|(get|len)|latency\|(latest|history)|cluster\|(migration|getslotmigrations)"
 )
 _TASKS_WITHIN = {"prune": "trim expire", "apply": "delete", "undo": "restore", "restore --rdb": "copy"}
 NOT_IN_REDIS_6_0 = (

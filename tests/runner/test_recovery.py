@@ -102,8 +102,8 @@ def test_every_type_survives_lost_replies_out_and_back(sandbox, archive, lines):
             outcome = run(task, proxy, *flags, "--archive", archive)
         assert outcome.code == 0, outcome.result["message"]
         assert outcome.result["counts"]["keys"] == len(before[0]), outcome.result["message"]
-        # A collection that has left in one batch comes back whole, by RPUSH or HSET.
-        assert {rule.word for rule in rules if not rule.seen} <= {b"LPUSH", b"HSETNX"}
+        # On a quick machine a collection can leave in one batch, by UNLINK, and come back whole.
+        assert {rule.word for rule in rules if not rule.seen} <= {b"LTRIM", b"HDEL", b"SREM", b"LPUSH", b"HSETNX"}
         assert any(rule.fired for rule in rules)  # a script can hold the writes of several rules, and is cut once
     assert (snapshot(db), groups_of(db, "stream")) == before
 

@@ -1,10 +1,9 @@
 """Data of every type and encoding arrives exactly, between any two servers and from other people's dumps."""
 
-import itertools
 import json
 import os
 import shutil
-from contextlib import ExitStack
+from pathlib import Path
 
 import pytest
 
@@ -16,6 +15,7 @@ from tests.support.exact import PLAIN_TYPES, compare, copy, exact_snapshot, rest
 from tests.support.servers import client, quick_snapshot
 
 PUBLIC_DUMPS = ROOT.parent / "shared" / "rdb"
+MATRIX = list(filter(None, os.environ.get("REMEDIS_MATRIX", "").split(os.pathsep)))
 
 
 def load_everything(server):
@@ -61,17 +61,16 @@ def test_every_type_and_encoding_makes_the_round_trip(sandbox, server, tmp_path)
 
 @pytest.mark.needs_server
 @pytest.mark.any_server
-def test_it_does_between_each_pair_of_servers(tmp_path):
-    if not (programs := list(filter(None, os.environ.get("REMEDIS_MATRIX", "").split(os.pathsep)))):
-        pytest.skip("REMEDIS_MATRIX does not list the servers to pair")
-    with ExitStack() as stack:
-        sandboxes = [stack.enter_context(Sandbox(program)) for program in programs]
-        sources, targets = ([sandbox.server() for sandbox in sandboxes] for _ in range(2))
-        for source in sources:
-            load_everything(source)
-        backups = [back_up(source, tmp_path / str(source.port)) for source in sources]
-        for one, other in itertools.permutations(range(len(programs)), 2):
-            assert_arrives(sources[one], targets[other], backups[one])
+@pytest.mark.slow
+@pytest.mark.parametrize("program", MATRIX, ids=lambda program: Path(program).parents[1].name)
+def test_it_does_to_each_other_server(program, tmp_path):
+    with Sandbox(program) as sandbox:
+        load_everything(source := sandbox.server())
+        backup = back_up(source, tmp_path / "backups")
+        for other in MATRIX:
+            if other != program:
+                with Sandbox(other) as elsewhere:
+                    assert_arrives(source, elsewhere.server(), backup)
 
 
 def test_a_value_that_only_its_module_can_read_goes_as_it_is(sandbox, server, db, tmp_path):

@@ -66,7 +66,6 @@ def test_json_values_do_not_change_on_the_way(split, db):
 def test_check_shows_samples_memory_and_misfits(split, server, db):
     load(server, 5000)
     db.hset(SOURCE, mapping={"list": "[1]", "empty": "{}", "twice": '{"a":1,"a":2}', "broken": '{"a":1'})
-    used = db.info("memory")["used_memory"]
     plan = split("copy", *begin("json"), "--check", "--allow-touch").result
     assert db.dbsize() == 1
     assert plan["counts"]["keys"] == 5000
@@ -78,7 +77,9 @@ def test_check_shows_samples_memory_and_misfits(split, server, db):
         "broken",
     }
     split("copy", *begin("json"))
-    assert plan["tables"]["memory"][0]["needed"] == pytest.approx(db.info("memory")["used_memory"] - used, rel=0.45)
+    targets = [key for key in db.scan_iter(count=5000) if key != SOURCE.encode()]
+    used = sum(server.client.each(("MEMORY", "USAGE"), targets))
+    assert plan["tables"]["memory"][0]["needed"] == pytest.approx(used, rel=0.45)
     assert "not ready" in split("cutover", "--check", "--allow-touch").result["message"]
     assert split("cutover").code == 1
     assert db.exists(SOURCE) == 1

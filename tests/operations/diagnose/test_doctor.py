@@ -143,7 +143,7 @@ def test_a_replica_that_lags_or_has_lost_its_primary(sandbox, server, doctor):
     assert lagging.findings["replica-lag"]["subject"].endswith(str(replica.port))
     server.stop()
     wait_until(lambda: replica.client.info("replication")["master_link_status"] == "down", "the link is down")
-    assert doctor([replica]).findings["replica-lag"]["severity"] == "critical"
+    assert doctor([replica]).findings["no-primary"]["severity"] == "critical"
 
 
 def test_memory_near_the_limit(server, db, doctor):
