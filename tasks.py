@@ -3,6 +3,7 @@
 import os
 import shlex
 import sys
+from pathlib import Path
 
 from invoke.context import Context
 from invoke.exceptions import Exit
@@ -23,10 +24,21 @@ def lint(context: Context) -> None:
     context.run(shlex.quote(f"{sys.prefix}/bin/lint-imports"))
 
 
-@task(lint, help={"only": "Run only the tests that match this pytest -k expression."})
-def test(context: Context, only: str = "") -> None:
-    """Run the linters, then the tests, on one server."""
-    _pytest(context, "-m", "not platform", "-k", only)
+@task(
+    help={
+        "only": "Run only this file or folder, or the tests that match this pytest -k expression. No linter runs.",
+        "slow": "Run the slow tests in place of the linters and the others.",
+    }
+)
+def test(context: Context, only: str = "", slow: bool = False) -> None:
+    """Run the linters, then the tests that are not slow, on one server."""
+    if only:
+        _pytest(context, "-m", "not platform", *([only] if Path(only.partition("::")[0]).exists() else ["-k", only]))
+    elif slow:
+        _pytest(context, "-m", "slow and not platform")
+    else:
+        lint(context)
+        _pytest(context, "-m", "not slow and not platform")
 
 
 @task(
@@ -91,6 +103,8 @@ def bench(context: Context, only: str = "") -> None:
 
 def _pytest(context: Context, *arguments: str, **environment: str) -> None:
     # Most tests wait for servers, so more of them than there are cores run at once.
+    # Many start a Python of their own, which must not compile the package anew.
+    environment["PYTHONDONTWRITEBYTECODE"] = ""
     context.run(f"{PYTEST} -n 5 --dist worksteal {shlex.join(arguments)}", env=environment)
 
 

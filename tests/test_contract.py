@@ -140,6 +140,7 @@ def test_a_nearly_full_cache_evicts_nothing(task, sandbox, tmp_path):
         assert refused or outcome.code in (0, 3), outcome.text
 
 
+@pytest.mark.slow
 @every_scenario
 @pytest.mark.any_server
 def test_no_command_takes_a_big_key_in_one_go(task, sandbox, tmp_path):
@@ -275,6 +276,7 @@ def assert_finished(task, servers, before, calm_ending):
                 assert saved[key][0] + left[key][0] == value, key
 
 
+@pytest.mark.slow
 @every_scenario
 @pytest.mark.any_server
 def test_a_killed_run_is_finished_by_running_it_again(task, calm_ending, sandbox, tmp_path, state_dir):

@@ -73,6 +73,7 @@ def test_check_leaves_no_trace(task, scene):
     assert (roles(fleet), processes(fleet), [server.config_file.read_text() for server in fleet.servers]) == before
 
 
+@pytest.mark.slow
 def test_it_does_its_plan_gently_with_its_documented_acl_and_converges(task, scene, sandbox):
     fleet, words = scene
     rights = documented_rights("all", "a cluster", "the four above", task, *["rebalance"] * (task == "remove-node"))
@@ -93,6 +94,7 @@ def test_it_does_its_plan_gently_with_its_documented_acl_and_converges(task, sce
         assert {result["status"] for result in remedis(*words).json["results"]} <= {"ok", "skipped"}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("fault", ["kill", "cut"])
 def test_a_run_that_is_cut_off_is_finished_by_the_next_with_no_write_lost(task, fault, scene, state_dir):
     fleet, words = scene

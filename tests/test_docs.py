@@ -47,6 +47,7 @@ def practice(sandbox, tmp_path, monkeypatch):
     return sandbox.servers[0]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("page", ["README.md", "docs/runbook-big-keys.md", "docs/runbook-hot-node.md", "docs/split.md"])
 def test_the_commands_of_a_runbook_run(page, practice):
     assert len(commands(page)) > 4
@@ -80,6 +81,7 @@ def test_generated_pages_are_current():
     assert json.loads((ROOT / "playbooks/schema.json").read_text()) == playbook_schema(), "run ./run docs"
 
 
+@pytest.mark.slow
 @pytest.mark.needs_server
 @pytest.mark.any_server
 def test_the_demo_replays_and_cures_both_incidents():

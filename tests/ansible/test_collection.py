@@ -121,6 +121,7 @@ def test_a_check_a_run_and_its_undo_show_no_password(playbook, run, sandbox, tmp
     assert sandbox.password not in (tmp_path / "ansible.log").read_text()
 
 
+@pytest.mark.slow
 def test_a_group_fails_over_once_and_a_report_covers_the_batch(playbook, sandbox, server, tmp_path):
     replica = sandbox.replica(server)
     client(server).set("big", "x" * 2**21)
@@ -139,6 +140,7 @@ def test_a_group_fails_over_once_and_a_report_covers_the_batch(playbook, sandbox
     assert remedis("history", "--all", "--json").out.count("remedis bigkeys") == 1
 
 
+@pytest.mark.slow
 def test_a_rotation_needs_the_whole_group_and_shows_neither_password(playbook, sandbox, server):
     replica = sandbox.replica(server)
     passwords = {"redis_password": "An0ther-one", "redis_old_password": sandbox.password}

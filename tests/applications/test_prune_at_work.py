@@ -39,6 +39,7 @@ def produce(url):
             assert cache.get(f"session:{number // 2}") == {"user": number // 2}
 
 
+@pytest.mark.slow
 def test_no_job_is_lost(server, db, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "policy.yml").write_text(POLICY)

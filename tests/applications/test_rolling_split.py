@@ -106,6 +106,7 @@ def has_source(server, clustered):
     return not clustered or server.call("CLUSTER", "COUNTKEYSINSLOT", server.call("CLUSTER", "KEYSLOT", SOURCE)) > 0
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("clustered", "follow_by"), [(False, "stream"), (True, "stream"), (False, "scan")])
 def test_no_acknowledged_write_is_lost_and_no_read_is_wrong(sandbox, clustered, follow_by):
     servers = sandbox.cluster(replicas=1) if clustered else [primary := sandbox.server(), sandbox.replica(primary)]

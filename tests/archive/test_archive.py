@@ -137,6 +137,7 @@ def test_a_check_makes_no_file_and_a_run_with_no_work_adds_nothing(server, archi
     assert archive.read_bytes() == saved
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("value", [lambda n: b"%d" % n, lambda n: b"same"], ids=["distinct", "all alike"])
 def test_a_run_cut_at_any_byte_loses_and_repeats_nothing(server, db, archive, value):
     """A kill leaves a start of the file, and a server that has lost the batches up to one that is whole in it."""
@@ -160,6 +161,7 @@ def test_a_run_cut_at_any_byte_loses_and_repeats_nothing(server, db, archive, va
         assert db.lrange("log", 0, -1) == values, size
 
 
+@pytest.mark.slow
 def test_a_full_disk_stops_the_removal(server, db, archive):
     load_list(server, 30_000)
     flags = ("--key", "log", "--archive", archive)
@@ -304,6 +306,7 @@ def _write(folder, saved):
     return path
 
 
+@pytest.mark.slow
 @settings(max_examples=40)
 @given(st.lists(batches, min_size=1, max_size=4))
 def test_any_batch_reads_back_as_it_was_written(saved):

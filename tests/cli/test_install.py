@@ -13,6 +13,7 @@ from tests.support.cli import ROOT, finish, remedis, start
 pytestmark = [pytest.mark.any_server]
 
 
+@pytest.mark.slow
 def test_the_wheel_needs_no_checkout(tmp_path, server):
     build = [sys.executable, "-m", "build", "--wheel", "--no-isolation", "--outdir", tmp_path, ROOT]
     subprocess.run(build, check=True, capture_output=True)

@@ -15,6 +15,7 @@ CASES = [
 ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("workload", "fault"), CASES)
 def test_faults_lose_nothing(workload, fault):
     verdict = attempt(WORKLOADS[workload], fault, seed=1)

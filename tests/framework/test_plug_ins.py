@@ -64,6 +64,7 @@ def remedis(site):
     return lambda *words: finish(start(*words, env={**os.environ, "PYTHONPATH": path}))
 
 
+@pytest.mark.slow
 def test_it_has_help_completion_and_a_schema(remedis):
     overview = remedis("--help")
     assert "Take the TTL away from keys." in overview.out
@@ -73,6 +74,7 @@ def test_it_has_help_completion_and_a_schema(remedis):
     assert '"keep_forever"' in remedis("schema").out
 
 
+@pytest.mark.slow
 def test_it_plans_asks_and_acts(remedis, server, db):
     db.set("session:1", 1, ex=100)
     db.set("session:2", 1, ex=5000)

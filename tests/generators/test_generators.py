@@ -17,6 +17,7 @@ def test_every_task_that_writes_is_in_the_generators():
     assert writing <= sequences.TASKS.keys() | sequences.LEFT_OUT
 
 
+@pytest.mark.slow
 @pytest.mark.needs_server
 @pytest.mark.any_server
 @pytest.mark.parametrize("seed", range(len(TASKS)), ids=TASKS)
@@ -25,6 +26,7 @@ def test_every_route_ends_alike(seed):
         assert try_seed(routes, bench, seed, shrinking=False) == ""
 
 
+@pytest.mark.slow
 @pytest.mark.needs_server
 @pytest.mark.any_server
 @pytest.mark.parametrize("first_seed", [0, 10])
@@ -80,6 +82,7 @@ def test_a_setup_is_refused_or_done(name):
         bench.check(SETUPS[name])
 
 
+@pytest.mark.slow
 @pytest.mark.needs_server
 @pytest.mark.any_server
 def test_a_setup_in_network_namespaces_is_refused_or_done():
@@ -98,6 +101,7 @@ REPAIRS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.needs_server
 @pytest.mark.any_server
 @pytest.mark.parametrize("name", REPAIRS)

@@ -87,6 +87,7 @@ def ansible(ansible_core):
     return read
 
 
+@pytest.mark.slow
 @settings(max_examples=50, phases=[Phase.generate])
 @given(inventories(), st.lists(patterns, min_size=12, max_size=12))
 def test_hosts_groups_variables_and_patterns_are_ansible_s(ansible, files, asked):
@@ -117,6 +118,7 @@ def test_hosts_groups_variables_and_patterns_are_ansible_s(ansible, files, asked
                 assert selected == matches(pattern), pattern
 
 
+@pytest.mark.slow
 def test_the_json_of_ansible_inventory_reads_like_its_source(tmp_path):
     hosts = "lone\n[web]\nn[1:2]:2222 one=1\n[eu:children]\nweb\n[eu:vars]\ntwo='{{ one }}x'\n[empty]\n"
     secret = "token: !vault |\n  $ANSIBLE_VAULT;1.1;AES256\n  6162\n"

@@ -49,6 +49,7 @@ def paused_run(server, pause_file, *words):
             process.kill()
 
 
+@pytest.mark.slow
 def test_a_tunnelled_run_that_goes_silent_is_named_then_loses_its_lock_and_writes_no_more(
     sandbox, server, db, sshd, tmp_path
 ):
@@ -75,6 +76,7 @@ def test_a_tunnelled_run_that_goes_silent_is_named_then_loses_its_lock_and_write
     assert db.llen("log") == 100
 
 
+@pytest.mark.slow
 @pytest.mark.any_server
 def test_a_run_whose_turn_has_lapsed_stops_and_the_next_one_finishes(server, db, tmp_path):
     load_list(server, SIZE)
@@ -92,6 +94,7 @@ def test_a_run_whose_turn_has_lapsed_stops_and_the_next_one_finishes(server, db,
     assert db.llen("log") == 10
 
 
+@pytest.mark.slow
 @pytest.mark.any_server
 def test_a_run_that_only_waits_renews_its_lock(server, db, tmp_path):
     load_list(server, SIZE)

@@ -110,6 +110,7 @@ def test_a_playbook_ends_where_ansible_ends_it(gates, tmp_path):
     assert ("<reached>" in ours) == ("<reached>" in theirs)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(4))
 def test_order_conditions_and_recap_are_those_of_ansible(seed, tmp_path):
     (tmp_path / "hosts").write_text("a n=1\nb n=2\nc n=3\n[all:vars]\nansible_connection=local\n")

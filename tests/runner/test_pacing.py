@@ -79,6 +79,7 @@ def test_a_low_duty_rests_for_the_time_that_the_server_spent(server, db):
     assert share <= 0.01
 
 
+@pytest.mark.slow
 def test_it_waits_while_a_replica_lags(sandbox, server, db):
     replica = sandbox.replica(server)
     load_list(server, SIZE)
@@ -93,6 +94,7 @@ def test_it_waits_while_a_replica_lags(sandbox, server, db):
         assert db.llen("log") == 10
 
 
+@pytest.mark.slow
 def test_it_waits_while_the_pause_file_exists(held, db, pause_file):
     length = db.llen("log")
     db.blpop(["nothing"], 0.3)
@@ -102,6 +104,7 @@ def test_it_waits_while_the_pause_file_exists(held, db, pause_file):
     assert db.lrange("log", 0, -1) == numbers(0, 10)
 
 
+@pytest.mark.slow
 def test_it_waits_while_the_lazy_free_backlog_grows(server, db):
     load_list(server, 3000)
     rounds = range(1, 8)  # the server may free a database before we look, so there are several chances
@@ -142,6 +145,7 @@ def test_a_signal_stops_it_with_a_true_report(held, db, number, code):
     ]
 
 
+@pytest.mark.slow
 def test_one_run_at_a_time_for_each_task_until_its_process_ends(held, server, db, tmp_path):
     length, elsewhere = db.llen("log"), ("--state-dir", tmp_path / "another machine")
     refused = run("trim", server, *KEEP_TEN, *elsewhere)
@@ -155,6 +159,7 @@ def test_one_run_at_a_time_for_each_task_until_its_process_ends(held, server, db
     assert run("trim", server, *KEEP_TEN, *elsewhere).code == 0
 
 
+@pytest.mark.slow
 def test_the_lock_holds_on_a_full_server_and_after_it_has_room_again(server, db):
     load_list(server, SIZE)
     db.config_set("maxmemory", 1)
@@ -276,6 +281,7 @@ def test_a_big_tie_is_trimmed_on_a_full_server_without_scripts(sandbox):
         assert db.zcard("rank") == 5000
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("rival", [False, True], ids=["alone", "a rival has taken it"])
 def test_a_lock_that_is_killed_is_taken_again_or_ends_the_run(held, server, db, pause_file, rival):
     length = db.llen("log")

@@ -138,6 +138,7 @@ def test_faults_far_apart_in_one_scan_are_each_waited_out(server):
     assert rule.fired == 4
 
 
+@pytest.mark.slow
 def test_runs_that_are_killed_at_random_points_end_exact(server, db, archive):
     load_collections(server, 4000)
     before, chance = snapshot(db), random.Random(4)
@@ -169,6 +170,7 @@ def test_a_restart_that_brings_data_back_is_trimmed_again(server, db, pause_file
     assert outcome.result["changes"][-1]["after"] == 10
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("crash", [True, False], ids=["crash", "planned"])
 def test_it_follows_a_sentinel_failover(sandbox, server, archive, pause_file, crash):
     replica = sandbox.replica(server)
@@ -206,6 +208,7 @@ def test_an_archive_belongs_to_the_heir_of_a_dead_primary_only(sandbox, server, 
     assert dies or client(server).lrange("log", 0, -1) == numbers(0, 100)
 
 
+@pytest.mark.slow
 def test_it_follows_a_cluster_failover(sandbox, archive, pause_file):
     nodes = sandbox.cluster(primaries=1, replicas=1)
     load_list(nodes[0], SIZE)
@@ -268,6 +271,7 @@ def test_it_waits_for_one_node_while_its_work_on_another_goes_well(sandbox):
     assert second.call("HKEYS", "{a}") == [b"kept"], outcome.text
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("fault", ["WAIT is forbidden", "WAIT is cut off"])
 def test_a_batch_is_not_settled_before_the_replica_has_it(sandbox, archive, fault):
     server = sandbox.server(*['rename-command WAIT ""'] * (fault == "WAIT is forbidden"))

@@ -22,6 +22,7 @@ def reclaiming(server, db, state_dir):
     victim.kill()
 
 
+@pytest.mark.slow
 def test_harden_waits_for_a_reclaim_and_saves_nothing_that_a_killed_one_has_left(reclaiming, server, db):
     outcome = run("harden", server, "--persist", "rewrite", "--max-runtime", "1s")
     assert outcome.code == 4

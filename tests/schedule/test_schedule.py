@@ -69,6 +69,7 @@ def unit_command(path):
     return [word.replace("%%", "%").replace("$$", "$") for word in words]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("format", ["cron", "systemd"])
 def test_the_job_runs_its_play_alone_without_a_terminal_and_holds_no_secret(
     schedule, server, db, out, tmp_path, format
@@ -227,6 +228,7 @@ expressions = st.tuples(
 ).map(" ".join)
 
 
+@pytest.mark.slow
 @needs_systemd
 @settings(max_examples=60)
 @given(expressions | st.sampled_from(["@daily", "@weekly", "0 0 31 * *", "0 0 29 2 *"]))

@@ -53,6 +53,7 @@ def test_words_that_are_written_read_back_the_same(arguments):
     assert split_words(join_words(["name", *arguments])) == ["name", *arguments]
 
 
+@pytest.mark.slow
 @given(files(), goals, st.booleans())
 def test_an_edit_sets_its_value_and_keeps_all_else(texts, goal, may_edit):
     new = edited(texts, goal, may_edit)

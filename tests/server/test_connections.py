@@ -148,6 +148,7 @@ def test_a_sentinel_stands_for_its_primary_and_replicas(sandbox, run, server):
     assert all("slowlog-max-len 1024" in each.config_file.read_text() for each in (server, replica))
 
 
+@pytest.mark.slow
 def test_several_servers_share_one_ssh_connection_and_survive_a_restart(sandbox, run, sshd):
     servers = [sandbox.server() for _ in range(7)]
     hosts = {server.name: {"redis_port": server.port} for server in servers}

@@ -15,6 +15,7 @@ def inventory(sandbox, servers, old=None):
     return sandbox.inventory(fleet=servers)
 
 
+@pytest.mark.slow
 def test_slots_move_before_the_nodes_have_the_new_password(sandbox, cluster):
     client(cluster[2]).mset({f"{{a}}{number}": number for number in range(20)})
     outcome = remedis(

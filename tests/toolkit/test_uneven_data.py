@@ -264,6 +264,7 @@ def test_without_scripts_an_unarchived_trim_says_that_it_takes_small_steps(sandb
     assert client(server).lrange("log", 0, -1) == numbers(4990, 5000)
 
 
+@pytest.mark.slow
 def test_incident_a_is_cured_on_a_full_cache_of_uneven_data(sandbox, server, archive):
     load_incident_a(server, scale=0.02)
     db = client(server)

@@ -81,6 +81,7 @@ def test_a_ttl_that_makes_no_sense_is_refused(server, db, flags):
     assert db.ttl("key") == -1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("policy", ["noeviction", "allkeys-lru"])
 def test_ttls_take_no_server_past_its_maxmemory(server, db, policy):
     load_small_keys(server, 60_000)

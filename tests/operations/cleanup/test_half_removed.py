@@ -47,6 +47,7 @@ def policy(least):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("kind", "how"), [("hash", signal.SIGKILL), ("list", signal.SIGTERM), ("stream", signal.SIGTERM)]
 )
@@ -58,6 +59,7 @@ def test_a_second_delete_finishes_a_key_that_the_first_has_shrunk(server, db, ki
     assert not db.exists("big")
 
 
+@pytest.mark.slow
 def test_a_saved_plan_finishes_a_trim(server, db):
     flags = "--match", "big*", "--min-size", load(server, db, "zset"), "--keep-highest", 100
     stop_midway(server, "zset", "trim", *flags, "--archive", "saved.ndjson")

@@ -18,6 +18,7 @@ def fragmented(server, db):
     return db.config_get("*")
 
 
+@pytest.mark.slow
 def test_the_process_shrinks_and_every_setting_is_back(server, db, fragmented):
     before = db.info("memory")["used_memory_rss"]
     result = run("reclaim", server).result
@@ -30,6 +31,7 @@ def test_the_process_shrinks_and_every_setting_is_back(server, db, fragmented):
     assert run("reclaim", server).result["status"] == "ok"
 
 
+@pytest.mark.slow
 def test_after_a_kill_the_next_run_puts_the_settings_back(server, db, fragmented):
     process = launch("reclaim", server, "--duty", 1)
     wait_until(lambda: db.config_get("active-defrag-cycle-max")["active-defrag-cycle-max"] == "1", "it has begun")

@@ -19,6 +19,7 @@ def place(request, sandbox):
     return (server := sandbox.server()), client(server)
 
 
+@pytest.mark.slow
 def test_members_whose_key_is_gone_go_and_come_back(place, tmp_path):
     server, db = place
     db.sadd("tag:set", *range(700))

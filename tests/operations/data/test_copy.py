@@ -28,6 +28,7 @@ def load_both_sizes(server, mark):
     db.set("blob", mark.encode() * 100_000)
 
 
+@pytest.mark.slow
 def test_a_server_goes_into_a_cluster_and_back(sandbox, server, db, cluster, target):
     load_awkward_keys(server, 200)
     load_small_keys(server, 300)
@@ -158,6 +159,7 @@ def test_a_full_target_evicts_nothing(server, target):
     assert evicted_keys(target) == 0
 
 
+@pytest.mark.slow
 def test_a_target_that_restarts_midway_gets_every_key(server, db, target):
     load_small_keys(server, 2000)
     victim = Victim(
@@ -185,6 +187,7 @@ def test_a_saved_plan_holds_for_its_own_target_and_keys(sandbox, server, db, tar
     assert client(target).keys() == [b"planned"]
 
 
+@pytest.mark.slow
 def test_a_sharded_endpoint_is_worked_by_slot(sandbox, server, db, tmp_path):
     """A node that has every slot, and does not say that it is in a cluster, refuses what such an endpoint does."""
     (node,) = sandbox.cluster(primaries=1)

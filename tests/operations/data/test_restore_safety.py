@@ -76,6 +76,7 @@ def test_a_push_that_arrives_late_is_not_made_twice(server, db, archive):
     assert db.lrange("log", 0, -1) == numbers(0, 3000)
 
 
+@pytest.mark.slow
 def test_an_element_that_would_stall_needs_a_flag(server, db, archive):
     db.rpush("log", "small", b"x" * 20 * 2**20)
     run("delete", server, "--key", "log", "--archive", archive, "--allow-stall")

@@ -89,6 +89,7 @@ def test_a_value_that_only_its_module_can_read_goes_as_it_is(sandbox, server, db
 
 @pytest.mark.skipif(not PUBLIC_DUMPS.is_dir(), reason="the public dumps are not in ../shared/rdb")
 class TestPublicDumps:
+    @pytest.mark.slow
     def test_each_gives_what_a_server_loads_from_it(self, sandbox, server):
         if server.client.release.engine == "valkey" or not server.client.offers("hpexpireat"):
             pytest.skip("this server cannot load the newest of the dumps, to judge by")

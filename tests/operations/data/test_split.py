@@ -22,6 +22,7 @@ def split(server):
     return splitter("--url", server.url)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_a_split_goes_through_all_its_phases(split, server, db, layout):
     load(server, 3000)
@@ -85,6 +86,7 @@ def test_check_shows_samples_memory_and_misfits(split, server, db):
     assert db.exists(SOURCE) == 1
 
 
+@pytest.mark.slow
 def test_a_copy_that_could_evict_is_refused(split, server, db):
     load(server, 50_000)
     db.config_set("maxmemory-policy", "allkeys-lru")
@@ -220,6 +222,7 @@ class OldCode(threading.Thread):
         self.join()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("layout", ["json", "buckets"])
 def test_follow_leaves_nothing_stale_missing_or_revived_under_writes_and_kills(split, server, db, layout):
     load(server, 6000)
@@ -256,6 +259,7 @@ def test_cutover_waits_for_quiet_and_drops_no_write(split, server, db):
     assert targets(db) == expected("string", db.hgetall(RETIRED))
 
 
+@pytest.mark.slow
 def test_a_cluster_split_goes_on_through_a_failover(sandbox):
     nodes = sandbox.cluster(replicas=1)
     everything = cluster_client(nodes)
@@ -279,6 +283,7 @@ class TestProperties:
         max_leaves=8,
     )
 
+    @pytest.mark.slow
     @given(st.dictionaries(st.text(), json_values, min_size=1, max_size=5), st.sampled_from([None, 1]), st.booleans())
     def test_every_member_of_an_object_reads_back(self, document, indent, ascii_only):
         members = members_of(json.dumps(document, indent=indent, ensure_ascii=ascii_only).encode())
@@ -307,6 +312,7 @@ class TestProperties:
             text = valid[:at] + typo + valid[at + replaced :]
             assert reading(text) == reading(" " + text)  # a leading space takes it off the quick path
 
+    @pytest.mark.slow
     @given(st.text("ab{}", min_size=1, max_size=6).map(str.encode))
     def test_the_retired_source_stays_in_its_slot(self, key):
         assert slot_of(retired_name(key)) == slot_of(key)

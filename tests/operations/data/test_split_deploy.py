@@ -27,6 +27,7 @@ def both(db, field, value):
     db.pipeline().hset(SOURCE, field, value).set(f"u:{field}", value).execute()
 
 
+@pytest.mark.slow
 def test_the_source_wins_until_verify_hands_over_and_never_after(split, db):
     db.set("u:0:a", "was there before")
     assert split("copy", *DUAL, *begin("string")).findings["conflict"]["subject"] == "u:0:a"
@@ -121,6 +122,7 @@ class TestStream:
     def caught_up(self, db):
         wait_until(lambda: targets(db) == expected("string", db.hgetall(SOURCE)), "follow has caught up")
 
+    @pytest.mark.slow
     def test_it_goes_on_from_its_offset_with_no_scan_and_no_fork(self, server, replica, db, follow, split):
         process = follow()
         self.caught_up(db)
@@ -140,6 +142,7 @@ class TestStream:
         assert "hscan" not in calls(server)
         assert client(replica).info("stats")["sync_full"] == 0
 
+    @pytest.mark.slow
     def test_after_a_gap_it_makes_one_pass(self, server, replica, db, follow):
         process = follow()
         self.caught_up(db)
@@ -153,12 +156,14 @@ class TestStream:
         self.caught_up(db)
         assert client(replica).info("stats")["sync_full"] == 0
 
+    @pytest.mark.slow
     def test_a_ttl_on_the_source_reaches_every_target(self, db, follow):
         follow()
         self.caught_up(db)
         db.expire(SOURCE, 5000)
         wait_until(lambda: all(db.ttl(key) > 0 for key in db.scan_iter("u:*", 1000)), "each has the TTL")
 
+    @pytest.mark.slow
     def test_it_scans_when_the_replica_dies(self, replica, db, follow):
         process = follow()
         self.caught_up(db)
@@ -175,6 +180,7 @@ def test_without_a_replica_it_scans_and_says_so(split, db):
     assert db.info("stats")["sync_full"] == 0
 
 
+@pytest.mark.slow
 def test_status_says_who_uses_the_source_and_what_is_next(split, server, db):
     assert "--layout json --deploy dual-write" in split("status").findings["next-step"]["remedy"]
     split("copy", *DUAL, *begin("string"))

@@ -80,6 +80,7 @@ class Machine:
         return value and value.decode()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(2))
 @pytest.mark.parametrize("layout", ["json", "string", "prefix"])
 @pytest.mark.any_server

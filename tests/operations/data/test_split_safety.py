@@ -63,6 +63,7 @@ class TestMassDeletion:
         db.hset(SOURCE, mapping={f"other {number}": "x" for number in range(300)})
         assert [split("copy").code, split("copy").code, len(db.keys("u:*:*"))] == [1, 1, 300]
 
+    @pytest.mark.slow
     @pytest.mark.parametrize("flags", [(), ("--prefer", "source")])
     def test_a_source_that_is_deleted_in_mid_pass_deletes_nothing(self, split, server, db, proxy, flags):
         load(server, 3000)
@@ -84,6 +85,7 @@ class TestMassDeletion:
         assert codes == [0, 0, 1, 1]
         assert len(targets(db)) == 600
 
+    @pytest.mark.slow
     @pytest.mark.parametrize("flags", [(), ("--prefer", "source", "--yes")])
     @pytest.mark.parametrize("mishap", [make_again, lambda db: db.pexpire(SOURCE, 0)], ids=["made again", "expires"])
     def test_follow_stops_when_its_source_goes(self, server, db, mishap, flags):
@@ -217,6 +219,7 @@ class TestTheLastCopy:
         assert split("cleanup").code == 0
         assert db.get("u:late") == b"write"
 
+    @pytest.mark.slow
     def test_cleanup_waits_until_the_replicas_have_the_targets(self, sandbox, split, server, db):
         replica = sandbox.replica(server)
         load(server, 30)

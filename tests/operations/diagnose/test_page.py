@@ -64,6 +64,7 @@ def test_a_healthy_busy_fleet_gets_none_of_them(sandbox, doctor):
         assert doctor(fleet).findings.keys() & NAMED.keys() == set()
 
 
+@pytest.mark.slow
 @pytest.mark.any_server
 def test_the_remedy_spreads_a_wave_out(sandbox, doctor):
     (server,) = cause("expiry-wave", sandbox)

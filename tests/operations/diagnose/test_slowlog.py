@@ -76,6 +76,7 @@ def test_each_entry_is_shipped_once_across_runs_a_reset_and_a_restart(server, db
     assert client(server).slowlog_len() == 2
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("torn", [0, 40])
 def test_a_run_killed_while_it_ships_is_finished_by_the_next(server, slowlog, log, torn):
     slow(server, "GET a", "GET b")
@@ -144,6 +145,7 @@ def test_a_notice_is_posted_once_even_after_a_look_by_hand_or_a_failed_post(serv
     assert ["big:1" in post["message"] for post in posts] == [True]
 
 
+@pytest.mark.slow
 def test_follow_ships_through_a_rotation_and_a_restart_until_it_is_stopped(server, log, tmp_path):
     slow(server, "GET a")
     process = start("slowlog", "--url", server.url, "--ndjson", log, "--follow", "--interval", "50ms")

@@ -76,6 +76,7 @@ def test_counters_give_a_span_for_what_is_over(sandbox, use):
     assert "no file access" in blind_spots()
 
 
+@pytest.mark.slow
 @pytest.mark.any_server
 def test_stalls_of_one_cause_are_one_event_and_a_run_is_another(sandbox, use):
     use(server := sandbox.server("slowlog-log-slower-than 60000"))
@@ -174,6 +175,7 @@ def test_a_check_leaves_no_counters(server, state_dir):
     assert not state_dir.exists()
 
 
+@pytest.mark.slow
 @pytest.mark.any_server
 def test_a_year_of_readings_is_thinned_out(server, state_dir):
     remedis("hosts", "--url", server.url)

@@ -146,6 +146,7 @@ def test_a_fleet_has_its_busiest_server_first(sandbox, server):
     assert report["tables"]["commands"][0]["mostly_on"] == server.name
 
 
+@pytest.mark.slow
 def test_follow_redraws_through_a_restart_until_it_is_stopped(server):
     process = start("top", "--url", server.url, "--for", "100ms", "--follow")
 

@@ -172,6 +172,7 @@ class TestOrderOfAList:
         assert client(server).lrange("log", 0, -1) == numbers(0, 12)
 
 
+@pytest.mark.slow
 def test_ttls_that_have_moved_to_another_node_go(cluster):
     db = cluster_client(cluster)
     keys = [f"{{a}}:{number}" for number in range(500)]
@@ -189,6 +190,7 @@ def test_ttls_that_have_moved_to_another_node_go(cluster):
     assert {client(new).ttl(key) for key in keys} == {-1}
 
 
+@pytest.mark.slow
 def test_ttls_go_after_a_replica_has_replayed_them(sandbox, server, db):
     replica = sandbox.replica(server)
     db.mset(dict.fromkeys(numbers(0, 300), 1))

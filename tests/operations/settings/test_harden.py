@@ -231,6 +231,7 @@ def test_a_guard_refuses_the_wrong_user(sandbox, user, said):
     assert client(server).acl_list() == before
 
 
+@pytest.mark.slow
 def test_the_rights_in_the_manual_are_enough_and_each_is_needed(sandbox):
     rows = dict(re.findall(r"^\| `(h[^`]+)` \| `(\+[^`]+)` \|$", (ROOT / "docs/harden.md").read_text(), re.MULTILINE))
     assert len(rows) == 4

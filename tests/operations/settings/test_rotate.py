@@ -39,6 +39,7 @@ def refusal(group, *flags):
     return " ".join(result["message"] for result in outcome.json["results"])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("kind", "login", "options"),
     [
@@ -83,6 +84,7 @@ def test_no_login_fails_and_no_link_breaks(kind, login, options):
         assert group.refused_replicas() == []
 
 
+@pytest.mark.slow
 @any_server
 def test_a_kill_or_a_restart_in_each_run_is_safe():
     faults = [("kill", "first", "change", 0, 0), ("restart", "first", "change", 1, 0)]

@@ -13,6 +13,7 @@ def known(server):
     return sorted(node.port for node in read_nodes(server.client))
 
 
+@pytest.mark.slow
 def test_a_primary_and_its_replica_join_and_leave_again(sandbox):
     fleet = Fleet(sandbox, "cluster")
     old, replica, primary = list(fleet.servers), sandbox.cluster_node(name="new-b"), sandbox.cluster_node(name="new-a")
@@ -64,6 +65,7 @@ def test_a_replica_joins_under_sentinel_and_stays_one(sandbox):
     assert fleet.primaries() == ["cache-1"]
 
 
+@pytest.mark.slow
 def test_the_replicas_of_a_node_without_slots_move_on(sandbox):
     fleet = Fleet(sandbox, "cluster", 0)
     fleet.servers += [sandbox.cluster_node(name="empty"), replica := sandbox.cluster_node(name="follower")]
@@ -84,6 +86,7 @@ def test_dead_forgets_only_a_node_without_slots(sandbox, owns_slots):
     assert len(known(fleet.servers[0])) == 3 + owns_slots, outcome.text
 
 
+@pytest.mark.slow
 def test_a_drain_warns_of_too_few_primaries_and_keeps_to_its_plan(sandbox, tmp_path):
     fleet = Fleet(sandbox, "cluster", 0)
     load_incident_b(fleet.servers, 3000)
@@ -93,6 +96,7 @@ def test_a_drain_warns_of_too_few_primaries_and_keeps_to_its_plan(sandbox, tmp_p
     assert fleet.run("apply", tmp_path / "plan").result["counts"]["slots"] == planned
 
 
+@pytest.mark.slow
 @pytest.mark.any_server
 def test_a_replica_in_another_shard_moves_back_unless_it_is_the_last_there(sandbox):
     fleet = Fleet(sandbox, "cluster", lines=["cluster-migration-barrier 9", "cluster-node-timeout 15000"])

@@ -54,6 +54,7 @@ def own_line(server):
     return next(node for node in read_nodes(server.client) if "myself" in node.flags)
 
 
+@pytest.mark.slow
 def test_a_new_cluster_takes_writes_and_has_its_replicas_on_other_machines(sandbox):
     nodes = empty_nodes(sandbox, 6)
     for node, machine in zip(nodes, "aabbcc", strict=True):

@@ -12,6 +12,7 @@ from tests.support.fleets import Fleet, Supervisor, Writer
 from tests.support.servers import client
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("kind", "replicas"), [("plain", 2), ("sentinel", 1), ("sentinel", 2), ("cluster", 1)])
 def test_no_acknowledged_write_is_lost_and_the_roles_last(sandbox, kind, replicas):
     fleet = Fleet(sandbox, kind, replicas)
@@ -34,6 +35,7 @@ def test_no_acknowledged_write_is_lost_and_the_roles_last(sandbox, kind, replica
         assert (f"replicaof 127.0.0.1 {new.port}" in server.config_file.read_text()) == (server is old)
 
 
+@pytest.mark.slow
 def test_sentinels_are_found_from_a_url_and_can_be_named(sandbox):
     fleet = Fleet(sandbox, "sentinel")
     assert remedis("failover", "--url", fleet.servers[0].url, "--yes").code == 0
@@ -56,6 +58,7 @@ def test_the_primary_goes_on_serving_if_its_replica_hangs(sandbox, kind):
     assert fleet.replica.name not in fleet.primaries()
 
 
+@pytest.mark.slow
 def test_the_primary_goes_on_serving_if_sentinel_refuses(sandbox):
     fleet = Fleet(sandbox, "sentinel")
     for sentinel in fleet.sentinels:
@@ -91,6 +94,7 @@ def test_a_primary_that_could_not_rejoin_stays_until_it_has_masterauth(sandbox):
     assert fleet.run("failover", "--to", "cahce-2").code == 2
 
 
+@pytest.mark.slow
 def test_spread_evens_out_the_primaries(sandbox):
     fleet = Fleet(sandbox, "cluster")
     for server, machine in zip(fleet.servers, "aaabcb", strict=True):

@@ -27,6 +27,7 @@ def total(outcome, name):
     return sum(result["counts"].get(name, 0) for result in outcome.json["results"])
 
 
+@pytest.mark.slow
 @pytest.mark.any_server
 def test_a_failover_step_over_three_sentinels_one_at_a_time_makes_one_failover(sandbox):
     fleet, playbook = Fleet(sandbox, "sentinel"), [{"hosts": "sentinels", "serial": 1, "tasks": [{"failover": {}}]}]
@@ -37,6 +38,7 @@ def test_a_failover_step_over_three_sentinels_one_at_a_time_makes_one_failover(s
     assert fleet.primaries() == ["cache-2"]
 
 
+@pytest.mark.slow
 def test_a_link_that_is_cut_just_after_the_switch_makes_no_second_failover(sandbox):
     fleet = Fleet(sandbox, "sentinel")
     with forwarded(fleet.sentinels) as proxies:
@@ -48,6 +50,7 @@ def test_a_link_that_is_cut_just_after_the_switch_makes_no_second_failover(sandb
     assert fleet.primaries() == ["cache-2"]
 
 
+@pytest.mark.slow
 @pytest.mark.any_server
 def test_a_failover_overrules_a_restart_that_failed(sandbox):
     fleet = Fleet(sandbox, "plain")
@@ -83,6 +86,7 @@ def test_a_machine_is_not_replaced_by_a_server_that_does_not_answer(sandbox):
     assert len(read_nodes(fleet.replica.client)) == 6
 
 
+@pytest.mark.slow
 @pytest.mark.any_server
 def test_an_upgrade_that_leaves_a_sentinel_on_another_version_fails(sandbox):
     if not (others := set(os.environ.get("REMEDIS_MATRIX", "").split(":")) - {"", sandbox.program}):
@@ -109,6 +113,7 @@ def test_a_node_that_has_not_joined_gets_no_slots(sandbox, flags):
     assert own(node).ranges == []
 
 
+@pytest.mark.slow
 def test_a_shard_is_drained_though_its_primary_fails_over_meanwhile(sandbox):
     fleet = Fleet(sandbox, "cluster")
     source, successor = fleet.servers[0], fleet.replica
@@ -125,6 +130,7 @@ def test_a_shard_is_drained_though_its_primary_fails_over_meanwhile(sandbox):
     assert own(source).ranges + own(successor).ranges == []
 
 
+@pytest.mark.slow
 @pytest.mark.any_server
 def test_an_approved_rebalance_that_falls_short_says_why(sandbox, tmp_path):
     fleet = Fleet(sandbox, "cluster", 0)
@@ -153,6 +159,7 @@ def test_an_unknown_node_to_remove_is_a_usage_error(sandbox, word):
     assert fleet.run("remove-node", "--node", word.format(port=sandbox.free_port())).code == 2
 
 
+@pytest.mark.slow
 @pytest.mark.any_server
 def test_only_the_named_node_is_drained(sandbox):
     fleet = Fleet(sandbox, "cluster", 0)

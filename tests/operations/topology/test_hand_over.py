@@ -29,6 +29,7 @@ def first_only(action):
     return lambda *arguments: next(calls) or action(*arguments)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["plain", "sentinel"])
 def test_a_link_to_the_primary_that_goes_dark_at_the_hand_over_loses_no_write(sandbox, kind):
     fleet = Fleet(sandbox, kind)
@@ -43,6 +44,7 @@ def test_a_link_to_the_primary_that_goes_dark_at_the_hand_over_loses_no_write(sa
     assert writer.lost() == set()
 
 
+@pytest.mark.slow
 def test_another_sentinel_is_asked_if_one_hangs_and_its_late_request_does_no_harm(sandbox):
     fleet = Fleet(sandbox, "sentinel")
     with forwarded(fleet.sentinels) as proxies, Writer(fleet) as writer:
@@ -61,6 +63,7 @@ def test_another_sentinel_is_asked_if_one_hangs_and_its_late_request_does_no_har
     assert [server.client.setting("replica-priority") for server in fleet.servers] == ["100", "100"]
 
 
+@pytest.mark.slow
 def test_a_sentinel_in_tilt_is_not_asked(sandbox):
     fleet = Fleet(sandbox, "sentinel")
     for tilted in fleet.sentinels[:2]:
@@ -76,6 +79,7 @@ def test_a_sentinel_in_tilt_is_not_asked(sandbox):
     assert [rule.fired for rule in rules] == [0, 0, 1]
 
 
+@pytest.mark.slow
 def test_a_run_that_is_killed_before_it_tells_sentinel_is_finished_by_the_next(sandbox):
     fleet = Fleet(sandbox, "sentinel", 2)
     with forwarded(fleet.sentinels) as proxies, Writer(fleet) as writer:
@@ -101,6 +105,7 @@ class _While:
         return self._condition()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("is_linked", [True, False])
 def test_a_replica_that_sentinel_hides_is_refused_beforehand(sandbox, is_linked):
     fleet = Fleet(sandbox, "sentinel", 2)
@@ -222,6 +227,7 @@ def test_a_replica_that_its_primary_could_not_follow_or_that_has_gaps_is_not_pro
         assert "skipped commands" in fleet.run("failover", "--to", "cache-1").result["message"]
 
 
+@pytest.mark.slow
 def test_a_shard_is_restarted_once_the_voters_have_their_links_and_would_vote(sandbox):
     fleet = Fleet(sandbox, "cluster", lines=["cluster-node-timeout 8000"])
     with Supervisor(fleet.servers):
@@ -230,6 +236,7 @@ def test_a_shard_is_restarted_once_the_voters_have_their_links_and_would_vote(sa
             assert outcome.code == 0, outcome.text
 
 
+@pytest.mark.slow
 def test_a_node_that_is_promoted_a_second_time_holds_a_new_election(sandbox):
     fleet = Fleet(sandbox, "cluster")
     with Writer(fleet) as writer:

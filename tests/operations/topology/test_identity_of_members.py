@@ -13,6 +13,7 @@ def servers_in(outcome):
     return sorted(row["server"] for row in outcome.result["tables"]["topology"])
 
 
+@pytest.mark.slow
 def test_a_sentinel_group_behind_port_forwards_is_one_healthy_group(sandbox):
     fleet = Fleet(sandbox, "sentinel", 2)
     with forwarded([*fleet.servers, *fleet.sentinels]):

@@ -90,6 +90,7 @@ def test_the_incidents_cluster_is_evened_out_under_writes(skewed, method):
     assert rebalance(skewed[0]).result["status"] == "ok"
 
 
+@pytest.mark.slow
 def test_weights_a_new_node_and_a_drain(sandbox, skewed):
     sandbox.join(nodes := [*skewed, sandbox.cluster_node(name="newcomer")])
     inventory = sandbox.inventory(all=nodes)
@@ -102,6 +103,7 @@ def test_weights_a_new_node_and_a_drain(sandbox, skewed):
     wait_until(lambda: remedis(*words).results["node-1"]["status"] == "ok", "a second run has nothing to do")
 
 
+@pytest.mark.slow
 def test_by_bytes_sees_what_key_counts_do_not(cluster):
     load_incident_b(cluster, 3000, skew=1)
     cluster[0].client.pipeline([("SET", key, b"x" * 100) for key in client(cluster[0]).scan_iter(count=1000)])
@@ -111,6 +113,7 @@ def test_by_bytes_sees_what_key_counts_do_not(cluster):
     assert max(sizes) <= 1.05 * sum(sizes) / 3
 
 
+@pytest.mark.slow
 def test_by_ops_spreads_hot_slots_and_puts_settings_back(cluster):
     hot = [key_on(cluster[0], b"hot%d:" % number) for number in range(30)]
     before = [node.client.config("cluster-slot-stats-enabled") for node in cluster]
@@ -129,6 +132,7 @@ def test_a_slot_that_cannot_be_divided_is_named_and_nothing_moves(cluster):
     assert f"slot {slot_of(b'tag')}" in outcome.findings["unbalanced"]["message"]
 
 
+@pytest.mark.slow
 def test_a_big_key_pins_its_slot_unless_the_stall_is_allowed(cluster):
     fill(cluster[0], ("HSET", big := key_on(cluster[0])), 100_000, lambda number: (number, number))
     drain = ["--drain", address(cluster[0]), "--method", "classic"]
@@ -140,6 +144,7 @@ def test_a_big_key_pins_its_slot_unless_the_stall_is_allowed(cluster):
     assert cluster_client(cluster[1:]).hlen(big) == 100_000
 
 
+@pytest.mark.slow
 def test_it_refuses_before_any_move(sandbox, skewed):
     def refusal(*flags):
         outcome = rebalance(skewed[0], *flags)
@@ -165,6 +170,7 @@ def moving(nodes, *flags):
     return process
 
 
+@pytest.mark.slow
 def test_ctrl_c_finishes_the_open_slots(skewed):
     (process := moving(skewed)).send_signal(signal.SIGINT)
     outcome = finish(process)
@@ -174,6 +180,7 @@ def test_ctrl_c_finishes_the_open_slots(skewed):
     assert sum(held(skewed)) == KEYS
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("failover", [False, True])
 def test_after_a_kill_the_next_run_finishes_the_work(sandbox, failover):
     nodes = sandbox.cluster(replicas=int(failover))
@@ -204,6 +211,7 @@ def test_after_a_kill_the_next_run_finishes_the_work(sandbox, failover):
     assert max(held(nodes[:3])) <= 1.05 * KEYS / 3
 
 
+@pytest.mark.slow
 def test_a_migrate_that_times_out_is_made_good(skewed):
     process = moving(skewed, "--recover-for", "90s")
     for node in skewed:

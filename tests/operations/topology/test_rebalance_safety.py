@@ -78,6 +78,7 @@ class TestFailover:
         assert {key for node in live for key in client(node).scan_iter(count=1000)} == set(self.keys)
         assert cluster_client(live).ttl(self.keys[0]) > 0
 
+    @pytest.mark.slow
     @pytest.mark.parametrize("method", ["classic", "atomic"])
     @pytest.mark.parametrize("killed", [False, True])
     def test_keys_that_the_replica_never_got_are_put_back(self, nodes, tmp_path, state_dir, method, killed):
@@ -160,6 +161,7 @@ class TestFailover:
     def await_move(self, source):
         wait_until(lambda: len(own(source).slots) < 5461, "the slots have moved")
 
+    @pytest.mark.slow
     def test_a_target_dies_under_writes_with_a_healthy_replica(self, nodes, tmp_path):
         writer = Writer(nodes, self.keys[:200])
         with Proxy(nodes[0]) as giver:
@@ -170,6 +172,7 @@ class TestFailover:
         assert rule.fired == 1, outcome.text
         self.assert_whole(nodes)
 
+    @pytest.mark.slow
     def test_slots_that_the_replica_never_heard_of_get_an_owner(self, nodes, tmp_path):
         _, target, _, replica = nodes
         before, target_id = set(own(target).slots), own(target).id
@@ -189,6 +192,7 @@ class TestFailover:
         assert outcome.code == 0, outcome.text
         self.assert_whole(nodes)
 
+    @pytest.mark.slow
     def test_a_stalled_replica_holds_the_move(self, nodes, tmp_path):
         source, target, _, replica = nodes
         before = target.call("DBSIZE")
@@ -206,6 +210,7 @@ class TestFailover:
         assert sum(held(nodes[:3])) == KEYS
 
 
+@pytest.mark.slow
 def test_a_target_that_restarts_empty_is_reported_with_its_slots(cluster, tmp_path):
     load_for_second(cluster)
     with Proxy(cluster[0]) as giver:
@@ -217,6 +222,7 @@ def test_a_target_that_restarts_empty_is_reported_with_its_slots(cluster, tmp_pa
     assert outcome.findings["keys-missing"]["subject"].startswith("slots ")
 
 
+@pytest.mark.slow
 def test_a_clients_own_deletes_are_no_loss(cluster, tmp_path):
     load_for_second(cluster)
     with Proxy(cluster[0]) as giver:
@@ -253,6 +259,7 @@ def test_every_database_moves(sandbox):
     assert sum(node.connect(1).call("DBSIZE") for node in (source, nodes[2])) == 100
 
 
+@pytest.mark.slow
 def test_one_huge_field_among_tiny_ones_pins_its_slot(cluster):
     fill(cluster[0], ("HSET", big := key_on(cluster[0])), 15_000, lambda number: (number, number))
     cluster[0].call("HSET", big, "huge", bytes(50 * 2**20))

@@ -75,6 +75,7 @@ def test_what_a_stray_primary_holds_can_be_restored(sandbox):
     assert client(primary).get("order:1") == b"cancelled"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("code", ["orphan-replica", "replica-diverged", "sentinel-blind"])
 def test_the_remedy_cures_it(code, sandbox):
     patient = go_the_whole_way(code, sandbox)
@@ -84,6 +85,7 @@ def test_the_remedy_cures_it(code, sandbox):
     assert all(quick_snapshot(client(replica)) == quick_snapshot(client(primary)) for replica in replicas)
 
 
+@pytest.mark.slow
 @pytest.mark.any_server
 def test_replaced_sentinels_are_forgotten_and_never_to_be_started(sandbox):
     patient = Patient(sandbox, INCIDENTS["stale-sentinels"](sandbox))
@@ -122,6 +124,7 @@ def test_an_old_primary_that_returns_with_a_sentinel_of_its_own_rejoins(sandbox)
     patient.assert_cured()
 
 
+@pytest.mark.slow
 @pytest.mark.any_server
 def test_it_waits_for_sentinels_that_can_fail_over(sandbox):
     servers, sentinels = watched_group(sandbox)
@@ -137,6 +140,7 @@ def test_it_waits_for_sentinels_that_can_fail_over(sandbox):
     assert patient.application().dbsize() == 500
 
 
+@pytest.mark.slow
 def test_it_promotes_for_sentinels_that_cannot_and_teaches_them_the_new_name_of_config(sandbox):
     servers, sentinels = watched_group(sandbox, "rename-command CONFIG hidden-name")
     for sentinel in sentinels:
@@ -244,6 +248,7 @@ def test_unrelated_servers_stay_clean_beside_each_other_and_beside_a_whole_group
     assert outcome.code == 0, outcome.text
 
 
+@pytest.mark.slow
 @pytest.mark.any_server
 def test_a_killed_run_keeps_a_stray_that_has_no_history_in_its_group(sandbox, state_dir):
     old = start_shop(sandbox)

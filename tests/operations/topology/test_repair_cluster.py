@@ -27,10 +27,12 @@ def require_functions(server):
         pytest.skip("needs functions")
 
 
+@pytest.mark.slow
 def test_nodes_at_new_addresses_find_each_other(sandbox):
     assert keys_in(go_the_whole_way("moved-nodes", sandbox)) == 900
 
 
+@pytest.mark.slow
 def test_a_primary_that_has_moved_without_its_data_does_not_erase_its_replica(sandbox):
     nodes = start_wallet(sandbox)
     nodes[0].command += ["--dbfilename", "none.rdb"]
@@ -58,6 +60,7 @@ def test_an_epoch_that_a_trade_of_addresses_has_mixed_up_is_put_right(sandbox):
     assert b"cluster_my_epoch:4" in first.call("CLUSTER", "INFO")
 
 
+@pytest.mark.slow
 def test_replicas_take_over_where_most_primaries_are_gone(sandbox):
     patient = go_the_whole_way("majority-lost", sandbox)
     assert primaries_of(patient) == ["wallet-3", "wallet-4", "wallet-5"]
@@ -66,6 +69,7 @@ def test_replicas_take_over_where_most_primaries_are_gone(sandbox):
     wait_until(lambda: old.client.info("replication")["role"] == "slave", "it has rejoined as a replica", 60)
 
 
+@pytest.mark.slow
 @pytest.mark.any_server
 def test_the_replica_with_the_data_replaces_a_primary_and_only_with_consent(sandbox):
     nodes = sandbox.cluster("cluster-replica-no-failover yes", replicas=1)
@@ -89,6 +93,7 @@ def test_the_replica_with_the_data_replaces_a_primary_and_only_with_consent(sand
     patient.assert_cured()
 
 
+@pytest.mark.slow
 @pytest.mark.any_server
 def test_primaries_that_are_hidden_from_us_alone_stay(sandbox):
     nodes = sandbox.cluster("cluster-node-timeout 60000", replicas=1)
@@ -100,6 +105,7 @@ def test_primaries_that_are_hidden_from_us_alone_stay(sandbox):
     assert [node.client.info("replication")["role"] for node in nodes] == ["master"] * 3 + ["slave"] * 3
 
 
+@pytest.mark.slow
 def test_a_library_is_loaded_where_it_is_missing_and_never_replaced(sandbox):
     require_functions(sandbox.server())
     patient = go_the_whole_way("functions-differ", sandbox)
@@ -109,6 +115,7 @@ def test_a_library_is_loaded_where_it_is_missing_and_never_replaced(sandbox):
     assert changed.call("FCALL", "pay", 1, "c") == 0
 
 
+@pytest.mark.slow
 @pytest.mark.any_server
 def test_an_open_slot_is_closed_and_a_retired_node_forgotten(sandbox):
     nodes = sandbox.cluster()
@@ -125,6 +132,7 @@ def test_an_open_slot_is_closed_and_a_retired_node_forgotten(sandbox):
     assert [len(read_nodes(node.client)) for node in nodes] == [3, 3, 3]
 
 
+@pytest.mark.slow
 @pytest.mark.any_server
 def test_an_election_is_waited_for(sandbox):
     nodes = sandbox.cluster("cluster-node-timeout 8000", replicas=1)

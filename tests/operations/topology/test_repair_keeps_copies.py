@@ -90,6 +90,7 @@ def test_a_primary_is_not_started_unasked_while_its_replica_is_down(sandbox, is_
     assert keys_in_backup(sandbox, outcome, "shop-b") == 501
 
 
+@pytest.mark.slow
 @pytest.mark.any_server
 def test_the_advice_for_a_torn_primary_names_only_a_primary_that_there_is(sandbox):
     primary, replica = pair_with_aofs(sandbox)
@@ -100,6 +101,7 @@ def test_the_advice_for_a_torn_primary_names_only_a_primary_that_there_is(sandbo
     assert "add a replicaof line for shop-b" in patient.repair().text
 
 
+@pytest.mark.slow
 @pytest.mark.any_server
 def test_sentinels_stay_blind_until_a_stray_is_saved(sandbox):
     (primary, stray), sentinels = watched_group(sandbox)

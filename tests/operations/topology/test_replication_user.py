@@ -13,6 +13,7 @@ from tests.test_contract import documented_rights
 LATE = "{b}hash", "{b}list"
 
 
+@pytest.mark.slow
 @pytest.mark.any_server
 def test_valkey_migrates_slots_with_the_documented_rights_while_a_client_writes(sandbox):
     sandbox.program = program_of("valkey")

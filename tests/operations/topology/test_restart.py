@@ -12,6 +12,7 @@ from tests.support.fleets import Fleet, Supervisor, Writer
 from tests.support.servers import client
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["plain", "sentinel", "cluster"])
 def test_every_server_is_restarted_once_and_no_write_is_lost(sandbox, kind):
     fleet = Fleet(sandbox, kind)
@@ -28,6 +29,7 @@ def test_every_server_is_restarted_once_and_no_write_is_lost(sandbox, kind):
         assert kind != "plain" or fleet.primaries() == ["cache-1"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("after", [1, 2])
 def test_a_killed_run_goes_on_and_restarts_no_server_twice(sandbox, after):
     fleet = Fleet(sandbox, "plain")

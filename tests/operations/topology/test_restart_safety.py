@@ -122,6 +122,7 @@ def test_a_server_that_does_not_come_back_is_quoted(sandbox):
     assert "hidden-Pw" not in message
 
 
+@pytest.mark.slow
 @pytest.mark.any_server
 @pytest.mark.needs_server
 @pytest.mark.parametrize("kind", ["plain", "cluster"])
@@ -191,6 +192,7 @@ def test_a_new_primary_gets_the_clusters_functions(sandbox):
     assert new.call("FCALL", "total", 0) == 7
 
 
+@pytest.mark.slow
 def test_every_task_works_beside_the_entry_of_a_replica_that_was_made_anew(sandbox):
     fleet = Fleet(sandbox, "cluster")
     fleet.replica.stop()
@@ -294,6 +296,7 @@ def test_writes_stay_paused_for_a_restart_that_may_still_come(sandbox):
     assert "could not verify its data" in fleet.run("restart").findings["not-checked"]["message"]
 
 
+@pytest.mark.slow
 @pytest.mark.any_server
 @pytest.mark.needs_server
 @pytest.mark.parametrize("is_foreseen", [True, False])
