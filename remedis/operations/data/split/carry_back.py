@@ -54,7 +54,9 @@ class CarryBack:
                 elif state.verdict is not Verdict.WRITE:
                     yield self._conflict(state)
             yield Progress("looking at the targets")
-        if self._split.prefer != "target" and many_are_gone(deletions, self._source.length):
+        if self._split.prefer == "target":
+            self._split.approval.require_targets(deletions, self._source.length)
+        elif many_are_gone(deletions, self._source.length):
             raise Failure(
                 f"{count(deletions, 'target')} are gone, so nothing is carried back. If the application has deleted "
                 "them, add --prefer target. If they were evicted, roll back without --carry-back."

@@ -33,6 +33,7 @@ def plan_cleanup(split: SplitRun, context: PlanContext) -> Actions:
     After a cutover the retired source goes, and after a rollback the targets that only we have written.
     """
     if split.journal.about.stage == "rolled-back":
+        split.approval.require_removal(split.layout.pattern)
         _require_own_pattern(split, context)
         keep_last_copies, length = False, 0
         if context.may_read_keys:
@@ -40,6 +41,7 @@ def plan_cleanup(split: SplitRun, context: PlanContext) -> Actions:
             keep_last_copies = yield from _require_source(split)
         yield RemoveTargets(split, length, keep_last_copies=keep_last_copies).as_step()
     elif split.stages.retired:
+        split.approval.require_removal(split.retired_key)
         verification = None
         if context.may_read_keys:
             verification = yield from _require_targets(split, check=context.run.check)
@@ -64,6 +66,8 @@ def _require_targets(split: SplitRun, *, check: bool) -> Generator[Step[Action] 
     if split.prefer == "source":
         yield CopyFields(split).as_step()
     verification = yield from split.verify(departed=False)
+    if split.prefer == "target":
+        split.approval.require_targets(verification.counts["deleted_targets"], verification.source.length)
     if split.prefer == "target" or (split.prefer == "source" and check):  # a check has copied nothing
         yield from verification.findings("warning")
         return verification

@@ -8,6 +8,7 @@ from remedis.core.text import show
 from remedis.framework.context import PlanContext
 from remedis.framework.events import Progress
 from remedis.keyspace.replication import ReplicaConfirmation
+from remedis.operations.data.split.approval import SplitApproval
 from remedis.operations.data.split.comparer import FieldComparer, FieldState
 from remedis.operations.data.split.journal import SplitJournal
 from remedis.operations.data.split.layouts import Layout
@@ -42,6 +43,7 @@ class SplitRun:
         self.comparer = FieldComparer(context.keyspace, layout, journal, allow_stall=allow_stall)
         self.stages = Stages(context, layout, journal)
         self.limit = DeletionLimit(context, journal, approved=prefer == "source")
+        self.approval = SplitApproval(context)
 
     def open_source(self) -> Source:
         """Begin a pass."""

@@ -167,6 +167,9 @@ class Split(DatabaseOperation[Action]):
             require_type(context.keyspace, stages.source_key, split.layout.type)
             yield context.keys_not_read()
             yield Summary(f"would run --phase {self.phase}; the fields and their targets were not read")
+        elif self.prefer == "source" and self.phase not in ("verify", "rollback") and not stages.retired:
+            length = context.keyspace.call(LENGTH_COMMANDS[split.layout.type], self.key)
+            split.approval.require_source(self.key, length)
         yield from self._plan_phase(split, context)
         yield from split.comparer.values.findings(show(self.key))
 
