@@ -38,3 +38,11 @@ def test_an_expire_that_was_stopped_and_undone_reaches_every_key(server, db, sta
     assert run("undo", server, stopped.json["run"]).code == 0
     assert run("expire", server, *flags).code == 0
     assert db.info("keyspace")["db0"]["expires"] == 20_000
+
+
+def test_a_resumed_expire_counts_each_key_once(server, db, state_dir):
+    load_small_keys(server, 20_000)
+    flags = ["--match", "session:*", "--ttl", "1h"]
+    interrupt_half_way("expire", server, state_dir, *flags)
+    before = db.info("keyspace")["db0"]["expires"]
+    assert run("expire", server, *flags).result["counts"]["keys_with_ttl"] == before
