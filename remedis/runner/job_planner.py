@@ -38,6 +38,8 @@ class JobPlanner:
     def __init__(self, assigned: Mapping[Host, Operation[Any]], fleet: Fleet, network: Network) -> None:
         self._assigned = dict(assigned)
         self.endless = any(operation.behaviour.endless for operation in assigned.values())
+        # Any host may turn out to be another name for a server, and its job must see what that host asks for.
+        self._waits_for_all = _differ_by_inventory(assigned)
         self._fleet = fleet
         self._network = network
         self.selected = {host.name: host for host in assigned}
@@ -155,7 +157,7 @@ class JobPlanner:
         group = self._groups.setdefault(identity, [])
         group.append(member)
         size = len(member.nodes) if member.nodes and not by_server else _expected_size(group, by_server)
-        if size is not None and len({other.run_id for other in group}) >= size:
+        if size is not None and len({other.run_id for other in group}) >= size and not self._waits_for_all:
             yield from self._jobs_of_group(identity)
 
     def _merge_unsynced_replicas(self) -> None:
@@ -220,7 +222,21 @@ class JobPlanner:
         operation = self._assigned[host]
         if (first := self._served.setdefault((identity, repr(dict(operation))), host.name)) == host.name:
             return None
+        other = self.selected[first]
+        if what == "server" and host.listed and other.listed and operation.work_for(host) != operation.work_for(other):
+            message = f"not done: it is the same server as {first}, and the inventory asks for other values there"
+            return Result(operation.task(), host.name, "failed", message)
         return Result(operation.task(), host.name, "skipped", f"same {what} as {first}", same_as=first)
+
+
+def _differ_by_inventory(assigned: Mapping[Host, Operation[Any]]) -> bool:
+    """Return whether the same options mean other work on one host than on another, as with `redis_retention`."""
+    seen: dict[str, dict[str, Any]] = {}
+    for host, operation in assigned.items():
+        options = operation.options_for(host)
+        if seen.setdefault(repr(dict(operation)), options) != options:
+            return True
+    return False
 
 
 def _identify_server_or_sentinel(host: Host, session: Session) -> Member:

@@ -116,3 +116,17 @@ def test_a_key_that_got_its_ttl_is_not_passed_to_a_later_rule(server, db):
     rules = "[{expire: {match: 's:*', no_ttl: true, ttl: 1d}}, {delete: {match: 's:*'}}]"
     assert [remedis("prune", "--url", server.url, "--rules", rules, "--yes").code for _ in range(2)] == [0, 0]
     assert db.ttl("s:1") > 0
+
+
+def test_two_names_for_one_server_must_agree_on_the_policy(server, db, tmp_path):
+    db.mset({"a": 1, "b": 1})
+    (tmp_path / "hosts.yml").write_text(
+        "all:\n  hosts:\n"
+        "    first: {redis_retention: [delete: {match: a}]}\n"
+        "    second: {redis_retention: [delete: {match: b}]}\n"
+        f"  vars: {{redis_host: 127.0.0.1, redis_port: {server.port}, redis_password: {server.password}}}\n"
+    )
+    outcome = remedis("prune", "-i", "hosts.yml", "--yes")
+    assert outcome.code == 1
+    assert "differ in redis_retention" in outcome.text
+    assert left(db) == ["a", "b"]

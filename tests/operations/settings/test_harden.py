@@ -263,3 +263,15 @@ def test_a_setting_that_would_evict_at_once_needs_a_flag(server, db, already):
         assert db.dbsize() == 60
     assert remedis(*words, "--allow-eviction").code == 0
     assert db.dbsize() < 60
+
+
+def test_two_names_for_one_server_must_agree_on_its_settings(server, tmp_path):
+    (tmp_path / "hosts.yml").write_text(
+        "all:\n  hosts:\n"
+        "    first: {redis_config: {timeout: 100}}\n"
+        "    second: {redis_config: {hz: 20}}\n"
+        f"  vars: {{redis_host: 127.0.0.1, redis_port: {server.port}, redis_password: {server.password}}}\n"
+    )
+    outcome = remedis("harden", "-i", tmp_path / "hosts.yml", "--persist", "none")
+    assert outcome.code == 1
+    assert "it is the same server as" in outcome.text

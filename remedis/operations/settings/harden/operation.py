@@ -3,7 +3,7 @@
 import os
 from collections.abc import Collection, Generator, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Annotated, ClassVar, Literal, Self
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import BeforeValidator, Field, model_validator
 
@@ -98,6 +98,11 @@ class Harden(Operation[HardenWork]):
 
     def output_layout(self, check: bool) -> Layout:
         return Layout.FOLDED if check else Layout.EACH_HOST
+
+    def work_for(self, host: Host) -> dict[str, Any]:
+        if self.only or self.undo:
+            return dict(self)
+        return dict(self) | {"redis_config": host.get("redis_config", read_settings) or {}}
 
     def turn_name(self, host: Host) -> str:
         return SETTINGS_TURN
