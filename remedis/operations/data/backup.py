@@ -164,8 +164,11 @@ class Backup(Operation[Dumps]):
                     (manifest.folder / file).unlink(missing_ok=True)
             except OSError as error:
                 raise Failure(f"saved {place}, but cannot remove {manifest.folder}: {error.strerror}") from None
-            with suppress(OSError):  # someone has put files of their own there
+            try:
                 manifest.folder.rmdir()
+            except OSError as error:  # as when someone has put files of their own there
+                message = f"its dumps and its manifest are removed, but the folder stays: {error.strerror}"
+                yield Finding("folder-stays", "warning", str(manifest.folder), message)
             yield Tally(removed_backups=1)
         return len(old)
 

@@ -205,3 +205,47 @@ def test_a_replica_whose_keys_come_and_go_makes_the_dump(sandbox, server, db, in
         writer.result()
     assert outcome.code == 0
     assert forks(replica) == 1
+
+
+def two_backups(server, into):
+    """Return the folders of two backups, the older first. The key `version` is 0 in one and 1 in the other."""
+    for number in range(2):
+        server.call("SET", "version", number)
+        backup(server, into, "--allow-fork")
+    server.call("DEL", "version")
+    return sorted(into.iterdir())
+
+
+def test_an_older_backup_does_not_stand_in_for_one_without_its_manifest(server, db, into):
+    _, newest = two_backups(server, into)
+    (newest / "manifest.json").unlink()
+    outcome = restore(server, "--backup", into)
+    assert outcome.code == 2
+    assert newest.name in outcome.text
+    assert db.dbsize() == 0
+
+
+def test_anothers_newer_backup_does_not_hide_a_damaged_one(sandbox, server, db, into):
+    _, newest = two_backups(server, into)
+    backup(sandbox.server(DISKLESS), into, "--allow-fork")
+    (newest / "manifest.json").unlink()
+    assert newest.name in restore(server, "--backup", into).text
+    assert db.dbsize() == 0
+
+
+@pytest.mark.parametrize("is_new", [False, True], ids=["same server", "new server"])
+def test_a_damaged_older_backup_does_not_block_the_newest(sandbox, server, into, is_new):
+    older, _ = two_backups(server, into)
+    (older / "manifest.json").write_text("{")
+    target = sandbox.server() if is_new else server
+    assert restore(target, "--backup", into).code == 0
+    assert target.call("GET", "version") == b"1"
+
+
+def test_keep_names_a_folder_that_stays_for_anothers_file(server, into):
+    older, _ = two_backups(server, into)
+    server.call("SET", "version", 2)
+    (older / "notes.txt").write_text("mine")
+    outcome = backup(server, into, "--allow-fork", "--keep", 2)
+    assert outcome.findings["folder-stays"]["subject"] == str(older)
+    assert [path.name for path in older.iterdir()] == ["notes.txt"]

@@ -12,7 +12,7 @@ from remedis.core.results import Finding
 from remedis.core.text import count, first_few, show
 from remedis.framework.context import PlanContext, Run
 from remedis.framework.events import Event, Progress, Step, Tally
-from remedis.toolkit.keys.dumps.manifest import MANIFEST, Manifest, backup_folders
+from remedis.toolkit.keys.dumps.manifest import MANIFEST, Manifest, Unreadable, backup_folders
 from remedis.toolkit.keys.dumps.source import DumpSource, open_dump
 from remedis.toolkit.keys.removal.archive_sources import member_names
 from remedis.toolkit.keys.removal.archiving import undo_by_archive
@@ -25,20 +25,37 @@ if TYPE_CHECKING:
 _ENDS = 4096  # bytes
 
 
-def _backups(folder: Path) -> list[Manifest]:
-    """Return the backup that a folder is, or else those in it, the newest first."""
+def _backups(folder: Path) -> tuple[list[Manifest], list[Unreadable]]:
+    """Return the backup that a folder is, or else those in it, the newest first. The newest must be readable."""
     if (folder / MANIFEST).exists():
-        return [Manifest.read(folder)]
+        return [Manifest.read(folder)], []
     if not (folders := backup_folders(folder)):
         cause = "holds no backup" if folder.is_dir() else "is not a folder; a single dump goes with --rdb"
         raise UsageError(f"{folder} {cause}")
-    return sorted(map(Manifest.read, folders), key=lambda manifest: manifest.started, reverse=True)
+    manifests: list[Manifest] = []
+    unreadable: list[Unreadable] = []
+    for each in reversed(folders):
+        try:
+            manifests.append(Manifest.read(each))
+        except UsageError as error:
+            unreadable.append(Unreadable(each, str(error)))
+    manifests.sort(key=lambda manifest: manifest.started, reverse=True)
+    _refuse([each for each in unreadable if not manifests or each.may_be_newer_than(manifests[0])])
+    return manifests, unreadable
+
+
+def _refuse(in_the_way: list[Unreadable]) -> None:
+    if in_the_way:
+        raise UsageError(
+            f"{in_the_way[0].cause}. That may be the backup that is meant. "
+            "Give its dumps with --rdb, or name another backup's own folder."
+        )
 
 
 def candidates(folder: Path) -> list[Manifest]:
     """Return the backup that a folder is, or else the newest of each keyspace in it."""
     newest: list[Manifest] = []
-    for manifest in _backups(folder):
+    for manifest in _backups(folder)[0]:
         if not any(later.keyspace.continues(manifest.keyspace) for later in newest):
             newest.append(manifest)
     return newest
@@ -67,14 +84,17 @@ def fingerprints(dumps: Sequence[Path]) -> list[str]:
 def choose_backup(folder: Path, context: PlanContext) -> Path | None:
     """Return this keyspace's own backup. It takes another's only where that cannot be a mistake."""
     identity = context.identity()
-    for manifest in context.run.shared(_backups, folder):
+    readable, unreadable = context.run.shared(_backups, folder)
+    for manifest in readable:
         if identity.match(manifest.keyspace, context.keyspace):
+            _refuse([each for each in unreadable if each.may_be_newer_than(manifest)])
             return manifest.folder
     if context.selected.keys() - member_names(context):
         return None
     if len(manifests := context.run.shared(candidates, folder)) > 1:
         names = first_few([str(manifest.folder) for manifest in manifests])
         raise Failure(f"{folder} has backups of several keyspaces, and none of this one. Name one of {names}")
+    _refuse([each for each in unreadable if not each.has_the_host_of(manifests[0])])
     return manifests[0].folder
 
 

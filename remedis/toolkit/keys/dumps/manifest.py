@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import re
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
@@ -12,7 +13,9 @@ from remedis.keyspace.identity import KeyspaceIdentity
 
 MANIFEST = "manifest.json"
 VERSION = 1
+_TIME_DIGITS = 17  # from the year to the millisecond
 _FORMAT = "remedis-backup"
+_FOLDER_NAME = re.compile(r"(?P<time>\d{8}-\d{6}-\d{3})-(?P<host>.+)")
 
 
 @dataclass(frozen=True)
@@ -89,12 +92,29 @@ class Manifest:
         return [self.folder / shard.file for shard in self.shards]
 
 
+@dataclass(frozen=True)
+class Unreadable:
+    """A backup whose manifest is missing or damaged. Only its folder's name tells its time and its host."""
+
+    folder: Path
+    cause: str
+
+    def may_be_newer_than(self, other: Manifest) -> bool:
+        name = _FOLDER_NAME.fullmatch(self.folder.name)
+        return not name or re.sub(r"\D", "", name["time"]) >= re.sub(r"\D", "", other.started)[:_TIME_DIGITS]
+
+    def has_the_host_of(self, other: Manifest) -> bool:
+        own, theirs = (_FOLDER_NAME.fullmatch(folder.name) for folder in (self.folder, other.folder))
+        return bool(own and theirs and own["host"] == theirs["host"])
+
+
 def checksum_of(path: Path) -> str:
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 def backup_folders(folder: Path) -> list[Path]:
-    """Return the finished backups that lie directly in a folder."""
-    found = (path.parent for path in folder.glob(f"*/{MANIFEST}"))
+    """Return the finished backups that lie directly in a folder, also those that have lost their manifest."""
+    found = {path.parent for path in folder.glob(f"*/{MANIFEST}")}
+    found |= {path.parent for path in folder.glob("*/shard-*.rdb") if _FOLDER_NAME.fullmatch(path.parent.name)}
     return sorted(path for path in found if not path.name.startswith(".") and not path.is_symlink())
