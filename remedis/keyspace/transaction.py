@@ -48,6 +48,10 @@ class Transaction:
                 raise explain(reply, self._server.endpoint)
         return replies
 
+    def abandon(self) -> None:
+        """End the WATCH without a write. Left open, it would fail the connection's next transaction."""
+        self.commit([])
+
     @contextmanager
     def _ending_on_failure(self) -> Iterator[None]:
         try:

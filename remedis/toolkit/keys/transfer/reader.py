@@ -211,6 +211,7 @@ class LiveKey(WholeKey):
         self.reader = reader
         self._keyspace = reader.keyspace
         self._last_id: bytes | None = None
+        self._watched_entry: Any = None
 
     def batches(self) -> Iterator[list[Any]]:
         if self.is_opaque:
@@ -243,7 +244,19 @@ class LiveKey(WholeKey):
         # An empty transaction writes nothing.
         transaction = Transaction(Server(self._keyspace.primary_of(self.key).link))
         transaction.watch([self.key])
+        if (expires_at := self.reader.expiries([self.key])[0]) != _GONE:
+            self.expires_at = expires_at
+        self._watched_entry = self._first_entry()
         return lambda: transaction.commit([]) is None
+
+    def begins_as_watched(self) -> bool:
+        return bool(self._watched_entry) and self._watched_entry == self._first_entry()
+
+    def _first_entry(self) -> Any:
+        if self.type != "stream":
+            return None
+        (reply,) = self._keyspace.pipeline([("XRANGE", self.key, "-", "+", "COUNT", 1)], allow=("WRONGTYPE",))
+        return None if isinstance(reply, ErrorReply) else reply
 
     def _elements(self, pages: Iterator[Sequence[Any]]) -> Iterator[list[Any]]:
         is_timed = self.type == "hash" and self.reader.may_have_field_ttls()

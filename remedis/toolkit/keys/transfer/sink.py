@@ -201,12 +201,12 @@ class KeyspaceSink:
         """Return the digest of a key that is as remedis left it, and None for any other."""
         if not (claimed := claims.of([held.key]).get(held.key)):
             return None
-        contents = yield from self._digest_of_contents(held)
+        contents = yield from self.digest_of_contents(held)
         digest = with_metadata(contents, held.expires_at, digest_of_groups(held.stream_state()))
         in_flux = with_metadata(contents, held.expires_at, GROUPS_IN_FLUX)
         return digest if is_among(digest, claimed) or is_among(in_flux, claimed) else None
 
-    def _digest_of_contents(self, held: WholeKey) -> Generator[Progress, None, int]:
+    def digest_of_contents(self, held: WholeKey) -> Generator[Progress, None, int]:
         digest = Digest(held.type)
         for items in held.batches():
             digest.add(items)
@@ -268,7 +268,7 @@ class KeyspaceSink:
         groups = digest_of_groups(held.stream_state())  # first, since WATCH does not notice what groups do
         has_changed = held.watch()
         is_equal = not (yield from compare_keys(source, held, clocks))
-        contents = (yield from self._digest_of_contents(held)) if is_equal else 0
+        contents = (yield from self.digest_of_contents(held)) if is_equal else 0
         if has_changed() or not is_equal:
             return False
         claims.intend([held.key], [with_metadata(contents, held.expires_at, groups)], [None], [held.expires_at], groups)
@@ -326,7 +326,12 @@ class AdaptedKey(WholeKey):
         return super().length() if self.type == "hash" else self._source.length()
 
     def watch(self) -> Callable[[], bool]:
-        return self._source.watch()
+        has_changed = self._source.watch()
+        self.expires_at = self._sink.on_its_clock(self._source.expires_at)
+        return has_changed
+
+    def begins_as_watched(self) -> bool:
+        return self._source.begins_as_watched()
 
 
 def summary(counts: Mapping[str, int], check: bool, verb: str, done: str) -> str:

@@ -41,8 +41,15 @@ class WholeKey(ABC):
         return sum(sum(map(len, items)) if self.type == "string" else len(items) for items in self.batches())
 
     def watch(self) -> Callable[[], bool]:
-        """Return a function that tells, once, whether the key has been written since this call."""
+        """Return a function that tells, once, whether the key has been written since this call.
+
+        The call brings `expires_at` up to date, so that it belongs to the contents that are read next.
+        """
         return lambda: False
+
+    def begins_as_watched(self) -> bool:
+        """Return whether this is a stream whose first entry is still the one that `watch` saw."""
+        return False
 
 
 class PagedKey(WholeKey):

@@ -26,6 +26,7 @@ if TYPE_CHECKING:
     from remedis.toolkit.keys.transfer.sink import Claims, KeyspaceSink
 
 _TRIES = 4
+_IN_PLACES = ("list", "string")  # whose places shift, so that no single change can be carried over
 _KEY_OVERHEAD = 100  # bytes of memory beside a key's own
 _DRAFT_TURN = "drafts"  # two runs would build a key under the same name
 
@@ -214,8 +215,7 @@ class KeyWrite(Write):
                     yield from self._changed_meanwhile("critical", "not copied: it was replaced or deleted meanwhile")
                     return
                 changed = has_changed()
-                # Places shift in a list or a string, so what was read of one that changed may never have been in it.
-                if changed and source.type in ("list", "string"):
+                if changed and not (yield from self._is_usable_after_change(source, draft)):
                     continue
                 if draft.exists and (yield from self._publish(draft)):
                     yield from self._losses(source, draft, changed=changed)
@@ -223,7 +223,27 @@ class KeyWrite(Write):
             finally:
                 builder.discard(draft)
         cause = "it is written all the time, and cannot be read in one piece; pause its writers, and run again"
+        if source.type not in _IN_PLACES:
+            cause += ", or use --follow"
         yield self._left(self._key, "too-busy", cause)
+
+    def _is_usable_after_change(self, source: WholeKey, draft: Draft) -> Generator[Progress, None, bool]:
+        """Return whether a draft may be published although its source was written meanwhile.
+
+        WATCH does not tell one new element from a whole new value, so the draft may mix two values.
+        """
+        if source.type in _IN_PLACES:
+            return False
+        if self._claims.follows or source.is_opaque:  # the change comes next, or one command has read it all
+            return True
+        try:
+            return source.begins_as_watched() and draft.digest.value == (
+                yield from self.sink.digest_of_contents(source)
+            )
+        except CommandError as refusal:
+            if not is_key_change(refusal):
+                raise
+            return False
 
     def _publish(self, draft: Draft | None) -> Generator[Event, None, bool]:
         """Put the draft in the key's place, unless that has changed between the look at it and the write."""
@@ -234,14 +254,17 @@ class KeyWrite(Write):
             transaction = Transaction(keyspace.writable(keyspace.primary_of(key)))
             transaction.watch([key, draft.name] if draft else [key])
             if draft and not draft.is_whole(keyspace):
+                transaction.abandon()
                 yield self._left(key, "draft-lost", f"{show(draft.name)} expired or was changed meanwhile; run again")
                 return False
             held = sink.reader.whole_key(key)
             if not (held or draft):
+                transaction.abandon()
                 return False
             ours = (yield from sink.own_digest(held, self._claims)) if held else None
             self._existed, self._is_foreign = bool(held), bool(held) and ours is None
             if obstacles := self._obstacles(held, draft):
+                transaction.abandon()
                 yield from obstacles
                 return False
             saved = (yield from self._write_ahead(draft, held, ours)) if draft else []
@@ -296,7 +319,7 @@ class KeyWrite(Write):
         if draft.lost:
             yield Finding("stream-state-lost", "warning", subject, f"it is without {'; '.join(draft.lost)}")
         if changed:
-            message = "it was written while it was read, and may mix old and new contents; --follow keeps up with them"
+            message = "it was written while it was read, and may lack those changes; --follow keeps up with them"
             yield from self._changed_meanwhile("warning", message)
 
     def _changed_meanwhile(self, severity: Severity, message: str) -> Iterator[Finding]:
