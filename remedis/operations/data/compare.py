@@ -10,7 +10,7 @@ from typing import Any, ClassVar
 from pydantic import Field, model_validator
 
 from remedis.core.destinations import check_destination
-from remedis.core.errors import UsageError
+from remedis.core.errors import Failure, UsageError
 from remedis.core.options import File
 from remedis.core.results import ColumnKind, Finding, Result, Table
 from remedis.core.text import count, show
@@ -18,10 +18,11 @@ from remedis.framework.context import PlanContext, Run
 from remedis.framework.events import CsvFile, Event, Progress, Step, Tally
 from remedis.framework.operation import Impact, PlanAgain
 from remedis.inventory.host import Host
-from remedis.toolkit.keys.selection.filters import ServerFilters
+from remedis.toolkit.keys.selection.filters import ServerFilters, with_type_and_ttl
 from remedis.toolkit.keys.selection.sources import NameSource, source_of
-from remedis.toolkit.keys.transfer.comparison import Comparison
+from remedis.toolkit.keys.transfer.comparison import ONLY_IN_TARGET, Comparison
 from remedis.toolkit.keys.transfer.destination import Sides, TwoKeyspaces
+from remedis.toolkit.keys.transfer.reader import KeyReader
 
 _COLUMNS: dict[str, ColumnKind] = {"key": "text", "db": "count", "what": "prose"}
 _MOST_LISTED = 1000
@@ -57,13 +58,14 @@ class Compare(TwoKeyspaces[None]):
         with sides.recovering():
             target = self.target(context, context.db)
             self.require_databases(context)
-            yield from self.databases_left_out(context, target)
+            yield from self.databases_left_out(context, target, of_both=True)
             names = source_of([self], context)
             databases = {*names.databases(), *(target.keyspace.databases() if self.db == "all" else ())}
             for db in sorted(databases):
-                if db != context.keyspace.db:
-                    context.keyspace.use(db)
-                yield from self._compare(context, names)
+                if _can_use(context, db):
+                    yield from self._compare(context, names)
+                else:
+                    yield from self._only_in_target(context, db)
             if sides.refresh():
                 raise PlanAgain("the target keeps moving between servers")
         if not (context.may_read_keys and target.may_read_keys):
@@ -88,6 +90,19 @@ class Compare(TwoKeyspaces[None]):
             yield from comparison.add_keys_of_target(self)
         yield from comparison.finish()
 
+    def _only_in_target(self, context: PlanContext, db: int) -> Iterator[Event]:
+        """Report the target's chosen keys in a database that the source cannot have, as a cluster has only one."""
+        target = self.target(context, db)
+        keep = self.name_filter()
+        lookups = target.session.batches(start=64)
+        reader = KeyReader(target.keyspace)
+        for page, _ in source_of([self], target).pages(db):
+            keys = with_type_and_ttl(self, target.keyspace, lookups, sorted(reader.existing(keep(page.keys))))
+            for key in keys:
+                context.run.opened(_open_differences).add(context.host.name, db, key, ONLY_IN_TARGET)
+            yield Tally(keys=len(keys))
+            yield Progress("scanning the target", page.scanned, page.total)
+
     def summarise(self, counts: Mapping[str, int], check: bool) -> str:
         said = f"compared {count(counts['keys'], 'key')}: "
         said += f"{counts['different_keys']:,} different" if counts["different_keys"] else "no difference found"
@@ -104,6 +119,20 @@ class Compare(TwoKeyspaces[None]):
         )
         if self.csv and not run.check:
             yield CsvFile(self.csv, (*_COLUMNS, "host"), run.opened(_open_differences).rows())
+
+
+def _can_use(context: PlanContext, db: int) -> bool:
+    """Switch the source to a database, and return whether it has one of that number."""
+    before = context.keyspace.db
+    try:
+        if db != before:
+            context.keyspace.use(db)
+    except Failure as failure:
+        if "no database" not in str(failure):
+            raise
+        context.keyspace.use(before)
+        return False
+    return True
 
 
 class _Differences:

@@ -85,12 +85,19 @@ class TwoKeyspaces(KeyOperation[Work]):
                 "Take one database at a time with --db, and choose its place with --to-db"
             ) from None
 
-    def databases_left_out(self, job: PlanContext, target: PlanContext) -> list[Finding]:
-        """Warn of keys in the source's other databases, where a pattern applies to database 0 only by default."""
+    def databases_left_out(self, job: PlanContext, target: PlanContext, *, of_both: bool = False) -> list[Finding]:
+        """Warn of keys in other databases, where a pattern applies to database 0 only by default.
+
+        Those of the target count only with `of_both`, and only if no database of the target was chosen.
+        """
         if not self.match or self.keys_from or self.db is not None or job.host.db is not None:
             return []
         involved = {0, target.db} if _share_a_primary(job, target) else {0}
-        others = [f"{db} ({count(keys, 'key')})" for db, keys in job.keyspace.databases().items() if db not in involved]
+        held = job.keyspace.databases()
+        others = [f"{db} ({count(keys, 'key')})" for db, keys in held.items() if db not in involved]
+        if of_both and self.to_db is None and target.host.db is None:
+            theirs = target.keyspace.databases().items()
+            others += [f"the target's {db} ({count(keys, 'key')})" for db, keys in theirs if db and db not in held]
         message = (
             f"this covers only db 0. Other databases hold keys: {', '.join(others)}. "
             "Add --db all for those too, or --db 0 to leave them out"
