@@ -44,6 +44,7 @@ class Behaviour:
     scope: Scope
     impact: Impact
     endless: bool = False  # it runs until it is stopped
+    all_at_once: bool = False  # its jobs must overlap, as endless ones do, so --forks does not bound them
 
 
 class PlanAgain(Exception):

@@ -65,7 +65,7 @@ class Dispatcher:
             items = list(in_rolling_order(planner).values())
             results = self._in_batches(items, self._request.settings.serial, planner, stop_at_failure=True)
         else:
-            results = self._in_parallel(planner, planner.selected, endless=planner.endless)
+            results = self._in_parallel(planner, planner.selected, all_at_once=planner.all_at_once)
         self.origins = {name: selected[position[0]] for name, position in planner.positions.items()}
         return sorted(results, key=lambda result: planner.positions[result.host])
 
@@ -100,11 +100,11 @@ class Dispatcher:
         return results
 
     def _in_parallel(
-        self, items: Iterable[JobSpec | Result], selected: Mapping[str, Host], *, endless: bool = False
+        self, items: Iterable[JobSpec | Result], selected: Mapping[str, Host], *, all_at_once: bool = False
     ) -> list[Result]:
         """Run the jobs in a pool of threads, and return their results.
 
-        Jobs that never end cannot take turns, so they all run at once.
+        `all_at_once` is for jobs that cannot take turns, such as those that never end.
         """
         results: list[Result] = []
         jobs: dict[str, Future[Result]] = {}
@@ -113,14 +113,14 @@ class Dispatcher:
                 self._work(items[0], [], selected)
             ]  # a thread for each item of a loop would cost more than its work
         # The pool starts jobs in the order given, so one that waits for an earlier one cannot deadlock it.
-        with ThreadPoolExecutor(_UNLIMITED if endless else self._forks) as pool:
+        with ThreadPoolExecutor(_UNLIMITED if all_at_once else self._forks) as pool:
             try:
                 for item in items:
                     if isinstance(item, Result):
                         results.append(item)
                         self._request.observer.result(item, False)
                     else:
-                        earlier = [jobs[name] for name in item.after if name in jobs and not endless]
+                        earlier = [jobs[name] for name in item.after if name in jobs and not all_at_once]
                         jobs[item.host.name] = pool.submit(self._work, item, earlier, selected)
                 return results + [job.result() for job in jobs.values()]
             except BaseException:

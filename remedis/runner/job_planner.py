@@ -38,6 +38,7 @@ class JobPlanner:
     def __init__(self, assigned: Mapping[Host, Operation[Any]], fleet: Fleet, network: Network) -> None:
         self._assigned = dict(assigned)
         self.endless = any(operation.behaviour.endless for operation in assigned.values())
+        self.all_at_once = self.endless or any(operation.behaviour.all_at_once for operation in assigned.values())
         # Any host may turn out to be another name for a server, and its job must see what that host asks for.
         self._waits_for_all = _differ_by_inventory(assigned)
         self._fleet = fleet

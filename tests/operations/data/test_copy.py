@@ -11,6 +11,7 @@ from tests.support.servers import calls, client, snapshot
 
 pytestmark = pytest.mark.any_server
 ALL = ("--match", "*")
+WRITES = {"set": "SADD", "list": "RPUSH", "stream": "XADD"}
 
 
 @pytest.fixture
@@ -324,3 +325,77 @@ class TestKeysThatCannotGo:
         assert "shared: not copied: another source" in outcome.text
         assert "equal: not copied" not in outcome.text
         assert client(target).get("own") == b"new"
+
+
+def load_two_values(server, kind):
+    """Load `big` with a TTL, and `next` with other contents and none."""
+    for key in (b"big", b"next"):
+        if kind == "stream":
+            server.client.pipeline([("XADD", key, f"{number}-1", "of", key) for number in range(3000)])
+        else:
+            fill(server, (WRITES[kind], key), 3000, lambda number, key=key: (b"%b%d" % (key, number),))
+    server.call("EXPIRE", "big", 9999)
+
+
+@pytest.mark.parametrize("kind", WRITES)
+def test_a_key_that_is_renamed_over_while_it_is_read_arrives_as_the_new_one(server, db, target, kind):
+    load_two_values(server, kind)
+    with Proxy(target) as proxy:
+        proxy.before(WRITES[kind], lambda: db.rename("next", "big"))
+        assert copy(server, proxy, "--key", "big").code == 0
+    assert exact_snapshot(client(target)) == exact_snapshot(db)
+
+
+def test_a_set_that_is_written_all_the_time_is_not_copied(server, db, target):
+    load_two_values(server, "set")
+    with Proxy(target) as proxy:
+        proxy.before("SADD", lambda: db.spop("big"), at=range(1, 1000))
+        outcome = copy(server, proxy, "--key", "big")
+    assert outcome.code == 1
+    assert "--follow" in outcome.findings["too-busy"]["message"]
+    assert client(target).keys() == []
+
+
+def test_a_stream_that_only_grows_arrives_as_it_was(server, db, target):
+    load_two_values(server, "stream")
+    before = db.xrange("big")
+    with Proxy(target) as proxy:
+        proxy.before("XSETID", lambda: db.xadd("big", {"new": 1}), at=range(1, 10))
+        outcome = copy(server, proxy, "--key", "big")
+    assert outcome.code == 0
+    assert list(outcome.findings) == ["changed-meanwhile"]
+    assert client(target).xrange("big") == before
+
+
+def test_a_key_that_is_refused_at_the_last_moment_does_not_upset_the_next(server, db, target):
+    for key in ("a", "b"):
+        db.rpush(key, *range(3000))
+    with Proxy(target) as proxy:
+        proxy.before("MULTI", lambda: client(target).set("a", "theirs"))
+        outcome = copy(server, proxy, "--key", "a", "--key", "b")
+    assert list(outcome.findings) == ["conflict"]
+
+
+def test_a_resumed_copy_counts_each_key_once(server, db, target, state_dir):
+    load_small_keys(server, 3000)
+    words = ["copy", "--url", server.url, "--to", target.url, *ALL, "--state-dir", state_dir, "--budget", "200us"]
+    victim = Victim(words, {1}, only=b"SCAN\r\n.*\r\n.*\r\n.*\r\nMATCH")
+    assert victim.halts()
+    victim.kill()
+    assert victim.outcome().code == -9
+    outcome = copy(server, target, *ALL)
+    assert "resumed" in outcome.findings
+    assert outcome.result["counts"]["keys"] + outcome.result["counts"]["present_keys"] == db.dbsize()
+
+
+def test_compare_names_a_database_that_only_the_target_has(server, target):
+    client(target, 3).set("b", 1)
+    assert "3 (1 key). Add --db all" in compare(server, target).findings["other-databases"]["message"]
+
+
+def test_compare_finds_the_keys_of_a_database_that_the_source_cannot_have(sandbox, target):
+    source = sandbox.server("databases 1")
+    client(target, 3).set("b", 1)
+    outcome = compare(source, target, "--db", "all")
+    assert outcome.code == 3
+    assert outcome.result["counts"]["different_keys"] == 1

@@ -282,3 +282,12 @@ def test_a_ttl_or_a_group_that_was_changed_in_the_target_stays(sandbox, server, 
     after = exact_snapshot(moved)
     for key in (b"changed", b"deleted", b"hash:0", b"read", b"joined"):
         assert after[key] == before[key], key
+
+
+def test_more_sources_than_forks_are_followed_at_once(sandbox, server, db, target):
+    other = sandbox.server()
+    with following(server, target, "--url", other.url, "--until-quiet", "1h", "--forks", 1) as process:
+        for name, source in (("first", db), ("second", client(other))):
+            source.set(name, 1)
+        wait_until(lambda: process.poll() is not None or client(target).dbsize() == 2, "both keys arrive")
+        assert process.poll() is None, finish(process).text

@@ -416,7 +416,9 @@ def _verdict(found: dict[_Place, str], counts: Counter[str], target: str) -> Ite
     for (_, key), what in found.items():
         yield Finding("different", "critical", show(key), f"at the last comparison: {what}")
     if counts["extra_keys"]:
-        message = f"has {count(counts['extra_keys'], 'chosen key')} that remedis did not copy, and the source lacks"
+        message = (
+            f"has {count(counts['extra_keys'], 'chosen key')} that the source lacks, and that no --follow has copied"
+        )
         yield Finding("extra-keys", "warning", target, f"{message}; `compare` lists them")
     others = sum(counts[name] for name in ("different_keys", "extra_keys", "protected", "unread_keys"))
     yield Tally(verified_keys=counts["keys"] - others)

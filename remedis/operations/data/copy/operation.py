@@ -13,7 +13,7 @@ from remedis.core.options import File, Period, flag
 from remedis.core.results import Finding, Table
 from remedis.core.units import format_size
 from remedis.framework.context import ApplyContext, PlanContext, Run
-from remedis.framework.events import Event, Step, Summary
+from remedis.framework.events import Event, Step, Summary, Tally
 from remedis.framework.operation import Behaviour, Impact, PlanAgain
 from remedis.inventory.host import Host
 from remedis.keyspace.identity import KeyspaceIdentity
@@ -93,7 +93,7 @@ class Copy(TwoKeyspaces[Write | Follow]):
     @property
     def behaviour(self) -> Behaviour:
         impact = Impact.REMOVES if self.replace or self.follow else Impact.CHANGES
-        return Behaviour(self.scope, impact, endless=self.follow and not self.until_quiet)
+        return Behaviour(self.scope, impact, endless=self.follow and not self.until_quiet, all_at_once=self.follow)
 
     def prepare(self, run: Run, hosts: Sequence[Host]) -> None:
         super().prepare(run, hosts)
@@ -201,8 +201,16 @@ class Copy(TwoKeyspaces[Write | Follow]):
     ) -> Iterator[Step[Write | Follow] | Event]:
         # A scan goes on from its cursor only while the target is the same processes, which have lost no write.
         scan = {self.task(): self.options_for(context.host), "target": target.keyspace.router.fingerprint}
-        with closing(KeySelector([self], for_reading(context), scan).run()) as events:
+        selector = KeySelector([self], for_reading(context), scan)
+        met_twice = 0  # keys that this run has copied, and that the whole scan is yet to find already there
+        with closing(selector.run()) as events:
             for _, event in events:
+                if selector.is_finishing_earlier_scan and isinstance(event, Step) and isinstance(event.work, Write):
+                    met_twice += len(event.work.keys)
+                if isinstance(event, Tally) and (own := min(met_twice, event.get("present_keys", 0))):
+                    met_twice -= own
+                    yield Tally(**{**event, "present_keys": event["present_keys"] - own})
+                    continue
                 if isinstance(event, Finding) and event.code in said:
                     continue
                 if not (isinstance(event, Table) and event.name == "memory"):  # that is the source's

@@ -43,6 +43,7 @@ class KeySelector:
         self._types = context.session.batches(start=64)
         self._refused = context.job.over_limit
         self._found_names = False
+        self.is_finishing_earlier_scan = False  # a whole scan follows, which meets these keys again
         self._memory_before: dict[str, int] = {}
 
     def run(self) -> RuleEvents:
@@ -64,9 +65,11 @@ class KeySelector:
         ago = format_duration(time.time() - cursor.began)
         message = f"went on with a scan that began {ago} ago, and then looked at the rest again"
         yield 0, Finding("resumed", "info", self._context.host.name, message)
+        self.is_finishing_earlier_scan = True
         for number, event in self._scan(cursor):
             if not isinstance(event, Tally):  # the whole scan that follows counts these keys
                 yield number, event
+        self.is_finishing_earlier_scan = False
 
     def _scan(self, cursor: SavedCursor | None) -> RuleEvents:
         start = cursor.position if cursor else None
