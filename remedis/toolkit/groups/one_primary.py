@@ -42,12 +42,14 @@ def evident_primary(
     best = min(primaries, key=lambda role: _rank(roles, role, named))
     rivals = [role for role in astray(roles, best.name) if role.keys]
     is_alone = all(role.primary and role.shares_history_with(best) for role in rivals)
-    return best.name if best.name == named or is_alone else None
+    is_named = best.name == named and not _has_started_afresh(roles, best)
+    return best.name if is_named or is_alone else None
 
 
 def likeliest_primary(roles: Roles, named: str | None) -> str:
     """Return the server to suggest, where the operator has to choose."""
-    return min(_holders(roles), key=lambda role: (bool(role.primary), _rank(roles, role, named))).name
+    full = [role for role in _holders(roles) if not _has_started_afresh(roles, role)]
+    return min(full, key=lambda role: (bool(role.primary), _rank(roles, role, named))).name
 
 
 def plan_one_primary(roles: Roles, primary: str) -> list[Mending]:
@@ -77,6 +79,14 @@ def _holders(roles: Roles) -> list[Role]:
     """Return the servers that have data, or else all that answer."""
     answering = [role for role in roles.values() if role.holding]
     return [role for role in answering if role.keys] or answering
+
+
+def _has_started_afresh(roles: Roles, role: Role) -> bool:
+    """Return whether a server has under half the keys of one with another history, as after a restart without data.
+
+    Sentinels know a primary by its address, so they go on naming it.
+    """
+    return any(other.keys > 2 * role.keys and not other.shares_history_with(role) for other in roles.values())
 
 
 def _root_of(roles: Roles, name: str) -> str:

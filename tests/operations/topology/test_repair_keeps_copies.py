@@ -177,3 +177,33 @@ def test_a_slot_that_its_owner_has_dropped_gets_an_owner(sandbox):
     outcome = patient.repair()
     assert outcome.code == 0, outcome.text
     assert patient.application().get("b") == b"1"
+
+
+def test_sentinels_do_not_decide_for_a_primary_that_has_restarted_empty(sandbox):
+    (primary, copy), sentinels = watched_group(sandbox)
+    for sentinel in sentinels:
+        sentinel.call("SENTINEL", "SET", "shop", "down-after-milliseconds", 600_000, "failover-timeout", 600_000)
+    copy.call("REPLICAOF", "127.0.0.1", sandbox.free_port())
+    primary.command += ["--dbfilename", "none.rdb"]  # a full sync may have left a dump
+    primary.restart()
+    primary.call("SET", "new", 1)
+    patient = Patient(sandbox, [primary, copy, *sentinels])
+    assert "Name it with --to" in patient.repair("--archive", "a.ndjson").text
+    outcome = patient.paste(patient.doctor().findings["orphan-replica"])
+    assert outcome.code == 0, outcome.text
+    assert patient.application().dbsize() == 500
+
+
+def test_the_slots_of_a_forgotten_node_that_is_down_are_given_up_only_with_consent(sandbox):
+    forgotten, *others = sandbox.cluster("cluster-node-timeout 60000")
+    node_id = forgotten.call("CLUSTER", "MYID")
+    forgotten.stop()
+    for other in others:
+        other.client.pipeline([("CLUSTER", "FORGET", node_id)], allow=("ERR",))  # it may have heard from the other
+    patient = Patient(sandbox, others)
+    assert "--accept-loss" in patient.repair().findings["not-repaired"]["message"]
+    outcome = patient.paste(patient.doctor().findings["open-slots"])
+    assert outcome.code == 0, outcome.text
+    assert outcome.findings["slots-start-empty"]["subject"] == "slots 0-5460"
+    assert [change["subject"] for change in outcome.result["changes"]] == ["slots 0-5460"]
+    assert patient.application().set("b", 1)

@@ -31,7 +31,10 @@ from remedis.toolkit.groups.membership import forget
 from remedis.toolkit.groups.picture import Group
 from remedis.toolkit.groups.slots.balancer import Balancer
 from remedis.toolkit.groups.slots.bus import introduce, missing_link
+from remedis.toolkit.groups.slots.nodes import spans
 from remedis.toolkit.groups.slots.options import RebalanceOptions
+from remedis.toolkit.groups.slots.outsiders import require_no_owner_outside
+from remedis.toolkit.groups.slots.repair import abandoned_slots
 from remedis.toolkit.groups.successor import libraries_of
 from remedis.toolkit.groups.survey import look, wait_for
 
@@ -103,6 +106,12 @@ def close_slots(_: Cause, case: Case) -> Actions:
     """Do what `rebalance --repair` does."""
     if away := [owner.name for owner in slot_owners(case.group) if not owner.connection]:
         raise Failure(f"{first_few(away)} owns slots and does not answer")
+    if not case.accept_loss and (abandoned := abandoned_slots(case.group)):
+        require_no_owner_outside(case.context, case.group, abandoned)
+        raise Failure(
+            f"slots {spans(abandoned)} may be those of a node that the cluster has forgotten, and a new owner would "
+            "serve them empty. Start that node and CLUSTER MEET it, or give up its keys with --accept-loss"
+        )
     members = [member for member in case.context.members if member.nodes]
     context = replace(case.context, members=members, scope=Scope.TOPOLOGY)
     for event in Balancer(RebalanceOptions.of({"repair": True}), context, {}).plan():

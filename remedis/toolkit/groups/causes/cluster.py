@@ -12,6 +12,7 @@ from remedis.toolkit.groups.causes.cause import Cause
 from remedis.toolkit.groups.picture import Group
 from remedis.toolkit.groups.slots.bus import bus_address, out_of_touch
 from remedis.toolkit.groups.slots.nodes import spans
+from remedis.toolkit.groups.slots.repair import abandoned_slots
 from remedis.toolkit.groups.successor import libraries_of
 
 _OUTAGE = ("cluster-down", "writes-refused", "node-down", "replica-lag", "no-replica", "open-slots", "ghost-node")
@@ -95,7 +96,11 @@ def open_slots(cluster: Group, _: PlanContext) -> Iterator[Cause]:
         holder, evidence = cluster.live[0], f"no node claims {count(unassigned, 'slot')}"
     else:
         return
-    yield Cause("open-slots", holder.name, evidence, task="rebalance", flags={"repair": True}, severity="warning")
+    if abandoned := abandoned_slots(cluster):
+        evidence += f". The keys of slots {spans(abandoned)} may be on a node that the cluster has forgotten"
+        yield Cause("open-slots", holder.name, evidence, flags={"accept_loss": True, "check": True}, severity="warning")
+    else:
+        yield Cause("open-slots", holder.name, evidence, task="rebalance", flags={"repair": True}, severity="warning")
 
 
 def retired_nodes(cluster: Group, context: PlanContext) -> Iterator[Cause]:

@@ -10,6 +10,7 @@ from remedis.framework.context import PlanContext
 from remedis.framework.events import Event
 from remedis.framework.steps import Actions
 from remedis.keyspace.cluster import SLOTS
+from remedis.keyspace.members import Member
 from remedis.toolkit.groups.slots import atomic, checks, journal, loads, outcome, planner, recovery, repair
 from remedis.toolkit.groups.slots.drain import Drains, drained_primaries, weight_of
 from remedis.toolkit.groups.slots.load_meter import CloseRecord, LoadMeter, settings_left_behind
@@ -121,16 +122,30 @@ class Balancer:
             if not (fixes := (yield from repair.diagnose(self.cluster, suspects))):
                 return
             require_no_owner_outside(self._context, self.cluster, [fix.slot for fix in fixes])
-            for fix in fixes:
-                if fix.source:
-                    yield AwaitReplicas([fix.target]).as_step()
-                yield CloseSlot(self._methods, self._record, self.cluster, fix).as_step()
+            if abandoned := repair.abandoned_slots(self.cluster):
+                message = "start empty on their new owner. Copy the files of a forgotten node before you start it"
+                yield Finding("slots-start-empty", "warning", f"slots {spans(abandoned)}", message)
+            yield from self._steps_for(fixes)
             if self._context.run.check:
                 return
             yield from await_agreement(self._context)
             suspects = [fix.slot for fix in fixes]
             self.cluster = look(self._context)
         raise Failure(f"slots {spans(list(suspects))} keep opening; is another tool moving them?")
+
+    def _steps_for(self, fixes: Sequence[repair.Fix]) -> Actions:
+        """Yield a step for each slot that was in a move, and one for each node that gets unowned slots."""
+        open_slots = self.cluster.open_slots
+        unowned: dict[Member, list[int]] = {}
+        for fix in fixes:
+            if not (self.cluster.owners[fix.slot] or fix.slot in open_slots):
+                unowned.setdefault(fix.target, []).append(fix.slot)
+                continue
+            if fix.source:
+                yield AwaitReplicas([fix.target]).as_step()
+            yield CloseSlot(self._methods, self._record, self.cluster, fix).as_step()
+        for owner, slots in unowned.items():
+            yield repair.AssignSlots(self.cluster, owner, slots).as_step()
 
     def balance(self) -> Actions:
         options, resuming = self._options, self.resuming

@@ -9,7 +9,7 @@ from remedis.core.results import Change
 from remedis.framework.context import ApplyContext
 from remedis.framework.events import Effect, Event, Progress, Tally
 from remedis.framework.steps import Action
-from remedis.keyspace.cluster import SLOTS
+from remedis.keyspace.cluster import SLOTS, read_nodes
 from remedis.keyspace.members import Member
 from remedis.server.protocol import Command
 from remedis.toolkit.groups.picture import Group
@@ -82,11 +82,19 @@ class AssignSlots(Action):
         owner = self.owner
         for peer in sorted(self.cluster.primaries, key=lambda peer: peer is not owner):
             server = context.writable(peer.server)
-            for batch in context.session.batches(start=8).split(self.slots):
+            # Valkey waits for its replicas in each SETSLOT. A slot that a node has no owner for needs only a claim.
+            nodes = read_nodes(server)
+            known = {slot for node in nodes for slot in node.slots} | self.cluster.open_slots
+            settled = {slot for node in nodes if node.id == owner.id for slot in node.slots} - self.cluster.open_slots
+            free = [slot for slot in self.slots if slot not in known]
+            if free and peer is owner:
+                send_slot_commands(server, [("CLUSTER", "ADDSLOTS", *free)])
+            for batch in context.session.batches(start=8).split(sorted(known.intersection(self.slots) - settled)):
                 set_slots(server, batch, "NODE", owner.id)
                 yield Progress(f"giving slots to {owner.name}", so_far=self.effects(), safe=False)
             if peer is owner:
                 send_slot_commands(server, [("CLUSTER", "BUMPEPOCH")])  # so that its claim beats the dead node's
+        yield Progress(f"giving slots to {owner.name}", so_far=self.effects(), safe=False)
 
 
 def require_live_owners(cluster: Group) -> None:
@@ -104,6 +112,16 @@ def require_live_owners(cluster: Group) -> None:
         if any(peer.own.primary_id in down or peer.id in down for peer in cluster.by_id.values()):
             raise TransientError(f"{problem}, and no replica has taken over")
         raise TransientError(f"{problem}. Bring it back, or give it up with CLUSTER FORGET and run --repair")
+
+
+def abandoned_slots(cluster: Group) -> list[int]:
+    """Return the slots of which no primary knows an owner, a move or a key, as after CLUSTER FORGET of their node."""
+    holders = _holders(cluster, [slot for slot, owner in enumerate(cluster.owners) if not owner])
+    slots = {slot for slot, nodes in holders.items() if not nodes} - cluster.open_slots
+    for peer in cluster.primaries if slots else ():
+        for counts in count_keys(peer, sorted(slots)):
+            slots -= {slot for slot, keys in counts.items() if keys}
+    return sorted(slots)
 
 
 def _holders(cluster: Group, slots: Sequence[int]) -> dict[int, set[str]]:
@@ -160,16 +178,15 @@ def diagnose(cluster: Group, suspects: Collection[int]) -> Generator[Event, None
             for slot in filter(counts.__getitem__, counts):
                 strays.setdefault(slot, []).append(peer)
             yield Progress(f"looking for stray keys on {peer.name}")
-    unclaimed = {slot for slot in slots if not owners[slot]}
+    unclaimed = _holders(cluster, [slot for slot in slots if not owners[slot]])
     return [
-        _fix(cluster, slot, cluster.by_id.get(owners[slot]), strays.get(slot, []))
+        _fix(cluster, slot, cluster.by_id.get(owners[slot]), strays.get(slot, []), unclaimed.get(slot, ()))
         for slot in sorted({*strays, *cluster.open_slots, *unclaimed})
     ]
 
 
-def _neighbour(cluster: Group, slot: int) -> Member:
+def _neighbour(cluster: Group, slot: int, believed: Collection[str]) -> Member:
     """Choose the owner of a slot without keys: the node that others take for it, or that has the nearest slot."""
-    believed = _holders(cluster, [slot])[slot]
 
     def distance(peer: Member) -> int:
         return min((abs(slot - end) for span in peer.own.ranges for end in span), default=SLOTS)
@@ -177,10 +194,10 @@ def _neighbour(cluster: Group, slot: int) -> Member:
     return min(cluster.primaries, key=lambda peer: (peer.id not in believed, distance(peer)))
 
 
-def _fix(cluster: Group, slot: int, owner: Member | None, strays: list[Member]) -> Fix:
+def _fix(cluster: Group, slot: int, owner: Member | None, strays: list[Member], believed: Collection[str]) -> Fix:
     importers = [peer for peer in cluster.primaries if slot in peer.own.importing and peer is not owner]
     if not owner:  # the source was told that the move is over, and the target was not
-        if len(candidates := strays or importers or [_neighbour(cluster, slot)]) != 1:
+        if len(candidates := strays or importers or [_neighbour(cluster, slot, believed)]) != 1:
             raise Failure(
                 f"no node claims slot {slot}, and it is not clear which should; assign it with CLUSTER SETSLOT"
             )
