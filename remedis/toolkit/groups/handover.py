@@ -224,7 +224,7 @@ class EndHandOver(Action):
     replica: str
 
     def effects(self) -> Sequence[Effect]:
-        return [Change(self.primary, f"stuck in handing over to {self.replica}", "primary")]
+        return [Change(self.primary, "stuck in a FAILOVER", "primary")]
 
     def run(self, context: ApplyContext) -> Iterator[Event]:
         group = look(context)

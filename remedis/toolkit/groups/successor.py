@@ -233,6 +233,18 @@ def write_refusal(member: Member, replicas: int) -> str | None:
     return "its last snapshot has failed" if stops_for_snapshots and has_failed else None
 
 
+def refusal_of_writes(member: Member, replicas: int) -> str | None:
+    """Return why a server refuses writes as a primary with so many replicas, if it does."""
+    if 0 < (memory := Memory.of(member.server)).limit < memory.used and not memory.evicts:
+        return "it is over its maxmemory"
+    if member.server.config("port"):
+        return write_refusal(member, replicas)
+    # CONFIG is hidden. INFO has this figure only where min-replicas-to-write is set.
+    gains_replicas = replicas > int(member.info["connected_slaves"])
+    is_short = not gains_replicas and member.info.get("min_slaves_good_slaves") == "0"
+    return "it has no replica, and min-replicas-to-write" if is_short else None
+
+
 def require_same_keys(primary: Member, replica: Member) -> None:
     """Raise Failure if a replica that has caught up has fewer keys. The primary will copy it, and lose them too."""
     for _ in range(_COMPARISONS):  # a burst of writes can make one look wrong

@@ -45,6 +45,7 @@ class Survey:
     """
 
     def __init__(self, context: PlanContext, seeds: Sequence[Member]) -> None:
+        self._own_name = context.host.name
         self._fleet = context.fleet
         self._session = context.session
         self._is_cluster = bool(seeds[0].nodes)
@@ -157,6 +158,8 @@ class Survey:
             return Member(host, info={"loading": "1"}, problem="it is loading its data")
         except Failure as failure:
             if host.name in self._known and not isinstance(failure, TransientError):
+                if host.name != self._own_name:  # the result has the name of the job's host
+                    failure.args = (f"{host.name}: {failure}",)
                 raise
             has_spoken = isinstance(failure, TurnedAway) or not isinstance(failure, TransientError)
             return Member(host, problem=str(failure), refuses_us=has_spoken)

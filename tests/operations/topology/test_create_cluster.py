@@ -109,3 +109,12 @@ def test_a_node_that_does_not_answer_at_its_announced_port_is_named(sandbox):
     nodes = empty_nodes(sandbox, 3)
     nodes[1].call("CONFIG", "SET", "cluster-announce-port", sandbox.free_port())
     assert create(sandbox, nodes, "--check").findings["announced-address"]["subject"] == "n2"
+
+
+@pytest.mark.any_server
+def test_nothing_is_created_with_a_primary_that_would_refuse_writes(sandbox):
+    nodes = empty_nodes(sandbox, 2)
+    nodes[0].call("CONFIG", "SET", "min-replicas-to-write", 1)
+    assert "n1 would refuse every write" in create(sandbox, nodes).results["n1"]["message"]
+    assert own_line(nodes[1]).ranges == []
+    assert create(sandbox, nodes, "--replicas", 1, "--check").code == 0

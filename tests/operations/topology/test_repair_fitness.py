@@ -158,3 +158,19 @@ def test_the_slots_of_a_forgotten_node_with_keys_get_no_other_owner(sandbox, tas
 @pytest.mark.any_server
 def test_a_node_in_no_cluster_is_named(sandbox):
     assert "no-cluster" in Patient(sandbox, [sandbox.cluster_node()]).repair().findings
+
+
+@pytest.mark.any_server
+def test_a_member_that_refuses_our_password_is_named(sandbox):
+    primary = start_shop(sandbox)
+    replica = sandbox.replica(primary, name="shop-b")
+    replica.call("CONFIG", "SET", "requirepass", "another")
+    assert "shop-b: wrong password" in Patient(sandbox, [primary, replica]).repair().text
+
+
+@pytest.mark.any_server
+def test_a_member_that_has_been_reset_is_named(sandbox):
+    nodes = sandbox.cluster("cluster-node-timeout 60000", replicas=1)
+    nodes[3].call("CLUSTER", "RESET")
+    outcome = Patient(sandbox, nodes).repair("--recover-for", "100ms")
+    assert "node-4 knows no other node" in outcome.text

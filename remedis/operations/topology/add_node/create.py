@@ -25,6 +25,7 @@ from remedis.toolkit.groups.operation import TOPOLOGY_LOCK
 from remedis.toolkit.groups.picture import Group
 from remedis.toolkit.groups.slots.bus import introduce, says_down
 from remedis.toolkit.groups.slots.nodes import spans
+from remedis.toolkit.groups.successor import refusal_of_writes
 from remedis.toolkit.groups.survey import Survey, look, wait_for
 
 _COLUMNS: dict[str, ColumnKind] = dict.fromkeys(["server", "machine", "role", "slots"], "text")
@@ -44,6 +45,7 @@ def plan_creation(context: PlanContext, hosts: Sequence[Host], shards: Sequence[
             is_replica = name != shard.primary
             model = cluster.member(shard.primary if is_replica else shards[0].primary)
             yield from check_newcomer(cluster, cluster.member(name), model, is_replica=is_replica)
+    _require_writable(cluster, shards)
     yield from _weaknesses(cluster, shards)
     yield from doubtful_addresses(context, cluster)
     yield Create(shards, lacking).as_step()
@@ -160,6 +162,13 @@ def _lacks_its_place(cluster: Group, member: Member, shard: NewShard) -> bool:
         if member.is_primary:
             require_empty(member.server)
     return True
+
+
+def _require_writable(cluster: Group, shards: Sequence[NewShard]) -> None:
+    """Raise Failure if a primary would refuse writes, even once its replicas follow it."""
+    for shard in shards:
+        if refusal := refusal_of_writes(cluster.member(shard.primary), len(shard.replicas)):
+            raise Failure(f"{shard.primary} would refuse every write as a primary: {refusal}. Mend that first")
 
 
 def _not_serving(cluster: Group) -> str | None:

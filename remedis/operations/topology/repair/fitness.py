@@ -8,7 +8,7 @@ from remedis.core.results import Finding
 from remedis.core.text import first_few
 from remedis.core.units import format_size
 from remedis.keyspace.members import Member
-from remedis.toolkit.groups.successor import missing_logins, users_from, write_refusal
+from remedis.toolkit.groups.successor import missing_logins, refusal_of_writes, users_from
 from remedis.toolkit.keys.headroom import Memory
 
 
@@ -31,18 +31,6 @@ def drawbacks_of(member: Member, shard: Sequence[Member]) -> Drawbacks:
         lacking_logins=len({login for other in shard for login in _lacking_logins(member, other)}),
         saves_nothing=member.info.get("aof_enabled") != "1" and not member.server.setting("save"),
     )
-
-
-def refusal_of_writes(member: Member, replicas: int) -> str | None:
-    """Return why a server refuses writes as a primary with so many replicas, if it does."""
-    if 0 < (memory := Memory.of(member.server)).limit < memory.used and not memory.evicts:
-        return "it is over its maxmemory"
-    if member.server.config("port"):
-        return write_refusal(member, replicas)
-    # CONFIG is hidden. INFO has this figure only where min-replicas-to-write is set.
-    gains_replicas = replicas > int(member.info["connected_slaves"])
-    is_short = not gains_replicas and member.info.get("min_slaves_good_slaves") == "0"
-    return "it has no replica, and min-replicas-to-write" if is_short else None
 
 
 def check_promotion(replica: Member, shard: Sequence[Member]) -> Iterator[Finding]:

@@ -10,12 +10,12 @@ from remedis.core.text import first_few
 from remedis.framework.context import ApplyContext, PlanContext
 from remedis.keyspace.cluster import slot_of
 from remedis.keyspace.members import Member
-from remedis.operations.topology.repair.fitness import refusal_of_writes
 from remedis.server.protocol import ErrorReply, pack
 from remedis.toolkit.groups.causes.roles import hidden_server
 from remedis.toolkit.groups.picture import Group
 from remedis.toolkit.groups.roster import sentinel_problem
 from remedis.toolkit.groups.slots.bus import says_down
+from remedis.toolkit.groups.successor import refusal_of_writes
 from remedis.toolkit.groups.survey import answering_within
 
 _REFUSALS = ("NOREPLICAS", "MISCONF", "READONLY")
@@ -91,4 +91,6 @@ def _cluster_ailment(group: Group) -> str | None:
         return None
     if unserved := group.owners.count(""):
         return f"{unserved:,} slots have no owner that answers"
+    if alone := [member.name for member in group.live if len(member.nodes) == 1 < len(group.live)]:
+        return f"{alone[0]} knows no other node, as after CLUSTER RESET. CLUSTER MEET, sent there, brings it back"
     return says_down(group)

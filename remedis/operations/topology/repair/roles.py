@@ -16,12 +16,7 @@ from remedis.framework.operation import PlanAgain
 from remedis.framework.steps import Action, Actions
 from remedis.keyspace.members import Member
 from remedis.operations.topology.repair.case import Case
-from remedis.operations.topology.repair.fitness import (
-    check_promotion,
-    drawbacks_of,
-    refusal_of_writes,
-    require_can_load,
-)
+from remedis.operations.topology.repair.fitness import check_promotion, drawbacks_of, require_can_load
 from remedis.operations.topology.repair.sentinels import name_primary
 from remedis.operations.topology.repair.stray_data import SaveReplica, save_copy
 from remedis.toolkit.groups import planner
@@ -36,7 +31,7 @@ from remedis.toolkit.groups.persistence import save_roles
 from remedis.toolkit.groups.picture import Group
 from remedis.toolkit.groups.planner import Mending, Role
 from remedis.toolkit.groups.roster import parking_addresses
-from remedis.toolkit.groups.successor import libraries_lacking
+from remedis.toolkit.groups.successor import libraries_lacking, refusal_of_writes
 from remedis.toolkit.groups.survey import look
 
 _UNSAVED_ROLE = "unsaved-role"  # a record on a server, from before its role changes until its file has the new one
