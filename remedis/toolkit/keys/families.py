@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 from remedis.core.globs import escape_glob
@@ -35,8 +35,20 @@ def sample_of(keys: Sequence[bytes], stride: int) -> list[int]:
 
 
 def _shapes(keys: Sequence[bytes]) -> list[bytes]:
-    shapes = b"\n".join(keys).translate(None, _DIGITS).split(b"\n")
+    """Return each key without its digits."""
+    joined = b"\n".join(keys).translate(None, _DIGITS)
+    first = joined.partition(b"\n")[0]
+    if joined + b"\n" == (first + b"\n") * len(keys):  # one object for all, which is then hashed only once
+        return [first] * len(keys)
+    shapes = joined.split(b"\n")
     return shapes if len(shapes) == len(keys) else [key.translate(None, _DIGITS) for key in keys]
+
+
+def _grouped(shapes: Sequence[bytes], sizes: Sequence[int]) -> dict[bytes, list[int]]:
+    groups = defaultdict(list)
+    for shape, size in zip(shapes, sizes, strict=True):
+        groups[shape].append(size)
+    return groups
 
 
 @dataclass(slots=True)
@@ -73,18 +85,19 @@ class Families:
         """Count a page of keys. `with_ttl` and `asked` are indexes. Without `asked`, every key's TTL is known."""
         # Keys that differ only in digits are grouped in bulk, so the patterns above run once for each group.
         shapes = _shapes(keys)
-        counts = Counter(shapes)
-        if len(counts) == 1:
-            totals, examples = {shapes[0]: sum(sizes)}, {shapes[0]: keys[-1]}
+        sizes_by_shape: Mapping[bytes, Sequence[int]]
+        if shapes and shapes.count(shapes[0]) == len(shapes):
+            sizes_by_shape = {shapes[0]: sizes}
+            examples = {shapes[0]: keys[-1]}
         else:
-            totals = defaultdict(int)
+            sizes_by_shape = _grouped(shapes, sizes)
             examples = dict(zip(shapes, keys, strict=True))
-            for shape, size in zip(shapes, sizes, strict=True):
-                totals[shape] += size
-        known = counts if asked is None else Counter(map(shapes.__getitem__, asked))
+        known = None if asked is None else Counter(map(shapes.__getitem__, asked))
         timed = Counter(map(shapes.__getitem__, with_ttl))
         for shape, key in examples.items():
-            self._merge(self.name_of(key), Family(key, counts[shape], totals[shape], known[shape], timed[shape]))
+            own_sizes = sizes_by_shape[shape]
+            ttl_known = len(own_sizes) if known is None else known[shape]
+            self._merge(self.name_of(key), Family(key, len(own_sizes), sum(own_sizes), ttl_known, timed[shape]))
         if len(self._families) > MAX_FAMILIES:
             self._generalise()
 
