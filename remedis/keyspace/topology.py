@@ -101,6 +101,8 @@ class TopologyResolver:
             above = self._identify(member.primary(self._fleet))
             if self._served_only and member.is_handing_over and not above.is_primary:
                 return member  # its FAILOVER is stuck, and each of the two follows the other
+            if self._is_first_sync(member, above):
+                self._replication_ids.add(above.replication_id)
             member = above
         history = {member.replication_id, member.replication.get("master_replid2", "")}
         # An address can mean another server from here than it does from the replica.
@@ -112,6 +114,17 @@ class TopologyResolver:
         self._replication_ids.add(member.replication_id)
         self._primaries = {member.host.name}
         return member
+
+    def _is_first_sync(self, replica: Member, above: Member) -> bool:
+        """Return whether the job began with this replica out of sync, and the server above lists it.
+
+        That is enough for a task that changes roles, since it waits for the sync and looks again.
+        """
+        first = self._members[0]
+        if not self._served_only or self._primaries or first.run_id != replica.run_id:
+            return False
+        is_listed = any(host.name == replica.host.name for host in above.replicas(self._fleet))
+        return is_listed and first.replication.get("master_link_status") != "up"
 
     def _cluster(self, member: Member) -> Topology:
         nodes = member.nodes

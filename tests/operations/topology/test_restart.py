@@ -155,3 +155,18 @@ def test_files_that_would_cost_data_are_refused(sandbox, line):
         server.config_file.write_text(f"{server.config_file.read_text()}{line}\n")
         assert fleet.run("restart").code == 1
         assert supervisor.restarts == []
+
+
+@pytest.mark.slow
+def test_a_replica_that_is_selected_alone_is_restarted_after_its_first_sync(sandbox):
+    fleet = Fleet(sandbox, "plain", 0)
+    primary = fleet.servers[0]
+    primary.call("CONFIG", "SET", "repl-diskless-sync", "yes")
+    primary.call("CONFIG", "SET", "repl-diskless-sync-delay", 8)
+    fleet.servers.append(replica := sandbox.server(f"replicaof 127.0.0.1 {primary.port}"))
+    wait_until(lambda: b"wait_bgsave" in primary.call("INFO", "replication"), "it waits for its dump")
+    with Supervisor(fleet.servers) as supervisor:
+        supervisor.before_restart = lambda: primary.call("CONFIG", "SET", "repl-diskless-sync-delay", 0)
+        outcome = fleet.run("restart", "--limit", replica.name)
+    assert outcome.code == 0, outcome.text
+    assert supervisor.restarts == [replica.name]
