@@ -132,13 +132,16 @@ class RemoveNode(GroupOperation):
         plan = plan_removal(roles, names)
         _require_enough_replicas(group, roles, after := roles_after(roles, *plan))
         yield from _weakened(roles, after)
+        drains = [transition for transition in plan if isinstance(transition, Drain)]
         actions: list[Action] = []
         for before, transition in with_roles(roles, plan):
             if isinstance(transition, Forget):
                 actions.append(ForgetNode(transition.node, group.members[transition.node].id))
             elif not isinstance(transition, Drain):
-                actions.append((yield from action_for(context, group, before, transition)))
-        for drain in (transition for transition in plan if isinstance(transition, Drain)):
+                actions.append(
+                    (yield from action_for(context, group, before, transition, follows_a_drain=bool(drains)))
+                )
+        for drain in drains:
             yield from _drain(context, drain.primaries)
         yield from (action.as_step() for action in actions)
         for name in sorted(names & context.fleet.names.keys()):

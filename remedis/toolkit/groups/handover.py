@@ -35,11 +35,13 @@ from remedis.toolkit.groups.switch import (
     CATCH_UP,
     address_of_old_primary,
     ask,
+    end_pause,
     settle,
     switch,
     switch_in_cluster,
     time_until_election,
 )
+from remedis.toolkit.groups.whole import command_for
 
 _CLOSE_ENOUGH = 0.1  # seconds behind
 _RIVALS_CATCH_UP = 2.0  # seconds
@@ -70,6 +72,24 @@ def check_hand_over(context: PlanContext, group: Group, roles: Roles, promotion:
     if group.sentinels:
         require_fit_sentinels(group)
         _check_rivals(group, roles, primary, successor)
+
+
+def require_no_open_slot(context: PlanContext, group: Group, primary: Member) -> None:
+    """Raise Failure if a slot is on its way to or from a primary.
+
+    On Redis a replica knows nothing of that, so as the primary it would hide the keys that have moved already.
+    """
+    if not primary.node:
+        return
+    slots = {*primary.own.migrating, *primary.own.importing}
+    for other in group.primaries:
+        moves = (*other.own.migrating.items(), *other.own.importing.items())
+        slots |= {slot for slot, partner in moves if partner == primary.id}
+    if slots:
+        raise Failure(
+            f"slot {min(slots)} is on its way to or from {primary.name}, and a failover would hide its keys. If no "
+            f"move is running, close it with `{command_for(context, group, 'rebalance', repair=True)}`"
+        )
 
 
 def _require_commands(followers: Sequence[Member], successor: Member, *, is_watched: bool) -> None:
@@ -133,11 +153,15 @@ class HandOver(Action):
         # The servers may have changed since the plan, if only by our own restarts.
         roles = roles_of(context, group)
         require_safe(roles, self.promotion)
+        require_no_open_slot(context, group, group.member(self.primary))
         yield from check_hand_over(context, group, roles, self.promotion)
         if group.sentinels:
             yield from self._under_sentinel(context, group)
         else:
             yield from self._timed(lambda: self._switch(context, group))
+        if group.is_cluster and not end_pause(context, group.member(self.primary)):
+            message = "keeps its clients waiting for 10 s after the failover, since CLIENT UNPAUSE has failed"
+            yield Finding("outage", "warning", self.primary, message)
         group = yield from wait_for(context, self._not_settled)
         pair = [group.member(self.primary), group.member(self.replica)]
         # Sentinel has the successor rewrite its file. Only file access can tell whether that has worked.

@@ -17,7 +17,14 @@ from remedis.framework.steps import Action, Actions
 from remedis.inventory.host import Host
 from remedis.toolkit.config.borrowed import still_borrowed
 from remedis.toolkit.groups.announcement import PRIORITY
-from remedis.toolkit.groups.handover import EndHandOver, HandOver, ReturnPriorities, TellSentinels, check_hand_over
+from remedis.toolkit.groups.handover import (
+    EndHandOver,
+    HandOver,
+    ReturnPriorities,
+    TellSentinels,
+    check_hand_over,
+    require_no_open_slot,
+)
 from remedis.toolkit.groups.membership import Follow, FullSync
 from remedis.toolkit.groups.picture import Group, is_ghost
 from remedis.toolkit.groups.planner import (
@@ -130,11 +137,13 @@ def finish_hand_overs(context: PlanContext, group: Group) -> Actions:
 
 
 def action_for(
-    context: PlanContext, group: Group, roles: Roles, transition: Transition
+    context: PlanContext, group: Group, roles: Roles, transition: Transition, *, follows_a_drain: bool = False
 ) -> Generator[Finding, None, Action]:
     """Return the step for a transition that any of these tasks can make, once the servers are seen to be fit for it."""
     match transition:
         case Promote(replica, _):
+            if not follows_a_drain:  # which closes the slots that a killed run has left open
+                require_no_open_slot(context, group, group.member(roles[replica].primary or ""))
             yield from check_hand_over(context, group, roles, transition)
             return HandOver(roles[replica].primary or "", transition)
         case Repoint(replica, primary):

@@ -133,6 +133,18 @@ def switch_in_cluster(context: ApplyContext, primary: Member, replica: Member) -
         raise TransientError(f"{fault}; {cause}") if fault else NotSwitched(cause)
 
 
+def end_pause(context: ApplyContext, old_primary: Member) -> bool:
+    """Return whether a cluster's old primary answers its writers again. Before Redis 7.0 it must be told to."""
+    if old_primary.server.release.version >= (7,):
+        return True
+    with suppress(Failure):
+        # Until it has heard of its successor, it would acknowledge those writes.
+        if within(context.run.recover_for, lambda: _replication(context, old_primary)["role"] == "slave"):
+            ask(context, old_primary, "CLIENT", "UNPAUSE")
+            return True
+    return False
+
+
 def address_of_old_primary(context: ApplyContext, successor: Member) -> Address:
     """Return the address that a successor, as pictured before the switch, now has for its new replica."""
     listed = set(replica_addresses(_replication(context, successor))) - set(replica_addresses(successor.info))

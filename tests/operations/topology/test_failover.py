@@ -2,11 +2,13 @@
 
 import os
 import signal
+from contextlib import closing
 
 import pytest
 
 from remedis.sandbox.incidents import load_small_keys
 from remedis.sandbox.servers import wait_until
+from remedis.server.protocol import pack
 from tests.support.cli import remedis
 from tests.support.fleets import Fleet, Supervisor, Writer
 from tests.support.servers import client
@@ -127,3 +129,34 @@ def test_a_replica_that_would_lose_the_data_is_not_promoted(sandbox, task, flaw)
     assert outcome.code == 1
     assert fleet.primaries() == ["cache-1"]
     assert client(fleet.servers[0]).dbsize() == 60_000
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("end", ["source", "target"])
+def test_no_primary_hands_over_while_its_slot_is_on_the_move(sandbox, end):
+    fleet = Fleet(sandbox, "cluster")
+    source, target = fleet.servers[:2]
+    slot = source.call("CLUSTER", "KEYSLOT", "b")
+    source.call("SET", "b", 1)
+    target.call("CLUSTER", "SETSLOT", slot, "IMPORTING", source.call("CLUSTER", "MYID"))
+    source.call("CLUSTER", "SETSLOT", slot, "MIGRATING", target.call("CLUSTER", "MYID"))
+    source.call("MIGRATE", "127.0.0.1", target.port, "b", 0, 10_000, "AUTH", sandbox.password)
+    name = source.name if end == "source" else target.name
+    with Supervisor(fleet.servers) as supervisor:
+        for words in (["failover", "--limit", name], ["restart"], ["remove-node", "--node", name]):
+            assert "rebalance --repair" in fleet.run(*words).result["message"]
+    assert supervisor.restarts == []
+    assert fleet.run("rebalance", "--repair").code == 0
+    assert fleet.run("failover", "--limit", name).code == 0
+    assert fleet.connect().get("b") == b"1"
+
+
+@pytest.mark.slow
+def test_the_old_primary_of_a_cluster_keeps_no_writer_waiting(sandbox):
+    fleet = Fleet(sandbox, "cluster")
+    old = fleet.servers[0]
+    assert fleet.run("failover", "--limit", old.name).code == 0
+    with closing(old.connect()) as writer:
+        writer.wire().send(pack([("PUBLISH", "news", 1)]))  # a pause holds this too, and no slot redirects it
+        wait_until(lambda: b"cmd=publish" in old.call("CLIENT", "LIST"), "the server has read it")
+        assert client(old).info("clients")["blocked_clients"] == 0
