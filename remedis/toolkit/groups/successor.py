@@ -54,7 +54,7 @@ def check_successor(primary: Member, successor: Member, followers: Sequence[Memb
     _require_logins(primary, successor)
     for follower in followers:
         require_login(follower, successor)
-    _require_serves_alike(primary, successor, len(followers))
+    require_serves_alike(primary, successor, len(followers))
 
 
 def check_slot_taker(context: PlanContext, source: Member, target: Member) -> Iterator[Finding]:
@@ -73,10 +73,10 @@ def check_slot_taker(context: PlanContext, source: Member, target: Member) -> It
         _require_logins(source, target)
     else:
         yield Finding("not-checked", "info", target.name, "its users were not checked, since ACL LIST is not allowed")
-    _require_serves_alike(source, target, sum(node.primary_id == target.id for node in target.nodes))
+    require_serves_alike(source, target, sum(node.primary_id == target.id for node in target.nodes))
 
 
-def _require_serves_alike(primary: Member, successor: Member, replicas: int) -> None:
+def require_serves_alike(primary: Member, successor: Member, replicas: int) -> None:
     _require_no_new_eviction(primary, successor)
     _require_commands(primary, successor)
     _require_takes_writes(primary, successor, replicas)

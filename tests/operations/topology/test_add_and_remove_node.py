@@ -119,3 +119,30 @@ def test_a_new_server_must_answer_where_it_says_and_a_writable_replica_is_named(
     assert "does not answer there" in fleet.run(*words).result["message"]
     new.call("CONFIG", "SET", "replica-announce-port", 0)
     assert "replica-read-only no" in fleet.run(*words).findings["replica-differs"]["message"]
+
+
+@pytest.mark.parametrize(
+    ("line", "said"),
+    [
+        ("databases 2", "has databases 2"),
+        ('rename-command DEL ""', "lacks DEL"),
+        ("proto-max-bulk-len 1mb", "has proto-max-bulk-len"),
+    ],
+)
+def test_a_new_replica_that_could_not_copy_every_write_is_named(sandbox, line, said):
+    fleet = Fleet(sandbox, "plain", 0)
+    fleet.servers[0].call("DEL", "a")
+    fleet.servers.append(new := sandbox.server(line))
+    outcome = fleet.run("add-node", "--limit", new.name, "--replica-of", "cache-1", "--check")
+    assert said in outcome.findings["replica-differs"]["message"]
+
+
+def test_an_empty_server_that_has_clients_is_named(sandbox):
+    fleet = Fleet(sandbox, "plain", 0)
+    fleet.servers.append(queue := sandbox.server())
+    words = "add-node", "--limit", queue.name, "--replica-of", "cache-1", "--check"
+    queue.call("CLIENT", "SETNAME", "remedis")  # the sandbox's own connection is no application
+    assert "in-use" not in fleet.run(*words).findings
+    with client(queue) as worker:
+        worker.lpop("jobs")
+        assert "has 1 client" in fleet.run(*words).findings["in-use"]["message"]

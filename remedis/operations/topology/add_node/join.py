@@ -5,7 +5,7 @@ from contextlib import closing, suppress
 from dataclasses import dataclass
 from functools import partial
 
-from remedis.core.errors import Failure
+from remedis.core.errors import Failure, TransientError
 from remedis.core.results import Change, Finding
 from remedis.core.text import count, first_few
 from remedis.framework.context import ApplyContext
@@ -15,6 +15,7 @@ from remedis.keyspace.lock import Lock
 from remedis.keyspace.members import Member
 from remedis.keyspace.replication import within
 from remedis.server.connection import ReadOnlyServer
+from remedis.toolkit.activity.clients import read_clients
 from remedis.toolkit.groups.addresses import address_for
 from remedis.toolkit.groups.membership import Follow, follow, forget, meet, not_following
 from remedis.toolkit.groups.operation import TOPOLOGY_LOCK
@@ -22,7 +23,7 @@ from remedis.toolkit.groups.persistence import save_roles
 from remedis.toolkit.groups.picture import Group
 from remedis.toolkit.groups.redirects import require_hostname
 from remedis.toolkit.groups.sentinels import Sentinel
-from remedis.toolkit.groups.settings import read_settings, require_defaults
+from remedis.toolkit.groups.settings import MUST_MATCH, read_settings, require_as_much, require_defaults
 from remedis.toolkit.groups.successor import (
     libraries_lacking,
     libraries_of,
@@ -32,6 +33,7 @@ from remedis.toolkit.groups.successor import (
     require_login,
     require_modules,
     require_same_keys,
+    require_serves_alike,
 )
 from remedis.toolkit.groups.survey import GaveUp, look, wait_for
 from remedis.toolkit.groups.versions import can_load, may_skip_commands
@@ -56,10 +58,8 @@ def check_newcomer(group: Group, newcomer: Member, primary: Member | None, *, is
     require_databases(model, newcomer)
     if is_replica:
         require_login(newcomer, model)
-        try:
-            require_defaults([newcomer])
-        except Failure as cause:
-            yield Finding("replica-differs", "warning", newcomer.name, f"`failover` will refuse its shard: {cause}")
+        yield from _differences(group, model, newcomer)
+        yield from _clients_to_be_refused(newcomer)
     if group.is_cluster:
         _require_same_bus(model, newcomer)
         require_hostname(model, newcomer)
@@ -74,6 +74,47 @@ def check_newcomer(group: Group, newcomer: Member, primary: Member | None, *, is
         if not is_replica:
             raise Failure(f"it {message}")
         yield Finding("users-differ", "warning", newcomer.name, message)
+
+
+def _differences(group: Group, primary: Member, replica: Member) -> Iterator[Finding]:
+    """Yield a warning for each way in which a new replica could not copy or replace its primary."""
+    try:
+        require_defaults([replica])
+    except Failure as cause:
+        yield Finding("replica-differs", "warning", replica.name, f"`failover` will refuse its shard: {cause}")
+    try:
+        require_as_much(primary, replica, MUST_MATCH)
+        require_serves_alike(primary, replica, len(group.replicas_of(primary)) + 1)
+    except Failure as cause:
+        yield Finding("replica-differs", "warning", replica.name, f"`failover` will not promote it: {cause}")
+    name = "cluster-databases" if replica.node else "databases"
+    ours, theirs = (int(read_settings(member).get(name, 0)) for member in (replica, primary))
+    if 0 < ours < theirs:
+        message = (
+            f"has {name} {ours}, and {primary.name} has {theirs}. It would put a write to database {ours} or above "
+            "into another database. Give both the same"
+        )
+        yield Finding("replica-differs", "warning", replica.name, message)
+
+
+def _clients_to_be_refused(newcomer: Member) -> Iterator[Finding]:
+    """Yield a warning if a server is in use although it is empty, as a drained queue is."""
+    if newcomer.node or not newcomer.is_primary:
+        return
+    try:
+        clients = [each for each in read_clients(newcomer.server) if not each.is_part_of_the_fleet]
+    except TransientError:
+        raise
+    except Failure as cause:
+        yield Finding("not-checked", "info", newcomer.name, f"its clients were not checked: {cause}")
+        return
+    if clients:
+        machines = first_few(sorted({each.machine for each in clients}))
+        message = (
+            f"has {count(len(clients), 'client')}, from {machines}. As a replica it will refuse their writes, and "
+            "show them its primary's keys"
+        )
+        yield Finding("in-use", "warning", newcomer.name, message)
 
 
 def _library_at_stake(newcomer: Member, model: Member, *, is_replica: bool) -> str | None:
