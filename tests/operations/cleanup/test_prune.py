@@ -130,3 +130,13 @@ def test_two_names_for_one_server_must_agree_on_the_policy(server, db, tmp_path)
     assert outcome.code == 1
     assert "differ in redis_retention" in outcome.text
     assert left(db) == ["a", "b"]
+
+
+def test_a_rule_that_keeps_keys_of_another_type_from_later_rules_says_so(server, db):
+    db.zadd("feed:1", {"a": 1, "b": 2})
+    rules = "[{trim: {match: 'feed:*', keep_last: 1%s}}, {trim: {match: 'feed:*', keep_highest: 1}}]"
+    outcome = run("prune", server, "--rules", rules % "")
+    assert outcome.result["message"] == "nothing to prune; skipped 1 key of another type"
+    assert outcome.findings["wrong-type"]["subject"] == "rule 1"
+    assert "wrong-type" not in run("prune", server, "--rules", rules % ", type: list").findings
+    assert db.zcard("feed:1") == 1

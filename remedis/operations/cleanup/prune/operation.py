@@ -12,7 +12,7 @@ from pydantic import BeforeValidator, Field, model_validator
 from remedis.core.documents import parse_yaml, read_text
 from remedis.core.errors import Failure, UsageError
 from remedis.core.options import File, Metavar
-from remedis.core.results import ColumnKind, Table, Value
+from remedis.core.results import ColumnKind, Finding, Table, Value
 from remedis.core.text import count
 from remedis.core.units import format_size
 from remedis.framework.context import ApplyContext, PlanContext, Run, Scope
@@ -119,6 +119,9 @@ class Prune(Operation[RuleWork]):
                     else:
                         _add(counts[number], [event])
                         yield event
+            for number in range(1, len(rules)):
+                if skipped := counts[number]["skipped_keys"]:
+                    yield _kept_from_later_rules(number, skipped)
         finally:  # a run that is stopped reports by rule too
             rows = [_row(number, rule, counts[number], context.run.check) for number, rule in enumerate(rules, 1)]
             context.report(Table("rules", _COLUMNS, rows))
@@ -135,6 +138,8 @@ class Prune(Operation[RuleWork]):
         said = f"{'would change' if check else 'changed'} {count(keys, 'key')}" if keys else "nothing to prune"
         if counts["bytes"]:
             said += f", and {'free' if check else 'freed'} {format_size(counts['bytes'])}"
+        if skipped := counts["skipped_keys"]:
+            said += f"; skipped {count(skipped, 'key')} of another type"
         return said + left_alone(counts)
 
     def _policy(self, host: Host) -> list[PolicyRule]:
@@ -162,6 +167,14 @@ def _add(counts: Counter[str], events: Iterable[object]) -> None:
     for event in events:
         if isinstance(event, Tally):
             counts.update(event)
+
+
+def _kept_from_later_rules(number: int, keys: int) -> Finding:
+    message = (
+        f"it takes {count(keys, 'key')} of a type that its goal does not fit, and no later rule sees such a key. "
+        "Give this rule a `type` to pass them on"
+    )
+    return Finding("wrong-type", "warning", f"rule {number}", message)
 
 
 def _row(number: int, rule: PolicyRule, counts: Counter[str], check: bool) -> list[Value]:
