@@ -2,6 +2,7 @@
 
 from collections.abc import Generator, Iterator
 from dataclasses import dataclass
+from itertools import filterfalse
 
 from remedis.archive.format import Batch
 from remedis.core.errors import Failure, TransientError
@@ -207,8 +208,13 @@ class RemoveTargets(SplitStep):
         for journalled in SeenRows(split.journal).unseen():
             for names, fields in source.read(journalled):
                 reconciler.limit.require_intact(source)
+                allowed = list(filterfalse(split.layout.is_protected, names))
+                if protected := len(names) - len(allowed):
+                    yield Tally(protected_targets=protected)
+                    message = "the targets that redis_protect covers stay, and no later cleanup removes them"
+                    yield Finding("protected", "warning", show(split.layout.pattern), message)
                 # Judged as if its field had left the source, an untouched target gets the verdict WRITE.
-                states = [state for state in split.comparer.compare(names, {}) if isinstance(state, FieldState)]
+                states = [state for state in split.comparer.compare(allowed, {}) if isinstance(state, FieldState)]
                 yield from reconciler.count_unanswered(states)
                 ours = [state for state in states if state.verdict is Verdict.WRITE]
                 if self._keep_last_copies:

@@ -37,6 +37,10 @@ class LayoutMismatch(ValueError):
     """A field that the layout has no place for."""
 
 
+class ProtectedTarget(LayoutMismatch):
+    """A field's target is a key that no task may change."""
+
+
 class Place(NamedTuple):
     """A target: a key, or a field of one."""
 
@@ -78,8 +82,16 @@ class Layout:
         if key in (self.source, self.retired):
             raise LayoutMismatch("its target would be the source itself")
         if self.protected and self.protected.fullmatch(key):
-            raise LayoutMismatch("redis_protect covers its target")
+            raise ProtectedTarget("redis_protect covers its target")
         return Place(key, inner)
+
+    def is_protected(self, field: bytes) -> bool:
+        """Return whether redis_protect covers a field's target."""
+        try:
+            self.place(field)
+        except LayoutMismatch as misfit:
+            return isinstance(misfit, ProtectedTarget)
+        return False
 
     def own_keys(self, fields: list[bytes]) -> list[bytes]:
         """Return the key of each field's `place`, in a layout that shares none."""

@@ -245,6 +245,8 @@ class Split(DatabaseOperation[Action]):
             parts.append("the journal is closed")
         if left := counts["left_to_the_application"]:
             parts.append(f"{left:,} left to the application")
+        if protected := counts["protected_targets"]:
+            parts.append(f"left {count(protected, 'target')} that redis_protect covers")
         if counts["dual_writes"]:
             parts.append(f"{count(counts['dual_writes'], 'dual write')} seen")
         said = "; ".join(parts) or "nothing to carry over"
