@@ -20,6 +20,7 @@ from remedis.keyspace.records import Records
 from remedis.runner.approval import Approval, require_approved
 from remedis.runner.connections import JobResources
 from remedis.runner.control import Stopped
+from remedis.runner.deposed import DeposedCheck
 from remedis.runner.goal import GoalKeeper
 from remedis.runner.recorder import Recorder
 from remedis.runner.request import Request
@@ -71,6 +72,7 @@ class Job:
         self._lock = resources.lock
         self._undo_records = resources.undo_records
         self._is_in_loop = resources.is_reused
+        self._deposed = DeposedCheck(context)
         self._started = False
         self._faults = self._steps_taken = 0
         self._failing_since: float | None = None
@@ -193,6 +195,7 @@ class Job:
         began = time.monotonic()
         scans = self._context.keyspace.router.scans if rechecks else 0
         try:
+            self._require_primary()
             with self._turn():
                 self._pass()
             # A named key is found wherever it has moved, and the next item of a loop would notice a failover.
@@ -201,6 +204,7 @@ class Job:
             if rechecks and self._has_moved(fingerprint, changed=self._recorder.changes > changes):
                 self._take_lock()
                 return _KEEPS_MOVING
+            self._require_primary()
             if not self._check:
                 for event in self._operation.verify(self._context):
                     self._handle(event, planning=True)
@@ -219,6 +223,11 @@ class Job:
         router = self._context.keyspace.router
         router.refresh()
         return router.fingerprint != fingerprint or (router.has_open_slots and changed)
+
+    def _require_primary(self) -> None:
+        # Finding a Sentinel can take two seconds, so only the first item of a loop does it.
+        if self._behaviour.scope is Scope.KEYSPACE and self._writes and not (self._check or self._is_in_loop):
+            self._deposed.require_primary()
 
     def _turn(self) -> AbstractContextManager[None]:
         name = self._operation.turn_name(self._context.host)
@@ -348,6 +357,7 @@ class Job:
     def _look_again(self) -> None:
         if self._on_keyspace:
             self._context.keyspace.router.refresh()
+            self._require_primary()
         elif self._behaviour.scope.is_per_server:
             self._context.server.link.reconnect()
 
