@@ -46,6 +46,13 @@ class Approval:
             record = {"run": context.run.state.run_id, "run_ids": run_ids}
             Records(context.run.state).put(context.owner, f"done:{self.once}", record)
 
+    def pass_over(self, operation: Operation[Any], context: PlanContext) -> None:
+        """Note that a job has met the servers of its approved plan, and that their work is done already."""
+        if self.approved:
+            for section in self.approved.sections_for(operation.task(), operation.options_for(context.host)):
+                if _match(context.identity(), KeyspaceIdentity.from_json(section.identity), context):
+                    section.used = True
+
     def missed(self, subtask: Subtask) -> list[str]:
         """Return the hosts that the subtask was to work on, and that no job has met."""
         if subtask.plan and subtask.plan is self.approved:
@@ -101,6 +108,8 @@ def _approved_section(
     if section.problem:
         raise Failure(f"not run, since its plan failed: {section.problem}")
     section.used = True
+    if section.counts:
+        plan.tasks_begun.add(task)
     return JobPlan(plan, section)
 
 

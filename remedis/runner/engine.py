@@ -177,7 +177,7 @@ class Engine:
             if first.recorded:
                 self.begin(writes=_writes(assigned))
             self.observer.task(title or first.task(), run.check, first.output_layout(run.check))
-            self._warn_of_unbound_work(first)
+            self._warn_of_unbound_work(first, approval.approved)
             if not approval.approved and any(each.bounds(host) for host, each in assigned.items()):
                 self._plan_within_bounds(assigned, approval)
             results = self._run_jobs(assigned, self.request, run, approval)
@@ -193,15 +193,14 @@ class Engine:
                 self.warn(hint)
         self.report.stopped = self.control.reason
 
-    def _warn_of_unbound_work(self, operation: Operation[Any]) -> None:
+    def _warn_of_unbound_work(self, operation: Operation[Any], approved: Plan | None) -> None:
         """Say so where a step is planned on servers that an earlier step of another task will have changed."""
-        plan = self.request.planned
         task = operation.task()
-        if (
-            plan
-            and operation.behaviour.impact is not Impact.REPORTS
-            and (earlier := sorted(plan.tasks_with_work - {task}))
-        ):
+        if planned := self.request.planned:
+            with_work = planned.tasks_with_work
+        else:
+            with_work = approved.tasks_begun if approved else set()
+        if operation.behaviour.impact is not Impact.REPORTS and (earlier := sorted(with_work - {task})):
             self.warn(
                 f"the plan cannot bind all of {task}: it was planned before {first_few(earlier)} has run, and does no "
                 "more than the plan lists. To include the work that comes of that, plan it again afterwards"

@@ -136,6 +136,7 @@ class Job:
         if failed := self._failed_primary():
             return replace(self._result, status="skipped", message=f"not run, since its primary {failed} has failed")
         if run := self._approval.done_by(self._context):
+            self._approval.pass_over(self._operation, self._context)
             return replace(self._result, message=f"run {run} has done this already, so it is not done again")
         return None
 

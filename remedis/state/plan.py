@@ -63,6 +63,7 @@ class Plan:
         self.made_at = time.time()
         self.applied_at: float | None = None  # for a plan from a file
         self.tasks_with_work: set[str] = set()
+        self.tasks_begun: set[str] = set()  # those with work that the approved run has come to
         self._by_step: dict[str, list[PlanSection]] = {}
         self._lock = threading.RLock()
         self._indexed: set[int] = set()
@@ -79,6 +80,7 @@ class Plan:
 
     def begin_applying(self) -> None:
         self.applied_at = time.time()
+        self.tasks_begun.clear()
         for section in self.sections:
             section.used = False
 

@@ -207,3 +207,13 @@ def test_a_plan_replaces_only_a_plan(server, plan, tmp_path):
     (notes := tmp_path / "notes.txt").write_text("mine")
     assert run("delete", server, "--key", "a", "--save-plan", notes).code == 2
     assert run("delete", server, "--key", "a", "--save-plan", plan).code == 0
+
+
+def test_the_run_of_a_plan_warns_of_work_that_one_step_makes_for_the_next(server, db, tmp_path):
+    db.mset({"item:1": 1, "item:2": 1})
+    db.sadd("index", 1, 2)
+    steps = [{"delete": {"key": "item:1"}}, {"trim": {"key": "index", "drop_missing": "item:*"}}]
+    (tmp_path / "book.yml").write_text(json.dumps([{"hosts": "all", "tasks": steps}]))
+    remedis("play", tmp_path / "book.yml", "--url", server.url, "--save-plan", tmp_path / "book.plan")
+    (warning,) = run("apply", server, tmp_path / "book.plan").json["warnings"]
+    assert "cannot bind all of trim: it was planned before delete has run" in warning
