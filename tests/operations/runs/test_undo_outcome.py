@@ -5,8 +5,8 @@ import json
 import pytest
 
 from remedis.sandbox.servers import wait_until
-from tests.support.cleanup import load_list, numbers, run
-from tests.support.cli import Dialogue, remedis
+from tests.support.cleanup import hold_midway, load_list, numbers, run
+from tests.support.cli import Dialogue, finish, remedis
 from tests.support.servers import await_replicas, client, cluster_client
 
 
@@ -238,3 +238,35 @@ class TestStepsThatChangeOneTtl:
         )
         run("undo", server, run_id)
         assert db.ttl("key") > 80_000
+
+
+def test_a_list_that_was_trimmed_again_after_a_stopped_undo_comes_back(server, db, tmp_path):
+    load_list(server, 5000)
+    first = trim(server, 10, tmp_path / "f")
+    stopped = hold_midway(server, tmp_path / "pause", "undo", first, "--url", server.url)
+    stopped.terminate()
+    assert finish(stopped).code == 143
+    second = trim(server, 10, tmp_path / "f")
+    assert run("undo", server, second).code == 0
+    assert run("undo", server, first).code == 0
+    assert db.lrange("log", 0, -1) == numbers(0, 5000)
+
+
+def test_ttls_that_a_run_gave_again_after_a_restart_are_its_own(server, db, tmp_path):
+    db.mset({f"k{number}": 1 for number in range(2000)})
+    db.save()
+    flags = ("--url", server.url, "--match", "*", "--ttl", "1h", "--jitter", "1d")
+    process = hold_midway(server, tmp_path / "pause", "expire", *flags)
+    server.restart()
+    (tmp_path / "pause").unlink()
+    assert run("undo", server, finish(process).json["run"]).code == 0
+    assert client(server).info("keyspace")["db0"]["expires"] == 0
+
+
+def test_the_plan_of_an_undo_can_be_applied_twice(server, db, tmp_path, monkeypatch):
+    monkeypatch.setenv("REDISCLI_AUTH", server.password)
+    db.set("a", 1)
+    run_id = run("delete", server, "--key", "a", "--archive", tmp_path / "f").json["run"]
+    remedis("undo", run_id, "--save-plan", tmp_path / "undo.plan")
+    assert remedis("apply", tmp_path / "undo.plan", "--yes").code == 0
+    assert remedis("apply", tmp_path / "undo.plan", "--yes").code == 0

@@ -286,7 +286,7 @@ class ArchivePlan:
         kind, length = found
         is_list = kind == entry.parts[0].type == "list"
         events: Iterable[Event | KeyRestore]
-        if is_list and not self._options.merge and (other := restore.journal.cut_off_restore(entry.key)) is not None:
+        if is_list and not self._options.merge and (other := restore.journal.cut_off_restore(entry)) is not None:
             first_command = f"the undo of run {other}" if other else "a restore of the whole archive"
             events = [
                 conflict(entry.key, f"{first_command} stopped in the middle of it; repeat that first", mergeable=True)

@@ -85,16 +85,19 @@ class RestoreJournal:
                 found.append((RunPart.parse(limit) if limit else None, RestorePoint(*row[4:])))
         return found
 
-    def cut_off_restore(self, key: bytes) -> str | None:
+    def cut_off_restore(self, entry: ArchivedKey) -> str | None:
         """Return the restore of this archive, with another limit than ours, that stopped in the middle of a key.
 
         That is the id of the run which it was limited to, or an empty text if it had no limit.
+        A restore of older batches than all of the entry's does not count: it can go on only after ours.
         """
         archive = self._archive.partition(" ")[0]
         query = (
-            "SELECT archive, target FROM restored WHERE archive >= ?1 AND archive < ?1 || '!' AND db = ?2 AND key = ?3"
+            "SELECT archive, target FROM restored WHERE archive >= ?1 AND archive < ?1 || '!' AND db = ?2 AND key = ?3 "
+            "AND NOT done AND newest >= ?4"
         )
-        for label, target in self._database.execute(f"{query} AND NOT done", (archive, self._keyspace.db, key)):
+        oldest = min(part.number for part in entry.parts)
+        for label, target in self._database.execute(query, (archive, self._keyspace.db, entry.key, oldest)):
             if self._is_this_keyspace(target) and label != self._archive and "group " not in label:
                 return RunPart.parse(label.removeprefix(archive).strip()).run_id
         return None

@@ -23,6 +23,7 @@ from remedis.toolkit.keys.operation import left_alone
 
 # MIGRATE, and replication before 7.0, pass a TTL on as the time that is left. So each such trip shifts its end.
 _DRIFT_MS = 5000
+_MOST_SUPERSEDED = 200_000  # keys to keep in memory; any more count as changed by someone else
 _LEFT_UNDONE = {
     "gone_keys": ("expired", "some of its keys have expired or were deleted since, and cannot come back"),
     "protected_keys": ("protected", "some of its keys keep their TTL, since redis_protect covers them"),
@@ -53,7 +54,7 @@ class UndoTtls(Operation[GivenTtls]):
         hosts = {host: then for host, then in recorded if identity.match(then, keyspace)}
         may_have_moved = keyspace.is_cluster or any(then.run_ids != identity.run_ids for then in hosts.values())
         batches = context.session.batches()
-        # After a lost reply the run gave these another time, which a later record has.
+        # After a lost reply, a failover or a restart, the run gave these another time, which a later record has.
         superseded: set[tuple[int, bytes]] = set()
         drift_ms = _DRIFT_MS if may_have_moved else 0
         read = partial(history.given_ttls, self.run, hosts)
@@ -92,7 +93,7 @@ class UndoTtls(Operation[GivenTtls]):
                 left["protected_keys"] += 1
             elif abs(at - given.expiries[key]) <= slack_ms and key in listed:
                 ours[key] = given.expiries[key]
-            elif given.slack_ms > EXACT_MS:
+            elif given.slack_ms > EXACT_MS or len(superseded) < _MOST_SUPERSEDED:
                 superseded.add((keyspace.db, key))
             else:
                 left["spared_keys"] += 1
