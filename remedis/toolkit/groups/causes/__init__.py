@@ -5,7 +5,7 @@ catalog, and its cure one in `CURES` of repair. A finder gets every kind of grou
 """
 
 from remedis.framework.context import PlanContext
-from remedis.toolkit.groups.causes import cluster, roles, sentinels, servers
+from remedis.toolkit.groups.causes import cluster, foreign, roles, sentinels, servers
 from remedis.toolkit.groups.causes.cause import Cause, Finder
 from remedis.toolkit.groups.picture import Group
 
@@ -16,6 +16,7 @@ FINDERS: list[Finder] = [
     servers.busy_script,
     servers.wont_start,
     roles.unplaced_primary,
+    foreign.foreign_primary,
     roles.split_brain,
     roles.orphan_replica,
     sentinels.sentinel_blind,  # after the strays are saved, since a Sentinel that sees one erases it

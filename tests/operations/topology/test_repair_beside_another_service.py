@@ -1,0 +1,70 @@
+"""`repair` on a group that follows a server of another service."""
+
+import pytest
+
+from remedis.sandbox.incidents import start_shop
+from remedis.sandbox.servers import HOST, wait_until
+from tests.support.cli import remedis
+from tests.support.servers import client
+
+pytestmark = pytest.mark.any_server
+
+
+@pytest.fixture
+def other(sandbox):
+    server = sandbox.server(name="other")
+    server.call("SET", "theirs", 1)
+    return server
+
+
+def replica_of_shop(sandbox, followed, name="shop-b"):
+    replica = sandbox.replica(followed, name=name)
+    replica.variables["redis_replica_of"] = "shop"
+    return replica
+
+
+def repair(sandbox, tmp_path, **groups):
+    flags = ["--limit", "ours", "--archive", tmp_path / "saved.ndjson", "--accept-loss", "--json", "--yes"]
+    return remedis("repair", "-i", sandbox.inventory(True, **groups), *flags)
+
+
+@pytest.mark.parametrize("is_listed", [True, False])
+def test_another_service_does_not_pass_for_a_dead_primary(sandbox, tmp_path, other, is_listed):
+    primary, replica = start_shop(sandbox), replica_of_shop(sandbox, other)
+    primary.stop()
+    outcome = repair(sandbox, tmp_path, ours=[primary, replica], theirs=[other] * is_listed)
+    assert outcome.code == 1
+    assert "may be another service" in outcome.result["message"]
+    assert client(replica).info("replication")["role"] == "slave"
+
+
+@pytest.mark.parametrize("has_primary_died", [True, False])
+def test_no_login_is_given_for_another_service(sandbox, tmp_path, other, has_primary_died):
+    primary = start_shop(sandbox)
+    replica = replica_of_shop(sandbox, primary)
+    if has_primary_died:
+        primary.stop()
+    mistaken = replica if has_primary_died else primary
+    mistaken.call("CONFIG", "SET", "masterauth", "only-for-shop")
+    mistaken.call("REPLICAOF", HOST, other.port)
+    outcome = repair(sandbox, tmp_path, ours=[primary, replica], theirs=[other])
+    assert outcome.code == 1
+    assert "may be another service" in outcome.result["message"]
+    assert client(mistaken).dbsize() == 500
+
+
+def test_a_promoted_replica_in_other_inventory_groups_is_no_other_service(sandbox, tmp_path):
+    primary = start_shop(sandbox)
+    replica, promoted = (replica_of_shop(sandbox, primary, name) for name in ("shop-b", "shop-c"))
+    primary.stop()
+    promoted.call("REPLICAOF", "NO", "ONE")
+    replica.call("REPLICAOF", HOST, promoted.port)
+    wait_until(lambda: client(replica).info("replication")["master_link_status"] == "up", "it has its link", 60)
+    outcome = repair(sandbox, tmp_path, ours=[primary, replica], far_site=[promoted])
+    assert outcome.code == 0, outcome.text
+
+
+def test_a_whole_group_may_mirror_another_service(sandbox, tmp_path, other):
+    head = sandbox.replica(other, name="shop")
+    outcome = repair(sandbox, tmp_path, ours=[head, replica_of_shop(sandbox, head)], theirs=[other])
+    assert outcome.code == 0, outcome.text
