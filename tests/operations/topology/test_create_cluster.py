@@ -118,3 +118,10 @@ def test_nothing_is_created_with_a_primary_that_would_refuse_writes(sandbox):
     assert "n1 would refuse every write" in create(sandbox, nodes).results["n1"]["message"]
     assert own_line(nodes[1]).ranges == []
     assert create(sandbox, nodes, "--replicas", 1, "--check").code == 0
+
+
+@pytest.mark.any_server
+def test_a_primary_that_could_not_log_in_after_a_failover_is_named(sandbox):
+    nodes = empty_nodes(sandbox, 2)
+    nodes[0].call("CONFIG", "SET", "masterauth", "")
+    assert create(sandbox, nodes, "--replicas", 1, "--check").findings["no-masterauth"]["subject"] == "n1"

@@ -23,6 +23,7 @@ from remedis.operations.topology.add_node.layout import NewShard
 from remedis.toolkit.groups.membership import follow, not_following
 from remedis.toolkit.groups.operation import TOPOLOGY_LOCK
 from remedis.toolkit.groups.picture import Group
+from remedis.toolkit.groups.replicas import lacks_masterauth
 from remedis.toolkit.groups.slots.bus import introduce, says_down
 from remedis.toolkit.groups.slots.nodes import spans
 from remedis.toolkit.groups.successor import refusal_of_writes
@@ -137,9 +138,10 @@ def _require_on_their_own(members: Sequence[Member]) -> None:
             raise Failure(f"{twin} and {member.name} have one node id: they are one server, or share a nodes.conf")
     for member in members:
         if stranger := next((node for node in member.nodes if node.id not in names), None):
+            whom = f"{stranger.host}:{stranger.port}" if stranger.has_address else f"the node {stranger.id}"
             raise Failure(
-                f"{member.name} is in a cluster already, with {stranger.host}:{stranger.port}. To join servers to "
-                "that cluster, leave out --create"
+                f"{member.name} is in a cluster already, with {whom}. To join servers to that cluster, "
+                "leave out --create"
             )
 
 
@@ -185,6 +187,9 @@ def _weaknesses(cluster: Group, shards: Sequence[NewShard]) -> Iterator[Finding]
         machine = cluster.member(shard.primary).host.location
         if {cluster.member(name).host.location for name in shard.replicas} == {machine} and not is_loopback(machine):
             yield Finding("same-machine", "warning", shard.primary, f"shares {machine} with every replica that it has")
+        if lacks_masterauth(cluster.member(shard.primary).server, (cluster.member(n).server for n in shard.replicas)):
+            message = "has no masterauth, and cannot follow after a failover. Run `remedis harden --only --masterauth`"
+            yield Finding("no-masterauth", "warning", shard.primary, message)
 
 
 def _role(name: str, shard: NewShard) -> tuple[str, str]:
