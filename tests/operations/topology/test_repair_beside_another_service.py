@@ -53,6 +53,17 @@ def test_no_login_is_given_for_another_service(sandbox, tmp_path, other, has_pri
     assert client(mistaken).dbsize() == 500
 
 
+def test_no_replica_is_sent_after_one_that_follows_another_service(sandbox, tmp_path, other):
+    primary = start_shop(sandbox)
+    faithful, mistaken = replica_of_shop(sandbox, primary), replica_of_shop(sandbox, other, "shop-c")
+    primary.stop()
+    wait_until(lambda: client(faithful).info("replication")["master_link_status"] == "down", "it has no link", 60)
+    outcome = repair(sandbox, tmp_path, ours=[primary, faithful, mistaken], theirs=[other])
+    assert outcome.code == 1
+    assert client(faithful).info("replication")["master_port"] == primary.port
+    assert client(faithful).dbsize() == 500
+
+
 def test_a_promoted_replica_in_other_inventory_groups_is_no_other_service(sandbox, tmp_path):
     primary = start_shop(sandbox)
     replica, promoted = (replica_of_shop(sandbox, primary, name) for name in ("shop-b", "shop-c"))

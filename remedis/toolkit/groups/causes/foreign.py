@@ -11,8 +11,8 @@ from remedis.toolkit.groups.causes.cause import Cause
 from remedis.toolkit.groups.causes.servers import has_writes_of_its_own
 from remedis.toolkit.groups.picture import Group
 
-# The cure of a failing sync would put the other service's data in the place of this group's.
-_SYMPTOMS = ("sync-failing", "replica-lag")
+# The cures of these would put the other service's data in the place of this group's.
+_SYMPTOMS = ("no-primary", "split-brain", "orphan-replica", "sync-failing", "replica-lag")
 
 
 def foreign_primary(group: Group, _: PlanContext) -> Iterator[Cause]:
