@@ -23,9 +23,9 @@ def replica_of_shop(sandbox, followed, name="shop-b"):
     return replica
 
 
-def repair(sandbox, tmp_path, **groups):
+def repair(sandbox, tmp_path, *more, **groups):
     flags = ["--limit", "ours", "--archive", tmp_path / "saved.ndjson", "--accept-loss", "--json", "--yes"]
-    return remedis("repair", "-i", sandbox.inventory(True, **groups), *flags)
+    return remedis("repair", "-i", sandbox.inventory(True, **groups), *flags, *more)
 
 
 @pytest.mark.parametrize("is_listed", [True, False])
@@ -58,7 +58,7 @@ def test_no_replica_is_sent_after_one_that_follows_another_service(sandbox, tmp_
     faithful, mistaken = replica_of_shop(sandbox, primary), replica_of_shop(sandbox, other, "shop-c")
     primary.stop()
     wait_until(lambda: client(faithful).info("replication")["master_link_status"] == "down", "it has no link", 60)
-    outcome = repair(sandbox, tmp_path, ours=[primary, faithful, mistaken], theirs=[other])
+    outcome = repair(sandbox, tmp_path, "--to", "other", ours=[primary, faithful, mistaken], theirs=[other])
     assert outcome.code == 1
     assert client(faithful).info("replication")["master_port"] == primary.port
     assert client(faithful).dbsize() == 500
