@@ -22,6 +22,7 @@ class Wreck:
         self.group, self._network = group, network
         self.cut_off, self.hidden, self._frozen = set(), set(), set()
         self._moved = set()
+        self._deserted = set()  # primaries that no replica follows any more, and no Sentinel watches
         self._numbers = itertools.count()
 
     @property
@@ -39,8 +40,9 @@ class Wreck:
 
     @property
     def beyond_evidence(self):
-        """The servers that remedis cannot reach, and that their group has lost too: cut off, or at a new address."""
-        return self.hidden & (self.cut_off | (set() if self.group.kind == "cluster" else self._moved))
+        """The servers that remedis cannot reach, and that their group has lost too: cut off, moved or deserted."""
+        moved = set() if self.group.kind == "cluster" else self._moved
+        return self.hidden & (self.cut_off | moved | self._deserted)
 
     @property
     def sentinels(self):
@@ -163,6 +165,8 @@ class Wreck:
     def replicaof_no_one(self, *places):
         for node in self._servers(places):
             node.call("REPLICAOF", "NO", "ONE")
+        if self.group.kind == "plain" and set(places) == set(range(1, len(self.group.servers))):
+            self._deserted.add(self.group.servers[0])
 
     def replicaof(self, place, followed):
         for node in self._servers([place]):

@@ -103,7 +103,8 @@ class Bench(ExitStack):
 
     fixed_items = 1
 
-    def __init__(self, *, namespaces=False, patience=("--timeout", "1s", "--recover-for", "8s")):
+    # A Sentinel looks for new replicas every ten seconds.
+    def __init__(self, *, namespaces=False, patience=("--timeout", "1s", "--recover-for", "12s")):
         super().__init__()
         self.counts = Counter()
         self._namespaces, self._patience = namespaces, patience

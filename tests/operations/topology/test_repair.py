@@ -312,6 +312,21 @@ def test_a_primary_whose_writes_are_paused_has_not_passed(sandbox, kind):
 
 
 @pytest.mark.any_server
+def test_a_choice_between_two_strays_of_a_silent_primary_needs_consent(sandbox):
+    old = start_shop(sandbox)
+    strays = [sandbox.replica(old, name=name) for name in ("shop-b", "shop-c")]
+    for stray in strays:
+        stray.call("REPLICAOF", "NO", "ONE")
+        stray.call("SET", "order:1", stray.name)
+    old.stop()
+    patient = Patient(sandbox, [old, *strays])
+    flags = ["--to", "shop-b", "--archive", "strays.ndjson"]
+    assert "may still be serving" in patient.repair(*flags).text
+    assert patient.primaries() == strays
+    patient.repair(*flags, "--accept-loss")
+    assert patient.primaries() == strays[:1]
+
+
 def test_each_of_two_strays_can_give_its_own_value_of_a_key_back(sandbox):
     primary, *strays = servers = INCIDENTS["split-brain"](sandbox)
     strays[0].call("REPLICAOF", "NO", "ONE")

@@ -106,9 +106,18 @@ def hidden_server(group: Group) -> str | None:
 
 
 def may_lose_writes(group: Group, plan: Sequence[Mending]) -> bool:
-    """Return whether the plan puts a replica in the place of a server whose data cannot be read."""
+    """Return whether the plan puts a replica, or a former one, in the place of a server whose data cannot be read."""
+    if plan and group.absent and _have_left_one_primary(group):
+        return True
     strangers = [each for each in group.live if group.primary_of(each) == UNKNOWN and not each.is_detached]
     return bool(group.absent or strangers) and any(isinstance(transition, TakeOver) for transition in plan)
+
+
+def _have_left_one_primary(group: Group) -> bool:
+    """Return whether several servers claim to be the primary, and all were replicas of one that is not among them."""
+    sides = [member for member in group.live if member.is_primary or member.is_detached]
+    former = {member.info.get("master_replid2", "").strip("0") for member in sides}
+    return len(sides) > 1 and len(former) == 1 and all(former)
 
 
 def copies_to_save(group: Group, roles: Roles, plan: Sequence[Mending]) -> list[str]:
