@@ -22,7 +22,7 @@ def step_operation(
     for name, value in given.items():
         if value is None:  # read as "not given", it would drop a filter
             raise UsageError(f"{place_of(name)}: {name} has no value")
-        if name in ("match", "type") and value == []:
+        if name in ("match", "type", "key", "rdb") and value == []:  # the same as leaving it out
             raise UsageError(f"{place_of(name)}: {name} is an empty list; is a variable empty?")
     if "{{" in str(written.get("match")) and "match" in given:
         patterns = given["match"] if isinstance(given["match"], list) else [given["match"]]
