@@ -7,7 +7,7 @@ from pathlib import PurePosixPath
 
 from remedis.core.errors import FileAccessError, UnusableConfig
 from remedis.framework.context import PlanContext
-from remedis.server.conf import Configuration, directives_in, options_as_text
+from remedis.server.conf import Configuration, Directive, directives_in, options_as_text
 from remedis.server.connection import ReadOnlyServer
 from remedis.server.machine import Machine
 from remedis.toolkit.config import guard
@@ -52,10 +52,7 @@ class ConfigFiles:
         configuration = Configuration.load(self.main, self.read, self.machine.expand, self._folder)
         if path := self.acl_file(configuration):
             configuration.texts[path] = self.read(path)
-            # An ACL file has no quoting, so a quote in it is an ordinary character.
-            configuration.directives += directives_in(
-                configuration.texts[path].replace('"', "_").replace("'", "_"), path
-            )
+            configuration.directives += acl_directives(configuration.texts[path], path)
         return configuration
 
     @cached_property
@@ -215,6 +212,11 @@ class ConfigFiles:
 
 
 NO_FILE = "the server was started without a config file; give it one, or put the settings on its command line"
+
+
+def acl_directives(text: str, path: str) -> list[Directive]:
+    """Return an ACL file's lines. It has no quoting, so a quote in it is an ordinary character."""
+    return list(directives_in(text.replace('"', "_").replace("'", "_"), path))
 
 
 def with_cure(error: FileAccessError) -> str:

@@ -15,6 +15,7 @@ class Undo:
     live: dict[str, list[str | None]] = field(default_factory=dict)  # name: before, after; None if secret
     saved: dict[str, str | None] = field(default_factory=dict)  # name: the value written to a file
     files: dict[str, list[str]] = field(default_factory=dict)  # path: its backup, the SHA-256 of the new text
+    guarded: dict[str, list[str]] = field(default_factory=dict)  # a guard's name: the rights that it left its user
     rewritten: bool = False  # by CONFIG REWRITE, unseen
     complete: bool = False  # if not, the next run is its second half
     runs: list[str] = field(default_factory=list)  # their ids in the history

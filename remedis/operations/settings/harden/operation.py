@@ -26,6 +26,7 @@ from remedis.operations.settings.harden.persistence import (
     PersistOutcome,
 )
 from remedis.operations.settings.harden.undo import Reversal, apply_undo, plan_undo
+from remedis.operations.settings.harden.unguard import note_guard
 from remedis.server.connection import ReadOnlyServer
 from remedis.state.history import UndoBy
 from remedis.toolkit.config import guard, ledger
@@ -259,6 +260,7 @@ class Harden(Operation[HardenWork]):
                 now = read_live(context.server, [goal.name])[goal.name]
                 if now != work.live[goal.name]:
                     changed += 1
+                    note_guard(context, record, goal.name)
                     yield _change(goal.name, work.live[goal.name], now)
                 elif goal.name not in work.unsaved:
                     record.unsaved.remove(goal.name)

@@ -9,9 +9,11 @@ from remedis.core.text import count
 from remedis.framework.context import ApplyContext, PlanContext
 from remedis.framework.events import Effect, Event, Step, Summary
 from remedis.operations.settings.harden.persistence import BlindRewrite, fingerprint
-from remedis.toolkit.config import ledger
-from remedis.toolkit.config.edits import diff, revert
-from remedis.toolkit.config.files import ConfigFiles
+from remedis.operations.settings.harden.unguard import has_other_rights, rules_to_lift
+from remedis.server.conf import directives_in
+from remedis.toolkit.config import guard, ledger
+from remedis.toolkit.config.edits import Draft, diff, lines_for, revert
+from remedis.toolkit.config.files import ConfigFiles, acl_directives
 from remedis.toolkit.config.goals import Goal, same
 from remedis.toolkit.config.ledger import HardenRecord, Undo
 from remedis.toolkit.config.live import read_live, set_live
@@ -47,7 +49,9 @@ def _plan_reversal(context: PlanContext, undo: Undo, *, force_rewrite: bool) -> 
         if before is None or after is None:
             yield Finding("not-undone", "critical", name, "left as it is: remedis keeps no passwords")
         elif name in live and live[name] != before:
-            if same(name, after, live[name]):
+            if has_other_rights(context.server, undo, name):
+                yield Finding("changed-since", "critical", name, "left as it is: someone has changed its rights since")
+            elif same(name, after, live[name]):
                 changes.append(Change(name, live[name], before))
             else:
                 yield Finding("changed-since", "critical", name, f"left at {live[name]}, which someone has set since")
@@ -65,19 +69,33 @@ def _reverted_texts(context: PlanContext, undo: Undo) -> Generator[Finding, None
     texts = {}
     files = ConfigFiles(context)
     configuration = files.load()
-    ours = [
-        name
-        for name, value in undo.saved.items()
-        if value is not None and Goal(name, value).met_by(files.saved(configuration, name))
-    ]
+    saved = {name: value for name, value in undo.saved.items() if value is not None}
+    guards = {name: value for name, value in saved.items() if guard.user_of(name)}
+    settings = [name for name in saved if name not in guards]
+    ours = [name for name in settings if Goal(name, saved[name]).met_by(files.saved(configuration, name))]
     for path, (backup, written) in undo.files.items():
-        text, old = files.read(path), files.read(backup)
+        text = configuration.texts[path] if path in configuration.texts else files.read(path)
+        old = files.read(backup)
         if fingerprint(text) == written and None not in undo.saved.values():
             texts[path] = text, old
         elif text != old:
-            texts[path] = text, revert(text, old, ours)
-            saved = [name for name, value in undo.saved.items() if value is not None]
-            if revert(text, old, saved) != texts[path][1]:
+            is_acl_file = path == files.acl_file(configuration)
+            old_lines = acl_directives(old, path) if is_acl_file else list(directives_in(old, path))
+            keeps_an_edit = False
+            # A user's line holds its passwords too, so it is extended, and never taken from the backup.
+            draft = Draft(configuration)
+            for name, value in guards.items():
+                if lines := [line for line in lines_for(name, configuration.directives) if line.path == path]:
+                    rules = rules_to_lift(context.server, Goal(name, value), lines[-1], old_lines)
+                    keeps_an_edit |= rules is None
+                    if rules:
+                        draft.extend(lines[-1], rules)
+            new = draft.texts().get(path, text)
+            if not is_acl_file:
+                keeps_an_edit |= revert(text, old, settings) != revert(text, old, ours)
+                new = revert(new, old, ours)
+            texts[path] = text, new
+            if keeps_an_edit:
                 yield Finding("changed-since", "critical", path, "it keeps a setting that someone has edited since")
             else:
                 yield Finding("changed-since", "info", path, "it was edited since, and those edits stay")
