@@ -42,6 +42,7 @@ from remedis.toolkit.groups.switch import (
     time_until_election,
 )
 from remedis.toolkit.groups.whole import command_for
+from remedis.toolkit.groups.writes import is_paused
 
 _CLOSE_ENOUGH = 0.1  # seconds behind
 _RIVALS_CATCH_UP = 2.0  # seconds
@@ -144,12 +145,15 @@ class HandOver(Action):
         return [f"{self.primary} hands over to {self.replica}".encode()]
 
     def run(self, context: ApplyContext) -> Iterator[Event]:
-        group = yield from wait_for(context, self._not_ready)
+        def obstacle(now: Group) -> str | None:
+            return self._not_ready(now) or self._paused(context, now)
+
+        group = yield from wait_for(context, obstacle)
         if group.is_cluster and (
             seconds := time_until_election(context, *map(group.member, (self.primary, self.replica)))
         ):
             yield Pause(seconds, f"for {format_duration(seconds)}, until the cluster can hold another election")
-            group = yield from wait_for(context, self._not_ready)
+            group = yield from wait_for(context, obstacle)
         # The servers may have changed since the plan, if only by our own restarts.
         roles = roles_of(context, group)
         require_safe(roles, self.promotion)
@@ -224,6 +228,11 @@ class HandOver(Action):
                 return f"{rival}, which Sentinel could pick, is not in sync"
             return group.disagreement() or no_able_sentinel(group, self.replica)
         return group.disagreement() or _missing_link(group, replica)
+
+    def _paused(self, context: ApplyContext, group: Group) -> str | None:
+        if is_paused(context, group.member(self.replica), group.member(self.primary)):
+            return f"{self.replica} seems paused, and would take no writes. CLIENT UNPAUSE ends a pause"
+        return None
 
     def _not_settled(self, group: Group) -> str | None:
         old = group.member(self.primary)

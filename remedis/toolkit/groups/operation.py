@@ -40,6 +40,7 @@ from remedis.toolkit.groups.planner import (
 )
 from remedis.toolkit.groups.successor import require_login, roles_of
 from remedis.toolkit.groups.survey import GaveUp, look, wait_for
+from remedis.toolkit.groups.writes import reporting_failed_snapshots
 
 # Released as rebalance's own. A change of roles must not meet a move of slots, so they share it.
 TOPOLOGY_LOCK = "rebalance"
@@ -69,7 +70,7 @@ class GroupOperation(Operation[Action]):
         raise NotImplementedError
 
     def apply(self, work: Action, context: ApplyContext) -> Iterator[Event]:
-        return work.run(context)
+        return reporting_failed_snapshots(context, work.run(context))
 
 
 def serving_roles(context: PlanContext, group: Group) -> dict[str, Role]:

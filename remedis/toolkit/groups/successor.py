@@ -228,9 +228,15 @@ def write_refusal(member: Member, replicas: int) -> str | None:
         return f"it has min-replicas-to-write {needed}, with {count(replicas, 'replica')}"
     if member.info.get("aof_last_write_status") == "err":
         return "it cannot write its AOF"
-    stops_for_snapshots = settings.get("save") and settings.get("stop-writes-on-bgsave-error") == "yes"
-    has_failed = member.info.get("rdb_last_bgsave_status") == "err"
-    return "its last snapshot has failed" if stops_for_snapshots and has_failed else None
+    return "its last snapshot has failed" if is_stopped_by_a_snapshot(member) else None
+
+
+def is_stopped_by_a_snapshot(member: Member) -> bool:
+    """Return whether its last snapshot has failed, and it is set to refuse writes then."""
+    if member.info.get("rdb_last_bgsave_status") != "err":
+        return False
+    settings = read_settings(member)
+    return bool(settings.get("save")) and settings.get("stop-writes-on-bgsave-error") == "yes"
 
 
 def refusal_of_writes(member: Member, replicas: int) -> str | None:

@@ -146,3 +146,13 @@ def test_an_empty_server_that_has_clients_is_named(sandbox):
     with client(queue) as worker:
         worker.lpop("jobs")
         assert "has 1 client" in fleet.run(*words).findings["in-use"]["message"]
+
+
+@pytest.mark.slow
+def test_a_sync_whose_failed_save_stops_the_writes_is_reported(sandbox):
+    fleet = Fleet(sandbox, "plain", 0, ["save 3600 1", "repl-diskless-sync no"])
+    (fleet.servers[0].folder / "dump.rdb").mkdir()
+    fleet.servers.append(sandbox.server(name="spare"))
+    outcome = fleet.run("add-node", "--limit", "spare", "--replica-of", "cache-1", "--recover-for", "4s")
+    assert outcome.code == 1
+    assert outcome.findings["writes-refused"]["subject"] == "cache-1"

@@ -160,3 +160,15 @@ def test_the_old_primary_of_a_cluster_keeps_no_writer_waiting(sandbox):
         writer.wire().send(pack([("PUBLISH", "news", 1)]))  # a pause holds this too, and no slot redirects it
         wait_until(lambda: b"cmd=publish" in old.call("CLIENT", "LIST"), "the server has read it")
         assert client(old).info("clients")["blocked_clients"] == 0
+
+
+@pytest.mark.parametrize("kind", ["plain", pytest.param("cluster", marks=pytest.mark.slow)])
+def test_a_paused_replica_is_not_promoted(sandbox, kind):
+    fleet = Fleet(sandbox, kind, lines=["repl-ping-replica-period 50"])  # a ping would leave it behind
+    fleet.replica.call("CLIENT", "PAUSE", 600_000, "WRITE")
+    flags = ["--limit", fleet.servers[0].name, "--to", fleet.replica.name, "--recover-for", "1s", "--timeout", "1s"]
+    outcome = fleet.run("failover", *flags)
+    assert outcome.code == 1, outcome.text
+    assert fleet.replica.name not in fleet.primaries()
+    fleet.replica.call("CLIENT", "UNPAUSE")
+    assert fleet.run("failover", *flags[:4]).code == 0

@@ -1,6 +1,7 @@
 """A restart, or a new server, has all that the old one had."""
 
 import os
+import shlex
 import signal
 
 import pytest
@@ -8,6 +9,7 @@ import pytest
 from remedis.keyspace.cluster import read_nodes
 from remedis.sandbox.incidents import load_small_keys
 from remedis.sandbox.servers import HOST, Sandbox, wait_until
+from tests.support.cli import remedis
 from tests.support.fleets import Fleet, Supervisor, Writer, program_of
 from tests.support.servers import client, cluster_client
 
@@ -387,3 +389,42 @@ def test_a_primary_that_sentinels_watch_under_a_second_name_is_refused(sandbox):
         sentinel.call("SENTINEL", "MONITOR", "other", HOST, fleet.servers[0].port, 2)
     assert "several names (cache, other)" in fleet.run("failover").result["message"]
     assert fleet.primaries() == ["cache-1"]
+
+
+def test_a_failed_save_that_stops_the_writes_is_reported_with_its_remedy(sandbox):
+    fleet = Fleet(sandbox, "plain", 0, ["save 3600 1"])
+    (server,) = fleet.servers
+    server.call("SET", "a", 1)
+    (server.folder / "dump.rdb").mkdir()
+    with Supervisor(fleet.servers):
+        outcome = fleet.run("restart")
+    assert outcome.code == 1
+    assert remedis(*shlex.split(outcome.findings["writes-refused"]["remedy"])[1:]).code == 0
+    assert client(server).set("b", 1)
+
+
+@pytest.mark.slow
+def test_a_node_that_comes_back_as_a_new_one_stops_the_next_run_too(sandbox):
+    fleet = Fleet(sandbox, "cluster")
+    with Supervisor(fleet.servers) as supervisor:
+        supervisor.signal = signal.SIGKILL
+        start = fleet.replica.start
+
+        def start_anew():
+            (fleet.replica.folder / "nodes.conf").unlink()
+            (fleet.replica.folder / "dump.rdb").unlink(missing_ok=True)
+            start()
+
+        fleet.replica.start = start_anew
+        assert "came back as a new node" in fleet.run("restart", "--limit", fleet.replica.name).result["message"]
+        wait_until(
+            lambda: all(
+                b"noaddr" in each.call("CLUSTER", "NODES") for each in fleet.servers if each is not fleet.replica
+            ),
+            "all have noticed",
+        )
+        other = ["--limit", fleet.servers[-1].name]
+        assert "came back as a new node" in fleet.run("restart", *other).result["message"]
+        assert supervisor.restarts == [fleet.replica.name]
+        assert fleet.run("remove-node", "--dead", *other).code == 0
+        assert fleet.run("restart", *other).code == 0

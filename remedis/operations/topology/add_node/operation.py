@@ -30,6 +30,7 @@ from remedis.toolkit.groups.planner import Repoint, Role, replicas_of, roles_aft
 from remedis.toolkit.groups.sentinels import is_watched
 from remedis.toolkit.groups.successor import require_login
 from remedis.toolkit.groups.survey import Survey, look
+from remedis.toolkit.groups.writes import reporting_failed_snapshots
 
 
 class AddNode(Operation[Action]):
@@ -122,7 +123,7 @@ class AddNode(Operation[Action]):
             yield from _plan_join(group, context, wanted)
 
     def apply(self, work: Action, context: ApplyContext) -> Iterator[Event]:
-        return work.run(context)
+        return reporting_failed_snapshots(context, work.run(context))
 
     def verify(self, context: PlanContext) -> Iterator[Event]:
         if self.create and Survey.is_begun(context):

@@ -31,6 +31,8 @@ from remedis.toolkit.groups.versions import can_load
 
 _COMMAND_SENT = "sent-restart"
 _UNVERIFIED = "unverified-restart"  # the old run id of a server without a replica, until its data is seen again
+_AWAITED_NODE = "awaited-node"  # the name and id of a cluster node, from its restart until it is a member again
+_AWAITED_FOR = 86_400  # seconds
 _COMMAND_GRACE = 30.0  # seconds for which the command of a killed run may still be at work
 
 
@@ -76,6 +78,8 @@ class _RestartStep(Action):
         name = self.host.name
         servers = answering(before)
         context.records.put(servers[name], _COMMAND_SENT, self.goal.run_ids[name])
+        if before.is_cluster:
+            context.records.put(context.keyspace, _AWAITED_NODE, [name, before.member(name).id])
         if failure := run_command(context, self.host):
             context.records.remove(servers[name], _COMMAND_SENT)
             raise _CommandFailed(failure + ("" if name in answering(look(context)) else log.quote()))
@@ -84,12 +88,15 @@ class _RestartStep(Action):
             for other, server in answering(group).items():
                 if other != name and other in servers and server.link.run_id != servers[other].link.run_id:
                     raise Failure(f"{other} has restarted in the turn of {name}. See whose command that is")
+            require_same_node(context, group)
             return self._not_restarted(group)
 
         try:
             group = yield from wait_for(context, obstacle)
         except GaveUp as cause:
             raise Failure(f"{cause}{log.quote()}") from None
+        if before.is_cluster:
+            context.records.remove(context.keyspace, _AWAITED_NODE)
         yield from self.effects()
         return group
 
@@ -223,6 +230,19 @@ class RestartSentinel(_RestartStep):
             if sum(other["flags"] == b"sentinel" for other in sentinel.others) < len(group.live_sentinels) - 1:
                 return f"{sentinel.name} does not see the other Sentinels yet"
         return self._not_restarted(group) or unsettled(group)
+
+
+def require_same_node(context: PlanContext, group: Group) -> None:
+    """Raise Failure if the cluster node that was restarted last has come back as a new one. The next would too."""
+    if not (awaited := group.is_cluster and context.records.get(context.keyspace, _AWAITED_NODE, _AWAITED_FOR)):
+        return
+    name, node_id = awaited
+    if any(each.node and each.id == node_id and not each.node.has_address for each in group.members.values()):
+        raise Failure(
+            f"{name} came back as a new node, outside its cluster. See that a restart keeps each node's "
+            "cluster-config-file. Then join it with `remedis add-node`, and forget its old entry with "
+            "`remedis remove-node --dead`"
+        )
 
 
 def unverified_restarts(context: PlanContext, group: Group, goal: RestartGoal) -> Iterator[Finding]:

@@ -16,6 +16,7 @@ from remedis.operations.topology.restart.actions import (
     RestartSentinel,
     RestartServer,
     refusing_writes,
+    require_same_node,
     unsettled,
     unverified_restarts,
 )
@@ -76,6 +77,7 @@ class Restart(GroupOperation):
     def plan_group(self, group: Group, roles: Roles, context: PlanContext) -> Actions:
         goal = RestartGoal(**context.goal)
         servers = answering(group)
+        require_same_node(context, group)
         roles = without_ghosts(group, roles)
         stand_in = (
             roles[goal.primary].primary if goal.primary and goal.primary in roles and not context.run.check else None

@@ -1,0 +1,70 @@
+"""What can keep a server from taking writes although its role and its links are sound."""
+
+from collections.abc import Iterator
+from contextlib import closing, suppress
+from itertools import count
+from uuid import uuid4
+
+from remedis.core.errors import Failure, TransientError
+from remedis.core.results import Finding
+from remedis.core.text import command_line
+from remedis.framework.context import ApplyContext
+from remedis.framework.events import Event
+from remedis.keyspace.cluster import slot_of
+from remedis.keyspace.members import Member
+from remedis.server.protocol import Command, pack
+from remedis.toolkit.groups.picture import Group
+from remedis.toolkit.groups.successor import is_stopped_by_a_snapshot
+from remedis.toolkit.groups.survey import Survey, answering_within, look
+
+
+def is_paused(context: ApplyContext, replica: Member, primary: Member) -> bool:
+    """Return whether CLIENT PAUSE holds a replica's writes. The pause would outlast its promotion.
+
+    Redis does not show a pause, and a replica refuses a write before it would hold it. PFCOUNT is a read that it holds.
+    """
+    commands: list[Command] = [("READONLY",)] if replica.node else []
+    commands.append(("PFCOUNT", _absent_key(primary)))
+    with closing(context.writable(replica.server.another_connection())) as server:
+        wire = server.wire()
+        try:
+            with answering_within(server, context.session.network.timeout):
+                wire.send(pack(commands))
+                wire.receive(len(commands))
+        except TransientError:
+            return True
+    return False
+
+
+def reporting_failed_snapshots(context: ApplyContext, step: Iterator[Event]) -> Iterator[Event]:
+    """Yield a step's events, and if it fails, a finding for each primary that a failed snapshot has stopped.
+
+    The step's save, or a sync that it has set off, may be the first to meet a full disk.
+    """
+    try:
+        yield from step
+    except Failure as failure:
+        if Survey.is_begun(context) and not isinstance(failure, TransientError):
+            with suppress(Failure):
+                yield from _failed_snapshots(look(context))
+        raise
+
+
+def _failed_snapshots(group: Group) -> Iterator[Finding]:
+    for primary in filter(is_stopped_by_a_snapshot, group.primaries):
+        message = (
+            "refuses all writes now, since its last snapshot has failed. Look at the space and the rights in its "
+            "folder. The remedy lets it take writes, with no copy on disk; set that back once it saves again"
+        )
+        remedy = command_line(
+            "harden", only=True, set=["stop-writes-on-bgsave-error=no"], persist="none", **primary.host.selector
+        )
+        yield Finding("writes-refused", "critical", primary.name, message, remedy)
+
+
+def _absent_key(primary: Member) -> bytes:
+    """Return a random name, in a cluster one of this primary's slots."""
+    prefix = f"remedis:absent:{uuid4().hex}"
+    ranges = primary.node.ranges if primary.node else ()
+    keys = (f"{prefix}:{number}".encode() for number in count())
+    return next(key for key in keys if not ranges or any(first <= slot_of(key) <= last for first, last in ranges))
