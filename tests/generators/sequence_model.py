@@ -66,9 +66,11 @@ def _harden(facts, options):
 
 
 def _split(facts, _options):
-    return Effect(
-        new={(f"user:{item}", item) for key, item in facts if key == "users" and isinstance(item, int)} - facts
-    )
+    held = {item for key, item in facts if key == "users"}
+    fields = {item for item in held if isinstance(item, int)}
+    ttls = held - fields  # each new target gets the source's
+    new_fields = {field for field in fields if (f"user:{field}", field) not in facts}
+    return Effect(new={(f"user:{field}", item) for field in new_fields for item in (field, *ttls)})
 
 
 # The difference between the facts and a task's goal. A task that is not here changes no fact.

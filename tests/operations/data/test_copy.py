@@ -119,8 +119,12 @@ def test_protection_is_the_targets(sandbox, server, db, target):
     server.variables["redis_protect"] = "a"
     target.variables["redis_protect"] = "b"
     inventory = sandbox.inventory(cache=[server, target])
-    assert remedis("copy", "-i", inventory, "--limit", server.name, "--to", target.name, *ALL).code == 0
+    words = ["copy", "-i", inventory, "--limit", server.name, "--to", target.name, "--json", *ALL]
+    outcome = remedis(*words)
     assert client(target).keys() == [b"a"]
+    assert outcome.code == 1
+    assert outcome.findings["protected"]["subject"] == "b"
+    assert remedis(*words, "--exclude", "b").code == 0
 
 
 def test_clients_never_see_half_a_key(server, db, target):

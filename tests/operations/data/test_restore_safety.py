@@ -2,6 +2,8 @@
 
 import pytest
 
+from remedis.core.errors import UsageError
+from remedis.operations.data.restore import Restore
 from remedis.sandbox.incidents import fill
 from tests.support.cleanup import EXPIRES_AT, load_list, numbers, run
 from tests.support.cli import remedis
@@ -114,3 +116,8 @@ def test_released_entries_stay_so_and_lost_producer_state_is_named(server, db, a
     restored = run("restore", server, "--archive", archive)
     assert "idempotent producers" in restored.findings["stream-state-lost"]["message"]
     assert server.call("XPENDING", b"events", "group", "-", "+", 10) == before
+
+
+def test_an_empty_list_of_keys_is_not_taken_for_all():
+    with pytest.raises(UsageError, match="empty list"):
+        Restore(archive="saved.ndjson", key=[])

@@ -11,6 +11,7 @@ from remedis.core.errors import Failure
 from remedis.core.globs import compile_globs
 from remedis.core.options import File, Period, flag
 from remedis.core.results import Finding, Table
+from remedis.core.text import show
 from remedis.core.units import format_size
 from remedis.framework.context import ApplyContext, PlanContext, Run
 from remedis.framework.events import Event, Step, Summary, Tally
@@ -248,6 +249,7 @@ class _Planner(PagePlanner):
         if options.key or options.keys_from:
             existing = self._reader.existing(keys)
             yield from options.missing([key for key in keys if key not in existing])
+        yield from self._barred(keys)
         if context.run.check:
             keys = yield from self._check_absent(keys)
             if keys and not (context.may_read_keys and self._target.may_read_keys):
@@ -256,6 +258,13 @@ class _Planner(PagePlanner):
         claims = self._claims(keys)
         for found in self._reader.read(keys):
             yield from as_steps(self._sink.plan(found, claims), self._sink, context, options.undo_by, scanning(page))
+
+    def _barred(self, keys: list[bytes]) -> Iterator[Finding]:
+        """Name the keys that the target lacks and may not be given. Whoever then empties the source would lose them."""
+        if self._target.protected and (protected := list(filter(self._target.protects, keys))):
+            for key in sorted(self._reader.existing(protected) - self._sink.reader.existing(protected)):
+                message = "not copied: the target's redis_protect covers it. Leave it out with --exclude"
+                yield Finding("protected", "critical", show(key), message)
 
     def findings(self) -> Iterator[Finding]:
         rooms = [Memory.of(primary).room for primary in self._target.keyspace.primaries] if self._needed else [None]

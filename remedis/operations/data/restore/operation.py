@@ -69,6 +69,8 @@ class Restore(DatabaseOperation[RestoreStep]):
     def _has_one_source(self) -> Self:
         if not (self.archive or self._reads_dumps):
             raise ValueError("name what to restore from: --archive FILE, --rdb FILE or --backup DIR")
+        if "key" in self.model_fields_set and not self.key:
+            raise ValueError("--key is an empty list, which would restore every key")
         for one, other in (("rdb", "backup"), ("replace", "merge"), ("key", "match")):
             if getattr(self, one) and getattr(self, other):
                 raise ValueError(f"give {flag(one)} or {flag(other)}, not both")
