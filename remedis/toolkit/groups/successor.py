@@ -28,6 +28,7 @@ from remedis.toolkit.keys.headroom import Memory
 
 # The record of a replica that may have gaps, from before the restart that clears its count of rejected commands.
 AWAITS_FULL_SYNC = "awaits-full-sync"
+ALL_KEYS = 0.99  # the share of the keys that a whole copy has at least
 _CATCH_UP = 1.0  # seconds
 _COMPARISONS = 3
 # Operators and the servers themselves send these, so their use says nothing of what applications need.
@@ -253,14 +254,19 @@ def refusal_of_writes(member: Member, replicas: int) -> str | None:
 
 def require_same_keys(primary: Member, replica: Member) -> None:
     """Raise Failure if a replica that has caught up has fewer keys. The primary will copy it, and lose them too."""
+    if lack := lack_of_keys(primary, replica):
+        raise Failure(
+            f"{replica.name} {lack}. It has evicted some, or was written to; `remedis repair` gives it a full sync"
+        )
+
+
+def lack_of_keys(primary: Member, replica: Member) -> str | None:
+    """Return how many of its primary's keys a replica has, if it has caught up and that is too few."""
     for _ in range(_COMPARISONS):  # a burst of writes can make one look wrong
         before = primary.server.key_count()
         if not catches_up(primary.server, replica.server, _CATCH_UP):
-            return  # the hand-over waits for that, and asks again
+            return None  # a hand-over waits for that, and asks again
         held = replica.server.key_count()
-        if held >= (expected := min(before, primary.server.key_count())) * 0.99:
-            return
-    raise Failure(
-        f"{replica.name} has caught up, and yet has only {count(held, 'key')} of the {expected:,} of {primary.name}. "
-        "It has evicted some, or was written to; have it make a full sync"
-    )
+        if held >= (expected := min(before, primary.server.key_count())) * ALL_KEYS:
+            return None
+    return f"has caught up, and yet has only {count(held, 'key')} of the {expected:,} of {primary.name}"

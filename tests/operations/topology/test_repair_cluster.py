@@ -133,6 +133,22 @@ def test_an_open_slot_is_closed_and_a_retired_node_forgotten(sandbox):
 
 
 @pytest.mark.slow
+def test_the_keys_of_a_move_between_two_lost_primaries_are_not_forgotten(sandbox):
+    source, target, *others = nodes = sandbox.cluster(replicas=1)
+    target.call("CLUSTER", "SETSLOT", slot_of(b"b"), "IMPORTING", node_id(source))
+    source.call("CLUSTER", "SETSLOT", slot_of(b"b"), "MIGRATING", node_id(target))
+    target.client.pipeline([("ASKING",), ("SET", "b", 1)])
+    wait_until(lambda: nodes[4].call("DBSIZE"), "the target's replica has the key", 60)
+    lose([source, target], others)
+    patient = Patient(sandbox, nodes)
+    outcome = patient.repair("--accept-loss")
+    assert outcome.code == 0, outcome.text
+    for code in outcome.findings.keys() & {"keys-stranded", "not-checked"}:  # Valkey's replicas know of the move
+        patient.paste(outcome.findings[code])
+    assert patient.application().get("b") == b"1"
+
+
+@pytest.mark.slow
 @pytest.mark.any_server
 def test_an_election_is_waited_for(sandbox):
     nodes = sandbox.cluster("cluster-node-timeout 8000", replicas=1)

@@ -59,6 +59,49 @@ def test_the_fitter_of_two_equal_replicas_is_promoted(sandbox, worse, better):
     assert client(servers[2]).dbsize() == 550
 
 
+def lose_keys(replica):
+    """Delete the shop's keys on a replica alone, and keep the others."""
+    replica.call("CONFIG", "SET", "replica-read-only", "no")
+    replica.call("DEL", *(key for key in replica.call("KEYS", "*") if not key.startswith(b"{b}")))
+    replica.call("CONFIG", "SET", "replica-read-only", "yes")
+
+
+@pytest.mark.slow
+def test_a_replica_that_has_lost_keys_is_passed_over_and_gets_them_back(sandbox):
+    _, thin, whole = servers = without_primary(sandbox, ["replica-priority 1"], ())
+    lose_keys(thin)
+    patient = Patient(sandbox, servers)
+    outcome = patient.repair("--accept-loss")
+    assert outcome.code == 0, outcome.text
+    assert patient.primaries() == [whole]
+    assert client(thin).dbsize() == 550
+
+
+@pytest.mark.slow
+def test_a_replica_that_is_ahead_with_few_keys_is_promoted_only_by_choice(sandbox):
+    primary = start_shop(sandbox)
+    thin, behind = (sandbox.replica(primary, name=name) for name in ("shop-b", "shop-c"))
+    behind.call("CONFIG", "SET", "masterauth", "wrong")
+    behind.call("CLIENT", "KILL", "TYPE", "master")
+    add_megabytes(primary, [thin])
+    lose_keys(thin)
+    primary.stop()
+    behind.call("CONFIG", "SET", "masterauth", sandbox.password)
+    patient = Patient(sandbox, [primary, thin, behind])
+    assert "shop-b has only 50 keys, and shop-c has 500" in patient.repair("--accept-loss").result["message"]
+    assert patient.primaries() == []
+    assert "replica-differs" in patient.repair("--accept-loss", "--to", "shop-b", "--check").findings
+
+
+def test_a_replica_in_sync_that_lacks_keys_gets_a_full_sync(sandbox):
+    primary = start_shop(sandbox)
+    lose_keys(replica := sandbox.replica(primary, name="shop-b"))
+    patient = Patient(sandbox, [primary, replica])
+    outcome = patient.paste(patient.doctor().findings["replica-diverged"])
+    assert outcome.code == 0, outcome.text
+    assert client(replica).dbsize() == 500
+
+
 def test_replicas_that_serve_no_stale_data_are_compared_too(sandbox):
     mute = "replica-serve-stale-data no"
     outcome = Patient(sandbox, without_primary(sandbox, [mute], [mute, APPLICATION])).repair("--accept-loss")

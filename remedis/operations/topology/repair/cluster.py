@@ -6,7 +6,7 @@ from functools import partial
 
 from remedis.core.errors import Failure
 from remedis.core.results import Change, Finding
-from remedis.core.text import first_few
+from remedis.core.text import count, first_few
 from remedis.framework.context import ApplyContext, PlanContext, Scope
 from remedis.framework.events import Effect, Event, Step
 from remedis.framework.steps import Action, Actions
@@ -31,10 +31,10 @@ from remedis.toolkit.groups.membership import forget
 from remedis.toolkit.groups.picture import Group
 from remedis.toolkit.groups.slots.balancer import Balancer
 from remedis.toolkit.groups.slots.bus import introduce, missing_link
-from remedis.toolkit.groups.slots.nodes import spans
+from remedis.toolkit.groups.slots.nodes import count_keys, spans
 from remedis.toolkit.groups.slots.options import RebalanceOptions
 from remedis.toolkit.groups.slots.outsiders import require_no_owner_outside
-from remedis.toolkit.groups.slots.repair import abandoned_slots
+from remedis.toolkit.groups.slots.repair import abandoned_slots, hides_keys
 from remedis.toolkit.groups.successor import libraries_of
 from remedis.toolkit.groups.survey import look, wait_for
 
@@ -55,7 +55,7 @@ def reunite(_: Cause, case: Case) -> Actions:
                 "the replica's"
             )
         if _is_as_it_started(primary) or case.to == replica.name:
-            yield from check_promotion(replica, shard)
+            yield from check_promotion(replica, shard, case.to)
             rescues.append(Rescue(replica.name, primary.name))
     for rescue in rescues:
         message = f"has restarted with less data than its replica, so {rescue.replica} takes over before they meet"
@@ -78,7 +78,7 @@ def replace_primaries(cause: Cause, case: Case) -> Actions:
         try:
             step = _replacement(primary, cause, case)
             if not step.is_elected:
-                yield from check_promotion(cluster.member(step.successor), cluster.replicas_of(primary))
+                yield from check_promotion(cluster.member(step.successor), cluster.replicas_of(primary), case.to)
         except Failure as refusal:
             refusals.append(refusal)
             continue
@@ -89,6 +89,7 @@ def replace_primaries(cause: Cause, case: Case) -> Actions:
                 f"{step.successor}, which erases its data"
             )
             yield Finding("writes-at-risk", "warning", step.primary, message)
+        yield from _stranded_keys(cluster.member(step.successor), primary, case)
         yield step.as_step()
         _swap_roles(case, step.primary, step.successor)
     if refusals:
@@ -313,6 +314,24 @@ def _replacement(primary: Member, cause: Cause, case: Case) -> Replace:
             "--accept-loss"
         )
     return Replace(primary.name, successor.name, is_elected=False)
+
+
+def _stranded_keys(successor: Member, primary: Member, case: Case) -> Iterator[Finding]:
+    """Yield a warning if a move between two lost primaries has left keys that no client will reach.
+
+    Redis does not tell replicas of an open slot, so no node that is left shows the move.
+    """
+    others = [each for each in lost_primaries(case.group) if each.id != primary.id]
+    slots = sorted({slot for each in others for slot in each.own.slots}.difference(successor.own.importing))
+    if not slots:
+        return
+    remedy = case.context.command("rebalance", repair=True)
+    if hides_keys(successor):
+        message = "hides any keys that a move between the lost primaries has left there. Look for them afterwards"
+        yield Finding("not-checked", "info", successor.name, message, remedy)
+    elif keys := sum(sum(counts.values()) for counts in count_keys(successor, slots)):
+        message = f"has {count(keys, 'key')} of a move that was cut off, which no client reaches. Finish that move next"
+        yield Finding("keys-stranded", "warning", successor.name, message, remedy)
 
 
 def _freshest(replicas: Sequence[Member], case: Case) -> Member:

@@ -5,16 +5,20 @@ from typing import NamedTuple
 
 from remedis.core.errors import Failure, TransientError
 from remedis.core.results import Finding
-from remedis.core.text import first_few
+from remedis.core.text import count, first_few
 from remedis.core.units import format_size
 from remedis.keyspace.members import Member
-from remedis.toolkit.groups.successor import missing_logins, refusal_of_writes, users_from
+from remedis.toolkit.groups.causes.roles import takes_own_writes
+from remedis.toolkit.groups.successor import ALL_KEYS, missing_logins, refusal_of_writes, users_from
 from remedis.toolkit.keys.headroom import Memory
+
+_FEW_KEYS = 100  # the last writes may well have deleted so many
 
 
 class Drawbacks(NamedTuple):
     """What speaks against a server as the primary, the worst first. The fittest server sorts first."""
 
+    lacks_keys: bool
     evicts: bool
     refuses_writes: bool
     priority: int
@@ -25,6 +29,7 @@ class Drawbacks(NamedTuple):
 def drawbacks_of(member: Member, shard: Sequence[Member]) -> Drawbacks:
     """Return a server's drawbacks, beside the servers of its shard that answer."""
     return Drawbacks(
+        lacks_keys=bool(_fuller_copy(member, shard)),
         evicts=_is_overfull(Memory.of(member.server)),
         refuses_writes=bool(refusal_of_writes(member, len(shard) - 1)),
         priority=int(member.info.get("slave_priority", 100)),
@@ -33,8 +38,18 @@ def drawbacks_of(member: Member, shard: Sequence[Member]) -> Drawbacks:
     )
 
 
-def check_promotion(replica: Member, shard: Sequence[Member]) -> Iterator[Finding]:
-    """Raise Failure if a promotion would cost keys. Yield a warning for the clients that it would lock out."""
+def check_promotion(replica: Member, shard: Sequence[Member], to: str | None) -> Iterator[Finding]:
+    """Raise Failure if a promotion would cost keys. Yield a warning for the clients that it would lock out.
+
+    `to` is the operator's choice, which may have fewer keys than another replica.
+    """
+    if fuller := _fuller_copy(replica, shard):
+        lack = (
+            f"has only {count(replica.server.key_count(), 'key')}, and {fuller.name} has {fuller.server.key_count():,}"
+        )
+        if replica.name != to:
+            raise Failure(f"{replica.name} {lack}. It may have evicted some, or been written to. Choose with --to")
+        yield Finding("replica-differs", "warning", replica.name, f"{lack}. Clients will miss the others")
     if _is_overfull(memory := Memory.of(replica.server)):
         raise Failure(
             f"{replica.name} holds {format_size(memory.used)} and has a maxmemory of {format_size(memory.limit)}, so "
@@ -56,6 +71,26 @@ def require_can_load(server: Member, source: Member) -> None:
             f"{source.name} has keys in database {highest}, and the databases of {server.name} are too few. Give both "
             "the same, which takes a restart"
         )
+
+
+def _fuller_copy(replica: Member, shard: Sequence[Member]) -> Member | None:
+    """Return a replica that is not ahead of this one, and yet has clearly more keys.
+
+    No offset counts what a replica has evicted, or what a client has deleted there.
+    """
+    if replica.is_primary:
+        return None
+    keys = replica.server.key_count()
+    for other in shard:
+        if other is replica or other.is_primary or other.is_detached or takes_own_writes(other):
+            continue
+        lead = int(replica.info["master_repl_offset"]) - int(other.info["master_repl_offset"])
+        if lead < 0 or not {*replica.histories} & {*other.histories}:
+            continue
+        theirs = other.server.key_count()
+        if keys < (min(theirs / 2, theirs - _FEW_KEYS) if lead else theirs * ALL_KEYS):
+            return other
+    return None
 
 
 def _is_overfull(memory: Memory) -> bool:

@@ -54,7 +54,7 @@ def one_primary(cause: Cause, case: Case) -> Actions:
     _require_allowed(case, primary, plan)
     _require_fit(group, group.member(primary), plan)
     if planner.TakeOver(primary) in plan:
-        yield from check_promotion(group.member(primary), group.live)
+        yield from check_promotion(group.member(primary), group.live, case.to)
     actions = [_action_for(transition, plan, case, primary) for transition in plan]
     if case.archive:  # before the first rejoins, which may give a full sync to those behind it
         first = next((at for at, each in enumerate(plan) if isinstance(each, planner.Rejoin)), len(plan))

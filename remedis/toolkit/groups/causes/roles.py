@@ -13,7 +13,7 @@ from remedis.toolkit.groups.picture import Group
 from remedis.toolkit.groups.planner import UNKNOWN, Detach, Mending, Rejoin, Roles, SaveCopy, TakeOver, UnsafeChange
 from remedis.toolkit.groups.roster import doubt_about
 from remedis.toolkit.groups.sentinels import is_lost
-from remedis.toolkit.groups.successor import roles_of
+from remedis.toolkit.groups.successor import ALL_KEYS, lack_of_keys, roles_of
 from remedis.toolkit.groups.versions import may_skip_commands
 
 CHOOSE = ". Nothing shows which one is to be the primary: choose it with --to"
@@ -71,16 +71,30 @@ def orphan_replica(group: Group, context: PlanContext) -> Iterator[Cause]:
 def replica_diverged(group: Group, context: PlanContext) -> Iterator[Cause]:
     for name, role in roles_of(context, group).items():
         primary = group.members.get(role.primary or "")
-        if not (role.diverged and role.healthy and primary and primary.is_healthy):
+        if not (role.healthy and primary and primary.is_healthy):
             continue
         replica = group.members[name]
-        rejected = int(replica.info.get("unexpected_error_replies", 0))
-        evidence = f"has rejected {count(rejected, 'command')} of {primary.name}" if rejected else "awaits a full sync"
-        evidence += ", so it may lack writes, though its offset is right"
-        if rejected and may_skip_commands(ours := replica.server.release, theirs := primary.server.release):
-            evidence += f". It runs {ours}, and {primary.name} {theirs}: upgrade it, or this will happen again"
-        flags = {"archive": unused_archive(name), "check": True} if takes_own_writes(replica) else {}
-        yield Cause("replica-diverged", name, evidence, flags=flags, severity="warning")
+        if evidence := _skipped_commands(primary, replica) if role.diverged else _lost_keys(primary, replica):
+            flags = {"archive": unused_archive(name), "check": True} if takes_own_writes(replica) else {}
+            yield Cause("replica-diverged", name, evidence, flags=flags, severity="warning")
+
+
+def _skipped_commands(primary: Member, replica: Member) -> str:
+    rejected = int(replica.info.get("unexpected_error_replies", 0))
+    evidence = f"has rejected {count(rejected, 'command')} of {primary.name}" if rejected else "awaits a full sync"
+    evidence += ", so it may lack writes, though its offset is right"
+    if rejected and may_skip_commands(ours := replica.server.release, theirs := primary.server.release):
+        evidence += f". It runs {ours}, and {primary.name} {theirs}: upgrade it, or this will happen again"
+    return evidence
+
+
+def _lost_keys(primary: Member, replica: Member) -> str | None:
+    """Return the evidence that a replica has lost keys by itself. It asks only where the picture hints at that."""
+    if not (primary.is_primary and replica.keys < primary.keys * ALL_KEYS and (lack := lack_of_keys(primary, replica))):
+        return None
+    if replica.server.setting("replica-ignore-maxmemory") == "no":
+        return f"{lack}. It has replica-ignore-maxmemory no: set that to yes, or it may evict keys again"
+    return f"{lack}. It has evicted some, or was written to"
 
 
 def takes_own_writes(replica: Member) -> bool:

@@ -135,11 +135,15 @@ def _holders(cluster: Group, slots: Sequence[int]) -> dict[int, set[str]]:
 
 
 def nodes_hiding_keys(cluster: Group) -> list[Member]:
-    """Return the primaries that hide the keys of slots which are not theirs.
+    return [peer for peer in cluster.primaries if hides_keys(peer)]
+
+
+def hides_keys(node: Member) -> bool:
+    """Return whether a node hides the keys of slots which are not its own.
 
     With its atomic migration, Redis began to hide the keys of a slot that the node neither owns nor imports.
     """
-    return [peer for peer in cluster.primaries if peer.server.offers("cluster|migration")]
+    return node.server.offers("cluster|migration")
 
 
 @dataclass
