@@ -70,7 +70,10 @@ class Group:
         if "master_host" in member.info:
             return self.names.get((member.name, member.followed_address), UNKNOWN)
         listing = (namer for (namer, _), name in self.names.items() if name == member.name and namer in self.members)
-        return next((name for name in listing if self.members[name].has_replicas), UNKNOWN)
+        leading = (self.members[name] for name in listing if self.members[name].has_replicas)
+        # The middle of a chain names its primary too.
+        above = (each for each in leading if "master_host" not in each.info or self.primary_of(each) != member.name)
+        return next((each.name for each in above), UNKNOWN)
 
     def replicas_of(self, primary: Member) -> list[Member]:
         """Return the members that answer, and follow this one directly."""

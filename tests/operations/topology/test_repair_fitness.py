@@ -217,3 +217,14 @@ def test_a_member_that_has_been_reset_is_named(sandbox):
     nodes[3].call("CLUSTER", "RESET")
     outcome = Patient(sandbox, nodes).repair("--recover-for", "100ms")
     assert "node-4 knows no other node" in outcome.text
+
+
+@pytest.mark.slow
+@pytest.mark.any_server
+def test_the_lost_head_of_a_chain_is_not_shown_as_a_replica(sandbox):
+    primary = start_shop(sandbox)
+    middle = sandbox.replica(primary, name="shop-b")
+    last = sandbox.replica(middle, name="shop-c")
+    primary.stop()
+    outcome = Patient(sandbox, [primary, middle, last]).repair("--accept-loss", "--check")
+    assert "replica of shop-b (down)" not in outcome.text
