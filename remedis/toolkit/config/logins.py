@@ -1,6 +1,6 @@
 """Who can log in to a server: now, and after a restart. Users and passwords do not replicate."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cache
 
@@ -76,6 +76,21 @@ def live_users(server: ReadOnlyServer, name: str) -> Users:
         raise Failure(
             f"cannot tell who could still log in afterwards, since {name} refuses ACL LIST: {refusal}"
         ) from None
+
+
+def require_rights(server: ReadOnlyServer, name: str, commands: Sequence[str]) -> None:
+    """Raise Failure if our own user may not run one of these commands. It needs neither ACL DRYRUN nor ACL CAT."""
+    username = server.endpoint.username or DEFAULT_USER
+    user = live_users(server, name).get(username)
+    vocabulary = Vocabulary.of_commands(server, commands)
+    if not (user and vocabulary.commands):
+        return
+    rights = Rights.of(user.rights, vocabulary)
+    if lacking := [f"+{each}" for each in commands if each in vocabulary.commands and not rights.allows(each)]:
+        raise Failure(
+            f"user {username} lacks an ACL right on {name}, so the run would stop half way. "
+            f"Grant it on every server with: ACL SETUSER {username} {' '.join(lacking)}"
+        )
 
 
 def lost_logins(

@@ -30,6 +30,15 @@ class Vocabulary:
         by_release = "allchannels" if server.release.version < (7,) else "resetchannels"
         return cls(categories, (server.setting("acl-pubsub-default") or by_release) == "allchannels")
 
+    @classmethod
+    def of_commands(cls, server: ReadOnlyServer, commands: Sequence[str]) -> "Vocabulary":
+        """Return the categories of these commands alone, as COMMAND INFO gives them."""
+        categories: dict[str, list[str]] = {}
+        for described in filter(None, server.attempt("COMMAND", "INFO", *commands) or ()):
+            for category in described[6]:
+                categories.setdefault(category.decode(), []).append(described[0].decode())
+        return cls(categories)
+
     @cached_property
     def commands(self) -> set[str]:
         return {command for commands in self.categories.values() for command in commands}

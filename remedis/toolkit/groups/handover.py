@@ -15,6 +15,7 @@ from remedis.framework.steps import Action
 from remedis.keyspace.members import Member
 from remedis.keyspace.replication import catches_up, has_reached, within
 from remedis.server.replication_stream import StreamPosition
+from remedis.toolkit.config.logins import require_rights
 from remedis.toolkit.groups.addresses import listed_address
 from remedis.toolkit.groups.announcement import (
     Announcement,
@@ -104,6 +105,9 @@ def _require_commands(followers: Sequence[Member], successor: Member, *, is_watc
         for command in ("slaveof", "multi") if is_watched else ("replicaof",):
             if not member.server.offers(command):
                 raise Failure(f"{command.upper()} is renamed on {member.name}, so it could not be given a new primary")
+    require_rights(primary.server, primary.name, ["failover"])
+    for member in () if is_watched else (successor, *followers[1:]):
+        require_rights(member.server, member.name, ["replicaof"])
 
 
 def _check_rivals(group: Group, roles: Roles, primary: Member, successor: Member) -> None:

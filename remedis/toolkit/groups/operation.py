@@ -16,6 +16,7 @@ from remedis.framework.operation import Impact, Operation
 from remedis.framework.steps import Action, Actions
 from remedis.inventory.host import Host
 from remedis.toolkit.config.borrowed import still_borrowed
+from remedis.toolkit.config.logins import require_rights
 from remedis.toolkit.groups.announcement import PRIORITY
 from remedis.toolkit.groups.handover import (
     EndHandOver,
@@ -152,6 +153,8 @@ def action_for(
             is_within_its_shard = roles[replica].shard == roles[primary].shard
             return Follow(replica, roles[replica].primary or "", primary, is_within_its_shard)
         case Resync(replica):
+            if not group.is_cluster:
+                require_rights(group.member(replica).server, replica, ["multi", "exec", "replicaof"])
             return FullSync(replica)
     raise ValueError(transition)
 

@@ -87,6 +87,17 @@ def test_what_could_lose_writes_is_refused(sandbox, lines, flags, said):
     assert fleet.primaries() == ["cache-1"]
 
 
+@pytest.mark.parametrize("rules", [["+@all", "-replicaof"], ["+@all", "-@admin", "+failover", "+config", "+acl"]])
+def test_a_user_that_could_not_move_the_other_replicas_is_refused_before_the_hand_over(sandbox, rules):
+    fleet = Fleet(sandbox, "plain", 2)
+    for server in fleet.servers:
+        server.call("ACL", "SETUSER", "operator", "on", ">operator-Pw", "~*", "&*", *rules)
+    url = f"redis://operator:operator-Pw@127.0.0.1:{fleet.servers[0].port}"
+    outcome = remedis("failover", "--url", url, "--to", f"127.0.0.1:{fleet.servers[1].port}", "--yes")
+    assert fleet.primaries() == ["cache-1"], outcome.text
+    assert "ACL SETUSER operator +replicaof" in outcome.text
+
+
 def test_a_primary_that_could_not_rejoin_stays_until_it_has_masterauth(sandbox):
     fleet = Fleet(sandbox, "plain")
     fleet.servers[0].call("CONFIG", "SET", "masterauth", "")
