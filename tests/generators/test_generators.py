@@ -44,7 +44,17 @@ def test_routes_that_once_differed(case):
         bench.check(case)
 
 
+TRIM = ("run", ("trim", {"match": "log:*", "keep_last": 57, "archive": "A"}))
+DELETE = ("run", ("delete", {"match": "log:*", "archive": "A"}))
+RESTORE = ("run", ("restore", {"archive": "A"}))
+UNDO_LAST, UNDO_FIRST = (("run", ("undo", {"run": back})) for back in (1, 2))
+FAILOVER = ("run", ("failover", {}))
+VANISH = ("write", "log:1", "delete")
 ONCE_WRONG = {
+    "a trim that was undone before a delete": ["plain", TRIM, UNDO_LAST, DELETE, RESTORE],
+    "the same across a failover": ["plain", TRIM, UNDO_LAST, FAILOVER, DELETE, RESTORE],
+    "the same with the delete undone too": ["plain", TRIM, UNDO_LAST, DELETE, UNDO_LAST, VANISH, RESTORE],
+    "a trim that was undone after the delete": ["plain", TRIM, DELETE, UNDO_LAST, UNDO_FIRST, VANISH, RESTORE],
     "a restore after an undo that was killed": [
         "plain",
         ("run", ("trim", {"match": "log:*", "keep_last": 3, "archive": "A"})),

@@ -138,6 +138,17 @@ class TestOrderOfAList:
         assert run("undo", server, first).code == 0
         assert db.lrange("log", 0, -1) == numbers(0, 12)
 
+    @pytest.mark.parametrize("undone_first", [True, False])
+    def test_a_whole_archive_gives_an_absent_list_each_element_once(self, server, db, tmp_path, undone_first):
+        trimmed = trim(server, 8, archive := tmp_path / "f")
+        if undone_first:
+            run("undo", server, trimmed)
+        run("undo", server, run("delete", server, "--key", "log", "--archive", archive).json["run"])
+        run("undo", server, trimmed)
+        db.delete("log")
+        assert run("restore", server, "--archive", archive).code == 0
+        assert db.lrange("log", 0, -1) == numbers(0, 12)
+
     def test_merge_goes_without_the_later_archive(self, server, db, tmp_path):
         trim(server, 8, tmp_path / "a")
         trim(server, 4, tmp_path / "b")

@@ -343,6 +343,8 @@ class ArchivePlan:
             restore.require_gentle(entry)
             fresh.append(entry)
         else:
+            if newest.type == "list":
+                order.leave_out_archived_again(entry)
             yield _step(restore, restore.whole_key(entry))
 
     def _was_undone(self, restore: RestoreContext, entry: ArchivedKey) -> bool:

@@ -72,13 +72,13 @@ class RestoreJournal:
         return self._mark(entry, self._archive)
 
     def finished_marks(self, archive: str, key: bytes, *, own: bool) -> list[tuple[RunPart | None, RestorePoint]]:
-        """Return the finished restores of a key from an archive, each with the run that it was limited to.
+        """Return the finished restores of a key from an archive, from the first, each with the run that it was for.
 
         Without `own`, leave out those that had the same limit as this restore.
         """
         query = "SELECT * FROM restored WHERE archive >= ?1 AND archive < ?1 || '!' AND db = ?2 AND key = ?3 AND done"
         found = []
-        for row in self._database.execute(query, (archive, self._keyspace.db, key)).fetchall():
+        for row in self._database.execute(f"{query} ORDER BY rowid", (archive, self._keyspace.db, key)).fetchall():
             label = row[0]
             limit = row[0].removeprefix(archive).strip()
             if self._is_this_keyspace(row[3]) and "group " not in limit and (own or label != self._archive):

@@ -6,7 +6,7 @@ from itertools import groupby
 from operator import attrgetter
 from typing import NamedTuple
 
-from remedis.archive.reader import ArchivedKey, ArchiveReader, Part, Section, open_for_reading
+from remedis.archive.reader import ArchivedKey, ArchiveReader, Part, RunPart, Section, open_for_reading
 from remedis.core.errors import Failure
 from remedis.framework.context import PlanContext
 from remedis.keyspace.identity import KeyspaceIdentity
@@ -85,11 +85,34 @@ class RemovalOrder:
             return True
         return not (current and back.shows_in_list(back.total))
 
+    def leave_out_archived_again(self, entry: ArchivedKey) -> None:
+        """Take from an absent list's entry the batches that an `undo` put back before a later run archived the list.
+
+        Runs are undone from the last. So one that was undone before a later one was undone before that one began.
+        """
+        marks = self._restore.journal.finished_marks(self._restore.reader.identity, entry.key, own=False)
+        kept: list[Part] = []
+        last_turn = -1
+        for _, group in groupby(entry.parts, attrgetter("run")):
+            parts = list(group)
+            undone = [turn for turn, (only, mark) in enumerate(marks) if _covers(only, mark, parts[0])]
+            turn = max(undone, default=len(marks))
+            if turn >= last_turn or not self._stayed_back(entry, marks[turn][1], parts, kept):
+                kept += parts
+            last_turn = max(last_turn, turn)
+        entry.parts = kept
+
+    def _stayed_back(self, entry: ArchivedKey, mark: RestorePoint, parts: list[Part], later: list[Part]) -> bool:
+        """Return whether a restore of these parts has lasted until the later ones were archived."""
+        if self._restore.journal.is_current(entry, mark):
+            return True
+        read = self._restore.reader.batch
+        first = read(parts[-1])
+        return read(later[-1]).length >= first.length and any(first.items[0] in read(part).items for part in later)
+
     def _mark_of(self, reader: ArchiveReader, entry: ArchivedKey, part: Part, *, own: bool) -> RestorePoint | None:
         marks = self._restore.journal.finished_marks(reader.identity, entry.key, own=own)
-        return next(
-            (mark for only, mark in marks if mark.newest >= part.number and (not only or only.covers(part))), None
-        )
+        return next((mark for only, mark in marks if _covers(only, mark, part)), None)
 
     def _list(self, reader: ArchiveReader, entry: ArchivedKey, parts: list[Part], length: int) -> ArchivedList:
         return ArchivedList(reader, self._restore.presence, entry.key, parts_that_left(reader, parts), length)
@@ -107,3 +130,7 @@ class RemovalOrder:
                 reader = run.opened(open_for_reading, path)
                 if reader.identity != self._restore.reader.identity:
                     yield reader, identified_sources(reader.sources, self._identity, self._context)
+
+
+def _covers(only: RunPart | None, mark: RestorePoint, part: Part) -> bool:
+    return mark.newest >= part.number and (not only or only.covers(part))
