@@ -4,6 +4,7 @@ import shlex
 
 import pytest
 
+from remedis.sandbox.servers import wait_until
 from remedis.toolkit.config import goals
 from remedis.toolkit.config.goals import Goal
 from tests.support.cli import ROOT, remedis
@@ -263,6 +264,38 @@ def test_a_setting_that_would_evict_at_once_needs_a_flag(server, db, already):
         assert db.dbsize() == 60
     assert remedis(*words, "--allow-eviction").code == 0
     assert db.dbsize() < 60
+
+
+@pytest.mark.parametrize("flags", [[], ["--check"], ["--allow-eviction"]], ids=["run", "check", "eviction allowed"])
+def test_a_primary_is_not_made_to_need_replicas_that_it_lacks(harden, db, flags):
+    db.set("order", 1)
+    refused = harden("--set", "min-replicas-to-write=1", *flags)
+    assert refused.code == 1
+    assert "would refuse all writes" in refused.text
+    assert db.set("order", 2)
+
+
+def test_undo_does_not_bring_back_a_need_for_replicas_that_are_still_gone(harden, db):
+    db.set("order", 1)
+    db.config_set("min-replicas-to-write", 1)
+    assert harden("--only", "--set", "min-replicas-to-write=0", "--persist", "none").code == 0
+    assert harden("--undo").code == 1
+    assert db.set("order", 2)
+
+
+def test_an_empty_primary_may_need_replicas_that_are_yet_to_come(harden):
+    assert harden("--set", "min-replicas-to-write=1", "--persist", "none").code == 0
+
+
+def test_a_primary_and_its_replica_may_need_one_replica(sandbox):
+    primary = sandbox.server()
+    replica = sandbox.replica(primary)
+    db = client(primary)
+    db.set("order", 1)
+    wait_until(lambda: db.wait(1, 100), "the replica to be in step")
+    words = ["harden", "--url", primary.url, "--url", replica.url, "--set", "min-replicas-to-write=1"]
+    assert remedis(*words, "--persist", "none").code == 0
+    assert db.set("order", 2)
 
 
 def test_two_names_for_one_server_must_agree_on_its_settings(server, tmp_path):

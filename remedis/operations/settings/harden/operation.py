@@ -25,6 +25,7 @@ from remedis.operations.settings.harden.persistence import (
     LiveOnly,
     PersistOutcome,
 )
+from remedis.operations.settings.harden.replicas import require_replicas
 from remedis.operations.settings.harden.undo import Reversal, apply_undo, plan_undo
 from remedis.operations.settings.harden.unguard import note_guard
 from remedis.server.connection import ReadOnlyServer
@@ -120,8 +121,8 @@ class Harden(Operation[HardenWork]):
             yield Step(GiveBack(context.server, borrowed), borrowed, idempotent=False, undo_by=UndoBy("settings"))
         if self.undo:
             for event in plan_undo(context, self.run, force_rewrite=self.persist == "rewrite"):
-                if isinstance(event, Step) and not self.allow_eviction:
-                    require_room(context.server, event.work.changes)
+                if isinstance(event, Step):
+                    self._require_harmless(context, event.work.changes)
                 yield Step(event.work, event.effects, idempotent=False) if isinstance(event, Step) else event
             return
         goals = goals_for(context.host, self.set)
@@ -172,8 +173,7 @@ class Harden(Operation[HardenWork]):
         persistence = self._persistence(context, record)
         outcome = persistence.plan(goals)
         changes = [_change(goal.name, live[goal.name], goal.value) for goal in unmet]
-        if not self.allow_eviction:
-            require_room(context.server, changes)
+        self._require_harmless(context, changes)
         if context.run.check or not (changes or outcome.effects):
             yield from _report(len(changes), outcome, would=context.run.check)
         if changes or outcome.effects:
@@ -183,6 +183,11 @@ class Harden(Operation[HardenWork]):
             work = SettingsChange(goals, live, persistence, unsaved, file_only)
             undo_by = UndoBy("settings")
             yield Step(work, [*changes, *outcome.effects], idempotent=False, undo_by=undo_by, items=items)
+
+    def _require_harmless(self, context: PlanContext, changes: Sequence[Change]) -> None:
+        require_replicas(context.server, changes)
+        if not self.allow_eviction:
+            require_room(context.server, changes)
 
     def _possible_goals(
         self, server: ReadOnlyServer, goals: Sequence[Goal], live: Mapping[str, str]

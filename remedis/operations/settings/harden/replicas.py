@@ -1,0 +1,36 @@
+"""The settings by which a primary takes writes only with enough replicas."""
+
+from collections.abc import Mapping, Sequence
+
+from remedis.core.errors import Failure
+from remedis.core.results import Change
+from remedis.core.text import count
+from remedis.keyspace.members import replicas_in
+from remedis.server.connection import ReadOnlyServer
+from remedis.toolkit.config.live import read_live
+from remedis.toolkit.groups.settings import replicas_needed
+
+_SETTINGS = ("min-replicas-to-write", "min-replicas-max-lag")
+
+
+def require_replicas(server: ReadOnlyServer, changes: Sequence[Change]) -> None:
+    """Raise Failure if a primary that takes writes would have too few replicas in step to go on."""
+    new = {change.subject: str(change.after) for change in changes if change.subject in _SETTINGS}
+    if not new or not all(map(str.isdecimal, new.values())):  # the server will refuse anything else
+        return
+    replication = server.info("replication")
+    # An empty server is being set up, and its replicas may be yet to come.
+    if not (replication["role"] == "master" and server.databases()):
+        return
+    now = read_live(server, _SETTINGS)
+    then = now | new
+    lags = [int(replica["lag"]) for replica in replicas_in(replication) if replica["state"] == "online"]
+
+    def in_step(settings: Mapping[str, str]) -> int:
+        return sum(lag <= int(settings["min-replicas-max-lag"]) for lag in lags)
+
+    if in_step(now) >= replicas_needed(now) and in_step(then) < replicas_needed(then):
+        raise Failure(
+            f"it has {count(in_step(then), 'replica')} in step, so with min-replicas-to-write "
+            f"{replicas_needed(then)} it would refuse all writes; nothing was changed. Connect the replicas first."
+        )
