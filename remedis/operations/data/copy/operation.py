@@ -260,9 +260,9 @@ class _Planner(PagePlanner):
             yield from as_steps(self._sink.plan(found, claims), self._sink, context, options.undo_by, scanning(page))
 
     def _barred(self, keys: list[bytes]) -> Iterator[Finding]:
-        """Name the keys that the target lacks and may not be given. Whoever then empties the source would lose them."""
+        """Name the keys that the target may not be given. Whoever then empties the source would lose them."""
         if self._target.protected and (protected := list(filter(self._target.protects, keys))):
-            for key in sorted(self._reader.existing(protected) - self._sink.reader.existing(protected)):
+            for key in sorted(self._reader.existing(protected)):
                 message = "not copied: the target's redis_protect covers it. Leave it out with --exclude"
                 yield Finding("protected", "critical", show(key), message)
 
