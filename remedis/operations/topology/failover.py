@@ -114,8 +114,9 @@ class Failover(GroupOperation):
         if goal.regrouped and sum(isinstance(each, Promote) for each in plan) < max(1, len(goal.successors)):
             yield Tally(resumed=1)
             actions.append(SaveRoles(goal.regrouped))
-        for old in goal.successors if not (group.is_cluster or group.sentinels) else ():
-            message = "nothing tells its clients of the new primary, and it will refuse their writes. Point them there"
+        for old, new in goal.successors.items() if not (group.is_cluster or group.sentinels) else ():
+            # A run that fails shows this too, and then the clients must stay where they are.
+            message = f"nothing tells its clients of a failover. Point them to {new} only once that has taken over"
             yield Finding("clients-not-told", "info", old, message)
         yield from (action.as_step() for action in actions)
         if actions:

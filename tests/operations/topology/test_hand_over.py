@@ -184,6 +184,7 @@ def test_a_hand_over_that_cannot_connect_is_taken_back(sandbox):
         outcome = fleet.run("failover", "--to", "cache-2")
         writer.await_more()
     assert "goes on serving" in outcome.result["message"]
+    assert "to cache-2 only once that has taken over" in outcome.findings["clients-not-told"]["message"]
     assert "outage" in outcome.findings
     assert fleet.primaries() == ["cache-1"]
     assert writer.lost() == set()
