@@ -207,3 +207,21 @@ def test_the_slots_of_a_forgotten_node_that_is_down_are_given_up_only_with_conse
     assert outcome.findings["slots-start-empty"]["subject"] == "slots 0-5460"
     assert [change["subject"] for change in outcome.result["changes"]] == ["slots 0-5460"]
     assert patient.application().set("b", 1)
+
+
+@pytest.mark.slow
+def test_the_last_copy_is_saved_before_it_follows_a_primary_that_was_flushed(sandbox):
+    primary = start_shop(sandbox)
+    promoted, copy = (sandbox.replica(primary, name=name) for name in ("shop-b", "shop-c"))
+    primary.call("CONFIG", "SET", "repl-ping-replica-period", 3600)
+    primary.call("SET", "last", 1)
+    await_replicas(primary, [promoted, copy])
+    keys = copy.call("DBSIZE")
+    primary.stop()
+    promoted.client.pipeline([("REPLICAOF", "NO", "ONE"), ("FLUSHALL",), ("SET", "new", 1)])
+    patient = Patient(sandbox, [primary, promoted, copy])
+    assert "Add --archive" in patient.repair().text
+    assert copy.call("DBSIZE") == keys
+    outcome = patient.paste(patient.doctor().findings["orphan-replica"])
+    assert outcome.code == 0, outcome.text
+    assert f"saved {keys} keys" in outcome.text

@@ -22,7 +22,7 @@ from remedis.operations.topology.repair.stray_data import SaveReplica, save_copy
 from remedis.toolkit.groups import planner
 from remedis.toolkit.groups.addresses import address_for
 from remedis.toolkit.groups.causes import Cause
-from remedis.toolkit.groups.causes.roles import copies_to_save, may_lose_writes, takes_own_writes, writable_followers
+from remedis.toolkit.groups.causes.roles import copies_to_save, followers_to_save, may_lose_writes, takes_own_writes
 from remedis.toolkit.groups.handover import send_clients_away
 from remedis.toolkit.groups.membership import FullSync, follow, note_gaps
 from remedis.toolkit.groups.one_primary import evident_primary, plan_one_primary
@@ -58,8 +58,8 @@ def one_primary(cause: Cause, case: Case) -> Actions:
     actions = [_action_for(transition, plan, case, primary) for transition in plan]
     if case.archive:  # before the first rejoins, which may give a full sync to those behind it
         first = next((at for at, each in enumerate(plan) if isinstance(each, planner.Rejoin)), len(plan))
-        writable = writable_followers(group, roles, plan)
-        actions[first:first] = [SaveReplica(name, primary, case.archive, case.accept_loss) for name in writable]
+        followers = followers_to_save(group, roles, plan)
+        actions[first:first] = [SaveReplica(name, primary, case.archive, case.accept_loss) for name in followers]
     # Before a promotion, so that no Sentinel promotes another. Before a long read of a stray, for its clients' sake.
     place = next((at for at, each in enumerate(plan) if isinstance(each, planner.TakeOver)), None)
     place = sum(isinstance(each, planner.Detach) for each in plan) if place is None else place

@@ -10,7 +10,17 @@ from remedis.server.refusals import is_busy
 from remedis.toolkit.groups.causes.cause import Cause, unused_archive
 from remedis.toolkit.groups.one_primary import astray, evident_primary, likeliest_primary, plan_one_primary
 from remedis.toolkit.groups.picture import Group
-from remedis.toolkit.groups.planner import UNKNOWN, Detach, Mending, Rejoin, Roles, SaveCopy, TakeOver, UnsafeChange
+from remedis.toolkit.groups.planner import (
+    UNKNOWN,
+    Detach,
+    Mending,
+    Rejoin,
+    Roles,
+    SaveCopy,
+    TakeOver,
+    UnsafeChange,
+    source_of,
+)
 from remedis.toolkit.groups.roster import doubt_about
 from remedis.toolkit.groups.sentinels import is_lost
 from remedis.toolkit.groups.successor import ALL_KEYS, lack_of_keys, roles_of
@@ -137,13 +147,26 @@ def _have_left_one_primary(group: Group) -> bool:
 def copies_to_save(group: Group, roles: Roles, plan: Sequence[Mending]) -> list[str]:
     """Return the servers that may hold keys which the plan would erase, but for an archive."""
     strays = [each.server for each in plan if isinstance(each, SaveCopy) and roles[each.server].keys]
-    return [*strays, *writable_followers(group, roles, plan)]
+    return [*strays, *followers_to_save(group, roles, plan)]
 
 
-def writable_followers(group: Group, roles: Roles, plan: Sequence[Mending]) -> list[str]:
-    """Return the replicas that get another primary, and may have writes of their own, which no offset counts."""
-    moved = [each.server for each in plan if isinstance(each, Rejoin) and Detach(each.server) not in plan]
-    return [name for name in moved if roles[name].keys and takes_own_writes(group.member(name))]
+def followers_to_save(group: Group, roles: Roles, plan: Sequence[Mending]) -> list[str]:
+    """Return the replicas that get another primary, and may lose keys although the offsets show no loss.
+
+    No offset counts a writable replica's own writes. And a primary that was flushed still has every write.
+    """
+
+    def would_lose_most(move: Rejoin) -> bool:
+        replica, primary = roles[move.server], roles[move.primary]
+        is_mirror = source_of(roles, replica.name) != replica.name
+        return not (primary.primary or is_mirror) and replica.keys > 2 * primary.keys
+
+    moves = [each for each in plan if isinstance(each, Rejoin) and Detach(each.server) not in plan]
+    return [
+        move.server
+        for move in moves
+        if roles[move.server].keys and (takes_own_writes(group.member(move.server)) or would_lose_most(move))
+    ]
 
 
 def _is_in_full_view(group: Group) -> bool:
