@@ -24,7 +24,7 @@ def is_paused(context: ApplyContext, replica: Member, primary: Member) -> bool:
     Redis does not show a pause, and a replica refuses a write before it would hold it. PFCOUNT is a read that it holds.
     """
     commands: list[Command] = [("READONLY",)] if replica.node else []
-    commands.append(("PFCOUNT", _absent_key(primary)))
+    commands.append(("PFCOUNT", absent_key(primary)))
     with closing(context.writable(replica.server.another_connection())) as server:
         wire = server.wire()
         try:
@@ -62,7 +62,7 @@ def _failed_snapshots(group: Group) -> Iterator[Finding]:
         yield Finding("writes-refused", "critical", primary.name, message, remedy)
 
 
-def _absent_key(primary: Member) -> bytes:
+def absent_key(primary: Member) -> bytes:
     """Return a random name, in a cluster one of this primary's slots."""
     prefix = f"remedis:absent:{uuid4().hex}"
     ranges = primary.node.ranges if primary.node else ()

@@ -1,15 +1,10 @@
 """Whether a group serves."""
 
-from collections.abc import Iterator
 from contextlib import closing
-from itertools import count
-from uuid import uuid4
 
 from remedis.core.errors import TransientError
 from remedis.core.text import first_few
 from remedis.framework.context import ApplyContext, PlanContext
-from remedis.keyspace.cluster import slot_of
-from remedis.keyspace.members import Member
 from remedis.server.protocol import ErrorReply, pack
 from remedis.toolkit.groups.causes.roles import hidden_server
 from remedis.toolkit.groups.picture import Group
@@ -17,6 +12,7 @@ from remedis.toolkit.groups.roster import sentinel_problem
 from remedis.toolkit.groups.slots.bus import says_down
 from remedis.toolkit.groups.successor import refusal_of_writes
 from remedis.toolkit.groups.survey import answering_within
+from remedis.toolkit.groups.writes import absent_key
 
 _REFUSALS = ("NOREPLICAS", "MISCONF", "READONLY")
 
@@ -54,21 +50,13 @@ def failed_write(group: Group, context: PlanContext) -> str | None:
             wire = server.wire()
             try:
                 with answering_within(server, context.session.network.timeout):
-                    wire.send(pack([("DEL", next(_absent_keys(primary)))]))
+                    wire.send(pack([("DEL", absent_key(primary))]))
                     (reply,) = wire.receive(1)
             except TransientError:
                 return f"{primary.name} does not answer a write. If CLIENT PAUSE holds it, CLIENT UNPAUSE ends that"
         if isinstance(reply, ErrorReply) and reply.code in _REFUSALS:
             return f"{primary.name} refuses writes: {reply}"
     return None
-
-
-def _absent_keys(primary: Member) -> Iterator[bytes]:
-    """Yield random names, in a cluster only of this primary's slots."""
-    prefix = f"remedis:absent:{uuid4().hex}"
-    for key in (f"{prefix}:{number}".encode() for number in count()):
-        if not primary.node or any(first <= slot_of(key) <= last for first, last in primary.node.ranges):
-            yield key
 
 
 def _primary_ailment(group: Group) -> str | None:

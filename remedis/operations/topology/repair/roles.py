@@ -157,7 +157,7 @@ def _require_fit(group: Group, primary: Member, plan: Sequence[Mending]) -> None
 
 def _loss(group: Group, primary: str) -> str:
     gone = first_few([member.name for member in group.absent]) or "the old primary"
-    return f"writes that {gone} has acknowledged, and that never reached {primary}, are lost with it"
+    return f"writes that {gone} acknowledged, and that never reached {primary}, are lost with it"
 
 
 def _consequences(case: Case, primary: str, plan: Sequence[Mending]) -> Iterator[Finding]:
