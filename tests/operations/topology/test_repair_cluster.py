@@ -143,8 +143,6 @@ def test_the_keys_of_a_move_between_two_lost_primaries_are_not_forgotten(sandbox
     patient = Patient(sandbox, nodes)
     outcome = patient.repair("--accept-loss")
     assert outcome.code == 0, outcome.text
-    for code in outcome.findings.keys() & {"keys-stranded", "not-checked"}:  # Valkey's replicas know of the move
-        patient.paste(outcome.findings[code])
     assert patient.application().get("b") == b"1"
 
 

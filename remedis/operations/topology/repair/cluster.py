@@ -31,10 +31,10 @@ from remedis.toolkit.groups.membership import forget
 from remedis.toolkit.groups.picture import Group
 from remedis.toolkit.groups.slots.balancer import Balancer
 from remedis.toolkit.groups.slots.bus import introduce, missing_link
-from remedis.toolkit.groups.slots.nodes import count_keys, spans
+from remedis.toolkit.groups.slots.nodes import count_keys, set_slots, spans
 from remedis.toolkit.groups.slots.options import RebalanceOptions
 from remedis.toolkit.groups.slots.outsiders import require_no_owner_outside
-from remedis.toolkit.groups.slots.repair import abandoned_slots, hides_keys
+from remedis.toolkit.groups.slots.repair import RevealHiddenKeys, abandoned_slots, hides_keys
 from remedis.toolkit.groups.successor import libraries_of
 from remedis.toolkit.groups.survey import look, wait_for
 
@@ -92,6 +92,8 @@ def replace_primaries(cause: Cause, case: Case) -> Actions:
         yield from _stranded_keys(cluster.member(step.successor), primary, case)
         yield step.as_step()
         _swap_roles(case, step.primary, step.successor)
+    if len(lost := lost_primaries(cluster)) > 1:
+        yield ReopenMoves([slot for primary in lost for slot in primary.own.slots]).as_step()
     if refusals:
         raise refusals[0]
     absent = [member for member in cluster.members.values() if not member.connection]
@@ -210,6 +212,23 @@ class Replace(Action):
 
 
 @dataclass
+class ReopenMoves(Action):
+    """Open each of these slots that has keys beside its owner, so that the move shows and the next plan ends it."""
+
+    slots: Sequence[int]
+
+    def run(self, context: ApplyContext) -> Iterator[Event]:
+        cluster = look(context)
+        yield from RevealHiddenKeys(cluster, self.slots).run(context)
+        owners, open_slots = cluster.owners, cluster.open_slots
+        for peer in (each for each in cluster.primaries if not hides_keys(each)):
+            foreign = [slot for slot in self.slots if owners[slot] not in ("", peer.id) and slot not in open_slots]
+            for counts in count_keys(peer, foreign):
+                for slot in filter(counts.__getitem__, counts):
+                    set_slots(context.writable(peer.server), [slot], "IMPORTING", owners[slot])
+
+
+@dataclass
 class ForgetRetired(Action):
     """Have every node forget a dead one, as `remove-node --dead` does."""
 
@@ -317,7 +336,7 @@ def _replacement(primary: Member, cause: Cause, case: Case) -> Replace:
 
 
 def _stranded_keys(successor: Member, primary: Member, case: Case) -> Iterator[Finding]:
-    """Yield a warning if a move between two lost primaries has left keys that no client will reach.
+    """Yield a warning if a move between two lost primaries has left keys that no client reaches.
 
     Redis does not tell replicas of an open slot, so no node that is left shows the move.
     """
@@ -326,11 +345,11 @@ def _stranded_keys(successor: Member, primary: Member, case: Case) -> Iterator[F
     if not slots:
         return
     remedy = case.context.command("rebalance", repair=True)
-    if hides_keys(successor):
-        message = "hides any keys that a move between the lost primaries has left there. Look for them afterwards"
+    if hides_keys(successor) and case.context.run.check:
+        message = "hides any keys that a move between the lost primaries has left there. Only the real run can look"
         yield Finding("not-checked", "info", successor.name, message, remedy)
     elif keys := sum(sum(counts.values()) for counts in count_keys(successor, slots)):
-        message = f"has {count(keys, 'key')} of a move that was cut off, which no client reaches. Finish that move next"
+        message = f"has {count(keys, 'key')} of a move that was cut off, which no client reaches until it is finished"
         yield Finding("keys-stranded", "warning", successor.name, message, remedy)
 
 
