@@ -125,3 +125,21 @@ def test_a_primary_that_could_not_log_in_after_a_failover_is_named(sandbox):
     nodes = empty_nodes(sandbox, 2)
     nodes[0].call("CONFIG", "SET", "masterauth", "")
     assert create(sandbox, nodes, "--replicas", 1, "--check").findings["no-masterauth"]["subject"] == "n1"
+
+
+def test_a_server_that_is_listed_twice_is_named(sandbox, tmp_path):
+    (node,) = empty_nodes(sandbox, 1)
+    inventory = tmp_path / "twice.ini"
+    login = f"redis_port={node.port} redis_password={sandbox.password}"
+    inventory.write_text(f"n1 redis_host=127.0.0.1 {login}\nalias redis_host=localhost {login}\n")
+    outcome = remedis("add-node", "--create", "-i", inventory, "--check", "--json")
+    assert outcome.code == 1, outcome.text
+    assert "one node id" in outcome.text
+
+
+def test_a_primary_that_lacks_the_functions_of_another_is_named(sandbox):
+    nodes = empty_nodes(sandbox, 2)
+    if not nodes[0].client.offers("function"):
+        pytest.skip("this release has no functions")
+    nodes[0].call("FUNCTION", "LOAD", "#!lua name=shop\nredis.register_function('one', function() return 1 end)")
+    assert create(sandbox, nodes, "--check").findings["functions-differ"]["subject"] == "n2"

@@ -6,6 +6,7 @@ The layout follows from the selected hosts alone, so a second run needs no recor
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import dataclass, replace
+from itertools import pairwise
 
 from remedis.core.errors import Failure, TransientError
 from remedis.core.results import Change, ColumnKind, Finding, Table, Value
@@ -26,7 +27,7 @@ from remedis.toolkit.groups.picture import Group
 from remedis.toolkit.groups.replicas import lacks_masterauth
 from remedis.toolkit.groups.slots.bus import introduce, says_down
 from remedis.toolkit.groups.slots.nodes import spans
-from remedis.toolkit.groups.successor import refusal_of_writes
+from remedis.toolkit.groups.successor import libraries_lacking, refusal_of_writes
 from remedis.toolkit.groups.survey import Survey, look, wait_for
 
 _COLUMNS: dict[str, ColumnKind] = dict.fromkeys(["server", "machine", "role", "slots"], "text")
@@ -52,6 +53,16 @@ def plan_creation(context: PlanContext, hosts: Sequence[Host], shards: Sequence[
     yield Create(shards, lacking).as_step()
     if context.run.check:
         yield _table(cluster, {name: _role(name, shard) for name, shard in places.items()})
+
+
+def require_other_server(context: PlanContext, first: Host) -> None:
+    """Raise Failure if this job's server is the first host under another name. That host then has no job."""
+    try:
+        other = _identified(context, first)
+    except Failure:
+        return  # its own job says why
+    if context.members[0].nodes:
+        _require_distinct([other, context.members[0]])
 
 
 def verify_creation(context: PlanContext) -> Iterator[Event]:
@@ -130,14 +141,19 @@ def _about(name: str) -> Iterator[None]:
         raise kind(f"{name} cannot be part of a new cluster: {failure}") from None
 
 
-def _require_on_their_own(members: Sequence[Member]) -> None:
-    """Raise Failure if one knows a node that is not selected, or if two are the same node."""
+def _require_distinct(members: Sequence[Member]) -> None:
     names: dict[str, str] = {}
     for member in members:
         if (twin := names.setdefault(member.id, member.name)) != member.name:
             raise Failure(f"{twin} and {member.name} have one node id: they are one server, or share a nodes.conf")
+
+
+def _require_on_their_own(members: Sequence[Member]) -> None:
+    """Raise Failure if one knows a node that is not selected, or if two are the same node."""
+    _require_distinct(members)
+    ids = {member.id for member in members}
     for member in members:
-        if stranger := next((node for node in member.nodes if node.id not in names), None):
+        if stranger := next((node for node in member.nodes if node.id not in ids), None):
             whom = f"{stranger.host}:{stranger.port}" if stranger.has_address else f"the node {stranger.id}"
             raise Failure(
                 f"{member.name} is in a cluster already, with {whom}. To join servers to that cluster, "
@@ -183,6 +199,11 @@ def _weaknesses(cluster: Group, shards: Sequence[NewShard]) -> Iterator[Finding]
     if len(shards) < 3:
         message = f"has {count(len(shards), 'primary')}. With fewer than three, it cannot fail over"
         yield Finding("too-few-primaries", "warning", "the cluster", message)
+    primaries = [cluster.member(shard.primary) for shard in shards]
+    for holder, other in pairwise([*primaries, primaries[0]]):
+        if library := libraries_lacking(holder, other):
+            message = f"lacks {library}, which {holder.name} has. Run `remedis repair` once the cluster is made"
+            yield Finding("functions-differ", "warning", other.name, message)
     for shard in shards:
         machine = cluster.member(shard.primary).host.location
         if {cluster.member(name).host.location for name in shard.replicas} == {machine} and not is_loopback(machine):

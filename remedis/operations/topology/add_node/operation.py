@@ -19,7 +19,7 @@ from remedis.inventory.host import Host
 from remedis.keyspace.cluster import read_nodes
 from remedis.keyspace.members import Member, identify
 from remedis.operations.topology.add_node.announced import require_announced_address
-from remedis.operations.topology.add_node.create import plan_creation, verify_creation
+from remedis.operations.topology.add_node.create import plan_creation, require_other_server, verify_creation
 from remedis.operations.topology.add_node.join import Join, MoveBack, check_newcomer, require_empty
 from remedis.operations.topology.add_node.layout import NewShard, plan_layout, stated_layout
 from remedis.server.network import Network
@@ -87,7 +87,9 @@ class AddNode(Operation[Action]):
         hosts = [context.selected[name] for name in context.run.named]
         if (first := min(hosts, key=self.rank)).name == context.host.name:
             yield from plan_creation(context, hosts, self._layout(hosts))
-        elif context.run.check or (context.members[0].nodes and len(read_nodes(context.server)) == len(hosts)):
+            return
+        require_other_server(context, first)
+        if context.run.check or (context.members[0].nodes and len(read_nodes(context.server)) == len(hosts)):
             yield Summary(f"see {first.name}")
         else:
             raise Failure(f"the cluster was not created; see {first.name}")
