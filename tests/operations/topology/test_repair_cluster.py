@@ -5,6 +5,7 @@ import re
 import pytest
 
 from remedis.keyspace.cluster import read_nodes, slot_of
+from remedis.sandbox.broken import await_replicas
 from remedis.sandbox.broken_clusters import LIBRARY, lose, move, start_wallet
 from remedis.sandbox.servers import wait_until
 from tests.support.repair import Patient, go_the_whole_way
@@ -138,7 +139,7 @@ def test_the_keys_of_a_move_between_two_lost_primaries_are_not_forgotten(sandbox
     target.call("CLUSTER", "SETSLOT", slot_of(b"b"), "IMPORTING", node_id(source))
     source.call("CLUSTER", "SETSLOT", slot_of(b"b"), "MIGRATING", node_id(target))
     target.client.pipeline([("ASKING",), ("SET", "b", 1)])
-    wait_until(lambda: nodes[4].call("DBSIZE"), "the target's replica has the key", 60)
+    await_replicas(target, [nodes[4]])
     lose([source, target], others)
     patient = Patient(sandbox, nodes)
     outcome = patient.repair("--accept-loss")
