@@ -298,6 +298,37 @@ def test_a_primary_and_its_replica_may_need_one_replica(sandbox):
     assert db.set("order", 2)
 
 
+@pytest.fixture
+def application(server):
+    connections = [client(server, single_connection_client=True) for _ in range(10)]
+    for connection in connections:
+        connection.ping()
+    yield
+    for connection in connections:
+        connection.close()
+
+
+@pytest.mark.parametrize("flags", [[], ["--check"], ["--allow-eviction"]], ids=["run", "check", "eviction allowed"])
+def test_maxclients_is_not_lowered_below_the_connections_in_use(harden, server, application, flags):
+    refused = harden("--set", "maxclients=5", *flags)
+    assert refused.code == 1
+    assert "would refuse new ones" in refused.text
+    assert client(server).ping()
+
+
+def test_maxclients_may_be_lowered_while_it_leaves_room(harden, server, application):
+    assert harden("--set", "maxclients=50", "--persist", "none").code == 0
+    assert setting(server, "maxclients") == "50"
+
+
+def test_undo_does_not_bring_back_a_maxclients_that_is_outgrown(harden, server, db, request):
+    db.config_set("maxclients", 8)
+    assert harden("--only", "--set", "maxclients=50", "--persist", "none").code == 0
+    request.getfixturevalue("application")
+    assert harden("--undo").code == 1
+    assert client(server).ping()
+
+
 def test_two_names_for_one_server_must_agree_on_its_settings(server, tmp_path):
     (tmp_path / "hosts.yml").write_text(
         "all:\n  hosts:\n"

@@ -17,6 +17,7 @@ from remedis.framework.operation import Behaviour, Impact, Operation
 from remedis.framework.views import Layout
 from remedis.inventory.host import Host
 from remedis.operations.settings.harden.at_restart import plan_at_restart
+from remedis.operations.settings.harden.connections import require_free_connections
 from remedis.operations.settings.harden.passwords import current_requirepass, require_no_lockout
 from remedis.operations.settings.harden.persistence import (
     BlindRewrite,
@@ -186,6 +187,7 @@ class Harden(Operation[HardenWork]):
 
     def _require_harmless(self, context: PlanContext, changes: Sequence[Change]) -> None:
         require_replicas(context.server, changes)
+        require_free_connections(context.server, changes)
         if not self.allow_eviction:
             require_room(context.server, changes)
 

@@ -1,0 +1,25 @@
+"""The setting by which a server refuses new connections."""
+
+from collections.abc import Sequence
+
+from remedis.core.errors import Failure
+from remedis.core.results import Change
+from remedis.core.text import count
+from remedis.server.connection import ReadOnlyServer
+
+
+def require_free_connections(server: ReadOnlyServer, changes: Sequence[Change]) -> None:
+    """Raise Failure if a lower maxclients would let no client in, and so no run that could raise it again."""
+    for change in changes:
+        now, then = str(change.before), str(change.after)
+        if change.subject != "maxclients" or not (now.isdecimal() and then.isdecimal()) or int(then) >= int(now):
+            continue
+        info = server.info("clients")
+        taken = sum(int(info.get(name, 0)) for name in ("connected_clients", "cluster_connections"))
+        # The limit covers replicas too, which connected_clients leaves out.
+        taken += int(server.info("replication").get("connected_slaves", 0))
+        if taken >= int(then):
+            raise Failure(
+                f"it has {count(taken, 'connection')}, so with maxclients {then} it would refuse new ones; "
+                "nothing was changed. Close some first, or choose a higher limit."
+            )
