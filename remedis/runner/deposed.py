@@ -3,6 +3,7 @@
 For some ten seconds after a failover, the old primary still takes writes. They are lost when it becomes a replica.
 """
 
+import time
 from contextlib import closing, suppress
 
 from remedis.core.errors import Failure, TransientError
@@ -10,7 +11,10 @@ from remedis.core.results import Finding
 from remedis.framework.context import PlanContext
 from remedis.inventory.host import Host
 from remedis.keyspace.members import connect_to_sentinel
+from remedis.server.connection import ReadOnlyServer
 from remedis.toolkit.groups.sentinels import Sentinel, greeting_sentinel, is_down, is_watched
+
+_RECONNECT = 2.0  # seconds; Sentinel tries once a second
 
 
 class DeposedCheck:
@@ -20,12 +24,15 @@ class DeposedCheck:
         self._context = context
         self._sentinel_host: Host | None = None
         self._has_given_up = False
+        self._has_waited = False
 
     def require_primary(self) -> None:
         """Raise TransientError while Sentinel is about to make the keyspace's primary a replica."""
         router = self._context.keyspace.router
         shard, server = router.topology.shards[0], router.primaries[0]
-        if router.is_cluster or router.sentinels or shard.replicas or self._has_given_up or not is_watched(server):
+        if router.is_cluster or router.sentinels or shard.replicas or self._has_given_up:
+            return
+        if not self._is_watched(server):
             return
         if not (sentinel := self._read_sentinel()):
             self._has_given_up = True
@@ -41,12 +48,33 @@ class DeposedCheck:
         if sentinel.is_failing_over or (names_another and not is_down(sentinel.primary)):
             raise TransientError(f"Sentinel does not take {shard.primary.name} for the primary of {sentinel.service}")
 
+    def _is_watched(self, server: ReadOnlyServer) -> bool:
+        """Return whether a Sentinel listens here. At the end of a failover it drops its connections for a moment."""
+        if is_watched(server):
+            return True
+        if self._has_waited or not _may_have_been_failed_over(server):
+            return False
+        self._has_waited = True
+        deadline = time.monotonic() + _RECONNECT
+        while not (watched := is_watched(server)) and time.monotonic() < deadline:
+            time.sleep(0.05)
+        return watched
+
     def _read_sentinel(self) -> Sentinel | None:
         router = self._context.keyspace.router
         with suppress(Failure):
             primary = router.topology.shards[0].primary
-            self._sentinel_host = self._sentinel_host or greeting_sentinel(primary, router.primaries[0], router.fleet)
+            for _ in range(2):  # the end of a failover starts Sentinel's wait for its next greeting anew
+                self._sentinel_host = self._sentinel_host or greeting_sentinel(
+                    primary, router.primaries[0], router.fleet
+                )
             if host := self._sentinel_host:
                 with closing(connect_to_sentinel(host, router.session)) as connection:
                     return Sentinel.read(host, connection)
         return None
+
+
+def _may_have_been_failed_over(server: ReadOnlyServer) -> bool:
+    """Return whether a primary has lately had a replica, and someone has published on it, as Sentinels do."""
+    had_replica = server.info("replication").get("repl_backlog_active") == "1"
+    return had_replica and "cmdstat_publish" in server.info("commandstats")

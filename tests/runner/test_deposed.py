@@ -9,15 +9,21 @@ from tests.support.servers import await_replicas, client
 pytestmark = pytest.mark.slow
 
 
-def test_the_work_is_done_on_the_new_primary(sandbox, server, db):
+@pytest.mark.parametrize("reconnecting", [False, True])
+def test_the_work_is_done_on_the_new_primary(sandbox, server, db, reconnecting):
     replica = sandbox.replica(server)
     sentinel = sandbox.sentinel(server, "cache")
     sentinel.call("SENTINEL", "SET", "cache", "down-after-milliseconds", 60_000)
     db.mset({"old:1": 1, "old:2": 1})
     await_replicas(server)
+    wait_until(lambda: "cmdstat_publish" in db.info("commandstats"), "Sentinel has greeted")
     wait_until(lambda: sentinel.call("SENTINEL", "FAILOVER", "cache"), "Sentinel agrees")
     wait_until(lambda: not db.info("replication")["connected_slaves"], "the replica is promoted")
-    assert run("delete", server, "--match", "old:*").code == 0
+    if reconnecting:
+        db.client_kill_filter(_type="pubsub")
+    outcome = run("delete", server, "--match", "old:*")
+    assert outcome.code == 0
+    assert "sentinel-not-asked" not in outcome.findings
     assert client(replica).dbsize() == 0
 
 
