@@ -243,6 +243,20 @@ def test_repair_gives_every_slot_an_owner(cluster):
     assert cluster_client(cluster).get(key) == b"kept"
 
 
+@pytest.mark.slow
+def test_a_slot_without_an_owner_goes_to_the_node_with_its_keys(cluster):
+    neighbour, holder, _ = cluster
+    slot = slot_of(key := key_on(neighbour))
+    holder.call("CLUSTER", "SETSLOT", slot, "IMPORTING", own(neighbour).id)
+    holder.client.pipeline([("ASKING",), ("SET", key, "kept")])
+    holder.call("CLUSTER", "SETSLOT", slot, "STABLE")
+    for node in cluster:
+        node.call("CLUSTER", "DELSLOTS", slot)
+    assert (outcome := rebalance(neighbour, "--repair")).code == 0, outcome.text
+    wait_until(lambda: all(b"state:ok" in node.call("CLUSTER", "INFO") for node in cluster), "the cluster is up")
+    assert cluster_client(cluster).get(key) == b"kept"
+
+
 def test_every_database_moves(sandbox):
     if not sandbox.server().client.config("cluster-databases"):
         pytest.skip("needs databases in a cluster")

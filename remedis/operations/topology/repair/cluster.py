@@ -111,10 +111,13 @@ def close_slots(_: Cause, case: Case) -> Actions:
         raise Failure(f"{first_few(away)} owns slots and does not answer")
     if not case.accept_loss and (abandoned := abandoned_slots(case.group)):
         require_no_owner_outside(case.context, case.group, abandoned)
-        raise Failure(
+        message = (
             f"slots {spans(abandoned)} may be those of a node that the cluster has forgotten, and a new owner would "
             "serve them empty. Start that node and CLUSTER MEET it, or give up its keys with --accept-loss"
         )
+        if any(map(hides_keys, case.group.primaries)):
+            message += ". The nodes that answer may hide keys of these slots, which that run looks for and keeps"
+        raise Failure(message)
     members = [member for member in case.context.members if member.nodes]
     context = replace(case.context, members=members, scope=Scope.TOPOLOGY)
     for event in Balancer(RebalanceOptions.of({"repair": True}), context, {}).plan():

@@ -155,13 +155,16 @@ class RevealHiddenKeys(Action):
 
     def run(self, context: ApplyContext) -> Iterator[Event]:
         owners = self.cluster.owners
+        primaries = {peer.id for peer in self.cluster.primaries}
+        holders = _holders(self.cluster, [slot for slot in self.suspects if not owners[slot]])
+        # A slot that is still with a dead node is for that node's replica to take.
+        suspects = [slot for slot in sorted(self.suspects) if holders.get(slot, set()) <= primaries]
         for peer in nodes_hiding_keys(self.cluster):
             flagged = {*peer.own.importing, *peer.own.migrating}
-            slots = [
-                slot for slot in sorted(self.suspects) if owners[slot] not in ("", peer.id) and slot not in flagged
-            ]
+            slots = [slot for slot in suspects if owners[slot] != peer.id and slot not in flagged]
+            anyone = min(primaries - {peer.id}, default=peer.id)  # IMPORTING needs a source, also where none owns it
             for batch in peer.server.session.batches(start=16, limit=256).split(slots):
-                opening = {slot: ("CLUSTER", "SETSLOT", slot, "IMPORTING", owners[slot]) for slot in batch}
+                opening = {slot: ("CLUSTER", "SETSLOT", slot, "IMPORTING", owners[slot] or anyone) for slot in batch}
                 probes = [
                     (opening[slot], ("CLUSTER", "COUNTKEYSINSLOT", slot), ("CLUSTER", "SETSLOT", slot, "STABLE"))
                     for slot in batch
