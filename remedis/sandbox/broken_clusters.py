@@ -1,6 +1,7 @@
 """Clusters that are broken, or hold a trap. A cause returns the servers for the inventory."""
 
 from collections.abc import Sequence
+from functools import partial
 
 from remedis.keyspace.cluster import read_nodes
 from remedis.sandbox.incidents import load_incident_b
@@ -46,7 +47,7 @@ def start_wallet(sandbox: Sandbox, *lines: str) -> list[LocalServer]:
 def move(sandbox: Sandbox, nodes: Servers) -> None:
     """Stop these nodes, and start them with their data at new ports."""
     for node in nodes:
-        node.call("SAVE")
+        wait_until(partial(node.call, "SAVE"), "the fork for the replica's sync has ended")
     for node in nodes:
         node.stop()
     for node in nodes:

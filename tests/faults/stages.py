@@ -72,7 +72,7 @@ class Stage:
 
     def save_dumps(self):
         for shard, primary in enumerate(self.primaries):
-            primary.call("SAVE")
+            _await("the fork for the sync has ended", primary.call, "SAVE")
             shutil.copy(primary.folder / "dump.rdb", self.sandbox.folder / f"shard-{shard}.rdb")
 
     def start_from_dump(self, crashed):

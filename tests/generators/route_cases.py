@@ -3,7 +3,7 @@
 import shutil
 
 from remedis.framework import registry
-from remedis.sandbox.servers import Sandbox
+from remedis.sandbox.servers import Sandbox, wait_until
 from tests.generators.words import as_words
 from tests.support.cli import remedis
 from tests.support.fleets import Fleet, Supervisor
@@ -174,7 +174,7 @@ class KeyWorld:
         """Leave the first keyspace alone in the inventory, with a dump of it, for the tasks that take one source."""
         primary = self._primaries[0]
         self._sandbox.inventory(cache=[primary, self._replica])
-        primary.call("SAVE")
+        wait_until(lambda: primary.call("SAVE"), "the fork for the sync has ended")
         shutil.move(primary.folder / "dump.rdb", "kept.rdb")
         if "conflict" in self._quirks:
             client(primary).set("rank:3", "another's")

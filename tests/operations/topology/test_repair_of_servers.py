@@ -187,6 +187,10 @@ def test_a_replica_that_cannot_store_the_dump_is_named_from_its_log(sandbox):
     primary, replica = start_shop(sandbox), sandbox.server(f"dir {folder}", name="shop-b")
     folder.rmdir()
     replica.call("REPLICAOF", HOST, primary.port)
+    # Each attempt blocks the replica for five seconds, so the next one is put off.
+    wait_until(lambda: client(primary).info("stats")["total_forks"], "a sync has begun", 60)
+    primary.call("CONFIG", "SET", "repl-diskless-sync", "yes")
+    primary.call("CONFIG", "SET", "repl-diskless-sync-delay", 3600)
     wait_until(lambda: "temp file" in (replica.folder / "server.log").read_text(), "a sync has failed", 60)
     assert "cannot make a file" in Patient(sandbox, [primary, replica]).doctor().findings["sync-failing"]["message"]
 
