@@ -186,6 +186,8 @@ def test_a_replica_that_cannot_store_the_dump_is_named_from_its_log(sandbox):
     (folder := sandbox.folder / "data").mkdir()
     primary, replica = start_shop(sandbox), sandbox.server(f"dir {folder}", name="shop-b")
     folder.rmdir()
+    if replica.client.config("repl-rdb-channel"):  # with which the primary cannot put an attempt off
+        replica.call("CONFIG", "SET", "repl-rdb-channel", "no")
     replica.call("REPLICAOF", HOST, primary.port)
     # Each attempt blocks the replica for five seconds, so the next one is put off.
     wait_until(lambda: client(primary).info("stats")["total_forks"], "a sync has begun", 60)
