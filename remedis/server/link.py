@@ -232,7 +232,7 @@ class Link:
         clocked = self._clock_offset is not None
         is_long = clocked and len(packed) > ONE_PACKET
         head, tail = (_TIME, _TIME) if clocked else (b"", b"")
-        if with_statistics := is_long and self._doubts_clock > 0:
+        if with_statistics := is_long and (self.is_slow or self._doubts_clock > 0):
             head = STATISTICS + head
             tail = tail + STATISTICS
         errors_before = wire.errors
@@ -270,7 +270,8 @@ class Link:
     def _leave_out_link_time(self, by_statistics: float | None) -> None:
         """Take the time on the link out of the last request's cost.
 
-        After a long request that seemed slow, ask the statistics about the next ones, for as long as they differ.
+        On a slow link, the statistics are asked about every long request. Elsewhere they are asked after one that
+        seemed slow, for as long as they differ.
         """
         if by_statistics is None:
             if self.spent > max(self.session.budget * AIM, _WORTH_DOUBTING):
