@@ -76,10 +76,7 @@ def test_trims_are_exact_after_lost_replies(server, db, archive, archiving):
         assert not archiving or len(archived_items(archive)) == removed
 
 
-@pytest.mark.parametrize(
-    ("task", "write"),
-    [(("delete",), "EVAL"), (("delete", "--allow-stall"), "UNLINK"), (("expire", "--ttl", "1h"), "PEXPIRE")],
-)
+@pytest.mark.parametrize(("task", "write"), [(("delete",), "UNLINK"), (("expire", "--ttl", "1h"), "PEXPIRE")])
 def test_keys_are_counted_once_after_lost_replies(server, db, task, write):
     load_small_keys(server, 1000)
     with Proxy(server) as proxy:
@@ -89,7 +86,7 @@ def test_keys_are_counted_once_after_lost_replies(server, db, task, write):
     assert outcome.result["counts"]["keys"] == 1000
     assert rule.fired > 1
     left = db.info("keyspace").get("db0", {"keys": 0, "expires": 0})
-    assert left["keys"] == left["expires"] == (0 if task[0] == "delete" else 1000)
+    assert left["keys"] == left["expires"] == (0 if write == "UNLINK" else 1000)
 
 
 @either_way

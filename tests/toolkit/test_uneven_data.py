@@ -176,12 +176,11 @@ def test_a_key_that_vanishes_is_counted_as_far_as_it_was_archived(server, db, ar
     assert task[0] == "trim" or "keys" not in counts
 
 
-@pytest.mark.parametrize(("write", "flags"), [("EVAL", []), ("UNLINK", ["--allow-stall"])])
-def test_keys_that_expire_before_the_unlink_are_not_counted(server, db, write, flags):
+def test_keys_that_expire_before_the_unlink_are_not_counted(server, db):
     db.mset({"a": 1, "b": 1, "c": 1})
     with Proxy(server) as proxy:
-        proxy.before(write, lambda: db.delete("b"))
-        assert run("delete", proxy, "--match", "*", *flags).result["counts"]["keys"] == 2
+        proxy.before("UNLINK", lambda: db.delete("b"))
+        assert run("delete", proxy, "--match", "*").result["counts"]["keys"] == 2
 
 
 @pytest.mark.parametrize(("key", "write"), [("list", "LTRIM"), ("hash", "HDEL"), ("stream", "XTRIM")])

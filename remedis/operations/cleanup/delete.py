@@ -30,7 +30,6 @@ from remedis.toolkit.keys.removal.ordered import EndRemoval
 from remedis.toolkit.keys.removal.pages import PageRemoval
 from remedis.toolkit.keys.removal.remover import LARGEST_GENTLE_FREE, BatchRemover
 from remedis.toolkit.keys.removal.scanned import ScanRemoval
-from remedis.toolkit.keys.removal.small_keys import SMALL_KEY, SmallKeyRemoval, SmallKeyRemover
 from remedis.toolkit.keys.removal.streams import StreamRemoval
 from remedis.toolkit.keys.removal.strings import StringRemoval
 from remedis.toolkit.keys.selection.filters import ServerFilters
@@ -41,6 +40,7 @@ from remedis.toolkit.keys.transfer.reader import KeyReader
 from remedis.toolkit.keys.transfer.swap import PageSwapper
 
 _MOST_UNLINKED_IN_A_STEP = 8192
+_BYTES_PER_KEY = 2**13  # freeing this much takes as long as removing a small key
 _WORTH_DESCRIBING = 2**20
 _SLOW_TO_FREE = 8 * 2**20
 _MOST_IN_A_NODE = {"list": 4096, "stream": 100}  # elements, by default
@@ -79,7 +79,7 @@ class Deletion:
             del self.sizes[key]
         self.spared += len(keys)
 
-    def planned(self, undo_by: UndoBy) -> KeyStep["Work"]:
+    def planned(self, undo_by: UndoBy) -> KeyStep["Deletion | PageRemoval"]:
         sizes = {key: self.memory.get(key, 0) for key in (*(removal.key for removal in self.removals), *self.sizes)}
         effects = [Tally(keys=len(sizes), bytes=sum(sizes.values())), *self._changes(list(sizes))]
         return KeyStep(self, effects, undo_by=undo_by, sizes=sizes)
@@ -107,10 +107,7 @@ class Deletion:
         return [*described, Changes([key for key in keys if key not in self.described], "key", None)]
 
 
-Work = Deletion | PageRemoval | SmallKeyRemoval
-
-
-class Delete(KeyOperation[Work]):
+class Delete(KeyOperation[Deletion | PageRemoval]):
     """Remove keys without stalling the server: by UNLINK, or a chunk at a time.
 
     With --archive, each chunk is saved, and then removed only if it is unchanged.
@@ -139,8 +136,8 @@ class Delete(KeyOperation[Work]):
             raise Failure("this server has no UNLINK; use --method chunks")
         return _Planner(self, context, filters)
 
-    def apply(self, work: Work, context: ApplyContext) -> Iterator[Event]:
-        if not isinstance(work, Deletion):
+    def apply(self, work: Deletion | PageRemoval, context: ApplyContext) -> Iterator[Event]:
+        if isinstance(work, PageRemoval):
             yield from work.run(context.keyspace)
             return
         for removal in work.remover.remove(work.removals, context.keyspace):
@@ -171,7 +168,7 @@ def _unlink(work: Deletion, keyspace: Keyspace) -> Iterator[Progress]:
         work.note_unlinked(gone, len(gone))
         yield replace(progress, so_far=work.so_far())
     batches = work.batches.split(
-        list(work.sizes), work.sizes.__getitem__, max_bytes=2 * _SLOW_TO_FREE, bytes_per_element=SMALL_KEY
+        list(work.sizes), work.sizes.__getitem__, max_bytes=2 * _SLOW_TO_FREE, bytes_per_element=_BYTES_PER_KEY
     )
     for planned in batches:
         batch = work.in_flight = work.filters.recheck(list(planned))
@@ -217,19 +214,11 @@ class _Planner(PagePlanner):
         # A page's script checks the type and the TTL, but not the idle time. Named keys are described one by one.
         by_pages = options.archive and not (options.key or options.idle or options.method == "chunks")
         self._by_pages = bool(by_pages) and keyspace.offers("unlink") and (not archiver or archiver.takes_pages)
-        self._small_keys = SmallKeyRemover(keyspace)
-        # The script checks only the size, and cannot tell a named key that is missing from one that has just gone.
-        is_plain = bool(options.match) and not (options.key or options.keys_from or options.min_size)
-        self._by_script = is_plain and not (self._describe_all or filters.has_conditions or options.allow_stall)
 
-    def plan(self, page: Page) -> Iterator[Step[Work] | Event]:
+    def plan(self, page: Page) -> Iterator[Step[Deletion | PageRemoval] | Event]:
         if self._by_pages and (self._context.may_read_keys or self._reader.knows_memory):
             page = replace(page, keys=(yield from self._plan_small_keys(page)))
         undo_by = undo_by_archive(self._options.archive)
-        if self._by_script and self._small_keys.is_usable and not self._context.run.check:
-            small = SmallKeyRemoval(page.keys, self._small_keys, replace(scanning(page), label="deleting"))
-            yield Step(small, undo_by=undo_by)
-            page = replace(page, keys=small.kept)
         per_step = KEYS_PER_STEP if self._describe_all else _MOST_UNLINKED_IN_A_STEP
         for start in range(0, len(page.keys), per_step):
             keys = page.keys[start : start + per_step]
@@ -240,7 +229,7 @@ class _Planner(PagePlanner):
             if work.sizes or work.removals:
                 yield work.planned(undo_by) if self._context.run.check else Step(work, undo_by=undo_by)
 
-    def _plan_small_keys(self, page: Page) -> Generator[Step[Work] | Event, None, list[bytes]]:
+    def _plan_small_keys(self, page: Page) -> Generator[Step[Deletion | PageRemoval] | Event, None, list[bytes]]:
         """Plan the keys that can be archived a page at a time, and return the others."""
         undo_by = undo_by_archive(self._options.archive)
         keys = list(dict.fromkeys(page.keys))
