@@ -3,7 +3,6 @@
 For some ten seconds after a failover, the old primary still takes writes. They are lost when it becomes a replica.
 """
 
-import time
 from contextlib import closing, suppress
 
 from remedis.core.errors import Failure, TransientError
@@ -11,6 +10,7 @@ from remedis.core.results import Finding
 from remedis.framework.context import PlanContext
 from remedis.inventory.host import Host
 from remedis.keyspace.members import connect_to_sentinel
+from remedis.keyspace.replication import within
 from remedis.server.connection import ReadOnlyServer
 from remedis.toolkit.groups.sentinels import Sentinel, greeting_sentinel, is_down, is_watched
 
@@ -55,10 +55,7 @@ class DeposedCheck:
         if self._has_waited or not _may_have_been_failed_over(server):
             return False
         self._has_waited = True
-        deadline = time.monotonic() + _RECONNECT
-        while not (watched := is_watched(server)) and time.monotonic() < deadline:
-            time.sleep(0.05)
-        return watched
+        return within(_RECONNECT, lambda: is_watched(server))
 
     def _read_sentinel(self) -> Sentinel | None:
         router = self._context.keyspace.router

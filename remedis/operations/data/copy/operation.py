@@ -27,7 +27,7 @@ from remedis.operations.data.copy.lane import Lane
 from remedis.operations.data.copy.overlap import SharedSink
 from remedis.state.history import UndoBy, UndoRecord
 from remedis.toolkit.keys.headroom import Memory
-from remedis.toolkit.keys.removal.archive_sources import member_names
+from remedis.toolkit.keys.removal.archive_sources import selects_other_keyspaces
 from remedis.toolkit.keys.removal.archiving import prepare_archive, undo_by_archive
 from remedis.toolkit.keys.selection.filters import ServerFilters
 from remedis.toolkit.keys.selection.rule import KeyStep, PagePlanner
@@ -110,7 +110,7 @@ class Copy(TwoKeyspaces[Write | Follow]):
         if context.goal.get("is_done"):
             yield Summary("this keyspace has had its turn, with an earlier batch of hosts")
             return
-        context.job.kept(_Sources).are_several = bool(context.selected.keys() - member_names(context))
+        context.job.kept(_Sources).are_several = selects_other_keyspaces(context)
         context.session.done_writing = True  # to the source, whose replicas need not hold us up
         sides = context.job.kept(Sides)
         with sides.recovering():

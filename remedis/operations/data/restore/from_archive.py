@@ -23,7 +23,12 @@ from remedis.operations.data.restore.planner import PARTLY_BACK, KeyPlanner, con
 from remedis.operations.data.restore.restorer import Restorer, restored
 from remedis.toolkit.keys.key_types import describe
 from remedis.toolkit.keys.reading.byte_budget import ElementTooLarge
-from remedis.toolkit.keys.removal.archive_sources import identified_sources, member_names, named_sources
+from remedis.toolkit.keys.removal.archive_sources import (
+    identified_sources,
+    member_names,
+    named_sources,
+    selects_other_keyspaces,
+)
 from remedis.toolkit.keys.transfer.sink import Claims, Conflict, KeyspaceSink, Planned, as_steps, unread
 from remedis.toolkit.keys.transfer.writes import PageWrite, Write
 
@@ -84,7 +89,7 @@ class ArchivePlan:
     def _not_in_archive(self, reader: ArchiveReader, own: list[str], context: PlanContext) -> Iterator[Finding]:
         """Report what was asked for in vain. Where several keyspaces are selected, a key may be another's."""
         options = self._options
-        others = sorted(reader.sources.keys() - own) if context.selected.keys() - member_names(context) else []
+        others = sorted(reader.sources.keys() - own) if selects_other_keyspaces(context) else []
         databases = [db for db in reader.databases(others) if options.from_db in (None, db)]
         for key in sorted(filter(self._chooses, self._not_found)):
             if not any(reader.parts_of(others, db, key) for db in databases):

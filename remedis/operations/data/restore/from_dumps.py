@@ -14,7 +14,7 @@ from remedis.framework.context import PlanContext, Run
 from remedis.framework.events import Event, Progress, Step, Tally
 from remedis.toolkit.keys.dumps.manifest import MANIFEST, Manifest, Unreadable, backup_folders
 from remedis.toolkit.keys.dumps.source import DumpSource, open_dump
-from remedis.toolkit.keys.removal.archive_sources import member_names
+from remedis.toolkit.keys.removal.archive_sources import selects_other_keyspaces
 from remedis.toolkit.keys.removal.archiving import undo_by_archive
 from remedis.toolkit.keys.transfer.sink import KeyspaceSink, as_steps
 from remedis.toolkit.keys.transfer.whole_key import WholeKey
@@ -89,7 +89,7 @@ def choose_backup(folder: Path, context: PlanContext) -> Path | None:
         if identity.match(manifest.keyspace, context.keyspace):
             _refuse([each for each in unreadable if each.may_be_newer_than(manifest)])
             return manifest.folder
-    if context.selected.keys() - member_names(context):
+    if selects_other_keyspaces(context):
         return None
     if len(manifests := context.run.shared(candidates, folder)) > 1:
         names = first_few([str(manifest.folder) for manifest in manifests])
@@ -133,7 +133,7 @@ class DumpPlan:
     def _dumps(self) -> Generator[Finding, None, list[DumpSource]]:
         options, context = self._options, self._context
         if options.rdb:
-            if context.selected.keys() - member_names(context):
+            if selects_other_keyspaces(context):
                 raise Failure(
                     "several keyspaces are selected, and a dump does not say whose it is; choose one with --limit"
                 )

@@ -35,6 +35,11 @@ def member_names(context: PlanContext) -> set[str]:
     return {host.name for host in context.member_hosts}
 
 
+def selects_other_keyspaces(context: PlanContext) -> bool:
+    """Return whether the run has selected a host that is not of this job's keyspace."""
+    return bool(context.selected.keys() - member_names(context))
+
+
 def _recorded(name: str, source: ArchiveSource) -> KeyspaceIdentity:
     if source.identity is None:
         return KeyspaceIdentity.from_version_1(source.names, {name: ""})
