@@ -10,7 +10,7 @@ from remedis.server.commands import in_capitals, only_reads
 from remedis.server.feed import Feed
 from remedis.server.info import Release, parse_fields, parse_info
 from remedis.server.link import Link
-from remedis.server.protocol import Argument, Command, ErrorReply, pack, pack_each
+from remedis.server.protocol import Argument, Command, ErrorReply, Request
 
 if TYPE_CHECKING:
     from remedis.server.wire import Wire
@@ -57,14 +57,14 @@ class ReadOnlyServer:
         An error raises, unless its code is allowed: then it is an ErrorReply.
         """
         reading = self._check_reading(commands)
-        return self.link.exchange(pack(commands), len(commands), allow, reading=reading)
+        return self.link.exchange(Request.of(commands), allow, reading=reading)
 
     def each(
         self, prefix: Command, keys: Sequence[bytes], suffix: Command = (), allow: Collection[str] = ()
     ) -> list[Any]:
         """Send the same command for many keys, as one batch."""
         reading = self._check_reading([prefix])
-        return self.link.exchange(pack_each(prefix, keys, suffix), len(keys), allow, reading=reading)
+        return self.link.exchange(Request.for_each(prefix, keys, suffix), allow, reading=reading)
 
     def ask_ahead(self, *command: Argument) -> Callable[[], Any]:
         """Send a read now and take its reply later, so that the server works while we do."""
@@ -167,8 +167,8 @@ class ReadOnlyServer:
         """Return whether the server offers a command, judging by its error when that is sent without arguments."""
         if command not in _SAFE_TO_PROBE:
             return False
-        probe = pack([tuple(command.split("|"))])
-        (reply,) = self.link.exchange(probe, 1, ("ERR", "NOPERM", "OOM", "READONLY"), reading=True)
+        probe = Request.of([tuple(command.split("|"))])
+        (reply,) = self.link.exchange(probe, ("ERR", "NOPERM", "OOM", "READONLY"), reading=True)
         return f"wrong number of arguments for '{command}'" in str(reply).lower()
 
 

@@ -12,7 +12,7 @@ from remedis.server.info import parse_info
 from remedis.server.look_alikes import LookAlikeError, look_alike_in
 from remedis.server.network import Network
 from remedis.server.pacing import AIM, Pacer
-from remedis.server.protocol import Command, ErrorReply, pack
+from remedis.server.protocol import Command, ErrorReply, Request, pack
 from remedis.server.refusals import explain
 from remedis.server.work_time import ONE_PACKET, STATISTICS, seconds_by_statistics
 
@@ -120,21 +120,21 @@ class Link:
             self._wire.close()
         self._wire = self._ahead = None
 
-    def exchange(self, packed: bytes, count: int, allow: Collection[str], *, reading: bool) -> list[Any]:
-        """Send packed commands, and return their replies. An error raises, unless its code is allowed."""
-        if not count:
+    def exchange(self, request: Request, allow: Collection[str], *, reading: bool) -> list[Any]:
+        """Send a request, and return its replies. An error raises, unless its code is allowed."""
+        if not request.count:
             self.spent = 0.0
             return []
         if reading and self._wire:
             with suppress(_Lost):
                 self._fence()
-                return self._timed(packed, count, allow)
+                return self._timed(request, allow)
         self._fence()
         if reading:
-            return self._timed(packed, count, allow)
+            return self._timed(request, allow)
         self._begin_write()
         try:
-            return self._timed(packed, count, allow)
+            return self._timed(request, allow)
         except _Lost:
             self.session.to_fence.setdefault(self._process, []).append(self._client_id)
             raise
@@ -192,7 +192,7 @@ class Link:
                 except Failure:
                     self.close()
             if not kept:  # it was not sent, or was lost or refused: the ordinary way deals with all of those
-                return self.exchange(pack([command]), 1, (), reading=True)[0]
+                return self.exchange(Request.of([command]), (), reading=True)[0]
             answer, self.spent = kept[0]
             return answer
 
@@ -222,15 +222,15 @@ class Link:
         while lost:
             killed = None
             if lost[-1] is not None:
-                (killed,) = self._timed(pack([("CLIENT", "KILL", "ID", lost[-1])]), 1, ("ERR", "NOPERM"))
+                (killed,) = self._timed(Request.of([("CLIENT", "KILL", "ID", lost[-1])]), ("ERR", "NOPERM"))
             if not isinstance(killed, int):
                 self.session.unfenced.add(self.endpoint.address)
             lost.pop()
 
-    def _timed(self, packed: bytes, count: int, allow: Collection[str]) -> list[Any]:
+    def _timed(self, request: Request, allow: Collection[str]) -> list[Any]:
         wire = self.wire()
         clocked = self._clock_offset is not None
-        is_long = clocked and len(packed) > ONE_PACKET
+        is_long = clocked and len(request.packed) > ONE_PACKET
         head, tail = (_TIME, _TIME) if clocked else (b"", b"")
         if with_statistics := is_long and (self.is_slow or self._doubts_clock > 0):
             head = STATISTICS + head
@@ -238,11 +238,11 @@ class Link:
         errors_before = wire.errors
         started = time.perf_counter()
         try:
-            wire.send(head + packed + tail)
+            wire.send(head + request.packed + tail)
             if clocked:
                 self.session.work_until(wire.has_replied)
             self._catch_up(wire)
-            replies = wire.receive(count + 2 * clocked + 2 * with_statistics)
+            replies = wire.receive(request.count + 2 * clocked + 2 * with_statistics)
         except LookAlikeError:
             raise
         except Failure as failure:
@@ -255,8 +255,8 @@ class Link:
             if isinstance(start, list) and isinstance(end, list):
                 self.spent = max(0.0, _seconds(end) - _seconds(start))
         if is_long:
-            self._leave_out_link_time(statistics and seconds_by_statistics(packed, count, *statistics))
-        if not packed.startswith(_WAIT):  # WAIT blocks us, and nobody else
+            self._leave_out_link_time(statistics and seconds_by_statistics(request, *statistics))
+        if not request.packed.startswith(_WAIT):  # WAIT blocks us, and nobody else
             self.session.charge(self.spent)
         if wire.errors != errors_before:
             self._raise_errors(replies, allow)

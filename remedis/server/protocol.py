@@ -1,6 +1,7 @@
 """Commands and replies, and packing commands in bulk."""
 
 from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import hiredis
@@ -17,6 +18,23 @@ class ErrorReply(Exception):
     @property
     def code(self) -> str:
         return str(self).partition(" ")[0]
+
+
+@dataclass(frozen=True, slots=True)
+class Request:
+    """Packed commands that are sent together."""
+
+    packed: bytes
+    count: int
+    kinds: Sequence[Command]  # the start of at least one command of each name
+
+    @classmethod
+    def of(cls, commands: Sequence[Command]) -> "Request":
+        return cls(pack(commands), len(commands), commands)
+
+    @classmethod
+    def for_each(cls, prefix: Command, keys: Sequence[bytes], suffix: Command) -> "Request":
+        return cls(pack_each(prefix, keys, suffix), len(keys), [prefix])
 
 
 def pack(commands: Iterable[Command]) -> bytes:

@@ -6,6 +6,7 @@ redis-py takes longer to import than `--help` takes to answer, so only `Network.
 import re
 import socket
 import ssl
+from itertools import islice
 from typing import Any
 
 import hiredis
@@ -53,17 +54,17 @@ class BulkParser:
 
     def read_replies(self, count: int) -> list[Any]:
         replies: list[Any] = []
-        parse = self._reader.gets
-        for _ in range(count):
-            while (reply := parse()) is _NOT_YET:
-                is_lone_error = len(replies) == 1 and isinstance(replies[0], ErrorReply)
-                self.last_words = str(replies[0])[:200] if is_lone_error else ""
-                if not (size := self.socket.recv_into(self._buffer)):
-                    said = [str(reply) for reply in replies if isinstance(reply, ErrorReply)]
-                    raise ConnectionError(said[0][:200] if said else "the server closed it")
-                self._reader.feed(self._buffer, 0, size)  # type: ignore[arg-type]
-            replies.append(reply)
-        return replies
+        while True:
+            received = iter(self._reader.gets, _NOT_YET)
+            replies += islice(received, count - len(replies))
+            if len(replies) == count:
+                return replies
+            is_lone_error = len(replies) == 1 and isinstance(replies[0], ErrorReply)
+            self.last_words = str(replies[0])[:200] if is_lone_error else ""
+            if not (size := self.socket.recv_into(self._buffer)):
+                said = [str(reply) for reply in replies if isinstance(reply, ErrorReply)]
+                raise ConnectionError(said[0][:200] if said else "the server closed it")
+            self._reader.feed(self._buffer, 0, size)  # type: ignore[arg-type]
 
     def _error_reply(self, message: str) -> Exception:
         self.errors += 1

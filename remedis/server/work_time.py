@@ -6,31 +6,31 @@ with the last. The server's statistics count only the commands themselves.
 
 import re
 
-from remedis.server.info import parse_fields, parse_info
-from remedis.server.protocol import pack
+from remedis.server.commands import in_capitals
+from remedis.server.protocol import Request, pack
 
 STATISTICS = pack([("INFO", "commandstats")])
 ONE_PACKET = 1200  # bytes
-_NAME = re.compile(rb"(?:\A|\r\n)\*\d+\r\n\$\d+\r\n(\w+)\r")
+_LINE = re.compile(r"cmdstat_([^|:]+)[^:]*:calls=(\d+),usec=(\d+)")
 _PARSING = 1e-6  # seconds for each command, which the statistics leave out
 
 
-def seconds_by_statistics(packed: bytes, count: int, before: object, after: object) -> float | None:
-    """Return the most that `count` packed commands can have taken, or None if two replies to STATISTICS do not say.
+def seconds_by_statistics(request: Request, before: object, after: object) -> float | None:
+    """Return the most that a request can have taken, or None if two replies to STATISTICS do not say.
 
     Other clients' commands of the same names count too, so it is never too little.
     """
     if not (isinstance(before, bytes) and isinstance(after, bytes)):
         return None
-    names = {f"cmdstat_{name.decode().lower()}" for name in set(_NAME.findall(packed))}
-    (calls_before, time_before), (calls_after, time_after) = (
-        _totals(parse_info(each), names) for each in (before, after)
-    )
-    if calls_after - calls_before < count:  # they have been reset, or a proxy has answered
+    names = set(map(in_capitals, {command[0] for command in request.kinds}))
+    calls_before, time_before = _totals(before, names)
+    calls_after, time_after = _totals(after, names)
+    if calls_after - calls_before < request.count:  # they have been reset, or a proxy has answered
         return None
-    return (time_after - time_before) / 1e6 + count * _PARSING
+    return (time_after - time_before) / 1e6 + request.count * _PARSING
 
 
-def _totals(statistics: dict[str, str], names: set[str]) -> tuple[int, int]:
-    ours = [parse_fields(line) for name, line in statistics.items() if name.partition("|")[0] in names]
-    return sum(int(each.get("calls", 0)) for each in ours), sum(int(each.get("usec", 0)) for each in ours)
+def _totals(statistics: bytes, names: set[str]) -> tuple[int, int]:
+    """Return how often the commands of these names have run, and for how many microseconds."""
+    lines = [line for line in _LINE.findall(statistics.decode(errors="replace")) if line[0].upper() in names]
+    return sum(int(calls) for _, calls, _ in lines), sum(int(usec) for _, _, usec in lines)
