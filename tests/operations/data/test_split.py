@@ -3,14 +3,15 @@ import random
 import signal
 import threading
 import time
-from itertools import product
+from itertools import chain, product
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from remedis.keyspace.cluster import slot_of
-from remedis.operations.data.split.layouts import LayoutMismatch, members_of, retired_name
+from remedis.operations.data.split.json_objects import LayoutMismatch, hashes_of, members_of, spelling
+from remedis.operations.data.split.layouts import retired_name
 from remedis.sandbox.servers import wait_until
 from tests.support.cli import finish, remedis, start
 from tests.support.servers import client, cluster_client, snapshot
@@ -311,6 +312,36 @@ class TestProperties:
         for at, typo, replaced in product(range(len(valid) + 1), ["", *'{}[]":,01.a \\\né'], (0, 1)):
             text = valid[:at] + typo + valid[at + replaced :]
             assert reading(text) == reading(" " + text)  # a leading space takes it off the quick path
+
+    def test_a_near_miss_among_objects_of_one_shape_is_read_as_it_is_alone(self):
+        def alone(value):
+            members = members_of(value)
+            return list(chain.from_iterable(members.items())), spelling(members)
+
+        def among_others(value):
+            words, spellings = hashes_of([valid, value, valid])
+            return words[1], spellings[1]
+
+        def reading(read, value):
+            try:
+                return read(value)
+            except LayoutMismatch as misfit:
+                return str(misfit)
+
+        valid = b'{"ab":"x,y", "a": -1.50e3,"%b.":[1, "]",null],"":"","e":[]}'
+        for at, typo, replaced in product(range(len(valid) + 1), ["", *'{}[]":,01.a \\\né'], (0, 1)):
+            value = valid[:at] + typo.encode() + valid[at + replaced :]
+            assert reading(among_others, value) == reading(alone, value)
+
+    @given(st.lists(st.text('ab%."\\\0é'), min_size=1, max_size=4, unique=True), st.booleans(), st.data())
+    def test_objects_of_one_shape_are_read_as_each_is_alone(self, names, ascii_only, data):
+        members = st.none() | st.integers() | st.text('a%"')
+        documents = [{name: data.draw(members) for name in names} for _ in range(3)]
+        values = [json.dumps(document, ensure_ascii=ascii_only).encode() for document in documents]
+        objects = list(map(members_of, values))
+        hashes = hashes_of(values)
+        assert hashes.words == [list(chain.from_iterable(each.items())) for each in objects]
+        assert hashes.spellings == list(map(spelling, objects))
 
     @pytest.mark.slow
     @given(st.text("ab{}", min_size=1, max_size=6).map(str.encode))

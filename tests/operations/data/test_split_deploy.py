@@ -8,7 +8,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from remedis.operations.data.split.layouts import bare_members, members_of, object_of
+from remedis.operations.data.split.json_objects import bare_members, members_of, object_of
 from remedis.sandbox.servers import wait_until
 from tests.support.cli import finish, remedis, start
 from tests.support.servers import await_replicas, calls, client

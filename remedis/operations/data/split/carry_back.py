@@ -12,7 +12,8 @@ from remedis.keyspace.conditional import ConditionalWrite, write_conditionally
 from remedis.keyspace.keyspace import Keyspace
 from remedis.operations.data.split.comparer import FieldState
 from remedis.operations.data.split.journal import SeenRows
-from remedis.operations.data.split.layouts import Content, LayoutMismatch, bare_members, fingerprint, object_of
+from remedis.operations.data.split.json_objects import LayoutMismatch, bare_members, object_of
+from remedis.operations.data.split.layouts import Content, fingerprint
 from remedis.operations.data.split.limits import many_are_gone
 from remedis.operations.data.split.migration import SplitRun
 from remedis.operations.data.split.rules import Row, Verdict

@@ -9,7 +9,8 @@ from remedis.core.text import show
 from remedis.framework.events import Progress
 from remedis.keyspace.keyspace import ReadOnlyKeyspace
 from remedis.operations.data.split.journal import SeenRows, SplitJournal
-from remedis.operations.data.split.layouts import Content, Layout, LayoutMismatch, Place, fingerprint
+from remedis.operations.data.split.json_objects import LayoutMismatch
+from remedis.operations.data.split.layouts import Content, Layout, Place, fingerprint
 from remedis.operations.data.split.marks import Lead
 from remedis.operations.data.split.rules import (
     UNKNOWN,

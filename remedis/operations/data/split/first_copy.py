@@ -1,16 +1,17 @@
 """A page of new fields, made ready for their first copy, in columns. Nothing here touches a server."""
 
 from collections.abc import Iterator
-from itertools import chain, compress
+from itertools import compress
 from typing import Any
 
 from remedis.core.key_page import KeyPage
 from remedis.operations.data.split.journal import FreshRows
-from remedis.operations.data.split.layouts import Layout, LayoutMismatch, Place, fingerprints, spelling
+from remedis.operations.data.split.json_objects import LayoutMismatch, hashes_of
+from remedis.operations.data.split.layouts import Layout, Place, fingerprints
 from remedis.operations.data.split.source import Fields
 from remedis.operations.data.split.targets import Cell
 
-_STRETCH = 48  # fields; about as long as a server takes to answer a short request
+_STRETCH = 128  # fields; about as long as a server takes to answer a short request
 
 
 class NewFields:
@@ -59,11 +60,11 @@ class NewFields:
         values = [fields[name][0] for name in names]
         places = list(map(layout.place, names)) if layout.shares_keys else []
         keys = [place.key for place in places] or layout.own_keys(names)
-        contents: list[Any] = list(map(layout.content, values))
+        contents: list[Any] = values
         sources = written = fingerprints(values)
         if layout.kind == "json":
-            written = fingerprints(map(spelling, contents))
-            contents = [list(chain.from_iterable(members.items())) for members in contents]
+            contents, spellings = hashes_of(values)
+            written = fingerprints(spellings)
         expiries = [fields[name][1] or 0 for name in names]
         self.rows.names.extend(names)
         self.rows.sources.extend(sources)

@@ -144,12 +144,14 @@ class SplitJournal:
 
     def confirm(self, rows: FreshRows, failed: Collection[int]) -> None:
         """Mark the intended fields as copied, except those at these indexes. Call it once the targets are written."""
+        self._database.execute("PRAGMA synchronous=NORMAL")  # if a power cut loses this, the rows are only in doubt
         last = "rowid = (SELECT max(rowid) FROM pages)"
         if failed:
             made = rows.only([index not in failed for index in range(len(rows.names))])
             self._database.execute(f"UPDATE pages SET names = ?, numbers = ? WHERE {last}", made.packed())
         self._database.execute(f"UPDATE pages SET confirmed = 1 WHERE {last}")
         self.commit()
+        self._database.execute("PRAGMA synchronous=FULL")
 
     @property
     def has_fresh_rows(self) -> bool:

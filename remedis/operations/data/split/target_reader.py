@@ -5,7 +5,8 @@ from typing import Any
 
 from remedis.core.errors import CommandError
 from remedis.keyspace.keyspace import ReadOnlyKeyspace
-from remedis.operations.data.split.layouts import MAX_MEMBERS, Content, Layout, Place
+from remedis.operations.data.split.json_objects import MAX_MEMBERS
+from remedis.operations.data.split.layouts import Content, Layout, Place
 from remedis.server.pacing import MAX_BATCH_BYTES
 from remedis.server.protocol import Command, ErrorReply
 from remedis.toolkit.keys.reading.elements import read_element, value_of_reply
