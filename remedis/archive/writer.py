@@ -40,6 +40,7 @@ class ArchiveWriter:
         self.sources: dict[str, ArchiveSource] = {}
         self._reserved: set[str] = set()
         self._last_number = 0
+        self._has_failed = False  # whether a write has raised Failure
         self._task = ""  # of the last run record that we wrote
         verifier = Verifier(file, path)
         for offset, record in verifier:
@@ -135,9 +136,15 @@ class ArchiveWriter:
                     yield number, file.readline()
 
     def close(self) -> None:
-        if not self._finished:
-            with suppress(Failure):  # the disk is full, which the run has already reported
-                self._append([{"record": "end"}], sync=True)
+        """Write the record that ends the file, without which `restore` refuses it."""
+        if self._finished:
+            return
+        is_reported = self._has_failed
+        try:
+            self._append([{"record": "end"}], sync=True)
+        except Failure:
+            if not is_reported:
+                raise
 
     def _append(self, records: Sequence[dict[str, Any]], *, sync: bool) -> list[int]:
         """Write the records at the end of the file, and return the offset of each."""
@@ -161,6 +168,7 @@ class ArchiveWriter:
         except OSError as error:
             with suppress(OSError):
                 os.ftruncate(descriptor, self._size)
+            self._has_failed = True
             raise Failure(
                 f"cannot write to {self._path}: {error.strerror}. Nothing more is removed; "
                 "make room, and run again with the same file."
@@ -177,6 +185,7 @@ class ArchiveWriter:
             found = self._path.stat()
             if os.path.samestat(found, os.fstat(self._file.fileno())) and found.st_size == size:
                 return
+        self._has_failed = True
         raise Failure(
             f"something else has moved, deleted or changed {self._path} during the run, so nothing more is removed. "
             "Keep what is left of that file, and run again with a new one."
@@ -196,8 +205,11 @@ def open_for_writing(path: Path, run_id: str) -> Iterator[ArchiveWriter]:
         writer = ArchiveWriter(file, path, run_id)
         try:
             yield writer
-        finally:
-            writer.close()
+        except BaseException:
+            with suppress(Failure):  # it would hide the first error
+                writer.close()
+            raise
+        writer.close()
 
 
 def check_writable(path: Path) -> None:

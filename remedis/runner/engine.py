@@ -188,6 +188,7 @@ class Engine:
                     Records(self.state).remove_by_id(record_id)
             self.observer.hosts_done(results)
             self._conclude(first, run, results)
+            self._close_files(first, run)
             silent = {result.host for result in results if result.status == "unreachable"}
             if silent and not self.settings.limit and (hint := limit_hint(list(assigned), silent)):
                 self.warn(hint)
@@ -331,6 +332,13 @@ class Engine:
                 self.observer.deliver(item)
             except Failure as failure:
                 self.add_result(Result(operation.task(), LOCALHOST, "failed", str(failure)))
+
+    def _close_files(self, operation: Operation[Any], run: Run) -> None:
+        """Close what the task has opened. It has failed if that cannot be done, as with an archive on a full disk."""
+        try:
+            run.resources.close()
+        except Failure as failure:
+            self.add_result(Result(operation.task(), LOCALHOST, "failed", str(failure)))
 
 
 def _writes(assigned: Assignment) -> bool:

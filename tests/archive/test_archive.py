@@ -31,7 +31,7 @@ from tests.support.cleanup import (
     numbers,
     run,
 )
-from tests.support.cli import finish
+from tests.support.cli import Dialogue, finish
 from tests.support.proxy import EVERY, Proxy
 from tests.support.servers import client, snapshot, value_of
 
@@ -174,6 +174,28 @@ def test_a_full_disk_stops_the_removal(server, db, archive):
     assert [item.encode() for item in archived_items(archive)] + db.lrange("log", 0, -1) == numbers(0, 30_000)
     assert run("delete", server, *flags).code == run("restore", server, "--archive", archive).code == 0
     assert db.lrange("log", 0, -1) == numbers(0, 30_000)
+
+
+def test_a_disk_that_is_full_before_the_archive_has_its_end_fails_the_run(server, db, archive):
+    db.set("key", os.urandom(500_000))  # so that the archive outgrows the files of the state folder
+    flags = ("--key", "key", "--archive", archive, "--allow-stall")
+    run("delete", server, *flags)
+    archive.write_bytes(archive.read_bytes()[:-1])
+    size = archive.stat().st_size - 10
+    full = finish(
+        launch("delete", server, *flags, preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (size,) * 2))
+    )
+    assert full.code == 1
+    assert "make room" in full.text
+
+
+def test_a_rerun_at_a_prompt_ends_an_archive_when_nothing_is_left_to_remove(server, db, archive, state_dir):
+    db.set("key", "value")
+    flags = ("--key", "key", "--archive", archive)
+    run("delete", server, *flags)
+    archive.write_bytes(archive.read_bytes()[:-1])
+    assert Dialogue("delete", *flags, "--url", server.url, "--state-dir", state_dir).answer("y").code == 0
+    assert run("restore", server, "--archive", archive).code == 0
 
 
 CHANGES = {

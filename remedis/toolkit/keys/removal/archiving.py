@@ -36,6 +36,7 @@ def prepare_archive(run: Run, path: Path | None, *, for_replaced: bool = False) 
             with path.open("rb") as file:
                 deque(verifier := Verifier(file, path), maxlen=0)
             is_current = verifier.version > 1
+            run.has_work |= not verifier.finished  # the run ends the file, even if it has nothing left to remove
     if for_replaced and not is_current:
         raise Failure(f"{path} is in format 1, which cannot hold replaced keys; name a new file")
 
