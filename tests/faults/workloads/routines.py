@@ -41,11 +41,24 @@ class ApplySavedPlan(Workload):
         self.put(every_type(numbers(0, SIZE)))
 
     def run(self):
-        plan = self.stage.sandbox.folder / "saved.plan"
-        self.trial.run_calmly("delete", "--match", "old:*", "--method", "chunks", "--allow-touch", "--save-plan", plan)
+        self.plan = self.stage.sandbox.folder / "saved.plan"
+        self._save_plan()
         self.loaded = {}
         self.put({b"old:later:%d" % number: b"new" for number in range(20)})
-        self.trial.finish("apply", plan)
+        self.trial.finish("apply", self.plan)
+
+    def follow_advice(self, outcome):
+        # A node that died rejoins as a new process, which a second failover makes a primary. `apply` refuses that.
+        has_restarted = not _run_ids(self.stage.primaries) <= self._planned_run_ids
+        if has_restarted and "restarted or replaced after the plan was made" in outcome.text:
+            self._save_plan("--exclude", "old:later:*")
+            return True
+        return super().follow_advice(outcome)
+
+    def _save_plan(self, *flags):
+        self._planned_run_ids = _run_ids(self.stage.servers)
+        delete = ["delete", "--match", "old:*", *flags, "--method", "chunks", "--allow-touch"]
+        self.trial.run_calmly(*delete, "--save-plan", self.plan)
 
 
 class Undo(Workload):
@@ -94,3 +107,7 @@ class Reclaim(Workload):
     def check(self):
         assert client(self.stage.primaries[0]).config_get("*") == self.settings
         super().check()
+
+
+def _run_ids(servers):
+    return {client(server).info("server")["run_id"] for server in servers}
