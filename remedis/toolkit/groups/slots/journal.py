@@ -39,4 +39,6 @@ def load(context: PlanContext) -> RebalanceRecord:
 
 
 def save(context: ApplyContext, record: RebalanceRecord) -> None:
-    context.records.put(context.keyspace, "rebalance", asdict(record))
+    # `asdict` of the whole record would copy each of thousands of slots, one by one.
+    transfers = [vars(transfer) | {"confirmed": asdict(transfer.confirmed)} for transfer in record.transfers]
+    context.records.put(context.keyspace, "rebalance", vars(record) | {"transfers": transfers})
