@@ -217,3 +217,10 @@ def test_a_saved_plan_opens_with_what_its_check_saw():
     assert source.relative_inventory == "hosts.ini"
     assert section.seen == {"keys_with_ttl": 1}
     assert "no-such-key" in [finding.code for finding in section.findings]
+
+
+@pytest.mark.parametrize(("rights", "is_undone"), [("-keys", True), ("-get", False)])
+def test_a_guards_record_undoes_it_unless_the_rights_have_changed(stored, server, db, rights, is_undone):
+    server.call("ACL", "SETUSER", "app", "on", ">secret", "~*", "&*", "+@all", "-keys", "-flushall", "-flushdb", rights)
+    stored("records-1-guard.sql", server)
+    assert (run(server, "harden", "--undo").code == 0) is is_undone
