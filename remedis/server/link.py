@@ -334,5 +334,10 @@ class Link:
         self.round_trip = min(trips)
 
 
+def is_our_name(client_name: str) -> bool:
+    """Return whether a client's name is one that remedis gives its connections."""
+    return client_name.partition(":")[0] == CLIENT_NAME
+
+
 def _seconds(clock: list[bytes]) -> float:
     return int(clock[0]) + int(clock[1]) / 1e6

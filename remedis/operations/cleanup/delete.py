@@ -8,24 +8,23 @@ from typing import Any, ClassVar, Literal, cast
 from pydantic import Field
 
 from remedis.core.errors import CommandError, Failure
-from remedis.core.options import File
 from remedis.core.results import Change, Finding
 from remedis.core.text import count, show
 from remedis.core.units import format_size
-from remedis.framework.context import ApplyContext, PlanContext, Run
+from remedis.framework.context import ApplyContext, PlanContext
 from remedis.framework.events import Changes, Effect, Event, Progress, Step, Tally
-from remedis.inventory.host import Host
 from remedis.keyspace.conditional import ConditionalWrite, per_slot, run_conditionally
 from remedis.keyspace.keyspace import Keyspace
 from remedis.keyspace.scan import Page
 from remedis.server.pacing import BYTES_PER_ELEMENT, Batches
 from remedis.state.history import UndoBy
 from remedis.toolkit.keys.key_types import LENGTH_COMMANDS, TYPE_NAMES, UNITS, KeyInfo, describe
-from remedis.toolkit.keys.operation import KEYS_PER_STEP, KeyOperation, removing
+from remedis.toolkit.keys.operation import KEYS_PER_STEP, removing
 from remedis.toolkit.keys.reading.byte_budget import ElementTooLarge
 from remedis.toolkit.keys.reading.round_trips import run_reads
-from remedis.toolkit.keys.removal.archiving import ARCHIVE_TURN, Archiver, prepare_archive, undo_by_archive
+from remedis.toolkit.keys.removal.archiving import Archiver, undo_by_archive
 from remedis.toolkit.keys.removal.key_removal import KeyRemoval
+from remedis.toolkit.keys.removal.operation import ArchivingOperation
 from remedis.toolkit.keys.removal.ordered import EndRemoval
 from remedis.toolkit.keys.removal.pages import PageRemoval
 from remedis.toolkit.keys.removal.remover import LARGEST_GENTLE_FREE, BatchRemover
@@ -107,7 +106,7 @@ class Deletion:
         return [*described, Changes([key for key in keys if key not in self.described], "key", None)]
 
 
-class Delete(KeyOperation[Deletion | PageRemoval]):
+class Delete(ArchivingOperation[Deletion | PageRemoval]):
     """Remove keys without stalling the server: by UNLINK, or a chunk at a time.
 
     With --archive, each chunk is saved, and then removed only if it is unchanged.
@@ -118,18 +117,7 @@ class Delete(KeyOperation[Deletion | PageRemoval]):
     method: Literal["auto", "unlink", "chunks"] = Field(
         "auto", description="auto is UNLINK where the server has it; chunks empties each collection first."
     )
-    archive: File | None = Field(None, description="Save the keys to this file first, for `restore`.")
     allow_stall: bool = Field(False, description="Also remove strings and elements that are too big to go gently.")
-
-    def work_for(self, host: Host) -> dict[str, Any]:
-        return dict(self) | {"archive": bool(self.archive)}
-
-    def turn_name(self, host: Host) -> str | None:
-        return ARCHIVE_TURN if self.archive else None
-
-    def prepare(self, run: Run, hosts: Sequence[Host]) -> None:
-        super().prepare(run, hosts)
-        prepare_archive(run, self.archive)
 
     def planner(self, context: PlanContext, filters: ServerFilters) -> PagePlanner:
         if self.method == "unlink" and not context.keyspace.offers("unlink"):

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from remedis.core.errors import Failure
 from remedis.core.units import format_duration
 from remedis.server.connection import ReadOnlyServer
-from remedis.server.link import CLIENT_NAME
+from remedis.server.link import is_our_name
 from remedis.server.protocol import ErrorReply
 
 LISTED_AT_ONCE = 1000
@@ -56,7 +56,7 @@ class Client(NamedTuple):
 
     @property
     def is_remedis(self) -> bool:
-        return self.name.partition(":")[0] == CLIENT_NAME
+        return is_our_name(self.name)
 
     @property
     def is_part_of_the_fleet(self) -> bool:

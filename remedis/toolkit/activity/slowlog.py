@@ -9,7 +9,7 @@ from remedis.core.results import Finding
 from remedis.core.text import printable
 from remedis.framework.context import PlanContext
 from remedis.server.connection import ReadOnlyServer
-from remedis.server.link import CLIENT_NAME
+from remedis.server.link import is_our_name
 from remedis.toolkit.activity.key_positions import first_key_positions
 from remedis.toolkit.activity.traffic import SCRIPTS
 from remedis.toolkit.advice.remedies import Advice, advise
@@ -77,8 +77,8 @@ class SlowlogEntry:
     client_name: str
 
     @property
-    def ours(self) -> bool:
-        return self.client_name.partition(":")[0] == CLIENT_NAME
+    def is_remedis(self) -> bool:
+        return is_our_name(self.client_name)
 
     @property
     def is_from_script(self) -> bool:
@@ -98,7 +98,7 @@ class SlowlogEntry:
 
     @property
     def dangerous(self) -> bool:
-        return self.command in _DANGEROUS and not self.ours
+        return self.command in _DANGEROUS and not self.is_remedis
 
     @property
     def family(self) -> bytes | None:

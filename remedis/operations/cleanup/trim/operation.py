@@ -1,18 +1,16 @@
 """The steps of `trim`, and its message."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
-from typing import Any, ClassVar
+from typing import ClassVar
 
 from remedis.core.text import count
 from remedis.core.units import format_size
-from remedis.framework.context import ApplyContext, PlanContext, Run
+from remedis.framework.context import ApplyContext, PlanContext
 from remedis.framework.events import Event, Tally
-from remedis.inventory.host import Host
 from remedis.operations.cleanup.trim.options import TrimOptions
 from remedis.operations.cleanup.trim.planner import Trimming, TrimPlanner
 from remedis.toolkit.keys.operation import removing
-from remedis.toolkit.keys.removal.archiving import ARCHIVE_TURN, prepare_archive
 from remedis.toolkit.keys.selection.filters import ServerFilters
 from remedis.toolkit.keys.selection.rule import PagePlanner
 
@@ -25,16 +23,6 @@ class Trim(TrimOptions):
     """
 
     example: ClassVar[str] = "remedis trim --match 'rank:daily:*' --keep-highest 10000 --check"
-
-    def work_for(self, host: Host) -> dict[str, Any]:
-        return dict(self) | {"archive": bool(self.archive)}
-
-    def turn_name(self, host: Host) -> str | None:
-        return ARCHIVE_TURN if self.archive else None
-
-    def prepare(self, run: Run, hosts: Sequence[Host]) -> None:
-        super().prepare(run, hosts)
-        prepare_archive(run, self.archive)
 
     def planner(self, context: PlanContext, filters: ServerFilters) -> PagePlanner:
         return TrimPlanner(self, context, filters)

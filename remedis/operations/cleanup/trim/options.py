@@ -4,13 +4,11 @@ from typing import Any
 
 from pydantic import Field
 
-from remedis.core.options import File
 from remedis.operations.cleanup.trim.goals import TrimGoal
-from remedis.toolkit.keys.operation import KeyOperation
+from remedis.toolkit.keys.removal.operation import ArchivingOperation
 
 
-class TrimOptions(TrimGoal, KeyOperation[Any]):
+class TrimOptions(TrimGoal, ArchivingOperation[Any]):
     """The goal, the choice of keys, and what to do with the removed elements."""
 
-    archive: File | None = Field(None, description="Save what is removed to this file first, for `restore`.")
     allow_stall: bool = Field(False, description="Also remove elements that are too big to go gently.")

@@ -49,13 +49,13 @@ class Digest:
     def add(self, context: PlanContext, entries: Sequence[SlowlogEntry]) -> None:
         with self._lock:
             for entry in entries:
-                name = ("(batches)", None) if entry.ours else (entry.command, entry.family)
+                name = ("(batches)", None) if entry.is_remedis else (entry.command, entry.family)
                 if name not in self._groups and len(self._groups) >= MAX_FAMILIES:
                     name = entry.command, OTHERS
                 group = self._groups.setdefault(name, _Group())
                 group.count, group.total = group.count + 1, group.total + entry.seconds
                 if entry.seconds > group.worst:
-                    group.worst, group.remedy = entry.seconds, "" if entry.ours else entry.advice(context).remedy
+                    group.worst, group.remedy = entry.seconds, "" if entry.is_remedis else entry.advice(context).remedy
                 group.hosts[context.host.name] += 1
                 if len(group.clients) < _MOST_NAMES:
                     group.clients[entry.client_label] += 1
