@@ -34,8 +34,7 @@ def keys_in(facts, pattern="*"):
 
 
 def _delete(facts, options):
-    keys = keys_in(facts, options["match"])
-    return Effect(gone={fact for fact in facts if fact[0] in keys})
+    return Effect(gone=chosen(facts, options["match"]))
 
 
 def _trim(facts, options):
@@ -88,12 +87,33 @@ class PastRun:
     possible: Effect  # the same with what a run beside it may have done
 
 
+@dataclass
+class Dumped:
+    """The facts in a backup. The two differ where something was written while it was made."""
+
+    certain: set
+    possible: set
+
+
+def _from_dump(facts, options, brought, spared):
+    """A key that is there is left alone, unless it is to be replaced."""
+    keys = keys_in(brought, options["match"]) - (set() if options.get("replace") else keys_in(facts))
+    return Effect({f for f in facts - spared if f[0] in keys}, {f for f in brought - facts if f[0] in keys})
+
+
+def chosen(facts, pattern):
+    keys = keys_in(facts, pattern)
+    return {fact for fact in facts if fact[0] in keys}
+
+
 class Model:
-    """The runs so far, and the plan that was saved last."""
+    """The runs so far, the backups, and the plan that was saved last."""
 
     def __init__(self):
         self.runs = []
         self.saved = None  # its task, its options and its keys
+        self.backups = {}  # by folder
+        self.followed = set()  # the target's keys that are surely as a `copy --follow` has left them
 
     def required(self, task, options, facts):
         """Return what must have happened to these facts when the task exits 0."""
@@ -103,10 +123,14 @@ class Model:
         if task == "apply":
             planned, given, keys = self.saved
             return GOALS[planned]({fact for fact in facts if fact[0] in keys}, given)
+        if dumped := self._dumped(task, options):
+            return _from_dump(facts, options, dumped.certain, dumped.possible)
         return GOALS[task](facts, options) if task in GOALS else Effect()
 
     def allowed(self, task, options, facts):
         """Return the most that the task may do to these facts, however it ends."""
+        if dumped := self._dumped(task, options):
+            return _from_dump(facts, options, dumped.possible, dumped.certain)
         if task == "restore":
             runs = [run for run in self.runs if options["archive"] in run.archives]
             return Effect(new={fact for run in runs for fact in run.possible.gone})
@@ -130,6 +154,11 @@ class Model:
     def note_undone(self, options):
         """Two runs may give a key the same TTL. Once one is undone, that TTL is the other's."""
         self._run(options).certain = Effect()
+
+    def _dumped(self, task, options):
+        if task != "restore" or "archive" in options:
+            return None
+        return self.backups[options["rdb"].parent if "rdb" in options else max(self.backups)]
 
     def _run(self, options):
         return next(run for run in self.runs if run.id == options["run"])

@@ -13,8 +13,9 @@ from pathlib import Path
 
 from remedis.framework import registry
 from remedis.sandbox.servers import Sandbox, wait_until
+from remedis.toolkit.keys.transfer.builder import DRAFT_SUFFIX
 from tests.faults.victim import Victim
-from tests.generators.sequence_model import DAY, Effect, Model, PastRun, hz_fact, keys_in, ttl_fact
+from tests.generators.sequence_model import DAY, Dumped, Effect, Model, PastRun, chosen, hz_fact, keys_in, ttl_fact
 from tests.generators.words import as_words
 from tests.support.cli import remedis
 from tests.support.fleets import Fleet, Supervisor
@@ -29,6 +30,9 @@ _FAMILIES = {
 }
 _SECOND_DATABASE = {"to": "cache-1", "to_db": 1}
 _NOT_ON_A_CLUSTER = {"copy", "compare", "backup"}  # the one here has no second database, and no replicas
+_BACKUP = {"into": "backups", "keep": 1}
+_BEFORE_THE_VERDICT = rb"\nSCAN\r|DUMP|RESTORE|RENAME"  # what is written at such a send must still be carried over
+_BIG = 1200  # elements, with which a key goes in batches
 _COMMANDS = {"log": "RPUSH", "rank": "ZADD", "tags": "SADD", "users": "HSET", "session": "SET"}
 
 
@@ -68,6 +72,17 @@ def _prune(chance):
     return {"rules": [{"trim": _trim(chance)}, {"expire": {**_expire(chance), "match": "session:*"}}]}
 
 
+def _from_dump(chance):
+    replace = chance.choice([{}, {"replace": True}])
+    return {chance.choice(["backup", "rdb"]): "backups", "match": chance.pattern(), **replace}
+
+
+def _follow(chance):
+    """Return a step: a pattern, and what happens at some of the run's sends. A run that is stopped is run again."""
+    kinds = chance.choices(["add", "delete", "grow", "failover", "kill", "interrupt"], [8, 3, 2, 2, 2, 1], k=4)
+    return "follow", chance.pattern(), [(chance.randrange(3), kind, chance.written_key()) for kind in kinds]
+
+
 # For each task: how often it is drawn, and its options. A task that only reports needs no entry.
 TASKS = {
     "trim": (10, _trim),
@@ -77,8 +92,8 @@ TASKS = {
     "undo": (12, lambda chance: {"run": chance.choice([1, 1, 2, 3])}),  # counted back from the last run
     "restore": (3, lambda chance: {"archive": chance.choice("AB"), "unfinished": True}),
     "copy": (2, lambda chance: {"match": chance.pattern(), **_SECOND_DATABASE, "replace": True}),
-    "compare": (0.3, lambda chance: _SECOND_DATABASE),
-    "backup": (0.3, lambda chance: {"into": "backups", "keep": 1}),
+    "compare": (1, lambda chance: {"match": chance.pattern(), **_SECOND_DATABASE}),
+    "backup": (1, lambda chance: _BACKUP),
     "apply": (2, lambda chance: {}),
     "split": (1, lambda chance: {"key": "users", "phase": "copy", "into": "user:*", "layout": "string"}),
     "harden": (2, lambda chance: {"set": {"hz": chance.randrange(11, 99)}, "only": True, "persist": "none"}),
@@ -111,6 +126,8 @@ def generate(seed):
     topology = "cluster" if chance.random() < 0.1 else "plain"
     changing = ["delete", "expire"] if chance.family in ("session", "tags") else ["trim", "delete", "expire"]
     case, task = [topology], _draw(chance, topology, changing)
+    follows, has_backup = (topology == "plain" and chance.random() < share for share in (0.3, 0.2))
+    case += [("run", ("backup", _BACKUP))] * has_backup
     for number in range(chance.randrange(4, 9)):
         send, key = int(24 * chance.random() ** 2), chance.written_key()
         steps = [
@@ -122,9 +139,13 @@ def generate(seed):
             ("write", key, chance.choice(["add", "add", "delete"])),
         ]
         case += chance.choices(steps, [10, 4, 2, 2, 1, 3])
+        if follows and chance.random() < 0.4:
+            case.append(_follow(chance))
         stopped = [step[1] for step in case[1:] if step[0] == "stop"]
         if stopped and chance.random() < 0.3:
             task = chance.choice(stopped)
+        elif has_backup and chance.random() < 0.3:
+            task = "restore", _from_dump(chance)
         else:
             task = _draw(chance, topology, changing if number < 1 else None)
     return case
@@ -216,6 +237,8 @@ class Sequence:
         tasks = [self._resolve(*one), self._resolve(*other)]
         if not all(tasks) or tasks[0][0] in ONLY_ON:  # it would be halted while the clients wait
             return
+        if all(options.keys() & {"backup", "rdb"} or task == "backup" for task, options in tasks):
+            return  # which backup is the newest would be left to chance
         first = Victim(self._words(*tasks[0]), {send})
         is_halted = first.halts()
         second = Victim(self._words(*tasks[1]), set())
@@ -223,6 +246,44 @@ class Sequence:
         if is_halted:
             first.resume()
         self._judge(list(zip(tasks, map(_ended, (first, second)), strict=True)))
+
+    def _follow(self, pattern, happenings):
+        task = "copy", {"match": pattern, **_SECOND_DATABASE, "replace": True, "follow": True, "until_quiet": "100ms"}
+        before, waiting = self._copies(), list(happenings)
+        while (outcome := self._follow_until_stopped(task, waiting)).code in (130, -9):
+            self._await_quiet()
+        assert self._look() == self._facts, "a copy has changed its source"
+        after, source = self._copies(), chosen(self._facts, pattern)
+        others = (before ^ after) - chosen(before ^ after, pattern)
+        _require_none(others, "changed in the target, of keys that are not chosen")
+        left = keys_in(after, pattern) - keys_in(source)
+        if outcome.code:
+            assert "may have lost its data" in outcome.text, outcome.text[:2000]
+            assert left, "it stops for keys that have left the source, and the target has none"
+            return
+        self._require_copied(pattern, source, set())
+        _require_none(left - (keys_in(before) - self._model.followed), "(keys) that have left the source, and stay")
+        self._model.followed = (self._model.followed & keys_in(after)) | keys_in(source)
+
+    def _follow_until_stopped(self, task, waiting):
+        """Run it once, and take from `waiting` what happens meanwhile: each after a number of further sends."""
+        sends = {total - 1 for total in itertools.accumulate(gap + 1 for gap, _, _ in waiting)}
+        victim = Victim(self._words(*task), sends, writes=False, only=_BEFORE_THE_VERDICT)
+        while victim.halts():
+            _, kind, key = waiting.pop(0)
+            self.story.append(f"during the next copy: {kind} {key}")
+            self.counts[f"{kind}s while following"] += 1
+            if kind in ("kill", "interrupt"):
+                victim.send()
+                getattr(victim, kind)()
+                break
+            if kind == "failover":
+                self._run(("failover", {}))
+            else:
+                self._write(key, kind)
+            victim.resume()
+        self._tell(task, outcome := _ended(victim))
+        return outcome
 
     def _save_plan(self, drawn):
         task, options = self._resolve(*drawn)
@@ -236,12 +297,14 @@ class Sequence:
         if how == "delete":
             self._fleet.connect().delete(key)
         else:
-            self._add(key)
+            self._add(*[key] * (_BIG if how == "grow" else 1))
         self._facts = self._look()
 
     def _resolve(self, task, options):
         """Return the task with the options that depend on the run so far, or None if there is nothing to run."""
         model, options = self._model, dict(options)
+        if options.keys() & {"backup", "rdb"}:
+            return (task, self._with_newest_backup(options)) if model.backups else None
         if task == "undo":
             if not model.runs:
                 return None
@@ -259,6 +322,10 @@ class Sequence:
         if "archive" in options:
             options["archive"] = str(self._folder / options["archive"])
         return None if task == "restore" and not Path(options["archive"]).exists() else (task, options)
+
+    def _with_newest_backup(self, options):
+        sources = {"rdb": max(self._model.backups) / "shard-1.rdb", "backup": self._folder / "backups"}
+        return options | {name: sources[name] for name in sources.keys() & options}
 
     def _words(self, task, options):
         shared = ["-i", self._inventory, "--state-dir", self._folder / "state", "--duty", 100, "--budget", "150us"]
@@ -294,12 +361,30 @@ class Sequence:
                 )
             if task[0] == "copy" and outcome.code == 0 and len(ended) == 1:
                 self._require_copied(task[1]["match"], self._facts, written)
+            if task[0] == "copy":
+                model.followed -= keys_in(self._copies(), task[1]["match"])
+            if task[0] == "compare" and outcome.code in (0, 3) and len(ended) == 1 and not written:
+                self._require_verdict(task[1]["match"], outcome.code)
+            if task[0] == "backup":
+                dumped = Dumped(set.intersection(*views), set.union(*views))
+                manifests = self._folder.glob("backups/[0-9]*/manifest.json")
+                model.backups = {path.parent: model.backups.get(path.parent, dumped) for path in manifests}
             self._remember(task, outcome, done, allowed[position], beside)
         model.note_restored(after)
         self._facts = after
 
+    def _copies(self):
+        return _facts_of(client(self._primaries()[0], 1))
+
+    def _require_verdict(self, pattern, code):
+        ours, theirs = chosen(self._facts, pattern), chosen(self._copies(), pattern)
+        if ours != theirs:
+            assert code == 3, "compare misses a difference"
+        elif all(isinstance(item, int) for _, item in ours):  # TTLs of the same day may still differ
+            assert code == 0, "compare finds a difference where there is none"
+
     def _require_copied(self, pattern, facts, written):
-        copied, keys = _facts_of(client(self._primaries()[0], 1)), keys_in(facts, pattern)
+        copied, keys = self._copies(), keys_in(facts, pattern)
         _require_none({fact for fact in facts - copied if fact[0] in keys}, "missing from a copy that exits 0")
         _require_none(
             {fact for fact in copied - facts - written if fact[0] in keys}, "in a copy, and not in its source"
@@ -327,6 +412,7 @@ class Sequence:
 
     def _tell(self, task, outcome):
         self.counts.update({"runs": 1, "stopped runs": outcome.code in (130, -9), "undos": task[0] == "undo"})
+        self.counts["restores from a dump"] += bool(task[1].keys() & {"backup", "rdb"})
         self.story.append(f"{' '.join(map(str, as_words(*task)))}: exit {outcome.code}")
         for result in outcome.json.get("results", ()) if outcome.out else ():
             if result["status"] != "skipped":
@@ -367,6 +453,7 @@ class Sequence:
 
 def _facts_of(connection):
     facts, held, ttls = set(), quick_snapshot(connection), connection.pipeline(transaction=False)
+    held = {key: contents for key, contents in held.items() if not key.endswith(DRAFT_SUFFIX)}  # of a killed run
     for key, (value, _) in held.items():
         elements = [value] if isinstance(value, bytes) else value
         numbers = [int(element[0] if isinstance(element, tuple | list) else element) for element in elements]

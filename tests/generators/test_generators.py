@@ -73,6 +73,16 @@ def test_sequences_that_once_went_wrong(name):
         bench.check(ONCE_WRONG[name])
 
 
+@pytest.mark.needs_server
+@pytest.mark.any_server
+def test_a_sequence_that_follows_and_restores_from_a_backup():
+    happenings = [(1, "add", "log:1"), (0, "failover", ""), (1, "kill", ""), (1, "grow", "log:2")]
+    backup = ("run", ("backup", {"into": "backups"}))
+    restore = ("run", ("restore", {"backup": "backups", "match": "log:*"}))
+    with sequences.Bench() as bench:
+        bench.check(["plain", backup, ("follow", "*", happenings), VANISH, ("follow", "*", []), restore])
+
+
 def setup_of(kind, task, release="redis-7.4", replicas=1):
     return {"kind": kind, "task": task, "release": release, "newer": "valkey-9.1", "replicas": replicas}
 
