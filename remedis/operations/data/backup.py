@@ -3,6 +3,7 @@
 import fcntl
 import os
 import re
+import shlex
 import shutil
 import threading
 from collections.abc import Generator, Iterator, Sequence
@@ -35,6 +36,7 @@ _UNFINISHED = ".unfinished-"
 _MOST_TRIES = 3
 _POLL = 0.1  # seconds
 _CATCH_UP = 3  # seconds
+_FAR = 2  # times the keys or the bytes
 _NO_DETAIL = 2**62
 _COLUMNS: dict[str, ColumnKind] = {"file": "text", "server": "text", "keys": "count", "bytes": "bytes"}
 
@@ -113,7 +115,7 @@ class Backup(Operation[Dumps]):
                 sync_folder(folder.rename(self.into / name))
         except OSError as error:
             raise Failure(f"cannot keep the backup in {self.into}: {error.strerror}") from None
-        size = sum(dump.bytes for dump in dumps)
+        size = manifest.size
         yield Tally(dumps=len(dumps), saved_keys=manifest.keys, bytes=size)
         yield Table("dumps", _COLUMNS, [[str(self.into / name / d.file), d.server, d.keys, d.bytes] for d in dumps])
         removed = yield from self._remove_old(context, manifest, self.into / name)
@@ -153,11 +155,17 @@ class Backup(Operation[Dumps]):
         """Remove the backups beyond --keep, and return their number."""
         if not self.keep:
             return 0
-        old = [manifest for manifest in self._earlier(context) if manifest.folder != place][self.keep - 1 :]
+        earlier = [manifest for manifest in self._earlier(context) if manifest.folder != place]
+        staying, old = [new, *earlier[: self.keep - 1]], earlier[self.keep - 1 :]
         if not new.keys and any(manifest.keys for manifest in old):
             message = "this backup is empty, so the earlier ones that hold keys stay"
             yield Finding("empty-backup", "warning", context.host.name, message)
             old = [manifest for manifest in old if not manifest.keys]
+        for manifest in old:
+            if all(_is_far_fuller(manifest, newer) for newer in staying):
+                staying.append(manifest)
+                yield _kept_for_its_size(manifest, new)
+        old = [manifest for manifest in old if manifest not in staying]
         for manifest in old:
             try:
                 for file in (MANIFEST, *(shard.file for shard in manifest.shards)):
@@ -171,6 +179,20 @@ class Backup(Operation[Dumps]):
                 yield Finding("folder-stays", "warning", str(manifest.folder), message)
             yield Tally(removed_backups=1)
         return len(old)
+
+
+def _is_far_fuller(one: Manifest, other: Manifest) -> bool:
+    """Return whether a backup may hold data that was lost before the other. A few keys can hold most of the bytes."""
+    return one.keys > _FAR * other.keys or one.size > _FAR * other.size
+
+
+def _kept_for_its_size(old: Manifest, new: Manifest) -> Finding:
+    then, now = (f"{count(each.keys, 'key')} ({format_size(each.size)})" for each in (old, new))
+    message = (
+        f"stays in spite of --keep: it holds {then}, and the new backup only {now}. "
+        f"If that data is meant to be gone, remove it with `rm -r {shlex.quote(str(old.folder))}`"
+    )
+    return Finding("fuller-backup", "warning", str(old.folder), message)
 
 
 def _save(context: ApplyContext, shard: Shard, host: Host, path: Path) -> Generator[Event, None, ShardDump]:

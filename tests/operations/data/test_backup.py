@@ -1,4 +1,5 @@
 import json
+import random
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from itertools import count
@@ -73,6 +74,23 @@ def test_keep_removes_only_this_keyspaces_backups_and_only_after_a_good_one(sand
     db.flushall()
     assert "empty-backup" in backup(server, into, "--allow-fork", "--keep", 1).findings
     assert set(kept) < set(into.iterdir())
+
+
+@pytest.mark.parametrize("full", [dict.fromkeys(range(100), 1), {"big": random.Random(1).randbytes(50_000)}], ids=len)
+def test_keep_spares_the_last_backup_that_is_far_fuller(server, db, into, full):
+    db.mset(full)
+    backup(server, into, "--allow-fork")
+    backup(server, into, "--allow-fork")
+    last_full = max(into.iterdir())
+    db.flushall()
+    db.set("begun anew", 1)
+    for _ in range(2):
+        outcome = backup(server, into, "--allow-fork", "--keep", 1)
+    assert sorted(into.iterdir())[:-1] == [last_full]
+    assert f"rm -r {last_full}" in outcome.findings["fuller-backup"]["message"]
+    db.mset(full)
+    backup(server, into, "--allow-fork", "--keep", 1)
+    assert len(list(into.iterdir())) == 1
 
 
 def test_each_keyspace_gets_its_own_newest_backup_back(sandbox, into):

@@ -50,6 +50,10 @@ class Manifest:
     def keys(self) -> int:
         return sum(shard.keys for shard in self.shards)
 
+    @property
+    def size(self) -> int:
+        return sum(shard.bytes for shard in self.shards)
+
     def write(self) -> None:
         fields = {name: value for name, value in asdict(self).items() if name != "folder"}
         with replacing_text(self.folder / MANIFEST, 0o600) as file:
