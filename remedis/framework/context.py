@@ -111,6 +111,7 @@ class JobState:
     turns: set[tuple[str, Endpoint]] = field(default_factory=set)  # those that it holds now
     # An outage that the job has begun. Until it is over, the job neither stops nor pauses, and a failure reports it.
     outage: Finding | None = None
+    left_by_stop: Callable[[], Finding | None] = lambda: None  # what to report if the run is stopped now
     # Sleeps, with the reason on the screen. It raises if the run is stopped meanwhile.
     wait: Callable[[float, str], None] = lambda seconds, _: time.sleep(seconds)
     _kept: dict[object, Any] = field(default_factory=dict)

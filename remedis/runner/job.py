@@ -96,6 +96,8 @@ class Job:
                 self._approval.note_done(self._context)
         except Stopped:
             result.unfinished = True
+            if left := self._context.job.left_by_stop():
+                self._recorder.record(left)
         except (Failure, UsageError) as failure:
             lost = isinstance(failure, Unreachable) and not self._started
             result.status, problem = "unreachable" if lost else "failed", str(failure)

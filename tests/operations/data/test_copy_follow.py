@@ -8,6 +8,7 @@ import pytest
 
 from remedis.sandbox.incidents import fill, load_small_keys
 from remedis.sandbox.servers import wait_until
+from tests.faults.victim import Victim
 from tests.support.cli import finish, remedis, start
 from tests.support.exact import copy, exact_snapshot
 from tests.support.servers import await_replicas, calls, client, cluster_client
@@ -136,6 +137,15 @@ class TestByStream:
         assert "lost its data" in outcome.result["message"]
         copy(server, target, *UNTIL_QUIET)
         assert exact_snapshot(client(target)) == before
+
+    def test_a_stop_in_the_middle_of_a_big_key_names_it(self, server, target, state_dir):
+        fill(server, ("RPUSH", b"list:0"), 5000, lambda number: (number,))
+        words = ["copy", "--url", server.url, "--to", target.url, *FOLLOW, "--json", "--state-dir", state_dir]
+        victim = Victim(words, {0}, writes=False, only=b"RPUSH")
+        assert victim.halts()
+        victim.interrupt()
+        victim.halts()
+        assert "list:0" in victim.outcome().findings["behind"]["message"]
 
     def test_a_flush_of_another_database_does_not(self, server, db, target):
         with following(server, target) as process:

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 from remedis.core.errors import Failure
 from remedis.core.globs import covering_glob
 from remedis.core.results import Finding
-from remedis.core.text import count, show
+from remedis.core.text import count, first_few, show
 from remedis.framework.context import ApplyContext
 from remedis.framework.events import Changes, Event, Pause, Progress, Tally
 from remedis.framework.operation import PlanAgain
@@ -34,6 +34,7 @@ _PAGE = 1000  # keys of a pass between two looks at the changes
 _TURN = 0.02  # seconds of work on a big key between two such looks
 _MOST_WAITING = 1000  # big keys, beyond which a pass waits
 _LOOK_AROUND = 15.0  # seconds between two looks at the servers, and for a replica to follow
+_MOST_NAMED = 10  # keys in a message
 _MOST_REMEMBERED = 10_000  # findings
 
 _Place = tuple[int, bytes]  # a database of the source, and a key
@@ -86,6 +87,7 @@ class _Follower:
         self._named = options.named()
         self._chosen = options.followed()
         self._changed: dict[_Place, set[bytes] | None] = {}
+        self._carrying: list[_Place] = []  # those just taken from `_changed`
         self._pass: Iterator[Event | None] | None = None
         self._big_keys: dict[_Place, float] = {}  # each with the time before which it is not tried
         self._big_work: tuple[_Place, Generator[Event, None, None]] | None = None
@@ -96,6 +98,7 @@ class _Follower:
 
     def run(self) -> Iterator[Event]:
         self._resources.callback(self._drop_big_key)
+        self._context.job.left_by_stop = self._behind
         yield from self._begin()
         while True:
             self._take_changes()
@@ -122,6 +125,18 @@ class _Follower:
         if not self._is_in_sync or time.monotonic() - self._changed_at < TICK:
             return ""
         return "in sync, by the replica's stream" if self._feeds else "in sync, by the last scan"
+
+    def _behind(self) -> Finding | None:
+        """Return a warning of the work that is known and not done. The big keys come first: they lag the most."""
+        at_work = [self._big_work[0]] if self._big_work else []
+        places = dict.fromkeys([*at_work, *self._big_keys, *self._carrying, *self._changed])
+        left = [first_few([show(key) for _, key in places], _MOST_NAMED)] if places else []
+        if self._pass:
+            left.append("the keys that its pass had not reached")
+        if not left:
+            return None
+        message = f"stopped with keys that may be behind or missing on the target: {'; '.join(left)}. Run it again"
+        return Finding("behind", "warning", self._context.host.name, message)
 
     def _begin(self) -> Iterator[Event]:
         context, state = self._context, self._journal.state
@@ -196,11 +211,13 @@ class _Follower:
     def _carry_changes(self) -> Iterator[Event]:
         by_db: dict[int, dict[bytes, set[bytes] | None]] = defaultdict(dict)
         # What has changed in a key that is being copied whole comes after that copy.
-        for place in [place for place in self._changed if not (self._big_work and self._big_work[0] == place)]:
+        self._carrying = [place for place in self._changed if not (self._big_work and self._big_work[0] == place)]
+        for place in self._carrying:
             names = self._changed.pop(place)
             by_db[place[0]][place[1]] = None if place in self._big_keys else names
         for db, changed in by_db.items():
             yield from _without_present(self._carry(db, changed, removes=bool(self._feeds)))
+        self._carrying = []
 
     def _carry(self, db: int, changed: dict[bytes, set[bytes] | None], *, removes: bool = False) -> Iterator[Event]:
         """Carry keys over. `removes` is only for those that a stream has shown, or that `Departures` has judged."""
