@@ -25,7 +25,7 @@ from tests.support.cleanup import (
 )
 from tests.support.cli import finish, remedis
 from tests.support.proxy import Proxy
-from tests.support.servers import client, snapshot, value_of
+from tests.support.servers import client, cluster_client, snapshot, value_of
 
 SIZE = 20_000
 KEEP_TEN = ("--key", "log", "--keep-last", 10)
@@ -299,3 +299,15 @@ def test_an_unexpected_exception_fails_its_host_alone(sandbox):
     assert [result.status for result in report.results] == ["failed", "ok"]
     assert "unexpected KeyError" in report.results[0].message
     assert sandbox.password not in report.results[0].message
+
+
+@pytest.mark.any_server
+@pytest.mark.parametrize(("task", "already"), [("expire", "keys_with_ttl"), ("copy", "present_keys")])
+def test_the_second_scan_for_an_open_slot_counts_no_key_again(sandbox, task, already):
+    nodes = sandbox.cluster()
+    cluster_client(nodes).mset_nonatomic({f"key:{number}": 1 for number in range(50)})
+    nodes[1].call("CLUSTER", "SETSLOT", 0, "IMPORTING", nodes[0].call("CLUSTER", "MYID"))
+    flags = ("--ttl", "1h") if task == "expire" else ("--to", sandbox.server().url)
+    counts = remedis(task, "--url", nodes[0].url, "--match", "key:*", "--yes", "--json", *flags).result["counts"]
+    assert counts["keys"] == 50
+    assert not counts.get(already)

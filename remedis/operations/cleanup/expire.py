@@ -129,13 +129,6 @@ class Expire(KeyOperation[Expiry]):
         return [changes, Tally(keys=len(keys), shortened_keys=len(keys)) if shortens else Tally(keys=len(keys))]
 
 
-@dataclass
-class _GivenByScan:
-    """How many keys a job has given a TTL, by its plan, the database and the rule."""
-
-    keys: Counter[tuple[int, int, int]] = field(default_factory=Counter)
-
-
 class _Planner(PagePlanner):
     """Finds the keys without a TTL, and with --cap those with too long a one."""
 
@@ -147,10 +140,8 @@ class _Planner(PagePlanner):
         self._blocking = {server for server in context.keyspace.primaries if server.setting(_LAZY_EXPIRE) != "yes"}
         self._evictions = list(_eviction_warnings(context.keyspace))
         self._room = context.job.kept(_RoomForTtls, context.keyspace)
-        self._given = context.job.kept(_GivenByScan).keys
-        self._scan = (context.job.plans, context.keyspace.db, id(options))
-        # A resumed run scans again what it has just done. Those keys no longer pass --idle, and are not seen.
-        self._own = 0 if options.idle else self._given[self._scan]
+        if not options.idle:  # which a key no longer passes once it has got its TTL
+            self.counts_done_as = "keys_with_ttl"
 
     def plan(self, page: Page) -> Iterator[Step[Expiry] | Event]:
         keyspace, options = self._context.keyspace, self._options
@@ -158,11 +149,7 @@ class _Planner(PagePlanner):
         yield from self._options.missing([key for key, ttl in ttls.items() if ttl < NO_TTL])
         too_long = [key for key, ttl in ttls.items() if ttl > options.longest_ms] if options.cap else []
         lasting = [key for key, ttl in ttls.items() if ttl == NO_TTL]
-        with_ttl = sum(ttl >= 0 for ttl in ttls.values()) - len(too_long)
-        own = min(with_ttl, self._own)
-        self._own -= own
-        self._given[self._scan] += len(lasting) + len(too_long)
-        yield Tally(keys_with_ttl=with_ttl - own)
+        yield Tally(keys_with_ttl=sum(ttl >= 0 for ttl in ttls.values()) - len(too_long))
         if lasting:
             yield from self._evictions
             yield from self._step(page, lasting, shortens=False)

@@ -14,7 +14,7 @@ from remedis.core.results import Finding, Table
 from remedis.core.text import show
 from remedis.core.units import format_size
 from remedis.framework.context import ApplyContext, PlanContext, Run
-from remedis.framework.events import Event, Step, Summary, Tally
+from remedis.framework.events import Event, Step, Summary
 from remedis.framework.operation import Behaviour, Impact, PlanAgain
 from remedis.inventory.host import Host
 from remedis.keyspace.identity import KeyspaceIdentity
@@ -203,15 +203,8 @@ class Copy(TwoKeyspaces[Write | Follow]):
         # A scan goes on from its cursor only while the target is the same processes, which have lost no write.
         scan = {self.task(): self.options_for(context.host), "target": target.keyspace.router.fingerprint}
         selector = KeySelector([self], for_reading(context), scan)
-        met_twice = 0  # keys that this run has copied, and that the whole scan is yet to find already there
         with closing(selector.run()) as events:
             for _, event in events:
-                if selector.is_finishing_earlier_scan and isinstance(event, Step) and isinstance(event.work, Write):
-                    met_twice += len(event.work.keys)
-                if isinstance(event, Tally) and (own := min(met_twice, event.get("present_keys", 0))):
-                    met_twice -= own
-                    yield Tally(**{**event, "present_keys": event["present_keys"] - own})
-                    continue
                 if isinstance(event, Finding) and event.code in said:
                     continue
                 if not (isinstance(event, Table) and event.name == "memory"):  # that is the source's
@@ -232,6 +225,8 @@ class Copy(TwoKeyspaces[Write | Follow]):
 
 class _Planner(PagePlanner):
     """Gives the chosen keys of one database to the target's sink."""
+
+    counts_done_as = "present_keys"
 
     def __init__(self, options: Copy, context: PlanContext) -> None:
         self._options = options

@@ -28,6 +28,9 @@ class KeyStep(Step[Work]):
 class PagePlanner(ABC):
     """Plans the work on the chosen keys of one database, a page at a time."""
 
+    # The count that a key falls under once a step has dealt with it. Each step's work must then have `keys`.
+    counts_done_as = ""
+
     @abstractmethod
     def plan(self, page: Page) -> Iterator[Step[Any] | Event]: ...
 

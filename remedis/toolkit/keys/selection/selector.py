@@ -2,6 +2,7 @@
 
 import re
 import time
+from collections import Counter
 from collections.abc import Generator, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
@@ -30,6 +31,13 @@ _MEMORY_COLUMNS: dict[str, ColumnKind] = {"server": "text", "memory_before": "by
 RuleEvents = Generator[tuple[int, Step[Any] | Event], None, None]
 
 
+class _DoneKeys(Counter[tuple[int, int]]):
+    """How many keys a job has dealt with, by database and rule.
+
+    It scans again after finishing a stopped run's scan, after a failover, and where a slot is open.
+    """
+
+
 class KeySelector:
     """Finds the keys, and has each rule's planner plan the work on them. `options` is all that defines the task."""
 
@@ -43,7 +51,8 @@ class KeySelector:
         self._types = context.session.batches(start=64)
         self._refused = context.job.over_limit
         self._found_names = False
-        self.is_finishing_earlier_scan = False  # a whole scan follows, which meets these keys again
+        self._done = context.job.kept(_DoneKeys)
+        self._to_meet_again = _DoneKeys()
         self._memory_before: dict[str, int] = {}
 
     def run(self) -> RuleEvents:
@@ -53,6 +62,8 @@ class KeySelector:
             if cursor and cursor.position and cursor.began < context.job.started_at:
                 yield from self._finish_earlier_scan(cursor)
             start = cursor.position if cursor else None
+            if not (start or context.run.check):
+                self._to_meet_again.update(self._done)
             yield from self._scan(cursor)
         if not (self._found_names or start or context.approved):
             yield from self._other_databases()
@@ -65,11 +76,9 @@ class KeySelector:
         ago = format_duration(time.time() - cursor.began)
         message = f"went on with a scan that began {ago} ago, and then looked at the rest again"
         yield 0, Finding("resumed", "info", self._context.host.name, message)
-        self.is_finishing_earlier_scan = True
         for number, event in self._scan(cursor):
             if not isinstance(event, Tally):  # the whole scan that follows counts these keys
                 yield number, event
-        self.is_finishing_earlier_scan = False
 
     def _scan(self, cursor: SavedCursor | None) -> RuleEvents:
         start = cursor.position if cursor else None
@@ -151,13 +160,25 @@ class KeySelector:
             keys = yield from self._unprotected(rule, keys, protected)
         if keys:
             for event in rule.planner.plan(replace(page, keys=keys)):
-                if not isinstance(event, Step):
+                if isinstance(event, Tally):
+                    yield rule.number, self._without_own_work(rule, event)
+                elif not isinstance(event, Step):
                     yield rule.number, event
                 elif rule.number in self._refused:
                     self._add_to_table(event)
                 else:
+                    done = len(event.work.keys) if rule.planner.counts_done_as and event.work else 0
                     yield rule.number, self._noted(rule, event)
+                    self._done[self._keyspace.db, rule.number] += done
         return passed_on
+
+    def _without_own_work(self, rule: ActiveRule, tally: Tally) -> Tally:
+        """Take off the keys that need no work because this job has done it, in an earlier scan."""
+        name, place = rule.planner.counts_done_as, (self._keyspace.db, rule.number)
+        if not (own := min(tally.get(name, 0), self._to_meet_again[place])):
+            return tally
+        self._to_meet_again[place] -= own
+        return Tally(tally | {name: tally[name] - own})
 
     def _unprotected(
         self, rule: ActiveRule, keys: list[bytes], protected: re.Pattern[bytes]
