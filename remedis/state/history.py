@@ -195,6 +195,9 @@ class RunHistory:
         )
         return [Path(detail) for (detail,) in self._select(query, moment)]
 
+    def has_shortened_ttls(self, run_id: str) -> bool:
+        return bool(list(self._select("SELECT 1 FROM ttls WHERE run = ? AND earlier IS NOT NULL LIMIT 1", run_id)))
+
     def given_ttls(self, run_id: str, hosts: Collection[str]) -> Iterator[tuple[int, GivenTtls]]:
         """Yield the TTLs that a run gave through these hosts, in the order of its batches for each database."""
         for row, host in self._select("SELECT rowid, host FROM ttls WHERE run = ? ORDER BY db, rowid", run_id):

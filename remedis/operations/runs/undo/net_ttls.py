@@ -20,9 +20,6 @@ def net_ttls(read: Callable[[], Records], drift_ms: int) -> Records:
             if given.slack_ms <= EXACT_MS:
                 rows = ((db, key, number, at, given.expiries[key], given.slack_ms) for key, at in given.earlier.items())
                 scratch.executemany("INSERT INTO caps VALUES (?, ?, ?, ?, ?, ?)", rows)
-        if not scratch.total_changes:
-            yield from read()
-            return
         for number, (db, given) in enumerate(read()):
             yield db, _with_later_caps(scratch, number, db, given, drift_ms) if given.slack_ms <= EXACT_MS else given
 

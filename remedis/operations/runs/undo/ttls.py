@@ -58,7 +58,7 @@ class UndoTtls(Operation[GivenTtls]):
         superseded: set[tuple[int, bytes]] = set()
         drift_ms = _DRIFT_MS if may_have_moved else 0
         read = partial(history.given_ttls, self.run, hosts)
-        for db, given in net_ttls(read, drift_ms):
+        for db, given in net_ttls(read, drift_ms) if history.has_shortened_ttls(self.run) else read():
             if db != keyspace.db:
                 keyspace.use(db)
             for keys in batches.split(list(given.expiries)):
