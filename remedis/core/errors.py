@@ -34,6 +34,10 @@ class TurnedAway(Unreachable):
     """A server has said why it takes no connection of ours, as at maxclients. It is alive."""
 
 
+class NoSuchDatabase(Failure):
+    """The keyspace has no database of that number, as a cluster may have only one."""
+
+
 class CommandError(Failure):
     """The server answered a command with an error."""
 

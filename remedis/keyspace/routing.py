@@ -3,7 +3,7 @@
 from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
-from remedis.core.errors import CommandError, Failure, TransientError
+from remedis.core.errors import CommandError, Failure, NoSuchDatabase, TransientError
 from remedis.inventory.fleet import Fleet
 from remedis.inventory.host import Host
 from remedis.keyspace.cluster import SLOTS, read_nodes, slot_of
@@ -63,7 +63,7 @@ class Router:
             self.refresh()
         except CommandError as refusal:
             if "DB index" in refusal.reply or "cluster mode" in refusal.reply:
-                raise Failure(f"there is no database {db} here; choose another with --db") from None
+                raise NoSuchDatabase(f"there is no database {db} here; choose another with --db") from None
             raise
 
     def refresh(self) -> None:

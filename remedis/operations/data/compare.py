@@ -10,7 +10,7 @@ from typing import Any, ClassVar
 from pydantic import Field, model_validator
 
 from remedis.core.destinations import check_destination
-from remedis.core.errors import Failure, UsageError
+from remedis.core.errors import NoSuchDatabase, UsageError
 from remedis.core.options import File
 from remedis.core.results import ColumnKind, Finding, Result, Table
 from remedis.core.text import count, show
@@ -127,9 +127,7 @@ def _can_use(context: PlanContext, db: int) -> bool:
     try:
         if db != before:
             context.keyspace.use(db)
-    except Failure as failure:
-        if "no database" not in str(failure):
-            raise
+    except NoSuchDatabase:
         context.keyspace.use(before)
         return False
     return True

@@ -6,7 +6,7 @@ from collections.abc import Callable, Generator, Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from remedis.core.errors import Failure, UsageError
+from remedis.core.errors import Failure, NoSuchDatabase, UsageError
 from remedis.core.key_page import KeyPage
 from remedis.core.results import Finding
 from remedis.core.text import count, first_few, show
@@ -161,9 +161,7 @@ class DumpPlan:
         if self._into is None and (highest := max(databases, default=0)) != keyspace.db:
             try:
                 keyspace.use(highest)
-            except Failure as failure:
-                if "no database" not in str(failure):
-                    raise
+            except NoSuchDatabase:
                 cure = "choose one with --from-db, and its place with --db"
                 raise Failure(f"the dump holds database {highest}, which this keyspace lacks; {cure}") from None
 

@@ -8,7 +8,7 @@ from typing import Annotated, Any
 
 from pydantic import Field
 
-from remedis.core.errors import Failure, TransientError, UsageError
+from remedis.core.errors import Failure, NoSuchDatabase, TransientError, UsageError
 from remedis.core.options import Count, Metavar, Text
 from remedis.core.results import Finding
 from remedis.core.text import count, did_you_mean
@@ -77,9 +77,7 @@ class TwoKeyspaces(KeyOperation[Work]):
             return
         try:
             self.target(job, highest)
-        except Failure as failure:
-            if "no database" not in str(failure):
-                raise
+        except NoSuchDatabase:
             raise Failure(
                 f"the source has keys in db {highest}, which the target {self.target_host(job.fleet).name} lacks. "
                 "Take one database at a time with --db, and choose its place with --to-db"
