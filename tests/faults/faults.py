@@ -20,6 +20,11 @@ def late(trial, victim):
     victim.resume("hold")
 
 
+def partition(trial, victim):
+    """The link to a server goes dark, for new connections too. All that was sent meanwhile arrives afterwards."""
+    victim.resume("part", trial.chance.choice([0.3, 1.0, 2.5]))
+
+
 def disk(trial, victim):
     """remedis's own disk is full."""
     _maybe_send(trial, victim)
@@ -51,7 +56,7 @@ def cut_link(trial, victim):
     trial.stage.fail_over(primary)
 
 
-FAULTS = {fault.__name__: fault for fault in (kill, cut, late, disk, restart, old_dump, failover, cut_link)}
+FAULTS = {fault.__name__: fault for fault in (kill, cut, late, partition, disk, restart, old_dump, failover, cut_link)}
 NEED_A_REPLICA = {"failover", "cut_link"}
 CRASHES = {"restart", "old_dump", *NEED_A_REPLICA}
 # These can undo work that remedis has finished and has no reason to look at again, so the operator runs it once more.

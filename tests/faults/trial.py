@@ -14,6 +14,7 @@ from tests.support.cli import remedis
 
 MIXED = "mixed"  # in place of a fault's name: all that the workload lists
 _MOST_CRASHES = 3  # in one trial; each takes seconds
+_MOST_PARTITIONS = 4  # for the same reason
 _SPARE_RUNS = 3  # after the last fault
 
 
@@ -128,6 +129,8 @@ class Trial:
             return False
         if fault in CRASHES:
             return sum(self.struck[name] for name in CRASHES) < _MOST_CRASHES
+        if fault == "partition":
+            return self.struck[fault] < _MOST_PARTITIONS
         return fault != "disk" or "disk" not in earlier_in_run
 
     def _launch(self, words, halt_at):

@@ -15,6 +15,7 @@ import traceback
 from contextlib import suppress
 
 from remedis.framework import registry
+from tests.faults.partition import Partition
 from tests.support.cli import Outcome, remedis
 
 # A command that writes, as an argument or as a quoted word in a script.
@@ -29,6 +30,7 @@ _FORKS.set_forkserver_preload(
 )
 _SENDALL = {kind: kind.sendall for kind in (socket.socket, ssl.SSLSocket)}
 _ONE_THREAD = threading.Lock()
+_PARTITION = Partition()
 
 
 class Victim:
@@ -105,6 +107,7 @@ class _Link:
     cut:  the connection breaks.
     fill: no file can grow beyond the given size.
     hold: the next write stays on the link while its connection breaks. It arrives just before the write after it.
+    part: nothing reaches this server for the given number of seconds, and then all of it does.
     """
 
     def __init__(self, halt_at, writes, only, pipe):
@@ -122,6 +125,8 @@ class _Link:
                 self._sends += 1
                 if self._sends - 1 in self._halt_at and self._halt(connection, data):
                     return
+        if _PARTITION.holds_back(connection, data):
+            return
         if is_write:
             self.deliver_held_write()
         if is_write and self._hold_next_write:
@@ -145,7 +150,8 @@ class _Link:
         sent = order == "send"
         if sent:
             with suppress(OSError):
-                _sendall(connection, data)
+                if not _PARTITION.holds_back(connection, data):
+                    _sendall(connection, data)
             self.pipe.send(None)
             order, argument = self.pipe.recv()
         if order == "cut":
@@ -155,6 +161,8 @@ class _Link:
             resource.setrlimit(resource.RLIMIT_FSIZE, (argument, resource.RLIM_INFINITY))
         elif order == "hold":
             self._hold_next_write = True
+        elif order == "part":
+            _PARTITION.begin(_peer_of(connection), argument)
         return sent
 
     def _hold(self, connection, data):
@@ -179,11 +187,13 @@ def _run(words, link, prepare):
     faulthandler.register(signal.SIGUSR1, sys.__stderr__)
     for kind in _SENDALL:
         kind.sendall = lambda connection, data: link.sendall(connection, data)
+    socket.socket.shutdown = lambda connection, how: _PARTITION.shutdown(connection, how)
     if prepare:
         prepare()
     try:
         outcome = remedis(*words)
     except BaseException:
         outcome = Outcome(os.EX_SOFTWARE, "", traceback.format_exc(-6))
+    _PARTITION.await_end()
     link.deliver_held_write()
     link.pipe.send(outcome)

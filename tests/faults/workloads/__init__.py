@@ -1,6 +1,6 @@
 """For each writing task: its data, what the application does meanwhile, and what must be true at the end."""
 
-from tests.faults.workloads import fleet, removal, restore, roles, routines, split
+from tests.faults.workloads import copy, fleet, removal, restore, roles, routines, split
 
 WORKLOADS = {
     workload.__name__: workload
@@ -17,6 +17,10 @@ WORKLOADS = {
         restore.Restore,
         restore.RestoreAfterOldDump,
         restore.RestoreOnTwoFleets,
+        restore.RestoreDump,
+        copy.CopyOut,
+        copy.CopyIn,
+        copy.CopyReplacing,
         split.Split,
         split.SplitOnTwoFleets,
         split.SplitSourceMadeAgain,

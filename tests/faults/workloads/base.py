@@ -15,8 +15,9 @@ class Workload:
     """A subclass gives `load` and `run`. It gives `check` if the data is to end other than it began."""
 
     stages = (Standalone, Sentinel, Cluster)
-    faults = ("kill", "cut", "late", "disk", "restart", "failover", "cut_link")
-    survives = ("cut", "late", "restart", "old_dump", "failover", "cut_link")  # the same run must still succeed
+    faults = ("kill", "cut", "late", "partition", "disk", "restart", "failover", "cut_link")
+    # The same run must still succeed.
+    survives = ("cut", "late", "partition", "restart", "old_dump", "failover", "cut_link")
     faults_per_command = 4
     sends = 12  # about how many a run makes after its first write, at least
     # This makes many batches of little data. With less, the cost of a request alone is over the budget: batches fall

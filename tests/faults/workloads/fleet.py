@@ -12,7 +12,7 @@ class Rebalance(Workload):
     """Slots move from the first primary to the second. No key may be lost, whichever of them dies."""
 
     stages = (Cluster,)
-    survives = ("cut", "late")
+    survives = ("cut", "late", "partition")
     sends = 60
 
     def load(self):
@@ -58,7 +58,7 @@ class Rebalance(Workload):
 class Harden(Workload):
     """Every server has the settings, before a restart and after it."""
 
-    faults = ("kill", "cut", "late", "disk", "restart", "failover")
+    faults = ("kill", "cut", "late", "partition", "disk", "restart", "failover")
     survives = ()
     sends = 10
 

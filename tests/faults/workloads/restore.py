@@ -19,6 +19,25 @@ class Restore(Workload):
         self.trial.finish("restore", "--archive", self.trial.archive)
 
 
+class RestoreDump(Workload):
+    """Deleted keys of every type, from each shard's dump. No draft is left."""
+
+    faults = (*Workload.faults, "old_dump")
+    sends = 30
+
+    def load(self):
+        self.put(every_type(numbers(0, SIZE)))
+        self.stage.await_replicas()
+        self.stage.save_dumps()
+        folder = self.stage.sandbox.folder
+        # The trial saves the dumps again, without the keys.
+        self.dumps = [dump.rename(folder / f"full-{dump.name}") for dump in sorted(folder.glob("shard-*.rdb"))]
+        self.trial.run_calmly("delete", "--match", "old:*")
+
+    def run(self):
+        self.trial.finish("restore", *(f"--rdb={dump}" for dump in self.dumps))
+
+
 class RestoreTrimmed(Workload):
     """The data for restores of trimmed keys. One list repeats itself, so its end says nothing about its length."""
 

@@ -41,7 +41,7 @@ class ReplicatedCluster(_FleetStage):
 
 class _RoleWorkload(Workload):
     stages = (Pair, WatchedPair, ReplicatedCluster)
-    faults = ("kill", "cut", "disk")
+    faults = ("kill", "cut", "partition", "disk")
     survives = ()
     sends = 30
 

@@ -35,7 +35,7 @@ class Prune(Workload):
 class ApplySavedPlan(Workload):
     """Keys that come to match after the plan was saved stay."""
 
-    faults = ("kill", "cut", "late", "disk", "failover")
+    faults = ("kill", "cut", "late", "partition", "disk", "failover")
 
     def load(self):
         self.put(every_type(numbers(0, SIZE)))
@@ -64,7 +64,7 @@ class ApplySavedPlan(Workload):
 class Undo(Workload):
     """A run of delete is taken back."""
 
-    faults = ("kill", "cut", "late", "disk", "restart", "failover")
+    faults = ("kill", "cut", "late", "partition", "disk", "restart", "failover")
     sends = 30
 
     def load(self):
@@ -90,7 +90,7 @@ class Reclaim(Workload):
     """Every setting that it has borrowed is put back."""
 
     stages = (Standalone,)
-    faults = ("kill", "cut", "disk")
+    faults = ("kill", "cut", "partition", "disk")
     survives = ()
     faults_per_command = 3
     sends = 8
