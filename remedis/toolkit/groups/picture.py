@@ -182,9 +182,34 @@ def _holding(member: Member, primary: str | None) -> Holding:
         return Holding(member.keys, (own, *earlier))
     if primary == UNKNOWN and member.is_healthy:
         return Holding(0, (own,))  # all that it has is a copy of another group's data
-    # Without a backlog, a primary does not count its writes.
-    has_not_moved = earlier and earlier[0][1] == own[1] and info.get("repl_backlog_active") == "1"
-    return Holding(member.keys, (own, *earlier), (own, *earlier) if has_not_moved else (own,))
+    return Holding(member.keys, (own, *earlier), _positions(member))
+
+
+def _positions(member: Member) -> tuple[tuple[str, int], ...]:
+    """Return the places in a replication stream at which a server's data stands now."""
+    info = member.info
+    offset = int(info.get("master_repl_offset", 0))
+    is_counting = info.get("repl_backlog_active") == "1"  # without a backlog, a primary does not count its writes
+    if not is_counting and (member.is_primary or member.is_detached):
+        return ()
+    has_not_moved = is_counting and int(info["second_repl_offset"]) - 1 == offset
+    earlier = member.histories[1:] if has_not_moved else []
+    return tuple((history, offset) for history in (member.replication_id, *earlier))
+
+
+def may_lose_keys(replica: Member, primary: Member) -> bool:
+    """Return whether a replica may hold a key that it would lose by following this server.
+
+    Only one place in one stream shows that it does not. A primary that is ahead has every write of the replica, but a
+    later one may be a FLUSHALL, and its number of keys does not tell. Fewer keys only disprove, as after an eviction.
+    """
+    is_level = {*_positions(replica)} & {*_positions(primary)} and primary.keys >= replica.keys
+    return bool(replica.keys) and (takes_own_writes(replica) or not is_level)
+
+
+def takes_own_writes(replica: Member) -> bool:
+    """Return whether clients may write to a replica. No offset counts those writes."""
+    return not replica.node and replica.info.get("slave_read_only", replica.info.get("replica_read_only")) == "0"
 
 
 def is_ghost(member: Member) -> bool:

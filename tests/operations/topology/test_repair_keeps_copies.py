@@ -210,7 +210,8 @@ def test_the_slots_of_a_forgotten_node_that_is_down_are_given_up_only_with_conse
 
 
 @pytest.mark.slow
-def test_the_last_copy_is_saved_before_it_follows_a_primary_that_was_flushed(sandbox):
+@pytest.mark.parametrize("refill", [1, 600])
+def test_the_last_copy_is_saved_before_it_follows_a_primary_that_was_flushed(sandbox, refill):
     primary = start_shop(sandbox)
     promoted, copy = (sandbox.replica(primary, name=name) for name in ("shop-b", "shop-c"))
     primary.call("CONFIG", "SET", "repl-ping-replica-period", 3600)
@@ -218,10 +219,24 @@ def test_the_last_copy_is_saved_before_it_follows_a_primary_that_was_flushed(san
     await_replicas(primary, [promoted, copy])
     keys = copy.call("DBSIZE")
     primary.stop()
-    promoted.client.pipeline([("REPLICAOF", "NO", "ONE"), ("FLUSHALL",), ("SET", "new", 1)])
+    promoted.client.pipeline([("REPLICAOF", "NO", "ONE"), ("FLUSHALL",), *(("SET", n, 1) for n in range(refill))])
     patient = Patient(sandbox, [primary, promoted, copy])
     assert "Add --archive" in patient.repair().text
     assert copy.call("DBSIZE") == keys
     outcome = patient.paste(patient.doctor().findings["orphan-replica"])
     assert outcome.code == 0, outcome.text
     assert f"saved {keys} keys" in outcome.text
+
+
+@pytest.mark.any_server
+def test_a_locked_out_replica_is_saved_before_it_follows_a_primary_that_was_flushed(sandbox):
+    primary = start_shop(sandbox)
+    replica = sandbox.replica(primary, name="shop-b")
+    replica.call("CONFIG", "SET", "masterauth", "wrong")
+    primary.call("CLIENT", "KILL", "TYPE", "replica")
+    primary.client.pipeline([("FLUSHALL",), *(("SET", number, 1) for number in range(600))])
+    patient = Patient(sandbox, [primary, replica])
+    assert "Add --archive" in patient.repair().text
+    outcome = patient.paste(patient.doctor().findings["sync-failing"])
+    assert outcome.code == 0, outcome.text
+    assert outcome.result["counts"]["archived_keys"] == 500

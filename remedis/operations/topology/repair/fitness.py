@@ -8,7 +8,7 @@ from remedis.core.results import Finding
 from remedis.core.text import count, first_few
 from remedis.core.units import format_size
 from remedis.keyspace.members import Member
-from remedis.toolkit.groups.causes.roles import takes_own_writes
+from remedis.toolkit.groups.picture import takes_own_writes
 from remedis.toolkit.groups.successor import ALL_KEYS, missing_logins, refusal_of_writes, users_from
 from remedis.toolkit.keys.headroom import Memory
 

@@ -18,17 +18,17 @@ from remedis.keyspace.members import Member
 from remedis.operations.topology.repair.case import Case
 from remedis.operations.topology.repair.fitness import check_promotion, drawbacks_of, require_can_load
 from remedis.operations.topology.repair.sentinels import name_primary
-from remedis.operations.topology.repair.stray_data import SaveReplica, save_copy
+from remedis.operations.topology.repair.stray_data import SaveReplica, save_copy, unsaved_copy
 from remedis.toolkit.groups import planner
 from remedis.toolkit.groups.addresses import address_for
 from remedis.toolkit.groups.causes import Cause
-from remedis.toolkit.groups.causes.roles import copies_to_save, followers_to_save, may_lose_writes, takes_own_writes
+from remedis.toolkit.groups.causes.roles import copies_to_save, followers_to_save, may_lose_writes
 from remedis.toolkit.groups.handover import send_clients_away
 from remedis.toolkit.groups.membership import FullSync, follow, note_gaps
 from remedis.toolkit.groups.one_primary import evident_primary, plan_one_primary
 from remedis.toolkit.groups.operation import CHOSEN_PRIMARY, describe_role, finish_hand_overs, serving_roles
 from remedis.toolkit.groups.persistence import save_roles
-from remedis.toolkit.groups.picture import Group
+from remedis.toolkit.groups.picture import Group, takes_own_writes
 from remedis.toolkit.groups.planner import Mending, Role
 from remedis.toolkit.groups.roster import parking_addresses
 from remedis.toolkit.groups.successor import libraries_lacking, refusal_of_writes
@@ -112,7 +112,9 @@ def _chosen_primary(case: Case) -> str:
 
 def _require_allowed(case: Case, primary: str, plan: Sequence[Mending]) -> None:
     group, lacking = case.group, []
-    if (saved := copies_to_save(group, case.roles, plan)) and not case.archive:
+    # Where --accept-loss is due anyway, it is asked for below, and covers the replicas that are only behind.
+    accept_loss = case.accept_loss or may_lose_writes(group, plan)
+    if not case.archive and (saved := copies_to_save(group, case.roles, plan, accept_loss=accept_loss)):
         lacking.append(f"{first_few(saved)} may hold writes that {primary} lacks. Add --archive FILE to save them")
     if may_lose_writes(group, plan) and not case.accept_loss:
         lacking.append(
@@ -171,6 +173,8 @@ def _consequences(case: Case, primary: str, plan: Sequence[Mending]) -> Iterator
                 "primary. Copy its data files first, if you want the writes that only they have"
             )
             yield Finding("old-primary", "warning", member.name, message)
+    if not case.archive:
+        yield from (unsaved_copy(name, primary) for name in followers_to_save(group, case.roles, plan))
     is_moved = any(isinstance(each, planner.TakeOver) or not case.roles[each.server].primary for each in plan)
     if is_moved and not group.sentinels:
         yield Finding("clients-not-told", "info", primary, "only it takes writes from now on. Point all clients there")

@@ -15,7 +15,7 @@ from remedis.inventory.host import Host
 from remedis.keyspace.members import Member
 from remedis.operations.topology.repair.case import Case
 from remedis.operations.topology.repair.data_files import BackUpData
-from remedis.operations.topology.repair.stray_data import SaveReplica
+from remedis.operations.topology.repair.stray_data import SaveReplica, unsaved_copy
 from remedis.server.protocol import ErrorReply, pack
 from remedis.server.refusals import explain, is_busy
 from remedis.toolkit.config.goals import Goal
@@ -24,7 +24,7 @@ from remedis.toolkit.config.stopped import Damage, StoppedServer
 from remedis.toolkit.groups.causes import Cause
 from remedis.toolkit.groups.causes.servers import DETACHED, SyncFault, has_writes_of_its_own
 from remedis.toolkit.groups.persistence import config_files
-from remedis.toolkit.groups.picture import Group
+from remedis.toolkit.groups.picture import Group, may_lose_keys, takes_own_writes
 from remedis.toolkit.groups.roster import neighbours_of, rosters_of
 from remedis.toolkit.groups.settings import read_settings
 from remedis.toolkit.groups.successor import replication_obstacle
@@ -261,18 +261,25 @@ def mend_sync(cause: Cause, case: Case) -> Actions:
     logins = (login for login in _logins_known(group, primary) if not replication_obstacle(primary, *login))
     if not (login := next(logins, None)):
         raise Failure(f"no member has a login that {primary.name} takes. Set its masteruser and masterauth")
-    if has_writes_of_its_own(replica, primary):
-        harm = f"a sync would drop its data, and {primary.name} is not seen to hold all of that"
-        if replica.node:
-            raise Failure(
-                f"{harm}. Send it BGSAVE and copy that dump, for `remedis restore --rdb`. Then set its masteruser and "
-                "masterauth by hand"
-            )
-        if not case.archive:
-            raise Failure(f"{harm}. Add --archive FILE to save it")
-        yield SaveReplica(replica.name, primary.name, case.archive, case.accept_loss).as_step()
+    if may_lose_keys(replica, primary):
+        yield from _keep_its_keys(case, replica, primary)
     yield SetLogin(replica, primary, *login).as_step()
     case.roles[replica.name] = replace(case.roles[replica.name], healthy=True)
+
+
+def _keep_its_keys(case: Case, replica: Member, primary: Member) -> Actions:
+    """Yield the step that saves what a sync may take from a replica. Raise Failure unless that is saved or given up."""
+    harm = f"a sync would drop its data, and {primary.name} is not seen to hold all of that"
+    is_only_behind = not (has_writes_of_its_own(replica, primary) or takes_own_writes(replica))
+    if case.archive and not replica.node:
+        yield SaveReplica(replica.name, primary.name, case.archive, case.accept_loss).as_step()
+    elif case.accept_loss and is_only_behind:
+        yield unsaved_copy(replica.name, primary.name)
+    elif replica.node:
+        then = "add --accept-loss" if is_only_behind else "set its masteruser and masterauth by hand"
+        raise Failure(f"{harm}. Send it BGSAVE and copy that dump, for `remedis restore --rdb`. Then {then}")
+    else:
+        raise Failure(f"{harm}. Add --archive FILE to save it")
 
 
 def _logins_known(group: Group, primary: Member) -> Iterator[tuple[str, str]]:

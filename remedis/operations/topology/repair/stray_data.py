@@ -49,6 +49,12 @@ class SaveReplica(Action):
         yield from self.effects()
 
 
+def unsaved_copy(replica: str, primary: str) -> Finding:
+    """Return the warning for a replica that is to follow a primary which is ahead, and is not saved first."""
+    message = f"loses the keys that {primary} has deleted or changed without its knowing, and they are not saved"
+    return Finding("replica-replaced", "warning", replica, message)
+
+
 def save_copy(
     context: ApplyContext, stray: Member, primary: Member, archive: Path, *, accept_loss: bool
 ) -> Generator[Event, None, None]:

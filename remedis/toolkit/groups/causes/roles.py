@@ -9,7 +9,7 @@ from remedis.keyspace.members import Member
 from remedis.server.refusals import is_busy
 from remedis.toolkit.groups.causes.cause import Cause, unused_archive
 from remedis.toolkit.groups.one_primary import astray, evident_primary, likeliest_primary, plan_one_primary
-from remedis.toolkit.groups.picture import Group
+from remedis.toolkit.groups.picture import Group, may_lose_keys, takes_own_writes
 from remedis.toolkit.groups.planner import (
     UNKNOWN,
     Detach,
@@ -107,10 +107,6 @@ def _lost_keys(primary: Member, replica: Member) -> str | None:
     return f"{lack}. It has evicted some, or was written to"
 
 
-def takes_own_writes(replica: Member) -> bool:
-    return not replica.node and replica.info.get("slave_read_only", replica.info.get("replica_read_only")) == "0"
-
-
 def hidden_server(group: Group) -> str | None:
     """Return which server may be a primary that serves others, though it does not answer us."""
     for member in group.absent:
@@ -144,29 +140,24 @@ def _have_left_one_primary(group: Group) -> bool:
     return len(sides) > 1 and len(former) == 1 and all(former)
 
 
-def copies_to_save(group: Group, roles: Roles, plan: Sequence[Mending]) -> list[str]:
-    """Return the servers that may hold keys which the plan would erase, but for an archive."""
+def copies_to_save(group: Group, roles: Roles, plan: Sequence[Mending], *, accept_loss: bool) -> list[str]:
+    """Return the servers that need an archive. A loss may be accepted only of keys that the primary has had too."""
     strays = [each.server for each in plan if isinstance(each, SaveCopy) and roles[each.server].keys]
-    return [*strays, *followers_to_save(group, roles, plan)]
+    followers = followers_to_save(group, roles, plan)
+    return [*strays, *(name for name in followers if not accept_loss or takes_own_writes(group.member(name)))]
 
 
 def followers_to_save(group: Group, roles: Roles, plan: Sequence[Mending]) -> list[str]:
-    """Return the replicas that get another primary, and may lose keys although the offsets show no loss.
+    """Return the replicas that get another primary, and may lose keys by that. One in sync with a stray has none."""
 
-    No offset counts a writable replica's own writes. And a primary that was flushed still has every write.
-    """
-
-    def would_lose_most(move: Rejoin) -> bool:
-        replica, primary = roles[move.server], roles[move.primary]
-        is_mirror = source_of(roles, replica.name) != replica.name
-        return not (primary.primary or is_mirror) and replica.keys > 2 * primary.keys
+    def is_at_stake(move: Rejoin) -> bool:
+        replica = group.member(move.server)
+        if source_of(roles, move.server) != move.server:
+            return takes_own_writes(replica)
+        return may_lose_keys(replica, group.member(move.primary))
 
     moves = [each for each in plan if isinstance(each, Rejoin) and Detach(each.server) not in plan]
-    return [
-        move.server
-        for move in moves
-        if roles[move.server].keys and (takes_own_writes(group.member(move.server)) or would_lose_most(move))
-    ]
+    return [move.server for move in moves if roles[move.server].keys and is_at_stake(move)]
 
 
 def _is_in_full_view(group: Group) -> bool:
@@ -196,9 +187,10 @@ def _cause(code: str, host: str, evidence: str, group: Group, context: PlanConte
         flags["to"] = primary
     with suppress(UnsafeChange):  # `repair` says why
         plan = plan_one_primary(roles, primary)
-        if saved := copies_to_save(group, roles, plan):
+        is_lossy = may_lose_writes(group, plan)
+        if saved := copies_to_save(group, roles, plan, accept_loss=is_lossy):
             flags["archive"] = unused_archive(saved[0])
-        flags["accept_loss"] = may_lose_writes(group, plan)
+        flags["accept_loss"] = is_lossy
     flags["check"] = any(flags.values())
     return Cause(code, host, evidence, _SYMPTOMS, flags=flags, may_pass=may_pass)
 

@@ -12,7 +12,7 @@ from remedis.server.refusals import is_busy
 from remedis.toolkit.activity.server_log import read_log
 from remedis.toolkit.config.stopped import DAMAGED_AOF, StoppedServer
 from remedis.toolkit.groups.causes.cause import Cause, unused_archive
-from remedis.toolkit.groups.picture import Group
+from remedis.toolkit.groups.picture import Group, may_lose_keys
 from remedis.toolkit.groups.settings import read_settings
 from remedis.toolkit.groups.successor import login_obstacle
 from remedis.toolkit.groups.versions import can_load
@@ -71,8 +71,7 @@ def sync_failing(group: Group, context: PlanContext) -> Iterator[Cause]:
 def _failing_sync(context: PlanContext, replica: Member, primary: Member) -> Iterator[Cause]:
     def cause(why: str, fault: SyncFault | None = None) -> Cause:
         evidence = f"it cannot synchronise with {primary.name}: {why}"
-        is_to_be_saved = fault is SyncFault.LOGIN and not replica.node and has_writes_of_its_own(replica, primary)
-        flags = {"archive": unused_archive(replica.name), "check": True} if is_to_be_saved else {}
+        flags = _flags_for_a_login(replica, primary) if fault is SyncFault.LOGIN else {}
         return Cause("sync-failing", replica.name, evidence, ["replica-lag"], fault and "repair", flags, details=fault)
 
     ours, theirs = replica.server.release, primary.server.release
@@ -91,6 +90,12 @@ def _failing_sync(context: PlanContext, replica: Member, primary: Member) -> Ite
         since = max((number for number, line in enumerate(lines) if "Finished with success" in line), default=0)
         logged = "\n".join(lines[since:])
         yield from [cause(meaning) for phrase, meaning in _SYNC_FAULTS.items() if phrase in logged][:1]
+
+
+def _flags_for_a_login(replica: Member, primary: Member) -> dict[str, object]:
+    if not may_lose_keys(replica, primary):
+        return {}
+    return {**({"accept_loss": True} if replica.node else {"archive": unused_archive(replica.name)}), "check": True}
 
 
 def has_writes_of_its_own(replica: Member, primary: Member) -> bool:
