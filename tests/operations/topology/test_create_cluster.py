@@ -143,3 +143,22 @@ def test_a_primary_that_lacks_the_functions_of_another_is_named(sandbox):
         pytest.skip("this release has no functions")
     nodes[0].call("FUNCTION", "LOAD", "#!lua name=shop\nredis.register_function('one', function() return 1 end)")
     assert create(sandbox, nodes, "--check").findings["functions-differ"]["subject"] == "n2"
+
+
+@pytest.mark.any_server
+def test_a_replica_that_cannot_sync_has_failed(sandbox):
+    primary = sandbox.cluster_node("rename-command PSYNC ''", "rename-command SYNC ''", name="n1")
+    replica = sandbox.cluster_node(name="n2")
+    replica.variables["redis_replica_of"] = "n1"
+    outcome = create(sandbox, [primary, replica], "--recover-for", "8s")
+    assert outcome.results["n2"]["status"] == "failed"
+
+
+@pytest.mark.any_server
+def test_a_play_with_serial_makes_no_cluster_of_a_batch(sandbox, tmp_path):
+    nodes = empty_nodes(sandbox, 2)
+    book = tmp_path / "create.yml"
+    book.write_text("- hosts: new\n  serial: 1\n  tasks:\n    - add_node: {create: true}\n")
+    outcome = remedis("play", book, "-i", sandbox.inventory(new=nodes), "--yes")
+    assert "without `serial`" in outcome.text
+    assert [own_line(node).ranges for node in nodes] == [[], []]

@@ -65,6 +65,16 @@ def require_other_server(context: PlanContext, first: Host) -> None:
         _require_distinct([other, context.members[0]])
 
 
+def require_its_place(context: PlanContext, shards: Sequence[NewShard], first: Host) -> None:
+    """Raise Failure unless the first host's job has made this one a primary with slots, or a replica in sync."""
+    member = identify(context.host, context.server)
+    is_known = len(member.nodes) == sum(1 + len(shard.replicas) for shard in shards)
+    if not is_known or (member.is_primary and not member.own.ranges):
+        raise Failure(f"the cluster was not created; see {first.name}")
+    if member.info.get("master_link_status") == "down":
+        raise Failure(f"it has not synchronised with its primary. Its log says why; see also {first.name}")
+
+
 def verify_creation(context: PlanContext) -> Iterator[Event]:
     """Wait until every node serves and all agree, and yield the roles that they report."""
     cluster = yield from wait_for(context, _not_serving)

@@ -16,10 +16,14 @@ from remedis.framework.events import Event, Summary
 from remedis.framework.operation import Impact, Operation, Order
 from remedis.framework.steps import Action, Actions
 from remedis.inventory.host import Host
-from remedis.keyspace.cluster import read_nodes
 from remedis.keyspace.members import Member, identify
 from remedis.operations.topology.add_node.announced import require_announced_address
-from remedis.operations.topology.add_node.create import plan_creation, require_other_server, verify_creation
+from remedis.operations.topology.add_node.create import (
+    plan_creation,
+    require_its_place,
+    require_other_server,
+    verify_creation,
+)
 from remedis.operations.topology.add_node.join import Join, MoveBack, check_newcomer, require_empty
 from remedis.operations.topology.add_node.layout import NewShard, plan_layout, stated_layout
 from remedis.server.network import Network
@@ -84,15 +88,16 @@ class AddNode(Operation[Action]):
 
     def _plan_creation(self, context: PlanContext) -> Actions:
         """Plan a new cluster. The first host's job makes all of it."""
+        if {*context.run.selection} - {*context.run.named}:
+            raise Failure("--create makes one cluster of all its hosts, so it needs a play without `serial`")
         hosts = [context.selected[name] for name in context.run.named]
         if (first := min(hosts, key=self.rank)).name == context.host.name:
             yield from plan_creation(context, hosts, self._layout(hosts))
             return
         require_other_server(context, first)
-        if context.run.check or (context.members[0].nodes and len(read_nodes(context.server)) == len(hosts)):
-            yield Summary(f"see {first.name}")
-        else:
-            raise Failure(f"the cluster was not created; see {first.name}")
+        if not context.run.check:
+            require_its_place(context, self._layout(hosts), first)
+        yield Summary(f"see {first.name}")
 
     def _layout(self, hosts: Sequence[Host]) -> list[NewShard]:
         followed = {host.name: self._primary_for(host) or host.name for host in hosts}
