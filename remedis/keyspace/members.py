@@ -294,10 +294,14 @@ def mode_of(server: ReadOnlyServer) -> str:
     return server.about.get("server_mode") or server.about.get("redis_mode", "standalone")
 
 
-def identify(host: Host, server: ReadOnlyServer) -> Member:
+def require_no_sentinel(server: ReadOnlyServer) -> None:
     if mode_of(server) == "sentinel":
         services = ", ".join(_services(server)) or "none"
         raise Failure(f"this is a Sentinel. Set redis_sentinel_master to the service to act on (it has: {services}).")
+
+
+def identify(host: Host, server: ReadOnlyServer) -> Member:
+    require_no_sentinel(server)
     if (persistence := server.info("persistence")).get("loading") == "1":
         raise Loading(
             "the server is still loading its data. Wait until `INFO persistence` shows loading:0, then run again."

@@ -58,6 +58,14 @@ def has_its_role_saved(context: PlanContext, member: Member) -> bool:
     return False
 
 
+def may_restart_as_replica(context: PlanContext, primary: Member) -> bool:
+    """Return whether a primary's files give it a primary or, where they cannot be read, whether it has had one."""
+    with suppress(FileAccessError):
+        if primary.host.file_access:
+            return (config_files(context, primary).at_start("replicaof") or "no one").lower() != "no one"
+    return bool(primary.histories[1:] or {"replicaof", "slaveof"} & {*primary.server.command_calls()})
+
+
 def save_role(context: ApplyContext, member: Member) -> str | None:
     """Write the role that it has now. Return why that was not possible, if it was not."""
     if member.node or has_its_role_saved(context, member):

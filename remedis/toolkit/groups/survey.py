@@ -22,6 +22,7 @@ from remedis.keyspace.members import (
     node_host,
     ports_of,
     replica_addresses,
+    require_no_sentinel,
     watched_host,
 )
 from remedis.server.connection import ReadOnlyServer
@@ -166,8 +167,7 @@ class Survey:
 
     def _as_member(self, host: Host, server: ReadOnlyServer) -> Member:
         info, run_id = parse_info(server.call("INFO")), server.about.get("run_id", host.name)
-        if mode_of(server) == "sentinel":
-            raise Failure("it is a Sentinel")
+        require_no_sentinel(server)
         if mode_of(server) == "cluster":
             return Member(host, run_id, info, read_nodes(server), connection=server)
         if run_id not in self._ports:

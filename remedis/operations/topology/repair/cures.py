@@ -7,6 +7,8 @@ from remedis.operations.topology.repair.case import Cure
 FREES_ROLES = ("sentinel-blind", "stale-sentinels", "moved-nodes")
 # So they wait while any other cause is refused, except these, which leave no running server's data at stake.
 SAFE_TO_LEAVE = ("wont-start", "open-slots", "ghost-node", "functions-differ")
+# After these cures the group has other members, so a plan cannot tell whether they will be enough.
+BRINGS_OR_DROPS_MEMBERS = ("busy-script", "wont-start", "stale-sentinels", "moved-nodes")
 
 CURES: dict[str, Cure] = {
     "no-primary": lambda cause, case: (cluster.replace_primaries if case.group.is_cluster else roles.one_primary)(

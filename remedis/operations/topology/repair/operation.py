@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Generator, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from typing import Annotated, ClassVar
 
@@ -9,7 +10,7 @@ from pydantic import Field
 
 from remedis.core.errors import Failure, TransientError
 from remedis.core.options import File, Metavar, Text
-from remedis.core.results import Finding
+from remedis.core.results import Finding, Severity
 from remedis.core.text import command_line, count
 from remedis.framework.context import ApplyContext, PlanContext, Run, Scope
 from remedis.framework.events import Event, Pause, Step, Tally
@@ -18,8 +19,8 @@ from remedis.framework.steps import Action, Actions
 from remedis.inventory.host import Host
 from remedis.keyspace.members import Member
 from remedis.operations.topology.repair.case import Case
-from remedis.operations.topology.repair.cures import CURES, FREES_ROLES, SAFE_TO_LEAVE
-from remedis.operations.topology.repair.outcome import ailment, failed_write, is_spare
+from remedis.operations.topology.repair.cures import BRINGS_OR_DROPS_MEMBERS, CURES, FREES_ROLES, SAFE_TO_LEAVE
+from remedis.operations.topology.repair.outcome import ailment, failed_write, is_spare, lasting_ailments
 from remedis.operations.topology.repair.roles import unsaved_roles
 from remedis.toolkit.groups.causes import Cause, causes_of
 from remedis.toolkit.groups.causes.roles import CHOOSE
@@ -43,6 +44,7 @@ class _Treated:
         self.passed_over: set[str] = set()
         self.answering: set[str] = set()  # the members that were up when a cause was met
         self.is_refused = False  # in the last plan
+        self.lasting: list[str] = []  # what the last plan leaves wrong
 
 
 class Repair(Operation[Action]):
@@ -102,6 +104,7 @@ class Repair(Operation[Action]):
                 del treated.cured[cause.code, cause.host]
                 treated.is_refused = True
                 yield Finding("not-repaired", "critical", f"{cause.code} on {cause.host}", str(refusal))
+        yield from _foresee(case, causes, treated)
         treated.passed_over.update(case.passed_over)
         for name in sorted(treated.passed_over):
             yield Tally(unseen_servers=1)
@@ -133,16 +136,23 @@ class Repair(Operation[Action]):
                 return f"{causes[0].code} on {causes[0].host}: {causes[0].evidence}"
             if fallen := [member.name for member in group.absent if member.name in treated.answering]:
                 return f"{fallen[0]} has stopped answering during the repair. See its log"
-            return ailment(group) or failed_write(group, context)
+            if problem := ailment(group, but=treated.lasting):
+                return problem
+            return None if ailment(group) else failed_write(group, context)
 
-        group = look(context) if treated.is_refused else (yield from wait_for(context, unmet))
-        for cause in () if treated.is_refused else treated.cured.values():
-            before = cause.evidence.removesuffix(CHOOSE)
-            yield Finding(cause.code, "info", cause.host, f"{cause.code} is repaired. Before: {before}")
-        for member in () if treated.is_refused else group.absent:
+        try:
+            group = look(context) if treated.is_refused else (yield from wait_for(context, unmet))
+        except GaveUp:
+            with suppress(TransientError):
+                yield from _report(look(context), context, treated)
+            raise
+        yield from _report(group, context, treated)
+        if treated.is_refused:
+            return
+        if treated.lasting and (problem := ailment(group)):
+            raise Failure(f"it has done what it can, and yet {problem}")
+        for member in group.absent:
             yield Finding("node-down", "warning", member.name, "does not answer, and the group serves without it")
-        if treated.seen:
-            yield topology_table(context, group.roles())
 
     def summarise(self, counts: Mapping[str, int], check: bool) -> str:
         if counts["causes"]:
@@ -154,6 +164,25 @@ class Repair(Operation[Action]):
         if counts["unsaved_roles"] and not counts["causes_found"]:
             return "finishes an earlier repair"
         return "" if counts["causes_found"] else "nothing to repair"
+
+
+def _foresee(case: Case, causes: Sequence[Cause], treated: _Treated) -> Iterator[Finding]:
+    """Note what the cures will leave wrong, so that nothing waits for it, and say so."""
+    treated.lasting = lasting_ailments(case.group, case.roles) if causes and not treated.is_refused else []
+    if not any(cause.code in BRINGS_OR_DROPS_MEMBERS for cause in causes):
+        severity: Severity = "critical" if case.context.run.check else "warning"  # a real run is judged by `verify`
+        for problem in treated.lasting:
+            yield Finding("not-repaired", severity, case.context.host.name, f"after the repair, {problem}")
+
+
+def _report(group: Group, context: PlanContext, treated: _Treated) -> Iterator[Event]:
+    """Yield the group as it is now, and each cause that is gone, in the place of what the plan has said of it."""
+    left = {cause.code for cause in causes_of(group, context)} if treated.cured else set()
+    for cause in (each for each in treated.cured.values() if each.code not in left):
+        before = cause.evidence.removesuffix(CHOOSE)
+        yield Finding(cause.code, "info", cause.host, f"{cause.code} is repaired. Before: {before}")
+    if treated.seen:
+        yield topology_table(context, group.roles())
 
 
 def _diagnose(context: PlanContext) -> Generator[Pause, None, tuple[Group, list[Cause]]]:

@@ -1,13 +1,16 @@
 """Whether a group serves."""
 
+from collections.abc import Collection
 from contextlib import closing
 
 from remedis.core.errors import TransientError
 from remedis.core.text import first_few
 from remedis.framework.context import ApplyContext, PlanContext
+from remedis.keyspace.members import Member
 from remedis.server.protocol import ErrorReply, pack
 from remedis.toolkit.groups.causes.roles import hidden_server
 from remedis.toolkit.groups.picture import Group
+from remedis.toolkit.groups.planner import Roles, replicas_of
 from remedis.toolkit.groups.roster import sentinel_problem
 from remedis.toolkit.groups.slots.bus import says_down
 from remedis.toolkit.groups.successor import refusal_of_writes
@@ -17,22 +20,40 @@ from remedis.toolkit.groups.writes import absent_key
 _REFUSALS = ("NOREPLICAS", "MISCONF", "READONLY")
 
 
-def ailment(group: Group) -> str | None:
-    """Return why the group does not serve, or where its members differ. A replica may be down."""
+def ailment(group: Group, but: Collection[str] = ()) -> str | None:
+    """Return why the group does not serve, or where its members differ, but for these. A replica may be down."""
     if loading := [member.name for member in group.members.values() if member.is_loading]:
         return f"{loading[0]} is loading its data"
     if not group.live:
         return first_few([f"{member.name}: {member.problem}" for member in group.members.values()])
     if problem := _cluster_ailment(group) if group.is_cluster else _primary_ailment(group):
         return problem
+    if (problem := _lack_of_sentinels(group)) and problem not in but:
+        return problem
     for member in group.live:
         if not member.is_healthy:
             return f"{member.name} has no link to its primary, {':'.join(map(str, member.followed_address))}"
         if member.is_handing_over:
             return f"{member.name} is in the middle of a FAILOVER"
-        if member.is_primary and (refusal := refusal_of_writes(member, int(member.info["connected_slaves"]))):
-            return f"{member.name} refuses writes: {refusal}"
+        refusal = member.is_primary and _refusal(member, int(member.info["connected_slaves"]))
+        if refusal and refusal not in but:
+            return refusal
     return group.disagreement()
+
+
+def lasting_ailments(group: Group, roles: Roles) -> list[str]:
+    """Return what will still be wrong once the servers have these roles, and no wait would end."""
+    refusals = (
+        _refusal(member, sum(bool(replica.holding) for replica in replicas_of(roles, member.name)))
+        for member in group.live
+        if not roles[member.name].primary
+    )
+    return [problem for problem in (*refusals, _lack_of_sentinels(group)) if problem]
+
+
+def _refusal(primary: Member, replicas: int) -> str | None:
+    refusal = refusal_of_writes(primary, replicas)
+    return refusal and f"{primary.name} refuses writes: {refusal}"
 
 
 def is_spare(group: Group) -> bool:
@@ -68,6 +89,10 @@ def _primary_ailment(group: Group) -> str | None:
         return "it has no primary"
     if refusing := next((sentinel for sentinel in group.sentinels if sentinel.refusal), None):
         return f"{refusing.name}: {sentinel_problem(refusing.host, refusing.refusal)}"
+    return None
+
+
+def _lack_of_sentinels(group: Group) -> str | None:
     if group.sentinels and len(group.live_sentinels) < group.sentinels_needed:
         down = first_few([sentinel.name for sentinel in group.sentinels if not sentinel.connection])
         return f"too few Sentinels answer for a failover, which needs {group.sentinels_needed} ({down or 'none'} down)"

@@ -27,7 +27,7 @@ from remedis.toolkit.groups.handover import send_clients_away
 from remedis.toolkit.groups.membership import FullSync, follow, note_gaps
 from remedis.toolkit.groups.one_primary import evident_primary, plan_one_primary
 from remedis.toolkit.groups.operation import CHOSEN_PRIMARY, describe_role, finish_hand_overs, serving_roles
-from remedis.toolkit.groups.persistence import save_roles
+from remedis.toolkit.groups.persistence import may_restart_as_replica, save_roles
 from remedis.toolkit.groups.picture import Group, takes_own_writes
 from remedis.toolkit.groups.planner import Mending, Role
 from remedis.toolkit.groups.roster import parking_addresses
@@ -261,9 +261,11 @@ class _Rejoin(_ChangeRole):
             raise PlanAgain(f"{self.primary} is not the one primary")
         if not (member.is_detached or self.is_mirror or group.primary_of(member) == self.primary):
             _require_unchanged(group, self.planned)
-        for record in (_UNSAVED_ROLE, CHOSEN_PRIMARY):  # someone may have promoted it by hand
-            context.records.put(group.primaries[0].server, record, True)
-        follow(context, group, member, group.primaries[0])
+        (primary,) = group.primaries
+        context.records.put(primary.server, CHOSEN_PRIMARY, True)
+        if may_restart_as_replica(context, primary):  # someone may have promoted it by hand
+            context.records.put(primary.server, _UNSAVED_ROLE, True)
+        follow(context, group, member, primary)
         if member.is_detached and group.sentinels:
             send_clients_away(context, member)
 

@@ -1,0 +1,72 @@
+"""`repair` foresees what it cannot cure, and reports the group as it has left it."""
+
+import pytest
+
+from remedis.sandbox.broken import watched_group
+from remedis.sandbox.incidents import start_shop
+from remedis.sandbox.servers import HOST, wait_until
+from remedis.server.info import as_dict
+from tests.support.repair import Patient
+
+
+@pytest.fixture(autouse=True)
+def in_a_folder_of_its_own(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.mark.any_server
+def test_a_promoted_replica_that_will_refuse_writes_is_foreseen(sandbox):
+    primary = start_shop(sandbox)
+    replica = sandbox.replica(primary, "min-replicas-to-write 1", name="shop-b")
+    primary.stop()
+    patient = Patient(sandbox, [primary, replica])
+    check = patient.repair("--accept-loss", "--check")
+    assert check.code == 1
+    assert "min-replicas-to-write 1" in check.findings["not-repaired"]["message"]
+    outcome = patient.repair("--accept-loss")
+    assert outcome.code == 1
+    assert "gave up" not in outcome.text
+    assert "no-primary is repaired" in outcome.findings["no-primary"]["message"]
+    assert patient.primaries() == [replica]
+
+
+@pytest.mark.any_server
+def test_a_sentinel_that_is_listed_as_a_server_is_told_what_it_lacks(sandbox):
+    servers, sentinels = watched_group(sandbox)
+    del sentinels[0].variables["redis_sentinel_master"]
+    outcome = Patient(sandbox, [*servers, *sentinels]).repair()
+    assert "Set redis_sentinel_master" in outcome.text
+
+
+@pytest.mark.any_server
+@pytest.mark.parametrize("is_promoted", [False, True])
+def test_only_a_primary_that_has_been_a_replica_is_warned_of_its_old_role(sandbox, is_promoted):
+    first = start_shop(sandbox)
+    primary = sandbox.replica(first, name="promoted") if is_promoted else first
+    orphan = sandbox.replica(primary, name="orphan")
+    orphan.call("REPLICAOF", HOST, sandbox.free_port())
+    if is_promoted:
+        first.stop()
+        primary.call("REPLICAOF", "NO", "ONE")
+    primary.config_file.unlink()
+    outcome = Patient(sandbox, [primary, orphan]).repair("--archive", "orphan.ndjson")
+    assert outcome.code == 0, outcome.text
+    assert ("role-not-persisted" in outcome.findings) == is_promoted
+
+
+@pytest.mark.slow
+@pytest.mark.any_server
+def test_it_does_not_wait_for_sentinels_that_are_down(sandbox):
+    servers, sentinels = watched_group(sandbox)
+    for server in (*sentinels[1:], servers[0]):
+        server.stop()
+
+    def is_missed():
+        return b"s_down" in as_dict(sentinels[0].call("SENTINEL", "MASTER", "shop"))["flags"]
+
+    wait_until(is_missed, "the last Sentinel misses the primary", 60)
+    patient = Patient(sandbox, [*servers, *sentinels])
+    outcome = patient.repair("--accept-loss")
+    assert "too few Sentinels" in outcome.result["message"]
+    assert "gave up" not in outcome.text
+    assert patient.application().dbsize() == 500
