@@ -43,8 +43,8 @@ def catches_up(primary: ReadOnlyServer, replica: ReadOnlyServer, seconds: float)
     return within(seconds, lambda: has_reached(replica, head))
 
 
-def has_as_many_keys(primary: ReadOnlyServer, replica: ReadOnlyServer, seconds: float) -> bool:
-    """Return whether the replica is seen with as many keys as its primary, within this time.
+def has_as_many_keys(primary: ReadOnlyServer, replica: ReadOnlyServer, seconds: float, share: float = 1.0) -> bool:
+    """Return whether the replica is seen with as many keys as its primary, or this share of them, within this time.
 
     Equal offsets do not prove that: a replica may evict by itself, or take writes.
     """
@@ -55,7 +55,7 @@ def has_as_many_keys(primary: ReadOnlyServer, replica: ReadOnlyServer, seconds: 
             return False
         position, found = _keys_at_offset(replica)
         # The stream between the two looks names each key that it removes. After a flush, the next looks agree.
-        return found + (position.offset - head.offset) // _SHORTEST_KEY >= expected
+        return found + (position.offset - head.offset) // _SHORTEST_KEY >= expected * share
 
     return within(seconds, is_seen)
 

@@ -34,7 +34,7 @@ def require_reachable(context: PlanContext, owner: Member, taker: Member) -> Non
     if all(value in ("", "0") for value in announced):
         return  # clients get the address at which the other nodes reach it
     ours, theirs = _redirection(owner, owner), _redirection(owner, taker)
-    if ours and theirs and not _answers_at(context, taker, theirs) and _answers_at(context, owner, ours):
+    if ours and theirs and not answers_at(context, taker, theirs) and answers_at(context, owner, ours):
         raise Failure(
             f"clients would be sent to {theirs[0]}:{theirs[1]} for {taker.name}, and it does not answer there. "
             "Correct its cluster-announce-* settings"
@@ -49,7 +49,8 @@ def _redirection(sender: Member, target: Member) -> Address | None:
     return (host, node.port) if node and host else None
 
 
-def _answers_at(context: PlanContext, member: Member, address: Address) -> bool:
+def answers_at(context: PlanContext, member: Member, address: Address) -> bool:
+    """Return whether this very server answers at an address that clients are given."""
     host = context.fleet.locate(member.host, *address)
     # A wrong address can cost a timeout, and a rebalance asks for each pair of nodes.
     return host.name == member.name or context.job.kept(_node_id_at, host, context.session.network) == member.id

@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
+from functools import partial
 
 from remedis.core.errors import CommandError, Failure
 from remedis.core.results import Finding
@@ -9,7 +10,7 @@ from remedis.core.text import command_line, count, first_few
 from remedis.core.units import format_size
 from remedis.framework.context import PlanContext
 from remedis.keyspace.members import Member
-from remedis.keyspace.replication import catches_up
+from remedis.keyspace.replication import catches_up, has_as_many_keys
 from remedis.server.connection import ReadOnlyServer
 from remedis.server.info import as_dict
 from remedis.toolkit.config.logins import DEFAULT_USER, live_users, lost_access, refused_login
@@ -30,7 +31,6 @@ from remedis.toolkit.keys.headroom import Memory
 AWAITS_FULL_SYNC = "awaits-full-sync"
 ALL_KEYS = 0.99  # the share of the keys that a whole copy has at least
 _CATCH_UP = 1.0  # seconds
-_COMPARISONS = 3
 # Operators and the servers themselves send these, so their use says nothing of what applications need.
 _ADMINISTRATIVE = """
     acl bgrewriteaof bgsave client command commandlog config debug failover hotkeys latency memory migrate module
@@ -195,9 +195,14 @@ def require_room(primary: Member, replica: Member) -> None:
 
 
 def require_databases(primary: Member, replica: Member) -> None:
+    """Raise Failure if a server has too few databases for another's keys. It would exit in a full sync."""
     name = "cluster-databases" if replica.node else "databases"
-    if (highest := max(primary.server.databases(), default=0)) >= int(read_settings(replica).get(name, highest + 1)):
-        raise Failure(f"{primary.name} has keys in database {highest}, and the {name} of {replica.name} are too few")
+    highest = max(primary.server.databases(), default=0)
+    if highest and highest >= int(replica.server.setting(name) or highest + 1):
+        raise Failure(
+            f"{primary.name} has keys in database {highest}, and the {name} of {replica.name} are too few. Give both "
+            "the same, which takes a restart"
+        )
 
 
 def require_same_code(primary: Member, replica: Member) -> None:
@@ -262,11 +267,10 @@ def require_same_keys(primary: Member, replica: Member) -> None:
 
 def lack_of_keys(primary: Member, replica: Member) -> str | None:
     """Return how many of its primary's keys a replica has, if it has caught up and that is too few."""
-    for _ in range(_COMPARISONS):  # a burst of writes can make one look wrong
-        before = primary.server.key_count()
-        if not catches_up(primary.server, replica.server, _CATCH_UP):
-            return None  # a hand-over waits for that, and asks again
-        held = replica.server.key_count()
-        if held >= (expected := min(before, primary.server.key_count())) * ALL_KEYS:
-            return None
-    return f"has caught up, and yet has only {count(held, 'key')} of the {expected:,} of {primary.name}"
+    ours, theirs = primary.server, replica.server
+    is_caught_up = partial(catches_up, ours, theirs, _CATCH_UP)
+    # One that is behind, or falls behind meanwhile, shows nothing. A hand-over waits for it, and asks again.
+    if not is_caught_up() or has_as_many_keys(ours, theirs, _CATCH_UP, ALL_KEYS) or not is_caught_up():
+        return None
+    held = count(theirs.key_count(), "key")
+    return f"has caught up, and yet has only {held} of the {ours.key_count():,} of {primary.name}"

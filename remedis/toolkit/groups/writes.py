@@ -1,8 +1,9 @@
 """What can keep a server from taking writes although its role and its links are sound."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import closing, suppress
 from itertools import count
+from typing import Any
 from uuid import uuid4
 
 from remedis.core.errors import Failure, TransientError
@@ -25,15 +26,17 @@ def is_paused(context: ApplyContext, replica: Member, primary: Member) -> bool:
     """
     commands: list[Command] = [("READONLY",)] if replica.node else []
     commands.append(("PFCOUNT", absent_key(primary)))
-    with closing(context.writable(replica.server.another_connection())) as server:
+    return replies_unless_held(context, replica, commands) is None
+
+
+def replies_unless_held(context: ApplyContext, member: Member, commands: Sequence[Command]) -> list[Any] | None:
+    """Return the replies to commands on a connection of their own, or None if the server holds them back."""
+    with closing(context.writable(member.server.another_connection())) as server:
         wire = server.wire()
-        try:
-            with answering_within(server, context.session.network.timeout):
-                wire.send(pack(commands))
-                wire.receive(len(commands))
-        except TransientError:
-            return True
-    return False
+        with suppress(TransientError), answering_within(server, context.session.network.timeout):
+            wire.send(pack(commands))
+            return wire.receive(len(commands))
+    return None
 
 
 def reporting_failed_snapshots(context: ApplyContext, step: Iterator[Event]) -> Iterator[Event]:

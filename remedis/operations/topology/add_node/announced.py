@@ -1,14 +1,14 @@
 """Whether a new server answers at the address that it announces to clients."""
 
 from collections.abc import Iterator
-from contextlib import suppress
 
 from remedis.core.errors import Failure
 from remedis.core.results import Finding
 from remedis.framework.context import PlanContext
-from remedis.keyspace.members import Member, identify
+from remedis.keyspace.members import Member
 from remedis.toolkit.groups.addresses import announced_address
 from remedis.toolkit.groups.picture import Group
+from remedis.toolkit.groups.redirects import answers_at
 
 
 def require_announced_address(context: PlanContext, group: Group, newcomer: Member) -> None:
@@ -34,7 +34,4 @@ def _wrong_port(context: PlanContext, member: Member) -> str | None:
 
 
 def _answers_there(context: PlanContext, member: Member) -> bool:
-    host = context.fleet.locate(member.host, *announced_address(member.host, member.server))
-    with suppress(Failure), context.session.connect_briefly(host.endpoint) as server:
-        return identify(host, server).run_id == member.run_id
-    return False
+    return answers_at(context, member, announced_address(member.host, member.server))

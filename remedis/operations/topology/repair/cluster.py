@@ -34,7 +34,7 @@ from remedis.toolkit.groups.slots.bus import introduce, missing_link
 from remedis.toolkit.groups.slots.nodes import count_keys, set_slots, spans
 from remedis.toolkit.groups.slots.options import RebalanceOptions
 from remedis.toolkit.groups.slots.outsiders import require_no_owner_outside
-from remedis.toolkit.groups.slots.repair import RevealHiddenKeys, abandoned_slots, hides_keys
+from remedis.toolkit.groups.slots.repair import RevealHiddenKeys, hides_keys
 from remedis.toolkit.groups.successor import libraries_of
 from remedis.toolkit.groups.survey import look, wait_for
 
@@ -105,11 +105,11 @@ def forget_retired(cause: Cause, case: Case) -> Actions:
     return _forget(cause.details, case)
 
 
-def close_slots(_: Cause, case: Case) -> Actions:
-    """Do what `rebalance --repair` does."""
+def close_slots(cause: Cause, case: Case) -> Actions:
+    """Do what `rebalance --repair` does. The cause's `details` has the slots that are abandoned."""
     if away := [owner.name for owner in slot_owners(case.group) if not owner.connection]:
         raise Failure(f"{first_few(away)} owns slots and does not answer")
-    if not case.accept_loss and (abandoned := abandoned_slots(case.group)):
+    if not case.accept_loss and (abandoned := cause.details):
         require_no_owner_outside(case.context, case.group, abandoned)
         message = (
             f"slots {spans(abandoned)} may be those of a node that the cluster has forgotten, and a new owner would "

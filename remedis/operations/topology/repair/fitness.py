@@ -63,16 +63,6 @@ def check_promotion(replica: Member, shard: Sequence[Member], to: str | None) ->
             return
 
 
-def require_can_load(server: Member, source: Member) -> None:
-    """Raise Failure if a server has too few databases for another's keys. It would exit in a full sync."""
-    highest = max(source.server.databases(), default=0)
-    if highest and highest >= int(server.server.setting("databases") or highest + 1):
-        raise Failure(
-            f"{source.name} has keys in database {highest}, and the databases of {server.name} are too few. Give both "
-            "the same, which takes a restart"
-        )
-
-
 def _fuller_copy(replica: Member, shard: Sequence[Member]) -> Member | None:
     """Return a replica that is not ahead of this one, and yet has clearly more keys.
 

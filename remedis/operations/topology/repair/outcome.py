@@ -1,21 +1,18 @@
 """Whether a group serves."""
 
 from collections.abc import Collection
-from contextlib import closing
 
-from remedis.core.errors import TransientError
 from remedis.core.text import first_few
 from remedis.framework.context import ApplyContext, PlanContext
 from remedis.keyspace.members import Member
-from remedis.server.protocol import ErrorReply, pack
+from remedis.server.protocol import ErrorReply
 from remedis.toolkit.groups.causes.roles import hidden_server
 from remedis.toolkit.groups.picture import Group
 from remedis.toolkit.groups.planner import Roles, replicas_of
 from remedis.toolkit.groups.roster import sentinel_problem
 from remedis.toolkit.groups.slots.bus import says_down
 from remedis.toolkit.groups.successor import refusal_of_writes
-from remedis.toolkit.groups.survey import answering_within
-from remedis.toolkit.groups.writes import absent_key
+from remedis.toolkit.groups.writes import absent_key, replies_unless_held
 
 _REFUSALS = ("NOREPLICAS", "MISCONF", "READONLY")
 
@@ -67,15 +64,9 @@ def failed_write(group: Group, context: PlanContext) -> str | None:
     DEL of an absent key reaches no replica and no AOF. Where we may not send DEL, this shows nothing.
     """
     for primary in (each for each in group.primaries if not each.node or each.node.ranges):
-        with closing(ApplyContext(context).writable(primary.server.another_connection())) as server:
-            wire = server.wire()
-            try:
-                with answering_within(server, context.session.network.timeout):
-                    wire.send(pack([("DEL", absent_key(primary))]))
-                    (reply,) = wire.receive(1)
-            except TransientError:
-                return f"{primary.name} does not answer a write. If CLIENT PAUSE holds it, CLIENT UNPAUSE ends that"
-        if isinstance(reply, ErrorReply) and reply.code in _REFUSALS:
+        if not (replies := replies_unless_held(ApplyContext(context), primary, [("DEL", absent_key(primary))])):
+            return f"{primary.name} does not answer a write. If CLIENT PAUSE holds it, CLIENT UNPAUSE ends that"
+        if isinstance(reply := replies[0], ErrorReply) and reply.code in _REFUSALS:
             return f"{primary.name} refuses writes: {reply}"
     return None
 

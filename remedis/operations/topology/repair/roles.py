@@ -16,7 +16,7 @@ from remedis.framework.operation import PlanAgain
 from remedis.framework.steps import Action, Actions
 from remedis.keyspace.members import Member
 from remedis.operations.topology.repair.case import Case
-from remedis.operations.topology.repair.fitness import check_promotion, drawbacks_of, require_can_load
+from remedis.operations.topology.repair.fitness import check_promotion, drawbacks_of
 from remedis.operations.topology.repair.sentinels import name_primary
 from remedis.operations.topology.repair.stray_data import SaveReplica, save_copy, unsaved_copy
 from remedis.toolkit.groups import planner
@@ -31,7 +31,7 @@ from remedis.toolkit.groups.persistence import may_restart_as_replica, save_role
 from remedis.toolkit.groups.picture import Group, takes_own_writes
 from remedis.toolkit.groups.planner import Mending, Role
 from remedis.toolkit.groups.roster import parking_addresses
-from remedis.toolkit.groups.successor import libraries_lacking, refusal_of_writes
+from remedis.toolkit.groups.successor import libraries_lacking, refusal_of_writes, require_databases
 from remedis.toolkit.groups.survey import look
 
 _UNSAVED_ROLE = "unsaved-role"  # a record on a server, from before its role changes until its file has the new one
@@ -143,9 +143,9 @@ def _require_fit(group: Group, primary: Member, plan: Sequence[Mending]) -> None
     """Raise Failure if the plan would end a server, or the last writes that the group takes."""
     for transition in plan:
         if isinstance(transition, planner.Rejoin):
-            require_can_load(group.member(transition.server), primary)
+            require_databases(primary, group.member(transition.server))
         elif isinstance(transition, planner.SaveCopy):
-            require_can_load(primary, group.member(transition.server))
+            require_databases(group.member(transition.server), primary)
     # Where Sentinels name it, the clients are there already, and the stray must be saved before Sentinel erases it.
     if primary.name == group.named_primary or not (refusal := refusal_of_writes(primary, len(group.live) - 1)):
         return

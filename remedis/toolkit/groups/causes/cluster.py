@@ -98,7 +98,8 @@ def open_slots(cluster: Group, _: PlanContext) -> Iterator[Cause]:
         return
     if abandoned := abandoned_slots(cluster):
         evidence += f". The keys of slots {spans(abandoned)} may be on a node that the cluster has forgotten"
-        yield Cause("open-slots", holder.name, evidence, flags={"accept_loss": True, "check": True}, severity="warning")
+        flags = {"accept_loss": True, "check": True}
+        yield Cause("open-slots", holder.name, evidence, flags=flags, severity="warning", details=abandoned)
     else:
         yield Cause("open-slots", holder.name, evidence, task="rebalance", flags={"repair": True}, severity="warning")
 
