@@ -1,6 +1,7 @@
 """Everything that a copy must keep, read through redis-py."""
 
 import time
+from dataclasses import dataclass
 
 from tests.support.cleanup import groups_of
 from tests.support.cli import remedis
@@ -9,17 +10,24 @@ from tests.support.servers import value_of
 PLAIN_TYPES = (b"string", b"list", b"set", b"hash", b"zset", b"stream")
 
 
+@dataclass
+class Expiry:
+    """When a key expires, in seconds since 1970. Redis 6 cannot tell it exactly, so close times are equal."""
+
+    at: float
+
+    def __eq__(self, other):
+        return isinstance(other, Expiry) and abs(self.at - other.at) < 5
+
+
 def exact_snapshot(connection, *, field_ttls=False):
-    """Each key's value and expiry. Expiries are to the nearest ten seconds, since Redis 6 cannot tell them exactly."""
+    """Return each key's value and expiry."""
     held = {}
     for key in connection.scan_iter(count=1000):
         if (kind := connection.type(key)) not in PLAIN_TYPES:
             continue
         ttl, now = connection.pttl(key), time.time()
-        held[key] = [
-            value_of(connection, key),
-            ttl > 0 and round((now * 1000 + ttl) / 10_000),
-        ]
+        held[key] = [value_of(connection, key), ttl > 0 and Expiry(now + ttl / 1000)]
         if kind == b"stream":
             held[key] += [groups_of(connection, key), connection.xinfo_stream(key)["last-generated-id"]]
         if kind == b"hash" and field_ttls:
