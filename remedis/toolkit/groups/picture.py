@@ -207,6 +207,14 @@ def may_lose_keys(replica: Member, primary: Member) -> bool:
     return bool(replica.keys) and (takes_own_writes(replica) or not is_level)
 
 
+def is_only_behind(replica: Member, primary: Member) -> bool:
+    """Return whether a replica looks like an earlier state of this primary, which --accept-loss may give up.
+
+    One with over twice the keys may be the last copy from before a flush.
+    """
+    return not takes_own_writes(replica) and replica.keys <= 2 * primary.keys
+
+
 def takes_own_writes(replica: Member) -> bool:
     """Return whether clients may write to a replica. No offset counts those writes."""
     return not replica.node and replica.info.get("slave_read_only", replica.info.get("replica_read_only")) == "0"

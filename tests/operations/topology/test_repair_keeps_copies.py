@@ -210,8 +210,8 @@ def test_the_slots_of_a_forgotten_node_that_is_down_are_given_up_only_with_conse
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("refill", [1, 600])
-def test_the_last_copy_is_saved_before_it_follows_a_primary_that_was_flushed(sandbox, refill):
+@pytest.mark.parametrize(("refill", "flags"), [(1, ["--accept-loss"]), (600, [])])
+def test_the_last_copy_is_saved_before_it_follows_a_primary_that_was_flushed(sandbox, refill, flags):
     primary = start_shop(sandbox)
     promoted, copy = (sandbox.replica(primary, name=name) for name in ("shop-b", "shop-c"))
     primary.call("CONFIG", "SET", "repl-ping-replica-period", 3600)
@@ -221,7 +221,7 @@ def test_the_last_copy_is_saved_before_it_follows_a_primary_that_was_flushed(san
     primary.stop()
     promoted.client.pipeline([("REPLICAOF", "NO", "ONE"), ("FLUSHALL",), *(("SET", n, 1) for n in range(refill))])
     patient = Patient(sandbox, [primary, promoted, copy])
-    assert "Add --archive" in patient.repair().text
+    assert "Add --archive" in patient.repair(*flags).text
     assert copy.call("DBSIZE") == keys
     outcome = patient.paste(patient.doctor().findings["orphan-replica"])
     assert outcome.code == 0, outcome.text

@@ -24,7 +24,7 @@ from remedis.toolkit.config.stopped import Damage, StoppedServer
 from remedis.toolkit.groups.causes import Cause
 from remedis.toolkit.groups.causes.servers import DETACHED, SyncFault, has_writes_of_its_own
 from remedis.toolkit.groups.persistence import config_files
-from remedis.toolkit.groups.picture import Group, may_lose_keys, takes_own_writes
+from remedis.toolkit.groups.picture import Group, is_only_behind, may_lose_keys
 from remedis.toolkit.groups.roster import neighbours_of, rosters_of
 from remedis.toolkit.groups.settings import read_settings
 from remedis.toolkit.groups.successor import replication_obstacle
@@ -270,13 +270,13 @@ def mend_sync(cause: Cause, case: Case) -> Actions:
 def _keep_its_keys(case: Case, replica: Member, primary: Member) -> Actions:
     """Yield the step that saves what a sync may take from a replica. Raise Failure unless that is saved or given up."""
     harm = f"a sync would drop its data, and {primary.name} is not seen to hold all of that"
-    is_only_behind = not (has_writes_of_its_own(replica, primary) or takes_own_writes(replica))
+    may_be_given_up = is_only_behind(replica, primary) and not has_writes_of_its_own(replica, primary)
     if case.archive and not replica.node:
         yield SaveReplica(replica.name, primary.name, case.archive, case.accept_loss).as_step()
-    elif case.accept_loss and is_only_behind:
+    elif case.accept_loss and may_be_given_up:
         yield unsaved_copy(replica.name, primary.name)
     elif replica.node:
-        then = "add --accept-loss" if is_only_behind else "set its masteruser and masterauth by hand"
+        then = "add --accept-loss" if may_be_given_up else "set its masteruser and masterauth by hand"
         raise Failure(f"{harm}. Send it BGSAVE and copy that dump, for `remedis restore --rdb`. Then {then}")
     else:
         raise Failure(f"{harm}. Add --archive FILE to save it")

@@ -9,7 +9,7 @@ from remedis.keyspace.members import Member
 from remedis.server.refusals import is_busy
 from remedis.toolkit.groups.causes.cause import Cause, unused_archive
 from remedis.toolkit.groups.one_primary import astray, evident_primary, likeliest_primary, plan_one_primary
-from remedis.toolkit.groups.picture import Group, may_lose_keys, takes_own_writes
+from remedis.toolkit.groups.picture import Group, is_only_behind, may_lose_keys, takes_own_writes
 from remedis.toolkit.groups.planner import (
     UNKNOWN,
     Detach,
@@ -144,7 +144,9 @@ def copies_to_save(group: Group, roles: Roles, plan: Sequence[Mending], *, accep
     """Return the servers that need an archive. A loss may be accepted only of keys that the primary has had too."""
     strays = [each.server for each in plan if isinstance(each, SaveCopy) and roles[each.server].keys]
     followers = followers_to_save(group, roles, plan)
-    return [*strays, *(name for name in followers if not accept_loss or takes_own_writes(group.member(name)))]
+    moves = (each for each in plan if isinstance(each, Rejoin) and each.server in followers and accept_loss)
+    given_up = {move.server for move in moves if is_only_behind(group.member(move.server), group.member(move.primary))}
+    return [*strays, *(name for name in followers if name not in given_up)]
 
 
 def followers_to_save(group: Group, roles: Roles, plan: Sequence[Mending]) -> list[str]:

@@ -12,7 +12,7 @@ from remedis.server.refusals import is_busy
 from remedis.toolkit.activity.server_log import read_log
 from remedis.toolkit.config.stopped import DAMAGED_AOF, StoppedServer
 from remedis.toolkit.groups.causes.cause import Cause, unused_archive
-from remedis.toolkit.groups.picture import Group, may_lose_keys
+from remedis.toolkit.groups.picture import Group, is_only_behind, may_lose_keys
 from remedis.toolkit.groups.settings import read_settings
 from remedis.toolkit.groups.successor import login_obstacle
 from remedis.toolkit.groups.versions import can_load
@@ -95,7 +95,9 @@ def _failing_sync(context: PlanContext, replica: Member, primary: Member) -> Ite
 def _flags_for_a_login(replica: Member, primary: Member) -> dict[str, object]:
     if not may_lose_keys(replica, primary):
         return {}
-    return {**({"accept_loss": True} if replica.node else {"archive": unused_archive(replica.name)}), "check": True}
+    if replica.node:
+        return {"accept_loss": is_only_behind(replica, primary), "check": True}
+    return {"archive": unused_archive(replica.name), "check": True}
 
 
 def has_writes_of_its_own(replica: Member, primary: Member) -> bool:
