@@ -129,7 +129,8 @@ class TestFailover:
             assert remedis(*self.command(tmp_path, nodes, [giver], *flags)).code == 0
         assert len(spools) == 1
 
-    def test_a_spool_stays_until_the_sources_replica_has_what_was_put_back(self, nodes, tmp_path, state_dir):
+    def lose_the_target_in_mid_move(self, nodes, tmp_path, state_dir):
+        """Leave a spool with the only copy of some keys. The replica is the source's here."""
         source, target, other, replica = nodes
         for node in nodes:
             node.call("CONFIG", "SET", "cluster-node-timeout", 60_000)
@@ -152,6 +153,25 @@ class TestFailover:
         other.call("CLUSTER", "ADDSLOTS", *range(5461, 10922))
         wait_until(lambda: all(b"state:ok" in n.call("CLUSTER", "INFO") for n in (source, other)), "the cluster is up")
         wait_until(lambda: replica.call("DBSIZE") == source.call("DBSIZE"), "the replica has seen the keys go")
+
+    def test_a_spool_is_found_when_the_cluster_has_forgotten_both_of_its_nodes(self, nodes, tmp_path, state_dir):
+        source, _, other, replica = nodes
+        self.lose_the_target_in_mid_move(nodes, tmp_path, state_dir)
+        source_id = own(source).id
+        wait_until(lambda: b"slots_assigned:16384" in replica.call("CLUSTER", "INFO"), "the replica has the map")
+        source.stop()
+        replica.call("CLUSTER", "FAILOVER", "TAKEOVER")
+        wait_until(lambda: not any(n.id == source_id and n.ranges for n in read_nodes(other.client)), "it is known")
+        for node in (other, replica):
+            with suppress(Failure):
+                node.call("CLUSTER", "FORGET", source_id)
+        outcome = remedis("rebalance", "--url", replica.url, "--yes", "--json", "--repair")
+        assert outcome.code == 0, outcome.text
+        assert sum(held([other, replica])) == KEYS
+
+    def test_a_spool_stays_until_the_sources_replica_has_what_was_put_back(self, nodes, tmp_path, state_dir):
+        source, _, _, replica = nodes
+        self.lose_the_target_in_mid_move(nodes, tmp_path, state_dir)
         cut_link(replica)
         outcome = remedis("rebalance", "--url", source.url, "--yes", "--json", "--repair", "--max-runtime", "5s")
         assert outcome.code == 4, outcome.text

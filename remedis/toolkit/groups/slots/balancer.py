@@ -72,7 +72,7 @@ class Balancer:
         repair.require_live_owners(self.cluster)
         for peer, corrections in repair.misinformed(self.cluster).items():
             yield repair.InformNode(peer, corrections).as_step()
-        for spool in Spool.left_behind(self._context):
+        for spool in Spool.left_behind(self._context, self._record.sources):
             yield from self._restore_spool(spool)
         yield from self._close_open_slots()
         yield from self._count_moved_keys(were_open)

@@ -28,6 +28,11 @@ class RebalanceRecord:
     def slots(self) -> set[int]:
         return {slot for first, last in self.ranges for slot in range(first, last + 1)}
 
+    @property
+    def sources(self) -> set[str]:
+        """The ids of the nodes whose keys may be in a spool."""
+        return {transfer.source for transfer in self.transfers}
+
 
 def load(context: PlanContext) -> RebalanceRecord:
     stored = context.records.get(context.keyspace, "rebalance") or {}

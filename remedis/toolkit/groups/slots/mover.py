@@ -93,6 +93,9 @@ class Mover:
             watch = ReplicaWatch(self._context.keyspace, target)
             progress = Progress(f"closing slot {slot}", safe=False)
             yield from watch.confirm(progress)
+            if source.id not in self._record.sources:  # so that the next run finds this move's spool
+                self._record.transfers.append(journal.Transfer(source.id, watch.position(), [], []))
+                journal.save(self._context, self._record)
             yield from self._classic(source, target).move([slot], watch, progress)
         elif slot not in target.own.slots:
             for _ in repair.AssignSlots(cluster, target, [slot]).run(self._context):

@@ -4,7 +4,7 @@ The file is a line of JSON and then one RESP array, with four items for each key
 """
 
 import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
@@ -43,12 +43,13 @@ class Spool:
     batch_bytes: int = MAX_BATCH_BYTES  # the most that the source has room to reply with
 
     @classmethod
-    def left_behind(cls, context: PlanContext) -> Iterator[Self]:
+    def left_behind(cls, context: PlanContext, sources: Iterable[str]) -> Iterator[Self]:
         """Yield the spools that earlier runs on this cluster have left.
 
-        A file is named after its source and its target.
+        A file is named after its source and its target. The cluster may have forgotten both after their failovers,
+        so the `sources` that its journal names count too.
         """
-        nodes = context.keyspace.topology.hosts_by_id
+        nodes = {*context.keyspace.topology.hosts_by_id, *sources}
         for path in sorted(context.run.state.folder.glob("rebalance-*.spool")):
             if any(node in nodes for node in path.stem.split("-")[1:]):
                 yield cls._read(path)
