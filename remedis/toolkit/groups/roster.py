@@ -101,7 +101,7 @@ def rosters_of(hosts: Sequence[Host], fleet: Fleet, network: Network, silent: Ma
         while waiting:
             answers |= zip(waiting, pool.map(lambda host: _ask(host, fleet, network), waiting.values()), strict=True)
             waiting = {host.name: host for each in answers.values() for host in each.named if host.name not in answers}
-    groups = _Partition()
+    groups = Partition()
     for tie in _firm_ties(answers, fleet):
         groups.join(*tie)
     with_a_primary = {groups.find(name) for name, each in answers.items() if each.member.is_primary}
@@ -213,7 +213,7 @@ def _loose_ties(answers: Mapping[str, _Answer]) -> Iterator[_Tie]:
         yield from ((name, host.name) for host in answer.named if answer.member.info["master_link_status"] == "down")
 
 
-def _left_over(answers: Mapping[str, _Answer], groups: "_Partition") -> Iterator[_Tie]:
+def _left_over(answers: Mapping[str, _Answer], groups: "Partition") -> Iterator[_Tie]:
     """Yield ties for servers that lead to no primary, where the same groups of the inventory hold just one other group.
 
     Those are a server that is down and that none names any more, and replicas that follow no listed server.
@@ -272,7 +272,7 @@ def _lone_sentinels(sentinels: Sequence[Sentinel]) -> Iterator[_Tie]:
             yield from ((one.name, other.name) for one, other in combinations(alike, 2) if {one, other} & {*lone})
 
 
-class _Partition:
+class Partition:
     """Disjoint sets of names. A joined set keeps the root of the first."""
 
     def __init__(self) -> None:

@@ -1,9 +1,11 @@
-"""`repair` on a group that follows a server of another service."""
+"""`repair` on a group that follows a server of another service, or whose Sentinels watch one."""
 
 import pytest
 
+from remedis.sandbox.broken import watched_group
 from remedis.sandbox.incidents import start_shop
 from remedis.sandbox.servers import HOST, wait_until
+from remedis.server.info import as_dict
 from tests.support.cli import remedis
 from tests.support.servers import client
 
@@ -79,3 +81,61 @@ def test_a_whole_group_may_mirror_another_service(sandbox, tmp_path, other):
     head = sandbox.replica(other, name="shop")
     outcome = repair(sandbox, tmp_path, ours=[head, replica_of_shop(sandbox, head)], theirs=[other])
     assert outcome.code == 0, outcome.text
+
+
+def watch_instead(sentinel, server):
+    sentinel.call("SENTINEL", "REMOVE", "shop")
+    sentinel.call("SENTINEL", "MONITOR", "shop", HOST, server.port, 2)
+    if server.password:
+        sentinel.call("SENTINEL", "SET", "shop", "auth-pass", server.password)
+    wait_until(lambda: as_dict(sentinel.call("SENTINEL", "MASTER", "shop"))["runid"], "it sees that server", 60)
+
+
+@pytest.mark.parametrize(("mistaken", "is_listed"), [(1, True), (1, False), (2, True)])
+def test_a_mistaken_sentinel_does_not_merge_two_services(sandbox, tmp_path, other, mistaken, is_listed):
+    servers, sentinels = watched_group(sandbox)
+    other.call("MSET", *(word for number in range(500) for word in (f"theirs:{number}", 1)))
+    for sentinel in sentinels[:mistaken]:
+        watch_instead(sentinel, other)
+    outcome = repair(sandbox, tmp_path, ours=[*servers, *sentinels], theirs=[other] * is_listed)
+    assert outcome.code == 1
+    assert "may be another service" in outcome.result["message"]
+    assert client(other).info("replication")["role"] == "master"
+    assert client(servers[0]).info("replication")["role"] == "master"
+
+
+def test_a_mistaken_sentinel_does_not_merge_replicated_services_that_are_listed_together(sandbox, tmp_path, other):
+    servers, sentinels = watched_group(sandbox)
+    theirs = [other, sandbox.replica(other, name="other-b")]
+    watch_instead(sentinels[0], other)
+    outcome = repair(sandbox, tmp_path, ours=[*servers, *sentinels, *theirs])
+    assert outcome.code == 1
+    assert client(other).get("theirs")
+
+
+def test_a_server_that_a_sentinel_names_rejoins_if_the_inventory_says_so(sandbox, tmp_path, other):
+    servers, sentinels = watched_group(sandbox)
+    watch_instead(sentinels[0], other)
+    other.variables["redis_replica_of"] = "shop"
+    outcome = repair(sandbox, tmp_path, ours=[*servers, *sentinels], theirs=[other])
+    assert outcome.code == 0, outcome.text
+    assert client(other).info("replication")["master_port"] == servers[0].port
+
+
+def test_a_former_replica_that_sentinel_remembers_may_serve_another_service(sandbox, tmp_path):
+    (primary, reused), sentinels = watched_group(sandbox)
+    reused.call("CONFIG", "SET", "requirepass", "only-for-theirs")
+    reused.password = reused.variables["redis_password"] = "only-for-theirs"
+    for kind in ("normal", "pubsub"):
+        client(reused).client_kill_filter(_type=kind)
+    client(reused).replicaof("NO", "ONE")
+    client(reused).set("theirs", 1)
+
+    def is_locked_out(sentinel):
+        entry = as_dict(sentinel.call("SENTINEL", "SLAVES", "shop")[0])
+        return int(entry["last-ok-ping-reply"]) > 5000
+
+    wait_until(lambda: all(map(is_locked_out, sentinels)), "the Sentinels miss it", 60)
+    outcome = repair(sandbox, tmp_path, ours=[primary, *sentinels], theirs=[reused])
+    assert outcome.code == 1
+    assert client(reused).get("theirs")

@@ -46,7 +46,9 @@ def restore_sight(cause: Cause, case: Case) -> Actions:
         yield _Rename(name, {command: names[command] for command in commands}).as_step()
 
 
-def refresh(_: Cause, case: Case) -> Actions:
+def refresh(cause: Cause, case: Case) -> Actions:
+    if not cause.task:
+        raise Failure(cause.evidence)
     group = case.group
     primary = next(name for name, role in case.roles.items() if role.holding and not role.primary)
     yield from (action.as_step() for action in name_primary(case, primary))

@@ -17,6 +17,7 @@ FINDERS: list[Finder] = [
     servers.wont_start,
     roles.unplaced_primary,
     foreign.foreign_primary,
+    foreign.foreign_watch,
     roles.split_brain,
     roles.orphan_replica,
     sentinels.sentinel_blind,  # after the strays are saved, since a Sentinel that sees one erases it

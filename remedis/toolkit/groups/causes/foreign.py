@@ -1,15 +1,19 @@
-"""The cause in a group that has lost its primary to a server of another service.
+"""Causes in a group that is entangled with another service, by a replica's link or by a Sentinel.
 
-The servers' links make the two look like one sound group. Only the inventory's redis_replica_of tells them apart.
+The two then look like one group, and a cure of its roles would erase one of them.
 """
 
 from collections.abc import Iterator, Sequence
+from itertools import combinations
 
+from remedis.core.text import first_few
 from remedis.framework.context import PlanContext
 from remedis.keyspace.members import Member
 from remedis.toolkit.groups.causes.cause import Cause
+from remedis.toolkit.groups.causes.sentinels import is_refused
 from remedis.toolkit.groups.causes.servers import has_writes_of_its_own
 from remedis.toolkit.groups.picture import Group
+from remedis.toolkit.groups.roster import Partition
 
 # The cures of these would put the other service's data in the place of this group's.
 _SYMPTOMS = ("no-primary", "split-brain", "orphan-replica", "sync-failing", "replica-lag")
@@ -22,6 +26,58 @@ def foreign_primary(group: Group, _: PlanContext) -> Iterator[Cause]:
     for head, fellows in _stated_groups(group).items():
         if len(fellows) > 1 and not any(each.is_primary for each in fellows):
             yield from list(_foreign_links(group, group.members[head], fellows))[:1]
+
+
+def foreign_watch(group: Group, _: PlanContext) -> Iterator[Cause]:
+    """Yield a cause where the Sentinels watch sets of servers that nothing else ties together."""
+    sources = [each for each in group.live if each.is_primary or not each.is_healthy]  # the others only mirror these
+    parts = Partition()
+    for tie in _ties(group, sources):
+        parts.join(*tie)
+    watched = {parts.find(name) for sentinel in group.live_sentinels for name in group.known_to(sentinel)}
+    heads = {parts.find(each.name): each.name for each in sorted(sources, key=lambda each: each.is_primary)}
+    watchers = {
+        head: [each.name for each in group.live_sentinels if parts.find(group.believed_primary(each)) == part]
+        for part, head in heads.items()
+        if part in watched
+    }
+    if len(watchers) < 2:
+        return
+    ours, other = sorted(watchers, key=lambda head: len(watchers[head]), reverse=True)[:2]
+    if watchers[other]:
+        seen = f"{ours} is watched by {first_few(watchers[ours])}, and {other} by {first_few(watchers[other])}"
+        cure = "give each mistaken Sentinel its own primary, with SENTINEL REMOVE and SENTINEL MONITOR"
+    else:
+        seen = f"the Sentinels of {ours} remember {other}, which refuses their login"
+        cure = "send SENTINEL RESET to one Sentinel at a time"
+    evidence = (
+        f"{seen}. Nothing else ties the two, so {other} may be another service. If so, {cure}. If not, list both, set "
+        f"redis_replica_of={ours} for {other}, and run `remedis repair`"
+    )
+    explains = (*_SYMPTOMS, "sentinel-blind", "stale-sentinels")
+    yield Cause("stale-sentinels", [*watchers[other], other][0], evidence, explains, task=None)
+
+
+def _ties(group: Group, sources: Sequence[Member]) -> Iterator[tuple[str, str]]:
+    """Yield the pairs that are of one service: by the inventory, by one history, or since one Sentinel watches both."""
+    for head, fellows in _stated_groups(group).items():
+        yield from ((head, each.name) for each in fellows)
+    for one, other in combinations(sources, 2):
+        # A primary that has restarted may have lost its history. It has then lost its replicas too.
+        may_have_returned = one.host.listed and other.host.listed and not (one.has_replicas and other.has_replicas)
+        if ({*one.histories} & {*other.histories} or may_have_returned) and not _are_listed_apart(one, other):
+            yield one.name, other.name
+    for sentinel in group.live_sentinels:
+        primary = group.believed_primary(sentinel)
+        for name, entry in group.known_to(sentinel).items():
+            # Sentinel never forgets a replica, not even one that has been given to another service.
+            has_left = is_refused(entry) and not is_refused(sentinel.primary) and {name, primary} <= {*group.members}
+            if not (has_left and _are_listed_apart(group.members[name], group.members[primary])):
+                yield primary, name
+
+
+def _are_listed_apart(one: Member, other: Member) -> bool:
+    return one.host.listed and other.host.listed and one.host.groups != other.host.groups
 
 
 def _stated_groups(group: Group) -> dict[str, list[Member]]:
