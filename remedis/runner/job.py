@@ -30,6 +30,7 @@ from remedis.runner.unexpected import describe_unexpected
 from remedis.state.history import UndoBy, UndoRecord
 
 _MAX_PASSES = 100
+_MAX_FRUITLESS_PASSES = 5  # in a row
 _SKIP_RECHECK_BELOW = 0.1  # seconds
 _TOPOLOGY_WAIT = 3.0  # seconds
 _KEEPS_MOVING = "the keyspace keeps moving between servers"
@@ -177,16 +178,20 @@ class Job:
     def _converge(self) -> None:
         """Plan and apply, again and again if need be, until a pass has seen the servers hold still."""
         unsettled_since = None
+        fruitless = 0
         for passes in itertools.count(1):
+            changes = self._recorder.changes
             if not (why := self._attempt()):
                 return
+            fruitless = 0 if self._recorder.changes > changes else fruitless + 1
             self._recorder.start_over(keep_effects=not self._check)
             if planned := self._context.planned:
                 planned.plan.clear(planned.section)
             # While one node is down, each pass can get something done on the others, and so looks like progress.
             unsettled_since = unsettled_since or time.monotonic()
             overdue = time.monotonic() - unsettled_since > self._settings.recover_for
-            if overdue and passes >= _MAX_PASSES and not self._behaviour.endless:
+            is_in_vain = passes >= _MAX_PASSES or fruitless >= _MAX_FRUITLESS_PASSES
+            if overdue and is_in_vain and not self._behaviour.endless:
                 raise Failure(f"{why}; run again when it has settled")
             self._sleep(min(0.5, (passes - 1) / 100))
 

@@ -52,6 +52,9 @@ class Wreck:
         """Break the group, and let each server that still takes writes have some."""
         with suppress(redis.ResponseError):  # an operator's command that a server refuses breaks nothing
             getattr(self, name.replace(" ", "_"))(*places)
+        if self.group.kind == "plain":
+            followed = {node.info("replication").get("master_port") for node in self.running}
+            self._deserted = {node for node in self.group.servers[:1] if node.place.port not in followed}
         self.write()
 
     def write(self):
@@ -165,8 +168,6 @@ class Wreck:
     def replicaof_no_one(self, *places):
         for node in self._servers(places):
             node.call("REPLICAOF", "NO", "ONE")
-        if self.group.kind == "plain" and set(places) == set(range(1, len(self.group.servers))):
-            self._deserted.add(self.group.servers[0])
 
     def replicaof(self, place, followed):
         for node in self._servers([place]):

@@ -162,7 +162,9 @@ class Trial:
             assert self._is_success(again), "a second run fails"
             assert all(each["status"] != "changed" for each in again.json["results"]), "a second run changes something"
             return "served"
-        assert len(breaks) > 1 or not set(breaks) <= set(_CURABLE[group.kind]), "a curable group is refused"
+        # Sentinels that log in as a user of their own need its password by hand.
+        curable = set(_CURABLE[group.kind]) - ({("wrong auth pass",)} if "acl file" in group.quirks else set())
+        assert len(breaks) > 1 or not set(breaks) <= curable, "a curable group is refused"
         return "refused"
 
     def _is_success(self, outcome):

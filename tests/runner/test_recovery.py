@@ -6,7 +6,8 @@ from concurrent.futures import Future
 
 import pytest
 
-from remedis import api
+from remedis import PlanAgain, api
+from remedis.framework.events import Pause
 from remedis.keyspace.cluster import slot_of
 from remedis.operations.diagnose.hosts import Hosts
 from remedis.sandbox.incidents import load_small_keys
@@ -311,3 +312,17 @@ def test_the_second_scan_for_an_open_slot_counts_no_key_again(sandbox, task, alr
     counts = remedis(task, "--url", nodes[0].url, "--match", "key:*", "--yes", "--json", *flags).result["counts"]
     assert counts["keys"] == 50
     assert not counts.get(already)
+
+
+def test_slow_plans_that_keep_failing_and_change_nothing_are_given_up(server):
+    plans = []
+
+    class Unsettled(Hosts):
+        def plan(self, context):
+            plans.append(context.host)
+            yield Pause(0.1, "for a server that stalls")
+            raise PlanAgain("it stalls")
+
+    (result,) = api.run(Unsettled(), url=[server.url], recover_for="200ms").results
+    assert result.message == "it stalls; run again when it has settled"
+    assert len(plans) == 5

@@ -4,6 +4,7 @@ import time
 from collections.abc import Generator, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from typing import Annotated, ClassVar
 
 from pydantic import Field
@@ -20,7 +21,7 @@ from remedis.inventory.host import Host
 from remedis.keyspace.members import Member
 from remedis.operations.topology.repair.case import Case
 from remedis.operations.topology.repair.cures import BRINGS_OR_DROPS_MEMBERS, CURES, FREES_ROLES, SAFE_TO_LEAVE
-from remedis.operations.topology.repair.outcome import ailment, failed_write, is_spare, lasting_ailments
+from remedis.operations.topology.repair.outcome import ailment, failed_write, is_spare, lasting_ailments, unproven_login
 from remedis.operations.topology.repair.roles import unsaved_roles
 from remedis.toolkit.groups.causes import Cause, causes_of
 from remedis.toolkit.groups.causes.roles import CHOOSE
@@ -127,19 +128,7 @@ class Repair(Operation[Action]):
 
     def verify(self, context: PlanContext) -> Iterator[Event]:
         treated = context.job.kept(_Treated)
-
-        def unmet(group: Group) -> str | None:
-            causes = causes_of(group, context)
-            if new := [cause for cause in causes if (cause.code, cause.host) not in treated.seen]:
-                raise PlanAgain(f"{new[0].code} on {new[0].host}")
-            if causes:
-                return f"{causes[0].code} on {causes[0].host}: {causes[0].evidence}"
-            if fallen := [member.name for member in group.absent if member.name in treated.answering]:
-                return f"{fallen[0]} has stopped answering during the repair. See its log"
-            if problem := ailment(group, but=treated.lasting):
-                return problem
-            return None if ailment(group) else failed_write(group, context)
-
+        unmet = partial(_unmet, context, treated)
         try:
             group = look(context) if treated.is_refused else (yield from wait_for(context, unmet))
         except GaveUp:
@@ -164,6 +153,22 @@ class Repair(Operation[Action]):
         if counts["unsaved_roles"] and not counts["causes_found"]:
             return "finishes an earlier repair"
         return "" if counts["causes_found"] else "nothing to repair"
+
+
+def _unmet(context: PlanContext, treated: _Treated, group: Group) -> str | None:
+    """Return what is still wrong after the cures, or raise PlanAgain if a new cause has come up."""
+    causes = causes_of(group, context)
+    if new := [cause for cause in causes if (cause.code, cause.host) not in treated.seen]:
+        raise PlanAgain(f"{new[0].code} on {new[0].host}")
+    if causes:
+        return f"{causes[0].code} on {causes[0].host}: {causes[0].evidence}"
+    if fallen := [member.name for member in group.absent if member.name in treated.answering]:
+        return f"{fallen[0]} has stopped answering during the repair. See its log"
+    if problem := ailment(group, but=treated.lasting):
+        return problem
+    if treated.cured and (problem := unproven_login(group)):
+        return problem
+    return None if ailment(group) else failed_write(group, context)
 
 
 def _foresee(case: Case, causes: Sequence[Cause], treated: _Treated) -> Iterator[Finding]:

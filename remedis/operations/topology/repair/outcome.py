@@ -58,6 +58,12 @@ def is_spare(group: Group) -> bool:
     return group.is_cluster and len(group.members) == 1 and not any(group.owners)
 
 
+def unproven_login(group: Group) -> str | None:
+    """Return which Sentinel has no good reply to its last PING. One that is refused looks well at first."""
+    waiting = (sentinel for sentinel in group.live_sentinels if int(sentinel.primary["last-ping-sent"]))
+    return next((f"{sentinel.name} has had no reply from the primary yet" for sentinel in waiting), None)
+
+
 def failed_write(group: Group, context: PlanContext) -> str | None:
     """Return which primary does not take a write that changes nothing. A CLIENT PAUSE shows in no other way.
 
