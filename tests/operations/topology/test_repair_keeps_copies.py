@@ -8,10 +8,11 @@ import pytest
 from remedis.sandbox.broken import await_replicas, watched_group
 from remedis.sandbox.incidents import start_shop
 from remedis.sandbox.reported import INCIDENTS
-from remedis.sandbox.servers import wait_until
+from remedis.sandbox.servers import HOST, wait_until
 from remedis.sandbox.troubled import crash
 from remedis.server.info import as_dict
 from remedis.server.protocol import pack
+from tests.faults.victim import Victim
 from tests.support.repair import Patient
 from tests.support.servers import client
 
@@ -240,3 +241,19 @@ def test_a_locked_out_replica_is_saved_before_it_follows_a_primary_that_was_flus
     outcome = patient.paste(patient.doctor().findings["sync-failing"])
     assert outcome.code == 0, outcome.text
     assert outcome.result["counts"]["archived_keys"] == 500
+
+
+@pytest.mark.slow
+@pytest.mark.any_server
+def test_a_sentinel_that_has_only_just_lost_its_login_does_not_pass_for_well(sandbox, state_dir):
+    (primary, replica), sentinels = watched_group(sandbox)
+    replica.call("REPLICAOF", HOST, 1)
+    patient = Patient(sandbox, [primary, replica, *sentinels])
+    words = ["repair", "-i", patient.inventory, "--state-dir", state_dir, "--archive", sandbox.folder / "saved"]
+    run = Victim([*words, "--yes", "--json"], {0}, writes=False, only=b"\nREPLICAOF\r")
+    assert run.halts()
+    sentinels[0].call("SENTINEL", "REMOVE", "shop")
+    sentinels[0].call("SENTINEL", "MONITOR", "shop", HOST, primary.port, 2)
+    run.resume()
+    run.halts()
+    assert "sentinel-blind" in run.outcome().findings
