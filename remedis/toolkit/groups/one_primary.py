@@ -42,13 +42,13 @@ def evident_primary(
     best = min(primaries, key=lambda role: _rank(roles, role, named))
     rivals = [role for role in astray(roles, best.name) if role.keys]
     is_alone = all(role.primary and role.shares_history_with(best) for role in rivals)
-    is_named = best.name == named and not _has_started_afresh(roles, best)
+    is_named = best.name == named and not has_started_afresh(roles, best)
     return best.name if is_named or is_alone else None
 
 
 def likeliest_primary(roles: Roles, named: str | None) -> str:
     """Return the server to suggest, where the operator has to choose."""
-    full = [role for role in _holders(roles) if not _has_started_afresh(roles, role)]
+    full = [role for role in _holders(roles) if not has_started_afresh(roles, role)]
     return min(full, key=lambda role: (bool(role.primary), _rank(roles, role, named))).name
 
 
@@ -81,7 +81,7 @@ def _holders(roles: Roles) -> list[Role]:
     return [role for role in answering if role.keys] or answering
 
 
-def _has_started_afresh(roles: Roles, role: Role) -> bool:
+def has_started_afresh(roles: Roles, role: Role) -> bool:
     """Return whether a server has under half the keys of one with another history, as after a restart without data.
 
     Sentinels know a primary by its address, so they go on naming it.

@@ -144,17 +144,35 @@ def test_a_primary_at_maxclients_is_not_replaced(sandbox, is_listed):
     assert replica.client.info("replication")["role"] == "slave"
 
 
-@pytest.mark.any_server
-def test_the_remedy_saves_a_locked_out_replica_that_holds_the_only_copy(sandbox):
+def locked_out_of_an_empty_primary(sandbox, new_keys=0):
     primary = start_shop(sandbox)
-    replica = sandbox.replica(primary, name="shop-b")
-    replica.call("CONFIG", "SET", "masterauth", "wrong")
+    replicas = [sandbox.replica(primary, name=name) for name in ("shop-b", "shop-c")]
+    for replica in replicas:
+        replica.call("CONFIG", "SET", "masterauth", "wrong")
+    primary.command += ["--dbfilename", "none.rdb"]  # a full sync may have left a dump
     primary.restart()
-    patient = Patient(sandbox, [primary, replica])
+    for number in range(new_keys):
+        primary.call("SET", number, 1)
+    return Patient(sandbox, [primary, *replicas])
+
+
+@pytest.mark.any_server
+@pytest.mark.parametrize("new_keys", [0, 3])
+def test_the_remedy_promotes_a_locked_out_replica_over_a_primary_that_is_back_empty(sandbox, new_keys):
+    patient = locked_out_of_an_empty_primary(sandbox, new_keys)
+    assert "Choose with --to" in patient.repair("--archive", "a.ndjson").result["message"]
     outcome = patient.paste(patient.doctor().findings["sync-failing"])
     assert outcome.code == 0, outcome.text
+    assert [client(server).dbsize() for server in patient.running] == [500, 500, 500]
+
+
+@pytest.mark.any_server
+def test_locked_out_replicas_are_saved_before_they_follow_an_empty_primary_by_choice(sandbox):
+    patient = locked_out_of_an_empty_primary(sandbox)
+    outcome = patient.repair("--to", "shop", "--archive", "a.ndjson")
+    assert outcome.code == 0, outcome.text
     patient.paste(outcome.findings["stray-data"])
-    assert client(primary).dbsize() == 500
+    assert client(patient.servers["shop"]).dbsize() == 500
 
 
 @pytest.mark.any_server

@@ -10,11 +10,13 @@ from remedis.core.results import Change, Finding
 from remedis.core.text import HIDDEN, count, first_few
 from remedis.framework.context import ApplyContext
 from remedis.framework.events import Effect, Event, Tally
+from remedis.framework.operation import PlanAgain
 from remedis.framework.steps import Action, Actions
 from remedis.inventory.host import Host
 from remedis.keyspace.members import Member
 from remedis.operations.topology.repair.case import Case
 from remedis.operations.topology.repair.data_files import BackUpData
+from remedis.operations.topology.repair.roles import one_primary
 from remedis.operations.topology.repair.stray_data import SaveReplica, unsaved_copy
 from remedis.server.protocol import ErrorReply, pack
 from remedis.server.refusals import explain, is_busy
@@ -22,7 +24,7 @@ from remedis.toolkit.config.goals import Goal
 from remedis.toolkit.config.restart_command import require_own_command, restart_script, run_command
 from remedis.toolkit.config.stopped import Damage, StoppedServer
 from remedis.toolkit.groups.causes import Cause
-from remedis.toolkit.groups.causes.servers import DETACHED, SyncFault, has_writes_of_its_own
+from remedis.toolkit.groups.causes.servers import DETACHED, SyncFault, emptied_primary, has_writes_of_its_own
 from remedis.toolkit.groups.persistence import config_files
 from remedis.toolkit.groups.picture import Group, is_only_behind, may_lose_keys
 from remedis.toolkit.groups.roster import neighbours_of, rosters_of
@@ -258,6 +260,14 @@ def mend_sync(cause: Cause, case: Case) -> Actions:
         raise Failure(f"it can only be detached, to stop the forks. Restart it as {primary.server.release}")
     if cause.details is not SyncFault.LOGIN:
         raise Failure(cause.evidence)
+    if case.roles[primary.name].primary and primary.is_primary:
+        return  # an earlier cure gives the group another primary
+    if case.to != primary.name and (doubt := emptied_primary(group, replica, primary)):
+        if not case.to:
+            raise Failure(doubt)
+        yield from one_primary(cause, case)
+        yield _LookAgain().as_step()
+        return
     logins = (login for login in _logins_known(group, primary) if not replication_obstacle(primary, *login))
     if not (login := next(logins, None)):
         raise Failure(f"no member has a login that {primary.name} takes. Set its masteruser and masterauth")
@@ -288,6 +298,13 @@ def _logins_known(group: Group, primary: Member) -> Iterator[tuple[str, str]]:
         settings = read_settings(member)
         yield settings.get("masteruser", ""), settings.get("masterauth", "")
     yield "", primary.server.setting("requirepass") or ""
+
+
+class _LookAgain(Action):
+    """Asks for a new plan, since a replica's login may fail at its new primary too."""
+
+    def run(self, context: ApplyContext) -> Iterator[Event]:
+        raise PlanAgain("the replicas have another primary")
 
 
 @dataclass

@@ -6,12 +6,14 @@ from contextlib import suppress
 from enum import Enum, auto
 
 from remedis.core.errors import Failure
+from remedis.core.text import count
 from remedis.framework.context import PlanContext
 from remedis.keyspace.members import Member
 from remedis.server.refusals import is_busy
 from remedis.toolkit.activity.server_log import read_log
 from remedis.toolkit.config.stopped import DAMAGED_AOF, StoppedServer
 from remedis.toolkit.groups.causes.cause import Cause, unused_archive
+from remedis.toolkit.groups.one_primary import has_started_afresh, likeliest_primary
 from remedis.toolkit.groups.picture import Group, is_only_behind, may_lose_keys
 from remedis.toolkit.groups.settings import read_settings
 from remedis.toolkit.groups.successor import login_obstacle
@@ -65,13 +67,16 @@ def sync_failing(group: Group, context: PlanContext) -> Iterator[Cause]:
         primary = group.members.get(group.primary_of(replica) or "")
         if primary and primary.is_healthy:
             with suppress(Failure):  # a cause that we may not see stays a symptom
-                yield from _failing_sync(context, replica, primary)
+                yield from _failing_sync(context, group, replica, primary)
 
 
-def _failing_sync(context: PlanContext, replica: Member, primary: Member) -> Iterator[Cause]:
+def _failing_sync(context: PlanContext, group: Group, replica: Member, primary: Member) -> Iterator[Cause]:
     def cause(why: str, fault: SyncFault | None = None) -> Cause:
         evidence = f"it cannot synchronise with {primary.name}: {why}"
         flags = _flags_for_a_login(replica, primary) if fault is SyncFault.LOGIN else {}
+        if fault is SyncFault.LOGIN and (doubt := emptied_primary(group, replica, primary)):
+            evidence += f". {doubt}"
+            flags["to"] = likeliest_primary(group.roles(), None)
         return Cause("sync-failing", replica.name, evidence, ["replica-lag"], fault and "repair", flags, details=fault)
 
     ours, theirs = replica.server.release, primary.server.release
@@ -90,6 +95,18 @@ def _failing_sync(context: PlanContext, replica: Member, primary: Member) -> Ite
         since = max((number for number, line in enumerate(lines) if "Finished with success" in line), default=0)
         logged = "\n".join(lines[since:])
         yield from [cause(meaning) for phrase, meaning in _SYNC_FAULTS.items() if phrase in logged][:1]
+
+
+def emptied_primary(group: Group, replica: Member, primary: Member) -> str | None:
+    """Return the choice that is due where only a failing sync keeps a restarted primary from erasing its replica."""
+    roles = group.roles()
+    pair = {member.name: roles[member.name] for member in (replica, primary)}
+    if group.is_cluster or not primary.is_primary or not has_started_afresh(pair, pair[primary.name]):
+        return None
+    return (
+        f"{primary.name} seems to have restarted empty: it has {count(primary.keys, 'key')}, and {replica.name} has "
+        f"{replica.keys:,}. Choose with --to which one is to be the primary"
+    )
 
 
 def _flags_for_a_login(replica: Member, primary: Member) -> dict[str, object]:
