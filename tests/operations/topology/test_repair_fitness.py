@@ -228,3 +228,12 @@ def test_the_lost_head_of_a_chain_is_not_shown_as_a_replica(sandbox):
     primary.stop()
     outcome = Patient(sandbox, [primary, middle, last]).repair("--accept-loss", "--check")
     assert "replica of shop-b (down)" not in outcome.text
+
+
+@pytest.mark.parametrize(("diskless", "is_said"), [("no", True), ("yes", False)])
+def test_the_plan_says_where_a_failed_save_for_the_stray_would_stop_writes(sandbox, diskless, is_said):
+    primary, _ = servers = split_pair(sandbox)
+    primary.call("CONFIG", "SET", "save", "3600 1")
+    primary.call("CONFIG", "SET", "repl-diskless-sync", diskless)
+    outcome = Patient(sandbox, servers).repair("--to", "shop", "--archive", "a.ndjson", "--check")
+    assert ("repl-diskless-sync yes" in outcome.text) is is_said

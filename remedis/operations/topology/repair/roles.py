@@ -175,9 +175,21 @@ def _consequences(case: Case, primary: str, plan: Sequence[Mending]) -> Iterator
             yield Finding("old-primary", "warning", member.name, message)
     if not case.archive:
         yield from (unsaved_copy(name, primary) for name in followers_to_save(group, case.roles, plan))
+    if any(isinstance(each, planner.SaveCopy) for each in plan) and _stops_if_a_sync_cannot_save(group.member(primary)):
+        message = (
+            "saves a dump for the full sync. If its disk is full or read-only, it refuses writes from then on. "
+            "With CONFIG SET repl-diskless-sync yes there, the sync needs no disk"
+        )
+        yield Finding("not-checked", "info", primary, message)
     is_moved = any(isinstance(each, planner.TakeOver) or not case.roles[each.server].primary for each in plan)
     if is_moved and not group.sentinels:
         yield Finding("clients-not-told", "info", primary, "only it takes writes from now on. Point all clients there")
+
+
+def _stops_if_a_sync_cannot_save(primary: Member) -> bool:
+    setting = primary.server.setting
+    is_strict = bool(setting("save")) and setting("stop-writes-on-bgsave-error") == "yes"
+    return is_strict and setting("repl-diskless-sync") == "no"
 
 
 def _action_for(transition: Mending, plan: Sequence[Mending], case: Case, primary: str) -> Action:
