@@ -246,7 +246,15 @@ def _overwriting_obstacle(roles: Roles, role: Role, primary: Role) -> str | None
         return f"{primary.name} is empty, and {role.name} has data. Name a server that has data with --to"
     if not is_kept(roles, role.name, primary.name):
         return f"{role.name} may hold writes that {primary.name} lacks"
-    return cannot_follow(role, primary)
+    if not cannot_follow(role, primary):
+        return None
+    ways = [f"give --to {role.name} --archive FILE, which saves what only {primary.name} holds"] if role.keys else []
+    if not (role.saved and role.keys):
+        ways.append(f"stop {role.name} until it has a release that can, and give --accept-loss")
+    return (
+        f"{role.name} ({role.release}) cannot load the dump of {primary.name} ({primary.release}), so it could not "
+        f"follow it. To go on, {'; or '.join(ways)}"
+    )
 
 
 def is_kept(roles: Roles, name: str, primary: str) -> bool:
