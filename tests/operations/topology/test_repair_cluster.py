@@ -156,3 +156,21 @@ def test_an_election_is_waited_for(sandbox):
     outcome = patient.repair()
     assert outcome.code == 0, outcome.text
     assert nodes[3].call("SET", "b", 1)
+
+
+def forget_everywhere(node, others):
+    forgotten = node_id(node)
+    for other in others:
+        other.client.pipeline([("CLUSTER", "FORGET", forgotten)], allow=("ERR",))  # it may have heard from another
+
+
+@pytest.mark.slow
+@pytest.mark.any_server
+def test_a_lost_primary_that_the_voters_have_forgotten_is_replaced(sandbox):
+    nodes = start_wallet(sandbox)
+    forget_everywhere(nodes[0], [*nodes[1:3], *nodes[4:]])
+    lose(nodes[:1], [nodes[3]])
+    patient = Patient(sandbox, nodes)
+    outcome = patient.repair("--accept-loss", "--recover-for", "30s")
+    assert outcome.code == 0, outcome.text
+    assert keys_in(patient) == 900

@@ -18,7 +18,7 @@ from remedis.toolkit.groups.causes import Cause
 from remedis.toolkit.groups.causes.cluster import (
     bar_to_election,
     has_lost_its_address,
-    has_majority,
+    has_votes,
     is_given_up,
     is_retired,
     lost_primaries,
@@ -194,7 +194,7 @@ class Replace(Action):
             return  # it is back, or the cluster has replaced it
         if not self.is_elected:
             # With votes, no other replica can win the same shard. A takeover is only for when there are too few.
-            how = "FORCE" if has_majority(cluster) else "TAKEOVER"
+            how = "FORCE" if has_votes(cluster, cluster.member(self.primary)) else "TAKEOVER"
             server = context.writable(cluster.member(self.successor).server)
             # A picture takes seconds where nodes are silent, and an election may have ended meanwhile.
             if any(node.id == cluster.member(self.primary).id and node.ranges for node in read_nodes(server)):
@@ -319,7 +319,7 @@ def _replacement(primary: Member, cause: Cause, case: Case) -> Replace:
     if primary.name not in cause.details:
         raise Failure(f"no replica can stand in for {primary.name}. Bring it back, or list its new address")
     replicas = cluster.replicas_of(primary)
-    is_up_to_the_cluster = has_majority(cluster) and all(replica.name != case.to for replica in replicas)
+    is_up_to_the_cluster = has_votes(cluster, primary) and all(replica.name != case.to for replica in replicas)
     if standing := [replica for replica in replicas if is_up_to_the_cluster and not bar_to_election(replica)]:
         return Replace(primary.name, max(standing, key=_offset).name, is_elected=True)
     successor = _freshest(replicas, case)

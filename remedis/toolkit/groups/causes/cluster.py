@@ -70,6 +70,8 @@ def lost_shards(cluster: Group, _: PlanContext) -> Iterator[Cause]:
     if has_majority(cluster):
         bars = [bar_to_election(replica) for replica in replicas]
         outlook = f"No election is to be expected: {bars[0]}" if all(bars) else "The cluster has yet to elect another"
+        if not has_votes(cluster, replaceable[0]):
+            outlook = f"No election is to be expected: too few primaries still know {names[0]}"
         evidence = f"slots {spans(_unserved(cluster, replaceable))} have no primary: {beliefs}. {outlook}"
         yield Cause("no-primary", names[0], evidence, _OUTAGE, flags=flags, details=names)
         return
@@ -169,6 +171,13 @@ def is_given_up(cluster: Group, member: Member) -> bool:
 
 def has_majority(cluster: Group) -> bool:
     return 2 * len(lost_primaries(cluster)) < len(slot_owners(cluster))
+
+
+def has_votes(cluster: Group, primary: Member) -> bool:
+    """Return whether enough primaries can vote for this one's successor. One that has forgotten it does not."""
+    owners, lost = slot_owners(cluster), lost_primaries(cluster)
+    unaware = [each for each in owners if each.nodes and all(node.id != primary.id for node in each.nodes)]
+    return 2 * len({*lost, *unaware}) < len(owners)
 
 
 def bar_to_election(replica: Member) -> str | None:
