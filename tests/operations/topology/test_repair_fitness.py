@@ -237,3 +237,15 @@ def test_the_plan_says_where_a_failed_save_for_the_stray_would_stop_writes(sandb
     primary.call("CONFIG", "SET", "repl-diskless-sync", diskless)
     outcome = Patient(sandbox, servers).repair("--to", "shop", "--archive", "a.ndjson", "--check")
     assert ("repl-diskless-sync yes" in outcome.text) is is_said
+
+
+def test_a_second_service_name_for_the_old_primary_is_named(sandbox):
+    primary = start_shop(sandbox)
+    replica = sandbox.replica(primary, "replica-priority 0", name="shop-b")
+    sentinel = sandbox.sentinel(primary, "shop", name="sentinel")
+    sentinel.variables["redis_sentinel_master"] = "shop"
+    sentinel.call("SENTINEL", "MONITOR", "till", "127.0.0.1", primary.port, 1)
+    primary.stop()
+    wait_until(lambda: b"s_down" in sentinel.call("SENTINEL", "MASTER", "shop")[9], "Sentinel misses it", 60)
+    outcome = Patient(sandbox, [primary, replica, sentinel]).repair("--to", "shop-b", "--accept-loss", "--check")
+    assert "as till" in outcome.findings["clients-not-told"]["message"]

@@ -181,6 +181,13 @@ def _consequences(case: Case, primary: str, plan: Sequence[Mending]) -> Iterator
             "With CONFIG SET repl-diskless-sync yes there, the sync needs no disk"
         )
         yield Finding("not-checked", "info", primary, message)
+    for sentinel in (each for each in group.live_sentinels if group.believed_primary(each) != primary):
+        if names := sorted(sentinel.services - {sentinel.service}):
+            message = (
+                f"also watches {group.believed_primary(sentinel)} as {first_few(names)}, and is not told of {primary} "
+                "under that name. Point it there with SENTINEL REMOVE and SENTINEL MONITOR"
+            )
+            yield Finding("clients-not-told", "warning", sentinel.name, message)
     is_moved = any(isinstance(each, planner.TakeOver) or not case.roles[each.server].primary for each in plan)
     if is_moved and not group.sentinels:
         yield Finding("clients-not-told", "info", primary, "only it takes writes from now on. Point all clients there")
