@@ -174,3 +174,13 @@ def test_a_lost_primary_that_the_voters_have_forgotten_is_replaced(sandbox):
     outcome = patient.repair("--accept-loss", "--recover-for", "30s")
     assert outcome.code == 0, outcome.text
     assert keys_in(patient) == 900
+
+
+@pytest.mark.slow
+@pytest.mark.any_server
+def test_a_voter_that_has_forgotten_the_replica_is_to_meet_it(sandbox):
+    nodes = start_wallet(sandbox, "cluster-replica-no-failover yes")
+    forget_everywhere(nodes[3], [nodes[2]])
+    lose(nodes[:1], nodes[1:])
+    outcome = Patient(sandbox, nodes).repair("--accept-loss", "--recover-for", "2s")
+    assert f"CLUSTER MEET 127.0.0.1 {nodes[3].port}" in outcome.text

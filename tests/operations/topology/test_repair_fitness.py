@@ -5,8 +5,9 @@ import pytest
 from remedis.sandbox.broken import await_replicas
 from remedis.sandbox.broken_clusters import lose
 from remedis.sandbox.incidents import start_shop
-from remedis.sandbox.servers import wait_until
+from remedis.sandbox.servers import Sandbox, wait_until
 from tests.support.cli import remedis
+from tests.support.fleets import program_of
 from tests.support.repair import Patient
 from tests.support.servers import client
 
@@ -249,3 +250,24 @@ def test_a_second_service_name_for_the_old_primary_is_named(sandbox):
     wait_until(lambda: b"s_down" in sentinel.call("SENTINEL", "MASTER", "shop")[9], "Sentinel misses it", 60)
     outcome = Patient(sandbox, [primary, replica, sentinel]).repair("--to", "shop-b", "--accept-loss", "--check")
     assert "as till" in outcome.findings["clients-not-told"]["message"]
+
+
+@pytest.mark.slow
+@pytest.mark.any_server
+@pytest.mark.needs_server
+def test_the_refusal_for_an_older_replica_names_flags_that_work():
+    with Sandbox(program_of("redis-7.4")) as sandbox:
+        primary = start_shop(sandbox)
+        older = sandbox.replica(primary, name="shop-b")
+        sandbox.program = program_of("redis-8.8")
+        newer = sandbox.replica(primary, name="shop-c")
+        older.call("REPLICAOF", "127.0.0.1", sandbox.free_port())
+        primary.call("SET", "last", 1)
+        await_replicas(primary, [newer])
+        primary.stop()
+        older.call("REPLICAOF", "127.0.0.1", primary.port)
+        patient = Patient(sandbox, [primary, older, newer])
+        assert "--to shop-b --archive FILE" in patient.repair("--accept-loss").result["message"]
+        outcome = patient.repair("--accept-loss", "--to", "shop-b", "--archive", "a.ndjson")
+        assert outcome.code == 0, outcome.text
+        assert outcome.result["counts"]["archived_keys"] == 1

@@ -27,7 +27,10 @@ def missing_link(members: Sequence[Member]) -> str | None:
         if others := out_of_touch(member, members):
             if all(node.id != others[0].id for node in member.nodes):
                 address = " ".join(map(str, bus_address(others[0])))
-                return f"{member.name} does not know {others[0].name}. Send it CLUSTER MEET {address}"
+                return (
+                    f"{member.name} does not know {others[0].name}. Send it CLUSTER MEET {address}, but no sooner than "
+                    "a minute after a CLUSTER FORGET"
+                )
             return f"{member.name} has no link to {others[0].name}, whose cluster bus has port {others[0].own.bus_port}"
     return None
 
