@@ -155,7 +155,7 @@ def test_a_replica_that_holds_the_only_copy_is_not_given_a_login(sandbox):
     await_replicas(primary)
     replica.call("CONFIG", "SET", "masterauth", "wrong")
     primary.restart()
-    assert "a sync would drop its data" in refusal_of(Patient(sandbox, [primary, replica]).repair())
+    assert "seems to have restarted empty" in refusal_of(Patient(sandbox, [primary, replica]).repair())
     assert client(replica).dbsize() == 500
 
 
