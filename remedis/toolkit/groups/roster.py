@@ -19,6 +19,7 @@ from remedis.toolkit.groups.sentinels import Sentinel, is_lost
 _ASKED_AT_ONCE = 64
 
 # Two things that belong together: hosts by their names, or a host and an id that it reports.
+_Groups = Mapping[str, Sequence[Member]]  # by their roots
 _Tie = tuple[str, str]
 
 
@@ -116,7 +117,7 @@ def rosters_of(hosts: Sequence[Host], fleet: Fleet, network: Network, silent: Ma
     for name in sorted(answers, key=lambda name: (not answers[name].member.info, order.get(name, len(order)))):
         if (member := answers[name].member).info or member.host.listed or answers[name].sentinel:
             found.setdefault(groups.find(name), []).append(member)
-    doubts = dict(_doubts(found, answers))
+    doubts = dict(_doubts_of_promotions(found, answers)) | dict(_doubts_of_moves(found, answers))
     rosters = []
     for root, members in found.items():
         servers = [each for each in members if not each.host.sentinel_service]
@@ -126,7 +127,7 @@ def rosters_of(hosts: Sequence[Host], fleet: Fleet, network: Network, silent: Ma
     return rosters
 
 
-def _doubts(groups: Mapping[str, Sequence[Member]], answers: Mapping[str, _Answer]) -> Iterator[tuple[str, str]]:
+def _doubts_of_moves(groups: _Groups, answers: Mapping[str, _Answer]) -> Iterator[tuple[str, str]]:
     """Yield each group that misses an address, and each lone primary with data beside it, with what to tell of them.
 
     A primary of Redis 6.2 has a new replication id after a restart. At a new address, nothing ties it to its group.
@@ -148,13 +149,37 @@ def _doubts(groups: Mapping[str, Sequence[Member]], answers: Mapping[str, _Answe
         listings = {tuple(each.host.groups) for each in listed}
         if beside := {other: each.name for other, each in lone.items() if tuple(each.host.groups) in listings}:
             fellow = min(listed, key=lambda each: not each.is_primary).name
-            doubt = (
-                f"the group of {fellow} misses a server at {min(missed)}. It may have moved, and now take writes as "
-                f"{first_few(list(beside.values()))}: a primary with data that is in no group. If so, set "
-                f"redis_replica_of={fellow} for that host, and run `remedis repair`. If not, list it in an inventory "
-                "group of its own"
-            )
-            yield from ((each, doubt) for each in (root, *beside))
+            guess = f"the group of {fellow} misses a server at {min(missed)}. It may have moved"
+            yield from ((each, _doubt(guess, list(beside.values()), fellow)) for each in (root, *beside))
+
+
+def _doubts_of_promotions(groups: _Groups, answers: Mapping[str, _Answer]) -> Iterator[tuple[str, str]]:
+    """Yield each group of restarted replicas that has a promoted primary beside it, with what to tell of them.
+
+    An AOF holds no replication id, so nothing ties such a replica to another that has taken over.
+    """
+    unwatched = {root: each for root, each in groups.items() if not any(answers[one.name].sentinel for one in each)}
+    promoted = [
+        member
+        for members in unwatched.values()
+        for member in members
+        if member.is_primary and member.histories[1:] and answers[member.name].has_keys and not member.nodes
+    ]
+    for root, members in unwatched.items():
+        live = [each for each in members if each.info and not each.nodes]
+        if live and all(each.info.get("master_link_down_since_seconds") == "-1" for each in live):
+            fellow = live[0]
+            if beside := [each.name for each in promoted if each.host.groups == fellow.host.groups]:
+                guess = f"{fellow.name} has had no primary since its start. Another replica may have been promoted"
+                yield root, _doubt(guess, beside, fellow.name)
+
+
+def _doubt(guess: str, primaries: Sequence[str], fellow: str) -> str:
+    return (
+        f"{guess}, and now take writes as {first_few(primaries)}: a primary with data that nothing ties to this group. "
+        f"If so, set redis_replica_of={fellow} for that host, and run `remedis repair`. If not, list it in an "
+        "inventory group of its own"
+    )
 
 
 def _ask(host: Host, fleet: Fleet, network: Network) -> _Answer:

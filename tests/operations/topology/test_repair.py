@@ -223,6 +223,24 @@ def promoted_beside_a_moved_primary(sandbox):
 
 
 @pytest.mark.any_server
+def test_a_replica_that_has_restarted_is_not_promoted_beside_one_that_was_promoted_by_hand(sandbox):
+    old = start_shop(sandbox)
+    promoted, restarted = (sandbox.replica(old, "appendonly yes", name=name) for name in ("shop-b", "shop-c"))
+    wait_until(lambda: restarted.client.info("persistence")["aof_last_rewrite_time_sec"] != "-1", "it has an AOF", 60)
+    old.stop()
+    promoted.call("REPLICAOF", "NO", "ONE")
+    restarted.restart()
+    servers = [old, promoted, restarted]
+    patient = Patient(sandbox, servers)
+    assert "set redis_replica_of=shop-c" in patient.repair("--accept-loss").text
+    assert patient.primaries() == [promoted]
+    promoted.variables["redis_replica_of"] = "shop-c"
+    outcome = Patient(sandbox, servers).repair("--to", "shop-b", "--archive", "shop-c.ndjson")
+    assert outcome.code == 0, outcome.text
+    assert client(promoted).info("replication")["connected_slaves"] == 1
+
+
+@pytest.mark.any_server
 def test_a_lone_primary_beside_a_group_that_misses_a_server_has_not_passed(sandbox):
     promoted, _, moved = servers = promoted_beside_a_moved_primary(sandbox)
     patient = Patient(sandbox, servers)
