@@ -76,6 +76,7 @@ class Reconciler:
         With `copy_gone`, targets that are gone are made again, although the application may have deleted them.
         With `is_last_step`, a first copy leaves the sorting of the journal to the run that needs it.
         """
+        self._confirm_earlier_writes()
         journal = self._journal
         seen = SeenRows(self._journal)
         done = 0
@@ -113,6 +114,7 @@ class Reconciler:
 
     def carry_over(self, source: Source, names: Sequence[bytes], progress: Progress) -> Iterator[Event]:
         """Carry over these fields alone, which are known to have changed."""
+        self._confirm_earlier_writes()
         self._copy_gone = False
         self._writer.key_expires_at = source.expires_at
         self.raced.clear()
@@ -165,6 +167,13 @@ class Reconciler:
                 done.setdefault(action, []).append(state.cell.place.key)
         for action, keys in done.items():
             yield from _effects(action, keys)
+
+    def _confirm_earlier_writes(self) -> None:
+        """Wait for the replicas, since a write that was cut off may be on the primary alone.
+
+        Once the journal counts it as made, the old value that a failover brings back would pass for the application's.
+        """
+        self._keyspace.await_replicas()
 
     def _take_changed(self, page: Fields, seen: SeenRows) -> list[bytes]:
         """Remove from the page the fields that the journal knows. Returns those whose targets need a look."""
