@@ -85,7 +85,8 @@ class Lock:
         """Return False once the lock has lapsed, or a server has closed or lost one of its connections."""
         if not all(lease.is_open() for lease in self._leases.values()):
             return False
-        if time.monotonic() - self._asked_at < _ASK_EVERY:
+        period = max([_ASK_EVERY, *(primary.link.poll_period for primary in self._leases)])
+        if time.monotonic() - self._asked_at < period:
             return True
         self._asked_at = time.monotonic()
         subscribed = (primary for primary, lease in self._leases.items() if lease.is_subscribed)

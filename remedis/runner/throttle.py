@@ -41,14 +41,19 @@ class Throttle:
     def wait(self, written_to: Sequence[ReadOnlyServer]) -> None:
         """Return when there is no reason to wait, or raise Stopped."""
         self._control.sleep()
-        # Over a slow link, the look itself must not take most of the time.
-        period = min(self._settings.max_lag / 2, 20 * max((server.link.round_trip for server in written_to), default=0))
-        if time.monotonic() - self._polled_at < max(POLL, period):
+        if time.monotonic() - self._polled_at < self._period(written_to):
             return
         while reason := self._reason(written_to):
             self._say(reason)
             self._control.sleep(POLL)
         self._polled_at = time.monotonic()
+
+    def _period(self, written_to: Sequence[ReadOnlyServer]) -> float:
+        """Return the seconds between two polls. Only where nothing can lag or pause may a slow link stretch them."""
+        period = max((server.link.poll_period for server in written_to), default=0.0)
+        if self._settings.pause_file or any(health.has_replicas for health in self._health.values()):
+            period = min(period, self._settings.max_lag / 2)
+        return max(POLL, period)
 
     def _reason(self, written_to: Sequence[ReadOnlyServer]) -> str | None:
         if (pause_file := self._settings.pause_file) and pause_file.exists():
@@ -66,13 +71,16 @@ class _PrimaryHealth:
     """The health of one primary. Lag is the age of the oldest write that a replica has not confirmed."""
 
     def __init__(self, server: ReadOnlyServer) -> None:
+        self.has_replicas = False
         self._server = server
         self._offsets: deque[tuple[int, float]] = deque()
         self._writes = 0
         self._backlog = 0
 
     def replica_lag(self, info: dict[str, str], allowed: float) -> str | None:
-        if not (replicas := replicas_in(info)):
+        replicas = replicas_in(info)
+        self.has_replicas = bool(replicas)
+        if not replicas:
             return None
         slowest = min(replicas, key=lambda replica: (replica["state"] == "online", int(replica["offset"])))
         name = f"replica {slowest['ip']}:{slowest['port']}"

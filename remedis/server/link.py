@@ -23,6 +23,7 @@ CLIENT_NAME = "remedis"
 REPLY_TIMEOUT = 10.0
 _TIME = pack([("TIME",)])
 SLOW_LINK = 0.004  # seconds for a round trip
+_TRIPS_PER_POLL = 25
 _WORTH_DOUBTING = 0.001  # seconds
 _DOUBTED_FOR = 16  # requests
 _WAIT = b"*3\r\n$4\r\nWAIT\r\n"
@@ -147,6 +148,11 @@ class Link:
     def is_slow(self) -> bool:
         """Whether the wait for a reply takes far longer than a batch's work."""
         return self.round_trip >= SLOW_LINK
+
+    @property
+    def poll_period(self) -> float:
+        """The seconds between routine checks, so that on a slow link they take little of the time."""
+        return _TRIPS_PER_POLL * self.round_trip
 
     def write_spaced(self, commands: Sequence[Command], interval: float, allow: Collection[str]) -> list[Any]:
         """Send each write `interval` seconds after the last, and only then read the replies. Each is a batch."""
