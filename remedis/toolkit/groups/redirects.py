@@ -1,13 +1,15 @@
-"""Whether a cluster's clients can follow a redirection to the node that takes over their slots."""
+"""Whether a cluster's clients can follow a redirection to the node that has their slots, or takes them over."""
 
 from contextlib import closing, suppress
 
 from remedis.core.errors import Failure
 from remedis.framework.context import PlanContext
 from remedis.inventory.host import Host
+from remedis.keyspace.cluster import Node
 from remedis.keyspace.members import Address, Member, identify
 from remedis.server.network import Network
 from remedis.server.session import Session
+from remedis.toolkit.groups.picture import Group
 from remedis.toolkit.groups.settings import read_settings
 
 _ENDPOINT_TYPE = "cluster-preferred-endpoint-type"
@@ -41,10 +43,33 @@ def require_reachable(context: PlanContext, owner: Member, taker: Member) -> Non
         )
 
 
+def shared_address(cluster: Group) -> str | None:
+    """Return which two owners of slots have one address for clients. That is wrong behind NAT too."""
+    owners = [primary for primary in cluster.primaries if primary.nodes and primary.own.ranges]
+    if not (owners and (settings := read_settings(owners[0]))):
+        return None  # only the settings say whether clients get an IP address or a host name
+    kind = settings.get(_ENDPOINT_TYPE, "ip")
+    for sender in owners:  # Redis 6.2 does not show itself the port that it has begun to announce
+        # The address of a node that has moved, or is not heard from, may be out of date.
+        heard = {node.id: node for node in sender.nodes if node.linked and node.port and not node.failing}
+        names: dict[Address, str] = {}
+        for owner in owners:
+            address = _address_for_clients(heard.get(owner.id), kind)
+            if address and (twin := names.setdefault(address, owner.name)) != owner.name:
+                return (
+                    f"clients are sent to {address[0]}:{address[1]} for both {twin} and {owner.name}, so they cannot "
+                    "reach the slots of one. Correct its cluster-announce-* settings"
+                )
+    return None
+
+
 def _redirection(sender: Member, target: Member) -> Address | None:
     """Return the address that one node gives its clients for another, or for itself."""
     node = next((node for node in sender.nodes if node.id == target.id), None)
-    kind = read_settings(sender).get(_ENDPOINT_TYPE, "ip")
+    return _address_for_clients(node, read_settings(sender).get(_ENDPOINT_TYPE, "ip"))
+
+
+def _address_for_clients(node: Node | None, kind: str) -> Address | None:
     host = node and {"ip": node.host, "hostname": node.hostname}.get(kind)
     return (host, node.port) if node and host else None
 

@@ -9,14 +9,29 @@ from uuid import uuid4
 from remedis.core.errors import Failure, TransientError
 from remedis.core.results import Finding
 from remedis.core.text import command_line
-from remedis.framework.context import ApplyContext
+from remedis.framework.context import ApplyContext, PlanContext
 from remedis.framework.events import Event
 from remedis.keyspace.cluster import slot_of
 from remedis.keyspace.members import Member
-from remedis.server.protocol import Command, pack
+from remedis.server.protocol import Command, ErrorReply, pack
 from remedis.toolkit.groups.picture import Group
 from remedis.toolkit.groups.successor import is_stopped_by_a_snapshot
 from remedis.toolkit.groups.survey import Survey, answering_within, look
+
+_REFUSALS = ("NOREPLICAS", "MISCONF", "READONLY")
+
+
+def failed_write(group: Group, context: PlanContext) -> str | None:
+    """Return which primary does not take a write that changes nothing. A CLIENT PAUSE shows in no other way.
+
+    DEL of an absent key reaches no replica and no AOF. Where we may not send DEL, this shows nothing.
+    """
+    for primary in (each for each in group.primaries if not each.node or each.node.ranges):
+        if not (replies := replies_unless_held(ApplyContext(context), primary, [("DEL", absent_key(primary))])):
+            return f"{primary.name} does not answer a write. If CLIENT PAUSE holds it, CLIENT UNPAUSE ends that"
+        if isinstance(reply := replies[0], ErrorReply) and reply.code in _REFUSALS:
+            return f"{primary.name} refuses writes: {reply}"
+    return None
 
 
 def is_paused(context: ApplyContext, replica: Member, primary: Member) -> bool:

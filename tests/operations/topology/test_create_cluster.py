@@ -162,3 +162,14 @@ def test_a_play_with_serial_makes_no_cluster_of_a_batch(sandbox, tmp_path):
     outcome = remedis("play", book, "-i", sandbox.inventory(new=nodes), "--yes")
     assert "without `serial`" in outcome.text
     assert [own_line(node).ranges for node in nodes] == [[], []]
+
+
+@pytest.mark.any_server
+def test_a_cluster_whose_primary_holds_writes_has_not_passed(sandbox):
+    (node,) = empty_nodes(sandbox, 1)
+    node.call("CLIENT", "PAUSE", 600_000, "WRITE")
+    outcome = create(sandbox, [node], "--recover-for", "8s")
+    node.call("CLIENT", "UNPAUSE")
+    assert outcome.code == 1
+    assert "n1 does not answer a write" in outcome.text
+    assert create(sandbox, [node]).code == 0

@@ -8,6 +8,7 @@ from remedis.keyspace.cluster import read_nodes, slot_of
 from remedis.sandbox.broken import await_replicas
 from remedis.sandbox.broken_clusters import LIBRARY, lose, move, start_wallet
 from remedis.sandbox.servers import wait_until
+from tests.support.fleets import Fleet
 from tests.support.repair import Patient, go_the_whole_way
 
 
@@ -184,3 +185,20 @@ def test_a_voter_that_has_forgotten_the_replica_is_to_meet_it(sandbox):
     lose(nodes[:1], nodes[1:])
     outcome = Patient(sandbox, nodes).repair("--accept-loss", "--recover-for", "2s")
     assert f"CLUSTER MEET 127.0.0.1 {nodes[3].port}" in outcome.text
+
+
+@pytest.mark.any_server
+def test_primaries_that_announce_one_address_have_not_passed(sandbox):
+    first, second, third = servers = Fleet(sandbox, "cluster", replicas=0).servers
+    second.call("CONFIG", "SET", "cluster-announce-bus-port", second.port + 10_000)
+    second.call("CONFIG", "SET", "cluster-announce-port", first.port)
+
+    def is_known():
+        return {node.port for node in read_nodes(third.client)} == {first.port, third.port}
+
+    wait_until(is_known, "another node has heard of the port", 60)
+    patient = Patient(sandbox, servers)
+    outcome = patient.repair("--recover-for", "100ms")
+    assert outcome.code == 1
+    assert "cluster-announce-" in outcome.result["message"]
+    assert "cluster-announce-" in patient.doctor().findings["cluster-down"]["message"]

@@ -24,11 +24,13 @@ from remedis.operations.topology.add_node.layout import NewShard
 from remedis.toolkit.groups.membership import follow, not_following
 from remedis.toolkit.groups.operation import TOPOLOGY_LOCK
 from remedis.toolkit.groups.picture import Group
+from remedis.toolkit.groups.redirects import shared_address
 from remedis.toolkit.groups.replicas import lacks_masterauth
 from remedis.toolkit.groups.slots.bus import introduce, says_down
 from remedis.toolkit.groups.slots.nodes import spans
 from remedis.toolkit.groups.successor import libraries_lacking, refusal_of_writes
 from remedis.toolkit.groups.survey import Survey, look, wait_for
+from remedis.toolkit.groups.writes import failed_write
 
 _COLUMNS: dict[str, ColumnKind] = dict.fromkeys(["server", "machine", "role", "slots"], "text")
 
@@ -77,7 +79,7 @@ def require_its_place(context: PlanContext, shards: Sequence[NewShard], first: H
 
 def verify_creation(context: PlanContext) -> Iterator[Event]:
     """Wait until every node serves and all agree, and yield the roles that they report."""
-    cluster = yield from wait_for(context, _not_serving)
+    cluster = yield from wait_for(context, lambda now: _not_serving(now) or failed_write(now, context))
     roles: dict[str, tuple[str, str]] = {}
     for primary in sorted(cluster.primaries, key=lambda primary: primary.own.ranges):
         roles[primary.name] = "primary", spans(primary.own.slots)
@@ -202,7 +204,7 @@ def _require_writable(cluster: Group, shards: Sequence[NewShard]) -> None:
 def _not_serving(cluster: Group) -> str | None:
     if behind := next((member for member in cluster.members.values() if not member.is_healthy), None):
         return f"{behind.name} is not in sync"
-    return cluster.disagreement() or says_down(cluster)
+    return cluster.disagreement() or says_down(cluster) or shared_address(cluster)
 
 
 def _weaknesses(cluster: Group, shards: Sequence[NewShard]) -> Iterator[Finding]:

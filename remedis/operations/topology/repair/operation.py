@@ -21,7 +21,7 @@ from remedis.inventory.host import Host
 from remedis.keyspace.members import Member
 from remedis.operations.topology.repair.case import Case
 from remedis.operations.topology.repair.cures import BRINGS_OR_DROPS_MEMBERS, CURES, FREES_ROLES, SAFE_TO_LEAVE
-from remedis.operations.topology.repair.outcome import ailment, failed_write, is_spare, lasting_ailments, unproven_login
+from remedis.operations.topology.repair.outcome import ailment, is_spare, lasting_ailments, unproven_login
 from remedis.operations.topology.repair.roles import unsaved_roles
 from remedis.toolkit.groups.causes import Cause, causes_of
 from remedis.toolkit.groups.causes.roles import CHOOSE
@@ -29,6 +29,7 @@ from remedis.toolkit.groups.operation import TOPOLOGY_LOCK, first_roles, require
 from remedis.toolkit.groups.picture import Group
 from remedis.toolkit.groups.successor import roles_of
 from remedis.toolkit.groups.survey import GaveUp, look, wait_for
+from remedis.toolkit.groups.writes import failed_write
 from remedis.toolkit.keys.removal.archiving import prepare_archive
 
 _MAY_PASS = 5.0  # seconds; a replica reconnects in one, and Sentinels tell each other their news in two

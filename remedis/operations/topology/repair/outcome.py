@@ -3,18 +3,14 @@
 from collections.abc import Collection
 
 from remedis.core.text import first_few
-from remedis.framework.context import ApplyContext, PlanContext
 from remedis.keyspace.members import Member
-from remedis.server.protocol import ErrorReply
 from remedis.toolkit.groups.causes.roles import hidden_server
 from remedis.toolkit.groups.picture import Group
 from remedis.toolkit.groups.planner import Roles, replicas_of
+from remedis.toolkit.groups.redirects import shared_address
 from remedis.toolkit.groups.roster import sentinel_problem
 from remedis.toolkit.groups.slots.bus import says_down
 from remedis.toolkit.groups.successor import refusal_of_writes
-from remedis.toolkit.groups.writes import absent_key, replies_unless_held
-
-_REFUSALS = ("NOREPLICAS", "MISCONF", "READONLY")
 
 
 def ailment(group: Group, but: Collection[str] = ()) -> str | None:
@@ -64,19 +60,6 @@ def unproven_login(group: Group) -> str | None:
     return next((f"{sentinel.name} has had no reply from the primary yet" for sentinel in waiting), None)
 
 
-def failed_write(group: Group, context: PlanContext) -> str | None:
-    """Return which primary does not take a write that changes nothing. A CLIENT PAUSE shows in no other way.
-
-    DEL of an absent key reaches no replica and no AOF. Where we may not send DEL, this shows nothing.
-    """
-    for primary in (each for each in group.primaries if not each.node or each.node.ranges):
-        if not (replies := replies_unless_held(ApplyContext(context), primary, [("DEL", absent_key(primary))])):
-            return f"{primary.name} does not answer a write. If CLIENT PAUSE holds it, CLIENT UNPAUSE ends that"
-        if isinstance(reply := replies[0], ErrorReply) and reply.code in _REFUSALS:
-            return f"{primary.name} refuses writes: {reply}"
-    return None
-
-
 def _primary_ailment(group: Group) -> str | None:
     if hidden := hidden_server(group):
         return f"{hidden}. It may be serving others, so check the way from here to it"
@@ -103,4 +86,4 @@ def _cluster_ailment(group: Group) -> str | None:
         return f"{unserved:,} slots have no owner that answers"
     if alone := [member.name for member in group.live if len(member.nodes) == 1 < len(group.live)]:
         return f"{alone[0]} knows no other node, as after CLUSTER RESET. CLUSTER MEET, sent there, brings it back"
-    return says_down(group)
+    return says_down(group) or shared_address(group)
