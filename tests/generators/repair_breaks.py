@@ -194,6 +194,8 @@ class Wreck:
             file = node.folder / "redis.conf"
             file.write_text(re.sub(r"(?m)^sentinel myid .*\n", "", file.read_text()))
             self._start_elsewhere(node)
+        self._miss_members_soon()
+        self.let_time_pass()  # until the others have missed it, it is no fault yet
 
     def sentinel_remove(self, *places):
         for node in self._sentinels(places):
