@@ -1,5 +1,6 @@
 """Whether a cluster's clients can follow a redirection to the node that has their slots, or takes them over."""
 
+from collections.abc import Sequence
 from contextlib import closing, suppress
 
 from remedis.core.errors import Failure
@@ -20,10 +21,22 @@ def require_hostname(owner: Member, taker: Member) -> None:
     """Raise Failure if clients are sent to the owner by its host name, and the taker has none."""
     ours, theirs = read_settings(owner), read_settings(taker)
     if ours.get(_ENDPOINT_TYPE) == "hostname" and ours.get(_HOSTNAME) and theirs and not theirs.get(_HOSTNAME):
-        raise Failure(
-            f"{owner.name} sends clients to other nodes by host name, and {taker.name} announces none, so they would "
-            f"be sent to `?`. Set its {_HOSTNAME}"
-        )
+        raise Failure(_without_hostname(owner.name, taker.name))
+
+
+def missing_hostname(owners: Sequence[Member]) -> str | None:
+    """Return which of these owners of slots has no host name, if one of them sends clients to host names."""
+    settings = {owner.name: read_settings(owner) for owner in owners}
+    sender = next((name for name, its in settings.items() if its.get(_ENDPOINT_TYPE) == "hostname"), None)
+    nameless = next((name for name, its in settings.items() if its and not its.get(_HOSTNAME)), None)
+    return _without_hostname(sender, nameless) if sender and nameless else None
+
+
+def _without_hostname(sender: str, target: str) -> str:
+    return (
+        f"{sender} sends clients to nodes by host name, and {target} announces none, so they would be sent to `?`. "
+        f"Set its {_HOSTNAME}"
+    )
 
 
 def require_reachable(context: PlanContext, owner: Member, taker: Member) -> None:
@@ -43,9 +56,13 @@ def require_reachable(context: PlanContext, owner: Member, taker: Member) -> Non
         )
 
 
-def shared_address(cluster: Group) -> str | None:
-    """Return which two owners of slots have one address for clients. That is wrong behind NAT too."""
+def unusable_address(cluster: Group) -> str | None:
+    """Return which owner of slots has no address of its own for clients. That is wrong behind NAT too."""
     owners = [primary for primary in cluster.primaries if primary.nodes and primary.own.ranges]
+    return missing_hostname(owners) or _shared_address(owners)
+
+
+def _shared_address(owners: Sequence[Member]) -> str | None:
     if not (owners and (settings := read_settings(owners[0]))):
         return None  # only the settings say whether clients get an IP address or a host name
     kind = settings.get(_ENDPOINT_TYPE, "ip")

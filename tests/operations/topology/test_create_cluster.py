@@ -173,3 +173,17 @@ def test_a_cluster_whose_primary_holds_writes_has_not_passed(sandbox):
     assert outcome.code == 1
     assert "n1 does not answer a write" in outcome.text
     assert create(sandbox, [node]).code == 0
+
+
+@pytest.mark.any_server
+def test_nothing_is_created_where_clients_would_be_sent_to_no_host_name(sandbox):
+    nodes = empty_nodes(sandbox, 2)
+    if not nodes[0].client.config("cluster-announce-hostname"):
+        pytest.skip("needs announced host names")
+    for node in nodes:
+        node.call("CONFIG", "SET", "cluster-preferred-endpoint-type", "hostname")
+    assert "n1 announces none" in create(sandbox, nodes).results["n1"]["message"]
+    assert not own_line(nodes[0]).ranges
+    for node in nodes:
+        node.call("CONFIG", "SET", "cluster-announce-hostname", "localhost")
+    assert create(sandbox, nodes).code == 0

@@ -202,3 +202,16 @@ def test_primaries_that_announce_one_address_have_not_passed(sandbox):
     assert outcome.code == 1
     assert "cluster-announce-" in outcome.result["message"]
     assert "cluster-announce-" in patient.doctor().findings["cluster-down"]["message"]
+
+
+@pytest.mark.any_server
+def test_a_primary_without_the_host_name_that_clients_need_has_not_passed(sandbox):
+    servers = Fleet(sandbox, "cluster", replicas=0).servers
+    if not servers[0].client.config("cluster-announce-hostname"):
+        pytest.skip("needs announced host names")
+    servers[1].call("CONFIG", "SET", "cluster-preferred-endpoint-type", "hostname")
+    patient = Patient(sandbox, servers)
+    outcome = patient.repair("--recover-for", "100ms")
+    assert outcome.code == 1
+    assert "cluster-announce-hostname" in outcome.result["message"]
+    assert "cluster-announce-hostname" in patient.doctor().findings["cluster-down"]["message"]

@@ -10,7 +10,7 @@ from remedis.keyspace.cluster import SLOTS
 from remedis.keyspace.members import Member
 from remedis.operations.diagnose.doctor.check import CheckContext, NotApplicable, watch
 from remedis.toolkit.groups.picture import Group
-from remedis.toolkit.groups.redirects import shared_address
+from remedis.toolkit.groups.redirects import unusable_address
 from remedis.toolkit.groups.slots.nodes import read_weight
 
 _SKEWED = 1.15
@@ -30,7 +30,7 @@ def nodes(check: CheckContext) -> Iterator[Event]:
     elif (served := sum(len(node.slots) for node in view if "fail" not in node.flags)) < SLOTS:
         message = f"this node knows of a live owner for only {served:,} of the {SLOTS:,} slots"
         yield Finding("cluster-down", "critical", "slots", message)
-    elif check.examines_cluster and (problem := shared_address(check.group)):
+    elif check.examines_cluster and (problem := unusable_address(check.group)):
         yield Finding("cluster-down", "critical", "slots", problem)
     for peer in check.group.members.values() if check.examines_cluster else []:
         if not (peer.connection or peer.is_loading):

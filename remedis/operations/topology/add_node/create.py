@@ -24,7 +24,7 @@ from remedis.operations.topology.add_node.layout import NewShard
 from remedis.toolkit.groups.membership import follow, not_following
 from remedis.toolkit.groups.operation import TOPOLOGY_LOCK
 from remedis.toolkit.groups.picture import Group
-from remedis.toolkit.groups.redirects import shared_address
+from remedis.toolkit.groups.redirects import missing_hostname, unusable_address
 from remedis.toolkit.groups.replicas import lacks_masterauth
 from remedis.toolkit.groups.slots.bus import introduce, says_down
 from remedis.toolkit.groups.slots.nodes import spans
@@ -49,7 +49,7 @@ def plan_creation(context: PlanContext, hosts: Sequence[Host], shards: Sequence[
             is_replica = name != shard.primary
             model = cluster.member(shard.primary if is_replica else shards[0].primary)
             yield from check_newcomer(cluster, cluster.member(name), model, is_replica=is_replica)
-    _require_writable(cluster, shards)
+    _require_fit_primaries(cluster, shards)
     yield from _weaknesses(cluster, shards)
     yield from doubtful_addresses(context, cluster)
     yield Create(shards, lacking).as_step()
@@ -194,8 +194,10 @@ def _lacks_its_place(cluster: Group, member: Member, shard: NewShard) -> bool:
     return True
 
 
-def _require_writable(cluster: Group, shards: Sequence[NewShard]) -> None:
-    """Raise Failure if a primary would refuse writes, even once its replicas follow it."""
+def _require_fit_primaries(cluster: Group, shards: Sequence[NewShard]) -> None:
+    """Raise Failure if a primary would not serve its clients, even once its replicas follow it."""
+    if problem := missing_hostname([cluster.member(shard.primary) for shard in shards]):
+        raise Failure(problem)
     for shard in shards:
         if refusal := refusal_of_writes(cluster.member(shard.primary), len(shard.replicas)):
             raise Failure(f"{shard.primary} would refuse every write as a primary: {refusal}. Mend that first")
@@ -204,7 +206,7 @@ def _require_writable(cluster: Group, shards: Sequence[NewShard]) -> None:
 def _not_serving(cluster: Group) -> str | None:
     if behind := next((member for member in cluster.members.values() if not member.is_healthy), None):
         return f"{behind.name} is not in sync"
-    return cluster.disagreement() or says_down(cluster) or shared_address(cluster)
+    return cluster.disagreement() or says_down(cluster) or unusable_address(cluster)
 
 
 def _weaknesses(cluster: Group, shards: Sequence[NewShard]) -> Iterator[Finding]:

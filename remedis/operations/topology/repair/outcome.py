@@ -7,7 +7,7 @@ from remedis.keyspace.members import Member
 from remedis.toolkit.groups.causes.roles import hidden_server
 from remedis.toolkit.groups.picture import Group
 from remedis.toolkit.groups.planner import Roles, replicas_of
-from remedis.toolkit.groups.redirects import shared_address
+from remedis.toolkit.groups.redirects import unusable_address
 from remedis.toolkit.groups.roster import sentinel_problem
 from remedis.toolkit.groups.slots.bus import says_down
 from remedis.toolkit.groups.successor import refusal_of_writes
@@ -86,4 +86,4 @@ def _cluster_ailment(group: Group) -> str | None:
         return f"{unserved:,} slots have no owner that answers"
     if alone := [member.name for member in group.live if len(member.nodes) == 1 < len(group.live)]:
         return f"{alone[0]} knows no other node, as after CLUSTER RESET. CLUSTER MEET, sent there, brings it back"
-    return says_down(group) or shared_address(group)
+    return says_down(group) or unusable_address(group)
