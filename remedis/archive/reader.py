@@ -348,14 +348,15 @@ def _end_of_newest_key(parts: list[Part]) -> int:
 
 
 @contextmanager
-def open_for_reading(path: Path) -> Iterator[ArchiveReader]:
-    """Open an archive, after checking the whole file."""
+def open_for_reading(path: Path, may_be_in_use: bool = False) -> Iterator[ArchiveReader]:
+    """Open an archive, after checking the whole file. Of one that a run is adding to, it shows what is there now."""
     try:
         file = path.open("rb")
     except OSError as error:
         raise Failure(f"cannot read {path}: {error.strerror}") from None
     with file, closing(sqlite3.connect("", check_same_thread=False)) as index:
-        lock(file, path, fcntl.LOCK_SH)
+        if not may_be_in_use:
+            lock(file, path, fcntl.LOCK_SH)
         try:
             reader = ArchiveReader(file, path, index)
         except sqlite3.Error as error:

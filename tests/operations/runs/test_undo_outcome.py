@@ -1,5 +1,6 @@
 """`undo` puts things back in the right order, and exits 1 if it leaves anything undone, by every route."""
 
+import fcntl
 import json
 
 import pytest
@@ -148,6 +149,14 @@ class TestOrderOfAList:
         db.delete("log")
         assert run("restore", server, "--archive", archive).code == 0
         assert db.lrange("log", 0, -1) == numbers(0, 12)
+
+    def test_a_later_archive_counts_while_its_run_still_has_it_open(self, server, db, tmp_path):
+        trim(server, 8, tmp_path / "a")
+        trim(server, 4, tmp_path / "b")
+        with (tmp_path / "b").open("rb") as in_use:
+            fcntl.flock(in_use, fcntl.LOCK_EX)
+            assert "changed-since" in run("restore", server, "--archive", tmp_path / "a").findings
+        assert db.lrange("log", 0, -1) == numbers(8, 12)
 
     def test_merge_goes_without_the_later_archive(self, server, db, tmp_path):
         trim(server, 8, tmp_path / "a")

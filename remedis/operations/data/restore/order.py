@@ -125,9 +125,10 @@ class RemovalOrder:
 
     def _open_others(self, since: float) -> Iterator[tuple[ArchiveReader, list[str]]]:
         run = self._context.run
-        for path in run.history.archives_since(since):
+        for path in set(run.history.archives_since(since)) - {self._restore.reader.path.absolute()}:
             with suppress(Failure):  # an archive that is gone or damaged is never put back
-                reader = run.opened(open_for_reading, path)
+                # Its run may have had its turn here, and still be at work on other hosts.
+                reader = run.opened(open_for_reading, path, True)
                 if reader.identity != self._restore.reader.identity:
                     yield reader, identified_sources(reader.sources, self._identity, self._context)
 
