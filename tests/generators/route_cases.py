@@ -213,6 +213,7 @@ class RoleWorld:
         sandbox = resources.enter_context(Sandbox(password=_PASSWORD))
         kinds = {"failover": "sentinel" if "sentinel" in quirks else "plain", "restart": "plain", "add-node": "plain"}
         kinds["repair"] = "plain"
+        self._task = task
         self._fleet = fleet = Fleet(sandbox, kinds.get(task, "cluster"), replicas=int(task in kinds))
         self._options = {"to": "cache-2"} if task == "failover" and not fleet.sentinels else {}
         self._supervisor = resources.enter_context(Supervisor(fleet.servers))
@@ -235,7 +236,8 @@ class RoleWorld:
         primaries = [server for server in fleet.servers if server.name in fleet.primaries()]
         keys = sorted(key for server in primaries for key in client(server).scan_iter())
         in_use = [server.name for server in primaries if client(server).dbsize()]
-        return in_use, keys, sorted(self._supervisor.restarts), len(primaries)
+        # A drained node stays a primary or becomes a replica, by which message reaches it first.
+        return in_use, keys, sorted(self._supervisor.restarts), self._task == "rebalance" or len(primaries)
 
 
 class PasswordWorld:

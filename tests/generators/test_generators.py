@@ -38,7 +38,11 @@ def test_sequences_agree_with_the_model(first_seed):
 
 @pytest.mark.needs_server
 @pytest.mark.any_server
-@pytest.mark.parametrize("case", [[("undo", {"run": "expire"})]], ids=["undo under serial"])
+@pytest.mark.parametrize(
+    "case",
+    [[("undo", {"run": "expire"})], [("restore", {"archive": "kept.ndjson"}), "an empty server"]],
+    ids=["undo under serial", "restore under serial, with a host that the archive lacks"],
+)
 def test_routes_that_once_differed(case):
     with routes.Bench() as bench:
         bench.check(case)

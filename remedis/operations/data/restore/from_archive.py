@@ -25,8 +25,8 @@ from remedis.toolkit.keys.key_types import describe
 from remedis.toolkit.keys.reading.byte_budget import ElementTooLarge
 from remedis.toolkit.keys.removal.archive_sources import (
     identified_sources,
-    member_names,
     named_sources,
+    other_hosts,
     selects_other_keyspaces,
 )
 from remedis.toolkit.keys.transfer.sink import Claims, Conflict, KeyspaceSink, Planned, as_steps, unread
@@ -193,7 +193,7 @@ class ArchivePlan:
 
         Data goes back where it came from. It goes elsewhere only where that cannot be a mistake.
         """
-        others = context.selected.keys() - member_names(context)
+        others = other_hosts(context)
         if not self._options.source:
             own = identified_sources(reader.sources, identity, context) + named_sources(
                 reader.sources, identity, context

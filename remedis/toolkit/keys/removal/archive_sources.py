@@ -35,9 +35,13 @@ def member_names(context: PlanContext) -> set[str]:
     return {host.name for host in context.member_hosts}
 
 
+def other_hosts(context: PlanContext) -> set[str]:
+    """Return the selected hosts that are not of this job's keyspace, in all batches of a play's `serial`."""
+    return {*context.selected, *context.run.selection} - member_names(context)
+
+
 def selects_other_keyspaces(context: PlanContext) -> bool:
-    """Return whether the run has selected a host that is not of this job's keyspace."""
-    return bool(context.selected.keys() - member_names(context))
+    return bool(other_hosts(context))
 
 
 def _recorded(name: str, source: ArchiveSource) -> KeyspaceIdentity:
