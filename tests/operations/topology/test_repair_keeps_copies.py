@@ -13,6 +13,7 @@ from remedis.sandbox.troubled import crash
 from remedis.server.info import as_dict
 from remedis.server.protocol import pack
 from tests.faults.victim import Victim
+from tests.support.proxy import Proxy
 from tests.support.repair import Patient
 from tests.support.servers import client
 
@@ -275,3 +276,23 @@ def test_a_sentinel_that_has_only_just_lost_its_login_does_not_pass_for_well(san
     run.resume()
     run.halts()
     assert "sentinel-blind" in run.outcome().findings
+
+
+@pytest.mark.any_server
+def test_a_stray_keeps_its_data_if_the_primary_is_flushed_while_they_are_compared(sandbox):
+    primary, _, stray = servers = INCIDENTS["split-brain"](sandbox)
+    stray.client.pipeline([("SELECT", 9), ("SET", "last", 1), ("SELECT", 0)])
+    flags = "--to", primary.name, "--archive", "saved"
+    with Proxy(stray) as proxy:
+        stray.variables["redis_port"] = proxy.port
+        # By then the keys of database 0 have been seen on the primary, and so are not saved.
+        proxy.before("SELECT", lambda: client(primary).flushall())
+        patient = Patient(sandbox, servers)
+        outcome = patient.repair(*flags)
+        assert client(stray).dbsize() == 502
+        assert outcome.code == 1
+        assert "was flushed" in outcome.text
+        primary.call("SET", "new", 1)
+        again = patient.repair(*flags)
+    assert again.code == 0, again.text
+    assert again.result["counts"]["archived_keys"] == 503

@@ -58,12 +58,21 @@ def unsaved_copy(replica: str, primary: str) -> Finding:
 def save_copy(
     context: ApplyContext, stray: Member, primary: Member, archive: Path, *, accept_loss: bool
 ) -> Generator[Event, None, None]:
-    """Save what differs, also from a replica that serves no stale data, and say how to put it back."""
+    """Save what differs, also from a replica that serves no stale data, and say how to put it back.
+
+    Raise Failure if the primary is flushed meanwhile. Only the stray then has the keys that both held.
+    """
     is_mute, saved = stray.server.setting("replica-serve-stale-data") == "no", 0
+    flushes = _flushes(primary)
     with borrowing(context, stray.server, {"replica-serve-stale-data": "yes"}) if is_mute else nullcontext():
         for event in _save_differences(context, stray, primary, archive, accept_loss=accept_loss):
             saved += event["archived_keys"] if isinstance(event, Tally) else 0
             yield event
+    if _flushes(primary) != flushes:
+        raise Failure(
+            f"{primary.name} was flushed while {stray.name} was compared with it, so {stray.name} keeps its data. "
+            f"Run again to save what {primary.name} lacks now, or give --to {stray.name}"
+        )
     if saved:
         message = (
             f"{count(saved, 'key')} that {primary.name} lacks or holds otherwise, saved in {archive}. "
@@ -71,6 +80,12 @@ def save_copy(
         )
         remedy = context.on(primary.host).command("restore", archive=archive, source=stray.name, check=True)
         yield Finding("stray-data", "warning", stray.name, message, remedy)
+
+
+def _flushes(primary: Member) -> int:
+    """Return how often a server has emptied or swapped a database. Its number of keys does not tell, as it refills."""
+    calls = primary.server.command_calls()
+    return sum(calls.get(name, 0) for name in ("flushall", "flushdb", "swapdb"))
 
 
 def _save_differences(
