@@ -26,6 +26,7 @@ SLOW_LINK = 0.004  # seconds for a round trip
 _TRIPS_PER_POLL = 25
 _WORTH_DOUBTING = 0.001  # seconds
 _DOUBTED_FOR = 16  # requests
+_TRUSTED_FOR = 4  # requests; each slow one shrinks the next batch, so this is short
 _WAIT = b"*3\r\n$4\r\nWAIT\r\n"
 
 
@@ -72,6 +73,7 @@ class Link:
         self._about: dict[str, str] = {}
         self._clock_offset: float | None = None
         self._doubts_clock = 0  # for how many long requests to come
+        self._trusts_clock = 0  # for how many slow requests to come
         self.round_trip = 0.0  # seconds, of a request that costs the server nothing
 
     @property
@@ -277,16 +279,19 @@ class Link:
         """Take the time on the link out of the last request's cost.
 
         On a slow link, the statistics are asked about every long request. Elsewhere they are asked after one that
-        seemed slow, for as long as they differ.
+        seemed slow, for as long as they differ. Asking costs time too, so it pauses once they agree.
         """
         if by_statistics is None:
             if self.spent > max(self.session.budget * AIM, _WORTH_DOUBTING):
-                self._doubts_clock = max(self._doubts_clock, 1)
+                self._trusts_clock -= 1
+                self._doubts_clock = max(self._doubts_clock, int(self._trusts_clock < 0))
         elif self.spent - by_statistics > max(by_statistics, _WORTH_DOUBTING / 2):
             self.spent = by_statistics
             self._doubts_clock = _DOUBTED_FOR
+            self._trusts_clock = 0
         else:
             self._doubts_clock -= 1
+            self._trusts_clock = _TRUSTED_FOR
 
     def _greet(self, wire: "Wire") -> None:
         endpoint = self.endpoint

@@ -9,6 +9,7 @@ import hiredis
 Argument = bytes | str | int | float
 Command = tuple[Argument, ...]
 
+_MANY_WORDS = 100
 _pack_command: Any = hiredis.pack_command
 
 
@@ -30,7 +31,8 @@ class Request:
 
     @classmethod
     def of(cls, commands: Sequence[Command]) -> "Request":
-        return cls(pack(commands), len(commands), commands)
+        is_long = len(commands) == 1 and len(commands[0]) > _MANY_WORDS
+        return cls(pack_long(commands[0]) if is_long else pack(commands), len(commands), commands)
 
     @classmethod
     def for_each(cls, prefix: Command, keys: Sequence[bytes], suffix: Command) -> "Request":
@@ -39,6 +41,22 @@ class Request:
 
 def pack(commands: Iterable[Command]) -> bytes:
     return b"".join(map(_pack_command, commands))
+
+
+def pack_long(command: Command) -> bytes:
+    """Pack a command of many words. Joining them with their headers takes half the time that hiredis does."""
+    words = [word if type(word) is bytes else _as_bytes(word) for word in command]
+    lengths = list(map(len, words))
+    headers = {length: b"\r\n$%d\r\n" % length for length in set(lengths)}
+    parts = [b"\r\n"] * (2 * len(words) + 2)
+    parts[0] = b"*%d" % len(words)
+    parts[1:-1:2] = map(headers.__getitem__, lengths)
+    parts[2::2] = words
+    return b"".join(parts)
+
+
+def _as_bytes(word: Argument) -> bytes:
+    return str(word).encode() if isinstance(word, str | int | float) else word
 
 
 def pack_each(prefix: Command, keys: Sequence[bytes], suffix: Command = ()) -> bytes:
