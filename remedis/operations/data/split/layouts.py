@@ -15,6 +15,7 @@ from remedis.toolkit.keys.reading.elements import CollectionType
 
 Kind = Literal["json", "string", "prefix", "buckets"]
 Content = bytes | dict[bytes, bytes]
+_BLANK_HASHER = blake2b(digest_size=8)  # copying one is quicker than making one
 
 
 class ProtectedTarget(LayoutMismatch):
@@ -102,8 +103,12 @@ def fingerprint(content: Content) -> int:
 
 def fingerprints(values: Iterable[bytes]) -> list[int]:
     """Return the `fingerprint` of each value, in half the time."""
-    digests = b"".join([blake2b(value, digest_size=8).digest() for value in values])
-    return list(struct.unpack(f">{len(digests) // 8}q", digests))
+    digests = []
+    for value in values:
+        hasher = _BLANK_HASHER.copy()
+        hasher.update(value)
+        digests.append(hasher.digest())
+    return list(struct.unpack(f">{len(digests)}q", b"".join(digests)))
 
 
 def retired_name(source: bytes) -> bytes:

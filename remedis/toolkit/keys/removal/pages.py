@@ -4,6 +4,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from itertools import compress
 
+from remedis.core.errors import Failure
 from remedis.core.key_page import KeyPage, words_per_item
 from remedis.framework.events import Changes, Effect, Event, Progress, Tally
 from remedis.keyspace.keyspace import Keyspace
@@ -32,15 +33,23 @@ class PageRemoval:
             yield from self._after_lost_reply(keyspace)
             return
         self._number = self.archiver.save_page(page)
-        for batch in self.swapper.batches(page, None):
-            refused = {batch[index] for index in self.swapper.swap(keyspace, page.pick(batch), None)}
-            self._refused += refused
-            self._counted = batch.stop
-            yield from self._effects(page.pick(sorted(set(batch) - refused) if refused else batch))
+        try:
+            for batch in self.swapper.batches(page, None):
+                self._refused += (batch[index] for index in self.swapper.swap(keyspace, page.pick(batch), None))
+                self._counted = batch.stop
+        except Failure:
+            yield from self._answered()
+            raise
+        yield from self._answered()
         # A stop comes only between pages, so that the archive says of each key whether it has left.
         self.archiver.confirm_page(self._number, self._refused)
         self.kept = page.pick(self._refused).keys
         yield self.progress
+
+    def _answered(self) -> Iterator[Effect]:
+        """Yield the effects of the batches that have had their reply."""
+        answered = range(self._counted)
+        return self._effects(self.page.pick(sorted({*answered} - {*self._refused}) if self._refused else answered))
 
     def _after_lost_reply(self, keyspace: Keyspace) -> Iterator[Event]:
         self.archiver.resolve_unconfirmed()

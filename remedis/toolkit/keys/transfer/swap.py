@@ -22,25 +22,26 @@ _MOST_IN_A_BATCH = 4096
 
 # ARGV: the command that removes a key, the one that writes the new value, and the one that reads the old value, with
 # the number of its arguments and those. Then come the old keys and the new ones, each as columns: the expiries, the
-# numbers of words, and all the words. Strings have no numbers. It answers with the places of the keys that differed.
+# numbers of words, and all the words. Strings have no numbers. The old expiries are one word, with a byte for each key
+# that is 1 if it has a TTL. It answers with the places of the keys that differed.
 _SCRIPT = (
     GARBAGE_COLLECTION
     + """
 local call, count, unlink, write, read = redis.call, #KEYS, ARGV[1], ARGV[2], ARGV[3]
 local read_end = 4 + ARGV[4]
-local old, new = read_end, read_end
-local old_word = old + (read == 'GETRANGE' and count or 2 * count)
+local has_ttl, old, new = ARGV[read_end + 1], read_end + 1, read_end
+local old_word = old + (read == 'GETRANGE' and 0 or count)
 if read ~= '' then
   new = old_word
-  for i = 1, count do new = new + (read == 'GETRANGE' and 1 or ARGV[old + count + i]) end
+  for i = 1, count do new = new + (read == 'GETRANGE' and 1 or ARGV[old + i]) end
 end
 local new_word = new + (write == 'SET' and count or 2 * count)
 
 local function is_unchanged(key, i)
   local first = old_word
-  old_word = old_word + (read == 'GETRANGE' and 1 or ARGV[old + count + i])
+  old_word = old_word + (read == 'GETRANGE' and 1 or ARGV[old + i])
   local ttl = call('PTTL', key)
-  if ttl == -2 or (ttl == -1) ~= (ARGV[old + i] == '0') then return false end
+  if ttl == -2 or (ttl == -1) ~= (has_ttl:byte(i) == 0) then return false end
   local found = redis.pcall(read, key, unpack(ARGV, 5, read_end))
   if read == 'GETRANGE' then return found == ARGV[old_word] end
   if read == 'HSCAN' or read == 'SSCAN' then found = found[1] == '0' and found[2] or {} end
@@ -55,13 +56,14 @@ if read ~= '' and write ~= '' and redis.acl_check_cmd then
     return redis.error_reply("NOPERM this user has no permissions to run the '" .. write:lower() .. "' command")
   end
 end
-local differed = {}
+local differed, removed = {}, {}
 for i = 1, count do
   local key, first, holds = KEYS[i], new_word + 1, true
   if write ~= '' then new_word = new_word + (write == 'SET' and 1 or ARGV[new + count + i]) end
   if read ~= '' then
     holds = is_unchanged(key, i)
-    if holds and write ~= 'SET' then call(unlink, key) end
+    if holds and write == '' then removed[#removed + 1] = key
+    elseif holds and write ~= 'SET' then call(unlink, key) end
     if holds and write ~= '' then call(write, key, unpack(ARGV, first, new_word)) end
   elseif write == 'SET' then holds = call('SET', key, ARGV[first], 'NX')
   elseif call('EXISTS', key) == 0 then call(write, key, unpack(ARGV, first, new_word))
@@ -69,6 +71,7 @@ for i = 1, count do
   if not holds then differed[#differed + 1] = i - 1
   elseif write ~= '' and ARGV[new + i] ~= '0' then call('PEXPIREAT', key, ARGV[new + i]) end
 end
+if removed[1] then call(unlink, unpack(removed)) end
 collect_garbage()
 return differed
 """
@@ -139,16 +142,19 @@ def _script(keyspace: Keyspace, old: KeyPage | None, new: KeyPage | None) -> Com
     head = keyspace.unlink()[0] if old else "", _WRITES[new.type] if new else "", read, len(arguments), *arguments
     if new and new.type == "zset":
         new = KeyPage(new.type, keys, [words[::-1] for words in new.values], new.expiries)  # a score comes first
-    return ("EVAL", _SCRIPT, len(keys), *keys, *head, *_columns(old), *_columns(new))
+    command: list[Argument] = ["EVAL", _SCRIPT, len(keys), *keys, *head]
+    if old:
+        command += [bytes(map(bool, old.expiries)), *_contents(old)]
+    if new:
+        command += new.expiries if any(new.expiries) else [b"0"] * len(new)  # bytes are quicker to pack
+        command += _contents(new)
+    return tuple(command)
 
 
-def _columns(page: KeyPage | None) -> list[Argument]:
-    if not page:
-        return []
-    expiries = page.expiries if any(page.expiries) else [b"0"] * len(page)  # bytes are quicker to pack
+def _contents(page: KeyPage) -> list[Argument]:
     if page.type == "string":
-        return [*expiries, *page.values]
-    return [*expiries, *map(len, page.values), *chain.from_iterable(page.values)]
+        return page.values
+    return [*map(b"%d".__mod__, map(len, page.values)), *chain.from_iterable(page.values)]
 
 
 def _set_unless_there(keyspace: Keyspace, page: KeyPage) -> list[int]:
