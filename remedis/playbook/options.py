@@ -48,6 +48,7 @@ class PlayOptions(Options):
     )
 
     def definitions(self, read_file: Callable[[Path], dict[str, Definition]]) -> dict[str, Definition]:
+        """Return the variables that --var defines, with each @FILE read, and numbers, booleans and lists parsed."""
         defined: dict[str, Definition] = {}
         for name, value in self.var.items():
             if name.startswith("@"):

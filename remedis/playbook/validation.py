@@ -74,9 +74,9 @@ class _Validator:
             elif isinstance(item, Include):
                 if self._book.is_chosen(item.step):
                     for host in hosts:
-                        self._include(play, item, host, arguments, is_certain)
+                        self._check_include(play, item, host, arguments, is_certain)
             elif self._book.is_chosen(item):
-                self._step(play, item, hosts, arguments, is_certain)
+                self._check_step(play, item, hosts, arguments, is_certain)
 
     def _turns(
         self, play: Play, step: PlaybookStep, host: Host, arguments: IncludeArguments
@@ -101,13 +101,15 @@ class _Validator:
             if (call := call_of(step, turn)).runs is not False:
                 yield item, turn, call
 
-    def _include(self, play: Play, include: Include, host: Host, arguments: IncludeArguments, is_certain: bool) -> None:
+    def _check_include(
+        self, play: Play, include: Include, host: Host, arguments: IncludeArguments, is_certain: bool
+    ) -> None:
         for item, variables, call in self._turns(play, include.step, host, arguments):
             _, items = self._book.included(include, variables)
             inside = arguments.entering(include.step, item)
             self.walk(play, items, [host], inside, is_certain=is_certain and not call.undecided)
 
-    def _step(
+    def _check_step(
         self, play: Play, step: PlaybookStep, hosts: Sequence[Host], arguments: IncludeArguments, is_certain: bool
     ) -> None:
         files: set[Path] = set()
@@ -119,13 +121,15 @@ class _Validator:
             for _, turn, call in self._turns(play, step, host, arguments):
                 _check_keywords(step, turn, call)
                 if step.is_local:
-                    self._local(step, host, turn, is_certain=is_certain and not call.undecided and not is_shared)
+                    self._check_local_step(
+                        step, host, turn, is_certain=is_certain and not call.undecided and not is_shared
+                    )
                     continue
                 needs_yes = call.operation.needs_confirmation if call.operation else step.may_remove
                 self.needs_confirmation |= needs_yes and not only_checks
                 paths = {value for _, value in call.operation or () if isinstance(value, Path)}
                 if call.operation and not call.undecided and not paths & self._written:
-                    self._operation(step, host, call.operation)
+                    self._check_operation(step, host, call.operation)
                 files |= paths
             if is_shared and step.task == "set_fact":
                 self._leave_open(host, list(step.options))
@@ -135,7 +139,7 @@ class _Validator:
                 self._leave_open(host, [step.register])
         self._written |= files
 
-    def _local(self, step: PlaybookStep, host: Host, variables: Variables, *, is_certain: bool) -> None:
+    def _check_local_step(self, step: PlaybookStep, host: Host, variables: Variables, *, is_certain: bool) -> None:
         try:
             facts = work_out(step, variables).facts
         except ValueNotKnown:
@@ -150,7 +154,7 @@ class _Validator:
         """Record that these variables may or may not be set on the host."""
         self._facts.set(host, dict.fromkeys(names, Definition(MaybeDefined(), "")))
 
-    def _operation(self, step: PlaybookStep, host: Host, operation: Operation[Any]) -> None:
+    def _check_operation(self, step: PlaybookStep, host: Host, operation: Operation[Any]) -> None:
         try:
             if host.name not in self._book.fleet.names and operation.behaviour.scope is not Scope.LOCAL:
                 raise UsageError(f"{step.task} needs a server, and {host.name} is not in the inventory")
@@ -160,6 +164,7 @@ class _Validator:
 
 
 def _check_keywords(step: PlaybookStep, variables: Variables, call: Call) -> None:
+    """Raise UsageError if failed_when, until, retries or delay is invalid, or would send a `redis` write again."""
     if step.repeats and step.task == "redis" and (not call.operation or call.operation.needs_confirmation):
         raise UsageError(f"{step.source.place()}: a write is never sent again, so until and retries are for reads")
     afterwards = variables.extended(facts={step.register: UnknownValue()}) if step.register else variables

@@ -34,6 +34,7 @@ class DatabaseOperation(Operation[Work]):
     db: Count | None = Field(None, description="The database (default: the one in --url, else 0).")
 
     def database(self, host: Host) -> int:
+        """Return the database that --db or the URL names, or else 0. Raise UsageError if they disagree."""
         if self.db is not None and host.db is not None and self.db != host.db:
             raise UsageError(f"--db says {self.db}, but the URL of {host.name} says {host.db}")
         return self.db or host.db or 0
@@ -63,6 +64,7 @@ class KeyOperation(Operation[Work], KeyChoice):
         return self.chosen_database(host) or 0
 
     def prepare(self, run: Run, hosts: Sequence[Host]) -> None:
+        """Raise UsageError if --db disagrees with a host's URL, or if the --keys-from file cannot be used."""
         for host in hosts:
             self.database(host)
         if self.keys_from and not run.bound:

@@ -40,11 +40,12 @@ def _backups(folder: Path) -> tuple[list[Manifest], list[Unreadable]]:
         except UsageError as error:
             unreadable.append(Unreadable(each, str(error)))
     manifests.sort(key=lambda manifest: manifest.started, reverse=True)
-    _refuse([each for each in unreadable if not manifests or each.may_be_newer_than(manifests[0])])
+    _refuse_unreadable_backups([each for each in unreadable if not manifests or each.may_be_newer_than(manifests[0])])
     return manifests, unreadable
 
 
-def _refuse(in_the_way: list[Unreadable]) -> None:
+def _refuse_unreadable_backups(in_the_way: list[Unreadable]) -> None:
+    """Raise UsageError if any backup is given. These are the unreadable ones that may be the backup that is meant."""
     if in_the_way:
         raise UsageError(
             f"{in_the_way[0].cause}. That may be the backup that is meant. "
@@ -87,14 +88,14 @@ def choose_backup(folder: Path, context: PlanContext) -> Path | None:
     readable, unreadable = context.run.shared(_backups, folder)
     for manifest in readable:
         if identity.match(manifest.keyspace, context.keyspace):
-            _refuse([each for each in unreadable if each.may_be_newer_than(manifest)])
+            _refuse_unreadable_backups([each for each in unreadable if each.may_be_newer_than(manifest)])
             return manifest.folder
     if selects_other_keyspaces(context):
         return None
     if len(manifests := context.run.shared(candidates, folder)) > 1:
         names = first_few([str(manifest.folder) for manifest in manifests])
         raise Failure(f"{folder} has backups of several keyspaces, and none of this one. Name one of {names}")
-    _refuse([each for each in unreadable if not each.has_the_host_of(manifests[0])])
+    _refuse_unreadable_backups([each for each in unreadable if not each.has_the_host_of(manifests[0])])
     return manifests[0].folder
 
 
@@ -119,7 +120,7 @@ class DumpPlan:
         for dump in dumps:
             if dump.warnings:
                 yield Finding("dump", "warning", str(dump.path), "; ".join(dump.warnings))
-            for its_db, found, position in dump.keys(self._wanted()):
+            for its_db, found, position in dump.keys(self._key_filter()):
                 yield Progress("reading the dump", done + position, total, "bytes")
                 if not found:
                     continue
@@ -152,7 +153,7 @@ class DumpPlan:
         return dumps_of(context.run, manifest.folder)
 
     def _require_place(self, dumps: Sequence[DumpSource]) -> None:
-        """Refuse, before any write, keys that have no database to go to."""
+        """Raise Failure, before any write, if some keys have no database to go to."""
         keyspace = self._context.keyspace
         databases = {db for dump in dumps for db in dump.databases if self._options.from_db in (None, db)}
         if len(databases) > 1 and self._into is not None:
@@ -165,7 +166,7 @@ class DumpPlan:
                 cure = "choose one with --from-db, and its place with --db"
                 raise Failure(f"the dump holds database {highest}, which this keyspace lacks; {cure}") from None
 
-    def _wanted(self) -> Callable[[int, bytes], object]:
+    def _key_filter(self) -> Callable[[int, bytes], object]:
         chooses = self._options.name_filter()
         from_db = self._options.from_db
         return lambda db, key: (from_db is None or db == from_db) and (not chooses or chooses(key))

@@ -121,6 +121,7 @@ class Restore(DatabaseOperation[RestoreStep]):
         return ARCHIVE_TURN
 
     def prepare(self, run: Run, hosts: Sequence[Host]) -> None:
+        """Raise UsageError if the dumps, the backup, the archive or the --csv file cannot be used."""
         if self.csv and self.archive and self.csv.resolve() == self.archive.resolve():
             raise UsageError("--csv and --archive must name different files")
         check_destination("--csv", self.csv)

@@ -74,7 +74,7 @@ class Restorer:
             if start >= part.elements:
                 continue
             batch = self.reader.batch(part)
-            for items in self._split(entry.key, in_push_order(batch)[start:]):
+            for items in self._checked_batches(entry.key, in_push_order(batch)[start:]):
                 mark.in_flight = len(items)
                 mark.length = length
                 self.journal.save(entry, mark)
@@ -97,7 +97,7 @@ class Restorer:
             if kind == "stream":
                 batch.items = [item for item in batch.items if id_order(item[0]) > top]
                 top = id_order(batch.items[-1][0]) if batch.items else top
-            for items in self._split(entry.key, batch.items):
+            for items in self._checked_batches(entry.key, batch.items):
                 work.added += self._write(work, batch, items)
                 yield self._progress(work, (work.before or 0) + work.added)
             yield from self._lost_field_ttls(batch)
@@ -153,10 +153,11 @@ class Restorer:
         if work.mark.created and self._keep_ttls and (expires_at := work.entry.parts[0].expires_at):
             self.keyspace.call("PEXPIREAT", work.entry.key, expires_at)
 
-    def _split(self, key: bytes, items: list[Any]) -> Iterator[Sequence[Any]]:
+    def _checked_batches(self, key: bytes, items: list[Any]) -> Iterator[Sequence[Any]]:
+        """Yield the items in batches. Raise before an element that is too large, or a batch that memory cannot hold."""
         for some in self._batches.split(items, size_of, max_bytes=self._budget.for_batch(key)):
             self._budget.require_gentle(key, size_of(some[0]))
-            self._make_room(some)
+            self._require_free_memory(some)
             yield some
 
     def _lost_field_ttls(self, batch: Batch) -> Iterator[Finding]:
@@ -165,7 +166,7 @@ class Restorer:
             message = "this server has no TTLs for hash fields, so its fields are back without theirs"
             yield Finding("field-ttls-lost", "warning", show(batch.key), message)
 
-    def _make_room(self, items: Sequence[Any]) -> None:
+    def _require_free_memory(self, items: Sequence[Any]) -> None:
         if self._headroom.matters:
             self._headroom.require(size_of(items) + _ELEMENT_OVERHEAD * len(items))
 

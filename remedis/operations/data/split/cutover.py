@@ -64,9 +64,10 @@ class CutOver(SplitStep):
         yield Summary(f"{verification.describe()}; the source is retired as {show(self._split.retired_key)}")
 
     def _require_no_readers(self, context: ApplyContext) -> Iterator[Event]:
-        """Raise Failure if a client still reads the source.
+        """Raise Failure if a client still reads the source of a dual-write split. Warn if that cannot be checked.
 
         In a rolling deploy, code that still reads the source would find nothing from the rename on.
+        --prefer target skips the check.
         """
         if not self._split.journal.about.dual_write or self._split.prefer == "target":
             return

@@ -34,10 +34,11 @@ def nodes(check: CheckContext) -> Iterator[Event]:
         yield Finding("cluster-down", "critical", "slots", problem)
     for peer in check.group.members.values() if check.examines_cluster else []:
         if not (peer.connection or peer.is_loading):
-            yield _absent(check, peer)
+            yield _silent_node_finding(check, peer)
 
 
-def _absent(check: CheckContext, peer: Member) -> Finding:
+def _silent_node_finding(check: CheckContext, peer: Member) -> Finding:
+    """Return the finding for a node that does not answer, with advice that depends on its role and its slots."""
     if not check.group.is_dead(peer):
         return Finding("node-down", "critical", peer.name, "does not answer us, though the cluster still hears from it")
     if peer.node and peer.node.ranges:
@@ -55,6 +56,7 @@ def _absent(check: CheckContext, peer: Member) -> Finding:
 
 
 def skew(check: CheckContext) -> Iterator[Event]:
+    """Yield a warning if a primary has much more than its share of the keys, the commands or the memory."""
     cluster = _cluster(check)
     stated = {peer: peer.host.get("redis_weight", read_weight) for peer in cluster.primaries}
     weights = {peer: 1.0 if weight is None else weight for peer, weight in stated.items() if weight != 0}
@@ -79,6 +81,7 @@ def skew(check: CheckContext) -> Iterator[Event]:
 
 
 def _cluster(check: CheckContext) -> Group:
+    """Return the cluster, or raise NotApplicable if it has no slots or this node is not the one to check it."""
     if not (check.examines_cluster and any(node.ranges for node in check.member.nodes)):
         raise NotApplicable
     return check.group

@@ -50,7 +50,10 @@ def ship(
 
 
 def _end_last_line(file: BinaryIO) -> None:
-    """Drop half an event that a kill left. Filebeat ships only whole lines, so it has not gone anywhere."""
+    """Make the file end with a whole line: drop half an event that a kill left, or end other text with a newline.
+
+    Filebeat ships only whole lines, so the half event has not gone anywhere.
+    """
     start = file.seek(max(0, file.seek(0, os.SEEK_END) - _LONGEST_LINE))
     whole, newline, rest = file.read().rpartition(b"\n")
     if rest and _START.startswith(rest[: len(_START)]):
@@ -60,6 +63,7 @@ def _end_last_line(file: BinaryIO) -> None:
 
 
 def _recovered(cursor: SlowlogCursor) -> SlowlogCursor:
+    """Return the cursor, moved past the events that an interrupted run wrote to the file but did not record."""
     if not cursor.file or not Path(cursor.file).is_file():
         return cursor
     with Path(cursor.file).open("rb") as file:

@@ -159,6 +159,7 @@ class Redis(DatabaseOperation[Sequence[ReadOnlyServer]]):
         return list(keys)
 
     def _servers(self, context: PlanContext, keys: Sequence[bytes]) -> Sequence[ReadOnlyServer]:
+        """Return the servers that the command is to be sent to."""
         if context.scope is Scope.HOST:
             return [context.server]
         if not context.scope.has_keyspace:
@@ -170,6 +171,7 @@ class Redis(DatabaseOperation[Sequence[ReadOnlyServer]]):
         return context.keyspace.primaries[: 1 if self._capitals[0] == "PUBLISH" else None]
 
     def _require_fitting(self, servers: Sequence[ReadOnlyServer]) -> None:
+        """Raise Failure if the command is for a Sentinel and a server is none, or if a server has too many keys."""
         most = rules.most_keys_on_server(self._capitals)
         for server in servers:
             if self._capitals[0] == "SENTINEL" and mode_of(server) != "sentinel":
@@ -197,6 +199,7 @@ class Redis(DatabaseOperation[Sequence[ReadOnlyServer]]):
             )
 
     def _report(self, replies: Sequence[Any]) -> Iterator[Event]:
+        """Yield the replies as the step's result, and as a short summary that shows no secrets."""
         reply = _plain(replies[0] if len(replies) == 1 else list(replies))
         if self._capitals[:2] == ["CONFIG", "GET"]:
             for index in range(1, len(reply), 2):

@@ -64,6 +64,7 @@ class Restart(GroupOperation):
     example: ClassVar[str] = "remedis restart --limit cache --check"
 
     def prepare(self, run: Run, hosts: Sequence[Host]) -> None:
+        """Raise UsageError if the inventory does not say how to restart a host."""
         for host in hosts:
             if not restart_script(host) and not host.sentinel_service:
                 raise UsageError(f"{host.name} needs redis_service or redis_restart_command in the inventory")
@@ -189,6 +190,7 @@ def _actions(
 
 
 def _passed_over(group: Group, context: PlanContext) -> Iterator[Finding]:
+    """Yield a warning for each named Sentinel that is not restarted, since the inventory does not say how."""
     for sentinel in group.sentinels:
         if sentinel.name in context.run.named and not restart_script(sentinel.host):
             message = (

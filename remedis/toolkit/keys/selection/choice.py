@@ -67,7 +67,8 @@ class KeyChoice(KeyFilters):
     max_keys: Count | None = Field(None, description="If more keys would change, on all hosts together, change none.")
 
     @model_validator(mode="after")
-    def _names_keys(self) -> Self:
+    def _check_key_flags(self) -> Self:
+        """Raise ValueError if no flag names the keys, or if the flags that choose them do not go together."""
         if not (self.key or self.match or self.keys_from):
             raise ValueError("name the keys with --key NAME or with --match GLOB, or list them in --keys-from FILE")
         if self.key and (self.match or self.keys_from):
@@ -78,7 +79,7 @@ class KeyChoice(KeyFilters):
         return self
 
     def chosen_database(self, host: Host) -> int | None:
-        """Return the database that --db or the URL names, if any."""
+        """Return the database that --db or the URL names, if any. Raise UsageError if they disagree."""
         if self.db is not None and host.db is not None and self.db != host.db:
             raise UsageError(f"--db says {self.db}, but the URL of {host.name} says {host.db}")
         return self.db if isinstance(self.db, int) else host.db
