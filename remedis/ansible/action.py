@@ -39,6 +39,7 @@ class TaskAction(ActionBase):  # type: ignore[misc]
             import_module(slow_starter)
 
     def run(self, tmp: None = None, task_vars: Mapping[str, Any] | None = None) -> Answer:
+        """Take this host's turn at the step, and return the answer. A usage error or a failure is a failed answer."""
         super().run(tmp, task_vars)
         self._vars = task_vars or {}
         self._attempts += 1
@@ -49,6 +50,7 @@ class TaskAction(ActionBase):  # type: ignore[misc]
         return {name: value for name, value in answer.items() if name != "diff" or self._task.diff}
 
     def _step(self) -> HostStep:
+        """Return what Ansible asks for on this host. Refuse until and retries on a `redis` step that writes."""
         task = self._task
         keywords = {
             "ansible_become": task.become,
@@ -95,6 +97,7 @@ class TaskAction(ActionBase):  # type: ignore[misc]
         return step_operation(registry.load(self.task), self.task, own, self._written, lambda _: place)
 
     def _settings(self) -> Settings:
+        """Return the step's shared options, with `check` or else `yes` on. Refuse a limit that matches no host."""
         shared = {name: value for name, value in plain(self._task.args).items() if name in SHARED_OPTIONS}
         if "limit" in shared:
             # Ansible's own reading of a pattern keeps to its --limit.

@@ -36,6 +36,7 @@ def write_collection(root: Path) -> None:
 
 
 def _files() -> dict[str, str]:
+    """Return the text of each file of the collection, by its path."""
     tasks = {task.replace("-", "_"): task for task in BUILT_IN}
     about = {"namespace": "remedis", "name": "redis", "version": __version__, "dependencies": {}}
     runtime = {"requires_ansible": ">=2.17", "action_groups": {"all": list(tasks)}}

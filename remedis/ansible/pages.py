@@ -48,6 +48,7 @@ def _page(model: type[Options]) -> dict[str, Any]:
 
 
 def _options(model: type[Options], names: Collection[str]) -> dict[str, dict[str, Any]]:
+    """Return ansible-doc's entry for each of the model's fields that is among these names."""
     options: dict[str, dict[str, Any]] = {}
     for flag in flags_of(model):
         if flag.field in names:

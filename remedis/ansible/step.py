@@ -114,6 +114,7 @@ class _Turn(OneTask):
             self._later = [name for name in self._step.play_hosts if name != self._step.host]
 
     def answer(self) -> Answer:
+        """Return this host's answer: one left by an earlier turn, a skip after a failure, or that of a new run."""
         step, answers = self._step, self._round.answers
         if waiting := answers.get(self._answer_key(step.host)):
             return {name: value for name, value in waiting.items() if name != "diff"}  # which has been shown
@@ -144,6 +145,7 @@ class _Turn(OneTask):
         return [name for name in waiting if name == step.host or step.predict(name) == step.operation] or [step.host]
 
     def _run(self, engine: Engine) -> None:
+        """Run the task on the selected hosts as one batch of the rollout, with later hosts counted in its bounds."""
         step, rollout = self._step, self._round.rollout
         engine.fleet = step.fleet
         hosts = [localhost()] if self._is_local else step.fleet.select(engine.settings.limit)
@@ -160,6 +162,7 @@ class _Turn(OneTask):
         self._origins = engine.origins
 
     def _by_host(self, report: Report, settings: Settings) -> dict[str, list[Result]]:
+        """Return each host's results, with those that it shares from earlier turns."""
         step = self._step
         if step.settings.limit or self._is_local:
             return {step.host: report.results}
@@ -170,6 +173,7 @@ class _Turn(OneTask):
         return {host.name: results for host, results in by_host.items()}
 
     def _as_answer(self, results: list[Result], report: Report) -> Answer:
+        """Return a host's results for Ansible, with the run's tables, warnings and diff, and without secrets."""
         answer = Outcome(results).as_registered()
         answer["tables"] |= report.to_dict()["tables"]
         answer["run"] = self._round.runs.get(answer["host"])
@@ -182,6 +186,7 @@ class _Turn(OneTask):
 
 @contextmanager
 def _locked_ledger(path: Path) -> Iterator[Ledger]:
+    """Lock the file and yield its ledger, or a new one. Write it back however the block ends."""
     with path.open("a+b") as file:
         fcntl.flock(file, fcntl.LOCK_EX)
         file.seek(0)

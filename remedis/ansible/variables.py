@@ -42,6 +42,7 @@ class AnsibleFleet(Fleet):
         self._hosts = {}
 
     def _variables_of(self, name: str) -> Variables:
+        """Return a host's variables, each of which Ansible renders when it is first used."""
         with self._lock:
             known = self._context.run(self._templar_of, name).available_variables
         defined = {key: Definition(f"{{{{ from_ansible({key!r}) }}}}", _PLACE) for key in plain(list(known))}
@@ -49,6 +50,7 @@ class AnsibleFleet(Fleet):
         return Variables(self._defaults | defined, {**facts, "from_ansible": cache(partial(self._render, name))})
 
     def _render(self, host: str, name: str) -> Any:
+        """Have Ansible evaluate one variable of a host. Raise UsageError if it cannot."""
         with self._lock:
             templar = self._templar_of(host)
             try:

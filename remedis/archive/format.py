@@ -133,6 +133,7 @@ def as_bytes(words: list[Any]) -> list[bytes]:
 
 
 def _as_text(words: Sequence[bytes]) -> Sequence[object]:
+    """Return the words decoded as UTF-8, or all unchanged if one of them is not UTF-8."""
     try:
         return list(map(bytes.decode, words))
     except UnicodeDecodeError:
@@ -147,6 +148,7 @@ def seal(record: dict[str, Any], checksum: int) -> tuple[bytes, int]:
 
 
 def to_bytes(value: Any) -> Any:
+    """Turn the strings and {"base64": ...} objects in parsed JSON back into bytes, at any depth."""
     if isinstance(value, str):
         return value.encode()
     if isinstance(value, list):
@@ -159,6 +161,7 @@ def to_bytes(value: Any) -> Any:
 
 
 def _to_json(data: bytes) -> object:
+    """Return bytes as text if they are UTF-8, and otherwise as {"base64": ...}."""
     try:
         return data.decode()
     except UnicodeDecodeError:
@@ -200,6 +203,7 @@ class Verifier:
             self.size += len(line)
 
     def _check_signature(self) -> None:
+        """Note the format's version. Raise Failure if the file is no archive, or is from a newer remedis."""
         self._file.seek(0)
         start = self._file.read(200)
         self._file.seek(0)

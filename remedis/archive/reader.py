@@ -185,6 +185,7 @@ class ArchiveReader:
         return [self.sections[number] for (number,) in self._index.execute(query, [run_id])]
 
     def pages(self, sources: list[str], db: int, only: RunPart | None = None) -> Iterator[ArchivedPage]:
+        """Yield one database's pages of small keys, each with the indexes of the keys to take from it."""
         for entry in self._page_entries(sources):
             if entry.db == db and (not only or only.covers(entry)):
                 saved = parse_page(self._line(entry.offset))
@@ -266,6 +267,7 @@ class ArchiveReader:
         self._index.execute(query, (page, json.dumps(list(map(_hash, keys)))))
 
     def _take_out_shared_names(self) -> None:
+        """Turn each key of a page whose name the archive has more than once into a part of its own."""
         index = self._index
         if index.execute("SELECT 1 FROM page").fetchone():
             keys = index.execute("SELECT DISTINCT key FROM part")
@@ -290,6 +292,7 @@ class ArchiveReader:
         return bool(self._index.execute(query, (_hash(key), entry.db)).fetchone()[0] > 1)
 
     def _part(self, entry: PageEntry, saved: SavedPage, index: int) -> Part:
+        """Store one key of a page as a batch in the index, and return its entry."""
         batch, number = saved.batch(index), saved.number_of(index)
         line, _ = seal(batch_record(batch, number, entry.source, entry.db), 0)
         with self._lock:
@@ -323,6 +326,7 @@ class ArchiveReader:
         return {number for (number,) in self._index.execute(query, (entry.number, entry.keys))}
 
     def _line(self, at: int) -> bytes:
+        """Return the line that starts at this offset. Raise Failure if the file ends before the line does."""
         pieces = [b""]
         while b"\n" not in pieces[-1]:
             pieces.append(os.pread(self._file.fileno(), 1024 << min(len(pieces) * 2 - 2, 14), at))

@@ -88,6 +88,7 @@ class ArchiveWriter:
             return saved.number
 
     def _save(self, records: list[dict[str, Any]], source: str, about: ArchiveSource, task: str) -> None:
+        """Append records and sync them, after a run record and a source record where those have changed."""
         if task != self._task:
             started = datetime.now(UTC).isoformat(timespec="microseconds")
             self._append([{"record": "run", "task": task, "started": started, "id": self._run_id}], sync=False)
@@ -100,6 +101,7 @@ class ArchiveWriter:
             self._note_saved(saved, offset)
 
     def _note_saved(self, record: dict[str, Any], offset: int) -> None:
+        """Note a record's last number, and hold the record as in doubt unless its key is being replaced."""
         is_page = record["record"] == "page"
         self._last_number = record["n"] + (record["count"] if is_page else 0)
         # A key that was to be replaced needs no look: if it is still there, `restore` finds it so.
@@ -129,6 +131,7 @@ class ArchiveWriter:
     def _lines(
         self, doubts: dict[int, tuple[str, int, int]], sources: Collection[str], db: int
     ) -> Iterator[tuple[int, bytes]]:
+        """Yield the number and the line of each record in doubt that is from these sources and this database."""
         with self._lock, self._path.open("rb") as file:
             for number, (source, its_db, offset) in doubts.items():
                 if source in sources and its_db == db:
@@ -194,6 +197,7 @@ class ArchiveWriter:
 
 @contextmanager
 def open_for_writing(path: Path, run_id: str) -> Iterator[ArchiveWriter]:
+    """Create or verify an archive, lock it, and yield a writer that appends. Write the end record on leaving."""
     check_writable(path)
     try:
         # The archive holds the data itself, so only its owner may read it.
@@ -213,6 +217,7 @@ def open_for_writing(path: Path, run_id: str) -> Iterator[ArchiveWriter]:
 
 
 def check_writable(path: Path) -> None:
+    """Raise Failure unless the path is a plain file that can be written, or can be created."""
     if path.exists() and not path.is_file():
         raise Failure(f"{path} is not a plain file, so it cannot keep an archive")
     if not path.parent.is_dir():
@@ -222,6 +227,7 @@ def check_writable(path: Path) -> None:
 
 
 def lock(file: BinaryIO, path: Path, mode: int) -> None:
+    """Lock the file without waiting, and raise Failure if another run is using it."""
     try:
         fcntl.flock(file, mode | fcntl.LOCK_NB)
     except BlockingIOError:

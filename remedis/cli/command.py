@@ -76,6 +76,7 @@ class CliCommand:
         return given, rest
 
     def run(self, given: dict[str, Any]) -> int:
+        """Run the command and return its exit code. Print a usage error (2) or a failure (1); Ctrl-C gives 130."""
         sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
         screen = Screen(json=bool(given.get("json")))
         try:

@@ -133,6 +133,7 @@ def _stray_word(given: dict[str, Any]) -> UsageError:
 
 
 def describe(flags: Sequence[Flag]) -> str:
+    """Return the flags with their help, in two columns for --help."""
     lines = []
     for known in flags:
         short = [alias for alias, name in ALIASES.items() if name == known.name and len(alias) == 2]

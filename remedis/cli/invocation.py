@@ -50,6 +50,7 @@ class RemedisTask(Task[Any]):
         super().__init__(body, positional=[], auto_shortflags=False)
 
     def get_arguments(self, ignore_unknown_help: bool | None = None) -> list[Argument]:
+        """Return the task's flags for Invoke. Under `invoke` itself, parse them here, and return one for them all."""
         # Invoke has no other hook between loading the tasks and parsing their flags.
         if _is_invoke_reading_tasks():
             _read_command_line(invoke_program)
@@ -68,6 +69,7 @@ class RemedisTask(Task[Any]):
 
 
 def _run(name: str, context: Context, given: dict[str, Any]) -> None:
+    """Run a command, as a check under Invoke's --dry. Raise Exit for an unknown option or a non-zero code."""
     command = catalog.load(name)
     known = {flag.field for flag in (*command.own_flags, *command.shared_flags)}
     if unknown := sorted(given.keys() - known):  # from a call in another task
@@ -123,6 +125,7 @@ def _read_command_line(program: Program) -> None:
 
 
 def _rewritten(root: Collection, words: list[str]) -> Iterator[str]:
+    """Yield the command line's words, with the flags of each of our tasks replaced by their values as JSON."""
     while words:
         name, *words = words
         yield name

@@ -45,6 +45,7 @@ def warn_of_broken_plug_ins() -> None:
 
 
 def no_such_task(name: str, known: list[str]) -> str:
+    """Return the error message for an unknown task, with a hint."""
     if name.startswith("-"):
         return "remedis: name the task first, and then its flags: remedis TASK --help\n"
     shown = printable(hide_url_passwords(name))
@@ -52,6 +53,7 @@ def no_such_task(name: str, known: list[str]) -> str:
 
 
 def _overview() -> str:
+    """Return the text of `remedis --help`."""
     groups = [
         "".join([f"{purpose}:\n", *(f"  {name:<11} {summary}\n" for name, summary in tasks.items())])
         for purpose, tasks in catalog.by_purpose().items()

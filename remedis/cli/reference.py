@@ -8,6 +8,7 @@ from remedis.cli.flags import Flag, documentation
 
 
 def reference() -> str:
+    """Return the Markdown of docs/tasks.md."""
     purposes = catalog.by_purpose()
     parts = [
         "# Task reference",

@@ -20,6 +20,7 @@ _WEEKDAYS = ("Sun", "Mon", "Tue", "Wed", "Thu", "Fri", "Sat")
 
 
 def parse_cron(expression: str, start: datetime | None = None) -> CronSim:
+    """Return an iterator of run times after `start`. Raise ValueError unless it is a macro or five plain fields."""
     fields = normal_form(expression).split()
     # Seconds, L and # are extensions that cron and Kubernetes lack.
     if len(fields) != 5 or re.search(r"[#lL]", fields[2] + fields[4]):
@@ -39,6 +40,7 @@ def next_runs(expression: str, start: datetime, number: int = 3) -> list[datetim
 
 
 def on_calendar(expression: str) -> list[str]:
+    """Return the one or two values for systemd's OnCalendar that give the times of a cron expression."""
     cron = parse_cron(expression)
     days, months = _listed(cron.days, 31), _listed(cron.months, 12)
     weekdays = ",".join(_WEEKDAYS[day] for day in _weekdays(cron)) + " " if len(_weekdays(cron)) < 7 else ""

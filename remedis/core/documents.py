@@ -88,6 +88,7 @@ class Map(dict[str, Any]):
 
 
 def read_text(path: Path) -> str:
+    """Return a file's text. Raise UsageError if it is unreadable, too large, not UTF-8, or holds NUL bytes."""
     try:
         with path.open(encoding="utf-8-sig") as file:
             text = file.read(MAX_FILE_SIZE + 1)
@@ -142,6 +143,7 @@ class _Builder:
         self.size = 0
 
     def document(self) -> Any:
+        """Return the value of the one YAML document, or None. Raise UsageError for a second that is not empty."""
         value = None
         for event in self.events:
             if _kind(event) == "DocumentStart":
@@ -152,6 +154,7 @@ class _Builder:
         return value
 
     def value(self, event: Any, depth: int, unsafe: bool = False) -> Any:
+        """Build the value that starts at this event. Raise UsageError for an unknown tag or alias, or at a limit."""
         kind = _kind(event)
         size_before = self.size
         deepest_before = self.deepest
@@ -182,6 +185,7 @@ class _Builder:
         return value
 
     def mapping(self, start: Any, depth: int, unsafe: bool) -> Map:
+        """Build a mapping, with its << merges. A repeated key is a warning or an error, as `doubt` decides."""
         mapping = Map(self.path, start.start_mark.line + 1)
         merged: list[Any] = []
         for event in self.until("MappingEnd"):
@@ -203,6 +207,7 @@ class _Builder:
         return mapping
 
     def text(self, event: Any) -> str:
+        """Return a scalar's text and count its size. Report curly quotes or invisible spaces that were pasted in."""
         text: str = event.value
         self.grow(event, len(text) // CHARACTERS_PER_VALUE, 0)
         if text.isascii():
@@ -232,6 +237,7 @@ class _Builder:
             yield event
 
     def grow(self, event: Any, size: int, depth: int) -> None:
+        """Count more values at this depth, and raise UsageError past the limit on size or on nesting."""
         self.size += size
         self.deepest = max(self.deepest, depth)
         if depth > MAX_DEPTH:
@@ -240,6 +246,7 @@ class _Builder:
             raise self.error(event, f"more than the limit of {MAX_VALUES:,} values, with aliases expanded")
 
     def doubt(self, event: Any, problem: str, outcome: str = "") -> None:
+        """Add a warning, or raise UsageError if the caller collects no warnings."""
         if self.warnings is None:
             raise self.error(event, problem)
         self.warnings.append(f"{self.error(event, problem)}{outcome}")

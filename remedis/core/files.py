@@ -45,6 +45,7 @@ def sync_folder(path: Path) -> None:
 
 @contextmanager
 def replacing_text(path: Path, mode: int = 0o666) -> Iterator[TextIO]:
+    """Yield a UTF-8 file that takes the place of `path` once it is whole. Raise Failure for an OSError."""
     try:
         with replacing(path, mode) as file:
             text = io.TextIOWrapper(file, encoding="utf-8", errors="backslashreplace", newline="")

@@ -28,6 +28,7 @@ def escape_glob(literal: bytes) -> bytes:
 
 
 def _one_byte(token: bytes) -> bytes:
+    """Return the regular expression for a glob token that matches one byte: ?, a [class] or a literal."""
     if token == b"?":
         return b"."
     if not token.startswith(b"["):

@@ -94,6 +94,7 @@ def metavar_of(field: FieldInfo) -> str:
 
 
 def _written(value: Any, metavar: str) -> Any:
+    """Return an option's value as a playbook would write it, with passwords and tokens hidden."""
     if isinstance(value, tuple | list):
         return [_written(item, metavar) for item in value]
     if isinstance(value, Mapping):
@@ -136,6 +137,7 @@ def as_pairs(given: object) -> dict[str, Any]:
 
 
 def _filled(value: object) -> str:
+    """Return a scalar's text, and raise ValueError if it is empty."""
     if not (text := as_written(value)):
         raise ValueError("is empty")
     return text
@@ -152,6 +154,7 @@ def _pattern(value: object) -> bytes:
 
 
 def parse_count(value: object) -> int:
+    """Return a whole number, 0 or more, such as 1000 or 1_000. Raise ValueError for anything else."""
     text = as_written(value).strip()
     if not re.fullmatch(r"[0-9]+(_[0-9]{3})*", text) or len(text) > 18:
         raise ValueError(f"expected a whole number, 0 or more, not {text!r}")
@@ -178,6 +181,7 @@ def _duration(value: object) -> float:
 
 
 def _period(value: object) -> float:
+    """Return a duration in seconds, and raise ValueError unless it is longer than zero."""
     if (seconds := _duration(value)) <= 0:
         raise ValueError("must be longer than zero")
     return seconds
@@ -210,6 +214,7 @@ Repeated = Annotated[tuple[T, ...], _reads(_listed)]
 
 
 def to_bool(value: object) -> bool:
+    """Read yes/no, true/false, on/off or 1/0, in any case. Raise ValueError for anything else."""
     word = str(value).strip().lower()
     if word not in ("yes", "true", "on", "1", "no", "false", "off", "0"):
         raise ValueError(f"expected yes or no, not {value!r}")

@@ -116,6 +116,7 @@ class Report:
 
     @property
     def exit_code(self) -> int:
+        """The first that applies: 130 or 143 for a signal, 1 failed, 4 unfinished, 3 critical finding, else 0."""
         if self.stopped in ("SIGINT", "SIGTERM"):
             return 130 if self.stopped == "SIGINT" else 143
         counted = [result for result in self.results if not (result.ignored or result.rescued)]
@@ -127,6 +128,7 @@ class Report:
         return 3 if critical else 0
 
     def to_dict(self) -> dict[str, Any]:
+        """Return the document that --json prints, with known secrets hidden."""
         document = {
             "run": self.run,
             "check": self.check,
@@ -145,6 +147,7 @@ def worst_of(results: Sequence[Result]) -> Result:
 
 
 def _counted_as(results: Sequence[Result]) -> list[str]:
+    """Return the recap's columns in which one step's results on one host count."""
     worst = worst_of(results)
     changed = ["changed"] if any(result.status == "changed" for result in results) else []
     if worst.ignored:
@@ -155,6 +158,7 @@ def _counted_as(results: Sequence[Result]) -> list[str]:
 
 
 def _by_name(tables: list[Table]) -> dict[str, list[dict[str, Value]]]:
+    """Return the rows as mappings, by table name. Tables of the same name are joined."""
     named: dict[str, list[dict[str, Value]]] = {}
     for table in tables:
         named.setdefault(table.name, []).extend(table.records())

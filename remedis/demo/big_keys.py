@@ -22,6 +22,7 @@ _CLEAN_UP: list[tuple[str, Command, str]] = [
 
 
 def replay(presenter: Presenter) -> None:
+    """Clean up big keys with plain commands and then with remedis, compare the pauses, and split a hash."""
     presenter.heading("One DEL stops the shop")
     # Redis's defaults, which Valkey has since changed.
     shop = presenter.sandbox.server("lazyfree-lazy-user-del no", "lazyfree-lazy-expire no", name="shop")
@@ -57,6 +58,7 @@ def replay(presenter: Presenter) -> None:
 
 
 def _split_instead(presenter: Presenter, shop: LocalServer) -> None:
+    """Load the profiles again, and take their hash through all phases of `remedis split`."""
     presenter.heading("The profiles are still needed after all: give each user a key")
     load_profiles(shop, profiles := int(PROFILE_COUNT * presenter.scale / 10))
     split = f"remedis split --key {PROFILES.decode()}"
@@ -78,6 +80,7 @@ def _split_instead(presenter: Presenter, shop: LocalServer) -> None:
 
 
 def _load(presenter: Presenter, shop: LocalServer) -> None:
+    """Load the incident's big keys, and say how large they are."""
     load_incident_a(shop, presenter.scale)
     coupons, ranks, profiles = shop.client.pipeline([("LLEN", COUPONS), ("ZCARD", RANKING), ("HLEN", PROFILES)])
     presenter.say(

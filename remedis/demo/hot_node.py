@@ -15,6 +15,7 @@ _BUSY = "for i = 1, ARGV[1] do end"
 
 
 def replay(presenter: Presenter) -> None:
+    """Stall a skewed cluster's node so that a retry leaves a key with no TTL, and follow doctor's advice."""
     presenter.heading("A hot node makes a write run twice")
     nodes = presenter.sandbox.cluster("cluster-node-timeout 15000", name="wallet")
     load_incident_b(nodes, max(3500, int(35_000 * presenter.scale)))
@@ -45,6 +46,7 @@ def replay(presenter: Presenter) -> None:
 
 
 def _submit_during_a_stall(node: LocalServer, key: bytes) -> int:
+    """Stall the node with a script, send INCRBY, retry it after a timeout, and return the reply."""
     staller = node.connect().wire()
     first = node.connect().wire()
     retry = node.connect()

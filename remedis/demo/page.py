@@ -5,6 +5,7 @@ from remedis.sandbox import paged
 
 
 def replay(presenter: Presenter) -> None:
+    """Show `top` on a saturated server, then restart it and show `timeline`."""
     presenter.heading("A page at night: everything is slow, and the slowlog does not say why")
     (shop,) = paged.saturated(presenter.sandbox)
     presenter.use(presenter.sandbox.inventory(file_access=True, shops=[shop]))

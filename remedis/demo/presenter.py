@@ -33,12 +33,14 @@ class Presenter:
         os.environ |= {"REMEDIS_INVENTORY": str(inventory), "REMEDIS_STATE_DIR": str(self.sandbox.folder / "state")}
 
     def follow_advice(self, report: Report, code: str, more: str = "") -> None:
+        """Run the first remedy for this code, without --check and with `more`. Raise Failure if there is none."""
         advice = [finding.remedy for result in report.results for finding in result.findings if finding.code == code]
         if not advice:
             raise Failure(f"the demo expected doctor to find {code}, and it did not")
         self.remedis(f"{advice[0].replace(' --check', '')} {more}".rstrip())
 
     def remedis(self, command: str) -> Report:
+        """Print and run a command, and return its report. Raise Failure if it fails, KeyboardInterrupt if stopped."""
         self.screen.say(f"\n$ {command}", "bold")
         report = self._perform(shlex.split(command)[1:])
         if report.stopped:

@@ -293,6 +293,7 @@ class PlanContext:
         return command_line(task, **flags, **self.host.selector)
 
     def _shell(self, host: Host) -> Shell:
+        """Return a shell on the host's machine, or raise Failure if the inventory gives no way to reach it."""
         if not host.file_access:
             raise Failure(f"{host.name} needs ansible_connection (local or ssh), so that remedis can reach its machine")
         return host.file_access.shell(self.session.network)

@@ -87,6 +87,7 @@ class PlugIns:
         self.warnings: list[str] = []
 
     def add(self, entry_point: Any) -> None:
+        """Load an entry point's task. If that fails in any way, keep a warning instead."""
         name = entry_point.name.replace("_", "-")
         try:
             self.tasks[name] = self._load(name, entry_point)
@@ -95,6 +96,7 @@ class PlugIns:
             self.warnings.append(f"the plug-in task {name} ({entry_point.value}) is left out: {cause}")
 
     def _load(self, name: str, entry_point: Any) -> "type[Operation[Any]]":
+        """Return the entry point's class under this name. Raise if the name is bad or taken, or the class unfit."""
         from remedis.framework.operation import Operation
 
         if not _TASK_NAME.fullmatch(name):
@@ -125,6 +127,7 @@ def summaries() -> dict[str, str]:
 
 
 def load(task: str) -> "type[Operation[Any]]":
+    """Import a built-in task, or look up a plug-in's, and return its class."""
     if task not in BUILT_IN:
         return plug_ins().tasks[task]
     subject = next(subject for subject, tasks in SUBJECTS.items() if task in tasks)
@@ -135,6 +138,7 @@ def load(task: str) -> "type[Operation[Any]]":
 
 @cache
 def plug_ins() -> PlugIns:
+    """Load the tasks of installed packages on the first call, and return them with any warnings."""
     found = PlugIns()
     if _any_package_has_tasks():
         from importlib.metadata import entry_points

@@ -64,6 +64,7 @@ class AnsibleConfig:
         return {variable: Definition(Unsafe(value), place) for variable, value in values.items() if value}
 
     def _find(self) -> Path | None:
+        """Return the first readable of $ANSIBLE_CONFIG, ./ansible.cfg if its folder is safe, the user's, and /etc's."""
         candidates = [Path("~/.ansible.cfg").expanduser(), Path("/etc/ansible/ansible.cfg")]
         if (here := Path("ansible.cfg")).is_file():
             if Path().stat().st_mode & stat.S_IWOTH:

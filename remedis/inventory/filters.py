@@ -51,6 +51,7 @@ def _difference(items: Iterable[Any], others: Iterable[Any]) -> list[Any]:
 
 
 def _combine(*given: Any, recursive: bool = False) -> dict[str, Any]:
+    """Merge mappings, or lists of them, so that later ones win. With `recursive`, merge nested mappings too."""
     mappings = [each for one in given for each in (one if isinstance(one, list) else [one]) if each is not None]
     combined: dict[str, Any] = {}
     for mapping in mappings:
@@ -65,6 +66,7 @@ def _dict2items(mapping: Mapping[str, Any], key_name: str = "key", value_name: s
 
 
 def _mandatory(value: Any, msg: str | None = None) -> Any:
+    """Return the value, and raise ValueError if it is undefined."""
     if isinstance(value, StrictUndefined):
         raise ValueError(msg or value._undefined_message)
     return value

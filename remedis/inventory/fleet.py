@@ -101,6 +101,7 @@ class Fleet:
 
     @cached_property
     def _by_port(self) -> dict[int, list[Host]]:
+        """The usable hosts, without the Sentinels, by their Redis port."""
         by_port: dict[int, list[Host]] = {}
         for host in self.usable:
             if not host.sentinel_service:
@@ -109,6 +110,7 @@ class Fleet:
 
 
 def _inventory_paths(given: Path | None, config: AnsibleConfig) -> list[Path]:
+    """Return the given path, else $REMEDIS_INVENTORY, else ./inventory if it exists, else those of ansible.cfg."""
     if named := given or os.environ.get("REMEDIS_INVENTORY"):
         return [Path(named).expanduser()]
     default = Path("inventory")
@@ -119,6 +121,7 @@ def _inventory_paths(given: Path | None, config: AnsibleConfig) -> list[Path]:
 
 
 def _configured_passwords(config: AnsibleConfig) -> list[PasswordSource]:
+    """Return the sources of vault passwords that Ansible's settings name. Skip a missing file, with a warning."""
     sources = []
     if file := config.get("vault_password_file"):
         sources.append(PasswordSource(config.resolve("vault_password_file", file)))
@@ -157,6 +160,7 @@ def _machine(host: Host) -> str:
 
 @cache
 def _addresses(name: str) -> frozenset[str]:
+    """Return the IP addresses that a name resolves to, or none if the lookup fails."""
     try:
         return frozenset(str(found[4][0]) for found in socket.getaddrinfo(name, None))
     except (OSError, UnicodeError):

@@ -54,6 +54,7 @@ class Inventory:
         self.group(parent).children[name] = None
 
     def add_host(self, name: str, group: str, variables: Mapping[str, Definition], place: str) -> None:
+        """Add a host to a group, and merge its variables. Raise UsageError if the inventory passes a size limit."""
         self.hosts.setdefault(name, {}).update(variables)
         self.group(group).hosts[name] = None
         if len(self.hosts) > MAX_HOSTS:
@@ -125,6 +126,7 @@ class Inventory:
 
     @cached_property
     def _direct_groups(self) -> dict[str, list[str]]:
+        """The groups that list each host themselves, without `all` and `ungrouped`."""
         direct: dict[str, list[str]] = {}
         for name, group in self.groups.items():
             if name not in ("all", "ungrouped"):
@@ -148,6 +150,7 @@ class Inventory:
         return ranks
 
     def _priority(self, group: str) -> int:
+        """Return the group's ansible_group_priority, or 1. Raise UsageError if it cannot be read as a number."""
         value, place = self.groups[group].variables.get("ansible_group_priority", (1, ""))
         try:
             return int(value)
@@ -155,6 +158,7 @@ class Inventory:
             raise UsageError(f"{place}: ansible_group_priority must be a whole number") from None
 
     def _read_vars(self, folder: Path, name: str, encrypted: list[Path]) -> dict[str, Definition]:
+        """Return the variables in a host's or group's files. Add vaults that have no password to `encrypted`."""
         if (str(folder), name) not in self._found_files:
             self._found_files[str(folder), name] = self._find_vars(folder, name)
         merged: dict[str, Definition] = {}
@@ -168,6 +172,7 @@ class Inventory:
         return merged
 
     def _find_vars(self, folder: Path, name: str) -> list[Path]:
+        """Return a host's or group's files of variables, and warn of similar names that Ansible ignores."""
         if folder not in self._listings:
             self._listings[folder] = {}
             if folder.is_dir():
@@ -181,6 +186,7 @@ class Inventory:
         return list(_vars_files(found[0], self.warnings)) if found else []
 
     def _parse_vars(self, path: Path) -> dict[str, Definition] | None:
+        """Return a file's variables, or warn and return None if it is a vault and no password was given."""
         if not self.vault and is_vault(read_text(path)):
             self.warnings.append(f"{path} is encrypted, so remedis does not see the variables in it. {NO_PASSWORD}")
             return None
@@ -201,6 +207,7 @@ def entries(folder: Path) -> list[Path]:
 
 
 def _vars_files(path: Path, warnings: list[str]) -> Iterator[Path]:
+    """Yield the file itself, or the files of variables under a folder. Warn of those with a mistyped ending."""
     if not path.is_dir():
         yield path
         return

@@ -109,6 +109,7 @@ class Host:
 
     @cached_property
     def endpoint(self) -> Endpoint:
+        """The server's address and login, from its variables or $REDISCLI_AUTH. Bad variables raise UsageError."""
         tunnel = self.get("redis_tunnel", to_bool)
         address = self.text("redis_host") or self.machine
         tls = None
@@ -142,6 +143,7 @@ class Host:
 
     @cached_property
     def file_access(self) -> FileAccess | None:
+        """How to reach the server's files, or None if the inventory gives neither SSH nor a local connection."""
         implied = "ssh" if self.text("ansible_user", "ansible_ssh_user") else ""
         connection = (self.text("ansible_connection") or implied).lower().removeprefix("ansible.builtin.")
         if connection not in ("local", "ssh", "smart", "paramiko", "paramiko_ssh", "libssh"):
@@ -184,6 +186,7 @@ class Host:
         )
 
     def _file(self, value: object) -> str:
+        """Return the path of a file in the working folder or the inventory's. Raise ValueError if it is missing."""
         path = Path(as_written(value)).expanduser()
         for candidate in (path, self.variables.facts.get("inventory_dir", ".") / path):
             if candidate.is_file():
@@ -222,6 +225,7 @@ def _port(value: object) -> int:
 
 
 def _patterns(value: object) -> tuple[bytes, ...]:
+    """Return the globs of redis_protect. Raise ValueError for a mapping, or for text that may be several globs."""
     if isinstance(value, str) and re.search(r"^\[.*\]$|[,\s]", value):
         raise ValueError(f"""{value!r} may be one pattern or several; write a list, such as ["a:*", "b:*"]""")
     if isinstance(value, dict):

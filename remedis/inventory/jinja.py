@@ -120,6 +120,7 @@ class FalseUndefined(StrictUndefined):
 
 @pass_context
 def _lookup(context: Context, plugin: str, term: str, default: str | None = None) -> Any:
+    """Do Ansible's lookup('env') or lookup('file'), which decrypts a vault. Raise ValueError for any other."""
     match plugin.removeprefix("ansible.builtin."):
         case "env" if is_masked(term):
             return HIDDEN

@@ -52,6 +52,7 @@ def _terms(pattern: str, hosts: Collection[str]) -> list[str]:
 
 
 def _match(term: str, hosts: Collection[str], groups: Mapping[str, list[str]]) -> list[str]:
+    """Return the hosts for one term: a name, glob, ~regex or subscript. Raise UsageError if nothing matches it."""
     if term in groups or term in hosts:
         return groups.get(term, [term])
     if not term.startswith("~") and (subscript := _SUBSCRIPT.fullmatch(term)):

@@ -36,6 +36,7 @@ _HOST_NAME = re.compile(r"[\w.@/+%-]+|[0-9a-fA-F]*:[0-9a-fA-F]*:[\w:.%]*")
 
 
 def load_inventory(paths: Sequence[Path], vault: Vault) -> Inventory:
+    """Read files, folders and dynamic sources into one inventory. Raise UsageError for a missing path or no hosts."""
     inventory = Inventory([path if path.is_dir() else path.parent for path in paths], vault)
     for path in paths:
         if not path.exists():
@@ -59,6 +60,7 @@ def load_inventory(paths: Sequence[Path], vault: Vault) -> Inventory:
 
 
 def _files(path: Path, warnings: list[str]) -> Iterator[Path]:
+    """Yield the file itself, or the inventory files under a folder, without those that Ansible ignores."""
     if not path.is_dir():
         yield path
         return
@@ -123,6 +125,7 @@ class _IniReader:
         self._waiting_parents: dict[str, list[str]] = {}
 
     def read(self, text: str, path: Path) -> None:
+        """Add the file's hosts, groups and variables. Raise UsageError for a bad line or an undeclared group."""
         readers = {"hosts": self._host, "vars": self._variable, "children": self._child}
         for number, raw in enumerate(io.StringIO(text), 1):
             line = raw.strip()
@@ -142,6 +145,7 @@ class _IniReader:
                 raise UsageError(f"{place}: there is no group {name}.{did_you_mean(name, self._declared)}")
 
     def _section(self, group: str, kind: str, place: str) -> None:
+        """Begin a [group], [group:vars] or [group:children] section. All but :vars declare the group."""
         if kind not in ("hosts", "vars", "children"):
             raise UsageError(f"{place}: a section is [group], [group:vars] or [group:children]")
         self._group = group
@@ -155,6 +159,7 @@ class _IniReader:
             self._inventory.add_child(group, parent)
 
     def _child(self, line: str, place: str) -> None:
+        """Read a line of [group:children]. A child that is not declared yet joins the group when it is."""
         child = line.partition("#")[0].strip()
         if "=" in child:
             raise UsageError(f"{place}: expected a group's name; variables go under [{self._group}:vars]")
@@ -165,6 +170,7 @@ class _IniReader:
         self._mentioned.setdefault(child, place)
 
     def _variable(self, line: str, place: str) -> None:
+        """Read a line of [group:vars], and warn of curly quotes or a comment that becomes part of the value."""
         assigned = _assignments([line], place)
         self._inventory.group(self._group).variables.update(assigned)
         ((name, (value, _)),) = assigned.items()
@@ -176,6 +182,7 @@ class _IniReader:
             )
 
     def _host(self, line: str, place: str) -> None:
+        """Read a line that has a host or a range of hosts, and their variables."""
         try:
             pattern, *words = shlex.split(line, comments=True)
         except ValueError as error:
@@ -195,6 +202,7 @@ def _note_curly_quotes(assigned: Mapping[str, Definition], inventory: Inventory)
 
 
 def _assignments(words: list[str], place: str) -> dict[str, Definition]:
+    """Return the variables that name=value words set. Raise UsageError for any other word."""
     assigned = {}
     for word in words:
         name, equals, value = (part.strip() for part in word.partition("="))
@@ -222,6 +230,8 @@ def _literal(text: str) -> Any:
 
 
 def _read_json(text: str, path: Path, inventory: Inventory) -> None:
+    """Add the groups and hosts of a JSON inventory, such as the output of `ansible-inventory --list`."""
+
     def restore(pairs: list[tuple[str, Any]]) -> Any:
         mapping = Map(path, 1)
         for key, value in pairs:
@@ -250,6 +260,7 @@ def _read_json(text: str, path: Path, inventory: Inventory) -> None:
 
 
 def _read_groups(groups: Any, place: str, inventory: Inventory, parent: str | None = None) -> None:
+    """Add the groups of a YAML or JSON mapping to the inventory, with their hosts, variables and children."""
     groups = _mapping(groups, place, "groups", names=parent is not None)
     for name, body in groups.items():
         here = groups.place(name)
@@ -283,6 +294,7 @@ def _mapping(value: Any, place: str, what: str, *, names: bool = False) -> Map:
 
 
 def _add_hosts(pattern: str, group: str, variables: Mapping[str, Definition], place: str, inventory: Inventory) -> None:
+    """Add each host that a pattern such as db[01:09]:2222 stands for. Raise UsageError for a bad name."""
     if len(pattern) > MAX_NAME:
         raise UsageError(f"{place}: a host's name is longer than the limit of {MAX_NAME} characters")
     if with_port := _WITH_PORT.fullmatch(pattern):
@@ -308,6 +320,7 @@ def _expand(pattern: str, place: str) -> Iterator[str]:
 
 
 def _range(first: str, last: str, step: int, place: str) -> list[str]:
+    """Return the numbers or letters from first to last inclusive. Raise UsageError for an empty or uneven range."""
     if first.isalpha() and last.isalpha():
         letters = string.ascii_letters
         values = list(letters[letters.index(first) : letters.index(last) + 1 : step])

@@ -49,6 +49,7 @@ def metered(value: Any) -> Any:
 
 
 def multiply(left: Any, right: Any) -> Any:
+    """Return left * right, but raise TooCostly if that would repeat a text or a list past the limit."""
     for repeated, times in ((left, right), (right, left)):
         if isinstance(repeated, str | list | tuple) and isinstance(times, int):
             items = len(repeated) * times
@@ -58,6 +59,7 @@ def multiply(left: Any, right: Any) -> Any:
 
 
 def power(base: Any, exponent: Any) -> Any:
+    """Return base ** exponent, but raise TooCostly if that would be too large a whole number."""
     if isinstance(base, int) and isinstance(exponent, int) and (base.bit_length() - 1) * exponent > _MAX_BITS:
         raise TooCostly
     return base**exponent

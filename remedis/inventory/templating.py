@@ -150,6 +150,7 @@ class Variables(Mapping[str, Any]):
         return plain
 
     def _evaluate(self, value: str, place: str, name: str) -> Any:
+        """Render one Jinja2 template with these variables. Turn a mistake in it into a UsageError with its place."""
         from jinja2 import TemplateError, TemplateSyntaxError, Undefined, UndefinedError
 
         from remedis.inventory.jinja import SCOPE, compile_template

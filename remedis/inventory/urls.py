@@ -21,6 +21,7 @@ _MALFORMED = (
 
 
 def host_from_url(url: str) -> Host:
+    """Return the host that a redis://, rediss://, valkey(s):// or unix:// URL names, or raise UsageError."""
     from redis.connection import parse_url
 
     scheme, separator, rest = url.partition("://")

@@ -13,6 +13,7 @@ from remedis.inventory.vault import Vault, is_vault
 
 
 def read_variables(path: Path, vault: Vault, warnings: list[str] | None = None) -> dict[str, Definition]:
+    """Return a YAML file's variables. A vault is decrypted, and its values are marked as secrets."""
     text = read_text(path)
     if not (encrypted := is_vault(text)):
         document = parse_yaml(text, path, warnings)
@@ -42,6 +43,7 @@ def as_secrets(found: dict[str, Definition]) -> dict[str, Definition]:
 
 
 def _marked(value: Any) -> Any:
+    """Return a value with each text and number in it wrapped as a Secret, except for templates."""
     if isinstance(value, dict):
         return {name: _marked(item) for name, item in value.items()}
     if isinstance(value, list):

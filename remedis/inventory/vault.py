@@ -54,6 +54,7 @@ class Vault:
         return [_password(source) for source in self.sources]
 
     def _decrypt(self, text: str, what: str) -> str:
+        """Decrypt with the first password that fits the vault's HMAC. Raise UsageError if none does."""
         from cryptography.hazmat.primitives.ciphers import Cipher, algorithms, modes
 
         salt, signature, ciphertext = _parts(text, what)
@@ -90,6 +91,7 @@ def _parts(text: str, what: str) -> tuple[bytes, bytes, bytes]:
 
 
 def _password(source: PasswordSource) -> bytes:
+    """Return the password from the terminal, a script or a file. Raise UsageError if it is empty."""
     if not source.path:
         password = _ask(source.label)
     elif _is_script(source.path):
@@ -111,6 +113,7 @@ def _is_script(path: Path) -> bool:
 
 @cache
 def _ask(label: str) -> str:
+    """Prompt for a vault password, once for each label. Raise UsageError if there is no terminal."""
     if not (sys.stdin and sys.stdin.isatty()):
         raise UsageError("there is no terminal to ask for the vault password in; use --vault-password-file")
     try:
@@ -120,6 +123,7 @@ def _ask(label: str) -> str:
 
 
 def _run_script(path: Path, label: str) -> str:
+    """Return what a password script prints. One named *-client gets --vault-id. Raise UsageError if it fails."""
     arguments = ["--vault-id", label] if path.stem.endswith("-client") else []
     try:
         done = subprocess.run([path, *arguments], stdout=subprocess.PIPE, timeout=_SCRIPT_TIMEOUT, check=False)

@@ -131,6 +131,7 @@ def _by_script(keyspace: Keyspace, changes: Sequence[ConditionalWrite]) -> list[
 
 
 def _unguarded(keyspace: Keyspace, changes: Sequence[ConditionalWrite]) -> list[Replies]:
+    """Send the writes in a plain pipeline, and return each change's replies, or None if it met WRONGTYPE."""
     replies = iter(keyspace.pipeline([write for change in changes for write in change.writes], allow=("WRONGTYPE",)))
     outcomes = [[next(replies) for _ in change.writes] for change in changes]
     # The error means that a key of another type has taken its place.
@@ -153,6 +154,7 @@ def _with_big_values(keyspace: Keyspace, change: ConditionalWrite) -> Replies:
 
 
 def _by_watch(keyspace: Keyspace, changes: list[ConditionalWrite]) -> list[Replies]:
+    """Make the changes by WATCH and MULTI: together, or one by one where a sharded endpoint refuses that."""
     if keyspace.is_cluster:  # the keys are of one slot
         return _watch_together(keyspace, changes)
     return per_slot(
@@ -163,6 +165,7 @@ def _by_watch(keyspace: Keyspace, changes: list[ConditionalWrite]) -> list[Repli
 
 
 def _watch_together(keyspace: Keyspace, changes: list[ConditionalWrite]) -> list[Replies]:
+    """Try the changes in one transaction, and if a watched key changes or a slot is open, in one for each."""
     # While a slot is open, its keys may be on two nodes.
     if (len(changes) == 1 or not keyspace.has_open_slots) and (outcomes := _transact(keyspace, changes)) is not None:
         return outcomes
@@ -187,6 +190,7 @@ def _transact(keyspace: Keyspace, changes: list[ConditionalWrite]) -> list[Repli
 
 
 def _transaction_on(keyspace: Keyspace, key: bytes) -> Transaction:
+    """Return a transaction on the server that has the key now, after following a MOVED or an ASK."""
     server = keyspace.primary_of(key)
     asking = False
     if keyspace.is_cluster:
@@ -208,6 +212,7 @@ def _watch_and_compare(transaction: Transaction, changes: list[ConditionalWrite]
 
 
 def _holds(reply: Any, expected: Any) -> bool:
+    """Return whether a reply is the expected one, or satisfies an AtLeast, a Between or a OneOf."""
     if isinstance(expected, AtLeast):
         return isinstance(reply, int) and reply >= expected.minimum
     if isinstance(expected, Between):

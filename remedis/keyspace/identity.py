@@ -54,6 +54,7 @@ class KeyspaceIdentity:
 
     @classmethod
     def of(cls, keyspace: "ReadOnlyKeyspace") -> Self:
+        """Ask a keyspace's primaries for their ids, and return its identity as of now."""
         topology = keyspace.topology
         members = [host for shard in topology.shards for host in (shard.primary, *shard.replicas)]
         addresses = frozenset(_address(host.endpoint) for host in members)
@@ -158,6 +159,7 @@ class KeyspaceIdentity:
         return bool(self._compare(earlier) and (self.node_ids or same_primary or self.sentinels & earlier.sentinels))
 
     def _compare(self, recorded: "KeyspaceIdentity") -> Match:
+        """Return how well a recorded identity matches this one by ids and addresses, without asking any server."""
         if self.node_ids and recorded.node_ids:
             return Match.SAME if self.node_ids & recorded.node_ids else Match.NONE
         if recorded.node_ids or (self.node_ids and recorded.seen_at):
@@ -203,6 +205,7 @@ class KeyspaceIdentity:
         return {address if self.seen_at else address.partition(_VIA)[0] for address in addresses}
 
     def _primary_lives_apart(self, recorded: "KeyspaceIdentity", keyspace: "ReadOnlyKeyspace") -> bool:
+        """Return whether a recorded primary is still one outside this keyspace. A refused login counts as yes."""
         for address in recorded.primaries.keys() - recorded._spelled(self.addresses):
             try:
                 with closing(_connect(address, keyspace)) as server:

@@ -55,6 +55,7 @@ class ReadOnlyKeyspace:
         return all(primary.offers(command) for primary in self.primaries)
 
     def allows_scripts(self) -> bool:
+        """Return whether EVAL is allowed. The first call tries a script that does nothing."""
         if not self.router.scripts_tried:
             self.session.scripting &= self.primaries[0].attempt("EVAL", ReadOnlyScript(b"return 1"), 0) is not None
             self.router.scripts_tried = True
@@ -77,6 +78,7 @@ class ReadOnlyKeyspace:
         return self.session.sharded
 
     def call(self, *command: Argument) -> Any:
+        """Send a command to its key's primary, and return the reply. An EXISTS across slots is sent key by key."""
         try:
             return self.pipeline([command])[0]
         except CommandError as refusal:

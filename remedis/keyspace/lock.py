@@ -107,6 +107,7 @@ class Lock:
         return self._is_alone_on(primary) or (self._close_lapsed(primary) and self._is_alone_on(primary))
 
     def _is_alone_on(self, primary: ReadOnlyServer) -> bool:
+        """Return whether no other run holds this lock on the primary, or is trying to take it."""
         if not self._leases[primary].is_subscribed and self._rivals_on(primary, "normal"):
             return False
         _, everyone, _, ours = primary.call("PUBSUB", "NUMSUB", self._channel, self._own_channel)
@@ -132,6 +133,7 @@ class Lock:
         return False
 
     def _rivals_on(self, primary: ReadOnlyServer, kind: str) -> list["_Rival"]:
+        """Return the other runs' connections for this lock, among the clients of one type in CLIENT LIST."""
         clients = primary.call("CLIENT", "LIST", "TYPE", kind).decode(errors="replace")
         line = rf"(?m)^id=(\d+) addr=(\S+) .*? name={re.escape(self._channel)}:([0-9a-f]{{16}})(\w*) .*?\bidle=(\d+)"
         return [
@@ -182,6 +184,7 @@ class _Lease:
         self._link.session.write_guards.append(self._guard_write)
 
     def begin(self, name: str) -> None:
+        """Name the connection, subscribe, and start the renewing thread. Raise if neither of the first two works."""
         refusal = None
         try:
             self._call("CLIENT", "SETNAME", name)
@@ -232,6 +235,7 @@ class _Lease:
             raise kind(f"this run was silent for too long, and has lost {self._channels[0]}; run it again")
 
     def _keep_renewing(self) -> None:
+        """Renew the lease at intervals, until it is closed, has lapsed, or a renewal fails."""
         while not self._closed.wait(LAPSES_AFTER * _RENEW_AFTER) and not self._has_lapsed():
             with self._in_use:
                 try:

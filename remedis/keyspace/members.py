@@ -48,6 +48,7 @@ class Member:
 
     @property
     def server(self) -> ReadOnlyServer:
+        """Its connection. Raises TransientError if it has none."""
         if not self.connection:
             raise TransientError(f"{self.name} does not answer")
         return self.connection
@@ -131,6 +132,7 @@ class Member:
         return self.info["master_host"], int(self.info["master_port"])
 
     def database(self, db: int) -> ReadOnlyServer:
+        """Return a connection to one of its databases, and reuse it at the next call."""
         if db == self.server.db:
             return self.server
         if db not in self._databases:
@@ -200,6 +202,7 @@ class _Directory:
     def find(
         self, fleet: Fleet, namer: Host, address: Address, is_it: Callable[[Member], bool], taken: Collection[Host] = ()
     ) -> Host:
+        """Return the listed host at the address, else a listed one that `is_it` accepts, else an unlisted host."""
         guess = fleet.locate(namer, *address)
         excluded = {namer.name, *(host.name for host in taken)}
         if guess.listed and guess.name not in excluded:
@@ -228,6 +231,8 @@ class _Directory:
         return found or (namer.peer(*address) if guess.listed else guess)
 
     def _ask(self, hosts: Sequence[Host]) -> None:
+        """Ask the hosts in parallel who they are, and remember the answers: None for one that fails."""
+
         def ask(host: Host) -> Member | None:
             with suppress(Failure), closing(Session(network)) as session:
                 server = session.connect(host.endpoint)
@@ -295,12 +300,14 @@ def mode_of(server: ReadOnlyServer) -> str:
 
 
 def require_no_sentinel(server: ReadOnlyServer) -> None:
+    """Raise Failure if the server is a Sentinel, and name the services that it watches."""
     if mode_of(server) == "sentinel":
         services = ", ".join(_services(server)) or "none"
         raise Failure(f"this is a Sentinel. Set redis_sentinel_master to the service to act on (it has: {services}).")
 
 
 def identify(host: Host, server: ReadOnlyServer) -> Member:
+    """Ask a server for its role and its cluster's nodes. Raise Failure for a Sentinel, and Loading while it loads."""
     require_no_sentinel(server)
     if (persistence := server.info("persistence")).get("loading") == "1":
         raise Loading(

@@ -45,6 +45,7 @@ class Protection:
 
 
 def _ask(fleet: Fleet, network: Network, host: Host) -> Member | None:
+    """Return what a host says of itself, or None if that fails. For a Sentinel, ask its service's primary."""
     with closing(Session(network)) as session, suppress(Failure):
         server = service_hosts(host, session, fleet)[0] if host.sentinel_service else host
         return identify(server, session.connect(server.endpoint))

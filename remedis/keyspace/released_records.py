@@ -61,6 +61,7 @@ _STORES = {
 
 
 def copy_released_records(state: State, records: sqlite3.Connection) -> None:
+    """Copy the records from the files of earlier releases into the store, and leave those files unchanged."""
     unchanged = State(state.folder, check=True)
     for name, store in _STORES.items():
         if not (state.folder / f"{name}.sqlite").exists():

@@ -105,6 +105,7 @@ class ReplicaConfirmation:
             return False
 
     def _confirmed_by_wait(self) -> bool:
+        """Return whether WAIT confirms the writes, or False if it cannot tell. Raise TransientError if too few do."""
         primary = self._primary
         expected = len(self._replicas)
         if primary.link.connections != self._connections:
@@ -115,6 +116,7 @@ class ReplicaConfirmation:
         return confirmed is not None and primary.link.connections == self._connections
 
     def _await_offset(self) -> None:
+        """Wait until all replicas have the primary's present offset. Raise TransientError after about two seconds."""
         info = self._primary.info("replication")
         position = StreamPosition(info.get("master_replid", ""), int(info["master_repl_offset"]))
         started = time.monotonic()

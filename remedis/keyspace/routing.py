@@ -56,6 +56,7 @@ class Router:
         self.use(db)
 
     def use(self, db: int) -> None:
+        """Close all connections, and connect again to this database. Raise NoSuchDatabase if it does not exist."""
         while self._servers:
             self._servers.popitem()[1].close()
         self.db = db

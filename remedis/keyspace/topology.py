@@ -31,6 +31,7 @@ class Topology:
     hosts_by_id: dict[str, Host] = field(default_factory=dict)
 
     def shard_of(self, member: Host) -> Shard:
+        """Return the shard that has this host as its primary or a replica. Raise Failure if none does."""
         for shard in self.shards:
             if member.name in (host.name for host in (shard.primary, *shard.replicas)):
                 return shard
@@ -56,6 +57,7 @@ class TopologyResolver:
         self._primaries = {member.host.name for member in members if member.is_primary}
 
     def resolve(self) -> Topology:
+        """Ask Sentinels or known servers in turn for the topology, preferring one without a failing primary."""
         problem: Failure | None = None
         doubtful: Topology | None = None
         sentinels = [sentinel for member in self._members for sentinel in member.sentinels]
@@ -83,6 +85,7 @@ class TopologyResolver:
         raise problem
 
     def _from(self, start: Host) -> Topology:
+        """Return the topology that is found by starting at one server or Sentinel."""
         if start.sentinel_service:
             member = self._identify(service_hosts(start, self._session, self._fleet)[0])
             if not member.is_primary:
@@ -95,6 +98,7 @@ class TopologyResolver:
         return Topology([Shard(member.host, member.replicas(self._fleet, online_only=True))], member)
 
     def _primary_above(self, member: Member) -> Member:
+        """Follow replication up to the primary. Raise TransientError unless it is known to hold this data."""
         for _ in range(_MAX_CHAIN):
             if member.is_primary:
                 break
@@ -127,6 +131,7 @@ class TopologyResolver:
         return is_listed and first.replication.get("master_link_status") != "up"
 
     def _cluster(self, member: Member) -> Topology:
+        """Return the shards as this node sees them. Raise if it has left or, unless `served_only`, misses slots."""
         nodes = member.nodes
         if not self._node_ids & {node.id for node in nodes}:
             raise TransientError(f"{member.host.name} has left the cluster")

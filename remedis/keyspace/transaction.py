@@ -29,6 +29,7 @@ class Transaction:
         return self.read([("WATCH", *keys), *reads])[1:]
 
     def read(self, commands: Sequence[Command]) -> list[Any]:
+        """Send reads during the WATCH, and return their replies. WRONGTYPE counts as a reply."""
         batch = [part for command in commands for part in (*self._lead, command)]
         with self._ending_on_failure():
             replies = self._server.pipeline(batch, allow=("WRONGTYPE",))
@@ -54,6 +55,7 @@ class Transaction:
 
     @contextmanager
     def _ending_on_failure(self) -> Iterator[None]:
+        """Close the connection if the block raises Failure, and turn an OOM error into NoAtomicWrite."""
         try:
             yield
         except Failure as failure:

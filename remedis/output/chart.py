@@ -22,6 +22,7 @@ def plot(series: Sequence[Sequence[Point]], start: float, end: float) -> Plot:
 
 
 def _path(points: Sequence[Point], start: float, span: float, top: float) -> str:
+    """Return the SVG path of one series, scaled to the chart, with a gap at each None."""
     moves = []
     is_drawing = False
     for time, value in points:

@@ -18,6 +18,7 @@ class ReportSender(Observer):
     """Delivers what operations produce, and prints nothing."""
 
     def deliver(self, delivery: Delivery) -> None:
+        """Post a notice, or write a report's file in place of any old one."""
         if isinstance(delivery, Notice):
             post(delivery)
             return

@@ -39,6 +39,7 @@ def banner(title: str, width: int) -> Iterator[Line]:
 
 
 def result_lines(result: Result, *, tables: bool) -> Iterator[Line]:
+    """Yield a host's status line, its tables if asked for, its first changes, its diffs and its findings."""
     ignored = " (ignored)" if result.ignored else ""
     yield Line(
         printable(f"{result.status}: [{result.host}] {result.message}{ignored}"),
@@ -78,6 +79,7 @@ def _is_tabled(finding: Finding, cells: Collection[Value]) -> bool:
 
 
 def finding_lines(finding: Finding, *, said: bool = False) -> Iterator[Line]:
+    """Yield a finding and its remedy. With `said`, the finding is shown already, so yield only the remedy."""
     if not said:
         text = f"  {finding.severity}: {finding.subject}: {finding.message}"
         yield Line(printable(text), SEVERITY_STYLES[finding.severity], prose=True)
@@ -137,6 +139,7 @@ def format_cell(value: Value, kind: ColumnKind, scale: float = 1.0) -> str:
 
 
 def recap_lines(report: Report, *, fold: bool = False) -> Iterator[Line]:
+    """Yield each host's counts by status, and the totals of findings. With `fold`, equal hosts share a line."""
     tallies = {printable(host): tally for host, tally in report.recap.items()}
     if fold:
         alike: dict[frozenset[tuple[str, int]], list[str]] = {}

@@ -84,6 +84,7 @@ def _sheet_lines(sheet: Sheet) -> Iterator[Line]:
 
 
 def _digest_lines(digest: Digest) -> Iterator[Line]:
+    """Yield each problem, the summary, and what to do first if any problem is more than a note."""
     urgent = [problem for problem in digest.problems if problem.severity != "info"]
     for problem in digest.problems:
         yield from _problem_lines(problem)
@@ -136,6 +137,7 @@ def _tree_lines(tree: Tree) -> Iterator[Line]:
 
 
 def _rows(branch: Branch, lead: str, indent: str) -> Iterator[list[str]]:
+    """Yield the cells of a branch and of all below it, with the tree's lines drawn in the first cell."""
     yield [lead + branch.cells[0], *branch.cells[1:]]
     for child in branch.children:
         if child is branch.children[-1]:

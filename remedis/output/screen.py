@@ -62,6 +62,7 @@ class Screen(ReportSender):
         self.show([Line(printable(f"warning: {text}"), "magenta", prose=True)])
 
     def progress(self, host: str, progress: Progress) -> None:
+        """Update the host's bar, or redraw a live screen. Without a terminal, log a line now and then."""
         if isinstance(progress, Redraw):
             self._redraw(list(view_lines(progress.sheet)))
         elif self._terminal:
@@ -72,6 +73,7 @@ class Screen(ReportSender):
             self._log(host, f"{progress.label}: {progress.done:,}{total} {progress.unit}")
 
     def waiting(self, host: str, reason: str) -> None:
+        """Show why a host waits. Without a terminal, log the same reason only now and then."""
         if not reason:  # only idle
             return
         if self._terminal:
@@ -87,6 +89,7 @@ class Screen(ReportSender):
         self.show(Line(f"[{printable(host)}]{line.text}", line.style) for line in finding_lines(finding))
 
     def result(self, result: Result, shared_tables: bool) -> None:
+        """End the host's progress bar, and show its result now if the layout is EACH_HOST."""
         with self._lock:
             if self._terminal:
                 self._terminal.finished(result.host)
@@ -94,6 +97,7 @@ class Screen(ReportSender):
                 self.show(result_lines(result, tables=not shared_tables))
 
     def hosts_done(self, results: Sequence[Result]) -> None:
+        """Show the results that the task's layout keeps for the end, with equal ones folded together."""
         if self._layout is Layout.FOLDED:
             self.show(folded_lines(results))
         elif self._layout is Layout.REPORT:
@@ -116,6 +120,7 @@ class Screen(ReportSender):
         self.say("Posted the summary." if isinstance(delivery, Notice) else f"Wrote {delivery.path}", "dim")
 
     def finish(self, report: Report) -> None:
+        """Show the recap where the layout has one, and the closing note. With `json`, print the report."""
         if self._layouts not in ({Layout.OVERVIEW}, {Layout.REPORT}):
             self._banner("RECAP")
             self.show(recap_lines(report, fold=self._layouts == {Layout.FOLDED}))
@@ -137,6 +142,7 @@ class Screen(ReportSender):
             signal.signal(signal.SIGINT, before)
 
     def confirm(self, question: str) -> bool:
+        """Ask the question, and return whether the answer is y or yes."""
         write(self._stream, f"\n{question} [y/N] ")
         try:
             return sys.stdin.readline().strip().lower() in ("y", "yes")
@@ -148,6 +154,7 @@ class Screen(ReportSender):
         self.show(Line(printable(line), style) for line in text.split("\n"))
 
     def show(self, lines: Iterable[Line]) -> None:
+        """Print the lines. With `json`, print nothing unless standard error is a terminal."""
         if not (lines := list(lines)):
             return
         with self._lock:
@@ -161,6 +168,7 @@ class Screen(ReportSender):
         write(sys.stdout, json.dumps(value, indent=2) + "\n")
 
     def error(self, message: str, exit_code: int = 2) -> None:
+        """Print an error on standard error, and with `json` as a document too. It does not exit."""
         self.close()
         message = hide_url_passwords(message)
         write(sys.stderr, f"remedis: {printable(message)}\n")

@@ -102,12 +102,14 @@ class Terminal:
             self._bars.update(self._task(host)[0], waiting=printable(reason))
 
     def finished(self, host: str) -> None:
+        """Remove the host's progress bar, and end the live display if no bar is left."""
         if host in self._tasks:
             self._bars.remove_task(self._tasks.pop(host)[0])
         if not self._tasks:
             self.close()
 
     def close(self) -> None:
+        """Stop the progress bars and leave the live screen. Lines can still be shown afterwards."""
         if self._bars.live.is_started:
             self._bars.stop()
         if self._screen:
@@ -118,6 +120,7 @@ class Terminal:
         return Text("\n").join(Text(self._folded(line), line.style) for line in lines)
 
     def _folded(self, line: Line) -> str:
+        """Return the line's text, wrapped to the terminal's width if it is prose without quotes."""
         # Inside quotes, a space may be part of a key's name.
         if not line.prose or '"' in line.text or "`" in line.text:
             return line.text
@@ -130,6 +133,7 @@ class Terminal:
         )
 
     def _task(self, host: str) -> tuple[TaskID, str]:
+        """Return the id and the unit of the host's progress bar, and start one if it has none."""
         if host not in self._tasks:
             name = printable(host)
             self._tasks[host] = self._bars.add_task(name, total=None, host=name, unit="", waiting=""), ""

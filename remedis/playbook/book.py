@@ -39,6 +39,7 @@ class Book:
         self._localhost = localhost()
 
     def hosts(self, play: Play) -> list[Host]:
+        """Return the hosts that the play's pattern selects within --limit. Raise UsageError for a bad pattern."""
         pattern = self.render(play, "hosts", play.hosts)
         pattern = ",".join(map(str, pattern)) if isinstance(pattern, list) else str(pattern)
         if pattern == LOCALHOST and LOCALHOST not in self.fleet.names:
@@ -61,6 +62,7 @@ class Book:
         return variables.render(value, play.source.place(keyword), keyword)
 
     def batch_sizes(self, play: Play, hosts: int) -> list[int]:
+        """Return how many hosts each batch has, by --serial or else by the play's `serial`."""
         serial = self.settings.serial or self.render(play, "serial", play.source.get("serial", "100%"))
         try:
             return batch_sizes(serial, hosts)
@@ -88,6 +90,7 @@ class Book:
         return name, self.loader.included(include, name)
 
     def from_vars_files(self, play: Play, variables: Variables) -> dict[str, Definition]:
+        """Return the variables of the play's vars_files. Raise UsageError if an entry has no file that exists."""
         listed = play.source.get("vars_files") or []
         place = play.source.place("vars_files")
         found: dict[str, Definition] = {}
@@ -100,6 +103,7 @@ class Book:
         return found
 
     def _read_vars(self, path: Path) -> dict[str, Definition]:
+        """Return a file's variables, read once, and warn of those that count only in the inventory."""
         if path not in self.vars_files:
             self.vars_files[path] = read_variables(path, self.fleet.vault)
             for name, (_, place) in self.vars_files[path].items():

@@ -61,6 +61,7 @@ class Facts:
         return host.variables.extended(self._facts[name] | self._book.extra, self._results[name])
 
     def _of_play(self, play: Play, host: Host) -> Variables:
+        """Return a host's variables with the play's vars and vars_files, and without what steps have set."""
         if (id(play), host.name) not in self._of_plays:
             book = self._book
             facts = {

@@ -52,6 +52,7 @@ def inherit(around: Inherited, source: Map) -> Inherited:
 
 
 def texts_of(source: Map, key: str) -> list[str]:
+    """Return a keyword's value or values as a list of texts, which is empty if the keyword is missing."""
     value = source.get(key)
     try:
         return [as_written(item) for item in (value if isinstance(value, list) else [value]) if item is not None]
@@ -60,12 +61,14 @@ def texts_of(source: Map, key: str) -> list[str]:
 
 
 def text_of(source: Map, key: str) -> str | None:
+    """Return a keyword's value as text, or None if it is missing. Raise UsageError for a list."""
     if isinstance(source.get(key), list):
         raise UsageError(f"{source.place(key)}: {key} takes one value, not a list")
     return next(iter(texts_of(source, key)), None)
 
 
 def tags_of(source: Map) -> frozenset[str]:
+    """Return the tags, split at commas. Refuse a template, and `always` or `never` with capitals."""
     tags = frozenset(tag.strip() for listed in texts_of(source, "tags") for tag in listed.split(","))
     # Either would let a step run that was meant to be held back.
     for tag in sorted(tags):
@@ -77,6 +80,7 @@ def tags_of(source: Map) -> frozenset[str]:
 
 
 def variables_of(source: Map) -> dict[str, Definition]:
+    """Return what `vars` defines. Refuse a variable that has an effect only in the inventory."""
     if not isinstance(variables := source.get("vars"), Map | None):
         raise UsageError(f"{source.place('vars')}: vars takes `name: value` lines")
     for name in variables or ():

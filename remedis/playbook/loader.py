@@ -53,6 +53,7 @@ class Loader:
         return hashlib.sha256("\0".join(sorted(self.texts.values())).encode()).hexdigest()
 
     def playbook(self, path: Path, around: Inherited | None = None) -> list[Play]:
+        """Read and check a playbook, and return its plays with each import_playbook expanded."""
         around = (around or Inherited()).in_file(path)
         document = self._document(path)
         if not isinstance(document, list) or not document or not all(isinstance(play, Map) for play in document):
@@ -68,6 +69,7 @@ class Loader:
         return plays
 
     def included(self, include: Include, name: str) -> list[Entry]:
+        """Return the steps of the file that an include names, parsed once for each include and file."""
         path = self._find(name, include.step.source.place(include.step.task), include.around)
         if (id(include), path) not in self._included:
             self._included[id(include), path] = include, self._file_of_steps(path, include.around)
@@ -92,6 +94,7 @@ class Loader:
         return path
 
     def _static_name(self, source: Map, keyword: str) -> str:
+        """Return the name of an import's file. Refuse any template in it but `{{ playbook_dir }}`."""
         name = _file_name(source, keyword).replace("{{ playbook_dir }}", str(source.path.parent.absolute()))
         if "{{" in name:
             raise UsageError(f"{source.place(keyword)}: {keyword} takes no template; include_tasks does")
@@ -101,6 +104,7 @@ class Loader:
         return self._items(self._document(path) or [], f"{path}:1", "a file of tasks", around.in_file(path))
 
     def _play(self, source: Map, around: Inherited) -> Play:
+        """Parse a play and its steps. Refuse unknown keywords, gather_facts, a bad schedule, and no hosts or tasks."""
         require_known(source, PLAY_KEYS, "a play has no keyword")
         if source.get("gather_facts"):
             raise UsageError(f"{source.place('gather_facts')}: remedis gathers no facts; set gather_facts to false")
@@ -123,6 +127,7 @@ class Loader:
         return Play(source, text_of(source, "name") or hosts, hosts, variables, items, schedule)
 
     def _items(self, listed: Any, place: str, what: str, around: Inherited) -> list[Entry]:
+        """Parse a list of steps. Raise UsageError if it is no such list, or the playbook grows beyond MAX_STEPS."""
         if not isinstance(listed, list) or not all(isinstance(item, Map) for item in listed):
             raise UsageError(f"{place}: {what} is a list of steps, each starting with `- name:`")
         self._steps += len(listed)
@@ -131,6 +136,7 @@ class Loader:
         return [self._item(_with_short_names(source), around) for source in listed]
 
     def _item(self, source: Map, around: Inherited) -> Entry:
+        """Parse one entry of a list as a block, an include or a step. An import_tasks becomes a block."""
         inherited = inherit(around, source)
         self.tags |= inherited.tags
         if "block" in source:
@@ -147,6 +153,7 @@ class Loader:
         return _step(source, inherited)
 
     def _include(self, source: Map, around: Inherited, inherited: Inherited) -> Include:
+        """Parse an include_tasks step, and read its file at once unless the name is a template."""
         require_known(source, ("include_tasks", *INCLUDE_KEYS), "include_tasks has no keyword")
         options = Map(source.path, source.lines["include_tasks"])
         options["file"] = name = _file_name(source, "include_tasks")
@@ -168,6 +175,7 @@ def _with_short_names(source: Map) -> Map:
 
 
 def _file_name(source: Map, keyword: str) -> str:
+    """Return the file that an import or include names, directly or under `file`. Raise UsageError for none."""
     if isinstance(source[keyword], Map):
         require_known(source[keyword], ("file",), f"{keyword} has no option")
         source = source[keyword]
@@ -178,6 +186,7 @@ def _file_name(source: Map, keyword: str) -> str:
 
 
 def _step(source: Map, inherited: Inherited) -> PlaybookStep:
+    """Parse a step. Raise UsageError unless it has exactly one task, and valid keywords and option names."""
     names = {*step_names(), *LOCAL_STEPS}
     require_known(source, {*STEP_KEYS, *names} | {"block", *_INCLUDES}, "there is no task or keyword")
     tasks = [key for key in source if key in names]
@@ -191,6 +200,7 @@ def _step(source: Map, inherited: Inherited) -> PlaybookStep:
 
 
 def _options(source: Map, task: str) -> Map:
+    """Return a step's options, not yet rendered. Raise UsageError for a name that its task does not take."""
     options = source[task]
     is_line_of_pairs = isinstance(options, str) and task in LOCAL_STEPS and not _PAIR.sub("", options).strip()
     if options is None or is_line_of_pairs:

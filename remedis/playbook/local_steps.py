@@ -44,6 +44,7 @@ def _debug(step: PlaybookStep, variables: Variables) -> LocalOutcome:
 
 
 def _assert(step: PlaybookStep, variables: Variables) -> LocalOutcome:
+    """Return a failed outcome at the first false condition. Raise ValueNotKnown if one cannot be decided yet."""
     if not (conditions := conditions_of(step.options, "that")):
         raise UsageError(f"{step.options.place()}: assert needs that")
     verdicts = []
@@ -63,6 +64,7 @@ def _fail(step: PlaybookStep, variables: Variables) -> LocalOutcome:
 
 
 def _set_fact(step: PlaybookStep, variables: Variables) -> LocalOutcome:
+    """Return an outcome with the rendered facts, for the caller to set. Remember the secrets among them."""
     facts = {}
     for name, written in step.options.items():
         if name != "cacheable":
@@ -78,6 +80,7 @@ def _set_fact(step: PlaybookStep, variables: Variables) -> LocalOutcome:
 
 
 def _pause(step: PlaybookStep, variables: Variables) -> LocalOutcome:
+    """Return an outcome that says how long to wait, or what to ask. The caller does the waiting."""
     options = step.options
     if "seconds" in options and "minutes" in options:
         raise UsageError(f"{options.place('minutes')}: pause takes seconds or minutes, not both")

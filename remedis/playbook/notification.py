@@ -37,6 +37,7 @@ def _urls(options: PlayOptions) -> Sequence[str]:
 
 
 def _post(options: PlayOptions, engine: Engine, lines: list[str]) -> None:
+    """Post these lines as a notice of failure, if there is a URL and this is no check. Warn if that fails."""
     if not _urls(options) or engine.settings.check:
         return
     lines = abridged([escape_markup_in_line(hide_url_passwords(line)) for line in lines])

@@ -43,6 +43,7 @@ class Player:
         self._failed: set[Host] = set()  # so far, and not rescued
 
     def play(self) -> None:
+        """Run all plays, batch by batch. End early at a stop, a failure under `serial`, or if a whole batch fails."""
         book, engine = self._book, self._engine
         engine.fleet = book.fleet
         engine.request = engine.request.with_settings(serial=None)  # each play makes its own batches

@@ -24,6 +24,7 @@ class UnknownValue:
     """A stand-in for a registered result, or for a loop's item, while the playbook is checked."""
 
     def _refuse(self, *_: object) -> NoReturn:
+        """Raise ValueNotKnown, at any use of the value."""
         raise ValueNotKnown
 
     __getattr__ = __getitem__ = __iter__ = __str__ = __bool__ = __len__ = __contains__ = _refuse
@@ -92,6 +93,7 @@ def is_on(step: PlaybookStep, keyword: str, variables: Variables) -> bool | None
 
 
 def number_of(source: Map, name: str, variables: Variables, default: float) -> float:
+    """Return a keyword's rendered value as a number. Raise UsageError unless it is 0 or more, and below 10**9."""
     value = render(source.get(name, default), source.place(name), name, variables)
     try:
         if 0 <= (number := float(as_written(value))) < 10**9:
@@ -139,6 +141,7 @@ def partial_title(step: PlaybookStep, variables: Variables) -> str:
 
 
 def _title(step: PlaybookStep, variables: Variables) -> str:
+    """Return the step's rendered name with secrets hidden, or as it is written while a value is not known."""
     try:
         return str(shown(step.name, step.source.place("name"), "name", variables) or step.name)
     except ValueNotKnown:

@@ -67,6 +67,7 @@ def _spellings(name: str) -> tuple[str, str]:
 
 
 def _ansible_steps() -> dict[str, Any]:
+    """Return the schemas of the steps that Ansible has too, by their short and their ansible.builtin names."""
     steps: dict[str, Any] = {"include_tasks": _FILE, "import_tasks": _FILE}
     for name, options in LOCAL_STEPS.items():
         properties: dict[str, Any] = {option: {} for option in options}
@@ -90,6 +91,7 @@ def _options(task: str) -> dict[str, Any]:
 
 
 def _option(field: dict[str, Any]) -> dict[str, Any]:
+    """Return the schema of an option as a playbook may write it: also as a template, or one value for a list."""
     own = {name: value for name, value in field.items() if name in ("type", "enum", "items", "minimum", "maximum")}
     forms = [form for form in field.get("anyOf", [own]) if form.get("type") != "null"]
     forms += [form["items"] for form in forms if "items" in form]  # one value stands for a list of one

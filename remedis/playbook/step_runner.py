@@ -97,6 +97,7 @@ class StepRunner:
         return with_item(self._facts.variables(self._play, self._step, host, self._arguments), item)
 
     def _is_on(self, keyword: str, host: Host) -> bool | None:
+        """Return whether a switch is on, or None if unset or unknown. For a bad value, warn and take the safe one."""
         try:
             return is_on(self._step, keyword, self._variables(host))
         except UsageError as error:
@@ -140,6 +141,7 @@ class StepRunner:
         return items
 
     def _loop(self, items: Mapping[Host, Sequence[Any]]) -> None:
+        """Run the loop's items in turn, each on all its hosts together, and keep the outcomes. End early at a stop."""
         for index in range(max(map(len, items.values()), default=0)):
             self._index = index
             due = {host: some[index] for host, some in items.items() if index < len(some)}
@@ -226,6 +228,7 @@ class StepRunner:
         return outcomes
 
     def _title(self, calls: Mapping[Host, Call], host: Host, item: Any) -> str:
+        """Return the step's heading, with the loop's item, and a note if its condition is not known yet."""
         title = calls[host].name
         if item is not NO_ITEM and "item" not in self._step.name:
             title += f" ({self._labels.get(id(item), HIDDEN)})"
@@ -234,6 +237,7 @@ class StepRunner:
         return title
 
     def _run_operations(self, calls: Mapping[Host, Call], title: str) -> dict[Host, Outcome]:
+        """Run the calls that have an operation, in groups of one scope or report. Return their outcomes."""
         groups: dict[object, dict[Host, Operation[Any]]] = {}
         for host, call in calls.items():
             if operation := call.operation:
@@ -246,6 +250,7 @@ class StepRunner:
         return outcomes
 
     def _run_group(self, assigned: Mapping[Host, Operation[Any]], title: str, *, may_run: bool) -> dict[Host, Outcome]:
+        """Run these hosts' operations as one task, and return each host's outcome. A UsageError fails them all."""
         engine = self._engine
         host, operation = next(iter(assigned.items()))
         is_local = operation.behaviour.scope is Scope.LOCAL
@@ -299,6 +304,7 @@ class StepRunner:
                     yield host, operation
 
     def _run_locally(self, host: Host, variables: Variables) -> Outcome:
+        """Run a step that needs no server: set its facts, make its pause, and report its outcome."""
         try:
             local = work_out(self._step, variables)
         except UsageError as error:
@@ -316,6 +322,7 @@ class StepRunner:
         return replace(self._outcome(host, local.status, message), more=more)
 
     def _pause(self, local: LocalOutcome) -> dict[str, Any]:
+        """Wait or ask, if the step is a pause and this is no check. Return the further fields to register."""
         engine = self._engine
         if self._step.task != "pause":
             return {}
@@ -334,6 +341,7 @@ class StepRunner:
         return Outcome([self._engine.add_result(Result(self._step.task, host.name, status, message))])
 
     def _registered(self, turns: Sequence[tuple[Any, Outcome]], results: list[Result]) -> dict[str, Any]:
+        """Return the value for `register`. For a loop, `results` in it has an entry for each item."""
         if "loop" not in self._step.source and turns:
             return turns[0][1].as_registered()
         each = [{**outcome.as_registered(), "item": item} for item, outcome in turns if item is not NO_ITEM]

@@ -112,6 +112,7 @@ class _Validator:
     def _check_step(
         self, play: Play, step: PlaybookStep, hosts: Sequence[Host], arguments: IncludeArguments, is_certain: bool
     ) -> None:
+        """Check a step on each host. Note whether it needs confirming, and the variables and files that it names."""
         files: set[Path] = set()
         for host in hosts:
             variables = self._facts.variables(play, step, host, arguments)
@@ -140,6 +141,7 @@ class _Validator:
         self._written |= files
 
     def _check_local_step(self, step: PlaybookStep, host: Host, variables: Variables, *, is_certain: bool) -> None:
+        """Work the step out, and set its facts if it is certain to run. If not, mark them as perhaps set."""
         try:
             facts = work_out(step, variables).facts
         except ValueNotKnown:
@@ -155,6 +157,7 @@ class _Validator:
         self._facts.set(host, dict.fromkeys(names, Definition(MaybeDefined(), "")))
 
     def _check_operation(self, step: PlaybookStep, host: Host, operation: Operation[Any]) -> None:
+        """Raise UsageError, with the step's place, if the task refuses its inputs or the host is no server."""
         try:
             if host.name not in self._book.fleet.names and operation.behaviour.scope is not Scope.LOCAL:
                 raise UsageError(f"{step.task} needs a server, and {host.name} is not in the inventory")

@@ -89,6 +89,7 @@ class DumpContents(Dump):
                 given_back = cursor.at
 
     def stream_state(self, key: DumpedKey) -> dict[str, Any]:
+        """Return what a stream has besides its entries: its last ID, its counters and its consumer groups."""
         cursor = self._cursor_at(key.start)
         generation = STREAM_GENERATIONS[key.code]
         cursor.string_lengths(2 * cursor.count())
@@ -133,6 +134,7 @@ class DumpContents(Dump):
         return 1 + len(value) // (1024 if code == 0 else 16)
 
     def _skip_value(self, code: int, key_start: int) -> Any:
+        """Move past a value, and return its type, encoding and size. Raise Damaged for an unknown type."""
         if code > 28 or code in (6, 8) or not (described := self._values.read(code, detail=False)):
             raise self._unknown(code, key_start)
         return described
@@ -143,6 +145,7 @@ class DumpContents(Dump):
         return cursor
 
     def _items(self, key: DumpedKey, cursor: DumpCursor) -> Iterator[list[Any]]:
+        """Return a value's items in batches. A type that only a server can read gives one payload for RESTORE."""
         if key.code == 0:
             return _pieces(cursor)
         if key.code in _PLAIN_TYPES:
@@ -154,6 +157,7 @@ class DumpContents(Dump):
         return iter([[payload_of(bytes([key.code]) + self._data[key.start : key.end], self._version)]])
 
     def _blob(self, cursor: DumpCursor, code: int) -> list[bytes]:
+        """Read a value that is one string in a compact encoding, and return its words. Raise Damaged if it is bad."""
         start = cursor.at
         blob = BLOBS[code]
         words = _unpacked(cursor, blob.encoding)
@@ -164,6 +168,7 @@ class DumpContents(Dump):
         return words
 
     def _words(self, cursor: DumpCursor, code: int) -> Iterator[list[bytes]]:
+        """Yield a list, set, hash or sorted set in batches, each a flat list of words."""
         if code in BLOBS:
             words = self._blob(cursor, code)
             yield from (words[at : at + _BATCH_WORDS] for at in range(0, len(words), _BATCH_WORDS))
@@ -173,6 +178,7 @@ class DumpContents(Dump):
             yield from _gathered(_element(cursor, code) for _ in range(cursor.count()))
 
     def _timed_fields(self, cursor: DumpCursor, code: int) -> Iterator[list[Any]]:
+        """Yield a hash's fields in batches, each as [name, value], with its expiry time if it has one."""
         is_valkey = self._engine == b"VALKEY"
         earliest = int.from_bytes(cursor.take(8), "little") if code in (24, 25) else 1
         if code in (23, 25):
@@ -199,6 +205,7 @@ class DumpContents(Dump):
 
 @contextmanager
 def _damage(cursor: DumpCursor, what: str, start: int) -> Iterator[None]:
+    """Turn an IndexError or a ValueError in the block into Damaged, at the offset `start`."""
     try:
         yield
     except (IndexError, ValueError):
@@ -206,6 +213,7 @@ def _damage(cursor: DumpCursor, what: str, start: int) -> Iterator[None]:
 
 
 def _unpacked(cursor: DumpCursor, encoding: str) -> list[bytes]:
+    """Read a string in a compact encoding, and return its entries. Raise Damaged if it cannot be unpacked."""
     start = cursor.at
     blob = cursor.string()
     try:
@@ -215,6 +223,7 @@ def _unpacked(cursor: DumpCursor, encoding: str) -> list[bytes]:
 
 
 def _require_scores(cursor: DumpCursor, scores: list[bytes], start: int) -> None:
+    """Raise Damaged unless each score is a number. Infinity counts as one, and NaN does not."""
     try:
         if not any(map(math.isnan, map(float, scores))):
             return
@@ -224,6 +233,7 @@ def _require_scores(cursor: DumpCursor, scores: list[bytes], start: int) -> None
 
 
 def _gathered(runs: Iterator[list[bytes]]) -> Iterator[list[bytes]]:
+    """Join short lists of words, and yield them whenever they fill a batch, and at the end."""
     words: list[bytes] = []
     size = 0
     for run in runs:
@@ -238,6 +248,7 @@ def _gathered(runs: Iterator[list[bytes]]) -> Iterator[list[bytes]]:
 
 
 def _node(cursor: DumpCursor, code: int) -> list[bytes]:
+    """Read one node of a quicklist, and return its elements."""
     if code == 14:
         return _unpacked(cursor, "ziplist")
     is_plain = cursor.length() == 1  # one big element, in a node of its own
@@ -245,6 +256,7 @@ def _node(cursor: DumpCursor, code: int) -> list[bytes]:
 
 
 def _element(cursor: DumpCursor, code: int) -> list[bytes]:
+    """Read one element: a member, a field and its value, or a member and its score."""
     name = cursor.string()
     if code in (1, 2):
         return [name]
@@ -260,6 +272,7 @@ def _element(cursor: DumpCursor, code: int) -> list[bytes]:
 
 
 def _pieces(cursor: DumpCursor) -> Iterator[list[bytes]]:
+    """Yield a string's value in pieces, each as a batch of one item."""
     if cursor.data[cursor.at] >= 0xC0:  # compressed as a whole
         value = cursor.string()
         yield from ([value[at : at + _BATCH_BYTES]] for at in range(0, len(value), _BATCH_BYTES))
@@ -269,6 +282,7 @@ def _pieces(cursor: DumpCursor) -> Iterator[list[bytes]]:
 
 
 def _entries(cursor: DumpCursor) -> Iterator[list[Any]]:
+    """Yield a stream's entries, a node at a time."""
     for _ in range(cursor.count()):
         start = cursor.at
         first_id = cursor.string()
@@ -288,6 +302,7 @@ def _raw_id(cursor: DumpCursor) -> bytes:
 
 
 def _group(cursor: DumpCursor, generation: int) -> dict[str, Any]:
+    """Read a stream's consumer group, with its consumers and its pending entries."""
     group: dict[str, Any] = {"name": cursor.string(), "last_delivered_id": _id(cursor), "consumers": []}
     read = cursor.length() if generation >= 2 else _UNKNOWN_COUNT
     group["entries_read"] = None if read == _UNKNOWN_COUNT else read

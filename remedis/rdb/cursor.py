@@ -27,6 +27,7 @@ class DumpCursor:
         return Damaged(f"{self.name}: at offset {self.at if at is None else at:d}: {cause}")
 
     def skip(self, size: int) -> None:
+        """Move past `size` bytes, and raise Damaged if the file ends before that."""
         if size > len(self.data) - self.at:
             raise self.damaged(
                 f"the file ends {size - len(self.data) + self.at:,} bytes short; it is truncated or damaged"
@@ -41,6 +42,7 @@ class DumpCursor:
         return self.take(1)[0]
 
     def length(self) -> int:
+        """Read a number in RDB's length encoding. Raise Damaged if none starts here."""
         first = self.byte()
         if first < 0x80:
             return first if first < 0x40 else (first & 0x3F) << 8 | self.byte()
@@ -63,6 +65,7 @@ class DumpCursor:
         return number
 
     def string(self) -> bytes:
+        """Read a string. One that is stored as an integer gives its digits, and a compressed one is unpacked."""
         start = self.at
         first = self.data[self.at] if self.at < len(self.data) else self.byte()
         if first < 0x40 and (end := start + 1 + first) <= len(self.data):  # most strings are this short
@@ -134,6 +137,7 @@ class DumpCursor:
         return found
 
     def _compressed(self, start: int) -> tuple[int, int]:
+        """Read an LZF string's compressed and full sizes. Raise Damaged if they cannot belong together."""
         packed, size = self.length(), self.length()
         if not 0 < size <= min(packed * _MOST_EXPANSION, 2**32 - 1):
             raise self.damaged(f"{packed:,} compressed bytes cannot hold {size:,}", start)

@@ -156,6 +156,7 @@ class Dump:
         self._cursor.skip(at - self._cursor.at)
 
     def _read_key(self, code: int, page: DumpPage, expires_at: int | None, detail_from: int) -> None:
+        """Read one key and add it to the page, in full if it takes at least `detail_from` bytes of memory."""
         cursor = self._cursor
         start = self._cursor.at - 1
         if code > 28 or code in (6, 8):
@@ -177,6 +178,7 @@ class Dump:
         page.sizes.append(value.size)
 
     def _unknown(self, code: int, at: int) -> Damaged:
+        """Return the error for a type of value that cannot be read."""
         if code == 6:
             return self._cursor.damaged("module data from before Redis 4.0 can be read only by its module", at)
         cause = "newer than this remedis" if self._too_new else "damaged"
@@ -216,6 +218,7 @@ class Dump:
             self._choose_model()
 
     def _read_header(self) -> None:
+        """Read the engine and the RDB version. Raise Damaged if it is no RDB file, and warn of a newer version."""
         start = self._data[:9]
         if not (header := re.fullmatch(rb"(REDIS|VALKEY)(\d+)", start)):
             hint = "; unpack it with gunzip first" if start.startswith(b"\x1f\x8b") else ""
@@ -227,6 +230,7 @@ class Dump:
             self.warnings.append(f"RDB version {self._version} is newer than any that this remedis knows")
 
     def _choose_model(self) -> None:
+        """Choose how to estimate memory, by the release that wrote the dump, or else by its RDB version."""
         stated = self.facts.get(b"valkey-ver") or self.facts.get(b"redis-ver", b"")
         version = tuple(map(int, re.findall(rb"\d{1,4}", stated)[:3]))
         if not version or version[0] > 100:  # a development build calls itself 255.255.255
@@ -246,6 +250,7 @@ class Dump:
             self._summed = stop
 
     def _check_ending(self) -> None:
+        """Raise Damaged for a wrong checksum. Only warn of a missing one, a newer version's, or trailing bytes."""
         cursor = self._cursor
         if self._version >= 5:
             self._sum_up_to(end := cursor.at)

@@ -10,6 +10,7 @@ def _digits(raw: bytes) -> int:
 
 
 def listpack(blob: bytes) -> list[int]:
+    """Return the length of each entry. That of an integer is the length of its text."""
     found = []
     at = 6
     while (first := blob[at]) != _END:
@@ -41,6 +42,7 @@ def listpack(blob: bytes) -> list[int]:
 
 
 def ziplist(blob: bytes) -> list[int]:
+    """Return the length of each entry. That of an integer is the length of its text."""
     found = []
     at = 10
     while blob[at] != _END:
@@ -65,6 +67,7 @@ def ziplist(blob: bytes) -> list[int]:
 
 
 def zipmap(blob: bytes) -> list[int]:
+    """Return the lengths of the fields and their values, in turn."""
     found: list[int] = []
     at = 1
     while (length := blob[at]) != _END:
@@ -78,6 +81,7 @@ def zipmap(blob: bytes) -> list[int]:
 
 
 def intset(blob: bytes) -> list[int]:
+    """Return the length of each number as text."""
     width, count = (int.from_bytes(blob[start : start + 4], "little") for start in (0, 4))
     if width not in (2, 4, 8) or len(blob) != 8 + width * count:
         raise IndexError

@@ -70,6 +70,7 @@ class DumpValueReader:
         return self._collection(code, detail)
 
     def _collection(self, code: int, detail: bool) -> Value | None:
+        """Read a value that is no string or plain blob, by its type code. Return None for an unknown code."""
         cursor = self._cursor
         match code:
             case 1 | 2:
@@ -115,6 +116,7 @@ class DumpValueReader:
         return size
 
     def _blob(self, blob: Blob, detail: bool) -> Value:
+        """Size a value in a compact encoding. Only with `detail` is it unpacked, to count its elements."""
         if not detail:
             return Value(blob.type, blob.encoding, allocated(self._cursor.skip_string()))
         length, entries = self._unpack(blob.entries)
@@ -126,6 +128,7 @@ class DumpValueReader:
         )
 
     def _unpack(self, entries: Callable[[bytes], list[int]]) -> tuple[int, list[int]]:
+        """Read a compact encoding, and return its length and those of its entries. Raise Damaged if it is bad."""
         start = self._cursor.at
         blob = self._cursor.string()
         try:
@@ -161,6 +164,7 @@ class DumpValueReader:
         return lambda number: (self._cursor.string_lengths(number, gap), [], 0)
 
     def _members_with_text_scores(self, number: int) -> tuple[list[int], list[int], int]:
+        """Skip this many members of an old sorted set, and return their lengths in the form `_elements` takes."""
         cursor = self._cursor
         names = []
         for _ in range(number):
@@ -191,6 +195,7 @@ class DumpValueReader:
         return read
 
     def _quicklist(self, of_listpacks: bool, detail: bool) -> Value:
+        """Size a list. Its number of elements and its largest one are right only with `detail`."""
         cursor = self._cursor
         size = 40
         elements = 0

@@ -29,6 +29,7 @@ class Approval:
     found: set[str] = field(default_factory=set)  # the hosts of the origins that a job has met
 
     def covers(self, context: PlanContext) -> bool:
+        """Return whether the job is on one of the origins, and note those as found. Without origins, any job is."""
         if self.origins is None or context.scope is Scope.LOCAL:
             return True
         identity = context.identity()
@@ -92,6 +93,7 @@ class Approval:
 def _approved_section(
     plan: Plan, operation: Operation[Any], identity: KeyspaceIdentity, context: PlanContext
 ) -> JobPlan:
+    """Return this job's section, marked as used. Raise Failure if none fits, or it is outdated or failed."""
     task, released = operation.task(), operation.released_options_for(context.host)
     sections = plan.sections_for(task, operation.options_for(context.host))
     if not sections and released:
@@ -130,6 +132,7 @@ def _match(identity: KeyspaceIdentity, recorded: KeyspaceIdentity, context: Plan
 
 
 def require_approved(step: Step[Any], context: PlanContext) -> None:
+    """Raise Failure if there is an approved plan, and it does not list all of the step's items."""
     items = step.plan_items() if context.approved else ()
     if context.approved and (unlisted := set(items) - context.approved.listed(items, context.database)):
         listed = first_few([show(item) for item in sorted(unlisted)])

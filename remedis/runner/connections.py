@@ -44,6 +44,7 @@ class KeptConnections:
         self.resources: dict[str, JobResources] = {}
 
     def jobs_for(self, assigned: Mapping[Host, Operation[Any]]) -> list[JobSpec | Result] | None:
+        """Return the kept jobs with the new operations. If they are old or do not fit, close all and return None."""
         if self._shape is None or self._shape != _shape(assigned) or time.monotonic() - self._since > _FRESH_FOR:
             self.close()
             return None

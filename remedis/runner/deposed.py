@@ -58,6 +58,7 @@ class DeposedCheck:
         return within(_RECONNECT, lambda: is_watched(server))
 
     def _read_sentinel(self) -> Sentinel | None:
+        """Find a Sentinel by its greeting on the primary, and return its view. Return None if that fails."""
         router = self._context.keyspace.router
         with suppress(Failure):
             primary = router.topology.shards[0].primary

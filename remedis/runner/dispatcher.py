@@ -47,6 +47,7 @@ class Dispatcher:
         self.origins: dict[str, str] = {}  # the selected host through which each host with a result was found
 
     def run(self, assigned: Assignment) -> list[Result]:
+        """Run the jobs in the order that the task and --serial ask for. Return the results in the inventory's order."""
         first = next(iter(assigned.values()))
         if first.forks and "forks" not in self._request.settings.model_fields_set:
             self._forks = first.forks
@@ -72,6 +73,7 @@ class Dispatcher:
     def _with_kept(
         self, kept: KeptConnections, assigned: Assignment, planner: JobPlanner
     ) -> tuple[JobPlanner, list[Result]]:
+        """Run the kept jobs, or plan and keep new ones. Close the connections if one fails or is unfinished."""
         if (jobs := kept.jobs_for(assigned)) is None:
             kept.keep(assigned, jobs := list(planner), planner)
         assert kept.planner
@@ -81,6 +83,7 @@ class Dispatcher:
         return kept.planner, results
 
     def _one_at_a_time(self, planner: JobPlanner, order: Order) -> list[Result]:
+        """Run the jobs by rank. With UNTIL_A_FAILURE or --serial, skip the rest once one has failed."""
         items = in_rolling_order(planner).values()
         results = self._in_parallel([item for item in items if isinstance(item, Result)], planner.selected)
         jobs = sorted(
@@ -128,6 +131,7 @@ class Dispatcher:
                 raise
 
     def _work(self, spec: JobSpec, earlier: list[Future[Result]], selected: Mapping[str, Host]) -> Result:
+        """Wait for the earlier jobs, run this one and show its result. Raise UsageError if a local task fails."""
         wait(earlier)
         operation = spec.operation
         lock_name = None if self._run.check else operation.lock_name()

@@ -97,6 +97,7 @@ class Engine:
         return dict.fromkeys(hosts, operation)
 
     def run(self, assigned: Assignment, title: str | None = None, rollout: Rollout | None = None) -> list[Result]:
+        """Run one task on its hosts, and return the results that it has added to the report."""
         start = len(self.report.results)
         request = self.request
         self.request = replace(request, rollout=rollout)
@@ -163,6 +164,7 @@ class Engine:
                 raise UsageError(str(problem)) from None
 
     def _run(self, assigned: Assignment, title: str | None, approval: Approval) -> None:
+        """Check and run one task, or a composite's subtasks, and add the results to the report."""
         first = next(iter(assigned.values()))
         self.origins = {}
         with self._new_run(check=self.settings.check) as run:
@@ -217,6 +219,7 @@ class Engine:
             raise UsageError("not run: this step changes data, and the run was not confirmed. Add --yes")
 
     def _run_subtasks(self, composite: Composite, hosts: list[Host], run: Run, outer: Approval) -> None:
+        """Run the subtasks in order until the run is stopped. Report as failed the hosts that one has missed."""
         subtasks = list(composite.subtasks(run))
         self.begin(writes=True)
         for subtask in subtasks:
@@ -256,6 +259,7 @@ class Engine:
 
     @contextmanager
     def _new_run(self, *, check: bool) -> Iterator[Run]:
+        """Yield the state that one task's hosts share, and close what the task has opened afterwards."""
         settings = self.settings
         run = Run(
             self.state,
@@ -281,6 +285,7 @@ class Engine:
         return results
 
     def record_results(self) -> None:
+        """Add the results that are new to the history, if the run is in it. A failure is only a warning."""
         if self.report.run:
             with self._warning_of_failure():
                 self._history.add_results(self.report.results[self._recorded :])
@@ -320,6 +325,7 @@ class Engine:
         return list(in_rolling_order(JobPlanner(assigned, self.fleet, self._network)))
 
     def _conclude(self, operation: Operation[Any], run: Run, results: list[Result]) -> None:
+        """Show or deliver what the task makes of all hosts' results. A failed delivery adds a failed result."""
         for item in operation.conclude(run, results):
             if isinstance(item, Table):
                 self.report.tables.append(item)

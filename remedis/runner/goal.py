@@ -21,6 +21,7 @@ class GoalKeeper:
         self._has_goal = type(operation).resolve_goal is not Operation.resolve_goal
 
     def resolve(self, of_earlier_batch: Any) -> None:
+        """Set the job's goal: that of the approved plan, or else the task's answer, given any earlier goal."""
         context = self._context
         if context.approved and context.approved.section.goal is not None:
             context.job.goal = context.approved.section.goal
@@ -46,6 +47,7 @@ class GoalKeeper:
         return record["goal"] if record and record["command"] == self._command() else None
 
     def _command(self) -> str:
+        """Return the task, its options and the selected members as JSON, by which a later run knows the same job."""
         context = self._context
         members = {host.name for member in context.members for host in (member.host, *member.sentinels)}
         options = without_secrets(self._operation.options_for(context.host))

@@ -81,6 +81,7 @@ class Job:
         self._so_far: Sequence[Effect] = ()
 
     def run(self) -> Result:
+        """Plan and apply the task, and return its result. Errors and stops go into the result, and are not raised."""
         result = self._result
         problem = ""
         try:
@@ -242,6 +243,7 @@ class Job:
         return self._context.turn(name, self._context.servers) if name else nullcontext()
 
     def _pass(self) -> None:
+        """Plan once, and apply each step as it comes, or only record it in a check. Refuse one that is not approved."""
         job = self._context.job
         job.plans += 1
         with _closing(self._operation.plan(self._context), "plan") as plan:
@@ -260,6 +262,7 @@ class Job:
                         job.finished.add(event.once)
 
     def _show(self, step: Step[Any]) -> None:
+        """Record a step's effects without applying it, and list its items in the plan that is being made."""
         self._context.run.has_work = True
         self._recorder.record_all(step.effects)
         if self._context.planned:
@@ -281,6 +284,7 @@ class Job:
             self._undo_records.add(undo_by)
 
     def _step(self, step: Step[Any]) -> None:
+        """Apply one step and record its effects. After a fault, retry it if that is safe, or else raise PlanAgain."""
         if self._writes:
             self._write_ahead(step)
         try:
@@ -308,6 +312,7 @@ class Job:
                 self._handle(event, planning=False)
 
     def _handle(self, event: Event, *, planning: bool) -> None:
+        """Act on an event: show progress and throttle, pause, write to the state folder, or record it in the result."""
         if isinstance(event, Progress):
             if not planning and event.so_far and event.so_far != self._so_far:
                 self._so_far = event.so_far
@@ -328,6 +333,7 @@ class Job:
                 self._observer.news(self._name, event)
 
     def _pace(self) -> None:
+        """Wait for the throttle, which may raise Stopped, unless an outage is on. Take a lost lock again."""
         writing = self._writes_to_keyspace and self._started and not self._context.session.done_writing
         writing &= self._behaviour.scope is not Scope.GROUP  # such a task waits for its replicas itself
         if not self._context.job.outage:
@@ -363,6 +369,7 @@ class Job:
         return self._context.server.link.run_id if self._behaviour.scope.is_per_server else None
 
     def _look_again(self) -> None:
+        """Read the keyspace's topology again and check its primary, or reconnect to the job's one server."""
         if self._on_keyspace:
             self._context.keyspace.router.refresh()
             self._require_primary()
@@ -388,6 +395,7 @@ class Job:
         self._sleep(seconds)
 
     def _sleep(self, seconds: float) -> None:
+        """Sleep, and raise Stopped if the run is to end. During an outage that the job has begun, ignore a stop."""
         if self._context.job.outage:
             time.sleep(seconds)
         else:
@@ -397,6 +405,7 @@ class Job:
         self._observer.waiting(self._name, reason)
 
     def _conclude(self, problem: str) -> Result:
+        """Complete and return the result. A critical finding makes a task that writes fail."""
         result, recorder = self._result, self._recorder
         if self._faults and not problem:
             message = f"went on after {count(self._faults, 'lost connection')} or change of servers"

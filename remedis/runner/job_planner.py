@@ -74,6 +74,7 @@ class JobPlanner:
                     yield Result(operation.task(), host.name, "skipped", f"same group as {first}", same_as=first)
 
     def _jobs_by_answers(self) -> Iterator[JobSpec | Result]:
+        """Identify all hosts and their peers in parallel, and yield jobs and results as the answers come."""
         with ThreadPoolExecutor(_PARALLEL_CONNECTIONS) as pool:
             pending = {pool.submit(self._identify, host): host for host in self._assigned}
             while pending:
@@ -114,6 +115,7 @@ class JobPlanner:
         return True
 
     def _not_found(self, peer: Host) -> Result:
+        """Return the result of a peer whose address misleads: skipped if it was reached otherwise, or else failed."""
         task = self._assigned[peer].task()
         namer = self._named_by[peer.name]
         if len(self._run_ids[namer.keyspace_id]) > len(namer.peers(self._fleet)):
@@ -125,6 +127,7 @@ class JobPlanner:
         return Result(task, peer.name, "failed", message)
 
     def _identify(self, host: Host) -> Member | list[Host]:
+        """Ask a host what it is. For a Sentinel, return the servers that it names, unless the scope is HOST."""
         session = Session(self._network)
         try:
             if self._assigned[host].behaviour.scope is Scope.HOST:
@@ -137,6 +140,7 @@ class JobPlanner:
             session.close()
 
     def _new_hosts(self, host: Host, answer: Member | list[Host]) -> Iterator[Host]:
+        """Add to the selection, and yield, the hosts that this answer leads to and that it still lacks."""
         operation = self._assigned[host]
         if isinstance(answer, Member):
             if operation.behaviour.scope is not Scope.SERVER_AND_PEERS:
@@ -172,6 +176,7 @@ class JobPlanner:
                 home += self._groups.pop(identity)
 
     def _jobs_of_group(self, identity: str) -> Iterator[JobSpec | Result]:
+        """Remove a group from those that wait, and yield its jobs, and a result for each member without one."""
         group = sorted(self._groups.pop(identity), key=lambda member: self.positions[member.host.name])
         if self._assigned[group[0].host].behaviour.scope.is_per_server:
             replicas: list[str] = []
@@ -200,6 +205,7 @@ class JobPlanner:
                 earlier = (member.host.name,)
 
     def _shards(self, operation: Operation[Any], members: tuple[Member, ...]) -> Iterator[JobSpec | Result]:
+        """Yield a job for each primary and a skip for each other member, or a failure if the topology is unknown."""
         first = members[0].host
         session = Session(self._network)
         try:
@@ -220,6 +226,7 @@ class JobPlanner:
                 yield Result(operation.task(), name, "skipped", f"same keyspace as {other}", same_as=other)
 
     def _duplicate(self, identity: str, host: Host, what: str) -> Result | None:
+        """Claim this server or keyspace for the host and return None, or return its result if another was first."""
         operation = self._assigned[host]
         if (first := self._served.setdefault((identity, repr(dict(operation))), host.name)) == host.name:
             return None

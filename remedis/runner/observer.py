@@ -41,6 +41,7 @@ class Observer:
         return None
 
     def deliver(self, delivery: Delivery) -> None:
+        """Write a report's file, or post a notice. A subclass must provide this."""
         raise NotImplementedError
 
 
@@ -96,6 +97,7 @@ class HeldBack(ProgressOnly):
         self._observer.deliver(delivery)
 
     def show(self, without: Sequence[Result]) -> None:
+        """Pass on what was held back, except these results. Pass on nothing if no result is left."""
         self._dropped = set(map(id, without))
         if any(result and id(result) not in self._dropped for result, _ in self._held):
             for result, show in self._held:

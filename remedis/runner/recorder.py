@@ -28,6 +28,7 @@ class Recorder:
         self._left_out: Counter[str] = Counter()
 
     def record(self, event: Effect | Finding | Table | Summary | Reply, *, planning: bool = False) -> None:
+        """Add an event to the result, up to the limit of its lists, and write any change to the audit log."""
         result = self.result
         match event:
             case Tally():
@@ -102,6 +103,7 @@ class Recorder:
             self.record(finding)
 
     def finish(self) -> None:
+        """Put the final counts and findings into the result, with a note on the findings that were left out."""
         self._seen.update(self._seen_by_plan - self._seen)
         self.result.counts = {name: self._seen[name] + self._done[name] for name in self._seen | self._done}
         self.result.findings = [*self._findings.values()] + [
@@ -110,6 +112,7 @@ class Recorder:
         ]
 
     def _list(self, changes: list[Change], number: int) -> None:
+        """Count `number` changes, and list as many of these in the result as it has room for."""
         listed = changes[: MAX_LISTED - len(self.result.changes)]
         self.result.changes += listed
         self.result.changes_omitted += number - len(listed)

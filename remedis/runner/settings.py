@@ -75,6 +75,7 @@ class Settings(Options):
 
     @model_validator(mode="after")
     def _one_source_of_hosts(self) -> Self:
+        """Refuse --inventory together with --url."""
         if self.inventory and self.url:
             raise ValueError("give --inventory or --url, not both")
         return self

@@ -56,6 +56,7 @@ class Throttle:
         return max(POLL, period)
 
     def _reason(self, written_to: Sequence[ReadOnlyServer]) -> str | None:
+        """Return why to wait: the pause file, a replica's lag or a growing lazy-free backlog. Return None to go on."""
         if (pause_file := self._settings.pause_file) and pause_file.exists():
             return f"{pause_file} exists"
         for server in written_to:
@@ -78,6 +79,7 @@ class _PrimaryHealth:
         self._backlog = 0
 
     def replica_lag(self, info: dict[str, str], allowed: float) -> str | None:
+        """Return a reason to wait if a replica is synchronising, or more than `allowed` seconds behind."""
         replicas = replicas_in(info)
         self.has_replicas = bool(replicas)
         if not replicas:

@@ -22,6 +22,7 @@ def no_primary(sandbox: Sandbox) -> Servers:
 
 
 def split_brain(sandbox: Sandbox) -> Servers:
+    """Start a group, make one replica a second primary, and write conflicting data to both."""
     primary, _, stray = servers = _group(sandbox)
     stray.call("REPLICAOF", "NO", "ONE")
     primary.call("MSET", "order:1", "shipped", "order:900", "paid")
@@ -48,6 +49,7 @@ def replica_diverged(sandbox: Sandbox) -> Servers:
 
 
 def stale_sentinels(sandbox: Sandbox) -> Servers:
+    """Start a watched pair and replace one Sentinel three times, so that the others remember three dead ones."""
     servers, sentinels = watched_group(sandbox)
     for known in (3, 4, 5):
         sentinels.pop().stop()
@@ -91,6 +93,8 @@ def watched_group(sandbox: Sandbox, *lines: str) -> tuple[list[LocalServer], lis
 
 
 def await_replicas(primary: LocalServer, replicas: Servers) -> None:
+    """Wait until the replicas have reached the offset that the primary has now."""
+
     def offset(server: LocalServer) -> int:
         return int(server.client.info("replication")["master_repl_offset"])
 

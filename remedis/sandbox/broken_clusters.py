@@ -66,6 +66,8 @@ def lose(lost: Servers, others: Servers) -> None:
 
 
 def await_missed(lost: Servers, others: Servers) -> None:
+    """Wait until each of the others marks as many nodes as failing as are lost, not counting itself."""
+
     def misses_them(other: LocalServer) -> bool:
         return sum(node.failing for node in read_nodes(other.client)) >= len({*lost} - {other})
 

@@ -67,6 +67,7 @@ def fill_cache(server: LocalServer, share: float, policy: str = "allkeys-lru") -
 
 
 def load_incident_a(server: LocalServer, scale: float = 1.0) -> None:
+    """Load a big list, sorted set, hash and string, and reset the slowlog."""
     load_coupons(server, int(COUPON_COUNT * scale))
     load_ranking(server, int(RANKING_COUNT * scale))
     load_profiles(server, int(PROFILE_COUNT * scale))

@@ -51,6 +51,7 @@ def load_with_ttl(server: LocalServer, prefix: str, count: int, size: int, ttl: 
 
 
 def saturated(sandbox: Sandbox) -> Servers:
+    """Start a server that two clients keep busy with SMEMBERS, while a third sends GETs."""
     server = start_shop(sandbox)
     for number in range(20):
         fill(server, ("SADD", f"followers:{number}"), 5000, lambda member: (b"user:%d" % member,))
@@ -61,6 +62,7 @@ def saturated(sandbox: Sandbox) -> Servers:
 
 
 def connection_storm(sandbox: Sandbox) -> Servers:
+    """Start a server, and a client that opens up to 600 short connections a second while it runs."""
     server = start_shop(sandbox)
     request = pack([*_login(server, "price-widget"), ("GET", "order:1"), ("QUIT",)])
 
@@ -98,6 +100,7 @@ def evicting(sandbox: Sandbox) -> Servers:
 
 
 def errors(sandbox: Sandbox) -> Servers:
+    """Start a server that has refused 1,000 writes with OOM, and takes writes again."""
     server = start_shop(sandbox)
     server.call("CONFIG", "SET", "maxmemory", 1)
     server.client.pipeline([("SET", f"order:{number}", 1) for number in range(500, 1500)], allow=("OOM",))
@@ -111,6 +114,7 @@ def restarted(sandbox: Sandbox) -> Servers:
 
 
 def failed_over(sandbox: Sandbox) -> Servers:
+    """Start a pair whose Sentinel has promoted the replica, with the old primary back as a replica."""
     primary = start_shop(sandbox)
     replica = sandbox.replica(primary, name="shop-replica")
     sentinel = sandbox.sentinel(primary, "shop", name="sentinel")

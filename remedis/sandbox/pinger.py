@@ -27,6 +27,7 @@ class WorstPause:
 
 @contextmanager
 def pinging(*servers: LocalServer) -> Iterator[WorstPause]:
+    """Ping each server from a process of its own during the block. The yielded pause is filled in at its end."""
     pause = WorstPause()
     pingers = []
     for server in servers:
@@ -43,6 +44,7 @@ def pinging(*servers: LocalServer) -> Iterator[WorstPause]:
 
 
 def _ping_until_input_ends(port: int) -> None:
+    """Read a password from standard input, ping until that closes, and print the longest wait."""
     wire = Link(Endpoint(HOST, port, password=sys.stdin.readline().strip() or None), Session()).wire()
     ping = pack([("PING",)])
     worst = 0.0

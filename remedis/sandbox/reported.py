@@ -25,6 +25,7 @@ _JOB = b'{"body":"W1s0Ml0sIHt9LCB7fV0=","headers":{"task":"shop.send_mail","id":
 
 
 def writes_refused(sandbox: Sandbox) -> Servers:
+    """Start a server whose data folder is gone, so that its snapshot fails and it refuses writes."""
     (folder := sandbox.folder / "data").mkdir()
     server = start_shop(sandbox, "save 1 1", join_words(["dir", str(folder)]))
     shutil.rmtree(folder)
@@ -43,6 +44,7 @@ def clients_near_limit(sandbox: Sandbox) -> Servers:
 
 
 def client_buffer(sandbox: Sandbox) -> Servers:
+    """Start a server with a client that never reads, and whose replies have piled up beyond 128 MB."""
     server = start_shop(sandbox, "maxmemory 200mb", "maxmemory-policy allkeys-lru")
     server.call("SET", "catalogue", b"x" * 2**20)
     # Redis 8.8 and Valkey 9 answer a GET without a copy of the value.
@@ -74,6 +76,7 @@ def family_without_ttl(sandbox: Sandbox) -> Servers:
 
 
 def dead_group(sandbox: Sandbox) -> Servers:
+    """Start a server with a stream of day-old entries, of which one consumer group has read none."""
     server = start_shop(sandbox)
     yesterday = int(time.time() - 86_400) * 1000
     send_all(server, (("XADD", "events", f"{yesterday + n}-0", "n", n) for n in range(5000)))
@@ -83,6 +86,7 @@ def dead_group(sandbox: Sandbox) -> Servers:
 
 
 def orphan_pending(sandbox: Sandbox) -> Servers:
+    """Start a server whose stream has been trimmed of entries that are still pending in a group."""
     server = start_shop(sandbox)
     server.call("XGROUP", "CREATE", "events", "mailer", "$", "MKSTREAM")
     for _ in range(30):
@@ -93,6 +97,7 @@ def orphan_pending(sandbox: Sandbox) -> Servers:
 
 
 def dangling_members(sandbox: Sandbox) -> Servers:
+    """Start a server with a set of key names, nine in ten of which do not exist."""
     server = start_shop(sandbox)
     fill(server, ("SADD", "tag:products"), 20_000, lambda number: (b"page:%d" % number,))
     load_small_keys(server, 2000, b"page:%d")
@@ -104,6 +109,7 @@ def eviction_risk(sandbox: Sandbox) -> Servers:
 
 
 def resync_risk(sandbox: Sandbox) -> Servers:
+    """Start a pair whose backlog and replica buffer are too small, and force two full resyncs."""
     primary = start_shop(sandbox, "client-output-buffer-limit replica 1mb 0 0", "repl-backlog-size 16kb")
     replica = sandbox.replica(primary, name="shop-replica")
     for _ in range(2):
@@ -120,6 +126,7 @@ def no_masterauth(sandbox: Sandbox) -> Servers:
 
 
 def no_quorum(sandbox: Sandbox) -> Servers:
+    """Start a pair with three Sentinels, and stop two of them."""
     primary = start_shop(sandbox)
     replica, sentinels = sandbox.replica(primary, name="shop-replica"), sandbox.sentinels(primary, "shop")
     for sentinel in sentinels[1:]:
@@ -128,6 +135,7 @@ def no_quorum(sandbox: Sandbox) -> Servers:
 
 
 def no_replica(sandbox: Sandbox) -> Servers:
+    """Start a watched primary, and a spare that the inventory names as its replica but that follows nobody."""
     primary = start_shop(sandbox)
     spare = sandbox.server(name="spare")
     spare.variables["redis_replica_of"] = primary.name
@@ -135,6 +143,7 @@ def no_replica(sandbox: Sandbox) -> Servers:
 
 
 def same_machine(sandbox: Sandbox) -> Servers:
+    """Start a cluster whose inventory puts all three primaries on one machine."""
     nodes = sandbox.cluster(replicas=1)
     for node, machine in zip(nodes, "aaabcb", strict=True):
         node.put_on_machine(f"rack-{machine}")
@@ -142,6 +151,7 @@ def same_machine(sandbox: Sandbox) -> Servers:
 
 
 def ghost_node(sandbox: Sandbox) -> Servers:
+    """Start a cluster that still lists a stopped node without slots."""
     nodes, ghost = sandbox.cluster(), sandbox.cluster_node(name="ghost")
     sandbox.join([*nodes, ghost])
     wait_until(lambda: all(b"handshake" not in node.call("CLUSTER", "NODES") for node in nodes), "they know it")
@@ -171,6 +181,7 @@ INCIDENTS: dict[str, Callable[[Sandbox], Servers]] = {
 
 
 def _celery(sandbox: Sandbox, *lines: str) -> LocalServer:
+    """Start a server that looks like a Celery broker, with 3,000 jobs in its queue."""
     server = start_shop(sandbox, *lines)
     fill(server, ("LPUSH", "celery"), 3000, lambda _: (_JOB % str(uuid4()).encode(),))
     server.call("SADD", "_kombu.binding.celery", b"celery\x06\x16\x06\x16celery")

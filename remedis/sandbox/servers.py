@@ -30,6 +30,7 @@ _PORTS = range(12_000, 22_000)
 
 
 def find_server() -> str:
+    """Return the path of $REMEDIS_SERVER, or else of redis-server or valkey-server. Raise UsageError for none."""
     if named := os.environ.get("REMEDIS_SERVER"):
         if not (found := shutil.which(named)):
             raise UsageError(f"REMEDIS_SERVER is {named}, which is not a program")
@@ -42,6 +43,7 @@ def find_server() -> str:
 
 
 def wait_until(condition: Callable[[], object], what: str, seconds: float = 30.0) -> None:
+    """Poll until the condition is true, taking a Failure for false. Raise Failure when the time is up."""
     deadline = time.monotonic() + seconds
     while time.monotonic() < deadline:
         with suppress(Failure):
@@ -76,6 +78,7 @@ class LocalServer:
         return self.client.call(*command)
 
     def start(self) -> None:
+        """Start the process, and wait until it answers. Raise Failure, with the end of its log, if it exits."""
         log = self.folder / "server.log"
         # Ctrl-C is for us, who stop the servers in order. Where it can, the kernel ends them if we are killed.
         orphan_guard = ["setpriv", "--pdeathsig", "KILL"] if sys.platform == "linux" and shutil.which("setpriv") else []
@@ -98,6 +101,7 @@ class LocalServer:
             raise Failure(f"{self.name} did not start: {' '.join(log.read_text(errors='replace').splitlines()[-4:])}")
 
     def stop(self) -> None:
+        """Kill the process, so that it saves nothing, and wait until it has ended."""
         self.client.close()
         if self.process:
             self.process.kill()  # its data is practice, and a clean shutdown would save it
@@ -173,6 +177,7 @@ class Sandbox:
     def sentinel(
         self, primary: LocalServer, service: str, replicas: int = 1, quorum: int = 1, name: str | None = None
     ) -> LocalServer:
+        """Start a Sentinel that watches the primary, and wait until it sees this many replicas in sync."""
         lines = [f"sentinel monitor {service} {HOST} {primary.port} {quorum}"]
         lines += [
             f"sentinel down-after-milliseconds {service} 1500",
@@ -225,6 +230,7 @@ class Sandbox:
         return self.server("cluster-enabled yes", "cluster-node-timeout 3000", *lines, name=name)
 
     def join(self, nodes: Sequence[LocalServer]) -> None:
+        """Have the nodes meet each other, and wait until each knows all and says that the cluster is up."""
         for index, node in enumerate(nodes):
             for other in nodes[:index]:
                 node.call("CLUSTER", "MEET", HOST, other.port)
@@ -235,6 +241,7 @@ class Sandbox:
         wait_until(lambda: all(map(settled, nodes)), "the cluster is up")
 
     def inventory(self, file_access: bool = False, **groups: Sequence[LocalServer]) -> Path:
+        """Write an inventory of these groups, in place of the last one, and return its path."""
         lines = []
         for group, servers in groups.items():
             lines.append(f"[{group}]")
@@ -253,6 +260,7 @@ class Sandbox:
     def _define(
         self, name: str | None, lines: list[str], arguments: Sequence[str], password: str | None
     ) -> LocalServer:
+        """Add a server with a free port, a folder and a config file, without starting it."""
         port = self.free_port()
         (folder := self.folder / str(port)).mkdir()
         command = [self.program, str(folder / "redis.conf"), *arguments]

@@ -7,6 +7,7 @@ from remedis.sandbox.servers import LocalServer, Sandbox
 
 
 def users_differ(sandbox: Sandbox) -> Sequence[LocalServer]:
+    """Start a pair, and create an ACL user on the primary alone."""
     primary = start_shop(sandbox)
     replica = sandbox.replica(primary, name="shop-replica")
     primary.call("ACL", "SETUSER", "checkout", "on", ">practice", "~order:*", "+@read", "+@write")

@@ -27,10 +27,12 @@ class Installer:
     check: bool
 
     def require(self, paths: Iterable[str]) -> None:
+        """Raise Failure unless all these paths exist on the machine."""
         if missing := self.machine.missing(paths):
             raise Failure(f"{self.machine.name} lacks {missing[0]}; copy it there, or see --program")
 
     def write(self, job: ScheduledJob, files: dict[str, str], result: Result) -> None:
+        """Write the files that differ and read them back, unless this is a check. Add their diffs to the result."""
         folder = self.out or self._usual_folder(job)
         for name, text in files.items():
             path = str(PurePosixPath(folder) / name)
@@ -47,6 +49,7 @@ class Installer:
             result.changes.append(Change(path, "an older job" if old else None, "written"))
 
     def start(self, job: ScheduledJob, result: Result) -> None:
+        """Enable and start a systemd timer, or warn that it is not started. Do nothing for cron, or in a check."""
         if self.format != "systemd" or self.check:
             return
         timer = f"{job.name}.timer"

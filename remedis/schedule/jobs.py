@@ -44,6 +44,7 @@ class ScheduledJob:
         return self._units()
 
     def _cronjob(self) -> str:
+        """Return the YAML of a Kubernetes CronJob."""
         program, *arguments = (word.replace("$", "$$") for word in self.command)  # Kubernetes expands $(NAME)
         return self._render(
             "cronjob.yaml.j2",
@@ -54,6 +55,7 @@ class ScheduledJob:
         )
 
     def _cron_entry(self) -> str:
+        """Return the text of a file for cron.d. Raise UsageError if the command is too long for cron."""
         schedule = portable(self.schedule, for_kubernetes=False)
         command = " ".join(map(_cron_word, self.command))
         entry = self._render("cron.j2", schedule=schedule, command=command, folder=_cron_word(self.folder))
@@ -65,6 +67,7 @@ class ScheduledJob:
         return entry
 
     def _units(self) -> dict[str, str]:
+        """Return the text of the systemd service and of its timer, by file name."""
         title = self.title.replace("%", "%%").rstrip("\\")
         folder = self.folder.replace("%", "%%")
         command = " ".join(map(_unit_word, self.command))

@@ -60,6 +60,7 @@ class ScheduleOptions(PlayOptions):
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
+        """Refuse flags that do not go together, and those that could put a secret into the job."""
         if self.install and self.format == "kubernetes":
             raise ValueError(
                 "remedis does not talk to Kubernetes; write the CronJob with --out, and `kubectl apply` it"
@@ -90,6 +91,7 @@ class Scheduler:
         self._report = Report(settings.check)
 
     def run(self) -> Report:
+        """Show, write or install the job of each scheduled play, and return a report with a result for each."""
         jobs = self._jobs()
         self._observer.task("schedule", self._settings.check)
         try:
@@ -107,6 +109,7 @@ class Scheduler:
         return self._report
 
     def _jobs(self) -> list[tuple[ScheduledJob, dict[str, str]]]:
+        """Validate the playbook, and return each scheduled play's job with its files. Refuse one with no schedule."""
         options, book = self._options, self._book
         self._validate_hosts()
         if not (plays := [play for play in book.plays if play.schedule]):
@@ -130,6 +133,7 @@ class Scheduler:
         return jobs
 
     def _validate_hosts(self) -> None:
+        """Raise UsageError for a --url with a password, or an --on host that is unknown or has no file access."""
         options, book = self._options, self._book
         for url in self._settings.url:
             self._require_no_password(url)
@@ -141,6 +145,7 @@ class Scheduler:
             raise UsageError(f"--on: {options.on} needs ansible_connection or ansible_user")
 
     def _require_no_password(self, url: str) -> None:
+        """Raise UsageError if the URL holds a password. Log in to tell a lone user name from one."""
         host = host_from_url(url)
         cure = (
             "a job holds no secret: take the password out of --url, and put REDISCLI_AUTH in its environment. "
@@ -241,6 +246,7 @@ class Scheduler:
             self._audit(result)
 
     def _audit(self, result: Result) -> None:
+        """Write the result's changes to the audit log."""
         state = State(self._settings.state_dir)
         state.prepare()
         for change in result.changes:

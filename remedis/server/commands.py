@@ -39,6 +39,7 @@ _KEY_POSITIONS = {"EVAL": 3, "MEMORY": 2, "OBJECT": 2, "XGROUP": 2, "XINFO": 2}
 
 
 def only_reads(command: Command) -> bool:
+    """Return whether a command is known to only read. EVAL counts only with a ReadOnlyScript."""
     if command[0] in _READS:
         return True
     name = in_capitals(command[0])

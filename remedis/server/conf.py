@@ -42,6 +42,7 @@ def split_words(line: str) -> list[str]:
 
 
 def join_words(words: list[str]) -> str:
+    """Return words as a line of redis.conf, quoted where they need it."""
     return " ".join(
         word if re.fullmatch(r"[!#-&(-\[\]-~]+", word) else quote(word.encode(errors="surrogateescape"))
         for word in words
@@ -79,6 +80,7 @@ class Directive:
 
 
 def directives_in(text: str, path: str) -> Iterator[Directive]:
+    """Yield a file's directives. Raise UnusableConfig for unbalanced quotes or a byte order mark."""
     for index, line in enumerate(lines_of(text)):
         try:
             words = split_words(line)

@@ -106,6 +106,7 @@ class Link:
         return int((time.time() + (self._clock_offset or 0.0)) * 1000)
 
     def wire(self) -> "Wire":
+        """Return the open connection. If there is none, connect and log in first."""
         if self._wire is None:
             wire = self.session.network.open(self.endpoint)
             try:
@@ -212,6 +213,7 @@ class Link:
         self.writes += 1
 
     def _catch_up(self, wire: "Wire") -> None:
+        """Receive the reply to a read that was sent ahead, if there is one, and keep it unless it is an error."""
         if (kept := self._ahead) is not None:
             self._ahead = None
             start, answer, end = replies = wire.receive(3)
@@ -225,6 +227,7 @@ class Link:
         return self.about.get("run_id") or self.endpoint.address
 
     def _fence(self) -> None:
+        """Kill the connections that were lost with a write on its way. If that fails, note the server as unfenced."""
         self.wire()
         lost = self.session.to_fence.get(self._process)
         while lost:
@@ -236,6 +239,7 @@ class Link:
             lost.pop()
 
     def _timed(self, request: Request, allow: Collection[str]) -> list[Any]:
+        """Send a request once, charge its time to the session, and return its replies or raise their first error."""
         wire = self.wire()
         clocked = self._clock_offset is not None
         is_long = clocked and len(request.packed) > ONE_PACKET
@@ -271,6 +275,7 @@ class Link:
         return replies
 
     def _raise_errors(self, replies: Sequence[Any], allow: Collection[str]) -> None:
+        """Raise Failure for the first error reply whose code is not allowed."""
         for reply in replies:
             if isinstance(reply, ErrorReply) and reply.code not in allow:
                 raise explain(reply, self.endpoint)
@@ -294,6 +299,7 @@ class Link:
             self._trusts_clock = _TRUSTED_FOR
 
     def _greet(self, wire: "Wire") -> None:
+        """Name a new connection, select its database and read INFO. Refuse a restarted server or a load balancer."""
         endpoint = self.endpoint
         needed: list[Command] = [("INFO", "server")]
         if self.db:

@@ -54,6 +54,7 @@ class ReadOnlyMachine:
         self.name = shell.name
 
     def read(self, path: str) -> bytes:
+        """Return a file's content. Raise FileAccessError if it is unreadable or larger than MAX_FILE_SIZE."""
         content = self._shell.run('head -c "$2" -- "$1"', path, MAX_FILE_SIZE + 1)
         if len(content) > MAX_FILE_SIZE:
             raise FileAccessError(f"{path} is larger than the limit of {MAX_FILE_SIZE >> 20} MB")

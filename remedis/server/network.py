@@ -55,6 +55,7 @@ class Network:
         return wire
 
     def _open(self, endpoint: Endpoint) -> "Wire":
+        """Connect and log in, through a tunnel if there is one. Try each name that the certificate may hold."""
         from remedis.server.wire import NameMismatch, Wire
 
         tunnel = self.ssh.tunnel(endpoint.tunnel, endpoint) if endpoint.tunnel else None
@@ -97,6 +98,7 @@ class Network:
                 ) from None
 
     def _run_id_at(self, endpoint: Endpoint) -> str | None:
+        """Open a new connection, and return the run id of the server that answers, if it tells."""
         with closing(self.open(endpoint)) as wire:
             wire.send(pack([("INFO", "server")]))
             (reply,) = wire.receive(1)

@@ -40,6 +40,7 @@ class Pacer:
                 return
 
     def charge(self, seconds: float, *, to_batch: bool = True) -> None:
+        """Count time that a request held a server: for the job, and with `to_batch` for the innermost batch."""
         self.busy += seconds
         self.longest = max(self.longest, seconds)
         if to_batch and self.running:
@@ -59,6 +60,7 @@ class BatchSize:
         self.value = min(start, limit)
 
     def observe(self, seconds: float, items: int) -> None:
+        """Set the size of the next batch from how long the last one took for this many items."""
         fitting = int(max(min(items, self.value), 1) * self._aim / max(seconds, 1e-6))
         if seconds > self._aim:
             self.value = max(1, fitting)

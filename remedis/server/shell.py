@@ -25,6 +25,7 @@ class Shell:
         return self.ssh.host if self.ssh else "this machine"
 
     def run(self, script: str, *arguments: object, stdin: bytes = b"", timeout: float = TIMEOUT) -> bytes:
+        """Return a script's output. Raise FileAccessError if it exits with an error, and Failure if it cannot run."""
         script = f"export LC_ALL=C; echo {_MARK.decode()}{script}"
         words = ["sh", "-c", script, "sh", *map(str, arguments)]
         if self.become:

@@ -55,6 +55,7 @@ class _HostKeyPolicy(paramiko.MissingHostKeyPolicy):
         return transport
 
     def missing_host_key(self, client: paramiko.SSHClient, hostname: str, key: paramiko.PKey) -> None:
+        """Accept a host key only if it is on record, and raise for an unknown or a changed one."""
         if not self._known:
             raise Failure(
                 f"the SSH host key of {hostname} is unknown ({key.fingerprint}). Check that fingerprint, then "
@@ -135,6 +136,7 @@ class SshPool:
                 connection.client.close()
 
     def _forward(self, via: SshLogin, host: str, port: int, jumps: int = 0) -> socket.socket:
+        """Return a socket to host:port through the machine `via`. Raise Unreachable if that cannot connect to it."""
         transport = self._transport(via, jumps)
         try:
             channel = transport.open_channel("direct-tcpip", (host, port), ("127.0.0.1", 0), timeout=self._timeout)
@@ -147,6 +149,7 @@ class SshPool:
         return _as_socket(channel)
 
     def _transport(self, login: SshLogin, jumps: int = 0) -> paramiko.Transport:
+        """Return the live connection to a machine, and connect if needed. A failed first try is not repeated."""
         connection = self._connections.setdefault(login, _SshConnection())
         if jumps > _MAX_JUMPS or not connection.lock.acquire(timeout=self._timeout * 10):
             raise Failure(f"the ProxyJump settings for {login.host} go round in a circle")
@@ -167,6 +170,7 @@ class SshPool:
             connection.lock.release()
 
     def _connect(self, login: SshLogin, jumps: int) -> paramiko.SSHClient:
+        """Log in with keys and the settings that ssh would use, after checking the host key. Raise Failure if not."""
         settings = look_up(login)
         host = settings.hostname
         port = settings.port
@@ -256,6 +260,7 @@ def _as_socket(channel: paramiko.Channel) -> socket.socket:
 
 
 def _is_unlocked(key_file: str) -> bool:
+    """Return whether the private key can be loaded without a passphrase."""
     try:
         return bool(paramiko.PKey.from_path(Path(key_file)))
     except (OSError, TypeError, ValueError, paramiko.SSHException, paramiko.pkey.UnknownKeyType):
@@ -263,6 +268,7 @@ def _is_unlocked(key_file: str) -> bool:
 
 
 def _explain(error: Exception, name: str, user: str | None, reached: bool) -> Failure:
+    """Return the Failure for an SSH error: a changed host key, a refused login, or a machine out of reach."""
     if isinstance(error, Failure):
         return error
     if isinstance(error, paramiko.BadHostKeyException):

@@ -77,6 +77,7 @@ def look_up(login: SshLogin) -> SshSettings:
 
 
 def _resolve(login: SshLogin) -> list[tuple[str, str]]:
+    """Return the settings that `ssh -G` prints. Without ssh, return the login's own, or refuse a config file."""
     given = [(name, str(value)) for name, value in (("port", login.port), ("user", login.user)) if value]
     given += [(name, value) for name, value in login.options if name != "configfile"]
     config_file = _config_file(login)
@@ -124,6 +125,7 @@ def _account_home() -> Path:
 
 
 def _agent(setting: str) -> str | None:
+    """Return the socket that IdentityAgent names: None for the environment's agent, and '' for no agent."""
     if setting == "SSH_AUTH_SOCK":
         return None
     if setting.startswith("$"):

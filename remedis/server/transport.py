@@ -53,6 +53,7 @@ class BulkParser:
         raise reply
 
     def read_replies(self, count: int) -> list[Any]:
+        """Wait for `count` replies, with errors among them as values. Raise ConnectionError if the server hangs up."""
         replies: list[Any] = []
         while True:
             received = iter(self._reader.gets, _NOT_YET)

@@ -51,6 +51,7 @@ class Wire:
         return self._parser.errors
 
     def send(self, packed: bytes) -> None:
+        """Send packed commands once. Raise TransientError if the link is lost. Refuse most on a look-alike."""
         if self.look_alike:
             require_trusted(packed, self.look_alike, self._endpoint.address)
         # Not by `send_packed_command`, which would connect again, and after an error deliver what is still unsent.
@@ -66,6 +67,7 @@ class Wire:
         return bool(waiting.poll(0))
 
     def receive(self, count: int) -> list[Any]:
+        """Return the next `count` replies, with errors as ErrorReply. Raise TransientError if the link is lost."""
         try:
             return self._parser.read_replies(count)
         except OSError as error:
@@ -86,6 +88,7 @@ class Wire:
         return kind(f"{cause}. Check that the server is up, also behind a proxy such as HAProxy, and {hint}.")
 
     def _lost(self, error: BaseException) -> TransientError:
+        """Close the connection, drop what is still unsent, and return the error to raise."""
         with suppress(OSError):
             # Drop what is still unsent, or the kernel could deliver a write after we have looked again.
             self.socket.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
@@ -98,6 +101,7 @@ class Wire:
         return Failure(f"{self._endpoint.address} does not speak the Redis protocol; check the port")
 
     def _not_connected(self, error: BaseException) -> Failure:
+        """Return the error for a failed attempt to connect, by its cause: certificate, login, handshake or network."""
         address, self._tls_has_objected = self._endpoint.address, _is_tls_objection(error)
         if isinstance(error, ssl.SSLCertVerificationError):
             cause = f"the certificate of {address} is not trusted: {error.verify_message.rstrip('.')}"

@@ -74,6 +74,7 @@ class CounterWriter:
         self._database: sqlite3.Connection | None = None
 
     def add(self, server: str, reading: Reading) -> None:
+        """Store a reading, and thin out the old ones. Raise Failure if the state folder cannot be written."""
         row = server, reading.at, json.dumps(reading[1:], separators=(",", ":"))
         try:
             with self._lock, self._opened() as database:
@@ -96,6 +97,7 @@ def open_counters(state: State) -> Iterator[CounterWriter]:
 
 
 def _thin_out(database: sqlite3.Connection, server: str, now: float) -> None:
+    """Delete a server's surplus old readings, and all of servers not seen for 60 days. Run at most hourly."""
     last = database.execute("SELECT at FROM thinned WHERE server = ?", (server,)).fetchone()
     if last and abs(now - last[0]) < HOUR:
         return

@@ -31,6 +31,7 @@ class State:
 
     @cached_property
     def folder(self) -> Path:
+        """The chosen folder, else $REMEDIS_STATE_DIR, else the user's default. Asking does not create it."""
         if self._chosen:
             return Path(self._chosen).expanduser().absolute()
         from platformdirs import user_state_path
@@ -48,6 +49,7 @@ class State:
             ) from None
 
     def audit(self, task: str, host: str, entry: Mapping[str, object]) -> None:
+        """Append a line of JSON to the audit log, with secrets hidden. Raise Failure if it cannot be written."""
         when = datetime.now(UTC).isoformat(timespec="milliseconds")
         line = {"version": AUDIT_VERSION, "when": when, "who": self.who, "run": self.run_id}
         line |= {"task": task, "host": host, **entry}
@@ -78,6 +80,7 @@ class State:
             raise Failure(f"cannot use {path}: {error}") from None
 
     def _connect(self, path: Path, version: int, *, create: bool) -> sqlite3.Connection:
+        """Open the file, or an empty database if it is missing and may not be made. A check copies an old file."""
         if create and not self._check:
             path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
         elif not path.exists():
@@ -94,6 +97,7 @@ class State:
 
     @cached_property
     def who(self) -> str:
+        """The operator as user@machine. Under sudo, it is the user who ran sudo."""
         import getpass
 
         try:
@@ -112,6 +116,7 @@ def _version(database: sqlite3.Connection) -> int:
 
 
 def _migrate(database: sqlite3.Connection, migrations: Sequence[Migration]) -> None:
+    """Apply the migrations that the file lacks, each in its own transaction. A new file also gets WAL mode."""
     if not _version(database):
         _switch_to_wal(database)
     while _version(database) < len(migrations):

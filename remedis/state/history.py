@@ -109,6 +109,7 @@ class RunHistory:
         self._connection: sqlite3.Connection | None = None
 
     def begin(self, command: str, fleet: Mapping[str, Any]) -> None:
+        """Record that this run has started, mark it as running, and delete old runs that changed nothing."""
         self._state.prepare()
         self._resources.enter_context(_held(self._marker(self._state.run_id)))
         row = self._state.run_id, time.time(), self._state.who, printable(command), json.dumps(fleet)
@@ -117,6 +118,7 @@ class RunHistory:
             _forget_uneventful_runs(database)
 
     def add_results(self, results: Iterable[Result]) -> None:
+        """Store results without the servers' replies. Leave out hosts that another host's result covers."""
         rows = [
             (
                 self._state.run_id,
@@ -211,6 +213,7 @@ class RunHistory:
             yield db, GivenTtls(expiries, slack_ms, {key: at for key, at in earlier if at})
 
     def _read(self, run_id: str) -> PastRun:
+        """Return a run with its results and undo records. One that has no end and is not running was killed."""
         is_running = _is_held(self._marker(run_id))  # asked first, so that a run which ends just now is not "killed"
         ((_, started, who, command, fleet, ended, code, error),) = self._select(
             "SELECT * FROM runs WHERE id = ?", run_id
@@ -243,6 +246,7 @@ class RunHistory:
 
     @contextmanager
     def _transaction(self, *, create: bool = False) -> Iterator[sqlite3.Connection]:
+        """Yield the database in a transaction, one thread at a time. Raise Failure for an error from SQLite."""
         with self._lock:
             if not self._connection:
                 opened = self._state.database("history", _MIGRATIONS, create=create)
@@ -296,6 +300,7 @@ def _held(marker: Path) -> Iterator[None]:
 
 
 def _is_held(marker: Path) -> bool:
+    """Return whether a live run holds the lock on this file."""
     try:
         with marker.open("rb") as file:
             fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)

@@ -79,12 +79,14 @@ class Plan:
         )
 
     def begin_applying(self) -> None:
+        """Note the time, and mark every section as unused and every task as not begun."""
         self.applied_at = time.time()
         self.tasks_begun.clear()
         for section in self.sections:
             section.used = False
 
     def add_section(self, section: PlanSection) -> PlanSection:
+        """Give the section its number, add it to the plan, and return it."""
         with self._lock:
             section.number = len(self.sections)
             self.sections.append(section)
@@ -112,6 +114,7 @@ class Plan:
         return [db for (db,) in self._execute(query, section.number)]
 
     def pages(self, section: PlanSection, db: int, skip: int = 0) -> Iterator[ItemPage]:
+        """Yield a section's items in one database as they were added, without the first `skip` pages."""
         query = "SELECT rowid FROM pages WHERE section = ? AND db = ? ORDER BY rowid"
         for (row,) in self._execute(query, section.number, db)[skip:]:
             ((rule, text),) = self._execute("SELECT rule, items FROM pages WHERE rowid = ?", row)
@@ -139,6 +142,7 @@ class Plan:
             return {item for item in items if self._execute(query, section.number, db, item)}
 
     def _index(self, section: PlanSection) -> None:
+        """Copy a section's items into the table in which `listed` looks them up."""
         for page in self.sorted_pages(section):
             insert = f"INSERT OR IGNORE INTO items VALUES ({section.number:d}, {page.db:d}, ?)"
             self._database.executemany(insert, zip(page.items))

@@ -60,6 +60,7 @@ def check_plan_destination(path: Path) -> None:
 
 
 def save_plan(path: Path, plan: Plan, source: PlanSource, who: str, explain: Explain) -> None:
+    """Write the plan and its checksum atomically. Raise UsageError, and write nothing, if it holds a secret."""
     checksum = hashlib.sha256()
     with replacing_text(path) as file:
         for text in _lines(plan, source, who, explain):
@@ -72,6 +73,7 @@ def save_plan(path: Path, plan: Plan, source: PlanSource, who: str, explain: Exp
 
 
 def _lines(plan: Plan, source: PlanSource, who: str, explain: Explain) -> Iterator[str]:
+    """Yield the text of a plan's file up to its checksum, a line or a page of items at a time."""
     yield f"{_SIGNATURE}{VERSION}"
     yield "# `remedis apply` does at most what this file lists. It refuses a file that has been edited."
     yield _entry("made", {"at": datetime.fromtimestamp(plan.made_at, UTC).isoformat(), "by": who})
@@ -108,6 +110,7 @@ def load_plan(path: Path) -> tuple[Plan, PlanSource]:
 
 @lru_cache(maxsize=1)
 def _load(path: Path, _version: object) -> tuple[Plan, PlanSource]:
+    """Read a plan, or raise UsageError. `_version` is only a cache key, so a changed file is read again."""
     plan = Plan()
     try:
         with path.open(encoding="utf-8-sig") as file:
@@ -128,6 +131,7 @@ class _Reader:
         self._items: list[str] = []
 
     def read(self, file: TextIO) -> PlanSource:
+        """Fill the plan, and return what was planned. Raise UsageError if the file is no plan, cut short or edited."""
         checksum = hashlib.sha256()
         stated = None
         for number, line in enumerate(iter(partial(file.readline, _LONGEST_LINE), ""), 1):
@@ -153,6 +157,7 @@ class _Reader:
         return source
 
     def _check_signature(self, text: str) -> None:
+        """Note the format's version. Raise UsageError if the file is no plan, or is from a newer remedis."""
         if not re.fullmatch(rf"{_SIGNATURE}[0-9]{{1,9}}", text):
             raise UsageError(f"{self._path} is not a plan; --save-plan writes one")
         if (version := int(text.removeprefix(_SIGNATURE))) > VERSION:
@@ -160,6 +165,7 @@ class _Reader:
         self._entries["version"] = version
 
     def _take(self, text: str, number: int) -> None:
+        """Read one line: an item, a comment or an entry. Raise UsageError if it is malformed."""
         try:
             if text.startswith(_ITEM):
                 self._items.append(text.removeprefix(_ITEM))
@@ -173,6 +179,7 @@ class _Reader:
             raise self._damaged(f"line {number:,} cannot be read") from None
 
     def _take_entry(self, name: str, value: Any) -> None:
+        """Apply one `name: value` line to the plan, and remember it for the lines that follow."""
         if name == "made":
             self._plan.made_at = datetime.fromisoformat(value["at"]).timestamp()
         elif name == "run":

@@ -20,6 +20,7 @@ def posted_to(state: State, url: str) -> Problems:
 
 
 def note_posted(state: State, url: str, new: Problems, resolved: Problems) -> None:
+    """Record the new problems as posted to this chat, and forget the resolved ones."""
     chat = _chat(url)
     with state.database("posted", _MIGRATIONS) as database, database:
         database.executemany(

@@ -34,6 +34,7 @@ def _init(given: dict[str, Any], screen: Screen) -> int:
 
 
 def _copy(source: Path, copy: Path, screen: Screen) -> None:
+    """Copy a file unless the copy exists, and say whether it was created or kept."""
     if copy.exists():
         screen.say(f"kept     {copy}", "cyan")
         return

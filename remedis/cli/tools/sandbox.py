@@ -31,6 +31,7 @@ class Practice(Options):
 
 
 def _sandbox(given: dict[str, Any], screen: Screen) -> int:
+    """Start the practice fleet or one incident, and keep it until a signal or --max-runtime."""
     options = Practice.of(given)
     if options.incident and options.incident not in INCIDENTS:
         hint = did_you_mean(options.incident, INCIDENTS) or f" There are: {', '.join(INCIDENTS)}."

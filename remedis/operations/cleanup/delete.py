@@ -65,6 +65,7 @@ class Deletion:
     in_flight: Sequence[bytes] = ()
 
     def note_unlinked(self, keys: Sequence[bytes], found: int) -> None:
+        """Record that UNLINK has answered for these keys, of which `found` existed."""
         for key in keys:
             del self.sizes[key]
         self.sent += keys
@@ -84,6 +85,7 @@ class Deletion:
         return KeyStep(self, effects, undo_by=undo_by, sizes=sizes)
 
     def so_far(self) -> list[Effect]:
+        """Return the effects of what has been removed or spared until now, partly deleted keys included."""
         emptied = [removal.key for removal in self.removals if removal.deleted]
         effects = [Tally(keys=len(emptied) + self.unlinked), *self._changes(emptied + self.sent)]
         if freed := self.freed + sum(self.memory.get(key, 0) for key in emptied):
@@ -120,6 +122,7 @@ class Delete(ArchivingOperation[Deletion | PageRemoval]):
     allow_stall: bool = Field(False, description="Also remove strings and elements that are too big to go gently.")
 
     def planner(self, context: PlanContext, filters: ServerFilters) -> PagePlanner:
+        """Return the planner. Raise Failure if --method unlink is given and the server has no UNLINK."""
         if self.method == "unlink" and not context.keyspace.offers("unlink"):
             raise Failure("this server has no UNLINK; use --method chunks")
         return _Planner(self, context, filters)
@@ -149,6 +152,7 @@ class Delete(ArchivingOperation[Deletion | PageRemoval]):
 
 
 def _unlink(work: Deletion, keyspace: Keyspace) -> Iterator[Progress]:
+    """Unlink the page's remaining keys in batches, sparing those that no longer pass the filters."""
     progress = Progress("deleting", work.progress.done, work.progress.total)
     if work.in_flight:  # the last reply was lost
         exists = keyspace.each(("EXISTS",), work.in_flight)
@@ -175,6 +179,8 @@ def _unlink(work: Deletion, keyspace: Keyspace) -> Iterator[Progress]:
 
 
 def _unlink_all(keyspace: Keyspace, keys: Sequence[bytes]) -> int:
+    """Unlink the keys, whatever their slots, and return how many existed."""
+
     def send(groups: list[range]) -> int:
         if len(groups) > 1:
             return sum(keyspace.each(keyspace.unlink(), keys))
@@ -249,6 +255,7 @@ class _Planner(PagePlanner):
         return self._remover.reader.findings(self._context.host.name)
 
     def _sized(self, keys: list[bytes], progress: Progress) -> Deletion:
+        """Return a Deletion of the keys that exist, with their sizes. --allow-stall can skip that lookup."""
         work = Deletion(self._remover, self._filters, self._unlinks, progress, {})
         if self._options.allow_stall and not (self._describe_all or self._context.run.check):
             work.sizes = dict.fromkeys(keys, 1)  # no size can hold a key back, and asking would double the work
@@ -286,6 +293,7 @@ class _Planner(PagePlanner):
             del work.sizes[info.key]
 
     def _obstacle(self, info: KeyInfo, size: int) -> Finding | None:
+        """Return the finding for a key that must stay, since it cannot be archived or is too big, or else None."""
         options = self._options
         if options.archive and info.type not in (*LENGTH_COMMANDS, "none"):
             message = f"left in place: a value of type {info.type} cannot be archived"
@@ -340,6 +348,7 @@ class _Planner(PagePlanner):
         return some == many and abs(one - many) > many / 10
 
     def _removal(self, info: KeyInfo, size: int) -> KeyRemoval | None:
+        """Return the work that removes a key in chunks or through the archive, or None if it goes by a plain UNLINK."""
         key, kind, length = info
         options = self._options
         if length is None:

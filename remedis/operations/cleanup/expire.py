@@ -73,6 +73,7 @@ class Expire(KeyOperation[Expiry]):
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
+        """Raise ValueError if --cap comes with --no-ttl, or --ttl and --jitter add up to too long a time."""
         if self.cap and self.no_ttl:
             raise ValueError("--cap is for keys that have a TTL, and --no-ttl leaves those out")
         if self.ttl + self.jitter > _LONGEST:
@@ -88,6 +89,7 @@ class Expire(KeyOperation[Expiry]):
         return _Planner(self, context, filters)
 
     def apply(self, work: Expiry, context: ApplyContext) -> Iterator[Event]:
+        """Set the TTLs in batches and record them for `undo`, sparing the keys that no longer qualify."""
         keyspace = context.keyspace
         progress = Progress("expiring", work.progress.done, work.progress.total)
         if work.in_flight:  # the last reply was lost
@@ -157,6 +159,7 @@ class _Planner(PagePlanner):
             yield from self._step(page, too_long, shortens=True)
 
     def _step(self, page: Page, keys: list[bytes], *, shortens: bool) -> Iterator[Step[Expiry] | Event]:
+        """Yield stall warnings, and the step that sets the TTLs. Raise Failure if a server lacks room for them."""
         context = self._context
         keyspace = self._context.keyspace
         sizer = self._filters.sizer
@@ -204,6 +207,7 @@ class _RoomForTtls:
 
 
 def _stall_warnings(context: PlanContext, sizes: dict[bytes, int]) -> Iterator[Finding]:
+    """Yield a warning for each big key, other than a string, since freeing it at expiry would stall the server."""
     for key, size in sizes.items():
         if size >= _BIG and context.keyspace.call("TYPE", key) != b"string":
             message = (
@@ -270,6 +274,7 @@ class _AbsoluteTtls:
         self._allowed: bool | None = None
 
     def pin(self, keyspace: Keyspace, expiries: dict[bytes, int]) -> None:
+        """Repeat these TTLs by PEXPIREAT if they are unchanged and there are replicas. A refusal turns this off."""
         if self._allowed is None:  # without TIME, the expiries are by our own clock
             has_replicas = any(shard.replicas for shard in keyspace.topology.shards)
             self._allowed = has_replicas and all(primary.attempt("TIME") for primary in keyspace.primaries)

@@ -66,6 +66,7 @@ class Backup(Operation[Dumps]):
         return self.task()
 
     def prepare(self, run: Run, hosts: Sequence[Host]) -> None:
+        """Raise UsageError if --into cannot be written to, or is a backup itself."""
         nearest = next(path for path in (self.into, *self.into.absolute().parents) if path.exists())
         if not (nearest.is_dir() and os.access(nearest, os.W_OK)):
             raise UsageError(f"--into: {nearest} is not a folder that can be written to")
@@ -73,6 +74,7 @@ class Backup(Operation[Dumps]):
             raise UsageError(f"--into: {self.into} is a backup itself; name the folder that holds it")
 
     def plan(self, context: PlanContext) -> Iterator[Step[Dumps] | Event]:
+        """Yield one step that saves all shards. Raise Failure if slots are moving, or earlier tries kept failing."""
         if "backup" in context.job.finished:
             return
         if context.job.plans > _MOST_TRIES:  # each makes a server fork
@@ -97,6 +99,7 @@ class Backup(Operation[Dumps]):
         yield Step(Dumps(sources), idempotent=False, once="backup")
 
     def apply(self, work: Dumps, context: ApplyContext) -> Iterator[Event]:
+        """Save the dumps and their manifest in a new folder, then remove the backups beyond --keep."""
         router = context.keyspace.router
         started = datetime.now(UTC)
         before = router.fingerprint
@@ -123,6 +126,7 @@ class Backup(Operation[Dumps]):
         yield Summary(said + (f"; removed {count(removed, 'old backup')}" if removed else ""))
 
     def _source(self, context: PlanContext, shard: Shard) -> Generator[Finding, None, Host]:
+        """Return a current replica with all keys. Without one, return the primary if --allow-fork, or raise Failure."""
         damaged = []
         for replica in shard.replicas:
             if not _is_current(context, shard, replica):
@@ -187,6 +191,7 @@ def _is_far_fuller(one: Manifest, other: Manifest) -> bool:
 
 
 def _kept_for_its_size(old: Manifest, new: Manifest) -> Finding:
+    """Return the warning that an old backup stays in spite of --keep, since it is far bigger than the new one."""
     then, now = (f"{count(each.keys, 'key')} ({format_size(each.size)})" for each in (old, new))
     message = (
         f"stays in spite of --keep: it holds {then}, and the new backup only {now}. "
@@ -196,6 +201,7 @@ def _kept_for_its_size(old: Manifest, new: Manifest) -> Finding:
 
 
 def _save(context: ApplyContext, shard: Shard, host: Host, path: Path) -> Generator[Event, None, ShardDump]:
+    """Fetch a shard's dump when no other fork runs on its machine, and read it back. Raise Failure if it is damaged."""
     from remedis.rdb.dump import Dump
 
     server = context.session.connect(host.endpoint)
@@ -258,6 +264,7 @@ def _has_child(server: ReadOnlyServer) -> bool:
 
 
 def _machine_of(host: Host) -> str:
+    """Return the host's machine. For a socket or a loopback address, that is the tunnel's host, or localhost."""
     endpoint = host.endpoint
     if endpoint.socket or is_loopback(endpoint.host):
         return endpoint.tunnel.host if endpoint.tunnel else "localhost"

@@ -47,12 +47,14 @@ class Compare(TwoKeyspaces[None]):
         return given if any(map(given.get, ("key", "match", "keys_from"))) else {**given, "match": "*"}
 
     def prepare(self, run: Run, hosts: Sequence[Host]) -> None:
+        """Raise UsageError if --max-keys is given, or the --csv file or the target cannot be used."""
         if self.max_keys is not None:
             raise UsageError("--max-keys bounds changes, and compare makes none")
         check_destination("--csv", self.csv)
         super().prepare(run, hosts)
 
     def plan(self, context: PlanContext) -> Iterator[Step[None] | Event]:
+        """Compare each database, and yield the differences. It yields no step."""
         found, sides = context.run.opened(_open_differences), context.job.kept(Sides)
         found.clear(context.host.name)
         with sides.recovering():
@@ -110,6 +112,7 @@ class Compare(TwoKeyspaces[None]):
         return said + "".join(f"; {counts[name]:,} {words}" for name, words in endings.items() if counts[name])
 
     def conclude(self, run: Run, results: Sequence[Result]) -> Iterator[Table | CsvFile]:
+        """Yield the table of all hosts' first differences, and outside a check the --csv file with all of them."""
         rows = run.opened(_open_differences).rows().fetchmany(_MOST_LISTED)
         yield Table(
             "differences",
@@ -148,6 +151,7 @@ class _Differences:
         self._execute("REPLACE INTO found VALUES (?, ?, ?, ?)", show(key), db, what, host)
 
     def events(self, host: str, target: str) -> Iterator[Event]:
+        """Yield a host's first differences as a table, their count, and a critical finding if there are any."""
         ((total,),) = self._execute("SELECT count(*) FROM found WHERE host = ?", host)
         rows = self._execute(
             "SELECT key, db, what FROM found WHERE host = ? ORDER BY db, key LIMIT ?", host, _MOST_LISTED

@@ -82,6 +82,7 @@ class Clients(Operation[Sequence[Client]]):
             yield Step(page, _effects(page), idempotent=False, items=[_plan_item(context, each) for each in page])
 
     def apply(self, work: Sequence[Client], context: ApplyContext) -> Iterator[Event]:
+        """Close the connections. Where the server can list them by id, spare those that no longer pass the filters."""
         server = context.server
         killed = list[Client]()
         batches = context.session.batches(start=4, limit=1 if any(each.memory > _LARGE for each in work) else 64)
@@ -106,6 +107,7 @@ class Clients(Operation[Sequence[Client]]):
         return said
 
     def _chosen(self, clients: Sequence[Client]) -> list[Client]:
+        """Return the clients that pass every filter."""
         chosen = [client for client in clients if client.memory >= (self.min_memory or 0)]
         if self.id:
             chosen = [client for client in chosen if client.id in self.id]
@@ -131,6 +133,7 @@ def _effects(clients: Sequence[Client]) -> list[Effect]:
 
 
 def _grouped(clients: Sequence[Client]) -> Table:
+    """Return a table with a row for each machine, last command and name, the most memory first."""
     groups: dict[tuple[str, str, str], list[Client]] = defaultdict(list)
     for client in sorted(clients, key=lambda client: -client.memory):
         groups[client.machine, client.command, client.name].append(client)

@@ -97,6 +97,7 @@ def _slots(node: Node) -> int:
 
 
 def _vitals(context: PlanContext, snapshot: Snapshot) -> list[Value]:
+    """Return one server's row of the vitals table, in the order of `_VITALS`."""
     now = snapshot.reading
     recent = [each for each in readings_until(context, now, _HIT_RATE_OVER)[:-1] if each.at >= now.at - _HIT_RATE_OVER]
     hits = hit_rate(baseline(recent[0] if recent else None, now), now)
@@ -130,6 +131,7 @@ def _lag(record: Mapping[str, Any], first_offsets: Mapping[str, int]) -> int | N
 
 
 def _sentinels(run: Run, results: Sequence[Result]) -> Table:
+    """Return the table of the selected Sentinels. It connects to each to ask for its version."""
     primaries = {result.host: result.same_as for result in results if result.same_as}
     hosts = [host for host in (run.fleet.sentinels if run.fleet and primaries else ()) if host.name in primaries]
 
@@ -145,6 +147,7 @@ def _sentinels(run: Run, results: Sequence[Result]) -> Table:
 
 
 def _roots(records: Mapping[str, Mapping[str, Any]], sentinels: Table, results: Sequence[Result]) -> list[Branch]:
+    """Return the top branches of the tree: replicas and Sentinels under primaries, and those under their cluster."""
     branches = {name: _branch(record) for name, record in records.items()}
     roots: dict[object, Branch] = {}
     for name, record in records.items():
@@ -179,6 +182,7 @@ def _identity(record: Mapping[str, Any]) -> list[str]:
 
 
 def _branch(record: Mapping[str, Any]) -> Branch:
+    """Return one server's line of the tree, with no children yet."""
     limit, hits, saved, lag = (record[name] for name in ("memory_limit", "hit_rate", "seconds_since_save", "lag_bytes"))
     return Branch(
         [

@@ -85,6 +85,7 @@ class Failover(GroupOperation):
         require_known(run, "to", [self.to] if self.to else [])
 
     def resolve_goal(self, context: PlanContext, earlier: Any) -> Any:
+        """Return who hands over to whom. An earlier goal for the same hosts is kept while it can still be reached."""
         self._consider_successor(context)
         group = look(context)
         roles = serving_roles(context, group)
@@ -123,6 +124,7 @@ class Failover(GroupOperation):
             yield topology_table(context, roles_after(roles, *plan))
 
     def verify(self, context: PlanContext) -> Iterator[Event]:
+        """Wait until each old primary is replaced and all members agree, and yield the table of roles."""
         goal = FailoverGoal(**context.goal)
 
         def unmet(group: Group) -> str | None:
@@ -171,6 +173,7 @@ class Failover(GroupOperation):
         return choose_successors(roles, stepping_down, () if is_through_sentinel else named)
 
     def _transitions(self, roles: Roles, goal: FailoverGoal) -> list[Transition]:
+        """Return the promotions that the goal still needs, and the moves of replicas to their new primaries."""
         plan: list[Transition] = []
         for old, new in goal.successors.items():
             now = roles_after(roles, *plan)

@@ -66,6 +66,7 @@ class ForgetNode(Action):
         return [f"remove {self.name} ({self.node_id})".encode()]
 
     def run(self, context: ApplyContext) -> Iterator[Event]:
+        """Remove the node, unless it is gone. Raise Failure if that is unsafe now, or it is a primary with keys."""
         group = yield from wait_for(context, self._not_ready)
         if not (leaving := group.find(self.node_id)):
             return
@@ -109,6 +110,7 @@ class RemoveNode(GroupOperation):
         return self
 
     def prepare(self, run: Run, hosts: Sequence[Host]) -> None:
+        """Raise UsageError for a --node that is neither in the inventory nor a node of the selected clusters."""
         require_known(run, "node", self.node)
         if run.fleet and (unknown := _unknown_nodes(run, run.fleet, hosts, set(self.node) - run.fleet.names.keys())):
             raise UsageError(f"--node: {min(unknown)} is no node of the selected clusters. `remedis hosts` lists them")
@@ -150,6 +152,7 @@ class RemoveNode(GroupOperation):
             yield topology_table(context, after)
 
     def verify(self, context: PlanContext) -> Iterator[Event]:
+        """Raise TransientError if a named node is still in the cluster. Yield the roles if the members have changed."""
         group = look(context)
         if (
             group.is_cluster
@@ -221,6 +224,7 @@ def _require_enough_replicas(group: Group, before: Roles, after: Roles) -> None:
 
 
 def _weakened(before: Roles, after: Roles) -> Iterator[Finding]:
+    """Yield a warning for each primary that the removal leaves without a replica."""
     for role in after.values():
         earlier = before[role.name]
         had_a_copy = earlier.primary or replicas_of(before, role.name)

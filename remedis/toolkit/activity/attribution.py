@@ -81,6 +81,7 @@ class Attribution:
         return NO_KEY if key is None else show(self._families.name_of(key))
 
     def _group_sample(self) -> dict[Source, _Seen]:
+        """Return the sampled commands by source, without those of remedis. Fill `keys` and `connections` too."""
         profile = self._profile
         positions = first_key_positions(self._server, (command.name for command in profile.sample.commands))
         words = {command.word for command in profile.sample.commands if has_key(command, positions)}
@@ -121,6 +122,7 @@ class Attribution:
         return printable(name[:60]) or machine, machine
 
     def _share_out(self, name: str, stats: CommandStats) -> Iterator[Usage]:
+        """Yield each source's share of one command's calls and time, by the slowlog and then by the sample."""
         calls = stats.calls
         seconds = stats.seconds
         period = self._profile.seconds
@@ -187,6 +189,7 @@ class Attribution:
         return len(set(families)) == len(families) and NO_KEY not in families
 
     def _costs_by_hot_keys(self, sampled: dict[Source, _Seen]) -> dict[Source, float]:
+        """Return what one call of each source costs, from its family's share of the time in HOTKEYS."""
         shares: dict[str, float] = defaultdict(float)
         for key, share in self._profile.hot_keys.items():
             shares[self.family_of(key)] += share

@@ -70,6 +70,7 @@ class TooManyClients(Failure):
 
 
 def read_clients(server: ReadOnlyServer, *, allow_stall: bool = False) -> list[Client]:
+    """Return all connections. Raise TooManyClients if listing them would stall the server, unless `allow_stall`."""
     connected = int(server.info("clients").get("connected_clients", 0))
     if connected <= LISTED_AT_ONCE:
         return _parse(server.call("CLIENT", "LIST"))

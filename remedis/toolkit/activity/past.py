@@ -81,6 +81,7 @@ def _overlap(one: PastEvent, other: PastEvent) -> bool:
 
 
 def _is_logged(event: PastEvent, logged: Sequence[PastEvent], log_start: float) -> bool:
+    """Return whether the log already shows an event that was worked out from the counters."""
     if event.kind in ("evictions", "errors"):
         return False
     if event.kind == "fork" and log_start and log_start <= event.start + _SLACK:
@@ -94,6 +95,7 @@ def _is_logged(event: PastEvent, logged: Sequence[PastEvent], log_start: float) 
 
 
 def _between(earlier: Reading | None, later: Reading | None) -> Iterator[PastEvent]:
+    """Yield the events that the counters show between two readings, or since the start if there is no earlier one."""
     assert later
     is_same = earlier is not None and earlier.run_id == later.run_id
     if earlier and is_same and later.uptime < earlier.uptime - _SLACK:  # one of the two clocks was set back
@@ -147,6 +149,7 @@ def describe_errors(errors: dict[str, int]) -> str:
 
 
 def _from_log(log: Sequence[LogLine]) -> Iterator[PastEvent]:
+    """Yield an event for each start, shutdown and other known phrase in the log."""
     has_run = ended_cleanly = False
     for line in log:
         if line.text.startswith("Server initialized"):

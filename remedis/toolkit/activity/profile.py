@@ -104,6 +104,7 @@ def watch_server(
 
 
 def _monitor_obstacle(snapshot: Snapshot) -> str:
+    """Return why MONITOR would harm the server now, or '' if it is safe."""
     reading = snapshot.reading
     incoming = float(snapshot.info.get("instantaneous_input_kbps", 0))
     free = max(0, reading.memory_limit - reading.memory)

@@ -90,6 +90,7 @@ def _burst(feed: Feed, ends: list[float], quota: int) -> Generator[Progress, Non
 
 
 def _parse(received: bytes, quota: int, into: Sample) -> None:
+    """Add the commands and client names in MONITOR's output to the sample, up to twice the quota of commands."""
     whole = received.rpartition(b"\n")[0]
     into.names |= {address: parse_name(name.decode("ascii", "replace")) for address, name in _SETNAME.findall(whole)}
     commands = into.commands
@@ -122,6 +123,7 @@ def _parse(received: bytes, quota: int, into: Sample) -> None:
 
 
 def _script_name(command: bytes, word: bytes, known: dict[bytes, str]) -> str:
+    """Return a script's SHA or a function's name. The SHA of a script's text is cached in `known`."""
     if command.startswith((b"evalsha", b"fcall")):
         name = word.strip(b'"')[:64].decode("ascii", "replace")
         return name if command.startswith(b"fcall") else name.lower()

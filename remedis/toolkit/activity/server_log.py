@@ -66,6 +66,7 @@ def read_log(context: PlanContext) -> list[LogLine]:
 
 
 def _as_if_utc(match: tuple[bytes, ...]) -> float:
+    """Return a log line's time as a Unix time, taking its clock for UTC."""
     _, _, day, month, year, hour, minute, second, _ = match
     return calendar.timegm((max(1, int(year)), _MONTHS.index(month) + 1, int(day), int(hour), int(minute), 0)) + float(
         second

@@ -170,6 +170,7 @@ def _reply_size(raw: list[Any]) -> int:
 
 
 def _entry(raw: list[Any], first_key: int) -> SlowlogEntry:
+    """Parse one entry of SLOWLOG GET. A command that may hold a password loses its key and arguments."""
     words = raw[3]
     name = printable(words[0].decode(errors="replace").upper())
     command = name

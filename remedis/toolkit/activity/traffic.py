@@ -88,6 +88,7 @@ def _monitor(
 
 
 def _by_key(server: ReadOnlyServer, seen: Counter[tuple[bytes, ...]]) -> Counter[bytes]:
+    """Return how many of the sampled commands each key had. Only a first argument or a script's first key counts."""
     positions = first_key_positions(server, (words[0].lower() for words in seen))
     keys: Counter[bytes] = Counter()
     for (name, *words), times in seen.items():

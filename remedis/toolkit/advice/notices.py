@@ -22,6 +22,7 @@ class TrackedNotice(Notice):
 
 
 def check_urls(urls: Sequence[str]) -> None:
+    """Raise UsageError unless Apprise knows each of these URLs. Nothing is sent."""
     if not urls:
         return
     import apprise

@@ -36,6 +36,7 @@ def advise_split(where: Readable, key: bytes, kind: str, length: int) -> SplitAd
 
 
 def choose_layout(items: Sequence[Any], kind: str, length: int) -> SplitAdvice:
+    """Return the options of a split that suit these sampled fields, and the reason for them."""
     in_buckets = {"layout": "buckets", "buckets": max(2, int(float(f"{length / _BUCKET:.1g}")))}
     if kind != "hash":
         return SplitAdvice(in_buckets, "a set or a sorted set is split by buckets")
@@ -55,6 +56,7 @@ def choose_layout(items: Sequence[Any], kind: str, length: int) -> SplitAdvice:
 
 
 def _is_object(value: bytes) -> bool:
+    """Return whether the value is a JSON object that is not empty."""
     try:
         parsed = json.loads(value)
     except (ValueError, RecursionError):

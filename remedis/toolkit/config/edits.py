@@ -64,6 +64,7 @@ class Draft:
             self.add([goal.name, *arguments])
 
     def rewrite(self, line: Directive, arguments: list[str]) -> None:
+        """Replace the arguments of a line in the draft, and keep its name, indent and line ending."""
         old = self._lines[line.path][line.index]
         self._lines[line.path][line.index] = re.sub(
             r"^(\s*\S+[ \t]*).*?(\r?\n?)$",
@@ -139,6 +140,7 @@ def managed_file_warning(path: str, old: str, new: str) -> Iterator[Finding]:
 
 
 def _hide_secrets(line: str) -> str:
+    """Return a line of a diff with its passwords and other secrets hidden."""
     name = (line[1:].split() or [""])[0].lower().strip("\"'")
     if line.startswith(("---", "+++", "@@")):
         return line

@@ -72,6 +72,7 @@ class ConfigFiles:
         )
 
     def saved(self, configuration: Configuration, name: str) -> str | None:
+        """Return the value that the configuration gives a setting, or for a guard the commands that its user keeps."""
         if not (user := guard.user_of(name)):
             return configuration.value(name)
         if lines := lines_for(name, configuration.directives):
@@ -79,6 +80,7 @@ class ConfigFiles:
         return guard.allowed(["+@all"], self._server) if user == "default" else None
 
     def lasts(self, configuration: Configuration, goal: Goal) -> bool:
+        """Return whether the goal would hold after a restart: by the command line, the files or the default."""
         value = self.on_command_line(goal.name)
         if value is None:
             value = self.saved(configuration, goal.name)
@@ -107,6 +109,7 @@ class ConfigFiles:
 
     @cached_property
     def as_first_read(self) -> Configuration:
+        """The files, read once. Raises UnusableConfig if there is no file and no readable command line."""
         if self.main:
             return self.load()
         if self.arguments is None:
@@ -114,6 +117,7 @@ class ConfigFiles:
         return Configuration("")
 
     def plan(self, goals: Sequence[Goal]) -> Edit:
+        """Return the edit that makes these goals survive a restart, and why some cannot. Nothing is written."""
         try:
             configuration = self.load() if self.main else Configuration("")
             _ = self.command_line
@@ -171,6 +175,7 @@ class ConfigFiles:
         return str(PurePosixPath(self._folder) / named) if named else None
 
     def _draft(self, draft: Draft, configuration: Configuration, goal: Goal) -> str | None:
+        """Add a goal to the draft and return None, or return why it cannot be saved."""
         has_acl_file = bool(self.acl_file(configuration))
         if goal.name == "requirepass" and (
             has_acl_file or lines_for(guard.PREFIX + "default", configuration.directives)
@@ -203,6 +208,7 @@ class ConfigFiles:
         return self.machine.runs(self._server.about)
 
     def _check_machine(self) -> None:
+        """Raise UnusableConfig unless the server's process runs on the machine whose files are read."""
         if not self._runs_here:
             pid = self._server.about.get("process_id", "0")
             raise UnusableConfig(

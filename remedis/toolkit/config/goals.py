@@ -24,6 +24,7 @@ class Goal:
     exact: bool = False  # the user asked for it
 
     def met_by(self, value: str | None) -> bool:
+        """Return whether the value is the wanted one in any spelling, or a number that is at least as strict."""
         if value is None:
             return False
         if self.stricter and re.fullmatch(r"-?\d+", value):
@@ -116,6 +117,7 @@ def _buffer_limits(value: str) -> dict[object, list[object]]:
 
 
 def read_settings(given: object) -> dict[str, str]:
+    """Return settings as text, by lower-case name. Raise ValueError for a bad name, replicaof or a missing value."""
     settings = {}
     for name, value in as_pairs(given).items():
         if not re.fullmatch(r"[A-Za-z][\w.-]*", name):

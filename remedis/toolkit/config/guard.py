@@ -27,6 +27,7 @@ def user_of(name: str) -> str | None:
 
 
 def guard_goal(user: str, server: ReadOnlyServer) -> Goal:
+    """Return the goal that denies a user KEYS and flushes. Raise Failure if it is unknown or must not be limited."""
     users = live_rules(server)
     if user not in users:
         raise Failure(f"there is no ACL user named {user!r}.{did_you_mean(user, users)}")
@@ -85,6 +86,7 @@ def live_rules(server: ReadOnlyServer) -> dict[str, list[str]]:
 
 
 def allowed(rules: Sequence[str], server: ReadOnlyServer) -> str:
+    """Return which of KEYS, FLUSHALL and FLUSHDB these ACL rules allow, as text, or NONE. Selectors do not count."""
     permitted: set[str] = set()
     for rule in re.sub(r" \(.*?\)(?= |$)", "", " " + " ".join(rules)).lower().split():
         rule = _SYNONYMS.get(rule, rule)

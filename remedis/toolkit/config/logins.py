@@ -68,6 +68,7 @@ Users = Mapping[str, User]
 
 
 def live_users(server: ReadOnlyServer, name: str) -> Users:
+    """Return the server's users, by ACL LIST. Raise Failure if that is forbidden; `name` is the server's."""
     try:
         return {user: User.of(rules) for user, rules in guard.live_rules(server).items()}
     except CommandError as refusal:

@@ -21,6 +21,7 @@ class Vocabulary:
 
     @classmethod
     def of(cls, server: ReadOnlyServer) -> "Vocabulary":
+        """Ask the server for its ACL categories and their commands, and whether users get all channels by default."""
         names = [name.decode() for name in server.attempt("ACL", "CAT") or ()]
         listed = server.pipeline([("ACL", "CAT", name) for name in names])
         categories = {
@@ -68,6 +69,7 @@ class Selector:
         return self.all_commands != (command in self.exceptions)
 
     def take(self, rule: str, vocabulary: Vocabulary) -> None:
+        """Apply one ACL rule to this selector."""
         if rule[0] in "~%":
             access, _, pattern = rule.partition("~")
             self.keys |= {f"%{letter}~{pattern}" for letter in access[1:].upper() or "RW"}
@@ -88,6 +90,7 @@ class Selector:
             self.databases = None if rule == "alldbs" else set(re.findall(r"\d+", rule))
 
     def _set(self, command: str, vocabulary: Vocabulary, *, allowed: bool) -> None:
+        """Allow or deny a command with its subcommands, or one first argument of a command."""
         if "|" in command and command not in vocabulary.commands:
             is_exception = allowed != self.allows(command.partition("|")[0], vocabulary)
             self.exceptions = self.exceptions | {command} if is_exception else self.exceptions - {command}
@@ -120,6 +123,8 @@ class Rights:
 
     @classmethod
     def of(cls, words: Iterable[str], vocabulary: Vocabulary) -> "Rights":
+        """Return the rights that these ACL rules give, applied in order."""
+
         def make(rules: Iterable[str]) -> Selector:
             selector = Selector(channels={"&*"} if vocabulary.gives_channels else set())
             for rule in rules:

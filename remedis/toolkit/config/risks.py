@@ -66,6 +66,7 @@ def loaded_modules(server: ReadOnlyServer) -> set[str]:
 
 
 def known_fault(release: Release, save: str | None) -> str | None:
+    """Return the bug that CONFIG REWRITE has in this release with this `save` setting, if one is known."""
     if release.engine != "redis":
         return None
     if release.version == (6, 0, 7):

@@ -57,6 +57,7 @@ class StoppedServer:
 
     @cached_property
     def configuration(self) -> Configuration:
+        """The files that redis_config_file leads to. Raises Failure if the inventory names none."""
         if not (main := self._host.text("redis_config_file")):
             raise Failure(f"{self._host.name} needs redis_config_file in the inventory, to find its files")
         return Configuration.load(main, self._read, self._machine.expand, str(PurePosixPath(main).parent))
@@ -93,6 +94,7 @@ class StoppedServer:
 
     @cached_property
     def tool(self) -> str:
+        """The program that checks an AOF on this machine. Raises Failure if there is none."""
         names = [named] if (named := self._host.text("redis_check_aof")) else ["redis-check-aof", "valkey-check-aof"]
         if not (found := [name for name in names if name not in self._machine.missing(names)]):
             raise Failure(f"{self._machine.name} has no {' or '.join(names)}. Name the server's own in redis_check_aof")
@@ -124,6 +126,7 @@ class StoppedServer:
         return PurePosixPath(self.configuration.main).parent / (self.configuration.value("dir") or "")
 
     def _log(self) -> str:
+        """Return the end of its log file, and then its unit's journal since the last start, as far as readable."""
         path = self._host.text("redis_log_file")
         text = ""
         with suppress(Failure):
@@ -158,6 +161,7 @@ def is_torn_write(rest: bytes) -> bool:
 
 
 def _is_whole(command: bytes) -> bool:
+    """Return whether the bytes are exactly one complete command in RESP."""
     head, _, rest = command.partition(b"\r\n")
     position = 0
     for _number in range(int(head[1:])):

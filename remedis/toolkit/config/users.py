@@ -142,6 +142,7 @@ class ServerUsers:
         return self.live != self.found or bool(self._context.records.get(self.member.server, _UNSAVED))
 
     def _blind_save(self) -> Change:
+        """Return the ACL SAVE or CONFIG REWRITE that would save the users. Raise UnusableConfig if neither may."""
         if acl_file := self.member.server.setting("aclfile"):
             return Change(acl_file, None, "ACL SAVE")
         if not (main := self.member.server.about.get("config_file")):
@@ -201,6 +202,7 @@ class ChangeUsers(Action):
                 yield self.not_persisted(str(error))
 
     def _set_live(self, context: ApplyContext, name: str) -> None:
+        """Set or delete a user on the server. Raise Failure if that is refused, or does not read back."""
         member = self.users.member
         user = self.unmet[name]
         command = ["SETUSER", name, "reset", *user.rules()] if user else ["DELUSER", name]
@@ -212,6 +214,7 @@ class ChangeUsers(Action):
             raise Failure(f"the user {name} of {member.name} does not read back as it was set")
 
     def _edit_files(self, context: ApplyContext) -> Iterator[Event]:
+        """Back up and edit the files that define the users, and try again if they change meanwhile."""
         machine = context.machine_of(self.users.member.host)
         events: list[Event] = []
         with machine.lock:
@@ -231,6 +234,7 @@ class ChangeUsers(Action):
         yield from events
 
     def _save_blindly(self, context: ApplyContext) -> Iterator[Event]:
+        """Save the users without file access, by the planned ACL SAVE or CONFIG REWRITE."""
         (save,) = self.saving
         server = self.users.member.server
         if isinstance(save, Change) and save.after == "ACL SAVE":
@@ -248,6 +252,7 @@ class ChangeUsers(Action):
         return Change(f"requirepass on {self.users.member.name}", HIDDEN, HIDDEN)
 
     def _change(self, name: str) -> Change:
+        """Return the change to one user as it is shown, without its passwords."""
         subject = f"{name} on {self.users.member.name}"
         old = self.users.found.get(name)
         new = self.unmet[name]
@@ -272,6 +277,7 @@ def describe(user: User | None, since: User | None = None) -> str | None:
 
 
 def _edit_config(configuration: Configuration, lines: Mapping[str, list[str] | None], password: str) -> dict[str, str]:
+    """Return the new text of each file that changes: users' lines set or removed, and requirepass updated."""
     draft = Draft(configuration)
     for name, rules in lines.items():
         written = lines_for(guard.PREFIX + name, configuration.directives)

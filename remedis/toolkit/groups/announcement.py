@@ -66,6 +66,7 @@ def able_sentinels(group: Group, successor: str) -> list[Sentinel]:
 
 
 def no_able_sentinel(group: Group, successor: str) -> str | None:
+    """Return why no Sentinel can be asked to fail over to this server now, or None if one can."""
     if busy := next((sentinel for sentinel in group.live_sentinels if sentinel.is_failing_over), None):
         return busy.inability
     if able_sentinels(group, successor):
@@ -162,6 +163,7 @@ class Announcement(ExitStack):
                 yield Pause(0.2, f"for {sentinel.name}, which may yet get a request")
 
     def _is_persuaded(self, sentinel: Sentinel) -> bool:
+        """Send SENTINEL FAILOVER, unless it names a new primary already. Return whether it names one in time."""
         if self._unanswered or self._at_work:
             self.bar_others()
         if self._names_another(sentinel):
@@ -183,12 +185,14 @@ class Announcement(ExitStack):
         return (host.decode(), int(port)) != address_in(sentinel.primary)
 
     def _is_fenced(self, sentinel: Sentinel) -> bool:
+        """Ping the Sentinel, and return whether a request on its lost connection can no longer arrive."""
         with suppress(TransientError):
             sentinel.server.call("PING")  # which first closes the lost connection on the Sentinel's side
             return sentinel.host.endpoint.address not in self._context.session.unfenced
         return False
 
     def _would_pick_another(self, group: Group) -> str | None:
+        """Return why the Sentinels would not pick the successor now, or None if they would."""
         for sentinel in able_sentinels(group, self._successor):
             priorities = {group.named_in(sentinel, each): int(each["slave-priority"]) for each in sentinel.candidates}
             ours = priorities.pop(self._successor)

@@ -95,6 +95,7 @@ def require_no_open_slot(context: PlanContext, group: Group, primary: Member) ->
 
 
 def _require_commands(followers: Sequence[Member], successor: Member, *, is_watched: bool) -> None:
+    """Raise Failure if a server lacks a command or a right that the hand-over needs. The primary is `followers[0]`."""
     primary = followers[0]
     if old := next((member for member in (primary, successor) if not member.server.offers("failover")), None):
         raise Failure(
@@ -149,6 +150,8 @@ class HandOver(Action):
         return [f"{self.primary} hands over to {self.replica}".encode()]
 
     def run(self, context: ApplyContext) -> Iterator[Event]:
+        """Wait until the replica is ready, repeat the plan's checks, hand over, and save the roles once all agree."""
+
         def obstacle(now: Group) -> str | None:
             return self._not_ready(now) or self._paused(context, now)
 
@@ -187,6 +190,7 @@ class HandOver(Action):
         yield from self.effects()
 
     def _switch(self, context: ApplyContext, group: Group) -> None:
+        """Have the replica take over, by CLUSTER FAILOVER in a cluster and else by FAILOVER."""
         primary, replica = group.member(self.primary), group.member(self.replica)
         if group.is_cluster:
             switch_in_cluster(context, primary, replica)
@@ -197,6 +201,7 @@ class HandOver(Action):
         switch(context, primary, replica, listed_address(group, primary, replica), catch_up)
 
     def _under_sentinel(self, context: ApplyContext, group: Group) -> Iterator[Event]:
+        """Steer the Sentinels to the replica, hand over, close the old primary's clients, and wait until all agree."""
         with Announcement(context, group, self.replica) as announcement:
             group = yield from announcement.steer()
             yield from announcement.await_quickest_moment()
@@ -206,6 +211,7 @@ class HandOver(Action):
             yield from wait_for(context, self._not_settled)
 
     def _switch_and_announce(self, context: ApplyContext, group: Group, announcement: Announcement) -> None:
+        """Hand over, and have the Sentinels name the new primary. If they refuse, switch back and raise Failure."""
         primary, replica = group.member(self.primary), group.member(self.replica)
         rivals = [group.member(name) for name in rivals_of(group, self.replica)]
         self._switch(context, group)
@@ -219,6 +225,7 @@ class HandOver(Action):
             raise kind(f"{refusal}. {self.primary} has its role back, and goes on serving") from None
 
     def _not_ready(self, group: Group) -> str | None:
+        """Return why the hand-over cannot start yet. Raise PlanAgain if one of the two has changed its role."""
         primary, replica = group.member(self.primary), group.member(self.replica)
         if primary.connection and replica.connection and (replica.is_primary or not primary.is_primary):
             raise PlanAgain(f"{self.replica} is no replica of {self.primary} any more")
@@ -239,6 +246,7 @@ class HandOver(Action):
         return None
 
     def _not_settled(self, group: Group) -> str | None:
+        """Return what is left of the hand-over. Raise Failure if it was undone, PlanAgain if another was promoted."""
         old = group.member(self.primary)
         if group.sentinels and not group.disagreement() and not group.member(self.replica).is_primary:
             raise PlanAgain(f"Sentinel has promoted another replica than {self.replica}")
@@ -264,6 +272,7 @@ class EndHandOver(Action):
         return [Change(self.primary, "stuck in a FAILOVER", "primary")]
 
     def run(self, context: ApplyContext) -> Iterator[Event]:
+        """End the FAILOVER so that one of the two serves, and then always raise PlanAgain."""
         group = look(context)
         if not settle(context, group.member(self.primary), group.member(self.replica)):
             yield from self.effects()
@@ -281,6 +290,7 @@ class TellSentinels(Action):
         return [Change("the primary that Sentinel names", self.primary, self.successor)]
 
     def run(self, context: ApplyContext) -> Iterator[Event]:
+        """Tell the Sentinels, unless they agree by now, and then always raise PlanAgain."""
         group = yield from wait_for(context, lambda now: now.disagreement() and no_able_sentinel(now, self.successor))
         if group.disagreement():
             with Announcement(context, group, self.successor) as announcement:

@@ -64,6 +64,7 @@ class _Target:
         return self.lost_right(name, needs) if _lets_in(new, passwords) else f"its login as {name}"
 
     def lost_right(self, name: str, needs: str, *, was: str | None = None) -> str | None:
+        """Return the first right in `needs` that a user would lose. `was` names the user before, if it differs."""
         old, new = self.before.get(was or name), self.after.get(name)
         if not (old and new) or old.rights == new.rights:
             return None
@@ -107,6 +108,7 @@ def _followers(group: Group, primary: Member) -> list[Member]:
 
 
 def _replica_problem(follower: Member, new: Mapping[str, str], target: _Target) -> str | None:
+    """Return why a follower could not log in and replicate after the change, unless it is refused already."""
     old = {name: follower.server.setting(name) if follower.connection else None for name in LOGIN_SETTINGS[1:]}
     username, password = (new.get(name, old[name]) for name in LOGIN_SETTINGS[1:])
     if password is None:
@@ -123,6 +125,7 @@ def _replica_problem(follower: Member, new: Mapping[str, str], target: _Target) 
 
 
 def _sentinel_lockouts(context: PlanContext, group: Group, target: _Target) -> Iterator[str]:
+    """Yield how each Sentinel would lose its access to the target, or may lose it where its login cannot be read."""
     logins = {sentinel.name: _saved_login(context, sentinel) for sentinel in group.sentinels}
     for name, login in logins.items():
         if login and (lost := target.loss(login[0], login[1:], _SENTINEL_NEEDS)):

@@ -34,6 +34,7 @@ class Follow(Action):
         return () if self.is_part_of_a_failover else [f"{self.replica} follows {self.primary}".encode()]
 
     def run(self, context: ApplyContext) -> Iterator[Event]:
+        """Repoint the replica unless it follows that primary already, save its role, and wait until it is in sync."""
         group = yield from wait_for(context, self._not_ready)
         replica = group.member(self.replica)
         is_ours_to_do = group.primary_of(replica) != self.primary
@@ -85,6 +86,7 @@ def note_gaps(context: ApplyContext, replica: Member, primary: Member) -> None:
 
 
 def follow(context: ApplyContext, group: Group, replica: Member, primary: Member) -> None:
+    """Send the replica CLUSTER REPLICATE or REPLICAOF for this primary, without waiting for the sync."""
     server = context.writable(replica.server)
     if group.is_cluster:
         server.call("CLUSTER", "REPLICATE", primary.id)

@@ -61,6 +61,7 @@ class GroupOperation(Operation[Action]):
         return TOPOLOGY_LOCK
 
     def plan(self, context: PlanContext) -> Actions:
+        """Wait for loads and syncs, and yield the steps that end an earlier hand-over, then those of `plan_group`."""
         group = yield from _when_at_rest(context)
         yield from finish_hand_overs(context, group)
         roles = serving_roles(context, group)
@@ -68,6 +69,7 @@ class GroupOperation(Operation[Action]):
         yield from self.plan_group(group, roles, context)
 
     def plan_group(self, group: Group, roles: Roles, context: PlanContext) -> Actions:
+        """Yield the task's own steps. `roles` are those after any stuck hand-over has been ended."""
         raise NotImplementedError
 
     def apply(self, work: Action, context: ApplyContext) -> Iterator[Event]:

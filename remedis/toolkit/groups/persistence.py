@@ -84,6 +84,7 @@ def save_role(context: ApplyContext, member: Member) -> str | None:
 
 
 def save_roles(context: ApplyContext, members: Iterable[Member]) -> Iterator[Finding]:
+    """Save each server's role in its config file, the replicas first. Yield a warning for each where that fails."""
     # The primary last: if the old one came back as a primary beside it, both would take writes.
     for member in sorted(members, key=lambda member: member.is_primary):
         if obstacle := save_role(context, member):
@@ -98,6 +99,7 @@ def _role_now(member: Member) -> list[str]:
 
 
 def _edit_files(context: ApplyContext, member: Member) -> str | None:
+    """Back up the config file, and write the current role. Return the obstacle if an included file prevents that."""
     files = config_files(context, member)
     machine = context.machine_of(member.host)
     wanted = _role_now(member)

@@ -175,6 +175,7 @@ class Group:
 
 
 def _holding(member: Member, primary: str | None) -> Holding:
+    """Return a server's key count and replication positions. A linked replica of another group counts no keys."""
     info = member.info
     own = member.replication_id, int(info.get("master_repl_offset", 0))
     earlier = [(history, int(info["second_repl_offset"]) - 1) for history in member.histories[1:]]

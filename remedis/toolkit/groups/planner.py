@@ -183,6 +183,7 @@ def require_safe(roles: Roles, *transitions: Transition) -> None:
 
 
 def _check_invariants(before: Roles, after: Roles, transition: Transition) -> None:
+    """Assert that a transition adds no second primary and, unless it mends, loses no writes and leaves a primary."""
     if isinstance(transition, Mending):
         serving = [sum(bool(role.holding and not role.primary) for role in roles.values()) for roles in (before, after)]
         assert serving[1] <= max(1, serving[0]), f"{transition} gives the group another primary"
@@ -242,6 +243,7 @@ def _mending_obstacle(roles: Roles, transition: Mending) -> str | None:
 
 
 def _overwriting_obstacle(roles: Roles, role: Role, primary: Role) -> str | None:
+    """Return why a server must not sync from this primary: it would lose data, or could not load the dump."""
     if role.keys and not primary.keys:
         return f"{primary.name} is empty, and {role.name} has data. Name a server that has data with --to"
     if not is_kept(roles, role.name, primary.name):
@@ -296,6 +298,7 @@ def _promotion_obstacle(roles: Roles, role: Role, leaving: Collection[str]) -> s
 
 
 def cannot_follow(replica: Role, primary: Role) -> str | None:
+    """Return why the replica's release cannot load the primary's dump. None if it can, or if a release is unknown."""
     if not (replica.release and primary.release) or can_load(replica.release, primary.release):
         return None
     return (
@@ -334,6 +337,7 @@ def _removal_obstacle(roles: Roles, role: Role) -> str | None:
 
 
 def _apply(roles: dict[str, Role], transition: Transition) -> dict[str, Role]:
+    """Return the roles after one transition, without checking that it is safe."""
     changed: list[Role]
     match transition:
         case Promote(replica, _):
@@ -359,6 +363,7 @@ def _apply(roles: dict[str, Role], transition: Transition) -> dict[str, Role]:
 
 
 def _mended(roles: Roles, transition: Mending) -> list[Role]:
+    """Return only the roles that this transition changes, as they are afterwards."""
     match transition:
         case Detach(server):
             changed = [replace(roles[server], primary=UNKNOWN, healthy=False)]
@@ -516,6 +521,8 @@ def plan_removal(roles: Roles, names: Collection[str]) -> list[Transition]:
 
 
 def _neediest_primary(roles: Roles, replica: Role, leaving: Collection[str]) -> str:
+    """Return the staying primary with the fewest replicas, preferring one it can follow. Raise UnsafeChange if none."""
+
     def need(primary: Role) -> tuple[bool, int, bool, str]:
         staying = [role for role in replicas_of(roles, primary.name) if role.name not in leaving]
         return bool(cannot_follow(replica, primary)), len(staying), primary.machine == replica.machine, primary.name

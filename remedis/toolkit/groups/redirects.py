@@ -33,6 +33,7 @@ def missing_hostname(owners: Sequence[Member]) -> str | None:
 
 
 def _without_hostname(sender: str, target: str) -> str:
+    """Return the message for a node that announces no host name, though clients are sent to it by one."""
     return (
         f"{sender} sends clients to nodes by host name, and {target} announces none, so they would be sent to `?`. "
         f"Set its {_HOSTNAME}"
@@ -63,6 +64,7 @@ def unusable_address(cluster: Group) -> str | None:
 
 
 def _shared_address(owners: Sequence[Member]) -> str | None:
+    """Return which two owners of slots have the same address for clients, if any do."""
     if not (owners and (settings := read_settings(owners[0]))):
         return None  # only the settings say whether clients get an IP address or a host name
     kind = settings.get(_ENDPOINT_TYPE, "ip")

@@ -14,6 +14,7 @@ _MOST_REPLICA_SILENCE = 15  # seconds; an idle primary pings every ten
 
 
 def healthy_replica(context: PlanContext, shard: Shard) -> Host | None:
+    """Return the first replica that is linked to the shard's primary and has lately heard from it, if there is one."""
     replication_id = context.keyspace.server(shard.primary).info("replication").get("master_replid")
     for replica in shard.replicas:
         with suppress(Failure):

@@ -175,6 +175,7 @@ def _doubts_of_promotions(groups: _Groups, answers: Mapping[str, _Answer]) -> It
 
 
 def _doubt(guess: str, primaries: Sequence[str], fellow: str) -> str:
+    """Return the message that these primaries may belong to the group of `fellow`, with what to do in either case."""
     return (
         f"{guess}, and now take writes as {first_few(primaries)}: a primary with data that nothing ties to this group. "
         f"If so, set redis_replica_of={fellow} for that host, and run `remedis repair`. If not, list it in an "
@@ -183,6 +184,7 @@ def _doubt(guess: str, primaries: Sequence[str], fellow: str) -> str:
 
 
 def _ask(host: Host, fleet: Fleet, network: Network) -> _Answer:
+    """Return what a server or Sentinel says of itself and of others. A Failure becomes the answer's `problem`."""
     try:
         with closing(Session(network)) as session:
             if not host.sentinel_service:
@@ -304,6 +306,7 @@ class Partition:
         self._parents: dict[str, str] = {}
 
     def find(self, name: str) -> str:
+        """Return the root of the name's set. A name that was never joined is its own root."""
         root = name
         while root in self._parents:
             root = self._parents[root]

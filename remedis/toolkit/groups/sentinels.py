@@ -38,6 +38,7 @@ class Sentinel:
 
     @classmethod
     def read(cls, host: Host, server: ReadOnlyServer) -> "Sentinel":
+        """Ask a Sentinel for its service's primary, replicas and other Sentinels, and return what it says."""
         asked = [("SENTINEL", what, host.sentinel_service or "") for what in ("MASTER", "SLAVES", "SENTINELS")]
         primary, replicas, others = server.pipeline(asked)
         entries: list[list[Entry]] = [list(map(as_dict, listed)) for listed in (replicas, others)]
@@ -49,6 +50,7 @@ class Sentinel:
 
     @property
     def server(self) -> ReadOnlyServer:
+        """The connection to it. Raises TransientError if it did not answer."""
         if not self.connection:
             raise TransientError(f"{self.name} does not answer")
         return self.connection

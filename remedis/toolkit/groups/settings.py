@@ -176,6 +176,7 @@ def read_settings(member: Member) -> Settings:
 
 
 def require_defaults(members: Sequence[Member]) -> None:
+    """Raise Failure if a server has another value for a setting in ONLY_AT_DEFAULT, where that can do harm."""
     for member in members:
         settings = read_settings(member)
         for name, (default, harm) in ONLY_AT_DEFAULT.items():

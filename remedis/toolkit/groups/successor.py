@@ -136,6 +136,7 @@ def libraries_lacking(holder: Member, other: Member) -> str | None:
 
 
 def _require_logins(primary: Member, successor: Member) -> None:
+    """Raise Failure if the successor lacks a user, a password or a right that the primary has."""
     if lost := missing_logins(primary, successor):
         raise Failure(
             f"{successor.name} lacks {first_few(lost)}, which {primary.name} has, so clients would be locked out. "
@@ -214,11 +215,13 @@ def require_same_code(primary: Member, replica: Member) -> None:
 
 
 def require_modules(primary: Member, other: Member) -> None:
+    """Raise Failure if the other server lacks a module that the primary has loaded."""
     if missing := loaded_modules(primary.server) - loaded_modules(other.server):
         raise Failure(f"{other.name} lacks the module {min(missing)}, which {primary.name} has. Load it there")
 
 
 def _require_takes_writes(primary: Member, successor: Member, replicas: int) -> None:
+    """Raise Failure if the successor would refuse writes with so many replicas, or its maxclients is too low."""
     cause = write_refusal(successor, replicas)
     most = int(read_settings(successor).get("maxclients", 2**31))
     if not cause and int(primary.info.get("connected_clients", 0)) > most:

@@ -82,6 +82,7 @@ class Survey:
         self._known[host.name] = host
 
     def look(self) -> Group:
+        """Return a new picture. Raise TransientError if no server answers, unless the job's scope is ANY_GROUP."""
         if self._is_cluster:
             members, sentinels = self._read_cluster(), []
         else:
@@ -95,6 +96,7 @@ class Survey:
         return Group(dict(sorted(members.items())), self._is_cluster, sentinels, names)
 
     def _read_cluster(self) -> dict[str, Member]:
+        """Return the cluster's members by name, with those that do not answer as the other nodes describe them."""
         by_id: dict[str, Member] = {}
         hearsay: dict[str, Member] = {}
         answers: dict[str, Member] = {}
@@ -153,6 +155,7 @@ class Survey:
         return followed.get(member.name) in members or member.name in followed.values()
 
     def _read(self, host: Host) -> Member:
+        """Return a host's member, also one that is down or loading. Raise only a known host's lasting Failure."""
         try:
             return self._ask(host, lambda: self._session.connect(host.endpoint), self._as_member)
         except Loading:
@@ -166,6 +169,7 @@ class Survey:
             return Member(host, problem=str(failure), refuses_us=has_spoken)
 
     def _as_member(self, host: Host, server: ReadOnlyServer) -> Member:
+        """Return a member from the server's INFO, and its nodes or its ports. Refuse a Sentinel."""
         info, run_id = parse_info(server.call("INFO")), server.about.get("run_id", host.name)
         require_no_sentinel(server)
         if mode_of(server) == "cluster":
@@ -211,6 +215,7 @@ class Survey:
         return sorted(found.values(), key=lambda sentinel: sentinel.name)
 
     def _add_sentinel(self, host: Host, found: dict[str, Sentinel]) -> Sentinel | None:
+        """Read a Sentinel and add it to `found`. Return it, or None if it was there already."""
         sentinel = self._read_sentinel(host)
         key = sentinel.server.about.get("run_id", host.name) if sentinel.connection else host.name
         if key in found and found[key].service != sentinel.service:
@@ -218,6 +223,7 @@ class Survey:
         return sentinel if found.setdefault(key, sentinel) is sentinel else None
 
     def _read_sentinel(self, host: Host) -> Sentinel:
+        """Return a Sentinel's state, which is empty if it is down. Raise its refusal, except in scope ANY_GROUP."""
         try:
             return self._ask(host, lambda: connect_to_sentinel(host, self._session), Sentinel.read)
         except TransientError:
@@ -370,6 +376,7 @@ class _Progress:
         self._syncs_before: dict[str, int] = {}
 
     def is_made_in(self, group: Group) -> bool:
+        """Return whether a load, save or sync has got further since the last call. Repeated full syncs do not count."""
         if not any(
             each.is_catching_up or each.info.get("rdb_bgsave_in_progress") == "1" for each in group.members.values()
         ):

@@ -175,6 +175,7 @@ def _is_known_to_be_primary(context: ApplyContext, member: Member) -> bool:
 
 
 def _follows_again(context: ApplyContext, replica: Member) -> bool:
+    """Return whether the replica's link is up. If it has become a primary, first send it back with REPLICAOF."""
     info = _replication(context, replica)
     if info["role"] == "master":
         ask(context, replica, "REPLICAOF", *replica.followed_address)

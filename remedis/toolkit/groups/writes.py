@@ -69,6 +69,7 @@ def reporting_failed_snapshots(context: ApplyContext, step: Iterator[Event]) -> 
 
 
 def _failed_snapshots(group: Group) -> Iterator[Finding]:
+    """Yield a critical finding for each primary that refuses writes since its last snapshot has failed."""
     for primary in filter(is_stopped_by_a_snapshot, group.primaries):
         message = (
             "refuses all writes now, since its last snapshot has failed. Look at the space and the rights in its "

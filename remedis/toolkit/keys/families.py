@@ -45,6 +45,7 @@ def _shapes(keys: Sequence[bytes]) -> list[bytes]:
 
 
 def _grouped(shapes: Sequence[bytes], sizes: Sequence[int]) -> dict[bytes, list[int]]:
+    """Return the sizes of the keys, grouped by their names without digits."""
     groups = defaultdict(list)
     for shape, size in zip(shapes, sizes, strict=True):
         groups[shape].append(size)
@@ -128,6 +129,7 @@ class Families:
         self._families.setdefault(name, Family(family.example)).absorb(family)
 
     def _open(self, name: bytes) -> bytes:
+        """Return the pattern with * in each place where many different words were seen."""
         if not self._open_prefixes:
             return name
         words = name.split(b":")
@@ -137,6 +139,7 @@ class Families:
         return b":".join(words)
 
     def _generalise(self) -> None:
+        """Merge families that differ in one often-changing word, and fold the smallest into * if too many remain."""
         for depth in range(1, 8):
             siblings: dict[tuple[bytes, ...], set[bytes]] = defaultdict(set)
             for name in self._families:

@@ -46,6 +46,7 @@ class Memory:
         return max(0, self.free - self.reserve) if self.limit else None
 
     def require(self, needed: int, address: str) -> None:
+        """Raise Failure unless `needed` more bytes fit below maxmemory, less the reserve."""
         if self.room is not None and needed > self.room:
             harm = "refuse writes" if self.policy == "noeviction" else f"evict keys ({self.policy})"
             raise Failure(
@@ -74,6 +75,7 @@ class Headroom:
         self._require_on(self._keyspace.primary_of(key), needed)
 
     def _require_on(self, server: ReadOnlyServer, needed: int) -> None:
+        """Raise Failure unless the server has room for `needed` bytes. One without a limit is asked only once."""
         if server not in self._unlimited:
             memory = Memory.of(server)
             memory.require(needed, server.endpoint.address)

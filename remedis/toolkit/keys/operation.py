@@ -49,6 +49,7 @@ class KeyOperation(Operation[Work], KeyChoice):
 
     @classmethod
     def check_definition(cls) -> None:
+        """Raise TypeError also if the task overrides none of `plan`, `plan_page` and `planner`."""
         super().check_definition()
         if all(getattr(cls, name) is getattr(KeyOperation, name) for name in ("plan", "plan_page", "planner")):
             raise TypeError("it has no plan_page method")
@@ -110,6 +111,7 @@ class _SimplePlanner(PagePlanner):
 
 
 def left_alone(counts: Mapping[str, int], too_small: str = "below the least size") -> str:
+    """Return the end of a message: how many keys were left alone and why, and how many were not found."""
     reasons = {
         "smaller_keys": too_small,
         "protected_keys": "that redis_protect covers",

@@ -97,6 +97,7 @@ class Prune(Operation[RuleWork]):
         return host.db or 0
 
     def prepare(self, run: Run, hosts: Sequence[Host]) -> None:
+        """Prepare each rule of each host's policy. Raise UsageError if a policy is invalid, or there is none at all."""
         policies = {host: self._policy(host) for host in hosts}
         if not any(policies.values()) and not self.policy and self.rules is None:
             raise UsageError(f"there is no policy: give --policy FILE, or set {_VARIABLE} in the inventory")
@@ -105,6 +106,7 @@ class Prune(Operation[RuleWork]):
                 rule.operation.prepare(run, [host])
 
     def plan(self, context: PlanContext) -> Iterator[Step[RuleWork] | Event]:
+        """Yield the steps of all rules from one scan, and report a table by rule, even if the run is stopped."""
         if not (rules := self._policy_of_keyspace(context)):
             yield Summary("no rule for this host")
             return
@@ -143,6 +145,7 @@ class Prune(Operation[RuleWork]):
         return said + left_alone(counts)
 
     def _policy(self, host: Host) -> list[PolicyRule]:
+        """Parse and return a host's rules: from --policy, --rules, or else its redis_retention. It may have none."""
         if self.policy:
             return parse_policy(parse_yaml(read_text(self.policy), self.policy), f"{self.policy}:1", host.variables)
         if self.rules is not None:
@@ -170,6 +173,7 @@ def _add(counts: Counter[str], events: Iterable[object]) -> None:
 
 
 def _kept_from_later_rules(number: int, keys: int) -> Finding:
+    """Return the warning that a rule takes keys of a type that it skips, so that no later rule sees them."""
     message = (
         f"it takes {count(keys, 'key')} of a type that its goal does not fit, and no later rule sees such a key. "
         "Give this rule a `type` to pass them on"

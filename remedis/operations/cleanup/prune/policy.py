@@ -39,6 +39,7 @@ def parse_policy(document: object, place: str, variables: Variables) -> list[Pol
 
 
 def _rule(step: dict[str, Any], place: str, variables: Variables) -> PolicyRule:
+    """Parse one step of a policy. Raise UsageError unless it is one trim, delete or expire with valid options."""
     if unknown := min(step.keys() - {*TASKS, "name"}, default=None):
         hint = did_you_mean(unknown, TASKS)
         if any(unknown in registry.load(task).model_fields for task in TASKS if task in step):

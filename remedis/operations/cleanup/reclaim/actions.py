@@ -37,6 +37,7 @@ class FlushScripts(Action):
         return [b"script cache"]
 
     def run(self, context: ApplyContext) -> Iterator[Event]:
+        """Flush the script cache, and wait a limited time for the server to free the scripts."""
         context.server.call(*self.command)
         left = footprint(context.server).script_count
         yield Change("script cache", self.before.script_count, left, "scripts")
@@ -61,6 +62,7 @@ class Compact(Action):
         return [b"process"]
 
     def run(self, context: ApplyContext) -> Iterator[Event]:
+        """Defragment under temporary settings if that is worth it, purge, and report by how much the process shrank."""
         if self.before.matters(self.before.fragmented * 2):
             try:
                 with borrowing(context, context.server, _defrag_settings(context)):
@@ -75,6 +77,7 @@ class Compact(Action):
             yield Tally(bytes=freed)
 
     def _defragment(self, server: Server) -> Iterator[Event]:
+        """Wait while the server defragments, purging in small amounts, until little is left or it makes no progress."""
         patience = Patience(self.before, server.key_count(), DefragWork.of(server.info("stats")))
         while patience.lasts:
             asked_at = time.monotonic()
@@ -93,6 +96,7 @@ class Compact(Action):
                 return
 
     def _last_purge(self, context: ApplyContext) -> Iterator[Event]:
+        """Run MEMORY PURGE once it would not stall, or at once with --allow-stall. Give up and warn after a while."""
         server = context.server
         deadline = time.monotonic() + _DECAY_WAIT
         while (retained := footprint(server).retained) >= _GENTLE_PURGE and not self.allow_stall:

@@ -47,6 +47,7 @@ class Reclaim(Operation[Action]):
         return self.task()
 
     def plan(self, context: PlanContext) -> Actions:
+        """Yield the steps that put back a killed run's settings, flush scripts if asked, and compact if worthwhile."""
         before = footprint(context.server)
         if borrowed := still_borrowed(context, context.server):
             yield GiveBack(context.server, borrowed).as_step()
@@ -80,6 +81,7 @@ class Reclaim(Operation[Action]):
         return f"{', '.join(said) or 'nothing given back'}; {sizes}" if counts["process_after"] else ", ".join(said)
 
     def _flush_scripts(self, context: PlanContext, found: Footprint) -> Actions:
+        """Yield the step that flushes the script cache, or a finding if that would stall without --allow-stall."""
         if context.server.release.version >= (6, 2):  # no command tells whether SCRIPT FLUSH takes ASYNC
             yield FlushScripts(found, ("SCRIPT", "FLUSH", "ASYNC")).as_step()
         elif found.script_count <= _FLUSHED_GENTLY or self.allow_stall:

@@ -20,6 +20,8 @@ class DefragWork(NamedTuple):
 
     @classmethod
     def of(cls, stats: Mapping[str, str]) -> "DefragWork":
+        """Read the counters from the fields of INFO stats."""
+
         def number(name: str) -> int:
             return int(stats.get(f"active_defrag_{name}", 0))
 
@@ -53,6 +55,7 @@ class Patience:
 
     @property
     def lasts(self) -> bool:
+        """Whether to keep waiting: there was a recent gain, or the server is still working through its data."""
         if self._now - self._gained_at < _PATIENCE + self._gained_at / 2:
             return True
         if self._now - self._worked_at >= _PATIENCE:

@@ -56,6 +56,7 @@ class TrimGoal(Options):
 
     @model_validator(mode="after")
     def _one_goal(self) -> Self:
+        """Raise ValueError unless there is exactly one goal, and --score-unit and --drop-missing are used rightly."""
         if not (given := self._given_goals):
             raise ValueError(f"give a goal: one of {', '.join(map(flag, GOALS))}")
         if len(given) > 1:

@@ -119,6 +119,7 @@ class TrimPlanner(PagePlanner):
         return fitting
 
     def _removals(self, found: list[KeyInfo]) -> Removals:
+        """Return the removals that may have work. Report scores unfit for --score-unit; with --key, raise Failure."""
         options = self._options
         if options.is_about_groups:
             yield Tally(matched_keys=len(found))
@@ -143,6 +144,7 @@ class TrimPlanner(PagePlanner):
         return {"key": key, "type": kind, "before": length, "keyspace": self._keyspace, "archiving": archiving}
 
     def _removal(self, info: KeyInfo, below: int) -> KeyRemoval:
+        """Return the removal that the goal means for this key. `below` counts its members under the score bound."""
         options = self._options
         length = info.length or 0
         common = self._common(info.key, info.type, length)
@@ -161,6 +163,7 @@ class TrimPlanner(PagePlanner):
         return EndRemoval(**common, goal=length - options.keep, side=side, keep=options.keep)
 
     def _group_removals(self, keys: list[bytes]) -> Removals:
+        """Return a removal of groups, or of orphaned pending entries, for each stream that has a chosen group."""
         options = self._options
         removals: list[KeyRemoval] = []
         for batch in self._lookups.split(keys):
@@ -185,6 +188,7 @@ class TrimPlanner(PagePlanner):
         return removals
 
     def _chosen_groups(self, key: bytes, groups: list[ConsumerGroup]) -> Generator[Event, None, list[ConsumerGroup]]:
+        """Return the groups that the goal is about: those with pending entries, the named one, or the idle ones."""
         options = self._options
         if options.drop_orphans:
             return [group for group in groups if group.pending]
@@ -219,6 +223,7 @@ class TrimPlanner(PagePlanner):
         return fitting
 
     def _some_member_has_its_key(self, info: KeyInfo, template: bytes) -> Generator[Event, None, bool]:
+        """Return whether the template names an existing key for any member. If members have none, yield a finding."""
         example = None
         for names in self._names_in(info):  # with the right template, the first page nearly always has one
             named = keys_named_by(names, template)
@@ -236,6 +241,7 @@ class TrimPlanner(PagePlanner):
         return False
 
     def _names_in(self, info: KeyInfo) -> Iterator[list[bytes]]:
+        """Scan a key, and yield its field or member names a batch at a time."""
         cursor = b"0"
         for batch in self._lookups.without_end():
             reads = self._remover.reader.next_names(info.key, info.type, cursor, b"*", batch.size)

@@ -47,6 +47,7 @@ class Follow:
         self._options = options
 
     def run(self, context: ApplyContext) -> Iterator[Event]:
+        """Follow, without repeating findings. If the source is flushed, clear the journal and raise Failure."""
         reported: set[Finding] = context.job.kept(set)
         if context.job.plans > 1:
             context.keyspace.router.refresh()
@@ -97,6 +98,7 @@ class _Follower:
         self._has_repaired = False
 
     def run(self) -> Iterator[Event]:
+        """Carry over changes until stopped, or with --until-quiet until the final comparison."""
         self._resources.callback(self._drop_big_key)
         self._context.job.left_by_stop = self._behind
         yield from self._begin()
@@ -139,6 +141,7 @@ class _Follower:
         return Finding("behind", "warning", self._context.host.name, message)
 
     def _begin(self) -> Iterator[Event]:
+        """Attach to the replicas' streams or fall back to scans, and begin a pass unless all streams resume."""
         context, state = self._context, self._journal.state
         target = self._options.target(context, context.db)
         chosen = {name: value for name, value in self._options.as_given().items() if name != "until_quiet"}
@@ -185,6 +188,7 @@ class _Follower:
                 raise PlanAgain("the replica's stream keeps ending") from None
 
     def _take_changes(self) -> None:
+        """Queue the changes that the streams have shown, waiting briefly if idle. Raise Flushed after a flush."""
         now = time.monotonic()
         has_work = self._pass or self._big_work or any(due <= now for due in self._big_keys.values())
         self._arrived.wait(0 if has_work or self._changed else TICK / 2)
@@ -209,6 +213,7 @@ class _Follower:
             self._changed_at = time.monotonic()
 
     def _carry_changes(self) -> Iterator[Event]:
+        """Carry the queued changes to the target, except those of the big key that is being copied."""
         by_db: dict[int, dict[bytes, set[bytes] | None]] = defaultdict(dict)
         # What has changed in a key that is being copied whole comes after that copy.
         self._carrying = [place for place in self._changed if not (self._big_work and self._big_work[0] == place)]
@@ -240,6 +245,7 @@ class _Follower:
                 yield event
 
     def _begin_pass(self) -> None:
+        """Set up a pass over all keys, and drop the saved stream positions."""
         is_first = self._scanned is None
         self._scanned = self._writes_so_far()
         self._pass = self._all_keys() if is_first else _without_present(self._all_keys())
@@ -264,6 +270,7 @@ class _Follower:
                 yield None
 
     def _require_few(self, departures: Departures) -> None:
+        """Raise Failure if the source lacks many copied keys, after saving their names in a CSV file."""
         if excess := departures.excess():
             departures.save(path := self._context.run.state.folder / f"{self._journal.name}-missing.csv")
             raise Failure(
@@ -273,6 +280,7 @@ class _Follower:
             )
 
     def _names(self, db: int) -> Iterator[tuple[list[bytes], Progress]]:
+        """Yield the chosen key names a page at a time, from --key or from a scan of the source."""
         if self._options.key:
             yield self._named(list(self._options.key)), Progress("copying")
             return
@@ -281,12 +289,14 @@ class _Follower:
             yield self._named(page.keys), Progress("copying", page.scanned, page.total)
 
     def _not_at_work(self, db: int, keys: list[bytes]) -> list[bytes]:
+        """Return the keys without the big key that is being copied. That one is queued to be copied again."""
         if not self._big_work or self._big_work[0][0] != db or (key := self._big_work[0][1]) not in keys:
             return keys
         self._changed[db, key] = None
         return [other for other in keys if other != key]
 
     def _go_on_with_pass(self, events: Iterator[Event | None]) -> Iterator[Event]:
+        """Run the pass for one more page, and clear it when it has ended."""
         for event in events:
             if event is None:
                 return
@@ -294,6 +304,7 @@ class _Follower:
         self._pass = None
 
     def _go_on_with_big_key(self) -> Iterator[Event]:
+        """Work on the big keys that are due, for one short turn."""
         deadline = time.monotonic() + _TURN
         while time.monotonic() < deadline:
             if not self._big_work:
@@ -311,6 +322,7 @@ class _Follower:
             self._big_work[1].close()
 
     def _copy_whole(self, place: _Place) -> Generator[Event, None, None]:
+        """Copy one big key in full, and queue it for a later try if it is too busy."""
         # Its WATCHes must outlast the other work, so it has connections of its own.
         lane = self._lane(place[0], "big keys")
         started = time.monotonic()
@@ -342,6 +354,7 @@ class _Follower:
             self._looked_around_at = time.monotonic()
 
     def _look_at_servers(self) -> None:
+        """Raise PlanAgain if either side's servers have changed. Switch from scans to streams if that works now."""
         keyspace = self._context.keyspace
         before = keyspace.router.fingerprint
         keyspace.router.refresh()
@@ -383,6 +396,7 @@ class _Follower:
         return True
 
     def _compare(self, db: int, found: dict[_Place, str], counts: Counter[str]) -> Iterator[Event]:
+        """Compare one database with the target, and add what differs to `found` and `counts`."""
         lane = self._lane(db)
 
         def report(key: bytes, what: str) -> None:
@@ -430,6 +444,7 @@ def _without_present(events: Iterator[Any]) -> Iterator[Any]:
 
 
 def _verdict(found: dict[_Place, str], counts: Counter[str], target: str) -> Iterator[Event]:
+    """Yield the last comparison's findings, and the count of keys that were equal."""
     for (_, key), what in found.items():
         yield Finding("different", "critical", show(key), f"at the last comparison: {what}")
     if counts["extra_keys"]:

@@ -105,6 +105,7 @@ class CopyJournal:
         return CopiedKeys(self._database, db, to_db)
 
     def databases(self) -> list[int]:
+        """Return the source's databases of which the journal has copied keys."""
         query = "SELECT min(db) FROM copied WHERE db > ?"
         found = [-1]
         while (following := self._database.execute(query, found[-1:]).fetchone()[0]) is not None:

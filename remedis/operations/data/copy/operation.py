@@ -107,6 +107,7 @@ class Copy(TwoKeyspaces[Write | Follow]):
         return {"target": self.target(context, context.db).identity().to_json(), "run": context.run.state.run_id}
 
     def plan(self, context: PlanContext) -> Iterator[Step[Write | Follow] | Event]:
+        """Yield the steps of one copy, or that of --follow. Raise Failure if the target is not the approved one."""
         if context.goal.get("is_done"):
             yield Summary("this keyspace has had its turn, with an earlier batch of hosts")
             return
@@ -136,6 +137,7 @@ class Copy(TwoKeyspaces[Write | Follow]):
         return _Planner(self, context)
 
     def apply(self, work: Write | Follow, context: ApplyContext) -> Iterator[Event]:
+        """Write the undo record if there is an archive, and run the step. Raise PlanAgain if the target has moved."""
         with context.job.kept(Sides).recovering() as has_moved:
             if has_moved:
                 raise PlanAgain(_TARGET_MOVES)
@@ -156,6 +158,7 @@ class Copy(TwoKeyspaces[Write | Follow]):
         return undo_by_archive(self.archive) if self.archive else None
 
     def sink(self, source: PlanContext, target: PlanContext) -> KeyspaceSink:
+        """Return the writer for the target. With several sources, it replaces no key that another source has too."""
         options = SinkOptions("copy", "copied", self.replace, self.archive, self.allow_stall)
         clocks = Clocks.between(source.keyspace, target.keyspace)
         if self.replace and source.job.kept(_Sources).are_several:
@@ -200,6 +203,7 @@ class Copy(TwoKeyspaces[Write | Follow]):
     def _plan_once(
         self, context: PlanContext, target: PlanContext, said: set[str]
     ) -> Iterator[Step[Write | Follow] | Event]:
+        """Yield the steps of a single pass over the chosen keys, without the findings whose codes are in `said`."""
         # A scan goes on from its cursor only while the target is the same processes, which have lost no write.
         scan = {self.task(): self.options_for(context.host), "target": target.keyspace.router.fingerprint}
         selector = KeySelector([self], for_reading(context), scan)
@@ -262,6 +266,7 @@ class _Planner(PagePlanner):
                 yield Finding("protected", "critical", show(key), message)
 
     def findings(self) -> Iterator[Finding]:
+        """Yield a warning if a check shows that the new keys do not fit below the target's maxmemory."""
         rooms = [Memory.of(primary).room for primary in self._target.keyspace.primaries] if self._needed else [None]
         if None not in rooms and self._needed > (room := sum(filter(None, rooms))):
             message = (
@@ -281,6 +286,7 @@ class _Planner(PagePlanner):
         return [key for key in keys if key in ours and key in theirs]
 
     def _claims(self, keys: list[bytes]) -> Claims:
+        """Return the digests of what --follow has written to these keys earlier. Without --follow there are none."""
         if not self._options.follow:
             return Claims()
         with open_journal(self._context, self._target) as journal:

@@ -57,6 +57,7 @@ class SharedSink(KeyspaceSink):
         return super().replaceable(keys) - self._offers.of_several(self.keyspace.db, keys)
 
     def conflicts(self, keys: Sequence[bytes], *, is_removal: bool = False) -> Iterator[Event]:
+        """Yield the conflicts for these keys, with a message of its own for those that another source has too."""
         shared = set() if is_removal else self._offers.of_several(self.keyspace.db, keys)
         for key in sorted(shared):
             message = "not copied: another source has this key too. Copy it from one source, with --limit"

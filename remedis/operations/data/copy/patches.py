@@ -51,6 +51,7 @@ class Patch:
         return True
 
     def _elements(self, names: Sequence[bytes]) -> Iterator[Progress]:
+        """Write the named elements to the target, then remove those of them that the source no longer has."""
         kind = self._source.type
         departed = set(names)
         for items in map(self._adapted.adapted, self._source.named(names)):
@@ -94,6 +95,7 @@ class Patch:
         return True
 
     def _trim(self) -> Iterator[Progress]:
+        """Remove the entries of the target's stream that are older than the source's oldest."""
         key, reader = self._key, self._source.reader
         oldest = run_reads(reader.keyspace, reader.values.next_entries(key, b"-", b"+", 1, ids_only=True))
         first = oldest[0][0] if oldest else MAX_ID
@@ -104,12 +106,14 @@ class Patch:
                 yield self._write([("XTRIM", key, "MAXLEN", length)], gone, [])
 
     def _write(self, writes: Sequence[Command], old: Sequence[Any], new: Sequence[Any]) -> Progress:
+        """Record the key's new digest in the journal, then send the writes, which turn `old` items into `new` ones."""
         contents = Digest(self._source.type, self._contents).remove(old).add(new).value
         self._intend(contents, self._expires_at, self._groups)
         self._keyspace.pipeline(writes)
         return Progress(show(self._key))
 
     def _intend(self, contents: int, expires_at: int, groups: int) -> None:
+        """Record in the journal what the key is about to hold, along with what it holds now."""
         before = with_metadata(self._contents, self._expires_at, self._groups)
         self._claims.intend([self._key], [with_metadata(contents, expires_at, groups)], [before], [expires_at], groups)
         self._contents = contents

@@ -54,6 +54,7 @@ class ArchivePlan:
         self._has_chosen = False
 
     def events(self, path: Path, context: PlanContext) -> _Steps:
+        """Yield the restore's steps and findings. Raise Failure if several databases would go into one."""
         options = self._options
         reader = context.run.opened(open_for_reading, path)
         keyspace = context.keyspace
@@ -99,6 +100,7 @@ class ArchivePlan:
             yield Finding("nothing-chosen", "warning", context.host.name, "none of the archive's keys is chosen")
 
     def _note_chosen(self, keys: Iterable[bytes]) -> None:
+        """Note that something was chosen, and take these keys off the list of --key names not yet found."""
         for key in keys:
             self._has_chosen = True
             if not self._not_found:
@@ -147,6 +149,7 @@ class ArchivePlan:
         return apart
 
     def _plan_in_sink(self, page: KeyPage, claims: Claims) -> Planned:
+        """Plan a page in the sink. If a plain restore is denied a command, return all its keys as a Conflict."""
         if self._options.replace or claims.of(page.keys):
             return self._sink.plan(page, claims)
         try:
@@ -162,6 +165,7 @@ class ArchivePlan:
     def _plan_entries(
         self, restore: RestoreContext, order: RemovalOrder, entries: list[ArchivedKey], context: PlanContext
     ) -> _Steps:
+        """Yield the steps for the entries that are chosen, not protected, and in the approved plan if there is one."""
         chosen = [entry for entry in entries if not self._chooses or self._chooses(entry.key)]
         self._note_chosen(entry.key for entry in chosen)
         approved, others = _by_approval((yield from self._unprotected(chosen, context)), context)
@@ -171,6 +175,7 @@ class ArchivePlan:
         yield self._progress
 
     def _list_only(self, events: _Steps, context: PlanContext) -> Iterator[Progress]:
+        """List the findings for --csv, and yield only the progress. The steps are dropped."""
         for event in events:
             if isinstance(event, Finding):
                 self._options.judged(event, context)
@@ -180,6 +185,7 @@ class ArchivePlan:
     def _unprotected(
         self, entries: list[ArchivedKey], context: PlanContext
     ) -> Generator[Event, None, list[ArchivedKey]]:
+        """Return the entries that redis_protect does not cover, and report the others."""
         allowed = [entry for entry in entries if not context.protects(entry.key)]
         if len(allowed) < len(entries):
             yield Tally(protected_keys=len(entries) - len(allowed))
@@ -213,6 +219,7 @@ class ArchivePlan:
         page: list[ArchivedKey],
         context: PlanContext,
     ) -> _Steps:
+        """Look up these keys on the server, and yield the steps or findings for each, then for its groups."""
         entries = [entry for entry in page if entry.parts]
         may_read = context.may_read_keys
         keys = [entry.key for entry in entries]
@@ -260,6 +267,7 @@ class ArchivePlan:
         return is_undo or (self._options.replace and newest.deletes)
 
     def _plan_overwrite(self, restore: RestoreContext, entry: ArchivedKey, context: PlanContext) -> _Steps:
+        """Yield the steps that overwrite a key with its archived copy, or a finding if it has changed or expired."""
         digest = entry.parts[0].replaced_by if self._options.run else None
         claims = Claims(None if digest is None else {entry.key: [digest]})
         for event in self._sink.plan(KeyInArchive(restore.reader, entry), claims):
@@ -272,6 +280,7 @@ class ArchivePlan:
                 yield from self._as_steps([event], context)
 
     def _choose_parts(self, entry: ArchivedKey) -> Iterator[Finding]:
+        """With --merge, add the batches of earlier keys of this name to the entry. Warn of those left out."""
         kind = entry.parts[0].type
         if self._options.merge and kind != "string" and entry.parts[0].replaced_by is None:
             entry.parts += [part for part in entry.older if part.type == kind]
@@ -288,6 +297,7 @@ class ArchivePlan:
         found: tuple[str, int],
         context: PlanContext,
     ) -> _Steps:
+        """Yield the step that adds what an existing key lacks, or why it is left alone. `found` is type and length."""
         kind, length = found
         is_list = kind == entry.parts[0].type == "list"
         events: Iterable[Event | KeyRestore]
@@ -380,6 +390,7 @@ class ArchivePlan:
 
 
 def apply(work: tuple[RestoreContext, KeyRestore | GroupRestore], context: ApplyContext) -> Iterator[Event]:
+    """Put back one key's elements, or one consumer group."""
     restore, job = work
     if isinstance(job, GroupRestore):
         yield from restore_groups(job, restore, context.keyspace)
@@ -402,6 +413,7 @@ def _expired(key: bytes) -> Finding:
 
 
 def _fits_a_page(restore: RestoreContext, entry: ArchivedKey) -> bool:
+    """Return whether a page can hold the key: it is no stream, and has no hash field with a TTL."""
     newest = entry.parts[0]
     if newest.type == "hash":
         return all(len(item) == 2 for item in restore.reader.batch(newest).items)

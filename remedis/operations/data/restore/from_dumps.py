@@ -111,6 +111,7 @@ class DumpPlan:
         self._chosen = self._expired = 0
 
     def events(self) -> Iterator[Step[Any] | Event]:
+        """Read the dumps, and yield the steps that restore the chosen keys, then the findings."""
         context = self._context
         dumps = yield from self._dumps()
         self._require_place(dumps)
@@ -132,6 +133,7 @@ class DumpPlan:
         yield from self._findings(dumps)
 
     def _dumps(self) -> Generator[Finding, None, list[DumpSource]]:
+        """Open and return the dumps. Raise Failure if they changed since the plan, or may be another keyspace's."""
         options, context = self._options, self._context
         if options.rdb:
             if selects_other_keyspaces(context):
@@ -172,6 +174,7 @@ class DumpPlan:
         return lambda db, key: (from_db is None or db == from_db) and (not chooses or chooses(key))
 
     def _plan(self, sink: KeyspaceSink, found: KeyPage | WholeKey) -> Iterator[Step[Any] | Event]:
+        """Count these keys as chosen, and yield the steps that restore them, within any approved plan."""
         context = self._context
         keys = found.keys if isinstance(found, KeyPage) else [found.key]
         self._chosen += len(keys)
@@ -187,6 +190,7 @@ class DumpPlan:
             yield event
 
     def _findings(self, dumps: Sequence[DumpSource]) -> Iterator[Finding]:
+        """Yield findings for --key names that the dumps lack, for an empty choice, and for expired keys."""
         name = self._context.host.name
         for key in sorted(self._not_found):
             yield Finding("no-such-key", "critical", show(key), "not restored: the dump has no such key")

@@ -34,6 +34,7 @@ class GroupRestore:
 
 
 def plan_groups(restore: RestoreContext, entry: ArchivedKey) -> Iterator[GroupRestore | Event]:
+    """Yield the work for each archived group of a stream, or why it needs none or cannot come back."""
     key = entry.key
     keyspace = restore.keyspace
     if keyspace.call("TYPE", key) != b"stream":
@@ -61,6 +62,7 @@ def plan_groups(restore: RestoreContext, entry: ArchivedKey) -> Iterator[GroupRe
 
 
 def restore_groups(work: GroupRestore, restore: RestoreContext, keyspace: Keyspace) -> Iterator[Event]:
+    """Create one consumer group if it is missing, and put back its pending entries. Warn of those that cannot be."""
     key = work.entry.key
     name = work.group["name"]
     journal = restore.journal.for_group(name)

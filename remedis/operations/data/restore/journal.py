@@ -112,6 +112,7 @@ class RestoreJournal:
         return journal
 
     def _mark(self, entry: ArchivedKey, archive: str) -> RestorePoint | None:
+        """Return the latest restore point of this key from this archive on this keyspace, or None."""
         rows = self._database.execute(
             "SELECT * FROM restored WHERE archive = ? AND db = ? AND key = ? ORDER BY rowid DESC",
             (archive, self._keyspace.db, entry.key),
@@ -123,6 +124,7 @@ class RestoreJournal:
         return mark.run_id in self._identity.run_ids and mark.run_id == self._run_id(entry)
 
     def save(self, entry: ArchivedKey, mark: RestorePoint) -> None:
+        """Stamp the mark with the run id of the key's primary, and commit it."""
         mark.run_id = self._run_id(entry)
         with self._database:
             if not self._identity_saved:

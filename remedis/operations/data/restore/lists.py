@@ -103,6 +103,7 @@ class ArchivedList:
         return chain.from_iterable(items for its_side, items in self._pushes(position) if its_side == side)
 
     def _position_without_mark(self) -> int:
+        """Return how many elements are back, judged by the list's length and contents, without the journal."""
         by_length = self._length - self._left_behind
         newest = self._parts[0]
         if by_length and self._in_place(self.total, self._left_behind):
@@ -143,6 +144,7 @@ class ArchivedList:
         return any(element in ends for element in self._outwards("tail"))
 
     def _counts(self, position: int) -> Iterator[tuple[Part, int]]:
+        """Yield each batch that the first `position` elements reach, with how many of them it holds."""
         for part in self._parts:
             if position > 0:
                 yield part, min(position, part.elements)

@@ -67,6 +67,7 @@ class Restore(DatabaseOperation[RestoreStep]):
 
     @model_validator(mode="after")
     def _has_one_source(self) -> Self:
+        """Raise ValueError if nothing is named to restore from, or the flags do not go together."""
         if not (self.archive or self._reads_dumps):
             raise ValueError("name what to restore from: --archive FILE, --rdb FILE or --backup DIR")
         if "key" in self.model_fields_set and not self.key:
@@ -175,6 +176,7 @@ class Restore(DatabaseOperation[RestoreStep]):
         return finding
 
     def _check_archive(self, run: Run, path: Path) -> None:
+        """Raise UsageError if the archive has no end and --unfinished is not given, or lacks --source or --run."""
         reader = run.opened(open_for_reading, path)
         if not reader.finished and not self.unfinished:
             raise UsageError(

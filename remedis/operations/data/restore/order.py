@@ -118,12 +118,14 @@ class RemovalOrder:
         return ArchivedList(reader, self._restore.presence, entry.key, parts_that_left(reader, parts), length)
 
     def _other_archives(self, since: float) -> list[tuple[ArchiveReader, list[str]]]:
+        """Return the history's other archives since then, or none if our archive is not from this keyspace."""
         if since not in self._others:
             is_home = identified_sources(self._restore.reader.sources, self._identity, self._context)
             self._others[since] = list(self._open_others(since)) if is_home else []
         return self._others[since]
 
     def _open_others(self, since: float) -> Iterator[tuple[ArchiveReader, list[str]]]:
+        """Yield each other readable archive in the history since then, with its sources that are this keyspace."""
         run = self._context.run
         for path in set(run.history.archives_since(since)) - {self._restore.reader.path.absolute()}:
             with suppress(Failure):  # an archive that is gone or damaged is never put back

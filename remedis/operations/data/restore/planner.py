@@ -47,6 +47,7 @@ class KeyPlanner:
             yield from self._plan_stream(found) if kind == "stream" else self._plan_others(found)
 
     def _compare(self) -> Generator[Event, None, Counter[str]]:
+        """Count the archived elements that the key lacks, has alike, has with another value, or has without a TTL."""
         restore = self._restore
         found = Counter[str]()
         different: set[bytes] = set()
@@ -72,6 +73,7 @@ class KeyPlanner:
         return replies.count([-1])
 
     def _plan_others(self, found: Counter[str]) -> Iterator[Event | KeyRestore]:
+        """Yield the work or the findings for a string, a hash, a set or a sorted set."""
         # A key that we made, and that holds nothing but archived elements, is ours whatever has befallen the server.
         ours = self._mark and ((self._unfinished and self._current) or found["same"] >= self._length)
         changed = found["different"] + (0 if self._unfinished else found["without_ttl"])
@@ -89,6 +91,7 @@ class KeyPlanner:
                 yield self._work(found["missing"], created=bool(ours and self._mark and self._mark.created))
 
     def _plan_stream(self, found: Counter[str]) -> Iterator[Event | KeyRestore]:
+        """Yield the work that finishes an earlier restore of a stream, a conflict, or a tally if it is complete."""
         key, stream = self._entry.key, self._restore.reader.batch(self._newest).stream
         lacks_groups = stream and missing_groups(self._keyspace, key, stream)
         if found["different"] or (found["missing"] and not (self._mark and self._is_start_of_archive(found))):
@@ -101,12 +104,14 @@ class KeyPlanner:
             yield Tally(present_keys=1)
 
     def _is_start_of_archive(self, found: Counter[str]) -> bool:
+        """Return whether the stream holds just the archive's first entries, so that the rest can be appended."""
         top = self._restore.last_entry_id(self._entry.key)
         reader = self._restore.reader
         below = sum(id_order(item[0]) <= top for part in self._entry.parts for item in reader.batch(part).items)
         return found["same"] >= max(self._length, below)
 
     def _plan_list(self) -> Iterator[Event | KeyRestore]:
+        """Yield the work for the part of a list that is not back, or a conflict, or a tally if it is complete."""
         entry = self._entry
         entry.parts = parts_that_left(self._restore.reader, entry.parts)
         floor = self._mark.floor if self._mark else self._floor()

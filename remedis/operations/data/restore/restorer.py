@@ -35,6 +35,7 @@ class Restorer:
         self._headroom = restore.headroom
 
     def extend(self, work: KeyRestore) -> Iterator[Event]:
+        """Put a key's archived elements back, with its groups and TTL where due, and mark it as done in the journal."""
         entry, kind = work.entry, work.entry.parts[0].type
         if kind == "list":
             yield from self._push(work)
@@ -85,6 +86,7 @@ class Restorer:
                 yield self._progress(work, length)
 
     def _add(self, work: KeyRestore) -> Iterator[Event]:
+        """Add the archived elements to a key that is no list, skipping the batches that were sent before."""
         entry = work.entry
         kind = work.entry.parts[0].type
         passed = 0
@@ -136,6 +138,7 @@ class Restorer:
         return len(absent)
 
     def _finish_stream(self, work: KeyRestore) -> Iterator[Event]:
+        """Put back a stream's last id and its groups, and warn of what this server cannot take."""
         keyspace = self.keyspace
         key = work.entry.key
         if not (stream := self.reader.batch(work.entry.parts[0]).stream):

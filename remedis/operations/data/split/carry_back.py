@@ -65,6 +65,7 @@ class CarryBack:
         return changes
 
     def run(self, keyspace: Keyspace) -> Iterator[Event]:
+        """Write into the source the changes that were made to the targets, and report those that do not fit."""
         headroom = Headroom(keyspace)
         for states in self._differing():
             planned = []
@@ -80,6 +81,7 @@ class CarryBack:
             yield Progress("carrying back")
 
     def _write(self, keyspace: Keyspace, batch: Sequence[tuple[FieldState, bytes | None]]) -> Iterator[Event]:
+        """Write or delete the source's fields by compare-and-set, update the journal, and report lost races."""
         kind, key = self._layout.type, self._source.key
         writes = [
             ConditionalWrite(key, [element_is(kind, key, s.name, s.value)], [write_element(kind, key, s.name, value)])
@@ -124,12 +126,14 @@ class CarryBack:
         return [name for name in names if name not in known]
 
     def _is_theirs_alone(self, state: FieldState) -> bool:
+        """Return whether to carry a target back: it alone has changed, or the targets lead or are preferred."""
         if state.held is UNRECOGNISED or (state.verdict is Verdict.WRITE and not self._from_targets):
             return False
         field_is_unchanged = (state.row.source if state.row else None) == state.wanted.source
         return field_is_unchanged or self._from_targets or self._split.prefer == "target"
 
     def _value_of(self, state: FieldState) -> bytes | None:
+        """Return the field's value that a target stands for: a hash becomes JSON, and a missing target None."""
         if not isinstance(state.held, dict):
             return state.held
         own = bare_members(state.value) if state.value else {}

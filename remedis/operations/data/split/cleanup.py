@@ -64,6 +64,7 @@ def _require_own_pattern(split: SplitRun, context: PlanContext) -> None:
 
 
 def _require_targets(split: SplitRun, *, check: bool) -> Generator[Step[Action] | Event, None, Verification]:
+    """Verify the targets, and raise Failure unless they can replace the source. --prefer source copies first."""
     if split.prefer == "source":
         yield CopyFields(split).as_step()
     verification = yield from split.verify(departed=False)
@@ -154,6 +155,7 @@ class RemoveRetiredSource(SplitStep):
         self._tried = False
 
     def run(self, context: ApplyContext) -> Iterator[Event]:
+        """Wait for the replicas, archive the fields without a target unless --prefer target, and remove the source."""
         split, verification = self._split, self._verification
         assert verification  # only a check goes without
         if self._tried and split.stages.retired:

@@ -228,6 +228,7 @@ class FieldComparer:
     def _judge(
         self, name: bytes, cell: Cell, stored: Row | None, wanted: Row, held: Content | None, foreign: bool, now_ms: int
     ) -> FieldState:
+        """Return a field's state by the three-way rule. A write to a target that we did not make is a conflict."""
         target = None if held is None else fingerprint(held)
         if stored and stored.status == Status.IN_DOUBT and (target != stored.written or target == stored.previous):
             self.keyspace.session.require_fenced()
@@ -243,6 +244,7 @@ class FieldComparer:
         )
 
     def _by_lead(self, state: FieldState, *, earlier: bool) -> FieldState:
+        """Adjust a field's verdict in place for the side that leads in a dual-write deploy, and return the state."""
         verdict, target = state.verdict, state.held_fingerprint
         in_foreign_key = self.layout.shares_keys and state.foreign and state.cell.content is not None
         state.foreign = state.held is UNRECOGNISED or in_foreign_key

@@ -36,6 +36,7 @@ class CutOver(SplitStep):
         return self._effects
 
     def run(self, context: ApplyContext) -> Iterator[Event]:
+        """Retire the source, carry over late writes, and verify. Raise Failure unless the targets can replace it."""
         self._split.stages.catch_up()
         verification = None
         if self._split.comparer.lead == "unproven":
@@ -85,6 +86,7 @@ class CutOver(SplitStep):
     def _rename_when_quiet(
         self, context: ApplyContext, watch: SourceWatch, quiet_for: float
     ) -> Generator[Event, None, Verification]:
+        """Copy until the source stays unchanged, then verify and rename it. Raise Failure if the targets differ."""
         while True:
             quiet_since = time.monotonic()
             yield from self.copy(context, "reconciling")

@@ -62,6 +62,7 @@ class Follow(SplitStep):
         self._state = _Following()
 
     def run(self, context: ApplyContext) -> Iterator[Event]:
+        """Follow the source and record signs of life for `status`, until stopped or `verify` hands over."""
         take_back_the_lead(self._split)
         self._state = context.job.kept(_Following)
         self._state.fall_behind(time.monotonic())
@@ -83,6 +84,7 @@ class Follow(SplitStep):
                 self._marks.set("follower", None)
 
     def _may_write(self) -> bool:
+        """Return False while `verify` tries the targets without us. Raise HandedOver once it has handed over."""
         if self._split.journal.about.dual_write and self._marks.lead == "targets":
             raise HandedOver
         return not (self._split.journal.about.dual_write and self._marks.on_trial)
@@ -107,6 +109,7 @@ class Follow(SplitStep):
             self._look_again(context)
 
     def _without_stream(self, context: ApplyContext, obstacle: NoStream) -> Iterator[Event]:
+        """Follow by scans. Raise Failure if --follow-by stream is given and this job has never had a stream."""
         if self._follow_by == "stream" and not self._state.has_streamed:
             raise Failure(f"cannot follow the stream: {obstacle}. --follow-by scan works without one.")
         if self._follow_by != "scan":
@@ -128,6 +131,7 @@ class Follow(SplitStep):
         return attach(primary, replica, [StreamPosition(*about.stream)] if about.stream and not about.restarted else [])
 
     def _follow_stream(self, context: ApplyContext, feed: ChangeFeed[bytes], *, resumed: bool) -> Iterator[Event]:
+        """Make a full pass unless resumed, then carry over the stream's changes until it fails or is unhealthy."""
         reconciler = self.reconciler(context)
         journal = self._split.journal
         primary = context.keyspace.primary_of(self._split.key)
@@ -200,6 +204,7 @@ class Follow(SplitStep):
                     yield Pause(min(_SCAN_POLL, max(POLL, (time.monotonic() - finished) / 4)), waiting)
 
     def _has_replica(self, context: ApplyContext) -> bool:
+        """Return whether a replica's stream can be opened now. Raise PlanAgain if the topology has changed."""
         self._look_again(context)
         try:
             self._attach(context)[0].close()
@@ -208,6 +213,7 @@ class Follow(SplitStep):
         return True
 
     def _look_again(self, context: ApplyContext) -> None:
+        """Refresh the topology, and raise PlanAgain if it has changed."""
         router = context.keyspace.router
         before = router.fingerprint
         router.refresh()

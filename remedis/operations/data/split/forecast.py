@@ -41,6 +41,7 @@ class Forecast:
         self._model = Model(release.engine == "valkey", release.version)
 
     def run(self) -> Iterator[Event]:
+        """Count what a copy would write, and yield the conflicts. Raise Failure if it would delete too many targets."""
         with closing(sqlite3.connect("")) as keys:
             keys.execute("CREATE TABLE seen (key BLOB PRIMARY KEY) WITHOUT ROWID")
             for state in self._comparer.compare_all(self._source, "planning"):
@@ -61,6 +62,7 @@ class Forecast:
         self._split.limit.require(self._source, self.counts["deleted"], self._source.length)
 
     def require_ready_for_cutover(self) -> None:
+        """Raise Failure if fields do not fit, or without --prefer if there are conflicts or many targets are gone."""
         problems, prefer = self._comparer.problems, self._split.prefer
         blocking = problems["misfits"] if prefer else problems.total()
         if blocking:
@@ -69,6 +71,7 @@ class Forecast:
             raise gone_failure(self._source, self._gone)
 
     def tables(self) -> Iterator[Table]:
+        """Yield a table of sample targets, and one of the memory that each server needs and has."""
         if self._samples:
             yield Table("samples", dict.fromkeys(["field", "key", "holds"], "text"), self._samples)
         if self._needs:
@@ -85,6 +88,7 @@ class Forecast:
         return many_are_gone(self._gone, len(self._comparer.journal))
 
     def _count(self, state: FieldState, keys: sqlite3.Connection) -> None:
+        """Count one write by its action, and for a new target add the memory that it needs."""
         self.counts[state.action] += 1
         if state.action == "created":
             key, inner = state.cell.place
@@ -92,6 +96,7 @@ class Forecast:
             self._add(state, bool(new))
 
     def _add(self, state: FieldState, new_key: bool) -> None:
+        """Add a new target to the count of keys, to its server's memory needs, and to the first few samples."""
         key, expires_at = state.cell.place.key, state.cell.expires_at
         self.counts["keys"] += new_key
         needed = self._memory(state.cell)
@@ -102,6 +107,7 @@ class Forecast:
             self._samples.append([show(state.name), show(key), _describe(state.cell)])
 
     def _memory(self, cell: Cell) -> int:
+        """Estimate the bytes that a target's contents take, without its key."""
         layout = self._comparer.layout
         inner = cell.place.field
         if not isinstance(cell.content, dict) and inner is None:

@@ -43,6 +43,7 @@ class _Comparison:
         return len(self.suspects) + self.others
 
     def add(self, compared: FieldState | Finding) -> None:
+        """Count a field as equal and no longer a suspect, or record it as a difference."""
         if isinstance(compared, Finding):
             self.suspects[parse_name(compared.subject)] = compared
         elif compared.held_fingerprint == compared.wanted.written:
@@ -57,6 +58,7 @@ class _Comparison:
 
 
 def plan_handover(split: SplitRun, quiet_for: float) -> Actions:
+    """Compare all fields, and yield the hand-over step only if none differs and a dual write has been seen."""
     marks = split.journal.marks
     found = yield from _compare(split)
     if found.differences:
@@ -100,6 +102,7 @@ class HandOver(Action):
 
 
 def _trial(split: SplitRun, quiet_for: float) -> Generator[Event, None, _Comparison]:
+    """Compare while `follow` stands by, and give the targets the lead if nothing differs. Return the comparison."""
     marks = split.journal.marks
     try:
         for event in _watch_without_follow(split, quiet_for, found := _Comparison()):
@@ -115,6 +118,7 @@ def _trial(split: SplitRun, quiet_for: float) -> Generator[Event, None, _Compari
 
 
 def _watch_without_follow(split: SplitRun, quiet_for: float, found: _Comparison) -> Iterator[Event]:
+    """Wait for `quiet_for` seconds, then compare all fields into `found`."""
     until = time.monotonic() + quiet_for
     yield Pause(0, "")
     while (left := until - time.monotonic()) > 0:
@@ -125,6 +129,7 @@ def _watch_without_follow(split: SplitRun, quiet_for: float, found: _Comparison)
 
 
 def _compare(split: SplitRun, found: _Comparison | None = None) -> Generator[Event, None, _Comparison]:
+    """Compare all fields and look for orphans, then recheck the differences so that only lasting ones count."""
     found = found or _Comparison()
     comparer = split.comparer
     source = split.open_source()

@@ -89,6 +89,7 @@ class SplitJournal:
         self._database.commit()
 
     def enter(self, stage: Stage) -> None:
+        """Commit a new stage. Entering "closed" also erases all that is recorded of the fields, keys and marks."""
         self.about.stage = stage
         if stage == "closed":
             for table in ("fields", "pages", "owned", "earlier", "marks"):
@@ -129,6 +130,7 @@ class SplitJournal:
         return self.fields_with(range(1, last + 1, 1 + last // count))
 
     def put(self, rows: dict[bytes, Row | None]) -> None:
+        """Store these fields' rows and commit. A row of None deletes its field."""
         self._database.executemany("DELETE FROM fields WHERE field = ?", [[n] for n, row in rows.items() if not row])
         self._database.executemany(
             "INSERT INTO fields VALUES (NULL, ?1, ?2, ?3, ?4, ?5, ?6) ON CONFLICT (field) DO UPDATE "
@@ -215,6 +217,7 @@ class SeenRows:
             self._bits[row_id >> 3] |= 1 << (row_id & 7)
 
     def unseen(self) -> Iterator[list[bytes]]:
+        """Yield, in batches, the names of the fields that are not marked. Rows added since the start are left out."""
         for start in range(0, len(self._bits), 512):
             gaps = ((at, byte) for at, byte in enumerate(self._bits[start : start + 512], start) if byte != 0xFF)
             ids = [at * 8 + bit for at, byte in gaps for bit in range(8) if not byte >> bit & 1]

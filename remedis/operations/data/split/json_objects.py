@@ -84,6 +84,7 @@ def members_of(value: bytes) -> dict[bytes, bytes]:
 
 
 def _parse_object(value: bytes) -> dict[bytes, bytes]:
+    """Return a JSON object's members, or raise LayoutMismatch if it is invalid, empty, too big or has a name twice."""
     members: dict[bytes, bytes] = {}
     at = found = 0
     try:
@@ -130,6 +131,7 @@ def _json_string(text: bytes) -> bytes:
 
 
 def _is_bare_json(text: bytes) -> bool:
+    """Return whether the text is a JSON value other than a string, and so can be written without quotes."""
     try:
         value = b'{"a":%b}' % text
         return members_of(value) == {b"a": text} and text not in (b"NaN", b"Infinity", b"-Infinity")

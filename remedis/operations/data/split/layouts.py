@@ -52,6 +52,7 @@ class Layout:
         return self.head + b"*" + self.tail
 
     def place(self, field: bytes) -> Place:
+        """Return a field's target. Raise LayoutMismatch if it has none, or that is the source or a protected key."""
         inner = None
         if self.kind == "prefix":
             field, found, inner = field.partition(self.separator)

@@ -37,6 +37,7 @@ class DeletionLimit:
         self._approval = context.job.kept(_Approval, approved)
 
     def begin_pass(self, source: Source) -> None:
+        """Note the source's greatest length. Raise Failure if the source is gone and the journal still has fields."""
         about, approval = self._journal.about, self._approval
         if approval.unused and not approval.measured:
             about.most_fields = source.length
@@ -60,6 +61,7 @@ class DeletionLimit:
         return self._approval.unused or (length > 0 and not is_mass_deletion(deletions, most))
 
     def require(self, source: Source, deletions: int, length: int) -> None:
+        """Raise Failure unless so many targets may be deleted from a source that now has `length` fields."""
         if self.allows(deletions, length):
             return
         state = f"has lost many fields, and has {length:,} now" if length else "is gone"

@@ -40,6 +40,7 @@ class Follower(NamedTuple):
 
     @property
     def is_alive(self) -> bool:
+        """Whether its last sign of life is recent enough, and if it is on this machine, its process exists."""
         if self.machine != socket.gethostname():
             return time.time() - self.at < _PRESUMED_DEAD
         try:
@@ -81,6 +82,7 @@ class Marks:
             self._beat_at = time.monotonic()
 
     def get(self, name: str) -> Any:
+        """Return a mark's assumed value, or else its stored one, or None."""
         if name in self._assumed:
             return self._assumed[name]
         row = self._database.execute("SELECT value FROM marks WHERE name = ?", [name]).fetchone()
@@ -91,6 +93,7 @@ class Marks:
         self._assumed[name] = value
 
     def set(self, name: str, value: object) -> None:
+        """Store a mark and commit, if its value has changed. Any assumed value is dropped."""
         self._assumed.pop(name, None)
         if self.get(name) != value:
             with self._database:

@@ -57,12 +57,14 @@ class SplitRun:
         return verification
 
     def would_write(self, state: FieldState) -> bool:
+        """Return whether a pass writes this field's target, given its verdict, the side that leads, and --prefer."""
         if state.verdict is Verdict.WRITE:
             # Once the targets lead, the application may have put the old value back. A TTL alone is safe to carry.
             return self.comparer.lead != "targets" or state.matches or self.prefer == "source"
         return self.prefer == "source" and (state.lost or state.verdict is Verdict.CONFLICT) and not state.foreign
 
     def require_renamable(self) -> None:
+        """Raise Failure if the retired name is taken, or the source is gone."""
         if self.keyspace.call("EXISTS", self.retired_key):
             raise self.name_taken()
         if not self.keyspace.call("EXISTS", self.key):

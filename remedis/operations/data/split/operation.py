@@ -85,6 +85,7 @@ class Split(DatabaseOperation[Action]):
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
+        """Raise ValueError unless --into has exactly one *, and the flags fit the layout and the phase."""
         if self.into is not None and self.into.count(b"*") != 1:
             raise ValueError("--into needs exactly one *, as in 'user:profile:*'")
         if self.layout and (self.layout == "buckets") != (self.buckets is not None):
@@ -106,6 +107,7 @@ class Split(DatabaseOperation[Action]):
         return super().lock_name() and f"split:{fingerprint(self.key) % 2**32:08x}"
 
     def plan(self, context: PlanContext) -> Actions:
+        """Yield the phase's steps, the status, or advice. Raise Failure if the phase would change a protected key."""
         reports = self.behaviour.impact is Impact.REPORTS
         if context.protects(self.key) and not reports:
             raise Failure(f"redis_protect covers {show(self.key)}, so it is not split")
@@ -148,6 +150,7 @@ class Split(DatabaseOperation[Action]):
         return journal if journal.about.stage == "closed" else journal.empty_copy()
 
     def _plan_split(self, split: SplitRun, context: PlanContext) -> Actions:
+        """Raise Failure unless the phase may run now, then yield its warnings and its steps."""
         stages = split.stages
         stages.require_order(self.phase)
         if self._has_just_handed_over(split, context):
@@ -182,6 +185,7 @@ class Split(DatabaseOperation[Action]):
         return self.phase == "follow" and split.comparer.lead == "targets" and context.job.plans > 1
 
     def _require_right_lead(self, split: SplitRun) -> None:
+        """Raise Failure for a copy after the hand-over without --prefer source, or a cutover while the source leads."""
         if self._copies and split.comparer.lead == "targets" and self.prefer != "source":
             raise Failure(
                 "verify has handed over to the targets, so the source may hold older values, and is copied no more. "
@@ -218,6 +222,7 @@ class Split(DatabaseOperation[Action]):
         )
 
     def _source_type(self, context: PlanContext) -> CollectionType:
+        """Return the key's type. Raise Failure if the key is missing, or its type cannot be split by this layout."""
         kind = context.keyspace.call("TYPE", self.key).decode()
         if kind == "none":
             raise Failure(f"there is no key {show(self.key)}")
@@ -260,6 +265,7 @@ class Split(DatabaseOperation[Action]):
 
     @cached_property
     def _given(self) -> dict[str, object]:
+        """The flags that define the split and were given in this run, as the journal stores them."""
         names = {"into": self.into and show(self.into), "separator": self.separator and show(self.separator)}
         return {
             name: value
@@ -268,6 +274,7 @@ class Split(DatabaseOperation[Action]):
         }
 
     def _layout(self, journal: SplitJournal, context: PlanContext) -> Layout:
+        """Return the layout, keeping a new split's options. Raise Failure if they are missing, or have changed."""
         about = journal.about
         if about.stage in ("new", "closed"):
             if not self._copies:
@@ -347,6 +354,7 @@ class Split(DatabaseOperation[Action]):
         return []
 
     def _already_closed(self, context: PlanContext) -> Iterator[Event]:
+        """Yield that the split is finished, and a warning if its retired source exists again."""
         if context.keyspace.call("EXISTS", retired := retired_name(self.key)):
             message = "it is back, as after a restart from an older dump; check the targets before you delete it"
             yield Finding("source-returned", "warning", show(retired), message)

@@ -129,6 +129,7 @@ class Reconciler:
         return self._split.would_write(state) or (self._copy_gone and state.is_gone)
 
     def write(self, states: Sequence[FieldState], progress: Progress) -> Iterator[Event]:
+        """Write the targets by compare-and-set, each batch journalled first. Unwritten fields go to `raced`."""
         self._require_room([(state.cell, size_of(state.cell.content), size_of(state.held)) for state in states])
         max_bytes = self.comparer.targets.batch_bytes(state.cell.place.key for state in states)
         for batch in self._updates.split(states, _bytes_to_write, max_bytes=max_bytes):
@@ -361,6 +362,7 @@ class Reconciler:
             yield from self._create_free(new, deferred, replace(progress, safe=False))
 
     def _create_free(self, new: NewFields, failed_so_far: list[bytes], progress: Progress) -> Iterator[Event]:
+        """Create the targets that were seen to be absent. Fields whose target exists by now go to `failed_so_far`."""
         keys = new.page.keys
         rows = new.rows
         largest = max(new.sizes)
@@ -395,6 +397,7 @@ class Reconciler:
         return [place for place, is_made in enumerate(self._writer.create(new.cells(indexes))) if not is_made]
 
     def _occupied(self, new: NewFields) -> set[bytes]:
+        """Return the keys in which a new field's target exists already, and the shared keys that are not ours."""
         targets = self.comparer.targets
         if not self._layout.shares_keys:
             return targets.existing(new.page.keys)
@@ -429,6 +432,7 @@ def _sets_ttl(state: FieldState) -> bool:
 
 
 def _row_after_write(state: FieldState) -> Row | None:
+    """Return the journal's row for a target that we have written, or None if we have deleted it."""
     if state.action == "deleted":
         return None
     if state.row and state.row.written == state.wanted.written:

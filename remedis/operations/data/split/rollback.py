@@ -39,6 +39,7 @@ class RollBack(SplitStep):
         return [*self._going_back(), carried, Tally(carried_back=self._to_carry_back)]
 
     def _going_back(self) -> list[Effect]:
+        """Return the rollback's effect for the report, or none if the split is rolled back already."""
         if self._split.stages.retired:
             return [Change(show(self._key), f"retired as {show(self._retired)}", "the source")]
         if self._journal.about.stage != "rolled-back":
@@ -46,6 +47,7 @@ class RollBack(SplitStep):
         return []
 
     def run(self, context: ApplyContext) -> Iterator[Event]:
+        """Rename the source back if it is retired, then carry back or list what others have written to the targets."""
         effects = self._going_back()
         self._comparer.read_lead()
         if self._journal.about.stage != "rolled-back":
@@ -72,6 +74,7 @@ class RollBack(SplitStep):
             yield Summary("the split is rolled back, but the source is gone")
 
     def _rename_back(self, context: ApplyContext) -> None:
+        """Give the retired source its name back. Raise Failure if a key of that name exists again."""
         self._journal.enter("rolling-back")
         if not context.keyspace.call("RENAMENX", self._retired, self._key):
             self._journal.enter("cut")
@@ -100,6 +103,7 @@ class RollBack(SplitStep):
             yield scanning(page)
 
     def _not_only_ours(self, keys: list[bytes]) -> list[bytes]:
+        """Return the keys that we did not make, or that hold fields which the journal does not know."""
         if self._layout.shares_keys:
             owned = self._journal.owned(keys)
             return [key for key in keys if key not in owned or self._has_other_fields(key)]
@@ -107,6 +111,7 @@ class RollBack(SplitStep):
         return [key for key in keys if self._variable_part(key) not in known]
 
     def _has_other_fields(self, key: bytes) -> bool:
+        """Return whether a shared key has another type, or a field that the journal does not know."""
         if self._keyspace.call("TYPE", key) != self._layout.type.encode():
             return True
         prefix = self._variable_part(key) + self._layout.separator if self._layout.kind == "prefix" else b""

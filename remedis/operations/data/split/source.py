@@ -22,6 +22,7 @@ Fields = dict[bytes, tuple[bytes, int | None]]
 
 
 def require_type(keyspace: ReadOnlyKeyspace, key: bytes, wanted: str) -> None:
+    """Raise Failure if the key exists with another type. A missing key passes."""
     if (kind := keyspace.call("TYPE", key).decode()) not in (wanted, "none"):
         raise Failure(f"{show(key)} is a {kind} now, and this split is of a {wanted}")
 
@@ -76,6 +77,7 @@ class Source:
             yield [name for name, _ in items], self._with_expiries([item for item in items if item[1] is not None])
 
     def _with_expiries(self, items: Sequence[Any]) -> Fields:
+        """Return each field's value and expiry: its own or the key's, whichever comes first."""
         if not self._field_ttls:
             return {name: (value, self.expires_at) for name, value in items}
         replies = self._keyspace.pipeline(field_expiries(self.key, [name for name, _ in items]))

@@ -57,6 +57,7 @@ class Stages:
             about.stage = "copying"
 
     def require_order(self, phase: str) -> None:
+        """Raise Failure if this phase may not run at the split's stage, and say what to run instead."""
         stage = self._journal.about.stage
         if (unfinished := _MUST_FINISH.get(stage, phase)) != phase:
             raise Failure(f"a {unfinished} was cut off; finish it with --phase {unfinished}")

@@ -30,6 +30,7 @@ class NextStep(NamedTuple):
 
 
 def report_status(split: SplitRun, context: PlanContext) -> Iterator[Event]:
+    """Watch the source's traffic briefly with MONITOR, and yield the split's status and its next step."""
     about, marks = split.journal.about, split.journal.marks
     usage = yield from look_at_usage(context, split.key)
     stage = _stage(split)

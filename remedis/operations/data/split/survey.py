@@ -81,6 +81,7 @@ def _matching_keys(split: SplitRun) -> Iterator[list[bytes]]:
 
 
 def _places(split: SplitRun, keys: list[bytes]) -> Iterator[list[Place]]:
+    """Yield the targets in those keys that have the layout's type: the keys themselves, or a shared key's fields."""
     layout = split.layout
     wanted = "string" if layout.kind == "string" else layout.type
     found = describe(split.keyspace, split.keyspace.session.batches(start=128, limit=512), keys, lengths=False)

@@ -50,6 +50,7 @@ class TargetReader:
         return [at for batch in self._lookups.split(keys) for at in self._keyspace.expiries(batch)]
 
     def read(self, places: Sequence[Place]) -> list[Content | None]:
+        """Return what each target holds: None if absent, UNRECOGNISED for another type or too many fields."""
         max_bytes = self.batch_bytes(place.key for place in places)
         contents: dict[Place, Content | None] = {}
         plain = []
@@ -70,6 +71,7 @@ class TargetReader:
         return [contents[place] for place in places]
 
     def command(self, place: Place) -> Command:
+        """Return the command that reads a target."""
         if place.field is not None:
             return read_element(self._layout.type, place.key, place.field)
         # Not HGETALL: a key that is not ours may be huge.
@@ -94,6 +96,7 @@ class TargetReader:
         return self._lengths([("STRLEN", key) if inner is None else ("HSTRLEN", key, inner) for key, inner in places])
 
     def _hash_sizes(self, keys: Sequence[bytes]) -> list[int | None]:
+        """Return each hash's size in bytes: 0 if it is absent, and None if it has more fields than we would write."""
         usage = self._ask([("MEMORY", "USAGE", key, "SAMPLES", MAX_MEMBERS) for key in keys])
         sizes = dict(zip(keys, [size or 0 for size in usage], strict=True)) if usage is not None else {}
         unsure = [key for key in keys if usage is None or sizes[key] > MAX_MEMBERS * _LEAST_MEMBER]
@@ -116,6 +119,7 @@ class TargetReader:
         return sizes
 
     def _lengths(self, commands: Sequence[Command]) -> list[int]:
+        """Return the replies to length commands: 0 for a wrong type, and an assumed size if they are forbidden."""
         replies = self._ask(commands)
         if replies is None:
             return [_ASSUMED_SIZE] * len(commands)
@@ -138,6 +142,7 @@ class TargetReader:
 
 
 def _content(reply: Any) -> Content | None:
+    """Return what a reply shows of a target: None if absent, UNRECOGNISED for another type or too many fields."""
     if isinstance(reply, ErrorReply):
         return UNRECOGNISED
     if not isinstance(reply, list):

@@ -68,6 +68,7 @@ class TargetWriter:
         return cell.expires_at if cell.place.field is None else self.key_expires_at
 
     def _guards(self, place: Place, old: Content | None) -> list[tuple[Command, Any]]:
+        """Return the reads, with their expected replies, that show that a target still holds `old`."""
         if isinstance(old, dict):
             return [(("HLEN", place.key), len(old)), (("HMGET", place.key, *old), list(old.values()))]
         if old is None and place.field is None:
@@ -77,6 +78,7 @@ class TargetWriter:
         return [(("GET", place.key), old)]
 
     def _writes(self, cell: Cell, old: Content | None) -> list[Command]:
+        """Return the commands that turn a target from `old` into the cell's content, or delete it if that is None."""
         (key, inner), content, _ = cell
         if not isinstance(content, dict):
             if inner is not None:
@@ -87,6 +89,7 @@ class TargetWriter:
         return [write, ("HDEL", key, *dropped)] if dropped else [write]
 
     def _ttl(self, cell: Cell) -> list[Command]:
+        """Return the commands that set or clear the TTL of a cell's key, and set its field's if that differs."""
         (key, inner), content, expires_at = cell
         if content is None:
             return []

@@ -50,6 +50,7 @@ class Verification:
         return not self._accept_gone and many_are_gone(self.counts["deleted_targets"], total)
 
     def findings(self, severity: Severity = "critical") -> Iterator[Finding]:
+        """Yield the first differences at this severity, and one for gone targets: a warning unless they are many."""
         for finding in self._differences:
             yield Finding(finding.code, severity, finding.subject, finding.message)
         if gone := self.counts["deleted_targets"]:
@@ -71,6 +72,7 @@ class Verification:
         return ", ".join(parts)
 
     def _count(self, state: FieldState) -> None:
+        """Count a field as different, as verified, or as one whose target is gone or changed by the application."""
         unclear = self._comparer.lead == "targets" and state.verdict is Verdict.WRITE and not state.matches
         if state.lost or state.verdict is Verdict.CONFLICT or unclear:
             self._differs(self._comparer.dispute(state))

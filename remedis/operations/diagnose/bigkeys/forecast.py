@@ -38,6 +38,7 @@ def forecast_table(index: BigKeyIndex) -> Table:
 
 
 def forecast_sentences(table: Table) -> Iterator[str]:
+    """Yield a sentence for each host that has a date on which its memory is full."""
     for host, _, used, limit, rate, days, full_on in table.rows:
         if full_on:
             usage = f"{format_size(float(used or 0))} of {format_size(float(limit or 0))}"

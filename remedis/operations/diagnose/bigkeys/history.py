@@ -66,6 +66,7 @@ def remember(state: State, origin: Path | ReadOnlyKeyspace, total: int, sizes: S
 
 
 def add_report(database: sqlite3.Connection, source: str, report: EarlierReport) -> None:
+    """Store a report, cut the previous one down to its largest entries, and thin out the older ones."""
     last = "SELECT taken, sizes FROM series WHERE source = ? ORDER BY taken DESC LIMIT 1"
     for taken, packed in database.execute(last, (source,)).fetchall():
         shorter = _packed(_largest(_unpacked(packed)))
@@ -80,6 +81,7 @@ def add_report(database: sqlite3.Connection, source: str, report: EarlierReport)
 
 
 def _largest(sizes: Sizes) -> Sizes:
+    """Return only the largest keys, families and owners, up to `_KEPT_LONG` of each."""
     kinds: dict[int, list[tuple[int, bytes]]] = defaultdict(list)
     for place in sorted(sizes, key=lambda place: -sizes[place]):
         kinds[min(0, place[0])].append(place)

@@ -43,6 +43,7 @@ class BigKeyIndex:
         database.execute(f"CREATE TABLE big ({columns}, PRIMARY KEY (host, db, key))")
 
     def start(self, host: str, selector: dict[str, str]) -> None:
+        """Begin a host's scan: note its selector, and drop the keys and TTLs of any earlier attempt."""
         self.selectors[host] = selector
         self.ttls[host] = TtlSample()
         with self._lock:
@@ -57,6 +58,7 @@ class BigKeyIndex:
         return int(self._database.execute(query, (least, host)).fetchone()[0])
 
     def largest(self, least: int, host: str | None = None, limit: int = -1) -> Iterator[BigKey]:
+        """Return the keys of at least `least` bytes, the largest first, on one host or on all."""
         query = (
             "SELECT * FROM big WHERE size >= ? AND host = coalesce(?, host) ORDER BY size DESC, host, db, key LIMIT ?"
         )

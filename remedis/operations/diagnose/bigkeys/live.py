@@ -39,6 +39,7 @@ class _SizedKeys(NamedTuple):
 
 
 def _look_at(sizer: KeySizer, keys: list[bytes], total: int, timed: int, sample: TtlSample) -> _SizedKeys:
+    """Size the keys that still exist, find out which have a TTL, and add some of the TTLs to `sample`."""
     sizes = sizer.measure(keys)
     if not all(sizes):
         keys, sizes = [key for key, size in zip(keys, sizes, strict=True) if size], [size for size in sizes if size]
@@ -73,6 +74,7 @@ class LiveScan:
         self._unread = 0  # big keys that were not read, to keep their idle times
 
     def run(self, filters: KeyFilters, covers: Callable[[int], bool]) -> Iterator[Event]:
+        """Scan the covered databases into `families` and the index, and yield progress and findings."""
         stats = {db: fields for db, fields in self._connect(0).databases().items() if covers(db)}
         match = covering_glob(filters.match or [b"*"])
         passing_names = filters.name_filter()
@@ -123,6 +125,7 @@ class LiveScan:
         return server.keeps_idle_times or run.allow_touch or self._touches_all or (self._on_replica and not run.check)
 
     def _may_read(self, server: ReadOnlyServer, key: bytes) -> bool:
+        """Return whether a key may be read: all keys may be, or this one is in use and the run is no check."""
         if self._may_read_all(server):
             return True
         (idle,) = server.pipeline([("OBJECT", "IDLETIME", key)], allow=("ERR", "NOPERM", "MOVED", "ASK"))
@@ -133,6 +136,7 @@ class LiveScan:
         return self._context.session.connect(self._host.endpoint, db, as_replica_reader=in_cluster)
 
     def _count(self, server: ReadOnlyServer, page: _SizedKeys) -> Iterator[Event]:
+        """Add a page of keys to the families, and measure closely those that may be big."""
         self.families.add(*page)
         # Below this, a key has too few elements for the sample to have missed any.
         least = min(self._floor, max(self._floor // _DOUBT, SAMPLES[-1] * 24))
@@ -146,6 +150,7 @@ class LiveScan:
                         raise
 
     def _describe(self, server: ReadOnlyServer, sizes: dict[bytes, int]) -> Iterator[Event]:
+        """Measure these keys closely, correct their families' sizes, and add the big ones to the index."""
         asks = [ask for key in sizes for ask in (("TYPE", key), ("OBJECT", "ENCODING", key), ("PTTL", key))]
         # A managed service may lack OBJECT.
         replies, now = server.pipeline(asks, allow=("MOVED", "ASK", "ERR")), server.now_ms()

@@ -65,6 +65,7 @@ class Bigkeys(Operation[Download], KeyFilters):
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
+        """Raise ValueError for options that do not go together, or that name the same file."""
         if self.rdb and self.snapshot:
             raise ValueError("give --rdb or --snapshot, not both")
         if self.type and (self.rdb or self.snapshot):
@@ -199,6 +200,7 @@ class Bigkeys(Operation[Download], KeyFilters):
             return (yield from self._read_dump(file, context.host.name, index)), origin
 
     def _read_dump(self, file: BinaryIO, name: str, index: BigKeyIndex) -> Generator[Event, None, Families]:
+        """Add a dump's big keys to the index, yield progress and warnings, and return its families."""
         from remedis.rdb.dump import Dump
 
         dump = Dump(file, name)

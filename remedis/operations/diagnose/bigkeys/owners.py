@@ -39,6 +39,7 @@ class Owners:
 
 @contextmanager
 def open_owners(path: Path | None) -> Iterator[Owners]:
+    """Yield the owners in a file, or none without a path. Raise UsageError for a bad rule or an empty file."""
     teams: dict[bytes, str] = {}
     if not path:
         yield Owners(teams)
@@ -55,6 +56,7 @@ def open_owners(path: Path | None) -> Iterator[Owners]:
 
 
 def _validate_rule(place: str, pattern: str, team: str) -> None:
+    """Raise UsageError if the pattern or the team is missing, or looks mistyped."""
     if len(pattern) > MAX_LINE:
         raise UsageError(f"{place}: the pattern is longer than the limit of {MAX_LINE:,} characters")
     if team and not pattern:
@@ -70,6 +72,7 @@ def _validate_rule(place: str, pattern: str, team: str) -> None:
 
 
 def _rules(path: Path) -> Iterator[tuple[str, str, str]]:
+    """Yield the place, pattern and team of each rule in a file. A row that is no pair gives two empty strings."""
     text = read_text(path)
     if path.suffix.lower() in (".yml", ".yaml", ".json"):
         yield from _from_yaml(parse_yaml(text, path), path)

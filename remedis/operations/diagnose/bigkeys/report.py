@@ -92,6 +92,7 @@ class Reporter:
         return "critical" if key.size >= self.critical else "warning" if key.size >= self.warn else None
 
     def findings(self, host: str) -> Iterator[Finding]:
+        """Yield a finding, with its remedy, for each of a host's keys that reaches the warning size."""
         for key in self.index.largest(self.warn, host):
             owner = self.owners.of(key.key)
             message = _description(key)
@@ -158,6 +159,7 @@ class Reporter:
         return Table("owners", _OWNER_COLUMNS, rows)
 
     def sheet(self, top: int, results: Sequence[Result]) -> Sheet:
+        """Return the report for the terminal: the headline, forecasts, tables and notes."""
         notes = list(findings_once(results, lambda finding: finding.code not in ("big-key", "more-findings")))
         if not self.index.families:
             return Sheet([*(Sentence(f"{r.host}: {r.message}") for r in results if r.status == "ok"), *notes])
@@ -171,6 +173,7 @@ class Reporter:
         return Sheet([*parts, self._keys_for_reading(top), self.owner_table(), self.family_table(top), *notes])
 
     def csv(self, path: Path) -> CsvFile:
+        """Return a CSV file of all big keys, in rdbtools' columns with host and owner. It is not written yet."""
         rows = (
             [
                 *(key.db, "sortedset" if key.type == "zset" else key.type, show(key.key), key.size),
@@ -255,6 +258,7 @@ class Reporter:
 
     @cached_property
     def _together(self) -> Families:
+        """The families of all hosts, merged."""
         together = Families()
         for families in self.index.families.values():
             together.absorb(families)
@@ -265,6 +269,7 @@ class Reporter:
         return self._together.largest()
 
     def _headline(self) -> str:
+        """Return how many keys are critical and how many are warnings, with the number and size of all keys."""
         critical = self.index.count(self.critical)
         keys = sum(family.keys for _, family in self._families)
         size = format_size(sum(family.size for _, family in self._families))
@@ -306,6 +311,7 @@ def _ttl_words(row: Mapping[str, Any]) -> str:
 
 
 def _gaps(results: Sequence[Result]) -> list[str]:
+    """Return a line for each host whose scan failed or did not finish."""
     return [
         f"{result.host} is missing or incomplete: {result.message}"
         for result in results
@@ -314,6 +320,7 @@ def _gaps(results: Sequence[Result]) -> list[str]:
 
 
 def _timestamp(milliseconds: int | None) -> str:
+    """Return milliseconds since 1970 as an ISO time in UTC, or an empty string for None."""
     if milliseconds is None:
         return ""
     try:

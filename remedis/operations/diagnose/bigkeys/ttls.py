@@ -18,6 +18,7 @@ class TtlSample:
         self._size = 0
 
     def add(self, ttls: Iterable[tuple[bytes, float]]) -> None:
+        """Add each key's TTL to its family's sample, unless the sample is full."""
         for key, ttl in ttls:
             name = family_of(key)
             if name not in self._families and len(self._families) < MAX_FAMILIES:

@@ -83,6 +83,7 @@ class CheckContext:
         return Finding(code, severity, subject, message, self.context.command(task, **flags))
 
     def _first_node(self) -> Host:
+        """Return the first selected node of this cluster that answers, which may be this one."""
         context = self.context
         peers = {peer.name for peer in self.member.peers(context.fleet)}
         for host in list(context.selected.values()):

@@ -20,6 +20,7 @@ _DRAIN_TIME = 0.3  # seconds; a client that reads its replies has most of them b
 
 
 def near_limit(check: CheckContext) -> Iterator[Event]:
+    """Yield a finding if the connections are near maxclients, and name a client that seems to leak them."""
     info = check.server.info("clients")
     connected = int(info.get("connected_clients", 0)) + int(info.get("cluster_connections", 0))
     limit = int(info.get("maxclients") or check.server.setting("maxclients") or 0)
@@ -60,6 +61,7 @@ def near_limit(check: CheckContext) -> Iterator[Event]:
 
 
 def large_buffers(check: CheckContext) -> Iterator[Event]:
+    """Yield a finding for each client whose buffers are large, and do not drain during a short wait."""
     limit = check.memory.limit
     info = check.server.info("clients")
     large = max(_LEAST_BUFFER, min(_LARGE_BUFFER, limit * _SHARE_OF_LIMIT)) if limit else _LARGE_BUFFER
@@ -89,6 +91,7 @@ def refused_connection(message: str) -> Finding | None:
 
 
 def _largest_idle_group(clients: list[Client]) -> list[Client]:
+    """Return the largest group of idle connections that share a machine and a name."""
     groups: dict[tuple[str, str], list[Client]] = defaultdict(list)
     for client in clients:
         if client.idle and not client.is_waiting:
@@ -97,6 +100,7 @@ def _largest_idle_group(clients: list[Client]) -> list[Client]:
 
 
 def _description(client: Client) -> str:
+    """Return words for who a client is, what its buffers hold, and its last command."""
     what = "replies that it does not read" if client.output > client.memory / 2 else "an unfinished request"
     return (
         f"{client.address}{client.name and f' ({client.name})'} holds {format_size(client.memory)} of {what}; its last "

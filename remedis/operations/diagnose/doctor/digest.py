@@ -101,6 +101,7 @@ def _group_of(host: str, peers: Mapping[str, Sequence[str]]) -> set[str]:
 def _problem(
     found: Sequence[_Found], groups: Mapping[str, Sequence[str]], explained: Mapping[_Found, set[str]]
 ) -> Problem:
+    """Merge findings of one kind into one problem, with their hosts, their evidence and one remedy."""
     hosts = list(dict.fromkeys(each.host for each in found))
     first = found[0].finding
     said: dict[str, list[str]] = {}
@@ -117,6 +118,7 @@ def _problem(
 
 
 def _summary(results: Sequence[Result], problems: Sequence[Problem]) -> str:
+    """Return the closing line: how many servers were examined, what was found, and what could not be checked."""
     examined = [result for result in results if result.status == "ok" and not result.unfinished]
     totals: Counter[str] = Counter()
     for result in examined:

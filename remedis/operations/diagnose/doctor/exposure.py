@@ -25,6 +25,7 @@ _RENEW_WITHIN, _URGENT_WITHIN = timedelta(days=21), timedelta(days=3)
 
 
 def password(check: CheckContext) -> Iterator[Event]:
+    """Yield a finding if the server needs no password, and the network can reach it or protected-mode is off."""
     if not _lets_anyone_in(check):
         return
     server, endpoint = check.server, check.server.endpoint
@@ -58,6 +59,7 @@ def _no_password(check: CheckContext, severity: Severity, message: str) -> Findi
 
 
 def _lets_anyone_in(check: CheckContext) -> bool:
+    """Return whether a client can log in with neither a password nor a certificate."""
     server, endpoint = check.server, check.server.endpoint
     if endpoint.tls and endpoint.tls.cert and server.setting("port") in ("0", None):
         return False  # a certificate is the login
@@ -68,6 +70,7 @@ def _lets_anyone_in(check: CheckContext) -> bool:
 
 
 def certificate(check: CheckContext) -> Iterator[Event]:
+    """Yield a finding for each certificate that expires soon or has expired: the server's, and its Sentinels'."""
     context = check.context
     yield from _expiry(check, context.host, check.server, context.command("rotate", certificates=True))
     # A Sentinel is no host of doctor's, and only a restart makes it load its files.
@@ -78,6 +81,7 @@ def certificate(check: CheckContext) -> Iterator[Event]:
 
 
 def _expiry(check: CheckContext, host: Host, server: ReadOnlyServer, remedy: str) -> Iterator[Finding]:
+    """Yield a finding if the served certificate is near or past its end. Raise NotApplicable if there is none."""
     if not (served := served_certificate(server)):
         raise NotApplicable
     end = served.not_valid_after_utc
@@ -98,6 +102,7 @@ def _expiry(check: CheckContext, host: Host, server: ReadOnlyServer, remedy: str
 
 
 def memory_limit(check: CheckContext) -> Iterator[Event]:
+    """Yield a finding if a server with much data has no maxmemory. Raise Failure if its machine's size is unknown."""
     used = check.memory.used
     if check.memory.limit or used < _WORTH_A_LIMIT:
         return
@@ -141,6 +146,7 @@ def _container_limit(check: CheckContext) -> int | None:
 
 
 def copy_on_disk(check: CheckContext) -> Iterator[Event]:
+    """Yield a warning if a primary with keys and replicas has neither snapshots nor an AOF, unless it is a cache."""
     server = check.server
     replicas = replicas_in(check.member.replication)
     is_cache = check.memory.evicts and check.memory.policy.startswith("allkeys")

@@ -27,6 +27,7 @@ _LONG_TTL = "365d"  # a stand-in, which no application is likely to miss
 
 
 def missing_ttls(check: CheckContext) -> Iterator[Event]:
+    """Yield findings for families in which a few keys lack the TTL of the rest, or very many never expire."""
     if not check.is_primary:
         raise NotApplicable
     for sample in check.samples:
@@ -42,6 +43,7 @@ def missing_ttls(check: CheckContext) -> Iterator[Event]:
 
 
 def eviction(check: CheckContext) -> Iterator[Event]:
+    """Yield a finding if the eviction policy may evict jobs, or has almost no keys that it may evict."""
     memory = check.memory
     if not (check.is_primary and memory.evicts):
         raise NotApplicable
@@ -88,6 +90,7 @@ def eviction(check: CheckContext) -> Iterator[Event]:
 
 
 def _stragglers(check: CheckContext, sample: KeySample, name: bytes, lasting: Sequence[SampledKey]) -> Finding:
+    """Return the finding for the few keys of a family that lack the TTL which the rest have."""
     keys = sample.families[name]
     longest = f"{math.ceil(max(key.ttl for key in keys) / 1000)}s"
     message = (
@@ -100,6 +103,7 @@ def _stragglers(check: CheckContext, sample: KeySample, name: bytes, lasting: Se
 def _family_without_ttl(
     check: CheckContext, sample: KeySample, name: bytes, lasting: Sequence[SampledKey], shape: Shape | None
 ) -> Iterator[Finding]:
+    """Yield a finding if many keys of a family never expire. It is a warning if they look like a leak."""
     number = round(len(lasting) * sample.scale)
     size = sum(key.size for key in lasting) * sample.scale
     holds_results = bool(shape and not shape.holds_jobs)
@@ -135,6 +139,7 @@ def expire_family(check: CheckContext, sample: KeySample, name: bytes, ttl: str,
 
 
 def _a_queue(check: CheckContext) -> tuple[bytes, Shape] | None:
+    """Return the name and shape of a key that holds a job queue's jobs, or None if none is found."""
     for sample in check.samples:
         candidates = [(keys[0].name, keys[0].type) for keys in sample.families.values()]
         if not check.member.nodes:

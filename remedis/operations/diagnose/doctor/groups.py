@@ -35,6 +35,7 @@ def add_causes(run: Run, results: Sequence[Result]) -> dict[Finding, set[str]]:
 
 
 def _examine(run: Run, fleet: Fleet, roster: Roster, by_host: Mapping[str, Result]) -> dict[Finding, set[str]]:
+    """Add one group's causes to its results, and remove their symptoms. Return the codes that each explains."""
     results = [by_host[name] for name in roster.names if name in by_host]
     with closing(Session(run.network)) as session:
         context = PlanContext(run, fleet, session, roster.servers[0].host, roster.seeds, {}, Scope.ANY_GROUP)
@@ -67,6 +68,7 @@ def _explains(cause: Cause, finding: Finding) -> bool:
 
 
 def _remedy(cause: Cause, roster: Roster, fleet: Fleet) -> str:
+    """Return the command line that cures a cause, or an empty string if no task does."""
     if not cause.task:
         return ""
     listed = [host for host in (*(each.host for each in roster.servers), *roster.sentinels) if host.listed]

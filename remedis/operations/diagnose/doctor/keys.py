@@ -24,6 +24,7 @@ _SLOW_TO_FREE = 2**20
 
 
 def sampled_keys(check: CheckContext) -> Iterator[Event]:
+    """Sample a primary's databases into `check.samples`, for later checks too, and yield findings about big keys."""
     if not check.is_primary:
         raise NotApplicable
     sizes = {db: int(stats["keys"]) for db, stats in check.server.databases().items()}
@@ -43,6 +44,7 @@ def sampled_keys(check: CheckContext) -> Iterator[Event]:
 
 
 def advice_on(check: CheckContext, sample: KeySample, key: SampledKey, may_read_keys: bool) -> Advice:
+    """Return the advice for a big key. It reads the key's length only if `may_read_keys` allows that."""
     server = sample.server
 
     def exists(other: bytes) -> bool:
@@ -73,6 +75,7 @@ def _big_keys(check: CheckContext, sample: KeySample, may_read_keys: bool) -> It
 
 
 def _largest_of_each_family(keys: Sequence[SampledKey]) -> Iterator[tuple[SampledKey, str]]:
+    """Yield the first key of each family, with words that describe it. `keys` must have the largest first."""
     families: dict[bytes, list[SampledKey]] = {}
     for key in keys:
         families.setdefault(family_of(key.name), []).append(key)

@@ -25,6 +25,7 @@ _IN_USE = 30  # seconds since a key was last used
 
 
 def streams(check: CheckContext) -> Iterator[Event]:
+    """Yield findings for dead groups and orphaned pending entries. Raise Failure if a stream had to stay unread."""
     unread = 0
     for sample in _samples(check):
         reader = ValueReader(sample.server)
@@ -44,6 +45,7 @@ def streams(check: CheckContext) -> Iterator[Event]:
 
 
 def dangling_members(check: CheckContext) -> Iterator[Event]:
+    """Yield findings for sets whose members name keys that are gone. Raise Failure if a set had to stay unread."""
     unread = 0
     for sample in _samples(check):
         for key in sample.largest(_MOST_SETS, "set", "zset"):
@@ -59,6 +61,7 @@ def dangling_members(check: CheckContext) -> Iterator[Event]:
 
 
 def _samples(check: CheckContext) -> Sequence[KeySample]:
+    """Return the samples of keys, or raise NotApplicable on a replica."""
     if not check.is_primary:
         raise NotApplicable
     return check.samples
@@ -81,6 +84,7 @@ def _may_read(check: CheckContext, sample: KeySample, key: SampledKey) -> bool:
 def _dead_group(
     check: CheckContext, sample: KeySample, reader: ValueReader, key: SampledKey, group: ConsumerGroup, length: int
 ) -> Iterator[Finding]:
+    """Yield a warning if a consumer group is behind, and has no consumer or has not read within --since."""
     server = sample.server
     if group.last_delivered_id == MAX_ID:
         return
@@ -103,6 +107,7 @@ def _dead_group(
 def _orphans(
     check: CheckContext, sample: KeySample, reader: ValueReader, key: SampledKey, group: ConsumerGroup, length: int
 ) -> Iterator[Finding]:
+    """Yield a warning if a consumer group has many pending entries whose message is gone."""
     server = sample.server
     orphans = group.pending - length
     if orphans < _MANY_ENTRIES <= group.pending:
@@ -119,6 +124,7 @@ def _orphans(
 
 
 def _dangling(check: CheckContext, sample: KeySample, key: SampledKey) -> Iterator[Finding]:
+    """Yield a warning if most sampled members of a set or sorted set name keys that are gone."""
     try:
         reading = ValueReader(sample.server).next_names(key.name, key.type, b"0", b"*", _MEMBERS)
         members = run_reads(sample.server, reading)[1][: 2 * _MEMBERS]

@@ -35,6 +35,7 @@ class _Traffic:
 
 
 def saturation(check: CheckContext) -> Iterator[Event]:
+    """Yield a warning if the main thread is nearly always busy, or spends much of its time on slow commands."""
     profile, attribution = yield from _look(check)
     check.metrics["main_thread_load"] = round(profile.load, 3)
     if not attribution or profile.rate("cpu_seconds") < _REALLY_AT_WORK:
@@ -55,6 +56,7 @@ def saturation(check: CheckContext) -> Iterator[Event]:
 
 
 def connection_storm(check: CheckContext) -> Iterator[Event]:
+    """Yield a warning if clients open connections at a high rate, now or within --since."""
     profile, attribution = yield from _look(check)
     rate = profile.new_connections
     cure = "Have it keep a pool of connections"
@@ -80,6 +82,7 @@ def connection_storm(check: CheckContext) -> Iterator[Event]:
 
 
 def hot_keys(check: CheckContext) -> Iterator[Event]:
+    """Yield a warning for each key with a large share of a busy server's commands. Raise Failure without a sample."""
     profile, attribution = yield from _look(check)
     if not attribution or profile.rate("commands") < _BUSY:
         return

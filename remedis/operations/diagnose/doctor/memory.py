@@ -34,6 +34,7 @@ class Part(NamedTuple):
 
 
 def scripts(check: CheckContext) -> Iterator[Event]:
+    """Yield a warning if the script cache holds very many scripts, or takes much memory."""
     footprint = Footprint.of(check.memory_info)
     check.metrics["cached_scripts"] = footprint.script_count
     if footprint.script_count >= _MANY_SCRIPTS or (
@@ -47,6 +48,7 @@ def scripts(check: CheckContext) -> Iterator[Event]:
 
 
 def fragmentation(check: CheckContext) -> Iterator[Event]:
+    """Yield a warning if much of the process's memory is lost to fragmentation."""
     footprint = Footprint.of(check.memory_info)
     # The Lua engine's memory is in the process, and not in used_memory.
     waste = (
@@ -66,6 +68,7 @@ def fragmentation(check: CheckContext) -> Iterator[Event]:
 
 
 def account(check: CheckContext) -> Iterator[Event]:
+    """Yield a table of what the memory is used for, and a finding if it is near maxmemory."""
     usage = check.memory
     check.metrics |= {"memory_used_bytes": usage.used, "memory_limit_bytes": usage.limit}
     parts = _parts(check, check.memory_info)

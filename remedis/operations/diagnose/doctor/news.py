@@ -16,6 +16,7 @@ _UNEXAMINED = "not-examined"
 
 
 def notices_of(run: Run, urls: Sequence[str], results: Sequence[Result], digest: Digest) -> Iterator[TrackedNotice]:
+    """Yield a notice for each URL with what is new, worse or resolved since its last post, if anything is."""
     listed = {host.name: host.endpoint.identity for host in (run.fleet.usable if run.fleet else ())}
     servers = {result.host: listed.get(result.host, result.host) for result in results if not result.same_as}
     names = {server: name for name, server in servers.items()}

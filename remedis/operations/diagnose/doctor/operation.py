@@ -62,6 +62,7 @@ class Doctor(Operation[None]):
         return Layout.OVERVIEW
 
     def prepare(self, run: Run, hosts: Sequence[Host]) -> None:
+        """Refuse a bad output path, URL or redis_config before any server is examined."""
         check_destination("--prometheus", self.prometheus)
         check_destination("--playbook", self.playbook)
         notices.check_urls(self.notify)
@@ -89,6 +90,7 @@ class Doctor(Operation[None]):
         return said
 
     def conclude(self, run: Run, results: Sequence[Result]) -> Iterator[Delivery | Digest]:
+        """Add each group's causes to the results. Yield the digest and, unless it is a check, the files and notices."""
         for result in results:
             if result.failed and (finding := connections.refused_connection(result.message)):
                 result.findings.append(finding)

@@ -17,6 +17,7 @@ _HEAD = """\
 
 
 def playbook_of(problems: Sequence[Problem], unexamined: Sequence[str]) -> str:
+    """Return the YAML text of a playbook with the problems' remedies, and a comment on hosts not examined."""
     plays = ["\n".join(_play(problem)) for problem in problems if problem.remedy or problem.severity != "info"]
     if unexamined:
         plays.insert(0, f"# Not examined, and so without remedies here: {printable(', '.join(unexamined))}")
@@ -25,6 +26,7 @@ def playbook_of(problems: Sequence[Problem], unexamined: Sequence[str]) -> str:
 
 
 def _play(problem: Problem) -> Iterator[str]:
+    """Yield one problem's YAML lines: its evidence as comments, then its remedy as a play or a "By hand" comment."""
     for line in [f"{problem.severity}: {problem.code} on {', '.join(problem.hosts)}", *problem.evidence]:
         yield f"# {printable(line)}"
     remedy = problem.remedy

@@ -39,6 +39,7 @@ class _Readings:
 
 
 def events(check: CheckContext) -> Iterator[Event]:
+    """Keep this run's counters, and yield findings for restarts, failovers, errors and evictions within --since."""
     readings = recent_readings(check)
     now = readings[-1]
     yield keep(check.context, now)
@@ -71,6 +72,7 @@ def _log(check: CheckContext, readings: Sequence[Reading]) -> list[LogLine]:
 
 
 def _errors(check: CheckContext, readings: Sequence[Reading]) -> Iterator[Finding]:
+    """Yield one finding that sums up the notable error replies within --since, if there were any."""
     now = readings[-1]
     totals = Counter[str]()
     spans = list[PastEvent]()
@@ -88,6 +90,7 @@ def _errors(check: CheckContext, readings: Sequence[Reading]) -> Iterator[Findin
 
 
 def _memory_now(check: CheckContext) -> str:
+    """Return words for how much of maxmemory is in use now."""
     memory = check.memory
     if not memory.limit:
         return "there is no limit now, so someone has removed it since"
@@ -108,6 +111,7 @@ def _severity(check: CheckContext, found: Sequence[PastEvent], now: Reading) -> 
 
 
 def _ago(event: PastEvent, now: Reading) -> str:
+    """Return words for when an event was, as one time or as a range before now."""
     earliest, latest = (format_duration(max(1, math.ceil(now.at - at))) for at in (event.start, event.end))
     if earliest == latest:
         return f"{latest} ago"

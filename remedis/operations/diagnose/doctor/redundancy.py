@@ -13,6 +13,7 @@ from remedis.toolkit.groups.sentinels import is_watched
 
 
 def redundancy(check: CheckContext) -> Iterator[Event]:
+    """Yield findings for a group that lacks Sentinels or replicas, or that depends on one machine."""
     if check.member.nodes:
         if not check.examines_cluster:
             raise NotApplicable
@@ -29,6 +30,7 @@ def redundancy(check: CheckContext) -> Iterator[Event]:
 
 
 def _quorum(check: CheckContext) -> Iterator[Finding]:
+    """Yield a finding if a Sentinel is down. It is critical if too few answer for a failover."""
     group = check.group
     down = [sentinel.name for sentinel in group.sentinels if not sentinel.connection]
     live, needed = len(group.live_sentinels), group.sentinels_needed
@@ -45,6 +47,7 @@ def _quorum(check: CheckContext) -> Iterator[Finding]:
 
 
 def _no_replica(check: CheckContext, primary: Role) -> Finding:
+    """Return the warning for a primary without a replica. Its remedy adds a listed spare, if there is one."""
     context, message = check.context, "has no replica, so nothing can take over from it"
     for spare in context.fleet.usable:
         if spare.text("redis_replica_of") == primary.name and spare.name not in check.group.members:
@@ -57,6 +60,7 @@ def _no_replica(check: CheckContext, primary: Role) -> Finding:
 
 
 def _same_machine(check: CheckContext, roles: Roles, primaries: list[Role]) -> Iterator[Finding]:
+    """Yield findings where one machine holds a primary with all its replicas, or half of the primaries or more."""
     if all(is_loopback(role.machine) for role in roles.values()):
         if len(roles) > 1 and any(role.primary for role in roles.values()):
             yield Finding("same-machine", "info", "loopback", "all servers of this group are on one machine")

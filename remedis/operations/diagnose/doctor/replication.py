@@ -20,6 +20,7 @@ _STOCK_LIMIT = 256 * 2**20
 
 
 def lag(check: CheckContext) -> Iterator[Event]:
+    """Yield a finding if this replica's link is down, and one for each replica that does not catch up in time."""
     info = check.server.info("replication")
     if info.get("master_link_status") == "down":
         message = (
@@ -87,6 +88,7 @@ def resync(check: CheckContext) -> Iterator[Event]:
 
 
 def masterauth(check: CheckContext) -> Iterator[Event]:
+    """Yield a warning if the group needs a password and this server has no masterauth."""
     context = check.context
     addresses = replica_addresses(check.member.replication)
     if check.is_primary and not addresses:

@@ -53,6 +53,7 @@ class KeySample:
 def take_sample(
     server: ReadOnlyServer, sizer: KeySizer, quota: int, total: int
 ) -> Generator[Progress, None, KeySample]:
+    """Scan about `quota` keys, yield progress, and return them with type, size and TTL, the largest first."""
     found: dict[bytes, SampledKey] = {}
     for names, _, _ in scan_server(server, b"*", min(quota, 1000)):
         facts = zip(names, sizer.ask(("TYPE",), names), sizer.measure(names), sizer.ask(("PTTL",), names), strict=True)

@@ -21,6 +21,7 @@ _OFTEN_AT_RESTART = ("io-threads", "databases", "tcp-backlog", "cluster-enabled"
 
 
 def hardening(check: CheckContext) -> Iterator[Event]:
+    """Yield one warning that lists the live settings which miss the baseline or redis_config."""
     if wrong := [
         f"{goal.name} is {shown(goal.name, value)}" for goal, value in _goals(check) if not goal.met_by(value)
     ]:
@@ -29,6 +30,7 @@ def hardening(check: CheckContext) -> Iterator[Event]:
 
 
 def drift(check: CheckContext) -> Iterator[Event]:
+    """Yield a warning for each replica whose settings differ from this server's."""
     context = check.context
     if not replica_addresses(check.member.replication):
         raise NotApplicable
@@ -71,6 +73,7 @@ def persistence(check: CheckContext) -> Iterator[Event]:
 
 
 def _lost_at_restart(check: CheckContext, files: ConfigFiles) -> Iterator[Finding]:
+    """Yield a critical finding if a restart with the present config files would lose data."""
     server = check.server
     saves = server.setting("save") or server.setting("appendonly") == "yes"
     with suppress(FileAccessError):  # which the check of the settings reports
@@ -85,6 +88,7 @@ def _lost_at_restart(check: CheckContext, files: ConfigFiles) -> Iterator[Findin
 
 
 def _awaiting_restart(check: CheckContext, files: ConfigFiles) -> Iterator[Finding]:
+    """Yield a finding for each restart-only setting whose value in the file is not live yet."""
     if not files.main:
         return
     configuration = files.load()
@@ -96,6 +100,7 @@ def _awaiting_restart(check: CheckContext, files: ConfigFiles) -> Iterator[Findi
 
 
 def _goals(check: CheckContext) -> list[tuple[Goal, str]]:
+    """Return each goal that the server has a setting for, with its live value. Raise Failure if it shows none."""
     goals = goals_for(check.context.host)
     live = read_live(check.server, [goal.name for goal in goals])
     if not live:

@@ -24,6 +24,7 @@ _VERY_LARGE = 2**30  # of the data; of maxmemory; bytes
 
 
 def lengths(check: CheckContext) -> Iterator[Event]:
+    """Yield findings for families whose keys expire all at once, or whose long TTLs hold much memory."""
     if not check.is_primary:
         raise NotApplicable
     for sample in check.samples:
@@ -52,6 +53,7 @@ def _wave(check: CheckContext, sample: KeySample, name: bytes, ttls: Sequence[in
 
 
 def _long(check: CheckContext, sample: KeySample, name: bytes, keys: Sequence[SampledKey]) -> Iterator[Finding]:
+    """Yield a finding if these keys with long TTLs take a large share of the memory, and that matters."""
     size = sum(key.size for key in keys) * sample.scale
     memory = check.memory
     is_short = bool(memory.limit) and memory.used >= memory.limit * _SHORT_OF_MEMORY

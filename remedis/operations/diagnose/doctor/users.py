@@ -15,6 +15,7 @@ from remedis.toolkit.groups.successor import missing_logins, users_from
 
 
 def in_the_group(check: CheckContext) -> Iterator[Event]:
+    """Yield a warning for each server that lacks a login of the primary, or else one for what the primary lacks."""
     is_examiner = check.examines_cluster if check.member.nodes else check.is_primary and replicas_in(check.member.info)
     if not is_examiner:
         raise NotApplicable
@@ -26,6 +27,7 @@ def in_the_group(check: CheckContext) -> Iterator[Event]:
 
 
 def in_the_files(check: CheckContext) -> Iterator[Event]:
+    """Yield a warning if a restart would lose logins, because the server's files lack them."""
     context = check.context
     if not context.host.file_access:
         raise NotApplicable
@@ -39,6 +41,7 @@ def in_the_files(check: CheckContext) -> Iterator[Event]:
 
 
 def _lacking(check: CheckContext, holder: Member, other: Member) -> Iterator[Finding]:
+    """Yield a warning if `other` lacks logins that `holder` has."""
     if lost := missing_logins(holder, other):
         remedy = users_from(holder)
         with suppress(UsageError):  # its passwords may be in a vault that this run cannot open

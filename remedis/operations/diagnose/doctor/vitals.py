@@ -24,6 +24,7 @@ _MOST_STALLS = 5
 
 
 def slow_commands(check: CheckContext) -> Iterator[Event]:
+    """Yield findings for the worst recent stalls in the slowlog. Raise Failure if the slowlog is off."""
     server = check.server
     oldest = server.now_ms() / 1000 - check.since
     entries = outside_scripts((yield from read_entries(server)))
@@ -44,6 +45,7 @@ def slow_commands(check: CheckContext) -> Iterator[Event]:
 
 
 def latency_events(check: CheckContext) -> Iterator[Event]:
+    """Yield findings for stalls that LATENCY has and the slowlog lacks. Raise Failure if the monitor may be off."""
     server = check.server
     oldest = server.now_ms() / 1000 - check.since
     known = check.metrics.get("worst_stall_seconds", 0.0)
@@ -63,6 +65,8 @@ def latency_events(check: CheckContext) -> Iterator[Event]:
 
 
 def lazy_free_backlog(check: CheckContext) -> Iterator[Event]:
+    """Yield a warning if keys wait to be freed, and their number does not fall within --sample-for."""
+
     def pending() -> int:
         if (keys := check.server.info("memory").get("lazyfree_pending_objects")) is None:
             raise Failure("INFO does not show the backlog")
@@ -84,6 +88,7 @@ def lazy_free_backlog(check: CheckContext) -> Iterator[Event]:
 
 
 def _stall(check: CheckContext, subject: str, cause: str, seconds: float, at: int, advice: Advice) -> Finding:
+    """Return the finding for a stall. It is critical if the stall was longer than --client-timeout."""
     ago = format_duration(max(1, round(check.server.now_ms() / 1000 - at)))
     message = f"{cause} the server for {format_duration(seconds)}, {ago} ago"
     if critical := seconds > check.client_timeout:

@@ -21,6 +21,7 @@ _REFUSALS = {
 
 
 def refusals(check: CheckContext) -> Iterator[Event]:
+    """Yield a finding for each reason why the server refuses writes or cannot save."""
     causes = [*_disk(check), *_memory(check), *_replicas(check), *_cluster(check), *_paused(check)]
     yield from causes
     if not any(cause.code == _CODE for cause in causes):
@@ -28,6 +29,7 @@ def refusals(check: CheckContext) -> Iterator[Event]:
 
 
 def _disk(check: CheckContext) -> Iterator[Finding]:
+    """Yield a finding if the last AOF write or snapshot failed, or the server answers MISCONF."""
     server = check.server
     info = check.server.info("persistence")
     (pong,) = server.pipeline([("PING",)], allow=("MISCONF", "NOPERM", "MASTERDOWN"))
@@ -60,6 +62,7 @@ def _disk(check: CheckContext) -> Iterator[Finding]:
 
 
 def _memory(check: CheckContext) -> Iterator[Finding]:
+    """Yield a finding if a primary is over maxmemory and can evict nothing."""
     usage = check.memory
     if not (check.is_primary and usage.limit and usage.used > usage.limit):
         return
@@ -74,6 +77,7 @@ def _memory(check: CheckContext) -> Iterator[Finding]:
 
 
 def _replicas(check: CheckContext) -> Iterator[Finding]:
+    """Yield a finding if a primary has fewer good replicas than min-replicas-to-write."""
     good = check.member.replication.get("min_slaves_good_slaves")
     if check.is_primary and good and int(good) < int(needed := check.server.setting("min-replicas-to-write") or 0):
         message = (
@@ -85,6 +89,7 @@ def _replicas(check: CheckContext) -> Iterator[Finding]:
 
 
 def _cluster(check: CheckContext) -> Iterator[Finding]:
+    """Yield a finding if a primary reports cluster_state:fail, in a cluster that has slots."""
     has_slots = any(node.ranges for node in check.member.nodes)
     if check.is_primary and has_slots and b"cluster_state:fail" in check.server.call("CLUSTER", "INFO"):
         message = "it holds the cluster to be down: a slot has no live owner, or it cannot reach most primaries"
@@ -102,6 +107,7 @@ def _paused(check: CheckContext) -> Iterator[Finding]:
 
 
 def _seen_by_clients(check: CheckContext) -> Iterator[Finding]:
+    """Yield a finding for each kind of refusal, such as OOM, whose count has risen while doctor looked."""
     now = check.server.info("errorstats")
     for code, cause in _REFUSALS.items():
         if (new := _errors(now, code) - _errors(check.errors, code)) > 0:

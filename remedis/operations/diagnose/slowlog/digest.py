@@ -47,6 +47,7 @@ class Digest:
         self._lock = threading.Lock()
 
     def add(self, context: PlanContext, entries: Sequence[SlowlogEntry]) -> None:
+        """Count the entries in their groups, by command and family. Those of remedis itself share one group."""
         with self._lock:
             for entry in entries:
                 name = ("(batches)", None) if entry.is_remedis else (entry.command, entry.family)
@@ -61,6 +62,7 @@ class Digest:
                     group.clients[entry.client_label] += 1
 
     def table(self, limit: int) -> Table:
+        """Return the `limit` groups that took the most time in all."""
         rows: list[list[Value]] = [
             [
                 command,

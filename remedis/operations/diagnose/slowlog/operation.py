@@ -58,6 +58,7 @@ class Slowlog(Operation[PassOn]):
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
+        """Raise ValueError for --with-values without --ndjson, and for --since with it."""
         if self.with_values and not self.ndjson:
             raise ValueError("--with-values goes with --ndjson")
         if self.since and self.ndjson:
@@ -94,6 +95,7 @@ class Slowlog(Operation[PassOn]):
         yield from self._watch(context, server)
 
     def _watch(self, context: PlanContext, server: ReadOnlyServer) -> Iterator[Step[PassOn] | Event]:
+        """Read the slowlog once or, with --follow, at each interval, also after a lost connection."""
         digested = SlowlogCursor()
         while True:
             try:
@@ -120,6 +122,7 @@ class Slowlog(Operation[PassOn]):
     def _look(
         self, context: PlanContext, server: ReadOnlyServer, digested: SlowlogCursor
     ) -> Generator[Step[PassOn] | Event, None, SlowlogCursor]:
+        """Add unread entries to the digest, yield alarms and the step that passes them on, and return the cursor."""
         run_id = server.about.get("run_id", "")
         cursor = cursors.load(context.records, server, self._purpose)
         last = cursor.position(run_id)
@@ -143,6 +146,7 @@ class Slowlog(Operation[PassOn]):
         return newest
 
     def apply(self, work: PassOn, context: ApplyContext) -> Iterator[Event]:
+        """Ship the entries and post the alarms, where the options ask for it, and then store the cursor."""
         if self.ndjson:
             shipped, lost = ship(context, work.server, work.entries, self.ndjson, values=self.with_values)
             yield Tally(shipped=shipped)
@@ -167,6 +171,7 @@ class Slowlog(Operation[PassOn]):
 
 
 def _lost(context: PlanContext, lost: int) -> Iterator[Event]:
+    """Yield the tally of entries that left the slowlog unseen, and a warning if there are any."""
     yield Tally(lost=lost)
     if lost:
         message = f"{count(lost, 'entry')} left the slowlog unseen: it is too short for this pace, or it was reset"
@@ -175,6 +180,7 @@ def _lost(context: PlanContext, lost: int) -> Iterator[Event]:
 
 
 def _alarms(context: PlanContext, entries: Sequence[SlowlogEntry]) -> list[Finding]:
+    """Return a critical finding for each command and family among the dangerous entries."""
     alike: dict[tuple[str, bytes | None], list[SlowlogEntry]] = {}
     for entry in entries:
         if entry.dangerous:

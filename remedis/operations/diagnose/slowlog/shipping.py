@@ -106,6 +106,7 @@ def _event(entry: SlowlogEntry, context: PlanContext, server: ReadOnlyServer, va
 
 
 def _client(entry: SlowlogEntry) -> dict[str, Any]:
+    """Return the event's client fields: the address and any port, or nothing for an unknown client."""
     if entry.client == UNKNOWN_CLIENT:
         return {}
     address, _, port = entry.client.rpartition(":")

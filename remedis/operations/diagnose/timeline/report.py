@@ -60,6 +60,7 @@ class FleetPast:
         return Table("blind_spots", {"host": "text", "what": "text"}, rows)
 
     def sheet(self) -> Sheet:
+        """Return the timeline for the terminal: a headline, a shortened list of events, and the blind spots."""
         shown, left_out = _abridged(self.rows, _MOST_SHOWN)
         table = Table(
             "events",
@@ -76,6 +77,7 @@ class FleetPast:
         return Sheet([Sentence(self._headline(), "heading"), table, *notes])
 
     def page(self, path: Path) -> HtmlFile:
+        """Return the HTML page with charts and events. It is not written yet."""
         shown, left_out = _abridged(self.rows, _MOST_ON_PAGE)
         # Lines for a hundred servers would hide each other, so those with the most events get one.
         hosts = sorted(self.pasts, key=lambda host: -len(self.pasts[host].events))[:_MOST_SERIES]
@@ -135,6 +137,7 @@ class FleetPast:
         return f"{said} in the {format_duration(self.end - self.start)} before {now:%Y-%m-%d %H:%M:%S %Z}."
 
     def _blind_spots_by_cause(self) -> list[str]:
+        """Return one sentence for each blind spot, with the hosts that have it."""
         hosts: dict[str, list[str]] = defaultdict(list)
         for host, past in self.pasts.items():
             for spot in past.blind_spots:

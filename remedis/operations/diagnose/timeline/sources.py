@@ -41,6 +41,7 @@ class ServerPast:
 
 
 def look_back(context: PlanContext, seconds: float) -> Generator[Finding, None, ServerPast]:
+    """Return a server's events and blind spots in the last `seconds`, from its counters, log, slowlog and LATENCY."""
     now = Snapshot(context.server).reading
     since = now.at - seconds
     past = ServerPast(readings_until(context, now, seconds))
@@ -53,6 +54,7 @@ def look_back(context: PlanContext, seconds: float) -> Generator[Finding, None, 
 
 
 def _log(context: PlanContext, since: float, past: ServerPast) -> list[LogLine]:
+    """Return the server's log lines. Add a blind spot to `past` if the log is unreadable or begins too late."""
     try:
         log = read_log(context)
     except TransientError:
@@ -66,6 +68,7 @@ def _log(context: PlanContext, since: float, past: ServerPast) -> list[LogLine]:
 
 
 def _gaps(readings: Sequence[Reading], since: float) -> Iterator[str]:
+    """Yield a blind spot if there are no earlier readings of the counters, or they are far apart."""
     if len(readings) == 1:
         yield _NO_READINGS
         return
@@ -75,6 +78,7 @@ def _gaps(readings: Sequence[Reading], since: float) -> Iterator[str]:
 
 
 def _stalls(server: ReadOnlyServer, since: float, past: ServerPast) -> Iterator[Finding]:
+    """Add the stalls in the slowlog and LATENCY to `past`, with a blind spot for what either cannot show."""
     ahead = server.now_ms() / 1000 - time.time()  # of our clock
     entries: list[SlowlogEntry] = []
     try:

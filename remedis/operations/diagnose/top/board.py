@@ -103,12 +103,14 @@ class Board:
         self._drawn_at = time.monotonic()
 
     def add(self, look: Look) -> None:
+        """Replace a server's last look with this one, and count the server as answering."""
         with self._lock:
             self._looks[look.host] = look
             self._silent.pop(look.host, None)
             self._undrawn.add(look.host)
 
     def lose(self, host: str, cause: str) -> None:
+        """Drop a server's last look, and note why it does not answer."""
         with self._lock:
             self._looks.pop(host, None)
             self._silent[host] = cause
@@ -148,6 +150,7 @@ class Board:
 
 
 def _ranking(name: str, column: str, looks: Sequence[Look], part: Callable[[Source], str]) -> Table:
+    """Return a table of the commands' time on all servers, summed up by `part`, the largest share first."""
     seconds: dict[str, Counter[str]] = defaultdict(Counter)  # by label, then by host
     calls: dict[str, float] = defaultdict(float)
     machines: dict[str, set[str]] = defaultdict(set)
@@ -178,6 +181,7 @@ def _rounded(rate: float) -> float:
 
 
 def _for_reading(table: Table, rows: int, servers: int) -> Table:
+    """Return the table's first rows under short headings. With one server, hide the column that names it."""
     columns = {
         _HEADINGS.get(name, name): "hidden" if name == "mostly_on" and servers == 1 else kind
         for name, kind in table.columns.items()
@@ -186,6 +190,7 @@ def _for_reading(table: Table, rows: int, servers: int) -> Table:
 
 
 def _answer(look: Look, servers: int) -> Sentence:
+    """Return the headline: how busy this server is, and what takes most of its time."""
     said = f"{look.host} is {look.load:.0%} busy" + (f", the most of {servers:,} servers" if servers > 1 else "")
     if look.load < _IDLE or not (first := heaviest(look.usages)):
         return Sentence(f"{said}.", "heading")
@@ -194,6 +199,7 @@ def _answer(look: Look, servers: int) -> Sentence:
 
 
 def _notes(looks: Sequence[Look], seconds: float, rows: int) -> Iterator[Sentence]:
+    """Yield the footnotes: what is measured, what is estimated, and which servers were not sampled."""
     if len(looks) > rows:
         yield Sentence(f"The {rows} busiest of {len(looks):,} servers are listed, and the shares are of all.", "note")
     sampled = sum(look.sampled for look in looks)

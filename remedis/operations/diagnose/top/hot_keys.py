@@ -43,6 +43,7 @@ def _start(server: Server, seconds: float) -> bool:
 
 
 def _finish(server: Server) -> dict[bytes, float]:
+    """Stop and reset HOTKEYS tracking, and return each hot key's share of the time."""
     _, reply, _ = server.pipeline([("HOTKEYS", "STOP"), ("HOTKEYS", "GET"), ("HOTKEYS", "RESET")], allow=_REFUSALS)
     if not reply or isinstance(reply, ErrorReply):
         return {}

@@ -92,6 +92,7 @@ class Top(Operation[TrackedWatch], _Window):
             yield from self._redraw(board)
 
     def apply(self, work: TrackedWatch, context: ApplyContext) -> Iterator[Event]:
+        """Watch the server with HOTKEYS tracking on, and leave the profile or the transient error in `work`."""
         try:
             with tracking_hot_keys(context.server, self.seconds) as shares:
                 work.profile = yield from watch_server(context.server, self.seconds, len(context.selected))
@@ -104,6 +105,7 @@ class Top(Operation[TrackedWatch], _Window):
         yield board.sheet(self.seconds, self.top)
 
     def _watch(self, context: PlanContext) -> Generator[Step[TrackedWatch] | Event, None, Profile]:
+        """Watch the server for one period and return its profile. Where it has HOTKEYS, yield a step that uses it."""
         tracked = TrackedWatch()
         if context.server.offers("hotkeys"):
             yield Step(tracked, idempotent=False)
@@ -112,6 +114,7 @@ class Top(Operation[TrackedWatch], _Window):
         return tracked.profile or (yield from watch_server(context.server, self.seconds, len(context.selected)))
 
     def _wait_for_server(self, context: PlanContext, board: Board, fault: TransientError) -> Iterator[Event]:
+        """Show the server as silent, and try to reconnect once in each period until it answers."""
         while True:
             board.lose(context.host.name, str(fault))
             yield from self._redraw(board)

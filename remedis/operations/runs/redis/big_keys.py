@@ -42,6 +42,7 @@ def is_always_gentle(words: Sequence[str]) -> bool:
 
 
 def is_gentle_on(words: Sequence[str], key: MeasuredKey) -> bool:
+    """Return whether the command is safe from stalling the server, given this key's type, size and length."""
     if words[0] in ("LCS", "STRALGO"):
         return key.size < _BIG_TO_COMPARE
     if key.size < _BIG_SIZE and (key.length or 0) < MANY:
@@ -66,6 +67,7 @@ def task_for(name: str, kind: str) -> str:
 
 
 def _is_freed_gently(key: MeasuredKey) -> bool:
+    """Return whether UNLINK frees this big key quickly or in the background. It never does for a string."""
     if key.type == "string":  # even UNLINK frees it on the command thread
         return False
     enough = MANY if key.type in ("list", "stream") else _FREED_AT_ONCE

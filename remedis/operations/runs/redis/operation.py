@@ -35,6 +35,7 @@ _LIST_OR_LINE = WithJsonSchema({"type": ["array", "string"]})
 
 
 def _words(given: object) -> tuple[str, ...]:
+    """Return the words of a command that is given as a line or a list. Raise ValueError if it has none."""
     words = shlex.split(given) if isinstance(given, str) else given
     if not isinstance(words, list | tuple) or not words:
         raise ValueError("expected a list, such as [GET, mykey]")
@@ -59,6 +60,7 @@ class Redis(DatabaseOperation[Sequence[ReadOnlyServer]]):
 
     @model_validator(mode="after")
     def _is_gentle(self) -> Self:
+        """Raise ValueError if the command is one that is refused on any server."""
         if problem := rules.refusal(self._capitals):
             raise ValueError(problem)
         return self
@@ -93,6 +95,7 @@ class Redis(DatabaseOperation[Sequence[ReadOnlyServer]]):
         }
 
     def plan(self, context: PlanContext) -> Iterator[Step[Sequence[ReadOnlyServer]] | Event]:
+        """Send a read at once, or yield the step for a write. Refuse what could stall, and skip a protected write."""
         keys = self._keys(context)
         writes = self.behaviour.impact is Impact.REMOVES
         if writes and context.scope.has_keyspace and context.protected and not keys and self._capitals[0] != "PUBLISH":
@@ -111,6 +114,7 @@ class Redis(DatabaseOperation[Sequence[ReadOnlyServer]]):
             yield from self._report([server.call(*self._as_sent) for server in servers])
 
     def apply(self, work: Sequence[ReadOnlyServer], context: ApplyContext) -> Iterator[Event]:
+        """Send the command once to each server. After a transient error, raise Failure and do not retry."""
         try:
             replies = [context.writable(server).call(*self._as_sent) for server in work]
         except TransientError as fault:
@@ -183,6 +187,7 @@ class Redis(DatabaseOperation[Sequence[ReadOnlyServer]]):
                 )
 
     def _require_gentle(self, context: PlanContext, key: bytes) -> None:
+        """Measure the key where its size matters, and raise Failure if the command would stall the server on it."""
         if big_keys.is_always_gentle(self._capitals):
             return
         kind = context.keyspace.call("TYPE", key).decode(errors="replace")
@@ -212,6 +217,7 @@ class Redis(DatabaseOperation[Sequence[ReadOnlyServer]]):
 
 
 def _plain(reply: Any) -> Any:
+    """Return a reply with its bytes and errors as text, also inside lists."""
     if isinstance(reply, list):
         return [_plain(item) for item in reply]
     if not isinstance(reply, bytes):

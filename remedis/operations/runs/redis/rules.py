@@ -150,6 +150,7 @@ def _bad_arguments(words: Sequence[str]) -> str | None:
 
 
 def _farthest_bit(words: Sequence[str]) -> int:
+    """Return the highest offset, in bits, at which SETBIT, SETRANGE or BITFIELD writes. Other commands give 0."""
     if words[0] in ("SETBIT", "SETRANGE"):
         return _or(number_at(words, 2)) * (8 if words[0] == "SETRANGE" else 1)
     farthest = 0

@@ -61,6 +61,7 @@ def without_values(command: Sequence[str]) -> list[str]:
 
 
 def number_at(words: Sequence[str], position: int) -> int | None:
+    """Return the word at this position as an integer, or None if it is missing or is no integer."""
     try:
         return int(words[position])
     except (IndexError, ValueError):
@@ -68,6 +69,7 @@ def number_at(words: Sequence[str], position: int) -> int | None:
 
 
 def _value_positions(words: Sequence[str]) -> Sequence[int]:
+    """Return the positions of the words that may be a user's values or secrets, and so must be hidden."""
     name = words[0]
     positions = range(len(words))
     if name in SCRIPTS:

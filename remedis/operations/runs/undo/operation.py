@@ -37,6 +37,7 @@ class Undo(Composite):
     run: Annotated[Text, Metavar("RUN")] = Field(description="The run's id, or the end of it.")
 
     def fleet(self, run: Run) -> Mapping[str, Any]:
+        """Return the options that select the past run's hosts, changed to include the targets of a copy."""
         past = run.history.find(self.run)
         targets = [record.selected[0] for record in past.undo_records if record.task == TARGET_OF_COPY]
         if not targets:
@@ -48,6 +49,7 @@ class Undo(Composite):
         return {name: value for name, value in past.fleet.items() if name != "limit"}
 
     def subtasks(self, run: Run) -> Iterator[Subtask | Result]:
+        """Yield the tasks that undo the run, and a failure for what cannot be undone. Refuse a run still at work."""
         past = run.history.find(self.run)
         if past.outcome == "running":
             raise UsageError(f"run {past.id} is still at work; stop it first")
@@ -122,6 +124,7 @@ def _changed_nothing(past: PastRun, task: str, host: str) -> bool:
 
 
 def _operation(undo_by: UndoBy, run: str, origins: Sequence[Origin]) -> Operation[Any]:
+    """Return the operation that takes back one kind of change: `UndoTtls`, `restore` or `harden --undo`."""
     options: dict[str, Any]
     if undo_by.kind == "ttls":
         return UndoTtls(run=run)

@@ -74,6 +74,7 @@ class UndoTtls(Operation[GivenTtls]):
         drift_ms: int,
         superseded: set[tuple[int, bytes]],
     ) -> Iterator[Step[GivenTtls] | Event]:
+        """Yield the step for keys that still have the run's TTL. Count those left, or add them to `superseded`."""
         keyspace = context.keyspace
         left = Counter[str]()
         listed = context.approved.listed(keys, keyspace.db) if context.approved else set(keys)
@@ -102,12 +103,14 @@ class UndoTtls(Operation[GivenTtls]):
             yield Step(GivenTtls(ours, slack_ms, given.earlier), _effects(list(ours), given.earlier))
 
     def _left(self, left: Counter[str]) -> Iterator[Event]:
+        """Yield the tally of the keys that are not undone, and a critical finding for each reason."""
         yield Tally(+left)
         for reason in +left:
             code, message = _LEFT_UNDONE[reason]
             yield Finding(code, "critical", f"run {self.run}", message)
 
     def apply(self, work: GivenTtls, context: ApplyContext) -> Iterator[Event]:
+        """Remove each TTL or give the earlier one back, by compare-and-set, so that a TTL changed since stays."""
         keyspace = context.keyspace
         writes = [
             ConditionalWrite(key, [_still_ends(keyspace, key, at, work.slack_ms)], [_as_it_was(key, work.earlier)])
@@ -138,6 +141,7 @@ class UndoTtls(Operation[GivenTtls]):
 
 
 def _still_ends(keyspace: Keyspace, key: bytes, at: int, slack_ms: int) -> tuple[Command, Between]:
+    """Return the condition, a read and its allowed range, that a key still expires within `slack_ms` of `at`."""
     if keyspace.offers("pexpiretime"):
         return ("PEXPIRETIME", key), Between(at - slack_ms, at + slack_ms)
     left = at - keyspace.primary_of(key).now_ms()

@@ -87,6 +87,7 @@ class Harden(Operation[HardenWork]):
 
     @model_validator(mode="after")
     def _undo_alone(self) -> Self:
+        """Raise ValueError for options that do not go with --undo or --at-restart, and for --run without --undo."""
         if self.undo and (self.set or self.guard_user):
             raise ValueError("--undo restores the last run as a whole, and takes no --set or --guard-user")
         if self.at_restart and (self.persist not in ("auto", "edit") or self.guard_user or self.undo):
@@ -111,6 +112,7 @@ class Harden(Operation[HardenWork]):
         return SETTINGS_TURN
 
     def prepare(self, run: Run, hosts: Sequence[Host]) -> None:
+        """Refuse a bad redis_config, and an option that edits files where a host has no ansible_connection."""
         for host in hosts:
             goals_for(host, self.set)
             if not host.file_access and (self.persist == "edit" or self.at_restart):
@@ -161,6 +163,7 @@ class Harden(Operation[HardenWork]):
     def _plan_goals(
         self, context: PlanContext, goals: list[Goal], live: dict[str, str]
     ) -> Iterator[Step[HardenWork] | Event]:
+        """Yield the step that sets and persists the goals, if one is needed. Raise Failure for a harmful change."""
         goals = [*goals, *self._masterauth_goal(context)]
         unread = [goal.name for goal in goals if goal.name not in live or guard.user_of(goal.name)]
         live |= read_live(context.server, unread)
@@ -186,6 +189,7 @@ class Harden(Operation[HardenWork]):
             yield Step(work, [*changes, *outcome.effects], idempotent=False, undo_by=undo_by, items=items)
 
     def _require_harmless(self, context: PlanContext, changes: Sequence[Change]) -> None:
+        """Raise Failure if the changes would block writes or connections, or put maxmemory below the memory in use."""
         require_replicas(context.server, changes)
         require_free_connections(context.server, changes)
         if not self.allow_eviction:
@@ -209,6 +213,7 @@ class Harden(Operation[HardenWork]):
         return possible
 
     def _masterauth_goal(self, context: PlanContext) -> Iterator[Goal]:
+        """Yield the goal for --masterauth where the setting is empty. Raise Failure if there is no password to copy."""
         if self.masterauth and context.server.setting("masterauth") == "":
             accepted = None if context.host.endpoint.username else context.server.link.password
             if not (password := current_requirepass(context.server) or accepted):
@@ -249,6 +254,7 @@ class Harden(Operation[HardenWork]):
             yield from self._change(work, context)
 
     def _change(self, work: SettingsChange, context: ApplyContext) -> Iterator[Event]:
+        """Store the undo record, set the unmet goals live, and persist those that the server has accepted."""
         record = work.persistence.record
         goals = []
         changed = 0
@@ -294,6 +300,7 @@ class Harden(Operation[HardenWork]):
         yield from _report(changed, outcome, would=False)
 
     def _persistence(self, context: PlanContext, record: HardenRecord) -> LiveOnly:
+        """Return the way to persist settings that fits --persist and the access to the host's files."""
         if self.persist == "none":
             return LiveOnly(context, record)
         if not context.host.file_access:
@@ -301,6 +308,7 @@ class Harden(Operation[HardenWork]):
         return (CheckedRewrite if self.persist == "rewrite" else FileEdit)(context, record)
 
     def _unlisted_peers(self, context: PlanContext) -> Iterator[Finding]:
+        """Yield a warning, once in a run, for each peer that is neither in the inventory nor selected."""
         for peer in context.members[0].peers(context.fleet):
             first_to_say = context.run.shared(_unlisted_by).setdefault(peer.name, context.host) is context.host
             if not peer.listed and peer.name not in context.selected and first_to_say:
@@ -355,6 +363,7 @@ def _change(name: str, before: str, after: str) -> Change:
 
 
 def _report(changes: int, outcome: PersistOutcome, *, would: bool) -> Iterator[Event]:
+    """Yield the summary of how many settings change and whether they are persisted, then the outcome's findings."""
     verdict = "not persisted" if outcome.obstacles else outcome.verdict
     if would and outcome.effects and not outcome.obstacles:
         verdict = "to be persisted"
@@ -363,6 +372,7 @@ def _report(changes: int, outcome: PersistOutcome, *, would: bool) -> Iterator[E
 
 
 def _managed(refusal: CommandError, goals: Sequence[Goal]) -> Iterator[Finding]:
+    """Yield the finding that CONFIG is hidden if the refusal is an ERR. Raise any other refusal again."""
     if refusal.code != "ERR":
         raise refusal
     yield _config_hidden(goals)
@@ -375,6 +385,7 @@ def _config_hidden(goals: Sequence[Goal]) -> Finding:
 
 
 def _restart_needed(context: PlanContext, goals: Sequence[Goal]) -> Finding:
+    """Return the finding for a server that hides CONFIG: critical until its file has the goals, then a warning."""
     edit = ConfigFiles(context).plan(goals)
     missing = [f"{goal.name}={goal.value}" for goal in goals if goal in edit.goals or goal.name in edit.obstacles]
     if not missing:

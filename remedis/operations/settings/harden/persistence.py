@@ -33,6 +33,7 @@ class PersistOutcome:
         self.notes += managed_file_warning(path, old, new)
 
     def findings(self) -> Iterator[Finding]:
+        """Yield a critical finding for each reason why settings are not persisted, and then the notes."""
         by_reason: dict[str, list[str]] = {}
         for name, reason in self.obstacles.items():
             by_reason.setdefault(reason, []).append(name)
@@ -56,6 +57,7 @@ class LiveOnly:
         return PersistOutcome("live only")
 
     def settle(self, goals: Sequence[Goal], outcome: PersistOutcome, *, proven: bool) -> PersistOutcome:
+        """Mark the goals without an obstacle as saved in the record, proven or not, and return the same outcome."""
         record = self.record
         saved = {goal.name for goal in goals} - outcome.obstacles.keys()
         newly = saved & set(record.unsaved)
@@ -64,6 +66,7 @@ class LiveOnly:
         return outcome
 
     def overrides(self, goals: Sequence[Goal]) -> dict[str, str]:
+        """Return the goals that were saved before and were wrong again after a restart, each with the reason."""
         reason = (
             "it was saved before, and is wrong again since a restart. Look for it on the command line or in an "
             "included file; the next restart that keeps it clears this"
@@ -84,6 +87,7 @@ class BlindRewrite(LiveOnly):
         self._forced = forced
 
     def plan(self, goals: Sequence[Goal]) -> PersistOutcome:
+        """Return which of ACL SAVE and CONFIG REWRITE would run, and which settings would stay unsaved."""
         outcome = PersistOutcome("persistence not verified", obstacles=self.overrides(goals) | self.live_only(goals))
         savable = [goal.name for goal in goals if not self.live_only([goal])]
         pending = [name for name in savable if self._forced or name in self.record.unsaved]
@@ -108,6 +112,7 @@ class BlindRewrite(LiveOnly):
         return outcome
 
     def apply(self, goals: Sequence[Goal], undo: Undo, context: ApplyContext) -> PersistOutcome:
+        """Run the planned ACL SAVE and CONFIG REWRITE. A refusal becomes an obstacle in the outcome."""
         outcome = self.plan(goals)
         server = context.server
         for effect in list(outcome.effects):
@@ -153,6 +158,7 @@ class FileEdit(LiveOnly):
         return outcome
 
     def apply(self, goals: Sequence[Goal], undo: Undo, context: ApplyContext) -> PersistOutcome:
+        """Back up and edit the files, and plan again after a concurrent edit. A failed write becomes an obstacle."""
         files = self.files
         outcome = self.judge(goals, [], {})
         with context.machine.lock:
@@ -187,6 +193,7 @@ class FileEdit(LiveOnly):
         return self.read_back(self.files.load(), edit.goals) if edit.new else {}
 
     def judge(self, goals: Sequence[Goal], effects: list[Change | Diff], obstacles: dict[str, str]) -> PersistOutcome:
+        """Return a "persisted" outcome. If the command line is unknown, say so, and add the known overrides."""
         if self.files.arguments is not None:
             return PersistOutcome("persisted", effects, dict(obstacles))
         return PersistOutcome(
@@ -194,6 +201,7 @@ class FileEdit(LiveOnly):
         )
 
     def back_up(self, context: ApplyContext, path: str, undo: Undo, old: str, new: str) -> str:
+        """Back up a file, store that and the new text's fingerprint for --undo, and return the backup's path."""
         backup = context.machine.back_up(path, hidden=path != self.files.main)
         first, written = undo.files.get(path, [backup, fingerprint(old)])
         # After someone's edit between the two halves of a run, the first backup must not come back whole.
@@ -202,6 +210,7 @@ class FileEdit(LiveOnly):
         return backup
 
     def read_back(self, configuration: Configuration, goals: Sequence[Goal]) -> dict[str, str]:
+        """Return the goals that this configuration would not keep at a restart, each with what overrides it."""
         lost = {}
         for goal in goals:
             if not self.files.lasts(configuration, goal):
@@ -222,6 +231,7 @@ class CheckedRewrite(FileEdit):
         return self.judge(goals, [Change(self.files.main, None, "CONFIG REWRITE")], self.live_only(goals))
 
     def apply(self, goals: Sequence[Goal], undo: Undo, context: ApplyContext) -> PersistOutcome:
+        """Back up the file, run CONFIG REWRITE, and put the old text back if the rewrite did harm."""
         files = self.files
         server = context.server
         machine = context.machine

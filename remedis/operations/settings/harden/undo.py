@@ -31,6 +31,7 @@ class Reversal:
 
 
 def plan_undo(context: PlanContext, run_id: str | None, *, force_rewrite: bool) -> Iterator[Step[Reversal] | Event]:
+    """Yield the steps that take back this run's changes on the server, or the last run's without `run_id`."""
     last = ledger.load(context).undo
     undos = ledger.undos_of_run(context, run_id) if run_id else list(filter(None, [last]))
     if not undos:
@@ -40,6 +41,7 @@ def plan_undo(context: PlanContext, run_id: str | None, *, force_rewrite: bool) 
 
 
 def _plan_reversal(context: PlanContext, undo: Undo, *, force_rewrite: bool) -> Iterator[Step[Reversal] | Event]:
+    """Yield the step that restores one record, and findings for what stays. Raise Failure if files are out of reach."""
     record = ledger.load(context)
     if undo.files and not context.host.file_access:
         raise Failure("the last run edited files, so undoing it needs ansible_connection too")
@@ -66,6 +68,7 @@ def _plan_reversal(context: PlanContext, undo: Undo, *, force_rewrite: bool) -> 
 
 
 def _reverted_texts(context: PlanContext, undo: Undo) -> Generator[Finding, None, dict[str, tuple[str, str]]]:
+    """Return each edited file's text now and after the undo. Yield a finding for each that was edited since."""
     texts = {}
     files = ConfigFiles(context)
     configuration = files.load()
@@ -103,6 +106,7 @@ def _reverted_texts(context: PlanContext, undo: Undo) -> Generator[Finding, None
 
 
 def apply_undo(reversal: Reversal, context: ApplyContext) -> Iterator[Event]:
+    """Restore the live settings and the files. Raise Failure if one does not read back, or was just edited."""
     record = reversal.record
     server = context.server
     verdict = "live only"

@@ -53,6 +53,7 @@ class MoveReplica(Action):
                 yield from self._edit_files(context)
 
     def _edit_files(self, context: ApplyContext) -> list[Event]:
+        """Back up and edit the config files, and return the diffs and notes. Skip a file that has just changed."""
         files = config_files(context, self.member)
         machine = context.machine_of(self.member.host)
         events: list[Event] = []
@@ -87,6 +88,7 @@ class TellSentinel(Action):
         return [change.subject.encode() for change in self.changes]
 
     def run(self, context: ApplyContext) -> Iterator[Event]:
+        """Send the commands and save. After SENTINEL SET, wait for the primary's link. Raise Failure if refused."""
         commands: list[Command] = [
             (name, *(word.encode(errors="surrogateescape") for word in words)) for name, *words in self.commands
         ]
@@ -120,6 +122,7 @@ def goals_of(settings: Mapping[str, str]) -> list[Goal]:
 
 
 def change_of(setting: str, host: str, before: str | None, after: str) -> Change:
+    """Return the change of a setting on a host, with "the old password" and "the new password" in place of secrets."""
     if is_secret(setting):
         before = before and OLD
         after = NEW

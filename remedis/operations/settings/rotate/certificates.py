@@ -40,6 +40,7 @@ class Reload(Action):
         return [f"certificate {self.expected.serial_number:x}".encode()] if self.expected else []
 
     def run(self, context: ApplyContext) -> Iterator[Event]:
+        """Reload the TLS files. Raise Failure if the server refuses them, or serves a wrong or expired certificate."""
         server = context.server
         try:
             server.call("CONFIG", "SET", _SETTING, (server.setting(_SETTING) or "").encode(errors="surrogateescape"))
@@ -73,6 +74,7 @@ class Reload(Action):
 
 
 def plan_reload(context: PlanContext) -> Actions:
+    """Yield the step that reloads the TLS files. Raise Failure if their path is hidden or the certificate is unfit."""
     server = context.server
     if not (server.endpoint.tls or tls_port(server)):
         yield Summary("it has no TLS")
@@ -99,6 +101,7 @@ def _checked(context: PlanContext, path: str, served: "Certificate") -> "Certifi
 
 
 def _faults(context: PlanContext, chain: Sequence["Certificate"], served: "Certificate") -> Iterator[str]:
+    """Yield each reason not to load the new certificate: its dates, its key, its names or its CA."""
     from cryptography import x509
     from cryptography.hazmat.primitives.serialization import Encoding, PublicFormat
 
@@ -124,6 +127,7 @@ def _faults(context: PlanContext, chain: Sequence["Certificate"], served: "Certi
 
 
 def _faults_for_peers(context: PlanContext, chain: Sequence["Certificate"], served: "Certificate") -> Iterator[str]:
+    """Yield each reason why the other servers would refuse the new certificate."""
     server = context.server
     ca_file = None if server.setting("tls-ca-cert-dir") else path_of(server, "tls-ca-cert-file")
     if ca_file and not _is_signed(chain, certificates_in(context.machine, ca_file)):
@@ -133,6 +137,7 @@ def _faults_for_peers(context: PlanContext, chain: Sequence["Certificate"], serv
 
 
 def _holds(certificate: "Certificate", name: str) -> bool:
+    """Return whether a certificate is valid for this host name or IP address."""
     from cryptography import x509
 
     with suppress(x509.ExtensionNotFound):
@@ -163,6 +168,7 @@ def _has_signed(issuer: "Certificate", certificate: "Certificate") -> bool:
 
 
 def _fits_a_client(certificate: "Certificate") -> bool:
+    """Return whether the certificate's extended key usage, if it has one, allows client authentication."""
     from cryptography import x509
 
     with suppress(x509.ExtensionNotFound):

@@ -56,6 +56,7 @@ class Rotate(Operation[Action]):
         return Behaviour(Scope.SERVER_AND_PEERS if self.certificates else self.scope, self.impact)
 
     def prepare(self, run: Run, hosts: Sequence[Host]) -> None:
+        """Raise UsageError for --finish with --certificates, or for a server that lacks the new password."""
         if self.certificates and self.finish:
             raise UsageError("--finish is for a password; --certificates needs only one run")
         for host in () if self.certificates else hosts:
@@ -63,6 +64,7 @@ class Rotate(Operation[Action]):
                 new_password(host)
 
     def plan(self, context: PlanContext) -> Actions:
+        """Yield the steps of two stages, or of a TLS reload. Raise Failure if a member is down or --finish is early."""
         if self.certificates:
             yield from plan_reload(context)
             return
@@ -91,12 +93,14 @@ class Rotate(Operation[Action]):
         yield from (step.as_step() for step in second)
 
     def apply(self, work: Action, context: ApplyContext) -> Iterator[Event]:
+        """Run the action, and raise Failure at its first critical finding."""
         for event in work.run(context):
             if isinstance(event, Finding) and event.severity == "critical":  # the next stage rests on this one
                 raise Failure(f"{event.subject}: {event.message}")
             yield event
 
     def verify(self, context: PlanContext) -> Iterator[Event]:
+        """Wait for the group's links, confirm the stages with fresh logins, and report which passwords still work."""
         if self.certificates:
             return
         rotation = _confirmed(context, (yield from wait_for(context, _unsound)), self.persist, self._stages)
@@ -206,6 +210,7 @@ def _clients(rotation: Rotation) -> Iterator[Event]:
 
 
 def _notes(steps: Sequence[Action]) -> Iterator[Finding]:
+    """Yield findings for Sentinels whose auth-pass cannot be read, and for those that may log the new password."""
     told = [step for step in steps if isinstance(step, TellSentinel)]
     if blind := [step.sentinel.name for step in told if step.is_blind]:
         message = "auth-pass cannot be read without ansible_connection, so each run of the rotation sets it"

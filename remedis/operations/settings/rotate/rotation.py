@@ -84,6 +84,7 @@ class Rotation:
         return [name for name, user in self.users.items() if not (user.is_open or new in user.passwords)]
 
     def additions(self) -> list[Action]:
+        """Return the first stage: the steps that add the new password beside the old one."""
         new = {password_hash(self.new)}
         return list(
             self._set({name: user.passwords | (set() if user.is_open else new) for name, user in self.users.items()})
@@ -103,6 +104,7 @@ class Rotation:
         return kept | {password_hash(self.new)}
 
     def _set(self, passwords: dict[str, set[str]], *clear_text: str) -> Iterator[Action]:
+        """Yield the steps that give the user these password hashes, by host. Raise Failure if one cannot be saved."""
         for server in self._servers:
             name = server.member.name
             change = server.plan({self.name: replace(self.users[name], passwords=passwords[name])}, clear_text)
@@ -155,6 +157,7 @@ class Rotation:
         return step if step.effects() or (step.rewrites and self.accepts_old) else None
 
     def _rewrite_obstacle(self, server: ReadOnlyServer) -> str | None:
+        """Return why CONFIG REWRITE cannot or should not run on this server, or None if it may."""
         if not server.about.get("config_file"):
             return NO_FILE
         if self._persist != "rewrite" and (risk := next(risks.foreseen(server), None)):
@@ -162,6 +165,7 @@ class Rotation:
         return None
 
     def _move_sentinel(self, sentinel: Sentinel, repeat: bool) -> TellSentinel | None:
+        """Return the step that makes a Sentinel log in with the new password, or None if it needs none."""
         commands: list[list[str]] = []
         changes: list[Change] = []
         saved = self._saved_logins(sentinel)
@@ -213,6 +217,7 @@ class Rotation:
 
 
 def new_password(host: Host) -> str:
+    """Return the host's redis_password, or raise UsageError if it has none."""
     if not host.endpoint.password:
         raise UsageError(f"{host.name} needs the new password as redis_password in the inventory")
     return host.endpoint.password

@@ -32,6 +32,7 @@ def declared_users(host: Host) -> Mapping[str, Declared] | None:
 
 
 def read_users(given: object) -> dict[str, Declared]:
+    """Parse redis_users into users by name. Raise ValueError, which names the user, for a bad entry."""
     if not isinstance(given, Mapping):
         raise ValueError("expected a mapping of names to passwords and rules")
     users = {}
@@ -46,6 +47,7 @@ def read_users(given: object) -> dict[str, Declared]:
 
 
 def _read_user(entry: object) -> Declared:
+    """Parse one user, and register its passwords for masking. Raise ValueError for bad passwords or rules."""
     if not isinstance(entry, Mapping):
         raise ValueError("expected a mapping with passwords and rules")
     for key in entry.keys() - set(_KEYS):
@@ -69,6 +71,7 @@ def _read_user(entry: object) -> Declared:
 
 
 def _read_rules(text: str) -> Iterator[str]:
+    """Yield each ACL rule in its normal spelling, and start selectors with resetchannels. Raise ValueError if bad."""
     for rule in whole_rules(text.split()):
         if rule[0] != "(":
             yield spelt(rule) if rule.lower() in _OF_THE_USER else _read_rule(rule)
@@ -79,6 +82,7 @@ def _read_rules(text: str) -> Iterator[str]:
 
 
 def _read_rule(rule: str) -> str:
+    """Return an ACL rule in its normal spelling. Raise ValueError for a password, or a rule that is not allowed."""
     if rule[0] in "<>#!":
         raise ValueError("a password goes in passwords, and not in rules")
     if not _RULE.fullmatch(spelt(rule)):
@@ -108,6 +112,7 @@ def objections(rights: Sequence[str], users: ServerUsers) -> Iterator[str]:
 
 
 def _unknown_command(rule: str, users: ServerUsers) -> Iterator[str]:
+    """Yield an objection if a + or - rule names no known command or category, or takes away only one argument."""
     name = rule[1:]
     vocabulary = users.vocabulary
     server = users.member.server

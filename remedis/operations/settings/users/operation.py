@@ -64,6 +64,7 @@ class Users(Operation[Action], _Source):
         return str(name) if (name := getattr(self, "from")) else None
 
     def prepare(self, run: Run, hosts: Sequence[Host]) -> None:
+        """Refuse an unknown --from host or, without --from, a redis_users that is bad or that no host has."""
         if self.source:
             require_known(run, "from", [self.source])
             return
@@ -100,6 +101,7 @@ class Users(Operation[Action], _Source):
         return work.run(context)
 
     def verify(self, context: PlanContext) -> Iterator[Event]:
+        """Raise Failure unless each user is as wanted, and each known password and remedis's own login work."""
         group = look(context)
         for users, wanted in self._goals(context, group).items():
             member = users.member
@@ -164,6 +166,7 @@ def _unreached(group: Group) -> list[str]:
 
 
 def _require_good_rules(users: ServerUsers, wanted: Mapping[str, User]) -> None:
+    """Raise Failure if the server is older than 6.2, hides ACL CAT, or would refuse a user's rules."""
     release, name = users.member.server.release, users.member.name
     if release.version < (6, 2) or not users.vocabulary.commands:
         raise Failure(f"this task needs Redis 6.2 and the right +acl|cat, and {name} lacks one of them")
@@ -173,6 +176,7 @@ def _require_good_rules(users: ServerUsers, wanted: Mapping[str, User]) -> None:
 
 
 def _require_safe(context: PlanContext, group: Group, goals: Mapping[ServerUsers, Wanted]) -> None:
+    """Raise Failure if the users would lock out remedis, a replica or a Sentinel, or make an AOF load skip writes."""
     changes = {}
     for users, wanted in goals.items():
         server, name = users.member.server, users.member.name
@@ -190,6 +194,7 @@ def _require_safe(context: PlanContext, group: Group, goals: Mapping[ServerUsers
 
 
 def _left_out(group: Group, goals: Mapping[ServerUsers, Wanted]) -> Iterator[Finding]:
+    """Yield a finding for each server of the group that did not answer, or that has no redis_users."""
     for name in _unreached(group):
         message = f"did not answer ({group.members[name].problem}), so nothing is taken away from the others. Run again"
         yield Finding("not-reached", "critical", name, f"{message} once it is back")
@@ -198,6 +203,7 @@ def _left_out(group: Group, goals: Mapping[ServerUsers, Wanted]) -> Iterator[Fin
 
 
 def _clients_to_be_closed(users: ServerUsers, wanted: Wanted) -> Iterator[Finding]:
+    """Yield a warning for each user to be removed that has connections, or one if they cannot be listed."""
     if not (removed := [name for name, user in wanted.items() if not user]):
         return
     try:

@@ -16,6 +16,7 @@ def widened(old: User | None, new: User | None, users: ServerUsers) -> User | No
 
 
 def _both(old: User, new: User, users: ServerUsers) -> list[str]:
+    """Return ACL rules that allow all that either user may do. Before Redis 7.0 they can allow more."""
     had, gets = users.rights(old), users.rights(new)
     if not gets.lacks(had):
         return new.rights

@@ -129,6 +129,7 @@ class Create(Action):
 
 
 def _take_slots(context: ApplyContext, primary: Member, shard: NewShard, epoch: int) -> None:
+    """Give a new primary its config epoch, unless it has one, and the slots of its shard."""
     server = context.writable(primary.server)
     (first, last) = shard.slots
     # A node that has an epoch refuses this. The nodes then settle their epochs themselves, only more slowly.
@@ -137,6 +138,7 @@ def _take_slots(context: ApplyContext, primary: Member, shard: NewShard, epoch: 
 
 
 def _identified(context: PlanContext, host: Host) -> Member:
+    """Return what a host says of itself. Raise Failure, with its name, unless it answers as a cluster node."""
     with _about(host.name), context.session.connect_briefly(host.endpoint) as server:
         if not (member := identify(host, server)).nodes:
             raise Failure("it has cluster-enabled no")
@@ -154,6 +156,7 @@ def _about(name: str) -> Iterator[None]:
 
 
 def _require_distinct(members: Sequence[Member]) -> None:
+    """Raise Failure if two of the servers have the same node id."""
     names: dict[str, str] = {}
     for member in members:
         if (twin := names.setdefault(member.id, member.name)) != member.name:
@@ -210,6 +213,7 @@ def _not_serving(cluster: Group) -> str | None:
 
 
 def _weaknesses(cluster: Group, shards: Sequence[NewShard]) -> Iterator[Finding]:
+    """Yield warnings of too few primaries, missing functions, a shard on one machine, and a missing masterauth."""
     if len(shards) < 3:
         message = f"has {count(len(shards), 'primary')}. With fewer than three, it cannot fail over"
         yield Finding("too-few-primaries", "warning", "the cluster", message)

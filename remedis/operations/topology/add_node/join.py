@@ -40,6 +40,7 @@ from remedis.toolkit.groups.versions import can_load, may_skip_commands
 
 
 def require_empty(server: ReadOnlyServer) -> None:
+    """Raise Failure if the server holds any key."""
     if keys := server.key_count():
         raise Failure(f"it holds {count(keys, 'key')}, which joining would strand or erase")
 
@@ -128,12 +129,14 @@ def _library_at_stake(newcomer: Member, model: Member, *, is_replica: bool) -> s
 
 
 def _require_same_bus(model: Member, newcomer: Member) -> None:
+    """Raise Failure if the two servers differ in tls-cluster."""
     ours, theirs = (read_settings(member).get("tls-cluster") for member in (newcomer, model))
     if ours and theirs and ours != theirs:
         raise Failure(f"it has tls-cluster {ours}, and {model.name} has {theirs}")
 
 
 def _owners(group: Group) -> list[Member]:
+    """Return the primaries that answer and, in a cluster, have slots. Raise Failure if there is none."""
     if not (owners := [each for each in group.primaries if not each.node or each.node.ranges]):
         raise Failure("no primary of the group that it is to join answers")
     return owners
@@ -171,6 +174,7 @@ class Join(Action):
         yield from save_roles(context, [self.newcomer])
 
     def _join(self, context: ApplyContext, group: Group) -> Iterator[Event]:
+        """Have the server meet the cluster, if any, and sync with its primary. A new primary gets the functions."""
         name = self.newcomer.name
         if group.is_cluster:
             if not self.primary:

@@ -70,6 +70,7 @@ class AddNode(Operation[Action]):
         return 1 if self._primary_for(host) else 0  # a new primary joins before its new replica
 
     def prepare(self, run: Run, hosts: Sequence[Host]) -> None:
+        """Raise UsageError for an unknown primary or, with --create, for hosts that cannot be divided into shards."""
         for host in hosts:
             require_known(run, "replica_of", filter(None, [self._primary_for(host)]))
         if self.create:
@@ -100,6 +101,7 @@ class AddNode(Operation[Action]):
         yield Summary(f"see {first.name}")
 
     def _layout(self, hosts: Sequence[Host]) -> list[NewShard]:
+        """Return the new shards, by redis_replica_of or else by --replicas. Raise UsageError if both are given."""
         followed = {host.name: self._primary_for(host) or host.name for host in hosts}
         if not (stated := [name for name, primary in followed.items() if primary != name]):
             return plan_layout({host.name: host.location for host in hosts}, self.replicas or 0)
@@ -109,6 +111,7 @@ class AddNode(Operation[Action]):
         return stated_layout({name: names.get(primary, primary) for name, primary in followed.items()})
 
     def _plan_joining(self, context: PlanContext) -> Actions:
+        """Find the server's group, and yield the step that joins it, or that moves it back to its stated primary."""
         member = context.members[0]
         wanted = self._primary_for(context.host)
         if wanted in (context.host.name, context.host.endpoint.address):
@@ -179,6 +182,7 @@ def _plan_return(group: Group, context: PlanContext, primary: str) -> Actions:
 
 
 def _plan_join(group: Group, context: PlanContext, wanted: str | None) -> Actions:
+    """Yield the step that joins this server, unless it is a member already. Raise Failure if it is not fit to join."""
     name = context.host.name
     roles = group.roles()
     known = group.members.get(name)
@@ -198,6 +202,7 @@ def _plan_join(group: Group, context: PlanContext, wanted: str | None) -> Action
 
 
 def _as_newcomer(context: PlanContext, group: Group) -> Member:
+    """Return this job's server. Raise Failure if it is in another group, or its cluster-enabled does not fit."""
     member = replace(identify(context.host, context.server), connection=context.server)
     if len(member.nodes) > 1 or any(node.ranges for node in member.nodes):
         if not group.by_id.keys() & {node.id for node in member.nodes}:
@@ -269,6 +274,7 @@ def _identify_once(host: Host, network: Network) -> Member | None:
 
 
 def _primary_called(context: PlanContext, word: str) -> Host:
+    """Return the host with this name or address. Raise Failure if the word is neither."""
     if not (host := host_called(context, word)):
         raise Failure(f"name its primary by its host or its address, not {word}")
     return host

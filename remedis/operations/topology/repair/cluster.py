@@ -125,6 +125,7 @@ def close_slots(cause: Cause, case: Case) -> Actions:
 
 
 def load_library(cause: Cause, case: Case) -> Actions:
+    """Yield a step for each primary that lacks a library. Raise Failure if versions differ, or one has no functions."""
     if not cause.details:
         raise Failure("remedis does not choose between two versions of a library")
     library, code, lacking = cause.details
@@ -205,6 +206,7 @@ class Replace(Action):
             yield from replace(self, successor=heir.name).effects()
 
     def _not_replaced(self, cluster: Group, heirs: Sequence[str]) -> str | None:
+        """Return a reason to wait until a replica has taken over, and every live node has heard of that."""
         if any(owner.name == self.primary for owner in lost_primaries(cluster)):
             return f"no replica has taken over from {self.primary}"
         for heir in (primary for primary in cluster.primaries if primary.name in heirs):
@@ -291,6 +293,7 @@ def _shards(cluster: Group) -> list[list[Member]]:
 
 
 def _not_in_sync(names: Sequence[str], cluster: Group) -> str | None:
+    """Return a reason to wait while these nodes have several primaries, or one is unhealthy or follows an outsider."""
     shard = [cluster.member(name) for name in names]
     primaries = [member.name for member in shard if member.is_primary]
     behind = [each for each in shard if not each.is_healthy or cluster.primary_of(each) not in (None, *primaries)]
@@ -388,6 +391,7 @@ def _is_as_it_started(primary: Member) -> bool:
 
 
 def _swap_roles(case: Case, primary: str, successor: str) -> None:
+    """Update `case.roles` to show the successor in the primary's place. No server is changed."""
     for name, role in case.roles.items():
         if name == successor:
             case.roles[name] = replace(role, primary=None, healthy=True)

@@ -75,6 +75,7 @@ class Repair(Operation[Action]):
         prepare_archive(run, self.archive, for_replaced=True)
 
     def plan(self, context: PlanContext) -> Actions:
+        """Yield each cause with its cure or refusal. Raise Failure if the group is broken and no cause is found."""
         group, causes = yield from _diagnose(context)
         treated, chosen = context.job.kept(_Treated), group.find(self.to) if self.to else None
         case = Case(
@@ -117,6 +118,7 @@ class Repair(Operation[Action]):
             yield topology_table(context, case.roles)
 
     def _require_apt_choice(self, chosen: Member | None, causes: Sequence[Cause]) -> None:
+        """Raise Failure if --to names no member of a broken group, or a replica of a group with nothing to cure."""
         if self.to and causes and not chosen:
             raise Failure(f"left alone, since {self.to} is not in this group. Choose the group with --limit")
         if chosen and not (causes or chosen.is_primary):
@@ -128,6 +130,7 @@ class Repair(Operation[Action]):
         return work.run(context)
 
     def verify(self, context: PlanContext) -> Iterator[Event]:
+        """Yield what is repaired. Unless a cure was refused, wait until the group serves, or raise Failure."""
         treated = context.job.kept(_Treated)
         unmet = partial(_unmet, context, treated)
         try:
@@ -239,6 +242,7 @@ def _held_back(refusals: Mapping[str, str]) -> str:
 
 
 def _cure(cause: Cause, case: Case) -> Actions:
+    """Yield the steps of a cause's cure. Raise Failure if `repair` has none for it."""
     if cure := CURES.get(cause.code):
         yield from cure(cause, case)
     elif cause.task and cause.task != "repair":

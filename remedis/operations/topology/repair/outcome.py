@@ -61,6 +61,7 @@ def unproven_login(group: Group) -> str | None:
 
 
 def _primary_ailment(group: Group) -> str | None:
+    """Return why the group is unsound: a hidden server, no primary or several, or a Sentinel that refuses us."""
     if hidden := hidden_server(group):
         return f"{hidden}. It may be serving others, so check the way from here to it"
     if len(group.primaries) > 1:
@@ -73,6 +74,7 @@ def _primary_ailment(group: Group) -> str | None:
 
 
 def _lack_of_sentinels(group: Group) -> str | None:
+    """Return a complaint if too few Sentinels answer for a failover."""
     if group.sentinels and len(group.live_sentinels) < group.sentinels_needed:
         down = first_few([sentinel.name for sentinel in group.sentinels if not sentinel.connection])
         return f"too few Sentinels answer for a failover, which needs {group.sentinels_needed} ({down or 'none'} down)"
@@ -80,6 +82,7 @@ def _lack_of_sentinels(group: Group) -> str | None:
 
 
 def _cluster_ailment(group: Group) -> str | None:
+    """Return why a cluster does not serve: unowned slots, a node that is alone or says down, or a bad address."""
     if is_spare(group):
         return None
     if unserved := group.owners.count(""):

@@ -42,6 +42,7 @@ _RESPELL_EVERY = 0.7  # seconds
 
 
 def one_primary(cause: Cause, case: Case) -> Actions:
+    """Yield the steps that leave one primary, which all follow. Raise Failure if that is unsafe or needs a flag."""
     group, roles = case.group, case.roles
     if not cause.task:
         raise Failure(cause.evidence)
@@ -72,6 +73,7 @@ def one_primary(cause: Cause, case: Case) -> Actions:
 
 
 def full_sync(cause: Cause, case: Case) -> Actions:
+    """Yield the steps of a full sync. Refuse if CONFIG is hidden, or the replica is writable without --archive."""
     replica = case.group.member(cause.host)
     if not replica.server.config("port"):
         raise Failure(
@@ -96,6 +98,7 @@ def unsaved_roles(case: Case) -> Actions:
 
 
 def _chosen_primary(case: Case) -> str:
+    """Return the server that --to names, or else the evident primary. Raise Failure if that gives no usable one."""
     group, roles = case.group, case.roles
     if not case.to:
         if primary := evident_primary(
@@ -111,6 +114,7 @@ def _chosen_primary(case: Case) -> str:
 
 
 def _require_allowed(case: Case, primary: str, plan: Sequence[Mending]) -> None:
+    """Raise Failure if the plan needs --archive or --accept-loss, or a server cannot be repointed or made read-only."""
     group, lacking = case.group, []
     # Where --accept-loss is due anyway, it is asked for below, and covers the replicas that are only behind.
     accept_loss = case.accept_loss or may_lose_writes(group, plan)
@@ -163,6 +167,7 @@ def _loss(group: Group, primary: str) -> str:
 
 
 def _consequences(case: Case, primary: str, plan: Sequence[Mending]) -> Iterator[Finding]:
+    """Yield findings on what the plan may cost: lost writes, unsaved copies, and clients that are not told."""
     group = case.group
     if may_lose_writes(group, plan):
         yield Finding("writes-may-be-lost", "warning", primary, _loss(group, primary))
@@ -255,6 +260,7 @@ class _TakeOver(_ChangeRole):
     roles: planner.Roles
 
     def _change(self, context: ApplyContext, group: Group, member: Member) -> None:
+        """Promote the server. Raise PlanAgain if a server or a link has come back, or a replica has got more writes."""
         if group.primaries or {each.name for each in group.live} - {
             name for name, role in self.roles.items() if role.holding
         }:
@@ -276,6 +282,7 @@ class _Rejoin(_ChangeRole):
     is_mirror: bool  # it had all its data from a stray, which is saved
 
     def _change(self, context: ApplyContext, group: Group, member: Member) -> None:
+        """Have the server follow the primary. Raise PlanAgain if that is not the only one, or writes came since."""
         if group.primaries != [group.member(self.primary)]:
             raise PlanAgain(f"{self.primary} is not the one primary")
         if not (member.is_detached or self.is_mirror or group.primary_of(member) == self.primary):
@@ -290,6 +297,7 @@ class _Rejoin(_ChangeRole):
 
 
 def _require_unchanged(group: Group, planned: Role) -> None:
+    """Raise PlanAgain if the server has keys, and its replication offset has moved since the plan."""
     now = group.roles()[planned.name]
     if now.keys and now.offset != planned.offset:
         raise PlanAgain(f"{planned.name} has got more writes")
@@ -332,6 +340,7 @@ class _SaveCopy(Action):
 
 
 def _require_detached(stray: Member) -> None:
+    """Raise Failure unless the server is still detached and read-only."""
     now = replace(stray, info=stray.server.info("replication"))
     if not now.is_detached:
         raise Failure(f"something else has given {stray.name} a new role before all its data was saved")
@@ -361,6 +370,7 @@ class _SaveRoles(Action):
     names: Sequence[str]
 
     def run(self, context: ApplyContext) -> Iterator[Event]:
+        """Save the roles of the servers that answer and are not detached, and remove their unsaved-role records."""
         members = [each for each in look(context).live if each.name in self.names and not each.is_detached]
         yield from save_roles(context, members)
         for member in members:

@@ -47,6 +47,7 @@ def restore_sight(cause: Cause, case: Case) -> Actions:
 
 
 def refresh(cause: Cause, case: Case) -> Actions:
+    """Yield the steps that have the Sentinels name the real primary, and forget the Sentinels that were replaced."""
     if not cause.task:
         raise Failure(cause.evidence)
     group = case.group
@@ -91,6 +92,7 @@ def _password_for_sentinels(group: Group) -> str:
 
 
 def _name_for(command: str, names: set[str]) -> str:
+    """Return the name that Sentinel is to use for a command. Raise Failure if no single name works on all servers."""
     if len(names) > 1:
         raise Failure(f"the servers have different names for {command}, and Sentinel can use only one")
     (name,) = names
@@ -107,6 +109,7 @@ def _without_strays(context: ApplyContext) -> Group:
 
 
 def _sentinel(group: Group, name: str) -> Sentinel:
+    """Return the Sentinel with this name. Raise TransientError if it does not answer."""
     if not (found := [each for each in group.live_sentinels if each.name == name]):
         raise TransientError(f"{name} does not answer")
     return found[0]
@@ -124,6 +127,7 @@ class _GivePassword(Action):
         return [f"{self.sentinel}: login".encode()]
 
     def run(self, context: ApplyContext) -> Iterator[Event]:
+        """Set the Sentinel's auth-pass, and reset it if a server still refuses it and the group has a primary."""
         with suppress(GaveUp):  # a failover that it has begun would go through as soon as it sees a replica
             yield from wait_for(context, self._at_work)
         sentinel = _sentinel(_without_strays(context), self.sentinel)
@@ -180,6 +184,7 @@ class _NamePrimary(Action):
         return [f"Sentinel names {self.primary}".encode()]
 
     def run(self, context: ApplyContext) -> Iterator[Event]:
+        """Publish the greeting to each Sentinel that answers. Raise PlanAgain if another server is a primary now."""
         group = look(context)
         primary, sentinels = group.member(self.primary), group.live_sentinels
         if rival := next((each for each in group.primaries if each is not primary), None):

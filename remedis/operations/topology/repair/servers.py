@@ -83,6 +83,7 @@ def _is_still_busy(group: Group, name: str) -> bool:
 
 
 def mend_and_start(cause: Cause, case: Case) -> Actions:
+    """Yield the steps that cut off a torn AOF's end, and start the server. Raise Failure if data is at risk."""
     if not cause.task:
         raise Failure(cause.evidence)
     member = case.group.members[cause.host]
@@ -153,6 +154,7 @@ def _has_files_in_reach(case: Case, host: Host) -> bool:
 
 
 def _loss_as_replica(case: Case, primary: Host) -> str | None:
+    """Return why a stopped replica must not start: its primary is empty, or neither that nor any member answers."""
     try:
         if case.context.session.connect(primary.endpoint).databases():
             return None
@@ -170,6 +172,7 @@ def _loss_as_replica(case: Case, primary: Host) -> str | None:
 
 
 def _loss_as_primary(case: Case, member: Member, fellows: Sequence[Member]) -> str | None:
+    """Return why a stopped primary must not start: another server may hold writes that its AOF lacks."""
     if running := sorted((each for each in fellows if each.info), key=lambda each: not each.is_primary):
         other = running[0]
         if member.node:
@@ -203,6 +206,7 @@ class MendAof(Action):
         return [f"cut {self.damage.path} of {self.host.name} at {self.damage.sound}".encode(errors="surrogateescape")]
 
     def run(self, context: ApplyContext) -> Iterator[Event]:
+        """Back up and cut the AOF. Raise Failure if there is no room, if it has changed, or if it is still damaged."""
         path, machine, stopped = self.damage.path, context.machine_of(self.host), StoppedServer(context, self.host)
         if machine.free_space(posixpath.dirname(path)) < self.damage.sound + self.damage.lost:
             raise Failure(f"there is no room for a backup of {path}, so it is left alone")
@@ -244,6 +248,7 @@ class Start(Action):
             raise Failure(f"{cause}. By its log, {failure}" if failure else str(cause)) from None
 
     def _not_back(self, group: Group) -> str | None:
+        """Return a reason to wait until the server has loaded its data, and is healthy or follows a member."""
         member = group.member(self.host.name)
         if not member.connection or member.is_loading:
             return f"{member.name} has not started"
@@ -252,6 +257,7 @@ class Start(Action):
 
 
 def mend_sync(cause: Cause, case: Case) -> Actions:
+    """Yield the steps that give a replica a working login, or detach one that is too old. Refuse any other fault."""
     group = case.group
     replica = group.members[cause.host]
     primary = group.members[group.primary_of(replica) or ""]

@@ -120,6 +120,7 @@ def _alone(context: PlanContext, member: Member, db: int) -> PlanContext:
 
 
 def _lacking(page: KeyPage, target: KeyReader, clocks: Clocks) -> KeyPage:
+    """Return the part of the page that the target lacks, or is not seen to hold alike."""
     places = dict(zip(page.keys, range(len(page)), strict=True))
     for held in target.read(page.keys):
         if isinstance(held, KeyPage):
@@ -142,6 +143,7 @@ def _differs(key: LiveKey, target: KeyReader, clocks: Clocks) -> Generator[Progr
 
 
 def _save_whole(key: LiveKey, archiver: Archiver, *, accept_loss: bool) -> Iterator[Event]:
+    """Archive one key. If an archive cannot hold its type, raise Failure, or only warn with `accept_loss`."""
     if not key.is_opaque:
         yield from archiver.save_replaced(key, _NO_DIGEST)
         yield Tally(archived_keys=1)

@@ -54,6 +54,7 @@ class _RestartStep(Action):
         return [f"restart {self.host.name}".encode()]
 
     def _not_restarted(self, group: Group) -> str | None:
+        """Return a reason to wait until the host answers as a new process."""
         name = self.host.name
         if not (server := answering(group).get(name)):
             return f"{name} does not answer"
@@ -75,6 +76,7 @@ class _RestartStep(Action):
         return group
 
     def _restart(self, context: ApplyContext, before: Group, log: ServerLog) -> Generator[Event, None, Group]:
+        """Run the restart command, and return a picture with the new process. Raise Failure if another restarts too."""
         name = self.host.name
         servers = answering(before)
         context.records.put(servers[name], _COMMAND_SENT, self.goal.run_ids[name])
@@ -110,6 +112,7 @@ class RestartServer(_RestartStep):
     take_back: Sequence[Action] = ()  # gives a primary its role back, if its command fails
 
     def run(self, context: ApplyContext) -> Iterator[Event]:
+        """Restart it. Raise Failure if it loses data or logins, PlanAgain if role or release is unplanned."""
         name = self.host.name
         group = yield from self._await_earlier_command(context)
         member = group.member(name)
@@ -132,6 +135,7 @@ class RestartServer(_RestartStep):
             raise PlanAgain(f"{name} came back as {restarted.release}")
 
     def _as_replica(self, context: ApplyContext, group: Group, log: ServerLog) -> Generator[Event, None, Group]:
+        """Save a replica's role, restart it, and return a picture after its sync. Raise Failure if it lacks keys."""
         name = self.host.name
         member = group.member(self.host.name)
         primary = group.member(self.primary or "")
@@ -162,6 +166,7 @@ class RestartServer(_RestartStep):
         return group
 
     def _alone(self, context: ApplyContext, group: Group, log: ServerLog) -> Generator[Event, None, Group]:
+        """Restart a primary without a failover, and return a picture. Raise Failure if it would lose or lost data."""
         name = self.host.name
         member = group.member(self.host.name)
         if not is_durable(member):
@@ -210,6 +215,7 @@ class RestartServer(_RestartStep):
         return lasting
 
     def _give_the_role_back(self, context: ApplyContext) -> Iterator[Event]:
+        """Run the `take_back` steps if the server is still healthy. A failure of theirs is ignored."""
         with suppress(Failure, PlanAgain):
             if look(context).member(self.host.name).is_healthy:
                 for action in self.take_back:
@@ -226,6 +232,7 @@ class RestartSentinel(_RestartStep):
         yield from wait_for(context, self._not_informed)
 
     def _not_informed(self, group: Group) -> str | None:
+        """Return a reason to wait until this Sentinel has restarted, all see each other, and the group has settled."""
         for sentinel in group.live_sentinels:
             if sum(other["flags"] == b"sentinel" for other in sentinel.others) < len(group.live_sentinels) - 1:
                 return f"{sentinel.name} does not see the other Sentinels yet"

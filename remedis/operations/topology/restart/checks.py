@@ -42,6 +42,7 @@ _IN_A_PLAIN_AOF = "select set rpush sadd zadd hmset pexpireat hpexpireat xadd xs
 
 
 def saves_its_data(member: Member) -> bool:
+    """Return whether it has an AOF or else save points, and its last write of that file has succeeded."""
     info = member.server.info("persistence")
     if info.get("aof_enabled") == "1":
         return info.get("aof_last_write_status") == "ok"
@@ -110,6 +111,7 @@ def _data_file(server: ReadOnlyServer) -> PurePosixPath:
 
 
 def _require_enough_replicas(group: Group, roles: Roles, member: Member, primary: Member) -> None:
+    """Raise Failure if the primary would fall below its min-replicas-to-write while this replica is away."""
     left = sum(replica.healthy for replica in replicas_of(roles, primary.name)) - 1
     needed = replicas_needed(read_settings(primary))
     if needed > left and not roles[primary.name].primary:
@@ -126,6 +128,7 @@ def _require_lasting_role(context: PlanContext, group: Group, member: Member, pr
 def _check_files(
     context: PlanContext, member: Member, primary: Member | None, upgrade: Release | None
 ) -> Iterator[Finding]:
+    """Raise Failure if a start from its config files would do harm. Yield a warning for settings that it would lose."""
     files = config_files(context, member)
     server = member.server
     has_the_only_copy = not primary and _holds_data(member)
@@ -146,6 +149,7 @@ def _check_files(
 
 
 def _moves(files: ConfigFiles, member: Member) -> Iterator[str]:
+    """Yield each port or cluster setting that would have another value after a restart."""
     settings = read_settings(member)
     for name, default in _PLACE.items():
         # A command line that cannot be read may well name it.
@@ -192,6 +196,7 @@ def _gives_channels(files: ConfigFiles, server: ReadOnlyServer, upgrade: Release
 def _require_lasting_logins(
     files: ConfigFiles, member: Member, primary: Member | None, upgrade: Release | None
 ) -> None:
+    """Raise Failure if a restart would lose unsaved users or passwords, or the login to its primary."""
     gives_channels = _gives_channels(files, member.server, upgrade)
     if lost := unsaved_logins(member.server, member.name, files.users_at_start(), gives_channels=gives_channels):
         save = "ACL SAVE" if member.server.setting("aclfile") else "CONFIG REWRITE"
@@ -261,6 +266,7 @@ def require_quorum(group: Group, roles: Roles, names: Collection[str]) -> None:
 
 
 def require_sentinel_quorum(group: Group, name: str) -> None:
+    """Raise Failure if too few Sentinels for a failover would be left while this one is away."""
     if (left := len(group.live_sentinels) - 1) < group.sentinels_needed:
         raise Failure(
             f"without {name} {count(left, 'Sentinel')} would be left, and a failover needs {group.sentinels_needed}"

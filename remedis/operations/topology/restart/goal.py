@@ -39,6 +39,7 @@ class RestartGoal:
 
     @classmethod
     def resolve(cls, context: PlanContext, group: Group, roles: Roles, earlier: Any) -> Self:
+        """Return the goal for the selected servers, keeping what is still valid of an unfinished run's goal."""
         servers = _selected(context, group)
         kept = cls(**earlier) if earlier else cls._released(context, servers)
         if not earlier and (lent := context.records.get(context.keyspace, LENT_ROLE, _KEPT_FOR)):
@@ -140,6 +141,7 @@ def answering(group: Group) -> dict[str, ReadOnlyServer]:
 
 
 def _selected(context: PlanContext, group: Group) -> dict[str, ReadOnlyServer]:
+    """Claim and return the selected servers and Sentinels that answer, have a restart command, and no other job has."""
     claims = context.run.shared(_claims)
     job = context.host.name
     return {
@@ -164,6 +166,7 @@ def finished_records(context: PlanContext, servers: Mapping[str, ReadOnlyServer]
 
 
 def run_id_of(server: ReadOnlyServer) -> str:
+    """Return the server's run id. Raise Failure if it shows none."""
     if not (run_id := server.about.get("run_id")):
         raise Failure(f"{server.endpoint.address} has no run id, so its restart could not be verified")
     return run_id

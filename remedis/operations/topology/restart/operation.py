@@ -117,6 +117,7 @@ class Restart(GroupOperation):
         yield topology_table(context, roles_after(roles, *plan), goal.run_ids)
 
     def verify(self, context: PlanContext) -> Iterator[Event]:
+        """Wait until all are new processes and the group has settled and takes writes. Yield its roles and releases."""
         goal = RestartGoal(**context.goal)
 
         def unmet(group: Group) -> str | None:
@@ -152,6 +153,7 @@ class Restart(GroupOperation):
 
 
 def _transitions(group: Group, roles: Roles, goal: RestartGoal, left: Sequence[str]) -> list[Transition]:
+    """Return the plan: finish an earlier run's work, restart those in `left`, and give the primary its role back."""
     names = [name for name in left if name in roles]
     require_quorum(group, roles, names)
     # First what a run that was cut off has left half done.
@@ -171,6 +173,7 @@ def _transitions(group: Group, roles: Roles, goal: RestartGoal, left: Sequence[s
 def _actions(
     context: PlanContext, group: Group, roles: Roles, plan: Sequence[Transition], goal: RestartGoal
 ) -> Generator[Finding, None, list[Action]]:
+    """Return the step for each transition, and yield the findings of its checks. Raise Failure if a server is unfit."""
     actions: list[Action] = []
     for before, transition in with_roles(roles, plan):
         if isinstance(transition, Reboot):

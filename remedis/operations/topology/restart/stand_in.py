@@ -19,6 +19,7 @@ class HandOverUntold(HandOver):
     _is_back: bool = False
 
     def run(self, context: ApplyContext) -> Iterator[Event]:
+        """Hand over. If that gives the role back, clear the job's outage and the record of the lent role."""
         try:
             yield from super().run(context)
         finally:
@@ -28,6 +29,7 @@ class HandOverUntold(HandOver):
             context.records.remove(context.keyspace, LENT_ROLE)
 
     def _switch(self, context: ApplyContext, group: Group) -> None:
+        """Record the lent role and switch. Unless that gives the role back, note the outage on the job."""
         context.records.put(context.keyspace, LENT_ROLE, self.goal.lent_role())
         super()._switch(context, group)
         self._is_back = self.replica == self.goal.primary

@@ -35,6 +35,7 @@ FINDERS: list[Finder] = [
 
 
 def causes_of(group: Group, context: PlanContext) -> list[Cause]:
+    """Return why the group is broken, in the order of the cures, without the causes that an earlier one explains."""
     found: list[Cause] = []
     for finder in FINDERS:
         explained = {code for cause in found for code in cause.explains}

@@ -51,6 +51,7 @@ def moved_nodes(cluster: Group, _: PlanContext) -> Iterator[Cause]:
 
 
 def mixed_up_epochs(cluster: Group, _: PlanContext) -> Iterator[Cause]:
+    """Yield a cause for the first primary for which another node has too high an epoch."""
     for primary, other in overrated_epochs(cluster)[:1]:
         evidence = (
             f"{other.name} has a higher epoch for {primary.name} than that node has, as happens when nodes trade "
@@ -85,6 +86,7 @@ def lost_shards(cluster: Group, _: PlanContext) -> Iterator[Cause]:
 
 
 def open_slots(cluster: Group, _: PlanContext) -> Iterator[Cause]:
+    """Yield one cause if slots are in the middle of a move, or if some slots have no node that claims them."""
     if not cluster.is_cluster:
         return
     # A node that answers has the last word on its own slots. The others do not notice when it drops one.

@@ -92,6 +92,7 @@ def _stated_groups(group: Group) -> dict[str, list[Member]]:
 
 
 def _foreign_links(group: Group, head: Member, fellows: Sequence[Member]) -> Iterator[Cause]:
+    """Yield a cause for each of these servers that seems to follow another service's server by mistake."""
     for followed in (each for each in group.live if _is_stranger(each, fellows)):
         for replica in (each for each in fellows if each.connection and group.primary_of(each) == followed.name):
             is_unsynced = not (replica.is_healthy or replica.is_catching_up)

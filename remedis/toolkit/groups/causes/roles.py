@@ -40,6 +40,7 @@ def unplaced_primary(group: Group, context: PlanContext) -> Iterator[Cause]:
 
 
 def no_primary(group: Group, context: PlanContext) -> Iterator[Cause]:
+    """Yield a cause if no server takes writes, since a FAILOVER is stuck or the group has no primary."""
     if stuck := [each for each in group.live if each.is_handing_over and group.primaries in ([], [each])]:
         evidence = "is stuck in a FAILOVER, and no server takes writes"
         yield Cause("no-primary", stuck[0].name, evidence, _SYMPTOMS, may_pass=_RECONNECT)
@@ -53,6 +54,7 @@ def no_primary(group: Group, context: PlanContext) -> Iterator[Cause]:
 
 
 def split_brain(group: Group, context: PlanContext) -> Iterator[Cause]:
+    """Yield a cause if there is a second primary, or a detached server, beside a primary."""
     sides = [member for member in group.live if member.is_primary or member.is_detached]
     if not (group.primaries and len(sides) > 1 and _is_in_full_view(group)):
         return
@@ -79,6 +81,7 @@ def orphan_replica(group: Group, context: PlanContext) -> Iterator[Cause]:
 
 
 def replica_diverged(group: Group, context: PlanContext) -> Iterator[Cause]:
+    """Yield a cause for each linked replica that may have skipped commands, or that has lost keys by itself."""
     for name, role in roles_of(context, group).items():
         primary = group.members.get(role.primary or "")
         if not (role.healthy and primary and primary.is_healthy):
@@ -90,6 +93,7 @@ def replica_diverged(group: Group, context: PlanContext) -> Iterator[Cause]:
 
 
 def _skipped_commands(primary: Member, replica: Member) -> str:
+    """Return the evidence that a replica may lack writes: it has rejected commands, or awaits a full sync."""
     rejected = int(replica.info.get("unexpected_error_replies", 0))
     evidence = f"has rejected {count(rejected, 'command')} of {primary.name}" if rejected else "awaits a full sync"
     evidence += ", so it may lack writes, though its offset is right"
@@ -198,6 +202,7 @@ def _cause(code: str, host: str, evidence: str, group: Group, context: PlanConte
 
 
 def _beliefs(group: Group, members: Sequence[Member]) -> str:
+    """Return a text that says what each of these servers is, and whom the Sentinels name as the primary."""
     said = [_belief(group, member) for member in members]
     named: dict[str, list[str]] = {}
     for sentinel in group.live_sentinels:
@@ -207,6 +212,7 @@ def _beliefs(group: Group, members: Sequence[Member]) -> str:
 
 
 def _belief(group: Group, member: Member) -> str:
+    """Return a phrase with the server's role and its number of keys."""
     keys = count(member.keys, "key")
     if member.is_primary:
         return f"{member.name} is a primary with {keys} and {count(len(group.replicas_of(member)), 'replica')}"

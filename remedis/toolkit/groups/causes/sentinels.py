@@ -32,6 +32,7 @@ class Blindness:
 
 
 def sentinel_blind(group: Group, context: PlanContext) -> Iterator[Cause]:
+    """Yield one cause if Sentinels cannot log in, cannot reach the primary, or lack the names of renamed commands."""
     found, renames = Blindness(), renamed_commands(group, context)
     for sentinel in group.live_sentinels:
         known = group.known_to(sentinel)
@@ -117,6 +118,7 @@ def renamed_commands(group: Group, context: PlanContext) -> dict[str, set[str]]:
 
 
 def _renames_of(member: Member, context: PlanContext) -> dict[str, str]:
+    """Return the new names that a server's files give to the commands of a failover. Unreadable files give none."""
     with suppress(FileAccessError):
         if member.host.file_access and not all(map(member.server.offers, _FAILOVER_COMMANDS)):
             files = config_files(context, member)

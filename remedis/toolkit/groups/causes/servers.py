@@ -40,6 +40,7 @@ class SyncFault(Enum):
 
 
 def busy_script(group: Group, _: PlanContext) -> Iterator[Cause]:
+    """Yield a cause for each server that answers only BUSY, since a script or a function is running."""
     # Others miss a busy server as if it were dead, and it must not be replaced for that.
     symptoms = ("no-primary", "majority-lost", "sentinel-blind", "replica-lag", "node-down", "cluster-down", "errors")
     for member in (each for each in group.absent if is_busy(each.problem)):
@@ -48,6 +49,7 @@ def busy_script(group: Group, _: PlanContext) -> Iterator[Cause]:
 
 
 def wont_start(group: Group, context: PlanContext) -> Iterator[Cause]:
+    """Yield a cause for each stopped server whose log shows that its last start has failed."""
     stopped = (each for each in group.absent if not (each.refuses_us or is_busy(each.problem)))
     for member in (each for each in stopped if each.host.file_access):
         with suppress(Failure):  # its machine may be down as well
@@ -63,6 +65,7 @@ def _has_no_stand_in(group: Group, member: Member) -> bool:
 
 
 def sync_failing(group: Group, context: PlanContext) -> Iterator[Cause]:
+    """Yield a cause for each replica that cannot sync with its healthy primary, where the reason can be found."""
     for replica in (each for each in group.live if not (each.is_healthy or each.is_loading)):
         primary = group.members.get(group.primary_of(replica) or "")
         if primary and primary.is_healthy:
@@ -71,6 +74,8 @@ def sync_failing(group: Group, context: PlanContext) -> Iterator[Cause]:
 
 
 def _failing_sync(context: PlanContext, group: Group, replica: Member, primary: Member) -> Iterator[Cause]:
+    """Yield at most one cause: a dump that the replica cannot load, a refused login, or a fault in its recent log."""
+
     def cause(why: str, fault: SyncFault | None = None) -> Cause:
         evidence = f"it cannot synchronise with {primary.name}: {why}"
         flags = _flags_for_a_login(replica, primary) if fault is SyncFault.LOGIN else {}
@@ -110,6 +115,7 @@ def emptied_primary(group: Group, replica: Member, primary: Member) -> str | Non
 
 
 def _flags_for_a_login(replica: Member, primary: Member) -> dict[str, object]:
+    """Return the flags that `repair` needs to mend a replica's login, where the sync may cost it keys."""
     if not may_lose_keys(replica, primary):
         return {}
     if replica.node:
@@ -118,6 +124,7 @@ def _flags_for_a_login(replica: Member, primary: Member) -> dict[str, object]:
 
 
 def has_writes_of_its_own(replica: Member, primary: Member) -> bool:
+    """Return whether a replica has keys, and is ahead of the primary or has a history that the primary lacks."""
     if not replica.server.databases():
         return False
     ends = primary.info["master_repl_offset"], primary.info["second_repl_offset"]

@@ -41,6 +41,7 @@ def obstacle(source: Member, target: Member) -> str | None:
 
 
 def tasks(server: ReadOnlyServer) -> list[dict[str, Any]]:
+    """Return the atomic migrations that a node lists, also ended ones. A node without that feature has none."""
     if server.offers("cluster|migration"):
         return [as_dict(task) for task in server.call("CLUSTER", "MIGRATION", "STATUS", "ALL")]
     if server.offers("cluster|migrateslots"):
@@ -66,6 +67,7 @@ def move(
     watch: ReplicaWatch,
     progress: Progress,
 ) -> Iterator[Event]:
+    """Start an atomic migration, and yield progress until it ends. Raise if it fails, or the target loses a replica."""
     # Redis is told on the target, and Valkey on the source.
     on_target = target.server.offers("cluster|migration")
     server = context.writable((target if on_target else source).server)

@@ -78,6 +78,7 @@ class Balancer:
         yield from self._count_moved_keys(were_open)
 
     def _require_cluster(self) -> None:
+        """Raise Failure if no node knows of an assigned slot and none has keys, as with a new node."""
         peers = self.cluster.by_id.values()
         if not any(node.ranges for peer in peers for node in peer.nodes) and not any(
             p.server.databases() for p in peers
@@ -93,6 +94,7 @@ class Balancer:
             self.cluster = look(self._context)
 
     def _restore_spool(self, spool: Spool) -> Actions:
+        """Yield the steps that restore a spool's keys, if the target may have lost them, and then delete the spool."""
         self._context.session.require_fenced()  # a late MIGRATE would move keys that are in no spool
         successor = spool.before.successor(self.cluster)
         if recovery.needs_restore(spool, successor):
@@ -105,6 +107,7 @@ class Balancer:
             yield from recovery.account(self.cluster, transfer, were_open)
 
     def _close_open_slots(self) -> Actions:
+        """Yield the steps that close open slots. Without --repair, raise Failure for those of another tool's move."""
         suspects: Collection[int] = range(SLOTS) if self._options.repair else self._record.slots
         if foreign := sorted(self.cluster.open_slots - set(suspects)):
             raise Failure(
@@ -148,6 +151,7 @@ class Balancer:
             yield repair.AssignSlots(self.cluster, owner, slots).as_step()
 
     def balance(self) -> Actions:
+        """Plan and check the moves, and yield their steps and the outcome. Raise Failure if the cluster is unfit."""
         options, resuming = self._options, self.resuming
         if not all(self.cluster.owners):
             repair_command = self._context.command("rebalance", repair=True)
@@ -195,6 +199,7 @@ class Balancer:
             yield from outcome.report_balance(options, cluster.by_id, *after, weights, cause)
 
     def _weights(self, drained: Collection[str]) -> Generator[Finding, None, dict[str, float]]:
+        """Return each primary's weight by node id, with 0 for a drained one. Raise Failure if all are 0."""
         weights = {peer.id: 0.0 if peer.id in drained else weight_of(peer) for peer in self.cluster.primaries}
         if not any(weights.values()):
             raise Failure("every primary is to be drained, so the slots have nowhere to go")

@@ -22,6 +22,7 @@ _COLLECTION_SECONDS_PER_MB = 0.012
 
 
 def require_fit(source: Member, target: Member) -> None:
+    """Raise Failure if the target's release cannot load what the source would send."""
     if not can_load(target.server.release, source.server.release):
         raise Failure(
             f"{target.name} ({target.server.release}) cannot load what {source.name} ({source.server.release}) "
@@ -51,6 +52,7 @@ def stall_of(server: ReadOnlyServer, key: bytes, size: int) -> tuple[str, float]
 
 
 def risks(source: Member, target: Member, *, is_atomic: bool, method: str) -> Iterator[Finding]:
+    """Yield a finding if the target has no replica, or has replicas that an atomic migration would not wait for."""
     if not target.has_replicas and any(node.primary_id for node in source.nodes):
         yield Finding("no-replica", "warning", target.name, "has no replica, so the keys that move there have one copy")
     elif is_atomic and target.has_replicas:
@@ -76,6 +78,7 @@ def too_few_primaries(cluster: Group, before: Sequence[str], after: Sequence[str
 
 
 def resyncs(cluster: Group, drained: Sequence[Member]) -> Iterator[Finding]:
+    """Yield a finding for each drained primary that will turn into a replica, and so need a full sync."""
     name = "cluster-allow-replica-migration"
     for peer in drained:
         followers = [replica.name for replica in cluster.replicas_of(peer)]

@@ -32,6 +32,7 @@ _MAX_TIMEOUTS = 5
 
 
 def windows(slots: Sequence[int], keys: Sequence[int], most_slots: int, most_keys: int) -> Iterator[list[int]]:
+    """Yield the slots in batches within both limits. A slot with more than `most_keys` is a batch of its own."""
     window: list[int] = []
     held = 0
     for slot in slots:
@@ -127,6 +128,7 @@ class ClassicMover:
         return bool(self._sizes)
 
     def _send_with_spool(self, watch: ReplicaWatch, progress: Progress) -> Iterator[Event]:
+        """Save the round's keys to a spool, send them, and delete the spool once the target's replicas have them."""
         spool = Spool(self._source.id, watch.position(), atomic=False)
         for _ in spool.copy(self._server, self._sizes, float("inf")):
             yield progress
@@ -146,6 +148,7 @@ class ClassicMover:
         spool.remove(self._folder)
 
     def _send(self, spool: Spool | None, sent: set[bytes], progress: Progress) -> Iterator[Event]:
+        """MIGRATE the round's keys in batches, adding each to `sent`, and refreshing its copy in the spool."""
         server, sizes = self._server, self._sizes
         most_bytes = spool.batch_bytes if spool else MAX_BATCH_BYTES
         for batch in self._batches.split(
@@ -170,6 +173,7 @@ class ClassicMover:
             yield progress
 
     def _migrate(self, keys: Sequence[bytes], *options: Argument) -> Command:
+        """Return the MIGRATE command for these keys, with the target's login. Nothing is sent."""
         login = self._target.host.endpoint
         if self._target_wants_password and (accepted := self._target.server.link.password):
             password = accepted.encode(errors="surrogateescape")
@@ -178,6 +182,7 @@ class ClassicMover:
         return ("MIGRATE", *self._address, "", self._server.db, timeout, *options, "KEYS", *keys)
 
     def _handle_error(self, error: ErrorReply, keys: list[bytes]) -> Iterator[Event]:
+        """Recover from a MIGRATE's needless password, timeout or duplicate key. Raise for any other error."""
         said = str(error)
         if "without any password configured" in said and self._target_wants_password:
             self._target_wants_password = False
@@ -219,6 +224,7 @@ class ClassicMover:
                 yield Finding("maybe-revived", "warning", show(key), message)
 
     def _resolve_duplicates(self, keys: list[bytes]) -> None:
+        """Keep one copy of each key that both nodes have. Raise Failure if they differ, and there is no --prefer."""
         source = self._server
         target = self._target.database(self._server.db)
         for key in keys:

@@ -49,6 +49,7 @@ def _same_elements(source: ReadOnlyServer, target: ReadOnlyServer, key: bytes, *
 
 
 def _holds(target: ReadOnlyServer, key: bytes, flat: Sequence[bytes], *, is_hash: bool) -> bool:
+    """Return whether the target's set or hash has all the members, or fields and values, of one page of a scan."""
     if not is_hash:
         return all(reply == 1 for reply in _ask_all(target, [("SISMEMBER", key, member) for member in flat]))
     names = flat[::2]

@@ -35,6 +35,7 @@ class RebalanceRecord:
 
 
 def load(context: PlanContext) -> RebalanceRecord:
+    """Return the cluster's record of an unfinished rebalance, or an empty record."""
     stored = context.records.get(context.keyspace, "rebalance") or {}
     transfers = [
         Transfer(**{**transfer, "confirmed": Position(**transfer["confirmed"])})

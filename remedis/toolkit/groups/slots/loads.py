@@ -30,6 +30,7 @@ class Contents:
     notable: dict[int, tuple[int, bytes]] = field(default_factory=dict)  # a slot's largest key, if big: db and name
 
     def scan(self, peer: Member, *, may_read_keys: bool = True) -> Iterator[Event]:
+        """Size every key of a node in all databases, and add that to the totals. A node is scanned only once."""
         if peer.id in self.scanned:
             return
         for server in peer.databases():
@@ -42,6 +43,7 @@ class Contents:
         self.scanned.add(peer.id)
 
     def note(self, db: int, keys: Sequence[bytes], sizes: Sequence[int]) -> None:
+        """Add these keys' sizes to their slots' totals, and remember each slot's largest key if it is big."""
         for key, slot, size in zip(keys, map(slot_of, keys), sizes, strict=True):
             self.size[slot] += size
             if size > self.largest[slot]:
@@ -51,6 +53,7 @@ class Contents:
 
 
 def keys_by_slot(primaries: Sequence[Member]) -> Generator[Event, None, list[int]]:
+    """Return the number of keys in each slot, as its owner counts them, and yield progress meanwhile."""
     counts = [0] * SLOTS
     for peer in primaries:
         for batch in count_keys(peer, peer.own.slots):

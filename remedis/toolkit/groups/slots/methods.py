@@ -20,6 +20,7 @@ class MoveMethods:
         self._context = context
 
     def is_atomic(self, source: Member, target: Member) -> bool:
+        """Return whether these nodes are to use atomic migration. Raise Failure if --method atomic is not possible."""
         if self.options.method == "classic":
             return False
         if (obstacle := atomic.obstacle(source, target)) and self.options.method == "atomic":
@@ -29,6 +30,7 @@ class MoveMethods:
         return not obstacle
 
     def stall(self, peer: Member, slot: int) -> Finding | None:
+        """Return a warning if MIGRATE of the slot's largest key would hold the node for longer than --stall-limit."""
         (db, key) = self.contents.notable[slot]
         size = self.contents.largest[slot]
         kind, seconds = checks.stall_of(peer.database(db), key, size)

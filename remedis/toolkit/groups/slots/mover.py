@@ -39,6 +39,7 @@ class Mover:
     def move(
         self, source: Member, target: Member, slots: list[int], keys: list[int], done: int, total: int
     ) -> Iterator[Event]:
+        """Move the slots a window at a time, keeping the journal, and wait until all nodes agree on the new owner."""
         keyspace = self._context.keyspace
         watch = ReplicaWatch(keyspace, target)
         by_key = None if self._methods.is_atomic(source, target) else self._classic(source, target)
@@ -77,6 +78,7 @@ class Mover:
             yield from ReplicaWatch(keyspace, source).confirm(Progress(f"waiting for the replicas of {source.name}"))
 
     def close_slot(self, cluster: Group, fix: repair.Fix) -> Iterator[Event]:
+        """Finish the slot's move or assign it, and clear its flags. Raise Failure if a key is too big to move."""
         slot, target = fix.slot, fix.target
         self._note_slots([slot])
         if source := fix.source:
@@ -106,6 +108,7 @@ class Mover:
                 set_slots(self._context.writable(peer.server), [slot], "STABLE")
 
     def _windows(self, slots: list[int], keys: list[int], watch: ReplicaWatch, *, by_key: bool) -> Iterator[list[int]]:
+        """Return the slots in batches, sized for MIGRATE or for an atomic migration with or without a spool."""
         if by_key:
             return classic.windows(slots, keys, classic.WINDOW, classic.WINDOW_KEYS)
         most = atomic.TASK_RANGES if len(as_ranges(slots)) > atomic.TASK_RANGES else atomic.TASK_SLOTS
@@ -118,6 +121,7 @@ class Mover:
     def _move_atomically(
         self, source: Member, target: Member, slots: list[int], watch: ReplicaWatch, progress: Progress
     ) -> Iterator[Event]:
+        """Migrate the slots atomically. If the target has replicas, keep the keys in a spool until those have them."""
         if not watch.replicas:
             yield from atomic.move(self._context, source, target, slots, watch, progress)
             return
@@ -140,6 +144,7 @@ class Mover:
     def _copy_slots(
         self, spool: Spool, server: ReadOnlyServer, slots: list[int], progress: Progress
     ) -> Iterator[Event]:
+        """Read these slots' keys into the spool, and note the slots that have too many keys to list."""
         names: list[bytes] = []
         for batch in server.session.batches(start=1, limit=256).split(slots, self._contents.size.__getitem__):
             listed = server.pipeline([("CLUSTER", "GETKEYSINSLOT", slot, _LISTED_KEYS) for slot in batch])

@@ -34,6 +34,7 @@ def migration_address(source: Member, target: Member) -> Address:
 
 
 def _ports_of(source: Member, target: Member) -> dict[str, int]:
+    """Return the target's port and tls-port, by the source's CLUSTER SHARDS or else by the target's own settings."""
     names = ("port", "tls-port")
     (shards,) = source.server.pipeline([("CLUSTER", "SHARDS")], allow=("ERR", "NOPERM"))
     if not isinstance(shards, list):
@@ -71,6 +72,7 @@ def await_agreement(context: PlanContext, seconds: float = AGREEMENT_TIMEOUT) ->
 
 
 def _with_another_map(cluster: Group) -> list[str]:
+    """Return the names of the live nodes whose map of slots differs from what the primaries themselves claim."""
     claims = {peer.id: peer.own.ranges for peer in cluster.primaries if peer.own.ranges}
     return [
         peer.name for peer in cluster.live if {node.id: node.ranges for node in peer.nodes if node.ranges} != claims
@@ -91,6 +93,7 @@ def set_slots(server: Server, slots: Sequence[int], *state: Argument) -> None:
 
 
 def send_slot_commands(server: Server, commands: Sequence[Command]) -> list[Any]:
+    """Send the commands and return their replies. Raise TransientError for an ERR that is not about rights."""
     try:
         return server.pipeline(commands)
     except CommandError as refusal:
@@ -106,6 +109,7 @@ def spans(slots: Sequence[int], most: int | None = 6) -> str:
 
 
 def read_weight(value: object) -> float:
+    """Return a redis_weight as a number. Raise ValueError unless it is from 0 to 1,000,000."""
     text = as_written(value).strip()
     if not text.replace(".", "", 1).isdecimal() or float(text) > 10**6:
         raise ValueError(f"expected a number from 0 to 1,000,000, not {text!r}")

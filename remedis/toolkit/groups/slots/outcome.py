@@ -36,6 +36,7 @@ def share_table(peers: dict[str, Member], weights: dict[str, float], *states: tu
 def report_drain(
     peers: dict[str, Member], owners: list[str], drained: list[str], cause: str | None
 ) -> Iterator[Finding]:
+    """Yield a critical finding for each node that was to be drained, and still has slots."""
     for node in drained:
         if left := owners.count(node):
             slots = count(left, "slot")

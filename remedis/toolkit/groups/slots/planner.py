@@ -101,6 +101,7 @@ class _Assignment:
         return self.worst <= self.threshold + 1e-9
 
     def drain(self) -> None:
+        """Reassign the slots of the nodes of weight 0, except pinned ones, to the nodes with the most room."""
         for node in [node for node in sorted(self.slots) if node not in self.fair]:
             receiver = ""
             for slot, heavy in self._in_order(node, None):
@@ -156,6 +157,8 @@ class _Assignment:
         return moved
 
     def _quotas(self, band: float) -> tuple[dict[str, float], dict[str, float]]:
+        """Return how much load each node above its share is to give, and how much each one below it is to take."""
+
         def beyond(sign: int, margin: float) -> dict[str, float]:
             excess = {node: sign * (self.load[node] - fair) - margin * fair for node, fair in self.fair.items()}
             return {node: amount for node, amount in excess.items() if amount > 0}

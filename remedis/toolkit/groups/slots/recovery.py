@@ -55,6 +55,7 @@ class SpoolRestore(Action):
     def _restore_slot(
         self, context: ApplyContext, slot: int, db: int, keys: list[bytes], owner: Member
     ) -> Iterator[Event]:
+        """Restore a slot's missing keys on the successor, or else on the owner. A non-owner imports the slot first."""
         holder = self._successor or owner
         saved = self._spool.keys
         if holder is not owner:
@@ -72,6 +73,7 @@ class SpoolRestore(Action):
             yield Progress("restoring keys", so_far=effects if done else (), safe=False)
 
     def _restore_batch(self, server: Server, keys: Sequence[bytes]) -> None:
+        """RESTORE these keys without overwriting any, and note which were restored, present already, or lost."""
         commands: list[Command] = []
         for key in keys:
             expiry, payload = self._spool.keys[server.db, key]
@@ -85,6 +87,7 @@ class SpoolRestore(Action):
                 self._restored.append(key)
 
     def _findings(self) -> Iterator[Finding]:
+        """Yield findings on the keys that were restored, written anew since the failover, or lost."""
         spool = self._spool
         if self._restored:
             message = (
@@ -152,6 +155,7 @@ def account(cluster: Group, transfer: Transfer, were_open: Collection[int]) -> I
 
 
 def _expired_since_restart(successor: Member | None, transfer: Transfer) -> int:
+    """Return how many keys the target has expired since its start, or 0 if another node has taken its place."""
     if not successor or successor.id != transfer.confirmed.node:
         return 0
     while_loading = successor.server.info("persistence").get("rdb_last_load_keys_expired", 0)

@@ -202,6 +202,7 @@ def _neighbour(cluster: Group, slot: int, believed: Collection[str]) -> Member:
 
 
 def _fix(cluster: Group, slot: int, owner: Member | None, strays: list[Member], believed: Collection[str]) -> Fix:
+    """Return how to close a slot, without changing it. Raise Failure if it has no owner, and several nodes could be."""
     importers = [peer for peer in cluster.primaries if slot in peer.own.importing and peer is not owner]
     if not owner:  # the source was told that the move is over, and the target was not
         if len(candidates := strays or importers or [_neighbour(cluster, slot, believed)]) != 1:

@@ -33,6 +33,7 @@ class Position:
 
     @classmethod
     def of(cls, peer: Member, replicas: list[str]) -> Self:
+        """Return the primary's position now. Raise TransientError if it has become a replica."""
         info = peer.server.info("replication")
         if info["role"] != "master":
             raise TransientError(f"{peer.name} has become a replica")
@@ -124,6 +125,7 @@ class ReplicaWatch:
         )
 
     def find_replicas(self) -> None:
+        """Read anew which replicas the primary has, and whether the cluster has any that could take over."""
         primary, hosts = self._primary, self._keyspace.topology.hosts_by_id
         known = read_nodes(primary.server)
         # A cluster gives a spare replica to a primary that has none, and a failed node comes back as one.

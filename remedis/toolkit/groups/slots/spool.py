@@ -82,6 +82,7 @@ class Spool:
                 self.keys.pop((db, key), None)
 
     def findings(self) -> Iterator[Finding]:
+        """Yield a warning for each key, and each part of a slot, that the spool has no copy of."""
         risk = "so it is lost if the target fails before its replicas have it"
         for (_, key), saved in self.keys.items():
             if saved == NOT_SAVED:
@@ -113,6 +114,7 @@ class Spool:
 
     @classmethod
     def _read(cls, path: Path) -> Self:
+        """Return the spool in a file. Raise Failure if it is unreadable, damaged, or of a newer format."""
         with _file_errors(path):
             line, _, body = path.read_bytes().partition(b"\n")
         try:
@@ -130,6 +132,7 @@ class Spool:
 
 @contextmanager
 def _file_errors(path: Path) -> Iterator[None]:
+    """Turn an OSError in the block into a Failure that names the spool file."""
     try:
         yield
     except OSError as error:

@@ -61,6 +61,7 @@ class Manifest:
 
     @classmethod
     def read(cls, folder: Path) -> "Manifest":
+        """Return the manifest in a folder. Raise UsageError if it is unreadable, damaged or of a newer format."""
         path = folder / MANIFEST
         try:
             stored = json.loads(path.read_bytes())

@@ -76,6 +76,7 @@ def _require_no_stale_dump(host: Host, server: ReadOnlyServer, cure: str) -> Non
 
 
 def fetch(server: Server, file: BinaryIO, into: Path | None = None) -> Iterator[Event]:
+    """Write a fresh dump to `file` by SYNC, and close the connection. Raise TransientError if it breaks off."""
     wire = server.wire()
     try:
         options = [("listening-port", str(NO_PORT)), ("capa", "eof"), ("rdb-only", "1")]
@@ -111,6 +112,7 @@ def fetch(server: Server, file: BinaryIO, into: Path | None = None) -> Iterator[
 
 
 def _write(file: BinaryIO, data: bytes, into: Path | None) -> None:
+    """Write and flush a part of the dump. Raise Failure if the disk is nearly full, or the write fails."""
     disk = os.fstatvfs(file.fileno())
     _require_room(
         disk.f_bavail * disk.f_frsize, len(data), str(into or "the state folder; choose another with --state-dir")
@@ -123,5 +125,6 @@ def _write(file: BinaryIO, data: bytes, into: Path | None) -> None:
 
 
 def _require_room(free: int, needed: int, where: str) -> None:
+    """Raise Failure unless the disk has room for `needed` bytes and a reserve."""
     if free - _SPARE < needed:
         raise Failure(f"the dump may take {format_size(needed)}, and only {format_size(free)} is free in {where}")

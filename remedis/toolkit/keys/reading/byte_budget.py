@@ -60,12 +60,14 @@ class ByteBudget:
         return max(_MIN_BATCH_BYTES, min(LARGEST_GENTLE_ELEMENT, memory.free // _COPIES_OF_AN_ELEMENT))
 
     def require_gentle(self, key: bytes, size: int) -> None:
+        """Raise ElementTooLarge if an element of this size would stall the server, or make it evict keys."""
         if size > self.for_element(key):
             self._memory.clear()  # what was removed since the last look has made room
             if size > self.for_element(key):
                 raise ElementTooLarge(key, size, would_evict=size <= LARGEST_GENTLE_ELEMENT)
 
     def _memory_of(self, key: bytes) -> Memory:
+        """Return the memory of the server that holds the key, from a reading that is cached briefly."""
         server = self._where.primary_of(key) if isinstance(self._where, ReadOnlyKeyspace) else self._where
         looked_at, memory = self._memory.get(server, (0.0, None))
         # Over a slow link, the look must not take most of the time. Only a server without a limit can wait that long.

@@ -71,6 +71,7 @@ class ElementReader:
                 return
 
     def read(self, key: bytes, names: Sequence[bytes]) -> Iterator[list[tuple[bytes, bytes | None]]]:
+        """Yield these names with their values, a batch at a time. A missing element has the value None."""
         if self._kind == "hash":
             yield from self._values.field_pages(key, names)
             return

@@ -37,6 +37,7 @@ def ask_each(
 
 
 def run_reads(where: Readable, reads: Reads[T]) -> T:
+    """Run one generator of reads to its end, and return its result or raise its failure."""
     (outcome,) = run_together(where, [reads])
     if isinstance(outcome, Failure):
         raise outcome

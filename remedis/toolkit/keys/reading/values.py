@@ -64,6 +64,7 @@ class ValueReader:
         self.budget.require_gentle(key, size)
 
     def findings(self, subject: str) -> Iterator[Finding]:
+        """Yield a finding if the work went in small chunks because EVAL is not allowed."""
         if self.took_small_chunks:
             message = (
                 "EVAL is not allowed here, so nothing stops a batch at its budget of bytes. "
@@ -270,6 +271,7 @@ class ValueReader:
         return None
 
     def _scanned_pages(self, key: bytes, kind: str) -> Iterator[list[Any]]:
+        """Yield pages of a set's members, or of a hash's fields with their values. A page may be empty."""
         cursor = b"0"
         while True:
             with self._batches.batch() as batch:
@@ -318,6 +320,7 @@ class ValueReader:
         return items[::-1] if backwards else items
 
     def _plain_range(self, key: bytes, kind: str, first: int, count: int, so_far: list[Any]) -> Reads[list[Any]]:
+        """Read the `count` items that follow those in `so_far`, without a script or a limit on bytes."""
         if count <= 0:
             return []
         low = first + len(so_far) if first >= 0 else first - len(so_far) - count + 1
@@ -325,6 +328,7 @@ class ValueReader:
         return pairs(found) if kind == "zset" else list(found)
 
     def _plain_entries(self, key: bytes, start: bytes, end: bytes, count: int, so_far: list[Any]) -> Reads[list[Any]]:
+        """Read up to `count` entries that follow those in `so_far`, without a script or a limit on bytes."""
         if so_far and so_far[-1][0] == MAX_ID:
             return []
         (entries,) = yield [("XRANGE", key, id_after(so_far[-1][0]) if so_far else start, end, "COUNT", count)]
@@ -334,6 +338,7 @@ class ValueReader:
         return max(1, min(_PLAIN_CHUNK, 2 * self.budget.for_element(key) // _PLAIN_CHUNK_ELEMENT))
 
     def _fitting(self, key: bytes, sizes: list[int]) -> int:
+        """Return how many leading values fit in a batch, at least one. Raise ElementTooLarge for a huge first one."""
         count = bisect_right(list(accumulate(sizes)), self.budget.for_batch(key))
         if not count:
             self.require_gentle(key, sizes[0])

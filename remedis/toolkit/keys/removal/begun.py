@@ -158,6 +158,7 @@ class BegunKeys:
         return _first_trace(removal)
 
     def _keep(self, traces: dict[bytes, _Trace]) -> None:
+        """Save these traces in the state folder. With --min-size, first read a few elements to know each key by."""
         if not self._choice.min_size:  # no look at a key can make up for --idle, so its first trace will do
             traces = {key: trace for key, trace in traces.items() if key not in self._traces}
         if traces:
@@ -172,6 +173,7 @@ class BegunKeys:
             self._has_dropped = True
 
     def _store(self, records: Records) -> None:
+        """Write the traces to the rule's record, or remove it if there are none. Remove stale records too."""
         while self._records and _is_stale(self._records[-1].written):
             records.remove_by_id(self._records.pop().id)
         if self._traces:
@@ -189,6 +191,7 @@ class BegunKeys:
         }
 
     def _some_elements(self, key: bytes, trace: _Trace) -> Reads[Sequence[object]]:
+        """Read a few elements to know the key by: names at the cursor, a stream's first id, or both ends."""
         reader = self._reader
         if trace.type in ("hash", "set"):
             _, names = yield from reader.next_names(key, trace.type, trace.cursor.encode(), b"*", _NAMES_MARKED)

@@ -34,6 +34,7 @@ class DanglingRemoval(ScanRemoval):
         return True  # so that a member can be put back
 
     def next_batch(self, reader: ValueReader, most: int) -> NextBatch:
+        """Return the scan's next batch, guarded by the named keys still being gone, where their slots allow that."""
         batch = yield from super().next_batch(reader, most)
         if not (batch and batch.items):
             return batch

@@ -113,6 +113,7 @@ class OrphanRemoval(_PendingRemoval):
     """Acknowledges the pending entries whose message is gone. No id comes back, so this needs no guard."""
 
     def next_batch(self, reader: ValueReader, most: int) -> NextBatch:
+        """Return a batch that acknowledges pending entries without a message, or None after the last group."""
         if not (group := (yield from self._current_group())):
             return None
         if self.cursor == MAX_ID or not (pending := (yield from self._pending(group, most))):
@@ -135,6 +136,7 @@ class GroupRemoval(_PendingRemoval):
     dropped: list[bytes] = field(default_factory=list)
 
     def next_batch(self, reader: ValueReader, most: int) -> NextBatch:
+        """Return a batch that acknowledges a group's pending entries, destroys it, or skips it with a finding."""
         if not (group := (yield from self._current_group())):
             return None
         if group.consumers > _MOST_CONSUMERS and not reader.budget.allow_stall:
@@ -166,6 +168,7 @@ class GroupRemoval(_PendingRemoval):
 
 
 def _description(group: ConsumerGroup, consumers: Sequence[bytes] = ()) -> dict[str, Any]:
+    """Return a group in the form that an archive keeps."""
     return {
         "name": group.name,
         "last_delivered_id": group.last_delivered_id,

@@ -92,6 +92,7 @@ class KeyRemoval:
         return UNITS[self.type]
 
     def next_batch(self, reader: ValueReader, most: int) -> NextBatch:
+        """Yield the reads that find a batch of about `most` elements. Return it, or None if nothing is left."""
         raise NotImplementedError
 
     def batches_after(self, batch: RemovalBatch, reader: ValueReader, most: int) -> list[RemovalBatch]:

@@ -140,6 +140,7 @@ class EndRemoval(_OrderedRemoval):
             self.side = "tail" if self.side == "head" else "head"
 
     def _shrink_to(self, length: int) -> Command:
+        """Return the command that trims the key to this length."""
         if self.type == "stream":
             return ("XTRIM", self.key, "MAXLEN", length)
         if self.type == "zset":
@@ -161,6 +162,7 @@ class EndRemoval(_OrderedRemoval):
         )
 
     def _read(self, reader: ValueReader, length: int, count: int) -> NextBatch:
+        """Read up to `count` elements at the key's end, and return the batch that archives and removes them."""
         items, further = yield from self._read_with_beyond(reader, count)
         if not items:  # it has shrunk since the look at its length
             return self.batch(length, 0, [])

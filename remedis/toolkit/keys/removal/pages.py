@@ -28,6 +28,7 @@ class PageRemoval:
     _refused: list[int] = field(default_factory=list)
 
     def run(self, keyspace: Keyspace) -> Iterator[Event]:
+        """Archive the page, and remove its unchanged keys. After a lost reply, only find out which have gone."""
         page = self.page
         if self._number is not None:
             yield from self._after_lost_reply(keyspace)
@@ -52,6 +53,7 @@ class PageRemoval:
         return self._effects(self.page.pick(sorted({*answered} - {*self._refused}) if self._refused else answered))
 
     def _after_lost_reply(self, keyspace: Keyspace) -> Iterator[Event]:
+        """Settle the archive, yield the effects for the keys that have gone, and note the others in `kept`."""
         self.archiver.resolve_unconfirmed()
         page = self.page
         exists = ask_each(keyspace, keyspace.session.batches(start=128), ("EXISTS",), page.keys)
@@ -61,6 +63,7 @@ class PageRemoval:
         yield self.progress
 
     def _effects(self, gone: KeyPage) -> Iterator[Effect]:
+        """Yield the changes and the counts for these removed keys."""
         if not gone:
             return
         counts = Tally(keys=len(gone), bytes=sum(map(self.memory.__getitem__, gone.keys)))

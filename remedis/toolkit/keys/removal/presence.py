@@ -92,6 +92,7 @@ class Presence:
         return False
 
     def _from_end(self, key: bytes, side: str | None, length: int) -> Iterator[bytes]:
+        """Yield a list's elements from one end inwards, to a limited depth."""
         for depth in range(0, min(length, _DEEPEST), _PAGE):
             count = min(_PAGE, length - depth)
             if side == "head":
@@ -111,6 +112,7 @@ class Presence:
         return isinstance(found, list) and bool(found or not batch.items)
 
     def _compare_members(self, batch: Batch) -> Iterator[tuple[Any, bool | None]]:
+        """Yield each item of a set or sorted set, and whether the server has it unchanged: None if it is missing."""
         key = batch.key
         budget = self.values.budget
         for items in self._batches.split(batch.items, size_of, max_bytes=budget.for_batch(key)):
@@ -124,6 +126,7 @@ class Presence:
                     yield item, None if score is None else float(score) == float(item[1])
 
     def _entries(self, key: bytes, first: bytes, last: bytes) -> Iterator[Any]:
+        """Yield a stream's entries from the id `first` to the id `last`, both included."""
         while True:
             with self._batches.batch() as running:
                 entries = run_reads(self._keyspace, self.values.next_entries(key, first, last, running.size))

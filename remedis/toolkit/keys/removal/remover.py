@@ -75,6 +75,7 @@ class BatchRemover:
         return self._in_batches(removals, _pretend)
 
     def _in_batches(self, removals: Sequence[KeyRemoval], carry_out: Callable[[Planned], None]) -> Iterator[KeyRemoval]:
+        """Plan batches and pass each to `carry_out` until all are done. After each, yield its first removal."""
         self._estimate_element_sizes(
             [removal for removal in removals if not removal.done and not removal.element_weight]
         )
@@ -123,6 +124,7 @@ class BatchRemover:
         return taken, planned
 
     def _find_batches(self, shares: list[tuple[KeyRemoval, int]]) -> Planned:
+        """Return each removal's next batch. End those that are finished, fail the filters or cannot go on."""
         planned = []
         self._spare_changed_keys([removal for removal, _ in shares if not removal.dry_run])
         shares = [(removal, most) for removal, most in shares if not removal.done]
@@ -158,12 +160,14 @@ class BatchRemover:
                     removal.give_up("changed-meanwhile", "warning", message)
 
     def _guarded(self, batch: RemovalBatch) -> RemovalBatch:
+        """Add the filters' conditions to the batch's guards, and return the batch."""
         write = batch.write
         if self._filters and write.writes and (conditions := self._filters.conditions(write.key)):
             batch.write = replace(write, guards=[*conditions, *write.guards])
         return batch
 
     def _remove(self, keyspace: Keyspace, planned: Planned) -> None:
+        """Archive the batches if there is an archive, send them, and update each removal from the replies."""
         ahead = self._batches_ahead(planned)
         if self._filters:
             self._filters.begun.note_sending([*planned, *((planned[0][0], batch) for batch in ahead)])
@@ -214,6 +218,7 @@ class BatchRemover:
         return removal.batches_after(batch, self.reader, min(_MOST_AHEAD, int(3 * link.round_trip / self._interval)))
 
     def _remove_without_waiting(self, keyspace: Keyspace, removal: KeyRemoval, batches: list[RemovalBatch]) -> None:
+        """Send one key's batches at intervals, without waiting for each reply, and then count the results."""
         self._unconfirmed = [(removal, batch) for batch in batches]
         try:
             outcomes = run_spaced(keyspace, [batch.write for batch in batches], self._interval)
@@ -231,6 +236,7 @@ class BatchRemover:
             removal.length_seen_at = time.monotonic()
 
     def _write(self, keyspace: Keyspace, planned: Planned) -> list[Replies]:
+        """Send the conditional writes, and return each one's replies, or None if it was not carried out."""
         light = iter(run_conditionally(keyspace, [batch.write for _, batch in planned if not batch.write.heavy]))
         return [
             self._write_heavy(keyspace, removal, batch) if batch.write.heavy else next(light)
@@ -238,6 +244,7 @@ class BatchRemover:
         ]
 
     def _write_heavy(self, keyspace: Keyspace, removal: KeyRemoval, batch: RemovalBatch) -> Replies:
+        """Send a write that compares a big string. Give the key up if it can only be done with a stall."""
         try:
             return run_conditionally(keyspace, [batch.write])[0]
         except NoAtomicWrite:
@@ -265,6 +272,7 @@ class BatchRemover:
         self._look_after_writes(keyspace)
 
     def _note_conflict(self, removal: KeyRemoval) -> None:
+        """Count a write whose guards failed, and give the key up after too many in a row."""
         removal.conflict()
         if removal.conflicts >= _MAX_CONFLICTS:
             cure = "pause its writers" if self._keyspace.session.scripting else "pause its writers, or allow EVAL"
@@ -308,6 +316,7 @@ def _pretend(planned: Planned) -> None:
 
 
 def _account(removal: KeyRemoval, batch: RemovalBatch, replies: list[int]) -> None:
+    """Update a removal from the replies to its batch, or end it if they show that the key has vanished."""
     if not batch.count:
         _advance(removal, batch, 0, batch.length)
         return
@@ -338,6 +347,7 @@ def _advance(removal: KeyRemoval, batch: RemovalBatch, removed: int, length: int
 
 
 def _stop_at(removal: KeyRemoval, failure: Failure) -> None:
+    """End the removal if an element is too large, or the key is gone or replaced. Raise any other failure."""
     if isinstance(failure, ElementTooLarge):
         removal.give_up(
             failure.code, "critical", f"{'the rest is ' if removal.removed else ''}left in place: {failure.cause}"
@@ -351,6 +361,7 @@ def _stop_at(removal: KeyRemoval, failure: Failure) -> None:
 
 
 def _note_vanished(removal: KeyRemoval) -> None:
+    """End the removal of a key that is gone, with a warning if it was being archived or was partly removed."""
     removal.length = 0
     removal.done = True
     if removal.archiving or removal.removed:

@@ -53,6 +53,7 @@ class ScanRemoval(KeyRemoval):
         return names
 
     def _next_names(self, reader: ValueReader, most: int) -> Reads[tuple[bytes, list[bytes]]]:
+        """Return the next cursor, and the names on the scan's next page that match the pattern."""
         if self.type == "hash" and not self.small and self.element_weight > 1 and not self.cursor:
             names = yield from reader.all_field_names(self.key, self.length)
             if names is not None:
@@ -62,6 +63,7 @@ class ScanRemoval(KeyRemoval):
         return cursor, list(dict.fromkeys(names))
 
     def _archived(self, reader: ValueReader, names: list[bytes]) -> Reads[RemovalBatch]:
+        """Read these elements for the archive, and return a batch that removes them if they are unchanged."""
         if self.type == "hash":
             return (yield from self._archived_fields(reader, names))
         writes = in_slices((_REMOVE_COMMANDS[self.type], self.key), names)
@@ -77,6 +79,7 @@ class ScanRemoval(KeyRemoval):
         return batch
 
     def _archived_fields(self, reader: ValueReader, names: list[bytes]) -> Reads[RemovalBatch]:
+        """Read as many fields as fit, with their TTLs, and return a batch that removes them if they are unchanged."""
         found = yield from reader.next_values(self.key, names, self.small)
         names = names[: len(found)]
         values = dict(zip(names, found, strict=True))

@@ -87,6 +87,7 @@ class StreamRemoval(KeyRemoval):
         return self.keyspace.offers("xgroup|create")
 
     def _up_to(self, length: int, entries: list[Any]) -> RemovalBatch:
+        """Return a batch that removes the stream's oldest entries, up to the last of these."""
         key = self.key
         newest = entries[-1][0]
         if newest == MAX_ID:  # no entry can follow it, and no MINID
@@ -126,6 +127,7 @@ class StreamRemoval(KeyRemoval):
         return min(needs)
 
     def _before(self, needed: Needed, entries: list[Any]) -> list[Any]:
+        """Return the entries before the first that a group still needs. Add a warning if there are none."""
         free = [entry for entry in entries if id_order(entry[0]) < needed.first]
         if not free:
             message = (

@@ -15,6 +15,7 @@ KeyType = Literal["string", "list", "hash", "set", "zset", "stream"]
 
 
 def _database(value: object) -> int | str:
+    """Parse --db into a number or "all". Raise ValueError for anything else."""
     if str(value).strip().lower() == "all":
         return "all"
     try:

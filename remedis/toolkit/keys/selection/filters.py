@@ -49,6 +49,7 @@ class ServerFilters:
         return bool(self._choice.type or self._choice.no_ttl or self._idle)
 
     def select(self, keys: list[bytes]) -> Selected:
+        """Return the keys that pass the filters, and those left undecided. Forget our own reads of earlier keys."""
         if self._idle:
             self._idle.forget_reads()
         self._selected_at = time.monotonic()
@@ -75,6 +76,7 @@ class ServerFilters:
             self._idle.note_read(keys)
 
     def _passing(self, keys: list[bytes], *, untouched: bool) -> Selected:
+        """Apply the filters to these keys. Sizes and replicas are asked about only if the keys are `untouched`."""
         choice = self._choice
         undecided: list[bytes] = []
         keys = with_type_and_ttl(choice, self._keyspace, self._batches, keys)

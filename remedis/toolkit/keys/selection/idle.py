@@ -51,6 +51,7 @@ class IdleCheck:
         self.reading_resets = not all(primary.keeps_idle_times for primary in self._keyspace.primaries)
 
     def judge(self, keys: Sequence[bytes], *, ask_replicas: bool = True) -> IdleVerdict:
+        """Return the keys that are idle on their primary and its replicas, and those of which that is not known."""
         by_primary: dict[ReadOnlyServer, list[bytes]] = defaultdict(list)
         for key in keys:
             by_primary[self._keyspace.primary_of(key)].append(key)
@@ -85,6 +86,7 @@ class IdleCheck:
     def _idle_on(
         self, server: ReadOnlyServer, is_primary: bool, keys: list[bytes], unknown: list[bytes]
     ) -> list[bytes]:
+        """Return the keys that are idle on this server. Add those that it cannot vouch for to `unknown`."""
         if not keys:
             return []
         where = self._keyspace if is_primary else server
@@ -132,6 +134,7 @@ class IdleCheck:
         return self._obstacles[address]
 
     def _blind_spot(self, primary: ReadOnlyServer, replicas: list[ReadOnlyServer]) -> str | None:
+        """Return why the idle times cannot be trusted, if so: an LFU policy, or a promotion that may be recent."""
         policies = {server: Memory.of(server).policy for server in (primary, *replicas)}
         under_lru = any(policy.endswith("lru") for policy in policies.values())
         for server, policy in policies.items():
@@ -225,6 +228,7 @@ def _link_ages(server: ReadOnlyServer, kind: str) -> list[int]:
 
 
 def _inherited(server: ReadOnlyServer, watched: int) -> Finding:
+    """Return the finding that keys stay, since a server may have its idle times from a dump."""
     message = (
         f"some keys stay: it vouches only for the reads of the last {format_duration(watched)}, and may have its older "
         "idle times from a dump. Run again when it has served for as long as --idle"

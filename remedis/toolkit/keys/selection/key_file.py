@@ -64,6 +64,7 @@ class KeyFile:
         return sum(span[4] for span in self._spans_of(hosts, db))
 
     def pages(self, hosts: Collection[str], db: int | None, skip: int = 0) -> Iterator[list[bytes]]:
+        """Yield the keys for these hosts and this database, a page at a time, after the first `skip` pages."""
         spans = self._spans_of(hosts, db)
         first = min(span[2] for span in spans)
         last = max(span[3] for span in spans)
@@ -81,6 +82,7 @@ class KeyFile:
             return self._database.execute(query, values).fetchall()
 
     def _rows(self, file: TextIO) -> Iterator[Row]:
+        """Yield the host, database and key of each line, of a CSV or a plain list. Raise UsageError for a bad one."""
         lines = enumerate(self._lines(file), 1)
         filled = ((number, line) for number, line in lines if line.strip())
         start = list(islice(filled, _MOST_TITLE_ROWS))
@@ -109,6 +111,7 @@ class KeyFile:
                 )
 
     def _lines(self, file: TextIO) -> Iterator[str]:
+        """Yield the lines, and add them to the checksum. Raise UsageError for one that is too long or holds NUL."""
         for number, line in enumerate(iter(partial(file.readline, LONGEST_LINE + 1), ""), 1):
             if len(line) > LONGEST_LINE:
                 raise self._mistake(number, f"the line is longer than the limit of {LONGEST_LINE:,} characters")
@@ -118,6 +121,7 @@ class KeyFile:
             yield line.removesuffix("\n")
 
     def _csv_rows(self, lines: Iterator[tuple[int, str]], header: list[str], delimiter: str) -> Iterator[Row]:
+        """Yield the host, database and key of each row. Raise UsageError for a malformed one."""
         for number, line in lines:
             try:
                 (cells,) = csv.reader([line], delimiter=delimiter, strict=True)
@@ -137,6 +141,7 @@ class KeyFile:
             yield host or None, int(database) if database else None, self._name(row["key"], number)
 
     def _name(self, text: str, number: int) -> bytes:
+        """Return the key that the text names. Raise UsageError for bad quotes, outer spaces or a numbered list."""
         bare = text.strip()
         if bare.startswith('"'):
             if not _QUOTED.fullmatch(bare):
@@ -167,6 +172,7 @@ def load_key_file(path: Path) -> KeyFile:
 
 @lru_cache(maxsize=4)
 def _load(path: Path, _version: object) -> KeyFile:
+    """Read a key file, or standard input for -. Raise UsageError if that fails. `_version` only keys the cache."""
     from_stdin = str(path) == "-"
     try:
         source = sys.stdin.fileno() if from_stdin else path

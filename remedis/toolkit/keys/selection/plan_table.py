@@ -30,6 +30,7 @@ class PlanTable:
         return bool(self._families)
 
     def add(self, db: int, keys: Sequence[KeyInfo], sizes: Mapping[bytes, int]) -> None:
+        """Count these keys by type and family, except those that are gone."""
         by_type: dict[str, list[bytes]] = defaultdict(list)
         for key, kind, _ in keys:
             by_type[kind].append(key)

@@ -56,6 +56,7 @@ class KeySelector:
         self._memory_before: dict[str, int] = {}
 
     def run(self) -> RuleEvents:
+        """Scan for the keys, and yield each step and event with its rule's number. Resume a stopped scan first."""
         context = self._context
         yield from self._refusals()
         with self._cursor() as cursor:
@@ -81,6 +82,7 @@ class KeySelector:
                 yield number, event
 
     def _scan(self, cursor: SavedCursor | None) -> RuleEvents:
+        """Yield the work on each database from the cursor's position on, and then have the cursor forgotten."""
         start = cursor.position if cursor else None
         for db in self._source.databases():
             if not start or db >= start[0]:
@@ -99,6 +101,7 @@ class KeySelector:
         return open_cursor(context.run.state, scan)
 
     def _database(self, db: int, position: Sequence[int], cursor: SavedCursor | None) -> RuleEvents:
+        """Switch to a database, and yield each rule's steps and events for its keys from `position` on."""
         if db != self._keyspace.db:
             self._keyspace.use(db)
         scanning_all = isinstance(self._source, ScannedNames)
@@ -183,6 +186,7 @@ class KeySelector:
     def _unprotected(
         self, rule: ActiveRule, keys: list[bytes], protected: re.Pattern[bytes]
     ) -> Generator[tuple[int, Event], None, list[bytes]]:
+        """Return the keys that redis_protect does not cover, and yield a count of the others."""
         if not (left := list(filter(protected.fullmatch, keys))):
             return keys
         yield rule.number, Tally(protected_keys=len(left))
@@ -192,6 +196,7 @@ class KeySelector:
         return list(filterfalse(protected.fullmatch, keys))
 
     def _noted(self, rule: ActiveRule, step: Step[Any]) -> Step[Any]:
+        """Return the step without its items. Note its keys in a check, and the memory before the first in a run."""
         context, db = self._context, self._keyspace.db
         if context.run.check:
             keys = self._add_to_table(step)
@@ -209,6 +214,7 @@ class KeySelector:
         return keys
 
     def _refusals(self) -> RuleEvents:
+        """Yield a critical finding for each rule that would change more keys than --max-keys allows."""
         for number, total in self._refused.items():
             most = self._rules[number].choice.max_keys
             where = " on all hosts together" if total > self._approved_here(number) else ""
@@ -220,6 +226,7 @@ class KeySelector:
         return self._context.approved.section.counts[rule] if self._context.approved else 0
 
     def _other_databases(self) -> RuleEvents:
+        """Yield a hint if databases that were not searched hold keys."""
         searched = self._source.databases()
         others = [
             f"{db} ({count(keys, 'key')})" for db, keys in self._keyspace.databases().items() if db not in searched
@@ -230,6 +237,7 @@ class KeySelector:
             yield 0, Finding("other-databases", "info", self._context.host.name, message)
 
     def _memory(self) -> RuleEvents:
+        """Wait briefly for lazy freeing, and yield a table of each primary's memory before and after the work."""
         if not self._memory_before:
             return
         deadline = time.monotonic() + _LAZY_FREE_WAIT

@@ -37,6 +37,7 @@ class NameSource(ABC):
 
 
 def source_of(choices: Sequence[KeyChoice], context: PlanContext) -> NameSource:
+    """Return where the names come from: the approved plan, else --keys-from, else --key, else a scan."""
     if context.approved:
         return ApprovedNames(context.approved)
     if len(choices) == 1 and choices[0].keys_from:

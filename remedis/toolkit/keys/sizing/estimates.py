@@ -39,6 +39,7 @@ def estimate_sizes(
 
 
 def _mean_element(reader: ValueReader, info: KeyInfo) -> Reads[int]:
+    """Return the mean bytes of a few of a key's elements, or the size of one that is too large to read."""
     key, kind, _ = info
     try:
         if kind in ("hash", "set"):

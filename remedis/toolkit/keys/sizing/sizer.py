@@ -80,6 +80,7 @@ class KeySizer:
             yield Finding("sizes-estimated", "info", subject, f"MEMORY USAGE is not available, so sizes are {way}")
 
     def _usage(self, keys: Sequence[bytes], samples: int) -> list[int | None]:
+        """Return each key's size by MEMORY USAGE, or an estimate where that is refused. None for a missing key."""
         if self.has_memory_usage:
             try:
                 return self.ask(_MEMORY_USAGE, keys, ("SAMPLES", samples))
@@ -108,6 +109,7 @@ class KeySizer:
         return [size or 0 for size in sizes]
 
     def _do_without(self, refusal: CommandError) -> None:
+        """Note that MEMORY USAGE is not available, or raise the error if it has another cause."""
         if refusal.code not in ("ERR", "NOPERM"):
             raise refusal
         self.has_memory_usage = False

@@ -94,6 +94,7 @@ class KeyBuilder:
         self._batches = {kind: keyspace.session.batches(limit=1024) for kind in (*LENGTH_COMMANDS, "groups")}
 
     def draft_of(self, source: WholeKey) -> Draft:
+        """Return an empty draft for the key, under a name that is free. Nothing is written yet."""
         in_its_slot = self._keyspace.keeps_slots_apart([source.key, source.key + DRAFT_SUFFIX])
         suffixes = chain([DRAFT_SUFFIX], (b":%d%b" % (number, DRAFT_SUFFIX) for number in count(2)))
         names = (name_beside(source.key, suffix, in_its_slot) for suffix in suffixes)
@@ -101,6 +102,7 @@ class KeyBuilder:
         return Draft(name, source.type, Digest(source.type))
 
     def build(self, draft: Draft, source: WholeKey) -> Iterator[Progress]:
+        """Write the source's contents to the draft, after unlinking whatever has the draft's name."""
         self._keyspace.call(*self._keyspace.unlink(draft.name))  # of a run that was cut off
         if source.is_opaque:
             self._restore(draft, source)
@@ -126,6 +128,7 @@ class KeyBuilder:
             yield some
 
     def _write(self, draft: Draft, source: WholeKey, items: Sequence[Any]) -> Iterator[Progress]:
+        """Add items to the draft in batches, and wait for the replicas after each."""
         kind, name = draft.type, draft.name
         for some in self.split(source.key, kind, items):
             if kind == "string":  # it grows by doubling at first, and may be moved as it does
@@ -194,6 +197,7 @@ class KeyBuilder:
         return placeholders, len(placeholders) if leading is None else leading
 
     def _restore(self, draft: Draft, source: WholeKey) -> None:
+        """Make the draft from an opaque payload, by RESTORE. Raise NotLoadable if the server refuses it."""
         for (payload,) in source.batches():
             self._budget.require_gentle(source.key, len(payload))
             self._headroom.require_for(draft.name, 4 * len(payload))
@@ -210,6 +214,7 @@ class KeyBuilder:
 
 
 def _with_placeholders(entries: Iterable[Any], pending: deque[bytes], placeholders: list[bytes]) -> Iterator[Any]:
+    """Yield the entries, with a placeholder for each pending id that is missing. Add its id to `placeholders`."""
     for entry in entries:
         while pending and id_order(pending[0]) <= id_order(entry[0]):
             if (entry_id := pending.popleft()) != entry[0]:

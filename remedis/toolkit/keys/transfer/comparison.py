@@ -100,6 +100,7 @@ class Comparison:
         self._suspected = 0
 
     def _narrow(self, keys: Sequence[bytes], found: dict[bytes, Differences]) -> None:
+        """Keep as suspects only the parts of these keys that still differ, and note which side has changed."""
         for key in keys:
             now = found.get(key, {})
             parts = self._suspects.pop(key)
@@ -115,6 +116,7 @@ class Comparison:
                 self._suspects[key] = left
 
     def _look(self, keys: Sequence[bytes], *, again: bool = False) -> _Look:
+        """Compare these keys on both sides, and return the differences by key. Count the keys unless `again`."""
         if not self._may_read_keys:
             return (yield from self._look_at_names(keys, again=again))
         found: dict[bytes, Differences] = {}
@@ -132,6 +134,7 @@ class Comparison:
         return found | {key: {"key": Difference(ONLY_IN_TARGET, False, True)} for key in extra}
 
     def _look_at_names(self, keys: Sequence[bytes], *, again: bool) -> _Look:
+        """Return the keys that exist on one side only, without reading any value."""
         ours, theirs = self._source.existing(keys), self._target.existing(keys)
         if not again:
             yield Tally(keys=len(ours ^ theirs), unread_keys=len(ours & theirs))
@@ -139,6 +142,7 @@ class Comparison:
         return {key: {"key": Difference(words[key in ours], key in ours, key in theirs)} for key in ours ^ theirs}
 
     def _look_at_page(self, page: KeyPage) -> _Look:
+        """Compare a page of the source's small keys with the target, and return the differences by key."""
         found: dict[bytes, Differences] = {}
         places = dict(zip(page.keys, range(len(page)), strict=True))
         for held in self._target.read(page.keys):
@@ -151,6 +155,7 @@ class Comparison:
         return found | {key: {"key": Difference("only in the source", True, False)} for key in places}
 
     def _look_at_pair(self, source: WholeKey, target: WholeKey | None) -> _Look:
+        """Return one key's differences under its name. Yield a finding instead if an element is too large to read."""
         try:
             differences = yield from compare_keys(source, target, self._clocks, _MOST_IN_A_KEY)
         except ElementTooLarge as error:

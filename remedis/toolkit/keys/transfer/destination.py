@@ -38,6 +38,7 @@ class TwoKeyspaces(KeyOperation[Work]):
         return given | {"to": url_without_password(_from_url(self.to))} if "://" in self.to else given
 
     def prepare(self, run: Run, hosts: Sequence[Host]) -> None:
+        """Raise UsageError also if --to or --to-db cannot be used, or if a source is its own target."""
         super().prepare(run, hosts)
         assert run.fleet
         target = self.target_host(run.fleet)
@@ -52,6 +53,7 @@ class TwoKeyspaces(KeyOperation[Work]):
                 raise UsageError(f"{host.name} is both a source and the target; {cure}")
 
     def target_host(self, fleet: Fleet) -> Host:
+        """Return the host that --to names. Raise UsageError unless that is a URL or a host of the inventory."""
         if "://" in self.to:
             return _from_url(self.to)
         if self.to not in fleet.names:
@@ -111,6 +113,7 @@ def _share_a_primary(*sides: PlanContext) -> bool:
 
 
 def _from_url(url: str) -> Host:
+    """Return the host for a URL. Raise UsageError, in terms of --to, for a bad one."""
     try:
         return host_from_url(url)
     except UsageError as error:
@@ -133,6 +136,7 @@ class Sides:
         self._is_stale = False
 
     def open(self, job: PlanContext, name: str, host: Host, db: int, purpose: str = "") -> PlanContext:
+        """Return the context for this name, database and purpose. The first call connects, or raises Failure."""
         if (name, db, purpose) not in self._open:
             if known := next((side for (other, *_), side in self._open.items() if other == name), None):
                 self._open[name, db, purpose] = another_context(known, db)
@@ -178,6 +182,7 @@ def another_context(known: PlanContext, db: int) -> PlanContext:
 
 
 def _context_of(job: PlanContext, host: Host, db: int) -> PlanContext:
+    """Connect to a host, or to a server that its Sentinel names, and return a context for that keyspace."""
     sentinels = [host] if host.sentinel_service else []
     first = service_hosts(host, job.session, job.fleet)[0] if sentinels else host
     with job.session.connect_briefly(first.endpoint) as server:
@@ -186,6 +191,7 @@ def _context_of(job: PlanContext, host: Host, db: int) -> PlanContext:
 
 
 def _context(job: PlanContext, host: Host, member: Member, db: int) -> PlanContext:
+    """Return a context for another keyspace or database within this job. Raise if the database is missing."""
     context = PlanContext(job.run, job.fleet, job.session, host, [member], job.selected, Scope.KEYSPACE, db)
     context.job = job.job
     context.report = job.report

@@ -125,6 +125,7 @@ def _contents(source: WholeKey, target: WholeKey, clocks: Clocks | None) -> _Fou
 
 
 def _by_name(source: WholeKey, target: WholeKey, clocks: Clocks | None) -> _Found:
+    """Yield the differences between two hashes, sets or sorted sets, by field or member."""
     noun = _NOUNS[source.type]
     for names, ours, theirs in _side_by_side(source, target):
         for name in names if ours != theirs else ():
@@ -152,6 +153,7 @@ def _side_by_side(one: WholeKey, other: WholeKey) -> Iterator[tuple[list[bytes],
 
 
 def _by_names(kind: str, batches: Iterator[Sequence[Any]]) -> dict[bytes, Any]:
+    """Return the items by name, each as a tuple: a field's value and any expiry, a score, or nothing for a set."""
     items = chain.from_iterable(batches)
     if kind == "set":
         return dict.fromkeys(items, ())
@@ -161,6 +163,7 @@ def _by_names(kind: str, batches: Iterator[Sequence[Any]]) -> dict[bytes, Any]:
 
 
 def _element_words(kind: str, ours: tuple[Any, ...], theirs: tuple[Any, ...] | None, clocks: Clocks | None) -> str:
+    """Return how an element differs in the target, in words, or '' if it does not."""
     if theirs is None:
         return "is only in the source"
     if ours[:1] != theirs[:1]:
@@ -202,6 +205,7 @@ def _runs(key: WholeKey) -> Iterator[Any]:
 
 
 def _stream(source: WholeKey, target: WholeKey) -> _Found:
+    """Yield the differences between two streams: in their entries, then in their last IDs and groups."""
     states = [key.stream_state() or {} for key in (source, target)]
     sides = [chain.from_iterable(key.batches()) for key in (source, target)]
     ours, theirs = (next(side, None) for side in sides)

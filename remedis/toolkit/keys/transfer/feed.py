@@ -111,6 +111,7 @@ class ChangeFeed(Generic[T]):
         self._thread.start()
 
     def take(self, wait: float) -> PendingChanges[T]:
+        """Return the changes gathered so far, and clear them. Wait up to `wait` seconds if there are none."""
         if wait and not (self._since or self.fault):
             self._arrived.clear()
             self._arrived.wait(0 if self._since else wait)
@@ -138,6 +139,7 @@ class ChangeFeed(Generic[T]):
         self._thread.join()
 
     def _read(self) -> None:
+        """Gather changes from the stream until the feed is closed. Keep any error in `fault`."""
         try:
             while not self._closing:
                 self._note(self._stream.read())
@@ -148,6 +150,7 @@ class ChangeFeed(Generic[T]):
             self._stream.close()
 
     def _note(self, commands: list[list[bytes]]) -> None:
+        """Add these commands' changes to the pending ones. If there are too many, count everything as changed."""
         changes: list[T] = []
         everything = False
         for command in commands:

@@ -69,6 +69,7 @@ class KeyReader:
         return {key for alike in self.by_type(keys).values() for key in alike}
 
     def survey(self, keys: Sequence[bytes]) -> Survey:
+        """Sort the keys that exist into small ones, by type and with their sizes, and all others."""
         survey = Survey({}, [])
         for kind, alike in self.by_type(keys).items():
             small = self._small(kind, alike)
@@ -142,6 +143,7 @@ class KeyReader:
         return [size or 0 for size in self._sizer.estimate(keys)]
 
     def _small(self, kind: str, keys: list[bytes]) -> dict[bytes, int]:
+        """Return those of the keys that are known to be small enough for a page, with their sizes."""
         if kind not in PAGED_TYPES:
             return {}
         if self.knows_memory:
@@ -153,6 +155,7 @@ class KeyReader:
         return _within_limit({key: len(key) + (length or 0) + 1 for key, length in zip(keys, lengths, strict=True)})
 
     def _page(self, kind: str, keys: list[bytes], replies: list[Any], unfit: list[bytes]) -> Iterator[KeyPage]:
+        """Yield a page made of these replies. Add keys that have grown, gone or have TTLs on fields to `unfit`."""
         if not keys:
             return
         page = KeyPage(kind, keys, _values(kind, replies), self.expiries(keys))
@@ -180,6 +183,7 @@ class KeyReader:
                     page.values[index] = None
 
     def _leave_out_timed_hashes(self, page: KeyPage) -> None:
+        """Set the page's value to None for each hash that has TTLs on its fields, or has lost a field meanwhile."""
         read = [index for index, words in enumerate(page.values) if words]
         for batch in self._reads["hash"].split(read, lambda index: 32 * len(page.values[index])):
             reads = [field_expiries(page.keys[index], page.values[index][::2])[0] for index in batch]
@@ -259,6 +263,7 @@ class LiveKey(WholeKey):
         return None if isinstance(reply, ErrorReply) else reply
 
     def _elements(self, pages: Iterator[Sequence[Any]]) -> Iterator[list[Any]]:
+        """Yield pages of names and values as items: a set's members alone, and a hash's fields with any expiry."""
         is_timed = self.type == "hash" and self.reader.may_have_field_ttls()
         for items in filter(None, pages):
             if self.type == "set":
@@ -267,6 +272,7 @@ class LiveKey(WholeKey):
                 yield self.reader.with_field_ttls(self.key, items) if is_timed else list(items)
 
     def _pieces(self) -> Iterator[list[bytes]]:
+        """Yield a string's value in pieces that fit the budget of bytes, each as a list of one."""
         length, size = self.length(), self.reader.values.budget.for_batch(self.key)
         for start in range(0, max(1, length), size):
             yield [self._keyspace.call("GETRANGE", self.key, start, start + size - 1)]

@@ -137,6 +137,7 @@ class KeyspaceSink:
                 yield from self._plan_overwrite(held, None, claims)
 
     def unprotected(self, keys: list[bytes]) -> Generator[Event, None, list[bytes]]:
+        """Return the keys that redis_protect does not cover, and yield a count of the others."""
         allowed = list(filterfalse(protected.fullmatch, keys)) if (protected := self.context.protected) else keys
         if len(allowed) < len(keys):
             yield Tally(protected_keys=len(keys) - len(allowed))
@@ -152,6 +153,7 @@ class KeyspaceSink:
         return {name.removesuffix(OVERWRITE_MARK) for name in marked}
 
     def conflicts(self, keys: Sequence[bytes], *, is_removal: bool = False) -> Iterator[Event]:
+        """Yield a critical finding for each of these keys that a conflict leaves as it is, and their count."""
         if is_removal:
             message = "not removed: it has left the source, but someone has changed it in the target"
         elif self.options.replace:
@@ -214,6 +216,7 @@ class KeyspaceSink:
         return digest.value
 
     def _unexpired(self, page: KeyPage) -> Generator[Event, None, KeyPage]:
+        """Return the page with its expiries on the target's clock, less the expired keys. Yield their count."""
         if not any(page.expiries):
             return page
         if self._clocks.shift or not self.options.keep_ttls:
@@ -226,6 +229,7 @@ class KeyspaceSink:
         return page.pick(alive)
 
     def _plan_held(self, page: KeyPage, held: KeyPage, claims: Claims) -> Planned:
+        """Plan for small keys that the target has already: count the equal ones, and plan to overwrite the rest."""
         # Where remedis has written a key, its TTL is remedis's doing too.
         others = differing(page, held, self._all_ttls if claims.of(page.keys[:1]) else self.ttl_check)
         if len(others) < len(page):
@@ -237,6 +241,7 @@ class KeyspaceSink:
             yield from self._plan_overwrite(held.pick(others), page.pick(others), claims)
 
     def _plan_overwrite(self, held: KeyPage, new: KeyPage | None, claims: Claims) -> Planned:
+        """Yield writes for the keys that remedis wrote or --replace covers, and a Conflict for the others."""
         ours = [False] * len(held)
         if claimed := claims.of(held.keys):
             pairs = zip(held.keys, digests_of(held), strict=True)
@@ -251,6 +256,7 @@ class KeyspaceSink:
             yield Conflict(refused, is_removal=not new)
 
     def _plan_whole(self, source: WholeKey, claims: Claims) -> Planned:
+        """Yield the plan for one key: skip it if it has expired, write it if it is absent, and else compare it."""
         if 0 < source.expires_at <= self.keyspace.primary_of(source.key).now_ms():
             yield Tally(expired_keys=1)
         elif not self.reader.existing([source.key]):
@@ -275,6 +281,7 @@ class KeyspaceSink:
         return True
 
     def _plan_against(self, source: WholeKey, held: LiveKey | None, claims: Claims) -> Planned:
+        """Compare a key with the target's. Yield a count if they are equal, else a write, a Conflict or a finding."""
         key = source.key
         try:
             if held and (yield from self._is_present(source, held, claims)):
@@ -306,6 +313,7 @@ class AdaptedKey(WholeKey):
         return map(self.adapted, self._source.batches())
 
     def adapted(self, items: list[Any]) -> list[Any]:
+        """Return the items with any field TTLs put on the target's clock or dropped, and without expired fields."""
         if self.type != "hash" or max(map(len, items), default=0) < 3:
             return items
         sink = self._sink

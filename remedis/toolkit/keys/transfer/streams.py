@@ -61,6 +61,7 @@ def lost_state(keyspace: ReadOnlyKeyspace, key: bytes, stream: dict[str, Any]) -
 
 
 def pending_writes(keyspace: ReadOnlyKeyspace, key: bytes, group: dict[str, Any]) -> Iterator[Command]:
+    """Yield the commands that put back a group's consumers and its pending entries."""
     name = group["name"]
     if keyspace.offers("xautoclaim"):  # it came with CREATECONSUMER
         yield from (("XGROUP", "CREATECONSUMER", key, name, consumer) for consumer in group["consumers"])

@@ -117,6 +117,7 @@ class PageSwapper:
         return [index for index, made in enumerate(write_conditionally(keyspace, changes)) if not made]
 
     def _suits_plain_sets(self, keyspace: Keyspace, page: KeyPage) -> bool:
+        """Return whether these new strings are better written by SET NX than by the script."""
         if max(map(len, page.values)) > SMALL_KEY_BYTES:  # a script would copy it twice
             return True
         is_one_script = self._session.scripting and not (keyspace.is_cluster or self._session.sharded)
@@ -137,6 +138,7 @@ class PageSwapper:
 
 
 def _script(keyspace: Keyspace, old: KeyPage | None, new: KeyPage | None) -> Command:
+    """Return the EVAL command that swaps these keys from `old` to `new`."""
     keys = (old or new or KeyPage("")).keys
     read, arguments = SMALL_READS[old.type] if old else ("", ())
     head = keyspace.unlink()[0] if old else "", _WRITES[new.type] if new else "", read, len(arguments), *arguments
@@ -169,6 +171,7 @@ def _set_unless_there(keyspace: Keyspace, page: KeyPage) -> list[int]:
 
 
 def _conditional(keyspace: Keyspace, old: KeyPage | None, new: KeyPage | None, index: int) -> ConditionalWrite:
+    """Return the conditional write that swaps the key at this index from `old` to `new`."""
     key = (old or new or KeyPage("")).keys[index]
     guards: list[tuple[Command, Any]] = [(("EXISTS", key), 0)]
     writes: list[Command] = []

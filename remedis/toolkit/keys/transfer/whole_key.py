@@ -95,6 +95,7 @@ class Digest:
         return (self._sum + in_order) % _MODULUS
 
     def _sum_of(self, items: Sequence[Any]) -> int:
+        """Return the sum of the items' hashes, which ignores their order. Fields that have a TTL are left out."""
         if self._type == "hash":
             items = [b"%d:%b%b" % (len(item[0]), item[0], item[1]) for item in items if len(item) == 2]
         elif self._type == "zset":

@@ -37,6 +37,7 @@ def is_key_change(refusal: CommandError) -> bool:
 
 
 def effects_of(keys: Sequence[bytes], *, existed: bool, exists: bool, foreign: bool) -> list[Effect]:
+    """Return the changes and counts for keys that are created, replaced or removed. `foreign` ones were not ours."""
     if not keys:
         return []
     if not exists:
@@ -90,6 +91,7 @@ class PageWrite(Write):
         return self._effects(self.keys)
 
     def run(self) -> Iterator[Event]:
+        """Write the keys in batches, wait for the replicas, and plan again for those that changed meanwhile."""
         sink = self.sink
         keyspace = self._keyspace()
         old = self._old
@@ -113,6 +115,7 @@ class PageWrite(Write):
             yield from self._look_again()
 
     def _write_ahead(self) -> None:
+        """Before the write, archive the keys that are overwritten, and tell a follower what they are to hold."""
         old = self._old
         new = self._new
         archiver = self.sink.archiver
@@ -123,6 +126,7 @@ class PageWrite(Write):
             self._claims.intend(new.keys, digests_of(new), ours, new.expiries)
 
     def _note(self, batch: range, refused: list[int]) -> Iterator[Effect]:
+        """Record a batch as answered, keep its refused keys for later, and yield the effects on the others."""
         self._position, self._unanswered = batch.stop, range(0)
         self._refused += refused
         keys = self.keys[batch.start : batch.stop]
@@ -145,6 +149,7 @@ class PageWrite(Write):
         return list(places.values())
 
     def _look_again(self) -> Iterator[Event]:
+        """Plan and write the refused keys again. After too many tries, yield a finding for each instead."""
         sink = self.sink
         keys = [self.keys[index] for index in self._refused]
         if self._tries >= _TRIES:
@@ -181,6 +186,7 @@ class KeyWrite(Write):
         return effects_of(self.keys, existed=self._existed, exists=bool(self._source), foreign=self._is_foreign)
 
     def run(self) -> Iterator[Event]:
+        """Write or remove the key, unless a lost reply hid that this is done. Yield a finding if it cannot be."""
         sink, source = self.sink, self._source
         try:
             if self._unanswered and (yield from self._has_arrived()):
@@ -201,6 +207,7 @@ class KeyWrite(Write):
         return (yield from self.sink.is_same(self._source, held)) if self._source else not held
 
     def _build_and_publish(self, source: WholeKey) -> Iterator[Event]:
+        """Build a draft and put it in the key's place. Try a few times if the source changes while it is read."""
         builder = self.sink.builder
         for _ in range(_TRIES):
             draft = builder.draft_of(source)
@@ -292,6 +299,7 @@ class KeyWrite(Write):
         return saved
 
     def _obstacles(self, held: LiveKey | None, draft: Draft | None) -> list[Event]:
+        """Return the findings that forbid the write: a conflict, a value that cannot be archived, or a stall."""
         options = self.sink.options
         if self._is_foreign and not (draft and self.sink.replaceable(self.keys)):
             return list(self.sink.conflicts(self.keys, is_removal=not draft))
@@ -303,6 +311,7 @@ class KeyWrite(Write):
         return []
 
     def _writes(self, keyspace: Keyspace, draft: Draft | None) -> list[Command]:
+        """Return the commands that put the draft in the key's place with its TTL, or that only unlink the key."""
         key = self._key
         if not (draft and self._source):
             return [keyspace.unlink(key)]
@@ -312,6 +321,7 @@ class KeyWrite(Write):
         return [keyspace.unlink(key), ("RENAME", draft.name, key), ttl]
 
     def _losses(self, source: WholeKey, draft: Draft, *, changed: bool) -> Iterator[Finding]:
+        """Yield a warning for each thing that the copy may lack: field TTLs, stream state, or recent writes."""
         subject = show(self._key)
         if source.lost_field_ttls:
             message = "this server has no TTLs for hash fields, so its fields are without theirs"
