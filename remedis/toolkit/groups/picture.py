@@ -25,6 +25,7 @@ class Group:
     sentinels: Sequence[Sentinel] = ()
     # Whom an address stands for, by the name of the server or Sentinel that uses it.
     names: Mapping[tuple[str, Address], str] = field(default_factory=dict)
+    clones: Sequence[Member] = ()  # further servers with the node id of a member
 
     def member(self, name: str) -> Member:
         """Return a member. One that is restarting can be missing from a picture."""

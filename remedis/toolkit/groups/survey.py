@@ -83,8 +83,10 @@ class Survey:
 
     def look(self) -> Group:
         """Return a new picture. Raise TransientError if no server answers, unless the job's scope is ANY_GROUP."""
+        clones: list[Member] = []
         if self._is_cluster:
-            members, sentinels = self._read_cluster(), []
+            members, clones = self._read_cluster()
+            sentinels = []
         else:
             members = self._read_replication([*self._known.values(), *self._candidates.values()], {})
             sentinels = self._read_sentinels(members)
@@ -93,11 +95,15 @@ class Survey:
             raise TransientError(f"none of its servers answers: {next(iter(members.values())).problem}")
         self._known |= {name: member.host for name, member in members.items() if member.connection}
         names = {} if self._is_cluster else self._resolve_addresses(members, sentinels)
-        return Group(dict(sorted(members.items())), self._is_cluster, sentinels, names)
+        return Group(dict(sorted(members.items())), self._is_cluster, sentinels, names, clones)
 
-    def _read_cluster(self) -> dict[str, Member]:
-        """Return the cluster's members by name, with those that do not answer as the other nodes describe them."""
+    def _read_cluster(self) -> tuple[dict[str, Member], list[Member]]:
+        """Return the cluster's members by name, and the further servers that have the node id of one of them.
+
+        Members that do not answer are as the other nodes describe them.
+        """
         by_id: dict[str, Member] = {}
+        clones: list[Member] = []
         hearsay: dict[str, Member] = {}
         answers: dict[str, Member] = {}
         for host in (waiting := [*self._known.values(), *self._candidates.values()]):
@@ -106,7 +112,8 @@ class Survey:
             member = answers[host.name] = self._read(host)
             if not {node.id for node in member.nodes} & self._node_ids:  # it is down, or has been reset
                 continue
-            by_id.setdefault(member.id, member)
+            if by_id.setdefault(member.id, member).info.get("run_id") != member.info.get("run_id"):
+                clones.append(member)
             for node in (node for node in member.nodes if node.id not in hearsay):
                 if node.has_address:
                     waiting.append(found := node_host(node, host, self._fleet))
@@ -121,7 +128,7 @@ class Survey:
                 members[absent.name] = replace(absent, problem="another server answers at its address")
             else:
                 members[heard_of.name] = replace(answer, hearsay=heard_of.hearsay)
-        return members
+        return members, clones
 
     def _read_replication(self, hosts: list[Host], found: dict[str, Member]) -> dict[str, Member]:
         """Return the members found so far, with these hosts and those that they lead to."""

@@ -1,6 +1,7 @@
 """A cluster that is broken, from `doctor` to its cure."""
 
 import re
+import shutil
 
 import pytest
 
@@ -215,3 +216,19 @@ def test_a_primary_without_the_host_name_that_clients_need_has_not_passed(sandbo
     assert outcome.code == 1
     assert "cluster-announce-hostname" in outcome.result["message"]
     assert "cluster-announce-hostname" in patient.doctor().findings["cluster-down"]["message"]
+
+
+@pytest.mark.any_server
+def test_two_servers_with_one_node_id_are_named_and_left_alone(sandbox):
+    original, *_ = nodes = sandbox.cluster()
+    clone = sandbox.server("cluster-enabled yes", name="clone", start=False)
+    original.call("CLUSTER", "SAVECONFIG")
+    shutil.copy(original.folder / "nodes.conf", clone.folder)
+    clone.start()
+    patient = Patient(sandbox, [*nodes, clone])
+    finding = patient.doctor().findings["split-brain"]
+    assert finding["severity"] == "critical"
+    outcome = patient.repair()
+    assert outcome.code == 1, outcome.text
+    assert "clone and node-1 are two servers with one node id" in outcome.text
+    assert "changed" not in [result["status"] for result in outcome.json["results"]]

@@ -15,6 +15,7 @@ __all__ = ["Cause", "causes_of"]
 FINDERS: list[Finder] = [
     servers.busy_script,
     servers.wont_start,
+    cluster.cloned_nodes,
     roles.unplaced_primary,
     foreign.foreign_primary,
     foreign.foreign_watch,

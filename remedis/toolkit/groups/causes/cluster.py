@@ -19,6 +19,20 @@ _OUTAGE = ("cluster-down", "writes-refused", "node-down", "replica-lag", "no-rep
 _MOST_SILENCE = 15  # seconds; an idle primary pings its replicas every ten
 
 
+def cloned_nodes(cluster: Group, _: PlanContext) -> Iterator[Cause]:
+    """Find two servers that run from copies of one nodes.conf. The cluster takes them for one, and never parts them."""
+    for clone in cluster.clones:
+        one, other = sorted([clone.name, cluster.by_id[clone.id].name])
+        evidence = (
+            f"{one} and {other} are two servers with one node id, as after a copy of nodes.conf. As primaries, both "
+            "take writes for the same slots. Choose the one that is to go, send it SAVE and stop it. Keep its dump for "
+            "`remedis restore --rdb`, and start it again only without its data and its nodes.conf"
+        )
+        # Their cures go by node id, and so might act on the wrong one of the two.
+        explains = ("moved-nodes", "majority-lost", "no-primary", "open-slots", "ghost-node")
+        yield Cause("split-brain", clone.name, evidence, explains, task=None)
+
+
 def moved_nodes(cluster: Group, _: PlanContext) -> Iterator[Cause]:
     """Find nodes that each look for the other at an old address. While one of two is right, it tells the other."""
     missed = {member: out_of_touch(member, cluster.live) for member in cluster.live if cluster.is_cluster}
