@@ -108,6 +108,7 @@ class Router:
         return self._servers[host.name]
 
     def primary_of(self, key: bytes) -> ReadOnlyServer:
+        """Return the last known primary of the key's slot, or the first primary if the slot has no owner."""
         return self._owners[slot_of(key) if self.is_cluster else 0]
 
     def route(self, commands: Sequence[Command], allow: Collection[str], send: Send) -> list[Any]:

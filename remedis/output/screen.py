@@ -109,6 +109,7 @@ class Screen(ReportSender):
         self._layout = Layout.EACH_HOST
 
     def table(self, table: Table) -> None:
+        """Show a table, unless it is empty or an overview has stood for it."""
         if table.rows and not self._has_overview:
             self.show([Line(""), *table_lines(table)])
 

@@ -116,7 +116,7 @@ class ReadOnlyServer:
         return self.config(name).get(name)
 
     def offers(self, command: str) -> bool:
-        """Return whether the server knows a command, or a subcommand such as 'xgroup|create'."""
+        """Return whether the server is seen to know a command, or a subcommand such as 'xgroup|create'."""
         if command not in self.link.offered:
             (described,) = self.pipeline([("COMMAND", "INFO", command)], allow=("ERR", "NOPERM"))
             known = self._probe(command) if isinstance(described, ErrorReply) else bool(described and described[0])

@@ -181,7 +181,7 @@ class Attribution:
         return {source: _LEAST_COST + _time_by_gaps(seen.gaps) for source, seen in sampled.items()}
 
     def _has_one_command(self, sampled: Iterable[Source]) -> bool:
-        """Return whether each sampled family is used by one source alone.
+        """Return whether every sampled source has a key, and a family that no other source uses.
 
         HOTKEYS times a key and not a command, so it tells sources apart only by their families.
         """

@@ -32,7 +32,7 @@ class Lane:
     def carry_over(
         self, changed: Changed, *, with_big_keys: bool = False, removes: bool = False
     ) -> Generator[Event, None, list[bytes]]:
-        """Return the keys that are left for later: those that are too busy, and big ones that must go whole."""
+        """Copy changed keys. Return those left for later: the too busy, and big ones that must go whole."""
         absent = set(changed)
         later = list[bytes]()
         for found in self.reader.read(list(changed)):

@@ -103,7 +103,7 @@ class RemovalOrder:
         entry.parts = kept
 
     def _stayed_back(self, entry: ArchivedKey, mark: RestorePoint, parts: list[Part], later: list[Part]) -> bool:
-        """Return whether a restore of these parts has lasted until the later ones were archived."""
+        """Return whether a restore lasted until the later parts were archived, by its mark or by their contents."""
         if self._restore.journal.is_current(entry, mark):
             return True
         read = self._restore.reader.batch

@@ -104,6 +104,7 @@ def send_slot_commands(server: Server, commands: Sequence[Command]) -> list[Any]
 
 
 def spans(slots: Sequence[int], most: int | None = 6) -> str:
+    """Return slots as text, such as '0-5, 9'. After `most` ranges it ends in '...'."""
     ranges = [f"{first}-{last}" if first < last else str(first) for first, last in as_ranges(slots)]
     return ", ".join([*ranges[:most], "..."] if most and len(ranges) > most else ranges)
 
