@@ -70,7 +70,7 @@ def test_an_edit_sets_its_value_and_keeps_all_else(texts, goal, may_edit):
 def test_reverting_an_edit_gives_the_old_values_and_keeps_a_later_line(texts, goal):
     new = edited(texts, goal)
     new["/main"] += "\nmaxclients 7"
-    reverted = {path: revert(new[path], texts[path], [goal.name]) for path in texts}
+    reverted = {path: revert(new[path], texts[path], {goal.name: goal.value}) for path in texts}
     assert values(reverted) == values(texts)
     assert load(reverted).value("maxclients") == "7"
 

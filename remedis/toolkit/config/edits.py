@@ -2,7 +2,7 @@
 
 import difflib
 import re
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import cache
 from itertools import zip_longest
 
@@ -10,7 +10,7 @@ from remedis.core.assets import render
 from remedis.core.results import Diff, Finding
 from remedis.core.text import HIDDEN, is_secret
 from remedis.server.conf import Configuration, Directive, canonical, directives_in, join_words, lines_of
-from remedis.toolkit.config import guard
+from remedis.toolkit.config import buffer_limits, guard
 from remedis.toolkit.config.goals import Goal
 
 _TEMPLATE = "redis-block.conf.j2"
@@ -19,7 +19,7 @@ _MANAGED = re.compile(
     r"ansible[ _-]managed|(managed|generated) (by|with|via) (ansible|puppet|chef|salt)", re.IGNORECASE
 )
 # Settings whose lines add up, and how many words make a line that Redis 6 accepts.
-_ADDITIVE = {"save": 2, "client-output-buffer-limit": 4}
+_ADDITIVE = {"save": 2, buffer_limits.NAME: 4}
 _SEVERAL_WORDS = {
     "bind",
     "latency-tracking-info-percentiles",
@@ -101,11 +101,16 @@ def lines_for(name: str, directives: Sequence[Directive]) -> list[Directive]:
     return [line for line in directives if line.name == canonical(name)]
 
 
-def revert(text: str, backup: str, names: Collection[str]) -> str:
-    """Return `text` with the lines of these settings as the backup has them."""
+def revert(text: str, backup: str, written: Mapping[str, str]) -> str:
+    """Return `text` with the lines that bear on the written values as the backup has them."""
     now, then = lines_of(text), lines_of(backup)
     ours_now, ours_then = (
-        {line.index for name in names for line in lines_for(name, directives)}
+        {
+            line.index
+            for name, value in written.items()
+            for line in lines_for(name, directives)
+            if buffer_limits.overlap(name, value, " ".join(line.arguments))
+        }
         for directives in (list(directives_in(text, "")), list(directives_in(backup, "")))
     )
     # Each line returns to its old place, since what it means depends on the includes around it.

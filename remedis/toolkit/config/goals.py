@@ -11,6 +11,7 @@ from remedis.core.units import parse_size
 from remedis.inventory.host import Host
 from remedis.server.conf import canonical
 from remedis.server.info import Release
+from remedis.toolkit.config import buffer_limits
 
 
 @dataclass(frozen=True)
@@ -36,7 +37,7 @@ class Goal:
 
         A value that is live already is never sent, so only the server's own spelling is known to start.
         """
-        whole = self.name != "client-output-buffer-limit"  # the other classes may hold temporary values
+        whole = self.name != buffer_limits.NAME  # the other classes may hold temporary values
         return replace(self, value=live) if self.exact and whole and self.met_by(live) else self
 
 
@@ -81,7 +82,7 @@ def same(name: str, wanted: str, actual: str) -> bool:
         return True
     if name == "notify-keyspace-events":
         return _events(wanted) == _events(actual)
-    if name == "client-output-buffer-limit":  # setting one class leaves the others as they are
+    if name == buffer_limits.NAME:  # setting one class leaves the others as they are
         return _buffer_limits(wanted).items() <= _buffer_limits(actual).items()
     if name in _FLAG_SETS:
         return set(wanted.lower().split()) == set(actual.lower().split())
@@ -111,13 +112,21 @@ def _events(flags: str) -> set[str]:
     return present
 
 
-def _buffer_limits(value: str) -> dict[object, list[object]]:
-    words = _words(value.lower().replace("slave", "replica"))
-    return {words[index]: words[index + 1 : index + 4] for index in range(0, len(words), 4)}
+def _buffer_limits(value: str) -> dict[str, list[object]]:
+    return {kind: _words(" ".join(words[1:])) for kind, words in buffer_limits.by_class(value).items()}
+
+
+def _require_once(given: object) -> None:
+    """Raise ValueError if NAME=VALUE repeats a setting whose lines add up in a file: only the last would count."""
+    names = [name.lower() for item in given for name in as_pairs(item)] if isinstance(given, list | tuple) else []
+    for name in ("save", buffer_limits.NAME):
+        if names.count(name) > 1:
+            raise ValueError(f"{name} is given more than once; put all its parts in one value, with spaces between")
 
 
 def read_settings(given: object) -> dict[str, str]:
     """Return settings as text, by lower-case name. Raise ValueError for a bad name, replicaof or a missing value."""
+    _require_once(given)
     settings = {}
     for name, value in as_pairs(given).items():
         if not re.fullmatch(r"[A-Za-z][\w.-]*", name):

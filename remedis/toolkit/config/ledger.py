@@ -1,11 +1,15 @@
 """What harden remembers of each server between runs. It holds no secret value."""
 
+from collections.abc import Iterable
 from dataclasses import asdict, dataclass, field
 from uuid import uuid4
 
+from remedis.core.text import is_secret
 from remedis.framework.context import PlanContext
 from remedis.keyspace.records import Records
 from remedis.server.connection import ReadOnlyServer
+from remedis.toolkit.config import buffer_limits
+from remedis.toolkit.config.goals import Goal
 
 
 @dataclass
@@ -20,6 +24,12 @@ class Undo:
     complete: bool = False  # if not, the next run is its second half
     runs: list[str] = field(default_factory=list)  # their ids in the history
     id: str = field(default_factory=lambda: uuid4().hex)
+
+    def note_saved(self, goals: Iterable[Goal]) -> None:
+        """Record that these values go into a file. A secret one is not kept."""
+        for goal in goals:
+            value = buffer_limits.after_both(goal.name, self.saved.get(goal.name), goal.value)
+            self.saved[goal.name] = None if is_secret(goal.name) else value
 
 
 @dataclass

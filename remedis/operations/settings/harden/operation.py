@@ -31,7 +31,7 @@ from remedis.operations.settings.harden.undo import Reversal, apply_undo, plan_u
 from remedis.operations.settings.harden.unguard import note_guard
 from remedis.server.connection import ReadOnlyServer
 from remedis.state.history import UndoBy
-from remedis.toolkit.config import guard, ledger
+from remedis.toolkit.config import buffer_limits, guard, ledger
 from remedis.toolkit.config.at_start import awaits_restart, needs_restart
 from remedis.toolkit.config.borrowed import SETTINGS_TURN, GiveBack, still_borrowed
 from remedis.toolkit.config.files import ConfigFiles
@@ -352,8 +352,9 @@ def _record_undo(context: ApplyContext, record: HardenRecord, unmet: Sequence[Go
     undo = record.undo = record.undo if record.undo and not record.undo.complete else Undo()
     undo.runs = list(dict.fromkeys([*undo.runs, context.run.state.run_id]))
     for goal in unmet:
-        before = undo.live.get(goal.name, [live[goal.name]])[0]
-        undo.live[goal.name] = [None, None] if is_secret(goal.name) else [before, goal.value]
+        before, earlier = undo.live.get(goal.name, [live[goal.name], None])
+        after = buffer_limits.after_both(goal.name, earlier, goal.value)
+        undo.live[goal.name] = [None, None] if is_secret(goal.name) else [before, after]
     ledger.save(context.records, context.server, record)
     return undo
 

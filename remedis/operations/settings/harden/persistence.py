@@ -6,7 +6,6 @@ from hashlib import sha256
 
 from remedis.core.errors import CommandError, FileAccessError, FileChanged
 from remedis.core.results import Change, Diff, Finding
-from remedis.core.text import is_secret
 from remedis.framework.context import ApplyContext, PlanContext
 from remedis.server.conf import Configuration
 from remedis.toolkit.config import guard, ledger, risks
@@ -164,7 +163,7 @@ class FileEdit(LiveOnly):
         with context.machine.lock:
             for _ in range(_EDIT_ATTEMPTS):
                 edit = files.plan(goals)  # again, since another run's edit may have come between
-                undo.saved |= {goal.name: None if is_secret(goal.name) else goal.value for goal in edit.goals}
+                undo.note_saved(edit.goals)
                 try:
                     lost = self._write(context, edit, undo, outcome)
                     break
@@ -272,7 +271,7 @@ class CheckedRewrite(FileEdit):
             ]
             outcome.obstacles |= self.read_back(after, stated) | self.live_only(goals)
         if new != old:
-            undo.saved |= {goal.name: None if is_secret(goal.name) else goal.value for goal in goals}
+            undo.note_saved(goals)
             undo.files[files.main][1] = undo.files[files.main][1] and fingerprint(new)
             outcome.add_edit(files.main, old, new)
             outcome.notes.append(Finding("backup", "info", files.main, f"the old file is {backup}"))

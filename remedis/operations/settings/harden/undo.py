@@ -11,7 +11,7 @@ from remedis.framework.events import Effect, Event, Step, Summary
 from remedis.operations.settings.harden.persistence import BlindRewrite, fingerprint
 from remedis.operations.settings.harden.unguard import has_other_rights, rules_to_lift
 from remedis.server.conf import directives_in
-from remedis.toolkit.config import guard, ledger
+from remedis.toolkit.config import buffer_limits, guard, ledger
 from remedis.toolkit.config.edits import Draft, diff, lines_for, revert
 from remedis.toolkit.config.files import ConfigFiles, acl_directives
 from remedis.toolkit.config.goals import Goal, same
@@ -50,11 +50,11 @@ def _plan_reversal(context: PlanContext, undo: Undo, *, force_rewrite: bool) -> 
     for name, (before, after) in undo.live.items():
         if before is None or after is None:
             yield Finding("not-undone", "critical", name, "left as it is: remedis keeps no passwords")
-        elif name in live and live[name] != before:
+        elif name in live and live[name] != (restored := buffer_limits.taken_back(name, before, after, live[name])):
             if has_other_rights(context.server, undo, name):
                 yield Finding("changed-since", "critical", name, "left as it is: someone has changed its rights since")
             elif same(name, after, live[name]):
-                changes.append(Change(name, live[name], before))
+                changes.append(Change(name, live[name], restored))
             else:
                 yield Finding("changed-since", "critical", name, f"left at {live[name]}, which someone has set since")
     texts: dict[str, tuple[str, str]] = {}
@@ -74,8 +74,10 @@ def _reverted_texts(context: PlanContext, undo: Undo) -> Generator[Finding, None
     configuration = files.load()
     saved = {name: value for name, value in undo.saved.items() if value is not None}
     guards = {name: value for name, value in saved.items() if guard.user_of(name)}
-    settings = [name for name in saved if name not in guards]
-    ours = [name for name in settings if Goal(name, saved[name]).met_by(files.saved(configuration, name))]
+    settings = {name: value for name, value in saved.items() if name not in guards}
+    ours = {
+        name: value for name, value in settings.items() if Goal(name, value).met_by(files.saved(configuration, name))
+    }
     for path, (backup, written) in undo.files.items():
         text = configuration.texts[path] if path in configuration.texts else files.read(path)
         old = files.read(backup)

@@ -1,0 +1,31 @@
+"""client-output-buffer-limit, in which each class of client is a setting of its own."""
+
+NAME = "client-output-buffer-limit"
+
+
+def by_class(value: str) -> dict[str, list[str]]:
+    """Return each class's four words, as they are written. A later mention of a class wins."""
+    words = value.split()
+    return {words[at].lower().replace("slave", "replica"): words[at : at + 4] for at in range(0, len(words), 4)}
+
+
+def after_both(name: str, earlier: str | None, later: str) -> str:
+    """Return the value that has the effect of setting one value and then the other."""
+    return _joined(by_class(f"{earlier or ''} {later}")) if name == NAME else later
+
+
+def taken_back(name: str, before: str, asked: str, now: str) -> str:
+    """Return a setting's value once a change is undone. Classes that the change did not name stay as they are now."""
+    if name != NAME:
+        return before
+    named = by_class(asked)
+    return _joined(by_class(now) | {kind: words for kind, words in by_class(before).items() if kind in named})
+
+
+def overlap(name: str, one: str, other: str) -> bool:
+    """Return whether two values of a setting bear on the same thing."""
+    return name != NAME or not by_class(one).keys().isdisjoint(by_class(other))
+
+
+def _joined(classes: dict[str, list[str]]) -> str:
+    return " ".join(word for words in classes.values() for word in words)
