@@ -117,7 +117,9 @@ def rosters_of(hosts: Sequence[Host], fleet: Fleet, network: Network, silent: Ma
     for name in sorted(answers, key=lambda name: (not answers[name].member.info, order.get(name, len(order)))):
         if (member := answers[name].member).info or member.host.listed or answers[name].sentinel:
             found.setdefault(groups.find(name), []).append(member)
-    doubts = dict(_doubts_of_promotions(found, answers)) | dict(_doubts_of_moves(found, answers))
+    doubts: dict[str, str] = {}
+    for doubts_of in (_doubts_of_successors, _doubts_of_promotions, _doubts_of_moves):
+        doubts.update(doubts_of(found, answers))
     rosters = []
     for root, members in found.items():
         servers = [each for each in members if not each.host.sentinel_service]
@@ -172,6 +174,25 @@ def _doubts_of_promotions(groups: _Groups, answers: Mapping[str, _Answer]) -> It
             if beside := [each.name for each in promoted if each.host.groups == fellow.host.groups]:
                 guess = f"{fellow.name} has had no primary since its start. Another replica may have been promoted"
                 yield root, _doubt(guess, beside, fellow.name)
+
+
+def _doubts_of_successors(groups: _Groups, answers: Mapping[str, _Answer]) -> Iterator[tuple[str, str]]:
+    """Yield both groups where a replica has gone on from its primary's history, and follows a primary beside it.
+
+    A promoted server forgets at a restart whose replica it was. Only its own replicas still show that.
+    """
+    primaries = {each.name: (root, each) for root, members in groups.items() for each in members if each.is_primary}
+    for root, members in groups.items():
+        own = [each for each in members if each.is_primary]
+        histories = {history: each.name for each in own for history in each.histories}
+        for replica in (each for each in members if answers[each.name].is_replica and each.histories[1:]):
+            if replica.replication_id in histories or not (former := histories.get(replica.histories[1])):
+                continue
+            for host in (each for each in answers[replica.name].missed if each.name in primaries):
+                other, followed = primaries[host.name]
+                if other != root and answers[host.name].has_keys and followed.host.groups == replica.host.groups:
+                    guess = f"{replica.name} has followed a successor of {former}. That may have restarted"
+                    yield from ((each, _doubt(guess, [followed.name], former)) for each in (root, other))
 
 
 def _doubt(guess: str, primaries: Sequence[str], fellow: str) -> str:

@@ -139,3 +139,37 @@ def test_a_former_replica_that_sentinel_remembers_may_serve_another_service(sand
     outcome = repair(sandbox, tmp_path, ours=[primary, *sentinels], theirs=[reused])
     assert outcome.code == 1
     assert client(reused).get("theirs")
+
+
+@pytest.fixture
+def restarted_successor(sandbox):
+    """Return an old primary, the replica that took over and has restarted since, and a replica that has lost that."""
+    old = start_shop(sandbox)
+    promoted, replica = (sandbox.replica(old, name=name) for name in ("shop-b", "shop-c"))
+    replica.call("REPLICAOF", HOST, promoted.port)
+    wait_until(lambda: client(replica).info("replication")["master_link_status"] == "up", "it has its link", 60)
+    promoted.call("REPLICAOF", "NO", "ONE")
+    promoted.call("CONFIG", "REWRITE")
+    promoted.call("SET", "newer", 1)
+    wait_until(lambda: client(replica).get("newer"), "it follows the new primary", 60)
+    promoted.call("SAVE")
+    replica.call("CONFIG", "SET", "masterauth", "outdated")
+    promoted.stop()
+    promoted.start()
+    return old, promoted, replica
+
+
+def test_a_replica_is_not_taken_from_a_successor_that_has_restarted(sandbox, tmp_path, restarted_successor):
+    _, promoted, replica = restarted_successor
+    outcome = repair(sandbox, tmp_path, ours=list(restarted_successor))
+    assert outcome.code == 1, outcome.text
+    assert "redis_replica_of=shop" in outcome.text
+    assert client(replica).info("replication")["master_port"] == promoted.port
+
+
+def test_a_successor_that_has_restarted_is_found_if_the_inventory_says_so(sandbox, tmp_path, restarted_successor):
+    old, promoted, _ = restarted_successor
+    promoted.variables["redis_replica_of"] = "shop"
+    outcome = repair(sandbox, tmp_path, "--to", "shop-b", ours=list(restarted_successor))
+    assert outcome.code == 0, outcome.text
+    assert client(old).get("newer")
