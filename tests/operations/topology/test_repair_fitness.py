@@ -89,9 +89,11 @@ def test_a_replica_that_is_ahead_with_few_keys_is_promoted_only_by_choice(sandbo
     primary.stop()
     behind.call("CONFIG", "SET", "masterauth", sandbox.password)
     patient = Patient(sandbox, [primary, thin, behind])
-    assert "shop-b has only 50 keys, and shop-c has 500" in patient.repair("--accept-loss").result["message"]
+    flags = ["--accept-loss", "--archive", sandbox.folder / "saved.ndjson"]
+    assert "shop-b has only 50 keys, and shop-c has 500" in patient.repair(*flags).result["message"]
     assert patient.primaries() == []
-    assert "replica-differs" in patient.repair("--accept-loss", "--to", "shop-b", "--check").findings
+    assert "Add --archive" in patient.repair("--accept-loss", "--to", "shop-b").result["message"]
+    assert "replica-differs" in patient.repair(*flags, "--to", "shop-b", "--check").findings
 
 
 def test_a_replica_in_sync_that_lacks_keys_gets_a_full_sync(sandbox):
