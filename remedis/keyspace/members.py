@@ -124,7 +124,8 @@ class Member:
 
     @property
     def keyspace_id(self) -> str:
-        return self.nodes[0].id if self.nodes else self.replication_id
+        # An entry without an address is not passed on, so nodes that have joined since do not know it.
+        return next((node.id for node in self.nodes if node.has_address), self.replication_id)
 
     @property
     def followed_address(self) -> Address:

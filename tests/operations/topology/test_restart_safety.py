@@ -195,6 +195,17 @@ def test_a_new_primary_gets_the_clusters_functions(sandbox):
 
 
 @pytest.mark.slow
+def test_a_stale_entry_that_one_node_alone_has_does_not_make_it_another_cluster(sandbox):
+    fleet = Fleet(sandbox, "cluster")
+    fleet.replica.stop()
+    known = fleet.replica.folder / "nodes.conf"
+    known.write_text(f"{'0' * 40} :0@0 master,fail,noaddr - 0 0 0 disconnected\n{known.read_text()}")
+    fleet.replica.start()
+    results = fleet.run("delete", "--key", "a").json["results"]
+    assert [result["status"] for result in results].count("skipped") == 5
+
+
+@pytest.mark.slow
 def test_every_task_works_beside_the_entry_of_a_replica_that_was_made_anew(sandbox):
     fleet = Fleet(sandbox, "cluster")
     fleet.replica.stop()
