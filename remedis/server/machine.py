@@ -1,9 +1,11 @@
 """The files of the machine that a server runs on: read-only while a task plans, and writable while it applies."""
 
+import re
 import threading
 from collections.abc import Iterable, Mapping, Sequence
 from datetime import UTC, datetime
 from pathlib import PurePosixPath
+from typing import NamedTuple
 
 from remedis.core.errors import FileAccessError, FileChanged
 from remedis.server.process import Process
@@ -44,6 +46,13 @@ sync "$(dirname -- "$file")" 2>/dev/null || true
 """
 
 _locks: dict[str, threading.Lock] = {}
+
+
+class Objection(NamedTuple):
+    """A config line that a server program refuses, and its reason."""
+
+    line: str
+    reason: str
 
 
 class ReadOnlyMachine:
@@ -95,13 +104,23 @@ class ReadOnlyMachine:
     def free_space(self, folder: str) -> int:
         return int(self._shell.run('df -Pk -- "$1"', folder).splitlines()[-1].split()[3]) * 1024
 
-    def objection_to(self, program: str, line: str) -> str | None:
-        """Return what a server program says against a config line. A bad line after it keeps it from starting."""
-        script = '[ -x "$1" ] && { "$1" - 2>&1 || true; } || echo "$2"'
-        said = self._shell.run(
-            script, program, _BAD_LINE, stdin=f"{line}\n{_BAD_LINE}\n".encode(errors="surrogateescape")
-        )
-        return None if _BAD_LINE.encode() in said else said.decode(errors="replace").strip().rpartition("\n")[2]
+    def objection_to(self, program: str, lines: Sequence[str]) -> Objection | None:
+        """Return what a server program says against config lines. A bad line after them keeps it from starting."""
+        script = '[ -x "$1" ] && { "$1" - 2>&1 || true; } || true'
+        text = "".join(f"{line}\n" for line in (*lines, _BAD_LINE))
+        said = self._shell.run(script, program, stdin=text.encode(errors="surrogateescape")).decode(errors="replace")
+        if _BAD_LINE in said or not (quoted := re.search(r"^>>> '(.*)'$", said, re.MULTILINE)):
+            return None
+        return Objection(quoted[1], said.strip().rpartition("\n")[2])
+
+    def lacks(self, path: str) -> bool:
+        """Return whether nothing is at an absolute path. A folder that this user may not enter proves nothing."""
+        script = """
+            [ ! -e "$1" ] || exit 0
+            above=$1; until [ -e "$above" ]; do above=$(dirname -- "$above"); done
+            [ -d "$above" ] && [ ! -x "$above" ] || echo absent
+        """
+        return bool(self._shell.run(script, path))
 
     def runs(self, about: Mapping[str, str]) -> bool:
         """Return whether the server with this INFO is a process of this machine, and not of a container on it."""

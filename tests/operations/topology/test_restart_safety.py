@@ -297,6 +297,31 @@ def test_a_needed_command_that_the_file_renames_is_refused(sandbox, replicas, re
 
 
 @pytest.mark.any_server
+@pytest.mark.parametrize(
+    "line",
+    [
+        "maxmemroy 1gb",
+        "hz ten",
+        'rename-command NOSUCH ""',
+        "logfile /no/such/folder/redis.log",
+        "unixsocket /no/such/folder/redis.sock",
+        "loadmodule /no/such/folder/module.so",
+    ],
+)
+def test_a_file_that_would_not_load_is_refused(sandbox, line):
+    fleet = Fleet(sandbox, "plain", 0, ["save 3600 1"])
+    add_line(fleet.servers[0], line)
+    assert "it would not start" in refusal(fleet)
+
+
+@pytest.mark.parametrize("name", ["logfile", "unixsocket"])
+def test_a_path_in_a_missing_folder_is_not_left_for_the_restart(sandbox, name):
+    fleet = Fleet(sandbox, "plain", 0)
+    outcome = fleet.run("harden", "--only", "--at-restart", "--set", f"{name}=/no/such/folder/file")
+    assert "/no/such/folder does not exist" in outcome.result["message"]
+
+
+@pytest.mark.any_server
 def test_writes_stay_paused_for_a_restart_that_may_still_come(sandbox):
     fleet = Fleet(sandbox, "plain", 0, ["save 3600 1"])
     (server,) = fleet.servers

@@ -9,8 +9,7 @@ from remedis.framework.context import PlanContext
 from remedis.server.conf import join_words
 from remedis.toolkit.config.at_start import awaits_restart, data_left_behind, harm_at_start
 from remedis.toolkit.config.goals import Goal
-
-_WITH_SIDE_EFFECTS = ("logfile", "dir")  # reading their line opens or enters a path
+from remedis.toolkit.config.loading import WITH_SIDE_EFFECTS, missing_path
 
 
 def plan_at_restart(
@@ -27,11 +26,13 @@ def plan_at_restart(
             raise Failure(f"{harm}. Nothing was changed.")
         if _has_data_on_disk_alone(context) and (harm := data_left_behind(context.server, goal.name, goal.value)):
             raise Failure(f"{harm}. Change that live, or while the server is a replica. Nothing was changed.")
-        if goal.name not in _WITH_SIDE_EFFECTS:
+        if why := missing_path(context.machine, goal.name, goal.value):
+            raise Failure(f"the server would not start with this {goal.name}: {why}. Nothing was changed.")
+        if goal.name not in WITH_SIDE_EFFECTS:
             several = " " in live[goal.name] or goal.name in ("save", "bind")
             line = join_words([goal.name, *((goal.value.split() or [""]) if several else [goal.value])])
-            if objection := context.machine.objection_to(program, line):
-                said = "its value is refused" if is_secret(goal.name) else objection
+            if objection := context.machine.objection_to(program, [line]):
+                said = "its value is refused" if is_secret(goal.name) else objection.reason
                 raise Failure(f"the server would not start with this {goal.name}: {said}. Nothing was changed.")
         yield awaits_restart(context, goal.name, live[goal.name], goal.value)
 

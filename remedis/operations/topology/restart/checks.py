@@ -19,6 +19,7 @@ from remedis.toolkit.config.borrowed import still_borrowed
 from remedis.toolkit.config.files import ConfigFiles
 from remedis.toolkit.config.goals import Goal, right_by_default, same, shown
 from remedis.toolkit.config.live import read_live
+from remedis.toolkit.config.loading import refused_lines
 from remedis.toolkit.config.logins import DEFAULT_USER, User, live_users, lost_logins, refused_login, unsaved_logins
 from remedis.toolkit.config.restart_command import share_a_machine
 from remedis.toolkit.groups.persistence import config_files, has_its_role_saved, role_obstacle
@@ -133,6 +134,7 @@ def _check_files(
     server = member.server
     has_the_only_copy = not primary and _holds_data(member)
     harms = [harm.text for harm in harms_at_start(files, server, has_the_only_copy=has_the_only_copy)]
+    harms += [f"it would not start: {fault}" for fault in refused_lines(files, server)]
     harms += _moves(files, member)
     harms += _lost_commands(files, member, primary)
     if not primary and not has_its_role_saved(context, member):

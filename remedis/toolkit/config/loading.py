@@ -1,0 +1,64 @@
+"""Whether config lines would load: the server's own program reads them, and the paths that they name must exist."""
+
+from collections.abc import Iterator
+from pathlib import PurePosixPath
+
+from remedis.core.text import is_secret
+from remedis.server.conf import Configuration, Directive, lines_of
+from remedis.server.connection import ReadOnlyServer
+from remedis.server.machine import ReadOnlyMachine
+from remedis.toolkit.config.files import ConfigFiles
+
+WITH_SIDE_EFFECTS = ("logfile", "dir", "include")  # reading their line opens or enters a path
+_NO_SETTINGS = (*WITH_SIDE_EFFECTS, "rename-command", "user", "loadmodule", "replicaof")
+_UNKNOWN_NAME = "Bad directive"
+
+
+def missing_path(machine: ReadOnlyMachine, name: str, value: str) -> str | None:
+    """Return why a server could not start with this line, if it needs a file or a folder that is not there."""
+    if name not in ("logfile", "unixsocket", "dir", "loadmodule") or not value.startswith("/"):
+        return None
+    needed = value if name in ("dir", "loadmodule") else str(PurePosixPath(value).parent)
+    return f"{needed} does not exist" if machine.lacks(needed) else None
+
+
+def refused_lines(files: ConfigFiles, server: ReadOnlyServer) -> Iterator[str]:
+    """Yield the place of each line that the server would not start with, and why."""
+    if not files.main:
+        return
+    configuration = files.as_first_read
+    acl_file = files.acl_file(configuration)
+    lines = [line for line in configuration.directives if line.path != acl_file]
+    yield from _objections(files, server, lines)
+    for line in lines:
+        is_overridden = line.name == "unixsocket" and [files.at_start(line.name)] != line.arguments
+        if line.arguments and not is_overridden and (why := missing_path(files.machine, line.name, line.arguments[0])):
+            yield f"{line.place} sets {line.name}, and {why}"
+
+
+def _objections(files: ConfigFiles, server: ReadOnlyServer, lines: list[Directive]) -> Iterator[str]:
+    """Yield what the program at the server's path says against these lines."""
+    program = server.about.get("executable", "")
+    written = _as_written(files.as_first_read, [line for line in lines if line.name not in WITH_SIDE_EFFECTS])
+    if objection := files.machine.objection_to(program, [text for text, _ in written]):
+        line = dict(written).get(objection.line)
+        may_hold_a_password = not line or line.name == "user" or is_secret(line.name)
+        yield f"{line.place if line else 'a line'} is refused" + (
+            "" if may_hold_a_password else f": {objection.reason}"
+        )
+    has_modules = files.as_first_read.all("loadmodule") or files.command_line.all("loadmodule")
+    if has_modules or server.release.version < (8,) or not (known := server.config("*")):
+        return
+    # Newer programs keep an unknown setting for a module to claim, and stop only later. Its name alone they refuse.
+    for text, line in written:
+        name = text.split()[0].lower()
+        if name in known or line.name in _NO_SETTINGS or server.config(name):
+            continue
+        if (said := files.machine.objection_to(program, [name])) and _UNKNOWN_NAME in said.reason:
+            yield f"{line.place} names a setting that the server does not have"
+
+
+def _as_written(configuration: Configuration, lines: list[Directive]) -> list[tuple[str, Directive]]:
+    """Pair each directive with its text, since an older program does not know every canonical name."""
+    texts = {path: lines_of(text) for path, text in configuration.texts.items()}
+    return [(texts[line.path][line.index].strip(" \t\r\n"), line) for line in lines]
