@@ -136,6 +136,20 @@ def test_an_open_slot_is_closed_and_a_retired_node_forgotten(sandbox):
 
 
 @pytest.mark.slow
+def test_a_slot_that_two_nodes_import_keeps_the_keys_of_both(sandbox):
+    source, first, second = nodes = sandbox.cluster()
+    source.call("SET", "{b}0", 0)
+    for number, target in enumerate((first, second), 1):
+        target.call("CLUSTER", "SETSLOT", slot_of(b"b"), "IMPORTING", node_id(source))
+        target.client.pipeline([("ASKING",), ("SET", f"{{b}}{number}", number)])
+    source.call("CLUSTER", "SETSLOT", slot_of(b"b"), "MIGRATING", node_id(second))
+    patient = Patient(sandbox, nodes)
+    outcome = patient.repair()
+    assert outcome.code == 0, outcome.text
+    assert patient.application().mget("{b}0", "{b}1", "{b}2") == [b"0", b"1", b"2"]
+
+
+@pytest.mark.slow
 def test_the_keys_of_a_move_between_two_lost_primaries_are_not_forgotten(sandbox):
     source, target, *others = nodes = sandbox.cluster(replicas=1)
     target.call("CLUSTER", "SETSLOT", slot_of(b"b"), "IMPORTING", node_id(source))

@@ -114,14 +114,9 @@ class Balancer:
                 f"another move has left {count(len(foreign), 'slot')} open ({spans(foreign)}). If nothing is at "
                 f"work on them, close them with `{self._context.command('rebalance', repair=True)}`."
             )
-        if suspects and (hiding := repair.nodes_hiding_keys(self.cluster)):
-            yield repair.RevealHiddenKeys(self.cluster, suspects).as_step()
-            self.cluster = look(self._context)
-            if self._context.run.check:
-                message = "hides keys that are stranded in other nodes' slots; only the real run can look for them"
-                yield Finding("not-checked", "info", hiding[0].name, message)
         # A slot whose keys are on several other nodes takes a round for each.
         for _ in range(len(self.cluster.primaries) + 2):
+            yield from self._reveal_hidden_keys(suspects)  # in each round, since closing a slot hides them again
             if not (fixes := (yield from repair.diagnose(self.cluster, suspects))):
                 return
             require_no_owner_outside(self._context, self.cluster, [fix.slot for fix in fixes])
@@ -135,6 +130,14 @@ class Balancer:
             suspects = [fix.slot for fix in fixes]
             self.cluster = look(self._context)
         raise Failure(f"slots {spans(list(suspects))} keep opening; is another tool moving them?")
+
+    def _reveal_hidden_keys(self, suspects: Collection[int]) -> Actions:
+        if suspects and (hiding := repair.nodes_hiding_keys(self.cluster)):
+            yield repair.RevealHiddenKeys(self.cluster, suspects).as_step()
+            self.cluster = look(self._context)
+            if self._context.run.check:
+                message = "hides keys that are stranded in other nodes' slots; only the real run can look for them"
+                yield Finding("not-checked", "info", hiding[0].name, message)
 
     def _steps_for(self, fixes: Sequence[repair.Fix]) -> Actions:
         """Yield a step for each slot that was in a move, and one for each node that gets unowned slots."""
