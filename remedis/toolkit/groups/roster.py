@@ -19,8 +19,8 @@ from remedis.toolkit.groups.sentinels import Sentinel, is_lost
 _ASKED_AT_ONCE = 64
 
 # Two things that belong together: hosts by their names, or a host and an id that it reports.
-_Groups = Mapping[str, Sequence[Member]]  # by their roots
 _Tie = tuple[str, str]
+_Groups = Mapping[str, Sequence[Member]]  # by their roots
 
 
 @dataclass(frozen=True)

@@ -202,6 +202,13 @@ def test_a_voter_that_has_forgotten_the_replica_is_to_meet_it(sandbox):
     assert f"CLUSTER MEET 127.0.0.1 {nodes[3].port}" in outcome.text
 
 
+def assert_fails_naming(patient, setting):
+    outcome = patient.repair("--recover-for", "100ms")
+    assert outcome.code == 1
+    assert setting in outcome.result["message"]
+    assert setting in patient.doctor().findings["cluster-down"]["message"]
+
+
 @pytest.mark.any_server
 def test_primaries_that_announce_one_address_have_not_passed(sandbox):
     first, second, third = servers = Fleet(sandbox, "cluster", replicas=0).servers
@@ -212,11 +219,7 @@ def test_primaries_that_announce_one_address_have_not_passed(sandbox):
         return {node.port for node in read_nodes(third.client)} == {first.port, third.port}
 
     wait_until(is_known, "another node has heard of the port", 60)
-    patient = Patient(sandbox, servers)
-    outcome = patient.repair("--recover-for", "100ms")
-    assert outcome.code == 1
-    assert "cluster-announce-" in outcome.result["message"]
-    assert "cluster-announce-" in patient.doctor().findings["cluster-down"]["message"]
+    assert_fails_naming(Patient(sandbox, servers), "cluster-announce-")
 
 
 @pytest.mark.any_server
@@ -225,11 +228,7 @@ def test_a_primary_without_the_host_name_that_clients_need_has_not_passed(sandbo
     if not servers[0].client.config("cluster-announce-hostname"):
         pytest.skip("needs announced host names")
     servers[1].call("CONFIG", "SET", "cluster-preferred-endpoint-type", "hostname")
-    patient = Patient(sandbox, servers)
-    outcome = patient.repair("--recover-for", "100ms")
-    assert outcome.code == 1
-    assert "cluster-announce-hostname" in outcome.result["message"]
-    assert "cluster-announce-hostname" in patient.doctor().findings["cluster-down"]["message"]
+    assert_fails_naming(Patient(sandbox, servers), "cluster-announce-hostname")
 
 
 @pytest.mark.any_server

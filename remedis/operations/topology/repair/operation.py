@@ -172,7 +172,7 @@ def _unmet(context: PlanContext, treated: _Treated, group: Group) -> str | None:
         return problem
     if treated.cured and (problem := unproven_login(group)):
         return problem
-    return None if ailment(group) else failed_write(group, context)
+    return None if treated.lasting and ailment(group) else failed_write(group, context)
 
 
 def _foresee(case: Case, causes: Sequence[Cause], treated: _Treated) -> Iterator[Finding]:
