@@ -36,6 +36,7 @@ _TRIES = 6
 _ASK_EVERY = 1.0  # seconds
 _LIST_EVERY = 10.0  # seconds
 _MOST_SUBSCRIBERS = 5000  # CLIENT LIST holds the server for about 2 µs for each
+_SHARED_BY = {"rebalance": "rebalance, or a change of roles"}  # the locks that several tasks take
 
 
 class LockTaken(Failure):
@@ -79,7 +80,8 @@ class Lock:
             time.sleep(random.uniform(0.02, 0.2))  # two runs that start together see each other
         unnamed = ". Wait for it, or stop it; `CLIENT LIST TYPE pubsub` shows where it runs."
         holder = f": {self._rivals[0].describe()}" if self._rivals else unnamed
-        raise LockTaken(f"another remedis run ({self._name}) is at work on this keyspace{holder}")
+        tasks = _SHARED_BY.get(self._name, self._name)
+        raise LockTaken(f"another remedis run ({tasks}) is at work on this keyspace{holder}")
 
     def is_held(self) -> bool:
         """Return False once the lock has lapsed, or a server has closed or lost one of its connections."""

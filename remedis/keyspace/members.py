@@ -35,6 +35,7 @@ class Member:
     info: dict[str, str] = field(default_factory=dict)  # of INFO: at least replication and persistence
     nodes: list[Node] = field(default_factory=list)  # its view of its cluster; empty outside one
     sentinels: Sequence[Host] = ()  # the selected ones that name it as their primary
+    untied: Sequence[str] = ()  # a server of each other group that only the inventory's groups connect with its own
     connection: ReadOnlyServer | None = None  # in the picture of a group
     ports: frozenset[int] = frozenset()  # those that it listens on or announces, where they were asked for
     hearsay: Node | None = None  # another node's line for it

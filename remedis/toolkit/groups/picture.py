@@ -163,7 +163,7 @@ class Group:
         priority = int(member.info.get("slave_priority", 100))
         return Role(
             member.name,
-            member.host.location,
+            member.host.location if member.connection or not node or node.has_address else "unknown",
             primary,
             healthy=member.is_healthy,
             serves=bool(not node or node.ranges or primary),

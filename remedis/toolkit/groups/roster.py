@@ -30,6 +30,7 @@ class Roster:
     servers: Sequence[Member]
     sentinels: Sequence[Host]
     problem: str = ""  # why it has no server, or why it may not be the whole group
+    untied: Sequence[str] = ()  # see `_untied_groups`
 
     @property
     def names(self) -> list[str]:
@@ -39,7 +40,8 @@ class Roster:
     def seeds(self) -> tuple[Member, ...]:
         """The members of a job on this group. The first carries what is known of the whole: see `doubt_about`."""
         first = self.servers[0]
-        return replace(first, sentinels=self.sentinels, problem=self.problem or first.problem), *self.servers[1:]
+        problem = self.problem or first.problem
+        return replace(first, sentinels=self.sentinels, problem=problem, untied=self.untied), *self.servers[1:]
 
 
 @dataclass(frozen=True)
@@ -61,6 +63,16 @@ class _Answer:
 def doubt_about(seeds: Sequence[Member]) -> str:
     """Return why a job's servers may not be their whole group, or ''."""
     return seeds[0].problem if seeds[0].info else ""
+
+
+def untied_warning(seeds: Sequence[Member], primary: str) -> str:
+    """Return the message that other groups in the same inventory groups may be parts of this one, or ''."""
+    if not (untied := seeds[0].untied):
+        return ""
+    return (
+        f"Nothing ties {first_few(untied)} to {primary}, though they are in the same inventory groups. If they are one "
+        f"service, set redis_replica_of={primary} for {untied[0]}, and run `remedis repair`, or it has two primaries"
+    )
 
 
 def parking_addresses(primary: str) -> tuple[str, str, str]:
@@ -120,13 +132,33 @@ def rosters_of(hosts: Sequence[Host], fleet: Fleet, network: Network, silent: Ma
     doubts: dict[str, str] = {}
     for doubts_of in (_doubts_of_successors, _doubts_of_promotions, _doubts_of_moves):
         doubts.update(doubts_of(found, answers))
+    untied = dict(_untied_groups(found))
     rosters = []
     for root, members in found.items():
         servers = [each for each in members if not each.host.sentinel_service]
         sentinels = [each.host for each in members if each.host.sentinel_service]
         problem = doubts.get(root, "") if servers else members[0].problem or "it leads to no server that answers"
-        rosters.append(Roster(servers, sentinels, problem))
+        rosters.append(Roster(servers, sentinels, problem, untied.get(root, ())))
     return rosters
+
+
+def _untied_groups(groups: _Groups) -> Iterator[tuple[str, list[str]]]:
+    """Yield each group's root, with one server of each other group that may be a part of it.
+
+    A restart and a full sync erase every trace of a common history, so the servers cannot tell two halves of one
+    service from two services. Only the inventory can: by its groups, or where each has Sentinels or redis_replica_of.
+    """
+    listings: dict[tuple[str, ...], list[tuple[str, str, bool]]] = {}
+    for root, members in groups.items():
+        listed = [each for each in members if each.info and each.host.listed and not each.nodes]
+        is_stated = any(each.host.sentinel_service or each.host.text("redis_replica_of") for each in members)
+        is_spare = is_stated and len(members) == 1
+        if listed and not is_spare:
+            head = min(listed, key=lambda each: not each.is_primary)
+            listings.setdefault(tuple(head.host.groups), []).append((root, head.name, is_stated))
+    for alike in listings.values():
+        for root, _, is_stated in alike:
+            yield root, [name for other, name, is_too in alike if other != root and not (is_stated and is_too)]
 
 
 def _doubts_of_moves(groups: _Groups, answers: Mapping[str, _Answer]) -> Iterator[tuple[str, str]]:

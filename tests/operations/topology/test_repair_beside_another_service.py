@@ -7,6 +7,7 @@ from remedis.sandbox.incidents import start_shop
 from remedis.sandbox.servers import HOST, wait_until
 from remedis.server.info import as_dict
 from tests.support.cli import remedis
+from tests.support.repair import Patient
 from tests.support.servers import client
 
 pytestmark = pytest.mark.any_server
@@ -173,3 +174,45 @@ def test_a_successor_that_has_restarted_is_found_if_the_inventory_says_so(sandbo
     outcome = repair(sandbox, tmp_path, "--to", "shop-b", ours=list(restarted_successor))
     assert outcome.code == 0, outcome.text
     assert client(old).get("newer")
+
+
+@pytest.fixture
+def two_pairs(sandbox, other):
+    """Return two primaries with a replica each. Nothing shows whether they were one service once."""
+    shop = start_shop(sandbox)
+    return shop, sandbox.replica(shop, name="shop-b"), other, sandbox.replica(other, name="other-b")
+
+
+def test_primaries_that_are_listed_together_are_named(sandbox, tmp_path, two_pairs):
+    outcome = repair(sandbox, tmp_path, ours=list(two_pairs))
+    assert outcome.code == 0, outcome.text
+    assert outcome.text.count("other-primary") == 1
+    assert "set redis_replica_of=other for shop" in outcome.findings["other-primary"]["message"]
+
+
+def test_groups_that_the_inventory_states_are_separate_services(sandbox, tmp_path, two_pairs):
+    _, ours, _, theirs = two_pairs
+    ours.variables["redis_replica_of"] = "shop"
+    theirs.variables["redis_replica_of"] = "other"
+    assert "other-primary" not in repair(sandbox, tmp_path, ours=list(two_pairs)).findings
+
+
+def test_a_chosen_primary_is_not_left_with_another_beside_it(sandbox, tmp_path, two_pairs):
+    outcome = repair(sandbox, tmp_path, "--to", "shop", ours=list(two_pairs))
+    assert outcome.code == 1
+    assert "nothing ties it to shop" in outcome.text
+    assert client(two_pairs[2]).get("theirs")
+
+
+def test_a_promotion_beside_an_untied_primary_needs_a_choice(sandbox, tmp_path, two_pairs):
+    shop, replica, _, _ = two_pairs
+    shop.stop()
+    refused = repair(sandbox, tmp_path, ours=list(two_pairs))
+    assert refused.code == 1
+    assert "add --to shop-b" in refused.text
+    assert client(replica).info("replication")["role"] == "slave"
+    patient = Patient(sandbox, two_pairs)
+    chosen = patient.paste(patient.doctor().findings["no-primary"])
+    assert chosen.code == 0, chosen.text
+    assert "other-primary" in chosen.findings
+    assert client(replica).info("replication")["role"] == "master"

@@ -8,7 +8,7 @@ import pytest
 from remedis.keyspace.cluster import read_nodes, slot_of
 from remedis.sandbox.broken import await_replicas
 from remedis.sandbox.broken_clusters import LIBRARY, lose, move, start_wallet
-from remedis.sandbox.servers import wait_until
+from remedis.sandbox.servers import HOST, wait_until
 from tests.support.fleets import Fleet
 from tests.support.repair import Patient, go_the_whole_way
 
@@ -245,3 +245,33 @@ def test_two_servers_with_one_node_id_are_named_and_left_alone(sandbox):
     assert outcome.code == 1, outcome.text
     assert "clone and node-1 are two servers with one node id" in outcome.text
     assert "changed" not in [result["status"] for result in outcome.json["results"]]
+
+
+@pytest.mark.slow
+def test_a_primary_that_has_lost_its_nodes_conf_comes_back_with_its_keys_by_the_manual(sandbox):
+    lost, *others = nodes = sandbox.cluster("cluster-node-timeout 1000")
+    old_id = node_id(lost)
+    lost.call("SET", "b", "kept")
+    lost.call("SAVE")
+    lost.stop()
+    (lost.folder / "nodes.conf").unlink()
+    lost.start()
+    patient = Patient(sandbox, nodes)
+    assert "nodes.conf" in patient.repair().text
+    for node in others:
+        node.call("CLUSTER", "FORGET", old_id)
+    others[0].call("CLUSTER", "MEET", HOST, lost.port)
+    wait_until(lambda: all(len(read_nodes(node.client)) == 3 for node in nodes), "they have met", 60)
+    outcome = patient.repair("--accept-loss")
+    assert outcome.code == 0, outcome.text
+    assert patient.application().get("b") == b"kept"
+
+
+@pytest.mark.slow
+def test_a_primary_that_the_others_have_forgotten_is_named(sandbox):
+    forgotten, *others = nodes = sandbox.cluster()
+    for node in others:
+        node.call("CLUSTER", "FORGET", node_id(forgotten))
+    outcome = Patient(sandbox, nodes).repair()
+    assert outcome.code == 1
+    assert f"has forgotten {forgotten.name}. CLUSTER MEET" in outcome.text

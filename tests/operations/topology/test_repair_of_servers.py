@@ -211,3 +211,17 @@ def test_a_line_that_would_cost_data_at_a_restart_is_named(sandbox, line):
         assert patient.paste(finding).code == 0
         server.restart()
         assert client(server, 3).get("a") == b"1"
+
+
+@pytest.mark.any_server
+def test_a_replica_without_any_masterauth_gets_the_password(sandbox):
+    primary = start_shop(sandbox)
+    replica = sandbox.replica(primary, name="shop-b")
+    for server in (primary, replica):
+        server.call("CONFIG", "SET", "masterauth", "")
+    primary.call("CLIENT", "KILL", "TYPE", "replica")
+    wait_until(lambda: b"NOAUTH" in (replica.folder / "server.log").read_bytes(), "its primary has refused it", 60)
+    patient = Patient(sandbox, [primary, replica])
+    outcome = patient.paste(patient.doctor().findings["sync-failing"])
+    assert outcome.code == 0, outcome.text
+    patient.assert_cured()

@@ -98,7 +98,7 @@ class AddNode(Operation[Action]):
         require_other_server(context, first)
         if not context.run.check:
             require_its_place(context, self._layout(hosts), first)
-        yield Summary(f"see {first.name}")
+        yield Summary(f"the result of {first.name} is that of the whole cluster")
 
     def _layout(self, hosts: Sequence[Host]) -> list[NewShard]:
         """Return the new shards, by redis_replica_of or else by --replicas. Raise UsageError if both are given."""

@@ -27,9 +27,11 @@ from remedis.toolkit.groups.causes import Cause, causes_of
 from remedis.toolkit.groups.causes.roles import CHOOSE
 from remedis.toolkit.groups.operation import TOPOLOGY_LOCK, first_roles, require_known, topology_table
 from remedis.toolkit.groups.picture import Group
+from remedis.toolkit.groups.roster import untied_warning
 from remedis.toolkit.groups.successor import roles_of
 from remedis.toolkit.groups.survey import GaveUp, look, wait_for
 from remedis.toolkit.groups.writes import failed_write
+from remedis.toolkit.keys.headroom import Memory
 from remedis.toolkit.keys.removal.archiving import prepare_archive
 
 _MAY_PASS = 5.0  # seconds; a replica reconnects in one, and Sentinels tell each other their news in two
@@ -92,7 +94,8 @@ class Repair(Operation[Action]):
         if not causes and (problem := ailment(group)):
             yield topology_table(context, case.roles)
             raise Failure(f"left alone, since remedis knows no safe cure for this state: {problem}")
-        self._require_apt_choice(chosen, causes)
+        self._require_apt_choice(chosen, causes, context)
+        yield from _limits_of_the_picture(case, is_broken=bool(treated.seen))
         refusals = _foreseen_refusals(causes, case)
         for cause in causes:
             yield Finding(cause.code, "warning", cause.host, cause.evidence.removesuffix(CHOOSE))
@@ -117,8 +120,13 @@ class Repair(Operation[Action]):
             yield Tally(causes=len(treated.cured))
             yield topology_table(context, case.roles)
 
-    def _require_apt_choice(self, chosen: Member | None, causes: Sequence[Cause]) -> None:
-        """Raise Failure if --to names no member of a broken group, or a replica of a group with nothing to cure."""
+    def _require_apt_choice(self, chosen: Member | None, causes: Sequence[Cause], context: PlanContext) -> None:
+        """Raise Failure if --to may be meant for this group and names no member, or names a replica in a sound one."""
+        if self.to in context.members[0].untied:
+            raise Failure(
+                f"left alone, since nothing ties it to {self.to}. If they are one service, set "
+                f"redis_replica_of={self.to} for its servers. If they are not, choose the group with --limit"
+            )
         if self.to and causes and not chosen:
             raise Failure(f"left alone, since {self.to} is not in this group. Choose the group with --limit")
         if chosen and not (causes or chosen.is_primary):
@@ -157,6 +165,20 @@ class Repair(Operation[Action]):
         if counts["unsaved_roles"] and not counts["causes_found"]:
             return "finishes an earlier repair"
         return "" if counts["causes_found"] else "nothing to repair"
+
+
+def _limits_of_the_picture(case: Case, *, is_broken: bool) -> Iterator[Finding]:
+    """Yield what a result cannot vouch for: a primary that may belong here, and keys that our own look may evict."""
+    context, group = case.context, case.group
+    own = (group.primaries or group.live or context.members)[0].name
+    # Of several sound groups, one says it for all.
+    is_first = not any(name < own and name in context.selected for name in context.members[0].untied)
+    if (warning := untied_warning(context.members, own)) and (is_broken or is_first):
+        yield Finding("other-primary", "warning", own, warning)
+    for primary in group.primaries:
+        if (memory := Memory.from_info(primary.info)).evicts and not memory.room:
+            message = "is at its maxmemory, so it may evict some keys to make room for remedis's commands"
+            yield Finding("near-maxmemory", "info", primary.name, message)
 
 
 def _unmet(context: PlanContext, treated: _Treated, group: Group) -> str | None:

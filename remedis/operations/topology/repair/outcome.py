@@ -86,7 +86,14 @@ def _cluster_ailment(group: Group) -> str | None:
     if is_spare(group):
         return None
     if unserved := group.owners.count(""):
-        return f"{unserved:,} slots have no owner that answers"
+        return (
+            f"{unserved:,} slots have no owner that answers. Start their owner with its data and its nodes.conf. If "
+            "that file is lost, see 'A cluster' in the manual's page on repair"
+        )
     if alone := [member.name for member in group.live if len(member.nodes) == 1 < len(group.live)]:
         return f"{alone[0]} knows no other node, as after CLUSTER RESET. CLUSTER MEET, sent there, brings it back"
+    for member in group.live:
+        known = {node.id for node in member.nodes}
+        if forgotten := next((each for each in group.primaries if each.own.ranges and each.id not in known), None):
+            return f"{member.name} has forgotten {forgotten.name}. CLUSTER MEET, sent to {member.name}, brings it back"
     return says_down(group) or unusable_address(group)

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from itertools import cycle
 from pathlib import Path
 
-from remedis.core.errors import Failure
+from remedis.core.errors import Failure, TransientError
 from remedis.core.results import Change, Finding
 from remedis.core.text import first_few
 from remedis.framework.context import ApplyContext
@@ -22,7 +22,7 @@ from remedis.operations.topology.repair.stray_data import SaveReplica, save_copy
 from remedis.toolkit.groups import planner
 from remedis.toolkit.groups.addresses import address_for
 from remedis.toolkit.groups.causes import Cause
-from remedis.toolkit.groups.causes.roles import copies_to_save, followers_to_save, may_lose_writes
+from remedis.toolkit.groups.causes.roles import copies_to_save, followers_to_save, has_own_keys, may_lose_writes
 from remedis.toolkit.groups.handover import send_clients_away
 from remedis.toolkit.groups.membership import FullSync, follow, note_gaps
 from remedis.toolkit.groups.one_primary import evident_primary, plan_one_primary
@@ -30,7 +30,7 @@ from remedis.toolkit.groups.operation import CHOSEN_PRIMARY, describe_role, fini
 from remedis.toolkit.groups.persistence import may_restart_as_replica, save_roles
 from remedis.toolkit.groups.picture import Group, takes_own_writes
 from remedis.toolkit.groups.planner import Mending, Role
-from remedis.toolkit.groups.roster import parking_addresses
+from remedis.toolkit.groups.roster import parking_addresses, untied_warning
 from remedis.toolkit.groups.successor import libraries_lacking, refusal_of_writes, require_databases
 from remedis.toolkit.groups.survey import look
 
@@ -82,10 +82,10 @@ def full_sync(cause: Cause, case: Case) -> Actions:
     primary = case.group.primary_of(replica) or ""
     if case.archive and not replica.node:
         yield SaveReplica(replica.name, primary, case.archive, case.accept_loss).as_step()
-    elif takes_own_writes(replica):
-        raise Failure("it has replica-read-only no, and a sync drops its own keys. Add --archive FILE to save them")
+    elif has_own_keys(replica, case.group.member(primary)):
+        raise Failure("it may have keys of its own, which a sync drops. Add --archive FILE to save them")
     else:
-        yield Finding("replica-replaced", "info", replica.name, f"the full sync drops whatever {primary} lacks")
+        yield Finding("replica-replaced", "warning", replica.name, f"the full sync drops whatever {primary} lacks")
     yield _NoteGaps(replica.name).as_step()
     yield FullSync(replica.name).as_step()
 
@@ -114,8 +114,10 @@ def _chosen_primary(case: Case) -> str:
 
 
 def _require_allowed(case: Case, primary: str, plan: Sequence[Mending]) -> None:
-    """Raise Failure if the plan needs --archive or --accept-loss, or a server cannot be repointed or made read-only."""
+    """Raise Failure if the plan needs a flag, or a server cannot be repointed or made read-only."""
     group, lacking = case.group, []
+    if not case.to and planner.TakeOver(primary) in plan and (warning := untied_warning(case.context.members, primary)):
+        lacking.append(f"{warning}. If they are not, add --to {primary}")
     # Where --accept-loss is due anyway, it is asked for below, and covers the replicas that are only behind.
     accept_loss = case.accept_loss or may_lose_writes(group, plan)
     if not case.archive and (saved := copies_to_save(group, case.roles, plan, accept_loss=accept_loss)):
@@ -178,6 +180,9 @@ def _consequences(case: Case, primary: str, plan: Sequence[Mending]) -> Iterator
                 "primary. Copy its data files first, if you want the writes that only they have"
             )
             yield Finding("old-primary", "warning", member.name, message)
+    for stray in (group.member(each.server) for each in plan if isinstance(each, planner.Detach)):
+        if library := libraries_lacking(stray, group.member(primary)):
+            yield Finding("cannot-archive", "warning", stray.name, f"loses {library}, which {primary} lacks")
     if not case.archive:
         yield from (unsaved_copy(name, primary) for name in followers_to_save(group, case.roles, plan))
     if any(isinstance(each, planner.SaveCopy) for each in plan) and _stops_if_a_sync_cannot_save(group.member(primary)):
@@ -195,7 +200,8 @@ def _consequences(case: Case, primary: str, plan: Sequence[Mending]) -> Iterator
             yield Finding("clients-not-told", "warning", sentinel.name, message)
     is_moved = any(isinstance(each, planner.TakeOver) or not case.roles[each.server].primary for each in plan)
     if is_moved and not group.sentinels:
-        yield Finding("clients-not-told", "info", primary, "only it takes writes from now on. Point all clients there")
+        message = "only it takes writes once the repair is done. Point all clients there"
+        yield Finding("clients-not-told", "info", primary, message)
 
 
 def _stops_if_a_sync_cannot_save(primary: Member) -> bool:
@@ -320,6 +326,15 @@ class _SaveCopy(Action):
         )
 
     def run(self, context: ApplyContext) -> Iterator[Event]:
+        try:
+            yield from self._save(context)
+        except Failure as failure:
+            if not isinstance(failure, TransientError):
+                message = "has not rejoined. Clients that use it cannot write. Mend the cause, and run again"
+                yield Finding("stray-stopped", "warning", self.server, message)
+            raise
+
+    def _save(self, context: ApplyContext) -> Iterator[Event]:
         group = look(context)
         stray, primary = group.member(self.server), group.member(self.primary)
         _require_detached(stray)

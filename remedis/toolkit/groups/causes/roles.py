@@ -21,7 +21,7 @@ from remedis.toolkit.groups.planner import (
     UnsafeChange,
     source_of,
 )
-from remedis.toolkit.groups.roster import doubt_about
+from remedis.toolkit.groups.roster import doubt_about, untied_warning
 from remedis.toolkit.groups.sentinels import is_lost
 from remedis.toolkit.groups.successor import ALL_KEYS, lack_of_keys, roles_of
 from remedis.toolkit.groups.versions import may_skip_commands
@@ -88,8 +88,13 @@ def replica_diverged(group: Group, context: PlanContext) -> Iterator[Cause]:
             continue
         replica = group.members[name]
         if evidence := _skipped_commands(primary, replica) if role.diverged else _lost_keys(primary, replica):
-            flags = {"archive": unused_archive(name), "check": True} if takes_own_writes(replica) else {}
+            flags = {"archive": unused_archive(name), "check": True} if has_own_keys(replica, primary) else {}
             yield Cause("replica-diverged", name, evidence, flags=flags, severity="warning")
+
+
+def has_own_keys(replica: Member, primary: Member) -> bool:
+    """Return whether a linked replica outside a cluster may hold keys that never came from its primary."""
+    return takes_own_writes(replica) or (not replica.node and replica.keys * ALL_KEYS > primary.keys)
 
 
 def _skipped_commands(primary: Member, replica: Member) -> str:
@@ -197,6 +202,9 @@ def _cause(code: str, host: str, evidence: str, group: Group, context: PlanConte
         if saved := copies_to_save(group, roles, plan, accept_loss=is_lossy):
             flags["archive"] = unused_archive(saved[0])
         flags["accept_loss"] = is_lossy
+        if TakeOver(primary) in plan and (warning := untied_warning(context.members, primary)):
+            flags["to"] = primary
+            evidence = f"{evidence.removesuffix(CHOOSE)}. {warning}"
     flags["check"] = any(flags.values())
     return Cause(code, host, evidence, _SYMPTOMS, flags=flags, may_pass=may_pass)
 

@@ -93,13 +93,18 @@ def _failing_sync(context: PlanContext, group: Group, replica: Member, primary: 
         else:
             forks = int(primary.info.get("sync_full", 0))
             yield cause(f"{why}, which forks for each attempt ({forks:,} full syncs so far)", SyncFault.RELEASE)
-    elif not replica.is_catching_up and (problem := login_obstacle(replica, primary)):
+    elif not _is_getting_data(replica) and (problem := login_obstacle(replica, primary)):
         yield cause("it was detached, and need not be any more" if is_detached else problem, SyncFault.LOGIN)
     elif replica.host.file_access:
         lines = [line.text for line in read_log(context.on(replica.host)) if line.at > time.time() - _RECENT]
         since = max((number for number, line in enumerate(lines) if "Finished with success" in line), default=0)
         logged = "\n".join(lines[since:])
         yield from [cause(meaning) for phrase, meaning in _SYNC_FAULTS.items() if phrase in logged][:1]
+
+
+def _is_getting_data(replica: Member) -> bool:
+    # Valkey shows a sync in progress also while its primary refuses it.
+    return replica.is_loading or int(replica.info.get("master_sync_read_bytes", 0)) > 0
 
 
 def emptied_primary(group: Group, replica: Member, primary: Member) -> str | None:
