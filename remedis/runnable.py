@@ -34,10 +34,12 @@ class Runnable(ABC):
         self._positional = positional
 
     @abstractmethod
-    def needs_confirmation(self, settings: Settings) -> bool: ...
+    def needs_confirmation(self, settings: Settings) -> bool:
+        """Return whether it removes something, and so needs --yes or an answer at the prompt."""
 
     @abstractmethod
-    def _run(self, engine: Engine) -> None: ...
+    def _run(self, engine: Engine) -> None:
+        """Do the work with this engine."""
 
     def perform(self, request: Request) -> Report:
         """Run it, save its plan if that was asked for, and return its report."""
@@ -55,6 +57,7 @@ class Runnable(ABC):
         return engine.report
 
     def _save(self, path: Path, plan: Plan, engine: Engine) -> None:
+        """Write the plan to a file, or warn that there is none to write."""
         if engine.report.stopped or not plan.sections:
             cause = "the run was stopped" if engine.report.stopped else "no task that changes anything was planned"
             engine.warn(f"{path} was not written: {cause}")
@@ -67,9 +70,11 @@ class Runnable(ABC):
         engine.observer.note(f"Wrote {path}. To carry it out: {command_line('apply', str(path))}")
 
     def _source(self, fleet: dict[str, Any]) -> PlanSource:
+        """Return what a saved plan needs to run this again: the task, its options and its fleet."""
         return PlanSource(self.name, self._options.as_given(), fleet)
 
     def _command(self, settings: Settings) -> str:
+        """Return the command line of this run for the history, cut short if it is long."""
         flags = self._options.as_flags()
         given = flags.pop(self._positional or "", [])
         words = [str(word) for word in (given if isinstance(given, list) else [given])]
@@ -106,6 +111,7 @@ class Playbook(Runnable):
         return validate(Book(self._play, settings))
 
     def _run(self, engine: Engine) -> None:
+        """Load and validate the playbook, and play it. A failure is posted where --notify says."""
         from remedis.playbook.book import Book
         from remedis.playbook.notification import notifying_of_failure
         from remedis.playbook.player import Player
@@ -134,6 +140,7 @@ class SavedPlaybook(Runnable):
         return True
 
     def _run(self, engine: Engine) -> None:
+        """Play the playbook of a saved plan, within that plan. Raise UsageError if its files have changed since."""
         from remedis.playbook.book import Book
         from remedis.playbook.options import PlayOptions
         from remedis.playbook.player import Player
@@ -154,10 +161,12 @@ class SavedPlaybook(Runnable):
 
 
 def runnable_for(operation: Operation[Any]) -> Runnable:
+    """Return what runs this task. For `apply` of a saved playbook, that is the playbook."""
     if isinstance(operation, Apply) and load_plan(operation.file)[1].task == "play":
         return SavedPlaybook(operation)
     return OneTask(operation)
 
 
 def _explain(result: Result) -> list[str]:
+    """Return a result's lines as the terminal shows them, for the comments of a saved plan."""
     return [line.text for line in result_lines(result, tables=True)]

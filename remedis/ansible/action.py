@@ -92,6 +92,7 @@ class TaskAction(ActionBase):  # type: ignore[misc]
         return dict(parser.parse(skip_action_validation=True)[1])
 
     def _operation(self, options: Mapping[str, Any]) -> Operation[Any]:
+        """Return the remedis task that an Ansible step's options describe, without the options that all tasks share."""
         own = {name: value for name, value in plain(options).items() if name not in SHARED_OPTIONS}
         place = self._task.get_path() or "the step"
         return step_operation(registry.load(self.task), self.task, own, self._written, lambda _: place)
@@ -113,6 +114,7 @@ class TaskAction(ActionBase):  # type: ignore[misc]
 
     @property
     def _inventory(self) -> Any:
+        """Ansible's own inventory, as the running play has it."""
         return self._task.get_variable_manager()._inventory
 
     def _templar_of(self, name: str) -> Any:
@@ -141,6 +143,7 @@ class TaskAction(ActionBase):  # type: ignore[misc]
 
     @staticmethod
     def _conditions_hold(entry: Any, templar: Any) -> bool:
+        """Return whether all `when` conditions of an entry hold, in old and new releases of Ansible."""
         if hasattr(templar, "evaluate_conditional"):  # since ansible-core 2.19
             return all(map(templar.evaluate_conditional, entry.when))
         return bool(entry.evaluate_conditional(templar, templar.available_variables))

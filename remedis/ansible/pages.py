@@ -36,6 +36,7 @@ class ModuleDocFragment:
 
 
 def _page(model: type[Options]) -> dict[str, Any]:
+    """Return the page that `ansible-doc` shows for a task."""
     options = _options(model, model.model_fields) | _options(Settings, SHARED_OPTIONS)
     options["limit"]["description"] = _LIMIT
     paragraphs = with_option_names(documentation(model), model).split("\n\n")

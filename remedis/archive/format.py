@@ -45,6 +45,7 @@ class Batch:
 
     @property
     def count(self) -> int:
+        """The number of elements in it, or of bytes for a string."""
         return self.length if self.type == "string" else len(self.items)
 
 
@@ -57,10 +58,12 @@ class ArchiveSource:
 
     @classmethod
     def of(cls, record: dict[str, Any]) -> "ArchiveSource":
+        """Return the source that a line of the archive names."""
         return cls(frozenset(record["names"]), record.get("identity"))
 
 
 def batch_record(batch: Batch, number: int, source: str, db: int) -> dict[str, Any]:
+    """Return a batch as the JSON object of an archive's line, without the fields that are empty."""
     record = {"record": "batch", "n": number, "source": source, "db": db}
     record |= {"key": batch.key, "type": batch.type, "length": batch.length, "count": batch.count}
     names = ("expires_at", "side", "repeats", "empties", "stream", "continued", "first")
@@ -71,6 +74,7 @@ def batch_record(batch: Batch, number: int, source: str, db: int) -> dict[str, A
 
 
 def parse_batch(line: bytes) -> Batch:
+    """Return the batch in a line of an archive."""
     record = json.loads(line)
     return Batch(
         to_bytes(record["key"]),
@@ -93,6 +97,7 @@ class SavedPage(NamedTuple):
     replaced_by: list[int] | None = None
 
     def number_of(self, index: int) -> int:
+        """Return the record number of the key at this index. The page's own number comes before those of its keys."""
         return self.number + 1 + index
 
     def batch(self, index: int) -> Batch:
@@ -106,6 +111,7 @@ class SavedPage(NamedTuple):
 
 
 def page_record(saved: SavedPage, source: str, db: int) -> dict[str, Any]:
+    """Return a page of small keys as the JSON object of an archive's line."""
     number, page, replaced_by = saved
     record = {"record": "page", "n": number, "source": source, "db": db, "type": page.type, "count": len(page)}
     record["keys"] = _as_text(page.keys)
@@ -116,6 +122,7 @@ def page_record(saved: SavedPage, source: str, db: int) -> dict[str, Any]:
 
 
 def parse_page(line: bytes) -> SavedPage:
+    """Return the page of small keys in a line of an archive."""
     record = json.loads(line)
     keys = as_bytes(record["keys"])
     items = record["items"]

@@ -65,6 +65,7 @@ class RunPart(NamedTuple):
 
     @classmethod
     def parse(cls, text: str) -> "RunPart":
+        """Return the run id, and the range of sections if there is one, from `RUN` or `RUN@FIRST-LAST`."""
         if found := re.fullmatch(r"(.+)@(\d{1,9})-(\d{1,9})", text):
             return cls(found[1], range(int(found[2]), int(found[3]) + 1))
         return cls(text)
@@ -73,6 +74,7 @@ class RunPart(NamedTuple):
         return f"{self.run_id}@{self.sections[0]}-{self.sections[-1]}" if self.sections else self.run_id
 
     def covers(self, part: "Part | PageEntry") -> bool:
+        """Return whether a part of the archive was written by this run, within its sections."""
         return part.run_id == self.run_id and (self.sections is None or part.run in self.sections)
 
 
@@ -172,10 +174,12 @@ class ArchiveReader:
         self.sources = {name: names.get(name, ArchiveSource()) for (name,) in in_use}
 
     def databases(self, sources: list[str]) -> list[int]:
+        """Return the numbers of the databases in which these sources have keys."""
         paged = {entry.db for entry in self._page_entries(sources)}
         return sorted(paged.union(db for (db,) in self._select("DISTINCT db", sources, "")))
 
     def count_keys(self, sources: list[str]) -> int:
+        """Return how many keys the archive holds for these sources."""
         paged = sum(entry.keys - len(self._left_out(entry)) for entry in self._page_entries(sources))
         return paged + sum(1 for _ in self._select("DISTINCT db, key", sources, ""))
 
@@ -226,11 +230,13 @@ class ArchiveReader:
         return []
 
     def batch(self, part: Part) -> Batch:
+        """Read the batch that an entry of the index stands for."""
         if part.offset < 0:
             return parse_batch(self._index.execute("SELECT line FROM single WHERE n = ?", [part.number]).fetchone()[0])
         return parse_batch(self._line(part.offset))
 
     def _index_batch(self, record: dict[str, Any], offset: int, size: int, section: Section, task: str) -> None:
+        """Add a batch to the index, and note whether its removal is known to have happened."""
         empties = record.get("empties", False)
         key = to_bytes(record["key"])
         replaced_by = int(record["replaced_by"], 16) if "replaced_by" in record else None
@@ -256,12 +262,14 @@ class ArchiveReader:
             self._index.execute(query, (record["first"], record["source"], record["db"], key))
 
     def _index_page(self, record: dict[str, Any], offset: int, section: Section) -> None:
+        """Add a page of small keys to the index, with their names."""
         about = record["count"], section.number, section.run_id, "replaced_by" not in record
         row = record["n"], offset, *about, record["source"], record["db"]
         self._index.execute("INSERT INTO page VALUES (?, ?, ?, ?, ?, ?, ?, ?)", row)
         self._add_names(as_bytes(record["keys"]), record["n"])
 
     def _add_names(self, keys: Iterable[bytes], page: int | None) -> None:
+        """Note in the index that this page holds these keys, by the hashes of their names."""
         # One statement for a page is several times quicker than one for each key.
         query = "INSERT INTO name SELECT value, ? FROM json_each(?)"
         self._index.execute(query, (page, json.dumps(list(map(_hash, keys)))))
@@ -313,10 +321,12 @@ class ArchiveReader:
         )
 
     def _insert(self, part: Part, source: str, db: int, key: bytes) -> None:
+        """Add one part of a key to the index."""
         row = *part, source, db, key
         self._index.execute(f"INSERT INTO part VALUES ({','.join('?' * len(row))})", row)
 
     def _page_entries(self, sources: list[str]) -> list[PageEntry]:
+        """Return the index's entries for the pages of these sources."""
         entries = map(PageEntry._make, self._index.execute("SELECT * FROM page").fetchall())
         return [entry for entry in entries if entry.source in sources]
 
@@ -336,6 +346,7 @@ class ArchiveReader:
         return b"".join(pieces).partition(b"\n")[0]
 
     def _select(self, columns: str, sources: list[str], rest: str, *values: object) -> sqlite3.Cursor:
+        """Query the index for the parts of these sources. `rest` is the SQL after that condition."""
         marks = ",".join("?" * len(sources))
         return self._index.execute(f"SELECT {columns} FROM part WHERE source IN ({marks}) {rest}", [*sources, *values])
 

@@ -109,6 +109,7 @@ class ArchiveWriter:
             (self._page_doubts if is_page else self._doubts)[record["n"]] = record["source"], record["db"], offset
 
     def _note_settled(self, numbers: Iterable[int]) -> None:
+        """Note that these batches or pages are no longer in doubt."""
         for number in numbers:
             self._doubts.pop(number, None)
             self._page_doubts.pop(number, None)
@@ -123,9 +124,11 @@ class ArchiveWriter:
             self._note_settled(outcomes)
 
     def in_doubt(self, sources: Collection[str], db: int) -> dict[int, Batch]:
+        """Return the saved batches, by number, for which no line says whether they were removed."""
         return {number: parse_batch(line) for number, line in self._lines(self._doubts, sources, db)}
 
     def pages_in_doubt(self, sources: Collection[str], db: int) -> list[SavedPage]:
+        """Return the saved pages for which no line says whether their keys were removed."""
         return [parse_page(line) for _, line in self._lines(self._page_doubts, sources, db)]
 
     def _lines(

@@ -17,14 +17,17 @@ def by_purpose() -> dict[str, dict[str, str]]:
 
 
 def summaries() -> dict[str, str]:
+    """Return the one-line description of each task and tool, by its name."""
     return registry.summaries() | registry.TOOLS
 
 
 def exists(name: str) -> bool:
+    """Return whether a task or a tool has this name."""
     return name in registry.TOOLS or registry.exists(name)
 
 
 def load(name: str) -> "CliCommand":
+    """Import a task or a tool, and return its command."""
     if name in registry.TOOLS:
         command: CliCommand = import_module(f"remedis.cli.tools.{name}").COMMAND
         return command

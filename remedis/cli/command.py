@@ -35,20 +35,24 @@ class CliCommand:
 
     @cached_property
     def own_flags(self) -> list[Flag]:
+        """The flags of this task alone."""
         return flags_of(self.model)
 
     @cached_property
     def shared_flags(self) -> list[Flag]:
+        """The flags that all tasks take. A command that needs no inventory takes only --yes."""
         return [*flags_of(Settings), JSON] if self.on_fleet else [YES]
 
     @property
     def usage(self) -> str:
+        """The first line of its --help."""
         positional = [flag.metavar for flag in self.own_flags if flag.field == self.positional]
         if self.positional and not self.model.model_fields[self.positional].is_required():
             positional = [f"[{word}]" for word in positional]
         return " ".join(["remedis", self.name, *positional, "[FLAGS]"])
 
     def help(self) -> str:
+        """Return the text of its --help."""
         sections = [f"usage: {self.usage}", refilled(documentation(self.model)), f"example:\n  {self.example}"]
         if own := [flag for flag in self.own_flags if flag.field != self.positional]:
             sections.append(f"flags:\n{describe(own)}")
@@ -94,6 +98,8 @@ class CliCommand:
 
 
 def for_operation(model: type[Operation[Any]]) -> CliCommand:
+    """Return the command that runs a task from the command line."""
+
     def action(given: dict[str, Any], screen: Screen) -> int:
         return carry_out(runnable_for(model.of(given)), Settings.of(given), screen)
 

@@ -38,10 +38,12 @@ class Flag:
 
     @property
     def name(self) -> str:
+        """The flag as it is typed, such as --keep-last."""
         return flag(self.field)
 
     @property
     def usage(self) -> str:
+        """The flag with the placeholder of its value."""
         return f"{self.name} {self.metavar}".rstrip()
 
 
@@ -50,6 +52,7 @@ YES = Flag("yes", "", False, "This command asks nothing; it takes the flag so th
 
 
 def flags_of(model: type[Options]) -> list[Flag]:
+    """Return one flag for each field of a model, with its help and its default."""
     found = []
     for name, field in model.model_fields.items():
         parts = [*type_parts(field.annotation), *field.metadata]
@@ -145,12 +148,15 @@ def describe(flags: Sequence[Flag]) -> str:
 
 
 def documentation(model: type[Options]) -> str:
+    """Return a model's docstring, without its indentation."""
     return inspect.cleandoc(model.__doc__ or "")
 
 
 def refilled(text: str) -> str:
+    """Return the text with each paragraph wrapped to the terminal's width."""
     return "\n\n".join(textwrap.fill(part, _width(), break_on_hyphens=False) for part in text.split("\n\n"))
 
 
 def _width() -> int:
+    """Return the width for help texts: the terminal's, within 60 to 110 columns."""
     return max(60, min(shutil.get_terminal_size().columns, 110))

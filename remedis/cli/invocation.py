@@ -90,6 +90,7 @@ def _as_argument(flag: Flag) -> Argument:
 
 
 def _by_field(values: dict[str, Any]) -> dict[str, Any]:
+    """Return the values under the names of their fields, which have underscores for a flag's hyphens."""
     return {name.replace("-", "_"): value for name, value in values.items()}
 
 
@@ -161,10 +162,12 @@ def _words_of_other_task(task: Task[Any], words: list[str], root: Collection) ->
 
 
 def _is_ours(root: Collection, word: str) -> bool:
+    """Return whether a word names a task of remedis in an Invoke collection."""
     return _is_task(root, word) and isinstance(root[word], RemedisTask)
 
 
 def _is_task(root: Collection, word: str) -> bool:
+    """Return whether a word names any task in an Invoke collection."""
     try:
         return bool(word) and word in root
     except ValueError:  # it names a sub-collection that has no default task

@@ -12,6 +12,7 @@ from remedis.output.streams import write
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
+    """Run the `remedis` program on these words, or on those of the process, and return its exit code."""
     words = list(sys.argv[1:] if arguments is None else arguments)
     if words[:1] == ["help"]:
         words[0] = "--help"
@@ -40,6 +41,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
 
 def warn_of_broken_plug_ins() -> None:
+    """Print a warning for each plug-in that could not be loaded."""
     for warning in registry.plug_ins().warnings:
         write(sys.stderr, f"remedis: warning: {printable(warning)}\n")
 

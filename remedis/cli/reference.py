@@ -26,11 +26,13 @@ def reference() -> str:
 
 
 def _purpose(purpose: str, names: Iterable[str]) -> str:
+    """Return one row of the overview: a purpose, and links to its tasks."""
     links = ", ".join(f"[{name}](#{name})" for name in names)
     return f"| {purpose} | {links} |"
 
 
 def _table(flags: Sequence[Flag], positional: str | None = None) -> str:
+    """Return a Markdown table of flags and their meanings."""
     rows = [(f"`{flag.metavar if flag.field == positional else flag.usage}`", flag.help) for flag in flags]
     cells = ((usage.replace("|", "\\|"), text.replace("*", "\\*")) for usage, text in rows)
     return "| flag | meaning |\n| --- | --- |\n" + "\n".join(f"| {usage} | {text} |" for usage, text in cells)

@@ -32,10 +32,12 @@ def parse_cron(expression: str, start: datetime | None = None) -> CronSim:
 
 
 def normal_form(expression: str) -> str:
+    """Return a cron expression with single spaces, and with a macro such as @daily spelt out."""
     return " ".join(_MACROS.get(expression.strip().lower(), expression).split())
 
 
 def next_runs(expression: str, start: datetime, number: int = 3) -> list[datetime]:
+    """Return the next times after `start` at which a cron expression fires."""
     return list(islice(parse_cron(expression, start), number))
 
 
@@ -71,9 +73,11 @@ def portable(expression: str, *, for_kubernetes: bool) -> str:
 
 
 def _weekdays(cron: CronSim) -> list[int]:
+    """Return a cron expression's days of the week, with Sunday as 0."""
     return sorted({day % 7 for day in cron.weekdays if isinstance(day, int)})
 
 
 def _listed(values: Iterable[object], every: int) -> str:
+    """Return the values of a cron field with commas between, or `*` if it has all `every` of them."""
     numbers = sorted(value for value in values if isinstance(value, int))
     return "*" if len(numbers) == every else ",".join(f"{number:02d}" for number in numbers)

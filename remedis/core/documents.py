@@ -38,6 +38,7 @@ class _Spelt:
 
     @classmethod
     def spelt(cls, value: float, written: str) -> Self:
+        """Return a number that remembers how it was written."""
         number = cls(value)  # type: ignore[call-arg]
         number.written = written
         return number
@@ -63,6 +64,7 @@ class Constants(list[Any]):
 
 
 def sequence(items: list[Any]) -> list[Any]:
+    """Return the list, marked as Constants if no item can hold a template."""
     constant = all("{" not in item if isinstance(item, str) else isinstance(item, int | float) for item in items)
     return Constants(items) if constant else items
 
@@ -84,6 +86,7 @@ class Map(dict[str, Any]):
         self.lines: dict[str, int] = {}
 
     def place(self, key: str | None = None) -> str:
+        """Return `file:line` for a key of the mapping, or else for the mapping itself."""
         return f"{self.path}:{self.lines.get(key or '', self.line)}"
 
 
@@ -219,6 +222,7 @@ class _Builder:
         return text.encode("utf-16", "surrogatepass").decode("utf-16")
 
     def scalar(self, event: Any, tag: str) -> Any:
+        """Return a YAML scalar as a text, a number, a boolean or None, by the rules that Ansible follows."""
         text = self.text(event)
         if tag.endswith((":str", "!unsafe")) or (event.style and not tag):
             return text
@@ -233,6 +237,7 @@ class _Builder:
         return _BOOLEANS.get(text, text)
 
     def until(self, end: str) -> Iterator[Any]:
+        """Yield the parser's events up to the next one of the kind `end`, which is dropped."""
         while _kind(event := next(self.events)) != end:
             yield event
 
@@ -252,8 +257,10 @@ class _Builder:
         self.warnings.append(f"{self.error(event, problem)}{outcome}")
 
     def error(self, event: Any, problem: str) -> UsageError:
+        """Return an error that names the file and the line of an event."""
         return UsageError(f"{self.path}:{event.start_mark.line + 1}: {problem}")
 
 
 def _kind(event: object) -> str:
+    """Return the kind of a YAML event, such as 'MappingEnd'."""
     return type(event).__name__.removesuffix("Event")

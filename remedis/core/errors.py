@@ -52,6 +52,7 @@ class CommandError(Failure):
         return bool(_FORBIDDEN.match(self.reply))
 
     def forbids(self, command: str) -> bool:
+        """Return whether the error says that this command is renamed away, or outside the user's ACL."""
         return self.forbidden and command in self.reply.lower()
 
 
@@ -83,6 +84,7 @@ class ReadOnlyError(TypeError):
 
 
 def exit_code_of(error: BaseException) -> int:
+    """Return the exit code for an exception: 130 for Ctrl-C, 2 for bad input, else 1."""
     if isinstance(error, KeyboardInterrupt):
         return 130
     return 2 if isinstance(error, UsageError) else 1

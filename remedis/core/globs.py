@@ -24,6 +24,7 @@ def compile_glob(pattern: bytes) -> re.Pattern[bytes]:
 
 
 def escape_glob(literal: bytes) -> bytes:
+    """Return a pattern that matches just this name."""
     return re.sub(rb"[*?\[\]\\]", rb"\\\g<0>", literal)
 
 

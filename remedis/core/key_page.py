@@ -25,6 +25,7 @@ class KeyPage:
         return len(self.keys)
 
     def add(self, key: bytes, value: Any, expires_at: int) -> None:
+        """Append a key with its value, and its expiry in milliseconds since 1970, or 0."""
         self.keys.append(key)
         self.values.append(value)
         self.expiries.append(expires_at)
@@ -49,14 +50,17 @@ class KeyPage:
         return [self.values[index]] if self.type == "string" else as_items(self.type, self.values[index])
 
     def length(self, index: int) -> int:
+        """Return the number of elements of the key at this index, or of bytes for a string."""
         return len(self.values[index]) // words_per_item(self.type)
 
 
 def words_per_item(kind: str) -> int:
+    """Return how many words one element of this type takes: two for a hash or a sorted set, else one."""
     return 2 if kind in ("hash", "zset") else 1
 
 
 def as_items(kind: str, words: Sequence[bytes]) -> list[Any]:
+    """Return a flat reply as elements: pairs for a hash or a sorted set."""
     if words_per_item(kind) == 1:
         return list(words)
     return list(map(list, zip(words[::2], words[1::2], strict=True)))

@@ -61,6 +61,7 @@ class Options(BaseModel):
 
     @classmethod
     def _explain(cls, error: Mapping[str, Any]) -> BadOption:
+        """Return a pydantic error as a message that names the flag, and shows no password."""
         option = str(error["loc"][0]) if error["loc"] else None
         if option and error["type"] == "extra_forbidden":
             return BadOption(f"there is no option {option}.{did_you_mean(option, cls.model_fields)}", option)
@@ -89,6 +90,7 @@ def type_parts(annotation: Any) -> Iterator[Any]:
 
 
 def metavar_of(field: FieldInfo) -> str:
+    """Return the placeholder that --help shows for a field's value."""
     words = [part.word for part in (*type_parts(field.annotation), *field.metadata) if isinstance(part, Metavar)]
     return words[-1] if words else "VALUE"
 
@@ -111,6 +113,7 @@ def _written(value: Any, metavar: str) -> Any:
 
 
 def flag(field: str) -> str:
+    """Return the flag of a field: --keep-last for keep_last."""
     return "--" + field.replace("_", "-")
 
 
@@ -144,10 +147,12 @@ def _filled(value: object) -> str:
 
 
 def _name(value: object) -> bytes:
+    """Return an option's value as the name of a key, with its escapes resolved."""
     return value if isinstance(value, bytes) else parse_name(_filled(value))
 
 
 def _pattern(value: object) -> bytes:
+    """Return an option's value as a pattern. Raise ValueError if it is empty."""
     if not (pattern := _name(value)):
         raise ValueError("is empty")
     return pattern
@@ -162,12 +167,14 @@ def parse_count(value: object) -> int:
 
 
 def _positive(value: object) -> int:
+    """Return an option's value as a count. Raise ValueError if it is 0."""
     if not (number := parse_count(value)):
         raise ValueError("must be at least 1")
     return number
 
 
 def _number(value: object) -> float:
+    """Return an option's value as a finite number, or raise ValueError."""
     try:
         if math.isfinite(number := float(as_written(value))):
             return number
@@ -177,6 +184,7 @@ def _number(value: object) -> float:
 
 
 def _duration(value: object) -> float:
+    """Return an option's value in seconds."""
     return value.total_seconds() if isinstance(value, timedelta) else parse_duration(as_written(value))
 
 
@@ -188,10 +196,12 @@ def _period(value: object) -> float:
 
 
 def _listed(value: object) -> object:
+    """Return a list as a tuple, and any other value as a tuple of one."""
     return tuple(value) if isinstance(value, list | tuple) else (value,)
 
 
 def _reads(reader: Callable[[Any], object]) -> BeforeValidator:
+    """Return a validator that parses an option's value with this function."""
     return BeforeValidator(reader)
 
 

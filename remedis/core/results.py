@@ -48,6 +48,7 @@ class Table:
     most_shown: int | None = None  # with more rows, a terminal shows those at both ends
 
     def records(self) -> list[dict[str, Value]]:
+        """Return each row as a mapping from column to value."""
         return [dict(zip(self.columns, row, strict=True)) for row in self.rows]
 
 
@@ -83,9 +84,11 @@ class Result:
 
     @property
     def failed(self) -> bool:
+        """Whether the task has failed on this host, or could not reach it."""
         return self.status in ("failed", "unreachable")
 
     def to_dict(self) -> dict[str, Any]:
+        """Return the result as --json shows it."""
         return {**asdict(self), "tables": _by_name(self.tables)}
 
 
@@ -143,6 +146,7 @@ class Report:
 
 
 def worst_of(results: Sequence[Result]) -> Result:
+    """Return the result with the worst status, or a skipped one if there is none."""
     return max(results, key=lambda result: _STATUSES.index(result.status), default=Result("", "", "skipped"))
 
 

@@ -34,10 +34,12 @@ def remember_password(password: str) -> None:
 
 
 def forget_secrets() -> None:
+    """Empty the list of passwords that are hidden in all output."""
     _known.clear()
 
 
 def hide_secrets(text: str) -> str:
+    """Return the text with stars for every password that this process has seen."""
     for secret in _known:
         text = text.replace(secret, HIDDEN)
     return text

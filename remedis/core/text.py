@@ -55,6 +55,7 @@ def printable(text: str) -> str:
 
 
 def hide_url_passwords(text: str) -> str:
+    """Return the text with stars for the password in each URL."""
     return _URL_SECRET.sub(lambda secret: f"{HIDDEN}@" if secret[0].endswith("@") else HIDDEN, text)
 
 
@@ -104,6 +105,7 @@ def singular(unit: str) -> str:
 
 
 def is_secret(name: str) -> bool:
+    """Return whether the name of a variable or a setting suggests a password or a token."""
     return bool(re.search(r"pass(?!ed|es|ive|ing)|auth$|secret|token|(^|_)pwd?$", name, re.IGNORECASE))
 
 

@@ -25,6 +25,7 @@ def parse_size(text: str) -> int:
 
 
 def format_size(size: float) -> str:
+    """Return a number of bytes for people, such as '1.5 MB'. The units are powers of two."""
     for unit, factor in (("GB", 2**30), ("MB", 2**20), ("KB", 2**10)):
         if abs(size) >= factor:
             return f"{size / factor:,.1f} {unit}"
@@ -32,6 +33,7 @@ def format_size(size: float) -> str:
 
 
 def format_duration(seconds: float) -> str:
+    """Return seconds for people, in the largest unit that fits, such as '1.5m' or '20ms'."""
     for unit, factor in (("d", 86400), ("h", 3600), ("m", 60), ("s", 1)):
         if abs(seconds) >= factor:
             return f"{round(seconds / factor, 1):g}{unit}"
@@ -46,10 +48,12 @@ def short_size(size: float) -> str:
 
 
 def short_number(number: float) -> str:
+    """Return a number for a narrow column, such as '12k'."""
     return _shortened(number, (("G", 10**9), ("M", 10**6), ("k", 10**3)))
 
 
 def short_duration(seconds: float) -> str:
+    """Return seconds for a narrow column, such as '3h'."""
     return _shortened(seconds, (("d", 86400), ("h", 3600), ("m", 60)), "s")
 
 
@@ -69,5 +73,6 @@ def exact_duration(seconds: float) -> str:
 
 
 def exact_size(size: int) -> str:
+    """Return a size as Redis reads it, in the largest unit that divides it, such as '64mb'."""
     unit = next((unit for unit in ("gb", "mb", "kb") if size and not size % _BYTES[unit]), "")
     return f"{size // _BYTES[unit]}{unit}"

@@ -67,4 +67,5 @@ def _submit_during_a_stall(node: LocalServer, key: bytes) -> int:
 
 
 def _keys(nodes: Sequence[LocalServer]) -> str:
+    """Return each node's number of keys, as one text."""
     return ", ".join(f"{node.call('DBSIZE'):,}" for node in nodes)

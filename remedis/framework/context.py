@@ -53,10 +53,12 @@ class Scope(Enum):
 
     @property
     def is_per_server(self) -> bool:
+        """Whether each server gets a job of its own."""
         return self in (Scope.SERVER, Scope.SERVER_AND_PEERS, Scope.HOST)
 
     @property
     def has_keyspace(self) -> bool:
+        """Whether a job works on a keyspace, and so has `context.keyspace`."""
         return self in (Scope.KEYSPACE, Scope.SHARD, Scope.TOPOLOGY, Scope.GROUP)
 
 
@@ -96,6 +98,7 @@ class Run:
         return cast(T, self.shared(self._enter, opener, *arguments))
 
     def _enter(self, opener: Callable[..., AbstractContextManager[T]], *arguments: object) -> T:
+        """Enter a context manager, which is left when the task ends."""
         return self.resources.enter_context(opener(*arguments))
 
 
@@ -143,12 +146,14 @@ class PlanContext:
 
     @cached_property
     def server(self) -> ReadOnlyServer:
+        """A connection to the job's host. For a Sentinel in the scope HOST, it is to the Sentinel itself."""
         if self.scope is Scope.HOST and self.host.sentinel_service:
             return connect_to_sentinel(self.host, self.session)
         return self.session.connect(self.host.endpoint)
 
     @cached_property
     def keyspace(self) -> ReadOnlyKeyspace:
+        """The job's keyspace, or its one shard in the scope SHARD."""
         only = self.host if self.scope is Scope.SHARD else None
         served_only = self.scope in (Scope.TOPOLOGY, Scope.GROUP)
         return ReadOnlyKeyspace(Router(self.members, self.fleet, self.session, self.db, only, served_only))
@@ -167,15 +172,18 @@ class PlanContext:
 
     @cached_property
     def _member_connections(self) -> list[ReadOnlyServer]:
+        """One connection to each member that answered when the job was made."""
         distinct = {member.run_id: member for member in self.members if member.info}
         return [self.session.connect(member.host.endpoint) for member in distinct.values()]
 
     @property
     def goal(self) -> Any:
+        """What `Operation.resolve_goal` has returned for this job."""
         return self.job.goal
 
     @property
     def records(self) -> ReadOnlyRecords:
+        """The records in the state folder, for reading."""
         return ReadOnlyRecords(self.run.state)
 
     @property
@@ -258,13 +266,16 @@ class PlanContext:
         return compile_globs(patterns) if patterns else None
 
     def protects(self, key: bytes) -> bool:
+        """Return whether redis_protect covers this key."""
         return bool(self.protected and self.protected.fullmatch(key))
 
     @property
     def machine(self) -> ReadOnlyMachine:
+        """The machine of the job's host, for reading its files."""
         return self.machine_of(self.host)
 
     def machine_of(self, host: Host) -> ReadOnlyMachine:
+        """Return a host's machine, for reading its files. Raise Failure if the inventory gives no way to it."""
         return ReadOnlyMachine(self._shell(host))
 
     @property
@@ -300,6 +311,7 @@ class PlanContext:
 
 
 def _first_reading(keyspace: ReadOnlyKeyspace) -> int:
+    """Return the first primary's clock, in milliseconds since 1970."""
     return keyspace.primaries[0].now_ms()
 
 
@@ -312,21 +324,26 @@ class ApplyContext(PlanContext):
 
     @cached_property
     def server(self) -> Server:
+        """The plan's connection to the job's host, which can now write."""
         return self.writable(self._plan.server)
 
     @cached_property
     def keyspace(self) -> Keyspace:
+        """The plan's keyspace, which can now write."""
         return Keyspace(self._plan.keyspace.router)
 
     @property
     def records(self) -> Records:
+        """The records in the state folder, for reading and writing."""
         return Records(self.run.state)
 
     @property
     def machine(self) -> Machine:
+        """The machine of the job's host, for changing its files."""
         return self.machine_of(self.host)
 
     def machine_of(self, host: Host) -> Machine:
+        """Return a host's machine, for changing its files. Raise Failure if the inventory gives no way to it."""
         return Machine(self._shell(host))
 
     def writable(self, server: ReadOnlyServer) -> Server:

@@ -88,6 +88,7 @@ class Step(Generic[Work]):
     once: Hashable = None
 
     def plan_items(self) -> Sequence[bytes]:
+        """Return what a saved plan must list for this step to run: its items, or else the subjects of its effects."""
         return subjects(self.effects) if self.items is None else self.items
 
 

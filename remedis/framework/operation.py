@@ -86,6 +86,7 @@ class Operation(Options, Generic[Work]):
 
     @property
     def needs_confirmation(self) -> bool:
+        """Whether the task removes something, and so needs --yes or an answer at the prompt."""
         return self.behaviour.impact is Impact.REMOVES
 
     def output_layout(self, check: bool) -> Layout:
@@ -125,6 +126,7 @@ class Operation(Options, Generic[Work]):
         return {}
 
     def database(self, host: Host) -> int:
+        """Return the database in which the task starts on this host."""
         return 0
 
     def prepare(self, run: Run, hosts: Sequence[Host]) -> None:

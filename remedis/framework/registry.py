@@ -113,10 +113,12 @@ class PlugIns:
 
 
 def class_name(task: str) -> str:
+    """Return the name of a task's class: AddNode for add-node."""
     return task.title().replace("-", "")
 
 
 def exists(task: str) -> bool:
+    """Return whether a built-in task or a plug-in has this name."""
     return task in BUILT_IN or task in plug_ins().tasks
 
 

@@ -26,9 +26,11 @@ class Action(ABC):
         return None
 
     @abstractmethod
-    def run(self, context: ApplyContext) -> Iterator[Event]: ...
+    def run(self, context: ApplyContext) -> Iterator[Event]:
+        """Do the work, and yield what has changed."""
 
     def as_step(self) -> "Step[Action]":
+        """Return the step that `plan` yields for this action."""
         return Step(self, self.effects(), self.idempotent, items=self.plan_items(), once=self.once())
 
 

@@ -49,6 +49,7 @@ class AnsibleConfig:
 
     @property
     def inventories(self) -> list[Path]:
+        """The paths in the setting `inventory`."""
         return [self.resolve("inventory", item) for item in self.items("inventory")]
 
     def variables(self, *, names_inventory: bool) -> dict[str, Definition]:

@@ -20,6 +20,7 @@ _SIZE = re.compile(
 
 
 def _human_to_bytes(size: object, default_unit: str | None = None) -> int:
+    """Return a size such as '4G' in bytes, in powers of two, as Ansible's filter does."""
     match = _SIZE.fullmatch(str(size))
     if match and not match[2] and default_unit:
         match = _SIZE.fullmatch(f"{size} {default_unit}")
@@ -29,6 +30,7 @@ def _human_to_bytes(size: object, default_unit: str | None = None) -> int:
 
 
 def _human_readable(size: float, isbits: bool = False, unit: str | None = None) -> str:
+    """Return a size such as '4.00 GB', as Ansible's filter does."""
     fitting = [letter for letter, factor in _FACTORS.items() if size >= factor]
     letter = unit.upper() if unit else (fitting or ["B"])[-1]
     if letter not in _FACTORS:
@@ -62,6 +64,7 @@ def _combine(*given: Any, recursive: bool = False) -> dict[str, Any]:
 
 
 def _dict2items(mapping: Mapping[str, Any], key_name: str = "key", value_name: str = "value") -> list[dict[str, Any]]:
+    """Return a mapping as a list of keys and values, as Ansible's filter does."""
     return [{key_name: key, value_name: value} for key, value in mapping.items()]
 
 
@@ -73,28 +76,33 @@ def _mandatory(value: Any, msg: str | None = None) -> Any:
 
 
 def _ternary(value: Any, true_val: Any, false_val: Any, none_val: Any = None) -> Any:
+    """Return one of two values by a condition, or a third for None, as Ansible's filter does."""
     if value is None and none_val is not None:
         return none_val
     return true_val if value else false_val
 
 
 def _compile(pattern: str, ignorecase: bool, multiline: bool) -> re.Pattern[str]:
+    """Compile a regular expression with the flags that Ansible's filters take."""
     return re.compile(pattern, (re.IGNORECASE if ignorecase else 0) | (re.MULTILINE if multiline else 0))
 
 
 def _regex_replace(
     text: object, pattern: str, replacement: str = "", ignorecase: bool = False, multiline: bool = False, count: int = 0
 ) -> str:
+    """Replace the matches of a regular expression, as Ansible's filter does."""
     return _compile(pattern, ignorecase, multiline).sub(replacement, str(text), count)
 
 
 def _matches(
     how: Callable[..., Any], text: object, pattern: str, ignorecase: bool = False, multiline: bool = False
 ) -> bool:
+    """Return whether a regular expression fits the text. `how` is the way to match, such as `re.search`."""
     return bool(how(_compile(pattern, ignorecase, multiline), str(text)))
 
 
 def _has_succeeded(result: Mapping[str, Any]) -> bool:
+    """Return whether a registered result has not failed."""
     return not result.get("failed")
 
 

@@ -65,6 +65,7 @@ class Fleet:
         return self._hosts[name]
 
     def _variables_of(self, name: str) -> Variables:
+        """Return a host's variables, from all its groups and files."""
         return self._inventory.variables(name)
 
     def select(self, *patterns: str | None) -> list[Host]:
@@ -97,6 +98,7 @@ class Fleet:
 
     @cached_property
     def sentinels(self) -> list[Host]:
+        """The listed hosts that have redis_sentinel_master."""
         return [host for host in self.usable if host.sentinel_service]
 
     @cached_property
@@ -154,6 +156,7 @@ def _listed(found: Host, candidates: Sequence[Host]) -> Host:
 
 
 def _machine(host: Host) -> str:
+    """Return the address of a server's machine. Behind a tunnel to a loopback address, it is the tunnel's end."""
     endpoint = host.endpoint
     return endpoint.tunnel.host if endpoint.tunnel and is_loopback(endpoint.host) else endpoint.host
 

@@ -47,9 +47,11 @@ class Inventory:
         self._host_values = 0
 
     def group(self, name: str) -> Group:
+        """Return the group with this name, and create it if it is new."""
         return self.groups.setdefault(name, Group())
 
     def add_child(self, name: str, parent: str) -> None:
+        """Make one group a child of another, and create either if it is new."""
         self.group(name).parents.add(parent)
         self.group(parent).children[name] = None
 

@@ -42,6 +42,7 @@ class FileAccess:
     become: str | None
 
     def shell(self, network: Network) -> Shell:
+        """Return a shell on the machine, local or over SSH."""
         return Shell(network, self.ssh, self.become)
 
 
@@ -85,10 +86,12 @@ class Host:
 
     @property
     def groups(self) -> list[str]:
+        """The names of its groups in the inventory."""
         return list(self.variables.facts.get("group_names", []))
 
     @cached_property
     def machine(self) -> str:
+        """The name by which SSH reaches it: ansible_host, or else its own."""
         return self.text("ansible_host", "ansible_ssh_host") or self.name
 
     @cached_property
@@ -100,6 +103,7 @@ class Host:
 
     @cached_property
     def sentinel_service(self) -> str | None:
+        """The service that it watches, if it is a Sentinel."""
         return self.text("redis_sentinel_master")
 
     @cached_property
@@ -174,6 +178,7 @@ class Host:
 
     @cached_property
     def _ssh(self) -> SshLogin:
+        """Its SSH login, from the ansible_* variables."""
         key_file = self.text("ansible_ssh_private_key_file", "ansible_private_key_file")
         # In the order of Ansible's ssh command, where the first mention of an option wins.
         common, extra = (self.get(f"ansible_ssh_{kind}_args", _ssh_options) or () for kind in ("common", "extra"))
@@ -210,14 +215,17 @@ def _is_ip_address(address: str) -> bool:
 
 
 def is_port(number: int) -> bool:
+    """Return whether a number is a TCP port, from 1 to 65535."""
     return 0 < number < 65536
 
 
 def is_loopback(address: str) -> bool:
+    """Return whether an address means this machine itself. An empty one does."""
     return address in ("localhost", "::1", "") or address.startswith("127.")
 
 
 def _port(value: object) -> int:
+    """Return a variable's value as a port, or raise ValueError."""
     text = as_written(value).strip()
     if not re.fullmatch(r"[0-9]{1,5}", text) or not is_port(int(text)):
         raise ValueError(f"expected a port from 1 to 65535, not {text!r}")

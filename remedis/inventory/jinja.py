@@ -36,6 +36,7 @@ def _joined(output: Iterable[Any]) -> Any:
 
 @functools.lru_cache(maxsize=1024)
 def compile_template(source: str) -> Callable[[dict[str, Any]], Any]:
+    """Return a function that renders a template with the given variables, within the limits on its work."""
     environment = _environment()
     return environment.from_string(_meter(environment.parse(source))).render
 
@@ -79,6 +80,7 @@ class RawStringLexer(Lexer):
     """A lexer that keeps each backslash between {{ and }}, as Ansible does: '\\1' is a group, not the character 1."""
 
     def tokeniter(self, *arguments: Any, **named: Any) -> Iterator[tuple[int, str, str]]:
+        """Yield the tokens, with the backslashes of an expression's strings doubled, so that they stay as written."""
         inside = False
         for line, kind, text in super().tokeniter(*arguments, **named):
             inside = kind == "variable_begin" or (inside and kind != "variable_end")
@@ -94,6 +96,7 @@ class AnsibleEnvironment(ImmutableSandboxedEnvironment):
 
     @functools.cached_property
     def lexer(self) -> Lexer:
+        """The lexer that leaves backslashes in strings as Ansible does."""
         return RawStringLexer(self)
 
 
@@ -105,6 +108,7 @@ class LazyContext(Context):
     """A context that looks a variable up only when a template asks for it."""
 
     def resolve_or_missing(self, key: str) -> Any:
+        """Return a variable's value, which is rendered only now that it is used."""
         variables = self.parent[SCOPE]
         if key in variables and key not in self.vars:
             return variables[key]
@@ -143,6 +147,7 @@ def now(utc: bool = False, fmt: str | None = None, *, at: float | None = None) -
 
 @functools.cache
 def _environment() -> Environment:
+    """Return the sandboxed Jinja2 environment, with Ansible's filters and tests."""
     environment = AnsibleEnvironment(undefined=ChainedUndefined, trim_blocks=True, optimized=False)
     environment.context_class = LazyContext
     environment.binop_table.update({"*": multiply, "**": power})

@@ -20,8 +20,10 @@ def secrets_masked() -> Iterator[None]:
 
 
 def is_masking() -> bool:
+    """Return whether templates are being rendered for display, with passwords hidden."""
     return _masking.get()
 
 
 def is_masked(name: str) -> bool:
+    """Return whether this variable is to be shown as stars now."""
     return _masking.get() and is_secret(name)

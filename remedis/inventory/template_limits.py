@@ -30,6 +30,7 @@ def spend(work: int) -> None:
 
 
 def _size(value: Any) -> int:
+    """Return how many values a text or a collection counts as, for the limit on a template's work."""
     if isinstance(value, str):
         return len(value) // CHARACTERS_PER_VALUE
     return len(value) if isinstance(value, list | tuple | range | dict) else 0

@@ -56,12 +56,14 @@ class MaybeDefined:
 
 
 def _without_passwords(value: Any) -> Any:
+    """Return a value with stars for the secrets in it, if it is a mapping that is to be displayed."""
     if not isinstance(value, dict):
         return value
     return {name: HIDDEN if is_masked(str(name)) else _without_passwords(item) for name, item in value.items()}
 
 
 def definitions(mapping: Map) -> dict[str, Definition]:
+    """Return each variable of a mapping with the place where it was written."""
     return {name: Definition(value, mapping.place(name)) for name, value in mapping.items()}
 
 
@@ -103,6 +105,7 @@ class Variables(Mapping[str, Any]):
         return sum(1 for _ in self)
 
     def place(self, name: str) -> str:
+        """Return the file and the line where a variable was set."""
         return self.defined[name].place
 
     def resolve(self, name: str) -> Any:

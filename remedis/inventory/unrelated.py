@@ -34,10 +34,12 @@ def _shared(hosts: Sequence[Host]) -> set[str]:
 
 
 def _our_variables(host: Host) -> set[str]:
+    """Return the names of a host's variables that begin with redis_."""
     return {name for name in host.variables.defined if name.startswith("redis_")}
 
 
 def _looks_related(host: Host, proven: Collection[str], everywhere: set[str]) -> bool:
+    """Return whether a host seems to run Redis: by its names, its own redis_* variables, or its groups."""
     if _OURS.search(" ".join([host.name, *host.groups])) or _our_variables(host) - everywhere:
         return True
     return all(group in proven for group in host.groups)

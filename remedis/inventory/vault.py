@@ -51,6 +51,7 @@ class Vault:
 
     @cached_property
     def passwords(self) -> list[bytes]:
+        """The passwords from all sources. The first use may ask at the terminal."""
         return [_password(source) for source in self.sources]
 
     def _decrypt(self, text: str, what: str) -> str:
@@ -70,6 +71,7 @@ class Vault:
 
 
 def is_vault(text: str) -> bool:
+    """Return whether a text is encrypted with Ansible Vault."""
     return text.lstrip().startswith(SIGNATURE)
 
 

@@ -12,11 +12,13 @@ SLOTS = 16384
 
 
 def slot_of(key: bytes) -> int:
+    """Return the cluster slot of a key."""
     return _key_slot()(key)
 
 
 @cache
 def _key_slot() -> Callable[[bytes], int]:
+    """Return redis-py's function for a key's slot. It is imported late, since redis-py is slow to load."""
     from redis.crc import key_slot  # slow to import, and --help does not need it
 
     return key_slot
@@ -59,20 +61,24 @@ class Node:
 
     @property
     def failing(self) -> bool:
+        """Whether it is marked as failed, as possibly failed, or as having no address."""
         return bool(self.flags & {"fail", "fail?", "noaddr"})
 
     @property
     def slots(self) -> list[int]:
+        """Every slot that it owns."""
         return [slot for first, last in self.ranges for slot in range(first, last + 1)]
 
 
 def read_nodes(server: ReadOnlyServer) -> list[Node]:
+    """Return a server's CLUSTER NODES by node id, without the nodes that are still in a handshake."""
     lines = server.call("CLUSTER", "NODES").decode(errors="replace").splitlines()
     nodes = [_parse_node(line) for line in lines if line]
     return sorted((node for node in nodes if "handshake" not in node.flags), key=lambda node: node.id)
 
 
 def _parse_node(line: str) -> Node:
+    """Return the node in one line of CLUSTER NODES."""
     identity, address, flags, primary, ping_sent, _, epoch, link, *slots = line.split()
     address, _, extras = address.partition(",")
     address, _, bus_port = address.partition("@")

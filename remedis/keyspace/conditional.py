@@ -39,10 +39,12 @@ class ConditionalWrite:
 
     @property
     def needs_script(self) -> bool:
+        """Whether it has a guard or a write that depends on the time, which a plain pipeline cannot do."""
         return bool(self.guards) or IfTimeAllows in map(type, self.writes)
 
     @property
     def compares_big_values(self) -> bool:
+        """Whether it is marked as heavy, or its guards hold more bytes than two batches."""
         values = (flatten(expected) for _, expected in self.guards if isinstance(expected, bytes | list))
         return self.heavy or sum(sum(map(len, some)) for some in values) > 2 * MAX_BATCH_BYTES
 

@@ -110,16 +110,19 @@ class KeyspaceIdentity:
 
     @classmethod
     def from_json(cls, stored: Mapping[str, Any]) -> Self:
+        """Return the identity that `to_json` has stored."""
         sets = (frozenset(stored[name]) for name in ("addresses", "replication_ids", "node_ids", "sentinels"))
         addresses, replication_ids, node_ids, sentinels = sets
         return cls(stored["primaries"], addresses, replication_ids, node_ids, sentinels, stored["seen_at"])
 
     def to_json(self) -> dict[str, Any]:
+        """Return the fields that are stored, as JSON values."""
         fields = {name: value for name, value in asdict(self).items() if name not in _NOT_STORED}
         return {name: sorted(value) if isinstance(value, frozenset) else value for name, value in fields.items()}
 
     @property
     def run_ids(self) -> frozenset[str]:
+        """The run ids of its primaries."""
         return frozenset(filter(None, self.primaries.values()))
 
     def search_terms(self) -> list[str]:
@@ -249,6 +252,7 @@ def _is_id(text: str) -> bool:
 
 
 def _run_id(about: Mapping[str, str]) -> str:
+    """Return the run id in a server's INFO, or '' if it has no valid one."""
     run_id = about.get("run_id", "")
     return run_id if _is_id(run_id) else ""
 

@@ -28,6 +28,7 @@ class ReadOnlyKeyspace:
 
     @property
     def db(self) -> int:
+        """The database that is in use."""
         return self.router.db
 
     @property
@@ -43,15 +44,19 @@ class ReadOnlyKeyspace:
         return self.router.primaries
 
     def server(self, host: Host) -> ReadOnlyServer:
+        """Return the connection to one of its servers, and open it at the first call."""
         return self.router.server(host)
 
     def primary_of(self, key: bytes) -> ReadOnlyServer:
+        """Return the connection to the primary that serves this key."""
         return self.router.primary_of(key)
 
     def use(self, db: int) -> None:
+        """Switch to another database."""
         self.router.use(db)
 
     def offers(self, command: str) -> bool:
+        """Return whether every primary knows a command."""
         return all(primary.offers(command) for primary in self.primaries)
 
     def allows_scripts(self) -> bool:
@@ -87,6 +92,7 @@ class ReadOnlyKeyspace:
             return sum(self.pipeline([("EXISTS", key) for key in command[1:]]))
 
     def pipeline(self, commands: Sequence[Command], allow: Collection[str] = ()) -> list[Any]:
+        """Send each command to its key's primary, and return the replies. Errors in `allow` count as replies."""
         return self.router.route(
             commands, allow, lambda server, batch, codes: self._view(server).pipeline(batch, codes)
         )
@@ -134,6 +140,7 @@ class ReadOnlyKeyspace:
         self.router.await_replicas()
 
     def _view(self, server: ReadOnlyServer) -> ReadOnlyServer:
+        """Return the connection that this keyspace sends through: here, the read-only one."""
         return server
 
 
@@ -141,9 +148,11 @@ class Keyspace(ReadOnlyKeyspace):
     """Reads and writes keys, each on its primary."""
 
     def writable(self, server: ReadOnlyServer) -> Server:
+        """Return a connection that can write, on the same link."""
         return Server(server.link)
 
     def _view(self, server: ReadOnlyServer) -> Server:
+        """Return the connection that this keyspace sends through: here, one that can write."""
         return self.writable(server)
 
 

@@ -95,6 +95,7 @@ class Lock:
         return all(primary.call("PUBSUB", "NUMSUB", self._own_channel)[1] for primary in subscribed)
 
     def release(self) -> None:
+        """Give up the lock on all primaries, by closing its connections."""
         while self._leases:
             self._leases.popitem()[1].close()
 
@@ -157,6 +158,7 @@ class _Rival:
 
     @property
     def has_lapsed(self) -> bool:
+        """Whether its holder has stopped renewing it. An older remedis never renews, so its lock does not lapse."""
         return bool(self.holder) and self.idle >= LAPSES_AFTER
 
     def describe(self) -> str:
@@ -217,6 +219,7 @@ class _Lease:
             self._in_use.release()
 
     def close(self) -> None:
+        """Stop renewing, and close the connection."""
         self._closed.set()
         self._link.session.write_guards.remove(self._guard_write)
         with suppress(OSError):
@@ -263,6 +266,7 @@ class _Lease:
             self._renewed_at = sent_at
 
     def _call(self, *command: Argument) -> None:
+        """Send one command on the lease's own connection. Raise its error, if it gets one."""
         self._wire.send(pack([command]))
         if isinstance(reply := self._wire.receive(1)[0], ErrorReply):
             raise explain(reply, self._link.endpoint)
@@ -274,4 +278,5 @@ def _as_word(text: str) -> str:
 
 
 def _from_word(word: str) -> str:
+    """Return the text that `_as_word` has encoded."""
     return printable(unquote(word.replace("_", "%")))

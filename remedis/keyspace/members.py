@@ -56,6 +56,7 @@ class Member:
 
     @property
     def replication(self) -> dict[str, str]:
+        """Its INFO, which has at least the replication section."""
         return self.info
 
     @cached_property
@@ -76,12 +77,14 @@ class Member:
 
     @property
     def is_primary(self) -> bool:
+        """Whether it is a primary: by its own word, or else by another node's."""
         if "role" in self.info:
             return self.info["role"] == "master"
         return bool(self.node and self.node.is_primary)
 
     @property
     def is_loading(self) -> bool:
+        """Whether it is loading its data."""
         return self.info.get("loading") == "1"
 
     @property
@@ -92,6 +95,7 @@ class Member:
 
     @property
     def is_catching_up(self) -> bool:
+        """Whether it is loading its data, or in a full sync."""
         return self.is_loading or self.info.get("master_sync_in_progress") == "1"
 
     @property
@@ -111,6 +115,7 @@ class Member:
 
     @property
     def has_replicas(self) -> bool:
+        """Whether a replica is connected to it, or in a cluster is assigned to it."""
         return any(node.primary_id == self.id for node in self.nodes) if self.nodes else bool(replicas_in(self.info))
 
     @property
@@ -125,6 +130,7 @@ class Member:
 
     @property
     def keyspace_id(self) -> str:
+        """An id that all members of its keyspace share: the first node id, or else the replication id."""
         # An entry without an address is not passed on, so nodes that have joined since do not know it.
         return next((node.id for node in self.nodes if node.has_address), self.replication_id)
 
@@ -252,6 +258,7 @@ _directories: WeakKeyDictionary[Fleet, _Directory] = WeakKeyDictionary()
 def _find(
     fleet: Fleet, namer: Host, address: Address, is_it: Callable[[Member], bool], taken: Collection[Host] = ()
 ) -> Host:
+    """Return the host that an address stands for, as `namer` sees it. `is_it` tests a listed server."""
     return _directories.setdefault(fleet, _Directory()).find(fleet, namer, address, is_it, taken)
 
 
@@ -298,6 +305,7 @@ def address_in(entry: Mapping[str, Any]) -> Address:
 
 
 def mode_of(server: ReadOnlyServer) -> str:
+    """Return 'standalone', 'cluster' or 'sentinel'."""
     return server.about.get("server_mode") or server.about.get("redis_mode", "standalone")
 
 
@@ -341,6 +349,7 @@ def service_hosts(sentinel: Host, session: Session, fleet: Fleet) -> list[Host]:
 
 
 def _services(sentinel: ReadOnlyServer) -> list[str]:
+    """Return the names of the services that a Sentinel watches."""
     return [as_dict(service)["name"].decode(errors="replace") for service in sentinel.call("SENTINEL", "MASTERS")]
 
 

@@ -56,6 +56,7 @@ class ReadOnlyRecords:
 
     @contextmanager
     def _database(self, *, create: bool) -> Iterator[sqlite3.Connection]:
+        """Open the store of records, for one transaction."""
         migrations: list[Migration] = [partial(_create, self._state)]
         with self._state.database("records", migrations, create=create) as database, database:
             yield database
@@ -73,6 +74,7 @@ class Records(ReadOnlyRecords):
             return database.execute("REPLACE INTO records VALUES (?, ?, ?, ?, ?)", row).lastrowid or 0
 
     def remove(self, owner: Owner, name: str) -> None:
+        """Remove the records of this name that belong to a keyspace or a server."""
         with self._database(create=False) as database:
             found = _find(database, owner, name, name)
         for record in found:
@@ -84,12 +86,14 @@ class Records(ReadOnlyRecords):
 
 
 def _create(state: State, database: sqlite3.Connection) -> None:
+    """Create the tables, and copy in the records of earlier releases."""
     for statement in filter(str.strip, _SCHEMA.split(";")):
         database.execute(statement)
     copy_released_records(state, database)
 
 
 def _identity_of(owner: Owner) -> KeyspaceIdentity:
+    """Return the identity of a keyspace, or of one server."""
     return KeyspaceIdentity.of(owner) if isinstance(owner, ReadOnlyKeyspace) else KeyspaceIdentity.of_server(owner)
 
 

@@ -130,5 +130,6 @@ class ReplicaConfirmation:
             time.sleep(min(0.05, waited / 4))
 
     def _unconfirmed(self) -> TransientError:
+        """Return the error that says whether a replica lags, or has left."""
         lagging = len(replicas_in(self._primary.info("replication"))) >= len(self._replicas)
         return TransientError(f"a replica of {self._primary.endpoint.address} {'lags' if lagging else 'has left'}")

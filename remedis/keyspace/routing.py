@@ -100,9 +100,11 @@ class Router:
 
     @property
     def servers(self) -> list[ReadOnlyServer]:
+        """The connections that it has opened so far."""
         return list(self._servers.values())
 
     def server(self, host: Host) -> ReadOnlyServer:
+        """Return the connection to a host, and open it at the first call."""
         if host.name not in self._servers:
             self._servers[host.name] = self.session.connect(host.endpoint, self.db)
         return self._servers[host.name]

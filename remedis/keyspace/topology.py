@@ -158,5 +158,6 @@ class TopologyResolver:
         return Topology(shards, member, hosts)
 
     def _identify(self, host: Host) -> Member:
+        """Ask a server what it is, on a short connection. It keeps its listed name if its run id is known."""
         with self._session.connect_briefly(host.endpoint) as server:
             return identify(self._by_run_id.get(server.about.get("run_id", ""), host), server)

@@ -17,6 +17,7 @@ class Plot(NamedTuple):
 
 
 def plot(series: Sequence[Sequence[Point]], start: float, end: float) -> Plot:
+    """Return the SVG paths of these series, scaled to their highest value."""
     top = max((value for points in series for _, value in points if value), default=0)
     return Plot([_path(points, start, max(end - start, 1), top or 1) for points in series], top)
 

@@ -34,6 +34,7 @@ class Line(NamedTuple):
 
 
 def banner(title: str, width: int) -> Iterator[Line]:
+    """Yield an empty line, and a title that stars fill up to the width."""
     yield Line("")
     yield Line(f"{printable(title)} ".ljust(width, "*").rstrip(), "bold")
 
@@ -75,6 +76,7 @@ def _untabled_finding_lines(result: Result) -> Iterator[Line]:
 
 
 def _is_tabled(finding: Finding, cells: Collection[Value]) -> bool:
+    """Return whether a table already shows what this finding says."""
     return finding.remedy in cells or (finding.code == "big-key" and finding.subject in cells)
 
 
@@ -122,6 +124,7 @@ def table_lines(table: Table, gap: int = 2) -> Iterator[Line]:
 
 
 def format_cell(value: Value, kind: ColumnKind, scale: float = 1.0) -> str:
+    """Return a table's cell as text, by its column's kind."""
     if value is None or isinstance(value, str):
         return printable(value or "")
     match kind:
@@ -161,6 +164,7 @@ def recap_lines(report: Report, *, fold: bool = False) -> Iterator[Line]:
 
 
 def _change_lines(change: Change) -> Iterator[Line]:
+    """Yield a change as a line with `-` for before and one with `+` for after."""
     for sign, value in (("-", change.before), ("+", change.after)):
         if value is not None:
             unit = singular(change.unit) if value == 1 else change.unit

@@ -64,12 +64,14 @@ def _essence(result: Result) -> object:
 
 
 def view_lines(view: View) -> Iterator[Line]:
+    """Return the lines of a sheet, a digest or a tree."""
     if isinstance(view, Sheet):
         return _sheet_lines(view)
     return _digest_lines(view) if isinstance(view, Digest) else _tree_lines(view)
 
 
 def _sheet_lines(sheet: Sheet) -> Iterator[Line]:
+    """Yield a sheet's sentences and tables, with an empty line around each table that has rows."""
     is_after_table = False
     for number, part in enumerate(part for part in sheet.parts if isinstance(part, Sentence) or part.rows):
         if is_after_table or (number and isinstance(part, Table)):
@@ -99,6 +101,7 @@ def _digest_lines(digest: Digest) -> Iterator[Line]:
 
 
 def _problem_lines(problem: Problem) -> Iterator[Line]:
+    """Yield one problem of `doctor`: its heading, some evidence, what it explains, and its remedy."""
     style = SEVERITY_STYLES[problem.severity]
     heading = f"{problem.severity}: {problem.code} on {first_few(problem.hosts, _MOST_HOSTS)}"
     if problem.severity == "info" and len(problem.evidence) == 1:

@@ -44,6 +44,7 @@ class Screen(ReportSender):
 
     @property
     def can_ask(self) -> bool:
+        """Whether there is a terminal at which to ask for confirmation."""
         return sys.stdin is not None and sys.stdin.isatty() and self._stream.isatty()
 
     def play(self, name: str) -> None:
@@ -56,6 +57,7 @@ class Screen(ReportSender):
         self._banner(f"{'PLAN' if check else 'TASK'} [{name}]")
 
     def note(self, text: str) -> None:
+        """Print a remark, dimmed."""
         self.say(text, "dim")
 
     def warning(self, text: str) -> None:
@@ -152,6 +154,7 @@ class Screen(ReportSender):
             raise
 
     def say(self, text: str = "", style: str = "") -> None:
+        """Print a text, with its control characters made harmless."""
         self.show(Line(printable(line), style) for line in text.split("\n"))
 
     def show(self, lines: Iterable[Line]) -> None:
@@ -166,6 +169,7 @@ class Screen(ReportSender):
 
     @staticmethod
     def document(value: object) -> None:
+        """Print a value as JSON on the standard output."""
         write(sys.stdout, json.dumps(value, indent=2) + "\n")
 
     def error(self, message: str, exit_code: int = 2) -> None:
@@ -177,10 +181,12 @@ class Screen(ReportSender):
             self.document({"run": None, "check": False, "results": [], "error": message, "exit_code": exit_code})
 
     def close(self) -> None:
+        """Take the progress bars off the terminal, if there is one."""
         if self._terminal:
             self._terminal.close()
 
     def _redraw(self, lines: Sequence[Line]) -> None:
+        """Draw these lines in the place of the last ones, or after them where there is no terminal."""
         if not self._terminal:
             self.show([*lines, Line("")])
             return
@@ -188,6 +194,7 @@ class Screen(ReportSender):
             self._terminal.redraw(lines)
 
     def _banner(self, title: str) -> None:
+        """Print the heading of a play or a task."""
         self.show(banner(title, min(self._terminal.width, 100) if self._terminal else 0))
 
     def _log(self, host: str, text: str) -> None:

@@ -27,6 +27,7 @@ class _Row(ProgressColumn):
         self._console = console
 
     def render(self, task: Task) -> Text:
+        """Return a host's line: why it waits, or else its bar with the count, the rate and the time left."""
         if task.fields["waiting"]:
             return Text.assemble(task.fields["host"], (f"  waiting: {task.fields['waiting']}", "magenta"))
         parts = [f"{int(task.completed):,} {task.fields['unit']}"]
@@ -60,9 +61,11 @@ class Terminal:
 
     @property
     def width(self) -> int:
+        """The terminal's width, in columns."""
         return self._console.width
 
     def show(self, lines: Iterable[Line]) -> None:
+        """Print these lines above the progress bars."""
         self._console.print(self._text(lines), soft_wrap=True)
 
     def redraw(self, lines: Iterable[Line]) -> None:
@@ -79,6 +82,7 @@ class Terminal:
         self._screen.update(text, refresh=True)
 
     def progress(self, host: str, progress: Progress) -> None:
+        """Update a host's progress bar. It starts again for another unit, or a lower count."""
         if self._screen:
             return
         task, unit = self._task(host)
@@ -98,6 +102,7 @@ class Terminal:
         )
 
     def waiting(self, host: str, reason: str) -> None:
+        """Show why a host waits, in the place of its bar."""
         if not self._screen:
             self._bars.update(self._task(host)[0], waiting=printable(reason))
 
@@ -117,6 +122,7 @@ class Terminal:
             self._screen = None
 
     def _text(self, lines: Iterable[Line]) -> Text:
+        """Return the lines as one styled text, with prose folded to the terminal's width."""
         return Text("\n").join(Text(self._folded(line), line.style) for line in lines)
 
     def _folded(self, line: Line) -> str:

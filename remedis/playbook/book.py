@@ -113,6 +113,7 @@ class Book:
 
 
 def _candidates(folder: Path, names: Sequence[object]) -> Iterator[Path]:
+    """Yield the places where each file of variables may be: beside the playbook, and in its folder `vars`."""
     for name in names:
         path = Path(str(name)).expanduser()
         yield from (folder / path, folder / "vars" / path)

@@ -39,11 +39,13 @@ class Facts:
         self._of_plays: dict[tuple[int, str], Variables] = {}
 
     def set(self, host: Host, facts: Mapping[str, Definition]) -> None:
+        """Set facts for a host. They replace registered results of the same names."""
         self._facts[host.name] |= facts
         for name in facts:
             self._results[host.name].pop(name, None)
 
     def register(self, host: Host, name: str, result: Any) -> None:
+        """Keep a step's result for a host under this name."""
         self._results[host.name][name] = result
 
     def variables(self, play: Play, step: PlaybookStep, host: Host, arguments: IncludeArguments) -> Variables:

@@ -22,6 +22,7 @@ _ANSIBLE_KEYWORDS = frozenset(
 
 
 def option_names(task: str) -> Collection[str]:
+    """Return the names of the options that a step of this task takes."""
     return LOCAL_STEPS[task] if task in LOCAL_STEPS else operation_of(task).model_fields
 
 

@@ -76,6 +76,7 @@ class Loader:
         return self._included[id(include), path][1]
 
     def _document(self, path: Path) -> Any:
+        """Return a YAML file's parsed content, and read it only once."""
         if path not in self._documents:
             self.texts[path] = read_text(path)
             self._documents[path] = parse_yaml(self.texts[path], path)
@@ -101,6 +102,7 @@ class Loader:
         return name
 
     def _file_of_steps(self, path: Path, around: Inherited) -> list[Entry]:
+        """Return the steps in an included file."""
         return self._items(self._document(path) or [], f"{path}:1", "a file of tasks", around.in_file(path))
 
     def _play(self, source: Map, around: Inherited) -> Play:

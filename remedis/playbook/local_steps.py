@@ -31,6 +31,7 @@ def work_out(step: PlaybookStep, variables: Variables) -> LocalOutcome:
 
 
 def _debug(step: PlaybookStep, variables: Variables) -> LocalOutcome:
+    """Run a `debug` step, and return its message or its variable's value."""
     options = step.options
     if "msg" in options and "var" in options:
         raise UsageError(f"{options.place('var')}: debug takes msg or var, not both")
@@ -60,6 +61,7 @@ def _assert(step: PlaybookStep, variables: Variables) -> LocalOutcome:
 
 
 def _fail(step: PlaybookStep, variables: Variables) -> LocalOutcome:
+    """Run a `fail` step, and return its message as a failure."""
     return LocalOutcome(_text(step, "msg", variables, "Failed as requested from task"), "failed")
 
 
@@ -91,10 +93,12 @@ def _pause(step: PlaybookStep, variables: Variables) -> LocalOutcome:
 
 
 def _text(step: PlaybookStep, name: str, variables: Variables, default: str) -> str:
+    """Return an option rendered for display, or the default if it is not given."""
     if name not in step.options:
         return default
     return _as_text(shown(step.options[name], step.options.place(name), name, variables))
 
 
 def _as_text(value: Any) -> str:
+    """Return a value as text, or else as JSON, without the passwords of URLs."""
     return hide_url_passwords(value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=str))

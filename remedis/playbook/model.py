@@ -52,6 +52,7 @@ class Condition(NamedTuple):
 
 
 def conditions_of(source: Map, keyword: str) -> tuple[Condition, ...]:
+    """Return the conditions under a keyword such as `when`, which may be one or a list."""
     written = source.get(keyword, [])
     return tuple(
         Condition(each, source.place(keyword)) for each in (written if isinstance(written, list) else [written])
@@ -69,6 +70,7 @@ class Inherited:
     files: tuple[Path, ...] = ()  # from the playbook down to the file that it is in
 
     def in_file(self, path: Path) -> "Inherited":
+        """Return the same, with one more file in the chain of includes."""
         return replace(self, files=(*self.files, path))
 
 
@@ -85,10 +87,12 @@ class PlaybookStep:
 
     @property
     def is_local(self) -> bool:
+        """Whether it runs without a server, as `debug` does."""
         return self.task in LOCAL_STEPS
 
     @property
     def operation(self) -> type[Operation[Any]]:
+        """The class of its task."""
         return operation_of(self.task)
 
     @property
@@ -98,6 +102,7 @@ class PlaybookStep:
 
     @property
     def repeats(self) -> bool:
+        """Whether it has `until` or `retries`."""
         return "until" in self.source or "retries" in self.source
 
 
@@ -134,6 +139,7 @@ class Play:
 
     @property
     def folder(self) -> Path:
+        """The folder of its playbook."""
         return self.source.path.parent
 
 
@@ -152,4 +158,5 @@ def step_names() -> dict[str, str]:
 
 
 def operation_of(step_name: str) -> type[Operation[Any]]:
+    """Return the class of the task that a step names."""
     return registry.load(step_names()[step_name])

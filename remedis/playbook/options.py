@@ -61,4 +61,5 @@ class PlayOptions(Options):
 
 
 def split_tags(given: tuple[str, ...]) -> set[str]:
+    """Return the tags in these values, each of which may list several with commas."""
     return {tag.strip() for listed in given for tag in listed.split(",") if tag.strip()}

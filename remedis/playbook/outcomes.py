@@ -18,6 +18,7 @@ class Outcome:
 
     @property
     def failed(self) -> bool:
+        """Whether any of its results has failed."""
         return any(result.failed for result in self.results)
 
     def as_registered(self) -> dict[str, Any]:

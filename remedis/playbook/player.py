@@ -166,4 +166,5 @@ class Player:
 
 
 def _is_unreachable(results: Sequence[Result]) -> bool:
+    """Return whether the worst of these results is that the host could not be reached."""
     return worst_of(results).status == "unreachable"

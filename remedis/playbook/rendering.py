@@ -43,6 +43,7 @@ class Call:
 
     @property
     def undecided(self) -> bool:
+        """Whether a check cannot tell yet if the step will run."""
         return self.runs is None
 
 
@@ -76,6 +77,7 @@ def labels_of(step: PlaybookStep, items: Sequence[Any], variables: Variables) ->
 
 
 def with_item(variables: Variables, item: Any) -> Variables:
+    """Return the variables with a loop's `item`, if there is one."""
     return variables if item is NO_ITEM else variables.extended(facts={"item": item})
 
 
@@ -215,6 +217,7 @@ def render(value: Any, place: str, name: str, variables: Variables) -> Any:
 
 
 def _has_unknown(value: Any) -> bool:
+    """Return whether a value holds one that only a real run will know."""
     if isinstance(value, list | dict) and not isinstance(value, Constants):
         return any(map(_has_unknown, value.values() if isinstance(value, dict) else value))
     return isinstance(value, UnknownValue)

@@ -31,6 +31,7 @@ _OF_A_STEP = {
 
 
 def playbook_schema() -> dict[str, Any]:
+    """Return the JSON Schema of a playbook, with the options of every task."""
     doing = {name: _options(name) for name in step_names()} | _ansible_steps()
     step = {
         "type": "object",
@@ -63,6 +64,7 @@ def playbook_schema() -> dict[str, Any]:
 
 
 def _spellings(name: str) -> tuple[str, str]:
+    """Return a step's short name, and its name in ansible.builtin."""
     return name, f"ansible.builtin.{name}"
 
 
@@ -80,6 +82,7 @@ def _ansible_steps() -> dict[str, Any]:
 
 
 def _options(task: str) -> dict[str, Any]:
+    """Return the JSON Schema of one task's options."""
     model = operation_of(task).model_json_schema()
     return {
         "description": registry.summaries().get(step_names()[task], "Send one command, and register its reply."),

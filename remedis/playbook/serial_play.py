@@ -16,6 +16,7 @@ class SerialPlay:
         self.from_keyspaces: set[str] = set()  # the variables that hold a keyspace's result, or are made from one
 
     def begin_batch(self, later: Sequence[Host]) -> None:
+        """Begin the next batch of hosts. `later` are those that come after it."""
         self.later = later
         for rollout in self.rollouts.values():
             rollout.begin_batch()

@@ -94,6 +94,7 @@ class StepRunner:
         return failed
 
     def _variables(self, host: Host, item: Any = NO_ITEM) -> Variables:
+        """Return the variables that the step sees on a host, for one item of its loop."""
         return with_item(self._facts.variables(self._play, self._step, host, self._arguments), item)
 
     def _is_on(self, keyword: str, host: Host) -> bool | None:
@@ -204,6 +205,7 @@ class StepRunner:
         return None
 
     def _run_item(self, due: Mapping[Host, Any]) -> dict[Host, Outcome]:
+        """Run the step for one item on each of these hosts, and return their outcomes."""
         variables = {host: self._variables(host, item) for host, item in due.items()}
         calls: dict[Host, Call] = {}
         errors: dict[Host, str] = {}
@@ -338,6 +340,7 @@ class StepRunner:
         return {"user_input": ""}
 
     def _outcome(self, host: Host, status: Status, message: str) -> Outcome:
+        """Add a result for a host to the report, and return it as an outcome."""
         return Outcome([self._engine.add_result(Result(self._step.task, host.name, status, message))])
 
     def _registered(self, turns: Sequence[tuple[Any, Outcome]], results: list[Result]) -> dict[str, Any]:
@@ -348,6 +351,7 @@ class StepRunner:
         return Outcome(results, {"results": each}).as_registered()
 
     def _would_change(self) -> bool:
+        """Return whether any result so far has the status `changed`."""
         return any(result.status == "changed" for result in self._engine.report.results)
 
     def _mark_result_check_only(self) -> None:

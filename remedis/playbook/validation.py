@@ -104,6 +104,7 @@ class _Validator:
     def _check_include(
         self, play: Play, include: Include, host: Host, arguments: IncludeArguments, is_certain: bool
     ) -> None:
+        """Validate the steps of an included file, for each item of the include's loop on one host."""
         for item, variables, call in self._turns(play, include.step, host, arguments):
             _, items = self._book.included(include, variables)
             inside = arguments.entering(include.step, item)

@@ -140,6 +140,7 @@ class DumpContents(Dump):
         return described
 
     def _cursor_at(self, offset: int) -> DumpCursor:
+        """Return a new cursor at this offset of the dump."""
         cursor = DumpCursor(self._data, self._cursor.name)
         cursor.at = offset
         return cursor
@@ -294,10 +295,12 @@ def _entries(cursor: DumpCursor) -> Iterator[list[Any]]:
 
 
 def _id(cursor: DumpCursor) -> bytes:
+    """Read a stream id that is stored as two lengths."""
     return b"%d-%d" % (cursor.length(), cursor.length())
 
 
 def _raw_id(cursor: DumpCursor) -> bytes:
+    """Read a stream id that is stored as 16 bytes."""
     return b"%d-%d" % struct.unpack(">QQ", cursor.take(16))
 
 

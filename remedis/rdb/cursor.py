@@ -24,6 +24,7 @@ class DumpCursor:
         self.at = 0
 
     def damaged(self, cause: str, at: int | None = None) -> Damaged:
+        """Return the error for a damaged dump, with the file's name and the offset."""
         return Damaged(f"{self.name}: at offset {self.at if at is None else at:d}: {cause}")
 
     def skip(self, size: int) -> None:
@@ -35,10 +36,12 @@ class DumpCursor:
         self.at += size
 
     def take(self, size: int) -> bytes:
+        """Return the next `size` bytes, and move past them."""
         self.skip(size)
         return self.data[self.at - size : self.at]
 
     def byte(self) -> int:
+        """Return the next byte, and move past it."""
         return self.take(1)[0]
 
     def length(self) -> int:
@@ -51,6 +54,7 @@ class DumpCursor:
         return int.from_bytes(self.take(4 if first == 0x80 else 8))
 
     def lengths(self, number: int) -> None:
+        """Move past so many encoded lengths."""
         for _ in range(number):
             self.length()
 

@@ -78,10 +78,12 @@ class Dump:
 
     @property
     def position(self) -> int:
+        """The offset in the file up to which it has been read."""
         return self._cursor.at
 
     @property
     def saved_at_ms(self) -> int | None:
+        """When the dump was saved, in milliseconds since 1970, if it says."""
         return int(seconds) * 1000 if re.fullmatch(rb"\d{1,11}", seconds := self.facts.get(b"ctime", b"")) else None
 
     def pages(self, detail_from: int) -> Iterator[DumpPage]:
@@ -213,6 +215,7 @@ class Dump:
         return True
 
     def _note_fact(self, name: bytes, value: bytes) -> None:
+        """Keep the first version or time that the dump states, and choose the memory model by it."""
         if name in (b"redis-ver", b"valkey-ver", b"ctime") and name not in self.facts:
             self.facts[name] = value
             self._choose_model()

@@ -23,6 +23,7 @@ def _sds(length: int) -> int:
 
 
 def string_size(length: int) -> int:
+    """Return the bytes that a string of this length takes in a server's memory."""
     return allocated(_sds(length))
 
 
@@ -35,10 +36,12 @@ class Model:
 
     @property
     def _embeds_keys(self) -> bool:
+        """Whether this release stores a key's name inside its object."""
         return self.version >= ((8, 1) if self.valkey else (8, 2))
 
     @property
     def _embeds_elements(self) -> bool:
+        """Whether this release stores a collection's elements in its newer, denser form."""
         return self.version >= ((8, 1) if self.valkey else (8, 6))
 
     @property
@@ -58,9 +61,11 @@ class Model:
         return length if exact else allocated(length)
 
     def list_node(self, length: int) -> int:
+        """Return the bytes in memory of a list's node that has this many packed bytes."""
         return _LIST_NODE + self.blob(length)
 
     def stream_node(self, length: int) -> int:
+        """Return the bytes in memory of a stream's node that has this many packed bytes."""
         return self.blob(length) + (40 if self._embeds_elements else 400)
 
     @property
@@ -69,6 +74,7 @@ class Model:
         return 90 if self._embeds_elements else 560
 
     def table(self, count: int) -> int:
+        """Return the bytes in memory of a hash table for this many entries, without the entries."""
         if self.valkey and self._embeds_elements:  # buckets of seven, and some overflow
             return int(64 * 1.12 * (1 << max(0, count // 7).bit_length()))
         return 8 * (1 << max(2, (count - 1).bit_length()))
@@ -97,4 +103,5 @@ class Model:
 
     @property
     def field_ttl(self) -> int:
+        """The bytes that a hash field's own TTL adds."""
         return 16

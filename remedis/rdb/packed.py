@@ -6,6 +6,7 @@ _END = 0xFF
 
 
 def _digits(raw: bytes) -> int:
+    """Return how many characters a little-endian integer has in decimal."""
     return len(str(int.from_bytes(raw, "little", signed=True)))
 
 

@@ -12,10 +12,12 @@ _ID_PARTS = 2**64
 
 
 def _number(raw: bytes) -> bytes:
+    """Return a little-endian integer in decimal."""
     return b"%d" % int.from_bytes(raw, "little", signed=True)
 
 
 def listpack(blob: bytes) -> list[bytes]:
+    """Return the elements of a listpack, with numbers in decimal. Raise IndexError if it is damaged."""
     found: list[bytes] = []
     at = 6
     add = found.append
@@ -47,6 +49,7 @@ def listpack(blob: bytes) -> list[bytes]:
 
 
 def ziplist(blob: bytes) -> list[bytes]:
+    """Return the elements of a ziplist, with numbers in decimal. Raise IndexError if it is damaged."""
     found = []
     at = 10
     while blob[at] != _END:
@@ -73,6 +76,7 @@ def ziplist(blob: bytes) -> list[bytes]:
 
 
 def zipmap(blob: bytes) -> list[bytes]:
+    """Return the fields and values of a zipmap, in turn."""
     found: list[bytes] = []
     at = 1
     while (length := blob[at]) != _END:
@@ -87,6 +91,7 @@ def zipmap(blob: bytes) -> list[bytes]:
 
 
 def intset(blob: bytes) -> list[bytes]:
+    """Return the members of an intset in decimal. Raise IndexError if it is damaged."""
     width, count = (int.from_bytes(blob[start : start + 4], "little") for start in (0, 4))
     if width not in (2, 4, 8) or len(blob) != 8 + width * count:
         raise IndexError

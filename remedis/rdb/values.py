@@ -161,6 +161,7 @@ class DumpValueReader:
         return Value(kind, "skiplist" if kind == "zset" else "hashtable", int(size), count, largest)
 
     def _members(self, gap: int) -> Callable[[int], tuple[list[int], list[int], int]]:
+        """Return a reader of the lengths of a set's members, each of which has `gap` more bytes after it."""
         return lambda number: (self._cursor.string_lengths(number, gap), [], 0)
 
     def _members_with_text_scores(self, number: int) -> tuple[list[int], list[int], int]:
@@ -173,6 +174,7 @@ class DumpValueReader:
         return names, [], 0
 
     def _fields(self, number: int) -> tuple[list[int], list[int], int]:
+        """Move past a hash's fields, and return the lengths of their names and of their values."""
         lengths = self._cursor.string_lengths(2 * number)
         return lengths[::2], lengths[1::2], 0
 
@@ -213,6 +215,7 @@ class DumpValueReader:
         return Value("list", "quicklist", size, elements, largest)
 
     def _stream(self, generation: int) -> Value:
+        """Move past a stream with its groups, and return its length and its estimated size."""
         cursor = self._cursor
         size = 600
         for _ in range(cursor.count()):
@@ -245,11 +248,13 @@ class DumpValueReader:
         return Value("stream", "stream", size, length, None)
 
     def _module(self) -> Value:
+        """Move past a module's value, and return the module's name and the value's size."""
         identity = self._cursor.length()
         name = "".join(_MODULE_NAME_DIGITS[identity >> shift & 63] for shift in range(58, 9, -6))
         return Value("module", name, self.skip_module_data(), None, None)
 
     def _array(self) -> Value:
+        """Move past an array, and return its length, its estimated size and its largest element."""
         cursor = self._cursor
         size = 100
         largest = 0

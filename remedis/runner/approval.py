@@ -43,6 +43,7 @@ class Approval:
         return record["run"] if record and record["run_ids"] == sorted(context.identity().run_ids) else None
 
     def note_done(self, context: PlanContext) -> None:
+        """Record that this run has done a step which must not run twice on these server processes."""
         if self.once and (run_ids := sorted(context.identity().run_ids)):
             record = {"run": context.run.state.run_id, "run_ids": run_ids}
             Records(context.run.state).put(context.owner, f"done:{self.once}", record)
@@ -128,6 +129,7 @@ def _restarted_before(applied_at: float, planned: KeyspaceIdentity, context: Pla
 
 
 def _match(identity: KeyspaceIdentity, recorded: KeyspaceIdentity, context: PlanContext) -> Match:
+    """Return how well a job's identity matches one that was recorded."""
     return identity.match(recorded, context.keyspace if context.scope.has_keyspace else None)
 
 

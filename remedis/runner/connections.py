@@ -27,6 +27,7 @@ class JobResources:
     context: PlanContext | None = None  # of the last job that used them
 
     def close(self) -> None:
+        """Release the job's lock, and close its connections."""
         if self.lock:
             self.lock.release()
         if self.context:
@@ -57,21 +58,25 @@ class KeptConnections:
     def keep(
         self, assigned: Mapping[Host, Operation[Any]], jobs: Iterable[JobSpec | Result], planner: JobPlanner
     ) -> None:
+        """Remember this item's jobs, so that the next item of the loop can use them again."""
         self.planner = planner
         self._shape, self._since = _shape(assigned), time.monotonic()
         self._jobs = [job if isinstance(job, JobSpec) else replace(job) for job in jobs]
 
     def close(self) -> None:
+        """Forget the kept jobs, and close their connections."""
         self._shape = None
         while self.resources:
             self.resources.popitem()[1].close()
 
 
 def can_keep(assigned: Mapping[Host, Operation[Any]]) -> bool:
+    """Return whether the jobs for these hosts can be used again for a loop's next item."""
     first, *others = assigned.values()
     is_plain = first.behaviour.scope in _KEPT_SCOPES and first.order is Order.TOGETHER and not first.behaviour.endless
     return is_plain and all(other == first for other in others)
 
 
 def _shape(assigned: Mapping[Host, Operation[Any]]) -> object:
+    """Return what must be equal for two items of a loop to share their jobs."""
     return [(host, each.behaviour, each.database(host), each.lock_name()) for host, each in assigned.items()]

@@ -19,14 +19,17 @@ class Control:
         self._signalled = threading.Event()
 
     def limit(self, seconds: float | None) -> None:
+        """Stop the run after so many seconds from now, or never if there are none."""
         self._deadline = time.monotonic() + (seconds or float("inf"))
 
     def stop(self, reason: StopReason) -> None:
+        """Ask the run to stop, and wake whatever waits."""
         self.reason = reason
         self._signalled.set()
 
     @property
     def stopping(self) -> bool:
+        """Whether the run is to stop: after a signal, or at --max-runtime."""
         if self.reason is None and time.monotonic() >= self._deadline:
             self.stop("max-runtime")
         return self.reason is not None

@@ -95,6 +95,7 @@ class Dispatcher:
     def _in_batches(
         self, items: Sequence[JobSpec | Result], size: int, planner: JobPlanner, *, stop_at_failure: bool
     ) -> list[Result]:
+        """Run the jobs `size` at a time, and return their results. With `stop_at_failure`, a failure skips the rest."""
         results: list[Result] = []
         for batch in in_batches(items, [size]):
             if stop_at_failure and (failed := next((result.host for result in results if result.failed), None)):
@@ -162,6 +163,7 @@ class Dispatcher:
 
 
 def _not_started(job: JobSpec, failed: str) -> Result:
+    """Return the result of a job that is skipped because another host has failed."""
     return Result(job.operation.task(), job.host.name, "skipped", f"not started, since {failed} failed")
 
 

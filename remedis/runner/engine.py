@@ -67,10 +67,12 @@ class Engine:
 
     @property
     def settings(self) -> Settings:
+        """The run's shared options."""
         return self.request.settings
 
     @property
     def fleet(self) -> Fleet:
+        """The inventory, which is read at the first use."""
         self._fleet = self._fleet or self.settings.fleet()
         return self._fleet
 
@@ -125,6 +127,7 @@ class Engine:
 
     @contextmanager
     def observed_by(self, observer: SomeObserver) -> Iterator[SomeObserver]:
+        """Send what happens in the block to another observer."""
         request = self.request
         self.request = replace(request, observer=observer)
         self.observer = observer
@@ -145,6 +148,7 @@ class Engine:
                 self._kept = None
 
     def warn(self, warning: str) -> None:
+        """Add a warning to the report and show it, unless it is there already."""
         if warning not in self.report.warnings:
             self.report.warnings.append(warning)
             self.observer.warning(warning)
@@ -275,6 +279,7 @@ class Engine:
             yield run
 
     def _run_jobs(self, assigned: Assignment, request: Request, run: Run, approval: Approval) -> list[Result]:
+        """Run the jobs of one task on these hosts, and return their results."""
         run.named = [host.name for host in assigned]
         run.selection = {*run.named, *(request.rollout.hosts if request.rollout else ())}
         dispatcher = Dispatcher(
@@ -322,6 +327,7 @@ class Engine:
             self.warn(warning)
 
     def rolling_order(self, assigned: Assignment) -> list[str]:
+        """Return the hosts' names in the order for a rolling play."""
         return list(in_rolling_order(JobPlanner(assigned, self.fleet, self._network)))
 
     def _conclude(self, operation: Operation[Any], run: Run, results: list[Result]) -> None:
@@ -348,4 +354,5 @@ class Engine:
 
 
 def _writes(assigned: Assignment) -> bool:
+    """Return whether any of these tasks changes something."""
     return any(operation.behaviour.impact is not Impact.REPORTS for operation in assigned.values())

@@ -43,6 +43,7 @@ class GoalKeeper:
             records.remove(context.owner, self._name)
 
     def _unfinished(self) -> Any:
+        """Return the goal that an unfinished run of the same command has stored, if there is one."""
         record = self._context.records.get(self._context.owner, self._name, _KEPT_FOR)
         return record["goal"] if record and record["command"] == self._command() else None
 

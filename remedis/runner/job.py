@@ -234,11 +234,13 @@ class Job:
         return router.fingerprint != fingerprint or (router.has_open_slots and changed)
 
     def _require_primary(self) -> None:
+        """Raise if a task that writes is about to use a primary that has been replaced."""
         # Finding a Sentinel can take two seconds, so only the first item of a loop does it.
         if self._behaviour.scope is Scope.KEYSPACE and self._writes and not (self._check or self._is_in_loop):
             self._deposed.require_primary()
 
     def _turn(self) -> AbstractContextManager[None]:
+        """Return a context manager that holds the task's turn on the job's servers, if it takes one."""
         name = self._operation.turn_name(self._context.host)
         return self._context.turn(name, self._context.servers) if name else nullcontext()
 
@@ -307,6 +309,7 @@ class Job:
             self._recorder.record_all(so_far)
 
     def _apply(self, work: object) -> None:
+        """Run the task's `apply` on one step's work, and handle its events."""
         with _closing(self._operation.apply(work, ApplyContext(self._context)), "apply") as events:
             for event in events:
                 self._handle(event, planning=False)
@@ -364,6 +367,7 @@ class Job:
         raise Failure(f"gave up after {waited}: {str(fault).rstrip('.')}. Running again finishes the work.")
 
     def _fingerprint(self) -> object:
+        """Return a value that changes when the job's servers become other processes, or slots move."""
         if self._on_keyspace:
             return self._context.keyspace.router.fingerprint
         return self._context.server.link.run_id if self._behaviour.scope.is_per_server else None
@@ -386,10 +390,12 @@ class Job:
             self._faults -= 1
 
     def _take_lock(self) -> None:
+        """Take the task's lock on the job's servers, or record a warning where that cannot be done."""
         if self._lock and (warning := self._lock.acquire(self._context.servers)):
             self._recorder.record(warning)
 
     def _wait(self, seconds: float, reason: str) -> None:
+        """Sleep, with the reason on the screen."""
         is_stop_put_off = self._context.job.outage and self._control.stopping
         self._say_waiting(f"{reason}; the run stops once clients can write again" if is_stop_put_off else reason)
         self._sleep(seconds)

@@ -256,6 +256,7 @@ def _identify_server_or_sentinel(host: Host, session: Session) -> Member:
 
 
 def _failed(operation: Operation[Any], host: Host, error: Exception) -> Result:
+    """Return the result of a host that could not be identified: unreachable, or else failed."""
     status: Status = "unreachable" if isinstance(error, Unreachable) else "failed"
     message = str(error) if isinstance(error, Failure | UsageError) else describe_unexpected(error, operation)
     return Result(operation.task(), host.name, status, message)
@@ -274,4 +275,5 @@ def _expected_size(group: list[Member], by_server: bool) -> int | None:
 
 
 def _depth_rank(member: Member) -> tuple[bool, bool]:
+    """Return a key that sorts the ends of a chain of replicas first, and primaries last."""
     return member.is_primary, bool(replicas_in(member.replication))

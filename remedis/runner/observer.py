@@ -11,17 +11,23 @@ from remedis.framework.views import Layout, View
 class Observer:
     """Hears of a run as it goes, from several threads. This one stays silent."""
 
-    def play(self, name: str) -> None: ...
+    def play(self, name: str) -> None:
+        """Take the news that a play begins."""
 
-    def task(self, name: str, check: bool, layout: Layout = Layout.EACH_HOST) -> None: ...
+    def task(self, name: str, check: bool, layout: Layout = Layout.EACH_HOST) -> None:
+        """Take the news that a task begins, or its plan if `check` is set."""
 
-    def note(self, text: str) -> None: ...
+    def note(self, text: str) -> None:
+        """Take a remark for the operator."""
 
-    def warning(self, text: str) -> None: ...
+    def warning(self, text: str) -> None:
+        """Take a warning about the run as a whole."""
 
-    def progress(self, host: str, progress: Progress) -> None: ...
+    def progress(self, host: str, progress: Progress) -> None:
+        """Take a host's progress."""
 
-    def waiting(self, host: str, reason: str) -> None: ...
+    def waiting(self, host: str, reason: str) -> None:
+        """Take the reason why a host's job waits."""
 
     def news(self, host: str, finding: Finding) -> None:
         """Show a finding from a task that runs until it is stopped, and so cannot wait for its result."""
@@ -32,9 +38,11 @@ class Observer:
     def hosts_done(self, results: Sequence[Result]) -> None:
         """Take all results of the task, in the inventory's order."""
 
-    def table(self, table: Table) -> None: ...
+    def table(self, table: Table) -> None:
+        """Take a table about all hosts."""
 
-    def view(self, view: View) -> None: ...
+    def view(self, view: View) -> None:
+        """Take an overview of all hosts."""
 
     def ask(self, prompt: str) -> str | None:
         """Ask the operator, and return the answer. Return None where there is nobody to ask."""

@@ -78,6 +78,7 @@ class Recorder:
             self.record(effect)
 
     def log(self, entry: dict[str, object]) -> None:
+        """Write a line to the audit log, unless this is a check."""
         if context := self._audit:
             database = context.database if context.scope.has_keyspace else None
             context.run.state.audit(self.result.task, self.result.host, {"db": database, **entry})

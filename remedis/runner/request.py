@@ -24,4 +24,5 @@ class Request:
     failed_hosts: frozenset[str] = frozenset()  # those that an earlier step has taken out of a playbook
 
     def with_settings(self, **changed: Any) -> Self:
+        """Return the same request with some settings changed."""
         return replace(self, settings=self.settings.model_copy(update=changed))

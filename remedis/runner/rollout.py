@@ -36,17 +36,21 @@ class Rollout:
     _current: list[EarlierJob] = field(default_factory=list)
 
     def begin_batch(self) -> None:
+        """Begin the next batch of hosts. The jobs of the last one count as earlier from now on."""
         self._earlier += self._current
         self._current = []
 
     def copy(self) -> "Rollout":
+        """Return a copy that has the earlier batches' jobs, and none of this batch's."""
         return replace(self, _current=[])
 
     @property
     def earlier_results(self) -> list[Result]:
+        """The results of the earlier batches' jobs."""
         return [job.result for job in self._earlier]
 
     def add(self, operation: Operation[Any], context: PlanContext, result: Result) -> None:
+        """Remember a job of this batch, so that a later batch does not do its keyspace again."""
         self._current.append(EarlierJob(operation.work_for(context.host), context.identity(), context.goal, result))
 
     def missed_in_all_batches(self, subtask: str, missed_now: Collection[str]) -> list[str]:

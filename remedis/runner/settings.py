@@ -71,6 +71,7 @@ class Settings(Options):
     @model_validator(mode="before")
     @classmethod
     def _saving_a_plan_is_a_check(cls, given: dict[str, Any]) -> dict[str, Any]:
+        """Turn --check on if --save-plan is given."""
         return {**given, "check": True} if given.get("save_plan") else given
 
     @model_validator(mode="after")
@@ -81,6 +82,7 @@ class Settings(Options):
         return self
 
     def fleet(self, playbook_dir: Path | None = None) -> Fleet:
+        """Return the fleet of --inventory or --url, with the vault passwords."""
         passwords = [PasswordSource(path) for path in self.vault_password_file]
         if self.ask_vault_pass:
             passwords.append(PasswordSource(None))

@@ -32,6 +32,7 @@ def split_brain(sandbox: Sandbox) -> Servers:
 
 
 def orphan_replica(sandbox: Sandbox) -> Servers:
+    """Start a primary with two replicas, and point one at an address where nothing listens."""
     servers = _group(sandbox)
     servers[2].call("REPLICAOF", HOST, sandbox.free_port())
     return servers
@@ -103,11 +104,14 @@ def await_replicas(primary: LocalServer, replicas: Servers) -> None:
 
 
 def _group(sandbox: Sandbox) -> list[LocalServer]:
+    """Start a primary with two replicas."""
     primary = start_shop(sandbox)
     return [primary, *(sandbox.replica(primary, name=f"shop-{letter}") for letter in "bc")]
 
 
 def _await_no_link(replicas: Servers) -> None:
+    """Wait until each of these replicas has noticed that its link is down."""
+
     def is_cut_off(replica: LocalServer) -> bool:
         return replica.client.info("replication")["master_link_status"] == "down"
 
@@ -115,4 +119,5 @@ def _await_no_link(replicas: Servers) -> None:
 
 
 def _entries(sentinel: LocalServer, kind: str, flag: bytes = b"") -> int:
+    """Return how many of a Sentinel's entries of this kind have the flag."""
     return sum(flag in as_dict(entry)["flags"] for entry in sentinel.call("SENTINEL", kind, "shop"))

@@ -12,12 +12,14 @@ LIBRARY = "#!lua name=wallet\nredis.register_function('pay', function(keys) retu
 
 
 def moved_nodes(sandbox: Sandbox) -> Servers:
+    """Start a cluster, and restart every node at a new address."""
     nodes = start_wallet(sandbox)
     move(sandbox, nodes)
     return nodes
 
 
 def majority_lost(sandbox: Sandbox) -> Servers:
+    """Start a cluster, and stop two of its three primaries."""
     nodes = start_wallet(sandbox)
     lose(nodes[:2], nodes[2:])
     return nodes

@@ -17,6 +17,7 @@ _PER_COMMAND = 500
 
 
 def send_all(server: LocalServer, commands: Iterable[Command], per_batch: int = 2000) -> None:
+    """Send the commands in pipelines of `per_batch`."""
     remaining = iter(commands)
     while batch := list(islice(remaining, per_batch)):
         server.client.pipeline(batch)
@@ -29,10 +30,12 @@ def fill(server: LocalServer, prefix: Command, count: int, element: Callable[[in
 
 
 def coupon(number: int, size: int = 100) -> bytes:
+    """Return one element of the incident's list of coupons, padded to this size."""
     return (b'{"coupon":%d,"terms":"' % number).ljust(size - 2, b"x") + b'"}'
 
 
 def profile(number: int) -> bytes:
+    """Return one user's profile, as the incident's hash has it."""
     return b'{"name":"user %d","level":%d,"vip":false,"tags":["new","app"]}' % (number, number % 60)
 
 
@@ -42,14 +45,17 @@ def load_coupons(server: LocalServer, count: int = COUPON_COUNT, size: int = 100
 
 
 def load_ranking(server: LocalServer, count: int = RANKING_COUNT) -> None:
+    """Fill the incident's sorted set with so many players."""
     fill(server, ("ZADD", RANKING), count, lambda number: (number, b"player:%d" % number))
 
 
 def load_profiles(server: LocalServer, count: int = PROFILE_COUNT) -> None:
+    """Fill the incident's hash with so many profiles."""
     fill(server, ("HSET", PROFILES), count, lambda number: (number, profile(number)))
 
 
 def load_small_keys(server: LocalServer, count: int, pattern: bytes = b"session:%d") -> None:
+    """Write so many small strings, named by the pattern."""
     fill(server, ("MSET",), count, lambda number: (pattern % number, b"value-%d" % number))
 
 
@@ -76,6 +82,7 @@ def load_incident_a(server: LocalServer, scale: float = 1.0) -> None:
 
 
 def wallet_key(number: int) -> bytes:
+    """Return the name of one of the keys in the incident of the hot node."""
     return b"walletMember5%017d" % number
 
 

@@ -84,16 +84,19 @@ def connection_storm(sandbox: Sandbox) -> Servers:
 
 
 def expiry_wave(sandbox: Sandbox, keys: int = 200_000) -> Servers:
+    """Start a server with many keys that all expire at about the same time."""
     load_with_ttl(server := start_shop(sandbox), "price:", keys, 10, 3600)
     return [server]
 
 
 def long_ttl(sandbox: Sandbox) -> Servers:
+    """Start a server whose memory is mostly keys with a TTL of a month."""
     load_with_ttl(server := start_shop(sandbox, "maxmemory 32mb"), "stat:", 10_000, 2000, 29 * 86_400, 8)
     return [server]
 
 
 def evicting(sandbox: Sandbox) -> Servers:
+    """Start a small cache, and write more to it than it can hold."""
     server = start_shop(sandbox, "maxmemory 8mb", "maxmemory-policy allkeys-lru")
     send_all(server, (("SET", f"page:{number}", b"x" * 2000) for number in range(15_000)), 50)
     return [server]
@@ -109,6 +112,7 @@ def errors(sandbox: Sandbox) -> Servers:
 
 
 def restarted(sandbox: Sandbox) -> Servers:
+    """Start a server, and restart it."""
     (server := start_shop(sandbox)).restart()
     return [server]
 
@@ -137,12 +141,14 @@ def no_password(sandbox: Sandbox) -> Servers:
 
 
 def no_maxmemory(sandbox: Sandbox) -> Servers:
+    """Start a server that holds much data, and has no maxmemory."""
     server = start_shop(sandbox)
     send_all(server, (("SETRANGE", f"image:{number}", 500_000, "x") for number in range(160)), 10)
     return [server]
 
 
 def no_persistence(sandbox: Sandbox) -> Servers:
+    """Start a primary that saves nothing, with a replica."""
     primary = start_shop(sandbox)
     return [primary, sandbox.replica(primary, name="shop-replica")]
 
@@ -154,10 +160,12 @@ CAUSES: tuple[Callable[[Sandbox], Servers], ...] = (
 
 
 def _has_switched(sentinel: LocalServer, replica: LocalServer) -> bool:
+    """Return whether a Sentinel names this replica as the primary, and has ended its failover."""
     state = as_dict(sentinel.call("SENTINEL", "MASTER", "shop"))
     return int(state["port"]) == replica.port and b"failover" not in state["flags"]
 
 
 def _login(server: LocalServer, name: str) -> list[Command]:
+    """Return the commands that log a client in and give it a name."""
     login: list[Command] = [("AUTH", server.password)] if server.password else []
     return [*login, ("CLIENT", "SETNAME", name)]

@@ -36,6 +36,7 @@ def writes_refused(sandbox: Sandbox) -> Servers:
 
 
 def clients_near_limit(sandbox: Sandbox) -> Servers:
+    """Start a server on which nine tenths of maxclients are in use."""
     server = start_shop(sandbox, "maxclients 100")
     for _ in range(90):
         _silent_client(sandbox, server, [("CLIENT", "SETNAME", "checkout")])
@@ -65,11 +66,13 @@ def script_cache(sandbox: Sandbox) -> Servers:
 
 
 def fragmentation(sandbox: Sandbox) -> Servers:
+    """Start a server whose memory is fragmented."""
     fragment(server := start_shop(sandbox), 300_000)
     return [server]
 
 
 def family_without_ttl(sandbox: Sandbox) -> Servers:
+    """Start a Celery backend with many results that never expire."""
     server = _celery(sandbox)
     fill(server, ("MSET",), 30_000, lambda _: (f"celery-task-meta-{uuid4()}", '{"status":"SUCCESS","result":null}'))
     return [server]
@@ -105,6 +108,7 @@ def dangling_members(sandbox: Sandbox) -> Servers:
 
 
 def eviction_risk(sandbox: Sandbox) -> Servers:
+    """Start a Celery broker that may evict any key."""
     return [_celery(sandbox, "maxmemory 100mb", "maxmemory-policy allkeys-lru")]
 
 
@@ -120,6 +124,7 @@ def resync_risk(sandbox: Sandbox) -> Servers:
 
 
 def no_masterauth(sandbox: Sandbox) -> Servers:
+    """Start a primary and a replica with a password. The primary has no masterauth."""
     sandbox.password = sandbox.password or "practice"
     primary = start_shop(sandbox, 'masterauth ""')
     return [primary, sandbox.replica(primary, name="shop-replica")]

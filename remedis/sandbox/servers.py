@@ -69,12 +69,15 @@ class LocalServer:
 
     @property
     def url(self) -> str:
+        """Its URL, with the password."""
         return f"redis://{f':{self.password}@' if self.password else ''}{HOST}:{self.port}"
 
     def connect(self, db: int = 0) -> Server:
+        """Return a new connection that can write, named as an application's."""
         return Server(Link(Endpoint(HOST, self.port, password=self.password), Session(name="application"), db))
 
     def call(self, *command: Argument) -> Any:
+        """Send one command on its standing connection, and return the reply."""
         return self.client.call(*command)
 
     def start(self) -> None:
@@ -108,6 +111,7 @@ class LocalServer:
             self.process.wait()
 
     def restart(self) -> None:
+        """Stop it, start it again, and wait until it has loaded its data."""
         self.stop()
         self.start()
         wait_until(lambda: self.call("DBSIZE") is not None, f"{self.name} has loaded its data")
@@ -170,6 +174,7 @@ class Sandbox:
         return server
 
     def replica(self, primary: LocalServer, *lines: str, name: str | None = None) -> LocalServer:
+        """Start a replica of this primary, and wait until it is in sync."""
         replica = self.server(f"replicaof {HOST} {primary.port}", *lines, name=name)
         wait_until(lambda: _in_sync(primary, replica), f"{replica.name} is in sync")
         return replica
@@ -227,6 +232,7 @@ class Sandbox:
         return nodes
 
     def cluster_node(self, *lines: str, name: str | None = None) -> LocalServer:
+        """Start a server in cluster mode, which has joined no cluster yet."""
         return self.server("cluster-enabled yes", "cluster-node-timeout 3000", *lines, name=name)
 
     def join(self, nodes: Sequence[LocalServer]) -> None:
@@ -272,5 +278,6 @@ class Sandbox:
 
 
 def _in_sync(primary: LocalServer, replica: LocalServer) -> bool:
+    """Return whether both sides report the replica's link as up."""
     online = f"port={replica.port},state=online" in str(primary.client.info("replication"))
     return online and replica.client.info("replication").get("master_link_status") == "up"

@@ -28,6 +28,7 @@ def wont_start(sandbox: Sandbox) -> Servers:
 
 
 def busy_script(sandbox: Sandbox) -> Servers:
+    """Start a server, and run a script on it that never ends."""
     server = start_shop(sandbox, "lua-time-limit 100")
     keep_busy(sandbox, server, ("EVAL", "while true do end", 0))
     return [server]

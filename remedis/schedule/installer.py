@@ -69,6 +69,7 @@ class Installer:
             result.findings.append(Finding("user-timer", "warning", timer, message))
 
     def _usual_folder(self, job: ScheduledJob) -> Path:
+        """Return where the job's file belongs: cron's folder, or systemd's for the system or for the user."""
         if self.format == "cron":
             return Path("/etc/cron.d")
         return Path("/etc/systemd/system") if job.system_wide else Path("~/.config/systemd/user").expanduser()

@@ -77,6 +77,7 @@ class ScheduledJob:
         }
 
     def _render(self, template: str, **values: object) -> str:
+        """Return a template's text for this job."""
         return render(
             template,
             job=self,
@@ -103,5 +104,6 @@ def _cron_word(word: str) -> str:
 
 
 def _unit_word(word: str) -> str:
+    """Return a word quoted and escaped for a systemd unit's command line."""
     escaped = word.replace("%", "%%").replace("$", "$$")
     return escaped if re.fullmatch(r"[\w@%+=:,./-]+", word) else json.dumps(escaped, ensure_ascii=False)

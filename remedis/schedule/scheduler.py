@@ -161,6 +161,7 @@ class Scheduler:
                 raise UsageError(cure) from None
 
     def _job(self, play: Play) -> ScheduledJob:
+        """Return the scheduled job for a play. Raise UsageError if its user's name is not valid."""
         options = self._options
         remote = self._book.fleet.host(options.on).file_access if options.on else None
         user = options.user or (remote and remote.ssh and remote.ssh.user) or getpass.getuser()
@@ -200,6 +201,7 @@ class Scheduler:
         return flags
 
     def _command(self, flags: dict[str, Any]) -> list[str]:
+        """Return the words of the command that plays the playbook with these flags."""
         options = self._options
         if options.format == "kubernetes":
             command = [options.program or "remedis", "play", f"/config/{options.file.name}", "--yes"]

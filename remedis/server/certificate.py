@@ -77,4 +77,5 @@ def certificate_on_disk(server: ReadOnlyServer, machine: ReadOnlyMachine) -> "Ce
 
 
 def end_of(certificate: "Certificate") -> str:
+    """Return the end of a certificate's validity, as text in UTC."""
     return f"{certificate.not_valid_after_utc:%Y-%m-%d %H:%M} UTC"

@@ -76,6 +76,7 @@ class Directive:
 
     @property
     def place(self) -> str:
+        """Its file and its line, as `file:line`."""
         return f"{self.path}:{self.index + 1}"
 
 
@@ -140,6 +141,7 @@ class Configuration:
         return configuration
 
     def all(self, name: str) -> list[Directive]:
+        """Return all lines that set this name, in the order in which the server reads them."""
         return [directive for directive in self.directives if directive.name == canonical(name)]
 
     def value(self, name: str) -> str | None:

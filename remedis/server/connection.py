@@ -40,6 +40,7 @@ class ReadOnlyServer:
         return id(self.link)
 
     def call(self, *command: Argument) -> Any:
+        """Send one command, and return its reply. An error reply raises."""
         return self.pipeline([command])[0]
 
     def attempt(self, *command: Argument) -> Any:
@@ -86,6 +87,7 @@ class ReadOnlyServer:
         return Feed(Link(self.endpoint, self.session), ("SUBSCRIBE", channel))
 
     def info(self, section: str) -> dict[str, str]:
+        """Return one section of INFO, by field."""
         return parse_info(self.call("INFO", section))
 
     def databases(self) -> dict[int, dict[str, str]]:
@@ -141,6 +143,7 @@ class ReadOnlyServer:
 
     @cached_property
     def release(self) -> "Release":
+        """Its engine and its version."""
         return Release.of(self.about)
 
     def now_ms(self) -> int:

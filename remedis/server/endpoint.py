@@ -42,6 +42,7 @@ class Endpoint:
 
     @property
     def address(self) -> str:
+        """Its address as `host:port`, or the path of its socket."""
         if self.socket:
             return self.socket
         return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"

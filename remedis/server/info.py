@@ -14,12 +14,14 @@ class Release:
 
     @classmethod
     def of(cls, info: dict[str, str]) -> "Release":
+        """Return the engine and the version in a server's INFO."""
         engine = "valkey" if "valkey_version" in info else "redis"
         number = info.get(f"{engine}_version", "0").partition("-")[0]
         return cls(engine, tuple(int(part) for part in number.split(".") if part.isdigit()))
 
     @property
     def number(self) -> str:
+        """The version as text, such as '7.4.7'."""
         return ".".join(map(str, self.version))
 
     def __str__(self) -> str:
@@ -27,6 +29,7 @@ class Release:
 
 
 def parse_info(reply: bytes) -> dict[str, str]:
+    """Return a reply of INFO as a mapping from field to value."""
     lines = reply.decode(errors="surrogateescape").split("\r\n")
     return dict(line.split(":", 1) for line in lines if ":" in line and not line.startswith("#"))
 

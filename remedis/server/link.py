@@ -120,6 +120,7 @@ class Link:
         return self._wire
 
     def close(self) -> None:
+        """Close the connection, and drop any read that was sent ahead. The next request connects again."""
         if self._wire:
             self._wire.close()
         self._wire = self._ahead = None
@@ -145,6 +146,7 @@ class Link:
 
     @property
     def has_clock(self) -> bool:
+        """Whether the server lets us use TIME."""
         return self._clock_offset is not None
 
     @property
@@ -208,6 +210,7 @@ class Link:
         return reply
 
     def _begin_write(self) -> None:
+        """Let each guard refuse the write, and count it."""
         for guard in self.session.write_guards:
             guard(self)
         self.writes += 1
@@ -357,4 +360,5 @@ def is_our_name(client_name: str) -> bool:
 
 
 def _seconds(clock: list[bytes]) -> float:
+    """Return a reply of TIME in seconds."""
     return int(clock[0]) + int(clock[1]) / 1e6

@@ -82,12 +82,15 @@ class ReadOnlyMachine:
         return found.decode(errors="surrogateescape").split("\0")[:-1]
 
     def check_replaceable(self, path: str) -> None:
+        """Raise FileAccessError unless we could replace this file."""
         self._shell.run(_CAN_REPLACE, path)
 
     def real_path(self, path: str) -> str:
+        """Return a path with all its symbolic links resolved."""
         return self._shell.run('readlink -f -- "$1" || true', path).decode(errors="surrogateescape").rstrip("\n")
 
     def link_target(self, path: str) -> str | None:
+        """Return where a symbolic link points, or None if it is no link."""
         return self._shell.run('readlink -- "$1" || true', path).decode(errors="surrogateescape").rstrip("\n") or None
 
     def missing(self, paths: Iterable[str]) -> list[str]:
@@ -102,6 +105,7 @@ class ReadOnlyMachine:
         return {path: int(size) for size, path in (line.split(maxsplit=1) for line in lines)}
 
     def free_space(self, folder: str) -> int:
+        """Return the bytes that are free on a folder's file system."""
         return int(self._shell.run('df -Pk -- "$1"', folder).splitlines()[-1].split()[3]) * 1024
 
     def objection_to(self, program: str, lines: Sequence[str]) -> Objection | None:
@@ -130,9 +134,11 @@ class ReadOnlyMachine:
         )
 
     def parent_of(self, pid: str) -> str:
+        """Return the id of a process's parent, or '' if that is not known."""
         return self._shell.run('sed -n "s/^PPid:[[:space:]]*//p" "/proc/$1/status" || true', pid).decode().strip()
 
     def version_of(self, program: str) -> str:
+        """Return what a program prints for --version."""
         return self._shell.run('"$1" --version', program).decode(errors="replace")
 
     def tail(self, path: str, lines: int = 20) -> str:
@@ -150,6 +156,7 @@ class ReadOnlyMachine:
         return self._shell.run(script, unit, lines).decode(errors="replace")
 
     def process(self, pid: str) -> Process:
+        """Return a process on this machine, by its id."""
         return Process(self._shell, pid)
 
 
@@ -180,10 +187,13 @@ class Machine(ReadOnlyMachine):
             raise FileChanged(f"someone else has just edited {path}; run again")
 
     def remove(self, path: str) -> None:
+        """Remove a file, if it exists."""
         self._shell.run('rm -f -- "$1"', path)
 
     def relink(self, path: str, target: str) -> None:
+        """Make a path a symbolic link to the target, in one atomic step."""
         self._shell.run('ln -s -- "$2" "$1.$$" && mv -f -- "$1.$$" "$1"', path, target)
 
     def run(self, script: str, *arguments: object, stdin: bytes = b"", timeout: float = TIMEOUT) -> bytes:
+        """Run a shell script with these arguments, and return its output."""
         return self._shell.run(script, *arguments, stdin=stdin, timeout=timeout)

@@ -30,6 +30,7 @@ class Network:
 
     @property
     def ssh(self) -> "SshPool":
+        """The pool of SSH connections, which is made at the first use."""
         with self._lock:
             if self._ssh is None:
                 from remedis.server.ssh import SshPool
@@ -105,5 +106,6 @@ class Network:
         return parse_info(reply).get("run_id") if isinstance(reply, bytes) else None
 
     def close(self) -> None:
+        """Close the SSH connections, if there are any."""
         if self._ssh:
             self._ssh.close()

@@ -35,6 +35,7 @@ class Pacer:
     meanwhile: Iterator[object] = field(default_factory=lambda: iter(()))
 
     def work_until(self, has_replied: Callable[[], bool]) -> None:
+        """Do the computing in `meanwhile`, until the server has replied or none is left."""
         for _ in self.meanwhile:
             if has_replied():
                 return
@@ -48,6 +49,7 @@ class Pacer:
             innermost.seconds = max(innermost.seconds, seconds)
 
     def batches(self, start: int = 16, limit: int = 4096) -> "Batches":
+        """Return the batches for one kind of work. They begin at `start` elements, and never exceed `limit`."""
         return Batches(self, start, limit)
 
 
@@ -77,6 +79,7 @@ class Batches:
 
     @property
     def size(self) -> int:
+        """How many elements the next batch may take."""
         return self._size.value
 
     @contextmanager

@@ -44,5 +44,6 @@ class Process:
         return [word.decode(errors="replace") for word in words]
 
     def _peek(self, size: int, addresses: list[int]) -> list[bytes]:
+        """Return `size` bytes of the process's memory at each of these addresses."""
         dumps = self._shell.run(_READ_MEMORY, int(self._pid), size, *addresses).decode().split(",")
         return [bytes.fromhex(dump) for dump in dumps[:-1]]

@@ -18,6 +18,7 @@ class ErrorReply(Exception):
 
     @property
     def code(self) -> str:
+        """The error's first word, such as OOM."""
         return str(self).partition(" ")[0]
 
 
@@ -31,15 +32,18 @@ class Request:
 
     @classmethod
     def of(cls, commands: Sequence[Command]) -> "Request":
+        """Return a request of these commands."""
         is_long = len(commands) == 1 and len(commands[0]) > _MANY_WORDS
         return cls(pack_long(commands[0]) if is_long else pack(commands), len(commands), commands)
 
     @classmethod
     def for_each(cls, prefix: Command, keys: Sequence[bytes], suffix: Command) -> "Request":
+        """Return a request of `*prefix, key, *suffix` for each key."""
         return cls(pack_each(prefix, keys, suffix), len(keys), [prefix])
 
 
 def pack(commands: Iterable[Command]) -> bytes:
+    """Return the commands in Redis's wire protocol."""
     return b"".join(map(_pack_command, commands))
 
 

@@ -60,5 +60,6 @@ def is_busy(problem: str) -> bool:
 
 
 def _grant(said: str, user: str) -> str:
+    """Return the ACL SETUSER command that grants what a NOPERM error has refused."""
     command = re.search(r"'([\w|-]+)' command", said)
     return f"Grant it with: ACL SETUSER {user} " + (f"+{command[1]}" if command else "~<key pattern>")

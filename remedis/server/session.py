@@ -23,6 +23,7 @@ class Session(LinkGroup):
 
     @contextmanager
     def connect_briefly(self, endpoint: Endpoint) -> Iterator[ReadOnlyServer]:
+        """Yield a connection that is closed at the end of the block."""
         with closing(Link(endpoint, self)) as link:
             yield ReadOnlyServer(link)
 
@@ -44,5 +45,6 @@ class Session(LinkGroup):
         self.done_writing = False
 
     def close(self) -> None:
+        """Close all connections of the job."""
         while self.links:
             self.links.pop().close()

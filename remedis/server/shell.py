@@ -22,6 +22,7 @@ class Shell:
 
     @property
     def name(self) -> str:
+        """The machine's name for messages."""
         return self.ssh.host if self.ssh else "this machine"
 
     def run(self, script: str, *arguments: object, stdin: bytes = b"", timeout: float = TIMEOUT) -> bytes:

@@ -131,6 +131,7 @@ class SshPool:
         return self._forward(login, endpoint.host, endpoint.port)
 
     def close(self) -> None:
+        """Close all SSH connections, the newest first."""
         for connection in reversed(self._connections.values()):
             if connection.client:
                 connection.client.close()
@@ -231,6 +232,7 @@ class _Proxy(socket.socket):
             )
 
     def close(self) -> None:
+        """Close the channel, and end its proxy command."""
         super().close()
         self._process.kill()
         self._process.wait()

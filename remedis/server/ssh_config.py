@@ -119,6 +119,7 @@ def _path(text: str) -> Path:
 
 
 def _account_home() -> Path:
+    """Return the user's home by the password database, as ssh does, or else by $HOME."""
     with suppress(KeyError):
         return Path(pwd.getpwuid(os.getuid()).pw_dir)
     return Path.home()

@@ -35,10 +35,11 @@ class BulkParser:
         self._reader = hiredis.Reader(replyError=self._error_reply, notEnoughData=_NOT_YET)
 
     def on_connect(self, connection: Any) -> None:
+        """Keep the socket of the connection that redis-py has opened."""
         self.socket = connection._sock
 
     def on_disconnect(self) -> None:
-        pass
+        """Do nothing. redis-py calls this when the connection closes."""
 
     def read_response(self, **_: object) -> Any:
         """Read the reply to a login.
@@ -68,6 +69,7 @@ class BulkParser:
             self._reader.feed(self._buffer, 0, size)  # type: ignore[arg-type]
 
     def _error_reply(self, message: str) -> Exception:
+        """Count an error reply, and return it without the prefix that a script adds."""
         self.errors += 1
         return ErrorReply(_SCRIPT_PREFIX.sub("", message))
 
@@ -79,6 +81,7 @@ class _TcpConnection(redis.Connection):
     reached = False  # whether anything answered at the address
 
     def _connect(self) -> Any:
+        """Return the socket: the tunnel's if there is one, or else a new one."""
         connected = self.tunnel or super()._connect()  # type: ignore[no-untyped-call]
         connected.settimeout(self.socket_timeout)
         self.reached = True
@@ -91,6 +94,7 @@ class _TlsConnection(redis.SSLConnection, _TcpConnection):
     server_name = ""
 
     def _wrap_socket_with_ssl(self, sock: socket.socket) -> Any:
+        """Start TLS, and check the certificate against redis_tls_server_name if that is set."""
         self.host = self.server_name or self.host
         return super()._wrap_socket_with_ssl(sock)  # type: ignore[no-untyped-call]
 

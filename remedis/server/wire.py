@@ -98,6 +98,7 @@ class Wire:
         return TransientError(f"lost the connection to {self._endpoint.address}: {_cause(error)}")
 
     def _not_redis(self) -> Failure:
+        """Return the error for a peer that does not speak Redis's protocol."""
         return Failure(f"{self._endpoint.address} does not speak the Redis protocol; check the port")
 
     def _not_connected(self, error: BaseException) -> Failure:
@@ -126,6 +127,7 @@ def _is_tls_objection(error: BaseException) -> bool:
 
 
 def _cause(error: BaseException) -> str:
+    """Return a network error in a few words."""
     if isinstance(error, TimeoutError):
         return "no answer in time"
     return str(getattr(error, "strerror", None) or error)

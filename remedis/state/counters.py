@@ -54,6 +54,7 @@ class Reading(NamedTuple):
 
     @property
     def started(self) -> float:
+        """When the server started, in seconds since 1970."""
         return self.at - self.uptime
 
 
@@ -84,6 +85,7 @@ class CounterWriter:
             raise Failure(f"cannot keep the counters in {self._state.folder}: {error}") from None
 
     def _opened(self) -> sqlite3.Connection:
+        """Return the store of counters, and open it at the first call."""
         if not self._database:
             self._database = self._resources.enter_context(self._state.database("counters", _MIGRATIONS))
             self._database.execute("PRAGMA synchronous=NORMAL")  # a lost reading only makes one span longer
@@ -92,6 +94,7 @@ class CounterWriter:
 
 @contextmanager
 def open_counters(state: State) -> Iterator[CounterWriter]:
+    """Yield a writer of counter readings, whose store is closed at the end of the block."""
     with ExitStack() as resources:
         yield CounterWriter(state, resources)
 

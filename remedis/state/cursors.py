@@ -46,6 +46,7 @@ class SavedCursor:
 
     @cached_property
     def _database(self) -> sqlite3.Connection:
+        """The store of cursors, which is opened at the first use."""
         database = self._resources.enter_context(self._state.database("cursors", _MIGRATIONS))
         database.execute("PRAGMA synchronous=NORMAL")  # a lost cursor costs only time
         return database
@@ -53,5 +54,6 @@ class SavedCursor:
 
 @contextmanager
 def open_cursor(state: State, scan: object) -> Iterator[SavedCursor]:
+    """Yield the saved cursor of the scan that these values define."""
     with ExitStack() as resources:
         yield SavedCursor(state, scan, resources)

@@ -93,6 +93,7 @@ class State:
         return copy
 
     def _open_audit_log(self) -> int:
+        """Open the audit log for appending, for its owner alone, and return its descriptor."""
         return os.open(self.folder / "audit.ndjson", os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o600)
 
     @cached_property
@@ -108,10 +109,12 @@ class State:
 
 
 def _open(where: Path | str) -> sqlite3.Connection:
+    """Open an SQLite database that threads share, and that waits for other processes' locks."""
     return sqlite3.connect(where, timeout=_LOCK_WAIT, check_same_thread=False)
 
 
 def _version(database: sqlite3.Connection) -> int:
+    """Return the version of a database's format."""
     return int(database.execute("PRAGMA user_version").fetchone()[0])
 
 

@@ -91,10 +91,12 @@ class PastRun:
 
     @property
     def went_wrong(self) -> bool:
+        """Whether it has failed, was refused or was killed."""
         return self.outcome in ("failed", "refused", "killed")
 
     @property
     def archives(self) -> list[str]:
+        """The paths of the archives that it has written."""
         ways = (record.undo_by for record in self.undo_records)
         return list(dict.fromkeys(way.detail for way in ways if way.kind == "archive"))
 
@@ -135,6 +137,7 @@ class RunHistory:
             database.executemany("INSERT INTO results VALUES (?, ?, ?, ?, ?, ?)", rows)
 
     def add_undo_record(self, record: UndoRecord) -> None:
+        """Store how one job of this run can be undone."""
         where = printable(record.host), json.dumps(record.selected), json.dumps(record.identity)
         row = self._state.run_id, record.task, *where, *record.undo_by
         with self._transaction() as database:
@@ -158,6 +161,7 @@ class RunHistory:
             return added.lastrowid or 0
 
     def end(self, exit_code: int, error: str = "") -> None:
+        """Store that this run has ended, with its exit code and any error."""
         with self._transaction() as database:
             ending = time.time(), exit_code, printable(hide_url_passwords(error)), self._state.run_id
             database.execute("UPDATE runs SET ended = ?, exit_code = ?, error = ? WHERE id = ?", ending)
@@ -198,6 +202,7 @@ class RunHistory:
         return [Path(detail) for (detail,) in self._select(query, moment)]
 
     def has_shortened_ttls(self, run_id: str) -> bool:
+        """Return whether a run has stored earlier TTLs, as `expire --cap` does."""
         return bool(list(self._select("SELECT 1 FROM ttls WHERE run = ? AND earlier IS NOT NULL LIMIT 1", run_id)))
 
     def given_ttls(self, run_id: str, hosts: Collection[str]) -> Iterator[tuple[int, GivenTtls]]:
@@ -238,9 +243,11 @@ class RunHistory:
         return PastRun(run_id, started, who, command, json.loads(fleet), ended, code, error, outcome, results, records)
 
     def _marker(self, run_id: str) -> Path:
+        """Return the path of the file that shows that a run is still going."""
         return self._state.folder / f"{run_id}.running"
 
     def _select(self, query: str, *values: object) -> list[Any]:
+        """Run one query, and return its rows."""
         with self._transaction() as database:
             return database.execute(query, values).fetchall()
 

@@ -94,22 +94,27 @@ class Plan:
         return section
 
     def sections_for(self, task: str, options: Mapping[str, Any]) -> list[PlanSection]:
+        """Return the sections of the step with this task and these options."""
         return self._by_step.get(_step(task, options), [])
 
     def add(self, section: PlanSection, page: ItemPage) -> None:
+        """Add a page of items to a section, unless it is empty."""
         if page.items:
             self.add_shown(section, page.db, page.rule, show_all(page.items))
 
     def add_shown(self, section: PlanSection, db: int, rule: int, shown: Sequence[str]) -> None:
+        """Add items that are text already to a section, and count them for their rule."""
         self._execute("INSERT INTO pages VALUES (?, ?, ?, ?)", section.number, db, rule, "\n".join(shown))
         section.counts[rule] += len(shown)
         self.tasks_with_work.add(section.task)
 
     def clear(self, section: PlanSection) -> None:
+        """Remove all items of a section."""
         self._execute("DELETE FROM pages WHERE section = ?", section.number)
         section.counts.clear()
 
     def databases(self, section: PlanSection) -> list[int]:
+        """Return the databases in which a section has items."""
         query = "SELECT DISTINCT db FROM pages WHERE section = ? ORDER BY db"
         return [db for (db,) in self._execute(query, section.number)]
 
@@ -149,6 +154,7 @@ class Plan:
         self._indexed.add(section.number)
 
     def _execute(self, query: str, *values: object) -> list[Any]:
+        """Run one query under the lock, and return its rows. Raise Failure if the temporary file cannot be written."""
         try:
             with self._lock:
                 return self._database.execute(query, values).fetchall()
@@ -164,12 +170,15 @@ class JobPlan:
     section: PlanSection
 
     def add(self, items: Sequence[bytes], db: int = 0, rule: int = 0) -> None:
+        """Add items to the job's section, for one database and rule."""
         self.plan.add(self.section, ItemPage(db, rule, list(items)))
 
     def listed(self, items: Iterable[bytes], db: int = 0) -> set[bytes]:
+        """Return those of these items that the job's section has in this database."""
         return self.plan.listed(self.section, db, items)
 
     def items(self, db: int = 0) -> list[bytes]:
+        """Return all items of the job's section in this database."""
         return [item for page in self.plan.pages(self.section, db) for item in page.items]
 
     def total(self, rule: int) -> int:
@@ -178,4 +187,5 @@ class JobPlan:
 
 
 def _step(task: str, options: Mapping[str, Any]) -> str:
+    """Return a text that identifies a step: its task, and its options without secrets."""
     return json.dumps([task, without_secrets(dict(options))], sort_keys=True)

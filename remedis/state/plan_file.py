@@ -100,6 +100,7 @@ def _lines(plan: Plan, source: PlanSource, who: str, explain: Explain) -> Iterat
 
 
 def _entry(name: str, value: object) -> str:
+    """Return one line of a plan file: a name, and its value as JSON."""
     return f"{name}: {json.dumps(value)}"
 
 
@@ -198,10 +199,12 @@ class _Reader:
         self._entries[name] = value
 
     def _store_items(self) -> None:
+        """Add the items that have been read to the plan, and begin a new page."""
         if self._items:
             db, rule = self._entries["items"]
             self._plan.add_shown(self._entries["keyspace"], db, rule, self._items)
             self._items = []
 
     def _damaged(self, cause: str) -> UsageError:
+        """Return the error for a plan file that is damaged or was edited."""
         return UsageError(f"{self._path} is damaged or was edited: {cause}. Make the plan again.")

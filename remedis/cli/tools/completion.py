@@ -18,6 +18,7 @@ class Completion(Options):
 
 
 def _completion(given: dict[str, Any], screen: Screen) -> int:
+    """Print the completion script for a shell, and return the exit code."""
     shell = Completion.of(given).shell
     tasks = {}
     for command in map(catalog.load, catalog.summaries()):

@@ -29,6 +29,8 @@ class Demo(Options):
 
 
 def _demo(given: dict[str, Any], screen: Screen) -> int:
+    """Replay the incidents on local servers, and return the exit code."""
+
     def perform(words: list[str]) -> Report:
         flags = catalog.load(words[0]).parse(words[1:])
         with stop_on_signals() as control:

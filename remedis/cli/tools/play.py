@@ -10,6 +10,7 @@ from remedis.runner.settings import Settings
 
 
 def _play(given: dict[str, Any], screen: Screen) -> int:
+    """Run a playbook, and return the exit code."""
     return carry_out(Playbook(PlayOptions.of(given)), Settings.of(given), screen)
 
 

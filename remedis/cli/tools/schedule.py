@@ -9,6 +9,7 @@ from remedis.schedule.scheduler import ScheduleOptions, Scheduler
 
 
 def _schedule(given: dict[str, Any], screen: Screen) -> int:
+    """Run `schedule`, print its report, and return the exit code."""
     report = Scheduler(ScheduleOptions.of(given), Settings.of(given), screen).run()
     screen.finish(report)
     return report.exit_code

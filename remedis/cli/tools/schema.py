@@ -13,6 +13,7 @@ class Schema(Options):
 
 
 def _schema(given: dict[str, Any], screen: Screen) -> int:
+    """Print the JSON Schema of playbooks, and return the exit code."""
     screen.document(playbook_schema())
     return 0
 

@@ -75,11 +75,13 @@ class Deletion:
         self.in_flight = ()
 
     def spare(self, keys: Collection[bytes]) -> None:
+        """Take these keys out of the deletion, and count them as spared."""
         for key in keys:
             del self.sizes[key]
         self.spared += len(keys)
 
     def planned(self, undo_by: UndoBy) -> KeyStep["Deletion | PageRemoval"]:
+        """Return the step that a check shows: all its keys as deleted, with their sizes."""
         sizes = {key: self.memory.get(key, 0) for key in (*(removal.key for removal in self.removals), *self.sizes)}
         effects = [Tally(keys=len(sizes), bytes=sum(sizes.values())), *self._changes(list(sizes))]
         return KeyStep(self, effects, undo_by=undo_by, sizes=sizes)
@@ -102,6 +104,7 @@ class Deletion:
         return effects
 
     def _changes(self, keys: list[bytes]) -> list[Effect]:
+        """Return the changes that report these keys as deleted, the bigger ones with their type and size."""
         if not self.described:
             return [Changes(keys, "key", None)]
         described: list[Effect] = [Change(show(k), self.described[k], None) for k in keys if k in self.described]
@@ -210,6 +213,7 @@ class _Planner(PagePlanner):
         self._by_pages = bool(by_pages) and keyspace.offers("unlink") and (not archiver or archiver.takes_pages)
 
     def plan(self, page: Page) -> Iterator[Step[Deletion | PageRemoval] | Event]:
+        """Size a page of keys, and yield the steps that delete them, with a finding for each that must stay."""
         if self._by_pages and (self._context.may_read_keys or self._reader.knows_memory):
             page = replace(page, keys=(yield from self._plan_small_keys(page)))
         undo_by = undo_by_archive(self._options.archive)
@@ -367,6 +371,7 @@ class _Planner(PagePlanner):
 
 
 def _description(info: KeyInfo, size: int) -> str:
+    """Return a key's type with its length or its size, such as 'list of 1,000 elements'."""
     name = TYPE_NAMES.get(info.type, info.type)
     if info.length is not None:
         return f"{name} of {info.length:,} {UNITS[info.type]}"

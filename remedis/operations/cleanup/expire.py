@@ -126,6 +126,7 @@ class Expire(KeyOperation[Expiry]):
         return said + self.left_alone(counts)
 
     def effects(self, keys: list[bytes], shortens: bool) -> list[Effect]:
+        """Return the changes and the counts for giving these keys the TTL."""
         spread = f" + up to {format_duration(self.jitter)}" if self.jitter else ""
         changes = Changes(keys, "a longer TTL" if shortens else "no TTL", f"TTL {format_duration(self.ttl)}{spread}")
         return [changes, Tally(keys=len(keys), shortened_keys=len(keys)) if shortens else Tally(keys=len(keys))]
@@ -146,6 +147,7 @@ class _Planner(PagePlanner):
             self.counts_done_as = "keys_with_ttl"
 
     def plan(self, page: Page) -> Iterator[Step[Expiry] | Event]:
+        """Yield steps for a page's keys that have no TTL, and with --cap for those that have too long a one."""
         keyspace, options = self._context.keyspace, self._options
         ttls = dict(zip(page.keys, ask_each(keyspace, self._lookups, ("PTTL",), page.keys), strict=True))
         yield from self._options.missing([key for key, ttl in ttls.items() if ttl < NO_TTL])

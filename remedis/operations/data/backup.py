@@ -254,11 +254,12 @@ def _await_no_fork(context: PlanContext, host: Host) -> Iterator[Pause]:
     neighbours = [each for each in known if _machine_of(each) == _machine_of(host) and not each.sentinel_service]
     for neighbour in neighbours:
         with suppress(Failure), context.session.connect_briefly(neighbour.endpoint) as server:
-            while _has_child(server):
+            while _is_saving(server):
                 yield Pause(_POLL, f"for the fork of {neighbour.name} to end")
 
 
-def _has_child(server: ReadOnlyServer) -> bool:
+def _is_saving(server: ReadOnlyServer) -> bool:
+    """Return whether a BGSAVE or an AOF rewrite is running."""
     persistence = server.info("persistence")
     return "1" in (persistence.get("rdb_bgsave_in_progress"), persistence.get("aof_rewrite_in_progress"))
 
@@ -272,10 +273,12 @@ def _machine_of(host: Host) -> str:
 
 
 def _machine_lock(machine: str) -> threading.Lock:
+    """Return a lock for one machine. `Run.shared` keeps it, so that its servers fork one at a time."""
     return threading.Lock()
 
 
 def _stamp(time: datetime) -> str:
+    """Return a time in ISO 8601, with milliseconds."""
     return time.isoformat(timespec="milliseconds")
 
 
@@ -298,6 +301,7 @@ def _unfinished_folder(into: Path, name: str) -> Iterator[Path]:
 
 @contextmanager
 def _locked(folder: Path, mode: int) -> Iterator[None]:
+    """Hold a file lock on a folder for the block."""
     descriptor = os.open(folder, os.O_RDONLY)
     try:
         fcntl.flock(descriptor, mode)

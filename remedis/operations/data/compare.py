@@ -44,6 +44,7 @@ class Compare(TwoKeyspaces[None]):
     @model_validator(mode="before")
     @classmethod
     def _all_keys_by_default(cls, given: dict[str, Any]) -> dict[str, Any]:
+        """Add `--match *` if no option chooses keys."""
         return given if any(map(given.get, ("key", "match", "keys_from"))) else {**given, "match": "*"}
 
     def prepare(self, run: Run, hosts: Sequence[Host]) -> None:
@@ -145,9 +146,11 @@ class _Differences:
         database.execute("CREATE TABLE found (key, db, what, host, UNIQUE (host, db, key))")
 
     def clear(self, host: str) -> None:
+        """Forget a host's differences, since its comparison starts again."""
         self._execute("DELETE FROM found WHERE host = ?", host)
 
     def add(self, host: str, db: int, key: bytes, what: str) -> None:
+        """Store one key's difference."""
         self._execute("REPLACE INTO found VALUES (?, ?, ?, ?)", show(key), db, what, host)
 
     def events(self, host: str, target: str) -> Iterator[Event]:
@@ -163,14 +166,17 @@ class _Differences:
             yield Finding("different", "critical", host, f"differs from {target} in {count(total, 'key')}{rest}")
 
     def rows(self) -> sqlite3.Cursor:
+        """Return all differences, by host, database and key."""
         return self._database.execute("SELECT * FROM found ORDER BY host, db, key")
 
     def _execute(self, query: str, *values: object) -> list[Any]:
+        """Run one query under the lock, and return its rows."""
         with self._lock:
             return self._database.execute(query, values).fetchall()
 
 
 @contextmanager
 def _open_differences() -> Iterator[_Differences]:
+    """Open a temporary database for a run's differences."""
     with closing(sqlite3.connect("", check_same_thread=False)) as database:
         yield _Differences(database)

@@ -51,6 +51,7 @@ class Clients(Operation[Sequence[Client]]):
 
     @model_validator(mode="after")
     def _kill_has_a_filter(self) -> Self:
+        """Raise ValueError if --kill has no filter, and so would close every connection."""
         if self.kill and not (self.name or self.addr or self.id or self.idle or self.min_memory):
             raise ValueError("--kill needs a filter: --name, --addr, --id, --idle or --min-memory")
         return self
@@ -123,11 +124,13 @@ class Clients(Operation[Sequence[Client]]):
 
 
 def _plan_item(context: PlanContext, client: Client) -> bytes:
+    """Return how a saved plan names a connection: by the server's run id and the client's id."""
     run_id = context.server.about.get("run_id", "")  # ids start anew at a restart
     return f"{run_id} {client.id}".encode()
 
 
 def _effects(clients: Sequence[Client]) -> list[Effect]:
+    """Return the changes and the counts for closing these connections."""
     changes = [Change(f"client {each.id}", f"{each.address} {each.name}".rstrip(), None) for each in clients]
     return [*changes, Tally(killed=len(clients), bytes=sum(client.memory for client in clients))]
 

@@ -60,7 +60,7 @@ class Hosts(Operation[None]):
         primary = None if member.is_primary else member.primary(context.fleet).name
         own = [node for node in member.nodes if "myself" in node.flags]
         row = [host.name, address, ",".join(host.groups), release.engine, release.number, role]
-        place = [host.name, primary, *((member.keyspace_id, _slots(own[0])) if own else (None, None))]
+        place = [host.name, primary, *((member.keyspace_id, _slot_count(own[0])) if own else (None, None))]
         snapshot = Snapshot(context.server)
         yield Summary(f"{release}, {role}, at {address}")
         yield Table("hosts", dict.fromkeys(["host", "address", "groups", "engine", "version", "role"], "text"), [row])
@@ -92,7 +92,7 @@ def _first_offsets() -> dict[str, int]:
     return {}
 
 
-def _slots(node: Node) -> int:
+def _slot_count(node: Node) -> int:
     return sum(last - first + 1 for first, last in node.ranges)
 
 
@@ -177,6 +177,7 @@ def _is_in_a_ring(name: str, records: Mapping[str, Mapping[str, Any]]) -> bool:
 
 
 def _identity(record: Mapping[str, Any]) -> list[str]:
+    """Return the first cells of a host's line: its name, its address if that differs, and its version."""
     version = f"valkey {record['version']}" if record["engine"] == "valkey" else record["version"] or ""
     return [record["host"], "" if record["address"] == record["host"] else record["address"], version]
 

@@ -98,6 +98,7 @@ def _only_read(past: PastRun) -> bool:
 
 
 def _row(past: PastRun) -> list[Value]:
+    """Return one run's row of the history's table."""
     hosts = dict.fromkeys([*(result.host for result in past.results), *(record.host for record in past.undo_records)])
     changed = [f"{result.host}: {result.message}" for result in past.results if result.status == "changed"]
     reported = {(result.task, result.host) for result in past.results}
@@ -121,4 +122,5 @@ def _row(past: PastRun) -> list[Value]:
 
 
 def _time(seconds: float) -> str:
+    """Return a time as ISO 8601 in UTC, to the second."""
     return datetime.fromtimestamp(seconds, UTC).isoformat(timespec="seconds")

@@ -77,6 +77,7 @@ class Failover(GroupOperation):
 
     @model_validator(mode="after")
     def _one_goal(self) -> Self:
+        """Raise ValueError if both --to and --spread are given."""
         if self.to and self.spread:
             raise ValueError("give --to or --spread, not both")
         return self

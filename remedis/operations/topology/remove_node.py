@@ -105,6 +105,7 @@ class RemoveNode(GroupOperation):
 
     @model_validator(mode="after")
     def _names_nodes(self) -> Self:
+        """Raise ValueError unless --node or --dead is given."""
         if not (self.node or self.dead):
             raise ValueError("name the nodes with --node HOST, or give --dead")
         return self

@@ -33,6 +33,7 @@ class Source(NamedTuple):
 
     @property
     def label(self) -> str:
+        """The command's name in capitals, with the script's if it runs one."""
         return f"{self.command.replace('|', ' ').upper()} {self.script}".rstrip()
 
     @property
@@ -78,6 +79,7 @@ class Attribution:
         return {client: len(addresses - self._listed.keys()) for client, addresses in self.connections.items()}
 
     def family_of(self, key: bytes | None) -> str:
+        """Return the name of a key's family as text, or a placeholder for a command without a key."""
         return NO_KEY if key is None else show(self._families.name_of(key))
 
     def _group_sample(self) -> dict[Source, _Seen]:

@@ -31,6 +31,7 @@ class Client(NamedTuple):
 
     @classmethod
     def parse(cls, line: str) -> "Client":
+        """Return the client in one line of CLIENT LIST."""
         fields = dict(_FIELD.findall(line))
         output = int(fields.get("omem", 0))
         return cls(
@@ -47,6 +48,7 @@ class Client(NamedTuple):
 
     @property
     def machine(self) -> str:
+        """Its address without the port."""
         return self.address.rpartition(":")[0]
 
     @property
@@ -93,6 +95,7 @@ def clients_with_ids(server: ReadOnlyServer, ids: Sequence[int]) -> list[Client]
 
 
 def _takes_ids(server: ReadOnlyServer) -> bool:
+    """Return whether the server answers CLIENT LIST ID without a walk over all its clients."""
     # Valkey 8.1 made the ids a filter, which it applies to every connection in turn.
     walks_all = server.release.engine == "valkey" and server.release.version >= (8, 1)
     return not walks_all and clients_with_ids(server, [1]) is not None
@@ -110,4 +113,5 @@ def _by_ids(server: ReadOnlyServer, last_id: int) -> list[Client]:
 
 
 def _parse(reply: bytes) -> list[Client]:
+    """Return the clients in a reply of CLIENT LIST."""
     return [Client.parse(line) for line in reply.decode(errors="replace").splitlines() if line]

@@ -44,9 +44,11 @@ class Snapshot:
         return int(value) if value.lstrip("-").isdecimal() else 0
 
     def _lines(self, prefix: str) -> dict[str, dict[str, str]]:
+        """Return the parsed lines of INFO whose names have this prefix, by the rest of their names."""
         return {name[len(prefix) :]: parse_fields(line) for name, line in self.info.items() if name.startswith(prefix)}
 
     def _reading(self, at: float) -> Reading:
+        """Return the counters that are stored for `timeline`, from this INFO."""
         info, number = self.info, self.number
         is_replica = "master_host" in info
         thread = "_main_thread" if "used_cpu_sys_main_thread" in info else ""

@@ -56,6 +56,7 @@ class PastEvent(NamedTuple):
 
     @classmethod
     def at(cls, moment: float, kind: Kind, what: str, amount: float = 0) -> "PastEvent":
+        """Return an event that begins and ends at one moment."""
         return cls(moment, moment, kind, what, amount)
 
 
@@ -77,6 +78,7 @@ def past_events(readings: Sequence[Reading], log: Sequence[LogLine], since: floa
 
 
 def _overlap(one: PastEvent, other: PastEvent) -> bool:
+    """Return whether two events are of one kind, and at about the same time."""
     return one.kind == other.kind and one.start - _SLACK <= other.end and other.start - _SLACK <= one.end
 
 
@@ -122,6 +124,7 @@ def _between(earlier: Reading | None, later: Reading | None) -> Iterator[PastEve
 
 
 def _is_newly_promoted(earlier: Reading | None, later: Reading) -> bool:
+    """Return whether a server that is a primary in the later reading has become one since the earlier."""
     if not earlier:
         return bool(later.promoted_from)
     return bool(earlier.follows) or later.promoted_from not in ("", earlier.promoted_from)
@@ -144,6 +147,7 @@ def notable_errors(before: Reading, after: Reading) -> dict[str, int]:
 
 
 def describe_errors(errors: dict[str, int]) -> str:
+    """Return a server's error counts in words, the commonest first."""
     listed = ", ".join(f"{number:,} {code}" for code, number in sorted(errors.items(), key=lambda item: -item[1]))
     return f"answered with errors: {listed}"
 

@@ -37,10 +37,12 @@ class Profile:
 
     @property
     def seconds(self) -> float:
+        """The time between the two readings."""
         return max(self.after.clock - self.before.clock, 1e-3)
 
     @property
     def start(self) -> Reading:
+        """The reading from which rates are counted, which allows for a restart or a reset between the two."""
         return baseline(self.before.reading, self.after.reading)
 
     def rate(self, counter: str) -> float:
@@ -116,6 +118,7 @@ def _monitor_obstacle(snapshot: Snapshot) -> str:
 
 
 def _wait(until: float) -> Iterator[Progress]:
+    """Sleep until this time, and yield often, so that the run can be stopped."""
     while (left := until - time.monotonic()) > 0:
         time.sleep(min(left, 0.1))
         yield Progress("watching")

@@ -82,6 +82,7 @@ class SlowlogEntry:
 
     @property
     def is_from_script(self) -> bool:
+        """Whether it has no client, as a command inside a script has none."""
         return self.client in ("", "?:0")
 
     @property
@@ -98,6 +99,7 @@ class SlowlogEntry:
 
     @property
     def dangerous(self) -> bool:
+        """Whether it is one of the commands that are known to stall a server, and not our own."""
         return self.command in _DANGEROUS and not self.is_remedis
 
     @property
@@ -106,6 +108,7 @@ class SlowlogEntry:
         return self.key if self.key is None or self.command == "KEYS" else family_of(self.key)
 
     def advice(self, context: PlanContext) -> Advice:
+        """Return the remedy and the note for this slow command."""
         if self.command in _FREEING:
             return lazy_freeing_advice(context, _FREEING[self.command])
         if self.command == "KEYS":
@@ -142,6 +145,7 @@ def latency_spikes(server: ReadOnlyServer) -> dict[str, list[tuple[int, float]]]
 
 
 def switched_off(server: ReadOnlyServer) -> bool:
+    """Return whether a server's slowlog records nothing."""
     settings = server.config("slowlog-*")
     return int(settings.get("slowlog-log-slower-than", 0)) < 0 or settings.get("slowlog-max-len") == "0"
 
@@ -166,6 +170,7 @@ def read_entries(server: ReadOnlyServer, after: int = -1) -> Generator[Finding, 
 
 
 def _reply_size(raw: list[Any]) -> int:
+    """Return about how many bytes a slowlog entry takes in a reply."""
     return 100 + sum(len(word) + 8 for word in raw[3])
 
 

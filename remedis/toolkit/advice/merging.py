@@ -10,6 +10,7 @@ _HOST_FLAGS = ("limit", "url")
 
 
 def without_hosts(remedy: str) -> str:
+    """Return a remedy without the flags that choose its hosts."""
     if not isinstance(remedy, CommandLine):
         return remedy
     return command_line(remedy.task, **{name: value for name, value in remedy.flags.items() if name not in _HOST_FLAGS})

@@ -47,6 +47,7 @@ def escape_markup(shown: str) -> str:
 
 
 def abridged(lines: Sequence[str]) -> list[str]:
+    """Return the first lines of a list, and one more that counts the rest."""
     if len(lines) <= MAX_LINES:
         return list(lines)
     return [*lines[:MAX_LINES], f"... and {len(lines) - MAX_LINES:,} more"]

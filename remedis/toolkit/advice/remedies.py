@@ -20,6 +20,7 @@ class Advice(NamedTuple):
     note: str = ""
 
     def after(self, message: str) -> str:
+        """Return a message with this advice's note after it."""
         return f"{message}. {self.note}" if self.note else message
 
 

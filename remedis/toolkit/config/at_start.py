@@ -45,6 +45,7 @@ class Harm(NamedTuple):
 
 
 def needs_restart(name: str, server: ReadOnlyServer) -> bool:
+    """Return whether this server takes a new value of a setting only at its start."""
     release = server.release
     if name in _PROTECTED:
         return server.setting("enable-protected-configs") == "no"
@@ -56,6 +57,7 @@ def needs_restart(name: str, server: ReadOnlyServer) -> bool:
 
 
 def awaits_restart(context: PlanContext, name: str, live: str, saved: str) -> Finding:
+    """Return the finding that a setting changes at the next restart."""
     message = f"is {shown(name, live)}, and becomes {shown(name, saved)} at the next restart"
     return Finding("awaits-restart", "info", name, message, context.command("restart", check=True))
 

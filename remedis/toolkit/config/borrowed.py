@@ -32,6 +32,7 @@ class GiveBack(Action):
         return self.changes
 
     def run(self, context: ApplyContext) -> Iterator[Event]:
+        """Put the server's borrowed settings back."""
         yield from give_back(context, self.server)
 
 

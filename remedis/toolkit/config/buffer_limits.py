@@ -28,4 +28,5 @@ def overlap(name: str, one: str, other: str) -> bool:
 
 
 def _joined(classes: dict[str, list[str]]) -> str:
+    """Return the limits of all client classes as one value of the setting."""
     return " ".join(word for words in classes.values() for word in words)

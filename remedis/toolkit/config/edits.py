@@ -74,13 +74,16 @@ class Draft:
         )
 
     def extend(self, line: Directive, words: list[str]) -> None:
+        """Append words to a line."""
         old = self._lines[line.path][line.index]
         self._lines[line.path][line.index] = " ".join([old.rstrip(), *words]) + old[len(old.rstrip("\r\n")) :]
 
     def remove(self, line: Directive) -> None:
+        """Remove a line."""
         self._lines[line.path][line.index] = ""
 
     def add(self, words: list[str]) -> None:
+        """Add a new line of these words."""
         self._added.append(join_words(words))
 
     def texts(self) -> dict[str, str]:
@@ -96,6 +99,7 @@ class Draft:
 
 
 def lines_for(name: str, directives: Sequence[Directive]) -> list[Directive]:
+    """Return the lines that set a name. For a guard's name, they are the `user` lines of its user."""
     if user := guard.user_of(name):
         return [line for line in directives if line.name == "user" and line.arguments[:1] == [user]]
     return [line for line in directives if line.name == canonical(name)]
@@ -160,4 +164,5 @@ def _hide_secrets(line: str) -> str:
 
 @cache
 def _heading() -> str:
+    """Return the comment that stands above the lines which remedis adds to a file."""
     return render(_TEMPLATE, lines=[], with_heading=True).strip()

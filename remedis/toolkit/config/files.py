@@ -38,6 +38,7 @@ class ConfigFiles:
         self.main = self._server.about.get("config_file", "")
 
     def read(self, path: str) -> str:
+        """Return the text of a file on the server's machine."""
         return self.machine.read(path).decode(errors="surrogateescape")
 
     @staticmethod
@@ -57,6 +58,7 @@ class ConfigFiles:
 
     @cached_property
     def arguments(self) -> list[str] | None:
+        """The server's command line, or None if it cannot be read."""
         pid = self._server.about.get("process_id", "0")
         return self.machine.process(pid).arguments() if self._runs_here else None
 
@@ -87,6 +89,7 @@ class ConfigFiles:
         return right_by_default(goal, self._server.release) if value is None else goal.met_by(value)
 
     def on_command_line(self, name: str) -> str | None:
+        """Return the value that the server's command line gives a setting, or None."""
         return self.saved(self.command_line, name) if lines_for(name, self.command_line.directives) else None
 
     def at_start(self, name: str) -> str | None:
@@ -163,6 +166,7 @@ class ConfigFiles:
         return included and departs_from_baseline(goal) and self.on_command_line(goal.name) is None
 
     def _may_edit(self, path: str) -> bool:
+        """Return whether we could replace this file."""
         try:
             self.machine.check_replaceable(path)
         except FileAccessError:
@@ -201,10 +205,12 @@ class ConfigFiles:
 
     @cached_property
     def _folder(self) -> str:
+        """The server's working folder: its `dir`, or else that of its config file."""
         return self._server.setting("dir") or str(PurePosixPath(self.main).parent)
 
     @cached_property
     def _runs_here(self) -> bool:
+        """Whether the server's process is on the machine that we reach."""
         return self.machine.runs(self._server.about)
 
     def _check_machine(self) -> None:
@@ -226,6 +232,7 @@ def acl_directives(text: str, path: str) -> list[Directive]:
 
 
 def with_cure(error: FileAccessError) -> str:
+    """Return a file error's message, with what the operator can do about it."""
     if isinstance(error, UnusableConfig):
         return str(error)
     return f"{error}; set ansible_become, or change the file at its source (a ConfigMap, an image)"

@@ -68,10 +68,12 @@ def right_by_default(goal: Goal, release: Release) -> bool:
 
 
 def departs_from_baseline(goal: Goal) -> bool:
+    """Return whether a goal gives a setting of the baseline a value that the baseline does not accept."""
     return any(base.name == canonical(goal.name) and not base.met_by(goal.value) for base in BASELINE)
 
 
 def shown(name: str, value: str | None) -> str | None:
+    """Return a setting's value for display, with stars for a secret."""
     return HIDDEN if value and is_secret(name) else value
 
 
@@ -92,10 +94,12 @@ def same(name: str, wanted: str, actual: str) -> bool:
 
 
 def _words(value: str) -> list[object]:
+    """Return a value's words in lower case, with sizes and numbers parsed, so that spellings compare equal."""
     return [_number(word) for word in value.lower().split()]
 
 
 def _number(word: str) -> object:
+    """Return a word as a number or a size, or unchanged if it is neither."""
     with suppress(ValueError):
         return float(word) if "." in word else parse_size(word)
     return word
@@ -113,6 +117,7 @@ def _events(flags: str) -> set[str]:
 
 
 def _buffer_limits(value: str) -> dict[str, list[object]]:
+    """Return the parsed limits in a value of client-output-buffer-limit, by client class."""
     return {kind: _words(" ".join(words[1:])) for kind, words in buffer_limits.by_class(value).items()}
 
 

@@ -81,6 +81,7 @@ def _loads_aof_as_default(release: Release) -> bool:
 
 
 def live_rules(server: ReadOnlyServer) -> dict[str, list[str]]:
+    """Return each user's rules, by ACL LIST."""
     lines = [line.decode(errors="surrogateescape").split() for line in server.call("ACL", "LIST")]
     return {words[1]: words[2:] for words in lines}
 

@@ -45,12 +45,14 @@ class HardenRecord:
 
 
 def load(context: PlanContext) -> HardenRecord:
+    """Return what `harden` has recorded about this server."""
     stored = context.records.get(context.server, "harden") or {}
     undo = stored.pop("undo", None)
     return HardenRecord(**stored, undo=Undo(**undo) if undo else None)
 
 
 def save(records: Records, server: ReadOnlyServer, record: HardenRecord) -> None:
+    """Store what `harden` has done on a server, and its undo record under that record's id."""
     if record.undo and record.undo.runs:
         records.put(server, f"harden-undo:{record.undo.id}", asdict(record.undo))
     records.put(server, "harden", asdict(record))

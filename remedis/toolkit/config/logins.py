@@ -56,6 +56,7 @@ class User:
 
     @property
     def rights_since_reset(self) -> list[str]:
+        """Its rules for rights, from after the last `reset`."""
         return self.rights[max((n + 1 for n, rule in enumerate(self.rights) if rule == "reset"), default=0) :]
 
     def rules(self) -> list[str]:
@@ -125,6 +126,7 @@ def lost_access(before: Users, release: Release, after: Users, server: ReadOnlyS
 
 
 def _patterns_of(users: Users, release: Release) -> Users:
+    """Return the users with only their rights to keys and channels."""
     given = ["&*"] if release.version < (6, 2) else []  # it has no rules for channels
     return {name: replace(user, rights=[*given, *_without_commands(user)]) for name, user in users.items()}
 
@@ -157,6 +159,7 @@ def unsaved_logins(server: ReadOnlyServer, name: str, saved: Users, *, gives_cha
 
 
 def _without_commands(user: User) -> list[str]:
+    """Return a user's rules without those for commands, and without selectors."""
     return [rule for rule in whole_rules(user.rights) if spelt(rule)[0] not in "+-("]
 
 

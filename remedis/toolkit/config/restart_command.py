@@ -25,12 +25,14 @@ tail -n 20 "$said"; rm -f "$said"
 
 
 def restart_script(host: Host) -> str | None:
+    """Return the shell command that restarts a host: redis_restart_command, or systemctl for redis_service."""
     if command := host.text("redis_restart_command"):
         return command
     return f"systemctl restart -- {shlex.quote(unit)}" if (unit := unit_of(host)) else None
 
 
 def unit_of(host: Host) -> str | None:
+    """Return the systemd unit that restarts a host, unless it has redis_restart_command."""
     return None if host.text("redis_restart_command") else host.text("redis_service")
 
 
@@ -65,12 +67,14 @@ def require_own_command(context: PlanContext, host: Host, server: ReadOnlyServer
 
 
 def _runs_the_same(host: Host, other: Host) -> bool:
+    """Return whether two hosts are restarted by the same command on one machine."""
     with suppress(UsageError):
         return share_a_machine(host, other) and restart_script(host) == restart_script(other)
     return False
 
 
 def share_a_machine(host: Host, other: Host) -> bool:
+    """Return whether remedis reaches the files of two hosts on one machine."""
     if not (host.file_access and other.file_access):
         return False
     ours = host.file_access.ssh
@@ -137,6 +141,7 @@ def last_lines(text: str) -> str:
 
 
 def _without_secret(line: str) -> str:
+    """Return a line of a server's log, with stars for a quoted config line that may hold a secret."""
     quoted = re.match(r">>> '(\S+) ", line)
     is_hidden = quoted and (is_secret(quoted[1]) or quoted[1] in ("user", "sentinel", "loadmodule", "rename-command"))
     return f">>> '{quoted[1]} {HIDDEN}'" if quoted and is_hidden else line

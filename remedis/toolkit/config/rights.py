@@ -42,10 +42,12 @@ class Vocabulary:
 
     @cached_property
     def commands(self) -> set[str]:
+        """All commands and subcommands that the server's categories name."""
         return {command for commands in self.categories.values() for command in commands}
 
     @cached_property
     def subcommands(self) -> dict[str, list[str]]:
+        """The subcommands of each command that has some."""
         found: dict[str, list[str]] = {}
         for command in (command for command in self.commands if "|" in command):
             found.setdefault(command.partition("|")[0], []).append(command)
@@ -63,6 +65,7 @@ class Selector:
     exceptions: set[str] = field(default_factory=set)  # the commands for which the opposite holds
 
     def allows(self, command: str, vocabulary: Vocabulary) -> bool:
+        """Return whether this selector allows a command, a subcommand, or a command with this first argument."""
         parent, _, argument = command.partition("|")
         if argument and command not in vocabulary.commands:  # a first argument is an exception to its command
             return self.allows(parent, vocabulary) != (command in self.exceptions)
@@ -148,6 +151,7 @@ class Rights:
         return cls(selectors, skips, vocabulary)
 
     def allows(self, command: str, channel: str | None = None) -> bool:
+        """Return whether one of the selectors allows a command, on this channel if one is given."""
         return any(
             selector.allows(command, self.vocabulary)
             and (channel is None or any(fnmatchcase(channel, pattern[1:]) for pattern in selector.channels))
@@ -165,6 +169,7 @@ class Rights:
         return lacking
 
     def same_as(self, other: "Rights") -> bool:
+        """Return whether two sets of rights allow exactly the same."""
         return self.skips_sanitizing == other.skips_sanitizing and not self.lacks(other) and not other.lacks(self)
 
 

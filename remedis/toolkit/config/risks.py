@@ -132,4 +132,5 @@ def damage(before: Configuration, after: Configuration, release: Release, argume
 
 
 def password_hash(password: str) -> str:
+    """Return a password's SHA-256, as ACL LIST shows it."""
     return sha256(password.encode(errors="surrogateescape")).hexdigest()

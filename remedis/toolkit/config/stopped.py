@@ -141,6 +141,7 @@ class StoppedServer:
         return text
 
     def _read(self, path: str) -> str:
+        """Return the text of a file on the server's machine."""
         return self._machine.read(path).decode(errors="surrogateescape")
 
 

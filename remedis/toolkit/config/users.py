@@ -62,17 +62,21 @@ class ServerUsers:
 
     @cached_property
     def vocabulary(self) -> Vocabulary:
+        """The server's ACL categories and their commands."""
         return Vocabulary.of(self.member.server)
 
     def rights(self, user: User) -> Rights:
+        """Return what a user may do on this server."""
         return Rights.of(user.rights, self.vocabulary)
 
     def same(self, one: User | None, other: User | None) -> bool:
+        """Return whether two users have the same state, passwords and rights. None stands for an absent user."""
         if not (one and other):
             return one is other
         return (one.enabled, one.passwords) == (other.enabled, other.passwords) and self.same_rights(one, other)
 
     def same_rights(self, one: User, other: User) -> bool:
+        """Return whether two users may do the same on this server, however their rules are spelt."""
         return one.rights == other.rights or self.rights(one).same_as(self.rights(other))
 
     def plan_live(self, first: Wanted, wanted: Wanted) -> "ChangeUsers":
@@ -83,6 +87,7 @@ class ServerUsers:
         return change
 
     def _unmet(self, wanted: Wanted) -> Wanted:
+        """Return the wanted users that the running server does not have in that form."""
         return {name: user for name, user in wanted.items() if not self.same(self.live.get(name), user)}
 
     def plan(self, wanted: Wanted, clear_text: Sequence[str] = ()) -> "ChangeUsers":
@@ -106,9 +111,11 @@ class ServerUsers:
 
     @property
     def edits_files(self) -> bool:
+        """Whether the users are to be saved by editing the server's files."""
         return bool(self.member.host.file_access) and self.persist != "none"
 
     def files(self) -> ConfigFiles:
+        """Return the server's config files."""
         return ConfigFiles(self._context.on(self.member.host), self.member.server)
 
     def edit(self, files: ConfigFiles, wanted: Wanted, password: str) -> Edit:
@@ -139,6 +146,7 @@ class ServerUsers:
         return edit
 
     def _is_unsaved(self) -> bool:
+        """Return whether this run, or an unfinished one, has changed users without saving them."""
         return self.live != self.found or bool(self._context.records.get(self.member.server, _UNSAVED))
 
     def _blind_save(self) -> Change:
@@ -166,6 +174,7 @@ class ChangeUsers(Action):
 
     @property
     def is_needed(self) -> bool:
+        """Whether there is a user to change or to save, or an outdated requirepass."""
         return bool(self.unmet or self.saving or self._has_stale_requirepass())
 
     def effects(self) -> Sequence[Effect]:
@@ -177,10 +186,12 @@ class ChangeUsers(Action):
         return [item.encode(errors="surrogateescape") for item in items]
 
     def not_persisted(self, reason: str) -> Finding:
+        """Return the critical finding that the users will not survive a restart."""
         message = f"its users will not survive a restart: {reason}. --persist none accepts that."
         return Finding("not-persisted", "critical", self.users.member.name, message)
 
     def run(self, context: ApplyContext) -> Iterator[Event]:
+        """Set the users on the running server, bring its requirepass up to date, and save them."""
         users = self.users
         server = context.writable(self.users.member.server)
         with context.turn(SETTINGS_TURN, [server]):
@@ -249,6 +260,7 @@ class ChangeUsers(Action):
         return bool(self.password) and self.users.member.server.setting("requirepass") not in (None, "", self.password)
 
     def _requirepass(self) -> Change:
+        """Return the change of requirepass, with stars for both values."""
         return Change(f"requirepass on {self.users.member.name}", HIDDEN, HIDDEN)
 
     def _change(self, name: str) -> Change:

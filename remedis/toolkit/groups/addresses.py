@@ -66,5 +66,6 @@ def _replicates_by_tls(server: ReadOnlyServer) -> bool:
 
 
 def _binds_all_loopback(member: Member, address: str) -> bool:
+    """Return whether a server listens on this address, or on all."""
     bound = (member.server.setting("bind") or "*").replace("-", "").split()
     return bool({"*", "0.0.0.0", address} & set(bound))

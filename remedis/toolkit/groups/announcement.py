@@ -181,6 +181,7 @@ class Announcement(ExitStack):
         return within(_ATTEMPT, lambda: self._names_another(sentinel))
 
     def _names_another(self, sentinel: Sentinel) -> bool:
+        """Return whether a Sentinel names another primary now than it did in the picture."""
         host, port = ask(self._context, sentinel, "SENTINEL", "GET-MASTER-ADDR-BY-NAME", sentinel.service)
         return (host.decode(), int(port)) != address_in(sentinel.primary)
 
@@ -201,11 +202,13 @@ class Announcement(ExitStack):
         return no_able_sentinel(group, self._successor)
 
     def _borrow(self, priorities: Mapping[Member, int]) -> None:
+        """Give these replicas other priorities, until the announcement ends."""
         for member, priority in priorities.items():
             self._lenders.add(member)
             self.enter_context(borrowing(self._context, member.server, {PRIORITY: str(priority)}))
 
     def _save_own_priorities(self) -> None:
+        """Put the replicas' own priorities back and save them, if a Sentinel may have rewritten their files."""
         if self._at_work or self._unanswered:
             return_priorities(self._context, list(self._lenders))
 
@@ -223,8 +226,10 @@ def return_priorities(context: ApplyContext, members: Sequence[Member]) -> None:
 
 
 def _priority(member: Member) -> int:
+    """Return a server's replica-priority, or 0 if its INFO has none."""
     return int(member.info.get("slave_priority", 0))
 
 
 def _entry(group: Group, sentinel: Sentinel, name: str) -> Entry | None:
+    """Return a Sentinel's entry for this replica, if it could promote that one."""
     return next((entry for entry in sentinel.candidates if group.named_in(sentinel, entry) == name), None)

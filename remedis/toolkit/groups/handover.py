@@ -137,6 +137,7 @@ class HandOver(Action):
 
     @property
     def replica(self) -> str:
+        """The name of the replica that takes over."""
         return self.promotion.replica
 
     def effects(self) -> Sequence[Effect]:
@@ -241,6 +242,7 @@ class HandOver(Action):
         return group.disagreement() or _missing_link(group, replica)
 
     def _paused(self, context: ApplyContext, group: Group) -> str | None:
+        """Return a reason to wait if CLIENT PAUSE seems to hold the successor's writes."""
         if is_paused(context, group.member(self.replica), group.member(self.primary)):
             return f"{self.replica} seems paused, and would take no writes. CLIENT UNPAUSE ends a pause"
         return None
@@ -317,12 +319,14 @@ class ReturnPriorities(Action):
         return [Change(f"{each.subject} of {name}", each.before, each.after) for name, each in self.changes.items()]
 
     def run(self, context: ApplyContext) -> Iterator[Event]:
+        """Wait until the group agrees, and give the replicas their own priorities back."""
         group = yield from wait_for(context, Group.disagreement)
         return_priorities(context, [group.member(name) for name in self.changes])
         yield from self.effects()
 
 
 def report_outage(subject: str, seconds: float) -> Iterator[Event]:
+    """Yield the time without a primary as a count, and as a warning if it was long."""
     yield Tally(no_primary_ms=round(seconds * 1000))
     if seconds > _OUTAGE:
         yield Finding("outage", "warning", subject, f"its clients had no primary for up to {format_duration(seconds)}")
@@ -352,6 +356,7 @@ def _await_rivals(old_primary: Member, rivals: Sequence[Member]) -> None:
 
 
 def _as_it_is_now(member: Member) -> Member:
+    """Return the member with its replication state read again."""
     return replace(member, info=member.server.info("replication"))
 
 

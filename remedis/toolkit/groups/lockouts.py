@@ -46,9 +46,11 @@ class _Target:
 
     @cached_property
     def _vocabulary(self) -> Vocabulary:
+        """The server's ACL categories and their commands."""
         return Vocabulary.of(self.member.server)
 
     def users_with(self, command: str) -> list[str]:
+        """Return the users that may run a command before the change."""
         return [name for name, user in self.before.items() if Rights.of(user.rights, self._vocabulary).allows(command)]
 
     def loss(self, name: str, passwords: Sequence[str | None] | None, needs: str) -> str | None:
@@ -152,5 +154,6 @@ def _saved_login(context: PlanContext, sentinel: Sentinel) -> tuple[str, str] | 
 
 
 def _lets_in(user: User | None, passwords: Sequence[str | None]) -> bool:
+    """Return whether a user is on, and takes one of these passwords or needs none."""
     hashes = {password_hash(password) for password in passwords if password}
     return bool(user and user.enabled and (user.is_open or hashes & user.passwords))

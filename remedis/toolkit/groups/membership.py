@@ -46,6 +46,7 @@ class Follow(Action):
         yield from wait_for(context, lambda now: not_following(now, self.replica, self.primary))
 
     def _not_ready(self, group: Group) -> str | None:
+        """Return a reason to wait until the primary is live, and the replica answers and has loaded its data."""
         replica, primary = group.member(self.replica), group.member(self.primary)
         if not (primary.is_healthy and primary.is_primary):
             return f"{self.primary} is no live primary"
@@ -62,6 +63,7 @@ class FullSync(Action):
         return [Change(self.replica, "may have skipped commands", "fully synchronised")]
 
     def run(self, context: ApplyContext) -> Iterator[Event]:
+        """Force a full sync, unless the replica has had one since its gaps were noted, and wait for its end."""
         group = yield from wait_for(
             context, lambda now: None if now.member(self.replica).is_healthy else f"{self.replica} is not in sync"
         )
@@ -149,6 +151,7 @@ def _forget_the_stream(context: ApplyContext, replica: Member) -> None:
 
 
 def _syncs(primary: Member) -> list[object]:
+    """Return a primary's run id, and its counts of partial and of full syncs."""
     return [primary.run_id, int(primary.info["sync_partial_ok"]), int(primary.info["sync_full"])]
 
 

@@ -82,6 +82,7 @@ def serving_roles(context: PlanContext, group: Group) -> dict[str, Role]:
 
 
 def _stuck(group: Group) -> list[str]:
+    """Return the servers that are in a FAILOVER while no other is a primary."""
     return [each.name for each in group.live if each.is_handing_over and group.primaries in ([], [each])]
 
 
@@ -176,6 +177,7 @@ def first_roles(context: PlanContext, roles: Roles) -> Roles:
 
 
 def _no_roles() -> list[Roles]:
+    """Return an empty list, in which a job keeps the roles that its first plan saw."""
     return []
 
 
@@ -192,6 +194,7 @@ def topology_table(context: PlanContext, after: Roles, restarted: Collection[str
 
 
 def describe_role(role: Role | None) -> str:
+    """Return a role in the words of the topology table, such as 'replica of a (no link)'."""
     if not role:
         return "not a member"
     if role.primary == UNKNOWN:
@@ -201,6 +204,7 @@ def describe_role(role: Role | None) -> str:
 
 
 def without_ghosts(group: Group, roles: Roles) -> dict[str, Role]:
+    """Return the roles without the entries of nodes whose address another has taken."""
     return {name: role for name, role in roles.items() if not is_ghost(group.members[name])}
 
 

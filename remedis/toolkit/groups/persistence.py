@@ -25,11 +25,13 @@ class SaveRoles(Action):
     names: Sequence[str]
 
     def run(self, context: ApplyContext) -> Iterator[Event]:
+        """Save the roles of those of these servers that answer."""
         group = look(context)
         yield from save_roles(context, [member for member in group.live if member.name in self.names])
 
 
 def config_files(context: PlanContext, member: Member) -> ConfigFiles:
+    """Return a member's config files."""
     return ConfigFiles(context.on(member.host), member.server)
 
 

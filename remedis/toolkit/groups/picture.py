@@ -86,6 +86,7 @@ class Group:
 
     @property
     def live_sentinels(self) -> list[Sentinel]:
+        """The Sentinels that answer."""
         return [sentinel for sentinel in self.sentinels if sentinel.connection]
 
     @property
@@ -101,6 +102,7 @@ class Group:
         return self.names.get((sentinel.name, address), f"{address[0]}:{address[1]}")
 
     def believed_primary(self, sentinel: Sentinel) -> str:
+        """Return the name of the server that a Sentinel takes for the primary."""
         return self.named_in(sentinel, sentinel.primary)
 
     def known_to(self, sentinel: Sentinel) -> dict[str, Entry]:
@@ -136,6 +138,7 @@ class Group:
 
     @property
     def open_slots(self) -> set[int]:
+        """The slots that some primary is migrating or importing."""
         return {slot for primary in self.primaries for slot in (*primary.own.migrating, *primary.own.importing)}
 
     def is_dead(self, member: Member) -> bool:
@@ -159,6 +162,7 @@ class Group:
         return None
 
     def _role(self, member: Member) -> Role:
+        """Return a member as the planner sees it."""
         primary, node = self.primary_of(member), member.node
         priority = int(member.info.get("slave_priority", 100))
         return Role(
@@ -228,4 +232,5 @@ def is_ghost(member: Member) -> bool:
 
 
 def _claim(node: Node) -> object:
+    """Return what all nodes must agree on about a node: its primary, its slots, and its epoch if it has slots."""
     return node.primary_id, node.ranges, node.epoch if node.ranges else None

@@ -47,10 +47,12 @@ class Role:
 
     @property
     def keys(self) -> int:
+        """Its number of keys, or 0 if it does not answer."""
         return self.holding.keys if self.holding else 0
 
     @property
     def offset(self) -> int:
+        """Its replication offset, or 0 if it does not answer."""
         return self.holding.reached[0][1] if self.holding else 0
 
     def has_all_of(self, other: "Role") -> bool:
@@ -63,6 +65,7 @@ class Role:
         )
 
     def shares_history_with(self, other: "Role") -> bool:
+        """Return whether both answer, and have a replication id in common."""
         return bool(self.holding and other.holding and dict(self.holding.reached).keys() & dict(other.holding.reached))
 
 
@@ -159,10 +162,12 @@ class UnsafeChange(Failure):
 
 
 def replicas_of(roles: Roles, primary: str) -> list[Role]:
+    """Return the servers that follow this one directly."""
     return [role for role in roles.values() if role.primary == primary]
 
 
 def shard_of(roles: Roles, name: str) -> list[Role]:
+    """Return all servers of this one's shard, itself included."""
     return [role for role in roles.values() if role.shard == roles[name].shard]
 
 
@@ -179,6 +184,7 @@ def roles_after(roles: Roles, *transitions: Transition) -> dict[str, Role]:
 
 
 def require_safe(roles: Roles, *transitions: Transition) -> None:
+    """Raise UnsafeChange unless these transitions can be made one after another."""
     roles_after(roles, *transitions)
 
 
@@ -226,6 +232,7 @@ def obstacle_to(roles: Roles, transition: Transition) -> str | None:
 
 
 def _mending_obstacle(roles: Roles, transition: Mending) -> str | None:
+    """Return why one transition of a repair is unsafe, if it is."""
     match transition:
         case Detach(server):
             return None if roles[server].holding else f"{server} does not answer"
@@ -277,6 +284,7 @@ def source_of(roles: Roles, name: str) -> str:
 
 
 def _promotion_obstacle(roles: Roles, role: Role, leaving: Collection[str]) -> str | None:
+    """Return why a replica cannot take over from its primary without a loss, if it cannot."""
     primary = roles.get(role.primary or "")
     if not primary or primary.primary:
         return f"{role.name} is no direct replica of a primary"
@@ -308,6 +316,7 @@ def cannot_follow(replica: Role, primary: Role) -> str | None:
 
 
 def _restart_obstacle(roles: Roles, role: Role) -> str | None:
+    """Return why a restart of this server would cost data or service, if it would."""
     if sick := next((other for other in shard_of(roles, role.name) if not other.healthy), None):
         return f"{sick.name} is down or not in sync, and only one server of a shard may be away"
     restarted = _restarted(role)
@@ -328,6 +337,7 @@ def _restart_obstacle(roles: Roles, role: Role) -> str | None:
 
 
 def _removal_obstacle(roles: Roles, role: Role) -> str | None:
+    """Return why a node cannot leave its group, if it cannot."""
     if role.serves and not role.primary:
         return f"{role.name} owns slots, and is down. Bring it back, or let a replica take over"
     if role.healthy and role.primary and role.primary in roles and not roles[role.primary].healthy:
@@ -378,6 +388,7 @@ def _mended(roles: Roles, transition: Mending) -> list[Role]:
 
 
 def _restarted(role: Role) -> Role:
+    """Return the role as it is after a restart, with the release that is installed."""
     return replace(role, release=role.next_release or role.release, next_release=None)
 
 
@@ -393,6 +404,7 @@ def needs_full_sync(roles: Roles, name: str) -> bool:
 
 
 def primaries_by_machine(roles: Roles) -> Counter[str]:
+    """Return how many primaries that serve keys are on each machine."""
     return Counter(role.machine for role in roles.values() if role.serves and not role.primary)
 
 
@@ -492,6 +504,7 @@ def plan_restart(roles: Roles, names: Collection[str]) -> list[Transition]:
 
 
 def _depth(roles: Roles, name: str) -> int:
+    """Return how many links lie between a server and the end of its chain."""
     return len(chain_of(roles, name)) - 1
 
 

@@ -89,6 +89,7 @@ def _redirection(sender: Member, target: Member) -> Address | None:
 
 
 def _address_for_clients(node: Node | None, kind: str) -> Address | None:
+    """Return where clients are sent for a node, by the preferred kind of endpoint, or None if it has none."""
     host = node and {"ip": node.host, "hostname": node.hostname}.get(kind)
     return (host, node.port) if node and host else None
 
@@ -101,6 +102,7 @@ def answers_at(context: PlanContext, member: Member, address: Address) -> bool:
 
 
 def _node_id_at(host: Host, network: Network) -> str | None:
+    """Return the id of the server at a host's address, or None if none answers."""
     with closing(Session(network)) as session, suppress(Failure):
         return identify(host, session.connect(host.endpoint)).id
     return None

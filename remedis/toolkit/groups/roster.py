@@ -34,6 +34,7 @@ class Roster:
 
     @property
     def names(self) -> list[str]:
+        """The names of its servers and its Sentinels."""
         return [each.name for each in self.servers] + [each.name for each in self.sentinels]
 
     @property
@@ -368,5 +369,6 @@ class Partition:
         return root
 
     def join(self, one: str, other: str) -> None:
+        """Merge the sets of two names."""
         if (first := self.find(one)) != (second := self.find(other)):
             self._parents[second] = first

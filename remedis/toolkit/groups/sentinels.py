@@ -63,6 +63,7 @@ class Sentinel:
 
     @property
     def service(self) -> str:
+        """The name of the service that it is listed for."""
         return self.host.sentinel_service or ""
 
     @property
@@ -97,6 +98,7 @@ class Sentinel:
 
 
 def is_down(entry: Entry) -> bool:
+    """Return whether a Sentinel takes the server in this entry for down."""
     return b"s_down" in entry["flags"]
 
 
@@ -106,6 +108,7 @@ def is_lost(entry: Entry) -> bool:
 
 
 def is_watched(server: ReadOnlyServer) -> bool:
+    """Return whether a Sentinel is subscribed to this server's hello channel."""
     reply = server.attempt("PUBSUB", "NUMSUB", HELLO_CHANNEL)
     return bool(reply and reply[1])
 

@@ -140,6 +140,7 @@ SENTINEL_HANDLED = {
 
 
 def is_accounted_for(name: str, *, of_sentinel: bool = False) -> bool:
+    """Return whether one of the lists in this module has a setting."""
     named = [*ONLY_AT_DEFAULT, *MUST_MATCH, *AT_LEAST, *WARNED_OF, *HANDLED.values(), UNRELATED]
     patterns = " ".join(SENTINEL_HANDLED.values() if of_sentinel else named).split()
     return any(fnmatchcase(canonical(name), pattern) for pattern in patterns)
@@ -233,8 +234,10 @@ def require_as_much(primary: Member, successor: Member, equal: Sequence[str] = (
 
 
 def _is_on(settings: Settings, name: str) -> bool:
+    """Return whether a setting has a value other than nothing or 0."""
     return settings.get(name, "") not in ("", "0")
 
 
 def _limit(settings: Settings) -> int:
+    """Return the maxmemory in these settings, or 0."""
     return int(settings.get("maxmemory", 0))

@@ -78,6 +78,7 @@ def check_slot_taker(context: PlanContext, source: Member, target: Member) -> It
 
 
 def require_serves_alike(primary: Member, successor: Member, replicas: int) -> None:
+    """Raise Failure if the successor would evict more, lack a command in use, or refuse writes."""
     _require_no_new_eviction(primary, successor)
     _require_commands(primary, successor)
     _require_takes_writes(primary, successor, replicas)
@@ -115,6 +116,7 @@ def commands_in_use(member: Member) -> list[str]:
 
 
 def library_count(member: Member) -> int:
+    """Return how many libraries of functions a server has."""
     return int(member.server.info("memory").get("number_of_libraries", 0))
 
 
@@ -151,6 +153,7 @@ def users_from(model: Member, primary: Member | None = None) -> str:
 
 
 def missing_logins(primary: Member, other: Member, but: Collection[str] = ()) -> list[str]:
+    """Return the users, passwords and rights that the primary has and the other lacks, except the users in `but`."""
     had = {name: user for name, user in live_users(primary.server, primary.name).items() if name not in but}
     has = live_users(other.server, other.name)
     return list(lost_access(had, primary.server.release, has, other.server))
@@ -165,6 +168,7 @@ def require_login(follower: Member, primary: Member) -> None:
 
 
 def login_obstacle(follower: Member, primary: Member) -> str | None:
+    """Return what keeps a follower from logging in to this primary and replicating, as far as its settings show."""
     settings = read_settings(follower)
     return replication_obstacle(primary, settings["masteruser"], settings["masterauth"]) if settings else None
 

@@ -71,6 +71,7 @@ class Survey:
 
     @staticmethod
     def is_begun(context: PlanContext) -> bool:
+        """Return whether the job has a survey already."""
         return bool(context.job.kept(_no_survey))
 
     def consider(self, host: Host) -> None:
@@ -401,10 +402,12 @@ class _Progress:
 
 
 def _no_survey() -> list[Survey]:
+    """Return an empty list, in which a job keeps its survey."""
     return []
 
 
 def _hides_subscribers(member: Member) -> bool:
+    """Return whether we may not ask a server who is subscribed, and so cannot see its Sentinels."""
     return member.server.attempt("PUBSUB", "NUMSUB") is None
 
 

@@ -154,10 +154,12 @@ def address_of_old_primary(context: ApplyContext, successor: Member) -> Address:
 
 
 def _replication(context: ApplyContext, member: Member) -> dict[str, str]:
+    """Return the replication section of a server's INFO, read now."""
     return parse_info(ask(context, member, "INFO", "replication"))
 
 
 def _is_handing_over(context: ApplyContext, member: Member) -> bool:
+    """Return whether a server is in a FAILOVER now."""
     return _replication(context, member)["master_failover_state"] != "no-failover"
 
 
@@ -169,6 +171,7 @@ def _has_taken_over(context: ApplyContext, replica: Member, primary: Member) -> 
 
 
 def _is_known_to_be_primary(context: ApplyContext, member: Member) -> bool:
+    """Return whether a server says now that it is a primary. One that does not answer is not."""
     with suppress(TransientError):
         return _replication(context, member)["role"] == "master"
     return False

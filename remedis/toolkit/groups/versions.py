@@ -24,4 +24,5 @@ def may_skip_commands(replica: Release, primary: Release) -> bool:
 
 
 def _dump_version(release: Release) -> int:
+    """Return the version of the dumps that a release writes."""
     return next(number for first, number in _DUMP_VERSIONS[release.engine] if release.version >= first)

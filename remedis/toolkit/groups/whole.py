@@ -15,6 +15,7 @@ from remedis.toolkit.groups.survey import Survey
 
 
 def hosts_of(group: Group) -> list[Host]:
+    """Return the hosts of a group's members and Sentinels, without the entries of replaced nodes."""
     members = [member.host for member in group.members.values() if not is_ghost(member)]
     return [*members, *(sentinel.host for sentinel in group.sentinels)]
 
@@ -69,6 +70,7 @@ def _neighbours(context: PlanContext, group: Group) -> Iterator[Host]:
 
 
 def _identity_of(host: Host, network: Network) -> Member | None:
+    """Return what a server says of itself, or None if it does not answer."""
     with suppress(Failure), closing(Session(network)) as session:
         return identify(host, session.connect(host.endpoint))
     return None

@@ -24,6 +24,8 @@ class Footprint:
 
     @classmethod
     def of(cls, memory: Mapping[str, str]) -> "Footprint":
+        """Return the footprint in the memory section of INFO."""
+
         def number(*names: str) -> int:
             return next((max(0, int(memory[name])) for name in names if name in memory), 0)
 
@@ -60,6 +62,7 @@ class Footprint:
         return self.matters(min(self.waste, self.fragmented + self.retained // 8))
 
     def matters(self, size: int) -> bool:
+        """Return whether so many bytes are worth reclaiming, beside the size of the data."""
         return size > max(_WORTH_RECLAIMING, self.data * _WORTH_RECLAIMING_SHARE)
 
 

@@ -64,9 +64,11 @@ class Family:
 
     @property
     def percent_without_ttl(self) -> float | None:
+        """The share of its keys that never expire, among those whose TTL is known."""
         return 100 * (1 - self.with_ttl / self.ttl_known) if self.ttl_known else None
 
     def absorb(self, other: "Family") -> None:
+        """Add another family's counts to this one's."""
         self.keys += other.keys
         self.size += other.size
         self.ttl_known += other.ttl_known
@@ -107,12 +109,14 @@ class Families:
         self._families.get(self.name_of(key), self._families.get(OTHERS, Family(key))).size += by
 
     def absorb(self, other: "Families") -> None:
+        """Add the families of another counter, and merge those that now look alike."""
         self._open_prefixes |= other._open_prefixes
         for name, family in other._families.items():
             self._merge(name, family)
         self._generalise()
 
     def name_of(self, key: bytes) -> bytes:
+        """Return the pattern of the family that a key is counted in."""
         return self._open(family_of(key))
 
     def names_of(self, keys: Sequence[bytes]) -> list[bytes]:
@@ -122,10 +126,12 @@ class Families:
         return [names[shape] for shape in shapes]
 
     def largest(self) -> list[tuple[bytes, Family]]:
+        """Return each family with its pattern, the largest in bytes first."""
         self._generalise()
         return sorted(self._families.items(), key=lambda item: (-item[1].size, item[0]))
 
     def _merge(self, name: bytes, family: Family) -> None:
+        """Add a family's counts under this name."""
         self._families.setdefault(name, Family(family.example)).absorb(family)
 
     def _open(self, name: bytes) -> bytes:

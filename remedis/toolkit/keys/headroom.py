@@ -21,15 +21,18 @@ class Memory:
 
     @classmethod
     def of(cls, server: ReadOnlyServer) -> "Memory":
+        """Ask a server for its memory now."""
         return cls.from_info(server.info("memory"))
 
     @classmethod
     def from_info(cls, info: dict[str, str]) -> "Memory":
+        """Return the memory in a server's INFO, without the buffers that do not count for eviction."""
         used = int(info.get("used_memory", 0)) - int(info.get("mem_not_counted_for_evict", 0))
         return cls(used, int(info.get("maxmemory", 0)), info.get("maxmemory_policy", "noeviction"))
 
     @property
     def free(self) -> int:
+        """The bytes left below maxmemory."""
         return max(0, self.limit - self.used)
 
     @property
@@ -39,10 +42,12 @@ class Memory:
 
     @property
     def reserve(self) -> int:
+        """The bytes below maxmemory that remedis leaves to the application."""
         return max(_LEAST_RESERVE, int(self.limit * _RESERVE))
 
     @property
     def room(self) -> int | None:
+        """The bytes that remedis may use, or None where there is no maxmemory."""
         return max(0, self.free - self.reserve) if self.limit else None
 
     def require(self, needed: int, address: str) -> None:
@@ -65,13 +70,16 @@ class Headroom:
 
     @property
     def matters(self) -> bool:
+        """Whether some primary has a maxmemory, or has not been asked yet."""
         return not self._unlimited.issuperset(self._keyspace.primaries)
 
     def require(self, needed: int) -> None:
+        """Raise Failure unless each primary has room for so many more bytes."""
         for server in self._keyspace.primaries:
             self._require_on(server, needed)
 
     def require_for(self, key: bytes, needed: int) -> None:
+        """Raise Failure unless a key's primary has room for so many more bytes."""
         self._require_on(self._keyspace.primary_of(key), needed)
 
     def _require_on(self, server: ReadOnlyServer, needed: int) -> None:

@@ -59,6 +59,7 @@ class KeyOperation(Operation[Work], KeyChoice):
 
     @property
     def choice(self) -> KeyChoice:
+        """The options that choose keys. The task itself has them, and so serves as a rule."""
         return self
 
     def database(self, host: Host) -> int:

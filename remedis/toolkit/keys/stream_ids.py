@@ -5,6 +5,7 @@ MAX_ID = b"%d-%d" % (_MAX_PART, _MAX_PART)
 
 
 def id_order(entry_id: bytes) -> tuple[int, int]:
+    """Return a stream id as two numbers, by which ids sort."""
     milliseconds, _, sequence = entry_id.partition(b"-")
     return int(milliseconds), int(sequence)
 

@@ -53,6 +53,7 @@ class RuleWork:
 
 
 def _rules(value: object) -> object:
+    """Return the value of --rules, parsed as YAML if it is a text."""
     return parse_yaml(value, Path("--rules")) if isinstance(value, str) else value
 
 
@@ -74,7 +75,7 @@ class Prune(Operation[RuleWork]):
     )
 
     @model_validator(mode="after")
-    def _one_policy(self) -> Self:
+    def _refuse_two_policies(self) -> Self:
         if self.policy and self.rules is not None:
             raise ValueError("give --policy or --rules, not both")
         return self
@@ -94,6 +95,7 @@ class Prune(Operation[RuleWork]):
         return {"rules": [(rule.operation.task(), rule.operation.work_for(host)) for rule in self._policy(host)]}
 
     def database(self, host: Host) -> int:
+        """Return the database in the host's URL, or else 0."""
         return host.db or 0
 
     def prepare(self, run: Run, hosts: Sequence[Host]) -> None:
@@ -167,6 +169,7 @@ class Prune(Operation[RuleWork]):
 
 
 def _add(counts: Counter[str], events: Iterable[object]) -> None:
+    """Add the counts of these events to `counts`."""
     for event in events:
         if isinstance(event, Tally):
             counts.update(event)
@@ -182,6 +185,7 @@ def _kept_from_later_rules(number: int, keys: int) -> Finding:
 
 
 def _row(number: int, rule: PolicyRule, counts: Counter[str], check: bool) -> list[Value]:
+    """Return one rule's row of the result's table."""
     result = rule.operation.summarise(counts, check)
     keys = counts["keys"] + counts["unread_keys"]
     return [number, rule.name, rule.operation.task(), keys, counts["elements"], counts["bytes"], result]

@@ -69,4 +69,5 @@ def _rule(step: dict[str, Any], place: str, variables: Variables) -> PolicyRule:
 
 
 def _place(mapping: object, key: str | None, otherwise: str) -> str:
+    """Return the file and the line of a key, or `otherwise` for a mapping that came from no file."""
     return mapping.place(key) if isinstance(mapping, Map) else otherwise

@@ -111,10 +111,12 @@ class Compact(Action):
 
 
 def footprint(server: ReadOnlyServer) -> Footprint:
+    """Return what a server's data takes, and what its process does."""
     return Footprint.of(server.info("memory"))
 
 
 def cannot_defragment(context: PlanContext, found: Footprint, cause: str) -> Finding:
+    """Return the warning that a server cannot defragment, with a restart as the remedy."""
     message = f"it cannot defragment: {cause}. A restart would give back up to {format_size(found.waste)}"
     return Finding("cannot-defragment", "warning", context.host.name, message, context.command("restart", check=True))
 

@@ -71,21 +71,26 @@ class TrimGoal(Options):
 
     @property
     def _given_goals(self) -> list[str]:
+        """The names of the goal options that are set."""
         return [goal for goal in GOALS if getattr(self, goal) is not None and getattr(self, goal) is not False]
 
     @property
     def goal(self) -> str:
+        """The name of the one goal option that is set, such as 'keep_last'."""
         return self._given_goals[0]
 
     @property
     def keep(self) -> int:
+        """How many elements are to stay, or 0 for a goal of another kind."""
         return int(getattr(self, self.goal)) if self.goal.startswith("keep") else 0
 
     @property
     def is_about_groups(self) -> bool:
+        """Whether the goal is about a stream's consumer groups, and not its entries."""
         return self.goal in ("drop_group", "drop_groups_idle", "drop_orphans")
 
     def fits(self, kind: str) -> bool:
+        """Return whether the goal can be applied to a key of this type."""
         return kind in GOALS[self.goal] and not (kind == "zset" and self.older_than and not self.score_unit)
 
     def misfit(self, key: bytes, kind: str) -> str:
@@ -98,6 +103,7 @@ class TrimGoal(Options):
         return f"{what}, which {flag(self.goal)} does not fit; {cure}"
 
     def score_bound(self, now_ms: int) -> float | None:
+        """Return the score below which members go: from --older-than in the scores' unit, or from --drop-below."""
         if self.older_than is not None and self.score_unit:
             return (now_ms - int(self.older_than * 1000)) / (1000 if self.score_unit == "s" else 1)
         return self.drop_below

@@ -48,11 +48,13 @@ class Trimming:
     before: dict[bytes, int] = field(default_factory=dict)  # the keys' sizes
 
     def sizes(self) -> dict[bytes, int]:
+        """Measure its keys, and return their sizes. Empty where the server has no MEMORY USAGE."""
         keys = [removal.key for removal in self.removals]
         sizes = self.sizer.measure(keys) if self.sizer.has_memory_usage else []
         return dict(zip(keys, sizes, strict=True)) if self.sizer.has_memory_usage else {}
 
     def effects(self) -> list[Effect]:
+        """Return the changes and the counts for what has been removed until now."""
         trimmed = [removal for removal in self.removals if removal.removed]
         tally = Tally(keys=len(trimmed), elements=sum(removal.removed for removal in trimmed))
         changes: list[Effect] = []
@@ -83,6 +85,7 @@ class TrimPlanner(PagePlanner):
         self._now_ms = context.clock_ms()
 
     def plan(self, page: Page) -> Iterator[Step[Trimming] | Event]:
+        """Look at a page of keys, and yield the steps that trim those which exceed the goal."""
         may_read = self._filters.may_read_keys
         keys = list(dict.fromkeys(page.keys))
         found = describe(self._keyspace, self._lookups, keys, lengths=may_read)
@@ -139,7 +142,8 @@ class TrimPlanner(PagePlanner):
         yield Tally(matched_keys=len(removals))
         return [removal for removal in removals if removal.goal > 0]
 
-    def _common(self, key: bytes, kind: str, length: int) -> dict[str, Any]:
+    def _removal_arguments(self, key: bytes, kind: str, length: int) -> dict[str, Any]:
+        """Return the arguments that every kind of KeyRemoval takes."""
         archiving = self._archiver is not None
         return {"key": key, "type": kind, "before": length, "keyspace": self._keyspace, "archiving": archiving}
 
@@ -147,7 +151,7 @@ class TrimPlanner(PagePlanner):
         """Return the removal that the goal means for this key. `below` counts its members under the score bound."""
         options = self._options
         length = info.length or 0
-        common = self._common(info.key, info.type, length)
+        common = self._removal_arguments(info.key, info.type, length)
         if options.drop_matching is not None:
             return ScanRemoval(**common, goal=length, pattern=options.drop_matching)
         if options.drop_missing is not None:
@@ -177,12 +181,16 @@ class TrimPlanner(PagePlanner):
                 pending = sum(group.pending for group in chosen)
                 names = [group.name for group in chosen]
                 if options.drop_orphans:
-                    removals.append(OrphanRemoval(**self._common(key, "stream", pending), goal=pending, groups=names))
+                    removals.append(
+                        OrphanRemoval(**self._removal_arguments(key, "stream", pending), goal=pending, groups=names)
+                    )
                 else:
                     total = pending + len(names)
                     idle = options.drop_groups_idle
                     removals.append(
-                        GroupRemoval(**self._common(key, "stream", total), goal=total, groups=names, idle=idle)
+                        GroupRemoval(
+                            **self._removal_arguments(key, "stream", total), goal=total, groups=names, idle=idle
+                        )
                     )
         self._filters.note_read(keys)
         return removals

@@ -60,6 +60,7 @@ class Departures:
         return ""
 
     def pages(self, db: int) -> Iterator[list[bytes]]:
+        """Yield the noted keys of a database, a page at a time."""
         rows = self._database.execute("SELECT key FROM departed WHERE db = ?", [db])
         while keys := [key for (key,) in rows.fetchmany(_PAGE)]:
             yield keys

@@ -115,15 +115,18 @@ class _Follower:
 
     @property
     def _is_in_sync(self) -> bool:
+        """Whether no changed key, scan or big key is waiting."""
         return not (self._changed or self._pass or self._big_keys or self._big_work)
 
     @property
     def _is_quiet(self) -> bool:
+        """Whether --until-quiet has passed since the last change."""
         quiet_for = self._options.until_quiet
         return quiet_for is not None and time.monotonic() - self._changed_at >= quiet_for
 
     @property
     def _state_in_words(self) -> str:
+        """The text that says that the copy is in sync, or '' while it is not, or has just changed."""
         if not self._is_in_sync or time.monotonic() - self._changed_at < TICK:
             return ""
         return "in sync, by the replica's stream" if self._feeds else "in sync, by the last scan"
@@ -318,6 +321,7 @@ class _Follower:
                 yield event
 
     def _drop_big_key(self) -> None:
+        """Stop the copy of a big key, if one is under way."""
         if self._big_work:
             self._big_work[1].close()
 
@@ -416,6 +420,7 @@ class _Follower:
         yield from comparison.finish()
 
     def _lane(self, db: int, purpose: str = "") -> Lane:
+        """Return the source, the sink and the journal for one database and purpose, and make them at the first call."""
         if (db, purpose) not in self._lanes:
             source = self._sides.source(self._context, db, purpose)
             target = self._options.target(self._context, db, purpose)
@@ -424,9 +429,11 @@ class _Follower:
         return self._lanes[db, purpose]
 
     def _databases(self) -> list[int]:
+        """Return the numbers of the databases that are followed."""
         return self._options.followed_databases(self._context, self._journal)
 
     def _covers(self, db: int) -> bool:
+        """Return whether a database is followed."""
         return self._options.db == "all" or db == self._context.db
 
     def _writes_so_far(self) -> object:

@@ -69,11 +69,13 @@ class CopiedKeys(Claims):
             self._database.executemany(f"REPLACE INTO copied VALUES ({self._columns}, ?, ?, ?, ?, {groups:d})", rows)
 
     def confirm(self, keys: Sequence[bytes]) -> None:
+        """Note that the last writes of these keys have arrived, by dropping their previous digests."""
         with self._database:
             query = f"UPDATE copied SET previous = NULL WHERE {self._here} AND key = ? AND previous IS NOT NULL"
             self._database.executemany(query, zip(keys))
 
     def forget(self, keys: Sequence[bytes]) -> None:
+        """Remove these keys from the journal."""
         with self._database:
             self._database.executemany(f"DELETE FROM copied WHERE {self._here} AND key = ?", zip(keys))
 
@@ -86,6 +88,7 @@ class CopiedKeys(Claims):
             start = keys[-1] + b"\0"
 
     def _select(self, columns: str, keys: Sequence[bytes]) -> Iterator[Any]:
+        """Yield each of these keys that the journal has, with the given columns."""
         for start in range(0, len(keys), _AT_ONCE):
             some = keys[start : start + _AT_ONCE]
             query = f"SELECT key, {columns} FROM copied WHERE {self._here} AND key IN ({','.join('?' * len(some))})"
@@ -102,6 +105,7 @@ class CopyJournal:
         self.state = FollowState(**json.loads(stored[0])) if stored else FollowState()
 
     def claims(self, db: int, to_db: int) -> CopiedKeys:
+        """Return the journal of the keys that were copied from one database to another."""
         return CopiedKeys(self._database, db, to_db)
 
     def databases(self) -> list[int]:
@@ -113,6 +117,7 @@ class CopyJournal:
         return found[1:]
 
     def save(self) -> None:
+        """Write the journal's state to its file."""
         with self._database:
             self._database.execute("REPLACE INTO state (rowid, about) VALUES (1, ?)", [json.dumps(asdict(self.state))])
 

@@ -80,6 +80,7 @@ class Copy(TwoKeyspaces[Write | Follow]):
 
     @model_validator(mode="after")
     def _flags_agree(self) -> Self:
+        """Raise ValueError for a flag that lacks the one that it goes with, or that --follow does not take."""
         if self.archive and not self.replace:
             raise ValueError("--archive saves what --replace overwrites; add --replace, or leave it out")
         if self.until_quiet and not self.follow:
@@ -155,6 +156,7 @@ class Copy(TwoKeyspaces[Write | Follow]):
 
     @property
     def undo_by(self) -> UndoBy | None:
+        """How `undo` can take the copy back: by its archive, if it has one."""
         return undo_by_archive(self.archive) if self.archive else None
 
     def sink(self, source: PlanContext, target: PlanContext) -> KeyspaceSink:
@@ -176,6 +178,7 @@ class Copy(TwoKeyspaces[Write | Follow]):
         return lambda keys: [key for key in named(keys) if not key.endswith(DRAFT_SUFFIX)]
 
     def followed_databases(self, context: PlanContext, journal: CopyJournal) -> list[int]:
+        """Return the databases to follow. With `--db all`, those that have keys, or have had some copied."""
         return sorted({*context.keyspace.databases(), *journal.databases()}) if self.db == "all" else [context.db]
 
     def _check_removals(self, context: PlanContext, target: PlanContext) -> Iterator[Step[Any] | Event]:
@@ -241,6 +244,7 @@ class _Planner(PagePlanner):
         self._needed = 0  # bytes
 
     def plan(self, page: Page) -> Iterator[Step[Any] | Event]:
+        """Read a page of the source's keys, and yield the steps that write those which the target lacks."""
         context, options = self._context, self._options
         keys = yield from without_drafts(context.keyspace, list(dict.fromkeys(page.keys)))
         if context.approved:

@@ -25,6 +25,7 @@ class _Offers:
         database.execute("CREATE TABLE offer (db, key, source, PRIMARY KEY (db, key, source)) WITHOUT ROWID")
 
     def add(self, db: int, keys: Sequence[bytes], source: str) -> None:
+        """Note that this source has these keys for the target."""
         with self._lock:
             self._database.executemany("REPLACE INTO offer VALUES (?, ?, ?)", ((db, key, source) for key in keys))
 
@@ -37,6 +38,7 @@ class _Offers:
 
 @contextmanager
 def _open_offers() -> Iterator[_Offers]:
+    """Open a temporary database for the keys that a run's sources have."""
     with closing(sqlite3.connect("", check_same_thread=False)) as database:
         yield _Offers(database)
 

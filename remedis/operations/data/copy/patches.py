@@ -68,6 +68,7 @@ class Patch:
             yield self._write(writes, self._held_items(gone), [])
 
     def _held_items(self, names: Sequence[bytes]) -> list[Any]:
+        """Return the target's elements that have these names."""
         return [item for items in self._held.named(names) for item in items]
 
     def _stream(self) -> Generator[Progress, None, bool]:

@@ -67,11 +67,14 @@ class RestoreContext:
         return KeyRestore(entry, RestorePoint(newest.number, floor, created=True, base=0), None, missing)
 
     def keeps_ttl_of(self, batch: Batch, item: Any) -> bool:
+        """Return whether an archived hash field has a TTL that is to be restored, and can be."""
         return batch.type == "hash" and len(item) > 2 and self.keep_ttls and self.keyspace.offers("hpexpireat")
 
     def has_expired(self, batch: Batch, item: Any) -> bool:
+        """Return whether an archived hash field's own TTL has run out."""
         return self.keeps_ttl_of(batch, item) and item[2] <= self.keyspace.primary_of(batch.key).now_ms()
 
     def last_entry_id(self, key: bytes) -> tuple[int, int]:
+        """Return the id of a stream's newest entry as two numbers, or (0, 0) if it has none."""
         newest = self.keyspace.call("XREVRANGE", key, "+", "-", "COUNT", 1)
         return id_order(newest[0][0]) if newest else (0, 0)

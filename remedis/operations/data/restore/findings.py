@@ -21,15 +21,18 @@ class FindingList:
         database.execute("CREATE TABLE found (host, db, key, code, severity, message, UNIQUE (host, db, key, code))")
 
     def add(self, host: str, db: int, finding: Finding) -> None:
+        """Store one finding about a key."""
         row = host, db, finding.subject, finding.code, finding.severity, finding.message
         with self._lock:
             self._database.execute("REPLACE INTO found VALUES (?, ?, ?, ?, ?, ?)", row)
 
     def as_csv(self, path: Path) -> CsvFile:
+        """Return all findings as the file for --csv."""
         return CsvFile(path, _HEADER, self._database.execute("SELECT * FROM found ORDER BY host, db, key"))
 
 
 @contextmanager
 def open_finding_list() -> Iterator[FindingList]:
+    """Open a temporary database for a run's findings."""
     with closing(sqlite3.connect("", check_same_thread=False)) as database:
         yield FindingList(database)

@@ -109,6 +109,7 @@ class ArchivePlan:
 
     @property
     def _progress(self) -> Progress:
+        """How many of the archive's keys have been dealt with."""
         return Progress("restoring", self._done, self._total)
 
     def _plan_saved_page(
@@ -160,6 +161,7 @@ class ArchivePlan:
             return iter([Conflict(page.keys)])  # a look at one key gets by with fewer rights
 
     def _as_steps(self, planned: Iterable[Any], context: PlanContext) -> _Steps:
+        """Yield the sink's planned writes as steps of the restore."""
         return as_steps(iter(planned), self._sink, context, None, self._progress)
 
     def _plan_entries(
@@ -318,7 +320,7 @@ class ArchivePlan:
                 if first and not self._options.merge:
                     yield from self._after(first, entry, context)
                 elif event.missing and self._was_undone(restore, entry):
-                    yield from _leave_undone(entry)
+                    yield from _leave_changed(entry)
                 else:
                     yield _step(restore, event)
             elif self._options.run and isinstance(event, Finding) and event.code == "conflict" and kind != "stream":
@@ -347,7 +349,7 @@ class ArchivePlan:
             message = "not restored: it has been deleted since"
             yield from _leave(Finding("changed-since", "warning", show(entry.key), message))
         elif self._was_undone(restore, entry):
-            yield from _leave_undone(entry)
+            yield from _leave_changed(entry)
         elif (
             newest.expires_at
             and not self._options.ignore_ttl
@@ -402,12 +404,14 @@ def apply(work: tuple[RestoreContext, KeyRestore | GroupRestore], context: Apply
 
 
 def _step(restore: RestoreContext, work: KeyRestore) -> Step[RestoreStep]:
+    """Return the step that restores one key. Raise Failure if an element of it would stall the server."""
     restore.require_gentle(entry := work.entry)
     after = (work.before or 0) + work.missing
     return Step((restore, work), restored(entry.key, entry.parts[0].type, work.before, after))
 
 
 def _expired(key: bytes) -> Finding:
+    """Return the warning for a key whose TTL has run out since it was archived."""
     message = "not restored: its TTL has run out since; --ignore-ttl restores it without one"
     return Finding("expired", "warning", show(key), message)
 
@@ -429,6 +433,7 @@ def _by_approval(entries: list[ArchivedKey], context: PlanContext) -> tuple[list
 
 
 def _plan_groups(restore: RestoreContext, entries: list[ArchivedKey], context: PlanContext) -> _Steps:
+    """Yield the steps that put back the consumer groups of these streams."""
     for entry in entries:
         if not context.may_read_keys:
             yield from unread([entry.key], context)
@@ -446,11 +451,13 @@ def _is_deleted_since(restore: RestoreContext, entry: ArchivedKey) -> bool:
     return not mark or bool(mark.done)
 
 
-def _leave_undone(entry: ArchivedKey) -> Iterator[Event]:
+def _leave_changed(entry: ArchivedKey) -> Iterator[Event]:
+    """Yield the warning and the count for a key that was put back before, and has changed since."""
     message = "not restored again: it was put back before, and has changed since; `restore --merge` adds what it lacks"
     return _leave(Finding("changed-since", "warning", show(entry.key), message))
 
 
 def _leave(finding: Finding) -> Iterator[Event]:
+    """Yield a finding about a key that is left as it is, and count the key as spared."""
     yield finding
     yield Tally(spared_keys=1)

@@ -63,10 +63,12 @@ def candidates(folder: Path) -> list[Manifest]:
 
 
 def dumps_of(run: Run, backup: Path) -> list[DumpSource]:
+    """Open the dumps of a backup, once their checksums are verified. They stay open for the run."""
     return [run.opened(open_dump, path) for path in run.shared(_verified_files, backup)]
 
 
 def _verified_files(backup: Path) -> list[Path]:
+    """Return the paths of a backup's dumps, after checking them against its manifest."""
     return Manifest.read(backup).verified_files()
 
 
@@ -169,6 +171,7 @@ class DumpPlan:
                 raise Failure(f"the dump holds database {highest}, which this keyspace lacks; {cure}") from None
 
     def _key_filter(self) -> Callable[[int, bytes], object]:
+        """Return a test of database and name, for the keys that the options choose."""
         chooses = self._options.name_filter()
         from_db = self._options.from_db
         return lambda db, key: (from_db is None or db == from_db) and (not chooses or chooses(key))

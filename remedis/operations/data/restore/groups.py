@@ -26,6 +26,7 @@ class GroupRestore:
     exists: bool
 
     def effects(self) -> list[Effect]:
+        """Return the change and the count for putting back a consumer group, or its pending entries."""
         name = f"group {show(self.group['name'])}"
         return [
             Change(show(self.entry.key), None, f"pending entries of {name}" if self.exists else name),

@@ -24,6 +24,7 @@ CREATE TABLE IF NOT EXISTS targets (target TEXT, name TEXT, PRIMARY KEY (target,
 
 
 def _add_identities(database: sqlite3.Connection) -> None:
+    """Migrate the journal to version 2, which knows a keyspace by its identity."""
     create_index(database, {})
     database.execute("ALTER TABLE restored ADD COLUMN run_id TEXT DEFAULT ''")
     database.execute("ALTER TABLE restored ADD COLUMN base INTEGER")
@@ -69,6 +70,7 @@ class RestoreJournal:
         self._identity_saved = False
 
     def mark(self, entry: ArchivedKey) -> RestorePoint | None:
+        """Return how far a key has been restored from this archive, if at all."""
         return self._mark(entry, self._archive)
 
     def finished_marks(self, archive: str, key: bytes, *, own: bool) -> list[tuple[RunPart | None, RestorePoint]]:
@@ -103,6 +105,7 @@ class RestoreJournal:
         return None
 
     def _is_this_keyspace(self, target: str) -> bool:
+        """Return whether a target in the journal means the keyspace that is being restored."""
         return target == self._id or target in self._named
 
     def for_group(self, name: bytes) -> "RestoreJournal":
@@ -134,10 +137,12 @@ class RestoreJournal:
         self._identity_saved = True
 
     def _run_id(self, entry: ArchivedKey) -> str:
+        """Return the run id of the primary that serves a key."""
         return self._keyspace.primary_of(entry.key).about.get("run_id", "")
 
 
 def create_journal(state: State) -> None:
+    """Create the journal's file, or migrate it."""
     with state.database("restore", _MIGRATIONS):
         pass
 
@@ -146,5 +151,6 @@ def create_journal(state: State) -> None:
 def open_journal(
     archive: str, run_id: str | None, context: PlanContext, identity: KeyspaceIdentity
 ) -> Iterator[RestoreJournal]:
+    """Open the journal of restores from one archive to one keyspace. It creates no file."""
     with context.run.state.database("restore", _MIGRATIONS, create=False) as database:
         yield RestoreJournal(database, archive, run_id, context, identity)

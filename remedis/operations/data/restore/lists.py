@@ -100,6 +100,7 @@ class ArchivedList:
         return True
 
     def elements(self, side: str, position: int) -> Iterator[bytes]:
+        """Yield the elements that go back on one side of the list, in the order of their pushes."""
         return chain.from_iterable(items for its_side, items in self._pushes(position) if its_side == side)
 
     def _position_without_mark(self) -> int:
@@ -151,6 +152,7 @@ class ArchivedList:
             position -= part.elements
 
     def _pushes(self, position: int) -> Iterator[tuple[str, list[bytes]]]:
+        """Yield each batch's side of the list, and its elements in the order of their pushes."""
         for part, count in self._counts(position):
             batch = self._reader.batch(part)
             yield batch.side or "tail", list(islice(in_push_order(batch), count))

@@ -89,10 +89,12 @@ class Restore(DatabaseOperation[RestoreStep]):
 
     @property
     def only(self) -> RunPart | None:
+        """The run that --run chooses from the archive, if it is given."""
         return RunPart.parse(self.run) if self.run else None
 
     @property
     def sink_options(self) -> SinkOptions:
+        """The options for writing keys, from those of the task."""
         return SinkOptions(
             "restore",
             "restored",
@@ -105,6 +107,7 @@ class Restore(DatabaseOperation[RestoreStep]):
 
     @property
     def _reads_dumps(self) -> bool:
+        """Whether the source is --rdb or --backup, and not an archive."""
         return bool(self.rdb or self.backup)
 
     def name_filter(self) -> Callable[[bytes], object] | None:

@@ -111,10 +111,12 @@ class RemovalOrder:
         return read(later[-1]).length >= first.length and any(first.items[0] in read(part).items for part in later)
 
     def _mark_of(self, reader: ArchiveReader, entry: ArchivedKey, part: Part, *, own: bool) -> RestorePoint | None:
+        """Return the journal's mark of a finished restore that covered this part of a key, if there is one."""
         marks = self._restore.journal.finished_marks(reader.identity, entry.key, own=own)
         return next((mark for only, mark in marks if _covers(only, mark, part)), None)
 
     def _list(self, reader: ArchiveReader, entry: ArchivedKey, parts: list[Part], length: int) -> ArchivedList:
+        """Return the archived elements of a list, from those of its parts that have left the server."""
         return ArchivedList(reader, self._restore.presence, entry.key, parts_that_left(reader, parts), length)
 
     def _other_archives(self, since: float) -> list[tuple[ArchiveReader, list[str]]]:
@@ -136,4 +138,5 @@ class RemovalOrder:
 
 
 def _covers(only: RunPart | None, mark: RestorePoint, part: Part) -> bool:
+    """Return whether a restore that got as far as `mark`, for the run `only`, included this part."""
     return mark.newest >= part.number and (not only or only.covers(part))

@@ -38,6 +38,7 @@ class KeyPlanner:
         self._needs_merge = self._newest.deletes and not self._newest.in_doubt and not merge
 
     def plan(self, kind: str) -> Iterator[Event | KeyRestore]:
+        """Compare the key, which has the type `kind` now, with the archive. Yield its restore, or a conflict."""
         if kind != self._newest.type:
             yield self._conflict(f"it is a {TYPE_NAMES.get(kind, kind)} now")
         elif kind == "list":
@@ -68,6 +69,7 @@ class KeyPlanner:
         return found
 
     def _without_ttl(self, batch: Batch, items: list[Any]) -> int:
+        """Return how many of these hash fields had a TTL in the archive, and have none on the server."""
         timed = [item[0] for item in items if self._restore.keeps_ttl_of(batch, item)]
         replies = self._keyspace.pipeline([("HPEXPIRETIME", batch.key, "FIELDS", 1, name) for name in timed])
         return replies.count([-1])
@@ -154,18 +156,22 @@ class KeyPlanner:
         return earlier.newest if is_back else earlier.floor
 
     def _list_between(self, floor: int, newest: int) -> ArchivedList:
+        """Return the list's archived elements from the parts after `floor`, up to `newest`."""
         parts = [part for part in self._entry.parts if floor < part.number <= newest]
         return ArchivedList(self._restore.reader, self._restore.presence, self._entry.key, parts, self._length)
 
     def _work(self, missing: int, *, created: bool) -> KeyRestore:
+        """Return the restore of this key, which is to add `missing` elements."""
         mark = RestorePoint(self._newest.number, created=created)
         return KeyRestore(self._entry, mark, self._length, missing, resumed=self._unfinished)
 
     def _conflict(self, reason: str, *, mergeable: bool = False) -> Finding:
+        """Return the finding that this key is not restored, and why."""
         return conflict(self._entry.key, reason, mergeable=mergeable)
 
 
 def conflict(key: bytes, reason: str, *, mergeable: bool = False) -> Finding:
+    """Return the critical finding that a key is not restored, with the reason and the ways on."""
     cure = "`restore` with --db, or into another server, takes it as it was"
     if mergeable:
         cure = f"--merge adds the archived elements, and {cure}"
@@ -173,5 +179,6 @@ def conflict(key: bytes, reason: str, *, mergeable: bool = False) -> Finding:
 
 
 def _name(item: Any) -> bytes:
+    """Return an element's name: a hash's field, or a member."""
     name: bytes = item[0] if isinstance(item, list) else item
     return name

@@ -153,6 +153,7 @@ class Restorer:
             yield Finding("stream-state-lost", "warning", show(key), f"it is back without {'; '.join(lost)}")
 
     def _set_expiry(self, work: KeyRestore) -> None:
+        """Give a key its archived TTL, if the restore has created it and TTLs are kept."""
         if work.mark.created and self._keep_ttls and (expires_at := work.entry.parts[0].expires_at):
             self.keyspace.call("PEXPIREAT", work.entry.key, expires_at)
 
@@ -164,20 +165,24 @@ class Restorer:
             yield some
 
     def _lost_field_ttls(self, batch: Batch) -> Iterator[Finding]:
+        """Yield a warning if a hash's fields had TTLs, and the server cannot set them."""
         timed = batch.type == "hash" and self._keep_ttls and any(len(item) > 2 for item in batch.items)
         if timed and not self.keyspace.offers("hpexpireat"):
             message = "this server has no TTLs for hash fields, so its fields are back without theirs"
             yield Finding("field-ttls-lost", "warning", show(batch.key), message)
 
     def _require_free_memory(self, items: Sequence[Any]) -> None:
+        """Raise Failure unless these elements fit below maxmemory."""
         if self._headroom.matters:
             self._headroom.require(size_of(items) + _ELEMENT_OVERHEAD * len(items))
 
     def _progress(self, work: KeyRestore, length: int) -> Progress:
+        """Return the progress of one key's restore, with what it has added until now."""
         key, kind = work.entry.key, work.entry.parts[0].type
         so_far = restored(key, kind, work.before, length)
         return Progress(show(key), min(work.added, work.missing), work.missing, UNITS[kind], so_far)
 
 
 def restored(key: bytes, kind: str, before: int | None, after: int) -> list[Effect]:
+    """Return the change and the count for one restored key."""
     return [Change(show(key), before, after, UNITS[kind]), Tally(keys=1)]

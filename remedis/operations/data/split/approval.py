@@ -43,4 +43,5 @@ class SplitApproval:
 
 
 def _outdated(reason: str) -> Failure:
+    """Return the error for a saved plan that no longer fits the split."""
     return Failure(f"stopped, since {reason}. Make a new plan.")

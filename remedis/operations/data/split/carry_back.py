@@ -122,6 +122,7 @@ class CarryBack:
                 yield [state.name for state in compared if isinstance(state, FieldState) and state.held is None]
 
     def _not_in_journal(self, names: list[bytes]) -> list[bytes]:
+        """Return those of the fields for which the journal has no row."""
         known = self._journal.rows(names)
         return [name for name in names if name not in known]
 
@@ -150,6 +151,7 @@ class CarryBack:
         return self._usual_types
 
     def _conflict(self, state: FieldState) -> Finding:
+        """Return the finding that a field and its target have both changed."""
         message = (
             f"both have changed. Field {show(state.name)} has {_shown(state.value)}, and its target has "
             f"{_shown(state.held)}. --prefer target carries it back, and --prefer source keeps the field"
@@ -159,6 +161,7 @@ class CarryBack:
 
 
 def _shown(content: Content | None) -> str:
+    """Return the start of a value for a message, or 'nothing'."""
     if content is None:
         return "nothing"
     text = b", ".join(map(b"=".join, content.items())) if isinstance(content, dict) else content

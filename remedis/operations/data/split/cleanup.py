@@ -199,6 +199,7 @@ class RemoveTargets(SplitStep):
         self._planned_length = source_length
 
     def run(self, context: ApplyContext) -> Iterator[Event]:
+        """Remove the targets that are as the split wrote them. Plan again if the source has shrunk by half."""
         split = self._split
         reconciler = self.reconciler(context)
         source = split.comparer.open(split.key)
@@ -233,6 +234,7 @@ class CloseJournal(SplitStep):
     """End the split."""
 
     def run(self, context: ApplyContext) -> Iterator[Event]:
+        """Wait for the replicas, and mark the split as closed."""
         context.keyspace.await_replicas()
         self._split.journal.enter("closed")
         yield from self._effects

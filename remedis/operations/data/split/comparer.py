@@ -117,6 +117,7 @@ class FieldComparer:
     def look_up(
         self, source: Source, names: Sequence[bytes], progress: Progress
     ) -> Iterator[FieldState | Finding | Progress]:
+        """Read these fields from the source, and yield how each compares with its target."""
         for batch, fields in source.read(names):
             yield from self.compare(batch, fields)
             yield progress
@@ -221,6 +222,7 @@ class FieldComparer:
         return Finding("conflict", "warning", show(state.cell.place.key), message)
 
     def misfit(self, name: bytes, misfit: LayoutMismatch) -> Finding:
+        """Count a field that does not fit the layout, and return the warning for it."""
         self.problems["misfits"] += 1
         message = f"this field does not fit the layout {self.layout.kind}: {misfit}"
         return Finding("misfit", "warning", show(name), message)

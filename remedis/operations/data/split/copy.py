@@ -35,6 +35,7 @@ class SplitStep(Action):
         return self._effects
 
     def reconciler(self, context: ApplyContext) -> Reconciler:
+        """Return this step's Reconciler, and make it at the first call."""
         self._reconciler = self._reconciler or Reconciler(self._split, context.keyspace)
         return self._reconciler
 
@@ -105,6 +106,7 @@ class CopyFields(SplitStep):
         self.is_last_step = is_last_step
 
     def run(self, context: ApplyContext) -> Iterator[Event]:
+        """Make one pass that brings the targets in line with the source."""
         take_back_the_lead(self._split)
         return self.copy(
             context, delete=not self._split.stages.retired, look_at_all=self._split.comparer.lead == "source"
@@ -118,5 +120,6 @@ def takes_back_the_lead(split: SplitRun) -> bool:
 
 
 def take_back_the_lead(split: SplitRun) -> None:
+    """Note that the source is the truth again, if the operator has said so."""
     if takes_back_the_lead(split):
         split.journal.marks.set("lead", "source")

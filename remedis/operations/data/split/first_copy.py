@@ -27,6 +27,7 @@ class NewFields:
         self.work = self._prepare(fields)
 
     def cells(self, indexes: range) -> list[Cell]:
+        """Return what is to be written for the fields at these indexes."""
         return [Cell(self.places[at], self.page.values[at], self.page.expiries[at] or None) for at in indexes]
 
     def leave_out(self, keys: set[bytes]) -> list[bytes]:
@@ -50,6 +51,7 @@ class NewFields:
             yield None
 
     def _add_one_by_one(self, names: list[bytes], fields: Fields) -> None:
+        """Add each field on its own, and list those that do not fit the layout."""
         for name in names:
             try:
                 self._add([name], fields)

@@ -45,9 +45,11 @@ class _Following:
 
     @property
     def lag(self) -> float:
+        """The seconds for which the targets have been behind the source."""
         return 0.0 if self.behind_since is None else time.monotonic() - self.behind_since
 
     def fall_behind(self, since: float) -> None:
+        """Note that the targets have been behind since this time, unless they have been for longer."""
         self.behind_since = min(since, self.behind_since or since)
 
 
@@ -90,11 +92,13 @@ class Follow(SplitStep):
         return not (self._split.journal.about.dual_write and self._marks.on_trial)
 
     def _stand_by(self) -> Iterator[Event]:
+        """Wait, and write nothing, while `verify` tests whether the application keeps the targets right."""
         while not self._may_write():
             self._marks.beat("follower", Follower.now(self._by, self._state.lag))
             yield Pause(TICK, "while verify finds out whether the application keeps the targets right")
 
     def _follow(self, context: ApplyContext) -> Iterator[Event]:
+        """Follow a replica's stream without end, and attach again when it ends. Where there is none, scan instead."""
         while True:
             try:
                 stream, resumed = self._attach(context)
@@ -163,12 +167,14 @@ class Follow(SplitStep):
         journal.commit()
 
     def _carry_over(self, context: ApplyContext, names: list[bytes]) -> Iterator[Event]:
+        """Bring the targets of these fields in line with the source."""
         if context.keyspace.is_cluster:  # else a target could keep a value that a failover takes from its field
             self._split.confirm_replicas(of=self._split.key)
         progress = Progress(f"following, lag {format_duration(self._state.lag)}", 0, None, "fields")
         yield from self.once_each(self.reconciler(context).carry_over(self._split.open_source(), names, progress))
 
     def _pass(self, context: ApplyContext, label: str) -> Iterator[Event]:
+        """Make one pass over the whole source."""
         look_at_all = bool(self._marks.get("look_at_all"))
         self._marks.set("look_at_all", False)
         yield from self.copy(context, label, look_at_all=look_at_all)
@@ -222,5 +228,6 @@ class Follow(SplitStep):
 
 
 def _has_moved(keyspace: ReadOnlyKeyspace, key: bytes, primary: ReadOnlyServer) -> bool:
+    """Return whether a key's slot is on another primary by now."""
     keyspace.call("EXISTS", key)  # which follows the key if its slot has moved
     return keyspace.primary_of(key) != primary

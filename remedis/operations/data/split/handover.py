@@ -40,6 +40,7 @@ class _Comparison:
 
     @property
     def differences(self) -> int:
+        """The number of fields that differ from their targets."""
         return len(self.suspects) + self.others
 
     def add(self, compared: FieldState | Finding) -> None:
@@ -91,6 +92,7 @@ class HandOver(Action):
         return self._effects
 
     def run(self, context: ApplyContext) -> Iterator[Event]:
+        """Test whether the application keeps the targets right without `follow`, and report whether reads may move."""
         yield Summary("not handed over")
         found = yield from _trial(self._split, self._quiet_for)
         if found.differences:
@@ -157,6 +159,7 @@ def _compare(split: SplitRun, found: _Comparison | None = None) -> Generator[Eve
 
 
 def _report(found: _Comparison, outcome: str) -> Iterator[Event]:
+    """Yield the first differences as critical findings, and then the counts and the summary."""
     for finding in islice(found.suspects.values(), _MOST_LISTED):
         yield replace(finding, severity="critical")
     yield _tally(found)
@@ -164,8 +167,10 @@ def _report(found: _Comparison, outcome: str) -> Iterator[Event]:
 
 
 def _tally(found: _Comparison) -> Tally:
+    """Return the counts of a comparison."""
     return Tally(verified=found.equal, current=found.equal, differences=found.differences)
 
 
 def _summary(found: _Comparison, outcome: str) -> Summary:
+    """Return the result's message for a comparison."""
     return Summary(f"{count(found.differences, 'difference')}; {count(found.equal, 'field')} verified; {outcome}")

@@ -49,6 +49,7 @@ class SplitState:
 
     @property
     def dual_write(self) -> bool:
+        """Whether the split was begun with --deploy dual-write."""
         return self.options.get("deploy") == "dual-write"
 
 
@@ -61,15 +62,18 @@ class FreshRows(NamedTuple):
     written: list[int]
 
     def only(self, chosen: Sequence[bool]) -> "FreshRows":
+        """Return the rows for which `chosen` is true."""
         numbers = (list(compress(column, chosen)) for column in (self.sources, self.expiries, self.written))
         return FreshRows(list(compress(self.names, chosen)), *numbers)
 
     def packed(self) -> tuple[bytes, bytes]:
+        """Return the rows as two byte strings: the names, and all their numbers."""
         numbers = [*map(len, self.names), *self.sources, *self.expiries, *self.written]
         return b"".join(self.names), struct.pack(f">{len(numbers)}q", *numbers)
 
     @classmethod
     def unpacked(cls, names: bytes, numbers: bytes) -> "FreshRows":
+        """Return the rows that `packed` has made these byte strings of."""
         count = len(numbers) // _ROW_BYTES
         lengths, *others = (list(struct.unpack_from(f">{count}q", numbers, 8 * count * column)) for column in range(4))
         return cls([names[start:end] for start, end in pairwise([0, *accumulate(lengths)])], *others)
@@ -85,6 +89,7 @@ class SplitJournal:
         self.about = SplitState(**json.loads(stored[0])) if stored else SplitState()
 
     def commit(self) -> None:
+        """Write the split's state, and commit all that is pending."""
         self._database.execute("REPLACE INTO split (rowid, about) VALUES (1, ?)", [json.dumps(asdict(self.about))])
         self._database.commit()
 
@@ -111,6 +116,7 @@ class SplitJournal:
 
     @property
     def last_id(self) -> int:
+        """The id of the newest row, or 0."""
         return int(self._database.execute("SELECT coalesce(max(id), 0) FROM fields").fetchone()[0])
 
     def sources(self, fields: Sequence[bytes]) -> Iterator[tuple[bytes, int, int | None, int | None, int]]:
@@ -118,10 +124,12 @@ class SplitJournal:
         return self._where_in("SELECT field, id, source, expires_at, status FROM fields WHERE field", fields)
 
     def rows(self, fields: Sequence[bytes]) -> dict[bytes, Row]:
+        """Return the rows of those of these fields that the journal has."""
         query = "SELECT field, source, expires_at, written, previous, status FROM fields WHERE field"
         return {name: Row(*row) for name, *row in self._where_in(query, fields)}
 
     def fields_with(self, ids: Sequence[int]) -> list[bytes]:
+        """Return the names of the fields in the rows with these ids."""
         return [name for (name,) in self._where_in("SELECT field FROM fields WHERE id", ids)]
 
     def sample(self, count: int) -> list[bytes]:
@@ -157,6 +165,7 @@ class SplitJournal:
 
     @property
     def has_fresh_rows(self) -> bool:
+        """Whether the first copy has left pages of rows that are not yet in the table of fields."""
         return bool(self._database.execute("SELECT 1 FROM pages").fetchone())
 
     def merge(self) -> None:
@@ -184,6 +193,7 @@ class SplitJournal:
         return {key for (key,) in self._where_in("SELECT key FROM owned WHERE key", keys)}
 
     def own(self, keys: Iterable[bytes]) -> None:
+        """Note that the split has created these keys."""
         self._database.executemany("INSERT OR IGNORE INTO owned VALUES (?)", zip(keys))
 
     def earlier(self, keys: Sequence[bytes]) -> set[bytes]:
@@ -191,13 +201,16 @@ class SplitJournal:
         return {key for (key,) in self._where_in("SELECT key FROM earlier WHERE key", keys)} - self.owned(keys)
 
     def add_earlier(self, keys: Iterable[bytes]) -> None:
+        """Note that these keys matched the targets' pattern before the split began."""
         with self._database:
             self._database.executemany("INSERT OR IGNORE INTO earlier VALUES (?)", zip(keys))
 
     def remove_earlier(self, keys: Iterable[bytes]) -> None:
+        """Take these keys off the list of those that were there before the split."""
         self._database.executemany("DELETE FROM earlier WHERE key = ?", zip(keys))
 
     def _where_in(self, query: str, values: Sequence[object]) -> Iterator[Any]:
+        """Yield the rows of a query whose last column is to be among these values."""
         for start in range(0, len(values), _AT_ONCE):
             some = values[start : start + _AT_ONCE]
             yield from self._database.execute(f"{query} IN ({','.join('?' * len(some))})", some).fetchall()
@@ -213,6 +226,7 @@ class SeenRows:
         self.any = self._last > 0
 
     def mark(self, row_id: int) -> None:
+        """Note that a row has been seen, unless it is newer than this pass."""
         if row_id <= self._last:
             self._bits[row_id >> 3] |= 1 << (row_id & 7)
 
@@ -315,10 +329,12 @@ def other_splits(context: PlanContext, source: bytes) -> Iterator[SplitState]:
 
 
 def _stem(context: PlanContext, source: bytes) -> str:
+    """Return the start of the journal's file name, from the database and the source's name."""
     return "split/" + sha256(b"%d:%b" % (context.keyspace.db, source)).hexdigest()[:16]
 
 
 def _file_suffix(identity: KeyspaceIdentity) -> str:
+    """Return the end of the journal's file name, from the keyspace's identity."""
     servers = sorted([*identity.primaries.items(), *zip(identity.replication_ids), *zip(identity.node_ids)])
     return sha256(json.dumps(servers).encode()).hexdigest()[:16]
 

@@ -127,6 +127,7 @@ def object_of(members: dict[bytes, bytes], bare: Mapping[bytes, bool]) -> bytes:
 
 
 def _json_string(text: bytes) -> bytes:
+    """Return UTF-8 text as a quoted JSON string."""
     return json.dumps(text.decode(), ensure_ascii=False).encode()
 
 

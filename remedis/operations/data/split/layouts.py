@@ -45,10 +45,12 @@ class Layout:
 
     @property
     def shares_keys(self) -> bool:
+        """Whether several fields go into one target key."""
         return self.kind in ("prefix", "buckets")
 
     @property
     def pattern(self) -> bytes:
+        """The pattern of the targets' names."""
         return self.head + b"*" + self.tail
 
     def place(self, field: bytes) -> Place:
@@ -93,6 +95,7 @@ class Layout:
             return None
 
     def content(self, value: bytes) -> Content:
+        """Return what a field's target is to hold: the members of its JSON object, or else the value itself."""
         return members_of(value) if self.kind == "json" else value
 
 

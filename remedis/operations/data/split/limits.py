@@ -47,6 +47,7 @@ class DeletionLimit:
             self.require(source, len(self._journal), 0)
 
     def end_pass(self, length: int) -> None:
+        """Note the source's greatest length, and that a whole pass has run under the operator's approval."""
         about = self._journal.about
         about.most_fields = max(about.most_fields, length)
         self._approval.unused = False

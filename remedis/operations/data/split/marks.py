@@ -30,6 +30,7 @@ class Follower(NamedTuple):
 
     @classmethod
     def now(cls, by: str, lag: float) -> "Follower":
+        """Return a heartbeat of this process, at this moment."""
         return cls(time.time(), by, lag, socket.gethostname(), os.getpid())
 
     @property
@@ -62,11 +63,13 @@ class Marks:
 
     @property
     def lead(self) -> Lead:
+        """Which side is the truth now. It is the source until a hand-over begins."""
         lead: Lead = self.get("lead") or "source"
         return lead
 
     @property
     def follower(self) -> Follower | None:
+        """The last heartbeat of `follow`, if that still runs."""
         last = self.get("follower")
         return Follower(*last) if last and Follower(*last).is_alive else None
 

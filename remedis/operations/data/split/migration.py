@@ -52,6 +52,7 @@ class SplitRun:
         return source
 
     def verify(self, *, departed: bool = True) -> Generator[Progress, None, Verification]:
+        """Compare the source with its targets, and return the Verification."""
         verification = Verification(self.comparer, self.open_source(), accept_gone=self.prefer == "target")
         yield from verification.run(departed=departed)
         return verification
@@ -71,6 +72,7 @@ class SplitRun:
             raise Failure(f"{show(self.key)} is gone, so there is nothing to cut over from")
 
     def name_taken(self) -> Failure:
+        """Return the error for a foreign key at the name to which the source is to be renamed."""
         return Failure(f"{show(self.retired_key)} exists, and is not from this split; rename or delete it first")
 
     def confirm_replicas(self, of: bytes | None = None) -> None:

@@ -197,6 +197,7 @@ class Split(DatabaseOperation[Action]):
             split.journal.marks.assume("lead", "source")
 
     def _asks_for_advice(self, context: PlanContext) -> bool:
+        """Return whether the run is to say what comes next: `status`, or a check of a copy."""
         return self.phase == "status" or (self._copies and context.run.check)
 
     def _advise(self, context: PlanContext) -> Iterator[Event]:
@@ -261,6 +262,7 @@ class Split(DatabaseOperation[Action]):
 
     @property
     def _copies(self) -> bool:
+        """Whether the phase is `copy` or `follow`."""
         return self.phase in ("copy", "follow")
 
     @cached_property
@@ -296,6 +298,7 @@ class Split(DatabaseOperation[Action]):
         return self._layout_of(about, context)
 
     def _layout_of(self, about: SplitState, context: PlanContext) -> Layout:
+        """Return the layout that the journal's options describe."""
         head, _, tail = parse_name(about.options["into"]).partition(b"*")
         separator = parse_name(about.options["separator"])
         buckets = about.options["buckets"]
@@ -305,6 +308,7 @@ class Split(DatabaseOperation[Action]):
         return Layout(kind, self.key, head, tail, separator, buckets, retired, source_type, context.protected)
 
     def _plan_phase(self, split: SplitRun, context: PlanContext) -> Actions:
+        """Yield the steps of the chosen phase, and after a real run its counts."""
         if self.phase == "verify":
             if context.may_read_keys:
                 before_handover = split.comparer.lead in ("source", "unproven")
@@ -362,6 +366,7 @@ class Split(DatabaseOperation[Action]):
 
 
 def _verify(split: SplitRun) -> Iterator[Event]:
+    """Compare the source with its targets, and yield the differences, the counts and the summary."""
     verification = yield from split.verify()
     yield from verification.findings()
     yield Tally(verification.counts)
@@ -369,6 +374,7 @@ def _verify(split: SplitRun) -> Iterator[Event]:
 
 
 def _describe_writes(counts: Mapping[str, int], check: bool) -> str:
+    """Return in words how many targets were, or would be, created, updated and deleted."""
     verbs = {"created": "create", "updated": "update", "deleted": "delete"}
     done = [
         f"{verb if check else past} {count(counts[past], 'target')}" for past, verb in verbs.items() if counts[past]

@@ -126,6 +126,7 @@ class Reconciler:
             yield from self._reconcile(source, departed, progress, delete=True)
 
     def would_write(self, state: FieldState) -> bool:
+        """Return whether a field's target is to be written. That can include one that has gone."""
         return self._split.would_write(state) or (self._copy_gone and state.is_gone)
 
     def write(self, states: Sequence[FieldState], progress: Progress) -> Iterator[Event]:
@@ -188,6 +189,7 @@ class Reconciler:
         return changed
 
     def _delete_orphans(self, source: Source, progress: Progress) -> Iterator[Event]:
+        """Delete the targets that have no field in the source, within the limit on deletions."""
         if orphans := (yield from removable_orphans(self._split, source)):
             self.limit.require(source, len(orphans), self.limit.require_intact(source))
             yield from self._reconcile(source, orphans, progress, delete=True)

@@ -53,6 +53,7 @@ class Source:
         self._field_ttls = kind == "hash" and keyspace.offers("hpexpiretime") and timed_hashes != "0"
 
     def current_length(self) -> int:
+        """Ask the server how many fields the source has now."""
         return int(self._keyspace.call(LENGTH_COMMANDS[self._kind], self.key))
 
     def pages(self) -> Iterator[Fields]:

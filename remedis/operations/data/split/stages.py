@@ -43,6 +43,7 @@ class Stages:
 
     @property
     def source_key(self) -> bytes:
+        """The name that the source has now: its own, or the one that it got at the cutover."""
         return self._retired if self.retired else self._key
 
     def catch_up(self) -> None:

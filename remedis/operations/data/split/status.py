@@ -61,6 +61,7 @@ def report_status(split: SplitRun, context: PlanContext) -> Iterator[Event]:
 
 
 def _stage(split: SplitRun) -> str:
+    """Return the split's stage, in the words that `status` shows."""
     about = split.journal.about
     if about.stage == "copying" and split.comparer.lead == "targets":
         return "handed over"
@@ -70,6 +71,7 @@ def _stage(split: SplitRun) -> str:
 
 
 def _next_step(split: SplitRun, usage: SourceUsage | None) -> NextStep:
+    """Return what the operator is to do next, by the stage and by who still uses the source."""
     about, marks = split.journal.about, split.journal.marks
     if step := _BY_STAGE.get(about.stage):
         return step

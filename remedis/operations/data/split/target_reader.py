@@ -29,6 +29,7 @@ class TargetReader:
         self._forbidden: set[object] = set()  # names of commands
 
     def existing(self, keys: Sequence[bytes]) -> set[bytes]:
+        """Return those of these keys that exist."""
         keyspace = self._keyspace
         found: set[bytes] = set()
         for batch in self._lookups.split(keys):
@@ -47,6 +48,7 @@ class TargetReader:
         return [reply != 0 for reply in replies]
 
     def expiries(self, keys: Sequence[bytes]) -> list[int | None]:
+        """Return when each key expires, in milliseconds since 1970, or None."""
         return [at for batch in self._lookups.split(keys) for at in self._keyspace.expiries(batch)]
 
     def read(self, places: Sequence[Place]) -> list[Content | None]:

@@ -29,6 +29,7 @@ class Replacement(NamedTuple):
 
 
 def size_of(content: Content | None) -> int:
+    """Return the bytes in a target's value, or in its fields and their values."""
     if isinstance(content, dict):
         return sum(map(len, content)) + sum(map(len, content.values()))
     return len(content or b"")
@@ -65,6 +66,7 @@ class TargetWriter:
         return [reply == 1 for reply in self._keyspace.pipeline([self._ttl(cell)[0] for cell in cells])]
 
     def expiry_of_key(self, cell: Cell) -> int | None:
+        """Return the expiry for a cell's key: the field's if the key is its alone, or else the source's."""
         return cell.expires_at if cell.place.field is None else self.key_expires_at
 
     def _guards(self, place: Place, old: Content | None) -> list[tuple[Command, Any]]:

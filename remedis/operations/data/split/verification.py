@@ -46,6 +46,7 @@ class Verification:
 
     @property
     def many_gone(self) -> bool:
+        """Whether so many targets are gone that it is a fault, and the operator has not accepted that."""
         total = max(self.source.length, len(self._comparer.journal))
         return not self._accept_gone and many_are_gone(self.counts["deleted_targets"], total)
 
@@ -64,6 +65,7 @@ class Verification:
             raise gone_failure(self.source, self.counts["deleted_targets"])
 
     def describe(self) -> str:
+        """Return in words how many fields were verified, and how many targets have changed or gone."""
         parts = [f"{count(self.counts['verified'], 'field')} verified"]
         if changed := self.counts["changed_targets"]:
             parts.append(f"{count(changed, 'target')} changed by the application")
@@ -89,12 +91,14 @@ class Verification:
             self.counts["changed_targets"] += 1
 
     def _differs(self, finding: Finding) -> None:
+        """Count a difference, and keep its finding if it is among the first."""
         self.counts["differences"] += 1
         if len(self._differences) < _MOST_KEPT:
             self._differences.append(finding)
 
 
 def gone_finding(source: Source, gone: int, severity: Severity) -> Finding:
+    """Return the finding that many of the source's fields have no target."""
     message = (
         f"there is no target for {gone:,} of its fields. Unless the application deletes targets, "
         "look for expiry, eviction, and old code that writes the source alone"
@@ -103,4 +107,5 @@ def gone_finding(source: Source, gone: int, severity: Severity) -> Finding:
 
 
 def gone_failure(source: Source, gone: int) -> Failure:
+    """Return the error that keeps the source in place, since many of its targets are gone."""
     return Failure(f"{show(source.key)} stays in place, because {gone:,} of its targets are gone. {_WAYS_ON}.")

@@ -45,6 +45,7 @@ class EarlierReport:
 
     @cached_property
     def _is_whole(self) -> dict[int, bool]:
+        """Whether the stored families, and the stored owners, add up to the report's total."""
         sums = {kind: sum(size for (db, _), size in self.sizes.items() if db == kind) for kind in (FAMILY, OWNER)}
         return {kind: size >= self.total for kind, size in sums.items()}
 
@@ -60,6 +61,7 @@ def recall(state: State, origin: Path | ReadOnlyKeyspace, within: float | None) 
 
 
 def remember(state: State, origin: Path | ReadOnlyKeyspace, total: int, sizes: Sizes) -> None:
+    """Store a report's sizes, so that later reports can show growth."""
     with state.database("bigkeys", _MIGRATIONS) as database, database:
         source = str(origin) if isinstance(origin, Path) else claim_record_id(database, *_identity(origin))
         add_report(database, source, EarlierReport(time.time(), total, sizes))
@@ -89,10 +91,12 @@ def _largest(sizes: Sizes) -> Sizes:
 
 
 def _packed(sizes: Sizes) -> bytes:
+    """Return the sizes as compressed JSON."""
     return zlib.compress(json.dumps([(db, show(name), size) for (db, name), size in sizes.items()]).encode())
 
 
 def _unpacked(packed: bytes) -> Sizes:
+    """Return the sizes that `_packed` has stored."""
     return {(db, parse_name(name)): size for db, name, size in json.loads(zlib.decompress(packed))}
 
 

@@ -50,10 +50,12 @@ class BigKeyIndex:
             self._database.execute("DELETE FROM big WHERE host = ?", (host,))
 
     def add(self, keys: Iterable[BigKey]) -> None:
+        """Store these big keys."""
         with self._lock:
             self._database.executemany(f"REPLACE INTO big VALUES ({','.join('?' * len(BigKey._fields))})", keys)
 
     def count(self, least: int, host: str | None = None) -> int:
+        """Return how many keys have at least this size, on one host or on all."""
         query = "SELECT count(*) FROM big WHERE size >= ? AND host = coalesce(?, host)"
         return int(self._database.execute(query, (least, host)).fetchone()[0])
 
@@ -67,5 +69,6 @@ class BigKeyIndex:
 
 @contextmanager
 def open_index() -> Iterator[BigKeyIndex]:
+    """Open a temporary database for a run's big keys."""
     with closing(sqlite3.connect("", check_same_thread=False)) as database:
         yield BigKeyIndex(database)

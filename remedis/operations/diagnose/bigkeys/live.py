@@ -56,6 +56,7 @@ def _look_at(sizer: KeySizer, keys: list[bytes], total: int, timed: int, sample:
 
 
 def _seconds(keys: Sequence[bytes], ttls: Sequence[int | None]) -> list[tuple[bytes, float]]:
+    """Return each key that has a TTL, with that in seconds."""
     return [(key, ttl / 1000) for key, ttl in zip(keys, ttls, strict=True) if ttl is not None and ttl >= 0]
 
 
@@ -132,6 +133,7 @@ class LiveScan:
         return isinstance(idle, int) and idle <= _IN_USE and not self._context.run.check
 
     def _connect(self, db: int) -> ReadOnlyServer:
+        """Return a connection to one database of the scanned server, which may be a cluster's replica."""
         in_cluster = self._on_replica and self._context.keyspace.is_cluster
         return self._context.session.connect(self._host.endpoint, db, as_replica_reader=in_cluster)
 

@@ -85,13 +85,16 @@ class Bigkeys(Operation[Download], KeyFilters):
 
     @property
     def _floor(self) -> int:
+        """The smallest size at which a key is listed or warned of."""
         return min(self.min_size, self.warn, self.critical)
 
     @property
     def _is_filtered(self) -> bool:
+        """Whether an option leaves some keys out of the report."""
         return bool(self.match or self.exclude or self.type or self.no_ttl or isinstance(self.db, int))
 
     def covers(self, db: int) -> bool:
+        """Return whether --db includes this database."""
         return self.db in (None, "all", db)
 
     def output_layout(self, check: bool) -> Layout:
@@ -169,6 +172,7 @@ class Bigkeys(Operation[Download], KeyFilters):
             yield reporter.notice(self.notify, self.top, results)
 
     def _reporter(self, run: Run) -> Reporter:
+        """Return a Reporter on the run's index of big keys."""
         index, owners = run.opened(open_index), run.opened(open_owners, self.owners)
         return Reporter(index, owners, self.min_size, min(self.warn, self.critical), self.critical, self.since)
 
@@ -222,6 +226,7 @@ class Bigkeys(Operation[Download], KeyFilters):
         return families
 
     def _filtered(self, page: "DumpPage") -> "DumpPage":
+        """Return a dump's page without the keys that the options leave out."""
         timed = {page.names[index] for index in page.with_ttl}
         kept = set(self.name_filter()(page.names) if self.covers(page.db) else ())
         if self.no_ttl:

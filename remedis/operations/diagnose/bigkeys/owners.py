@@ -34,6 +34,7 @@ class Owners:
         return bool(self._rules)
 
     def of(self, key: bytes) -> str:
+        """Return the team whose pattern is the first to match a key, or ''."""
         return next((team for matches, team in self._rules if matches(key)), "")
 
 
@@ -121,6 +122,7 @@ def _columns(cells: list[str]) -> list[int]:
 
 
 def _unquoted(cell: str) -> str:
+    """Return a cell without the quotes around it, unless it has an escape."""
     return cell[1:-1] if len(cell) > 1 and cell[0] == cell[-1] and cell[0] in "\"'" and "\\" not in cell else cell
 
 

@@ -72,6 +72,7 @@ class Share:
     big_keys: int = 0
 
     def add(self, keys: int, size: int, big_keys: int = 0) -> None:
+        """Add to its counts."""
         self.keys += keys
         self.size += size
         self.big_keys += big_keys
@@ -89,6 +90,7 @@ class Reporter:
     since: float | None
 
     def severity(self, key: BigKey) -> Severity | None:
+        """Return 'critical', 'warning' or None, by a key's size."""
         return "critical" if key.size >= self.critical else "warning" if key.size >= self.warn else None
 
     def findings(self, host: str) -> Iterator[Finding]:
@@ -104,6 +106,7 @@ class Reporter:
             yield Finding("big-key", self.severity(key) or "info", show(key.key), advice.after(message), advice.remedy)
 
     def key_table(self, limit: int, host: str | None = None) -> Table:
+        """Return the table of the biggest keys, with their growth, owners and remedies."""
         rows: list[list[Value]] = []
         for key in self.index.largest(self.min_size, host, limit):
             earlier = self.index.earlier.get(key.host)
@@ -115,6 +118,7 @@ class Reporter:
         return Table("keys", _KEY_COLUMNS, rows)
 
     def family_table(self, limit: int) -> Table:
+        """Return the table of the largest families of keys."""
         ttls = ttls_by_family(self.index.ttls.values(), self._together)
         rows: list[list[Value]] = []
         for name, family in self._families[:limit]:
@@ -140,6 +144,7 @@ class Reporter:
         return {owner: share for owner, share in shares.items() if share.keys > 0}
 
     def owner_table(self) -> Table:
+        """Return the table of each owner's keys and share of the memory, the largest first."""
         totals: dict[str, Share] = defaultdict(Share)
         for host in self.index.families:
             for owner, share in self.shares(host).items():
@@ -185,6 +190,7 @@ class Reporter:
         return CsvFile(path, _CSV_HEADER.split(","), rows)
 
     def html(self, path: Path, top: int, results: Sequence[Result]) -> HtmlFile:
+        """Return the report as the file for --html."""
         values = {
             "headline": self._headline(),
             "taken": f"{datetime.now(UTC):%Y-%m-%d %H:%M} UTC",
@@ -200,6 +206,7 @@ class Reporter:
         return HtmlFile(path, "bigkeys.html.j2", values)
 
     def notice(self, urls: Sequence[str], top: int, results: Sequence[Result]) -> Notice:
+        """Return the report as a message for a team's chat."""
         lines = []
         for key in self.index.largest(self.min_size, limit=top):
             owner = self.owners.of(key.key)
@@ -239,6 +246,7 @@ class Reporter:
         return None if None in before else size - sum(each or 0 for each in before)
 
     def _growth_sentence(self) -> str:
+        """Return a sentence on the growth since the earlier reports, or on why it is not known."""
         reports = [report for host in self.index.families if (report := self.index.earlier.get(host))]
         if not reports:
             within = f" within {format_duration(self.since)}" if self.since else ""
@@ -254,6 +262,7 @@ class Reporter:
         return f"Growth is since {since}: {_signed(growth)} in all."
 
     def _forecasts(self) -> list[str]:
+        """Return the sentences that say when servers will be full."""
         return list(forecast_sentences(forecast_table(self.index)))
 
     @cached_property
@@ -266,6 +275,7 @@ class Reporter:
 
     @cached_property
     def _families(self) -> list[tuple[bytes, Family]]:
+        """The families of all hosts together, the largest first."""
         return self._together.largest()
 
     def _headline(self) -> str:
@@ -281,6 +291,8 @@ class Reporter:
         return {name for name, _ in self._families}
 
     def _advice(self, key: BigKey) -> Advice:
+        """Return the command and the note that are suggested for a big key."""
+
         def exists(other: bytes) -> bool:
             return family_of(other) in self._family_names
 
@@ -288,6 +300,7 @@ class Reporter:
 
 
 def _description(key: BigKey) -> str:
+    """Return a key's type, size and length in words."""
     elements = (
         f" with {key.elements:,} {UNITS[key.type]}" if key.elements and key.type in UNITS.keys() - {"string"} else ""
     )
@@ -295,15 +308,18 @@ def _description(key: BigKey) -> str:
 
 
 def _signed(size: int) -> str:
+    """Return a size for people, with its sign."""
     return ("+" if size >= 0 else "") + format_size(size)
 
 
 def _size_and_growth(row: Mapping[str, Any]) -> str:
+    """Return a row's size, growth and number of keys in words."""
     growth = "" if row["growth"] is None else f" ({_signed(row['growth'])})"
     return f"{format_size(row['size'])}{growth} in {count(row['keys'], 'key')}"
 
 
 def _ttl_words(row: Mapping[str, Any]) -> str:
+    """Return a family's TTLs in words."""
     words = [f"{row['without_ttl']:.0f}% with no TTL"] if row["without_ttl"] else []
     if row["median_ttl"] is not None:
         words.append(f"TTLs of about {format_duration(row['median_ttl'])}, up to {format_duration(row['longest_ttl'])}")

@@ -28,6 +28,7 @@ class TtlSample:
                 self._size += 1
 
     def examples(self) -> Iterable[tuple[bytes, list[float]]]:
+        """Return one key of each family, with the sampled TTLs of that family."""
         return self._families.values()
 
 

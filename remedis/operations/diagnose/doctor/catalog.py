@@ -136,6 +136,7 @@ BUILT_IN = (
 
 @cache
 def checks() -> tuple[Check, ...]:
+    """Return the built-in checks, and then those of other packages."""
     added = sorted(entry_points(group=ENTRY_POINT_GROUP), key=lambda each: each.name)
     return *BUILT_IN, *map(_plug_in, added)
 

@@ -21,6 +21,7 @@ from remedis.toolkit.keys.headroom import Memory
 
 
 def _cluster_examiners() -> dict[str, Host]:
+    """Return an empty map from a cluster to the host that examines it as a whole. `Run.shared` keeps it."""
     return {}
 
 
@@ -41,10 +42,12 @@ class CheckContext:
 
     @property
     def server(self) -> ReadOnlyServer:
+        """The connection to the server that is examined."""
         return self.context.server
 
     @property
     def member(self) -> Member:
+        """What the server said of itself when the run began."""
         return self.context.members[0]
 
     @property
@@ -53,10 +56,12 @@ class CheckContext:
 
     @cached_property
     def memory_info(self) -> dict[str, str]:
+        """The memory section of its INFO."""
         return self.server.info("memory")
 
     @cached_property
     def memory(self) -> Memory:
+        """Its memory in use, its maxmemory and its eviction policy."""
         return Memory.from_info(self.memory_info)
 
     @cached_property
@@ -66,6 +71,7 @@ class CheckContext:
 
     @cached_property
     def group(self) -> Group:
+        """A picture of the server's group."""
         return look(self.context)
 
     @cached_property
@@ -80,6 +86,7 @@ class CheckContext:
         return examiners[cluster] is self.context.host
 
     def finding(self, code: str, severity: Severity, subject: str, message: str, task: str, **flags: object) -> Finding:
+        """Return a finding whose remedy is this task, with these flags, on the examined server."""
         return Finding(code, severity, subject, message, self.context.command(task, **flags))
 
     def _first_node(self) -> Host:

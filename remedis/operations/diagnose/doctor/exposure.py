@@ -47,6 +47,7 @@ def password(check: CheckContext) -> Iterator[Event]:
 
 
 def _no_password(check: CheckContext, severity: Severity, message: str) -> Finding:
+    """Return the finding that the default user needs no password, with the way to give it one."""
     endpoint = check.server.endpoint
     remedy = ""
     if endpoint.username not in (None, "default"):  # rotate is for the user that remedis logs in as

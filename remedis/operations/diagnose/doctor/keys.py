@@ -57,6 +57,7 @@ def advice_on(check: CheckContext, sample: KeySample, key: SampledKey, may_read_
 
 
 def _share_of_sample(check: CheckContext) -> int:
+    """Return how many keys to sample on one server. It is fewer in a large fleet."""
     return max(_LEAST_SAMPLE, min(_SAMPLE, _FLEET_SAMPLE // len(check.context.selected)))
 
 

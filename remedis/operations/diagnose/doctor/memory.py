@@ -93,6 +93,7 @@ def account(check: CheckContext) -> Iterator[Event]:
 
 
 def raise_limit(check: CheckContext, *, check_only: bool = False) -> str:
+    """Return the `harden` command that raises maxmemory to leave some room."""
     megabytes = math.ceil(max(check.memory.used, check.memory.limit) * _HEADROOM / 2**20) + 1
     return check.context.command("harden", only=True, set=[f"maxmemory={megabytes}mb"], check=check_only)
 
@@ -130,5 +131,6 @@ def _parts(check: CheckContext, info: Mapping[str, str]) -> list[Part]:
 
 
 def _cure_of(check: CheckContext, part: Part) -> str:
+    """Return the remedy of an earlier finding that explains this part of the memory, or ''."""
     cures = (found for found in check.found if found.code in _CURES.get(part.name, ()) or found.subject == part.family)
     return next((found.remedy for found in cures if found.remedy), "")

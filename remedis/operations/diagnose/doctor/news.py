@@ -51,6 +51,7 @@ def _not_checked(result: Result) -> list[str]:
 
 
 def _new_lines(new: set[tuple[str, str]], results: Sequence[Result], digest: Digest) -> list[str]:
+    """Return a line for each problem that is new since the last post, without those that only inform."""
     lines = [f"Critical: {r.host} cannot be examined: {r.message}" for r in results if (r.host, _UNEXAMINED) in new]
     for problem in digest.problems:
         if problem.severity != "info" and any((host, problem.code) in new for host in problem.found_on):
@@ -60,6 +61,7 @@ def _new_lines(new: set[tuple[str, str]], results: Sequence[Result], digest: Dig
 
 
 def _resolved_lines(resolved: Problems, names: Mapping[str, str]) -> list[str]:
+    """Return a line for each problem that has gone since the last post."""
     hosts: dict[str, list[str]] = defaultdict(list)
     for server, code in resolved:
         hosts[code].append(names[server])

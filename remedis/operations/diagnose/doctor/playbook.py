@@ -62,6 +62,7 @@ def _step(remedy: CommandLine) -> tuple[dict[str, object], bool] | None:
 
 
 def _holds_a_secret(value: object) -> bool:
+    """Return whether a value, or an item of a list, contains a known password."""
     if isinstance(value, list):
         return any(map(_holds_a_secret, value))
     text = value.decode(errors="replace") if isinstance(value, bytes) else str(value)
@@ -69,6 +70,7 @@ def _holds_a_secret(value: object) -> bool:
 
 
 def _plain(value: object) -> object:
+    """Return a value for YAML, with key names as text."""
     if isinstance(value, list):
         return [_plain(item) for item in value]
     return show(value) if isinstance(value, bytes) else value

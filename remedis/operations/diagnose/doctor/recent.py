@@ -34,6 +34,7 @@ class _Readings:
         self._readings: list[Reading] = []
 
     def of(self, context: PlanContext, seconds: float) -> list[Reading]:
+        """Return the server's counter readings of the last `seconds`, and load them only at the first call."""
         self._readings = self._readings or readings_until(context, Snapshot(context.server).reading, seconds)
         return self._readings
 
@@ -98,6 +99,7 @@ def _memory_now(check: CheckContext) -> str:
 
 
 def _evicting(check: CheckContext, evictions: Sequence[PastEvent], now: Reading) -> Finding:
+    """Return the finding that says how many keys the server has evicted, and when."""
     evicted = round(sum(event.amount for event in evictions))
     when = _ago(evictions[-1]._replace(start=evictions[0].start), now)
     limit = f" within its limit of {format_size(now.memory_limit)}" if now.memory_limit else ""
@@ -107,6 +109,7 @@ def _evicting(check: CheckContext, evictions: Sequence[PastEvent], now: Reading)
 
 
 def _severity(check: CheckContext, found: Sequence[PastEvent], now: Reading) -> Severity:
+    """Return 'warning' if one of the events began recently enough, and else 'info'."""
     return "warning" if any(now.at - event.start <= check.since * _LONG_SPAN for event in found) else "info"
 
 

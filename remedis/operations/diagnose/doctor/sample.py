@@ -37,6 +37,7 @@ class KeySample:
 
     @cached_property
     def families(self) -> dict[bytes, list[SampledKey]]:
+        """The sampled keys, by their families."""
         counter = Families()
         names = [key.name for key in self.keys]
         counter.add(names, [key.size for key in self.keys], [])
@@ -47,6 +48,7 @@ class KeySample:
         return dict(sorted(members.items()))
 
     def largest(self, most: int, *types: str) -> list[SampledKey]:
+        """Return the first `most` sampled keys of these types. The sample has the largest first."""
         return [key for key in self.keys if key.type in types][:most]
 
 

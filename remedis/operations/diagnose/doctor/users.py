@@ -52,4 +52,5 @@ def _lacking(check: CheckContext, holder: Member, other: Member) -> Iterator[Fin
 
 
 def _names(users: object) -> list[str]:
+    """Return the names in a value of redis_users, or none if it is no mapping."""
     return [str(name) for name in users] if isinstance(users, dict) else []

@@ -115,4 +115,5 @@ def _seen_by_clients(check: CheckContext) -> Iterator[Finding]:
 
 
 def _errors(statistics: Mapping[str, str], code: str) -> int:
+    """Return how often the server has answered with this error code."""
     return int(parse_fields(statistics.get(f"errorstat_{code}", "count=0"))["count"])

@@ -21,12 +21,15 @@ class SlowlogCursor:
     offset: int | None = None
 
     def position(self, run_id: str) -> int:
+        """Return the id of the last entry that was seen, or -1 if the server has restarted since."""
         return self.last_id if run_id == self.run_id else -1
 
 
 def load(records: ReadOnlyRecords, server: ReadOnlyServer, purpose: Purpose) -> SlowlogCursor:
+    """Return how far a server's slowlog has been read for this purpose."""
     return SlowlogCursor(*records.get(server, f"slowlog:{purpose}") or ())
 
 
 def save(records: Records, server: ReadOnlyServer, purpose: Purpose, cursor: SlowlogCursor) -> None:
+    """Store how far a server's slowlog has been read for this purpose."""
     records.put(server, f"slowlog:{purpose}", astuple(cursor))

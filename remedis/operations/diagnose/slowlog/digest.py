@@ -96,5 +96,6 @@ class Digest:
 
 
 def _leading(names: Counter[str]) -> str:
+    """Return the two commonest names, and how many others there are."""
     leading = ",".join(name for name, _ in names.most_common(2))
     return f"{leading},+{len(names) - 2}" if len(names) > 2 else leading

@@ -167,6 +167,7 @@ class Slowlog(Operation[PassOn]):
 
     @property
     def _purpose(self) -> Purpose:
+        """Which cursor the run uses. Posting to a chat has one of its own."""
         return "notified" if self.notify else "seen"
 
 

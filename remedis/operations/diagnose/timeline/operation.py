@@ -24,6 +24,7 @@ _LONGEST_COMMAND = 120  # characters
 
 
 def _pasts() -> dict[str, ServerPast]:
+    """Return an empty map from a host to its past. `Run.shared` keeps it."""
     return {}
 
 

@@ -49,6 +49,7 @@ class FleetPast:
         return sorted([*rows, *self.runs], key=lambda row: (_place(row.event), row.event.kind != "restart", row.host))
 
     def table(self) -> Table:
+        """Return the table of all events, for --json."""
         rows: list[list[Value]] = [
             [_iso(event.start), _iso(event.end) if _is_span(event) else None, host, event.kind, event.what]
             for event, host in self.rows
@@ -56,6 +57,7 @@ class FleetPast:
         return Table("events", dict.fromkeys(["when", "until", "host", "kind", "what"], "text"), rows)
 
     def blind_spots(self) -> Table:
+        """Return the table of what could not be seen on each host."""
         rows = [[host, spot] for host, past in self.pasts.items() for spot in past.blind_spots]
         return Table("blind_spots", {"host": "text", "what": "text"}, rows)
 
@@ -126,10 +128,12 @@ class FleetPast:
         return HtmlFile(path, "timeline.html.j2", values)
 
     def _first_known(self, rows: Sequence[Row]) -> float:
+        """Return the earliest time of which a reading or an event is known."""
         readings = (past.readings[0].at for past in self.pasts.values() if past.readings)
         return min([*readings, *(row.event.start for row in rows)], default=self.start)
 
     def _headline(self) -> str:
+        """Return a sentence that counts the events by kind, and names the period."""
         kinds = Counter(row.event.kind for row in self.rows)
         listed = ", ".join(f"{number:,} {kind}" for kind, number in kinds.most_common())
         said = f"{count(kinds.total(), 'event')} ({listed})" if kinds else "No event is known"
@@ -149,6 +153,7 @@ class FleetPast:
         ]
 
     def _when(self, event: PastEvent) -> str:
+        """Return an event's time, or its start and its end."""
         return f"{self._clock(event.start)}..{self._clock(event.end)}" if _is_span(event) else self._clock(event.start)
 
     def _clock(self, at: float) -> str:
@@ -159,14 +164,17 @@ class FleetPast:
 
 
 def _is_span(event: PastEvent) -> bool:
+    """Return whether an event ends in a later second than it began."""
     return int(event.end) > int(event.start)
 
 
 def _place(event: PastEvent) -> float:
+    """Return the time at which an event is listed: the start of a stall or a run, and the end of any other."""
     return event.start if event.kind in ("stall", "run") else event.end
 
 
 def _iso(at: float) -> str:
+    """Return a time as ISO 8601 in UTC, to the second."""
     return datetime.fromtimestamp(at, UTC).isoformat(timespec="seconds")
 
 
@@ -214,6 +222,7 @@ def _abridged(rows: list[Row], most: int) -> tuple[list[Row], str]:
 
 
 def _spikes(past: ServerPast) -> list[Point]:
+    """Return the points that draw each stall as a vertical line."""
     return [point for at, seconds in past.stalls for point in ((at, 0), (at, seconds), (at, None))]
 
 

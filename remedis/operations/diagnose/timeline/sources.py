@@ -110,6 +110,7 @@ def _stalls(server: ReadOnlyServer, since: float, past: ServerPast) -> Iterator[
 
 
 def _cause(entry: SlowlogEntry) -> str:
+    """Return a slowlog entry in words: the command, the family of its key, and the client."""
     keys = "" if entry.family is None else f" {show(entry.family)}"
     return f"{entry.command}{keys} from {entry.client_label}"
 

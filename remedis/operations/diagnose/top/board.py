@@ -54,6 +54,7 @@ class Look:
 
     @classmethod
     def of(cls, host: str, profile: Profile, attribution: Attribution) -> "Look":
+        """Return what `top` shows of one server: its row of rates, and who has used its time."""
         commands = sum(stats.calls for stats in profile.commands.values()) / profile.seconds
         hits = hit_rate(profile.start, profile.after.reading)
         row: list[Value] = [
@@ -127,6 +128,7 @@ class Board:
             return True
 
     def tables(self) -> list[Table]:
+        """Return the tables of servers, commands, families and clients, each with the busiest first."""
         looks = self._busiest_first()
         return [
             Table("servers", _SERVER_COLUMNS, [look.row for look in looks]),
@@ -136,6 +138,7 @@ class Board:
         ]
 
     def sheet(self, seconds: float, rows: int) -> Sheet:
+        """Return the screen of `top`: a sentence on the busiest server, the tables and the notes."""
         looks = self._busiest_first()
         with self._lock:
             silent = [Sentence(f"{host} does not answer: {cause}", "critical") for host, cause in self._silent.items()]
@@ -145,6 +148,7 @@ class Board:
         return Sheet([_answer(looks[0], len(looks)), *silent, *tables, *_notes(looks, seconds, rows)])
 
     def _busiest_first(self) -> list[Look]:
+        """Return the latest look at each server, by its load."""
         with self._lock:
             return sorted(self._looks.values(), key=lambda look: (-look.load, look.host))
 
@@ -177,6 +181,7 @@ def _ranking(name: str, column: str, looks: Sequence[Look], part: Callable[[Sour
 
 
 def _rounded(rate: float) -> float:
+    """Return a rate as a whole number, or with one decimal below 10."""
     return round(rate) if rate >= 10 else round(rate, 1)
 
 

@@ -52,6 +52,7 @@ class Top(Operation[TrackedWatch], _Window):
     @model_validator(mode="before")
     @classmethod
     def _as_python_spells_it(cls, given: dict[str, Any]) -> dict[str, Any]:
+        """Accept `for_` for the option `for`, which is a keyword in Python."""
         return {"for" if name == "for_" else name: value for name, value in given.items()}
 
     @property
@@ -126,5 +127,6 @@ class Top(Operation[TrackedWatch], _Window):
                 fault = again
 
     def _redraw(self, board: Board) -> Iterator[Event]:
+        """Yield a new screen, if one is due."""
         if board.is_due(self.seconds):
             yield Redraw("watching", sheet=board.sheet(self.seconds, self.top))

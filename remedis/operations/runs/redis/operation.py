@@ -132,6 +132,7 @@ class Redis(DatabaseOperation[Sequence[ReadOnlyServer]]):
 
     @cached_property
     def _as_sent(self) -> Command:
+        """The command as it goes to the server: its name in capitals, and its arguments as bytes."""
         names = 2 if rules.has_subcommand(self._capitals) else 1
         return (*self._capitals[:names], *map(as_bytes, self.command[names:]))
 

@@ -102,10 +102,12 @@ def refusal(words: Sequence[str]) -> str | None:
 
 
 def has_subcommand(words: Sequence[str]) -> bool:
+    """Return whether the command's second word is a part of its name, as in CONFIG GET."""
     return words[0] in _SUBCOMMANDS
 
 
 def is_for_each_server(words: Sequence[str]) -> bool:
+    """Return whether the command is about a server, and so goes to each one and not to the keyspace."""
     return words[0] in _OF_A_SERVER and list(words[:2]) != ["MEMORY", "USAGE"]
 
 
@@ -163,4 +165,5 @@ def _farthest_bit(words: Sequence[str]) -> int:
 
 
 def _or(number: int | None, default: int = 0) -> int:
+    """Return the number, or the default for None."""
     return default if number is None else number

@@ -7,6 +7,7 @@ from remedis.core.text import HIDDEN, is_secret, parse_name, quote, show
 
 
 def names(text: str) -> frozenset[str]:
+    """Return the set of the words in a text."""
     return frozenset(text.split())
 
 

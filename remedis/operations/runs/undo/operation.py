@@ -81,6 +81,7 @@ class Undo(Composite):
             yield Subtask(operation, title, origins=origins, once=f"undo {part} {undo_by.detail or undo_by.kind}")
 
     def _refusals(self, past: PastRun, records: Sequence[UndoRecord], obstacle: str) -> Iterator[Result]:
+        """Yield a failed result for each task and host that has changed something, and cannot be undone."""
         for task, host in dict.fromkeys((record.task, record.host) for record in records):
             if not _changed_nothing(past, task, host):
                 yield Result(self.task(), host, "failed", f"this {task} cannot be undone: {obstacle}")

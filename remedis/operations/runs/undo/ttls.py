@@ -154,10 +154,12 @@ def _is_back(at: int, earlier: int | None, slack_ms: int, given: int) -> bool:
 
 
 def _as_it_was(key: bytes, earlier: Mapping[bytes, int]) -> Command:
+    """Return the command that gives a key its earlier expiry, or takes its TTL away."""
     return ("PEXPIREAT", key, earlier[key]) if key in earlier else ("PERSIST", key)
 
 
 def _effects(keys: list[bytes], earlier: Mapping[bytes, int]) -> list[Effect]:
+    """Return the changes and the counts for putting these keys' TTLs back."""
     if earlier:  # one record is of keys that all had a TTL, or that all had none
         return [Changes(keys, "a shortened TTL", "its earlier TTL"), Tally(keys=len(keys), lengthened_keys=len(keys))]
     return [Changes(keys, "a TTL", "no TTL"), Tally(keys=len(keys))]

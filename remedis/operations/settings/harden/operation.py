@@ -360,6 +360,7 @@ def _record_undo(context: ApplyContext, record: HardenRecord, unmet: Sequence[Go
 
 
 def _change(name: str, before: str, after: str) -> Change:
+    """Return the change of one setting, with stars for a secret value."""
     return Change(name, shown(name, before), shown(name, after))
 
 
@@ -380,6 +381,7 @@ def _managed(refusal: CommandError, goals: Sequence[Goal]) -> Iterator[Finding]:
 
 
 def _config_hidden(goals: Sequence[Goal]) -> Finding:
+    """Return the finding that CONFIG is hidden, with the settings to make by hand."""
     wanted: Mapping[str, object] = {goal.name: shown(goal.name, goal.value) for goal in goals}
     message = "is renamed or disabled, as on a managed service. Set these parameters in its console: "
     return Finding("config-hidden", "critical", "CONFIG", message + ", ".join(f"{n}={v}" for n, v in wanted.items()))

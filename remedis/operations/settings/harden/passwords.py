@@ -41,4 +41,5 @@ def current_requirepass(server: ReadOnlyServer) -> str | None:
 
 
 def _login_settings(goals: list[Goal]) -> dict[str, str]:
+    """Return the values that the goals give to settings which bear on logins."""
     return {canonical(goal.name): goal.value for goal in goals if canonical(goal.name) in LOGIN_SETTINGS}

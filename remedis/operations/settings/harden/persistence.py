@@ -28,6 +28,7 @@ class PersistOutcome:
     notes: list[Finding] = field(default_factory=list)
 
     def add_edit(self, path: str, old: str, new: str) -> None:
+        """Add a file's diff, and a warning if another tool manages that file."""
         self.effects.append(diff(path, old, new))
         self.notes += managed_file_warning(path, old, new)
 
@@ -50,9 +51,11 @@ class LiveOnly:
         self.record = record
 
     def plan(self, goals: Sequence[Goal]) -> PersistOutcome:
+        """Return that nothing would be saved."""
         return PersistOutcome("live only")
 
     def apply(self, goals: Sequence[Goal], undo: Undo, context: ApplyContext) -> PersistOutcome:
+        """Save nothing, and return that."""
         return PersistOutcome("live only")
 
     def settle(self, goals: Sequence[Goal], outcome: PersistOutcome, *, proven: bool) -> PersistOutcome:
@@ -139,6 +142,7 @@ class BlindRewrite(LiveOnly):
 
     @property
     def _acl_file(self) -> str:
+        """The server's aclfile, or ''."""
         return self.context.server.config("aclfile").get("aclfile", "")
 
 
@@ -150,6 +154,7 @@ class FileEdit(LiveOnly):
         self.files = ConfigFiles(context)
 
     def plan(self, goals: Sequence[Goal]) -> PersistOutcome:
+        """Return the diffs that would save the goals, and what would stay unsaved."""
         edit = self.files.plan(goals)
         outcome = self.judge(goals, [], edit.obstacles)
         for path, text in edit.new.items():
@@ -225,6 +230,7 @@ class CheckedRewrite(FileEdit):
     """A CONFIG REWRITE with file access: backed up, read back, and taken back if it does harm."""
 
     def plan(self, goals: Sequence[Goal]) -> PersistOutcome:
+        """Return that CONFIG REWRITE would save the goals, and which of them would stay unsaved."""
         if not self._can_check():
             return super().plan(goals)
         return self.judge(goals, [Change(self.files.main, None, "CONFIG REWRITE")], self.live_only(goals))
@@ -293,4 +299,5 @@ class CheckedRewrite(FileEdit):
 
 
 def fingerprint(text: str) -> str:
+    """Return the SHA-256 of a file's text."""
     return sha256(text.encode(errors="surrogateescape")).hexdigest()

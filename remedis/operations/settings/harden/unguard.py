@@ -45,10 +45,12 @@ def rules_to_lift(server: ReadOnlyServer, goal: Goal, line: Directive, backup: S
 
 
 def _live_rights(server: ReadOnlyServer, user: str) -> list[str]:
+    """Return the rules that give a user its rights on the running server."""
     return User.of(guard.live_rules(server).get(user, [])).rights
 
 
 def _same_rights(server: ReadOnlyServer, one: list[str], other: list[str]) -> bool:
+    """Return whether two lists of ACL rules allow the same on this server."""
     if one == other:
         return True
     vocabulary = Vocabulary.of(server)

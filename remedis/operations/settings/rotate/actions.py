@@ -41,6 +41,7 @@ class MoveReplica(Action):
         return [f"masterauth on {self.member.name}".encode()] if self.effects() else []
 
     def run(self, context: ApplyContext) -> Iterator[Event]:
+        """Set the replica's login on the running server, and save it by CONFIG REWRITE or in its files."""
         server = context.writable(self.member.server)
         with context.turn(SETTINGS_TURN, [server]):
             for name, change in self._changes().items():
@@ -68,6 +69,7 @@ class MoveReplica(Action):
         return events
 
     def _changes(self) -> dict[str, Change]:
+        """Return the change for each setting that is not yet as wanted."""
         unmet = {name: value for name, value in self.settings.items() if self.live[name] != value}
         return {name: change_of(name, self.member.name, self.live[name], value) for name, value in unmet.items()}
 
@@ -108,6 +110,7 @@ class TellSentinel(Action):
             yield from wait_for(context, self._lacks_primary)
 
     def _lacks_primary(self, group: Group) -> str | None:
+        """Return a reason to wait while the Sentinel has no link to the primary."""
         now = next((each for each in group.live_sentinels if each.name == self.sentinel.name), None)
         return None if now and is_linked(now.primary) else f"{self.sentinel.name} has no link to the primary"
 
@@ -118,6 +121,7 @@ def is_linked(entry: Entry) -> bool:
 
 
 def goals_of(settings: Mapping[str, str]) -> list[Goal]:
+    """Return a goal for each setting, which only exactly that value meets."""
     return [Goal(name, value, exact=True) for name, value in settings.items()]
 
 

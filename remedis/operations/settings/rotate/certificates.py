@@ -69,6 +69,7 @@ class Reload(Action):
         yield Summary(f"serves {'the same' if now == self.served else 'a new'} certificate, valid until {end_of(now)}")
 
     def _change_to(self, new: "Certificate | None") -> list[Effect]:
+        """Return the change and the count for loading the new certificate."""
         after = f"valid until {end_of(new)}" if new else "the one in its file"
         return [Change("certificate", f"valid until {end_of(self.served)}", after), Tally(certificates=1)]
 
@@ -159,6 +160,7 @@ def _is_signed(chain: Sequence["Certificate"], authorities: Sequence["Certificat
 
 
 def _has_signed(issuer: "Certificate", certificate: "Certificate") -> bool:
+    """Return whether this issuer has signed the certificate."""
     from cryptography.exceptions import InvalidSignature
 
     with suppress(ValueError, TypeError, InvalidSignature):

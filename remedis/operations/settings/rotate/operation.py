@@ -135,10 +135,12 @@ class Rotate(Operation[Action]):
 
     @property
     def _stages(self) -> list[Stage]:
+        """The stages of this run: adding and moving, or with --finish moving and removing."""
         return [Rotation.moves, Rotation.removals] if self.finish else [Rotation.additions, Rotation.moves]
 
     @property
     def _persist_flag(self) -> str | None:
+        """The value of --persist for a remedy, or None for the default."""
         return None if self.persist == "auto" else self.persist
 
 
@@ -150,6 +152,7 @@ class Confirm(Action):
     stages: Sequence[Stage]
 
     def run(self, context: ApplyContext) -> Iterator[Event]:
+        """Look at the group again, and confirm with fresh logins that the stages so far hold."""
         _confirmed(context, look(context), self.persist, self.stages)
         return iter(())
 
@@ -171,6 +174,7 @@ def _confirmed(context: PlanContext, group: Group, persist: Persist, stages: Seq
 
 
 def _setbacks() -> list[str]:
+    """Return an empty list, in which a job notes each time that a confirmed stage no longer holds."""
     return []
 
 

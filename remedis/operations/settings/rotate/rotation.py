@@ -67,19 +67,23 @@ class Rotation:
 
     @property
     def connections(self) -> list[ReadOnlyServer]:
+        """The connections to the group's servers, and to the Sentinels that share their password."""
         return [each.server for each in self.group.live] + [each.server for each in self._sharing]
 
     @property
     def is_open(self) -> bool:
+        """Whether the user needs no password on some server."""
         return any(user.is_open for user in self.users.values())
 
     @property
     def accepts_old(self) -> bool:
+        """Whether some server still lets the old password in."""
         old = self.old and password_hash(self.old)
         return self.is_open or any(old in user.passwords for user in self.users.values())
 
     @property
     def lacking_new(self) -> list[str]:
+        """The servers that would refuse the new password."""
         new = password_hash(self.new)
         return [name for name, user in self.users.items() if not (user.is_open or new in user.passwords)]
 
@@ -97,9 +101,11 @@ class Rotation:
         return [step for step in steps if step]
 
     def removals(self) -> list[Action]:
+        """Return the steps that take the old password from each server."""
         return list(self._set({name: self._without_old(user) for name, user in self.users.items()}, self.new))
 
     def _without_old(self, user: User) -> set[str]:
+        """Return the hashes of the passwords that a user keeps at the end: the new one, and any others but the old."""
         kept = set() if user.is_open else user.passwords - {password_hash(self.old or self.new)}
         return kept | {password_hash(self.new)}
 
@@ -231,12 +237,15 @@ def is_unmet(step: Action) -> bool:
 
 
 def _user_on(sentinel: Sentinel) -> str:
+    """Return the name of the user as which we log in to a Sentinel."""
     return sentinel.server.endpoint.username or DEFAULT_USER
 
 
 def _sentinel_users() -> dict[str, str]:
+    """Return an empty map, in which a job keeps the user as which each Sentinel was seen to log in."""
     return {}
 
 
 def _unsaved(what: str, host: str, obstacle: str) -> Failure:
+    """Return the error for a change that would not survive a restart."""
     return Failure(f"{what} of {host} would not survive a restart: {obstacle}. --persist none accepts that")

@@ -28,6 +28,7 @@ class Declared:
 
 
 def declared_users(host: Host) -> Mapping[str, Declared] | None:
+    """Return the users in a host's redis_users, or None if that is not set."""
     return host.get("redis_users", read_users)
 
 

@@ -57,10 +57,12 @@ class Users(Operation[Action], _Source):
     @model_validator(mode="before")
     @classmethod
     def _as_python_spells_it(cls, given: dict[str, Any]) -> dict[str, Any]:
+        """Accept `from_` for the option `from`, which is a keyword in Python."""
         return {"from" if name == "from_" else name: value for name, value in given.items()}
 
     @property
     def source(self) -> str | None:
+        """The host that --from names."""
         return str(name) if (name := getattr(self, "from")) else None
 
     def prepare(self, run: Run, hosts: Sequence[Host]) -> None:
@@ -139,6 +141,7 @@ class Users(Operation[Action], _Source):
         return declared[name].passwords if name in declared else ()
 
     def _verdict(self, goals: Mapping[ServerUsers, Wanted]) -> str:
+        """Return for the summary whether the users are saved, and whether that was verified."""
         if self.persist == "none":
             return "live only"
         return "persisted" if all(users.edits_files for users in goals) else "persistence not verified"
@@ -158,10 +161,12 @@ def _portable(user: User, users: ServerUsers) -> User:
 
 
 def _widened(users: ServerUsers, wanted: Wanted) -> Wanted:
+    """Return the wanted users, each with what the live user has besides, so that no login is lost on the way."""
     return {name: widened(users.live.get(name), user, users) for name, user in wanted.items()}
 
 
 def _unreached(group: Group) -> list[str]:
+    """Return the members that do not answer, or are loading."""
     return [member.name for member in group.members.values() if member in group.absent or member.is_loading]
 
 

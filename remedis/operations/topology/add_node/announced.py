@@ -35,4 +35,5 @@ def _wrong_port(context: PlanContext, member: Member) -> str | None:
 
 
 def _answers_there(context: PlanContext, member: Member) -> bool:
+    """Return whether a node answers at the address that it announces."""
     return answers_at(context, member, announced_address(member.host, member.server))

@@ -101,6 +101,7 @@ class Create(Action):
         return [" ".join([name, *_role(name, shard)]).encode() for name, shard in self.lacking.items()]
 
     def run(self, context: ApplyContext) -> Iterator[Event]:
+        """Give the primaries their slots, have all nodes meet, and wait until each replica is in sync."""
         cluster = look(context)
         primaries = [cluster.member(shard.primary) for shard in self.shards]
         with closing(Lock(TOPOLOGY_LOCK)) as lock:
@@ -122,6 +123,7 @@ class Create(Action):
                 yield from self._effects_on(name)
 
     def _effects_on(self, name: str) -> list[Effect]:
+        """Return the change and the count for a server that takes its place, or none if it had that already."""
         if name not in self.lacking:
             return []
         role, slots = _role(name, self.lacking[name])
@@ -207,6 +209,7 @@ def _require_fit_primaries(cluster: Group, shards: Sequence[NewShard]) -> None:
 
 
 def _not_serving(cluster: Group) -> str | None:
+    """Return why a new cluster does not serve yet, if it does not."""
     if behind := next((member for member in cluster.members.values() if not member.is_healthy), None):
         return f"{behind.name} is not in sync"
     return cluster.disagreement() or says_down(cluster) or unusable_address(cluster)
@@ -237,5 +240,6 @@ def _role(name: str, shard: NewShard) -> tuple[str, str]:
 
 
 def _table(cluster: Group, roles: Mapping[str, tuple[str, str]]) -> Table:
+    """Return the table of the cluster's servers, with their machines, roles and slots."""
     rows: list[list[Value]] = [[name, cluster.member(name).host.location, *role] for name, role in roles.items()]
     return Table("cluster", _COLUMNS, rows)

@@ -158,6 +158,7 @@ class Join(Action):
         return [f"{self.newcomer.name} joins as {role}".encode()]
 
     def run(self, context: ApplyContext) -> Iterator[Event]:
+        """Join the server under the topology lock, and save its role. Take a join back that does not finish."""
         name = self.newcomer.name
         group = look(context)
         if self.primary and self.primary not in group.members:
@@ -203,6 +204,7 @@ class Join(Action):
         return False
 
     def _primary_missing(self, group: Group) -> str | None:
+        """Return a reason to wait while the server to follow is no live primary."""
         primary = group.member(self.primary or "")
         return None if primary.is_healthy and primary.is_primary else f"{self.primary} is no live primary"
 
@@ -233,4 +235,5 @@ def _have_sentinels_forget(context: ApplyContext, member: Member) -> None:
 
 
 def _knows_the_others(sentinel: Sentinel, others: int) -> bool:
+    """Return whether a Sentinel knows at least so many other Sentinels."""
     return len(Sentinel.read(sentinel.host, sentinel.server).others) >= others

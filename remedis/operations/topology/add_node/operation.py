@@ -60,6 +60,7 @@ class AddNode(Operation[Action]):
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
+        """Raise ValueError for --replicas without --create, and for --replica-of with it."""
         if self.replicas is not None and not self.create:
             raise ValueError("--replicas goes with --create")
         if self.create and self.replica_of:
@@ -151,6 +152,7 @@ class AddNode(Operation[Action]):
         return ("would join" if check else "has joined") if counts["nodes"] else "it is a member already"
 
     def _primary_for(self, host: Host) -> str | None:
+        """Return the primary that a host is to follow: by --replica-of, or else by redis_replica_of."""
         return self.replica_of or host.text("redis_replica_of")
 
 
@@ -268,6 +270,7 @@ def _identified(context: PlanContext, host: Host) -> Member | None:
 
 
 def _identify_once(host: Host, network: Network) -> Member | None:
+    """Return what a server says of itself, or None if it does not answer."""
     with closing(Session(network)) as session, suppress(Failure):
         return identify(host, session.connect(host.endpoint))
     return None

@@ -102,6 +102,7 @@ def replace_primaries(cause: Cause, case: Case) -> Actions:
 
 
 def forget_retired(cause: Cause, case: Case) -> Actions:
+    """Yield the steps that have the cluster forget the dead nodes which the cause names."""
     return _forget(cause.details, case)
 
 
@@ -145,6 +146,7 @@ class Meet(Action):
         return [b"the nodes meet"]
 
     def run(self, context: ApplyContext) -> Iterator[Event]:
+        """Introduce the nodes of each shard and wait for its sync, then introduce all, and mend overrated epochs."""
         # While they meet, nodes pass on that the others are down, and so replicas get elected. None may be stale then.
         for shard in _shards(look(context)):
             replicas = [member for member in shard if not member.is_primary]
@@ -168,6 +170,7 @@ class Rescue(Action):
         return [Change(self.replica, f"replica of {self.primary}", "primary")]
 
     def run(self, context: ApplyContext) -> Iterator[Event]:
+        """Send the replica CLUSTER FAILOVER TAKEOVER. Raise Failure if it has found its primary meanwhile."""
         if (replica := look(context).member(self.replica)).is_healthy:
             raise Failure(f"{self.replica} has found {self.primary} meanwhile, and has taken its data")
         context.writable(replica.server).call("CLUSTER", "FAILOVER", "TAKEOVER")
@@ -190,6 +193,7 @@ class Replace(Action):
         return () if self.is_elected else [f"{self.successor} replaces {self.primary}".encode()]
 
     def run(self, context: ApplyContext) -> Iterator[Event]:
+        """Promote the successor unless the cluster does that itself, and wait until all nodes have heard of it."""
         cluster = yield from wait_for(context, _doubt)
         if not any(self.primary in (cause.details or ()) for cause in lost_shards(cluster, context)):
             return  # it is back, or the cluster has replaced it
@@ -223,6 +227,7 @@ class ReopenMoves(Action):
     slots: Sequence[int]
 
     def run(self, context: ApplyContext) -> Iterator[Event]:
+        """Mark each slot as importing on any primary that holds keys of it and does not own it."""
         cluster = look(context)
         yield from RevealHiddenKeys(cluster, self.slots).run(context)
         owners, open_slots = cluster.owners, cluster.open_slots
@@ -244,6 +249,8 @@ class ForgetRetired(Action):
         return [Change(self.name, "a member", "removed")]
 
     def run(self, context: ApplyContext) -> Iterator[Event]:
+        """Wait until the node has no replicas, and have all forget it. Raise Failure if it has come back."""
+
         def is_needed(now: Group) -> str | None:
             node = now.find(self.node_id)
             return f"{self.name} still has replicas" if node and now.replicas_of(node) else None
@@ -268,6 +275,7 @@ class LoadLibrary(Action):
         return [Change(f"library {self.library.decode(errors='replace')} on {self.primary}", "missing", "loaded")]
 
     def run(self, context: ApplyContext) -> Iterator[Event]:
+        """Load the library, unless the primary has one of that name by now."""
         if self.library not in libraries_of(primary := look(context).member(self.primary)):
             context.writable(primary.server).call("FUNCTION", "LOAD", self.code)
             yield from self.effects()
@@ -281,6 +289,7 @@ class OnKeyspace(Action):
     context: PlanContext
 
     def run(self, context: ApplyContext) -> Iterator[Event]:
+        """Run the wrapped step with the context that has a keyspace."""
         return self.action.run(ApplyContext(self.context))
 
 
@@ -308,6 +317,7 @@ def _doubt(cluster: Group) -> str | None:
 
 
 def _forget(names: Sequence[str], case: Case) -> Actions:
+    """Yield a step that has the cluster forget each of these nodes, and drop them from the planned roles."""
     for name in names:
         yield ForgetRetired(name, case.group.member(name).id).as_step()
         case.roles.pop(name, None)
@@ -373,6 +383,7 @@ def _freshest(replicas: Sequence[Member], case: Case) -> Member:
 
 
 def _offset(member: Member) -> int:
+    """Return a server's replication offset."""
     return int(member.info.get("master_repl_offset", 0))
 
 

@@ -41,6 +41,7 @@ class BackUpData(Action):
         return [Change(f"data files of {self.host.name}", None, "backed up")]
 
     def run(self, context: ApplyContext) -> Iterator[Event]:
+        """Copy the data files to a new folder, and say how to use them. Raise Failure if there is no room."""
         machine, stopped = context.machine_of(self.host), StoppedServer(context, self.host)
         if not (files := stopped.data_files()):
             return

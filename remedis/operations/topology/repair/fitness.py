@@ -84,6 +84,7 @@ def _fuller_copy(replica: Member, shard: Sequence[Member]) -> Member | None:
 
 
 def _is_overfull(memory: Memory) -> bool:
+    """Return whether a replica is so far over its maxmemory that it would evict keys as a primary."""
     # A replica ignores its maxmemory until it is promoted. That of a full cache is always a little over it.
     return memory.evicts and memory.used > memory.limit + memory.reserve
 

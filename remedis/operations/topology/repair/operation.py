@@ -259,6 +259,7 @@ def _foreseen_refusals(causes: Sequence[Cause], case: Case) -> dict[str, str]:
 
 
 def _held_back(refusals: Mapping[str, str]) -> str:
+    """Return why a cure waits for another that is refused."""
     code, why = next(iter(refusals.items()))
     return f"its cure would let roles change, so it waits until {code} is repaired: {why}"
 

@@ -45,6 +45,7 @@ def lasting_ailments(group: Group, roles: Roles) -> list[str]:
 
 
 def _refusal(primary: Member, replicas: int) -> str | None:
+    """Return a sentence on why a primary with so many replicas refuses writes, if it does."""
     refusal = refusal_of_writes(primary, replicas)
     return refusal and f"{primary.name} refuses writes: {refusal}"
 

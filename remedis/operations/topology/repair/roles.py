@@ -164,6 +164,7 @@ def _require_fit(group: Group, primary: Member, plan: Sequence[Mending]) -> None
 
 
 def _loss(group: Group, primary: str) -> str:
+    """Return a sentence on which writes a promotion of this server gives up."""
     gone = first_few([member.name for member in group.absent]) or "the old primary"
     return f"writes that {gone} acknowledged, and that never reached {primary}, are lost with it"
 
@@ -205,12 +206,14 @@ def _consequences(case: Case, primary: str, plan: Sequence[Mending]) -> Iterator
 
 
 def _stops_if_a_sync_cannot_save(primary: Member) -> bool:
+    """Return whether a full sync saves a dump there, and a failed save stops its writes."""
     setting = primary.server.setting
     is_strict = bool(setting("save")) and setting("stop-writes-on-bgsave-error") == "yes"
     return is_strict and setting("repl-diskless-sync") == "no"
 
 
 def _action_for(transition: Mending, plan: Sequence[Mending], case: Case, primary: str) -> Action:
+    """Return the step that carries out one of the planner's transitions."""
     roles = case.roles
     found = describe_role(replace(roles[transition.server], healthy=True))
     match transition:
@@ -241,6 +244,7 @@ class _ChangeRole(Action):
         return [f"{self.planned.name}: {self.after}".encode()]
 
     def run(self, context: ApplyContext) -> Iterator[Event]:
+        """Note that the server's role is unsaved, and then change it."""
         group = look(context)
         member = group.member(self.planned.name)
         context.records.put(member.server, _UNSAVED_ROLE, True)
@@ -248,6 +252,7 @@ class _ChangeRole(Action):
         yield from self.effects()
 
     def _change(self, context: ApplyContext, group: Group, member: Member) -> None:
+        """Send the commands that give the server its new role."""
         raise NotImplementedError
 
 
@@ -258,6 +263,7 @@ class _Detach(_ChangeRole):
     primary: str  # the one that it is to rejoin
 
     def _change(self, context: ApplyContext, group: Group, member: Member) -> None:
+        """Point the server at an address where nothing listens."""
         context.writable(member.server).call("REPLICAOF", parking_addresses(self.primary)[0], 0)
 
 
@@ -326,6 +332,7 @@ class _SaveCopy(Action):
         )
 
     def run(self, context: ApplyContext) -> Iterator[Event]:
+        """Save the keys. If that fails for good, warn that the server stays without writes."""
         try:
             yield from self._save(context)
         except Failure as failure:
@@ -335,6 +342,7 @@ class _SaveCopy(Action):
             raise
 
     def _save(self, context: ApplyContext) -> Iterator[Event]:
+        """Compare the detached server with the primary, and archive what differs. Keep Sentinel from repointing it."""
         group = look(context)
         stray, primary = group.member(self.server), group.member(self.primary)
         _require_detached(stray)
@@ -373,6 +381,7 @@ class _NoteGaps(Action):
         return [f"{self.replica}: full sync".encode()]
 
     def run(self, context: ApplyContext) -> Iterator[Event]:
+        """Record that the replica needs a full sync, and reset its statistics."""
         group = look(context)
         replica = group.member(self.replica)
         note_gaps(context, replica, group.member(group.primary_of(replica) or ""))

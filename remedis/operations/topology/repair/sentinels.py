@@ -140,10 +140,12 @@ class _GivePassword(Action):
             yield from _reset(context, self.sentinel)
 
     def _at_work(self, group: Group) -> str | None:
+        """Return a reason to wait while the Sentinel tries to fail over a group that has a primary."""
         is_needless = group.primaries and _sentinel(group, self.sentinel).is_failing_over
         return f"{self.sentinel} is trying to fail over" if is_needless else None
 
     def _still_refused(self, group: Group) -> str | None:
+        """Return a reason to wait while a server refuses the Sentinel's login."""
         known = group.known_to(_sentinel(group, self.sentinel))
         refusing = (each.name for each in group.live if each.name in known and is_refused(known[each.name]))
         return next((f"{name} refuses {self.sentinel}" for name in refusing), None)
@@ -161,6 +163,7 @@ class _Rename(Action):
         return [f"{self.sentinel}: {command}".encode() for command in self.names]
 
     def run(self, context: ApplyContext) -> Iterator[Event]:
+        """Tell the Sentinel the names that the commands have on the servers."""
         sentinel = _sentinel(_without_strays(context), self.sentinel)
         for command, name in self.names.items():
             context.writable(sentinel.server).call("SENTINEL", "SET", sentinel.service, "rename-command", command, name)
@@ -216,6 +219,7 @@ class _Reset(Action):
         return [f"{self.sentinel}: reset".encode()]
 
     def run(self, context: ApplyContext) -> Iterator[Event]:
+        """Wait until all Sentinels agree and know each other, and then reset this one."""
         yield from wait_for(context, lambda group: group.disagreement() or _unmet(group))
         yield from _reset(context, self.sentinel)
         yield from self.effects()

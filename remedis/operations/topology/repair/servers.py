@@ -44,6 +44,7 @@ _MEND_TIMEOUT = 900.0  # seconds
 
 
 def end_script(cause: Cause, case: Case) -> Actions:
+    """Yield the step that ends a server's busy script."""
     yield KillScript(case.group.members[cause.host].host).as_step()
 
 
@@ -57,6 +58,7 @@ class KillScript(Action):
         return [Change(self.host.name, "busy with a script", "script ended")]
 
     def run(self, context: ApplyContext) -> Iterator[Event]:
+        """Send SCRIPT KILL or FUNCTION KILL, and wait for an answer. Raise Failure if the script has written."""
         name = self.host.name
         # On a bare connection, since a busy server refuses all that a link begins with.
         with closing(context.session.network.open(self.host.endpoint)) as wire:
@@ -79,6 +81,7 @@ class KillScript(Action):
 
 
 def _is_still_busy(group: Group, name: str) -> bool:
+    """Return whether a member still answers only BUSY."""
     return name in group.members and is_busy(group.members[name].problem)
 
 
@@ -148,6 +151,7 @@ def _fellows(case: Case, member: Member) -> list[Member]:
 
 
 def _has_files_in_reach(case: Case, host: Host) -> bool:
+    """Return whether a stopped server's config file can be read."""
     with suppress(Failure):
         return bool(host.file_access and StoppedServer(case.context, host).configuration)
     return False
@@ -234,6 +238,7 @@ class Start(Action):
         return [f"start {self.host.name}".encode()]
 
     def run(self, context: ApplyContext) -> Iterator[Event]:
+        """Run the restart command unless the server is up by now, and wait for it. On failure, quote its log."""
         if self.primary and self.primary.name not in look(context).members:  # a stopped replica shows no group
             Survey.of(context).include(self.primary)
         member = look(context).members.get(self.host.name)
@@ -326,6 +331,7 @@ class Detach(Action):
         return [Change(self.replica.name, "asks for full syncs", "detached until it restarts")]
 
     def run(self, context: ApplyContext) -> Iterator[Event]:
+        """Set a masteruser that no primary knows."""
         server = context.writable(self.replica.server)
         if not server.setting("masterauth"):  # without one, a replica does not log in
             server.call("CONFIG", "SET", "masterauth", DETACHED)
@@ -346,6 +352,7 @@ class SetLogin(Action):
         return [Change(f"{self.replica.name} masterauth", "refused", HIDDEN if self.password else "")]
 
     def run(self, context: ApplyContext) -> Iterator[Event]:
+        """Save the login in the replica's files, set it live, and wait until the replica is in sync."""
         name, server = self.replica.name, context.writable(self.replica.server)
         wanted = {"masteruser": self.username, "masterauth": self.password}
         if obstacle := self._save(context, [Goal(setting, value, exact=True) for setting, value in wanted.items()]):

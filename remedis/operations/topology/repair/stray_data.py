@@ -41,6 +41,7 @@ class SaveReplica(Action):
         return [Change(subject, None, f"in {self.archive}")]
 
     def run(self, context: ApplyContext) -> Iterator[Event]:
+        """Archive what differs from the primary. Raise Failure if the replica has synchronised meanwhile."""
         group = look(context)
         replica, primary = group.member(self.replica), group.member(self.primary)
         yield from save_copy(context, replica, primary, self.archive, accept_loss=self.accept_loss)

@@ -226,6 +226,7 @@ class RestartSentinel(_RestartStep):
     """Restart one Sentinel, and wait until it knows its group again."""
 
     def run(self, context: ApplyContext) -> Iterator[Event]:
+        """Restart the Sentinel if the others keep their quorum, and wait until it knows the group again."""
         group = yield from self._await_earlier_command(context)
         require_sentinel_quorum(group, self.host.name)
         yield from self._restart(context, group, ServerLog(context, self.host, answering(group)[self.host.name]))
@@ -265,10 +266,12 @@ def unverified_restarts(context: PlanContext, group: Group, goal: RestartGoal) -
 
 
 def _lasting_keys(member: Member) -> int:
+    """Return how many of a server's keys have no TTL."""
     return sum(int(each["keys"]) - int(each["expires"]) for each in member.server.databases().values())
 
 
 def _still_runs(member: Member) -> bool:
+    """Return whether a server answers a PING."""
     with suppress(Failure):  # the link refuses a new process
         return bool(member.server.call("PING"))
     return False
@@ -313,4 +316,5 @@ def refusing_writes(group: Group, restarted: Collection[str]) -> str | None:
 
 
 def _serves(primary: Member) -> bool:
+    """Return whether a primary serves keys. In a cluster it needs slots for that."""
     return not primary.node or bool(primary.node.ranges)

@@ -56,6 +56,7 @@ def is_durable(member: Member) -> bool:
 
 
 def _holds_data(member: Member) -> bool:
+    """Return whether a server has keys or functions."""
     return bool(member.server.databases() or library_count(member))
 
 
@@ -107,6 +108,7 @@ def _require_own_data_file(context: PlanContext, member: Member) -> None:
 
 
 def _data_file(server: ReadOnlyServer) -> PurePosixPath:
+    """Return the path of the file that a server loads at its start: its AOF, or else its dump."""
     names = ("appenddirname", "appendfilename") if server.setting("appendonly") == "yes" else ("dbfilename",)
     return PurePosixPath(*(server.setting(name) or "" for name in ("dir", *names)))
 
@@ -182,6 +184,7 @@ def _lost_commands(files: ConfigFiles, member: Member, primary: Member | None) -
 
 
 def _needs_replicas_at_start(files: ConfigFiles, member: Member) -> bool:
+    """Return whether a server would refuse writes after a restart, until replicas have connected."""
     needed = files.at_start("min-replicas-to-write") or "0"
     lag = files.at_start("min-replicas-max-lag")
     return needed != "0" and lag != "0" and (not member.node or bool(member.node.ranges))

@@ -87,9 +87,11 @@ class RestartGoal:
         return next(surprises, None)
 
     def is_restarted(self, name: str, server: ReadOnlyServer) -> bool:
+        """Return whether a server is another process than when the goal was set."""
         return run_id_of(server) != self.run_ids[name]
 
     def lent_role(self) -> dict[str, Any]:
+        """Return the record that lets a later run give the primary its role back."""
         return {"primary": self.primary, "since": self.since, "regrouped": self.regrouped}
 
     def _is_outdated(self, context: PlanContext, member: Member) -> bool:
@@ -102,6 +104,7 @@ class RestartGoal:
         return before is not None and any(digest not in before and not is_live for digest, is_live in now.items())
 
     def _forget(self, name: str) -> None:
+        """Take a server out of the goal."""
         del self.run_ids[name]
         self.releases.pop(name, None)
         self.saved.pop(name, None)

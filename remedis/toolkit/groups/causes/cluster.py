@@ -186,6 +186,7 @@ def is_given_up(cluster: Group, member: Member) -> bool:
 
 
 def has_majority(cluster: Group) -> bool:
+    """Return whether over half of the slots' owners are still there."""
     return 2 * len(lost_primaries(cluster)) < len(slot_owners(cluster))
 
 
@@ -246,6 +247,7 @@ def is_retired(cluster: Group, member: Member, context: PlanContext) -> bool:
 
 
 def _lines_about(cluster: Group, member: Member) -> list[Node]:
+    """Return the line that each live node has for this member in CLUSTER NODES."""
     return [node for other in cluster.live for node in other.nodes if node.id == member.id]
 
 

@@ -77,6 +77,7 @@ def _ties(group: Group, sources: Sequence[Member]) -> Iterator[tuple[str, str]]:
 
 
 def _are_listed_apart(one: Member, other: Member) -> bool:
+    """Return whether both are in the inventory, and in different groups of it."""
     return one.host.listed and other.host.listed and one.host.groups != other.host.groups
 
 

@@ -184,6 +184,7 @@ def _is_in_full_view(group: Group) -> bool:
 
 
 def _choice(group: Group, roles: Roles) -> str:
+    """Return the server that is to be the primary by the evidence, or else the one to suggest."""
     return evident_primary(roles, group.named_primary) or likeliest_primary(roles, group.named_primary)
 
 

@@ -103,6 +103,7 @@ def _failing_sync(context: PlanContext, group: Group, replica: Member, primary: 
 
 
 def _is_getting_data(replica: Member) -> bool:
+    """Return whether a replica is loading, or has received part of a dump."""
     # Valkey shows a sync in progress also while its primary refuses it.
     return replica.is_loading or int(replica.info.get("master_sync_read_bytes", 0)) > 0
 

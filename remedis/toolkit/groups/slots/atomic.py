@@ -106,4 +106,5 @@ def move(
 
 
 def _identity(task: dict[str, Any]) -> object:
+    """Return what identifies an atomic migration: its id on Redis, and its name on Valkey."""
     return task.get("id") or task.get("name")

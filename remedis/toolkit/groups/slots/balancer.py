@@ -47,6 +47,7 @@ class Balancer:
 
     @property
     def resuming(self) -> bool:
+        """Whether the journal has slots of a move that was cut off."""
         return bool(self._record.ranges)
 
     def plan(self) -> Actions:
@@ -89,6 +90,7 @@ class Balancer:
             )
 
     def _assign_unowned_slots(self) -> Actions:
+        """Yield the steps that give an owner to each slot that has none, and look at the cluster again after each."""
         for owner, slots in repair.new_owners(self.cluster, self._record.transfers).items():
             yield repair.AssignSlots(self.cluster, owner, slots).as_step()
             self.cluster = look(self._context)
@@ -103,6 +105,7 @@ class Balancer:
         yield recovery.DropSpool(self.cluster, spool, successor).as_step()
 
     def _count_moved_keys(self, were_open: Collection[int] = ()) -> Iterator[Event]:
+        """Yield the counts and the findings for the moves that the journal has from an earlier run."""
         for transfer in self._record.transfers:
             yield from recovery.account(self.cluster, transfer, were_open)
 
@@ -132,6 +135,7 @@ class Balancer:
         raise Failure(f"slots {spans(list(suspects))} keep opening; is another tool moving them?")
 
     def _reveal_hidden_keys(self, suspects: Collection[int]) -> Actions:
+        """Yield the step that looks for keys which nodes hide in these slots. A check says that it cannot look."""
         if suspects and (hiding := repair.nodes_hiding_keys(self.cluster)):
             yield repair.RevealHiddenKeys(self.cluster, suspects).as_step()
             self.cluster = look(self._context)
@@ -212,6 +216,7 @@ class Balancer:
         return weights
 
     def finish(self) -> Actions:
+        """Yield the step that closes the journal, if that has anything in it."""
         if self._record != journal.RebalanceRecord():
             self._context.session.done_writing = True
             yield CloseRecord(self.cluster, self._record).as_step()

@@ -96,6 +96,7 @@ def largest_gentle(stall_limit: float) -> float:
 
 
 def _bytes_per_key(peer: Member) -> float:
+    """Return a node's memory for data, divided by its number of keys."""
     memory = peer.server.info("memory")
     keys = sum(int(server.call("DBSIZE")) for server in peer.databases())
     return (int(memory.get("used_memory", 0)) - int(memory.get("used_memory_startup", 0))) / max(1, keys)

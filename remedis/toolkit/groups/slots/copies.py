@@ -10,6 +10,7 @@ _PAGE = 32  # elements
 
 
 def exists(server: ReadOnlyServer, key: bytes) -> bool:
+    """Return whether a node itself has a key, also in a slot that it is importing."""
     return bool(_ask(server, "EXISTS", key) == 1)
 
 
@@ -60,8 +61,10 @@ def _holds(target: ReadOnlyServer, key: bytes, flat: Sequence[bytes], *, is_hash
 
 
 def _ask(server: ReadOnlyServer, *command: Argument) -> Any:
+    """Send one command after ASKING, and return its reply."""
     return _ask_all(server, [command])[0]
 
 
 def _ask_all(server: ReadOnlyServer, commands: Sequence[Command]) -> list[Any]:
+    """Send each command after ASKING, and return their replies. An ASK error counts as a reply."""
     return server.pipeline([part for command in commands for part in (("ASKING",), command)], allow=("ASK",))[1::2]

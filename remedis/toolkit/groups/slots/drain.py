@@ -40,6 +40,7 @@ def drained_primaries(cluster: Group, drains: Drains) -> list[Member]:
 
 
 def weight_of(peer: Member) -> float:
+    """Return a node's redis_weight, or 1."""
     stated = peer.host.get("redis_weight", read_weight)
     return 1.0 if stated is None else stated
 

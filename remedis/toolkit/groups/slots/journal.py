@@ -26,6 +26,7 @@ class RebalanceRecord:
 
     @property
     def slots(self) -> set[int]:
+        """The slots that the run has begun to move."""
         return {slot for first, last in self.ranges for slot in range(first, last + 1)}
 
     @property
@@ -45,6 +46,7 @@ def load(context: PlanContext) -> RebalanceRecord:
 
 
 def save(context: ApplyContext, record: RebalanceRecord) -> None:
+    """Store the journal of a rebalance for this cluster."""
     # `asdict` of the whole record would copy each of thousands of slots, one by one.
     transfers = [vars(transfer) | {"confirmed": asdict(transfer.confirmed)} for transfer in record.transfers]
     context.records.put(context.keyspace, "rebalance", vars(record) | {"transfers": transfers})

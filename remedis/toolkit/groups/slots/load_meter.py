@@ -51,6 +51,7 @@ class SampleWithStatistics(Action):
     load: list[int]
 
     def run(self, context: ApplyContext) -> Iterator[Event]:
+        """Measure the load of each slot, with cluster-slot-stats-enabled turned on meanwhile where that is offered."""
         primaries = self.cluster.primaries
         with ExitStack() as borrowed:
             if all(peer.server.offers("cluster|slot-stats") for peer in primaries):
@@ -76,6 +77,7 @@ class CloseRecord(Action):
     record: journal.RebalanceRecord
 
     def run(self, context: ApplyContext) -> Iterator[Event]:
+        """Turn off the slot statistics that the journal says were turned on, and empty the journal."""
         for peer in filter(None, map(self.cluster.by_id.get, self.record.stats_turned_on)):
             context.writable(peer.server).attempt("CONFIG", "SET", loads.STATS_SETTING, "no")
         journal.save(context, journal.RebalanceRecord())

@@ -171,17 +171,20 @@ class Mover:
             )
 
     def _classic(self, source: Member, target: Member) -> classic.ClassicMover:
+        """Return the mover that takes slots from one node to another by MIGRATE."""
         options = self._options
         return classic.ClassicMover(
             self._context, source, target, self._require_gentle, allow_stall=options.allow_stall, prefer=options.prefer
         )
 
     def _note_slots(self, slots: Sequence[int]) -> None:
+        """Add these slots to the journal, and store it."""
         self._record.ranges = [list(span) for span in as_ranges({*self._record.slots, *slots})]
         journal.save(self._context, self._record)
 
 
 def moved(source: Member, target: Member, slots: Sequence[int], keys: Sequence[int]) -> list[Effect]:
+    """Return the change and the counts for moving these slots."""
     moving = sum(map(keys.__getitem__, slots))
     subject = f"{count(len(slots), 'slot')} with {count(moving, 'key')} ({spans(slots)})"
     return [Change(subject, source.name, target.name), Tally(slots=len(slots), keys=moving)]
@@ -200,6 +203,7 @@ class AwaitMigrations(Action):
     nodes: Sequence[Member]
 
     def run(self, context: ApplyContext) -> Iterator[Event]:
+        """Wait until none of the nodes is in an atomic migration."""
         while any(atomic.busy(node.server) for node in self.nodes):
             yield Pause(0.2, "for an atomic migration that is under way")
 
@@ -224,6 +228,7 @@ class MoveSlots(Action):
         return [f"slot {slot:05d}: {self.source.name} -> {self.target.name}".encode() for slot in self.slots]
 
     def run(self, context: ApplyContext) -> Iterator[Event]:
+        """Move the slots from the source to the target."""
         mover = Mover(context, self.methods, self.record)
         return mover.move(self.source, self.target, self.slots, self.keys, self.done, self.total)
 
@@ -241,5 +246,6 @@ class CloseSlot(Action):
         return [Change(f"slot {self.fix.slot}", "open", f"on {self.fix.target.name}"), Tally(repaired=1)]
 
     def run(self, context: ApplyContext) -> Iterator[Event]:
+        """Finish the move of one open slot."""
         yield from Mover(context, self.methods, self.record).close_slot(self.cluster, self.fix)
         yield Progress(f"closing slot {self.fix.slot}", so_far=self.effects())

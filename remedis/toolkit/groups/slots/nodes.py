@@ -89,6 +89,7 @@ def count_keys(peer: Member, slots: Sequence[int]) -> Iterator[dict[int, int]]:
 
 
 def set_slots(server: Server, slots: Sequence[int], *state: Argument) -> None:
+    """Send CLUSTER SETSLOT with this state for each of the slots."""
     send_slot_commands(server, [("CLUSTER", "SETSLOT", slot, *state) for slot in slots])
 
 

@@ -34,6 +34,7 @@ class RebalanceOptions(Options):
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
+        """Raise ValueError for --prefer without --repair, and for --drain with it."""
         if self.prefer and not self.repair:
             raise ValueError("--prefer goes with --repair")
         if self.repair and self.drain:

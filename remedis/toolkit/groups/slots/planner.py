@@ -94,10 +94,12 @@ class _Assignment:
 
     @property
     def worst(self) -> float:
+        """How far the most uneven node is from its fair share, as a fraction of that share."""
         return 0.0 if self._idle else max(abs(self.share(node) - 1) for node in self.fair)
 
     @property
     def balanced(self) -> bool:
+        """Whether every node is within the threshold of its fair share."""
         return self.worst <= self.threshold + 1e-9
 
     def drain(self) -> None:
@@ -192,9 +194,11 @@ class _Assignment:
             yield from ((slot, False) for slot in slots if self.owners[slot] == donor)
 
     def _movable(self, node: str) -> list[int]:
+        """Return a node's slots that are not pinned to it."""
         return [slot for slot in self.slots[node] if slot not in self.pinned]
 
     def _move(self, slot: int, receiver: str) -> None:
+        """Give a slot to another node, and update both nodes' loads."""
         donor, load = self.owners[slot], self.loads[slot]
         self.slots[donor].remove(slot)
         self.slots[receiver].add(slot)

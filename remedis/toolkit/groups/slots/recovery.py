@@ -21,6 +21,7 @@ from remedis.toolkit.groups.slots.spool import Spool
 
 
 def needs_restore(spool: Spool, successor: Member | None) -> bool:
+    """Return whether a promoted replica may lack the keys in a spool, by the offset that it has inherited."""
     inherited = spool.before.inherited_by(successor)
     return inherited < (float("inf") if spool.offset_after is None else spool.offset_after)
 
@@ -40,6 +41,7 @@ class SpoolRestore(Action):
         return [Change(f"up to {count(len(self._spool.keys), 'key')}", "lost in a failover", "restored")]
 
     def run(self, context: ApplyContext) -> Iterator[Event]:
+        """Put the spool's keys back on the owners of their slots, and report what could not be."""
         owners = self._cluster.owners
         by_slot: dict[tuple[int, int], list[bytes]] = {}
         for db, key in self._spool.keys:
@@ -121,6 +123,7 @@ class DropSpool(Action):
     successor: Member | None
 
     def run(self, context: ApplyContext) -> Iterator[Event]:
+        """Wait until the replicas have the spool's keys, and remove its file."""
         # A slot's owner may have a key that was put back there, or that a client has written anew.
         owners = self.cluster.owners
         holders = {owners[slot_of(key)] for _, key in self.spool.keys}
@@ -163,4 +166,5 @@ def _expired_since_restart(successor: Member | None, transfer: Transfer) -> int:
 
 
 def _slots_of(keys: Sequence[bytes]) -> str:
+    """Return the slots of these keys in words."""
     return f"slots {spans(sorted(set(map(slot_of, keys))), most=None)}"

@@ -48,6 +48,7 @@ class InformNode(Action):
     corrections: list[Command]
 
     def run(self, context: ApplyContext) -> Iterator[Event]:
+        """Send a node the commands that correct its map of slots."""
         send_slot_commands(context.writable(self.node.server), self.corrections)
         yield Progress(f"telling {self.node.name} of a failover")
 
@@ -79,6 +80,7 @@ class AssignSlots(Action):
         return [Change(f"slots {spans(self.slots)}", "no owner", self.owner.name), Tally(repaired=len(self.slots))]
 
     def run(self, context: ApplyContext) -> Iterator[Event]:
+        """Give the slots to their new owner, first on that node and then on every other primary."""
         owner = self.owner
         for peer in sorted(self.cluster.primaries, key=lambda peer: peer is not owner):
             server = context.writable(peer.server)
@@ -135,6 +137,7 @@ def _holders(cluster: Group, slots: Sequence[int]) -> dict[int, set[str]]:
 
 
 def nodes_hiding_keys(cluster: Group) -> list[Member]:
+    """Return the primaries that do not show their keys in other nodes' slots."""
     return [peer for peer in cluster.primaries if hides_keys(peer)]
 
 
@@ -154,6 +157,7 @@ class RevealHiddenKeys(Action):
     suspects: Collection[int]
 
     def run(self, context: ApplyContext) -> Iterator[Event]:
+        """Open each suspect slot for a moment on the nodes that hide keys, and leave it open where keys show."""
         owners = self.cluster.owners
         primaries = {peer.id for peer in self.cluster.primaries}
         holders = _holders(self.cluster, [slot for slot in self.suspects if not owners[slot]])

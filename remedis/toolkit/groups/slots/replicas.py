@@ -78,6 +78,7 @@ class ReplicaWatch:
         self.find_replicas()
 
     def position(self) -> Position:
+        """Return where the primary stands in its replication stream now."""
         return Position.of(self._primary, self.replicas)
 
     def confirm(self, progress: Progress) -> Iterator[Event]:
@@ -116,6 +117,7 @@ class ReplicaWatch:
         return len(heard) >= len(self.replicas)
 
     def _listed(self) -> list[dict[str, str]]:
+        """Return the replicas that the primary's INFO lists now."""
         return replicas_in(self._primary.server.info("replication"))
 
     def _reached(self, position: Position) -> bool:
@@ -143,5 +145,6 @@ class AwaitReplicas(Action):
     primaries: Sequence[Member]
 
     def run(self, context: ApplyContext) -> Iterator[Event]:
+        """Wait until the replicas of each primary have all its writes."""
         for primary in dict.fromkeys(self.primaries):
             yield from ReplicaWatch(context.keyspace, primary).hold()

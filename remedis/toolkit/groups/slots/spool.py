@@ -69,6 +69,7 @@ class Spool:
 
     @staticmethod
     def reads(keys: Sequence[bytes]) -> list[Command]:
+        """Return the commands that read these keys for the spool: every DUMP, and then every PTTL."""
         return [(name, key) for name in ("DUMP", "PTTL") for key in keys]
 
     def note(self, server: ReadOnlyServer, keys: Sequence[bytes], replies: Sequence[Any]) -> None:
@@ -91,6 +92,7 @@ class Spool:
             yield Finding("not-spooled", "warning", f"slot {slot}", f"part of it is too much to copy, {risk}")
 
     def save(self, folder: Path) -> None:
+        """Write the spool's file in one atomic step, for its owner alone."""
         header = {
             "version": VERSION,
             "source": self.source,
@@ -106,10 +108,12 @@ class Spool:
             file.write(pack([items]) if items else b"*0\r\n")
 
     def remove(self, folder: Path) -> None:
+        """Remove the spool's file, if it exists."""
         with _file_errors(path := self._path(folder)):
             path.unlink(missing_ok=True)
 
     def _path(self, folder: Path) -> Path:
+        """Return the path of the spool's file, which has the ids of both nodes."""
         return folder / f"rebalance-{self.source}-{self.before.node}.spool"
 
     @classmethod

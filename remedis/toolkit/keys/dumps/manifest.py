@@ -44,17 +44,21 @@ class Manifest:
 
     @property
     def keyspace(self) -> KeyspaceIdentity:
+        """The identity of the keyspace that was backed up."""
         return KeyspaceIdentity.from_json(self.identity)
 
     @property
     def keys(self) -> int:
+        """The number of keys in all its dumps."""
         return sum(shard.keys for shard in self.shards)
 
     @property
     def size(self) -> int:
+        """The bytes of all its dumps."""
         return sum(shard.bytes for shard in self.shards)
 
     def write(self) -> None:
+        """Write the manifest into the backup's folder in one atomic step, for its owner alone."""
         fields = {name: value for name, value in asdict(self).items() if name != "folder"}
         with replacing_text(self.folder / MANIFEST, 0o600) as file:
             file.write(json.dumps({"format": _FORMAT, "version": VERSION, **fields}, indent=2) + "\n")
@@ -105,15 +109,18 @@ class Unreadable:
     cause: str
 
     def may_be_newer_than(self, other: Manifest) -> bool:
+        """Return whether its folder's name shows no time, or one that is not before the other backup's."""
         name = _FOLDER_NAME.fullmatch(self.folder.name)
         return not name or re.sub(r"\D", "", name["time"]) >= re.sub(r"\D", "", other.started)[:_TIME_DIGITS]
 
     def has_the_host_of(self, other: Manifest) -> bool:
+        """Return whether the names of both folders have the same host."""
         own, theirs = (_FOLDER_NAME.fullmatch(folder.name) for folder in (self.folder, other.folder))
         return bool(own and theirs and own["host"] == theirs["host"])
 
 
 def checksum_of(path: Path) -> str:
+    """Return the SHA-256 of a file."""
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
 

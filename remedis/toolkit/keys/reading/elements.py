@@ -13,10 +13,12 @@ PRESENT = b"1"  # stands for the value of a set's member
 
 
 def read_element(kind: CollectionType, key: bytes, name: bytes) -> Command:
+    """Return the command that reads one element by its name: a value, a membership or a score."""
     return ({"hash": "HGET", "set": "SISMEMBER", "zset": "ZSCORE"}[kind], key, name)
 
 
 def value_of_reply(reply: bytes | int | None) -> bytes | None:
+    """Return the reply to `read_element` as a value, or None for an absent element."""
     if isinstance(reply, int):
         return PRESENT if reply else None
     return reply

@@ -20,6 +20,7 @@ return {found, stopped_at, cursor}
 
 
 def _script(body: str) -> ReadOnlyScript:
+    """Return a read-only Lua script of this body, with the parts that all of them share."""
     return ReadOnlyScript((GARBAGE_COLLECTION + _PRELUDE + body + _ENDING).encode())
 
 

@@ -40,6 +40,7 @@ def size_of(item: Any) -> int:
 
 
 def pairs(flat: Sequence[bytes]) -> list[list[bytes]]:
+    """Return a flat reply as pairs."""
     return list(map(list, zip(flat[::2], flat[1::2], strict=True)))
 
 
@@ -82,6 +83,7 @@ class ValueReader:
         return self.stream_pages(key) if kind == "stream" else self.range_pages(key, kind, 0)
 
     def stream_pages(self, key: bytes, start: bytes = b"-", end: bytes = b"+") -> Iterator[list[Any]]:
+        """Yield a stream's entries from `start` to `end`, a batch at a time."""
         while True:
             with self._batches.batch() as batch:
                 entries = run_reads(self._where, self.next_entries(key, start, end, batch.size))
@@ -119,6 +121,7 @@ class ValueReader:
         return items
 
     def fields(self, key: bytes, names: Sequence[bytes]) -> list[bytes | None]:
+        """Return the values of these fields of a hash, with None for an absent one."""
         return [value for page in self.field_pages(key, names) for _, value in page]
 
     def field_pages(self, key: bytes, names: Sequence[bytes]) -> Iterator[list[tuple[bytes, bytes | None]]]:
@@ -335,6 +338,7 @@ class ValueReader:
         return list(entries)
 
     def _plain_chunk(self, key: bytes) -> int:
+        """Return how many elements of a key to read at once where scripts are not allowed."""
         return max(1, min(_PLAIN_CHUNK, 2 * self.budget.for_element(key) // _PLAIN_CHUNK_ELEMENT))
 
     def _fitting(self, key: bytes, sizes: list[int]) -> int:
@@ -346,4 +350,5 @@ class ValueReader:
 
 
 def range_command(key: bytes, kind: str, first: int, last: int) -> Command:
+    """Return the command that reads a list or a sorted set from one index to another, with scores."""
     return ("ZRANGE", key, first, last, "WITHSCORES") if kind == "zset" else ("LRANGE", key, first, last)

@@ -9,6 +9,7 @@ from remedis.server.protocol import Command
 
 
 def in_push_order(batch: Batch) -> list[Any]:
+    """Return a batch's elements in the order in which pushes put them back."""
     return batch.items[::-1] if batch.side == "head" else batch.items
 
 
@@ -30,4 +31,5 @@ def additions(batch: Batch, items: Sequence[Any]) -> list[Command]:
 
 
 def field_ttls(key: bytes, items: list[Any]) -> list[Command]:
+    """Return the commands that give hash fields their archived TTLs, one for each field that has one."""
     return [("HPEXPIREAT", key, item[2], "FIELDS", 1, item[0]) for item in items if len(item) > 2]

@@ -32,6 +32,7 @@ def named_sources(sources: Mapping[str, ArchiveSource], identity: KeyspaceIdenti
 
 
 def member_names(context: PlanContext) -> set[str]:
+    """Return the names of the known servers and Sentinels of the job's keyspace."""
     return {host.name for host in context.member_hosts}
 
 
@@ -41,10 +42,12 @@ def other_hosts(context: PlanContext) -> set[str]:
 
 
 def selects_other_keyspaces(context: PlanContext) -> bool:
+    """Return whether the run has hosts outside this job's keyspace."""
     return bool(other_hosts(context))
 
 
 def _recorded(name: str, source: ArchiveSource) -> KeyspaceIdentity:
+    """Return the identity that an archive has for a source. For version 1, it is made from the names."""
     if source.identity is None:
         return KeyspaceIdentity.from_version_1(source.names, {name: ""})
     return KeyspaceIdentity.from_json(source.identity)

@@ -42,6 +42,7 @@ def prepare_archive(run: Run, path: Path | None, *, for_replaced: bool = False) 
 
 
 def undo_by_archive(path: Path | None) -> UndoBy:
+    """Return how `undo` can take a removal back: by this archive, or not at all if there is none."""
     if path:
         return UndoBy("archive", str(path.absolute()))
     return UndoBy("nothing", "it removed data without --archive, so there is no copy")
@@ -67,6 +68,7 @@ class Archiver:
 
     @classmethod
     def of(cls, context: PlanContext, path: Path | None, task: str) -> "Archiver | None":
+        """Return an archiver for this path, or None if there is no path or the run is a check."""
         return cls(context, path, task) if path and not context.run.check else None
 
     def save(self, planned: Sequence[RemovalBatch]) -> None:
@@ -89,6 +91,7 @@ class Archiver:
 
     @property
     def takes_pages(self) -> bool:
+        """Whether the archive's format can hold a page of small keys in one line."""
         return self._writer.takes_pages
 
     def save_page(self, page: KeyPage, replaced_by: list[int] | None = None) -> int:

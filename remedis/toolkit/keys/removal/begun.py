@@ -51,6 +51,7 @@ class BegunKeys:
         self._has_dropped = False  # a trace that the record still holds
 
     def among(self, keys: Iterable[bytes]) -> list[bytes]:
+        """Return those of these keys whose removal an earlier run has begun."""
         return list(filter(self._traces.__contains__, keys)) if self._traces else []
 
     def as_left(self, keys: Iterable[bytes]) -> list[bytes]:
@@ -119,16 +120,19 @@ class BegunKeys:
 
     @cached_property
     def _name(self) -> str:
+        """The name of the record for this database and these options."""
         choice = self._choice
         options = [(name, value) for name, value in sorted(choice) if value and name not in _INCIDENTAL]
         return f"{_PREFIX}{self._keyspace.db}:{_digest((type(choice).__name__, options))}"
 
     @cached_property
     def _records(self) -> list[Record]:
+        """The keyspace's records of begun removals."""
         return self._context.records.starting_with(self._keyspace, _PREFIX) if self._is_needed else []
 
     @cached_property
     def _traces(self) -> dict[bytes, _Trace]:
+        """What is known of each key that a run with these options has begun, without the stale entries."""
         stored = {record.name: record.value for record in self._records}.get(self._name, {})
         return {bytes.fromhex(key): _Trace(**trace) for key, trace in stored.items() if not _is_stale(trace["at"])}
 
@@ -137,6 +141,7 @@ class BegunKeys:
         return ValueReader(self._keyspace)
 
     def _describe(self, keys: list[bytes]) -> list[KeyInfo]:
+        """Return the types of these keys, and their lengths if keys may be read."""
         return describe(self._keyspace, self._context.session.batches(), keys, lengths=self._may_read_keys)
 
     def _is_unfinished(self, info: KeyInfo) -> bool:
@@ -168,6 +173,7 @@ class BegunKeys:
             self._store(Records(self._context.run.state))
 
     def _drop(self, keys: Iterable[bytes]) -> None:
+        """Forget these keys, and note that the record has to be written again."""
         for key in keys:
             del self._traces[key]
             self._has_dropped = True
@@ -205,14 +211,17 @@ class BegunKeys:
 
 
 def _first_trace(removal: KeyRemoval) -> _Trace:
+    """Return the record of a key whose removal begins now."""
     before = None if isinstance(removal, GroupRemoval | OrphanRemoval) else removal.before
     goal = -1 if removal.whole else getattr(removal, "keep", 0)  # an emptied stream is still to be unlinked
     return _Trace(removal.type, before, goal, [], "0", [], time.time())
 
 
 def _is_stale(written: float) -> bool:
+    """Return whether a record that was written at this time is too old to keep."""
     return time.time() - written > _KEPT_FOR
 
 
 def _digest(value: object) -> str:
+    """Return a short hash of a value."""
     return hashlib.sha256(repr(value).encode()).hexdigest()[:16]

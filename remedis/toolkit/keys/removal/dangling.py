@@ -18,6 +18,7 @@ from remedis.toolkit.keys.removal.scanned import ScanRemoval
 
 
 def keys_named_by(names: Iterable[bytes], template: bytes) -> list[bytes]:
+    """Return the key that each member stands for, with the member in the place of the template's `*`."""
     head, _, tail = template.partition(b"*")
     return [head + name + tail for name in names]
 
@@ -31,6 +32,7 @@ class DanglingRemoval(ScanRemoval):
 
     @property
     def _reads_first(self) -> bool:
+        """Always true: the members are read before they go."""
         return True  # so that a member can be put back
 
     def next_batch(self, reader: ValueReader, most: int) -> NextBatch:
@@ -71,4 +73,5 @@ class DanglingRemoval(ScanRemoval):
         return [name for name, found in zip(names, exists, strict=True) if not found]
 
     def _keys_of(self, items: list[Any]) -> list[bytes]:
+        """Return the keys that these members stand for."""
         return keys_named_by(items if self.type == "set" else [item[0] for item in items], self.template)

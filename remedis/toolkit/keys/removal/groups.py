@@ -33,6 +33,7 @@ class ConsumerGroup(NamedTuple):
 
 
 def read_groups(key: bytes) -> Reads[list[ConsumerGroup]]:
+    """Read a stream's consumer groups, and return them."""
     (listed,) = yield [("XINFO", "GROUPS", key)]
     return [
         ConsumerGroup(
@@ -88,21 +89,25 @@ class _PendingRemoval(KeyRemoval):
         return None if Presence(self.keyspace).holds(described) else batch.count
 
     def _current_group(self) -> Reads[ConsumerGroup | None]:
+        """Return the first of its groups that still exists, and drop those that have gone."""
         found = {group.name: group for group in (yield from read_groups(self.key))}
         self.groups = [name for name in self.groups if name in found]
         return found[self.groups[0]] if self.groups else None
 
     def _next_group(self) -> RemovalBatch:
+        """Go on to the next group, and return an empty batch, which is the last if none is left."""
         del self.groups[0]
         return RemovalBatch(ConditionalWrite(self.key, (), ()), 0, self.length, last=not self.groups)
 
     def _pending(self, group: ConsumerGroup, most: int) -> Reads[list[Any]]:
+        """Read and return the next `most` pending entries of a group."""
         (page,) = yield [("XPENDING", self.key, group.name, self.cursor or b"-", "+", most)]
         return pending_items(page, self.keyspace.primary_of(self.key).now_ms())
 
     def _acknowledge(
         self, group: ConsumerGroup, items: list[Any], guards: Sequence[tuple[Command, Any]] = ()
     ) -> RemovalBatch:
+        """Return the batch that acknowledges these pending entries, if the guards hold."""
         writes = in_slices(("XACK", self.key, group.name), [item[0] for item in items])
         archived = Batch(self.key, GROUP, self.length, items, stream=_description(group)) if items else None
         return RemovalBatch(ConditionalWrite(self.key, guards, writes), len(items), self.length, archived, items=items)

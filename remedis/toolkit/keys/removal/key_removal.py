@@ -71,6 +71,7 @@ class KeyRemoval:
 
     @property
     def small(self) -> bool:
+        """Whether one batch is known to carry the whole key."""
         return self.small_size is not None
 
     @property
@@ -80,6 +81,7 @@ class KeyRemoval:
 
     @property
     def read_length(self) -> Command:
+        """The command that asks for the key's length."""
         return (LENGTH_COMMANDS[self.type], self.key)
 
     @property
@@ -89,6 +91,7 @@ class KeyRemoval:
 
     @property
     def unit(self) -> str:
+        """What its elements are called, such as 'fields'."""
         return UNITS[self.type]
 
     def next_batch(self, reader: ValueReader, most: int) -> NextBatch:
@@ -105,6 +108,7 @@ class KeyRemoval:
         self.batch_limit = max(1, self.batch_limit // 2)
 
     def give_up(self, code: str, severity: Severity, message: str, remedy: str = "") -> None:
+        """End the removal from this key, with a finding that says why."""
         self.done = True
         self.findings.append(Finding(code, severity, show(self.key), message, remedy))
 
@@ -159,4 +163,5 @@ class KeyRemoval:
 
 
 def while_time_allows(writes: list[Command]) -> list[Command]:
+    """Mark several writes so that a script stops between them when its time is up. A single one always runs."""
     return [IfTimeAllows(write) for write in writes] if len(writes) > 1 else writes

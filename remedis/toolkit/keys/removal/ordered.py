@@ -42,6 +42,7 @@ class _OrderedRemoval(KeyRemoval):
         return self.archiving
 
     def _read_end(self, reader: ValueReader, count: int, skip: int = 0) -> Reads[list[Any]]:
+        """Read up to `count` elements at the end that is being removed, after the outermost `skip`."""
         first = skip if self.side == "head" else -skip - 1
         return reader.next_range(self.key, self.type, first, count, self.small)
 
@@ -73,6 +74,7 @@ class _OrderedRemoval(KeyRemoval):
         return items, rest
 
     def _outermost(self, items: list[Any], count: int) -> list[Any]:
+        """Return those `count` of the elements that are nearest to the end that is being removed."""
         return items[:count] if self.side == "head" else items[-count:]
 
     def _archived(self, length: int, items: list[Any], guards: list[tuple[Command, Any]]) -> RemovalBatch:
@@ -214,6 +216,7 @@ class ScoreRemoval(_OrderedRemoval):
 
     @property
     def _count_below(self) -> Command:
+        """The command that counts the members below the bound."""
         return ("ZCOUNT", self.key, "-inf", f"({self.bound!r}")
 
     def _by_rank(self, length: int, count: int) -> RemovalBatch:

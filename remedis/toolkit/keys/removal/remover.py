@@ -301,16 +301,19 @@ def _next_shares(queue: deque[KeyRemoval], room: int, bytes_left: int) -> list[t
 
 
 def _share(removal: KeyRemoval, room: int) -> int:
+    """Return how many of a key's elements may go in a batch with this much room."""
     return max(1, min(room // removal.element_weight, removal.batch_limit))
 
 
 def _cost(removal: KeyRemoval, room: int) -> int:
+    """Return how much of a batch's room this key's next removal takes."""
     if removal.type == "string":
         return removal.goal + _KEY_COST
     return min(_share(removal, room), max(removal.goal - removal.worked, 1)) * removal.element_weight + _KEY_COST
 
 
 def _pretend(planned: Planned) -> None:
+    """Advance each removal as if its batch had been written, for a dry run."""
     for removal, batch in planned:
         _advance(removal, batch, batch.count, batch.length - batch.count)
 

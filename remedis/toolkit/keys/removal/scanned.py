@@ -45,6 +45,7 @@ class ScanRemoval(KeyRemoval):
 
     @property
     def _reads_first(self) -> bool:
+        """Whether the elements are read before they go, as for an archive."""
         return self.archiving
 
     def _chosen(self, names: list[bytes]) -> Reads[list[bytes]]:
@@ -97,5 +98,6 @@ class ScanRemoval(KeyRemoval):
 
 
 def field_expiries(key: bytes, fields: list[bytes]) -> list[Command]:
+    """Return the commands that read when these fields of a hash expire."""
     slices = (fields[start : start + MAX_ARGUMENTS] for start in range(0, len(fields), MAX_ARGUMENTS))
     return [("HPEXPIRETIME", key, "FIELDS", len(names), *names) for names in slices]

@@ -83,6 +83,7 @@ class StreamRemoval(KeyRemoval):
 
     @property
     def _has_minid(self) -> bool:
+        """Whether XTRIM MINID can be trusted."""
         # Redis 6.0 has no MINID, and 6.2.6's can take newer entries too. Subcommands came with 7.0.
         return self.keyspace.offers("xgroup|create")
 
@@ -112,6 +113,7 @@ class StreamRemoval(KeyRemoval):
 
     @property
     def _end(self) -> bytes:
+        """The id of the newest entry that may go, for XRANGE."""
         return b"+" if self.before_ms is None else b"%d" % (self.before_ms - 1)
 
     def _first_needed(self) -> Reads[Needed | None]:

@@ -25,6 +25,7 @@ def _database(value: object) -> int | str:
 
 
 def _type_name(value: object) -> str:
+    """Return a value of --type as Redis names it."""
     return str(value).lower().replace("sortedset", "zset")  # as the CSV of bigkeys spells it
 
 
@@ -86,4 +87,5 @@ class KeyChoice(KeyFilters):
         return self.db if isinstance(self.db, int) else host.db
 
     def covers_database(self, db: int, host: Host) -> bool:
+        """Return whether this database is chosen on a host."""
         return self.db == "all" or db == (self.chosen_database(host) or 0)

@@ -46,6 +46,7 @@ class ServerFilters:
 
     @property
     def has_conditions(self) -> bool:
+        """Whether a key must still pass --type, --no-ttl or --idle at the moment of its write."""
         return bool(self._choice.type or self._choice.no_ttl or self._idle)
 
     def select(self, keys: list[bytes]) -> Selected:
@@ -72,6 +73,7 @@ class ServerFilters:
         return conditions
 
     def note_read(self, keys: Iterable[bytes]) -> None:
+        """Note that we have read these keys, so that --idle does not take that for the application's use."""
         if self._idle:
             self._idle.note_read(keys)
 

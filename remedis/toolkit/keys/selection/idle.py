@@ -81,6 +81,7 @@ class IdleCheck:
             self._read_at.update(dict.fromkeys(keys, time.monotonic()))
 
     def forget_reads(self) -> None:
+        """Forget which keys we have read."""
         self._read_at.clear()
 
     def _idle_on(
@@ -116,6 +117,7 @@ class IdleCheck:
         return [key for key, count in zip(idle, references, strict=True) if count == 1]
 
     def _leave(self, server: ReadOnlyServer, topic: str, cause: str) -> None:
+        """Warn that some keys stay, since a server cannot vouch for their idle time."""
         subject = f"{server.endpoint.address} ({topic})"
         self._context.report(Finding("idle-unknown", "warning", subject, f"some keys stay, since they {cause}"))
 
@@ -218,6 +220,7 @@ class IdleCheck:
         return replicas
 
     def _announced_by(self, host: Host, replication: dict[str, str]) -> list[Host]:
+        """Return the hosts at the addresses by which a server knows its replicas."""
         return [self._context.fleet.locate(host, *address) for address in replica_addresses(replication)]
 
 

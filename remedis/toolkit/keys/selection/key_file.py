@@ -54,6 +54,7 @@ class KeyFile:
 
     @property
     def hosts(self) -> set[str]:
+        """The hosts that the file names."""
         return {host for host, *_ in self._spans if host}
 
     def databases(self, hosts: Collection[str]) -> set[int | None]:
@@ -61,6 +62,7 @@ class KeyFile:
         return {db for host, db, *_ in self._spans if host is None or host in hosts}
 
     def count(self, hosts: Collection[str], db: int | None) -> int:
+        """Return how many names the file has for these hosts and this database."""
         return sum(span[4] for span in self._spans_of(hosts, db))
 
     def pages(self, hosts: Collection[str], db: int | None, skip: int = 0) -> Iterator[list[bytes]]:
@@ -75,9 +77,11 @@ class KeyFile:
             yield list(dict.fromkeys(key for host, key in rows if host is None or host in hosts))
 
     def _spans_of(self, hosts: Collection[str], db: int | None) -> list[Any]:
+        """Return the stretches of the file that are for this database, and for these hosts or for any."""
         return [span for span in self._spans if span[1] == db and (span[0] is None or span[0] in hosts)]
 
     def _select(self, query: str, *values: object) -> list[Any]:
+        """Run one query under the lock, and return its rows."""
         with self._lock:
             return self._database.execute(query, values).fetchall()
 
@@ -156,6 +160,7 @@ class KeyFile:
         return text.encode(errors="surrogateescape")
 
     def _mistake(self, number: int, cause: str) -> UsageError:
+        """Return the error for a line of the file."""
         return UsageError(f"{self.name}:{number}: {cause}")
 
 

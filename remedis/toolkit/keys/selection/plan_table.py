@@ -39,6 +39,7 @@ class PlanTable:
             self._families[db, kind].add(names, [sizes.get(name, 0) for name in names], ())
 
     def table(self) -> Table:
+        """Return the table of the planned keys by database, family and type, with the most keys first."""
         found = [
             (db, kind, *family) for (db, kind), families in self._families.items() for family in families.largest()
         ]

@@ -32,7 +32,8 @@ class PagePlanner(ABC):
     counts_done_as = ""
 
     @abstractmethod
-    def plan(self, page: Page) -> Iterator[Step[Any] | Event]: ...
+    def plan(self, page: Page) -> Iterator[Step[Any] | Event]:
+        """Look at a page of chosen keys, and yield what there is to do."""
 
     def findings(self) -> Iterator[Finding]:
         """Yield what is left to say after the last page."""
@@ -43,9 +44,11 @@ class Rule(Protocol):
     """A choice of keys, and what to do with them."""
 
     @property
-    def choice(self) -> KeyChoice: ...
+    def choice(self) -> KeyChoice:
+        """The options that choose its keys."""
 
-    def planner(self, context: PlanContext, filters: ServerFilters) -> PagePlanner: ...
+    def planner(self, context: PlanContext, filters: ServerFilters) -> PagePlanner:
+        """Return the planner of its work in one database."""
 
 
 class ActiveRule:

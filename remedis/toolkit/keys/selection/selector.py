@@ -223,6 +223,7 @@ class KeySelector:
             yield number, Finding("too-many-keys", "critical", subject, message)
 
     def _approved_here(self, rule: int) -> int:
+        """Return how many keys the approved plan has for a rule in this job, or 0."""
         return self._context.approved.section.counts[rule] if self._context.approved else 0
 
     def _other_databases(self) -> RuleEvents:
@@ -251,6 +252,7 @@ class KeySelector:
 
 
 def scanning(page: Page) -> Progress:
+    """Return the progress of a scan that has reached this page."""
     return Progress("scanning", page.scanned, page.total)
 
 
@@ -277,6 +279,7 @@ def _gathered(pages: Iterator[Names], rules: int) -> Iterator[list[Names]]:
 
 
 def _saving(cursor: SavedCursor, position: list[int]) -> Bookkeeping:
+    """Return the event that has the runner store the scan's position."""
     return Bookkeeping(lambda _: cursor.save(position))
 
 

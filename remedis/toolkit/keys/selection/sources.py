@@ -29,7 +29,8 @@ class NameSource(ABC):
     identity: object = None  # what tells it from another source with the same options
 
     @abstractmethod
-    def databases(self) -> list[int]: ...
+    def databases(self) -> list[int]:
+        """Return the databases in which it has names."""
 
     @abstractmethod
     def pages(self, db: int, position: Sequence[int] = ()) -> Iterator[Names]:
@@ -70,6 +71,7 @@ class ScannedNames(NameSource):
         return map(Names, self._context.keyspace.scan(match, position=position))
 
     def _here(self, db: int) -> list[KeyChoice]:
+        """Return the choices that cover this database."""
         return [choice for choice in self._choices if choice.covers_database(db, self._context.host)]
 
 

@@ -50,6 +50,7 @@ class KeySizer:
 
     @property
     def knows_sizes(self) -> bool:
+        """Whether it can give real sizes: by MEMORY USAGE, or by reading keys."""
         return self.has_memory_usage or self._may_read_keys
 
     def ask(self, prefix: Command, keys: Sequence[bytes], suffix: Command = ()) -> list[Any]:
@@ -75,6 +76,7 @@ class KeySizer:
         return found
 
     def findings(self, subject: str) -> Iterator[Finding]:
+        """Yield a note if the sizes are estimates, or not known."""
         if not self.has_memory_usage:
             way = "estimated from lengths and a few elements" if self._may_read_keys else "not known"
             yield Finding("sizes-estimated", "info", subject, f"MEMORY USAGE is not available, so sizes are {way}")
@@ -116,5 +118,6 @@ class KeySizer:
 
 
 def has_memory_usage(server: ReadOnlyServer) -> bool:
+    """Return whether a server lets us use MEMORY USAGE."""
     (reply,) = server.pipeline([("MEMORY", "USAGE", b"")], allow=("ERR", "NOPERM", "MOVED", "ASK"))
     return not (isinstance(reply, ErrorReply) and reply.code in ("ERR", "NOPERM"))

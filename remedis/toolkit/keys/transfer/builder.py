@@ -73,6 +73,7 @@ def element_writes(key: bytes, kind: str, items: Sequence[Any]) -> list[Command]
 
 
 def field_ttl_writes(key: bytes, items: Sequence[Any]) -> list[Command]:
+    """Return the commands that give hash fields their TTLs, one for each time of expiry."""
     timed = sorted((item[2], item[0]) for item in items if len(item) > 2)
     alike = ((at, [name for _, name in group]) for at, group in groupby(timed, lambda pair: pair[0]))
     return [("HPEXPIREAT", key, at, "FIELDS", len(names), *names) for at, names in alike]
@@ -114,6 +115,7 @@ class KeyBuilder:
                 yield from self._write(draft, source, items)
 
     def discard(self, draft: Draft) -> None:
+        """Remove a half-built key. A failure to do so is ignored."""
         with suppress(Failure):  # then its TTL takes it
             self._keyspace.call(*self._keyspace.unlink(draft.name))
 
@@ -224,4 +226,5 @@ def _with_placeholders(entries: Iterable[Any], pending: deque[bytes], placeholde
 
 
 def _weight(command: Command) -> int:
+    """Return the bytes that a command counts as beyond its own. Only those that free a stream's entries have any."""
     return 2**16 if command[0] in ("XDEL", "XTRIM") else 0

@@ -63,6 +63,7 @@ class TwoKeyspaces(KeyOperation[Work]):
         return fleet.host(self.to)
 
     def target_db(self, target: Host, source_db: int) -> int:
+        """Return the target's database: that of --to-db, else of its URL, else the source's number."""
         return next(db for db in (self.to_db, target.db, source_db) if db is not None)
 
     def target(self, job: PlanContext, source_db: int, purpose: str = "") -> PlanContext:
@@ -106,6 +107,7 @@ class TwoKeyspaces(KeyOperation[Work]):
 
 
 def _share_a_primary(*sides: PlanContext) -> bool:
+    """Return whether all these sides have a primary process in common."""
     run_ids = (
         {primary.link.run_id or primary.endpoint.identity for primary in side.keyspace.primaries} for side in sides
     )

@@ -51,9 +51,11 @@ class Clocks:
         return cls(shift, 0 if is_exact else CLOCK_ERROR_MS)
 
     def on_target(self, expires_at: int) -> int:
+        """Return an expiry of the source by the target's clock. 0, for none, stays 0."""
         return expires_at and expires_at + self.shift
 
     def agree(self, source: int, target: int) -> bool:
+        """Return whether two expiries are equal within the tolerance, or the target's is later and may be."""
         if self.may_be_extended and (not target or 0 < self.on_target(source) <= target):
             return True
         return abs(self.on_target(source) - target) <= self.tolerance
@@ -107,18 +109,21 @@ _Found = Iterator[tuple[object, Difference] | Progress]
 
 
 def _ttl(source: WholeKey, target: WholeKey, clocks: Clocks | None) -> _Found:
+    """Yield a difference if two keys expire at different times."""
     if clocks and not clocks.agree(source.expires_at, target.expires_at):
         what = _ttl_words(clocks.on_target(source.expires_at), target.expires_at)
         yield "ttl", Difference(what, source.expires_at // CLOCK_ERROR_MS, target.expires_at // CLOCK_ERROR_MS)
 
 
 def _ttl_words(source: int, target: int) -> str:
+    """Return in words how the target's expiry differs from the source's."""
     if not (source and target):
         return f"has a TTL only in the {'source' if source else 'target'}"
     return f"expires {abs(target - source) / 1000:,.3f} s {'later' if target > source else 'sooner'} in the target"
 
 
 def _contents(source: WholeKey, target: WholeKey, clocks: Clocks | None) -> _Found:
+    """Yield the differences between the elements of two keys of one type."""
     if source.type in NAMED_ELEMENTS:
         return _by_name(source, target, clocks)
     return _stream(source, target) if source.type == "stream" else _in_order(source, target)
@@ -173,6 +178,7 @@ def _element_words(kind: str, ours: tuple[Any, ...], theirs: tuple[Any, ...] | N
 
 
 def _other_length(key: WholeKey, source: int, target: int) -> Difference:
+    """Return the difference that a key has other lengths on the two sides."""
     return Difference(f"has {source:,} {UNITS[key.type]} in the source, and {target:,} in the target", source, target)
 
 
@@ -201,6 +207,7 @@ def _in_order(source: WholeKey, target: WholeKey) -> _Found:
 
 
 def _runs(key: WholeKey) -> Iterator[Any]:
+    """Return a list's elements, or a string's bytes, in pieces that can be compared in order."""
     return key.batches() if key.type == "list" else map(b"".join, key.batches())
 
 

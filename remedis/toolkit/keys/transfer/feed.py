@@ -135,6 +135,7 @@ class ChangeFeed(Generic[T]):
             time.sleep(_POLL / 10)
 
     def close(self) -> None:
+        """Stop the thread that reads the stream, and wait for its end."""
         self._closing = True
         self._thread.join()
 

@@ -41,6 +41,7 @@ class Survey(NamedTuple):
 
     @property
     def small_keys(self) -> list[bytes]:
+        """The names of the small keys of all types."""
         return [key for sizes in self.small.values() for key in sizes]
 
 
@@ -66,6 +67,7 @@ class KeyReader:
         return {kind.decode(): list(compress(keys, map(kind.__eq__, types))) for kind in sorted(set(types) - {b"none"})}
 
     def existing(self, keys: Sequence[bytes]) -> set[bytes]:
+        """Return those of these keys that exist."""
         return {key for alike in self.by_type(keys).values() for key in alike}
 
     def survey(self, keys: Sequence[bytes]) -> Survey:
@@ -87,11 +89,13 @@ class KeyReader:
         yield from self.whole_keys(others)
 
     def whole_keys(self, keys: Sequence[bytes]) -> Iterator["LiveKey"]:
+        """Yield a reader for each of these keys that exists."""
         for key in keys:  # each is looked at when its turn has come, since the one before may take long
             if found := self.whole_key(key):
                 yield found
 
     def whole_key(self, key: bytes) -> "LiveKey | None":
+        """Return a reader for one key of any size, or None if it does not exist."""
         kind = self.keyspace.call("TYPE", key).decode()
         expires_at = self.expiries([key])[0]
         return None if kind == "none" or expires_at == _GONE else LiveKey(self, key, kind, expires_at)
@@ -127,6 +131,7 @@ class KeyReader:
         return times
 
     def may_have_field_ttls(self) -> bool:
+        """Return whether a hash in this database may have a field with a TTL, as far as INFO tells."""
         if not self.keyspace.offers("hpexpiretime"):
             return False
         counts = (primary.databases().get(self.keyspace.db) for primary in self.keyspace.primaries)
@@ -193,6 +198,7 @@ class KeyReader:
 
 
 def _within_limit(sizes: Mapping[bytes, Any]) -> dict[bytes, int]:
+    """Return the sizes of the keys that exist and are small enough for a page."""
     if all(sizes.values()) and max(sizes.values(), default=0) <= SMALL_KEY_BYTES:
         return dict(sizes)
     return {key: size for key, size in sizes.items() if size and size <= SMALL_KEY_BYTES}
@@ -232,6 +238,7 @@ class LiveKey(WholeKey):
         return self._elements([item for item in page if item[1] is not None] for page in pages)
 
     def entries(self, start: bytes) -> Iterator[list[Any]]:
+        """Yield a stream's entries from `start` on, in pages, up to its last id if that is known."""
         return self.reader.values.stream_pages(self.key, start, self._last_id or b"+")
 
     def stream_state(self) -> dict[str, Any] | None:
@@ -242,6 +249,7 @@ class LiveKey(WholeKey):
         return state
 
     def length(self) -> int:
+        """Ask the server for the key's length. A key of an opaque type has 1."""
         return 1 if self.is_opaque else int(self._keyspace.call(LENGTH_COMMANDS[self.type], self.key))
 
     def watch(self) -> Callable[[], bool]:
@@ -257,6 +265,7 @@ class LiveKey(WholeKey):
         return bool(self._watched_entry) and self._watched_entry == self._first_entry()
 
     def _first_entry(self) -> Any:
+        """Return the reply with a stream's first entry, or None for any other key."""
         if self.type != "stream":
             return None
         (reply,) = self._keyspace.pipeline([("XRANGE", self.key, "-", "+", "COUNT", 1)], allow=("WRONGTYPE",))
@@ -279,6 +288,7 @@ class LiveKey(WholeKey):
             self._keyspace.session.rest()
 
     def _payload(self) -> Iterator[list[bytes]]:
+        """Yield the DUMP of a key of an opaque type. Raise if it is too big to read gently."""
         self.reader.values.require_gentle(self.key, self.reader.sizes([self.key])[0])
         if payload := self._keyspace.call("DUMP", self.key):
             yield [portable(payload)]

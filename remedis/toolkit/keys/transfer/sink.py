@@ -61,6 +61,7 @@ class Claims:
         self._digests = digests or {}
 
     def of(self, keys: Sequence[bytes]) -> Mapping[bytes, Collection[int]]:
+        """Return, by key, the digests of the values that are known to be ours, and so may be overwritten."""
         return self._digests
 
     def intend(
@@ -108,10 +109,12 @@ class KeyspaceSink:
 
     @cached_property
     def archiver(self) -> Archiver | None:
+        """The archiver for the keys that are replaced, if there is an archive."""
         return Archiver.of(self.context, self.options.archive, self.options.task)
 
     @cached_property
     def builder(self) -> KeyBuilder:
+        """The builder that writes big keys in chunks."""
         return KeyBuilder(ApplyContext(self.context).keyspace, self.budget, self.headroom)
 
     def plan(self, source: KeyPage | WholeKey, claims: Claims | None = None) -> Planned:
@@ -176,6 +179,7 @@ class KeyspaceSink:
                 yield event
 
     def on_its_clock(self, expires_at: int) -> int:
+        """Return an expiry of the source by the target's clock, or 0 if TTLs are not kept."""
         return self._clocks.on_target(expires_at) if self.options.keep_ttls else 0
 
     def plan_page(self, page: KeyPage, claims: Claims) -> Planned:
@@ -197,6 +201,7 @@ class KeyspaceSink:
             yield PageWrite(self, None, page if len(absent) == len(page) else page.pick(absent.values()), claims)
 
     def is_same(self, source: WholeKey, held: WholeKey | None) -> Generator[Progress, None, bool]:
+        """Compare a key of the source with the one that the target holds, and return whether they are equal."""
         return not (yield from compare_keys(source, held, self.ttl_check))
 
     def own_digest(self, held: WholeKey, claims: Claims) -> Generator[Progress, None, int | None]:
@@ -209,6 +214,7 @@ class KeyspaceSink:
         return digest if is_among(digest, claimed) or is_among(in_flux, claimed) else None
 
     def digest_of_contents(self, held: WholeKey) -> Generator[Progress, None, int]:
+        """Read a key whole, and return the digest of its elements."""
         digest = Digest(held.type)
         for items in held.batches():
             digest.add(items)
@@ -391,5 +397,6 @@ def unread(keys: Sequence[bytes], job: PlanContext, rule: int = 0, *, overwrites
 
 
 def _plan_to_overwrite(keys: Sequence[bytes], job: PlanContext) -> None:
+    """Note in the plan that is being made that these keys may be overwritten."""
     if job.planned:
         job.planned.add([key + OVERWRITE_MARK for key in keys], job.database)

@@ -10,6 +10,7 @@ from remedis.toolkit.keys.stream_ids import id_order
 
 
 def missing_groups(keyspace: ReadOnlyKeyspace, key: bytes, stream: dict[str, Any]) -> list[Any]:
+    """Return the consumer groups of an archived or copied stream that the server's stream lacks."""
     there = {as_dict(group)["name"] for group in keyspace.call("XINFO", "GROUPS", key)}
     return [group for group in stream["groups"] if group["name"] not in there]
 
@@ -37,12 +38,14 @@ def stream_writes(
 
 
 def group_creation(keyspace: ReadOnlyKeyspace, key: bytes, group: dict[str, Any]) -> Iterator[Command]:
+    """Yield the commands that create a consumer group at its old position."""
     yield ("XGROUP", "CREATE", key, group["name"], group["last_delivered_id"], "MKSTREAM")
     if _counts_reads(keyspace) and (read := group["entries_read"]) is not None:
         yield ("XGROUP", "SETID", key, group["name"], group["last_delivered_id"], "ENTRIESREAD", read)
 
 
 def _counts_reads(keyspace: ReadOnlyKeyspace) -> bool:
+    """Return whether the server keeps a group's count of entries read."""
     return keyspace.offers("xgroup|create")  # subcommands and read counters both came with 7.0
 
 

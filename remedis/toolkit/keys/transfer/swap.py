@@ -154,6 +154,7 @@ def _script(keyspace: Keyspace, old: KeyPage | None, new: KeyPage | None) -> Com
 
 
 def _contents(page: KeyPage) -> list[Argument]:
+    """Return a page's values as a script's arguments: the strings, or else all lengths and then all elements."""
     if page.type == "string":
         return page.values
     return [*map(b"%d".__mod__, map(len, page.values)), *chain.from_iterable(page.values)]

@@ -27,6 +27,7 @@ class WholeKey(ABC):
 
     @property
     def is_opaque(self) -> bool:
+        """Whether its type is one whose elements remedis cannot read, such as a module's."""
         return self.type not in LENGTH_COMMANDS
 
     @abstractmethod
@@ -38,6 +39,7 @@ class WholeKey(ABC):
         return None
 
     def length(self) -> int:
+        """Return its number of elements, or of bytes for a string."""
         return sum(sum(map(len, items)) if self.type == "string" else len(items) for items in self.batches())
 
     def watch(self) -> Callable[[], bool]:
@@ -76,6 +78,7 @@ class Digest:
         self._in_order = blake2b(digest_size=8)
 
     def add(self, items: Sequence[Any]) -> "Digest":
+        """Add a batch of elements, and return the digest itself."""
         if self._type == "list":
             self._in_order.update(b"".join([b"%d:%b" % (len(item), item) for item in items]))
         elif self._type in ("hash", "set", "zset", "stream"):
@@ -91,6 +94,7 @@ class Digest:
 
     @property
     def value(self) -> int:
+        """The digest as a number."""
         in_order = 0 if self._type in ("hash", "set", "zset", "stream") else int.from_bytes(self._in_order.digest())
         return (self._sum + in_order) % _MODULUS
 
@@ -136,4 +140,5 @@ def digest_of_groups(stream: dict[str, Any] | None) -> int:
 
 
 def _hash(data: bytes) -> int:
+    """Return a 64-bit hash of the bytes."""
     return int.from_bytes(blake2b(data, digest_size=8).digest())

@@ -61,12 +61,15 @@ class Write(ABC):
         """Return what it is to change."""
 
     @abstractmethod
-    def run(self) -> Iterator[Event]: ...
+    def run(self) -> Iterator[Event]:
+        """Do the write, and yield what has changed."""
 
     def _keyspace(self) -> Keyspace:
+        """Return the target's keyspace, for writing."""
         return ApplyContext(self.sink.context).keyspace
 
     def _left(self, key: bytes, code: str, cause: str) -> Finding:
+        """Return the critical finding that a key was not written, and why."""
         return Finding(code, "critical", show(key), f"not {self.sink.options.done}: {cause}")
 
 
@@ -166,6 +169,7 @@ class PageWrite(Write):
             self._again.popleft()
 
     def _effects(self, keys: Sequence[bytes]) -> list[Effect]:
+        """Return the changes and the counts for these written keys."""
         return effects_of(keys, existed=bool(self._old), exists=bool(self._new), foreign=self.overwrites)
 
 
@@ -203,6 +207,7 @@ class KeyWrite(Write):
         self._keyspace().await_replicas()
 
     def _has_arrived(self) -> Generator[Progress, None, bool]:
+        """Return whether the target holds what this write was to leave there: the source's key, or none."""
         held = self.sink.reader.whole_key(self._key)
         return (yield from self.sink.is_same(self._source, held)) if self._source else not held
 
@@ -333,5 +338,6 @@ class KeyWrite(Write):
             yield from self._changed_meanwhile("warning", message)
 
     def _changed_meanwhile(self, severity: Severity, message: str) -> Iterator[Finding]:
+        """Yield a finding that the key has changed during its write, unless `follow` will see to it."""
         if not self._claims.follows:
             yield Finding("changed-meanwhile", severity, show(self._key), message)
