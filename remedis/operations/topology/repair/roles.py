@@ -269,6 +269,8 @@ class _Detach(_ChangeRole):
 
 @dataclass
 class _TakeOver(_ChangeRole):
+    """Promotes a server of a group that has no primary."""
+
     roles: planner.Roles
 
     def _change(self, context: ApplyContext, group: Group, member: Member) -> None:
@@ -290,6 +292,8 @@ class _TakeOver(_ChangeRole):
 
 @dataclass
 class _Rejoin(_ChangeRole):
+    """Makes a server a replica of the group's one primary."""
+
     primary: str
     is_mirror: bool  # it had all its data from a stray, which is saved
 
@@ -391,6 +395,8 @@ class _NoteGaps(Action):
 
 @dataclass
 class _SaveRoles(Action):
+    """Writes the new roles to the servers' config files."""
+
     names: Sequence[str]
 
     def run(self, context: ApplyContext) -> Iterator[Event]:

@@ -117,6 +117,8 @@ def _sentinel(group: Group, name: str) -> Sentinel:
 
 @dataclass
 class _GivePassword(Action):
+    """Gives a Sentinel the password that the servers take."""
+
     sentinel: str
     password: str
 
@@ -153,6 +155,8 @@ class _GivePassword(Action):
 
 @dataclass
 class _Rename(Action):
+    """Gives a Sentinel the names of the commands that are renamed on the servers."""
+
     sentinel: str
     names: dict[str, str]  # by command. They are secrets
 
@@ -208,6 +212,8 @@ class _NamePrimary(Action):
 
 @dataclass
 class _Reset(Action):
+    """Has a Sentinel forget the Sentinels that were replaced."""
+
     sentinel: str
     before: int
     after: int
