@@ -105,6 +105,7 @@ class Playbook(Runnable):
         self._sha256 = ""  # of its files, once they have been read
 
     def needs_confirmation(self, settings: Settings) -> bool:
+        """Validate the playbook, and return whether one of its steps removes something."""
         from remedis.playbook.book import Book
         from remedis.playbook.validation import validate
 

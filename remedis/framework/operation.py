@@ -154,7 +154,7 @@ class Operation(Options, Generic[Work]):
         return iter(())
 
     def summarise(self, counts: Mapping[str, int], check: bool) -> str:
-        """Return the result's message. A count that was never made reads as 0."""
+        """Return the result's message: what the counts say was done, or would be. A missing count reads as 0."""
         return ""
 
     def conclude(self, run: Run, results: Sequence[Result]) -> Iterator[Table | Delivery | View]:

@@ -14,7 +14,7 @@ class Action(ABC):
     idempotent: ClassVar[bool] = False
 
     def effects(self) -> Sequence[Effect]:
-        """Return what this step is to change."""
+        """Return the changes and counts that a plan shows for this step: each subject, before and after."""
         return ()
 
     def plan_items(self) -> Sequence[bytes]:

@@ -119,6 +119,7 @@ class Screen(ReportSender):
         self.show(view_lines(view))
 
     def deliver(self, delivery: Delivery) -> None:
+        """Write the file or post the notice, and say so."""
         super().deliver(delivery)
         self.say("Posted the summary." if isinstance(delivery, Notice) else f"Wrote {delivery.path}", "dim")
 
@@ -135,6 +136,7 @@ class Screen(ReportSender):
             self.document(report.to_dict())
 
     def ask(self, prompt: str) -> str | None:
+        """Ask at the terminal, and return the answer. Return None where there is no terminal."""
         if not self.can_ask:
             return None
         write(self._stream, f"{printable(prompt)}: ")

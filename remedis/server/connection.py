@@ -187,4 +187,5 @@ class Server(ReadOnlyServer):
         return self.link.wire()
 
     def _check_reading(self, commands: Sequence[Command]) -> bool:
+        """Return whether the commands only read. This connection takes writes too."""
         return all(map(only_reads, commands))

@@ -131,6 +131,7 @@ class Delete(ArchivingOperation[Deletion | PageRemoval]):
         return _Planner(self, context, filters)
 
     def apply(self, work: Deletion | PageRemoval, context: ApplyContext) -> Iterator[Event]:
+        """Empty the keys that go in chunks and unlink the others, or archive and remove a page of small keys."""
         if isinstance(work, PageRemoval):
             yield from work.run(context.keyspace)
             return

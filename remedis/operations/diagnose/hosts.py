@@ -52,6 +52,7 @@ class Hosts(Operation[None]):
         return Layout.OVERVIEW
 
     def plan(self, context: PlanContext) -> Iterator[Event]:
+        """Yield one server's role, version and state as tables."""
         (member,) = context.members
         host = context.host
         release = context.server.release
@@ -70,6 +71,7 @@ class Hosts(Operation[None]):
         context.run.shared(_first_offsets)[host.name] = int(member.replication.get("master_repl_offset", 0))
 
     def conclude(self, run: Run, results: Sequence[Result]) -> Iterator[Table | Tree]:
+        """Yield the table and the tree of all hosts, with each replica's lag."""
         if not (answers := [result.tables for result in results if len(result.tables) == 3]):
             return
         records = {

@@ -54,9 +54,11 @@ class History(Operation[None]):
     all: bool = Field(False, description="Also show the runs that only read. --json always has them.")
 
     def output_layout(self, check: bool) -> Layout:
+        """Return the layout: a report for one run, and an overview for the list."""
         return Layout.REPORT if self.run else Layout.OVERVIEW
 
     def plan(self, context: PlanContext) -> Iterator[Event]:
+        """Yield the table of past runs, or the results of the one run that is asked for."""
         history = context.run.history
         if self.run:
             past = history.find(self.run)
@@ -77,6 +79,7 @@ class History(Operation[None]):
         yield Table("runs", _RUN_COLUMNS, rows[::-1])
 
     def conclude(self, run: Run, results: Sequence[Result]) -> Iterator[Sheet]:
+        """Yield the list of runs for the terminal. Without --all it leaves out those that only read."""
         if self.run or not results[0].tables:
             return
         (table,) = results[0].tables

@@ -83,6 +83,7 @@ class Failover(GroupOperation):
         return self
 
     def prepare(self, run: Run, hosts: Sequence[Host]) -> None:
+        """Raise UsageError if --to names no host."""
         require_known(run, "to", [self.to] if self.to else [])
 
     def resolve_goal(self, context: PlanContext, earlier: Any) -> Any:
@@ -102,10 +103,12 @@ class Failover(GroupOperation):
         return asdict(goal)
 
     def plan(self, context: PlanContext) -> Actions:
+        """Count the host that --to names as a possible member, and plan as any task on a group does."""
         self._consider_successor(context)
         return super().plan(context)
 
     def plan_group(self, group: Group, roles: Roles, context: PlanContext) -> Actions:
+        """Yield the steps that hand the primary's role over, and repoint the other replicas."""
         goal = FailoverGoal(**context.goal)
         plan = self._transitions(roles, goal)
         actions = []

@@ -30,6 +30,7 @@ class Rebalance(RebalanceOptions, Operation[Action]):
     example: ClassVar[str] = "remedis rebalance --limit wallet --by bytes --check"
 
     def prepare(self, run: Run, hosts: Sequence[Host]) -> None:
+        """Raise UsageError if a host's redis_weight is not valid."""
         for host in hosts:
             host.get("redis_weight", read_weight)
 
@@ -43,6 +44,7 @@ class Rebalance(RebalanceOptions, Operation[Action]):
         return resolve_drains(cluster, [*self.drain, *(name for name in weightless if name in known)], earlier) or None
 
     def plan(self, context: PlanContext) -> Actions:
+        """Yield the steps that close open slots and move slots to their new owners."""
         yield from Balancer(self, context, context.goal or {}).plan()
 
     def apply(self, work: Action, context: ApplyContext) -> Iterator[Event]:

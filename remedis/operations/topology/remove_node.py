@@ -117,12 +117,14 @@ class RemoveNode(GroupOperation):
             raise UsageError(f"--node: {min(unknown)} is no node of the selected clusters. `remedis hosts` lists them")
 
     def plan(self, context: PlanContext) -> Actions:
+        """Count the hosts that --node names as possible members, and plan as any task on a group does."""
         # A run that was cut off may have had the others forget a node, and not yet have reset it.
         for host in filter(None, (host_called(context, word) for word in self.node)):
             Survey.of(context).consider(host)
         return super().plan(context)
 
     def plan_group(self, group: Group, roles: Roles, context: PlanContext) -> Actions:
+        """Yield the steps that take the nodes' slots and roles away, and have the cluster forget them."""
         if not group.is_cluster or len(group.members) == 1:
             yield Summary("it is in no cluster")
             return

@@ -73,6 +73,7 @@ class GroupOperation(Operation[Action]):
         raise NotImplementedError
 
     def apply(self, work: Action, context: ApplyContext) -> Iterator[Event]:
+        """Run the step. If it fails, also report any primary that a failed snapshot has stopped."""
         return reporting_failed_snapshots(context, work.run(context))
 
 

@@ -73,6 +73,7 @@ class KeyOperation(Operation[Work], KeyChoice):
             load_key_file(self.keys_from)
 
     def plan(self, context: PlanContext) -> Iterator[Step[Work] | Event]:
+        """Find the chosen keys, and yield the steps that the task's planner has for each page."""
         selector = KeySelector([self], context, {self.task(): self.options_for(context.host)})
         with closing(selector.run()) as events:
             for _, event in events:

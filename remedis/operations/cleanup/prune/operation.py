@@ -81,6 +81,7 @@ class Prune(Operation[RuleWork]):
         return self
 
     def bounds(self, host: Host) -> Mapping[int, Bound]:
+        """Return the max_keys of each rule that has one, by the rule's number."""
         rules = enumerate(self._policy(host), 1)
         limits = ((number, rule, rule.operation.max_keys) for number, rule in rules)
         return {number: Bound(f"{rule.place} {number}", most) for number, rule, most in limits if most is not None}
@@ -131,6 +132,7 @@ class Prune(Operation[RuleWork]):
             context.report(Table("rules", _COLUMNS, rows))
 
     def apply(self, work: RuleWork, context: ApplyContext) -> Iterator[Event]:
+        """Apply a step by its rule's own task, and add its counts to that rule's."""
         for event in work.operation.apply(work.work, context):
             if isinstance(event, Progress) and event.so_far:
                 work.note_progress(event.so_far)

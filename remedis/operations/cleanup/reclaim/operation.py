@@ -41,6 +41,7 @@ class Reclaim(Operation[Action]):
 
     @property
     def behaviour(self) -> Behaviour:
+        """It removes something only with --scripts."""
         return Behaviour(self.scope, Impact.REMOVES if self.scripts else Impact.CHANGES)
 
     def lock_name(self) -> str:

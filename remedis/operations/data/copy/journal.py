@@ -64,6 +64,7 @@ class CopiedKeys(Claims):
         expiries: Sequence[int],
         groups: int = 0,
     ) -> None:
+        """Store the digests that these keys have now, and will have, before they are written."""
         with self._database:
             rows = sorted(zip(keys, new, old, expiries, strict=True), key=lambda row: row[0])
             self._database.executemany(f"REPLACE INTO copied VALUES ({self._columns}, ?, ?, ?, ?, {groups:d})", rows)

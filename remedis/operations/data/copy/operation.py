@@ -94,10 +94,12 @@ class Copy(TwoKeyspaces[Write | Follow]):
 
     @property
     def behaviour(self) -> Behaviour:
+        """It removes with --replace or --follow. With --follow it has no end, unless --until-quiet is given."""
         impact = Impact.REMOVES if self.replace or self.follow else Impact.CHANGES
         return Behaviour(self.scope, impact, endless=self.follow and not self.until_quiet, all_at_once=self.follow)
 
     def prepare(self, run: Run, hosts: Sequence[Host]) -> None:
+        """Check the keys' options, and that the archive can be written."""
         super().prepare(run, hosts)
         prepare_archive(run, self.archive, for_replaced=True)
 

@@ -52,10 +52,12 @@ class SharedSink(KeyspaceSink):
         self._job_id = source.job.kept(uuid4).hex
 
     def plan(self, source: KeyPage | WholeKey, claims: Claims | None = None) -> Planned:
+        """Note that this source has the keys, and plan their writes."""
         self._offers.add(self.keyspace.db, source.keys if isinstance(source, KeyPage) else [source.key], self._job_id)
         return super().plan(source, claims)
 
     def replaceable(self, keys: Sequence[bytes]) -> set[bytes]:
+        """Return the keys that may be replaced, without those that several sources have."""
         return super().replaceable(keys) - self._offers.of_several(self.keyspace.db, keys)
 
     def conflicts(self, keys: Sequence[bytes], *, is_removal: bool = False) -> Iterator[Event]:

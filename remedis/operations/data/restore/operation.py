@@ -85,6 +85,7 @@ class Restore(DatabaseOperation[RestoreStep]):
 
     @property
     def behaviour(self) -> Behaviour:
+        """It removes, unless it only adds the keys of a dump."""
         return Behaviour(self.scope, Impact.CHANGES if self._reads_dumps and not self.replace else Impact.REMOVES)
 
     @property
@@ -148,6 +149,7 @@ class Restore(DatabaseOperation[RestoreStep]):
         return {"backup": str(folder.absolute()), "started": Manifest.read(folder).started}
 
     def plan(self, context: PlanContext) -> Iterator[Step[RestoreStep] | Event]:
+        """Yield the steps that restore the keys of the archive, or of the dumps."""
         if self.archive and not self._reads_dumps:
             yield Bookkeeping(lambda _: create_journal(context.run.state))
             events = ArchivePlan(self).events(self.archive, context)
@@ -157,6 +159,7 @@ class Restore(DatabaseOperation[RestoreStep]):
             yield self.judged(event, context) if isinstance(event, Finding) else event
 
     def apply(self, work: RestoreStep, context: ApplyContext) -> Iterator[Event]:
+        """Write one step's keys, and yield its progress and its findings."""
         for event in work.run() if isinstance(work, Write) else from_archive.apply(work, context):
             yield self.judged(event, context) if isinstance(event, Finding) else event
 
@@ -167,6 +170,7 @@ class Restore(DatabaseOperation[RestoreStep]):
         return said + left_alone(counts)
 
     def conclude(self, run: Run, results: Sequence[Result]) -> Iterator[CsvFile]:
+        """Yield the file for --csv."""
         if self.csv:
             yield run.opened(open_finding_list).as_csv(self.csv)
 

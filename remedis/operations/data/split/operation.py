@@ -98,6 +98,7 @@ class Split(DatabaseOperation[Action]):
 
     @property
     def behaviour(self) -> Behaviour:
+        """`verify` and `status` only report, and `follow` has no end. The last phases and --prefer source remove."""
         if self.phase in ("verify", "status"):
             return Behaviour(self.scope, Impact.REPORTS)
         removes = self.phase in ("cutover", "rollback", "cleanup") or self.prefer == "source"

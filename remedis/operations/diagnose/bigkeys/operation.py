@@ -81,6 +81,7 @@ class Bigkeys(Operation[Download], KeyFilters):
 
     @property
     def behaviour(self) -> Behaviour:
+        """With --rdb it needs no server."""
         return Behaviour(Scope.LOCAL if self.rdb else self.scope, self.impact)
 
     @property
@@ -101,6 +102,7 @@ class Bigkeys(Operation[Download], KeyFilters):
         return Layout.OVERVIEW
 
     def prepare(self, run: Run, hosts: Sequence[Host]) -> None:
+        """Read the owners' file, and check where the reports are to go."""
         run.opened(open_owners, self.owners)
         check_destination("--csv", self.csv)
         check_destination("--html", self.html)
@@ -109,6 +111,7 @@ class Bigkeys(Operation[Download], KeyFilters):
             run.state.prepare()
 
     def plan(self, context: PlanContext) -> Iterator[Step[Download] | Event]:
+        """Measure the keys of the keyspace, of a snapshot or of a dump, and add the big ones to the run's index."""
         index = context.run.opened(open_index)
         reporter = self._reporter(context.run)
         name = str(self.rdb) if self.rdb else context.host.name
@@ -148,12 +151,14 @@ class Bigkeys(Operation[Download], KeyFilters):
         )
 
     def apply(self, work: Download, context: ApplyContext) -> Iterator[Event]:
+        """Fetch a server's dump into a file."""
         return snapshot.fetch(context.writable(work.server), work.file)
 
     def summarise(self, counts: Mapping[str, int], check: bool) -> str:
         return "would fetch a dump" if check and self.snapshot else ""
 
     def conclude(self, run: Run, results: Sequence[Result]) -> Iterator[Table | Sheet | Delivery]:
+        """Yield the tables and the sheet about all hosts, and the files and notices that were asked for."""
         reporter = self._reporter(run)
         scanned = bool(reporter.index.families)
         if scanned:

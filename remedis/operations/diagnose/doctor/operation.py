@@ -72,6 +72,7 @@ class Doctor(Operation[None]):
             goals_for(host)
 
     def plan(self, context: PlanContext) -> Iterator[Event]:
+        """Run every check on one server, and yield the findings and the counts."""
         stats, errors = context.server.info("stats"), context.server.info("errorstats")
         check = CheckContext(context, self.client_timeout, self.since, self.sample_for, stats, errors)
         for declared in checks():

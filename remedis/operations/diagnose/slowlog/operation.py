@@ -67,18 +67,21 @@ class Slowlog(Operation[PassOn]):
 
     @property
     def behaviour(self) -> Behaviour:
+        """With --follow it has no end."""
         return Behaviour(self.scope, self.impact, endless=self.follow)
 
     def output_layout(self, check: bool) -> Layout:
         return Layout.OVERVIEW
 
     def prepare(self, run: Run, hosts: Sequence[Host]) -> None:
+        """Check where the entries and the notices are to go, and that the state folder can be written."""
         check_destination("--ndjson", self.ndjson)
         notices.check_urls(self.notify)
         if not run.check:
             run.state.prepare()
 
     def plan(self, context: PlanContext) -> Iterator[Step[PassOn] | Event]:
+        """Read the server's slowlog, report its entries, and yield the steps that pass the new ones on."""
         server = context.server
         try:
             server.call("SLOWLOG", "GET", 0)
@@ -116,6 +119,7 @@ class Slowlog(Operation[PassOn]):
         return f"{said}, {counts['shipped']:,} shipped" if self.ndjson and not check else said
 
     def conclude(self, run: Run, results: Sequence[Result]) -> Iterator[Table | Sheet]:
+        """Yield the table and the sheet of the slow commands on all servers."""
         yield (digest := run.shared(Digest)).table(self.top)
         yield digest.sheet(self.top, results, self.since, shipping=bool(self.ndjson) and not run.check)
 

@@ -47,9 +47,11 @@ class Timeline(Operation[None]):
         return Layout.OVERVIEW
 
     def prepare(self, run: Run, hosts: Sequence[Host]) -> None:
+        """Check that the file for --html can be written."""
         check_destination("--html", self.html)
 
     def plan(self, context: PlanContext) -> Iterator[Event]:
+        """Collect one server's past events for `conclude`."""
         past = yield from look_back(context, self.since)
         if not self.html:
             past.readings = past.readings[-1:]  # only the charts need them
@@ -57,6 +59,7 @@ class Timeline(Operation[None]):
         yield Summary(count(len(past.events), "event"))
 
     def conclude(self, run: Run, results: Sequence[Result]) -> Iterator[Table | Sheet | Delivery]:
+        """Yield the events of all servers as one timeline. For a server that is down, the state folder stands in."""
         end = time.time()
         seen = run.shared(_pasts)
         start = end - self.since

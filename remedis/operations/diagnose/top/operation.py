@@ -62,6 +62,7 @@ class Top(Operation[TrackedWatch], _Window):
 
     @property
     def behaviour(self) -> Behaviour:
+        """It has no end of its own, so a stop is no failure."""
         # Only such jobs all start at once, and the shares are of one stretch of time on every server.
         return Behaviour(self.scope, self.impact, endless=True)
 
@@ -69,6 +70,7 @@ class Top(Operation[TrackedWatch], _Window):
         return Layout.OVERVIEW
 
     def plan(self, context: PlanContext) -> Iterator[Step[TrackedWatch] | Event]:
+        """Watch one server, and put what it does on the shared board. With --follow, do that again and again."""
         board = context.run.shared(Board)
         name = context.host.name
         kept_at = 0.0
@@ -102,6 +104,7 @@ class Top(Operation[TrackedWatch], _Window):
             work.fault = fault
 
     def conclude(self, run: Run, results: Sequence[Result]) -> Iterator[Table | Sheet]:
+        """Yield the tables and the sheet of all servers."""
         yield from (board := run.shared(Board)).tables()
         yield board.sheet(self.seconds, self.top)
 

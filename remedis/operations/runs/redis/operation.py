@@ -67,6 +67,7 @@ class Redis(DatabaseOperation[Sequence[ReadOnlyServer]]):
 
     @property
     def behaviour(self) -> Behaviour:
+        """The command decides: a read only reports, and one about a server goes to each server."""
         scope = Scope.SERVER if rules.is_for_each_server(self._capitals) else Scope.KEYSPACE
         if self._capitals[0] == "SENTINEL":
             scope = Scope.HOST
@@ -80,7 +81,8 @@ class Redis(DatabaseOperation[Sequence[ReadOnlyServer]]):
         return {**super().as_given(), "command": without_values(self.command)}
 
     def lock_name(self) -> None:
-        return None
+        """Return None: one command needs no lock."""
+        return
 
     def options_for(self, host: Host) -> dict[str, Any]:
         """Return the command without its values. One may be a password, which even a hash would help to guess."""

@@ -104,7 +104,7 @@ def _sections(path: Path, past: PastRun) -> list[Section]:
 
 
 def _last_first(sections: Mapping[UndoBy, list[Section]], run_id: str) -> list[tuple[UndoBy, RunPart]]:
-    """Return what to restore, against the order of the removals. A playbook may have gone back to an archive."""
+    """Return the parts to restore, the newest first. An archive comes again if a playbook wrote to it again later."""
     if len(sections) == 1:
         return [(archive, RunPart(run_id)) for archive in sections]
     timeline = sorted((each.started, each.number, archive) for archive, its in sections.items() for each in its)

@@ -46,6 +46,7 @@ class UndoTtls(Operation[GivenTtls]):
         return "undo"
 
     def plan(self, context: PlanContext) -> Iterator[Step[GivenTtls] | Event]:
+        """Yield the steps that take back the TTLs which the run has set in this keyspace."""
         keyspace = context.keyspace
         history = context.run.history
         identity = context.identity()

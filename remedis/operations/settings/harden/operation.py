@@ -98,6 +98,7 @@ class Harden(Operation[HardenWork]):
 
     @property
     def behaviour(self) -> Behaviour:
+        """With --discover it also covers the members that the inventory lacks."""
         return Behaviour(Scope.SERVER_AND_PEERS if self.discover else self.scope, self.impact)
 
     def output_layout(self, check: bool) -> Layout:
@@ -120,6 +121,7 @@ class Harden(Operation[HardenWork]):
                 raise UsageError(f"{editing} needs ansible_connection (local or ssh), which {host.name} lacks")
 
     def plan(self, context: PlanContext) -> Iterator[Step[HardenWork] | Event]:
+        """Yield the steps that give back borrowed settings, and then make and save the wanted ones, or undo a run."""
         if borrowed := still_borrowed(context, context.server):  # or they would pass for the server's own
             yield Step(GiveBack(context.server, borrowed), borrowed, idempotent=False, undo_by=UndoBy("settings"))
         if self.undo:
@@ -246,6 +248,7 @@ class Harden(Operation[HardenWork]):
         return [goal for goal in goals if goal not in fixed], []
 
     def apply(self, work: HardenWork, context: ApplyContext) -> Iterator[Event]:
+        """Give back borrowed settings, undo a run, or change and save settings."""
         if isinstance(work, GiveBack):
             yield from work.run(context)
         elif isinstance(work, Reversal):

@@ -53,6 +53,7 @@ class Rotate(Operation[Action]):
 
     @property
     def behaviour(self) -> Behaviour:
+        """With --certificates it works on each server, and otherwise on each group."""
         return Behaviour(Scope.SERVER_AND_PEERS if self.certificates else self.scope, self.impact)
 
     def prepare(self, run: Run, hosts: Sequence[Host]) -> None:

@@ -76,6 +76,7 @@ class Users(Operation[Action], _Source):
             raise UsageError("no host has redis_users. Declare the users in the inventory, or give --from HOST")
 
     def plan(self, context: PlanContext) -> Actions:
+        """Yield the steps that give each server its users. Raise Failure if that would lock someone out."""
         group = look(context)
         if not (goals := self._goals(context, group)):
             yield Summary(f"{self.source} is not in this group" if self.source else "it has no redis_users")

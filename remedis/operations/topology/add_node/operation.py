@@ -68,6 +68,7 @@ class AddNode(Operation[Action]):
         return self
 
     def rank(self, host: Host) -> int:
+        """Return 1 for a replica and 0 for a primary, so that a new primary joins before its replica."""
         return 1 if self._primary_for(host) else 0  # a new primary joins before its new replica
 
     def prepare(self, run: Run, hosts: Sequence[Host]) -> None:
@@ -86,6 +87,7 @@ class AddNode(Operation[Action]):
         return earlier or is_alone or None
 
     def plan(self, context: PlanContext) -> Actions:
+        """Yield the steps that make a new cluster, or that join this server to its group."""
         return self._plan_creation(context) if self.create else self._plan_joining(context)
 
     def _plan_creation(self, context: PlanContext) -> Actions:
@@ -137,6 +139,7 @@ class AddNode(Operation[Action]):
         return reporting_failed_snapshots(context, work.run(context))
 
     def verify(self, context: PlanContext) -> Iterator[Event]:
+        """Wait until a new cluster serves, or yield the group's roles after a join."""
         if self.create and Survey.is_begun(context):
             yield from verify_creation(context)
         elif context.goal and Survey.is_begun(context):

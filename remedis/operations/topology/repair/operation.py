@@ -73,6 +73,7 @@ class Repair(Operation[Action]):
         return TOPOLOGY_LOCK
 
     def prepare(self, run: Run, hosts: Sequence[Host]) -> None:
+        """Raise UsageError if --to names no host, or the archive cannot be written."""
         require_known(run, "to", [self.to] if self.to else [])
         prepare_archive(run, self.archive, for_replaced=True)
 

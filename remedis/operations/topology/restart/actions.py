@@ -254,7 +254,7 @@ def require_same_node(context: PlanContext, group: Group) -> None:
 
 
 def unverified_restarts(context: PlanContext, group: Group, goal: RestartGoal) -> Iterator[Finding]:
-    """Yield a warning for each server without a replica that has restarted after its run had ended."""
+    """Warn of each server without a replica whose data was never verified, since remedis ended before its restart."""
     for member in group.live:
         old = goal.run_ids.get(member.name)
         if old and old != member.run_id and context.records.get(member.server, _UNVERIFIED) == old:

@@ -72,10 +72,12 @@ class Restart(GroupOperation):
                 raise UsageError(f"{host.name} needs ansible_connection (local or ssh), so that remedis can restart it")
 
     def resolve_goal(self, context: PlanContext, earlier: Any) -> Any:
+        """Return which server processes are to be restarted, and which server is to be the primary afterwards."""
         group = look(context)
         return asdict(RestartGoal.resolve(context, group, serving_roles(context, group), earlier))
 
     def plan_group(self, group: Group, roles: Roles, context: PlanContext) -> Actions:
+        """Yield the steps that restart the servers one at a time, with a hand-over before each primary."""
         goal = RestartGoal(**context.goal)
         servers = answering(group)
         require_same_node(context, group)
@@ -137,6 +139,7 @@ class Restart(GroupOperation):
         yield Table("releases", dict.fromkeys(["server", "engine", "version"], "text"), rows)
 
     def conclude(self, run: Run, results: Sequence[Result]) -> Iterator[Table]:
+        """Yield each group's table of roles."""
         yield from (table for result in results for table in result.tables if table.name == "topology")
 
     def summarise(self, counts: Mapping[str, int], check: bool) -> str:

@@ -69,6 +69,7 @@ class DanglingRemoval(ScanRemoval):
         self.removed, self.length, self.deleted = self.removed - len(revived), self.length + len(revived), False
 
     def _chosen(self, names: list[bytes]) -> Reads[list[bytes]]:
+        """Return those of the members whose key does not exist."""
         exists = yield [("EXISTS", key) for key in keys_named_by(names, self.template)]
         return [name for name, found in zip(names, exists, strict=True) if not found]
 

@@ -167,6 +167,7 @@ class GroupRemoval(_PendingRemoval):
         return RemovalBatch(write, 1, self.length, Batch(self.key, GROUP, 0, [], stream=description, empties=True))
 
     def after_write(self, keyspace: Keyspace, batch: RemovalBatch) -> None:
+        """Note a group as dropped once its last batch has destroyed it."""
         if batch.count and not batch.items:
             self.dropped.append(self.groups.pop(0))
             self.done |= not self.groups

@@ -25,5 +25,6 @@ class ArchivingOperation(KeyOperation[Work]):
         return ARCHIVE_TURN if self.archive else None
 
     def prepare(self, run: Run, hosts: Sequence[Host]) -> None:
+        """Check the keys' options, and that the archive can be written."""
         super().prepare(run, hosts)
         prepare_archive(run, self.archive)

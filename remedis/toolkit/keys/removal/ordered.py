@@ -106,6 +106,7 @@ class EndRemoval(_OrderedRemoval):
     keep: int = 0
 
     def next_batch(self, reader: ValueReader, most: int) -> NextBatch:
+        """Return the next batch of elements at one end of the key, or None once it is short enough."""
         # A reply is half a round trip old when it comes. A batch that archives has guards, which allow for more.
         trips = self.keyspace.primary_of(self.key).link.round_trip * (3 if self.archiving else 0)
         if time.monotonic() - self.length_seen_at > _JUST_NOW + trips or self.length - most <= self.keep:
@@ -137,6 +138,7 @@ class EndRemoval(_OrderedRemoval):
         return following
 
     def conflict(self) -> None:
+        """Halve the next batch. A key that is being deleted goes on at its other end."""
         super().conflict()
         if self.whole:  # the other end may be the quiet one
             self.side = "tail" if self.side == "head" else "head"
@@ -194,6 +196,7 @@ class ScoreRemoval(_OrderedRemoval):
     bound: float = 0.0
 
     def next_batch(self, reader: ValueReader, most: int) -> NextBatch:
+        """Return the next batch of the lowest members, or None once none is below the bound."""
         self.length, below = yield [self.read_length, self._count_below]
         if not below:
             return None

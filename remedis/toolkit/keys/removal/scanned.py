@@ -21,6 +21,7 @@ class ScanRemoval(KeyRemoval):
     pattern: bytes = b"*"
 
     def next_batch(self, reader: ValueReader, most: int) -> NextBatch:
+        """Return the batch for the scan's next page, or None once the key is empty."""
         (self.length,) = yield [self.read_length]
         if not self.length:
             return None

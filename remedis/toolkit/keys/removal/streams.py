@@ -36,6 +36,7 @@ class StreamRemoval(KeyRemoval):
     _removed_before_nodes: int = -1  # `removed` before the last try at dropping whole nodes
 
     def next_batch(self, reader: ValueReader, most: int) -> NextBatch:
+        """Return the next batch of the oldest entries that may go, or None if there is none."""
         (length,) = yield [self.read_length]
         self.length = length
         if self.dry_run:
@@ -108,6 +109,7 @@ class StreamRemoval(KeyRemoval):
         return batch
 
     def conflict(self) -> None:
+        """Halve the next batch, and start again at the oldest entry."""
         super().conflict()
         self.cursor = b""
 

@@ -34,6 +34,7 @@ class TwoKeyspaces(KeyOperation[Work]):
     )
 
     def as_given(self) -> dict[str, Any]:
+        """Return the options as they were given, without the password in the URL of --to."""
         given = super().as_given()
         return given | {"to": url_without_password(_from_url(self.to))} if "://" in self.to else given
 
