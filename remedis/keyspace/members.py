@@ -111,7 +111,12 @@ class Member:
     @property
     def keys(self) -> int:
         """The number of keys in all databases. It needs the whole of INFO."""
-        return sum(int(parse_fields(line)["keys"]) for name, line in self.info.items() if re.fullmatch(r"db\d+", name))
+        return self._sum_over_databases("keys")
+
+    @property
+    def lasting_keys(self) -> int:
+        """The number of keys without a TTL. It needs the whole of INFO."""
+        return self.keys - self._sum_over_databases("expires")
 
     @property
     def has_replicas(self) -> bool:
@@ -122,6 +127,11 @@ class Member:
     def replication_id(self) -> str:
         """The id that a primary shares with the replicas that have synchronised with it."""
         return self.info.get("master_replid", self.run_id)
+
+    @property
+    def offset(self) -> int:
+        """Its replication offset, or 0 if it has not said."""
+        return int(self.info.get("master_repl_offset", 0))
 
     @property
     def histories(self) -> list[str]:
@@ -138,6 +148,10 @@ class Member:
     def followed_address(self) -> Address:
         """Where a replica reaches its primary."""
         return self.info["master_host"], int(self.info["master_port"])
+
+    def _sum_over_databases(self, count: str) -> int:
+        """Return the total of one count in INFO's lines on the databases."""
+        return sum(int(parse_fields(line)[count]) for name, line in self.info.items() if re.fullmatch(r"db\d+", name))
 
     def database(self, db: int) -> ReadOnlyServer:
         """Return a connection to one of its databases, and reuse it at the next call."""

@@ -68,7 +68,7 @@ class Hosts(Operation[None]):
         yield Table("topology", dict.fromkeys(["host", "primary", "cluster", "slots"], "text"), [place])
         yield Table("vitals", _VITALS, [_vitals(context, snapshot)])
         yield keep(context, snapshot.reading)
-        context.run.shared(_first_offsets)[host.name] = int(member.replication.get("master_repl_offset", 0))
+        context.run.shared(_first_offsets)[host.name] = member.offset
 
     def conclude(self, run: Run, results: Sequence[Result]) -> Iterator[Table | Tree]:
         """Yield the table and the tree of all hosts, with each replica's lag."""

@@ -1,13 +1,13 @@
 """Settings that a task changes for a while. None is saved to a file, and after a kill the next run puts them back."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 
 from remedis.core.errors import Failure, TransientError
 from remedis.core.results import Change
 from remedis.framework.context import ApplyContext, PlanContext
-from remedis.framework.events import Effect, Event
+from remedis.framework.events import Effect, Event, Step
 from remedis.framework.steps import Action
 from remedis.server.connection import ReadOnlyServer
 from remedis.toolkit.config.live import read_live, set_live
@@ -40,19 +40,25 @@ class GiveBack(Action):
 def borrowing(context: ApplyContext, server: ReadOnlyServer, wanted: Mapping[str, str]) -> Iterator[None]:
     """Give the settings these values for the block. Raises CannotBorrow if the server refuses one."""
     with context.turn(SETTINGS_TURN, [server]):
-        give_back(context, server)
-        borrowed = {name: (own, wanted[name]) for name, own in read_live(server, wanted).items() if own != wanted[name]}
-        context.records.put(server, _RECORD, borrowed)
         try:
-            for name, (_, ours) in borrowed.items():
-                if objection := set_live(context.writable(server), name, ours):
-                    raise CannotBorrow(objection)
+            borrow(context, server, wanted)
             yield
         finally:
             try:
                 give_back(context, server)
             except TransientError:
                 give_back(context, server)  # on a new connection; writing a setting twice does no harm
+
+
+def borrow(context: ApplyContext, server: ReadOnlyServer, wanted: Mapping[str, str]) -> None:
+    """Give the settings these values until `give_back`. Raises CannotBorrow if the server refuses one."""
+    with context.turn(SETTINGS_TURN, [server]):
+        give_back(context, server)
+        borrowed = {name: (own, wanted[name]) for name, own in read_live(server, wanted).items() if own != wanted[name]}
+        context.records.put(server, _RECORD, borrowed)
+        for name, (_, ours) in borrowed.items():
+            if objection := set_live(context.writable(server), name, ours):
+                raise CannotBorrow(objection)
 
 
 def still_borrowed(context: PlanContext, server: ReadOnlyServer) -> list[Change]:
@@ -62,6 +68,13 @@ def still_borrowed(context: PlanContext, server: ReadOnlyServer) -> list[Change]
         live = read_live(server, record.value)
         changes += [Change(name, ours, own) for name, (own, ours) in record.value.items() if live.get(name) == ours]
     return changes
+
+
+def giving_back(context: PlanContext, servers: Iterable[ReadOnlyServer], name: str) -> Iterator[Step[Action]]:
+    """Yield a step that puts a setting back, for each of these servers on which it is still borrowed."""
+    for server in servers:
+        if changes := [each for each in still_borrowed(context, server) if each.subject == name]:
+            yield GiveBack(server, changes).as_step()
 
 
 def give_back(context: ApplyContext, server: ReadOnlyServer) -> list[Change]:

@@ -182,7 +182,7 @@ class Group:
 def _holding(member: Member, primary: str | None) -> Holding:
     """Return a server's key count and replication positions. A linked replica of another group counts no keys."""
     info = member.info
-    own = member.replication_id, int(info.get("master_repl_offset", 0))
+    own = member.replication_id, member.offset
     earlier = [(history, int(info["second_repl_offset"]) - 1) for history in member.histories[1:]]
     if member.is_primary or member.is_detached:
         return Holding(member.keys, (own, *earlier))
@@ -194,7 +194,7 @@ def _holding(member: Member, primary: str | None) -> Holding:
 def _positions(member: Member) -> tuple[tuple[str, int], ...]:
     """Return the places in a replication stream at which a server's data stands now."""
     info = member.info
-    offset = int(info.get("master_repl_offset", 0))
+    offset = member.offset
     is_counting = info.get("repl_backlog_active") == "1"  # without a backlog, a primary does not count its writes
     if not is_counting and (member.is_primary or member.is_detached):
         return ()

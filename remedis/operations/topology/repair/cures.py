@@ -1,6 +1,6 @@
 """The cure for each cause, by its code. A cause that has none is described, and left alone."""
 
-from remedis.operations.topology.repair import cluster, roles, sentinels, servers
+from remedis.operations.topology.repair import cluster, roles, sentinels, servers, takeover
 from remedis.operations.topology.repair.case import Cure
 
 # These cures let Sentinel or the cluster change roles, which can erase the very copy that a refusal has spared.
@@ -11,7 +11,7 @@ SAFE_TO_LEAVE = ("wont-start", "open-slots", "ghost-node", "functions-differ")
 BRINGS_OR_DROPS_MEMBERS = ("busy-script", "wont-start", "stale-sentinels", "moved-nodes")
 
 CURES: dict[str, Cure] = {
-    "no-primary": lambda cause, case: (cluster.replace_primaries if case.group.is_cluster else roles.one_primary)(
+    "no-primary": lambda cause, case: (takeover.replace_primaries if case.group.is_cluster else roles.one_primary)(
         cause, case
     ),
     "split-brain": roles.one_primary,
@@ -20,7 +20,7 @@ CURES: dict[str, Cure] = {
     "sentinel-blind": sentinels.restore_sight,
     "stale-sentinels": sentinels.refresh,
     "moved-nodes": cluster.reunite,
-    "majority-lost": cluster.replace_primaries,
+    "majority-lost": takeover.replace_primaries,
     "open-slots": cluster.close_slots,
     "ghost-node": cluster.forget_retired,
     "functions-differ": cluster.load_library,

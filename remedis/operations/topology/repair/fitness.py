@@ -74,7 +74,7 @@ def _fuller_copy(replica: Member, shard: Sequence[Member]) -> Member | None:
     for other in shard:
         if other is replica or other.is_primary or other.is_detached or takes_own_writes(other):
             continue
-        lead = int(replica.info["master_repl_offset"]) - int(other.info["master_repl_offset"])
+        lead = replica.offset - other.offset
         if lead < 0 or not {*replica.histories} & {*other.histories}:
             continue
         theirs = other.server.key_count()

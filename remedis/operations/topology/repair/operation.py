@@ -23,6 +23,7 @@ from remedis.operations.topology.repair.case import Case
 from remedis.operations.topology.repair.cures import BRINGS_OR_DROPS_MEMBERS, CURES, FREES_ROLES, SAFE_TO_LEAVE
 from remedis.operations.topology.repair.outcome import ailment, is_spare, lasting_ailments, unproven_login
 from remedis.operations.topology.repair.roles import unsaved_roles
+from remedis.operations.topology.repair.takeover import keys_out_of_place, lifted_bars
 from remedis.toolkit.groups.causes import Cause, causes_of
 from remedis.toolkit.groups.causes.roles import CHOOSE
 from remedis.toolkit.groups.operation import TOPOLOGY_LOCK, first_roles, require_known, topology_table
@@ -112,14 +113,7 @@ class Repair(Operation[Action]):
                 treated.is_refused = True
                 yield Finding("not-repaired", "critical", f"{cause.code} on {cause.host}", str(refusal))
         yield from _foresee(case, causes, treated)
-        treated.passed_over.update(case.passed_over)
-        for name in sorted(treated.passed_over):
-            yield Tally(unseen_servers=1)
-            yield Finding("may-be-serving", "warning", name, f"{_MAY_BE_SERVING}. {_STOP_IT}")
-        yield from unsaved_roles(case)
-        if treated.seen:
-            yield Tally(causes=len(treated.cured))
-            yield topology_table(context, case.roles)
+        yield from _finish(case, treated)
 
     def _require_apt_choice(self, chosen: Member | None, causes: Sequence[Cause], context: PlanContext) -> None:
         """Raise Failure if --to may be meant for this group and names no member, or names a replica in a sound one."""
@@ -130,10 +124,8 @@ class Repair(Operation[Action]):
             )
         if self.to and causes and not chosen:
             raise Failure(f"left alone, since {self.to} is not in this group. Choose the group with --limit")
-        if chosen and not (causes or chosen.is_primary):
-            raise Failure(
-                f"the group serves, and {chosen.name} is not its primary. `remedis failover --to` changes that"
-            )
+        if not causes:
+            _require_chosen_primary(chosen)
 
     def apply(self, work: Action, context: ApplyContext) -> Iterator[Event]:
         return work.run(context)
@@ -153,6 +145,7 @@ class Repair(Operation[Action]):
             return
         if treated.lasting and (problem := ailment(group)):
             raise Failure(f"it has done what it can, and yet {problem}")
+        _require_chosen_primary(group.find(self.to) if self.to else None)
         for member in group.absent:
             yield Finding("node-down", "warning", member.name, "does not answer, and the group serves without it")
 
@@ -163,9 +156,31 @@ class Repair(Operation[Action]):
                 counts["unseen_servers"]
             )
             return f"{'would repair' if check else 'repaired'} {count(counts['causes'], 'fault')}{saved}{unseen}"
-        if counts["unsaved_roles"] and not counts["causes_found"]:
+        if (counts["unsaved_roles"] or counts["lifted_bars"]) and not counts["causes_found"]:
             return "finishes an earlier repair"
         return "" if counts["causes_found"] else "nothing to repair"
+
+
+def _finish(case: Case, treated: _Treated) -> Actions:
+    """Yield what comes after the cures: the steps that save roles and give settings back, and the last findings."""
+    treated.passed_over.update(case.passed_over)
+    for name in sorted(treated.passed_over):
+        yield Tally(unseen_servers=1)
+        yield Finding("may-be-serving", "warning", name, f"{_MAY_BE_SERVING}. {_STOP_IT}")
+    yield from unsaved_roles(case)
+    if not treated.is_refused:
+        yield from lifted_bars(case)
+    if treated.seen:
+        yield Tally(causes=len(treated.cured))
+        yield topology_table(case.context, case.roles)
+    else:
+        yield from keys_out_of_place(case)
+
+
+def _require_chosen_primary(chosen: Member | None) -> None:
+    """Raise Failure if the server that --to names is a replica, in a group that serves."""
+    if chosen and not chosen.is_primary:
+        raise Failure(f"the group serves, and {chosen.name} is not its primary. `remedis failover --to` changes that")
 
 
 def _limits_of_the_picture(case: Case, *, is_broken: bool) -> Iterator[Finding]:

@@ -404,4 +404,7 @@ class _SaveRoles(Action):
         members = [each for each in look(context).live if each.name in self.names and not each.is_detached]
         yield from save_roles(context, members)
         for member in members:
+            if member.is_primary and member.server.about.get("config_file") and not member.host.file_access:
+                message = "its files cannot be read. A replicaof in an included file, or on its command line, stays"
+                yield Finding("not-checked", "info", member.name, message)
             context.records.remove(member.server, _UNSAVED_ROLE)

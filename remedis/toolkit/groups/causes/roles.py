@@ -229,7 +229,7 @@ def _belief(group: Group, member: Member) -> str:
         return f"{member.name} has {keys}, and an unfinished repair has stopped its writes"
     followed = group.primary_of(member)
     whom = ":".join(map(str, member.followed_address)) if followed == UNKNOWN else followed
-    return f"{member.name} follows {whom}, with {keys} at offset {int(member.info['master_repl_offset']):,}"
+    return f"{member.name} follows {whom}, with {keys} at offset {member.offset:,}"
 
 
 def _time_to_reconnect(replicas: Sequence[Member]) -> float:

@@ -135,10 +135,10 @@ def has_writes_of_its_own(replica: Member, primary: Member) -> bool:
         return False
     ends = primary.info["master_repl_offset"], primary.info["second_repl_offset"]
     end = dict(zip(primary.histories, ends, strict=False)).get(replica.replication_id)
-    return end is None or int(replica.info["master_repl_offset"]) > int(end)
+    return end is None or replica.offset > int(end)
 
 
 def _can_resume(replica: Member, primary: Member) -> bool:
     """Return whether a partial sync would do, which needs no dump."""
-    is_in_backlog = int(replica.info["master_repl_offset"]) + 1 >= int(primary.info["repl_backlog_first_byte_offset"])
+    is_in_backlog = replica.offset + 1 >= int(primary.info["repl_backlog_first_byte_offset"])
     return is_in_backlog and replica.replication_id in primary.histories and not replica.is_catching_up

@@ -9,7 +9,7 @@ from remedis.framework.context import ApplyContext, PlanContext
 from remedis.framework.events import Event, Progress, Step
 from remedis.framework.steps import Action, Actions
 from remedis.keyspace.cluster import SLOTS
-from remedis.toolkit.config.borrowed import CannotBorrow, GiveBack, borrowing, still_borrowed
+from remedis.toolkit.config.borrowed import CannotBorrow, borrowing, giving_back
 from remedis.toolkit.groups.picture import Group
 from remedis.toolkit.groups.slots import journal, loads
 from remedis.toolkit.groups.slots.options import RebalanceOptions
@@ -64,9 +64,7 @@ class SampleWithStatistics(Action):
 
 def settings_left_behind(context: PlanContext, cluster: Group) -> Actions:
     """Yield the steps that turn off the statistics which a killed run has left on."""
-    for peer in cluster.by_id.values():
-        if changes := [each for each in still_borrowed(context, peer.server) if each.subject == loads.STATS_SETTING]:
-            yield GiveBack(peer.server, changes).as_step()
+    return giving_back(context, [peer.server for peer in cluster.live], loads.STATS_SETTING)
 
 
 @dataclass

@@ -1,0 +1,251 @@
+"""The cure for a cluster that has lost primaries."""
+
+from collections.abc import Generator, Iterator, Sequence
+from dataclasses import dataclass, replace
+
+from remedis.core.errors import CommandError, Failure
+from remedis.core.results import Change, Finding
+from remedis.core.text import count
+from remedis.framework.context import ApplyContext
+from remedis.framework.events import Effect, Event, Tally
+from remedis.framework.steps import Action, Actions
+from remedis.keyspace.cluster import read_nodes
+from remedis.keyspace.members import Member
+from remedis.operations.topology.repair.case import Case
+from remedis.operations.topology.repair.cluster import forget_nodes
+from remedis.operations.topology.repair.fitness import check_promotion
+from remedis.operations.topology.repair.shards import erased_replicas, freshest, swap_roles
+from remedis.toolkit.config.borrowed import CannotBorrow, borrow, giving_back
+from remedis.toolkit.groups.causes import Cause
+from remedis.toolkit.groups.causes.cluster import (
+    bar_to_election,
+    has_lost_its_address,
+    has_votes,
+    is_given_up,
+    is_retired,
+    lost_primaries,
+    lost_shards,
+    silence_of,
+)
+from remedis.toolkit.groups.picture import Group
+from remedis.toolkit.groups.slots.bus import missing_link
+from remedis.toolkit.groups.slots.nodes import count_keys, set_slots
+from remedis.toolkit.groups.slots.repair import RevealHiddenKeys, hides_keys
+from remedis.toolkit.groups.survey import look, wait_for
+
+_NO_FAILOVER = "cluster-replica-no-failover"
+
+
+def replace_primaries(cause: Cause, case: Case) -> Actions:
+    """Give each shard that has lost its primary a new one, by the cluster's own election where that will come."""
+    if not cause.details:
+        raise Failure("a takeover would not bring a majority of the primaries back")
+    cluster, steps, refusals = case.group, [], []
+    lost = lost_primaries(cluster)
+    for primary in lost:
+        try:
+            steps.append((yield from _replacement(primary, cause, case)))
+        except Failure as refusal:
+            refusals.append(refusal)
+    if rivals := _rivals(cluster, steps):
+        yield BarFromElection(rivals).as_step()
+    for step in steps:
+        yield step.as_step()
+        swap_roles(case, step.primary, step.successor)
+    if len(lost) > 1:
+        yield ReopenMoves([slot for primary in lost for slot in primary.own.slots]).as_step()
+    if refusals:
+        raise refusals[0]
+    absent = [member for member in cluster.members.values() if not member.connection]
+    if all(is_retired(cluster, member, case.context) for member in absent):
+        yield from forget_nodes([member.name for member in absent], case)
+
+
+def lifted_bars(case: Case) -> Actions:
+    """Yield the steps that let the replicas stand for election again, which this run or an earlier one has barred."""
+    for step in giving_back(case.context, [each.server for each in case.group.live if each.node], _NO_FAILOVER):
+        yield Tally(lifted_bars=1)
+        yield step
+
+
+def keys_out_of_place(case: Case) -> Iterator[Finding]:
+    """Yield a warning for each primary with keys in other nodes' slots, as when both ends of a move have failed over.
+
+    No slot is open then, so nothing else shows it.
+    """
+    cluster, remedy = case.group, case.context.command("rebalance", repair=True)
+    for primary in cluster.primaries if cluster.is_cluster and not cluster.open_slots else ():
+        foreign = [slot for slot, owner in enumerate(cluster.owners) if owner not in ("", primary.id)]
+        if foreign and hides_keys(primary):
+            message = "hides any keys that a move which was cut off has left on a node that does not own their slot"
+            yield Finding("not-checked", "info", "the cluster", message, remedy)
+        elif keys := _keys_in(primary, foreign):
+            message = f"has {count(keys, 'key')} in slots of other nodes, where no client reaches them"
+            yield Finding("keys-stranded", "warning", primary.name, message, remedy)
+
+
+@dataclass
+class BarFromElection(Action):
+    """Keep replicas from standing for election, until a repair has given every shard its primary."""
+
+    names: Sequence[str]
+
+    def effects(self) -> Sequence[Effect]:
+        return [Change(name, "may be elected", "is not elected until the repair is finished") for name in self.names]
+
+    def run(self, context: ApplyContext) -> Iterator[Event]:
+        """Borrow cluster-replica-no-failover on each replica, and warn of any where that cannot be done."""
+        cluster = look(context)
+        for name, effect in zip(self.names, self.effects(), strict=True):
+            try:
+                borrow(context, cluster.member(name).server, {_NO_FAILOVER: "yes"})
+                yield effect
+            except (CannotBorrow, CommandError) as refusal:
+                yield Finding("not-checked", "warning", name, f"may be elected in the place of another: {refusal}")
+
+
+@dataclass
+class Replace(Action):
+    """Have a replica take the place of a primary that is gone."""
+
+    primary: str
+    successor: str
+    is_elected: bool  # by the cluster itself, so that there is only the wait
+
+    def effects(self) -> Sequence[Effect]:
+        role = "primary, by the cluster's own election" if self.is_elected else "primary"
+        return [Change(self.successor, f"replica of {self.primary}", role)]
+
+    def plan_items(self) -> Sequence[bytes]:
+        return () if self.is_elected else [f"{self.successor} replaces {self.primary}".encode()]
+
+    def run(self, context: ApplyContext) -> Iterator[Event]:
+        """Promote the successor unless the cluster does that itself, and wait until all nodes have heard of it."""
+        cluster = yield from wait_for(context, _doubt)
+        if not any(self.primary in (cause.details or ()) for cause in lost_shards(cluster, context)):
+            return  # it is back, or the cluster has replaced it
+        if not self.is_elected:
+            # With votes, no other replica can win the same shard. A takeover is only for when there are too few.
+            how = "FORCE" if has_votes(cluster, cluster.member(self.primary)) else "TAKEOVER"
+            server = context.writable(cluster.member(self.successor).server)
+            # A picture takes seconds where nodes are silent, and an election may have ended meanwhile.
+            if any(node.id == cluster.member(self.primary).id and node.ranges for node in read_nodes(server)):
+                server.call("CLUSTER", "FAILOVER", how)
+        heirs = [replica.name for replica in cluster.replicas_of(cluster.member(self.primary))]
+        cluster = yield from wait_for(context, lambda now: self._not_replaced(now, heirs))
+        for heir in (primary for primary in cluster.primaries if primary.name in heirs):
+            yield from replace(self, successor=heir.name).effects()
+
+    def _not_replaced(self, cluster: Group, heirs: Sequence[str]) -> str | None:
+        """Return a reason to wait until a replica has taken over, and every live node has heard of that."""
+        if any(owner.name == self.primary for owner in lost_primaries(cluster)):
+            return f"no replica has taken over from {self.primary}"
+        for heir in (primary for primary in cluster.primaries if primary.name in heirs):
+            for member in cluster.live:
+                if not any(node.id == heir.id and node.ranges for node in member.nodes):
+                    return f"{member.name} has not heard the news of {heir.name}"
+        return None
+
+
+@dataclass
+class ReopenMoves(Action):
+    """Open each of these slots that has keys beside its owner, so that the move shows and the next plan ends it."""
+
+    slots: Sequence[int]
+
+    def run(self, context: ApplyContext) -> Iterator[Event]:
+        """Mark each slot as importing on any primary that holds keys of it and does not own it."""
+        cluster = look(context)
+        yield from RevealHiddenKeys(cluster, self.slots).run(context)
+        owners, open_slots = cluster.owners, cluster.open_slots
+        for peer in (each for each in cluster.primaries if not hides_keys(each)):
+            foreign = [slot for slot in self.slots if owners[slot] not in ("", peer.id) and slot not in open_slots]
+            for counts in count_keys(peer, foreign):
+                for slot in filter(counts.__getitem__, counts):
+                    set_slots(context.writable(peer.server), [slot], "IMPORTING", owners[slot])
+
+
+def _doubt(cluster: Group) -> str | None:
+    """Return why it is too early to replace a primary. Two sides of a partition could each end with one."""
+    if missed := [primary.name for primary in lost_primaries(cluster) if not is_given_up(cluster, primary)]:
+        return f"not every node has given up {missed[0]}"
+    return missing_link(cluster.live)
+
+
+def _replacement(primary: Member, cause: Cause, case: Case) -> Generator[Finding, None, Replace]:
+    """Yield what it costs to replace a lost primary, and return that step. Raise Failure if a consent is missing."""
+    cluster = case.group
+    followers = [each for each in cluster.members.values() if each.own.primary_id == primary.id]
+    if hidden := [each.name for each in followers if each.is_loading or not (each.info or cluster.is_dead(each))]:
+        raise Failure(f"{hidden[0]} may have the newest data of {primary.name}, but is loading or hidden from us")
+    if primary.name not in cause.details:
+        raise Failure(f"no replica can stand in for {primary.name}. Bring it back, or list its new address")
+    replicas = cluster.replicas_of(primary)
+    is_up_to_the_cluster = has_votes(cluster, primary) and all(replica.name != case.to for replica in replicas)
+    if standing := [replica for replica in replicas if is_up_to_the_cluster and not bar_to_election(replica)]:
+        likeliest = max(standing, key=lambda replica: replica.offset)
+        yield from _stranded_keys(likeliest, primary, case)
+        return Replace(primary.name, likeliest.name, is_elected=True)
+    successor = freshest(replicas, case)
+    may_lack_all = silence_of(successor) == float("inf") or has_lost_its_address(cluster, primary)
+    if may_lack_all and case.to != successor.name and not _keys_in(successor, primary.own.slots):
+        raise Failure(
+            f"{successor.name} has no key in the slots of {primary.name}, which may have had some. Bring that back "
+            f"with its files, or give up its keys with --accept-loss --to {successor.name}"
+        )
+    if not case.accept_loss:
+        raise Failure(
+            f"{successor.name} can take over from {primary.name}, but lacks any writes that were not passed on. If "
+            f"{primary.name} is only cut off, it may be serving others. Make sure that it is down, and give "
+            "--accept-loss"
+        )
+    yield from check_promotion(successor, replicas, case.to)
+    message = (
+        f"the writes that it had not passed on to {successor.name} are lost. If it still runs, cut off from the rest, "
+        "stop it now. Before you start it again, copy its dump and AOF: it will become a replica of "
+        f"{successor.name}, which erases its data"
+    )
+    yield Finding("writes-at-risk", "warning", primary.name, message)
+    yield from erased_replicas(successor, replicas, case)
+    yield from _stranded_keys(successor, primary, case)
+    return Replace(primary.name, successor.name, is_elected=False)
+
+
+def _rivals(cluster: Group, steps: Sequence[Replace]) -> list[str]:
+    """Return the replicas that the cluster might elect in the place of our choice, or before the operator has chosen.
+
+    A takeover can bring the majority back, and with it the elections in every other lost shard.
+    """
+    if all(step.is_elected for step in steps):
+        return []
+    left_to_the_cluster = {step.primary for step in steps if step.is_elected}
+    successors = {step.successor for step in steps}
+    return [
+        replica.name
+        for primary in lost_primaries(cluster)
+        for replica in cluster.replicas_of(primary)
+        if primary.name not in left_to_the_cluster and replica.name not in successors and not bar_to_election(replica)
+    ]
+
+
+def _keys_in(node: Member, slots: Sequence[int]) -> int:
+    """Return how many keys a node has in these slots."""
+    return sum(sum(counts.values()) for counts in count_keys(node, slots))
+
+
+def _stranded_keys(successor: Member, primary: Member, case: Case) -> Iterator[Finding]:
+    """Yield a warning if a move between two lost primaries has left keys that no client reaches.
+
+    Redis does not tell replicas of an open slot, so no node that is left shows the move.
+    """
+    others = [each for each in lost_primaries(case.group) if each.id != primary.id]
+    slots = sorted({slot for each in others for slot in each.own.slots}.difference(successor.own.importing))
+    if not slots:
+        return
+    remedy = case.context.command("rebalance", repair=True)
+    if hides_keys(successor) and case.context.run.check:
+        message = "hides any keys that a move between the lost primaries has left there. Only the real run can look"
+        yield Finding("not-checked", "info", successor.name, message, remedy)
+    elif keys := _keys_in(successor, slots):
+        message = f"has {count(keys, 'key')} of a move that was cut off, which no client reaches until it is finished"
+        yield Finding("keys-stranded", "warning", successor.name, message, remedy)
