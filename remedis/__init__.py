@@ -84,7 +84,7 @@ def collection() -> "Collection":
 
 
 def __getattr__(name: str) -> Any:
-    """Import on first use, so that the program starts at once."""
+    """Return a public name or a task's class, imported on first use so that the program starts at once."""
     for module, names in _NAMES_BY_MODULE.items():
         if name in names:
             return getattr(import_module(f"remedis.{module}"), name)

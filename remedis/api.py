@@ -22,7 +22,7 @@ def run(operation: Operation[Any], **shared: Any) -> Report:
 
 
 def play(file: str | Path, **given: Any) -> Report:
-    """Run a playbook. The keywords are the flags of `play`, and the shared flags as for `run`."""
+    """Run a playbook, and return its report. The keywords are the flags of `play`, and the shared ones of `run`."""
     from remedis.playbook.options import PlayOptions
 
     own = {name: given.pop(name) for name in PlayOptions.model_fields.keys() & given.keys()}

@@ -84,7 +84,10 @@ class Ledger:
 
 
 def take_turn(step: HostStep, folder: Path, step_id: str) -> Answer:
-    """Do this host's part of the step. `folder` must be private, and last as long as the playbook runs."""
+    """Do this host's part of the step, and return its result for Ansible.
+
+    `folder` must be private, and last as long as the playbook runs.
+    """
     with _locked_ledger(folder / f"remedis-{_digest(step_id)}") as ledger:
         options = _digest(repr([dict(step.operation), step.settings.limit, step.settings.check]))
         turn = _Turn(step, ledger.rounds[ledger.visit(step.host, options)])

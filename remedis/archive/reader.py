@@ -136,6 +136,7 @@ class ArchiveReader:
     """
 
     def __init__(self, file: BinaryIO, path: Path, index: sqlite3.Connection) -> None:
+        """Verify the whole file, and index what it holds. Raise UsageError if it is damaged."""
         self._file = file
         self._index = index
         self._lock = threading.RLock()

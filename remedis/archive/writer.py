@@ -28,9 +28,10 @@ from remedis.core.key_page import KeyPage
 
 
 class ArchiveWriter:
-    """A batch is written and synced, then removed from the server, then settled. Until then it is in doubt."""
+    """Appends to an archive. A batch is in doubt from its sync until its removal from the server is settled."""
 
     def __init__(self, file: BinaryIO, path: Path, run_id: str) -> None:
+        """Read what the file holds already, and note which of its batches are in doubt."""
         self._file = file
         self._path = path
         self._run_id = run_id

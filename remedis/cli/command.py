@@ -108,7 +108,7 @@ def for_operation(model: type[Operation[Any]]) -> CliCommand:
 
 
 def carry_out(work: Runnable, settings: Settings, screen: Screen) -> int:
-    """Show the plan and ask, where that is due; then do the work, and no more than was shown."""
+    """Show the plan and ask, where that is due. Then do no more than was shown, and return the exit code."""
     approved = None
     if not (settings.yes or settings.check) and work.needs_confirmation(settings):
         if not screen.can_ask:

@@ -46,7 +46,7 @@ def hide_secrets(text: str) -> str:
 
 
 def without_secrets(document: Any) -> Any:
-    """Return a document of lists and mappings with every known secret hidden."""
+    """Return a document with stars for the known secrets in its values. The fields in `_NAMES` stay as they are."""
     if not _known:
         return document
     if isinstance(document, dict):

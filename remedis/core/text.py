@@ -47,7 +47,7 @@ def parse_name(text: str) -> bytes:
 
 
 def printable(text: str) -> str:
-    """Disarm control characters in text that others wrote, and hide what came from a vault."""
+    """Return text that others wrote with its control characters escaped, and with stars for what came from a vault."""
     text = hide_secrets(text)
     if text.isprintable():
         return text

@@ -21,7 +21,7 @@ class Origin(NamedTuple):
 
 @dataclass(frozen=True)
 class Subtask:
-    """One of the tasks, and what limits it."""
+    """One of the tasks of a Composite, and what limits it."""
 
     operation: Operation[Any]
     title: str

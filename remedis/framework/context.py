@@ -128,7 +128,7 @@ class JobState:
 
 @dataclass
 class PlanContext:
-    """The host that a plan is about. None of its connections can write, to a server or to a file."""
+    """What `plan` works with: its host, its keyspace and the run. Nothing in it can write, to a server or to a file."""
 
     run: Run
     fleet: Fleet
@@ -316,7 +316,7 @@ def _first_reading(keyspace: ReadOnlyKeyspace) -> int:
 
 
 class ApplyContext(PlanContext):
-    """The same host while a step is applied. Its connections are the plan's, and can write."""
+    """What `apply` works with: the plan's host and connections, which can now write."""
 
     def __init__(self, plan: PlanContext) -> None:
         super().__init__(*(getattr(plan, each.name) for each in fields(plan)))

@@ -45,7 +45,7 @@ Effect = Change | Changes | Tally | Diff
 
 @dataclass(frozen=True, slots=True)
 class Progress:
-    """A batch is done. The runner paces, pauses and stops here.
+    """The event that a batch is done. The runner paces, pauses and stops here.
 
     `so_far` is what the current step has done. The last one is recorded however the step ends,
     so an interrupted run still reports its work.
@@ -61,7 +61,7 @@ class Progress:
 
 @dataclass(frozen=True, slots=True)
 class Pause:
-    """Wait, without being deaf to signals."""
+    """The event that has the runner wait for a while. A signal still stops the run."""
 
     seconds: float
     reason: str

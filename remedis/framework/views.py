@@ -10,7 +10,7 @@ from remedis.framework.events import Progress
 
 
 class Layout(Enum):
-    """What is shown of each host."""
+    """How the screen arranges the hosts' results."""
 
     EACH_HOST = auto()  # its result, as soon as it has one
     FOLDED = auto()  # at the end, each result once, with all the hosts that have it

@@ -23,6 +23,7 @@ class AnsibleConfig:
     """The few settings that remedis takes from ansible.cfg."""
 
     def __init__(self) -> None:
+        """Find and read ansible.cfg, if there is one. Raise UsageError if it cannot be parsed."""
         self.warnings: list[str] = []
         self.path = self._find()
         self._parser = configparser.ConfigParser(inline_comment_prefixes=(";",), interpolation=None, strict=False)

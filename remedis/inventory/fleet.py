@@ -29,6 +29,7 @@ class Fleet:
         playbook_dir: Path | None = None,
         passwords: Sequence[PasswordSource] = (),
     ) -> None:
+        """Make hosts of the URLs, or else read the inventory."""
         self._hosts: dict[str, Host] = {}
         self.warnings: list[str] = []
         config = AnsibleConfig() if playbook_dir or not urls else None

@@ -26,7 +26,7 @@ _METER = "__metered__"
 
 
 def _joined(output: Iterable[Any]) -> Any:
-    """Join what a template puts out. A single value keeps its type, as in Ansible."""
+    """Return a template's output as one text. A single value keeps its type, as in Ansible."""
     if len(parts := list(output)) == 1:
         return parts[0]
     if any(part is None for part in parts):

@@ -75,7 +75,7 @@ def run_conditionally(keyspace: Keyspace, changes: Sequence[ConditionalWrite]) -
 
 
 def run_spaced(keyspace: Keyspace, changes: Sequence[ConditionalWrite], interval: float) -> list[Replies]:
-    """Send changes to one key as a script each, `interval` seconds apart, without waiting for each reply."""
+    """Send changes to one key as a script each, `interval` seconds apart, and only then read and return the replies."""
     key = changes[0].key
     budget = keyspace.session.budget
     scripts = [as_script([key], [script_arguments(change.guards, change.writes)], budget) for change in changes]
@@ -141,7 +141,10 @@ def _unguarded(keyspace: Keyspace, changes: Sequence[ConditionalWrite]) -> list[
 
 
 def _with_big_values(keyspace: Keyspace, change: ConditionalWrite) -> Replies:
-    """Make a change by WATCH, or by a script if the key is too busy for that or the server too full for MULTI."""
+    """Make a change by WATCH, and return its replies, or None if a guard fails.
+
+    A script makes it where the key is too busy for WATCH, or the server too full for MULTI.
+    """
     refusal = None
     try:
         if (outcomes := _transact(keyspace, [change])) is not None:

@@ -148,7 +148,7 @@ class KeyspaceIdentity:
     def find(
         self, records: Mapping[T, "KeyspaceIdentity"], keyspace: "ReadOnlyKeyspace | None" = None
     ) -> tuple[T | None, Match]:
-        """Return the record that matches best, and of equal ones the newest."""
+        """Return the key of the record that matches best, the newest of equals, and how well it matches."""
         matches = {key: self.match(recorded, keyspace) for key, recorded in records.items()}
         best = max(filter(matches.get, records), key=lambda key: (matches[key], records[key].seen_at), default=None)
         return best, Match.NONE if best is None else matches[best]

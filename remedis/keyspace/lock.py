@@ -176,6 +176,7 @@ class _Lease:
     """The connection that holds a lock on one server. A thread renews it, also while the job waits."""
 
     def __init__(self, primary: ReadOnlyServer, channels: tuple[str, str]) -> None:
+        """Connect to the primary, and have the session's writes there refused once the lease has lapsed."""
         self.is_subscribed = False
         self._channels = channels
         self._link = Link(primary.endpoint, primary.session)

@@ -16,7 +16,7 @@ _ASKED_AT_ONCE = 64
 
 
 class Protection:
-    """The hosts that have such patterns. One is asked who it is only if it would add a pattern, and then once."""
+    """Finds the redis_protect patterns of a keyspace. A host is asked who it is only if it would add one, and once."""
 
     def __init__(self, fleet: Fleet, network: Network) -> None:
         self._fleet = fleet

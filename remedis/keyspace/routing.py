@@ -68,7 +68,7 @@ class Router:
             raise
 
     def refresh(self) -> None:
-        """Look again. `fingerprint` changes when keys may have moved, or writes may have been lost."""
+        """Read the topology again. `fingerprint` changes when keys may have moved, or writes may have been lost."""
         pinned = self._pinned
         topology = Topology([Shard(pinned.host, [])], pinned) if pinned else self._resolver.resolve()
         if self._only and len(topology.shards) > 1:
@@ -114,7 +114,7 @@ class Router:
         return self._owners[slot_of(key) if self.is_cluster else 0]
 
     def route(self, commands: Sequence[Command], allow: Collection[str], send: Send) -> list[Any]:
-        """Send each command to the primary of its key, and follow the cluster's redirections."""
+        """Send each command to the primary of its key, follow the cluster's redirections, and return the replies."""
         if not self.is_cluster:
             return send(self.primaries[0], commands, allow)
         replies: list[Any] = [None] * len(commands)

@@ -22,6 +22,7 @@ class Book:
     """A playbook with its inventory and its flags. Both the validation and the run look things up in it."""
 
     def __init__(self, options: PlayOptions, settings: Settings) -> None:
+        """Load the playbook and its inventory. Raise UsageError if --only names no play."""
         self.options = options
         self.settings = settings
         self.loader = Loader()

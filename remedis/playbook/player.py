@@ -111,7 +111,10 @@ class Player:
         return failed
 
     def _block(self, play: Play, block: Block, hosts: Sequence[Host], arguments: IncludeArguments) -> Failures:
-        """Run a block. As in Ansible, a host that cannot be reached gets neither `rescue` nor `always`."""
+        """Run a block, and return the hosts that have failed.
+
+        As in Ansible, a host that cannot be reached gets neither `rescue` nor `always`.
+        """
         failed = self._run(play, block.steps, hosts, arguments)
         has_rescue = any(map(self._book.is_chosen, steps_in(block.rescue)))  # the tags may have left it empty
         if has_rescue and not self._engine.control.reason:
@@ -126,7 +129,10 @@ class Player:
         return failed
 
     def _include(self, play: Play, include: Include, hosts: Sequence[Host], arguments: IncludeArguments) -> Failures:
-        """Run an include. Hosts that include the same file with the same item go through it together."""
+        """Run an include, and return the hosts that have failed.
+
+        Hosts that include the same file with the same item go through it together.
+        """
         engine = self._engine
         step = include.step
         title = partial_title(step, self._facts.variables(play, step, hosts[0], arguments))

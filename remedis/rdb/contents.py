@@ -295,12 +295,12 @@ def _entries(cursor: DumpCursor) -> Iterator[list[Any]]:
 
 
 def _id(cursor: DumpCursor) -> bytes:
-    """Read a stream id that is stored as two lengths."""
+    """Read a stream id that is stored as two lengths, and return it as `ms-seq`."""
     return b"%d-%d" % (cursor.length(), cursor.length())
 
 
 def _raw_id(cursor: DumpCursor) -> bytes:
-    """Read a stream id that is stored as 16 bytes."""
+    """Read a stream id that is stored as 16 bytes, and return it as `ms-seq`."""
     return b"%d-%d" % struct.unpack(">QQ", cursor.take(16))
 
 

@@ -16,7 +16,7 @@ class Damaged(UsageError):
 
 
 class DumpCursor:
-    """Never trusts a length: one that points past the end is refused before anything is allocated."""
+    """A reading position in a dump. A length that points past the end is refused before anything is allocated."""
 
     def __init__(self, data: mmap.mmap, name: str) -> None:
         self.data = data

@@ -59,6 +59,7 @@ class Dump:
     """An RDB file, read from start to end in bounded memory."""
 
     def __init__(self, file: BinaryIO, name: str) -> None:
+        """Map the file and read its header. Raise Damaged if it is empty, or no plain file, or no dump."""
         status = os.fstat(file.fileno())
         if not stat.S_ISREG(status.st_mode):
             raise Damaged(f"{name} is not a plain file; save the dump to one first")

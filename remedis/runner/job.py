@@ -447,7 +447,7 @@ class Job:
 
 
 def _closing(events: Iterator[Any], method: str) -> closing[Generator[Any, None, None]]:
-    """Let a generator's `finally` run now, while its connections are still open."""
+    """Return a context manager that closes a task's generator, while its connections are still open."""
     if not hasattr(events, "close"):
         raise Failure(f"the task's {method} must yield, and has only returned. What it has done is not reported")
     return closing(cast(Generator[Any, None, None], events))

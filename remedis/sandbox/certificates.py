@@ -16,6 +16,7 @@ class PracticeAuthority:
     """A CA whose own certificate is the file `path`."""
 
     def __init__(self, path: Path) -> None:
+        """Make a new key, and write the CA's certificate to `path`."""
         from cryptography.hazmat.primitives.asymmetric import ec
 
         self.path = path

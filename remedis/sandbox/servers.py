@@ -142,7 +142,7 @@ class Sandbox:
         shutil.rmtree(self.folder, ignore_errors=True)
 
     def keep(self, connection: socket.socket) -> socket.socket:
-        """Open until the sandbox closes."""
+        """Return this socket, which stays open until the sandbox closes."""
         self._reserved.append(connection)
         return connection
 
@@ -164,7 +164,7 @@ class Sandbox:
     def server(
         self, *lines: str, name: str | None = None, arguments: Sequence[str] = (), start: bool = True
     ) -> LocalServer:
-        """Make a server whose config file ends with these lines."""
+        """Return a new server whose config file ends with these lines, started unless `start` is false."""
         stock = ['save ""', "repl-diskless-sync-delay 0"]
         if self.password:
             stock += [join_words([setting, self.password]) for setting in ("requirepass", "masterauth")]

@@ -14,6 +14,7 @@ class Feed:
     """What a server sends after one command such as MONITOR. Nothing more can be sent to it."""
 
     def __init__(self, link: Link, command: Command) -> None:
+        """Send the command, and raise its error if the server refuses it."""
         self._link = link
         wire = link.wire()
         wire.send(pack([command]))

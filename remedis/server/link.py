@@ -50,7 +50,7 @@ class LinkGroup(Pacer):
 
 
 class Link:
-    """Connects on first use. It repeats a lost read, and never a lost write.
+    """One connection to a server, which opens on first use. It repeats a lost read, and never a lost write.
 
     A lost write can be held up in the network, and arrive late. So its connection is fenced, by CLIENT KILL,
     before the session sends that server anything else.
@@ -187,7 +187,7 @@ class Link:
         return replies
 
     def read_ahead(self, command: Command) -> Callable[[], Any]:
-        """Send a read now and take its reply later, so that the server works while we do."""
+        """Send a read now, so that the server works while we do. Return a function that gives its reply."""
         kept: list[tuple[Any, float]] = []
         if self._wire and self._clock_offset is not None and self._ahead is None:
             try:

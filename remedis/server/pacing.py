@@ -54,7 +54,7 @@ class Pacer:
 
 
 class BatchSize:
-    """Starts small, doubles while there is room, and shrinks at once after a slow batch."""
+    """The next batch's size. It starts small, doubles while there is room, and shrinks at once after a slow batch."""
 
     def __init__(self, budget: float, start: int = 16, limit: int = 4096) -> None:
         self._aim = budget * AIM

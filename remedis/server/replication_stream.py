@@ -56,6 +56,7 @@ class _ShutdownWatch:
     """
 
     def __init__(self, server: Server) -> None:
+        """Begin to watch the server. Raise NoStream if it is shutting down already."""
         self._address = server.endpoint.address
         if _SHUTTING_DOWN in server.info("server"):
             raise NoStream(f"{self._address} is shutting down")

@@ -42,7 +42,7 @@ class BulkParser:
         """Do nothing. redis-py calls this when the connection closes."""
 
     def read_response(self, **_: object) -> Any:
-        """Read the reply to a login.
+        """Return the next reply, which redis-py asks for only during the login.
 
         redis-py calls this for the login alone. A server that has no password takes any.
         """

@@ -28,6 +28,7 @@ class Wire:
     """A redis-py connection that has logged in. Once it is lost it stays closed."""
 
     def __init__(self, endpoint: Endpoint, timeout: float, tunnel: socket.socket | None = None) -> None:
+        """Connect and log in. Raise Failure, with the cause in the operator's terms, if that fails."""
         self.look_alike: str | None = None  # its name, once the server has turned out to be one
         self.was_hung_up_on = False
         self._tls_has_objected = False

@@ -21,6 +21,7 @@ class SavedCursor:
     """
 
     def __init__(self, state: State, scan: object, resources: ExitStack) -> None:
+        """Read where an earlier run of this scan has stopped, if one has."""
         self._state = state
         self._resources = resources
         self._scan = hashlib.sha256(json.dumps(scan, sort_keys=True).encode()).hexdigest()

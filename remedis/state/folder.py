@@ -22,7 +22,7 @@ Migration = str | Callable[[sqlite3.Connection], None]
 
 
 class State:
-    """The state folder. With `check`, no database in it is created or migrated: an old one is read from a copy."""
+    """One run's access to the state folder, with a new `run_id`. A check creates and migrates no database in it."""
 
     def __init__(self, folder: Path | None, *, check: bool = False) -> None:
         self._check = check

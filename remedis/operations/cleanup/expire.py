@@ -300,7 +300,7 @@ class _AbsoluteTtls:
 
 
 def _shorten(keyspace: Keyspace, lives: dict[bytes, int], filters: ServerFilters, longer_than: int) -> list[bool]:
-    """Set each TTL only if the key's own is still longer and it passes the filters, and tell which were set."""
+    """Shorten each TTL that is still too long, if the key passes the filters. Return for each whether it was set."""
     is_long = Between(longer_than + 1, 2**63 - 1)
     writes = [
         ConditionalWrite(key, [*filters.conditions(key), (("PTTL", key), is_long)], [ttl_command(keyspace, key, ms)])
@@ -310,7 +310,7 @@ def _shorten(keyspace: Keyspace, lives: dict[bytes, int], filters: ServerFilters
 
 
 def _expire(keyspace: Keyspace, lives: dict[bytes, int], filters: ServerFilters) -> list[bool]:
-    """Set each TTL only if the key still has none and passes the filters, and tell which were set."""
+    """Give a TTL to each key that still has none and passes the filters. Return for each whether it was set."""
     if keyspace.offers("pexpiretime") and not filters.has_conditions:  # it came with PEXPIRE's NX
         return [
             reply == 1

@@ -138,7 +138,7 @@ def _can_use(context: PlanContext, db: int) -> bool:
 
 
 class _Differences:
-    """A table in a temporary file, which the hosts share."""
+    """The differences that all hosts have found, in a temporary file."""
 
     def __init__(self, database: sqlite3.Connection) -> None:
         self._database = database

@@ -122,14 +122,14 @@ class SlowlogEntry:
 
 
 def lazy_freeing_advice(context: PlanContext, setting: str) -> Advice:
-    """Advise `harden` only where that would change the setting."""
+    """Return `harden` as the remedy if this lazy-freeing setting is off, and else a note on what to look for."""
     if context.job.kept(context.server.setting, setting) == "yes":
         return Advice("", f"{setting} is on now. If it was then, the cause is a huge string or very many keys at once")
     return Advice(context.command("harden"))
 
 
 def outside_scripts(entries: Sequence[SlowlogEntry]) -> list[SlowlogEntry]:
-    """Leave out the slow commands of scripts. The script's own entry has their time, and names its client."""
+    """Return the entries without the commands inside scripts. The script's own entry has their time and its client."""
     has_script = any(entry.command.lower().encode() in SCRIPTS for entry in entries)
     return [entry for entry in entries if not (has_script and entry.is_from_script)]
 

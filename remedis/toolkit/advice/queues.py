@@ -9,7 +9,7 @@ from remedis.core.globs import compile_glob
 
 
 class Shape(NamedTuple):
-    """Keys that a queue library makes."""
+    """A kind of key that a queue library makes, and how to keep it small."""
 
     library: str
     pattern: bytes

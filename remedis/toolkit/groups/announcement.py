@@ -99,7 +99,7 @@ class Announcement(ExitStack):
         return (yield from self.await_choice())
 
     def await_choice(self) -> Generator[Event, None, Group]:
-        """Wait until each Sentinel that can act would pick the successor."""
+        """Wait until each Sentinel that can act would pick the successor, and return the group's picture then."""
         patience = _REFRESH + self._context.run.recover_for
         self._group = yield from wait_for(self._context, self._would_pick_another, patience)
         self._order = able_sentinels(self._group, self._successor)

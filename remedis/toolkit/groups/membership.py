@@ -99,7 +99,10 @@ def follow(context: ApplyContext, group: Group, replica: Member, primary: Member
 def meet(
     context: ApplyContext, group: Group, newcomer: Member, first: Sequence[Command] = ()
 ) -> Generator[Event, None, Group]:
-    """Have a node greet every member, which is quicker than gossip, and wait until all know each other."""
+    """Have a node greet every member, wait until all know each other, and return the picture then.
+
+    That is quicker than gossip.
+    """
     members = [member for member in group.live if member.name != newcomer.name]
     commands = list(first)  # in the same request, so that a kill does not leave the node alone
     for member in members:

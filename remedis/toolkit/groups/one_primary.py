@@ -53,7 +53,7 @@ def likeliest_primary(roles: Roles, named: str | None) -> str:
 
 
 def plan_one_primary(roles: Roles, primary: str) -> list[Mending]:
-    """Stop the writes of every other primary, save what this server lacks, and have all follow it."""
+    """Return the transitions that stop the other primaries' writes, save what this one lacks, and have all follow."""
     plan: list[Mending] = []
     now = dict(roles)
 

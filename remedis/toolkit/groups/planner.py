@@ -422,14 +422,14 @@ def successor(roles: Roles, primary: str, avoid: Collection[str] = (), leaving: 
 
 
 def plan_promotion(roles: Roles, replica: str, leaving: Collection[str] = ()) -> list[Transition]:
-    """Promote a replica, and have the other replicas of its primary follow it. Theirs stay where they are."""
+    """Return the transitions that promote a replica, and repoint its primary's other replicas, but not theirs."""
     siblings = [role.name for role in replicas_of(roles, roles[replica].primary or UNKNOWN) if role.name != replica]
     promotion = Promote(replica, tuple(leaving))
     return [promotion, *plan_regrouping(roles_after(roles, promotion), set(siblings) - set(leaving))]
 
 
 def plan_regrouping(roles: Roles, names: Collection[str]) -> list[Transition]:
-    """Have these replicas follow their shard's primary directly."""
+    """Return the transitions that have these replicas follow their shard's primary directly."""
     plan: list[Transition] = []
     for role in (roles[name] for name in sorted(names) if name in roles):
         primaries = [other.name for other in shard_of(roles, role.name) if not other.primary]
@@ -484,7 +484,7 @@ def _evening_chain(roles: Roles) -> list[str]:
 
 
 def plan_restart(roles: Roles, names: Collection[str]) -> list[Transition]:
-    """Restart the replicas, the last of a chain first, and then each primary after a failover."""
+    """Return the transitions that restart the replicas, a chain's last first, and each primary after a failover."""
     plan: list[Transition] = []
     now = dict(roles)
 

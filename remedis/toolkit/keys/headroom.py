@@ -62,7 +62,7 @@ class Memory:
 
 
 class Headroom:
-    """Checks before each batch, on the servers that have a limit."""
+    """Checks before each batch that it fits below maxmemory, on the servers that have one."""
 
     def __init__(self, keyspace: ReadOnlyKeyspace) -> None:
         self._keyspace = keyspace

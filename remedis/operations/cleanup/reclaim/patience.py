@@ -12,7 +12,7 @@ _SMALL_ALLOCATION = 16  # bytes
 
 
 class DefragWork(NamedTuple):
-    """What the server has done since it started."""
+    """The server's counters of defragmenting, since it started."""
 
     keys: int  # looked at; a big key counts once for each of its parts
     allocations: int  # looked at
@@ -29,7 +29,7 @@ class DefragWork(NamedTuple):
 
 
 class Patience:
-    """Lasts until the server stands still, or has gone over all its data without a gain."""
+    """Decides how long to wait for defragmenting: until the server stands still, or a whole pass has gained nothing."""
 
     def __init__(self, before: Footprint, keys: int, work: DefragWork) -> None:
         self._keys = keys

@@ -94,7 +94,7 @@ class TrimGoal(Options):
         return kind in GOALS[self.goal] and not (kind == "zset" and self.older_than and not self.score_unit)
 
     def misfit(self, key: bytes, kind: str) -> str:
-        """Say why the goal does not fit this key, and what would."""
+        """Return a message on why the goal does not fit this key, and what would."""
         what = f"{show(key)} is a {TYPE_NAMES.get(kind, kind)}"
         if kind in GOALS[self.goal]:
             return f"{what}: say with --score-unit s or --score-unit ms what its scores count"

@@ -233,7 +233,7 @@ class _Follower:
             self._big_keys.setdefault((db, key), 0.0)
 
     def _noting_writes(self, events: Generator[Event, None, list[bytes]]) -> Generator[Event, None, list[bytes]]:
-        """Pass events on, and note when the last write was made.
+        """Pass the events on, note when the last write was made, and return the keys that they end with.
 
         Without a stream, only our own writes show that chosen keys have changed.
         """

@@ -107,7 +107,7 @@ class Patch:
                 yield self._write([("XTRIM", key, "MAXLEN", length)], gone, [])
 
     def _write(self, writes: Sequence[Command], old: Sequence[Any], new: Sequence[Any]) -> Progress:
-        """Record the key's new digest in the journal, then send the writes, which turn `old` items into `new` ones."""
+        """Note the key's new digest in the journal, write `new` items over `old` ones, and return the progress."""
         contents = Digest(self._source.type, self._contents).remove(old).add(new).value
         self._intend(contents, self._expires_at, self._groups)
         self._keyspace.pipeline(writes)

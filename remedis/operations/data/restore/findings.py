@@ -13,7 +13,7 @@ _HEADER = ("host", "database", "key", "code", "severity", "message")
 
 
 class FindingList:
-    """A table in a temporary file, which the hosts share. A finding that is made again is listed once."""
+    """The findings of all hosts for --csv, in a temporary file. A finding that is made again is listed once."""
 
     def __init__(self, database: sqlite3.Connection) -> None:
         self._database = database

@@ -91,7 +91,7 @@ class FieldComparer:
         self._is_lead_presumed = bool(self.journal.marks.get("presumed"))
 
     def open(self, key: bytes) -> Source:
-        """Begin a pass."""
+        """Return the source as it is at the start of a new pass."""
         self.problems.clear()
         self.read_lead()
         source = Source(self.keyspace, self.values, key, self.layout.type, self.journal.about.expires_at)

@@ -281,6 +281,7 @@ class JournalFile:
     """The journal of one key on one keyspace, under whichever of its members it was begun."""
 
     def __init__(self, context: PlanContext, source: bytes) -> None:
+        """Find the journal file whose stored identity matches this keyspace, or else choose the name of a new one."""
         self._state = state = context.run.state
         self._identity = identity = KeyspaceIdentity.of(context.keyspace)
         stem = _stem(context, source)

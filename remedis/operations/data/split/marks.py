@@ -54,7 +54,7 @@ class Follower(NamedTuple):
 
 
 class Marks:
-    """Small facts, each written at once."""
+    """The facts that the processes of one split share through its journal, each written at once."""
 
     def __init__(self, database: sqlite3.Connection) -> None:
         self._database = database

@@ -46,7 +46,7 @@ class SplitRun:
         self.approval = SplitApproval(context)
 
     def open_source(self) -> Source:
-        """Begin a pass."""
+        """Return the source as it is at the start of a new pass."""
         source = self.comparer.open(self.stages.source_key)
         self.limit.begin_pass(source)
         return source

@@ -133,7 +133,7 @@ class Split(DatabaseOperation[Action]):
                 yield from report_status(split, context) if self.phase == "status" else self._plan_split(split, context)
 
     def _unless_stale(self, journal: SplitJournal, context: PlanContext) -> Generator[Event, None, SplitJournal]:
-        """Drop a journal that stands in the way of a new split, if the servers hold nothing of the old one."""
+        """Return the journal, or an empty one if it hinders a new split and the servers hold nothing of it."""
         about = journal.about
         keyspace = context.keyspace
         if about.stage in ("new", "closed") or not (self._copies and self.into and self.layout):

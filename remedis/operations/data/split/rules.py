@@ -13,7 +13,7 @@ class Status(IntEnum):
 
 
 class Row(NamedTuple):
-    """Fingerprints. None stands for absence."""
+    """What the journal knows of one field: fingerprints of it and of its target. None stands for absence."""
 
     source: int | None
     expires_at: int | None
@@ -36,7 +36,7 @@ UNKNOWN = 0  # a fingerprint or an expiry that equals no other
 
 
 def resolve(row: Row | None, target: int | None) -> Row | None:
-    """Settle a write that was cut off, by what the target holds."""
+    """Return the journal's row as it must be after a write that was cut off, judged by what the target holds."""
     if row is None or row.status != Status.IN_DOUBT:
         return row
     if target is None and None in (row.written, row.previous):

@@ -38,6 +38,7 @@ class Source:
         kind: CollectionType,
         expired_at_before: int | None,
     ) -> None:
+        """Read the key's length and its TTL. Raise Failure if it has another type."""
         self.key = key
         self.bytes_scanned = 0
         self._keyspace = keyspace
@@ -93,6 +94,7 @@ class SourceWatch:
     """WATCH as a sign that the source has changed: it costs the server nothing, and needs no setting."""
 
     def __init__(self, keyspace: Keyspace, key: bytes) -> None:
+        """Begin to watch the key, on a connection of its own."""
         self._key = key
         self._server = keyspace.writable(keyspace.session.connect(keyspace.primary_of(key).endpoint, keyspace.db))
         self._transaction = Transaction(self._server)

@@ -24,7 +24,7 @@ _MUST_FINISH = {"rolling-back": "rollback", "cleaning": "cleanup"}
 
 
 class Stages:
-    """A kill can leave the journal a step behind the server, and a restart can leave it ahead."""
+    """Tells a split's true stage. A kill can leave the journal behind the server, and a restart can leave it ahead."""
 
     def __init__(self, context: PlanContext, layout: Layout, journal: SplitJournal) -> None:
         self._context = context

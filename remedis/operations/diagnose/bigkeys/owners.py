@@ -24,7 +24,7 @@ _TEAM_HEADINGS = {"team", "teams", "owner", "owners"}
 
 
 class Owners:
-    """The most specific pattern wins: the one with the most literal characters."""
+    """The teams that own keys, by patterns. The pattern with the most literal characters wins."""
 
     def __init__(self, teams: dict[bytes, str]) -> None:
         ordered = sorted(teams, key=lambda pattern: -len(pattern.translate(None, b"*?")))
@@ -34,7 +34,7 @@ class Owners:
         return bool(self._rules)
 
     def of(self, key: bytes) -> str:
-        """Return the team whose pattern is the first to match a key, or ''."""
+        """Return the team with the most specific pattern that matches a key, or ''."""
         return next((team for matches, team in self._rules if matches(key)), "")
 
 
@@ -116,7 +116,7 @@ def _title_rows(rows: list[tuple[str, list[str]]]) -> int:
 
 
 def _columns(cells: list[str]) -> list[int]:
-    """Empty unless the row is a heading."""
+    """Return the places of the wanted columns if the row is a heading, and else none."""
     found = [[at for at, cell in enumerate(cells) if cell.lower() in names] for names in (_HEADINGS, _TEAM_HEADINGS)]
     return [places[0] for places in found] if all(found) else []
 

@@ -80,7 +80,7 @@ class Share:
 
 @dataclass
 class Reporter:
-    """Judges and presents what a census holds."""
+    """Makes the tables, pages and notices of `bigkeys` from the run's index."""
 
     index: BigKeyIndex
     owners: Owners

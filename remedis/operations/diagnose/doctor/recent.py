@@ -28,7 +28,7 @@ def recent_readings(check: CheckContext) -> list[Reading]:
 
 
 class _Readings:
-    """Reads them once for a job."""
+    """A server's stored counter readings, which are loaded once for a job."""
 
     def __init__(self) -> None:
         self._readings: list[Reading] = []
@@ -63,7 +63,7 @@ def events(check: CheckContext) -> Iterator[Event]:
 
 
 def _log(check: CheckContext, readings: Sequence[Reading]) -> list[LogLine]:
-    """Read the log only where the counters leave a question open."""
+    """Return the lines of the server's log, but only where the counters leave a question open."""
     now = readings[-1]
     is_long_promoted = readings[0].promoted_from == now.promoted_from and readings[0].at <= now.at - check.since
     if now.uptime < check.since or (now.promoted_from and not is_long_promoted):

@@ -12,7 +12,7 @@ Purpose = Literal["seen", "notified", "shipped"]
 
 @dataclass(frozen=True)
 class SlowlogCursor:
-    """Ids start again when a server restarts, and go on after SLOWLOG RESET."""
+    """The last slowlog entry that was read. Ids start again when a server restarts, and go on after SLOWLOG RESET."""
 
     run_id: str = ""
     last_id: int = -1

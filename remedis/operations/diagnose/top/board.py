@@ -94,7 +94,7 @@ def _with_hot_families(usages: Sequence[Usage], profile: Profile, attribution: A
 
 
 class Board:
-    """Threads may share it."""
+    """The latest look at each server, from which `top` draws its screen. Threads may share it."""
 
     def __init__(self) -> None:
         self._lock = threading.Lock()

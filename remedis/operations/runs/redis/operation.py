@@ -45,8 +45,8 @@ def _words(given: object) -> tuple[str, ...]:
 class Redis(DatabaseOperation[Sequence[ReadOnlyServer]]):
     """Send one command, and show or register its reply. One that could stall a server is refused.
 
-    A command about keys goes to their primary, once. SENTINEL goes to each selected Sentinel, and any other
-    command to each selected server.
+    A command about keys goes to their primary, once. SENTINEL goes to each selected Sentinel, and a command about
+    a server, such as CONFIG or INFO, to each selected server. PUBLISH goes to one primary, and the rest to every one.
     """
 
     impact: ClassVar[Impact] = Impact.REMOVES

@@ -32,7 +32,7 @@ _LEFT_UNDONE = {
 
 
 class UndoTtls(Operation[GivenTtls]):
-    """A part of `undo`. A TTL is the run's own if it still ends at the recorded time."""
+    """The part of `undo` that takes back the TTLs of `expire`: those that still end at the recorded time."""
 
     scope: ClassVar[Scope] = Scope.KEYSPACE
     impact: ClassVar[Impact] = Impact.REMOVES

@@ -328,7 +328,7 @@ class Harden(Operation[HardenWork]):
 
 
 def _unlisted_by() -> dict[str, Host]:
-    """Make the table of which host reports each unlisted peer."""
+    """Return an empty map from an unlisted peer to the host that reports it. `Run.shared` keeps it."""
     return {}
 
 

@@ -82,7 +82,7 @@ class LiveOnly:
 
 
 class BlindRewrite(LiveOnly):
-    """CONFIG REWRITE, where the files cannot be seen."""
+    """Saves settings by CONFIG REWRITE, where the files cannot be seen."""
 
     def __init__(self, context: PlanContext, record: HardenRecord, *, forced: bool) -> None:
         super().__init__(context, record)
@@ -147,7 +147,7 @@ class BlindRewrite(LiveOnly):
 
 
 class FileEdit(LiveOnly):
-    """The smallest edit that takes effect."""
+    """Saves settings by the smallest edit of the config files that takes effect."""
 
     def __init__(self, context: PlanContext, record: HardenRecord) -> None:
         super().__init__(context, record)

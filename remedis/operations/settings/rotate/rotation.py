@@ -39,6 +39,7 @@ class Rotation:
     """One look at a group's logins. Making the steps of a stage raises Failure if one could not be saved."""
 
     def __init__(self, context: PlanContext, group: Group, persist: Persist) -> None:
+        """Read the group's logins. Raise Failure if the inventory gives its servers different ones."""
         self.group = group
         self._context = context
         self._persist: Persist = persist

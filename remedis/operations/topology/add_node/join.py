@@ -191,7 +191,10 @@ class Join(Action):
         require_same_keys(group.member(wanted), group.member(name))
 
     def _take_back(self, context: ApplyContext) -> Generator[Event, None, bool]:
-        """Take the server out again. A replica that cannot sync would have its primary fork without end."""
+        """Take the server out of the group again, and return whether that has worked.
+
+        A replica that cannot sync would have its primary fork without end.
+        """
         server = context.writable(self.newcomer.server)
         with suppress(Failure):
             if not self.newcomer.node:

@@ -28,7 +28,7 @@ _KEPT_FOR = 86_400  # seconds
 
 @dataclass
 class RestartGoal:
-    """`primary` is to have its role back. It is None where Sentinel or the cluster tells the clients of a change."""
+    """The processes to restart, and the `primary` that gets its role back: None under Sentinel or in a cluster."""
 
     run_ids: dict[str, str]  # by host
     primary: str | None

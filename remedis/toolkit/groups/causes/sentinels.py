@@ -24,7 +24,7 @@ _FAILOVER_COMMANDS = ("slaveof", "config", "client", "multi", "exec")
 
 @dataclass
 class Blindness:
-    """Why Sentinels cannot act. All is by the Sentinel's name."""
+    """Why Sentinels cannot act, by each Sentinel's name."""
 
     refused: dict[str, list[str]] = field(default_factory=dict)  # the servers that refuse its login
     unheard: dict[str, list[str]] = field(default_factory=dict)  # those from which it gets no reply at all

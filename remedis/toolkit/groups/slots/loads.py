@@ -22,7 +22,7 @@ NOTABLE = 2**18  # bytes
 
 @dataclass
 class Contents:
-    """What scans have found."""
+    """What scans have found in each slot: its bytes, and its big keys."""
 
     scanned: set[str] = field(default_factory=set)  # node ids
     size: list[int] = field(default_factory=lambda: [0] * SLOTS)

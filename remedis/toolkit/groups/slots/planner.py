@@ -142,7 +142,10 @@ class _Assignment:
         return moved
 
     def nudge(self) -> bool:
-        """Move one slot each from the fullest nodes to the emptiest, where slots are too coarse for `level`."""
+        """Move one slot each from the fullest nodes to the emptiest, and return whether any has moved.
+
+        It is for slots that are too coarse for `level`.
+        """
         receivers = sorted(self.fair, key=self.share, reverse=True)
         moved = False
         for donor in list(receivers):

@@ -151,7 +151,7 @@ def hides_keys(node: Member) -> bool:
 
 @dataclass
 class RevealHiddenKeys(Action):
-    """Have each such node import each slot for a moment, and go on importing those in which it has keys."""
+    """Have each node that hides keys import each slot for a moment, and go on importing those in which it has keys."""
 
     cluster: Group
     suspects: Collection[int]

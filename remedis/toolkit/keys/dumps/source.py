@@ -20,6 +20,7 @@ class DumpSource:
     """A dump that has been read to its end and found sound. It stays open, so a later save cannot take its place."""
 
     def __init__(self, file: BinaryIO, path: Path) -> None:
+        """Read the dump to its end, and raise if it is damaged. Without a checksum, every value is unpacked."""
         from remedis.rdb.dump import Dump
 
         self.path = path

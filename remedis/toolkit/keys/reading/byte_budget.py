@@ -36,7 +36,7 @@ class ElementTooLarge(Failure):
 
 
 class ByteBudget:
-    """The limits for the servers of a keyspace, or for one server. They follow its free memory."""
+    """How many bytes a batch or one element may have, on a keyspace or one server. That follows its free memory."""
 
     def __init__(self, where: Readable, *, allow_stall: bool = False) -> None:
         self._where = where

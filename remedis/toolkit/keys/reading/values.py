@@ -174,7 +174,7 @@ class ValueReader:
     def range_ahead(
         self, server: ReadOnlyServer, key: bytes, kind: str, first: int, count: int
     ) -> Callable[[], list[Any]]:
-        """Send the script of `next_range` now, so that it shares a round trip with the next request."""
+        """Send the script of `next_range` now, to share the next round trip. Return a function for its items."""
         command = "ZRANGE" if kind == "zset" else "LRANGE"
         limits = count, self.budget.for_batch(key), _ORDERED_CHUNK
         reply = server.ask_ahead("EVAL", scripts.RANGE, 1, key, *limits, command, first)

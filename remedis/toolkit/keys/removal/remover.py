@@ -110,7 +110,7 @@ class BatchRemover:
                 removal.give_up("would-stall", "critical", message)
 
     def _plan_batch(self, queue: deque[KeyRemoval], room: int) -> tuple[list[KeyRemoval], Planned]:
-        """Take removals from the queue until the batch is full, of elements or of bytes."""
+        """Take removals from the queue until a batch is full. Return them, and their planned writes."""
         taken: list[KeyRemoval] = []
         planned: Planned = []
         bytes_left = self.reader.budget.for_batch(queue[0].key)

@@ -78,7 +78,10 @@ class ServerFilters:
             self._idle.note_read(keys)
 
     def _passing(self, keys: list[bytes], *, untouched: bool) -> Selected:
-        """Apply the filters to these keys. Sizes and replicas are asked about only if the keys are `untouched`."""
+        """Return the keys that pass the filters, and those that cannot be judged.
+
+        Sizes and replicas are asked about only if the keys are `untouched`.
+        """
         choice = self._choice
         undecided: list[bytes] = []
         keys = with_type_and_ttl(choice, self._keyspace, self._batches, keys)

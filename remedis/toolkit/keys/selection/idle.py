@@ -36,7 +36,7 @@ class IdleVerdict(NamedTuple):
 
 
 class IdleCheck:
-    """Asks the primaries and all their replicas, since a read on one server leaves no trace on the others."""
+    """Finds the idle keys. It asks the replicas too, since a read on one server leaves no trace on the others."""
 
     def __init__(self, context: PlanContext, seconds: float, *, trust_promoted: bool) -> None:
         self._context = context

@@ -35,6 +35,7 @@ class KeyFile:
     """The keys that a file names. Threads may share it."""
 
     def __init__(self, name: str, file: TextIO) -> None:
+        """Read all names into a temporary database, each only once."""
         self.name = name
         self._checksum = hashlib.sha256()
         self._lock = threading.Lock()

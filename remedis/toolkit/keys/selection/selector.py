@@ -91,7 +91,10 @@ class KeySelector:
             yield 0, Bookkeeping(lambda _: cursor.forget())
 
     def _cursor(self) -> AbstractContextManager[SavedCursor | None]:
-        """Open the scan's cursor. It means nothing to another process, and slots that have moved take keys past it."""
+        """Open the scan's saved cursor, or give None in a check and where no position can be kept.
+
+        A cursor means nothing to another server process, and slots that have moved take keys past it.
+        """
         context = self._context
         if context.run.check or not all(primary.about.get("run_id") for primary in self._keyspace.primaries):
             return nullcontext()
@@ -176,7 +179,7 @@ class KeySelector:
         return passed_on
 
     def _without_own_work(self, rule: ActiveRule, tally: Tally) -> Tally:
-        """Take off the keys that need no work because this job has done it, in an earlier scan."""
+        """Return the counts without the keys that need no work because this job has done it in an earlier scan."""
         name, place = rule.planner.counts_done_as, (self._keyspace.db, rule.number)
         if not (own := min(tally.get(name, 0), self._to_meet_again[place])):
             return tally

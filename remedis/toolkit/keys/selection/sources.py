@@ -88,6 +88,7 @@ class FileNames(NameSource):
     """The names of --keys-from that are meant for this keyspace."""
 
     def __init__(self, choice: KeyChoice, file: KeyFile, context: PlanContext) -> None:
+        """Choose the file's names for this keyspace, and warn if it names only other hosts."""
         self._file = file
         self._hosts = {host.name for host in context.member_hosts}
         self._in_file = file.databases(self._hosts)

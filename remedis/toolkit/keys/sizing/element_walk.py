@@ -35,7 +35,7 @@ class KeySize:
 def measure_closely(
     server: ReadOnlyServer, key: bytes, kind: str, length: int, sampled: int, *, may_read_keys: bool = True
 ) -> Generator[Progress, None, KeySize]:
-    """Improve on `Scales.weigh` for a key with more elements than it samples."""
+    """Return the size of a key that has more elements than MEMORY USAGE samples, by a closer look at it."""
     samples = SAMPLES[-1]
     size = sampled
     if kind == "string":

@@ -54,7 +54,7 @@ class KeySizer:
         return self.has_memory_usage or self._may_read_keys
 
     def ask(self, prefix: Command, keys: Sequence[bytes], suffix: Command = ()) -> list[Any]:
-        """Send a quick command for each key, in batches."""
+        """Send a quick command for each key, in batches, and return the replies."""
         return ask_each(self._where, self._batches[0], prefix, keys, suffix)
 
     def sample(self, lengths: Mapping[bytes, int], samples: int) -> dict[bytes, int]:
@@ -91,7 +91,7 @@ class KeySizer:
         return estimate_sizes(self._where, self._batches[0], keys, may_read_keys=self._may_read_keys)
 
     def _weighted(self, keys: Sequence[bytes], lengths: Mapping[bytes, int], samples: int) -> list[int] | None:
-        """Ask MEMORY USAGE in batches that count the elements which the server is to look at."""
+        """Return the keys' MEMORY USAGE, or None if it is refused. A batch counts the elements that are sampled."""
         if not self.has_memory_usage:
             return None
         if samples not in self._batches:

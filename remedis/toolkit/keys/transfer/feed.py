@@ -96,6 +96,7 @@ class ChangeFeed(Generic[T]):
         sort: Callable[[Sequence[bytes], int | None], Iterable[T] | None],
         arrived: threading.Event | None = None,
     ) -> None:
+        """Start the thread that reads the stream."""
         self._stream = stream
         self._sort = sort
         self._arrived = arrived or threading.Event()  # several feeds may share one

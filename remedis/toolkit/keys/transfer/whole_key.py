@@ -120,7 +120,7 @@ def digests_of(page: KeyPage) -> list[int]:
 
 
 def with_metadata(digest: int, expires_at: int, groups: int = 0) -> int:
-    """Add a key's expiry and the digest of its groups. As a plain sum, it allows for an expiry that is a little off."""
+    """Return a digest plus a key's expiry and groups. A plain sum allows for an expiry that is a little off."""
     return (digest + expires_at + groups) % _MODULUS
 
 

@@ -258,7 +258,7 @@ class KeyWrite(Write):
             return False
 
     def _publish(self, draft: Draft | None) -> Generator[Event, None, bool]:
-        """Put the draft in the key's place, unless that has changed between the look at it and the write."""
+        """Put the draft in the key's place unless that has changed since the look, and return whether it did."""
         sink = self.sink
         key = self._key
         keyspace = self._keyspace()
