@@ -1,8 +1,9 @@
 """The `remove-node` task."""
 
-from collections.abc import Generator, Iterator, Mapping, Sequence
+from collections.abc import Collection, Generator, Iterator, Mapping, Sequence
 from contextlib import closing, suppress
 from dataclasses import dataclass
+from itertools import chain
 from typing import Annotated, ClassVar, Self
 
 from pydantic import Field, model_validator
@@ -44,6 +45,7 @@ from remedis.toolkit.groups.planner import (
     roles_after,
 )
 from remedis.toolkit.groups.settings import read_settings, replicas_needed
+from remedis.toolkit.groups.slots import journal
 from remedis.toolkit.groups.slots.balancer import Balancer
 from remedis.toolkit.groups.slots.drain import resolve_drains
 from remedis.toolkit.groups.slots.options import RebalanceOptions
@@ -138,16 +140,20 @@ class RemoveNode(GroupOperation):
         _require_enough_replicas(group, roles, after := roles_after(roles, *plan))
         yield from _weakened(roles, after)
         drains = [transition for transition in plan if isinstance(transition, Drain)]
+        is_drain_unfinished = not drains and _has_unfinished_drain(context, group, names)
+        follows_a_drain = bool(drains) or is_drain_unfinished
         actions: list[Action] = []
         for before, transition in with_roles(roles, plan):
             if isinstance(transition, Forget):
                 actions.append(ForgetNode(transition.node, group.members[transition.node].id))
             elif not isinstance(transition, Drain):
                 actions.append(
-                    (yield from action_for(context, group, before, transition, follows_a_drain=bool(drains)))
+                    (yield from action_for(context, group, before, transition, follows_a_drain=follows_a_drain))
                 )
         for drain in drains:
             yield from _drain(context, drain.primaries)
+        if is_drain_unfinished:
+            yield from _drain(context, ())
         yield from (action.as_step() for action in actions)
         for name in sorted(names & context.fleet.names.keys()):
             yield Finding("still-listed", "info", name, "take it out of the inventory afterwards")
@@ -204,14 +210,29 @@ def _unknown_nodes(run: Run, fleet: Fleet, hosts: Sequence[Host], words: set[str
     return words - {host.endpoint.address for host in fleet.usable} if asked else set()
 
 
+def _has_unfinished_drain(context: PlanContext, group: Group, names: Collection[str]) -> bool:
+    """Return whether a leaving node has given its last slot away, and its keys are not yet known to have arrived."""
+    sources = journal.load(context).sources
+    return any(member.name in names and member.id in sources and not member.own.ranges for member in group.live)
+
+
 def _drain(context: PlanContext, primaries: Sequence[str]) -> Actions:
-    """Drain these primaries as `rebalance --drain` does, except that no other slot moves."""
+    """Drain these primaries as `rebalance --drain` does, except that no other slot moves.
+
+    With none, only finish an earlier drain: restore and count its keys. Raise Failure after a critical finding.
+    """
     drains = resolve_drains(look(context), primaries)
-    for event in Balancer(RebalanceOptions.of({}), context, drains, even_out=False).plan():
+    balancer = Balancer(RebalanceOptions.of({}), context, drains, even_out=False)
+    critical = None
+    # The balancer runs to its end and closes its journal, or every later run would stop at the same lost keys.
+    for event in balancer.plan() if primaries else chain(balancer.recover(), balancer.finish()):
         if isinstance(event, Finding) and event.severity == "critical":
-            yield event
-            raise Failure(f"{event.subject} stays in the cluster: {event.message}")
+            critical = critical or event
         yield event
+    if critical and critical.code == "keys-missing":
+        raise Failure("no node is removed, since keys were lost in the drain. The next run goes on without them")
+    if critical:
+        raise Failure(f"{critical.subject} stays in the cluster: {critical.message}")
 
 
 def _require_enough_replicas(group: Group, before: Roles, after: Roles) -> None:

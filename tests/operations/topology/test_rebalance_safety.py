@@ -4,17 +4,18 @@ import json
 import signal
 import stat
 from contextlib import suppress
+from threading import Event
 
 import pytest
 
 from remedis.core.errors import Failure
-from remedis.keyspace.cluster import read_nodes, slot_of
+from remedis.keyspace.cluster import SLOTS, read_nodes, slot_of
 from remedis.sandbox.incidents import fill, load_incident_b
 from remedis.sandbox.servers import HOST, wait_until
 from tests.faults.victim import Victim
 from tests.operations.topology.test_rebalance import Writer, address, assert_settled, held, key_on, own, rebalance
 from tests.support.cli import finish, remedis, start
-from tests.support.proxy import Proxy
+from tests.support.proxy import EVERY, Proxy
 from tests.support.servers import calls, client, cluster_client
 from tests.support.tls import Authority
 
@@ -332,3 +333,33 @@ def test_migrate_uses_the_plain_port_where_the_nodes_do(sandbox, tmp_path):
     assert outcome.code == 0, outcome.text
     assert sum(held(nodes)) == 200, outcome.text
     assert "migrate" in calls(nodes[0]), outcome.text
+
+
+@pytest.mark.slow
+def test_a_removal_whose_target_restarts_empty_after_the_last_slot_says_so_once(sandbox, tmp_path):
+    target, leaving = sandbox.cluster(primaries=2)
+    leaving.call("SET", key_on(leaving), "lost")
+    has_crashed = Event()
+
+    def crash_once_it_has_all_slots():
+        if not has_crashed.is_set() and len(own(target).slots) == SLOTS:
+            target.call("CLUSTER", "SAVECONFIG")
+            target.stop()
+            has_crashed.set()
+
+    with Proxy(target) as taker:
+        taker.before("COUNTKEYSINSLOT", crash_once_it_has_all_slots, at=EVERY)
+        hosts = inventory(tmp_path, target.password, [taker.port, leaving.port])
+        words = ["remove-node", "-i", hosts, "--node", "n1", "--yes", "--json", "--duty", 100]
+        process = start(*words)
+        wait_until(has_crashed.is_set, "the target has crashed", 180)
+        for dump in target.folder.glob("*.rdb"):  # Redis 6.2 saves one for the drained node, which follows it now
+            dump.unlink()
+        target.start()
+        first = finish(process)
+        assert first.code == 1, first.text
+        assert "keys-missing" in first.findings
+        assert len(read_nodes(target.client)) == 2
+        second = remedis(*words)
+    assert second.code == 0, second.text
+    assert len(read_nodes(target.client)) == 1
