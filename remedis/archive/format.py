@@ -61,6 +61,11 @@ class ArchiveSource:
         """Return the source that a line of the archive names."""
         return cls(frozenset(record["names"]), record.get("identity"))
 
+    @property
+    def primaries(self) -> dict[str, str]:
+        """The run id of each primary, by its address."""
+        return dict((self.identity or {}).get("primaries", {}))
+
 
 def batch_record(batch: Batch, number: int, source: str, db: int) -> dict[str, Any]:
     """Return a batch as the JSON object of an archive's line, without the fields that are empty."""

@@ -6,6 +6,7 @@ import os
 import re
 import sqlite3
 import threading
+from bisect import bisect_left
 from collections.abc import Iterable, Iterator
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
@@ -143,12 +144,15 @@ class ArchiveReader:
         self.identity = ""  # stays the same when runs are appended, or the file is moved
         self.path = path
         self.sections: dict[int, Section] = {}
+        self._server_changes: list[int] = []  # the number of the last record before each restart or failover
         index.executescript(_SCHEMA)
         verifier = Verifier(file, path)
         section = Section(0, "", 0.0)
         task = ""
+        number = 0
         names: dict[str, ArchiveSource] = {}
         for offset, record in verifier:
+            number = record.get("n", number) + (record["count"] if record["record"] == "page" else 0)
             match record["record"]:
                 case "run":
                     started = datetime.fromisoformat(record["started"]).timestamp()
@@ -157,7 +161,10 @@ class ArchiveReader:
                     self.identity = self.identity or record["started"]
                     self.sections[section.number] = section
                 case "source":
-                    names[record["source"]] = ArchiveSource.of(record)
+                    source = ArchiveSource.of(record)
+                    if names.get(record["source"], source).primaries != source.primaries:
+                        self._server_changes.append(number)
+                    names[record["source"]] = source
                 case "batch":
                     self._index_batch(record, offset, verifier.line_size, section, task)
                 case "page":
@@ -229,6 +236,10 @@ class ArchiveReader:
                 if saved.number_of(index) not in self._left_out(entry):
                     return [self._part(entry, saved, index)]
         return []
+
+    def servers_changed_between(self, earlier: Part, later: Part) -> bool:
+        """Return whether a primary of one of the archive's sources restarted or failed over between two batches."""
+        return bisect_left(self._server_changes, earlier.number) < bisect_left(self._server_changes, later.number)
 
     def batch(self, part: Part) -> Batch:
         """Read the batch that an entry of the index stands for."""

@@ -21,6 +21,7 @@ from remedis.operations.data.restore.journal import open_journal
 from remedis.operations.data.restore.order import Removal, RemovalOrder
 from remedis.operations.data.restore.planner import PARTLY_BACK, KeyPlanner, conflict
 from remedis.operations.data.restore.restorer import Restorer, restored
+from remedis.operations.data.restore.saved_twice import saved_once
 from remedis.toolkit.keys.key_types import describe
 from remedis.toolkit.keys.reading.byte_budget import ElementTooLarge
 from remedis.toolkit.keys.removal.archive_sources import (
@@ -229,6 +230,8 @@ class ArchivePlan:
         fresh: list[ArchivedKey] = []
         for entry, (key, kind, length) in zip(entries, found, strict=True):
             yield from self._choose_parts(entry)
+            if entry.parts[0].type == "list" and not self._options.merge:
+                yield from _leave_out_saved_twice(restore.reader, entry)
             try:
                 if kind == "none":
                     yield from self._plan_absent(restore, order, entry, fresh, context)
@@ -408,6 +411,19 @@ def _step(restore: RestoreContext, work: KeyRestore) -> Step[RestoreStep]:
     restore.require_gentle(entry := work.entry)
     after = (work.before or 0) + work.missing
     return Step((restore, work), restored(entry.key, entry.parts[0].type, work.before, after))
+
+
+def _leave_out_saved_twice(reader: ArchiveReader, entry: ArchivedKey) -> Iterator[Finding]:
+    """Take from a list's entry the batches that were saved again, and warn if there is another reading."""
+    once = saved_once(reader, entry.parts)
+    left_out = sum(part.elements for part in entry.parts) - sum(part.elements for part in once.parts)
+    entry.parts = once.parts
+    if not once.is_certain:
+        message = (
+            "its server seems to have gone back to older data, so some elements may be in the archive twice. "
+            f"{left_out:,} are taken to be such copies, and left out; `restore --merge` takes all"
+        )
+        yield Finding("list-uncertain", "warning", show(entry.key), message)
 
 
 def _expired(key: bytes) -> Finding:

@@ -13,6 +13,7 @@ from remedis.keyspace.identity import KeyspaceIdentity
 from remedis.operations.data.restore.context import RestoreContext
 from remedis.operations.data.restore.journal import RestorePoint
 from remedis.operations.data.restore.lists import ArchivedList, parts_that_left
+from remedis.operations.data.restore.saved_twice import saved_once
 from remedis.toolkit.keys.removal.archive_sources import identified_sources
 
 
@@ -63,7 +64,7 @@ class RemovalOrder:
             if not (mark or removal.parts[0].empties):  # a small list that was emptied comes back without a mark
                 return removal
             if not (mark and self._restore.journal.is_current(entry, mark)):  # a restart may have lost that restore
-                archived = self._list(removal.reader, entry, removal.parts, length)
+                archived = self._list(removal.reader, entry, saved_once(removal.reader, removal.parts).parts, length)
                 if not archived.scattered(archived.total):
                     return removal
         return None
