@@ -1,6 +1,7 @@
 """Settings on the running server."""
 
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 
 from remedis.core.errors import CommandError, Failure
 from remedis.core.results import Change
@@ -30,20 +31,35 @@ def read_live(server: ReadOnlyServer, names: Iterable[str]) -> dict[str, str]:
 def require_room(server: ReadOnlyServer, changes: Sequence[Change]) -> None:
     """Raise Failure if a new maxmemory or policy would evict or refuse writes at once, as `3mb` for `3gb` would."""
     new = {change.subject: str(change.after).lower() for change in changes}
-    if "maxmemory" not in new and new.get("maxmemory-policy", "noeviction") == "noeviction":
+    if not new.keys() & {"maxmemory", "maxmemory-policy"}:
         return
     memory = Memory.of(server)
     try:
         limit = parse_size(new.get("maxmemory", str(memory.limit)))
     except ValueError:
         return  # the server will refuse it
-    if 0 < limit < memory.used:
-        evicts = new.get("maxmemory-policy", memory.policy) != "noeviction"
+    then = replace(memory, limit=limit, policy=new.get("maxmemory-policy", memory.policy))
+    # A cache that evicts stays just below its limit, so the next few writes would pass it.
+    if then.room == 0 and _can_evict(server, memory) and not _can_evict(server, then):
+        raise Failure(
+            f"{format_size(memory.used)} of {format_size(limit)} is in use, and under {then.policy} the server could "
+            "make no room, so it would soon refuse writes; nothing was changed. Raise maxmemory with it, or free some "
+            "memory first. If that is what you want, add --allow-eviction."
+        )
+    if 0 < limit < memory.used and (then.evicts or "maxmemory" in new):
         raise Failure(
             f"{format_size(memory.used)} is in use, so with a maxmemory of {format_size(limit)} the server would "
-            f"{'evict keys' if evicts else 'refuse writes'} at once; nothing was changed. If that is what you want, "
-            "add --allow-eviction."
+            f"{'evict keys' if then.evicts else 'refuse writes'} at once; nothing was changed. If that is what "
+            "you want, add --allow-eviction."
         )
+
+
+def _can_evict(server: ReadOnlyServer, memory: Memory) -> bool:
+    """Return whether the policy evicts, and may take more than a hundredth of the keys."""
+    if not memory.policy.startswith("volatile"):
+        return memory.evicts
+    with_ttl = sum(int(fields["expires"]) for fields in server.databases().values())
+    return memory.evicts and with_ttl > server.key_count() / 100
 
 
 def set_live(server: Server, name: str, value: str) -> str | None:

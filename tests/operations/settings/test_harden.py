@@ -266,6 +266,33 @@ def test_a_setting_that_would_evict_at_once_needs_a_flag(server, db, already):
     assert db.dbsize() < 60
 
 
+@pytest.fixture
+def full_cache(db):
+    db.config_set("maxmemory-policy", "allkeys-lru")
+    db.config_set("maxmemory", db.info("memory")["used_memory"] + 4 * 2**20)
+    for number in range(100):
+        db.set(f"k{number}", b"x" * 50_000)
+
+
+@pytest.mark.parametrize("policy", ["noeviction", "volatile-lru"])
+def test_a_policy_that_leaves_a_full_cache_nothing_to_evict_needs_a_flag(harden, db, full_cache, policy):
+    refused = harden("--set", f"maxmemory-policy={policy}")
+    assert refused.code == 1
+    assert "refuse writes" in refused.text
+    assert db.config_get("maxmemory-policy") == {"maxmemory-policy": "allkeys-lru"}
+    assert harden("--set", f"maxmemory-policy={policy}", "--allow-eviction").code == 0
+
+
+def test_a_full_cache_stops_evicting_together_with_a_higher_limit(harden, full_cache):
+    assert harden("--set", "maxmemory-policy=noeviction", "--set", "maxmemory=100mb").code == 0
+
+
+def test_a_new_port_for_a_primary_warns_of_its_replicas(sandbox):
+    sandbox.replica(primary := sandbox.server())
+    plan = remedis("harden", "--url", primary.url, "--only", "--set", "port=1", "--check", "--json")
+    assert "address-changes" in plan.findings
+
+
 @pytest.mark.parametrize("flags", [[], ["--check"], ["--allow-eviction"]], ids=["run", "check", "eviction allowed"])
 def test_a_primary_is_not_made_to_need_replicas_that_it_lacks(harden, db, flags):
     db.set("order", 1)

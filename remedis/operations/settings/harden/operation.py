@@ -26,7 +26,7 @@ from remedis.operations.settings.harden.persistence import (
     LiveOnly,
     PersistOutcome,
 )
-from remedis.operations.settings.harden.replicas import require_replicas
+from remedis.operations.settings.harden.replicas import require_replicas, warn_of_new_address
 from remedis.operations.settings.harden.undo import Reversal, apply_undo, plan_undo
 from remedis.operations.settings.harden.unguard import note_guard
 from remedis.server.connection import ReadOnlyServer
@@ -81,7 +81,9 @@ class Harden(Operation[HardenWork]):
     )
     at_restart: bool = Field(False, description="Write --set and redis_config to the file only, for the next restart.")
     masterauth: bool = Field(False, description="Set masterauth to the server's own password, where it has none.")
-    allow_eviction: bool = Field(False, description="Also set a maxmemory that is below the memory in use.")
+    allow_eviction: bool = Field(
+        False, description="Also set a maxmemory or a policy under which the server evicts keys or refuses writes."
+    )
     undo: bool = Field(False, description="Restore what the last run changed, unless someone has changed it since.")
     run: Text | None = Field(None, description="With --undo: this run, and not the last one.")
 
@@ -180,6 +182,7 @@ class Harden(Operation[HardenWork]):
         outcome = persistence.plan(goals)
         changes = [_change(goal.name, live[goal.name], goal.value) for goal in unmet]
         self._require_harmless(context, changes)
+        yield from warn_of_new_address(context.server, changes)
         if context.run.check or not (changes or outcome.effects):
             yield from _report(len(changes), outcome, would=context.run.check)
         if changes or outcome.effects:

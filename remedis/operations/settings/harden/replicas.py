@@ -1,9 +1,9 @@
-"""The settings by which a primary takes writes only with enough replicas."""
+"""The settings by which a primary needs its replicas, and they find it."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 from remedis.core.errors import Failure
-from remedis.core.results import Change
+from remedis.core.results import Change, Finding
 from remedis.core.text import count
 from remedis.keyspace.members import replicas_in
 from remedis.server.connection import ReadOnlyServer
@@ -11,6 +11,7 @@ from remedis.toolkit.config.live import read_live
 from remedis.toolkit.groups.settings import replicas_needed
 
 _SETTINGS = ("min-replicas-to-write", "min-replicas-max-lag")
+_ADDRESS = ("port", "tls-port", "bind")
 
 
 def require_replicas(server: ReadOnlyServer, changes: Sequence[Change]) -> None:
@@ -34,3 +35,15 @@ def require_replicas(server: ReadOnlyServer, changes: Sequence[Change]) -> None:
             f"it has {count(in_step(then), 'replica')} in step, so with min-replicas-to-write "
             f"{replicas_needed(then)} it would refuse all writes; nothing was changed. Connect the replicas first."
         )
+
+
+def warn_of_new_address(server: ReadOnlyServer, changes: Sequence[Change]) -> Iterator[Finding]:
+    """Yield a warning for each port or address that a server with replicas gives up. Their open links hide that."""
+    for change in (change for change in changes if change.subject in _ADDRESS):
+        given_up = set(str(change.before).split()) - {"0", *str(change.after).split()}
+        if given_up and (replicas := len(list(replicas_in(server.info("replication"))))):
+            message = (
+                f"it has {count(replicas, 'replica')}. A replica or client that knows only the old value stays "
+                "connected, but cannot connect again"
+            )
+            yield Finding("address-changes", "warning", change.subject, message)
