@@ -403,3 +403,12 @@ def test_compare_finds_the_keys_of_a_database_that_the_source_cannot_have(sandbo
     outcome = compare(source, target, "--db", "all")
     assert outcome.code == 3
     assert outcome.result["counts"]["different_keys"] == 1
+
+
+def test_a_source_that_restarts_empty_midway_is_no_finished_copy(server, target):
+    load_small_keys(server, 3000)
+    with Proxy(server) as proxy:
+        proxy.cut_before("SCAN", at=(3,), then=server.restart)
+        outcome = remedis("copy", "--url", proxy.url, "--to", target.url, "--match", "*", "--json")
+    assert outcome.code == 1
+    assert "has 0 of its 3,000 keys left" in outcome.result["message"]

@@ -48,6 +48,7 @@ from remedis.toolkit.keys.transfer.sink import (
 )
 from remedis.toolkit.keys.transfer.writes import Write, effects_of
 
+_KEPT_BY_A_RESTART = 0.9  # the share of its keys below which a source counts as having lost data
 _TARGET_MOVES = "the target keeps moving between servers"
 # A key can stop passing these without a write, or by a write that says nothing of it.
 _NOT_FOLLOWED = ("keys_from", "type", "no_ttl", "idle", "min_size")
@@ -58,6 +59,27 @@ class _Sources:
     """What a job knows of the run's sources. Its other connections do not know which hosts are its own."""
 
     are_several: bool = False
+
+
+@dataclass
+class _SourceAtStart:
+    """The server processes of a job's source and its number of keys, when the job first looked."""
+
+    run_ids: frozenset[str] = frozenset()
+    keys: int = 0
+
+    def require_its_data(self, context: PlanContext) -> None:
+        """Note the source at the first call. Later, raise Failure if other processes serve it, with far fewer keys."""
+        run_ids = frozenset(primary.link.run_id for primary in context.keyspace.primaries)
+        keys = sum(context.keyspace.databases().values())
+        if not self.run_ids:
+            self.run_ids = run_ids
+            self.keys = keys
+        elif run_ids != self.run_ids and keys < self.keys * _KEPT_BY_A_RESTART:
+            raise Failure(
+                f"the source has restarted or failed over, and has {keys:,} of its {self.keys:,} keys left, so the "
+                "copy may lack the others. Bring its data back, or run again to copy what it has now"
+            )
 
 
 class Copy(TwoKeyspaces[Write | Follow]):
@@ -209,6 +231,7 @@ class Copy(TwoKeyspaces[Write | Follow]):
         self, context: PlanContext, target: PlanContext, said: set[str]
     ) -> Iterator[Step[Write | Follow] | Event]:
         """Yield the steps of a single pass over the chosen keys, without the findings whose codes are in `said`."""
+        context.job.kept(_SourceAtStart).require_its_data(context)
         # A scan goes on from its cursor only while the target is the same processes, which have lost no write.
         scan = {self.task(): self.options_for(context.host), "target": target.keyspace.router.fingerprint}
         selector = KeySelector([self], for_reading(context), scan)
