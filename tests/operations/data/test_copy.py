@@ -405,10 +405,16 @@ def test_compare_finds_the_keys_of_a_database_that_the_source_cannot_have(sandbo
     assert outcome.result["counts"]["different_keys"] == 1
 
 
+@pytest.mark.slow
 def test_a_source_that_restarts_empty_midway_is_no_finished_copy(server, target):
     load_small_keys(server, 3000)
-    with Proxy(server) as proxy:
-        proxy.cut_before("SCAN", at=(3,), then=server.restart)
-        outcome = remedis("copy", "--url", proxy.url, "--to", target.url, "--match", "*", "--json")
+    victim = Victim(
+        ["copy", "--url", server.url, "--to", target.url, *ALL], {3}, only=b"SCAN\r\n.*\r\n.*\r\n.*\r\nMATCH"
+    )
+    assert victim.halts()
+    server.restart()
+    victim.resume()
+    assert not victim.halts()
+    outcome = victim.outcome()
     assert outcome.code == 1
-    assert "has 0 of its 3,000 keys left" in outcome.result["message"]
+    assert "has 0 of its 3,000 keys left" in " ".join(outcome.text.split())
