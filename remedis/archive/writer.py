@@ -136,7 +136,8 @@ class ArchiveWriter:
         self, doubts: dict[int, tuple[str, int, int]], sources: Collection[str], db: int
     ) -> Iterator[tuple[int, bytes]]:
         """Yield the number and the line of each record in doubt that is from these sources and this database."""
-        with self._lock, self._path.open("rb") as file:
+        # Not by its path, which someone may have removed. The other file object's buffer may be out of date.
+        with self._lock, open(self._file.fileno(), "rb", closefd=False) as file:
             for number, (source, its_db, offset) in doubts.items():
                 if source in sources and its_db == db:
                     file.seek(offset)

@@ -60,23 +60,25 @@ def require_reachable(context: PlanContext, owner: Member, taker: Member) -> Non
 def unusable_address(cluster: Group) -> str | None:
     """Return which owner of slots has no address of its own for clients. That is wrong behind NAT too."""
     owners = [primary for primary in cluster.primaries if primary.nodes and primary.own.ranges]
-    return missing_hostname(owners) or _shared_address(owners)
+    return missing_hostname(owners) or _shared_address(owners, cluster.live)
 
 
-def _shared_address(owners: Sequence[Member]) -> str | None:
-    """Return which two owners of slots have the same address for clients, if any do."""
+def _shared_address(owners: Sequence[Member], nodes: Sequence[Member]) -> str | None:
+    """Return which owner of slots gives clients an address that another owner gives, or that leads to another node."""
     if not (owners and (settings := read_settings(owners[0]))):
         return None  # only the settings say whether clients get an IP address or a host name
     kind = settings.get(_ENDPOINT_TYPE, "ip")
+    endpoints = {node.name: node.host.endpoint for node in nodes}
+    reached = {(each.host, each.port): name for name, each in endpoints.items() if not each.tunnel}
     for sender in owners:  # Redis 6.2 does not show itself the port that it has begun to announce
         # The address of a node that has moved, or is not heard from, may be out of date.
         heard = {node.id: node for node in sender.nodes if node.linked and node.port and not node.failing}
-        names: dict[Address, str] = {}
+        names = dict(reached)
         for owner in owners:
             address = _address_for_clients(heard.get(owner.id), kind)
             if address and (twin := names.setdefault(address, owner.name)) != owner.name:
                 return (
-                    f"clients are sent to {address[0]}:{address[1]} for both {twin} and {owner.name}, so they cannot "
+                    f"{address[0]}:{address[1]} is the address for both {twin} and {owner.name}, so clients cannot "
                     "reach the slots of one. Correct its cluster-announce-* settings"
                 )
     return None

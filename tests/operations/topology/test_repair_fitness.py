@@ -124,6 +124,29 @@ def test_the_replica_of_a_full_cache_is_promoted(sandbox):
     replica.call("CONFIG", "SET", "maxmemory", memory["used_memory"] - memory["mem_not_counted_for_evict"] - 100_000)
     outcome = Patient(sandbox, servers).repair("--accept-loss")
     assert outcome.code == 0, outcome.text
+    assert outcome.findings["near-maxmemory"]["severity"] == "warning"
+
+
+@pytest.mark.slow
+@pytest.mark.any_server
+def test_sentinel_is_not_left_to_promote_a_stale_replica(sandbox):
+    primary = start_shop(sandbox)
+    fresh = sandbox.replica(primary, "replica-priority 200", name="fresh")
+    stale = sandbox.replica(primary, name="stale")
+    sentinels = sandbox.sentinels(primary, "shop", replicas=2)
+    for sentinel in sentinels:
+        sentinel.call("SENTINEL", "SET", "shop", "down-after-milliseconds", 30_000)
+    stale.call("CONFIG", "SET", "masterauth", "wrong")
+    stale.call("CLIENT", "KILL", "TYPE", "master")
+    primary.call("SET", "late", 1)
+    await_replicas(primary, [fresh])
+    primary.stop()
+    stale.call("CONFIG", "SET", "masterauth", sandbox.password)
+    patient = Patient(sandbox, [primary, fresh, stale, *sentinels])
+    assert "Sentinel will promote stale" in patient.repair().text
+    outcome = patient.repair("--accept-loss")
+    assert outcome.code == 0, outcome.text
+    assert patient.application().get("late")
 
 
 def test_a_user_that_the_chosen_replica_lacks_is_named(sandbox):

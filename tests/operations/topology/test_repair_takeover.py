@@ -2,7 +2,7 @@
 
 import pytest
 
-from remedis.keyspace.cluster import slot_of
+from remedis.keyspace.cluster import read_nodes, slot_of
 from remedis.sandbox.broken_clusters import lose, move
 from remedis.sandbox.servers import wait_until
 from tests.support.repair import Patient
@@ -27,8 +27,8 @@ def is_barred(server):
     return server.client.setting("cluster-replica-no-failover") == "yes"
 
 
-def with_a_fresher_replica(sandbox, nodes, *lines):
-    """Give the second shard another replica, which alone gets the last write. Then lose two of three primaries."""
+def add_a_fresher_replica(sandbox, nodes, *lines):
+    """Give the second shard another replica, which alone gets the last write."""
     primary, stale = nodes[1], nodes[4]
     sandbox.join([*nodes, fresh := sandbox.cluster_node("cluster-node-timeout 1000", *lines, name="fresh")])
     fresh.call("CLUSTER", "REPLICATE", primary.call("CLUSTER", "MYID"))
@@ -37,8 +37,14 @@ def with_a_fresher_replica(sandbox, nodes, *lines):
     stale.call("CLIENT", "KILL", "TYPE", "master")
     primary.call("SET", "c", 2)
     wait_until(lambda: primary.call("WAIT", 1, 100), "one has the new value", 60)
+    return fresh
+
+
+def with_a_fresher_replica(sandbox, nodes, *lines):
+    """Add that replica, and then lose two of three primaries."""
+    fresh = add_a_fresher_replica(sandbox, nodes, *lines)
     lose(nodes[:2], [*nodes[2:], fresh])
-    stale.call("CONFIG", "SET", "masterauth", sandbox.password)
+    nodes[4].call("CONFIG", "SET", "masterauth", sandbox.password)
     return fresh
 
 
@@ -137,3 +143,25 @@ def test_keys_in_the_slots_of_another_node_are_named(sandbox):
     findings = patient.repair().findings
     assert patient.paste(findings.get("keys-stranded") or findings["not-checked"]).code == 0
     assert patient.application().get("b") == b"1"
+
+
+def test_the_cluster_is_not_left_to_elect_a_stale_replica(sandbox):
+    nodes = sandbox.cluster("cluster-node-timeout 10000", replicas=1)
+    fresh = add_a_fresher_replica(sandbox, nodes, "cluster-replica-no-failover yes", "cluster-node-timeout 10000")
+    nodes[1].stop()
+    nodes[4].call("CONFIG", "SET", "masterauth", sandbox.password)
+    patient = Patient(sandbox, [*nodes, fresh])
+    outcome = patient.repair("--accept-loss")
+    assert outcome.code == 0, outcome.text
+    assert patient.application().get("c") == b"2"
+
+
+def test_primaries_that_announce_each_others_address_are_named(sandbox):
+    first, second, third = nodes = sandbox.cluster()
+    first.call("CONFIG", "SET", "cluster-announce-port", second.port)
+    second.call("CONFIG", "SET", "cluster-announce-port", first.port)
+    first_id = first.call("CLUSTER", "MYID").decode()
+    wait_until(lambda: (first_id, second.port) in ((n.id, n.port) for n in read_nodes(third.client)), "it is told", 60)
+    outcome = Patient(sandbox, nodes).repair()
+    assert outcome.code == 1
+    assert "cluster-announce-*" in outcome.text

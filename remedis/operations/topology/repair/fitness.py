@@ -39,7 +39,7 @@ def drawbacks_of(member: Member, shard: Sequence[Member]) -> Drawbacks:
 
 
 def check_promotion(replica: Member, shard: Sequence[Member], to: str | None) -> Iterator[Finding]:
-    """Raise Failure if a promotion would cost keys. Yield a warning for the clients that it would lock out.
+    """Raise Failure if a promotion would cost many keys. Yield a warning for a few, and for logins that it lacks.
 
     `to` is the operator's choice, which may have fewer keys than another replica.
     """
@@ -56,6 +56,12 @@ def check_promotion(replica: Member, shard: Sequence[Member], to: str | None) ->
             f"as the primary it would evict keys ({memory.policy}), also from its replicas. Raise that with CONFIG SET "
             "maxmemory first"
         )
+    if memory.evicts and not memory.room:
+        message = (
+            f"holds {format_size(memory.used)} of its maxmemory of {format_size(memory.limit)}, so as the primary it "
+            "will evict keys for its buffers and its clients. To keep them, raise its maxmemory first"
+        )
+        yield Finding("near-maxmemory", "warning", replica.name, message)
     for other in shard:
         if lacking := _lacking_logins(replica, other):
             message = f"lacks {first_few(lacking)}, which {other.name} has, so clients may be locked out"

@@ -14,7 +14,7 @@ from remedis.core.options import File, Metavar, Text
 from remedis.core.results import Finding, Severity
 from remedis.core.text import command_line, count
 from remedis.framework.context import ApplyContext, PlanContext, Run, Scope
-from remedis.framework.events import Event, Pause, Step, Tally
+from remedis.framework.events import Event, Step, Tally
 from remedis.framework.operation import Impact, Operation, PlanAgain
 from remedis.framework.steps import Action, Actions
 from remedis.inventory.host import Host
@@ -171,7 +171,8 @@ def _finish(case: Case, treated: _Treated) -> Actions:
     if not treated.is_refused:
         yield from lifted_bars(case)
     if treated.seen:
-        yield Tally(causes=len(treated.cured))
+        if case.context.run.check:  # a real run counts what `verify` finds repaired
+            yield Tally(causes=len(treated.cured))
         yield topology_table(case.context, case.roles)
     else:
         yield from keys_out_of_place(case)
@@ -225,15 +226,21 @@ def _foresee(case: Case, causes: Sequence[Cause], treated: _Treated) -> Iterator
 def _report(group: Group, context: PlanContext, treated: _Treated) -> Iterator[Event]:
     """Yield the group as it is now, and each cause that is gone, in the place of what the plan has said of it."""
     left = {cause.code for cause in causes_of(group, context)} if treated.cured else set()
+    if any(member.is_detached for member in group.live):
+        left |= {"split-brain", "orphan-replica"}
     for cause in (each for each in treated.cured.values() if each.code not in left):
         before = cause.evidence.removesuffix(CHOOSE)
+        yield Tally(causes=1)
         yield Finding(cause.code, "info", cause.host, f"{cause.code} is repaired. Before: {before}")
     if treated.seen:
         yield topology_table(context, group.roles())
 
 
-def _diagnose(context: PlanContext) -> Generator[Pause, None, tuple[Group, list[Cause]]]:
-    """Return a picture and its causes, once the group has had the time in which it may heal itself."""
+def _diagnose(context: PlanContext) -> Generator[Event, None, tuple[Group, list[Cause]]]:
+    """Return a picture and its causes, once the group has had the time in which it may heal itself.
+
+    Yield a warning if it has got a primary meanwhile, since such a failover can lose writes.
+    """
     deadlines: dict[str, float] = {}
     seen: list[tuple[Group, list[Cause]]] = []
 
@@ -257,7 +264,11 @@ def _diagnose(context: PlanContext) -> Generator[Pause, None, tuple[Group, list[
     except GaveUp:
         if not seen:
             raise
-    return seen[0]
+    group, causes = seen[0]
+    if "no-primary" in deadlines and not group.is_cluster and group.primaries and group.absent:
+        message = "has become the primary while remedis waited. Any writes that had not reached it are lost"
+        yield Finding("failed-over", "warning", group.primaries[0].name, message)
+    return group, causes
 
 
 def _foreseen_refusals(causes: Sequence[Cause], case: Case) -> dict[str, str]:

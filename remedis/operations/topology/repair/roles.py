@@ -165,7 +165,8 @@ def _require_fit(group: Group, primary: Member, plan: Sequence[Mending]) -> None
 
 def _loss(group: Group, primary: str) -> str:
     """Return a sentence on which writes a promotion of this server gives up."""
-    gone = first_few([member.name for member in group.absent]) or "the old primary"
+    followed = [member.name for member in group.absent if group.replicas_of(member)]
+    gone = first_few(followed or [member.name for member in group.absent]) or "the old primary"
     return f"writes that {gone} acknowledged, and that never reached {primary}, are lost with it"
 
 

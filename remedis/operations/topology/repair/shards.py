@@ -19,7 +19,7 @@ def freshest(replicas: Sequence[Member], case: Case) -> Member:
     holding = [replica for replica in replicas if replica.keys] or replicas
     if chosen := next((replica for replica in holding if replica.name == case.to), None):
         return chosen
-    if complete := [replica for replica in holding if not _with_other_writes(replica, holding, case)]:
+    if complete := [replica for replica in holding if not with_other_writes(replica, holding, case)]:
         return min(complete, key=lambda replica: drawbacks_of(replica, replicas))
     states = "; ".join(f"{each.name} has {count(each.keys, 'key')} at offset {each.offset:,}" for each in holding)
     raise Failure(f"it cannot be told which replica has the newer data: {states}. Choose with --to")
@@ -27,12 +27,12 @@ def freshest(replicas: Sequence[Member], case: Case) -> Member:
 
 def erased_replicas(successor: Member, replicas: Sequence[Member], case: Case) -> Iterator[Finding]:
     """Yield a warning for each replica that may have writes which the chosen successor lacks."""
-    for other in _with_other_writes(successor, replicas, case):
+    for other in with_other_writes(successor, replicas, case):
         message = f"may have writes that {successor.name} lacks, and loses them in its next sync. Copy its dump first"
         yield Finding("replica-replaced", "warning", other.name, message)
 
 
-def _with_other_writes(replica: Member, replicas: Sequence[Member], case: Case) -> list[Member]:
+def with_other_writes(replica: Member, replicas: Sequence[Member], case: Case) -> list[Member]:
     """Return those of the replicas of which this one is not seen to have every write."""
     role = case.roles[replica.name]
     return [other for other in replicas if other is not replica and not role.has_all_of(case.roles[other.name])]

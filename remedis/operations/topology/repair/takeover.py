@@ -14,7 +14,7 @@ from remedis.keyspace.members import Member
 from remedis.operations.topology.repair.case import Case
 from remedis.operations.topology.repair.cluster import forget_nodes
 from remedis.operations.topology.repair.fitness import check_promotion
-from remedis.operations.topology.repair.shards import erased_replicas, freshest, swap_roles
+from remedis.operations.topology.repair.shards import erased_replicas, freshest, swap_roles, with_other_writes
 from remedis.toolkit.config.borrowed import CannotBorrow, borrow, giving_back
 from remedis.toolkit.groups.causes import Cause
 from remedis.toolkit.groups.causes.cluster import (
@@ -182,8 +182,9 @@ def _replacement(primary: Member, cause: Cause, case: Case) -> Generator[Finding
         raise Failure(f"no replica can stand in for {primary.name}. Bring it back, or list its new address")
     replicas = cluster.replicas_of(primary)
     is_up_to_the_cluster = has_votes(cluster, primary) and all(replica.name != case.to for replica in replicas)
-    if standing := [replica for replica in replicas if is_up_to_the_cluster and not bar_to_election(replica)]:
-        likeliest = max(standing, key=lambda replica: replica.offset)
+    standing = [replica for replica in replicas if is_up_to_the_cluster and not bar_to_election(replica)]
+    likeliest = max(standing, key=lambda replica: replica.offset, default=None)
+    if likeliest and not with_other_writes(likeliest, replicas, case):
         yield from _stranded_keys(likeliest, primary, case)
         return Replace(primary.name, likeliest.name, is_elected=True)
     successor = freshest(replicas, case)

@@ -49,7 +49,11 @@ def no_primary(group: Group, context: PlanContext) -> Iterator[Cause]:
         dead = [member.name for member in group.absent if member.name in followed]
         evidence = "does not answer, so no server takes writes" if dead else "no server takes writes"
         evidence += f". {_beliefs(group, group.live)}"
-        may_pass = max(_time_to_reconnect(group.live), _time_to_fail_over(group))
+        may_pass = _time_to_fail_over(group)
+        if may_pass and not group.is_failing_over and (loss := _loss_by_sentinel(group)):
+            evidence += f". Be quick: {loss}"
+            may_pass = 0.0
+        may_pass = max(may_pass, _time_to_reconnect(group.live))
         yield _cause("no-primary", [*dead, group.live[0].name][0], evidence, group, context, may_pass)
 
 
@@ -236,6 +240,17 @@ def _time_to_reconnect(replicas: Sequence[Member]) -> float:
     """Return how long these replicas may yet take to show that their primary is alive."""
     down_for = (int(each.info.get("master_link_down_since_seconds", 0)) for each in replicas)
     return max(0.0, _RECONNECT - min((seconds if seconds >= 0 else 0) for seconds in down_for))
+
+
+def _loss_by_sentinel(group: Group) -> str | None:
+    """Return which replica's writes Sentinel's own failover would erase. It goes by priority before offset."""
+    roles = group.roles()
+    names = {group.named_in(each, entry) for each in group.live_sentinels for entry in each.candidates}
+    candidates = [role for name, role in roles.items() if name in names and role.holding]
+    if not (choice := min(candidates, key=lambda role: (role.priority, -role.offset), default=None)):
+        return None
+    fresher = (role.name for role in roles.values() if role is not choice and not choice.has_all_of(role))
+    return next((f"Sentinel will promote {choice.name}, which may lack writes of {name}" for name in fresher), None)
 
 
 def _time_to_fail_over(group: Group) -> float:
