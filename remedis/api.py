@@ -30,7 +30,10 @@ def play(file: str | Path, **given: Any) -> Report:
 
 
 def _run_unasked(work: Runnable, settings: Settings) -> Report:
-    """Run a task without a prompt. Raise UsageError if it changes data, and has neither `yes` nor `check`."""
+    """Run a task or a playbook without a prompt, and return its report.
+
+    Raise UsageError if it needs confirmation, and has neither `yes` nor `check`.
+    """
     if not (settings.yes or settings.check) and work.needs_confirmation(settings):
         raise UsageError(f"{work.name} changes data: pass yes=True, or check=True to see its plan")
     return work.perform(Request(settings, ReportSender()))

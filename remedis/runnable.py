@@ -141,7 +141,10 @@ class SavedPlaybook(Runnable):
         return True
 
     def _run(self, engine: Engine) -> None:
-        """Play the playbook of a saved plan, within that plan. Raise UsageError if its files have changed since."""
+        """Run a saved plan's playbook, changing no more than that plan lists.
+
+        Raise UsageError if the playbook's files have changed since the plan was made.
+        """
         from remedis.playbook.book import Book
         from remedis.playbook.options import PlayOptions
         from remedis.playbook.player import Player

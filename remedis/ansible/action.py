@@ -74,7 +74,10 @@ class TaskAction(ActionBase):  # type: ignore[misc]
         )
 
     def _step_id(self) -> str:
-        """Return what names this step in all batches. Its uuid does not: each batch loads an include anew."""
+        """Return an id for this step that is the same in all batches of hosts.
+
+        Ansible's uuid is not, since each batch loads an include anew.
+        """
         places = [entry.get_path() for entry in self._lineage()]  # without lines, in a file of JSON
         return repr([self._task.get_play()._uuid, places, self.task, self._written])
 
@@ -87,7 +90,7 @@ class TaskAction(ActionBase):  # type: ignore[misc]
 
     @cached_property
     def _written(self) -> dict[str, Any]:
-        """The step's options, with their templates."""
+        """The step's options as the playbook has them, with their templates not yet rendered."""
         parser = ModuleArgsParser(task_ds=self._task.get_ds(), collection_list=self._task.collections)
         return dict(parser.parse(skip_action_validation=True)[1])
 

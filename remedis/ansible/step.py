@@ -84,9 +84,9 @@ class Ledger:
 
 
 def take_turn(step: HostStep, folder: Path, step_id: str) -> Answer:
-    """Do this host's part of the step, and return its result for Ansible.
+    """Do this host's part of the step, one host at a time under a file lock, and return its result for Ansible.
 
-    `folder` must be private, and last as long as the playbook runs.
+    The hosts share a ledger in `folder`, which must be private, and last as long as the playbook runs.
     """
     with _locked_ledger(folder / f"remedis-{_digest(step_id)}") as ledger:
         options = _digest(repr([dict(step.operation), step.settings.limit, step.settings.check]))
@@ -110,7 +110,10 @@ class _Turn(OneTask):
         self._origins: Mapping[str, str] = {}
 
     def share_bounds(self, spent: Counter[str], foreseen: Counter[str], *, foresee: bool) -> None:
-        """Count bounds such as max_keys in these totals. With `foresee`, plan the play's other hosts first."""
+        """Use these counters, which all hosts share, for bounds such as max_keys.
+
+        With `foresee` and no `limit`, note the play's other hosts, so that they are planned before the first change.
+        """
         self._round.rollout.spent = spent
         self._round.rollout.foreseen = foreseen
         if foresee and not self._step.settings.limit:
@@ -136,11 +139,14 @@ class _Turn(OneTask):
         return made[step.host]
 
     def _answer_key(self, host: str) -> Hashable:
-        """Return what an answer is kept under. With `limit` it is for all hosts, and a report is for one batch."""
+        """Return the key under which a host's answer is stored.
+
+        With `limit`, all hosts share one key. The key of a report also names the current batch of hosts.
+        """
         return None if self._step.settings.limit else host, tuple(self._step.batch) if self._reports else ()
 
     def _hosts(self) -> list[str]:
-        """Return the hosts to work on. A report is made for the whole batch, and a change for this host alone."""
+        """Return this host's name. For a report on servers, add the batch's waiting hosts with the same options."""
         step = self._step
         if not self._reports or self._is_local:
             return [step.host]

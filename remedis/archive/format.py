@@ -106,7 +106,7 @@ class SavedPage(NamedTuple):
         return self.number + 1 + index
 
     def batch(self, index: int) -> Batch:
-        """Return one key as the batch that would have removed it."""
+        """Return the key at this index as a Batch that holds its whole value, and is marked as emptying the key."""
         page = self.page
         batch = Batch(page.keys[index], page.type, page.length(index), page.items(index), empties=True)
         batch.expires_at = page.expiries[index] or None
@@ -137,7 +137,7 @@ def parse_page(line: bytes) -> SavedPage:
 
 
 def as_bytes(words: list[Any]) -> list[bytes]:
-    """Return `to_bytes` of a flat list. Nearly all are plain text, which needs no look at each word."""
+    """Return a flat list from parsed JSON as bytes. It does what `to_bytes` does, but faster for plain text."""
     try:
         return list(map(str.encode, words))
     except TypeError:
@@ -153,7 +153,7 @@ def _as_text(words: Sequence[bytes]) -> Sequence[object]:
 
 
 def seal(record: dict[str, Any], checksum: int) -> tuple[bytes, int]:
-    """Return the record's line, and the checksum that the next line builds on."""
+    """Return a record as a JSON line that ends with a CRC, and that CRC. `checksum` is the previous line's CRC."""
     body = _ENCODER.encode(record)[:-1].encode()
     checksum = zlib.crc32(body, checksum)
     return body + b',"crc":"%08x"}\n' % checksum, checksum
@@ -196,7 +196,10 @@ class Verifier:
         self.finished = False  # whether the last run closed it
 
     def __iter__(self) -> Iterator[tuple[int, dict[str, Any]]]:
-        """Yield each record, without its items, and its offset."""
+        """Yield (offset, record) for each line, without the record's items. Raise Failure if the file is damaged.
+
+        An incomplete last line, as a killed run leaves it, is ignored, and `finished` is then False.
+        """
         self._check_signature()
         for number, line in enumerate(self._file, 1):
             if not line.endswith(b"\n") and not _OVERRUN.fullmatch(line[-_CHECKSUM_LENGTH:]):

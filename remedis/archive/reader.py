@@ -75,7 +75,7 @@ class RunPart(NamedTuple):
         return f"{self.run_id}@{self.sections[0]}-{self.sections[-1]}" if self.sections else self.run_id
 
     def covers(self, part: "Part | PageEntry") -> bool:
-        """Return whether a part of the archive was written by this run, within its sections."""
+        """Return whether a batch or a page was written by this run, and in one of `sections` if those are given."""
         return part.run_id == self.run_id and (self.sections is None or part.run in self.sections)
 
 
@@ -137,7 +137,7 @@ class ArchiveReader:
     """
 
     def __init__(self, file: BinaryIO, path: Path, index: sqlite3.Connection) -> None:
-        """Verify the whole file, and index what it holds. Raise UsageError if it is damaged."""
+        """Verify the whole file, and index what it holds. Raise Failure if it is damaged or is no archive."""
         self._file = file
         self._index = index
         self._lock = threading.RLock()
@@ -213,7 +213,10 @@ class ArchiveReader:
         )
 
     def entries(self, sources: list[str], db: int, only: RunPart | None = None) -> Iterator[ArchivedKey]:
-        """Yield the keys that `pages` does not."""
+        """Yield one database's keys that are indexed as batches, in order of name. `pages` yields all the others.
+
+        With `only`, just the batches that this run has saved are included.
+        """
         for key, rows in groupby(self._select("*", sources, "AND db = ? ORDER BY key, n DESC", db), itemgetter(-1)):
             parts = [Part(*row[:-3]) for row in rows]
             if only:
@@ -305,7 +308,7 @@ class ArchiveReader:
                     index.execute("INSERT INTO left_out VALUES (?)", [saved.number_of(place)])
 
     def _is_shared(self, entry: PageEntry, key: bytes) -> bool:
-        """Return whether the name may stand for the same key elsewhere, and not only for one of another database."""
+        """Return whether this key name may occur again in the archive, in a batch or a page of the same database."""
         query = (
             "SELECT count(*) FROM name LEFT JOIN page ON page.n = name.page WHERE hash = ? AND coalesce(db, ?2) = ?2"
         )
@@ -364,7 +367,7 @@ class ArchiveReader:
 
 
 def _end_of_newest_key(parts: list[Part]) -> int:
-    """Return the index from which the parts belong to an earlier key of the same name."""
+    """Return how many of the parts, newest first, belong to the newest key. The rest are of older keys of its name."""
     for index, part in enumerate(parts[1:], 1):
         is_deleted = part.deletes and part.run != parts[index - 1].run
         # A key that was replaced is whole in its own batches.
@@ -376,7 +379,10 @@ def _end_of_newest_key(parts: list[Part]) -> int:
 
 @contextmanager
 def open_for_reading(path: Path, may_be_in_use: bool = False) -> Iterator[ArchiveReader]:
-    """Open an archive, after checking the whole file. Of one that a run is adding to, it shows what is there now."""
+    """Verify and index a whole archive, and yield its reader. Raise Failure if it is unreadable or damaged.
+
+    An archive that a run is writing to is refused too. With `may_be_in_use`, it is read as it is now, without a lock.
+    """
     try:
         file = path.open("rb")
     except OSError as error:

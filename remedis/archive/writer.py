@@ -31,7 +31,10 @@ class ArchiveWriter:
     """Appends to an archive. A batch is in doubt from its sync until its removal from the server is settled."""
 
     def __init__(self, file: BinaryIO, path: Path, run_id: str) -> None:
-        """Read what the file holds already, and note which of its batches are in doubt."""
+        """Verify the file, and note which of its batches are in doubt. Raise Failure if it is damaged.
+
+        An incomplete last line is cut off, and an empty file gets its header.
+        """
         self._file = file
         self._path = path
         self._run_id = run_id
@@ -64,7 +67,7 @@ class ArchiveWriter:
             sync_folder(path)
 
     def new_source(self, *choices: str) -> str:
-        """Return the first of these names that no other keyspace has in this file, or else the last with a number."""
+        """Reserve and return the first of these source names that is free in this file, else the last with a number."""
         with self._lock:
             numbered = (f"{choices[-1]}-{number}" for number in count(2))
             name = next(name for name in chain(choices, numbered) if name not in self.sources.keys() | self._reserved)
@@ -82,7 +85,7 @@ class ArchiveWriter:
     def save_page(
         self, page: KeyPage, replaced_by: list[int] | None, source: str, about: ArchiveSource, db: int, task: str
     ) -> int:
-        """Return the page's number once it is on disk."""
+        """Append a page of small keys, and return its record number once it is synced to disk."""
         with self._lock:
             saved = SavedPage(self._last_number + 1, page, replaced_by)
             self._save([page_record(saved, source, db)], source, about, task)
@@ -116,7 +119,10 @@ class ArchiveWriter:
             self._page_doubts.pop(number, None)
 
     def settle(self, outcomes: dict[int, bool]) -> None:
-        """Note which batches were removed. If this line is lost, the next run looks at the server."""
+        """Append a line that says, by number, which batches were removed from the server (True) or kept (False).
+
+        They are then no longer in doubt. The line is not synced: if it is lost, the next run looks at the server.
+        """
         if not outcomes:
             return
         removed, kept = ([n for n, gone in outcomes.items() if gone is which] for which in (True, False))
@@ -188,7 +194,10 @@ class ArchiveWriter:
         return offsets
 
     def _require_in_place(self, size: int) -> None:
-        """Raise Failure unless the path still leads to our file. A write to a deleted one succeeds, and is lost."""
+        """Raise Failure unless the path still leads to our open file, and that file has exactly `size` bytes.
+
+        A write to a deleted file succeeds, and is lost.
+        """
         with suppress(OSError):
             found = self._path.stat()
             if os.path.samestat(found, os.fstat(self._file.fileno())) and found.st_size == size:

@@ -108,7 +108,11 @@ def for_operation(model: type[Operation[Any]]) -> CliCommand:
 
 
 def carry_out(work: Runnable, settings: Settings, screen: Screen) -> int:
-    """Show the plan and ask, where that is due. Then do no more than was shown, and return the exit code."""
+    """Run a task or a playbook, print its report, and return the exit code.
+
+    If it needs confirmation and has no --yes or --check, first show its plan and ask, and then keep to that plan.
+    Raise UsageError if the answer is no, or there is no terminal to ask in.
+    """
     approved = None
     if not (settings.yes or settings.check) and work.needs_confirmation(settings):
         if not screen.can_ask:
@@ -131,16 +135,19 @@ def carry_out(work: Runnable, settings: Settings, screen: Screen) -> int:
 
 
 def _is_refused(shown: Report, plan: Plan) -> bool:
-    """Return whether a guard has stopped the whole plan, so that a question would look like an offer to override it."""
+    """Return whether the check has failed, and either exceeds --max-keys or has planned nothing.
+
+    The operator is not asked then, since a question would look like an offer to override the guard.
+    """
     is_over_limit = any(finding.subject == "--max-keys" for result in shown.results for finding in result.findings)
     return shown.exit_code == 1 and (is_over_limit or not plan.sections)
 
 
 @contextmanager
 def stop_on_signals() -> Iterator[Control]:
-    """Yield a control that SIGINT and SIGTERM stop.
+    """Yield a control that SIGINT and SIGTERM stop, and restore the old handlers afterwards.
 
-    The first signal stops at a safe point. A second one kills, which the next run makes good.
+    The first signal stops the run at a safe point. The same signal again kills it, and the next run recovers.
     """
     control = Control()
 

@@ -69,9 +69,10 @@ def flags_of(model: type[Options]) -> list[Flag]:
 def parse(
     words: Sequence[str], flags: Sequence[Flag], positional: str | None, ends_at: Callable[[str], bool]
 ) -> tuple[dict[str, Any], list[str]]:
-    """Return the flags' values, and the words from the first that `ends_at` takes for another task's name.
+    """Return the flags' values by field, and the unread words from the next task's name on.
 
-    It refuses whatever could make a run do other than the operator meant.
+    `ends_at` says whether a word names a task.
+    Raise UsageError for an unknown flag, a missing value, a stray word, or a single value that is given twice.
     """
     by_name = {flag.name: flag for flag in flags if flag.field != positional}
     takes_words = any(flag.repeatable and flag.field == positional for flag in flags)

@@ -100,7 +100,10 @@ def _is_invoke_reading_tasks() -> bool:
 
 
 def _read_command_line(program: Program) -> None:
-    """Replace the flags of each of our tasks on the command line by their values."""
+    """Parse the flags of remedis's tasks on Invoke's command line, and replace them by their values as JSON.
+
+    It does so once for a program. It exits after --help, and with 2 after a mistake.
+    """
     if getattr(program, "read_by_remedis", False):
         return
     program.read_by_remedis = True  # type: ignore[attr-defined]

@@ -42,7 +42,10 @@ def next_runs(expression: str, start: datetime, number: int = 3) -> list[datetim
 
 
 def on_calendar(expression: str) -> list[str]:
-    """Return the one or two values for systemd's OnCalendar that give the times of a cron expression."""
+    """Return the systemd OnCalendar values that together fire at the same times as a cron expression.
+
+    There are two values if cron runs on a day of the month or on a weekday, and otherwise one.
+    """
     cron = parse_cron(expression)
     days, months = _listed(cron.days, 31), _listed(cron.months, 12)
     weekdays = ",".join(_WEEKDAYS[day] for day in _weekdays(cron)) + " " if len(_weekdays(cron)) < 7 else ""
@@ -54,9 +57,9 @@ def on_calendar(expression: str) -> list[str]:
 
 
 def portable(expression: str, *, for_kubernetes: bool) -> str:
-    """Return a cron expression that Debian's cron and Kubernetes read alike.
+    """Return a cron expression that Debian's cron and Kubernetes read alike, or raise ValueError if they cannot.
 
-    Debian's cron has no `5/15`, and Kubernetes no Sunday as 7, so fields that use more than digits are spelt out.
+    Debian's cron has no `5/15`, and Kubernetes no Sunday as 7, so any field but `*` or `*/N` becomes a list of numbers.
     """
     cron = parse_cron(expression)
     fields = normal_form(expression).split()

@@ -15,7 +15,10 @@ _NEVER_REPLACED = {
 
 
 def check_destination(flag: str, path: Path | None) -> None:
-    """Raise UsageError unless the file can be written, and holds nothing that must be kept."""
+    """Raise UsageError if the path cannot be written, or holds an archive, an RDB dump or an SQLite journal.
+
+    Any other existing file may be replaced. `flag` names the option in the message.
+    """
     if not path:
         return
     if path.is_dir() or not path.parent.is_dir() or not os.access(path.parent, os.W_OK):
@@ -28,7 +31,7 @@ def check_destination(flag: str, path: Path | None) -> None:
 
 
 def first_bytes(path: Path) -> bytes:
-    """Return the start of a regular file, and nothing for a device or a missing file."""
+    """Return the first 100 bytes of a regular file, or b"" if the path is missing, unreadable or anything else."""
     if not (path.is_file() and os.access(path, os.R_OK)):
         return b""
     with path.open("rb") as file:

@@ -107,9 +107,9 @@ def read_text(path: Path) -> str:
 
 
 def parse_yaml(text: str, path: Path, warnings: list[str] | None = None) -> Any:
-    """Parse a YAML document.
+    """Return the value of a YAML document. Raise UsageError if it is invalid, too large or nested too deeply.
 
-    What is valid but hardly meant, such as a repeated key, is an error unless there are `warnings` to add it to.
+    A likely mistake, such as a repeated key, is added to `warnings`. Without that list, it is an error too.
     """
     from ruamel.yaml import YAML
     from ruamel.yaml.error import MarkedYAMLError, YAMLError
@@ -242,7 +242,7 @@ class _Builder:
             yield event
 
     def grow(self, event: Any, size: int, depth: int) -> None:
-        """Count more values at this depth, and raise UsageError past the limit on size or on nesting."""
+        """Add `size` to the count of values and note the depth. Raise UsageError if either is past its limit."""
         self.size += size
         self.deepest = max(self.deepest, depth)
         if depth > MAX_DEPTH:

@@ -13,7 +13,7 @@ class UsageError(Exception):
     """Bad flags or a bad input file. Nothing was changed; the exit code is 2."""
 
     def at(self, place: str) -> Self:
-        """Return the same error, led by the place in a file that caused it."""
+        """Put `place`, such as `file:line`, in front of this error's message, and return the error."""
         self.args = (f"{place}: {self}",)
         return self
 

@@ -13,9 +13,9 @@ from remedis.core.errors import Failure, UsageError
 
 @contextmanager
 def replacing(path: Path, mode: int = 0o666) -> Iterator[BinaryIO]:
-    """Yield a new file, which takes the place of `path` once it is whole and synced.
+    """Yield a temporary file, which is synced and atomically replaces `path` when the block ends without an error.
 
-    A device or a pipe is written to.
+    If `path` is a device or a pipe, it is opened and written directly.
     """
     if path.exists() and not path.is_file():
         with path.open("wb") as device:
@@ -35,7 +35,7 @@ def replacing(path: Path, mode: int = 0o666) -> Iterator[BinaryIO]:
 
 
 def sync_folder(path: Path) -> None:
-    """Make a file's name as durable as its content."""
+    """Fsync the folder that holds the file at `path`, so that a new or renamed file survives a crash."""
     folder = os.open(path.resolve().parent, os.O_RDONLY)
     try:
         os.fsync(folder)
@@ -56,7 +56,10 @@ def replacing_text(path: Path, mode: int = 0o666) -> Iterator[TextIO]:
 
 
 def version_of(path: Path) -> object:
-    """Return a value that changes when the file does, for use as a cache key. A pipe can be read only once."""
+    """Return a cache key that changes when the file does. Raise UsageError if the file cannot be found.
+
+    The key of a pipe never changes, since a pipe can be read only once.
+    """
     try:
         status = path.stat()
     except OSError as error:

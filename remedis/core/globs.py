@@ -50,7 +50,7 @@ def compile_globs(patterns: Iterable[bytes]) -> re.Pattern[bytes]:
 
 
 def covering_glob(patterns: Sequence[bytes]) -> bytes:
-    """Return one pattern for SCAN that matches whatever any of these does."""
+    """Return one SCAN pattern that matches every key that any of these patterns matches, and possibly more keys."""
     if len(set(patterns)) == 1:
         return patterns[0]
     literal_starts = [re.split(rb"[*?\[\\]", pattern, maxsplit=1)[0] for pattern in patterns]

@@ -46,7 +46,7 @@ class KeyPage:
         return [len(key) + len(b"".join(words)) + _WORD_COST * len(words) for key, words in pairs]
 
     def items(self, index: int) -> list[Any]:
-        """Return one key's value in the form of a batch's items."""
+        """Return the elements of the key at this index: pairs for a hash or a sorted set, and one item for a string."""
         return [self.values[index]] if self.type == "string" else as_items(self.type, self.values[index])
 
     def length(self, index: int) -> int:

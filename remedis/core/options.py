@@ -118,19 +118,25 @@ def flag(field: str) -> str:
 
 
 def as_typed(default: str) -> Any:
-    """Return a default as a user would type it, which is how --help shows it."""
+    """Return the text unchanged, with the type Any, so that a field of any type can have a default such as "5s".
+
+    The field parses that text like a user's input, and --help shows it as it is.
+    """
     return default
 
 
 def as_written(value: object) -> str:
-    """Return a scalar's text. A number from a file keeps its spelling, so that key 010 is not key 8."""
+    """Return a string, a number or a path as text. Raise ValueError for anything else, including a boolean.
+
+    A number from a file keeps its spelling, so that key 010 is not key 8.
+    """
     if isinstance(value, bool) or not isinstance(value, str | int | float | Path):
         raise ValueError(f"expected text, but this reads as {type(value).__name__}; put it in quotes")
     return getattr(value, "written", None) or str(value)
 
 
 def as_pairs(given: object) -> dict[str, Any]:
-    """Return a mapping, or repeated NAME=VALUE."""
+    """Return a dict from a mapping, or from one or more NAME=VALUE texts. Raise ValueError for anything else."""
     if isinstance(given, Mapping):
         return {str(name): value for name, value in given.items()}
     items = given if isinstance(given, list | tuple) else [given]

@@ -151,7 +151,7 @@ def worst_of(results: Sequence[Result]) -> Result:
 
 
 def _counted_as(results: Sequence[Result]) -> list[str]:
-    """Return the recap's columns in which one step's results on one host count."""
+    """Return the recap columns, such as "ok" and "changed", that one step adds to, given its results on one host."""
     worst = worst_of(results)
     changed = ["changed"] if any(result.status == "changed" for result in results) else []
     if worst.ignored:

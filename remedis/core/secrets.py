@@ -11,7 +11,10 @@ _known: list[str] = []
 
 
 def remember_secret(value: str) -> None:
-    """Hide a value from all output, also as JSON and Python would write it, and in capitals."""
+    """Register a value, and each of its lines, to be hidden in all output, unless shorter than four characters.
+
+    Its JSON-escaped, Python-escaped and upper-case forms are hidden too.
+    """
     for part in (value.strip(), *value.splitlines()):
         if len(part) >= _SHORTEST and part not in _known:
             forms = {
@@ -39,7 +42,7 @@ def forget_secrets() -> None:
 
 
 def hide_secrets(text: str) -> str:
-    """Return the text with stars for every password that this process has seen."""
+    """Return the text with stars in place of every password and vault value that has been registered as a secret."""
     for secret in _known:
         text = text.replace(secret, HIDDEN)
     return text

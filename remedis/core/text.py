@@ -22,7 +22,10 @@ def quote(name: bytes, also: bytes = b"") -> str:
 
 
 def show(name: bytes) -> str:
-    """Return the name itself where that cannot be misread, else its quoted form."""
+    """Return a key name as plain text, or in redis-cli's quoted form if it could be misread.
+
+    A name is quoted if it is empty, is not printable UTF-8, has a space at either end, or starts with a double quote.
+    """
     text = name.decode(errors="surrogateescape")
     plain = text and text.isprintable() and text == text.strip() and not text.startswith('"')
     return text if plain else quote(name)
@@ -36,7 +39,7 @@ def show_all(names: Sequence[bytes]) -> list[str]:
 
 
 def parse_name(text: str) -> bytes:
-    """Return the name that `show` has turned into this text."""
+    """Return the bytes of a key name, undoing `show`. Escapes are resolved only if the text is in double quotes."""
     raw = text.encode(errors="surrogateescape")  # UTF-8 whatever the locale, as in `show`
     if not (quoted := _QUOTED.fullmatch(raw)):
         return raw
@@ -47,7 +50,7 @@ def parse_name(text: str) -> bytes:
 
 
 def printable(text: str) -> str:
-    """Return text that others wrote with its control characters escaped, and with stars for what came from a vault."""
+    """Return text that is safe to print: unprintable characters are escaped, and known secrets become stars."""
     text = hide_secrets(text)
     if text.isprintable():
         return text
@@ -55,7 +58,7 @@ def printable(text: str) -> str:
 
 
 def hide_url_passwords(text: str) -> str:
-    """Return the text with stars for the password in each URL."""
+    """Return the text with stars for each URL's login (user name and password), and for each `password=` value."""
     return _URL_SECRET.sub(lambda secret: f"{HIDDEN}@" if secret[0].endswith("@") else HIDDEN, text)
 
 

@@ -46,7 +46,10 @@ def replay(presenter: Presenter) -> None:
 
 
 def _submit_during_a_stall(node: LocalServer, key: bytes) -> int:
-    """Stall the node with a script, send INCRBY, retry it after a timeout, and return the reply."""
+    """Stall the node with a script, send INCRBY, and return the reply.
+
+    After a timeout, send it again on another connection, so that the server runs it twice.
+    """
     staller = node.connect().wire()
     first = node.connect().wire()
     retry = node.connect()

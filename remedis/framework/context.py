@@ -192,14 +192,17 @@ class PlanContext:
         return self.keyspace if self.scope.has_keyspace else self.server
 
     def clock_ms(self) -> int:
-        """Return the server's time for a goal such as --older-than. It stands still for a plan and its run."""
+        """Return a fixed reading of the server's clock, in milliseconds since 1970, for options such as --older-than.
+
+        It is the time at which the plan was made, or without a plan that of the job's first call.
+        """
         if plan := self.approved or self.planned:
             return plan.section.clock_ms
         return self.job.kept(_first_reading, self.keyspace)
 
     @contextmanager
     def turn(self, name: str, servers: Sequence[ReadOnlyServer]) -> Iterator[None]:
-        """Wait until no other run has the turn of this name on these servers, and keep it for the block."""
+        """Wait for the lock of this name on these servers, and hold it for the block. A check takes no lock."""
         wanted = {
             (name, server.endpoint): server for server in servers if (name, server.endpoint) not in self.job.turns
         }
@@ -218,7 +221,7 @@ class PlanContext:
                 self.job.turns -= wanted.keys()
 
     def take_over(self, earlier: "PlanContext") -> None:
-        """Take over the connections that this job had for a loop's last item, and close any others."""
+        """Reuse the connections and the topology of the context for a loop's previous item. Close other connections."""
         kept: dict[str, Any] = {
             name: vars(earlier)[name]
             for name in ("server", "keyspace", "member_hosts", "protected")
@@ -248,7 +251,7 @@ class PlanContext:
 
     @property
     def database(self) -> int:
-        """The one in use now. A task may work through several."""
+        """The number of the database that is in use now. A task may work through several."""
         return self.keyspace.db if self.scope.has_keyspace else self.db
 
     @cached_property
@@ -260,7 +263,10 @@ class PlanContext:
 
     @cached_property
     def protected(self) -> re.Pattern[bytes] | None:
-        """The keys that no task may change. What is set for one member holds for the whole keyspace."""
+        """A regular expression for the keys that redis_protect covers, or None if it has no patterns.
+
+        What is set for one member holds for the whole keyspace.
+        """
         protection = self.run.shared(Protection, self.fleet, self.session.network)
         patterns = protection.patterns_for(self.member_hosts, self.members)
         return compile_globs(patterns) if patterns else None
@@ -280,7 +286,7 @@ class PlanContext:
 
     @property
     def may_read_keys(self) -> bool:
-        """Whether keys may be read. A check may not where even asking for a length resets the idle time."""
+        """Whether keys may be read. It is false only in a check without --allow-touch, if a read resets idle times."""
         if not self.run.check or self.run.allow_touch:
             return True
         return all(primary.keeps_idle_times for primary in self.keyspace.primaries)

@@ -48,7 +48,7 @@ class Behaviour:
 
 
 class PlanAgain(Exception):
-    """Raised by `plan` or `apply` when what the plan saw no longer holds. The runner starts a new plan."""
+    """Raised by `plan` or `apply` when the servers have changed since they were read. The runner plans again."""
 
 
 class Operation(Options, Generic[Work]):
@@ -94,14 +94,17 @@ class Operation(Options, Generic[Work]):
         return Layout.EACH_HOST
 
     def lock_name(self) -> str | None:
-        """Return the name of its lock. A run is refused while another has that lock on its server or keyspace."""
+        """Return the name of the task's lock, or None. By default, only a task that writes to a keyspace has one.
+
+        A run is refused while another has that lock on its server or keyspace.
+        """
         writes = self.behaviour.impact is not Impact.REPORTS
         return self.task() if writes and self.behaviour.scope.has_keyspace else None
 
     def options_for(self, host: Host) -> dict[str, Any]:
-        """Return all options that decide what it does on this host.
+        """Return all options that decide what the task does on this host.
 
-        A plan or a cursor holds while they stay the same.
+        A saved plan or a stored cursor is valid only while they stay the same.
         """
         return self.as_given()
 
@@ -114,7 +117,10 @@ class Operation(Options, Generic[Work]):
         return None
 
     def turn_name(self, host: Host) -> str | None:
-        """Return the name of a turn to wait for. Tasks that cannot safely overlap give the same one."""
+        """Return the name of a lock that the job waits for before it plans, or None for no such lock.
+
+        Tasks that cannot safely overlap on a server give the same name.
+        """
         return None
 
     def rank(self, host: Host) -> int:
@@ -122,7 +128,10 @@ class Operation(Options, Generic[Work]):
         return 0
 
     def bounds(self, host: Host) -> Mapping[int, Bound]:
-        """Return its bounds, by the number of their rule. With any, all hosts are planned before the first change."""
+        """Return the most items that each rule may change, by the rule's number. By default there is no bound.
+
+        If there is one, the runner plans all hosts before the first change.
+        """
         return {}
 
     def database(self, host: Host) -> int:
@@ -163,5 +172,5 @@ class Operation(Options, Generic[Work]):
 
 
 def spans_hosts(operation: Operation[Any]) -> bool:
-    """Return whether the task ends with one report on all its hosts."""
+    """Return whether the task overrides `conclude`, and so can end with one report on all its hosts."""
     return type(operation).conclude is not Operation.conclude

@@ -18,7 +18,10 @@ class Action(ABC):
         return ()
 
     def plan_items(self) -> Sequence[bytes]:
-        """Return what an approved plan must list for it to run. Nothing, where the task's options say it all."""
+        """Return the items, such as keys, that an approved plan must list for this step to run.
+
+        By default there are none, which suits a step that the task's options describe in full.
+        """
         return ()
 
     def once(self) -> Hashable:

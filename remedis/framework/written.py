@@ -15,7 +15,7 @@ def step_operation(
     written: Mapping[str, Any],
     place_of: Callable[[str | None], str],
 ) -> Operation[Any]:
-    """Return the operation of a playbook step.
+    """Return a step's operation. Raise UsageError for a bad option, or a filter that has come out empty.
 
     `given` is `written` with its templates rendered. An error names the line, and the option as it is written.
     """

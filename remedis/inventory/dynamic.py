@@ -29,7 +29,10 @@ def is_dynamic(path: Path, text: str) -> bool:
 
 
 def list_with_ansible(path: Path, texts: Collection[str], vault: Vault, *, has_secrets: bool) -> str:
-    """Return the inventory as JSON. `texts` are those of its files, and `has_secrets` says that one was encrypted."""
+    """Run `ansible-inventory --list`, and return its JSON. Raise UsageError if it is missing or fails.
+
+    `texts` are those of the inventory's files. `has_secrets` says that one was encrypted, so an error quotes nothing.
+    """
     program = shutil.which("ansible-inventory") or shutil.which("ansible-inventory", path=Path(sys.executable).parent)
     if not program:
         raise UsageError(

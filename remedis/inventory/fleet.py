@@ -75,11 +75,14 @@ class Fleet:
         return [self.host(name) for name in self.names if all(name in match for match in matches)]
 
     def locate(self, seed_node: Host, address: str, port: int) -> Host:
-        """Return the host at an address that `seed_node` announced. One that the inventory lists comes first."""
+        """Return the inventory's host at an address that `seed_node` announced, or else a new host with its login."""
         return _listed(_announced(seed_node, address, port), self._by_port.get(port, []))
 
     def locate_sentinel(self, seed_node: Host, address: str, port: int, service: str | None = None) -> Host:
-        """Return the Sentinel at an announced address. Its service is that of `seed_node`, unless one is given."""
+        """Return the inventory's Sentinel at an announced address, or else a new host with the login of `seed_node`.
+
+        Its service is that of `seed_node`, unless one is given.
+        """
         service = service or seed_node.sentinel_service
         found = _announced(seed_node, address, port)
         watching = found.variables.extended({"redis_sentinel_master": Definition(Unsafe(service), seed_node.name)})

@@ -60,7 +60,10 @@ class Host:
     username_is_guess: bool = False  # see Endpoint
 
     def get(self, name: str, convert: Callable[[Any], T]) -> T | None:
-        """Return a variable's converted value, or None if it is not set. Roles also write that as false or as ''."""
+        """Return a variable's converted value, or None if it is unset, false or '', as roles write for unset.
+
+        Raise UsageError, with the variable's place, if `convert` raises ValueError.
+        """
         value = self.variables.resolve(name)
         if value is None or value is False or value == "":
             return None
@@ -201,7 +204,7 @@ class Host:
 
 @cache
 def _nearly(name: str) -> str | None:
-    """Return the variable of ours that this name is, or nearly is."""
+    """Return the variable that remedis reads whose name is this one or very like it, or None."""
     return next(iter(difflib.get_close_matches(name.lower(), _VARIABLES, n=1, cutoff=0.9)), None)
 
 

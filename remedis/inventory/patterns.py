@@ -15,7 +15,10 @@ _SUBSCRIPT = re.compile(r"(.+)\[(?:(-?[0-9]{1,9})|([0-9]{1,9})[:-]([0-9]{0,9}))\
 
 
 def select(pattern: str, hosts: Collection[str], groups: Mapping[str, list[str]]) -> list[str]:
-    """Return the matching hosts, in the inventory's order. Unions count first, then &, then !."""
+    """Return the hosts that match an Ansible pattern, in the inventory's order. Unions count first, then &, then !.
+
+    Raise UsageError for a malformed pattern, or a term that matches no host or group.
+    """
     terms = _terms(pattern, hosts)
     if not terms or _TERM.sub("", pattern).count("[") or any(not term.lstrip("!&") for term in terms):
         raise UsageError(f"{pattern!r} is not a host pattern")
@@ -32,7 +35,7 @@ def select(pattern: str, hosts: Collection[str], groups: Mapping[str, list[str]]
 
 
 def _terms(pattern: str, hosts: Collection[str]) -> list[str]:
-    """Split a pattern into its terms. A file stands for the names in it."""
+    """Split a pattern into its terms. Replace @FILE by the names in that file, and raise UsageError if it has none."""
     terms = []
     for part in (part.strip() for part in pattern.split(",")):
         if part.lstrip("!&") in hosts:

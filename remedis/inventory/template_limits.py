@@ -37,9 +37,9 @@ def _size(value: Any) -> int:
 
 
 def metered(value: Any) -> Any:
-    """Count a value against the limit, and return it.
+    """Count a value against the template's limit, and return it, as a list if it is an iterator or a dict's view.
 
-    As in Ansible, what a filter yields becomes a list. Otherwise `not (names | select)` would never hold.
+    Raise TooCostly past the limit. Ansible makes such a list too, or `not (names | select)` would never hold.
     """
     if isinstance(value, Iterator | MappingView):
         value = list(islice(cast("Iterable[Any]", value), work_left.get() + 1))
@@ -67,7 +67,7 @@ def power(base: Any, exponent: Any) -> Any:
 
 
 def as_plain_value(value: Any) -> Any:
-    """Return the value with all that is lazy in it rendered, as plain lists and dicts."""
+    """Return the value fully rendered, as plain lists and dicts. Raise UsageError if a part of it is undefined."""
     spend(1 + _size(value) if isinstance(value, str) else 1)
     if isinstance(value, Mapping):
         return {key: as_plain_value(item) for key, item in value.items()}

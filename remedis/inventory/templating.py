@@ -41,7 +41,7 @@ class RenderedValue:
     shown: Any
 
     def as_seen_under(self, name: str) -> Any:
-        """Return what a template gets for the variable of that name."""
+        """Return the value for a template. While secrets are masked, hide those in it, or all if `name` is secret."""
         if is_masked(name):
             return HIDDEN
         return self.shown if is_masking() else self.value
@@ -56,7 +56,7 @@ class MaybeDefined:
 
 
 def _without_passwords(value: Any) -> Any:
-    """Return a value with stars for the secrets in it, if it is a mapping that is to be displayed."""
+    """Return a dict with stars for the values under secret names, while secrets are masked. Leave other values."""
     if not isinstance(value, dict):
         return value
     return {name: HIDDEN if is_masked(str(name)) else _without_passwords(item) for name, item in value.items()}

@@ -29,7 +29,7 @@ def limit_hint(hosts: Sequence[Host], silent: Collection[str]) -> str | None:
 
 
 def _shared(hosts: Sequence[Host]) -> set[str]:
-    """Return the variables of ours that all hosts have, which therefore say nothing of any."""
+    """Return the names of the redis_* variables that all hosts have, which therefore tell no host from another."""
     return set.intersection(*(_our_variables(host) for host in hosts))
 
 

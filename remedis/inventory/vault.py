@@ -42,7 +42,7 @@ class Vault:
         return bool(self.sources)
 
     def open(self, text: str, what: str) -> str:
-        """Return a vault's text, decrypted with any of the passwords. `what` starts the message of an error."""
+        """Return a vault's decrypted text. Raise UsageError, which begins with `what`, if no password opens it."""
         if not self:
             raise UsageError(f"{what} is encrypted. {NO_PASSWORD}")
         if text not in self._opened:

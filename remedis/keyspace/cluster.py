@@ -56,7 +56,7 @@ class Node:
 
     @property
     def has_address(self) -> bool:
-        """Whether it can be reached. The entry that a node leaves behind when a new one takes its address cannot."""
+        """Whether the cluster knows an address for it. A node whose address a new node has taken over has none."""
         return "myself" in self.flags or (self.port > 0 and "noaddr" not in self.flags)
 
     @property
@@ -71,7 +71,7 @@ class Node:
 
 
 def read_nodes(server: ReadOnlyServer) -> list[Node]:
-    """Return a server's CLUSTER NODES by node id, without the nodes that are still in a handshake."""
+    """Return a server's CLUSTER NODES as a list sorted by node id, without the nodes that are still in a handshake."""
     lines = server.call("CLUSTER", "NODES").decode(errors="replace").splitlines()
     nodes = [_parse_node(line) for line in lines if line]
     return sorted((node for node in nodes if "handshake" not in node.flags), key=lambda node: node.id)

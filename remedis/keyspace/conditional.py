@@ -55,7 +55,10 @@ def write_conditionally(keyspace: Keyspace, changes: Sequence[ConditionalWrite])
 
 
 def run_conditionally(keyspace: Keyspace, changes: Sequence[ConditionalWrite]) -> list[Replies]:
-    """Make the changes, and return the replies of each, or None where its guards did not hold."""
+    """Make each change whose guards hold, and return for each its writes' replies, or None if it was not made.
+
+    A change is also not made if its key is written during a WATCH, or now has another type.
+    """
     outcomes: dict[int, Replies] = {}
     light = {index: change for index, change in enumerate(changes) if not change.compares_big_values}
     scripted = {index: change for index, change in light.items() if change.needs_script}
@@ -75,7 +78,10 @@ def run_conditionally(keyspace: Keyspace, changes: Sequence[ConditionalWrite]) -
 
 
 def run_spaced(keyspace: Keyspace, changes: Sequence[ConditionalWrite], interval: float) -> list[Replies]:
-    """Send changes to one key as a script each, `interval` seconds apart, and only then read and return the replies."""
+    """Send changes to one key as a script each, `interval` seconds apart, and only then read the replies.
+
+    Return each change's replies, or None if a guard failed or the key has moved to another node.
+    """
     key = changes[0].key
     budget = keyspace.session.budget
     scripts = [as_script([key], [script_arguments(change.guards, change.writes)], budget) for change in changes]
@@ -84,9 +90,10 @@ def run_spaced(keyspace: Keyspace, changes: Sequence[ConditionalWrite], interval
 
 
 def per_slot(keyspace: Keyspace, count: int, send: Callable[[list[range]], T]) -> T:
-    """Call `send` with the indexes of `count` keys, in groups that one command may name: all together, or each alone.
+    """Call `send` with ranges of key indexes, and return its result: one range of all `count` keys, or one for each.
 
-    A sharded endpoint poses as one server, and shows what it is only by refusing such a command, which has not run.
+    Keys go singly in a cluster or a sharded endpoint. Such an endpoint poses as one server until it answers
+    CROSSSLOT. The refused command has not run, so `send` is then called again.
     """
     session = keyspace.session
     if not (keyspace.is_cluster or session.sharded):
@@ -100,13 +107,19 @@ def per_slot(keyspace: Keyspace, count: int, send: Callable[[list[range]], T]) -
 
 
 def in_slices(prefix: Command, arguments: Sequence[Argument], width: int = 1) -> list[Command]:
-    """Return one command cut into several that a script can unpack. `width` arguments belong together."""
+    """Return commands that each have `prefix` and a slice of the arguments that is short enough for Lua's unpack.
+
+    A group of `width` arguments, such as a field and its value, is never split.
+    """
     most = MAX_ARGUMENTS // width * width
     return [(*prefix, *arguments[start : start + most]) for start in range(0, len(arguments), most)]
 
 
 def _by_script(keyspace: Keyspace, changes: Sequence[ConditionalWrite]) -> list[Replies] | None:
-    """Make the changes by scripts. Returns None where those are not allowed."""
+    """Make the changes by EVAL, and return each one's replies, or None for one whose guards failed.
+
+    If scripts are forbidden, note that in the session, and return None in place of the list.
+    """
     session = keyspace.session
     if not session.scripting:
         return None
@@ -181,7 +194,11 @@ def _watch_together(keyspace: Keyspace, changes: list[ConditionalWrite]) -> list
 
 
 def _transact(keyspace: Keyspace, changes: list[ConditionalWrite]) -> list[Replies] | None:
-    """Make the changes in one transaction. Returns None if a watched key was written meanwhile."""
+    """WATCH the keys, and make the changes whose guards hold in one transaction.
+
+    Return each change's replies, or None for one whose guards failed. If a watched key was written meanwhile,
+    nothing is changed, and the whole result is None.
+    """
     transaction = _transaction_on(keyspace, changes[0].key)
     held = _watch_and_compare(transaction, changes)
     replies = transaction.commit([write for change in compress(changes, held) for write in change.writes])

@@ -121,7 +121,7 @@ def as_script(keys: Sequence[bytes], arguments: Iterable[list[Argument]], second
 
 
 def script_arguments(guards: Sequence[tuple[Command, Any]], writes: Sequence[Command]) -> list[Argument]:
-    """Return the part of the EVAL that is about one key."""
+    """Return one key's guards and writes, encoded as arguments for the script that `as_script` builds."""
     arguments: list[Argument] = []
     for read, expected in guards:
         if isinstance(expected, AtLeast):
@@ -139,7 +139,7 @@ def script_arguments(guards: Sequence[tuple[Command, Any]], writes: Sequence[Com
 
 
 def flatten(reply: Any) -> list[bytes]:
-    """Return the values in a reply, as the script spells them."""
+    """Return a nested reply as a flat list of bytes, for the script to compare. Nil becomes the marker `_NIL`."""
     if not isinstance(reply, list):
         if isinstance(reply, bytes):
             return [reply]

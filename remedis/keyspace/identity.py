@@ -85,7 +85,7 @@ class KeyspaceIdentity:
 
     @classmethod
     def of_members(cls, members: Sequence[Member]) -> Self:
-        """Return that of a group which may have no primary. Each member that answers counts as one."""
+        """Return the identity of a group that may have no primary. Each member with a run id counts as a primary."""
         run_ids = {_address(each.host.endpoint): each.run_id for each in members if _is_id(each.run_id)}
         addresses = frozenset(_address(each.host.endpoint) for each in members)
         node_ids = frozenset(node.id for each in members for node in each.nodes)
@@ -95,9 +95,9 @@ class KeyspaceIdentity:
     def from_version_1(
         cls, names: Iterable[str] = (), primaries: Mapping[str, str] | None = None, node_ids: Iterable[str] = ()
     ) -> Self:
-        """Read an identity of the first release.
+        """Return an identity from what the first release of remedis stored.
 
-        Of `names` only addresses count. `primaries` has run ids by address.
+        Names that are not addresses are ignored. `primaries` maps addresses to run ids.
         """
         addresses = frozenset(filter(_ADDRESS.fullmatch, names))
         known = {}
@@ -126,15 +126,15 @@ class KeyspaceIdentity:
         return frozenset(filter(None, self.primaries.values()))
 
     def search_terms(self) -> list[str]:
-        """Return words of which every matching identity holds at least one."""
+        """Return its addresses and ids, to narrow a search: any stored identity that matches contains one of them."""
         addresses = [address.partition(_VIA)[0] for address in self.addresses]
         return [*addresses, *self.run_ids, *self.replication_ids, *self.node_ids, *self.sentinels]
 
     def match(self, recorded: "KeyspaceIdentity", keyspace: "ReadOnlyKeyspace | None" = None) -> Match:
-        """Return whether an earlier identity was this one's. Pass the keyspace, unless this is a server on its own.
+        """Return how well a recorded identity matches this one: SAME, ADDRESS or NONE.
 
-        A promoted replica and a detached one report the same ids. So this may ask the recorded primary whether
-        it lives on apart from us, in which case the record is that server's.
+        A promoted replica and a detached one report the same ids. So with `keyspace`, this may connect to the recorded
+        servers, and gives NONE if they live on apart from it. Leave `keyspace` out only for a single server's identity.
         """
         match = self._compare(recorded)
         if not match or keyspace is None:
@@ -183,7 +183,10 @@ class KeyspaceIdentity:
         return Match.ADDRESS if shared else Match.NONE
 
     def _has_branched_off(self, recorded: "KeyspaceIdentity") -> bool:
-        """Return whether the recorded primary inherited the id under which this one has been a primary ever since."""
+        """Return whether this primary's own replication id is in the record, which marks that as a detached copy's.
+
+        The caller has ruled out a shared run id, so the recorded primary can only have inherited the id from this one.
+        """
         return bool(self.run_ids and recorded.run_ids) and self.own_replication_id in recorded.replication_ids
 
     def _was_apart(self, recorded: "KeyspaceIdentity") -> bool:
@@ -204,11 +207,14 @@ class KeyspaceIdentity:
         return 0 < self.running_since < recorded.seen_at
 
     def _spelled(self, addresses: Iterable[str]) -> set[str]:
-        """Return addresses as this record would have them: the first release left out how a tunnel was reached."""
+        """Return the addresses in this record's format: without the ` via …` part if the first release wrote it."""
         return {address if self.seen_at else address.partition(_VIA)[0] for address in addresses}
 
     def _primary_lives_apart(self, recorded: "KeyspaceIdentity", keyspace: "ReadOnlyKeyspace") -> bool:
-        """Return whether a recorded primary is still one outside this keyspace. A refused login counts as yes."""
+        """Connect to recorded primaries outside this keyspace, and return whether one is still a primary.
+
+        One that has restarted empty, or is unreachable, does not count. One that refuses our login does.
+        """
         for address in recorded.primaries.keys() - recorded._spelled(self.addresses):
             try:
                 with closing(_connect(address, keyspace)) as server:
@@ -225,7 +231,7 @@ class KeyspaceIdentity:
         return False
 
     def _cluster_lives_apart(self, recorded: "KeyspaceIdentity", keyspace: "ReadOnlyKeyspace") -> bool:
-        """Return whether the recorded cluster lives on elsewhere, without these nodes.
+        """Return whether a former member reports a separate cluster that has more of the recorded nodes than this one.
 
         A node keeps its id through CLUSTER RESET, so it can carry it into another cluster.
         """

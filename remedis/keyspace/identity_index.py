@@ -10,7 +10,7 @@ from remedis.keyspace.keyspace import ReadOnlyKeyspace
 
 
 def create_index(database: sqlite3.Connection, identities: Mapping[str, KeyspaceIdentity]) -> None:
-    """Create the table of identities in a migration, with one for each record id that is in use."""
+    """Create the `identities` table during a migration, and store the given identity for each record id."""
     database.execute("CREATE TABLE identities (id TEXT PRIMARY KEY, identity TEXT)")
     for record_id, identity in identities.items():
         _store(database, record_id, identity)
@@ -25,7 +25,10 @@ def index_addresses(database: sqlite3.Connection, query: str) -> None:
 def find_record_id(
     database: sqlite3.Connection, identity: KeyspaceIdentity, keyspace: ReadOnlyKeyspace | None = None
 ) -> str | None:
-    """Return the id of the records that were made on this keyspace, or on this server if no keyspace is given."""
+    """Return the record id whose stored identity best matches `identity`, or None if none matches.
+
+    Pass `keyspace` unless the identity is that of a single server.
+    """
     rows = database.execute(
         "SELECT id, identity FROM identities WHERE EXISTS (SELECT 1 FROM json_each(?) WHERE instr(identity, value))",
         [json.dumps(identity.search_terms())],

@@ -67,9 +67,10 @@ class ReadOnlyKeyspace:
         return self.session.scripting
 
     def keeps_slots_apart(self, keys: Sequence[bytes]) -> bool:
-        """Return whether a script or a transaction on these keys is bound to one slot.
+        """Return whether a script or a transaction here may use keys of only one slot, as in a cluster.
 
-        A sharded endpoint poses as one server, so it is asked once, with a command that does nothing.
+        A sharded endpoint poses as one server. So it is tested once, by a harmless command on two of `keys`
+        that are in different slots.
         """
         if self.is_cluster or self.session.sharded:
             return True
@@ -110,7 +111,7 @@ class ReadOnlyKeyspace:
         return ("UNLINK" if self.offers("unlink") else "DEL", *keys)
 
     def expiries(self, keys: Sequence[bytes]) -> list[int | None]:
-        """Return when each key expires, in milliseconds since 1970."""
+        """Return when each key expires, in milliseconds since 1970, or None if it has no TTL or does not exist."""
         if self.offers("pexpiretime"):
             return [at if at > 0 else None for at in self.each(("PEXPIRETIME",), keys)]
         now = self.primaries[0].now_ms()
@@ -136,7 +137,10 @@ class ReadOnlyKeyspace:
         return dict(sorted(keys.items()))
 
     def await_replicas(self) -> None:
-        """Return once a failover can no longer undo what this session has written, or an earlier run."""
+        """Wait until the replicas have this session's writes and an earlier run's, so no failover can undo them.
+
+        Raise TransientError if a replica does not confirm them in time.
+        """
         self.router.await_replicas()
 
     def _view(self, server: ReadOnlyServer) -> ReadOnlyServer:

@@ -58,7 +58,10 @@ class Lock:
         self._asked_at = 0.0
 
     def acquire(self, primaries: Sequence[ReadOnlyServer]) -> Finding | None:
-        """Take the lock, or take it again after a fault. Returns a warning where it cannot be had."""
+        """Take the lock on every primary, releasing any earlier hold. Raise LockTaken if another run has it.
+
+        Return None on success. If the server forbids the commands that it needs, hold no lock and return a warning.
+        """
         for _ in range(_TRIES):
             self.release()
             try:
@@ -117,7 +120,10 @@ class Lock:
         return bool(everyone == ours)
 
     def _close_lapsed(self, primary: ReadOnlyServer) -> bool:
-        """Look who holds the lock, and close the connections that have lapsed. Returns whether there were any."""
+        """Note which other runs hold the lock, kill their connections that have lapsed, and return whether any had.
+
+        Return False if this primary was checked in the last ten seconds, or if CLIENT LIST or KILL is refused.
+        """
         if primary in self._listed_at and time.monotonic() - self._listed_at[primary] < _LIST_EVERY:
             return False
         self._listed_at[primary] = time.monotonic()
@@ -162,7 +168,7 @@ class _Rival:
         return bool(self.holder) and self.idle >= LAPSES_AFTER
 
     def describe(self) -> str:
-        """Return who it is, and what the operator can do."""
+        """Return a message that says which run holds the lock, and what the operator can do about it."""
         who = f"{self.holder or 'an older remedis'}, connected from {self.address}"
         silent = f"{who}. It has been silent for {format_duration(self.idle)}"
         if self.has_lapsed:
@@ -229,7 +235,10 @@ class _Lease:
             self._link.close()
 
     def _has_lapsed(self) -> bool:
-        """Return whether a rival may have closed it. An earlier loss, as in a restart, was no rival's work."""
+        """Return whether the lease has gone unrenewed for so long that another run may have killed its connection.
+
+        The time stops counting when a renewal fails, as in a restart, since that loss was not another run's work.
+        """
         return (self._lost_at or time.time()) - self._renewed_at > LAPSES_AFTER * _GIVE_UP_AFTER
 
     def _guard_write(self, link: Link) -> None:
@@ -254,7 +263,7 @@ class _Lease:
                     return
 
     def _renew(self) -> None:
-        """Subscribe, or subscribe again. Even a refusal starts the connection's idle time anew."""
+        """Renew the lease by sending SUBSCRIBE. An OOM refusal renews it too, since that also resets the idle time."""
         sent_at = time.time()
         try:
             self._call("SUBSCRIBE", *self._channels)

@@ -66,7 +66,7 @@ class Member:
 
     @property
     def own(self) -> Node:
-        """Its own entry in CLUSTER NODES, for a member that is known to be in a cluster."""
+        """Its entry in CLUSTER NODES, like `node`, but never None. Use it only for a member of a cluster."""
         assert self.node
         return self.node
 
@@ -105,7 +105,7 @@ class Member:
 
     @property
     def is_detached(self) -> bool:
-        """Whether it is a replica of nobody, as `repair` leaves a stray primary while it saves its data."""
+        """Whether it is a replica of port 0, and so of nobody. `repair` parks a stray primary so to save its data."""
         return self.info.get("master_port") == "0"
 
     @property
@@ -166,7 +166,10 @@ class Member:
         return [self.database(db) for db in sorted({0, *self.server.databases()})]
 
     def primary(self, fleet: Fleet) -> Host:
-        """Return the host that a replica follows."""
+        """Return the host that this replica follows, or raise Failure if it is detached.
+
+        If the inventory lacks that address, this may connect to listed hosts to find the one that is meant.
+        """
         followed = (node for node in self.nodes if node.id == self.own.primary_id and node.has_address)
         if node := next(followed, None):
             return node_host(node, self.host, fleet)
@@ -181,7 +184,10 @@ class Member:
         return _find(fleet, self.host, address, is_it)
 
     def replicas(self, fleet: Fleet, *, online_only: bool = False) -> list[Host]:
-        """Return the hosts of the replicas that are connected to it."""
+        """Return the hosts of its connected replicas. With `online_only`, leave out those that are still syncing.
+
+        In a cluster, return all its assigned replicas that are not failing, provided that at least one is connected.
+        """
         addresses = replica_addresses(self.info, online_only=online_only)
         if self.nodes:
             following = [node for node in self.nodes if node.primary_id == self.id and node.has_address]
@@ -204,7 +210,10 @@ class Member:
         return [*self.replicas(fleet), *([self.primary(fleet)] if follows_a_port else [])]
 
     def _shares_data_with(self, other: "Member") -> bool:
-        """Return whether another server has this one's history. It may have been asked before the last failover."""
+        """Return whether `other` is a different process whose replication id is this one's current or previous id.
+
+        The previous id counts because `other` may have been asked before the last failover.
+        """
         history = self.replication_id, self.info.get("master_replid2")
         return other.run_id != self.run_id and other.replication_id in history
 
@@ -272,7 +281,10 @@ _directories: WeakKeyDictionary[Fleet, _Directory] = WeakKeyDictionary()
 def _find(
     fleet: Fleet, namer: Host, address: Address, is_it: Callable[[Member], bool], taken: Collection[Host] = ()
 ) -> Host:
-    """Return the host that an address stands for, as `namer` sees it. `is_it` tests a listed server."""
+    """Return the host that the server `namer` means by an address: a listed host if one fits, else an unlisted one.
+
+    `is_it` recognises the server where the inventory has it at another address. Hosts in `taken` are left out.
+    """
     return _directories.setdefault(fleet, _Directory()).find(fleet, namer, address, is_it, taken)
 
 
@@ -284,10 +296,10 @@ def ports_of(server: ReadOnlyServer) -> frozenset[int]:
 
 
 def replicas_in(replication: dict[str, str]) -> list[dict[str, str]]:
-    """Return the replicas in INFO's replication section: ip, port, state, offset and lag.
+    """Return the real replicas in INFO's replication section, each with its ip, port, state, offset and lag.
 
-    INFO also lists clients that only read the stream or fetch a dump, such as `redis-cli --replica`. Those name
-    no port and confirm no offset. A real replica on a Unix socket has no port either, but it does confirm.
+    Clients such as `redis-cli --replica`, which name no port and confirm no offset, are left out.
+    A replica on a Unix socket has no port either, but it does confirm an offset.
     """
     listed = [parse_fields(value) for name, value in replication.items() if re.fullmatch(r"slave\d+", name)]
     return [entry for entry in listed if is_port(int(entry["port"])) or int(entry["offset"]) > 0]
@@ -342,7 +354,10 @@ def identify(host: Host, server: ReadOnlyServer) -> Member:
 
 
 def service_hosts(sentinel: Host, session: Session, fleet: Fleet) -> list[Host]:
-    """Return the current primary of a Sentinel's service, then its replicas."""
+    """Ask a Sentinel for its service's primary and replicas, and return their hosts, the primary first.
+
+    Raise TransientError during a failover, and Failure if it is no Sentinel or does not watch the service.
+    """
     service = sentinel.sentinel_service
     assert service
     server = connect_to_sentinel(sentinel, session)
@@ -368,9 +383,9 @@ def _services(sentinel: ReadOnlyServer) -> list[str]:
 
 
 def connect_to_sentinel(host: Host, session: Session) -> ReadOnlyServer:
-    """Connect to a Sentinel and log in.
+    """Return a connection to a Sentinel, with the login in redis_sentinel_username and redis_sentinel_password.
 
-    A Sentinel often has no password where its servers have one, so theirs is only the second try.
+    A Sentinel often has no password where its servers have one, so their login is tried only after NOAUTH.
     """
     password = host.text("redis_sentinel_password")
     login = replace(

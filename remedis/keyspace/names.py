@@ -6,7 +6,10 @@ from remedis.keyspace.cluster import slot_of
 
 
 def name_beside(key: bytes, suffix: bytes, in_its_slot: bool) -> bytes:
-    """Return the key's name with a suffix. In a cluster it may need a hash tag, so that RENAME works."""
+    """Return the key's name plus a suffix. With `in_its_slot`, add a hash tag if needed to keep the key's slot.
+
+    In a cluster, RENAME works only within one slot.
+    """
     if not in_its_slot:
         return key + suffix
     slot = slot_of(key)

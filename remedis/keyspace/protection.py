@@ -28,7 +28,10 @@ class Protection:
         self._answers: dict[Host, Member | None] = {}
 
     def patterns_for(self, known: Sequence[Host], members: Sequence[Member]) -> set[bytes]:
-        """Return the patterns of the keyspace's known hosts, and of other names for any of its servers."""
+        """Return the redis_protect patterns of the `known` hosts, and of other hosts that lead to the same keyspace.
+
+        To find those, it connects once to each host of the inventory that would add a pattern.
+        """
         patterns = {pattern for host in known for pattern in host.protected}
         others = [host for host, its_own in self._patterns.items() if not its_own <= patterns]
         if unasked := [host for host in others if host not in self._answers]:

@@ -49,7 +49,7 @@ class ReadOnlyRecords:
         return found[0].value if found and time.time() - found[0].written < max_age else None
 
     def starting_with(self, owner: Owner, prefix: str) -> list[Record]:
-        """Return the records whose names start so, the newest first."""
+        """Return the owner's records whose names start with `prefix`, the newest first."""
         with self._database(create=False) as database:
             found = _find(database, owner, prefix, prefix + "\x7f")
         return sorted(found, key=lambda record: record.written, reverse=True)
@@ -66,7 +66,7 @@ class Records(ReadOnlyRecords):
     """Reads and writes the records in a state folder."""
 
     def put(self, owner: Owner, name: str, value: object) -> int:
-        """Store a value that JSON can hold, and return the record's id once it is on disk."""
+        """Store a JSON value under the name, in place of the owner's earlier one. Return the id once it is on disk."""
         identity = json.dumps(_identity_of(owner).to_json(), ensure_ascii=False)
         with self._database(create=True) as database:
             record_id = next((record.id for record in _find(database, owner, name, name)), None)
@@ -74,7 +74,7 @@ class Records(ReadOnlyRecords):
             return database.execute("REPLACE INTO records VALUES (?, ?, ?, ?, ?)", row).lastrowid or 0
 
     def remove(self, owner: Owner, name: str) -> None:
-        """Remove the records of this name that belong to a keyspace or a server."""
+        """Remove the record of this name that belongs to a keyspace or a server, if there is one."""
         with self._database(create=False) as database:
             found = _find(database, owner, name, name)
         for record in found:

@@ -17,7 +17,10 @@ _SHORTEST_KEY = len(b"$0\r\n\r\n")  # bytes in the stream
 
 
 def within(seconds: float, condition: Callable[[], object]) -> bool:
-    """Return whether the condition comes to hold in this time. Writers may be waiting, so nothing can stop it."""
+    """Poll the condition for up to `seconds`, and return whether it became true. A TransientError counts as false.
+
+    It ignores requests to stop the run, since paused writers may be waiting for the outcome.
+    """
     started = time.monotonic()
     while True:
         with suppress(TransientError):
@@ -44,7 +47,7 @@ def catches_up(primary: ReadOnlyServer, replica: ReadOnlyServer, seconds: float)
 
 
 def has_as_many_keys(primary: ReadOnlyServer, replica: ReadOnlyServer, seconds: float, share: float = 1.0) -> bool:
-    """Return whether the replica is seen with as many keys as its primary, or this share of them, within this time.
+    """Return whether, within `seconds`, the replica catches up and holds at least `share` of its primary's key count.
 
     Equal offsets do not prove that: a replica may evict by itself, or take writes.
     """
@@ -82,7 +85,10 @@ class ReplicaConfirmation:
         self._connections: int | None = None
 
     def wait(self) -> None:
-        """Raise TransientError if a replica does not confirm our writes in time."""
+        """Wait until every replica has our writes. Raise TransientError if one does not confirm them in time.
+
+        It returns at once if there are no replicas, or if nothing was written since the last confirmation.
+        """
         primary = self._primary
         if not self._replicas or self._writes == primary.link.writes:
             return
@@ -92,7 +98,10 @@ class ReplicaConfirmation:
         self._connections = primary.link.connections
 
     def have_reached(self, position: StreamPosition, *, ask_them: bool = True) -> bool:
-        """Return whether all have the stream up to there. The primary hears that from them only once a second."""
+        """Return whether all replicas have reached this position in the replication stream, without waiting.
+
+        The primary hears their offsets only once a second, so with `ask_them` they are also asked directly.
+        """
         online = [each for each in replicas_in(self._primary.info("replication")) if each["state"] == "online"]
         if sum(int(each["offset"]) >= position.offset for each in online) >= len(self._replicas):
             return True

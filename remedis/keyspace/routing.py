@@ -68,7 +68,10 @@ class Router:
             raise
 
     def refresh(self) -> None:
-        """Read the topology again. `fingerprint` changes when keys may have moved, or writes may have been lost."""
+        """Read the topology again, drop dead connections, and update the primaries and the owner of each slot.
+
+        `fingerprint` changes when keys may have moved, or writes may have been lost.
+        """
         pinned = self._pinned
         topology = Topology([Shard(pinned.host, [])], pinned) if pinned else self._resolver.resolve()
         if self._only and len(topology.shards) > 1:
@@ -139,7 +142,7 @@ class Router:
         raise TransientError("the cluster's nodes keep redirecting to each other")
 
     def follow(self, redirect: ErrorReply) -> tuple[ReadOnlyServer, bool]:
-        """Return the server that a MOVED or an ASK names, and whether it needs ASKING."""
+        """Return the server that a MOVED or an ASK names, and whether it needs ASKING. MOVED updates the slot map."""
         _, slot, address = str(redirect).split()
         host, _, port = address.rpartition(":")
         seed_node = self.topology.seed_node
@@ -152,7 +155,10 @@ class Router:
         return server, redirect.code == "ASK"
 
     def await_replicas(self) -> None:
-        """Return once a failover can no longer undo what this session has written, or an earlier run."""
+        """Wait until the replicas have this session's writes and an earlier run's, so no failover can undo them.
+
+        Raise TransientError if a replica does not confirm them in time.
+        """
         for shard, primary in zip(self.topology.shards, self.primaries, strict=True):
             if primary not in self._replication:
                 self._replication[primary] = ReplicaConfirmation(primary, [self.server(h) for h in shard.replicas])

@@ -120,9 +120,9 @@ class TopologyResolver:
         return member
 
     def _is_first_sync(self, replica: Member, above: Member) -> bool:
-        """Return whether the job began with this replica out of sync, and the server above lists it.
+        """Return whether the job began with this replica's link down and no primary known, and `above` lists it.
 
-        That is enough for a task that changes roles, since it waits for the sync and looks again.
+        Only with `served_only` can it be True: a task that changes roles waits for the sync, and then looks again.
         """
         first = self._members[0]
         if not self._served_only or self._primaries or first.run_id != replica.run_id:

@@ -36,7 +36,10 @@ class Transaction:
         return replies[len(self._lead) :: len(self._lead) + 1]
 
     def commit(self, writes: Sequence[Command], watch_again: Sequence[bytes] = ()) -> list[Any] | None:
-        """Make the writes and return their replies, or None if a watched key has changed and none was made."""
+        """Run the writes in MULTI and EXEC, and return their replies, or None if a watched key has changed.
+
+        Raise TransientError if the connection broke since WATCH. The keys in `watch_again` are watched after EXEC.
+        """
         self._server.connect()
         if self._server.link.connections != self._connection:
             raise TransientError("the connection broke during a WATCH")

@@ -25,7 +25,10 @@ def post(notice: Notice) -> None:
 
 
 def _post_to(url: str, notice: Notice) -> str | None:
-    """Post to one URL, and return what went wrong. The words are ours, since Apprise's may quote the token."""
+    """Post a notice to one URL, cut to the service's limit. Return what went wrong, or None on success.
+
+    The message is not Apprise's own, which may quote the token.
+    """
     import apprise
 
     sender = apprise.Apprise(url)
@@ -45,7 +48,10 @@ def _post_to(url: str, notice: Notice) -> str | None:
 
 
 def _cut(text: str, limit: int) -> str:
-    """Return the text cut to `limit` bytes, at the end of a line, since half a line could name another key."""
+    """Return the text as it is if it fits `limit` bytes, or else cut to fit, with a note that says so.
+
+    The cut is at the end of a line where possible, since half a line could name another key.
+    """
     raw = text.encode()
     if len(raw) <= limit:
         return text
@@ -54,7 +60,7 @@ def _cut(text: str, limit: int) -> str:
 
 
 def _post_to_robot(service: Any, text: str) -> str | None:
-    """Post to a robot of WeCom or DingTalk, and return what went wrong.
+    """Post to a robot of WeCom or DingTalk. Return what went wrong, or None on success.
 
     They refuse a post with HTTP 200 and an errcode, which Apprise does not read.
     """

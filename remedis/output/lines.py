@@ -76,7 +76,7 @@ def _untabled_finding_lines(result: Result) -> Iterator[Line]:
 
 
 def _is_tabled(finding: Finding, cells: Collection[Value]) -> bool:
-    """Return whether a table already shows what this finding says."""
+    """Return whether the cells hold the finding's remedy, or the key of a big-key finding."""
     return finding.remedy in cells or (finding.code == "big-key" and finding.subject in cells)
 
 

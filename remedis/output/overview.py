@@ -43,7 +43,7 @@ def folded_lines(results: Sequence[Result], *, replies: bool = False) -> Iterato
 
 
 def _reply_lines(reply: object) -> list[str]:
-    """Return the whole of a reply, which a message cuts short. A list that is short stays on one line."""
+    """Return a server's whole reply as lines, with secrets hidden. A long list gets a line for each item."""
     if isinstance(reply, str):
         return hide_secrets(reply).rstrip("\r\n").replace("\r\n", "\n").split("\n")
     text = json.dumps(without_secrets(reply), ensure_ascii=False)

@@ -111,7 +111,7 @@ class Screen(ReportSender):
         self._layout = Layout.EACH_HOST
 
     def table(self, table: Table) -> None:
-        """Show a table, unless it is empty or an overview has stood for it."""
+        """Show a table, unless it is empty or the task's layout is OVERVIEW, whose view replaces its tables."""
         if table.rows and not self._has_overview:
             self.show([Line(""), *table_lines(table)])
 

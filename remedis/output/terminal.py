@@ -69,7 +69,10 @@ class Terminal:
         self._console.print(self._text(lines), soft_wrap=True)
 
     def redraw(self, lines: Iterable[Line]) -> None:
-        """Fill the terminal's other screen, as top does. What was on the first comes back at the end."""
+        """Show these lines on the terminal's alternate screen, as top does, in place of the last ones.
+
+        The normal screen comes back at `close`.
+        """
         if not self._screen:
             self.close()
             self._screen = Live(

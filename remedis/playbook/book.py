@@ -63,7 +63,7 @@ class Book:
         return variables.render(value, play.source.place(keyword), keyword)
 
     def batch_sizes(self, play: Play, hosts: int) -> list[int]:
-        """Return how many hosts each batch has, by --serial or else by the play's `serial`."""
+        """Return the sizes of the batches of hosts, by --serial or else by the play's `serial`. The last repeats."""
         serial = self.settings.serial or self.render(play, "serial", play.source.get("serial", "100%"))
         try:
             return batch_sizes(serial, hosts)
@@ -79,7 +79,10 @@ class Book:
         return bool((asked_for or by_default) and not skipped)
 
     def included(self, include: Include, variables: Variables) -> tuple[str, list[Entry]]:
-        """Return the name of the file that an include means here, and the steps in it."""
+        """Return an include's rendered file name, and the steps in that file.
+
+        Raise UsageError if the name depends on the result of a step that has not run.
+        """
         place = include.step.options.place()
         try:
             name = str(render(include.step.options["file"], place, "include_tasks", variables))

@@ -41,7 +41,7 @@ def require_known(source: Map, known: Collection[str], complaint: str) -> None:
 
 
 def inherit(around: Inherited, source: Map) -> Inherited:
-    """Return what is handed down from around `source`, with its own keywords added."""
+    """Return the inherited tags, conditions, variables and switches, with those of `source` added."""
     names = [name for name in ("ignore_errors", "check_mode", "run_once") if name in source]
     return Inherited(
         around.tags | tags_of(source),

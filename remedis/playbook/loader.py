@@ -83,7 +83,10 @@ class Loader:
         return self._documents[path]
 
     def _find(self, name: str, place: str, around: Inherited) -> Path:
-        """Return the file of that name beside the file that names it, or else beside one that led there."""
+        """Return the named file, from the folder of the including file or else of a file that includes that one.
+
+        Raise UsageError if it is missing, includes itself, or is nested too deeply.
+        """
         candidates = [file.parent / Path(name).expanduser() for file in reversed(around.files)]
         if not (path := next((path for path in candidates if path.is_file()), None)):
             raise UsageError(f"{place}: there is no file {candidates[0]}")

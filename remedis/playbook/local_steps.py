@@ -25,7 +25,10 @@ class LocalOutcome:
 
 
 def work_out(step: PlaybookStep, variables: Variables) -> LocalOutcome:
-    """Return the step's outcome. Raise ValueNotKnown if it depends on a step that has not run."""
+    """Return the outcome of a debug, assert, fail, set_fact or pause step, without setting facts or waiting.
+
+    Raise ValueNotKnown if it depends on a step that has not run.
+    """
     steps = {"debug": _debug, "assert": _assert, "fail": _fail, "set_fact": _set_fact, "pause": _pause}
     return steps[step.task](step, variables)
 

@@ -144,7 +144,7 @@ class Play:
 
 
 def steps_in(items: Sequence[Entry]) -> Iterator[PlaybookStep]:
-    """Yield the steps of all blocks. An include stands for the steps of its file."""
+    """Yield every step, with those in blocks, `rescue` and `always`. Yield an include itself, not its file's steps."""
     for item in items:
         if isinstance(item, Block):
             yield from steps_in([*item.steps, *item.rescue, *item.always])

@@ -22,7 +22,10 @@ class Outcome:
         return any(result.failed for result in self.results)
 
     def as_registered(self) -> dict[str, Any]:
-        """Return the worst of the results as --json has it, with Ansible's usual fields."""
+        """Return the value for `register`: the worst result as --json has it, with Ansible's usual fields.
+
+        `findings` and `changed` cover all the results.
+        """
         worst = worst_of(self.results)
         return (
             worst.to_dict()

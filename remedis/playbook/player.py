@@ -111,7 +111,7 @@ class Player:
         return failed
 
     def _block(self, play: Play, block: Block, hosts: Sequence[Host], arguments: IncludeArguments) -> Failures:
-        """Run a block, and return the hosts that have failed.
+        """Run a block, then `rescue` on its failed hosts, then `always`. Return the hosts that are still failed.
 
         As in Ansible, a host that cannot be reached gets neither `rescue` nor `always`.
         """

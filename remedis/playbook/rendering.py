@@ -126,12 +126,12 @@ def call_of(step: PlaybookStep, variables: Variables, check_only: Collection[str
 
 
 def with_unknown(variables: Variables, check_only: Collection[str]) -> Variables:
-    """Return the variables with a stand-in for each of the names."""
+    """Return the variables with a stand-in for each name in `check_only`, whose use raises ValueNotKnown."""
     return variables.extended(facts=dict.fromkeys(check_only, UnknownValue())) if check_only else variables
 
 
 def partial_title(step: PlaybookStep, variables: Variables) -> str:
-    """Return the step's name where it may lack a variable, such as `item`. Dots stand for what cannot be rendered."""
+    """Return the step's rendered name, with `...` for each template that cannot be rendered, such as `item`."""
 
     def rendered(template: str) -> str | None:
         try:
@@ -167,7 +167,10 @@ def operation_of(step: PlaybookStep, variables: Variables) -> Operation[Any] | N
 
 
 def holds(conditions: Sequence[Condition], variables: Variables, keyword: str = "when") -> bool | None:
-    """Return whether all conditions are true, or None if that is not known yet."""
+    """Return False if a condition is false, None if one is not known yet, and otherwise True.
+
+    Raise UsageError for a condition whose value is not a boolean.
+    """
     decided = True
     for condition, place in conditions:
         try:

@@ -67,7 +67,7 @@ class StepRunner:
         self._sharing: Sequence[Host] = ()  # under run_once: all hosts, which get what the first one sets
 
     def run(self, hosts: Sequence[Host]) -> dict[Host, list[Result]]:
-        """Run the step, and return the hosts that have failed, with their results."""
+        """Run the step and register its result. Return the hosts whose failure is not ignored, with their results."""
         engine, step = self._engine, self._step
         start = len(engine.report.results)
         if step.task == "pause" or self._is_on("run_once", hosts[0]):
@@ -107,7 +107,10 @@ class StepRunner:
 
     @contextmanager
     def _check_mode(self) -> Iterator[None]:
-        """Apply the step's check_mode while it runs."""
+        """Run the block as a check if the step has `check_mode: true` on any host.
+
+        In a check, `check_mode: false` lets only a task that reports run for real.
+        """
         engine, request = self._engine, self._engine.request
         check_modes = {self._is_on("check_mode", each) for each in self._turns}
         if True in check_modes:  # it needs no approval, and is left out of a saved plan
@@ -154,7 +157,10 @@ class StepRunner:
                 self._turns[host].append((due[host], outcome))
 
     def _run_item_with_retries(self, due: Mapping[Host, Any]) -> dict[Host, Outcome]:
-        """Run one item of the loop until its conditions hold. An attempt is shown only once they have been tested."""
+        """Run one item of the loop, with failed_when, until and retries. Return each host's last outcome.
+
+        An attempt is shown once its conditions are tested. One that changed nothing is dropped if it is retried.
+        """
         engine = self._engine
         outcomes: dict[Host, Outcome] = {}
         for attempt in count(1):
@@ -273,7 +279,7 @@ class StepRunner:
         return {host: Outcome(some) for host, some in by_host.items()}
 
     def _rollout(self, assigned: Mapping[Host, Operation[Any]]) -> Rollout | None:
-        """Return what this step and item have done in earlier batches, or None in a play of one batch."""
+        """Update and return the record of this step and item across batches of hosts, or None with only one batch."""
         if not self._serial:
             return None
         rollout = self._serial.rollouts[id(self._step), repr(self._arguments.item), self._index]
@@ -298,7 +304,10 @@ class StepRunner:
             return True
 
     def _later_operations(self, hosts: Sequence[Host]) -> Iterator[tuple[Host, Operation[Any]]]:
-        """Yield what the step will run in later batches. A host that needs an earlier result is counted in its turn."""
+        """Yield each of these later hosts with the operation that the step will run there.
+
+        Leave out a host whose options need a result that it lacks so far. It is counted in its own batch.
+        """
         for host in hosts:
             with suppress(UsageError, IndexError):
                 item = items_of(self._step, self._variables(host))[self._index]
@@ -355,7 +364,10 @@ class StepRunner:
         return any(result.status == "changed" for result in self._engine.report.results)
 
     def _mark_result_check_only(self) -> None:
-        """Note that a check's registered result may differ from that of the real run."""
+        """In a check, mark the step's registered variable as one that may differ in the real run.
+
+        That is so if its task can write, or if any step so far would change something.
+        """
         step = self._step
         if self._engine.report.check and step.register and not step.is_local:
             writes = step.operation.impact is not Impact.REPORTS and step.task != "redis"
@@ -363,7 +375,7 @@ class StepRunner:
                 self._check_only.add(step.register)
 
     def _add_facts_made_from(self, names: set[str], local: LocalOutcome, variables: Variables) -> None:
-        """Add the step's facts to these names, if they depend on one of them."""
+        """Add the names of the facts that the step sets to `names`, if the step depends on a variable in `names`."""
         without_them = with_unknown(variables, names)
         try:
             work_out(self._step, without_them)

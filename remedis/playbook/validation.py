@@ -22,7 +22,10 @@ from remedis.runner.request import Request
 
 
 def validate(book: Book) -> bool:
-    """Refuse whatever can be refused now, and return whether the playbook needs confirming."""
+    """Check every chosen step for every host without running it, and return whether the playbook needs confirming.
+
+    Raise UsageError at the first mistake, which may also be an unused --var or an unknown tag.
+    """
     hosts_by_play = [book.hosts(play) for play in book.plays]  # which raises for a bad pattern in any
     if not any(hosts_by_play):
         raise UsageError(f"--limit {book.settings.limit} leaves no host for any play")

@@ -48,7 +48,10 @@ class DumpContents(Dump):
         self._pages: dict[str, KeyPage] = {}
 
     def keys(self, wanted: Callable[[int, bytes], object]) -> Iterator[tuple[int, KeyPage | DumpedKey | None]]:
-        """Yield the keys that `wanted` chooses by database and name. None comes now and then, to show progress."""
+        """Yield (database, item) for the keys that `wanted(db, name)` accepts. The checksum is not verified here.
+
+        The item is a KeyPage of small keys, a DumpedKey for any other key, or now and then None, to show progress.
+        """
         cursor, data = self._cursor, self._data
         db = expires_at = gathered = 0
         page_start = 0
@@ -79,7 +82,7 @@ class DumpContents(Dump):
                 expires_at = 0
 
     def batches(self, key: DumpedKey) -> Iterator[list[Any]]:
-        """Yield a value's items, in the shapes that an archive gives them."""
+        """Yield a key's value in batches, each a list of items in the same form as an archive's `Batch.items`."""
         cursor = self._cursor_at(key.start)
         given_back = key.start
         for items in self._items(key, cursor):
@@ -106,7 +109,10 @@ class DumpContents(Dump):
         return state
 
     def _take(self, code: int, key_start: int, key: bytes, expires_at: int) -> DumpedKey | int:
-        """Add a small key to its page, and return how many keys it counts as. Return any other key."""
+        """Read past a value. Add a small key to its page and return its weight there, or else return a DumpedKey.
+
+        A key counts as more than 1 if its value is long. An empty collection is dropped, and counts as 0.
+        """
         cursor = self._cursor
         kind = _PLAIN_TYPES.get(code)
         start = cursor.at

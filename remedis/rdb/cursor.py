@@ -59,7 +59,7 @@ class DumpCursor:
             self.length()
 
     def count(self) -> int:
-        """Read a number of things to come, each of at least one byte."""
+        """Read and return a number of elements. Raise Damaged if fewer bytes than that are left in the file."""
         start = self.at
         number = self.length()
         if number > len(self.data) - self.at:
@@ -108,7 +108,10 @@ class DumpCursor:
         return size
 
     def string_lengths(self, number: int, gap: int = 0) -> list[int]:
-        """Skip strings, each followed by `gap` bytes, and return their lengths. Big keys spend their time here."""
+        """Skip `number` strings, each followed by `gap` bytes, and return their lengths.
+
+        The length of a string that is stored as an integer is an estimate. Big keys spend their time here.
+        """
         data = self.data
         at = self.at
         step = 1 + gap

@@ -49,7 +49,10 @@ class DumpPage:
 
 @cache
 def _value_costs() -> list[list[int]]:
-    """Return tables of memory by type and length. A look-up outside them raises IndexError, which ends a skim."""
+    """Return the bytes in memory of a one-string value, as a table indexed by RDB type code and then by length.
+
+    A look-up outside the table raises IndexError, which ends `Dump._skim`.
+    """
     strings = [string_size(length) for length in range(_SHORT)]
     blobs = [allocated(length) for length in range(_SHORT)]
     return [blobs if code in BLOBS else [] if code else strings for code in range(max(BLOBS) + 1)]
@@ -88,9 +91,9 @@ class Dump:
         return int(seconds) * 1000 if re.fullmatch(rb"\d{1,11}", seconds := self.facts.get(b"ctime", b"")) else None
 
     def pages(self, detail_from: int) -> Iterator[DumpPage]:
-        """Yield the dump's keys, a page at a time.
+        """Yield the dump's keys, a page at a time. Raise Damaged for bad data, or at the end for a wrong checksum.
 
-        Keys of at least `detail_from` bytes are described in full. The checksum is checked at the end.
+        Keys that take at least `detail_from` bytes of memory are also described in full, in the page's `big`.
         """
         cursor = self._cursor
         page = DumpPage(0)
@@ -119,7 +122,10 @@ class Dump:
                 expires_at = None
 
     def _skim(self, page: DumpPage, detail_from: int) -> None:
-        """Take a run of small keys whose value is one string. Most of a dump is this, so the usual case is inline."""
+        """Add consecutive small keys whose value is one string to the page, and move the cursor past them.
+
+        It stops at any other key, or when the page is full. Most of a dump is such keys, so this is the fast path.
+        """
         data = self._data
         at = self._cursor.at
         names = page.names
@@ -244,7 +250,7 @@ class Dump:
         self._key_costs = [model.key(length) for length in range(512)]
 
     def _sum_up_to(self, end: int) -> None:
-        """Add to the checksum, and give the pages that are done with back to the system."""
+        """Extend the checksum up to the offset `end`, and release the mapped memory of the bytes before it."""
         while self._summed < end:
             start = self._summed
             stop = min(end, self._summed + _WINDOW)
@@ -293,7 +299,10 @@ def _short_length(data: mmap.mmap, at: int) -> tuple[int, int]:
 
 
 def _other_value(data: mmap.mmap, at: int, code: int, costs: Sequence[int]) -> tuple[int, int]:
-    """Return the memory and the end of a value that is an integer, is compressed, or has 64 bytes or more."""
+    """Return the memory size and end offset of a value that is an integer, is compressed, or has 64 bytes or more.
+
+    Raise IndexError for one that the fast path cannot size.
+    """
     first = data[at]
     if first >> 6 == 1:
         length = (first & 0x3F) << 8 | data[at + 1]

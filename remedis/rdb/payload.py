@@ -6,7 +6,10 @@ _FOOTER = 10  # bytes: the format's version, and a checksum
 
 
 def payload_of(value: bytes, version: int) -> bytes:
-    """Return the payload for a value as a dump of this version has it, led by the code of its type."""
+    """Return a RESTORE payload: `value`, which starts with its type code, then an RDB version and a CRC-64.
+
+    A module's value always gets version 9, which every server accepts. Any other gets `version`.
+    """
     import anycrc
 
     body = value + (_MODULE_VERSION if value[0] == MODULE_TYPE else version).to_bytes(2, "little")
@@ -15,5 +18,8 @@ def payload_of(value: bytes, version: int) -> bytes:
 
 
 def portable(payload: bytes) -> bytes:
-    """Return DUMP's reply in a form that as many servers as possible load."""
+    """Return a DUMP payload, with a module's value marked as RDB version 9 so that older servers accept it.
+
+    The payload of any other type is returned unchanged.
+    """
     return payload_of(payload[:-_FOOTER], _MODULE_VERSION) if payload[0] == MODULE_TYPE else payload

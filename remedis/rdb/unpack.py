@@ -99,7 +99,10 @@ def intset(blob: bytes) -> list[bytes]:
 
 
 def stream_node(first_id: bytes, words: list[bytes]) -> list[Any]:
-    """Return the entries of one node of a stream. Their IDs and, as a rule, their fields go by the node's first."""
+    """Return the entries of one stream node as [id, [field, value, ...]], without the deleted ones.
+
+    `words` is the node's unpacked listpack, whose IDs are relative to `first_id`.
+    """
     milliseconds, sequence = int.from_bytes(first_id[:8]), int.from_bytes(first_id[8:])
     fields = words[3 : 3 + int(words[2])]
     entries = []

@@ -56,7 +56,10 @@ class DumpValueReader:
         self._valkey_format = valkey_format  # types 22 and up mean different things to the two engines
 
     def read(self, code: int, *, detail: bool) -> Value | None:
-        """Read a value, or return None for an unknown type. Without `detail`, compact encodings are not unpacked."""
+        """Move past a value, and return its type, encoding and estimated memory size, or None for an unknown type.
+
+        Compact encodings are unpacked only with `detail`. Without it, their element counts are not valid.
+        """
         cursor = self._cursor
         if code == 0:
             integer = cursor.data[cursor.at : cursor.at + 1] in (b"\xc0", b"\xc1", b"\xc2")
@@ -137,9 +140,9 @@ class DumpValueReader:
             raise self._cursor.damaged(f"a {entries.__name__} is damaged", start) from None
 
     def _elements(self, kind: str, read: Callable[[int], tuple[list[int], list[int], int]]) -> Value:
-        """Read a collection that is stored element by element.
+        """Move past a collection that is stored element by element, and return its estimated size and its length.
 
-        `read` gives the lengths of some members or fields, those of their values, and how many have a TTL.
+        `read(n)` skips n elements. It returns their lengths, those of their values, and how many have a TTL.
         """
         count = self._cursor.count()
         size = 0.0

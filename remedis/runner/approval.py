@@ -29,7 +29,10 @@ class Approval:
     found: set[str] = field(default_factory=set)  # the hosts of the origins that a job has met
 
     def covers(self, context: PlanContext) -> bool:
-        """Return whether the job is on one of the origins, and note those as found. Without origins, any job is."""
+        """Return whether the job is on a server or keyspace that the undone run changed, and note that as found.
+
+        Outside an undo there are no origins, and the answer is True.
+        """
         if self.origins is None or context.scope is Scope.LOCAL:
             return True
         identity = context.identity()
@@ -38,7 +41,10 @@ class Approval:
         return bool(found)
 
     def done_by(self, context: PlanContext) -> str | None:
-        """Return the run that has done this subtask here. A restart or a failover may have lost its work."""
+        """Return the id of the run that has done this subtask on these same server processes, or None.
+
+        After a restart or a failover it is None, since the work may be lost.
+        """
         record = context.records.get(context.owner, f"done:{self.once}") if self.once else None
         return record["run"] if record and record["run_ids"] == sorted(context.identity().run_ids) else None
 
@@ -49,7 +55,7 @@ class Approval:
             Records(context.run.state).put(context.owner, f"done:{self.once}", record)
 
     def pass_over(self, operation: Operation[Any], context: PlanContext) -> None:
-        """Note that a job has met the servers of its approved plan, and that their work is done already."""
+        """Mark this job's sections of the approved plan as used, so that work done earlier is not reported missed."""
         if self.approved:
             for section in self.approved.sections_for(operation.task(), operation.options_for(context.host)):
                 if _match(context.identity(), KeyspaceIdentity.from_json(section.identity), context):
@@ -62,7 +68,10 @@ class Approval:
         return sorted({origin.host for origin in subtask.origins or ()} - self.found)
 
     def attach(self, operation: Operation[Any], context: PlanContext) -> None:
-        """Give the job its sections of the plans. Raises Failure if the approved one has none for it."""
+        """Give the context its section of the approved plan, and a new section of the plan that is being made.
+
+        Note the rules that exceed their bound. Raise Failure if the approved plan has no valid section for the job.
+        """
         if not (self.planned or self.approved) or operation.behaviour.impact is Impact.REPORTS:
             return
         identity = context.identity()

@@ -27,7 +27,10 @@ class DeposedCheck:
         self._has_waited = False
 
     def require_primary(self) -> None:
-        """Raise TransientError while Sentinel is about to make the keyspace's primary a replica."""
+        """Raise TransientError while Sentinel is about to make the keyspace's primary a replica.
+
+        It asks only about a watched primary with no replica and no selected Sentinel, and warns if it cannot ask.
+        """
         router = self._context.keyspace.router
         shard, server = router.topology.shards[0], router.primaries[0]
         if router.is_cluster or router.sentinels or shard.replicas or self._has_given_up:
@@ -49,7 +52,10 @@ class DeposedCheck:
             raise TransientError(f"Sentinel does not take {shard.primary.name} for the primary of {sentinel.service}")
 
     def _is_watched(self, server: ReadOnlyServer) -> bool:
-        """Return whether a Sentinel listens here. At the end of a failover it drops its connections for a moment."""
+        """Return whether a Sentinel watches this server. Wait once, up to 2 s, if it may just have been failed over.
+
+        At the end of a failover, Sentinel drops its connections for a moment.
+        """
         if is_watched(server):
             return True
         if self._has_waited or not _may_have_been_failed_over(server):

@@ -73,7 +73,10 @@ class Dispatcher:
     def _with_kept(
         self, kept: KeptConnections, assigned: Assignment, planner: JobPlanner
     ) -> tuple[JobPlanner, list[Result]]:
-        """Run the kept jobs, or plan and keep new ones. Close the connections if one fails or is unfinished."""
+        """Run the jobs kept from a loop's previous item, or plan and keep new ones. Return planner and results.
+
+        Close the kept connections if a job fails or is unfinished.
+        """
         if (jobs := kept.jobs_for(assigned)) is None:
             kept.keep(assigned, jobs := list(planner), planner)
         assert kept.planner

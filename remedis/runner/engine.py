@@ -87,7 +87,10 @@ class Engine:
         return {**self._fleet.source, **limit} if self._fleet else {}
 
     def assign(self, operation: Operation[Any]) -> Assignment:
-        """Return the operation for each selected host."""
+        """Return a mapping from each selected host to the operation. Raise UsageError if no host is selected.
+
+        A local task gets localhost alone. A composite task takes the hosts of its earlier run by default.
+        """
         if operation.behaviour.scope is Scope.LOCAL:
             self._fleet = Fleet(None, [f"redis://{LOCALHOST}"])  # so that no inventory is needed
             return {localhost(): operation}
@@ -110,12 +113,12 @@ class Engine:
         return self.report.results[start:]
 
     def validate(self, assigned: Assignment) -> None:
-        """Raise the UsageError that `run` would, without creating anything."""
+        """Check the hosts' variables and the task's inputs, and raise UsageError for a mistake. Change nothing."""
         with self._new_run(check=True) as run:
             self._prepare(assigned, run)
 
     def add_result(self, result: Result) -> Result:
-        """Add a result that no job has made to the report."""
+        """Add a result that no job has made to the report, show it, and return it."""
         self.report.results.append(result)
         self.observer.result(result, False)
         return result
@@ -154,7 +157,10 @@ class Engine:
             self.observer.warning(warning)
 
     def begin(self, *, writes: bool) -> None:
-        """Enter the run in the history. Only a run that writes is refused if that cannot be done."""
+        """Enter the run in the history, once, unless it is a check.
+
+        If that fails, raise UsageError for a run that `writes`, and otherwise go on without a record.
+        """
         if self.report.run or self.report.check or not self.request.command:
             return
         fleet = self.fleet_flags
@@ -201,7 +207,7 @@ class Engine:
         self.report.stopped = self.control.reason
 
     def _warn_of_unbound_work(self, operation: Operation[Any], approved: Plan | None) -> None:
-        """Say so where a step is planned on servers that an earlier step of another task will have changed."""
+        """Warn that a plan may miss some of this task's work, if another task changes the servers before it."""
         task = operation.task()
         if planned := self.request.planned:
             with_work = planned.tasks_with_work
@@ -245,7 +251,10 @@ class Engine:
                     self.add_result(Result(composite.task(), host, "failed", message))
 
     def _plan_within_bounds(self, assigned: Assignment, approval: Approval) -> None:
-        """Plan all hosts quietly, those of later batches too, and hold the run or the check to that plan."""
+        """Plan all hosts quietly, those of later batches too, and count the items under each bound.
+
+        Put that plan and its totals into `approval`, so that the jobs which follow are held to them.
+        """
         rollout = self.request.rollout or Rollout()
         later = {} if rollout.foreseen else rollout.later
         counting = Approval(planned=Plan())
@@ -308,7 +317,10 @@ class Engine:
             self.warn(str(failure))
 
     def _prepare(self, assigned: Assignment, run: Run) -> None:
-        """Refuse all that can be refused before a server is touched."""
+        """Check the hosts' variables and the task's inputs before any server is touched, and raise UsageError.
+
+        Also prepare the state folder for a run that writes, and show the inventory's warnings.
+        """
         run.fleet = self.fleet
         hosts_by_operation: dict[int, tuple[Operation[Any], list[Host]]] = {}
         for host, operation in assigned.items():
@@ -327,7 +339,7 @@ class Engine:
             self.warn(warning)
 
     def rolling_order(self, assigned: Assignment) -> list[str]:
-        """Return the hosts' names in the order for a rolling play."""
+        """Ask the hosts for their roles, and return their names with replicas just before their primary."""
         return list(in_rolling_order(JobPlanner(assigned, self.fleet, self._network)))
 
     def _conclude(self, operation: Operation[Any], run: Run, results: list[Result]) -> None:
@@ -346,7 +358,7 @@ class Engine:
                 self.add_result(Result(operation.task(), LOCALHOST, "failed", str(failure)))
 
     def _close_files(self, operation: Operation[Any], run: Run) -> None:
-        """Close what the task has opened. It has failed if that cannot be done, as with an archive on a full disk."""
+        """Close what the task has opened. Add a failed result if that fails, as with an archive on a full disk."""
         try:
             run.resources.close()
         except Failure as failure:

@@ -33,7 +33,10 @@ class GoalKeeper:
             context.planned.section.goal = context.goal
 
     def store(self) -> None:
-        """Record the goal, before the job's first write."""
+        """Record the goal in the state folder, before the job's first write.
+
+        A job without a goal that shares another task's lock removes the goal stored under that lock.
+        """
         context = self._context
         records = Records(self._context.run.state)
         if context.goal is not None:

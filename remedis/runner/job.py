@@ -128,7 +128,10 @@ class Job:
             self._control.sleep(0.1)
 
     def _why_needless(self, earlier: EarlierJob | None) -> Result | None:
-        """Return the result of a job that has nothing to look at."""
+        """Return a finished result if the job need not run, or None if it must.
+
+        It need not if an undo does not cover it, its primary has failed, or an earlier batch or run did the work.
+        """
         if not self._approval.covers(self._context):
             return replace(self._result, status="skipped", message="that run changed nothing here")
         if earlier and self._behaviour.scope is not Scope.GROUP:
@@ -177,7 +180,10 @@ class Job:
             self._recorder.inherit(context.approved.section)
 
     def _converge(self) -> None:
-        """Plan and apply, again and again if need be, until a pass has seen the servers hold still."""
+        """Plan and apply until a pass ends with no fault and no change of topology.
+
+        Raise Failure if the passes go on beyond --recover-for, and are too many or change nothing.
+        """
         unsettled_since = None
         fruitless = 0
         for passes in itertools.count(1):
@@ -197,7 +203,10 @@ class Job:
             self._sleep(min(0.5, (passes - 1) / 100))
 
     def _attempt(self) -> str | None:
-        """Make one pass. Return why another is needed, if one is."""
+        """Plan, apply and verify once. Return None on success, or else the reason why another pass is needed.
+
+        After a transient fault, recover before returning. A check only plans.
+        """
         rechecks = self._behaviour.scope is Scope.KEYSPACE and not self._check
         fingerprint = self._context.keyspace.router.fingerprint if rechecks else None
         changes = self._recorder.changes
@@ -234,7 +243,7 @@ class Job:
         return router.fingerprint != fingerprint or (router.has_open_slots and changed)
 
     def _require_primary(self) -> None:
-        """Raise if a task that writes is about to use a primary that has been replaced."""
+        """Raise TransientError if a task that writes to a keyspace would use a primary that Sentinel has replaced."""
         # Finding a Sentinel can take two seconds, so only the first item of a loop does it.
         if self._behaviour.scope is Scope.KEYSPACE and self._writes and not (self._check or self._is_in_loop):
             self._deposed.require_primary()
@@ -347,7 +356,10 @@ class Job:
             self._failing_since = None  # a long scan or wait has gone well, so the next fault is a new one
 
     def _recover(self, fault: TransientError) -> bool:
-        """Find the server or keyspace again, and return whether it is another process than before."""
+        """Reconnect after a fault and lock again. Return whether the server processes or the slots have changed.
+
+        Raise Failure after --recover-for. Raise the fault itself if the job does not recover, as a server's report.
+        """
         is_out_of_reach = isinstance(fault, Unreachable) and not (self._on_keyspace or self._started)
         if is_out_of_reach or not self._recovers:
             raise fault
@@ -381,7 +393,7 @@ class Job:
             self._context.server.link.reconnect()
 
     def _follow_roles(self) -> None:
-        """Find today's primaries and lock them, after a step has changed a role or restarted a server."""
+        """Find the current primaries and lock them, since a step may have changed a role or restarted a server."""
         try:
             self._context.keyspace.router.refresh()
             self._take_lock()

@@ -115,7 +115,10 @@ class JobPlanner:
         return True
 
     def _not_found(self, peer: Host) -> Result:
-        """Return the result of a peer whose address misleads: skipped if it was reached otherwise, or else failed."""
+        """Return the result of a peer whose address leads to another server.
+
+        It is skipped if its whole group was reached by other addresses, and otherwise failed.
+        """
         task = self._assigned[peer].task()
         namer = self._named_by[peer.name]
         if len(self._run_ids[namer.keyspace_id]) > len(namer.peers(self._fleet)):
@@ -156,7 +159,10 @@ class JobPlanner:
                 yield peer
 
     def _add_to_group(self, member: Member) -> Iterator[JobSpec | Result]:
-        """Release a group as soon as it is whole, so that a dead host elsewhere does not delay it."""
+        """Add a server to its group, and yield the group's jobs if all its members have now answered.
+
+        So a dead host elsewhere does not delay it. If the inventory varies the work by host, all groups wait.
+        """
         by_server = self._assigned[member.host].behaviour.scope.is_per_server
         identity = member.replication_id if by_server else member.keyspace_id
         group = self._groups.setdefault(identity, [])
@@ -166,7 +172,10 @@ class JobPlanner:
             yield from self._jobs_of_group(identity)
 
     def _merge_unsynced_replicas(self) -> None:
-        """Put a replica in the group of its primary, whose replication id it takes only with its first sync."""
+        """In the scope GROUP, move each lone replica whose link is down into the group of its primary.
+
+        A replica takes its primary's replication id only with its first sync, and so looks like another group.
+        """
         homes = {member.name: group for group in self._groups.values() for member in group if member.is_primary}
         for identity, (member, *others) in list(self._groups.items()):
             is_alone = not (others or member.nodes or member.is_primary)
@@ -226,7 +235,10 @@ class JobPlanner:
                 yield Result(operation.task(), name, "skipped", f"same keyspace as {other}", same_as=other)
 
     def _duplicate(self, identity: str, host: Host, what: str) -> Result | None:
-        """Claim this server or keyspace for the host and return None, or return its result if another was first."""
+        """Claim this server or keyspace for the host and return None, unless a host with equal options was first.
+
+        Then return a skipped result, or a failed one if the inventory asks for other values on the same server.
+        """
         operation = self._assigned[host]
         if (first := self._served.setdefault((identity, repr(dict(operation))), host.name)) == host.name:
             return None

@@ -84,7 +84,7 @@ class Recorder:
             context.run.state.audit(self.result.task, self.result.host, {"db": database, **entry})
 
     def start_over(self, *, keep_effects: bool) -> None:
-        """Forget what the plan has seen, since it starts again and will see it again."""
+        """Reset the counts made while planning, before a new plan. Without `keep_effects`, drop the changes too."""
         self._seen.clear()
         if not keep_effects:
             self._done.clear()
@@ -93,12 +93,18 @@ class Recorder:
             self.result.diffs = []
 
     def hand_down(self, section: PlanSection) -> None:
-        """Keep what this check has seen, for the run that will look only at the keys which it lists."""
+        """Store this check's findings and planning counts in the plan's section.
+
+        The run needs them, since it looks only at the keys that the plan lists.
+        """
         section.findings = [finding for finding in self.result.findings if finding.code != "keys-not-read"]
         section.seen = {name: number for name, number in self._seen.items() if number and name != "unread_keys"}
 
     def inherit(self, section: PlanSection) -> None:
-        """Take over what the approved plan saw. A conflict that it left out is then a failure of the run too."""
+        """Add the findings and planning counts of the approved plan to this job's own.
+
+        A conflict that the plan left out is then a failure of the run too.
+        """
         self._seen_by_plan = Counter(section.seen)
         for finding in section.findings:
             self.record(finding)

@@ -54,12 +54,18 @@ class Rollout:
         self._current.append(EarlierJob(operation.work_for(context.host), context.identity(), context.goal, result))
 
     def missed_in_all_batches(self, subtask: str, missed_now: Collection[str]) -> list[str]:
-        """Return the hosts that a subtask has met in no batch. That is known only in the last one."""
+        """Record the hosts that a subtask has missed in this batch, and return those that every batch has missed.
+
+        Before the last batch, return an empty list.
+        """
         self._missed[subtask] = self._missed.get(subtask, set(missed_now)) & set(missed_now)
         return sorted(self._missed[subtask]) if self.is_last_batch else []
 
     def earlier_job(self, operation: Operation[Any], context: PlanContext) -> EarlierJob | None:
-        """Return the last job of an earlier batch that did this work on the same keyspace."""
+        """Return the last job of an earlier batch that did this work on the same keyspace, or None.
+
+        If the step's options come from a keyspace's results, a job with other options counts too.
+        """
         work = operation.work_for(context.host)
         alike = [job for job in reversed(self._earlier) if job.work == work]
         if self.uses_results and context.scope is not Scope.GROUP:

@@ -32,14 +32,20 @@ class Throttle:
         self._polled_at = 0.0
 
     def rest(self) -> None:
-        """Keep to --duty. Time that went on our own work or on the network counts as rest."""
+        """Sleep long enough to keep the server's busy time within --duty, but at most 10 s.
+
+        Time that went on our own work or on the network counts as rest.
+        """
         due = self._rested_at + (self._session.busy - self._busy) * 100 / self._settings.duty
         if self._settings.duty < 100 and (owed := due - time.monotonic()) > 0:
             self._control.wait(min(owed, _LONGEST_REST))
         self._busy, self._rested_at = self._session.busy, time.monotonic()
 
     def wait(self, written_to: Sequence[ReadOnlyServer]) -> None:
-        """Return when there is no reason to wait, or raise Stopped."""
+        """Wait while the pause file exists, a replica lags, or the lazy-free backlog has grown on these servers.
+
+        Raise Stopped if the run is to end.
+        """
         self._control.sleep()
         if time.monotonic() - self._polled_at < self._period(written_to):
             return
@@ -49,7 +55,10 @@ class Throttle:
         self._polled_at = time.monotonic()
 
     def _period(self, written_to: Sequence[ReadOnlyServer]) -> float:
-        """Return the seconds between two polls. Only where nothing can lag or pause may a slow link stretch them."""
+        """Return the seconds between two checks of the servers' health, which are more on a slow link.
+
+        With replicas or a pause file, it is at most half of --max-lag. It is never less than POLL.
+        """
         period = max((server.link.poll_period for server in written_to), default=0.0)
         if self._settings.pause_file or any(health.has_replicas for health in self._health.values()):
             period = min(period, self._settings.max_lag / 2)

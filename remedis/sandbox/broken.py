@@ -10,7 +10,7 @@ Servers = Sequence[LocalServer]
 
 
 def no_primary(sandbox: Sandbox) -> Servers:
-    """Stop the primary, of whose last writes only the second replica has heard."""
+    """Start a primary with two replicas, and stop it after a write that only the second replica has received."""
     primary, behind, _ = servers = _group(sandbox)
     behind.call("REPLICAOF", HOST, sandbox.free_port())
     primary.call("SET", "order:last", "paid")
@@ -39,7 +39,7 @@ def orphan_replica(sandbox: Sandbox) -> Servers:
 
 
 def replica_diverged(sandbox: Sandbox) -> Servers:
-    """Write to a replica by mistake, so that its primary's next command to that key fails there."""
+    """Start a group and write to one replica, so that the primary's next command to that key fails there."""
     primary, replica, _ = servers = _group(sandbox)
     replica.call("CONFIG", "SET", "replica-read-only", "no")
     replica.call("SET", "refunds", "none")
@@ -64,7 +64,7 @@ def stale_sentinels(sandbox: Sandbox) -> Servers:
 
 
 def sentinel_blind(sandbox: Sandbox) -> Servers:
-    """Change the password on the servers alone."""
+    """Start a pair with Sentinels, and change the servers' password, so that the Sentinels cannot log in."""
     servers, sentinels = watched_group(sandbox)
     sandbox.password = f"new-{sandbox.password or 'practice'}"
     for server in reversed(servers):  # the replica first, so that no Sentinel can promote it
@@ -85,7 +85,7 @@ BROKEN_GROUPS: list[Callable[[Sandbox], Servers]] = [
 
 
 def watched_group(sandbox: Sandbox, *lines: str) -> tuple[list[LocalServer], list[LocalServer]]:
-    """Return a primary with a replica, and their Sentinels."""
+    """Start a primary, a replica and three Sentinels. Return the two servers, and the Sentinels."""
     primary = start_shop(sandbox, *lines)
     servers = [primary, sandbox.replica(primary, *lines, name="shop-b")]
     for sentinel in (sentinels := sandbox.sentinels(primary, "shop")):  # a busy machine must not set off a failover

@@ -40,7 +40,7 @@ def profile(number: int) -> bytes:
 
 
 def load_coupons(server: LocalServer, count: int = COUPON_COUNT, size: int = 100) -> None:
-    """Load the incident's list of coupons, which took 700 bytes each."""
+    """Fill the incident's list with `count` coupons of `size` bytes. In the incident, each took 700 bytes."""
     fill(server, ("RPUSH", COUPONS), count, lambda number: (coupon(number, size),))
 
 
@@ -67,7 +67,7 @@ def start_shop(sandbox: Sandbox, *lines: str) -> LocalServer:
 
 
 def fill_cache(server: LocalServer, share: float, policy: str = "allkeys-lru") -> None:
-    """Set maxmemory so that what the server holds is this share of it."""
+    """Set the eviction policy, and set maxmemory so that the memory in use is this share of it. Write no keys."""
     server.call("CONFIG", "SET", "maxmemory-policy", policy)
     server.call("CONFIG", "SET", "maxmemory", int(int(server.client.info("memory")["used_memory"]) / share))
 

@@ -166,7 +166,7 @@ def ghost_node(sandbox: Sandbox) -> Servers:
 
 
 def kernel(sandbox: Sandbox) -> Servers:
-    """Start a server that forks and does not guard itself, so that it shows what is wrong with the kernel as it is."""
+    """Start a server with snapshots on and `disable-thp no`, so that this machine's kernel settings affect it."""
     return [start_shop(sandbox, "save 3600 1", "disable-thp no")]
 
 

@@ -111,7 +111,7 @@ class LocalServer:
             self.process.wait()
 
     def restart(self) -> None:
-        """Stop it, start it again, and wait until it has loaded its data."""
+        """Kill the process without a save, start it again, and wait until it has loaded its data."""
         self.stop()
         self.start()
         wait_until(lambda: self.call("DBSIZE") is not None, f"{self.name} has loaded its data")
@@ -147,7 +147,10 @@ class Sandbox:
         return connection
 
     def free_port(self) -> int:
-        """Return a port that stays ours through restarts: other sandboxes see the UDP port of the same number taken."""
+        """Reserve and return a free TCP port, whose cluster bus port is free too.
+
+        It stays ours through restarts, since other sandboxes see the UDP port of the same number taken.
+        """
         while True:
             port = random.SystemRandom().choice(_PORTS)
             claim = socket.socket(type=socket.SOCK_DGRAM)

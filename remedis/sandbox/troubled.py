@@ -52,7 +52,10 @@ TROUBLED_SERVERS: list[Callable[[Sandbox], Servers]] = [wont_start, busy_script,
 
 
 def crash(server: LocalServer, damage: Callable[[bytes], bytes]) -> Path:
-    """Kill a server, damage its newest AOF, and have it fail to start. Return that file."""
+    """Kill a server, damage its newest AOF, and have it fail to start. Return that file.
+
+    Also give it inventory variables and a working restart command, so that remedis can repair it.
+    """
     server.stop()
     file = max(server.folder.rglob("*.aof"))
     file.write_bytes(damage(file.read_bytes()))
@@ -88,7 +91,10 @@ def keep_busy(sandbox: Sandbox, server: LocalServer, endless: Command) -> None:
 
 
 def _supervise(server: LocalServer, flag: Path) -> None:
-    """Start the server whenever its restart command leaves the flag. It ends with this thread, at the latest."""
+    """Restart the server whenever the file `flag` appears, and remove that file, until its folder is gone.
+
+    A server started here ends with this thread, at the latest.
+    """
     while server.folder.exists():
         with suppress(OSError, Failure):
             flag.unlink()

@@ -109,7 +109,10 @@ class Scheduler:
         return self._report
 
     def _jobs(self) -> list[tuple[ScheduledJob, dict[str, str]]]:
-        """Validate the playbook, and return each scheduled play's job with its files. Refuse one with no schedule."""
+        """Validate the playbook, and return each scheduled play's job with its files.
+
+        Raise UsageError if no play has a schedule, or a scheduled one has no host or no name of its own.
+        """
         options, book = self._options, self._book
         self._validate_hosts()
         if not (plays := [play for play in book.plays if play.schedule]):

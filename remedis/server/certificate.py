@@ -34,7 +34,10 @@ def served_certificate(server: ReadOnlyServer) -> "Certificate | None":
 
 
 def _shown_on(server: ReadOnlyServer, port: int) -> bytes | None:
-    """Return the certificate on a port that the inventory does not use. Nothing is sent, so it need not be trusted."""
+    """Return the DER certificate that the server presents on another port. Raise Failure if TLS fails there.
+
+    The certificate is not verified, since no login or command is sent.
+    """
     network = server.session.network
     endpoint = replace(server.endpoint, port=port, socket=None)
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
@@ -69,7 +72,10 @@ def certificates_in(machine: ReadOnlyMachine, path: str) -> "list[Certificate]":
 
 
 def certificate_on_disk(server: ReadOnlyServer, machine: ReadOnlyMachine) -> "Certificate | None":
-    """Return the certificate in the server's file, if that can be read."""
+    """Return the first certificate in the server's tls-cert-file, or None if that is unset or unreadable.
+
+    It is also None if the server is not a process of this machine. A damaged file raises Failure.
+    """
     with suppress(FileAccessError):
         if machine.runs(server.about) and (path := path_of(server, "tls-cert-file")):
             return certificates_in(machine, path)[0]

@@ -28,7 +28,10 @@ def canonical(name: str) -> str:
 
 
 def split_words(line: str) -> list[str]:
-    """Return a line's words. A # starts a comment only at the start of a line."""
+    """Split a redis.conf line into words, without their quotes. Raise ValueError if the quotes are unbalanced.
+
+    A comment line has no words. A # starts a comment only at the start of a line.
+    """
     line = line.strip(" \t\r\n")
     words = []
     position = 0
@@ -50,7 +53,7 @@ def join_words(words: list[str]) -> str:
 
 
 def options_as_text(arguments: list[str]) -> str:
-    """Return a command line's options as lines of a file. A name and its value may share one argument."""
+    """Return a server's `--name value` arguments as redis.conf lines. A name and its value may share one argument."""
     lines: list[list[str]] = []
     for argument in arguments:
         if argument.startswith("--"):
@@ -105,9 +108,10 @@ class Configuration:
     def load(
         cls, main: str, read: Callable[[str], str], expand: Callable[[str], list[str]], working_folder: str
     ) -> "Configuration":
-        """Read a config file and all that it includes.
+        """Read a config file and all that it includes. `read` returns a file's text, and `expand` a glob's paths.
 
-        `working_folder` is the server's now. Before the first `dir` line, its start folder is a guess.
+        `working_folder` is the server's current folder, for relative includes. Before the first `dir` line,
+        the folder that the server started in is guessed.
         """
         configuration = cls(main)
         folder: PurePosixPath | None = None
@@ -145,7 +149,10 @@ class Configuration:
         return [directive for directive in self.directives if directive.name == canonical(name)]
 
     def value(self, name: str) -> str | None:
-        """Return what the files set, if they do. The last line wins, except for settings whose lines add up."""
+        """Return a setting's value in the files, or None if no line sets it.
+
+        The last line wins, except for `save` and `client-output-buffer-limit`, whose lines add up.
+        """
         if not (lines := self.all(name)):
             return None
         if name == "save":

@@ -53,9 +53,9 @@ class ReadOnlyServer:
             raise
 
     def pipeline(self, commands: Sequence[Command], allow: Collection[str] = ()) -> list[Any]:
-        """Send one batch, and return its replies.
+        """Send the commands as one pipeline, and return their replies. A read-only connection refuses writes.
 
-        An error raises, unless its code is allowed: then it is an ErrorReply.
+        An error reply raises, unless its code is in `allow`: then it is returned as an ErrorReply.
         """
         reading = self._check_reading(commands)
         return self.link.exchange(Request.of(commands), allow, reading=reading)
@@ -63,7 +63,7 @@ class ReadOnlyServer:
     def each(
         self, prefix: Command, keys: Sequence[bytes], suffix: Command = (), allow: Collection[str] = ()
     ) -> list[Any]:
-        """Send the same command for many keys, as one batch."""
+        """Send `*prefix, key, *suffix` for each key in one pipeline, and return the replies as `pipeline` does."""
         reading = self._check_reading([prefix])
         return self.link.exchange(Request.for_each(prefix, keys, suffix), allow, reading=reading)
 
@@ -158,7 +158,10 @@ class ReadOnlyServer:
         self.link.close()
 
     def _check_reading(self, commands: Sequence[Command]) -> bool:
-        """Return whether the commands only read. This connection refuses any others."""
+        """Return True if all the commands only read, and otherwise raise ReadOnlyError.
+
+        A command that is not on our list of reads passes if the server's COMMAND INFO flags it as readonly.
+        """
         for name in {in_capitals(command[0]) for command in filterfalse(only_reads, commands)}:
             # The server knows the reads that our list lacks, such as a module's.
             (described,) = self.pipeline([("COMMAND", "INFO", name)], allow=("ERR", "NOPERM"))
@@ -167,7 +170,10 @@ class ReadOnlyServer:
         return True
 
     def _probe(self, command: str) -> bool:
-        """Return whether the server offers a command, judging by its error when that is sent without arguments."""
+        """Send a command without arguments, and return whether the error shows that the server knows it.
+
+        A command that is not in `_SAFE_TO_PROBE` is never sent, and gives False.
+        """
         if command not in _SAFE_TO_PROBE:
             return False
         probe = Request.of([tuple(command.split("|"))])
@@ -179,11 +185,14 @@ class Server(ReadOnlyServer):
     """A connection that can write too."""
 
     def write_spaced(self, commands: Sequence[Command], interval: float, allow: Collection[str] = ()) -> list[Any]:
-        """Send writes over a slow link: each as a batch of its own, at its time, without waiting for the last reply."""
+        """Send the writes `interval` seconds apart, and only then read and return all replies.
+
+        On a slow link, this saves a round trip for each write.
+        """
         return self.link.write_spaced(commands, interval, allow)
 
     def wire(self) -> "Wire":
-        """Return the bare connection, for what is no pair of request and reply, such as a replication stream."""
+        """Return the raw connection, for traffic other than requests and replies, such as a replication stream."""
         return self.link.wire()
 
     def _check_reading(self, commands: Sequence[Command]) -> bool:

@@ -28,12 +28,12 @@ class Feed:
         return self._socket.fileno()
 
     def wait(self, seconds: float) -> bytes:
-        """Return what arrives first within this time."""
+        """Wait up to `seconds` for data, and return the raw bytes that have arrived, or b"" if there are none."""
         select.select([self], [], [], seconds)
         return self.read(2**16)
 
     def read(self, most_bytes: int) -> bytes:
-        """Return what has arrived, which may be nothing."""
+        """Return up to `most_bytes` raw bytes without waiting, or b"". Raise TransientError if the link is lost."""
         try:
             if data := self._socket.recv(most_bytes):
                 return data

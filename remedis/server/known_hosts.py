@@ -26,7 +26,10 @@ def known_keys(name: str, files: Sequence[Path]) -> list[PKey]:
 
 
 def _lists(field: str, name: str) -> bool:
-    """Return whether the first field of a known_hosts line covers a name. Its brackets are literal."""
+    """Return whether the host field of a known_hosts line matches a host name, by hash or by pattern.
+
+    A matching `!pattern` excludes the host. Brackets, as in `[host]:port`, are literal.
+    """
     if field.startswith("|1|"):
         return HostKeys.hash_host(name, field) == field
     patterns = field.lower().replace("[", "[[]").split(",")

@@ -90,11 +90,11 @@ class Link:
 
     @property
     def password(self) -> str | None:
-        """The one that the server has accepted, for handing to another server that is to log in to this one."""
+        """The password that the server accepted, for another server that must log in to it. Asking may connect."""
         return self.wire().password
 
     def reconnect(self) -> None:
-        """Connect again, also to a process that has taken the place of the first."""
+        """Close the connection, forget what is known of the server, and connect again. A restarted one is accepted."""
         self.close()
         self._about = {}
         self.offered = {}
@@ -126,7 +126,11 @@ class Link:
         self._wire = self._ahead = None
 
     def exchange(self, request: Request, allow: Collection[str], *, reading: bool) -> list[Any]:
-        """Send a request, and return its replies. An error raises, unless its code is allowed."""
+        """Send a request, and return its replies. An error reply raises, unless its code is in `allow`.
+
+        If an open connection breaks, a read is sent once more. A write is never repeated: it raises TransientError,
+        and its connection is killed on the server before the next request.
+        """
         if not request.count:
             self.spent = 0.0
             return []
@@ -151,7 +155,7 @@ class Link:
 
     @property
     def is_slow(self) -> bool:
-        """Whether the wait for a reply takes far longer than a batch's work."""
+        """Whether a round trip takes at least SLOW_LINK seconds, which is longer than a usual batch's work."""
         return self.round_trip >= SLOW_LINK
 
     @property
@@ -210,7 +214,7 @@ class Link:
         return reply
 
     def _begin_write(self) -> None:
-        """Let each guard refuse the write, and count it."""
+        """Call the session's write guards, any of which may raise to refuse the write. Then add one to `writes`."""
         for guard in self.session.write_guards:
             guard(self)
         self.writes += 1
@@ -284,10 +288,10 @@ class Link:
                 raise explain(reply, self.endpoint)
 
     def _leave_out_link_time(self, by_statistics: float | None) -> None:
-        """Take the time on the link out of the last request's cost.
+        """Lower `spent` to the time by INFO commandstats if that is much less, since the rest was network time.
 
-        On a slow link, the statistics are asked about every long request. Elsewhere they are asked after one that
-        seemed slow, for as long as they differ. Asking costs time too, so it pauses once they agree.
+        Also decide whether the next long requests fetch those statistics, which costs time too: they do after
+        a request that seemed slow, until both times agree. On a slow link they always do.
         """
         if by_statistics is None:
             if self.spent > max(self.session.budget * AIM, _WORTH_DOUBTING):
@@ -338,9 +342,9 @@ class Link:
         self.no_touch = not isinstance(no_touch, ErrorReply)
 
     def _time_the_link(self, wire: "Wire") -> None:
-        """Measure the round trip, and the offset of the server's clock.
+        """Measure and store the round-trip time and, if TIME is allowed, the offset of the server's clock.
 
-        Where TIME is forbidden, a batch costs its round trip less that of an empty one.
+        Where TIME is forbidden, a batch's cost is later estimated as its elapsed time minus this round trip.
         """
         trips = []
         for _ in range(3):

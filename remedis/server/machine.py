@@ -109,7 +109,10 @@ class ReadOnlyMachine:
         return int(self._shell.run('df -Pk -- "$1"', folder).splitlines()[-1].split()[3]) * 1024
 
     def objection_to(self, program: str, lines: Sequence[str]) -> Objection | None:
-        """Return what a server program says against config lines. A bad line after them keeps it from starting."""
+        """Have a server program parse config lines, and return the line that it rejects and why, or else None.
+
+        An invalid line is added at the end, so the server never starts. A missing program also gives None.
+        """
         script = '[ -x "$1" ] && { "$1" - 2>&1 || true; } || true'
         text = "".join(f"{line}\n" for line in (*lines, _BAD_LINE))
         said = self._shell.run(script, program, stdin=text.encode(errors="surrogateescape")).decode(errors="replace")
@@ -118,7 +121,7 @@ class ReadOnlyMachine:
         return Objection(quoted[1], said.strip().rpartition("\n")[2])
 
     def lacks(self, path: str) -> bool:
-        """Return whether nothing is at an absolute path. A folder that this user may not enter proves nothing."""
+        """Return whether an absolute path surely does not exist. It is False below a folder that we may not enter."""
         script = """
             [ ! -e "$1" ] || exit 0
             above=$1; until [ -e "$above" ]; do above=$(dirname -- "$above"); done
@@ -127,7 +130,10 @@ class ReadOnlyMachine:
         return bool(self._shell.run(script, path))
 
     def runs(self, about: Mapping[str, str]) -> bool:
-        """Return whether the server with this INFO is a process of this machine, and not of a container on it."""
+        """Return whether the process id in a server's INFO belongs to a Redis or Valkey process on this machine.
+
+        A server in a container normally gives False, since its process id means another process here.
+        """
         title = self.process(about.get("process_id", "0")).title()
         return any(
             name in title for name in (PurePosixPath(about.get("executable") or "redis").name, "redis", "valkey")
@@ -165,11 +171,17 @@ class Machine(ReadOnlyMachine):
 
     @property
     def lock(self) -> threading.Lock:
-        """The lock for an edit, since servers on one machine can share files. Other processes meet `replace`."""
+        """The thread lock for edits on this machine, whose servers can share files.
+
+        It does not keep other processes out. For those, pass `expected` to `replace`.
+        """
         return _locks.setdefault(self.name, threading.Lock())
 
     def back_up(self, path: str, *, hidden: bool, timeout: float = TIMEOUT) -> str:
-        """Copy a file, and return the copy's path. A hidden one stays out of `include conf.d/*`."""
+        """Copy a file to a timestamped .bak file beside it, and return the copy's path.
+
+        With `hidden`, the name starts with a dot, so that `include conf.d/*` does not read it.
+        """
         file = PurePosixPath(self.real_path(path))
         name = f".{file.name}" if hidden else file.name
         backup = file.with_name(f"{name}.remedis-{datetime.now(UTC):%Y%m%dT%H%M%S.%f}.bak")
@@ -177,10 +189,10 @@ class Machine(ReadOnlyMachine):
         return str(backup)
 
     def replace(self, path: str, content: bytes, like: str = "", *, expected: bytes | None = None) -> None:
-        """Swap the content atomically. A new file is readable by all. A symlink stays one;
-        the mode and owner stay, or become those of `like`.
+        """Replace or create a file atomically. With `expected`, raise FileChanged if it holds anything else.
 
-        With `expected` it is a compare-and-set, which raises FileChanged if the file holds anything else.
+        The file keeps its mode and owner, or gets those of the file `like`. Without either, it is readable by all.
+        A symbolic link stays, and its target is replaced.
         """
         expected_size = "" if expected is None else len(expected)
         if self._shell.run(_REPLACE, path, len(content), like, expected_size, stdin=content + (expected or b"")):

@@ -68,7 +68,10 @@ class Network:
             return self._open(replace(endpoint, tls=replace(endpoint.tls, server_names=endpoint.tls.server_names[1:])))
 
     def require_one_server(self, endpoint: Endpoint, run_id: str) -> None:
-        """Raise Failure if the address takes turns between servers. It may move to another one for good."""
+        """Raise Failure if new connections to this address reach different servers, as behind a load balancer.
+
+        A changed `run_id` is checked with several new connections. If they all reach the new server, it is accepted.
+        """
         if self._run_ids.setdefault(endpoint, run_id) != run_id and endpoint not in self._balanced:
             seen = [self._run_id_at(endpoint) for _ in range(_PROBES)]
             if len(set(filter(None, seen)) | {run_id}) > 1:

@@ -35,13 +35,16 @@ class Pacer:
     meanwhile: Iterator[object] = field(default_factory=lambda: iter(()))
 
     def work_until(self, has_replied: Callable[[], bool]) -> None:
-        """Do the computing in `meanwhile`, until the server has replied or none is left."""
+        """Run steps of the background work in `meanwhile`, until `has_replied()` is true or no step is left."""
         for _ in self.meanwhile:
             if has_replied():
                 return
 
     def charge(self, seconds: float, *, to_batch: bool = True) -> None:
-        """Count time that a request held a server: for the job, and with `to_batch` for the innermost batch."""
+        """Add a request's server time to the job's total, and keep track of the longest request.
+
+        With `to_batch`, the time also counts towards sizing the innermost running batch.
+        """
         self.busy += seconds
         self.longest = max(self.longest, seconds)
         if to_batch and self.running:
@@ -84,7 +87,10 @@ class Batches:
 
     @contextmanager
     def batch(self) -> Iterator[RunningBatch]:
-        """Size, time and pace one batch: the requests that are sent inside the `with` block."""
+        """Yield one batch, with its size, for the requests that are sent inside the `with` block.
+
+        Afterwards, size the next batch from their time on the server, and rest to keep to --duty.
+        """
         running = RunningBatch(self.size, self.size)
         self._pacer.running.append(running)
         try:

@@ -55,11 +55,11 @@ def explain(reply: ErrorReply, endpoint: Endpoint) -> Failure:
 
 
 def is_busy(problem: str) -> bool:
-    """Return whether this is the message for a server that a script holds up."""
+    """Return whether an error message is the one that `explain` gives for BUSY: a script is blocking the server."""
     return _PASSING["BUSY"] in problem
 
 
 def _grant(said: str, user: str) -> str:
-    """Return the ACL SETUSER command that grants what a NOPERM error has refused."""
+    """Return a sentence of advice with the ACL SETUSER command that grants what a NOPERM error has refused."""
     command = re.search(r"'([\w|-]+)' command", said)
     return f"Grant it with: ACL SETUSER {user} " + (f"+{command[1]}" if command else "~<key pattern>")

@@ -36,7 +36,10 @@ def head_of(replication: Mapping[str, str]) -> StreamPosition:
 
 
 def can_continue(replication: Mapping[str, str], position: StreamPosition) -> bool:
-    """Return whether PSYNC would go on from there. If it would not, the server forks."""
+    """Return whether, by INFO replication, PSYNC can safely resume from this position without a full sync.
+
+    A position that the backlog is close to dropping gives False, since a full sync makes the server fork.
+    """
     if replication.get("repl_backlog_active") != "1":
         return False
     inherited = position.replication_id == replication.get("master_replid2")
@@ -67,7 +70,7 @@ class _ShutdownWatch:
         self._is_answered = True
 
     def look(self) -> None:
-        """Raise TransientError if the server has said that it is shutting down."""
+        """Poll INFO without waiting for the reply, and raise TransientError once a reply shows a shutdown."""
         if time.monotonic() - self._asked_at < _POLL:
             return
         self._asked_at = time.monotonic()
@@ -88,7 +91,10 @@ class ReplicationStream:
     """A connection that has sent PSYNC. One thread at a time may read it."""
 
     def __init__(self, replica: Server, second: Server, position: StreamPosition) -> None:
-        """Ask a replica for its stream. `second` is another connection to it, and closing the stream closes both."""
+        """Send PSYNC to a replica, to read on from `position`. Raise NoStream if it cannot do so, or is a primary.
+
+        `second` is another connection to it, which watches for a shutdown. Closing the stream closes both.
+        """
         self._replica = replica
         self._second = second
         self._shutdown = _ShutdownWatch(second)
@@ -105,7 +111,10 @@ class ReplicationStream:
         self._socket.settimeout(_POLL)
 
     def read(self) -> list[list[bytes]]:
-        """Return the commands that have arrived, after a short wait if there are none."""
+        """Return the commands that have arrived, or [] after a short wait, and move `position` past them.
+
+        Raise TransientError if the connection ends or the server is shutting down.
+        """
         try:
             self._shutdown.look()
             if time.monotonic() - self._acknowledged_at > _ACK_EVERY:
@@ -129,7 +138,7 @@ class ReplicationStream:
         self._second.close()
 
     def _await_continue(self) -> str:
-        """Read the answer to PSYNC, and return the replication id if the server names one."""
+        """Read the reply to PSYNC, and return its replication id or ''. Close and raise NoStream unless +CONTINUE."""
         line = b""
         try:
             while not line.endswith(b"\r\n") and (byte := self._socket.recv(1)):  # what follows it is the stream

@@ -17,7 +17,10 @@ class Session(LinkGroup):
     done_writing: bool = False  # a task sets this after its last write, so that slow replicas no longer hold it up
 
     def connect(self, endpoint: Endpoint, db: int = 0, *, as_replica_reader: bool = False) -> ReadOnlyServer:
-        """Open a connection that ends with the session. A cluster's replica serves only a replica reader."""
+        """Return a read-only connection, which opens on first use and is closed with the session.
+
+        `as_replica_reader` sends READONLY, without which a cluster's replica serves no keys.
+        """
         self.links.append(link := Link(endpoint, self, db, as_replica_reader=as_replica_reader))
         return ReadOnlyServer(link)
 
@@ -28,7 +31,10 @@ class Session(LinkGroup):
             yield ReadOnlyServer(link)
 
     def require_fenced(self) -> None:
-        """Call this before concluding, from a look at the server, that an unconfirmed write did not happen."""
+        """Raise Failure if a write got no reply and may still arrive, because its connection could not be killed.
+
+        Call this before concluding, from a look at the server, that an unconfirmed write did not happen.
+        """
         if self.unfenced:
             raise Failure(
                 f"a write to {min(self.unfenced)} got no reply and may still arrive, since this user cannot close "

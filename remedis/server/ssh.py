@@ -45,7 +45,7 @@ class _HostKeyPolicy(paramiko.MissingHostKeyPolicy):
         self._known = known
 
     def transport(self, sock: Any, **arguments: Any) -> paramiko.Transport:
-        """Return a transport that asks for a type of key that is on record."""
+        """Return an SSH transport that prefers the types of host key that known_hosts has for this host."""
         transport = _Transport(sock, **arguments)
         types = {key.get_name() for key in self._known}
         if "ssh-rsa" in types:
@@ -150,7 +150,10 @@ class SshPool:
         return _as_socket(channel)
 
     def _transport(self, login: SshLogin, jumps: int = 0) -> paramiko.Transport:
-        """Return the live connection to a machine, and connect if needed. A failed first try is not repeated."""
+        """Return the live SSH connection to a machine, and connect or reconnect if needed.
+
+        If the very first attempt failed, every later call raises that Failure without trying again.
+        """
         connection = self._connections.setdefault(login, _SshConnection())
         if jumps > _MAX_JUMPS or not connection.lock.acquire(timeout=self._timeout * 10):
             raise Failure(f"the ProxyJump settings for {login.host} go round in a circle")
@@ -207,7 +210,7 @@ class SshPool:
         return client
 
     def _route(self, login: SshLogin, settings: SshSettings, jumps: int) -> socket.socket | None:
-        """Return the socket that leads to the machine, or None to connect directly."""
+        """Open and return a socket to the machine through its ProxyJump or ProxyCommand, or None if it has neither."""
         if not settings.proxy_jump:
             return _Proxy(settings.proxy_command) if settings.proxy_command else None
         earlier, _, last = settings.proxy_jump.rpartition(",")
@@ -232,7 +235,7 @@ class _Proxy(socket.socket):
             )
 
     def close(self) -> None:
-        """Close the channel, and end its proxy command."""
+        """Close the socket, and kill its proxy command."""
         super().close()
         self._process.kill()
         self._process.wait()

@@ -101,7 +101,10 @@ def _resolve(login: SshLogin) -> list[tuple[str, str]]:
 
 
 def _config_file(login: SshLogin) -> str | None:
-    """Return the file for ssh's -F, if it needs one."""
+    """Return the file for ssh's -F, or None if ssh needs none. Raise Failure if the login names a missing file.
+
+    If the login names none, it is $HOME/.ssh/config where $HOME is not the account's home folder.
+    """
     if named := dict(login.options).get("configfile"):
         if named != "none" and not Path(named).expanduser().exists():
             raise Failure(f"there is no SSH config file {named}")
@@ -111,7 +114,10 @@ def _config_file(login: SshLogin) -> str | None:
 
 
 def _path(text: str) -> Path:
-    """Return a path that ssh has named, moved to $HOME if it exists there. ssh goes by the account's home folder."""
+    """Return a path from ssh's settings, but prefer the same file in $HOME/.ssh to one in the account's ~/.ssh.
+
+    ssh ignores $HOME, and goes by the home folder in the password database.
+    """
     path = Path(text).expanduser()
     account = _account_home() / ".ssh"
     moved = Path.home() / ".ssh" / path.relative_to(account) if path.is_relative_to(account) else path

@@ -42,9 +42,9 @@ class BulkParser:
         """Do nothing. redis-py calls this when the connection closes."""
 
     def read_response(self, **_: object) -> Any:
-        """Return the next reply, which redis-py asks for only during the login.
+        """Return the next reply, or raise it if it is an error. redis-py calls this only during the login.
 
-        redis-py calls this for the login alone. A server that has no password takes any.
+        The error that the server has no password becomes OK, so such a server accepts any password.
         """
         (reply,) = self.read_replies(1)
         if not isinstance(reply, ErrorReply):

@@ -52,7 +52,10 @@ class Wire:
         return self._parser.errors
 
     def send(self, packed: bytes) -> None:
-        """Send packed commands once. Raise TransientError if the link is lost. Refuse most on a look-alike."""
+        """Send packed commands once, without reading replies. Raise TransientError if the connection is lost.
+
+        If the server only imitates Redis, as Kvrocks does, raise LookAlikeError for all but a few reporting commands.
+        """
         if self.look_alike:
             require_trusted(packed, self.look_alike, self._endpoint.address)
         # Not by `send_packed_command`, which would connect again, and after an error deliver what is still unsent.
@@ -121,7 +124,7 @@ class Wire:
 
 
 def _is_tls_objection(error: BaseException) -> bool:
-    """Return whether the other side has sent something, and has not just hung up."""
+    """Return whether this is a TLS error that the peer's answer caused, such as an alert, and not a mere hang-up."""
     return isinstance(error, ssl.SSLError) and not isinstance(
         error, (ssl.SSLEOFError, ssl.SSLZeroReturnError, ssl.SSLSyscallError)
     )

@@ -16,9 +16,9 @@ _PARSING = 1e-6  # seconds for each command, which the statistics leave out
 
 
 def seconds_by_statistics(request: Request, before: object, after: object) -> float | None:
-    """Return the most that a request can have taken, or None if two replies to STATISTICS do not say.
+    """Return a request's seconds on the server, from INFO commandstats before and after it, or None if unknown.
 
-    Other clients' commands of the same names count too, so it is never too little.
+    It is an upper bound, since other clients' commands of the same names count too.
     """
     if not (isinstance(before, bytes) and isinstance(after, bytes)):
         return None

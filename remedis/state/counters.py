@@ -59,7 +59,7 @@ class Reading(NamedTuple):
 
 
 def readings_since(state: State, server: str, since: float) -> list[Reading]:
-    """Return a server's readings from the last one before that time on, the oldest first."""
+    """Return a server's readings after `since`, led by the last one at or before that time. The oldest is first."""
     with state.database("counters", _MIGRATIONS, create=False) as database:
         rows = database.execute(_SINCE, (server, since)).fetchall()
     return [Reading(at, *json.loads(fields)) for at, fields in rows]
@@ -100,7 +100,10 @@ def open_counters(state: State) -> Iterator[CounterWriter]:
 
 
 def _thin_out(database: sqlite3.Connection, server: str, now: float) -> None:
-    """Delete a server's surplus old readings, and all of servers not seen for 60 days. Run at most hourly."""
+    """Thin out a server's old readings, and delete all readings of servers that have not been seen for 60 days.
+
+    It does nothing if it has run for this server in the last hour.
+    """
     last = database.execute("SELECT at FROM thinned WHERE server = ?", (server,)).fetchone()
     if last and abs(now - last[0]) < HOUR:
         return

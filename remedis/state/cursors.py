@@ -31,13 +31,13 @@ class SavedCursor:
         self.began: float = row[1] if row else time.time()
 
     def save(self, position: list[int]) -> None:
-        """Note that everything before this position is done."""
+        """Store the scan's position in the state folder, so that a later run can resume from there."""
         self.position = position
         with self._database as database:
             database.execute("REPLACE INTO cursors VALUES (?, ?, ?)", (self._scan, json.dumps(position), self.began))
 
     def forget(self) -> None:
-        """Note that the scan has come to its end, so that the next one begins at the start."""
+        """Delete the saved position, so that the next scan begins at the start. Other scans' old cursors go with it."""
         if self.position is not None:
             with self._database as database:
                 database.execute(
@@ -55,6 +55,6 @@ class SavedCursor:
 
 @contextmanager
 def open_cursor(state: State, scan: object) -> Iterator[SavedCursor]:
-    """Yield the saved cursor of the scan that these values define."""
+    """Yield the SavedCursor for `scan`, a JSON value that identifies a scan. Its store is closed after the block."""
     with ExitStack() as resources:
         yield SavedCursor(state, scan, resources)

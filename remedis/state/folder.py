@@ -39,7 +39,7 @@ class State:
         return user_state_path("remedis")
 
     def prepare(self) -> None:
-        """Refuse to start a run whose changes could not be recorded."""
+        """Create the state folder and the audit log if they are missing. Raise UsageError if they cannot be written."""
         try:
             self.folder.mkdir(mode=0o700, parents=True, exist_ok=True)
             os.close(self._open_audit_log())
@@ -64,9 +64,10 @@ class State:
     def database(
         self, name: str, migrations: Sequence[Migration], *, create: bool = True
     ) -> Iterator[sqlite3.Connection]:
-        """Open a SQLite file in its newest format: version N is what the first N migrations make.
+        """Yield a connection to `name`.sqlite, after applying the migrations that it lacks. Raise Failure on errors.
 
-        Without `create`, a missing file reads as empty. A released migration is never changed; add another.
+        Without `create`, or in a check, a missing file reads as empty. A check migrates only a temporary copy.
+        Version N is what the first N migrations make, so never change a released migration; add another.
         """
         path = self.folder / f"{name}.sqlite"
         try:
@@ -80,7 +81,10 @@ class State:
             raise Failure(f"cannot use {path}: {error}") from None
 
     def _connect(self, path: Path, version: int, *, create: bool) -> sqlite3.Connection:
-        """Open the file, or an empty database if it is missing and may not be made. A check copies an old file."""
+        """Open the SQLite file, or an empty database in memory if the file is missing and may not be created.
+
+        In a check, a file older than `version` is copied, so that only the temporary copy is migrated.
+        """
         if create and not self._check:
             path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
         elif not path.exists():

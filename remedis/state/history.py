@@ -144,7 +144,10 @@ class RunHistory:
             database.execute("INSERT INTO undo_records VALUES (?, ?, ?, ?, ?, ?, ?)", row)
 
     def save_ttls(self, host: str, db: int, given: GivenTtls, replacing: int | None = None) -> int:
-        """Store the TTLs that a batch gives. Return a number by which a more exact record can replace this one."""
+        """Store the TTLs that a batch gives, for undo, and return the id of the row.
+
+        Pass that id as `replacing` to overwrite the row with more exact times.
+        """
         pairs = [show_all(list(given.expiries)), list(given.expiries.values())]
         packed = zlib.compress(json.dumps(pairs).encode(), 1)
         earlier = (
@@ -177,13 +180,13 @@ class RunHistory:
             yield self._read(run_id)
 
     def runs_that_wrote(self, since: float) -> Iterator[PastRun]:
-        """Yield the runs that began to change something, and that had not ended by then."""
+        """Yield the runs that have an undo record and ended at or after `since`. Without an end, the start counts."""
         query = "SELECT id FROM runs WHERE coalesce(ended, started) >= ? AND id IN (SELECT run FROM undo_records)"
         for (run_id,) in self._select(query, since):
             yield self._read(run_id)
 
     def find(self, run_id: str) -> PastRun:
-        """Return the run with this id, or with an id that starts or ends so."""
+        """Return another run by its id, or by the start or end of it. Raise UsageError if none or several fit."""
         word = run_id.strip().lower()
         query = "SELECT id FROM runs WHERE id != ?1 AND (instr(id, ?2) = 1 OR substr(id, -length(?2)) = ?2) LIMIT 2"
         found = self._select(query, self._state.run_id, printable(word))
@@ -206,7 +209,7 @@ class RunHistory:
         return bool(list(self._select("SELECT 1 FROM ttls WHERE run = ? AND earlier IS NOT NULL LIMIT 1", run_id)))
 
     def given_ttls(self, run_id: str, hosts: Collection[str]) -> Iterator[tuple[int, GivenTtls]]:
-        """Yield the TTLs that a run gave through these hosts, in the order of its batches for each database."""
+        """Yield (database, TTLs) for each batch in which a run set TTLs on these hosts, sorted by database."""
         for row, host in self._select("SELECT rowid, host FROM ttls WHERE run = ? ORDER BY db, rowid", run_id):
             if host not in hosts:
                 continue
@@ -273,9 +276,10 @@ def _without_reply(result: Result) -> str:
 
 
 def _forget_uneventful_runs(database: sqlite3.Connection) -> None:
-    """Delete the records of old runs that changed nothing.
+    """Delete history of old runs that have no undo record, so that frequent reports do not fill the disk.
 
-    A report that runs every minute on a large fleet must not fill the disk, also while it finds something.
+    Their ok and skipped results go after 3 days. After 90 days the whole run goes, if it exited with 0 or 3,
+    or was a run of `doctor`.
     """
     uneventful = "SELECT id FROM runs WHERE started BETWEEN ? AND ? AND id NOT IN (SELECT run FROM undo_records)"
     now = time.time()
@@ -290,7 +294,7 @@ def _forget_uneventful_runs(database: sqlite3.Connection) -> None:
 
 @contextmanager
 def _held(marker: Path) -> Iterator[None]:
-    """Hold a lock on a file while this run is at work.
+    """Create and lock the marker file that shows that this run is alive, and delete it at the end of the block.
 
     A lock on a file ends with its process, however that ends.
     """

@@ -139,7 +139,10 @@ class Plan:
                     yield ItemPage(db, rule, items)
 
     def listed(self, section: PlanSection, db: int, items: Iterable[bytes]) -> set[bytes]:
-        """Return those of the items that the section has."""
+        """Return those of `items` that the section lists for this database.
+
+        The first call indexes the section, so items that are added later are not found.
+        """
         with self._lock:
             if section.number not in self._indexed:
                 self._index(section)
@@ -182,7 +185,7 @@ class JobPlan:
         return [item for page in self.plan.pages(self.section, db) for item in page.items]
 
     def total(self, rule: int) -> int:
-        """Return how many items the rule has on all hosts with these options."""
+        """Return how many items this rule has in the whole step: the same task and options, on all hosts."""
         return sum(each.counts[rule] for each in self.plan.sections_for(self.section.task, self.section.options))
 
 

@@ -44,7 +44,10 @@ class PlanSource:
 
     @property
     def fleet_here(self) -> dict[str, Any]:
-        """The flags that select its hosts from this working folder."""
+        """The saved flags that select the plan's hosts, with the inventory's path as it exists on this machine.
+
+        The relative path is tried first, then the original one. If neither exists, the inventory is None.
+        """
         if "inventory" not in self.fleet:
             return self.fleet
         paths = filter(None, [self.relative_inventory, self.fleet["inventory"]])
@@ -105,7 +108,10 @@ def _entry(name: str, value: object) -> str:
 
 
 def load_plan(path: Path) -> tuple[Plan, PlanSource]:
-    """Read a saved plan, after checking the whole file."""
+    """Return a saved plan and what was planned. Raise UsageError if the file is unreadable, damaged or edited.
+
+    The last result is cached, so loading an unchanged file again returns the same Plan object.
+    """
     return _load(path, version_of(path))
 
 

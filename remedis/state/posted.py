@@ -31,7 +31,7 @@ def note_posted(state: State, url: str, new: Problems, resolved: Problems) -> No
 
 
 def _chat(url: str) -> str:
-    """Return a short name for a chat.
+    """Return five hex digits of the SHA-256 of a chat's URL, to store in place of the URL.
 
     A URL holds a token. Twenty bits of its hash tell a team's chats apart, and are too few to confirm a guess.
     """

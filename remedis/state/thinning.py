@@ -9,7 +9,10 @@ Spacings = Sequence[tuple[float, float]]
 
 
 def surplus(times: Iterable[float], now: float, spacings: Spacings) -> list[float]:
-    """Return the times of the records to remove. The oldest of each stretch stays, and so does the newest of all."""
+    """Return the times of the records to delete, so that only the oldest in each interval remains.
+
+    `spacings` has (greatest age, interval) pairs. Records beyond the last age all go, but the newest always stays.
+    """
     taken: set[tuple[float, float]] = set()
     found = []
     for time in sorted(times)[:-1]:

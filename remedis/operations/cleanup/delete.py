@@ -75,13 +75,13 @@ class Deletion:
         self.in_flight = ()
 
     def spare(self, keys: Collection[bytes]) -> None:
-        """Take these keys out of the deletion, and count them as spared."""
+        """Take these keys out of the deletion, so that they stay, and count them as spared."""
         for key in keys:
             del self.sizes[key]
         self.spared += len(keys)
 
     def planned(self, undo_by: UndoBy) -> KeyStep["Deletion | PageRemoval"]:
-        """Return the step that a check shows: all its keys as deleted, with their sizes."""
+        """Return the step that --check shows, which reports all of these keys as deleted, with their sizes."""
         sizes = {key: self.memory.get(key, 0) for key in (*(removal.key for removal in self.removals), *self.sizes)}
         effects = [Tally(keys=len(sizes), bytes=sum(sizes.values())), *self._changes(list(sizes))]
         return KeyStep(self, effects, undo_by=undo_by, sizes=sizes)
@@ -229,7 +229,10 @@ class _Planner(PagePlanner):
                 yield work.planned(undo_by) if self._context.run.check else Step(work, undo_by=undo_by)
 
     def _plan_small_keys(self, page: Page) -> Generator[Step[Deletion | PageRemoval] | Event, None, list[bytes]]:
-        """Plan the keys that can be archived a page at a time, and return the others."""
+        """Yield the steps that archive and delete small keys a page at a time, and return the keys still to plan.
+
+        Those are the keys that do not fit into a page, and those that a page's step has left in place.
+        """
         undo_by = undo_by_archive(self._options.archive)
         keys = list(dict.fromkeys(page.keys))
         survey = self._reader.survey(keys)
@@ -260,7 +263,10 @@ class _Planner(PagePlanner):
         return self._remover.reader.findings(self._context.host.name)
 
     def _sized(self, keys: list[bytes], progress: Progress) -> Deletion:
-        """Return a Deletion of the keys that exist, with their sizes. --allow-stall can skip that lookup."""
+        """Return a Deletion of the keys that exist, with their sizes.
+
+        A plain UNLINK with --allow-stall needs no sizes. Then all keys are taken, without a lookup.
+        """
         work = Deletion(self._remover, self._filters, self._unlinks, progress, {})
         if self._options.allow_stall and not (self._describe_all or self._context.run.check):
             work.sizes = dict.fromkeys(keys, 1)  # no size can hold a key back, and asking would double the work
@@ -272,7 +278,10 @@ class _Planner(PagePlanner):
         return work
 
     def _sort(self, work: Deletion) -> Iterator[Finding]:
-        """Take the keys that UNLINK must not have out of `work.sizes`, and yield why any must stay."""
+        """Leave in `work.sizes` only the keys for a plain UNLINK, and yield a finding for each key that must stay.
+
+        Keys that go in chunks or through the archive move to `work.removals`.
+        """
         least = 0 if self._describe_all else _WORTH_DESCRIBING
         if max(work.sizes.values(), default=-1) < least:
             return
@@ -310,7 +319,7 @@ class _Planner(PagePlanner):
         return Finding(problem[0], "critical", show(info.key), f"left in place: {problem[1]}", remedy)
 
     def _too_big(self, info: KeyInfo, size: int) -> tuple[str, str] | None:
-        """Return a finding's code and cause if the key cannot go gently, and else None."""
+        """Return a finding's code and cause if freeing or archiving the key would stall the server, and else None."""
         key, kind, length = info
         if kind == "string":
             at_once = size if length is None else length

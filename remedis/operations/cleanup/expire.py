@@ -82,7 +82,10 @@ class Expire(KeyOperation[Expiry]):
 
     @property
     def longest_ms(self) -> int:
-        """The longest TTL that it gives. --cap leaves such a TTL alone, so that a second run changes nothing."""
+        """The longest TTL that this task gives: --ttl plus --jitter, in milliseconds.
+
+        --cap leaves such a TTL alone, so that a second run changes nothing.
+        """
         return round((self.ttl + self.jitter) * 1000)
 
     def planner(self, context: PlanContext, filters: ServerFilters) -> PagePlanner:
@@ -189,7 +192,10 @@ class _RoomForTtls:
         self._unlimited: set[ReadOnlyServer] = set()
 
     def take(self, keys: Sequence[bytes]) -> None:
-        """Raise Failure if TTLs for these keys would make a server evict, or begin to refuse writes."""
+        """Subtract the memory that these keys' TTLs need from what each server has left below maxmemory.
+
+        Raise Failure if the TTLs would make a server evict, or begin to refuse writes.
+        """
         if self._unlimited.issuperset(self._keyspace.primaries):
             return
         for server, number in Counter(map(self._keyspace.primary_of, keys)).items():
@@ -236,8 +242,9 @@ def _eviction_warnings(keyspace: ReadOnlyKeyspace) -> Iterator[Finding]:
 def _expire_and_record(
     context: ApplyContext, lives: dict[bytes, int], filters: ServerFilters, longer_than: int | None
 ) -> list[bytes]:
-    """Return the keys that got their TTL: those that had none, or else one that was `longer_than` so many ms.
+    """Set the TTLs in `lives` (ms), record their expiry times for `undo`, and return the keys that got one.
 
+    Only keys without a TTL are changed or, with `longer_than`, only those whose TTL is above that many ms.
     `undo` knows a TTL as ours by the time at which it runs out.
     """
     keyspace = context.keyspace
@@ -276,7 +283,10 @@ class _AbsoluteTtls:
         self._allowed: bool | None = None
 
     def pin(self, keyspace: Keyspace, expiries: dict[bytes, int]) -> None:
-        """Repeat these TTLs by PEXPIREAT if they are unchanged and there are replicas. A refusal turns this off."""
+        """Set these TTLs again by PEXPIREAT where they are unchanged, so that the replicas get absolute times.
+
+        Do nothing if there is no replica, or if a server has refused TIME or an earlier such write.
+        """
         if self._allowed is None:  # without TIME, the expiries are by our own clock
             has_replicas = any(shard.replicas for shard in keyspace.topology.shards)
             self._allowed = has_replicas and all(primary.attempt("TIME") for primary in keyspace.primaries)

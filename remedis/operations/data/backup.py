@@ -146,7 +146,7 @@ class Backup(Operation[Dumps]):
         return shard.primary
 
     def _earlier(self, context: PlanContext) -> list[Manifest]:
-        """Return this keyspace's backups, the newest first. What cannot be read is nobody's, and stays."""
+        """Return this keyspace's backups in --into, the newest first. One with an unreadable manifest is left out."""
         identity = context.identity()
         own = []
         for folder in backup_folders(self.into):
@@ -156,7 +156,10 @@ class Backup(Operation[Dumps]):
         return sorted(own, key=lambda manifest: manifest.started, reverse=True)
 
     def _remove_old(self, context: PlanContext, new: Manifest, place: Path) -> Generator[Event, None, int]:
-        """Remove the backups beyond --keep, and return their number."""
+        """Remove this keyspace's backups beyond --keep, and return how many were removed.
+
+        One that is far bigger than all that stay is kept, with a warning. So is one with keys, if `new` is empty.
+        """
         if not self.keep:
             return 0
         earlier = [manifest for manifest in self._earlier(context) if manifest.folder != place]
@@ -186,7 +189,10 @@ class Backup(Operation[Dumps]):
 
 
 def _is_far_fuller(one: Manifest, other: Manifest) -> bool:
-    """Return whether a backup may hold data that was lost before the other. A few keys can hold most of the bytes."""
+    """Return whether `one` has more than twice the keys, or twice the bytes, of `other`.
+
+    It may then hold data that was lost since. Bytes count too, because a few keys can hold most of them.
+    """
     return one.keys > _FAR * other.keys or one.size > _FAR * other.size
 
 
@@ -201,7 +207,11 @@ def _kept_for_its_size(old: Manifest, new: Manifest) -> Finding:
 
 
 def _save(context: ApplyContext, shard: Shard, host: Host, path: Path) -> Generator[Event, None, ShardDump]:
-    """Fetch a shard's dump when no other fork runs on its machine, and read it back. Raise Failure if it is damaged."""
+    """Fetch a shard's dump into `path`, read it back, and return its entry for the manifest.
+
+    It first waits until no other fork runs on the machine. Raise Failure if the dump is damaged,
+    and PlanAgain if the replica has fallen behind or lacks keys.
+    """
     from remedis.rdb.dump import Dump
 
     server = context.session.connect(host.endpoint)
@@ -235,7 +245,10 @@ def _save(context: ApplyContext, shard: Shard, host: Host, path: Path) -> Genera
 
 
 def _is_current(context: PlanContext, shard: Shard, replica: Host) -> bool:
-    """Return whether a replica is healthy, and gets all that its primary has now. A stalled one still has its link."""
+    """Return whether a replica is healthy, and catches up with its primary within a few seconds.
+
+    The link's state is not enough, since a stalled replica still has its link.
+    """
     if healthy_replica(context, replace(shard, replicas=[replica])):
         with suppress(Failure), context.session.connect_briefly(replica.endpoint) as server:
             return catches_up(context.keyspace.server(shard.primary), server, _CATCH_UP)
@@ -249,7 +262,7 @@ def _is_whole(context: PlanContext, shard: Shard, replica: Host) -> bool:
 
 
 def _await_no_fork(context: PlanContext, host: Host) -> Iterator[Pause]:
-    """Wait while any known server on the machine has a child, ours from the last dump included."""
+    """Wait while any known server on the host's machine runs a BGSAVE or an AOF rewrite, our last dump included."""
     known = {each.name: each for each in (*context.selected.values(), *context.member_hosts)}.values()
     neighbours = [each for each in known if _machine_of(each) == _machine_of(host) and not each.sentinel_service]
     for neighbour in neighbours:
@@ -284,7 +297,10 @@ def _stamp(time: datetime) -> str:
 
 @contextmanager
 def _unfinished_folder(into: Path, name: str) -> Iterator[Path]:
-    """Give a folder that goes unless it is renamed. Its lock tells it from those that killed runs have left."""
+    """Create a temporary folder in `into` for the block, and remove it afterwards unless it has been renamed.
+
+    First remove the temporary folders that killed runs have left. A running backup's is locked, and stays.
+    """
     into.mkdir(mode=0o700, parents=True, exist_ok=True)
     with _locked(into, fcntl.LOCK_EX):
         for left in into.glob(f"{_UNFINISHED}*"):

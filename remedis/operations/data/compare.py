@@ -76,7 +76,10 @@ class Compare(TwoKeyspaces[None]):
         yield from found.events(context.host.name, target.host.name)
 
     def _compare(self, context: PlanContext, names: NameSource) -> Iterator[Event]:
-        """Compare the database in use. A scan keeps no cursor, or a later run could call keys equal unseen."""
+        """Compare the chosen keys of the database in use with the target, and store the differences.
+
+        No scan cursor is saved, because a run that resumed from it could call keys equal without reading them.
+        """
         db = context.keyspace.db
         filters = ServerFilters(self, context)
         keep = self.name_filter()
@@ -126,7 +129,7 @@ class Compare(TwoKeyspaces[None]):
 
 
 def _can_use(context: PlanContext, db: int) -> bool:
-    """Switch the source to a database, and return whether it has one of that number."""
+    """Switch the source to database `db`, and return True. If it has no such database, stay and return False."""
     before = context.keyspace.db
     try:
         if db != before:

@@ -58,14 +58,17 @@ class Clients(Operation[Sequence[Client]]):
 
     @property
     def behaviour(self) -> Behaviour:
-        """It only reports, unless --kill is given."""
+        """The task's scope and impact. It only reports, unless --kill is given."""
         return Behaviour(self.scope, Impact.REMOVES if self.kill else Impact.REPORTS)
 
     def output_layout(self, check: bool) -> Layout:
         return Layout.EACH_HOST if self.kill else Layout.REPORT
 
     def plan(self, context: PlanContext) -> Iterator[Step[Sequence[Client]] | Event]:
-        """List the connections that the filters choose, or with --kill yield the steps that close them."""
+        """Yield a table of the connections that pass the filters and, with --kill, the steps that close them.
+
+        --kill spares replicas, primaries, Sentinels, remedis, and any connection that a saved plan does not list.
+        """
         listed = clients_with_ids(context.server, self.id) if self.id else None
         chosen = self._chosen(read_clients(context.server, allow_stall=self.allow_stall) if listed is None else listed)
         if self.kill:

@@ -52,7 +52,7 @@ class Hosts(Operation[None]):
         return Layout.OVERVIEW
 
     def plan(self, context: PlanContext) -> Iterator[Event]:
-        """Yield one server's role, version and state as tables."""
+        """Yield one server's role, version and state as tables, and store its counters for `timeline`."""
         (member,) = context.members
         host = context.host
         release = context.server.release
@@ -90,7 +90,10 @@ class Hosts(Operation[None]):
 
 
 def _first_offsets() -> dict[str, int]:
-    """Return each server's replication offset when the run first asked it, which was before any replica's job."""
+    """Return an empty map from a server to its replication offset. `Run.shared` keeps it.
+
+    Each offset is from when the run first asked the server, which was before any replica's job.
+    """
     return {}
 
 
@@ -126,7 +129,10 @@ def _vitals(context: PlanContext, snapshot: Snapshot) -> list[Value]:
 
 
 def _lag(record: Mapping[str, Any], first_offsets: Mapping[str, int]) -> int | None:
-    """Return the bytes that a replica lacked of what its primary had just before."""
+    """Return how many bytes a replica is behind the offset that its primary had when the run began.
+
+    Return None if its link is not up, or its primary's offset is not known.
+    """
     if record["link"] != "up" or record["primary"] not in first_offsets:
         return None
     return max(0, first_offsets[record["primary"]] - int(record["replication_offset"]))
@@ -169,7 +175,7 @@ def _roots(records: Mapping[str, Mapping[str, Any]], sentinels: Table, results: 
 
 
 def _is_in_a_ring(name: str, records: Mapping[str, Mapping[str, Any]]) -> bool:
-    """Return whether a replica follows itself in the end. Such replicas have no root, so each is one."""
+    """Return whether a replica's chain of primaries leads back to itself. The tree shows each such one as a root."""
     above = name
     for _ in records:
         above = records[above]["primary"]

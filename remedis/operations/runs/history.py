@@ -94,7 +94,7 @@ class History(Operation[None]):
 
 
 def _only_read(past: PastRun) -> bool:
-    """Return whether a run neither changed anything nor failed to."""
+    """Return whether a run wrote nothing, and either ran to its end or was only a diagnosis."""
     tasks = {result.task for result in past.results} or {past.command.split()[1]}
     is_report = tasks <= set(registry.SUBJECTS["diagnose"]) and "--kill" not in past.command.split()
     return not past.undo_records and (past.outcome in ("ok", "critical") or is_report)

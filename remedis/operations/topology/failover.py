@@ -151,12 +151,15 @@ class Failover(GroupOperation):
         return "no failover is needed"
 
     def _consider_successor(self, context: PlanContext) -> None:
-        """Look at the host that --to names, which its primary may know by another address."""
+        """Add the host that --to names to the survey's candidates, since its primary may know it by another address."""
         if self.to and (host := host_called(context, self.to)) and host.listed and not host.sentinel_service:
             Survey.of(context).consider(host)
 
     def _choose(self, group: Group, roles: Roles, goal: FailoverGoal) -> dict[str, str]:
-        """Return the successor of each primary that is to step down."""
+        """Return the successor of each primary that is to step down, by --spread, by --to, or else by the selection.
+
+        Raise Failure if --to is no member, if it is needed and missing, or if a primary has no fit replica.
+        """
         if self.spread:
             return plan_spread(roles) if group.is_cluster and not goal.settled else {}
         if self.to:
@@ -189,7 +192,7 @@ class Failover(GroupOperation):
         return plan + plan_regrouping(roles_after(roles, *plan), goal.regrouped)
 
     def _left_by_an_earlier_release(self, context: PlanContext, group: Group) -> list[str]:
-        """Return the replicas of a successor whose failover an earlier release has not finished."""
+        """Return the --to server and its replicas, if an older remedis recorded an unfinished failover to it."""
         successor = group.find(self.to) if self.to and not (group.is_cluster or group.sentinels) else None
         if (
             successor

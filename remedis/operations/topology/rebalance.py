@@ -35,7 +35,10 @@ class Rebalance(RebalanceOptions, Operation[Action]):
             host.get("redis_weight", read_weight)
 
     def resolve_goal(self, context: PlanContext, earlier: Any) -> Any:
-        """Return the shards to drain, so that a failover does not take one off the list."""
+        """Return the shards to drain, by --drain or a redis_weight of 0, or None. Raise Failure outside a cluster.
+
+        The goal holds shards and not hosts, so that a failover does not take one off the list.
+        """
         if not context.keyspace.is_cluster:
             raise Failure("this server is not part of a cluster; choose one with --limit")
         cluster = look(context)

@@ -181,7 +181,10 @@ class RemoveNode(GroupOperation):
         return with_outage(said, counts)
 
     def _leaving(self, group: Group) -> Generator[Finding, None, set[str]]:
-        """Return the names of the members to remove: those that are named, and with --dead the dead ones."""
+        """Return the names of the members to remove: those that --node names, and with --dead the dead ones.
+
+        With --dead, a node that is down and owns slots is not added. A critical finding is yielded for it.
+        """
         names = {member.name for word in self.node if (member := group.find(word))}
         for member in group.members.values() if self.dead else []:
             if member.connection or member.is_loading:
@@ -194,7 +197,10 @@ class RemoveNode(GroupOperation):
 
 
 def _unknown_nodes(run: Run, fleet: Fleet, hosts: Sequence[Host], words: set[str]) -> set[str]:
-    """Return those of these addresses and ids that no selected cluster has, or has had."""
+    """Return those of these addresses and ids that are in no selected cluster, now or earlier, and not listed.
+
+    If no host answers, return none.
+    """
     asked: set[str] = set()
     with closing(Network()) as network, closing(Session(network)) as session:
         for host in hosts:
@@ -217,7 +223,7 @@ def _has_unfinished_drain(context: PlanContext, group: Group, names: Collection[
 
 
 def _drain(context: PlanContext, primaries: Sequence[str]) -> Actions:
-    """Drain these primaries as `rebalance --drain` does, except that no other slot moves.
+    """Yield the steps that drain these primaries as `rebalance --drain` does, except that no other slot moves.
 
     With none, only finish an earlier drain: restore and count its keys. Raise Failure after a critical finding.
     """

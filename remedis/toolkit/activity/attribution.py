@@ -163,7 +163,10 @@ class Attribution:
         return next((sha for body, sha in bodies if parse_name(body.decode("ascii", "replace")).startswith(start)), "")
 
     def _by_last_command(self, name: str) -> dict[Source, _Seen]:
-        """Share a command's time among the clients whose last command it was. This serves where there is no sample."""
+        """Return the active clients whose last command was this one, as sources with one call for each connection.
+
+        This stands in for a sample. If there is no such client, return one "(not seen)" source.
+        """
         found: dict[Source, _Seen] = defaultdict(_Seen)
         for client in self._profile.clients:
             is_active = client.command == name and client.idle <= self._profile.seconds + 1
@@ -174,7 +177,7 @@ class Attribution:
 
     def _costs(self, name: str, sampled: dict[Source, _Seen]) -> dict[Source, float]:
         """Return what one call of each source costs, in any unit: the same command may be light or heavy."""
-        if len(sampled) > 1 and self._profile.hot_keys.total() >= _HOT_KEYS_COVER and self._has_one_command(sampled):
+        if len(sampled) > 1 and self._profile.hot_keys.total() >= _HOT_KEYS_COVER and self._differ_by_family(sampled):
             return self._costs_by_hot_keys(sampled)
         if len(sampled) > 1 and name in _READS_ALL and (sizes := self._sizes(sampled)):
             return sizes
@@ -182,7 +185,7 @@ class Attribution:
             return dict.fromkeys(sampled, 1.0)
         return {source: _LEAST_COST + _time_by_gaps(seen.gaps) for source, seen in sampled.items()}
 
-    def _has_one_command(self, sampled: Iterable[Source]) -> bool:
+    def _differ_by_family(self, sampled: Iterable[Source]) -> bool:
         """Return whether every sampled source has a key, and a family that no other source uses.
 
         HOTKEYS times a key and not a command, so it tells sources apart only by their families.
@@ -206,9 +209,9 @@ class Attribution:
         }
 
     def _sizes(self, sampled: dict[Source, _Seen]) -> dict[Source, float]:
-        """Return a typical key's size for each source.
+        """Return the MEMORY USAGE of one sampled key for each source, or an empty map if no key could be sized.
 
-        A command that reads a whole key takes time by the key's size.
+        A command that reads a whole key takes time by the key's size. A source without a size gets the smallest.
         """
         examples = sorted(sampled.items(), key=lambda item: -item[1].calls)[:_MOST_SIZED]
         sizes: dict[Source, float] = {}
@@ -237,6 +240,9 @@ def heaviest(usages: Sequence[Usage]) -> Usage | None:
 
 
 def _time_by_gaps(gaps: Sequence[float]) -> float:
-    """Return a command's time by its shorter gaps, which hold no idle time. A quick one's is lost in the noise."""
+    """Estimate a command's seconds from the gaps between it and the command before, or return 0 with too few gaps.
+
+    It uses the 10th percentile, since short gaps hold no idle time. A quick command's time is lost in the noise.
+    """
     known = sorted(gap for gap in gaps if gap != float("inf"))
     return max(0.0, known[len(known) // 10] - _GAP_NOISE) if len(known) >= _FEWEST_GAPS else 0.0

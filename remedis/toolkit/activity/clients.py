@@ -62,7 +62,10 @@ class Client(NamedTuple):
 
     @property
     def is_part_of_the_fleet(self) -> bool:
-        """A replica, a primary, a Sentinel or remedis. MONITOR's clients carry a replica's flag on old servers."""
+        """Whether it is a replica, a primary, a Sentinel or remedis.
+
+        A MONITOR client does not count as a replica, though old servers give it that flag.
+        """
         replicates = "M" in self.flags or ("S" in self.flags and "O" not in self.flags)
         return replicates or self.is_remedis or re.fullmatch(r"sentinel-\w{8}-(cmd|pubsub)", self.name) is not None
 

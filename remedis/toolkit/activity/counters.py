@@ -101,7 +101,7 @@ def _error_counts(lines: Mapping[str, Mapping[str, str]]) -> dict[str, int]:
 
 
 def keep(context: PlanContext, reading: Reading) -> Bookkeeping:
-    """Return the event that leaves a reading in the state folder. A report goes on without it."""
+    """Return the event that stores a reading in the state folder. If that fails, it reports a finding and goes on."""
 
     def write(_: object) -> None:
         try:
@@ -123,18 +123,25 @@ def readings_until(context: PlanContext, now: Reading, seconds: float) -> list[R
 
 
 def at_start(reading: Reading) -> Reading:
-    """Return what a reading would have said when its process started."""
+    """Return a copy of a reading with all counters at zero, dated at the start of its process."""
     zeros = dict.fromkeys(Reading._fields[_COUNTERS:], 0)
     return Reading(**{**reading._asdict(), **zeros, "at": reading.started, "uptime": 0, "errors": {}})
 
 
 def has_restarted(earlier: Reading, later: Reading) -> bool:
-    """Return whether a new process has taken the address. One that ran before the earlier reading is another server."""
+    """Return whether the later reading is of a new process that started after the earlier reading.
+
+    A process that was running before the earlier reading is another server, and no restart.
+    """
     return later.run_id != earlier.run_id and later.started >= earlier.at - _START_SLACK
 
 
 def baseline(earlier: Reading | None, later: Reading) -> Reading:
-    """Return the reading to subtract from the later one, so that the difference has surely happened since its time."""
+    """Return the reading to subtract from `later`: `earlier`, or one with zero counters where that does not compare.
+
+    That is so without an earlier reading, for another process, and after CONFIG RESETSTAT.
+    The difference has then surely happened since the time of the returned reading.
+    """
     if not earlier or earlier.run_id != later.run_id:
         return at_start(later)
     counters = zip(earlier[_COUNTERS:-1], later[_COUNTERS:-1], strict=True)

@@ -22,7 +22,10 @@ _KEY_FIRST = frozenset(
 
 
 def first_key_positions(server: ReadOnlyServer, names: Iterable[bytes]) -> dict[bytes, int]:
-    """Return the index of each command's first key, by its name in lower case. One that is left out has none."""
+    """Return the position of each command's first key, by its name in lower case. 0 or no entry means none is known.
+
+    It asks COMMAND INFO. If the server refuses, it uses a list of common commands whose first argument is a key.
+    """
     if not (asked := list(set(names))):
         return {}
     (described,) = server.pipeline([("COMMAND", "INFO", *asked)], allow=("ERR", "NOPERM"))

@@ -61,7 +61,10 @@ class PastEvent(NamedTuple):
 
 
 def past_events(readings: Sequence[Reading], log: Sequence[LogLine], since: float) -> list[PastEvent]:
-    """Return the events that ended after `since`, the oldest first. The log's moment replaces a span of counters."""
+    """Return the events that the counters and the log show, and that ended after `since`, the oldest first.
+
+    Where both show an event, only the log's is kept, since it has the exact time.
+    """
     logged = list(_from_log(log))
     counted = [event for pair in pairwise([None, *readings]) for event in _between(*pair)]
     starts = [event for event in counted if event.kind == "restart"]
@@ -131,7 +134,10 @@ def _is_newly_promoted(earlier: Reading | None, later: Reading) -> bool:
 
 
 def notable_errors(before: Reading, after: Reading) -> dict[str, int]:
-    """Return the errors that clients got, by code, without those that a healthy application causes."""
+    """Return how many errors clients got between two readings, by code, with refused connections as "maxclients".
+
+    Refusals such as OOM always count, routine codes such as MOVED never, and others only if there are many.
+    """
     refused = after.refused_connections - before.refused_connections
     found = {"maxclients": refused} if refused > 0 else {}
     if after.errors == before.errors:

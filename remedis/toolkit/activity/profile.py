@@ -63,7 +63,10 @@ class Profile:
 
     @property
     def commands(self) -> dict[str, CommandStats]:
-        """What the clients have sent. The time of a script has that of its commands, so those are left out."""
+        """The calls and the time of each command between the two readings, without EXEC and those of remedis.
+
+        The time of a script includes that of its commands, so those are left out too.
+        """
         earlier = self.before.commands if self.start is self.before.reading else {}
         sent = Counter(command.name for command in self.sample.commands)
         own_calls = _OWN_CALLS * (self.sample.connections + 1)
@@ -85,7 +88,10 @@ class Profile:
 def watch_server(
     server: ReadOnlyServer, seconds: float, servers: int, before: Snapshot | None = None
 ) -> Generator[Progress, None, Profile]:
-    """Return the profile of the next `seconds`. The more `servers` are watched at once, the smaller the sample."""
+    """Watch a server for `seconds`, with bursts of MONITOR where that is safe and allowed, and return its profile.
+
+    The more `servers` are watched at once, the smaller the sample.
+    """
     last_slow = server.attempt("SLOWLOG", "GET", 1)
     before = before or Snapshot(server)
     sample = Sample()
@@ -101,7 +107,7 @@ def watch_server(
         with suppress(CommandError, TooManyClients):
             profile.clients = read_clients(server)
         if last_slow is not None:
-            profile.slow = _returned(read_entries(server, last_slow[0][0] if last_slow else -1))
+            profile.slow = _entries_only(read_entries(server, last_slow[0][0] if last_slow else -1))
     return profile
 
 
@@ -124,8 +130,8 @@ def _wait(until: float) -> Iterator[Progress]:
         yield Progress("watching")
 
 
-def _returned(reading: Generator[object, None, list[SlowlogEntry]]) -> list[SlowlogEntry]:
-    """Return the entries of a reading of the slowlog.
+def _entries_only(reading: Generator[object, None, list[SlowlogEntry]]) -> list[SlowlogEntry]:
+    """Run a `read_entries` generator to its end, and return its entries.
 
     A slowlog that is cut short only makes the estimate rougher, so its finding is dropped.
     """

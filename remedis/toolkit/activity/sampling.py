@@ -52,7 +52,10 @@ class Sample:
 
 
 def take_sample(server: ReadOnlyServer, seconds: float, servers: int, rate: int, into: Sample) -> Iterator[Progress]:
-    """Watch for that long. MONITOR is on only until each part of the time has given its share of the sample."""
+    """Sample the server's commands into `into` for `seconds`, by short bursts of MONITOR, and yield progress.
+
+    MONITOR is on only until each part of the time has given its share of the sample.
+    """
     affordable = max(_ALWAYS_AFFORDABLE, int(rate * seconds * _SHARE))
     quota = max(_LEAST_COMMANDS, min(_MOST_COMMANDS, _FLEET_COMMANDS // servers, affordable))
     bursts = max(_LEAST_BURSTS, min(_MOST_BURSTS, round(seconds / _BURST_EVERY), quota // 200))
@@ -70,7 +73,10 @@ def take_sample(server: ReadOnlyServer, seconds: float, servers: int, rate: int,
 
 
 def _burst(feed: Feed, ends: list[float], quota: int) -> Generator[Progress, None, bytes]:
-    """Read until one part of the time has its quota, and drop from `ends` the parts that have passed."""
+    """Read and return MONITOR's output, until one part of the time has its quota or all parts have passed.
+
+    `ends` has the end time of each part. Those that have passed are removed from it.
+    """
     chunks: list[bytes] = []
     lines = size = 0
     ticked = time.monotonic()

@@ -74,7 +74,11 @@ def _as_if_utc(match: tuple[bytes, ...]) -> float:
 
 
 def _zone(head: bytes, last_line: float) -> float:
-    """Return how far the log's clock is ahead of UTC. A line names no zone, and a container may have its own."""
+    """Return how many seconds the log's clock is ahead of UTC, or raise Failure if that is not known.
+
+    A line names no zone, and a container may have its own. So the last line's time is compared with
+    the file's time of change, and the machine's zone is only the fallback.
+    """
     changed, _, zone = head.decode(errors="replace").partition(" ")
     ahead = last_line - (int(changed) if changed.isdecimal() else 0)
     nearest = round(ahead / _ZONE_STEP) * _ZONE_STEP

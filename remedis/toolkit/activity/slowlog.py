@@ -104,7 +104,7 @@ class SlowlogEntry:
 
     @property
     def family(self) -> bytes | None:
-        """What KEYS takes is a pattern already."""
+        """The pattern of its key's family, or None without a key. For KEYS it is the argument, a pattern already."""
         return self.key if self.key is None or self.command == "KEYS" else family_of(self.key)
 
     def advice(self, context: PlanContext) -> Advice:
@@ -154,6 +154,7 @@ def read_entries(server: ReadOnlyServer, after: int = -1) -> Generator[Finding, 
     """Return the slowlog's entries with an id above `after`, oldest first.
 
     The server lists only from the newest, so this asks for more and more, while the reply fits in its free memory.
+    If memory stops it early, it yields a finding, and the older entries are missing.
     """
     memory = Memory.of(server)
     allowed = max(_SMALLEST_REPLY, memory.free // 2) if memory.limit else MOST_ENTRIES * _LARGEST_ENTRY

@@ -27,7 +27,10 @@ SCRIPTS = {b"eval", b"evalsha", b"eval_ro", b"evalsha_ro", b"fcall", b"fcall_ro"
 def sample_traffic(
     servers: Sequence[ReadOnlyServer], seconds: float, most: int = MOST_COMMANDS
 ) -> Generator[Event, None, list[Counter[bytes]]]:
-    """Count the commands for each key, on each server, over the same stretch of time."""
+    """Run MONITOR on all servers at once, and return for each server how many commands each key had.
+
+    It ends after `seconds`, or sooner when one server has sent `most` commands or `MOST_BYTES`.
+    """
     seen: list[Counter[tuple[bytes, ...]]] = [Counter() for _ in servers]
 
     def take(index: int, lines: bytes) -> None:
@@ -41,7 +44,10 @@ def sample_traffic(
 def commands_on_key(
     servers: Sequence[ReadOnlyServer], key: bytes, db: int, seconds: float
 ) -> Generator[Event, None, list[Counter[bytes]]]:
-    """Count, for each server, how often each command had this as its first key. Those of remedis do not count."""
+    """Run MONITOR for up to `seconds`, and count on each server the commands whose first argument is this key.
+
+    The counts are by command name. Those of remedis do not count.
+    """
     seen: list[Counter[tuple[bytes, bytes]]] = [Counter() for _ in servers]
     callers = [b""] * len(servers)
     quoted = quote(key).encode()
@@ -66,7 +72,10 @@ def commands_on_key(
 def _monitor(
     servers: Sequence[ReadOnlyServer], seconds: float, most: int, take: Callable[[int, bytes], None]
 ) -> Iterator[Progress]:
-    """Call `take` with a server's index and whole lines of its MONITOR, for this long."""
+    """Run MONITOR on each server, and call `take` with the server's index and whole lines of its output.
+
+    It ends after `seconds`, or sooner when one server has sent `most` commands or `MOST_BYTES`.
+    """
     rests = [b""] * len(servers)
     commands = [0] * len(servers)
     received = [0] * len(servers)

@@ -36,7 +36,7 @@ def check_urls(urls: Sequence[str]) -> None:
 
 
 def escape_markup_in_line(text: str) -> str:
-    """Return a line that reads the same, and that no chat takes for a mention, a link or code."""
+    """Return the text with look-alikes in place of the characters that a chat takes for a mention, a link or code."""
     return text.translate(_LOOK_ALIKES)
 
 
@@ -47,7 +47,7 @@ def escape_markup(shown: str) -> str:
 
 
 def abridged(lines: Sequence[str]) -> list[str]:
-    """Return the first lines of a list, and one more that counts the rest."""
+    """Return the lines, or if there are more than `MAX_LINES`, that many and one more that counts the rest."""
     if len(lines) <= MAX_LINES:
         return list(lines)
     return [*lines[:MAX_LINES], f"... and {len(lines) - MAX_LINES:,} more"]

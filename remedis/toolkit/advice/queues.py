@@ -46,7 +46,7 @@ _CELERY_QUEUE = next(shape for shape in SHAPES if shape.pattern == b"celery")
 
 
 def shape_of(key: bytes, kind: str, exists: Callable[[bytes], bool] | None = None) -> Shape | None:
-    """Return the framework's key that this is, if any.
+    """Return which job queue library's kind of key this name and type match, or None if they match none.
 
     A Celery queue can have any name. With `exists`, it is known by the binding beside it.
     """

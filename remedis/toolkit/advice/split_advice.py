@@ -25,7 +25,7 @@ class SplitAdvice(NamedTuple):
 
 
 def advise_split(where: Readable, key: bytes, kind: str, length: int) -> SplitAdvice:
-    """Suggest how to split a key, by a sample that it reads from the key."""
+    """Return the options for splitting a key, and the reason. Only a hash is read, for a sample of its fields."""
     items: list[Any] = []
     if kind == "hash":
         with suppress(ElementTooLarge, CommandError):

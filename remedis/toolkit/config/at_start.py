@@ -63,7 +63,7 @@ def awaits_restart(context: PlanContext, name: str, live: str, saved: str) -> Fi
 
 
 def harm_at_start(server: ReadOnlyServer, name: str, value: str) -> str | None:
-    """Return what a restart with this value would do to the data that the server holds now."""
+    """Return how a restart with this appendonly, databases or maxmemory would harm the server's data, or None."""
     if name == "appendonly" and value.lower() == "yes" and server.info("persistence").get("aof_enabled") == "0":
         return (
             "with `appendonly yes` it would load an AOF that it has not written, and come back empty or stale. Turn "
@@ -134,5 +134,5 @@ def return_as_replica(files: ConfigFiles) -> Iterator[Harm]:
 
 
 def _keeping(server: ReadOnlyServer, name: str) -> str | None:
-    """Return the setting that makes the files say what the server has now."""
+    """Return `name=value` with the setting's live value, for `harden --set`. None if it cannot be read."""
     return None if (live := server.setting(name)) is None else f"{name}={live}"

@@ -38,7 +38,7 @@ class GiveBack(Action):
 
 @contextmanager
 def borrowing(context: ApplyContext, server: ReadOnlyServer, wanted: Mapping[str, str]) -> Iterator[None]:
-    """Give the settings these values for the block. Raises CannotBorrow if the server refuses one."""
+    """Set these live values for the block, then put the old ones back. Raise CannotBorrow if one is refused."""
     with context.turn(SETTINGS_TURN, [server]):
         try:
             borrow(context, server, wanted)
@@ -51,7 +51,10 @@ def borrowing(context: ApplyContext, server: ReadOnlyServer, wanted: Mapping[str
 
 
 def borrow(context: ApplyContext, server: ReadOnlyServer, wanted: Mapping[str, str]) -> None:
-    """Give the settings these values until `give_back`. Raises CannotBorrow if the server refuses one."""
+    """Set these live values, and record the old ones for `give_back`. Raise CannotBorrow if one is refused.
+
+    Settings that are still borrowed from before are put back first.
+    """
     with context.turn(SETTINGS_TURN, [server]):
         give_back(context, server)
         borrowed = {name: (own, wanted[name]) for name, own in read_live(server, wanted).items() if own != wanted[name]}
@@ -78,7 +81,10 @@ def giving_back(context: PlanContext, servers: Iterable[ReadOnlyServer], name: s
 
 
 def give_back(context: ApplyContext, server: ReadOnlyServer) -> list[Change]:
-    """Put back what is still borrowed, and return those changes."""
+    """Put the borrowed settings back to their old values, and return those changes. Raise Failure if that fails.
+
+    A setting that someone else has changed since stays as it is.
+    """
     if not (records := context.records.starting_with(server, _RECORD)):
         return []
     with context.turn(SETTINGS_TURN, [server]):
@@ -94,7 +100,7 @@ def give_back(context: ApplyContext, server: ReadOnlyServer) -> list[Change]:
 
 
 def rewrite_config(context: ApplyContext, server: ReadOnlyServer) -> None:
-    """Send CONFIG REWRITE at a moment when the server has no borrowed setting."""
+    """Put any borrowed settings back, so that they are not saved, and then send CONFIG REWRITE."""
     with context.turn(SETTINGS_TURN, [server]):
         give_back(context, server)
         context.writable(server).call("CONFIG", "REWRITE")

@@ -23,7 +23,7 @@ def taken_back(name: str, before: str, asked: str, now: str) -> str:
 
 
 def overlap(name: str, one: str, other: str) -> bool:
-    """Return whether two values of a setting bear on the same thing."""
+    """Return whether two values of client-output-buffer-limit share a client class. True for any other setting."""
     return name != NAME or not by_class(one).keys().isdisjoint(by_class(other))
 
 

@@ -83,7 +83,7 @@ class Draft:
         self._lines[line.path][line.index] = ""
 
     def add(self, words: list[str]) -> None:
-        """Add a new line of these words."""
+        """Add a line of these words at the end of the main config file."""
         self._added.append(join_words(words))
 
     def texts(self) -> dict[str, str]:
@@ -106,7 +106,7 @@ def lines_for(name: str, directives: Sequence[Directive]) -> list[Directive]:
 
 
 def revert(text: str, backup: str, written: Mapping[str, str]) -> str:
-    """Return `text` with the lines that bear on the written values as the backup has them."""
+    """Return `text` with the lines of the `written` settings put back as in the backup. Other edits stay."""
     now, then = lines_of(text), lines_of(backup)
     ours_now, ours_then = (
         {
@@ -131,7 +131,7 @@ def revert(text: str, backup: str, written: Mapping[str, str]) -> str:
 
 
 def diff(path: str, old: str, new: str) -> Diff:
-    """Return a file's diff without lines of context, which could hold secrets of their own."""
+    """Return a file's diff with its secrets hidden. It has no lines of context, which could hold secrets too."""
     before, after = ([line.rstrip("\r\n") for line in lines_of(text)] for text in (old, new))
     lines = difflib.unified_diff(before, after, path, path, n=0, lineterm="")
     return Diff(path, [_hide_secrets(line) for line in lines])

@@ -48,7 +48,7 @@ class ConfigFiles:
         machine.replace(path, text.encode(errors="surrogateescape"), like, expected=old)
 
     def load(self) -> Configuration:
-        """Read the files as they are now, the ACL file among them."""
+        """Read the config file, its includes and the ACL file anew. Raise UnusableConfig on the wrong machine."""
         self._check_machine()
         configuration = Configuration.load(self.main, self.read, self.machine.expand, self._folder)
         if path := self.acl_file(configuration):
@@ -64,7 +64,7 @@ class ConfigFiles:
 
     @cached_property
     def command_line(self) -> Configuration:
-        """Its options and what they include, which the server reads after the file."""
+        """The server's command-line options and the files that they include. They override the config file."""
         text = options_as_text(self.arguments or [])
         return Configuration.load(
             _COMMAND_LINE,
@@ -160,7 +160,10 @@ class ConfigFiles:
         return module_not_loaded(goal.name, self._server, configuration, self.command_line)
 
     def _exposed(self, configuration: Configuration, goal: Goal) -> bool:
-        """Return whether hardening a neighbour that shares an included file would take this value away."""
+        """Return whether the goal departs from the baseline, and an included file has the line that counts.
+
+        Hardening another server that shares that file would take the value away.
+        """
         lines = configuration.all(goal.name)
         included = bool(lines) and lines[-1].path != self.main
         return included and departs_from_baseline(goal) and self.on_command_line(goal.name) is None
@@ -174,7 +177,10 @@ class ConfigFiles:
         return True
 
     def acl_file(self, configuration: Configuration) -> str | None:
-        """Return its path. The running server's counts too, since a command line that cannot be read may name it."""
+        """Return the ACL file's path, by the command line, the files or the live setting, or None.
+
+        The live setting counts since a command line that cannot be read may name the file.
+        """
         named = self.on_command_line("aclfile") or configuration.value("aclfile") or self._server.setting("aclfile")
         return str(PurePosixPath(self._folder) / named) if named else None
 

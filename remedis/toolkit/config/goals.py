@@ -62,7 +62,7 @@ _FREE_TEXT = re.compile(r"pass|auth$|user$|file|dir$|name$|template$|-ip$|cipher
 
 
 def right_by_default(goal: Goal, release: Release) -> bool:
-    """Return whether the goal needs no line in the file."""
+    """Return whether the goal is known to hold without a line in the file: lazy freeing, from Valkey 8 on."""
     lazy_by_default = release.engine == "valkey" and release.version >= (8,)
     return lazy_by_default and goal.name in LAZY_FREEING and goal.met_by("yes")
 
@@ -149,7 +149,7 @@ def read_settings(given: object) -> dict[str, str]:
 
 
 def goals_for(host: Host, asked: Mapping[str, str] | None = None) -> list[Goal]:
-    """Return the baseline, then the host's redis_config, then what is asked for. A later value wins."""
+    """Return one goal for each setting: `asked` overrides the host's redis_config, which overrides the baseline."""
     exact = {**(host.get("redis_config", read_settings) or {}), **(asked or {})}
     goals = [*BASELINE, *(Goal(name, value, exact=True) for name, value in exact.items())]
     return list({canonical(goal.name): goal for goal in goals}.values())

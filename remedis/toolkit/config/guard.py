@@ -46,7 +46,7 @@ def guard_goal(user: str, server: ReadOnlyServer) -> Goal:
 
 
 def safe_for_aof(goal: Goal, server: ReadOnlyServer, *, turns_aof_on: bool) -> Generator[Finding, None, Goal | None]:
-    """Return the part of an ACL goal that is safe with an AOF, or None if no part is.
+    """Return the part of an ACL goal that is safe with an AOF, or None. Yield a finding if that is not all of it.
 
     Some releases replay the AOF as the default user, who must then keep the right to flush.
     """
@@ -104,7 +104,7 @@ def allowed(rules: Sequence[str], server: ReadOnlyServer) -> str:
 
 
 def rules_for(value: str, server: ReadOnlyServer) -> list[str]:
-    """Return the rules that leave a user with just the commands in `value`."""
+    """Return ACL rules for KEYS, FLUSHALL and FLUSHDB that allow those named in `value`, and deny the others."""
     kept = [] if value == NONE else value.lower().split()
     return [("+" if command in kept else "-") + command for command in _existing(server)]
 

@@ -13,7 +13,10 @@ from remedis.toolkit.keys.headroom import Memory
 
 
 def read_live(server: ReadOnlyServer, names: Iterable[str]) -> dict[str, str]:
-    """Return the values of those settings that the server has."""
+    """Return the live values of these settings, without those that the server lacks.
+
+    For a name such as `user app`, the value says which of KEYS, FLUSHALL and FLUSHDB that user may run.
+    """
     values = {}
     settings = []
     for name in names:
@@ -63,7 +66,10 @@ def _can_evict(server: ReadOnlyServer, memory: Memory) -> bool:
 
 
 def set_live(server: Server, name: str, value: str) -> str | None:
-    """Change a setting on the running server. Return the server's objection, if it has one."""
+    """Change a setting, or a guarded user's rights, on the running server. Return why it refuses, or None.
+
+    Raise CommandError if the command itself is forbidden.
+    """
     try:
         if user := guard.user_of(name):
             server.call("ACL", "SETUSER", user, *guard.rules_for(value, server))

@@ -37,7 +37,7 @@ def refused_lines(files: ConfigFiles, server: ReadOnlyServer) -> Iterator[str]:
 
 
 def _objections(files: ConfigFiles, server: ReadOnlyServer, lines: list[Directive]) -> Iterator[str]:
-    """Yield what the program at the server's path says against these lines."""
+    """Yield the place of lines that the server's executable refuses to start with, and why."""
     program = server.about.get("executable", "")
     written = _as_written(files.as_first_read, [line for line in lines if line.name not in WITH_SIDE_EFFECTS])
     if objection := files.machine.objection_to(program, [text for text, _ in written]):

@@ -51,7 +51,7 @@ class User:
 
     @property
     def is_open(self) -> bool:
-        """Whether it takes any password, and none."""
+        """Whether it is `nopass`, so that it needs no password and accepts any."""
         return _ANY_PASSWORD in self.passwords
 
     @property
@@ -98,7 +98,7 @@ def require_rights(server: ReadOnlyServer, name: str, commands: Sequence[str]) -
 def lost_logins(
     before: Users, after: Users, *, with_rights: bool, server: ReadOnlyServer | None = None
 ) -> Iterator[str]:
-    """Yield what a client that works with the first users would miss with the second.
+    """Yield in words each user, password or (`with_rights`) right that works in `before` and not in `after`.
 
     Releases have different commands, so compare rights only within one. The `server` says what its categories hold.
     """
@@ -116,7 +116,7 @@ def lost_logins(
 
 
 def lost_access(before: Users, release: Release, after: Users, server: ReadOnlyServer) -> Iterator[str]:
-    """Yield the logins and rights that a server of this release lists, and `server` does not.
+    """Yield in words the logins and rights in `before`, from `release`, that `server` lacks with `after`.
 
     Across releases, only the rights to keys and channels are compared.
     """
@@ -132,7 +132,7 @@ def _patterns_of(users: Users, release: Release) -> Users:
 
 
 def _lost_right(user: User, other: User, vocabulary: Vocabulary) -> str | None:
-    """Return one, by the user's own rule for it where there is one."""
+    """Return a right that `user` has and `other` lacks, or None. It is named by the user's own rule if possible."""
     lost = Rights.of(other.rights, vocabulary).lacks(Rights.of(user.rights, vocabulary))
     for rule in user.rights:
         commands = vocabulary.categories.get(rule.removeprefix("+"), ())

@@ -37,9 +37,9 @@ def unit_of(host: Host) -> str | None:
 
 
 def require_own_command(context: PlanContext, host: Host, server: ReadOnlyServer | None) -> None:
-    """Raise Failure unless the command can only be meant for this server, which is None if it is stopped.
+    """Raise Failure if the host's unit runs another process, or another host on its machine has its command.
 
-    A group's variable reaches its Sentinels too.
+    `server` is None if it is stopped. The mistake is easy to make, since a group's variable reaches its Sentinels too.
     """
     unit = unit_of(host)
     if unit and not server and (main := context.machine_of(host).unit_properties(unit).get("MainPID", "0")) != "0":
@@ -100,7 +100,7 @@ def installed_release(context: PlanContext, host: Host, server: ReadOnlyServer) 
 
 
 def run_command(context: ApplyContext, host: Host) -> str | None:
-    """Run the host's restart command. Return how it has failed, if it has."""
+    """Run the host's restart command. Return None if it exits with 0, and else a message with its last output."""
     script = (restart_script(host) or "").encode()
     code, _, said = context.machine_of(host).run(_RUN, stdin=script, timeout=_TIMEOUT).partition(b"\n")
     if code == b"0":
@@ -135,7 +135,10 @@ class ServerLog:
 
 
 def last_lines(text: str) -> str:
-    """Return the last lines as one. A server quotes the line of its config file that it cannot read."""
+    """Return the last few lines of a log as one line, without timestamps.
+
+    A server quotes the line of its config file that it cannot read, so a secret in such a quote is hidden.
+    """
     lines = [re.sub(r"^\d+:[A-Z] \d.*?\d\d:\d\d:\d\d\.\d+ . ", "", line).strip() for line in text.splitlines()]
     return " | ".join([_without_secret(line)[:300] for line in lines if line][-_QUOTED_LINES:])
 

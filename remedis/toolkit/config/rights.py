@@ -159,7 +159,10 @@ class Rights:
         )
 
     def lacks(self, other: "Rights") -> list[str]:
-        """Return what the other allows, and these are not seen to. A selector must be covered by one selector."""
+        """Return, as ACL rules, what `other` allows and these rights do not.
+
+        Each selector of `other` must be covered by a single selector here, so this may list too much.
+        """
         lacking = []
         for position, theirs in enumerate(other.selectors):
             gaps = [list(ours.lacks(theirs, self.vocabulary)) for ours in self.selectors]

@@ -29,7 +29,7 @@ _STOCK_RULES = {
 
 
 def foreseen(server: ReadOnlyServer) -> Iterator[str]:
-    """Yield the risks that the protocol shows, without a look at the files."""
+    """Yield in words each way in which CONFIG REWRITE could break this server's next start. No file is read."""
     if fault := known_fault(server.release, server.setting("save")):
         yield fault
     refuses_duplicates = server.release.version >= (7,)
@@ -107,7 +107,7 @@ def module_not_loaded(name: str, server: ReadOnlyServer, *configurations: Config
 
 
 def startup_faults(configuration: Configuration, release: Release) -> Iterator[str]:
-    """Yield what would stop a server from starting with these files."""
+    """Yield the known faults in these files that stop a start: a live-only setting, a duplicate module or user."""
     for line in configuration.directives:
         if live_only(line.name, release):
             yield f"{line.place} sets {line.name}, which this release takes only live; remove that line"
@@ -118,7 +118,7 @@ def startup_faults(configuration: Configuration, release: Release) -> Iterator[s
 
 
 def damage(before: Configuration, after: Configuration, release: Release, arguments: list[str] | None) -> Iterator[str]:
-    """Yield what a rewrite has broken."""
+    """Yield in words what CONFIG REWRITE has broken, by comparing the files before and after it."""
     yield from startup_faults(after, release)
     for name in ("include", "rename-command"):
         if len(after.all(name)) < len(before.all(name)):

@@ -74,7 +74,7 @@ class StoppedServer:
         return next((cause for phrase, cause in _FATAL.items() if re.search(phrase, last_start)), None)
 
     def damage(self) -> Damage | None:
-        """Return what the server's own tool finds wrong with its AOF."""
+        """Return the first damage that redis-check-aof finds in the AOF, or None. Raise Failure if it cannot tell."""
         files = [str(self.folder / file) for file in self._aof_files() if not file.endswith((".rdb", ".manifest"))]
         for number, path in enumerate(files):
             # Each file by itself: given the manifest, valkey-check-aof 9.1 takes a sound base file for garbage.
@@ -101,13 +101,13 @@ class StoppedServer:
         return found[-1] if "valkey-check-aof" in self._log() else found[0]
 
     def data_files(self) -> list[str]:
-        """Return the files that hold its data, from its folder."""
+        """Return the server's AOF files and dump, those that exist, as paths relative to its working folder."""
         files = [*self._aof_files(), self.configuration.value("dbfilename") or "dump.rdb"]
         missing = self._machine.missing(str(self.folder / file) for file in files)
         return [file for file in files if str(self.folder / file) not in missing]
 
     def _aof_files(self) -> list[str]:
-        """Return the files of its AOF, from its folder, in the order in which the server loads them."""
+        """Return the AOF's manifest, if any, and its files in load order, relative to the working folder."""
         name = self.configuration.value("appendfilename") or "appendonly.aof"
         folder = PurePosixPath(self.configuration.value("appenddirname") or "appendonlydir")
         if self._machine.missing([manifest := str(self.folder / folder / f"{name}.manifest")]):

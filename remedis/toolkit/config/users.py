@@ -80,7 +80,10 @@ class ServerUsers:
         return one.rights == other.rights or self.rights(one).same_as(self.rights(other))
 
     def plan_live(self, first: Wanted, wanted: Wanted) -> "ChangeUsers":
-        """Return a first step towards the wanted users, which saves nothing. `plan` then goes on from there."""
+        """Return the step that sets the users in `first` live, and saves nothing. `wanted` is their final state.
+
+        It updates `self.live`, so that `plan` goes on from there.
+        """
         change = ChangeUsers(self, unmet := self._unmet(first), unmet)
         change.halfway = [name for name, user in unmet.items() if not self.same(user, wanted[name])]
         self.live = {name: user for name, user in {**self.live, **unmet}.items() if user}
@@ -91,7 +94,10 @@ class ServerUsers:
         return {name: user for name, user in wanted.items() if not self.same(self.live.get(name), user)}
 
     def plan(self, wanted: Wanted, clear_text: Sequence[str] = ()) -> "ChangeUsers":
-        """Return the step that makes these users so. With `clear_text`, a `requirepass` is kept up to date too."""
+        """Return the step that sets and saves the wanted users. Its `obstacle` says if they cannot be saved.
+
+        If `clear_text` has the default user's only password, a `requirepass` is kept up to date too.
+        """
         change = ChangeUsers(self, wanted, self._unmet(wanted))
         default = wanted.get(DEFAULT_USER)
         change.password = next(
@@ -119,7 +125,7 @@ class ServerUsers:
         return ConfigFiles(self._context.on(self.member.host), self.member.server)
 
     def edit(self, files: ConfigFiles, wanted: Wanted, password: str) -> Edit:
-        """Return the edit after which the files give these users. Raises FileAccessError if there is none."""
+        """Return the file edit that saves these users; write nothing. Raise FileAccessError if it is impossible."""
         configuration = files.as_first_read
         saved = files.users_at_start()
         lines: dict[str, list[str] | None] = {}
@@ -256,7 +262,10 @@ class ChangeUsers(Action):
         yield save
 
     def _has_stale_requirepass(self) -> bool:
-        """Return whether the setting, which scripts read and CONFIG REWRITE saves, names a password that is gone."""
+        """Return whether requirepass is set, and is not the password that the default user is to have.
+
+        Scripts read that setting, and CONFIG REWRITE saves it.
+        """
         return bool(self.password) and self.users.member.server.setting("requirepass") not in (None, "", self.password)
 
     def _requirepass(self) -> Change:

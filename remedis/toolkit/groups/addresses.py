@@ -11,7 +11,10 @@ from remedis.toolkit.groups.picture import Group
 
 
 def listed_address(group: Group, primary: Member, replica: Member) -> Address:
-    """Return the address that a primary has for its replica. FAILOVER takes no other, and connects to it."""
+    """Return the address that a primary lists for its replica. FAILOVER takes no other, and connects to it.
+
+    Raise Failure unless there is exactly one, and it does not lead back to the primary itself.
+    """
     listed = replica_addresses(primary.info)
     fitting = [address for address in listed if group.names.get((primary.name, address)) == replica.name]
     if len(fitting) == 1:
@@ -26,7 +29,10 @@ def listed_address(group: Group, primary: Member, replica: Member) -> Address:
 
 
 def address_for(follower: ReadOnlyServer, target: Member, group: Group) -> Address:
-    """Return the address to give a server that is to follow the target, with the port for its kind of link."""
+    """Return the address to give a server that is to follow the target, with the TLS or plain port that it needs.
+
+    Raise Failure if the target has no port of that kind.
+    """
     is_tls = _replicates_by_tls(follower)
     settings = target.server.config("*port")
     wanted, other = (int(settings.get(name, 0)) for name in (("tls-port", "port") if is_tls else ("port", "tls-port")))
@@ -40,7 +46,11 @@ def address_for(follower: ReadOnlyServer, target: Member, group: Group) -> Addre
 
 
 def announced_address(host: Host, server: ReadOnlyServer) -> Address:
-    """Return the address of a server that no other knows yet. Behind a tunnel, ours for it is only the loopback."""
+    """Return the IP address and port at which other servers should reach this one. Its announce settings come first.
+
+    Else its name is resolved, or Failure raised. Behind a tunnel that is its machine's name, since ours is the
+    loopback.
+    """
     settings = server.config("*-announce-*")
     prefix = "cluster" if mode_of(server) == "cluster" else "replica"
     name = host.location if host.endpoint.tunnel or host.endpoint.socket else host.endpoint.host

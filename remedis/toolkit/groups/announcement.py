@@ -35,7 +35,10 @@ class SentinelsRefuse(Failure):
 
 
 def require_fit_sentinels(group: Group) -> None:
-    """Raise Failure for what no wait would mend."""
+    """Raise Failure if the Sentinels cannot be trusted with a failover, for a reason that waiting would not end.
+
+    Those are: none answers, they watch the group under several names, or they could promote an unannounced replica.
+    """
     if not group.live_sentinels:
         raise Failure("none of its Sentinels answers")
     if len(services := sorted({name for sentinel in group.sentinels for name in sentinel.services})) > 1:
@@ -91,7 +94,10 @@ class Announcement(ExitStack):
         self.callback(self._save_own_priorities)
 
     def steer(self) -> Generator[Event, None, Group]:
-        """Give the successor the best priority, and wait until the Sentinels have heard of it."""
+        """Make the successor the Sentinels' first choice, wait until they have heard of it, and return the picture.
+
+        Where needed, replica-priority is changed on the successor and its rivals until the announcement closes.
+        """
         successor = self._group.member(self._successor)
         rivals = [each for each in self._group.live if each is not successor and _priority(each)]
         if any(_priority(rival) <= _priority(successor) for rival in rivals):
@@ -122,7 +128,10 @@ class Announcement(ExitStack):
             yield Pause(0.1, "for the moment at which Sentinel is quickest")
 
     def make(self) -> None:
-        """Ask one Sentinel after the other, until one names a new primary."""
+        """Send SENTINEL FAILOVER to one Sentinel after the other, until one names a new primary.
+
+        Raise SentinelsRefuse if all refuse and no request is pending, and Failure once --recover-for has run out.
+        """
         deadline = time.monotonic() + self._context.run.recover_for
         cause = "no Sentinel can act"
         may_pass = False
@@ -144,13 +153,19 @@ class Announcement(ExitStack):
         )
 
     def bar_others(self) -> None:
-        """Keep every other server from being picked, so that a request that comes late finds none to promote."""
+        """Set replica-priority 0 on every live server but the successor, until the announcement closes.
+
+        A request that reaches a Sentinel late then finds no other server to promote.
+        """
         if not self._are_others_barred:
             self._borrow({member: 0 for member in self._group.live if member.name != self._successor})
             self._are_others_barred = True
 
     def fence(self) -> Iterator[Event]:
-        """Wait until no unanswered request can arrive any more."""
+        """Wait until no unanswered SENTINEL FAILOVER can still reach its Sentinel.
+
+        After --recover-for, yield a warning for each Sentinel that may still get one, and go on.
+        """
         deadline = time.monotonic() + self._context.run.recover_for
         for sentinel in sorted(self._unanswered, key=lambda each: each.name):
             while not self._is_fenced(sentinel):

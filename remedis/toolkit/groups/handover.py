@@ -51,7 +51,10 @@ _OUTAGE = 2.0  # seconds without a primary that get a warning
 
 
 def check_hand_over(context: PlanContext, group: Group, roles: Roles, promotion: Promote) -> Iterator[Finding]:
-    """Raise Failure for whatever is known to go wrong half way. `roles` are those just before the promotion."""
+    """Raise Failure if a hand-over to this replica would lose writes, lock clients out, or stop half way.
+
+    Yield warnings for settings that differ. Nothing is changed. `roles` are those just before the promotion.
+    """
     successor = group.member(promotion.replica)
     primary = group.member(roles[successor.name].primary or "")
     shard = [group.members[role.name] for role in shard_of(roles, primary.name) if group.members[role.name].connection]
@@ -180,7 +183,10 @@ class HandOver(Action):
         yield from save_roles(context, pair if pair[1].host.file_access or not group.sentinels else pair[:1])
 
     def _timed(self, hand_over: Callable[[], None]) -> Iterator[Event]:
-        """Hand over, and report how long no server took writes, however it ends."""
+        """Call `hand_over`, and yield how long it took as the time without a primary, also if it raises Failure.
+
+        If it succeeds, yield the step's effects too.
+        """
         began = time.monotonic()
         try:
             hand_over()
@@ -342,7 +348,10 @@ def _missing_link(group: Group, replica: Member) -> str | None:
 
 
 def _await_rivals(old_primary: Member, rivals: Sequence[Member]) -> None:
-    """Wait until each replica that Sentinel could pick instead has every write of the old primary."""
+    """Wait until each replica that Sentinel could pick instead has every write of the old primary.
+
+    Raise SentinelsRefuse if that takes over two seconds.
+    """
 
     def have_all() -> bool:
         info = old_primary.server.info("replication")

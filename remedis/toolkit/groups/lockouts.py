@@ -54,7 +54,10 @@ class _Target:
         return [name for name, user in self.before.items() if Rights.of(user.rights, self._vocabulary).allows(command)]
 
     def loss(self, name: str, passwords: Sequence[str | None] | None, needs: str) -> str | None:
-        """Return what a client that can log in now would miss. Where its passwords are not known, any may be its."""
+        """Return what a client that logs in as this user would lose: the user, its login, or a right in `needs`.
+
+        Return None if it loses nothing, or cannot log in now. If `passwords` is None, it may use any of the user's.
+        """
         old, new = self.before.get(name), self.after.get(name)
         if passwords is None:
             lost = next(lost_logins({name: old} if old else {}, self.after, with_rights=False), None)
@@ -79,7 +82,7 @@ class _Target:
 
 
 def own_lockouts(group: Group, changes: Mapping[str, LoginChange]) -> Iterator[str]:
-    """Yield how remedis would lose its way in."""
+    """Yield a message for each server on which the changes would take away the login or a right that remedis needs."""
     for name, change in changes.items():
         login = (member := group.members[name]).host.endpoint
         passwords = [login.password, login.old_password]

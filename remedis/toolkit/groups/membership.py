@@ -99,9 +99,9 @@ def follow(context: ApplyContext, group: Group, replica: Member, primary: Member
 def meet(
     context: ApplyContext, group: Group, newcomer: Member, first: Sequence[Command] = ()
 ) -> Generator[Event, None, Group]:
-    """Have a node greet every member, wait until all know each other, and return the picture then.
+    """Send CLUSTER MEET from the newcomer to every live member, wait until all agree, and return the picture then.
 
-    That is quicker than gossip.
+    That is quicker than gossip. The commands in `first` go to the newcomer before, in the same request.
     """
     members = [member for member in group.live if member.name != newcomer.name]
     commands = list(first)  # in the same request, so that a kill does not leave the node alone
@@ -120,7 +120,10 @@ def meet(
 
 
 def forget(context: ApplyContext, group: Group, leaving: Member) -> Iterator[Event]:
-    """Have every node forget one, and then reset it. In the other order a kill would leave a ghost."""
+    """Have all other live nodes forget one, reset it with CLUSTER RESET HARD if it answers, and wait until it is gone.
+
+    In the other order, a killed run would leave the node's old entry in the cluster.
+    """
     for member in group.live:
         if member is not leaving:
             context.writable(member.server).pipeline([("CLUSTER", "FORGET", leaving.id)], allow=("ERR",))
@@ -159,6 +162,9 @@ def _syncs(primary: Member) -> list[object]:
 
 
 def _has_had_a_full_sync(primary: Member, noted: Mapping[str, Any]) -> bool:
-    """Return whether the primary has given no partial sync since the note, so that the replica's was a full one."""
+    """Return whether the primary has given a full sync, and no partial one, since `note_gaps` made this record.
+
+    The replica's sync must then have been a full one. After a restart of the primary, return False.
+    """
     now = _syncs(primary)
     return bool(noted) and noted["syncs"][:2] == now[:2] and noted["syncs"][2] != now[2]

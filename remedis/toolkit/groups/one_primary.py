@@ -18,7 +18,10 @@ from remedis.toolkit.groups.planner import (
 
 
 def astray(roles: Roles, primary: str) -> list[Role]:
-    """Return the other servers that answer, and that do not follow this one, not even through a chain."""
+    """Return the other servers that answer, and that do not follow `primary`, not even through a chain.
+
+    If `primary` is still a replica itself, return all others that answer.
+    """
     others = [role for role in roles.values() if role.holding and role.name != primary]
     if roles[primary].primary:
         return others
@@ -28,9 +31,10 @@ def astray(roles: Roles, primary: str) -> list[Role]:
 def evident_primary(
     roles: Roles, named: str | None, drawbacks: Callable[[str], tuple[int, ...]] = lambda _: ()
 ) -> str | None:
-    """Return the server that is to be the primary, if the evidence says. `named` is the choice of most Sentinels.
+    """Return the server that should be the primary, or None if that is unclear and the operator must choose.
 
-    Of replicas that have the same writes, it is the one with the least `drawbacks`.
+    `named` is the choice of most Sentinels. Of replicas with the same writes, the one with the least `drawbacks` is
+    best.
     """
     holders = _holders(roles)
     if not (primaries := [role for role in holders if not role.primary]):
@@ -90,7 +94,10 @@ def has_started_afresh(roles: Roles, role: Role) -> bool:
 
 
 def _root_of(roles: Roles, name: str) -> str:
-    """Return the end of a server's chain. A link that is down counts, but not one to a server that is."""
+    """Return the server at the top of this one's replication chain, or the first on the way that does not answer.
+
+    A link that is down is followed like any other.
+    """
     chain = chain_of(roles, name)
     return next((each for each in chain if not roles[each].holding), chain[-1])
 

@@ -88,7 +88,10 @@ def _stuck(group: Group) -> list[str]:
 
 
 def _when_at_rest(context: PlanContext) -> Generator[Pause, None, Group]:
-    """Return a picture, after a wait for what may pass: a load, a sync, or the fault that has ended the last plan."""
+    """Wait until the members are healthy, and return a picture. If the wait runs out, return one all the same.
+
+    A member that is down is waited for only when the job plans again after a fault.
+    """
     group = look(context)
     is_after_a_fault = context.job.plans > 1
 
@@ -124,7 +127,10 @@ def _unannounced(group: Group) -> tuple[str, str] | None:
 
 
 def finish_hand_overs(context: PlanContext, group: Group) -> Actions:
-    """Yield the steps for what a run that was cut off has left. The servers show it, so any run can finish it."""
+    """Yield the steps that end a stuck FAILOVER, tell Sentinels of a hand-over, and put borrowed priorities back.
+
+    A run that was cut off can leave these. The servers show it, so any run can finish it.
+    """
     for name in _stuck(group):
         primary = group.members[name]
         others = [each.name for each in group.live if each is not primary]
@@ -145,7 +151,10 @@ def finish_hand_overs(context: PlanContext, group: Group) -> Actions:
 def action_for(
     context: PlanContext, group: Group, roles: Roles, transition: Transition, *, follows_a_drain: bool = False
 ) -> Generator[Finding, None, Action]:
-    """Return the step for a transition that any of these tasks can make, once the servers are seen to be fit for it."""
+    """Check the servers for a Promote, Repoint or Resync, yield the findings, and return the action that makes it.
+
+    Raise Failure if a server is not fit for it, and ValueError for any other transition.
+    """
     match transition:
         case Promote(replica, _):
             if not follows_a_drain:  # which closes the slots that a killed run has left open
@@ -171,7 +180,10 @@ def with_roles(roles: Roles, plan: Sequence[Transition]) -> Iterator[tuple[Roles
 
 
 def first_roles(context: PlanContext, roles: Roles) -> Roles:
-    """Return the roles that the job's first plan saw."""
+    """Return the roles from before the job changed anything.
+
+    The first call in a job stores `roles`. Later calls ignore the argument, and return the stored ones.
+    """
     kept: list[Roles] = context.job.kept(_no_roles)
     kept += [] if kept else [roles]
     return kept[0]
@@ -216,7 +228,10 @@ def with_outage(said: str, counts: Mapping[str, int]) -> str:
 
 
 def require_known(run: Run, option: str, words: Iterable[str]) -> None:
-    """Raise UsageError for a misspelt host, which would otherwise be in no selected group, and the run a success."""
+    """Raise UsageError for a word that is no host of the inventory, and looks like no address or node id.
+
+    A misspelt host would otherwise be in no selected group, and the run would succeed.
+    """
     names = run.fleet.names if run.fleet else {}
     for word in words:
         if word not in names and not re.fullmatch(r".+:[0-9]+|[0-9a-f]{40}", word):
@@ -224,7 +239,7 @@ def require_known(run: Run, option: str, words: Iterable[str]) -> None:
 
 
 def host_called(context: PlanContext, word: str) -> Host | None:
-    """Return the host with this name or address."""
+    """Return the host with this inventory name or `host:port` address, listed or not. For any other word, None."""
     if word in context.fleet.names:
         return context.fleet.host(word)
     address, _, port = word.rpartition(":")

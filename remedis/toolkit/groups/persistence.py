@@ -69,7 +69,10 @@ def may_restart_as_replica(context: PlanContext, primary: Member) -> bool:
 
 
 def save_role(context: ApplyContext, member: Member) -> str | None:
-    """Write the role that it has now. Return why that was not possible, if it was not."""
+    """Save a server's current role in its config file. Return None if that is done, and else why it is not.
+
+    With file access the replicaof line is edited, and else CONFIG REWRITE is sent. A cluster node needs neither.
+    """
     if member.node or has_its_role_saved(context, member):
         return None
     if obstacle := role_obstacle(context, member):

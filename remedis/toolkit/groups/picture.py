@@ -28,7 +28,7 @@ class Group:
     clones: Sequence[Member] = ()  # further servers with the node id of a member
 
     def member(self, name: str) -> Member:
-        """Return a member. One that is restarting can be missing from a picture."""
+        """Return the member with this name. Raise TransientError if it is missing, as it can be during a restart."""
         if name not in self.members:
             raise TransientError(f"{name} does not answer")
         return self.members[name]
@@ -91,7 +91,7 @@ class Group:
 
     @property
     def sentinels_needed(self) -> int:
-        """A failover takes the quorum to begin, and a majority to elect its leader."""
+        """How many Sentinels a failover needs: the quorum or a majority of all known ones, whichever is more."""
         quorums = (int(sentinel.primary["quorum"]) for sentinel in self.live_sentinels)
         voters = max([len(self.sentinels), *(len(sentinel.others) + 1 for sentinel in self.sentinels)])
         return max([voters // 2 + 1, *quorums])
@@ -142,7 +142,10 @@ class Group:
         return {slot for primary in self.primaries for slot in (*primary.own.migrating, *primary.own.importing)}
 
     def is_dead(self, member: Member) -> bool:
-        """Return whether the cluster has lost a node too, and not only we."""
+        """Return whether a node does not answer us, and every live node also sees it as failing or has no link to it.
+
+        One that is loading, or that refuses us, is not dead.
+        """
         seen = [node for other in self.live for node in other.nodes if node.id == member.id]
         is_alive = member.connection or member.is_loading or member.refuses_us
         return not is_alive and all(node.failing or not node.linked for node in seen)
@@ -214,9 +217,10 @@ def may_lose_keys(replica: Member, primary: Member) -> bool:
 
 
 def is_only_behind(replica: Member, primary: Member) -> bool:
-    """Return whether a replica looks like an earlier state of this primary, which --accept-loss may give up.
+    """Return whether a replica takes no writes of its own, and has at most twice the keys of this primary.
 
-    One with over twice the keys may be the last copy from before a flush.
+    It then looks like an earlier state, which --accept-loss may give up. With more, it may be a copy from before a
+    flush.
     """
     return not takes_own_writes(replica) and replica.keys <= 2 * primary.keys
 

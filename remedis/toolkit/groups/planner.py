@@ -409,7 +409,10 @@ def primaries_by_machine(roles: Roles) -> Counter[str]:
 
 
 def successor(roles: Roles, primary: str, avoid: Collection[str] = (), leaving: Collection[str] = ()) -> str | None:
-    """Return the replica to promote: by its priority, then on another machine, then on the least busy one."""
+    """Return the best healthy replica to promote, or None. It is never one in `avoid`, or one with priority 0.
+
+    Best is one that can take over safely; then by priority, on another machine, and on that with the fewest primaries.
+    """
     load = primaries_by_machine(roles)
     here = roles[primary].machine
 
@@ -440,7 +443,7 @@ def plan_regrouping(roles: Roles, names: Collection[str]) -> list[Transition]:
 
 
 def choose_successors(roles: Roles, primaries: Sequence[str], avoid: Collection[str]) -> dict[str, str]:
-    """Return a successor for each of these primaries."""
+    """Return the replica to promote for each primary, never one in `avoid`. Raise UnsafeChange if one has none fit."""
     chosen: dict[str, str] = {}
     for primary in primaries:
         if not (replica := successor(roles, primary, avoid)):
@@ -455,7 +458,10 @@ def choose_successors(roles: Roles, primaries: Sequence[str], avoid: Collection[
 
 
 def plan_spread(roles: Roles) -> dict[str, str]:
-    """Return the successors that even out the primaries, as far as the places of the replicas allow."""
+    """Return the failovers that even out the primaries over the machines, as a map of each primary to its successor.
+
+    The result is only as even as the places of the replicas allow.
+    """
     now = dict(roles)
     while replicas := _evening_chain(now):
         for replica in replicas:
@@ -517,7 +523,10 @@ def chain_of(roles: Roles, name: str) -> list[str]:
 
 
 def plan_removal(roles: Roles, names: Collection[str]) -> list[Transition]:
-    """Take nodes out. A shard lives on in a replica that stays, and one that has none gives its slots away."""
+    """Return the transitions that take these nodes out of a cluster. Raise UnsafeChange if that is not safe.
+
+    A primary hands over to a replica that stays, or else is drained. Replicas that stay get a primary that stays.
+    """
     owners = [name for name in sorted(names) if roles[name].serves and not roles[name].primary and roles[name].healthy]
     drained = tuple(name for name in owners if not successor(roles, name, names))
     plan: list[Transition] = [Drain(drained)] if drained else []

@@ -27,7 +27,7 @@ def healthy_replica(context: PlanContext, shard: Shard) -> Host | None:
 
 
 def lacks_masterauth(server: ReadOnlyServer, peers: Iterable[ReadOnlyServer]) -> bool:
-    """Return whether it could not log in to one of these, if that became its primary."""
+    """Return whether a server has no masterauth, though one of its peers would ask for a login as its primary."""
     if server.setting("masterauth") != "":
         return False
     return any(peer.setting("requirepass") or (peer.setting("masterauth") and _wants_login(peer)) for peer in peers)

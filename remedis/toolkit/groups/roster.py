@@ -97,7 +97,10 @@ def sentinel_problem(host: Host, refusal: str) -> str:
 
 
 def neighbours_of(hosts: Collection[Host], fleet: Fleet) -> list[Host]:
-    """Return the listed hosts that may belong with these, though no server names them any more."""
+    """Return the listed hosts that may be of one group with these, even if no server names them any more.
+
+    Those are all Sentinels, the hosts that share an inventory group with one, and those tied by redis_replica_of.
+    """
     groups, names = {group for host in hosts for group in host.groups}, {host.name for host in hosts}
     names |= {name for host in hosts if (name := host.text("redis_replica_of"))}
     return [
@@ -108,7 +111,10 @@ def neighbours_of(hosts: Collection[Host], fleet: Fleet) -> list[Host]:
 
 
 def rosters_of(hosts: Sequence[Host], fleet: Fleet, network: Network, silent: Mapping[str, str]) -> list[Roster]:
-    """Return the groups of these hosts. Those in `silent` have just failed to answer, and are not asked again."""
+    """Ask these hosts and all that they name, and return one Roster for each replication group or cluster found.
+
+    `silent` has the problem of each host that has just failed to answer. Those are not asked again.
+    """
     answers = {host.name: _Answer(Member(host, problem=silent[host.name])) for host in hosts if host.name in silent}
     waiting = {host.name: host for host in hosts if host.name not in answers}
     with ThreadPoolExecutor(_ASKED_AT_ONCE) as pool:

@@ -114,7 +114,7 @@ def is_watched(server: ReadOnlyServer) -> bool:
 
 
 def greeting_sentinel(host: Host, server: ReadOnlyServer, fleet: Fleet) -> Host | None:
-    """Return the first Sentinel that greets the others through this server."""
+    """Listen on a server's hello channel for about two seconds, and return the first Sentinel heard, or None."""
     deadline, heard = time.monotonic() + _HELLO_PERIOD, b""
     with closing(server.listen(HELLO_CHANNEL)) as feed:
         while (left := deadline - time.monotonic()) > 0 and not _HELLO.search(heard):

@@ -147,7 +147,10 @@ def is_accounted_for(name: str, *, of_sentinel: bool = False) -> bool:
 
 
 def may_change_at_start(name: str, live: str, saved: str) -> bool:
-    """Return whether it is known to cost no client and no write that a restart replaces this value."""
+    """Return whether it is known to be harmless that a restart changes a setting from its `live` to its `saved` value.
+
+    Harmless means that no client is locked out and no write is lost.
+    """
     if name in (*AT_LEAST, "cluster-databases", "maxclients", "maxmemory"):
         with suppress(ValueError):
             return (parse_size(saved.lower()) or inf) >= (int(live) or inf)
@@ -166,7 +169,10 @@ def replicas_needed(settings: Settings) -> int:
 
 
 def read_settings(member: Member) -> Settings:
-    """Return all of a member's settings. Only a cluster node may hide them, since none can make it lose a write."""
+    """Return all of a member's settings by CONFIG GET. If it hides them, raise Failure, except for a cluster node.
+
+    That gets an empty mapping, since no setting can make it lose a write.
+    """
     settings = {canonical(name): value for name, value in member.server.config("*").items()}
     if not (settings or member.node):
         raise Failure(
@@ -223,7 +229,10 @@ def noticeable_differences(primary: Member, successor: Member) -> Iterator[Findi
 
 
 def require_as_much(primary: Member, successor: Member, equal: Sequence[str] = ()) -> None:
-    """Raise Failure if the successor takes only smaller requests, or differs in a setting that must be `equal`."""
+    """Raise Failure if the successor has a lower limit on the size of requests, or differs in a setting in `equal`.
+
+    The limits are proto-max-bulk-len and client-query-buffer-limit.
+    """
     ours, theirs = read_settings(primary), read_settings(successor)
     for name in sorted(ours.keys() & theirs.keys()):
         is_less = name in AT_LEAST and int(theirs[name]) < int(ours[name])

@@ -39,7 +39,7 @@ _ADMINISTRATIVE = """
 
 
 def roles_of(context: PlanContext, group: Group) -> dict[str, Role]:
-    """Return the group's roles, with what an unfinished run has noted of its replicas."""
+    """Return the group's roles, with each replica marked `diverged` that a record says still needs a full sync."""
     roles = group.roles()
     for member in group.live:
         if not member.is_primary and context.records.get(member.server, AWAITS_FULL_SYNC):
@@ -48,7 +48,10 @@ def roles_of(context: PlanContext, group: Group) -> dict[str, Role]:
 
 
 def check_successor(primary: Member, successor: Member, followers: Sequence[Member]) -> Iterator[Finding]:
-    """Raise Failure unless the successor can take the primary's place, with these servers as its replicas."""
+    """Raise Failure unless the successor can take the primary's place, with `followers` as its replicas.
+
+    It checks settings, memory, modules, functions, users and commands. Lesser differences yield a warning.
+    """
     yield from compare_settings(primary, successor)
     require_room(primary, successor)
     require_same_code(primary, successor)
@@ -127,7 +130,10 @@ def libraries_of(member: Member) -> dict[bytes, bytes]:
 
 
 def libraries_lacking(holder: Member, other: Member) -> str | None:
-    """Return which of the holder's libraries the other lacks. Where they may not be listed, they are counted."""
+    """Return, in words, one library of functions that `holder` has and `other` lacks or has with other code, or None.
+
+    Where FUNCTION LIST is not allowed, only the numbers of libraries are compared.
+    """
     try:
         lacking = libraries_of(holder).items() - libraries_of(other).items()
     except CommandError as refusal:
@@ -147,7 +153,10 @@ def _require_logins(primary: Member, successor: Member) -> None:
 
 
 def users_from(model: Member, primary: Member | None = None) -> str:
-    """Return the command that gives a group this server's users: by its primary's, if that has them all."""
+    """Return the `remedis users` command line that copies the users of `model` to its group.
+
+    It names `primary` as the source instead, if that has all of them.
+    """
     source = primary if primary and not missing_logins(model, primary) else model
     return command_line("users", **{"from": source.name}, **source.host.selector)
 
@@ -235,7 +244,10 @@ def _require_takes_writes(primary: Member, successor: Member, replicas: int) -> 
 
 
 def write_refusal(member: Member, replicas: int) -> str | None:
-    """Return why a primary with so many replicas would refuse writes, if it would."""
+    """Return why a primary with so many replicas would refuse writes, or None.
+
+    The causes are min-replicas-to-write, a failed AOF write and a failed snapshot. `refusal_of_writes` adds maxmemory.
+    """
     settings = read_settings(member)
     if (needed := replicas_needed(settings)) > replicas:
         return f"it has min-replicas-to-write {needed}, with {count(replicas, 'replica')}"
@@ -253,7 +265,10 @@ def is_stopped_by_a_snapshot(member: Member) -> bool:
 
 
 def refusal_of_writes(member: Member, replicas: int) -> str | None:
-    """Return why a server refuses writes as a primary with so many replicas, if it does."""
+    """Return why a server would refuse writes as a primary with so many replicas, or None.
+
+    It adds maxmemory to the causes of `write_refusal`. Where CONFIG is hidden, it goes by INFO alone.
+    """
     if 0 < (memory := Memory.of(member.server)).limit < memory.used and not memory.evicts:
         return "it is over its maxmemory"
     if member.server.config("port"):
@@ -265,7 +280,10 @@ def refusal_of_writes(member: Member, replicas: int) -> str | None:
 
 
 def require_same_keys(primary: Member, replica: Member) -> None:
-    """Raise Failure if a replica that has caught up has fewer keys. The primary will copy it, and lose them too."""
+    """Raise Failure if a replica has caught up and has under 99% of its primary's keys. Only counts are compared.
+
+    After a failover the old primary would copy that replica, and lose the keys too.
+    """
     if lack := lack_of_keys(primary, replica):
         raise Failure(
             f"{replica.name} {lack}. It has evicted some, or was written to; `remedis repair` gives it a full sync"
@@ -273,7 +291,10 @@ def require_same_keys(primary: Member, replica: Member) -> None:
 
 
 def lack_of_keys(primary: Member, replica: Member) -> str | None:
-    """Return how many of its primary's keys a replica has, if it has caught up and that is too few."""
+    """Return a complaint, with both counts, if a replica has caught up and has under 99% of its primary's keys.
+
+    Return None if it has enough, or is still behind.
+    """
     ours, theirs = primary.server, replica.server
     is_caught_up = partial(catches_up, ours, theirs, _CATCH_UP)
     # One that is behind, or falls behind meanwhile, shows nothing. A hand-over waits for it, and asks again.

@@ -63,7 +63,7 @@ class Survey:
 
     @classmethod
     def of(cls, context: PlanContext, seed: Member | None = None) -> "Survey":
-        """Return the job's survey. It is of the job's own servers, unless the first call names another."""
+        """Return the job's survey, which the first call creates: from `seed`, or else from the job's own servers."""
         started: list[Survey] = context.job.kept(_no_survey)
         if not started:
             started.append(cls(context, [seed] if seed else context.members))
@@ -75,7 +75,7 @@ class Survey:
         return bool(context.job.kept(_no_survey))
 
     def consider(self, host: Host) -> None:
-        """Ask this host too from now on, and count it whenever it shows that it belongs."""
+        """Have each later look ask this host too. It is a member only if its answers show that it is of this group."""
         self._candidates[host.name] = host
 
     def include(self, host: Host) -> None:
@@ -163,7 +163,10 @@ class Survey:
         return followed.get(member.name) in members or member.name in followed.values()
 
     def _read(self, host: Host) -> Member:
-        """Return a host's member, also one that is down or loading. Raise only a known host's lasting Failure."""
+        """Ask a host for its state, and return it as a Member. One that is down or loading has no connection.
+
+        A failure that is not transient, such as a refused login, is raised only if the host is a known member.
+        """
         try:
             return self._ask(host, lambda: self._session.connect(host.endpoint), self._as_member)
         except Loading:
@@ -187,7 +190,10 @@ class Survey:
         return Member(host, run_id, info, connection=server, ports=self._ports[run_id])
 
     def _ask(self, host: Host, connect: Callable[[], ReadOnlyServer], read: Callable[[Host, ReadOnlyServer], T]) -> T:
-        """Read on the host's kept connection, which fences what it has lost. A new process gets a new one."""
+        """Return `read(host, server)` on the host's kept connection. If that fails, as after a restart, `connect` anew.
+
+        The connection is kept because it fences the requests that it has lost.
+        """
         if server := self._connections.get(host.name):
             try:
                 with answering_within(server, self._session.network.timeout):
@@ -267,7 +273,7 @@ class Survey:
         return [*found.values(), *self._unaccounted(alike, list(found.values()))]
 
     def _unaccounted(self, silent: list[Host], found: list[Host]) -> list[Host]:
-        """Return these listed Sentinels that are down, if the others know of just so many more than were found."""
+        """Return all the `silent` Sentinels if those `found` know of enough others to include them, and else none."""
         known = max((len(self._read_sentinel(host).others) + 1 for host in found), default=0)
         return silent if len(found) + len(silent) <= known else []
 
@@ -338,9 +344,9 @@ def look(context: PlanContext) -> Group:
 
 
 def wait_for(context: PlanContext, obstacle: Obstacle, patience: float | None = None) -> Generator[Pause, None, Group]:
-    """Return the first picture in which nothing stands in the way.
+    """Look at the group until `obstacle` returns no reason to wait, and return that picture. Yield a Pause each time.
 
-    It raises Failure after `patience` seconds, by default --recover-for, in which no load or sync has got further.
+    Raise GaveUp after `patience` seconds, by default --recover-for, in which no load or sync has got further.
     """
     patience = context.run.recover_for if patience is None else patience
     started = progressed_at = time.monotonic()
@@ -365,7 +371,10 @@ class GaveUp(Failure):
 
 @contextmanager
 def answering_within(server: ReadOnlyServer, seconds: float) -> Iterator[None]:
-    """Count the connection as lost if a reply takes this much longer than the link does."""
+    """Set the connection's read timeout to `seconds`, plus four round trips, for the block.
+
+    A reply that takes longer counts as a lost connection.
+    """
     link = server.link.wire().socket
     usual = link.gettimeout()
     link.settimeout(seconds + 4 * server.link.round_trip)

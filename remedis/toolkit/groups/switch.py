@@ -36,7 +36,11 @@ def ask(context: ApplyContext, target: Member | Sentinel, *command: Argument) ->
 
 
 def switch(context: ApplyContext, primary: Member, replica: Member, address: Address, catch_up: float) -> None:
-    """Have the primary hand over by FAILOVER, and return once that is seen to have ended."""
+    """Send FAILOVER to the primary, and return once the replica at `address` has taken over.
+
+    Writes wait up to `catch_up` seconds for it. If it has not taken over, raise NotSwitched, or TransientError after a
+    fault.
+    """
     fault = None
     with closing(replica.server.another_connection()) as second_link:
         prompter = context.writable(second_link).wire()
@@ -62,7 +66,10 @@ def switch(context: ApplyContext, primary: Member, replica: Member, address: Add
 
 
 def _find_out(context: ApplyContext, primary: Member, replica: Member, prompt: Callable[[], bool]) -> bool:
-    """Return whether the switch was made, by whichever of the two answers. A reply also fences the lost request."""
+    """Return whether the replica has taken over, after a request was lost. A FAILOVER that is stuck is ended.
+
+    A reply also fences the lost request. Raise Failure if neither server tells within --recover-for.
+    """
     deadline = time.monotonic() + context.run.recover_for
     while time.monotonic() < deadline:
         if within(CATCH_UP, lambda: prompt() and _has_taken_over(context, replica, primary)):
@@ -99,7 +106,10 @@ def settle(context: ApplyContext, primary: Member, replica: Member) -> bool:
 
 
 def time_until_election(context: ApplyContext, primary: Member, replica: Member) -> float:
-    """Return the seconds until a cluster would hold a proper election. Valkey 8.1 has done away with both waits."""
+    """Return the seconds to wait before CLUSTER FAILOVER is safe on this replica, because of an earlier election.
+
+    It is 0 if there was none lately, and always from Valkey 8.1 on.
+    """
     server = replica.server
     if server.release.engine == "valkey" and server.release.version >= (8, 1):
         return 0.0
@@ -116,7 +126,10 @@ def time_until_election(context: ApplyContext, primary: Member, replica: Member)
 
 
 def switch_in_cluster(context: ApplyContext, primary: Member, replica: Member) -> None:
-    """Have the replica ask for its election, and return once it has won."""
+    """Send CLUSTER FAILOVER to the replica, and return once it is the primary.
+
+    If it is not in time, raise NotSwitched, or TransientError after a lost request. If it stays silent, raise Failure.
+    """
     attempt = int(replica.server.setting("cluster-manual-failover-timeout") or _CLUSTER_ATTEMPT_MS) / 1000
     context.records.put(context.keyspace, _VOTED + primary.id, time.time())
     fault = None
@@ -134,7 +147,10 @@ def switch_in_cluster(context: ApplyContext, primary: Member, replica: Member) -
 
 
 def end_pause(context: ApplyContext, old_primary: Member) -> bool:
-    """Return whether a cluster's old primary answers its writers again. Before Redis 7.0 it must be told to."""
+    """End the pause of a cluster's old primary after a failover, and return whether its clients are served again.
+
+    Before Redis 7.0 that takes CLIENT UNPAUSE, once it has become a replica. Later releases need nothing.
+    """
     if old_primary.server.release.version >= (7,):
         return True
     with suppress(Failure):

@@ -29,7 +29,11 @@ def command_for(context: PlanContext, group: Group, task: str, **flags: object) 
 
 
 def look_at_all(context: PlanContext) -> Group:
-    """Return a picture that also has the selected replicas whose link is down. Refuse if a member may be left out."""
+    """Return a picture of the group that also has the selected replicas whose link is down.
+
+    Raise Failure if a listed member or Sentinel is not selected, or a selected host that may be a member does not
+    answer.
+    """
     survey = Survey.of(context)
     group = survey.look()
     # Outside a cluster, nothing but the inventory may know of a replica that has no link.

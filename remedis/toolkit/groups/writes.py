@@ -22,9 +22,10 @@ _REFUSALS = ("NOREPLICAS", "MISCONF", "READONLY")
 
 
 def failed_write(group: Group, context: PlanContext) -> str | None:
-    """Return which primary does not take a write that changes nothing. A CLIENT PAUSE shows in no other way.
+    """Send each primary a DEL of an absent key, and return which one refuses or holds it, or None if none does.
 
-    DEL of an absent key reaches no replica and no AOF. Where we may not send DEL, this shows nothing.
+    A CLIENT PAUSE shows in no other way. The DEL reaches no replica and no AOF. Where it is not allowed, it shows
+    nothing.
     """
     for primary in (each for each in group.primaries if not each.node or each.node.ranges):
         if not (replies := replies_unless_held(ApplyContext(context), primary, [("DEL", absent_key(primary))])):
@@ -82,7 +83,7 @@ def _failed_snapshots(group: Group) -> Iterator[Finding]:
 
 
 def absent_key(primary: Member) -> bytes:
-    """Return a random name, in a cluster one of this primary's slots."""
+    """Return a random key name that is not in use. In a cluster, it hashes to one of this primary's slots."""
     prefix = f"remedis:absent:{uuid4().hex}"
     ranges = primary.node.ranges if primary.node else ()
     keys = (f"{prefix}:{number}".encode() for number in count())

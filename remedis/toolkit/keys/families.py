@@ -105,7 +105,7 @@ class Families:
             self._generalise()
 
     def resize(self, key: bytes, by: int) -> None:
-        """Correct a family's size after a closer look at one of its keys."""
+        """Add `by` bytes to the size of a key's family, after a closer look at that key."""
         self._families.get(self.name_of(key), self._families.get(OTHERS, Family(key))).size += by
 
     def absorb(self, other: "Families") -> None:

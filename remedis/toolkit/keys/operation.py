@@ -88,7 +88,7 @@ class KeyOperation(Operation[Work], KeyChoice):
         return _SimplePlanner(self, context)
 
     def missing(self, keys: Sequence[bytes]) -> Iterator[Event]:
-        """Report the named keys that are not there, since a name may be misspelt."""
+        """Yield a finding for each absent --key, or a count for --keys-from, since a name may be misspelt."""
         if self.keys_from and keys:
             yield Tally(missing_keys=len(keys))
         elif self.key and self.db != "all":
@@ -97,7 +97,7 @@ class KeyOperation(Operation[Work], KeyChoice):
                 yield Finding("no-such-key", "info", show(key), f"there is no such key{hint}")
 
     def left_alone(self, counts: Mapping[str, int]) -> str:
-        """Return the end of a message: the keys that were chosen by name, and stay."""
+        """Return the end of a message: how many keys were left alone and why, and how many were not found."""
         return left_alone(counts, f"below {format_size(self.min_size or 0)}")
 
 

@@ -45,7 +45,7 @@ class RuleWork:
     _counted: Counter[str] = field(default_factory=Counter)
 
     def note_progress(self, so_far: Sequence[Effect]) -> None:
-        """Count what a step has done so far, in place of its last report."""
+        """Update the rule's counts with all that this step has done so far, replacing what it reported before."""
         self.counts.subtract(self._counted)
         self._counted = Counter()
         _add(self._counted, so_far)

@@ -25,7 +25,7 @@ class PolicyRule(NamedTuple):
 
 
 def parse_policy(document: object, place: str, variables: Variables) -> list[PolicyRule]:
-    """Return the rules of a policy.
+    """Return the rules of a policy, with its variables filled in. Raise UsageError if it is invalid.
 
     `place` is where it was written, for the parts that do not know their own line.
     """

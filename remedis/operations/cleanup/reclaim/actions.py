@@ -111,7 +111,7 @@ class Compact(Action):
 
 
 def footprint(server: ReadOnlyServer) -> Footprint:
-    """Return what a server's data takes, and what its process does."""
+    """Read from INFO how much memory a server's data takes, and how much its process takes."""
     return Footprint.of(server.info("memory"))
 
 

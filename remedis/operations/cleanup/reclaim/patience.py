@@ -39,7 +39,7 @@ class Patience:
         self._now = self._gained_at = self._worked_at = self._moved_at = 0.0  # seconds
 
     def note(self, fragmented: int, work: DefragWork, seconds: float) -> None:
-        """Take in a new look at the server, which came `seconds` after the last."""
+        """Record a sample of the fragmented bytes and the defrag counters, taken `seconds` after the last one."""
         self._now += seconds
         if work != self._work:
             self._worked_at = self._now

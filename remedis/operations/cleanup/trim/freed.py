@@ -19,7 +19,10 @@ _CLOSE = 1.4  # a sample that is within this factor of the key's mean shows that
 
 
 def would_free(reader: ValueReader, removal: KeyRemoval, size: int) -> int:
-    """Estimate the bytes that a counted removal would free, from a key of `size` bytes."""
+    """Estimate the bytes that a removal would free from a key of `size` bytes. It may read sample elements.
+
+    `removal.removed` must already hold the number of elements that would go.
+    """
     if isinstance(removal, GroupRemoval | OrphanRemoval):
         return min(size, removal.removed * _PENDING_ENTRY)
     table = _lasting_table(removal, size)

@@ -108,7 +108,10 @@ class TrimPlanner(PagePlanner):
         return self._remover.reader.findings(self._context.host.name)
 
     def _fitting(self, found: list[KeyInfo]) -> Generator[Event, None, list[KeyInfo]]:
-        """Return the keys whose type the goal fits, and yield findings for the others."""
+        """Return the keys whose type the goal fits. Count those of other types as skipped, and report missing ones.
+
+        With --key, a key of another type raises Failure.
+        """
         options = self._options
         fitting = []
         yield from options.missing([info.key for info in found if info.type == "none"])
@@ -196,7 +199,10 @@ class TrimPlanner(PagePlanner):
         return removals
 
     def _chosen_groups(self, key: bytes, groups: list[ConsumerGroup]) -> Generator[Event, None, list[ConsumerGroup]]:
-        """Return the groups that the goal is about: those with pending entries, the named one, or the idle ones."""
+        """Return the consumer groups that the goal is about: those with pending entries, the named one, or the idle.
+
+        Yield a finding if a group's idle time is unknown, or if a stream named by --key lacks the named group.
+        """
         options = self._options
         if options.drop_orphans:
             return [group for group in groups if group.pending]
@@ -220,7 +226,10 @@ class TrimPlanner(PagePlanner):
         return chosen
 
     def _fitting_the_template(self, found: list[KeyInfo], template: bytes) -> Generator[Event, None, list[KeyInfo]]:
-        """Return the keys of which some member has its key. In any other, the members may mean something else."""
+        """Return the collections in which --drop-missing names an existing key for at least one member.
+
+        In any other, the members may mean something else, so it is reported and not trimmed.
+        """
         fitting = []
         for info in found:
             try:
@@ -260,7 +269,10 @@ class TrimPlanner(PagePlanner):
                 return
 
     def _plan_unread(self, found: list[KeyInfo]) -> Iterator[Step[Any] | Event]:
-        """Plan by sizes alone, where a key's length cannot be had without resetting its idle time."""
+        """Yield a step that only reports these keys as ones that may be trimmed, with their estimated sizes.
+
+        It is for a check in which reading a key's length would reset its idle time.
+        """
         options = self._options
         keys = [info.key for info in found]
         sizes = {key: size or 0 for key, size in zip(keys, self._filters.sizer.estimate(keys), strict=True)}
@@ -276,7 +288,10 @@ class TrimPlanner(PagePlanner):
             yield self._context.keys_not_read()
 
     def _preview(self, work: Trimming) -> Iterator[Step[Trimming] | Event]:
-        """Work out what each removal would remove: by arithmetic, or else by walking the key."""
+        """Count what each removal would remove and free, and yield the step that --check shows. Nothing is removed.
+
+        Where a key's length does not give the count, the key is read.
+        """
         walked: list[KeyRemoval] = []
         for removal in work.removals:
             if isinstance(removal, ScanRemoval | StreamRemoval | OrphanRemoval):

@@ -37,7 +37,10 @@ def changes_of(
     covers: Callable[[int], bool],
     chosen: Callable[[list[bytes]], list[bytes]],
 ) -> list[KeyChange]:
-    """Return the changes to chosen keys, or raise Flushed."""
+    """Return the changes that one command of the replication stream may make to the chosen keys.
+
+    Raise Flushed if it empties or swaps a database that is followed.
+    """
     name = command[0].upper()
     is_here = db is None or covers(db)
     if name == b"FLUSHALL" or (name == b"FLUSHDB" and is_here):

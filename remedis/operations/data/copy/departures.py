@@ -52,7 +52,7 @@ class Departures:
             yield Progress("looking for the copied keys in the source")
 
     def excess(self) -> str:
-        """Return, in words, where more than a few keys are missing. That is empty if they are few everywhere."""
+        """Return a message on the first database and shard that lacks too many copied keys, or '' if none does."""
         for (db, address), missing in self._missing.items():
             copied = self._copied[db, address]
             if missing > min(max(_FEW, copied // 10), copied // 2):
@@ -60,13 +60,13 @@ class Departures:
         return ""
 
     def pages(self, db: int) -> Iterator[list[bytes]]:
-        """Yield the noted keys of a database, a page at a time."""
+        """Yield, a page at a time, the copied keys that `find` saw to be gone from this database of the source."""
         rows = self._database.execute("SELECT key FROM departed WHERE db = ?", [db])
         while keys := [key for (key,) in rows.fetchmany(_PAGE)]:
             yield keys
 
     def save(self, path: Path) -> None:
-        """Write the missing keys as a file for --keys-from."""
+        """Write the keys that the source has lost, and the target still holds, as a CSV file for --keys-from."""
         rows = self._database.execute("SELECT key, to_db FROM departed WHERE is_missing")
         with replacing_text(path, 0o600) as file:
             writer = csv.writer(file)

@@ -9,9 +9,10 @@ from remedis.toolkit.keys.transfer.builder import DRAFT_SUFFIX, is_free_for_draf
 
 
 def without_drafts(source: ReadOnlyKeyspace, keys: Sequence[bytes]) -> Generator[Finding, None, list[bytes]]:
-    """Return the keys without a draft's name, and report each other one that lives too long to be a draft.
+    """Return the keys whose names do not end like a draft, the temporary key in which a big key is built.
 
-    Such a key is not copied, since this run may be building a draft under its name.
+    The others are not copied, since this run may be building a draft under such a name.
+    Yield a critical finding for each of them that lives too long to be a draft.
     """
     for key in keys:
         if key.endswith(DRAFT_SUFFIX) and not is_free_for_draft(source, key):

@@ -47,7 +47,10 @@ class Follow:
         self._options = options
 
     def run(self, context: ApplyContext) -> Iterator[Event]:
-        """Follow, without repeating findings. If the source is flushed, clear the journal and raise Failure."""
+        """Keep the target up to date until stopped, or until --until-quiet ends it. Yield each finding only once.
+
+        If the source is flushed, clear the journal and raise Failure. The target keeps its keys.
+        """
         reported: set[Finding] = context.job.kept(set)
         if context.job.plans > 1:
             context.keyspace.router.refresh()
@@ -132,7 +135,10 @@ class _Follower:
         return "in sync, by the replica's stream" if self._feeds else "in sync, by the last scan"
 
     def _behind(self) -> Finding | None:
-        """Return a warning of the work that is known and not done. The big keys come first: they lag the most."""
+        """Return a warning that names the keys still waiting to be copied, or None if no work is waiting.
+
+        The big keys come first, since they lag the most.
+        """
         at_work = [self._big_work[0]] if self._big_work else []
         places = dict.fromkeys([*at_work, *self._big_keys, *self._carrying, *self._changed])
         left = [first_few([show(key) for _, key in places], _MOST_NAMED)] if places else []
@@ -162,7 +168,10 @@ class _Follower:
             self._begin_pass()
 
     def _attach(self, saved: list[StreamPosition]) -> bool:
-        """Follow each shard, or none. Return whether all go on from a saved position without a gap."""
+        """Open a replica's stream for every shard. Return whether all go on from a saved position without a gap.
+
+        If any shard has no stream, raise NoStream and leave none open.
+        """
         keyspace = self._context.keyspace
         resumed = []
         sort = partial(changes_of, covers=self._covers, chosen=self._chosen)
@@ -178,9 +187,10 @@ class _Follower:
         return all(resumed)
 
     def _catch_up(self) -> None:
-        """Wait until the streams have shown all that the source has done, or raise Flushed.
+        """Wait until the streams have shown all that the source has done. Raise Flushed if that includes a flush.
 
         A stream lags, so this comes between reading the source and writing the target.
+        Raise PlanAgain if a stream has ended, or a primary's replication id has changed.
         """
         for feed, primary in zip(self._feeds, self._context.keyspace.primaries, strict=False):
             if head_of(primary.info("replication")).replication_id != feed.position.replication_id:
@@ -228,12 +238,16 @@ class _Follower:
         self._carrying = []
 
     def _carry(self, db: int, changed: dict[bytes, set[bytes] | None], *, removes: bool = False) -> Iterator[Event]:
-        """Carry keys over. `removes` is only for those that a stream has shown, or that `Departures` has judged."""
+        """Copy these changed keys to the target, and queue those that are too big or too busy for later.
+
+        With `removes`, also delete the copies of keys that the source lacks.
+        That is only for keys that a stream has shown, or that `Departures` has judged.
+        """
         for key in (yield from self._noting_writes(self._lane(db).carry_over(changed, removes=removes))):
             self._big_keys.setdefault((db, key), 0.0)
 
     def _noting_writes(self, events: Generator[Event, None, list[bytes]]) -> Generator[Event, None, list[bytes]]:
-        """Pass the events on, note when the last write was made, and return the keys that they end with.
+        """Pass the events on, note the time of each write among them, and return the generator's own result.
 
         Without a stream, only our own writes show that chosen keys have changed.
         """
@@ -256,7 +270,10 @@ class _Follower:
         self._journal.save()
 
     def _all_keys(self) -> Iterator[Event | None]:
-        """Remove the keys that have left the source, and carry over all others. None comes after each page."""
+        """Remove from the target the copied keys that have left the source, then copy all chosen keys that differ.
+
+        Yield None after each page. If too many keys have left, raise Failure before anything is written.
+        """
         with closing(Departures()) as departures:
             for db in self._databases():  # without a None, so that nothing is written before the verdict
                 yield from departures.find(self._lane(db), self._chosen)
@@ -334,7 +351,10 @@ class _Follower:
             self._big_keys[place] = time.monotonic() + max(TICK, time.monotonic() - started)
 
     def _look_around(self) -> None:
-        """Save how far we have come, and raise PlanAgain if the servers have changed."""
+        """Save the stream positions, and raise PlanAgain if a stream has failed or the servers have changed.
+
+        Without streams, begin a new pass if the source has been written. It does all this at most once a tick.
+        """
         now = time.monotonic()
         if now - self._looked_at < TICK:
             return
@@ -372,7 +392,10 @@ class _Follower:
             self._begin_pass()
 
     def _conclude(self) -> Generator[Event, None, bool]:
-        """Compare the two sides, and return whether that ends the run. It does not if the source was written."""
+        """Compare the two sides. Yield the verdict and return True if the run is to end, or return False to go on.
+
+        It goes on if chosen keys changed meanwhile, and for one more pass to repair the differences that it found.
+        """
         self._look_at_servers()
         found: dict[_Place, str] = {}
         counts = Counter[str]()
@@ -445,7 +468,10 @@ class _Follower:
 
 
 def _without_present(events: Iterator[Any]) -> Iterator[Any]:
-    """Leave out the counts of keys that need no write, which only the first pass counts once each."""
+    """Pass the events on, without the counts of keys that were present, in conflict, protected or expired.
+
+    Only the first pass counts those, so that each key is counted once.
+    """
     counted_once = {"present_keys", "conflicts", "protected_keys", "expired_keys"}
     return (event for event in events if not (isinstance(event, Tally) and counted_once & event.keys()))
 

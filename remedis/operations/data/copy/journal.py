@@ -81,7 +81,7 @@ class CopiedKeys(Claims):
             self._database.executemany(f"DELETE FROM copied WHERE {self._here} AND key = ?", zip(keys))
 
     def pages(self) -> Iterator[list[bytes]]:
-        """Yield all keys. The table may be written in between."""
+        """Yield the names of all copied keys, a page at a time. The journal may be written between pages."""
         query = f"SELECT key FROM copied WHERE {self._here} AND key >= ? ORDER BY key LIMIT 1000"
         start = b""
         while keys := [key for (key,) in self._database.execute(query, [start])]:
@@ -131,7 +131,10 @@ class CopyJournal:
 
 @contextmanager
 def open_journal(source: PlanContext, target: PlanContext) -> Iterator[CopyJournal]:
-    """Open the journal of these two keyspaces. Only a step's context creates one, and notes today's identities."""
+    """Open the journal of `copy --follow` for this source and target.
+
+    Only if `source` is an ApplyContext is a missing journal created, and the target's present identity saved.
+    """
     identity = target.identity()
     records = source.records.starting_with(source.keyspace, _RECORD)
     found, _ = identity.find({each.name: KeyspaceIdentity.from_json(each.value) for each in records}, target.keyspace)

@@ -32,7 +32,11 @@ class Lane:
     def carry_over(
         self, changed: Changed, *, with_big_keys: bool = False, removes: bool = False
     ) -> Generator[Event, None, list[bytes]]:
-        """Copy changed keys. Return those left for later: the too busy, and big ones that must go whole."""
+        """Copy changed keys. Return those left for later: the too busy, and big ones that must be copied whole.
+
+        Without `with_big_keys`, a big key is only patched in place.
+        With `removes`, also delete our copies of the keys that the source no longer has.
+        """
         absent = set(changed)
         later = list[bytes]()
         for found in self.reader.read(list(changed)):

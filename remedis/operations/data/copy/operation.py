@@ -126,7 +126,10 @@ class Copy(TwoKeyspaces[Write | Follow]):
         prepare_archive(run, self.archive, for_replaced=True)
 
     def resolve_goal(self, context: PlanContext, earlier: Any) -> Any:
-        """Return the target's identity, so that an approved plan holds for no other keyspace of that name."""
+        """Return the target's identity and the run's id, so that an approved plan holds for no other target.
+
+        If this run has dealt with the keyspace in an earlier batch of hosts, return that goal marked as done.
+        """
         if earlier and earlier["run"] == context.run.state.run_id:  # another member, in a later batch of hosts
             return {**earlier, "is_done": True}
         return {"target": self.target(context, context.db).identity().to_json(), "run": context.run.state.run_id}
@@ -197,7 +200,7 @@ class Copy(TwoKeyspaces[Write | Follow]):
         return lambda keys: keep([key for key in keys if matches(key)])
 
     def followed(self) -> Callable[[list[bytes]], list[bytes]]:
-        """Return a function that picks, from any names, those that --follow is about."""
+        """Return a function that picks, from any names, those that the options choose and that are no draft's name."""
         named = self.named()
         return lambda keys: [key for key in named(keys) if not key.endswith(DRAFT_SUFFIX)]
 
@@ -206,7 +209,10 @@ class Copy(TwoKeyspaces[Write | Follow]):
         return sorted({*context.keyspace.databases(), *journal.databases()}) if self.db == "all" else [context.db]
 
     def _check_removals(self, context: PlanContext, target: PlanContext) -> Iterator[Step[Any] | Event]:
-        """Show what --follow would remove at its start."""
+        """Yield, for --check, the removals that --follow would make at its start: copied keys that left the source.
+
+        Yield a finding if so many have left that it would stop instead.
+        """
         with open_journal(context, target) as journal, closing(Departures()) as departures:
             lanes: dict[int, Lane] = {}
             for db in self.followed_databases(context, journal):
@@ -269,7 +275,7 @@ class _Planner(PagePlanner):
         self._needed = 0  # bytes
 
     def plan(self, page: Page) -> Iterator[Step[Any] | Event]:
-        """Read a page of the source's keys, and yield the steps that write those which the target lacks."""
+        """Read a page of the source's keys, and yield the steps that copy them to the target, and the conflicts."""
         context, options = self._context, self._options
         keys = yield from without_drafts(context.keyspace, list(dict.fromkeys(page.keys)))
         if context.approved:
@@ -288,7 +294,10 @@ class _Planner(PagePlanner):
             yield from as_steps(self._sink.plan(found, claims), self._sink, context, options.undo_by, scanning(page))
 
     def _barred(self, keys: list[bytes]) -> Iterator[Finding]:
-        """Name the keys that the target may not be given. Whoever then empties the source would lose them."""
+        """Yield a critical finding for each key that is not copied because the target's redis_protect covers it.
+
+        Whoever then empties the source would lose such a key.
+        """
         if self._target.protected and (protected := list(filter(self._target.protects, keys))):
             for key in sorted(self._reader.existing(protected)):
                 message = "not copied: the target's redis_protect covers it. Leave it out with --exclude"
@@ -305,7 +314,10 @@ class _Planner(PagePlanner):
             yield Finding("no-room", "warning", self._target.host.name, message)
 
     def _check_absent(self, keys: list[bytes]) -> Generator[Step[Any] | Event, None, list[bytes]]:
-        """Show the keys that the target lacks, which need no reading, and return those that both sides have."""
+        """Yield a step for --check that lists the keys which the target lacks, and return those that both sides have.
+
+        No value is read. The sizes are added to the memory that the target needs.
+        """
         keys = yield from self._sink.unprotected(keys)
         ours, theirs = self._reader.existing(keys), self._sink.reader.existing(keys)
         if absent := [key for key in keys if key in ours and key not in theirs]:

@@ -33,7 +33,10 @@ class Patch:
         self._adapted = AdaptedKey(source, sink)
 
     def run(self, names: Sequence[bytes]) -> Generator[Progress, None, bool]:
-        """Return whether that was enough. If not, the key must be copied whole."""
+        """Update the target's key in place: the named elements or a stream's entries and groups, and then its TTL.
+
+        Return False if that cannot be done, and the key must be copied whole.
+        """
         if not is_among(self._held.expires_at, [self._expires_at]):  # someone else has set it
             return False
         if self._source.type == "stream":

@@ -49,13 +49,19 @@ class RestoreContext:
         self.headroom = Headroom(context.keyspace)
 
     def require_gentle(self, entry: ArchivedKey) -> None:
-        """Raise ElementTooLarge before any of the key is written."""
+        """Raise ElementTooLarge if an archived element of this key is so big that writing it would stall the server.
+
+        Call it before any of the key is written.
+        """
         for part in entry.parts:
             if part.size > self.budget.for_element(entry.key):
                 self.budget.require_gentle(entry.key, max(map(size_of, self.reader.batch(part).items), default=0))
 
     def whole_key(self, entry: ArchivedKey) -> KeyRestore:
-        """Return the work for a key that is absent."""
+        """Return the work that restores a key which the server lacks.
+
+        For a list, it leaves out batches that were archived twice, or that an earlier restore has put back.
+        """
         newest = entry.parts[0]
         earlier = self.journal.mark(entry)
         floor = 0

@@ -89,7 +89,10 @@ class ArchivePlan:
         yield from self._not_in_archive(reader, sources, context)
 
     def _not_in_archive(self, reader: ArchiveReader, own: list[str], context: PlanContext) -> Iterator[Finding]:
-        """Report what was asked for in vain. Where several keyspaces are selected, a key may be another's."""
+        """Yield a finding for each --key that the archive lacks, or a warning if the filters chose no key at all.
+
+        Where several keyspaces are selected, a key that was archived from another one is not reported.
+        """
         options = self._options
         others = sorted(reader.sources.keys() - own) if selects_other_keyspaces(context) else []
         databases = [db for db in reader.databases(others) if options.from_db in (None, db)]
@@ -116,7 +119,10 @@ class ArchivePlan:
     def _plan_saved_page(
         self, restore: RestoreContext, order: RemovalOrder, archived: ArchivedPage, context: PlanContext
     ) -> _Steps:
-        """Give a page to the sink. The keys that need a word, or a closer look, are then planned one by one."""
+        """Yield the steps that restore the chosen keys of one archived page of small keys, in bulk where possible.
+
+        Keys that have expired, are protected, are not approved or are in conflict are then handled one by one.
+        """
         page, indexes = archived.saved.page, archived.indexes
         self._done += len(indexes)
         if chooses := self._chooses:
@@ -198,9 +204,10 @@ class ArchivePlan:
         return allowed
 
     def _sources(self, reader: ArchiveReader, context: PlanContext, identity: KeyspaceIdentity) -> list[str]:
-        """Return which of the archive's sources belong in this keyspace.
+        """Return the names of the archive's source hosts whose data is to be restored into this keyspace.
 
-        Data goes back where it came from. It goes elsewhere only where that cannot be a mistake.
+        Data goes back where it came from, and elsewhere only if this keyspace alone is selected.
+        Raise Failure where the operator has to choose, with --limit or --source.
         """
         others = other_hosts(context)
         if not self._options.source:
@@ -247,7 +254,7 @@ class ArchivePlan:
         yield from _plan_groups(restore, [entry for entry in page if entry.groups], context)
 
     def _plan_fresh(self, restore: RestoreContext, entries: list[ArchivedKey], context: PlanContext) -> _Steps:
-        """Plan absent keys of one batch each, a page at a time."""
+        """Yield the steps that create these absent keys in bulk. Each key has a single batch in the archive."""
         pages: dict[str, KeyPage] = {}
         size = 0
         for entry in entries:
@@ -339,7 +346,10 @@ class ArchivePlan:
         fresh: list[ArchivedKey],
         context: PlanContext,
     ) -> _Steps:
-        """Plan a key that the server lacks. One that a single batch brings back is added to `fresh`."""
+        """Yield the step that restores a key which the server lacks, or a finding on why it is not restored.
+
+        A string or another small key gets no step here. It is added to `fresh`, to be written in bulk.
+        """
         newest = entry.parts[0]
         small = len(entry.parts) == 1 and newest.elements <= _SMALL_KEY_ELEMENTS and newest.size <= SMALL_KEY_BYTES
         is_deleted_since = bool(self._options.run) and _is_deleted_since(restore, entry)
@@ -368,15 +378,18 @@ class ArchivePlan:
             yield _step(restore, restore.whole_key(entry))
 
     def _was_undone(self, restore: RestoreContext, entry: ArchivedKey) -> bool:
-        """Return whether this run's elements have been put back into the key before, on the same process.
+        """Return whether the undo of --run has already restored this key, with no restart or failover since.
 
-        What it lacks now was taken by the application, and a job that has been done must not come back.
+        What it lacks now was taken by the application, and must not come back. With --merge it is always False.
         """
         mark = restore.journal.mark(entry) if self._options.run and not self._options.merge else None
         return mark is not None and bool(mark.done) and restore.journal.is_current(entry, mark)
 
     def _after(self, first: Removal, entry: ArchivedKey, context: PlanContext) -> Iterator[Event]:
-        """Plan a key that has to wait until a later removal is put back."""
+        """Yield a critical finding that the key is not restored until `first`, a later removal from it, is undone.
+
+        In a check of an undo whose earlier step would do that, count the key as one to restore instead.
+        """
         run_id = first.section.run_id
         only = self._options.only
         if context.run.check and only and only.sections and only.run_id == run_id:
@@ -414,7 +427,7 @@ def _step(restore: RestoreContext, work: KeyRestore) -> Step[RestoreStep]:
 
 
 def _leave_out_saved_twice(reader: ArchiveReader, entry: ArchivedKey) -> Iterator[Finding]:
-    """Take from a list's entry the batches that were saved again, and warn if there is another reading."""
+    """Remove from a list's entry the batches that were archived a second time, and warn if that is uncertain."""
     once = saved_once(reader, entry.parts)
     left_out = sum(part.elements for part in entry.parts) - sum(part.elements for part in once.parts)
     entry.parts = once.parts
@@ -459,7 +472,10 @@ def _plan_groups(restore: RestoreContext, entries: list[ArchivedKey], context: P
 
 
 def _is_deleted_since(restore: RestoreContext, entry: ArchivedKey) -> bool:
-    """Return whether an absent key was still there after the run, or after the restore that has put it back."""
+    """Return whether a key that is absent now was deleted by someone else, after the archiving run or a restore.
+
+    That is so if the run did not empty the key, and no restore of it is unfinished.
+    """
     newest = entry.parts[0]
     if newest.empties or newest.in_doubt:
         return False

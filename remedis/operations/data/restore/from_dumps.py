@@ -26,7 +26,10 @@ _ENDS = 4096  # bytes
 
 
 def _backups(folder: Path) -> tuple[list[Manifest], list[Unreadable]]:
-    """Return the backup that a folder is, or else those in it, the newest first. The newest must be readable."""
+    """Return the readable backups in a folder, the newest first, and the unreadable ones.
+
+    The folder may be one backup itself. Raise UsageError if it has none, or the newest may be unreadable.
+    """
     if (folder / MANIFEST).exists():
         return [Manifest.read(folder)], []
     if not (folders := backup_folders(folder)):
@@ -73,7 +76,10 @@ def _verified_files(backup: Path) -> list[Path]:
 
 
 def fingerprints(dumps: Sequence[Path]) -> list[str]:
-    """Return what tells each dump from a later one: it begins with the time of its making, and ends with a checksum."""
+    """Return a fingerprint for each dump file: its size, and a CRC of its first and last bytes.
+
+    That tells it from a later dump, since a dump begins with its time and ends with a checksum.
+    """
     found = []
     for path in dumps:
         with path.open("rb") as file:
@@ -85,7 +91,10 @@ def fingerprints(dumps: Sequence[Path]) -> list[str]:
 
 
 def choose_backup(folder: Path, context: PlanContext) -> Path | None:
-    """Return this keyspace's own backup. It takes another's only where that cannot be a mistake."""
+    """Return the folder of this keyspace's newest backup. Without one, return None if other keyspaces are selected.
+
+    If it is selected alone, take another keyspace's newest backup, or raise Failure if several have backups.
+    """
     identity = context.identity()
     readable, unreadable = context.run.shared(_backups, folder)
     for manifest in readable:

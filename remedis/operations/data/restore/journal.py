@@ -74,9 +74,9 @@ class RestoreJournal:
         return self._mark(entry, self._archive)
 
     def finished_marks(self, archive: str, key: bytes, *, own: bool) -> list[tuple[RunPart | None, RestorePoint]]:
-        """Return the finished restores of a key from an archive, from the first, each with the run that it was for.
+        """Return the finished restores of a key from an archive, the oldest first, each as its --run and its mark.
 
-        Without `own`, leave out those that had the same limit as this restore.
+        Without `own`, leave out those from our archive that had the same --run as this restore, or likewise none.
         """
         query = "SELECT * FROM restored WHERE archive >= ?1 AND archive < ?1 || '!' AND db = ?2 AND key = ?3 AND done"
         found = []
@@ -88,9 +88,9 @@ class RestoreJournal:
         return found
 
     def cut_off_restore(self, entry: ArchivedKey) -> str | None:
-        """Return the restore of this archive, with another limit than ours, that stopped in the middle of a key.
+        """Return the run id of a restore of this archive, with another --run, that stopped in the middle of this key.
 
-        That is the id of the run which it was limited to, or an empty text if it had no limit.
+        Return '' if that restore had no --run, and None if there is no such restore.
         A restore of older batches than all of the entry's does not count: it can go on only after ours.
         """
         archive = self._archive.partition(" ")[0]
@@ -123,7 +123,7 @@ class RestoreJournal:
         return next((RestorePoint(*row[4:]) for row in rows if self._is_this_keyspace(row[3])), None)
 
     def is_current(self, entry: ArchivedKey, mark: RestorePoint) -> bool:
-        """Return whether the mark was made on the very process that has the key now."""
+        """Return whether the key's primary is the same server process as when the mark was saved."""
         return mark.run_id in self._identity.run_ids and mark.run_id == self._run_id(entry)
 
     def save(self, entry: ArchivedKey, mark: RestorePoint) -> None:

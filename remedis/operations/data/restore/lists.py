@@ -12,7 +12,10 @@ _PAGE = 1024
 
 
 def parts_that_left(reader: ArchiveReader, parts: list[Part]) -> list[Part]:
-    """Return the batches that left the list: not those in doubt that a later run found there and archived again."""
+    """Return a list's archived batches, without those that were saved but never removed from the list.
+
+    Such a batch is marked as in doubt, and a later run has found its elements and archived them again.
+    """
     left = parts[:1]
     for part in parts[1:]:
         if part.in_doubt:
@@ -39,7 +42,10 @@ class ArchivedList:
         self._left_behind = self._newest.length - self._newest.count
 
     def position(self, mark: RestorePoint | None, *, current: bool) -> int | None:
-        """Return how many elements are back, or None if that cannot be told. `current`: no restart since the mark."""
+        """Return how many archived elements are back in the server's list, or None if that cannot be told.
+
+        `current` says that the server has not restarted or failed over since the mark was saved.
+        """
         if mark is None:
             return self._position_without_mark()
         base = self._left_behind if mark.base is None else mark.base
@@ -72,13 +78,19 @@ class ArchivedList:
         return self._presence.list_shows(self._key, side, items[-mark.in_flight :], mark.length + mark.in_flight)
 
     def is_certain(self, position: int, *, was_begun: bool) -> bool:
-        """Return False where equal elements and the application's own pushes leave more than one reading."""
+        """Return whether it is certain that exactly `position` archived elements are back in the list.
+
+        It is not where the list's values repeat, and the application has also changed its length.
+        """
         if self._length == self._left_behind + position and (was_begun or not position):
             return True
         return not (self._in_place(position or self.total, self._left_behind) and self.repeats(position or self.total))
 
     def repeats(self, position: int) -> bool:
-        """Return whether the list would look the same at its end without the first `position` elements."""
+        """Return whether the list's values repeat, so that its end looks the same without its outer `position` ones.
+
+        Then its contents cannot show whether that many archived elements are back.
+        """
         side = self._newest.side
         count = min(position, CONVINCING)
         beyond = self._length - position
@@ -117,7 +129,10 @@ class ArchivedList:
         return newest.elements if newest.in_doubt and self._presence.holds(self._newest) else 0
 
     def _in_place(self, position: int, base: int) -> bool:
-        """Return whether they are at the list's ends, or just inside what the application has pushed there since."""
+        """Return whether the first `position` archived elements are in the list, where a restore would put them.
+
+        That is at its ends, or just inside what the application has pushed since. `base` is its length without either.
+        """
         pushed_since = self._length - base - position
         if position > self._length:
             return False
@@ -137,7 +152,10 @@ class ArchivedList:
         return True
 
     def shows_in_list(self, position: int) -> bool:
-        """Return whether the first or the last element that was pushed is anywhere in the list."""
+        """Return whether the server's list holds any of a sample of the first `position` archived elements.
+
+        The sample is the elements at the ends of each batch.
+        """
         ends: set[bytes] = set()
         for _, items in self._pushes(position):
             ends |= {items[0], items[-1]} if len(ends) < _PAGE else set()

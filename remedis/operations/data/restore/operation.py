@@ -85,7 +85,7 @@ class Restore(DatabaseOperation[RestoreStep]):
 
     @property
     def behaviour(self) -> Behaviour:
-        """It removes, unless it only adds the keys of a dump."""
+        """The scope and the impact. It counts as removing, except for a restore from dumps without --replace."""
         return Behaviour(self.scope, Impact.CHANGES if self._reads_dumps and not self.replace else Impact.REMOVES)
 
     @property
@@ -141,7 +141,10 @@ class Restore(DatabaseOperation[RestoreStep]):
             self._check_archive(run, self.archive)
 
     def resolve_goal(self, context: PlanContext, earlier: Any) -> Any:
-        """Return which dumps or which backup is meant, so that one that is made meanwhile does not take its place."""
+        """Return the fingerprints of the --rdb files, or the chosen backup's folder and start time, or else None.
+
+        A plan keeps this, so that a dump or a backup that is made meanwhile does not take its place.
+        """
         if self.rdb:
             return fingerprints(self.rdb)
         if not (self.backup and (folder := choose_backup(self.backup, context))):
@@ -175,7 +178,7 @@ class Restore(DatabaseOperation[RestoreStep]):
             yield run.opened(open_finding_list).as_csv(self.csv)
 
     def judged(self, finding: Finding, context: PlanContext) -> Finding:
-        """Return a finding with its severity for this restore, and list it for --csv."""
+        """Return the finding, made critical if it leaves part of --run not undone. With --csv, also store it."""
         if self.run and finding.code in _LEFT_UNDONE:
             finding = replace(finding, severity="critical")
         if self.csv:

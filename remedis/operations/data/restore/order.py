@@ -38,7 +38,10 @@ class RemovalOrder:
         self._others: dict[float, list[tuple[ArchiveReader, list[str]]]] = {}
 
     def later(self, entry: ArchivedKey, floor: int = 0) -> list[Removal]:
-        """Return the other removals from this key since the entry's oldest batch above `floor`, from the last."""
+        """Return what other runs have removed from this key since the entry's oldest batch above `floor`.
+
+        The newest comes first. The other archives in the history count too.
+        """
         reader = self._restore.reader
         newest = entry.parts[0]
         own = {part.run for part in entry.parts if part.number > floor} or {newest.run}
@@ -58,7 +61,10 @@ class RemovalOrder:
         return sorted(same_type, key=lambda removal: -removal.section.started)
 
     def first_not_back(self, entry: ArchivedKey, floor: int, length: int) -> Removal | None:
-        """Return the removal that has to be put back before this list's."""
+        """Return the newest of the later removals from this list that has not been put back, or None if all have.
+
+        It has to be restored before this entry, or the elements would be out of order.
+        """
         for removal in self.later(entry, floor):
             mark = self._mark_of(removal.reader, entry, removal.parts[0], own=True)
             if not (mark or removal.parts[0].empties):  # a small list that was emptied comes back without a mark

@@ -140,9 +140,9 @@ class KeyPlanner:
         yield work
 
     def _floor(self) -> int:
-        """Return the number of the newest batch that is back already.
+        """Return the number of the list's newest batch that an earlier restore has put back, or 0 if there is none.
 
-        Batches that an earlier restore put back, before the list was trimmed again, must not go in twice.
+        Batches that were put back before the list was trimmed again must not go in twice.
         """
         earlier = self._earlier
         if not earlier:

@@ -55,7 +55,10 @@ class Restorer:
         yield self._progress(work, length)
 
     def _push(self, work: KeyRestore) -> Iterator[Event]:
-        """Undo the removals from the last to the first, so each batch meets the end of the list that it left."""
+        """Push a list's archived elements back, the newest batch first, each to the end of the list that it left.
+
+        A push is not safe to repeat, so each is recorded in the journal before and after it is sent.
+        """
         entry = work.entry
         mark = work.mark
         keyspace = self.keyspace

@@ -18,7 +18,10 @@ class SavedOnce(NamedTuple):
 
 
 def saved_once(reader: ArchiveReader, parts: Sequence[Part]) -> SavedOnce:
-    """Leave out each batch whose elements the list gave again, in order, just after a restart or a failover."""
+    """Return a list's batches without those that were archived again, and whether that result is certain.
+
+    A restart or a failover can bring removed elements back, and they are then archived a second time.
+    """
     kept: list[Part] = []
     is_certain = True
     oldest_first = parts[::-1]
@@ -37,9 +40,9 @@ def saved_once(reader: ArchiveReader, parts: Sequence[Part]) -> SavedOnce:
 
 
 def _gone_back_to(reader: ArchiveReader, earlier: Sequence[Part], part: Part) -> int | None:
-    """Return the index of the earlier batch that began where this one does.
+    """Return the index of the earlier batch that starts with the same element as `part`, or None if none clearly does.
 
-    Where values recur, only the list's length within one run can tell the place.
+    Where that value recurs, only a batch of the same run and with the same list length counts.
     """
     batch = reader.batch(part)
     outermost = _inwards(batch)[:1]
@@ -56,7 +59,7 @@ def _gone_back_to(reader: ArchiveReader, earlier: Sequence[Part], part: Part) ->
 
 
 def _repeated(reader: ArchiveReader, earlier: Sequence[Part], later: Sequence[Part]) -> list[Part]:
-    """Return the first of the earlier batches, for as long as the later ones hold each of their elements again."""
+    """Return the leading batches of `earlier` whose elements `later` holds again, in the same order."""
     again = _elements(reader, later)
     repeated = []
     for part in earlier:

@@ -45,7 +45,10 @@ class CarryBack:
         self._usual_types: dict[bytes, bool] | None = None
 
     def forecast(self) -> Generator[Event, None, int]:
-        """Return how many fields would change. Raise Failure if too many targets are gone to be deletions."""
+        """Yield the conflicts, and return how many of the source's fields a carry-back would write or delete.
+
+        Raise Failure if so many targets are gone that they may have been evicted, unless --prefer target accepts it.
+        """
         changes = deletions = 0
         for states in self._differing():
             for state in states:

@@ -19,5 +19,8 @@ def changed_fields(command: Sequence[bytes], key: bytes) -> Sequence[bytes] | No
 
 
 def changes_in(key: bytes, db: int, command: Sequence[bytes], selected: int | None) -> Sequence[bytes] | None:
-    """Return `changed_fields` for a key of one database. Until the stream names one, a field too many costs a look."""
+    """Return the fields of `key` in database `db` that a command changes, or None if that may be any of them.
+
+    `selected` is the stream's database. While that is None it counts as `db`: a field too many only costs a read.
+    """
     return changed_fields(command, key) if selected in (None, db) or command[0].upper() in _ACROSS_DATABASES else ()

@@ -53,7 +53,10 @@ def plan_cleanup(split: SplitRun, context: PlanContext) -> Actions:
 
 
 def _require_own_pattern(split: SplitRun, context: PlanContext) -> None:
-    """Raise Failure if another split may rely on our targets. It takes one that already has its value as done."""
+    """Raise Failure if another key was split into the same --into pattern, unless --prefer source is given.
+
+    That split may rely on our targets, since it counts a target that already has its value as copied.
+    """
     into = split.journal.about.options.get("into")
     others = (other for other in other_splits(context, split.key) if other.stage not in ("new", "rolled-back"))
     if split.prefer != "source" and any(other.options.get("into") == into for other in others):
@@ -64,7 +67,10 @@ def _require_own_pattern(split: SplitRun, context: PlanContext) -> None:
 
 
 def _require_targets(split: SplitRun, *, check: bool) -> Generator[Step[Action] | Event, None, Verification]:
-    """Verify the targets, and raise Failure unless they can replace the source. --prefer source copies first."""
+    """Verify the targets and return the Verification. Raise Failure unless they can replace the retired source.
+
+    --prefer source yields a copy step first. With --prefer target, differences are only warnings.
+    """
     if split.prefer == "source":
         yield CopyFields(split).as_step()
     verification = yield from split.verify(departed=False)
@@ -84,7 +90,10 @@ def _require_targets(split: SplitRun, *, check: bool) -> Generator[Step[Action] 
 
 
 def _require_source(split: SplitRun) -> Generator[Progress, None, bool]:
-    """Raise Failure if the source lacks many fields. Return whether to keep the targets of those that it lacks."""
+    """Return whether to keep the targets of fields that the source lacks, which is so only with --prefer target.
+
+    Without --prefer, raise Failure if the source lacks many of the copied fields.
+    """
     if prefer := split.prefer:
         return prefer == "target"
     source = split.comparer.open(split.key)
@@ -125,7 +134,10 @@ def _confirm_replicas(split: SplitRun, context: PlanContext) -> None:
 
 
 def _save_last_copies(split: SplitRun, verification: Verification, context: ApplyContext) -> Iterator[Event]:
-    """Archive the fields that have no target. Nothing shows whether the application has deleted those targets."""
+    """Archive in the state folder the source's fields that have no target, and warn of that.
+
+    Nothing shows whether the application has deleted those targets, or they were lost.
+    """
     if not (names := verification.without_target):
         return
     source = verification.source

@@ -91,7 +91,7 @@ class FieldComparer:
         self._is_lead_presumed = bool(self.journal.marks.get("presumed"))
 
     def open(self, key: bytes) -> Source:
-        """Return the source as it is at the start of a new pass."""
+        """Begin a new pass: reset the counts of problems, read which side leads, and return the Source at `key`."""
         self.problems.clear()
         self.read_lead()
         source = Source(self.keyspace, self.values, key, self.layout.type, self.journal.about.expires_at)
@@ -125,9 +125,10 @@ class FieldComparer:
     def steady(
         self, source: Source, names: Sequence[bytes]
     ) -> Iterator[tuple[list[FieldState | Finding], list[bytes]]]:
-        """Compare in batches. For each, yield the fields that held still meanwhile, and the names of the others.
+        """Compare fields with their targets. Yield each batch's results, and the names that changed meanwhile.
 
-        Without the second look, a dual write between the two reads would show as an old field beside a new target.
+        In a dual-write deploy a field that differs is read again, and left out of the results if it has changed.
+        Otherwise a dual write between the two reads would show as an old field beside a new target.
         """
         for batch, fields in source.read(names):
             compared = list(self.compare(batch, fields))
@@ -170,7 +171,10 @@ class FieldComparer:
         yield from states
 
     def foreign_hashes(self, cells: Sequence[Cell]) -> set[bytes]:
-        """Return the shared keys that exist, that we did not make, and that cannot be shown to be dual writes."""
+        """Return the shared target keys of these cells that exist and belong to someone else.
+
+        Those that the split has made, or that can be shown to be the application's dual writes, are left out.
+        """
         if not self.layout.shares_keys:
             return set()
         journal = self.journal
@@ -204,7 +208,7 @@ class FieldComparer:
         return has_equal or not earlier
 
     def dispute(self, state: FieldState) -> Finding:
-        """Return the finding for a conflict, or for a target that a restart may have lost."""
+        """Count a field as a conflict, or its target as possibly lost in a restart, and return the warning for it."""
         if state.lost:
             self.problems["lost"] += 1
             message = (

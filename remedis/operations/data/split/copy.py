@@ -42,7 +42,11 @@ class SplitStep(Action):
     def copy(
         self, context: ApplyContext, label: str = "copying", *, delete: bool = True, look_at_all: bool = False
     ) -> Iterator[Event]:
-        """Make one pass over the source, and carry over what differs."""
+        """Make one pass over the source, and write the targets that differ. Warn if many targets are gone.
+
+        With `delete`, also delete the targets of fields that have left the source.
+        With `look_at_all`, also read the targets of fields that the journal shows as unchanged.
+        """
         if not self._split.stages.retired:
             self._split.journal.enter("copying")
         self._split.journal.merge()
@@ -114,12 +118,15 @@ class CopyFields(SplitStep):
 
 
 def takes_back_the_lead(split: SplitRun) -> bool:
-    """Return whether the operator says that the source is read: by --prefer source, or by a copy after a rollback."""
+    """Return whether a copy makes the source the truth again, in a dual-write split before its cutover.
+
+    It does with --prefer source, and after a rollback.
+    """
     about = split.journal.about
     return about.dual_write and not split.stages.retired and (split.prefer == "source" or about.stage == "rolled-back")
 
 
 def take_back_the_lead(split: SplitRun) -> None:
-    """Note that the source is the truth again, if the operator has said so."""
+    """Record in the journal that the source is the truth again, if `takes_back_the_lead` says so."""
     if takes_back_the_lead(split):
         split.journal.marks.set("lead", "source")

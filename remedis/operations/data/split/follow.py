@@ -123,7 +123,10 @@ class Follow(SplitStep):
         yield from self._follow_by_scanning(context)
 
     def _attach(self, context: ApplyContext) -> tuple[ReplicationStream, bool]:
-        """Open a replica's stream. Also return whether it goes on from the saved position without a gap."""
+        """Return a replica's stream, and whether it goes on from the saved position without a gap.
+
+        Raise NoStream if none can be opened, or if --follow-by scan is given.
+        """
         keyspace = context.keyspace
         about = self._split.journal.about
         if self._follow_by == "scan":
@@ -180,7 +183,10 @@ class Follow(SplitStep):
         yield from self.copy(context, label, look_at_all=look_at_all)
 
     def _follow_by_scanning(self, context: ApplyContext) -> Iterator[Event]:
-        """Scan the source after each change, until it is time to look for a replica again."""
+        """Make a pass over the source after each change to it, and at least once a minute.
+
+        Return when a replica's stream can be opened. With --follow-by scan, never return.
+        """
         problems = self._split.comparer.problems
         label = "following" if self._first_pass_done else "copying"
         retry_at = time.monotonic() + _RETRY_STREAM

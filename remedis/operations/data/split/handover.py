@@ -59,7 +59,10 @@ class _Comparison:
 
 
 def plan_handover(split: SplitRun, quiet_for: float) -> Actions:
-    """Compare all fields, and yield the hand-over step only if none differs and a dual write has been seen."""
+    """Compare all fields, and yield the hand-over step only if none differs and a dual write has been seen.
+
+    Otherwise report why not, and record that in the journal.
+    """
     marks = split.journal.marks
     found = yield from _compare(split)
     if found.differences:
@@ -92,7 +95,10 @@ class HandOver(Action):
         return self._effects
 
     def run(self, context: ApplyContext) -> Iterator[Event]:
-        """Test whether the application keeps the targets right without `follow`, and report whether reads may move."""
+        """Pause `follow` and compare all fields. If none differs, make the targets the truth, so that reads may move.
+
+        If any differs, report that old code still writes the source alone.
+        """
         yield Summary("not handed over")
         found = yield from _trial(self._split, self._quiet_for)
         if found.differences:

@@ -104,7 +104,7 @@ class SplitJournal:
             self._database.execute("VACUUM")
 
     def empty_copy(self) -> "SplitJournal":
-        """Return a journal without a split, which is in no file."""
+        """Return a new, empty journal in memory, with the same tables as this one."""
         database = sqlite3.connect(":memory:")
         for (statement,) in self._database.execute("SELECT sql FROM sqlite_master WHERE type = 'table'").fetchall():
             database.execute(statement)
@@ -169,7 +169,10 @@ class SplitJournal:
         return bool(self._database.execute("SELECT 1 FROM pages").fetchone())
 
     def merge(self) -> None:
-        """Sort the pages of a first copy into `fields`. Nothing else sees their rows before that."""
+        """Move the rows that a first copy has saved in pages into the table of fields, and commit.
+
+        Until then, no lookup of a field finds them.
+        """
         if not self.has_fresh_rows:
             return
         database = self._database
@@ -295,7 +298,7 @@ class JournalFile:
         self._restarted = bool(found and _has_restarted(identity, recorded[found], match))
 
     def prepare(self, *, create: bool) -> None:
-        """Make the file ready for a run that writes, and sort in the rows that a kill has left."""
+        """Migrate the journal's file, or create it if `create`, and merge the rows left by a first copy."""
         with self._state.database(self._name, _MIGRATIONS, create=create) as database:
             SplitJournal(database).merge()
 

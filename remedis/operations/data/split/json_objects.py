@@ -77,7 +77,10 @@ _shape = lru_cache(maxsize=64)(_Shape)
 
 
 def members_of(value: bytes) -> dict[bytes, bytes]:
-    """Return a JSON object's members. A string loses its quotes; anything else is the text that was written."""
+    """Return a JSON object's members. A string loses its quotes; anything else is the text that was written.
+
+    Raise LayoutMismatch if the value is no JSON object, is empty, has too many members or has a name twice.
+    """
     pairs = _SIMPLE_MEMBER.findall(value) if value.isascii() else []
     members = dict(pairs)
     return members if 0 < len(members) == len(pairs) <= MAX_MEMBERS and b"" not in members else _parse_object(value)
@@ -114,7 +117,10 @@ def bare_members(value: bytes) -> dict[bytes, bool]:
 
 
 def object_of(members: dict[bytes, bytes], bare: Mapping[bytes, bool]) -> bytes:
-    """Return a hash as a JSON object. A hash has no types, so `bare` says which members were no strings before."""
+    """Return a hash as a JSON object. A hash has no types, so `bare` says which members go without quotes.
+
+    Raise LayoutMismatch if the hash holds bytes that are not UTF-8.
+    """
     order = {name: rank for rank, name in enumerate(bare)}
     try:
         written = [

@@ -78,7 +78,10 @@ class Layout:
         return False
 
     def own_keys(self, fields: list[bytes]) -> list[bytes]:
-        """Return the key of each field's `place`, in a layout that shares none."""
+        """Return each field's target key, in a layout where each field has a key of its own.
+
+        Raise LayoutMismatch if one would be the source or a protected key.
+        """
         keys = [self.head + field + self.tail for field in fields]
         if self.protected or self.source in keys or self.retired in keys:
             return [self.place(field).key for field in fields]

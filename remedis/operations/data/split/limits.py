@@ -12,12 +12,15 @@ _FEW = 10
 
 
 def is_mass_deletion(deleted: int, total: int) -> bool:
-    """Return whether this is more than an application deletes in the course of its work."""
+    """Return whether `deleted` is too big a share of `total` fields to be the application's normal deletions."""
     return deleted > max(_FEW, total // 2) or deleted > max(5000, total // 10) or deleted >= total > 1
 
 
 def many_are_gone(gone: int, total: int) -> bool:
-    """Return whether too many targets are gone. The source is their last copy, so the bar is low."""
+    """Return whether more of `total` targets are gone than the application is likely to have deleted.
+
+    The source is their last copy, so the limit is low.
+    """
     return gone > min(1000, max(_FEW, total // 10), total // 2)
 
 
@@ -47,13 +50,16 @@ class DeletionLimit:
             self.require(source, len(self._journal), 0)
 
     def end_pass(self, length: int) -> None:
-        """Note the source's greatest length, and that a whole pass has run under the operator's approval."""
+        """Record the source's greatest length, and end the permission that --prefer source gives for one pass."""
         about = self._journal.about
         about.most_fields = max(about.most_fields, length)
         self._approval.unused = False
 
     def allows(self, deletions: int, length: int) -> bool:
-        """Return whether so many targets may be deleted. The source's own shrinkage counts too, so passes add up."""
+        """Return whether this many targets may be deleted, now that the source has `length` fields.
+
+        All that the source has lost since it was longest counts too, so the deletions of several passes add up.
+        """
         most = self._journal.about.most_fields
         if not deletions:
             return True
@@ -62,7 +68,7 @@ class DeletionLimit:
         return self._approval.unused or (length > 0 and not is_mass_deletion(deletions, most))
 
     def require(self, source: Source, deletions: int, length: int) -> None:
-        """Raise Failure unless so many targets may be deleted from a source that now has `length` fields."""
+        """Raise Failure unless this many targets may be deleted, now that the source has `length` fields."""
         if self.allows(deletions, length):
             return
         state = f"has lost many fields, and has {length:,} now" if length else "is gone"
@@ -73,7 +79,7 @@ class DeletionLimit:
         )
 
     def require_intact(self, source: Source) -> int:
-        """Stop if the source has collapsed since this pass began. Returns its length."""
+        """Return the source's length now. Raise Failure if it has gone or lost many fields during this pass."""
         length = source.current_length()
         if source.length and (not length or is_mass_deletion(source.length - length, source.length)):
             raise Failure(

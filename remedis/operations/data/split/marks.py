@@ -79,7 +79,10 @@ class Marks:
         return bool(time.time() - (self.get("trial") or 0) < _PRESUMED_DEAD)
 
     def beat(self, name: Literal["follower", "trial"], value: object) -> None:
-        """Store a sign of life, at most once a second. It runs out, since its run may be killed."""
+        """Store a heartbeat under this name, at most once a second.
+
+        Readers ignore an old one, since its run may have been killed.
+        """
         if time.monotonic() - self._beat_at >= _BEAT_EVERY:
             self.set(name, value)
             self._beat_at = time.monotonic()
@@ -92,7 +95,7 @@ class Marks:
         return json.loads(row[0]) if row else None
 
     def assume(self, name: str, value: object) -> None:
-        """Let a plan read the value that its step is going to set. Nothing is stored."""
+        """Make `get` return this value without storing it, so that a plan sees what its step will set."""
         self._assumed[name] = value
 
     def set(self, name: str, value: object) -> None:

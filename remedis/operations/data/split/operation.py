@@ -133,7 +133,10 @@ class Split(DatabaseOperation[Action]):
                 yield from report_status(split, context) if self.phase == "status" else self._plan_split(split, context)
 
     def _unless_stale(self, journal: SplitJournal, context: PlanContext) -> Generator[Event, None, SplitJournal]:
-        """Return the journal, or an empty one if it hinders a new split and the servers hold nothing of it."""
+        """Return the journal, or an empty one if a new split begins and the servers hold nothing of the earlier one.
+
+        In that case a real run also closes the stale journal, which erases its rows.
+        """
         about = journal.about
         keyspace = context.keyspace
         if about.stage in ("new", "closed") or not (self._copies and self.into and self.layout):
@@ -186,7 +189,10 @@ class Split(DatabaseOperation[Action]):
         return self.phase == "follow" and split.comparer.lead == "targets" and context.job.plans > 1
 
     def _require_right_lead(self, split: SplitRun) -> None:
-        """Raise Failure for a copy after the hand-over without --prefer source, or a cutover while the source leads."""
+        """Raise Failure for a copy after the hand-over without --prefer source, or a cutover while the source leads.
+
+        If this copy will make the source the truth again, the rest of the plan assumes that it has.
+        """
         if self._copies and split.comparer.lead == "targets" and self.prefer != "source":
             raise Failure(
                 "verify has handed over to the targets, so the source may hold older values, and is copied no more. "
@@ -277,7 +283,10 @@ class Split(DatabaseOperation[Action]):
         }
 
     def _layout(self, journal: SplitJournal, context: PlanContext) -> Layout:
-        """Return the layout, keeping a new split's options. Raise Failure if they are missing, or have changed."""
+        """Return the split's layout. For a new split, first put the given options into the journal's state.
+
+        Raise Failure if no split has begun and this run cannot begin one, or if a flag differs from the journal.
+        """
         about = journal.about
         if about.stage in ("new", "closed"):
             if not self._copies:
@@ -338,7 +347,10 @@ class Split(DatabaseOperation[Action]):
                 yield Tally(lost=problems["lost"])
 
     def _pending_writes(self, split: SplitRun, context: PlanContext) -> Generator[Event, None, list[Effect]]:
-        """Return what a pass would write. That takes a pass, so a real run does it only where memory may run short."""
+        """Return the effects that a copy would have. Raise Failure if memory is short, or the cutover is not ready.
+
+        That takes a whole pass, so a real run returns none unless it copies and a server has a maxmemory.
+        """
         pattern = show(split.layout.pattern)
         if self.phase == "cutover" and not split.stages.retired:
             split.require_renamable()

@@ -71,7 +71,7 @@ class Reconciler:
         look_at_all: bool = False,
         is_last_step: bool = False,
     ) -> Iterator[Event]:
-        """Make one pass. New fields are copied in bulk, and those that changed or went get the three-way rule.
+        """Make one pass over the source: create, update and (with `delete`) delete targets to match its fields.
 
         With `copy_gone`, targets that are gone are made again, although the application may have deleted them.
         With `is_last_step`, a first copy leaves the sorting of the journal to the run that needs it.
@@ -113,7 +113,10 @@ class Reconciler:
         journal.commit()
 
     def carry_over(self, source: Source, names: Sequence[bytes], progress: Progress) -> Iterator[Event]:
-        """Carry over these fields alone, which are known to have changed."""
+        """Bring the targets of just these fields in line with the source, deleting those whose field is gone.
+
+        Raise Failure if that would delete too many.
+        """
         self._confirm_earlier_writes()
         self._copy_gone = False
         self._writer.key_expires_at = source.expires_at
@@ -178,7 +181,10 @@ class Reconciler:
         self._keyspace.await_replicas()
 
     def _take_changed(self, page: Fields, seen: SeenRows) -> list[bytes]:
-        """Remove from the page the fields that the journal knows. Returns those whose targets need a look."""
+        """Remove from `page` the fields that the journal knows, and mark them as seen. Return those to compare again.
+
+        Those are the changed and the unconfirmed ones, or all of them in a pass that looks at every target.
+        """
         look_at_all = self._look_at_all
         changed = []
         for name, row_id, known, expires_at, status in self._journal.sources(list(page)):
@@ -240,9 +246,9 @@ class Reconciler:
             yield progress
 
     def _notice_old_code(self, source: Source, writes: Sequence[FieldState]) -> Iterator[Event]:
-        """Give the lead back to the source if old code is at work.
+        """Make the source the truth again if these fields are still ahead of their targets after a short wait.
 
-        A field that stays ahead of its target was written by old code, so the reads cannot have moved.
+        Old code has then written them, so the reads cannot have moved. It acts only while the lead is "unproven".
         """
         ahead = {state.name: state.wanted for state in writes if state.action != "created" and not state.matches}
         if self.comparer.lead != "unproven" or not ahead:
@@ -269,7 +275,10 @@ class Reconciler:
         return Replacement(state.cell, state.held, _sets_ttl(state), guards)
 
     def _leave(self, states: Sequence[FieldState]) -> Iterator[Event]:
-        """Bring the journal up to date on targets whose values stay as they are."""
+        """Handle the fields whose targets are not to be written: report conflicts, and update the journal.
+
+        Where the application has written a target, extend our TTL on it if the source's was extended.
+        """
         notes: dict[bytes, Row | None] = {}
         theirs = []
         for state in states:
@@ -393,7 +402,7 @@ class Reconciler:
         yield from _effects("created", [key for at, key in enumerate(keys) if at not in failed] if failed else keys)
 
     def _create_batch(self, new: NewFields, indexes: range) -> list[int]:
-        """Return the places in the batch of the targets that were there already."""
+        """Create the targets at these indexes, and return the positions in the batch of those that already existed."""
         if not self._layout.shares_keys:
             return self._swapper.swap(self._keyspace, None, new.page.pick(indexes))
         return [place for place, is_made in enumerate(self._writer.create(new.cells(indexes))) if not is_made]
@@ -408,9 +417,9 @@ class Reconciler:
         return set(filled) | self.comparer.foreign_hashes(new.cells(range(len(new.page))))
 
     def _require_room(self, writes: Sequence[tuple[Cell, int, int]]) -> None:
-        """Raise Failure unless the servers have room for these writes.
+        """Raise Failure if the servers lack memory for these writes, or a value is so big that it would stall one.
 
-        Each is a cell, its new size and its old size.
+        Each write is a cell, its new size and its old size.
         """
         if not writes:
             return
@@ -426,9 +435,9 @@ def _bytes_to_write(state: FieldState) -> int:
 
 
 def _sets_ttl(state: FieldState) -> bool:
-    """Return whether a write is to set its target's TTL.
+    """Return whether a write also sets or clears its target's TTL.
 
-    A TTL that the application gave the target stays, unless the source's has changed.
+    It does if the field has or had a TTL, or the target was lost. Otherwise the application's own TTL stays.
     """
     return state.lost or bool(state.cell.expires_at) or (state.row is not None and state.row.expires_at is not None)
 
@@ -443,7 +452,10 @@ def _row_after_write(state: FieldState) -> Row | None:
 
 
 def _effects(what: str, targets: Sequence[bytes]) -> Iterator[Event]:
-    """Yield the effects of writes to these keys. A shared key is listed once for each of its fields."""
+    """Yield the changes and the count for targets that were created, updated or deleted, as `what` says.
+
+    `targets` has a shared key once for each of its fields. Each is counted, but the key is reported once.
+    """
     if targets:
         keys = list(dict.fromkeys(targets))
         yield Changes(keys, None if what == "created" else "our copy", None if what == "deleted" else what)

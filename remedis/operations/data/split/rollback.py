@@ -85,7 +85,7 @@ class RollBack(SplitStep):
             )
 
     def _written_since(self) -> Iterator[Finding | Progress]:
-        """Yield the targets that hold something which the source lacks."""
+        """Yield a warning for each target that someone other than remedis has written, created or deleted."""
         done = 0
         total = len(self._journal)
         for names in SeenRows(self._journal).unseen():

@@ -36,7 +36,10 @@ UNKNOWN = 0  # a fingerprint or an expiry that equals no other
 
 
 def resolve(row: Row | None, target: int | None) -> Row | None:
-    """Return the journal's row as it must be after a write that was cut off, judged by what the target holds."""
+    """Return the row unchanged, or if its write was not confirmed, corrected by what the target holds now.
+
+    `target` is the target's fingerprint. None is returned where no row is to be kept.
+    """
     if row is None or row.status != Status.IN_DOUBT:
         return row
     if target is None and None in (row.written, row.previous):
@@ -49,7 +52,7 @@ def resolve(row: Row | None, target: int | None) -> Row | None:
 
 
 def has_expired(row: Row, wanted: Row, target: int | None, now_ms: int) -> bool:
-    """Return whether the target went by the TTL that we gave it, while its field got a new one."""
+    """Return whether the target has expired by the TTL that we gave it, while its field's TTL has changed since."""
     due = bool(row.expires_at and row.expires_at <= now_ms)
     renewed = wanted.source is not None and wanted.expires_at != row.expires_at
     return target is None and row.status == Status.OURS and due and renewed

@@ -58,9 +58,9 @@ class Source:
         return int(self._keyspace.call(LENGTH_COMMANDS[self._kind], self.key))
 
     def pages(self) -> Iterator[Fields]:
-        """Yield every field that is there from start to end, at least once.
+        """Scan the source, and yield its fields in pages, with their values and expiry times.
 
-        Batches are pooled, for the journal's sake.
+        A field that exists throughout comes at least once. A page joins several batches, to save journal writes.
         """
         page: Fields = {}
         page_start = self.bytes_scanned

@@ -47,7 +47,7 @@ class Stages:
         return self._retired if self.retired else self._key
 
     def catch_up(self) -> None:
-        """Correct the journal's stage by what the server holds."""
+        """Correct the journal's stage, in memory only, by whether the source and the retired source exist."""
         about = self._journal.about
         if about.stage == "cutting" and not self._was_renamed():
             self._keyspace.session.require_fenced()

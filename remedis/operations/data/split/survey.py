@@ -16,7 +16,10 @@ _LOOKING = Progress("looking at the targets")
 
 
 def note_earlier_keys(split: SplitRun) -> Iterator[Progress]:
-    """Record the keys that are there before a dual-write split. Later, they would pass for the application's."""
+    """Record in the journal the keys that match --into before a dual-write split begins. It does so only once.
+
+    Later, they would pass for the application's dual writes.
+    """
     journal, layout = split.journal, split.layout
     if not journal.about.dual_write or journal.marks.get("surveyed"):
         return
@@ -43,7 +46,10 @@ def unknown_fields(split: SplitRun) -> Iterator[list[bytes]]:
 
 
 def find_orphans(split: SplitRun, source: Source) -> Generator[Progress, None, list[bytes]]:
-    """Return the fields that only their targets tell of: new code has made them, and old code has deleted them."""
+    """Return the names of the fields that have a target, but are in neither the source nor the journal.
+
+    That happens when new code has written both, and old code has then deleted only the field.
+    """
     orphans: dict[bytes, None] = {}
     for unknown in unknown_fields(split):
         for names, fields in source.read(unknown):
@@ -53,7 +59,11 @@ def find_orphans(split: SplitRun, source: Source) -> Generator[Progress, None, l
 
 
 def removable_orphans(split: SplitRun, source: Source) -> Generator[Progress, None, list[bytes]]:
-    """Return the orphans that a copy deletes. A key that remedis did not make may be another program's."""
+    """Return the fields from `find_orphans` whose targets a copy may delete, while a dual-write source leads.
+
+    That is all with --prefer source, and none with --prefer target.
+    Otherwise it is those in shared keys that remedis made, since any other key may be another program's.
+    """
     may_remove = split.prefer == "source" or (split.layout.shares_keys and split.prefer is None)
     if not (may_remove and split.comparer.lead == "source" and split.journal.marks.get("surveyed")):
         return []

@@ -80,7 +80,7 @@ class TargetReader:
         return ("HSCAN", place.key, 0, "COUNT", 2 * MAX_MEMBERS) if self._layout.kind == "json" else ("GET", place.key)
 
     def batch_bytes(self, keys: Iterable[bytes]) -> int:
-        """Return the budget of the fullest server that holds any of these keys."""
+        """Return the most bytes for one batch on these keys: the smallest budget among the servers that hold them."""
         keyspace = self._keyspace
         one_each = {}
         for key in keys:

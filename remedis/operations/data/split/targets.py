@@ -62,7 +62,7 @@ class TargetWriter:
         return write_conditionally(self._keyspace, conditional)
 
     def set_ttls(self, cells: Sequence[Cell]) -> list[bool]:
-        """Give the keys of these cells their TTL, and leave their values alone."""
+        """Set or clear the TTL of each cell's key, and not its value. Return for each whether that took effect."""
         return [reply == 1 for reply in self._keyspace.pipeline([self._ttl(cell)[0] for cell in cells])]
 
     def expiry_of_key(self, cell: Cell) -> int | None:

@@ -58,7 +58,7 @@ class Verification:
             yield gone_finding(self.source, gone, severity if self.many_gone else "warning")
 
     def require_complete(self) -> None:
-        """Raise unless the targets can stand in for the source."""
+        """Raise Failure if any difference was found, or too many targets are gone and that was not accepted."""
         if differences := self.counts["differences"]:
             raise Failure(f"{show(self.source.key)} stays in place, because of {count(differences, 'difference')}")
         if self.many_gone:
@@ -98,7 +98,7 @@ class Verification:
 
 
 def gone_finding(source: Source, gone: int, severity: Severity) -> Finding:
-    """Return the finding that many of the source's fields have no target."""
+    """Return the finding that `gone` of the source's fields have no target."""
     message = (
         f"there is no target for {gone:,} of its fields. Unless the application deletes targets, "
         "look for expiry, eviction, and old code that writes the source alone"

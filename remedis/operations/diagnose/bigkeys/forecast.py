@@ -23,7 +23,10 @@ _FARTHEST = 3650  # days
 
 
 def forecast_table(index: BigKeyIndex) -> Table:
-    """Return a row for each host with an earlier report, the one that fills first at the top."""
+    """Return each host's growth a day and the date on which its memory is full, the earliest date first.
+
+    A host has a row only if its earlier report is at least an hour old.
+    """
     now = time.time()
     rows = list[list[Value]]()
     for host, memory in index.memory.items():

@@ -51,7 +51,10 @@ class EarlierReport:
 
 
 def recall(state: State, origin: Path | ReadOnlyKeyspace, within: float | None) -> EarlierReport | None:
-    """Return the oldest report within that many seconds, or else the last. `origin` is a dump file, or one shard."""
+    """Return the oldest stored report of the last `within` seconds, or the newest one if `within` is not given.
+
+    Return None if there is no such report. `origin` is a dump file, or one shard.
+    """
     order = "taken" if within else "taken DESC"
     query = f"SELECT taken, total, sizes FROM series WHERE source = ? AND taken >= ? ORDER BY {order} LIMIT 1"
     with state.database("bigkeys", _MIGRATIONS, create=False) as database:
@@ -116,7 +119,7 @@ _MIGRATIONS: list[Migration] = [_SCHEMA, partial(index_addresses, query="SELECT 
 
 
 def _identity(shard: ReadOnlyKeyspace) -> tuple[KeyspaceIdentity, ReadOnlyKeyspace | None]:
-    """Return the identity under which a shard's reports are kept.
+    """Return the identity under which a shard's reports are kept, and the shard itself unless it is in a cluster.
 
     The shards of a cluster share its identity, so each goes by that of its primary.
     """

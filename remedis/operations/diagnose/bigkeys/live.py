@@ -105,9 +105,10 @@ class LiveScan:
             yield Finding("no-touch-missing", "info", self._host.name, message)
 
     def _sizer(self, server: ReadOnlyServer) -> Generator[Event, None, KeySizer]:
-        """Return the sizer for a server, or raise Failure if sizing would harm its eviction.
+        """Return the sizer for a server. Without MEMORY USAGE it must read each key, which may reset idle times.
 
-        Without MEMORY USAGE, the only way to size a key is to read from it.
+        Where such reads are not allowed, raise Failure in a check or under an LRU or LFU policy.
+        Otherwise yield a finding, and allow them for the rest of the scan.
         """
         if not self._may_read_all(server) and not has_memory_usage(server):
             cause = "there is neither MEMORY USAGE nor CLIENT NO-TOUCH, so sizing the keys resets their idle time"
@@ -118,9 +119,9 @@ class LiveScan:
         return KeySizer(server)
 
     def _may_read_all(self, server: ReadOnlyServer) -> bool:
-        """Return whether every key on this server may be read.
+        """Return whether every key may be read: reads keep idle times, or resetting them is accepted.
 
-        A read on a replica leaves the primary's idle times alone.
+        A read on a replica leaves the primary's idle times alone, so it is accepted unless the run is a check.
         """
         run = self._context.run
         return server.keeps_idle_times or run.allow_touch or self._touches_all or (self._on_replica and not run.check)
@@ -175,7 +176,7 @@ class LiveScan:
     def _measure(
         self, server: ReadOnlyServer, key: bytes, kind: str, sampled: int
     ) -> Generator[Event, None, tuple[KeySize, int | None]]:
-        """Return a key's size, and its length if that may be read."""
+        """Return a key's size, measured more closely than `sampled`, and its length or None if that was not read."""
         if kind not in LENGTH_COMMANDS or (kind == "string" and sampled < self._floor):
             return KeySize(sampled), None
         if self._may_read(server, key):

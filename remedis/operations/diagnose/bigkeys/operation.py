@@ -81,7 +81,7 @@ class Bigkeys(Operation[Download], KeyFilters):
 
     @property
     def behaviour(self) -> Behaviour:
-        """With --rdb it needs no server."""
+        """The task's scope and impact. With --rdb the scope is local, since it needs no server."""
         return Behaviour(Scope.LOCAL if self.rdb else self.scope, self.impact)
 
     @property
@@ -184,8 +184,9 @@ class Bigkeys(Operation[Download], KeyFilters):
     def _read_server(
         self, context: PlanContext, index: BigKeyIndex
     ) -> Generator[Step[Download] | Event, None, tuple[Families, str] | None]:
-        """Read the keys, live or from a dump. Return their families, and the words that name a replica if one was read.
+        """Scan the keys, or fetch and read a dump. Return their families, and ", read from REPLICA" or ''.
 
+        With --snapshot, raise Failure if there is no healthy replica and no --allow-fork.
         A check takes no dump, and returns None in that case.
         """
         (shard,) = context.keyspace.topology.shards

@@ -116,7 +116,7 @@ def _title_rows(rows: list[tuple[str, list[str]]]) -> int:
 
 
 def _columns(cells: list[str]) -> list[int]:
-    """Return the places of the wanted columns if the row is a heading, and else none."""
+    """Return the indexes of the pattern's and the team's column if the row is a heading, and else an empty list."""
     found = [[at for at, cell in enumerate(cells) if cell.lower() in names] for names in (_HEADINGS, _TEAM_HEADINGS)]
     return [places[0] for places in found] if all(found) else []
 
@@ -127,7 +127,10 @@ def _unquoted(cell: str) -> str:
 
 
 def _from_yaml(document: object, path: Path) -> Iterator[tuple[str, str, str]]:
-    """Yield the owners in a YAML file, whose lines are `pattern: team` or `team: [patterns]`."""
+    """Yield the place, pattern and team of each rule in a YAML document. Raise UsageError for a malformed one.
+
+    A line is `pattern: team`, `team: pattern` or `team: [patterns]`.
+    """
     if not isinstance(document, Map):
         raise UsageError(f'{path}: expected lines such as `"promo:*": marketing`')
     for name, value in document.items():

@@ -128,7 +128,10 @@ class Reporter:
         return Table("families", _FAMILY_COLUMNS, rows)
 
     def shares(self, host: str) -> dict[str, Share]:
-        """Return what each owner has on one host. A family goes by one of its keys, and a big key by its own name."""
+        """Return each owner's keys and bytes on one host, or an empty map without --owners.
+
+        A whole family counts for the owner of its example key. A big key counts for its own owner.
+        """
         shares: dict[str, Share] = defaultdict(Share)
         if not self.owners:
             return shares
@@ -237,7 +240,7 @@ class Reporter:
         return Table(table.name, table.columns, rows)
 
     def _growth(self, kind: int, name: bytes, size: int) -> int | None:
-        """Return how much a key, a family or an owner has grown, or None if that is not known.
+        """Return by how many bytes a family or an owner has grown over all hosts, or None if that is not known.
 
         A sum over hosts can be compared only if every one of them has an earlier report.
         """

@@ -142,13 +142,16 @@ def checks() -> tuple[Check, ...]:
 
 
 def codes() -> list[str]:
-    """Return every code, the most urgent first."""
+    """Return the code of every kind of finding that doctor can report, the most urgent first."""
     urgencies = CAUSES | {code: urgency for check in checks() for code, urgency in check.codes.items()}
     return [*sorted(urgencies, key=urgencies.__getitem__), "not-checked"]
 
 
 def _plug_in(entry_point: Any) -> Check:
-    """Return its check. One that cannot be loaded becomes a check that cannot run, so that it never seems to pass."""
+    """Load the check that another package's entry point names.
+
+    If that fails, return a check that raises Failure when it runs, so that it never seems to pass.
+    """
     try:
         check = entry_point.load()
         if not isinstance(check, Check):

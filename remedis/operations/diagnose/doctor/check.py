@@ -66,12 +66,15 @@ class CheckContext:
 
     @cached_property
     def clients(self) -> list[Client]:
-        """The applications' connections. Ask only once INFO has shown a reason."""
+        """The connections from CLIENT LIST, without those of replicas, primaries, Sentinels and remedis.
+
+        Listing them is costly, so ask only once INFO has shown a reason.
+        """
         return [client for client in read_clients(self.server) if not client.is_part_of_the_fleet]
 
     @cached_property
     def group(self) -> Group:
-        """A picture of the server's group."""
+        """The server's whole group, with each member's state at the time of the first access."""
         return look(self.context)
 
     @cached_property

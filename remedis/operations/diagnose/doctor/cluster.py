@@ -22,7 +22,11 @@ _OURS = {
 
 
 def nodes(check: CheckContext) -> Iterator[Event]:
-    """Check the cluster by this node's view. It needs no other node, since it is for when they are gone."""
+    """Yield findings if this node has joined no cluster, slots have no live owner, or other nodes do not answer.
+
+    The slots are judged by this node's view alone, since the others may be gone.
+    Only the node that examines the cluster reports silent nodes and unusable addresses.
+    """
     if not (view := check.member.nodes):
         raise NotApplicable
     if len(view) == 1 and not view[0].ranges:
@@ -56,7 +60,10 @@ def _silent_node_finding(check: CheckContext, peer: Member) -> Finding:
 
 
 def skew(check: CheckContext) -> Iterator[Event]:
-    """Yield a warning if a primary has much more than its share of the keys, the commands or the memory."""
+    """Yield a warning if a primary has much more than its share of the keys, the commands or the memory.
+
+    Shares follow redis_weight. Raise Failure if a node does not answer, or all weights are 0.
+    """
     cluster = _cluster(check)
     stated = {peer: peer.host.get("redis_weight", read_weight) for peer in cluster.primaries}
     weights = {peer: 1.0 if weight is None else weight for peer, weight in stated.items() if weight != 0}

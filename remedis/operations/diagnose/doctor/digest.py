@@ -30,7 +30,7 @@ def digest_of(
     peers: Mapping[str, Sequence[str]],
     causes: Mapping[Finding, set[str]],
 ) -> Digest:
-    """Return the digest.
+    """Merge all hosts' findings into problems, the most urgent first, without those that another finding explains.
 
     `peers` has, for each host, the other servers of its group that it knows. `causes` has the findings about whole
     groups, with the codes that each has explained.
@@ -88,7 +88,10 @@ def _without_symptoms(
 
 
 def _group_of(host: str, peers: Mapping[str, Sequence[str]]) -> set[str]:
-    """Return the servers that links lead to, in either direction. Two replicas of a dead primary are one group."""
+    """Return the host and all servers that `peers` connects it to, directly or not, in either direction.
+
+    So two replicas of a dead primary are one group.
+    """
     group = {host}
     size = 0
     while size < (size := len(group)):

@@ -124,7 +124,7 @@ def memory_limit(check: CheckContext) -> Iterator[Event]:
 
 
 def _container_limit(check: CheckContext) -> int | None:
-    """Return the least limit among the server's cgroup and those above it."""
+    """Return the lowest memory limit, in bytes, of the server's cgroup and its parents. None if none can be read."""
     if not check.context.host.file_access:
         return None
     process = f"/proc/{check.server.about.get('process_id')}"

@@ -129,7 +129,10 @@ def _family_without_ttl(
 
 
 def expire_family(check: CheckContext, sample: KeySample, name: bytes, ttl: str, **more: object) -> str:
-    """Return the command for this family alone. Its pattern can cover others: user:* covers user:1:cart too."""
+    """Return the `expire --check` command line that gives this TTL to one family of keys.
+
+    It excludes other sampled families that the pattern covers: user:* covers user:1:cart too.
+    """
     covers = compile_glob(name).fullmatch
     others = [other for other, keys in sample.families.items() if other != name and covers(keys[0].name)]
     types = sorted({key.type for key in sample.families[name]} & set(TYPE_NAMES))

@@ -19,7 +19,10 @@ _GROUPS_AT_ONCE = 32
 
 
 def add_causes(run: Run, results: Sequence[Result]) -> dict[Finding, set[str]]:
-    """Add each cause to a result of its group, and take its symptoms out. Return the codes that each has explained."""
+    """Find why each group is broken, add those findings to `results`, and remove the findings that they explain.
+
+    Return each added finding with the codes that it explains. Do nothing if any host's job is unfinished.
+    """
     fleet = run.fleet
     by_host = {result.host: result for result in results}
     if not fleet or any(result.unfinished for result in results):

@@ -62,7 +62,10 @@ def _share_of_sample(check: CheckContext) -> int:
 
 
 def _big_keys(check: CheckContext, sample: KeySample, may_read_keys: bool) -> Iterator[Finding]:
-    """Yield one finding for each family, about its largest key."""
+    """Yield findings for big sampled keys, and for large ones whose expiry would stall the server.
+
+    Each finding is about the largest such key of one family.
+    """
     large = [key for key in sample.keys if key.size >= _SLOW_TO_FREE]
     for key, what in _largest_of_each_family([key for key in large if key.size >= _BIG]):
         advice = advice_on(check, sample, key, may_read_keys)

@@ -68,9 +68,9 @@ def _samples(check: CheckContext) -> Sequence[KeySample]:
 
 
 def _may_read(check: CheckContext, sample: KeySample, key: SampledKey) -> bool:
-    """Return whether a sampled key may be read.
+    """Return whether a sampled key may be read: idle times are kept, --allow-touch is given, or the key is in use.
 
-    Before Redis 7.2 a read resets the idle time, which is no loss for a key that is in use.
+    Before Redis 7.2 a read resets the idle time. That is no loss for a key in use, but --check does not do it.
     """
     run = check.context.run
     if sample.server.keeps_idle_times or run.allow_touch:

@@ -28,7 +28,7 @@ from remedis.toolkit.config.goals import goals_for
 
 
 def _peers() -> dict[str, list[str]]:
-    """Return the other servers that each host knows of in its group."""
+    """Return an empty map from a host to the other servers that it knows in its group. `Run.shared` keeps it."""
     return {}
 
 
@@ -110,7 +110,10 @@ class Doctor(Operation[None]):
 
 
 def _run(declared: Check, check: CheckContext) -> Iterator[Event]:
-    """Run one check and count its verdict. A check that cannot run says so, and does not pass."""
+    """Run one check, and yield its events and a tally of its verdict. One that does not apply is not counted.
+
+    A Failure, or any error of a plug-in, becomes a "not-checked" finding, so that the check does not pass.
+    """
     verdict = "passed"
     try:
         for event in declared.run(check):

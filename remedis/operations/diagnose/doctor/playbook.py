@@ -49,7 +49,11 @@ def _play(problem: Problem) -> Iterator[str]:
 
 
 def _step(remedy: CommandLine) -> tuple[dict[str, object], bool] | None:
-    """Return a remedy's options as a step, and whether it removes anything. Return None if it only advises."""
+    """Return a remedy's options for a playbook step, and whether the step must be tagged `never`.
+
+    It must if it removes something, or if the remedy has --check.
+    Return None for invalid options, and for a split without a phase, which only advises.
+    """
     model = registry.load(remedy.task)
     options = {name: _plain(value) for name, value in remedy.flags.items() if name in model.model_fields}
     if remedy.task == "split" and "phase" not in options:
@@ -77,9 +81,6 @@ def _plain(value: object) -> object:
 
 
 def _scalar(value: object) -> str:
-    """Return a value as YAML.
-
-    JSON is YAML too. A key's name must not be read as a template.
-    """
+    """Return a value as JSON, which is YAML too. Tag one with a brace `!unsafe`, so it is not read as a template."""
     text = json.dumps(value, ensure_ascii=False)
     return f"!unsafe {text}" if "{" in text else text

@@ -63,7 +63,10 @@ def events(check: CheckContext) -> Iterator[Event]:
 
 
 def _log(check: CheckContext, readings: Sequence[Reading]) -> list[LogLine]:
-    """Return the lines of the server's log, but only where the counters leave a question open."""
+    """Return the server's log lines if it may have started or been promoted within --since, and else an empty list.
+
+    A log that cannot be read gives an empty list too.
+    """
     now = readings[-1]
     is_long_promoted = readings[0].promoted_from == now.promoted_from and readings[0].at <= now.at - check.since
     if now.uptime < check.since or (now.promoted_from and not is_long_promoted):
@@ -109,7 +112,7 @@ def _evicting(check: CheckContext, evictions: Sequence[PastEvent], now: Reading)
 
 
 def _severity(check: CheckContext, found: Sequence[PastEvent], now: Reading) -> Severity:
-    """Return 'warning' if one of the events began recently enough, and else 'info'."""
+    """Return 'warning' if one of the events began within 1.5 times --since, and else 'info'."""
     return "warning" if any(now.at - event.start <= check.since * _LONG_SPAN for event in found) else "info"
 
 

@@ -50,7 +50,7 @@ def lag(check: CheckContext) -> Iterator[Event]:
 
 
 def resync(check: CheckContext) -> Iterator[Event]:
-    """Check that a full sync can finish.
+    """Yield a warning if the replicas' output buffer limit looks too small for a full sync to finish.
 
     A replica's buffer must hold all writes that come during a full sync, or that sync starts again.
     """

@@ -30,7 +30,7 @@ def hardening(check: CheckContext) -> Iterator[Event]:
 
 
 def drift(check: CheckContext) -> Iterator[Event]:
-    """Yield a warning for each replica whose settings differ from this server's."""
+    """Yield a warning for each replica that differs from this server in a hardened setting or its memory limits."""
     context = check.context
     if not replica_addresses(check.member.replication):
         raise NotApplicable
@@ -53,7 +53,11 @@ def drift(check: CheckContext) -> Iterator[Event]:
 
 
 def persistence(check: CheckContext) -> Iterator[Event]:
-    """Check that the settings which are right now would last through a restart. `hardening` checks the others."""
+    """Yield findings if a restart would lose data or correct settings, or if a saved setting awaits a restart.
+
+    Without file access, report only what `harden` could not save, or raise Failure if there is no such setting.
+    `hardening` checks the settings that are wrong now.
+    """
     context = check.context
     right = [goal for goal, value in _goals(check) if goal.met_by(value)]
     if context.host.file_access:

@@ -67,7 +67,7 @@ class Slowlog(Operation[PassOn]):
 
     @property
     def behaviour(self) -> Behaviour:
-        """With --follow it has no end."""
+        """The task's scope and impact. With --follow it runs until it is stopped."""
         return Behaviour(self.scope, self.impact, endless=self.follow)
 
     def output_layout(self, check: bool) -> Layout:

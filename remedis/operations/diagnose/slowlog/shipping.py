@@ -25,7 +25,10 @@ _LONGEST_LINE = 2**16
 def ship(
     context: ApplyContext, server: ReadOnlyServer, entries: Sequence[SlowlogEntry], path: Path, *, values: bool
 ) -> tuple[int, int]:
-    """Append the new entries to the file. Return their number, and how many the server dropped before we saw them."""
+    """Append the entries that are not shipped yet to the file as JSON lines, and store the cursor.
+
+    Return their number, and how many the server dropped before we saw them. Raise Failure if the write fails.
+    """
     run_id = server.about.get("run_id", "")
     save_cursor = partial(cursors.save, context.records, server, "shipped")
     try:

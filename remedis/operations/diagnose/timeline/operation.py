@@ -77,7 +77,7 @@ class Timeline(Operation[None]):
 
 
 def _from_the_state_folder(run: Run, name: str, since: float) -> ServerPast:
-    """Return what is known of a server that does not answer."""
+    """Return the past of a server that does not answer, from the counters that earlier runs have stored."""
     listed = [host for host in (run.fleet.usable if run.fleet else ()) if host.name == name]
     readings = readings_since(run.state, listed[0].endpoint.identity if listed else name, since)
     past = ServerPast(readings, past_events(readings, [], since))
@@ -88,7 +88,7 @@ def _from_the_state_folder(run: Run, name: str, since: float) -> ServerPast:
 
 
 def _runs(run: Run, since: float, hosts: Collection[str]) -> Iterator[Row]:
-    """Yield the runs that began to change one of these hosts."""
+    """Yield a timeline row for each remedis run since that time that began to change one of these hosts."""
     for past in run.history.runs_that_wrote(since):
         touched = [record.host for record in past.undo_records if {record.host, *record.selected} & set(hosts)]
         if touched:

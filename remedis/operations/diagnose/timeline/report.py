@@ -179,7 +179,10 @@ def _iso(at: float) -> str:
 
 
 def _joined(events: Sequence[PastEvent]) -> Iterator[PastEvent]:
-    """Yield one event for evictions or forks in spans that touch, and for a line that the log repeats."""
+    """Yield the events, with each series merged into one event and all others as they are.
+
+    A series is evictions or forks in spans that touch, or the same fork, sync or error three times or more.
+    """
     series: dict[tuple[str, str], list[list[PastEvent]]] = {}
     for event in sorted(events):
         is_counted = event.kind in ("evictions", "fork") and event.amount > 0
@@ -209,7 +212,10 @@ def _continues(earlier: PastEvent, later: PastEvent) -> bool:
 
 
 def _abridged(rows: list[Row], most: int) -> tuple[list[Row], str]:
-    """Return at most that many rows, and words for the others. The oldest of the routine kinds go first."""
+    """Return at most `most` rows, and text that counts the dropped ones by kind.
+
+    Routine kinds such as forks and syncs are dropped first, and the oldest first within a kind.
+    """
     by_weight = sorted(
         range(len(rows)),
         key=lambda at: _ROUTINE.index(kind) if (kind := rows[at].event.kind) in _ROUTINE else len(_ROUTINE),
@@ -227,7 +233,10 @@ def _spikes(past: ServerPast) -> list[Point]:
 
 
 def _rates(readings: Sequence[Reading], since: float, counter: Callable[[Reading], int]) -> list[Point]:
-    """Return a level line for each span, at its mean rate."""
+    """Return chart points for a counter's rate a second: a level line between each two readings.
+
+    A point whose value is None breaks the line, at a restart or a reset of the counters.
+    """
     points: list[Point] = []
     for earlier, later in zip([None, *readings], readings, strict=False):
         before = baseline(earlier, later)

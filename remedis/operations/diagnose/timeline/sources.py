@@ -116,7 +116,7 @@ def _cause(entry: SlowlogEntry) -> str:
 
 
 def _episodes(stalls: Sequence[tuple[float, float, str]]) -> Iterator[PastEvent]:
-    """Yield one event for stalls of one cause that follow each other closely."""
+    """Yield the stalls as events. Stalls of one cause that are at most a minute apart make one event."""
     episodes: dict[str, list[list[tuple[float, float]]]] = {}
     for at, seconds, cause in stalls:
         earlier = episodes.setdefault(cause, [])

@@ -118,7 +118,10 @@ class Board:
             self._undrawn.add(host)
 
     def is_due(self, period: float) -> bool:
-        """Return True to one caller in each round: when all servers have been heard of, or some are overdue."""
+        """Return whether to redraw the screen now. True starts a new round, so only one caller gets it.
+
+        It is due after half a period if every server has reported, and after one and a half periods otherwise.
+        """
         with self._lock:
             is_whole = self._undrawn >= self._looks.keys() | self._silent.keys()
             waited = time.monotonic() - self._drawn_at

@@ -17,7 +17,11 @@ _THEIRS_FOR = 3_600_000  # milliseconds in which someone may still want the resu
 
 @contextmanager
 def tracking_hot_keys(server: Server, seconds: float) -> Iterator[Counter[bytes]]:
-    """Track during the block, and then fill in each key's share of the time. After a kill, it ends by itself."""
+    """Run HOTKEYS during the block, and afterwards fill the yielded counter with each hot key's share of the time.
+
+    The counter stays empty if the server refuses, or someone else uses HOTKEYS.
+    If remedis is killed, the server ends the tracking by itself.
+    """
     shares: Counter[bytes] = Counter()
     is_ours = _start(server, seconds)
     try:

@@ -62,7 +62,7 @@ class Top(Operation[TrackedWatch], _Window):
 
     @property
     def behaviour(self) -> Behaviour:
-        """It has no end of its own, so a stop is no failure."""
+        """The task's scope and impact. It counts as endless even without --follow, so a stop is no failure."""
         # Only such jobs all start at once, and the shares are of one stretch of time on every server.
         return Behaviour(self.scope, self.impact, endless=True)
 

@@ -56,7 +56,7 @@ def is_gentle_on(words: Sequence[str], key: MeasuredKey) -> bool:
 
 
 def task_for(name: str, kind: str) -> str:
-    """Return what to use on a big key in place of a command."""
+    """Return words that name the remedis task to use on a big key of this type, in place of this command."""
     if name in ("DEL", "UNLINK", "GETDEL", "SET", "RENAME"):
         return "delete"
     if name in ("EXPIRE", "PEXPIRE", "EXPIREAT", "PEXPIREAT"):

@@ -67,7 +67,10 @@ class Redis(DatabaseOperation[Sequence[ReadOnlyServer]]):
 
     @property
     def behaviour(self) -> Behaviour:
-        """The command decides: a read only reports, and one about a server goes to each server."""
+        """The task's scope and impact, which depend on the command.
+
+        A read only reports. A command about a server goes to each server, and SENTINEL to each selected host.
+        """
         scope = Scope.SERVER if rules.is_for_each_server(self._capitals) else Scope.KEYSPACE
         if self._capitals[0] == "SENTINEL":
             scope = Scope.HOST
@@ -77,7 +80,7 @@ class Redis(DatabaseOperation[Sequence[ReadOnlyServer]]):
         return Layout.REPORT if self.behaviour.impact is Impact.REPORTS else Layout.EACH_HOST
 
     def as_given(self) -> dict[str, Any]:
-        """Return the options for the history and a saved plan, neither of which may hold a value."""
+        """Return the options for the history and a saved plan, with stars for the command's values."""
         return {**super().as_given(), "command": without_values(self.command)}
 
     def lock_name(self) -> None:
@@ -85,7 +88,10 @@ class Redis(DatabaseOperation[Sequence[ReadOnlyServer]]):
         return
 
     def options_for(self, host: Host) -> dict[str, Any]:
-        """Return the command without its values. One may be a password, which even a hash would help to guess."""
+        """Return the database, and the command with stars for its values.
+
+        A value may be a password, which even a hash would help to guess.
+        """
         return {"command": without_values(self.command), "db": self.db}
 
     def released_options_for(self, host: Host) -> dict[str, Any]:
@@ -129,7 +135,7 @@ class Redis(DatabaseOperation[Sequence[ReadOnlyServer]]):
 
     @cached_property
     def _capitals(self) -> list[str]:
-        """The words that the server gets, so that no rule is passed by in a quoted form."""
+        """The command's words, unquoted and in capitals, so that quoting a word cannot get it past a rule."""
         return [as_bytes(word).upper().decode(errors="replace") for word in self.command]
 
     @cached_property
@@ -144,7 +150,11 @@ class Redis(DatabaseOperation[Sequence[ReadOnlyServer]]):
         return " ".join(word for word in without_values(self.command)[:2] if word != HIDDEN)
 
     def _keys(self, context: PlanContext) -> list[bytes]:
-        """Return the keys that the command names, or raise Failure if there is no telling what it would do."""
+        """Ask the server which keys the command names, and return them. A command about a server has none.
+
+        Raise Failure if the server cannot tell, or if the command is unknown, has the wrong number of arguments,
+        blocks, or names no key and is not known to be gentle.
+        """
         if not context.scope.has_keyspace:
             return []
         name = self._capitals[0]
@@ -207,7 +217,10 @@ class Redis(DatabaseOperation[Sequence[ReadOnlyServer]]):
             )
 
     def _report(self, replies: Sequence[Any]) -> Iterator[Event]:
-        """Yield the replies as the step's result, and as a short summary that shows no secrets."""
+        """Yield the replies as the step's result, and as a short summary that shows no secrets.
+
+        The secret settings in a reply to CONFIG GET are hidden in the result too.
+        """
         reply = _plain(replies[0] if len(replies) == 1 else list(replies))
         if self._capitals[:2] == ["CONFIG", "GET"]:
             for index in range(1, len(reply), 2):

@@ -126,13 +126,16 @@ def most_keys_on_server(words: Sequence[str]) -> int | None:
 
 
 def numbers_after(words: Sequence[str], option: str, distance: int = 1) -> list[int]:
-    """Return the number after each mention of an option, since a key or a pattern may have its name too."""
+    """Return the integer that stands `distance` words after each mention of an option.
+
+    There can be several, since a key or a pattern may have the option's name too.
+    """
     numbers = [number_at(words, position + distance) for position, word in enumerate(words) if word == option]
     return [number for number in numbers if number is not None]
 
 
 def _bad_arguments(words: Sequence[str]) -> str | None:
-    """Return why these arguments would block or stall, however small the key is."""
+    """Return why these arguments are malformed, or would block or stall however small the key is. Otherwise None."""
     name = words[0]
     if name in SCRIPTS and not 0 <= _or(number_at(words, 2), -1) <= len(words) - 3:
         return "it takes a script or its name, the number of keys, and then that many keys"

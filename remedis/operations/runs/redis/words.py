@@ -38,7 +38,11 @@ _WITH_NAMES = {"ACL DELUSER", "ACL LOG", "FUNCTION DELETE", "FUNCTION FLUSH", "M
 
 
 def as_bytes(word: str) -> bytes:
-    """Return what a word stands for. Quotes are part of it, unless it is the quoted form of bytes that need one."""
+    """Return the bytes to send for a word of the command.
+
+    A word in double quotes is unquoted only if it has a hex escape, or if remedis would show its bytes quoted.
+    In any other word, the quotes are sent too.
+    """
     if _QUOTED.fullmatch(word):
         unquoted = parse_name(word)
         if "\\x" in word or show(unquoted).startswith('"'):
@@ -47,7 +51,7 @@ def as_bytes(word: str) -> bytes:
 
 
 def as_word(reply: bytes) -> str:
-    """Return the word for which `as_bytes` gives these bytes: their text, wherever that will do."""
+    """Return bytes as plain text if `as_bytes` gives them back from that, and else in quotes with escapes."""
     try:
         text = reply.decode()
     except UnicodeDecodeError:
@@ -86,7 +90,10 @@ def _value_positions(words: Sequence[str]) -> Sequence[int]:
 
 
 def _secret_settings(words: Sequence[str], start: int) -> range:
-    """Return the positions from the first secret on, since not every setting takes one word."""
+    """Return the positions of all words after the first secret setting's name, or after rename-command.
+
+    All of them count, since not every setting takes one word.
+    """
     for at in range(start, len(words)):
         if is_secret(words[at]) or words[at] == "RENAME-COMMAND":
             return range(at + 1, len(words))

@@ -25,7 +25,10 @@ def net_ttls(read: Callable[[], Records], drift_ms: int) -> Records:
 
 
 def _with_later_caps(scratch: sqlite3.Connection, number: int, db: int, given: GivenTtls, drift_ms: int) -> GivenTtls:
-    """Return a record with the last TTL of each key, and without the keys that an earlier record now stands for."""
+    """Return a record in which each key has the last expiry that the run's later steps shortened it to.
+
+    Those later changes are deleted from `scratch`. Keys already merged into an earlier record are left out.
+    """
     query = "SELECT record, earlier, at, slack_ms FROM caps WHERE db = ? AND key = ? AND record >= ? ORDER BY record"
     expiries = {}
     most_slack = given.slack_ms

@@ -88,7 +88,7 @@ class Undo(Composite):
 
 
 def _changed(past: PastRun) -> list[UndoRecord]:
-    """Return a run's undo records, without those of the sources of a copy that has one for its target."""
+    """Return a run's undo records, without a copy's archive records for its sources. Its target has its own."""
     return [record for record in past.undo_records if (record.task, record.undo_by.kind) != ("copy", "archive")]
 
 

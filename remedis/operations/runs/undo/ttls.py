@@ -75,7 +75,10 @@ class UndoTtls(Operation[GivenTtls]):
         drift_ms: int,
         superseded: set[tuple[int, bytes]],
     ) -> Iterator[Step[GivenTtls] | Event]:
-        """Yield the step for keys that still have the run's TTL. Count those left, or add them to `superseded`."""
+        """Yield the step for the keys that still have the run's TTL, and findings for those that cannot be undone.
+
+        A key with another TTL goes into `superseded`, since a later record of the run may match it.
+        """
         keyspace = context.keyspace
         left = Counter[str]()
         listed = context.approved.listed(keys, keyspace.db) if context.approved else set(keys)

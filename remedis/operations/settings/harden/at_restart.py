@@ -15,7 +15,10 @@ from remedis.toolkit.config.loading import WITH_SIDE_EFFECTS, missing_path
 def plan_at_restart(
     context: PlanContext, goals: Sequence[Goal], live: Mapping[str, str], *, allow_eviction: bool
 ) -> Iterator[Finding]:
-    """Yield a finding for each setting that awaits a restart. Raise Failure if the server would not start with it."""
+    """Yield a finding for each setting that awaits a restart.
+
+    Raise Failure if the server would not start with one, or if that start would do harm, such as losing data.
+    """
     program = context.server.about.get("executable", "")
     for goal in goals:
         if goal.met_by(live[goal.name]):

@@ -100,7 +100,7 @@ class Harden(Operation[HardenWork]):
 
     @property
     def behaviour(self) -> Behaviour:
-        """With --discover it also covers the members that the inventory lacks."""
+        """The task's scope and impact. With --discover it also covers the members that the inventory lacks."""
         return Behaviour(Scope.SERVER_AND_PEERS if self.discover else self.scope, self.impact)
 
     def output_layout(self, check: bool) -> Layout:
@@ -149,7 +149,10 @@ class Harden(Operation[HardenWork]):
         yield from self._plan_goals(context, goals, live)
 
     def _plan_without_config(self, context: PlanContext, goals: list[Goal]) -> Iterator[Step[HardenWork] | Event]:
-        """Plan for a server that hides CONFIG. Only its file can be changed, and only in the baseline's settings."""
+        """Plan for a server that hides CONFIG: yield findings that say what to set by hand or with --at-restart.
+
+        With --at-restart and file access, yield the step that writes the file, for the baseline's settings only.
+        """
         if not (context.host.file_access and context.server.about.get("config_file")):
             yield _config_hidden(goals)
             return
@@ -203,7 +206,10 @@ class Harden(Operation[HardenWork]):
     def _possible_goals(
         self, server: ReadOnlyServer, goals: Sequence[Goal], live: Mapping[str, str]
     ) -> Generator[Finding, None, list[Goal]]:
-        """Return the goals for the settings that this server has, and the guard."""
+        """Return the goals for the settings that this server has, and the goal for --guard-user.
+
+        Raise Failure if it lacks a setting of --set or redis_config. For one of the baseline, yield a finding.
+        """
         for goal in (goal for goal in goals if goal.name not in live):
             if goal.exact:
                 hint = did_you_mean(goal.name, server.config("*"))
@@ -228,7 +234,10 @@ class Harden(Operation[HardenWork]):
     def _split_by_restart(
         self, context: PlanContext, goals: list[Goal], live: Mapping[str, str]
     ) -> Generator[Finding, None, tuple[list[Goal], list[str]]]:
-        """Return the goals to work on, and the names of those among them that go into the file alone."""
+        """Return the goals to work on, and the names of those among them that go into the file alone.
+
+        With --at-restart, only the exact goals stay. Without it, a goal that needs a restart gives a finding instead.
+        """
         if self.at_restart:
             asked = [goal for goal in goals if goal.exact]
             yield from plan_at_restart(context, asked, live, allow_eviction=self.allow_eviction)
@@ -274,7 +283,7 @@ class Harden(Operation[HardenWork]):
                 try:
                     objection = set_live(context.server, goal.name, goal.value)
                 except CommandError as refusal:
-                    yield from _managed(refusal, unmet)
+                    yield from _explain_refusal(refusal, unmet)
                     return
                 now = read_live(context.server, [goal.name])[goal.name]
                 if now != work.live[goal.name]:
@@ -319,10 +328,10 @@ class Harden(Operation[HardenWork]):
             first_to_say = context.run.shared(_unlisted_by).setdefault(peer.name, context.host) is context.host
             if not peer.listed and peer.name not in context.selected and first_to_say:
                 message = "shares this data but is not in the inventory, and settings do not replicate"
-                yield Finding("unlisted-peer", "warning", peer.name, message, self._again(context))
+                yield Finding("unlisted-peer", "warning", peer.name, message, self._discover_command(context))
 
-    def _again(self, context: PlanContext) -> str:
-        """Return this run's command with --discover, less any password."""
+    def _discover_command(self, context: PlanContext) -> str:
+        """Return a `harden --discover` command with this run's --only, --persist, --guard-user and non-secret --set."""
         pairs = [f"{name}={value}" for name, value in self.set.items() if not is_secret(name)]
         persist = None if self.persist == "auto" else self.persist
         return context.command(
@@ -338,7 +347,11 @@ def _unlisted_by() -> dict[str, Host]:
 def _current_record(
     context: PlanContext, goals: Sequence[Goal], unmet: Sequence[Goal]
 ) -> Generator[Bookkeeping, None, HardenRecord]:
-    """Return the server's record. A restart is the real test of what an earlier run saved."""
+    """Return the record of what `harden` has done on this server, or a new one if it has restarted since.
+
+    A restart is the real test of what an earlier run saved. So the new record lists the saved settings
+    that are wrong again as overridden, and a yielded event stores it.
+    """
     record = ledger.load(context)
     run_id = context.server.about.get("run_id", "")
     wrong = [goal.name for goal in unmet]
@@ -354,7 +367,10 @@ def _current_record(
 
 
 def _record_undo(context: ApplyContext, record: HardenRecord, unmet: Sequence[Goal], live: Mapping[str, str]) -> Undo:
-    """Store the undo record. This comes before the first change, so that a kill loses nothing."""
+    """Store and return the undo record, with each unmet goal's old and new value. Passwords are not stored.
+
+    It extends an incomplete earlier record. This comes before the first change, so that a kill loses nothing.
+    """
     undo = record.undo = record.undo if record.undo and not record.undo.complete else Undo()
     undo.runs = list(dict.fromkeys([*undo.runs, context.run.state.run_id]))
     for goal in unmet:
@@ -379,7 +395,7 @@ def _report(changes: int, outcome: PersistOutcome, *, would: bool) -> Iterator[E
     yield from outcome.findings()
 
 
-def _managed(refusal: CommandError, goals: Sequence[Goal]) -> Iterator[Finding]:
+def _explain_refusal(refusal: CommandError, goals: Sequence[Goal]) -> Iterator[Finding]:
     """Yield the finding that CONFIG is hidden if the refusal is an ERR. Raise any other refusal again."""
     if refusal.code != "ERR":
         raise refusal

@@ -15,7 +15,10 @@ from remedis.toolkit.groups.survey import look
 
 
 def require_no_lockout(context: PlanContext, unmet: list[Goal], asked: Mapping[str, str], *, only: bool) -> None:
-    """Judge the group as the whole run would leave it, so that all its servers refuse or none does."""
+    """Raise Failure if the new login settings would lock out a replica or a Sentinel.
+
+    The group is judged as the whole run would leave it, so that all its servers refuse or none does.
+    """
     if not (own := _login_settings(unmet)):
         return
 
@@ -33,7 +36,7 @@ def require_no_lockout(context: PlanContext, unmet: list[Goal], asked: Mapping[s
 
 
 def current_requirepass(server: ReadOnlyServer) -> str | None:
-    """Return requirepass, unless an ACL rule has taken that password away. The setting then still shows it."""
+    """Return requirepass, or None if an ACL rule has taken that password away. The setting then still shows it."""
     password, listed = server.setting("requirepass"), server.attempt("ACL", "LIST")
     if password and listed:
         return password if f"#{password_hash(password)}" in guard.live_rules(server)["default"] else None

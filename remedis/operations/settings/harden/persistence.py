@@ -76,7 +76,7 @@ class LiveOnly:
         return {goal.name: reason for goal in goals if goal.name in self.record.overridden}
 
     def live_only(self, goals: Sequence[Goal]) -> dict[str, str]:
-        """Return the settings that a rewrite silently leaves out."""
+        """Return the goals' settings that CONFIG REWRITE silently leaves out on this release, each with the reason."""
         release = self.context.server.release
         return {goal.name: reason for goal in goals if (reason := risks.live_only(goal.name, release))}
 
@@ -197,7 +197,10 @@ class FileEdit(LiveOnly):
         return self.read_back(self.files.load(), edit.goals) if edit.new else {}
 
     def judge(self, goals: Sequence[Goal], effects: list[Change | Diff], obstacles: dict[str, str]) -> PersistOutcome:
-        """Return a "persisted" outcome. If the command line is unknown, say so, and add the known overrides."""
+        """Return a "persisted" outcome with these effects and obstacles.
+
+        If the server's command line is unknown, the verdict says so, and settings lost at a restart are obstacles too.
+        """
         if self.files.arguments is not None:
             return PersistOutcome("persisted", effects, dict(obstacles))
         return PersistOutcome(

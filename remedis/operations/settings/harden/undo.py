@@ -41,7 +41,10 @@ def plan_undo(context: PlanContext, run_id: str | None, *, force_rewrite: bool) 
 
 
 def _plan_reversal(context: PlanContext, undo: Undo, *, force_rewrite: bool) -> Iterator[Step[Reversal] | Event]:
-    """Yield the step that restores one record, and findings for what stays. Raise Failure if files are out of reach."""
+    """Yield the step that undoes one record, and findings for passwords and for what has changed since, which stay.
+
+    Raise Failure if the record has edited files and the host has no file access.
+    """
     record = ledger.load(context)
     if undo.files and not context.host.file_access:
         raise Failure("the last run edited files, so undoing it needs ansible_connection too")

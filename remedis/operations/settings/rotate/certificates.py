@@ -94,7 +94,7 @@ def plan_reload(context: PlanContext) -> Actions:
 
 
 def _checked(context: PlanContext, path: str, served: "Certificate") -> "Certificate":
-    """Return the certificate in the file. Raise Failure for one that the server would take, and its clients not."""
+    """Return the certificate in the file. Raise Failure if its dates, its key, its names or its CA make it unfit."""
     chain = certificates_in(context.machine, path)
     if fault := next(_faults(context, chain, served), None):
         raise Failure(f"not loaded, since the certificate in {path} {fault}")

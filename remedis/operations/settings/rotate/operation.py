@@ -53,7 +53,7 @@ class Rotate(Operation[Action]):
 
     @property
     def behaviour(self) -> Behaviour:
-        """With --certificates it works on each server, and otherwise on each group."""
+        """The task's scope and impact. With --certificates it works on each server, and otherwise on each group."""
         return Behaviour(Scope.SERVER_AND_PEERS if self.certificates else self.scope, self.impact)
 
     def prepare(self, run: Run, hosts: Sequence[Host]) -> None:
@@ -65,7 +65,11 @@ class Rotate(Operation[Action]):
                 new_password(host)
 
     def plan(self, context: PlanContext) -> Actions:
-        """Yield the steps of two stages, or of a TLS reload. Raise Failure if a member is down or --finish is early."""
+        """Yield the steps that add the new password and move replicas and Sentinels to it, or that reload TLS files.
+
+        With --finish, yield those that remove the old password.
+        Raise Failure if a member is down, or if --finish comes while the old password is still needed.
+        """
         if self.certificates:
             yield from plan_reload(context)
             return
@@ -159,7 +163,11 @@ class Confirm(Action):
 
 
 def _confirmed(context: PlanContext, group: Group, persist: Persist, stages: Sequence[Stage]) -> Rotation:
-    """Return a new look in which these stages are done, and the new password lets us in. Otherwise, plan again."""
+    """Return the group's Rotation, after checking that these stages are done and that the new password logs in.
+
+    Raise TransientError if a member is absent. If a stage is no longer done, raise PlanAgain,
+    or Failure once that has happened too often.
+    """
     if missing := absentee(group):
         raise TransientError(missing)
     rotation = Rotation(context, group, persist)
@@ -180,13 +188,13 @@ def _setbacks() -> list[str]:
 
 
 def _unmet(*stages: Sequence[Action]) -> str:
-    """Return what these steps have yet to change, by name."""
+    """Return text that names the first few things which these steps have yet to change, or '' if there are none."""
     effects = (step.effects()[0] for stage in stages for step in stage if is_unmet(step))
     return first_few([getattr(effect, "subject", None) or getattr(effect, "path", "") for effect in effects])
 
 
 def _unsound(group: Group) -> str | None:
-    """Return a link that is not up, of a replica or of a Sentinel."""
+    """Return words for the first absent member, or the first link of a replica or Sentinel that is down. Else None."""
     if missing := absentee(group):
         return missing
     if unlinked := next((member.name for member in group.live if not member.is_healthy), None):
@@ -199,7 +207,10 @@ def _unsound(group: Group) -> str | None:
 
 
 def _clients(rotation: Rotation) -> Iterator[Event]:
-    """Yield who is connected as the user. No server can tell which password they gave."""
+    """Yield a table of the user's clients, and a warning that some may fail at their next login.
+
+    No server can tell which password they gave.
+    """
     try:
         clients = [client for server in rotation.connections for client in read_clients(server)]
         theirs = (each for each in clients if each.user == rotation.name and not each.is_part_of_the_fleet)

@@ -39,7 +39,10 @@ class Rotation:
     """One look at a group's logins. Making the steps of a stage raises Failure if one could not be saved."""
 
     def __init__(self, context: PlanContext, group: Group, persist: Persist) -> None:
-        """Read the group's logins. Raise Failure if the inventory gives its servers different ones."""
+        """Read the group's logins. Raise Failure if the inventory gives its servers different ones.
+
+        In a group with Sentinels, also refuse a new password that has a space or a quote.
+        """
         self.group = group
         self._context = context
         self._persist: Persist = persist
@@ -96,13 +99,16 @@ class Rotation:
         )
 
     def moves(self, *, repeat: bool = False) -> list[Action]:
-        """Return the second stage. With `repeat`, Sentinels are told even if their files have the new password."""
+        """Return the second stage: the steps that make replicas and Sentinels log in with the new password.
+
+        With `repeat`, Sentinels are told even if their files have it, as long as the old password still works.
+        """
         steps: list[Action | None] = [self._move_replica(member) for member in self.group.live]
         steps += [self._move_sentinel(sentinel, repeat) for sentinel in self.group.live_sentinels]
         return [step for step in steps if step]
 
     def removals(self) -> list[Action]:
-        """Return the steps that take the old password from each server."""
+        """Return the third stage: the steps that remove the old password, or nopass, from servers and Sentinels."""
         return list(self._set({name: self._without_old(user) for name, user in self.users.items()}, self.new))
 
     def _without_old(self, user: User) -> set[str]:
@@ -130,7 +136,10 @@ class Rotation:
                 yield TellSentinel(sentinel, [["ACL", "SETUSER", _user_on(sentinel), *rules]], [shown])
 
     def _is_a_third(self, password: str | None, names: Sequence[str]) -> bool:
-        """Return whether it is a further password of the user on these hosts, which a rotation leaves alone."""
+        """Return whether a password is neither the old nor the new one, and the user has it on all these hosts.
+
+        A rotation leaves such a password alone.
+        """
         if not password or password in (self.old, self.new):
             return False
         return all(password_hash(password) in self.users[name].passwords for name in names)
@@ -140,7 +149,10 @@ class Rotation:
         return [member.name for member in self.group.live]
 
     def _move_replica(self, member: Member) -> MoveReplica | None:
-        """Return the step for a server's masterauth. A primary needs it too, for the day when it is a replica."""
+        """Return the step that sets and saves the new masterauth, or None if the server needs no such step.
+
+        A primary needs it too, for the day when it is a replica. Raise Failure if it could not be saved.
+        """
         live = read_live(member.server, ["masteruser", "masterauth"])
         is_alone = len(self.group.live) == 1 and not (live["masterauth"] or member.node)
         if is_alone or (live["masteruser"] or DEFAULT_USER) != self.name:
@@ -193,7 +205,10 @@ class Rotation:
         return TellSentinel(sentinel, commands, changes, is_blind=saved is None) if commands and is_due else None
 
     def _login_to_sentinels(self, sentinel: Sentinel) -> dict[str, tuple[str, str]]:
-        """Return what must change of its login to the others. Without sentinel-pass, it uses its requirepass."""
+        """Return the present and the wanted value of sentinel-user and sentinel-pass, where they must change.
+
+        A Sentinel logs in to the other Sentinels with these. Without sentinel-pass, it uses its requirepass.
+        """
         if not self._sharing:
             return {}
         replied = as_dict(sentinel.server.call("SENTINEL", "CONFIG", "GET", "sentinel-*"))
@@ -212,7 +227,7 @@ class Rotation:
         return {(words[0].lower(), words[1]): words[2] for words in lines if len(words) == 3}
 
     def _seen_user(self, sentinel: Sentinel) -> str:
-        """Return the user that the servers see a Sentinel logged in as."""
+        """Return the user as which a Sentinel is logged in to the servers. Raise TransientError if it is on none."""
         seen: dict[str, str] = self._context.job.kept(_sentinel_users)
         if sentinel.name not in seen:
             prefix = f"sentinel-{(sentinel.server.attempt('SENTINEL', 'MYID') or b'')[:8].decode()}"
@@ -231,7 +246,7 @@ def new_password(host: Host) -> str:
 
 
 def is_unmet(step: Action) -> bool:
-    """Return whether a step has seen something to change. One that saves files which we cannot read may not have."""
+    """Return whether a step has a known difference to fix. Saving users to files that we cannot read does not count."""
     if isinstance(step, ChangeUsers) and not step.users.edits_files:
         return len(step.effects()) > len(step.saving)
     return bool(step.effects())

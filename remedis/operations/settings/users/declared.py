@@ -92,7 +92,7 @@ def _read_rule(rule: str) -> str:
 
 
 def objections(rights: Sequence[str], users: ServerUsers) -> Iterator[str]:
-    """Yield what this server would have against these rules."""
+    """Yield each reason why this server would refuse these ACL rules, such as an unknown command or a newer syntax."""
     rules = whole_rules(rights)
     release = users.member.server.release
     selectors = [rule[1:-1].split() for rule in rules if rule[0] == "("]

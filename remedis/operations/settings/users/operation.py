@@ -117,7 +117,11 @@ class Users(Operation[Action], _Source):
         return iter(())
 
     def _goals(self, context: PlanContext, group: Group) -> dict[ServerUsers, Wanted]:
-        """Return what the users of each server are to be, replicas first."""
+        """Return the wanted users of each server, replicas first. A user that is to be removed maps to None.
+
+        While a member is down or loading, the users only gain passwords and rights, and none is removed.
+        Raise Failure if the --from host does not answer, or a server would refuse the rules.
+        """
         source = group.find(self.source) if self.source else None
         if self.source and not source:
             return {}
@@ -137,7 +141,7 @@ class Users(Operation[Action], _Source):
         return goals
 
     def _passwords(self, users: ServerUsers, name: str) -> Sequence[str]:
-        """Return those of a user's passwords that may be known in clear text."""
+        """Return a user's clear-text passwords from redis_users. With --from none are known."""
         declared = {} if self.source else declared_users(users.member.host) or {}
         return declared[name].passwords if name in declared else ()
 
@@ -149,7 +153,10 @@ class Users(Operation[Action], _Source):
 
 
 def _portable(user: User, users: ServerUsers) -> User:
-    """Return another server's user without the rules that say nothing here, and that this release may not know."""
+    """Return a copy of another server's user, without rules that have no effect here and might be refused.
+
+    Those are alldbs, sanitize-payload, and the denial of a command or category that this server lacks.
+    """
     known = {"@all", *users.vocabulary.categories, *users.vocabulary.commands}
     server = users.member.server
     rights = []

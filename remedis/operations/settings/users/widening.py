@@ -6,7 +6,10 @@ from remedis.toolkit.config.users import ServerUsers
 
 
 def widened(old: User | None, new: User | None, users: ServerUsers) -> User | None:
-    """Return the user that has gained all that it is to gain, and has lost nothing yet."""
+    """Return an interim user with the passwords and rights of both the old user and the new one.
+
+    If the new one is missing or off, return the old one, if any. If nobody can log in as the old one, return the new.
+    """
     if not (new and new.enabled):
         return old or new
     if not (old and old.enabled and old.passwords):

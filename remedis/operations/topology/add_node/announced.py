@@ -12,13 +12,19 @@ from remedis.toolkit.groups.redirects import answers_at
 
 
 def require_announced_address(context: PlanContext, group: Group, newcomer: Member) -> None:
-    """Raise Failure if it does not answer at the port that it announces, where the members do at theirs."""
+    """Raise Failure if the newcomer announces another port than its own, and does not answer there.
+
+    Nothing is raised unless every primary of the group answers at the address that it announces.
+    """
     if (problem := _wrong_port(context, newcomer)) and all(_answers_there(context, each) for each in group.primaries):
         raise Failure(problem)
 
 
 def doubtful_addresses(context: PlanContext, cluster: Group) -> Iterator[Finding]:
-    """Yield a warning for each node of a new cluster that does not answer there. Behind NAT, that can be right."""
+    """Yield a warning for each node that announces another port than its own, and does not answer there.
+
+    Behind NAT, that can be right.
+    """
     for node in cluster.live:
         if problem := _wrong_port(context, node):
             yield Finding("announced-address", "warning", node.name, f"{problem}, unless only clients can reach that")

@@ -36,7 +36,10 @@ _COLUMNS: dict[str, ColumnKind] = dict.fromkeys(["server", "machine", "role", "s
 
 
 def plan_creation(context: PlanContext, hosts: Sequence[Host], shards: Sequence[NewShard]) -> Actions:
-    """Yield the step that makes the cluster or the rest of it, once every host is seen to be fit for its place."""
+    """Yield warnings and the step that creates or completes the cluster. Yield nothing if it exists already.
+
+    Raise Failure if a host is not fit for its role. With --check, also yield the table of the layout.
+    """
     members = {host.name: _identified(context, host) for host in hosts}
     _require_on_their_own(list(members.values()))
     cluster = Survey.of(replace(context, members=list(members.values()))).look()
@@ -68,7 +71,10 @@ def require_other_server(context: PlanContext, first: Host) -> None:
 
 
 def require_its_place(context: PlanContext, shards: Sequence[NewShard], first: Host) -> None:
-    """Raise Failure unless the first host's job has made this one a primary with slots, or a replica in sync."""
+    """Raise Failure unless this server knows all nodes, and is a primary with slots or a replica with a link.
+
+    The job of the host `first` makes the whole cluster, so the failure points to that host.
+    """
     member = identify(context.host, context.server)
     is_known = len(member.nodes) == sum(1 + len(shard.replicas) for shard in shards)
     if not is_known or (member.is_primary and not member.own.ranges):
@@ -179,14 +185,20 @@ def _require_on_their_own(members: Sequence[Member]) -> None:
 
 
 def _is_made(cluster: Group, shards: Sequence[NewShard]) -> bool:
-    """Return whether the servers are one cluster of that size. Since its making, roles and slots may have moved."""
+    """Return whether all nodes know each other, and all slots are spread over one primary for each shard.
+
+    The layout is not compared, since roles and slots may have moved after the cluster was made.
+    """
     is_whole = all(len(member.nodes) == len(cluster.members) for member in cluster.live)
     slots = [len(primary.own.slots) for primary in cluster.primaries]
     return is_whole and all(slots) and sum(slots) == SLOTS and len(slots) == len(shards)
 
 
 def _lacks_its_place(cluster: Group, member: Member, shard: NewShard) -> bool:
-    """Return whether a server has yet to take its place. Raise Failure if it has another, or holds keys."""
+    """Return whether a server still lacks its planned role, or does not know all nodes yet.
+
+    Raise Failure if it has another role, or if it is such a primary and holds keys.
+    """
     is_to_own = member.name == shard.primary
     has_its_role = member.own.ranges == [shard.slots] if is_to_own else cluster.primary_of(member) == shard.primary
     if has_its_role and len(member.nodes) == len(cluster.members):

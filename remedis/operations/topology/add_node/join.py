@@ -46,7 +46,10 @@ def require_empty(server: ReadOnlyServer) -> None:
 
 
 def check_newcomer(group: Group, newcomer: Member, primary: Member | None, *, is_replica: bool) -> Iterator[Finding]:
-    """Raise Failure unless it can hold and serve what the group has. Its own primary may be yet to join."""
+    """Raise Failure unless a new server can hold and serve the group's data. Yield warnings for lesser differences.
+
+    It is compared with `primary` or, if that is None, with the first live primary of the group.
+    """
     model = primary or _owners(group)[0]
     ours = newcomer.server.release
     theirs = model.server.release
@@ -99,7 +102,10 @@ def _differences(group: Group, primary: Member, replica: Member) -> Iterator[Fin
 
 
 def _clients_to_be_refused(newcomer: Member) -> Iterator[Finding]:
-    """Yield a warning if a server is in use although it is empty, as a drained queue is."""
+    """Yield a warning if a standalone primary has clients, since as a replica it will refuse their writes.
+
+    An empty server can be in use, as a drained queue is.
+    """
     if newcomer.node or not newcomer.is_primary:
         return
     try:
@@ -119,7 +125,10 @@ def _clients_to_be_refused(newcomer: Member) -> Iterator[Finding]:
 
 
 def _library_at_stake(newcomer: Member, model: Member, *, is_replica: bool) -> str | None:
-    """Return what it would lose: a replica all its own libraries, and a primary those that the group's replace."""
+    """Return, in words, a library of functions that the newcomer would lose by joining, or None.
+
+    A replica loses any that `model` lacks. A primary loses one that `model` has under the same name with other code.
+    """
     if is_replica:
         return libraries_lacking(newcomer, model)
     if not (library_count(newcomer) and (theirs := libraries_of(model))):
@@ -229,7 +238,10 @@ def _copy_functions(context: ApplyContext, owners: Sequence[Member], newcomer: M
 
 
 def _have_sentinels_forget(context: ApplyContext, member: Member) -> None:
-    """Reset each Sentinel that has seen the server, one at a time. It would make it a replica again."""
+    """Send SENTINEL RESET to each Sentinel that lists this server as a replica, one Sentinel at a time.
+
+    Otherwise the Sentinel would make the server a replica again.
+    """
     group = look(context)
     for sentinel in group.live_sentinels:
         if any(group.named_in(sentinel, entry) == member.name for entry in sentinel.replicas):

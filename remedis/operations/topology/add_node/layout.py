@@ -21,7 +21,11 @@ class NewShard:
 
 
 def plan_layout(machines: Machines, replicas: int) -> list[NewShard]:
-    """Return shards that each span as many machines as can be, with as few primaries on one machine as those allow."""
+    """Divide the hosts into shards, each with one primary, `replicas` replicas and an equal range of slots.
+
+    Each shard, and the primaries, are spread over as many machines as possible. Raise UsageError if hosts are left
+    over.
+    """
     number, left_over = divmod(len(machines), replicas + 1)
     if left_over:
         raise UsageError(
@@ -39,7 +43,10 @@ def plan_layout(machines: Machines, replicas: int) -> list[NewShard]:
 
 
 def stated_layout(followed: Mapping[str, str]) -> list[NewShard]:
-    """Return the shards, with equal slots, where each host's primary is given. A primary is given as its own."""
+    """Return shards with equal ranges of slots, from a map of each host to its primary. A primary maps to itself.
+
+    Raise UsageError if a host follows one that is no primary in the map.
+    """
     primaries = [name for name, primary in followed.items() if name == primary]
     for name, primary in followed.items():
         if primary not in primaries:
@@ -55,7 +62,10 @@ def stated_layout(followed: Mapping[str, str]) -> list[NewShard]:
 
 
 def _spread_primaries(hands: Sequence[Sequence[str]], machines: Machines) -> list[str]:
-    """Return one host of each shard. If most primaries share a machine, its loss leaves too few to elect new ones."""
+    """Choose one host of each shard as its primary, with as few primaries on one machine as possible.
+
+    If most primaries share a machine, its loss leaves too few to elect new ones.
+    """
     chosen: dict[int, str] = {}
     most = 1
 

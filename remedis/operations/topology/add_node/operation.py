@@ -79,7 +79,10 @@ class AddNode(Operation[Action]):
             self._layout(hosts)
 
     def resolve_goal(self, context: PlanContext, earlier: Any) -> Any:
-        """Return whether the server is to join, so that a join which was cut off is seen to its end."""
+        """Return True if the server stands alone or an earlier run began to join it, and else None.
+
+        So a join that was cut off is finished by the next run. With --create there is no goal.
+        """
         if self.create:
             return None
         member = context.members[0]
@@ -91,7 +94,10 @@ class AddNode(Operation[Action]):
         return self._plan_creation(context) if self.create else self._plan_joining(context)
 
     def _plan_creation(self, context: PlanContext) -> Actions:
-        """Plan a new cluster. The first host's job makes all of it."""
+        """Yield the steps for the whole new cluster in the first host's job. Any other job only checks its own server.
+
+        Raise Failure in a play with `serial`.
+        """
         if {*context.run.selection} - {*context.run.named}:
             raise Failure("--create makes one cluster of all its hosts, so it needs a play without `serial`")
         hosts = [context.selected[name] for name in context.run.named]
@@ -160,7 +166,7 @@ class AddNode(Operation[Action]):
 
 
 def _primary_to_return_to(group: Group, name: str, wanted: str) -> str | None:
-    """Return the primary of the wanted shard, if the server holds the keys of another."""
+    """Return the primary of the shard of `wanted`, if the server `name` is in another shard now. Else return None."""
     role, target = group.roles().get(name), group.find(wanted)
     if not (role and role.serves and target):
         return None
@@ -169,7 +175,11 @@ def _primary_to_return_to(group: Group, name: str, wanted: str) -> str | None:
 
 
 def _plan_return(group: Group, context: PlanContext, primary: str) -> Actions:
-    """Move a replica back, unless it is the last of its primary. The cluster would only send another one there."""
+    """Yield the step that makes this replica follow `primary` again, and the table of roles.
+
+    Raise Failure if it is a primary, or its primary has no other healthy replica: the cluster would only send one
+    there.
+    """
     name = context.host.name
     roles = group.roles()
     if not (followed := roles[name].primary):
@@ -224,7 +234,10 @@ def _as_newcomer(context: PlanContext, group: Group) -> Member:
 
 
 def _seed(context: PlanContext, wanted: str | None) -> Member | None:
-    """Return a server of the group to join, or None if the host is in the only cluster that there is to join."""
+    """Return a server of the group to join, or None if the host is in the right cluster already.
+
+    Raise Failure if the primary `wanted` does not answer, or if no cluster or several are found.
+    """
     own = context.members[0]
     if wanted and (primary := _identified(context, _primary_called(context, wanted))):
         if not own.nodes or any(node.ranges for node in primary.nodes):
@@ -246,7 +259,10 @@ def _seed(context: PlanContext, wanted: str | None) -> Member | None:
 
 
 def _other_cluster(context: PlanContext) -> Member | None:
-    """Return a node of the cluster that most selected hosts of its groups are in, if this host is in another."""
+    """Return a node of a cluster that has more of the selected hosts than this host's own cluster, or None.
+
+    Only hosts in the same inventory groups as this one count.
+    """
     own = context.members[0]
     groups = set(context.host.groups)
     alike = [host for host in context.fleet.usable if host.name in context.run.named and set(host.groups) == groups]
@@ -268,7 +284,7 @@ def _clusters(context: PlanContext, hosts: Iterable[Host]) -> list[Member]:
 
 
 def _identified(context: PlanContext, host: Host) -> Member | None:
-    """Return what a host says of itself, which is asked once in a run."""
+    """Return what a host says of itself, or None if it does not answer. Each host is asked only once in a run."""
     return context.run.shared(_identify_once, host, context.session.network)
 
 

@@ -61,7 +61,10 @@ class _RestartStep(Action):
         return None if self.goal.is_restarted(name, server) else f"{name} is still the same process"
 
     def _await_earlier_command(self, context: ApplyContext) -> Generator[Event, None, Group]:
-        """Return a picture in which the group is at rest, and no command of a killed run is at work."""
+        """Wait for a restart command that a killed run may have sent, and return a picture once the group has settled.
+
+        Raise PlanAgain if the host has been restarted meanwhile, and TransientError if it does not answer.
+        """
         server = answering(look(context)).get(self.host.name)
         old = self.goal.run_ids[self.host.name]
         if not server or context.records.get(server, _COMMAND_SENT, _COMMAND_GRACE) == old:
@@ -76,7 +79,10 @@ class _RestartStep(Action):
         return group
 
     def _restart(self, context: ApplyContext, before: Group, log: ServerLog) -> Generator[Event, None, Group]:
-        """Run the restart command, and return a picture with the new process. Raise Failure if another restarts too."""
+        """Run the restart command, wait until the host answers as a new process, and return the picture then.
+
+        Raise Failure if the command fails, the host does not come back, or another server restarts meanwhile.
+        """
         name = self.host.name
         servers = answering(before)
         context.records.put(servers[name], _COMMAND_SENT, self.goal.run_ids[name])
@@ -112,7 +118,10 @@ class RestartServer(_RestartStep):
     take_back: Sequence[Action] = ()  # gives a primary its role back, if its command fails
 
     def run(self, context: ApplyContext) -> Iterator[Event]:
-        """Restart it. Raise Failure if it loses data or logins, PlanAgain if role or release is unplanned."""
+        """Restart the server, as a replica or as a primary that has none, and check how it has come back.
+
+        Raise Failure if it has lost data or logins, and PlanAgain if its role or its release is not the planned one.
+        """
         name = self.host.name
         group = yield from self._await_earlier_command(context)
         member = group.member(name)
@@ -194,7 +203,10 @@ class RestartServer(_RestartStep):
         return group
 
     def _save_and_restart(self, context: ApplyContext, group: Group, log: ServerLog) -> Generator[Event, None, int]:
-        """Restart a server that takes no write after its save. Return how many keys without a TTL it had."""
+        """Pause the server's writes, save its data, and restart it. Return how many keys without a TTL it had.
+
+        If the restart fails, the pause is left to run out, since the command may still end the process.
+        """
         name = self.host.name
         member = group.member(self.host.name)
         with holding_writes(context, member) as hold:
@@ -241,7 +253,10 @@ class RestartSentinel(_RestartStep):
 
 
 def require_same_node(context: PlanContext, group: Group) -> None:
-    """Raise Failure if the cluster node that was restarted last has come back as a new one. The next would too."""
+    """Raise Failure if the cluster node that was restarted last has come back with a new node id.
+
+    The next node to restart would lose its id too.
+    """
     if not (awaited := group.is_cluster and context.records.get(context.keyspace, _AWAITED_NODE, _AWAITED_FOR)):
         return
     name, node_id = awaited
@@ -278,7 +293,10 @@ def _still_runs(member: Member) -> bool:
 
 
 def _follow_again(context: ApplyContext, group: Group, member: Member, primary: Member) -> None:
-    """Make a replica of a server that has come back as a primary, unless that would erase what it has taken since."""
+    """Make a server that has come back as a primary follow `primary` again.
+
+    Raise Failure instead if it has run a write command since its start, since the sync would erase that write.
+    """
     with holding_writes(context, member):
         described = member.server.attempt("COMMAND", "INFO", *member.server.command_calls()) or ()
         if any(command and b"write" in command[2] for command in described):
@@ -291,7 +309,10 @@ def _follow_again(context: ApplyContext, group: Group, member: Member, primary: 
 
 
 def unsettled(group: Group) -> str | None:
-    """Return why no server of the group may go away now."""
+    """Return why the group is not ready for the next restart, or None if it is.
+
+    It is ready when all members are healthy and caught up, and all nodes and Sentinels agree on the roles.
+    """
     for member in (each for each in group.members.values() if not is_ghost(each)):
         if not member.is_healthy:
             return f"{member.name} is {'loading or synchronising' if member.is_catching_up else 'down or not in sync'}"

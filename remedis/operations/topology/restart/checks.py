@@ -61,7 +61,10 @@ def _holds_data(member: Member) -> bool:
 
 
 def check_server(context: PlanContext, group: Group, member: Member, roles: Roles) -> Iterator[Finding]:
-    """Raise Failure where the restart would go wrong. `roles` are those just before it."""
+    """Raise Failure if a restart of this server would lose data, logins, settings or its role, or stop writes.
+
+    Yield findings for what it will cost, such as downtime or a fork. `roles` are those just before the restart.
+    """
     role = roles[member.name]
     primary = group.members.get(role.primary or "")
     if primary:
@@ -219,7 +222,10 @@ def _require_lasting_logins(
 
 
 def _require_nothing_to_lose(member: Member, error: FileAccessError, *, has_the_only_copy: bool) -> None:
-    """Raise Failure if anything hangs on files that cannot be read, as those in a container."""
+    """Raise Failure if a server whose config files cannot be read might lose data or logins in a restart.
+
+    That is so if it has the only copy of some data, or logins other than its requirepass.
+    """
     users = live_users(member.server, member.name)
     password = member.server.setting("requirepass")
     if has_the_only_copy and _holds_data(member):
@@ -232,7 +238,10 @@ def _require_nothing_to_lose(member: Member, error: FileAccessError, *, has_the_
 
 
 def _check_settings(context: PlanContext, files: ConfigFiles, member: Member) -> Iterator[Finding]:
-    """Raise Failure for a live value that the restart would replace, unless that is harmless or was asked for."""
+    """Raise Failure if the restart would change a live setting, unless that is harmless or was asked for.
+
+    Yield a warning for other notable values that are not saved, and that the restart takes back.
+    """
     record = ledger.load(context.on(member.host))
     lost = []
     borrowed = {change.subject for change in still_borrowed(context, member.server)}
@@ -263,7 +272,10 @@ def _check_settings(context: PlanContext, files: ConfigFiles, member: Member) ->
 
 
 def require_quorum(group: Group, roles: Roles, names: Collection[str]) -> None:
-    """Raise Failure if too few of a cluster's primaries would be left to vote. One that hands over is never missed."""
+    """Raise Failure if restarting one of `names` would leave a cluster without a majority of its primaries.
+
+    Only a primary without a replica counts, since any other hands over first.
+    """
     voters = [role for role in roles.values() if role.serves and not role.primary]
     alone = [role for role in voters if role.name in names and not replicas_of(roles, role.name)]
     if group.is_cluster and alone and len(voters) > 1 and sum(role.healthy for role in voters) - 1 <= len(voters) // 2:

@@ -71,7 +71,7 @@ class RestartGoal:
         return goal
 
     def next_release(self, context: PlanContext, group: Group, member: Member) -> Release | None:
-        """Return the release that a server is expected to come back as.
+        """Return the release that a server is expected to come back as, or None if no change is expected.
 
         Where the command starts another program than remedis can see, the servers that are back already show which.
         """
@@ -95,7 +95,7 @@ class RestartGoal:
         return {"primary": self.primary, "since": self.since, "regrouped": self.regrouped}
 
     def _is_outdated(self, context: PlanContext, member: Member) -> bool:
-        """Return whether its program or its files have changed since the goal was set, and it runs without that."""
+        """Return whether a server needs another restart, for a program or a setting that is newer than the goal."""
         installed = installed_release(context, member.host, member.server)
         if installed and str(installed) not in (str(member.server.release), *self.releases.get(member.name, ())[1:]):
             return True
@@ -111,7 +111,7 @@ class RestartGoal:
 
     @classmethod
     def _released(cls, context: PlanContext, servers: Mapping[str, ReadOnlyServer]) -> Self:
-        """Return what an earlier release has noted of an unfinished restart."""
+        """Return a goal made from the records that an older remedis left of an unfinished restart. It may be empty."""
         goal = cls({}, None, time.time())
         for name, server in servers.items():
             for record in context.records.starting_with(server, _RELEASED_RECORD):
@@ -144,7 +144,10 @@ def answering(group: Group) -> dict[str, ReadOnlyServer]:
 
 
 def _selected(context: PlanContext, group: Group) -> dict[str, ReadOnlyServer]:
-    """Claim and return the selected servers and Sentinels that answer, have a restart command, and no other job has."""
+    """Return the selected servers and Sentinels that answer and have a restart command, and claim them for this job.
+
+    One that another job has claimed is left out.
+    """
     claims = context.run.shared(_claims)
     job = context.host.name
     return {
@@ -157,7 +160,7 @@ def _selected(context: PlanContext, group: Group) -> dict[str, ReadOnlyServer]:
 
 
 def _claims() -> dict[str, str]:
-    """Return the job that restarts each server. Groups may share their Sentinels."""
+    """Return an empty dict, in which a run notes which job restarts each server. Groups may share their Sentinels."""
     return {}
 
 

@@ -28,7 +28,10 @@ class Hold:
 
 @contextmanager
 def holding_writes(context: ApplyContext, member: Member) -> Iterator[Hold]:
-    """Pause the writes of this process for the block. On a replica, those are its primary's."""
+    """Pause a server's writes for the block, and yield the Hold. A replica then applies none from its primary.
+
+    Before Redis 6.2 nothing is paused. If `is_left_to_lapse` is set on the Hold, the pause runs out by itself.
+    """
     with closing(Session(context.session.network)) as session:
         server = context.writable(session.connect(member.host.endpoint))
         stopping = threading.Event()
@@ -56,7 +59,7 @@ def holding_writes(context: ApplyContext, member: Member) -> Iterator[Hold]:
 
 
 def save(context: ApplyContext, name: str, hold: Hold) -> Iterator[Pause]:
-    """Have the server write the file that it will load anew.
+    """Run BGREWRITEAOF if the server has an AOF, or else BGSAVE, and wait for its end. Raise Failure if it fails.
 
     An old AOF may be damaged, or hold commands that the new process refuses. A new one is only the data.
     """

@@ -38,7 +38,7 @@ class HandOverUntold(HandOver):
 
 
 def outage_of(context: PlanContext, goal: RestartGoal, stand_in: str) -> Finding:
-    """Return what to tell the operator if the job fails while this server has the role."""
+    """Return the critical finding to report if the job fails while `stand_in` still has the primary's role."""
     keep = context.command("failover", to=stand_in)
     message = (
         f"{stand_in} still has its role, so its clients cannot write. The next restart gives the role back. To keep "

@@ -28,7 +28,10 @@ class Cause:
 
 
 def unused_archive(server: str) -> str:
-    """Return a name for the archive of a server's keys, for a remedy."""
+    """Return a file name, such as `SERVER.ndjson`, that the current folder does not have yet. No file is made.
+
+    A remedy suggests it as the archive of the server's keys.
+    """
     names = (f"{server.replace(':', '-')}{f'-{n}' * (n > 1)}.ndjson" for n in count(1))
     return next(name for name in names if not Path(name).exists())
 

@@ -34,7 +34,10 @@ def cloned_nodes(cluster: Group, _: PlanContext) -> Iterator[Cause]:
 
 
 def moved_nodes(cluster: Group, _: PlanContext) -> Iterator[Cause]:
-    """Find nodes that each look for the other at an old address. While one of two is right, it tells the other."""
+    """Yield one cause if there are two nodes that each look for the other at an old address.
+
+    If only one of the two is wrong, the other tells it the new address, so that is no cause.
+    """
     missed = {member: out_of_touch(member, cluster.live) for member in cluster.live if cluster.is_cluster}
     apart = [(one, other) for one, other in combinations(missed, 2) if other in missed[one] and one in missed[other]]
     addresses = {member: bus_address(member)[:2] for member in {member for pair in apart for member in pair}}
@@ -75,7 +78,10 @@ def mixed_up_epochs(cluster: Group, _: PlanContext) -> Iterator[Cause]:
 
 
 def lost_shards(cluster: Group, _: PlanContext) -> Iterator[Cause]:
-    """Find the shards whose primary is gone, and that have a replica. `details` has the names of those primaries."""
+    """Yield one cause, `no-primary` or `majority-lost`, if primaries are gone and their replicas have lost them.
+
+    Where `repair` can cure it, `details` has the names of those primaries.
+    """
     gone, voters = lost_primaries(cluster), slot_owners(cluster)
     if not (replaceable := [primary for primary in gone if _is_lost_to_its_replicas(cluster, primary)]):
         return
@@ -123,9 +129,9 @@ def open_slots(cluster: Group, _: PlanContext) -> Iterator[Cause]:
 
 
 def retired_nodes(cluster: Group, context: PlanContext) -> Iterator[Cause]:
-    """Find the dead nodes that will not return. `details` has their names.
+    """Yield one cause for the dead nodes that will not return, with their names in `details`.
 
-    A node that is only away would tell the others of them again, so there are none while one is.
+    Yield none if one of them has slots or replicas, or if another node is only away: it would tell of them again.
     """
     absent = [member for member in cluster.members.values() if not member.connection]
     if cluster.is_cluster and absent and all(is_retired(cluster, member, context) for member in absent):
@@ -138,7 +144,10 @@ def retired_nodes(cluster: Group, context: PlanContext) -> Iterator[Cause]:
 
 
 def functions_differ(cluster: Group, _: PlanContext) -> Iterator[Cause]:
-    """Find the libraries that not all primaries have alike. `details` has the code of those that some only lack."""
+    """Yield a cause for each library of functions that some primaries lack, or that has different code on them.
+
+    Where it is only lacking, `details` has its name, its code and the primaries that lack it.
+    """
     try:
         held = {each: libraries_of(each) for each in cluster.primaries if cluster.is_cluster and each.is_healthy}
     except CommandError as refusal:
@@ -237,7 +246,10 @@ def has_lost_its_address(cluster: Group, member: Member) -> bool:
 
 
 def is_retired(cluster: Group, member: Member, context: PlanContext) -> bool:
-    """Return whether a dead node's address is another's now, or the inventory lists every node but the dead ones."""
+    """Return whether a node that does not answer is gone for good.
+
+    It is if another node has its address, or if all nodes see it as failing and the inventory lists just the live ones.
+    """
     if has_lost_its_address(cluster, member):
         return True
     groups = {group for each in cluster.live for group in each.host.groups}

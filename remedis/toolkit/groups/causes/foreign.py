@@ -20,7 +20,10 @@ _SYMPTOMS = ("no-primary", "split-brain", "orphan-replica", "sync-failing", "rep
 
 
 def foreign_primary(group: Group, _: PlanContext) -> Iterator[Cause]:
-    """Yield a cause for each stated group that has no primary, and follows a server to which nothing ties it."""
+    """Yield a cause where servers that redis_replica_of ties together have no primary, and follow another service.
+
+    Clusters and groups with a live Sentinel are not checked.
+    """
     if group.is_cluster or group.live_sentinels:
         return
     for head, fellows in _stated_groups(group).items():
@@ -114,7 +117,10 @@ def _foreign_links(group: Group, head: Member, fellows: Sequence[Member]) -> Ite
 
 
 def _is_stranger(server: Member, fellows: Sequence[Member]) -> bool:
-    """Return whether nothing suggests that this server has taken over in that group."""
+    """Return whether a server seems to be of another service than `fellows`.
+
+    A listed one does if its inventory groups differ from theirs. An unlisted one does if it was never promoted.
+    """
     if server.host.listed:
         return all(server.host.groups != each.host.groups for each in fellows)
     return not server.histories[1:]  # it has never been promoted

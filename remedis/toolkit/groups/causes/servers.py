@@ -60,7 +60,7 @@ def wont_start(group: Group, context: PlanContext) -> Iterator[Cause]:
 
 
 def _has_no_stand_in(group: Group, member: Member) -> bool:
-    """Return whether only its own start can make the group serve."""
+    """Return whether no other server can replace this stopped one, so that the group serves only once it starts."""
     return not group.live or (group.is_cluster and group.absent == [member] and not group.replicas_of(member))
 
 
@@ -109,7 +109,10 @@ def _is_getting_data(replica: Member) -> bool:
 
 
 def emptied_primary(group: Group, replica: Member, primary: Member) -> str | None:
-    """Return the choice that is due where only a failing sync keeps a restarted primary from erasing its replica."""
+    """Return a message that asks for --to, if the primary seems to have restarted empty. Else return None.
+
+    Only the failing sync then keeps the replica's data from being erased. Clusters are not checked.
+    """
     roles = group.roles()
     pair = {member.name: roles[member.name] for member in (replica, primary)}
     if group.is_cluster or not primary.is_primary or not has_started_afresh(pair, pair[primary.name]):

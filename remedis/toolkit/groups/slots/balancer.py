@@ -59,7 +59,10 @@ class Balancer:
         yield from self.finish()
 
     def recover(self) -> Actions:
-        """Make good what an earlier attempt or another tool left: slots without an owner, lost keys, open slots."""
+        """Yield the steps that mend what an earlier attempt or another tool left: unowned slots, lost keys, open slots.
+
+        Raise Failure if a slot's owner is down or, without --repair, if another tool has left a slot open.
+        """
         self._context.session.done_writing = False
         self._require_cluster()
         yield from settings_left_behind(self._context, self.cluster)
@@ -224,7 +227,10 @@ class Balancer:
     def _plan(
         self, owners: list[str], load: Sequence[int], weights: dict[str, float], pinned: set[int]
     ) -> Generator[Event, None, tuple[planner.SlotPlan, bool]]:
-        """Return the plan, and whether the approved moves are other ones than the cluster now needs."""
+        """Return the plan for the slots, and whether the approved moves differ from those that the cluster needs now.
+
+        A slot with a key too big for MIGRATE yields a warning and, without --allow-stall, is added to `pinned`.
+        """
         # Only the nodes that are to give slots are scanned for big keys, so plan, look, and plan again.
         cleared: set[int] = set()
         while True:

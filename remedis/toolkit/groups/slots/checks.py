@@ -91,7 +91,7 @@ def resyncs(cluster: Group, drained: Sequence[Member]) -> Iterator[Finding]:
 
 
 def largest_gentle(stall_limit: float) -> float:
-    """Return the size up to which a key of any type moves within the limit."""
+    """Return the most bytes that a key of any type may have, if MIGRATE is to take at most `stall_limit` seconds."""
     return stall_limit / _COLLECTION_SECONDS_PER_MB * 2**20
 
 

@@ -200,9 +200,9 @@ class ClassicMover:
             raise Failure(f"MIGRATE from {self._source.name} to {self._target.name} failed: {said}")
 
     def _after_timeout(self, keys: list[bytes]) -> Iterator[Event]:
-        """Settle the keys of a MIGRATE that has timed out.
+        """Send again, with REPLACE, the keys that the source still has after a MIGRATE timed out. Clients use those.
 
-        The keys may be on both nodes now. Clients have gone on using the source's, so those count.
+        Yield a warning for each key that only the target has. Raise Failure after too many timeouts.
         """
         self._timeouts += 1
         if self._timeouts > _MAX_TIMEOUTS:

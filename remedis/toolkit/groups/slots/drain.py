@@ -22,7 +22,10 @@ Drains = Mapping[str, DrainedShard | None]
 
 
 def resolve_drains(cluster: Group, words: Sequence[str], earlier: Any = None) -> Drains:
-    """Return the shards of the primaries that these words name."""
+    """Return, for each name, address or node id in `words`, the shard that it leads, or None if it is a replica.
+
+    A shard that `earlier` has for a word is kept. Raise Failure for a word that is no live node.
+    """
     names = {name: peer for peer in cluster.by_id.values() for name in (peer.name, peer.host.endpoint.address, peer.id)}
     drains = {word: shard for word, shard in (earlier or {}).items() if shard and word in words}
     for word in (word for word in words if word not in drains):
@@ -35,7 +38,7 @@ def resolve_drains(cluster: Group, words: Sequence[str], earlier: Any = None) ->
 
 
 def drained_primaries(cluster: Group, drains: Drains) -> list[Member]:
-    """Return today's primaries of those shards."""
+    """Return the current primaries of the shards that are to be drained, also after a failover."""
     return [peer for peer in cluster.primaries if any(shard and _leads(peer, shard) for shard in drains.values())]
 
 

@@ -25,7 +25,11 @@ class LoadMeter:
     def measure(
         self, cluster: Group, contents: loads.Contents
     ) -> Generator[Step[Action] | Event, None, tuple[list[int], list[int]]]:
-        """Return the number of keys in each slot, and the load that --by asks for."""
+        """Return two lists by slot: the number of keys, and the load that --by asks for. Yield progress and steps.
+
+        With --by slots, or with no load at all, each slot counts 1. With --by ops, raise Failure if there was no
+        traffic.
+        """
         primaries = cluster.primaries
         by = self._options.by
         keys = load = yield from loads.keys_by_slot(primaries)

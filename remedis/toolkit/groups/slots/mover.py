@@ -159,9 +159,9 @@ class Mover:
             yield progress
 
     def _require_gentle(self, server: ReadOnlyServer, key: bytes, size: int) -> None:
-        """Raise Failure if a key has grown too big to move gently.
+        """Raise Failure if MIGRATE of this key would take over twice --stall-limit, unless --allow-stall is given.
 
-        With a margin, so that a key that was just below the limit in the plan leaves no slot open.
+        The margin is there so that a key that was just below the limit in the plan leaves no slot open.
         """
         seconds = checks.stall_of(server, key, size)[1]
         if seconds > 2 * self._options.stall_limit and not self._options.allow_stall:
@@ -246,6 +246,6 @@ class CloseSlot(Action):
         return [Change(f"slot {self.fix.slot}", "open", f"on {self.fix.target.name}"), Tally(repaired=1)]
 
     def run(self, context: ApplyContext) -> Iterator[Event]:
-        """Finish the move of one open slot."""
+        """Close one open slot: finish its move, or only clear its flags if no key has to move."""
         yield from Mover(context, self.methods, self.record).close_slot(self.cluster, self.fix)
         yield Progress(f"closing slot {self.fix.slot}", so_far=self.effects())

@@ -44,7 +44,10 @@ def _ports_of(source: Member, target: Member) -> dict[str, int]:
 
 
 def require_health(cluster: Group, *, resuming: bool) -> None:
-    """Raise Failure if a node is down. A run that a failover has cut off goes on without the node that died."""
+    """Raise Failure if a node is down or seen as failing, and TransientError if a primary says the cluster is down.
+
+    With `resuming`, only a failing node that has slots counts, so that a run goes on after a failover.
+    """
     if cluster.absent and not resuming:
         absent = cluster.absent[0]
         raise Failure(
@@ -60,7 +63,10 @@ def require_health(cluster: Group, *, resuming: bool) -> None:
 
 
 def await_agreement(context: PlanContext, seconds: float = AGREEMENT_TIMEOUT) -> Iterator[Event]:
-    """Wait until all nodes have the same map of slots."""
+    """Wait until all live nodes have the same map of slots. Raise Failure if that takes longer than `seconds`.
+
+    Raise TransientError at once if they differ while an owner of slots is down.
+    """
     started = time.monotonic()
     while disagreeing := _with_another_map(cluster := look(context)):
         if owners := [member for member in cluster.absent if member.own.ranges]:

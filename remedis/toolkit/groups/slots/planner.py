@@ -112,7 +112,10 @@ class _Assignment:
                 self._move(slot, receiver)
 
     def level(self) -> bool:
-        """Move the least load that brings every node near its share. No node both gives and takes."""
+        """Reassign the least load that brings every node near its share, and return whether any slot has moved.
+
+        No node both gives and takes.
+        """
         band = self.threshold * _AIM
         give, take = self._quotas(band)
         receivers = sorted(take, key=take.__getitem__)

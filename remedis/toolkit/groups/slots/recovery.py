@@ -134,7 +134,7 @@ class DropSpool(Action):
 
 
 def account(cluster: Group, transfer: Transfer, were_open: Collection[int]) -> Iterator[Event]:
-    """Yield a finding if a target has fewer keys than were moved to it.
+    """Yield a critical finding if moved slots have fewer keys than the journal says were moved.
 
     Counts are compared only where the target has lost part of its history, since clients delete keys too.
     """

@@ -180,7 +180,10 @@ class RevealHiddenKeys(Action):
 
 
 def diagnose(cluster: Group, suspects: Collection[int]) -> Generator[Event, None, list[Fix]]:
-    """Return a fix for each slot that needs one. It never picks an owner by counting keys: every key is kept."""
+    """Return a Fix for each slot that is open, and each suspect that has no owner or has keys on another node.
+
+    Nothing is changed, and progress is yielded. It never picks an owner by counting keys: every key is kept.
+    """
     owners = cluster.owners
     slots = sorted({*suspects, *cluster.open_slots})
     strays: dict[int, list[Member]] = {}

@@ -41,7 +41,10 @@ class Position:
         return cls(peer.id, replicas, run_id, info.get("master_replid", ""), int(info.get("master_repl_offset", 0)))
 
     def successor(self, cluster: Group) -> Member | None:
-        """Return the primary of that shard now. None if the cluster has forgotten the whole shard."""
+        """Return the current primary of this position's shard, or None if the cluster has forgotten the whole shard.
+
+        Raise TransientError if the shard is still known, and has no live primary.
+        """
         known = {node.id for peer in cluster.primaries for node in peer.nodes}
         own = cluster.by_id.get(self.node)
         followed = own.own.primary_id if own else None
@@ -82,7 +85,10 @@ class ReplicaWatch:
         return Position.of(self._primary, self.replicas)
 
     def confirm(self, progress: Progress) -> Iterator[Event]:
-        """Wait until every replica has all that the primary has now."""
+        """Wait until every replica has all that the primary has now, and store that position in `confirmed`.
+
+        Raise TransientError if that takes over three seconds.
+        """
         position = self.position()
         started = time.monotonic()
         while not self._reached(position):
@@ -93,7 +99,10 @@ class ReplicaWatch:
         self.confirmed = position
 
     def hold(self) -> Iterator[Event]:
-        """Wait as `confirm` does, but patiently, and let the run be stopped meanwhile."""
+        """Wait until every replica has caught up with the primary. The run can be stopped meanwhile.
+
+        Raise Failure after a minute. A full sync is given as long as it takes.
+        """
         name = self._primary.name
         started = time.monotonic()
         while not self._reached(position := self.position()):

@@ -55,7 +55,10 @@ class Spool:
                 yield cls._read(path)
 
     def copy(self, server: ReadOnlyServer, sizes: dict[bytes, int], most_bytes: float) -> Iterator[None]:
-        """Read these keys, a batch at a time. One above `most_bytes`, or without room for its reply, is only named."""
+        """Read the DUMP and the expiry of each key in `sizes` into memory, and yield after each batch.
+
+        Of a key above `most_bytes`, or whose reply the server has no memory for, only the name is kept.
+        """
         memory = Memory.of(server)
         room = max(_LEAST_REPLY, memory.free // 2) if memory.evicts else 2**62
         self.batch_bytes = min(MAX_BATCH_BYTES, room)
@@ -73,7 +76,7 @@ class Spool:
         return [(name, key) for name in ("DUMP", "PTTL") for key in keys]
 
     def note(self, server: ReadOnlyServer, keys: Sequence[bytes], replies: Sequence[Any]) -> None:
-        """Take in the replies to `reads`."""
+        """Store each key's payload and expiry from the replies to `reads`. Drop a key that the server no longer has."""
         now = server.now_ms()
         db = server.db
         for key, payload, ttl in zip(keys, replies, replies[len(keys) :], strict=False):

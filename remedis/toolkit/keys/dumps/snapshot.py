@@ -30,7 +30,10 @@ class Download(NamedTuple):
 
 
 def announce(context: PlanContext, host: Host, server: ReadOnlyServer, into: Path | None = None) -> Iterator[Event]:
-    """Say what the dump will cost, and refuse where a disk is known to be too small. `into` is where it is kept."""
+    """Yield a finding that says what a dump will cost the server. `into` is where the dump is kept.
+
+    Raise Failure if a disk is known to be too small, or if the dump would stay on a server that keeps none.
+    """
     # A dump is nearly always smaller than the data in memory.
     most = int(server.info("memory")["used_memory"])
     place = (into or context.run.state.folder).absolute()

@@ -62,7 +62,7 @@ class _KeyInDump(WholeKey):
 
 @contextmanager
 def open_dump(path: Path) -> Iterator[DumpSource]:
-    """Raise UsageError for a file that is not a sound dump."""
+    """Open and check a dump file, and give it to the block. Raise UsageError if it is not a sound dump."""
     if path.exists() and not path.is_file():  # opening a pipe would wait for its writer
         hint = "; a backup's folder goes with --backup" if path.is_dir() else "; save the dump to one first"
         raise UsageError(f"{path} is not a plain file{hint}")

@@ -305,7 +305,7 @@ class ValueReader:
     def _in_plain_chunks(
         self, key: bytes, count: int, read: Callable[[int, list[Any]], Reads[list[Any]]], backwards: bool = False
     ) -> Reads[list[Any]]:
-        """Read as a script would, with a round trip for each few elements."""
+        """Read up to `count` items without a script, a few per round trip, and stop at the budget of bytes."""
         items: list[Any] = []
         left = self.budget.for_batch(key)
         chunk = 1

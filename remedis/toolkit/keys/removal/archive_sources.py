@@ -10,12 +10,12 @@ from remedis.keyspace.identity import KeyspaceIdentity
 def identified_sources(
     sources: Mapping[str, ArchiveSource], identity: KeyspaceIdentity, context: PlanContext
 ) -> list[str]:
-    """Return the archive's sources that the servers' own reports tie to this keyspace."""
+    """Return the names of the archive's sources whose recorded identity matches this keyspace."""
     return [name for name, source in sources.items() if identity.match(_recorded(name, source), context.keyspace)]
 
 
 def named_sources(sources: Mapping[str, ArchiveSource], identity: KeyspaceIdentity, context: PlanContext) -> list[str]:
-    """Return this keyspace's sources in an archive of the first release, by their host names in today's inventory.
+    """Return this keyspace's sources in an archive of format 1, by their host names in today's inventory.
 
     This says where the operator means the data to go. It proves nothing about what is there.
     """

@@ -26,7 +26,10 @@ _EXPIRY_KEPT = 2.0  # seconds
 
 
 def prepare_archive(run: Run, path: Path | None, *, for_replaced: bool = False) -> None:
-    """Refuse a file that cannot be added to, before any server is touched."""
+    """Open the archive for the run, or in a check only test it. Raise if it cannot be added to.
+
+    This comes before any server is touched. With `for_replaced`, an archive of format 1 is refused too.
+    """
     is_current = True
     if path and not run.check:
         is_current = run.opened(open_for_writing, path.absolute(), run.state.run_id).takes_pages
@@ -52,7 +55,10 @@ class Archiver:
     """Saves the batches of one keyspace, and keeps track of those whose removal is not confirmed."""
 
     def __init__(self, context: PlanContext, path: Path, task: str, source: str | None = None) -> None:
-        """With `source`, the batches go under that name, so that `restore --source` can take them alone."""
+        """Open the archive, and settle the batches that an earlier run has left unconfirmed.
+
+        With `source`, the batches go under that name, so that `restore --source` can take them alone.
+        """
         self._keyspace = context.keyspace
         self._writer = context.run.opened(open_for_writing, path.absolute(), context.run.state.run_id)
         self._task = task
@@ -83,7 +89,7 @@ class Archiver:
         self._numbers = [next(numbers) if batch.archived else None for batch in planned]
 
     def confirm(self, removed: Sequence[bool]) -> None:
-        """Note which of the batches that were saved last have left the server."""
+        """Wait for the replicas, then mark each batch of the last `save` as removed or not, as `removed` says."""
         # Else a failover could bring back elements that the archive counts as gone.
         self._keyspace.await_replicas()
         self._writer.settle({n: gone for n, gone in zip(self._numbers, removed, strict=True) if n is not None})
@@ -95,11 +101,11 @@ class Archiver:
         return self._writer.takes_pages
 
     def save_page(self, page: KeyPage, replaced_by: list[int] | None = None) -> int:
-        """Return the page's number once it is on disk."""
+        """Save a page of small keys in the archive, and return its number there once it is on disk."""
         return self._writer.save_page(page, replaced_by, self._sources[0], self._about, self._keyspace.db, self._task)
 
     def confirm_page(self, number: int, kept: Sequence[int]) -> None:
-        """Note that a page's keys have left the server, except those at these indexes."""
+        """Wait for the replicas, then mark a page's keys as removed, except those at the indexes in `kept`."""
         self._keyspace.await_replicas()
         self._writer.settle({number: True} | {number + 1 + index: False for index in kept})
 
@@ -123,7 +129,7 @@ class Archiver:
         return numbers + self._save_one(replace(last, first=min(numbers, default=None), replaced_by=replaced_by))
 
     def save_copy(self, batch: Batch) -> None:
-        """Save elements whose key is about to go as a whole."""
+        """Save a batch and mark it as removed at once, since its key is about to go as a whole."""
         self._writer.settle(dict.fromkeys(self._save_one(batch), True))
 
     def withdraw(self, numbers: Sequence[int]) -> None:
@@ -147,9 +153,10 @@ class Archiver:
         return self._writer.save([batch], self._sources[0], self._about, self._keyspace.db, self._task)
 
     def resolve_unconfirmed(self) -> list[bool]:
-        """Look for the batches that were on their way when a run or a connection was cut.
+        """Look for each unconfirmed batch on the server, and mark it in the archive as removed or not.
 
-        Returns, for those that were saved last, whether each has left the server.
+        Such batches were on their way when a run or a connection was cut.
+        Return, for each batch of the last `save`, whether it has left the server.
         """
         keyspace = self._keyspace
         doubts = self._writer.in_doubt(self._sources, keyspace.db)

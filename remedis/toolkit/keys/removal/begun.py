@@ -55,7 +55,10 @@ class BegunKeys:
         return list(filter(self._traces.__contains__, keys)) if self._traces else []
 
     def as_left(self, keys: Iterable[bytes]) -> list[bytes]:
-        """Return those that are as our last batch left them. A plan that may not look leaves that to its run."""
+        """Return the half-removed keys among these whose length and sampled elements are as our last batch left them.
+
+        Where keys may not be read, return all begun ones, and leave that check to the run.
+        """
         if not (begun := self.among(keys)) or not self._may_read_keys:
             return begun
         alike = [
@@ -67,7 +70,7 @@ class BegunKeys:
         return [key for key in alike if set(found[key]) & set(self._traces[key].marks)]
 
     def unfinished(self, keys: Iterable[bytes]) -> list[bytes]:
-        """Return those that may still be half removed, and forget the others."""
+        """Return the begun keys among these that may still be half removed, and forget the other begun ones."""
         found = self._describe(self.among(keys))
         self._drop(info.key for info in found if not self._is_unfinished(info))
         return self.among(info.key for info in found)
@@ -95,7 +98,7 @@ class BegunKeys:
         self._keep(traces)
 
     def note_outcome(self, removals: Sequence[KeyRemoval]) -> None:
-        """Forget the keys that are finished, and correct the traces that could not be foreseen."""
+        """Forget the keys that are finished, and record a key's real length where it may not be the expected one."""
         traces = {}
         for removal in removals:
             if not (removal.worked and (trace := self._traces.get(removal.key))):
@@ -112,7 +115,7 @@ class BegunKeys:
             self._store(Records(self._context.run.state))
 
     def tidy(self) -> Iterator[Bookkeeping]:
-        """Forget the keys that are gone or of another type, and any rule's stale record."""
+        """Forget keys that are gone or of another type. Yield an event that saves this and drops stale records."""
         found = describe(self._keyspace, self._context.session.batches(), list(self._traces), lengths=False)
         self._drop(info.key for info in found if info.type != self._traces[info.key].type)
         if self._has_dropped or any(_is_stale(record.written) for record in self._records):
@@ -189,7 +192,10 @@ class BegunKeys:
         self._has_dropped = False
 
     def _marks(self, traces: dict[bytes, _Trace]) -> dict[bytes, list[str]]:
-        """Return none for a key whose elements cannot be read, which is then never taken for the same."""
+        """Return digests of a few elements of each key, by which it can be recognised later.
+
+        A key whose elements cannot be read gets an empty list, and is then never taken for the same.
+        """
         found = run_together(self._keyspace, [self._some_elements(key, trace) for key, trace in traces.items()])
         return {
             key: [] if isinstance(elements, Failure) else list(map(_digest, elements))

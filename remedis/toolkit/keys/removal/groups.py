@@ -46,7 +46,7 @@ def read_groups(key: bytes) -> Reads[list[ConsumerGroup]]:
 def judge_group(
     server: ReadOnlyServer, reader: ValueReader, key: bytes, group: ConsumerGroup, seconds: float, now_ms: int
 ) -> Reads[bool | None]:
-    """Return whether no consumer has asked the group for anything in this time. None where the server cannot tell."""
+    """Return True if no consumer has used the group for `seconds`, False if one has, and None if that is unknown."""
     if group.consumers > _MOST_CONSUMERS:
         return None
     someone_waits = _has_blocked_reader(server)  # first, so that one who blocks meanwhile shows as a recent consumer

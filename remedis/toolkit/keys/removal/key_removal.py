@@ -130,7 +130,7 @@ class KeyRemoval:
         guards: Sequence[tuple[Command, Any]] = (),
         items: list[Any] | None = None,
     ) -> RemovalBatch:
-        """Return a batch of these writes.
+        """Return a batch of these writes and guards, with any `items` as what is to be archived.
 
         The key's length is read after the writes. It is read before them too for LTRIM, which tells no count.
         """
@@ -159,7 +159,7 @@ class KeyRemoval:
         return min(batch.count, batch.length - length) if isinstance(length, int) and length < batch.length else None
 
     def after_write(self, keyspace: Keyspace, batch: RemovalBatch) -> None:
-        """Look again once a batch has gone. Most removals need not."""
+        """Do any follow-up work once a batch has been written. By default there is none."""
 
 
 def while_time_allows(writes: list[Command]) -> list[Command]:

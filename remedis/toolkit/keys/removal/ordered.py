@@ -78,7 +78,7 @@ class _OrderedRemoval(KeyRemoval):
         return items[:count] if self.side == "head" else items[-count:]
 
     def _archived(self, length: int, items: list[Any], guards: list[tuple[Command, Any]]) -> RemovalBatch:
-        """Return a batch that removes exactly the saved elements, if they are still there."""
+        """Return a batch that archives these items at the key's end, and removes them if they are still there."""
         count = len(items)
         at_head = self.side == "head"
         scored = self.type == "zset"

@@ -28,7 +28,10 @@ class Presence:
         self._batches = keyspace.session.batches(start=64, limit=1024)
 
     def compare(self, batch: Batch) -> Iterator[tuple[Any, bool | None]]:
-        """Yield each item, and whether the server has it unchanged: None if it is missing. Not for lists."""
+        """Yield each item with True if the server has it unchanged, False if changed, None if missing.
+
+        A missing string gives False. This is not for lists.
+        """
         key, items = batch.key, batch.items
         if batch.type == "string":
             same = self._keyspace.call("STRLEN", key) == len(items[0]) and self.values.string(key) == items[0]
@@ -62,7 +65,7 @@ class Presence:
             raise
 
     def _list_holds(self, batch: Batch) -> bool:
-        """Return whether the items are where they were when the list had `batch.length` elements."""
+        """Return whether the list still has the batch's items, allowing for pushes and pops since it was saved."""
         count = len(batch.items)
         length = batch.length
         # Counted from its own end, a place stays put under pushes to the other end, and the other way round.
@@ -138,7 +141,7 @@ class Presence:
 
 
 def still_there(keyspace: ReadOnlyKeyspace, batch: Batch) -> bool:
-    """Return whether a batch in doubt was not removed.
+    """Return whether the server still holds a batch whose removal was not confirmed.
 
     Where that cannot be told it counts as removed, which loses nothing.
     """

@@ -92,7 +92,7 @@ class BatchRemover:
             yield taken[0]
 
     def _estimate_element_sizes(self, removals: Sequence[KeyRemoval]) -> None:
-        """Weigh each key's elements by a sample, and give up on those that are too big.
+        """Set each removal's `element_weight` and `small_size` by a sample. End those whose elements are too big.
 
         The first batch cannot be sized by an earlier one, and a few elements of megabytes are a stall.
         """
@@ -258,7 +258,7 @@ class BatchRemover:
         return None
 
     def _resolve_unconfirmed(self, keyspace: Keyspace) -> None:
-        """Find out what became of the batch that was on its way when the connection was lost."""
+        """Find out which batches without a reply were carried out, and count those in their removals."""
         if self._archiver:
             outcomes = zip(self._unconfirmed, self._archiver.resolve_unconfirmed(), strict=False)
             removed = [batch.count if gone else None for (_, batch), gone in outcomes]
@@ -331,7 +331,10 @@ def _account(removal: KeyRemoval, batch: RemovalBatch, replies: list[int]) -> No
 
 
 def _advance(removal: KeyRemoval, batch: RemovalBatch, removed: int, length: int, *, complete: bool = True) -> None:
-    """Count a batch as done. `complete` is false if the server left out some of its writes."""
+    """Update a removal's counts and cursor after a batch. Give it up if the key grows faster than it shrinks.
+
+    `complete` is false if the server left out some of the batch's writes.
+    """
     removal.removed += removed
     removal.worked += max(removed, batch.weight, 1)
     removal.length = length

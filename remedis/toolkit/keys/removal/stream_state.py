@@ -14,7 +14,7 @@ _PENDING_PAGE = 500
 
 
 def last_batch(keyspace: ReadOnlyKeyspace, key: bytes) -> NextBatch:
-    """Return the last batch of a stream that is archived whole: its IDs and its groups."""
+    """Return the batch that archives an emptied stream's IDs and groups and unlinks it. None if it is gone."""
     (exists,) = yield [("EXISTS", key)]
     if not exists:
         return None
@@ -60,5 +60,5 @@ def read_state(keyspace: ReadOnlyKeyspace, key: bytes) -> Reads[tuple[dict[str, 
 
 
 def pending_items(page: list[Any], now_ms: int) -> list[Any]:
-    """Return XPENDING's reply with the time of delivery in place of the idle time. After XNACK that is -1."""
+    """Return XPENDING's entries with the time of delivery in place of the idle time, or with 0 after XNACK."""
     return [[entry, consumer, now_ms - idle if idle >= 0 else 0, times] for entry, consumer, idle, times in page]

@@ -62,7 +62,7 @@ class StreamRemoval(KeyRemoval):
         return batch
 
     def _unread(self, reader: ValueReader, length: int, count: int, needed: Needed | None) -> RemovalBatch | None:
-        """Return a batch that needs no look at the entries, where there is one."""
+        """Return a batch that trims by XTRIM without reading the entries, or None if they have to be read."""
         key = self.key
         if needed is None and self.before_ms is None:
             count = length - self.keep if self.dry_run else count

@@ -57,7 +57,10 @@ class ServerFilters:
         return self._passing(keys, untouched=True)
 
     def recheck(self, keys: list[bytes], *, untouched: bool = True, at_once: bool = False) -> list[bytes]:
-        """Return the keys that still pass. Once we have written to a key, its size and its replicas no longer tell."""
+        """Return the keys that still pass. Just after `select`, return all without asking, unless `at_once` is set.
+
+        Pass `untouched=False` once we have written to the keys, since their sizes and replicas then no longer tell.
+        """
         if at_once or time.monotonic() - self._selected_at > _FRESH:
             return self._passing(keys, untouched=untouched).keys
         return keys

@@ -67,7 +67,10 @@ class IdleCheck:
         return verdict
 
     def conditions(self, key: bytes) -> list[tuple[Command, Any]]:
-        """Return the guards that let a write through only if the key is still idle on its primary."""
+        """Return the guards that let a write through only if the key is still idle on its primary.
+
+        There are none for a key whose idle time our own read has reset.
+        """
         if key in self._read_at:
             return []
         return [((*_IDLE_TIME, key), AtLeast(self._seconds)), ((*_REFCOUNT, key), 1)]
@@ -122,7 +125,10 @@ class IdleCheck:
         self._context.report(Finding("idle-unknown", "warning", subject, f"some keys stay, since they {cause}"))
 
     def _obstacle(self, primary: ReadOnlyServer) -> Finding | None:
-        """Return why no key of this primary can be called idle."""
+        """Return the finding that no key of this primary can be called idle, or None.
+
+        The first call for a primary connects to its replicas.
+        """
         address = primary.endpoint.address
         if address not in self._obstacles:
             try:

@@ -62,7 +62,7 @@ class ActiveRule:
         self._excluded = compile_globs(self.choice.exclude).fullmatch
 
     def select(self, matching: list[bytes]) -> Selected:
-        """Return those of the names that match its patterns which pass the other filters too."""
+        """Apply --exclude and the server's filters to names that match the rule's patterns, and return the result."""
         names = list(filterfalse(self._excluded, matching)) if self.choice.exclude else matching
         return self.filters.select(names)
 

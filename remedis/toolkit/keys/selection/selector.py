@@ -133,7 +133,7 @@ class KeySelector:
                 yield rule.number, finding
 
     def _distribute(self, pages: list[Names], rules: list[ActiveRule], matcher: RuleMatcher) -> list[list[bytes]]:
-        """Return, for each rule, the names that it has the first look at."""
+        """Return a list of names for each rule. A name goes to the first rule that matches it, or as the plan says."""
         waiting: list[list[bytes]] = [[] for _ in rules]
         matched_by_server = isinstance(self._source, ScannedNames) and [len(rule.choice.match) for rule in rules] == [1]
         all_match = len(rules) == 1 and (matched_by_server or type(self._source) is GivenNames)
@@ -150,7 +150,7 @@ class KeySelector:
     def _apply_rule(
         self, rule: ActiveRule, names: list[bytes], page: Page
     ) -> Generator[tuple[int, Step[Any] | Event], None, list[bytes]]:
-        """Plan one rule's work on these names, and return those that it does not select."""
+        """Yield one rule's steps and events for these names. Return the names that later rules may still take."""
         keys, undecided, too_small = rule.select(names)
         begun = rule.filters.begun
         half_removed = begun.unfinished(sorted(set(left).difference(keys))) if (left := begun.among(names)) else []
@@ -199,7 +199,10 @@ class KeySelector:
         return list(filterfalse(protected.fullmatch, keys))
 
     def _noted(self, rule: ActiveRule, step: Step[Any]) -> Step[Any]:
-        """Return the step without its items. Note its keys in a check, and the memory before the first in a run."""
+        """Return the step without its items.
+
+        In a check, add its keys to the plan. In a run, note the primaries' memory before the first step.
+        """
         context, db = self._context, self._keyspace.db
         if context.run.check:
             keys = self._add_to_table(step)

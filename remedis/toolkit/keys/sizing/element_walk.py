@@ -63,7 +63,7 @@ def measure_closely(
 def _walk(
     server: ReadOnlyServer, key: bytes, kind: str, length: int, sampled: int
 ) -> Generator[Progress, None, KeySize]:
-    """Read elements from all over the key, until their mean size is known well enough."""
+    """Return a key's estimated size, from elements all over it. Stop reading once their mean is known well enough."""
     model = Model(server.release.engine == "valkey", server.release.version)
     seen = largest = 0
     total = squares = 0.0

@@ -41,7 +41,7 @@ class KeySizer:
         return self._usage(keys, FREED_AT_ONCE + 1)
 
     def refine(self, estimates: Mapping[bytes, int]) -> dict[bytes, int]:
-        """Return the results of `estimate`, after a closer look at those that may be rough."""
+        """Return these sizes from `estimate`, with those that may be rough measured again by a larger sample."""
         exact_up_to = FREED_AT_ONCE * _LEAST_ELEMENT
         if max(estimates.values(), default=0) <= exact_up_to:
             return dict(estimates)

@@ -80,7 +80,7 @@ def field_ttl_writes(key: bytes, items: Sequence[Any]) -> list[Command]:
 
 
 def is_free_for_draft(keyspace: ReadOnlyKeyspace, name: bytes) -> bool:
-    """Return whether no key has this name, or one that expires as soon as a draft that was left behind does."""
+    """Return whether no key has this name, or only one with a TTL so short that it counts as an old draft."""
     ttl = int(keyspace.call("PTTL", name))
     return ttl != -1 and ttl <= DRAFT_TTL_MS
 
@@ -120,7 +120,10 @@ class KeyBuilder:
             self._keyspace.call(*self._keyspace.unlink(draft.name))
 
     def split(self, key: bytes, kind: str, items: Sequence[Any]) -> Iterator[Sequence[Any]]:
-        """Yield the items in batches that the server has the time and the room for."""
+        """Yield the items in batches that the server has the time and the room for.
+
+        Raise Failure if it lacks the memory for a batch, or if an element is too large.
+        """
         most_bytes = self._budget.for_batch(key)
         if kind == "string":
             items = [piece[at : at + most_bytes] for piece in items for at in range(0, len(piece) or 1, most_bytes)]
@@ -183,7 +186,10 @@ class KeyBuilder:
     def _write_entries(
         self, draft: Draft, source: WholeKey, state: dict[str, Any]
     ) -> Generator[Progress, None, tuple[list[bytes], int]]:
-        """Return the ids of the placeholders, and how many of them come before the first entry."""
+        """Write a stream's entries to the draft, with a placeholder for each pending entry whose message is gone.
+
+        Return the ids of the placeholders, and how many of them come before the first entry.
+        """
         pending = deque(sorted({entry[0] for group in state["groups"] for entry in group["pending"]}, key=id_order))
         while pending and id_order(pending[-1]) > id_order(state["last_id"]):  # delivered since the stream was read
             pending.pop()
@@ -226,5 +232,5 @@ def _with_placeholders(entries: Iterable[Any], pending: deque[bytes], placeholde
 
 
 def _weight(command: Command) -> int:
-    """Return the bytes that a command counts as beyond its own. Only those that free a stream's entries have any."""
+    """Return the extra bytes that a command counts as in a batch: many for XDEL and XTRIM, which free entries."""
     return 2**16 if command[0] in ("XDEL", "XTRIM") else 0

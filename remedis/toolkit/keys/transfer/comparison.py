@@ -56,7 +56,7 @@ class Comparison:
         self._looked_at = 0.0
 
     def add(self, keys: Sequence[bytes]) -> Iterator[Event]:
-        """Take a first look at these keys."""
+        """Compare these keys once, and keep those that differ for `finish`. Call it now if very many have gathered."""
         for key, differences in (yield from self._look(keys)).items():
             self._suspects[key] = {part: _Suspect(difference) for part, difference in differences.items()}
             self._suspected += len(differences)
@@ -65,14 +65,14 @@ class Comparison:
             yield from self.finish()
 
     def add_keys_of_target(self, filters: KeyFilters) -> Iterator[Event]:
-        """Take the target's keys that pass the filters, and that the source's side has not given."""
+        """Scan the target, and compare the keys that pass the filters there but were not chosen in the source."""
         keep = filters.name_filter()
         for page in self._target.keyspace.scan(covering_glob(list(filters.match))):
             yield from self.add_unless_of_source(keep(page.keys), filters)
             yield Progress("scanning the target", page.scanned, page.total)
 
     def add_unless_of_source(self, keys: list[bytes], filters: KeyFilters) -> Iterator[Event]:
-        """Take those of the keys that pass --type and --no-ttl in the target, and do not in the source."""
+        """Compare the keys that pass --type and --no-ttl in the target, and in the source are absent or do not."""
         shared = self._source.existing(keys)
         taken = set(with_type_and_ttl(filters, self._source.keyspace, self._lookups, list(shared)))
         others = [key for key in keys if key not in taken]
@@ -80,7 +80,10 @@ class Comparison:
             yield from self.add(passing)
 
     def finish(self) -> Iterator[Event]:
-        """Look again at what has differed, and report what still does."""
+        """Compare the differing keys up to three more times, and pass those that still differ to `report`.
+
+        A key that keeps changing on both sides gets a warning instead.
+        """
         for delay in _LOOKS_AFTER:
             if keys := list(self._suspects):
                 yield Pause(max(0.0, self._looked_at + delay - time.monotonic()), "")

@@ -68,7 +68,10 @@ class TwoKeyspaces(KeyOperation[Work]):
         return next(db for db in (self.to_db, target.db, source_db) if db is not None)
 
     def target(self, job: PlanContext, source_db: int, purpose: str = "") -> PlanContext:
-        """Return the target's side of a source's database. Each `purpose` has connections of its own."""
+        """Return a context for the target of a source's database. Raise Failure if both are the same database.
+
+        Each `purpose` has connections of its own.
+        """
         host = self.target_host(job.fleet)
         target = job.job.kept(Sides).open(job, f"--to {host.name}", host, self.target_db(host, source_db), purpose)
         if target.db == source_db and _share_a_primary(job, target):
@@ -88,7 +91,7 @@ class TwoKeyspaces(KeyOperation[Work]):
             ) from None
 
     def databases_left_out(self, job: PlanContext, target: PlanContext, *, of_both: bool = False) -> list[Finding]:
-        """Warn of keys in other databases, where a pattern applies to database 0 only by default.
+        """Return a warning of keys in other databases, where a pattern applies to database 0 only by default.
 
         Those of the target count only with `of_both`, and only if no database of the target was chosen.
         """
@@ -151,13 +154,16 @@ class Sides:
         return self._open[name, db, purpose]
 
     def source(self, job: PlanContext, db: int, purpose: str) -> PlanContext:
-        """Return other connections to the job's own keyspace."""
+        """Return a context for the job's own keyspace, with separate connections for this database and purpose."""
         if ("", db, purpose) not in self._open:
             self._open["", db, purpose] = another_context(job, db)
         return self._open["", db, purpose]
 
     def refresh(self) -> bool:
-        """Look again, and return whether keys may have moved, or writes may have been lost."""
+        """Read each open keyspace's topology again, and return whether any has changed.
+
+        If so, keys may have moved, or writes may have been lost.
+        """
         before = [side.keyspace.router.fingerprint for side in self._open.values()]
         for side in self._open.values():
             side.keyspace.router.refresh()
@@ -166,7 +172,7 @@ class Sides:
 
     @contextmanager
     def recovering(self) -> Iterator[bool]:
-        """Find the servers again if the last such block met a fault, and give the block what `refresh` returns."""
+        """Call `refresh` if the last such block raised TransientError. Give the block whether a topology changed."""
         try:
             yield self._is_stale and self.refresh()
         except TransientError:
@@ -175,7 +181,10 @@ class Sides:
 
 
 def another_context(known: PlanContext, db: int) -> PlanContext:
-    """Return a context with connections of its own, by way of today's primary, since the first may be gone."""
+    """Return a context for database `db` of the same keyspace, with connections of its own.
+
+    It connects by way of the current primary, since the server that was reached first may be gone.
+    """
     primary = known.keyspace.topology.shards[0].primary
     with known.session.connect_briefly(primary.endpoint) as server:
         member = replace(identify(primary, server), sentinels=known.keyspace.sentinels)

@@ -55,7 +55,10 @@ class Clocks:
         return expires_at and expires_at + self.shift
 
     def agree(self, source: int, target: int) -> bool:
-        """Return whether two expiries are equal within the tolerance, or the target's is later and may be."""
+        """Return whether two expiries are equal within the tolerance.
+
+        With `may_be_extended`, a later expiry in the target, or none, counts as equal too.
+        """
         if self.may_be_extended and (not target or 0 < self.on_target(source) <= target):
             return True
         return abs(self.on_target(source) - target) <= self.tolerance
@@ -183,7 +186,7 @@ def _other_length(key: WholeKey, source: int, target: int) -> Difference:
 
 
 def _in_order(source: WholeKey, target: WholeKey) -> _Found:
-    """Compare two lists, strings or payloads. What follows a difference may only have shifted, so it ends there."""
+    """Yield the first difference between two lists, strings or payloads. What follows may only have shifted."""
     sides = [filter(None, _runs(key)) for key in (source, target)]
     ours, theirs = (next(side, b"") for side in sides)
     starts = (hash(tuple(ours[:64])), hash(tuple(theirs[:64])))
@@ -233,7 +236,10 @@ def _stream(source: WholeKey, target: WholeKey) -> _Found:
 
 
 def _stream_state(source: dict[str, Any], target: dict[str, Any]) -> _Found:
-    """Compare what every version of a server keeps. Times of delivery are worked out, and so differ a little."""
+    """Yield the differences in two streams' last IDs, groups and pending entries.
+
+    Times of delivery are not compared: they are worked out, and so differ a little.
+    """
     if source["last_id"] != target["last_id"]:
         yield "last id", Difference("has another last ID", source["last_id"], target["last_id"])
     ours, theirs = ({group["name"]: group for group in state["groups"]} for state in (source, target))

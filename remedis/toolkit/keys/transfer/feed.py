@@ -48,7 +48,10 @@ def named_elements(command: Sequence[bytes]) -> tuple[Sequence[bytes], Sequence[
 def attach(
     primary: ReadOnlyServer, replica: Host | None, saved: Iterable[StreamPosition]
 ) -> tuple[ReplicationStream, bool]:
-    """Return a replica's stream, and whether it goes on from one of the saved positions without a gap."""
+    """Open a replica's replication stream. Return it, and whether it goes on from a saved position without a gap.
+
+    Raise NoStream if there is no replica, or if it lags or refuses.
+    """
     # A primary would count us as a replica, in WAIT and in min-replicas-to-write.
     if not replica:
         raise NoStream("its primary has no healthy replica")
@@ -125,7 +128,10 @@ class ChangeFeed(Generic[T]):
             return pending
 
     def catch_up(self, primary: ReadOnlyServer) -> None:
-        """Return once all that the primary has done until now has been sorted, or raise the feed's fault."""
+        """Wait until the feed has read all that the primary has written so far.
+
+        Raise the feed's fault if it has one, or TransientError after a few seconds.
+        """
         head = head_of(primary.info("replication"))
         deadline = time.monotonic() + _MOST_LAG
         while self.position.offset < head.offset:
@@ -197,7 +203,7 @@ class StreamHealth:
         return not any(offset > self._received() and now - at > _MOST_LAG for offset, at in self._heads)
 
     def behind_since(self, carried_over: StreamPosition) -> float | None:
-        """Return when the primary was first seen beyond this position, if it has been."""
+        """Return when the primary was first seen beyond this position, or None. Forget the offsets up to it."""
         while self._heads and self._heads[0][0] <= carried_over.offset:
             self._heads.popleft()
         return self._heads[0][1] if self._heads else None

@@ -82,7 +82,7 @@ class KeyReader:
         return survey
 
     def read(self, keys: Sequence[bytes]) -> Iterator["KeyPage | LiveKey"]:
-        """Yield those of the keys that exist."""
+        """Yield the keys that exist: the small ones in pages with their values, and each other one as a LiveKey."""
         small, others = self.survey(keys)
         for kind, sizes in small.items():
             yield from self.pages(kind, sizes, others)
@@ -101,7 +101,7 @@ class KeyReader:
         return None if kind == "none" or expires_at == _GONE else LiveKey(self, key, kind, expires_at)
 
     def pages(self, kind: str, sizes: Mapping[bytes, int], unfit: list[bytes]) -> Iterator[KeyPage]:
-        """Yield the keys that a survey has found small. Those that turn out not to fit a page are added to `unfit`."""
+        """Read small keys of one type, and yield them in pages. Add those that turn out not to fit to `unfit`."""
         command, arguments = SMALL_READS[kind]
         keys = list(sizes)
         most_bytes = self.values.budget.for_batch(keys[0])

@@ -72,7 +72,10 @@ class Claims:
         expiries: Sequence[int],
         groups: int = 0,
     ) -> None:
-        """Note, before a write, what the keys are to hold and what they hold now. The rest are parts of `new`."""
+        """Note, before a write, the digests that the keys are to hold and hold now. This base class does nothing.
+
+        `expiries` and `groups` are already counted in the digests in `new`.
+        """
 
 
 @dataclass(frozen=True)
@@ -118,7 +121,10 @@ class KeyspaceSink:
         return KeyBuilder(ApplyContext(self.context).keyspace, self.budget, self.headroom)
 
     def plan(self, source: KeyPage | WholeKey, claims: Claims | None = None) -> Planned:
-        """Yield what there is to do for these keys of a source."""
+        """Compare a source's keys with the target, and yield the writes, conflicts and counts. Nothing is written.
+
+        Protected and expired keys are only counted.
+        """
         keys = source.keys if isinstance(source, KeyPage) else [source.key]
         allowed = yield from self.unprotected(keys)
         if not allowed:
@@ -132,7 +138,7 @@ class KeyspaceSink:
             yield from self.plan_page(page, claims or Claims())
 
     def plan_removal(self, keys: Sequence[bytes], claims: Claims) -> Planned:
-        """Yield the removal of those keys that hold what remedis has written."""
+        """Yield writes that remove these keys where they hold what remedis has written. Others end as conflicts."""
         for held in self.reader.read((yield from self.unprotected(list(keys)))):
             if isinstance(held, LiveKey):
                 yield KeyWrite(self, held.key, None, claims, exists=True)
@@ -183,7 +189,10 @@ class KeyspaceSink:
         return self._clocks.on_target(expires_at) if self.options.keep_ttls else 0
 
     def plan_page(self, page: KeyPage, claims: Claims) -> Planned:
-        """Plan a page whose times are on the target's clock, and whose keys may be written."""
+        """Yield the writes, conflicts and counts for a page of small keys.
+
+        Its expiries must be on the target's clock already, and its protected keys left out.
+        """
         absent = dict(zip(page.keys, range(len(page)), strict=True))
         if not self.context.may_read_keys:
             existing = list(self.reader.existing(list(absent)))
@@ -235,7 +244,7 @@ class KeyspaceSink:
         return page.pick(alive)
 
     def _plan_held(self, page: KeyPage, held: KeyPage, claims: Claims) -> Planned:
-        """Plan for small keys that the target has already: count the equal ones, and plan to overwrite the rest."""
+        """Count the small keys that the target holds unchanged, and yield writes or a Conflict for the others."""
         # Where remedis has written a key, its TTL is remedis's doing too.
         others = differing(page, held, self._all_ttls if claims.of(page.keys[:1]) else self.ttl_check)
         if len(others) < len(page):
@@ -273,7 +282,7 @@ class KeyspaceSink:
             yield from self._plan_against(source, self.reader.whole_key(source.key), claims)
 
     def _is_present(self, source: WholeKey, held: LiveKey, claims: Claims) -> Generator[Progress, None, bool]:
-        """Return whether the two are equal. A follower then claims the key, as it was when it was found so."""
+        """Return whether the target's key equals the source's. With --follow, record an equal one as ours."""
         clocks = self._all_ttls if claims.of([held.key]) else self.ttl_check
         if not claims.follows:
             return not (yield from compare_keys(source, held, clocks))
@@ -369,7 +378,7 @@ def summary(counts: Mapping[str, int], check: bool, verb: str, done: str) -> str
 def as_steps(
     planned: Planned, sink: KeyspaceSink, job: PlanContext, undo_by: UndoBy | None, progress: Progress | None = None
 ) -> Iterator[Step[Any] | Event]:
-    """Turn what a sink has planned into what the runner takes. `job` is the context that the runner has given."""
+    """Yield a step for each planned write, and events for the rest. `job` is the context that the runner gave."""
     for event in planned:
         if isinstance(event, Write):
             event.progress = progress or event.progress
@@ -387,7 +396,10 @@ def as_steps(
 
 
 def unread(keys: Sequence[bytes], job: PlanContext, rule: int = 0, *, overwrites: bool = False) -> Iterator[Event]:
-    """Yield the plan for keys that exist, where a look inside them would reset their idle times."""
+    """Add existing keys to the plan without comparing them, and yield a note and their count.
+
+    A look inside them would reset their idle times.
+    """
     yield job.keys_not_read()
     if job.planned:
         job.planned.add(keys, job.database, rule)

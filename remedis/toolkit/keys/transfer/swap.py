@@ -102,7 +102,7 @@ class PageSwapper:
             yield range(batch[0], batch[-1] + 1)
 
     def swap(self, keyspace: Keyspace, old: KeyPage | None, new: KeyPage | None) -> list[int]:
-        """Send one batch. Return the indexes of the keys that did not hold what they should, and stay as they are."""
+        """Change each key from `old` to `new`. Return the indexes of those that did not match `old`, and so stay."""
         if new and not old and new.type == "string" and self._suits_plain_sets(keyspace, new):
             return _set_unless_there(keyspace, new)
         if self._may_run_script and self._session.scripting:

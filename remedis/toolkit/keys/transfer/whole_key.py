@@ -125,7 +125,10 @@ def with_metadata(digest: int, expires_at: int, groups: int = 0) -> int:
 
 
 def is_among(digest: int, known: Iterable[int]) -> bool:
-    """Return whether a digest is one of these. Before Redis 7.0 an expiry reads a little different each time."""
+    """Return whether a digest is one of these, allowing for an expiry that is up to a second off.
+
+    Before Redis 7.0 an expiry reads a little different each time.
+    """
     return any((digest - each + CLOCK_ERROR_MS) % _MODULUS <= 2 * CLOCK_ERROR_MS for each in known)
 
 

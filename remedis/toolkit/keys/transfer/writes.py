@@ -138,7 +138,7 @@ class PageWrite(Write):
         yield from self._effects(keys)
 
     def _not_written(self, batch: range) -> Generator[Progress, None, list[int]]:
-        """Return the keys of a batch without a reply that do not show its write. They are planned again."""
+        """Return the indexes of the keys that a batch with a lost reply has not written. They are planned again."""
         places = {self.keys[index]: index for index in batch}
         if not self._new:
             return sorted(map(places.__getitem__, self.sink.reader.existing(list(places))))
@@ -258,7 +258,10 @@ class KeyWrite(Write):
             return False
 
     def _publish(self, draft: Draft | None) -> Generator[Event, None, bool]:
-        """Put the draft in the key's place unless that has changed since the look, and return whether it did."""
+        """Rename the draft to the key, or unlink the key if there is no draft. Return whether that was done.
+
+        It archives what it replaces, and tries again if the key changes. A conflict or other obstacle yields a finding.
+        """
         sink = self.sink
         key = self._key
         keyspace = self._keyspace()
@@ -294,7 +297,10 @@ class KeyWrite(Write):
     def _write_ahead(
         self, draft: Draft, held: LiveKey | None, ours: int | None
     ) -> Generator[Progress, None, list[int]]:
-        """Tell the archive and the journal what is to come. Return the numbers of the archive's batches."""
+        """Archive a key that is not ours before it is replaced, and record the new digest in the claims.
+
+        Return the numbers of the archive's batches.
+        """
         expires_at = self._source.expires_at if self._source else 0
         digest = with_metadata(draft.digest.value, expires_at, draft.groups)
         saved: list[int] = []
