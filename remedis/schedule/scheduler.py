@@ -1,6 +1,7 @@
 """Turns a playbook's scheduled plays into jobs."""
 
 import getpass
+import json
 import os
 import re
 import sys
@@ -196,7 +197,10 @@ class Scheduler:
         if in_pod or settings.state_dir or os.environ.get("REMEDIS_STATE_DIR"):
             flags["state_dir"] = "/state" if in_pod else State(settings.state_dir).folder
         flags |= {"only": play.name, "tags": options.tags, "skip_tags": options.skip_tags}
-        flags["var"] = tuple(f"{name}={value}" for name, value in options.var.items())
+        flags["var"] = tuple(
+            f"{name}={value}" if isinstance(value, str) else json.dumps({name: value})
+            for name, value in options.var.items()
+        )
         if in_pod and (len(self._book.loader.texts) > 1 or Path(inventory or "none").is_dir()):
             self._observer.warning(
                 "a ConfigMap holds no folders: copy the repository to /config in the image, and drop that volume"

@@ -87,6 +87,13 @@ def test_the_job_runs_its_play_alone_without_a_terminal_and_holds_no_secret(
     assert db.lrange(AWKWARD, 0, -1) == [b"0", b"1"]
 
 
+def test_a_variable_that_was_given_as_json_stays_json(schedule, book, out):
+    book.write_text(BOOK.replace("keep_first: 2", 'keep_first: "{{ limits.keep }}"'))
+    outcome = schedule("--format", "systemd", "--var", '{"limits": {"keep": 2}}')
+    assert outcome.code == 0, outcome.text
+    assert '--var={"limits": {"keep": 2}}' in unit_command(out / "remedis-nightly-trim.service")
+
+
 def test_a_cron_job_does_not_start_beside_itself(schedule, db, out, tmp_path):
     db.rpush("log", *range(5))
     schedule("--format", "cron")

@@ -18,7 +18,9 @@ NO_KEY, NOT_SEEN, REPLICATION = "(no key)", "(not seen)", "(replicas, Sentinels)
 _READS_ALL = {"hgetall", "hkeys", "hvals", "smembers", "sunion", "sdiff", "sort", "sort_ro", "dump"}
 _MOST_SIZED = 32  # keys
 _BUSY = 0.15  # from this load on, a command often follows another at once, and so a gap tells its time
-_GAP_NOISE, _LEAST_COST, _FEWEST_GAPS = 50e-6, 2e-6, 3
+_GAP_NOISE = 50e-6  # seconds of a gap that are not the command's
+_LEAST_COST = 2e-6  # seconds for any command
+_FEWEST_GAPS = 3  # that tell anything
 _HOT_KEYS_COVER = 0.5  # of the time, for their times to be used
 
 

@@ -15,10 +15,13 @@ from remedis.server.connection import ReadOnlyServer
 from remedis.server.feed import Feed
 from remedis.toolkit.activity.traffic import SCRIPTS
 
-_MOST_COMMANDS, _LEAST_COMMANDS, _FLEET_COMMANDS = 10_000, 400, 40_000
-_SHARE, _ALWAYS_AFFORDABLE = 0.03, 2000  # of the commands that the server runs meanwhile; commands
+_MOST_COMMANDS, _LEAST_COMMANDS = 10_000, 400  # in one server's sample
+_FLEET_COMMANDS = 40_000  # in the samples of all servers together
+_SHARE = 0.03  # of the commands that the server runs meanwhile
+_ALWAYS_AFFORDABLE = 2000  # commands
 _BYTES_PER_COMMAND = 800  # on average; with larger ones, the sample has fewer
-_MOST_BURSTS, _LEAST_BURSTS, _BURST_EVERY = 10, 2, 0.5  # seconds
+_MOST_BURSTS, _LEAST_BURSTS = 10, 2
+_BURST_EVERY = 0.5  # seconds
 _TICK = 0.1  # seconds
 _WORD = rb'(?: ("(?:[^"\\\n]++|\\.)*+"))?'
 _LINE = re.compile(rb'^\+(\d+\.\d+) \[(\d+) (\S+)\] "([\w.-]{1,60})"' + _WORD * 3, re.MULTILINE)

@@ -235,7 +235,7 @@ def require_modules(primary: Member, other: Member) -> None:
 
 def _require_takes_writes(primary: Member, successor: Member, replicas: int) -> None:
     """Raise Failure if the successor would refuse writes with so many replicas, or its maxclients is too low."""
-    cause = write_refusal(successor, replicas)
+    cause = refusal_by_settings(successor, replicas)
     most = int(read_settings(successor).get("maxclients", 2**31))
     if not cause and int(primary.info.get("connected_clients", 0)) > most:
         cause = f"its maxclients is {most}, which is less than the clients of {primary.name}"
@@ -243,7 +243,7 @@ def _require_takes_writes(primary: Member, successor: Member, replicas: int) -> 
         raise Failure(f"{successor.name} would refuse writes as the primary: {cause}")
 
 
-def write_refusal(member: Member, replicas: int) -> str | None:
+def refusal_by_settings(member: Member, replicas: int) -> str | None:
     """Return why a primary with so many replicas would refuse writes, or None.
 
     The causes are min-replicas-to-write, a failed AOF write and a failed snapshot. `refusal_of_writes` adds maxmemory.
@@ -267,12 +267,12 @@ def is_stopped_by_a_snapshot(member: Member) -> bool:
 def refusal_of_writes(member: Member, replicas: int) -> str | None:
     """Return why a server would refuse writes as a primary with so many replicas, or None.
 
-    It adds maxmemory to the causes of `write_refusal`. Where CONFIG is hidden, it goes by INFO alone.
+    It adds maxmemory to the causes of `refusal_by_settings`. Where CONFIG is hidden, it goes by INFO alone.
     """
     if 0 < (memory := Memory.of(member.server)).limit < memory.used and not memory.evicts:
         return "it is over its maxmemory"
     if member.server.config("port"):
-        return write_refusal(member, replicas)
+        return refusal_by_settings(member, replicas)
     # CONFIG is hidden. INFO has this figure only where min-replicas-to-write is set.
     gains_replicas = replicas > int(member.info["connected_slaves"])
     is_short = not gains_replicas and member.info.get("min_slaves_good_slaves") == "0"

@@ -118,6 +118,13 @@ def test_a_key_that_got_its_ttl_is_not_passed_to_a_later_rule(server, db):
     assert db.ttl("s:1") > 0
 
 
+def test_a_rule_that_caps_ttls_and_wants_keys_without_one_is_refused(server, db):
+    db.set("s:1", 1, ex=1000)
+    rules = "[{expire: {match: 's:*', no_ttl: true, cap: true, ttl: 1m}}]"
+    assert remedis("prune", "--url", server.url, "--rules", rules, "--yes").code == 2
+    assert db.ttl("s:1") > 60
+
+
 def test_two_names_for_one_server_must_agree_on_the_policy(server, db, tmp_path):
     db.mset({"a": 1, "b": 1})
     (tmp_path / "hosts.yml").write_text(

@@ -205,6 +205,13 @@ def test_an_unlisted_replica_is_named_and_discover_includes_it(sandbox, server):
     assert setting(replica, "hz") == "20"
 
 
+def test_the_remedy_for_an_unlisted_replica_keeps_a_setting_for_the_restart(sandbox, server):
+    sandbox.replica(server)
+    flags = "--json", "--only", "--set", "hz=20", "--at-restart"
+    outcome = remedis("harden", "-i", sandbox.inventory(True, cache=[server]), *flags)
+    assert "--at-restart" in outcome.findings["unlisted-peer"]["remedy"]
+
+
 def test_discover_finds_a_whole_cluster_from_one_member(cluster):
     command = ["harden", "--url", cluster[0].url, "--json"]
     assert [finding["code"] for finding in remedis(*command, "--check").result["findings"]] == ["unlisted-peer"] * 2

@@ -60,9 +60,11 @@ def _rule(step: dict[str, Any], place: str, variables: Variables) -> PolicyRule:
     if "keys_from" in options:
         raise UsageError(f"{_place(options, 'keys_from', place)}: a rule finds its keys by match or key")
     given = {name: variables.render(value, _place(options, name, place), name) for name, value in options.items()}
-    if task == "expire":
-        given.pop("no_ttl", None)  # it holds anyway. As a filter, it would pass the key to a later rule in the next run
-    operation = step_operation(registry.load(task), task, given, options, partial(_place, options, otherwise=place))
+    place_of = partial(_place, options, otherwise=place)
+    operation = step_operation(registry.load(task), task, given, options, place_of)
+    if task == "expire" and "no_ttl" in given:
+        del given["no_ttl"]  # it holds anyway. As a filter, it would pass the key to a later rule in the next run
+        operation = step_operation(registry.load(task), task, given, options, place_of)
     assert isinstance(operation, KeyOperation)
     chosen = first_few([show(name) for name in (*operation.match, *operation.key)])
     return PolicyRule(str(variables.render(step.get("name"), place, "name") or f"{task} {chosen}"), operation, place)

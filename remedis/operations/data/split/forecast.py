@@ -23,7 +23,8 @@ from remedis.toolkit.keys.headroom import Memory
 
 _SAMPLES = 5
 _COMPACT_ENTRIES, _COMPACT_BYTES = 128, 64  # the servers' default limits for a listpack
-_TABLE_SLOT, _TTL = 16, 40
+_TABLE_SLOT = 16  # bytes for a key or a field in its hash table
+_TTL = 40  # bytes
 
 
 class Forecast:

@@ -17,7 +17,9 @@ from remedis.toolkit.keys.reading.values import ValueReader
 from remedis.toolkit.keys.removal.groups import ConsumerGroup, judge_group, read_groups
 from remedis.toolkit.keys.stream_ids import MAX_ID, id_after
 
-_MOST_STREAMS, _MOST_GROUPS, _MOST_SETS = 100, 100, 20
+_MOST_STREAMS = 100  # of a sample's keys, that are looked into
+_MOST_GROUPS = 100  # of each stream
+_MOST_SETS = 20
 _MANY_ENTRIES = 1000
 _MEMBERS = 100  # looked at in each set
 _LEAST_SET_SIZE = 4096  # bytes

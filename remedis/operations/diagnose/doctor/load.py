@@ -19,11 +19,16 @@ from remedis.toolkit.activity.sampling import Sample
 
 _GLANCE = 0.1  # seconds
 _SATURATED = 0.8  # of the main thread's time
-_HEAVY_SHARE, _HEAVY_CALL, _REALLY_AT_WORK = 0.25, 0.0002, 0.1  # of the time; seconds; of a processor
-_STORM, _LEAST_STORM = 100, 20  # connections in a second; in all
-_MANY_CONNECTIONS, _STEADY = 5000, 10  # between two readings; in a second
+_HEAVY_SHARE = 0.25  # of the time
+_HEAVY_CALL = 0.0002  # seconds
+_REALLY_AT_WORK = 0.1  # of a processor
+_STORM = 100  # connections in a second
+_LEAST_STORM = 20  # connections in all
+_MANY_CONNECTIONS = 5000  # between two readings
+_STEADY = 10  # connections in a second
 _BUSY = 100  # commands a second
-_HOT, _LEAST_HOT = 0.25, 50  # of the sampled commands
+_HOT = 0.25  # of the sampled commands
+_LEAST_HOT = 50  # commands
 
 
 @dataclass

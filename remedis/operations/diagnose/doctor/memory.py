@@ -13,8 +13,8 @@ from remedis.toolkit.keys.allocator import Footprint
 
 _NEARLY_FULL, _FULL = 0.9, 0.98  # of maxmemory
 _MANY_SCRIPTS = 2000  # no application writes this many by hand
-_FRAGMENTED = 32 * 2**20
-_FRAGMENTED_SHARE = 0.5  # bytes, and the share of the data
+_FRAGMENTED = 32 * 2**20  # bytes
+_FRAGMENTED_SHARE = 0.5  # of the data
 _HEADROOM = 1.25
 _FAMILIES_SHOWN = 5
 # The findings whose remedy gives back a part's memory.

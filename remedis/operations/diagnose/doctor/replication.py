@@ -13,8 +13,8 @@ from remedis.toolkit.groups.replicas import lacks_masterauth
 
 _ACK_WAIT = 2.2  # a replica reports its offset once a second
 _RATE_WINDOW = 0.25  # seconds, at least, over which writes are measured
-_SYNC_SPEED = 50 * 2**20
-_SYNC_START = 5  # bytes a second, and seconds before the first of them
+_SYNC_SPEED = 50 * 2**20  # bytes a second
+_SYNC_START = 5  # seconds before a sync's first byte
 _LEAST_LIMIT = 16 * 2**20
 _STOCK_LIMIT = 256 * 2**20
 

@@ -14,13 +14,16 @@ from remedis.operations.diagnose.doctor.sample import KeySample, SampledKey
 from remedis.toolkit.advice.queues import shape_of
 from remedis.toolkit.keys.families import OTHERS
 
-_WAVE, _WAVE_KEYS, _LEAST_SAMPLED = 10_000, 50_000, 30  # milliseconds; keys in that time; of them in the sample
+_WAVE = 10_000  # milliseconds
+_WAVE_KEYS = 50_000  # that expire in that time
+_LEAST_SAMPLED = 30  # keys
 _ABOVE_STEADY = 5  # times as many as an even flow of the family's keys would give
-_LONG = 14 * 86_400_000
-_SHORTER = "7d"  # milliseconds
-_LARGE_SHARE = 0.25
-_SHORT_OF_MEMORY = 0.5
-_VERY_LARGE = 2**30  # of the data; of maxmemory; bytes
+_LONG = 14 * 86_400_000  # milliseconds
+_SHORTER = "7d"
+_LARGE_SHARE = 0.25  # of the data
+_SHORT_OF_MEMORY = 0.5  # of maxmemory
+_VERY_LARGE = 2**30  # bytes
+_TOO_SOON = 4000  # milliseconds; such a wave is over before anyone can spread it out
 
 
 def lengths(check: CheckContext) -> Iterator[Event]:
@@ -49,7 +52,7 @@ def _wave(check: CheckContext, sample: KeySample, name: bytes, ttls: Sequence[in
         "The remedy spreads them out, by ending them sooner; have the application add some jitter too"
     )
     remedy = expire_family(check, sample, name, f"{first // 2000}s", cap=True, jitter=f"{first // 4000}s")
-    yield Finding("expiry-wave", "warning", show(name), message, remedy)
+    yield Finding("expiry-wave", "warning", show(name), message, remedy if first >= _TOO_SOON else "")
 
 
 def _long(check: CheckContext, sample: KeySample, name: bytes, keys: Sequence[SampledKey]) -> Iterator[Finding]:

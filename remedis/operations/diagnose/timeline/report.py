@@ -18,7 +18,10 @@ from remedis.state.counters import Reading
 from remedis.toolkit.activity.counters import baseline
 from remedis.toolkit.activity.past import PastEvent
 
-_MOST_SHOWN, _MOST_ON_PAGE, _MOST_SERIES, _MOST_BLIND_SPOTS = 60, 2000, 8, 6
+_MOST_SHOWN = 60  # events in the terminal
+_MOST_ON_PAGE = 2000  # events
+_MOST_SERIES = 8  # hosts in a chart
+_MOST_BLIND_SPOTS = 6
 _REPEATS = 3  # from this many on, the same event on one host is one row
 _BURST = 10  # times the rate of the span before or after
 _ROUTINE = ("fork", "sync", "evictions", "errors", "stall")  # in the order in which they give way in a long list

@@ -331,12 +331,9 @@ class Harden(Operation[HardenWork]):
                 yield Finding("unlisted-peer", "warning", peer.name, message, self._discover_command(context))
 
     def _discover_command(self, context: PlanContext) -> str:
-        """Return a `harden --discover` command with this run's --only, --persist, --guard-user and non-secret --set."""
+        """Return this run's command with --discover added, and without any --set of a secret."""
         pairs = [f"{name}={value}" for name, value in self.set.items() if not is_secret(name)]
-        persist = None if self.persist == "auto" else self.persist
-        return context.command(
-            "harden", discover=True, only=self.only, set=pairs, persist=persist, guard_user=self.guard_user
-        )
+        return context.command("harden", **{**self.as_flags(), "set": pairs, "discover": True})
 
 
 def _unlisted_by() -> dict[str, Host]:

@@ -25,7 +25,7 @@ from remedis.toolkit.groups.membership import follow, note_gaps
 from remedis.toolkit.groups.persistence import save_role
 from remedis.toolkit.groups.picture import Group, is_ghost
 from remedis.toolkit.groups.planner import needs_full_sync
-from remedis.toolkit.groups.successor import require_same_keys, roles_of, write_refusal
+from remedis.toolkit.groups.successor import refusal_by_settings, require_same_keys, roles_of
 from remedis.toolkit.groups.survey import GaveUp, look, wait_for
 from remedis.toolkit.groups.versions import can_load
 
@@ -331,7 +331,7 @@ def refusing_writes(group: Group, restarted: Collection[str]) -> str | None:
     """Return which primary of these servers refuses writes, and why."""
     shards = {group.primary_of(member) or member.name for member in group.live if member.name in restarted}
     for primary in (each for each in group.primaries if each.name in shards and _serves(each)):
-        if cause := write_refusal(primary, int(primary.info.get("min_slaves_good_slaves", 0))):
+        if cause := refusal_by_settings(primary, int(primary.info.get("min_slaves_good_slaves", 0))):
             return f"{primary.name} refuses writes: {cause}"
     return None
 
