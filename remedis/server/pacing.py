@@ -128,7 +128,10 @@ class Batches:
 
 
 def _fit(sizes: list[int], room: int, max_bytes: int, bytes_per_element: int) -> tuple[int, int]:
-    """Return how many of the items fit in a batch, and how many elements those count as."""
+    """Return how many of the first items fit in a batch, at least one, and how many elements those count as.
+
+    `room` is in elements, and `sizes` has at most so many items.
+    """
     if max(sizes) < bytes_per_element and sum(sizes) <= max_bytes:
         return len(sizes), len(sizes)
     total_bytes = weight = 0

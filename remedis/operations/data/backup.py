@@ -126,7 +126,10 @@ class Backup(Operation[Dumps]):
         yield Summary(said + (f"; removed {count(removed, 'old backup')}" if removed else ""))
 
     def _source(self, context: PlanContext, shard: Shard) -> Generator[Finding, None, Host]:
-        """Return a current replica with all keys. Without one, return the primary if --allow-fork, or raise Failure."""
+        """Return a current replica with all keys. Without one, return the primary if --allow-fork, or raise Failure.
+
+        Yield a warning for each replica that lacks keys.
+        """
         damaged = []
         for replica in shard.replicas:
             if not _is_current(context, shard, replica):

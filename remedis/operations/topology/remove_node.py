@@ -225,7 +225,8 @@ def _has_unfinished_drain(context: PlanContext, group: Group, names: Collection[
 def _drain(context: PlanContext, primaries: Sequence[str]) -> Actions:
     """Yield the steps that drain these primaries as `rebalance --drain` does, except that no other slot moves.
 
-    With none, only finish an earlier drain: restore and count its keys. Raise Failure after a critical finding.
+    If `primaries` is empty, only finish a drain that was cut off: restore and count the keys that it was moving.
+    Raise Failure after a critical finding.
     """
     drains = resolve_drains(look(context), primaries)
     balancer = Balancer(RebalanceOptions.of({}), context, drains, even_out=False)

@@ -58,7 +58,7 @@ def require_reachable(context: PlanContext, owner: Member, taker: Member) -> Non
 
 
 def unusable_address(cluster: Group) -> str | None:
-    """Return which owner of slots has no address of its own for clients. That is wrong behind NAT too."""
+    """Return a message if an owner of slots lacks a host name that clients need, or gives another node's address."""
     owners = [primary for primary in cluster.primaries if primary.nodes and primary.own.ranges]
     return missing_hostname(owners) or _shared_address(owners, cluster.live)
 

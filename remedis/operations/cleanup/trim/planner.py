@@ -170,7 +170,10 @@ class TrimPlanner(PagePlanner):
         return EndRemoval(**common, goal=length - options.keep, side=side, keep=options.keep)
 
     def _group_removals(self, keys: list[bytes]) -> Removals:
-        """Return a removal of groups, or of orphaned pending entries, for each stream that has a chosen group."""
+        """Return a removal of groups, or of orphaned pending entries, for each stream that has a chosen group.
+
+        Yield the findings on the groups that stay.
+        """
         options = self._options
         removals: list[KeyRemoval] = []
         for batch in self._lookups.split(keys):

@@ -16,7 +16,7 @@ from remedis.framework.events import Event, Progress, Step, Tally
 from remedis.keyspace.identity import KeyspaceIdentity
 from remedis.operations.data.restore.archived_key import KeyInArchive
 from remedis.operations.data.restore.context import KeyRestore, RestoreContext
-from remedis.operations.data.restore.groups import GroupRestore, plan_groups, restore_groups
+from remedis.operations.data.restore.groups import GroupRestore, plan_groups, restore_group
 from remedis.operations.data.restore.journal import open_journal
 from remedis.operations.data.restore.order import Removal, RemovalOrder
 from remedis.operations.data.restore.planner import PARTLY_BACK, KeyPlanner, conflict
@@ -411,7 +411,7 @@ def apply(work: tuple[RestoreContext, KeyRestore | GroupRestore], context: Apply
     """Put back one key's elements, or one consumer group."""
     restore, job = work
     if isinstance(job, GroupRestore):
-        yield from restore_groups(job, restore, context.keyspace)
+        yield from restore_group(job, restore, context.keyspace)
         return
     try:
         yield from Restorer(restore, context.keyspace).extend(job)

@@ -62,7 +62,7 @@ def plan_groups(restore: RestoreContext, entry: ArchivedKey) -> Iterator[GroupRe
             yield Finding("changed-since", "warning", show(key), f"group {show(name)} has been dropped since")
 
 
-def restore_groups(work: GroupRestore, restore: RestoreContext, keyspace: Keyspace) -> Iterator[Event]:
+def restore_group(work: GroupRestore, restore: RestoreContext, keyspace: Keyspace) -> Iterator[Event]:
     """Create one consumer group if it is missing, and put back its pending entries. Warn of those that cannot be."""
     key = work.entry.key
     name = work.group["name"]

@@ -135,7 +135,7 @@ class Split(DatabaseOperation[Action]):
     def _unless_stale(self, journal: SplitJournal, context: PlanContext) -> Generator[Event, None, SplitJournal]:
         """Return the journal, or an empty one if a new split begins and the servers hold nothing of the earlier one.
 
-        In that case a real run also closes the stale journal, which erases its rows.
+        In that case it yields a note, and the event that closes the stale journal and so erases its rows.
         """
         about = journal.about
         keyspace = context.keyspace
@@ -350,6 +350,7 @@ class Split(DatabaseOperation[Action]):
         """Return the effects that a copy would have. Raise Failure if memory is short, or the cutover is not ready.
 
         That takes a whole pass, so a real run returns none unless it copies and a server has a maxmemory.
+        That pass yields its progress and the tables of the forecast.
         """
         pattern = show(split.layout.pattern)
         if self.phase == "cutover" and not split.stages.retired:

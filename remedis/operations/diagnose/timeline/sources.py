@@ -41,7 +41,10 @@ class ServerPast:
 
 
 def look_back(context: PlanContext, seconds: float) -> Generator[Finding, None, ServerPast]:
-    """Return a server's events and blind spots in the last `seconds`, from its counters, log, slowlog and LATENCY."""
+    """Return a server's events and blind spots in the last `seconds`, from its counters, log, slowlog and LATENCY.
+
+    Yield the findings that come up as the stalls are read.
+    """
     now = Snapshot(context.server).reading
     since = now.at - seconds
     past = ServerPast(readings_until(context, now, seconds))

@@ -35,7 +35,10 @@ from remedis.toolkit.groups.survey import look, wait_for
 
 
 def reunite(_: Cause, case: Case) -> Actions:
-    """Have the nodes meet at their new addresses. A replica that this would rob of data takes over first."""
+    """Yield the steps that have the nodes meet at their new addresses.
+
+    A replica that would lose data by that takes over first. Raise Failure where the operator must choose.
+    """
     cluster, rescues = case.group, []
     for shard in _shards(cluster):
         primary, *rivals = (member for member in shard if member.is_primary)
@@ -60,7 +63,10 @@ def forget_retired(cause: Cause, case: Case) -> Actions:
 
 
 def close_slots(cause: Cause, case: Case) -> Actions:
-    """Do what `rebalance --repair` does. The cause's `details` has the slots that are abandoned."""
+    """Yield the steps of `rebalance --repair`. The cause's `details` has the slots that no node knows anything of.
+
+    Raise Failure if an owner does not answer, or if there are such slots and --accept-loss is not given.
+    """
     if away := [owner.name for owner in slot_owners(case.group) if not owner.connection]:
         raise Failure(f"{first_few(away)} owns slots and does not answer")
     if not case.accept_loss and (abandoned := cause.details):

@@ -215,7 +215,7 @@ def _unmet(context: PlanContext, treated: _Treated, group: Group) -> str | None:
 
 
 def _foresee(case: Case, causes: Sequence[Cause], treated: _Treated) -> Iterator[Finding]:
-    """Note what the cures will leave wrong, so that nothing waits for it, and say so."""
+    """Note what will still be wrong after the cures, so that nothing waits for it, and yield a finding for each."""
     treated.lasting = lasting_ailments(case.group, case.roles) if causes and not treated.is_refused else []
     if not any(cause.code in BRINGS_OR_DROPS_MEMBERS for cause in causes):
         severity: Severity = "critical" if case.context.run.check else "warning"  # a real run is judged by `verify`
@@ -224,7 +224,10 @@ def _foresee(case: Case, causes: Sequence[Cause], treated: _Treated) -> Iterator
 
 
 def _report(group: Group, context: PlanContext, treated: _Treated) -> Iterator[Event]:
-    """Yield the group as it is now, and each cause that is gone, in the place of what the plan has said of it."""
+    """Yield the table of roles as they are now, and a count and a note for each cause that is gone.
+
+    That note takes the place of the plan's warning.
+    """
     left = {cause.code for cause in causes_of(group, context)} if treated.cured else set()
     if any(member.is_detached for member in group.live):
         left |= {"split-brain", "orphan-replica"}
@@ -272,7 +275,10 @@ def _diagnose(context: PlanContext) -> Generator[Event, None, tuple[Group, list[
 
 
 def _foreseen_refusals(causes: Sequence[Cause], case: Case) -> dict[str, str]:
-    """Return why cures will refuse, by code, where another must wait for them. A cure refuses before any step."""
+    """Return, by code, why cures will refuse. It looks only if a cure that lets roles change has to wait for them.
+
+    A cure refuses before its first step, so it is planned just that far.
+    """
     refusals = {}
     if len(causes) > 1 and any(cause.code in FREES_ROLES for cause in causes):
         for cause in (each for each in causes if each.code not in SAFE_TO_LEAVE):

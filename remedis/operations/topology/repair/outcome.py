@@ -14,7 +14,10 @@ from remedis.toolkit.groups.successor import refusal_of_writes
 
 
 def ailment(group: Group, but: Collection[str] = ()) -> str | None:
-    """Return why the group does not serve, or where its members differ, but for these. A replica may be down."""
+    """Return why the group does not serve, or where its members differ, or None. A replica may be down.
+
+    The problems in `but`, from `lasting_ailments`, are passed over.
+    """
     if loading := [member.name for member in group.members.values() if member.is_loading]:
         return f"{loading[0]} is loading its data"
     if not group.live:

@@ -91,7 +91,7 @@ def full_sync(cause: Cause, case: Case) -> Actions:
 
 
 def unsaved_roles(case: Case) -> Actions:
-    """Yield the step that saves the roles which this run or an unfinished one has changed."""
+    """Yield the step that writes to the config files the roles which this run or an unfinished one has changed."""
     if names := [each.name for each in case.group.live if case.context.records.get(each.server, _UNSAVED_ROLE)]:
         yield Tally(unsaved_roles=len(names))
         yield _SaveRoles(names).as_step()

@@ -34,7 +34,10 @@ _NOBODY = "127.0.0.1", 0, "0" * 40  # the address and the run id of a Sentinel t
 
 
 def restore_sight(cause: Cause, case: Case) -> Actions:
-    """Give the Sentinels the password, or the names of renamed commands, that they need to watch the group."""
+    """Yield the steps that give the Sentinels the password, or the names of renamed commands, that they lack.
+
+    Raise Failure if they are blind for another reason, or if remedis cannot find what they need.
+    """
     blindness: Blindness = cause.details
     if not (blindness.refused or blindness.renamed):
         raise Failure(cause.evidence)
@@ -102,7 +105,7 @@ def _name_for(command: str, names: set[str]) -> str:
 
 
 def _without_strays(context: ApplyContext) -> Group:
-    """Return a picture with no second primary. A Sentinel's vain failover can hide one from the plan."""
+    """Return a new picture, or raise PlanAgain if it has two primaries. A vain failover can hide one from a plan."""
     if len((group := look(context)).primaries) > 1:
         raise PlanAgain(f"{first_few([each.name for each in group.primaries])} are all primaries")
     return group
@@ -129,7 +132,10 @@ class _GivePassword(Action):
         return [f"{self.sentinel}: login".encode()]
 
     def run(self, context: ApplyContext) -> Iterator[Event]:
-        """Set the Sentinel's auth-pass, and reset it if a server still refuses it and the group has a primary."""
+        """Set the Sentinel's auth-pass, after a wait for any needless failover that it has begun.
+
+        If a server still refuses it then, and the group has a primary, reset the Sentinel.
+        """
         with suppress(GaveUp):  # a failover that it has begun would go through as soon as it sees a replica
             yield from wait_for(context, self._at_work)
         sentinel = _sentinel(_without_strays(context), self.sentinel)

@@ -51,7 +51,7 @@ class SaveReplica(Action):
 
 
 def unsaved_copy(replica: str, primary: str) -> Finding:
-    """Return the warning for a replica that is to follow a primary which is ahead, and is not saved first."""
+    """Return the warning that a replica will lose keys, with no archive, by following a primary that is ahead."""
     message = f"loses the keys that {primary} has deleted or changed without its knowing, and they are not saved"
     return Finding("replica-replaced", "warning", replica, message)
 
@@ -59,9 +59,9 @@ def unsaved_copy(replica: str, primary: str) -> Finding:
 def save_copy(
     context: ApplyContext, stray: Member, primary: Member, archive: Path, *, accept_loss: bool
 ) -> Generator[Event, None, None]:
-    """Save what differs, also from a replica that serves no stale data, and say how to put it back.
+    """Archive the keys that a server holds and the primary does not, and yield the command that puts them back.
 
-    Raise Failure if the primary is flushed meanwhile. Only the stray then has the keys that both held.
+    It also reads a replica that serves no stale data. Raise Failure if the primary is flushed meanwhile.
     """
     is_mute, saved = stray.server.setting("replica-serve-stale-data") == "no", 0
     flushes = _flushes(primary)
@@ -92,9 +92,9 @@ def _flushes(primary: Member) -> int:
 def _save_differences(
     context: PlanContext, stray: Member, primary: Member, archive: Path, *, accept_loss: bool
 ) -> Iterator[Event]:
-    """Save what differs, in every database. The stray must take no writes; the primary may.
+    """Archive the stray's keys that the primary lacks or holds otherwise, in every database, and yield the counts.
 
-    The keys go under the stray's name, since two strays can hold one key in two ways.
+    The stray must take no writes. The keys go under its name, since two strays can hold one key in two ways.
     """
     for db in stray.server.databases():
         # No client writes to the stray, so a long read there is better than a key that is left behind.
@@ -132,7 +132,7 @@ def _lacking(page: KeyPage, target: KeyReader, clocks: Clocks) -> KeyPage:
 
 
 def _differs(key: LiveKey, target: KeyReader, clocks: Clocks) -> Generator[Progress, None, bool]:
-    """Return whether the primary is not seen to hold the same."""
+    """Return whether a key is absent or different on the primary, or cannot be compared with it."""
     try:
         return bool((yield from compare_keys(key, target.whole_key(key.key), clocks)))
     except ElementTooLarge:

@@ -37,7 +37,10 @@ _NO_FAILOVER = "cluster-replica-no-failover"
 
 
 def replace_primaries(cause: Cause, case: Case) -> Actions:
-    """Give each shard that has lost its primary a new one, by the cluster's own election where that will come."""
+    """Yield the steps that give each shard which has lost its primary a new one, or that wait for its election.
+
+    Raise Failure for a shard that needs a flag or has no replica, but only after the steps for the others.
+    """
     if not cause.details:
         raise Failure("a takeover would not bring a majority of the primaries back")
     cluster, steps, refusals = case.group, [], []

@@ -58,7 +58,10 @@ def no_primary(group: Group, context: PlanContext) -> Iterator[Cause]:
 
 
 def split_brain(group: Group, context: PlanContext) -> Iterator[Cause]:
-    """Yield a cause if there is a second primary, or a detached server, beside a primary."""
+    """Yield a cause if there is a second primary, or a detached server, beside a primary.
+
+    Yield none while a server that matters is hidden or loading, or Sentinel is changing the roles.
+    """
     sides = [member for member in group.live if member.is_primary or member.is_detached]
     if not (group.primaries and len(sides) > 1 and _is_in_full_view(group)):
         return
@@ -193,7 +196,10 @@ def _choice(group: Group, roles: Roles) -> str:
 
 
 def _cause(code: str, host: str, evidence: str, group: Group, context: PlanContext, may_pass: float = 0.0) -> Cause:
-    """Return the cause with the flags that its cure needs. One that involves a choice or a loss is only a check."""
+    """Return a cause with the flags that its cure needs, and with --check if that involves a choice or a loss.
+
+    Where --to is needed, the evidence gets a sentence on why.
+    """
     roles, flags = roles_of(context, group), dict[str, object]()
     primary = _choice(group, roles)
     if not evident_primary(roles, group.named_primary):
@@ -254,7 +260,7 @@ def _loss_by_sentinel(group: Group) -> str | None:
 
 
 def _time_to_fail_over(group: Group) -> float:
-    """Return how long the Sentinels may yet take to promote a replica. One that could have done so by now cannot."""
+    """Return the seconds that the Sentinels may yet need to promote a replica, or 0 if they cannot, or are overdue."""
     able = [sentinel for sentinel in group.live_sentinels if sentinel.candidates]
     if len(group.live_sentinels) < group.sentinels_needed or not able:
         return 0.0

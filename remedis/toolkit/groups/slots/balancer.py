@@ -209,7 +209,10 @@ class Balancer:
             yield from outcome.report_balance(options, cluster.by_id, *after, weights, cause)
 
     def _weights(self, drained: Collection[str]) -> Generator[Finding, None, dict[str, float]]:
-        """Return each primary's weight by node id, with 0 for a drained one. Raise Failure if all are 0."""
+        """Return each primary's weight by node id, with 0 for a drained one. Raise Failure if all are 0.
+
+        Yield a note for a replica that is to be drained.
+        """
         weights = {peer.id: 0.0 if peer.id in drained else weight_of(peer) for peer in self.cluster.primaries}
         if not any(weights.values()):
             raise Failure("every primary is to be drained, so the slots have nowhere to go")

@@ -29,7 +29,10 @@ class SlotPlan:
 
 
 def shares(owners: Sequence[str], loads: Sequence[float], weights: Mapping[str, float]) -> dict[str, float]:
-    """Return each node's load over its fair share. For a node of weight 0, over that of a node of weight 1."""
+    """Return each node's load divided by its fair share, so that 1.0 is even.
+
+    `owners` and `loads` are by slot. A node of weight 0 is measured as if it had weight 1.
+    """
     totals = dict.fromkeys(weights, 0.0)
     for owner, load in zip(owners, loads, strict=True):
         totals[owner] += load

@@ -137,7 +137,7 @@ class Comparison:
         return found | {key: {"key": Difference(ONLY_IN_TARGET, False, True)} for key in extra}
 
     def _look_at_names(self, keys: Sequence[bytes], *, again: bool) -> _Look:
-        """Return the keys that exist on one side only, without reading any value."""
+        """Return the keys that exist on one side only, and yield the counts. No value is read."""
         ours, theirs = self._source.existing(keys), self._target.existing(keys)
         if not again:
             yield Tally(keys=len(ours ^ theirs), unread_keys=len(ours & theirs))
