@@ -300,6 +300,11 @@ def test_a_new_port_for_a_primary_warns_of_its_replicas(sandbox):
     assert "address-changes" in plan.findings
 
 
+def test_a_replica_that_would_refuse_reads_at_once_gets_a_warning(sandbox, harden, db):
+    db.replicaof("127.0.0.1", sandbox.free_port())
+    assert "reads-refused" in harden("--only", "--set", "replica-serve-stale-data=no", "--check").findings
+
+
 @pytest.mark.parametrize("flags", [[], ["--check"], ["--allow-eviction"]], ids=["run", "check", "eviction allowed"])
 def test_a_primary_is_not_made_to_need_replicas_that_it_lacks(harden, db, flags):
     db.set("order", 1)

@@ -18,6 +18,7 @@ from remedis.framework.views import Layout
 from remedis.inventory.host import Host
 from remedis.operations.settings.harden.at_restart import plan_at_restart
 from remedis.operations.settings.harden.connections import require_free_connections
+from remedis.operations.settings.harden.disk import require_working_snapshots, wait_for_aof
 from remedis.operations.settings.harden.passwords import current_requirepass, require_no_lockout
 from remedis.operations.settings.harden.persistence import (
     BlindRewrite,
@@ -26,7 +27,7 @@ from remedis.operations.settings.harden.persistence import (
     LiveOnly,
     PersistOutcome,
 )
-from remedis.operations.settings.harden.replicas import require_replicas, warn_of_new_address
+from remedis.operations.settings.harden.replicas import require_replicas, warn_of_new_address, warn_of_refused_reads
 from remedis.operations.settings.harden.undo import Reversal, apply_undo, plan_undo
 from remedis.operations.settings.harden.unguard import note_guard
 from remedis.server.connection import ReadOnlyServer
@@ -186,6 +187,7 @@ class Harden(Operation[HardenWork]):
         changes = [_change(goal.name, live[goal.name], goal.value) for goal in unmet]
         self._require_harmless(context, changes)
         yield from warn_of_new_address(context.server, changes)
+        yield from warn_of_refused_reads(context.server, changes)
         if context.run.check or not (changes or outcome.effects):
             yield from _report(len(changes), outcome, would=context.run.check)
         if changes or outcome.effects:
@@ -199,6 +201,7 @@ class Harden(Operation[HardenWork]):
     def _require_harmless(self, context: PlanContext, changes: Sequence[Change]) -> None:
         """Raise Failure if the changes would block writes or connections, or put maxmemory below the memory in use."""
         require_replicas(context.server, changes)
+        require_working_snapshots(context.server, changes)
         require_free_connections(context.server, changes)
         if not self.allow_eviction:
             require_room(context.server, changes)
@@ -301,6 +304,9 @@ class Harden(Operation[HardenWork]):
                     goal = Goal(goal.name, now, exact=True)
                     undo.live[goal.name][1] = undo.live[goal.name][1] and now
             goals.append(goal)
+        # A CONFIG REWRITE also saves what an earlier run has set.
+        if self.persist != "none" and "appendonly" in {*record.unsaved, *(goal.name for goal in goals)}:
+            yield from wait_for_aof(context.server)
         outcome = work.persistence.apply(goals, undo, context)
         record.at_restart |= {
             goal.name: shown(goal.name, goal.value) or ""

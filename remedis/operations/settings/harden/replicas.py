@@ -47,3 +47,11 @@ def warn_of_new_address(server: ReadOnlyServer, changes: Sequence[Change]) -> It
                 "connected, but cannot connect again"
             )
             yield Finding("address-changes", "warning", change.subject, message)
+
+
+def warn_of_refused_reads(server: ReadOnlyServer, changes: Sequence[Change]) -> Iterator[Finding]:
+    """Yield a warning if a replica that has lost its primary is to stop serving stale data."""
+    for change in (change for change in changes if change.subject == "replica-serve-stale-data"):
+        if str(change.after).lower() == "no" and server.info("replication").get("master_link_status") == "down":
+            message = "its link to its primary is down, so it refuses all reads until that is back"
+            yield Finding("reads-refused", "warning", change.subject, message)

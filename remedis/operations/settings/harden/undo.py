@@ -8,6 +8,7 @@ from remedis.core.results import Change, Finding
 from remedis.core.text import count
 from remedis.framework.context import ApplyContext, PlanContext
 from remedis.framework.events import Effect, Event, Step, Summary
+from remedis.operations.settings.harden.disk import wait_for_aof
 from remedis.operations.settings.harden.persistence import BlindRewrite, fingerprint
 from remedis.operations.settings.harden.unguard import has_other_rights, rules_to_lift
 from remedis.server.conf import directives_in
@@ -120,6 +121,8 @@ def apply_undo(reversal: Reversal, context: ApplyContext) -> Iterator[Event]:
         if objection or read_live(server, [change.subject]).get(change.subject) != change.after:
             raise Failure(f"{change.subject}: {objection or 'the server did not take the old value'}")
         yield change
+    if "appendonly" in reversal.undo.live:
+        yield from wait_for_aof(server)
     for path, (text, restored) in reversal.texts.items():
         files = ConfigFiles(context)
         with context.machine.lock:

@@ -1,0 +1,54 @@
+"""The settings that depend on what a server has on its disk."""
+
+from collections.abc import Iterator, Mapping, Sequence
+
+from remedis.core.errors import Failure
+from remedis.core.results import Change
+from remedis.framework.events import Pause
+from remedis.server.connection import ReadOnlyServer
+from remedis.toolkit.config.live import read_live
+
+_SETTINGS = ("save", "stop-writes-on-bgsave-error")
+_POLL = 0.05  # seconds; a failed rewrite is tried again a tenth of a second later
+
+
+def require_working_snapshots(server: ReadOnlyServer, changes: Sequence[Change]) -> None:
+    """Raise Failure if the last snapshot has failed, and the changes would make the server refuse writes for that."""
+    new = {change.subject: str(change.after) for change in changes if change.subject in _SETTINGS}
+    if not new or server.info("persistence").get("rdb_last_bgsave_status") != "err":
+        return
+    now = read_live(server, _SETTINGS)
+    if _stops_writes(now | new) and not _stops_writes(now):
+        raise Failure(
+            "its last snapshot failed, so with save points and stop-writes-on-bgsave-error it would refuse all writes; "
+            "nothing was changed. Its log has the cause. Cure that, and let a BGSAVE succeed first."
+        )
+
+
+def _stops_writes(settings: Mapping[str, str]) -> bool:
+    """Return whether a server with these settings refuses writes after a failed snapshot."""
+    has_save_points = bool(settings.get("save", "").strip('" '))
+    return has_save_points and settings.get("stop-writes-on-bgsave-error", "").lower() == "yes"
+
+
+def wait_for_aof(server: ReadOnlyServer) -> Iterator[Pause]:
+    """Wait until a server whose AOF is on has written it. Raise Failure if it could not.
+
+    This comes before `appendonly yes` is saved. A server that starts with that line ignores its dump, and so comes
+    back empty or stale until its first AOF is whole. Until then a rewrite is always running or scheduled.
+    """
+    was_ok = False
+    while True:
+        info = server.info("persistence")
+        if info["aof_enabled"] != "1" or "1" not in (info["aof_rewrite_in_progress"], info["aof_rewrite_scheduled"]):
+            return
+        is_ok = info["aof_last_bgrewrite_status"] == "ok"
+        # A failure from before our first look does not count while a child may still make up for it.
+        has_child = "1" in (info["aof_rewrite_in_progress"], info["rdb_bgsave_in_progress"])
+        if not is_ok and (was_ok or not has_child):
+            raise Failure(
+                "it could not write its AOF, so nothing was saved: with `appendonly yes` it would start empty or "
+                "stale. Its log has the cause. It keeps trying; cure that and run again, or set appendonly=no."
+            )
+        was_ok = is_ok
+        yield Pause(_POLL, "the server is writing its AOF")
