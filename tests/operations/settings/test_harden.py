@@ -129,7 +129,7 @@ def test_with_file_access_a_hidden_config_is_cured_at_a_restart(sandbox):
     assert refused.code == 1
     cure = remedis(*shlex.split(refused.findings["config-hidden"]["remedy"])[1:])
     assert cure.code == 0, cure.text
-    assert "live settings are right" not in cure.text
+    assert "no live setting to change" not in cure.text
     server.restart()
     assert server.call("hidden", "GET", "slowlog-max-len")[1] == b"1024"
     assert remedis("harden", "-i", inventory, "--at-restart", "--only", "--set", "appendonly=yes").code == 1

@@ -28,6 +28,11 @@ from remedis.operations.settings.harden.persistence import (
     PersistOutcome,
 )
 from remedis.operations.settings.harden.replicas import require_replicas, warn_of_new_address, warn_of_refused_reads
+from remedis.operations.settings.harden.side_effects import (
+    require_aof_in_place,
+    require_usable_limits,
+    warn_of_side_effects,
+)
 from remedis.operations.settings.harden.undo import Reversal, apply_undo, plan_undo
 from remedis.operations.settings.harden.unguard import note_guard
 from remedis.server.connection import ReadOnlyServer
@@ -186,6 +191,7 @@ class Harden(Operation[HardenWork]):
         outcome = persistence.plan(goals)
         changes = [_change(goal.name, live[goal.name], goal.value) for goal in unmet]
         self._require_harmless(context, changes)
+        yield from warn_of_side_effects(changes)
         yield from warn_of_new_address(context.server, changes)
         yield from warn_of_refused_reads(context.server, changes)
         if context.run.check or not (changes or outcome.effects):
@@ -203,6 +209,8 @@ class Harden(Operation[HardenWork]):
         require_replicas(context.server, changes)
         require_working_snapshots(context.server, changes)
         require_free_connections(context.server, changes)
+        require_usable_limits(changes)
+        require_aof_in_place(context.server, changes)
         if not self.allow_eviction:
             require_room(context.server, changes)
 
@@ -394,7 +402,7 @@ def _report(changes: int, outcome: PersistOutcome, *, would: bool) -> Iterator[E
     verdict = "not persisted" if outcome.obstacles else outcome.verdict
     if would and outcome.effects and not outcome.obstacles:
         verdict = "to be persisted"
-    yield Summary(f"{count(changes, 'setting') if changes else 'the live settings are right'}, {verdict}")
+    yield Summary(f"{count(changes, 'setting') if changes else 'no live setting to change'}, {verdict}")
     yield from outcome.findings()
 
 
