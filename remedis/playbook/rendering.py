@@ -106,10 +106,7 @@ def number_of(source: Map, name: str, variables: Variables, default: float) -> f
 
 
 def call_of(step: PlaybookStep, variables: Variables, check_only: Collection[str] = ()) -> Call:
-    """Return whether the step runs with these variables, and with which options.
-
-    `check_only` names the variables that a check has set, and that the real run may see otherwise.
-    """
+    """Return a Call, which says whether the step runs with these variables, and with which options."""
     runs = holds(step.inherited.conditions, with_unknown(variables, check_only))
     if runs is False:
         return Call(partial_title(step, variables), False)

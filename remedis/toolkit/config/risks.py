@@ -107,7 +107,7 @@ def module_not_loaded(name: str, server: ReadOnlyServer, *configurations: Config
 
 
 def startup_faults(configuration: Configuration, release: Release) -> Iterator[str]:
-    """Yield the known faults in these files that stop a start: a live-only setting, a duplicate module or user."""
+    """Yield a sentence for each known fault that stops a start: a live-only setting, a duplicate module or user."""
     for line in configuration.directives:
         if live_only(line.name, release):
             yield f"{line.place} sets {line.name}, which this release takes only live; remove that line"

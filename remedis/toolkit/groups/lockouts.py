@@ -61,15 +61,18 @@ class _Target:
         old, new = self.before.get(name), self.after.get(name)
         if passwords is None:
             lost = next(lost_logins({name: old} if old else {}, self.after, with_rights=False), None)
-            return self.lost_right(name, needs) if not lost or (new and new.enabled and new.is_open) else lost
+            return self.describe_lost_right(name, needs) if not lost or (new and new.enabled and new.is_open) else lost
         if not _lets_in(old, passwords):
             return None
         if not (new and new.enabled):
             return f"the user {name}"
-        return self.lost_right(name, needs) if _lets_in(new, passwords) else f"its login as {name}"
+        return self.describe_lost_right(name, needs) if _lets_in(new, passwords) else f"its login as {name}"
 
-    def lost_right(self, name: str, needs: str, *, was: str | None = None) -> str | None:
-        """Return the first right in `needs` that a user would lose. `was` names the user before, if it differs."""
+    def describe_lost_right(self, name: str, needs: str, *, was: str | None = None) -> str | None:
+        """Return a phrase for the first right that a user would lose, of those for the commands in `needs`.
+
+        Return None too if the user is missing before or after. `was` is the user's earlier name, if that differs.
+        """
         old, new = self.before.get(was or name), self.after.get(name)
         if not (old and new) or old.rights == new.rights:
             return None
@@ -125,7 +128,7 @@ def _replica_problem(follower: Member, new: Mapping[str, str], target: _Target) 
     if problem := refused_login(target.after, username, password):
         return problem
     was = (old["masterauth"] and old["masteruser"]) or DEFAULT_USER
-    lost = target.lost_right((password and username) or DEFAULT_USER, _REPLICA_NEEDS, was=was)
+    lost = target.describe_lost_right((password and username) or DEFAULT_USER, _REPLICA_NEEDS, was=was)
     return lost and f"it needs {lost}"
 
 

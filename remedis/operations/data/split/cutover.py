@@ -20,7 +20,7 @@ from remedis.operations.data.split.verification import Verification
 
 
 class CutOver(SplitStep):
-    """Rename the source aside, on the condition that nobody has written it since it was verified."""
+    """Rename the source aside. Where the server allows, only if nobody has written it since it was verified."""
 
     def __init__(self, split: SplitRun, quiet_for: float, pending: Sequence[Effect]) -> None:
         super().__init__(split, pending)

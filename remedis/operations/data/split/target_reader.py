@@ -40,7 +40,7 @@ class TargetReader:
         return found
 
     def filled(self, places: Sequence[Place]) -> list[bool]:
-        """Return whether these fields of shared hashes exist."""
+        """Return for each of these fields of shared hashes whether it exists."""
         is_hash = self._layout.type == "hash"
         replies = self._ask([("HEXISTS", key, inner or b"") for key, inner in places]) if is_hash else None
         if replies is None:

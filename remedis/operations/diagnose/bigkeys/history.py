@@ -41,11 +41,11 @@ class EarlierReport:
         """Return the size of a family or an owner: 0 if it is new since, and None if the report does not say."""
         if (kind, name) in self.sizes:
             return self.sizes[kind, name]
-        return 0 if self._is_whole[kind] else None
+        return 0 if self._is_whole_by_kind[kind] else None
 
     @cached_property
-    def _is_whole(self) -> dict[int, bool]:
-        """Whether the stored families, and the stored owners, add up to the report's total."""
+    def _is_whole_by_kind(self) -> dict[int, bool]:
+        """A map from FAMILY and from OWNER to whether the stored sizes of that kind cover the report's total."""
         sums = {kind: sum(size for (db, _), size in self.sizes.items() if db == kind) for kind in (FAMILY, OWNER)}
         return {kind: size >= self.total for kind, size in sums.items()}
 

@@ -71,7 +71,7 @@ def _log(context: PlanContext, since: float, past: ServerPast) -> list[LogLine]:
 
 
 def _gaps(readings: Sequence[Reading], since: float) -> Iterator[str]:
-    """Yield a blind spot if there are no earlier readings of the counters, or they are far apart."""
+    """Yield a sentence on a blind spot: there are no earlier readings of the counters, or they are far apart."""
     if len(readings) == 1:
         yield _NO_READINGS
         return

@@ -240,7 +240,7 @@ def _replica_to_keep(primary: Member, shard: Sequence[Member], case: Case) -> Ge
 
 
 def _holds_more(replica: Member, primary: Member) -> bool:
-    """Return whether a replica with keys is seen to have writes that its primary has lost in a restart."""
+    """Return whether a replica, which must have keys, is seen to have writes that its primary has lost in a restart."""
     if replica.replication_id == primary.info.get("master_replid2"):
         return replica.offset >= int(primary.info["second_repl_offset"])
     return replica.replication_id != primary.replication_id and not primary.server.key_count()

@@ -245,7 +245,7 @@ def _reset(context: ApplyContext, name: str) -> Iterator[Event]:
 
 
 def _unmet(group: Group, name: str | None = None) -> str | None:
-    """Return whom a Sentinel, or any of them, has yet to find."""
+    """Return a reason to wait while this Sentinel, or any, has yet to find a replica or another Sentinel."""
     replicas = [each for primary in group.primaries for each in group.replicas_of(primary) if each.is_healthy]
     announced = {each.name for each in replicas if each.info.get("replica_announced") != "0"}
     for sentinel in (each for each in group.live_sentinels if name in (None, each.name)):

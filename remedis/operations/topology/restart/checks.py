@@ -140,7 +140,7 @@ def _check_files(
     has_the_only_copy = not primary and _holds_data(member)
     harms = [harm.text for harm in harms_at_start(files, server, has_the_only_copy=has_the_only_copy)]
     harms += [f"it would not start: {fault}" for fault in refused_lines(files, server)]
-    harms += _moves(files, member)
+    harms += _changes_at_restart(files, member)
     harms += _lost_commands(files, member, primary)
     if not primary and not has_its_role_saved(context, member):
         harms += [harm.text for harm in return_as_replica(files)]
@@ -155,8 +155,8 @@ def _check_files(
     yield from _check_settings(context, files, member)
 
 
-def _moves(files: ConfigFiles, member: Member) -> Iterator[str]:
-    """Yield each port or cluster setting that would have another value after a restart."""
+def _changes_at_restart(files: ConfigFiles, member: Member) -> Iterator[str]:
+    """Yield a sentence for each port or cluster setting that would have another value after a restart."""
     settings = read_settings(member)
     for name, default in _PLACE.items():
         # A command line that cannot be read may well name it.
