@@ -105,7 +105,7 @@ class Member:
 
     @property
     def is_detached(self) -> bool:
-        """Whether it is a replica of port 0, and so of nobody. `repair` parks a stray primary so to save its data."""
+        """Whether it is a replica of nobody. `repair` parks a stray primary in this way, while it saves its data."""
         return self.info.get("master_port") == "0"
 
     @property

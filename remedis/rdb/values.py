@@ -177,7 +177,7 @@ class DumpValueReader:
         return names, [], 0
 
     def _fields(self, number: int) -> tuple[list[int], list[int], int]:
-        """Move past a hash's fields, and return the lengths of their names and of their values."""
+        """Move past a hash's fields. Return the lengths of the names and of the values, and a TTL count of 0."""
         lengths = self._cursor.string_lengths(2 * number)
         return lengths[::2], lengths[1::2], 0
 

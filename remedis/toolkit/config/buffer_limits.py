@@ -15,7 +15,10 @@ def after_both(name: str, earlier: str | None, later: str) -> str:
 
 
 def taken_back(name: str, before: str, asked: str, now: str) -> str:
-    """Return a setting's value once a change is undone. Classes that the change did not name stay as they are now."""
+    """Return the value that undoes a change, which is `before`.
+
+    In client-output-buffer-limit, the classes of clients that are not in `asked` stay as they are `now`.
+    """
     if name != NAME:
         return before
     named = by_class(asked)

@@ -187,3 +187,18 @@ def test_nothing_is_created_where_clients_would_be_sent_to_no_host_name(sandbox)
     for node in nodes:
         node.call("CONFIG", "SET", "cluster-announce-hostname", "localhost")
     assert create(sandbox, nodes).code == 0
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("flags", [["--create"], []], ids=["create", "join"])
+def test_a_reset_node_that_its_old_cluster_still_counts_is_refused(sandbox, flags):
+    old = sandbox.cluster(replicas=1, name="old")
+    (reset := old[3]).call("CLUSTER", "RESET")
+    new = empty_nodes(sandbox, 2) if flags else sandbox.cluster(name="new")
+    words = "add-node", "-i", sandbox.inventory(new=[*new, reset]), "--yes", *flags
+    refused = remedis(*words)
+    assert refused.code == 1, refused.text
+    assert all(len(read_nodes(node.client)) == 6 for node in old[:3])
+    reset.call("CLUSTER", "RESET", "HARD")
+    outcome = remedis(*words)
+    assert outcome.code == 0, outcome.text

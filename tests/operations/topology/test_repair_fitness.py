@@ -105,6 +105,37 @@ def test_a_replica_in_sync_that_lacks_keys_gets_a_full_sync(sandbox):
     assert client(replica).dbsize() == 500
 
 
+@pytest.mark.parametrize(
+    ("on_primary", "setting", "said"),
+    [(True, ("min-replicas-to-write", 1), "would refuse writes"), (False, ("masterauth", "old"), "could not follow")],
+)
+def test_no_full_sync_is_begun_that_would_stop_writes_or_fail(sandbox, on_primary, setting, said):
+    primary = start_shop(sandbox)
+    lose_keys(replica := sandbox.replica(primary, name="shop-b"))
+    (primary if on_primary else replica).call("CONFIG", "SET", *setting)
+    outcome = Patient(sandbox, [primary, replica]).repair()
+    assert outcome.code == 1
+    assert said in outcome.text
+    assert client(primary).info("stats")["sync_full"] == 1
+
+
+@pytest.mark.slow
+def test_the_only_replica_of_a_shard_is_emptied_for_a_sync_only_with_consent(sandbox):
+    nodes = sandbox.cluster(replicas=1)
+    primary, replica = nodes[0], nodes[3]
+    primary.client.pipeline([("SET", f"{{b}}:{number}", "x" * 1000) for number in range(500)])
+    await_replicas(primary, [replica])
+    for setting in [("maxmemory-policy", "allkeys-random"), ("replica-ignore-maxmemory", "no"), ("maxmemory", 1)]:
+        replica.call("CONFIG", "SET", *setting)
+    wait_until(lambda: replica.call("DBSIZE") < 400, "it has evicted keys", 60)
+    replica.call("CONFIG", "SET", "maxmemory", 0)
+    patient = Patient(sandbox, nodes)
+    assert "no copy left" in patient.repair().result["message"]
+    outcome = patient.paste(patient.doctor().findings["replica-diverged"])
+    assert outcome.code == 0, outcome.text
+    assert replica.call("DBSIZE") == 500
+
+
 def test_replicas_that_serve_no_stale_data_are_compared_too(sandbox):
     mute = "replica-serve-stale-data no"
     outcome = Patient(sandbox, without_primary(sandbox, [mute], [mute, APPLICATION])).repair("--accept-loss")

@@ -347,10 +347,10 @@ class Split(DatabaseOperation[Action]):
                 yield Tally(lost=problems["lost"])
 
     def _pending_writes(self, split: SplitRun, context: PlanContext) -> Generator[Event, None, list[Effect]]:
-        """Return the effects that a copy would have. Raise Failure if memory is short, or the cutover is not ready.
+        """Forecast a copy by one pass over the source, and return its effects. Yield the progress and the tables.
 
-        That takes a whole pass, so a real run returns none unless it copies and a server has a maxmemory.
-        That pass yields its progress and the tables of the forecast.
+        Raise Failure if memory is short, or the cutover is not ready. A real run skips the pass, unless it copies
+        and a server has a maxmemory. Where keys may not be read, the effect is one change without counts.
         """
         pattern = show(split.layout.pattern)
         if self.phase == "cutover" and not split.stages.retired:

@@ -43,6 +43,7 @@ class UndoTtls(Operation[GivenTtls]):
 
     @classmethod
     def task(cls) -> str:
+        """Return `undo`: this is a part of that task, and has no name of its own."""
         return "undo"
 
     def plan(self, context: PlanContext) -> Iterator[Step[GivenTtls] | Event]:

@@ -235,7 +235,10 @@ class Harden(Operation[HardenWork]):
         return possible
 
     def _masterauth_goal(self, context: PlanContext) -> Iterator[Goal]:
-        """Yield the goal for --masterauth where the setting is empty. Raise Failure if there is no password to copy."""
+        """With --masterauth, yield a goal that sets an empty masterauth to the server's requirepass.
+
+        Without one, it is our own password as the default user. Raise Failure if there is neither.
+        """
         if self.masterauth and context.server.setting("masterauth") == "":
             accepted = None if context.host.endpoint.username else context.server.link.password
             if not (password := current_requirepass(context.server) or accepted):

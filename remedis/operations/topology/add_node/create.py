@@ -19,6 +19,7 @@ from remedis.keyspace.cluster import SLOTS
 from remedis.keyspace.lock import Lock
 from remedis.keyspace.members import Member, identify
 from remedis.operations.topology.add_node.announced import doubtful_addresses
+from remedis.operations.topology.add_node.former_cluster import check_forgotten
 from remedis.operations.topology.add_node.join import check_newcomer, require_empty
 from remedis.operations.topology.add_node.layout import NewShard
 from remedis.toolkit.groups.membership import follow, not_following
@@ -53,6 +54,7 @@ def plan_creation(context: PlanContext, hosts: Sequence[Host], shards: Sequence[
             model = cluster.member(shard.primary if is_replica else shards[0].primary)
             yield from check_newcomer(cluster, cluster.member(name), model, is_replica=is_replica)
     _require_fit_primaries(cluster, shards)
+    yield from check_forgotten(cluster, cluster.live)
     yield from _weaknesses(cluster, shards)
     yield from doubtful_addresses(context, cluster)
     yield Create(shards, lacking).as_step()

@@ -24,6 +24,7 @@ from remedis.operations.topology.add_node.create import (
     require_other_server,
     verify_creation,
 )
+from remedis.operations.topology.add_node.former_cluster import check_forgotten
 from remedis.operations.topology.add_node.join import Join, MoveBack, check_newcomer, require_empty
 from remedis.operations.topology.add_node.layout import NewShard, plan_layout, stated_layout
 from remedis.server.network import Network
@@ -211,6 +212,7 @@ def _plan_join(group: Group, context: PlanContext, wanted: str | None) -> Action
     target = group.find(wanted) if wanted else None
     primary = (roles[target.name].primary or target.name) if target else wanted  # it may have failed over since
     yield from check_newcomer(group, newcomer, group.members.get(primary or ""), is_replica=bool(primary))
+    yield from check_forgotten(group, [newcomer])
     first_roles(context, {other: role for other, role in roles.items() if other != name or is_slotless})
     yield Join(newcomer, primary).as_step()
     yield topology_table(context, {**roles, name: Role(name, context.host.location, primary, serves=bool(primary))})

@@ -1,6 +1,6 @@
 """The cure for each cause, by its code. A cause that has none is described, and left alone."""
 
-from remedis.operations.topology.repair import cluster, roles, sentinels, servers, takeover
+from remedis.operations.topology.repair import cluster, full_sync, roles, sentinels, servers, takeover
 from remedis.operations.topology.repair.case import Cure
 
 # These cures let Sentinel or the cluster change roles, which can erase the very copy that a refusal has spared.
@@ -16,7 +16,7 @@ CURES: dict[str, Cure] = {
     ),
     "split-brain": roles.one_primary,
     "orphan-replica": roles.one_primary,
-    "replica-diverged": roles.full_sync,
+    "replica-diverged": full_sync.full_sync,
     "sentinel-blind": sentinels.restore_sight,
     "stale-sentinels": sentinels.refresh,
     "moved-nodes": cluster.reunite,

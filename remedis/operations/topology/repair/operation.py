@@ -31,7 +31,7 @@ from remedis.toolkit.groups.picture import Group
 from remedis.toolkit.groups.roster import untied_warning
 from remedis.toolkit.groups.successor import roles_of
 from remedis.toolkit.groups.survey import GaveUp, look, wait_for
-from remedis.toolkit.groups.writes import failed_write
+from remedis.toolkit.groups.writes import failed_write, reporting_failed_snapshots
 from remedis.toolkit.keys.headroom import Memory
 from remedis.toolkit.keys.removal.archiving import prepare_archive
 
@@ -128,7 +128,7 @@ class Repair(Operation[Action]):
             _require_chosen_primary(chosen)
 
     def apply(self, work: Action, context: ApplyContext) -> Iterator[Event]:
-        return work.run(context)
+        return reporting_failed_snapshots(context, work.run(context))
 
     def verify(self, context: PlanContext) -> Iterator[Event]:
         """Yield what is repaired. Unless a cure was refused, wait until the group serves, or raise Failure."""

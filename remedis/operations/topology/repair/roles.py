@@ -1,4 +1,4 @@
-"""The cures that give a plain or a Sentinel group one primary, and replicas that have all its data."""
+"""The cures that give a plain or a Sentinel group one primary, which all the other servers follow."""
 
 import time
 from collections.abc import Iterator, Sequence
@@ -17,14 +17,15 @@ from remedis.framework.steps import Action, Actions
 from remedis.keyspace.members import Member
 from remedis.operations.topology.repair.case import Case
 from remedis.operations.topology.repair.fitness import check_promotion, drawbacks_of
+from remedis.operations.topology.repair.full_sync import dump_for_a_sync
 from remedis.operations.topology.repair.sentinels import name_primary
 from remedis.operations.topology.repair.stray_data import SaveReplica, save_copy, unsaved_copy
 from remedis.toolkit.groups import planner
 from remedis.toolkit.groups.addresses import address_for
 from remedis.toolkit.groups.causes import Cause
-from remedis.toolkit.groups.causes.roles import copies_to_save, followers_to_save, has_own_keys, may_lose_writes
+from remedis.toolkit.groups.causes.roles import copies_to_save, followers_to_save, may_lose_writes
 from remedis.toolkit.groups.handover import send_clients_away
-from remedis.toolkit.groups.membership import FullSync, follow, note_gaps
+from remedis.toolkit.groups.membership import follow
 from remedis.toolkit.groups.one_primary import evident_primary, plan_one_primary
 from remedis.toolkit.groups.operation import CHOSEN_PRIMARY, describe_role, finish_hand_overs, serving_roles
 from remedis.toolkit.groups.persistence import may_restart_as_replica, save_roles
@@ -70,24 +71,6 @@ def one_primary(cause: Cause, case: Case) -> Actions:
         case.passed_over += [member.name for member in group.absent if member.host.listed]
     yield from (action.as_step() for action in actions)
     case.roles = planner.roles_after(roles, *plan)
-
-
-def full_sync(cause: Cause, case: Case) -> Actions:
-    """Yield the steps of a full sync. Refuse if CONFIG is hidden, or the replica is writable without --archive."""
-    replica = case.group.member(cause.host)
-    if not replica.server.config("port"):
-        raise Failure(
-            "CONFIG is hidden there, so its count of errors cannot be reset. Restart it without its data files"
-        )
-    primary = case.group.primary_of(replica) or ""
-    if case.archive and not replica.node:
-        yield SaveReplica(replica.name, primary, case.archive, case.accept_loss).as_step()
-    elif has_own_keys(replica, case.group.member(primary)):
-        raise Failure("it may have keys of its own, which a sync drops. Add --archive FILE to save them")
-    else:
-        yield Finding("replica-replaced", "warning", replica.name, f"the full sync drops whatever {primary} lacks")
-    yield _NoteGaps(replica.name).as_step()
-    yield FullSync(replica.name).as_step()
 
 
 def unsaved_roles(case: Case) -> Actions:
@@ -187,12 +170,8 @@ def _consequences(case: Case, primary: str, plan: Sequence[Mending]) -> Iterator
             yield Finding("cannot-archive", "warning", stray.name, f"loses {library}, which {primary} lacks")
     if not case.archive:
         yield from (unsaved_copy(name, primary) for name in followers_to_save(group, case.roles, plan))
-    if any(isinstance(each, planner.SaveCopy) for each in plan) and _stops_if_a_sync_cannot_save(group.member(primary)):
-        message = (
-            "saves a dump for the full sync. If its disk is full or read-only, it refuses writes from then on. "
-            "With CONFIG SET repl-diskless-sync yes there, the sync needs no disk"
-        )
-        yield Finding("not-checked", "info", primary, message)
+    if any(isinstance(each, planner.Rejoin) for each in plan):
+        yield from dump_for_a_sync(group.member(primary))
     for sentinel in (each for each in group.live_sentinels if group.believed_primary(each) != primary):
         if names := sorted(sentinel.services - {sentinel.service}):
             message = (
@@ -204,13 +183,6 @@ def _consequences(case: Case, primary: str, plan: Sequence[Mending]) -> Iterator
     if is_moved and not group.sentinels:
         message = "only it takes writes once the repair is done. Point all clients there"
         yield Finding("clients-not-told", "info", primary, message)
-
-
-def _stops_if_a_sync_cannot_save(primary: Member) -> bool:
-    """Return whether a full sync saves a dump there, and a failed save stops its writes."""
-    setting = primary.server.setting
-    is_strict = bool(setting("save")) and setting("stop-writes-on-bgsave-error") == "yes"
-    return is_strict and setting("repl-diskless-sync") == "no"
 
 
 def _action_for(transition: Mending, plan: Sequence[Mending], case: Case, primary: str) -> Action:
@@ -374,24 +346,6 @@ def _require_detached(stray: Member) -> None:
         raise Failure(f"something else has given {stray.name} a new role before all its data was saved")
     if takes_own_writes(now):
         raise Failure(f"{stray.name} has replica-read-only no, and so still takes writes")
-
-
-@dataclass
-class _NoteGaps(Action):
-    """Moves what a replica's count of errors says into a record, so that an error after its full sync shows."""
-
-    replica: str
-
-    def plan_items(self) -> Sequence[bytes]:
-        return [f"{self.replica}: full sync".encode()]
-
-    def run(self, context: ApplyContext) -> Iterator[Event]:
-        """Record that the replica needs a full sync, and reset its statistics."""
-        group = look(context)
-        replica = group.member(self.replica)
-        note_gaps(context, replica, group.member(group.primary_of(replica) or ""))
-        context.writable(replica.server).call("CONFIG", "RESETSTAT")
-        yield from ()
 
 
 @dataclass

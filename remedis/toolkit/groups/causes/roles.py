@@ -96,7 +96,15 @@ def replica_diverged(group: Group, context: PlanContext) -> Iterator[Cause]:
         replica = group.members[name]
         if evidence := _skipped_commands(primary, replica) if role.diverged else _lost_keys(primary, replica):
             flags = {"archive": unused_archive(name), "check": True} if has_own_keys(replica, primary) else {}
+            if is_only_replica_in_a_cluster(group, replica):
+                flags = {"accept_loss": True, "check": True}
             yield Cause("replica-diverged", name, evidence, flags=flags, severity="warning")
+
+
+def is_only_replica_in_a_cluster(group: Group, replica: Member) -> bool:
+    """Return whether a cluster's replica is the only one of its shard that is in sync. A full sync empties it first."""
+    shard = [each for each in group.live if each.is_healthy and group.primary_of(each) == group.primary_of(replica)]
+    return group.is_cluster and shard == [replica]
 
 
 def has_own_keys(replica: Member, primary: Member) -> bool:

@@ -108,6 +108,7 @@ class ClassicMover:
         """List and size the next keys to move, since they may have grown since the plan.
 
         Return False if none is left.
+        Raise Failure if a key would stall a server, or if the target has no room for the round.
         """
         listed = server.pipeline([("CLUSTER", "GETKEYSINSLOT", slot, _LISTED_KEYS) for slot in slots])
         self._server = server

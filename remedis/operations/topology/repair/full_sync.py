@@ -1,0 +1,89 @@
+"""The cure for a replica that has its link, and yet lacks some of its primary's data."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from remedis.core.errors import Failure
+from remedis.core.results import Finding
+from remedis.framework.context import ApplyContext
+from remedis.framework.events import Event
+from remedis.framework.steps import Action, Actions
+from remedis.keyspace.members import Member
+from remedis.operations.topology.repair.case import Case
+from remedis.operations.topology.repair.stray_data import SaveReplica
+from remedis.toolkit.groups.causes import Cause
+from remedis.toolkit.groups.causes.roles import has_own_keys, is_only_replica_in_a_cluster
+from remedis.toolkit.groups.membership import FullSync, note_gaps
+from remedis.toolkit.groups.successor import refusal_by_settings, require_databases, require_login
+from remedis.toolkit.groups.survey import look
+from remedis.toolkit.groups.versions import can_load
+
+
+def full_sync(cause: Cause, case: Case) -> Actions:
+    """Yield the steps of a full sync. Raise Failure if it would fail or stop writes, or if it needs a flag."""
+    replica = case.group.member(cause.host)
+    primary = case.group.member(case.group.primary_of(replica) or "")
+    _require_harmless(case, replica, primary)
+    if case.archive and not replica.node:
+        yield SaveReplica(replica.name, primary.name, case.archive, case.accept_loss).as_step()
+    elif has_own_keys(replica, primary):
+        raise Failure("it may have keys of its own, which a sync drops. Add --archive FILE to save them")
+    else:
+        yield Finding("replica-replaced", "warning", replica.name, f"the full sync drops whatever {primary.name} lacks")
+    if is_only_replica_in_a_cluster(case.group, replica):
+        risk = f"is emptied for its sync. If {primary.name} fails before that has ended, the shard has no copy left"
+        if not case.accept_loss:
+            raise Failure(f"it {risk}. Give the shard another replica first, or add --accept-loss")
+        yield Finding("writes-at-risk", "warning", replica.name, risk)
+    yield from dump_for_a_sync(primary)
+    yield _NoteGaps(replica.name).as_step()
+    yield FullSync(replica.name).as_step()
+
+
+def dump_for_a_sync(primary: Member) -> Iterator[Finding]:
+    """Yield a warning if a full sync makes this primary save a dump, and a failed save would stop its writes."""
+    setting = primary.server.setting
+    is_strict = bool(setting("save")) and setting("stop-writes-on-bgsave-error") == "yes"
+    if is_strict and setting("repl-diskless-sync") == "no":
+        message = (
+            "saves a dump for a full sync. If its disk is full or read-only, it refuses writes from then on. "
+            "With CONFIG SET repl-diskless-sync yes there, the sync needs no disk"
+        )
+        yield Finding("not-checked", "warning", primary.name, message)
+
+
+def _require_harmless(case: Case, replica: Member, primary: Member) -> None:
+    """Raise Failure unless the replica could sync anew, and its primary would take writes meanwhile."""
+    if not replica.server.config("port"):
+        raise Failure(
+            "CONFIG is hidden there, so its count of errors cannot be reset. Restart it without its data files"
+        )
+    ours, theirs = replica.server.release, primary.server.release
+    if not can_load(ours, theirs):
+        raise Failure(f"it runs {ours}, which cannot load the dump of {theirs}. Upgrade it")
+    require_login(replica, primary)  # its open link may date from before a change of password
+    require_databases(primary, replica)
+    linked = int(primary.info["connected_slaves"])
+    if not refusal_by_settings(primary, linked) and (refusal := refusal_by_settings(primary, linked - 1)):
+        raise Failure(
+            f"{primary.name} would refuse writes during the sync: {refusal}. Add a replica first, or lower that "
+            "setting meanwhile"
+        )
+
+
+@dataclass
+class _NoteGaps(Action):
+    """Moves what a replica's count of errors says into a record, so that an error after its full sync shows."""
+
+    replica: str
+
+    def plan_items(self) -> Sequence[bytes]:
+        return [f"{self.replica}: full sync".encode()]
+
+    def run(self, context: ApplyContext) -> Iterator[Event]:
+        """Record that the replica needs a full sync, and reset its statistics."""
+        group = look(context)
+        replica = group.member(self.replica)
+        note_gaps(context, replica, group.member(group.primary_of(replica) or ""))
+        context.writable(replica.server).call("CONFIG", "RESETSTAT")
+        yield from ()
