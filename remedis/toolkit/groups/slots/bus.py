@@ -1,13 +1,16 @@
 """The links between a cluster's nodes: which are missing, and how a node is given one."""
 
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 
 from remedis.framework.context import ApplyContext
 from remedis.framework.events import Event
 from remedis.keyspace.members import Member
 from remedis.toolkit.groups.addresses import announced_address
 from remedis.toolkit.groups.picture import Group
-from remedis.toolkit.groups.survey import wait_for
+from remedis.toolkit.groups.survey import GaveUp, wait_for
+
+_USUAL_MEETING = 3.0  # seconds
 
 
 def out_of_touch(member: Member, others: Sequence[Member]) -> list[Member]:
@@ -44,7 +47,14 @@ def introduce(context: ApplyContext, members: Sequence[Member]) -> Iterator[Even
     for member in members:
         if others := out_of_touch(member, members):
             context.writable(member.server).pipeline([("CLUSTER", "MEET", *addresses[other]) for other in others])
-    yield from wait_for(context, lambda now: missing_link([now.member(member.name) for member in members]))
+
+    def unlinked(now: Group) -> str | None:
+        return missing_link([now.member(member.name) for member in members])
+
+    with suppress(GaveUp):  # the advice in that message is for when the greetings have failed
+        yield from wait_for(context, lambda now: unlinked(now) and "the nodes are meeting", _USUAL_MEETING)
+        return
+    yield from wait_for(context, unlinked)
 
 
 def says_down(cluster: Group) -> str | None:
