@@ -62,4 +62,5 @@ def is_busy(problem: str) -> bool:
 def _grant(said: str, user: str) -> str:
     """Return a sentence of advice with the ACL SETUSER command that grants what a NOPERM error has refused."""
     command = re.search(r"'([\w|-]+)' command", said)
-    return f"Grant it with: ACL SETUSER {user} " + (f"+{command[1]}" if command else "~<key pattern>")
+    right = f"+{command[1]}" if command else "alldbs" if "database" in said else "~<key pattern>"
+    return f"Grant it with: ACL SETUSER {user} {right}"

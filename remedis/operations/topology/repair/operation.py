@@ -268,7 +268,7 @@ def _diagnose(context: PlanContext) -> Generator[Event, None, tuple[Group, list[
         if not seen:
             raise
     group, causes = seen[0]
-    if "no-primary" in deadlines and not group.is_cluster and group.primaries and group.absent:
+    if "no-primary" in deadlines and group.sentinels and any(each.histories[1:] for each in group.primaries):
         message = "has become the primary while remedis waited. Any writes that had not reached it are lost"
         yield Finding("failed-over", "warning", group.primaries[0].name, message)
     return group, causes

@@ -314,7 +314,7 @@ class _SaveCopy(Action):
             yield from self._save(context)
         except Failure as failure:
             if not isinstance(failure, TransientError):
-                message = "has not rejoined. Clients that use it cannot write. Mend the cause, and run again"
+                message = "has not rejoined, and takes no writes while it is detached. Mend the cause, and run again"
                 yield Finding("stray-stopped", "warning", self.server, message)
             raise
 
