@@ -464,3 +464,18 @@ def test_a_node_that_comes_back_as_a_new_one_stops_the_next_run_too(sandbox):
         assert supervisor.restarts == [fleet.replica.name]
         assert fleet.run("remove-node", "--dead", *other).code == 0
         assert fleet.run("restart", *other).code == 0
+
+
+@pytest.mark.any_server
+def test_a_server_that_would_not_listen_where_it_is_reached_is_not_restarted(sandbox):
+    fleet = Fleet(sandbox, "plain", 0)
+    assert fleet.run("harden", "--only", "--at-restart", "--set", "bind=127.0.0.2").code == 0
+    assert f"reached at {HOST}" in refusal(fleet)
+
+
+@pytest.mark.any_server
+def test_a_restart_can_add_an_address(sandbox):
+    fleet = Fleet(sandbox, "plain", 0)
+    assert fleet.run("harden", "--only", "--at-restart", "--set", f"bind={HOST} 127.0.0.2").code == 0
+    with Supervisor(fleet.servers):
+        assert fleet.run("restart").code == 0

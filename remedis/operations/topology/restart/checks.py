@@ -1,5 +1,6 @@
 """What must hold before a server is restarted."""
 
+import re
 import shlex
 from collections.abc import Collection, Iterator
 from contextlib import suppress
@@ -36,6 +37,8 @@ from remedis.toolkit.groups.successor import commands_in_use, library_count, use
 
 # With another value of these, the server would not come back as the same member at the same place.
 _PLACE = {"port": "6379", "tls-port": "0", "cluster-enabled": "no", "cluster-config-file": "nodes.conf"}
+# In `bind`, these stand for every address.
+_WILDCARDS = {"*", "0.0.0.0", "::*", "::"}
 # These are renamed away in order to stop the clients that send them.
 _RENAMED_ON_PURPOSE = ("flushall", "flushdb", "keys")
 # Without its RDB preamble, a new AOF is made of these.
@@ -141,6 +144,7 @@ def _check_files(
     harms = [harm.text for harm in harms_at_start(files, server, has_the_only_copy=has_the_only_copy)]
     harms += [f"it would not start: {fault}" for fault in refused_lines(files, server)]
     harms += _changes_at_restart(files, member)
+    harms += _lost_address(files, member)
     harms += _lost_commands(files, member, primary)
     if not primary and not has_its_role_saved(context, member):
         harms += [harm.text for harm in return_as_replica(files)]
@@ -163,6 +167,23 @@ def _changes_at_restart(files: ConfigFiles, member: Member) -> Iterator[str]:
         value = files.at_start(name) or (default if files.arguments else None)
         if value and name in settings and not same(name, value, settings[name]):
             yield f"it has `{name} {settings[name]}`, and would come back with `{name} {value}`"
+
+
+def _lost_address(files: ConfigFiles, member: Member) -> Iterator[str]:
+    """Yield the harm of a new `bind` that does not name the address at which remedis reaches the server."""
+    live, saved = read_settings(member).get("bind"), files.at_start("bind")
+    if live is None or not saved:
+        return
+    now, then = ({word.removeprefix("-") for word in value.split()} for value in (live or DEFAULTS["bind"], saved))
+    if now <= then:
+        return
+    found = re.search(rb" laddr=\[?([^\s\]]+)\]?:\d+ ", member.server.attempt("CLIENT", "INFO") or b"")
+    address = found[1].decode(errors="replace") if found else "an address that it does not show"
+    if not then & {address, *(each for each in _WILDCARDS if (":" in each) == (":" in address))}:
+        yield (
+            f"it is reached at {address}, and would come back with `bind {saved}`. To move it, add the new address "
+            "live with `remedis harden`, and point the inventory and the clients there first"
+        )
 
 
 def _lost_commands(files: ConfigFiles, member: Member, primary: Member | None) -> Iterator[str]:
