@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
+from math import inf
 
 from remedis.core.errors import CommandError, Failure
 from remedis.core.results import Change
@@ -10,6 +11,8 @@ from remedis.core.units import format_size, parse_size
 from remedis.server.connection import ReadOnlyServer, Server
 from remedis.toolkit.config import guard
 from remedis.toolkit.keys.headroom import Memory
+
+BACKLOG = "repl-backlog-size"
 
 
 def read_live(server: ReadOnlyServer, names: Iterable[str]) -> dict[str, str]:
@@ -32,13 +35,14 @@ def read_live(server: ReadOnlyServer, names: Iterable[str]) -> dict[str, str]:
 
 
 def require_room(server: ReadOnlyServer, changes: Sequence[Change]) -> None:
-    """Raise Failure if a new maxmemory or policy would evict or refuse writes at once, as `3mb` for `3gb` would."""
+    """Raise Failure if a new maxmemory, policy or backlog would evict or refuse writes, as `3mb` for `3gb` would."""
     new = {change.subject: str(change.after).lower() for change in changes}
-    if not new.keys() & {"maxmemory", "maxmemory-policy"}:
+    if not new.keys() & {"maxmemory", "maxmemory-policy", BACKLOG}:
         return
     memory = Memory.of(server)
     try:
         limit = parse_size(new.get("maxmemory", str(memory.limit)))
+        growth = _backlog_growth(server, new.get(BACKLOG), is_limit_lower=0 < limit < (memory.limit or inf))
     except ValueError:
         return  # the server will refuse it
     then = replace(memory, limit=limit, policy=new.get("maxmemory-policy", memory.policy))
@@ -49,12 +53,31 @@ def require_room(server: ReadOnlyServer, changes: Sequence[Change]) -> None:
             "make no room, so it would soon refuse writes; nothing was changed. Raise maxmemory with it, or free some "
             "memory first. If that is what you want, add --allow-eviction."
         )
-    if 0 < limit < memory.used and (then.evicts or "maxmemory" in new):
+    harm = "evict keys" if then.evicts else "refuse writes"
+    if 0 < limit < memory.used and ("maxmemory" in new or (then.evicts and "maxmemory-policy" in new)):
         raise Failure(
             f"{format_size(memory.used)} is in use, so with a maxmemory of {format_size(limit)} the server would "
-            f"{'evict keys' if then.evicts else 'refuse writes'} at once; nothing was changed. If that is what "
-            "you want, add --allow-eviction."
+            f"{harm} at once; nothing was changed. If that is what you want, add --allow-eviction."
         )
+    if growth and 0 < limit < memory.used + growth:
+        raise Failure(
+            f"{format_size(memory.used)} is in use, and the replication backlog takes {format_size(growth)} more as it "
+            f"fills, so with a maxmemory of {format_size(limit)} the server would {harm}; nothing was changed. Choose "
+            f"a higher maxmemory or a smaller {BACKLOG}. If that is what you want, add --allow-eviction."
+        )
+
+
+def _backlog_growth(server: ReadOnlyServer, new_size: str | None, *, is_limit_lower: bool) -> int:
+    """Return the bytes that the replication backlog has yet to take. They count against maxmemory.
+
+    It is 0 unless the backlog gets bigger, or is in use under a lower limit: other changes make nothing worse.
+    """
+    replication = server.info("replication")
+    old = int(replication.get("repl_backlog_size", 0))
+    size = old if new_size is None else parse_size(new_size)
+    if size <= old and not (is_limit_lower and replication.get("repl_backlog_active") == "1"):
+        return 0
+    return max(0, size - int(server.info("memory").get("mem_replication_backlog", 0)))
 
 
 def _can_evict(server: ReadOnlyServer, memory: Memory) -> bool:

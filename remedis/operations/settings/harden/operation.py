@@ -38,12 +38,12 @@ from remedis.operations.settings.harden.unguard import note_guard
 from remedis.server.connection import ReadOnlyServer
 from remedis.state.history import UndoBy
 from remedis.toolkit.config import buffer_limits, guard, ledger
-from remedis.toolkit.config.at_start import awaits_restart, needs_restart
+from remedis.toolkit.config.at_start import DATA_FILES, awaits_restart, needs_restart
 from remedis.toolkit.config.borrowed import SETTINGS_TURN, GiveBack, still_borrowed
 from remedis.toolkit.config.files import ConfigFiles
 from remedis.toolkit.config.goals import BASELINE, Goal, goals_for, read_settings, shown
 from remedis.toolkit.config.ledger import HardenRecord, Undo
-from remedis.toolkit.config.live import read_live, require_room, set_live
+from remedis.toolkit.config.live import BACKLOG, read_live, require_room, set_live
 
 
 @dataclass
@@ -88,7 +88,7 @@ class Harden(Operation[HardenWork]):
     at_restart: bool = Field(False, description="Write --set and redis_config to the file only, for the next restart.")
     masterauth: bool = Field(False, description="Set masterauth to the server's own password, where it has none.")
     allow_eviction: bool = Field(
-        False, description="Also set a maxmemory or a policy under which the server evicts keys or refuses writes."
+        False, description="Also set a maxmemory, policy or backlog with which the server evicts or refuses writes."
     )
     undo: bool = Field(False, description="Restore what the last run changed, unless someone has changed it since.")
     run: Text | None = Field(None, description="With --undo: this run, and not the last one.")
@@ -177,7 +177,8 @@ class Harden(Operation[HardenWork]):
         self, context: PlanContext, goals: list[Goal], live: dict[str, str]
     ) -> Iterator[Step[HardenWork] | Event]:
         """Yield the step that sets and persists the goals, if one is needed. Raise Failure for a harmful change."""
-        goals = [*goals, *self._masterauth_goal(context)]
+        # Redis 6.2 allocates a backlog at once, so a higher maxmemory must come before it.
+        goals = sorted([*goals, *self._masterauth_goal(context)], key=lambda goal: goal.name == BACKLOG)
         unread = [goal.name for goal in goals if goal.name not in live or guard.user_of(goal.name)]
         live |= read_live(context.server, unread)
         goals, file_only = yield from self._split_by_restart(context, goals, live)
@@ -190,9 +191,15 @@ class Harden(Operation[HardenWork]):
         persistence = self._persistence(context, record)
         outcome = persistence.plan(goals)
         changes = [_change(goal.name, live[goal.name], goal.value) for goal in unmet]
-        self._require_harmless(context, changes)
-        yield from warn_of_side_effects(changes)
-        yield from warn_of_new_address(context.server, changes)
+        # A value does the same harm when a restart sets it. Only the data's files have other rules then.
+        at_restart = [
+            _change(goal.name, live[goal.name], goal.value)
+            for goal in differing
+            if goal.name in file_only and goal.name not in DATA_FILES
+        ]
+        self._require_harmless(context, changes + at_restart)
+        yield from warn_of_side_effects(changes + at_restart)
+        yield from warn_of_new_address(context.server, changes + at_restart)
         yield from warn_of_refused_reads(context.server, changes)
         if context.run.check or not (changes or outcome.effects):
             yield from _report(len(changes), outcome, would=context.run.check)

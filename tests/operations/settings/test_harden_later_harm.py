@@ -1,0 +1,72 @@
+"""`harden` with values whose harm comes later: at the next restart, or once the replication backlog has filled."""
+
+import pytest
+
+from tests.support.fleets import Fleet
+from tests.support.servers import client
+
+pytestmark = pytest.mark.any_server
+CACHE = ["maxmemory 32mb", "maxmemory-policy allkeys-lru", "repl-backlog-size 1mb"]
+
+
+def harden(fleet, *settings, flags=()):
+    return fleet.run("harden", "--only", *(word for each in settings for word in ("--set", each)), *flags)
+
+
+def fill(server):
+    """Write until the cache evicts."""
+    db = client(server)
+    for number in range(700):
+        db.set(f"k{number}", b"x" * 50_000)
+
+
+@pytest.mark.parametrize(
+    ("setting", "said"),
+    [
+        ("client-output-buffer-limit=normal 64 32 60", "Give it a unit"),
+        ("maxclients=1", "would refuse new ones"),
+        ("maxmemory-policy=noeviction", "would soon refuse writes"),
+        ("min-replicas-to-write=1", "would refuse all writes"),
+    ],
+)
+def test_a_value_that_is_refused_live_is_not_left_for_the_restart(sandbox, setting, said):
+    fleet = Fleet(sandbox, "plain", 0, CACHE)
+    (server,) = fleet.servers
+    fill(server)
+    before = server.config_file.read_text()
+    outcome = harden(fleet, setting, flags=["--at-restart"])
+    assert outcome.code == 1
+    assert said in outcome.result["message"]
+    assert server.config_file.read_text() == before
+
+
+def test_a_value_for_the_restart_gets_its_warning(sandbox):
+    outcome = harden(Fleet(sandbox, "plain", 0), "timeout=1", flags=["--at-restart"])
+    assert "idle" in outcome.findings["side-effect"]["message"]
+
+
+@pytest.mark.parametrize("flags", [[], ["--at-restart"]], ids=["live", "at restart"])
+def test_a_backlog_that_does_not_fit_below_maxmemory_is_refused(sandbox, flags):
+    fleet = Fleet(sandbox, "plain", 0, CACHE)
+    outcome = harden(fleet, "repl-backlog-size=64mb", flags=flags)
+    assert outcome.code == 1
+    assert "backlog" in outcome.result["message"]
+    assert "64mb" not in fleet.servers[0].config_file.read_text()
+
+
+def test_a_maxmemory_below_a_backlog_that_has_yet_to_fill_is_refused(sandbox):
+    fleet = Fleet(sandbox, "plain", 1, ["repl-backlog-size 64mb"])
+    assert harden(fleet, "maxmemory=32mb").code == 1
+    assert client(fleet.servers[0]).info("memory")["maxmemory"] == 0
+
+
+def test_a_backlog_can_take_the_place_of_keys_on_request(sandbox):
+    assert harden(Fleet(sandbox, "plain", 0, CACHE), "repl-backlog-size=64mb", flags=["--allow-eviction"]).code == 0
+
+
+def test_a_backlog_that_comes_with_its_memory_costs_no_key(sandbox):
+    fleet = Fleet(sandbox, "plain", 1, CACHE)
+    db = client(fleet.servers[0])
+    db.set("cart", 1)
+    assert harden(fleet, "repl-backlog-size=64mb", "maxmemory=128mb").code == 0
+    assert db.get("cart") is not None
