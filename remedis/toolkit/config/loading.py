@@ -11,14 +11,17 @@ from remedis.toolkit.config.files import ConfigFiles
 
 WITH_SIDE_EFFECTS = ("logfile", "dir", "include")  # reading their line opens or enters a path
 _NO_SETTINGS = (*WITH_SIDE_EFFECTS, "rename-command", "user", "loadmodule", "replicaof")
+_MUST_EXIST = ("dir", "loadmodule", "aclfile", "tls-cert-file", "tls-key-file", "tls-ca-cert-file")
+_MADE_BY_THE_SERVER = ("logfile", "unixsocket")  # so only their folders must exist
+_ONLY_THE_LAST_COUNTS = ("unixsocket", "aclfile", "tls-cert-file", "tls-key-file", "tls-ca-cert-file")
 _UNKNOWN_NAME = "Bad directive"
 
 
 def missing_path(machine: ReadOnlyMachine, name: str, value: str) -> str | None:
     """Return why a server could not start with this line, if it needs a file or a folder that is not there."""
-    if name not in ("logfile", "unixsocket", "dir", "loadmodule") or not value.startswith("/"):
+    if name not in (*_MUST_EXIST, *_MADE_BY_THE_SERVER) or not value.startswith("/"):
         return None
-    needed = value if name in ("dir", "loadmodule") else str(PurePosixPath(value).parent)
+    needed = value if name in _MUST_EXIST else str(PurePosixPath(value).parent)
     return f"{needed} does not exist" if machine.lacks(needed) else None
 
 
@@ -31,8 +34,9 @@ def refused_lines(files: ConfigFiles, server: ReadOnlyServer) -> Iterator[str]:
     lines = [line for line in configuration.directives if line.path != acl_file]
     yield from _objections(files, server, lines)
     for line in lines:
-        is_overridden = line.name == "unixsocket" and [files.at_start(line.name)] != line.arguments
-        if line.arguments and not is_overridden and (why := missing_path(files.machine, line.name, line.arguments[0])):
+        is_unused = line.name in _ONLY_THE_LAST_COUNTS and [files.at_start(line.name)] != line.arguments
+        is_unused |= line.name.startswith("tls-") and files.at_start("tls-port") in (None, "0")
+        if line.arguments and not is_unused and (why := missing_path(files.machine, line.name, line.arguments[0])):
             yield f"{line.place} sets {line.name}, and {why}"
 
 

@@ -314,11 +314,12 @@ def test_a_file_that_would_not_load_is_refused(sandbox, line):
     assert "it would not start" in refusal(fleet)
 
 
-@pytest.mark.parametrize("name", ["logfile", "unixsocket"])
+@pytest.mark.parametrize("name", ["logfile", "unixsocket", "aclfile"])
 def test_a_path_in_a_missing_folder_is_not_left_for_the_restart(sandbox, name):
     fleet = Fleet(sandbox, "plain", 0)
     outcome = fleet.run("harden", "--only", "--at-restart", "--set", f"{name}=/no/such/folder/file")
-    assert "/no/such/folder does not exist" in outcome.result["message"]
+    assert "does not exist" in outcome.result["message"]
+    assert "/no/such" not in fleet.servers[0].config_file.read_text()
 
 
 @pytest.mark.any_server
