@@ -268,7 +268,10 @@ class PlanContext:
         What is set for one member holds for the whole keyspace.
         """
         protection = self.run.shared(Protection, self.fleet, self.session.network)
-        patterns = protection.patterns_for(self.member_hosts, self.members)
+        patterns, silent = protection.patterns_for(self.member_hosts, self.members)
+        for name in silent:
+            message = "is down or has no link, and may be of this keyspace, so its redis_protect holds here too"
+            self.report(Finding("protected", "info", name, message))
         return compile_globs(patterns) if patterns else None
 
     def protects(self, key: bytes) -> bool:

@@ -27,10 +27,11 @@ class Protection:
                 self._patterns[host] = set(host.protected)
         self._answers: dict[Host, Member | None] = {}
 
-    def patterns_for(self, known: Sequence[Host], members: Sequence[Member]) -> set[bytes]:
-        """Return the redis_protect patterns of the `known` hosts, and of other hosts that lead to the same keyspace.
+    def patterns_for(self, known: Sequence[Host], members: Sequence[Member]) -> tuple[set[bytes], list[str]]:
+        """Return the redis_protect patterns for the keyspace of the `known` hosts, and the hosts that count on a guess.
 
-        To find those, it connects once to each host of the inventory that would add a pattern.
+        It connects once to each other host that would add a pattern. One that does not answer, or is a replica
+        without a link, counts if it may belong.
         """
         patterns = {pattern for host in known for pattern in host.protected}
         others = [host for host, its_own in self._patterns.items() if not its_own <= patterns]
@@ -40,11 +41,26 @@ class Protection:
             self._answers |= zip(unasked, answers, strict=True)
         addresses = {host.endpoint.identity for host in known}
         ids = {member.keyspace_id for member in members} | {member.run_id for member in members}
+        silent = []
         for host in others:
             answer = self._answers[host]
             if host.endpoint.identity in addresses or (answer and ids & {answer.keyspace_id, answer.run_id}):
                 patterns |= self._patterns[host]
-        return patterns
+            elif (not answer or answer.info.get("master_link_status") == "down") and _may_belong(host, known, members):
+                patterns |= self._patterns[host]
+                silent.append(host.name)
+        return patterns, silent
+
+
+def _may_belong(host: Host, known: Sequence[Host], members: Sequence[Member]) -> bool:
+    """Return whether an inventory group, redis_replica_of or a cluster's entry connects a host with these."""
+    names = {name for each in known for name in (each.name, each.text("redis_replica_of")) if name}
+    nodes = {(node.host, node.port) for member in members for node in member.nodes}
+    return (
+        bool({*host.groups} & {group for each in known for group in each.groups})
+        or bool(names & {host.name, host.text("redis_replica_of")})
+        or (host.endpoint.host, host.endpoint.port) in nodes
+    )
 
 
 def _ask(fleet: Fleet, network: Network, host: Host) -> Member | None:

@@ -153,6 +153,13 @@ def test_a_write_goes_once_to_the_primary_of_its_key_and_spares_protected_keys(s
     assert [result["reply"] for result in outcome.json["results"][-3:]] == [0, 1, 1]
 
 
+def test_a_command_that_names_two_keys_to_store_in_is_refused(play, db):
+    db.geoadd("places", [1, 1, "here"])
+    outcome = play("- redis: {command: [GEORADIUS, places, 1, 1, 5, km, STORE, near, STORE, far]}", "--yes")
+    assert "two STORE options" in outcome.text
+    assert not db.exists("far")
+
+
 def test_a_loop_keeps_its_connections(play, db):
     db.mset({f"k{number}": 1 for number in range(300)})
     before = db.info("stats")["total_connections_received"]

@@ -177,6 +177,18 @@ def test_what_one_member_protects_is_counted_and_left(sandbox, server, db, tmp_p
     assert db.ttl("celery") == -1
 
 
+@pytest.mark.parametrize(("group", "kept"), [("cache", ["keep:1"]), ("elsewhere", [])])
+def test_what_a_dead_host_protects_stays_where_it_may_belong(sandbox, server, db, group, kept):
+    dead = sandbox.replica(server, name="dead")
+    dead.variables["redis_protect"] = "keep:*"
+    dead.stop()
+    wait_until(lambda: not db.info("replication")["connected_slaves"], "the primary has lost it", 60)
+    db.mset({"keep:1": 1, "other": 1})
+    groups = {"cache": [server, dead]} if group == "cache" else {"cache": [server], group: [dead]}
+    remedis("delete", "-i", sandbox.inventory(**groups), "--limit", server.name, "--match", "*", "--yes")
+    assert left(db) == kept
+
+
 NAMES = 'a\n"b c "\n"\\xff"\né\n'
 CSV = "database,type,key,size_in_bytes,host\n0,string,a,1,\n"
 CSV += '0,string,"""b c """,1,\n,string,"""\\xff""",1,\n0,string,é,1,\n'

@@ -84,9 +84,13 @@ class Compare(TwoKeyspaces[None]):
         filters = ServerFilters(self, context)
         keep = self.name_filter()
         report = partial(context.run.opened(_open_differences).add, context.host.name, db)
-        comparison = Comparison(context, self.target(context, db), report, allow_stall=self.allow_stall)
+        target = self.target(context, db)
+        comparison = Comparison(context, target, report, allow_stall=self.allow_stall)
         scans_target = self.match and not self.keys_from
         for page, _ in names.pages(db):
+            if self.key:
+                found = {key for side in (context, target) for key in KeyReader(side.keyspace).existing(page.keys)}
+                yield from self.missing([key for key in page.keys if key not in found])
             selected = filters.select(keep(page.keys))
             yield from comparison.add(selected.keys + selected.undecided)
             if (self.type or self.no_ttl) and not scans_target:

@@ -63,12 +63,15 @@ def awaits_restart(context: PlanContext, name: str, live: str, saved: str) -> Fi
 
 
 def harm_at_start(server: ReadOnlyServer, name: str, value: str) -> str | None:
-    """Return how a restart with this appendonly, databases or maxmemory would harm the server's data, or None."""
+    """Return how a restart with this appendonly, cluster-enabled, databases or maxmemory would do harm, or None."""
     if name == "appendonly" and value.lower() == "yes" and server.info("persistence").get("aof_enabled") == "0":
         return (
             "with `appendonly yes` it would load an AOF that it has not written, and come back empty or stale. Turn "
             "the AOF on live, with `remedis harden --set appendonly=yes`"
         )
+    becomes_a_node = name == "cluster-enabled" and value.lower() == "yes" and server.setting(name) == "no"
+    if becomes_a_node and (server.info("replication")["role"] != "master" or any(server.databases())):
+        return "it is a replica or has keys outside database 0, so with `cluster-enabled yes` it would not start"
     if name == "databases" and value.isdecimal() and (highest := max(server.databases(), default=0)) >= int(value):
         return f"database {highest} holds keys, so with `databases {value}` it would not start"
     if name == "maxmemory":

@@ -111,3 +111,8 @@ def test_a_person_is_shown_what_differs(server, db, target):
     shown = remedis("compare", "--url", server.url, "--to", target.url).out
     assert re.search(r"lonely +0 +only in the source", shown)
     assert "WHAT" not in remedis("compare", "--url", server.url, "--to", target.url, "--match", "none").out
+
+
+def test_a_named_key_that_neither_side_has_is_noted(sandbox, server):
+    outcome = remedis("compare", "--url", server.url, "--to", sandbox.server().url, "--key", "misspelt", "--json")
+    assert outcome.findings["no-such-key"]["subject"] == "misspelt"

@@ -314,6 +314,12 @@ def test_a_file_that_would_not_load_is_refused(sandbox, line):
     assert "it would not start" in refusal(fleet)
 
 
+def test_cluster_mode_is_not_left_for_the_restart_of_a_replica(sandbox, server):
+    inventory = sandbox.inventory(True, cache=[sandbox.replica(server)])
+    outcome = remedis("harden", "-i", inventory, "--only", "--at-restart", "--set", "cluster-enabled=yes", "--json")
+    assert "it would not start" in outcome.result["message"]
+
+
 @pytest.mark.parametrize("name", ["logfile", "unixsocket", "aclfile"])
 def test_a_path_in_a_missing_folder_is_not_left_for_the_restart(sandbox, name):
     fleet = Fleet(sandbox, "plain", 0)

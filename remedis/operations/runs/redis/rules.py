@@ -147,6 +147,8 @@ def _bad_arguments(words: Sequence[str]) -> str | None:
         return f"a COUNT above {FEW:,} stalls the server. Use bigkeys"
     if name in ("SRANDMEMBER", "HRANDFIELD", "ZRANDMEMBER", "VRANDMEMBER") and _or(number_at(words, 2)) < -MANY:
         return f"a count below -{MANY:,} repeats elements until it stalls the server"
+    if name.startswith("GEORADIUS") and sum(word in ("STORE", "STOREDIST") for word in words[5:]) > 1:
+        return "with two STORE options, the server does not say which key it writes"
     if name == "LOLWUT" and any(_or(number_at(words, position)) > 100 for position in range(len(words))):
         return "so large a picture stalls the server"
     if _farthest_bit(words) > _FARTHEST_BIT:

@@ -211,7 +211,7 @@ class Balancer:
     def _weights(self, drained: Collection[str]) -> Generator[Finding, None, dict[str, float]]:
         """Return each primary's weight by node id, with 0 for a drained one. Raise Failure if all are 0.
 
-        Yield a note for a replica that is to be drained.
+        Yield a finding for a replica that is to be drained, or that has a weight which its primary lacks.
         """
         weights = {peer.id: 0.0 if peer.id in drained else weight_of(peer) for peer in self.cluster.primaries}
         if not any(weights.values()):
@@ -219,6 +219,11 @@ class Balancer:
         for name in self._options.drain:
             if not self._drains.get(name):
                 yield Finding("not-a-primary", "info", name, "is a replica, so it has no slots to drain")
+        for primary in self.cluster.primaries:
+            for replica in (each for each in self.cluster.replicas_of(primary) if weight_of(each) != 1):
+                if weight_of(replica) != weight_of(primary):
+                    message = f"is a replica now, so its redis_weight does not count. Give {primary.name} the same"
+                    yield Finding("not-a-primary", "warning", replica.name, message)
         return weights
 
     def finish(self) -> Actions:
