@@ -8,6 +8,7 @@ from remedis.core.results import Change, Finding
 from remedis.core.text import count
 from remedis.framework.context import ApplyContext
 from remedis.framework.events import Effect, Event, Tally
+from remedis.framework.operation import PlanAgain
 from remedis.framework.steps import Action, Actions
 from remedis.keyspace.cluster import read_nodes
 from remedis.keyspace.members import Member
@@ -26,6 +27,7 @@ from remedis.toolkit.groups.causes.cluster import (
     lost_primaries,
     lost_shards,
     silence_of,
+    slot_owners,
 )
 from remedis.toolkit.groups.picture import Group
 from remedis.toolkit.groups.slots.bus import missing_link
@@ -126,6 +128,9 @@ class Replace(Action):
         """Promote the successor unless the cluster does that itself, and wait until all nodes have heard of it."""
         cluster = yield from wait_for(context, _doubt)
         if not any(self.primary in (cause.details or ()) for cause in lost_shards(cluster, context)):
+            if any(owner.name == self.primary and not owner.connection for owner in slot_owners(cluster)):
+                # A node shows its link as connected while it tries to connect, so this may be only a flicker.
+                raise PlanAgain(f"a node may be hearing from {self.primary} again")
             return  # it is back, or the cluster has replaced it
         if not self.is_elected:
             # With votes, no other replica can win the same shard. A takeover is only for when there are too few.
