@@ -12,7 +12,7 @@ from remedis.framework.context import ApplyContext, PlanContext
 from remedis.framework.events import Effect, Event, Pause, Tally
 from remedis.framework.operation import PlanAgain
 from remedis.framework.steps import Action
-from remedis.keyspace.members import Member
+from remedis.keyspace.members import Member, replica_addresses
 from remedis.keyspace.replication import catches_up, has_reached, within
 from remedis.server.replication_stream import StreamPosition
 from remedis.toolkit.config.logins import require_rights
@@ -238,6 +238,8 @@ class HandOver(Action):
             raise PlanAgain(f"{self.replica} is no replica of {self.primary} any more")
         if not (primary.is_healthy and replica.is_healthy and group.primary_of(replica) == self.primary):
             return f"{self.replica} is not in sync with {self.primary}"
+        if self.replica in _replicas_not_online(group, primary):
+            return f"{self.primary} does not list {self.replica} as online yet"
         if not catches_up(primary.server, replica.server, _CLOSE_ENOUGH):
             return f"{self.replica} is behind {self.primary}"
         if group.sentinels:
@@ -373,3 +375,9 @@ def send_clients_away(context: ApplyContext, old_primary: Member) -> None:
     """Close the old primary's clients, as Sentinel would, so that they ask it again."""
     with suppress(Failure):
         ask(context, old_primary, "CLIENT", "KILL", "TYPE", "normal")
+
+
+def _replicas_not_online(group: Group, primary: Member) -> set[str | None]:
+    """Return the replicas whose sync has not ended for their primary. A replica may show its link as up before that."""
+    syncing = set(replica_addresses(primary.info)) - set(replica_addresses(primary.info, online_only=True))
+    return {group.names.get((primary.name, address)) for address in syncing}
