@@ -83,6 +83,7 @@ class Run:
     has_work: bool = False  # whether a plan has found a step to take, or could not tell
     resources: ExitStack = field(default_factory=ExitStack)
     goal_records: list[int] = field(default_factory=list)  # to remove once the task has succeeded on all hosts
+    primaries_used: dict[str, set[str]] = field(default_factory=dict)  # by the host that did their keyspace's work
     _shared: dict[object, Any] = field(default_factory=dict)
     _lock: threading.RLock = field(default_factory=threading.RLock)
 

@@ -40,7 +40,8 @@ class Player:
         self._facts = Facts(book, plan.made_at if plan else None)
         self._check_only: set[str] = set()
         self._serial: SerialPlay | None = None
-        self._failed: set[Host] = set()  # so far, and not rescued
+        # The hosts that have failed and are not rescued, each with the primaries of the keyspace whose work it did.
+        self._failed: dict[Host, set[str]] = {}
 
     def play(self) -> None:
         """Run all plays, batch by batch. End early at a stop, a failure under `serial`, or if a whole batch fails."""
@@ -99,16 +100,25 @@ class Player:
             if isinstance(item, Include):
                 failed |= self._include(play, item, hosts, arguments)
                 continue
-            left_out = frozenset(host.name for host in self._failed.difference(hosts))  # `always` runs on failed ones
-            self._engine.request = replace(self._engine.request, failed_hosts=left_out)
+            self._engine.request = replace(self._engine.request, failed_hosts=self._left_out(hosts))
+            self._engine.primaries_used.clear()
             runner = StepRunner(self._engine, self._facts, self._check_only, play, step, arguments, self._serial)
             now = runner.run(hosts)
             for host, results in now.items():
                 self._facts.register(host, "ansible_failed_task", {"name": step.name, "action": step.task})
                 self._facts.register(host, "ansible_failed_result", Outcome(results).as_registered())
-            self._failed.update(now)
+                used = (self._engine.primaries_used.get(result.host, ()) for result in results if result.failed)
+                self._failed.setdefault(host, set()).update(*used)
             failed |= now
         return failed
+
+    def _left_out(self, hosts: Sequence[Host]) -> frozenset[str]:
+        """Return the names of the failed hosts and of the primaries that they failed on, for a step on `hosts`.
+
+        Failed hosts among these do not count, since `always` runs on them.
+        """
+        failed = self._failed.keys() - hosts
+        return frozenset(name for host in failed for name in (host.name, *self._failed[host]))
 
     def _block(self, play: Play, block: Block, hosts: Sequence[Host], arguments: IncludeArguments) -> Failures:
         """Run a block, then `rescue` on its failed hosts, then `always`. Return the hosts that are still failed.
@@ -121,7 +131,8 @@ class Player:
             rescued = [host for host in hosts if host in failed and not _is_unreachable(failed[host])]
             for result in (result for host in rescued for result in failed.pop(host)):
                 result.rescued |= result.failed
-            self._failed.difference_update(rescued)
+            for host in rescued:
+                self._failed.pop(host, None)
             failed |= self._run(play, block.rescue, rescued, arguments)
         reachable = [host for host in hosts if not _is_unreachable(failed.get(host, []))]
         for host, results in self._run(play, block.always, reachable, arguments).items():
@@ -144,7 +155,7 @@ class Player:
                 files = list(self._files(play, include, host, arguments))
             except UsageError as error:
                 failed[host] = [engine.add_result(Result(step.task, host.name, "failed", str(error)))]
-                self._failed.add(host)
+                self._failed.setdefault(host, set())
                 continue
             if not files:
                 engine.add_result(Result(step.task, host.name, "skipped", "nothing to include"))

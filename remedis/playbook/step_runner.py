@@ -169,6 +169,7 @@ class StepRunner:
             verdicts = {host: self._apply_conditions(host, item, outcomes[host], attempt) for host, item in due.items()}
             due = {host: due[host] for host, delay in verdicts.items() if delay is not None}
             superseded = [result for host in due for result in outcomes[host].results]
+            cause = next((f" ({result.message})" for result in superseded if result.failed), "")
             for result in superseded:
                 result.status = "changed" if result.changes else result.status
             without_effect = [result for result in superseded if not result.changes]
@@ -177,7 +178,7 @@ class StepRunner:
             if not due:
                 break
             engine.observer.note(
-                f"{self._step.name}: not there yet on {', '.join(host.name for host in due)}; trying again"
+                f"{self._step.name}: not there yet on {', '.join(host.name for host in due)}{cause}; trying again"
             )
             with suppress(Stopped):
                 engine.control.sleep(max(delay or 0 for delay in verdicts.values()))

@@ -50,6 +50,7 @@ class Engine:
         self._recorded = 0  # how many of the report's results the history has
         # For the last task: the selected host through which each host with a result was found.
         self.origins: dict[str, str] = {}
+        self.primaries_used: dict[str, set[str]] = {}  # by the host that did their keyspace's work
         self.control.limit(self.settings.max_runtime)
 
     def __enter__(self) -> Self:
@@ -195,6 +196,7 @@ class Engine:
             results = self._run_jobs(assigned, self.request, run, approval)
             self.report.results += results
             self.report.has_work |= run.has_work
+            self.primaries_used |= run.primaries_used
             if not any(result.failed or result.unfinished for result in results):
                 for record_id in run.goal_records:
                     Records(self.state).remove_by_id(record_id)

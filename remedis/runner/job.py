@@ -88,6 +88,7 @@ class Job:
             self._control.sleep()
             if self._on_keyspace:
                 self._find_keyspace()
+                self._context.run.primaries_used[self._name] = self._primaries()
             earlier = self._earlier_job()
             if needless := self._why_needless(earlier):
                 return needless
@@ -141,7 +142,9 @@ class Job:
                 self._result.findings.append(Finding("options-changed", "warning", self._name, message))
             return replace(self._result, status="skipped", message=f"same keyspace as {first}", same_as=first)
         if failed := self._failed_primary():
-            return replace(self._result, status="skipped", message=f"not run, since its primary {failed} has failed")
+            return replace(
+                self._result, status="skipped", message=f"not run, since its primary {failed} has failed a step"
+            )
         if run := self._approval.done_by(self._context):
             self._approval.pass_over(self._operation, self._context)
             return replace(self._result, message=f"run {run} has done this already, so it is not done again")
@@ -154,8 +157,11 @@ class Job:
         """
         if not (self._failed_hosts and self._writes_to_keyspace) or self._behaviour.scope is Scope.GROUP:
             return None
-        primaries = {shard.primary.name for shard in self._context.keyspace.topology.shards}
-        return min(primaries & self._failed_hosts, default=None)
+        return min(self._primaries() & self._failed_hosts, default=None)
+
+    def _primaries(self) -> set[str]:
+        """Return the names of the keyspace's primaries."""
+        return {shard.primary.name for shard in self._context.keyspace.topology.shards}
 
     def _earlier_job(self) -> EarlierJob | None:
         """Return the job that this step ran on the same keyspace in an earlier batch of hosts."""

@@ -13,12 +13,17 @@ DELETE = {"delete": {"match": "*"}}
 
 
 @pytest.fixture
-def run(sandbox, tmp_path):
-    def run(*plays):
-        (book := tmp_path / "book.yml").write_text(json.dumps([{"hosts": "all", "tasks": steps} for steps in plays]))
+def play(sandbox, tmp_path):
+    def play(*plays):
+        (book := tmp_path / "book.yml").write_text(json.dumps(plays))
         return remedis("play", book, "-i", sandbox.inventory(cache=sandbox.servers), "--yes")
 
-    return run
+    return play
+
+
+@pytest.fixture
+def run(play):
+    return lambda *plays: play(*({"hosts": "all", "tasks": steps} for steps in plays))
 
 
 @pytest.fixture
@@ -64,3 +69,27 @@ def test_a_rescued_primary_is_written_to_again(run, server, db, replica):
 def test_always_writes_to_a_failed_primary(run, server, db, replica):
     run([{"block": [fails_on(server)], "always": [DELETE]}])
     assert db.dbsize() == 0
+
+
+def test_a_copy_that_fails_at_each_attempt_is_not_followed_by_the_delete(play, sandbox, server, db):
+    db.set("key", 1)
+    sandbox.server(name="target").call("SET", "key", "a conflict")
+    copy = {
+        "copy": {"match": "*", "to": "target"},
+        "register": "r",
+        "until": "r is succeeded",
+        "retries": 1,
+        "delay": 0,
+    }
+    outcome = play({"hosts": server.name, "tasks": [copy, DELETE]})
+    assert outcome.code == 1
+    assert db.dbsize() == 1
+
+
+def test_a_step_that_fails_through_a_replica_holds_up_a_later_play_on_its_primary(play, sandbox, server, db, replica):
+    sandbox.server(name="other")
+    sandbox.server(name="target").call("SET", "key", "a conflict")
+    copy = {"copy": {"match": "*", "to": "target"}}
+    outcome = play({"hosts": f"{replica.name},other", "tasks": [copy]}, {"hosts": server.name, "tasks": [DELETE]})
+    assert f"its primary {server.name} has failed" in outcome.text
+    assert db.dbsize() == 1

@@ -14,7 +14,7 @@ from remedis.core.results import Finding, Table
 from remedis.core.text import show
 from remedis.core.units import format_size
 from remedis.framework.context import ApplyContext, PlanContext, Run
-from remedis.framework.events import Event, Step, Summary
+from remedis.framework.events import Event, Step
 from remedis.framework.operation import Behaviour, Impact, PlanAgain
 from remedis.inventory.host import Host
 from remedis.keyspace.identity import KeyspaceIdentity
@@ -126,19 +126,11 @@ class Copy(TwoKeyspaces[Write | Follow]):
         prepare_archive(run, self.archive, for_replaced=True)
 
     def resolve_goal(self, context: PlanContext, earlier: Any) -> Any:
-        """Return the target's identity and the run's id, so that an approved plan holds for no other target.
-
-        If this run has dealt with the keyspace in an earlier batch of hosts, return that goal marked as done.
-        """
-        if earlier and earlier["run"] == context.run.state.run_id:  # another member, in a later batch of hosts
-            return {**earlier, "is_done": True}
-        return {"target": self.target(context, context.db).identity().to_json(), "run": context.run.state.run_id}
+        """Return the target's identity, so that an approved plan holds for no other target."""
+        return {"target": self.target(context, context.db).identity().to_json()}
 
     def plan(self, context: PlanContext) -> Iterator[Step[Write | Follow] | Event]:
         """Yield the steps of one copy, or that of --follow. Raise Failure if the target is not the approved one."""
-        if context.goal.get("is_done"):
-            yield Summary("this keyspace has had its turn, with an earlier batch of hosts")
-            return
         context.job.kept(_Sources).are_several = selects_other_keyspaces(context)
         context.session.done_writing = True  # to the source, whose replicas need not hold us up
         sides = context.job.kept(Sides)
