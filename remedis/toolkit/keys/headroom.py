@@ -1,8 +1,10 @@
 """Room for new data. A server that evicts makes room by dropping keys that nobody asked to remove."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 from remedis.core.errors import Failure
+from remedis.core.results import Finding
 from remedis.core.units import format_size
 from remedis.keyspace.keyspace import ReadOnlyKeyspace
 from remedis.server.connection import ReadOnlyServer
@@ -41,6 +43,11 @@ class Memory:
         return bool(self.limit) and self.policy != "noeviction"
 
     @property
+    def harm(self) -> str:
+        """What the server does above its maxmemory, in words that follow "it would"."""
+        return f"evict keys ({self.policy})" if self.evicts else "refuse writes"
+
+    @property
     def reserve(self) -> int:
         """The bytes below maxmemory that remedis leaves to the application."""
         return max(_LEAST_RESERVE, int(self.limit * _RESERVE))
@@ -53,12 +60,29 @@ class Memory:
     def require(self, needed: int, address: str) -> None:
         """Raise Failure unless `needed` more bytes fit below maxmemory, less the reserve."""
         if self.room is not None and needed > self.room:
-            harm = "refuse writes" if self.policy == "noeviction" else f"evict keys ({self.policy})"
             raise Failure(
                 f"{address} has {format_size(self.room)} of room below its maxmemory, less a reserve of "
-                f"{format_size(self.reserve)}, and about {format_size(needed)} is needed: it would {harm}. "
+                f"{format_size(self.reserve)}, and about {format_size(needed)} is needed: it would {self.harm}. "
                 "Raise maxmemory or free some memory, then run again."
             )
+
+
+def check_backlog(name: str, server: ReadOnlyServer) -> Iterator[Finding]:
+    """Raise Failure if the replication backlog that a server makes for its first sync would not fit in maxmemory.
+
+    A full cache never has room for one. It gets a warning instead, if it would evict no more than the reserve.
+    """
+    replication, memory = server.info("replication"), Memory.of(server)
+    size = int(replication.get("repl_backlog_size", 0))
+    if replication.get("repl_backlog_active") != "0" or not memory.limit or size <= memory.free:
+        return
+    shortage = (
+        f"makes a replication backlog of {format_size(size)} for its first sync, and has {format_size(memory.free)} "
+        f"left below its maxmemory, so it would {memory.harm}"
+    )
+    if not memory.evicts or size - memory.free > memory.reserve:
+        raise Failure(f"{name} {shortage}. Raise its maxmemory, or lower its repl-backlog-size")
+    yield Finding("near-maxmemory", "warning", name, shortage)
 
 
 class Headroom:

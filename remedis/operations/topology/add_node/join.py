@@ -37,6 +37,7 @@ from remedis.toolkit.groups.successor import (
 )
 from remedis.toolkit.groups.survey import GaveUp, look, wait_for
 from remedis.toolkit.groups.versions import can_load, may_skip_commands
+from remedis.toolkit.keys.headroom import check_backlog
 
 
 def require_empty(server: ReadOnlyServer) -> None:
@@ -62,6 +63,7 @@ def check_newcomer(group: Group, newcomer: Member, primary: Member | None, *, is
     require_databases(model, newcomer)
     if is_replica:
         require_login(newcomer, model)
+        yield from check_backlog(model.name, model.server)
         yield from _differences(group, model, newcomer)
         yield from _clients_to_be_refused(newcomer)
     if group.is_cluster:

@@ -17,6 +17,7 @@ from remedis.toolkit.groups.membership import FullSync, note_gaps
 from remedis.toolkit.groups.successor import refusal_by_settings, require_databases, require_login
 from remedis.toolkit.groups.survey import look
 from remedis.toolkit.groups.versions import can_load
+from remedis.toolkit.keys.headroom import check_backlog
 
 
 def full_sync(cause: Cause, case: Case) -> Actions:
@@ -35,13 +36,14 @@ def full_sync(cause: Cause, case: Case) -> Actions:
         if not case.accept_loss:
             raise Failure(f"it {risk}. Give the shard another replica first, or add --accept-loss")
         yield Finding("writes-at-risk", "warning", replica.name, risk)
-    yield from dump_for_a_sync(primary)
+    yield from check_sync_from(primary)
     yield _NoteGaps(replica.name).as_step()
     yield FullSync(replica.name).as_step()
 
 
-def dump_for_a_sync(primary: Member) -> Iterator[Finding]:
-    """Yield a warning if a full sync makes this primary save a dump, and a failed save would stop its writes."""
+def check_sync_from(primary: Member) -> Iterator[Finding]:
+    """Raise Failure if this primary lacks the memory for a sync. Warn if a failed dump would stop its writes."""
+    yield from check_backlog(primary.name, primary.server)
     setting = primary.server.setting
     is_strict = bool(setting("save")) and setting("stop-writes-on-bgsave-error") == "yes"
     if is_strict and setting("repl-diskless-sync") == "no":

@@ -17,7 +17,7 @@ from remedis.framework.steps import Action, Actions
 from remedis.keyspace.members import Member
 from remedis.operations.topology.repair.case import Case
 from remedis.operations.topology.repair.fitness import check_promotion, drawbacks_of
-from remedis.operations.topology.repair.full_sync import dump_for_a_sync
+from remedis.operations.topology.repair.full_sync import check_sync_from
 from remedis.operations.topology.repair.sentinels import name_primary
 from remedis.operations.topology.repair.stray_data import SaveReplica, save_copy, unsaved_copy
 from remedis.toolkit.groups import planner
@@ -171,7 +171,7 @@ def _consequences(case: Case, primary: str, plan: Sequence[Mending]) -> Iterator
     if not case.archive:
         yield from (unsaved_copy(name, primary) for name in followers_to_save(group, case.roles, plan))
     if any(isinstance(each, planner.Rejoin) for each in plan):
-        yield from dump_for_a_sync(group.member(primary))
+        yield from check_sync_from(group.member(primary))
     for sentinel in (each for each in group.live_sentinels if group.believed_primary(each) != primary):
         if names := sorted(sentinel.services - {sentinel.service}):
             message = (

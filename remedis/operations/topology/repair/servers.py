@@ -16,7 +16,7 @@ from remedis.inventory.host import Host
 from remedis.keyspace.members import Member
 from remedis.operations.topology.repair.case import Case
 from remedis.operations.topology.repair.data_files import BackUpData
-from remedis.operations.topology.repair.full_sync import dump_for_a_sync
+from remedis.operations.topology.repair.full_sync import check_sync_from
 from remedis.operations.topology.repair.roles import one_primary
 from remedis.operations.topology.repair.stray_data import SaveReplica, unsaved_copy
 from remedis.server.protocol import ErrorReply, pack
@@ -285,7 +285,7 @@ def mend_sync(cause: Cause, case: Case) -> Actions:
         raise Failure(f"no member has a login that {primary.name} takes. Set its masteruser and masterauth")
     if may_lose_keys(replica, primary):
         yield from _keep_its_keys(case, replica, primary)
-    yield from dump_for_a_sync(primary)
+    yield from check_sync_from(primary)
     yield SetLogin(replica, primary, *login).as_step()
     case.roles[replica.name] = replace(case.roles[replica.name], healthy=True)
 

@@ -16,6 +16,7 @@ from remedis.server.connection import ReadOnlyServer, Server
 from remedis.server.protocol import ErrorReply, pack
 from remedis.server.refusals import explain
 from remedis.server.replication_stream import NO_PORT
+from remedis.toolkit.keys.headroom import check_backlog
 
 _MARK_LENGTH = 40
 _SPARE = 256 * 2**20  # disk that is never used
@@ -32,8 +33,9 @@ class Download(NamedTuple):
 def announce(context: PlanContext, host: Host, server: ReadOnlyServer, into: Path | None = None) -> Iterator[Event]:
     """Yield a finding that says what a dump will cost the server. `into` is where the dump is kept.
 
-    Raise Failure if a disk is known to be too small, or if the dump would stay on a server that keeps none.
+    Raise Failure if a disk or the server's memory is too small, or if the dump would stay on a server that keeps none.
     """
+    yield from check_backlog(host.name, server)
     # A dump is nearly always smaller than the data in memory.
     most = int(server.info("memory")["used_memory"])
     place = (into or context.run.state.folder).absolute()
