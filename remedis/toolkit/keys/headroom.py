@@ -70,7 +70,7 @@ class Memory:
 def check_backlog(name: str, server: ReadOnlyServer) -> Iterator[Finding]:
     """Raise Failure if the replication backlog that a server makes for its first sync would not fit in maxmemory.
 
-    A full cache never has room for one. It gets a warning instead, if it would evict no more than the reserve.
+    Only warn of a server that refuses writes already, and of a cache that would evict no more than the reserve.
     """
     replication, memory = server.info("replication"), Memory.of(server)
     size = int(replication.get("repl_backlog_size", 0))
@@ -80,7 +80,8 @@ def check_backlog(name: str, server: ReadOnlyServer) -> Iterator[Finding]:
         f"makes a replication backlog of {format_size(size)} for its first sync, and has {format_size(memory.free)} "
         f"left below its maxmemory, so it would {memory.harm}"
     )
-    if not memory.evicts or size - memory.free > memory.reserve:
+    is_bearable = size - memory.free <= memory.reserve if memory.evicts else not memory.free
+    if not is_bearable:
         raise Failure(f"{name} {shortage}. Raise its maxmemory, or lower its repl-backlog-size")
     yield Finding("near-maxmemory", "warning", name, shortage)
 
