@@ -1,8 +1,10 @@
 """The archive's side of a removal: a batch is saved first, and marked as removed once the replicas agree."""
 
+import os
 import time
 from collections import deque
 from collections.abc import Generator, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
@@ -31,6 +33,8 @@ def prepare_archive(run: Run, path: Path | None, *, for_replaced: bool = False) 
     This comes before any server is touched. With `for_replaced`, an archive of format 1 is refused too.
     """
     is_current = True
+    if path and _takes_our_output(path):
+        raise Failure(f"{path} is where this run's output goes, which would overwrite the archive; name another file")
     if path and not run.check:
         is_current = run.opened(open_for_writing, path.absolute(), run.state.run_id).takes_pages
     elif path:
@@ -42,6 +46,13 @@ def prepare_archive(run: Run, path: Path | None, *, for_replaced: bool = False) 
             run.has_work |= not verifier.finished  # the run ends the file, even if it has nothing left to remove
     if for_replaced and not is_current:
         raise Failure(f"{path} is in format 1, which cannot hold replaced keys; name a new file")
+
+
+def _takes_our_output(path: Path) -> bool:
+    """Return whether standard output or standard error is redirected to this file."""
+    with suppress(OSError):
+        return path.is_file() and any(os.path.samestat(path.stat(), os.fstat(stream)) for stream in (1, 2))
+    return False
 
 
 def undo_by_archive(path: Path | None) -> UndoBy:
