@@ -33,6 +33,7 @@ from remedis.toolkit.groups.picture import Group
 from remedis.toolkit.groups.slots.bus import missing_link
 from remedis.toolkit.groups.slots.nodes import count_keys, set_slots
 from remedis.toolkit.groups.slots.repair import RevealHiddenKeys, hides_keys
+from remedis.toolkit.groups.slots.stranded import keys_in
 from remedis.toolkit.groups.survey import look, wait_for
 
 _NO_FAILOVER = "cluster-replica-no-failover"
@@ -84,7 +85,7 @@ def keys_out_of_place(case: Case) -> Iterator[Finding]:
         if foreign and hides_keys(primary):
             message = "hides any keys that a move which was cut off has left on a node that does not own their slot"
             yield Finding("not-checked", "info", "the cluster", message, remedy)
-        elif keys := _keys_in(primary, foreign):
+        elif keys := keys_in(primary, foreign):
             message = f"has {count(keys, 'key')} in slots of other nodes, where no client reaches them"
             yield Finding("keys-stranded", "warning", primary.name, message, remedy)
 
@@ -197,7 +198,7 @@ def _replacement(primary: Member, cause: Cause, case: Case) -> Generator[Finding
         return Replace(primary.name, likeliest.name, is_elected=True)
     successor = freshest(replicas, case)
     may_lack_all = silence_of(successor) == float("inf") or has_lost_its_address(cluster, primary)
-    if may_lack_all and case.to != successor.name and not _keys_in(successor, primary.own.slots):
+    if may_lack_all and case.to != successor.name and not keys_in(successor, primary.own.slots):
         raise Failure(
             f"{successor.name} has no key in the slots of {primary.name}, which may have had some. Bring that back "
             f"with its files, or give up its keys with --accept-loss --to {successor.name}"
@@ -237,11 +238,6 @@ def _rivals(cluster: Group, steps: Sequence[Replace]) -> list[str]:
     ]
 
 
-def _keys_in(node: Member, slots: Sequence[int]) -> int:
-    """Return how many keys a node has in these slots."""
-    return sum(sum(counts.values()) for counts in count_keys(node, slots))
-
-
 def _stranded_keys(successor: Member, primary: Member, case: Case) -> Iterator[Finding]:
     """Yield a warning if a move between two lost primaries has left keys that no client reaches.
 
@@ -255,6 +251,6 @@ def _stranded_keys(successor: Member, primary: Member, case: Case) -> Iterator[F
     if hides_keys(successor) and case.context.run.check:
         message = "hides any keys that a move between the lost primaries has left there. Only the real run can look"
         yield Finding("not-checked", "info", successor.name, message, remedy)
-    elif keys := _keys_in(successor, slots):
+    elif keys := keys_in(successor, slots):
         message = f"has {count(keys, 'key')} of a move that was cut off, which no client reaches until it is finished"
         yield Finding("keys-stranded", "warning", successor.name, message, remedy)

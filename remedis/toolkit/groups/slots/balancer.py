@@ -11,7 +11,7 @@ from remedis.framework.events import Event
 from remedis.framework.steps import Actions
 from remedis.keyspace.cluster import SLOTS
 from remedis.keyspace.members import Member
-from remedis.toolkit.groups.slots import atomic, checks, journal, loads, outcome, planner, recovery, repair
+from remedis.toolkit.groups.slots import atomic, checks, journal, loads, outcome, planner, recovery, repair, stranded
 from remedis.toolkit.groups.slots.drain import Drains, drained_primaries, weight_of
 from remedis.toolkit.groups.slots.load_meter import CloseRecord, LoadMeter, settings_left_behind
 from remedis.toolkit.groups.slots.methods import MoveMethods
@@ -181,6 +181,8 @@ class Balancer:
             checks.require_fit(*pair)
             yield from check_slot_taker(self._context, *pair)
             yield from checks.risks(*pair, is_atomic=self._methods.is_atomic(*pair), method=options.method)
+        if not (resuming and self._context.run.check):  # a check has not closed the slots of the earlier run
+            stranded.require_none_at_stake(self._context, cluster, moves)
         yield from checks.too_few_primaries(cluster, owners, plan.owners)
         checks.require_memory(cluster, moves, keys, self._contents)
         yield from checks.resyncs(cluster, [p for p in cluster.primaries if p.own.ranges and p.id not in plan.owners])
