@@ -189,3 +189,16 @@ def test_a_leaderboard_is_not_taken_for_times(trim, db):
     db.zadd("rank", {"a": 10, "b": 2000})
     assert trim("--match", "*", "--older-than", "1d", "--score-unit", "s").code == 1
     assert db.zcard("rank") == 2
+
+
+@pytest.mark.parametrize("entry_id", ["1-0", "0-1", "1790000000-0"])
+def test_a_stream_whose_ids_are_no_times_is_not_trimmed_by_age(trim, db, entry_id):
+    db.xadd("events", {"a": 1}, id=entry_id)
+    assert trim("--key", "events", "--older-than", "30d").code == 1
+    assert db.xlen("events") == 1
+
+
+def test_a_date_in_digits_does_not_pass_for_milliseconds(trim, db):
+    db.zadd("seen", {"a": 202612310828})
+    assert trim("--key", "seen", "--older-than", "30d", "--score-unit", "ms").code == 1
+    assert db.zcard("seen") == 1

@@ -16,7 +16,7 @@ from remedis.framework.events import Effect, Event, Progress, Step, Tally
 from remedis.keyspace.scan import Page
 from remedis.operations.cleanup.trim.freed import would_free
 from remedis.operations.cleanup.trim.options import TrimOptions
-from remedis.operations.cleanup.trim.scores import implausible_scores
+from remedis.operations.cleanup.trim.scores import implausible_ids, implausible_scores
 from remedis.toolkit.keys.key_types import TYPE_NAMES, UNITS, KeyInfo, describe
 from remedis.toolkit.keys.operation import KEYS_PER_STEP
 from remedis.toolkit.keys.reading.byte_budget import ElementTooLarge
@@ -125,7 +125,7 @@ class TrimPlanner(PagePlanner):
         return fitting
 
     def _removals(self, found: list[KeyInfo]) -> Removals:
-        """Return the removals that may have work. Report scores unfit for --score-unit; with --key, raise Failure."""
+        """Return the removals that may have work. Report scores or ids that are no times; with --key, fail."""
         options = self._options
         if options.is_about_groups:
             yield Tally(matched_keys=len(found))
@@ -137,6 +137,9 @@ class TrimPlanner(PagePlanner):
         problems = (
             implausible_scores(options.score_unit, self._keyspace, self._lookups, scored) if options.score_unit else {}
         )
+        if options.older_than is not None:
+            streams = [info.key for info in found if info.type == "stream"]
+            problems |= implausible_ids(self._keyspace, self._lookups, streams)
         for key, problem in problems.items():
             if options.key:
                 raise Failure(f"{show(key)}: {problem}")

@@ -1,11 +1,11 @@
-"""Whether the scores of a sorted set are times in the unit that the operator has named."""
+"""Whether a sorted set's scores are times in the unit that the operator has named, and a stream's ids are times."""
 
 from remedis.keyspace.keyspace import ReadOnlyKeyspace
 from remedis.server.pacing import Batches
 from remedis.toolkit.keys.reading.round_trips import ask_each
 
-# Scores that pass for a time between 1973 and 5138.
-_PLAUSIBLE = {"s": (1e8, 1e11), "ms": (1e11, 1e14)}
+# Scores that pass for a time between the 1970s and 5138. A date as YYYYMMDDHHMM falls between the two.
+_PLAUSIBLE = {"s": (1e8, 1e11), "ms": (3e11, 1e14)}
 # +inf is how applications say "never".
 _ENDS = (("ZRANGEBYSCORE", ("-inf", "(+inf")), ("ZREVRANGEBYSCORE", ("(+inf", "-inf")))
 _UNIT_NAMES = {"s": "seconds", "ms": "milliseconds"}
@@ -32,3 +32,16 @@ def implausible_scores(
                     key, f"refused, since the score {score:.15g} {seems}; --drop-below takes a score as it is"
                 )
     return problems
+
+
+def implausible_ids(keyspace: ReadOnlyKeyspace, lookups: Batches, keys: list[bytes]) -> dict[bytes, str]:
+    """Return, by key, why a stream's ids cannot be times. Ids that an application counts up are all in 1970."""
+    low, high = map(int, _PLAUSIBLE["ms"])
+    timed = ask_each(keyspace, lookups, ("XRANGE",), keys, (low, high, "COUNT", 1))
+    suspects = [key for key, entries in zip(keys, timed, strict=True) if not entries]
+    oldest = ask_each(keyspace, lookups, ("XRANGE",), suspects, ("-", "+", "COUNT", 1))
+    return {
+        key: f"refused, since its ids, such as {entries[0][0].decode()}, are no times in milliseconds; use --keep-last"
+        for key, entries in zip(suspects, oldest, strict=True)
+        if entries
+    }
