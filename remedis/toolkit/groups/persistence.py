@@ -14,6 +14,7 @@ from remedis.toolkit.config import risks
 from remedis.toolkit.config.borrowed import rewrite_config
 from remedis.toolkit.config.edits import Draft
 from remedis.toolkit.config.files import ConfigFiles
+from remedis.toolkit.config.neighbours import neighbour_with_its_config
 from remedis.toolkit.groups.sentinels import Sentinel
 from remedis.toolkit.groups.survey import look
 
@@ -42,6 +43,8 @@ def role_obstacle(context: PlanContext, member: Member) -> str | None:
     if not member.host.file_access:
         risk = next(risks.foreseen(member.server), None)
         return f"CONFIG REWRITE is not safe, because {risk}; set ansible_connection" if risk else None
+    if other := neighbour_with_its_config(context, member.host, member.server):
+        return f"{other} has the same config file, and would take that role too"
     files = config_files(context, member)
     try:
         files.load()

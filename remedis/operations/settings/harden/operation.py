@@ -37,7 +37,7 @@ from remedis.operations.settings.harden.undo import Reversal, apply_undo, plan_u
 from remedis.operations.settings.harden.unguard import note_guard
 from remedis.server.connection import ReadOnlyServer
 from remedis.state.history import UndoBy
-from remedis.toolkit.config import buffer_limits, guard, ledger
+from remedis.toolkit.config import buffer_limits, guard, ledger, neighbours
 from remedis.toolkit.config.at_start import DATA_FILES, awaits_restart, needs_restart
 from remedis.toolkit.config.borrowed import SETTINGS_TURN, GiveBack, still_borrowed
 from remedis.toolkit.config.files import ConfigFiles
@@ -218,6 +218,7 @@ class Harden(Operation[HardenWork]):
         require_free_connections(context.server, changes)
         require_usable_limits(changes)
         require_aof_in_place(context.server, changes)
+        _require_own_files(context, changes)
         if not self.allow_eviction:
             require_room(context.server, changes)
 
@@ -440,3 +441,15 @@ def _restart_needed(context: PlanContext, goals: Sequence[Goal]) -> Finding:
     message = "is renamed or disabled, so nothing can be set live. Write the file with --at-restart, and then restart"
     remedy = context.command("harden", at_restart=True, only=True, set=missing)
     return Finding("config-hidden", "critical", "CONFIG", message, remedy)
+
+
+def _require_own_files(context: PlanContext, changes: Sequence[Change]) -> None:
+    """Raise Failure if the changes would overwrite another server's data, or reach an unselected one's config file."""
+    host, server = context.host, context.server
+    new = {change.subject: str(change.after) for change in changes}
+    if new.keys() & neighbours.DATA_FILE_SETTINGS:
+        path = neighbours.data_file(server, new)
+        if other := neighbours.neighbour_that_loads(context, host, server, path):
+            raise Failure(f"it would overwrite {path}, from which {other} starts; nothing was changed")
+    if new and (other := neighbours.neighbour_with_its_config(context, host, server, but=context.run.selection)):
+        raise Failure(f"{other} has the same config file; nothing was changed. Select both, or give each its own")

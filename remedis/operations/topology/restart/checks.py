@@ -3,10 +3,8 @@
 import re
 import shlex
 from collections.abc import Collection, Iterator
-from contextlib import suppress
-from pathlib import PurePosixPath
 
-from remedis.core.errors import Failure, FileAccessError, UsageError
+from remedis.core.errors import Failure, FileAccessError
 from remedis.core.results import Finding
 from remedis.core.text import count, first_few
 from remedis.framework.context import PlanContext
@@ -22,7 +20,7 @@ from remedis.toolkit.config.goals import Goal, right_by_default, same, shown
 from remedis.toolkit.config.live import read_live
 from remedis.toolkit.config.loading import refused_lines
 from remedis.toolkit.config.logins import DEFAULT_USER, User, live_users, lost_logins, refused_login, unsaved_logins
-from remedis.toolkit.config.restart_command import share_a_machine
+from remedis.toolkit.config.neighbours import data_file, neighbour_that_loads
 from remedis.toolkit.groups.persistence import config_files, has_its_role_saved, role_obstacle
 from remedis.toolkit.groups.picture import Group
 from remedis.toolkit.groups.planner import Roles, replicas_of
@@ -99,24 +97,12 @@ def check_server(context: PlanContext, group: Group, member: Member, roles: Role
 
 def _require_own_data_file(context: PlanContext, member: Member) -> None:
     """Raise Failure if another listed server writes the file that this one would load."""
-    path = _data_file(member.server)
-    for other in context.fleet.usable:
-        is_shared = False
-        with suppress(Failure, UsageError):  # one that does not answer writes nothing either
-            if other.name != member.name and not other.sentinel_service and share_a_machine(member.host, other):
-                server = context.session.connect(other.endpoint)
-                is_shared = server.link.run_id != member.server.link.run_id and _data_file(server) == path
-        if is_shared:
-            raise Failure(
-                f"{member.name} and {other.name} both save to {path}, so it could come back with the other's data. "
-                "Give each its own dir"
-            )
-
-
-def _data_file(server: ReadOnlyServer) -> PurePosixPath:
-    """Return the path of the file that a server loads at its start: its AOF, or else its dump."""
-    names = ("appenddirname", "appendfilename") if server.setting("appendonly") == "yes" else ("dbfilename",)
-    return PurePosixPath(*(server.setting(name) or "" for name in ("dir", *names)))
+    path = data_file(member.server)
+    if other := neighbour_that_loads(context, member.host, member.server, path):
+        raise Failure(
+            f"{member.name} and {other} both save to {path}, so it could come back with the other's data. "
+            "Give each its own dir"
+        )
 
 
 def _require_enough_replicas(group: Group, roles: Roles, member: Member, primary: Member) -> None:
