@@ -8,9 +8,10 @@ from remedis.core.errors import Failure, UsageError
 from remedis.framework.context import PlanContext
 from remedis.inventory.host import Host
 from remedis.server.connection import ReadOnlyServer
+from remedis.toolkit.config.at_start import DATA_FILES
 from remedis.toolkit.config.restart_command import share_a_machine
 
-DATA_FILE_SETTINGS = frozenset({"appendonly", "dir", "dbfilename", "appenddirname", "appendfilename"})
+DATA_FILE_SETTINGS = frozenset({"appendonly", *DATA_FILES})
 
 
 def data_file(server: ReadOnlyServer, changed: Mapping[str, str] | None = None) -> PurePosixPath:

@@ -164,13 +164,19 @@ def test_a_full_target_evicts_nothing(server, target):
     assert evicted_keys(target) == 0
 
 
-@pytest.mark.slow
-def test_a_target_that_restarts_midway_gets_every_key(server, db, target):
-    load_small_keys(server, 2000)
+def copy_halted_midway(server, target):
+    """Start a copy, and return it halted at its third SCAN."""
     victim = Victim(
         ["copy", "--url", server.url, "--to", target.url, *ALL], {3}, only=b"SCAN\r\n.*\r\n.*\r\n.*\r\nMATCH"
     )
     assert victim.halts()
+    return victim
+
+
+@pytest.mark.slow
+def test_a_target_that_restarts_midway_gets_every_key(server, db, target):
+    load_small_keys(server, 2000)
+    victim = copy_halted_midway(server, target)
     target.restart()
     victim.resume()
     assert not victim.halts()
@@ -408,10 +414,7 @@ def test_compare_finds_the_keys_of_a_database_that_the_source_cannot_have(sandbo
 @pytest.mark.slow
 def test_a_source_that_restarts_empty_midway_is_no_finished_copy(server, target):
     load_small_keys(server, 3000)
-    victim = Victim(
-        ["copy", "--url", server.url, "--to", target.url, *ALL], {3}, only=b"SCAN\r\n.*\r\n.*\r\n.*\r\nMATCH"
-    )
-    assert victim.halts()
+    victim = copy_halted_midway(server, target)
     server.restart()
     victim.resume()
     assert not victim.halts()
