@@ -14,6 +14,7 @@ from remedis.toolkit.config import guard
 from remedis.toolkit.config.edits import Draft, lines_for
 from remedis.toolkit.config.goals import Goal, departs_from_baseline, right_by_default
 from remedis.toolkit.config.logins import DEFAULT_USER, User, Users
+from remedis.toolkit.config.neighbours import is_changed_alike, neighbours_with_file
 from remedis.toolkit.config.risks import live_only, module_not_loaded, password_hash, startup_faults
 
 _COMMAND_LINE = "the command line"
@@ -34,6 +35,7 @@ class ConfigFiles:
 
     def __init__(self, context: PlanContext, server: ReadOnlyServer | None = None) -> None:
         self.machine = context.machine
+        self._context = context
         self._server = server or context.server
         self.main = self._server.about.get("config_file", "")
 
@@ -46,6 +48,19 @@ class ConfigFiles:
         """Replace a file. Raise FileChanged unless it still holds the `expected` text."""
         old = None if expected is None else expected.encode(errors="surrogateescape")
         machine.replace(path, text.encode(errors="surrogateescape"), like, expected=old)
+
+    def check_editable(self, path: str, *, for_all: bool = True) -> None:
+        """Raise FileAccessError if we could not replace a file, or if another server would start from the edit.
+
+        With `for_all`, the edit suits any server that this run changes in the same way.
+        """
+        context = self._context
+        self.machine.check_replaceable(path)
+        for other in neighbours_with_file(context, context.host, self._server, path):
+            if not (for_all and is_changed_alike(context, context.host, other)):
+                raise UnusableConfig(
+                    f"{other.name} starts from {path} too, and would take this change. Give each its own file"
+                )
 
     def load(self) -> Configuration:
         """Read the config file, its includes and the ACL file anew. Raise UnusableConfig on the wrong machine."""
@@ -140,7 +155,7 @@ class ConfigFiles:
                 edit.goals.append(goal)
         try:
             for path in (texts := draft.texts()):
-                self.machine.check_replaceable(path)
+                self.check_editable(path)
             edit.new = texts
         except FileAccessError as error:
             edit.obstacles |= dict.fromkeys((goal.name for goal in edit.goals), with_cure(error))

@@ -1,56 +1,91 @@
 """Files that a server shares with another listed server on its machine."""
 
-from collections.abc import Callable, Collection, Mapping
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import PurePosixPath
+from typing import NamedTuple
 
 from remedis.core.errors import Failure, UsageError
 from remedis.framework.context import PlanContext
 from remedis.inventory.host import Host
 from remedis.server.connection import ReadOnlyServer
-from remedis.toolkit.config.at_start import DATA_FILES
 from remedis.toolkit.config.restart_command import share_a_machine
 
-DATA_FILE_SETTINGS = frozenset({"appendonly", *DATA_FILES})
+# With these variables alike, a task gives two hosts the same lines.
+_WANTED_IN_FILES = ("redis_config", "redis_users")
 
 
-def data_file(server: ReadOnlyServer, changed: Mapping[str, str] | None = None) -> PurePosixPath:
-    """Return the file that a server loads at its start, its AOF or else its dump, once these settings have changed."""
+class SharedFile(NamedTuple):
+    """A file that a server has in common with a neighbour."""
 
-    def setting(name: str) -> str:
-        return (changed or {}).get(name) or server.setting(name) or ""
-
-    names = ("appenddirname", "appendfilename") if setting("appendonly").lower() == "yes" else ("dbfilename",)
-    return PurePosixPath(*map(setting, ("dir", *names)))
+    neighbour: str
+    path: PurePosixPath
 
 
-def neighbour_that_loads(context: PlanContext, host: Host, server: ReadOnlyServer, path: PurePosixPath) -> str | None:
-    """Return another listed server on this one's machine that loads this file at its start."""
-    return _neighbour(context, host, server, lambda other: data_file(other) == path) if path.is_absolute() else None
+class _DataFiles(NamedTuple):
+    """The dump that a server writes for a snapshot or a sync, and the file that it loads: its AOF, or that dump."""
+
+    dump: PurePosixPath
+    loaded: PurePosixPath
+
+    @classmethod
+    def of(cls, server: ReadOnlyServer, changed: Mapping[str, str]) -> "_DataFiles":
+        """Return a server's files as they are once these settings have changed."""
+
+        def setting(name: str) -> str:
+            return changed.get(name) or server.setting(name) or ""
+
+        dump = PurePosixPath(setting("dir"), setting("dbfilename"))
+        aof = PurePosixPath(setting("dir"), setting("appenddirname"), setting("appendfilename"))
+        return cls(dump, aof if setting("appendonly").lower() == "yes" else dump)
 
 
-def neighbour_with_its_config(
-    context: PlanContext, host: Host, server: ReadOnlyServer, but: Collection[str] = ()
-) -> str | None:
-    """Return another listed server that has started from this one's config file, other than those in `but`."""
-    path = server.about.get("config_file")
-    return (
-        _neighbour(context, host, server, lambda other: other.about.get("config_file") == path, but) if path else None
-    )
+def shared_data_file(
+    context: PlanContext, host: Host, server: ReadOnlyServer, planned: Callable[[Host], Mapping[str, str]] | None = None
+) -> SharedFile | None:
+    """Return a file that this server or a neighbour loads at its start, and that the other one writes.
 
-
-def _neighbour(
-    context: PlanContext,
-    host: Host,
-    server: ReadOnlyServer,
-    shares: Callable[[ReadOnlyServer], bool],
-    but: Collection[str] = (),
-) -> str | None:
-    """Return the first other server on this one's machine of which `shares` is true."""
-    for other in context.fleet.usable:
-        with suppress(Failure, UsageError):  # one that does not answer cannot be asked
-            if other.name != host.name and other.name not in but and share_a_machine(host, other):
-                theirs = None if other.sentinel_service else context.session.connect(other.endpoint)
-                if theirs and theirs.link.run_id != server.link.run_id and shares(theirs):
-                    return other.name
+    `planned` gives the settings that this run changes on a host.
+    """
+    ours = _DataFiles.of(server, planned(host) if planned else {})
+    for other, connection in _neighbours(context, host, server) if ours.dump.is_absolute() else ():
+        theirs = _DataFiles.of(connection, planned(other) if planned else {})
+        if ours.loaded in theirs or theirs.loaded in ours:
+            return SharedFile(other.name, ours.loaded if ours.loaded in theirs else theirs.loaded)
     return None
+
+
+def neighbours_with_file(context: PlanContext, host: Host, server: ReadOnlyServer, path: str) -> list[Host]:
+    """Return the neighbours that have this file as their config file or their ACL file."""
+    return [
+        other
+        for other, connection in _neighbours(context, host, server)
+        if path in (connection.about.get("config_file"), connection.setting("aclfile"))
+    ]
+
+
+def is_changed_alike(context: PlanContext, host: Host, other: Host) -> bool:
+    """Return whether this run covers the other host too, and wants the same settings and users there."""
+    is_alike = all(host.get(name, repr) == other.get(name, repr) for name in _WANTED_IN_FILES)
+    return is_alike and other.name in context.run.selection
+
+
+def _neighbours(context: PlanContext, host: Host, server: ReadOnlyServer) -> Iterator[tuple[Host, ReadOnlyServer]]:
+    """Yield each other listed server on this one's machine that answers, with a connection to it."""
+    silent = context.run.shared(_silent_hosts)
+    for other in context.fleet.usable:
+        if other.name == host.name or other.name in silent or other.sentinel_service:
+            continue
+        if share_a_machine(host, other):
+            try:
+                connection = context.session.connect(other.endpoint)
+                connection.setting("dir")  # an open connection shows nothing
+            except (Failure, UsageError):
+                silent.add(other.name)
+                continue
+            if connection.link.run_id != server.link.run_id:
+                yield other, connection
+
+
+def _silent_hosts() -> set[str]:
+    """Return an empty set for the neighbours that have not answered, so that each costs a run only one timeout."""
+    return set()

@@ -148,7 +148,7 @@ class ServerUsers:
             edit.old[acl_file] = files.read(acl_file)
             edit.new[acl_file] = _edit_acl_file(edit.old[acl_file], lines)
         for path in edit.new:
-            files.machine.check_replaceable(path)
+            files.check_editable(path)
         return edit
 
     def _is_unsaved(self) -> bool:

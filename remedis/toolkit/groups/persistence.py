@@ -14,7 +14,6 @@ from remedis.toolkit.config import risks
 from remedis.toolkit.config.borrowed import rewrite_config
 from remedis.toolkit.config.edits import Draft
 from remedis.toolkit.config.files import ConfigFiles
-from remedis.toolkit.config.neighbours import neighbour_with_its_config
 from remedis.toolkit.groups.sentinels import Sentinel
 from remedis.toolkit.groups.survey import look
 
@@ -43,12 +42,10 @@ def role_obstacle(context: PlanContext, member: Member) -> str | None:
     if not member.host.file_access:
         risk = next(risks.foreseen(member.server), None)
         return f"CONFIG REWRITE is not safe, because {risk}; set ansible_connection" if risk else None
-    if other := neighbour_with_its_config(context, member.host, member.server):
-        return f"{other} has the same config file, and would take that role too"
     files = config_files(context, member)
     try:
         files.load()
-        files.machine.check_replaceable(files.main)
+        files.check_editable(files.main, for_all=False)
     except FileAccessError as error:
         return str(error)
     return "its command line sets replicaof" if files.on_command_line("replicaof") else None

@@ -10,10 +10,17 @@ from remedis.framework.events import Event
 from remedis.keyspace.members import replica_addresses
 from remedis.operations.diagnose.doctor.check import CheckContext, NotApplicable
 from remedis.toolkit.config import ledger
-from remedis.toolkit.config.at_start import awaits_restart, harms_at_start, return_as_replica, skipped_transactions
+from remedis.toolkit.config.at_start import (
+    Harm,
+    awaits_restart,
+    harms_at_start,
+    return_as_replica,
+    skipped_transactions,
+)
 from remedis.toolkit.config.files import ConfigFiles
 from remedis.toolkit.config.goals import BASELINE, Goal, goals_for, same, shown
 from remedis.toolkit.config.live import read_live
+from remedis.toolkit.config.neighbours import shared_data_file
 
 # After a failover, a replica's own values of these decide how it behaves.
 _SHARED = (*(goal.name for goal in BASELINE), "maxmemory", "maxmemory-policy")
@@ -85,6 +92,8 @@ def _lost_at_restart(check: CheckContext, files: ConfigFiles) -> Iterator[Findin
         harms = list(harms_at_start(files, server, has_the_only_copy=holds_data and bool(saves)))
         harms += return_as_replica(files) if holds_data and not check.member.has_replicas else ()
         harms += skipped_transactions(files, server) if holds_data else ()
+        if holds_data and saves and (shared := shared_data_file(check.context, check.context.host, server)):
+            harms.append(Harm(f"{shared.neighbour} saves to {shared.path} too. Give each its own dir"))
         for harm in harms[:1]:
             remedy = check.context.command("harden", only=True, set=[harm.cure]) if harm.cure else ""
             message = f"any restart would cost data: {harm.text}"

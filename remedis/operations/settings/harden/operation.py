@@ -136,6 +136,9 @@ class Harden(Operation[HardenWork]):
             for event in plan_undo(context, self.run, force_rewrite=self.persist == "rewrite"):
                 if isinstance(event, Step):
                     self._require_harmless(context, event.work.changes)
+                    self._require_own_data_files(
+                        context, {each.subject: str(each.after) for each in event.work.changes}
+                    )
                 yield Step(event.work, event.effects, idempotent=False) if isinstance(event, Step) else event
             return
         goals = goals_for(context.host, self.set)
@@ -198,6 +201,7 @@ class Harden(Operation[HardenWork]):
             if goal.name in file_only and goal.name not in DATA_FILES
         ]
         self._require_harmless(context, changes + at_restart)
+        self._require_own_data_files(context, {goal.name: goal.value for goal in differing})
         yield from warn_of_side_effects(changes + at_restart)
         yield from warn_of_new_address(context.server, changes + at_restart)
         yield from warn_of_refused_reads(context.server, changes)
@@ -218,9 +222,27 @@ class Harden(Operation[HardenWork]):
         require_free_connections(context.server, changes)
         require_usable_limits(changes)
         require_aof_in_place(context.server, changes)
-        _require_own_files(context, changes)
         if not self.allow_eviction:
             require_room(context.server, changes)
+
+    def _require_own_data_files(self, context: PlanContext, new: Mapping[str, str]) -> None:
+        """Raise Failure if with these new settings the server would write a neighbour's data file, or load it."""
+
+        def planned(host: Host) -> Mapping[str, str]:
+            if host.name == context.host.name:
+                return new
+            if self.undo or host.name not in context.run.selection:
+                return {}
+            return self.set if self.only else {goal.name: goal.value for goal in goals_for(host, self.set)}
+
+        starts_to_save = new.get("save", "").strip('" ')
+        if not (starts_to_save or new.keys() & DATA_FILES):
+            return
+        if shared := neighbours.shared_data_file(context, context.host, context.server, planned):
+            raise Failure(
+                f"it would share {shared.path} with {shared.neighbour}, and overwrite or load its data; nothing was "
+                "changed. Give each its own dir"
+            )
 
     def _possible_goals(
         self, server: ReadOnlyServer, goals: Sequence[Goal], live: Mapping[str, str]
@@ -441,15 +463,3 @@ def _restart_needed(context: PlanContext, goals: Sequence[Goal]) -> Finding:
     message = "is renamed or disabled, so nothing can be set live. Write the file with --at-restart, and then restart"
     remedy = context.command("harden", at_restart=True, only=True, set=missing)
     return Finding("config-hidden", "critical", "CONFIG", message, remedy)
-
-
-def _require_own_files(context: PlanContext, changes: Sequence[Change]) -> None:
-    """Raise Failure if the changes would overwrite another server's data, or reach an unselected one's config file."""
-    host, server = context.host, context.server
-    new = {change.subject: str(change.after) for change in changes}
-    if new.keys() & neighbours.DATA_FILE_SETTINGS:
-        path = neighbours.data_file(server, new)
-        if other := neighbours.neighbour_that_loads(context, host, server, path):
-            raise Failure(f"it would overwrite {path}, from which {other} starts; nothing was changed")
-    if new and (other := neighbours.neighbour_with_its_config(context, host, server, but=context.run.selection)):
-        raise Failure(f"{other} has the same config file; nothing was changed. Select both, or give each its own")

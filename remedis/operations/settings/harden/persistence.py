@@ -295,7 +295,7 @@ class CheckedRewrite(FileEdit):
             return False
         try:
             self.files.load()
-            self.files.machine.check_replaceable(self.files.main)
+            self.files.check_editable(self.files.main, for_all=False)  # a rewrite saves its port and role too
         except FileAccessError:
             return False
         return True

@@ -52,7 +52,7 @@ def plan_creation(context: PlanContext, hosts: Sequence[Host], shards: Sequence[
         with _about(name):
             is_replica = name != shard.primary
             model = cluster.member(shard.primary if is_replica else shards[0].primary)
-            yield from check_newcomer(cluster, cluster.member(name), model, is_replica=is_replica)
+            yield from check_newcomer(context, cluster, cluster.member(name), model, is_replica=is_replica)
     _require_fit_primaries(cluster, shards)
     yield from check_forgotten(cluster, cluster.live)
     yield from _weaknesses(cluster, shards)

@@ -8,7 +8,7 @@ from functools import partial
 from remedis.core.errors import Failure, TransientError
 from remedis.core.results import Change, Finding
 from remedis.core.text import count, first_few
-from remedis.framework.context import ApplyContext
+from remedis.framework.context import ApplyContext, PlanContext
 from remedis.framework.events import Effect, Event, Tally
 from remedis.framework.steps import Action
 from remedis.keyspace.lock import Lock
@@ -16,6 +16,7 @@ from remedis.keyspace.members import Member
 from remedis.keyspace.replication import within
 from remedis.server.connection import ReadOnlyServer
 from remedis.toolkit.activity.clients import read_clients
+from remedis.toolkit.config.neighbours import shared_data_file
 from remedis.toolkit.groups.addresses import address_for
 from remedis.toolkit.groups.membership import Follow, follow, forget, meet, not_following
 from remedis.toolkit.groups.operation import TOPOLOGY_LOCK
@@ -46,7 +47,9 @@ def require_empty(server: ReadOnlyServer) -> None:
         raise Failure(f"it holds {count(keys, 'key')}, which joining would strand or erase")
 
 
-def check_newcomer(group: Group, newcomer: Member, primary: Member | None, *, is_replica: bool) -> Iterator[Finding]:
+def check_newcomer(
+    context: PlanContext, group: Group, newcomer: Member, primary: Member | None, *, is_replica: bool
+) -> Iterator[Finding]:
     """Raise Failure unless a new server can hold and serve the group's data. Yield warnings for lesser differences.
 
     It is compared with `primary` or, if that is None, with the first live primary of the group.
@@ -63,6 +66,7 @@ def check_newcomer(group: Group, newcomer: Member, primary: Member | None, *, is
     require_databases(model, newcomer)
     if is_replica:
         require_login(newcomer, model)
+        _require_own_dumps(context, model, newcomer)
         yield from check_backlog(model.name, model.server)
         yield from _differences(group, model, newcomer)
         yield from _clients_to_be_refused(newcomer)
@@ -80,6 +84,17 @@ def check_newcomer(group: Group, newcomer: Member, primary: Member | None, *, is
         if not is_replica:
             raise Failure(f"it {message}")
         yield Finding("users-differ", "warning", newcomer.name, message)
+
+
+def _require_own_dumps(context: PlanContext, primary: Member, replica: Member) -> None:
+    """Raise Failure if a full sync would write its dump over the data file of another listed server."""
+    is_diskless = primary.server.setting("repl-diskless-sync") == "yes"
+    for member in (replica,) if is_diskless else (replica, primary):
+        if shared := shared_data_file(context, member.host, member.server):
+            raise Failure(
+                f"the sync writes a dump on {member.name}, which shares {shared.path} with {shared.neighbour}. "
+                "Give each its own dir"
+            )
 
 
 def _differences(group: Group, primary: Member, replica: Member) -> Iterator[Finding]:

@@ -211,7 +211,7 @@ def _plan_join(group: Group, context: PlanContext, wanted: str | None) -> Action
     require_announced_address(context, group, newcomer)
     target = group.find(wanted) if wanted else None
     primary = (roles[target.name].primary or target.name) if target else wanted  # it may have failed over since
-    yield from check_newcomer(group, newcomer, group.members.get(primary or ""), is_replica=bool(primary))
+    yield from check_newcomer(context, group, newcomer, group.members.get(primary or ""), is_replica=bool(primary))
     yield from check_forgotten(group, [newcomer])
     first_roles(context, {other: role for other, role in roles.items() if other != name or is_slotless})
     yield Join(newcomer, primary).as_step()

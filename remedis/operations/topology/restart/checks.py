@@ -20,7 +20,7 @@ from remedis.toolkit.config.goals import Goal, right_by_default, same, shown
 from remedis.toolkit.config.live import read_live
 from remedis.toolkit.config.loading import refused_lines
 from remedis.toolkit.config.logins import DEFAULT_USER, User, live_users, lost_logins, refused_login, unsaved_logins
-from remedis.toolkit.config.neighbours import data_file, neighbour_that_loads
+from remedis.toolkit.config.neighbours import shared_data_file
 from remedis.toolkit.groups.persistence import config_files, has_its_role_saved, role_obstacle
 from remedis.toolkit.groups.picture import Group
 from remedis.toolkit.groups.planner import Roles, replicas_of
@@ -96,12 +96,11 @@ def check_server(context: PlanContext, group: Group, member: Member, roles: Role
 
 
 def _require_own_data_file(context: PlanContext, member: Member) -> None:
-    """Raise Failure if another listed server writes the file that this one would load."""
-    path = data_file(member.server)
-    if other := neighbour_that_loads(context, member.host, member.server, path):
+    """Raise Failure if this server and another listed one have a data file in common."""
+    if shared := shared_data_file(context, member.host, member.server):
         raise Failure(
-            f"{member.name} and {other} both save to {path}, so it could come back with the other's data. "
-            "Give each its own dir"
+            f"{member.name} and {shared.neighbour} both save to {shared.path}, so one could come back with the other's "
+            "data. Give each its own dir"
         )
 
 
