@@ -132,6 +132,8 @@ def test_a_moved_primary_with_an_older_aof_does_not_erase_its_replica_unasked(sa
     outcome = patient.repair("--accept-loss", "--to", replica.name)
     assert outcome.code == 0, outcome.text
     assert patient.application().get("{b}:new")
+    assert [role(node) for node in nodes[1:4]] == ["master"] * 3
+    assert not any(map(is_barred, nodes))
 
 
 def test_keys_in_the_slots_of_another_node_are_named(sandbox):

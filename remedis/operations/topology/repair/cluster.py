@@ -1,10 +1,11 @@
 """The cures for a cluster whose nodes have moved, or that has open slots, retired nodes or unequal functions."""
 
 from collections.abc import Generator, Iterator, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from functools import partial
 
-from remedis.core.errors import Failure
+from remedis.core.errors import CommandError, Failure
 from remedis.core.results import Change, Finding
 from remedis.core.text import first_few
 from remedis.framework.context import ApplyContext, PlanContext, Scope
@@ -14,6 +15,7 @@ from remedis.keyspace.members import Member
 from remedis.operations.topology.repair.case import Case
 from remedis.operations.topology.repair.fitness import check_promotion
 from remedis.operations.topology.repair.shards import freshest, swap_roles
+from remedis.toolkit.config.borrowed import CannotBorrow, borrowing
 from remedis.toolkit.groups.causes import Cause
 from remedis.toolkit.groups.causes.cluster import (
     bar_to_election,
@@ -33,6 +35,8 @@ from remedis.toolkit.groups.slots.repair import hides_keys
 from remedis.toolkit.groups.successor import libraries_of
 from remedis.toolkit.groups.survey import look, wait_for
 
+NO_FAILOVER = "cluster-replica-no-failover"
+
 
 def reunite(_: Cause, case: Case) -> Actions:
     """Yield the steps that have the nodes meet at their new addresses.
@@ -50,9 +54,6 @@ def reunite(_: Cause, case: Case) -> Actions:
         yield Finding("replica-ahead", "warning", rescue.primary, message)
         yield rescue.as_step()
         swap_roles(case, rescue.primary, rescue.replica)
-    if missing_link(cluster.live) and len(cluster.primaries) < len(cluster.live):
-        message = "may elect replicas while its nodes meet, once those are in sync. `failover` gives the roles back"
-        yield Finding("roles-may-change", "info", "the cluster", message)
     yield Meet().as_step()
     case.roles |= {member.name: replace(case.roles[member.name], healthy=True) for member in cluster.live}
 
@@ -106,13 +107,22 @@ class Meet(Action):
 
     def run(self, context: ApplyContext) -> Iterator[Event]:
         """Introduce the nodes of each shard and wait for its sync, then introduce all, and mend overrated epochs."""
-        # While they meet, nodes pass on that the others are down, and so replicas get elected. None may be stale then.
+        # While they meet, nodes pass on that the others are down, which starts elections. So the replicas are barred
+        # from those, and none is stale in case that fails.
         for shard in _shards(look(context)):
             replicas = [member for member in shard if not member.is_primary]
             if len(shard) - len(replicas) > 1 or not all(map(bar_to_election, replicas)):
                 yield from introduce(context, shard)
                 yield from wait_for(context, partial(_not_in_sync, [member.name for member in shard]))
-        yield from introduce(context, look(context).live)
+        cluster = look(context)
+        with ExitStack() as bars:
+            for replica in _candidates(cluster) if missing_link(cluster.live) else ():
+                try:
+                    bars.enter_context(borrowing(context, replica.server, {NO_FAILOVER: "yes"}))
+                except (CannotBorrow, CommandError) as refusal:
+                    message = f"may be elected while the nodes meet, and `failover` gives the role back: {refusal}"
+                    yield Finding("roles-may-change", "info", replica.name, message)
+            yield from introduce(context, cluster.live)
         for primary, _ in overrated_epochs(look(context)):
             context.writable(primary.server).call("CLUSTER", "BUMPEPOCH")
         yield from self.effects()
@@ -197,6 +207,12 @@ def _shards(cluster: Group) -> list[list[Member]]:
     for primary in (each for each in cluster.primaries if each.own.ranges):
         shards.setdefault(tuple(primary.own.ranges), []).extend([primary, *cluster.replicas_of(primary)])
     return list(shards.values())
+
+
+def _candidates(cluster: Group) -> list[Member]:
+    """Return the replicas that may stand for election against a primary that answers."""
+    replicas = (member for shard in _shards(cluster) for member in shard if not member.is_primary)
+    return [replica for replica in replicas if "nofailover" not in replica.own.flags]
 
 
 def _not_in_sync(names: Sequence[str], cluster: Group) -> str | None:

@@ -13,7 +13,7 @@ from remedis.framework.steps import Action, Actions
 from remedis.keyspace.cluster import read_nodes
 from remedis.keyspace.members import Member
 from remedis.operations.topology.repair.case import Case
-from remedis.operations.topology.repair.cluster import forget_nodes
+from remedis.operations.topology.repair.cluster import NO_FAILOVER, forget_nodes
 from remedis.operations.topology.repair.fitness import check_promotion
 from remedis.operations.topology.repair.shards import erased_replicas, freshest, swap_roles, with_other_writes
 from remedis.toolkit.config.borrowed import CannotBorrow, borrow, giving_back
@@ -35,8 +35,6 @@ from remedis.toolkit.groups.slots.nodes import count_keys, set_slots
 from remedis.toolkit.groups.slots.repair import RevealHiddenKeys, hides_keys
 from remedis.toolkit.groups.slots.stranded import keys_in
 from remedis.toolkit.groups.survey import look, wait_for
-
-_NO_FAILOVER = "cluster-replica-no-failover"
 
 
 def replace_primaries(cause: Cause, case: Case) -> Actions:
@@ -69,7 +67,7 @@ def replace_primaries(cause: Cause, case: Case) -> Actions:
 
 def lifted_bars(case: Case) -> Actions:
     """Yield the steps that let the replicas stand for election again, which this run or an earlier one has barred."""
-    for step in giving_back(case.context, [each.server for each in case.group.live if each.node], _NO_FAILOVER):
+    for step in giving_back(case.context, [each.server for each in case.group.live if each.node], NO_FAILOVER):
         yield Tally(lifted_bars=1)
         yield step
 
@@ -104,7 +102,7 @@ class BarFromElection(Action):
         cluster = look(context)
         for name, effect in zip(self.names, self.effects(), strict=True):
             try:
-                borrow(context, cluster.member(name).server, {_NO_FAILOVER: "yes"})
+                borrow(context, cluster.member(name).server, {NO_FAILOVER: "yes"})
                 yield effect
             except (CannotBorrow, CommandError) as refusal:
                 yield Finding("not-checked", "warning", name, f"may be elected in the place of another: {refusal}")
