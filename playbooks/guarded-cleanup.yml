@@ -6,6 +6,12 @@
     pattern: "tmp:*"
     most: 10000
   tasks:
+    - name: The pattern is one glob
+      assert:
+        that: pattern is string
+        fail_msg: >-
+          The pattern was read as a list or a number. Give it as JSON, such as -e '{"pattern": "[ab]"}'
+
     - name: Plan
       delete:
         match: "{{ pattern }}"

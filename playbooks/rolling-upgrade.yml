@@ -15,6 +15,8 @@
 
     - name: Every server and Sentinel runs the new one
       assert:
-        that: restarted.tables.releases | selectattr('server', 'eq', inventory_hostname) | map(attribute='version') | first is match(version | string)
+        that: >-
+          ((restarted.tables.releases | selectattr('server', 'eq', inventory_hostname) | first).version ~ '.')
+          .startswith(version ~ '.')
         fail_msg: "It does not run {{ version }}"
       when: version is defined and not ansible_check_mode

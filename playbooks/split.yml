@@ -1,6 +1,8 @@
 # yaml-language-server: $schema=schema.json
 # Read docs/split.md first. Each phase has a tag:
-#   once every instance writes both forms:   remedis play playbooks/split.yml --limit HOST -e deploy=dual-write
+#   to copy, for a rolling deploy:           remedis play playbooks/split.yml --limit HOST -e deploy=dual-write
+#   in a terminal of its own:                remedis split --limit HOST --key SOURCE --phase follow
+#   once every instance writes both forms:   remedis play playbooks/split.yml --limit HOST --tags verify
 #   once none reads the big hash any more:   remedis play playbooks/split.yml --limit HOST --tags cutover
 #   once the new code has proved itself:     remedis play playbooks/split.yml --limit HOST --tags cleanup
 - name: Split the profile cache
@@ -16,6 +18,13 @@
         into: "user:profile:*"
         layout: json
         deploy: "{{ deploy }}"
+
+    - name: Verify that every writer writes both forms
+      split:
+        key: "{{ source }}"
+        phase: verify
+        quiet_for: "{{ quiet_for }}"
+      tags: [never, verify]
 
     - name: Verify, and retire the source
       split:

@@ -307,6 +307,21 @@ def test_the_guarded_playbook_stops_at_its_bound(server, db, shipped):
     assert db.dbsize() == 0
 
 
+def test_the_guarded_playbook_does_not_take_a_glob_for_a_list(server, db):
+    db.mset({"a": 1, "ab": 1})
+    outcome = remedis("play", SHIPPED / "guarded-cleanup.yml", "--url", server.url, "--yes", "-e", "pattern=[ab]")
+    assert outcome.code == 1
+    assert db.dbsize() == 2
+
+
+def test_the_split_playbook_goes_through_a_rolling_deploy(server, db, shipped):
+    db.hset("user:profile:cache", mapping={n: json.dumps({"name": f"n{n}"}) for n in range(20)})
+    shipped("split", [server], "-e", "deploy=dual-write")
+    for tag in ("verify", "cutover", "cleanup"):
+        shipped("split", [server], "--tags", tag, "--var", "quiet_for=100ms")
+    assert db.dbsize() == 20
+
+
 def test_the_upgrade_playbook_restarts_each_server_and_checks_its_version(sandbox, shipped):
     fleet = Fleet(sandbox, "plain")
     with Supervisor(fleet.servers) as supervisor:

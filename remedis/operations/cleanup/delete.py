@@ -9,7 +9,7 @@ from pydantic import Field
 
 from remedis.core.errors import CommandError, Failure
 from remedis.core.results import Change, Finding
-from remedis.core.text import count, show
+from remedis.core.text import count, show, singular
 from remedis.core.units import format_size
 from remedis.framework.context import ApplyContext, PlanContext
 from remedis.framework.events import Changes, Effect, Event, Progress, Step, Tally
@@ -384,5 +384,5 @@ def _description(info: KeyInfo, size: int) -> str:
     """Return a key's type with its length or its size, such as 'list of 1,000 elements'."""
     name = TYPE_NAMES.get(info.type, info.type)
     if info.length is not None:
-        return f"{name} of {info.length:,} {UNITS[info.type]}"
+        return f"{name} of {count(info.length, singular(UNITS[info.type]))}"
     return f"{name} of {format_size(size)}" if size > 1 else name

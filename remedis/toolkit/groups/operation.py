@@ -11,7 +11,7 @@ from remedis.core.results import ColumnKind, Finding, Table, Value
 from remedis.core.text import did_you_mean
 from remedis.core.units import format_duration
 from remedis.framework.context import ApplyContext, PlanContext, Run, Scope
-from remedis.framework.events import Event, Pause
+from remedis.framework.events import Event, Pause, Step
 from remedis.framework.operation import Impact, Operation
 from remedis.framework.steps import Action, Actions
 from remedis.inventory.host import Host
@@ -138,6 +138,11 @@ def finish_hand_overs(context: PlanContext, group: Group) -> Actions:
         yield EndHandOver(name, target or name).as_step()
     if pair := _unannounced(group):
         yield TellSentinels(*pair).as_step()
+    yield from returned_priorities(context, group)
+
+
+def returned_priorities(context: PlanContext, group: Group) -> Iterator[Step[Action]]:
+    """Yield the step that puts back the replica priorities which a killed hand-over has borrowed, if there are any."""
     borrowed = {
         member.name: change
         for member in (group.live if group.sentinels else ())

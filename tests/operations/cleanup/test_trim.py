@@ -185,6 +185,12 @@ def test_scores_are_times_only_in_their_own_unit(trim, db, unit, other, factor):
     assert sorted(map(int, db.zrange("seen", 0, -1))) == list(range(30))
 
 
+def test_sorted_sets_that_lack_a_score_unit_are_named_as_skipped(trim, db):
+    db.zadd("seen", {"a": 1})
+    assert trim("--match", "*", "--older-than", "1d").findings["score-unit"]["severity"] == "warning"
+    assert db.zcard("seen") == 1
+
+
 def test_a_leaderboard_is_not_taken_for_times(trim, db):
     db.zadd("rank", {"a": 10, "b": 2000})
     assert trim("--match", "*", "--older-than", "1d", "--score-unit", "s").code == 1

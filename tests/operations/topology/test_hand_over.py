@@ -97,6 +97,20 @@ def test_a_run_that_is_killed_before_it_tells_sentinel_is_finished_by_the_next(s
     assert not any(re.search("replica-priority (?!100)", server.config_file.read_text()) for server in fleet.servers)
 
 
+@pytest.mark.slow
+def test_repair_returns_the_priority_that_a_killed_run_has_borrowed(sandbox):
+    fleet = Fleet(sandbox, "sentinel", 2)
+    with forwarded(fleet.sentinels) as proxies:
+        process = start(*fleet.words("failover", "--limit", "sentinels"))
+        for proxy in proxies:
+            proxy.cut_before("FAILOVER", at=_While(lambda: process.poll() is None), then=process.kill)
+        finish(process)
+        assert "1" in [server.client.setting("replica-priority") for server in fleet.servers]
+        outcome = fleet.run("repair", "--limit", "sentinels")
+    assert outcome.code == 0, outcome.text
+    assert [server.client.setting("replica-priority") for server in fleet.servers] == ["100"] * 3
+
+
 class _While:
     def __init__(self, condition):
         self._condition = condition

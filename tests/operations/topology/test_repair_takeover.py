@@ -142,8 +142,8 @@ def test_keys_in_the_slots_of_another_node_are_named(sandbox):
     holder.client.pipeline([("ASKING",), ("SET", "b", 1)])
     holder.call("CLUSTER", "SETSLOT", slot_of(b"b"), "STABLE")
     patient = Patient(sandbox, nodes)
-    findings = patient.repair().findings
-    assert patient.paste(findings.get("keys-stranded") or findings["not-checked"]).code == 0
+    assert patient.repair().findings["keys-stranded"]["subject"] == holder.name
+    assert patient.paste(patient.doctor().findings["keys-stranded"]).code == 0
     assert patient.application().get("b") == b"1"
 
 

@@ -122,6 +122,9 @@ class TrimPlanner(PagePlanner):
                 raise Failure(options.misfit(info.key, info.type))
             elif info.type != "none":
                 yield Tally(skipped_keys=1)
+                if info.type == "zset" and options.older_than is not None:
+                    message = "are skipped. Say with --score-unit s or --score-unit ms what their scores count"
+                    yield Finding("score-unit", "warning", "sorted sets", message)
         return fitting
 
     def _removals(self, found: list[KeyInfo]) -> Removals:

@@ -161,7 +161,7 @@ class _Follower:
         try:
             is_resumed = self._attach([StreamPosition(*position) for position in saved])
         except NoStream as obstacle:
-            message = f"following by scans, whose lag grows with the data, since {obstacle}"
+            message = f"following by scans, whose lag grows with the data: {obstacle}"
             yield Finding("following-by-scan", "warning", context.host.name, message)
         state.valid_for = valid_for
         if not is_resumed:

@@ -117,7 +117,7 @@ class Follow(SplitStep):
         if self._follow_by == "stream" and not self._state.has_streamed:
             raise Failure(f"cannot follow the stream: {obstacle}. --follow-by scan works without one.")
         if self._follow_by != "scan":
-            message = f"following by scans, whose lag grows with the key, since {obstacle}"
+            message = f"following by scans, whose lag grows with the key: {obstacle}"
             yield from self.once_each(iter([Finding("following-by-scan", "warning", show(self._split.key), message)]))
         self._by = "scan"
         yield from self._follow_by_scanning(context)

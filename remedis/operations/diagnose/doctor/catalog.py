@@ -122,6 +122,7 @@ BUILT_IN = (
         {"cluster-down": CAUSE, "node-down": CAUSE, "ghost-node": RISK, "not-joined": SETTINGS},
         names_hosts=True,
     ),
+    Check("stranded keys", cluster.keys_out_of_place, {"keys-stranded": RISK}, names_hosts=True),
     Check(
         "redundancy",
         redundancy.redundancy,

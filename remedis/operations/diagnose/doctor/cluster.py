@@ -12,6 +12,7 @@ from remedis.operations.diagnose.doctor.check import CheckContext, NotApplicable
 from remedis.toolkit.groups.picture import Group
 from remedis.toolkit.groups.redirects import unusable_address
 from remedis.toolkit.groups.slots.nodes import read_weight
+from remedis.toolkit.groups.slots.stranded import stranded_keys
 
 _SKEWED = 1.15
 _ENOUGH = {"keys": 1000, "bytes": 16 * 2**20, "ops": 200}  # below these, a skew is chance and does no harm
@@ -57,6 +58,11 @@ def _silent_node_finding(check: CheckContext, peer: Member) -> Finding:
         return check.finding("ghost-node", "warning", peer.name, message, "remove-node", dead=True)
     message = "is a replica, and is down. Start it, or remove it if it is gone for good"
     return check.finding("node-down", "critical", peer.name, message, "remove-node", dead=True, check=True)
+
+
+def keys_out_of_place(check: CheckContext) -> Iterator[Event]:
+    """Yield a warning for each primary that has keys in slots of other nodes."""
+    yield from stranded_keys(check.context, _cluster(check))
 
 
 def skew(check: CheckContext) -> Iterator[Event]:

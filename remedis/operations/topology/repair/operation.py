@@ -5,6 +5,7 @@ from collections.abc import Generator, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
+from itertools import chain
 from typing import Annotated, ClassVar
 
 from pydantic import Field
@@ -20,15 +21,23 @@ from remedis.framework.steps import Action, Actions
 from remedis.inventory.host import Host
 from remedis.keyspace.members import Member
 from remedis.operations.topology.repair.case import Case
+from remedis.operations.topology.repair.cluster import NO_FAILOVER
 from remedis.operations.topology.repair.cures import BRINGS_OR_DROPS_MEMBERS, CURES, FREES_ROLES, SAFE_TO_LEAVE
 from remedis.operations.topology.repair.outcome import ailment, is_spare, lasting_ailments, unproven_login
 from remedis.operations.topology.repair.roles import unsaved_roles
-from remedis.operations.topology.repair.takeover import keys_out_of_place, lifted_bars
+from remedis.toolkit.config.borrowed import giving_back
 from remedis.toolkit.groups.causes import Cause, causes_of
 from remedis.toolkit.groups.causes.roles import CHOOSE
-from remedis.toolkit.groups.operation import TOPOLOGY_LOCK, first_roles, require_known, topology_table
+from remedis.toolkit.groups.operation import (
+    TOPOLOGY_LOCK,
+    first_roles,
+    require_known,
+    returned_priorities,
+    topology_table,
+)
 from remedis.toolkit.groups.picture import Group
 from remedis.toolkit.groups.roster import untied_warning
+from remedis.toolkit.groups.slots.stranded import stranded_keys
 from remedis.toolkit.groups.successor import roles_of
 from remedis.toolkit.groups.survey import GaveUp, look, wait_for
 from remedis.toolkit.groups.writes import failed_write, reporting_failed_snapshots
@@ -157,7 +166,7 @@ class Repair(Operation[Action]):
             )
             return f"{'would repair' if check else 'repaired'} {count(counts['causes'], 'fault')}{saved}{unseen}"
         if (counts["unsaved_roles"] or counts["lifted_bars"]) and not counts["causes_found"]:
-            return "finishes an earlier repair"
+            return "finishes an earlier run"
         return "" if counts["causes_found"] else "nothing to repair"
 
 
@@ -169,13 +178,22 @@ def _finish(case: Case, treated: _Treated) -> Actions:
         yield Finding("may-be-serving", "warning", name, f"{_MAY_BE_SERVING}. {_STOP_IT}")
     yield from unsaved_roles(case)
     if not treated.is_refused:
-        yield from lifted_bars(case)
+        yield from _given_back(case)
     if treated.seen:
         if case.context.run.check:  # a real run counts what `verify` finds repaired
             yield Tally(causes=len(treated.cured))
         yield topology_table(case.context, case.roles)
     else:
-        yield from keys_out_of_place(case)
+        yield from stranded_keys(case.context, case.group)
+
+
+def _given_back(case: Case) -> Actions:
+    """Yield the steps that lift the bars and priorities by which this run, or a killed one, has steered an election."""
+    context, group = case.context, case.group
+    nodes = [member.server for member in group.live if member.node]
+    for step in chain(giving_back(context, nodes, NO_FAILOVER), returned_priorities(context, group)):
+        yield Tally(lifted_bars=1)
+        yield step
 
 
 def _require_chosen_primary(chosen: Member | None) -> None:

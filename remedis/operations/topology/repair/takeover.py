@@ -7,7 +7,7 @@ from remedis.core.errors import CommandError, Failure
 from remedis.core.results import Change, Finding
 from remedis.core.text import count
 from remedis.framework.context import ApplyContext
-from remedis.framework.events import Effect, Event, Tally
+from remedis.framework.events import Effect, Event
 from remedis.framework.operation import PlanAgain
 from remedis.framework.steps import Action, Actions
 from remedis.keyspace.cluster import read_nodes
@@ -16,7 +16,7 @@ from remedis.operations.topology.repair.case import Case
 from remedis.operations.topology.repair.cluster import NO_FAILOVER, forget_nodes
 from remedis.operations.topology.repair.fitness import check_promotion
 from remedis.operations.topology.repair.shards import erased_replicas, freshest, swap_roles, with_other_writes
-from remedis.toolkit.config.borrowed import CannotBorrow, borrow, giving_back
+from remedis.toolkit.config.borrowed import CannotBorrow, borrow
 from remedis.toolkit.groups.causes import Cause
 from remedis.toolkit.groups.causes.cluster import (
     bar_to_election,
@@ -63,29 +63,6 @@ def replace_primaries(cause: Cause, case: Case) -> Actions:
     absent = [member for member in cluster.members.values() if not member.connection]
     if all(is_retired(cluster, member, case.context) for member in absent):
         yield from forget_nodes([member.name for member in absent], case)
-
-
-def lifted_bars(case: Case) -> Actions:
-    """Yield the steps that let the replicas stand for election again, which this run or an earlier one has barred."""
-    for step in giving_back(case.context, [each.server for each in case.group.live if each.node], NO_FAILOVER):
-        yield Tally(lifted_bars=1)
-        yield step
-
-
-def keys_out_of_place(case: Case) -> Iterator[Finding]:
-    """Yield a warning for each primary with keys in other nodes' slots, as when both ends of a move have failed over.
-
-    No slot is open then, so nothing else shows it.
-    """
-    cluster, remedy = case.group, case.context.command("rebalance", repair=True)
-    for primary in cluster.primaries if cluster.is_cluster and not cluster.open_slots else ():
-        foreign = [slot for slot, owner in enumerate(cluster.owners) if owner not in ("", primary.id)]
-        if foreign and hides_keys(primary):
-            message = "hides any keys that a move which was cut off has left on a node that does not own their slot"
-            yield Finding("not-checked", "info", "the cluster", message, remedy)
-        elif keys := keys_in(primary, foreign):
-            message = f"has {count(keys, 'key')} in slots of other nodes, where no client reaches them"
-            yield Finding("keys-stranded", "warning", primary.name, message, remedy)
 
 
 @dataclass

@@ -1,15 +1,17 @@
 """Keys that a node holds in slots of other nodes, as after a move that was closed with SETSLOT STABLE."""
 
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 from remedis.core.errors import Failure
+from remedis.core.results import Finding
 from remedis.framework.context import PlanContext
 from remedis.keyspace.cluster import SLOTS
 from remedis.keyspace.members import Member
 from remedis.toolkit.groups.picture import Group
 from remedis.toolkit.groups.slots.nodes import count_keys
 from remedis.toolkit.groups.slots.repair import hides_keys
+from remedis.toolkit.keys.headroom import Memory
 
 _TRIM = 5.0  # seconds, in which a node removes the keys of an atomic migration that has just ended
 
@@ -17,6 +19,21 @@ _TRIM = 5.0  # seconds, in which a node removes the keys of an atomic migration 
 def keys_in(node: Member, slots: Sequence[int]) -> int:
     """Return how many keys a node shows in these slots."""
     return sum(sum(counts.values()) for counts in count_keys(node, slots))
+
+
+def stranded_keys(context: PlanContext, cluster: Group) -> Iterator[Finding]:
+    """Yield a warning for each primary that has keys in slots of other nodes.
+
+    A cluster with an open slot is passed over, since keys are on their way there.
+    """
+    owners, remedy = cluster.owners, context.command("rebalance", repair=True)
+    for primary in cluster.primaries if cluster.is_cluster and all(owners) and not cluster.open_slots else ():
+        if hides_keys(primary) and (memory := Memory.from_info(primary.info)).evicts and not memory.room:
+            message = "is at its maxmemory, and could evict keys for the big reply that shows stranded keys"
+            yield Finding("not-checked", "info", primary.name, message, remedy)
+        elif _has_keys_in(primary, [slot for slot, owner in enumerate(owners) if owner != primary.id]):
+            message = "has keys in slots of other nodes, where no client reaches them"
+            yield Finding("keys-stranded", "warning", primary.name, message, remedy)
 
 
 def require_none_at_stake(context: PlanContext, cluster: Group, moves: Mapping[tuple[str, str], Sequence[int]]) -> None:
@@ -32,11 +49,16 @@ def require_none_at_stake(context: PlanContext, cluster: Group, moves: Mapping[t
         slots = [slot for (_, target), some in moves.items() if target == node.id for slot in some]
         if node.own.ranges and node.id not in keepers:
             slots = [slot for slot, owner in enumerate(owners) if owner != node.id]
-        if slots and (_has_hidden_keys(node) if hides_keys(node) else keys_in(node, slots)):
+        if _has_keys_in(node, slots):
             raise Failure(
                 f"{node.name} has keys in slots of other nodes, which this move could erase. Bring them to their "
                 f"owners with `{context.command('rebalance', repair=True)}`"
             )
+
+
+def _has_keys_in(node: Member, slots: Sequence[int]) -> bool:
+    """Return whether a node has keys in these slots of other nodes. Where it hides such keys, any of them counts."""
+    return bool(slots and (_has_hidden_keys(node) if hides_keys(node) else keys_in(node, slots)))
 
 
 def _has_hidden_keys(node: Member) -> bool:
