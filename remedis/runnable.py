@@ -70,7 +70,7 @@ class Runnable(ABC):
         engine.observer.note(f"Wrote {path}. To carry it out: {command_line('apply', str(path))}")
 
     def _source(self, fleet: dict[str, Any]) -> PlanSource:
-        """Return what a saved plan needs to run this again: the task, its options and its fleet."""
+        """Return what a saved plan needs to run this again: the task, its options, and the flags for its hosts."""
         return PlanSource(self.name, self._options.as_given(), fleet)
 
     def _command(self, settings: Settings) -> str:
@@ -125,6 +125,7 @@ class Playbook(Runnable):
             Player(book, engine).play()
 
     def _source(self, fleet: dict[str, Any]) -> PlanSource:
+        """Return what a saved plan needs to run the playbook again, with the hash of its files and without --notify."""
         options = self._play.as_given()
         options.pop("notify", None)
         return PlanSource(self.name, options, fleet, self._sha256)
@@ -138,6 +139,7 @@ class SavedPlaybook(Runnable):
         self._file = operation.file
 
     def needs_confirmation(self, settings: Settings) -> bool:
+        """Return True: applying a playbook's saved plan always needs confirmation."""
         return True
 
     def _run(self, engine: Engine) -> None:

@@ -39,7 +39,7 @@ class TaskAction(ActionBase):  # type: ignore[misc]
             import_module(slow_starter)
 
     def run(self, tmp: None = None, task_vars: Mapping[str, Any] | None = None) -> Answer:
-        """Take this host's turn at the step, and return the answer. A usage error or a failure is a failed answer."""
+        """Run the task for this host, and return Ansible's result. A UsageError or a Failure gives a failed result."""
         super().run(tmp, task_vars)
         self._vars = task_vars or {}
         self._attempts += 1
@@ -129,7 +129,7 @@ class TaskAction(ActionBase):  # type: ignore[misc]
         return self._templar.copy_with_new_env(available_variables=variables)
 
     def _predict(self, name: str) -> Operation[Any] | None:
-        """Return what this step would do on another host. Return None if it would not run, or if that is not known."""
+        """Return the operation that this step would run on the host `name`, or None if it is skipped or not known."""
         templar = self._templar_of(name)
         try:
             if not all(self._conditions_hold(entry, templar) for entry in self._lineage()):

@@ -75,8 +75,9 @@ class Ledger:
     bounds: dict[Hashable, tuple[Counter[str], Counter[str]]] = field(default_factory=dict)
 
     def visit(self, host: str, subject: Hashable) -> Hashable:
-        """Count a visit, and return a key that the same visit of another host gets too.
+        """Count that a host has come to `subject`, such as a loop's item. Return (subject, its visits so far) as a key.
 
+        The nth visit of every host gets the same key, so that they share their work.
         A host comes again for an equal item of a loop, and for a retry. Each of those is new work.
         """
         self.visits[host, subject] += 1
@@ -110,7 +111,7 @@ class _Turn(OneTask):
         self._origins: Mapping[str, str] = {}
 
     def share_bounds(self, spent: Counter[str], foreseen: Counter[str], *, foresee: bool) -> None:
-        """Use these counters, which all hosts share, for bounds such as max_keys.
+        """Count limits such as max_keys across all hosts: `spent` is what is used so far, `foreseen` what is planned.
 
         With `foresee` and no `limit`, note the play's other hosts, so that they are planned before the first change.
         """
@@ -120,7 +121,11 @@ class _Turn(OneTask):
             self._later = [name for name in self._step.play_hosts if name != self._step.host]
 
     def answer(self) -> Answer:
-        """Return this host's answer: one left by an earlier turn, a skip after a failure, or that of a new run."""
+        """Run the task for this host, and return its result for Ansible.
+
+        Nothing runs if an earlier host's run has left a result for this one.
+        The host is skipped if an earlier one has failed, and the task is one that stops at a failure.
+        """
         step, answers = self._step, self._round.answers
         if waiting := answers.get(self._answer_key(step.host)):
             return {name: value for name, value in waiting.items() if name != "diff"}  # which has been shown
@@ -146,7 +151,10 @@ class _Turn(OneTask):
         return None if self._step.settings.limit else host, tuple(self._step.batch) if self._reports else ()
 
     def _hosts(self) -> list[str]:
-        """Return this host's name. For a report on servers, add the batch's waiting hosts with the same options."""
+        """Return the names of the hosts to run on in this turn, which is usually this host alone.
+
+        A report on servers also takes the batch's hosts that have the same options and no result yet.
+        """
         step = self._step
         if not self._reports or self._is_local:
             return [step.host]

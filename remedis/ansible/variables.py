@@ -26,7 +26,10 @@ class AnsibleFleet(Fleet):
     def __init__(
         self, task_vars: Mapping[str, Any], templar_of: Callable[[str], Any], defaults: Mapping[str, Any]
     ) -> None:
-        """Take the hosts from `task_vars`. `templar_of` gives a host's templar; any variable overrides `defaults`."""
+        """Take the hosts and groups from Ansible's `task_vars`.
+
+        `templar_of` returns the templar for a host's name. `defaults` are used for variables that a host does not set.
+        """
         self._templar_of = cache(templar_of)
         self._defaults = AnsibleConfig().variables(names_inventory=True)
         self._defaults |= {name: Definition(plain(value), _PLACE) for name, value in defaults.items() if value}
@@ -61,9 +64,9 @@ class AnsibleFleet(Fleet):
 
 
 def plain(value: Any, name: str = "") -> Any:
-    """Return a value of Ansible's in Python's own types, with text that is never rendered again.
+    """Return a value from Ansible in plain Python types, with its text marked so that it is never rendered again.
 
-    A password in it is remembered, so that no result shows it.
+    If `name` or a key in the value suggests a password, that password is hidden in all output from now on.
     """
     if isinstance(value, Mapping):
         return {plain(key): plain(item, str(key)) for key, item in value.items()}

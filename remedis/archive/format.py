@@ -68,7 +68,10 @@ class ArchiveSource:
 
 
 def batch_record(batch: Batch, number: int, source: str, db: int) -> dict[str, Any]:
-    """Return a batch as the JSON object of an archive's line, without the fields that are empty."""
+    """Return a batch as the JSON object of an archive's line, without the fields that are empty.
+
+    `number` is its record number. `source` is the archive's name for the keyspace that it came from.
+    """
     record = {"record": "batch", "n": number, "source": source, "db": db}
     record |= {"key": batch.key, "type": batch.type, "length": batch.length, "count": batch.count}
     names = ("expires_at", "side", "repeats", "empties", "stream", "continued", "first")

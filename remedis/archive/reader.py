@@ -197,7 +197,10 @@ class ArchiveReader:
         return [self.sections[number] for (number,) in self._index.execute(query, [run_id])]
 
     def pages(self, sources: list[str], db: int, only: RunPart | None = None) -> Iterator[ArchivedPage]:
-        """Yield one database's pages of small keys, each with the indexes of the keys to take from it."""
+        """Yield one database's pages of small keys. With `only`, yield just those that this run has saved.
+
+        A page's `indexes` leave out the keys that stayed on the server, and those that `entries` yields.
+        """
         for entry in self._page_entries(sources):
             if entry.db == db and (not only or only.covers(entry)):
                 saved = parse_page(self._line(entry.offset))
@@ -207,7 +210,7 @@ class ArchiveReader:
                 yield ArchivedPage(entry, saved, wanted)
 
     def single(self, page: ArchivedPage, index: int) -> ArchivedKey:
-        """Return one key of a page as an entry of its own."""
+        """Return the key at `index` of a page as an ArchivedKey, so that it can be restored on its own."""
         return ArchivedKey(
             page.entry.db, page.saved.page.keys[index], [self._part(page.entry, page.saved, index)], [], []
         )
@@ -251,7 +254,10 @@ class ArchiveReader:
         return parse_batch(self._line(part.offset))
 
     def _index_batch(self, record: dict[str, Any], offset: int, size: int, section: Section, task: str) -> None:
-        """Add a batch to the index, and note whether its removal is known to have happened."""
+        """Add a batch to the index. It is in doubt until a later line settles it, unless its key was replaced.
+
+        `offset` and `size` are those of its line in the file. `task` is the task that saved it.
+        """
         empties = record.get("empties", False)
         key = to_bytes(record["key"])
         replaced_by = int(record["replaced_by"], 16) if "replaced_by" in record else None
@@ -284,13 +290,13 @@ class ArchiveReader:
         self._add_names(as_bytes(record["keys"]), record["n"])
 
     def _add_names(self, keys: Iterable[bytes], page: int | None) -> None:
-        """Note in the index that this page holds these keys, by the hashes of their names."""
+        """Add the hashes of these key names to the index. `page` is their page's number, or None for batches' keys."""
         # One statement for a page is several times quicker than one for each key.
         query = "INSERT INTO name SELECT value, ? FROM json_each(?)"
         self._index.execute(query, (page, json.dumps(list(map(_hash, keys)))))
 
     def _take_out_shared_names(self) -> None:
-        """Turn each key of a page whose name the archive has more than once into a part of its own."""
+        """Index a page's key as a batch of its own wherever the archive holds its name more than once."""
         index = self._index
         if index.execute("SELECT 1 FROM page").fetchone():
             keys = index.execute("SELECT DISTINCT key FROM part")
@@ -346,7 +352,7 @@ class ArchiveReader:
         return [entry for entry in entries if entry.source in sources]
 
     def _left_out(self, entry: PageEntry) -> set[int]:
-        """Return the numbers of a page's keys that stayed on the server, or have become parts."""
+        """Return the record numbers of a page's keys that stayed on the server, or are indexed as batches."""
         query = "SELECT n FROM left_out WHERE n > ?1 AND n <= ?1 + ?2"
         return {number for (number,) in self._index.execute(query, (entry.number, entry.keys))}
 

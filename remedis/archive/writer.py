@@ -67,7 +67,10 @@ class ArchiveWriter:
             sync_folder(path)
 
     def new_source(self, *choices: str) -> str:
-        """Reserve and return the first of these source names that is free in this file, else the last with a number."""
+        """Reserve and return a name for a new source: the first of `choices` that this archive does not use yet.
+
+        If all are taken, a number is added to the last one.
+        """
         with self._lock:
             numbered = (f"{choices[-1]}-{number}" for number in count(2))
             name = next(name for name in chain(choices, numbered) if name not in self.sources.keys() | self._reserved)
@@ -75,7 +78,10 @@ class ArchiveWriter:
             return name
 
     def save(self, batches: Sequence[Batch], source: str, about: ArchiveSource, db: int, task: str) -> list[int]:
-        """Append batches, and return their numbers once they are on disk."""
+        """Append batches, and return their record numbers once they are synced to disk.
+
+        `source` is the archive's name for their keyspace, and `about` has that keyspace's hosts and identity.
+        """
         with self._lock:
             numbers = list(range(self._last_number + 1, self._last_number + 1 + len(batches)))
             records = [batch_record(batch, n, source, db) for n, batch in zip(numbers, batches, strict=True)]
@@ -85,7 +91,11 @@ class ArchiveWriter:
     def save_page(
         self, page: KeyPage, replaced_by: list[int] | None, source: str, about: ArchiveSource, db: int, task: str
     ) -> int:
-        """Append a page of small keys, and return its record number once it is synced to disk."""
+        """Append a page of small keys, and return its record number once it is synced to disk.
+
+        For keys that are being overwritten, `replaced_by` has the digests of their new contents.
+        `source` is the archive's name for their keyspace, and `about` has that keyspace's hosts and identity.
+        """
         with self._lock:
             saved = SavedPage(self._last_number + 1, page, replaced_by)
             self._save([page_record(saved, source, db)], source, about, task)
@@ -105,7 +115,10 @@ class ArchiveWriter:
             self._note_saved(saved, offset)
 
     def _note_saved(self, record: dict[str, Any], offset: int) -> None:
-        """Note a record's last number, and hold the record as in doubt unless its key is being replaced."""
+        """Note the last record number in use, and remember this batch or page as in doubt, with its line's offset.
+
+        A record of a key that is being replaced is never in doubt.
+        """
         is_page = record["record"] == "page"
         self._last_number = record["n"] + (record["count"] if is_page else 0)
         # A key that was to be replaced needs no look: if it is still there, `restore` finds it so.

@@ -10,7 +10,7 @@ if TYPE_CHECKING:
 
 
 def by_purpose() -> dict[str, dict[str, str]]:
-    """Return the tasks' summaries, grouped by what an operator is trying to do."""
+    """Return {purpose: {task name: summary}}, where a purpose is what an operator is trying to do."""
     rest = summaries()
     grouped = {purpose: {name: rest.pop(name) for name in names} for purpose, names in registry.PURPOSES.items()}
     return grouped | {"Your own tasks": rest} if rest else grouped

@@ -65,7 +65,10 @@ class CliCommand:
         return self.parse_until(words, lambda _: False)[0]
 
     def parse_until(self, words: Sequence[str], is_task: Callable[[str], bool]) -> tuple[dict[str, Any], list[str]]:
-        """Parse as `parse` does, in a chain of tasks. Also return the words from the next task's name on."""
+        """Parse the flags up to the next task's name in a chain of tasks. Return their values, and the unread words.
+
+        Like `parse`, it exits after --help, and with 2 after a mistake.
+        """
         if {"--help", "-h"} & set(words):
             write(sys.stdout, self.help())
             raise SystemExit(0)

@@ -71,7 +71,7 @@ def parse(
 ) -> tuple[dict[str, Any], list[str]]:
     """Return the flags' values by field, and the unread words from the next task's name on.
 
-    `ends_at` says whether a word names a task.
+    `positional` is the field that takes a word without a flag. `ends_at` says whether a word names a task.
     Raise UsageError for an unknown flag, a missing value, a stray word, or a single value that is given twice.
     """
     by_name = {flag.name: flag for flag in flags if flag.field != positional}
@@ -104,9 +104,9 @@ def parse(
 
 
 def _store(known: Flag, value: str | None, rest: Iterator[str], given: dict[str, Any]) -> None:
-    """Store one flag's value in `given`.
+    """Store one flag's value in `given`. Raise UsageError for a missing, unwanted or repeated value.
 
-    `value` is what stood after an =. Without one, a flag that needs a value takes the next word.
+    `value` is what stood after an =. Without one, a flag that needs a value takes the next word from `rest`.
     """
     if not known.metavar:
         if value is not None:

@@ -50,7 +50,10 @@ class RemedisTask(Task[Any]):
         super().__init__(body, positional=[], auto_shortflags=False)
 
     def get_arguments(self, ignore_unknown_help: bool | None = None) -> list[Argument]:
-        """Return the task's flags for Invoke. Under `invoke` itself, parse them here, and return one for them all."""
+        """Return the task's flags as Invoke arguments.
+
+        Under the `invoke` program, parse the command line here instead, and return one argument for all values.
+        """
         # Invoke has no other hook between loading the tasks and parsing their flags.
         if _is_invoke_reading_tasks():
             _read_command_line(invoke_program)
@@ -143,9 +146,9 @@ def _rewritten(root: Collection, words: list[str]) -> Iterator[str]:
 
 
 def _words_of_other_task(task: Task[Any], words: list[str], root: Collection) -> int:
-    """Return how many words belong to a task that is not ours.
+    """Return how many of the first `words` are arguments of `task`, an Invoke task that is not from remedis.
 
-    A value of its own may be the name of one of our tasks.
+    Its flags are followed one by one, since a value may be the same word as the name of a task.
     """
     parser = ParserContext(args=task.get_arguments(ignore_unknown_help=True))
     positional = [argument for argument in parser.positional_args if argument.value is None]

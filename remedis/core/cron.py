@@ -44,7 +44,7 @@ def next_runs(expression: str, start: datetime, number: int = 3) -> list[datetim
 def on_calendar(expression: str) -> list[str]:
     """Return the systemd OnCalendar values that together fire at the same times as a cron expression.
 
-    There are two values if cron runs on a day of the month or on a weekday, and otherwise one.
+    With both a day of the month and a weekday there are two, since cron fires on either and systemd only on both.
     """
     cron = parse_cron(expression)
     days, months = _listed(cron.days, 31), _listed(cron.months, 12)
@@ -81,6 +81,6 @@ def _weekdays(cron: CronSim) -> list[int]:
 
 
 def _listed(values: Iterable[object], every: int) -> str:
-    """Return the values of a cron field with commas between, or `*` if it has all `every` of them."""
+    """Return a cron field's numbers with commas between, or `*` if there are `every` of them, such as 24 hours."""
     numbers = sorted(value for value in values if isinstance(value, int))
     return "*" if len(numbers) == every else ",".join(f"{number:02d}" for number in numbers)

@@ -157,7 +157,10 @@ class _Builder:
         return value
 
     def value(self, event: Any, depth: int, unsafe: bool = False) -> Any:
-        """Build the value that starts at this event. Raise UsageError for an unknown tag or alias, or at a limit."""
+        """Build the value that starts at this event. Raise UsageError for an unknown tag or alias, or at a limit.
+
+        `unsafe` says that the value is inside an !unsafe tag, so its text is never rendered as a template.
+        """
         kind = _kind(event)
         size_before = self.size
         deepest_before = self.deepest
@@ -251,7 +254,10 @@ class _Builder:
             raise self.error(event, f"more than the limit of {MAX_VALUES:,} values, with aliases expanded")
 
     def doubt(self, event: Any, problem: str, outcome: str = "") -> None:
-        """Add a warning, or raise UsageError if the caller collects no warnings."""
+        """Warn of a likely mistake, or raise UsageError if the caller collects no warnings.
+
+        `outcome` is added to the warning only, such as "; the later one wins".
+        """
         if self.warnings is None:
             raise self.error(event, problem)
         self.warnings.append(f"{self.error(event, problem)}{outcome}")

@@ -52,7 +52,7 @@ class CommandError(Failure):
         return bool(_FORBIDDEN.match(self.reply))
 
     def forbids(self, command: str) -> bool:
-        """Return whether the error says that this command is renamed away, or outside the user's ACL."""
+        """Return whether the error says that `command` (lower case) is renamed, disabled or outside the ACL."""
         return self.forbidden and command in self.reply.lower()
 
 

@@ -39,7 +39,7 @@ class KeyPage:
         return KeyPage(self.type, *(list(map(column.__getitem__, chosen)) for column in columns))
 
     def costs(self) -> list[int]:
-        """Return each key's bytes, with an allowance for the number of its elements."""
+        """Return each key's estimated cost in bytes: its name and value, plus a fixed amount for each element."""
         if self.type == "string":
             return [len(key) + len(value) for key, value in zip(self.keys, self.values, strict=True)]
         pairs = zip(self.keys, self.values, strict=True)

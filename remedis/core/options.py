@@ -96,7 +96,10 @@ def metavar_of(field: FieldInfo) -> str:
 
 
 def _written(value: Any, metavar: str) -> Any:
-    """Return an option's value as a playbook would write it, with passwords and tokens hidden."""
+    """Return an option's value as a playbook would write it, with passwords and tokens hidden.
+
+    `metavar` is the option's placeholder in --help. It tells a DURATION, a SIZE or a URL from other values.
+    """
     if isinstance(value, tuple | list):
         return [_written(item, metavar) for item in value]
     if isinstance(value, Mapping):

@@ -28,7 +28,7 @@ def remember_secret(value: str) -> None:
 
 
 def remember_password(password: str) -> None:
-    """Hide a server's password from all output, unless it is short or a plain word.
+    """Hide a server's password from all output, unless it has under eight characters or only lower-case letters.
 
     A password such as "redis" would turn up in the names of hosts and keys.
     """
@@ -49,7 +49,7 @@ def hide_secrets(text: str) -> str:
 
 
 def without_secrets(document: Any) -> Any:
-    """Return a document with stars for the known secrets in its values. The fields in `_NAMES` stay as they are."""
+    """Return a document with stars for the known secrets in its values, except in fields such as `host` and `task`."""
     if not _known:
         return document
     if isinstance(document, dict):

@@ -58,7 +58,10 @@ def short_duration(seconds: float) -> str:
 
 
 def _shortened(value: float, units: tuple[tuple[str, int], ...], least_unit: str = "") -> str:
-    """Return a value as text in the first of `units` that it reaches, with one decimal below ten: '1.5k', '12k'."""
+    """Return a value as text in the first of `units` that it reaches, with one decimal below ten: '1.5k', '12k'.
+
+    `units` are (suffix, size) pairs, the largest first. A value below them all gets the suffix `least_unit`.
+    """
     for unit, factor in units:
         if value >= factor:
             return f"{value / factor:.{1 if value < 9.95 * factor else 0}f}{unit}"

@@ -18,6 +18,7 @@ class Presenter:
     """Prints each command of the demo, and runs it."""
 
     def __init__(self, sandbox: Sandbox, screen: Screen, perform: Perform, scale: float) -> None:
+        """Set up the demo. `perform` runs a task from its name and flags, and `scale` multiplies the data's size."""
         self.sandbox = sandbox
         self.screen = screen
         self.scale = scale
@@ -34,7 +35,10 @@ class Presenter:
         os.environ |= {"REMEDIS_INVENTORY": str(inventory), "REMEDIS_STATE_DIR": str(self.sandbox.folder / "state")}
 
     def follow_advice(self, report: Report, code: str, more: str = "") -> None:
-        """Run the first remedy for this code, without --check and with `more`. Raise Failure if there is none."""
+        """Run the remedy of the report's first finding with this code. Raise Failure if there is no such finding.
+
+        The remedy's --check is dropped, and the flags in `more` are added.
+        """
         advice = [finding.remedy for result in report.results for finding in result.findings if finding.code == code]
         if not advice:
             raise Failure(f"the demo expected doctor to find {code}, and it did not")

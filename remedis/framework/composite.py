@@ -37,7 +37,7 @@ class Composite(Operation[None]):
     impact: ClassVar[Impact] = Impact.REMOVES
 
     def fleet(self, run: Run) -> Mapping[str, Any]:
-        """Return the shared flags that select its hosts, where the operator names none."""
+        """Return the flags that select the earlier run's hosts, such as `inventory`. The operator's own flags win."""
         raise NotImplementedError
 
     def subtasks(self, run: Run) -> Iterator[Subtask | Result]:

@@ -95,11 +95,14 @@ class Run:
             return cast(T, self._shared[factory, arguments])
 
     def opened(self, opener: Callable[..., AbstractContextManager[T]], *arguments: object) -> T:
-        """Return `opener(*arguments)`, which is entered once for all hosts and left when the task ends."""
+        """Enter the context manager `opener(*arguments)` once for all hosts, and return its value.
+
+        It is left when the task ends.
+        """
         return cast(T, self.shared(self._enter, opener, *arguments))
 
     def _enter(self, opener: Callable[..., AbstractContextManager[T]], *arguments: object) -> T:
-        """Enter a context manager, which is left when the task ends."""
+        """Enter the context manager `opener(*arguments)`, and return its value. It is left when the task ends."""
         return self.resources.enter_context(opener(*arguments))
 
 
@@ -222,7 +225,7 @@ class PlanContext:
                 self.job.turns -= wanted.keys()
 
     def take_over(self, earlier: "PlanContext") -> None:
-        """Reuse the connections and the topology of the context for a loop's previous item. Close other connections."""
+        """Reuse the connections and the topology of `earlier`, a loop's previous item. Close all other connections."""
         kept: dict[str, Any] = {
             name: vars(earlier)[name]
             for name in ("server", "keyspace", "member_hosts", "protected")
@@ -290,7 +293,10 @@ class PlanContext:
 
     @property
     def may_read_keys(self) -> bool:
-        """Whether keys may be read. It is false only in a check without --allow-touch, if a read resets idle times."""
+        """Whether the plan may read inside keys.
+
+        It is False only in a check without --allow-touch, on servers where a read resets a key's idle time.
+        """
         if not self.run.check or self.run.allow_touch:
             return True
         return all(primary.keeps_idle_times for primary in self.keyspace.primaries)

@@ -109,7 +109,10 @@ class Operation(Options, Generic[Work]):
         return self.as_given()
 
     def work_for(self, host: Host) -> dict[str, Any]:
-        """Return the options that decide what becomes of the data. Under `serial`, a keyspace gets equal work once."""
+        """Return the options that decide what happens to the data on this host.
+
+        Under a play's `serial`, a keyspace is skipped if an earlier batch of hosts ran on it with the same ones.
+        """
         return dict(self)
 
     def released_options_for(self, host: Host) -> dict[str, Any] | None:
@@ -124,7 +127,7 @@ class Operation(Options, Generic[Work]):
         return None
 
     def rank(self, host: Host) -> int:
-        """Return a host's place among jobs that run one at a time. Equal ones go in the inventory's order."""
+        """Return a host's sort key among jobs that run one at a time: lowest first, then in the inventory's order."""
         return 0
 
     def bounds(self, host: Host) -> Mapping[int, Bound]:
@@ -142,7 +145,7 @@ class Operation(Options, Generic[Work]):
         """Check inputs before any server is touched, raising UsageError."""
 
     def resolve_goal(self, context: PlanContext, earlier: Any) -> Any:
-        """Return the goal as plain data, where the options alone do not say it: which replica is to be the primary.
+        """Return the job's goal as JSON data where the options leave it open, such as which replica to promote.
 
         The runner asks once for a job, and every plan finds the answer in `context.goal`. A saved plan holds it.
         `earlier` is None, or the goal of the same step in an earlier batch of hosts, or that of the same command
@@ -151,11 +154,14 @@ class Operation(Options, Generic[Work]):
         return None
 
     def plan(self, context: PlanContext) -> Iterator[Step[Work] | Event]:
-        """Yield the steps from the servers to the goal, and write nothing. After a fault it is called again."""
+        """Yield the steps that bring the servers to the goal, and write nothing. It is called again after a fault."""
         raise NotImplementedError
 
     def apply(self, work: Work, context: ApplyContext) -> Iterator[Event]:
-        """Do one step, yielding after each batch. After a lost reply it gets an idempotent step's work again."""
+        """Do one step's work, and yield after each batch.
+
+        After a lost reply it is called again with the same work, if the step is idempotent.
+        """
         raise NotImplementedError
 
     def verify(self, context: PlanContext) -> Iterator[Event]:

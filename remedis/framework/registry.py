@@ -123,7 +123,7 @@ def exists(task: str) -> bool:
 
 
 def summaries() -> dict[str, str]:
-    """Return every task's name, and one line about it."""
+    """Return a one-line summary of every task, by the task's name."""
     added = {name: (model.__doc__ or "").strip().partition("\n")[0] for name, model in plug_ins().tasks.items()}
     return BUILT_IN | added
 

@@ -25,7 +25,7 @@ class Action(ABC):
         return ()
 
     def once(self) -> Hashable:
-        """Return a name, if the step must not be taken again by a later plan of the same job."""
+        """Return a name for this step, so that later plans of the job skip it once it is done. None lets it repeat."""
         return None
 
     @abstractmethod

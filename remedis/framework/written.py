@@ -17,7 +17,8 @@ def step_operation(
 ) -> Operation[Any]:
     """Return a step's operation. Raise UsageError for a bad option, or a filter that has come out empty.
 
-    `given` is `written` with its templates rendered. An error names the line, and the option as it is written.
+    `written` has the options as in the file, and `given` has them with their templates rendered.
+    `place_of` returns where an option is written, for the error message.
     """
     for name, value in given.items():
         if value is None:  # read as "not given", it would drop a filter

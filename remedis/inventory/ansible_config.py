@@ -44,7 +44,7 @@ class AnsibleConfig:
         return [item.strip() for item in self.get(name).split(",") if item.strip()]
 
     def resolve(self, name: str, value: str) -> Path:
-        """Return the path that a setting names. A path in the file is relative to the file."""
+        """Return `value`, a path from the setting `name`, expanded. A path in ansible.cfg is relative to that file."""
         folder = self.path.parent if self.path and not os.environ.get(f"ANSIBLE_{name.upper()}") else Path()
         return folder / Path(os.path.expandvars(value)).expanduser()
 
@@ -54,9 +54,9 @@ class AnsibleConfig:
         return [self.resolve("inventory", item) for item in self.items("inventory")]
 
     def variables(self, *, names_inventory: bool) -> dict[str, Definition]:
-        """Return the settings that are defaults of inventory variables.
+        """Return the defaults that Ansible's settings give to inventory variables, such as ansible_become.
 
-        The remote user implies SSH only if `names_inventory` says that the file was written for this inventory.
+        `names_inventory` says that Ansible's settings name the inventory in use. Only then does remote_user imply SSH.
         """
         values = {variable: self.get(name, section) for variable, (section, name) in _DEFAULTS.items()}
         values["ansible_ssh_user" if names_inventory else REMOTE_USER] = self.get("remote_user")
@@ -66,7 +66,10 @@ class AnsibleConfig:
         return {variable: Definition(Unsafe(value), place) for variable, value in values.items() if value}
 
     def _find(self) -> Path | None:
-        """Return the first readable of $ANSIBLE_CONFIG, ./ansible.cfg if its folder is safe, the user's, and /etc's."""
+        """Return the path of the first ansible.cfg that can be read, or None.
+
+        The order is $ANSIBLE_CONFIG, the working folder (unless anyone can write to it), the home folder, /etc/ansible.
+        """
         candidates = [Path("~/.ansible.cfg").expanduser(), Path("/etc/ansible/ansible.cfg")]
         if (here := Path("ansible.cfg")).is_file():
             if Path().stat().st_mode & stat.S_IWOTH:

@@ -29,9 +29,10 @@ def is_dynamic(path: Path, text: str) -> bool:
 
 
 def list_with_ansible(path: Path, texts: Collection[str], vault: Vault, *, has_secrets: bool) -> str:
-    """Run `ansible-inventory --list`, and return its JSON. Raise UsageError if it is missing or fails.
+    """Run `ansible-inventory --list`, and return its JSON. Raise UsageError if the program is missing or fails.
 
-    `texts` are those of the inventory's files. `has_secrets` says that one was encrypted, so an error quotes nothing.
+    `texts` are the contents of the inventory's files.
+    `has_secrets` says that one of them was encrypted. An error then leaves out Ansible's message, which may quote it.
     """
     program = shutil.which("ansible-inventory") or shutil.which("ansible-inventory", path=Path(sys.executable).parent)
     if not program:

@@ -75,13 +75,16 @@ class Fleet:
         return [self.host(name) for name in self.names if all(name in match for match in matches)]
 
     def locate(self, seed_node: Host, address: str, port: int) -> Host:
-        """Return the inventory's host at an address that `seed_node` announced, or else a new host with its login."""
+        """Return the inventory's host at an address that `seed_node` announced.
+
+        If the inventory has none there, return a new host with the login of `seed_node`.
+        """
         return _listed(_announced(seed_node, address, port), self._by_port.get(port, []))
 
     def locate_sentinel(self, seed_node: Host, address: str, port: int, service: str | None = None) -> Host:
         """Return the inventory's Sentinel at an announced address, or else a new host with the login of `seed_node`.
 
-        Its service is that of `seed_node`, unless one is given.
+        `service` is the master name that the Sentinel watches. By default it is the one that `seed_node` watches.
         """
         service = service or seed_node.sentinel_service
         found = _announced(seed_node, address, port)
@@ -144,7 +147,10 @@ def _configured_passwords(config: AnsibleConfig) -> list[PasswordSource]:
 
 
 def _announced(seed_node: Host, address: str, port: int) -> Host:
-    """Return an unlisted host for an address, as it is reached from here."""
+    """Return a new host for an address that `seed_node` announced, with the login of `seed_node`.
+
+    A loopback address from a remote server means that server's machine, not this one.
+    """
     here = seed_node.endpoint
     if is_loopback(address) and not is_loopback(here.host) and not here.tunnel:
         address = here.host  # that server's loopback is not ours
@@ -160,7 +166,7 @@ def _listed(found: Host, candidates: Sequence[Host]) -> Host:
 
 
 def _machine(host: Host) -> str:
-    """Return the address of a server's machine. Behind a tunnel to a loopback address, it is the tunnel's end."""
+    """Return the address of a server's machine. For a loopback address behind an SSH tunnel, that is the SSH host."""
     endpoint = host.endpoint
     return endpoint.tunnel.host if endpoint.tunnel and is_loopback(endpoint.host) else endpoint.host
 

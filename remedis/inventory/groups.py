@@ -93,7 +93,7 @@ class Inventory:
         return members
 
     def groups_of(self, host: str) -> list[str]:
-        """Return the host's groups, from the one whose variables count least to the one whose count most."""
+        """Return the host's groups and their ancestors, from the lowest precedence of variables to the highest."""
         found = set(self._direct_groups.get(host) or ["ungrouped"])
         pending = list(found)
         while pending:
@@ -128,7 +128,7 @@ class Inventory:
 
     @cached_property
     def _direct_groups(self) -> dict[str, list[str]]:
-        """The groups that list each host themselves, without `all` and `ungrouped`."""
+        """For each host, the groups that list it directly, without `all` and `ungrouped`."""
         direct: dict[str, list[str]] = {}
         for name, group in self.groups.items():
             if name not in ("all", "ungrouped"):
@@ -196,7 +196,7 @@ class Inventory:
 
 
 def _loosely(name: str) -> str:
-    """Return a file's name without its case and endings: Cache.YML and cache.yml.txt were meant for the group cache."""
+    """Return a file's name in lower case and without its endings, so that Cache.YML and cache.yml.txt give `cache`."""
     return re.sub(r"(\.ya?ml|\.json)?(\.txt)?$", "", name.lower())
 
 

@@ -60,9 +60,10 @@ class Host:
     username_is_guess: bool = False  # see Endpoint
 
     def get(self, name: str, convert: Callable[[Any], T]) -> T | None:
-        """Return a variable's converted value, or None if it is unset, false or '', as roles write for unset.
+        """Return a variable's value, passed through `convert`, or None if it is unset, false or ''.
 
-        Raise UsageError, with the variable's place, if `convert` raises ValueError.
+        Ansible roles write false or '' to mean unset.
+        Raise UsageError, with the variable's file and line, if `convert` raises ValueError.
         """
         value = self.variables.resolve(name)
         if value is None or value is False or value == "":
@@ -77,7 +78,7 @@ class Host:
         return next(filter(None, (self.get(name, as_written) for name in names)), None)
 
     def variable_warnings(self) -> Iterator[str]:
-        """Yield a warning for each variable that seems to be meant for remedis, which does not read it."""
+        """Yield a warning for each variable that remedis ignores but seems meant to read, such as a misspelt one."""
         if "redis_instances" in self.variables and not self.variables.defined.keys() & {"redis_port", "redis_socket"}:
             yield (
                 f"{self.variables.place('redis_instances')}: remedis does not read redis_instances, and so sees only "
@@ -106,7 +107,7 @@ class Host:
 
     @cached_property
     def sentinel_service(self) -> str | None:
-        """The service that it watches, if it is a Sentinel."""
+        """The master name that this host watches (redis_sentinel_master), or None if it is no Sentinel."""
         return self.text("redis_sentinel_master")
 
     @cached_property

@@ -124,7 +124,10 @@ class FalseUndefined(StrictUndefined):
 
 @pass_context
 def _lookup(context: Context, plugin: str, term: str, default: str | None = None) -> Any:
-    """Do Ansible's lookup('env') or lookup('file'), which decrypts a vault. Raise ValueError for any other."""
+    """Return an environment variable for lookup('env'), or a file's text for lookup('file'), decrypted if need be.
+
+    `term` is the variable's name or the file's path. Raise ValueError for any other plug-in.
+    """
     match plugin.removeprefix("ansible.builtin."):
         case "env" if is_masked(term):
             return HIDDEN
@@ -140,7 +143,7 @@ def _lookup(context: Context, plugin: str, term: str, default: str | None = None
 
 
 def now(utc: bool = False, fmt: str | None = None, *, at: float | None = None) -> datetime | str:
-    """Return the time without a time zone, as Ansible's now() does. `at` stands for the clock."""
+    """Return the time without a time zone, as Ansible's now() does. `at` is a Unix time to use instead of the clock."""
     moment = datetime.fromtimestamp(at or time.time(), UTC if utc else None).replace(tzinfo=None)
     return moment.strftime(fmt) if fmt else moment
 

@@ -15,8 +15,9 @@ _SUBSCRIPT = re.compile(r"(.+)\[(?:(-?[0-9]{1,9})|([0-9]{1,9})[:-]([0-9]{0,9}))\
 
 
 def select(pattern: str, hosts: Collection[str], groups: Mapping[str, list[str]]) -> list[str]:
-    """Return the hosts that match an Ansible pattern, in the inventory's order. Unions count first, then &, then !.
+    """Return the hosts that match an Ansible pattern, in the inventory's order.
 
+    Plain terms add hosts first. Then each &term narrows them, and each !term removes some.
     Raise UsageError for a malformed pattern, or a term that matches no host or group.
     """
     terms = _terms(pattern, hosts)

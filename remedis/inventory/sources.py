@@ -86,7 +86,10 @@ def _read_encrypted(text: str, path: Path, inventory: Inventory) -> None:
 
 
 def _mark_secrets(decrypted: Mapping[Path, str], inventory: Inventory) -> None:
-    """Mark the variables that encrypted files set as secrets. Ansible has listed them as plain values."""
+    """Mark the variables that encrypted files set as secrets, since `ansible-inventory` lists them as plain values.
+
+    `decrypted` has the plain text of each such file.
+    """
     own = Inventory([inventory.folder], inventory.vault)
     for path, text in decrypted.items():
         with suppress(UsageError):  # it may configure a plug-in, or name a group of another file
@@ -282,7 +285,10 @@ def _read_groups(groups: Any, place: str, inventory: Inventory, parent: str | No
 
 
 def _mapping(value: Any, place: str, what: str, *, names: bool = False) -> Map:
-    """Return the value as a mapping, or refuse it. With `names`, a name or a list of names will do too."""
+    """Return the value as a mapping, empty for None. Otherwise raise UsageError, which calls the value `what`.
+
+    With `names`, a name or a list of names is accepted too. The names become the keys.
+    """
     if isinstance(value, Map):
         return value
     listed = [value] if isinstance(value, str) else value

@@ -22,7 +22,7 @@ class UnsetVariable(Exception):
 
 
 def spend(work: int) -> None:
-    """Take work from what the template has left, and raise TooCostly when that runs out."""
+    """Subtract `work` from the allowance of the template being rendered. Raise TooCostly when that runs out."""
     left = work_left.get() - work
     work_left.set(left)
     if left < 0:
@@ -37,9 +37,9 @@ def _size(value: Any) -> int:
 
 
 def metered(value: Any) -> Any:
-    """Count a value against the template's limit, and return it, as a list if it is an iterator or a dict's view.
+    """Count a value against the template's limit on work, and return the value. Raise TooCostly past the limit.
 
-    Raise TooCostly past the limit. Ansible makes such a list too, or `not (names | select)` would never hold.
+    An iterator or a dict's view becomes a list, as in Ansible. Otherwise `not (names | select)` would never be true.
     """
     if isinstance(value, Iterator | MappingView):
         value = list(islice(cast("Iterable[Any]", value), work_left.get() + 1))

@@ -41,7 +41,10 @@ class RenderedValue:
     shown: Any
 
     def as_seen_under(self, name: str) -> Any:
-        """Return the value for a template. While secrets are masked, hide those in it, or all if `name` is secret."""
+        """Return the value that a template gets for the variable `name`.
+
+        While secrets are masked, those in the value are stars. All of it is stars if `name` suggests a password.
+        """
         if is_masked(name):
             return HIDDEN
         return self.shown if is_masking() else self.value
@@ -85,7 +88,10 @@ class Variables(Mapping[str, Any]):
     def extended(
         self, defined: Mapping[str, Definition] | None = None, facts: Mapping[str, Any] | None = None
     ) -> "Variables":
-        """Return a copy with more variables, which win over these."""
+        """Return a copy with more variables, which replace those of the same names.
+
+        `defined` values are rendered when they are used. `facts` are never rendered, and win over all `defined` values.
+        """
         return Variables(
             {**self.defined, **(defined or {})}, {**self.facts, **(facts or {})}, self.encrypted, self.vault
         )
@@ -146,7 +152,7 @@ class Variables(Mapping[str, Any]):
         return self._evaluate(value, place, name)
 
     def _reveal(self, value: Vaulted | Secret, what: str) -> Any:
-        """Return the plain value of a secret, and remember it so that no output shows it."""
+        """Return a secret's plain value, and remember it so that no output shows it. `what` names it in an error."""
         plain = self.vault.open(value.text, what) if isinstance(value, Vaulted) else value.value
         if isinstance(plain, str) or len(str(plain)) > _LONGEST_PORT:
             remember_secret(str(plain))

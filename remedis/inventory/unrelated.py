@@ -11,7 +11,10 @@ _OURS = re.compile(r"redis|valkey|sentinel|keydb", re.IGNORECASE)
 
 
 def limit_hint(hosts: Sequence[Host], silent: Collection[str]) -> str | None:
-    """Return advice on --limit, if some hosts did not answer and nothing in the inventory ties them to Redis."""
+    """Return advice to add a --limit that leaves out the hosts which seem to have no Redis, or None.
+
+    `silent` names the hosts that did not answer. Only those are suspected, if the inventory does not tie them to Redis.
+    """
     answering = [host for host in hosts if host.name not in silent]
     proven = {group for host in answering for group in host.groups}
     everywhere = _shared(hosts)
@@ -39,7 +42,10 @@ def _our_variables(host: Host) -> set[str]:
 
 
 def _looks_related(host: Host, proven: Collection[str], everywhere: set[str]) -> bool:
-    """Return whether a host seems to run Redis: by its names, its own redis_* variables, or its groups."""
+    """Return whether a host seems to run Redis: by its names, its own redis_* variables, or its groups.
+
+    `proven` are the groups in which some host answered. `everywhere` are the variables that all hosts have.
+    """
     if _OURS.search(" ".join([host.name, *host.groups])) or _our_variables(host) - everywhere:
         return True
     return all(group in proven for group in host.groups)

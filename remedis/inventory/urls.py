@@ -61,7 +61,7 @@ def host_from_url(url: str) -> Host:
 
 
 def url_without_password(host: Host) -> str:
-    """Return a URL that leads to the same database as the host's own, and is safe to store."""
+    """Return the URL of a host from --url, with its database and without its password, so that it is safe to store."""
     url = host.selector["url"]
     if host.username_is_guess:  # it may be a password after all
         url = re.sub("(?<=://)[^/]*@", "", url)
@@ -85,9 +85,10 @@ def _check_form(parts: SplitResult, parameters: dict[str, str]) -> None:
 
 
 def _login(given: dict[str, Any], parameters: dict[str, str], *, lone_word: bool) -> tuple[str, str]:
-    """Return the user name and the password.
+    """Return the user name and the password, from redis-py's reading of a URL (`given`) and its query `parameters`.
 
-    A lone word before the @ is the password, as in redis-cli, unless another password is given.
+    `lone_word` says that the login before the @ has no colon.
+    As in redis-cli, that word is then the password, unless another password is given.
     """
     username, password = given.get("username", ""), given.get("password", "")
     other_password = parameters.get("password") or os.environ.get("REDISCLI_AUTH")

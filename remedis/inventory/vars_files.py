@@ -29,7 +29,10 @@ def read_variables(path: Path, vault: Vault, warnings: list[str] | None = None) 
 
 @contextmanager
 def without_quotations(path: Path, what: str) -> Iterator[None]:
-    """Cut an error about a decrypted file down to its place, since a parser may quote a part of a value."""
+    """Replace a UsageError in the block by one that gives only the file and line, and says "not valid `what`".
+
+    It is for parsing a decrypted file, since a parser's message may quote a part of a secret.
+    """
     try:
         yield
     except UsageError as error:

@@ -106,7 +106,10 @@ def _password(source: PasswordSource) -> bytes:
 
 
 def _is_script(path: Path) -> bool:
-    """Return whether a password file is a program. A file from Windows is often executable, and still is none."""
+    """Return whether a password file is a program: it is executable, and starts with #! or is an ELF binary.
+
+    The mode alone does not tell, since a plain file from Windows is often executable.
+    """
     if not (path.is_file() and os.access(path, os.X_OK)):
         return False
     with path.open("rb") as file:

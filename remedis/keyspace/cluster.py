@@ -25,7 +25,7 @@ def _key_slot() -> Callable[[bytes], int]:
 
 
 def as_ranges(slots: Iterable[int]) -> list[tuple[int, int]]:
-    """Return the runs of consecutive slots, both ends included."""
+    """Return the slots as sorted (first, last) ranges of consecutive slots, both ends included."""
     ordered = sorted(slots)
     gaps = [slot for last, first in pairwise(ordered) if first - last > 1 for slot in (last, first)]
     ends = ordered[:1] + gaps + ordered[-1:]

@@ -39,12 +39,12 @@ class ConditionalWrite:
 
     @property
     def needs_script(self) -> bool:
-        """Whether it has a guard or a write that depends on the time, which a plain pipeline cannot do."""
+        """Whether it has a guard or an `IfTimeAllows` write. A plain pipeline can handle neither."""
         return bool(self.guards) or IfTimeAllows in map(type, self.writes)
 
     @property
     def compares_big_values(self) -> bool:
-        """Whether it is marked as heavy, or its guards hold more bytes than two batches."""
+        """Whether it is marked `heavy`, or its guards expect more than twice MAX_BATCH_BYTES of data."""
         values = (flatten(expected) for _, expected in self.guards if isinstance(expected, bytes | list))
         return self.heavy or sum(sum(map(len, some)) for some in values) > 2 * MAX_BATCH_BYTES
 
@@ -90,10 +90,10 @@ def run_spaced(keyspace: Keyspace, changes: Sequence[ConditionalWrite], interval
 
 
 def per_slot(keyspace: Keyspace, count: int, send: Callable[[list[range]], T]) -> T:
-    """Call `send` with ranges of key indexes, and return its result: one range of all `count` keys, or one for each.
+    """Call `send` with the indexes of `count` keys, in groups that may share a command, and return its result.
 
-    Keys go singly in a cluster or a sharded endpoint. Such an endpoint poses as one server until it answers
-    CROSSSLOT. The refused command has not run, so `send` is then called again.
+    One server gets one group of all keys. A cluster or a sharded endpoint gets a group for each key.
+    A sharded endpoint is found out by its CROSSSLOT error. Nothing has run then, so `send` is called again.
     """
     session = keyspace.session
     if not (keyspace.is_cluster or session.sharded):
@@ -154,9 +154,9 @@ def _unguarded(keyspace: Keyspace, changes: Sequence[ConditionalWrite]) -> list[
 
 
 def _with_big_values(keyspace: Keyspace, change: ConditionalWrite) -> Replies:
-    """Make a change by WATCH, and return its replies, or None if a guard fails.
+    """Make a change by WATCH and MULTI, and return its replies, or None if it was not made.
 
-    A script makes it where the key is too busy for WATCH, or the server too full for MULTI.
+    If the key is written meanwhile, or the server is too full for MULTI, use a script, unless the change is `heavy`.
     """
     refusal = None
     try:
@@ -172,7 +172,10 @@ def _with_big_values(keyspace: Keyspace, change: ConditionalWrite) -> Replies:
 
 
 def _by_watch(keyspace: Keyspace, changes: list[ConditionalWrite]) -> list[Replies]:
-    """Make the changes by WATCH and MULTI: together, or one by one where a sharded endpoint refuses that."""
+    """Make the changes by WATCH and MULTI, and return each one's replies, or None if it was not made.
+
+    They go together, or one by one where a sharded endpoint refuses that.
+    """
     if keyspace.is_cluster:  # the keys are of one slot
         return _watch_together(keyspace, changes)
     return per_slot(
@@ -183,7 +186,10 @@ def _by_watch(keyspace: Keyspace, changes: list[ConditionalWrite]) -> list[Repli
 
 
 def _watch_together(keyspace: Keyspace, changes: list[ConditionalWrite]) -> list[Replies]:
-    """Try the changes in one transaction, and if a watched key changes or a slot is open, in one for each."""
+    """Make the changes in one transaction, and return each one's replies, or None if it was not made.
+
+    If a watched key is written meanwhile, or a slot is migrating, each change gets a transaction of its own.
+    """
     # While a slot is open, its keys may be on two nodes.
     if (len(changes) == 1 or not keyspace.has_open_slots) and (outcomes := _transact(keyspace, changes)) is not None:
         return outcomes

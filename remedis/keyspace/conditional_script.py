@@ -115,7 +115,11 @@ return outcomes
 
 
 def as_script(keys: Sequence[bytes], arguments: Iterable[list[Argument]], seconds: float) -> Command:
-    """Return the EVAL for these keys. For each it answers with the writes' replies, or 0 if a guard does not hold."""
+    """Return the EVAL command for conditional writes. Its reply has each key's write replies, or 0 if a guard failed.
+
+    `arguments` has the result of `script_arguments` for each key.
+    After `seconds`, the script leaves out further `IfTimeAllows` writes.
+    """
     counted = (word for words in arguments for word in (len(words), *words))
     return ("EVAL", _SCRIPT, len(keys), *keys, _NIL, f"{seconds:.6f}", *counted)
 

@@ -148,7 +148,10 @@ class KeyspaceIdentity:
     def find(
         self, records: Mapping[T, "KeyspaceIdentity"], keyspace: "ReadOnlyKeyspace | None" = None
     ) -> tuple[T | None, Match]:
-        """Return the key of the record that matches best, the newest of equals, and how well it matches."""
+        """Return the key in `records` of the best match, and how well it matches, or (None, Match.NONE).
+
+        Of equal matches, the newest wins. `keyspace` is as in `match`.
+        """
         matches = {key: self.match(recorded, keyspace) for key, recorded in records.items()}
         best = max(filter(matches.get, records), key=lambda key: (matches[key], records[key].seen_at), default=None)
         return best, Match.NONE if best is None else matches[best]
@@ -183,7 +186,7 @@ class KeyspaceIdentity:
         return Match.ADDRESS if shared else Match.NONE
 
     def _has_branched_off(self, recorded: "KeyspaceIdentity") -> bool:
-        """Return whether this primary's own replication id is in the record, which marks that as a detached copy's.
+        """Return whether the record is of a copy that was detached from this primary: it has our own replication id.
 
         The caller has ruled out a shared run id, so the recorded primary can only have inherited the id from this one.
         """
@@ -213,7 +216,7 @@ class KeyspaceIdentity:
     def _primary_lives_apart(self, recorded: "KeyspaceIdentity", keyspace: "ReadOnlyKeyspace") -> bool:
         """Connect to recorded primaries outside this keyspace, and return whether one is still a primary.
 
-        One that has restarted empty, or is unreachable, does not count. One that refuses our login does.
+        A server that is unreachable, or has restarted empty, does not count. A server that refuses our login counts.
         """
         for address in recorded.primaries.keys() - recorded._spelled(self.addresses):
             try:
@@ -266,7 +269,7 @@ def _run_id(about: Mapping[str, str]) -> str:
 def _address(endpoint: Endpoint) -> str:
     """Return the address that stands for an endpoint in an identity.
 
-    Behind a tunnel the address is often the loopback, so the way to the machine is part of it.
+    Behind a tunnel the address is often 127.0.0.1, so the SSH host, port and jump host are part of it.
     """
     if not endpoint.tunnel:
         return endpoint.address

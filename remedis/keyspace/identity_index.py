@@ -40,7 +40,7 @@ def find_record_id(
 def claim_record_id(
     database: sqlite3.Connection, identity: KeyspaceIdentity, keyspace: ReadOnlyKeyspace | None = None
 ) -> str:
-    """Return this keyspace's record id, or a new one. Store today's identity, since ids change with each restart."""
+    """Return this keyspace's record id, or a new one. Store `identity` under it, since ids change with each restart."""
     record_id = find_record_id(database, identity, keyspace) or uuid4().hex
     _store(database, record_id, identity)
     return record_id

@@ -37,6 +37,7 @@ class ReadOnlyKeyspace:
 
     @property
     def has_open_slots(self) -> bool:
+        """Whether a slot was migrating or importing when the topology was last read."""
         return self.router.has_open_slots
 
     @property
@@ -67,7 +68,7 @@ class ReadOnlyKeyspace:
         return self.session.scripting
 
     def keeps_slots_apart(self, keys: Sequence[bytes]) -> bool:
-        """Return whether a script or a transaction here may use keys of only one slot, as in a cluster.
+        """Return whether all keys of a script or a transaction must be in one slot here, as in a cluster.
 
         A sharded endpoint poses as one server. So it is tested once, by a harmless command on two of `keys`
         that are in different slots.
@@ -107,7 +108,10 @@ class ReadOnlyKeyspace:
         return self._view(self.primaries[0]).each(prefix, keys, suffix, allow)
 
     def unlink(self, *keys: bytes) -> Command:
-        """Return the command that removes keys. Where UNLINK is renamed away it is DEL, so empty big keys first."""
+        """Return an UNLINK command for the keys, without sending it, or DEL where UNLINK is renamed away.
+
+        DEL blocks the server, so empty big keys first.
+        """
         return ("UNLINK" if self.offers("unlink") else "DEL", *keys)
 
     def expiries(self, keys: Sequence[bytes]) -> list[int | None]:
@@ -118,7 +122,10 @@ class ReadOnlyKeyspace:
         return [now + left if left >= 0 else None for left in self.each(("PTTL",), keys)]
 
     def scan(self, match: bytes, limit: int = 4096, position: Sequence[int] = ()) -> Iterator[Page]:
-        """Yield the keys that match, a page at a time, from an earlier page's `position`. A key may come twice."""
+        """Yield the keys that match a glob, a page for each SCAN, on one primary after another. A key may come twice.
+
+        `limit` is the highest COUNT to use. To resume a scan, pass the `position` of an earlier page.
+        """
         self.router.scans += 1
         sizes = [int(primary.call("DBSIZE")) for primary in self.primaries]
         first, start, visited_before = position or (0, 0, 0)

@@ -87,7 +87,10 @@ class Lock:
         raise LockTaken(f"another remedis run ({tasks}) is at work on this keyspace{holder}")
 
     def is_held(self) -> bool:
-        """Return False once the lock has lapsed, or a server has closed or lost one of its connections."""
+        """Return False once the lock has lapsed, or a server has closed or lost one of its connections.
+
+        It is also True if no lock was taken, as where the server forbids it.
+        """
         if not all(lease.is_open() for lease in self._leases.values()):
             return False
         period = max([_ASK_EVERY, *(primary.link.poll_period for primary in self._leases)])
@@ -120,8 +123,9 @@ class Lock:
         return bool(everyone == ours)
 
     def _close_lapsed(self, primary: ReadOnlyServer) -> bool:
-        """Note which other runs hold the lock, kill their connections that have lapsed, and return whether any had.
+        """Kill the connections of other runs whose hold on this lock has lapsed, and return whether there were any.
 
+        Also note the other holders, for the error message.
         Return False if this primary was checked in the last ten seconds, or if CLIENT LIST or KILL is refused.
         """
         if primary in self._listed_at and time.monotonic() - self._listed_at[primary] < _LIST_EVERY:
@@ -195,7 +199,11 @@ class _Lease:
         self._link.session.write_guards.append(self._guard_write)
 
     def begin(self, name: str) -> None:
-        """Name the connection, subscribe, and start the renewing thread. Raise if neither of the first two works."""
+        """Name the connection, subscribe to the lock's channels, and start the thread that renews the lease.
+
+        A server over maxmemory may refuse SUBSCRIBE. The name alone then holds the lock.
+        Raise CommandError if the name is refused too, or if SUBSCRIBE is refused for another reason.
+        """
         refusal = None
         try:
             self._call("CLIENT", "SETNAME", name)
@@ -283,7 +291,10 @@ class _Lease:
 
 
 def _as_word(text: str) -> str:
-    """Return text as letters, digits and underscores, since an older remedis sees no other names of locks."""
+    """Encode text as letters, digits and underscores, for the name of a lock's connection.
+
+    An older remedis does not recognise a name with other characters.
+    """
     return "".join(chr(byte) if bytes([byte]).isalnum() else f"_{byte:02x}" for byte in text.encode(errors="replace"))
 
 

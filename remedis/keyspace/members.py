@@ -61,7 +61,7 @@ class Member:
 
     @cached_property
     def node(self) -> Node | None:
-        """Its line of CLUSTER NODES: by its own account, or else by another's."""
+        """Its own line of CLUSTER NODES, or else another node's line for it. None if there is neither."""
         return next((node for node in self.nodes if "myself" in node.flags), self.hearsay)
 
     @property
@@ -77,7 +77,7 @@ class Member:
 
     @property
     def is_primary(self) -> bool:
-        """Whether it is a primary: by its own word, or else by another node's."""
+        """Whether it is a primary, by its INFO or, if it did not answer, by another node's CLUSTER NODES."""
         if "role" in self.info:
             return self.info["role"] == "master"
         return bool(self.node and self.node.is_primary)
@@ -105,17 +105,20 @@ class Member:
 
     @property
     def is_detached(self) -> bool:
-        """Whether it is a replica of nobody. `repair` parks a stray primary in this way, while it saves its data."""
+        """Whether it is a replica of port 0, and so follows no server.
+
+        `repair` puts a stray primary in this state while it saves that server's data.
+        """
         return self.info.get("master_port") == "0"
 
     @property
     def keys(self) -> int:
-        """The number of keys in all databases. It needs the whole of INFO."""
+        """The number of keys in all databases. It is 0 unless `info` includes the keyspace section."""
         return self._sum_over_databases("keys")
 
     @property
     def lasting_keys(self) -> int:
-        """The number of keys without a TTL. It needs the whole of INFO."""
+        """The number of keys without a TTL. It is 0 unless `info` includes the keyspace section."""
         return self.keys - self._sum_over_databases("expires")
 
     @property
@@ -150,7 +153,7 @@ class Member:
         return self.info["master_host"], int(self.info["master_port"])
 
     def _sum_over_databases(self, count: str) -> int:
-        """Return the total of one count in INFO's lines on the databases."""
+        """Return the total over all databases of the INFO keyspace field named `count`, such as 'keys'."""
         return sum(int(parse_fields(line)[count]) for name, line in self.info.items() if re.fullmatch(r"db\d+", name))
 
     def database(self, db: int) -> ReadOnlyServer:
@@ -233,7 +236,10 @@ class _Directory:
     def find(
         self, fleet: Fleet, namer: Host, address: Address, is_it: Callable[[Member], bool], taken: Collection[Host] = ()
     ) -> Host:
-        """Return the listed host at the address, else a listed one that `is_it` accepts, else an unlisted host."""
+        """Return the host that the server `namer` means by an address, leaving out the hosts in `taken`.
+
+        That is the listed host at the address, else a listed one whose answer `is_it` accepts, else an unlisted host.
+        """
         guess = fleet.locate(namer, *address)
         excluded = {namer.name, *(host.name for host in taken)}
         if guess.listed and guess.name not in excluded:
@@ -312,7 +318,7 @@ def replica_addresses(replication: dict[str, str], *, online_only: bool = False)
 
 
 def node_host(node: Node, seed_node: Host, fleet: Fleet) -> Host:
-    """Return the host of a cluster node that has an address."""
+    """Return the host of a cluster node, which must have an address. `seed_node` is the host that listed the node."""
     if "myself" in node.flags:
         return seed_node
     # A certificate is more likely to hold the announced name than the address.

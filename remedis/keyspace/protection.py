@@ -28,10 +28,10 @@ class Protection:
         self._answers: dict[Host, Member | None] = {}
 
     def patterns_for(self, known: Sequence[Host], members: Sequence[Member]) -> tuple[set[bytes], list[str]]:
-        """Return the redis_protect patterns for the keyspace of the `known` hosts, and the hosts that count on a guess.
+        """Return a keyspace's redis_protect patterns, and the names of the hosts whose patterns count only on a guess.
 
-        It connects once to each other host that would add a pattern. One that does not answer, or is a replica
-        without a link, counts if it may belong.
+        `known` and `members` belong to the keyspace. Any other host that would add a pattern is asked once if it does.
+        If it is down, or is a replica without a link, its patterns count if `_may_belong` says so.
         """
         patterns = {pattern for host in known for pattern in host.protected}
         others = [host for host, its_own in self._patterns.items() if not its_own <= patterns]
@@ -53,7 +53,7 @@ class Protection:
 
 
 def _may_belong(host: Host, known: Sequence[Host], members: Sequence[Member]) -> bool:
-    """Return whether an inventory group, redis_replica_of or a cluster's entry connects a host with these."""
+    """Return whether an inventory group, redis_replica_of or CLUSTER NODES ties a host to the keyspace of `known`."""
     names = {name for each in known for name in (each.name, each.text("redis_replica_of")) if name}
     nodes = {(node.host, node.port) for member in members for node in member.nodes}
     return (

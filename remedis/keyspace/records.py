@@ -98,7 +98,7 @@ def _identity_of(owner: Owner) -> KeyspaceIdentity:
 
 
 def _find(database: sqlite3.Connection, owner: Owner, first: str, last: str) -> list[Record]:
-    """Return, for each name from `first` to `last`, the record that matches the owner best."""
+    """Return the record that best matches the owner, for each name that sorts from `first` to `last`, inclusive."""
     identity = _identity_of(owner)
     records: dict[int, Record] = {}
     owners_by_name: dict[str, dict[int, KeyspaceIdentity]] = {}

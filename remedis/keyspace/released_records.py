@@ -17,7 +17,7 @@ class _ReleasedStore(NamedTuple):
 
 
 def _index_node_ids(database: sqlite3.Connection) -> None:
-    """Give each record of a released rebalance journal an identity, from its node id."""
+    """Migrate an earlier release's rebalance journal: give each record an identity, from its node id."""
     nodes = [node for (node,) in database.execute("SELECT node FROM unfinished")]
     create_index(database, {node: KeyspaceIdentity.from_version_1(node_ids=[node]) for node in nodes})
 

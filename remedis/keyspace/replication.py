@@ -32,7 +32,7 @@ def within(seconds: float, condition: Callable[[], object]) -> bool:
 
 
 def has_reached(replica: ReadOnlyServer, position: StreamPosition) -> bool:
-    """Return whether a replica has its primary's stream up to this position, by its own word."""
+    """Return whether a replica has its primary's stream up to this position, by the replica's own INFO."""
     info = replica.info("replication")
     if info.get("master_replid2") == position.replication_id:  # there has been a failover since
         return int(info["second_repl_offset"]) > position.offset

@@ -35,9 +35,10 @@ class Router:
         *,
         pinned: bool = False,
     ) -> None:
-        """Route to the keyspace of these members. With `only`, route to that host's shard alone.
+        """Read the topology of these members' keyspace, and connect. With `only`, route to that host's shard alone.
 
-        If `pinned`, it is the first member alone, even as a replica.
+        With `served_only`, accept a cluster in which some slots have no live owner.
+        With `pinned`, route everything to the first member, even if it is a replica.
         """
         self._only = only
         self._pinned = members[0] if pinned else None

@@ -26,7 +26,7 @@ class ScanReply(NamedTuple):
 
 
 def scan_server(server: ReadOnlyServer, match: bytes, limit: int, start: int = 0) -> Iterator[ScanReply]:
-    """Yield each SCAN reply from the cursor `start` on. COUNT follows the budget, and `limit` is its maximum."""
+    """Yield each SCAN reply from the cursor `start` on. COUNT adapts to keep within --budget, up to `limit`."""
     batches = server.session.batches(limit=limit)
     count = batches.size
     visited = 0

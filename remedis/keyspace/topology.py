@@ -42,7 +42,7 @@ class TopologyResolver:
     """Finds a keyspace again after a fault, through any server that it has seen in it."""
 
     def __init__(self, members: Sequence[Member], fleet: Fleet, session: Session, served_only: bool = False) -> None:
-        """Start from these members. With `served_only`, slots may lack a live owner, and failed nodes are no shards."""
+        """Start from these members. With `served_only`, accept slots with no live owner, and omit failed primaries."""
         self._served_only = served_only
         self._fleet = fleet
         self._session = session
@@ -120,9 +120,10 @@ class TopologyResolver:
         return member
 
     def _is_first_sync(self, replica: Member, above: Member) -> bool:
-        """Return whether the job began with this replica's link down and no primary known, and `above` lists it.
+        """Return whether `replica` is the job's first member, still to be synced by `above`, which lists it.
 
-        Only with `served_only` can it be True: a task that changes roles waits for the sync, and then looks again.
+        That needs a job that began with this replica's link down and no primary known. It also needs `served_only`:
+        a task that changes roles waits for the sync, and then looks again.
         """
         first = self._members[0]
         if not self._served_only or self._primaries or first.run_id != replica.run_id:
@@ -131,7 +132,10 @@ class TopologyResolver:
         return is_listed and first.replication.get("master_link_status") != "up"
 
     def _cluster(self, member: Member) -> Topology:
-        """Return the shards as this node sees them. Raise if it has left or, unless `served_only`, misses slots."""
+        """Return the topology as this cluster node sees it. Raise Failure if the node has left the cluster.
+
+        Without `served_only`, also raise if any slot has no owner.
+        """
         nodes = member.nodes
         if not self._node_ids & {node.id for node in nodes}:
             raise TransientError(f"{member.host.name} has left the cluster")
@@ -158,6 +162,6 @@ class TopologyResolver:
         return Topology(shards, member, hosts)
 
     def _identify(self, host: Host) -> Member:
-        """Ask a server what it is, on a short connection. It keeps its listed name if its run id is known."""
+        """Ask a server for its role, on a short connection. If its run id is a member's, use that member's host."""
         with self._session.connect_briefly(host.endpoint) as server:
             return identify(self._by_run_id.get(server.about.get("run_id", ""), host), server)

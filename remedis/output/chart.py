@@ -17,13 +17,16 @@ class Plot(NamedTuple):
 
 
 def plot(series: Sequence[Sequence[Point]], start: float, end: float) -> Plot:
-    """Return the SVG paths of these series, scaled to their highest value."""
+    """Return the SVG paths of these series from the time `start` to `end`, scaled to their highest value."""
     top = max((value for points in series for _, value in points if value), default=0)
     return Plot([_path(points, start, max(end - start, 1), top or 1) for points in series], top)
 
 
 def _path(points: Sequence[Point], start: float, span: float, top: float) -> str:
-    """Return the SVG path of one series, scaled to the chart, with a gap at each None."""
+    """Return the SVG path of one series, with a gap at each None.
+
+    The chart covers `span` seconds from `start`, and the values from 0 to `top`.
+    """
     moves = []
     is_drawing = False
     for time, value in points:

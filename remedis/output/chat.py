@@ -12,7 +12,10 @@ _TITLE_SEPARATOR = "\r\n"
 
 
 def post(notice: Notice) -> None:
-    """Post a notice to each of its URLs, and raise Failure if any has not taken it."""
+    """Post a notice to each of its URLs, and raise Failure if any has not taken it.
+
+    After success, call a TrackedNotice's `on_posted`.
+    """
     problems = []
     first_number = notice.number if isinstance(notice, TrackedNotice) else 1
     for number, url in enumerate(notice.urls, first_number):

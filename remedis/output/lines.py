@@ -90,9 +90,9 @@ def finding_lines(finding: Finding, *, said: bool = False) -> Iterator[Line]:
 
 
 def table_lines(table: Table, gap: int = 2) -> Iterator[Line]:
-    """Yield a table's lines. Commands and details get lines of their own.
+    """Yield a table's lines, with `gap` spaces between columns. Commands and details get lines of their own.
 
-    A cell is never cut or wrapped, so that a key can be copied.
+    A cell is never cut or wrapped, so that a key can be copied. Beyond `most_shown`, the middle rows are left out.
     """
     half = (table.most_shown or 0) // 2
     left_out = max(0, len(table.rows) - 2 * half) if half else 0
@@ -124,7 +124,7 @@ def table_lines(table: Table, gap: int = 2) -> Iterator[Line]:
 
 
 def format_cell(value: Value, kind: ColumnKind, scale: float = 1.0) -> str:
-    """Return a table's cell as text, by its column's kind."""
+    """Return a table's cell as text, by its column's kind. For a "bar", `scale` is the value that fills it."""
     if value is None or isinstance(value, str):
         return printable(value or "")
     match kind:

@@ -19,7 +19,10 @@ _TONES = {**SEVERITY_STYLES, "": "", "heading": "bold", "note": "dim", "command"
 
 
 def folded_lines(results: Sequence[Result], *, replies: bool = False) -> Iterator[Line]:
-    """Yield the lines of the results, with hosts that have the same result shown as one."""
+    """Yield the lines of the results, with hosts that have the same result shown as one.
+
+    With `replies`, a server's reply that does not fit the status line is shown whole below it.
+    """
     alike: dict[object, list[Result]] = {}
     for result in results:
         alike.setdefault(_essence(result), []).append(result)
@@ -55,7 +58,10 @@ def _reply_lines(reply: object) -> list[str]:
 
 
 def _essence(result: Result) -> object:
-    """Return what two hosts must share to be shown as one. Their files may have other names and other lines."""
+    """Return a value that is equal for results that can be shown as one.
+
+    Of a diff, only the added and removed lines count. Of a remedy, the hosts do not count.
+    """
     edits = [[line for line in diff.lines if re.match(r"[+-](?![+-]{2} )", line)] for diff in result.diffs]
     findings = [replace(finding, remedy=without_hosts(finding.remedy)) for finding in result.findings]
     return repr(
@@ -119,7 +125,7 @@ def _problem_lines(problem: Problem) -> Iterator[Line]:
 
 
 def _tree_lines(tree: Tree) -> Iterator[Line]:
-    """Yield the tree as a table, less as many dispensable columns as it takes to fit."""
+    """Yield the tree as a table. Drop its dispensable columns, one by one, until it fits in 100 characters."""
     rows = [row for root in tree.roots for row in _rows(root, "", "")]
     padded = [row + [""] * (len(tree.header) - len(row)) for row in rows]
     left_out: list[str] = []
@@ -140,7 +146,10 @@ def _tree_lines(tree: Tree) -> Iterator[Line]:
 
 
 def _rows(branch: Branch, lead: str, indent: str) -> Iterator[list[str]]:
-    """Yield the cells of a branch and of all below it, with the tree's lines drawn in the first cell."""
+    """Yield the cells of a branch and of all below it, with the tree's lines drawn in the first cell.
+
+    `lead` goes before the branch's own first cell, and `indent` before the lines of its children.
+    """
     yield [lead + branch.cells[0], *branch.cells[1:]]
     for child in branch.children:
         if child is branch.children[-1]:

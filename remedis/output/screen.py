@@ -91,7 +91,10 @@ class Screen(ReportSender):
         self.show(Line(f"[{printable(host)}]{line.text}", line.style) for line in finding_lines(finding))
 
     def result(self, result: Result, shared_tables: bool) -> None:
-        """End the host's progress bar, and show its result now if the layout is EACH_HOST."""
+        """End the host's progress bar, and show its result now if the layout is EACH_HOST.
+
+        With `shared_tables`, leave its tables out, since those of all hosts are shown together at the end.
+        """
         with self._lock:
             if self._terminal:
                 self._terminal.finished(result.host)

@@ -42,6 +42,6 @@ def tile(sizes: Sequence[float], aspect: float) -> list[Tile]:
 
 
 def _worst(strip: Sequence[float], side: float) -> float:
-    """Return the ratio of the most elongated tile, if these areas lie along one side."""
+    """Return the worst aspect ratio among tiles with the areas in `strip`, laid in one row of the length `side`."""
     depth_squared = (sum(strip) / side) ** 2
     return max(strip[0] / depth_squared, depth_squared / strip[-1])

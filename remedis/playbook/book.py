@@ -54,7 +54,7 @@ class Book:
             raise error.at(play.source.place("hosts")) from None
 
     def render(self, play: Play, keyword: str, value: Any) -> Any:
-        """Render a keyword of the play, which sees no host's variables."""
+        """Return the rendered `value` of a play's keyword, such as `hosts`. It sees no host's variables."""
         facts = {"groups": self.fleet.groups, "playbook_dir": str(play.folder.absolute())}
         variables = Variables({**play.variables, **self.extra}, facts, vault=self.fleet.vault)
         if "{" in str(value):
@@ -63,7 +63,7 @@ class Book:
         return variables.render(value, play.source.place(keyword), keyword)
 
     def batch_sizes(self, play: Play, hosts: int) -> list[int]:
-        """Return the sizes of the batches of hosts, by --serial or else by the play's `serial`. The last repeats."""
+        """Return the batch sizes for this many hosts, by --serial or else the play's `serial`. The last repeats."""
         serial = self.settings.serial or self.render(play, "serial", play.source.get("serial", "100%"))
         try:
             return batch_sizes(serial, hosts)

@@ -22,7 +22,7 @@ class IncludeArguments:
     item: Any = NO_ITEM
 
     def entering(self, include: PlaybookStep, item: Any) -> "IncludeArguments":
-        """Return the arguments for the steps inside an include."""
+        """Return the arguments for the steps inside an include: these, plus the include's `vars` and loop item."""
         own = {name: include.inherited.variables[name] for name in include.source.get("vars") or ()}
         return IncludeArguments(self.variables | own, self.item if item is NO_ITEM else item)
 
@@ -31,7 +31,10 @@ class Facts:
     """The variables that set_fact and register have set on each host."""
 
     def __init__(self, book: Book, clock: float | None = None) -> None:
-        """Start with no facts. With `clock`, now() stands still, so that a run names the same files as its plan did."""
+        """Start with no facts.
+
+        `clock` is a fixed Unix time for now() in templates, so that a run names the same files as its plan did.
+        """
         self._book = book
         self._clock = clock
         self._facts: dict[str, dict[str, Definition]] = defaultdict(dict)

@@ -27,7 +27,10 @@ def option_names(task: str) -> Collection[str]:
 
 
 def require_known(source: Map, known: Collection[str], complaint: str) -> None:
-    """Refuse the first key that is not known, with the likely cause."""
+    """Raise UsageError for the first key of `source` that is not in `known`, with the likely cause.
+
+    `complaint` stands before the key in the general message, such as "a play has no keyword".
+    """
     if not (unknown := source.keys() - known):
         return
     key = min(unknown, key=source.lines.__getitem__)
@@ -41,7 +44,7 @@ def require_known(source: Map, known: Collection[str], complaint: str) -> None:
 
 
 def inherit(around: Inherited, source: Map) -> Inherited:
-    """Return the inherited tags, conditions, variables and switches, with those of `source` added."""
+    """Return what is inherited from `around`, plus the tags, `when`, `vars` and on/off keywords of `source`."""
     names = [name for name in ("ignore_errors", "check_mode", "run_once") if name in source]
     return Inherited(
         around.tags | tags_of(source),

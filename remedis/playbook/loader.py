@@ -53,7 +53,10 @@ class Loader:
         return hashlib.sha256("\0".join(sorted(self.texts.values())).encode()).hexdigest()
 
     def playbook(self, path: Path, around: Inherited | None = None) -> list[Play]:
-        """Read and check a playbook, and return its plays with each import_playbook expanded."""
+        """Read and check a playbook, and return its plays with each import_playbook expanded.
+
+        `around` is what an imported playbook inherits from the import.
+        """
         around = (around or Inherited()).in_file(path)
         document = self._document(path)
         if not isinstance(document, list) or not document or not all(isinstance(play, Map) for play in document):
@@ -158,7 +161,10 @@ class Loader:
         return _step(source, inherited)
 
     def _include(self, source: Map, around: Inherited, inherited: Inherited) -> Include:
-        """Parse an include_tasks step, and read its file at once unless the name is a template."""
+        """Parse an include_tasks step, and read its file at once unless the name is a template.
+
+        The file's steps inherit `around`. `inherited` adds the include's own keywords, and is for the include itself.
+        """
         require_known(source, ("include_tasks", *INCLUDE_KEYS), "include_tasks has no keyword")
         options = Map(source.path, source.lines["include_tasks"])
         options["file"] = name = _file_name(source, "include_tasks")

@@ -48,7 +48,10 @@ def _debug(step: PlaybookStep, variables: Variables) -> LocalOutcome:
 
 
 def _assert(step: PlaybookStep, variables: Variables) -> LocalOutcome:
-    """Return a failed outcome at the first false condition. Raise ValueNotKnown if one cannot be decided yet."""
+    """Return a failed outcome at the first false condition, or a success if all are true.
+
+    Raise ValueNotKnown if none is false, but one cannot be decided yet.
+    """
     if not (conditions := conditions_of(step.options, "that")):
         raise UsageError(f"{step.options.place()}: assert needs that")
     verdicts = []

@@ -97,7 +97,7 @@ class PlaybookStep:
 
     @property
     def may_remove(self) -> bool:
-        """Whether any options could make its task need confirming."""
+        """Whether its task can remove data, and so may need confirmation, depending on the options."""
         return not self.is_local and self.operation.impact is Impact.REMOVES
 
     @property
@@ -153,7 +153,7 @@ def steps_in(items: Sequence[Entry]) -> Iterator[PlaybookStep]:
 
 
 def step_names() -> dict[str, str]:
-    """Return the task that each step's name stands for. A playbook writes add_node, and may write add-node."""
+    """Return a mapping from each name that a step may use to its task: add_node and add-node both give add-node."""
     return {name: task for task in registry.summaries() for name in (task.replace("-", "_"), task)}
 
 

@@ -17,9 +17,9 @@ _NO_FAILURE = (0, 3, 4)  # exit codes: done, a report's finding, and work left f
 
 @contextmanager
 def notifying_of_failure(options: PlayOptions, engine: Engine) -> Iterator[None]:
-    """Post a notice to the --notify URLs if the block raises an error, or its report shows a failure.
+    """Post a notice to the --notify URLs if the block raises UsageError or Failure, or its report shows a failure.
 
-    A UsageError or a Failure is raised again afterwards. A check posts nothing.
+    The exception is raised again afterwards. A check posts nothing.
     """
     check_urls(_urls(options))
     try:

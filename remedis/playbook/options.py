@@ -17,7 +17,7 @@ _TYPED = re.compile(r"-?\d+(\.\d+)?|[Tt]rue|[Ff]alse|\[.*\]")
 
 
 def _extra_variables(given: object) -> dict[str, Any]:
-    """Return the variables that --var gives. A file is kept under its name, with the @."""
+    """Return the variables that --var gives. An @FILE is not read yet: it becomes the key "@FILE", with no value."""
     pairs: dict[str, Any] = {}
     for item in given if isinstance(given, list | tuple) else [given]:
         if isinstance(item, str) and item.startswith("@"):

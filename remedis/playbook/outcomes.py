@@ -41,7 +41,10 @@ class Outcome:
         )
 
     def overrule(self, *, failed: bool, why: str) -> None:
-        """Make the results failed, or no longer failed. An unreachable host stays so, and so does unfinished work."""
+        """Mark the results as failed, with `why` before their messages, or clear their failure if `failed` is false.
+
+        An unreachable host stays unreachable, and unfinished work stays unfinished.
+        """
         for result in self.results:
             if failed and not result.failed:
                 result.status, result.message = "failed", f"{why}: {result.message}"
@@ -52,7 +55,10 @@ class Outcome:
 def results_by_host(
     hosts: Iterable[Host], results: Sequence[Result], origins: Mapping[str, str]
 ) -> dict[Host, list[Result]]:
-    """Return each host's results. A member of a keyspace shares those of the member that did the work."""
+    """Return each host's results. A member of a keyspace shares those of the member that did the work.
+
+    `origins` maps a discovered host to the selected host that led to it, which gets its results too.
+    """
     same_as: dict[str, set[str]] = defaultdict(set)
     positions: dict[str | None, set[int]] = defaultdict(set)
     for position, result in enumerate(results):

@@ -113,9 +113,9 @@ class Player:
         return failed
 
     def _left_out(self, hosts: Sequence[Host]) -> frozenset[str]:
-        """Return the names of the failed hosts and of the primaries that they failed on, for a step on `hosts`.
+        """Return the names of the hosts that failed earlier, and of the primaries that they were working on.
 
-        Failed hosts among these do not count, since `always` runs on them.
+        `hosts` are those of the next step. Their own failures do not count, since `always` runs on failed hosts.
         """
         failed = self._failed.keys() - hosts
         return frozenset(name for host in failed for name in (host.name, *self._failed[host]))

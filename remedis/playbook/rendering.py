@@ -48,7 +48,10 @@ class Call:
 
 
 def items_of(step: PlaybookStep, variables: Variables) -> Sequence[Any]:
-    """Return the items of the step's loop. Raise ValueNotKnown if they come from a result that is not there yet."""
+    """Return the items of the step's loop, or [NO_ITEM] if it has no loop.
+
+    Raise ValueNotKnown if they come from a result that is not there yet.
+    """
     if "loop" not in step.source:
         return [NO_ITEM]
     place = step.source.place("loop")
@@ -67,7 +70,7 @@ def items_of(step: PlaybookStep, variables: Variables) -> Sequence[Any]:
 
 
 def labels_of(step: PlaybookStep, items: Sequence[Any], variables: Variables) -> dict[int, str]:
-    """Return how each item is shown, with its secrets hidden. The keys are the items' identities."""
+    """Return the text to show for each item of the loop, with its secrets hidden, by `id(item)`."""
     if "loop" not in step.source or not items:
         return {}
     masked = shown(step.source["loop"], step.source.place("loop"), "loop", variables)
@@ -106,7 +109,10 @@ def number_of(source: Map, name: str, variables: Variables, default: float) -> f
 
 
 def call_of(step: PlaybookStep, variables: Variables, check_only: Collection[str] = ()) -> Call:
-    """Return a Call, which says whether the step runs with these variables, and with which options."""
+    """Return a Call, which says whether the step runs with these variables, and with which options.
+
+    `check_only` names variables whose values may differ in a real run. A condition that uses one stays undecided.
+    """
     runs = holds(step.inherited.conditions, with_unknown(variables, check_only))
     if runs is False:
         return Call(partial_title(step, variables), False)

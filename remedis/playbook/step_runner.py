@@ -98,7 +98,10 @@ class StepRunner:
         return with_item(self._facts.variables(self._play, self._step, host, self._arguments), item)
 
     def _is_on(self, keyword: str, host: Host) -> bool | None:
-        """Return whether a switch is on, or None if unset or unknown. For a bad value, warn and take the safe one."""
+        """Return whether ignore_errors, check_mode or run_once is on for a host, or None if it is unset or not known.
+
+        For a bad value, warn and return the safe choice: on for check_mode, and off for the others.
+        """
         try:
             return is_on(self._step, keyword, self._variables(host))
         except UsageError as error:
@@ -159,7 +162,8 @@ class StepRunner:
     def _run_item_with_retries(self, due: Mapping[Host, Any]) -> dict[Host, Outcome]:
         """Run one item of the loop, with failed_when, until and retries. Return each host's last outcome.
 
-        An attempt is shown once its conditions are tested. One that changed nothing is dropped if it is retried.
+        `due` maps each host to its item. An attempt is shown only after its conditions are tested.
+        An attempt that changed nothing is dropped from the report if it is retried.
         """
         engine = self._engine
         outcomes: dict[Host, Outcome] = {}
@@ -212,7 +216,7 @@ class StepRunner:
         return None
 
     def _run_item(self, due: Mapping[Host, Any]) -> dict[Host, Outcome]:
-        """Run the step for one item on each of these hosts, and return their outcomes."""
+        """Run the step once on each host in `due`, which maps a host to its item of the loop. Return their outcomes."""
         variables = {host: self._variables(host, item) for host, item in due.items()}
         calls: dict[Host, Call] = {}
         errors: dict[Host, str] = {}
@@ -246,7 +250,10 @@ class StepRunner:
         return title
 
     def _run_operations(self, calls: Mapping[Host, Call], title: str) -> dict[Host, Outcome]:
-        """Run the calls that have an operation, in groups of one scope or report. Return their outcomes."""
+        """Run the calls that have an operation, and return each host's outcome.
+
+        Hosts run together if their operations have the same scope. For a report across hosts, the options must match.
+        """
         groups: dict[object, dict[Host, Operation[Any]]] = {}
         for host, call in calls.items():
             if operation := call.operation:
@@ -259,7 +266,10 @@ class StepRunner:
         return outcomes
 
     def _run_group(self, assigned: Mapping[Host, Operation[Any]], title: str, *, may_run: bool) -> dict[Host, Outcome]:
-        """Run these hosts' operations as one task, and return each host's outcome. A UsageError fails them all."""
+        """Run these hosts' operations as one task, and return each host's outcome. A UsageError fails them all.
+
+        `may_run` says that a check cannot tell if the step will run. Each message then starts with "may run:".
+        """
         engine = self._engine
         host, operation = next(iter(assigned.items()))
         is_local = operation.behaviour.scope is Scope.LOCAL
@@ -280,7 +290,10 @@ class StepRunner:
         return {host: Outcome(some) for host, some in by_host.items()}
 
     def _rollout(self, assigned: Mapping[Host, Operation[Any]]) -> Rollout | None:
-        """Update and return the record of this step and item across batches of hosts, or None with only one batch."""
+        """Update and return the Rollout that tracks this step and loop item across the batches of `serial`.
+
+        Return None if the play has only one batch of hosts.
+        """
         if not self._serial:
             return None
         rollout = self._serial.rollouts[id(self._step), repr(self._arguments.item), self._index]
@@ -334,7 +347,10 @@ class StepRunner:
         return replace(self._outcome(host, local.status, message), more=more)
 
     def _pause(self, local: LocalOutcome) -> dict[str, Any]:
-        """Wait or ask, if the step is a pause and this is no check. Return the further fields to register."""
+        """Wait or ask, if the step is a pause and this is no check. Return the `user_input` field to register.
+
+        For any other step, return {}.
+        """
         engine = self._engine
         if self._step.task != "pause":
             return {}

@@ -64,7 +64,10 @@ class _Validator:
         *,
         is_certain: bool,
     ) -> None:
-        """Check these entries for each host. `is_certain` says that a host which gets past them has run them all."""
+        """Validate these steps, blocks and includes for each host. Raise UsageError at the first mistake.
+
+        `is_certain` is false where a host may skip them and go on, as in `rescue`. What they set may then be undefined.
+        """
         for item in items:
             if isinstance(item, Block):
                 may_be_cut_short = bool(item.rescue or item.always)
@@ -84,7 +87,10 @@ class _Validator:
     def _turns(
         self, play: Play, step: PlaybookStep, host: Host, arguments: IncludeArguments
     ) -> Iterator[tuple[Any, Variables, Call]]:
-        """Yield the item, the variables and the call of each turn of the step that may run on a host."""
+        """Yield (item, variables, call) for each item of the step's loop that may run on a host.
+
+        A step without a loop counts as one item. A loop whose items are not known yet gets one stand-in.
+        """
         variables = self._facts.variables(play, step, host, arguments)
         try:
             items = items_of(step, variables)
@@ -116,7 +122,10 @@ class _Validator:
     def _check_step(
         self, play: Play, step: PlaybookStep, hosts: Sequence[Host], arguments: IncludeArguments, is_certain: bool
     ) -> None:
-        """Check a step on each host. Note whether it needs confirming, and the variables and files that it names."""
+        """Validate a step on each host, and note whether it needs confirmation, what it sets, and its files.
+
+        If not `is_certain`, the step may be skipped, so the variables that it sets may be undefined later.
+        """
         files: set[Path] = set()
         for host in hosts:
             variables = self._facts.variables(play, step, host, arguments)
@@ -145,7 +154,10 @@ class _Validator:
         self._written |= files
 
     def _check_local_step(self, step: PlaybookStep, host: Host, variables: Variables, *, is_certain: bool) -> None:
-        """Work the step out, and set its facts if it is certain to run. If not, mark them as perhaps set."""
+        """Validate a step that needs no server, and set its facts.
+
+        If it is not certain to run, its facts are only marked as perhaps set.
+        """
         try:
             facts = work_out(step, variables).facts
         except ValueNotKnown:
@@ -183,7 +195,10 @@ def _check_keywords(step: PlaybookStep, variables: Variables, call: Call) -> Non
 
 
 def _require_used_variables(book: Book) -> None:
-    """Refuse a --var that nothing uses. With a misspelt one, the default would decide how much is removed."""
+    """Raise UsageError for a --var that nothing uses, or that has an effect only in the inventory.
+
+    With a misspelt --var, the variable's default would decide how much is removed.
+    """
     if not (given := [name for name in book.options.var if not name.startswith("@")]):
         return
     sources = [host.variables.defined for play in book.plays for host in book.hosts(play)]

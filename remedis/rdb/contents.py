@@ -109,9 +109,10 @@ class DumpContents(Dump):
         return state
 
     def _take(self, code: int, key_start: int, key: bytes, expires_at: int) -> DumpedKey | int:
-        """Read past a value. Add a small key to its page and return its weight there, or else return a DumpedKey.
+        """Read past a value. Add a small key to its page and return its weight, or else return a DumpedKey.
 
-        A key counts as more than 1 if its value is long. An empty collection is dropped, and counts as 0.
+        The weight counts towards a full page: 1, more for a long value, and 0 for a dropped empty collection.
+        `code` is the RDB type code, and `key_start` is the key's offset, for errors.
         """
         cursor = self._cursor
         kind = _PLAIN_TYPES.get(code)
@@ -140,7 +141,10 @@ class DumpContents(Dump):
         return 1 + len(value) // (1024 if code == 0 else 16)
 
     def _skip_value(self, code: int, key_start: int) -> Any:
-        """Move past a value, and return its type, encoding and size. Raise Damaged for an unknown type."""
+        """Move past a value, and return its type, encoding and size.
+
+        Raise Damaged, at the offset `key_start`, if the RDB type code is unknown.
+        """
         if code > 28 or code in (6, 8) or not (described := self._values.read(code, detail=False)):
             raise self._unknown(code, key_start)
         return described
@@ -164,7 +168,7 @@ class DumpContents(Dump):
         return iter([[payload_of(bytes([key.code]) + self._data[key.start : key.end], self._version)]])
 
     def _blob(self, cursor: DumpCursor, code: int) -> list[bytes]:
-        """Read a value that is one string in a compact encoding, and return its words. Raise Damaged if it is bad."""
+        """Read a value that is one string in a compact encoding, and return its entries. Raise Damaged if it is bad."""
         start = cursor.at
         blob = BLOBS[code]
         words = _unpacked(cursor, blob.encoding)
@@ -175,7 +179,7 @@ class DumpContents(Dump):
         return words
 
     def _words(self, cursor: DumpCursor, code: int) -> Iterator[list[bytes]]:
-        """Yield a list, set, hash or sorted set in batches, each a flat list of words."""
+        """Yield a list, set, hash or sorted set in flat batches, such as [field, value, field, value, ...]."""
         if code in BLOBS:
             words = self._blob(cursor, code)
             yield from (words[at : at + _BATCH_WORDS] for at in range(0, len(words), _BATCH_WORDS))
@@ -240,7 +244,7 @@ def _require_scores(cursor: DumpCursor, scores: list[bytes], start: int) -> None
 
 
 def _gathered(runs: Iterator[list[bytes]]) -> Iterator[list[bytes]]:
-    """Join short lists of words, and yield them whenever they fill a batch, and at the end."""
+    """Join short lists of byte strings, and yield the result whenever it fills a batch, and at the end."""
     words: list[bytes] = []
     size = 0
     for run in runs:
@@ -311,7 +315,10 @@ def _raw_id(cursor: DumpCursor) -> bytes:
 
 
 def _group(cursor: DumpCursor, generation: int) -> dict[str, Any]:
-    """Read a stream's consumer group, with its consumers and its pending entries."""
+    """Read a stream's consumer group, with its consumers and its pending entries.
+
+    `generation` is the version of the stream's format, from `STREAM_GENERATIONS`.
+    """
     group: dict[str, Any] = {"name": cursor.string(), "last_delivered_id": _id(cursor), "consumers": []}
     read = cursor.length() if generation >= 2 else _UNKNOWN_COUNT
     group["entries_read"] = None if read == _UNKNOWN_COUNT else read

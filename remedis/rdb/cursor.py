@@ -110,7 +110,7 @@ class DumpCursor:
     def string_lengths(self, number: int, gap: int = 0) -> list[int]:
         """Skip `number` strings, each followed by `gap` bytes, and return their lengths.
 
-        The length of a string that is stored as an integer is an estimate. Big keys spend their time here.
+        The length of a string that is stored as an integer is an estimate. This is the hot loop for big keys.
         """
         data = self.data
         at = self.at
@@ -144,7 +144,7 @@ class DumpCursor:
         return found
 
     def _compressed(self, start: int) -> tuple[int, int]:
-        """Read an LZF string's compressed and full sizes. Raise Damaged if they cannot belong together."""
+        """Read an LZF string's compressed and full sizes. Raise Damaged at offset `start` if they are impossible."""
         packed, size = self.length(), self.length()
         if not 0 < size <= min(packed * _MOST_EXPANSION, 2**32 - 1):
             raise self.damaged(f"{packed:,} compressed bytes cannot hold {size:,}", start)

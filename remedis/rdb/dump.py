@@ -222,7 +222,10 @@ class Dump:
         return True
 
     def _note_fact(self, name: bytes, value: bytes) -> None:
-        """Keep the first version or time that the dump states, and choose the memory model by it."""
+        """Store an AUX field in `facts` if it is the server's version or the dump's time, and not yet known.
+
+        Then choose the memory model again, since it depends on the version.
+        """
         if name in (b"redis-ver", b"valkey-ver", b"ctime") and name not in self.facts:
             self.facts[name] = value
             self._choose_model()
@@ -260,7 +263,10 @@ class Dump:
             self._summed = stop
 
     def _check_ending(self) -> None:
-        """Raise Damaged for a wrong checksum. Only warn of a missing one, a newer version's, or trailing bytes."""
+        """Raise Damaged if the dump's checksum is wrong, and add a warning if it has none or bytes follow it.
+
+        In an RDB version that is newer than remedis knows, a wrong checksum is only a warning.
+        """
         cursor = self._cursor
         if self._version >= 5:
             self._sum_up_to(end := cursor.at)
@@ -279,9 +285,9 @@ class Dump:
 
 
 def _after_eviction_data(data: mmap.mmap, at: int) -> int:
-    """Return where a key's eviction data ends.
+    """Return the offset after the LFU or LRU opcode at `at` and its data. Raise IndexError for any other opcode.
 
-    A server that evicts stores each key's frequency or idle time before it. Any other opcode is an IndexError.
+    A server that evicts stores each key's frequency or idle time before the key.
     """
     if data[at] == 0xF9:
         return at + 2
@@ -291,7 +297,7 @@ def _after_eviction_data(data: mmap.mmap, at: int) -> int:
 
 
 def _short_length(data: mmap.mmap, at: int) -> tuple[int, int]:
-    """Return a length of one or two bytes, and where it ends. Raise IndexError for any other."""
+    """Return the RDB length of one or two bytes at `at`, and the offset after it. Raise IndexError for any other."""
     first = data[at]
     if first >= 0x80:
         raise IndexError
@@ -301,7 +307,7 @@ def _short_length(data: mmap.mmap, at: int) -> tuple[int, int]:
 def _other_value(data: mmap.mmap, at: int, code: int, costs: Sequence[int]) -> tuple[int, int]:
     """Return the memory size and end offset of a value that is an integer, is compressed, or has 64 bytes or more.
 
-    Raise IndexError for one that the fast path cannot size.
+    `costs` has the memory size for each length. Raise IndexError for a value that the fast path cannot size.
     """
     first = data[at]
     if first >> 6 == 1:

@@ -46,11 +46,11 @@ class Model:
 
     @property
     def _counts_requested_bytes(self) -> bool:
-        """Whether it keeps a running total, as recent Redis does. That leaves out some of the allocator's rounding."""
+        """Whether this release's MEMORY USAGE is a running total, which leaves out some of the allocator's rounding."""
         return not self.valkey and self.version >= (8, 4)
 
     def key(self, length: int) -> int:
-        """Return the bytes of a key's name, its object and its place in the database."""
+        """Return the bytes in memory of a key whose name has this length: the name, its object and its table entry."""
         if self._embeds_keys:
             return allocated(17 + _sds(length))
         return _DICT_ENTRY + 16 + allocated(_sds(length))
@@ -81,7 +81,10 @@ class Model:
 
     @lru_cache(maxsize=4096)  # noqa: B019
     def element(self, kind: str, length: int, value: int = 0) -> float:
-        """Return the bytes of one member, or of one field with a value of that length."""
+        """Return the bytes in memory of one member or hash field of `length` bytes, in a key of the type `kind`.
+
+        `value` is the length of a hash field's value.
+        """
         entry = 0 if self.valkey and self._embeds_elements else _DICT_ENTRY
         exact = self._counts_requested_bytes
         name = _sds(length) if exact and length < 32 else allocated(_sds(length))

@@ -11,7 +11,7 @@ def _digits(raw: bytes) -> int:
 
 
 def listpack(blob: bytes) -> list[int]:
-    """Return the length of each entry. That of an integer is the length of its text."""
+    """Return the length of each entry of a listpack. An integer counts as its decimal text."""
     found = []
     at = 6
     while (first := blob[at]) != _END:
@@ -43,7 +43,7 @@ def listpack(blob: bytes) -> list[int]:
 
 
 def ziplist(blob: bytes) -> list[int]:
-    """Return the length of each entry. That of an integer is the length of its text."""
+    """Return the length of each entry of a ziplist. An integer counts as its decimal text."""
     found = []
     at = 10
     while blob[at] != _END:

@@ -131,7 +131,10 @@ class DumpValueReader:
         )
 
     def _unpack(self, entries: Callable[[bytes], list[int]]) -> tuple[int, list[int]]:
-        """Read a compact encoding, and return its length and those of its entries. Raise Damaged if it is bad."""
+        """Read a string in a compact encoding, and return its length and those of its entries.
+
+        `entries` is the encoding's parser. Raise Damaged if it fails.
+        """
         start = self._cursor.at
         blob = self._cursor.string()
         try:
@@ -164,7 +167,7 @@ class DumpValueReader:
         return Value(kind, "skiplist" if kind == "zset" else "hashtable", int(size), count, largest)
 
     def _members(self, gap: int) -> Callable[[int], tuple[list[int], list[int], int]]:
-        """Return a reader of the lengths of a set's members, each of which has `gap` more bytes after it."""
+        """Return a `read` function for `_elements` that skips members, each with `gap` bytes after it for a score."""
         return lambda number: (self._cursor.string_lengths(number, gap), [], 0)
 
     def _members_with_text_scores(self, number: int) -> tuple[list[int], list[int], int]:
@@ -182,9 +185,9 @@ class DumpValueReader:
         return lengths[::2], lengths[1::2], 0
 
     def _fields_with_ttls(self, *, after: bool) -> Callable[[int], tuple[list[int], list[int], int]]:
-        """Return a reader of hash fields that have TTLs.
+        """Return a `read` function for `_elements` that skips hash fields that may have TTLs.
 
-        Redis writes a field's TTL before it, as a length. Valkey writes it after the value, in eight bytes.
+        With `after`, a TTL follows the value in eight bytes, as in Valkey. Redis writes it first, as a length.
         """
 
         def read(number: int) -> tuple[list[int], list[int], int]:
@@ -200,7 +203,10 @@ class DumpValueReader:
         return read
 
     def _quicklist(self, of_listpacks: bool, detail: bool) -> Value:
-        """Size a list. Its number of elements and its largest one are right only with `detail`."""
+        """Move past a quicklist, whose nodes are listpacks or else ziplists, and return its estimated size.
+
+        Its number of elements and its largest one are right only with `detail`.
+        """
         cursor = self._cursor
         size = 40
         elements = 0
@@ -218,7 +224,10 @@ class DumpValueReader:
         return Value("list", "quicklist", size, elements, largest)
 
     def _stream(self, generation: int) -> Value:
-        """Move past a stream with its groups, and return its length and its estimated size."""
+        """Move past a stream with its groups, and return its length and its estimated size.
+
+        `generation` is the version of the stream's format, from `STREAM_GENERATIONS`.
+        """
         cursor = self._cursor
         size = 600
         for _ in range(cursor.count()):

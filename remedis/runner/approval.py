@@ -29,9 +29,9 @@ class Approval:
     found: set[str] = field(default_factory=set)  # the hosts of the origins that a job has met
 
     def covers(self, context: PlanContext) -> bool:
-        """Return whether the job is on a server or keyspace that the undone run changed, and note that as found.
+        """Return whether the job may run. In an undo, it must be on a server or keyspace that the undone run changed.
 
-        Outside an undo there are no origins, and the answer is True.
+        Note those that match as found, for `missed`. Outside an undo, the answer is always True.
         """
         if self.origins is None or context.scope is Scope.LOCAL:
             return True
@@ -92,7 +92,7 @@ class Approval:
             self.bounds[section] = bounds
 
     def planned_totals(self, hosts: Collection[str] | None = None) -> Counter[str]:
-        """Return how many items have been planned under each bound, on these hosts or on all."""
+        """Return how many items have been planned under each bound, by the bound's name, on these hosts or on all."""
         totals: Counter[str] = Counter()
         for section, bounds in self.bounds.items():
             if hosts is None or section.host in hosts:
@@ -126,7 +126,10 @@ def _approved_section(
 
 
 def _restarted_before(applied_at: float, planned: KeyspaceIdentity, context: PlanContext) -> bool:
-    """Return whether a server started between the plan and its run. A restart during the run is one of its steps."""
+    """Return whether a server was restarted or replaced between the plan and the start of its run, `applied_at`.
+
+    `planned` is the identity in the plan. A later restart does not count, since it is one of the run's own steps.
+    """
     for server in context.servers:
         now = KeyspaceIdentity.of_server(server)
         is_new_process = bool(now.run_ids and planned.run_ids) and not now.run_ids & planned.run_ids

@@ -45,7 +45,10 @@ class KeptConnections:
         self.resources: dict[str, JobResources] = {}
 
     def jobs_for(self, assigned: Mapping[Host, Operation[Any]]) -> list[JobSpec | Result] | None:
-        """Return the kept jobs with the new operations. If they are old or do not fit, close all and return None."""
+        """Return the kept jobs, with the operations in `assigned`.
+
+        If the jobs are too old, or were made for other hosts or work, close their connections and return None.
+        """
         if self._shape is None or self._shape != _shape(assigned) or time.monotonic() - self._since > _FRESH_FOR:
             self.close()
             return None

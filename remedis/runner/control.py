@@ -19,7 +19,7 @@ class Control:
         self._signalled = threading.Event()
 
     def limit(self, seconds: float | None) -> None:
-        """Stop the run after so many seconds from now, or never if there are none."""
+        """Set the run to stop `seconds` from now. None or 0 means no time limit."""
         self._deadline = time.monotonic() + (seconds or float("inf"))
 
     def stop(self, reason: StopReason) -> None:
@@ -35,7 +35,7 @@ class Control:
         return self.reason is not None
 
     def wait(self, seconds: float) -> None:
-        """Wait, but no longer than until the run is to end."""
+        """Sleep for `seconds`, but return early if the run is to stop. Unlike `sleep`, it never raises."""
         if seconds > 0:
             self._signalled.wait(min(seconds, self._deadline - time.monotonic()))
 

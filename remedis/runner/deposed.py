@@ -29,7 +29,8 @@ class DeposedCheck:
     def require_primary(self) -> None:
         """Raise TransientError while Sentinel is about to make the keyspace's primary a replica.
 
-        It asks only about a watched primary with no replica and no selected Sentinel, and warns if it cannot ask.
+        Sentinel is asked only if it watches the primary, the primary has no replica, and the run selected no Sentinel.
+        If no Sentinel can be asked, report a warning and go on.
         """
         router = self._context.keyspace.router
         shard, server = router.topology.shards[0], router.primaries[0]
@@ -64,7 +65,7 @@ class DeposedCheck:
         return within(_RECONNECT, lambda: is_watched(server))
 
     def _read_sentinel(self) -> Sentinel | None:
-        """Find a Sentinel by its greeting on the primary, and return its view. Return None if that fails."""
+        """Find a Sentinel by its hello message on the primary, and return its view of the service, or None."""
         router = self._context.keyspace.router
         with suppress(Failure):
             primary = router.topology.shards[0].primary

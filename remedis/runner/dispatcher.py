@@ -109,9 +109,9 @@ class Dispatcher:
     def _in_parallel(
         self, items: Iterable[JobSpec | Result], selected: Mapping[str, Host], *, all_at_once: bool = False
     ) -> list[Result]:
-        """Run the jobs in a pool of threads, and return their results.
+        """Run the jobs in --forks threads, and return their results. An item that is a result already is only shown.
 
-        `all_at_once` is for jobs that cannot take turns, such as those that never end.
+        `all_at_once` lifts that limit, for jobs that must overlap. `selected` has all hosts of the run, by name.
         """
         results: list[Result] = []
         jobs: dict[str, Future[Result]] = {}
@@ -166,7 +166,7 @@ class Dispatcher:
 
 
 def _not_started(job: JobSpec, failed: str) -> Result:
-    """Return the result of a job that is skipped because another host has failed."""
+    """Return the result of a job that is skipped because the host named `failed` has failed."""
     return Result(job.operation.task(), job.host.name, "skipped", f"not started, since {failed} failed")
 
 

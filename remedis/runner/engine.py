@@ -57,6 +57,7 @@ class Engine:
         return self
 
     def __exit__(self, _kind: object, error: BaseException | None, _traceback: object) -> None:
+        """Close the SSH connections, and record the run's results and its exit code in the history."""
         self._network.close()
         with closing(self._history):
             if error and self.settings.yes:  # nobody may be watching
@@ -125,7 +126,10 @@ class Engine:
         return result
 
     def withdraw(self, results: Sequence[Result]) -> None:
-        """Take from the report the results of an attempt that changed nothing, and is made again."""
+        """Remove these results from the report, for an attempt that changed nothing and will be repeated.
+
+        Results that the history already has stay.
+        """
         gone = set(map(id, results))
         self.report.results[self._recorded :] = [r for r in self.report.results[self._recorded :] if id(r) not in gone]
 
@@ -143,7 +147,7 @@ class Engine:
 
     @contextmanager
     def keeping_connections(self, *, when: bool) -> Iterator[None]:
-        """Keep connections open between jobs, so that the items of a loop share them."""
+        """Keep connections open between jobs in the block if `when` is true, so that a loop's items share them."""
         with closing(KeptConnections()) as kept:
             self._kept = kept if when else None
             try:
@@ -231,7 +235,10 @@ class Engine:
             raise UsageError("not run: this step changes data, and the run was not confirmed. Add --yes")
 
     def _run_subtasks(self, composite: Composite, hosts: list[Host], run: Run, outer: Approval) -> None:
-        """Run the subtasks in order until the run is stopped. Report as failed the hosts that one has missed."""
+        """Run a composite's subtasks in order, until the run is stopped. `outer` has the composite's own plans.
+
+        Add a failed result for each host that a subtask had to work on and did not find.
+        """
         subtasks = list(composite.subtasks(run))
         self.begin(writes=True)
         for subtask in subtasks:
@@ -319,7 +326,7 @@ class Engine:
             self.warn(str(failure))
 
     def _prepare(self, assigned: Assignment, run: Run) -> None:
-        """Check the hosts' variables and the task's inputs before any server is touched, and raise UsageError.
+        """Check the hosts' variables and the task's inputs before any server is touched. A mistake raises UsageError.
 
         Also prepare the state folder for a run that writes, and show the inventory's warnings.
         """
@@ -345,7 +352,7 @@ class Engine:
         return list(in_rolling_order(JobPlanner(assigned, self.fleet, self._network)))
 
     def _conclude(self, operation: Operation[Any], run: Run, results: list[Result]) -> None:
-        """Show or deliver what the task makes of all hosts' results. A failed delivery adds a failed result."""
+        """Call the task's `conclude`, and show or deliver what it yields. A failed delivery adds a failed result."""
         for item in operation.conclude(run, results):
             if isinstance(item, Table):
                 self.report.tables.append(item)

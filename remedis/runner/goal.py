@@ -21,7 +21,10 @@ class GoalKeeper:
         self._has_goal = type(operation).resolve_goal is not Operation.resolve_goal
 
     def resolve(self, of_earlier_batch: Any) -> None:
-        """Set the job's goal: that of the approved plan, or else the task's answer, given any earlier goal."""
+        """Set the job's goal to that of the approved plan, or else to what the task's `resolve_goal` returns.
+
+        The task is given the goal `of_earlier_batch` of hosts or, if that is None, the goal of an unfinished run.
+        """
         context = self._context
         if context.approved and context.approved.section.goal is not None:
             context.job.goal = context.approved.section.goal

@@ -151,9 +151,9 @@ class Job:
         return None
 
     def _failed_primary(self) -> str | None:
-        """Return a primary that this job would write to, although an earlier step has taken that host out.
+        """Return the name of a primary that this job would write to, although it has failed an earlier playbook step.
 
-        A task for a group may still run, since a failover is the way to leave such a primary.
+        It is None in the scope GROUP, since a failover is the way to leave such a primary.
         """
         if not (self._failed_hosts and self._writes_to_keyspace) or self._behaviour.scope is Scope.GROUP:
             return None
@@ -240,9 +240,9 @@ class Job:
         return None
 
     def _has_moved(self, fingerprint: object, *, changed: bool) -> bool:
-        """Return whether the keyspace has moved between servers during the pass.
+        """Read the topology again, and return whether it differs from the `fingerprint` taken before the pass.
 
-        A failover that went unnoticed, or a slot on the move, can have hidden keys from a pass.
+        A migrating slot counts too, if the pass has `changed` anything. Either can have hidden keys from the pass.
         """
         router = self._context.keyspace.router
         router.refresh()
@@ -255,12 +255,15 @@ class Job:
             self._deposed.require_primary()
 
     def _turn(self) -> AbstractContextManager[None]:
-        """Return a context manager that holds the task's turn on the job's servers, if it takes one."""
+        """Return a context manager that waits for the lock named by the task's `turn_name`, if any, and holds it."""
         name = self._operation.turn_name(self._context.host)
         return self._context.turn(name, self._context.servers) if name else nullcontext()
 
     def _pass(self) -> None:
-        """Plan once, and apply each step as it comes, or only record it in a check. Refuse one that is not approved."""
+        """Plan once, and apply each step as it comes. A check only records the steps.
+
+        Raise Failure at a step that the approved plan does not list.
+        """
         job = self._context.job
         job.plans += 1
         with _closing(self._operation.plan(self._context), "plan") as plan:
@@ -351,7 +354,10 @@ class Job:
                 self._observer.news(self._name, event)
 
     def _pace(self) -> None:
-        """Wait for the throttle, which may raise Stopped, unless an outage is on. Take a lost lock again."""
+        """Wait for the throttle, which may raise Stopped, and take the lock again if it was lost.
+
+        The throttle is skipped during an outage that the job has begun.
+        """
         writing = self._writes_to_keyspace and self._started and not self._context.session.done_writing
         writing &= self._behaviour.scope is not Scope.GROUP  # such a task waits for its replicas itself
         if not self._context.job.outage:
@@ -364,7 +370,7 @@ class Job:
     def _recover(self, fault: TransientError) -> bool:
         """Reconnect after a fault and lock again. Return whether the server processes or the slots have changed.
 
-        Raise Failure after --recover-for. Raise the fault itself if the job does not recover, as a server's report.
+        Raise Failure after --recover-for. Raise `fault` at once if the job is not retried, like a report on one server.
         """
         is_out_of_reach = isinstance(fault, Unreachable) and not (self._on_keyspace or self._started)
         if is_out_of_reach or not self._recovers:
@@ -429,7 +435,10 @@ class Job:
         self._observer.waiting(self._name, reason)
 
     def _conclude(self, problem: str) -> Result:
-        """Complete and return the result. A critical finding makes a task that writes fail."""
+        """Complete and return the result. `problem` is the message of the error that ended the job, or ''.
+
+        A critical finding makes a task that writes fail.
+        """
         result, recorder = self._result, self._recorder
         if self._faults and not problem:
             message = f"went on after {count(self._faults, 'lost connection')} or change of servers"
@@ -465,7 +474,10 @@ class Job:
 
 
 def _closing(events: Iterator[Any], method: str) -> closing[Generator[Any, None, None]]:
-    """Return a context manager that closes a task's generator, while its connections are still open."""
+    """Return a context manager that closes a task's generator, while its connections are still open.
+
+    Raise Failure if `events` is no generator. `method` names the task's method that returned it.
+    """
     if not hasattr(events, "close"):
         raise Failure(f"the task's {method} must yield, and has only returned. What it has done is not reported")
     return closing(cast(Generator[Any, None, None], events))

@@ -59,7 +59,10 @@ class JobPlanner:
         return self._jobs_by_roster() if is_by_roster else self._jobs_by_answers()
 
     def _jobs_by_roster(self) -> Iterator[JobSpec | Result]:
-        """Yield one job for each group. A member that is down is part of that job's work, and no failure of its own."""
+        """Yield one job for each group in the scope ANY_GROUP, and a skipped result for its other selected hosts.
+
+        A member that is down is work for that job, and no failure. If no server is found, the hosts are unreachable.
+        """
         hosts = [*self._assigned, *neighbours_of(self._assigned.keys(), self._fleet)]
         for roster in rosters_of(hosts, self._fleet, self._network, {}):
             selected = [self.selected[name] for name in roster.names if name in self.selected]
@@ -105,7 +108,10 @@ class JobPlanner:
         yield from map(self._not_found, self._misleading)
 
     def _is_who_it_should_be(self, member: Member) -> bool:
-        """Return whether the server at a peer's address is that peer. Behind a sidecar or NAT it can be any other."""
+        """Return whether an unlisted peer shares the data of the server that named it, and note its run id if so.
+
+        Behind a sidecar or NAT, a peer's address can lead to any server. A host that no server named always passes.
+        """
         if namer := self._named_by.get(member.host.name):
             # A replica takes its primary's replication id only with its first sync.
             is_its_replica = member.replication.get("master_sync_in_progress") == "1"
@@ -130,7 +136,10 @@ class JobPlanner:
         return Result(task, peer.name, "failed", message)
 
     def _identify(self, host: Host) -> Member | list[Host]:
-        """Ask a host what it is. For a Sentinel, return the servers that it names, unless the scope is HOST."""
+        """Ask a host for its role, and return it as a Member. For a Sentinel, return the hosts of its service instead.
+
+        That is the primary, plus its replicas for a task on each server. In the scope HOST, a Sentinel is a Member.
+        """
         session = Session(self._network)
         try:
             if self._assigned[host].behaviour.scope is Scope.HOST:
@@ -143,7 +152,10 @@ class JobPlanner:
             session.close()
 
     def _new_hosts(self, host: Host, answer: Member | list[Host]) -> Iterator[Host]:
-        """Add to the selection, and yield, the hosts that this answer leads to and that it still lacks."""
+        """Select and yield the new hosts in `host`'s answer: a Sentinel's servers, or a server's unlisted peers.
+
+        Peers count only in the scope SERVER_AND_PEERS.
+        """
         operation = self._assigned[host]
         if isinstance(answer, Member):
             if operation.behaviour.scope is not Scope.SERVER_AND_PEERS:
@@ -161,7 +173,7 @@ class JobPlanner:
     def _add_to_group(self, member: Member) -> Iterator[JobSpec | Result]:
         """Add a server to its group, and yield the group's jobs if all its members have now answered.
 
-        So a dead host elsewhere does not delay it. If the inventory varies the work by host, all groups wait.
+        A dead host in another group then causes no delay. If the inventory varies the work by host, all groups wait.
         """
         by_server = self._assigned[member.host].behaviour.scope.is_per_server
         identity = member.replication_id if by_server else member.keyspace_id
@@ -235,9 +247,10 @@ class JobPlanner:
                 yield Result(operation.task(), name, "skipped", f"same keyspace as {other}", same_as=other)
 
     def _duplicate(self, identity: str, host: Host, what: str) -> Result | None:
-        """Claim this server or keyspace for the host and return None, unless a host with equal options was first.
+        """Return None if `host` is the first with these options for the server or keyspace `identity`, and note that.
 
-        Then return a skipped result, or a failed one if the inventory asks for other values on the same server.
+        Otherwise return a skipped result, or a failed one if the inventory asks for other values on the same server.
+        `what` is 'server' or 'keyspace'.
         """
         operation = self._assigned[host]
         if (first := self._served.setdefault((identity, repr(dict(operation))), host.name)) == host.name:
@@ -275,7 +288,10 @@ def _failed(operation: Operation[Any], host: Host, error: Exception) -> Result:
 
 
 def _expected_size(group: list[Member], by_server: bool) -> int | None:
-    """Return how many servers a replication group has. None while those that have answered cannot tell."""
+    """Return how many servers a replication group has, or None while the members so far cannot tell.
+
+    With `by_server`, replicas of replicas count too.
+    """
     if not (primary := next((member for member in group if member.is_primary), None)):
         return None
     if not by_server:

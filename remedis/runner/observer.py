@@ -12,22 +12,22 @@ class Observer:
     """Hears of a run as it goes, from several threads. This one stays silent."""
 
     def play(self, name: str) -> None:
-        """Take the news that a play begins."""
+        """Show that a play begins."""
 
     def task(self, name: str, check: bool, layout: Layout = Layout.EACH_HOST) -> None:
-        """Take the news that a task begins, or its plan if `check` is set."""
+        """Show that a task begins. With `check`, it only plans."""
 
     def note(self, text: str) -> None:
-        """Take a remark for the operator."""
+        """Show a remark to the operator."""
 
     def warning(self, text: str) -> None:
-        """Take a warning about the run as a whole."""
+        """Show a warning about the run as a whole."""
 
     def progress(self, host: str, progress: Progress) -> None:
-        """Take a host's progress."""
+        """Show a host's progress."""
 
     def waiting(self, host: str, reason: str) -> None:
-        """Take the reason why a host's job waits."""
+        """Show why a host's job waits."""
 
     def news(self, host: str, finding: Finding) -> None:
         """Show a finding from a task that runs until it is stopped, and so cannot wait for its result."""
@@ -36,13 +36,13 @@ class Observer:
         """Show one host's result. With `shared_tables`, the hosts' tables are shown together when all are done."""
 
     def hosts_done(self, results: Sequence[Result]) -> None:
-        """Take all results of the task, in the inventory's order."""
+        """Show the end of a task, given all its results in the inventory's order."""
 
     def table(self, table: Table) -> None:
-        """Take a table about all hosts."""
+        """Show a table about all hosts."""
 
     def view(self, view: View) -> None:
-        """Take an overview of all hosts."""
+        """Show an overview of all hosts."""
 
     def ask(self, prompt: str) -> str | None:
         """Ask the operator, and return the answer. Return None where there is nobody to ask."""
@@ -75,21 +75,27 @@ class HeldBack(ProgressOnly):
         self._dropped: set[int] = set()
 
     def task(self, name: str, check: bool, layout: Layout = Layout.EACH_HOST) -> None:
+        """Hold back the start of a task until `show`."""
         self._held.append((None, partial(self._observer.task, name, check, layout)))
 
     def result(self, result: Result, shared_tables: bool) -> None:
+        """Hold back a host's result until `show`."""
         self._held.append((result, partial(self._observer.result, result, shared_tables)))
 
     def hosts_done(self, results: Sequence[Result]) -> None:
+        """Hold back the end of a task until `show`, which may leave some of these results out."""
+
         def show() -> None:
             self._observer.hosts_done([result for result in results if id(result) not in self._dropped])
 
         self._held.append((None, show))
 
     def table(self, table: Table) -> None:
+        """Hold back a table until `show`."""
         self._held.append((None, partial(self._observer.table, table)))
 
     def view(self, view: View) -> None:
+        """Hold back an overview until `show`."""
         self._held.append((None, partial(self._observer.view, view)))
 
     def news(self, host: str, finding: Finding) -> None:
@@ -105,7 +111,7 @@ class HeldBack(ProgressOnly):
         self._observer.deliver(delivery)
 
     def show(self, without: Sequence[Result]) -> None:
-        """Pass on what was held back, except these results. Pass on nothing if no result is left."""
+        """Pass on what was held back, except the results in `without`. Pass on nothing if no result is left."""
         self._dropped = set(map(id, without))
         if any(result and id(result) not in self._dropped for result, _ in self._held):
             for result, show in self._held:

@@ -16,6 +16,7 @@ class Recorder:
     """Collects the changes, counts, findings and tables of one job."""
 
     def __init__(self, result: Result, audit: PlanContext | None) -> None:
+        """Collect into `result`. `audit` is the job's context, for the audit log, or None in a check."""
         self.result = result
         self.changes = 0
         self.summary = ""
@@ -28,7 +29,10 @@ class Recorder:
         self._left_out: Counter[str] = Counter()
 
     def record(self, event: Effect | Finding | Table | Summary | Reply, *, planning: bool = False) -> None:
-        """Add an event to the result, up to the limit of its lists, and write any change to the audit log."""
+        """Add an event to the result, up to the limit of its lists, and write any change to the audit log.
+
+        With `planning`, a Tally goes to the counts that `start_over` resets before each new plan.
+        """
         result = self.result
         match event:
             case Tally():
@@ -119,7 +123,10 @@ class Recorder:
         ]
 
     def _list(self, changes: list[Change], number: int) -> None:
-        """Count `number` changes, and list as many of these in the result as it has room for."""
+        """Count `number` changes, and list as many of `changes` as the result has room for.
+
+        `changes` may hold only the first few of them.
+        """
         listed = changes[: MAX_LISTED - len(self.result.changes)]
         self.result.changes += listed
         self.result.changes_omitted += number - len(listed)

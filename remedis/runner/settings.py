@@ -89,7 +89,7 @@ class Settings(Options):
         return Fleet(self.inventory, self.url, playbook_dir, passwords)
 
     def on_fleet(self, flags: Mapping[str, Any]) -> Self:
-        """Return these settings with the hosts of an earlier run, unless they name hosts themselves."""
+        """Return a copy with the inventory, URLs and limit in an earlier run's `flags`. The operator's own win."""
         earlier = Settings(**flags)
         update: dict[str, Any] = {} if self.url else {"limit": self.limit or earlier.limit}
         if not (self.inventory or self.url):
@@ -100,5 +100,5 @@ class Settings(Options):
 
     @property
     def narrowed(self) -> bool:
-        """Whether the operator has asked for some hosts only."""
+        """Whether the operator has given --limit. A limit taken over from an earlier run does not count."""
         return "limit" in self.model_fields_set

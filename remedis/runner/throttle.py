@@ -55,7 +55,7 @@ class Throttle:
         self._polled_at = time.monotonic()
 
     def _period(self, written_to: Sequence[ReadOnlyServer]) -> float:
-        """Return the seconds between two checks of the servers' health, which are more on a slow link.
+        """Return the seconds between two checks of the servers' health. A slow link makes this longer.
 
         With replicas or a pause file, it is at most half of --max-lag. It is never less than POLL.
         """

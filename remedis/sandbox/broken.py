@@ -85,7 +85,7 @@ BROKEN_GROUPS: list[Callable[[Sandbox], Servers]] = [
 
 
 def watched_group(sandbox: Sandbox, *lines: str) -> tuple[list[LocalServer], list[LocalServer]]:
-    """Start a primary, a replica and three Sentinels. Return the two servers, and the Sentinels."""
+    """Start a primary and a replica with these config lines, and three Sentinels. Return the pair and the Sentinels."""
     primary = start_shop(sandbox, *lines)
     servers = [primary, sandbox.replica(primary, *lines, name="shop-b")]
     for sentinel in (sentinels := sandbox.sentinels(primary, "shop")):  # a busy machine must not set off a failover
@@ -119,5 +119,5 @@ def _await_no_link(replicas: Servers) -> None:
 
 
 def _entries(sentinel: LocalServer, kind: str, flag: bytes = b"") -> int:
-    """Return how many of a Sentinel's entries of this kind have the flag."""
+    """Return how many entries in the reply to `SENTINEL kind shop` have this flag. An empty flag counts all."""
     return sum(flag in as_dict(entry)["flags"] for entry in sentinel.call("SENTINEL", kind, "shop"))

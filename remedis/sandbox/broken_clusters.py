@@ -39,7 +39,7 @@ BROKEN_CLUSTERS = (moved_nodes, majority_lost, functions_differ)
 
 
 def start_wallet(sandbox: Sandbox, *lines: str) -> list[LocalServer]:
-    """Start three primaries with keys, and then a replica of each."""
+    """Start a cluster with keys and these config lines. Return its three primaries, and then a replica of each."""
     nodes = sandbox.cluster(*lines, replicas=1, name="wallet")
     load_incident_b(nodes[:3], 900, skew=1)
     wait_until(lambda: all(node.call("WAIT", 1, 100) for node in nodes[:3]), "the replicas have the keys", 60)

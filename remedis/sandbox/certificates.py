@@ -46,7 +46,7 @@ class PracticeAuthority:
         path.with_suffix(".key").write_bytes(key.private_bytes(Encoding.PEM, PrivateFormat.PKCS8, NoEncryption()))
 
     def settings(self, certificate: Path, port: int) -> list[str]:
-        """Return the lines that make a server show this certificate on a port."""
+        """Return the config lines that make a server use this certificate on the TLS port `port`."""
         files = {"cert": certificate, "key": certificate.with_suffix(".key"), "ca-cert": self.path}
         lines = [join_words([f"tls-{kind}-file", str(path)]) for kind, path in files.items()]
         return [f"tls-port {port}", "tls-auth-clients no", *lines]

@@ -24,7 +24,7 @@ def send_all(server: LocalServer, commands: Iterable[Command], per_batch: int = 
 
 
 def fill(server: LocalServer, prefix: Command, count: int, element: Callable[[int], tuple[Argument, ...]]) -> None:
-    """Send `prefix` with the arguments of elements 0 to count - 1, in many commands."""
+    """Send the command `prefix` many times, with the arguments `element(n)` for each n below `count`, 500 at a time."""
     spans = (range(start, min(count, start + _PER_COMMAND)) for start in range(0, count, _PER_COMMAND))
     send_all(server, ((*prefix, *[part for number in span for part in element(number)]) for span in spans), 20)
 
@@ -60,7 +60,7 @@ def load_small_keys(server: LocalServer, count: int, pattern: bytes = b"session:
 
 
 def start_shop(sandbox: Sandbox, *lines: str) -> LocalServer:
-    """Start a server with some data that no remedy may touch."""
+    """Start a server named shop with these config lines, and 500 `order:*` keys that no remedy may touch."""
     server = sandbox.server(*lines, name="shop")
     load_small_keys(server, 500, b"order:%d")
     return server
@@ -87,7 +87,7 @@ def wallet_key(number: int) -> bytes:
 
 
 def load_incident_b(primaries: Sequence[LocalServer], keys: int, skew: float = 1.5) -> None:
-    """Load keys with a TTL, of which the first node holds `skew` times as many as each of the others."""
+    """Load about `keys` keys with a TTL into a cluster. The first primary gets `skew` times as many as each other."""
     share = keys / (skew + len(primaries) - 1)
     for index, server in enumerate(primaries):
         (own,) = (set(node.slots) for node in read_nodes(server.client) if "myself" in node.flags)

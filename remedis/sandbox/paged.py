@@ -23,7 +23,10 @@ end
 def keep_sending(
     sandbox: Sandbox, server: LocalServer, name: str, commands: Sequence[Command], pause: float = 0
 ) -> None:
-    """Start a client that sends these again and again, until the server or the sandbox ends."""
+    """Start a client called `name` that repeats these commands, until the server or the sandbox ends.
+
+    It runs in a thread, and waits `pause` seconds between rounds.
+    """
     connection = sandbox.keep(socket.create_connection((HOST, server.port)))
     connection.sendall(pack([*_login(server, name), ("CLIENT", "REPLY", "OFF")]))
     # It asks for no replies, so that a slow machine spends its time in the server and not in this client.

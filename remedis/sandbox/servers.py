@@ -43,7 +43,10 @@ def find_server() -> str:
 
 
 def wait_until(condition: Callable[[], object], what: str, seconds: float = 30.0) -> None:
-    """Poll until the condition is true, taking a Failure for false. Raise Failure when the time is up."""
+    """Poll until the condition is true. A Failure that it raises counts as false.
+
+    After `seconds`, raise Failure with the message "gave up waiting until `what`".
+    """
     deadline = time.monotonic() + seconds
     while time.monotonic() < deadline:
         with suppress(Failure):
@@ -250,7 +253,10 @@ class Sandbox:
         wait_until(lambda: all(map(settled, nodes)), "the cluster is up")
 
     def inventory(self, file_access: bool = False, **groups: Sequence[LocalServer]) -> Path:
-        """Write an inventory of these groups, in place of the last one, and return its path."""
+        """Write an inventory of these groups, in place of the last one, and return its path.
+
+        With `file_access` it sets ansible_connection=local, so that remedis may use the servers' files.
+        """
         lines = []
         for group, servers in groups.items():
             lines.append(f"[{group}]")

@@ -52,7 +52,7 @@ TROUBLED_SERVERS: list[Callable[[Sandbox], Servers]] = [wont_start, busy_script,
 
 
 def crash(server: LocalServer, damage: Callable[[bytes], bytes]) -> Path:
-    """Kill a server, damage its newest AOF, and have it fail to start. Return that file.
+    """Kill a server, rewrite its newest AOF with `damage(content)`, and have it fail to start. Return that file.
 
     Also give it inventory variables and a working restart command, so that remedis can repair it.
     """

@@ -32,7 +32,10 @@ class Installer:
             raise Failure(f"{self.machine.name} lacks {missing[0]}; copy it there, or see --program")
 
     def write(self, job: ScheduledJob, files: dict[str, str], result: Result) -> None:
-        """Write the files that differ and read them back, unless this is a check. Add their diffs to the result."""
+        """Write the job's files that differ on the machine, and add their diffs to the result. A check writes none.
+
+        `files` has each file's text by its name. Raise Failure if one does not read back as it was written.
+        """
         folder = self.out or self._usual_folder(job)
         for name, text in files.items():
             path = str(PurePosixPath(folder) / name)

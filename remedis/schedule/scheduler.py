@@ -149,7 +149,10 @@ class Scheduler:
             raise UsageError(f"--on: {options.on} needs ansible_connection or ansible_user")
 
     def _require_no_password(self, url: str) -> None:
-        """Raise UsageError if the URL holds a password. Log in to tell a lone user name from one."""
+        """Raise UsageError if the URL holds a password.
+
+        A lone word before the @ may be a user name or a password, so this logs in to find out which.
+        """
         host = host_from_url(url)
         cure = (
             "a job holds no secret: take the password out of --url, and put REDISCLI_AUTH in its environment. "
@@ -221,7 +224,10 @@ class Scheduler:
         return command
 
     def _password_files(self, in_pod: bool) -> tuple[Path, ...]:
-        """Return the vault's password files. The job gets their names, and never a password."""
+        """Return the paths of the vault's password files for the job. With `in_pod`, return the path in Kubernetes.
+
+        The job never gets a password itself, so raise UsageError if the vault's password is in no file.
+        """
         sources = self._book.fleet.vault.sources
         files = tuple(dict.fromkeys(source.path.absolute() for source in sources if source.path))
         if sources and not files:

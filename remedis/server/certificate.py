@@ -56,7 +56,7 @@ def _shown_on(server: ReadOnlyServer, port: int) -> bytes | None:
 
 
 def path_of(server: ReadOnlyServer, setting: str) -> str | None:
-    """Return the file that a setting names. A server reads a relative path from its `dir`."""
+    """Return the path in a setting, or None or '' if it has none. A relative path gets the server's `dir` in front."""
     path = server.setting(setting)
     return path if not path or path.startswith("/") else f"{server.setting('dir')}/{path}"
 

@@ -22,7 +22,7 @@ _ALIASES = {
 
 
 def canonical(name: str) -> str:
-    """Return the one name that stands for a setting which has several."""
+    """Return the one name that remedis uses for a setting with aliases: `replicaof` for `slaveof`."""
     name = name.lower().replace("slave", "replica").replace("ziplist", "listpack")
     return _ALIASES.get(name, name)
 

@@ -44,7 +44,7 @@ class ReadOnlyServer:
         return self.pipeline([command])[0]
 
     def attempt(self, *command: Argument) -> Any:
-        """Send a command as `call` does, but return None where it is renamed away or outside the user's ACL."""
+        """Send a command as `call` does, but return None if the command is renamed away or the ACL forbids it."""
         try:
             return self.call(*command)
         except CommandError as refusal:
@@ -106,7 +106,7 @@ class ReadOnlyServer:
         return {name: times for name, times in calls.items() if times}
 
     def config(self, pattern: str) -> dict[str, str]:
-        """Return the matching settings by name, or none where the server hides CONFIG, whatever error it answers."""
+        """Return the settings that match a glob, by name. The result is empty if the server refuses CONFIG GET."""
         (reply,) = self.pipeline([("CONFIG", "GET", pattern)], allow=("ERR", "NOPERM"))
         if isinstance(reply, ErrorReply):
             return {}
@@ -138,7 +138,7 @@ class ReadOnlyServer:
 
     @property
     def spent(self) -> float:
-        """The seconds that the last batch held the server."""
+        """The seconds of server time that the last request on this connection took."""
         return self.link.spent
 
     @cached_property

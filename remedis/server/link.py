@@ -57,6 +57,7 @@ class Link:
     """
 
     def __init__(self, endpoint: Endpoint, session: LinkGroup, db: int = 0, *, as_replica_reader: bool = False) -> None:
+        """Set up a link, without connecting. `as_replica_reader` sends READONLY, to read from a cluster's replica."""
         self.endpoint = endpoint
         self.session = session
         self.db = db
@@ -85,7 +86,7 @@ class Link:
 
     @property
     def run_id(self) -> str:
-        """The id of the process that it last reached. Asking does not connect."""
+        """The run id of the server that this link last reached, or ''. Asking does not connect."""
         return self._about.get("run_id", "")
 
     @property
@@ -94,7 +95,10 @@ class Link:
         return self.wire().password
 
     def reconnect(self) -> None:
-        """Close the connection, forget what is known of the server, and connect again. A restarted one is accepted."""
+        """Close the connection, forget what is known of the server, and connect again.
+
+        Unlike an automatic reconnection, this accepts a server that has restarted.
+        """
         self.close()
         self._about = {}
         self.offered = {}
@@ -164,7 +168,10 @@ class Link:
         return _TRIPS_PER_POLL * self.round_trip
 
     def write_spaced(self, commands: Sequence[Command], interval: float, allow: Collection[str]) -> list[Any]:
-        """Send each write `interval` seconds after the last, and only then read the replies. Each is a batch."""
+        """Send the writes `interval` seconds apart, and only then read and return all replies.
+
+        Each write is timed as a batch of its own. An error reply raises, unless its code is in `allow`.
+        """
         self._fence()
         wire = self.wire()
         replies = []
@@ -230,11 +237,14 @@ class Link:
 
     @property
     def _process(self) -> str:
-        """The id of the server's process. Client ids mean something only to the process that gave them."""
+        """The server's run id, or else its address. A client id is valid only in the process that gave it."""
         return self.about.get("run_id") or self.endpoint.address
 
     def _fence(self) -> None:
-        """Kill the connections that were lost with a write on its way. If that fails, note the server as unfenced."""
+        """Kill on the server each connection whose write got no reply, so that the write cannot arrive late.
+
+        If one cannot be killed, add the server's address to `session.unfenced`.
+        """
         self.wire()
         lost = self.session.to_fence.get(self._process)
         while lost:
@@ -288,10 +298,10 @@ class Link:
                 raise explain(reply, self.endpoint)
 
     def _leave_out_link_time(self, by_statistics: float | None) -> None:
-        """Lower `spent` to the time by INFO commandstats if that is much less, since the rest was network time.
+        """Lower `spent` to `by_statistics`, the seconds by INFO commandstats, if the rest was clearly network time.
 
-        Also decide whether the next long requests fetch those statistics, which costs time too: they do after
-        a request that seemed slow, until both times agree. On a slow link they always do.
+        Also decide whether the next long requests fetch commandstats, which costs time too.
+        They do after a request that seemed slow, until both times agree. On a slow link they always do.
         """
         if by_statistics is None:
             if self.spent > max(self.session.budget * AIM, _WORTH_DOUBTING):

@@ -22,7 +22,10 @@ class LookAlikeError(Failure):
 
 
 def look_alike_in(about: dict[str, str]) -> str | None:
-    """Return the name and version of the other database that INFO's server section shows, if it shows one."""
+    """Return the name and version of a database that only imitates Redis, such as Kvrocks, or else None.
+
+    `about` is the server section of INFO.
+    """
     for field, version in about.items():
         if (named := re.fullmatch(r"([a-z]+)_version", field)) and named[1] not in _KNOWN:
             return f"{named[1].title()} {version}"

@@ -70,7 +70,7 @@ class ReadOnlyMachine:
         return content
 
     def read_existing(self, paths: Sequence[str]) -> dict[str, str]:
-        """Read small text files, in one round trip. Those that cannot be read are left out."""
+        """Return the text of small files by path, in one round trip. Unreadable and empty files are left out."""
         texts = self._shell.run('for file; do cat -- "$file" 2>/dev/null; printf "\\0"; done', *paths)
         return {
             path: text for path, text in zip(paths, texts.decode(errors="replace").split("\0"), strict=False) if text
@@ -86,7 +86,7 @@ class ReadOnlyMachine:
         self._shell.run(_CAN_REPLACE, path)
 
     def real_path(self, path: str) -> str:
-        """Return a path with all its symbolic links resolved."""
+        """Return a path with all its symbolic links resolved, or '' if it cannot be resolved."""
         return self._shell.run('readlink -f -- "$1" || true', path).decode(errors="surrogateescape").rstrip("\n")
 
     def link_target(self, path: str) -> str | None:
@@ -148,7 +148,7 @@ class ReadOnlyMachine:
         return self._shell.run('"$1" --version', program).decode(errors="replace")
 
     def tail(self, path: str, lines: int = 20) -> str:
-        """Return the last lines of a plain file, or nothing if there is none."""
+        """Return the last lines of a regular file, or '' if there is no such file."""
         return self._shell.run('[ ! -f "$1" ] || tail -n "$2" -- "$1"', path, lines).decode(errors="replace")
 
     def unit_properties(self, unit: str) -> dict[str, str]:

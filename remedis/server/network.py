@@ -39,7 +39,7 @@ class Network:
             return self._ssh
 
     def open(self, endpoint: Endpoint) -> "Wire":
-        """Return a connection that has logged in. During a rotation, either password will do."""
+        """Return a new connection that has logged in. During a password rotation, try the old and the new password."""
         # The old one holds until a rotation ends, so trying it first leaves no failed login in the servers' ACL LOG.
         first = endpoint.old_password or endpoint.password
         second = endpoint.password
@@ -70,7 +70,7 @@ class Network:
     def require_one_server(self, endpoint: Endpoint, run_id: str) -> None:
         """Raise Failure if new connections to this address reach different servers, as behind a load balancer.
 
-        A changed `run_id` is checked with several new connections. If they all reach the new server, it is accepted.
+        `run_id` is from the newest connection. If it has changed, several more connections must all report it.
         """
         if self._run_ids.setdefault(endpoint, run_id) != run_id and endpoint not in self._balanced:
             seen = [self._run_id_at(endpoint) for _ in range(_PROBES)]

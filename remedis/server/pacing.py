@@ -52,7 +52,7 @@ class Pacer:
             innermost.seconds = max(innermost.seconds, seconds)
 
     def batches(self, start: int = 16, limit: int = 4096) -> "Batches":
-        """Return the batches for one kind of work. They begin at `start` elements, and never exceed `limit`."""
+        """Return a new `Batches`, which sizes batches by server time: `start` elements at first, at most `limit`."""
         return Batches(self, start, limit)
 
 
@@ -114,7 +114,11 @@ class Batches:
         max_bytes: int = MAX_BATCH_BYTES,
         bytes_per_element: int = BYTES_PER_ELEMENT,
     ) -> Iterator[Sequence[T]]:
-        """Yield the items, a batch at a time. With `size_of`, a batch holds at most `max_bytes`, or else one item."""
+        """Yield the items in batches. Each is timed and followed by a rest, as in `batch`.
+
+        With `size_of`, which gives an item's bytes, a batch holds at most `max_bytes`, or else one item.
+        An item then counts as one more element for each `bytes_per_element` that it has.
+        """
         start = 0
         while start < len(items):
             with self.batch() as running:
@@ -130,7 +134,8 @@ class Batches:
 def _fit(sizes: list[int], room: int, max_bytes: int, bytes_per_element: int) -> tuple[int, int]:
     """Return how many of the first items fit in a batch, at least one, and how many elements those count as.
 
-    `room` is in elements, and `sizes` has at most so many items.
+    `sizes` has each item's bytes, for at most `room` items. A batch holds `room` elements and `max_bytes` bytes.
+    An item counts as one element, and one more for each `bytes_per_element`.
     """
     if max(sizes) < bytes_per_element and sum(sizes) <= max_bytes:
         return len(sizes), len(sizes)

@@ -19,15 +19,15 @@ class Process:
         self._pid = pid
 
     def title(self) -> str:
-        """Return its name in the process list, or nothing if there is no such process."""
+        """Return the process's command line as `ps` shows it, or '' if there is no such process."""
         script = 'if [ -d /proc/self ]; then cat "/proc/$1/cmdline"; else ps -o args= -p "$1"; fi 2>/dev/null || true'
         return self._shell.run(script, self._pid).decode(errors="replace").replace("\0", " ")
 
     def arguments(self) -> list[str] | None:
-        """Return the command line that it started with, or None where that cannot be read.
+        """Return the command line that the process started with, or None if it cannot be read.
 
-        A server overwrites it with its title, but first points argv at copies. On Linux, argc and argv are
-        at the start of the stack, and whoever may debug the process can read them there without stopping it.
+        Redis overwrites its command line with a title, but argv on the stack still points to copies of the words.
+        On Linux, whoever may debug the process can read them there without stopping it.
         """
         try:
             status, _, listed = self._shell.run('cat "/proc/$1/stat" "/proc/$1/cmdline"', self._pid).partition(b"\n")

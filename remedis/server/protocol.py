@@ -48,7 +48,7 @@ def pack(commands: Iterable[Command]) -> bytes:
 
 
 def pack_long(command: Command) -> bytes:
-    """Pack a command of many words. Joining them with their headers takes half the time that hiredis does."""
+    """Return one command of many words in Redis's wire protocol, in half the time that hiredis takes."""
     words = [word if type(word) is bytes else _as_bytes(word) for word in command]
     lengths = list(map(len, words))
     headers = {length: b"\r\n$%d\r\n" % length for length in set(lengths)}
@@ -64,7 +64,7 @@ def _as_bytes(word: Argument) -> bytes:
 
 
 def pack_each(prefix: Command, keys: Sequence[bytes], suffix: Command = ()) -> bytes:
-    """Pack one command for each key. Joining the keys with what stands between them is far faster than hiredis."""
+    """Return `*prefix, key, *suffix` for each key in Redis's wire protocol. This is far faster than hiredis."""
     if not keys:
         return b""
     head, tail = (_pack_command(part).partition(b"\n")[2] if part else b"" for part in (prefix, suffix))

@@ -22,7 +22,7 @@ _PASSWORD_CURE = "redis_password in the inventory, or the environment variable R
 
 
 def explain(reply: ErrorReply, endpoint: Endpoint) -> Failure:
-    """Return the exception for an error reply: TransientError if it may pass, or else CommandError."""
+    """Return the exception for an error reply: TransientError if it is temporary, or else CommandError."""
     # A server echoes the arguments of a command that it does not know, and they may be secret.
     said = re.sub(r",? with args beginning with.*", "", str(reply), flags=re.DOTALL)
     user = endpoint.username or "default"

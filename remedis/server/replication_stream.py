@@ -31,7 +31,7 @@ class NoStream(Failure):
 
 
 def head_of(replication: Mapping[str, str]) -> StreamPosition:
-    """Return where a server's stream ends now, by INFO replication."""
+    """Return a server's current replication id and offset, from its INFO replication."""
     return StreamPosition(replication["master_replid"], int(replication["master_repl_offset"]))
 
 

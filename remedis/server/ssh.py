@@ -94,6 +94,7 @@ class _Client(paramiko.SSHClient):
     """A client that may use another agent than the one in the environment."""
 
     def __init__(self, agent: str | None) -> None:
+        """Use the SSH agent at the socket path `agent`. None means the environment's agent, and '' means no agent."""
         super().__init__()
         self._agent = None if agent is None else _Agent(agent)
 
@@ -125,7 +126,7 @@ class SshPool:
             raise Failure(f"SSH to {login.host} failed: {str(error) or 'no answer in time'}") from None
 
     def tunnel(self, login: SshLogin, endpoint: Endpoint) -> socket.socket:
-        """Return a socket that leads to the endpoint, as seen from that machine."""
+        """Return a socket to the endpoint through the SSH machine `login`. Raise Failure for a Unix socket."""
         if endpoint.socket:
             raise Failure("redis_tunnel cannot reach a Unix socket; use redis_port")
         return self._forward(login, endpoint.host, endpoint.port)
@@ -137,7 +138,10 @@ class SshPool:
                 connection.client.close()
 
     def _forward(self, via: SshLogin, host: str, port: int, jumps: int = 0) -> socket.socket:
-        """Return a socket to host:port through the machine `via`. Raise Unreachable if that cannot connect to it."""
+        """Return a socket to host:port through the machine `via`. Raise Unreachable if `via` cannot connect there.
+
+        `jumps` counts the ProxyJump hops followed so far.
+        """
         transport = self._transport(via, jumps)
         try:
             channel = transport.open_channel("direct-tcpip", (host, port), ("127.0.0.1", 0), timeout=self._timeout)
@@ -153,6 +157,7 @@ class SshPool:
         """Return the live SSH connection to a machine, and connect or reconnect if needed.
 
         If the very first attempt failed, every later call raises that Failure without trying again.
+        `jumps` counts the ProxyJump hops followed so far, to detect a loop.
         """
         connection = self._connections.setdefault(login, _SshConnection())
         if jumps > _MAX_JUMPS or not connection.lock.acquire(timeout=self._timeout * 10):
@@ -174,7 +179,10 @@ class SshPool:
             connection.lock.release()
 
     def _connect(self, login: SshLogin, jumps: int) -> paramiko.SSHClient:
-        """Log in with keys and the settings that ssh would use, after checking the host key. Raise Failure if not."""
+        """Return a client that has checked the host key and logged in by key, with ssh's settings, or raise Failure.
+
+        `jumps` counts the ProxyJump hops followed so far.
+        """
         settings = look_up(login)
         host = settings.hostname
         port = settings.port
@@ -210,7 +218,10 @@ class SshPool:
         return client
 
     def _route(self, login: SshLogin, settings: SshSettings, jumps: int) -> socket.socket | None:
-        """Open and return a socket to the machine through its ProxyJump or ProxyCommand, or None if it has neither."""
+        """Open and return a socket to the machine through its ProxyJump or ProxyCommand, or None if it has neither.
+
+        `jumps` counts the ProxyJump hops followed so far.
+        """
         if not settings.proxy_jump:
             return _Proxy(settings.proxy_command) if settings.proxy_command else None
         earlier, _, last = settings.proxy_jump.rpartition(",")
@@ -242,10 +253,10 @@ class _Proxy(socket.socket):
 
 
 def _as_socket(channel: paramiko.Channel) -> socket.socket:
-    """Return a real socket whose bytes two threads carry through the channel.
+    """Return a real socket that is joined to the SSH channel. Two threads copy the bytes, one in each direction.
 
-    TLS and the reply parser need one. So does a connection through a bastion: paramiko closes its socket without
-    catching errors, and closing a channel raises EOFError once the link to the bastion is gone.
+    TLS and the reply parser need a real socket. So does a connection through a bastion: paramiko closes
+    its socket without catching errors, and closing a channel raises EOFError once the bastion is gone.
     """
     ours, theirs = socket.socketpair()
     endings = (OSError, EOFError, paramiko.SSHException)
@@ -273,7 +284,10 @@ def _is_unlocked(key_file: str) -> bool:
 
 
 def _explain(error: Exception, name: str, user: str | None, reached: bool) -> Failure:
-    """Return the Failure for an SSH error: a changed host key, a refused login, or a machine out of reach."""
+    """Return the Failure for an SSH error: a changed host key, a refused login, or a machine out of reach.
+
+    `name` is the machine's. `reached` says that the key exchange had finished, so it was the login that failed.
+    """
     if isinstance(error, Failure):
         return error
     if isinstance(error, paramiko.BadHostKeyException):

@@ -77,7 +77,10 @@ def look_up(login: SshLogin) -> SshSettings:
 
 
 def _resolve(login: SshLogin) -> list[tuple[str, str]]:
-    """Return the settings that `ssh -G` prints. Without ssh, return the login's own, or refuse a config file."""
+    """Return the (keyword, value) pairs that `ssh -G` prints for this login.
+
+    If ssh is not installed, return the login's own settings, or raise Failure if there is a config file to read.
+    """
     given = [(name, str(value)) for name, value in (("port", login.port), ("user", login.user)) if value]
     given += [(name, value) for name, value in login.options if name != "configfile"]
     config_file = _config_file(login)
@@ -103,7 +106,7 @@ def _resolve(login: SshLogin) -> list[tuple[str, str]]:
 def _config_file(login: SshLogin) -> str | None:
     """Return the file for ssh's -F, or None if ssh needs none. Raise Failure if the login names a missing file.
 
-    If the login names none, it is $HOME/.ssh/config where $HOME is not the account's home folder.
+    ssh ignores $HOME. So if $HOME is not the account's home folder, the default is $HOME/.ssh/config.
     """
     if named := dict(login.options).get("configfile"):
         if named != "none" and not Path(named).expanduser().exists():

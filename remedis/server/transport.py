@@ -118,7 +118,7 @@ class _TlsConnection(redis.SSLConnection, _TcpConnection):
 
 
 def make_connection(endpoint: Endpoint, timeout: float, tunnel: socket.socket | None) -> Any:
-    """Return a connection that is not yet open. Unlike redis-py's default, it never sends a command again."""
+    """Return a redis-py connection that is not yet open, with retries off, so that no command is sent twice."""
     options: dict[str, Any] = {
         "username": endpoint.username,
         "password": endpoint.password or ("" if endpoint.username else None),

@@ -37,7 +37,7 @@ class SavedCursor:
             database.execute("REPLACE INTO cursors VALUES (?, ?, ?)", (self._scan, json.dumps(position), self.began))
 
     def forget(self) -> None:
-        """Delete the saved position, so that the next scan begins at the start. Other scans' old cursors go with it."""
+        """Delete the saved position, so that the next scan begins at the start. Cursors over 90 days old go too."""
         if self.position is not None:
             with self._database as database:
                 database.execute(

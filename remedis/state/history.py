@@ -111,7 +111,10 @@ class RunHistory:
         self._connection: sqlite3.Connection | None = None
 
     def begin(self, command: str, fleet: Mapping[str, Any]) -> None:
-        """Record that this run has started, mark it as running, and delete old runs that changed nothing."""
+        """Record that this run has started, mark it as running, and delete old runs that changed nothing.
+
+        `fleet` has the flags that select the run's hosts, such as `inventory` and `limit`.
+        """
         self._state.prepare()
         self._resources.enter_context(_held(self._marker(self._state.run_id)))
         row = self._state.run_id, time.time(), self._state.who, printable(command), json.dumps(fleet)
@@ -174,7 +177,7 @@ class RunHistory:
         self._connection = None
 
     def runs(self, since: float = 0) -> Iterator[PastRun]:
-        """Yield the other runs since that time, from the newest."""
+        """Yield the runs that started at or after `since`, the newest first, without the current run."""
         query = "SELECT id FROM runs WHERE started >= ? AND id != ? ORDER BY started DESC"
         for (run_id,) in self._select(query, since, self._state.run_id):
             yield self._read(run_id)
@@ -197,7 +200,7 @@ class RunHistory:
         return self._read(found[0][0])
 
     def archives_since(self, moment: float) -> list[Path]:
-        """Return the archives that runs may have written to since then."""
+        """Return the archives of the runs that ended at or after `moment`, or have no recorded end."""
         query = (
             "SELECT DISTINCT detail FROM undo_records JOIN runs ON run = id "
             "WHERE kind = 'archive' AND (ended IS NULL OR ended >= ?)"
@@ -205,7 +208,7 @@ class RunHistory:
         return [Path(detail) for (detail,) in self._select(query, moment)]
 
     def has_shortened_ttls(self, run_id: str) -> bool:
-        """Return whether a run has stored earlier TTLs, as `expire --cap` does."""
+        """Return whether a run has replaced TTLs that keys already had, as `expire --cap` does."""
         return bool(list(self._select("SELECT 1 FROM ttls WHERE run = ? AND earlier IS NOT NULL LIMIT 1", run_id)))
 
     def given_ttls(self, run_id: str, hosts: Collection[str]) -> Iterator[tuple[int, GivenTtls]]:
@@ -221,7 +224,7 @@ class RunHistory:
             yield db, GivenTtls(expiries, slack_ms, {key: at for key, at in earlier if at})
 
     def _read(self, run_id: str) -> PastRun:
-        """Return a run with its results and undo records. One that has no end and is not running was killed."""
+        """Return a run with its results and undo records. With no end and no live process, it counts as killed."""
         is_running = _is_held(self._marker(run_id))  # asked first, so that a run which ends just now is not "killed"
         ((_, started, who, command, fleet, ended, code, error),) = self._select(
             "SELECT * FROM runs WHERE id = ?", run_id
@@ -256,7 +259,10 @@ class RunHistory:
 
     @contextmanager
     def _transaction(self, *, create: bool = False) -> Iterator[sqlite3.Connection]:
-        """Yield the database in a transaction, one thread at a time. Raise Failure for an error from SQLite."""
+        """Yield the database in a transaction, one thread at a time. Raise Failure for an error from SQLite.
+
+        With `create`, a missing file is created, but only by the first call, which opens the database.
+        """
         with self._lock:
             if not self._connection:
                 opened = self._state.database("history", _MIGRATIONS, create=create)

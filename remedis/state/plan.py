@@ -79,7 +79,7 @@ class Plan:
         )
 
     def begin_applying(self) -> None:
-        """Note the time, and mark every section as unused and every task as not begun."""
+        """Set `applied_at` to now, and mark every section as unused and every task as not begun."""
         self.applied_at = time.time()
         self.tasks_begun.clear()
         for section in self.sections:
@@ -103,7 +103,7 @@ class Plan:
             self.add_shown(section, page.db, page.rule, show_all(page.items))
 
     def add_shown(self, section: PlanSection, db: int, rule: int, shown: Sequence[str]) -> None:
-        """Add items that are text already to a section, and count them for their rule."""
+        """Add items to a section, and count them for their rule. `shown` has them as text, as `show_all` gives them."""
         self._execute("INSERT INTO pages VALUES (?, ?, ?, ?)", section.number, db, rule, "\n".join(shown))
         section.counts[rule] += len(shown)
         self.tasks_with_work.add(section.task)
@@ -127,7 +127,7 @@ class Plan:
             yield ItemPage(db, rule, items)
 
     def sorted_pages(self, section: PlanSection) -> Iterator[ItemPage]:
-        """Yield each item once, in an order that makes two plans easy to compare."""
+        """Yield a section's items sorted by database, rule and item, without repeats, to make plans easy to diff."""
         with closing(sqlite3.connect("")) as sorter:
             sorter.execute("CREATE TABLE items (db, rule, item)")
             for db in self.databases(section):

@@ -63,7 +63,10 @@ def check_plan_destination(path: Path) -> None:
 
 
 def save_plan(path: Path, plan: Plan, source: PlanSource, who: str, explain: Explain) -> None:
-    """Write the plan and its checksum atomically. Raise UsageError, and write nothing, if it holds a secret."""
+    """Write the plan and its checksum atomically. Raise UsageError, and write nothing, if it holds a secret.
+
+    `who` is the operator. `explain` turns a section's result into comment lines for the reader.
+    """
     checksum = hashlib.sha256()
     with replacing_text(path) as file:
         for text in _lines(plan, source, who, explain):

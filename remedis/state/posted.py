@@ -14,7 +14,7 @@ Problems = Mapping[tuple[str, str], str]
 
 
 def posted_to(state: State, url: str) -> Problems:
-    """Return the problems that were last posted to this chat, with their severities."""
+    """Return the unresolved problems that have been posted to this chat: the severity, by (server, code)."""
     with state.database("posted", _MIGRATIONS, create=False) as database:
         rows = database.execute("SELECT server, code, severity FROM posted WHERE chat = ?", [_chat(url)])
         return {(server, code): severity for server, code, severity in rows}

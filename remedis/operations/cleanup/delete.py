@@ -339,7 +339,10 @@ class _Planner(PagePlanner):
         return None
 
     def _largest_element(self, key: bytes, kind: str, length: int, size: int) -> int:
-        """Return the size of a key's largest element, as far as that can be told without reading one."""
+        """Estimate the bytes of the largest element, in a key of `length` elements and `size` bytes.
+
+        No value is read. Only a hash of few fields is measured; for any other key this goes by the mean.
+        """
         reader = self._remover.reader
         try:
             names = run_reads(self._keyspace, reader.all_field_names(key, length)) if kind == "hash" else None

@@ -129,7 +129,7 @@ class Expire(KeyOperation[Expiry]):
         return said + self.left_alone(counts)
 
     def effects(self, keys: list[bytes], shortens: bool) -> list[Effect]:
-        """Return the changes and the counts for giving these keys the TTL."""
+        """Return the changes and counts for giving these keys the TTL. `shortens` says that they had longer ones."""
         spread = f" + up to {format_duration(self.jitter)}" if self.jitter else ""
         changes = Changes(keys, "a longer TTL" if shortens else "no TTL", f"TTL {format_duration(self.ttl)}{spread}")
         return [changes, Tally(keys=len(keys), shortened_keys=len(keys)) if shortens else Tally(keys=len(keys))]
@@ -310,7 +310,10 @@ class _AbsoluteTtls:
 
 
 def _shorten(keyspace: Keyspace, lives: dict[bytes, int], filters: ServerFilters, longer_than: int) -> list[bool]:
-    """Shorten each TTL that is still too long, if the key passes the filters. Return for each whether it was set."""
+    """Set the TTLs in `lives` (ms) on the keys whose TTL is above `longer_than` ms and that pass the filters.
+
+    Return for each key whether its TTL was set.
+    """
     is_long = Between(longer_than + 1, 2**63 - 1)
     writes = [
         ConditionalWrite(key, [*filters.conditions(key), (("PTTL", key), is_long)], [ttl_command(keyspace, key, ms)])
@@ -320,7 +323,10 @@ def _shorten(keyspace: Keyspace, lives: dict[bytes, int], filters: ServerFilters
 
 
 def _expire(keyspace: Keyspace, lives: dict[bytes, int], filters: ServerFilters) -> list[bool]:
-    """Give a TTL to each key that still has none and passes the filters. Return for each whether it was set."""
+    """Set the TTLs in `lives` (ms) on the keys that still have none and pass the filters.
+
+    Return for each key whether its TTL was set.
+    """
     if keyspace.offers("pexpiretime") and not filters.has_conditions:  # it came with PEXPIRE's NX
         return [
             reply == 1

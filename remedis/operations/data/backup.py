@@ -63,6 +63,7 @@ class Backup(Operation[Dumps]):
     allow_fork: bool = Field(False, description="Let a primary make the dump, where it has no healthy replica.")
 
     def lock_name(self) -> str:
+        """Return the task's name as its lock, so that two backups of one keyspace cannot run at once."""
         return self.task()
 
     def prepare(self, run: Run, hosts: Sequence[Host]) -> None:
@@ -159,9 +160,10 @@ class Backup(Operation[Dumps]):
         return sorted(own, key=lambda manifest: manifest.started, reverse=True)
 
     def _remove_old(self, context: PlanContext, new: Manifest, place: Path) -> Generator[Event, None, int]:
-        """Remove this keyspace's backups beyond --keep, and return how many were removed.
+        """Remove this keyspace's backups beyond --keep, and return how many. `place` is the folder of `new`.
 
-        One that is far bigger than all that stay is kept, with a warning. So is one with keys, if `new` is empty.
+        A backup that is far bigger than all that stay is kept, with a warning.
+        If `new` is empty, every backup that has keys is kept.
         """
         if not self.keep:
             return 0

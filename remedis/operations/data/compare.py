@@ -65,7 +65,7 @@ class Compare(TwoKeyspaces[None]):
             names = source_of([self], context)
             databases = {*names.databases(), *(target.keyspace.databases() if self.db == "all" else ())}
             for db in sorted(databases):
-                if _can_use(context, db):
+                if _try_database(context, db):
                     yield from self._compare(context, names)
                 else:
                     yield from self._only_in_target(context, db)
@@ -132,7 +132,7 @@ class Compare(TwoKeyspaces[None]):
             yield CsvFile(self.csv, (*_COLUMNS, "host"), run.opened(_open_differences).rows())
 
 
-def _can_use(context: PlanContext, db: int) -> bool:
+def _try_database(context: PlanContext, db: int) -> bool:
     """Switch the source to database `db`, and return True. If it has no such database, stay and return False."""
     before = context.keyspace.db
     try:
@@ -157,7 +157,7 @@ class _Differences:
         self._execute("DELETE FROM found WHERE host = ?", host)
 
     def add(self, host: str, db: int, key: bytes, what: str) -> None:
-        """Store one key's difference."""
+        """Store one key's difference. `what` describes it in words."""
         self._execute("REPLACE INTO found VALUES (?, ?, ?, ?)", show(key), db, what, host)
 
     def events(self, host: str, target: str) -> Iterator[Event]:

@@ -155,7 +155,7 @@ def _sentinels(run: Run, results: Sequence[Result]) -> Table:
 
 
 def _roots(records: Mapping[str, Mapping[str, Any]], sentinels: Table, results: Sequence[Result]) -> list[Branch]:
-    """Return the top branches of the tree: replicas and Sentinels under primaries, and those under their cluster."""
+    """Return the tree's top branches. Replicas and Sentinels go under their primary, and it under its cluster."""
     branches = {name: _branch(record) for name, record in records.items()}
     roots: dict[object, Branch] = {}
     for name, record in records.items():

@@ -26,6 +26,7 @@ class Apply(Composite):
     file: File = Field(description="The plan.")
 
     def fleet(self, run: Run) -> Mapping[str, Any]:
+        """Return the flags that select the hosts which the plan was made for."""
         return load_plan(self.file)[1].fleet_here
 
     def subtasks(self, run: Run) -> Iterator[Subtask]:

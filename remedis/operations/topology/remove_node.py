@@ -85,7 +85,10 @@ class ForgetNode(Action):
         yield from self.effects()
 
     def _not_ready(self, group: Group) -> str | None:
-        """Return which node is loading. A drained one turns into a replica, and cannot be reset while it loads."""
+        """Return a reason to wait while any node is loading.
+
+        A drained node turns into a replica, and cannot be reset while it loads.
+        """
         busy = [member.name for member in group.members.values() if member.is_loading]
         return f"{busy[0]} is loading" if busy else None
 
@@ -197,9 +200,9 @@ class RemoveNode(GroupOperation):
 
 
 def _unknown_nodes(run: Run, fleet: Fleet, hosts: Sequence[Host], words: set[str]) -> set[str]:
-    """Return those of these addresses and ids that are in no selected cluster, now or earlier, and not listed.
+    """Return the addresses and ids in `words` that name no known node. If no host answers, return an empty set.
 
-    If no host answers, return none.
+    A node is known if it is in the inventory, is in the cluster of one of `hosts`, or was removed from that cluster.
     """
     asked: set[str] = set()
     with closing(Network()) as network, closing(Session(network)) as session:

@@ -67,6 +67,7 @@ class Attribution:
     """Shares a profile's time out among commands, families and clients."""
 
     def __init__(self, server: ReadOnlyServer, profile: Profile) -> None:
+        """Work out `usages`, `keys` and `connections`. This may send COMMAND INFO and MEMORY USAGE to the server."""
         self._server = server
         self._profile = profile
         self._listed = {client.address.encode(): client for client in profile.clients}
@@ -113,7 +114,10 @@ class Attribution:
         return seen
 
     def _caller(self, address: bytes, name: str = "") -> tuple[str, str] | None:
-        """Return a client's label and its machine, or None for remedis itself."""
+        """Return a client's label and its machine, or None for remedis itself.
+
+        The label is its name, or else its machine. Replicas, primaries and Sentinels share one label.
+        """
         listed = self._listed.get(address)
         name = name or (
             listed.name if listed else self._profile.sample.names.get(address, b"").decode(errors="replace")
@@ -126,7 +130,10 @@ class Attribution:
         return printable(name[:60]) or machine, machine
 
     def _share_out(self, name: str, stats: CommandStats) -> Iterator[Usage]:
-        """Yield each source's share of one command's calls and time, by the slowlog and then by the sample."""
+        """Yield each source's share of the calls and the time of the command `name`, per second.
+
+        A call in the slowlog counts for its own source. The other calls are split according to the sample.
+        """
         calls = stats.calls
         seconds = stats.seconds
         period = self._profile.seconds
@@ -152,7 +159,7 @@ class Attribution:
             )
 
     def _script_of(self, command: str, arguments: Sequence[bytes]) -> str:
-        """Return the SHA or the function's name of a script in the slowlog.
+        """Return the SHA or the function's name of a script in the slowlog, or '' if it is no script or not known.
 
         The slowlog cuts a script's text short, so it is looked for among those that the sample has.
         """
@@ -178,7 +185,10 @@ class Attribution:
         return found or {Source(name, "", NOT_SEEN, NOT_SEEN, ""): _Seen(calls=1)}
 
     def _costs(self, name: str, sampled: dict[Source, _Seen]) -> dict[Source, float]:
-        """Return what one call of each source costs, in any unit: the same command may be light or heavy."""
+        """Return the relative cost of one call of the command `name`, for each source.
+
+        The same command may be light for one source and heavy for another.
+        """
         if len(sampled) > 1 and self._profile.hot_keys.total() >= _HOT_KEYS_COVER and self._differ_by_family(sampled):
             return self._costs_by_hot_keys(sampled)
         if len(sampled) > 1 and name in _READS_ALL and (sizes := self._sizes(sampled)):

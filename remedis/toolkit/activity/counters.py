@@ -48,7 +48,7 @@ class Snapshot:
         return {name[len(prefix) :]: parse_fields(line) for name, line in self.info.items() if name.startswith(prefix)}
 
     def _reading(self, at: float) -> Reading:
-        """Return the counters that are stored for `timeline`, from this INFO."""
+        """Return the counters that are stored for `timeline`, from this INFO. `at` is its Unix time by our clock."""
         info, number = self.info, self.number
         is_replica = "master_host" in info
         thread = "_main_thread" if "used_cpu_sys_main_thread" in info else ""
@@ -82,7 +82,7 @@ class Snapshot:
 
 
 def _promoted_from(info: Mapping[str, str]) -> str:
-    """Return the start of the replication id that a server followed before its promotion, or ''.
+    """Return the first characters of the replication id that a server followed before its promotion, or ''.
 
     From Redis 7.0 on, a primary that loads a dump has a second id too. It has never received a stream, though.
     """
@@ -113,7 +113,7 @@ def keep(context: PlanContext, reading: Reading) -> Bookkeeping:
 
 
 def readings_until(context: PlanContext, now: Reading, seconds: float) -> list[Reading]:
-    """Return the stored readings that cover the last `seconds`, and then this one."""
+    """Return the stored readings that cover the last `seconds`, the oldest first, and then `now`."""
     try:
         stored = readings_since(context.run.state, context.host.endpoint.identity, now.at - seconds)
     except (Failure, OSError) as failure:
@@ -137,10 +137,10 @@ def has_restarted(earlier: Reading, later: Reading) -> bool:
 
 
 def baseline(earlier: Reading | None, later: Reading) -> Reading:
-    """Return the reading to subtract from `later`: `earlier`, or one with zero counters where that does not compare.
+    """Return the reading to subtract from `later`: `earlier` if the two are comparable, or else one with zero counters.
 
-    That is so without an earlier reading, for another process, and after CONFIG RESETSTAT.
-    The difference has then surely happened since the time of the returned reading.
+    They are not comparable if `earlier` is None, is of another process, or is from before CONFIG RESETSTAT.
+    Either way, all of the difference has happened since the time of the returned reading.
     """
     if not earlier or earlier.run_id != later.run_id:
         return at_start(later)

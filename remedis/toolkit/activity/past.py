@@ -87,7 +87,10 @@ def _overlap(one: PastEvent, other: PastEvent) -> bool:
 
 
 def _is_logged(event: PastEvent, logged: Sequence[PastEvent], log_start: float) -> bool:
-    """Return whether the log already shows an event that was worked out from the counters."""
+    """Return whether the log already shows an event that was worked out from the counters.
+
+    `logged` are the log's events. `log_start` is the time of its first line, or 0 without a log.
+    """
     if event.kind in ("evictions", "errors"):
         return False
     if event.kind == "fork" and log_start and log_start <= event.start + _SLACK:
@@ -101,7 +104,7 @@ def _is_logged(event: PastEvent, logged: Sequence[PastEvent], log_start: float) 
 
 
 def _between(earlier: Reading | None, later: Reading | None) -> Iterator[PastEvent]:
-    """Yield the events that the counters show between two readings, or since the start if there is no earlier one."""
+    """Yield the events that the counters show between two readings, or since the server's start without `earlier`."""
     assert later
     is_same = earlier is not None and earlier.run_id == later.run_id
     if earlier and is_same and later.uptime < earlier.uptime - _SLACK:  # one of the two clocks was set back

@@ -46,7 +46,7 @@ class Profile:
         return baseline(self.before.reading, self.after.reading)
 
     def rate(self, counter: str) -> float:
-        """Return by how much a counter of `Reading` has grown in a second."""
+        """Return the growth per second of the field of `Reading` that `counter` names."""
         return float(getattr(self.after.reading, counter) - getattr(self.start, counter)) / self.seconds
 
     @property
@@ -56,7 +56,7 @@ class Profile:
 
     @property
     def load(self) -> float:
-        """The share of the time in which the main thread was at work, or waited for a processor in mid-work."""
+        """The share of the time, from 0 to 1, in which the main thread was working or waiting for a CPU."""
         loop = (self.after.number("eventloop_duration_sum") - self.before.number("eventloop_duration_sum")) / 1e6
         in_commands = sum(stats.seconds for stats in self.commands.values())
         return min(1.0, max(self.rate("cpu_seconds"), loop / self.seconds, in_commands / self.seconds))
@@ -90,7 +90,7 @@ def watch_server(
 ) -> Generator[Progress, None, Profile]:
     """Watch a server for `seconds`, with bursts of MONITOR where that is safe and allowed, and return its profile.
 
-    The more `servers` are watched at once, the smaller the sample.
+    The more `servers` are watched at once, the smaller the sample. `before` is the first INFO, if one is at hand.
     """
     last_slow = server.attempt("SLOWLOG", "GET", 1)
     before = before or Snapshot(server)

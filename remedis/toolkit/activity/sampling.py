@@ -57,7 +57,8 @@ class Sample:
 def take_sample(server: ReadOnlyServer, seconds: float, servers: int, rate: int, into: Sample) -> Iterator[Progress]:
     """Sample the server's commands into `into` for `seconds`, by short bursts of MONITOR, and yield progress.
 
-    MONITOR is on only until each part of the time has given its share of the sample.
+    The sample's size depends on `rate`, the server's commands a second, and on how many `servers` are watched at once.
+    The time is cut into intervals. In each, MONITOR is on only until that interval has its share of the sample.
     """
     affordable = max(_ALWAYS_AFFORDABLE, int(rate * seconds * _SHARE))
     quota = max(_LEAST_COMMANDS, min(_MOST_COMMANDS, _FLEET_COMMANDS // servers, affordable))
@@ -76,9 +77,9 @@ def take_sample(server: ReadOnlyServer, seconds: float, servers: int, rate: int,
 
 
 def _burst(feed: Feed, ends: list[float], quota: int) -> Generator[Progress, None, bytes]:
-    """Read and return MONITOR's output, until one part of the time has its quota or all parts have passed.
+    """Read and return MONITOR's output, until one interval has `quota` commands or all intervals have passed.
 
-    `ends` has the end time of each part. Those that have passed are removed from it.
+    `ends` has the end time of each interval. Those that have passed are removed from it.
     """
     chunks: list[bytes] = []
     lines = size = 0
@@ -132,7 +133,10 @@ def _parse(received: bytes, quota: int, into: Sample) -> None:
 
 
 def _script_name(command: bytes, word: bytes, known: dict[bytes, str]) -> str:
-    """Return a script's SHA or a function's name. The SHA of a script's text is cached in `known`."""
+    """Return a script's SHA or a function's name, from `word`, the quoted first argument of EVAL, EVALSHA or FCALL.
+
+    The SHA of a script's text is cached in `known`.
+    """
     if command.startswith((b"evalsha", b"fcall")):
         name = word.strip(b'"')[:64].decode("ascii", "replace")
         return name if command.startswith(b"fcall") else name.lower()
@@ -142,6 +146,6 @@ def _script_name(command: bytes, word: bytes, known: dict[bytes, str]) -> str:
 
 
 def has_key(command: SampledCommand, positions: dict[bytes, int]) -> bool:
-    """Return whether the word that was kept of a command is a key. `positions` are those of `first_key_positions`."""
+    """Return whether `command.word`, its one stored argument, is a key. `positions` come from `first_key_positions`."""
     is_key = command.name in SCRIPTS or command.name in _KEY_AFTER_A_WORD or positions.get(command.name) == 1
     return is_key and bool(command.word)

@@ -66,7 +66,7 @@ def read_log(context: PlanContext) -> list[LogLine]:
 
 
 def _as_if_utc(match: tuple[bytes, ...]) -> float:
-    """Return a log line's time as a Unix time, taking its clock for UTC."""
+    """Return a log line's time as a Unix time, as if the log were written in UTC. `match` has the groups of `_LINE`."""
     _, _, day, month, year, hour, minute, second, _ = match
     return calendar.timegm((max(1, int(year)), _MONTHS.index(month) + 1, int(day), int(hour), int(minute), 0)) + float(
         second
@@ -76,8 +76,8 @@ def _as_if_utc(match: tuple[bytes, ...]) -> float:
 def _zone(head: bytes, last_line: float) -> float:
     """Return how many seconds the log's clock is ahead of UTC, or raise Failure if that is not known.
 
-    A line names no zone, and a container may have its own. So the last line's time is compared with
-    the file's time of change, and the machine's zone is only the fallback.
+    `last_line` is the last line's time, read as UTC. `head` has the file's mtime and the machine's zone.
+    A container may have its own zone, so the two times are compared, and the machine's zone is only the fallback.
     """
     changed, _, zone = head.decode(errors="replace").partition(" ")
     ahead = last_line - (int(changed) if changed.isdecimal() else 0)

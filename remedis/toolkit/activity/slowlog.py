@@ -135,7 +135,7 @@ def outside_scripts(entries: Sequence[SlowlogEntry]) -> list[SlowlogEntry]:
 
 
 def latency_spikes(server: ReadOnlyServer) -> dict[str, list[tuple[int, float]]]:
-    """Return the time and the seconds of each spike that LATENCY has, by its event."""
+    """Return the spikes of LATENCY HISTORY by the event's name, each as (Unix time, duration in seconds)."""
     names = [name for name, *_ in server.call("LATENCY", "LATEST")]
     histories = server.pipeline([("LATENCY", "HISTORY", name) for name in names])
     return {
@@ -176,7 +176,10 @@ def _reply_size(raw: list[Any]) -> int:
 
 
 def _entry(raw: list[Any], first_key: int) -> SlowlogEntry:
-    """Parse one entry of SLOWLOG GET. A command that may hold a password loses its key and arguments."""
+    """Parse one entry of SLOWLOG GET. A command that may hold a password loses its key and arguments.
+
+    `first_key` is the position of the command's first key, or 0 if none is known.
+    """
     words = raw[3]
     name = printable(words[0].decode(errors="replace").upper())
     command = name

@@ -47,6 +47,7 @@ def commands_on_key(
     """Run MONITOR for up to `seconds`, and count on each server the commands whose first argument is this key.
 
     The counts are by command name. Those of remedis do not count.
+    Raise TooManyClients if the CLIENT LIST that tells them apart would stall a server.
     """
     seen: list[Counter[tuple[bytes, bytes]]] = [Counter() for _ in servers]
     callers = [b""] * len(servers)
@@ -97,7 +98,10 @@ def _monitor(
 
 
 def _by_key(server: ReadOnlyServer, seen: Counter[tuple[bytes, ...]]) -> Counter[bytes]:
-    """Return how many of the sampled commands each key had. Only a first argument or a script's first key counts."""
+    """Return how many of the sampled commands each key had. Only a first argument or a script's first key counts.
+
+    `seen` counts tuples of a command's name and its first arguments, as MONITOR quotes them.
+    """
     positions = first_key_positions(server, (words[0].lower() for words in seen))
     keys: Counter[bytes] = Counter()
     for (name, *words), times in seen.items():

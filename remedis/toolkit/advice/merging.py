@@ -17,9 +17,9 @@ def without_hosts(remedy: str) -> str:
 
 
 def for_all_hosts(remedies: Sequence[str], groups: Mapping[str, Sequence[str]] | None = None) -> str:
-    """Return one remedy that does what all of these do.
+    """Merge remedies that differ only in their hosts into one command line for all those hosts.
 
-    They must be the same but for their hosts. Where those make up one of the groups, it is named instead.
+    If the hosts are exactly one of the inventory's `groups`, --limit names that group.
     """
     commands = [remedy for remedy in remedies if isinstance(remedy, CommandLine)]
     if len(set(commands)) < 2:
@@ -31,7 +31,10 @@ def for_all_hosts(remedies: Sequence[str], groups: Mapping[str, Sequence[str]] |
 
 
 def findings_once(results: Sequence[Result], wanted: Callable[[Finding], bool]) -> Iterator[Sentence]:
-    """Yield each kind of finding once, with all its hosts, the first one's words and one remedy."""
+    """Yield a sentence for each kind of finding that `wanted` accepts, and then one remedy for all its hosts.
+
+    A kind is a code with a remedy. The sentence names the hosts, and has the first finding's message.
+    """
     alike: dict[tuple[str, str], list[tuple[str, Finding]]] = {}
     for result in results:
         for finding in filter(wanted, result.findings):

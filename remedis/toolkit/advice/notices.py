@@ -41,7 +41,10 @@ def escape_markup_in_line(text: str) -> str:
 
 
 def escape_markup(shown: str) -> str:
-    """Return a name in a form that no chat takes for a mention or a link, and that --key still accepts."""
+    """Return a key's name in a form that no chat takes for a mention or a link, and that --key still accepts.
+
+    `shown` is the name as `show` prints it.
+    """
     name = parse_name(shown)
     return quote(name, also=_MARKUP) if set(name) & set(_MARKUP) else shown
 

@@ -46,9 +46,9 @@ _CELERY_QUEUE = next(shape for shape in SHAPES if shape.pattern == b"celery")
 
 
 def shape_of(key: bytes, kind: str, exists: Callable[[bytes], bool] | None = None) -> Shape | None:
-    """Return which job queue library's kind of key this name and type match, or None if they match none.
+    """Return the job queue library's Shape that matches a key's name and type, or None if none does.
 
-    A Celery queue can have any name. With `exists`, it is known by the binding beside it.
+    A Celery queue can have any name, so it is known by its binding key. `exists(name)` says whether a key exists.
     """
     for shape in SHAPES:
         if kind in shape.types and _compiled(shape.pattern).fullmatch(key):

@@ -32,7 +32,11 @@ def advise(
     selector: Mapping[str, str],
     exists: Callable[[bytes], bool] | None = None,
 ) -> Advice:
-    """Return the advice for a big key: a trim, split or delete as a check, or only a note where no task fits."""
+    """Return the advice for a big key: a trim, split or delete with --check, or only a note where no task fits.
+
+    `selector` has the flags that choose the host.
+    `exists(name)` says whether another key exists, which helps to recognise a job queue.
+    """
     where: dict[str, object] = {"db": db or None, "check": True, **selector}
     if retired := re.fullmatch(rb"\{([^{}]+)\}:remedis-retired", key):
         return Advice(command_line("split", key=retired[1], phase="cleanup", **where))

@@ -36,7 +36,10 @@ def advise_split(where: Readable, key: bytes, kind: str, length: int) -> SplitAd
 
 
 def choose_layout(items: Sequence[Any], kind: str, length: int) -> SplitAdvice:
-    """Return the options of a split that suit these sampled fields, and the reason for them."""
+    """Return the options of a split that suit a key of the type `kind` with `length` elements, and the reason.
+
+    `items` is a sample of a hash's (field, value) pairs.
+    """
     in_buckets = {"layout": "buckets", "buckets": max(2, int(float(f"{length / _BUCKET:.1g}")))}
     if kind != "hash":
         return SplitAdvice(in_buckets, "a set or a sorted set is split by buckets")

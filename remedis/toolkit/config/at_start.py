@@ -117,7 +117,7 @@ def harms_at_start(files: ConfigFiles, server: ReadOnlyServer, *, has_the_only_c
 
 
 def skipped_transactions(files: ConfigFiles, server: ReadOnlyServer) -> Iterator[Harm]:
-    """Yield the harm to a server that replays the transactions in its AOF with the rights of a limited default user."""
+    """Yield a Harm if a restart would skip transactions in the AOF, since the saved default user may not run them."""
     if server.info("persistence").get("aof_enabled") != "1":
         return
     vocabulary = Vocabulary.of(server)
@@ -131,7 +131,7 @@ def skipped_transactions(files: ConfigFiles, server: ReadOnlyServer) -> Iterator
 
 
 def return_as_replica(files: ConfigFiles) -> Iterator[Harm]:
-    """Yield the harm to a primary whose files or command line name a primary for it."""
+    """Yield a Harm if the files or the command line have `replicaof`, so that a primary would restart as a replica."""
     if (followed := files.at_start("replicaof")) and followed.lower() != "no one":
         yield Harm(f"it would come back as a replica, and drop its own data. Take `replicaof {followed}` away")
 

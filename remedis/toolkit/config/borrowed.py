@@ -65,7 +65,10 @@ def borrow(context: ApplyContext, server: ReadOnlyServer, wanted: Mapping[str, s
 
 
 def still_borrowed(context: PlanContext, server: ReadOnlyServer) -> list[Change]:
-    """Return the changes that would put the settings back. One that someone has set since stays as it is."""
+    """Return the changes that would restore the settings which `borrow` has set on a server. Nothing is changed.
+
+    A setting that someone else has changed since is left out.
+    """
     changes = []
     for record in context.records.starting_with(server, _RECORD):
         live = read_live(server, record.value)

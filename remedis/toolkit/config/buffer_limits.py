@@ -4,20 +4,26 @@ NAME = "client-output-buffer-limit"
 
 
 def by_class(value: str) -> dict[str, list[str]]:
-    """Return each class's four words, as they are written. A later mention of a class wins."""
+    """Split a value of client-output-buffer-limit into [class, hard, soft, seconds], by client class.
+
+    The words stay as they are written. A later mention of a class wins.
+    """
     words = value.split()
     return {words[at].lower().replace("slave", "replica"): words[at : at + 4] for at in range(0, len(words), 4)}
 
 
 def after_both(name: str, earlier: str | None, later: str) -> str:
-    """Return the value that has the effect of setting one value and then the other."""
+    """Return the value that has the effect of setting `name` to `earlier` and then to `later`.
+
+    That is `later`, except that client-output-buffer-limit keeps the client classes which only `earlier` names.
+    """
     return _joined(by_class(f"{earlier or ''} {later}")) if name == NAME else later
 
 
 def taken_back(name: str, before: str, asked: str, now: str) -> str:
-    """Return the value that undoes a change, which is `before`.
+    """Return the value that undoes the change of a setting from `before` to `asked`.
 
-    In client-output-buffer-limit, the classes of clients that are not in `asked` stay as they are `now`.
+    That is `before`, except that in client-output-buffer-limit the classes not in `asked` stay as they are `now`.
     """
     if name != NAME:
         return before

@@ -38,9 +38,10 @@ class Draft:
         self._added: list[str] = []
 
     def set(self, goal: Goal, may_edit: Callable[[str], bool]) -> None:
-        """Make the draft set one setting.
+        """Give a setting its goal's value in the draft, by changing the line that counts or by adding lines.
 
-        `may_edit` is asked about an included file; where it says no, a later line overrides that file.
+        An included file is edited only for the baseline, and only if `may_edit(path)` is true.
+        Otherwise a line at the end of the main file overrides it.
         """
         main = self._configuration.main
         lines = self._configuration.all(goal.name)
@@ -99,7 +100,7 @@ class Draft:
 
 
 def lines_for(name: str, directives: Sequence[Directive]) -> list[Directive]:
-    """Return the lines that set a name. For a guard's name, they are the `user` lines of its user."""
+    """Return the lines that set the setting `name`. For a name such as `user app`, return that ACL user's lines."""
     if user := guard.user_of(name):
         return [line for line in directives if line.name == "user" and line.arguments[:1] == [user]]
     return [line for line in directives if line.name == canonical(name)]

@@ -45,14 +45,17 @@ class ConfigFiles:
 
     @staticmethod
     def write(machine: Machine, path: str, text: str, like: str = "", *, expected: str | None) -> None:
-        """Replace a file. Raise FileChanged unless it still holds the `expected` text."""
+        """Replace a file's text. Raise FileChanged unless it still holds the `expected` text, or that is None.
+
+        If `like` names a file, the new one gets its mode and owner.
+        """
         old = None if expected is None else expected.encode(errors="surrogateescape")
         machine.replace(path, text.encode(errors="surrogateescape"), like, expected=old)
 
     def check_editable(self, path: str, *, for_all: bool = True) -> None:
-        """Raise FileAccessError if we could not replace a file, or if another server would start from the edit.
+        """Raise FileAccessError if we could not replace a file, or if another server starts from the same file.
 
-        With `for_all`, the edit suits any server that this run changes in the same way.
+        With `for_all`, another server may share the file if this run changes that server in the same way.
         """
         context = self._context
         self.machine.check_replaceable(path)
@@ -89,7 +92,10 @@ class ConfigFiles:
         )
 
     def saved(self, configuration: Configuration, name: str) -> str | None:
-        """Return the value that the configuration gives a setting, or for a guard the commands that its user keeps."""
+        """Return the value that the configuration gives a setting, or None.
+
+        For a name such as `user app`, the value says which of KEYS, FLUSHALL and FLUSHDB that user may run.
+        """
         if not (user := guard.user_of(name)):
             return configuration.value(name)
         if lines := lines_for(name, configuration.directives):

@@ -33,9 +33,9 @@ class Goal:
         return same(self.name, self.value, value)
 
     def as_the_server_spells_it(self, live: str) -> "Goal":
-        """Return the goal in the server's spelling, if it is met already.
+        """Return the goal, spelt as the `live` value if the user asked for it and that value meets it.
 
-        A value that is live already is never sent, so only the server's own spelling is known to start.
+        A value that is live already is never sent, so only the server's spelling is known to be safe in a file.
         """
         whole = self.name != buffer_limits.NAME  # the other classes may hold temporary values
         return replace(self, value=live) if self.exact and whole and self.met_by(live) else self
@@ -108,7 +108,7 @@ def _number(word: str) -> object:
 def _events(flags: str) -> set[str]:
     """Return the flags of notify-keyspace-events in a form that can be compared.
 
-    A stands for a list that grows with each release, and a server writes it when the list is whole.
+    The flag `A` stands for a list that grows with each release, and a server writes it when the list is whole.
     """
     present = set(flags)
     if "A" in present or present >= _EVERY_EVENT | {"d"}:

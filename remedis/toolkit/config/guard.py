@@ -22,12 +22,16 @@ _SYNONYMS = {"allcommands": "+@all", "nocommands": "-@all", "reset": "-@all"}
 
 
 def user_of(name: str) -> str | None:
-    """Return the user's name if this goal's name is that of a guard, and else None."""
+    """Return `app` for `user app`, the name of a --guard-user goal. Return None for the name of a setting."""
     return name.removeprefix(PREFIX) if name.startswith(PREFIX) else None
 
 
 def guard_goal(user: str, server: ReadOnlyServer) -> Goal:
-    """Return the goal that denies a user KEYS and flushes. Raise Failure if it is unknown or must not be limited."""
+    """Return the goal that denies an ACL user KEYS, FLUSHALL and FLUSHDB.
+
+    Raise Failure if the user is unknown, or if one of its selectors allows such a command.
+    Also raise it if remedis or replication logs in as this user, unless it is `default`.
+    """
     users = live_rules(server)
     if user not in users:
         raise Failure(f"there is no ACL user named {user!r}.{did_you_mean(user, users)}")
@@ -69,7 +73,7 @@ def safe_for_aof(goal: Goal, server: ReadOnlyServer, *, turns_aof_on: bool) -> G
 
 
 def skips_writes_in_its_aof(server: ReadOnlyServer, before: Rights, after: Rights) -> bool:
-    """Return whether a server would load less of its AOF, once its default user has these other rights."""
+    """Return whether a server would skip writes in its AOF, once its default user has `after` in place of `before`."""
     writes = {"+@all", "+select", *(f"+{command}" for command in before.vocabulary.categories.get("@write", ()))}
     loses_writes = any(rule[0] in "~%(" or rule in writes for rule in after.lacks(before))
     return loses_writes and _loads_aof_as_default(server.release) and server.info("persistence")["aof_enabled"] == "1"

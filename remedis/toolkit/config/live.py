@@ -81,7 +81,7 @@ def _backlog_growth(server: ReadOnlyServer, new_size: str | None, *, is_limit_lo
 
 
 def _can_evict(server: ReadOnlyServer, memory: Memory) -> bool:
-    """Return whether the policy evicts, and may take more than a hundredth of the keys."""
+    """Return whether the policy evicts keys. A volatile policy counts only if over 1% of the keys have a TTL."""
     if not memory.policy.startswith("volatile"):
         return memory.evicts
     with_ttl = sum(int(fields["expires"]) for fields in server.databases().values())

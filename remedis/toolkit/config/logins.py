@@ -81,7 +81,10 @@ def live_users(server: ReadOnlyServer, name: str) -> Users:
 
 
 def require_rights(server: ReadOnlyServer, name: str, commands: Sequence[str]) -> None:
-    """Raise Failure if our own user may not run one of these commands. It needs neither ACL DRYRUN nor ACL CAT."""
+    """Raise Failure if our own user may not run one of these commands on the server, which is called `name`.
+
+    The check needs neither ACL DRYRUN nor ACL CAT.
+    """
     username = server.endpoint.username or DEFAULT_USER
     user = live_users(server, name).get(username)
     vocabulary = Vocabulary.of_commands(server, commands)
@@ -116,9 +119,10 @@ def lost_logins(
 
 
 def lost_access(before: Users, release: Release, after: Users, server: ReadOnlyServer) -> Iterator[str]:
-    """Yield in words the logins and rights in `before`, from `release`, that `server` lacks with `after`.
+    """Yield in words each login or right that works in `before` and not in `after`.
 
-    Across releases, only the rights to keys and channels are compared.
+    `before` has the users under `release`, and `after` those of `server` now.
+    If the two releases differ, only the rights to keys and channels are compared.
     """
     if (release.engine, release.version[:2]) == (server.release.engine, server.release.version[:2]):
         return lost_logins(before, after, with_rights=True, server=server)
@@ -142,8 +146,9 @@ def _lost_right(user: User, other: User, vocabulary: Vocabulary) -> str | None:
 
 
 def unsaved_logins(server: ReadOnlyServer, name: str, saved: Users, *, gives_channels: bool | None = None) -> list[str]:
-    """Return the users, passwords and rights that a server has now, and that its files would not give it.
+    """Return in words the users, passwords and rights that the server `name` has now, and that `saved` lacks.
 
+    `saved` has the users that its files would give it.
     `gives_channels` says whether a user whose rules name no channel will have all, in case that changes at the start.
     """
     live = live_users(server, name)
@@ -164,7 +169,7 @@ def _without_commands(user: User) -> list[str]:
 
 
 def refused_login(users: Users, username: str | None, password: str | None) -> str | None:
-    """Return what keeps a replica with this masteruser and masterauth from logging in, if anything does."""
+    """Return why a primary with these `users` would refuse a replica's masteruser and masterauth, or None."""
     name = (password and username) or DEFAULT_USER
     user = users.get(name)
     is_open = bool(user and user.enabled and _ANY_PASSWORD in user.passwords)

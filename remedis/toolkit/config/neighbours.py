@@ -42,8 +42,9 @@ class _DataFiles(NamedTuple):
 def shared_data_file(
     context: PlanContext, host: Host, server: ReadOnlyServer, planned: Callable[[Host], Mapping[str, str]] | None = None
 ) -> SharedFile | None:
-    """Return a file that this server or a neighbour loads at its start, and that the other one writes.
+    """Return a data file that this server shares with another listed server on its machine, or None.
 
+    A file is shared if one loads it at its start and the other writes it.
     `planned` gives the settings that this run changes on a host.
     """
     ours = _DataFiles.of(server, planned(host) if planned else {})
@@ -55,7 +56,7 @@ def shared_data_file(
 
 
 def neighbours_with_file(context: PlanContext, host: Host, server: ReadOnlyServer, path: str) -> list[Host]:
-    """Return the neighbours that have this file as their config file or their ACL file."""
+    """Return the other listed servers on this machine that have this file as their config file or their ACL file."""
     return [
         other
         for other, connection in _neighbours(context, host, server)

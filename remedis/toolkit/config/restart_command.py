@@ -37,9 +37,10 @@ def unit_of(host: Host) -> str | None:
 
 
 def require_own_command(context: PlanContext, host: Host, server: ReadOnlyServer | None) -> None:
-    """Raise Failure if the host's unit runs another process, or another host on its machine has its command.
+    """Raise Failure if the host's restart command would restart another server. `server` is None if it is stopped.
 
-    `server` is None if it is stopped. The mistake is easy to make, since a group's variable reaches its Sentinels too.
+    Its systemd unit may run another process, or another host on its machine may have the same command.
+    The mistake is easy to make, since a group's variable reaches its Sentinels too.
     """
     unit = unit_of(host)
     if unit and not server and (main := context.machine_of(host).unit_properties(unit).get("MainPID", "0")) != "0":
@@ -126,7 +127,7 @@ class ServerLog:
                 self._path = str(folder / named) if named else self._machine.link_target(output)
 
     def quote(self) -> str:
-        """Return a sentence with its last lines, or nothing where they cannot be read."""
+        """Return a sentence with the log's last lines, to append to a message, or '' if they cannot be read."""
         with suppress(Failure):
             text = self._machine.tail(self._path) if self._path and self._path.startswith("/") else ""
             if lines := last_lines(text or (self._machine.journal_of(self._unit) if self._unit else "")):

@@ -177,12 +177,12 @@ class Rights:
 
 
 def spelt(rule: str) -> str:
-    """Return a rule in its shortest form. Only patterns keep their letter case."""
+    """Return an ACL rule in its shortest form, such as `~*` for `allkeys`. Patterns and selectors keep their case."""
     return rule if rule[0] in "~%&(" else _SYNONYMS.get(rule.lower(), rule.lower())
 
 
 def whole_rules(words: Iterable[str]) -> list[str]:
-    """Return the rules, with the words of each selector joined as a server joins them."""
+    """Return the ACL rules in these words. A selector in brackets, which may span several words, becomes one rule."""
     rules: list[str] = []
     for word in filter(None, words):
         if rules and rules[-1][0] == "(" and rules[-1][-1] != ")":

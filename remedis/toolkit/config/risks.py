@@ -118,7 +118,10 @@ def startup_faults(configuration: Configuration, release: Release) -> Iterator[s
 
 
 def damage(before: Configuration, after: Configuration, release: Release, arguments: list[str] | None) -> Iterator[str]:
-    """Yield in words what CONFIG REWRITE has broken, by comparing the files before and after it."""
+    """Yield in words what CONFIG REWRITE has broken, by comparing the files before and after it.
+
+    `arguments` is the server's command line, or None if that cannot be read.
+    """
     yield from startup_faults(after, release)
     for name in ("include", "rename-command"):
         if len(after.all(name)) < len(before.all(name)):

@@ -122,7 +122,7 @@ class StoppedServer:
 
     @property
     def folder(self) -> PurePosixPath:
-        """Its working folder. A relative one is taken to start beside the config file."""
+        """The server's `dir`. A relative one is taken as relative to the folder of the config file."""
         return PurePosixPath(self.configuration.main).parent / (self.configuration.value("dir") or "")
 
     def _log(self) -> str:

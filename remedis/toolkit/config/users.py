@@ -125,7 +125,10 @@ class ServerUsers:
         return ConfigFiles(self._context.on(self.member.host), self.member.server)
 
     def edit(self, files: ConfigFiles, wanted: Wanted, password: str) -> Edit:
-        """Return the file edit that saves these users; write nothing. Raise FileAccessError if it is impossible."""
+        """Return the file edit that saves these users; write nothing. Raise FileAccessError if it is impossible.
+
+        Unless `password` is empty, it also replaces the value of a `requirepass` line in the main config file.
+        """
         configuration = files.as_first_read
         saved = files.users_at_start()
         lines: dict[str, list[str] | None] = {}
@@ -285,7 +288,10 @@ class ChangeUsers(Action):
 
 
 def describe(user: User | None, since: User | None = None) -> str | None:
-    """Return a user's rules, with its passwords only counted."""
+    """Return a user's rules as text, with only the number of its passwords. Return None for no user.
+
+    If `since` has the user as it was before, the text also says how many passwords are new.
+    """
     if not user:
         return None
     rights = [rule for rule in user.rules()[1 + len(user.passwords) :] if rule not in _SAYS_NOTHING]
@@ -298,7 +304,10 @@ def describe(user: User | None, since: User | None = None) -> str | None:
 
 
 def _edit_config(configuration: Configuration, lines: Mapping[str, list[str] | None], password: str) -> dict[str, str]:
-    """Return the new text of each file that changes: users' lines set or removed, and requirepass updated."""
+    """Return the new text of each config file that changes, by path.
+
+    `lines` has each user's new rules, or None to remove it. `password` is the new requirepass, or '' to leave that.
+    """
     draft = Draft(configuration)
     for name, rules in lines.items():
         written = lines_for(guard.PREFIX + name, configuration.directives)
@@ -317,7 +326,10 @@ def _edit_config(configuration: Configuration, lines: Mapping[str, list[str] | N
 
 
 def _edit_acl_file(text: str, lines: Mapping[str, list[str] | None]) -> str:
-    """Return an ACL file with these users' lines changed in place. Such a file has no quoting."""
+    """Return an ACL file's text with each user in `lines` given its new rules, or removed if those are None.
+
+    Such a file has no quoting.
+    """
     new = {name: " ".join(["user", name, *rules]) + "\n" if rules else "" for name, rules in lines.items()}
     edited = []
     for line in lines_of(text):

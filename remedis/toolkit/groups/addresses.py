@@ -20,7 +20,7 @@ def listed_address(group: Group, primary: Member, replica: Member) -> Address:
     if len(fitting) == 1:
         host, port = fitting[0]
         # A sidecar hands on each connection from the loopback, where that port is the primary's own.
-        if not (is_loopback(host) and port in primary.ports and _binds_all_loopback(primary, host)):
+        if not (is_loopback(host) and port in primary.ports and _listens_on(primary, host)):
             return host, port
     raise Failure(
         f"{primary.name} has no address of its own for {replica.name}, so it could not follow it. Set "
@@ -46,10 +46,10 @@ def address_for(follower: ReadOnlyServer, target: Member, group: Group) -> Addre
 
 
 def announced_address(host: Host, server: ReadOnlyServer) -> Address:
-    """Return the IP address and port at which other servers should reach this one. Its announce settings come first.
+    """Return the IP address and port at which other servers should reach this one.
 
-    Else its name is resolved, or Failure raised. Behind a tunnel that is its machine's name, since ours is the
-    loopback.
+    Its announce settings come first, and then its resolved host name. Behind a tunnel, that is its machine's name,
+    since we connect to the loopback. Raise Failure if the name does not resolve.
     """
     settings = server.config("*-announce-*")
     prefix = "cluster" if mode_of(server) == "cluster" else "replica"
@@ -75,7 +75,7 @@ def _replicates_by_tls(server: ReadOnlyServer) -> bool:
     return server.setting("tls-replication") == "yes"
 
 
-def _binds_all_loopback(member: Member, address: str) -> bool:
-    """Return whether a server listens on this address, or on all."""
+def _listens_on(member: Member, address: str) -> bool:
+    """Return whether a server's `bind` setting has this address, or a wildcard."""
     bound = (member.server.setting("bind") or "*").replace("-", "").split()
     return bool({"*", "0.0.0.0", address} & set(bound))

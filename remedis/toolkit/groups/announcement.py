@@ -30,6 +30,7 @@ class SentinelsRefuse(Failure):
     """No Sentinel fails over, and no request is on its way to one."""
 
     def __init__(self, cause: str, *, may_pass: bool) -> None:
+        """Make the failure. `may_pass` says that the cause may be temporary, so that a retry could succeed."""
         super().__init__(cause)
         self.may_pass = may_pass
 
@@ -58,7 +59,7 @@ def require_fit_sentinels(group: Group) -> None:
 
 
 def rivals_of(group: Group, successor: str) -> list[str]:
-    """Return the other replicas that a Sentinel could pick."""
+    """Return the names of the replicas, other than `successor`, that a Sentinel could promote."""
     seen = {group.named_in(sentinel, entry) for sentinel in group.live_sentinels for entry in sentinel.candidates}
     return sorted(seen - {successor})
 
@@ -112,10 +113,10 @@ class Announcement(ExitStack):
         return self._group
 
     def await_quickest_moment(self) -> Iterator[Pause]:
-        """Wait for the moment at which one of the Sentinels is quickest, and put that one first.
+        """Wait until one Sentinel would finish a failover fastest, and make it the first to be asked.
 
-        Clients wait until Sentinel has seen the promotion, in an INFO that it asks for a second after its last. Its
-        own steps take up to 0.3 s. So the wait is shortest if it starts half way through that second.
+        That is half a second after its last INFO of the successor. It sees a promotion only in its next INFO, a
+        second after the last, and its own steps take up to 0.3 s.
         """
         deadline = time.monotonic() + _REFRESH
         while time.monotonic() < deadline:
@@ -178,7 +179,10 @@ class Announcement(ExitStack):
                 yield Pause(0.2, f"for {sentinel.name}, which may yet get a request")
 
     def _is_persuaded(self, sentinel: Sentinel) -> bool:
-        """Send SENTINEL FAILOVER, unless it names a new primary already. Return whether it names one in time."""
+        """Send a Sentinel SENTINEL FAILOVER, and return whether it names a new primary within three seconds.
+
+        Nothing is sent if it names one already. While an earlier request is pending, `bar_others` is called first.
+        """
         if self._unanswered or self._at_work:
             self.bar_others()
         if self._names_another(sentinel):
@@ -229,7 +233,10 @@ class Announcement(ExitStack):
 
 
 def return_priorities(context: ApplyContext, members: Sequence[Member]) -> None:
-    """Put borrowed priorities back, also in the files, which Sentinel has had the servers rewrite."""
+    """Put each server's borrowed replica-priority back, and save it with CONFIG REWRITE.
+
+    In a failover Sentinel has the servers rewrite their files, which saves the borrowed value.
+    """
     for member in members:
         with suppress(CommandError):  # a server that cannot rewrite its file has not saved our value either
             try:

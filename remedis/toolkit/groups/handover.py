@@ -98,7 +98,10 @@ def require_no_open_slot(context: PlanContext, group: Group, primary: Member) ->
 
 
 def _require_commands(followers: Sequence[Member], successor: Member, *, is_watched: bool) -> None:
-    """Raise Failure if a server lacks a command or a right that the hand-over needs. The primary is `followers[0]`."""
+    """Raise Failure if a server lacks a command or a right that the hand-over needs.
+
+    The primary is `followers[0]`. `is_watched` says that the group has Sentinels, which use other commands.
+    """
     primary = followers[0]
     if old := next((member for member in (primary, successor) if not member.server.offers("failover")), None):
         raise Failure(
@@ -256,7 +259,10 @@ class HandOver(Action):
         return None
 
     def _not_settled(self, group: Group) -> str | None:
-        """Return what is left of the hand-over. Raise Failure if it was undone, PlanAgain if another was promoted."""
+        """Return what a hand-over still waits for, or None once the roles have changed and all agree.
+
+        Raise Failure if the hand-over was undone, and PlanAgain if Sentinel has promoted another replica.
+        """
         old = group.member(self.primary)
         if group.sentinels and not group.disagreement() and not group.member(self.replica).is_primary:
             raise PlanAgain(f"Sentinel has promoted another replica than {self.replica}")
@@ -341,7 +347,10 @@ def report_outage(subject: str, seconds: float) -> Iterator[Event]:
 
 
 def _missing_link(group: Group, replica: Member) -> str | None:
-    """Return which voter has no link with the replica. A vote goes over the voter's own, and is not sent again."""
+    """Return a message if a cluster bus link between the replica and a primary with slots is missing, or None.
+
+    A primary sends its vote over its own link to the replica, and does not send it again.
+    """
     for voter in (each for each in group.primaries if group.is_cluster and each.own.ranges):
         for one, other in ((voter, replica), (replica, voter)):
             if not any(node.id == other.id and node.linked and not node.awaits_pong for node in one.nodes):
@@ -372,7 +381,7 @@ def _as_it_is_now(member: Member) -> Member:
 
 
 def send_clients_away(context: ApplyContext, old_primary: Member) -> None:
-    """Close the old primary's clients, as Sentinel would, so that they ask it again."""
+    """Disconnect the old primary's clients, as Sentinel would, so that they ask Sentinel for the new primary."""
     with suppress(Failure):
         ask(context, old_primary, "CLIENT", "KILL", "TYPE", "normal")
 

@@ -54,9 +54,10 @@ class _Target:
         return [name for name, user in self.before.items() if Rights.of(user.rights, self._vocabulary).allows(command)]
 
     def loss(self, name: str, passwords: Sequence[str | None] | None, needs: str) -> str | None:
-        """Return what a client that logs in as this user would lose: the user, its login, or a right in `needs`.
+        """Return a phrase for what the user `name` would lose: its account, its login, or a command in `needs`.
 
-        Return None if it loses nothing, or cannot log in now. If `passwords` is None, it may use any of the user's.
+        Return None if it loses nothing, or cannot log in now. `passwords` are those that its client tries, or None
+        if they are unknown. `needs` has command names, separated by spaces.
         """
         old, new = self.before.get(name), self.after.get(name)
         if passwords is None:
@@ -116,7 +117,10 @@ def _followers(group: Group, primary: Member) -> list[Member]:
 
 
 def _replica_problem(follower: Member, new: Mapping[str, str], target: _Target) -> str | None:
-    """Return why a follower could not log in and replicate after the change, unless it is refused already."""
+    """Return why a follower could not log in to `target` and replicate after the change, or None.
+
+    `new` has the follower's changed login settings. A follower that is refused already gives None.
+    """
     old = {name: follower.server.setting(name) if follower.connection else None for name in LOGIN_SETTINGS[1:]}
     username, password = (new.get(name, old[name]) for name in LOGIN_SETTINGS[1:])
     if password is None:
@@ -151,7 +155,7 @@ def _sentinel_lockouts(context: PlanContext, group: Group, target: _Target) -> I
 
 
 def _saved_login(context: PlanContext, sentinel: Sentinel) -> tuple[str, str] | None:
-    """Return its auth-user and auth-pass, or None if its file cannot be read."""
+    """Return the auth-user and auth-pass in a Sentinel's config file, or None if that cannot be read."""
     if (lines := saved_sentinel_lines(context, sentinel)) is None:
         return None
     saved = {words[0].lower(): words[-1] for words in lines if words[1:2] == [sentinel.service]}

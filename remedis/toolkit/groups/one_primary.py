@@ -51,13 +51,16 @@ def evident_primary(
 
 
 def likeliest_primary(roles: Roles, named: str | None) -> str:
-    """Return the server to suggest, where the operator has to choose."""
+    """Return the server to suggest as the primary, where the operator has to choose. `named` is Sentinel's choice."""
     full = [role for role in _holders(roles) if not has_started_afresh(roles, role)]
     return min(full, key=lambda role: (bool(role.primary), _rank(roles, role, named))).name
 
 
 def plan_one_primary(roles: Roles, primary: str) -> list[Mending]:
-    """Return the transitions that stop the other primaries' writes, save what this one lacks, and have all follow."""
+    """Return the transitions that make `primary` the only primary, with all other live servers following it.
+
+    First the other primaries' writes are stopped, and the data that `primary` lacks is saved.
+    """
     plan: list[Mending] = []
     now = dict(roles)
 
@@ -80,13 +83,13 @@ def plan_one_primary(roles: Roles, primary: str) -> list[Mending]:
 
 
 def _holders(roles: Roles) -> list[Role]:
-    """Return the servers that have data, or else all that answer."""
+    """Return the servers that have keys or, if none has any, all that answer."""
     answering = [role for role in roles.values() if role.holding]
     return [role for role in answering if role.keys] or answering
 
 
 def has_started_afresh(roles: Roles, role: Role) -> bool:
-    """Return whether a server has under half the keys of one with another history, as after a restart without data.
+    """Return whether a server seems to have restarted empty: another, with no shared history, has over twice its keys.
 
     Sentinels know a primary by its address, so they go on naming it.
     """
@@ -103,7 +106,10 @@ def _root_of(roles: Roles, name: str) -> str:
 
 
 def _rank(roles: Roles, role: Role, named: str | None, drawbacks: tuple[int, ...] = ()) -> tuple[object, ...]:
-    """Return a key by which the best primary sorts first."""
+    """Return a sort key by which the best candidate for primary comes first.
+
+    `named` is the choice of most Sentinels, and wins. Lower `drawbacks` count before a higher offset.
+    """
     outdates = any(cannot_follow(other, role) for other in roles.values())
     followers = sum(_root_of(roles, name) == role.name for name in roles) if not role.primary else 0
     offset = role.offset if role.primary else 0

@@ -118,7 +118,7 @@ def _is_syncing(group: Group) -> bool:
 
 
 def _unannounced(group: Group) -> tuple[str, str] | None:
-    """Return the primary that all Sentinels name and its successor, if it has handed over without their knowing."""
+    """Return the names of the old and the new primary, if all live Sentinels have missed a hand-over. Else None."""
     believed = {group.believed_primary(sentinel) for sentinel in group.live_sentinels}
     old = group.members.get(believed.pop()) if len(believed) == 1 else None
     if old and old.is_healthy and [group.primary_of(old)] == [primary.name for primary in group.primaries]:
@@ -159,6 +159,7 @@ def action_for(
     """Check the servers for a Promote, Repoint or Resync, yield the findings, and return the action that makes it.
 
     Raise Failure if a server is not fit for it, and ValueError for any other transition.
+    With `follows_a_drain`, open slots are no obstacle, since the drain closes them first.
     """
     match transition:
         case Promote(replica, _):
@@ -178,7 +179,7 @@ def action_for(
 
 
 def with_roles(roles: Roles, plan: Sequence[Transition]) -> Iterator[tuple[Roles, Transition]]:
-    """Yield each transition with the roles just before it."""
+    """Yield a pair for each transition of the plan: the roles just before it, and the transition."""
     for transition in plan:
         yield roles, transition
         roles = roles_after(roles, transition)
@@ -200,7 +201,7 @@ def _no_roles() -> list[Roles]:
 
 
 def topology_table(context: PlanContext, after: Roles, restarted: Collection[str] = ()) -> Table:
-    """Return the group as the job found it, beside what a plan leads to or what the servers say at the end."""
+    """Return a table of each server's role when the job began, and its role in `after`."""
     before = first_roles(context, after)
     everyone = {**after, **before}
     order = sorted(everyone.values(), key=lambda role: (role.primary or role.name, bool(role.primary), role.name))
@@ -227,7 +228,7 @@ def without_ghosts(group: Group, roles: Roles) -> dict[str, Role]:
 
 
 def with_outage(said: str, counts: Mapping[str, int]) -> str:
-    """Return a result's message, with how long writes had no primary."""
+    """Return the message `said`, and add the time without a primary if `counts` has any."""
     milliseconds = counts["no_primary_ms"]
     return f"{said}; no primary for {format_duration(milliseconds / 1000)}" if milliseconds else said
 

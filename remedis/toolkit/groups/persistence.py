@@ -98,7 +98,7 @@ def save_roles(context: ApplyContext, members: Iterable[Member]) -> Iterator[Fin
 
 
 def _role_now(member: Member) -> list[str]:
-    """Return the arguments of the replicaof line that it needs."""
+    """Return the host and port of the primary that a server follows now, or an empty list if it is a primary."""
     replication = member.server.info("replication")
     return [] if replication["role"] == "master" else [replication["master_host"], replication["master_port"]]
 

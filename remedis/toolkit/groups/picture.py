@@ -58,11 +58,11 @@ class Group:
 
     @property
     def absent(self) -> list[Member]:
-        """The members that do not answer, without those that have left only an entry behind."""
+        """The members that do not answer, except those that are loading, and the entries of replaced nodes."""
         return [each for each in self.members.values() if not (each.connection or each.is_loading or is_ghost(each))]
 
     def primary_of(self, member: Member) -> str | None:
-        """Return the name of the server that a member follows: None for a primary, and UNKNOWN for a stranger."""
+        """Return the name of the server that a member follows: None for a primary, and UNKNOWN if that is no member."""
         if member.is_primary:
             return None
         if member.node:
@@ -112,13 +112,13 @@ class Group:
 
     @property
     def is_failing_over(self) -> bool:
-        """Whether a Sentinel is at a failover that may promote a live server. One that knows none tries in vain."""
+        """Whether a Sentinel is in a failover, and knows a live replica. Without one, its failover is in vain."""
         live = {member.name for member in self.live}
         busy = (sentinel for sentinel in self.live_sentinels if sentinel.is_failing_over)
         return any(self.named_in(sentinel, entry) in live for sentinel in busy for entry in sentinel.replicas)
 
     def is_watched(self, name: str) -> bool:
-        """Return whether a Sentinel knows this member, or the group has none."""
+        """Return whether a live Sentinel knows this member. In a group without a live Sentinel, return True."""
         return not self.live_sentinels or any(name in self.known_to(sentinel) for sentinel in self.live_sentinels)
 
     @property
@@ -151,7 +151,10 @@ class Group:
         return not is_alive and all(node.failing or not node.linked for node in seen)
 
     def disagreement(self) -> str | None:
-        """Return where the live members and Sentinels differ about who is what, if they do."""
+        """Return a message on the first live node or Sentinel with a wrong view of roles or slots, or None.
+
+        A Sentinel in the middle of a failover counts too.
+        """
         for member in self.live if self.is_cluster else ():
             seen = {node.id: node for node in member.nodes}
             for other in self.live:
@@ -183,7 +186,10 @@ class Group:
 
 
 def _holding(member: Member, primary: str | None) -> Holding:
-    """Return a server's key count and replication positions. A linked replica of another group counts no keys."""
+    """Return a server's key count and replication positions. `primary` is the name of the server that it follows.
+
+    A linked replica of another group counts no keys.
+    """
     info = member.info
     own = member.replication_id, member.offset
     earlier = [(history, int(info["second_repl_offset"]) - 1) for history in member.histories[1:]]
@@ -195,7 +201,10 @@ def _holding(member: Member, primary: str | None) -> Holding:
 
 
 def _positions(member: Member) -> tuple[tuple[str, int], ...]:
-    """Return the places in a replication stream at which a server's data stands now."""
+    """Return the pairs of replication id and offset at which a server's data stands now.
+
+    A primary without a backlog has none, since it does not count its writes.
+    """
     info = member.info
     offset = member.offset
     is_counting = info.get("repl_backlog_active") == "1"  # without a backlog, a primary does not count its writes
@@ -207,10 +216,10 @@ def _positions(member: Member) -> tuple[tuple[str, int], ...]:
 
 
 def may_lose_keys(replica: Member, primary: Member) -> bool:
-    """Return whether a replica may hold a key that it would lose by following this server.
+    """Return whether a replica may hold a key that it would lose by following this primary.
 
-    Only one place in one stream shows that it does not. A primary that is ahead has every write of the replica, but a
-    later one may be a FLUSHALL, and its number of keys does not tell. Fewer keys only disprove, as after an eviction.
+    A replica with keys is safe only if it is read-only, is at the same replication id and offset, and has no more keys.
+    A primary that is ahead proves nothing, since a later write may be a FLUSHALL. Its number of keys does not tell.
     """
     is_level = {*_positions(replica)} & {*_positions(primary)} and primary.keys >= replica.keys
     return bool(replica.keys) and (takes_own_writes(replica) or not is_level)

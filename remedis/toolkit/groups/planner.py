@@ -189,7 +189,10 @@ def require_safe(roles: Roles, *transitions: Transition) -> None:
 
 
 def _check_invariants(before: Roles, after: Roles, transition: Transition) -> None:
-    """Assert that a transition adds no second primary and, unless it mends, loses no writes and leaves a primary."""
+    """Assert that a transition adds no second primary.
+
+    Unless it is a Mending, also assert that it loses no writes and leaves a primary.
+    """
     if isinstance(transition, Mending):
         serving = [sum(bool(role.holding and not role.primary) for role in roles.values()) for roles in (before, after)]
         assert serving[1] <= max(1, serving[0]), f"{transition} gives the group another primary"
@@ -267,14 +270,17 @@ def _overwriting_obstacle(roles: Roles, role: Role, primary: Role) -> str | None
 
 
 def is_kept(roles: Roles, name: str, primary: str) -> bool:
-    """Return whether all of a server's data is on this primary, or on a server whose differences are saved."""
+    """Return whether all data of the server `name` is on `primary`, or on a server whose differences are archived."""
     source = roles[source_of(roles, name)]
     keepers = [role for role in roles.values() if role.saved or role.name == primary]
     return source in keepers or any(keeper.has_all_of(source) for keeper in keepers)
 
 
 def source_of(roles: Roles, name: str) -> str:
-    """Return the primary or the saved server to which a replica's healthy links lead, or else the server itself."""
+    """Return the name of the server that this one mirrors: the first primary or archived server up its chain.
+
+    Return `name` itself if it is such a server, or if a link on the way is down.
+    """
     for role in (roles[each] for each in chain_of(roles, name)):
         if role.saved or (role.holding and not role.primary):
             return role.name
@@ -284,7 +290,10 @@ def source_of(roles: Roles, name: str) -> str:
 
 
 def _promotion_obstacle(roles: Roles, role: Role, leaving: Collection[str]) -> str | None:
-    """Return why a replica cannot take over from its primary without a loss, if it cannot."""
+    """Return why a replica cannot take over from its primary without a loss, or None.
+
+    The servers in `leaving` are restarted or removed next, and so need not be able to follow it.
+    """
     primary = roles.get(role.primary or "")
     if not primary or primary.primary:
         return f"{role.name} is no direct replica of a primary"
@@ -411,7 +420,8 @@ def primaries_by_machine(roles: Roles) -> Counter[str]:
 def successor(roles: Roles, primary: str, avoid: Collection[str] = (), leaving: Collection[str] = ()) -> str | None:
     """Return the best healthy replica to promote, or None. It is never one in `avoid`, or one with priority 0.
 
-    Best is one that can take over safely; then by priority, on another machine, and on that with the fewest primaries.
+    The order is: can take over safely, priority, on another machine, fewest primaries on its machine.
+    The servers in `leaving` are restarted or removed next, and so need not be able to follow it.
     """
     load = primaries_by_machine(roles)
     here = roles[primary].machine
@@ -425,7 +435,10 @@ def successor(roles: Roles, primary: str, avoid: Collection[str] = (), leaving: 
 
 
 def plan_promotion(roles: Roles, replica: str, leaving: Collection[str] = ()) -> list[Transition]:
-    """Return the transitions that promote a replica, and repoint its primary's other replicas, but not theirs."""
+    """Return the transitions that promote a replica, and repoint the old primary's other direct replicas to it.
+
+    The servers in `leaving` are restarted or removed next, and so are not repointed.
+    """
     siblings = [role.name for role in replicas_of(roles, roles[replica].primary or UNKNOWN) if role.name != replica]
     promotion = Promote(replica, tuple(leaving))
     return [promotion, *plan_regrouping(roles_after(roles, promotion), set(siblings) - set(leaving))]
@@ -490,7 +503,10 @@ def _evening_chain(roles: Roles) -> list[str]:
 
 
 def plan_restart(roles: Roles, names: Collection[str]) -> list[Transition]:
-    """Return the transitions that restart the replicas, a chain's last first, and each primary after a failover."""
+    """Return the transitions that restart these servers: replicas first, from the bottom of a chain up.
+
+    A primary first hands over to a replica, if it has one. A replica that may lack writes then gets a full sync.
+    """
     plan: list[Transition] = []
     now = dict(roles)
 
@@ -543,7 +559,10 @@ def plan_removal(roles: Roles, names: Collection[str]) -> list[Transition]:
 
 
 def _neediest_primary(roles: Roles, replica: Role, leaving: Collection[str]) -> str:
-    """Return the staying primary with the fewest replicas, preferring one it can follow. Raise UnsafeChange if none."""
+    """Return the primary, not in `leaving`, that has the fewest replicas. Raise UnsafeChange if there is none.
+
+    A primary whose dump `replica` can load comes first.
+    """
 
     def need(primary: Role) -> tuple[bool, int, bool, str]:
         staying = [role for role in replicas_of(roles, primary.name) if role.name not in leaving]

@@ -41,9 +41,10 @@ def _without_hostname(sender: str, target: str) -> str:
 
 
 def require_reachable(context: PlanContext, owner: Member, taker: Member) -> None:
-    """Raise Failure if the taker does not answer at the address that it announces, while the owner does at its own.
+    """Raise Failure if clients could not reach `taker`, which is to get slots of `owner`.
 
-    Where neither answers, we are outside the clients' network, and cannot tell.
+    It may lack a host name, or not answer at its announced address. If the owner does not answer at its own either,
+    we are outside the clients' network and cannot tell, so that passes.
     """
     require_hostname(owner, taker)
     announced = (value for name, value in read_settings(taker).items() if name.startswith("cluster-announce-"))

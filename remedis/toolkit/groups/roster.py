@@ -39,7 +39,10 @@ class Roster:
 
     @property
     def seeds(self) -> tuple[Member, ...]:
-        """The members of a job on this group. The first carries what is known of the whole: see `doubt_about`."""
+        """The servers that a job on this group starts from.
+
+        The first also carries the group's `sentinels`, `problem` and `untied`.
+        """
         first = self.servers[0]
         problem = self.problem or first.problem
         return replace(first, sentinels=self.sentinels, problem=problem, untied=self.untied), *self.servers[1:]
@@ -57,7 +60,7 @@ class _Answer:
 
     @property
     def is_replica(self) -> bool:
-        """Whether it is one outside a cluster."""
+        """Whether the host is a replica outside a cluster."""
         return "master_link_status" in self.member.info and not self.member.nodes
 
 
@@ -67,7 +70,10 @@ def doubt_about(seeds: Sequence[Member]) -> str:
 
 
 def untied_warning(seeds: Sequence[Member], primary: str) -> str:
-    """Return the message that other groups in the same inventory groups may be parts of this one, or ''."""
+    """Return a warning if other replication groups in the same inventory groups may be parts of this one, or ''.
+
+    It suggests setting redis_replica_of to `primary`.
+    """
     if not (untied := seeds[0].untied):
         return ""
     return (
@@ -77,9 +83,10 @@ def untied_warning(seeds: Sequence[Member], primary: str) -> str:
 
 
 def parking_addresses(primary: str) -> tuple[str, str, str]:
-    """Return three spellings of the loopback address that a stray follows, at port 0, until it rejoins this primary.
+    """Return three spellings of the loopback address that a detached server follows until it rejoins this primary.
 
-    The address is made from the primary's name, so the stray itself shows its group after a run that was killed.
+    It follows port 0 there, and so takes no writes. The address is made from the primary's name, so the server
+    itself shows its group after a run that was killed.
     """
     number = zlib.crc32(primary.encode()) & 0xFFFFFF
     high, low = divmod(number, 0x10000)
@@ -87,7 +94,7 @@ def parking_addresses(primary: str) -> tuple[str, str, str]:
 
 
 def sentinel_problem(host: Host, refusal: str) -> str:
-    """Return a Sentinel's failure to tell of its service, in an operator's words."""
+    """Return a Sentinel's error message, reworded as advice if it says "No such master"."""
     if "No such master" not in refusal:
         return refusal
     return (
@@ -150,10 +157,10 @@ def rosters_of(hosts: Sequence[Host], fleet: Fleet, network: Network, silent: Ma
 
 
 def _untied_groups(groups: _Groups) -> Iterator[tuple[str, list[str]]]:
-    """Yield each group's root, with one server of each other group that may be a part of it.
+    """Yield each group's key in `groups`, with one server's name from each other group that may be a part of it.
 
     A restart and a full sync erase every trace of a common history, so the servers cannot tell two halves of one
-    service from two services. Only the inventory can: by its groups, or where each has Sentinels or redis_replica_of.
+    service from two. Only the inventory can: by its groups, or where each has Sentinels or redis_replica_of.
     """
     listings: dict[tuple[str, ...], list[tuple[str, str, bool]]] = {}
     for root, members in groups.items():
@@ -169,9 +176,10 @@ def _untied_groups(groups: _Groups) -> Iterator[tuple[str, list[str]]]:
 
 
 def _doubts_of_moves(groups: _Groups, answers: Mapping[str, _Answer]) -> Iterator[tuple[str, str]]:
-    """Yield each group that misses an address, and each lone primary with data beside it, with what to tell of them.
+    """Yield a group's key and a warning, where a server that a group misses may now be a lone primary elsewhere.
 
-    A primary of Redis 6.2 has a new replication id after a restart. At a new address, nothing ties it to its group.
+    Both groups get it. They must share their inventory groups. A primary of Redis 6.2 has a new replication id after
+    a restart, so at a new address nothing ties it to its group.
     """
     lone = {
         root: first
@@ -195,9 +203,10 @@ def _doubts_of_moves(groups: _Groups, answers: Mapping[str, _Answer]) -> Iterato
 
 
 def _doubts_of_promotions(groups: _Groups, answers: Mapping[str, _Answer]) -> Iterator[tuple[str, str]]:
-    """Yield each group of restarted replicas that has a promoted primary beside it, with what to tell of them.
+    """Yield a group's key and a warning, where a group of restarted replicas may belong to a promoted primary.
 
-    An AOF holds no replication id, so nothing ties such a replica to another that has taken over.
+    They must share their inventory groups. An AOF holds no replication id, so nothing ties a restarted replica to
+    another that has taken over.
     """
     unwatched = {root: each for root, each in groups.items() if not any(answers[one.name].sentinel for one in each)}
     promoted = [
@@ -216,9 +225,10 @@ def _doubts_of_promotions(groups: _Groups, answers: Mapping[str, _Answer]) -> It
 
 
 def _doubts_of_successors(groups: _Groups, answers: Mapping[str, _Answer]) -> Iterator[tuple[str, str]]:
-    """Yield both groups where a replica has gone on from its primary's history, and follows a primary beside it.
+    """Yield a group's key and a warning, where another group's primary may have taken over from this group's.
 
-    A promoted server forgets at a restart whose replica it was. Only its own replicas still show that.
+    Both groups get it. A promoted server forgets at a restart whose replica it was. Only the replication ids of its
+    own replicas still show that.
     """
     primaries = {each.name: (root, each) for root, members in groups.items() for each in members if each.is_primary}
     for root, members in groups.items():
@@ -265,7 +275,10 @@ def _ask(host: Host, fleet: Fleet, network: Network) -> _Answer:
 
 
 def _firm_ties(answers: Mapping[str, _Answer], fleet: Fleet) -> Iterator[_Tie]:
-    """Yield the ties of Sentinels, primaries, cluster nodes, and the strays of an unfinished repair."""
+    """Yield the pairs of names or ids that are surely of one group.
+
+    They come from Sentinels, primaries, cluster nodes, and the servers that an unfinished repair has detached.
+    """
     for name, answer in answers.items():
         member = answer.member
         if sentinel := answer.sentinel:
@@ -286,7 +299,10 @@ def _firm_ties(answers: Mapping[str, _Answer], fleet: Fleet) -> Iterator[_Tie]:
 
 
 def _loose_ties(answers: Mapping[str, _Answer]) -> Iterator[_Tie]:
-    """Yield the ties of replicas, the best first. One may follow a wrong server, so these join no two primaries."""
+    """Yield the pairs of names or ids that probably put a replica in a group, the best evidence first.
+
+    A replica may follow a wrong server, so the caller must not join two primaries by these.
+    """
     replicas = {name: answer for name, answer in answers.items() if answer.is_replica}
     for name, answer in answers.items():
         yield from ((name, host.name) for host in answer.named if answer.sentinel)
@@ -301,7 +317,7 @@ def _loose_ties(answers: Mapping[str, _Answer]) -> Iterator[_Tie]:
 
 
 def _left_over(answers: Mapping[str, _Answer], groups: "Partition") -> Iterator[_Tie]:
-    """Yield ties for servers that lead to no primary, where the same groups of the inventory hold just one other group.
+    """Yield pairs of names that join servers without a primary to the only other group in their inventory groups.
 
     Those are a server that is down and that none names any more, and replicas that follow no listed server.
     """
@@ -328,7 +344,7 @@ def _left_over(answers: Mapping[str, _Answer], groups: "Partition") -> Iterator[
 
 
 def _own_ties(answer: _Answer, answers: Mapping[str, _Answer]) -> Iterator[_Tie]:
-    """Yield a server's ties to its ids, and to the addresses that it names where nothing answers."""
+    """Yield pairs of a server's name with each id that it reports, and with each silent host that it names."""
     member = answer.member
     ids = [node.id for node in member.nodes] or [member.run_id, member.replication_id]
     yield from ((member.name, f"id {each}") for each in ids if each.strip("0"))
@@ -336,7 +352,7 @@ def _own_ties(answer: _Answer, answers: Mapping[str, _Answer]) -> Iterator[_Tie]
 
 
 def _branches(members: Iterable[Member]) -> Iterator[_Tie]:
-    """Yield the servers whose data has one history, and that are in the same groups of the inventory."""
+    """Yield pairs of names of servers that share a replication id, and are in the same inventory groups."""
     by_history: dict[tuple[str, ...], list[Member]] = {}
     for member in (each for each in members if each.info and not each.nodes):
         for history in member.histories:
@@ -346,9 +362,10 @@ def _branches(members: Iterable[Member]) -> Iterator[_Tie]:
 
 
 def _lone_sentinels(sentinels: Sequence[Sentinel]) -> Iterator[_Tie]:
-    """Yield each Sentinel that knows too few others for its quorum, with the one group that is listed like it.
+    """Yield pairs of names that join a Sentinel which knows too few others for its quorum to the ones like it.
 
-    Many groups can share a service's name, so the name alone ties none.
+    Those have the same service name and inventory groups, and the ones with a quorum must name one primary.
+    Many groups can share a service's name, so the name alone is not enough.
     """
     by_listing: dict[tuple[str, ...], list[Sentinel]] = {}
     for sentinel in sentinels:

@@ -140,7 +140,7 @@ SENTINEL_HANDLED = {
 
 
 def is_accounted_for(name: str, *, of_sentinel: bool = False) -> bool:
-    """Return whether one of the lists in this module has a setting."""
+    """Return whether this module classifies a server's setting or, with `of_sentinel`, a Sentinel's."""
     named = [*ONLY_AT_DEFAULT, *MUST_MATCH, *AT_LEAST, *WARNED_OF, *HANDLED.values(), UNRELATED]
     patterns = " ".join(SENTINEL_HANDLED.values() if of_sentinel else named).split()
     return any(fnmatchcase(canonical(name), pattern) for pattern in patterns)
@@ -197,7 +197,10 @@ def require_defaults(members: Sequence[Member]) -> None:
 
 
 def compare_settings(primary: Member, successor: Member) -> Iterator[Finding]:
-    """Yield a warning for what clients may notice. Raise Failure for what would break them or replication."""
+    """Compare a successor's settings with its primary's, and yield a warning for what clients may notice.
+
+    Raise Failure for a difference that would break clients or replication.
+    """
     ours, theirs = read_settings(primary), read_settings(successor)
     if not (ours and theirs):
         yield Finding("not-checked", "info", successor.name, "its settings were not checked, since CONFIG is hidden")
@@ -212,7 +215,10 @@ def compare_settings(primary: Member, successor: Member) -> Iterator[Finding]:
 
 
 def noticeable_differences(primary: Member, successor: Member) -> Iterator[Finding]:
-    """Yield a warning if the successor lets in, notifies or saves otherwise than its primary."""
+    """Yield one warning if the successor differs from its primary in settings that clients may notice.
+
+    Those are about ports, TLS, persistence, eviction, keyspace notifications and the cluster's endpoint type.
+    """
     ours, theirs = read_settings(primary), read_settings(successor)
     shared = ours.keys() & theirs.keys()
     different = [name for name in WARNED_OF if name in shared and ours[name] != theirs[name]]

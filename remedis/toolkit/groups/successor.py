@@ -81,7 +81,10 @@ def check_slot_taker(context: PlanContext, source: Member, target: Member) -> It
 
 
 def require_serves_alike(primary: Member, successor: Member, replicas: int) -> None:
-    """Raise Failure if the successor would evict more, lack a command in use, or refuse writes."""
+    """Raise Failure if the successor would evict more than the primary, lack a command in use, or refuse writes.
+
+    `replicas` is the number of replicas that the successor will have.
+    """
     _require_no_new_eviction(primary, successor)
     _require_commands(primary, successor)
     _require_takes_writes(primary, successor, replicas)

@@ -132,7 +132,7 @@ class Survey:
         return members, clones
 
     def _read_replication(self, hosts: list[Host], found: dict[str, Member]) -> dict[str, Member]:
-        """Return the members found so far, with these hosts and those that they lead to."""
+        """Return the members in `found`, with those of `hosts` that belong to the group, and their peers in turn."""
         members, asked = dict(found), set(found)
         for host in hosts:
             if host.name in asked:
@@ -248,7 +248,7 @@ class Survey:
             return Sentinel(host, refusal=str(refusal))
 
     def _find_sentinels(self, members: dict[str, Member]) -> list[Host]:
-        """Return the listed Sentinels that watch one of the members, or else one that greets through them."""
+        """Return the listed Sentinels that watch one of the members, or else one heard on a member's hello channel."""
         live = [member for member in members.values() if member.connection]
         watched = next((member for member in live if is_watched(member.server)), None)
         found = {host.name: host for host in self._selected_sentinels}
@@ -289,7 +289,10 @@ class Survey:
                     yield host
 
     def _name_in(self, sentinel: Sentinel, entry: Entry, members: dict[str, Member]) -> str | None:
-        """Return the member that an entry is about. Its run id is empty after a failover, and old after a restart."""
+        """Return the name of the member that a Sentinel's entry is about, or None.
+
+        It goes by run id, and else by address: the run id is empty after a failover, and old after a restart.
+        """
         address, run_id = address_in(entry), entry["runid"].decode()
         if name := next((member.name for member in members.values() if run_id and member.run_id == run_id), None):
             self._names[address] = name
@@ -300,7 +303,7 @@ class Survey:
     def _resolve_addresses(
         self, members: dict[str, Member], sentinels: Sequence[Sentinel]
     ) -> dict[tuple[str, Address], str]:
-        """Return whom each address stands for that a Sentinel or a member uses."""
+        """Return the member that each address leads to, by the name of who uses it and the address itself."""
         names: dict[tuple[str, Address], str | None] = {}
         for sentinel in (each for each in sentinels if each.connection):
             for entry in (sentinel.primary, *sentinel.replicas):
@@ -323,7 +326,7 @@ class Survey:
         return {key: name for key, name in names.items() if name}
 
     def _name_at(self, namer: Member, address: Address, likely: Sequence[Member]) -> str | None:
-        """Return the one of the likely members that an address stands for, by the best evidence that tells."""
+        """Return the name of the `likely` member that `namer` means by this address, or None if that is unclear."""
         others = [member for member in likely if member is not namer]
         if not is_port(address[1]):
             return None

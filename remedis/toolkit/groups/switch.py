@@ -68,7 +68,8 @@ def switch(context: ApplyContext, primary: Member, replica: Member, address: Add
 def _find_out(context: ApplyContext, primary: Member, replica: Member, prompt: Callable[[], bool]) -> bool:
     """Return whether the replica has taken over, after a request was lost. A FAILOVER that is stuck is ended.
 
-    A reply also fences the lost request. Raise Failure if neither server tells within --recover-for.
+    `prompt` asks the replica to acknowledge its offset. Once the primary replies, the lost request can no longer
+    arrive. Raise Failure if neither server tells within --recover-for.
     """
     deadline = time.monotonic() + context.run.recover_for
     while time.monotonic() < deadline:
@@ -162,7 +163,10 @@ def end_pause(context: ApplyContext, old_primary: Member) -> bool:
 
 
 def address_of_old_primary(context: ApplyContext, successor: Member) -> Address:
-    """Return the address that a successor, as pictured before the switch, now has for its new replica."""
+    """Return the address at which the successor now lists the old primary as its replica.
+
+    `successor` must be from before the switch. Raise Failure unless it has gained exactly one replica since.
+    """
     listed = set(replica_addresses(_replication(context, successor))) - set(replica_addresses(successor.info))
     if len(listed) != 1:
         raise Failure(f"{successor.name} does not list the old primary as its replica")

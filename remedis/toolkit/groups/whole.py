@@ -51,7 +51,7 @@ def look_at_all(context: PlanContext) -> Group:
 
 
 def absentee(group: Group) -> str | None:
-    """Return which member or Sentinel does not answer, if one does not."""
+    """Return a message that names a member, a Sentinel or a watched server that does not answer, or None."""
     silent = [each.name for each in group.members.values() if not (each.connection or is_ghost(each))]
     if silent := [*silent, *(each.name for each in group.sentinels if not each.connection)]:
         return f"{silent[0]} does not answer"

@@ -53,23 +53,23 @@ class Footprint:
 
     @property
     def is_worth_reclaiming(self) -> bool:
-        """Whether enough memory is wasted.
+        """Whether the server wastes enough memory for a purge or a defragmentation to pay off.
 
-        jemalloc gives empty pages back within seconds, so only a great many count.
+        Empty pages count only in part, since jemalloc gives them back by itself within seconds.
         """
         if not self.has_jemalloc:
             return self.matters(self.waste)
         return self.matters(min(self.waste, self.fragmented + self.retained // 8))
 
     def matters(self, size: int) -> bool:
-        """Return whether so many bytes are worth reclaiming, beside the size of the data."""
+        """Return whether `size` wasted bytes are worth reclaiming: many in themselves, and as a share of the data."""
         return size > max(_WORTH_RECLAIMING, self.data * _WORTH_RECLAIMING_SHARE)
 
 
 def has_forked(server: ReadOnlyServer) -> bool:
-    """Return whether the server has a child process.
+    """Return whether the server has a child process, as for a dump or an AOF rewrite.
 
-    While a child process saves, the server leaves its pages alone: it notes no read, and moves no data.
+    Meanwhile the server does not update idle times, and does not defragment.
     """
     info = server.info("persistence")
     return "1" in (info.get(f"{child}_in_progress") for child in ("rdb_bgsave", "aof_rewrite", "module_fork"))

@@ -22,7 +22,7 @@ _RUN_OF_STARS = re.compile(rb"(?<!\\)\*(?:[-_.]?\*)+")
 
 
 def family_of(key: bytes) -> bytes:
-    """Return a pattern for --match that covers the key and its like."""
+    """Return a pattern for --match: the key's name with * in place of each number, UUID, hash or token."""
     pattern = _IDENTIFIER.sub(b"*", escape_glob(key[:_MAX_NAME]))
     if len(key) > _MAX_NAME:
         pattern += b"*"
@@ -85,7 +85,11 @@ class Families:
     def add(
         self, keys: Sequence[bytes], sizes: Sequence[int], with_ttl: Iterable[int], asked: Iterable[int] | None = None
     ) -> None:
-        """Count a page of keys. `with_ttl` and `asked` are indexes. Without `asked`, every key's TTL is known."""
+        """Add these keys and their sizes in bytes to the totals of their families.
+
+        `with_ttl` holds the indexes of the keys that have a TTL.
+        `asked` holds the indexes of the keys whose TTL was looked up. None stands for all.
+        """
         # Keys that differ only in digits are grouped in bulk, so the patterns above run once for each group.
         shapes = _shapes(keys)
         sizes_by_shape: Mapping[bytes, Sequence[int]]

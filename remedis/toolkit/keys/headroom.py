@@ -70,7 +70,8 @@ class Memory:
 def check_backlog(name: str, server: ReadOnlyServer) -> Iterator[Finding]:
     """Raise Failure if the replication backlog that a server makes for its first sync would not fit in maxmemory.
 
-    Only warn of a server that refuses writes already, and of a cache that would evict no more than the reserve.
+    Yield a warning instead if the server refuses writes already, or would evict no more than the reserve.
+    `name` is the server's name in the message.
     """
     replication, memory = server.info("replication"), Memory.of(server)
     size = int(replication.get("repl_backlog_size", 0))

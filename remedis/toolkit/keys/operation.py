@@ -88,7 +88,10 @@ class KeyOperation(Operation[Work], KeyChoice):
         return _SimplePlanner(self, context)
 
     def missing(self, keys: Sequence[bytes]) -> Iterator[Event]:
-        """Yield a finding for each absent --key, or a count for --keys-from, since a name may be misspelt."""
+        """Report keys that do not exist, since a name may be misspelt: a finding for each --key, or one count.
+
+        The count is for --keys-from. Keys that a scan has found are not reported.
+        """
         if self.keys_from and keys:
             yield Tally(missing_keys=len(keys))
         elif self.key and self.db != "all":
@@ -113,7 +116,10 @@ class _SimplePlanner(PagePlanner):
 
 
 def left_alone(counts: Mapping[str, int], too_small: str = "below the least size") -> str:
-    """Return the end of a message: how many keys were left alone and why, and how many were not found."""
+    """Return the end of a message: how many keys were left alone and why, and how many were not found.
+
+    `too_small` is the wording for the keys below --min-size.
+    """
     reasons = {
         "smaller_keys": too_small,
         "protected_keys": "that redis_protect covers",
@@ -127,9 +133,9 @@ def left_alone(counts: Mapping[str, int], too_small: str = "below the least size
 
 
 def removing(key: bytes, goal: int, unit: str, done: int, overall: Progress) -> Progress:
-    """Return the progress of one key's removal.
+    """Return the progress to show while `done` of a key's `goal` elements have been dealt with.
 
-    A big key has a bar of its own. Small ones move the scan's, which knows how much is left in all.
+    A big key has a bar of its own. A small one shows `overall`, the scan's progress, which covers all keys.
     """
     if goal >= _OWN_BAR or not overall.total or overall.total <= 1:
         return Progress(show(key), min(done, goal), goal, unit)

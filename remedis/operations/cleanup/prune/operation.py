@@ -178,7 +178,7 @@ def _add(counts: Counter[str], events: Iterable[object]) -> None:
 
 
 def _kept_from_later_rules(number: int, keys: int) -> Finding:
-    """Return the warning that a rule takes keys of a type that it skips, so that no later rule sees them."""
+    """Return the warning that rule `number` took `keys` keys of a type that it skips, hiding them from later rules."""
     message = (
         f"it takes {count(keys, 'key')} of a type that its goal does not fit, and no later rule sees such a key. "
         "Give this rule a `type` to pass them on"

@@ -71,5 +71,5 @@ def _rule(step: dict[str, Any], place: str, variables: Variables) -> PolicyRule:
 
 
 def _place(mapping: object, key: str | None, otherwise: str) -> str:
-    """Return the file and the line of a key, or `otherwise` for a mapping that came from no file."""
+    """Return "file:line" for a key of a YAML mapping, or `otherwise` if the mapping came from no file."""
     return mapping.place(key) if isinstance(mapping, Map) else otherwise

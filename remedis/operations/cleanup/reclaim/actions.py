@@ -122,7 +122,7 @@ def cannot_defragment(context: PlanContext, found: Footprint, cause: str) -> Fin
 
 
 def _defrag_settings(context: PlanContext) -> dict[str, str]:
-    """Return the settings with which the server defragments within the budget.
+    """Return the CONFIG settings that turn defragmentation on, within --duty and the latency budget.
 
     A server defragments for its share of each tick, so the ticks must be short enough for the budget.
     """

@@ -41,10 +41,11 @@ class Reclaim(Operation[Action]):
 
     @property
     def behaviour(self) -> Behaviour:
-        """It removes something only with --scripts."""
+        """The task's scope and impact. It counts as removing data only with --scripts."""
         return Behaviour(self.scope, Impact.REMOVES if self.scripts else Impact.CHANGES)
 
     def lock_name(self) -> str:
+        """Return the task's name, so that two runs of it cannot work on one server at once."""
         return self.task()
 
     def plan(self, context: PlanContext) -> Actions:

@@ -60,7 +60,10 @@ def _lasting_table(removal: KeyRemoval, size: int) -> int:
 
 
 def _sample(reader: ValueReader, removal: KeyRemoval) -> tuple[list[int], list[int]]:
-    """Return the sizes of some elements that go, and where they can be had cheaply, of some that stay."""
+    """Return (sizes of some elements that go, sizes of some that stay), in bytes.
+
+    A list is empty where its sizes cannot be had cheaply.
+    """
     key, names = removal.key, removal.samples
     if isinstance(removal, ScanRemoval):
         values = run_reads(removal.keyspace, reader.value_sizes(key, names)) if removal.type == "hash" else None

@@ -128,7 +128,10 @@ class TrimPlanner(PagePlanner):
         return fitting
 
     def _removals(self, found: list[KeyInfo]) -> Removals:
-        """Return the removals that may have work. Report scores or ids that are no times; with --key, fail."""
+        """Return a removal for each of these keys that may have something to remove.
+
+        With --older-than, a key whose scores or ids are not times gets a finding. With --key, it raises Failure.
+        """
         options = self._options
         if options.is_about_groups:
             yield Tally(matched_keys=len(found))
@@ -249,7 +252,10 @@ class TrimPlanner(PagePlanner):
         return fitting
 
     def _some_member_has_its_key(self, info: KeyInfo, template: bytes) -> Generator[Event, None, bool]:
-        """Return whether the template names an existing key for any member. If members have none, yield a finding."""
+        """Return whether the --drop-missing template names an existing key for at least one member.
+
+        If the collection has members and none has its key, yield a critical finding.
+        """
         example = None
         for names in self._names_in(info):  # with the right template, the first page nearly always has one
             named = keys_named_by(names, template)

@@ -14,7 +14,7 @@ _UNIT_NAMES = {"s": "seconds", "ms": "milliseconds"}
 def implausible_scores(
     score_unit: str, keyspace: ReadOnlyKeyspace, lookups: Batches, keys: list[bytes]
 ) -> dict[bytes, str]:
-    """Return, by key, why its scores cannot be times in this unit.
+    """Return a message for each sorted set whose lowest or highest score cannot be a time in this unit.
 
     Seconds taken for milliseconds are all in 1970, and would all be dropped.
     """
@@ -35,7 +35,10 @@ def implausible_scores(
 
 
 def implausible_ids(keyspace: ReadOnlyKeyspace, lookups: Batches, keys: list[bytes]) -> dict[bytes, str]:
-    """Return, by key, why a stream's ids cannot be times. Ids that an application counts up are all in 1970."""
+    """Return a message for each stream that has entries, but no id that can be a time in milliseconds.
+
+    Ids that an application counts up are all in 1970.
+    """
     low, high = map(int, _PLAUSIBLE["ms"])
     timed = ask_each(keyspace, lookups, ("XRANGE",), keys, (low, high, "COUNT", 1))
     suspects = [key for key, entries in zip(keys, timed, strict=True) if not entries]

@@ -39,7 +39,8 @@ def changes_of(
 ) -> list[KeyChange]:
     """Return the changes that one command of the replication stream may make to the chosen keys.
 
-    Raise Flushed if it empties or swaps a database that is followed.
+    `db` is the stream's database, if known. `covers` tells whether a database is followed, and `chosen` filters names.
+    Raise Flushed if the command empties or swaps a database that is followed.
     """
     name = command[0].upper()
     is_here = db is None or covers(db)

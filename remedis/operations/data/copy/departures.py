@@ -33,7 +33,10 @@ class Departures:
         self._database.close()
 
     def find(self, lane: Lane, chosen: Callable[[list[bytes]], list[bytes]]) -> Iterator[Progress]:
-        """Record the copied keys that have left the source, and count those that the target still holds unexpired."""
+        """Record the copied keys that have left the source, and count those that the target still holds unexpired.
+
+        `chosen` filters the journal's key names down to those that are followed.
+        """
         source, target = lane.reader.keyspace, lane.sink.keyspace
 
         def places(keys: set[bytes]) -> Iterator[tuple[int, str]]:

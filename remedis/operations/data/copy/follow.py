@@ -240,8 +240,8 @@ class _Follower:
     def _carry(self, db: int, changed: dict[bytes, set[bytes] | None], *, removes: bool = False) -> Iterator[Event]:
         """Copy these changed keys to the target, and queue those that are too big or too busy for later.
 
-        With `removes`, also delete the copies of keys that the source lacks.
-        That is only for keys that a stream has shown, or that `Departures` has judged.
+        `changed` has the names of each key's changed elements, or None if any part of it may have changed.
+        `removes` also deletes our copies of absent keys. Pass it only for keys from a stream or from `Departures`.
         """
         for key in (yield from self._noting_writes(self._lane(db).carry_over(changed, removes=removes))):
             self._big_keys.setdefault((db, key), 0.0)
@@ -353,7 +353,7 @@ class _Follower:
     def _look_around(self) -> None:
         """Save the stream positions, and raise PlanAgain if a stream has failed or the servers have changed.
 
-        Without streams, begin a new pass if the source has been written. It does all this at most once a tick.
+        Without streams, begin a new pass if the source has been written. Calls within TICK of the last do nothing.
         """
         now = time.monotonic()
         if now - self._looked_at < TICK:
@@ -423,7 +423,10 @@ class _Follower:
         return True
 
     def _compare(self, db: int, found: dict[_Place, str], counts: Counter[str]) -> Iterator[Event]:
-        """Compare one database with the target, and add what differs to `found` and `counts`."""
+        """Compare the chosen keys of one database with the target.
+
+        `found` gets a description of each key that differs. `counts` gets the different, extra and protected keys.
+        """
         lane = self._lane(db)
 
         def report(key: bytes, what: str) -> None:
@@ -443,7 +446,10 @@ class _Follower:
         yield from comparison.finish()
 
     def _lane(self, db: int, purpose: str = "") -> Lane:
-        """Return the source, the sink and the journal for one database and purpose, and make them at the first call."""
+        """Return the Lane that copies one database, and make it at the first call.
+
+        Each `purpose` gets a Lane with connections of its own.
+        """
         if (db, purpose) not in self._lanes:
             source = self._sides.source(self._context, db, purpose)
             target = self._options.target(self._context, db, purpose)
@@ -460,7 +466,10 @@ class _Follower:
         return self._options.db == "all" or db == self._context.db
 
     def _writes_so_far(self) -> object:
-        """Return something that changes with each write to the source, or each time where a server does not say."""
+        """Return the source's write counters, which compare unequal to an earlier result if it was written since.
+
+        If a server does not report them, no two results are equal.
+        """
         counters = ("rdb_changes_since_last_save", "rdb_last_save_time", "master_replid")
         sections = ("persistence", "replication")
         infos = [ChainMap(*map(primary.info, sections)) for primary in self._context.keyspace.primaries]
@@ -477,7 +486,10 @@ def _without_present(events: Iterator[Any]) -> Iterator[Any]:
 
 
 def _verdict(found: dict[_Place, str], counts: Counter[str], target: str) -> Iterator[Event]:
-    """Yield the last comparison's findings, and the count of keys that were equal."""
+    """Yield the last comparison's findings, and the count of keys that were equal.
+
+    `found` describes each key that differs. `target` is the target host's name.
+    """
     for (_, key), what in found.items():
         yield Finding("different", "critical", show(key), f"at the last comparison: {what}")
     if counts["extra_keys"]:

@@ -43,12 +43,15 @@ class CopiedKeys(Claims):
         self._here = f"db = {db:d} AND to_db = {to_db:d}"
 
     def of(self, keys: Sequence[bytes]) -> Mapping[bytes, Collection[int]]:
-        """Return each key's digest, and the one before as well while a write is not confirmed."""
+        """Return the digests that our copy of each key may have. Keys that the journal lacks are left out.
+
+        A key has the digest of its last write, and also the one before while that write is not confirmed.
+        """
         rows = self._select("written, previous", keys)
         return {key: {written} if previous is None else {written, previous} for key, written, previous in rows}
 
     def metadata(self, key: bytes) -> tuple[int, int]:
-        """Return the expiry that a key was left with, and the digest of its groups."""
+        """Return a copied key's expiry in Unix milliseconds (0 for none), and the digest of its consumer groups."""
         ((_, expires_at, groups),) = self._select("expires_at, stream_groups", [key])
         return expires_at, groups
 
@@ -64,7 +67,10 @@ class CopiedKeys(Claims):
         expiries: Sequence[int],
         groups: int = 0,
     ) -> None:
-        """Store the digests that these keys have now, and will have, before they are written."""
+        """Record a write of these keys before it is sent. `new` has their digests after it, and `old` those before.
+
+        `expiries` has their new expiry times. `groups` is the digest of a stream's consumer groups.
+        """
         with self._database:
             rows = sorted(zip(keys, new, old, expiries, strict=True), key=lambda row: row[0])
             self._database.executemany(f"REPLACE INTO copied VALUES ({self._columns}, ?, ?, ?, ?, {groups:d})", rows)

@@ -23,6 +23,10 @@ class Lane:
     """A database of the source, that of the target, and the journal's part for the two."""
 
     def __init__(self, source: PlanContext, sink: KeyspaceSink, claims: CopiedKeys, guard: Callable[[], None]) -> None:
+        """Set up the copy of one database. `guard` is called between reading the source and writing the target.
+
+        It raises to stop that write.
+        """
         self.source = source
         self.reader = KeyReader(source.keyspace, allow_stall=sink.options.allow_stall)
         self.sink = sink
@@ -32,7 +36,7 @@ class Lane:
     def carry_over(
         self, changed: Changed, *, with_big_keys: bool = False, removes: bool = False
     ) -> Generator[Event, None, list[bytes]]:
-        """Copy changed keys. Return those left for later: the too busy, and big ones that must be copied whole.
+        """Copy changed keys, and return those left for later: keys written too often, and big ones to copy whole.
 
         Without `with_big_keys`, a big key is only patched in place.
         With `removes`, also delete our copies of the keys that the source no longer has.
@@ -72,7 +76,10 @@ class Lane:
         return busy
 
     def _patch(self, source: LiveKey, names: set[bytes] | None) -> Generator[Event, None, bool]:
-        """Update a key on the target in place. Return False if it must be copied whole instead."""
+        """Update a big key on the target in place. Return False if it must be copied whole instead.
+
+        `names` are its changed fields or members. None means that any part may have changed, which no patch covers.
+        """
         key = source.key
         claimed = self.claims.of([key]).get(key, ())
         if names is None or len(claimed) != 1 or source.is_opaque or self.sink.context.protects(key):

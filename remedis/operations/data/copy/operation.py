@@ -69,7 +69,10 @@ class _SourceAtStart:
     keys: int = 0
 
     def require_its_data(self, context: PlanContext) -> None:
-        """Note the source at the first call. Later, raise Failure if other processes serve it, with far fewer keys."""
+        """Raise Failure if the source has restarted or failed over, and lost over a tenth of its keys.
+
+        The first call only notes the run ids and the number of keys, for later calls to compare with.
+        """
         run_ids = frozenset(primary.link.run_id for primary in context.keyspace.primaries)
         keys = sum(context.keyspace.databases().values())
         if not self.run_ids:
@@ -116,7 +119,10 @@ class Copy(TwoKeyspaces[Write | Follow]):
 
     @property
     def behaviour(self) -> Behaviour:
-        """It removes with --replace or --follow. With --follow it has no end, unless --until-quiet is given."""
+        """The scope and the impact. A copy counts as removing with --replace or --follow.
+
+        With --follow, all hosts run at once, and without end unless --until-quiet is given.
+        """
         impact = Impact.REMOVES if self.replace or self.follow else Impact.CHANGES
         return Behaviour(self.scope, impact, endless=self.follow and not self.until_quiet, all_at_once=self.follow)
 
@@ -192,7 +198,10 @@ class Copy(TwoKeyspaces[Write | Follow]):
         return lambda keys: keep([key for key in keys if matches(key)])
 
     def followed(self) -> Callable[[list[bytes]], list[bytes]]:
-        """Return a function that picks, from any names, those that the options choose and that are no draft's name."""
+        """Return a function that picks, from any names, those that --follow keeps up to date.
+
+        These are the chosen keys, without the names under which big keys are built (drafts).
+        """
         named = self.named()
         return lambda keys: [key for key in named(keys) if not key.endswith(DRAFT_SUFFIX)]
 
@@ -306,9 +315,9 @@ class _Planner(PagePlanner):
             yield Finding("no-room", "warning", self._target.host.name, message)
 
     def _check_absent(self, keys: list[bytes]) -> Generator[Step[Any] | Event, None, list[bytes]]:
-        """Yield a step for --check that lists the keys which the target lacks, and return those that both sides have.
+        """Yield a step for --check that lists the keys which the target lacks, and return the keys that both have.
 
-        No value is read. The sizes are added to the memory that the target needs.
+        No value is read. The sizes of the absent keys are added to the memory that the target needs.
         """
         keys = yield from self._sink.unprotected(keys)
         ours, theirs = self._reader.existing(keys), self._sink.reader.existing(keys)

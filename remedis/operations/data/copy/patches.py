@@ -22,6 +22,7 @@ class Patch:
     """Brings one key of the target up to date in place. The journal's digest follows each batch."""
 
     def __init__(self, source: LiveKey, held: LiveKey, sink: KeyspaceSink, claims: CopiedKeys, digest: int) -> None:
+        """Prepare to update `held`, the target's key, from `source`. `digest` is the journal's digest of `held`."""
         self._source = source
         self._held = held
         self._sink = sink
@@ -110,14 +111,20 @@ class Patch:
                 yield self._write([("XTRIM", key, "MAXLEN", length)], gone, [])
 
     def _write(self, writes: Sequence[Command], old: Sequence[Any], new: Sequence[Any]) -> Progress:
-        """Note the key's new digest in the journal, write `new` items over `old` ones, and return the progress."""
+        """Record the key's next digest in the journal, send `writes` to the target, and return the progress.
+
+        `old` are the elements that the writes overwrite or remove, and `new` those that they put in.
+        """
         contents = Digest(self._source.type, self._contents).remove(old).add(new).value
         self._intend(contents, self._expires_at, self._groups)
         self._keyspace.pipeline(writes)
         return Progress(show(self._key))
 
     def _intend(self, contents: int, expires_at: int, groups: int) -> None:
-        """Record in the journal what the key is about to hold, along with what it holds now."""
+        """Record in the journal what the key is about to hold, along with what it holds now.
+
+        `contents` is the digest of its elements, and `groups` that of its consumer groups.
+        """
         before = with_metadata(self._contents, self._expires_at, self._groups)
         self._claims.intend([self._key], [with_metadata(contents, expires_at, groups)], [before], [expires_at], groups)
         self._contents = contents

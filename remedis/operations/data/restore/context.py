@@ -73,11 +73,14 @@ class RestoreContext:
         return KeyRestore(entry, RestorePoint(newest.number, floor, created=True, base=0), None, missing)
 
     def keeps_ttl_of(self, batch: Batch, item: Any) -> bool:
-        """Return whether an archived hash field has a TTL that is to be restored, and can be."""
+        """Return whether an archived item is a hash field with a TTL, and this restore sets that TTL again.
+
+        It does not with --ignore-ttl, or on a server without TTLs for fields.
+        """
         return batch.type == "hash" and len(item) > 2 and self.keep_ttls and self.keyspace.offers("hpexpireat")
 
     def has_expired(self, batch: Batch, item: Any) -> bool:
-        """Return whether an archived hash field's own TTL has run out."""
+        """Return whether an archived hash field's own TTL has run out. A TTL that is not restored never has."""
         return self.keeps_ttl_of(batch, item) and item[2] <= self.keyspace.primary_of(batch.key).now_ms()
 
     def last_entry_id(self, key: bytes) -> tuple[int, int]:

@@ -91,6 +91,7 @@ class ArchivePlan:
     def _not_in_archive(self, reader: ArchiveReader, own: list[str], context: PlanContext) -> Iterator[Finding]:
         """Yield a finding for each --key that the archive lacks, or a warning if the filters chose no key at all.
 
+        `own` names the archive's sources that go into this keyspace.
         Where several keyspaces are selected, a key that was archived from another one is not reported.
         """
         options = self._options
@@ -157,7 +158,10 @@ class ArchivePlan:
         return apart
 
     def _plan_in_sink(self, page: KeyPage, claims: Claims) -> Planned:
-        """Plan a page in the sink. If a plain restore is denied a command, return all its keys as a Conflict."""
+        """Return the writes and conflicts for a page of small keys. `claims` has the digests that may be overwritten.
+
+        If nothing may be overwritten and a command is denied, return all keys as a Conflict, to be planned one by one.
+        """
         if self._options.replace or claims.of(page.keys):
             return self._sink.plan(page, claims)
         try:
@@ -229,7 +233,7 @@ class ArchivePlan:
         page: list[ArchivedKey],
         context: PlanContext,
     ) -> _Steps:
-        """Look up these keys on the server, and yield the steps or findings for each, then for its groups."""
+        """Look up these keys on the server, and yield the steps or findings for each and for its consumer groups."""
         entries = [entry for entry in page if entry.parts]
         may_read = context.may_read_keys
         keys = [entry.key for entry in entries]
@@ -292,7 +296,10 @@ class ArchivePlan:
                 yield from self._as_steps([event], context)
 
     def _choose_parts(self, entry: ArchivedKey) -> Iterator[Finding]:
-        """With --merge, add the batches of earlier keys of this name to the entry. Warn of those left out."""
+        """With --merge, add to the entry the batches of earlier keys that had its name and type.
+
+        Yield a warning if the archive holds an earlier key of that name which is still left out.
+        """
         kind = entry.parts[0].type
         if self._options.merge and kind != "string" and entry.parts[0].replaced_by is None:
             entry.parts += [part for part in entry.older if part.type == kind]
@@ -309,7 +316,10 @@ class ArchivePlan:
         found: tuple[str, int],
         context: PlanContext,
     ) -> _Steps:
-        """Yield the step that adds what an existing key lacks, or why it is left alone. `found` is type and length."""
+        """Yield the step that adds what an existing key lacks, or why the key is left alone.
+
+        `found` is the key's type and length on the server.
+        """
         kind, length = found
         is_list = kind == entry.parts[0].type == "list"
         events: Iterable[Event | KeyRestore]
@@ -388,7 +398,7 @@ class ArchivePlan:
     def _after(self, first: Removal, entry: ArchivedKey, context: PlanContext) -> Iterator[Event]:
         """Yield a critical finding that the key is not restored until `first`, a later removal from it, is undone.
 
-        In a check of an undo whose earlier step would do that, count the key as one to restore instead.
+        If this is a check, and an earlier step of the same undo would put `first` back, count the key as restorable.
         """
         run_id = first.section.run_id
         only = self._options.only
@@ -427,7 +437,7 @@ def _step(restore: RestoreContext, work: KeyRestore) -> Step[RestoreStep]:
 
 
 def _leave_out_saved_twice(reader: ArchiveReader, entry: ArchivedKey) -> Iterator[Finding]:
-    """Remove from a list's entry the batches that were archived a second time, and warn if that is uncertain."""
+    """Drop from a list's entry the batches whose elements were archived again later. Warn if that is uncertain."""
     once = saved_once(reader, entry.parts)
     left_out = sum(part.elements for part in entry.parts) - sum(part.elements for part in once.parts)
     entry.parts = once.parts

@@ -48,7 +48,7 @@ def _backups(folder: Path) -> tuple[list[Manifest], list[Unreadable]]:
 
 
 def _refuse_unreadable_backups(in_the_way: list[Unreadable]) -> None:
-    """Raise UsageError if any backup is given. These are the unreadable ones that may be the backup that is meant."""
+    """Raise UsageError unless `in_the_way` is empty. It lists unreadable backups that the operator may mean."""
     if in_the_way:
         raise UsageError(
             f"{in_the_way[0].cause}. That may be the backup that is meant. "
@@ -57,7 +57,7 @@ def _refuse_unreadable_backups(in_the_way: list[Unreadable]) -> None:
 
 
 def candidates(folder: Path) -> list[Manifest]:
-    """Return the backup that a folder is, or else the newest of each keyspace in it."""
+    """Return the manifest of each keyspace's newest backup in a folder. The folder may be one backup itself."""
     newest: list[Manifest] = []
     for manifest in _backups(folder)[0]:
         if not any(later.keyspace.continues(manifest.keyspace) for later in newest):
@@ -91,9 +91,10 @@ def fingerprints(dumps: Sequence[Path]) -> list[str]:
 
 
 def choose_backup(folder: Path, context: PlanContext) -> Path | None:
-    """Return the folder of this keyspace's newest backup. Without one, return None if other keyspaces are selected.
+    """Return the folder of the backup to restore into this keyspace: its own newest, if it has one.
 
-    If it is selected alone, take another keyspace's newest backup, or raise Failure if several have backups.
+    If it has none and several keyspaces are selected, return None. If it is selected alone, return the newest
+    backup of the only keyspace that has any, or raise Failure if several have.
     """
     identity = context.identity()
     readable, unreadable = context.run.shared(_backups, folder)
@@ -166,7 +167,10 @@ class DumpPlan:
         return dumps_of(context.run, manifest.folder)
 
     def _require_place(self, dumps: Sequence[DumpSource]) -> None:
-        """Raise Failure, before any write, if some keys have no database to go to."""
+        """Raise Failure if several of the dumps' databases would go into one, or the keyspace lacks one of them.
+
+        This comes before any write. It may switch the keyspace to the dumps' highest database.
+        """
         keyspace = self._context.keyspace
         databases = {db for dump in dumps for db in dump.databases if self._options.from_db in (None, db)}
         if len(databases) > 1 and self._into is not None:

@@ -88,7 +88,10 @@ def restore_group(work: GroupRestore, restore: RestoreContext, keyspace: Keyspac
 
 
 def _by_group(restore: RestoreContext, entry: ArchivedKey) -> Iterable[tuple[dict[str, Any], list[Part]]]:
-    """Return each group with its batches, back to where an earlier group of the same name was dropped."""
+    """Return a stream's archived consumer groups, each as its newest description and its batches, newest first.
+
+    The batches of an earlier group that had the same name and was dropped are left out.
+    """
     found: dict[bytes, tuple[dict[str, Any], list[Part]]] = {}
     complete = set()
     for part in entry.groups:

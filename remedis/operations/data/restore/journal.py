@@ -59,6 +59,7 @@ class RestoreJournal:
         context: PlanContext,
         identity: KeyspaceIdentity,
     ) -> None:
+        """Find this keyspace in the journal. `archive` is the archive's identity, and `run_id` the value of --run."""
         self._database = database
         self._archive = f"{archive} {run_id}" if run_id else archive  # one run's part has marks of its own
         self._keyspace = context.keyspace
@@ -74,9 +75,10 @@ class RestoreJournal:
         return self._mark(entry, self._archive)
 
     def finished_marks(self, archive: str, key: bytes, *, own: bool) -> list[tuple[RunPart | None, RestorePoint]]:
-        """Return the finished restores of a key from an archive, the oldest first, each as its --run and its mark.
+        """Return a key's finished restores from an archive, oldest first, each as its --run and its restore point.
 
-        Without `own`, leave out those from our archive that had the same --run as this restore, or likewise none.
+        `archive` is the archive's identity.
+        Without `own`, restores with the same archive and the same --run (or none) as this one are left out.
         """
         query = "SELECT * FROM restored WHERE archive >= ?1 AND archive < ?1 || '!' AND db = ?2 AND key = ?3 AND done"
         found = []
@@ -88,10 +90,10 @@ class RestoreJournal:
         return found
 
     def cut_off_restore(self, entry: ArchivedKey) -> str | None:
-        """Return the run id of a restore of this archive, with another --run, that stopped in the middle of this key.
+        """Return the --run of another restore from this archive that stopped in the middle of this key, or None.
 
-        Return '' if that restore had no --run, and None if there is no such restore.
-        A restore of older batches than all of the entry's does not count: it can go on only after ours.
+        Return '' if that restore had no --run.
+        One whose batches are all older than the entry's does not count, since it can go on only after ours.
         """
         archive = self._archive.partition(" ")[0]
         query = (
@@ -109,7 +111,7 @@ class RestoreJournal:
         return target == self._id or target in self._named
 
     def for_group(self, name: bytes) -> "RestoreJournal":
-        """Return a journal for the consumer groups of this name."""
+        """Return a view of this journal that keeps separate restore points for the consumer group of this name."""
         journal = copy.copy(self)
         journal._archive = f"{self._archive} group {show(name)}"
         return journal
@@ -127,7 +129,7 @@ class RestoreJournal:
         return mark.run_id in self._identity.run_ids and mark.run_id == self._run_id(entry)
 
     def save(self, entry: ArchivedKey, mark: RestorePoint) -> None:
-        """Stamp the mark with the run id of the key's primary, and commit it."""
+        """Commit `mark` as the key's restore point, after setting its `run_id` to that of the key's primary."""
         mark.run_id = self._run_id(entry)
         with self._database:
             if not self._identity_saved:
@@ -151,6 +153,9 @@ def create_journal(state: State) -> None:
 def open_journal(
     archive: str, run_id: str | None, context: PlanContext, identity: KeyspaceIdentity
 ) -> Iterator[RestoreJournal]:
-    """Open the journal of restores from one archive to one keyspace. It creates no file."""
+    """Open the journal of restores from one archive to one keyspace. It creates no file.
+
+    `archive` is the archive's identity, and `run_id` the value of --run.
+    """
     with context.run.state.database("restore", _MIGRATIONS, create=False) as database:
         yield RestoreJournal(database, archive, run_id, context, identity)

@@ -32,6 +32,7 @@ class ArchivedList:
     """A list's archived elements, from the newest batch to the oldest. A position counts them in push order."""
 
     def __init__(self, reader: ArchiveReader, presence: Presence, key: bytes, parts: list[Part], length: int) -> None:
+        """Take a list's archived batches, the newest first. `length` is the list's length on the server now."""
         self._reader = reader
         self._presence = presence
         self._key = key
@@ -70,7 +71,10 @@ class ArchivedList:
         return None if mark.done else mark.position
 
     def _has_landed(self, mark: RestorePoint, base: int) -> bool:
-        """Return whether the unconfirmed push is in the list, though a consumer may have taken some of it."""
+        """Return whether the unconfirmed push is in the list, though a consumer may have taken some of it.
+
+        `base` is the list's length without the restored elements.
+        """
         sent = mark.position + mark.in_flight
         if self._length != mark.length and self._in_place(sent, base):
             return True
@@ -80,16 +84,17 @@ class ArchivedList:
     def is_certain(self, position: int, *, was_begun: bool) -> bool:
         """Return whether it is certain that exactly `position` archived elements are back in the list.
 
-        It is not where the list's values repeat, and the application has also changed its length.
+        That is uncertain where the list's values repeat, and the application has also changed its length.
+        `was_begun` says that the journal has an earlier restore of these batches.
         """
         if self._length == self._left_behind + position and (was_begun or not position):
             return True
         return not (self._in_place(position or self.total, self._left_behind) and self.repeats(position or self.total))
 
     def repeats(self, position: int) -> bool:
-        """Return whether the list's values repeat, so that its end looks the same without its outer `position` ones.
+        """Return whether the list's end would look the same with its outermost `position` elements taken off.
 
-        Then its contents cannot show whether that many archived elements are back.
+        If so, its values repeat, and its contents cannot show whether that many archived elements are back.
         """
         side = self._newest.side
         count = min(position, CONVINCING)
@@ -103,7 +108,10 @@ class ArchivedList:
         return read(self._key, "list", outermost, count) == read(self._key, "list", further, count)
 
     def scattered(self, position: int, pushed_later: "ArchivedList | None" = None) -> bool:
-        """Return whether the first `position` elements are in the list in order, whatever lies between them."""
+        """Return whether the first `position` archived elements are in the list in order, whatever lies between.
+
+        The elements of `pushed_later`, which are other archived batches, count as if they had been pushed back too.
+        """
         for side in ("head", "tail"):
             later = pushed_later.elements(side, pushed_later.total) if pushed_later else ()
             found = chain(self._outwards(side), later)
@@ -112,7 +120,7 @@ class ArchivedList:
         return True
 
     def elements(self, side: str, position: int) -> Iterator[bytes]:
-        """Yield the elements that go back on one side of the list, in the order of their pushes."""
+        """Yield those of the first `position` archived elements that go back on `side`, in push order."""
         return chain.from_iterable(items for its_side, items in self._pushes(position) if its_side == side)
 
     def _position_without_mark(self) -> int:
@@ -131,7 +139,8 @@ class ArchivedList:
     def _in_place(self, position: int, base: int) -> bool:
         """Return whether the first `position` archived elements are in the list, where a restore would put them.
 
-        That is at its ends, or just inside what the application has pushed since. `base` is its length without either.
+        That is at its ends, or just inside what the application has pushed since.
+        `base` is the list's length without the restored elements and without those pushes.
         """
         pushed_since = self._length - base - position
         if position > self._length:
@@ -170,13 +179,13 @@ class ArchivedList:
             position -= part.elements
 
     def _pushes(self, position: int) -> Iterator[tuple[str, list[bytes]]]:
-        """Yield each batch's side of the list, and its elements in the order of their pushes."""
+        """Yield the first `position` archived elements by batch, as the list's side and the elements in push order."""
         for part, count in self._counts(position):
             batch = self._reader.batch(part)
             yield batch.side or "tail", list(islice(in_push_order(batch), count))
 
     def _outwards(self, side: str) -> Iterator[bytes]:
-        """Yield the server's list, from the other end towards this one."""
+        """Yield the elements of the server's list, starting at the end opposite `side` ("head" or "tail")."""
         for done in range(0, self._length, _PAGE):
             if side == "head":
                 yield from reversed(self._presence.values.range(self._key, "list", -done - _PAGE, _PAGE))

@@ -120,9 +120,11 @@ class Restore(DatabaseOperation[RestoreStep]):
         return lambda key: (not chooses or chooses(key)) and not excludes(key)
 
     def released_options_for(self, host: Host) -> dict[str, Any] | None:
+        """Return the options with --run as a bare run id, as earlier releases saved it. Without --run, return None."""
         return {**self.options_for(host), "run": self.only.run_id} if self.only else None
 
     def turn_name(self, host: Host) -> str:
+        """Return the lock that restores share with runs that archive, so that their batches of a list do not mix."""
         return ARCHIVE_TURN
 
     def prepare(self, run: Run, hosts: Sequence[Host]) -> None:
@@ -178,7 +180,10 @@ class Restore(DatabaseOperation[RestoreStep]):
             yield run.opened(open_finding_list).as_csv(self.csv)
 
     def judged(self, finding: Finding, context: PlanContext) -> Finding:
-        """Return the finding, made critical if it leaves part of --run not undone. With --csv, also store it."""
+        """Return the finding, and with --csv also store it.
+
+        With --run, a finding that something is not restored is made critical, since that run is then not undone.
+        """
         if self.run and finding.code in _LEFT_UNDONE:
             finding = replace(finding, severity="critical")
         if self.csv:
@@ -186,7 +191,7 @@ class Restore(DatabaseOperation[RestoreStep]):
         return finding
 
     def _check_archive(self, run: Run, path: Path) -> None:
-        """Raise UsageError if the archive has no end and --unfinished is not given, or lacks --source or --run."""
+        """Raise UsageError if the archive holds nothing of --source or --run, or is cut short without --unfinished."""
         reader = run.opened(open_for_reading, path)
         if not reader.finished and not self.unfinished:
             raise UsageError(

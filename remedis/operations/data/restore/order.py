@@ -38,9 +38,10 @@ class RemovalOrder:
         self._others: dict[float, list[tuple[ArchiveReader, list[str]]]] = {}
 
     def later(self, entry: ArchivedKey, floor: int = 0) -> list[Removal]:
-        """Return what other runs have removed from this key since the entry's oldest batch above `floor`.
+        """Return what other runs have removed from this key since the entry's oldest batch, the newest removal first.
 
-        The newest comes first. The other archives in the history count too.
+        The other archives in the history count too.
+        The entry's batches up to number `floor` are ignored, since an earlier restore has put them back.
         """
         reader = self._restore.reader
         newest = entry.parts[0]
@@ -64,6 +65,7 @@ class RemovalOrder:
         """Return the newest of the later removals from this list that has not been put back, or None if all have.
 
         It has to be restored before this entry, or the elements would be out of order.
+        The entry's batches up to number `floor` are back already. `length` is the list's length on the server.
         """
         for removal in self.later(entry, floor):
             mark = self._mark_of(removal.reader, entry, removal.parts[0], own=True)
@@ -76,9 +78,10 @@ class RemovalOrder:
         return None
 
     def leave_out_restored(self, entry: ArchivedKey, length: int) -> bool:
-        """Take from a list's entry the batches that an `undo` has put back, or a restore with another --run.
+        """Drop from a list's entry the batches that an `undo`, or a restore with another --run, has put back.
 
-        Return False if only a part of those is in the list now.
+        Return False, and drop none, if only some of their elements are in the list now. Otherwise return True.
+        `length` is the list's length on the server.
         """
         reader = self._restore.reader
         marks = {part: mark for part in entry.parts if (mark := self._mark_of(reader, entry, part, own=False))}
@@ -93,9 +96,9 @@ class RemovalOrder:
         return not (current and back.shows_in_list(back.total))
 
     def leave_out_archived_again(self, entry: ArchivedKey) -> None:
-        """Take from an absent list's entry the batches that an `undo` put back before a later run archived the list.
+        """Drop from an absent list's entry the batches that an `undo` put back and a later run archived again.
 
-        Runs are undone from the last. So one that was undone before a later one was undone before that one began.
+        Runs are undone newest first. So if an older run was undone first, that was before the newer run began.
         """
         marks = self._restore.journal.finished_marks(self._restore.reader.identity, entry.key, own=False)
         kept: list[Part] = []
@@ -110,7 +113,10 @@ class RemovalOrder:
         entry.parts = kept
 
     def _stayed_back(self, entry: ArchivedKey, mark: RestorePoint, parts: list[Part], later: list[Part]) -> bool:
-        """Return whether a restore lasted until the later parts were archived, by its mark or by their contents."""
+        """Return whether the restored batches `parts` were still in the list when the `later` ones were archived.
+
+        They were if the server has not restarted or failed over since `mark`. Otherwise `later`'s contents decide.
+        """
         if self._restore.journal.is_current(entry, mark):
             return True
         read = self._restore.reader.batch
@@ -118,23 +124,32 @@ class RemovalOrder:
         return read(later[-1]).length >= first.length and any(first.items[0] in read(part).items for part in later)
 
     def _mark_of(self, reader: ArchiveReader, entry: ArchivedKey, part: Part, *, own: bool) -> RestorePoint | None:
-        """Return the journal's mark of a finished restore that covered this part of a key, if there is one."""
+        """Return the restore point of a finished restore that included this batch of a key, or None.
+
+        Without `own`, restores with the same archive and the same --run (or none) as this one do not count.
+        """
         marks = self._restore.journal.finished_marks(reader.identity, entry.key, own=own)
         return next((mark for only, mark in marks if _covers(only, mark, part)), None)
 
     def _list(self, reader: ArchiveReader, entry: ArchivedKey, parts: list[Part], length: int) -> ArchivedList:
-        """Return the archived elements of a list, from those of its parts that have left the server."""
+        """Return an ArchivedList of those batches that really left the list. `length` is its length on the server."""
         return ArchivedList(reader, self._restore.presence, entry.key, parts_that_left(reader, parts), length)
 
     def _other_archives(self, since: float) -> list[tuple[ArchiveReader, list[str]]]:
-        """Return the history's other archives since then, or none if our archive is not from this keyspace."""
+        """Return the history's other archives since the Unix time `since`, each with its sources for this keyspace.
+
+        Return none if the archive that is being restored is not from this keyspace.
+        """
         if since not in self._others:
             is_home = identified_sources(self._restore.reader.sources, self._identity, self._context)
             self._others[since] = list(self._open_others(since)) if is_home else []
         return self._others[since]
 
     def _open_others(self, since: float) -> Iterator[tuple[ArchiveReader, list[str]]]:
-        """Yield each other readable archive in the history since then, with its sources that are this keyspace."""
+        """Open the history's other archives since the Unix time `since`, and skip those that cannot be read.
+
+        Yield each reader with the names of its sources that are this keyspace.
+        """
         run = self._context.run
         for path in set(run.history.archives_since(since)) - {self._restore.reader.path.absolute()}:
             with suppress(Failure):  # an archive that is gone or damaged is never put back
@@ -145,5 +160,5 @@ class RemovalOrder:
 
 
 def _covers(only: RunPart | None, mark: RestorePoint, part: Part) -> bool:
-    """Return whether a restore that got as far as `mark`, for the run `only`, included this part."""
+    """Return whether the restore that left `mark` included this batch. `only` is that restore's --run, if any."""
     return mark.newest >= part.number and (not only or only.covers(part))

@@ -48,7 +48,10 @@ class KeyPlanner:
             yield from self._plan_stream(found) if kind == "stream" else self._plan_others(found)
 
     def _compare(self) -> Generator[Event, None, Counter[str]]:
-        """Count the archived elements that the key lacks, has alike, has with another value, or has without a TTL."""
+        """Compare the archived elements with the key on the server, and return their counts.
+
+        The counts are "missing", "same", "different" (another value) and "without_ttl" (a field has lost its TTL).
+        """
         restore = self._restore
         found = Counter[str]()
         different: set[bytes] = set()
@@ -75,7 +78,7 @@ class KeyPlanner:
         return replies.count([-1])
 
     def _plan_others(self, found: Counter[str]) -> Iterator[Event | KeyRestore]:
-        """Yield the work or the findings for a string, a hash, a set or a sorted set."""
+        """Yield the work or the findings for a string, a hash, a set or a sorted set. `found` is from `_compare`."""
         # A key that we made, and that holds nothing but archived elements, is ours whatever has befallen the server.
         ours = self._mark and ((self._unfinished and self._current) or found["same"] >= self._length)
         changed = found["different"] + (0 if self._unfinished else found["without_ttl"])
@@ -93,7 +96,10 @@ class KeyPlanner:
                 yield self._work(found["missing"], created=bool(ours and self._mark and self._mark.created))
 
     def _plan_stream(self, found: Counter[str]) -> Iterator[Event | KeyRestore]:
-        """Yield the work that finishes an earlier restore of a stream, a conflict, or a tally if it is complete."""
+        """Yield the work that finishes an earlier restore of a stream, a conflict, or a tally if it is complete.
+
+        `found` has the counts from `_compare`.
+        """
         key, stream = self._entry.key, self._restore.reader.batch(self._newest).stream
         lacks_groups = stream and missing_groups(self._keyspace, key, stream)
         if found["different"] or (found["missing"] and not (self._mark and self._is_start_of_archive(found))):
@@ -156,12 +162,15 @@ class KeyPlanner:
         return earlier.newest if is_back else earlier.floor
 
     def _list_between(self, floor: int, newest: int) -> ArchivedList:
-        """Return the list's archived elements from the parts after `floor`, up to `newest`."""
+        """Return an ArchivedList of the batches whose numbers are above `floor` and at most `newest`."""
         parts = [part for part in self._entry.parts if floor < part.number <= newest]
         return ArchivedList(self._restore.reader, self._restore.presence, self._entry.key, parts, self._length)
 
     def _work(self, missing: int, *, created: bool) -> KeyRestore:
-        """Return the restore of this key, which is to add `missing` elements."""
+        """Return the restore of this key, which is to add `missing` elements.
+
+        `created` says that a restore has made the key, so that it gets its archived TTL.
+        """
         mark = RestorePoint(self._newest.number, created=created)
         return KeyRestore(self._entry, mark, self._length, missing, resumed=self._unfinished)
 
@@ -171,7 +180,10 @@ class KeyPlanner:
 
 
 def conflict(key: bytes, reason: str, *, mergeable: bool = False) -> Finding:
-    """Return the critical finding that a key is not restored, with the reason and the ways on."""
+    """Return the critical finding that a key is not restored, with the reason and what the operator can do.
+
+    With `mergeable`, it also suggests --merge.
+    """
     cure = "`restore` with --db, or into another server, takes it as it was"
     if mergeable:
         cure = f"--merge adds the archived elements, and {cure}"

@@ -35,7 +35,10 @@ class Restorer:
         self._headroom = restore.headroom
 
     def extend(self, work: KeyRestore) -> Iterator[Event]:
-        """Put a key's archived elements back, with its groups and TTL where due, and mark it as done in the journal."""
+        """Put a key's archived elements back, and mark the key as done in the journal.
+
+        A stream also gets its consumer groups. A key that the restore has created also gets its TTL.
+        """
         entry, kind = work.entry, work.entry.parts[0].type
         if kind == "list":
             yield from self._push(work)
@@ -180,12 +183,15 @@ class Restorer:
             self._headroom.require(size_of(items) + _ELEMENT_OVERHEAD * len(items))
 
     def _progress(self, work: KeyRestore, length: int) -> Progress:
-        """Return the progress of one key's restore, with what it has added until now."""
+        """Return the progress of one key's restore. `length` is the key's length now."""
         key, kind = work.entry.key, work.entry.parts[0].type
         so_far = restored(key, kind, work.before, length)
         return Progress(show(key), min(work.added, work.missing), work.missing, UNITS[kind], so_far)
 
 
 def restored(key: bytes, kind: str, before: int | None, after: int) -> list[Effect]:
-    """Return the change and the count for one restored key."""
+    """Return the change and the count for one restored key of type `kind`.
+
+    `before` and `after` are its lengths. `before` is None if the key did not exist.
+    """
     return [Change(show(key), before, after, UNITS[kind]), Tally(keys=1)]

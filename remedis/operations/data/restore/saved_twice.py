@@ -40,9 +40,10 @@ def saved_once(reader: ArchiveReader, parts: Sequence[Part]) -> SavedOnce:
 
 
 def _gone_back_to(reader: ArchiveReader, earlier: Sequence[Part], part: Part) -> int | None:
-    """Return the index of the earlier batch that starts with the same element as `part`, or None if none clearly does.
+    """Return the index in `earlier` of the batch that `part` seems to archive again, or None if none clearly fits.
 
-    Where that value recurs, only a batch of the same run and with the same list length counts.
+    That batch starts with the same element. If that value occurs more than once in `earlier`,
+    the batch must also be of the same run and have the same list length.
     """
     batch = reader.batch(part)
     outermost = _inwards(batch)[:1]
@@ -76,4 +77,5 @@ def _elements(reader: ArchiveReader, parts: Sequence[Part]) -> Iterator[tuple[st
 
 
 def _inwards(batch: Batch) -> list[bytes]:
+    """Return a list batch's elements in the order in which they left the list, the outermost first."""
     return in_push_order(batch)[::-1]

@@ -29,7 +29,10 @@ class SplitApproval:
             raise _outdated(f"{show(key)} had {count(planned, 'field')} in the approved plan, and has {length:,} now")
 
     def require_targets(self, gone: int, total: int) -> None:
-        """Raise Failure if many more targets are gone than in the approved plan. A check records `gone`."""
+        """Raise Failure if many more targets are gone than in the approved plan. A check records `gone`.
+
+        `gone` is the number of missing targets, and `total` the number of fields in the source.
+        """
         planned = int(self._as_planned(b"targets that are gone", b"%d" % gone))
         if gone > planned and many_are_gone(gone - planned, total - planned):
             raise _outdated(f"{count(gone - planned, 'target')} went missing after the approved plan was made")

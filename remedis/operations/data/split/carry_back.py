@@ -52,7 +52,7 @@ class CarryBack:
         changes = deletions = 0
         for states in self._differing():
             for state in states:
-                if self._is_theirs_alone(state):
+                if self._should_carry_back(state):
                     changes += 1
                     deletions += state.held is None
                 elif state.verdict is not Verdict.WRITE:
@@ -68,11 +68,11 @@ class CarryBack:
         return changes
 
     def run(self, keyspace: Keyspace) -> Iterator[Event]:
-        """Write into the source the changes that were made to the targets, and report those that do not fit."""
+        """Write the application's changes to the targets into the source. Report each that cannot be written."""
         headroom = Headroom(keyspace)
         for states in self._differing():
             planned = []
-            for state in filter(self._is_theirs_alone, states):
+            for state in filter(self._should_carry_back, states):
                 try:
                     planned.append((state, self._value_of(state)))
                 except LayoutMismatch as misfit:
@@ -84,7 +84,10 @@ class CarryBack:
             yield Progress("carrying back")
 
     def _write(self, keyspace: Keyspace, batch: Sequence[tuple[FieldState, bytes | None]]) -> Iterator[Event]:
-        """Write or delete the source's fields by compare-and-set, update the journal, and report lost races."""
+        """Write the source's fields by compare-and-set, update the journal, and report those that changed meanwhile.
+
+        `batch` pairs each field with its new value, or with None to delete it.
+        """
         kind, key = self._layout.type, self._source.key
         writes = [
             ConditionalWrite(key, [element_is(kind, key, s.name, s.value)], [write_element(kind, key, s.name, value)])
@@ -109,7 +112,10 @@ class CarryBack:
         yield Tally(carried_back=len(rows))
 
     def _differing(self) -> Iterator[list[FieldState]]:
-        """Yield the fields that differ from their targets: first the journal's, then those known by a target alone."""
+        """Yield, in batches, the fields that differ from their targets.
+
+        The journal's fields come first. Then come those that only a target shows, and those that only the source has.
+        """
         for names in chain(
             SeenRows(self._journal).unseen(), unknown_fields(self._split), self._fields_of_dual_writes()
         ):
@@ -118,7 +124,10 @@ class CarryBack:
                 yield [s for s in compared if isinstance(s, FieldState) and s.held_fingerprint != s.wanted.written]
 
     def _fields_of_dual_writes(self) -> Iterator[list[bytes]]:
-        """Yield the fields that were made since the hand-over, and have no target now."""
+        """Yield the source's fields that have no journal row and no target, if the targets are the truth.
+
+        They count as written to both sides since the hand-over, and then deleted from the targets.
+        """
         if self._from_targets:
             for page in self._source.pages():
                 compared = self._comparer.compare(self._not_in_journal(list(page)), page)
@@ -129,8 +138,11 @@ class CarryBack:
         known = self._journal.rows(names)
         return [name for name in names if name not in known]
 
-    def _is_theirs_alone(self, state: FieldState) -> bool:
-        """Return whether to carry a target back: it alone has changed, or the targets lead or are preferred."""
+    def _should_carry_back(self, state: FieldState) -> bool:
+        """Return whether a target's value is to be written into its field.
+
+        It is if only the target has changed, or if the targets are the truth. --prefer target adds the conflicts.
+        """
         if state.held is UNRECOGNISED or (state.verdict is Verdict.WRITE and not self._from_targets):
             return False
         field_is_unchanged = (state.row.source if state.row else None) == state.wanted.source
@@ -144,7 +156,7 @@ class CarryBack:
         return object_of(state.held, own | {name: bare for name, bare in self._types().items() if name not in own})
 
     def _types(self) -> dict[bytes, bool]:
-        """Return which members are not strings, by a sample of the source's JSON objects."""
+        """Return for each JSON member's name whether its value is written without quotes, by a sample of the source."""
         if self._usual_types is None:
             self._usual_types = {}
             for _, fields in self._source.read(self._journal.sample(_TYPE_SAMPLES)):

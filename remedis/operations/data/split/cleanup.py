@@ -90,9 +90,9 @@ def _require_targets(split: SplitRun, *, check: bool) -> Generator[Step[Action] 
 
 
 def _require_source(split: SplitRun) -> Generator[Progress, None, bool]:
-    """Return whether to keep the targets of fields that the source lacks, which is so only with --prefer target.
+    """Raise Failure if the source lacks many of the copied fields, unless --prefer is given.
 
-    Without --prefer, raise Failure if the source lacks many of the copied fields.
+    Return whether to keep the targets of fields that the source lacks. That is True only with --prefer target.
     """
     if prefer := split.prefer:
         return prefer == "target"
@@ -205,6 +205,7 @@ class RemoveTargets(SplitStep):
     """Remove the targets that nobody else has written. With `keep_last_copies`, those that the source lacks stay."""
 
     def __init__(self, split: SplitRun, source_length: int, *, keep_last_copies: bool) -> None:
+        """Prepare the removal. `source_length` is the number of fields that the plan saw in the source."""
         ours = f"those of our {len(split.journal):,} that are untouched"
         super().__init__(split, [Change(show(split.layout.pattern), ours, None)])
         self._keep_last_copies = keep_last_copies

@@ -48,7 +48,7 @@ class FieldState:
 
     @property
     def action(self) -> str:
-        """What a write would do to the target."""
+        """What a write would do to the target: "created", "updated" or "deleted"."""
         if self.cell.content is None:
             return "deleted"
         return "created" if self.held is None else "updated"
@@ -80,9 +80,9 @@ class FieldComparer:
         self.read_lead()
 
     def read_lead(self) -> None:
-        """Read from the journal which side leads, since another run may have changed it.
+        """Read from the journal which side is the truth (`lead`), since another run may have changed that.
 
-        After the cutover none does.
+        `lead` is None after the cutover or a rollback, and in a split without dual writes.
         """
         about = self.journal.about
         self.lead = (
@@ -101,7 +101,10 @@ class FieldComparer:
     def compare_all(
         self, source: Source, label: str, *, departed: bool = True
     ) -> Iterator[FieldState | Finding | Progress]:
-        """Compare every field of the source, and then, with `departed`, every field that only the journal has."""
+        """Compare every field of the source with its target, and yield its state, or a finding if it does not fit.
+
+        With `departed`, then do so for the fields that only the journal has. `label` names the progress.
+        """
         seen = SeenRows(self.journal)
         done = 0
         for page in source.pages():
@@ -189,9 +192,10 @@ class FieldComparer:
         return {key for key in others if not self._is_dual_write(key, earlier=key in earlier)}
 
     def _is_dual_write(self, key: bytes, *, earlier: bool) -> bool:
-        """Return whether a shared key holds only what the layout puts there.
+        """Return whether a target key that several fields share can be taken for the application's dual write.
 
-        A key that is older than the split must also have no field that the source lacks, and one that is equal.
+        It must hold only what the layout puts there. If it is older than the split (`earlier`),
+        the source must also have all of its fields, and at least one of them with the same value.
         """
         layout = self.layout
         has_equal = False
@@ -234,7 +238,11 @@ class FieldComparer:
     def _judge(
         self, name: bytes, cell: Cell, stored: Row | None, wanted: Row, held: Content | None, foreign: bool, now_ms: int
     ) -> FieldState:
-        """Return a field's state by the three-way rule. A write to a target that we did not make is a conflict."""
+        """Return a field's state, with the verdict on whether the field, its target or both have changed.
+
+        `stored` is the journal's row, `wanted` the row that a write would leave, and `held` the target's contents.
+        `foreign` says that the target's key is someone else's. A write to such a key becomes a conflict.
+        """
         target = None if held is None else fingerprint(held)
         if stored and stored.status == Status.IN_DOUBT and (target != stored.written or target == stored.previous):
             self.keyspace.session.require_fenced()
@@ -250,7 +258,10 @@ class FieldComparer:
         )
 
     def _by_lead(self, state: FieldState, *, earlier: bool) -> FieldState:
-        """Adjust a field's verdict in place for the side that leads in a dual-write deploy, and return the state."""
+        """Adjust a field's verdict in place for the side that leads in a dual-write deploy, and return the state.
+
+        `earlier` says that the target's key existed before the split began.
+        """
         verdict, target = state.verdict, state.held_fingerprint
         in_foreign_key = self.layout.shares_keys and state.foreign and state.cell.content is not None
         state.foreign = state.held is UNRECOGNISED or in_foreign_key
@@ -265,9 +276,9 @@ class FieldComparer:
         return state
 
     def _mark_lost(self, states: Sequence[FieldState]) -> None:
-        """Mark the fields whose targets a restart may have taken back.
+        """Set `lost` on the fields whose targets may have lost our write in a restart.
 
-        An older dump lacks a target, or has it with an earlier value or TTL of ours.
+        An older dump lacks such a target, or has it with an earlier value or TTL of ours.
         """
         matching = []
         for state in states:

@@ -72,7 +72,7 @@ class SplitStep(Action):
             yield gone_finding(source, gone, "warning")
 
     def once_each(self, events: Iterator[Event]) -> Iterator[Event]:
-        """Leave out the findings that an earlier pass has made."""
+        """Pass the events on, without the findings that this step has already reported."""
         for event in events:
             if not isinstance(event, Finding) or event not in self._reported:
                 yield event
@@ -80,9 +80,9 @@ class SplitStep(Action):
                 self._reported.add(event)
 
     def _count_if_many_gone(self) -> Generator[Progress, None, int]:
-        """Return how many targets are gone if that is many, and else 0.
+        """Return the number of copied targets that no longer exist, or 0 if they are few or --prefer target is given.
 
-        A pass trusts the journal for fields that have not changed, so the first one checks that trust.
+        A pass does not read the targets of unchanged fields, so it would not notice that they are gone.
         """
         if not self._split.journal.last_id:
             return 0

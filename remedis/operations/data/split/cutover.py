@@ -23,6 +23,10 @@ class CutOver(SplitStep):
     """Rename the source aside. Where the server allows, only if nobody has written it since it was verified."""
 
     def __init__(self, split: SplitRun, quiet_for: float, pending: Sequence[Effect]) -> None:
+        """Prepare the cutover. The source must stay unchanged for `quiet_for` seconds before it is renamed.
+
+        `pending` are the forecast effects of the copy that comes first.
+        """
         super().__init__(split, pending)
         self._quiet_for = quiet_for
         self._renamed = Change(show(split.key), "the source", f"renamed to {show(split.retired_key)}")
@@ -86,7 +90,10 @@ class CutOver(SplitStep):
     def _rename_when_quiet(
         self, context: ApplyContext, watch: SourceWatch, quiet_for: float
     ) -> Generator[Event, None, Verification]:
-        """Copy until the source stays unchanged, then verify and rename it. Raise Failure if the targets differ."""
+        """Copy until the source has been unchanged for `quiet_for` seconds, then verify it and rename it.
+
+        Return the Verification. Raise Failure if the targets differ, or many are gone.
+        """
         while True:
             quiet_since = time.monotonic()
             yield from self.copy(context, "reconciling")

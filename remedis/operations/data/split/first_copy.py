@@ -40,7 +40,10 @@ class NewFields:
         return names
 
     def _prepare(self, fields: Fields) -> Iterator[None]:
-        """Fill in the columns, yielding after each stretch of fields. Those that do not fit go to `misfits`."""
+        """Work out each field's target and fingerprints, and yield after every few fields so that the work can pause.
+
+        Fields that do not fit the layout go to `misfits`.
+        """
         all_names = list(fields)
         for start in range(0, len(all_names), _STRETCH):
             names = all_names[start : start + _STRETCH]
@@ -59,7 +62,10 @@ class NewFields:
                 self.misfits.append((name, misfit))
 
     def _add(self, names: list[bytes], fields: Fields) -> None:
-        """Append these fields to the columns. If one does not fit, raise LayoutMismatch and append none."""
+        """Append the target, contents and fingerprints of each named field.
+
+        If one does not fit the layout, raise LayoutMismatch and append none.
+        """
         layout = self._layout
         values = [fields[name][0] for name in names]
         places = list(map(layout.place, names)) if layout.shares_keys else []

@@ -49,7 +49,7 @@ class _Following:
         return 0.0 if self.behind_since is None else time.monotonic() - self.behind_since
 
     def fall_behind(self, since: float) -> None:
-        """Note that the targets have been behind since this time, unless they have been for longer."""
+        """Note that the targets have been behind since this monotonic time, unless an earlier time is noted."""
         self.behind_since = min(since, self.behind_since or since)
 
 
@@ -86,7 +86,10 @@ class Follow(SplitStep):
                 self._marks.set("follower", None)
 
     def _may_write(self) -> bool:
-        """Return False while `verify` tries the targets without us. Raise HandedOver once it has handed over."""
+        """Return whether `follow` may write now. It may not while `verify` tests the application's dual writes.
+
+        Raise HandedOver once `verify` has made the targets the truth.
+        """
         if self._split.journal.about.dual_write and self._marks.lead == "targets":
             raise HandedOver
         return not (self._split.journal.about.dual_write and self._marks.on_trial)
@@ -177,7 +180,10 @@ class Follow(SplitStep):
         yield from self.once_each(self.reconciler(context).carry_over(self._split.open_source(), names, progress))
 
     def _pass(self, context: ApplyContext, label: str) -> Iterator[Event]:
-        """Make one pass over the whole source."""
+        """Make one pass over the whole source, and write the targets that differ. `label` names the progress.
+
+        If the mark "look_at_all" is set, clear it, and also read the targets of unchanged fields.
+        """
         look_at_all = bool(self._marks.get("look_at_all"))
         self._marks.set("look_at_all", False)
         yield from self.copy(context, label, look_at_all=look_at_all)

@@ -91,7 +91,10 @@ class Forecast:
         return many_are_gone(self._gone, len(self._comparer.journal))
 
     def _count(self, state: FieldState, keys: sqlite3.Connection) -> None:
-        """Count one write by its action, and for a new target add the memory that it needs."""
+        """Count one write as created, updated or deleted. For a new target, add the memory that it needs.
+
+        `keys` is a temporary table of the shared target keys seen so far, so that each is counted once.
+        """
         self.counts[state.action] += 1
         if state.action == "created":
             key, inner = state.cell.place
@@ -99,7 +102,10 @@ class Forecast:
             self._add(state, bool(new))
 
     def _add(self, state: FieldState, new_key: bool) -> None:
-        """Add a new target to the count of keys, to its server's memory needs, and to the first few samples."""
+        """Add a new target to its server's memory needs, and to the first few samples.
+
+        `new_key` says that the target's key has not been counted yet. It is then counted, with its own memory.
+        """
         key, expires_at = state.cell.place.key, state.cell.expires_at
         self.counts["keys"] += new_key
         needed = self._memory(state.cell)

@@ -44,7 +44,10 @@ class _Comparison:
         return len(self.suspects) + self.others
 
     def add(self, compared: FieldState | Finding) -> None:
-        """Count a field as equal and no longer a suspect, or record it as a difference."""
+        """Count a field as equal, or record it as a difference. A Finding, for a field that does not fit, is one.
+
+        A field that is equal now is taken off the differences that an earlier look has recorded.
+        """
         if isinstance(compared, Finding):
             self.suspects[parse_name(compared.subject)] = compared
         elif compared.held_fingerprint == compared.wanted.written:
@@ -110,7 +113,10 @@ class HandOver(Action):
 
 
 def _trial(split: SplitRun, quiet_for: float) -> Generator[Event, None, _Comparison]:
-    """Compare while `follow` stands by, and give the targets the lead if nothing differs. Return the comparison."""
+    """Pause `follow` for `quiet_for` seconds, then compare all fields, and return the comparison.
+
+    If nothing differs, record in the journal that the targets are the truth.
+    """
     marks = split.journal.marks
     try:
         for event in _watch_without_follow(split, quiet_for, found := _Comparison()):
@@ -137,7 +143,11 @@ def _watch_without_follow(split: SplitRun, quiet_for: float, found: _Comparison)
 
 
 def _compare(split: SplitRun, found: _Comparison | None = None) -> Generator[Event, None, _Comparison]:
-    """Compare all fields and look for orphans, then recheck the differences so that only lasting ones count."""
+    """Compare all fields with their targets, and return the comparison. If `found` is given, fill in that one.
+
+    Without --prefer target, also look for targets whose field is in neither the source nor the journal.
+    Differences are read again, so that only lasting ones count.
+    """
     found = found or _Comparison()
     comparer = split.comparer
     source = split.open_source()
@@ -165,7 +175,7 @@ def _compare(split: SplitRun, found: _Comparison | None = None) -> Generator[Eve
 
 
 def _report(found: _Comparison, outcome: str) -> Iterator[Event]:
-    """Yield the first differences as critical findings, and then the counts and the summary."""
+    """Yield the first differences as critical findings, then the counts, and a summary that ends with `outcome`."""
     for finding in islice(found.suspects.values(), _MOST_LISTED):
         yield replace(finding, severity="critical")
     yield _tally(found)
@@ -178,5 +188,5 @@ def _tally(found: _Comparison) -> Tally:
 
 
 def _summary(found: _Comparison, outcome: str) -> Summary:
-    """Return the result's message for a comparison."""
+    """Return the result's message: the counts of differences and of verified fields, then the text `outcome`."""
     return Summary(f"{count(found.differences, 'difference')}; {count(found.equal, 'field')} verified; {outcome}")

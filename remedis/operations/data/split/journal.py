@@ -73,7 +73,7 @@ class FreshRows(NamedTuple):
 
     @classmethod
     def unpacked(cls, names: bytes, numbers: bytes) -> "FreshRows":
-        """Return the rows that `packed` has made these byte strings of."""
+        """Return the rows from the two byte strings that `packed` has returned."""
         count = len(numbers) // _ROW_BYTES
         lengths, *others = (list(struct.unpack_from(f">{count}q", numbers, 8 * count * column)) for column in range(4))
         return cls([names[start:end] for start, end in pairwise([0, *accumulate(lengths)])], *others)
@@ -111,6 +111,7 @@ class SplitJournal:
         return SplitJournal(database)
 
     def __len__(self) -> int:
+        """Return the number of fields in the journal, including the rows that `merge` has not moved yet."""
         query = "SELECT (SELECT count(*) FROM fields) + (SELECT total(length(numbers)) FROM pages) / ?"
         return int(self._database.execute(query, [_ROW_BYTES]).fetchone()[0])
 
@@ -153,7 +154,10 @@ class SplitJournal:
         self.commit()
 
     def confirm(self, rows: FreshRows, failed: Collection[int]) -> None:
-        """Mark the intended fields as copied, except those at these indexes. Call it once the targets are written."""
+        """Mark the rows of the last `intend` as copied, and drop those at the indexes in `failed`.
+
+        Call it once the targets are written.
+        """
         self._database.execute("PRAGMA synchronous=NORMAL")  # if a power cut loses this, the rows are only in doubt
         last = "rowid = (SELECT max(rowid) FROM pages)"
         if failed:
@@ -200,7 +204,7 @@ class SplitJournal:
         self._database.executemany("INSERT OR IGNORE INTO owned VALUES (?)", zip(keys))
 
     def earlier(self, keys: Sequence[bytes]) -> set[bytes]:
-        """Return those of these keys that were there before the split, and have not shown to be dual writes."""
+        """Return those of these keys that existed before the split, and have not turned out to be dual writes."""
         return {key for (key,) in self._where_in("SELECT key FROM earlier WHERE key", keys)} - self.owned(keys)
 
     def add_earlier(self, keys: Iterable[bytes]) -> None:
@@ -213,7 +217,7 @@ class SplitJournal:
         self._database.executemany("DELETE FROM earlier WHERE key = ?", zip(keys))
 
     def _where_in(self, query: str, values: Sequence[object]) -> Iterator[Any]:
-        """Yield the rows of a query whose last column is to be among these values."""
+        """Run a query with `IN (values)` appended, a few hundred values at a time, and yield its rows."""
         for start in range(0, len(values), _AT_ONCE):
             some = values[start : start + _AT_ONCE]
             yield from self._database.execute(f"{query} IN ({','.join('?' * len(some))})", some).fetchall()
@@ -298,13 +302,16 @@ class JournalFile:
         self._restarted = bool(found and _has_restarted(identity, recorded[found], match))
 
     def prepare(self, *, create: bool) -> None:
-        """Migrate the journal's file, or create it if `create`, and merge the rows left by a first copy."""
+        """Migrate the journal's file, and merge the rows left by a first copy. With `create`, make a missing file."""
         with self._state.database(self._name, _MIGRATIONS, create=create) as database:
             SplitJournal(database).merge()
 
     @contextmanager
     def open(self) -> Iterator[SplitJournal]:
-        """Open the journal without changing it."""
+        """Open the journal for the block. Opening it writes nothing to the file.
+
+        If a first copy has left unmerged rows, the block gets a temporary copy, and only its marks reach the file.
+        """
         with ExitStack() as stack:
             database = stack.enter_context(self._state.database(self._name, _MIGRATIONS, create=False))
             marks = Marks(database)
@@ -347,6 +354,7 @@ def _has_restarted(now: KeyspaceIdentity, before: KeyspaceIdentity, match: Match
     """Return whether a primary has restarted since the journal was written.
 
     Writes that the replicas confirmed survive a failover. A primary that restarts may have lost some.
+    `before` is the journal's identity of the keyspace, and `match` says by what `now` was matched to it.
     """
     if now.primaries == before.primaries:
         return False

@@ -39,7 +39,10 @@ class Hashes(NamedTuple):
 
 
 def hashes_of(values: Sequence[bytes]) -> Hashes:
-    """Return JSON objects as hashes. It is three times as quick where they all have the same members."""
+    """Return JSON objects as hashes: for each, the words for HSET, and the bytes that its fingerprint is made of.
+
+    Raise LayoutMismatch if a value cannot be a hash. It is three times as quick where all have the same members.
+    """
     names = tuple(members_of(values[0]))
     is_regular = len(values) > 2 and 1 < len(names) <= _MOST_IN_A_SHAPE and names == tuple(members_of(values[-1]))
     if is_regular and (hashes := _shape(names).read(values)):

@@ -88,7 +88,7 @@ class Layout:
         return keys
 
     def field_at(self, place: Place) -> bytes | None:
-        """Return the field of the source whose target this is, if there can be one."""
+        """Return the name of the source's field that the layout maps to `place`, or None if it maps none there."""
         part = place.key[len(self.head) : len(place.key) - len(self.tail)]
         if place.field is not None:
             part = part + self.separator + place.field if self.kind == "prefix" else place.field

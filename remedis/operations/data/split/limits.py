@@ -36,6 +36,7 @@ class DeletionLimit:
     """Stops a pass before it deletes many targets, as it would after the source was deleted, expired or evicted."""
 
     def __init__(self, context: PlanContext, journal: SplitJournal, *, approved: bool) -> None:
+        """Set up the limit. `approved` stands for --prefer source, which allows one pass of many deletions."""
         self._journal = journal
         self._approval = context.job.kept(_Approval, approved)
 
@@ -50,7 +51,7 @@ class DeletionLimit:
             self.require(source, len(self._journal), 0)
 
     def end_pass(self, length: int) -> None:
-        """Record the source's greatest length, and end the permission that --prefer source gives for one pass."""
+        """Note the source's `length` if it is its greatest yet, and end the one-pass permission of --prefer source."""
         about = self._journal.about
         about.most_fields = max(about.most_fields, length)
         self._approval.unused = False

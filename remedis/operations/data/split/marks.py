@@ -30,7 +30,7 @@ class Follower(NamedTuple):
 
     @classmethod
     def now(cls, by: str, lag: float) -> "Follower":
-        """Return a heartbeat of this process, at this moment."""
+        """Return a heartbeat of this process, at this moment. `by` is "stream" or "scan", and `lag` is in seconds."""
         return cls(time.time(), by, lag, socket.gethostname(), os.getpid())
 
     @property

@@ -46,13 +46,19 @@ class SplitRun:
         self.approval = SplitApproval(context)
 
     def open_source(self) -> Source:
-        """Return the source as it is at the start of a new pass."""
+        """Begin a new pass, and return the source as it is now, under its own name or its retired one.
+
+        Raise Failure if the source is gone while the journal still has fields.
+        """
         source = self.comparer.open(self.stages.source_key)
         self.limit.begin_pass(source)
         return source
 
     def verify(self, *, departed: bool = True) -> Generator[Progress, None, Verification]:
-        """Compare the source with its targets, and return the Verification."""
+        """Compare the source with its targets, and return the Verification.
+
+        With `departed`, also look at the targets of fields that have left the source.
+        """
         verification = Verification(self.comparer, self.open_source(), accept_gone=self.prefer == "target")
         yield from verification.run(departed=departed)
         return verification
@@ -76,7 +82,10 @@ class SplitRun:
         return Failure(f"{show(self.retired_key)} exists, and is not from this split; rename or delete it first")
 
     def confirm_replicas(self, of: bytes | None = None) -> None:
-        """Wait until the replicas have all that their primaries hold now, whoever wrote it. `of` picks one key's."""
+        """Wait until the replicas have all that their primaries hold now, whoever wrote it.
+
+        If `of` names a key, wait only for the replicas of that key's shard.
+        """
         for shard, primary in zip(self.keyspace.topology.shards, self.keyspace.primaries, strict=True):
             if of is not None and primary != self.keyspace.primary_of(of):
                 continue

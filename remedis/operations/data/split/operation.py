@@ -98,13 +98,17 @@ class Split(DatabaseOperation[Action]):
 
     @property
     def behaviour(self) -> Behaviour:
-        """`verify` and `status` only report, and `follow` has no end. The last phases and --prefer source remove."""
+        """The scope and the impact, by phase. `verify` and `status` only report, and `follow` has no end.
+
+        `cutover`, `rollback` and `cleanup` count as removing. So does a copy or a follow with --prefer source.
+        """
         if self.phase in ("verify", "status"):
             return Behaviour(self.scope, Impact.REPORTS)
         removes = self.phase in ("cutover", "rollback", "cleanup") or self.prefer == "source"
         return Behaviour(self.scope, Impact.REMOVES if removes else Impact.CHANGES, endless=self.phase == "follow")
 
     def lock_name(self) -> str | None:
+        """Return a lock name for this key alone, so that other keys can be split too. A phase that reports has none."""
         return super().lock_name() and f"split:{fingerprint(self.key) % 2**32:08x}"
 
     def plan(self, context: PlanContext) -> Actions:
@@ -135,7 +139,7 @@ class Split(DatabaseOperation[Action]):
     def _unless_stale(self, journal: SplitJournal, context: PlanContext) -> Generator[Event, None, SplitJournal]:
         """Return the journal, or an empty one if a new split begins and the servers hold nothing of the earlier one.
 
-        In that case it yields a note, and the event that closes the stale journal and so erases its rows.
+        With an empty one, also yield a finding, and an event that closes the stale journal and so erases its rows.
         """
         about = journal.about
         keyspace = context.keyspace
@@ -349,8 +353,8 @@ class Split(DatabaseOperation[Action]):
     def _pending_writes(self, split: SplitRun, context: PlanContext) -> Generator[Event, None, list[Effect]]:
         """Forecast a copy by one pass over the source, and return its effects. Yield the progress and the tables.
 
-        Raise Failure if memory is short, or the cutover is not ready. A real run skips the pass, unless it copies
-        and a server has a maxmemory. Where keys may not be read, the effect is one change without counts.
+        Raise Failure if memory is short, or the cutover is not ready.
+        A real run skips all that and returns no effects, unless it is a copy or a follow and a server has a maxmemory.
         """
         pattern = show(split.layout.pattern)
         if self.phase == "cutover" and not split.stages.retired:

@@ -73,8 +73,8 @@ class Reconciler:
     ) -> Iterator[Event]:
         """Make one pass over the source: create, update and (with `delete`) delete targets to match its fields.
 
-        With `copy_gone`, targets that are gone are made again, although the application may have deleted them.
-        With `is_last_step`, a first copy leaves the sorting of the journal to the run that needs it.
+        `copy_gone` makes missing targets again, though the application may have deleted them. `look_at_all` also reads
+        the targets of unchanged fields. `is_last_step` lets a first copy leave `SplitJournal.merge` to a later run.
         """
         self._confirm_earlier_writes()
         journal = self._journal
@@ -129,11 +129,14 @@ class Reconciler:
             yield from self._reconcile(source, departed, progress, delete=True)
 
     def would_write(self, state: FieldState) -> bool:
-        """Return whether a field's target is to be written. That can include one that has gone."""
+        """Return whether a field's target is to be written. In a pass with `copy_gone`, a missing target is too."""
         return self._split.would_write(state) or (self._copy_gone and state.is_gone)
 
     def write(self, states: Sequence[FieldState], progress: Progress) -> Iterator[Event]:
-        """Write the targets by compare-and-set, each batch journalled first. Unwritten fields go to `raced`."""
+        """Write or delete these fields' targets by compare-and-set. Each batch is recorded in the journal first.
+
+        Fields that were not written are added to `raced`, for another look.
+        """
         self._require_room([(state.cell, size_of(state.cell.content), size_of(state.held)) for state in states])
         max_bytes = self.comparer.targets.batch_bytes(state.cell.place.key for state in states)
         for batch in self._updates.split(states, _bytes_to_write, max_bytes=max_bytes):
@@ -225,9 +228,10 @@ class Reconciler:
         delete: bool = False,
         departed: list[bytes] | None = None,
     ) -> Iterator[Event]:
-        """Compare these fields, and write the targets that differ.
+        """Compare these fields with their targets, write the targets that differ, and report the conflicts.
 
-        Without `delete`, a field that has gone is added to `departed`, or else waits for the next pass.
+        Only with `delete` is the target of a field that has left the source deleted.
+        Otherwise the field's name is appended to `departed`, if that is given.
         """
         for compared, moving in self.comparer.steady(source, names):
             self.raced.update(moving)
@@ -264,9 +268,9 @@ class Reconciler:
                 self.comparer.read_lead()
 
     def _replacement(self, state: FieldState) -> Replacement:
-        """Return the write that brings a field's target up to date.
+        """Return the compare-and-set write that brings a field's target up to date.
 
-        Where one script can see both keys, it makes sure that the field still has the value that it copies.
+        In a dual-write deploy outside a cluster, the write also requires that the field still has the copied value.
         """
         layout = self._layout
         guards = []
@@ -305,23 +309,27 @@ class Reconciler:
             yield Tally(left_to_the_application=len(theirs))
 
     def _row_of_theirs(self, state: FieldState) -> Row | None:
-        """Return the journal's row for a target that the application has written.
+        """Return the journal's row for a target that the application has written, or None if its field is gone.
 
-        After a dual write the two sides are in step again, so a later change to either shows.
+        After a dual write the target still counts as ours, so a later change to either side shows.
+        Otherwise the row marks the target as the application's.
         """
         if state.action == "deleted":
             return None
         return state.wanted if self.comparer.lead else state.wanted._replace(status=Status.THEIRS)
 
     def _is_ours_after_restart(self, state: FieldState) -> bool:
-        """Return whether a restart from an older dump took field and target back alike, so the target is still ours."""
+        """Return whether a field and its target have both changed only because a restart loaded an older dump.
+
+        They are equal again, and the target still counts as ours.
+        """
         ours = state.row is not None and state.row.status == Status.OURS and not state.lost
         return self._journal.about.restarted and ours and state.verdict is Verdict.AGREED and state.matches
 
     def _extend_ttls(self, states: Sequence[FieldState]) -> Iterator[Event]:
         """Lengthen or remove the TTLs that we gave to targets which the application has written since.
 
-        A target that the application has written must not expire by a TTL of ours that the source has shed.
+        Such a target must not expire by our old TTL once the source's has been extended or removed.
         """
         given = {}
         for state in states:
@@ -337,7 +345,11 @@ class Reconciler:
             self._keyspace.await_replicas()
 
     def _ahead(self, source: Source, seen: SeenRows, *, in_bulk: bool) -> Iterator[_ScannedPage]:
-        """Yield each page once the next has been read, so that the next is prepared while this one is written."""
+        """Scan the source, and yield each page's new and changed fields. Mark the journal's rows in `seen`.
+
+        With `in_bulk`, new fields are prepared for a bulk copy, and are not compared one by one.
+        The scan stays a page ahead, so that the next page is prepared while this one is written.
+        """
         session = self._keyspace.session
         waiting = None
         try:
@@ -361,9 +373,9 @@ class Reconciler:
             yield waiting
 
     def _create(self, new: NewFields, deferred: list[bytes], progress: Progress) -> Iterator[Event]:
-        """Create the targets of a page of new fields.
+        """Create the targets of a page of new fields. Append to `deferred` the fields whose targets exist already.
 
-        A field whose target exists is deferred: the scan may have given it twice, and the target be ours.
+        Those are compared later, since the scan may have given a field twice, and its target may be ours.
         """
         deque(new.work, maxlen=0)
         yield from (self.comparer.misfit(name, misfit) for name, misfit in new.misfits)

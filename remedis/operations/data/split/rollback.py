@@ -22,6 +22,10 @@ class RollBack(SplitStep):
     """Gives the source its name back. The targets stay until the cleanup."""
 
     def __init__(self, split: SplitRun, *, carry_back: bool, to_carry_back: int = 0) -> None:
+        """Prepare the rollback. With `carry_back`, it also writes the targets' changes into the source.
+
+        `to_carry_back` is the forecast number of such fields, for the report.
+        """
         super().__init__(split)
         self._carry_back = carry_back
         self._to_carry_back = to_carry_back

@@ -36,9 +36,9 @@ UNKNOWN = 0  # a fingerprint or an expiry that equals no other
 
 
 def resolve(row: Row | None, target: int | None) -> Row | None:
-    """Return the row unchanged, or if its write was not confirmed, corrected by what the target holds now.
+    """Return a journal row with any unconfirmed write settled by `target`, the fingerprint of the target now.
 
-    `target` is the target's fingerprint. None is returned where no row is to be kept.
+    A row without such a write is returned unchanged. Return None where the field is to have no row.
     """
     if row is None or row.status != Status.IN_DOUBT:
         return row
@@ -52,14 +52,21 @@ def resolve(row: Row | None, target: int | None) -> Row | None:
 
 
 def has_expired(row: Row, wanted: Row, target: int | None, now_ms: int) -> bool:
-    """Return whether the target has expired by the TTL that we gave it, while its field's TTL has changed since."""
+    """Return whether the target has expired by the TTL that we gave it, while its field's TTL has changed since.
+
+    `row` is the journal's row, `wanted` the row that a write would leave, and `target` the target's fingerprint.
+    """
     due = bool(row.expires_at and row.expires_at <= now_ms)
     renewed = wanted.source is not None and wanted.expires_at != row.expires_at
     return target is None and row.status == Status.OURS and due and renewed
 
 
 def judge(row: Row | None, wanted: Row, target: int | None) -> Verdict:
-    """Return which side has changed. `wanted` is the row that a write would leave, and `row` has been resolved."""
+    """Return the verdict on a field: whether it, its target or both have changed since the journal's `row`.
+
+    `row` has been through `resolve`. `wanted` is the row that a write would leave.
+    `target` is the target's fingerprint, or None if it is absent.
+    """
     known = row or Row(None, None, None)
     untouched = target == known.written and known.status == Status.OURS
     if (known.source, known.expires_at) == (wanted.source, wanted.expires_at):
@@ -73,7 +80,11 @@ def judge(row: Row | None, wanted: Row, target: int | None) -> Verdict:
 
 
 def while_source_leads(verdict: Verdict, row: Row | None, wanted: Row, target: int | None, *, copied: bool) -> Verdict:
-    """Return a field's verdict before the reads move, when a target is a copy of its field whoever wrote it."""
+    """Return `judge`'s verdict, adjusted for a dual-write deploy in which the application still reads the source.
+
+    A target that differs is overwritten whoever wrote it, unless it is older than the copy, which is a conflict.
+    `target` is its fingerprint. `copied` says that a pass has ended, and the target's key is not older than the split.
+    """
     if target == wanted.written:
         return verdict if verdict in (Verdict.CURRENT, Verdict.WRITE) else Verdict.AGREED
     was_there_before = target is not None and (row.status == Status.THEIRS if row else not copied)
@@ -81,10 +92,10 @@ def while_source_leads(verdict: Verdict, row: Row | None, wanted: Row, target: i
 
 
 def once_targets_lead(verdict: Verdict, target: int | None, *, saw_dual_writes: bool) -> Verdict:
-    """Return a field's verdict after the reads may have moved, when code may write a target alone.
+    """Return `judge`'s verdict, adjusted for after the hand-over, when code may write a target alone.
 
-    A target that is as it was, beside a field that has changed, stays a difference: old code may be left. A new field
-    without a target counts as written to both and then deleted, but only if `verify` has seen such code at work.
+    A conflict counts as agreed. A change to the field alone stays a difference, since old code may be left.
+    With `saw_dual_writes`, a new field without a target (`target` is None) counts as written to both, then deleted.
     """
     if verdict is Verdict.CONFLICT or (verdict is Verdict.WRITE and target is None and saw_dual_writes):
         return Verdict.AGREED

@@ -38,7 +38,10 @@ class Source:
         kind: CollectionType,
         expired_at_before: int | None,
     ) -> None:
-        """Read the key's length and its TTL. Raise Failure if it has another type."""
+        """Read the key's length and its TTL. Raise Failure if its type is not `kind`.
+
+        `expired_at_before` is the expiry time that the last pass saw. It is kept if the new one is within a second.
+        """
         self.key = key
         self.bytes_scanned = 0
         self._keyspace = keyspace
@@ -74,7 +77,7 @@ class Source:
         yield page
 
     def read(self, names: Sequence[bytes]) -> Iterator[tuple[list[bytes], Fields]]:
-        """Yield these names a batch at a time, each batch with those of its fields that exist."""
+        """Read the named fields a batch at a time. Yield each batch's names, and the fields among them that exist."""
         for items in self._reader.read(self.key, names):
             yield [name for name, _ in items], self._with_expiries([item for item in items if item[1] is not None])
 

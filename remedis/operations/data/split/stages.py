@@ -68,7 +68,10 @@ class Stages:
             raise Failure(f"the retired source, {show(self._retired)}, is gone; only --phase cleanup is left")
 
     def _was_renamed(self) -> bool:
-        """Return whether the key with the retired name is our source. Someone else may have taken that name first."""
+        """Return whether the key with the retired name is our source, judged by its type and its length.
+
+        Someone else may have taken that name first.
+        """
         if self._keyspace.call("TYPE", self._retired) != self._type:
             return False
         if not self._context.may_read_keys:

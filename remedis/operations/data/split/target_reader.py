@@ -108,7 +108,10 @@ class TargetReader:
         return [None if lengths.get(key, 0) > MAX_MEMBERS else sizes.get(key, 0) for key in keys]
 
     def _sum_of_fields(self, lengths: dict[bytes, int]) -> dict[bytes, int]:
-        """Return each hash's size by its fields' lengths, for a server without MEMORY."""
+        """Return each hash's size in bytes, as the sum of its fields and values, for a server without MEMORY USAGE.
+
+        `lengths` has each hash's number of fields.
+        """
         sizes = dict.fromkeys(lengths, 0)
         for keys in self._reads.split(list(lengths), lambda key: 64 * lengths[key]):
             replies = self._ask([("HKEYS", key) for key in keys])

@@ -66,7 +66,7 @@ class TargetWriter:
         return [reply == 1 for reply in self._keyspace.pipeline([self._ttl(cell)[0] for cell in cells])]
 
     def expiry_of_key(self, cell: Cell) -> int | None:
-        """Return the expiry for a cell's key: the field's if the key is its alone, or else the source's."""
+        """Return when a target's key is to expire: with its field, or with the source if fields share the key."""
         return cell.expires_at if cell.place.field is None else self.key_expires_at
 
     def _guards(self, place: Place, old: Content | None) -> list[tuple[Command, Any]]:

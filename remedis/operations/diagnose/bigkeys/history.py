@@ -38,7 +38,10 @@ class EarlierReport:
     sizes: Sizes
 
     def size_of(self, kind: int, name: bytes) -> int | None:
-        """Return the size of a family or an owner: 0 if it is new since, and None if the report does not say."""
+        """Return the size of a family or an owner: 0 if it had no keys then, and None if the report does not say.
+
+        `kind` is FAMILY or OWNER.
+        """
         if (kind, name) in self.sizes:
             return self.sizes[kind, name]
         return 0 if self._is_whole_by_kind[kind] else None
@@ -104,7 +107,7 @@ def _unpacked(packed: bytes) -> Sizes:
 
 
 def _keep_a_series(database: sqlite3.Connection) -> None:
-    """Migrate from version 2, which had the last report alone."""
+    """Migrate the database from version 2, which kept one report for each source, to a series of reports."""
     database.execute(_SERIES)
     for source, taken in database.execute("SELECT source, taken FROM reports").fetchall():
         rows = database.execute("SELECT db, name, size FROM sizes WHERE source = ?", (source,))

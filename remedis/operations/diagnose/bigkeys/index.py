@@ -43,7 +43,10 @@ class BigKeyIndex:
         database.execute(f"CREATE TABLE big ({columns}, PRIMARY KEY (host, db, key))")
 
     def start(self, host: str, selector: dict[str, str]) -> None:
-        """Begin a host's scan: note its selector, and drop the keys and TTLs of any earlier attempt."""
+        """Begin a host's scan, and drop the keys and TTLs of any earlier attempt.
+
+        `selector` has the flags that choose this host in a remedy's command line.
+        """
         self.selectors[host] = selector
         self.ttls[host] = TtlSample()
         with self._lock:

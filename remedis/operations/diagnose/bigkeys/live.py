@@ -39,7 +39,10 @@ class _SizedKeys(NamedTuple):
 
 
 def _look_at(sizer: KeySizer, keys: list[bytes], total: int, timed: int, sample: TtlSample) -> _SizedKeys:
-    """Size the keys that still exist, find out which have a TTL, and add some of the TTLs to `sample`."""
+    """Size the keys that still exist, find out which have a TTL, and add some of the TTLs to `sample`.
+
+    `total` is the number of keys in the database, and `timed` is how many of them have a TTL.
+    """
     sizes = sizer.measure(keys)
     if not all(sizes):
         keys, sizes = [key for key, size in zip(keys, sizes, strict=True) if size], [size for size in sizes if size]
@@ -56,7 +59,7 @@ def _look_at(sizer: KeySizer, keys: list[bytes], total: int, timed: int, sample:
 
 
 def _seconds(keys: Sequence[bytes], ttls: Sequence[int | None]) -> list[tuple[bytes, float]]:
-    """Return each key that has a TTL, with that in seconds."""
+    """Return (key, TTL in seconds) for each key that has a TTL. `ttls` are the replies of PTTL."""
     return [(key, ttl / 1000) for key, ttl in zip(keys, ttls, strict=True) if ttl is not None and ttl >= 0]
 
 
@@ -64,6 +67,7 @@ class LiveScan:
     """A scan of every database of one server."""
 
     def __init__(self, context: PlanContext, host: Host, index: BigKeyIndex, floor: int, *, on_replica: bool) -> None:
+        """Prepare to scan `host`, which may be a replica. Keys of at least `floor` bytes go into the index."""
         self.families = Families()
         self._context = context
         self._host = host
@@ -153,7 +157,10 @@ class LiveScan:
                         raise
 
     def _describe(self, server: ReadOnlyServer, sizes: dict[bytes, int]) -> Iterator[Event]:
-        """Measure these keys closely, correct their families' sizes, and add the big ones to the index."""
+        """Measure these keys closely, correct their families' sizes, and add the big ones to the index.
+
+        `sizes` has each key's first estimate, in bytes.
+        """
         asks = [ask for key in sizes for ask in (("TYPE", key), ("OBJECT", "ENCODING", key), ("PTTL", key))]
         # A managed service may lack OBJECT.
         replies, now = server.pipeline(asks, allow=("MOVED", "ASK", "ERR")), server.now_ms()
@@ -176,7 +183,10 @@ class LiveScan:
     def _measure(
         self, server: ReadOnlyServer, key: bytes, kind: str, sampled: int
     ) -> Generator[Event, None, tuple[KeySize, int | None]]:
-        """Return a key's size, measured more closely than `sampled`, and its length or None if that was not read."""
+        """Return a key's size, measured closely, and its length or None if that was not read.
+
+        `sampled` is the first estimate of the size, in bytes.
+        """
         if kind not in LENGTH_COMMANDS or (kind == "string" and sampled < self._floor):
             return KeySize(sampled), None
         if self._may_read(server, key):

@@ -155,6 +155,7 @@ class Bigkeys(Operation[Download], KeyFilters):
         return snapshot.fetch(context.writable(work.server), work.file)
 
     def summarise(self, counts: Mapping[str, int], check: bool) -> str:
+        """Return "would fetch a dump" for a check with --snapshot, and else '', since `plan` yields the summary."""
         return "would fetch a dump" if check and self.snapshot else ""
 
     def conclude(self, run: Run, results: Sequence[Result]) -> Iterator[Table | Sheet | Delivery]:

@@ -57,7 +57,7 @@ def open_owners(path: Path | None) -> Iterator[Owners]:
 
 
 def _validate_rule(place: str, pattern: str, team: str) -> None:
-    """Raise UsageError if the pattern or the team is missing, or looks mistyped."""
+    """Raise UsageError if the pattern or the team is missing, or looks mistyped. `place` is the file and line."""
     if len(pattern) > MAX_LINE:
         raise UsageError(f"{place}: the pattern is longer than the limit of {MAX_LINE:,} characters")
     if team and not pattern:
@@ -73,7 +73,7 @@ def _validate_rule(place: str, pattern: str, team: str) -> None:
 
 
 def _rules(path: Path) -> Iterator[tuple[str, str, str]]:
-    """Yield the place, pattern and team of each rule in a file. A row that is no pair gives two empty strings."""
+    """Yield (file and line, pattern, team) for each rule in a file. A malformed row has '' as pattern and team."""
     text = read_text(path)
     if path.suffix.lower() in (".yml", ".yaml", ".json"):
         yield from _from_yaml(parse_yaml(text, path), path)
@@ -89,7 +89,7 @@ def _rules(path: Path) -> Iterator[tuple[str, str, str]]:
 
 
 def _rows(text: str, path: Path) -> Iterator[tuple[str, list[str]]]:
-    """Yield the place and the cells of each line that is not blank or a comment."""
+    """Yield "path:line number" and the cells of each line that is not blank or a comment."""
     for number, raw in enumerate(text.split("\n"), 1):
         line = raw.strip()
         place = f"{path}:{number}"
@@ -106,7 +106,7 @@ def _rows(text: str, path: Path) -> Iterator[tuple[str, list[str]]]:
 
 
 def _title_rows(rows: list[tuple[str, list[str]]]) -> int:
-    """Return how many rows stand above the heading. A row with a pattern in it is no title."""
+    """Return how many rows stand above the column headings. It is 0 without headings, or if a row above has `*`."""
     for index, (_, cells) in enumerate(rows):
         if _columns(cells):
             return index
@@ -127,7 +127,7 @@ def _unquoted(cell: str) -> str:
 
 
 def _from_yaml(document: object, path: Path) -> Iterator[tuple[str, str, str]]:
-    """Yield the place, pattern and team of each rule in a YAML document. Raise UsageError for a malformed one.
+    """Yield (file and line, pattern, team) for each rule in a YAML document. Raise UsageError for a malformed one.
 
     A line is `pattern: team`, `team: pattern` or `team: [patterns]`.
     """

@@ -72,7 +72,7 @@ class Share:
     big_keys: int = 0
 
     def add(self, keys: int, size: int, big_keys: int = 0) -> None:
-        """Add to its counts."""
+        """Add keys, bytes and big keys to this owner's totals."""
         self.keys += keys
         self.size += size
         self.big_keys += big_keys
@@ -242,6 +242,7 @@ class Reporter:
     def _growth(self, kind: int, name: bytes, size: int) -> int | None:
         """Return by how many bytes a family or an owner has grown over all hosts, or None if that is not known.
 
+        `kind` is FAMILY or OWNER, and `size` is its size now.
         A sum over hosts can be compared only if every one of them has an earlier report.
         """
         reports = [self.index.earlier.get(host) for host in self.index.families]

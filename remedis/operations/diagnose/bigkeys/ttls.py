@@ -33,7 +33,7 @@ class TtlSample:
 
 
 def ttls_by_family(samples: Iterable[TtlSample], families: Families) -> dict[bytes, tuple[float, float]]:
-    """Return the median and the longest sampled TTL of each family, under the names that `families` has settled on."""
+    """Return the median and the longest sampled TTL of each family, in seconds, by its name in `families`."""
     ttls: dict[bytes, list[float]] = defaultdict(list)
     for sample in samples:
         for example, some in sample.examples():

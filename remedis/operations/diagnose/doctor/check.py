@@ -79,7 +79,7 @@ class CheckContext:
 
     @cached_property
     def examines_cluster(self) -> bool:
-        """Whether this node examines its cluster. One does: the first selected one that answers."""
+        """Whether this node runs the checks of the whole cluster. Only the first selected node that answers does."""
         if not self.member.nodes:
             return False
         examiners = self.context.run.shared(_cluster_examiners)

@@ -101,5 +101,5 @@ def _cluster(check: CheckContext) -> Group:
 
 
 def _commands(peer: Member) -> int:
-    """Return how many commands a node has run, without those that remedis sends while it looks."""
+    """Return how many commands a node has run, without the kinds that remedis sends too, such as INFO and SCAN."""
     return sum(calls for name, calls in peer.server.command_calls().items() if name.partition("|")[0] not in _OURS)

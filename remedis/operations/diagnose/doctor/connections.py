@@ -81,7 +81,7 @@ def large_buffers(check: CheckContext) -> Iterator[Event]:
 
 
 def refused_connection(message: str) -> Finding | None:
-    """Return the finding for a server that refused our connection at maxclients, or None for another cause."""
+    """Return a finding if this error message says that the server is at maxclients, and else None."""
     if "max number of clients" not in message:
         return None
     cure = (

@@ -38,6 +38,7 @@ class Check:
     names_hosts: bool = False  # whether a finding's subject can be another server, which then has the problem
 
     def __post_init__(self) -> None:
+        """Raise ValueError or TypeError if a code, a gauge's name or an urgency is not valid."""
         if wrong := [code for code in self.codes if not _CODE.fullmatch(code)]:
             raise ValueError(f"a code is lower-case words with hyphens, and {wrong[0]!r} is not")
         if wrong := [name for name in self.gauges if not _GAUGE.fullmatch(name)]:

@@ -65,7 +65,7 @@ def digest_of(
 def _without_symptoms(
     found: Sequence[_Found], peers: Mapping[str, Sequence[str]]
 ) -> tuple[list[_Found], dict[_Found, set[str]]]:
-    """Return the findings that no other explains, and the codes that each has explained.
+    """Return the findings that are no symptom of another, and a map from each cause to its symptoms' codes.
 
     A finding explains none that is graver than itself, or the digest would understate the exit code.
     """
@@ -104,7 +104,10 @@ def _group_of(host: str, peers: Mapping[str, Sequence[str]]) -> set[str]:
 def _problem(
     found: Sequence[_Found], groups: Mapping[str, Sequence[str]], explained: Mapping[_Found, set[str]]
 ) -> Problem:
-    """Merge findings of one kind into one problem, with their hosts, their evidence and one remedy."""
+    """Merge findings of one kind into one problem, with their hosts, their evidence and one remedy.
+
+    `groups` are the inventory's, for the remedy's --limit. `explained` has the codes of each finding's symptoms.
+    """
     hosts = list(dict.fromkeys(each.host for each in found))
     first = found[0].finding
     said: dict[str, list[str]] = {}

@@ -90,7 +90,7 @@ def eviction(check: CheckContext) -> Iterator[Event]:
 
 
 def _stragglers(check: CheckContext, sample: KeySample, name: bytes, lasting: Sequence[SampledKey]) -> Finding:
-    """Return the finding for the few keys of a family that lack the TTL which the rest have."""
+    """Return the finding for the few keys of the family `name` that lack a TTL. `lasting` are those keys."""
     keys = sample.families[name]
     longest = f"{math.ceil(max(key.ttl for key in keys) / 1000)}s"
     message = (
@@ -103,7 +103,10 @@ def _stragglers(check: CheckContext, sample: KeySample, name: bytes, lasting: Se
 def _family_without_ttl(
     check: CheckContext, sample: KeySample, name: bytes, lasting: Sequence[SampledKey], shape: Shape | None
 ) -> Iterator[Finding]:
-    """Yield a finding if many keys of a family never expire. It is a warning if they look like a leak."""
+    """Yield a finding if many keys of a family never expire. It is a warning if they look like a leak.
+
+    `lasting` are its sampled keys without a TTL. `shape` is set if they belong to a job queue.
+    """
     number = round(len(lasting) * sample.scale)
     size = sum(key.size for key in lasting) * sample.scale
     holds_results = bool(shape and not shape.holds_jobs)
@@ -129,7 +132,7 @@ def _family_without_ttl(
 
 
 def expire_family(check: CheckContext, sample: KeySample, name: bytes, ttl: str, **more: object) -> str:
-    """Return the `expire --check` command line that gives this TTL to one family of keys.
+    """Return the `expire --check` command line that gives this TTL to the family `name`, with `more` as further flags.
 
     It excludes other sampled families that the pattern covers: user:* covers user:1:cart too.
     """

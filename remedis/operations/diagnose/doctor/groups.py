@@ -38,7 +38,10 @@ def add_causes(run: Run, results: Sequence[Result]) -> dict[Finding, set[str]]:
 
 
 def _examine(run: Run, fleet: Fleet, roster: Roster, by_host: Mapping[str, Result]) -> dict[Finding, set[str]]:
-    """Add one group's causes to its results, and remove their symptoms. Return the codes that each explains."""
+    """Find why one group is broken, add those findings to its hosts' results, and remove their symptoms.
+
+    Return each added finding with the codes of its symptoms.
+    """
     results = [by_host[name] for name in roster.names if name in by_host]
     with closing(Session(run.network)) as session:
         context = PlanContext(run, fleet, session, roster.servers[0].host, roster.seeds, {}, Scope.ANY_GROUP)

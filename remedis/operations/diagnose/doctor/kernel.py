@@ -43,6 +43,6 @@ def kernel(check: CheckContext) -> Iterator[Event]:
 
 
 def _size(text: str, name: str) -> int:
-    """Return one figure of /proc/meminfo in bytes, or 0 if it is missing."""
+    """Return the field `name` of /proc/meminfo or /proc/PID/status in bytes, or 0 if `text` lacks it."""
     found = re.search(rf"^{name}:\s*(\d+) kB", text, re.MULTILINE)
     return int(found[1]) * 1024 if found else 0

@@ -24,7 +24,10 @@ _SLOW_TO_FREE = 2**20
 
 
 def sampled_keys(check: CheckContext) -> Iterator[Event]:
-    """Sample a primary's databases into `check.samples`, for later checks too, and yield findings about big keys."""
+    """Sample a primary's databases into `check.samples`, for later checks too, and yield findings about big keys.
+
+    Raise Failure if keys cannot be sized without resetting their idle times, unless --allow-touch is given.
+    """
     if not check.is_primary:
         raise NotApplicable
     sizes = {db: int(stats["keys"]) for db, stats in check.server.databases().items()}

@@ -27,7 +27,10 @@ _IN_USE = 30  # seconds since a key was last used
 
 
 def streams(check: CheckContext) -> Iterator[Event]:
-    """Yield findings for dead groups and orphaned pending entries. Raise Failure if a stream had to stay unread."""
+    """Yield findings for consumer groups that no longer read, and for pending entries whose message is gone.
+
+    Raise Failure if a stream was skipped to keep its idle time.
+    """
     unread = 0
     for sample in _samples(check):
         reader = ValueReader(sample.server)
@@ -47,7 +50,10 @@ def streams(check: CheckContext) -> Iterator[Event]:
 
 
 def dangling_members(check: CheckContext) -> Iterator[Event]:
-    """Yield findings for sets whose members name keys that are gone. Raise Failure if a set had to stay unread."""
+    """Yield findings for sets and sorted sets whose members name keys that are gone.
+
+    Raise Failure if a set was skipped to keep its idle time.
+    """
     unread = 0
     for sample in _samples(check):
         for key in sample.largest(_MOST_SETS, "set", "zset"):
@@ -86,7 +92,10 @@ def _may_read(check: CheckContext, sample: KeySample, key: SampledKey) -> bool:
 def _dead_group(
     check: CheckContext, sample: KeySample, reader: ValueReader, key: SampledKey, group: ConsumerGroup, length: int
 ) -> Iterator[Finding]:
-    """Yield a warning if a consumer group is behind, and has no consumer or has not read within --since."""
+    """Yield a warning if a consumer group is behind, and has no consumer or has not read within --since.
+
+    `length` is the stream's number of entries.
+    """
     server = sample.server
     if group.last_delivered_id == MAX_ID:
         return
@@ -109,7 +118,10 @@ def _dead_group(
 def _orphans(
     check: CheckContext, sample: KeySample, reader: ValueReader, key: SampledKey, group: ConsumerGroup, length: int
 ) -> Iterator[Finding]:
-    """Yield a warning if a consumer group has many pending entries whose message is gone."""
+    """Yield a warning if a consumer group has many pending entries whose message is gone.
+
+    `length` is the stream's number of entries.
+    """
     server = sample.server
     orphans = group.pending - length
     if orphans < _MANY_ENTRIES <= group.pending:

@@ -87,7 +87,10 @@ def connection_storm(check: CheckContext) -> Iterator[Event]:
 
 
 def hot_keys(check: CheckContext) -> Iterator[Event]:
-    """Yield a warning for each key with a large share of a busy server's commands. Raise Failure without a sample."""
+    """Yield a warning for each key with a large share of a busy server's commands.
+
+    Raise Failure if the server is busy and MONITOR could not be used.
+    """
     profile, attribution = yield from _look(check)
     if not attribution or profile.rate("commands") < _BUSY:
         return

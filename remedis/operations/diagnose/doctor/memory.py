@@ -93,7 +93,7 @@ def account(check: CheckContext) -> Iterator[Event]:
 
 
 def raise_limit(check: CheckContext, *, check_only: bool = False) -> str:
-    """Return the `harden` command that raises maxmemory to leave some room."""
+    """Return the `harden` command that raises maxmemory to leave some room. `check_only` adds --check to it."""
     megabytes = math.ceil(max(check.memory.used, check.memory.limit) * _HEADROOM / 2**20) + 1
     return check.context.command("harden", only=True, set=[f"maxmemory={megabytes}mb"], check=check_only)
 

@@ -45,13 +45,13 @@ def notices_of(run: Run, urls: Sequence[str], results: Sequence[Result], digest:
 
 
 def _not_checked(result: Result) -> list[str]:
-    """Return the codes of the checks that could not run. Their problems may well go on."""
+    """Return the finding codes of the checks that could not run, whose problems must not count as resolved."""
     names = {finding.subject for finding in result.findings if finding.code == "not-checked"}
     return [code for check in checks() if check.name in names for code in check.codes]
 
 
 def _new_lines(new: set[tuple[str, str]], results: Sequence[Result], digest: Digest) -> list[str]:
-    """Return a line for each problem that is new since the last post, without those that only inform."""
+    """Return a line for each warning or critical problem that is in `new`, a set of (host, code)."""
     lines = [f"Critical: {r.host} cannot be examined: {r.message}" for r in results if (r.host, _UNEXAMINED) in new]
     for problem in digest.problems:
         if problem.severity != "info" and any((host, problem.code) in new for host in problem.found_on):
@@ -61,7 +61,7 @@ def _new_lines(new: set[tuple[str, str]], results: Sequence[Result], digest: Dig
 
 
 def _resolved_lines(resolved: Problems, names: Mapping[str, str]) -> list[str]:
-    """Return a line for each problem that has gone since the last post."""
+    """Return a line for each problem that has gone since the last post. `names` maps server identities to hosts."""
     hosts: dict[str, list[str]] = defaultdict(list)
     for server, code in resolved:
         hosts[code].append(names[server])

@@ -51,7 +51,7 @@ def _play(problem: Problem) -> Iterator[str]:
 def _step(remedy: CommandLine) -> tuple[dict[str, object], bool] | None:
     """Return a remedy's options for a playbook step, and whether the step must be tagged `never`.
 
-    It must if it removes something, or if the remedy has --check.
+    The tag is for a remedy that removes something, or has --check.
     Return None for invalid options, and for a split without a phase, which only advises.
     """
     model = registry.load(remedy.task)
@@ -81,6 +81,6 @@ def _plain(value: object) -> object:
 
 
 def _scalar(value: object) -> str:
-    """Return a value as JSON, which is YAML too. Tag one with a brace `!unsafe`, so it is not read as a template."""
+    """Return a value as JSON, which is YAML too. If it holds `{`, tag it `!unsafe`, so it is not read as a template."""
     text = json.dumps(value, ensure_ascii=False)
     return f"!unsafe {text}" if "{" in text else text

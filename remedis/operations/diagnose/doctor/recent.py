@@ -23,7 +23,7 @@ _LONG_SPAN = 1.5  # times --since; what lies in a longer span may be old
 
 
 def recent_readings(check: CheckContext) -> list[Reading]:
-    """Return the readings that cover --since, the last of them from this run."""
+    """Return the readings of the server's INFO counters that cover --since. The last one is from this run."""
     return check.context.job.kept(_Readings).of(check.context, check.since)
 
 
@@ -40,7 +40,7 @@ class _Readings:
 
 
 def events(check: CheckContext) -> Iterator[Event]:
-    """Keep this run's counters, and yield findings for restarts, failovers, errors and evictions within --since."""
+    """Store this run's counters, and yield findings for restarts, failovers, errors and evictions within --since."""
     readings = recent_readings(check)
     now = readings[-1]
     yield keep(check.context, now)

@@ -30,7 +30,7 @@ def redundancy(check: CheckContext) -> Iterator[Event]:
 
 
 def _quorum(check: CheckContext) -> Iterator[Finding]:
-    """Yield a finding if a Sentinel is down. It is critical if too few answer for a failover."""
+    """Yield a critical finding if too few Sentinels answer for a failover, or else a warning if one is down."""
     group = check.group
     down = [sentinel.name for sentinel in group.sentinels if not sentinel.connection]
     live, needed = len(group.live_sentinels), group.sentinels_needed

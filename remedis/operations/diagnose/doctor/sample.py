@@ -55,7 +55,10 @@ class KeySample:
 def take_sample(
     server: ReadOnlyServer, sizer: KeySizer, quota: int, total: int
 ) -> Generator[Progress, None, KeySample]:
-    """Scan about `quota` keys, yield progress, and return them with type, size and TTL, the largest first."""
+    """Scan about `quota` keys, yield progress, and return them with type, size and TTL, the largest first.
+
+    `total` is the number of keys in the database.
+    """
     found: dict[bytes, SampledKey] = {}
     for names, _, _ in scan_server(server, b"*", min(quota, 1000)):
         facts = zip(names, sizer.ask(("TYPE",), names), sizer.measure(names), sizer.ask(("PTTL",), names), strict=True)

@@ -113,7 +113,10 @@ def _awaiting_restart(check: CheckContext, files: ConfigFiles) -> Iterator[Findi
 
 
 def _goals(check: CheckContext) -> list[tuple[Goal, str]]:
-    """Return each goal that the server has a setting for, with its live value. Raise Failure if it shows none."""
+    """Return each wanted setting of the baseline and redis_config that the server has, with its live value.
+
+    Raise Failure if CONFIG GET shows none of them.
+    """
     goals = goals_for(check.context.host)
     live = read_live(check.server, [goal.name for goal in goals])
     if not live:

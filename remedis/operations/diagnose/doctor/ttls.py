@@ -56,7 +56,10 @@ def _wave(check: CheckContext, sample: KeySample, name: bytes, ttls: Sequence[in
 
 
 def _long(check: CheckContext, sample: KeySample, name: bytes, keys: Sequence[SampledKey]) -> Iterator[Finding]:
-    """Yield a finding if these keys with long TTLs take a large share of the memory, and that matters."""
+    """Yield a finding if these keys of the family `name`, which have long TTLs, take a large share of the memory.
+
+    It does so only if the server uses at least half of maxmemory, or the keys take at least a gigabyte.
+    """
     size = sum(key.size for key in keys) * sample.scale
     memory = check.memory
     is_short = bool(memory.limit) and memory.used >= memory.limit * _SHORT_OF_MEMORY

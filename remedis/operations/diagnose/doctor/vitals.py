@@ -88,7 +88,10 @@ def lazy_free_backlog(check: CheckContext) -> Iterator[Event]:
 
 
 def _stall(check: CheckContext, subject: str, cause: str, seconds: float, at: int, advice: Advice) -> Finding:
-    """Return the finding for a stall. It is critical if the stall was longer than --client-timeout."""
+    """Return the finding for a stall of `seconds`. It is critical if that is longer than --client-timeout.
+
+    `cause` begins the message, as in "a fork held". `at` is a Unix time by the server's clock.
+    """
     ago = format_duration(max(1, round(check.server.now_ms() / 1000 - at)))
     message = f"{cause} the server for {format_duration(seconds)}, {ago} ago"
     if critical := seconds > check.client_timeout:

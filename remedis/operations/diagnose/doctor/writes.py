@@ -97,9 +97,9 @@ def _cluster(check: CheckContext) -> Iterator[Finding]:
 
 
 def _paused(check: CheckContext) -> Iterator[Finding]:
-    """Yield a finding if writes are paused for long.
+    """Yield a finding if writes stay paused for more than 10 seconds.
 
-    Only Valkey shows a pause. One of a failover is over in a moment.
+    Only Valkey shows a pause. The pause of a failover is over in a moment.
     """
     info = check.server.info("clients")
     if (left := int(info.get("paused_timeout_milliseconds", 0)) // 1000) > 10:

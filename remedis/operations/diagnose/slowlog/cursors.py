@@ -21,7 +21,7 @@ class SlowlogCursor:
     offset: int | None = None
 
     def position(self, run_id: str) -> int:
-        """Return the id of the last entry that was seen, or -1 if the server has restarted since."""
+        """Return the id of the last entry that was seen, or -1 if the server's present `run_id` shows a restart."""
         return self.last_id if run_id == self.run_id else -1
 
 

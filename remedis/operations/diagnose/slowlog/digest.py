@@ -79,7 +79,10 @@ class Digest:
         return Table("digest", _COLUMNS, rows)
 
     def sheet(self, limit: int, results: Sequence[Result], since: float | None, *, shipping: bool) -> Sheet:
-        """Return the digest for a person: the sum, the table, and then each kind of finding once."""
+        """Return the report for the terminal: the totals, the top `limit` groups, and each kind of finding once.
+
+        `since` is the value of --since. With `shipping`, the totals say how many entries went to --ndjson.
+        """
         read = [result for result in results if "entries" in result.counts]
         totals = sum((Counter(result.counts) for result in read), Counter[str]())
         said = f"{count(totals['entries'], 'slow command')} on {count(len(read), 'server')}"

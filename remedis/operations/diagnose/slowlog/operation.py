@@ -81,7 +81,7 @@ class Slowlog(Operation[PassOn]):
             run.state.prepare()
 
     def plan(self, context: PlanContext) -> Iterator[Step[PassOn] | Event]:
-        """Read the server's slowlog, report its entries, and yield the steps that pass the new ones on."""
+        """Read the server's slowlog, report its entries, and yield the steps that ship new ones and post alarms."""
         server = context.server
         try:
             server.call("SLOWLOG", "GET", 0)
@@ -126,7 +126,10 @@ class Slowlog(Operation[PassOn]):
     def _look(
         self, context: PlanContext, server: ReadOnlyServer, digested: SlowlogCursor
     ) -> Generator[Step[PassOn] | Event, None, SlowlogCursor]:
-        """Add unread entries to the digest, yield alarms and the step that passes them on, and return the cursor."""
+        """Read the slowlog once, add its entries to the digest, and yield alarms and the step that ships and posts.
+
+        `digested` says how far this run has read. Return that cursor, moved past the entries that were read.
+        """
         run_id = server.about.get("run_id", "")
         cursor = cursors.load(context.records, server, self._purpose)
         last = cursor.position(run_id)

@@ -28,6 +28,7 @@ def ship(
     """Append the entries that are not shipped yet to the file as JSON lines, and store the cursor.
 
     Return their number, and how many the server dropped before we saw them. Raise Failure if the write fails.
+    With `values`, the lines have the commands' arguments too.
     """
     run_id = server.about.get("run_id", "")
     save_cursor = partial(cursors.save, context.records, server, "shipped")
@@ -77,7 +78,10 @@ def _recovered(cursor: SlowlogCursor) -> SlowlogCursor:
 
 
 def _event(entry: SlowlogEntry, context: PlanContext, server: ReadOnlyServer, values: bool) -> dict[str, Any]:
-    """Return an entry as an event. The redis.slowlog fields are those of Filebeat's own Redis module."""
+    """Return an entry as an Elastic Common Schema event. With `values`, it has the command's arguments too.
+
+    The redis.slowlog fields are those of Filebeat's own Redis module.
+    """
     slowlog: dict[str, Any] = {"id": entry.id, "cmd": entry.command, "duration": {"us": round(entry.seconds * 1e6)}}
     if entry.key is not None:
         slowlog |= {"key": show(entry.key), "family": show(entry.family or b"")}

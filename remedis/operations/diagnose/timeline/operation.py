@@ -59,7 +59,7 @@ class Timeline(Operation[None]):
         yield Summary(count(len(past.events), "event"))
 
     def conclude(self, run: Run, results: Sequence[Result]) -> Iterator[Table | Sheet | Delivery]:
-        """Yield the events of all servers as one timeline. For a server that is down, the state folder stands in."""
+        """Yield the events of all servers as one timeline. Those of a server that is down come from stored counters."""
         end = time.time()
         seen = run.shared(_pasts)
         start = end - self.since

@@ -47,7 +47,7 @@ class FleetPast:
 
     @cached_property
     def rows(self) -> list[Row]:
-        """The events in time order. A span stands at its end, which is when it was noticed."""
+        """The events in time order. A stall or a run is placed by its start, and any other event by its end."""
         rows = [Row(event, host) for host, past in self.pasts.items() for event in _joined(past.events)]
         return sorted([*rows, *self.runs], key=lambda row: (_place(row.event), row.event.kind != "restart", row.host))
 
@@ -209,7 +209,10 @@ def _joined(events: Sequence[PastEvent]) -> Iterator[PastEvent]:
 
 
 def _continues(earlier: PastEvent, later: PastEvent) -> bool:
-    """Return whether two spans touch, at about the same rate. A burst keeps a row of its own, and so its time."""
+    """Return whether two events touch in time and have about the same rate, so that they can share a row.
+
+    A burst keeps a row of its own, which shows when it was.
+    """
     slower, faster = sorted(event.amount / max(1, event.end - event.start) for event in (earlier, later))
     return later.start <= earlier.end and faster <= slower * _BURST
 

@@ -119,7 +119,10 @@ def _cause(entry: SlowlogEntry) -> str:
 
 
 def _episodes(stalls: Sequence[tuple[float, float, str]]) -> Iterator[PastEvent]:
-    """Yield the stalls as events. Stalls of one cause that are at most a minute apart make one event."""
+    """Yield the stalls as events. Stalls of one cause that are at most a minute apart make one event.
+
+    `stalls` has (Unix time, seconds, cause) for each, the oldest first.
+    """
     episodes: dict[str, list[list[tuple[float, float]]]] = {}
     for at, seconds, cause in stalls:
         earlier = episodes.setdefault(cause, [])

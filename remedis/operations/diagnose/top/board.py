@@ -79,9 +79,9 @@ class Look:
 
 
 def _with_hot_families(usages: Sequence[Usage], profile: Profile, attribution: Attribution) -> list[Usage]:
-    """Return the usages, shared out among the families of the hottest keys.
+    """Return the usages, with each one of an unknown family split among the families that HOTKEYS has timed.
 
-    Without a sample, nothing links a key to a command or a client. Each family gets its share of them all.
+    Without a MONITOR sample, nothing links a key to a command or a client. So all are split in the same proportions.
     """
     shares: dict[str, float] = defaultdict(float)
     for key, share in profile.hot_keys.items():
@@ -104,14 +104,14 @@ class Board:
         self._drawn_at = time.monotonic()
 
     def add(self, look: Look) -> None:
-        """Replace a server's last look with this one, and count the server as answering."""
+        """Store a server's latest measurements in place of its last ones, and count the server as answering."""
         with self._lock:
             self._looks[look.host] = look
             self._silent.pop(look.host, None)
             self._undrawn.add(look.host)
 
     def lose(self, host: str, cause: str) -> None:
-        """Drop a server's last look, and note why it does not answer."""
+        """Drop a server's last measurements, and note why it does not answer."""
         with self._lock:
             self._looks.pop(host, None)
             self._silent[host] = cause
@@ -141,7 +141,10 @@ class Board:
         ]
 
     def sheet(self, seconds: float, rows: int) -> Sheet:
-        """Return the screen of `top`: a sentence on the busiest server, the tables and the notes."""
+        """Return the screen of `top`: a sentence on the busiest server, the tables and the notes.
+
+        `seconds` is how long the servers were watched, and `rows` is the most rows of each table.
+        """
         looks = self._busiest_first()
         with self._lock:
             silent = [Sentence(f"{host} does not answer: {cause}", "critical") for host, cause in self._silent.items()]
@@ -151,13 +154,16 @@ class Board:
         return Sheet([_answer(looks[0], len(looks)), *silent, *tables, *_notes(looks, seconds, rows)])
 
     def _busiest_first(self) -> list[Look]:
-        """Return the latest look at each server, by its load."""
+        """Return each server's latest measurements, the highest load first."""
         with self._lock:
             return sorted(self._looks.values(), key=lambda look: (-look.load, look.host))
 
 
 def _ranking(name: str, column: str, looks: Sequence[Look], part: Callable[[Source], str]) -> Table:
-    """Return a table of the commands' time on all servers, summed up by `part`, the largest share first."""
+    """Return the table `name`, which ranks commands, families or clients by their time on all servers.
+
+    `part` picks the command, family or client from a source. `column` is the heading for what it picks.
+    """
     seconds: dict[str, Counter[str]] = defaultdict(Counter)  # by label, then by host
     calls: dict[str, float] = defaultdict(float)
     machines: dict[str, set[str]] = defaultdict(set)
@@ -198,7 +204,7 @@ def _for_reading(table: Table, rows: int, servers: int) -> Table:
 
 
 def _answer(look: Look, servers: int) -> Sentence:
-    """Return the headline: how busy this server is, and what takes most of its time."""
+    """Return the headline: how busy the busiest of `servers` servers is, and what takes most of its time."""
     said = f"{look.host} is {look.load:.0%} busy" + (f", the most of {servers:,} servers" if servers > 1 else "")
     if look.load < _IDLE or not (first := heaviest(look.usages)):
         return Sentence(f"{said}.", "heading")

@@ -56,7 +56,7 @@ def is_gentle_on(words: Sequence[str], key: MeasuredKey) -> bool:
 
 
 def task_for(name: str, kind: str) -> str:
-    """Return words that name the remedis task to use on a big key of this type, in place of this command."""
+    """Return the remedis task to suggest, as text, instead of the command `name` on a big key of the type `kind`."""
     if name in ("DEL", "UNLINK", "GETDEL", "SET", "RENAME"):
         return "delete"
     if name in ("EXPIRE", "PEXPIRE", "EXPIREAT", "PEXPIREAT"):

@@ -103,7 +103,10 @@ class Redis(DatabaseOperation[Sequence[ReadOnlyServer]]):
         }
 
     def plan(self, context: PlanContext) -> Iterator[Step[Sequence[ReadOnlyServer]] | Event]:
-        """Send a read at once, or yield the step for a write. Refuse what could stall, and skip a protected write."""
+        """Send a read at once, or yield the step for a write. Raise Failure for a command that could stall a server.
+
+        A write to a key that redis_protect covers is not sent.
+        """
         keys = self._keys(context)
         writes = self.behaviour.impact is Impact.REMOVES
         if writes and context.scope.has_keyspace and context.protected and not keys and self._capitals[0] != "PUBLISH":
@@ -131,6 +134,7 @@ class Redis(DatabaseOperation[Sequence[ReadOnlyServer]]):
         yield from self._report(replies)
 
     def summarise(self, counts: Mapping[str, int], check: bool) -> str:
+        """Return "would send ..." in a check, and else '', since the reply is the message then."""
         return f"would send {self._label}" if check else ""
 
     @cached_property
@@ -188,7 +192,10 @@ class Redis(DatabaseOperation[Sequence[ReadOnlyServer]]):
         return context.keyspace.primaries[: 1 if self._capitals[0] == "PUBLISH" else None]
 
     def _require_fitting(self, servers: Sequence[ReadOnlyServer]) -> None:
-        """Raise Failure if the command is for a Sentinel and a server is none, or if a server has too many keys."""
+        """Raise Failure if a SENTINEL command would go to a server that is no Sentinel.
+
+        Also raise it if a server holds too many keys for the command, as CLUSTER REPLICATE needs an empty node.
+        """
         most = rules.most_keys_on_server(self._capitals)
         for server in servers:
             if self._capitals[0] == "SENTINEL" and mode_of(server) != "sentinel":

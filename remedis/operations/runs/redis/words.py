@@ -51,7 +51,7 @@ def as_bytes(word: str) -> bytes:
 
 
 def as_word(reply: bytes) -> str:
-    """Return bytes as plain text if `as_bytes` gives them back from that, and else in quotes with escapes."""
+    """Return bytes as text that `as_bytes` turns back into the same bytes: plain if possible, and else quoted."""
     try:
         text = reply.decode()
     except UnicodeDecodeError:
@@ -90,9 +90,9 @@ def _value_positions(words: Sequence[str]) -> Sequence[int]:
 
 
 def _secret_settings(words: Sequence[str], start: int) -> range:
-    """Return the positions of all words after the first secret setting's name, or after rename-command.
+    """Return the positions to hide: all after the first secret setting's name or rename-command, from `start` on.
 
-    All of them count, since not every setting takes one word.
+    All later words are hidden, since not every setting takes one word.
     """
     for at in range(start, len(words)):
         if is_secret(words[at]) or words[at] == "RENAME-COMMAND":

@@ -12,7 +12,11 @@ Records = Iterator[tuple[int, GivenTtls]]
 
 
 def net_ttls(read: Callable[[], Records], drift_ms: int) -> Records:
-    """Yield the records, with each series of changes to one key as a single change from its first TTL to its last."""
+    """Yield a run's (database, TTLs) records, with several changes to one key's TTL merged into a single change.
+
+    `read` returns the records, and is called twice.
+    `drift_ms` is how far an expiry may have shifted by itself between two changes, as after MIGRATE.
+    """
     # A database without a name spills to a temporary file, so any number of keys fits.
     with closing(sqlite3.connect("")) as scratch:
         scratch.execute("CREATE TABLE caps (db, key, record, earlier, at, slack_ms, PRIMARY KEY (db, key, record))")
@@ -25,7 +29,7 @@ def net_ttls(read: Callable[[], Records], drift_ms: int) -> Records:
 
 
 def _with_later_caps(scratch: sqlite3.Connection, number: int, db: int, given: GivenTtls, drift_ms: int) -> GivenTtls:
-    """Return a record in which each key has the last expiry that the run's later steps shortened it to.
+    """Return `given`, the run's record number `number`, with each key's expiry as later records last shortened it.
 
     Those later changes are deleted from `scratch`. Keys already merged into an earlier record are left out.
     """

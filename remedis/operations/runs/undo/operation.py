@@ -49,7 +49,10 @@ class Undo(Composite):
         return {name: value for name, value in past.fleet.items() if name != "limit"}
 
     def subtasks(self, run: Run) -> Iterator[Subtask | Result]:
-        """Yield the tasks that undo the run, and a failure for what cannot be undone. Refuse a run still at work."""
+        """Yield the tasks that undo the run, and a failed result for each change that cannot be undone.
+
+        Raise UsageError if that run is still in progress.
+        """
         past = run.history.find(self.run)
         if past.outcome == "running":
             raise UsageError(f"run {past.id} is still at work; stop it first")
@@ -88,7 +91,10 @@ class Undo(Composite):
 
 
 def _changed(past: PastRun) -> list[UndoRecord]:
-    """Return a run's undo records, without a copy's archive records for its sources. Its target has its own."""
+    """Return the undo records for what a run has changed.
+
+    A copy's archive records for its sources are left out: a copy changes its target, which has its own records.
+    """
     return [record for record in past.undo_records if (record.task, record.undo_by.kind) != ("copy", "archive")]
 
 
@@ -104,7 +110,10 @@ def _sections(path: Path, past: PastRun) -> list[Section]:
 
 
 def _last_first(sections: Mapping[UndoBy, list[Section]], run_id: str) -> list[tuple[UndoBy, RunPart]]:
-    """Return the parts to restore, the newest first. An archive comes again if a playbook wrote to it again later."""
+    """Return (archive, part of the run) pairs in the order to restore them, the newest first.
+
+    An archive is listed more than once if a playbook went back to it after writing to another.
+    """
     if len(sections) == 1:
         return [(archive, RunPart(run_id)) for archive in sections]
     timeline = sorted((each.started, each.number, archive) for archive, its in sections.items() for each in its)

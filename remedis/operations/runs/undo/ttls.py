@@ -78,7 +78,8 @@ class UndoTtls(Operation[GivenTtls]):
     ) -> Iterator[Step[GivenTtls] | Event]:
         """Yield the step for the keys that still have the run's TTL, and findings for those that cannot be undone.
 
-        A key with another TTL goes into `superseded`, since a later record of the run may match it.
+        `drift_ms` is how far an expiry may have shifted by itself, as after MIGRATE.
+        A key with another TTL goes into `superseded` as (database, key), since a later record of the run may match it.
         """
         keyspace = context.keyspace
         left = Counter[str]()
@@ -146,7 +147,7 @@ class UndoTtls(Operation[GivenTtls]):
 
 
 def _still_ends(keyspace: Keyspace, key: bytes, at: int, slack_ms: int) -> tuple[Command, Between]:
-    """Return the condition, a read and its allowed range, that a key still expires within `slack_ms` of `at`."""
+    """Return a read command and the range that its reply is in if the key still expires within `slack_ms` of `at`."""
     if keyspace.offers("pexpiretime"):
         return ("PEXPIRETIME", key), Between(at - slack_ms, at + slack_ms)
     left = at - keyspace.primary_of(key).now_ms()
@@ -154,7 +155,10 @@ def _still_ends(keyspace: Keyspace, key: bytes, at: int, slack_ms: int) -> tuple
 
 
 def _is_back(at: int, earlier: int | None, slack_ms: int, given: int) -> bool:
-    """Return whether a key ends when it did before the run shortened its TTL."""
+    """Return whether a key's present expiry `at` is back at `earlier`, its expiry before the run, within `slack_ms`.
+
+    `at` must also be no closer to `given`, the expiry that the run set. All three are milliseconds since 1970.
+    """
     return earlier is not None and abs(at - earlier) <= min(slack_ms, abs(at - given))
 
 
@@ -164,7 +168,10 @@ def _as_it_was(key: bytes, earlier: Mapping[bytes, int]) -> Command:
 
 
 def _effects(keys: list[bytes], earlier: Mapping[bytes, int]) -> list[Effect]:
-    """Return the changes and the counts for putting these keys' TTLs back."""
+    """Return the changes and the counts for putting these keys' TTLs back.
+
+    `earlier` has their expiries before the run, and is empty if they had no TTL.
+    """
     if earlier:  # one record is of keys that all had a TTL, or that all had none
         return [Changes(keys, "a shortened TTL", "its earlier TTL"), Tally(keys=len(keys), lengthened_keys=len(keys))]
     return [Changes(keys, "a TTL", "no TTL"), Tally(keys=len(keys))]

@@ -41,7 +41,10 @@ def plan_at_restart(
 
 
 def _has_data_on_disk_alone(context: PlanContext) -> bool:
-    """Return whether it is a primary with keys, which gets them back after a restart only from its own files."""
+    """Return whether this job's server is a primary with keys that it saves to disk.
+
+    After a restart it gets them back only from its own files.
+    """
     server = context.server
     saves = server.setting("save") or server.setting("appendonly") == "yes"
     return bool(saves and context.members[0].is_primary and server.databases())

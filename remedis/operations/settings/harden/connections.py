@@ -9,7 +9,10 @@ from remedis.server.connection import ReadOnlyServer
 
 
 def require_free_connections(server: ReadOnlyServer, changes: Sequence[Change]) -> None:
-    """Raise Failure if a lower maxclients would let no client in, and so no run that could raise it again."""
+    """Raise Failure if the changes lower maxclients to the number of open connections, or below it.
+
+    No client could connect then, not even a run that would raise the limit again.
+    """
     for change in changes:
         now, then = str(change.before), str(change.after)
         if change.subject != "maxclients" or not (now.isdecimal() and then.isdecimal()) or int(then) >= int(now):

@@ -267,7 +267,7 @@ class Harden(Operation[HardenWork]):
     def _masterauth_goal(self, context: PlanContext) -> Iterator[Goal]:
         """With --masterauth, yield a goal that sets an empty masterauth to the server's requirepass.
 
-        Without one, it is our own password as the default user. Raise Failure if there is neither.
+        Without a requirepass, use our own password if we log in as the default user. Otherwise raise Failure.
         """
         if self.masterauth and context.server.setting("masterauth") == "":
             accepted = None if context.host.endpoint.username else context.server.link.password
@@ -280,7 +280,8 @@ class Harden(Operation[HardenWork]):
     ) -> Generator[Finding, None, tuple[list[Goal], list[str]]]:
         """Return the goals to work on, and the names of those among them that go into the file alone.
 
-        With --at-restart, only the exact goals stay. Without it, a goal that needs a restart gives a finding instead.
+        With --at-restart, only the goals of --set and redis_config stay.
+        Without it, a goal that needs a restart is dropped, and a finding is yielded for it.
         """
         if self.at_restart:
             asked = [goal for goal in goals if goal.exact]
@@ -393,8 +394,8 @@ def _current_record(
 ) -> Generator[Bookkeeping, None, HardenRecord]:
     """Return the record of what `harden` has done on this server, or a new one if it has restarted since.
 
-    A restart is the real test of what an earlier run saved. So the new record lists the saved settings
-    that are wrong again as overridden, and a yielded event stores it.
+    A restart tests what an earlier run saved. So the new record lists each saved setting that is `unmet` again
+    as overridden. A yielded event stores that record.
     """
     record = ledger.load(context)
     run_id = context.server.about.get("run_id", "")
@@ -431,7 +432,10 @@ def _change(name: str, before: str, after: str) -> Change:
 
 
 def _report(changes: int, outcome: PersistOutcome, *, would: bool) -> Iterator[Event]:
-    """Yield the summary of how many settings change and whether they are persisted, then the outcome's findings."""
+    """Yield the summary of how many settings change and whether they are persisted, then the outcome's findings.
+
+    `would` words the summary for --check.
+    """
     verdict = "not persisted" if outcome.obstacles else outcome.verdict
     if would and outcome.effects and not outcome.obstacles:
         verdict = "to be persisted"

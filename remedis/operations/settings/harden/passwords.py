@@ -15,9 +15,10 @@ from remedis.toolkit.groups.survey import look
 
 
 def require_no_lockout(context: PlanContext, unmet: list[Goal], asked: Mapping[str, str], *, only: bool) -> None:
-    """Raise Failure if the new login settings would lock out a replica or a Sentinel.
+    """Raise Failure if the login settings among the `unmet` goals would lock out a replica or a Sentinel.
 
     The group is judged as the whole run would leave it, so that all its servers refuse or none does.
+    `asked` and `only` are --set and --only, from which the goals of the other servers follow.
     """
     if not (own := _login_settings(unmet)):
         return
@@ -36,7 +37,10 @@ def require_no_lockout(context: PlanContext, unmet: list[Goal], asked: Mapping[s
 
 
 def current_requirepass(server: ReadOnlyServer) -> str | None:
-    """Return requirepass, or None if an ACL rule has taken that password away. The setting then still shows it."""
+    """Return requirepass, or None if an ACL rule has taken that password from the default user.
+
+    CONFIG GET still shows such a password.
+    """
     password, listed = server.setting("requirepass"), server.attempt("ACL", "LIST")
     if password and listed:
         return password if f"#{password_hash(password)}" in guard.live_rules(server)["default"] else None

@@ -44,22 +44,25 @@ class PersistOutcome:
 
 
 class LiveOnly:
-    """The way of --persist none, which saves nothing. The others build on it, and keep the record up to date."""
+    """Saves nothing, for --persist none. It is the base of the classes that save settings and update the record."""
 
     def __init__(self, context: PlanContext, record: HardenRecord) -> None:
         self.context = context
         self.record = record
 
     def plan(self, goals: Sequence[Goal]) -> PersistOutcome:
-        """Return that nothing would be saved."""
+        """Return the outcome "live only", since nothing would be saved."""
         return PersistOutcome("live only")
 
     def apply(self, goals: Sequence[Goal], undo: Undo, context: ApplyContext) -> PersistOutcome:
-        """Save nothing, and return that."""
+        """Save nothing, and return the outcome "live only"."""
         return PersistOutcome("live only")
 
     def settle(self, goals: Sequence[Goal], outcome: PersistOutcome, *, proven: bool) -> PersistOutcome:
-        """Mark the goals without an obstacle as saved in the record, proven or not, and return the same outcome."""
+        """Mark the goals that have no obstacle in `outcome` as saved in the record, and return `outcome`.
+
+        `proven` is False if something that we cannot see, such as the command line, may override them at a restart.
+        """
         record = self.record
         saved = {goal.name for goal in goals} - outcome.obstacles.keys()
         newly = saved & set(record.unsaved)
@@ -82,7 +85,7 @@ class LiveOnly:
 
 
 class BlindRewrite(LiveOnly):
-    """Saves settings by CONFIG REWRITE, where the files cannot be seen."""
+    """Saves settings by CONFIG REWRITE, where the files cannot be seen. `forced` runs it even if that looks unsafe."""
 
     def __init__(self, context: PlanContext, record: HardenRecord, *, forced: bool) -> None:
         super().__init__(context, record)
@@ -180,7 +183,10 @@ class FileEdit(LiveOnly):
         return self.settle(goals, outcome, proven=files.arguments is not None)
 
     def _write(self, context: ApplyContext, edit: Edit, undo: Undo, outcome: PersistOutcome) -> dict[str, str]:
-        """Back up and write the edited files. Return the settings that do not read back."""
+        """Back up and write the edited files, and add their diffs to `outcome`.
+
+        Return the settings that a restart would still lose, each with the reason.
+        """
         machine = context.machine
         for path, text in edit.new.items():
             recorded = dict(undo.files)
@@ -208,7 +214,10 @@ class FileEdit(LiveOnly):
         )
 
     def back_up(self, context: ApplyContext, path: str, undo: Undo, old: str, new: str) -> str:
-        """Back up a file, store that and the new text's fingerprint for --undo, and return the backup's path."""
+        """Back up a file before its text changes from `old` to `new`, and return the backup's path.
+
+        That path and the fingerprint of `new` are stored in the undo record.
+        """
         backup = context.machine.back_up(path, hidden=path != self.files.main)
         first, written = undo.files.get(path, [backup, fingerprint(old)])
         # After someone's edit between the two halves of a run, the first backup must not come back whole.
@@ -233,7 +242,7 @@ class CheckedRewrite(FileEdit):
     """A CONFIG REWRITE with file access: backed up, read back, and taken back if it does harm."""
 
     def plan(self, goals: Sequence[Goal]) -> PersistOutcome:
-        """Return that CONFIG REWRITE would save the goals, and which of them would stay unsaved."""
+        """Return the outcome of a CONFIG REWRITE, without running it. If it could not be checked, plan a file edit."""
         if not self._can_check():
             return super().plan(goals)
         return self.judge(goals, [Change(self.files.main, None, "CONFIG REWRITE")], self.live_only(goals))
@@ -287,9 +296,9 @@ class CheckedRewrite(FileEdit):
         return self.settle(goals, outcome, proven=files.arguments is not None)
 
     def _can_check(self) -> bool:
-        """Return whether the config file can be read and replaced.
+        """Return whether the config file can be read and replaced, so that a rewrite can be checked and taken back.
 
-        Where it cannot, the edit meets the same obstacle and names it.
+        If not, the caller tries a file edit, which fails for the same reason and reports it.
         """
         if not self.files.main:
             return False

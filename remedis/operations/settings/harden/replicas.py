@@ -15,7 +15,7 @@ _ADDRESS = ("port", "tls-port", "bind")
 
 
 def require_replicas(server: ReadOnlyServer, changes: Sequence[Change]) -> None:
-    """Raise Failure if a primary that takes writes would have too few replicas in step to go on."""
+    """Raise Failure if a new min-replicas-to-write or min-replicas-max-lag would make a primary refuse writes."""
     new = {change.subject: str(change.after) for change in changes if change.subject in _SETTINGS}
     if not new or not all(map(str.isdecimal, new.values())):  # the server will refuse anything else
         return
@@ -38,7 +38,10 @@ def require_replicas(server: ReadOnlyServer, changes: Sequence[Change]) -> None:
 
 
 def warn_of_new_address(server: ReadOnlyServer, changes: Sequence[Change]) -> Iterator[Finding]:
-    """Yield a warning for each port or address that a server with replicas gives up. Their open links hide that."""
+    """Yield a warning for each port or bind address that a server with replicas gives up.
+
+    The replicas stay connected, so the harm shows only when they must connect again.
+    """
     for change in (change for change in changes if change.subject in _ADDRESS):
         given_up = set(str(change.before).split()) - {"0", *str(change.after).split()}
         if given_up and (replicas := len(list(replicas_in(server.info("replication"))))):

@@ -61,7 +61,7 @@ def warn_of_side_effects(changes: Sequence[Change]) -> Iterator[Finding]:
 
 
 def require_usable_limits(changes: Sequence[Change]) -> None:
-    """Raise Failure for a limit on clients' memory that ordinary replies would pass, as when its unit is left out."""
+    """Raise Failure for a limit on clients' memory that ordinary replies would exceed, as when it lacks its unit."""
     for change in changes:
         value = str(change.after).lower()
         limits = [value] if change.subject == "maxmemory-clients" else []

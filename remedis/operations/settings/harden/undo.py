@@ -32,7 +32,10 @@ class Reversal:
 
 
 def plan_undo(context: PlanContext, run_id: str | None, *, force_rewrite: bool) -> Iterator[Step[Reversal] | Event]:
-    """Yield the steps that take back this run's changes on the server, or the last run's without `run_id`."""
+    """Yield the steps that undo what the run `run_id` has changed on the server, or the last run if that is None.
+
+    With `force_rewrite`, values that CONFIG REWRITE saved are rewritten even if that looks unsafe.
+    """
     last = ledger.load(context).undo
     undos = ledger.undos_of_run(context, run_id) if run_id else list(filter(None, [last]))
     if not undos:
@@ -42,7 +45,7 @@ def plan_undo(context: PlanContext, run_id: str | None, *, force_rewrite: bool) 
 
 
 def _plan_reversal(context: PlanContext, undo: Undo, *, force_rewrite: bool) -> Iterator[Step[Reversal] | Event]:
-    """Yield the step that undoes one record, and findings for passwords and for what has changed since, which stay.
+    """Yield the step that undoes one record. Passwords, and values that were changed since, stay and get findings.
 
     Raise Failure if the record has edited files and the host has no file access.
     """
@@ -72,7 +75,10 @@ def _plan_reversal(context: PlanContext, undo: Undo, *, force_rewrite: bool) -> 
 
 
 def _reverted_texts(context: PlanContext, undo: Undo) -> Generator[Finding, None, dict[str, tuple[str, str]]]:
-    """Return each edited file's text now and after the undo. Yield a finding for each that was edited since."""
+    """Return (text now, text after the undo) for each file that the run has edited, by path.
+
+    Yield a finding for each file that someone has edited since.
+    """
     texts = {}
     files = ConfigFiles(context)
     configuration = files.load()

@@ -14,14 +14,14 @@ from remedis.toolkit.config.rights import Rights, Vocabulary
 
 
 def note_guard(context: ApplyContext, record: HardenRecord, name: str) -> None:
-    """Store the user's rights for the undo, if the setting that has just changed is a guard."""
+    """Store a user's live rights in the undo record, if `name` is that of a --guard-user goal, such as `user app`."""
     if record.undo and (user := guard.user_of(name)):
         record.undo.guarded[name] = _live_rights(context.server, user)
         ledger.save(context.records, context.server, record)
 
 
 def has_other_rights(server: ReadOnlyServer, undo: Undo, name: str) -> bool:
-    """Return whether this setting is a guard whose user's rights have changed since the run."""
+    """Return whether `name` is that of a --guard-user goal, and someone has changed its user's rights since the run."""
     user = guard.user_of(name)
     if not user or name not in undo.guarded:
         return False
@@ -29,7 +29,10 @@ def has_other_rights(server: ReadOnlyServer, undo: Undo, name: str) -> bool:
 
 
 def rules_to_lift(server: ReadOnlyServer, goal: Goal, line: Directive, backup: Sequence[Directive]) -> list[str] | None:
-    """Return the rules that take a guard off a user's line, or None if someone has changed the line's rights."""
+    """Return the ACL rules to append to a user's `line` to undo --guard-user. `backup` has the file's old lines.
+
+    The list is empty if the line has its old rights already. Return None if someone has changed its rights otherwise.
+    """
     if old_lines := lines_for(goal.name, backup):
         before = User.of(old_lines[-1].arguments[1:]).rights
     elif guard.user_of(goal.name) == DEFAULT_USER:

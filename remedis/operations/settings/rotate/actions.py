@@ -26,7 +26,7 @@ OLD, NEW = "the old password", "the new password"
 
 @dataclass
 class MoveReplica(Action):
-    """Sets what a server logs in to its primary with, and saves it. Its link stays up."""
+    """Sets a server's masterauth, and if need be its masteruser, and saves them. Its replication link stays up."""
 
     member: Member
     settings: Mapping[str, str] = field(repr=False)  # in the order in which they must be set
@@ -90,7 +90,10 @@ class TellSentinel(Action):
         return [change.subject.encode() for change in self.changes]
 
     def run(self, context: ApplyContext) -> Iterator[Event]:
-        """Send the commands and save. After SENTINEL SET, wait for the primary's link. Raise Failure if refused."""
+        """Send the commands, and have the Sentinel save. Raise Failure if it refuses.
+
+        After SENTINEL SET, wait until it is connected to the primary again.
+        """
         commands: list[Command] = [
             (name, *(word.encode(errors="surrogateescape") for word in words)) for name, *words in self.commands
         ]

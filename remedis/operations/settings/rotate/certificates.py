@@ -94,7 +94,10 @@ def plan_reload(context: PlanContext) -> Actions:
 
 
 def _checked(context: PlanContext, path: str, served: "Certificate") -> "Certificate":
-    """Return the certificate in the file. Raise Failure if its dates, its key, its names or its CA make it unfit."""
+    """Return the certificate in the file. Raise Failure if its dates, its key, its names or its CA make it unfit.
+
+    `served` is the certificate that the server has now, which the new one is to replace.
+    """
     chain = certificates_in(context.machine, path)
     if fault := next(_faults(context, chain, served), None):
         raise Failure(f"not loaded, since the certificate in {path} {fault}")
@@ -102,7 +105,7 @@ def _checked(context: PlanContext, path: str, served: "Certificate") -> "Certifi
 
 
 def _faults(context: PlanContext, chain: Sequence["Certificate"], served: "Certificate") -> Iterator[str]:
-    """Yield each reason not to load the new certificate: its dates, its key, its names or its CA."""
+    """Yield each reason not to load `chain[0]` in place of the certificate `served`: its dates, key, names or CA."""
     from cryptography import x509
     from cryptography.hazmat.primitives.serialization import Encoding, PublicFormat
 

@@ -57,7 +57,7 @@ class Rotate(Operation[Action]):
         return Behaviour(Scope.SERVER_AND_PEERS if self.certificates else self.scope, self.impact)
 
     def prepare(self, run: Run, hosts: Sequence[Host]) -> None:
-        """Raise UsageError for --finish with --certificates, or for a server that lacks the new password."""
+        """Raise UsageError for --finish with --certificates, or if a server needs redis_password and has none."""
         if self.certificates and self.finish:
             raise UsageError("--finish is for a password; --certificates needs only one run")
         for host in () if self.certificates else hosts:

@@ -117,7 +117,10 @@ class Rotation:
         return kept | {password_hash(self.new)}
 
     def _set(self, passwords: dict[str, set[str]], *clear_text: str) -> Iterator[Action]:
-        """Yield the steps that give the user these password hashes, by host. Raise Failure if one cannot be saved."""
+        """Yield the steps that give the user these password hashes, by host. Raise Failure if one cannot be saved.
+
+        If `clear_text` has the default user's only password, a `requirepass` is updated too.
+        """
         for server in self._servers:
             name = server.member.name
             change = server.plan({self.name: replace(self.users[name], passwords=passwords[name])}, clear_text)
@@ -184,7 +187,10 @@ class Rotation:
         return None
 
     def _move_sentinel(self, sentinel: Sentinel, repeat: bool) -> TellSentinel | None:
-        """Return the step that makes a Sentinel log in with the new password, or None if it needs none."""
+        """Return the step that makes a Sentinel log in with the new password, or None if it needs none.
+
+        With `repeat`, it is told even if its file has the new password, as long as the old one still works.
+        """
         commands: list[list[str]] = []
         changes: list[Change] = []
         saved = self._saved_logins(sentinel)
@@ -221,7 +227,10 @@ class Rotation:
         return {setting: (live[setting], value) for setting, value in wanted.items() if live[setting] != value}
 
     def _saved_logins(self, sentinel: Sentinel) -> dict[tuple[str, str], str] | None:
-        """Return auth-user and auth-pass by service, or None if its file cannot be read."""
+        """Return the values in a Sentinel's file by (option, service), such as ("auth-pass", "mymaster").
+
+        Return None if the file cannot be read.
+        """
         if (lines := saved_sentinel_lines(self._context, sentinel)) is None:
             return None
         return {(words[0].lower(), words[1]): words[2] for words in lines if len(words) == 3}

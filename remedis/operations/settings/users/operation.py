@@ -146,16 +146,16 @@ class Users(Operation[Action], _Source):
         return declared[name].passwords if name in declared else ()
 
     def _verdict(self, goals: Mapping[ServerUsers, Wanted]) -> str:
-        """Return for the summary whether the users are saved, and whether that was verified."""
+        """Return the summary's words on saving: "live only", "persisted" or "persistence not verified"."""
         if self.persist == "none":
             return "live only"
         return "persisted" if all(users.edits_files for users in goals) else "persistence not verified"
 
 
 def _portable(user: User, users: ServerUsers) -> User:
-    """Return a copy of another server's user, without rules that have no effect here and might be refused.
+    """Return a copy of another server's user, without rules that do nothing on the server of `users`.
 
-    Those are alldbs, sanitize-payload, and the denial of a command or category that this server lacks.
+    That server might refuse them: alldbs, sanitize-payload, and the denial of a command or category that it lacks.
     """
     known = {"@all", *users.vocabulary.categories, *users.vocabulary.commands}
     server = users.member.server
@@ -169,7 +169,7 @@ def _portable(user: User, users: ServerUsers) -> User:
 
 
 def _widened(users: ServerUsers, wanted: Wanted) -> Wanted:
-    """Return the wanted users, each with what the live user has besides, so that no login is lost on the way."""
+    """Return the wanted users, each with the passwords and rights of its live user added, so that no login is lost."""
     return {name: widened(users.live.get(name), user, users) for name, user in wanted.items()}
 
 
@@ -238,7 +238,10 @@ def _clients_to_be_closed(users: ServerUsers, wanted: Wanted) -> Iterator[Findin
 
 
 def _log_in(context: PlanContext, host: Host, **login: Any) -> None:
-    """Log in on a new connection, and send nothing else, since the user may have no right to."""
+    """Log in on a new connection, and raise Failure if that is refused. `login` overrides the host's own credentials.
+
+    Nothing else is sent, since the user may have no right to any command.
+    """
     endpoint = replace(host.endpoint, **login)
     try:
         with closing(context.session.network.open(endpoint)):

@@ -63,7 +63,10 @@ def plan_creation(context: PlanContext, hosts: Sequence[Host], shards: Sequence[
 
 
 def require_other_server(context: PlanContext, first: Host) -> None:
-    """Raise Failure if this job's server is the first host under another name. That host then has no job."""
+    """Raise Failure if this job's server and the host `first` are one server under two names.
+
+    `first` is to create the cluster, and would then have no job of its own.
+    """
     try:
         other = _identified(context, first)
     except Failure:
@@ -157,7 +160,7 @@ def _identified(context: PlanContext, host: Host) -> Member:
 
 @contextmanager
 def _about(name: str) -> Iterator[None]:
-    """Name the host in a failure, since one job speaks for all."""
+    """Put this host's name into any Failure that the block raises, since one job checks all hosts."""
     try:
         yield
     except Failure as failure:
@@ -174,7 +177,7 @@ def _require_distinct(members: Sequence[Member]) -> None:
 
 
 def _require_on_their_own(members: Sequence[Member]) -> None:
-    """Raise Failure if one knows a node that is not selected, or if two are the same node."""
+    """Raise Failure if one of the servers knows a node that is not among them, or if two have the same node id."""
     _require_distinct(members)
     ids = {member.id for member in members}
     for member in members:
@@ -199,7 +202,7 @@ def _is_made(cluster: Group, shards: Sequence[NewShard]) -> bool:
 def _lacks_its_place(cluster: Group, member: Member, shard: NewShard) -> bool:
     """Return whether a server still lacks its planned role, or does not know all nodes yet.
 
-    Raise Failure if it has another role, or if it is such a primary and holds keys.
+    Raise Failure if it has another role already, or if it has yet to join and is a primary with keys.
     """
     is_to_own = member.name == shard.primary
     has_its_role = member.own.ranges == [shard.slots] if is_to_own else cluster.primary_of(member) == shard.primary

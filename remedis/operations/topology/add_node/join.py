@@ -184,7 +184,10 @@ class Join(Action):
         return [f"{self.newcomer.name} joins as {role}".encode()]
 
     def run(self, context: ApplyContext) -> Iterator[Event]:
-        """Join the server under the topology lock, and save its role. Take a join back that does not finish."""
+        """Join the server under the topology lock, and save its role.
+
+        If the join times out, try to take the server out again, and raise Failure.
+        """
         name = self.newcomer.name
         group = look(context)
         if self.primary and self.primary not in group.members:

@@ -23,8 +23,8 @@ class NewShard:
 def plan_layout(machines: Machines, replicas: int) -> list[NewShard]:
     """Divide the hosts into shards, each with one primary, `replicas` replicas and an equal range of slots.
 
-    Each shard, and the primaries, are spread over as many machines as possible. Raise UsageError if hosts are left
-    over.
+    `machines` maps each host to its machine. Each shard, and the primaries, are spread over as many as possible.
+    Raise UsageError if hosts are left over.
     """
     number, left_over = divmod(len(machines), replicas + 1)
     if left_over:
@@ -62,9 +62,9 @@ def stated_layout(followed: Mapping[str, str]) -> list[NewShard]:
 
 
 def _spread_primaries(hands: Sequence[Sequence[str]], machines: Machines) -> list[str]:
-    """Choose one host of each shard as its primary, with as few primaries on one machine as possible.
+    """Return one host of each shard as its primary, with as few primaries on one machine as possible.
 
-    If most primaries share a machine, its loss leaves too few to elect new ones.
+    `hands` has the hosts of each shard. If most primaries share a machine, its loss leaves too few to elect new ones.
     """
     chosen: dict[int, str] = {}
     most = 1

@@ -167,7 +167,10 @@ class AddNode(Operation[Action]):
 
 
 def _primary_to_return_to(group: Group, name: str, wanted: str) -> str | None:
-    """Return the primary of the shard of `wanted`, if the server `name` is in another shard now. Else return None."""
+    """Return the primary that the member `name` must follow to be in the shard of the server `wanted`.
+
+    Return None if it is in that shard already, or in none.
+    """
     role, target = group.roles().get(name), group.find(wanted)
     if not (role and role.serves and target):
         return None
@@ -176,10 +179,10 @@ def _primary_to_return_to(group: Group, name: str, wanted: str) -> str | None:
 
 
 def _plan_return(group: Group, context: PlanContext, primary: str) -> Actions:
-    """Yield the step that makes this replica follow `primary` again, and the table of roles.
+    """Yield the step that makes this job's server follow `primary` again, and the table of roles.
 
-    Raise Failure if it is a primary, or its primary has no other healthy replica: the cluster would only send one
-    there.
+    Raise Failure if the server is a primary, or the only healthy replica of its present primary.
+    The cluster would then just move a spare replica to that primary.
     """
     name = context.host.name
     roles = group.roles()

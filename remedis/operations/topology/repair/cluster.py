@@ -41,7 +41,8 @@ NO_FAILOVER = "cluster-replica-no-failover"
 def reunite(_: Cause, case: Case) -> Actions:
     """Yield the steps that have the nodes meet at their new addresses.
 
-    A replica that would lose data by that takes over first. Raise Failure where the operator must choose.
+    A replica that would lose data by syncing with its primary takes over first.
+    Raise Failure if the operator must choose whose data stays.
     """
     cluster, rescues = case.group, []
     for shard in _shards(cluster):
@@ -106,7 +107,10 @@ class Meet(Action):
         return [b"the nodes meet"]
 
     def run(self, context: ApplyContext) -> Iterator[Event]:
-        """Introduce the nodes of each shard and wait for its sync, then introduce all, and mend overrated epochs."""
+        """Have the nodes meet, shard by shard and then all together, with elections turned off for the second part.
+
+        Then send CLUSTER BUMPEPOCH to each primary for which another node has too high an epoch.
+        """
         # While they meet, nodes pass on that the others are down, which starts elections. So the replicas are barred
         # from those, and none is stale in case that fails.
         for shard in _shards(look(context)):
@@ -202,7 +206,10 @@ class OnKeyspace(Action):
 
 
 def _shards(cluster: Group) -> list[list[Member]]:
-    """Return the nodes that answer, by the slots that they or their primaries claim."""
+    """Return one list for each shard, with its primaries and replicas that answer.
+
+    Primaries that claim the same slots are in one shard.
+    """
     shards: dict[tuple[tuple[int, int], ...], list[Member]] = {}
     for primary in (each for each in cluster.primaries if each.own.ranges):
         shards.setdefault(tuple(primary.own.ranges), []).extend([primary, *cluster.replicas_of(primary)])
@@ -231,9 +238,9 @@ def forget_nodes(names: Sequence[str], case: Case) -> Actions:
 
 
 def _replica_to_keep(primary: Member, shard: Sequence[Member], case: Case) -> Generator[Finding, None, Member | None]:
-    """Return the replica that is to take over, since a sync would cost it writes which the primary has lost.
+    """Return the replica that must take over because it has writes which the primary has lost, or None.
 
-    Raise Failure where the operator must choose. Warn of each replica that syncs although it cannot be compared.
+    Raise Failure if the operator must choose. Otherwise warn of each replica that may lose writes in its sync.
     """
     at_stake = [each for each in shard if not each.is_healthy and has_writes_of_its_own(each, primary)]
     ahead = [each for each in at_stake if _holds_more(each, primary)]
@@ -256,7 +263,10 @@ def _replica_to_keep(primary: Member, shard: Sequence[Member], case: Case) -> Ge
 
 
 def _holds_more(replica: Member, primary: Member) -> bool:
-    """Return whether a replica, which must have keys, is seen to have writes that its primary has lost in a restart."""
+    """Return whether a replica is known to have writes that its primary has lost in a restart.
+
+    The caller must have checked that the replica has keys.
+    """
     if replica.replication_id == primary.info.get("master_replid2"):
         return replica.offset >= int(primary.info["second_repl_offset"])
     return replica.replication_id != primary.replication_id and not primary.server.key_count()

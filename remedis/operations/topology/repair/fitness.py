@@ -27,7 +27,7 @@ class Drawbacks(NamedTuple):
 
 
 def drawbacks_of(member: Member, shard: Sequence[Member]) -> Drawbacks:
-    """Return a server's drawbacks, beside the servers of its shard that answer."""
+    """Return what speaks against a server as the primary, compared with the live servers in `shard`."""
     return Drawbacks(
         lacks_keys=bool(_fuller_copy(member, shard)),
         evicts=_is_overfull(Memory.of(member.server)),
@@ -39,9 +39,9 @@ def drawbacks_of(member: Member, shard: Sequence[Member]) -> Drawbacks:
 
 
 def check_promotion(replica: Member, shard: Sequence[Member], to: str | None) -> Iterator[Finding]:
-    """Raise Failure if a promotion would cost many keys. Yield a warning for a few, and for logins that it lacks.
+    """Raise Failure if this replica has clearly fewer keys than another, or would evict many as the primary.
 
-    `to` is the operator's choice, which may have fewer keys than another replica.
+    If --to (`to`) names it, fewer keys give only a warning. Also warn if it is at its maxmemory, or lacks logins.
     """
     if fuller := _fuller_copy(replica, shard):
         lack = (
@@ -96,7 +96,7 @@ def _is_overfull(memory: Memory) -> bool:
 
 
 def _lacking_logins(member: Member, other: Member) -> list[str]:
-    """Return the other's logins that a server lacks. Where ACL LIST is not allowed, none shows."""
+    """Return the logins that `other` has and `member` lacks. The list is empty if ACL LIST is not allowed."""
     try:
         return missing_logins(other, member) if other is not member else []
     except TransientError:

@@ -21,7 +21,10 @@ from remedis.toolkit.keys.headroom import check_backlog
 
 
 def full_sync(cause: Cause, case: Case) -> Actions:
-    """Yield the steps of a full sync. Raise Failure if it would fail or stop writes, or if it needs a flag."""
+    """Yield the steps that give the cause's replica a full sync, after saving its own keys if --archive is given.
+
+    Raise Failure if the sync would fail or stop writes, or if it needs --archive or --accept-loss.
+    """
     replica = case.group.member(cause.host)
     primary = case.group.member(case.group.primary_of(replica) or "")
     _require_harmless(case, replica, primary)
@@ -75,7 +78,7 @@ def _require_harmless(case: Case, replica: Member, primary: Member) -> None:
 
 @dataclass
 class _NoteGaps(Action):
-    """Moves what a replica's count of errors says into a record, so that an error after its full sync shows."""
+    """Records that a replica needs a full sync, and resets its error count, so that an error after the sync shows."""
 
     replica: str
 

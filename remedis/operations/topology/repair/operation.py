@@ -125,7 +125,11 @@ class Repair(Operation[Action]):
         yield from _finish(case, treated)
 
     def _require_apt_choice(self, chosen: Member | None, causes: Sequence[Cause], context: PlanContext) -> None:
-        """Raise Failure if --to may be meant for this group and names no member, or names a replica in a sound one."""
+        """Raise Failure if --to does not fit this group. `chosen` is the member that it names, if any.
+
+        In a broken group it must name a member. In a healthy group it must not name a replica.
+        Nor may it name a server that only the inventory's groups connect with this group.
+        """
         if self.to in context.members[0].untied:
             raise Failure(
                 f"left alone, since nothing ties it to {self.to}. If they are one service, set "
@@ -188,7 +192,10 @@ def _finish(case: Case, treated: _Treated) -> Actions:
 
 
 def _given_back(case: Case) -> Actions:
-    """Yield the steps that lift the bars and priorities by which this run, or a killed one, has steered an election."""
+    """Yield the steps that restore cluster-replica-no-failover and replica-priority to their old values.
+
+    This run, or a killed one, has changed them to steer an election.
+    """
     context, group = case.context, case.group
     nodes = [member.server for member in group.live if member.node]
     for step in chain(giving_back(context, nodes, NO_FAILOVER), returned_priorities(context, group)):
@@ -203,7 +210,10 @@ def _require_chosen_primary(chosen: Member | None) -> None:
 
 
 def _limits_of_the_picture(case: Case, *, is_broken: bool) -> Iterator[Finding]:
-    """Yield what a result cannot vouch for: a primary that may belong here, and keys that our own look may evict."""
+    """Yield findings for another primary that may belong to this group, and for each primary at its maxmemory.
+
+    Such a primary may evict keys to make room for our own commands.
+    """
     context, group = case.context, case.group
     own = (group.primaries or group.live or context.members)[0].name
     # Of several sound groups, one says it for all.
@@ -233,7 +243,10 @@ def _unmet(context: PlanContext, treated: _Treated, group: Group) -> str | None:
 
 
 def _foresee(case: Case, causes: Sequence[Cause], treated: _Treated) -> Iterator[Finding]:
-    """Note what will still be wrong after the cures, so that nothing waits for it, and yield a finding for each."""
+    """Yield a finding for each problem that the cures will leave, and store those problems in `treated.lasting`.
+
+    `verify` then does not wait for them to pass.
+    """
     treated.lasting = lasting_ailments(case.group, case.roles) if causes and not treated.is_refused else []
     if not any(cause.code in BRINGS_OR_DROPS_MEMBERS for cause in causes):
         severity: Severity = "critical" if case.context.run.check else "warning"  # a real run is judged by `verify`
@@ -293,9 +306,9 @@ def _diagnose(context: PlanContext) -> Generator[Event, None, tuple[Group, list[
 
 
 def _foreseen_refusals(causes: Sequence[Cause], case: Case) -> dict[str, str]:
-    """Return, by code, why cures will refuse. It looks only if a cure that lets roles change has to wait for them.
+    """Return why each cure would refuse before its first step, by the code of its cause. Nothing is changed.
 
-    A cure refuses before its first step, so it is planned just that far.
+    The result is empty unless one of several causes has a cure that lets roles change, which must then wait.
     """
     refusals = {}
     if len(causes) > 1 and any(cause.code in FREES_ROLES for cause in causes):
@@ -310,7 +323,7 @@ def _foreseen_refusals(causes: Sequence[Cause], case: Case) -> dict[str, str]:
 
 
 def _held_back(refusals: Mapping[str, str]) -> str:
-    """Return why a cure waits for another that is refused."""
+    """Return the message that a cure must wait, since the first cure in `refusals` was refused."""
     code, why = next(iter(refusals.items()))
     return f"its cure would let roles change, so it waits until {code} is repaired: {why}"
 

@@ -14,9 +14,9 @@ from remedis.toolkit.groups.successor import refusal_of_writes
 
 
 def ailment(group: Group, but: Collection[str] = ()) -> str | None:
-    """Return why the group does not serve, or where its members differ, or None. A replica may be down.
+    """Return why the group does not serve, or what its members disagree on, or None if it is healthy.
 
-    The problems in `but`, from `lasting_ailments`, are passed over.
+    A replica that is down does not count. Nor do the problems in `but`, which come from `lasting_ailments`.
     """
     if loading := [member.name for member in group.members.values() if member.is_loading]:
         return f"{loading[0]} is loading its data"
@@ -38,7 +38,7 @@ def ailment(group: Group, but: Collection[str] = ()) -> str | None:
 
 
 def lasting_ailments(group: Group, roles: Roles) -> list[str]:
-    """Return what will still be wrong once the servers have these roles, and no wait would end."""
+    """Return the problems that will remain with these roles: primaries that refuse writes, and too few Sentinels."""
     refusals = (
         _refusal(member, sum(bool(replica.holding) for replica in replicas_of(roles, member.name)))
         for member in group.live
@@ -54,18 +54,24 @@ def _refusal(primary: Member, replicas: int) -> str | None:
 
 
 def is_spare(group: Group) -> bool:
-    """Return whether it is one cluster node without slots, which `add-node` joins."""
+    """Return whether the group is just one cluster node without slots, which waits for `add-node`."""
     return group.is_cluster and len(group.members) == 1 and not any(group.owners)
 
 
 def unproven_login(group: Group) -> str | None:
-    """Return which Sentinel has no good reply to its last PING. One that is refused looks well at first."""
+    """Return a reason to wait while a Sentinel's last PING to the primary has had no valid reply.
+
+    A Sentinel whose login is refused looks healthy at first.
+    """
     waiting = (sentinel for sentinel in group.live_sentinels if int(sentinel.primary["last-ping-sent"]))
     return next((f"{sentinel.name} has had no reply from the primary yet" for sentinel in waiting), None)
 
 
 def _primary_ailment(group: Group) -> str | None:
-    """Return why the group is unsound: a hidden server, no primary or several, or a Sentinel that refuses us."""
+    """Return why a group that is no cluster is broken, or None.
+
+    It has no primary or several, a server that does not answer us may serve others, or a Sentinel refuses us.
+    """
     if hidden := hidden_server(group):
         return f"{hidden}. It may be serving others, so check the way from here to it"
     if len(group.primaries) > 1:

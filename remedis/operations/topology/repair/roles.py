@@ -97,7 +97,10 @@ def _chosen_primary(case: Case) -> str:
 
 
 def _require_allowed(case: Case, primary: str, plan: Sequence[Mending]) -> None:
-    """Raise Failure if the plan needs a flag, or a server cannot be repointed or made read-only."""
+    """Raise Failure if the plan needs --to, --archive or --accept-loss, and that is not given.
+
+    Also raise it if a server cannot be repointed or made read-only.
+    """
     group, lacking = case.group, []
     if not case.to and planner.TakeOver(primary) in plan and (warning := untied_warning(case.context.members, primary)):
         lacking.append(f"{warning}. If they are not, add --to {primary}")
@@ -129,7 +132,10 @@ def _require_allowed(case: Case, primary: str, plan: Sequence[Mending]) -> None:
 
 
 def _require_fit(group: Group, primary: Member, plan: Sequence[Mending]) -> None:
-    """Raise Failure if the plan would end a server, or the last writes that the group takes."""
+    """Raise Failure if a server has too few databases for the data that the plan gives it.
+
+    Also raise it if the plan detaches a primary that takes writes, while `primary` would refuse them.
+    """
     for transition in plan:
         if isinstance(transition, planner.Rejoin):
             require_databases(primary, group.member(transition.server))
@@ -271,7 +277,10 @@ class _Rejoin(_ChangeRole):
     is_mirror: bool  # it had all its data from a stray, which is saved
 
     def _change(self, context: ApplyContext, group: Group, member: Member) -> None:
-        """Have the server follow the primary. Raise PlanAgain if that is not the only one, or writes came since."""
+        """Have the server follow the primary.
+
+        Raise PlanAgain if that is not the only primary now, or if the server has got more writes since the plan.
+        """
         if group.primaries != [group.member(self.primary)]:
             raise PlanAgain(f"{self.primary} is not the one primary")
         if not (member.is_detached or self.is_mirror or group.primary_of(member) == self.primary):
@@ -309,7 +318,7 @@ class _SaveCopy(Action):
         )
 
     def run(self, context: ApplyContext) -> Iterator[Event]:
-        """Save the keys. If that fails for good, warn that the server stays without writes."""
+        """Save the keys. On a failure that is not transient, warn that the server stays detached and refuses writes."""
         try:
             yield from self._save(context)
         except Failure as failure:

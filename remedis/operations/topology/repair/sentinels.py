@@ -62,7 +62,11 @@ def refresh(cause: Cause, case: Case) -> Actions:
 
 
 def name_primary(case: Case, primary: str) -> list[Action]:
-    """Return the step that has every Sentinel name this server, unless they do, or an earlier cure has seen to it."""
+    """Return a list with the step that tells every Sentinel of this primary, and note that in `case`.
+
+    The list is empty if they all name it already, or an earlier cure has planned that step.
+    Raise Failure if no Sentinel knows the server and --to is not given.
+    """
     group = case.group
     believed = {group.believed_primary(sentinel) for sentinel in group.live_sentinels} - {primary}
     if not believed or case.named_primary == primary:
@@ -74,7 +78,10 @@ def name_primary(case: Case, primary: str) -> list[Action]:
 
 
 def _password_for_sentinels(group: Group) -> str:
-    """Return a password of the default user that all servers take. No Sentinel shows which user it logs in as."""
+    """Return a password of the default user that all servers accept, for the Sentinels to log in with.
+
+    Raise Failure if none is known, or if CLIENT LIST shows a Sentinel under another user. No Sentinel shows its user.
+    """
     for member in group.live:
         clients = (member.server.attempt("CLIENT", "LIST", "TYPE", "normal") or b"").decode(errors="replace")
         if any(
@@ -95,7 +102,10 @@ def _password_for_sentinels(group: Group) -> str:
 
 
 def _name_for(command: str, names: set[str]) -> str:
-    """Return the name that Sentinel is to use for a command. Raise Failure if no single name works on all servers."""
+    """Return the name that Sentinel is to use for a command, given the `names` that it has on the servers.
+
+    Raise Failure if they differ, or if the command is switched off and Sentinel needs it.
+    """
     if len(names) > 1:
         raise Failure(f"the servers have different names for {command}, and Sentinel can use only one")
     (name,) = names
@@ -105,7 +115,10 @@ def _name_for(command: str, names: set[str]) -> str:
 
 
 def _without_strays(context: ApplyContext) -> Group:
-    """Return a new picture, or raise PlanAgain if it has two primaries. A vain failover can hide one from a plan."""
+    """Look at the group again and return it. Raise PlanAgain if it has several primaries.
+
+    A failover attempt that comes to nothing can hide a second primary from the plan.
+    """
     if len((group := look(context)).primaries) > 1:
         raise PlanAgain(f"{first_few([each.name for each in group.primaries])} are all primaries")
     return group
@@ -182,7 +195,7 @@ class _Rename(Action):
 
 @dataclass
 class _NamePrimary(Action):
-    """Tells each Sentinel of the primary as they tell each other: by a greeting with a newer epoch.
+    """Tells each Sentinel of the primary as they tell each other: by a hello message with a newer epoch.
 
     SENTINEL REMOVE and MONITOR would drop its passwords and scripts, and lose to the epoch of one that is down.
     """
@@ -197,7 +210,7 @@ class _NamePrimary(Action):
         return [f"Sentinel names {self.primary}".encode()]
 
     def run(self, context: ApplyContext) -> Iterator[Event]:
-        """Publish the greeting to each Sentinel that answers. Raise PlanAgain if another server is a primary now."""
+        """Publish the hello message to each live Sentinel. Raise PlanAgain if another server is a primary now."""
         group = look(context)
         primary, sentinels = group.member(self.primary), group.live_sentinels
         if rival := next((each for each in group.primaries if each is not primary), None):

@@ -87,7 +87,10 @@ def _is_still_busy(group: Group, name: str) -> bool:
 
 
 def mend_and_start(cause: Cause, case: Case) -> Actions:
-    """Yield the steps that cut off a torn AOF's end, and start the server. Raise Failure if data is at risk."""
+    """Yield the steps that cut off a torn AOF's end, back up data that a sync may erase, and start the server.
+
+    Raise Failure if the AOF is damaged in the middle, the start could lose data, or there is no restart command.
+    """
     if not cause.task:
         raise Failure(cause.evidence)
     member = case.group.members[cause.host]
@@ -135,7 +138,7 @@ def _primary_at_start(case: Case, member: Member, stopped: StoppedServer) -> Hos
 def _fellows(case: Case, member: Member) -> list[Member]:
     """Return the other servers that may hold a stopped primary's data.
 
-    No roster ties it to one that is down too, or that has taken its place. So the inventory's groups count.
+    Replication shows no link to one that is down too, or that has taken its place. So the inventory's groups count.
     """
     context, others = case.context, [each for each in case.group.members.values() if each is not member]
     if member.node:
@@ -159,7 +162,10 @@ def _has_files_in_reach(case: Case, host: Host) -> bool:
 
 
 def _loss_as_replica(case: Case, primary: Host) -> str | None:
-    """Return why a stopped replica must not start: its primary is empty, or neither that nor any member answers."""
+    """Return why a stopped replica must not start, or None if it may.
+
+    It must not if its primary is empty, or if neither its primary nor any other member answers.
+    """
     try:
         if case.context.session.connect(primary.endpoint).databases():
             return None
@@ -291,7 +297,11 @@ def mend_sync(cause: Cause, case: Case) -> Actions:
 
 
 def _keep_its_keys(case: Case, replica: Member, primary: Member) -> Actions:
-    """Yield the step that saves what a sync may take from a replica. Raise Failure unless that is saved or given up."""
+    """Yield the step that archives the keys which a sync would take from a replica, if --archive is given.
+
+    Otherwise raise Failure, or only warn if the replica is just behind and --accept-loss is given.
+    A cluster node's keys cannot be archived.
+    """
     harm = f"a sync would drop its data, and {primary.name} is not seen to hold all of that"
     may_be_given_up = is_only_behind(replica, primary) and not has_writes_of_its_own(replica, primary)
     if case.archive and not replica.node:
@@ -306,7 +316,10 @@ def _keep_its_keys(case: Case, replica: Member, primary: Member) -> Actions:
 
 
 def _logins_known(group: Group, primary: Member) -> Iterator[tuple[str, str]]:
-    """Yield the logins that the group has for replication. That of remedis itself is not handed on."""
+    """Yield each (masteruser, masterauth) pair of the primary's replicas and its own, and last its requirepass.
+
+    The login of remedis itself is never given to a replica.
+    """
     for member in (*group.replicas_of(primary), primary):
         settings = read_settings(member)
         yield settings.get("masteruser", ""), settings.get("masterauth", "")
@@ -343,7 +356,7 @@ class Detach(Action):
 
 @dataclass
 class SetLogin(Action):
-    """Give a replica a login that works. Its files go first, since a rerun sees only the link."""
+    """Give a replica a login that works. It is saved first, since a rerun sees no fault once the link is up."""
 
     replica: Member
     primary: Member
@@ -365,7 +378,7 @@ class SetLogin(Action):
         yield from wait_for(context, lambda now: None if now.member(name).is_healthy else f"{name} is not in sync")
 
     def _save(self, context: ApplyContext, goals: Sequence[Goal]) -> str | None:
-        """Return why the login cannot be saved, if it cannot."""
+        """Back up the replica's config files and write the login to them. Return why that has failed, or None."""
         if not self.replica.host.file_access:
             return "there is no file access"
         files, machine = config_files(context, self.replica), context.machine_of(self.replica.host)

@@ -33,7 +33,7 @@ def erased_replicas(successor: Member, replicas: Sequence[Member], case: Case) -
 
 
 def with_other_writes(replica: Member, replicas: Sequence[Member], case: Case) -> list[Member]:
-    """Return those of the replicas of which this one is not seen to have every write."""
+    """Return those of `replicas` that may have writes which `replica` lacks."""
     role = case.roles[replica.name]
     return [other for other in replicas if other is not replica and not role.has_all_of(case.roles[other.name])]
 

@@ -59,9 +59,10 @@ def unsaved_copy(replica: str, primary: str) -> Finding:
 def save_copy(
     context: ApplyContext, stray: Member, primary: Member, archive: Path, *, accept_loss: bool
 ) -> Generator[Event, None, None]:
-    """Archive the keys that a server holds and the primary does not, and yield the command that puts them back.
+    """Archive the keys of `stray` that the primary lacks or holds otherwise, and yield the command to restore them.
 
-    It also reads a replica that serves no stale data. Raise Failure if the primary is flushed meanwhile.
+    replica-serve-stale-data is turned on for the read. Raise Failure if the primary is flushed meanwhile.
+    Also raise it for a key that an archive cannot hold, unless `accept_loss` is set.
     """
     is_mute, saved = stray.server.setting("replica-serve-stale-data") == "no", 0
     flushes = _flushes(primary)

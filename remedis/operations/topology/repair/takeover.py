@@ -41,6 +41,7 @@ def replace_primaries(cause: Cause, case: Case) -> Actions:
     """Yield the steps that give each shard which has lost its primary a new one, or that wait for its election.
 
     Raise Failure for a shard that needs a flag or has no replica, but only after the steps for the others.
+    If all nodes that do not answer are gone for good, also yield the steps that have the cluster forget them.
     """
     if not cause.details:
         raise Failure("a takeover would not bring a majority of the primaries back")
@@ -75,7 +76,7 @@ class BarFromElection(Action):
         return [Change(name, "may be elected", "is not elected until the repair is finished") for name in self.names]
 
     def run(self, context: ApplyContext) -> Iterator[Event]:
-        """Borrow cluster-replica-no-failover on each replica, and warn of any where that cannot be done."""
+        """Turn cluster-replica-no-failover on for each replica until the repair ends. Warn of any that refuses."""
         cluster = look(context)
         for name, effect in zip(self.names, self.effects(), strict=True):
             try:
@@ -121,7 +122,7 @@ class Replace(Action):
             yield from replace(self, successor=heir.name).effects()
 
     def _not_replaced(self, cluster: Group, heirs: Sequence[str]) -> str | None:
-        """Return a reason to wait until a replica has taken over, and every live node has heard of that."""
+        """Return a reason to wait until one of the replicas `heirs` has taken over, and all live nodes know that."""
         if any(owner.name == self.primary for owner in lost_primaries(cluster)):
             return f"no replica has taken over from {self.primary}"
         for heir in (primary for primary in cluster.primaries if primary.name in heirs):
@@ -133,7 +134,7 @@ class Replace(Action):
 
 @dataclass
 class ReopenMoves(Action):
-    """Open each of these slots that has keys beside its owner, so that the move shows and the next plan ends it."""
+    """Reopen each of these slots that has keys on a node other than its owner, so that the next plan ends its move."""
 
     slots: Sequence[int]
 
@@ -150,14 +151,20 @@ class ReopenMoves(Action):
 
 
 def _doubt(cluster: Group) -> str | None:
-    """Return why it is too early to replace a primary. Two sides of a partition could each end with one."""
+    """Return a reason to wait until all live nodes hear each other, and see each lost primary as failing.
+
+    Otherwise each side of a partition could end up with a primary for the same slots.
+    """
     if missed := [primary.name for primary in lost_primaries(cluster) if not is_given_up(cluster, primary)]:
         return f"not every node has given up {missed[0]}"
     return missing_link(cluster.live)
 
 
 def _replacement(primary: Member, cause: Cause, case: Case) -> Generator[Finding, None, Replace]:
-    """Yield what it costs to replace a lost primary, and return that step. Raise Failure if a consent is missing."""
+    """Return the step that replaces a lost primary, and yield warnings of what that may lose.
+
+    Raise Failure if no replica is fit to take over, or if --accept-loss or --to is needed and not given.
+    """
     cluster = case.group
     followers = [each for each in cluster.members.values() if each.own.primary_id == primary.id]
     if hidden := [each.name for each in followers if each.is_loading or not (each.info or cluster.is_dead(each))]:
@@ -214,7 +221,7 @@ def _rivals(cluster: Group, steps: Sequence[Replace]) -> list[str]:
 
 
 def _stranded_keys(successor: Member, primary: Member, case: Case) -> Iterator[Finding]:
-    """Yield a warning if a move between two lost primaries has left keys that no client reaches.
+    """Yield a warning if a slot move between two lost primaries has left keys on `successor` that no client reaches.
 
     Redis does not tell replicas of an open slot, so no node that is left shows the move.
     """

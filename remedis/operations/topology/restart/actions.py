@@ -269,7 +269,10 @@ def require_same_node(context: PlanContext, group: Group) -> None:
 
 
 def unverified_restarts(context: PlanContext, group: Group, goal: RestartGoal) -> Iterator[Finding]:
-    """Warn of each server without a replica whose data was never verified, since remedis ended before its restart."""
+    """Yield a warning for each server without a replica that has restarted, and whose data was never verified.
+
+    That happens when remedis ends after it has sent the restart command.
+    """
     for member in group.live:
         old = goal.run_ids.get(member.name)
         if old and old != member.run_id and context.records.get(member.server, _UNVERIFIED) == old:
@@ -328,7 +331,7 @@ def unsettled(group: Group) -> str | None:
 
 
 def refusing_writes(group: Group, restarted: Collection[str]) -> str | None:
-    """Return which primary of these servers refuses writes, and why."""
+    """Return a message if a primary in the shards of the `restarted` servers refuses writes, and else None."""
     shards = {group.primary_of(member) or member.name for member in group.live if member.name in restarted}
     for primary in (each for each in group.primaries if each.name in shards and _serves(each)):
         if cause := refusal_by_settings(primary, int(primary.info.get("min_slaves_good_slaves", 0))):

@@ -44,7 +44,7 @@ _IN_A_PLAIN_AOF = "select set rpush sadd zadd hmset pexpireat hpexpireat xadd xs
 
 
 def saves_its_data(member: Member) -> bool:
-    """Return whether it has an AOF or else save points, and its last write of that file has succeeded."""
+    """Return whether a server has an AOF or else save points, and its last write of that file has succeeded."""
     info = member.server.info("persistence")
     if info.get("aof_enabled") == "1":
         return info.get("aof_last_write_status") == "ok"
@@ -52,7 +52,7 @@ def saves_its_data(member: Member) -> bool:
 
 
 def is_durable(member: Member) -> bool:
-    """Return whether it saves its data to its own disk, or has none to lose."""
+    """Return whether a server saves its data to its own disk, or has none to lose."""
     return not _holds_data(member) or saves_its_data(member)
 
 
@@ -113,7 +113,10 @@ def _require_enough_replicas(group: Group, roles: Roles, member: Member, primary
 
 
 def _require_lasting_role(context: PlanContext, group: Group, member: Member, primary: Member) -> None:
-    """Raise Failure if it would not come back as a replica, where nothing would put that right."""
+    """Raise Failure if a replica could come back as a second primary, since its role cannot be saved.
+
+    In a cluster or under Sentinel nothing is raised, since those make it a replica again.
+    """
     is_saved = group.primary_of(member) == primary.name and has_its_role_saved(context, member)
     if not (group.is_cluster or group.sentinels or is_saved) and (obstacle := role_obstacle(context, member)):
         raise Failure(f"{member.name} could come back as a second primary, since its role cannot be saved: {obstacle}")
@@ -122,7 +125,10 @@ def _require_lasting_role(context: PlanContext, group: Group, member: Member, pr
 def _check_files(
     context: PlanContext, member: Member, primary: Member | None, upgrade: Release | None
 ) -> Iterator[Finding]:
-    """Raise Failure if a start from its config files would do harm. Yield a warning for settings that it would lose."""
+    """Raise Failure if starting a server from its config files would do harm. Warn of settings that it would lose.
+
+    `primary` is the server that it follows at its restart. `upgrade` is its next release, if that changes.
+    """
     files = config_files(context, member)
     server = member.server
     has_the_only_copy = not primary and _holds_data(member)
@@ -155,7 +161,7 @@ def _changes_at_restart(files: ConfigFiles, member: Member) -> Iterator[str]:
 
 
 def _lost_address(files: ConfigFiles, member: Member) -> Iterator[str]:
-    """Yield the harm of a new `bind` that does not name the address at which remedis reaches the server."""
+    """Yield a complaint if the saved `bind` leaves out the address at which remedis reaches the server."""
     live, saved = read_settings(member).get("bind"), files.at_start("bind")
     if live is None or not saved:
         return
@@ -172,7 +178,7 @@ def _lost_address(files: ConfigFiles, member: Member) -> Iterator[str]:
 
 
 def _lost_commands(files: ConfigFiles, member: Member, primary: Member | None) -> Iterator[str]:
-    """Yield the harm of each rename-command line that takes away a command which is needed."""
+    """Yield a complaint for each command that the files rename, and that clients use or the AOF may need."""
     lines = [*files.as_first_read.all("rename-command"), *files.command_line.all("rename-command")]
     if not (renamed := sorted({line.arguments[0].lower() for line in lines if line.arguments})):
         return
@@ -200,7 +206,10 @@ def _needs_replicas_at_start(files: ConfigFiles, member: Member) -> bool:
 
 
 def _gives_channels(files: ConfigFiles, server: ReadOnlyServer, upgrade: Release | None) -> bool:
-    """Return whether a user whose rules name no channel will have all. From 7.0 on, by default it has none."""
+    """Return whether, after the restart, a user whose rules name no channel may use all channels.
+
+    `upgrade` is the server's next release, if that changes. From 7.0 on, such a user has none by default.
+    """
     value = files.at_start("acl-pubsub-default")
     if not value and files.arguments is None and not upgrade:  # an unread command line may name it
         value = server.setting("acl-pubsub-default")

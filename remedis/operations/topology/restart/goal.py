@@ -73,7 +73,7 @@ class RestartGoal:
     def next_release(self, context: PlanContext, group: Group, member: Member) -> Release | None:
         """Return the release that a server is expected to come back as, or None if no change is expected.
 
-        Where the command starts another program than remedis can see, the servers that are back already show which.
+        The restart command may start a program that remedis cannot see. Then the restarted servers show its release.
         """
         running = member.server.release
         installed = installed_release(context, member.host, member.server)
@@ -123,7 +123,10 @@ class RestartGoal:
 
 
 def _saved_settings(context: PlanContext, member: Member) -> dict[str, bool] | None:
-    """Return a digest of each setting that its files name, and whether it runs with that value. None if unreadable."""
+    """Map a digest of each name and value in a server's files to whether the server runs with that value.
+
+    Secrets and replicaof are left out. Return None if the files cannot be read.
+    """
     found = {}
     try:
         files = config_files(context, member)
@@ -165,7 +168,10 @@ def _claims() -> dict[str, str]:
 
 
 def finished_records(context: PlanContext, servers: Mapping[str, ReadOnlyServer]) -> list[int]:
-    """Return the ids of the records that go when the goal does: a lent role's, and an earlier release's."""
+    """Return the ids of the records to remove once the restart has succeeded.
+
+    Those are the record of a primary's lent role, and any that an older remedis has left.
+    """
     lent = context.records.starting_with(context.keyspace, LENT_ROLE)
     found = (each for server in servers.values() for each in context.records.starting_with(server, _RELEASED_RECORD))
     return [record.id for record in (*lent, *found) if record.name in (LENT_ROLE, _RELEASED_RECORD)]

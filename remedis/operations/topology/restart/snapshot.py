@@ -59,8 +59,9 @@ def holding_writes(context: ApplyContext, member: Member) -> Iterator[Hold]:
 
 
 def save(context: ApplyContext, name: str, hold: Hold) -> Iterator[Pause]:
-    """Run BGREWRITEAOF if the server has an AOF, or else BGSAVE, and wait for its end. Raise Failure if it fails.
+    """Have the server `name` run BGREWRITEAOF if it has an AOF, or else BGSAVE, and wait for the end.
 
+    Raise Failure if that fails, or if the dump lacks writes although `hold` has paused them.
     An old AOF may be damaged, or hold commands that the new process refuses. A new one is only the data.
     """
 

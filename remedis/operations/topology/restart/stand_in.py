@@ -13,7 +13,7 @@ from remedis.toolkit.groups.picture import Group
 
 @dataclass
 class HandOverUntold(HandOver):
-    """Lend the role of the goal's primary, or give it back."""
+    """A hand-over that nothing tells clients of: it lends the primary's role to a replica, or gives it back."""
 
     goal: RestartGoal
     _is_back: bool = False
@@ -29,7 +29,10 @@ class HandOverUntold(HandOver):
             context.records.remove(context.keyspace, LENT_ROLE)
 
     def _switch(self, context: ApplyContext, group: Group) -> None:
-        """Record the lent role and switch. Unless that gives the role back, note the outage on the job."""
+        """Record whose role is lent, and switch the roles.
+
+        If a replica now stands in for the primary, set the outage that the job reports if it fails.
+        """
         context.records.put(context.keyspace, LENT_ROLE, self.goal.lent_role())
         super()._switch(context, group)
         self._is_back = self.replica == self.goal.primary

@@ -20,7 +20,10 @@ _MOST_SILENCE = 15  # seconds; an idle primary pings its replicas every ten
 
 
 def cloned_nodes(cluster: Group, _: PlanContext) -> Iterator[Cause]:
-    """Find two servers that run from copies of one nodes.conf. The cluster takes them for one, and never parts them."""
+    """Yield a cause for each pair of servers with one node id, as after a copy of nodes.conf.
+
+    The cluster takes the two for one node, and never parts them.
+    """
     for clone in cluster.clones:
         one, other = sorted([clone.name, cluster.by_id[clone.id].name])
         evidence = (
@@ -68,7 +71,7 @@ def moved_nodes(cluster: Group, _: PlanContext) -> Iterator[Cause]:
 
 
 def mixed_up_epochs(cluster: Group, _: PlanContext) -> Iterator[Cause]:
-    """Yield a cause for the first primary for which another node has too high an epoch."""
+    """Yield a cause for the first primary whose config epoch another node believes to be higher than it is."""
     for primary, other in overrated_epochs(cluster)[:1]:
         evidence = (
             f"{other.name} has a higher epoch for {primary.name} than that node has, as happens when nodes trade "
@@ -131,7 +134,8 @@ def open_slots(cluster: Group, _: PlanContext) -> Iterator[Cause]:
 def retired_nodes(cluster: Group, context: PlanContext) -> Iterator[Cause]:
     """Yield one cause for the dead nodes that will not return, with their names in `details`.
 
-    Yield none if one of them has slots or replicas, or if another node is only away: it would tell of them again.
+    Yield none if one of them has slots or replicas. Yield none either while another node is down and may return,
+    since its gossip would bring the forgotten nodes back.
     """
     absent = [member for member in cluster.members.values() if not member.connection]
     if cluster.is_cluster and absent and all(is_retired(cluster, member, context) for member in absent):
@@ -180,7 +184,7 @@ def slot_owners(cluster: Group) -> list[Member]:
 
 
 def lost_primaries(cluster: Group) -> list[Member]:
-    """Return the owners of slots that do not answer, and from which no node that does is hearing."""
+    """Return the owners of slots that do not answer us, and that no live node hears from."""
     silent = [owner for owner in slot_owners(cluster) if not (owner.connection or owner.is_loading or owner.refuses_us)]
     return [
         owner
@@ -200,7 +204,10 @@ def has_majority(cluster: Group) -> bool:
 
 
 def has_votes(cluster: Group, primary: Member) -> bool:
-    """Return whether enough primaries can vote for this one's successor. One that has forgotten it does not."""
+    """Return whether a majority of the slots' owners could vote for a replica of this primary.
+
+    An owner that is lost, or that has forgotten this primary, gives no vote.
+    """
     owners, lost = slot_owners(cluster), lost_primaries(cluster)
     unaware = [each for each in owners if each.nodes and all(node.id != primary.id for node in each.nodes)]
     return 2 * len({*lost, *unaware}) < len(owners)
@@ -229,7 +236,10 @@ def silence_of(replica: Member) -> float:
 
 
 def overrated_epochs(cluster: Group) -> list[tuple[Member, Member]]:
-    """Return each primary whose slots are not in dispute, with a node that has too high an epoch for it."""
+    """Return pairs of a primary and a node that believes the primary's config epoch to be higher than it is.
+
+    A primary is left out if the nodes disagree about its slots.
+    """
     found = []
     for primary in (each for each in cluster.primaries if each.node and each.own.ranges):
         lines = {other: node for other in cluster.live for node in other.nodes if node.id == primary.id}
@@ -241,7 +251,10 @@ def overrated_epochs(cluster: Group) -> list[tuple[Member, Member]]:
 
 
 def has_lost_its_address(cluster: Group, member: Member) -> bool:
-    """Return whether every node has found another one at this one's address. Its replicas then copy that one."""
+    """Return whether no live node has an address for this member, as when a new node has taken that address.
+
+    The member's replicas then copy the new node.
+    """
     return not any(node.has_address for node in _lines_about(cluster, member))
 
 
@@ -264,13 +277,16 @@ def _lines_about(cluster: Group, member: Member) -> list[Node]:
 
 
 def _is_lost_to_its_replicas(cluster: Group, primary: Member) -> bool:
-    """Return whether it has replicas, and none hears from it. A link to a frozen primary stays up."""
+    """Return whether a primary has replicas, and all have lost it.
+
+    A link that is up but silent counts as lost, since a link to a frozen primary stays up.
+    """
     replicas = cluster.replicas_of(primary)
     is_silent = all(not each.is_healthy or silence_of(each) > _MOST_SILENCE for each in replicas)
     return bool(replicas) and (is_silent or has_lost_its_address(cluster, primary))
 
 
 def _unserved(cluster: Group, primaries: Sequence[Member]) -> list[int]:
-    """Return the slots that any node takes for these primaries', and that no node which answers claims."""
+    """Return the slots that some live node lists for one of these primaries, and that no live primary claims."""
     ranges = {span for primary in primaries for node in _lines_about(cluster, primary) for span in node.ranges}
     return sorted({slot for first, last in ranges for slot in range(first, last + 1) if not cluster.owners[slot]})

@@ -62,7 +62,11 @@ def foreign_watch(group: Group, _: PlanContext) -> Iterator[Cause]:
 
 
 def _ties(group: Group, sources: Sequence[Member]) -> Iterator[tuple[str, str]]:
-    """Yield the pairs that are of one service: by the inventory, by one history, or since one Sentinel watches both."""
+    """Yield pairs of names of servers that belong to one service.
+
+    The evidence is the inventory, a Sentinel that watches both, or a shared replication history. Histories are compared
+    only among `sources`, the servers that do not just mirror another.
+    """
     for head, fellows in _stated_groups(group).items():
         yield from ((head, each.name) for each in fellows)
     for one, other in combinations(sources, 2):
@@ -85,7 +89,7 @@ def _are_listed_apart(one: Member, other: Member) -> bool:
 
 
 def _stated_groups(group: Group) -> dict[str, list[Member]]:
-    """Return the members by the primary that redis_replica_of leads to."""
+    """Return the members, grouped by the name of the server at the top of their redis_replica_of chain."""
     stated: dict[str, list[Member]] = {}
     for member in group.members.values():
         chain = [member.name]
@@ -96,7 +100,10 @@ def _stated_groups(group: Group) -> dict[str, list[Member]]:
 
 
 def _foreign_links(group: Group, head: Member, fellows: Sequence[Member]) -> Iterator[Cause]:
-    """Yield a cause for each of these servers that seems to follow another service's server by mistake."""
+    """Yield a cause for each of `fellows` that seems to follow another service's server by mistake.
+
+    `head` is the primary that the inventory's redis_replica_of gives to `fellows`.
+    """
     for followed in (each for each in group.live if _is_stranger(each, fellows)):
         for replica in (each for each in fellows if each.connection and group.primary_of(each) == followed.name):
             is_unsynced = not (replica.is_healthy or replica.is_catching_up)

@@ -33,7 +33,10 @@ _SYMPTOMS = ("replica-lag", "no-replica", "writes-refused", "sync-failing", "fai
 
 
 def unplaced_primary(group: Group, context: PlanContext) -> Iterator[Cause]:
-    """Yield a cause where a primary may belong to another group. No role may change until the inventory says."""
+    """Yield a cause if a primary that nothing ties to this group may yet be a part of it.
+
+    No role may change until the inventory says where that primary belongs.
+    """
     if doubt := doubt_about(context.members):
         explains = ("no-primary", "split-brain", "orphan-replica", "stale-sentinels")
         yield Cause("split-brain", context.members[0].name, doubt, explains, task=None)
@@ -123,7 +126,10 @@ def _skipped_commands(primary: Member, replica: Member) -> str:
 
 
 def _lost_keys(primary: Member, replica: Member) -> str | None:
-    """Return the evidence that a replica has lost keys by itself. It asks only where the picture hints at that."""
+    """Return a message if a replica has caught up and yet has fewer keys than its primary, or else None.
+
+    The servers are asked only if the picture's key counts hint at that.
+    """
     if not (primary.is_primary and replica.keys < primary.keys * ALL_KEYS and (lack := lack_of_keys(primary, replica))):
         return None
     if replica.server.setting("replica-ignore-maxmemory") == "no":
@@ -132,7 +138,7 @@ def _lost_keys(primary: Member, replica: Member) -> str | None:
 
 
 def hidden_server(group: Group) -> str | None:
-    """Return which server may be a primary that serves others, though it does not answer us."""
+    """Return a message about a server that does not answer us and may yet serve others as a primary, or None."""
     for member in group.absent:
         if is_busy(member.problem):
             return f"{member.name} is busy with a script"
@@ -165,7 +171,10 @@ def _have_left_one_primary(group: Group) -> bool:
 
 
 def copies_to_save(group: Group, roles: Roles, plan: Sequence[Mending], *, accept_loss: bool) -> list[str]:
-    """Return the servers that need an archive. A loss may be accepted only of keys that the primary has had too."""
+    """Return the names of the servers whose keys must go to an archive before the plan overwrites them.
+
+    With `accept_loss`, a replica is left out if its data looks like just an earlier state of the primary's.
+    """
     strays = [each.server for each in plan if isinstance(each, SaveCopy) and roles[each.server].keys]
     followers = followers_to_save(group, roles, plan)
     moves = (each for each in plan if isinstance(each, Rejoin) and each.server in followers and accept_loss)
@@ -174,7 +183,10 @@ def copies_to_save(group: Group, roles: Roles, plan: Sequence[Mending], *, accep
 
 
 def followers_to_save(group: Group, roles: Roles, plan: Sequence[Mending]) -> list[str]:
-    """Return the replicas that get another primary, and may lose keys by that. One in sync with a stray has none."""
+    """Return the names of the replicas that the plan repoints without saving a copy, and that may lose keys by it.
+
+    A read-only replica that is in sync with a primary is left out, since that primary has all its keys.
+    """
 
     def is_at_stake(move: Rejoin) -> bool:
         replica = group.member(move.server)
@@ -204,9 +216,10 @@ def _choice(group: Group, roles: Roles) -> str:
 
 
 def _cause(code: str, host: str, evidence: str, group: Group, context: PlanContext, may_pass: float = 0.0) -> Cause:
-    """Return a cause with the flags that its cure needs, and with --check if that involves a choice or a loss.
+    """Return a Cause with the `repair` flags that cure it, and with --check if that involves a choice or a loss.
 
-    Where --to is needed, the evidence gets a sentence on why.
+    Where --to is needed, the evidence gets a sentence on why. `may_pass` is the seconds for which `repair` first waits,
+    since the group may heal itself.
     """
     roles, flags = roles_of(context, group), dict[str, object]()
     primary = _choice(group, roles)
@@ -257,7 +270,10 @@ def _time_to_reconnect(replicas: Sequence[Member]) -> float:
 
 
 def _loss_by_sentinel(group: Group) -> str | None:
-    """Return which replica's writes Sentinel's own failover would erase. It goes by priority before offset."""
+    """Return a message if Sentinel would promote a replica that may lack another server's writes, or else None.
+
+    Sentinel goes by priority before offset.
+    """
     roles = group.roles()
     names = {group.named_in(each, entry) for each in group.live_sentinels for entry in each.candidates}
     candidates = [role for name, role in roles.items() if name in names and role.holding]

@@ -92,7 +92,7 @@ def is_refused(entry: Entry) -> bool:
 
 
 def retired_in(sentinel: Sentinel, group: Group, context: PlanContext) -> list[str]:
-    """Return the addresses of the replaced Sentinels that one still counts.
+    """Return the addresses of the Sentinels that are gone for good, and that `sentinel` still counts.
 
     Only an inventory that has all the live ones, and enough for the quorum, shows that another is gone for good.
     """
@@ -109,7 +109,7 @@ def retired_in(sentinel: Sentinel, group: Group, context: PlanContext) -> list[s
 
 
 def renamed_commands(group: Group, context: PlanContext) -> dict[str, set[str]]:
-    """Return the names that the servers' files give to the commands of a failover, where they can be read."""
+    """Return, for each renamed command that a Sentinel failover needs, the new names in the servers' config files."""
     names: dict[str, set[str]] = {}
     for member in group.live if group.sentinels else ():
         for command, name in _renames_of(member, context).items():
@@ -132,7 +132,7 @@ def _renames_of(member: Member, context: PlanContext) -> dict[str, str]:
 
 
 def _renames_lacking(sentinel: Sentinel, renames: dict[str, set[str]], context: PlanContext) -> list[str]:
-    """Return the commands that a Sentinel would send by a wrong name. Only its file shows that."""
+    """Return the commands in `renames` whose new name a Sentinel lacks. Return none if its file cannot be read."""
     if renames and (lines := saved_sentinel_lines(context, sentinel)) is not None:
         used = {words[2].upper(): words[3] for words in lines if words[:2] == ["rename-command", sentinel.service]}
         return [name for name, new in renames.items() if name not in used or new - {"", used[name]}]

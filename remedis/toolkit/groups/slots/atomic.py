@@ -67,7 +67,10 @@ def move(
     watch: ReplicaWatch,
     progress: Progress,
 ) -> Iterator[Event]:
-    """Start an atomic migration, and yield progress until it ends. Raise if it fails, or the target loses a replica."""
+    """Start an atomic migration, and yield `progress` until it ends. Raise Failure if it fails.
+
+    If `watch` shows that the target has lost a replica, cancel the migration and raise TransientError.
+    """
     # Redis is told on the target, and Valkey on the source.
     on_target = target.server.offers("cluster|migration")
     server = context.writable((target if on_target else source).server)

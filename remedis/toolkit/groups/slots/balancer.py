@@ -93,7 +93,7 @@ class Balancer:
             )
 
     def _assign_unowned_slots(self) -> Actions:
-        """Yield the steps that give an owner to each slot that has none, and look at the cluster again after each."""
+        """Yield the steps that assign the slots which an earlier move left without an owner when its target failed."""
         for owner, slots in repair.new_owners(self.cluster, self._record.transfers).items():
             yield repair.AssignSlots(self.cluster, owner, slots).as_step()
             self.cluster = look(self._context)
@@ -108,7 +108,10 @@ class Balancer:
         yield recovery.DropSpool(self.cluster, spool, successor).as_step()
 
     def _count_moved_keys(self, were_open: Collection[int] = ()) -> Iterator[Event]:
-        """Yield the counts and the findings for the moves that the journal has from an earlier run."""
+        """Count the keys of the slots that the journal says were moved, and yield a finding if some are missing.
+
+        `were_open` are the slots that were open when this attempt began.
+        """
         for transfer in self._record.transfers:
             yield from recovery.account(self.cluster, transfer, were_open)
 
@@ -138,7 +141,7 @@ class Balancer:
         raise Failure(f"slots {spans(list(suspects))} keep opening; is another tool moving them?")
 
     def _reveal_hidden_keys(self, suspects: Collection[int]) -> Actions:
-        """Yield the step that looks for keys which nodes hide in these slots. A check says that it cannot look."""
+        """Yield the step that looks for keys which nodes hide in these slots. Under --check, say that it cannot."""
         if suspects and (hiding := repair.nodes_hiding_keys(self.cluster)):
             yield repair.RevealHiddenKeys(self.cluster, suspects).as_step()
             self.cluster = look(self._context)
@@ -239,7 +242,8 @@ class Balancer:
     ) -> Generator[Event, None, tuple[planner.SlotPlan, bool]]:
         """Return the plan for the slots, and whether the approved moves differ from those that the cluster needs now.
 
-        A slot with a key too big for MIGRATE yields a warning and, without --allow-stall, is added to `pinned`.
+        `owners` and `load` are by slot, and the slots in `pinned` must stay. A slot with a key too big for MIGRATE
+        yields a warning and, without --allow-stall, is added to `pinned`.
         """
         # Only the nodes that are to give slots are scanned for big keys, so plan, look, and plan again.
         cleared: set[int] = set()

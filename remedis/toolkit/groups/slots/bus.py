@@ -25,7 +25,7 @@ def bus_address(member: Member) -> tuple[str, int, int]:
 
 
 def missing_link(members: Sequence[Member]) -> str | None:
-    """Return two nodes of which one does not hear the other, if there are any."""
+    """Return a message about the first of these nodes that does not know another or has no link to it, or None."""
     for member in members:
         if others := out_of_touch(member, members):
             if all(node.id != others[0].id for node in member.nodes):
@@ -39,7 +39,7 @@ def missing_link(members: Sequence[Member]) -> str | None:
 
 
 def introduce(context: ApplyContext, members: Sequence[Member]) -> Iterator[Event]:
-    """Have each of these nodes greet those that it is out of touch with, and wait until all have their links.
+    """Send CLUSTER MEET from each of these nodes to those that it has no link to, and wait until all are linked.
 
     A node that knows the other's id already takes only the new address from that.
     """
@@ -58,6 +58,6 @@ def introduce(context: ApplyContext, members: Sequence[Member]) -> Iterator[Even
 
 
 def says_down(cluster: Group) -> str | None:
-    """Return which node refuses all keys, if one does."""
+    """Return a message that names the first live node whose cluster_state is not ok, or None."""
     down = (member for member in cluster.live if b"cluster_state:ok" not in member.server.call("CLUSTER", "INFO"))
     return next((f"{member.name} says that the cluster is down" for member in down), None)

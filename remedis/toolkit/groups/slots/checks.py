@@ -31,7 +31,7 @@ def require_fit(source: Member, target: Member) -> None:
 
 
 def require_memory(cluster: Group, moves: Moves, keys: Sequence[int], contents: Contents) -> None:
-    """Raise Failure unless each target has room for its new slots.
+    """Raise Failure unless each target has room for its new slots. `keys` has the number of keys in each slot.
 
     An atomic import ignores maxmemory, and a classic one evicts or fails half way.
     """
@@ -45,14 +45,17 @@ def require_memory(cluster: Group, moves: Moves, keys: Sequence[int], contents: 
 
 
 def stall_of(server: ReadOnlyServer, key: bytes, size: int) -> tuple[str, float]:
-    """Return the key's type, and about how long MIGRATE would hold the server for it."""
+    """Return the key's type, and about how many seconds MIGRATE would block the server for its `size` bytes."""
     reply = server.pipeline([("TYPE", key)], allow=("ASK", "MOVED"))[0]
     kind = reply.decode() if isinstance(reply, bytes) else "none"
     return kind, 0.0 if kind == "none" else size / 2**20 * _SECONDS_PER_MB.get(kind, _COLLECTION_SECONDS_PER_MB)
 
 
 def risks(source: Member, target: Member, *, is_atomic: bool, method: str) -> Iterator[Finding]:
-    """Yield a finding if the target has no replica, or has replicas that an atomic migration would not wait for."""
+    """Yield a finding if the target has no replica, or has replicas that an atomic migration would not wait for.
+
+    `method` is the value of --method. Where `auto` has chosen MIGRATE for those replicas' sake, yield a note.
+    """
     if not target.has_replicas and any(node.primary_id for node in source.nodes):
         yield Finding("no-replica", "warning", target.name, "has no replica, so the keys that move there have one copy")
     elif is_atomic and target.has_replicas:
@@ -67,9 +70,10 @@ def risks(source: Member, target: Member, *, is_atomic: bool, method: str) -> It
 
 
 def too_few_primaries(cluster: Group, before: Sequence[str], after: Sequence[str]) -> Iterator[Finding]:
-    """Yield a warning if the moves would leave too few primaries for a failover.
+    """Yield a warning if the moves would leave fewer than three primaries with slots, too few for a failover.
 
-    Only primaries with slots vote, and a failover needs a majority without the one that has failed.
+    `before` and `after` have each slot's owner. Only primaries with slots vote, and a failover needs a majority
+    without the one that has failed.
     """
     if len(set(after)) < min(3, len(set(before))):
         left = first_few(sorted(cluster.by_id[node].name for node in set(after)))

@@ -32,7 +32,10 @@ _MAX_TIMEOUTS = 5
 
 
 def windows(slots: Sequence[int], keys: Sequence[int], most_slots: int, most_keys: int) -> Iterator[list[int]]:
-    """Yield the slots in batches within both limits. A slot with more than `most_keys` is a batch of its own."""
+    """Yield the slots in batches within both limits. `keys` has the number of keys in each slot.
+
+    A slot with more than `most_keys` is a batch of its own.
+    """
     window: list[int] = []
     held = 0
     for slot in slots:
@@ -58,6 +61,10 @@ class ClassicMover:
         allow_stall: bool,
         prefer: Literal["source", "target"] | None = None,
     ) -> None:
+        """Prepare a move. `require_gentle(server, key, size)` must raise if a key is too big to MIGRATE.
+
+        `prefer` says which copy to keep of a key that both nodes have.
+        """
         self._source = source
         self._target = target
         self._context = context
@@ -201,9 +208,10 @@ class ClassicMover:
             raise Failure(f"MIGRATE from {self._source.name} to {self._target.name} failed: {said}")
 
     def _after_timeout(self, keys: list[bytes]) -> Iterator[Event]:
-        """Send again, with REPLACE, the keys that the source still has after a MIGRATE timed out. Clients use those.
+        """Send again, with REPLACE, the keys that the source still has after a MIGRATE timed out.
 
-        Yield a warning for each key that only the target has. Raise Failure after too many timeouts.
+        Clients use the source's copies. Yield a warning for each key that only the target has. Raise Failure after
+        too many timeouts.
         """
         self._timeouts += 1
         if self._timeouts > _MAX_TIMEOUTS:

@@ -24,7 +24,7 @@ Drains = Mapping[str, DrainedShard | None]
 def resolve_drains(cluster: Group, words: Sequence[str], earlier: Any = None) -> Drains:
     """Return, for each name, address or node id in `words`, the shard that it leads, or None if it is a replica.
 
-    A shard that `earlier` has for a word is kept. Raise Failure for a word that is no live node.
+    `earlier` is the result of an earlier call, whose shards are kept. Raise Failure for a word that is no live node.
     """
     names = {name: peer for peer in cluster.by_id.values() for name in (peer.name, peer.host.endpoint.address, peer.id)}
     drains = {word: shard for word, shard in (earlier or {}).items() if shard and word in words}
@@ -49,6 +49,9 @@ def weight_of(peer: Member) -> float:
 
 
 def _leads(peer: Member, shard: DrainedShard) -> bool:
-    """Return whether it is the shard's primary. A drained node joins another shard, and may come to lead that."""
+    """Return whether a primary leads this shard: it is one of its nodes, and has no slots but the shard's.
+
+    A drained node joins another shard, and may come to lead that.
+    """
     slots = {slot for first, last in shard["ranges"] for slot in range(first, last + 1)}
     return peer.id in shard["nodes"] and slots.issuperset(peer.own.slots)

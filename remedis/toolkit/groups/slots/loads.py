@@ -78,7 +78,7 @@ def bytes_by_slot(
 
 
 def ops_by_slot(primaries: Sequence[Member], seconds: float) -> Generator[Event, None, list[int]]:
-    """Return each slot's traffic: CPU time where the servers count it, and else commands seen by MONITOR."""
+    """Watch for `seconds`, and return each slot's CPU time where the servers count it, or else its MONITOR count."""
     if before := (yield from _statistic(primaries, "cpu-usec")):
         until = time.monotonic() + seconds
         while (left := until - time.monotonic()) > 0:
@@ -94,7 +94,7 @@ def ops_by_slot(primaries: Sequence[Member], seconds: float) -> Generator[Event,
 
 
 def _statistic(primaries: Sequence[Member], name: str) -> Generator[Event, None, list[int] | None]:
-    """Return a figure of CLUSTER SLOT-STATS, if every node keeps it."""
+    """Return the CLUSTER SLOT-STATS figure `name` for each slot, or None unless every primary keeps it."""
     values = [0] * SLOTS
     for peer in primaries:
         if not peer.server.offers("cluster|slot-stats"):

@@ -39,7 +39,10 @@ class Mover:
     def move(
         self, source: Member, target: Member, slots: list[int], keys: list[int], done: int, total: int
     ) -> Iterator[Event]:
-        """Move the slots a window at a time, keeping the journal, and wait until all nodes agree on the new owner."""
+        """Move the slots in batches, keeping the journal, and wait until all nodes agree on the new owner.
+
+        `keys` has the number of keys in each slot. For the progress, `done` of the plan's `total` slots have moved.
+        """
         keyspace = self._context.keyspace
         watch = ReplicaWatch(keyspace, target)
         by_key = None if self._methods.is_atomic(source, target) else self._classic(source, target)
@@ -108,7 +111,10 @@ class Mover:
                 set_slots(self._context.writable(peer.server), [slot], "STABLE")
 
     def _windows(self, slots: list[int], keys: list[int], watch: ReplicaWatch, *, by_key: bool) -> Iterator[list[int]]:
-        """Return the slots in batches, sized for MIGRATE or for an atomic migration with or without a spool."""
+        """Return the slots in batches, sized for MIGRATE if `by_key`, and else for an atomic migration.
+
+        `keys` has the number of keys in each slot. An atomic batch is smaller if the target has replicas.
+        """
         if by_key:
             return classic.windows(slots, keys, classic.WINDOW, classic.WINDOW_KEYS)
         most = atomic.TASK_RANGES if len(as_ranges(slots)) > atomic.TASK_RANGES else atomic.TASK_SLOTS
@@ -184,14 +190,14 @@ class Mover:
 
 
 def moved(source: Member, target: Member, slots: Sequence[int], keys: Sequence[int]) -> list[Effect]:
-    """Return the change and the counts for moving these slots."""
+    """Return the change and the counts to report for moving these slots. `keys` has the number of keys by slot."""
     moving = sum(map(keys.__getitem__, slots))
     subject = f"{count(len(slots), 'slot')} with {count(moving, 'key')} ({spans(slots)})"
     return [Change(subject, source.name, target.name), Tally(slots=len(slots), keys=moving)]
 
 
 def parse_move(item: bytes) -> tuple[int, str, str] | None:
-    """Return the slot, its source and its target, from an item of a plan."""
+    """Return the slot and the names of its source and target from a plan's item, or None if that is no move."""
     found = re.fullmatch(r"slot (\d+): (.+) -> (.+)", item.decode(errors="replace"))
     return (int(found[1]), found[2], found[3]) if found else None
 

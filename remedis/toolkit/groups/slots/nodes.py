@@ -21,7 +21,10 @@ _BUS_OFFSET = 10_000
 
 
 def migration_address(source: Member, target: Member) -> Address:
-    """Return where one node's MIGRATE reaches another. CLUSTER NODES gives the port of our own kind, TLS or plain."""
+    """Return the address that the source's MIGRATE needs for the target, with the right TLS or plain port.
+
+    CLUSTER NODES gives the port for our own kind of connection, which the nodes may not use among themselves.
+    """
     node = next(node for node in source.nodes if node.id == target.id)
     setting = source.server.setting("tls-cluster")
     if setting and (setting == "yes") == bool(source.host.endpoint.tls):

@@ -24,7 +24,10 @@ _COLUMNS: dict[str, ColumnKind] = {
 
 
 def share_table(peers: dict[str, Member], weights: dict[str, float], *states: tuple[list[str], list[int]]) -> Table:
-    """Return the table of each node's slots and share. Each state, before and after, is the owners and the loads."""
+    """Return a table of each node's number of slots and its share of the load, before and after the moves.
+
+    `peers` and `weights` are by node id. Each of the two `states` is the owners and the loads, both by slot.
+    """
     rows: dict[str, list[Value]] = {node: [peers[node].name, f"{weight:g}"] for node, weight in weights.items()}
     for owners, load in states:
         slots = Counter(owners)
@@ -36,7 +39,10 @@ def share_table(peers: dict[str, Member], weights: dict[str, float], *states: tu
 def report_drain(
     peers: dict[str, Member], owners: list[str], drained: list[str], cause: str | None
 ) -> Iterator[Finding]:
-    """Yield a critical finding for each node that was to be drained, and still has slots."""
+    """Yield a critical finding for each node id in `drained` that still has slots in `owners`.
+
+    `cause` is the reason to give. Without one, the finding blames big keys.
+    """
     for node in drained:
         if left := owners.count(node):
             slots = count(left, "slot")
@@ -52,7 +58,10 @@ def report_balance(
     weights: dict[str, float],
     cause: str | None,
 ) -> Iterator[Event]:
-    """Yield the fullest node's share, and a warning if it is off. Without a `cause`, the data itself is the cause."""
+    """Yield the fullest node's share as a count, and a warning if a node is beyond --threshold from its share.
+
+    `owners` and `load` are by slot. `cause` is the reason to give. Without one, it blames a heavy slot or big keys.
+    """
     shares = planner.shares(owners, load, weights)
     by = options.by
     worst = max((node for node in weights if weights[node]), key=lambda node: abs(shares[node] - 1))

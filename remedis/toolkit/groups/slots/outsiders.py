@@ -12,7 +12,7 @@ from remedis.toolkit.groups.slots.nodes import spans
 
 
 def require_no_owner_outside(context: PlanContext, cluster: Group, slots: Collection[int]) -> None:
-    """Raise Failure if a node outside has keys, and claims one of these slots that no member does.
+    """Raise Failure if a listed node that the cluster has forgotten has keys, and claims an unowned one of `slots`.
 
     The new owner would serve the slot empty. And the old one would drop its keys once the two meet again.
     """

@@ -20,7 +20,7 @@ class SlotPlan:
     balanced: bool
 
     def moves(self, before: Sequence[str]) -> dict[tuple[str, str], list[int]]:
-        """Return the slots that go from each source to each target."""
+        """Return the slots to move, by the ids of source and target. `before` has each slot's present owner."""
         moves: dict[tuple[str, str], list[int]] = {}
         for slot, pair in enumerate(zip(before, self.owners, strict=True)):
             if pair[0] != pair[1]:
@@ -168,7 +168,10 @@ class _Assignment:
         return moved
 
     def _quotas(self, band: float) -> tuple[dict[str, float], dict[str, float]]:
-        """Return how much load each node above its share is to give, and how much each one below it is to take."""
+        """Return two maps by node: the load that each full node is to give, and that each light node is to take.
+
+        Afterwards every node is within the fraction `band` of its fair share.
+        """
 
         def beyond(sign: int, margin: float) -> dict[str, float]:
             excess = {node: sign * (self.load[node] - fair) - margin * fair for node, fair in self.fair.items()}
@@ -186,7 +189,7 @@ class _Assignment:
         return widened(1, total), widened(-1, total)
 
     def _in_order(self, donor: str, receiver: str | None) -> Iterator[tuple[int, bool]]:
-        """Yield a donor's slots in the order in which to give them away.
+        """Yield a donor's movable slots in the order in which to give them away, each with whether it is heavy.
 
         Heavy slots first. Then range by range: those beside the receiver's from that side, and short ones early.
         """

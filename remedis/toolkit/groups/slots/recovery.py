@@ -21,7 +21,10 @@ from remedis.toolkit.groups.slots.spool import Spool
 
 
 def needs_restore(spool: Spool, successor: Member | None) -> bool:
-    """Return whether a promoted replica may lack the keys in a spool, by the offset that it has inherited."""
+    """Return whether the target may have lost a spool's keys in a failover or a restart.
+
+    `successor` is the present primary of the target's shard, or None if the cluster has forgotten that shard.
+    """
     inherited = spool.before.inherited_by(successor)
     return inherited < (float("inf") if spool.offset_after is None else spool.offset_after)
 
@@ -30,6 +33,7 @@ class SpoolRestore(Action):
     """Restores the spooled keys that no node has. It never overwrites a key."""
 
     def __init__(self, cluster: Group, spool: Spool, successor: Member | None) -> None:
+        """Prepare the restore. `successor` is the present primary of the target's shard, or None if that is gone."""
         self._cluster = cluster
         self._spool = spool
         self._successor = successor
@@ -137,6 +141,7 @@ def account(cluster: Group, transfer: Transfer, were_open: Collection[int]) -> I
     """Yield a critical finding if moved slots have fewer keys than the journal says were moved.
 
     Counts are compared only where the target has lost part of its history, since clients delete keys too.
+    A slot that the source still owns is counted only if it is in `were_open`.
     """
     successor = transfer.confirmed.successor(cluster)
     if transfer.confirmed.inherited_by(successor) >= transfer.confirmed.offset:
@@ -158,7 +163,7 @@ def account(cluster: Group, transfer: Transfer, were_open: Collection[int]) -> I
 
 
 def _expired_since_restart(successor: Member | None, transfer: Transfer) -> int:
-    """Return how many keys the target has expired since its start, or 0 if another node has taken its place."""
+    """Return how many keys the transfer's target has expired since its start, or 0 if `successor` is another node."""
     if not successor or successor.id != transfer.confirmed.node:
         return 0
     while_loading = successor.server.info("persistence").get("rdb_last_load_keys_expired", 0)

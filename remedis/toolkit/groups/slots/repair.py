@@ -27,9 +27,10 @@ class Fix:
 
 
 def misinformed(cluster: Group) -> dict[Member, list[Command]]:
-    """Return the commands that correct each node's belief about the slots that it imports.
+    """Return, by node, the SETSLOT commands that tell it the true owners of the slots that it imports.
 
-    A node takes no news of a slot that it imports. After its source's failover it is down until it is told.
+    A node ignores gossip about a slot that it imports. After its source's failover, it takes the cluster for down
+    until it is told.
     """
     owners = cluster.owners
     corrections: dict[Member, list[Command]] = {}
@@ -54,7 +55,10 @@ class InformNode(Action):
 
 
 def new_owners(cluster: Group, transfers: Sequence[Transfer]) -> dict[Member, list[int]]:
-    """Return who gets the slots that a target took just before it failed, unknown to the replica that took over."""
+    """Return, by primary, the unowned slots that it is to get because a move's target has failed over.
+
+    The target took those slots just before it failed, and the replica that took over had not heard of that.
+    """
     owners = cluster.owners
     assigned: dict[Member, list[int]] = {}
     for transfer in transfers:
@@ -180,7 +184,7 @@ class RevealHiddenKeys(Action):
 
 
 def diagnose(cluster: Group, suspects: Collection[int]) -> Generator[Event, None, list[Fix]]:
-    """Return a Fix for each slot that is open, and each suspect that has no owner or has keys on another node.
+    """Return a Fix for each open slot, and each slot in `suspects` that has no owner or has keys on another node.
 
     Nothing is changed, and progress is yielded. It never picks an owner by counting keys: every key is kept.
     """
@@ -200,7 +204,10 @@ def diagnose(cluster: Group, suspects: Collection[int]) -> Generator[Event, None
 
 
 def _neighbour(cluster: Group, slot: int, believed: Collection[str]) -> Member:
-    """Choose the owner of a slot without keys: the node that others take for it, or that has the nearest slot."""
+    """Choose the primary that is to own a slot without keys: the one that has the nearest slot.
+
+    A node in `believed`, the ids that some primary takes for the slot's owner, comes first.
+    """
 
     def distance(peer: Member) -> int:
         return min((abs(slot - end) for span in peer.own.ranges for end in span), default=SLOTS)
@@ -209,7 +216,10 @@ def _neighbour(cluster: Group, slot: int, believed: Collection[str]) -> Member:
 
 
 def _fix(cluster: Group, slot: int, owner: Member | None, strays: list[Member], believed: Collection[str]) -> Fix:
-    """Return how to close a slot, without changing it. Raise Failure if it has no owner, and several nodes could be."""
+    """Return the Fix that closes a slot. Raise Failure if the slot has no owner, and several nodes could be it.
+
+    `strays` are the non-owners that have keys in it. `believed` are the ids that some primary takes for its owner.
+    """
     importers = [peer for peer in cluster.primaries if slot in peer.own.importing and peer is not owner]
     if not owner:  # the source was told that the move is over, and the target was not
         if len(candidates := strays or importers or [_neighbour(cluster, slot, believed)]) != 1:

@@ -33,7 +33,7 @@ class Position:
 
     @classmethod
     def of(cls, peer: Member, replicas: list[str]) -> Self:
-        """Return the primary's position now. Raise TransientError if it has become a replica."""
+        """Return a primary's position now, with these ids of replicas. Raise TransientError if it is a replica now."""
         info = peer.server.info("replication")
         if info["role"] != "master":
             raise TransientError(f"{peer.name} has become a replica")
@@ -57,7 +57,10 @@ class Position:
         return None
 
     def inherited_by(self, peer: Member | None) -> float:
-        """Return up to which offset a primary has this stream: all of it if nothing happened, and -1 for none."""
+        """Return the offset up to which the primary `peer` has this position's replication stream.
+
+        That is infinity if it is the same process on the same stream, and -1 if it has none of it, or is None.
+        """
         if peer is None:
             return -1
         info = peer.server.info("replication")
@@ -130,7 +133,10 @@ class ReplicaWatch:
         return replicas_in(self._primary.server.info("replication"))
 
     def _reached(self, position: Position) -> bool:
-        """Return whether the replicas have got there. WAIT cannot tell, since these writes came from the source."""
+        """Return whether all replicas have reached this position.
+
+        WAIT cannot tell, since these writes came from the source node, and not from our connection.
+        """
         return not self.replicas or self._confirmation.have_reached(
             StreamPosition(position.replication_id, position.offset)
         )

@@ -37,7 +37,7 @@ def stranded_keys(context: PlanContext, cluster: Group) -> Iterator[Finding]:
 
 
 def require_none_at_stake(context: PlanContext, cluster: Group, moves: Mapping[tuple[str, str], Sequence[int]]) -> None:
-    """Raise Failure if the moves would erase stranded keys, or bring a slot to a node that has some of it.
+    """Raise Failure if the moves could erase keys that a node holds in slots of other nodes.
 
     A node that gives its last slot away becomes a replica, which erases its keys. An atomic migration erases what its
     target has in the slot, or crashes it.
@@ -57,7 +57,10 @@ def require_none_at_stake(context: PlanContext, cluster: Group, moves: Mapping[t
 
 
 def _has_keys_in(node: Member, slots: Sequence[int]) -> bool:
-    """Return whether a node has keys in these slots of other nodes. Where it hides such keys, any of them counts."""
+    """Return whether a node has keys in these slots, which it does not own.
+
+    A node that hides such keys cannot be asked by slot, so a hidden key in any slot counts.
+    """
     return bool(slots and (_has_hidden_keys(node) if hides_keys(node) else keys_in(node, slots)))
 
 

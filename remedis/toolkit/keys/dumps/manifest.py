@@ -89,7 +89,7 @@ class Manifest:
         return manifest
 
     def verified_files(self) -> list[Path]:
-        """Return the dumps, or raise UsageError if one is not what was saved."""
+        """Return the paths of the dumps. Raise UsageError if one is missing, unreadable or fails its checksum."""
         for shard in self.shards:
             path = self.folder / shard.file
             try:

@@ -31,9 +31,10 @@ class Download(NamedTuple):
 
 
 def announce(context: PlanContext, host: Host, server: ReadOnlyServer, into: Path | None = None) -> Iterator[Event]:
-    """Yield a finding that says what a dump will cost the server. `into` is where the dump is kept.
+    """Yield a finding that says what a dump will cost the server. `into` is the local folder that will keep it.
 
-    Raise Failure if a disk or the server's memory is too small, or if the dump would stay on a server that keeps none.
+    Raise Failure if a disk or the server's memory is too small,
+    or if the dump would be left on the disk of a server without persistence.
     """
     yield from check_backlog(host.name, server)
     # A dump is nearly always smaller than the data in memory.
@@ -63,9 +64,10 @@ def announce(context: PlanContext, host: Host, server: ReadOnlyServer, into: Pat
 
 
 def _require_no_stale_dump(host: Host, server: ReadOnlyServer, cure: str) -> None:
-    """Raise Failure if a snapshot would leave a dump on a server that keeps none.
+    """Raise Failure if a snapshot would leave a dump on the disk of a server without persistence.
 
-    A server that keeps nothing on disk would load the dump at its next start, however old it is by then.
+    The server would load that dump at its next start, however old it is by then.
+    `cure` is the first words of the advice in the error, such as "First set".
     """
     names = ("save", "appendonly", "rdb-del-sync-files", "repl-diskless-load")
     save, appendonly, deletes_dump, diskless_load = (server.setting(name) for name in names)
@@ -81,7 +83,10 @@ def _require_no_stale_dump(host: Host, server: ReadOnlyServer, cure: str) -> Non
 
 
 def fetch(server: Server, file: BinaryIO, into: Path | None = None) -> Iterator[Event]:
-    """Write a fresh dump to `file` by SYNC, and close the connection. Raise TransientError if it breaks off."""
+    """Write a fresh dump to `file` by SYNC, and close the connection. Raise TransientError if it breaks off.
+
+    `into` only names the file's folder in errors. None stands for the state folder.
+    """
     wire = server.wire()
     try:
         options = [("listening-port", str(NO_PORT)), ("capa", "eof"), ("rdb-only", "1")]

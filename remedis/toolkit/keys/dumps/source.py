@@ -37,7 +37,10 @@ class DumpSource:
                     deque(found.batches(), maxlen=0)
 
     def keys(self, wanted: Callable[[int, bytes], object]) -> Iterator[tuple[int, KeyPage | WholeKey | None, int]]:
-        """Yield the chosen keys, each time with their database and the bytes read so far. None only shows progress."""
+        """Yield (database, item, bytes read so far) for the keys that `wanted(db, name)` accepts.
+
+        The item is a KeyPage of small keys, a WholeKey for any other key, or None, which only shows progress.
+        """
         from remedis.rdb.contents import DumpContents, DumpedKey
 
         contents = DumpContents(self._file, str(self.path))

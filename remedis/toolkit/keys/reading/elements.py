@@ -55,7 +55,7 @@ class ElementReader:
         self._batches = keyspace.session.batches(limit=1024)
 
     def pages(self, key: bytes) -> Iterator[Sequence[Any]]:
-        """Yield pages of names and values: each element that is there from start to end, at least once."""
+        """Scan a key, and yield pages of (name, value). An element that exists throughout comes at least once."""
         if self._kind == "hash":
             yield from self._values.pages(key, "hash")
             return

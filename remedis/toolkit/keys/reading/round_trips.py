@@ -26,7 +26,11 @@ def ask_each(
     suffix: Command = (),
     weight_of: Callable[[bytes], int] | None = None,
 ) -> list[Any]:
-    """Send a quick command for each key, in batches. A key of another type, or that has moved off, gives None."""
+    """Send `*prefix key *suffix` for each key, in batches, and return the replies in the order of the keys.
+
+    A key of the wrong type gives None. So does one whose slot has moved, if `where` is a single server.
+    `weight_of(key)` says how much a key adds to the size of its batch.
+    """
     allowed = ("WRONGTYPE",) if isinstance(where, ReadOnlyKeyspace) else ("WRONGTYPE", "MOVED", "ASK")
     replies: list[Any] = []
     for batch in batches.split(keys, weight_of, max_bytes=_NO_LIMIT, bytes_per_element=1):
@@ -45,7 +49,7 @@ def run_reads(where: Readable, reads: Reads[T]) -> T:
 
 
 def run_together(where: Readable, all_reads: Sequence[Reads[T]]) -> list[T | Failure]:
-    """Advance the reads side by side, with one pipeline for each round. Gives each one's result, or its failure."""
+    """Run generators of reads side by side, one pipeline a round, and return each one's result or its Failure."""
     endpoint = (where.primaries[0] if isinstance(where, ReadOnlyKeyspace) else where).endpoint
     outcomes: dict[int, T | Failure] = {}
     waiting: dict[int, Any] = dict.fromkeys(range(len(all_reads)))

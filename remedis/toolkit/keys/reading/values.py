@@ -107,7 +107,7 @@ class ValueReader:
             count = count - len(items)
 
     def range(self, key: bytes, kind: str, start: int, count: int) -> list[Any]:
-        """Return `count` items of a list or sorted set from index `start`. A negative one counts from the tail."""
+        """Return up to `count` items of a list or sorted set from index `start`, which may be negative as in LRANGE."""
         if start >= 0:
             return [item for page in self.range_pages(key, kind, start, count) for item in page]
         items: list[Any] = []
@@ -142,7 +142,7 @@ class ValueReader:
         return None if pieces is None else b"".join(piece for _, piece in pieces)
 
     def string_pieces(self, key: bytes) -> Reads[list[tuple[Command, bytes]] | None]:
-        """Return each piece of a string, with the command that reads it."""
+        """Read a string in pieces, and return (GETRANGE command, piece) for each. Return None if the key is gone."""
         exists, length = yield [("EXISTS", key), ("STRLEN", key)]
         pieces = []
         piece_size = self.budget.for_batch(key)
@@ -153,9 +153,9 @@ class ValueReader:
         return pieces if exists else None
 
     def next_range(self, key: bytes, kind: str, first: int, count: int, small: bool = False) -> Reads[list[Any]]:
-        """Read up to `count` items from index `first`: onwards, or backwards if it is negative.
+        """Read up to `count` items of a list or sorted set from index `first`, and return them from head to tail.
 
-        They are in key order.
+        From a negative index, the read goes towards the head.
         """
         read_plainly = partial(self._plain_range, key, kind, first)
         if small or count <= 0:
@@ -174,7 +174,10 @@ class ValueReader:
     def range_ahead(
         self, server: ReadOnlyServer, key: bytes, kind: str, first: int, count: int
     ) -> Callable[[], list[Any]]:
-        """Send the script of `next_range` now, to share the next round trip. Return a function for its items."""
+        """Ask early for the items that `next_range` would read, and return a function that gives them later.
+
+        The request shares the next round trip. The function gives an empty list if the server refused it.
+        """
         command = "ZRANGE" if kind == "zset" else "LRANGE"
         limits = count, self.budget.for_batch(key), _ORDERED_CHUNK
         reply = server.ask_ahead("EVAL", scripts.RANGE, 1, key, *limits, command, first)
@@ -251,7 +254,10 @@ class ValueReader:
         return None
 
     def all_field_names(self, key: bytes, length: int) -> Reads[list[bytes] | None]:
-        """Return the names in a hash of few fields, or None. An old server's HSCAN would send the values too."""
+        """Return a hash's field names by HKEYS, or None if its `length` is too great or HKEYS is not allowed.
+
+        This avoids HSCAN, which on an old server sends the values too.
+        """
         if self._field_names and length <= _FEW_FIELDS:
             try:
                 (names,) = yield [("HKEYS", key)]
@@ -290,7 +296,10 @@ class ValueReader:
     def _run_script(
         self, script: ReadOnlyScript, key: bytes, count: int, max_chunk: int, *arguments: Argument
     ) -> Reads[list[Any] | None]:
-        """Run a reading script and return its reply, or None where scripts are not allowed."""
+        """Run a script that reads up to `count` elements, at most `max_chunk` by one command, and return its reply.
+
+        Return None where scripts are not allowed.
+        """
         if self._where.session.scripting:
             try:
                 (reply,) = yield [("EVAL", script, 1, key, count, self.budget.for_batch(key), max_chunk, *arguments)]
@@ -305,7 +314,10 @@ class ValueReader:
     def _in_plain_chunks(
         self, key: bytes, count: int, read: Callable[[int, list[Any]], Reads[list[Any]]], backwards: bool = False
     ) -> Reads[list[Any]]:
-        """Read up to `count` items without a script, a few per round trip, and stop at the budget of bytes."""
+        """Read up to `count` items without a script, a few per round trip, and stop at the budget of bytes.
+
+        `read(how_many, items_so_far)` reads the next few. With `backwards`, it works from the tail to the head.
+        """
         items: list[Any] = []
         left = self.budget.for_batch(key)
         chunk = 1

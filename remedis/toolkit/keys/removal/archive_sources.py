@@ -37,7 +37,7 @@ def member_names(context: PlanContext) -> set[str]:
 
 
 def other_hosts(context: PlanContext) -> set[str]:
-    """Return the selected hosts that are not of this job's keyspace, in all batches of a play's `serial`."""
+    """Return the names of the selected hosts outside this job's keyspace, over all batches of a play's `serial`."""
     return {*context.selected, *context.run.selection} - member_names(context)
 
 

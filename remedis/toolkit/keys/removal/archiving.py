@@ -30,7 +30,8 @@ _EXPIRY_KEPT = 2.0  # seconds
 def prepare_archive(run: Run, path: Path | None, *, for_replaced: bool = False) -> None:
     """Open the archive for the run, or in a check only test it. Raise if it cannot be added to.
 
-    This comes before any server is touched. With `for_replaced`, an archive of format 1 is refused too.
+    This comes before any server is touched.
+    `for_replaced` says that it is to hold overwritten keys, so an archive of format 1 is refused.
     """
     is_current = True
     if path and _takes_our_output(path):
@@ -112,7 +113,10 @@ class Archiver:
         return self._writer.takes_pages
 
     def save_page(self, page: KeyPage, replaced_by: list[int] | None = None) -> int:
-        """Save a page of small keys in the archive, and return its number there once it is on disk."""
+        """Save a page of small keys in the archive, and return its number there once it is on disk.
+
+        For keys that are to be overwritten, `replaced_by` holds the digest of each one's new value.
+        """
         return self._writer.save_page(page, replaced_by, self._sources[0], self._about, self._keyspace.db, self._task)
 
     def confirm_page(self, number: int, kept: Sequence[int]) -> None:
@@ -121,7 +125,10 @@ class Archiver:
         self._writer.settle({number: True} | {number + 1 + index: False for index in kept})
 
     def save_replaced(self, key: WholeKey, replaced_by: int) -> Generator[Progress, None, list[int]]:
-        """Save a whole key that is about to be replaced, and return the numbers of its batches."""
+        """Save a whole key that is about to be overwritten, and return the numbers of its batches in the archive.
+
+        `replaced_by` is the digest of the key's new value.
+        """
         stream, length = key.stream_state(), key.length()
         last = Batch(key.key, key.type, 0, [], key.expires_at or None, stream=stream, empties=True)
         numbers: list[int] = []
@@ -144,13 +151,13 @@ class Archiver:
         self._writer.settle(dict.fromkeys(self._save_one(batch), True))
 
     def withdraw(self, numbers: Sequence[int]) -> None:
-        """Note that these batches have stayed on the server."""
+        """Mark the archive's batches with these numbers as not removed, since their data has stayed on the server."""
         self._writer.settle(dict.fromkeys(numbers, False))
 
     def _expiries(self, batches: Sequence[Batch]) -> list[int | None]:
-        """Return when each batch's key expires.
+        """Return when each batch's key expires, in Unix milliseconds, or None without a TTL.
 
-        Over a slow link, a key that goes on for many batches is asked only now and then, and before its last.
+        Over a slow link, a recent answer for the same key is used again, except for the key's last batch.
         """
         keys, (last_keys, asked_at, expiries) = [batch.key for batch in batches], self._last_expiries
         is_fresh = keys == last_keys and time.monotonic() - asked_at < _EXPIRY_KEPT

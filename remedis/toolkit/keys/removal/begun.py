@@ -76,7 +76,7 @@ class BegunKeys:
         return self.among(info.key for info in found)
 
     def finding(self, key: bytes) -> Finding:
-        """Return what to say of a half-removed key that has to stay."""
+        """Return the critical finding that a key stays half removed, since it no longer passes the filters."""
         message = (
             "left half removed: a stopped run began on it, it no longer passes the filters, and the application may "
             "have used or replaced it since. Finish it by --key without --min-size and --idle, or undo that run"
@@ -110,7 +110,7 @@ class BegunKeys:
         self._keep(traces)
 
     def flush(self) -> None:
-        """Take the finished keys out of the record. Only a step may call this."""
+        """Write the record again if keys have been forgotten. Call this only while a step is applied."""
         if self._has_dropped:
             self._store(Records(self._context.run.state))
 
@@ -158,7 +158,7 @@ class BegunKeys:
         return info.length is None or trace.before is None or trace.goal < info.length < trace.before
 
     def _trace_of(self, removal: KeyRemoval) -> _Trace:
-        """Return the key's trace, or a first one. An earlier one is void if the key has outgrown it."""
+        """Return the key's recorded trace. Return a new one if it has none, has changed type or has outgrown it."""
         trace = self._traces.get(removal.key)
         if trace and trace.type == removal.type and (trace.before is None or removal.before <= trace.before):
             return trace

@@ -36,7 +36,10 @@ class DanglingRemoval(ScanRemoval):
         return True  # so that a member can be put back
 
     def next_batch(self, reader: ValueReader, most: int) -> NextBatch:
-        """Return the scan's next batch, guarded by the named keys still being gone, where their slots allow that."""
+        """Return the next batch of members whose keys are gone, or None once the collection is empty.
+
+        Where the slots allow it, the batch's guards check that those keys are still gone.
+        """
         batch = yield from super().next_batch(reader, most)
         if not (batch and batch.items):
             return batch

@@ -82,6 +82,7 @@ class _PendingRemoval(KeyRemoval):
         return "pending entries"
 
     def outcome(self, batch: RemovalBatch, replies: list[Any]) -> tuple[int, int]:
+        """Return (removed, left), counted in pending entries and groups, from the replies to XACK or XGROUP DESTROY."""
         return sum(replies), batch.length - sum(replies)
 
     def removed_after_lost_reply(self, batch: RemovalBatch) -> int | None:

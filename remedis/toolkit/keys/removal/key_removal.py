@@ -99,7 +99,10 @@ class KeyRemoval:
         raise NotImplementedError
 
     def batches_after(self, batch: RemovalBatch, reader: ValueReader, most: int) -> list[RemovalBatch]:
-        """Return the batches that need not wait for this one's reply, since each checks the key's length."""
+        """Return up to `most` further batches that can be sent before the reply to `batch` comes. By default none.
+
+        Each of them must have a guard on the key's length.
+        """
         return []
 
     def conflict(self) -> None:
@@ -130,9 +133,9 @@ class KeyRemoval:
         guards: Sequence[tuple[Command, Any]] = (),
         items: list[Any] | None = None,
     ) -> RemovalBatch:
-        """Return a batch of these writes and guards, with any `items` as what is to be archived.
+        """Return a batch whose writes remove `count` of the key's `length` elements. Any `items` are to be archived.
 
-        The key's length is read after the writes. It is read before them too for LTRIM, which tells no count.
+        A read of the key's length follows the writes. For a list one comes first too, since LTRIM tells no count.
         """
         if writes:
             before = [self.read_length] if self.type == "list" else []
@@ -141,7 +144,10 @@ class KeyRemoval:
         return RemovalBatch(ConditionalWrite(self.key, guards, writes), count, length, archived, items=items or [])
 
     def shrink(self, reader: ValueReader, length: int, count: int, shrink_to: Callable[[int], Command]) -> RemovalBatch:
-        """Return a batch that frees up to `count` elements unseen, by commands that each name the length to end at."""
+        """Return a batch that trims up to `count` of the key's `length` elements, in chunks, without reading them.
+
+        `shrink_to(n)` returns the command that trims the key to n elements.
+        """
         count = self.limit_without_scripts(reader, count)
         stops = [] if self.small else range(length - self.chunk, length - count, -self.chunk)
         return self.batch(length, count, while_time_allows([shrink_to(stop) for stop in (*stops, length - count)]))

@@ -47,7 +47,7 @@ class _OrderedRemoval(KeyRemoval):
         return reader.next_range(self.key, self.type, first, count, self.small)
 
     def _read_with_beyond(self, reader: ValueReader, count: int) -> Reads[tuple[list[Any], list[Any]]]:
-        """Return the next batch's items, and those after them that happen to be known.
+        """Return (the next batch's items, any items after them that have been read already).
 
         Over a slow link, the read for the batch after this one travels with this one's write. The write's guard makes
         sure that what was read so early is still there.
@@ -138,7 +138,7 @@ class EndRemoval(_OrderedRemoval):
         return following
 
     def conflict(self) -> None:
-        """Halve the next batch. A key that is being deleted goes on at its other end."""
+        """Note a failed guard, and halve the next batch. If the whole key is to go, switch to its other end."""
         super().conflict()
         if self.whole:  # the other end may be the quiet one
             self.side = "tail" if self.side == "head" else "head"
@@ -180,7 +180,10 @@ class EndRemoval(_OrderedRemoval):
         return batch
 
     def _starts_the_same_without(self, reader: ValueReader, items: list[bytes], further: list[bytes]) -> Reads[bool]:
-        """Return whether the list would start as it does now, once these items have left."""
+        """Return whether the elements that follow `items` repeat them, so that the list's end looks the same after.
+
+        `further` holds any of those following elements that have been read already.
+        """
         count = min(len(items), _LOOK_BEYOND)
         try:
             further = self._outermost(further, count) or (yield from self._read_end(reader, count, skip=len(items)))
@@ -223,9 +226,9 @@ class ScoreRemoval(_OrderedRemoval):
         return ("ZCOUNT", self.key, "-inf", f"({self.bound!r}")
 
     def _by_rank(self, length: int, count: int) -> RemovalBatch:
-        """Return a batch that removes the lowest members by rank.
+        """Return a batch that removes the `count` lowest members by rank, from a sorted set of `length` members.
 
-        A rank is safe only while enough members are below the bound.
+        Its guard checks that so many members are still below the bound, since only then is a rank safe.
         """
         chunks = [min(self.chunk, count - done) for done in range(0, count, self.chunk)]
         writes: list[Command] = [("ZREMRANGEBYRANK", self.key, 0, chunk - 1) for chunk in chunks]

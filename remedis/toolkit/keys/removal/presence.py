@@ -78,10 +78,10 @@ class Presence:
         return not batch.repeats and self.list_shows(batch.key, batch.side, in_push_order(batch), length)
 
     def list_shows(self, key: bytes, side: str | None, pushed: Sequence[bytes], length: int) -> bool:
-        """Return whether elements that were once at one end of a list are still in it, wholly or in part.
+        """Return whether elements that were once at a list's `side` (head or tail) are still in it, or some of them.
 
-        `pushed` has them from the innermost to the outermost, and `length` is the list's with them all. The
-        application may have popped some of them since, or pushed others outside them.
+        `pushed` holds them in the order of their pushes, and `length` is the list's length with all of them in it.
+        The application may have popped some of them since, or pushed others after them.
         """
         now = self._keyspace.call("LLEN", key)
         matches = (depth for depth, element in enumerate(self._from_end(key, side, now)) if element == pushed[0])
@@ -143,7 +143,7 @@ class Presence:
 def still_there(keyspace: ReadOnlyKeyspace, batch: Batch) -> bool:
     """Return whether the server still holds a batch whose removal was not confirmed.
 
-    Where that cannot be told it counts as removed, which loses nothing.
+    Return False if an element is too large to compare. To count the batch as removed loses no data.
     """
     # An element of this size was read once already, so its run was allowed to.
     was_allowed = max(map(size_of, batch.items), default=0) > ValueReader(keyspace).budget.for_element(batch.key)

@@ -110,7 +110,10 @@ class BatchRemover:
                 removal.give_up("would-stall", "critical", message)
 
     def _plan_batch(self, queue: deque[KeyRemoval], room: int) -> tuple[list[KeyRemoval], Planned]:
-        """Take removals from the queue until a batch is full. Return them, and their planned writes."""
+        """Take removals from the queue until a batch of `room` small elements is full.
+
+        Return (the removals taken, a (removal, batch) pair for each of them that has a next batch).
+        """
         taken: list[KeyRemoval] = []
         planned: Planned = []
         bytes_left = self.reader.budget.for_batch(queue[0].key)
@@ -124,7 +127,10 @@ class BatchRemover:
         return taken, planned
 
     def _find_batches(self, shares: list[tuple[KeyRemoval, int]]) -> Planned:
-        """Return each removal's next batch. End those that are finished, fail the filters or cannot go on."""
+        """Return (removal, its next batch) for each (removal, most elements) in `shares`.
+
+        Mark a removal as done instead if it is finished, fails the filters or cannot go on.
+        """
         planned = []
         self._spare_changed_keys([removal for removal, _ in shares if not removal.dry_run])
         shares = [(removal, most) for removal, most in shares if not removal.done]
@@ -280,8 +286,9 @@ class BatchRemover:
 
 
 def _next_shares(queue: deque[KeyRemoval], room: int, bytes_left: int) -> list[tuple[KeyRemoval, int]]:
-    """Take removals that can be read in one round trip, each with the number of elements that it may remove.
+    """Pop the removals that can be read in one round trip, and return (removal, most elements) for each.
 
+    `room` and `bytes_left` are what the batch can still take, in small elements and in bytes.
     A key of unknown size may use the whole budget of bytes, so it is read alone.
     """
     shares: list[tuple[KeyRemoval, int]] = []

@@ -62,7 +62,10 @@ class StreamRemoval(KeyRemoval):
         return batch
 
     def _unread(self, reader: ValueReader, length: int, count: int, needed: Needed | None) -> RemovalBatch | None:
-        """Return a batch that trims by XTRIM without reading the entries, or None if they have to be read."""
+        """Return a batch that trims up to `count` entries by XTRIM without reading them, or None if they must be read.
+
+        `length` is the stream's length. `needed` is the oldest entry that a consumer group still needs, if any.
+        """
         key = self.key
         if needed is None and self.before_ms is None:
             count = length - self.keep if self.dry_run else count

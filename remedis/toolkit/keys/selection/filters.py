@@ -57,9 +57,10 @@ class ServerFilters:
         return self._passing(keys, untouched=True)
 
     def recheck(self, keys: list[bytes], *, untouched: bool = True, at_once: bool = False) -> list[bytes]:
-        """Return the keys that still pass. Just after `select`, return all without asking, unless `at_once` is set.
+        """Return the keys that still pass the filters.
 
-        Pass `untouched=False` once we have written to the keys, since their sizes and replicas then no longer tell.
+        Just after `select` it returns them all without asking the server. `at_once` makes it ask anyway.
+        Pass `untouched=False` for keys that we have written to: --min-size and the replicas are then left out.
         """
         if at_once or time.monotonic() - self._selected_at > _FRESH:
             return self._passing(keys, untouched=untouched).keys

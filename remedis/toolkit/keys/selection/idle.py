@@ -76,9 +76,9 @@ class IdleCheck:
         return [((*_IDLE_TIME, key), AtLeast(self._seconds)), ((*_REFCOUNT, key), 1)]
 
     def note_read(self, keys: Iterable[bytes]) -> None:
-        """Note when we have read these keys.
+        """Note when we have read these keys, on servers where our own read resets the idle time (before Redis 7.2).
 
-        Before Redis 7.2 our own read resets the idle time. From then on, only a later use can be seen.
+        Such a key then counts as idle unless someone has used it after our read.
         """
         if self.reading_resets:
             self._read_at.update(dict.fromkeys(keys, time.monotonic()))
@@ -120,7 +120,10 @@ class IdleCheck:
         return [key for key, count in zip(idle, references, strict=True) if count == 1]
 
     def _leave(self, server: ReadOnlyServer, topic: str, cause: str) -> None:
-        """Warn that some keys stay, since a server cannot vouch for their idle time."""
+        """Warn that some keys stay, since a server cannot vouch for their idle time.
+
+        `topic` is a word for the warning's subject. `cause` completes "some keys stay, since they".
+        """
         subject = f"{server.endpoint.address} ({topic})"
         self._context.report(Finding("idle-unknown", "warning", subject, f"some keys stay, since they {cause}"))
 
@@ -142,7 +145,10 @@ class IdleCheck:
         return self._obstacles[address]
 
     def _blind_spot(self, primary: ReadOnlyServer, replicas: list[ReadOnlyServer]) -> str | None:
-        """Return why the idle times cannot be trusted, if so: an LFU policy, or a promotion that may be recent."""
+        """Return why the idle times cannot be trusted (an LFU policy, or a promotion that may be recent), or None.
+
+        Also note the servers whose idle times may come from a dump, and report those that started recently.
+        """
         policies = {server: Memory.of(server).policy for server in (primary, *replicas)}
         under_lru = any(policy.endswith("lru") for policy in policies.values())
         for server, policy in policies.items():
@@ -161,9 +167,10 @@ class IdleCheck:
         return None
 
     def _note_short_watch(self, server: ReadOnlyServer, *, is_primary: bool, under_lru: bool) -> None:
-        """Note a server that may have its idle times from a dump, and has not seen the reads of the whole period.
+        """Mark a server as unable to vouch for idle times, if it may have loaded a dump within the --idle period.
 
-        A dump that was made under an LRU policy carries them along, from the past or from another server.
+        A dump made under an LRU policy carries idle times along, from the past or from another server.
+        `under_lru` says whether the primary or one of its replicas has such a policy.
         """
         loaded = server.info("persistence").get("rdb_last_load_keys_loaded")  # since Redis 7.0
         if not (under_lru if loaded is None else int(loaded)):
@@ -184,10 +191,10 @@ class IdleCheck:
         return max(_link_ages(primary, "replica"), default=0) < self._seconds
 
     def _connect_to_replicas(self, primary: ReadOnlyServer) -> list[ReadOnlyServer]:
-        """Return its replicas, theirs, and selected ones that have lost their link. Raise Failure if one is missing.
+        """Connect to all replicas below a primary, and return them. Raise Failure if one cannot be found.
 
-        Behind a sidecar or NAT, the address that a primary has for a replica leads elsewhere. So a server counts only
-        if it has the primary's replication id, and as many must be found as the primaries count.
+        Selected replicas count even if their link is down. Others must have the primary's replication id, since
+        behind a sidecar or NAT the address that a primary has for a replica leads elsewhere.
         """
         context, keyspace = self._context, self._keyspace
         shard = keyspace.topology.shards[keyspace.primaries.index(primary)]
@@ -231,13 +238,16 @@ class IdleCheck:
 
 
 def _link_ages(server: ReadOnlyServer, kind: str) -> list[int]:
-    """Return the seconds for which each replication link has lasted. There are none where CLIENT is forbidden."""
+    """Return the age in seconds of each client of type `kind` (master or replica). Empty if CLIENT is forbidden."""
     links = server.attempt("CLIENT", "LIST", "TYPE", kind) or b""
     return [int(age) for age in re.findall(rb" age=(\d+) ", links)]
 
 
 def _inherited(server: ReadOnlyServer, watched: int) -> Finding:
-    """Return the finding that keys stay, since a server may have its idle times from a dump."""
+    """Return the finding that keys stay, since a server has seen only the last `watched` seconds of reads.
+
+    Its older idle times may come from a dump.
+    """
     message = (
         f"some keys stay: it vouches only for the reads of the last {format_duration(watched)}, and may have its older "
         "idle times from a dump. Run again when it has served for as long as --idle"

@@ -78,7 +78,10 @@ class KeyFile:
             yield list(dict.fromkeys(key for host, key in rows if host is None or host in hosts))
 
     def _spans_of(self, hosts: Collection[str], db: int | None) -> list[Any]:
-        """Return the stretches of the file that are for this database, and for these hosts or for any."""
+        """Return (host, db, first row, last row, count) for each group of keys that is for this database and hosts.
+
+        Keys for which the file names no host are for every host.
+        """
         return [span for span in self._spans if span[1] == db and (span[0] is None or span[0] in hosts)]
 
     def _select(self, query: str, *values: object) -> list[Any]:
@@ -146,7 +149,10 @@ class KeyFile:
             yield host or None, int(database) if database else None, self._name(row["key"], number)
 
     def _name(self, text: str, number: int) -> bytes:
-        """Return the key that the text names. Raise UsageError for bad quotes, outer spaces or a numbered list."""
+        """Return the key that the text on line `number` names, without any quotes.
+
+        Raise UsageError for bad quotes, outer spaces or redis-cli's numbered list.
+        """
         bare = text.strip()
         if bare.startswith('"'):
             if not _QUOTED.fullmatch(bare):

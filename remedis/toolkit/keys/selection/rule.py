@@ -75,12 +75,15 @@ class RuleMatcher:
 
     @cached_property
     def _from(self) -> list[re.Pattern[bytes]]:
-        """The patterns of each rule and of all later ones. An empty group after each rule's tells which matched."""
+        """One regex for each rule, which matches the patterns of that rule and of all later ones.
+
+        An empty group after each rule's patterns tells which rule matched.
+        """
         patterns = [b"(?:%b)()" % compile_globs(patterns_of(rule.choice)).pattern for rule in self._rules]
         return [re.compile(b"|".join(patterns[first:]), re.DOTALL) for first in range(len(patterns))]
 
     def distribute(self, names: Iterable[bytes], waiting: Sequence[list[bytes]], first: int = 0) -> None:
-        """Add each name to the list of its rule, among the rules from index `first` on."""
+        """Append each name to `waiting[i]`, where i is the first rule from index `first` on that matches the name."""
         if first < len(self._rules):
             for found in filter(None, map(self._from[first].fullmatch, names)):
                 waiting[first + (found.lastindex or 1) - 1].append(found.string)

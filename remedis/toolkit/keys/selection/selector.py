@@ -73,7 +73,10 @@ class KeySelector:
         yield from self._memory()
 
     def _finish_earlier_scan(self, cursor: SavedCursor) -> RuleEvents:
-        """Go first where a stopped run has not been, so that a series of short runs reaches every key."""
+        """Yield the work on the rest of a stopped run's scan, so that a series of short runs reaches every key.
+
+        Its counts are left out, since a whole scan follows.
+        """
         ago = format_duration(time.time() - cursor.began)
         message = f"went on with a scan that began {ago} ago, and then looked at the rest again"
         yield 0, Finding("resumed", "info", self._context.host.name, message)
@@ -179,7 +182,10 @@ class KeySelector:
         return passed_on
 
     def _without_own_work(self, rule: ActiveRule, tally: Tally) -> Tally:
-        """Return the counts without the keys that need no work because this job has done it in an earlier scan."""
+        """Return the tally without the keys that only count as already done because this job did them earlier.
+
+        A job that scans twice meets such keys again.
+        """
         name, place = rule.planner.counts_done_as, (self._keyspace.db, rule.number)
         if not (own := min(tally.get(name, 0), self._to_meet_again[place])):
             return tally
@@ -199,7 +205,7 @@ class KeySelector:
         return list(filterfalse(protected.fullmatch, keys))
 
     def _noted(self, rule: ActiveRule, step: Step[Any]) -> Step[Any]:
-        """Return the step without its items.
+        """Record a step before it goes to the runner, and return it with empty `items`.
 
         In a check, add its keys to the plan. In a run, note the primaries' memory before the first step.
         """
@@ -263,9 +269,9 @@ def scanning(page: Page) -> Progress:
 
 
 def _gathered(pages: Iterator[Names], rules: int) -> Iterator[list[Names]]:
-    """Yield pages in groups, so that each rule gets a full batch.
+    """Yield pages in groups that are big enough to give each rule a full batch. `rules` is the number of rules.
 
-    Many rules share many pages. The first round is short, so that even a very short run gets something done.
+    The first groups are small, so that even a very short run gets something done.
     """
     gathered: list[Names] = []
     keys = 0

@@ -79,6 +79,7 @@ class GivenNames(ScannedNames):
     """The names of --key."""
 
     def pages(self, db: int, position: Sequence[int] = ()) -> Iterator[Names]:
+        """Yield the names of --key for this database, without a scan. It ignores `position`, and starts anew."""
         keys = list(dict.fromkeys(key for choice in self._here(db) for key in choice.key))
         for start in range(0, len(keys), _PAGE):  # it is quick to start again, so no position is kept
             yield Names(Page(keys[start : start + _PAGE], min(start + _PAGE, len(keys)), len(keys)))

@@ -35,7 +35,10 @@ class KeySize:
 def measure_closely(
     server: ReadOnlyServer, key: bytes, kind: str, length: int, sampled: int, *, may_read_keys: bool = True
 ) -> Generator[Progress, None, KeySize]:
-    """Return the size of a key that has more elements than MEMORY USAGE samples, by a closer look at it."""
+    """Return a big key's size, by ever larger samples of MEMORY USAGE and, if need be, by reading elements.
+
+    `length` is its number of elements. `sampled` is an earlier, rough size in bytes.
+    """
     samples = SAMPLES[-1]
     size = sampled
     if kind == "string":
@@ -63,7 +66,10 @@ def measure_closely(
 def _walk(
     server: ReadOnlyServer, key: bytes, kind: str, length: int, sampled: int
 ) -> Generator[Progress, None, KeySize]:
-    """Return a key's estimated size, from elements all over it. Stop reading once their mean is known well enough."""
+    """Return a key's estimated size, from elements all over it. Stop reading once their mean is known well enough.
+
+    `length` is its number of elements. `sampled` is its rough size in bytes, which stands if none is read.
+    """
     model = Model(server.release.engine == "valkey", server.release.version)
     seen = largest = 0
     total = squares = 0.0
@@ -85,7 +91,7 @@ def _walk(
 
 
 def _by_scan(server: ReadOnlyServer, key: bytes, kind: str, length: int, sampled: int) -> Iterator[Shapes]:
-    """Yield the sizes of a collection's elements, by a scan.
+    """Scan a hash or a set, and yield pages of sizes in bytes: (field, value) or (member,) for each element.
 
     A hash table's order is random, so any part of a scan is a fair sample.
     """
@@ -104,7 +110,10 @@ def _by_scan(server: ReadOnlyServer, key: bytes, kind: str, length: int, sampled
 
 
 def _by_position(server: ReadOnlyServer, key: bytes, kind: str, length: int, sampled: int) -> Iterator[Shapes]:
-    """Yield the sizes of elements, from windows in an order that covers the whole key evenly at every stage."""
+    """Yield the sizes of a list's or sorted set's elements, one short range of indexes at a time.
+
+    The ranges are spread evenly, so the caller may stop early. `sampled` is the key's rough size in bytes.
+    """
     # Reaching the middle of a huge list is a stall in itself, so only its two ends are sampled.
     reach = length * _LIST_REACH // max(sampled, 1) if kind == "list" else length
     width = max(1, min(256, _WINDOW_BYTES * length // max(sampled, 1)))

@@ -58,12 +58,18 @@ class KeySizer:
         return ask_each(self._where, self._batches[0], prefix, keys, suffix)
 
     def sample(self, lengths: Mapping[bytes, int], samples: int) -> dict[bytes, int]:
-        """Return the sizes of keys whose lengths are known, by MEMORY USAGE alone. Empty where that is missing."""
+        """Return each key's size by MEMORY USAGE with SAMPLES `samples`, or {} where that command is refused.
+
+        `lengths` maps the keys to their numbers of elements, by which the batches are sized.
+        """
         keys = list(lengths)
         return dict(zip(keys, self._weighted(keys, lengths, samples) or (), strict=False))
 
     def measure(self, keys: Sequence[bytes], samples: Sequence[int] = SAMPLES) -> list[int]:
-        """Return sizes that are exact up to samples[-1] elements or nodes, and 0 for a key that is gone."""
+        """Return each key's size in bytes, or 0 if it is gone. Big keys are asked again with each larger sample.
+
+        `samples` holds the rising SAMPLES counts for MEMORY USAGE. A size is exact up to the last count.
+        """
         found = [size or 0 for size in self._usage(keys, samples[0])]
         for last, larger in pairwise(samples):
             if not self.has_memory_usage or max(found, default=0) <= last * _LEAST_ELEMENT:
@@ -91,7 +97,10 @@ class KeySizer:
         return estimate_sizes(self._where, self._batches[0], keys, may_read_keys=self._may_read_keys)
 
     def _weighted(self, keys: Sequence[bytes], lengths: Mapping[bytes, int], samples: int) -> list[int] | None:
-        """Return the keys' MEMORY USAGE, or None if it is refused. A batch counts the elements that are sampled."""
+        """Return the keys' MEMORY USAGE with SAMPLES `samples`, or None if it is refused.
+
+        `lengths` holds their numbers of elements, so that a batch is sized by the elements that it samples.
+        """
         if not self.has_memory_usage:
             return None
         if samples not in self._batches:

@@ -60,7 +60,7 @@ class Draft:
 
 
 def element_writes(key: bytes, kind: str, items: Sequence[Any]) -> list[Command]:
-    """Return the commands that add items to a key, or set them. Each of a collection's answers how many it added."""
+    """Return the commands that write items to a key of this type, such as HSET, RPUSH or, for a string, APPEND."""
     if kind == "hash":
         return in_slices(("HSET", key), [word for item in items for word in item[:2]], 2)
     if kind == "zset":
@@ -150,7 +150,10 @@ class KeyBuilder:
             yield Progress(show(source.key), draft.length, None, UNITS[kind])
 
     def _send(self, draft: Draft, writes: Sequence[Command]) -> list[Any]:
-        """Write to a draft and renew its TTL. The first write is a transaction, so that no draft lacks a TTL."""
+        """Write to a draft, renew its TTL, and return the replies.
+
+        The first write is a transaction, so that no draft lacks a TTL.
+        """
         keyspace = self._keyspace
         commands = [*writes, ttl_command(keyspace, draft.name, DRAFT_TTL_MS)]
         if draft.exists:
@@ -222,7 +225,10 @@ class KeyBuilder:
 
 
 def _with_placeholders(entries: Iterable[Any], pending: deque[bytes], placeholders: list[bytes]) -> Iterator[Any]:
-    """Yield the entries, with a placeholder for each pending id that is missing. Add its id to `placeholders`."""
+    """Yield the entries in order, with a placeholder for each id in `pending` that is missing before one of them.
+
+    Ids that are passed are taken out of `pending`. Those that get a placeholder are added to `placeholders`.
+    """
     for entry in entries:
         while pending and id_order(pending[0]) <= id_order(entry[0]):
             if (entry_id := pending.popleft()) != entry[0]:

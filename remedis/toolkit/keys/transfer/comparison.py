@@ -56,7 +56,10 @@ class Comparison:
         self._looked_at = 0.0
 
     def add(self, keys: Sequence[bytes]) -> Iterator[Event]:
-        """Compare these keys once, and keep those that differ for `finish`. Call it now if very many have gathered."""
+        """Compare these keys once, and keep those that differ for `finish` to compare again.
+
+        If very many differences have gathered, this runs `finish` itself.
+        """
         for key, differences in (yield from self._look(keys)).items():
             self._suspects[key] = {part: _Suspect(difference) for part, difference in differences.items()}
             self._suspected += len(differences)
@@ -72,7 +75,10 @@ class Comparison:
             yield Progress("scanning the target", page.scanned, page.total)
 
     def add_unless_of_source(self, keys: list[bytes], filters: KeyFilters) -> Iterator[Event]:
-        """Compare the keys that pass --type and --no-ttl in the target, and in the source are absent or do not."""
+        """Compare those of the target's keys that the pass over the source has not covered.
+
+        They pass --type and --no-ttl in the target, but are absent from the source or fail those filters there.
+        """
         shared = self._source.existing(keys)
         taken = set(with_type_and_ttl(filters, self._source.keyspace, self._lookups, list(shared)))
         others = [key for key in keys if key not in taken]

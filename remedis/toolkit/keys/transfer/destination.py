@@ -91,9 +91,9 @@ class TwoKeyspaces(KeyOperation[Work]):
             ) from None
 
     def databases_left_out(self, job: PlanContext, target: PlanContext, *, of_both: bool = False) -> list[Finding]:
-        """Return a warning of keys in other databases, where a pattern applies to database 0 only by default.
+        """Return a warning if --match covers only database 0, since none was chosen, and other databases hold keys.
 
-        Those of the target count only with `of_both`, and only if no database of the target was chosen.
+        With `of_both`, the target's other databases count too, unless one of them was chosen.
         """
         if not self.match or self.keys_from or self.db is not None or job.host.db is not None:
             return []
@@ -142,7 +142,10 @@ class Sides:
         self._is_stale = False
 
     def open(self, job: PlanContext, name: str, host: Host, db: int, purpose: str = "") -> PlanContext:
-        """Return the context for this name, database and purpose. The first call connects, or raises Failure."""
+        """Return a context for database `db` of the host's keyspace. The first call connects, or raises Failure.
+
+        `name` identifies the keyspace, here and in errors. Each `purpose` has connections of its own.
+        """
         if (name, db, purpose) not in self._open:
             if known := next((side for (other, *_), side in self._open.items() if other == name), None):
                 self._open[name, db, purpose] = another_context(known, db)
@@ -172,7 +175,10 @@ class Sides:
 
     @contextmanager
     def recovering(self) -> Iterator[bool]:
-        """Call `refresh` if the last such block raised TransientError. Give the block whether a topology changed."""
+        """Run a block, after reading the topologies again if the previous such block raised TransientError.
+
+        The value of the `with` is True if that has shown a changed topology.
+        """
         try:
             yield self._is_stale and self.refresh()
         except TransientError:

@@ -90,7 +90,10 @@ def differing(source: KeyPage, target: KeyPage, clocks: Clocks | None) -> list[i
 
 
 def compare_keys(source: WholeKey | None, target: WholeKey | None, clocks: Clocks | None, most: int = 1) -> Comparing:
-    """Return the differences between two keys, and stop reading at `most`. Without `clocks`, TTLs do not count."""
+    """Return the differences between two keys, by the part that differs. Stop reading after `most` differences.
+
+    None stands for a missing key. Without `clocks`, TTLs do not count.
+    """
     if not (source and target):
         what = "only in the source" if source else "only in the target"
         return {"key": Difference(what, bool(source), bool(target))} if source or target else {}
@@ -152,7 +155,7 @@ def _by_name(source: WholeKey, target: WholeKey, clocks: Clocks | None) -> _Foun
 
 
 def _side_by_side(one: WholeKey, other: WholeKey) -> Iterator[tuple[list[bytes], dict[bytes, Any], dict[bytes, Any]]]:
-    """Yield one key's names a batch at a time, with what each of the two keys holds for them."""
+    """Yield (names, `one`'s items by name, `other`'s items by name) for each batch of `one`'s fields or members."""
     small = None if isinstance(other, LiveKey) else _by_names(other.type, other.batches())
     for items in one.batches():
         ours = _by_names(one.type, iter([items]))
@@ -171,7 +174,7 @@ def _by_names(kind: str, batches: Iterator[Sequence[Any]]) -> dict[bytes, Any]:
 
 
 def _element_words(kind: str, ours: tuple[Any, ...], theirs: tuple[Any, ...] | None, clocks: Clocks | None) -> str:
-    """Return how an element differs in the target, in words, or '' if it does not."""
+    """Return in words how the target's element (`theirs`) differs from the source's (`ours`), or '' if not at all."""
     if theirs is None:
         return "is only in the source"
     if ours[:1] != theirs[:1]:
@@ -181,7 +184,7 @@ def _element_words(kind: str, ours: tuple[Any, ...], theirs: tuple[Any, ...] | N
 
 
 def _other_length(key: WholeKey, source: int, target: int) -> Difference:
-    """Return the difference that a key has other lengths on the two sides."""
+    """Return the Difference for a key whose length is `source` in the source, and `target` in the target."""
     return Difference(f"has {source:,} {UNITS[key.type]} in the source, and {target:,} in the target", source, target)
 
 

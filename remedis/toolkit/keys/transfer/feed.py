@@ -33,7 +33,7 @@ _WITH_FIELDS_CLAUSE = {b"HSETEX": 2, b"HGETEX": 1, b"HGETDEL": 1, b"HPEXPIREAT":
 
 
 def named_elements(command: Sequence[bytes]) -> tuple[Sequence[bytes], Sequence[bytes]] | None:
-    """Return the keys of a command and the elements that it changes in them, if it is known to change no others."""
+    """Return (keys, the fields or members that a command changes in them), or None if it may change others."""
     name = command[0].upper()
     if name in _NAMES:
         return command[1 : 3 if name == b"SMOVE" else 2], command[_NAMES[name]]
@@ -67,7 +67,10 @@ def attach(
 
 
 def _caught_up(replica: Server, head: StreamPosition) -> dict[str, str]:
-    """Return a replica's INFO once it has reached its primary's `head`. A link that is cut looks up for a minute."""
+    """Wait for a replica to reach its primary's position `head`, and return its INFO replication.
+
+    Raise NoStream if it does not do so soon. Its link status is no proof: a cut link shows as up for a minute.
+    """
     deadline = time.monotonic() + _MOST_LAG / 2
     while head_of(replication := replica.info("replication")).offset < head.offset:
         if time.monotonic() > deadline:
@@ -192,7 +195,7 @@ class StreamHealth:
         self._heads: deque[tuple[int, float]] = deque()  # the primary's offsets that we have not reached, and when
 
     def is_good(self) -> bool:
-        """Return whether the stream keeps up. Raise PlanAgain if the primary is no longer the one to ask."""
+        """Return whether the stream keeps up. Raise PlanAgain if the primary was demoted, or `has_moved()` is true."""
         now = time.monotonic()
         if now - self._checked_at >= TICK:
             replication = self._primary.info("replication")
@@ -203,7 +206,10 @@ class StreamHealth:
         return not any(offset > self._received() and now - at > _MOST_LAG for offset, at in self._heads)
 
     def behind_since(self, carried_over: StreamPosition) -> float | None:
-        """Return when the primary was first seen beyond this position, or None. Forget the offsets up to it."""
+        """Return since when (time.monotonic) the primary has been seen ahead of `carried_over`, or None if it has not.
+
+        `carried_over` is the position up to which changes have been applied. Offsets up to it are forgotten.
+        """
         while self._heads and self._heads[0][0] <= carried_over.offset:
             self._heads.popleft()
         return self._heads[0][1] if self._heads else None

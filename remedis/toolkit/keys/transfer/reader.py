@@ -120,7 +120,7 @@ class KeyReader:
         yield from self._page(kind, names, replies, unfit)
 
     def expiries(self, keys: Sequence[bytes]) -> list[int]:
-        """Return when each key expires: 0 without a TTL, and a negative number if it is gone."""
+        """Return when each key expires, in Unix milliseconds: 0 without a TTL, and a negative number if it is gone."""
         if self.keyspace.offers("pexpiretime"):
             times = ask_each(self.keyspace, self._lookups, ("PEXPIRETIME",), keys)
             return [0 if at == -1 else at for at in times]
@@ -176,7 +176,7 @@ class KeyReader:
             yield page
 
     def _confirm_empty_strings(self, page: KeyPage) -> None:
-        """Mark the page's empty strings that are in fact missing keys.
+        """Check the page's empty strings again, and set the value to None where the key is missing or not empty.
 
         GETRANGE gives a missing key as an empty string, and the key may be back by the time its TTL is read.
         """

@@ -61,7 +61,10 @@ class Claims:
         self._digests = digests or {}
 
     def of(self, keys: Sequence[bytes]) -> Mapping[bytes, Collection[int]]:
-        """Return, by key, the digests of the values that are known to be ours, and so may be overwritten."""
+        """Return, by key, the digests of the values that are known to be ours, and so may be overwritten.
+
+        The mapping may hold other keys than those that were asked for.
+        """
         return self._digests
 
     def intend(
@@ -72,9 +75,9 @@ class Claims:
         expiries: Sequence[int],
         groups: int = 0,
     ) -> None:
-        """Note, before a write, the digests that the keys are to hold and hold now. This base class does nothing.
+        """Note, before a write, each key's `new` digest and its `old` one if that is ours. This base does nothing.
 
-        `expiries` and `groups` are already counted in the digests in `new`.
+        The digests in `new` already include `expiries`, and `groups`, which is the digest of a stream's groups.
         """
 
 
@@ -153,7 +156,10 @@ class KeyspaceSink:
         return allowed
 
     def replaceable(self, keys: Sequence[bytes]) -> set[bytes]:
-        """Return the keys that --replace may overwrite. An approved plan must have shown that."""
+        """Return the keys that may be overwritten: none without --replace, and only those an approved plan shows.
+
+        Without an approved plan, --replace covers them all.
+        """
         if not self.options.replace:
             return set()
         if not (approved := self._job.approved):
@@ -173,7 +179,10 @@ class KeyspaceSink:
         yield Tally(conflicts=len(keys))
 
     def carry_out(self, planned: Planned) -> Iterator[Event]:
-        """Make planned writes at once. Only a step may call this."""
+        """Run the planned writes at once, and yield their events and the findings for conflicts.
+
+        Call this only while a step is applied.
+        """
         for event in planned:
             if isinstance(event, Write):
                 yield from event.run()
@@ -256,7 +265,10 @@ class KeyspaceSink:
             yield from self._plan_overwrite(held.pick(others), page.pick(others), claims)
 
     def _plan_overwrite(self, held: KeyPage, new: KeyPage | None, claims: Claims) -> Planned:
-        """Yield writes for the keys that remedis wrote or --replace covers, and a Conflict for the others."""
+        """Yield writes for the keys that remedis wrote or --replace covers, and a Conflict for the others.
+
+        `held` is what the target holds now. With `new` as None, the writes remove keys, and only remedis's own.
+        """
         ours = [False] * len(held)
         if claimed := claims.of(held.keys):
             pairs = zip(held.keys, digests_of(held), strict=True)
@@ -358,7 +370,7 @@ class AdaptedKey(WholeKey):
 
 
 def summary(counts: Mapping[str, int], check: bool, verb: str, done: str) -> str:
-    """Return the result's message for a task that writes to a sink."""
+    """Return the result's message for a task that writes to a sink. `verb` and `done` are like copy and copied."""
     keys, unread = counts["keys"], counts["unread_keys"]
     parts = [f"{f'would {verb}' if check else done} {count(keys, 'key')}"] if keys else []
     if counts["replaced_keys"] and parts:
@@ -399,6 +411,7 @@ def unread(keys: Sequence[bytes], job: PlanContext, rule: int = 0, *, overwrites
     """Add existing keys to the plan without comparing them, and yield a note and their count.
 
     A look inside them would reset their idle times.
+    `rule` is the number that the plan lists them under. With `overwrites`, the plan allows replacing them.
     """
     yield job.keys_not_read()
     if job.planned:

@@ -85,7 +85,7 @@ def _was_released(group: dict[str, Any], entry: list[Any]) -> bool:
 def group_changes(
     keyspace: ReadOnlyKeyspace, key: bytes, wanted: dict[str, Any], held: dict[str, Any]
 ) -> Iterator[Command]:
-    """Yield the commands that take a stream's groups from the state that it holds to the wanted one."""
+    """Yield the commands that turn a stream's groups from the state `held`, which it has now, into `wanted`."""
     there = {group["name"]: group for group in held["groups"]}
     for group in wanted["groups"]:
         name = group["name"]

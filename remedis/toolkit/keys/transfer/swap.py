@@ -91,7 +91,10 @@ class PageSwapper:
         self._may_run_script = True
 
     def batches(self, old: KeyPage | None, new: KeyPage | None, start: int = 0) -> Iterator[range]:
-        """Yield the indexes of each batch from `start` on. Call `swap` with them before taking the next."""
+        """Yield a range of the page's indexes for each batch, from index `start` on.
+
+        Call `swap` with the keys of one range before taking the next.
+        """
         pages = [page for page in (old, new) if page]
         costs = pages[0].costs() if len(pages) == 1 else list(map(sum, zip(*map(KeyPage.costs, pages), strict=True)))
         kinds = old.type if old else "", new.type if new else ""

@@ -73,6 +73,10 @@ class Digest:
     """
 
     def __init__(self, kind: str, start: int | None = None) -> None:
+        """Begin an empty digest for a key of this type, or go on from `start`, the value of an earlier digest.
+
+        Going on works only for a hash, a set, a sorted set or a stream.
+        """
         self._type = kind
         self._sum = _hash(kind.encode()) if start is None else start
         self._in_order = blake2b(digest_size=8)
@@ -120,7 +124,10 @@ def digests_of(page: KeyPage) -> list[int]:
 
 
 def with_metadata(digest: int, expires_at: int, groups: int = 0) -> int:
-    """Return a digest plus a key's expiry and groups. A plain sum allows for an expiry that is a little off."""
+    """Return the digest of a key's contents plus its expiry (ms) and `groups`, the digest of a stream's groups.
+
+    It is a plain sum, so that `is_among` can allow for an expiry that is a little off.
+    """
     return (digest + expires_at + groups) % _MODULUS
 
 

@@ -37,7 +37,11 @@ def is_key_change(refusal: CommandError) -> bool:
 
 
 def effects_of(keys: Sequence[bytes], *, existed: bool, exists: bool, foreign: bool) -> list[Effect]:
-    """Return the changes and counts for keys that are created, replaced or removed. `foreign` ones were not ours."""
+    """Return the changes and counts for keys that are created, replaced or removed.
+
+    `existed` and `exists` say whether the keys are there before and after the write.
+    `foreign` says that remedis had not written their old values, so they count as replaced.
+    """
     if not keys:
         return []
     if not exists:
@@ -118,7 +122,7 @@ class PageWrite(Write):
             yield from self._look_again()
 
     def _write_ahead(self) -> None:
-        """Before the write, archive the keys that are overwritten, and tell a follower what they are to hold."""
+        """Before the write, archive the keys that are overwritten. With --follow, record the new digests as ours."""
         old = self._old
         new = self._new
         archiver = self.sink.archiver
@@ -299,6 +303,7 @@ class KeyWrite(Write):
     ) -> Generator[Progress, None, list[int]]:
         """Archive a key that is not ours before it is replaced, and record the new digest in the claims.
 
+        `held` is the target's key, and `ours` is its digest if remedis wrote it.
         Return the numbers of the archive's batches.
         """
         expires_at = self._source.expires_at if self._source else 0
@@ -344,6 +349,6 @@ class KeyWrite(Write):
             yield from self._changed_meanwhile("warning", message)
 
     def _changed_meanwhile(self, severity: Severity, message: str) -> Iterator[Finding]:
-        """Yield a finding that the key has changed during its write, unless `follow` will see to it."""
+        """Yield a finding that the source's key changed while it was read. With --follow, yield nothing."""
         if not self._claims.follows:
             yield Finding("changed-meanwhile", severity, show(self._key), message)
