@@ -190,7 +190,7 @@ class JobPlanner:
         """
         homes = {member.name: group for group in self._groups.values() for member in group if member.is_primary}
         for identity, (member, *others) in list(self._groups.items()):
-            is_alone = not (others or member.nodes or member.is_primary)
+            is_alone = not (others or member.nodes or member.is_primary or member.is_detached)
             is_unsynced = is_alone and member.replication.get("master_link_status") != "up"
             is_by_group = self._assigned[member.host].behaviour.scope is Scope.GROUP
             if is_unsynced and is_by_group and (home := homes.get(member.primary(self._fleet).name)):

@@ -69,6 +69,8 @@ class FullSync(Action):
         )
         replica = group.member(self.replica)
         noted = context.records.get(replica.server, AWAITS_FULL_SYNC) or {}
+        if replica.is_primary and not group.is_cluster:
+            raise Failure(f"{self.replica} has become a primary before its full sync, and may lack some writes")
         primary = group.member(group.primary_of(replica) or noted["primary"])
         if replica.is_primary or not _has_had_a_full_sync(primary, noted):
             if group.is_cluster:

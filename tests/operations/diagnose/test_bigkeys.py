@@ -17,6 +17,7 @@ from remedis.sandbox.incidents import fill, load_small_keys
 from remedis.sandbox.servers import wait_until
 from remedis.toolkit.keys.families import MAX_FAMILIES, Families, family_of
 from tests.support.cli import finish, remedis, start
+from tests.support.proxy import Proxy
 from tests.support.servers import calls, client, cluster_client
 from tests.support.webhook import webhook
 
@@ -56,6 +57,16 @@ def test_keys_are_listed_by_bytes_from_every_database(bigkeys, server, db):
     assert outcome.code == 3
     assert bigkeys("--warn", "50mb", "--critical", "100mb").code == 0
     assert table(outcome, "families", "family")["session:*"]["keys"] == 3000
+
+
+def test_a_key_that_is_replaced_during_the_scan_hides_no_other(server, db):
+    db.rpush("queue", *[b"x" * MB] * 3)
+    db.setrange("page", 20 * MB, "x")
+    with Proxy(server) as proxy:
+        replaced = proxy.before("LLEN", lambda: db.set("queue", 1))
+        outcome = remedis("bigkeys", "--url", proxy.url, "--json", "--allow-touch")
+    assert replaced.fired
+    assert list(table(outcome, "keys", "key")) == ["page"]
 
 
 @pytest.mark.parametrize("count", [3000, 60_000])

@@ -296,3 +296,14 @@ def test_a_target_that_could_not_load_the_data_is_refused(sandbox):
     assert outcome.code == 1
     assert "finish the upgrade" in outcome.result["message"]
     assert own(old).slots == []
+
+
+def test_keys_of_many_slots_move_to_a_node_that_has_no_password(cluster):
+    keys = cluster_client(cluster)
+    for number in range(300):
+        keys.set(number, 1)
+    for node in cluster:
+        node.call("ACL", "SETUSER", "default", "nopass")
+    outcome = rebalance(cluster[0], "--drain", f"{HOST}:{cluster[0].port}")
+    assert outcome.code == 0, outcome.text
+    assert sum(held(cluster[1:])) == 300

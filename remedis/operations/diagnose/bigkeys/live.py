@@ -150,11 +150,7 @@ class LiveScan:
         if max(page.sizes, default=0) >= least:
             candidates = [(key, size) for key, size in zip(page.keys, page.sizes, strict=True) if size >= least]
             for batch in self._batches.split(candidates):
-                try:
-                    yield from self._describe(server, dict(batch))
-                except CommandError as refusal:
-                    if refusal.code != "WRONGTYPE":  # else a key was replaced under us, and is no longer what we saw
-                        raise
+                yield from self._describe(server, dict(batch))
 
     def _describe(self, server: ReadOnlyServer, sizes: dict[bytes, int]) -> Iterator[Event]:
         """Measure these keys closely, correct their families' sizes, and add the big ones to the index.
@@ -170,7 +166,12 @@ class LiveScan:
             if not isinstance(raw_type, bytes) or not isinstance(ttl, int) or raw_type == b"none" or ttl == -2:
                 continue  # gone, or moved to another node
             kind = raw_type.decode(errors="replace")
-            weight, length = yield from self._measure(server, key, kind, size)
+            try:
+                weight, length = yield from self._measure(server, key, kind, size)
+            except CommandError as refusal:
+                if refusal.code != "WRONGTYPE":
+                    raise
+                continue  # it was replaced under us, and is no longer what we saw
             self.families.resize(key, weight.size - size)
             if weight.size >= self._floor:
                 expiry = (now + ttl, ttl / 1000) if ttl >= 0 else (None, None)

@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterator
 from contextlib import suppress
 from datetime import UTC, datetime, timedelta
+from typing import TYPE_CHECKING
 
 from remedis.core.errors import Failure
 from remedis.core.results import Finding, Severity
@@ -17,6 +18,9 @@ from remedis.server.certificate import certificate_on_disk, end_of, served_certi
 from remedis.server.connection import ReadOnlyServer
 from remedis.server.info import as_dict
 from remedis.toolkit.groups.whole import command_for
+
+if TYPE_CHECKING:
+    from cryptography.x509 import Certificate
 
 _WORTH_A_LIMIT = 64 * 2**20  # bytes of data
 _AT_RISK, _SAFE_LIMIT = 0.5, 0.7  # of the machine's or the container's memory
@@ -73,18 +77,25 @@ def _lets_anyone_in(check: CheckContext) -> bool:
 def certificate(check: CheckContext) -> Iterator[Event]:
     """Yield a finding for each certificate that expires soon or has expired: the server's, and its Sentinels'."""
     context = check.context
-    yield from _expiry(check, context.host, check.server, context.command("rotate", certificates=True))
+    servers = [(context.host, check.server, context.command("rotate", certificates=True))]
     # A Sentinel is no host of doctor's, and only a restart makes it load its files.
     for sentinel in check.group.live_sentinels if check.is_primary and not check.member.nodes else ():
         if sentinel.server.endpoint.tls:
             remedy = command_line("restart", **sentinel.host.selector) if sentinel.host.listed else ""
-            yield from _expiry(check, sentinel.host, sentinel.server, remedy)
-
-
-def _expiry(check: CheckContext, host: Host, server: ReadOnlyServer, remedy: str) -> Iterator[Finding]:
-    """Yield a finding if the served certificate is near or past its end. Raise NotApplicable if there is none."""
-    if not (served := served_certificate(server)):
+            servers.append((sentinel.host, sentinel.server, remedy))
+    has_tls = False
+    for host, server, remedy in servers:
+        if served := served_certificate(server):
+            has_tls = True
+            yield from _expiry(check, host, server, served, remedy)
+    if not has_tls:
         raise NotApplicable
+
+
+def _expiry(
+    check: CheckContext, host: Host, server: ReadOnlyServer, served: "Certificate", remedy: str
+) -> Iterator[Finding]:
+    """Yield a finding if the certificate that a server shows is near or past its end."""
     end = served.not_valid_after_utc
     left = end - datetime.now(UTC)
     lifetime = end - served.not_valid_before_utc

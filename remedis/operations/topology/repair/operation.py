@@ -15,7 +15,7 @@ from remedis.core.options import File, Metavar, Text
 from remedis.core.results import Finding, Severity
 from remedis.core.text import command_line, count
 from remedis.framework.context import ApplyContext, PlanContext, Run, Scope
-from remedis.framework.events import Event, Step, Tally
+from remedis.framework.events import Event, Tally
 from remedis.framework.operation import Impact, Operation, PlanAgain
 from remedis.framework.steps import Action, Actions
 from remedis.inventory.host import Host
@@ -306,7 +306,7 @@ def _diagnose(context: PlanContext) -> Generator[Event, None, tuple[Group, list[
 
 
 def _foreseen_refusals(causes: Sequence[Cause], case: Case) -> dict[str, str]:
-    """Return why each cure would refuse before its first step, by the code of its cause. Nothing is changed.
+    """Return why each cure would refuse, by the code of its cause. Nothing is changed.
 
     The result is empty unless one of several causes has a cure that lets roles change, which must then wait.
     """
@@ -314,7 +314,7 @@ def _foreseen_refusals(causes: Sequence[Cause], case: Case) -> dict[str, str]:
     if len(causes) > 1 and any(cause.code in FREES_ROLES for cause in causes):
         for cause in (each for each in causes if each.code not in SAFE_TO_LEAVE):
             try:
-                any(isinstance(event, Step) for event in _cure(cause, replace(case, roles=dict(case.roles))))
+                list(_cure(cause, replace(case, roles=dict(case.roles), passed_over=[])))
             except TransientError:
                 raise
             except Failure as refusal:

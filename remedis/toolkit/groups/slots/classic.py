@@ -192,7 +192,7 @@ class ClassicMover:
     def _handle_error(self, error: ErrorReply, keys: list[bytes]) -> Iterator[Event]:
         """Recover from a MIGRATE's needless password, timeout or duplicate key. Raise for any other error."""
         said = str(error)
-        if "without any password configured" in said and self._target_wants_password:
+        if "without any password configured" in said:  # for each MIGRATE of the batch
             self._target_wants_password = False
         elif error.code == "IOERR":
             yield from self._after_timeout(keys)
