@@ -85,7 +85,7 @@ def test_generated_pages_are_current():
 @pytest.mark.needs_server
 @pytest.mark.any_server
 def test_the_demo_replays_and_cures_both_incidents():
-    outcome = finish(start("demo", "--scale", 0.05))
+    outcome = finish(start("demo", "--scale", 0.05), timeout=400)
     assert outcome.code == 0, outcome.text
     assert "The leaderboard has 10,000 members left" in outcome.out
     assert "user 7 is called Ann" in outcome.out

@@ -137,7 +137,9 @@ def test_an_approved_rebalance_that_falls_short_says_why(sandbox, tmp_path):
     load_incident_b(fleet.servers, 3000)
     fleet.run("rebalance", "--save-plan", tmp_path / "plan")
     sandbox.join([*fleet.servers, sandbox.cluster_node()])
-    assert "only the approved moves" in fleet.run("apply", tmp_path / "plan").findings["unbalanced"]["message"]
+    outcome = fleet.run("apply", tmp_path / "plan")
+    assert "unbalanced" in outcome.findings, outcome.text
+    assert "only the approved moves" in outcome.findings["unbalanced"]["message"]
 
 
 def test_the_statistics_that_a_killed_rebalance_has_left_on_are_turned_off(cluster):

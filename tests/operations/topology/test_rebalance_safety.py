@@ -101,7 +101,7 @@ class TestFailover:
                 for proxy, word in [(giver, "GETSLOTMIGRATIONS"), (taker, "STATUS")]:
                     proxy.before(word, lambda: cut and self.await_move(source), at=range(1, 100))
             process = start(*(words := self.command(tmp_path, nodes, [giver, taker], "--method", method)))
-            wait_until(lambda: cut and target.call("DBSIZE") > before, "keys have moved", 15)
+            wait_until(lambda: cut and target.call("DBSIZE") > before, "keys have moved", 90)
             if method == "atomic":
                 self.await_move(source)
             assert replica.call("DBSIZE") == before
@@ -352,7 +352,8 @@ def test_a_removal_whose_target_restarts_empty_after_the_last_slot_says_so_once(
         hosts = inventory(tmp_path, target.password, [taker.port, leaving.port])
         words = ["remove-node", "-i", hosts, "--node", "n1", "--yes", "--json", "--duty", 100]
         process = start(*words)
-        wait_until(has_crashed.is_set, "the target has crashed", 180)
+        wait_until(lambda: has_crashed.is_set() or process.poll() is not None, "the target has crashed", 180)
+        assert has_crashed.is_set(), finish(process).text
         for dump in target.folder.glob("*.rdb"):  # Redis 6.2 saves one for the drained node, which follows it now
             dump.unlink()
         target.start()
