@@ -73,3 +73,20 @@ def test_a_replica_behind_a_wrong_address_must_be_found(sandbox, server, db, lea
     assert left(db) == ["read", "unread"]
     assert remedis("delete", "-i", sandbox.inventory(shop=[server, replica]), *IDLE, "--yes").code == 0
     assert left(db) == ["read"]
+
+
+def test_a_stream_that_a_worker_waits_for_is_not_idle(server, db):
+    db.xgroup_create("jobs", "workers", mkstream=True)
+    db.set("old", "value")
+    worker = db.connection_pool.get_connection()
+    worker.send_command("XREADGROUP", "GROUP", "workers", "one", "BLOCK", 0, "STREAMS", "jobs", ">")
+    wait_until(lambda: db.info("clients")["blocked_clients"], "the worker waits")
+    wait_until(lambda: db.object("idletime", "jobs") >= 2, "the stream looks idle")
+    outcome = run("delete", server, "--match", "*", "--idle", "1s")
+    assert left(db) == ["jobs"]
+    assert "a client is blocked" in outcome.findings["idle-unknown"]["message"]
+
+
+def test_the_reads_that_no_server_notes_are_named(server):
+    idle_strings(server, "ban")
+    assert "EXISTS" in run("delete", server, *IDLE, "--check").findings["idle-blind-spot"]["message"]

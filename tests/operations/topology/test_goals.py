@@ -135,8 +135,9 @@ def test_a_shard_is_drained_though_its_primary_fails_over_meanwhile(sandbox):
 def test_an_approved_rebalance_that_falls_short_says_why(sandbox, tmp_path):
     fleet = Fleet(sandbox, "cluster", 0)
     load_incident_b(fleet.servers, 3000)
+    newcomer = sandbox.cluster_node()  # `apply` refuses a cluster with a node that has started since the plan
     fleet.run("rebalance", "--save-plan", tmp_path / "plan")
-    sandbox.join([*fleet.servers, sandbox.cluster_node()])
+    sandbox.join([*fleet.servers, newcomer])
     outcome = fleet.run("apply", tmp_path / "plan")
     assert "unbalanced" in outcome.findings, outcome.text
     assert "only the approved moves" in outcome.findings["unbalanced"]["message"]

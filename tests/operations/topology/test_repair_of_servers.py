@@ -11,7 +11,7 @@ from remedis.sandbox.servers import HOST, wait_until
 from remedis.sandbox.troubled import crash, keep_busy
 from remedis.server.protocol import pack
 from remedis.toolkit.config.stopped import is_torn_write
-from tests.support.fleets import program_of
+from tests.support.fleets import Fleet, program_of
 from tests.support.repair import Patient, go_the_whole_way
 from tests.support.servers import await_replicas, client
 
@@ -225,3 +225,9 @@ def test_a_replica_without_any_masterauth_gets_the_password(sandbox):
     outcome = patient.paste(patient.doctor().findings["sync-failing"])
     assert outcome.code == 0, outcome.text
     patient.assert_cured()
+
+
+@pytest.mark.any_server
+@pytest.mark.parametrize("replicas", [0, 1])
+def test_a_healthy_group_needs_no_repair(sandbox, replicas):
+    assert Fleet(sandbox, "plain", replicas).run("repair").result["message"] == "nothing to repair"

@@ -287,7 +287,7 @@ def test_a_command_that_is_rejected_while_loading_fails_the_restart(sandbox):
 
 
 @pytest.mark.any_server
-@pytest.mark.parametrize(("replicas", "renamed"), [(0, "SET"), (1, "SET"), (0, "HMSET")])
+@pytest.mark.parametrize(("replicas", "renamed"), [(0, "SET"), (1, "SET"), (1, "DEL"), (0, "HMSET")])
 def test_a_needed_command_that_the_file_renames_is_refused(sandbox, replicas, renamed):
     fleet = Fleet(sandbox, "plain", replicas, ["appendonly yes", "aof-use-rdb-preamble no"] * (renamed == "HMSET"))
     fleet.servers[0].call("CONFIG", "SET", "save", "3600 1")

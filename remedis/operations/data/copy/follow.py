@@ -105,6 +105,7 @@ class _Follower:
         self._resources.callback(self._drop_big_key)
         self._context.job.left_by_stop = self._behind
         yield from self._begin()
+        has_caught_up = False
         while True:
             self._take_changes()
             if self._pass and len(self._big_keys) < _MOST_WAITING:
@@ -112,6 +113,9 @@ class _Follower:
             yield from self._carry_changes()
             yield from self._go_on_with_big_key()
             self._look_around()
+            if self._is_in_sync and not has_caught_up:
+                has_caught_up = True
+                yield Finding("caught-up", "info", self._context.host.name, "from here on it copies only new changes")
             if self._is_in_sync and self._is_quiet and (yield from self._conclude()):
                 return
             yield Pause(0, self._state_in_words)

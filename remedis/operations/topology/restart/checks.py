@@ -39,6 +39,8 @@ _PLACE = {"port": "6379", "tls-port": "0", "cluster-enabled": "no", "cluster-con
 _WILDCARDS = {"*", "0.0.0.0", "::*", "::"}
 # These are renamed away in order to stop the clients that send them.
 _RENAMED_ON_PURPOSE = ("flushall", "flushdb", "keys")
+# A server writes these to its AOF and its replicas by itself: when keys expire, or in the place of other commands.
+_WRITTEN_BY_SERVERS = "del unlink select ping multi exec set pexpireat persist srem hdel hpexpireat xclaim xgroup"
 # Without its RDB preamble, a new AOF is made of these.
 _IN_A_PLAIN_AOF = "select set rpush sadd zadd hmset pexpireat hpexpireat xadd xsetid xgroup xclaim function"
 
@@ -185,8 +187,11 @@ def _lost_commands(files: ConfigFiles, member: Member, primary: Member | None) -
     server = member.server
     used = set(commands_in_use(primary or member)).difference(() if primary else _RENAMED_ON_PURPOSE)
     has_plain_aof = server.setting("appendonly") == "yes" and server.setting("aof-use-rdb-preamble") == "no"
+    replays = bool(primary or member.has_replicas) or server.setting("appendonly") == "yes"
     for name in renamed:
-        if name in used and server.offers(name):
+        if replays and name in _WRITTEN_BY_SERVERS.split() and server.offers(name):
+            yield f"they rename {name.upper()}, which replication and the AOF need. Forbid it by an ACL rule instead"
+        elif name in used and server.offers(name):
             yield (
                 f"they rename {name.upper()}, which clients have used. If none needs it any more, run CONFIG "
                 f"RESETSTAT on {(primary or member).name}"

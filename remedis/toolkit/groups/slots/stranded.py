@@ -26,8 +26,10 @@ def stranded_keys(context: PlanContext, cluster: Group) -> Iterator[Finding]:
 
     A cluster with an open slot is passed over, since keys are on their way there.
     """
+    if not cluster.is_cluster or cluster.open_slots:
+        return
     owners, remedy = cluster.owners, context.command("rebalance", repair=True)
-    for primary in cluster.primaries if cluster.is_cluster and all(owners) and not cluster.open_slots else ():
+    for primary in cluster.primaries if all(owners) else ():
         if hides_keys(primary) and (memory := Memory.from_info(primary.info)).evicts and not memory.room:
             message = "is at its maxmemory, and could evict keys for the big reply that shows stranded keys"
             yield Finding("not-checked", "info", primary.name, message, remedy)

@@ -63,7 +63,9 @@ class KeyChoice(KeyFilters):
         None, description="The keys in this file: a name on each line, or the CSV of bigkeys. - is standard input."
     )
     db: Databases | None = Field(None, description="The database, or all (default: the one in --url, else 0).")
-    idle: Period | None = Field(None, description="Only keys that nobody has read or written for this long.")
+    idle: Period | None = Field(
+        None, description="Only keys that nobody has read or written for this long. EXISTS, TTL and TYPE are no reads."
+    )
     trust_idle: bool = Field(False, description="With --idle: go by a primary that may have been promoted since.")
     min_size: Size | None = Field(None, description="Only keys that take at least this much memory.")
     max_keys: Count | None = Field(None, description="If more keys would change, on all hosts together, change none.")

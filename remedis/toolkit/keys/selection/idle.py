@@ -26,6 +26,14 @@ _SHARED = (
     "hold small integers, which this server shares between keys, with one idle time for all. Under an LRU policy "
     "with a maxmemory, new values are not shared"
 )
+_BLOCKED = "are streams, on a server where a client is blocked. No command tells whether it waits for one of them"
+_UNSEEN_READS = Finding(
+    "idle-blind-spot",
+    "info",
+    "--idle",
+    "a key looks idle if it is only checked, by EXISTS, TTL or TYPE, or only read from a client's own cache. "
+    "Use --exclude for such keys, as bans and revoked tokens are",
+)
 
 
 class IdleVerdict(NamedTuple):
@@ -64,6 +72,8 @@ class IdleCheck:
             for server in (primary, *(self._replicas[primary.endpoint.address] if ask_replicas else ())):
                 candidates = self._idle_on(server, server is primary, candidates, verdict.unknown)
             verdict.idle.extend(candidates)
+        if verdict.idle:
+            self._context.report(_UNSEEN_READS)
         return verdict
 
     def conditions(self, key: bytes) -> list[tuple[Command, Any]]:
@@ -96,6 +106,7 @@ class IdleCheck:
         where = self._keyspace if is_primary else server
         now = time.monotonic()
         was_forked = has_forked(server)
+        someone_waits = _has_blocked_client(server)  # first, since one who blocks later resets the idle time
         read_at = self._read_at if is_primary else {}
         idle = [
             key
@@ -113,6 +124,12 @@ class IdleCheck:
             self._context.report(_inherited(server, self._watched_briefly[server]))
             unknown += idle
             return []
+        if idle and someone_waits:  # of all types, only a stream exists while a client waits for it
+            types = dict(zip(idle, ask_each(where, self._batches, ("TYPE",), idle), strict=True))
+            if streams := [key for key in idle if types[key] == b"stream"]:
+                self._leave(server, "streams", _BLOCKED)
+                unknown += streams
+                idle = [key for key in idle if types[key] != b"stream"]
         references = ask_each(where, self._batches, _REFCOUNT, idle)
         if shared := [key for key, count in zip(idle, references, strict=True) if count and count > 1]:
             self._leave(server, "integers", _SHARED)
@@ -235,6 +252,12 @@ class IdleCheck:
     def _announced_by(self, host: Host, replication: dict[str, str]) -> list[Host]:
         """Return the hosts at the addresses by which a server knows its replicas."""
         return [self._context.fleet.locate(host, *address) for address in replica_addresses(replication)]
+
+
+def _has_blocked_client(server: ReadOnlyServer) -> bool:
+    """Return whether a client may be blocked on a key. Before Redis 7.2, one in WAIT counts too."""
+    clients = server.info("clients")
+    return clients.get("total_blocking_keys", clients.get("blocked_clients")) != "0"
 
 
 def _link_ages(server: ReadOnlyServer, kind: str) -> list[int]:
