@@ -177,3 +177,34 @@ def test_a_secret_in_a_bound_argument_stays_out_of_a_plan_that_applies(book, ser
     assert server.password not in (tmp_path / "plan").read_text()
     assert remedis("apply", tmp_path / "plan", "--yes").code == 0
     assert db.get(f"n:{server.password}") == b"1"
+
+
+@pytest.mark.any_server
+def test_a_write_that_redis_protect_holds_back_from_other_keys_fails(book, server, db, tmp_path):
+    inventory = tmp_path / "hosts"
+    inventory.write_text(
+        f"a redis_host=127.0.0.1 redis_port={server.port} redis_password={server.password} redis_protect=keep:*\n"
+    )
+    db.set("old", 1)
+    outcome = remedis("play", book("COPY old keep:old", "DEL old"), "-i", inventory, "--yes")
+    assert outcome.code == 1
+    assert db.keys() == [b"old"]
+
+
+def test_wait_counts_only_the_replicas_that_have_the_earlier_writes(sandbox, book):
+    primary = sandbox.server()
+    replica = sandbox.replica(primary)
+
+    def confirmed(timeout):
+        outcome = remedis("play", book("INCR n", f"WAIT 1 {timeout}"), "--url", primary.url, "--yes", "--json")
+        return outcome.json["results"][-1]["reply"]
+
+    assert confirmed(60_000) == 1
+    client(replica).client_pause(600_000, all=False)  # it applies nothing more from its primary
+    assert confirmed(100) == 0
+
+
+def test_waitaof_says_that_it_covers_no_earlier_write(send, server):
+    if server.call("COMMAND", "INFO", "WAITAOF") == [None]:
+        pytest.skip("needs WAITAOF")
+    assert [finding["code"] for finding in send("WAITAOF 0 0 0").result["findings"]] == ["writes-not-covered"]

@@ -11,7 +11,7 @@ from pydantic import BeforeValidator, Field, WithJsonSchema, model_validator
 
 from remedis.core.errors import Failure, TransientError
 from remedis.core.options import Metavar, as_written
-from remedis.core.results import Change
+from remedis.core.results import Change, Finding
 from remedis.core.secrets import without_secrets
 from remedis.core.text import HIDDEN, count, is_secret, show
 from remedis.core.units import format_size
@@ -20,12 +20,14 @@ from remedis.framework.events import Event, Reply, Step, Summary, Tally
 from remedis.framework.operation import Behaviour, Impact
 from remedis.framework.views import Layout
 from remedis.inventory.host import Host
-from remedis.keyspace.members import mode_of
+from remedis.keyspace.members import mode_of, replicas_in
+from remedis.keyspace.replication import within
 from remedis.operations.runs.redis import big_keys, rules
-from remedis.operations.runs.redis.words import as_bytes, as_word, without_values
+from remedis.operations.runs.redis.words import as_bytes, as_word, number_at, without_values
 from remedis.server.commands import only_reads
 from remedis.server.connection import ReadOnlyServer
 from remedis.server.protocol import Command, ErrorReply
+from remedis.server.replication_stream import head_of
 from remedis.toolkit.keys.key_types import LENGTH_COMMANDS
 from remedis.toolkit.keys.operation import DatabaseOperation
 from remedis.toolkit.keys.sizing.sizer import KeySizer
@@ -105,7 +107,7 @@ class Redis(DatabaseOperation[Sequence[ReadOnlyServer]]):
     def plan(self, context: PlanContext) -> Iterator[Step[Sequence[ReadOnlyServer]] | Event]:
         """Send a read at once, or yield the step for a write. Raise Failure for a command that could stall a server.
 
-        A write to a key that redis_protect covers is not sent.
+        A write to a key that redis_protect covers is not sent. If it names other keys too, that is a Failure.
         """
         keys = self._keys(context)
         writes = self.behaviour.impact is Impact.REMOVES
@@ -113,16 +115,23 @@ class Redis(DatabaseOperation[Sequence[ReadOnlyServer]]):
             raise Failure(f"{self._capitals[0]} names no key, so it could change those that redis_protect covers")
         if writes and (protected := [key for key in keys if context.protects(key)]):
             yield Tally(protected_keys=len(protected))
+            if others := [key for key in keys if key not in protected]:  # a later step may count on that part
+                raise Failure(
+                    f"not sent: redis_protect covers {show(protected[0])}, so nothing is done with {show(others[0])}"
+                )
             yield Summary(f"not sent: redis_protect covers {show(protected[0])}")
             return
         for key in keys:
             self._require_gentle(context, key)
         servers = self._servers(context, keys)
         self._require_fitting(servers)
+        if self._capitals[0] == "WAITAOF":
+            message = "covers only its own connection, so its reply says nothing of an earlier step's writes"
+            yield Finding("writes-not-covered", "warning", "WAITAOF", message)
         if writes:
             yield Step(servers, [Change(self._label, None, "sent")], idempotent=False, once="sent")
         else:
-            yield from self._report([server.call(*self._as_sent) for server in servers])
+            yield from self._report([self._read(server) for server in servers])
 
     def apply(self, work: Sequence[ReadOnlyServer], context: ApplyContext) -> Iterator[Event]:
         """Send the command once to each server. After a transient error, raise Failure and do not retry."""
@@ -223,6 +232,14 @@ class Redis(DatabaseOperation[Sequence[ReadOnlyServer]]):
                 f"Use {big_keys.task_for(name, kind)}"
             )
 
+    def _read(self, server: ReadOnlyServer) -> Any:
+        """Return the reply to a command that only reads."""
+        if self._capitals[0] == "WAIT" and len(self.command) == 3:
+            wanted, timeout = number_at(self._capitals, 1), number_at(self._capitals, 2)
+            if wanted and timeout:
+                return _replicas_caught_up(server, wanted, timeout / 1000)
+        return server.call(*self._as_sent)
+
     def _report(self, replies: Sequence[Any]) -> Iterator[Event]:
         """Yield the replies as the step's result, and as a short summary that shows no secrets.
 
@@ -237,6 +254,27 @@ class Redis(DatabaseOperation[Sequence[ReadOnlyServer]]):
         said = shown if isinstance(shown, str) else json.dumps(shown, ensure_ascii=False)
         yield Reply(reply)
         yield Summary(f"{self._label}: {said[:_LONGEST_MESSAGE]}{'...' if said[_LONGEST_MESSAGE:] else ''}")
+
+
+def _replicas_caught_up(primary: ReadOnlyServer, wanted: int, seconds: float) -> int:
+    """Wait up to `seconds` for `wanted` replicas to have all that the primary has now, and return how many have.
+
+    WAIT itself covers only the writes of its own connection, and the earlier steps have used others.
+    """
+    head = head_of(primary.info("replication"))
+
+    def caught_up() -> int:
+        info = primary.info("replication")
+        online = [each for each in replicas_in(info) if each["state"] == "online"]
+        if head_of(info).replication_id != head.replication_id:  # the offsets are of another stream
+            return 0
+        found = sum(int(each["offset"]) >= head.offset for each in online)
+        if found < wanted:  # asking for one too many makes the primary ask them all for their offsets now
+            primary.call("WAIT", len(online) + 1, 1)
+        return found
+
+    within(seconds, lambda: caught_up() >= wanted)
+    return caught_up()
 
 
 def _plain(reply: Any) -> Any:
