@@ -7,7 +7,7 @@
     - name: Look at the fleet
       doctor:
       register: health
-      failed_when: health.findings | selectattr('severity', 'eq', 'critical') | list | length > 0
+      failed_when: health.failed or health.findings | selectattr('severity', 'eq', 'critical') | list | length > 0
 
     - name: Restart, replicas first and with a failover before each primary
       restart:

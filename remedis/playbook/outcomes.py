@@ -50,6 +50,7 @@ class Outcome:
                 result.status, result.message = "failed", f"{why}: {result.message}"
             elif not failed and result.status == "failed":
                 result.status = "changed" if result.changes else "ok"
+                result.message = f"failed, but failed_when is false: {result.message}"
 
 
 def results_by_host(

@@ -338,3 +338,11 @@ def test_the_playbook_that_replaces_a_machine(sandbox, shipped):
     assert client(new).info("replication")["role"] == "master"
     assert client(new).get("b") == b"1"
     assert len(new.call("CLUSTER", "NODES").splitlines()) == 3
+
+
+def test_the_upgrade_playbook_stops_if_doctor_cannot_look(server, tmp_path):
+    inventory = tmp_path / "hosts"
+    restart = "ansible_connection=local redis_restart_command=/bin/false"
+    inventory.write_text(f"a redis_host=127.0.0.1 redis_port={server.port} redis_password=typo {restart}\n")
+    outcome = remedis("play", SHIPPED / "rolling-upgrade.yml", "-i", inventory, "--check", "--json")
+    assert [result["task"] for result in outcome.json["results"]] == ["doctor"]

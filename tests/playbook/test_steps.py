@@ -225,3 +225,9 @@ def test_a_heading_shows_what_is_known_of_its_name(server, book, tmp_path, step,
         "play", book(f"- {{name: 'Keep {{{{ keep }}}} of {{{{ item.key }}}}', {step}}}"), "--url", server.url
     )
     assert f"TASK [{heading}]" in outcome.out
+
+
+def test_a_failure_that_failed_when_clears_is_still_named(play):
+    outcome = play("- {redis: {command: GET a}, failed_when: false}")
+    assert outcome.code == 0
+    assert outcome.result["message"].startswith("failed, but failed_when is false: ")
