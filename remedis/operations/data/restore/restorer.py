@@ -18,6 +18,7 @@ from remedis.toolkit.keys.stream_ids import id_order
 from remedis.toolkit.keys.transfer.streams import lost_state, missing_groups, stream_writes
 
 _ELEMENT_OVERHEAD = 100  # bytes of memory, at most, beside an element's own
+_TAKEN_FROM_LIST = "a worker may have taken them, out of order. A second restore can give it the same ones again"
 
 
 class Restorer:
@@ -53,7 +54,8 @@ class Restorer:
         self.journal.save(entry, work.mark)
         length = self.keyspace.call(LENGTH_COMMANDS[kind], entry.key)
         if length < (work.before or 0) + work.added:
-            message = "it lost elements while it was being restored; run again to see whether any archived one is gone"
+            advice = _TAKEN_FROM_LIST if kind == "list" else "run again to see whether any archived one is gone"
+            message = f"it lost elements while it was being restored; {advice}"
             yield Finding("changed-meanwhile", "warning" if length else "critical", show(entry.key), message)
         yield self._progress(work, length)
 

@@ -40,8 +40,10 @@ def stream_writes(
 def group_creation(keyspace: ReadOnlyKeyspace, key: bytes, group: dict[str, Any]) -> Iterator[Command]:
     """Yield the commands that create a consumer group at its old position."""
     yield ("XGROUP", "CREATE", key, group["name"], group["last_delivered_id"], "MKSTREAM")
-    if _counts_reads(keyspace) and (read := group["entries_read"]) is not None:
-        yield ("XGROUP", "SETID", key, group["name"], group["last_delivered_id"], "ENTRIESREAD", read)
+    read = group["entries_read"] if _counts_reads(keyspace) else None
+    counter = () if read is None else ("ENTRIESREAD", read)
+    # A worker may have made the group first, at the stream's end.
+    yield ("XGROUP", "SETID", key, group["name"], group["last_delivered_id"], *counter)
 
 
 def _counts_reads(keyspace: ReadOnlyKeyspace) -> bool:
