@@ -90,3 +90,14 @@ def test_a_stream_that_a_worker_waits_for_is_not_idle(server, db):
 def test_the_reads_that_no_server_notes_are_named(server):
     idle_strings(server, "ban")
     assert "EXISTS" in run("delete", server, *IDLE, "--check").findings["idle-blind-spot"]["message"]
+
+
+def test_a_change_of_policy_is_named_as_no_cure_for_lfu(sandbox):
+    server = sandbox.server("maxmemory-policy allkeys-lfu")
+    client(server).set("a", "value")
+    assert "Changing the policy" in run("delete", server, *IDLE).findings["idle-unknown"]["message"]
+
+
+def test_a_former_lfu_policy_is_named_as_a_blind_spot(server):
+    idle_strings(server, "a")
+    assert "LFU" in run("delete", server, *IDLE, "--check").findings["idle-blind-spot"]["message"]

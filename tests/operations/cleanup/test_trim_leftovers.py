@@ -8,7 +8,7 @@ from remedis.sandbox.servers import wait_until
 from tests.support.cleanup import either_way, groups_of, run
 from tests.support.cli import Dialogue, remedis
 from tests.support.proxy import Proxy
-from tests.support.servers import client, cluster_client, snapshot
+from tests.support.servers import await_replicas, client, cluster_client, snapshot
 
 
 @pytest.fixture(params=["standalone", "cluster"])
@@ -141,6 +141,22 @@ def test_a_group_whose_worker_is_blocked_stays(server, db):
     ]
     outcome = run("trim", server, "--key", "events", "--drop-groups-idle", "1s")
     assert groups_of(db, "events") == {b"live": before[b"live"]}
+    assert "idle-unknown" in outcome.findings
+
+
+def test_a_group_whose_reads_only_the_former_primary_saw_stays(sandbox, server, db):
+    replica = sandbox.replica(server)
+    promoted = client(replica)
+    db.xadd("events", {"n": 1})
+    db.xgroup_create("events", "nightly", "0")
+    db.xreadgroup("nightly", "worker", {"events": ">"})
+    await_replicas(server)
+    wait_until(lambda: promoted.xinfo_consumers("events", "nightly")[0]["idle"] > 1000, "the group looks idle")
+    db.xreadgroup("nightly", "worker", {"events": ">"})  # it finds nothing, so no replica hears of it
+    server.stop()
+    replica.call("REPLICAOF", "NO", "ONE")
+    outcome = run("trim", replica, "--key", "events", "--drop-groups-idle", "1s")
+    assert groups_of(promoted, "events").keys() == {b"nightly"}
     assert "idle-unknown" in outcome.findings
 
 

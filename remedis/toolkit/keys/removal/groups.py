@@ -17,6 +17,7 @@ from remedis.toolkit.keys.reading.values import ValueReader
 from remedis.toolkit.keys.removal.key_removal import KeyRemoval, NextBatch, RemovalBatch
 from remedis.toolkit.keys.removal.presence import Presence
 from remedis.toolkit.keys.removal.stream_state import pending_items
+from remedis.toolkit.keys.selection.idle import may_be_newly_promoted
 from remedis.toolkit.keys.stream_ids import MAX_ID, id_after, id_order
 
 _MOST_CONSUMERS = 10_000  # XINFO CONSUMERS lists them all at once, at about 0.4 µs each
@@ -55,7 +56,8 @@ def judge_group(
     if any(consumer["idle"] < seconds * 1000 for consumer in consumers):
         return False
     # Since Redis 7.2, a read that finds nothing counts too. But a consumer's idle time grows while it is blocked.
-    if consumers and "inactive" in consumers[0] and not someone_waits:
+    # And no replica hears of such a read, so a promoted one does not know of it.
+    if consumers and "inactive" in consumers[0] and not (someone_waits or may_be_newly_promoted(server, seconds)):
         return True
     # Otherwise only an entry that has waited all this time shows that nobody asks.
     if group.last_delivered_id == MAX_ID:

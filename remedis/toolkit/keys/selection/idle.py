@@ -32,7 +32,8 @@ _UNSEEN_READS = Finding(
     "info",
     "--idle",
     "a key looks idle if it is only checked, by EXISTS, TTL or TYPE, or only read from a client's own cache. "
-    "Use --exclude for such keys, as bans and revoked tokens are",
+    "Use --exclude for such keys, as bans and revoked tokens are. "
+    "If a server has left an LFU policy within --idle, any key can look idle",
 )
 
 
@@ -170,13 +171,16 @@ class IdleCheck:
         under_lru = any(policy.endswith("lru") for policy in policies.values())
         for server, policy in policies.items():
             if policy.endswith("lfu"):
-                return f"{server.endpoint.address} keeps no idle times under {policy}"
+                return (
+                    f"{server.endpoint.address} keeps no idle times under {policy}. Changing the policy makes keys "
+                    f"in use look idle, so wait {format_duration(self._seconds)} after such a change"
+                )
             if server is not primary or not self._trust_promoted:
                 self._note_short_watch(server, is_primary=server is primary, under_lru=under_lru)
             if (uptime := int(server.about.get("uptime_in_seconds", self._seconds))) < self._seconds:
                 message = f"it started {format_duration(uptime)} ago, and a key that it loaded may count as used then"
                 self._context.report(Finding("idle-since-start", "info", server.endpoint.address, message))
-        if not self._trust_promoted and self._may_be_newly_promoted(primary):
+        if not self._trust_promoted and may_be_newly_promoted(primary, self._seconds):
             return (
                 "it has taken over from another primary, or from a dump, and knows nothing of the reads before that. "
                 f"If that was over {format_duration(self._seconds)} ago, add --trust-idle"
@@ -197,15 +201,6 @@ class IdleCheck:
             watched = min(watched, max(_link_ages(server, "master"), default=0 if under_lru else watched))
         if watched < self._seconds:
             self._watched_briefly[server] = watched
-
-    def _may_be_newly_promoted(self, primary: ReadOnlyServer) -> bool:
-        """Return whether a primary may have had its role for less than the idle time.
-
-        No server tells when it was promoted. But that was before its replicas connected to it.
-        """
-        if int(primary.info("replication").get("second_repl_offset", -1)) < 0:
-            return False
-        return max(_link_ages(primary, "replica"), default=0) < self._seconds
 
     def _connect_to_replicas(self, primary: ReadOnlyServer) -> list[ReadOnlyServer]:
         """Connect to all replicas below a primary, and return them. Raise Failure if one cannot be found.
@@ -252,6 +247,16 @@ class IdleCheck:
     def _announced_by(self, host: Host, replication: dict[str, str]) -> list[Host]:
         """Return the hosts at the addresses by which a server knows its replicas."""
         return [self._context.fleet.locate(host, *address) for address in replica_addresses(replication)]
+
+
+def may_be_newly_promoted(primary: ReadOnlyServer, seconds: float) -> bool:
+    """Return whether a primary may have had its role for less than `seconds`.
+
+    No server tells when it was promoted. But that was before its replicas connected to it.
+    """
+    if int(primary.info("replication").get("second_repl_offset", -1)) < 0:
+        return False
+    return max(_link_ages(primary, "replica"), default=0) < seconds
 
 
 def _has_blocked_client(server: ReadOnlyServer) -> bool:
